@@ -1,0 +1,25 @@
+"""The `import` command."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import harness
+from harness.cli.terminal import err, out
+
+
+def import_launch(
+    file: Annotated[Path, typer.Argument(help="What a reporter pasted, or - for standard input.", allow_dash=True)],
+) -> None:
+    """Print the scenario for a pasted launch. Nothing in it is executed.
+
+    It may be a command, a compose, Kubernetes or --config file, a log, or an issue that holds one of these.
+    """
+    imported = harness.import_launch(sys.stdin.buffer if str(file) == "-" else file)
+    out(imported.yaml, end="")
+    for note in imported.left_out:
+        err(f"left out: {note}")
+    for note in imported.cautions:
+        err(f"caution: {note}")

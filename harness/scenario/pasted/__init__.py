@@ -1,0 +1,1 @@
+"""Turns a pasted launch into a scenario. Nothing in a paste is ever executed."""
