@@ -68,6 +68,9 @@ def read(launch: Launch) -> tuple[dict[str, Any], list[str]]:
         flags[name] = value
     for name in dotted.keys() & flags.keys():
         launch.left_out.append(f"the whole value of --{name}: its dotted keys replace it, as in vLLM")
+    # An unknown variable may stand for more flags, so a path after it is the likelier model.
+    if stray[1:] and UNKNOWN.fullmatch(stray[0]) and "/" in stray[1]:
+        stray[:2] = stray[1], stray[0]
     first = launch.words[:1] == stray[:1] and not any(UNKNOWN.fullmatch(word) for word in stray[:1])
     if stray and (first or "model" not in flags):
         if flags.get("model", stray[0]) != stray[0]:

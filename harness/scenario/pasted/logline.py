@@ -10,7 +10,7 @@ from harness.scenario.schema import flag_name
 
 _LINE = re.compile(r"non-default args: *(?=\{)")
 _LONGEST = 50_000
-_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|<(\w+)\.(\w+): ([^<>]*)>|<[^<>]*>|[{}]""")
+_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|<(\w+)\.(\w+): ([^<>]*)>|<[^<>]*>|[{}]""")
 _WORDS = {"null": None, "true": True, "false": False}
 # vLLM prints a whole config where one key was given. These are the defaults, as of 0.29.0, that are not empty.
 _DEFAULTS = {

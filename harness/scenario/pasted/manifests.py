@@ -16,6 +16,7 @@ from harness.scenario.schema import OWN_KEYS, flag_name
 from harness.scenario.values import as_list, as_text
 
 _KEY = re.compile(r"""\s*+(?:- +)?["']?[a-z][\w.-]*+["']? ?:(?:\s|$)|\{\s*(?:$|"(?:services|apiVersion)")""")
+_ITEM = re.compile(r"""\s*+- +["']?--model\b""")  # a list of arguments that has lost its key
 _MANIFEST = re.compile(r"""(?m)^[ \t{-]*+["']?(?:services|containers|command|args|entrypoint)["']? ?:""")
 _CONFIG = re.compile(r"""(?m)^[ \t]*+["']?(?:model["']? ?:|(?:max|tensor|gpu|enable|speculative)[-_][\w-]+["']? ?:)""")
 _READ = {"image", "command", "args", "entrypoint", "environment", "env", "deploy", "resources", "securityContext"}
@@ -26,19 +27,23 @@ def read(block: Block, script: Script) -> list[str]:
     lines = list(block.lines)
     for start, end in _regions(lines):
         text, line = "\n".join(lines[start:end]), block.line + start
+        if _ITEM.match(text):
+            text, line = f"args:\n{text}", line - 1
         if not (_MANIFEST.search(text) or _CONFIG.search(text)):
             continue
         script.paste.spend(2 * len(text) + 1000)
+        if not re.search(r"(?m)^ ", text):  # among spaces, the width of a tab would be a guess
+            text = re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
         try:
             # The scenario reader has its own rule for `$`, so it must not see one.
-            document = parse_document(text.replace("$", DOLLAR).expandtabs(2) + "\n", "", {})
+            document = parse_document(text.replace("$", DOLLAR) + "\n", "", {})
             used = _read_document(document, line, block, script)
         except (ScenarioError, UnreadableError) as error:
             cause = re.fullmatch(r"(?::(\d+): )?(.*)", str(error), re.S)
             assert cause
-            if used := bool(re.search(r"(?m)^\s*+(services|containers|args|command):\s*+([\[>|]|$)", text)):
+            if used := bool(re.search(r"(?m)^[ \t]*+(services|containers|args|command): *+([\[>|]|$)", text)):
                 script.paste.problems.append(f"line {line + int(cause[1] or 1) - 1}: {cause[2]}")
-            else:
+            elif "vllm serve" not in text:
                 script.paste.problems.append(f"line {line}: this is not YAML: {cause[2]}")
         if used:
             lines[start:end] = [""] * (end - start)
@@ -56,7 +61,7 @@ def _regions(lines: list[str]) -> Iterator[tuple[int, int]]:
             if indent <= margin and not goes_on:
                 yield start, index
                 start = None
-        if start is None and _KEY.match(line):
+        if start is None and (_KEY.match(line) or _ITEM.match(line)):
             start, margin = index, indent
 
 

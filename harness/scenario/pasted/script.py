@@ -33,7 +33,7 @@ _WORTH_READING = re.compile(
 _SHELLS = {"sh", "bash", "zsh", "dash", "ash"}
 _SETS_UP = {"source", ".", "conda", "pip", "pip3", "uv", "git"}
 _NOT_RUN = {"echo", "printf", "grep", "pgrep", "pkill", "man", "alias"}
-_HARMLESS = re.compile(r"sudo|-E|-u|--|exec|nohup|env|time|setsid|command|eval|stdbuf|-[oe]L|python[\d.]*")
+_HARMLESS = re.compile(r"sudo|-E|-u|--|exec|nohup|env|time|setsid|command|eval|stdbuf|-[oe]L|python[\d.]*|-m")
 _NOT_SERVING = _SHELLS | {"sleep", "tail", "ray", "bench", "chat", "vllm", "python", "python3", "nvidia-smi", "pip"}
 _VLLM_FLAG = re.compile(
     r"--(?:max.model.len|tensor.parallel.size|gpu.memory.util|speculative.(?:config|model)|enforce.eager|max.num.)"
@@ -51,7 +51,7 @@ class Script:
     depth: int = 0
 
     def read(self, text: str, line: int) -> None:
-        text = re.sub(r"(?m)^([ \t]*)(?:Environment=|ENV (?=\w+=))", r"\1export ", text) + "\n"
+        text = re.sub(r"(?m)^([ \t]*)(?:Environment=|\$env:|ENV (?=\w+=))", r"\1export ", text) + "\n"
         at = 0
         while at < len(text):
             end = text.index("\n", at)
@@ -139,6 +139,8 @@ class Script:
             self.paste.spend(len(value))
             self.variables[name] = [value]
             self.paste.named.append((name, value))
+            if name == "PATH" and (venv := re.match(r"([^:]*env[^:/]*)/bin:", value)):
+                self.around.venv = self._located(venv[1])
         if export:
             self.exported.append(name)
 
@@ -217,7 +219,7 @@ class Script:
             return
         launch.left_out[:] = [note for note in launch.left_out if not note.startswith("the command `")]
         if not words or (PurePosixPath(words[0]).name in _NOT_SERVING and not any(map(_VLLM_FLAG.match, words))):
-            self.paste.problems.append(f"line {launch.line}: the container's command does not start vLLM's server")
+            self.paste.problems.append(f"line {launch.line}: the container of {launch.image} starts no vLLM server")
             return
         # What comes before the model is a program that takes vLLM's flags.
         scripts = [at for at, word in enumerate(words[:3]) if word.endswith((".sh", ".py")) or word == "serve"]

@@ -117,8 +117,8 @@ class Builder:
             try:
                 return Server.model_validate({"model": "m"} | placed(value))
             except ValidationError as error:
-                cause = causes(error)[0][1]
-        self.launch.left_out.append(f"{what}: {cause}")
+                cause = f"it is not valid: {causes(error)[0][1]}"
+        self.launch.left_out.append(f"{what}, since {cause}")
         return None
 
     def _kept(self, what: str, key: str, value: Any) -> Any:
@@ -134,6 +134,7 @@ class Builder:
         return kept
 
     def _speculative(self, config: dict[str, Any]) -> dict[str, Any]:
+        config = {key: value for key, value in config.items() if value is not None}
         draft = config.get("model")
         if isinstance(draft, str):
             config = config | {"model": "draft"}

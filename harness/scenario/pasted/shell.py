@@ -27,6 +27,7 @@ _MORE_FLAGS = re.compile(r"(?:\n[ \t]*+(?:#[^\n]*+)?)++(?=--[A-Za-z]|-[a-zO]{1,3
 _REDIRECTION = re.compile(r"(?:\d?>>?|&>>?|\d?<{1,3}-?)(?:&[\d-]|&?[ \t]*[^\s;&|]*)")
 _BARE_JSON = re.compile(r"""\{\s*["']|\["[^"\n]*"[,\]]""")
 _PLAIN = re.compile(r"""[^\s\\'"$`;&|<>(){\[]+""")
+_APOSTROPHE = re.compile(r"(?<=[A-Za-z])'(?=(?:s|t|d|m|ve|re|ll)[\s.,])")  # of a sentence around the launch
 _PARAMETER = re.compile(r"(\w+|[@*])(?:\[([@*]|\d{1,4})\])?(?:(:?)([-=+?])(.*))?", re.S)
 _NAME = re.compile(r"[A-Za-z_]\w*|[\d@*]")
 _ESCAPES = {"n": "\n", "t": "\t"}
@@ -132,7 +133,7 @@ class Scanner:
 
         while self.at < len(self.text):
             char = self.text[self.at]
-            if plain := self._take(_PLAIN) or self._take(PLACEHOLDER):
+            if plain := self._take(_PLAIN) or self._take(PLACEHOLDER) or self._take(_APOSTROPHE):
                 add([plain])
             elif char.isspace() or (char in ";&|<>()" and not self.literal and self.at > start):
                 break
