@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from harness.result import Finding, Result
     from harness.runtime.attached import Attach
     from harness.scenario.load import load_scenario
+    from harness.scenario.pasted.importer import Imported, import_launch
     from harness.scenario.schema import Scenario
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "CrashladderError",
     "Failure",
     "Finding",
+    "Imported",
     "Progress",
     "Result",
     "Scenario",
@@ -33,6 +35,7 @@ __all__ = [
     "UsageError",
     "check",
     "explain",
+    "import_launch",
     "load_result",
     "load_scenario",
     "render",
@@ -51,6 +54,7 @@ _HOMES = {
     "result": ("Finding", "Result"),
     "runtime.attached": ("Attach",),
     "scenario.load": ("load_scenario",),
+    "scenario.pasted.importer": ("Imported", "import_launch"),
     "scenario.schema": ("Scenario",),
 }
 

@@ -21,6 +21,7 @@ from harness.runtime.base import Runtime
 from harness.scenario import axes
 from harness.scenario.schema import Scenario, Server
 from harness.scenario.values import unknown
+from harness.sitting import Job, redactor_for
 
 _RESULTS = Path("results")
 _STRATEGIES = ("priced", "midpoint")
@@ -39,6 +40,7 @@ def run(
     max_boots: int | None = None,
     min_free_memory: int | None = None,
     risk_host_reset: bool = False,
+    diagnose: bool = False,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Result:
     """Runs a scenario's searches, writes the run folder, and returns what was found.
@@ -53,8 +55,10 @@ def run(
         raise UsageError(unknown("strategy", strategy, _STRATEGIES))
     if tolerance < 1:
         raise UsageError("the tolerance is the width of the final bracket, and must be at least 1")
+    if diagnose and chosen.ignores(("server", "env")):
+        raise UsageError("--diagnose starts the server with other settings, so crashladder must be what starts it")
     configs = Configs()
-    job = runner.Job(
+    job = Job(
         scenario=scenario,
         runtime=chosen,
         method=plan.Method(chosen.can_restart, strategy == "midpoint", tolerance, configs if config_hints else None),
@@ -62,6 +66,7 @@ def run(
         notes=notes,
         memory_floor=host.default_floor() if min_free_memory is None else min_free_memory,
         risk_host_reset=risk_host_reset,
+        diagnose=diagnose,
         max_seconds=max_time,
         max_boots=max_boots,
     )
@@ -76,7 +81,7 @@ def load_result(folder: str | os.PathLike[str]) -> Result:
 def check(scenario: Scenario, *, runtime: str | None = None) -> Check:
     """The launches, the models' limits, and warnings of what will not fit. Reads configs, and starts nothing."""
     chosen = _runtime(scenario, runtime)
-    return examine(scenario, chosen, Configs(), runner.redactor_for(scenario), _ignored(scenario, chosen))
+    return examine(scenario, chosen, Configs(), redactor_for(scenario), _ignored(scenario, chosen))
 
 
 def _runtime(scenario: Scenario, choice: str | Attach | None) -> Runtime:

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import events
+from harness import events, survey
 from harness.diagnosis.failure import Kind, Symptom
 from harness.diagnosis.resolved import resolved_settings
 from harness.errors import UntestableError
+from harness.foresight.configs import Configs
 from harness.ledger import BootRecord, Ledger
 from harness.probe.autopsy import KILLED
 from harness.probe.endpoint import Served
@@ -42,6 +43,7 @@ class _Up:
 class Boots:
     scenario: Scenario
     runtime: Runtime
+    configs: Configs
     folder: Path
     ledger: Ledger
     redactor: Redactor
@@ -91,7 +93,9 @@ class Boots:
         self.record(events.Booting(boot=number, mark=mark, step=step))
         try:
             up = self._start(server, number, mark)
-            self.record(events.Launched(boot=number, launch=up.instance.launch, handle=up.instance.handle()))
+            handle = up.instance.handle()
+            known = survey.known(server, handle, self.configs) if up.instance.is_ours else None
+            self.record(events.Launched(boot=number, launch=up.instance.launch, handle=handle, environment=known))
             outcome = up.watch.until_ready(self._predecessor)
         except PortTakenError as error:
             outcome = Outcome.untestable(str(error))
@@ -107,7 +111,8 @@ class Boots:
         assert up.watch.served is not None
         said = {"vllm": up.watch.served.version, "max_model_len": up.watch.served.max_model_len}
         resolved = {key: value for key, value in said.items() if value} | resolved_settings(up.log.path)
-        self.record(events.Ready(boot=number, seconds=seconds, handle=up.instance.handle(), resolved=resolved))
+        handle, tokens = up.instance.handle(), up.watch.served.tokens
+        self.record(events.Ready(boot=number, seconds=seconds, handle=handle, resolved=resolved, tokens=tokens))
         self._predecessor, self._died = None, False
         self._require_same_build(self.ledger.boots[number])
         return True
@@ -177,7 +182,7 @@ class Boots:
         return any(
             (a.outcome.detail == KILLED and a.step.position == step.position)
             or (a.outcome.status == Status.FAILURE and getattr(a.outcome.failure, "message", "") == KILLED)
-            for a in self.ledger.evidence[step.variant]
+            for a in (self.ledger.asides[step.trial] if step.aside else self.ledger.evidence[step.variant])
         )
 
     def _must_go(self, up: _Up) -> Predecessor | None:

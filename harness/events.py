@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 
 from harness.probe.outcome import Outcome
+from harness.runtime.environment import Environment, Hardware
 from harness.runtime.host import Host
 from harness.search.model import Problem, Purpose
 
@@ -25,12 +26,15 @@ class Started(_Event, frozen=True):
     scenario: dict[str, Any]
     axis: str | None
     variants: list[dict[str, Any]]
+    hardware: Hardware | None = None  # unknown where the server is on another host
+    private: tuple[str, ...] = ()  # fingerprints of what a report must mask
 
 
 class Resumed(_Event, frozen=True):
     event: Literal["resumed"] = "resumed"
     time: str
     host: Host
+    private: tuple[str, ...] = ()
 
 
 class Noted(_Event, frozen=True):
@@ -65,6 +69,8 @@ class Step(BaseModel, frozen=True):
     seed: int
     replay: int | None = None
     span: int = 0
+    aside: str = ""  # what it is for, where it is no part of a search
+    trial: str = ""  # of an aside: equal for the probes that belong together
 
 
 class Booting(_Event, frozen=True):
@@ -81,6 +87,7 @@ class Launched(_Event, frozen=True):
     boot: int
     launch: str
     handle: dict[str, Any]
+    environment: Environment | None = None
 
 
 class Ready(_Event, frozen=True):
@@ -89,6 +96,7 @@ class Ready(_Event, frozen=True):
     seconds: float
     handle: dict[str, Any]
     resolved: dict[str, Any]  # what the server made of its settings
+    tokens: tuple[int, ...] = ()  # the ids that prompts are drawn from
 
 
 class NotReady(_Event, frozen=True):
@@ -101,6 +109,12 @@ class NotReady(_Event, frozen=True):
 class Stopped(_Event, frozen=True):
     event: Literal["stopped"] = "stopped"
     boot: int
+
+
+class Surveyed(_Event, frozen=True):
+    event: Literal["surveyed"] = "surveyed"
+    boot: int
+    environment: Environment
 
 
 class Sent(_Event, frozen=True):
@@ -141,6 +155,7 @@ Event = (
     | Ready
     | NotReady
     | Stopped
+    | Surveyed
     | Sent
     | Answered
     | Concluded

@@ -1,5 +1,6 @@
 """What a journal's events add up to."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import Any
 from harness import events
 from harness.diagnosis.failure import Kind, Symptom
 from harness.probe.outcome import Outcome, Status
+from harness.runtime.environment import Environment
 from harness.runtime.host import Host
 from harness.search import model as search
 from harness.search import pointers
@@ -19,10 +21,15 @@ class BootRecord:
     mark: str
     step: events.Step
     host: Host
+    began: float
+    ended: float | None = None
     launch: str = ""
     handle: dict[str, Any] = field(default_factory=dict)
     seconds: float = 0
     resolved: dict[str, Any] = field(default_factory=dict)
+    tokens: tuple[int, ...] = ()
+    environment: Environment | None = None
+    surveyed: bool = False
     pending: bool = True  # it has neither served nor failed to
     stopped: bool = False
 
@@ -80,7 +87,7 @@ def _token_seconds(outcome: Outcome) -> float:
 
 
 def _pointer(plan: events.Planned, step: events.Step, outcome: Outcome) -> search.Hint | None:
-    if outcome.failure is None or not plan.generated:
+    if outcome.failure is None or not plan.generated or step.aside:
         return None
     if step.span:
         return pointers.from_decode(step.position, outcome.generated_tokens or 0, outcome.stride, plan.generated)
@@ -105,6 +112,8 @@ class Ledger:
         self.boots: dict[int, BootRecord] = {}
         self.attempts: list[Attempt] = []
         self.evidence: list[list[Attempt]] = [[] for _ in first.variants]  # what each search goes by
+        self.asides: dict[str, list[Attempt]] = defaultdict(list)  # by their steps' trial
+        self.private = set(first.private)
         self.probes = 0
         self.in_flight: events.Sent | None = None
         self.findings: dict[int, dict[str, Any]] = {}
@@ -130,19 +139,23 @@ class Ledger:
                 self.plans[event.variant] = event
                 self.findings.pop(event.variant, None)
             case events.Booting():
-                self.boots[event.boot] = BootRecord(event.boot, event.mark, event.step, self.host)
+                self.boots[event.boot] = BootRecord(event.boot, event.mark, event.step, self.host, event.at)
             case events.Launched():
-                self.boots[event.boot].launch, self.boots[event.boot].handle = event.launch, event.handle
+                boot = self.boots[event.boot]
+                boot.launch, boot.handle, boot.environment = event.launch, event.handle, event.environment
+            case events.Surveyed():
+                self.boots[event.boot].environment, self.boots[event.boot].surveyed = event.environment, True
             case events.Ready():
                 boot = self.boots[event.boot]
                 boot.seconds, boot.handle, boot.resolved = event.seconds, event.handle, event.resolved
-                boot.pending = False
+                boot.tokens, boot.pending = event.tokens, False
             case events.NotReady():
                 if event.boot is not None:
                     self.boots[event.boot].pending = False
                 self._attempt(Attempt(event.step, event.outcome, event.boot))
             case events.Stopped():
-                self.boots[event.boot].stopped, self.boots[event.boot].pending = True, False
+                boot = self.boots[event.boot]
+                boot.stopped, boot.pending, boot.ended = True, False, event.at
             case events.Sent():
                 self.probes, self.in_flight = event.probe, event
             case events.Answered() if sent := self.in_flight:
@@ -157,11 +170,15 @@ class Ledger:
 
     def _attempt(self, attempt: Attempt) -> None:
         self.attempts.append(attempt)
-        self.evidence[attempt.step.variant].append(attempt)
+        step = attempt.step
+        (self.asides[step.trial] if step.aside else self.evidence[step.variant]).append(attempt)
 
     def _resume(self, event: events.Resumed) -> None:
         """Whatever stood in the way of an unfinished search may be gone now, so it is tried again."""
         self.host, self.ended = event.host, None
+        self.private |= set(event.private)
+        for attempts in self.asides.values():
+            attempts[:] = [a for a in attempts if a.outcome.status != Status.UNTESTABLE or a.outcome.refused]
         for variant, attempts in enumerate(self.evidence):
             if not self.is_settled(variant):
                 self.findings.pop(variant, None)

@@ -64,11 +64,12 @@ class Narrator:
                 on_its_own = self._ledger.plans[event.step.variant].problem.needs_boot
                 doing = "waiting for the server" if self._ledger.started.runtime == "attached" else "booting"
                 activity = f"{doing} with {self._point(event.step)}" if on_its_own else doing
+                activity += f" ({event.step.aside})" if event.step.aside else ""
                 self._emit(f"boot {event.boot}: {activity}", activity)
             case events.Ready():
                 self._emit(f"boot {event.boot}: serving after {wording.duration(event.seconds)}")
             case events.NotReady():
-                self._look_ahead(event.step.variant)
+                self._look_ahead(event.step)
                 self._emit((f"boot {event.boot}: " if event.boot else "") + _said(event.outcome))
             case events.Sent():
                 self._emit(None, f"probing {self._point(event.step)}")
@@ -78,18 +79,21 @@ class Narrator:
     def _answered(self, outcome: Outcome, step: events.Step) -> None:
         if step.purpose == Purpose.WITNESS and outcome.status == Status.PASS:
             return
-        self._look_ahead(step.variant)
-        why = "replaying" if step.replay is not None else _WHY[step.purpose]
+        self._look_ahead(step)
+        why = step.aside or ("replaying" if step.replay is not None else _WHY[step.purpose])
         self._emit(f"  {self._point(step)} ({why}, {wording.duration(outcome.seconds)}): {_said(outcome)}")
 
     def _point(self, step: events.Step) -> str:
         axis = self._ledger.started.axis
         return f"{axis} {wording.value(step.value)}" if axis else "the request"
 
-    def _look_ahead(self, variant: int) -> None:
-        ledger, plan = self._ledger, self._ledger.plans[variant]
+    def _look_ahead(self, step: events.Step) -> None:
+        if step.aside:
+            self._now = replace(self._now, boots_left=None, seconds_left=None)
+            return
+        ledger, plan = self._ledger, self._ledger.plans[step.variant]
         alive = ledger.attempts[-1].outcome.server_survives
-        ahead = outlook(Evidence(plan.problem, ledger.observations(variant), alive))
+        ahead = outlook(Evidence(plan.problem, ledger.observations(step.variant), alive))
         bracket = None
         if ahead.fails_at is not None:
             passes, fails = (wording.value(plan.value(end)) for end in (ahead.passes_at, ahead.fails_at))

@@ -61,5 +61,5 @@ def settle_accounts(
 
 
 def has_reset_host(ledger: Ledger, variant: int) -> bool:
-    failures = (attempt.outcome.failure for attempt in ledger.evidence[variant])
+    failures = (attempt.outcome.failure for attempt in ledger.attempts if attempt.step.variant == variant)
     return any(failure and failure.symptom == Symptom.HOST_RESET for failure in failures)

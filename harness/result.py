@@ -5,9 +5,12 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from harness.answers import Retrial
 from harness.diagnosis.failure import Failure
 from harness.events import FORMAT
 from harness.exits import ExitStatus
+from harness.probe.measures import Measures
+from harness.runtime.environment import Environment, Hardware
 from harness.search.model import Conclusion
 
 
@@ -31,9 +34,10 @@ class Tested(BaseModel, frozen=True):
     passes: int
     failures: int
     other_failures: int
-    restarts: int
+    restarts: int  # failures that cost the server its life
     seconds: float | None  # the median of its passes
     note: str  # why it could not be tested
+    measures: Measures = Measures()  # over its passes
 
 
 class Finding(BaseModel, frozen=True):
@@ -65,6 +69,8 @@ class Finding(BaseModel, frozen=True):
     boot: int | None = None  # whose launch and log show the failure, or else the last that served
     launch: str | None = None
     resolved: dict[str, Any] = {}  # what the server made of its settings
+    environment: Environment | None = None
+    diagnosis: Retrial | None = None
     as_expected: bool | None = None
     unexpected: list[str] = []
 
@@ -91,6 +97,50 @@ class Probe(BaseModel, frozen=True):
     kind: str | None
     exception: str | None
     detail: str
+    restarts: int
+    measures: Measures
+    signature: str = Field(exclude=True)
+    aside: bool = Field(exclude=True)
+
+
+class BootSummary(BaseModel, frozen=True):
+    """One line of the timeline, in seconds of the run."""
+
+    boot: int
+    purpose: str
+    began: float
+    ready: float | None
+    ended: float
+    outcome: str
+    failed: bool
+
+
+class Shot(BaseModel, frozen=True):
+    """A probe that can be sent again."""
+
+    position: int
+    value: Any
+    seed: int
+    max_tokens: int | None = None  # where it was not the scenario's
+    launch: str = ""
+
+    def settings(self, axis: str | None) -> dict[str, Any]:
+        return ({axis: self.value} if axis else {}) | ({"max_tokens": self.max_tokens} if self.max_tokens else {})
+
+
+class Case(BaseModel, frozen=True):
+    """How to see a finding's failure again."""
+
+    variant: int
+    signature: str
+    failing: Shot
+    passing: Shot | None
+    history: tuple[Shot, ...]  # what the server must have run first
+    trials: int  # this many passes running would not be luck
+    by_chance: bool
+    at_boot: bool
+    needs_fresh: bool  # each trial needs a boot of its own
+    tokens: tuple[int, ...]  # the ids that its prompts were drawn from
 
 
 class Result(BaseModel, frozen=True):
@@ -106,8 +156,12 @@ class Result(BaseModel, frozen=True):
     started: str
     runtime: str
     version: str  # of crashladder
+    hardware: Hardware | None = None
     notes: list[str] = []
     warnings: list[str] = []  # from the models' configs
     folder: Path = Field(exclude=True)
     settings: dict[str, Any] = Field(exclude=True, repr=False)  # the scenario as it was run
     probe_log: list[Probe] = Field(exclude=True, repr=False)
+    boot_log: list[BootSummary] = Field(exclude=True, repr=False)
+    cases: list[Case | None] = Field(exclude=True, repr=False)  # one for each finding
+    private: frozenset[str] = Field(exclude=True, repr=False)

@@ -13,6 +13,7 @@ def _apart_from_the_user(request, tmp_path, monkeypatch):
     """No test reaches the Hub, the user's login, or a Docker engine that it did not start."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # it may have read the variable already
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-engine.sock")
     for name in ("HF_TOKEN", "VLLM_API_KEY"):

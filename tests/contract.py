@@ -9,6 +9,7 @@ import httpx
 import psutil
 
 import harness
+from harness.probe.measures import COUNTERS
 from harness.runtime.ports import free_port, listeners
 from harness.scenario import launch
 from tests.support import until
@@ -76,7 +77,8 @@ def _while_alive(http, log):
     chunks = _events(_complete(http, [65] * 42, max_tokens=3, stream=True, stream_options=counting))
     assert [chunk["usage"]["completion_tokens"] > 0 for chunk in chunks] == [True] * len(chunks)
     metrics = http.get("/metrics").text
-    for name in ("process_start_time_seconds", "vllm:generation_tokens_total", "vllm:kv_cache_usage_perc"):
+    counters = [name for name in COUNTERS if "gpu_prefix" not in name]  # those are of older releases
+    for name in ("process_start_time_seconds", "vllm:kv_cache_usage_perc", *counters):
         assert f"\n{name}" in f"\n{metrics}"
     assert "enable_prefix_caching=True" in log.read_text()
     assert harness.explain(log).kind == "none"

@@ -3,11 +3,12 @@
 tests/contract.py holds it to what real vLLM does. It reads these variables:
 
 STANDIN_FAULTS   JSON list of {"when": EXPRESSION, "do": ACTION, "log": ERROR}. The expression sees prompt,
-                 max_tokens, k, caching, draft, flags, n (this server's requests so far, this one included),
+                 max_tokens, k, caching, draft, flags, env, n (this server's requests so far, this one included),
                  cached (prompt tokens that hit the prefix cache) and chance(p).
 STANDIN_RECORD   a file that gets one JSON line for each boot and each generation request
 STANDIN_PREFILL  prompt tokens a second; without it, prefill takes no time
 STANDIN_POSITIONS  a draft's limit: it dies once prompt + generated + k is more
+STANDIN_ACCEPTED  an expression: the tokens accepted of each draft, or None if nothing is drafted
 STANDIN_SHORTEN  as vLLM 0.33 does, shorten the output that does not fit instead of answering 400
 """
 
@@ -20,6 +21,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 SITE = "/usr/lib/python3/site-packages"
@@ -66,15 +68,27 @@ SETTINGS = {
     "caching": "no-enable-prefix-caching" not in FLAGS,
     "draft": DRAFT,
     "flags": FLAGS,
+    "env": os.environ,
     "chance": lambda p: random.random() < p,
 }
+
+COUNTERS = [
+    "generation_tokens_total",
+    *(f"time_to_first_token_seconds_{part}" for part in ("sum", "count")),
+    "request_decode_time_seconds_sum",
+    *(f"prefix_cache_{part}_total" for part in ("queries", "hits")),
+]
+DRAFT_COUNTERS = [
+    *(f"spec_decode_num_{part}_total" for part in ("drafts", "draft_tokens", "accepted_tokens")),
+    *(f'spec_decode_num_accepted_tokens_per_pos_total{{position="{n}"}}' for n in range(SETTINGS["k"])),
+]
 
 
 class Engine:
     started = time.time()
     requests = 0
     in_flight = 0
-    generated = 0
+    counters = Counter(dict.fromkeys(COUNTERS + DRAFT_COUNTERS * bool(DRAFT), 0))  # noqa: RUF012
     usage = 0.0
     dead = False
     stuck = False
@@ -99,6 +113,17 @@ def planted(at_boot, **request):
         if (fault.get("do") in AT_BOOT) == at_boot and eval(fault["when"], SETTINGS | request):
             return {"do": "crash", "log": "index"} | fault
     return {"do": None}
+
+
+def count(request):
+    """The first token takes 0.25 s, and the rest come at 50 a second. Each draft has as many accepted."""
+    generated, k = request["max_tokens"], SETTINGS["k"]
+    grown = [generated, 0.25, 1, (generated - 1) / 50, request["prompt"] * SETTINGS["caching"], request["cached"]]
+    accepted = eval(os.environ.get("STANDIN_ACCEPTED", "k // 2"), SETTINGS | request)
+    drafts = 0 if accepted is None else (generated - 1) // (accepted + 1)
+    grown += [drafts, drafts * k, drafts * (accepted or 0), *(drafts * (n < (accepted or 0)) for n in range(k))]
+    with Engine.lock:
+        Engine.counters.update(dict(zip(Engine.counters, grown, strict=False)))
 
 
 def log_error(name, notice="EngineCore encountered a fatal error.", process="EngineCore"):
@@ -173,7 +198,7 @@ class Handler(BaseHTTPRequestHandler):
         elif self.path == "/metrics":
             gauges = {"process_start_time_seconds": Engine.started}
             if "disable-log-stats" not in FLAGS:
-                gauges["vllm:generation_tokens_total"] = Engine.generated
+                gauges |= {f"vllm:{name}": value for name, value in Engine.counters.items()}
                 gauges["vllm:kv_cache_usage_perc"] = Engine.usage
             self.reply(200, "".join(f"{name} {value}\n" for name, value in gauges.items()))
         else:
@@ -227,7 +252,7 @@ class Handler(BaseHTTPRequestHandler):
             return
         self.prefill(prompt)
         error = self.misbehave(fault, prompt) or self.run_off_the_table(body, prompt, wanted)
-        Engine.generated += wanted
+        count(seen | {"max_tokens": wanted})
         self.finish_reply(body, error, prompt, wanted)
         if fault["do"] == "answer, then die":
             time.sleep(0.001)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -14,6 +15,7 @@ import harness
 ROOT = Path(__file__).parent.parent
 STANDIN = [sys.executable, "-S", str(ROOT / "tests" / "standin.py")]
 CRASHLADDER = [sys.executable, "-m", "harness"]
+DRAFT = {"speculative": {"method": "dflash", "model": "tiny/draft", "num_speculative_tokens": 15}}
 LADDER = {"prompt_tokens": [100, 120]}
 
 
@@ -45,6 +47,12 @@ class Rig:
         lines = self.record.read_text().splitlines() if self.record.exists() else []
         return [entry for entry in map(json.loads, lines) if entry["event"] == event]
 
+    def repro(self, *arguments, **variables):
+        done = repro(self.out, *arguments, **variables)
+        for boot in self.seen("boot"):
+            Path(boot["segment"]).unlink(missing_ok=True)  # the stand-in never removes it, as a killed vLLM
+        return done
+
     def leftovers(self):
         boots = self.seen("boot")
         pids = [pid for boot in boots for pid in (boot["pid"], boot["engine"]) if is_alive(pid)]
@@ -61,6 +69,15 @@ def is_alive(pid):
 def command(*arguments, **options):
     options.setdefault("input", "")
     return subprocess.run([*CRASHLADDER, *map(str, arguments)], capture_output=True, text=True, check=False, **options)
+
+
+def repro(folder, *arguments, prefix=(), **variables):
+    """Runs a run's repro.sh with the system's own Python, which has nothing of ours."""
+    env = {"PATH": os.defpath + ":/usr/local/bin", "HOME": str(Path.home()), "TMPDIR": str(Path.cwd())} | variables
+    if not shutil.which("python3", path=env["PATH"]):
+        env["PATH"] += f":{sys.base_prefix}/bin"
+    words = [*prefix, Path(folder, "repro.sh").absolute(), *arguments]
+    return subprocess.run(words, env=env, capture_output=True, text=True, check=False)
 
 
 def background(*arguments, **options):

@@ -6,9 +6,8 @@ import json
 import pytest
 
 import harness
-from tests.support import boundary, journal
+from tests.support import DRAFT, boundary, journal
 
-DRAFT = {"speculative": {"method": "dflash", "model": "tiny/draft", "num_speculative_tokens": 15}}
 K_LADDER = {"num_speculative_tokens": [1, 8]}
 
 

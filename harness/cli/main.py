@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 import harness
+from harness.cli import importing
 from harness.cli.terminal import err, out
 from harness.errors import UntestableError, UsageError
 from harness.exits import ExitStatus
@@ -65,6 +66,7 @@ def run(
     strategy: Annotated[str, _option("midpoint is the baseline: no prices, no hints.", "priced|midpoint")] = "priced",
     tolerance: Annotated[str, _option("Stop at a bracket this wide, such as 1k.", "N")] = "1",
     no_hints: Annotated[bool, _option("Take no hints from the models' configs.", None, "--no-config-hints")] = False,
+    diagnose: Annotated[bool, _option("Repeat the failure with blocking CUDA calls.", None, "--diagnose")] = False,
     max_time: Annotated[str | None, _option("Stop after this long, such as 90m.", "TIME")] = None,
     max_boots: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many boots.")] = None,
     min_free_memory: Annotated[str | None, _option("Stop a server that leaves the host less; 0 never.", "SIZE")] = None,
@@ -103,6 +105,7 @@ def run(
         strategy=strategy,
         tolerance=width,
         config_hints=not no_hints,
+        diagnose=diagnose,
         max_time=seconds,
         max_boots=max_boots,
         min_free_memory=floor,
@@ -179,10 +182,13 @@ def explain(
     out(cause.model_dump_json(indent=2) if as_json else causes.explanation(cause))
 
 
+app.command("import")(importing.import_launch)
+
+
 @app.command()
 def report(
     folder: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
-    format: Annotated[str, typer.Option(metavar="md|csv|json", help="What to render.")] = "md",
+    format: Annotated[str, typer.Option(metavar="md|html|csv|json|sh", help="What to render.")] = "md",
 ) -> None:
     """Render a run, finished or not, to standard output."""
     out(harness.render(harness.load_result(folder), format), end="")

@@ -6,7 +6,8 @@ from typing import Any
 
 from harness.events import Planned
 from harness.ledger import Attempt, Ledger
-from harness.probe.outcome import Status
+from harness.probe.measures import measures, total
+from harness.probe.outcome import Outcome, Status
 from harness.result import Finding, OtherFailure, Rate, Tested
 from harness.search import verdicts
 from harness.search.evidence import Evidence
@@ -82,14 +83,12 @@ def _reason(verdict: Verdict, attempts: list[Attempt]) -> str | None:
 
 
 def _tested(plan: Planned, attempts: list[Attempt], evidence: Evidence, signature: str | None) -> list[Tested]:
-    seconds: dict[int, list[float]] = defaultdict(list)
+    passes: dict[int, list[Outcome]] = defaultdict(list)
     for index in evidence.passed:
-        seconds[attempts[index].step.position].append(attempts[index].outcome.seconds)
+        passes[attempts[index].step.position].append(attempts[index].outcome)
     own = Counter(f.value for f in evidence.all_failures if f.signature == signature)
     others = Counter(f.value for f in evidence.all_failures if f.signature != signature)
-    restarts = Counter(
-        f.value for f in evidence.all_failures if getattr(attempts[f.index].outcome.failure, "restarted", False)
-    )
+    restarts = Counter(f.value for f in evidence.all_failures if not attempts[f.index].outcome.server_survives)
     notes = {a.step.position: a.outcome.detail for a in attempts if a.outcome.detail and not a.step.span}
     return [
         Tested(
@@ -99,10 +98,11 @@ def _tested(plan: Planned, attempts: list[Attempt], evidence: Evidence, signatur
             failures=own[position],
             other_failures=others[position],
             restarts=restarts[position],
-            seconds=round(median(seconds[position]), 3) if seconds[position] else None,
-            note="" if seconds[position] or own[position] or others[position] else notes.get(position, ""),
+            seconds=round(median(outcome.seconds for outcome in passes[position]), 3) if passes[position] else None,
+            note="" if passes[position] or own[position] or others[position] else notes.get(position, ""),
+            measures=measures(total(outcome.counted for outcome in passes[position])),
         )
-        for position in sorted({*seconds, *own, *others, *notes})
+        for position in sorted({*passes, *own, *others, *notes})
     ]
 
 

@@ -3,10 +3,13 @@
 import json
 from pathlib import Path
 
+from harness.events import Step
 from harness.exits import ExitStatus
+from harness.findings.cases import case_of
 from harness.findings.finding import unfinished
 from harness.ledger import Attempt, Ledger
-from harness.result import Finding, Probe, Result
+from harness.probe.measures import measures
+from harness.result import BootSummary, Finding, Probe, Result
 from harness.search.model import Conclusion
 
 
@@ -19,6 +22,7 @@ def summarize(ledger: Ledger, folder: Path) -> Result:
         else unfinished(ledger, variant, reason or "")
         for variant in range(len(started.variants))
     ]
+    findings = [_with_environment(ledger, finding) for finding in findings]
     return Result(
         scenario=started.scenario["name"],
         boots=len(ledger.boots),
@@ -36,7 +40,16 @@ def summarize(ledger: Ledger, folder: Path) -> Result:
         folder=folder,
         settings=started.scenario,
         probe_log=[_probe(ledger, attempt) for attempt in ledger.attempts if attempt.probe],
+        boot_log=_boots(ledger),
+        cases=[case_of(ledger, variant, finding) for variant, finding in enumerate(findings)],
+        private=frozenset(ledger.private),
+        hardware=started.hardware,
     )
+
+
+def _with_environment(ledger: Ledger, finding: Finding) -> Finding:
+    boot = ledger.boots.get(finding.boot or 0)
+    return finding.model_copy(update={"environment": boot and boot.environment})
 
 
 def _status(findings: list[Finding]) -> ExitStatus:
@@ -55,7 +68,7 @@ def _probe(ledger: Ledger, attempt: Attempt) -> Probe:
         boot=attempt.boot or 0,
         variant=json.dumps(variant) if variant else "",
         value=step.value,
-        purpose="replay" if step.replay is not None else step.purpose,
+        purpose=_purpose(step),
         fresh=attempt.fresh,
         outcome=outcome.status,
         seconds=outcome.seconds,
@@ -66,4 +79,33 @@ def _probe(ledger: Ledger, attempt: Attempt) -> Probe:
         kind=failure.kind if failure else None,
         exception=failure.exception if failure else None,
         detail=failure.message if failure else outcome.detail,
+        restarts=int(bool(failure and failure.fatal)),
+        measures=measures(outcome.counted),
+        signature=failure.signature if failure else "",
+        aside=bool(step.aside or step.span),
     )
+
+
+def _purpose(step: Step) -> str:
+    return step.aside or ("replay" if step.replay is not None else step.purpose)
+
+
+def _boots(ledger: Ledger) -> list[BootSummary]:
+    last = {attempt.boot: attempt.outcome for attempt in ledger.attempts}
+    found = []
+    for boot in ledger.boots.values():
+        outcome = last.get(boot.number)
+        failure = outcome and outcome.failure
+        lost = outcome.detail if outcome and not outcome.server_survives else ""
+        found.append(
+            BootSummary(
+                boot=boot.number,
+                purpose=_purpose(boot.step),
+                began=boot.began,
+                ready=boot.began + boot.seconds if boot.seconds else None,
+                ended=ledger.elapsed if boot.ended is None else boot.ended,
+                outcome=f"{failure.symptom}: {failure.kind}" if failure else lost or "served to the end",
+                failed=bool(failure),
+            )
+        )
+    return found

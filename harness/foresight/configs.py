@@ -30,6 +30,7 @@ class Configs:
     """Reads each config once."""
 
     unread: dict[str, str] = field(default_factory=dict)  # why, for each model
+    revisions: dict[tuple[str, str | None], str] = field(default_factory=dict)  # the commits that were read
     _read: dict[tuple[str, str | None], dict[str, Any] | None] = field(default_factory=dict)
 
     def limits(self, server: Server) -> ServerLimits:
@@ -61,7 +62,10 @@ class Configs:
         if (model, revision) not in self._read:
             self._read[model, revision] = None
             try:
-                self._read[model, revision] = _load(_file(server, model, revision))
+                file = _file(server, model, revision)
+                self._read[model, revision] = _load(file)
+                if file.parent.parent.name == "snapshots":
+                    self.revisions[model, revision] = file.parent.name
             except UntestableError as error:
                 self.unread[model] = str(error)
         return self._read[model, revision]

@@ -1,5 +1,7 @@
 """The questions that can be put to a server without making it generate anything."""
 
+import math
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from harness.errors import UntestableError
 from harness.probe import prompts
+from harness.probe.measures import COUNTERS, Counts
 from harness.runtime.base import Instance
 
 _TIMEOUT = 5.0
@@ -21,6 +24,7 @@ _FEWEST_TOKENS = 8
 class Metrics:
     started: float | None = None  # absent with several API servers
     progress: tuple[float, ...] = ()
+    counts: Counts = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -63,12 +67,18 @@ class Endpoint:
     def metrics(self) -> Metrics:
         try:
             text = self._client.get(f"{self.url}/metrics").text
-            wanted = "\n".join(line for line in text.splitlines() if line.startswith((_STARTED, *_MOVING)))
+            wanted = "\n".join(line for line in text.splitlines() if line.startswith((_STARTED, *_MOVING, *COUNTERS)))
             samples = [s for family in text_string_to_metric_families(wanted) for s in family.samples]
         except (httpx.HTTPError, ValueError):
             return Metrics()
         started = next((sample.value for sample in samples if sample.name == _STARTED), None)
-        return Metrics(started, tuple(sample.value for sample in samples if sample.name != _STARTED))
+        counts: Counts = defaultdict(float)
+        for sample in samples:
+            if sample.name in COUNTERS and math.isfinite(sample.value):
+                counts[COUNTERS[sample.name] + sample.labels.get("position", "")] += sample.value
+        return Metrics(
+            started, tuple(sample.value for sample in samples if sample.name.startswith(_MOVING)), dict(counts)
+        )
 
     def describe(self) -> Served | None:
         """None while the server does not list a model."""

@@ -27,6 +27,7 @@ class Outcome(BaseModel, frozen=True):
     prompt_tokens: int | None = None
     generated_tokens: int | None = None  # up to the failure, if there was one
     stride: int = 1  # the most tokens that arrived at once
+    counted: dict[str, float] = {}  # how much each of vLLM's counters grew
 
     @classmethod
     def failed(cls, failure: Failure) -> "Outcome":

@@ -8,6 +8,7 @@ import signal
 from dataclasses import dataclass, field
 
 from harness.probe.endpoint import Endpoint
+from harness.probe.measures import Counts
 from harness.runtime.base import Instance, State
 
 _ASKED_TO_STOP = {-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP}
@@ -24,6 +25,7 @@ class Vitals:
     started: float | None = None
     state: State = field(default_factory=lambda: State(running=True))
     progress: tuple[float, ...] = ()
+    counts: Counts = field(default_factory=dict)
     restarted: bool = False
     signs: dict[str, str] = field(default_factory=dict)
 
@@ -52,7 +54,7 @@ class Vitals:
             self.signs.setdefault("health", f"/health {said}")
         elif health == 200:
             metrics = self.endpoint.metrics()
-            self.progress = metrics.progress
+            self.progress, self.counts = metrics.progress, metrics.counts
             if differs(self.started, metrics.started):
                 self.restarted = True
                 self.signs["started"] = "the server's process start time changed"

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from harness.diagnosis.failure import Cause, Kind, Symptom
 from harness.probe.autopsy import Autopsy
 from harness.probe.endpoint import Endpoint, Served
+from harness.probe.measures import difference
 from harness.probe.outcome import Outcome, Status
 from harness.probe.replies import Ending, Reply
 from harness.probe.stall import Prefills, Silence
@@ -101,6 +102,7 @@ class Watch:
         autopsy = Autopsy(self.vitals, self._log, self._since, self._tick)
         offset = self._log.size
         length = point.request.length or int(len(str(point.request.messages)) * _MESSAGE_TOKENS)
+        before = self._endpoint.metrics().counts
         load = Load(self._endpoint, self.served, point, seed)
         try:
             hung = self._wait(load, prefills.allowance(length) * point.workload.concurrency)
@@ -122,6 +124,7 @@ class Watch:
                 "first_token_seconds": load.first_token and round(load.first_token, 4),
                 "prompt_tokens": load.prompt_tokens or None,
                 "stride": load.stride,
+                "counted": difference(before, self.vitals.counts) if outcome.status == Status.PASS else {},
                 "generated_tokens": load.generated_tokens or None,
             }
         )

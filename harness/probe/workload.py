@@ -9,7 +9,7 @@ from typing import Any
 
 import openai
 
-from harness.probe import prompts
+from harness.probe import bodies, prompts
 from harness.probe.endpoint import Endpoint, Served
 from harness.probe.replies import Ending, Reply
 from harness.scenario.schema import Point
@@ -124,21 +124,11 @@ class Load:
 
     async def _open(self, client: openai.AsyncOpenAI, number: int) -> openai.AsyncStream[Any]:
         request = self._point.request
-        body: dict[str, Any] = {
-            "model": self._served.model,
-            "max_tokens": request.max_tokens,
-            "ignore_eos": request.ignore_eos,
-            "stream": True,
-            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
-            "cache_salt": uuid.uuid4().hex,  # keeps even an identical prompt from hitting the prefix cache
-        }
-        if request.temperature is not None:
-            body["temperature"] = request.temperature
-        if request.length is None:
-            path, body["messages"] = "/chat/completions", request.messages
-        else:
-            seed = f"{self._seed}/{number}"
-            path, body["prompt"] = "/completions", prompts.prompt(request.length, seed, self._served.tokens)
+        path, options = bodies.without_prompt(request)
+        # The salt keeps even an identical prompt from hitting the prefix cache.
+        body = {"model": self._served.model, "cache_salt": uuid.uuid4().hex, **options}
+        if request.length is not None:
+            body["prompt"] = prompts.prompt(request.length, f"{self._seed}/{number}", self._served.tokens)
         # The typed methods would inspect each of a million token ids.
         return await client.post(path, body=body, cast_to=object, stream=True, stream_cls=openai.AsyncStream[object])
 

@@ -1,43 +1,31 @@
 """The formats that a result can be rendered in, and the files of a run folder."""
 
-import csv
-import io
 import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from harness.errors import UntestableError, UsageError
-from harness.report import wording
+from harness.report.chart import render_chart
 from harness.report.markdown import render_markdown
-from harness.result import Probe, Result
+from harness.report.page import render_page
+from harness.report.repro import render_repro
+from harness.report.sheet import render_csv
+from harness.result import Result
 from harness.scenario.values import unknown
-
-
-def _csv(result: Result) -> str:
-    text = io.StringIO()
-    rows = ([_cell(item) for _, item in probe] for probe in result.probe_log)
-    csv.writer(text, lineterminator="\n").writerows([list(Probe.model_fields), *rows])
-    return text.getvalue()
-
-
-def _cell(item: Any) -> Any:
-    text = wording.value(item) if item is not None else ""
-    # A spreadsheet would run this as a formula.
-    return f"'{text}" if isinstance(item, str) and text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
-
 
 _FORMATS: dict[str, Callable[[Result], str]] = {
     "md": render_markdown,
-    "csv": _csv,
+    "html": lambda result: render_page(result, render_chart(result)),
+    "csv": render_csv,
     "json": lambda result: result.model_dump_json(indent=2) + "\n",
+    "sh": render_repro,
 }
 _FILES = {"result.json": "json", "report.md": "md", "probes.csv": "csv"}
 
 
 def render(result: Result, format: str = "md") -> str:
-    """A result as `md`, `csv` or `json`."""
+    """A result as `md`, `html`, `csv`, `json`, or `sh` for the script that repeats its failure."""
     if format not in _FORMATS:
         raise UsageError(unknown("format", format, _FORMATS))
     return _FORMATS[format](result)
@@ -48,16 +36,22 @@ def save(result: Result) -> Result:
     try:
         for name, format in _FILES.items():
             write_file(result.folder / name, render(result, format))
+        if any(result.cases):
+            write_file(result.folder / "repro.sh", render_repro(result), executable=True)
+        write_file(result.folder / "chart.png", chart := render_chart(result))
+        write_file(result.folder / "report.html", render_page(result, chart))
     except UntestableError as error:
         return result.model_copy(update={"notes": [*result.notes, str(error)]})
     return result
 
 
-def write_file(path: Path, text: str) -> None:
+def write_file(path: Path, content: str | bytes, *, executable: bool = False) -> None:
     """Whole or not at all."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        partial.write_text(text, encoding="utf-8", errors="replace")
+        partial.write_bytes(content if isinstance(content, bytes) else content.encode(errors="replace"))
+        if executable:
+            partial.chmod(partial.stat().st_mode | 0o111)
         partial.replace(path)
     except OSError as error:
         with suppress(OSError):

@@ -1,147 +1,105 @@
-"""`report.md`: the verdict first, then the table to paste into a bug report, then the evidence."""
+"""`report.md`, ready to post: a title, the verdict, the table, the launch, the root error and the environment."""
 
-import re
-from collections.abc import Iterator, Sequence
-from itertools import groupby
-from statistics import median
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from harness.diagnosis.failure import Failure
-from harness.report import causes, wording
-from harness.result import Finding, Result, Tested
+from harness.report import causes, facts, shell, tables, wording
+from harness.report.markup import block, bullets, clipped, code, folded, table
+from harness.report.repro import render_repro
+from harness.result import Finding, Result
+
+LONGEST = 65_000  # GitHub takes 65,536 characters, and the poster wants a few of their own
+_ROOT_LINES = 6
 
 
-def code(text: str) -> str:
-    """Text from a log or a scenario, such that it stays text."""
-    text = " ".join(text.split())
-    fence = "`" * (_longest_fence(text) + 1)
-    pad = " " if "`" in (text[:1], text[-1:]) else ""
-    return f"{fence}{pad}{text}{pad}{fence}" if text else ""
+@dataclass(frozen=True)
+class _Room:
+    block: int  # characters for each log, script or launch
+    findings: int  # how many are given in full
 
 
-def block(text: str, language: str = "text") -> str:
-    fence = "`" * max(3, _longest_fence(text) + 1)
-    return f"{fence}{language}\n{text}\n{fence}"
-
-
-def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
-
-
-def _longest_fence(text: str) -> int:
-    return max(map(len, re.findall("`+", text)), default=0)
+_ROOMS = [_Room(16_000, 256), _Room(8000, 256), _Room(8000, 8), _Room(8000, 2), _Room(3000, 1)]
 
 
 def render_markdown(result: Result) -> str:
-    return "\n\n".join(_paragraphs(result)) + "\n"
+    mask = facts.mask_for(result)
+    for room in _ROOMS:
+        paragraphs = [mask.text(paragraph) for paragraph in _paragraphs(result, room) if paragraph]
+        if _length(paragraphs) <= LONGEST:
+            break
+    while _length(paragraphs) > LONGEST:
+        longest = max(range(len(paragraphs)), key=lambda index: len(paragraphs[index]))
+        paragraphs[longest] = "(Too long to post: see `report.html`.)"
+    return "\n\n".join(paragraphs) + "\n"
 
 
-def _paragraphs(result: Result) -> Iterator[str]:
-    yield f"# {code(result.scenario)}"
+def _length(paragraphs: list[str]) -> int:
+    """Counted the way that makes it longest: an emoji is two, and a browser sends each line end as two."""
+    return sum(len(text.encode("utf-16-le", "replace")) // 2 + text.count("\n") + 4 for text in paragraphs)
+
+
+def _paragraphs(result: Result, room: _Room) -> Iterator[str]:
+    yield f"# {wording.title(result, code)}"
     several = len(result.findings) > 1
     if several:
-        yield "\n".join(
-            f"- {code(wording.settings(finding.variant))}: **{wording.verdict(finding, code)}**"
-            for finding in result.findings
-        )
+        yield bullets([f"{code(wording.settings(f.variant))}: **{wording.verdict(f, code)}**" for f in result.findings])
+    foremost = sorted(result.findings, key=lambda finding: not finding.saw_failure)[: room.findings]
     for finding in result.findings:
-        if several:
-            yield f"## {code(wording.settings(finding.variant))}"
-        yield from _finding(finding, result, "###" if several else "##")
+        if any(finding is each for each in foremost):
+            yield f"## {code(wording.settings(finding.variant))}" if several else ""
+            yield from _finding(finding, result, "###" if several else "##", room.block)
+    if len(foremost) < len(result.findings):
+        yield "The other variants are given in full in `report.html`."
 
-    yield "## Run"
-    facts = [
-        f"{wording.effort(result)}, from {result.started}",
-        f"crashladder {result.version}, {result.runtime} runtime",
-        *(code(result.settings[key]) for key in ("description",) if key in result.settings),
-        *(f"Issue: {_link(result.settings[key])}" for key in ("issue",) if key in result.settings),
-        *(f"Warning: {code(warning)}" for warning in result.warnings),
-        *(f"Note: {code(note)}" for note in result.notes),
-    ]
-    yield "\n".join(f"- {fact}" for fact in facts)
+    if any(result.cases):
+        script = render_repro(result)
+        yield "## To reproduce"
+        yield "`repro.sh` starts the server, sends the requests and says what happened. It runs without crashladder."
+        yield folded("repro.sh", script, "sh") if len(script) <= 2 * room.block else ""
+    yield "## Environment"
+    distinct = tables.first_of_each(foremost)
+    for finding in distinct:
+        yield f"With {code(wording.settings(finding.variant))}:" if len(distinct) > 1 else ""
+        yield table(tables.environment(result, finding, code))
+        if finding.environment and (printed := finding.environment.collect_env):
+            yield folded("The output of <code>python -m vllm.collect_env</code>", clipped(printed, room.block))
+    yield bullets(facts.about_the_run(result, code))
 
 
-def _link(url: str) -> str:
-    return url if re.fullmatch(r"https://[\w./#-]+", url) else code(url)
-
-
-def _finding(finding: Finding, result: Result, heading: str) -> Iterator[str]:
+def _finding(finding: Finding, result: Result, heading: str, room: int) -> Iterator[str]:
     yield f"**{wording.verdict(finding, code)}**"
     if finding.failure:
         yield wording.failure_sentence(finding.failure, code)
-    if remarks := wording.remarks(finding, code):
-        yield "\n".join(f"- {remark}" for remark in remarks)
+    yield bullets(wording.remarks(finding, code))
     if finding.tested:
-        yield _results(finding)
+        yield table(tables.results(finding, code))
     if finding.launch:
         yield f"{heading} Launch"
-        yield block(re.sub(r" (?=--[a-z]|-[evp] |[A-Z][A-Z0-9_]+=|/\S+/vllm )", _break, finding.launch), "sh")
-        request = {**result.settings["request"], **result.settings["workload"]} | finding.variant
-        fixed = {name: request[name] for name in (*result.settings["request"], *result.settings["workload"])}
-        fixed.pop(finding.axis or "", None)
-        yield f"Each probe: {code(wording.settings(fixed))}."
-    if finding.resolved:
-        yield f"The server reported: {code(wording.settings(finding.resolved))}."
+        yield block(clipped(shell.for_reading(finding.launch, facts.mask_for(result)), room), "sh")
+        yield f"Each probe: {code(facts.each_probe(result, finding))}."
     if finding.failure:
-        yield f"{heading} Failure"
-        yield from _failure(finding.failure)
-        if finding.boot:
-            yield f"The whole log is in `logs/boot-{finding.boot}/`."
+        yield f"{heading} Root error"
+        yield from _failure(finding.failure, room)
+        if log := facts.log_of(result.folder, finding.boot, room):
+            yield folded(f"The log of boot {finding.boot}", log)
+    if finding.diagnosis and finding.diagnosis.failure:
+        yield f"{heading} With blocking launches and eager mode"
+        yield from _failure(finding.diagnosis.failure, room)
     for other in finding.other_failures:
         yield f"{heading} A different failure"
         yield wording.failure_sentence(other, code)
-        yield from _failure(other)
+        yield from _failure(other, room // 2)
 
 
-def _break(space: re.Match[str]) -> str:
-    """Breaks a shell line before a flag or a variable, unless that is inside quotes or follows `-e`."""
-    before = space.string[: space.start()]
-    quoted = "'" in re.sub(r"""'[^']*'|"[^"]*\"""", "", before)
-    return " " if quoted or before.endswith(" -e") or before.startswith("#") else " \\\n  "
-
-
-def _results(finding: Finding) -> str:
-    """Rungs and the two sides of the boundary get a row each. Alike values between them share one."""
-
-    def row_key(row: Tested) -> tuple[object, ...]:
-        alone = row.rung or row.value in (finding.passes_at, finding.fails_at)
-        return (repr(row.value) if alone else None, _result(row))
-
-    rows = []
-    for _, group in groupby(finding.tested, row_key):
-        alike = list(group)
-        first, last = (wording.value(row.value) for row in (alike[0], alike[-1]))
-        values = first if len(alike) == 1 else f"{len(alike)} values from {first} to {last}"
-        if not isinstance(alike[0].value, int | float):
-            values = code(values) if finding.axis else "as given"
-        elif alike[0].value in (finding.passes_at, finding.fails_at):
-            values = f"**{values}**"
-        times = [row.seconds for row in alike if row.seconds is not None]
-        rows.append(
-            [
-                values,
-                _result(alike[0]),
-                str(sum(row.passes for row in alike)),
-                str(sum(row.failures + row.other_failures for row in alike)),
-                f"{median(times):.2f}" if times else "",
-            ]
-        )
-    return table([code(finding.axis or "") or "Request", "Result", "Passed", "Failed", "Seconds a pass"], rows)
-
-
-def _result(row: Tested) -> str:
-    if row.failures:
-        return "sometimes fails" if row.passes else "FAILS"
-    if row.other_failures:
-        return "a different failure"
-    return "passes" if row.passes else f"not tested: {code(row.note)}"
-
-
-def _failure(failure: Failure) -> Iterator[str]:
+def _failure(failure: Failure, room: int) -> Iterator[str]:
+    lines = failure.excerpt.splitlines()
+    if lines:
+        yield block(clipped("\n".join(lines[-_ROOT_LINES:]), room // 4))
     if failure.signals:
         yield "Seen from outside: " + "; ".join(map(code, failure.signals)) + "."
-    for request in failure.scheduled[:3]:
-        yield causes.scheduled(request)
-    for title, text in (("Root error", failure.excerpt), ("Stacks", failure.stacks)):
-        if text:
-            yield f"<details><summary>{title}</summary>\n\n{block(text)}\n\n</details>"
+    yield from map(causes.scheduled, failure.scheduled[:3])
+    if len(lines) > _ROOT_LINES:
+        yield folded("The whole traceback", clipped(failure.excerpt, room))
+    if failure.stacks:
+        yield folded("Stacks", clipped(failure.stacks, room))

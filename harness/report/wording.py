@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from harness.diagnosis.failure import Failure, Symptom
+from harness.answers import Effect, Retrial
+from harness.diagnosis.failure import Failure, Kind, Symptom
 from harness.report.causes import ASYNCHRONOUS, Quote, one_line
 from harness.result import Finding, Result
 from harness.search.chance import rate_missed
@@ -79,6 +80,28 @@ def verdict(finding: Finding, quote: Quote = str) -> str:
     return f"Inconclusive: {quote(finding.reason or '')}.{so_far}"
 
 
+def title(result: Result, quote: Quote = str) -> str:
+    """A title for a bug report: the first failure, where it starts, and with what."""
+    finding = next((finding for finding in result.findings if finding.failure), None)
+    if finding is None or finding.failure is None:
+        clean = all(each.conclusion == Conclusion.NO_FAILURE for each in result.findings)
+        return f"{quote(result.scenario)}: {'no failure' if clean else 'no answer'}"
+    failure, server = finding.failure, result.settings["server"]
+    named = failure.kind == Kind.PYTHON_EXCEPTION and failure.exception
+    what = quote(named) if named else failure.kind.replace("-", " ")
+    what += f" in {quote(failure.function)}" if named and failure.function else ""
+    words = [_SYMPTOMS[failure.symptom].removeprefix("The ").partition(",")[0].capitalize()]
+    words += [f"with {what}"] * (failure.kind != Kind.UNKNOWN)
+    if finding.axis and finding.fails_at is not None:
+        edge = "up to" if finding.small_values_fail else "from"
+        where = edge if finding.conclusion == Conclusion.BOUNDARY else "at"
+        words.append(f"{where} {quote(finding.axis)} {_value(finding.fails_at, quote)}")
+    draft = server.get("speculative") or {}
+    method = draft.get("method") if draft.get("num_speculative_tokens") != 0 else None
+    context = [server["model"].rstrip("/").rpartition("/")[2], method, settings(finding.variant)]
+    return f"[Bug]: {' '.join(words)} ({', '.join(quote(part[:80]) for part in context if part)})"
+
+
 def effort(result: Result) -> str:
     return f"{count(result.boots, 'boot')} and {count(result.probes, 'probe')} in {duration(result.wall_seconds)}"
 
@@ -145,8 +168,10 @@ def _about_failure(finding: Finding, failure: Failure, quote: Quote) -> list[str
         said += ["To bisect the other failure, name it in look_for."] * bool(finding.other_failures)
     if finding.answered_first:
         said.append("The failing request is answered in full; the server then serves nothing more.")
-    if failure.asynchronous:
-        said.append(ASYNCHRONOUS)
+    if finding.diagnosis:
+        said.append(_diagnosis(finding.diagnosis, quote))
+    elif failure.asynchronous:
+        said.append(f"{ASYNCHRONOUS} --diagnose looks for the true one.")
     if failure.restarted:
         said.append("The server came back by itself afterwards; that still counts as a crash.")
     if finding.confidence is not None:
@@ -156,6 +181,19 @@ def _about_failure(finding: Finding, failure: Failure, quote: Quote) -> list[str
             f"{min(int(finding.confidence * 1000), 999) / 10}% confidence, assuming that {finding.assumption}."
         )
     return said
+
+
+def _diagnosis(found: Retrial, quote: Quote) -> str:
+    start = f"With {quote('CUDA_LAUNCH_BLOCKING=1')} and eager mode"
+    if found.effect == Effect.SERVED:
+        return (
+            f"{start}, the failure went away: the request was served {count(found.served, 'time')}. That points to "
+            "CUDA graphs, compiled code, or a race that blocking hides."
+        )
+    if found.failure and found.effect in {Effect.SAME_FAILURE, Effect.OTHER_FAILURE}:
+        how = "the same way" if found.effect == Effect.SAME_FAILURE else "in another way"
+        return f"{start}, it fails {how}, and this frame can be trusted: {one_line(found.failure, quote)}."
+    return f"{start}, it could not be tested: {quote(found.detail)}."
 
 
 def _value(item: Any, quote: Quote) -> str:

@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
@@ -49,6 +50,8 @@ class AttachedRuntime:
         self.can_restart = attach.restart_command is not None
         # Only a restart command that takes our flags can change how the server runs.
         self.takes_flags = ARGS_VARIABLE in (attach.restart_command or "")
+        host = urlsplit(_origin(attach.url)).hostname if attach.url else None
+        self.other_hosts: tuple[str, ...] = (host,) if host and host not in {"localhost", LOOPBACK, "::1"} else ()
 
     def ignores(self, setting: tuple[str, ...]) -> bool:
         not_flags = {"image", "container", "venv", "command", "env"}
@@ -64,6 +67,9 @@ class AttachedRuntime:
         restart = self.takes_flags or (self.can_restart and self._visited)
         first, self._visited = not self._visited, True
         return AttachedServer(self._attach, server, boot, self.describe(server), first=first, restart=restart)
+
+    def python(self, server: Server, arguments: Sequence[str]) -> str:
+        raise UntestableError("nothing is run in a server that crashladder did not start")
 
     def clear(self, mark: str, handle: Handle) -> bool:
         return False

@@ -1,6 +1,6 @@
 """What the runner needs from a way of running vLLM."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -9,6 +9,8 @@ from harness.scenario.schema import Server
 
 Handle = dict[str, Any]  # what the journal keeps of a server, to clear it away after a `kill -9`
 Say = Callable[[str], None]  # shows what is going on; each call replaces the last
+
+PYTHON_SECONDS = 180  # collect_env imports PyTorch, and asks pip and every GPU
 
 
 class PortTakenError(Exception):
@@ -64,6 +66,7 @@ class Instance(Protocol):
 class Runtime(Protocol):
     name: str
     can_restart: bool
+    other_hosts: tuple[str, ...]  # where the server runs, if not here
 
     def ignores(self, setting: tuple[str, ...]) -> bool:
         """Whether a setting, given by its path, has no effect here."""
@@ -76,6 +79,9 @@ class Runtime(Protocol):
 
     def start(self, server: Server, boot: Boot) -> Instance:
         """Raises UntestableError or PortTakenError."""
+
+    def python(self, server: Server, arguments: Sequence[str]) -> str:
+        """What the server's own Python prints for these arguments. Raises UntestableError."""
 
     def clear(self, mark: str, handle: Handle) -> bool:
         """Removes what is left of an earlier run's boot, and says whether there was anything."""

@@ -1,7 +1,8 @@
 """Runs vLLM in a container, through the Docker SDK."""
 
 import re
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,12 @@ from docker.models.containers import Container
 import docker
 from harness.errors import UntestableError
 from harness.runtime import caches, engine, hub, ports
-from harness.runtime.base import Boot, Handle, Say, State
+from harness.runtime.base import PYTHON_SECONDS, Boot, Handle, Say, State
 from harness.runtime.containerspec import ContainerSpec, ImageConfig
 from harness.runtime.process import require_path
 from harness.runtime.stacks import NO_STACKS, dump_stacks
 from harness.scenario.schema import Server
+from harness.signals import uninterrupted
 
 _LABEL = "crashladder.boot"
 
@@ -24,6 +26,7 @@ _LABEL = "crashladder.boot"
 class DockerRuntime:
     name = "docker"
     can_restart = True
+    other_hosts: tuple[str, ...] = ()
 
     def __init__(self) -> None:
         # By id from the first look on, so that a tag that moves during the run changes nothing.
@@ -73,6 +76,18 @@ class DockerRuntime:
     def start(self, server: Server, boot: Boot) -> "ServerContainer":
         return ServerContainer(self._client, self._spec(server, ports.free_port()), boot)
 
+    def python(self, server: Server, arguments: Sequence[str]) -> str:
+        spec = self._spec(server, port=0)
+        _make_caches(spec)
+        with engine.explained("run the image's Python"), ExitStack() as cleanup:
+            with uninterrupted():
+                container = self._client.containers.create(**spec.python_options(arguments))
+                cleanup.callback(_remove, container)
+            container.start()
+            if container.wait(timeout=PYTHON_SECONDS)["StatusCode"]:
+                raise UntestableError(container.logs(stdout=False).decode(errors="replace").strip().rpartition("\n")[2])
+            return container.logs(stderr=False).decode(errors="replace")
+
     def clear(self, mark: str, handle: Handle) -> bool:
         with engine.explained("remove a container"):
             found = self._client.containers.list(all=True, filters={"label": f"{_LABEL}={mark}"})
@@ -96,10 +111,7 @@ class ServerContainer:
         # A dead engine exits with status 0, so `on-failure` does not bring it back.
         self.comes_back = spec.server.container.restart in {"always", "unless-stopped"}
 
-        # Left to the engine, these would be made as root.
-        if (models := spec.hub_cache()[1]) is not None:
-            models.mkdir(parents=True, exist_ok=True)
-        caches.make_cache(spec.compile_cache(), for_anyone=bool(spec.server.container.user or spec.image.user))
+        _make_caches(spec)
         with engine.explained("start the container"):
             self._container = client.containers.create(
                 name=f"crashladder-{boot.mark[:12]}", labels={_LABEL: boot.mark}, **spec.options()
@@ -112,7 +124,7 @@ class ServerContainer:
                 raise
 
     def handle(self) -> Handle:
-        return {"container": self._container.id, "image": self._spec.image.id}
+        return {"container": self._container.id, "image": self._spec.image.id, "digest": self._spec.image.digest}
 
     def state(self) -> State:
         return container_state(self._container, restarts_before=0)
@@ -155,6 +167,13 @@ class ServerContainer:
     def stop(self) -> None:
         with engine.explained(f"remove the container {self._container.name}"):
             _remove(self._container)
+
+
+def _make_caches(spec: ContainerSpec) -> None:
+    """Left to the engine, these would be made as root."""
+    if (models := spec.hub_cache()[1]) is not None:
+        models.mkdir(parents=True, exist_ok=True)
+    caches.make_cache(spec.compile_cache(), for_anyone=bool(spec.server.container.user or spec.image.user))
 
 
 def container_state(container: Container, restarts_before: int, started_before: str | None = None) -> State:

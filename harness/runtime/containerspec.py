@@ -3,7 +3,7 @@
 import os
 import shlex
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -30,13 +30,15 @@ class ImageConfig:
     cmd: tuple[str, ...] = ()
     user: str = ""
     env: dict[str, str] = field(default_factory=dict)
+    digest: str | None = None  # by which its registry gives it out
 
     @classmethod
     def of(cls, attrs: dict[str, Any]) -> "ImageConfig":
         config = attrs.get("Config") or {}
         env = dict(item.partition("=")[::2] for item in config.get("Env") or ())
         entrypoint, cmd = (tuple(config.get(key) or ()) for key in ("Entrypoint", "Cmd"))
-        return cls(attrs["Id"], entrypoint, cmd, config.get("User") or "", env)
+        digest = next(iter(attrs.get("RepoDigests") or ()), None)
+        return cls(attrs["Id"], entrypoint, cmd, config.get("User") or "", env, digest)
 
     @property
     def needs_gpu(self) -> bool:
@@ -146,6 +148,13 @@ class ContainerSpec:
             count = 0 if ids else -1 if gpus == "all" else int(gpus)
             options["device_requests"] = [DeviceRequest(count=count, device_ids=ids, capabilities=[["gpu"]])]
         return {key: value for key, value in options.items() if value}
+
+    def python_options(self, arguments: Sequence[str]) -> dict[str, Any]:
+        """The same container, to run its Python once in place of the server."""
+        python = next((word for word in self.words()[:1] if PurePosixPath(word).name.startswith("python")), "python3")
+        words = [*(self.image.entrypoint if self._image_has_wrapper() else ()), python, *arguments]
+        options = {key: value for key, value in self.options().items() if key not in {"ports", "restart_policy"}}
+        return options | {"entrypoint": words[:1], "command": words[1:]}
 
     def _shared_memory(self) -> dict[str, Any]:
         container = self.server.container

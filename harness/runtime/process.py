@@ -1,19 +1,21 @@
 """Runs vLLM as a process: from a source checkout, a virtual environment or the PATH."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from harness.errors import UntestableError
 from harness.paths import cpu_rig
 from harness.runtime import caches, hub, ports
-from harness.runtime.base import Boot, Handle, Say, State
+from harness.runtime.base import PYTHON_SECONDS, Boot, Handle, Say, State
 from harness.runtime.family import MARK, Family, open_files
 from harness.runtime.stacks import dump_stacks
 from harness.scenario import launch
@@ -25,6 +27,7 @@ _CENSUS = 1.0  # seconds between looks for new processes and segments
 class ProcessRuntime:
     name = "process"
     can_restart = True
+    other_hosts: tuple[str, ...] = ()
 
     def ignores(self, setting: tuple[str, ...]) -> bool:
         return setting[:2] in {("server", "image"), ("server", "container")}
@@ -42,6 +45,27 @@ class ProcessRuntime:
 
     def start(self, server: Server, boot: Boot) -> "ServerProcess":
         return ServerProcess(server, boot)
+
+    def python(self, server: Server, arguments: Sequence[str]) -> str:
+        env = os.environ | launch.environment(server) | {"PATH": _search_path(server)}
+        try:
+            # From the root, or a checkout in the working folder would pass for the server's vLLM.
+            done = subprocess.run(
+                [_interpreter(server), *arguments],
+                env=env,
+                cwd=None if "-m" in server.command else "/",
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=PYTHON_SECONDS,
+                check=False,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise UntestableError(f"cannot run the server's Python: {error}") from None
+        if done.returncode:
+            raise UntestableError(done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}")
+        return done.stdout
 
     def clear(self, mark: str, handle: Handle) -> bool:
         found = Family(mark, handle).end()
@@ -161,6 +185,20 @@ def _program(server: Server) -> str:
         f"the command {name} was not found; set server.venv to the environment that has vLLM, "
         "or server.image to run it in Docker"
     )
+
+
+def _interpreter(server: Server) -> str:
+    """The Python that runs the server. Any other would describe another vLLM."""
+    program = Path(_program(server))
+    if program.name.startswith("python"):
+        return str(program)
+    with program.open("rb") as file:
+        named = re.match(rb"#! ?(/\S*/python[\d.]*)\s", file.readline(4096))
+    if named:
+        return os.fsdecode(named[1])
+    if server.venv or (program.name == "vllm" and program.with_name("python").exists()):
+        return f"{server.venv}/bin/python" if server.venv else str(program.with_name("python"))
+    raise UntestableError(f"cannot tell which Python {program} runs; set server.venv")
 
 
 def _shell_line(server: Server, words: list[str]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from harness.scenario.schema import Server
 
 # vLLM reports usage to its makers unless it is told not to.
-_ALWAYS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+NO_USAGE_STATS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 
 
 def flags(server: Server) -> list[str]:
@@ -46,7 +46,7 @@ def is_api_server_module(command: Sequence[str]) -> bool:
 
 
 def environment(server: Server) -> dict[str, str]:
-    return server.env | _ALWAYS
+    return server.env | NO_USAGE_STATS
 
 
 def api_key(server: Server) -> str | None:

@@ -86,15 +86,15 @@ def to_yaml(scenario: Scenario, redactor: Redactor) -> str:
     yaml = YAML()
     yaml.width = 200
     text = io.StringIO()
-    yaml.dump(_quoted(redactor.data(_escaped(as_data(scenario)))), text)
+    yaml.dump(quoted(redactor.data(escaped(as_data(scenario)))), text)
     return text.getvalue()
 
 
-def _escaped(data: Any) -> Any:
+def escaped(data: Any) -> Any:
     return _map_text(data, lambda text: text.replace("${", "$${"))
 
 
-def _quoted(data: Any) -> Any:
+def quoted(data: Any) -> Any:
     """Quotes any text that the reader could take for something else."""
 
     def quote(text: str) -> str:

@@ -2,10 +2,14 @@ import os
 
 import pytest
 
+import harness
 from harness.demo import rig
 from harness.errors import UntestableError
-from harness.paths import cpu_rig
+from harness.paths import cache_root, cpu_rig
+from harness.scenario import examples
 from tests.real.engine import REFUSED, private_engine
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture(scope="session")
@@ -16,6 +20,29 @@ def cpu():
     except UntestableError as error:
         pytest.skip(str(error))
     return cpu_rig()
+
+
+@pytest.fixture(scope="session")
+def smol(cpu):
+    """A scenario's server for SmolLM2 with ngram speculation, which gives real text and real acceptance."""
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.safetensors", "*.txt"]
+    try:
+        model = snapshot_download(SMOL, allow_patterns=patterns, cache_dir=cache_root() / "tests" / "hub")
+    except OSError as error:
+        pytest.skip(f"{SMOL} cannot be fetched: {error}")
+    base = harness.load_scenario(examples.find("cpu-speculative-length-refusal")).server
+    draft = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 4}
+    args = base.args | {"max-num-seqs": 4}
+    return {
+        "venv": base.venv,
+        "model": model,
+        "max_model_len": 2048,
+        "speculative": draft,
+        "args": args,
+        "env": base.env,
+    }
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 import harness
-from tests.support import CRASHLADDER, ROOT, boundary, journal, until
+from tests.real.pastes import pasted_compose
+from tests.support import CRASHLADDER, ROOT, boundary, command, journal, repro, until
 
 pytestmark = [pytest.mark.real, pytest.mark.xdist_group("docker")]
 
@@ -75,6 +76,19 @@ def test_k_is_bisected_in_a_container_that_restarts(engine, real_vllm):
     (finding,) = run(engine, "cpu-short-draft-k", *real_vllm, "--set", "container.restart=unless-stopped").findings
     assert (*boundary(finding), harness.load_result("run").boots) == ("boundary", 11, 12, True, 3)
     assert (finding.failure.exception, finding.failure.restarted) == ("IndexError", True)
+
+
+def test_a_pasted_compose_file_is_bisected_and_its_repro_script_crashes_vllm(engine, real_vllm, cpu):
+    Path("crash.yaml").write_text(command("import", "-", input=pasted_compose(cpu)).stdout)
+    result = run(engine, "crash.yaml", "--set", "max_tokens=1", "--set", "ladder.prompt_tokens=[256, 1024]")
+    (finding,) = result.findings
+    assert boundary(finding) == ("boundary", 496, 497, True)
+    assert finding.environment.digest == engine.client.images.get("vllm").id
+    assert "vLLM Version                 : 0.29.0" in finding.environment.collect_env
+    done = repro(
+        "run", prefix=engine.enter, DOCKER_HOST=engine.address, DOCKER_API_VERSION=engine.client.api.api_version
+    )
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "Reproduced."), done.stdout + done.stderr
 
 
 def test_tp_2_serves(engine, real_vllm):

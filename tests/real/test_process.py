@@ -1,7 +1,11 @@
 """Real vLLM on the CPU, as a process."""
 
+import json
 import os
+import re
 import signal
+import time
+from itertools import accumulate
 from pathlib import Path
 
 import psutil
@@ -10,7 +14,8 @@ import pytest
 import harness
 from harness.scenario import examples
 from tests.contract import check_contract
-from tests.support import background, boundary, command, is_alive, journal, until
+from tests.real.pastes import pasted_command
+from tests.support import background, boundary, command, is_alive, journal, repro, until
 
 pytestmark = [pytest.mark.real, pytest.mark.usefixtures("cpu")]
 
@@ -100,3 +105,40 @@ def test_a_killed_worker_is_a_crash(out):
     two = scenario(prompt_tokens=100, speculative=None, tensor_parallel_size=2, **{"env.TORCHDYNAMO_DISABLE": 1})
     failure = harness.run(two, out=out, max_boots=1, on_progress=kill).findings[0].failure
     assert (failure.symptom, failure.kind) == ("crash", "worker-died")
+
+
+def test_a_pasted_command_is_bisected_and_its_repro_script_crashes_vllm(cpu, out):
+    Path("issue.md").write_text(f"It dies on long prompts:\n\n```\n$ {pasted_command(cpu)}\n```\n")
+    Path("crash.yaml").write_text(command("import", "issue.md").stdout)
+    command("run", "crash.yaml", "--out", out, "--set", "max_tokens=1", "--set", "ladder.prompt_tokens=[256, 1024]")
+    (finding,) = harness.load_result(out).findings
+    assert boundary(finding) == ("boundary", 496, 497, True)
+    assert "vLLM Version                 : 0.29.0" in finding.environment.collect_env
+    assert [model.limit for model in finding.environment.models] == [8192, 512]
+
+    done = repro(out, TMPDIR="/tmp")  # vLLM's sockets need a short path
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "Reproduced."), done.stdout + done.stderr
+    assert "prompt_tokens 496: served" in done.stdout
+    assert "IndexError: index out of range in self" in done.stdout
+
+
+def test_acceptance_agrees_with_the_servers_own_log(smol, out):
+    asked = [{"role": "user", "content": "Repeat this five times: the quick brown fox jumps over the lazy dog."}]
+    server = smol | {"env": smol["env"] | {"VLLM_LOG_STATS_INTERVAL": "0.5"}}
+    Path("smol.yaml").write_text(json.dumps({"server": server, "request": {"messages": asked, "max_tokens": 40}}))
+
+    def let_the_log_catch_up(progress):
+        if progress.line and progress.line.endswith("pass"):
+            time.sleep(1.5)
+
+    result = harness.run(harness.load_scenario("smol.yaml"), out=out, on_progress=let_the_log_catch_up)
+    (row,) = result.findings[0].tested
+    log = (out / "logs" / "boot-1" / "server.log").read_text()
+    logged = [tuple(map(int, pair)) for pair in re.findall(r"Accepted: (\d+) tokens, Drafted: (\d+) tokens", log)]
+    # Every probe is the same greedy request, so the log's totals are a multiple of one probe's.
+    probe = next(event["outcome"]["counted"] for event in journal(out) if event["event"] == "outcome")
+    totals = list(accumulate(logged, lambda a, b: (a[0] + b[0], a[1] + b[1])))
+    assert (probe["accepted"], probe["drafted"]) in totals
+    assert row.measures.acceptance_rate == round(probe["accepted"] / probe["drafted"], 4) > 0.2
+    assert sum(row.measures.acceptance_by_position) == pytest.approx(row.measures.acceptance_length - 1, abs=0.001)
+    assert f"{row.measures.acceptance_rate:.1%}" in harness.render(result)

@@ -15,7 +15,7 @@ from ruamel.yaml.comments import CommentedSeq
 from harness.errors import UsageError
 from harness.redact import MASK, Redactor, is_secret
 from harness.scenario.document import parse_document
-from harness.scenario.load import _escaped, _quoted
+from harness.scenario.load import escaped, quoted
 from harness.scenario.pasted import older
 from harness.scenario.pasted.choose import choose
 from harness.scenario.pasted.found import CLOSE, OPEN, UNKNOWN, Paste
@@ -78,7 +78,7 @@ def _dump(data: dict[str, Any]) -> str:
         yaml, text = YAML(), io.StringIO()
         yaml.width = 2**20
         yaml.indent(sequence=4, offset=2)
-        yaml.dump(_flowing(_quoted(map_text(_escaped(data), lambda value: UNKNOWN.sub(references, value)))), text)
+        yaml.dump(_flowing(quoted(map_text(escaped(data), lambda value: UNKNOWN.sub(references, value)))), text)
         return text.getvalue()
 
     parse_document(written(r"\1"), "the imported scenario", {})  # holds it to the limits of a scenario file

@@ -1,0 +1,216 @@
+"""The picture of a run: each probe along the axis, or a grid for a matrix. Shapes tell outcomes apart, not colour."""
+
+import io
+import textwrap
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+from harness.report import facts, wording
+from harness.report.markup import showable
+from harness.result import Finding, Probe, Result, Tested
+from harness.scenario.axes import LENGTH_AXES
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_MOST_COLUMNS = 24
+_MOST_VARIANTS = 64
+_NEAR = 8  # the close-up shows this many values on each side of the boundary
+
+
+@dataclass(frozen=True)
+class Mark:
+    label: str
+    marker: str
+    face: str
+    edge: str
+
+    @property
+    def style(self) -> dict[str, Any]:
+        colours = {"markerfacecolor": self.face, "markeredgecolor": self.edge}
+        return {"linestyle": "none", "marker": self.marker, "markersize": 9, "markeredgewidth": 1.3, **colours}
+
+
+PASSES = Mark("passes", "o", "white", "#1a6b3c")
+FAILS = Mark("fails", "X", "#a3171b", "#a3171b")
+SOMETIMES = Mark("sometimes fails", "D", "#e0a3a4", "#a3171b")
+DIFFERENT = Mark("a different failure", "^", "#333333", "#333333")
+UNTESTED = Mark("not tested", "s", "#dddddd", "#888888")
+
+Label = Callable[[Any, int], str]
+
+
+def png(draw: "Callable[[Figure], None]", width: float, height: float) -> bytes:
+    """Nothing in a label is read as a formula, and no window or global setting is touched."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    plain: Any = {"text.parse_math": False, "text.usetex": False, "font.size": 9}
+    with rc_context(plain | {"axes.spines.top": False, "axes.spines.right": False}), warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # of glyphs that the font lacks
+        figure = Figure(figsize=(width, height), layout="constrained")
+        draw(figure)
+        figure.savefig(file := io.BytesIO(), format="png", dpi=110, facecolor="white", metadata={"Software": None})
+    return file.getvalue()
+
+
+def legend(figure: "Figure", marks: Sequence[Mark]) -> None:
+    from matplotlib.lines import Line2D
+
+    handles = [Line2D([], [], label=mark.label, **mark.style) for mark in dict.fromkeys(marks)]
+    if handles:
+        figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
+
+
+def shortened(text: str, width: int) -> str:
+    text = " ".join(showable(text).split())
+    return text if len(text) <= width else f"{text[: width // 3]}…{text[len(text) - width * 2 // 3 :]}"
+
+
+def render_chart(result: Result) -> bytes:
+    mask, findings = facts.mask_for(result), result.findings[:_MOST_VARIANTS]
+
+    def label(item: Any, width: int) -> str:
+        return shortened(mask.text(wording.value(item)), width)
+
+    def draw(figure: "Figure") -> None:
+        said = wording.verdict(findings[0]) if len(findings) == 1 else wording.count(len(result.findings), "variant")
+        title = textwrap.fill(f"{label(result.scenario, 50)}: {label(said, 160)}", 105)
+        figure.suptitle(title, x=0.01, ha="left", fontsize=11, fontweight="bold")
+        legend(figure, _path(figure, result, label) if len(findings) == 1 else _grid(figure, findings, label))
+
+    return png(draw, 9.5, 4 if len(findings) == 1 else 2.2 + 0.42 * len(findings))
+
+
+def _path(figure: "Figure", result: Result, label: Label) -> list[Mark]:
+    (finding,) = result.findings
+    probes = [probe for probe in result.probe_log if not probe.aside]
+    values = [*(row.value for row in finding.tested), *(probe.value for probe in probes), *finding.not_tried]
+    numbers = all(type(value) in (int, float) for value in values) and bool(values)
+    order = [] if numbers else _in_order(result, values)
+
+    def place(value: Any) -> float:
+        return float(value if numbers else order.index(value))
+
+    bracket = [value for value in (finding.passes_at, finding.fails_at) if value is not None and value in values]
+    edge = sorted(map(place, bracket)) if finding.axis else []
+    close_up = numbers and len(edge) == 2 and max(values) - min(values) > 8 * (edge[1] - edge[0] + _NEAR)
+    panels = figure.subplots(1, 1 + close_up, sharey=True, width_ratios=[5, 2][: 1 + close_up], squeeze=False)[0]
+    points = [(place(probe.value), probe.probe, _probe_mark(probe, finding)) for probe in probes]
+    # A value whose server never came up has no probe.
+    points += [(place(row.value), 0, _mark(row)) for row in finding.tested if all(p.value != row.value for p in probes)]
+    for panel in panels:
+        for mark in dict.fromkeys(mark for _, _, mark in points):
+            panel.plot(*zip(*((x, y) for x, y, its in points if its == mark), strict=True), **mark.style, zorder=3)
+        if len(edge) == 2:
+            panel.axvline(sum(edge) / 2, color="black", linewidth=1)
+        _boots(panel, probes, named=panel is panels[-1])
+        panel.set_xlabel(label(finding.axis or "", 60))
+        panel.locator_params(integer=True, nbins=4 if panel is not panels[0] else 8)
+        panel.ticklabel_format(useOffset=False, style="plain")
+
+    whole = panels[0]
+    whole.set_ylim(max((y for _, y, _ in points), default=1) + 0.7, min((y for _, y, _ in points), default=1) - 0.7)
+    whole.set_ylabel("probe" + " (0: at boot)" * any(y == 0 for _, y, _ in points))
+    if numbers:
+        margin = (max(values) - min(values)) * 0.04 or 1
+        whole.set_xlim(min(values) - margin, max(values) + margin)
+        _limits(whole, finding)
+    elif order:
+        named = range(0, len(order), len(order) // 12 + 1)
+        whole.set_xticks(named, [label(order[n], 28) if finding.axis else "" for n in named], rotation=20, ha="right")
+        whole.set_xlim(-0.5, len(order) - 0.5)
+    if close_up:
+        panels[1].set_xlim(edge[0] - _NEAR, edge[1] + _NEAR)
+        panels[1].set_title(f"the boundary, {finding.passes_at} | {finding.fails_at}", fontsize=9)
+    return [mark for _, _, mark in points]
+
+
+def _in_order(result: Result, values: Sequence[Any]) -> list[Any]:
+    written: list[Any] = next(iter(result.settings.get("ladder", {}).values()), [])
+    ordered: list[Any] = []
+    for value in (*written, *values):
+        ordered += [value] if value not in ordered else []
+    return ordered
+
+
+def _boots(panel: "Axes", probes: Sequence[Probe], *, named: bool) -> None:
+    boots = [(boot, [probe.probe for probe in its]) for boot, its in groupby(probes, lambda probe: probe.boot)]
+    for index, (boot, numbers) in enumerate(boots):
+        if index % 2:
+            panel.axhspan(numbers[0] - 0.5, numbers[-1] + 0.5, color="#efefef", zorder=0)
+        if named and len(numbers) >= len(probes) / 20:
+            middle = (numbers[0] + numbers[-1]) / 2
+            panel.text(1.02, middle, f"boot {boot}", transform=panel.get_yaxis_transform(), va="center", color="#444")
+
+
+def _limits(panel: "Axes", finding: Finding) -> None:
+    low, high = panel.get_xlim()
+    beyond = []
+    for limit, names in limits(finding).items():
+        if not low <= limit <= high:
+            beyond.append(f"{names} {limit}")
+            continue
+        panel.axvline(limit, color="#444444", linestyle="--", linewidth=1)
+        where: Any = {"xycoords": panel.get_xaxis_transform(), "xytext": (4, 0), "textcoords": "offset points"}
+        panel.annotate(f"{names} {limit}", (limit, 0.98), rotation=90, va="top", **where)
+    if beyond:
+        panel.set_title(f"outside this range: {'; '.join(beyond)}", fontsize=9, loc="right", color="#444444")
+
+
+def limits(finding: Finding) -> dict[int, str]:
+    """The models' limits and the served one, where the axis is a length."""
+    if finding.axis not in LENGTH_AXES and not (finding.axis or "").endswith("max_model_len"):
+        return {}
+    models = finding.environment.models if finding.environment else ()
+    named = [*((model.limit, model.role) for model in models), (finding.resolved.get("max_model_len"), "served")]
+    lengths = sorted({limit for limit, _ in named if isinstance(limit, int)})
+    return {length: " and ".join(name for limit, name in named if limit == length) + " limit" for length in lengths}
+
+
+def _grid(figure: "Figure", findings: Sequence[Finding], label: Label) -> list[Mark]:
+    """A row for each variant, and a column for each rung and each side of a boundary."""
+    columns: list[Any] = []
+    for finding in findings:
+        notable = (r.value for r in finding.tested if r.rung or r.value in (finding.passes_at, finding.fails_at))
+        columns += [value for value in notable if value not in columns]
+    if all(type(value) in (int, float) for value in columns):
+        columns.sort()
+    columns = columns[:: len(columns) // _MOST_COLUMNS + 1]
+
+    panel, marks = figure.subplots(), []
+    for y, finding in enumerate(findings):
+        for row in finding.tested:
+            if row.value in columns:
+                marks.append(_mark(row))
+                panel.plot(columns.index(row.value), y, **marks[-1].style, zorder=3)
+        edge = (finding.passes_at, finding.fails_at)
+        said = f"{label(edge[0], 14)} | {label(edge[1], 14)}" if None not in edge else finding.conclusion
+        if None not in edge and all(value in columns for value in edge):
+            panel.vlines(sum(map(columns.index, edge)) / 2, y - 0.42, y + 0.42, color="black", linewidth=2)
+        panel.text(1.01, y, said, transform=panel.get_yaxis_transform(), va="center")
+    axis = findings[0].axis
+    panel.set_yticks(range(len(findings)), [label(wording.settings(finding.variant), 48) for finding in findings])
+    panel.set_xticks(range(len(columns)), [label(v, 24) if axis else "" for v in columns], rotation=30, ha="right")
+    panel.set(xlim=(-0.5, max(len(columns), 1) - 0.5), ylim=(len(findings) - 0.5, -0.5), xlabel=label(axis or "", 60))
+    panel.grid(color="#e4e4e4")
+    said = "; ".join(f"{names} {limit}" for limit, names in limits(findings[0]).items())
+    if all(limits(finding) == limits(findings[0]) for finding in findings):
+        panel.set_title(said, fontsize=9, loc="right", color="#444444")
+    return marks
+
+
+def _mark(row: Tested) -> Mark:
+    if row.failures:
+        return SOMETIMES if row.passes else FAILS
+    return DIFFERENT if row.other_failures else PASSES if row.passes else UNTESTED
+
+
+def _probe_mark(probe: Probe, finding: Finding) -> Mark:
+    if probe.outcome != "failure":
+        return PASSES if probe.outcome == "pass" else UNTESTED
+    return FAILS if finding.failure and probe.signature == finding.failure.signature else DIFFERENT

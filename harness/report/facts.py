@@ -1,0 +1,56 @@
+"""What Markdown and HTML both say around their tables."""
+
+import re
+from pathlib import Path
+
+from harness.privacy import Mask
+from harness.report import wording
+from harness.report.causes import Quote
+from harness.result import Finding, Result
+
+
+def mask_for(result: Result) -> Mask:
+    return Mask(result.private, in_container=result.runtime == "docker")
+
+
+def each_probe(result: Result, finding: Finding) -> str:
+    fixed = {**result.settings["request"], **result.settings["workload"]}
+    return wording.settings({name: finding.variant.get(name, fixed[name]) for name in fixed if name != finding.axis})
+
+
+def about_the_run(result: Result, quote: Quote) -> list[str]:
+    settings = result.settings
+    return [
+        f"Scenario {quote(result.scenario)}"
+        + (f": {quote(settings['description'])}" if "description" in settings else ""),
+        *([f"Issue: {_link(settings['issue'], quote)}"] if "issue" in settings else []),
+        f"{wording.effort(result)}, from {result.started}",
+        f"crashladder {result.version}, {result.runtime} runtime",
+        *(f"Warning: {quote(warning)}" for warning in result.warnings),
+        *(f"Note: {quote(note)}" for note in result.notes),
+    ]
+
+
+def log_of(folder: Path, boot: int | None, room: int) -> str:
+    """About `room` bytes of a boot's log: a little of its start, and its end. Empty if it is gone."""
+    file = folder / "logs" / f"boot-{boot}" / "server.log"
+    try:
+        # In a folder from somebody else, a link could lead to any file of ours.
+        if not file.resolve().is_relative_to(folder.resolve()):
+            return ""
+        with file.open("rb") as opened:
+            size = file.stat().st_size
+            if size <= room:
+                return opened.read(room).decode(errors="replace")
+            head = opened.read(room // 4).rpartition(b"\n")[0]
+            opened.seek(size - room * 3 // 4)
+            tail = opened.read(room).partition(b"\n")[2]
+    except OSError:
+        return ""
+    return b"\n".join([head, b"[... %d bytes left out ...]" % (size - len(head) - len(tail)), tail]).decode(
+        errors="replace"
+    )
+
+
+def _link(url: str, quote: Quote) -> str:
+    return url if re.fullmatch(r"https://[A-Za-z0-9./#-]{1,200}", url) else quote(url)

@@ -1,0 +1,55 @@
+"""Markdown in which text from a log, a model or a scenario stays text."""
+
+import re
+
+from harness.report.tables import Table
+
+_LONGEST_CODE = 1000
+_ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
+# Control characters, those that reverse the text's direction, and those that XML and UTF-8 cannot hold.
+_UNSHOWABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def showable(text: str) -> str:
+    return _UNSHOWABLE.sub("", _ESCAPES.sub("", text).replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def code(text: str) -> str:
+    text = " ".join(showable(text).split())
+    text = text if len(text) <= _LONGEST_CODE else text[:_LONGEST_CODE] + "..."
+    fence = "`" * (_longest_fence(text) + 1)
+    pad = " " if "`" in (text[:1], text[-1:]) else ""
+    return f"{fence}{pad}{text}{pad}{fence}" if text else ""
+
+
+def block(text: str, language: str = "text") -> str:
+    text = showable(text).rstrip("\n")
+    fence = "`" * max(3, _longest_fence(text) + 1)
+    return f"{fence}{language}\n{text}\n{fence}"
+
+
+def folded(summary: str, text: str, language: str = "text") -> str:
+    return f"<details><summary>{summary}</summary>\n\n{block(text, language)}\n\n</details>"
+
+
+def table(content: Table) -> str:
+    rows = [[f"**{row[0]}**", *row[1:]] if n in content.stressed else row for n, row in enumerate(content.rows)]
+    lines = [content.header, ["---"] * len(content.header), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
+
+
+def bullets(lines: list[str]) -> str:
+    return "\n".join(f"- {line}" for line in lines)
+
+
+def clipped(text: str, room: int) -> str:
+    """At most about `room` characters: the first lines, and more of the last, which is where errors are."""
+    if len(text) <= room:
+        return text
+    head, tail = text[: room // 4], text[len(text) - room * 3 // 4 :]
+    head, tail = head.rpartition("\n")[0] or head, tail.partition("\n")[2] or tail
+    return f"{head}\n[... {len(text) - len(head) - len(tail):,} characters left out ...]\n{tail}"
+
+
+def _longest_fence(text: str) -> int:
+    return max(map(len, re.findall("`+", text)), default=0)

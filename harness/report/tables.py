@@ -1,0 +1,120 @@
+"""The tables of a report, for Markdown and HTML alike."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from statistics import median
+
+from harness.probe.measures import Measures
+from harness.report import wording
+from harness.report.causes import Quote
+from harness.result import Finding, Result, Tested
+
+_MOST_ROWS = 60
+_MOST_POSITIONS = 16
+
+
+@dataclass(frozen=True)
+class Table:
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    stressed: frozenset[int] = frozenset()  # the rows to catch the eye
+
+    def without_empty_columns(self) -> "Table":
+        kept = [n for n in range(len(self.header)) if any(row[n] for row in self.rows)]
+        return Table([self.header[n] for n in kept], [[row[n] for n in kept] for row in self.rows], self.stressed)
+
+
+def number(value: float | None, form: str) -> str:
+    return "" if value is None else format(value, form)
+
+
+def _by_position(measures: Measures) -> str:
+    rates = [f"{rate:.2f}" for rate in measures.acceptance_by_position or ()]
+    return ", ".join(rates[:_MOST_POSITIONS]) + ", ..." * (len(rates) > _MOST_POSITIONS)
+
+
+def _cache_hits(measures: Measures) -> str:
+    hits = measures.cache_hit_tokens
+    return f"{hits} ({measures.cache_hit_rate:.0%})" if hits else number(hits, "d")
+
+
+_MEASURES: dict[str, Callable[[Measures], str]] = {
+    "First token, s": lambda measures: number(measures.ttft_seconds, ".2f"),
+    "Tokens/s": lambda measures: number(measures.tokens_per_second, ".1f"),
+    "Acceptance": lambda measures: number(measures.acceptance_rate, ".1%"),
+    "Mean length": lambda measures: number(measures.acceptance_length, ".2f"),
+    "By position": _by_position,
+    "Cache hits": _cache_hits,
+}
+
+
+def results(finding: Finding, quote: Quote) -> Table:
+    """Rungs and the two sides of the boundary get a row each. Alike values between them share one."""
+    edge = (finding.passes_at, finding.fails_at) if finding.axis else ()
+
+    def row_key(row: Tested) -> tuple[object, ...]:
+        return (repr(row.value) if row.rung or row.value in edge else None, outcome(row, quote))
+
+    groups = [list(group) for _, group in groupby(finding.tested, row_key)]
+    centre = next((n for n, alike in enumerate(groups) if alike[0].value in edge), 0)
+    first = max(min(centre - _MOST_ROWS // 2, len(groups) - _MOST_ROWS), 0)
+    shown = groups[first : first + _MOST_ROWS]
+    header = [quote(finding.axis or "") or "Request", "Result", "Passed", "Failed", "Restarts", "Seconds", *_MEASURES]
+    rows = [_row(alike, finding, quote) for alike in shown]
+    if more := len(groups) - len(shown):
+        rows.append([f"{more} more rows", "see probes.csv", *[""] * (len(header) - 2)])
+    stressed = frozenset(n for n, alike in enumerate(shown) if alike[0].value in edge)
+    return Table(header, rows, stressed).without_empty_columns()
+
+
+def _row(alike: Sequence[Tested], finding: Finding, quote: Quote) -> list[str]:
+    first, last = (wording.value(row.value) for row in (alike[0], alike[-1]))
+    values = first if len(alike) == 1 else f"{len(alike)} values from {first} to {last}"
+    if not isinstance(alike[0].value, int | float):
+        values = quote(values) if finding.axis else "as given"
+    times = [row.seconds for row in alike if row.seconds is not None]
+    return [
+        values,
+        outcome(alike[0], quote),
+        str(sum(row.passes for row in alike)),
+        str(sum(row.failures + row.other_failures for row in alike)),
+        str(sum(row.restarts for row in alike)),
+        f"{median(times):.2f}" if times else "",
+        *(show(alike[0].measures) if len(alike) == 1 else "" for show in _MEASURES.values()),
+    ]
+
+
+def outcome(row: Tested, quote: Quote) -> str:
+    if row.failures:
+        return "sometimes fails" if row.passes else "FAILS"
+    if row.other_failures:
+        return "a different failure"
+    return "passes" if row.passes else f"not tested: {quote(row.note)}"
+
+
+def environment(result: Result, finding: Finding, quote: Quote) -> Table:
+    """As the server saw it."""
+    resolved, facts, hardware = dict(finding.resolved), finding.environment, result.hardware
+    rows: list[tuple[str, object]] = [("vLLM", resolved.pop("vllm", None))]
+    if facts:
+        rows += [("Image", facts.image), ("Digest", facts.digest), ("Source commit", facts.commit)]
+        for model in facts.models:
+            revision = f" at {model.revision}" if model.revision else ""
+            limit = f", limit {model.limit}" if model.limit else ""
+            rows.append((model.role.capitalize(), model.name + revision + limit))
+    rows += [("Model runner", resolved.pop("model_runner", None)), ("Settings in effect", wording.settings(resolved))]
+    if hardware:
+        rows += [("Hardware", f"{hardware.label} ({hardware.machine})"), ("Driver", hardware.driver)]
+    return Table(["What", "Value"], [[name, quote(str(value))] for name, value in rows if value])
+
+
+def first_of_each(findings: Iterable[Finding]) -> list[Finding]:
+    """One finding for each build and set of models, the failing ones first."""
+    distinct: dict[object, Finding] = {}
+    for finding in sorted(findings, key=lambda finding: finding.failure is None):
+        if finding.environment or finding.resolved:
+            distinct.setdefault(
+                finding.environment and finding.environment.model_dump_json(exclude={"collect_env"}), finding
+            )
+    return list(distinct.values())

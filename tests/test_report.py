@@ -1,0 +1,224 @@
+"""What a run leaves for its reader: measures, the report, the pictures and the diagnosis."""
+
+import csv
+import io
+import json
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+from matplotlib.image import imread
+
+import harness
+from harness import privacy
+from harness.probe.measures import difference, measures
+from harness.report import chart
+from tests.support import DRAFT, command
+
+HOSTILE = "=1+1 `` ``` </details></pre> <img src=x onerror=alert(1)> $(touch pwned) $\\x$ | @all [a](b) \x1b[31m\n# h"
+K4 = {"speculative": DRAFT["speculative"] | {"num_speculative_tokens": 4}}
+
+
+def rows(result):
+    return list(csv.DictReader(io.StringIO(harness.render(result, "csv"))))
+
+
+def test_each_rung_has_the_growth_of_the_servers_counters(rig):
+    env = {"STANDIN_ACCEPTED": "3 if prompt == 100 else 1"}
+    result = rig.run("prompt >= 121", server=K4, env=env, ladder={"prompt_tokens": [100, 120, 121]})
+    low, high, failing = result.findings[0].tested
+    assert dict(low.measures) == {
+        "ttft_seconds": 0.25,
+        "tokens_per_second": 50,
+        "acceptance_rate": 0.75,
+        "acceptance_length": 4,
+        "acceptance_by_position": (1, 1, 1, 0),
+        "cache_hit_tokens": 0,
+        "cache_hit_rate": 0,
+    }
+    assert (high.measures.acceptance_rate, high.restarts, failing.restarts) == (0.25, 0, 2)
+    assert set(dict(failing.measures).values()) == {None}
+    assert "| 0.25 | 50.0 | 75.0% | 4.00 | 1.00, 1.00, 1.00, 0.00 | 0 |" in harness.render(result)
+    first, last = rows(result)[0], rows(result)[-1]
+    assert (first["acceptance_rate"], first["restarts"], last["acceptance_rate"], last["restarts"]) == (
+        "0.75",
+        "0",
+        "",
+        "1",
+    )
+
+
+@pytest.mark.parametrize(("server", "first_token"), [({}, "0.25"), (K4 | {"args": {"disable-log-stats": True}}, "")])
+def test_a_missing_counter_is_blank(rig, server, first_token):
+    row = rows(rig.run(server=server))[0]
+    assert (row["acceptance_rate"], row["acceptance_length"], row["ttft_seconds"]) == ("", "", first_token)
+
+
+def test_counters_that_fell_measure_nothing():
+    assert difference({"generated": 9, "drafted": 4}, {"generated": 1, "drafted": 8}) == {}
+    assert measures({"old_cache_hits": 16, "old_cache_queries": 64}).cache_hit_rate == 0.25
+
+
+def test_the_report_is_in_the_order_of_a_bug_report(rig):
+    report = harness.render(rig.run("prompt >= 120", server=DRAFT))
+    assert report.startswith("# [Bug]: Engine dies with `IndexError` in `forward_static` from `prompt_tokens` 120")
+    parts = ["**Boundary", "| Result |", "## Launch", "## Root error", "<summary>The log of", "## Environment"]
+    places = [report.index(part) for part in parts]
+    assert places == sorted(places)
+    assert "| Model runner | `V1` |" in report
+
+
+def test_the_environment_is_asked_of_the_servers_own_python_once(rig, tmp_path):
+    package = tmp_path / "checkout" / "vllm"
+    package.mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / "collect_env.py").write_text(
+        f"open({str(tmp_path / 'asked')!r}, 'a').write('x')\nprint('Its GPU: none')"
+    )
+    git = ["git", "-C", package.parent, "-c", "user.name=t", "-c", "user.email=t@example.invalid"]
+    for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "start"]):
+        subprocess.run([*git, *words], check=True)
+    commit = subprocess.check_output([*git, "rev-parse", "HEAD"], text=True).strip()
+    snapshot = tmp_path / "models--a--b" / "snapshots" / "abc123"
+    snapshot.mkdir(parents=True)
+    (snapshot / "config.json").write_text('{"max_position_embeddings": 4096}')
+
+    for rig.out in (tmp_path / "first", tmp_path / "second"):
+        report = harness.render(rig.run(server={"model": str(snapshot)}, env={"PYTHONPATH": str(package.parent)}))
+        assert f"| Source commit | `{commit}` |" in report
+        assert "at abc123, limit 4096`" in report
+        assert "Its GPU: none" in report
+    assert (tmp_path / "asked").read_text() == "x"
+
+
+def test_a_huge_run_still_fits_in_an_issue(rig):
+    result = rig.run("prompt >= 120", description="😀" * 70_000, env={"MY_LONG": "y " * 40_000})
+    (finding,) = result.findings
+    finding = finding.model_copy(update={"failure": finding.failure.model_copy(update={"excerpt": "x\n" * 10**5})})
+    for copies in (1, 30, 256):
+        variants = [finding.model_copy(update={"variant": {"model": f"{n}" * 90}}) for n in range(copies)]
+        report = harness.render(result.model_copy(update={"findings": variants, "cases": result.cases * copies}))
+        assert len(report.replace("\n", "\r\n").encode("utf-16-le")) // 2 < 65_536
+        assert "119 passes and 120 fails" in report
+        assert MarkdownIt().render(report).count("<h2>Environment</h2>") == 1, "no fence was left open"
+
+
+def test_a_moved_folder_renders_the_same_and_masks_the_machine_that_ran_it(rig, monkeypatch, tmp_path):
+    home = tmp_path / "people" / "alice"
+    (home / "model").mkdir(parents=True)
+    with monkeypatch.context() as there:
+        there.setenv("HOME", str(home))
+        there.setattr(socket, "gethostname", lambda: "spark-7f.lab.example")
+        printed = {"MY_NOTE": "on spark-7f, see /home/bob/x and tcp://10.1.2.3:29500"}
+        rig.run("prompt >= 120", server={"model": str(home / "model")}, env=printed)
+    before = {name: (rig.out / name).read_text() for name in ("report.md", "report.html", "repro.sh")}
+    shutil.unpack_archive(shutil.make_archive("run", "zip", rig.out), "moved")
+    shutil.rmtree(rig.out)
+    shutil.rmtree(home)
+
+    for name, form in zip(before, ("md", "html", "sh"), strict=True):
+        assert command("report", "moved", "--format", form).stdout == before[name]
+        assert "alice" not in before[name]
+    for name in ("report.md", "report.html"):
+        assert [word for word in ("spark-7f", "bob", "10.1.2.3") if word in before[name]] == []
+    assert '"${HOME}"/model' in before["report.md"]
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ("vllm serve /opt/vllm/x", "vllm serve /opt/vllm/x"),
+        ("tcp://vllm:29500 and me@vllm", "tcp://HOST:29500 and me@HOST"),
+        ("node7:123:456 [0] NCCL INFO", "HOST:123:456 [0] NCCL INFO"),
+        ("-I/srv/me/include /srv/meadow /home/vllm/.cache", "-I~/include /srv/meadow /home/vllm/.cache"),
+        ("http://127.0.0.1:80 cublas==12.4.5.8", "http://127.0.0.1:80 cublas==12.4.5.8"),
+    ],
+)
+def test_masking_leaves_ordinary_words_alone(monkeypatch, text, masked):
+    monkeypatch.setenv("HOME", "/srv/me")
+    monkeypatch.setattr(socket, "gethostname", lambda: "vllm")
+    assert privacy.Mask(privacy.fingerprints()).text(text) == masked
+
+
+@pytest.fixture
+def hostile(rig):
+    blocks = {"name": HOSTILE, "description": HOSTILE, "issue": HOSTILE, "env": {"MY_TEXT": HOSTILE}}
+    ladder = {"server.args.backend": ["a", HOSTILE]}
+    return rig.run("flags['backend'] != 'a'", ladder=ladder, server={"model": "tiny/<b>"}, **blocks)
+
+
+def test_text_stays_text_in_markdown_csv_and_the_shell(rig, hostile):
+    page = MarkdownIt("commonmark").enable("table").render(harness.render(hostile))
+    assert [tag for tag in ("<img", "<a ", "<b>", "<h1>h", "\x1b") if tag in page] == []
+    assert page.count("<details>") == page.count("</details>")
+    assert rows(hostile)[-1]["value"].startswith("'=1+1")
+    assert rig.repro().returncode == 1
+    assert rig.seen("boot")[-1]["env"]["MY_TEXT"] == HOSTILE
+    assert not Path("pwned").exists()
+
+
+def test_the_page_works_in_a_browser_without_a_network(rig, hostile):
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("chromium is not installed")
+    shutil.copy(rig.out / "report.html", "alone.html")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=["--host-resolver-rules=MAP * ~NOTFOUND"])
+        page, asked, complaints = browser.new_context(offline=True).new_page(), [], []
+        page.on("request", lambda request: asked.append(request.url))
+        for event in ("console", "dialog", "pageerror"):
+            page.on(event, lambda what: complaints.append(what))
+        page.goto(Path("alone.html").absolute().as_uri())
+        assert (len(asked), complaints) == (1, [])
+        assert page.locator("img").count() == 1
+        assert page.locator("#chart").evaluate("image => image.naturalWidth") > 900
+        assert "<img src=x onerror=alert(1)>" in page.locator(".verdict").inner_text()
+        assert page.locator("tr.edge td:nth-child(2)").all_inner_texts() == ["passes", "FAILS"]
+        assert page.locator("#timeline tbody tr").count() == hostile.boots
+        assert page.locator("#log-2").is_hidden()
+        page.get_by_text("Boot 2", exact=True).click()
+        assert "IndexError: index out of range in self" in page.locator("#log-2").inner_text()
+        browser.close()
+
+
+def test_outcomes_differ_in_shape_and_not_only_in_colour():
+    marks = (chart.PASSES, chart.FAILS, chart.SOMETIMES, chart.DIFFERENT, chart.UNTESTED)
+    assert len({mark.marker for mark in marks}) == len(marks)
+
+
+def test_a_matrix_is_drawn_as_a_grid_with_a_row_for_each_variant(rig, monkeypatch):
+    result = rig.run("caching and prompt >= 120", matrix={"prefix_caching": [True, False]})
+    assert imread(rig.out / "chart.png").shape[1] > 900
+    drawn = []
+    monkeypatch.setattr(chart, "legend", lambda figure, marks: drawn.extend(figure.axes))
+    chart.render_chart(result)
+    assert [label.get_text() for label in drawn[0].get_yticklabels()] == ["prefix_caching=true", "prefix_caching=false"]
+    crosses = [(*line.get_xdata(), *line.get_ydata()) for line in drawn[0].lines if line.get_marker() == "X"]
+    assert ([label.get_text() for label in drawn[0].get_xticklabels()], crosses) == (["100", "119", "120"], [(2, 0)])
+
+
+BLOCKING = "env.get('CUDA_LAUNCH_BLOCKING') == '1' and 'enforce-eager' in flags"
+
+
+def test_diagnose_gives_the_true_frame_for_one_boot(rig):
+    faults = [{"when": f"prompt >= 120 and {BLOCKING}", "log": "index"}, {"when": "prompt >= 120", "log": "illegal"}]
+    plain = rig.run(*faults)
+    assert "--diagnose looks for the true one" in harness.render(plain)
+    for _ in range(2):
+        result = rig.run(*faults, options={"resume": True, "diagnose": True})
+        assert result.boots == plain.boots + 1
+    (finding,) = result.findings
+    assert (finding.diagnosis.effect, finding.diagnosis.failure.function) == ("other-failure", "forward_static")
+    assert (finding.other_failures, finding.tested) == ([], plain.findings[0].tested), "it is no evidence"
+    assert "this frame can be trusted" in harness.render(result)
+
+
+def test_diagnose_says_when_the_failure_goes_away(rig):
+    result = rig.run({"when": f"prompt >= 120 and not ({BLOCKING})", "log": "illegal"}, options={"diagnose": True})
+    assert (result.findings[0].diagnosis.effect, result.exit_status) == ("served", 1)
+    assert "the failure went away" in harness.render(result)
+    assert json.loads((rig.out / "result.json").read_text())["findings"][0]["diagnosis"]["served"] >= 2
