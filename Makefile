@@ -1,8 +1,11 @@
 PYTHON ?= python3
+SUITE ?= scenarios
+TAG ?= gpu
+IMAGE ?= vllm/vllm-openai:nightly
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo test test-real lint bench cpu-image
+.PHONY: install demo nightly test test-real test-long lint bench cpu-image
 
 install: $(READY)
 
@@ -15,12 +18,19 @@ $(READY): pyproject.toml
 demo: $(READY)
 	$(BIN)/crashladder demo
 
+nightly: $(READY)
+	$(BIN)/crashladder run $(SUITE) --tag $(TAG) $(if $(IMAGE),--set image=$(IMAGE)); status=$$?; \
+	$(BIN)/crashladder history results --chart results/history.png >results/history.md; exit $$status
+
 test: $(READY)
 	$(BIN)/pytest --quiet --numprocesses 3
 
 test-real: $(READY)
 	$(BIN)/crashladder demo --setup-only
 	$(BIN)/pytest --quiet -m real --timeout 900 --numprocesses 2 --dist loadgroup -rs
+
+test-long: $(READY)
+	$(BIN)/pytest --quiet -m long --timeout 3600 --numprocesses 2 -rs
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -33,6 +43,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.chance
 	$(BIN)/python -m benchmarks.big_log
 	$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.many_runs
 	$(BIN)/python -m benchmarks.real_speed
 
 cpu-image:

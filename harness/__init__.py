@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from harness.diagnosis.failure import Cause, Failure
     from harness.diagnosis.logs import explain
     from harness.errors import CrashladderError, ScenarioError, UsageError
+    from harness.nightly.history import compare, history
+    from harness.nightly.suite import run_suite
+    from harness.nightly.tally import Suite
     from harness.progress import Progress
     from harness.report.folder import render
     from harness.result import Finding, Result
@@ -32,14 +35,18 @@ __all__ = [
     "Result",
     "Scenario",
     "ScenarioError",
+    "Suite",
     "UsageError",
     "check",
+    "compare",
     "explain",
+    "history",
     "import_launch",
     "load_result",
     "load_scenario",
     "render",
     "run",
+    "run_suite",
 ]
 
 # Loaded on first use, so that `crashladder --help` does not wait for the HTTP and Docker clients.
@@ -49,6 +56,9 @@ _HOMES = {
     "diagnosis.failure": ("Cause", "Failure"),
     "diagnosis.logs": ("explain",),
     "errors": ("CrashladderError", "ScenarioError", "UsageError"),
+    "nightly.history": ("compare", "history"),
+    "nightly.suite": ("run_suite",),
+    "nightly.tally": ("Suite",),
     "progress": ("Progress",),
     "report.folder": ("render",),
     "result": ("Finding", "Result"),

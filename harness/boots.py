@@ -1,6 +1,7 @@
 """Keeps at most one server up: reuses it while it can, replaces it when it must, and always clears it away."""
 
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable
@@ -22,10 +23,13 @@ from harness.redact import Redactor
 from harness.runtime import hub
 from harness.runtime.base import Boot, Instance, PortTakenError, Runtime, Say
 from harness.runtime.host import MemoryGuard
+from harness.runtime.lease import Lease
 from harness.runtime.log import Log
-from harness.scenario import launch
+from harness.scenario import demand, launch
 from harness.scenario.schema import Point, Scenario, Server
 from harness.signals import uninterrupted
+
+_NO_UUIDS = re.compile(r"invalid literal for int\(\).*'GPU-")
 
 
 @dataclass
@@ -51,6 +55,7 @@ class Boots:
     say: Say
     tick: Callable[[], None]
     memory_floor: int
+    lease: Lease
 
     def __post_init__(self) -> None:
         self._up: _Up | None = None
@@ -58,6 +63,7 @@ class Boots:
         self._died = False  # the last server failed, so whatever answers next is new
         self._obstacles: dict[str, str | None] = {}
         self._prefills = Prefills()
+        self._by_index = False
 
     @property
     def number(self) -> int | None:
@@ -89,6 +95,8 @@ class Boots:
         if obstacle := self.obstacle(server):
             self.record(events.NotReady(boot=None, step=step, outcome=Outcome.untestable(obstacle, lasting=True)))
             return False
+        self.lease.until_free(self.say, self.tick)
+        self.lease.xids()  # any so far are not this server's
         number, mark, began = len(self.ledger.boots) + 1, uuid.uuid4().hex, time.monotonic()
         self.record(events.Booting(boot=number, mark=mark, step=step))
         try:
@@ -132,7 +140,7 @@ class Boots:
         # An interrupt between starting a server and knowing of it would leave it running.
         with uninterrupted():
             try:
-                instance = self.runtime.start(server, Boot(mark, log))
+                instance = self.runtime.start(server, Boot(mark, log, self.gpu_ids(server)))
             except BaseException:
                 log.close()
                 raise
@@ -141,6 +149,10 @@ class Boots:
             guard = MemoryGuard(self.memory_floor if instance.is_ours else 0, instance.kill)
             self._up = _Up(number, server, instance, log, watch, guard, instance.untouched or self._died)
         return self._up
+
+    def gpu_ids(self, server: Server) -> tuple[str, ...]:
+        gpus = self.lease.gpus if demand.uses_gpus(server) else ()
+        return tuple(str(gpu.index) if self._by_index else gpu.uuid for gpu in gpus)
 
     def probe(self, point: Point, step: events.Step) -> None:
         up = self._up
@@ -168,6 +180,9 @@ class Boots:
             return outcome
         if up and up.log.error:
             return Outcome.untestable(f"the server failed, but its log was lost: {up.log.error.strerror}")
+        if self.lease.gpus and not self._by_index and _NO_UUIDS.search(failure.message):
+            self._by_index = True
+            return Outcome.untestable("this vLLM cannot read a GPU's UUID, so it gets indexes from now on")
         if failure.message == KILLED and not self._killed_before(step):
             return Outcome.untestable(KILLED)
         wanted = look_for is None or look_for.matches(failure)
@@ -175,7 +190,9 @@ class Boots:
         if refusal and not (look_for and look_for.kind == Kind.CONFIG_ERROR and wanted):
             detail = f"vLLM would not start: {failure.message}"
             return Outcome(status=Status.UNTESTABLE, detail=detail, lasting=True, refused=True)
-        return outcome.model_copy(update={"wanted": wanted})
+        return outcome.model_copy(
+            update={"wanted": wanted, "failure": failure.model_copy(update={"xids": self.lease.xids()})}
+        )
 
     def _killed_before(self, step: events.Step) -> bool:
         """One SIGKILL may be anybody's. The same again at the same point is the point's doing."""

@@ -35,6 +35,7 @@ class Resumed(_Event, frozen=True):
     time: str
     host: Host
     private: tuple[str, ...] = ()
+    hardware: Hardware | None = None
 
 
 class Noted(_Event, frozen=True):
@@ -57,6 +58,11 @@ class Planned(_Event, frozen=True):
 
     def value(self, position: int | None) -> Any:
         return position if self.listed is None or position is None else self.listed[position]
+
+    def position(self, value: Any) -> int | None:
+        if self.listed is None:
+            return value if type(value) is int else None
+        return self.listed.index(value) if value in self.listed else None
 
 
 class Step(BaseModel, frozen=True):
@@ -143,6 +149,7 @@ class Ended(_Event, frozen=True):
     event: Literal["ended"] = "ended"
     interrupted: bool = False
     reason: str | None = None  # why it ended early
+    skipped: bool = False  # the scenario is not for this machine
 
 
 Event = (

@@ -104,7 +104,7 @@ class Ledger:
         first, *rest = history
         assert isinstance(first, events.Started)
         self.started = first
-        self.host = first.host
+        self.host, self.hardware = first.host, first.hardware
         self.elapsed = first.at
         self.notes: list[str] = []
         self.warnings: list[str] = []
@@ -176,6 +176,7 @@ class Ledger:
     def _resume(self, event: events.Resumed) -> None:
         """Whatever stood in the way of an unfinished search may be gone now, so it is tried again."""
         self.host, self.ended = event.host, None
+        self.hardware = self.hardware if self.boots else event.hardware
         self.private |= set(event.private)
         for attempts in self.asides.values():
             attempts[:] = [a for a in attempts if a.outcome.status != Status.UNTESTABLE or a.outcome.refused]

@@ -5,12 +5,14 @@ from functools import partial
 from typing import Any
 
 from harness.events import Planned
+from harness.findings.expectations import expected_failing_points, relevant_to
 from harness.foresight.configs import Configs
 from harness.foresight.crossings import crossings
+from harness.result import Finding
 from harness.scenario import axes
 from harness.scenario.schema import Point, Scenario
 from harness.scenario.speculative import K
-from harness.search.model import Problem
+from harness.search.model import Conclusion, Hint, Problem
 
 
 @dataclass(frozen=True)
@@ -21,12 +23,14 @@ class Method:
     midpoint: bool = False
     tolerance: int = 1
     configs: Configs | None = None  # without them, there are no hints from configs
+    earlier: tuple[Finding, ...] = ()  # the last run's
 
 
 def plan(scenario: Scenario, variant: int, method: Method, served_length: int | None = None) -> Planned:
     """`served_length` is the limit that a live server reports, or 0 if it does not. It gives `max` its number."""
     axis = scenario.axis
-    base = axes.point_at(scenario, axes.variants(scenario)[variant])
+    settings = axes.variants(scenario)[variant]
+    base = axes.point_at(scenario, settings)
     values: list[Any] = scenario.ladder[axis] if axis else [None]
     listed = None if axis and axes.has_values_between(axis, values) else values
     rungs = {value for value in values if value != axes.LONGEST} if listed is None else set(range(len(values)))
@@ -39,6 +43,8 @@ def plan(scenario: Scenario, variant: int, method: Method, served_length: int | 
         if longest or min(rungs) < fits < max(rungs):
             rungs.add(fits)
     rungs = rungs or {1}  # until then, any value will do to boot with
+    for value in _known_points(scenario, settings, method) if listed is None else ():
+        rungs |= {value} if type(value) is int and min(rungs) < value < max(rungs) else set()
     if scenario.scan:
         rungs = set(range(min(rungs), max(rungs) + 1))
 
@@ -60,7 +66,29 @@ def plan(scenario: Scenario, variant: int, method: Method, served_length: int | 
         planned = planned.model_copy(
             update={"problem": replace(planned.problem, limits=tuple(found)), "arithmetic": arithmetic}
         )
-    return planned
+    return _with_last_boundary(planned, settings, scenario, method)
+
+
+def _last_finding(scenario: Scenario, variant: dict[str, Any], method: Method) -> Finding | None:
+    return next((old for old in method.earlier if (old.variant, old.axis) == (variant, scenario.axis)), None)
+
+
+def _known_points(scenario: Scenario, variant: dict[str, Any], method: Method) -> list[Any]:
+    """Where it failed last time, or is expected to. As rungs, they must be served before it counts as fixed."""
+    last = _last_finding(scenario, variant, method)
+    expected = expected_failing_points(relevant_to(variant, scenario.expect))
+    return [last.fails_at, *expected] if last and last.failure else expected
+
+
+def _with_last_boundary(planned: Planned, variant: dict[str, Any], scenario: Scenario, method: Method) -> Planned:
+    """Only a plain, confirmed boundary: one that is found where a hint put it is not looked beyond."""
+    last, problem = _last_finding(scenario, variant, method), planned.problem
+    if not (last and last.conclusion == Conclusion.BOUNDARY and last.confirmed):
+        return planned
+    passes, fails = planned.position(last.passes_at), planned.position(last.fails_at)
+    if passes is None or fails is None or not problem.rungs[0] <= passes < fails <= problem.rungs[-1]:
+        return planned
+    return planned.model_copy(update={"problem": replace(problem, last_boundary=Hint(passes, fails))})
 
 
 def _by_position(planned: Planned, base: Point) -> Planned:

@@ -14,7 +14,10 @@ from harness.runtime.host import Host
 from harness.scenario.schema import FailurePattern
 
 
-def require_same(before: events.Started, now: events.Started) -> None:
+def require_same(ledger: Ledger, now: events.Started) -> None:
+    before, was, hardware = ledger.started, ledger.hardware, now.hardware
+    if ledger.boots and was and hardware and (was.machine, was.gpus) != (hardware.machine, hardware.gpus):
+        raise UsageError(f"this run began on {was.label}, and cannot go on with {hardware.label}; start a new run")
     old, new = ({"runtime": start.runtime, **start.scenario} for start in (before, now))
     if changes := list(_changes(old, new, "")):
         raise UsageError(

@@ -1,5 +1,6 @@
 """What a run found. `result.json` is a `Result`."""
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,23 @@ from harness.exits import ExitStatus
 from harness.probe.measures import Measures
 from harness.runtime.environment import Environment, Hardware
 from harness.search.model import Conclusion
+
+
+class Outcome(StrEnum):
+    """What a finding means, against `expect` or against an earlier run."""
+
+    AS_EXPECTED = "as-expected"
+    UNCHANGED = "unchanged"  # only against an earlier run
+    REGRESSED = "regressed"
+    FIXED = "fixed"
+    BOUNDARY_MOVED = "boundary-moved"
+    DIFFERENT_FAILURE = "different-failure"
+    NOT_TESTED = "not-tested"
+    SKIPPED = "skipped"  # the machine lacks what the scenario needs
+
+    @property
+    def words(self) -> str:
+        return self.value.replace("-", " ")
 
 
 class Rate(BaseModel, frozen=True):
@@ -71,6 +89,7 @@ class Finding(BaseModel, frozen=True):
     resolved: dict[str, Any] = {}  # what the server made of its settings
     environment: Environment | None = None
     diagnosis: Retrial | None = None
+    outcome: Outcome | None = None
     as_expected: bool | None = None
     unexpected: list[str] = []
 
@@ -100,6 +119,7 @@ class Probe(BaseModel, frozen=True):
     restarts: int
     measures: Measures
     signature: str = Field(exclude=True)
+    variant_index: int = Field(exclude=True)
     aside: bool = Field(exclude=True)
 
 
@@ -152,6 +172,7 @@ class Result(BaseModel, frozen=True):
     findings: list[Finding]
     exit_status: ExitStatus
     finished: bool
+    skipped: bool = False
     stopped_because: str | None = None
     started: str
     runtime: str

@@ -80,7 +80,7 @@ class _Run:
 
     def _search(self, planned: events.Planned) -> Finding:
         scenario, ledger, boots, variant = self._scenario, self._ledger, self._boots, planned.variant
-        if recovery.has_reset_host(ledger, variant) and not self._job.risk_host_reset:
+        if recovery.has_reset_host(ledger, variant) and not self._job.options.risk_host_reset:
             reason = "the host rebooted during a trial, and going on may reboot it again; --resume --yes goes on"
             return unfinished(ledger, variant, reason)
         # A resumed search goes on with the rungs that it had, whatever else it is now asked to do.
@@ -120,10 +120,10 @@ class _Run:
     def _follow_up(self, variant: int) -> None:
         found = Finding.model_validate(self._ledger.findings[variant])
         case = case_of(self._ledger, variant, found)
-        if case is None or (recovery.has_reset_host(self._ledger, variant) and not self._job.risk_host_reset):
+        if case is None or (recovery.has_reset_host(self._ledger, variant) and not self._job.options.risk_host_reset):
             return
         bench = Bench(self._sitting, case)
-        if self._job.diagnose:
+        if self._job.options.diagnose:
             self._conclude(variant, found.model_copy(update={"diagnosis": diagnose(bench)}))
 
     def _survey(self) -> None:
@@ -133,5 +133,6 @@ class _Run:
             if boot and boot.environment and not boot.surveyed:
                 server = plan.point(self._scenario, ledger.plans[boot.step.variant], boot.step.position).server
                 if self._boots.obstacle(server) is None:
-                    found = survey.asked(self._job.runtime, server, boot.environment, sitting.redactor, sitting.say)
+                    runtime, gpus = self._job.runtime, self._boots.gpu_ids(server)
+                    found = survey.asked(runtime, server, gpus, boot.environment, sitting.redactor, sitting.say)
                     self._record(events.Surveyed(boot=boot.number, environment=found))

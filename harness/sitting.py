@@ -15,13 +15,17 @@ from harness.errors import UntestableError
 from harness.foresight.configs import Configs
 from harness.journal import Journal
 from harness.ledger import Ledger
+from harness.options import Options, ignored
 from harness.progress import Narrator, Progress
 from harness.redact import Redactor
-from harness.runtime import gpus, hub
+from harness.report import wording
+from harness.runtime import allocation, host, hub
 from harness.runtime.base import Runtime
 from harness.runtime.environment import Hardware
+from harness.runtime.gpus import Gpu
 from harness.runtime.host import Host
-from harness.scenario import axes
+from harness.runtime.lease import Lease
+from harness.scenario import axes, demand
 from harness.scenario.load import as_data, named_values
 from harness.scenario.schema import Scenario, Server
 from harness.signals import interruptible, uninterrupted
@@ -33,15 +37,25 @@ class Job:
 
     scenario: Scenario
     runtime: Runtime
-    method: plan.Method
+    options: Options
     configs: Configs
     notes: list[str]
-    memory_floor: int
-    risk_host_reset: bool = False
-    diagnose: bool = False
-    # These count for one sitting, so that a resumed run gets them afresh.
-    max_seconds: float | None = None
-    max_boots: int | None = None
+    gpus: list[Gpu] | None  # to choose from
+    shortfall: str | None  # why the scenario is not for this machine
+
+    @classmethod
+    def of(cls, scenario: Scenario, options: Options) -> "Job":
+        """Raises UsageError."""
+        runtime = options.runtime_for(scenario)
+        notes, gpus = ignored(scenario, runtime), options.gpus_for(scenario)
+        return cls(scenario, runtime, options, Configs(), notes, gpus, options.shortfall(scenario))
+
+    @property
+    def method(self) -> plan.Method:
+        options = self.options
+        configs = self.configs if options.config_hints else None
+        midpoint = options.strategy == "midpoint"
+        return plan.Method(self.runtime.can_restart, midpoint, options.tolerance, configs, options.earlier)
 
 
 class _LimitReachedError(Exception):
@@ -57,33 +71,53 @@ def sitting_in(folder: Path, job: Job, show: Callable[[Progress], None] | None) 
     """Begins a run, or goes on with the one in `folder`."""
     scenario, runtime = job.scenario, job.runtime
     redactor = redactor_for(scenario)
-    started = events.Started(
-        version=version("crashladder"),
-        time=datetime.now(UTC).isoformat(timespec="seconds"),
-        host=Host.this(),
-        runtime=runtime.name,
-        scenario=redactor.data(as_data(scenario)),
-        axis=scenario.axis,
-        variants=redactor.data(axes.variants(scenario)),
-        hardware=None if runtime.other_hosts else Hardware.of(gpus.discover()),
-        private=privacy.fingerprints(*runtime.other_hosts),
-    )
-    with interruptible(), closing(Journal(folder, redactor)) as journal:
+    with interruptible(), closing(Journal(folder, redactor)) as journal, closing(Lease()) as lease:
+        _take_gpus(job, lease, show)
+        started = events.Started(
+            version=version("crashladder"),
+            time=datetime.now(UTC).isoformat(timespec="seconds"),
+            host=Host.this(),
+            runtime=runtime.name,
+            scenario=redactor.data(as_data(scenario)),
+            axis=scenario.axis,
+            variants=redactor.data(axes.variants(scenario)),
+            hardware=None if runtime.other_hosts else Hardware.of(lease.gpus),
+            private=privacy.fingerprints(*runtime.other_hosts),
+        )
         ledger = Ledger(journal.earlier or [journal.append(started)])
-        recovery.require_same(ledger.started, started)
-        sitting = Sitting(job, journal, ledger, redactor, Narrator(ledger, redactor, show))
+        recovery.require_same(ledger, started)
+        sitting = Sitting(job, journal, ledger, redactor, Narrator(ledger, redactor, show), lease)
         if journal.earlier:
             recovery.settle_accounts(ledger, runtime, scenario.look_for, sitting.record)
-            sitting.record(events.Resumed(time=started.time, host=started.host, private=started.private))
+            sitting.record(events.Resumed(**started.model_dump(include={"time", "host", "private", "hardware"})))
         yield sitting
 
 
+def _take_gpus(job: Job, lease: Lease, show: Callable[[Progress], None] | None) -> None:
+    wanted, began = demand.demand(job.scenario), time.monotonic()
+    if job.shortfall or not job.gpus or not wanted.gpus:
+        return
+    fitting = allocation.fitting(job.scenario.needs, job.gpus)
+    count = len(fitting) if wanted.open_ended else wanted.gpus
+
+    def waiting() -> None:
+        if job.options.max_time is not None and time.monotonic() - began > job.options.max_time:
+            raise UntestableError("other runs held the GPUs until --max-time was reached")
+        if show:
+            show(Progress(activity=f"waiting for {wording.count(count, 'GPU')}: other runs hold them"))
+
+    lease.take(fitting, count, waiting)
+
+
 class Sitting:
-    def __init__(self, job: Job, journal: Journal, ledger: Ledger, redactor: Redactor, narrator: Narrator) -> None:
+    def __init__(
+        self, job: Job, journal: Journal, ledger: Ledger, redactor: Redactor, narrator: Narrator, lease: Lease
+    ) -> None:
         self.job, self.ledger, self.redactor, self.say = job, ledger, redactor, narrator.say
         self.folder = journal.path.parent
         self._journal, self._narrator = journal, narrator
         self._began, self._boots_before = time.monotonic(), len(ledger.boots)
+        floor = job.options.min_free_memory
         self.boots = Boots(
             scenario=job.scenario,
             runtime=job.runtime,
@@ -94,7 +128,8 @@ class Sitting:
             record=self.record,
             say=narrator.say,
             tick=self.tick,
-            memory_floor=job.memory_floor,
+            memory_floor=host.default_floor() if floor is None else floor,
+            lease=lease,
         )
 
     def record(self, event: events.Event) -> None:
@@ -108,12 +143,19 @@ class Sitting:
         ended = events.Ended(reason="crashladder itself failed")
         try:
             try:
-                work()
-                ended = events.Ended()
+                if not self.job.shortfall:
+                    work()
+                ended = events.Ended(reason=self.job.shortfall, skipped=bool(self.job.shortfall))
             finally:
                 self.boots.stop()
+            # The next run on these GPUs takes what they hold then for their resting state.
+            with suppress(UntestableError):
+                self.boots.lease.until_free(self.say, lambda: None)
         except KeyboardInterrupt:
             ended = events.Ended(interrupted=True, reason="the run was interrupted")
+        except SystemExit:  # as when Slurm requeues a job that is out of time
+            ended = events.Ended(interrupted=True, reason="the run was told to exit")
+            raise
         except (_LimitReachedError, UntestableError) as error:
             ended = events.Ended(reason=str(error))
         except OSError as error:
@@ -128,12 +170,12 @@ class Sitting:
         self.tick()
         if self.boots.suits(server, fresh):
             return True
-        most = self.job.max_boots
+        most = self.job.options.max_boots
         if most is not None and len(self.ledger.boots) - self._boots_before >= most:
             raise _LimitReachedError(f"--max-boots {most} was reached")
         return self.boots.boot(server, step)
 
     def tick(self) -> None:
-        most = self.job.max_seconds
+        most = self.job.options.max_time
         if most is not None and time.monotonic() - self._began > most:
             raise _LimitReachedError(f"--max-time of {most:g} s was reached")

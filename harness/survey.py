@@ -45,21 +45,23 @@ def known(server: Server, handle: Handle, configs: Configs) -> Environment:
     return Environment(image=server.image if digest else None, digest=digest, models=tuple(models))
 
 
-def asked(runtime: Runtime, server: Server, so_far: Environment, redactor: Redactor, say: Say) -> Environment:
+def asked(
+    runtime: Runtime, server: Server, gpus: tuple[str, ...], so_far: Environment, redactor: Redactor, say: Say
+) -> Environment:
     """The same with the source commit and vLLM's collect_env, where they can be had."""
     try:
-        located = json.loads(runtime.python(server, ["-c", _LOCATE]).splitlines()[-1])
+        located = json.loads(runtime.python(server, ["-c", _LOCATE], gpus).splitlines()[-1])
     except (UntestableError, ValueError, IndexError):
         return so_far
     # collect_env takes ten seconds or more, and says the same until one of these changes.
-    identity = redactor.data([located, so_far.digest, server.env, _inherited(), Host.this().boot])
+    identity = redactor.data([located, so_far.digest, gpus, server.env, _inherited(), Host.this().boot])
     kept = cache_root() / "environments" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
     try:
         text = kept.read_text()
     except OSError:
         say("asking vLLM for its environment")
         try:
-            printed = redactor.text(runtime.python(server, ["-m", "vllm.collect_env"]))
+            printed = redactor.text(runtime.python(server, ["-m", "vllm.collect_env"], gpus))
         except UntestableError as error:
             text = f"collect_env failed: {error}"
         else:

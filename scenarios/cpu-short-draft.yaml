@@ -2,6 +2,8 @@
 name: cpu-short-draft
 description: The draft's context is shorter than the target's, on the CPU, by prompt length
 issue: https://github.com/vllm-project/vllm/issues/57941
+tags: [cpu]
+needs: {architecture: x86_64}
 server:
   venv: ${CRASHLADDER_CACHE}/cpu/venv
   model: ${CRASHLADDER_CACHE}/cpu/models/target  # 8192 positions

@@ -1,6 +1,8 @@
 # Run it with `crashladder demo cpu-speculative-length-refusal`, which sets up vLLM and the tiny models.
 name: cpu-speculative-length-refusal
 description: A speculative length larger than the target's is refused at boot, on the CPU
+tags: [cpu]
+needs: {architecture: x86_64}
 server:
   venv: ${CRASHLADDER_CACHE}/cpu/venv
   model: ${CRASHLADDER_CACHE}/cpu/models/target

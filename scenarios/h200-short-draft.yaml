@@ -2,6 +2,8 @@
 name: h200-short-draft
 description: The draft's context is shorter than the target's, on 2 x H200
 issue: https://github.com/vllm-project/vllm/issues/57941
+tags: [gpu, h200]
+needs: {gpus: 2, gpu_memory: 141g}
 server:
   image: vllm/vllm-openai:v0.29.0
   container: {gpus: all, ipc: host}

@@ -5,6 +5,8 @@
 name: spark-gdn-gather
 description: The GDN gather assert on DGX Spark, as k crossed with prefix caching
 issue: https://github.com/vllm-project/vllm/issues/42084
+tags: [gpu, spark]
+needs: {gpus: 1, architecture: [aarch64, sm_121]}
 server:
   # The tag qwen36-v3, a patched vLLM 0.20.1.dev0.
   image: ghcr.io/aeon-7/vllm-aeon-ultimate-dflash@sha256:6506ebcb79b1bd0d48f8afca127984791f32345333be1be0fef334eaa5a9e23a

@@ -3,6 +3,8 @@
 # crashladder has not run this file on a GPU. cpu-speculative-length-refusal shows the same on the CPU.
 name: speculative-length-refusal
 description: A speculative length larger than the draft's is refused at boot, on one GPU
+tags: [gpu]
+needs: {gpus: 1}
 server:
   image: vllm/vllm-openai:v0.29.0
   container: {gpus: all, ipc: host}

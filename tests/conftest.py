@@ -1,6 +1,9 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import settings
 
+from tests import nvml
 from tests.real.engine import REFUSED
 from tests.support import Rig
 
@@ -13,13 +16,37 @@ def _apart_from_the_user(request, tmp_path, monkeypatch):
     """No test reaches the Hub, the user's login, or a Docker engine that it did not start."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)  # it may have read the variable already
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-engine.sock")
-    for name in ("HF_TOKEN", "VLLM_API_KEY"):
+    for name in ("HF_TOKEN", "VLLM_API_KEY", "CRASHLADDER_SITE", "GITHUB_STEP_SUMMARY", "SLURM_JOB_ID"):
         monkeypatch.delenv(name, raising=False)
-    if not request.node.get_closest_marker("real"):
+    if not any(map(request.node.get_closest_marker, ("real", "long"))):
         monkeypatch.setenv("CRASHLADDER_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def _quick_charts(request, monkeypatch):
+    """Drawing takes longer than a whole run against the stand-in."""
+    if request.module.__name__ not in {"tests.test_report", "tests.test_stopping"}:
+        monkeypatch.setattr("harness.report.folder.render_chart", lambda result: b"")
+
+
+@pytest.fixture(scope="session")
+def _nvml_library(tmp_path_factory):
+    return nvml.build(tmp_path_factory.mktemp("nvml"))
+
+
+@pytest.fixture
+def gpus(_nvml_library, tmp_path, monkeypatch):
+    """Made-up GPUs, which the commands that a test starts find through the real NVML bindings."""
+    made_up = nvml.Gpus(tmp_path / "gpus")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(_nvml_library))
+    monkeypatch.setenv("FAKE_NVML", str(made_up.folder))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    yield made_up
+    for uuid in made_up.uuids:
+        Path(f"/tmp/crashladder-{uuid}.lock").unlink(missing_ok=True)
 
 
 @pytest.fixture

@@ -9,6 +9,8 @@ STANDIN_RECORD   a file that gets one JSON line for each boot and each generatio
 STANDIN_PREFILL  prompt tokens a second; without it, prefill takes no time
 STANDIN_POSITIONS  a draft's limit: it dies once prompt + generated + k is more
 STANDIN_ACCEPTED  an expression: the tokens accepted of each draft, or None if nothing is drafted
+STANDIN_VERSION  what /version says
+STANDIN_WAIT_FOR  a file that must exist before it serves
 STANDIN_SHORTEN  as vLLM 0.33 does, shorten the output that does not fit instead of answering 400
 """
 
@@ -32,6 +34,7 @@ ERRORS = {
     "illegal": ("forward_{pid}", "torch.AcceleratorError: CUDA error: an illegal memory access was encountered"),
     "assert": ("mamba_get_block_table_tensor", "torch.AcceleratorError: CUDA error: device-side assert triggered"),
     "memory": ("forward", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {pid} MiB"),
+    "uuid": ("device_id_to_physical_device_id", "ValueError: invalid literal for int() with base 10: 'GPU-1'"),
     "refusal": ("create_engine_config", "ValueError: this configuration is not supported"),
 }
 AT_BOOT = {"die at boot", "never serve"}
@@ -192,7 +195,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.path == "/health":
             self.reply(503 if Engine.dead else 200)
         elif self.path == "/version":
-            self.reply(200, {"version": "0.29.0"})
+            self.reply(200, {"version": os.environ.get("STANDIN_VERSION", "0.29.0")})
         elif self.path == "/v1/models":
             self.reply(200, {"data": [{"id": NAME, "max_model_len": LIMIT}]})
         elif self.path == "/metrics":
@@ -342,6 +345,8 @@ def main():
     record(event="boot", argv=sys.argv[1:], env=dict(os.environ), engine=Engine.process.pid, segment=segment)
     say("APIServer", "INFO", f"non-default args: {FLAGS}")
     say("APIServer", "INFO", "variables: " + " ".join(v for k, v in os.environ.items() if k.startswith(("HF_", "MY_"))))
+    while not os.path.exists(os.environ.get("STANDIN_WAIT_FOR", "/")):  # noqa: PTH110
+        time.sleep(0.05)
     fault = planted(True)
     if fault["do"] == "never serve":
         time.sleep(600)

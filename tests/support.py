@@ -36,6 +36,11 @@ class Rig:
         self.file.write_text(json.dumps({"name": "planted", "server": server, "ladder": LADDER} | blocks, indent=1))
         return self.file
 
+    def add(self, name, *faults, **blocks):
+        """One more scenario in the folder `suite`."""
+        Path("suite").mkdir(exist_ok=True)
+        return self.write(*faults, **{"name": name} | blocks).rename(f"suite/{name}.yaml")
+
     def run(self, *faults, options=(), **blocks):
         return harness.run(harness.load_scenario(self.write(*faults, **blocks)), out=self.out, **dict(options))
 

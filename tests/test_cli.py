@@ -63,7 +63,7 @@ def test_bad_usage_is_status_2_and_leaves_nothing(crashladder, arguments, said):
 )
 def test_a_missing_or_remote_engine_is_status_125(crashladder, monkeypatch, address, said):
     monkeypatch.setenv("DOCKER_HOST", address)
-    status, output, _ = crashladder("run", "h200-short-draft")
+    status, output, _ = crashladder("run", "h200-short-draft", "--set", "needs={}")
     assert status == 125
     assert said in output
 

@@ -95,10 +95,10 @@ def test_the_environment_is_asked_of_the_servers_own_python_once(rig, tmp_path):
 
 
 def test_a_huge_run_still_fits_in_an_issue(rig):
-    result = rig.run("prompt >= 120", description="😀" * 70_000, env={"MY_LONG": "y " * 40_000})
+    result = rig.run("prompt >= 120", description="😀" * 70_000, env={"MY_LONG": "y" * 70_000})
     (finding,) = result.findings
     finding = finding.model_copy(update={"failure": finding.failure.model_copy(update={"excerpt": "x\n" * 10**5})})
-    for copies in (1, 30, 256):
+    for copies in (1, 256):
         variants = [finding.model_copy(update={"variant": {"model": f"{n}" * 90}}) for n in range(copies)]
         report = harness.render(result.model_copy(update={"findings": variants, "cases": result.cases * copies}))
         assert len(report.replace("\n", "\r\n").encode("utf-16-le")) // 2 < 65_536

@@ -23,7 +23,9 @@ def test_a_whole_run_shows_no_secret(rig, monkeypatch, tmp_path):
     runs = [command("run", rig.file, "--out", rig.out), command("check", rig.file), command("report", rig.out)]
     assert [done.returncode for done in runs] == [1, 0, 0], "the key was still sent to the server"
     assert rig.seen("boot")[0]["env"]["MY_TOKEN"] == SECRETS[2]
-    shown = [done.stdout + done.stderr for done in runs] + [file.read_text() for file in rig.out.rglob("*.*")]
+    shown = [done.stdout + done.stderr for done in runs] + [
+        file.read_text(errors="replace") for file in rig.out.rglob("*.*")
+    ]
     assert [secret for secret in (*SECRETS, "w0rd") if any(secret in text for text in shown)] == []
 
     for name, secret in zip(("API_KEY", "MY_TOKEN", "MY_DB_PASSWORD"), SECRETS[1:], strict=True):

@@ -16,7 +16,7 @@ from tests.support import ROOT, STANDIN, boundary, corpus
 
 def planted(rig, name, fault):
     env = {f"server.env.{key}": value for key, value in rig.env(fault).items()}
-    scenario = harness.load_scenario(examples.find(name), {"command": STANDIN, **env})
+    scenario = harness.load_scenario(examples.find(name), {"command": STANDIN, "needs": {}, **env})
     return harness.run(scenario, out=rig.out, runtime="process").findings
 
 

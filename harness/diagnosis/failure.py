@@ -62,6 +62,7 @@ class Failure(Cause, frozen=True):
     signals: tuple[str, ...] = ()  # each thing that was seen, in words
     restarted: bool = False
     stacks: str = ""  # where each process of a hung server stood
+    xids: tuple[int, ...] = ()  # what the GPU's driver reported meanwhile
 
     @property
     def signature(self) -> str:

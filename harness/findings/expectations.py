@@ -1,7 +1,7 @@
 """Compares a finding with what the scenario expects."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from harness.result import Finding
@@ -10,13 +10,36 @@ from harness.search.model import Conclusion
 
 
 def judged(finding: Finding, expectations: Sequence[Expectation]) -> Finding:
-    relevant = [item for item in expectations if all(finding.variant.get(k) == v for k, v in item.variant.items())]
+    relevant = relevant_to(finding.variant, expectations)
     untested = finding.conclusion == Conclusion.INCONCLUSIVE and not finding.saw_failure
     differences = [difference for item in relevant for difference in _differences(finding, item)]
     # A search that could not run has met no expectation and broken none.
     if not relevant or (untested and not any(item.conclusion == finding.conclusion for item in relevant)):
         return finding
     return finding.model_copy(update={"as_expected": not differences, "unexpected": differences})
+
+
+def relevant_to(variant: Mapping[str, Any], expectations: Sequence[Expectation]) -> list[Expectation]:
+    return [item for item in expectations if all(variant.get(name) == value for name, value in item.variant.items())]
+
+
+def expects_failure(item: Expectation) -> bool:
+    if item.conclusion is not None:
+        return item.conclusion not in {Conclusion.NO_FAILURE, Conclusion.INCONCLUSIVE}
+    return bool(item.fails_at is not None or item.passes_at is not None or item.failure or item.confirmed)
+
+
+def expected_failing_points(expectations: Sequence[Expectation]) -> list[Any]:
+    """Of a range its far end, which is the only value that is sure to have failed."""
+    points = []
+    for item in expectations:
+        point = item.fails_at
+        if isinstance(point, Range):
+            passes = getattr(item.passes_at, "min", item.passes_at)
+            small_fail = None not in (passes, point.min, point.max) and passes > point.min and passes >= point.max
+            point = point.min if small_fail else point.max
+        points += [] if point is None else [point]
+    return points
 
 
 def _differences(finding: Finding, expected: Expectation) -> list[str]:

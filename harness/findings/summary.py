@@ -7,9 +7,11 @@ from harness.events import Step
 from harness.exits import ExitStatus
 from harness.findings.cases import case_of
 from harness.findings.finding import unfinished
+from harness.findings.outcomes import against
 from harness.ledger import Attempt, Ledger
 from harness.probe.measures import measures
-from harness.result import BootSummary, Finding, Probe, Result
+from harness.result import BootSummary, Finding, Outcome, Probe, Result
+from harness.scenario.schema import Expectation
 from harness.search.model import Conclusion
 
 
@@ -22,7 +24,7 @@ def summarize(ledger: Ledger, folder: Path) -> Result:
         else unfinished(ledger, variant, reason or "")
         for variant in range(len(started.variants))
     ]
-    findings = [_with_environment(ledger, finding) for finding in findings]
+    findings = [_completed(ledger, finding) for finding in findings]
     return Result(
         scenario=started.scenario["name"],
         boots=len(ledger.boots),
@@ -31,6 +33,7 @@ def summarize(ledger: Ledger, folder: Path) -> Result:
         findings=findings,
         exit_status=ExitStatus.INTERRUPTED if ended and ended.interrupted else _status(findings),
         finished=len(ledger.findings) == len(findings),
+        skipped=bool(ended and ended.skipped),
         stopped_because=reason,
         started=started.time,
         runtime=started.runtime,
@@ -43,13 +46,15 @@ def summarize(ledger: Ledger, folder: Path) -> Result:
         boot_log=_boots(ledger),
         cases=[case_of(ledger, variant, finding) for variant, finding in enumerate(findings)],
         private=frozenset(ledger.private),
-        hardware=started.hardware,
+        hardware=ledger.hardware,
     )
 
 
-def _with_environment(ledger: Ledger, finding: Finding) -> Finding:
+def _completed(ledger: Ledger, finding: Finding) -> Finding:
     boot = ledger.boots.get(finding.boot or 0)
-    return finding.model_copy(update={"environment": boot and boot.environment})
+    expected = [Expectation.model_validate(item) for item in ledger.started.scenario.get("expect", ())]
+    outcome = Outcome.SKIPPED if ledger.ended and ledger.ended.skipped and not boot else against(finding, expected)
+    return finding.model_copy(update={"environment": boot and boot.environment, "outcome": outcome})
 
 
 def _status(findings: list[Finding]) -> ExitStatus:
@@ -82,6 +87,7 @@ def _probe(ledger: Ledger, attempt: Attempt) -> Probe:
         restarts=int(bool(failure and failure.fatal)),
         measures=measures(outcome.counted),
         signature=failure.signature if failure else "",
+        variant_index=step.variant,
         aside=bool(step.aside or step.span),
     )
 

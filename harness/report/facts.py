@@ -10,7 +10,7 @@ from harness.result import Finding, Result
 
 
 def mask_for(result: Result) -> Mask:
-    return Mask(result.private, in_container=result.runtime == "docker")
+    return Mask(result.private, in_container=result.runtime in {"docker", "launcher"})
 
 
 def each_probe(result: Result, finding: Finding) -> str:

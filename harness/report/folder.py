@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from harness.errors import UntestableError, UsageError
+from harness.report import junit
 from harness.report.chart import render_chart
 from harness.report.markdown import render_markdown
 from harness.report.page import render_page
@@ -19,13 +20,15 @@ _FORMATS: dict[str, Callable[[Result], str]] = {
     "html": lambda result: render_page(result, render_chart(result)),
     "csv": render_csv,
     "json": lambda result: result.model_dump_json(indent=2) + "\n",
+    "junit": lambda result: junit.render_junit([junit.lines_of(result)]),
     "sh": render_repro,
 }
-_FILES = {"result.json": "json", "report.md": "md", "probes.csv": "csv"}
+FILES = ("scenario.yaml", "report.md", "result.json", "logs", "probes.csv", "report.html", "chart.png", "repro.sh")
+_ALWAYS = {"result.json": "json", "report.md": "md", "probes.csv": "csv"}
 
 
 def render(result: Result, format: str = "md") -> str:
-    """A result as `md`, `html`, `csv`, `json`, or `sh` for the script that repeats its failure."""
+    """A result as `md`, `html`, `csv`, `json`, `junit`, or `sh` for the script that repeats its failure."""
     if format not in _FORMATS:
         raise UsageError(unknown("format", format, _FORMATS))
     return _FORMATS[format](result)
@@ -34,7 +37,7 @@ def render(result: Result, format: str = "md") -> str:
 def save(result: Result) -> Result:
     """Writes the result's files. If it cannot, the result is still returned, with a note of that."""
     try:
-        for name, format in _FILES.items():
+        for name, format in _ALWAYS.items():
             write_file(result.folder / name, render(result, format))
         if any(result.cases):
             write_file(result.folder / "repro.sh", render_repro(result), executable=True)

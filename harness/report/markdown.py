@@ -19,14 +19,18 @@ class _Room:
     findings: int  # how many are given in full
 
 
-_ROOMS = [_Room(16_000, 256), _Room(8000, 256), _Room(8000, 8), _Room(8000, 2), _Room(3000, 1)]
+_ROOMS = [_Room(16_000, 32), _Room(8000, 32), _Room(8000, 8), _Room(8000, 2), _Room(3000, 1)]
 
 
 def render_markdown(result: Result) -> str:
     mask = facts.mask_for(result)
     for room in _ROOMS:
-        paragraphs = [mask.text(paragraph) for paragraph in _paragraphs(result, room) if paragraph]
-        if _length(paragraphs) <= LONGEST:
+        paragraphs = []
+        for paragraph in filter(None, _paragraphs(result, room)):
+            paragraphs.append(mask.text(paragraph))
+            if room != _ROOMS[-1] and _length(paragraphs) > LONGEST:
+                break
+        else:
             break
     while _length(paragraphs) > LONGEST:
         longest = max(range(len(paragraphs)), key=lambda index: len(paragraphs[index]))

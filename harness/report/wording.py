@@ -8,7 +8,7 @@ from typing import Any
 from harness.answers import Effect, Retrial
 from harness.diagnosis.failure import Failure, Kind, Symptom
 from harness.report.causes import ASYNCHRONOUS, Quote, one_line
-from harness.result import Finding, Result
+from harness.result import Finding, Outcome, Result
 from harness.search.chance import rate_missed
 from harness.search.model import Conclusion
 
@@ -80,6 +80,17 @@ def verdict(finding: Finding, quote: Quote = str) -> str:
     return f"Inconclusive: {quote(finding.reason or '')}.{so_far}"
 
 
+def brief(finding: Finding) -> str:
+    """A few words, for a table."""
+    failure = finding.failure or next(iter(finding.other_failures), None)
+    if failure is None:
+        return "no failure" if finding.conclusion == Conclusion.NO_FAILURE else "no answer"
+    what = failure.exception if failure.kind == Kind.PYTHON_EXCEPTION else failure.kind
+    edge = f"{value(finding.passes_at)} / {value(finding.fails_at)}"
+    shape = edge if finding.conclusion == Conclusion.BOUNDARY else finding.conclusion
+    return f"{shape} {failure.symptom if failure.kind == Kind.UNKNOWN else what}"
+
+
 def title(result: Result, quote: Quote = str) -> str:
     """A title for a bug report: the first failure, where it starts, and with what."""
     finding = next((finding for finding in result.findings if finding.failure), None)
@@ -108,6 +119,8 @@ def effort(result: Result) -> str:
 
 def closing(result: Result) -> str:
     """What the terminal says at the end of a run."""
+    if result.skipped:
+        return f"Skipped: {result.stopped_because}."
     paragraphs = []
     for finding in result.findings:
         lines = [f"With {settings(finding.variant)}:"] if finding.variant else []
@@ -126,9 +139,7 @@ def failure_sentence(failure: Failure, quote: Quote = str) -> str:
 
 def remarks(finding: Finding, quote: Quote = str) -> list[str]:
     """What a reader must know before relying on the verdict."""
-    said = [f"Not as expected: {quote(difference)}." for difference in finding.unexpected]
-    if finding.as_expected:
-        said.append("This is what the scenario expects.")
+    said = against_expect(finding, quote)
     if finding.failure:
         said += _about_failure(finding, finding.failure, quote)
     for other in finding.other_failures:
@@ -146,6 +157,13 @@ def remarks(finding: Finding, quote: Quote = str) -> list[str]:
             "of the time could have been missed (at 95% confidence). Raise repeats to lower that."
         )
     return said
+
+
+def against_expect(finding: Finding, quote: Quote = str) -> list[str]:
+    said = [f"Not as expected: {quote(difference)}." for difference in finding.unexpected]
+    if finding.outcome == Outcome.NOT_TESTED and finding.conclusion == Conclusion.NO_FAILURE:
+        said.append("It is not shown to be fixed, since the request that used to fail was not served in full.")
+    return said + ["This is what the scenario expects."] * bool(finding.as_expected)
 
 
 def _about_failure(finding: Finding, failure: Failure, quote: Quote) -> list[str]:
@@ -172,6 +190,8 @@ def _about_failure(finding: Finding, failure: Failure, quote: Quote) -> list[str
         said.append(_diagnosis(finding.diagnosis, quote))
     elif failure.asynchronous:
         said.append(f"{ASYNCHRONOUS} --diagnose looks for the true one.")
+    if failure.xids:
+        said.append(f"The GPU's driver reported Xid {', '.join(map(str, failure.xids))}.")
     if failure.restarted:
         said.append("The server came back by itself afterwards; that still counts as a crash.")
     if finding.confidence is not None:

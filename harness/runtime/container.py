@@ -1,14 +1,16 @@
 """Runs vLLM in a container, through the Docker SDK."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import docker.errors
 from docker.models.containers import Container
+from docker.types import DeviceRequest
 
 import docker
 from harness.errors import UntestableError
@@ -28,7 +30,8 @@ class DockerRuntime:
     can_restart = True
     other_hosts: tuple[str, ...] = ()
 
-    def __init__(self) -> None:
+    def __init__(self, pins: Mapping[str, str]) -> None:
+        self._pins = pins
         # By id from the first look on, so that a tag that moves during the run changes nothing.
         self._images: dict[str | None, ImageConfig] = {}
 
@@ -47,8 +50,9 @@ class DockerRuntime:
             if volume.is_path:
                 require_path(volume.source, "the volume")
         if server.image not in self._images:
-            image = engine.get_image(client, server.image, server.container.platform, say)
+            image = engine.get_image(client, self._pins.get(server.image, server.image), server.container.platform, say)
             self._images[server.image] = ImageConfig.of(image.attrs)
+            engine.require_architecture(image, server.image, server.container.platform)
 
         spec = self._spec(server, port=0)
         chosen = server.container.gpus or server.container.runtime
@@ -74,19 +78,12 @@ class DockerRuntime:
         return self._spec(server, port=8000).shell_line()
 
     def start(self, server: Server, boot: Boot) -> "ServerContainer":
-        return ServerContainer(self._client, self._spec(server, ports.free_port()), boot)
+        return ServerContainer(self._client, replace(self._spec(server, ports.free_port()), given=boot.gpus), boot)
 
-    def python(self, server: Server, arguments: Sequence[str]) -> str:
-        spec = self._spec(server, port=0)
+    def python(self, server: Server, arguments: Sequence[str], gpus: tuple[str, ...] = ()) -> str:
+        spec = replace(self._spec(server, port=0), given=gpus)
         _make_caches(spec)
-        with engine.explained("run the image's Python"), ExitStack() as cleanup:
-            with uninterrupted():
-                container = self._client.containers.create(**spec.python_options(arguments))
-                cleanup.callback(_remove, container)
-            container.start()
-            if container.wait(timeout=PYTHON_SECONDS)["StatusCode"]:
-                raise UntestableError(container.logs(stdout=False).decode(errors="replace").strip().rpartition("\n")[2])
-            return container.logs(stderr=False).decode(errors="replace")
+        return _run_once(self._client, spec.python_options(arguments))
 
     def clear(self, mark: str, handle: Handle) -> bool:
         with engine.explained("remove a container"):
@@ -167,6 +164,23 @@ class ServerContainer:
     def stop(self) -> None:
         with engine.explained(f"remove the container {self._container.name}"):
             _remove(self._container)
+
+
+def visible_gpus(client: docker.DockerClient, image: str, uuids: list[str]) -> str:
+    """What nvidia-smi lists in a container that is given these GPUs."""
+    request = DeviceRequest(device_ids=uuids, capabilities=[["gpu"]])
+    return _run_once(client, {"image": image, "entrypoint": ["nvidia-smi", "-L"], "device_requests": [request]})
+
+
+def _run_once(client: docker.DockerClient, options: dict[str, Any]) -> str:
+    with engine.explained("run a command in the image"), ExitStack() as cleanup:
+        with uninterrupted():
+            container = client.containers.create(**options)
+            cleanup.callback(_remove, container)
+        container.start()
+        if container.wait(timeout=PYTHON_SECONDS)["StatusCode"]:
+            raise UntestableError(container.logs().decode(errors="replace").strip().rpartition("\n")[2])
+        return container.logs(stderr=False).decode(errors="replace")
 
 
 def _make_caches(spec: ContainerSpec) -> None:

@@ -12,13 +12,14 @@ from docker.types import DeviceRequest, Ulimit
 
 from harness.runtime import caches, hub
 from harness.runtime.ports import LOOPBACK
-from harness.scenario import launch
+from harness.scenario import demand, launch
 from harness.scenario.schema import DEFAULT_COMMAND, Server
 
 _COMPILE_CACHE = PurePosixPath("/var/cache/crashladder")
 # Entrypoints that prepare the container and then run their arguments. The first is NGC's.
 _WRAPPERS = {"nvidia_entrypoint.sh", "tini", "dumb-init", "env"}
 _PASSED_ON = ("HF_ENDPOINT", "HF_HUB_OFFLINE")
+_CHOOSE_GPUS = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
 _PLAIN_KEYS = ("runtime", "mem_limit", "user", "working_dir", "privileged", "init")
 _LIST_KEYS = ("cap_add", "security_opt", "devices", "group_add")
 
@@ -51,6 +52,7 @@ class ContainerSpec:
     image: ImageConfig
     port: int
     has_gpu: bool
+    given: tuple[str, ...] = ()  # the GPUs that were chosen for it
 
     @property
     def on_host_network(self) -> bool:
@@ -62,7 +64,11 @@ class ContainerSpec:
         container = self.server.container
         if container.gpus:
             return None if container.gpus == "none" else container.gpus
-        return "all" if self.has_gpu and not self.for_cpu and not container.runtime else None
+        return (
+            "all"
+            if self.has_gpu and not self.for_cpu and not container.runtime and demand.uses_gpus(self.server)
+            else None
+        )
 
     @property
     def for_cpu(self) -> bool:
@@ -143,7 +149,11 @@ class ContainerSpec:
         if container.restart:
             policy, _, tries = container.restart.partition(":")
             options["restart_policy"] = {"Name": policy, "MaximumRetryCount": int(tries or 0)}
-        if gpus := self.gpus:
+        if self.given:
+            # Inside, they are numbered from 0 again, and they are all that it sees.
+            options["environment"] = {name: value for name, value in env.items() if name not in _CHOOSE_GPUS}
+            options["device_requests"] = [DeviceRequest(device_ids=list(self.given), capabilities=[["gpu"]])]
+        elif gpus := self.gpus:
             ids = gpus.removeprefix("device=").split(",") if gpus.startswith("device=") else []
             count = 0 if ids else -1 if gpus == "all" else int(gpus)
             options["device_requests"] = [DeviceRequest(count=count, device_ids=ids, capabilities=[["gpu"]])]

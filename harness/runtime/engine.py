@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from docker.utils import parse_repository_tag
 import docker
 from harness.errors import UntestableError
 from harness.runtime.base import PortTakenError, Say
+from harness.scenario.needs import architecture_name
 
 NO_GPU_DRIVER = (
     "Docker cannot give the container a GPU: install the NVIDIA driver and the NVIDIA Container Toolkit, "
@@ -65,13 +66,17 @@ def explained(doing: str) -> Iterator[None]:
         raise UntestableError(f"the Docker engine stopped answering while asked to {doing}: {error}") from None
 
 
-def get_image(client: docker.DockerClient, name: str, platform: str | None, say: Say) -> Image:
-    with explained(f"look for the image {name}"):
-        try:
-            return client.images.get(name)
-        except docker.errors.NotFound:
-            pass
-    with explained(f"pull the image {name}, which is not on this machine"):
+def get_image(
+    client: docker.DockerClient, name: str, platform: str | None, say: Say, *, refresh: bool = False
+) -> Image:
+    """With `refresh`, an image that came from a registry is pulled again, since its tag may have moved."""
+    why = "which is not on this machine"
+    with explained(f"look for the image {name}"), suppress(docker.errors.NotFound):
+        image = client.images.get(name)
+        if not (refresh and image.attrs.get("RepoDigests")):
+            return image
+        why = "whose copy on this machine may be stale"
+    with explained(f"pull the image {name}, {why}"):
         say(f"pulling {name}")
         repository, tag = parse_repository_tag(name)
         layers: dict[str, dict[str, Any]] = {}
@@ -83,6 +88,12 @@ def get_image(client: docker.DockerClient, name: str, platform: str | None, say:
                 done, total = (sum(layer.get(k, 0) for layer in layers.values()) for k in ("current", "total"))
                 say(f"pulling {name}: {done / 1e9:.1f} of {total / 1e9:.1f} GB")
         return client.images.get(name)
+
+
+def require_architecture(image: Image, name: str, platform: str | None) -> None:
+    built, here = (architecture_name(word) for word in (image.attrs.get("Architecture", ""), os.uname().machine))
+    if built and here and built != here and not platform:
+        raise UntestableError(f"the image {name} is for {built}, and this machine is {here}")
 
 
 def host_has_gpu() -> bool:

@@ -60,7 +60,7 @@ def fetch(server: Server, cache: Path | None, say: Say) -> None:
     if not names or is_offline(server) or server.env.get("VLLM_USE_MODELSCOPE"):
         return
     # Access to all of them first: a gated draft should not come to light after 60 GB of target.
-    listings = [_files(server, model, revision, say) for model, revision in names]
+    listings = [listing(server, model, revision, say) for model, revision in names]
     for (model, revision), files in zip(names, listings, strict=True):
         if cache and files:
             _download(server, model, revision, files, cache, say)
@@ -93,7 +93,7 @@ def config_file(server: Server, model: str, revision: str | None) -> Path:
     return Path(file)
 
 
-def _files(server: Server, model: str, revision: str | None, say: Say) -> dict[str, int]:
+def listing(server: Server, model: str, revision: str | None, say: Say) -> dict[str, int]:
     """The files that vLLM may load, with their sizes. Empty if the Hub cannot be reached."""
     from huggingface_hub import HfApi, errors
     from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -35,42 +35,73 @@ class ProcessRuntime:
     def prepare(self, server: Server, say: Say) -> None:
         if sys.platform != "linux":
             raise UntestableError("the process runtime needs Linux")
-        _program(server)
+        self.program(server)
         for model, _ in hub.models(server):
             require_path(model, "the model")
         hub.fetch(server, Path(hub.own_cache(server) or hub.default_cache()), say)
 
     def describe(self, server: Server) -> str:
-        return _shell_line(server, launch.command_line(server, ports.LOOPBACK, 8000))
+        server = self.on_host(server)
+        return self.shell_line(server, launch.command_line(server, ports.LOOPBACK, 8000))
 
     def start(self, server: Server, boot: Boot) -> "ServerProcess":
-        return ServerProcess(server, boot)
+        return ServerProcess(self, self.on_host(server), boot)
 
-    def python(self, server: Server, arguments: Sequence[str]) -> str:
-        env = os.environ | launch.environment(server) | {"PATH": _search_path(server)}
-        try:
-            # From the root, or a checkout in the working folder would pass for the server's vLLM.
-            done = subprocess.run(
-                [_interpreter(server), *arguments],
-                env=env,
-                cwd=None if "-m" in server.command else "/",
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=PYTHON_SECONDS,
-                check=False,
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise UntestableError(f"cannot run the server's Python: {error}") from None
-        if done.returncode:
-            raise UntestableError(done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}")
-        return done.stdout
+    def python(self, server: Server, arguments: Sequence[str], gpus: tuple[str, ...] = ()) -> str:
+        server = self.on_host(server)
+        return self.run_once(server, [self.interpreter(server), *arguments], PYTHON_SECONDS, gpus)
 
     def clear(self, mark: str, handle: Handle) -> bool:
         found = Family(mark, handle).end()
         shutil.rmtree(_scratch(mark), ignore_errors=True)
         return found
+
+    def run_once(self, server: Server, words: list[str], seconds: float | None, gpus: tuple[str, ...] = ()) -> str:
+        variables = launch.environment(server) | _choosing(gpus)
+        try:
+            done = subprocess.run(
+                self.wrapped(server, words, variables),
+                env=os.environ | variables | {"PATH": _search_path(server)},
+                # From the root, or a checkout in the working folder would pass for the server's vLLM.
+                cwd=None if "-m" in server.command else "/",
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=seconds,
+                check=False,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise UntestableError(f"cannot run {words[0]}: {error}") from None
+        if done.returncode:
+            raise UntestableError(done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}")
+        return done.stdout
+
+    # A launcher changes the rest.
+
+    def on_host(self, server: Server) -> Server:
+        return server
+
+    def program(self, server: Server) -> str:
+        return _program(server)
+
+    def build(self, server: Server) -> str:
+        """Names the vLLM that runs."""
+        return _program(server)
+
+    def identity(self, server: Server) -> Handle:
+        return {}
+
+    def wrapped(self, server: Server, words: list[str], variables: Mapping[str, str]) -> list[str]:
+        return words
+
+    def shell_line(self, server: Server, words: list[str]) -> str:
+        variables = [f"{name}={shlex.quote(value)}" for name, value in server.env.items()]
+        program = shutil.which(words[0], path=f"{server.venv}/bin") if server.venv else None
+        return " ".join([*variables, shlex.join([program or words[0], *words[1:]])])
+
+    def interpreter(self, server: Server) -> str:
+        return _interpreter(server)
 
 
 class ServerProcess:
@@ -78,27 +109,30 @@ class ServerProcess:
     untouched = True
     comes_back = False
 
-    def __init__(self, server: Server, boot: Boot) -> None:
+    def __init__(self, runtime: ProcessRuntime, server: Server, boot: Boot) -> None:
         self._port = ports.free_port()
         self._boot = boot
         self._counted_at = 0.0
         self._family = Family(boot.mark, {})
         self.url = f"http://{ports.LOOPBACK}:{self._port}"
-        program = _program(server)
+        program, self._identity = runtime.program(server), runtime.identity(server)
         words = launch.command_line(server, ports.LOOPBACK, self._port)
-        self.launch = _shell_line(server, words)
+        self.launch = runtime.shell_line(server, words)
 
-        cache = caches.cache_folder(server, program)
+        cache = caches.cache_folder(server, runtime.build(server))
         caches.make_cache(cache)
         # vLLM leaves its sockets in the temporary folder when it is killed.
         scratch = _scratch(boot.mark)
         scratch.mkdir(mode=0o700)
-        env = (
-            {**os.environ, "TMPDIR": str(scratch)}
+        variables = (
+            {"TMPDIR": str(scratch)}
             | launch.environment(server)
             | caches.cache_variables(server, cache, cache)
-            | {"PATH": _search_path(server), MARK: boot.mark}
+            | _choosing(boot.gpus)
+            | {MARK: boot.mark}
         )
+        words = runtime.wrapped(server, words, variables)
+        env = os.environ | variables | {"PATH": _search_path(server)}
         self._family.begin()
         try:
             # In a session of its own, a Ctrl-C reaches only crashladder, which then stops it in order.
@@ -118,7 +152,7 @@ class ServerProcess:
         boot.log.follow(iter(partial(os.read, self._process.stdout.fileno(), 65536), b""))
 
     def handle(self) -> Handle:
-        return self._family.handle()
+        return self._family.handle() | self._identity
 
     def state(self) -> State:
         if time.monotonic() - self._counted_at > _CENSUS:
@@ -201,7 +235,6 @@ def _interpreter(server: Server) -> str:
     raise UntestableError(f"cannot tell which Python {program} runs; set server.venv")
 
 
-def _shell_line(server: Server, words: list[str]) -> str:
-    variables = [f"{name}={shlex.quote(value)}" for name, value in server.env.items()]
-    program = shutil.which(words[0], path=f"{server.venv}/bin") if server.venv else None
-    return " ".join([*variables, shlex.join([program or words[0], *words[1:]])])
+def _choosing(gpus: tuple[str, ...]) -> dict[str, str]:
+    """Indexes are NVML's, which goes by the bus."""
+    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if gpus else {}

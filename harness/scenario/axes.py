@@ -1,7 +1,7 @@
 """Names for settings, as used in `ladder`, `matrix` and `--set`, and the points that they select."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from harness.scenario.container import Container
@@ -106,3 +106,16 @@ def variants(scenario: Scenario) -> list[dict[str, Any]]:
     """Every combination of the matrix. Without one, there is a single empty variant."""
     combinations = itertools.product(*scenario.matrix.values())
     return [dict(zip(scenario.matrix, values, strict=True)) for values in combinations]
+
+
+def varied(scenario: Scenario) -> list[str]:
+    """Every setting that takes more than one value."""
+    return [*scenario.ladder, *scenario.matrix]
+
+
+def map_text(data: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(data, dict):
+        return {key: map_text(value, change) for key, value in data.items()}
+    if isinstance(data, list):
+        return [map_text(item, change) for item in data]
+    return change(data) if isinstance(data, str) else data

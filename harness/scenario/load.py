@@ -15,6 +15,7 @@ from harness.errors import ScenarioError
 from harness.paths import CACHE_VARIABLE, cache_root
 from harness.redact import Redactor
 from harness.scenario import localpaths, overrides, varying
+from harness.scenario.axes import map_text
 from harness.scenario.document import Document, Location, read_document
 from harness.scenario.problems import causes
 from harness.scenario.schema import Scenario
@@ -36,13 +37,13 @@ def load_scenario(path: str | os.PathLike[str], settings: Mapping[str, Any] | No
     try:
         scenario = varying.settle(Scenario.model_validate(document.data))
     except ValidationError as error:
-        raise _refusal(document, causes(error)) from None
+        raise refusal(document, causes(error)) from None
     except MistakeError as error:
-        raise _refusal(document, [(error.location, str(error))]) from None
+        raise refusal(document, [(error.location, str(error))]) from None
     return localpaths.anchor(scenario, file.absolute().parent)
 
 
-def _refusal(document: Document, problems: Iterable[tuple[Location, str]]) -> ScenarioError:
+def refusal(document: Document, problems: Iterable[tuple[Location, str]]) -> ScenarioError:
     lines = []
     for location, cause in problems:
         if location[:2] == ("expect", 0) and not isinstance(document.data["expect"], list):
@@ -59,6 +60,7 @@ def as_data(scenario: Scenario) -> dict[str, Any]:
     data["request"]["temperature"] = scenario.request.temperature
     data["server"]["container"] = scenario.server.container.model_dump(mode="json", exclude_defaults=True)
     data["server"] = {key: value for key, value in data["server"].items() if value != {}}
+    data["needs"] = scenario.needs.model_dump(mode="json", exclude_defaults=True)
     data["expect"] = [item.model_dump(mode="json", exclude_unset=True) for item in scenario.expect]
     first = {key: data[key] for key in ("name", "issue", "description") if key in data}
     return first | {key: value for key, value in data.items() if value not in ({}, [], False)}
@@ -91,7 +93,7 @@ def to_yaml(scenario: Scenario, redactor: Redactor) -> str:
 
 
 def escaped(data: Any) -> Any:
-    return _map_text(data, lambda text: text.replace("${", "$${"))
+    return map_text(data, lambda text: text.replace("${", "$${"))
 
 
 def quoted(data: Any) -> Any:
@@ -101,12 +103,4 @@ def quoted(data: Any) -> Any:
         plain = re.fullmatch(r"[A-Za-z/][\w/.:@ -]*", text) and text.lower() not in {"null", "true", "false"}
         return text if plain else DoubleQuotedScalarString(text)
 
-    return _map_text(data, quote)
-
-
-def _map_text(data: Any, change: Any) -> Any:
-    if isinstance(data, dict):
-        return {key: _map_text(value, change) for key, value in data.items()}
-    if isinstance(data, list):
-        return [_map_text(item, change) for item in data]
-    return change(data) if isinstance(data, str) else data
+    return map_text(data, quote)

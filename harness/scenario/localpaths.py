@@ -40,8 +40,10 @@ def _absolute(value: Any, path: axes.Path, folder: Path) -> Any:
 
 
 def _is_local(text: str, path: axes.Path, folder: Path) -> bool:
-    if path[0] != "server" or path[1] == "image":
+    if path[0] != "server":
         return False
+    if path[1] == "image":
+        return text.startswith(("./", "../", "~/")) or (text.endswith((".sif", ".sqsh")) and "://" not in text)
     if path[1] == "container":
         return path[-1] == "source" and ("/" in text or text in {".", "..", "~"})
     if path[1] == "venv" or text.startswith(("./", "../", "~/")) or text == ".":

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from harness.scenario.container import Container
+from harness.scenario.needs import Machine
 from harness.scenario.section import MistakeError, Section
 from harness.scenario.speculative import K, tidy_speculative
 from harness.scenario.values import (
@@ -13,6 +14,7 @@ from harness.scenario.values import (
     Positive,
     Switch,
     Text,
+    Texts,
     Words,
     as_list,
     as_text,
@@ -260,6 +262,8 @@ class Scenario(Point):
     name: Annotated[Text, Field(min_length=1)]
     issue: Text | None = None
     description: Text | None = None
+    tags: Texts = ()
+    needs: Machine = Machine()
     ladder: dict[str, Values] = {}
     matrix: dict[str, Values] = {}
     scan: Switch = False

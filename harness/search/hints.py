@@ -1,6 +1,6 @@
 """Guesses at where the first failing value lies. They choose probes, and are never evidence.
 
-In order of trust: the limits in the models' configs; the step that a crash happened in; round numbers.
+In order of trust: the last run's boundary; the configs' limits; the step that a crash happened in; round numbers.
 """
 
 from collections.abc import Iterable
@@ -60,7 +60,9 @@ def _standing(evidence: Evidence, hints: Iterable[Hint]) -> list[Hint]:
 
 
 def _limits(evidence: Evidence) -> list[Hint]:
-    return _standing(evidence, (Hint(value - 1, value) for value in evidence.problem.limits))
+    problem = evidence.problem
+    last = [problem.last_boundary] if problem.last_boundary else []
+    return _standing(evidence, [*last, *(Hint(value - 1, value) for value in problem.limits)])
 
 
 def _pointers(evidence: Evidence) -> list[Hint]:

@@ -8,6 +8,14 @@ from enum import StrEnum
 
 
 @dataclass(frozen=True)
+class Hint:
+    """A guess that `above` passes and `at_most` fails."""
+
+    above: int
+    at_most: int
+
+
+@dataclass(frozen=True)
 class Problem:
     rungs: tuple[int, ...]  # ascending; they bound the range
     needs_boot: bool = False  # each value needs a server of its own
@@ -17,16 +25,9 @@ class Problem:
     tolerance: int = 1  # a bracket this wide is closed
     midpoint: bool = False  # the baseline: no prices and no hints
     limits: tuple[int, ...] = ()  # each the first value at which some limit in a config is exceeded
+    last_boundary: Hint | None = None  # what the last run found
     reaches: tuple[int, ...] = ()  # of a length: how far past it a request may read
     can_sweep: bool = False  # generating more tokens reaches the positions that a longer prompt would
-
-
-@dataclass(frozen=True)
-class Hint:
-    """A guess that `above` passes and `at_most` fails."""
-
-    above: int
-    at_most: int
 
 
 class Purpose(StrEnum):

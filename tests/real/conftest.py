@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
@@ -10,6 +12,7 @@ from harness.scenario import examples
 from tests.real.engine import REFUSED, private_engine
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_FILES = ["*.json", "*.safetensors", "*.txt"]
 
 
 @pytest.fixture(scope="session")
@@ -25,13 +28,13 @@ def cpu():
 @pytest.fixture(scope="session")
 def smol(cpu):
     """A scenario's server for SmolLM2 with ngram speculation, which gives real text and real acceptance."""
-    from huggingface_hub import snapshot_download
-
-    patterns = ["*.json", "*.safetensors", "*.txt"]
-    try:
-        model = snapshot_download(SMOL, allow_patterns=patterns, cache_dir=cache_root() / "tests" / "hub")
-    except OSError as error:
-        pytest.skip(f"{SMOL} cannot be fetched: {error}")
+    # In a process of its own: the library reads HF_HUB_OFFLINE once, and the tests set it.
+    fetch = f"import huggingface_hub as hub; print(hub.snapshot_download({SMOL!r}, allow_patterns={SMOL_FILES}))"
+    env = os.environ | {"HF_HUB_CACHE": str(cache_root() / "tests" / "hub")}
+    done = subprocess.run([sys.executable, "-c", fetch], env=env, capture_output=True, text=True, check=False)
+    if done.returncode:
+        pytest.skip(f"{SMOL} cannot be fetched: {done.stderr[-300:]}")
+    model = done.stdout.strip()
     base = harness.load_scenario(examples.find("cpu-speculative-length-refusal")).server
     draft = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 4}
     args = base.args | {"max-num-seqs": 4}

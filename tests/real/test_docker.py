@@ -64,6 +64,7 @@ def real_vllm(engine, cpu):
     base = engine.build(
         "vllm-base",
         f"RUN printf '#!/usr/bin/python3\\n{entry}\\n' >/usr/bin/vllm && chmod +x /usr/bin/vllm",
+        "RUN mkdir -p /usr/lib/python3/dist-packages && touch /usr/lib/python3/dist-packages/pip.py",  # for collect_env
         "ENV PYTHONPATH=/opt/site-packages",
         'ENTRYPOINT ["vllm", "serve"]',
     )
@@ -120,7 +121,7 @@ def test_the_port_is_on_loopback_and_the_login_reaches_only_the_container(engine
     assert "HF_TOKEN=a-private-login" in container.attrs["Config"]["Env"]
     process.send_signal(signal.SIGHUP)
     assert process.wait() == 130
-    assert not any("a-private-login" in file.read_text() for file in Path("run").rglob("*.*"))
+    assert not any("a-private-login" in file.read_text(errors="replace") for file in Path("run").rglob("*.*"))
 
 
 def test_a_hang_in_a_container_has_stacks(engine):
@@ -181,3 +182,23 @@ def test_what_is_missing_is_named(engine, image, server, said):
     result = run(engine, planted(engine, image=image, server=server))
     assert result.exit_status == 125
     assert said in result.findings[0].reason
+
+
+def test_a_suite_keeps_one_image_all_night_and_outlives_one_that_will_not_pull(engine):
+    Path("suite").mkdir()
+    for name in "ac":
+        Path(
+            planted(
+                engine, {"when": "True", "do": "hang"} if name == "a" else "False", ladder=None, timeouts={"stall": 1}
+            )
+        ).rename(f"suite/{name}.yaml")
+    Path("suite/b.yaml").write_text("server: {image: '127.0.0.1:1/absent', model: tiny/model}")
+    tonight = engine.client.images.get("planted").id
+    process = start(engine, "suite")
+    until(lambda: any(event["event"] == "probe" for event in journal(Path("run/a"))))
+    engine.build("planted", *OFFICIAL, "ENV MOVED=1")
+    assert process.wait() == 1
+    assert harness.load_result("run/c").findings[0].environment.digest == tonight
+    assert "could not pull the image 127.0.0.1:1/absent" in Path("run/summary.md").read_text()
+    doctor = subprocess.run([*engine.enter, *CRASHLADDER, "doctor", "suite/a.yaml"], capture_output=True, text=True)
+    assert "ok       planted: is for x86_64" in doctor.stdout

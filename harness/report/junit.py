@@ -1,0 +1,59 @@
+"""JUnit XML: a test suite for each scenario, and a test case for each of its variants."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from xml.etree import ElementTree
+
+from harness.report import facts, wording
+from harness.report.markup import showable
+from harness.result import Outcome, Result
+
+_TAGS = {Outcome.AS_EXPECTED: None, Outcome.NOT_TESTED: "error", Outcome.SKIPPED: "skipped"}
+
+
+@dataclass(frozen=True)
+class Line:
+    """One variant of one scenario, in words that may be published."""
+
+    scenario: str
+    variant: str
+    outcome: Outcome
+    verdict: str
+    details: str = ""
+    seconds: float = 0
+
+
+def lines_of(result: Result) -> list[Line]:
+    mask, share = facts.mask_for(result).text, result.wall_seconds / len(result.findings)
+    lines = []
+    for finding in result.findings:
+        failure = [wording.failure_sentence(finding.failure)] if finding.failure else []
+        details = mask("\n".join([*failure, *wording.remarks(finding)]))
+        verdict = mask((finding.reason or "") if result.skipped else wording.verdict(finding))
+        outcome = finding.outcome or Outcome.NOT_TESTED
+        lines.append(Line(result.scenario, mask(wording.settings(finding.variant)), outcome, verdict, details, share))
+    return lines
+
+
+def render_junit(scenarios: Sequence[Sequence[Line]]) -> str:
+    root = ElementTree.Element("testsuites", name="crashladder", attrib=_totals([x for s in scenarios for x in s]))
+    for lines in scenarios:
+        name = showable(lines[0].scenario)
+        suite = ElementTree.SubElement(root, "testsuite", name=name, attrib=_totals(lines))
+        for line in lines:
+            named = {"classname": name, "name": showable(line.variant) or name, "time": f"{line.seconds:.1f}"}
+            case, text = ElementTree.SubElement(suite, "testcase", named), showable(f"{line.verdict}\n{line.details}")
+            if tag := _TAGS.get(line.outcome, "failure"):
+                message = showable(f"{line.outcome.words}: {line.verdict}")
+                ElementTree.SubElement(case, tag, type=line.outcome, message=message).text = text
+            else:
+                ElementTree.SubElement(case, "system-out").text = text
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, encoding="unicode")}\n'
+
+
+def _totals(lines: Sequence[Line]) -> dict[str, str]:
+    tags = [_TAGS.get(line.outcome, "failure") for line in lines]
+    counts = {"failures": tags.count("failure"), "errors": tags.count("error"), "skipped": tags.count("skipped")}
+    seconds = f"{sum(line.seconds for line in lines):.1f}"
+    return {"tests": str(len(lines)), **{name: str(count) for name, count in counts.items()}, "time": seconds}

@@ -1,0 +1,68 @@
+"""What a scenario needs of a machine."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from harness.scenario.container import Bytes
+from harness.scenario.section import Section
+from harness.scenario.values import Text, Texts, parse_count
+
+_PROCESSORS = {"x86_64": "x86_64", "amd64": "x86_64", "x86-64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
+# A card sold as 80 GB has a little under 80 GiB, and one sold as 141 GB has 140.4.
+_NEARLY = 0.93
+
+
+def architecture_name(typed: str) -> str | None:
+    """x86_64, aarch64 or a compute capability such as sm_121, however it was spelt."""
+    capability = re.fullmatch(r"sm_?(\d{2,3})[af]?|(\d{1,2})\.(\d)[af]?", typed.lower())
+    return "sm_" + "".join(filter(None, capability.groups())) if capability else _PROCESSORS.get(typed.lower())
+
+
+class Machine(Section):
+    """What a scenario needs, or what a node has."""
+
+    gpus: Annotated[int, BeforeValidator(parse_count), Field(ge=0)] | None = None
+    gpu: Text | None = None  # a part of its name
+    gpu_memory: Bytes | None = None  # of each
+    host_memory: Bytes | None = None
+    architecture: Texts = ()  # of the processor, the GPUs, or both
+
+    advice = {"memory": "write gpu_memory, for each GPU, or host_memory", "arch": "the key is architecture"}
+
+    @field_validator("architecture")
+    @classmethod
+    def _known(cls, names: tuple[str, ...]) -> tuple[Any, ...]:
+        for name in names:
+            if architecture_name(name) is None:
+                raise ValueError(f"expected x86_64, aarch64 or a GPU's sm_90, not {name!r}; a GPU's name goes in gpu")
+        return tuple(map(architecture_name, names))
+
+    @field_validator("gpu_memory", "host_memory")
+    @classmethod
+    def _has_unit(cls, size: int | None) -> int | None:
+        if size is not None and size < 2**20:
+            raise ValueError("needs a unit, such as 80g")
+        return size
+
+    @property
+    def about_gpus(self) -> bool:
+        return bool(self.gpus or self.gpu or self.gpu_memory or any(n.startswith("sm_") for n in self.architecture))
+
+    def lacking(self, there: "Machine") -> Iterator[str]:
+        """Each need that `there` does not meet. What is not known of it is not held against it."""
+        for of_gpu in (False, True):
+            wanted, found = ([n for n in m.architecture if n.startswith("sm_") == of_gpu] for m in (self, there))
+            if wanted and found and not set(wanted) & set(found):
+                yield f"{' or '.join(wanted)}, not {found[0]}"
+        if self.gpus and there.gpus is not None and there.gpus < self.gpus:
+            yield f"{self.gpus} GPU{'s' * (self.gpus > 1)}, not {there.gpus}"
+        if self.gpu and there.gpu and self.gpu.lower() not in there.gpu.lower():
+            yield f"{self.gpu}, not {there.gpu}"
+        for name, where in (("gpu_memory", "on each GPU"), ("host_memory", "on the host")):
+            size, found_size = getattr(self, name), getattr(there, name)
+            if size and found_size and found_size < size * _NEARLY:
+                yield f"{math.ceil(size / 2**30)} GiB {where}, not {found_size / 2**30:.0f}"

@@ -1,0 +1,25 @@
+"""Real nights: the CPU scenarios on two releases of vLLM."""
+
+import pytest
+
+import harness
+from harness.demo import rig
+from tests.support import ROOT, command
+
+pytestmark = [pytest.mark.long, pytest.mark.usefixtures("cpu")]
+
+
+def test_two_releases_fail_alike_and_compare_says_so():
+    for version in ("0.29.0", "0.32.0"):
+        rig.set_up(print, version)
+        settings = ["--set", f"venv={rig.venv_of(version)}"]
+        done = command("run", ROOT / "scenarios", "--tag", "cpu", *settings, "--out", f"results/{version}")
+        assert done.returncode == 1, done.stderr
+    print(command("compare", "results/0.29.0", "results/0.32.0").stdout)
+    frame = harness.compare("results/0.29.0", "results/0.32.0").set_index("scenario")
+    assert set(zip(frame["build_before"], frame["build_after"], strict=True)) == {("0.29.0", "0.32.0")}
+    assert frame["result_after"]["cpu-short-draft"] == "496 / 497 IndexError"
+    assert frame["result_after"]["cpu-short-draft-k"] == "11 / 12 IndexError"
+    assert frame["result_after"]["cpu-speculative-length-refusal"] == "256 / 257 config-error"
+    assert set(frame["change"]) == {"unchanged"}
+    assert harness.load_result("results/0.32.0/cpu-short-draft").boots == 2

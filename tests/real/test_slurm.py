@@ -1,0 +1,68 @@
+"""A suite on a real Slurm cluster, with the stand-in for vLLM and for NVML."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import harness
+from tests.real.cluster import private_cluster
+from tests.support import CRASHLADDER, boundary, journal, until
+
+pytestmark = pytest.mark.real
+
+SITE = """
+slurm:
+  node_wait: 5s
+  features:
+    gb10: {gpu: GB10, gpu_memory: 119g}
+    h200: {gpu: H200, gpu_memory: 140g}
+"""
+
+
+def test_a_suite_survives_a_requeue_and_the_loss_of_a_node(rig, gpus, monkeypatch):
+    # Both nodes are this host, so both see the same two GPUs; the Spark's job is told of a third.
+    uuids = gpus.install("H200", "H200", "GB10")
+    Path("site.yaml").write_text(
+        SITE + f"  setup: ['[ $SLURMD_NODENAME = big ] || export CUDA_VISIBLE_DEVICES={uuids[2]}']"
+    )
+    monkeypatch.setenv("CRASHLADDER_SITE", "site.yaml")
+    go = Path("go").absolute()
+    pause = f"n == 4 and not __import__('os').path.exists({str(go)!r})"
+    rig.add("requeued", {"when": pause, "do": "hang"}, "prompt >= 120", needs={"gpus": 2})
+    rig.add("lost", {"when": "True", "do": "hang"}, needs={"gpu": "GB10"})
+    rig.add("plain", ladder=None, needs={"gpu_memory": "141g"})
+    rig.add("too-big", needs={"gpus": 8})
+
+    def probes(name):
+        return sum(event["event"] == "probe" for event in journal(Path("night", name)))
+
+    with private_cluster() as cluster:
+        run = subprocess.Popen([*cluster.enter, *CRASHLADDER, "run", "suite", "--slurm", "--out", "night"])
+        try:
+            until(lambda: probes("requeued") == 4 and probes("lost"), seconds=180)
+            job = cluster.ask("squeue", "-h", "-o", "%i", "-n", "crashladder-requeued").strip()
+            go.touch()
+            cluster.ask("scontrol", "requeue", job)
+            cluster.lose("spark")
+            assert run.wait(300) == 1
+        finally:
+            run.terminate()
+        assert cluster.ask("squeue", "-h", "-t", "pending,running") == ""
+
+    entries = {entry["scenario"]: entry for entry in json.loads(Path("night/suite.json").read_text())["entries"]}
+    assert {name: entry["outcomes"] for name, entry in entries.items()} == {
+        "lost": ["not-tested"],
+        "plain": ["as-expected"],
+        "requeued": ["regressed"],
+        "too-big": ["skipped"],
+    }
+    assert "its node spark was lost" in Path("night/summary.md").read_text()
+    assert "was requeued" in entries["requeued"]["note"]
+    assert boundary(harness.load_result("night/requeued").findings[0]) == ("boundary", 119, 120, True)
+    assert sum(event["event"] == "resumed" for event in journal(Path("night/requeued"))) == 1
+    places = {(boot["env"]["SLURMD_NODENAME"], boot["env"]["CUDA_VISIBLE_DEVICES"]) for boot in rig.seen("boot")}
+    assert places == {("big", ",".join(uuids[:2])), ("big", uuids[0]), ("spark", uuids[2])}
+    for boot in rig.seen("boot"):
+        Path(boot["segment"]).unlink(missing_ok=True)  # a node that lost its power would have lost these too

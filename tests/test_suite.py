@@ -1,0 +1,227 @@
+"""Suites against the stand-in: their outcomes, their files, and their history."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+import harness
+from harness.nightly import views
+from harness.runtime import pins
+from tests.support import DRAFT, background, command, until
+
+WIDE = {"prompt_tokens": [100, 120, 5000]}
+
+
+def night(out, **options):
+    return harness.run_suite(["suite"], out=f"results/{out}", **options)
+
+
+def outcomes(suite):
+    return {entry.scenario: entry.outcomes[0] for entry in suite.entries}
+
+
+def junit(suite):
+    cases = ElementTree.parse(suite.folder / "junit.xml").iter("testcase")
+    return {case.get("classname"): (case[0].tag, case[0].get("type")) for case in cases}
+
+
+def test_three_nights_healthy_regressed_fixed(rig):
+    rig.add("guard", "env['STANDIN_VERSION'] == '2' and prompt >= 117", server=DRAFT)
+    known = {"conclusion": "boundary", "fails_at": {"min": 101, "max": 120}}
+    rig.add("known", "env['STANDIN_VERSION'] < '3' and prompt >= 107", ladder=WIDE, expect=known)
+    healthy, regressed, fixed = (night(n, settings={"env.STANDIN_VERSION": n}) for n in "123")
+
+    assert (healthy.exit_status, outcomes(healthy)) == (0, {"guard": "as-expected", "known": "as-expected"})
+    assert (regressed.exit_status, outcomes(regressed)) == (1, {"guard": "regressed", "known": "as-expected"})
+    assert (fixed.exit_status, outcomes(fixed)) == (1, {"guard": "as-expected", "known": "fixed"})
+    assert junit(regressed) == {"guard": ("failure", "regressed"), "known": ("system-out", None)}
+    assert junit(fixed)["known"] == ("failure", "fixed")
+    assert [entry.changes for entry in fixed.entries] == [["fixed"], ["fixed"]]
+    assert "## Regressed" in (regressed.folder / "summary.md").read_text()
+
+    assert healthy.entries[0].result.boots == 1
+    assert healthy.entries[1].result.boots > regressed.entries[1].result.boots == 2, "last night is the hint"
+    assert [entry.result.boots for entry in fixed.entries] == [1, 1]
+    assert 117 in [row.value for row in fixed.entries[0].result.findings[0].tested if row.passes]
+
+    shutil.copytree("results/2", "results/a copy")
+    guard = harness.history("results").query("scenario == 'guard'")
+    assert list(guard["build"]) == ["1", "2", "3"]
+    assert list(guard["change"].fillna("")) == ["", "regressed", "fixed"]
+    assert (guard.iloc[1]["last_good"], guard.iloc[1]["first_bad"], guard.iloc[1]["fails_at"]) == ("1", "2", 117)
+    shown = command("history", "--chart", "history.png")
+    assert "Last good: `1`. First bad: `2`." in shown.stdout
+    assert Path("history.png").read_bytes().startswith(b"\x89PNG")
+    assert list(harness.compare("results/1", "results/2")["change"]) == ["regressed", "unchanged"]
+    assert "| `guard` | fixed | `116 / 117 IndexError` → `no failure` |" in command("compare", "results").stdout
+    assert len(json.loads(command("history", "--format", "json").stdout)) == 6
+
+
+@pytest.mark.parametrize(
+    ("faults", "server", "outcome"),
+    [
+        (["prompt >= 120"], {}, "boundary-moved"),
+        ([{"when": "prompt >= 110", "log": "memory"}], {}, "different-failure"),
+        ([], {}, "fixed"),
+        ([], {"max_model_len": 170}, "not-tested"),
+        ([{"when": "prompt == 110", "do": "reject"}], {}, "not-tested"),
+        ([], {"command": ["absent"]}, "not-tested"),
+    ],
+)
+def test_fixed_needs_the_old_failing_point_served_in_full(rig, faults, server, outcome):
+    expect = {"fails_at": 110, "failure": {"exception": "IndexError"}}
+    result = rig.run(*faults, server=server, expect=expect)
+    assert result.findings[0].outcome == outcome
+    assert result.exit_status != 0
+
+
+def test_last_nights_boundary_is_a_hint_and_never_the_answer(rig):
+    rig.add("moves", "prompt >= int(env['EDGE'])")
+    found = [night(edge, settings={"env.EDGE": edge}).entries[0] for edge in ("119", "120", "118")]
+    assert [(entry.result.findings[0].fails_at, *entry.changes) for entry in found] == [
+        (119, None),
+        (120, "boundary-moved"),
+        (118, "boundary-moved"),
+    ]
+
+
+def test_nothing_that_goes_wrong_stops_the_rest_or_passes_for_green(rig, monkeypatch):
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", "step.md")
+    Path("step.md").write_text("an earlier step\n")
+    rig.add("a-image", server={"image": "absent/image"})
+    rig.add("c-healthy")
+    rig.add("d-other-machine", needs={"gpus": 64})
+    assert night("1").exit_status == 125
+    Path("suite/b-broken.yaml").write_text("server: {model: m}\nladder: {'<x>': [1]}")
+    suite = night("2")
+    assert suite.exit_status == 2
+    assert junit(suite) == {
+        "a-image": ("error", "not-tested"),
+        "b-broken": ("error", "not-tested"),
+        "c-healthy": ("system-out", None),
+        "d-other-machine": ("skipped", "skipped"),
+    }
+    page = Path("step.md").read_text()
+    assert page.startswith("an earlier step\n")
+    assert all(text in page for text in ("2 not tested, 1 as expected, 1 skipped", "b-broken.yaml:2", "64 GPUs"))
+    assert harness.history("results/2").set_index("scenario")["outcome"]["b-broken"] == "not-tested"
+    assert harness.run_suite(["suite/d-other-machine.yaml"]).exit_status == 125, "nothing was tested"
+
+
+def test_our_own_bug_in_one_scenario_is_never_status_0_or_1(rig, monkeypatch):
+    rig.add("a")
+    rig.add("b", "True", ladder=None, request={"messages": [{"role": "user", "content": "Hello"}]})
+    monkeypatch.setattr("harness.probe.prompts.prompt", lambda *arguments: 1 / 0)
+    suite = night("1")
+    assert (suite.exit_status, outcomes(suite)) == (70, {"a": "not-tested", "b": "regressed"})
+
+
+def test_tags_select_and_shards_split(rig):
+    for name, tags in (("a", "spark"), ("b", ["spark", "slow"]), ("c", "h200"), ("d", "spark"), ("e", "spark")):
+        rig.add(name, tags=tags, needs={"gpus": 64})
+    shards = [list(outcomes(night(n, tags=["spark"], skip_tags=["slow"], shard=(n, 2)))) for n in (1, 2)]
+    assert shards == [["a", "e"], ["d"]]
+    with pytest.raises(harness.UsageError, match="did you mean 'spark'"):
+        night("3", tags=["sprak"])
+    assert "from 1 to N" in command("run", "suite", "--shard", "0/2").stderr
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_an_interrupted_suite_has_its_page_and_resumes(rig, jobs):
+    rig.add("a")
+    rig.add("b", env={"STANDIN_WAIT_FOR": str(Path("go").absolute())})
+    run = background("run", "suite", "--out", "night", "--jobs", jobs, stderr=subprocess.DEVNULL)
+    until(lambda: len(rig.seen("boot")) == 2 and "1 as expected" in Path("night/summary.md").read_text())
+    run.send_signal(signal.SIGTERM)
+    assert (run.wait(), rig.leftovers()) == (130, [])
+    assert "1 not tested, 1 as expected" in Path("night/summary.md").read_text()
+    Path("go").touch()
+    assert harness.run_suite(["suite"], out="night", resume=True).exit_status == 0
+    assert len(rig.seen("boot")) == 3
+
+
+def test_speed_and_acceptance_are_compared_only_on_like_hardware(rig):
+    rig.add("one", server=DRAFT)
+    for accepted in ("12", "3"):
+        night(accepted, settings={"env.STANDIN_ACCEPTED": accepted})
+    (row,) = harness.compare("results/12", "results/3").to_dict("records")
+    assert (row["measured_at"], row["acceptance_before"], row["acceptance_after"]) == (120, 0.8, 0.2)
+
+    file = Path("results/3/one/result.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"hardware": {"gpus": ["NVIDIA GB10"]}}))
+    frame = harness.compare("results/12", "results/3")
+    assert (frame["change"][0], frame["acceptance_after"].isna().all()) == ("unchanged", True)
+    assert "only on like hardware" in views.comparison_page(frame)
+    Path("results/12/one/result.json").write_text("{}")
+    with pytest.warns(UserWarning, match="12/one could not be read"):
+        assert len(harness.history("results")) == 1
+
+
+def test_the_site_file_names_the_launcher_and_the_caches(rig, monkeypatch, tmp_path):
+    Path("launch").write_text('#!/bin/sh\nexport IMAGE=$1; shift; exec "$@"\n')
+    Path("launch").chmod(0o755)
+    Path("models/m").mkdir(parents=True)
+    Path("site.yaml").write_text(f"launcher: {tmp_path}/launch {{image}}\ncache: ./site-cache\n")
+    monkeypatch.setenv("CRASHLADDER_SITE", "site.yaml")
+    monkeypatch.delenv("CRASHLADDER_CACHE")
+    server = {"image": "some/image:1", "model": "/models/m", "container": {"volumes": ["./models:/models"]}}
+    file = rig.write("prompt >= 120", server=server, env={"MY_TOKEN": "not-in-ps"})
+    assert command("run", file, "--out", rig.out).returncode == 1
+    boot = rig.seen("boot")[0]
+    assert (boot["env"]["IMAGE"], boot["argv"][0]) == ("some/image:1", f"{tmp_path}/models/m")
+    assert boot["env"]["VLLM_CACHE_ROOT"].startswith(f"{tmp_path}/site-cache/")
+    assert (boot["env"]["MY_TOKEN"], "MY_TOKEN" in harness.load_result(rig.out).findings[0].launch) == (
+        "not-in-ps",
+        False,
+    )
+    assert rig.repro().returncode == 1
+    Path("site.yaml").write_text("\nlaunchr: x")
+    assert "site.yaml:2: launchr: unknown key 'launchr'; did you mean 'launcher'?" in command("run", file).stderr
+
+
+def test_a_tag_is_pinned_through_its_registry_where_there_is_no_engine():
+    class Registry(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            allowed = self.headers["Authorization"] == "Bearer granted"
+            self.send_response(401 if not allowed else 200 if self.path == "/v2/a/b/manifests/nightly" else 404)
+            self.send_header("WWW-Authenticate", f'Bearer realm="http://{host}/token",service="s"')
+            self.send_header("Docker-Content-Digest", "sha256:abc")
+            self.end_headers()
+
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b'{"token": "granted"}')
+
+    with HTTPServer(("127.0.0.1", 0), Registry) as server:
+        host = f"127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            assert pins.by_registry(f"{host}/a/b:nightly") == f"{host}/a/b@sha256:abc"
+            with pytest.raises(harness.CrashladderError, match="it answered 404"):
+                pins.by_registry(f"{host}/a/b:absent")
+        finally:
+            server.shutdown()
+
+
+def test_the_pytest_plugin_collects_scenarios_only_when_asked(rig):
+    rig.add("healthy")
+    rig.add("broken", "True", ladder=None)
+    rig.add("elsewhere", needs={"gpus": 64})
+
+    def pytest_says(*arguments):
+        words = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "suite", *arguments]
+        return subprocess.run(words, capture_output=True, text=True, check=False).stdout
+
+    assert "no tests ran" in pytest_says()
+    said = pytest_says("--crashladder")
+    assert "1 failed, 1 passed, 1 skipped" in said
+    assert "regressed\nAlways fails" in said
