@@ -23,3 +23,11 @@ class Retrial(BaseModel, frozen=True):
     failure: Failure | None = None
     detail: str = ""
     boot: int | None = None
+
+
+class Diagnosis(Retrial, frozen=True):
+    """The same, with blocking launches and eager mode."""
+
+    true_frame: bool = False  # the failure is the same fault, now with the frame that caused it
+    was_eager: bool = False
+    conclusive: bool = True  # it was served often enough for that not to be luck

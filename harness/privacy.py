@@ -17,7 +17,8 @@ _PATH = re.compile(r"(?:/[\w.@+-]+)+")
 _ANYONES_HOME = re.compile(r"/(?:home|Users)/(?!vllm$)[^/]+")  # vllm is the user inside the official image
 _NAME = re.compile(r"[A-Za-z0-9]+(?:[._-][A-Za-z0-9]+)*")
 _NCCL_HOST = re.compile(r"[A-Za-z][\w.-]{0,252}(?=:\d+:\d+ \[\d+\] )")
-_ADDRESS = re.compile(r"(?:(?<=://)|(?<=<)|(?<=_IP=)|(?<=_ip=)|(?<=_ip='))\d{1,3}(?:\.\d{1,3}){3}\b")
+_BEFORE_ADDRESS = "|".join(f"(?<={text})" for text in ("://", "<", "[_-]ip[ =]", "_ip='", "addr[ =]", "address[ =]"))
+_ADDRESS = re.compile(rf"(?:{_BEFORE_ADDRESS})\d{{1,3}}(?:\.\d{{1,3}}){{3}}\b", re.I)
 
 
 def fingerprints(*other_hosts: str) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from harness.answers import Retrial
+from harness.answers import Diagnosis
 from harness.diagnosis.failure import Failure
 from harness.events import FORMAT
 from harness.exits import ExitStatus
@@ -88,7 +88,7 @@ class Finding(BaseModel, frozen=True):
     launch: str | None = None
     resolved: dict[str, Any] = {}  # what the server made of its settings
     environment: Environment | None = None
-    diagnosis: Retrial | None = None
+    diagnosis: Diagnosis | None = None
     outcome: Outcome | None = None
     as_expected: bool | None = None
     unexpected: list[str] = []

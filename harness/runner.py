@@ -120,11 +120,15 @@ class _Run:
     def _follow_up(self, variant: int) -> None:
         found = Finding.model_validate(self._ledger.findings[variant])
         case = case_of(self._ledger, variant, found)
-        if case is None or (recovery.has_reset_host(self._ledger, variant) and not self._job.options.risk_host_reset):
+        if (
+            case is None
+            or found.failure is None
+            or (recovery.has_reset_host(self._ledger, variant) and not self._job.options.risk_host_reset)
+        ):
             return
         bench = Bench(self._sitting, case)
         if self._job.options.diagnose:
-            self._conclude(variant, found.model_copy(update={"diagnosis": diagnose(bench)}))
+            self._conclude(variant, found.model_copy(update={"diagnosis": diagnose(bench, found.failure)}))
 
     def _survey(self) -> None:
         sitting, ledger = self._sitting, self._ledger

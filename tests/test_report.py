@@ -99,7 +99,7 @@ def test_a_huge_run_still_fits_in_an_issue(rig):
     (finding,) = result.findings
     finding = finding.model_copy(update={"failure": finding.failure.model_copy(update={"excerpt": "x\n" * 10**5})})
     for copies in (1, 256):
-        variants = [finding.model_copy(update={"variant": {"model": f"{n}" * 90}}) for n in range(copies)]
+        variants = [finding.model_copy(update={"variant": {"server.env.X": f"{n}" * 90}}) for n in range(copies)]
         report = harness.render(result.model_copy(update={"findings": variants, "cases": result.cases * copies}))
         assert len(report.replace("\n", "\r\n").encode("utf-16-le")) // 2 < 65_536
         assert "119 passes and 120 fails" in report
@@ -222,3 +222,16 @@ def test_diagnose_says_when_the_failure_goes_away(rig):
     assert (result.findings[0].diagnosis.effect, result.exit_status) == ("served", 1)
     assert "the failure went away" in harness.render(result)
     assert json.loads((rig.out / "result.json").read_text())["findings"][0]["diagnosis"]["served"] >= 2
+
+
+def test_diagnose_trusts_no_frame_of_an_unrelated_failure(rig):
+    faults = [{"when": f"prompt >= 120 and {BLOCKING}", "log": "memory"}, {"when": "prompt >= 120", "log": "illegal"}]
+    report = harness.render(rig.run(*faults, options={"diagnose": True}))
+    assert ("can be trusted" in report, "may be innocent" in report) == (False, True)
+
+
+def test_the_title_and_the_environment_are_those_of_the_variant(rig):
+    matrix = {"model": ["tiny/good", "tiny/bad"], "num_speculative_tokens": [0, 3]}
+    report = harness.render(rig.run("'bad' in flags['model'] and not k", server=DRAFT, ladder=None, matrix=matrix))
+    assert report.splitlines()[0].endswith("(`bad`, `num_speculative_tokens=0`)")
+    assert all(f"num_speculative_tokens={k}` |" in report for k in (0, 3))

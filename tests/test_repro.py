@@ -72,3 +72,10 @@ def test_a_run_without_a_failure_has_no_script(rig):
     assert not (rig.out / "repro.sh").exists()
     with pytest.raises(harness.UsageError, match="no failure to repeat"):
         harness.render(result, "sh")
+
+
+@pytest.mark.parametrize(("first", "then"), [("hang", "crash"), ("exit", "error")])
+def test_a_failure_that_logs_nothing_is_known_by_its_symptom(rig, first, then):
+    faults = [{"when": "'OTHER' in env", "do": then}, {"when": "True", "do": first}]
+    rig.run(*faults, ladder=None, timeouts={"stall": 1})
+    assert (rig.repro().returncode, rig.repro(OTHER="1").returncode) == (1, 125)

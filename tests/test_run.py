@@ -251,3 +251,8 @@ def test_progress_gives_the_bracket_and_what_is_to_come(rig):
     assert (booting.bracket, booting.boots) == ("100 passes, 120 fails", 2)
     assert booting.boots_left >= 1
     assert booting.seconds_left > 0
+
+
+def test_a_value_that_has_killed_outright_gets_credit_for_its_passes(rig):
+    finding = rig.find("prompt >= 101 and n > 1", ladder={"prompt_tokens": [100, 101]})
+    assert (finding.conclusion, finding.answered_first) == ("cumulative", False)

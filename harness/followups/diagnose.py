@@ -1,6 +1,7 @@
 """`--diagnose`: the failing point once more, with every kernel launch waited for."""
 
-from harness.answers import Retrial
+from harness.answers import Diagnosis, Effect
+from harness.diagnosis.failure import Failure, Kind
 from harness.followups.bench import Bench
 
 # A CUDA graph replays its kernels as one launch, so blocking alone would still name the wrong frame.
@@ -11,8 +12,18 @@ _SYNCHRONOUS = {
 }
 
 
-def diagnose(bench: Bench) -> Retrial:
-    trials = 1 if bench.case.needs_fresh else None  # it may cost one boot, and passes are cheap
-    found = bench.retry("diagnosis", _SYNCHRONOUS, trials)
-    exact = found.failure and found.failure.model_copy(update={"asynchronous": False})
-    return found.model_copy(update={"failure": exact})
+# Without compiled code, a kernel's bounds check becomes one of these.
+_RELATED = {Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_SIDE_ASSERT, Kind.NATIVE_ABORT, Kind.PYTHON_EXCEPTION}
+
+
+def diagnose(bench: Bench, original: Failure) -> Diagnosis:
+    case = bench.case
+    found = bench.retry("diagnosis", _SYNCHRONOUS, 1 if case.needs_fresh else None)  # it may cost only one boot
+    failure = found.failure
+    related = bool(failure and (found.effect == Effect.SAME_FAILURE or {original.kind, failure.kind} <= _RELATED))
+    return Diagnosis(
+        **dict(found) | {"failure": failure and failure.model_copy(update={"asynchronous": False})},
+        true_frame=related and bool(failure and failure.function) and found.effect != Effect.UNTESTED,
+        was_eager=bench.point(case.failing, {}).server.args.get("enforce-eager") is True,
+        conclusive=not (case.needs_fresh and case.by_chance),
+    )

@@ -12,6 +12,7 @@ from harness.report import facts, wording
 from harness.report.markup import showable
 from harness.result import Finding, Probe, Result, Tested
 from harness.scenario.axes import LENGTH_AXES
+from harness.search.model import Conclusion
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -96,8 +97,8 @@ def _path(figure: "Figure", result: Result, label: Label) -> list[Mark]:
     def place(value: Any) -> float:
         return float(value if numbers else order.index(value))
 
-    bracket = [value for value in (finding.passes_at, finding.fails_at) if value is not None and value in values]
-    edge = sorted(map(place, bracket)) if finding.axis else []
+    bracket = [value for value in (finding.passes_at, finding.fails_at) if value in values]
+    edge = sorted(map(place, bracket)) if _has_edge(finding) else []
     close_up = numbers and len(edge) == 2 and max(values) - min(values) > 8 * (edge[1] - edge[0] + _NEAR)
     panels = figure.subplots(1, 1 + close_up, sharey=True, width_ratios=[5, 2][: 1 + close_up], squeeze=False)[0]
     points = [(place(probe.value), probe.probe, _probe_mark(probe, finding)) for probe in probes]
@@ -189,12 +190,12 @@ def _grid(figure: "Figure", findings: Sequence[Finding], label: Label) -> list[M
                 marks.append(_mark(row))
                 panel.plot(columns.index(row.value), y, **marks[-1].style, zorder=3)
         edge = (finding.passes_at, finding.fails_at)
-        said = f"{label(edge[0], 14)} | {label(edge[1], 14)}" if None not in edge else finding.conclusion
-        if None not in edge and all(value in columns for value in edge):
+        said = label(wording.brief(finding), 44)
+        if _has_edge(finding) and all(value in columns for value in edge):
             panel.vlines(sum(map(columns.index, edge)) / 2, y - 0.42, y + 0.42, color="black", linewidth=2)
         panel.text(1.01, y, said, transform=panel.get_yaxis_transform(), va="center")
     axis = findings[0].axis
-    panel.set_yticks(range(len(findings)), [label(wording.settings(finding.variant), 48) for finding in findings])
+    panel.set_yticks(range(len(findings)), [_row_name(finding, findings, label) for finding in findings])
     panel.set_xticks(range(len(columns)), [label(v, 24) if axis else "" for v in columns], rotation=30, ha="right")
     panel.set(xlim=(-0.5, max(len(columns), 1) - 0.5), ylim=(len(findings) - 0.5, -0.5), xlabel=label(axis or "", 60))
     panel.grid(color="#e4e4e4")
@@ -202,6 +203,20 @@ def _grid(figure: "Figure", findings: Sequence[Finding], label: Label) -> list[M
     if all(limits(finding) == limits(findings[0]) for finding in findings):
         panel.set_title(said, fontsize=9, loc="right", color="#444444")
     return marks
+
+
+def _row_name(finding: Finding, findings: Sequence[Finding], label: Label) -> str:
+    """Only what tells it from the others, two settings to a line."""
+    differing = [name for name, value in finding.variant.items() if any(f.variant[name] != value for f in findings)]
+    parts = [f"{label(name.rpartition('.')[2], 24)}={label(finding.variant[name], 24)}" for name in differing]
+    return "\n".join(", ".join(parts[start : start + 2]) for start in range(0, len(parts), 2))
+
+
+def _has_edge(finding: Finding) -> bool:
+    """A value of null is a value too."""
+    both = finding.passes_at is not None and finding.fails_at is not None
+    one_edge = finding.conclusion == Conclusion.BOUNDARY or (both and not finding.failing_ranges)
+    return bool(finding.axis and one_edge)
 
 
 def _mark(row: Tested) -> Mark:

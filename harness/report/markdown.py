@@ -47,7 +47,7 @@ def _paragraphs(result: Result, room: _Room) -> Iterator[str]:
     yield f"# {wording.title(result, code)}"
     several = len(result.findings) > 1
     if several:
-        yield bullets([f"{code(wording.settings(f.variant))}: **{wording.verdict(f, code)}**" for f in result.findings])
+        yield bullets([_in_one_line(finding) for finding in result.findings])
     foremost = sorted(result.findings, key=lambda finding: not finding.saw_failure)[: room.findings]
     for finding in result.findings:
         if any(finding is each for each in foremost):
@@ -60,15 +60,25 @@ def _paragraphs(result: Result, room: _Room) -> Iterator[str]:
         script = render_repro(result)
         yield "## To reproduce"
         yield "`repro.sh` starts the server, sends the requests and says what happened. It runs without crashladder."
+        masked = facts.mask_for(result).text(script) != script
+        yield "In this copy, `HOST` and `~` stand for masked names: put your own in their place." * masked
         yield folded("repro.sh", script, "sh") if len(script) <= 2 * room.block else ""
     yield "## Environment"
     distinct = tables.first_of_each(foremost)
+    shown: set[str | None] = {None}
     for finding in distinct:
         yield f"With {code(wording.settings(finding.variant))}:" if len(distinct) > 1 else ""
         yield table(tables.environment(result, finding, code))
-        if finding.environment and (printed := finding.environment.collect_env):
-            yield folded("The output of <code>python -m vllm.collect_env</code>", clipped(printed, room.block))
+        if finding.environment and (printed := finding.environment.collect_env) not in shown:
+            shown.add(printed)
+            yield folded("The output of <code>python -m vllm.collect_env</code>", clipped(printed or "", room.block))
     yield bullets(facts.about_the_run(result, code))
+
+
+def _in_one_line(finding: Finding) -> str:
+    what = f" {code(finding.failure.exception or finding.failure.kind)}" if finding.failure else ""
+    kind = f" ({finding.failure.kind})" if finding.failure and finding.failure.exception else ""
+    return f"{code(wording.settings(finding.variant))}: **{wording.verdict(finding, code)}**{what}{kind}"
 
 
 def _finding(finding: Finding, result: Result, heading: str, room: int) -> Iterator[str]:

@@ -24,10 +24,10 @@ class _Side:
 
 
 def render_repro(result: Result) -> str:
-    found = [(finding, case) for finding, case in zip(result.findings, result.cases, strict=True) if case]
-    if not found:
+    finding = wording.foremost(result)
+    case = result.cases[result.findings.index(finding)] if finding else None
+    if finding is None or case is None:
         raise UsageError(f"the run in {result.folder} has no failure to repeat")
-    finding, case = max(found, key=lambda pair: pair[0].confirmed)
     assert finding.failure is not None
     scenario, mask = Scenario.model_validate(result.settings), facts.mask_for(result)
     ours = result.runtime != "attached"
@@ -53,19 +53,20 @@ def render_repro(result: Result) -> str:
         secrets=sorted(
             set(re.findall(r'"\$\{(\w+)\}"', launches)) - {"HOME", "PORT", "WORK", "VLLM", "NAME", "STARTS"}
         ),
-        client=mask.homes(client_source(scenario, finding, case), only_own=True),
+        client=client_source(scenario, finding, case),
         passing=passing,
         failing=failing,
         boots=case.trials if case.needs_fresh and case.by_chance and ours else 1,
         boot_seconds=int(scenario.timeouts.boot),
         at_boot=case.at_boot,
-        telltale=shlex.quote(_telltale(finding.failure)) if ours else "''",
+        symptom=finding.failure.symptom,
+        telltale=shlex.quote(words) if ours and (words := _telltale(finding.failure)) else "",
     )
 
 
 def _about(result: Result, finding: Finding) -> list[str]:
     assert finding.failure is not None
-    lines = [wording.title(result) if len(result.findings) == 1 else wording.settings(finding.variant)]
+    lines = [wording.title(result)]
     warning = ["WARNING: this request reset the machine that it was run on."]
     return [*lines, wording.verdict(finding), *warning * (finding.failure.symptom == Symptom.HOST_RESET)]
 

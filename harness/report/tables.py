@@ -110,11 +110,10 @@ def environment(result: Result, finding: Finding, quote: Quote) -> Table:
 
 
 def first_of_each(findings: Iterable[Finding]) -> list[Finding]:
-    """One finding for each build and set of models, the failing ones first."""
+    """One finding for each environment that differs, the failing ones first."""
     distinct: dict[object, Finding] = {}
     for finding in sorted(findings, key=lambda finding: finding.failure is None):
-        if finding.environment or finding.resolved:
-            distinct.setdefault(
-                finding.environment and finding.environment.model_dump_json(exclude={"collect_env"}), finding
-            )
+        facts = finding.environment and finding.environment.model_dump_json(exclude={"collect_env"})
+        if facts or finding.resolved:
+            distinct.setdefault((facts, wording.settings(finding.resolved)), finding)
     return list(distinct.values())

@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from harness.answers import Effect, Retrial
+from harness.answers import Diagnosis, Effect
 from harness.diagnosis.failure import Failure, Kind, Symptom
 from harness.report.causes import ASYNCHRONOUS, Quote, one_line
 from harness.result import Finding, Outcome, Result
+from harness.scenario import axes
+from harness.scenario.schema import Scenario
 from harness.search.chance import rate_missed
 from harness.search.model import Conclusion
 
@@ -77,7 +79,7 @@ def verdict(finding: Finding, quote: Quote = str) -> str:
         so_far = f" So far, {edge}."
     elif finding.passes_at is not None or finding.fails_at is not None:
         so_far = f" So far, {name}" + (f"{passes} passes." if finding.fails_at is None else f"{fails} fails.")
-    return f"Inconclusive: {quote(finding.reason or '')}.{so_far}"
+    return f"Inconclusive: {quote((finding.reason or '').rstrip('.'))}.{so_far}"
 
 
 def brief(finding: Finding) -> str:
@@ -91,25 +93,34 @@ def brief(finding: Finding) -> str:
     return f"{shape} {failure.symptom if failure.kind == Kind.UNKNOWN else what}"
 
 
+def foremost(result: Result) -> Finding | None:
+    """The finding that the title names and the script repeats."""
+    failing = (finding for finding in result.findings if finding.failure)
+    return max(failing, key=lambda finding: finding.confirmed, default=None)
+
+
 def title(result: Result, quote: Quote = str) -> str:
-    """A title for a bug report: the first failure, where it starts, and with what."""
-    finding = next((finding for finding in result.findings if finding.failure), None)
+    """A title for a bug report: the failure, where it starts, and with what."""
+    finding = foremost(result)
     if finding is None or finding.failure is None:
-        clean = all(each.conclusion == Conclusion.NO_FAILURE for each in result.findings)
-        return f"{quote(result.scenario)}: {'no failure' if clean else 'no answer'}"
-    failure, server = finding.failure, result.settings["server"]
+        if any(each.saw_failure or each.conclusion != Conclusion.NO_FAILURE for each in result.findings):
+            return f"{quote(result.scenario)}: no answer"
+        partly = " in what could be tested" * any(each.untested for each in result.findings)
+        return f"{quote(result.scenario)}: no failure{partly}"
+    failure = finding.failure
     named = failure.kind == Kind.PYTHON_EXCEPTION and failure.exception
     what = quote(named) if named else failure.kind.replace("-", " ")
     what += f" in {quote(failure.function)}" if named and failure.function else ""
     words = [_SYMPTOMS[failure.symptom].removeprefix("The ").partition(",")[0].capitalize()]
     words += [f"with {what}"] * (failure.kind != Kind.UNKNOWN)
-    if finding.axis and finding.fails_at is not None:
+    at = {finding.axis: finding.fails_at} if finding.axis and any(row.failures for row in finding.tested) else {}
+    for axis, where in at.items():
+        counts = finding.conclusion == Conclusion.BOUNDARY and type(where) in (int, float)
         edge = "up to" if finding.small_values_fail else "from"
-        where = edge if finding.conclusion == Conclusion.BOUNDARY else "at"
-        words.append(f"{where} {quote(finding.axis)} {_value(finding.fails_at, quote)}")
-    draft = server.get("speculative") or {}
-    method = draft.get("method") if draft.get("num_speculative_tokens") != 0 else None
-    context = [server["model"].rstrip("/").rpartition("/")[2], method, settings(finding.variant)]
+        words.append(f"{edge if counts else 'at'} {quote(axis)} {_value(where, quote)}")
+    server = axes.point_at(Scenario.model_validate(result.settings), finding.variant | at).server
+    varied = settings({name: item for name, item in finding.variant.items() if name != "model"})
+    context = [server.model.rstrip("/").rpartition("/")[2], (server.draft or {}).get("method"), varied]
     return f"[Bug]: {' '.join(words)} ({', '.join(quote(part[:80]) for part in context if part)})"
 
 
@@ -176,7 +187,7 @@ def _about_failure(finding: Finding, failure: Failure, quote: Quote) -> list[str
         said.append("The smaller values are the ones that fail.")
     if finding.gap and finding.conclusion != Conclusion.INCONCLUSIVE:
         said.append("The values between the two gave no answer, so the failure may begin anywhere in that gap.")
-    if finding.conclusion == Conclusion.SCATTERED and any(row.rung for row in finding.tested):
+    if finding.conclusion == Conclusion.SCATTERED and any(r.rung and type(r.value) is int for r in finding.tested):
         said.append("Values between those tried may pass or fail; --scan tries every one.")
     if finding.history and finding.axis:
         runs = [(item, len(list(same))) for item, same in groupby(finding.history)]
@@ -186,10 +197,10 @@ def _about_failure(finding: Finding, failure: Failure, quote: Quote) -> list[str
         said += ["To bisect the other failure, name it in look_for."] * bool(finding.other_failures)
     if finding.answered_first:
         said.append("The failing request is answered in full; the server then serves nothing more.")
+    if failure.asynchronous and not (finding.diagnosis and finding.diagnosis.true_frame):
+        said.append(ASYNCHRONOUS + " --diagnose looks for the true one." * (not finding.diagnosis))
     if finding.diagnosis:
         said.append(_diagnosis(finding.diagnosis, quote))
-    elif failure.asynchronous:
-        said.append(f"{ASYNCHRONOUS} --diagnose looks for the true one.")
     if failure.xids:
         said.append(f"The GPU's driver reported Xid {', '.join(map(str, failure.xids))}.")
     if failure.restarted:
@@ -203,16 +214,18 @@ def _about_failure(finding: Finding, failure: Failure, quote: Quote) -> list[str
     return said
 
 
-def _diagnosis(found: Retrial, quote: Quote) -> str:
-    start = f"With {quote('CUDA_LAUNCH_BLOCKING=1')} and eager mode"
+def _diagnosis(found: Diagnosis, quote: Quote) -> str:
+    start = f"With {quote('CUDA_LAUNCH_BLOCKING=1')}" + " and eager mode" * (not found.was_eager)
     if found.effect == Effect.SERVED:
-        return (
-            f"{start}, the failure went away: the request was served {count(found.served, 'time')}. That points to "
-            "CUDA graphs, compiled code, or a race that blocking hides."
-        )
+        suspects = "CUDA graphs, compiled code, or " * (not found.was_eager) + "a race that blocking hides"
+        served = f"the request was served {count(found.served, 'time')}"
+        if not found.conclusive:
+            return f"{start}, {served}. That may be luck, since it fails by chance."
+        return f"{start}, the failure went away: {served}. That points to {suspects}."
     if found.failure and found.effect in {Effect.SAME_FAILURE, Effect.OTHER_FAILURE}:
         how = "the same way" if found.effect == Effect.SAME_FAILURE else "in another way"
-        return f"{start}, it fails {how}, and this frame can be trusted: {one_line(found.failure, quote)}."
+        how += ", and this frame can be trusted" * found.true_frame
+        return f"{start}, it fails {how}: {one_line(found.failure, quote)}."
     return f"{start}, it could not be tested: {quote(found.detail)}."
 
 

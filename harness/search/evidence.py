@@ -151,7 +151,9 @@ class Evidence:
         guilty = {seen.value for index, seen in failed if index not in witnessing and not seen.span}
 
         # A value that has killed a server outright does not also do so by being answered first.
-        outright = {seen.value for index, seen in failed if seen.fatal and not seen.served and index not in silent}
+        doubted = {i for i in silent if i in witnessing or self.observations[i - 1].purpose != Purpose.WITNESS}
+        doubted |= {i for i in silent if self._follows_itself(i)}
+        outright = {seen.value for index, seen in failed if seen.fatal and not seen.served and index not in doubted}
 
         failures = []
         for index, seen in failed:
