@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from harness.answers import Verification
     from harness.api import check, load_result, run
     from harness.checking import Check
     from harness.diagnosis.failure import Cause, Failure
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from harness.scenario.load import load_scenario
     from harness.scenario.pasted.importer import Imported, import_launch
     from harness.scenario.schema import Scenario
+    from harness.verifying import verify
 
 __all__ = [
     "Attach",
@@ -37,6 +39,7 @@ __all__ = [
     "ScenarioError",
     "Suite",
     "UsageError",
+    "Verification",
     "check",
     "compare",
     "explain",
@@ -47,10 +50,12 @@ __all__ = [
     "render",
     "run",
     "run_suite",
+    "verify",
 ]
 
 # Loaded on first use, so that `crashladder --help` does not wait for the HTTP and Docker clients.
 _HOMES = {
+    "answers": ("Verification",),
     "api": ("check", "load_result", "run"),
     "checking": ("Check",),
     "diagnosis.failure": ("Cause", "Failure"),
@@ -66,6 +71,7 @@ _HOMES = {
     "scenario.load": ("load_scenario",),
     "scenario.pasted.importer": ("Imported", "import_launch"),
     "scenario.schema": ("Scenario",),
+    "verifying": ("verify",),
 }
 
 

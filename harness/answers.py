@@ -1,10 +1,14 @@
 """What the follow-ups of a finding come to."""
 
 from enum import StrEnum
+from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from harness.diagnosis.failure import Failure
+from harness.exits import ExitStatus
+from harness.probe.measures import Measures
 
 
 class Effect(StrEnum):
@@ -23,6 +27,7 @@ class Retrial(BaseModel, frozen=True):
     failure: Failure | None = None
     detail: str = ""
     boot: int | None = None
+    counted: dict[str, float] = Field(default={}, exclude=True)
 
 
 class Diagnosis(Retrial, frozen=True):
@@ -31,3 +36,61 @@ class Diagnosis(Retrial, frozen=True):
     true_frame: bool = False  # the failure is the same fault, now with the frame that caused it
     was_eager: bool = False
     conclusive: bool = True  # it was served often enough for that not to be luck
+
+
+class Setting(Retrial, frozen=True):
+    """What became of the failure without one setting, or under one control."""
+
+    name: str
+
+
+class Minimized(BaseModel, frozen=True):
+    controls: list[Setting]
+    settings: list[Setting]
+    scenario: str  # the smallest that still fails, as YAML
+
+
+class Ruling(StrEnum):
+    FIXED = "fixed"
+    STILL_FAILS = "still-fails"
+    MOVED = "boundary-moved"
+    DIFFERENT_FAILURE = "different-failure"
+    REFUSED = "refused"
+    DRAFTING_COLLAPSED = "drafting-collapsed"
+    NOT_REPRODUCED = "not-reproduced"
+    NOT_TESTED = "not-tested"
+
+
+class Tried(BaseModel, frozen=True):
+    """One value of the axis, before and after a change."""
+
+    value: Any
+    before: Retrial | None
+    after: Retrial | None
+    measures: Measures = Measures()  # after
+
+
+class Proof(BaseModel, frozen=True):
+    """Whether a change fixes one finding. The first row is its failing request."""
+
+    variant: dict[str, Any]
+    axis: str | None
+    ruling: Ruling
+    reason: str
+    rows: list[Tried]
+    note: str = ""
+
+
+class Verification(BaseModel, frozen=True):
+    """`verify.json`."""
+
+    format: int = 1
+    scenario: str
+    changes: dict[str, Any]
+    files: dict[str, str]  # the SHA-256 of each patch
+    proofs: list[Proof]
+    warnings: list[str]
+    boots: int
+    wall_seconds: float
+    exit_status: ExitStatus
+    folder: Path = Field(exclude=True)

@@ -34,6 +34,7 @@ def run(
     min_free_memory: int | None = None,
     risk_host_reset: bool = False,
     diagnose: bool = False,
+    minimize: bool = False,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Result:
     """Runs a scenario's searches, writes the run folder, and returns what was found.
@@ -50,6 +51,7 @@ def run(
         tolerance=tolerance,
         config_hints=config_hints,
         diagnose=diagnose,
+        minimize=minimize,
         min_free_memory=min_free_memory,
         risk_host_reset=risk_host_reset,
         max_time=max_time,

@@ -21,11 +21,12 @@ from harness.probe.stall import Prefills
 from harness.probe.watch import Predecessor, Watch
 from harness.redact import Redactor
 from harness.runtime import hub
+from harness.runtime.alterations import Alterations
 from harness.runtime.base import Boot, Instance, PortTakenError, Runtime, Say
 from harness.runtime.host import MemoryGuard
 from harness.runtime.lease import Lease
 from harness.runtime.log import Log
-from harness.scenario import demand, launch
+from harness.scenario import axes, demand, launch
 from harness.scenario.schema import Point, Scenario, Server
 from harness.signals import uninterrupted
 
@@ -56,6 +57,7 @@ class Boots:
     tick: Callable[[], None]
     memory_floor: int
     lease: Lease
+    skips_dead_boots: bool  # a server that dies at boot is untestable, unless that is what is looked for
 
     def __post_init__(self) -> None:
         self._up: _Up | None = None
@@ -63,6 +65,7 @@ class Boots:
         self._died = False  # the last server failed, so whatever answers next is new
         self._obstacles: dict[str, str | None] = {}
         self._prefills = Prefills()
+        self.altered = Alterations(self.runtime).of
         self._by_index = False
 
     @property
@@ -76,9 +79,11 @@ class Boots:
     def obstacle(self, server: Server) -> str | None:
         """Checks and fetches what a server needs, once, and says what keeps it from booting."""
         needs = repr((server.image, server.container, server.venv, server.command, *hub.models(server)))
+        needs += repr((server.patch, server.target_config, server.draft_config))
         if needs not in self._obstacles:
             try:
                 self.runtime.prepare(server, self.say)
+                self.altered(server)
                 self._obstacles[needs] = None
             except UntestableError as error:
                 self._obstacles[needs] = str(error)
@@ -127,7 +132,7 @@ class Boots:
 
     def _require_same_build(self, boot: BootRecord) -> None:
         """Probes of two builds of vLLM must not share a bracket, unless the build is what varies."""
-        if {"image", "command", "venv"} & {*self.scenario.ladder, *self.scenario.matrix}:
+        if self.ledger.started.verifying or set(axes.VERSION_AXES) & set(axes.varied(self.scenario)):
             return
         first = next(earlier for earlier in self.ledger.boots.values() if earlier.seconds)
         before, now = ((each.resolved.get("vllm"), each.handle.get("image")) for each in (first, boot))
@@ -140,7 +145,7 @@ class Boots:
         # An interrupt between starting a server and knowing of it would leave it running.
         with uninterrupted():
             try:
-                instance = self.runtime.start(server, Boot(mark, log, self.gpu_ids(server)))
+                instance = self.runtime.start(self.altered(server), Boot(mark, log, self.gpu_ids(server)))
             except BaseException:
                 log.close()
                 raise
@@ -186,8 +191,8 @@ class Boots:
         if failure.message == KILLED and not self._killed_before(step):
             return Outcome.untestable(KILLED)
         wanted = look_for is None or look_for.matches(failure)
-        refusal = failure.kind == Kind.CONFIG_ERROR and failure.symptom == Symptom.BOOT
-        if refusal and not (look_for and look_for.kind == Kind.CONFIG_ERROR and wanted):
+        refusal = failure.kind == Kind.CONFIG_ERROR and not (look_for and look_for.kind == Kind.CONFIG_ERROR and wanted)
+        if failure.symptom == Symptom.BOOT and (refusal or (self.skips_dead_boots and not (look_for and wanted))):
             detail = f"vLLM would not start: {failure.message}"
             return Outcome(status=Status.UNTESTABLE, detail=detail, lasting=True, refused=True)
         return outcome.model_copy(

@@ -28,6 +28,8 @@ class Started(_Event, frozen=True):
     variants: list[dict[str, Any]]
     hardware: Hardware | None = None  # unknown where the server is on another host
     private: tuple[str, ...] = ()  # fingerprints of what a report must mask
+    files: dict[str, str] = {}  # the SHA-256 of each patch, and of whatever else the scenario reads
+    verifying: dict[str, Any] | None = None  # the run and the change, where this is no search
 
 
 class Resumed(_Event, frozen=True):

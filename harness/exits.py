@@ -10,3 +10,4 @@ class ExitStatus(IntEnum):
     INTERNAL_ERROR = 70
     UNTESTABLE = 125
     INTERRUPTED = 130
+    ABORT_BISECTION = 255  # git would take 2 or 70 for a bad commit

@@ -87,7 +87,7 @@ def _token_seconds(outcome: Outcome) -> float:
 
 
 def _pointer(plan: events.Planned, step: events.Step, outcome: Outcome) -> search.Hint | None:
-    if outcome.failure is None or not plan.generated or step.aside:
+    if outcome.failure is None or not plan.generated:
         return None
     if step.span:
         return pointers.from_decode(step.position, outcome.generated_tokens or 0, outcome.stride, plan.generated)
@@ -160,7 +160,7 @@ class Ledger:
                 self.probes, self.in_flight = event.probe, event
             case events.Answered() if sent := self.in_flight:
                 seconds = self.boots[sent.boot].seconds
-                pointer = _pointer(self.plans[sent.step.variant], sent.step, event.outcome)
+                pointer = None if sent.step.aside else _pointer(self.plans[sent.step.variant], sent.step, event.outcome)
                 self._attempt(Attempt(sent.step, event.outcome, sent.boot, sent.probe, sent.fresh, seconds, pointer))
                 self.in_flight = None
             case events.Concluded():

@@ -26,6 +26,8 @@ class Options:
     tolerance: int = 1
     config_hints: bool = True
     diagnose: bool = False
+    minimize: bool = False
+    git_bisect: bool = False
     min_free_memory: int | None = None
     risk_host_reset: bool = False
     # These count for one sitting, so that a resumed run gets them afresh.
@@ -43,8 +45,8 @@ class Options:
             raise UsageError("the tolerance is the width of the final bracket, and must be at least 1")
         if isinstance(self.runtime, str) and self.runtime not in _RUNTIMES:
             raise UsageError(unknown("runtime", self.runtime, _RUNTIMES))
-        if self.attached and self.diagnose:
-            raise UsageError("--diagnose starts the server with other settings, so crashladder must be what starts it")
+        if self.attached and (self.diagnose or self.minimize):
+            raise UsageError("--diagnose and --minimize change the server's settings, so crashladder must start it")
 
     @property
     def attached(self) -> bool:

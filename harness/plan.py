@@ -24,6 +24,7 @@ class Method:
     tolerance: int = 1
     configs: Configs | None = None  # without them, there are no hints from configs
     earlier: tuple[Finding, ...] = ()  # the last run's
+    first_failure: bool = False  # any failure is answer enough
 
 
 def plan(scenario: Scenario, variant: int, method: Method, served_length: int | None = None) -> Planned:
@@ -56,6 +57,8 @@ def plan(scenario: Scenario, variant: int, method: Method, served_length: int | 
         can_restart=method.can_restart,
         tolerance=method.tolerance if listed is None else 1,
         midpoint=method.midpoint,
+        versions=axis in axes.VERSION_AXES and not scenario.scan,
+        first_failure=method.first_failure,
     )
     planned = Planned(variant=variant, problem=problem, listed=listed, provisional=by_length and served_length is None)
     if axis == "prompt_tokens":

@@ -10,6 +10,7 @@ from harness.ledger import Ledger
 from harness.probe.outcome import Outcome, Status
 from harness.redact import Redactor
 from harness.report import causes, wording
+from harness.scenario import axes
 from harness.search.evidence import Evidence
 from harness.search.model import Purpose
 from harness.search.outlook import outlook
@@ -61,7 +62,7 @@ class Narrator:
                 settings = wording.settings(variants[event.variant])
                 self._emit(f"variant {event.variant + 1} of {len(variants)}: {settings}")
             case events.Booting():
-                on_its_own = self._ledger.plans[event.step.variant].problem.needs_boot
+                on_its_own = axes.needs_boot(self._ledger.started.axis)
                 doing = "waiting for the server" if self._ledger.started.runtime == "attached" else "booting"
                 activity = f"{doing} with {self._point(event.step)}" if on_its_own else doing
                 activity += f" ({event.step.aside})" if event.step.aside else ""

@@ -11,15 +11,20 @@ from harness.ledger import Ledger
 from harness.probe.outcome import Outcome
 from harness.runtime.base import Runtime
 from harness.runtime.host import Host
-from harness.scenario.schema import FailurePattern
+from harness.scenario.load import as_data
+from harness.scenario.schema import FailurePattern, Scenario
 
 
 def require_same(ledger: Ledger, now: events.Started) -> None:
     before, was, hardware = ledger.started, ledger.hardware, now.hardware
     if ledger.boots and was and hardware and (was.machine, was.gpus) != (hardware.machine, hardware.gpus):
         raise UsageError(f"this run began on {was.label}, and cannot go on with {hardware.label}; start a new run")
-    old, new = ({"runtime": start.runtime, **start.scenario} for start in (before, now))
-    if changes := list(_changes(old, new, "")):
+    # A run that was saved by an earlier release lacks the settings that have been added since.
+    before = before.model_copy(update={"scenario": as_data(Scenario.model_validate(before.scenario))})
+    now = now.model_copy(update={"scenario": as_data(Scenario.model_validate(now.scenario))})
+    old, new = ({"runtime": start.runtime, "verifying": start.verifying, **start.scenario} for start in (before, now))
+    edited = [f"{file} has been edited" for file, digest in before.files.items() if now.files.get(file) != digest]
+    if changes := [*_changes(old, new, ""), *edited]:
         raise UsageError(
             "the scenario has changed since this run began, so its probes no longer count; "
             "start a new run, or undo:\n  " + "\n  ".join(changes)

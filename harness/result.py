@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from harness.answers import Diagnosis
+from harness.answers import Diagnosis, Minimized
 from harness.diagnosis.failure import Failure
 from harness.events import FORMAT
 from harness.exits import ExitStatus
@@ -89,6 +89,7 @@ class Finding(BaseModel, frozen=True):
     resolved: dict[str, Any] = {}  # what the server made of its settings
     environment: Environment | None = None
     diagnosis: Diagnosis | None = None
+    minimized: Minimized | None = None
     outcome: Outcome | None = None
     as_expected: bool | None = None
     unexpected: list[str] = []

@@ -12,6 +12,7 @@ from harness.findings.finding import finding, unfinished
 from harness.findings.summary import summarize
 from harness.followups.bench import Bench
 from harness.followups.diagnose import diagnose
+from harness.followups.minimize import minimize
 from harness.progress import Progress
 from harness.report.folder import save, write_file
 from harness.result import Finding, Result
@@ -45,7 +46,8 @@ class _Run:
         for variant in list(self._ledger.findings):
             self._follow_up(variant)
         self._boots.stop()
-        self._survey()
+        if not self._job.options.git_bisect:
+            self._survey()
 
     def _warn(self) -> None:
         job = self._job
@@ -70,10 +72,14 @@ class _Run:
         # Every download happens now, so that none is found missing hours in.
         for planned in plans:
             rungs = planned.problem.rungs
-            for rung in rungs if planned.listed and planned.problem.needs_boot else rungs[-1:]:
+            # Of a list of images, most are never needed.
+            every = planned.listed and planned.problem.needs_boot and not planned.problem.versions
+            for rung in rungs if every else rungs[-1:]:
                 self._boots.obstacle(plan.point(scenario, planned, rung).server)
         for planned in plans:
-            self._conclude(planned.variant, judged(self._search(planned), scenario.expect))
+            self._conclude(planned.variant, found := judged(self._search(planned), scenario.expect))
+            if found.failure and planned.problem.first_failure:
+                break
 
     def _conclude(self, variant: int, found: Finding) -> None:
         self._record(events.Concluded(variant=variant, finding=found.model_dump(mode="json")))
@@ -128,7 +134,9 @@ class _Run:
             return
         bench = Bench(self._sitting, case)
         if self._job.options.diagnose:
-            self._conclude(variant, found.model_copy(update={"diagnosis": diagnose(bench, found.failure)}))
+            self._conclude(variant, found := found.model_copy(update={"diagnosis": diagnose(bench, found.failure)}))
+        if self._job.options.minimize:
+            self._conclude(variant, found.model_copy(update={"minimized": minimize(bench, found)}))
 
     def _survey(self) -> None:
         sitting, ledger = self._sitting, self._ledger
@@ -138,5 +146,7 @@ class _Run:
                 server = plan.point(self._scenario, ledger.plans[boot.step.variant], boot.step.position).server
                 if self._boots.obstacle(server) is None:
                     runtime, gpus = self._job.runtime, self._boots.gpu_ids(server)
-                    found = survey.asked(runtime, server, gpus, boot.environment, sitting.redactor, sitting.say)
+                    found = survey.asked(
+                        runtime, self._boots.altered(server), gpus, boot.environment, sitting.redactor, sitting.say
+                    )
                     self._record(events.Surveyed(boot=boot.number, environment=found))

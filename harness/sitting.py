@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from harness import events, plan, privacy, recovery
 from harness.boots import Boots
@@ -25,7 +26,7 @@ from harness.runtime.environment import Hardware
 from harness.runtime.gpus import Gpu
 from harness.runtime.host import Host
 from harness.runtime.lease import Lease
-from harness.scenario import axes, demand
+from harness.scenario import axes, demand, inputs
 from harness.scenario.load import as_data, named_values
 from harness.scenario.schema import Scenario, Server
 from harness.signals import interruptible, uninterrupted
@@ -42,10 +43,12 @@ class Job:
     notes: list[str]
     gpus: list[Gpu] | None  # to choose from
     shortfall: str | None  # why the scenario is not for this machine
+    verifying: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, scenario: Scenario, options: Options) -> "Job":
         """Raises UsageError."""
+        scenario = scenario.model_copy(update={"expect": ()}) if options.git_bisect else scenario
         runtime = options.runtime_for(scenario)
         notes, gpus = ignored(scenario, runtime), options.gpus_for(scenario)
         return cls(scenario, runtime, options, Configs(), notes, gpus, options.shortfall(scenario))
@@ -55,7 +58,9 @@ class Job:
         options = self.options
         configs = self.configs if options.config_hints else None
         midpoint = options.strategy == "midpoint"
-        return plan.Method(self.runtime.can_restart, midpoint, options.tolerance, configs, options.earlier)
+        return plan.Method(
+            self.runtime.can_restart, midpoint, options.tolerance, configs, options.earlier, options.git_bisect
+        )
 
 
 class _LimitReachedError(Exception):
@@ -82,6 +87,8 @@ def sitting_in(folder: Path, job: Job, show: Callable[[Progress], None] | None) 
             axis=scenario.axis,
             variants=redactor.data(axes.variants(scenario)),
             hardware=None if runtime.other_hosts else Hardware.of(lease.gpus),
+            files=inputs.hashes(inputs.files_of(scenario)),
+            verifying=redactor.data(job.verifying),
             private=privacy.fingerprints(*runtime.other_hosts),
         )
         ledger = Ledger(journal.earlier or [journal.append(started)])
@@ -130,6 +137,7 @@ class Sitting:
             tick=self.tick,
             memory_floor=host.default_floor() if floor is None else floor,
             lease=lease,
+            skips_dead_boots=job.options.git_bisect,
         )
 
     def record(self, event: events.Event) -> None:

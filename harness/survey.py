@@ -13,6 +13,7 @@ from harness.runtime import hub
 from harness.runtime.base import Handle, Runtime, Say
 from harness.runtime.environment import Environment, ModelFacts
 from harness.runtime.host import Host
+from harness.scenario import inputs
 from harness.scenario.schema import Server
 
 # Finds vLLM without importing it. The folders' times change whenever a package is installed.
@@ -35,14 +36,17 @@ _LONGEST = 20_000  # characters of collect_env; a machine with eight GPUs gives 
 def known(server: Server, handle: Handle, configs: Configs) -> Environment:
     """What needs no asking."""
     limits = configs.limits(server)
+    roles = (("target", limits.target, server.target_config), ("draft", limits.draft, server.draft_config))
     models = [
-        ModelFacts(role=role, name=name, revision=configs.revisions.get((name, asked)), limit=model and model.length)
-        for role, model, (name, asked) in zip(
-            ("target", "draft"), (limits.target, limits.draft), hub.models(server), strict=False
+        ModelFacts(
+            role=role, name=key[0], revision=configs.revisions.get(key), limit=its and its.length, changes=changes
         )
+        for (role, its, changes), key in zip(roles, hub.models(server), strict=False)
     ]
     digest = handle.get("digest") or handle.get("image")
-    return Environment(image=server.image if digest else None, digest=digest, models=tuple(models))
+    return Environment(
+        image=server.image if digest else None, digest=digest, models=tuple(models), patches=inputs.hashes(server.patch)
+    )
 
 
 def asked(

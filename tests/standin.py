@@ -9,6 +9,7 @@ STANDIN_RECORD   a file that gets one JSON line for each boot and each generatio
 STANDIN_PREFILL  prompt tokens a second; without it, prefill takes no time
 STANDIN_POSITIONS  a draft's limit: it dies once prompt + generated + k is more
 STANDIN_ACCEPTED  an expression: the tokens accepted of each draft, or None if nothing is drafted
+STANDIN_IMPORTS  it imports a package named vllm, which expressions see, as they do config(model)
 STANDIN_VERSION  what /version says
 STANDIN_WAIT_FOR  a file that must exist before it serves
 STANDIN_SHORTEN  as vLLM 0.33 does, shorten the output that does not fit instead of answering 400
@@ -25,6 +26,7 @@ import threading
 import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 SITE = "/usr/lib/python3/site-packages"
 DEAD = "EngineCore encountered an issue. See stack trace (above) for the root cause."
@@ -72,6 +74,9 @@ SETTINGS = {
     "draft": DRAFT,
     "flags": FLAGS,
     "env": os.environ,
+    "random": random,
+    "vllm": __import__("vllm") if "STANDIN_IMPORTS" in os.environ else None,
+    "config": lambda model: json.loads(Path(model, "config.json").read_text()),
     "chance": lambda p: random.random() < p,
 }
 

@@ -103,6 +103,11 @@ def journal(folder):
     return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
+def diff(file, old, new):
+    """A patch that replaces the only line of a file in vLLM."""
+    return f"--- a/vllm/{file}\n+++ b/vllm/{file}\n@@ -1 +1 @@\n-{old}\n+{new}\n"
+
+
 def boundary(finding):
     return finding.conclusion, finding.passes_at, finding.fails_at, finding.confirmed
 

@@ -34,6 +34,12 @@ def test_the_h200_scenario_finds_where_the_draft_runs_out(rig):
     assert (*boundary(finding), finding.failure.kind) == ("boundary", 130_993, 130_994, True, "illegal-memory-access")
 
 
+def test_the_workaround_differs_from_the_report_only_in_the_drafts_config():
+    report, workaround = (harness.load_scenario(examples.find(f"h200-short-draft{end}")) for end in ("", "-workaround"))
+    assert workaround.server == report.server.model_copy(update={"draft_config": {"max_position_embeddings": 393216}})
+    assert "does not make every draft safe" in harness.check(workaround).warnings[0].message
+
+
 def test_the_spark_scenario_finds_k_only_with_prefix_caching(rig):
     fault = {"when": "caching and k >= 10 and max_tokens > 33", "log": "assert"}
     cached, uncached = planted(rig, "spark-gdn-gather", fault)

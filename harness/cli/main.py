@@ -4,7 +4,7 @@ import os
 import sys
 import traceback
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -43,6 +43,7 @@ def _main(
 
 
 app.command()(running.run)
+app.command()(running.verify)
 app.command()(running.demo)
 
 
@@ -107,20 +108,26 @@ for command in (nights.history, nights.compare, nights.doctor):
 
 
 def main() -> NoReturn:
+    status = _status()
+    ours = status in {ExitStatus.USAGE, ExitStatus.INTERNAL_ERROR}
+    sys.exit(ExitStatus.ABORT_BISECTION if ours and "--git-bisect" in sys.argv else status)
+
+
+def _status() -> Any:
     try:
         with interruptible():
             app(prog_name="crashladder")
     except SystemExit as leaving:
         # Status 1 means that vLLM failed. Typer also uses it when a prompt is aborted.
         aborted = isinstance(leaving.__context__, typer.Abort)
-        sys.exit(ExitStatus.INTERRUPTED if aborted else leaving.code)
+        return ExitStatus.INTERRUPTED if aborted else leaving.code
     except KeyboardInterrupt:
-        sys.exit(ExitStatus.INTERRUPTED)
+        return ExitStatus.INTERRUPTED
     except (UsageError, UntestableError) as error:
         err(Redactor(os.environ.items()).text(f"error: {error}"))
-        sys.exit(ExitStatus.USAGE if isinstance(error, UsageError) else ExitStatus.UNTESTABLE)
+        return ExitStatus.USAGE if isinstance(error, UsageError) else ExitStatus.UNTESTABLE
     except Exception:
         err(Redactor(os.environ.items()).text(traceback.format_exc()))
         err("This is a bug in crashladder, not a finding about vLLM. A run can go on with --resume.")
-        sys.exit(ExitStatus.INTERNAL_ERROR)
-    sys.exit(ExitStatus.OK)
+        return ExitStatus.INTERNAL_ERROR
+    return ExitStatus.OK

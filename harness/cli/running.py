@@ -1,4 +1,4 @@
-"""`run` and `demo`."""
+"""`run`, `verify` and `demo`."""
 
 import sys
 from dataclasses import replace
@@ -31,6 +31,10 @@ def run(
     tolerance: Annotated[str, option("Stop at a bracket this wide, such as 1k.", "N")] = "1",
     no_hints: Annotated[bool, option("Take no hints from the models' configs.", None, "--no-config-hints")] = False,
     diagnose: Annotated[bool, option("Repeat the failure with blocking CUDA calls.", None, "--diagnose")] = False,
+    minimize: Annotated[bool, option("Find which flags and variables the failure needs.", None, "--minimize")] = False,
+    git_bisect: Annotated[
+        bool, option("Exit as `git bisect run` wants, at the first failure.", None, "--git-bisect")
+    ] = False,
     max_time: Annotated[str | None, option("Stop after this long, such as 90m.", "TIME")] = None,
     max_boots: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many boots.")] = None,
     min_free_memory: Annotated[str | None, option("Stop a server that leaves the host less; 0 never.", "SIZE")] = None,
@@ -59,6 +63,8 @@ def run(
     125 could not be tested; 130 interrupted. With `expect`, 0 is as expected and 1 is not.
     """
     here = site()
+    from harness import folders
+    from harness.findings.outcomes import for_git_bisect
     from harness.nightly.selection import parse_shard
     from harness.scenario.container import parse_bytes
     from harness.scenario.overrides import parse_assignments
@@ -78,6 +84,8 @@ def run(
         "tolerance": parsed("--tolerance", parse_count, tolerance),
         "config_hints": not no_hints,
         "diagnose": diagnose,
+        "minimize": minimize,
+        "git_bisect": git_bisect,
         "max_time": parsed("--max-time", parse_duration, max_time),
         "max_boots": max_boots,
         "min_free_memory": parsed("--min-free-memory", parse_bytes, min_free_memory),
@@ -87,7 +95,13 @@ def run(
         scenario = load(paths[0], assignments)
         if attach:
             _ask_first(container or url, yes)
+        if git_bisect:
+            # Each commit gets a run folder of its own.
+            folder = folders.new(scenario.name, folder or folders.RESULTS)
+            raise typer.Exit(for_git_bisect(_run_one(scenario, folder, False, history, **options)))
         raise typer.Exit(_run_one(scenario, folder, resume, history, **options).exit_status)
+    if git_bisect:
+        raise UsageError("--git-bisect takes one scenario")
     raise typer.Exit(
         _run_suite(
             paths,
@@ -103,6 +117,44 @@ def run(
             **options,
         )
     )
+
+
+def verify(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run that found a failure.")],
+    settings: Annotated[list[str] | None, option("The change, such as patch=fix.diff.", "AXIS=VALUE", "--set")] = None,
+    folder: Out = None,
+    resume: Annotated[bool, option("Go on with the one in --out, or else the latest.", None, "--resume")] = False,
+    max_time: Annotated[str | None, option("Stop after this long, such as 90m.", "TIME")] = None,
+    gpus: Gpus = None,
+    launcher: Launcher = None,
+    yes: Annotated[bool, option("Agree to repeat a failure that reset the host.", None, "--yes", "-y")] = False,
+) -> None:
+    """Replay a run's failing request before and after a change, and write the table for the pull request.
+
+    \b
+    Exit status: 0 fixed; 1 still fails; 125 not shown either way.
+    """
+    here = site()
+    from harness.cli.display import progress_display
+    from harness.report.proofs import ruling
+    from harness.scenario.overrides import parse_assignments
+    from harness.scenario.values import parse_duration
+
+    with progress_display() as show:
+        found = harness.verify(
+            run,
+            parse_assignments(settings or ()),
+            out=folder,
+            launcher=launcher or here.launcher,
+            gpus=gpus or here.gpus,
+            resume=resume,
+            max_time=parsed("--max-time", parse_duration, max_time),
+            risk_host_reset=yes,
+            on_progress=show,
+        )
+    out("\n".join(["", *map(ruling, found.proofs), *(f"- {warning}" for warning in found.warnings)]))
+    out(f"\nFor the pull request: {found.folder / 'verify.md'}")
+    raise typer.Exit(found.exit_status)
 
 
 def demo(

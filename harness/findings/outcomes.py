@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from harness.exits import ExitStatus
 from harness.findings.expectations import expected_failing_points, expects_failure, relevant_to
-from harness.result import Finding, Outcome
+from harness.result import Finding, Outcome, Result
+from harness.scenario.axes import LENGTH_AXES
 from harness.scenario.schema import Expectation
 from harness.search.model import Conclusion
 
@@ -66,3 +68,14 @@ def _same_place(a: Finding, b: Finding) -> bool:
         # Brackets that were closed to a tolerance agree as long as they overlap.
         return bool(max(min(ends[:2]), min(ends[2:])) < min(max(ends[:2]), max(ends[2:])))
     return ends[:2] == ends[2:]
+
+
+def for_git_bisect(result: Result) -> ExitStatus:
+    """Bad for the failure that is looked for, good only if all was exercised, and else to be skipped."""
+    if result.exit_status == ExitStatus.INTERRUPTED:
+        return ExitStatus.INTERRUPTED
+    if any(finding.failure for finding in result.findings):
+        return ExitStatus.FAILED
+    # In place of a rung that is too long, the longest that fits has been tried.
+    good = (is_clean(each) and (each.axis in LENGTH_AXES or not each.untested) for each in result.findings)
+    return ExitStatus.OK if all(good) else ExitStatus.UNTESTABLE

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+from harness.errors import UsageError
 from harness.events import Step
 from harness.exits import ExitStatus
 from harness.findings.cases import case_of
@@ -17,6 +18,8 @@ from harness.search.model import Conclusion
 
 def summarize(ledger: Ledger, folder: Path) -> Result:
     started, ended = ledger.started, ledger.ended
+    if started.verifying:
+        raise UsageError(f"{folder} holds a verification, and no run; read its verify.md")
     reason = ended.reason if ended else "the run has not finished"
     findings = [
         Finding.model_validate(ledger.findings[variant])

@@ -15,6 +15,7 @@ from harness import events
 from harness.answers import Effect, Retrial
 from harness.diagnosis.failure import Symptom
 from harness.ledger import Attempt
+from harness.probe.measures import total
 from harness.probe.outcome import Outcome, Status
 from harness.result import Case, Shot
 from harness.scenario import axes
@@ -36,20 +37,21 @@ class Bench:
         settings = axes.variants(scenario)[self.case.variant] | shot.settings(scenario.axis)
         return axes.point_at(axes.point_at(scenario, settings), changes)
 
-    def retry(self, label: str, changes: Changes, trials: int | None = None) -> Retrial:
+    def retry(self, label: str, changes: Changes, trials: int | None = None, *, fresh: bool = True) -> Retrial:
         """Sends the failing request to a fresh server, until it fails or has been served `trials` times."""
         case, trials = self.case, trials or self.case.trials
         # A pass stands only once the server has served something after it.
         once = [*case.history, case.failing, case.failing]
         rounds = [once] * trials if case.needs_fresh else [once + [case.failing] * (trials - 1)]
         for number, shots in enumerate(rounds):
-            attempts = self.send(label, shots, changes, fresh=True, round_=number)
+            attempts = self.send(label, shots, changes, fresh=fresh or case.needs_fresh, round_=number)
             if attempts[-1].outcome.status != Status.PASS:
                 served = number if case.needs_fresh else max(len(attempts) - len(case.history) - 1, 0)
-                return self.judge(attempts[-1], served)
-        return self.judge(attempts[-1], trials)
+                return self.judge(attempts, served)
+        return self.judge(attempts, trials)
 
-    def judge(self, attempt: Attempt, served: int) -> Retrial:
+    def judge(self, attempts: Sequence[Attempt], served: int) -> Retrial:
+        attempt, counted = attempts[-1], total(each.outcome.counted for each in attempts)
         outcome, failure = attempt.outcome, attempt.outcome.failure
         if failure and failure.signature == self.case.signature:
             effect = Effect.SAME_FAILURE
@@ -59,7 +61,12 @@ class Bench:
             effect = {Status.PASS: Effect.SERVED, Status.REJECTED: Effect.REFUSED}.get(outcome.status, Effect.UNTESTED)
         detail = f"the server died at boot: {failure.message}" if failure and effect == Effect.UNTESTED else ""
         return Retrial(
-            effect=effect, served=served, failure=failure, detail=detail or outcome.detail, boot=attempt.boot
+            effect=effect,
+            served=served,
+            failure=failure,
+            detail=detail or outcome.detail,
+            boot=attempt.boot,
+            counted=counted,
         )
 
     def send(

@@ -1,5 +1,6 @@
 """What the configs say will not fit, and the ways out of each."""
 
+import re
 from collections.abc import Iterator
 
 from pydantic import BaseModel
@@ -23,6 +24,13 @@ class Concern(BaseModel, frozen=True):
 def concerns(point: Point, limits: ServerLimits) -> Iterator[Concern]:
     yield from _lengths(point, limits)
     yield from _speculation(point, limits)
+    if point.server.draft and re.search(r"position|seq_len|max_length", str(point.server.draft_config)):
+        yield Concern(
+            code="config-override",
+            message="A longer position table does not make every draft safe. It keeps reads within bounds, but a draft "
+            "that was not trained that far may propose badly there, and one with learned positions cannot be extended.",
+            ways_out=("check acceptance at the long rungs", "keep server.max_model_len within the draft's own limit"),
+        )
     size = point.server.tensor_parallel_size or point.server.args.get("tensor-parallel-size") or 1
     draft_size = (point.server.draft or {}).get("draft_tensor_parallel_size") or size
     if isinstance(size, int):
@@ -48,7 +56,7 @@ def _lengths(point: Point, limits: ServerLimits) -> Iterator[Concern]:
                 f"set server.max_model_len to {draft} or less",
                 "send long requests to a server without speculation",
                 "use vLLM 0.33 or later",
-                "serve a copy of the draft whose max_position_embeddings is raised, which is not safe for every draft",
+                "raise max_position_embeddings in server.draft_config, which is not safe for every draft",
             ),
             first_length=first,
         )

@@ -36,6 +36,8 @@ class Configs:
     def limits(self, server: Server) -> ServerLimits:
         version = _version(server)
         own, *drafts = (self._config(server, model, revision) for model, revision in hub.models(server))
+        own = own and overridden(own, server.target_config)
+        drafts = [draft and overridden(draft, server.draft_config) for draft in drafts]
         speculative = server.draft or {}
         if own and (speculators := own.get("speculators_config")):
             drafts, speculative = [own], _implied(own) | speculative

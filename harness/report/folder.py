@@ -39,6 +39,10 @@ def save(result: Result) -> Result:
     try:
         for name, format in _ALWAYS.items():
             write_file(result.folder / name, render(result, format))
+        for number, finding in enumerate(result.findings, 1):
+            if finding.minimized:
+                name = "minimal.yaml" if len(result.findings) == 1 else f"minimal-{number}.yaml"
+                write_file(result.folder / name, finding.minimized.scenario)
         if any(result.cases):
             write_file(result.folder / "repro.sh", render_repro(result), executable=True)
         write_file(result.folder / "chart.png", chart := render_chart(result))

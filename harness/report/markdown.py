@@ -88,6 +88,11 @@ def _finding(finding: Finding, result: Result, heading: str, room: int) -> Itera
     yield bullets(wording.remarks(finding, code))
     if finding.tested:
         yield table(tables.results(finding, code))
+    if finding.minimized:
+        yield f"{heading} Which settings matter"
+        yield table(tables.settings_that_matter(finding.minimized, code))
+        yield "Each was tried at the failing request only: without a needed one, the boundary may just lie elsewhere."
+        yield folded("The smallest scenario that still fails", clipped(finding.minimized.scenario, room), "yaml")
     if finding.launch:
         yield f"{heading} Launch"
         yield block(clipped(shell.for_reading(finding.launch, facts.mask_for(result)), room), "sh")

@@ -68,6 +68,12 @@ def _about(result: Result, finding: Finding) -> list[str]:
     assert finding.failure is not None
     lines = [wording.title(result)]
     warning = ["WARNING: this request reset the machine that it was run on."]
+    if made := finding.environment:
+        lines += [f"Its PYTHONPATH is a copy of vLLM with {file} applied; make your own." for file in made.patches]
+        for model in (model for model in made.models if model.changes):
+            lines.append(
+                f"Its {model.role} is a copy of {model.name} with {wording.settings(model.changes)}; make your own."
+            )
     return [*lines, wording.verdict(finding), *warning * (finding.failure.symptom == Symptom.HOST_RESET)]
 
 

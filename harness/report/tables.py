@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from itertools import groupby
 from statistics import median
 
+from harness.answers import Effect, Minimized, Setting
 from harness.probe.measures import Measures
 from harness.report import wording
-from harness.report.causes import Quote
+from harness.report.causes import Quote, one_line
 from harness.result import Finding, Result, Tested
 
 _MOST_ROWS = 60
@@ -99,10 +100,16 @@ def environment(result: Result, finding: Finding, quote: Quote) -> Table:
     rows: list[tuple[str, object]] = [("vLLM", resolved.pop("vllm", None))]
     if facts:
         rows += [("Image", facts.image), ("Digest", facts.digest), ("Source commit", facts.commit)]
+        rows += [("Patch", f"{file.rpartition('/')[2]}, SHA-256 {digest}") for file, digest in facts.patches.items()]
         for model in facts.models:
             revision = f" at {model.revision}" if model.revision else ""
             limit = f", limit {model.limit}" if model.limit else ""
-            rows.append((model.role.capitalize(), model.name + revision + limit))
+            rows.append(
+                (
+                    model.role.capitalize(),
+                    model.name + revision + limit + f", with {wording.settings(model.changes)}" * bool(model.changes),
+                )
+            )
     rows += [("Model runner", resolved.pop("model_runner", None)), ("Settings in effect", wording.settings(resolved))]
     if hardware:
         rows += [("Hardware", f"{hardware.label} ({hardware.machine})"), ("Driver", hardware.driver)]
@@ -117,3 +124,30 @@ def first_of_each(findings: Iterable[Finding]) -> list[Finding]:
         if facts or finding.resolved:
             distinct.setdefault((facts, wording.settings(finding.resolved)), finding)
     return list(distinct.values())
+
+
+_WITHOUT = {
+    Effect.SERVED: "needed",
+    Effect.OTHER_FAILURE: "changes the failure",
+    Effect.REFUSED: "could not be tested",
+    Effect.UNTESTED: "could not be tested",
+    Effect.SAME_FAILURE: "irrelevant",
+}
+_UNDER = _WITHOUT | {Effect.SERVED: "cures it", Effect.SAME_FAILURE: "still fails"}
+
+
+def settings_that_matter(found: Minimized, quote: Quote) -> Table:
+    def evidence(each: Setting) -> str:
+        if each.effect == Effect.SERVED:
+            return f"served {wording.count(each.served, 'time')}"
+        return (
+            one_line(each.failure, quote)
+            if each.failure and each.effect == Effect.OTHER_FAILURE
+            else quote(each.detail)
+        )
+
+    settings = sorted(found.settings, key=lambda each: list(_WITHOUT).index(each.effect))
+    rows = [[quote(each.name), _WITHOUT[each.effect], evidence(each)] for each in settings]
+    rows += [[f"Control: {each.name}", _UNDER[each.effect], evidence(each)] for each in found.controls]
+    needed = frozenset(n for n, each in enumerate(settings) if each.effect == Effect.SERVED)
+    return Table(["Setting", "Is", "Without it, or under the control"], rows, needed)

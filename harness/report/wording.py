@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-from harness.answers import Diagnosis, Effect
+from harness.answers import Diagnosis, Effect, Retrial
 from harness.diagnosis.failure import Failure, Kind, Symptom
 from harness.report.causes import ASYNCHRONOUS, Quote, one_line
 from harness.result import Finding, Outcome, Result
@@ -183,7 +183,10 @@ def _about_failure(finding: Finding, failure: Failure, quote: Quote) -> list[str
         said.append(f"This matches a limit: {finding.matches}. That is a match, not a proof of the cause.")
     if finding.tolerance > 1 and finding.conclusion != Conclusion.INCONCLUSIVE:
         said.append(f"The search was asked to stop at a bracket {finding.tolerance} wide.")
-    if finding.small_values_fail:
+    if finding.axis in axes.VERSION_AXES and finding.conclusion == Conclusion.BOUNDARY:
+        first = finding.passes_at if finding.small_values_fail else finding.fails_at
+        said.append(f"It is first {'fixed' if finding.small_values_fail else 'broken'} in {_value(first, quote)}.")
+    elif finding.small_values_fail:
         said.append("The smaller values are the ones that fail.")
     if finding.gap and finding.conclusion != Conclusion.INCONCLUSIVE:
         said.append("The values between the two gave no answer, so the failure may begin anywhere in that gap.")
@@ -199,6 +202,10 @@ def _about_failure(finding: Finding, failure: Failure, quote: Quote) -> list[str
         said.append("The failing request is answered in full; the server then serves nothing more.")
     if failure.asynchronous and not (finding.diagnosis and finding.diagnosis.true_frame):
         said.append(ASYNCHRONOUS + " --diagnose looks for the true one." * (not finding.diagnosis))
+    if finding.minimized:
+        needed = [quote(each.name) for each in finding.minimized.settings if each.effect == Effect.SERVED]
+        spare = sum(each.effect == Effect.SAME_FAILURE for each in finding.minimized.settings)
+        said.append(f"It needs {_listed(needed) or 'no setting that was tried'}, and fails without {spare} others.")
     if finding.diagnosis:
         said.append(_diagnosis(finding.diagnosis, quote))
     if failure.xids:
@@ -212,6 +219,15 @@ def _about_failure(finding: Finding, failure: Failure, quote: Quote) -> list[str
             f"{min(int(finding.confidence * 1000), 999) / 10}% confidence, assuming that {finding.assumption}."
         )
     return said
+
+
+def happened(tried: Retrial) -> str:
+    if tried.failure and tried.effect != Effect.UNTESTED:
+        how = "the same way" if tried.effect == Effect.SAME_FAILURE else "in another way"
+        return f"it fails {how}: {one_line(tried.failure)}"
+    if tried.effect == Effect.SERVED:
+        return f"the request was served {count(tried.served, 'time')}"
+    return f"it {'is refused' if tried.effect == Effect.REFUSED else 'could not be tested'}: {tried.detail}"
 
 
 def _diagnosis(found: Diagnosis, quote: Quote) -> str:

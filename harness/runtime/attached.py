@@ -54,7 +54,7 @@ class AttachedRuntime:
         self.other_hosts: tuple[str, ...] = (host,) if host and host not in {"localhost", LOOPBACK, "::1"} else ()
 
     def ignores(self, setting: tuple[str, ...]) -> bool:
-        not_flags = {"image", "container", "venv", "command", "env"}
+        not_flags = {"image", "container", "venv", "command", "env", "patch", "target_config", "draft_config"}
         return setting[0] == "server" and (setting[1] in not_flags or not self.takes_flags)
 
     def prepare(self, server: Server, say: Say) -> None:

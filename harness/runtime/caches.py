@@ -6,6 +6,8 @@ and fake a boundary.
 
 import hashlib
 import json
+import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path, PurePath
 
@@ -45,6 +47,19 @@ def make_cache(folder: Path, *, for_anyone: bool = False) -> None:
     for made in (folder / _MODEL_CLASSES, (folder / _MODEL_CLASSES).parent, folder) if for_anyone else ():
         with suppress(OSError):
             made.chmod(0o1777)
+
+
+def made_once(kind: str, identity: object, build: Callable[[Path], None]) -> Path:
+    """A folder in the cache, which `build` fills if it is not there. It appears whole, or not at all."""
+    folder = cache_root() / kind / _digest(identity)
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            (partial := Path(scratch, folder.name)).mkdir()
+            build(partial)
+            with suppress(OSError):  # another run has made the same meanwhile
+                partial.rename(folder)
+    return folder
 
 
 def _digest(identity: object) -> str:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -34,6 +35,7 @@ class ModelFacts(BaseModel, frozen=True):
     name: str
     revision: str | None = None
     limit: int | None = None
+    changes: dict[str, Any] = {}  # to its config
 
 
 class Environment(BaseModel, frozen=True):
@@ -41,6 +43,7 @@ class Environment(BaseModel, frozen=True):
     digest: str | None = None  # the registry's, or else the image's id
     commit: str | None = None  # of a source checkout
     models: tuple[ModelFacts, ...] = ()
+    patches: dict[str, str] = {}  # each with its SHA-256
     collect_env: str | None = None  # vLLM's own account
 
 

@@ -12,6 +12,8 @@ from harness.scenario.values import from_json, unknown
 Path = tuple[str, ...]
 
 LONGEST = "max"  # the rung that stands for the longest value that the server takes
+VARIANT = "variant"  # the axis of a matrix whose values are names for several settings
+VERSION_AXES = ("image", "command", "venv")
 LENGTH_AXES = ("prompt_tokens", "max_tokens")
 
 SHORT_NAMES: dict[str, Path] = {
@@ -21,7 +23,7 @@ SHORT_NAMES: dict[str, Path] = {
     K: ("server", "speculative", K),
 }
 _SHORT_BY_PATH = {path: name for name, path in SHORT_NAMES.items()}
-_OPEN_KEYS = {"speculative", "args", "env", "container"}
+_OPEN_KEYS = {"speculative", "args", "env", "container", "target_config", "draft_config"}
 _ALSO_TRIED = {"k": K, "tp": "tensor_parallel_size", "enable_prefix_caching": "prefix_caching"}
 
 # vLLM refuses most values between two that it takes, and each refusal would cost a boot.
@@ -37,6 +39,8 @@ _LISTED_ONLY = {
 def path_of(name: str) -> Path:
     """The dotted path that a name stands for. Raises ValueError, naming the nearest valid name."""
     parts = name.strip().split(".")
+    if parts == [VARIANT]:
+        return (VARIANT,)
     section = parts.pop(0) if len(parts) > 1 and parts[0] in Point.model_fields else None
     key, rest = parts[0].replace("-", "_"), parts[1:]
     if key == "speculative_max_model_len":
@@ -96,6 +100,8 @@ def lookup(point: Point, name: str) -> Any:
 def point_at(scenario: Point, settings: Mapping[str, Any]) -> Point:
     """The scenario's point with some settings changed. Raises pydantic's ValidationError."""
     data = scenario.model_dump(mode="json", include=set(Point.model_fields))
+    if VARIANT in settings and isinstance(scenario, Scenario):
+        settings = {**scenario.variants[settings[VARIANT]], **{k: v for k, v in settings.items() if k != VARIANT}}
     # A whole block is set before the keys in it.
     for name in sorted(settings, key=lambda name: len(path_of(name))):
         data = assign(data, path_of(name), settings[name])
@@ -110,7 +116,8 @@ def variants(scenario: Scenario) -> list[dict[str, Any]]:
 
 def varied(scenario: Scenario) -> list[str]:
     """Every setting that takes more than one value."""
-    return [*scenario.ladder, *scenario.matrix]
+    named = (name for chosen in scenario.matrix.get(VARIANT, ()) for name in scenario.variants[chosen])
+    return [name for name in (*scenario.ladder, *scenario.matrix, *named) if name != VARIANT]
 
 
 def map_text(data: Any, change: Callable[[str], str]) -> Any:

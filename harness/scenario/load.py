@@ -14,8 +14,7 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 from harness.errors import ScenarioError
 from harness.paths import CACHE_VARIABLE, cache_root
 from harness.redact import Redactor
-from harness.scenario import localpaths, overrides, varying
-from harness.scenario.axes import map_text
+from harness.scenario import axes, localpaths, overrides, varying
 from harness.scenario.document import Document, Location, read_document
 from harness.scenario.problems import causes
 from harness.scenario.schema import Scenario
@@ -32,8 +31,9 @@ def load_scenario(path: str | os.PathLike[str], settings: Mapping[str, Any] | No
     if not isinstance(document.data, dict):
         raise ScenarioError(f"{file}:1: a scenario is a mapping, with at least server.model")
     document.data = {"name": file.stem} | {k: v for k, v in document.data.items() if v is not None}
+    _lift_variants(document.data)
     for name, value in (settings or {}).items():
-        overrides.apply(document, name, value)
+        overrides.apply(document, name, localpaths.as_typed(name, value, file.absolute().parent))
     try:
         scenario = varying.settle(Scenario.model_validate(document.data))
     except ValidationError as error:
@@ -41,6 +41,20 @@ def load_scenario(path: str | os.PathLike[str], settings: Mapping[str, Any] | No
     except MistakeError as error:
         raise refusal(document, [(error.location, str(error))]) from None
     return localpaths.anchor(scenario, file.absolute().parent)
+
+
+def _lift_variants(data: dict[str, Any]) -> None:
+    """Leaves only their names in the matrix, which makes them an axis like any other."""
+    matrix = data.get("matrix", {})
+    if not isinstance(matrix, dict):
+        return
+    matrix = {axes.VARIANT if name == "variants" else name: values for name, values in matrix.items()}
+    if isinstance(matrix.get(axes.VARIANT), dict):
+        data["variants"] = matrix[axes.VARIANT]
+    if isinstance(data.get("variants"), dict):
+        data["variants"] = {name: settings or {} for name, settings in data["variants"].items()}
+        chosen = matrix.get(axes.VARIANT)
+        data["matrix"] = matrix | {axes.VARIANT: list(data["variants"]) if isinstance(chosen, dict | None) else chosen}
 
 
 def refusal(document: Document, problems: Iterable[tuple[Location, str]]) -> ScenarioError:
@@ -59,7 +73,7 @@ def as_data(scenario: Scenario) -> dict[str, Any]:
     data = scenario.model_dump(mode="json", exclude_none=True)
     data["request"]["temperature"] = scenario.request.temperature
     data["server"]["container"] = scenario.server.container.model_dump(mode="json", exclude_defaults=True)
-    data["server"] = {key: value for key, value in data["server"].items() if value != {}}
+    data["server"] = {key: value for key, value in data["server"].items() if value not in ({}, [])}
     data["needs"] = scenario.needs.model_dump(mode="json", exclude_defaults=True)
     data["expect"] = [item.model_dump(mode="json", exclude_unset=True) for item in scenario.expect]
     first = {key: data[key] for key in ("name", "issue", "description") if key in data}
@@ -93,7 +107,7 @@ def to_yaml(scenario: Scenario, redactor: Redactor) -> str:
 
 
 def escaped(data: Any) -> Any:
-    return map_text(data, lambda text: text.replace("${", "$${"))
+    return axes.map_text(data, lambda text: text.replace("${", "$${"))
 
 
 def quoted(data: Any) -> Any:
@@ -103,4 +117,4 @@ def quoted(data: Any) -> Any:
         plain = re.fullmatch(r"[A-Za-z/][\w/.:@ -]*", text) and text.lower() not in {"null", "true", "false"}
         return text if plain else DoubleQuotedScalarString(text)
 
-    return map_text(data, quote)
+    return axes.map_text(data, quote)

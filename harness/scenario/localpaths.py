@@ -1,6 +1,7 @@
 """Local paths in a scenario are relative to its file. This makes them absolute."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,16 @@ from harness.scenario.schema import Scenario, Server
 
 def anchor(scenario: Scenario, folder: Path) -> Scenario:
     server = _absolute(scenario.server.model_dump(mode="json"), ("server",), folder)
-    varied = {
+    varied: dict[str, Any] = {
         block: {
             name: [_absolute(value, axes.path_of(name), folder) for value in values]
             for name, values in getattr(scenario, block).items()
         }
         for block in ("ladder", "matrix")
+    }
+    varied["variants"] = {
+        chosen: {name: _absolute(value, axes.path_of(name), folder) for name, value in settings.items()}
+        for chosen, settings in scenario.variants.items()
     }
     expect = []
     for item in scenario.expect:
@@ -26,6 +31,20 @@ def anchor(scenario: Scenario, folder: Path) -> Scenario:
                 update[field] = _absolute(value, axes.path_of(scenario.axis), folder)
         expect.append(item.model_copy(update=update))
     return scenario.model_copy(update={"server": Server.model_validate(server), "expect": tuple(expect), **varied})
+
+
+def as_typed(name: str, value: Any, folder: Path) -> Any:
+    """A path in `--set` that is not beside the scenario is one from the working folder."""
+    try:
+        path = axes.path_of(re.sub(r"^(ladder|matrix)\.", "", name))
+    except ValueError:
+        return value
+
+    def placed(text: str) -> str:
+        beside = os.path.exists(folder / text)  # noqa: PTH110 (no error on long text)
+        return text if beside else _absolute(text, path, Path.cwd())
+
+    return axes.map_text(value, placed)
 
 
 def _absolute(value: Any, path: axes.Path, folder: Path) -> Any:
@@ -40,13 +59,13 @@ def _absolute(value: Any, path: axes.Path, folder: Path) -> Any:
 
 
 def _is_local(text: str, path: axes.Path, folder: Path) -> bool:
-    if path[0] != "server":
+    if path[0] != "server" or path[1] in {"target_config", "draft_config"}:
         return False
     if path[1] == "image":
         return text.startswith(("./", "../", "~/")) or (text.endswith((".sif", ".sqsh")) and "://" not in text)
     if path[1] == "container":
         return path[-1] == "source" and ("/" in text or text in {".", "..", "~"})
-    if path[1] == "venv" or text.startswith(("./", "../", "~/")) or text == ".":
+    if path[1] in {"venv", "patch"} or text.startswith(("./", "../", "~/")) or text == ".":
         return True
     # A bare word in a command or flag is a path only if it looks like one; a model may be any folder.
     could_be = path[-1] in {"model", "tokenizer"} or (path[1] != "env" and ("/" in text or "." in text))

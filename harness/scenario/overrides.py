@@ -7,9 +7,10 @@ from harness.errors import ScenarioError
 from harness.scenario import axes
 from harness.scenario.document import Document, parse_document
 from harness.scenario.schema import Point, Scenario
+from harness.scenario.values import as_list
 
 # These hold a list by nature, so only a list of lists varies them.
-_LISTS = {"command", "messages"}
+_LISTS = {"command", "messages", "patch"}
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -51,14 +52,28 @@ def _set(document: Document, path: axes.Path, value: Any, place: str) -> None:
 def _set_axis(document: Document, name: str, value: Any, place: str) -> None:
     block = next((block for block in ("ladder", "matrix") if _typed(document.data.get(block), name)), None)
     several = isinstance(value, list) and (name not in _LISTS or all(isinstance(v, list) for v in value))
-    if block == "ladder" and value == axes.LONGEST:
+    if name == axes.VARIANT:
+        chosen = as_list(value)
+        _vary(document, "matrix", name, chosen, place)
+        kept = [item for item in as_list(document.data.get("expect") or []) if _variant_of(item) in (None, *chosen)]
+        document.data["expect"] = kept
+    elif block == "ladder" and value == axes.LONGEST:
         _vary(document, block, name, [value], place)
     elif block and several:
         _vary(document, block, name, value, place)
     else:
         if block:
             _stop_varying(document.data, block, name, value)
+        named = document.data.get("variants")
+        for settings in named.values() if isinstance(named, dict) else ():
+            if typed := _typed(settings, name):
+                del settings[typed]
         _set(document, axes.path_of(name), value, place)
+
+
+def _variant_of(expectation: Any) -> Any:
+    variant = expectation.get("variant") if isinstance(expectation, dict) else None
+    return variant.get(axes.VARIANT) if isinstance(variant, dict) else variant
 
 
 def _vary(document: Document, block: str, name: str, values: Any, place: str) -> None:

@@ -84,6 +84,9 @@ def _one_of(what: str, names: tuple[str, ...]) -> AfterValidator:
     return AfterValidator(check)
 
 
+Changes = Annotated[dict[str, Any], BeforeValidator(lambda changes: tidy_option("", changes) or {})]
+
+
 class Server(Section):
     image: Text | None = None
     container: Container = Container()
@@ -96,6 +99,9 @@ class Server(Section):
     max_model_len: int | str | None = None
     prefix_caching: Switch | None = None
     speculative: Annotated[dict[str, Any] | None, BeforeValidator(tidy_speculative)] = None
+    target_config: Changes = {}
+    draft_config: Changes = {}
+    patch: Annotated[Texts, BeforeValidator(lambda files: files or ())] = ()
     args: dict[str, Any] = {}
     env: dict[str, Text] = {}
 
@@ -163,6 +169,8 @@ class Server(Section):
             key = OWN_KEYS.get(flag.partition(".")[0])
             if key and getattr(self, key) is not None:
                 raise MistakeError(f"server.{key} sets this too; keep that one", "args", flag)
+        if self.draft_config and self.draft and "model" not in self.draft:
+            raise MistakeError("this draft is part of the target; use target_config", "draft_config")
         return self
 
     @property
@@ -237,7 +245,7 @@ def _value_or_range(value: Any) -> Any:
 class Expectation(Section):
     """A finding's own fields. Only those that are written are compared."""
 
-    variant: dict[str, Any] = {}
+    variant: Annotated[dict[str, Any], BeforeValidator(lambda it: {"variant": it} if isinstance(it, str) else it)] = {}
     conclusion: Annotated[str, _one_of("conclusion", CONCLUSIONS)] | None = None
     passes_at: Annotated[Any, BeforeValidator(_value_or_range)] = None
     fails_at: Annotated[Any, BeforeValidator(_value_or_range)] = None
@@ -266,6 +274,7 @@ class Scenario(Point):
     needs: Machine = Machine()
     ladder: dict[str, Values] = {}
     matrix: dict[str, Values] = {}
+    variants: dict[str, dict[str, Any]] = {}  # the settings that each name under matrix.variant stands for
     scan: Switch = False
     repeats: Positive = 2
     look_for: FailurePattern | None = None

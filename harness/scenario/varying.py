@@ -10,6 +10,7 @@ from harness.scenario.problems import causes
 from harness.scenario.schema import Expectation, Range, Scenario
 from harness.scenario.section import MistakeError
 from harness.scenario.speculative import K
+from harness.scenario.values import unknown
 
 MAX_VARIANTS = 256
 MAX_RUNGS = 1000
@@ -24,6 +25,7 @@ def settle(scenario: Scenario) -> Scenario:
     if (size := math.prod(map(len, scenario.matrix.values()))) > MAX_VARIANTS:
         raise MistakeError(f"the matrix has {size:,} combinations; the limit is {MAX_VARIANTS}", "matrix")
 
+    scenario = scenario.model_copy(update={"variants": _named_variants(scenario)})
     settled: dict[str, dict[str, list[Any]]] = {"ladder": {}, "matrix": {}}
     for block, found in settled.items():
         for typed, values in getattr(scenario, block).items():
@@ -32,10 +34,29 @@ def settle(scenario: Scenario) -> Scenario:
                 raise MistakeError(f"{name} is varied twice; keep one", block, typed)
             found[name] = _values(scenario, block, typed, values)
     scenario = scenario.model_copy(update=settled)
+    for chosen, settings in scenario.variants.items():
+        if twice := settings.keys() & {*scenario.ladder, *scenario.matrix}:
+            raise MistakeError(f"{min(twice)} is varied twice; keep one", "matrix", axes.VARIANT, chosen)
     _check_combinations(scenario)
     _check_scan(scenario)
     expect = tuple(_expectation(scenario, item, index) for index, item in enumerate(scenario.expect))
     return scenario.model_copy(update={"expect": expect})
+
+
+def _named_variants(scenario: Scenario) -> dict[str, dict[str, Any]]:
+    if axes.VARIANT in scenario.ladder:
+        raise MistakeError("named variants go under matrix", "ladder", axes.VARIANT)
+    found = {}
+    for chosen, given in scenario.variants.items():
+        at = ("matrix", axes.VARIANT, chosen)
+        settings = {_name(typed, *at, typed): value for typed, value in given.items()}
+        try:
+            point = axes.point_at(scenario, settings)
+        except (ValidationError, KeyError, TypeError) as error:
+            said = causes(error)[0][1] if isinstance(error, ValidationError) else "a variant cannot name another"
+            raise MistakeError(said, *at) from None
+        found[chosen] = {name: axes.lookup(point, name) for name in settings}
+    return found
 
 
 def _name(typed: str, *location: str | int) -> str:
@@ -47,6 +68,10 @@ def _name(typed: str, *location: str | int) -> str:
 
 def _value(scenario: Scenario, name: str, value: Any, *location: str | int) -> Any:
     """A value as its setting reads it, so that 8k in a ladder is what 8k is anywhere else."""
+    if name == axes.VARIANT:
+        if str(value) not in scenario.variants:
+            raise MistakeError(unknown("variant", str(value), scenario.variants), *location)
+        return str(value)
     try:
         return axes.lookup(axes.point_at(scenario, {name: value}), name)
     except ValidationError as error:

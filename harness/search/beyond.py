@@ -12,7 +12,7 @@ def value_beyond(evidence: Evidence, edge: shape.Edge) -> int | None:
     """The next value to try past an edge, if any."""
     unwanted = bool(evidence.failures) and not evidence.wanted
     # Once it is known to be scattered there is no more to learn, and a period has no end of further edges.
-    if edge.step < 0 or evidence.mixed or unwanted or len(shape.runs(evidence)) > 2:
+    if edge.step < 0 or evidence.mixed or unwanted or evidence.problem.versions or len(shape.runs(evidence)) > 2:
         return None
     first, top = edge.fails_at, evidence.problem.rungs[-1]
     if first >= top or hints.explains(evidence, first):

@@ -173,6 +173,8 @@ class Evidence:
             groups[failure.signature].append(failure)
         candidates = [group for group in groups.values() if not self.one_off(group)]
         candidates = [group for group in candidates if self.observations[group[0].index].wanted] or candidates
+        if self.problem.versions:
+            candidates = [group for group in candidates if not self.observations[group[0].index].at_boot] or candidates
         lowest_pass = min((self.observations[i].value for i in self.passed), default=self.problem.rungs[0])
 
         def distance(group: list[Failed]) -> tuple[tuple[bool, int], int]:

@@ -25,6 +25,8 @@ class Problem:
     tolerance: int = 1  # a bracket this wide is closed
     midpoint: bool = False  # the baseline: no prices and no hints
     limits: tuple[int, ...] = ()  # each the first value at which some limit in a config is exceeded
+    versions: bool = False  # every value is a rung, and yet they are in order, as a list of releases is
+    first_failure: bool = False  # stop there
     last_boundary: Hint | None = None  # what the last run found
     reaches: tuple[int, ...] = ()  # of a length: how far past it a request may read
     can_sweep: bool = False  # generating more tokens reaches the positions that a longer prompt would

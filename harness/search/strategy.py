@@ -21,7 +21,8 @@ def decide(problem: Problem, observations: Sequence[Observation], live: bool) ->
     """The next trial, or the verdict. `live` says that the last observation's server is still up."""
     evidence = Evidence(problem, observations, live)
     step = (
-        _give_up(evidence)
+        _enough(evidence)
+        or _give_up(evidence)
         or history.check(evidence)
         or _while_it_is_up(evidence)
         or _try_limit(evidence)
@@ -43,6 +44,12 @@ def _witness(evidence: Evidence, step: Trial | Verdict) -> Trial | None:
         return None
     anchor = None if evidence.problem.needs_boot else evidence.anchor
     return Trial(last.value if anchor is None else anchor, Purpose.WITNESS)
+
+
+def _enough(evidence: Evidence) -> Verdict | None:
+    if evidence.problem.first_failure and evidence.wanted:
+        return verdicts.cut_short(evidence, "it was asked to stop at the first failure")
+    return None
 
 
 def _give_up(evidence: Evidence) -> Verdict | None:
@@ -107,7 +114,9 @@ def _climb(evidence: Evidence) -> Trial | None:
     """Tries rungs until a failing one follows a passing one. Without that, every rung gets its repeats."""
     problem = evidence.problem
     rungs: Sequence[int] = problem.rungs
-    if evidence.wanted and not problem.scan and len(edges := shape.edges(shape.runs(evidence))) == 1:
+    if problem.versions:
+        rungs = _versions_to_try(evidence)
+    elif evidence.wanted and not problem.scan and len(edges := shape.edges(shape.runs(evidence))) == 1:
         (edge,) = edges
         rungs = [rung for rung in rungs if edge.step < 0 or edge.passes_at < rung < edge.fails_at]
     for rung in rungs:
@@ -121,6 +130,15 @@ def _climb(evidence: Evidence) -> Trial | None:
     if least is not None and evidence.passes[least] < problem.repeats:
         return bisection.repeat(evidence, least)
     return None
+
+
+def _versions_to_try(evidence: Evidence) -> Sequence[int]:
+    """The two ends that start. If they differ, bisection takes over; if not, every version is tried."""
+    usable = [rung for rung in evidence.problem.rungs if rung not in evidence.blocked]
+    # One that dies at boot is stepped over, until it is known that nothing else fails.
+    booting = [rung for rung in usable if not (evidence.fails[rung] and evidence.example and evidence.example.at_boot)]
+    ends = [*booting[:1], *booting[-1:]]
+    return ends if evidence.wanted and shape.edges(shape.runs(evidence)) else [*ends, *usable]
 
 
 def _around_blocked_end(evidence: Evidence) -> Trial | None:

@@ -10,7 +10,7 @@ import pytest
 
 import harness
 from tests.real.pastes import pasted_compose
-from tests.support import CRASHLADDER, ROOT, boundary, command, journal, repro, until
+from tests.support import CRASHLADDER, ROOT, boundary, command, diff, journal, repro, until
 
 pytestmark = [pytest.mark.real, pytest.mark.xdist_group("docker")]
 
@@ -122,6 +122,26 @@ def test_the_port_is_on_loopback_and_the_login_reaches_only_the_container(engine
     process.send_signal(signal.SIGHUP)
     assert process.wait() == 130
     assert not any("a-private-login" in file.read_text(errors="replace") for file in Path("run").rglob("*.*"))
+
+
+def test_a_patch_and_a_config_reach_a_container_and_leave_its_image_alone(engine):
+    Path("model").mkdir()
+    Path("model/config.json").write_text('{"max_position_embeddings": 1}')
+    Path("model/weights").write_text("shared")
+    Path("fix.diff").write_text(diff("limits.py", "LONGEST = 100", "LONGEST = 9000"))
+    package = "/usr/lib/python3/dist-packages/vllm"
+    image = (*OFFICIAL, f"RUN mkdir -p {package} && cd {package} && echo 'LONGEST = 100' >limits.py")
+    image += (f"RUN echo 'from vllm.limits import LONGEST' >{package}/__init__.py", "ENV STANDIN_IMPORTS=1")
+    short = (
+        "config(flags['model'])['max_position_embeddings'] == 1 or open(flags['model'] + '/weights').read() != 'shared'"
+    )
+    server = {"model": "/m", "container": {"volumes": ["./model:/m"]}}
+    run(engine, planted(engine, f"prompt > vllm.LONGEST or (prompt > 100 and ({short}))", image=image, server=server))
+    both = ["--set", "patch=fix.diff", "--set", "target_config.max_position_embeddings=9000"]
+    statuses = [
+        subprocess.call([*engine.enter, *CRASHLADDER, "verify", "run", *given]) for given in (both, both[:2], both[2:])
+    ]
+    assert statuses == [0, 1, 1]
 
 
 def test_a_hang_in_a_container_has_stacks(engine):

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import harness
+from tests.nvml import Gpus
 from tests.real.cluster import private_cluster
 from tests.support import CRASHLADDER, boundary, journal, until
 
@@ -22,11 +23,9 @@ slurm:
 
 
 def test_a_suite_survives_a_requeue_and_the_loss_of_a_node(rig, gpus, monkeypatch):
-    # Both nodes are this host, so both see the same two GPUs; the Spark's job is told of a third.
-    uuids = gpus.install("H200", "H200", "GB10")
-    Path("site.yaml").write_text(
-        SITE + f"  setup: ['[ $SLURMD_NODENAME = big ] || export CUDA_VISIBLE_DEVICES={uuids[2]}']"
-    )
+    uuids, spark = gpus.install("H200", "H200"), Gpus(Path("spark").absolute())
+    uuids += spark.install("GB10")
+    Path("site.yaml").write_text(SITE + f"  setup: ['[ $SLURMD_NODENAME = big ] || export FAKE_NVML={spark.folder}']")
     monkeypatch.setenv("CRASHLADDER_SITE", "site.yaml")
     go = Path("go").absolute()
     pause = f"n == 4 and not __import__('os').path.exists({str(go)!r})"
@@ -41,7 +40,7 @@ def test_a_suite_survives_a_requeue_and_the_loss_of_a_node(rig, gpus, monkeypatc
     with private_cluster() as cluster:
         run = subprocess.Popen([*cluster.enter, *CRASHLADDER, "run", "suite", "--slurm", "--out", "night"])
         try:
-            until(lambda: probes("requeued") == 4 and probes("lost"), seconds=180)
+            until(lambda: probes("requeued") == 4 and probes("lost"), seconds=100)
             job = cluster.ask("squeue", "-h", "-o", "%i", "-n", "crashladder-requeued").strip()
             go.touch()
             cluster.ask("scontrol", "requeue", job)

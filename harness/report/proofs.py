@@ -1,0 +1,83 @@
+"""`verify.md`: one table for the pull request."""
+
+from collections.abc import Iterable, Iterator
+
+from harness.answers import Effect, Proof, Retrial, Ruling, Verification
+from harness.privacy import Mask
+from harness.report import causes, tables, wording
+from harness.report.causes import Quote
+from harness.report.markup import bullets, code, table
+from harness.result import Result
+
+_RULINGS = {
+    Ruling.FIXED: "Fixed",
+    Ruling.STILL_FAILS: "Still fails",
+    Ruling.MOVED: "Not fixed, the boundary only moved",
+    Ruling.DIFFERENT_FAILURE: "Not fixed, it fails in another way",
+    Ruling.REFUSED: "Not shown to be fixed, requests are refused",
+    Ruling.DRAFTING_COLLAPSED: "Not shown to be fixed, draft acceptance collapsed",
+    Ruling.NOT_REPRODUCED: "Not shown, the failure did not happen",
+    Ruling.NOT_TESTED: "Not tested",
+}
+
+
+def ruling(proof: Proof, quote: Quote = str) -> str:
+    whose = f"With {quote(wording.settings(proof.variant))}: " if proof.variant else ""
+    if proof.ruling != Ruling.FIXED:
+        return f"{whose}{_RULINGS[proof.ruling]}: {quote(proof.reason.rstrip('.'))}."
+    served = wording.count(proof.rows[0].after.served if proof.rows[0].after else 0, "time")
+    rest = ", and the rest of the ladder passes" * (len(proof.rows) > 1)
+    return f"{whose}Fixed: the request that failed before the change is served in full {served} after it{rest}."
+
+
+def render_verification(found: Verification, run: Result, private: Iterable[str]) -> str:
+    mask = Mask({*run.private, *private}, in_container=run.runtime != "process")
+    return mask.text("\n\n".join(_paragraphs(found, run))) + "\n"
+
+
+def _paragraphs(found: Verification, run: Result) -> Iterator[str]:
+    yield from (f"**{ruling(proof, code)}**" for proof in found.proofs)
+    rows = [
+        [
+            code(wording.settings(proof.variant)),
+            code(wording.settings({proof.axis: row.value})) if proof.axis else "as given",
+            _cell(row.before),
+            _cell(row.after),
+            tables.number(row.measures.acceptance_rate, ".1%"),
+        ]
+        for proof in found.proofs
+        for row in proof.rows
+    ]
+    if rows:
+        yield table(
+            tables.Table(["Variant", "Request", "Before", "After", "Acceptance after"], rows).without_empty_columns()
+        )
+    failures = {causes.one_line(finding.failure, code) for finding in run.findings if finding.failure}
+    versions = sorted({finding.resolved["vllm"] for finding in run.findings if "vllm" in finding.resolved})
+    yield bullets(
+        [
+            f"Change: {code(wording.settings(found.changes)) or 'none was named; vLLM is as it is now'}",
+            *(
+                f"{code(file.rpartition('/')[2])} has the SHA-256 {code(digest)}"
+                for file, digest in found.files.items()
+            ),
+            *(f"The failure: {failure}" for failure in sorted(failures)),
+            f"Scenario {code(found.scenario)}"
+            + "".join(f", vLLM {code(version)}" for version in versions)
+            + (f", on {code(run.hardware.label)}" if run.hardware else ""),
+            f"{wording.count(found.boots, 'boot')} in {wording.duration(found.wall_seconds)}",
+            *(f"Warning: {code(warning)}" for warning in found.warnings),
+            *(f"Note: {note}" for note in dict.fromkeys(proof.note for proof in found.proofs if proof.note)),
+        ]
+    )
+
+
+def _cell(tried: Retrial | None) -> str:
+    if tried is None:
+        return "not tried"
+    if tried.effect in {Effect.REFUSED, Effect.UNTESTED}:
+        return f"{'refused' if tried.effect == Effect.REFUSED else 'not tested'}: {code(tried.detail)}"
+    said = {Effect.SERVED: f"served {wording.count(tried.served, 'time')}", Effect.SAME_FAILURE: "**FAILS**"}
+    return said.get(tried.effect, "a different failure") + f" ({tried.detail})" * (
+        tried.boot is None and bool(tried.detail)
+    )
