@@ -303,6 +303,35 @@ def test_refusals_name_the_cause(paste, cause):
         imported(paste)
 
 
+@pytest.mark.parametrize("cut", ["--max-model-len ", "-tp ", "--speculative-config ", "--max-", "--enforce-"])
+def test_a_wrapped_command_is_joined(cut):
+    paste = " ".join(SERVE.replace("\\", "").split()).replace(cut, cut.strip() + "\n")
+    assert server(paste) == SERVED
+    assert "no backslash" in notes(paste)
+
+
+@pytest.mark.parametrize(
+    ("paste", "said"),
+    [
+        ("vllm serve org/m\n--enforce-eager makes the crash go away.", "with --enforce-eager"),
+        ("vllm serve org/m\n--max-num-seqs 1 works", "with --max-num-seqs"),
+        ("vllm serve org/m\n\n--enforce-eager\nfixes it", "with --enforce-eager"),
+        ("vllm serve org/m\nxyz -tp 2 --seed 1", "with -tp, --seed"),
+        ("Also with --seed 1\nvllm serve org/m", "with --seed"),
+        ("vllm serve org/m;\\\n -tp 2", "-tp: a ;"),
+    ],
+)
+def test_flags_that_are_not_joined_are_listed(paste, said):
+    assert server(paste) == {"model": "org/m"}
+    assert said in notes(paste)
+
+
+def test_the_next_command_is_not_a_value():
+    assert server("vllm serve m --calculate-kv-scales\nls -l")["args"] == {"calculate-kv-scales": True}
+    assert "cut short" in notes("vllm serve m --max-nu\nm-seqs 8")
+    assert not notes("vllm serve m\ncurl --fail x")
+
+
 PIECES = [*"'\"\\\n$(){}[]#=:;`<>-", "$A", "${A:-", "m", "-tp", "2", "-sc", "-v", "-e", "--gpus", "--x.y", "--model"]
 STARTS = ["vllm serve m ", f"docker run {IMAGE} ", "docker run ", "command: ", "model: ", "non-default args: {"]
 

@@ -66,6 +66,8 @@ def read(launch: Launch) -> tuple[dict[str, Any], list[str]]:
         if flags.get(name, value) != value:
             launch.left_out.append(f"an earlier --{name}: the last one counts, as in vLLM")
         flags[name] = value
+    if launch.words[-1:] and name and not values and not _SWITCH.fullmatch(name):
+        launch.cautions.append(f"--{name} ends the launch with no value and was read as a switch; it may be cut short")
     for name in dotted.keys() & flags.keys():
         launch.left_out.append(f"the whole value of --{name}: its dotted keys replace it, as in vLLM")
     # An unknown variable may stand for more flags, so a path after it is the likelier model.
@@ -77,6 +79,21 @@ def read(launch: Launch) -> tuple[dict[str, Any], list[str]]:
             launch.left_out.append(f"--model {flags['model']}: the model is named twice")
         flags["model"] = stray.pop(0)
     return flags | dotted, stray
+
+
+def named_in(text: str) -> str:
+    """The flags in a text, without their values, which may be secrets."""
+    return ", ".join(re.findall(r"(?<![\w-])(?:--[A-Za-z][\w.-]*\w|-(?:[tpd]p|[sc]c|O\d)\b)", text))
+
+
+def is_sentence(text: str) -> bool:
+    """Whether plain words follow a flag that takes no more, as in "--enforce-eager makes it go away"."""
+    text = re.sub(r"""(?<!\w)'[^']*+'|"[^"]*+"|\{.*|\s(?:[#;&|>]|\S*vllm\S*).*""", " 0", text)
+    for name, values in _grouped(text.split())[1:]:
+        taken = len(values) if _SEVERAL.fullmatch(name or "") else int(not _SWITCH.fullmatch(name or ""))
+        if any(re.fullmatch(r"[A-Za-z']+[.,:!?]?", word) and word.lower() not in _BOOLEANS for word in values[taken:]):
+            return True
+    return False
 
 
 def _grouped(words: list[str]) -> list[tuple[str | None, list[str]]]:

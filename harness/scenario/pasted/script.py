@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import PurePosixPath
 
-from harness.scenario.pasted import dockerrun
+from harness.scenario.pasted import dockerrun, flags, wrapping
 from harness.scenario.pasted.found import UNKNOWN, Launch, Paste, unknown
 from harness.scenario.pasted.shell import ASSIGNMENT, DECLARATIONS, KEYWORDS, Scanner, UnreadableError, Variables
 
@@ -86,8 +86,9 @@ class Script:
                 self.paste.problems.append(f"line {line}: {error}")
             return end + 1
         for found in self.paste.launches[before:]:
+            found.left_out += wrapping.unread(text, at, scanner.at)
             if scanner.joined:
-                found.cautions.append("lines of flags with no backslash before them were read as part of the launch")
+                found.cautions.append("lines with no backslash before them were read as part of the launch")
             if script is not self:
                 found.cautions.append(f"line {line} starts with #, which was read as a prompt")
         return scanner.at if script is self or source.endswith("\\") else end + 1
@@ -124,7 +125,11 @@ class Script:
             self.around.venv = self._located(str(PurePosixPath(rest[0]).parent.parent))
         elif first == "cd" and len(rest) == 1:
             self.around.folder = self._located(rest[0])
-        elif not self._serve(words, line) and (self.contained or first in _SETS_UP):
+        elif self._serve(words, line):
+            return
+        elif first.startswith("-") and self.paste.launches and self.paste.launches[-1].line == line:
+            self.paste.launches[-1].left_out.append(f"{flags.named_in(' '.join(words))}: a ; or & comes before it")
+        elif self.contained or first in _SETS_UP:
             self.around.left_out.append(f"the command `{_named(words)}`, which comes before the launch")
 
     def _located(self, path: str) -> str:

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from harness.scenario.pasted import wrapping
 from harness.scenario.pasted.arithmetic import calculate
 from harness.scenario.pasted.found import UNKNOWN, Paste, unknown
 
@@ -23,7 +24,6 @@ _CONTINUATION = re.compile(
     r"(?:\\{1,2}|(?<=\s)[`^])(?:[ \t]++#[^\n]*+|[ \t]*+)(?:\n|\Z)(?:[ \t]*+(?:#[^\n]*+)?\n)*+"
     r"|(?<=\s)\\[ \t]+|\\[ \t]+(?=--)|`#[^`\n]*`"
 )
-_MORE_FLAGS = re.compile(r"(?:\n[ \t]*+(?:#[^\n]*+)?)++(?=--[A-Za-z]|-[a-zO]{1,3}[\s.=\d])")
 _REDIRECTION = re.compile(r"(?:\d?>>?|&>>?|\d?<{1,3}-?)(?:&[\d-]|&?[ \t]*[^\s;&|]*)")
 _BARE_JSON = re.compile(r"""\{\s*["']|\["[^"\n]*"[,\]]""")
 _PLAIN = re.compile(r"""[^\s\\'"$`;&|<>(){\[]+""")
@@ -45,7 +45,7 @@ class Scanner:
     at: int = 0
     depth: int = 0
     literal: bool = False  # as compose splits a command: only quotes and spaces count
-    joined: bool = False  # whether a line of flags was joined to a line that had no backslash
+    joined: bool = False  # whether a line was joined to a line that had no backslash
 
     def commands(self) -> Iterator[list[str]]:
         """The commands of one logical line. Each is expanded only once the one before has been taken."""
@@ -57,9 +57,12 @@ class Scanner:
             if char == "#":
                 self._skip_comment()
             elif char == "\n":
-                if not (words and self._take(_MORE_FLAGS)):
+                if not (words and (more := wrapping.goes_on(words[-1], self.text, self.at))):
                     break
                 self.joined = True
+                self.at, in_word = more
+                if in_word:
+                    words[-1] += "".join(self._word())
             elif char.isspace():
                 self.at += 1
             elif char in ";&|()":
