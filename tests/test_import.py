@@ -332,6 +332,28 @@ def test_the_next_command_is_not_a_value():
     assert not notes("vllm serve m\ncurl --fail x")
 
 
+@pytest.mark.parametrize(
+    "start", ["command: >", "command: >- # flags", "entrypoint: [sh, -c]\ncommand:\n- >\n    vllm serve"]
+)
+def test_a_comment_in_a_folded_command_hides_only_its_line(start):
+    paste = f"image: {IMAGE}\n{start}\n    org/m\n    # --seed 1\n    -tp 2 # it's two\n    --chat-template 'a # b'"
+    found = server(paste)
+    assert (found["tensor_parallel_size"], found["args"]) == (2, {"chat-template": "a # b"})
+    assert "--seed: it was read as a comment" in notes(paste)
+
+
+def test_a_description_gives_no_flags():
+    paste = "Setup:\nmodel: org/m\ngpu: 2x H100\nvllm_version: 0.29.0\ndtype: half"
+    assert server(paste) == {"model": "org/m", "args": {"dtype": "half"}}
+    assert "gpu, vllm-version" in notes(paste)
+
+
+def test_what_the_command_replaces_in_a_config_file_is_listed():
+    paste = "model: m\nspeculative-config: {method: mtp}\n\nvllm serve --config c.yaml -sc.num_speculative_tokens 5"
+    assert server(paste)["speculative"] == {"num_speculative_tokens": 5}
+    assert "speculative-config, all of whose keys" in notes(paste)
+
+
 PIECES = [*"'\"\\\n$(){}[]#=:;`<>-", "$A", "${A:-", "m", "-tp", "2", "-sc", "-v", "-e", "--gpus", "--x.y", "--model"]
 STARTS = ["vllm serve m ", f"docker run {IMAGE} ", "docker run ", "command: ", "model: ", "non-default args: {"]
 

@@ -1,6 +1,7 @@
 """Finds every launch in a paste, and chooses one."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -68,11 +69,20 @@ def _candidate(launch: Launch, paste: Paste) -> Candidate:
             config = paste.configs.pop(0)
             launch.flags = config.flags
             launch.cautions.append(f"the YAML on line {config.line} was read as {file}")
+            launch.cautions += config.cautions
+            launch.left_out += [*config.left_out, *_replaced(config.flags, given)]
         elif "model" in given:
             launch.left_out.append(f"--config {file}: the file is not in the paste; add it below the command")
         else:
             paste.problems.append(f"line {launch.line}: the model is in {file}; add that file below the command")
     return Candidate(launch, launch.flags | given, stray)
+
+
+def _replaced(config: dict[str, Any], given: dict[str, Any]) -> Iterator[str]:
+    for name, value in config.items():
+        if given.get(name, value) != value:
+            whole = ", all of whose keys the command replaces" if isinstance(given[name], dict) else ""
+            yield f"the config file's {name}{whole}: the command wins, as in vLLM"
 
 
 def _why_none(text: str, paste: Paste, read: list[Candidate]) -> str:

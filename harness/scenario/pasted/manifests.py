@@ -8,6 +8,7 @@ from typing import Any
 from harness.errors import ScenarioError
 from harness.scenario.container import Container
 from harness.scenario.document import Document, Location, parse_document
+from harness.scenario.pasted.flags import named_in
 from harness.scenario.pasted.found import DOLLAR, Launch, unknown
 from harness.scenario.pasted.script import Script
 from harness.scenario.pasted.shell import Scanner, UnreadableError
@@ -19,6 +20,13 @@ _KEY = re.compile(r"""\s*+(?:- +)?["']?[a-z][\w.-]*+["']? ?:(?:\s|$)|\{\s*(?:$|"
 _ITEM = re.compile(r"""\s*+- +["']?--model\b""")  # a list of arguments that has lost its key
 _MANIFEST = re.compile(r"""(?m)^[ \t{-]*+["']?(?:services|containers|command|args|entrypoint)["']? ?:""")
 _CONFIG = re.compile(r"""(?m)^[ \t]*+["']?(?:model["']? ?:|(?:max|tensor|gpu|enable|speculative)[-_][\w-]+["']? ?:)""")
+_FOLDED = re.compile(r"""([ -]*(?=[\w])|\s*(?=-))(?:[\w-]+:|-) +(?:&\w+ +)?(?:>[-+\d]*\s*(?:#.*)?|"[^"]*|'[^']*)""")
+_COMMENT = re.compile(r"""((?:[^'"#]|"[^"]*+"|'[^']*+'|(?<=\S)#)*+)#(.*)""")
+# A description of a machine looks like a --config file. Few of vLLM's flags are one word, and none is a version.
+_NO_FLAG = re.compile(
+    r"(?!(?:model|tokenizer|dtype|quantization|revision|seed|runner|convert|task|device|host|port|uds|headless"
+    r"|middleware|nnodes|config|grpc|O)$)[^-.]+|.*-version|(?:num-)?gpus?(?:-(?:type|count|model|name|memory))?"
+)
 _READ = {"image", "command", "args", "entrypoint", "environment", "env", "deploy", "resources", "securityContext"}
 
 
@@ -26,7 +34,8 @@ def read(block: Block, script: Script) -> list[str]:
     """Reads the YAML in a block. Returns the lines, without those that held a launch."""
     lines = list(block.lines)
     for start, end in _regions(lines):
-        text, line = "\n".join(lines[start:end]), block.line + start
+        kept, comments = _unfolded_comments(lines[start:end])
+        text, line, before = "\n".join(kept), block.line + start, len(script.paste.launches)
         if _ITEM.match(text):
             text, line = f"args:\n{text}", line - 1
         if not (_MANIFEST.search(text) or _CONFIG.search(text)):
@@ -45,9 +54,34 @@ def read(block: Block, script: Script) -> list[str]:
                 script.paste.problems.append(f"line {line + int(cause[1] or 1) - 1}: {cause[2]}")
             elif "vllm serve" not in text:
                 script.paste.problems.append(f"line {line}: this is not YAML: {cause[2]}")
+        for launch in script.paste.launches[before:]:
+            launch.left_out += [
+                f"line {block.line + start + index}, {named_in(comment) or 'some text'}: it was read as a comment, "
+                "though YAML has none inside a folded text"
+                for index, comment in comments.items()
+            ]
         if used:
             lines[start:end] = [""] * (end - start)
     return lines
+
+
+def _unfolded_comments(lines: list[str]) -> tuple[list[str], dict[int, str]]:
+    """Takes the comments out of texts that YAML folds into one line, where each would hide all that follows it."""
+    kept: list[str] = []
+    comments: dict[int, str] = {}
+    margin = None
+    for index, line in enumerate(lines):
+        if margin is not None and line[: margin + 1].strip():
+            margin = None
+        if margin is None:
+            kept += [""] * (index - len(kept))  # later lines keep their numbers
+            margin = len(opener[1]) if (opener := _FOLDED.fullmatch(line)) else None
+        elif comment := _COMMENT.fullmatch(line):
+            line, comments[index] = comment[1].rstrip(), comment[2]
+            if not line:
+                continue
+        kept.append(line)
+    return kept, comments
 
 
 def _regions(lines: list[str]) -> Iterator[tuple[int, int]]:
@@ -89,7 +123,12 @@ def _read_document(document: Document, line: int, block: Block, script: Script) 
     flags = {flag_name(key): value for key, value in restored(data, block.expands).items()}
     if "server" in flags or not any(flag in OWN_KEYS or _CONFIG.match(f"{flag}:") for flag in flags):
         return False
-    script.paste.configs.append(Launch(line, flags=flags))
+    config = Launch(line, flags={name: value for name, value in flags.items() if not _NO_FLAG.fullmatch(name)})
+    if others := [name for name in flags if name not in config.flags]:
+        config.doubtful = True
+        config.left_out.append(f"{', '.join(others)} (line {line} on): vLLM has no such flag")
+        config.cautions.append(f"the YAML on line {line} may be a description, and not a --config file")
+    script.paste.configs.append(config)
     return True
 
 
