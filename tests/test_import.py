@@ -354,6 +354,31 @@ def test_what_the_command_replaces_in_a_config_file_is_listed():
     assert "speculative-config, all of whose keys" in notes(paste)
 
 
+TWO = "{}\n```\nvllm serve org/m\n```\n{}\n```\nvllm serve org/m -tp 2\n```"
+
+
+@pytest.mark.parametrize(
+    "captions", [("This works fine:", "And:"), ("Before:", "It crashes:"), ("No crash with:", "This doesn't work:")]
+)
+def test_the_crashing_launch_is_chosen(captions):
+    assert server(TWO.format(*captions))["tensor_parallel_size"] == 2
+    assert "line 3 lacks --tensor-parallel-size" in notes(TWO.format(*captions))
+
+
+def test_a_launch_is_chosen_by_its_line():
+    paste = TWO.format("", "")
+    assert "line 7 adds --tensor-parallel-size" in notes(paste)
+    assert "tensor_parallel_size: 2" in command("import", "-", "--line", "7", input=paste).stdout
+    with pytest.raises(harness.UsageError, match="choose from 3, 7"):
+        harness.import_launch(io.BytesIO(paste.encode()), line=4)
+
+
+@pytest.mark.parametrize(("rest", "length"), [("$EXTRA", 512), ("--max-model-len $N", 512), ("--port $PORT", None)])
+def test_a_log_wins_over_an_incomplete_command(rest, length):
+    paste = f"vllm serve org/m {rest}\nnon-default args: {{'model': 'org/m', 'max_model_len': 512}}"
+    assert server(paste).get("max_model_len") == length
+
+
 PIECES = [*"'\"\\\n$(){}[]#=:;`<>-", "$A", "${A:-", "m", "-tp", "2", "-sc", "-v", "-e", "--gpus", "--x.y", "--model"]
 STARTS = ["vllm serve m ", f"docker run {IMAGE} ", "docker run ", "command: ", "model: ", "non-default args: {"]
 

@@ -12,12 +12,15 @@ from harness.cli.terminal import err, out
 
 def import_launch(
     file: Annotated[Path, typer.Argument(help="What a reporter pasted, or - for standard input.", allow_dash=True)],
+    line: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Of several launches, take the one that starts on this line.")
+    ] = None,
 ) -> None:
     """Print the scenario for a pasted launch. Nothing in it is executed.
 
     It may be a command, a compose, Kubernetes or --config file, a log, or an issue that holds one of these.
     """
-    imported = harness.import_launch(sys.stdin.buffer if str(file) == "-" else file)
+    imported = harness.import_launch(sys.stdin.buffer if str(file) == "-" else file, line=line)
     out(imported.yaml, end="")
     for note in imported.left_out:
         err(f"left out: {note}")

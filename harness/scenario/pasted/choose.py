@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.errors import UsageError
-from harness.scenario.pasted import flags, logline, manifests
+from harness.scenario.pasted import flags, logline, manifests, prose
 from harness.scenario.pasted.found import UNKNOWN, Launch, Paste
 from harness.scenario.pasted.script import Script
+from harness.scenario.pasted.server import texts
 from harness.scenario.pasted.text import blocks
+
+_INCIDENTAL = re.compile(r"host|port|api-key|hf-token|served-model-name|download-dir|ssl-.*")
 
 
 @dataclass(frozen=True)
@@ -25,39 +28,70 @@ class Candidate:
         return bare and bool(self.stray or self.launch.doubtful)
 
     @property
-    def weakness(self) -> tuple[bool, ...]:
-        unnamed = bool(UNKNOWN.search(str(self.flags["model"])))
-        mention = self.launch.doubtful and len(self.flags) == 1
-        # A command has the image and the variables too, which a log lacks.
+    def is_incomplete(self) -> bool:
+        """Whether a variable that the paste does not set stands for flags, or for a value that matters."""
+        values = [value for name, value in self.flags.items() if not _INCIDENTAL.fullmatch(name)]
+        return any(UNKNOWN.search(text) for _, text in texts([self.stray, values]))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        named = {f"--{name}": value for name, value in self.flags.items()} | self.launch.env
+        return named | ({"the image": self.launch.image} if self.launch.image else {})
+
+    def weakness(self, said: prose.Outcome, has_log: bool) -> tuple[bool, ...]:
         return (
-            mention,
+            self.launch.doubtful and len(self.flags) == 1 and said != "crashes",  # a mere mention
             "headless" in self.flags,
+            said == "works",
+            has_log and self.is_incomplete,
             self.launch.doubtful,
             len(self.stray) > 2,
-            unnamed,
-            not self.launch.words,
+            bool(UNKNOWN.search(str(self.flags["model"]))),
+            not self.launch.words,  # a command has the image and the variables too, which a log lacks
+            said != "crashes",
+            self.is_incomplete,
         )
 
 
-def choose(text: str, paste: Paste) -> Candidate:
+def choose(text: str, paste: Paste, line: int | None = None) -> Candidate:
     script = Script(paste)
     for block in blocks(text):
         script.read("\n".join(manifests.read(block, script)), block.line)
+    commands = len(paste.launches)
     logline.read(text, paste)
     read = [_candidate(launch, paste) for launch in paste.launches]
     read += [Candidate(config, dict(config.flags), []) for config in paste.configs]
     named = [each for each in read if each.flags.get("model") not in (None, "", True) and not each.is_prose]
     if not named:
         raise UsageError(_why_none(text, paste, read))
-    best = min(named, key=lambda each: each.weakness)
-    left_out = best.launch.left_out
+    named.sort(key=lambda each: each.launch.line)
+    if not (wanted := [each for each in named if line in (None, each.launch.line)]):
+        starts = ", ".join(str(each.launch.line) for each in named)
+        raise UsageError(f"no launch starts on line {line}; choose from {starts}")
+    lines = text.split("\n")
+    said = {each.launch.line: prose.outcome(lines, min(each.launch.line, len(lines))) for each in wanted}
+    best = min(wanted, key=lambda each: each.weakness(said[each.launch.line], len(paste.launches) > commands))
+    launch = best.launch
     if best.stray:
-        left_out.append(f"words that belong to no flag: {' '.join(best.stray)}")
-    if others := sorted({each.launch.line for each in named if each is not best}):
-        lines = ", ".join(map(str, others))
-        left_out.append(f"other launches (line {lines}); the one on line {best.launch.line} was imported")
-    left_out += paste.problems
+        launch.left_out.append(f"words that belong to no flag: {' '.join(best.stray)}")
+    if said[launch.line] == "works":
+        launch.cautions.append(f"the paste seems to say that the launch on line {launch.line} works")
+    if others := [each for each in named if each is not best]:
+        launch.cautions.append(f"of {len(named)} launches, line {launch.line} was imported; --line N chooses another")
+        launch.left_out += [f"the launch on line {each.launch.line} {_difference(best, each)}" for each in others]
+    launch.left_out += paste.problems
     return best
+
+
+def _difference(chosen: Candidate, other: Candidate) -> str:
+    ours, theirs = chosen.settings, other.settings
+    names = {
+        "adds": [name for name in theirs if name not in ours] + list(filter(UNKNOWN.search, other.stray)),
+        "changes": [name for name in theirs if str(ours.get(name, theirs[name])) != str(theirs[name])],
+        "lacks": [name for name in ours if name not in theirs],
+    }
+    parts = [f"{verb} {', '.join(found)}" for verb, found in names.items() if found]
+    return "; ".join(parts) or "has the same flags and variables"
 
 
 def _candidate(launch: Launch, paste: Paste) -> Candidate:

@@ -37,25 +37,28 @@ class Imported:
     cautions: tuple[str, ...]
 
 
-def import_launch(source: str | os.PathLike[str] | IO[bytes]) -> Imported:
-    """The scenario for a pasted launch, given as a path or a binary stream. Raises UsageError if there is none."""
+def import_launch(source: str | os.PathLike[str] | IO[bytes], *, line: int | None = None) -> Imported:
+    """The scenario for a pasted launch, given as a path or a binary stream. Raises UsageError if there is none.
+
+    Of several launches, `line` chooses the one that starts there.
+    """
     if isinstance(source, str | os.PathLike):
         try:
             with Path(source).open("rb") as file:
-                return import_launch(file)
+                return import_launch(file, line=line)
         except OSError as error:
             raise UsageError(f"{source}: {error.strerror}") from None
     paste = Paste()
     try:
-        return _import(read_text(source), paste)
+        return _import(read_text(source), paste, line)
     except UsageError as error:
         raise UsageError(*_shown([str(error)], Redactor(paste.named[:_MOST_SECRETS]))) from None
     except RecursionError:
         raise UsageError("a value in this launch is nested too deeply") from None
 
 
-def _import(text: str, paste: Paste) -> Imported:
-    chosen = choose(text, paste)
+def _import(text: str, paste: Paste, line: int | None) -> Imported:
+    chosen = choose(text, paste, line)
     launch, flags = chosen.launch, chosen.flags
     secrets = {pair for pair in (*paste.named, *texts(flags)) if is_secret(*pair) and not UNKNOWN.search(pair[1])}
     if len(secrets) > _MOST_SECRETS:

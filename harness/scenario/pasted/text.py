@@ -23,7 +23,7 @@ _COLOUR = re.compile(r"\x1b\[[\d;?]{0,40}[A-Za-z]")
 _LONG_DASH = re.compile(r"""(?<![^\s"'\[,])-?[\u2013\u2014]{1,2}-?(?=[A-Za-z])""")
 _QUOTING = re.compile(r"(?: {0,3}> ?)+")
 _REDIRECTION = re.compile(r"\s*>>? ?[^-\s]\S*( +2>&1)?( *&)? *")
-_FENCE = re.compile(r"\s*+(?:[-*] |\d+\. )?(?:(?:`{3,}+|~{3,}+)[^`]*|(?:</?(?:pre|code|details)>\s*)+)")
+FENCE = re.compile(r"\s*+(?:[-*] |\d+\. )?(?:(?:`{3,}+|~{3,}+)[^`]*|(?:</?(?:pre|code|details)>\s*)+)")
 _HEREDOC = re.compile(r"""(?<!<)<<-? ?(['"\\]?)([A-Z_]+)\b['"]?""")
 _TAG = re.compile(r"</?(?:pre|code)>|<br ?/?>")
 
@@ -55,7 +55,7 @@ def blocks(text: str) -> Iterator[Block]:
     """The text, cut at code fences and around here-documents."""
     block, closer = Block(1, []), None
     for number, line in enumerate(_unquoted(text.split("\n")), 1):
-        if line.strip() == closer or _FENCE.fullmatch(line):
+        if line.strip() == closer or FENCE.fullmatch(line):
             yield block
             block, closer = Block(number + 1, []), None
             continue
