@@ -379,6 +379,43 @@ def test_a_log_wins_over_an_incomplete_command(rest, length):
     assert server(paste).get("max_model_len") == length
 
 
+@pytest.mark.parametrize(
+    "paste",
+    [
+        "vllm serve org/m\nexport VLLM_A=1",
+        "Env: VLLM_A=1.\nvllm serve org/m",
+        "VLLM_A=1\nvllm serve org/m",
+        "Setting `VLLM_A=1` helps\nvllm serve org/m",
+        "Workaround:\n```\nexport VLLM_A=1\n```\nCrashes with:\n```\nvllm serve org/m\n```",
+        "Workaround:\nexport VLLM_A=1\nCrashes with:\nvllm serve org/m",
+    ],
+)
+def test_variables_outside_the_launch_are_listed(paste):
+    assert server(paste) == {"model": "org/m"}
+    assert "VLLM_A=1 (line" in notes(paste)
+
+
+def test_a_variable_from_another_block():
+    paste = "```\nexport VLLM_A=1\n```\n```\nexport VLLM_B=1\nvllm serve org/m\n```\nOr VLLM_B=0, HF_TOKEN=hunter22"
+    assert server(paste)["env"] == {"VLLM_A": "1", "VLLM_B": "1"}
+    assert imported(paste).cautions == ("VLLM_A comes from another block (line 2); check that it belongs",)
+    assert "VLLM_B=0 (line 8)" in notes(paste)
+    assert "hunter22" not in repr(imported(paste))
+
+
+def test_collect_env():
+    paste = "  Environment Variables\n=====\nVLLM_A=1\nVLLM_B=1\nCUDA_VERSION=12.8\n\nVLLM_B=2 vllm serve org/m"
+    assert server(paste)["env"] == {"VLLM_A": "1", "VLLM_B": "2"}
+    assert "another shell: VLLM_A" in notes(paste)
+    assert "VLLM_B=1 CUDA_VERSION=12.8" in notes(paste)
+
+
+@pytest.mark.parametrize("start", ["uv run --with vllm==0.10.2 ", "pip install vllm==0.10.2\nssh -o Port=2 box "])
+def test_a_pin_is_no_variable(start):
+    assert server(start + "vllm serve m") == {"model": "m"}
+    assert "pins vLLM 0.10.2" in notes(start + "vllm serve m")
+
+
 PIECES = [*"'\"\\\n$(){}[]#=:;`<>-", "$A", "${A:-", "m", "-tp", "2", "-sc", "-v", "-e", "--gpus", "--x.y", "--model"]
 STARTS = ["vllm serve m ", f"docker run {IMAGE} ", "docker run ", "command: ", "model: ", "non-default args: {"]
 

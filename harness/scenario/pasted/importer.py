@@ -16,7 +16,7 @@ from harness.errors import UsageError
 from harness.redact import MASK, Redactor, is_secret
 from harness.scenario.document import parse_document
 from harness.scenario.load import escaped, quoted
-from harness.scenario.pasted import older
+from harness.scenario.pasted import environment, older
 from harness.scenario.pasted.choose import choose
 from harness.scenario.pasted.found import CLOSE, OPEN, UNKNOWN, Paste
 from harness.scenario.pasted.hazards import hazards
@@ -60,6 +60,7 @@ def import_launch(source: str | os.PathLike[str] | IO[bytes], *, line: int | Non
 def _import(text: str, paste: Paste, line: int | None) -> Imported:
     chosen = choose(text, paste, line)
     launch, flags = chosen.launch, chosen.flags
+    environment.account(text, launch, paste)
     secrets = {pair for pair in (*paste.named, *texts(flags)) if is_secret(*pair) and not UNKNOWN.search(pair[1])}
     if len(secrets) > _MOST_SECRETS:
         raise UsageError("this holds too many secrets; paste only the launch")

@@ -174,7 +174,10 @@ class Script:
         inner = self._inner()
         wrapper: list[str] = []
         for before, word in zip(["", *prefix], prefix, strict=False):
-            if ASSIGNMENT.match(word):
+            match = ASSIGNMENT.match(word)
+            # Not the value of a wrapper's option, as in `--with vllm==0.10.2` or `-o ConnectTimeout=5`.
+            is_option = wrapper and before.startswith("-") and before not in {"-e", "--env"}
+            if match and not (is_option and not match[1].isupper()):
                 inner._assign(word, export=True)
             elif before == "-u" and word in inner.exported:
                 inner.exported = [name for name in inner.exported if name != word]
@@ -202,9 +205,6 @@ class Script:
             launch.venv = self._located(str(program.parent.parent))
         elif command and "/" in command[0]:
             launch.command = command
-        for name in self.variables:
-            if name.startswith(("VLLM_", "CUDA_", "NCCL_", "TORCH_", "TRITON_")) and name not in launch.env:
-                launch.left_out.append(f"{name}, which the paste does not export")
         self.paste.launches.append(launch)
 
     def contain(self, launch: Launch, entrypoint: list[str] | None, command: list[str]) -> None:
