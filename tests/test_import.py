@@ -416,6 +416,34 @@ def test_a_pin_is_no_variable(start):
     assert "pins vLLM 0.10.2" in notes(start + "vllm serve m")
 
 
+@pytest.mark.parametrize(
+    "paste",
+    [
+        "docker run -it {} --entrypoint bash img\nexport B=2\nvllm serve m",
+        "docker run -it {} img /bin/bash\nroot@1f:/# B=2 vllm serve m",
+        "docker run -d --name v {} --entrypoint sleep img infinity\ndocker exec -it -e B=2 v vllm serve m",
+        "docker run -dit --name v {} img bash\nsudo docker exec -it v bash\nB=2 vllm serve m",
+        "docker run -dit {} img bash\ndocker exec 1f bash -c 'B=2 vllm serve m'",
+    ],
+)
+def test_a_launch_typed_in_a_container(paste, tmp_path):
+    paste = "export ON_HOST=1\n" + paste.format("--gpus all -e A=1")
+    container = {"gpus": "all", "entrypoint": []}
+    assert server(paste) == {"image": "img", "container": container, "model": "m", "env": {"A": "1", "B": "2"}}
+    assert "container of line 2" in notes(paste)
+    assert "--entrypoint vllm img serve m" in " ".join(
+        harness.check(loaded(paste, tmp_path)).launches[0].command.split()
+    )
+
+
+@pytest.mark.parametrize(
+    "start",
+    ["docker run -it img bash\nexit\n", "docker run -dit img bash\n", "docker run --name a img sh\ndocker exec b "],
+)
+def test_a_launch_outside_the_container(start):
+    assert server(start + "vllm serve m") == {"model": "m"}
+
+
 PIECES = [*"'\"\\\n$(){}[]#=:;`<>-", "$A", "${A:-", "m", "-tp", "2", "-sc", "-v", "-e", "--gpus", "--x.y", "--model"]
 STARTS = ["vllm serve m ", f"docker run {IMAGE} ", "docker run ", "command: ", "model: ", "non-default args: {"]
 

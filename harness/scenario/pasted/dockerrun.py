@@ -34,7 +34,7 @@ def options_start(words: list[str], at: int) -> int | None:
 
 def read(words: list[str], launch: Launch, variables: Variables) -> tuple[list[str] | None, list[str]]:
     """Fills in the launch, and returns the entrypoint and the command."""
-    rest, entrypoint, ours = words[::-1], None, []
+    rest, entrypoint, ours, modes = words[::-1], None, [], ""
     while rest:
         word = rest.pop()
         # A variable or an ellipsis stands for the image only if Docker's own options do not go on.
@@ -57,8 +57,11 @@ def read(words: list[str], launch: Launch, variables: Variables) -> tuple[list[s
             launch.env[variable] = text if equals else " ".join(variables.get(variable, [unknown(variable)]))
         elif _OURS.fullmatch(name):
             ours += [f"--{name} {value}"] * (name in {"name", "publish"})
+            launch.name = value if name == "name" else launch.name
+            modes += {"interactive": "i", "detach": "d"}.get(name, name if re.fullmatch("[dit]+", name) else "")
         else:
             _option(name, value, launch)
+    launch.interactive = "i" in modes and "d" not in modes
     if ours:
         launch.left_out.append(f"{', '.join(ours)}: crashladder chooses the container's name and port")
     return entrypoint, rest[::-1]

@@ -27,6 +27,8 @@ class Launch:
     venv: str | None = None
     command: list[str] | None = None
     folder: str | None = None  # where `cd` led
+    name: str | None = None  # of the container
+    interactive: bool = False  # what is typed next goes to the container
     doubtful: bool = False  # it stands in a sentence or a comment
     left_out: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
@@ -38,6 +40,7 @@ class Paste:
 
     launches: list[Launch] = field(default_factory=list)
     configs: list[Launch] = field(default_factory=list)
+    idle: list[Launch] = field(default_factory=list)  # containers that wait for a command
     problems: list[str] = field(default_factory=list)  # what looked like a launch and could not be read
     named: list[tuple[str, str]] = field(default_factory=list)  # every variable, for finding secrets
     budget: int = 500_000  # characters parsed or expanded; a long real launch takes a hundredth of it

@@ -1,19 +1,16 @@
 """Follows a script's variables from line to line, as far as each launch in it."""
 
-import json
 import re
-import shlex
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import PurePosixPath
 
 from harness.scenario.pasted import dockerrun, flags, wrapping
+from harness.scenario.pasted.commands import LAUNCH, SHELLS, embedded, script_at, server_at
 from harness.scenario.pasted.found import UNKNOWN, Launch, Paste, unknown
 from harness.scenario.pasted.shell import ASSIGNMENT, DECLARATIONS, KEYWORDS, Scanner, UnreadableError, Variables
 
 _MAX_NESTING = 8
-_LAUNCH = re.compile(r"""vllm["', \t\\]+serve\b|vllm[./]entrypoints[./]|\b(?:docker|podman|nerdctl)\b.{0,80}?\brun\b""")
 _PROMPT = re.compile(
     r"""[ \t]*+(?:\([\w./ -]{1,60}\)\ ?){0,2}
     (?: (?:\[[^\]\n]{1,200}\]|[\w.-]{1,60}@[\w.-]{1,80}(?:[: ][^\n$#%]{0,200})?|[~/][\w/.~-]{0,200}\ ?|\w{2,4}-[\d.]+)
@@ -27,14 +24,14 @@ _WORTH_READING = re.compile(
     r"""[A-Za-z_]\w*\+?=|["']?\$[{A-Za-z_]|--model[ =]|\S*vllm\s|[^#].*\\\s*$
     |(?:export|declare|local|readonly|typeset|unset|source|\.|:
     |cd|conda|pip3?|uv|git|env|sudo|nohup|exec|eval|docker|podman|then|else|do|\S*python[\d.]*|\S*sh\ -\w*c)\s
-    |if\s[^\n]*(?:\]|then)|case\s\S+\sin""",
+    |exit\s*$|if\s[^\n]*(?:\]|then)|case\s\S+\sin""",
     re.VERBOSE,
 )
-_SHELLS = {"sh", "bash", "zsh", "dash", "ash"}
 _SETS_UP = {"source", ".", "conda", "pip", "pip3", "uv", "git"}
 _NOT_RUN = {"echo", "printf", "grep", "pgrep", "pkill", "man", "alias"}
 _HARMLESS = re.compile(r"sudo|-E|-u|--|exec|nohup|env|time|setsid|command|eval|stdbuf|-[oe]L|python[\d.]*|-m")
-_NOT_SERVING = _SHELLS | {"sleep", "tail", "ray", "bench", "chat", "vllm", "python", "python3", "nvidia-smi", "pip"}
+_WAITS = SHELLS | {"sleep", "tail"}
+_NOT_SERVING = SHELLS | {"sleep", "tail", "ray", "bench", "chat", "vllm", "python", "python3", "nvidia-smi", "pip"}
 _VLLM_FLAG = re.compile(
     r"--(?:max.model.len|tensor.parallel.size|gpu.memory.util|speculative.(?:config|model)|enforce.eager|max.num.)"
 )
@@ -47,6 +44,7 @@ class Script:
     exported: list[str] = field(default_factory=list)
     around: Launch = field(default_factory=lambda: Launch(0))  # what a launch from here inherits
     contained: bool = False
+    inside: Launch | None = None  # the container whose shell the commands are typed in
     export_all: bool = False
     depth: int = 0
 
@@ -64,13 +62,13 @@ class Script:
         prompt = _PROMPT.match(text, at, end)
         start = prompt.end() if prompt else at
         source = text[start:end]
-        launch = _LAUNCH.search(source)
+        launch = LAUNCH.search(source)
         if re.match(r"set (-a|-o allexport)\b", source):
             self.export_all = True
         if not (launch or self.contained or _WORTH_READING.match(source)):
             return end + 1
         self.paste.spend(20)
-        if launch and (inner := _embedded(source)):
+        if launch and (inner := embedded(source)):
             self._inner(doubtful=True).read(inner, line)
             return end + 1
         # `#` is a comment, unless there is no other launch: then it was root's prompt.
@@ -82,7 +80,7 @@ class Script:
                 script.run(words, line)
         except UnreadableError as error:
             self.paste.spend((len(text) - start) // 20)
-            if launch or ASSIGNMENT.match(source) or _LAUNCH.search(text, start, scanner.at):
+            if launch or ASSIGNMENT.match(source) or LAUNCH.search(text, start, scanner.at):
                 self.paste.problems.append(f"line {line}: {error}")
             return end + 1
         for found in self.paste.launches[before:]:
@@ -123,6 +121,10 @@ class Script:
             self.exported = [name for name in self.exported if name not in rest]
         elif first in {"source", "."} and rest and re.search(r"(^|/)bin/activate$", rest[0]):
             self.around.venv = self._located(str(PurePosixPath(rest[0]).parent.parent))
+        elif first == "exit" and self.inside:
+            self._enter(None)
+        elif self._exec(words, line):
+            return
         elif first == "cd" and len(rest) == 1:
             self.around.folder = self._located(rest[0])
         elif self._serve(words, line):
@@ -131,6 +133,35 @@ class Script:
             self.paste.launches[-1].left_out.append(f"{flags.named_in(' '.join(words))}: a ; or & comes before it")
         elif self.contained or first in _SETS_UP:
             self.around.left_out.append(f"the command `{_named(words)}`, which comes before the launch")
+
+    def _enter(self, container: Launch | None) -> None:
+        self.inside, self.exported = container, []
+        self.around = replace(self.around, venv=None, folder=None)
+        self.variables |= {name: [value] for name, value in container.env.items()} if container else {}
+
+    def _exec(self, words: list[str], line: int) -> bool:
+        """Follows `docker exec` into a container that the paste has started."""
+        words = words[words[0] == "sudo" :]
+        if not (words[:2] in (["docker", "exec"], ["podman", "exec"]) and self.paste.idle):
+            return False
+        given = Launch(line)
+        _, command = dockerrun.read(words[2:], given, self.variables)
+        known = [each for each in self.paste.idle if each.name == given.image]
+        if not (known := known or [each for each in self.paste.idle if each.name is None]):
+            return False
+        script = self if _is_shell(command) else self._inner()
+        found = known[-1]
+        self.paste.named += given.env.items()
+        script._enter(
+            replace(
+                found,
+                env=found.env | given.env,
+                container=found.container | given.container,
+                left_out=found.left_out + given.left_out,
+            )
+        )
+        script.run(command, line)
+        return True
 
     def _located(self, path: str) -> str:
         rooted = path.startswith("~") or UNKNOWN.match(path)
@@ -152,8 +183,8 @@ class Script:
     def _serve(self, words: list[str], line: int) -> bool:
         """Records the launch in a command, whatever wraps it. Returns whether there is one."""
         for index in range(len(words)):
-            script = _script_at(words, index)
-            command = _server_at(words, index)
+            script = script_at(words, index)
+            command = server_at(words, index)
             options = dockerrun.options_start(words, index)
             if script is None and command is None and options is None:
                 continue
@@ -162,6 +193,8 @@ class Script:
                 launch = Launch(line, doubtful=inner.around.doubtful, folder=inner.around.folder)
                 launch.left_out, launch.cautions = inner.around.left_out, inner.around.cautions
                 inner.contain(launch, *dockerrun.read(words[options:], launch, inner.variables))
+                if launch.interactive and self.paste.idle and self.paste.idle[-1] is launch:
+                    self._enter(launch)
             elif script is not None:
                 inner.variables["@"] = script[2:]
                 inner.read(script[0], line)
@@ -196,7 +229,13 @@ class Script:
         if "api_server" in module and "openai" not in module:
             launch.cautions.append("the paste runs vLLM's demonstration server; the scenario runs the OpenAI one")
             command = []
-        if self.contained:
+        if host := self.inside:
+            launch.image, launch.env = host.image, host.env | launch.env
+            launch.container = host.container | {"entrypoint": []}
+            launch.left_out += host.left_out
+            launch.cautions += [*host.cautions, f"the launch was taken to run in the container of line {host.line}"]
+            self.paste.problems[:] = [each for each in self.paste.problems if each != _no_server(host)]
+        if self.contained or self.inside:
             if command and launch.venv and "/" not in command[0]:
                 command = [f"{launch.venv}/bin/{command[0]}", *command[1:]]
             launch.container = launch.container | ({"working_dir": launch.folder} if launch.folder else {})
@@ -219,12 +258,15 @@ class Script:
             for each in found if entrypoint is not None else ():
                 _keep_entrypoint(each, entrypoint or [], words)
             return
+        launch.left_out[:] = [note for note in launch.left_out if not note.startswith("the command `")]
+        if launch.image and (PurePosixPath(words[0]).name in _WAITS if words else "vllm-openai" not in launch.image):
+            launch.interactive &= not words or _is_shell(words)
+            self.paste.idle.append(launch)
         is_vllm = "vllm" in (launch.image or "").lower() or any(map(_VLLM_FLAG.match, words))
         if not (is_vllm or (launch.image is None and any(word.startswith("--model") for word in words))):
             return
-        launch.left_out[:] = [note for note in launch.left_out if not note.startswith("the command `")]
         if not words or (PurePosixPath(words[0]).name in _NOT_SERVING and not any(map(_VLLM_FLAG.match, words))):
-            self.paste.problems.append(f"line {launch.line}: the container of {launch.image} starts no vLLM server")
+            self.paste.problems.append(_no_server(launch))
             return
         # What comes before the model is a program that takes vLLM's flags.
         scripts = [at for at, word in enumerate(words[:3]) if word.endswith((".sh", ".py")) or word == "serve"]
@@ -238,6 +280,14 @@ class Script:
         inner._record(program, words[count:], launch.line)
 
 
+def _is_shell(command: list[str]) -> bool:
+    return bool(command) and PurePosixPath(command[0]).name in SHELLS and set(command[1:]) <= {"-l", "-i", "--login"}
+
+
+def _no_server(container: Launch) -> str:
+    return f"line {container.line}: the container of {container.image} starts no vLLM server"
+
+
 def _named(command: list[str]) -> str:
     """Only its start, since an option of a program that is not known may be a password."""
     start = [*command[:1], *takewhile(lambda word: not word.startswith("-"), command[1:3])]
@@ -245,50 +295,10 @@ def _named(command: list[str]) -> str:
 
 
 def _keep_entrypoint(launch: Launch, entrypoint: list[str], words: list[str]) -> None:
-    if entrypoint and _script_at(words, 0) and PurePosixPath(words[0]).name in _SHELLS:
+    if entrypoint and script_at(words, 0) and PurePosixPath(words[0]).name in SHELLS:
         entrypoint = [words[0], "-lc" if re.fullmatch(r"-\w*l\w*|--login", words[1]) else "-c"]
-    elif any(_server_at(words, at) or _script_at(words, at) for at in range(len(entrypoint))):
+    elif any(server_at(words, at) or script_at(words, at) for at in range(len(entrypoint))):
         entrypoint = []  # server.command has it
     elif (note := f"`{_named(entrypoint)}`, which stands in front of the launch") in launch.left_out:
         launch.left_out.remove(note)
     launch.container = launch.container | {"entrypoint": entrypoint}
-
-
-def _embedded(line: str) -> str | None:
-    """A launch in a sentence's backticks, or written as a list of words."""
-    spans = [span for span in re.findall(r"`+([^`]+)`", line) if _LAUNCH.search(span) or ASSIGNMENT.search(span)]
-    if any(map(_LAUNCH.search, spans)):
-        return "; ".join(spans)
-    with suppress(ValueError, TypeError, RecursionError):
-        return shlex.join(json.loads(line)) if line.startswith("[") else None
-    return None
-
-
-def _server_at(words: list[str], at: int) -> list[str] | None:
-    """The words that start vLLM's server, if they begin here."""
-    name, rest = PurePosixPath(words[at]).name, words[at + 1 : at + 6]
-    if name == "vllm" and rest[:1] == ["serve"]:
-        return words[at : at + 2]
-    if at == 0 and re.match(r"--model(=|$)", words[0]):
-        return []
-    if re.fullmatch(r"python[\d.]*", name) or UNKNOWN.fullmatch(name):
-        for count, word in enumerate(rest, 2):
-            if re.search(r"vllm[./]entrypoints[./](openai[./])?api_server(\.py)?$", word):
-                return words[at : at + count]
-            if word == "vllm.entrypoints.cli.main" and rest[count - 1 : count] == ["serve"]:
-                return words[at : at + count + 1]
-            if not word.startswith("-"):
-                break
-    return None
-
-
-def _script_at(words: list[str], at: int) -> list[str] | None:
-    """A script and its arguments, if a shell, ssh or the like is given one here."""
-    if PurePosixPath(words[at]).name in _SHELLS:
-        for index, word in enumerate(words[at + 1 : at + 6], at + 2):
-            if re.fullmatch(r"-[a-z]*c[a-z]*", word) and (rest := words[index:]):
-                return rest if re.search(r"\s", rest[0]) else [shlex.join(rest)]
-    # The image's own entrypoint may be the shell.
-    if at == 0 and words[0] in {"-c", "-lc"} and len(words) > 1:
-        return words[1:]
-    return [words[at]] if " " in words[at] and _LAUNCH.search(words[at]) and not ASSIGNMENT.match(words[at]) else None
