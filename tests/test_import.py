@@ -444,6 +444,12 @@ def test_a_launch_outside_the_container(start):
     assert server(start + "vllm serve m") == {"model": "m"}
 
 
+def test_a_secret_is_not_found_in_a_longer_number():
+    paste = "vllm serve m --api-key 12345678 --kv-cache-memory-bytes 123456789012 --seed 12345678"
+    assert server(paste)["args"] == {"kv-cache-memory-bytes": 123456789012}
+    assert "12345678" not in notes(paste)
+
+
 PIECES = [*"'\"\\\n$(){}[]#=:;`<>-", "$A", "${A:-", "m", "-tp", "2", "-sc", "-v", "-e", "--gpus", "--x.y", "--model"]
 STARTS = ["vllm serve m ", f"docker run {IMAGE} ", "docker run ", "command: ", "model: ", "non-default args: {"]
 
