@@ -265,6 +265,7 @@ def test_nothing_is_executed(tmp_path):
         "HF_TOKEN=hunter22 vllm serve m --api-key hunter22x",
         "MY_SECRET=hunter22\nvllm serve m --seed $MY_SECRET",
         "A=https://me:hunter22@example.org vllm serve m",
+        "vllm serve m\nI set VLLM_API_KEY='a hunter22'",
         "run --token hunter22 vllm serve m",
         f"docker run {IMAGE} bash -c 'hf auth login --token hunter22; vllm serve m'",
         "non-default args: {'model': 'm', 'api_key': ['hunter22']}",

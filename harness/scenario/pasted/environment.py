@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from harness.redact import MASK, is_secret
 from harness.scenario.pasted import prose
 from harness.scenario.pasted.found import Launch, Paste
 
@@ -38,13 +39,17 @@ def account(text: str, launch: Launch, paste: Paste) -> None:
         if _MATTERS.fullmatch(each.name) and (each.name, each.value) not in listed and not _has(launch, each)
     ]
     launch.left_out += [
-        f"{each.name}={each.value} (line {each.line}): the launch is not given it; add it to env if the crash needs it"
+        f"{_shown(each.name, each.value)} (line {each.line}): the launch is not given it; add it to env if it matters"
         for each in missing[:_MOST]
     ]
     if missing[_MOST:]:
         launch.left_out.append(f"{len(missing) - _MOST} more variables")
     if pins := dict.fromkeys(_PIN.findall(text)):
         launch.cautions.append(f"the paste pins vLLM {', '.join(pins)}; the scenario installs nothing")
+
+
+def _shown(name: str, value: str) -> str:
+    return f"{name}={MASK if is_secret(name, value) else value}"
 
 
 def _settings(lines: list[str]) -> Iterator[_Setting]:
@@ -89,6 +94,6 @@ def _collected(text: str, launch: Launch) -> set[tuple[str, str]]:
     launch.env |= carried
     if carried:
         launch.cautions.append(f"taken from collect_env's output, perhaps of another shell: {', '.join(carried)}")
-    others = [f"{name}={value}" for name, value in found.items() if launch.env.get(name) != value]
+    others = [_shown(name, value) for name, value in found.items() if launch.env.get(name) != value]
     launch.left_out += [f"of collect_env's output: {' '.join(others[at : at + 4])}" for at in range(0, len(others), 4)]
     return set(found.items())
