@@ -328,7 +328,7 @@ def test_flags_that_are_not_joined_are_listed(paste, said):
 
 
 def test_the_next_command_is_not_a_value():
-    assert server("vllm serve m --calculate-kv-scales\nls -l")["args"] == {"calculate-kv-scales": True}
+    assert server("vllm serve m --log-error-stack\nls -l")["args"] == {"log-error-stack": True}
     assert "cut short" in notes("vllm serve m --max-nu\nm-seqs 8")
     assert not notes("vllm serve m\ncurl --fail x")
 
@@ -449,6 +449,19 @@ def test_a_secret_is_not_found_in_a_longer_number():
     paste = "vllm serve m --api-key 12345678 --kv-cache-memory-bytes 123456789012 --seed 12345678"
     assert server(paste)["args"] == {"kv-cache-memory-bytes": 123456789012}
     assert "12345678" not in notes(paste)
+
+
+def test_flags_that_vllm_has_dropped():
+    paste = "vllm serve m --swap-space 4 --task generate --rope-theta 1"
+    assert server(paste) == {"model": "m"}
+    assert "write it with --hf-overrides" in notes(paste)
+    assert len(server(f"docker run vllm/vllm-openai:v0.8.2 {paste}")["args"]) == 3
+
+
+@pytest.mark.parametrize(("release", "value"), [("0.8.4", ["False"]), ("0.8.5", False)])
+def test_a_switch_is_turned_off_as_the_release_expects(release, value):
+    paste = f"docker run vllm/vllm-openai:v{release} --model m --enable-chunked-prefill=False"
+    assert server(paste)["args"] == {"enable-chunked-prefill": value}
 
 
 PIECES = [*"'\"\\\n$(){}[]#=:;`<>-", "$A", "${A:-", "m", "-tp", "2", "-sc", "-v", "-e", "--gpus", "--x.y", "--model"]

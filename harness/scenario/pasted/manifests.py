@@ -22,10 +22,11 @@ _MANIFEST = re.compile(r"""(?m)^[ \t{-]*+["']?(?:services|containers|command|arg
 _CONFIG = re.compile(r"""(?m)^[ \t]*+["']?(?:model["']? ?:|(?:max|tensor|gpu|enable|speculative)[-_][\w-]+["']? ?:)""")
 _FOLDED = re.compile(r"""([ -]*(?=[\w])|\s*(?=-))(?:[\w-]+:|-) +(?:&\w+ +)?(?:>[-+\d]*\s*(?:#.*)?|"[^"]*|'[^']*)""")
 _COMMENT = re.compile(r"""((?:[^'"#]|"[^"]*+"|'[^']*+'|(?<=\S)#)*+)#(.*)""")
-# A description of a machine looks like a --config file. Few of vLLM's flags are one word, and none is a version.
+# A description of a machine looks like a --config file. Few of vLLM's flags are one word, and none is "x-version".
 _NO_FLAG = re.compile(
     r"(?!(?:model|tokenizer|dtype|quantization|revision|seed|runner|convert|task|device|host|port|uds|headless"
-    r"|middleware|nnodes|config|grpc|O)$)[^-.]+|.*-version|(?:num-)?gpus?(?:-(?:type|count|model|name|memory))?"
+    r"|middleware|nnodes|config|grpc|watermark|O)$)[^-.]+|\w+-version"
+    r"|(?:num-)?gpus?(?:-(?:type|count|model|name|memory))?"
 )
 _READ = {"image", "command", "args", "entrypoint", "environment", "env", "deploy", "resources", "securityContext"}
 
