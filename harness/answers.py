@@ -50,6 +50,14 @@ class Minimized(BaseModel, frozen=True):
     scenario: str  # the smallest that still fails, as YAML
 
 
+class Shrunk(BaseModel, frozen=True):
+    """The fewest requests of a replay that still cause its failure."""
+
+    lines: list[int]
+    of: int
+    requests: list[dict[str, Any]]  # each with its `route` and `body`
+
+
 class Ruling(StrEnum):
     FIXED = "fixed"
     STILL_FAILS = "still-fails"

@@ -14,6 +14,7 @@ from harness.progress import Progress
 from harness.report.folder import FILES
 from harness.result import Result
 from harness.runtime.attached import Attach
+from harness.scenario import inputs
 from harness.scenario.schema import Scenario
 from harness.sitting import Job, redactor_for
 
@@ -79,5 +80,6 @@ def load_result(folder: str | os.PathLike[str]) -> Result:
 
 def check(scenario: Scenario, *, runtime: str | None = None, launcher: str | None = None) -> Check:
     """The launches, the models' limits, and warnings of what will not fit. Reads configs, and starts nothing."""
+    inputs.require_readable(scenario)
     chosen = Options(runtime=runtime, launcher=launcher).runtime_for(scenario)
     return examine(scenario, chosen, Configs(), redactor_for(scenario), ignored(scenario, chosen))

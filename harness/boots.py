@@ -4,9 +4,10 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from harness import events, survey
 from harness.diagnosis.failure import Kind, Symptom
@@ -159,14 +160,14 @@ class Boots:
         gpus = self.lease.gpus if demand.uses_gpus(server) else ()
         return tuple(str(gpu.index) if self._by_index else gpu.uuid for gpu in gpus)
 
-    def probe(self, point: Point, step: events.Step) -> None:
+    def probe(self, point: Point, step: events.Step, reference: Mapping[str, Any] | None) -> None:
         up = self._up
         assert up is not None
         number = self.ledger.probes + 1
         self.record(events.Sent(probe=number, boot=up.number, fresh=up.fresh, step=step))
         up.fresh = False
         try:
-            outcome = self._weigh(up.watch.probe(point, step.seed, self._prefills), step)
+            outcome = self._weigh(up.watch.probe(point, step.seed, self._prefills, reference), step)
         except UntestableError as error:
             outcome = Outcome.untestable(str(error))
         self.record(events.Answered(probe=number, outcome=outcome))

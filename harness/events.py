@@ -57,6 +57,7 @@ class Planned(_Event, frozen=True):
     arithmetic: dict[int, str] = {}  # for each of the problem's limits, the sum that exceeds it
     generated: int = 0  # max_tokens and k, where the axis is the prompt's length
     k: int = 0
+    counts_requests: bool = False  # the axis is the number of requests in the probe
 
     def value(self, position: int | None) -> Any:
         return position if self.listed is None or position is None else self.listed[position]
@@ -125,6 +126,15 @@ class Surveyed(_Event, frozen=True):
     environment: Environment
 
 
+class Compared(_Event, frozen=True):
+    """What the output at one value is set against, worked out from the control's probes."""
+
+    event: Literal["compared"] = "compared"
+    variant: int
+    position: int
+    reference: dict[str, Any]
+
+
 class Sent(_Event, frozen=True):
     """Written before the request leaves, in case it takes the host down."""
 
@@ -165,6 +175,7 @@ Event = (
     | NotReady
     | Stopped
     | Surveyed
+    | Compared
     | Sent
     | Answered
     | Concluded

@@ -87,6 +87,8 @@ def _token_seconds(outcome: Outcome) -> float:
 
 
 def _pointer(plan: events.Planned, step: events.Step, outcome: Outcome) -> search.Hint | None:
+    if outcome.failure and plan.counts_requests and outcome.failure.at_once:
+        return pointers.from_count(outcome.failure.sent, outcome.failure.at_once)
     if outcome.failure is None or not plan.generated:
         return None
     if step.span:
@@ -114,6 +116,7 @@ class Ledger:
         self.evidence: list[list[Attempt]] = [[] for _ in first.variants]  # what each search goes by
         self.asides: dict[str, list[Attempt]] = defaultdict(list)  # by their steps' trial
         self.private = set(first.private)
+        self.references: dict[tuple[int, int], dict[str, Any]] = {}  # by variant and position
         self.probes = 0
         self.in_flight: events.Sent | None = None
         self.findings: dict[int, dict[str, Any]] = {}
@@ -156,6 +159,8 @@ class Ledger:
             case events.Stopped():
                 boot = self.boots[event.boot]
                 boot.stopped, boot.pending, boot.ended = True, False, event.at
+            case events.Compared():
+                self.references[event.variant, event.position] = event.reference
             case events.Sent():
                 self.probes, self.in_flight = event.probe, event
             case events.Answered() if sent := self.in_flight:

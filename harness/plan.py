@@ -8,6 +8,7 @@ from harness.events import Planned
 from harness.findings.expectations import expected_failing_points, relevant_to
 from harness.foresight.configs import Configs
 from harness.foresight.crossings import crossings
+from harness.probe import parts
 from harness.result import Finding
 from harness.scenario import axes
 from harness.scenario.schema import Point, Scenario
@@ -56,11 +57,19 @@ def plan(scenario: Scenario, variant: int, method: Method, served_length: int | 
         scan=scenario.scan,
         can_restart=method.can_restart,
         tolerance=method.tolerance if listed is None else 1,
-        midpoint=method.midpoint,
+        # A control is asked ahead for the values to come, and only plain bisection makes those known.
+        midpoint=method.midpoint or base.checks.control,
+        accumulates=axes.accumulates(axis) and method.can_restart,
         versions=axis in axes.VERSION_AXES and not scenario.scan,
         first_failure=method.first_failure,
     )
     planned = Planned(variant=variant, problem=problem, listed=listed, provisional=by_length and served_length is None)
+    if (
+        axis == "requests"
+        and listed is None
+        and not (base.workload.steps or base.workload.mix or base.request.turns > 1)
+    ):
+        planned = planned.model_copy(update={"counts_requests": True})
     if axis == "prompt_tokens":
         planned = _by_position(planned, base)
     if method.configs and listed is None:
@@ -100,7 +109,7 @@ def _by_position(planned: Planned, base: Point) -> Planned:
     # A request reads up to its last token but one, and a draft k beyond the last. Round numbers are also
     # tried as plain lengths, since limits are often written as `length >= 4096`.
     reaches = (generated + k if k else generated - 1, 1, 0)
-    can_sweep = base.request.ignore_eos and base.workload.total == 1
+    can_sweep = not base.request.ends_by_itself and parts.is_plain(base)
     problem = replace(planned.problem, reaches=reaches, can_sweep=can_sweep)
     return planned.model_copy(update={"problem": problem, "generated": generated, "k": k})
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from harness.answers import Diagnosis, Minimized
+from harness.answers import Diagnosis, Effect, Minimized, Shrunk
 from harness.diagnosis.failure import Failure
 from harness.events import FORMAT
 from harness.exits import ExitStatus
@@ -56,6 +56,7 @@ class Tested(BaseModel, frozen=True):
     seconds: float | None  # the median of its passes
     note: str  # why it could not be tested
     measures: Measures = Measures()  # over its passes
+    rejected: int = 0  # the most requests of a replay that were refused in one pass
 
 
 class Finding(BaseModel, frozen=True):
@@ -89,6 +90,8 @@ class Finding(BaseModel, frozen=True):
     resolved: dict[str, Any] = {}  # what the server made of its settings
     environment: Environment | None = None
     diagnosis: Diagnosis | None = None
+    shrunk: Shrunk | None = None
+    without_speculation: Effect | None = None  # of wrong output: what the failing request did then
     minimized: Minimized | None = None
     outcome: Outcome | None = None
     as_expected: bool | None = None
@@ -144,9 +147,12 @@ class Shot(BaseModel, frozen=True):
     seed: int
     max_tokens: int | None = None  # where it was not the scenario's
     launch: str = ""
+    only: tuple[int, ...] = ()  # the lines that its replay was shrunk to
+    reference: dict[str, Any] | None = None  # what its output was set against
 
     def settings(self, axis: str | None) -> dict[str, Any]:
-        return ({axis: self.value} if axis else {}) | ({"max_tokens": self.max_tokens} if self.max_tokens else {})
+        changed = {"max_tokens": self.max_tokens, "only": list(self.only)}
+        return ({axis: self.value} if axis else {}) | {name: value for name, value in changed.items() if value}
 
 
 class Case(BaseModel, frozen=True):
@@ -161,6 +167,7 @@ class Case(BaseModel, frozen=True):
     by_chance: bool
     at_boot: bool
     needs_fresh: bool  # each trial needs a boot of its own
+    accumulates: bool  # the amount of traffic is what matters, so nothing may be sent twice
     tokens: tuple[int, ...]  # the ids that its prompts were drawn from
 
 

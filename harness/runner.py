@@ -10,18 +10,25 @@ from harness.findings.cases import case_of
 from harness.findings.expectations import judged
 from harness.findings.finding import finding, unfinished
 from harness.findings.summary import summarize
+from harness.followups.asides import Asides
 from harness.followups.bench import Bench
 from harness.followups.diagnose import diagnose
 from harness.followups.minimize import minimize
+from harness.followups.shrink import shrink
+from harness.followups.weakness import weighed
 from harness.progress import Progress
 from harness.report.folder import save, write_file
-from harness.result import Finding, Result
+from harness.result import Finding, Result, Shot
 from harness.scenario import axes
 from harness.scenario.load import to_yaml
+from harness.search import shape
+from harness.search.evidence import Evidence
 from harness.search.model import Verdict
 from harness.search.strategy import decide
 from harness.signals import uninterrupted
 from harness.sitting import Job, Sitting, sitting_in
+
+_CONTROL_DEPTH = 5  # steps of bisection for each boot of the control, which answers for 31 values
 
 
 def run_in(folder: Path, job: Job, show: Callable[[Progress], None] | None) -> Result:
@@ -77,7 +84,10 @@ class _Run:
             for rung in rungs if every else rungs[-1:]:
                 self._boots.obstacle(plan.point(scenario, planned, rung).server)
         for planned in plans:
-            self._conclude(planned.variant, found := judged(self._search(planned), scenario.expect))
+            found = self._search(planned)
+            if found.failure and (case := case_of(ledger, planned.variant, found)):
+                found = weighed(Bench(self._sitting, case), found, found.failure)
+            self._conclude(planned.variant, judged(found, scenario.expect))
             if found.failure and planned.problem.first_failure:
                 break
 
@@ -109,12 +119,28 @@ class _Run:
                 replay=trial.replay,
                 span=trial.span,
             )
+            known = (variant, trial.value) in ledger.references
+            if point.checks.control and not known and not planned.provisional:
+                self._ask_control(planned, trial.value)
+                continue  # the server has changed, and with it perhaps the best trial
             if not self._sitting.serve(point.server, step, fresh=trial.fresh):
                 continue
             if planned.provisional:
                 planned = self._plan_with_limit(variant)
             else:
-                boots.probe(point, step)
+                boots.probe(point, step, ledger.references.get((variant, trial.value)))
+
+    def _ask_control(self, planned: events.Planned, needed: int) -> None:
+        """For this value, and while the control is up, for those that the search may want next."""
+        ledger, problem, asides = self._ledger, planned.problem, Asides(self._sitting, planned.variant)
+        edges = shape.edges(shape.runs(Evidence(problem, ledger.observations(planned.variant), live=False)))
+        ends = [sorted((edge.passes_at, edge.fails_at)) for edge in edges]
+        ahead = [value for low, high in ends for value in shape.midpoints(low, high, _CONTROL_DEPTH)] or problem.rungs
+        for position in dict.fromkeys([needed, *([] if problem.needs_boot else ahead)]):
+            if (planned.variant, position) not in ledger.references:
+                shot = Shot(position=position, value=planned.value(position), seed=0)
+                reference = asides.reference(shot, plan.point(self._scenario, planned, position)) or {}
+                self._record(events.Compared(variant=planned.variant, position=position, reference=reference))
 
     def _plan_with_limit(self, variant: int) -> events.Planned:
         limit = (self._boots.served.max_model_len if self._boots.served else None) or 0
@@ -132,9 +158,13 @@ class _Run:
             or (recovery.has_reset_host(self._ledger, variant) and not self._job.options.risk_host_reset)
         ):
             return
-        bench = Bench(self._sitting, case)
+        bench, failure = Bench(self._sitting, case), found.failure
+        workload = bench.point(case.failing, {}).workload
+        if workload.replay and not (found.shrunk or case.at_boot or self._job.options.git_bisect):
+            self._conclude(variant, found := found.model_copy(update={"shrunk": shrink(bench, failure)}))
+            bench = Bench(self._sitting, case_of(self._ledger, variant, found) or case)
         if self._job.options.diagnose:
-            self._conclude(variant, found := found.model_copy(update={"diagnosis": diagnose(bench, found.failure)}))
+            self._conclude(variant, found := found.model_copy(update={"diagnosis": diagnose(bench, failure)}))
         if self._job.options.minimize:
             self._conclude(variant, found.model_copy(update={"minimized": minimize(bench, found)}))
 

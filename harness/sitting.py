@@ -12,7 +12,7 @@ from typing import Any
 
 from harness import events, plan, privacy, recovery
 from harness.boots import Boots
-from harness.errors import UntestableError
+from harness.errors import UntestableError, UsageError
 from harness.foresight.configs import Configs
 from harness.journal import Journal
 from harness.ledger import Ledger
@@ -49,7 +49,10 @@ class Job:
     def of(cls, scenario: Scenario, options: Options) -> "Job":
         """Raises UsageError."""
         scenario = scenario.model_copy(update={"expect": ()}) if options.git_bisect else scenario
+        inputs.require_readable(scenario)
         runtime = options.runtime_for(scenario)
+        if scenario.checks.control and runtime.ignores(("server", "speculative")):
+            raise UsageError("checks.control needs a second server without speculation, which crashladder must start")
         notes, gpus = ignored(scenario, runtime), options.gpus_for(scenario)
         return cls(scenario, runtime, options, Configs(), notes, gpus, options.shortfall(scenario))
 

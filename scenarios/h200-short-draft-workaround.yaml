@@ -19,6 +19,8 @@ server:
   draft_config: {max_position_embeddings: 393216}  # it is 131072
   args:
     hf-overrides: {text_config: {max_position_embeddings: 393216}}
+request: {api: chat}
+checks: {needle: true}
 ladder:
   # Reported: no restart, 32 to 44% acceptance, and the needle found, at every rung.
   prompt_tokens: [8k, 120k, 150k, 260k, 350k]

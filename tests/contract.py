@@ -64,6 +64,13 @@ def _while_alive(http, log):
     assert http.get("/v1/models").json()["data"][0]["max_model_len"] == LIMIT
     assert http.post("/tokenize", json={"prompt": "Hi", "add_special_tokens": False}).json()["tokens"] == [72, 105]
 
+    assert http.post("/detokenize", json={"tokens": [72, 105]}).json()["prompt"] == "Hi"
+    told = _complete(http, [65] * 39, max_tokens=2, logprobs=5, return_token_ids=True, return_tokens_as_token_ids=True)
+    choice = told.json()["choices"][0]
+    assert all(
+        f"token_id:{i}" in top for i, top in zip(choice["token_ids"], choice["logprobs"]["top_logprobs"], strict=True)
+    )
+
     usage = _complete(http, [65] * 40, max_tokens=3).json()["usage"]
     assert (usage["prompt_tokens"], usage["completion_tokens"]) == (40, 3)
     *chunks, last = _events(_complete(http, [65] * 41, stream=True, stream_options={"include_usage": True}))

@@ -4,7 +4,8 @@ tests/contract.py holds it to what real vLLM does. It reads these variables:
 
 STANDIN_FAULTS   JSON list of {"when": EXPRESSION, "do": ACTION, "log": ERROR}. The expression sees prompt,
                  max_tokens, k, caching, draft, flags, env, n (this server's requests so far, this one included),
-                 cached (prompt tokens that hit the prefix cache) and chance(p).
+                 cached (prompt tokens that hit the prefix cache), in_flight, body, text and chance(p).
+STANDIN_DECODE   tokens a second, streamed one by one; without it, they come at once
 STANDIN_RECORD   a file that gets one JSON line for each boot and each generation request
 STANDIN_PREFILL  prompt tokens a second; without it, prefill takes no time
 STANDIN_POSITIONS  a draft's limit: it dies once prompt + generated + k is more
@@ -18,6 +19,7 @@ STANDIN_SHORTEN  as vLLM 0.33 does, shorten the output that does not fit instead
 import json
 import os
 import random
+import re
 import signal
 import socket
 import subprocess
@@ -100,7 +102,7 @@ class Engine:
     usage = 0.0
     dead = False
     stuck = False
-    blocks = frozenset()
+    blocks = set()  # noqa: RUF012
     process = None
     lock = threading.Lock()
 
@@ -121,6 +123,20 @@ def planted(at_boot, **request):
         if (fault.get("do") in AT_BOOT) == at_boot and eval(fault["when"], SETTINGS | request):
             return {"do": "crash", "log": "index"} | fault
     return {"do": None}
+
+
+def tokens_of(body):
+    """A token is a byte, and the chat template is JSON."""
+    prompt = body["prompt"] if "prompt" in body else json.dumps(body["messages"])
+    return list(prompt.encode()) if isinstance(prompt, str) else prompt
+
+
+def output_for(text, wanted, action):
+    code = re.search(r"secret code is (\d+)", text)
+    said = f"It is {code[1]}. " if code and action != "forget" else "No idea. "
+    ids = list((said + "".join(f"{n} " for n in range(wanted))).encode())[:wanted]
+    changes = {"babble": [33] * wanted, "diverge": [*ids[:3], 63, *ids[4:]], "tip a tie": [ids[0] + 1, *ids[:0:-1]]}
+    return changes.get(action, ids)
 
 
 def count(request):
@@ -179,6 +195,7 @@ class Handler(BaseHTTPRequestHandler):
     def reply(self, status, body=None):
         data = b"" if body is None else (body if isinstance(body, str) else json.dumps(body)).encode()
         self.send_response(status)
+        self.send_header("Content-Type", "text/plain" if isinstance(body, str) else "application/json")
         self.send_header("Content-Length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)
@@ -217,31 +234,39 @@ class Handler(BaseHTTPRequestHandler):
         if not self.allowed():
             return
         if self.path == "/tokenize":
-            tokens = list(body["prompt"].encode())
+            tokens = tokens_of(body)
             self.reply(200, {"count": len(tokens), "tokens": tokens, "max_model_len": LIMIT})
             return
+        if self.path == "/detokenize":
+            self.reply(200, {"prompt": bytes(body["tokens"]).decode(errors="replace")})
+            return
+        self.fault = {"do": None}
         with Engine.lock:
             Engine.in_flight += 1
         try:
             self.generate(body)
         except (BrokenPipeError, ConnectionResetError):
-            pass
+            record(event="hung up")
+            if self.fault["do"] == "crash on a hang-up":
+                die(self.fault["log"])
         finally:
             with Engine.lock:
                 Engine.in_flight -= 1
 
     def generate(self, body):
-        tokens = body["prompt"] if "prompt" in body else list(json.dumps(body["messages"]).encode())
+        tokens = tokens_of(body)
         prompt, wanted = len(tokens), body.get("max_tokens", 16)
         block = (body.get("cache_salt"), *tokens[:BLOCK])
         with Engine.lock:
             Engine.requests += 1
             cached = BLOCK * (SETTINGS["caching"] and block in Engine.blocks)
-            Engine.blocks |= {block}
+            Engine.blocks.add(block)
             seen = {"prompt": prompt, "max_tokens": wanted, "n": Engine.requests, "cached": cached}
         options = {key: value for key, value in body.items() if key != "prompt"}
         record(event="request", **seen, head=tokens[:BLOCK], in_flight=Engine.in_flight, body=options)
-        fault = planted(False, **seen)
+        text = bytes(token % 256 for token in tokens[:20_000]).decode(errors="replace")
+        self.fault = fault = planted(False, **seen, in_flight=Engine.in_flight, body=body, text=text)
+        self.output = output_for(text, wanted, fault["do"])
 
         if os.environ.get("STANDIN_SHORTEN") and prompt < LIMIT:
             wanted = min(wanted, LIMIT - prompt)
@@ -260,6 +285,10 @@ class Handler(BaseHTTPRequestHandler):
             return
         self.prefill(prompt)
         error = self.misbehave(fault, prompt) or self.run_off_the_table(body, prompt, wanted)
+        if not error and body.get("stream") and (speed := float(os.environ.get("STANDIN_DECODE", 0))):
+            for generated in range(1, wanted):
+                time.sleep(1 / speed)
+                self.send_events(self.chunk(body, prompt, generated))
         count(seen | {"max_tokens": wanted})
         self.finish_reply(body, error, prompt, wanted)
         if fault["do"] == "answer, then die":
@@ -316,10 +345,20 @@ class Handler(BaseHTTPRequestHandler):
         die("index")
         return DEAD
 
+    streamed = 0
+
     def chunk(self, body, prompt, generated, finish=None):
-        text = {"text": "x"} if "prompt" in body else {"delta": {"content": "x"}}
+        ids, self.streamed = self.output[self.streamed : generated], generated
+        said = bytes(ids).decode()
+        whole = "delta" if body.get("stream") else "message"
+        choice = {"text": said} if "prompt" in body else {whole: {"content": said}}
+        choice |= {"token_ids": ids} if body.get("return_token_ids") else {}
+        if body.get("logprobs"):  # the next token up is always a near tie
+            tops = [{f"token_id:{token}": -0.7, f"token_id:{token + 1}": -0.8} for token in ids]
+            listed = [{"top_logprobs": [{"token": k, "logprob": v} for k, v in top.items()]} for top in tops]
+            choice["logprobs"] = {"top_logprobs": tops} if "prompt" in body else {"content": listed}
         usage = {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}
-        return {"choices": [{"index": 0, "finish_reason": finish, **text}], "usage": usage}
+        return {"choices": [{"index": 0, "finish_reason": finish, **choice}], "usage": usage}
 
     def send_events(self, *events):
         lines = (event if isinstance(event, str) else json.dumps(event) for event in events)

@@ -40,6 +40,18 @@ def test_the_workaround_differs_from_the_report_only_in_the_drafts_config():
     assert "does not make every draft safe" in harness.check(workaround).warnings[0].message
 
 
+def test_the_workaround_gives_the_reporters_table(rig):
+    env = {f"server.env.{key}": value for key, value in rig.env().items()}
+    small = {"command": STANDIN, "needs": {}, "draft_config": {}, "checks.needle_depth": 0.01, **env}
+    result = harness.run(harness.load_scenario(examples.find("h200-short-draft-workaround"), small), runtime="process")
+    header, _, *rows = (line.split(" | ") for line in harness.render(result).splitlines()[:30] if line.startswith("|"))
+    table = [
+        [row[header.index(name)] for name in ("| `prompt_tokens`", "Restarts", "Acceptance", "Needle |")]
+        for row in rows
+    ]
+    assert table == [[f"| {length}000", "0", "46.7%", "found |"] for length in (8, 120, 150, 260, 350)]
+
+
 def test_the_spark_scenario_finds_k_only_with_prefix_caching(rig):
     fault = {"when": "caching and k >= 10 and max_tokens > 33", "log": "assert"}
     cached, uncached = planted(rig, "spark-gdn-gather", fault)

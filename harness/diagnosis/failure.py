@@ -11,6 +11,7 @@ class Symptom(StrEnum):
     HANG = "hang"
     BOOT = "boot"
     REQUEST_ERROR = "request-error"
+    WRONG_OUTPUT = "wrong-output"
     HOST_RESET = "host-reset"
 
 
@@ -25,6 +26,11 @@ class Kind(StrEnum):
     SEGFAULT = "segfault"
     NATIVE_ABORT = "native-abort"
     CONFIG_ERROR = "config-error"
+    NEEDLE_MISSED = "needle-missed"
+    DEGENERATE_OUTPUT = "degenerate-output"
+    LOW_ACCEPTANCE = "low-acceptance"
+    DIFFERS_FROM_CONTROL = "differs-from-control"
+    SCRIPT_FAILED = "script-failed"
     UNKNOWN = "unknown"
     NONE = "none"
 
@@ -36,6 +42,14 @@ class ScheduledRequest(BaseModel, frozen=True):
     scheduled_tokens: int | None = None
     generated_tokens: int = 0
     prompt_tokens: int | None = None
+
+
+class InFlight(BaseModel, frozen=True):
+    """A request that had been sent and had not ended."""
+
+    request: str  # its part and number, or its line in a replay
+    prompt_tokens: int | None
+    generated_tokens: int
 
 
 class Cause(BaseModel, frozen=True):
@@ -63,6 +77,9 @@ class Failure(Cause, frozen=True):
     restarted: bool = False
     stacks: str = ""  # where each process of a hung server stood
     xids: tuple[int, ...] = ()  # what the GPU's driver reported meanwhile
+    sent: int = 0  # requests of its probe, up to the failure
+    at_once: int = 0  # of those, how many were in flight
+    in_flight: tuple[InFlight, ...] = ()  # the first of them
 
     @property
     def signature(self) -> str:
@@ -77,4 +94,4 @@ class Failure(Cause, frozen=True):
 
     @property
     def fatal(self) -> bool:
-        return self.symptom != Symptom.REQUEST_ERROR
+        return self.symptom not in {Symptom.REQUEST_ERROR, Symptom.WRONG_OUTPUT}

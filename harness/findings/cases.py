@@ -4,6 +4,7 @@ from harness.diagnosis.failure import Kind, Symptom
 from harness.ledger import Attempt, Ledger
 from harness.probe.outcome import Status
 from harness.result import Case, Finding, Shot
+from harness.scenario import axes
 from harness.search import chance
 from harness.search.model import Conclusion
 
@@ -22,23 +23,25 @@ def case_of(ledger: Ledger, variant: int, finding: Finding) -> Case | None:
     passing = next((a for a in passed if a.step.value == finding.passes_at and finding.axis), None)
 
     rate, at_boot = finding.failure_rate, failure.symptom == Symptom.BOOT
+    accumulates = axes.accumulates(finding.axis) or bool(finding.shrunk and len(finding.shrunk.lines) > 1)
     by_chance = rate.failures < rate.trials
     if failure.kind == Kind.CONFIG_ERROR:
         trials = 1
-    elif by_chance or not (at_boot or cumulative):
+    elif by_chance or not (at_boot or cumulative or accumulates):
         trials = chance.streak_needed(max(rate.failures, 1), rate.trials - rate.failures)
     else:
         trials = 2  # each costs a boot, and it has never passed
     return Case(
         variant=variant,
         signature=failure.signature,
-        failing=_shot(ledger, shown),
+        failing=_shot(ledger, shown).model_copy(update={"only": tuple(finding.shrunk.lines if finding.shrunk else ())}),
         passing=passing and _shot(ledger, passing),
         history=tuple(_shot(ledger, attempt) for attempt in earlier if cumulative),
         trials=trials,
         by_chance=by_chance,
         at_boot=at_boot,
-        needs_fresh=at_boot or cumulative or (by_chance and all(attempt.fresh for attempt in same)),
+        accumulates=accumulates,
+        needs_fresh=at_boot or cumulative or accumulates or (by_chance and all(attempt.fresh for attempt in same)),
         tokens=ledger.boots[shown.boot].tokens if shown.boot else (),
     )
 
@@ -51,4 +54,5 @@ def _shot(ledger: Ledger, attempt: Attempt) -> Shot:
         seed=step.seed,
         max_tokens=ledger.plans[step.variant].generated + step.span if step.span else None,
         launch=boot.launch if boot else "",
+        reference=ledger.references.get((step.variant, step.position)),
     )

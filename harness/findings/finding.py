@@ -86,6 +86,9 @@ def _tested(plan: Planned, attempts: list[Attempt], evidence: Evidence, signatur
     passes: dict[int, list[Outcome]] = defaultdict(list)
     for index in evidence.passed:
         passes[attempts[index].step.position].append(attempts[index].outcome)
+    wrong: dict[int, list[Outcome]] = defaultdict(list)  # a server that lives has counters
+    for failure in evidence.all_failures:
+        wrong[failure.value].append(attempts[failure.index].outcome)
     own = Counter(f.value for f in evidence.all_failures if f.signature == signature)
     others = Counter(f.value for f in evidence.all_failures if f.signature != signature)
     restarts = Counter(f.value for f in evidence.all_failures if not attempts[f.index].outcome.server_survives)
@@ -100,7 +103,8 @@ def _tested(plan: Planned, attempts: list[Attempt], evidence: Evidence, signatur
             restarts=restarts[position],
             seconds=round(median(outcome.seconds for outcome in passes[position]), 3) if passes[position] else None,
             note="" if passes[position] or own[position] or others[position] else notes.get(position, ""),
-            measures=measures(total(outcome.counted for outcome in passes[position])),
+            measures=measures(total(outcome.counted for outcome in passes[position] or wrong[position])),
+            rejected=max((outcome.rejected for outcome in passes[position]), default=0),
         )
         for position in sorted({*passes, *own, *others, *notes})
     ]

@@ -53,8 +53,9 @@ def is_telling(finding: Finding) -> bool:
 
 def _fixed(finding: Finding, old_points: Sequence[Any]) -> Outcome:
     """A server that now refuses the request has not been shown to survive it."""
-    served = [row.value for row in finding.tested if row.passes]
-    shown = all(point in served for point in old_points) if old_points else not finding.untested
+    served = [row.value for row in finding.tested if row.passes and not row.rejected]
+    partly = finding.untested or any(row.rejected for row in finding.tested)
+    shown = all(point in served for point in old_points) if old_points else not partly
     return Outcome.FIXED if is_clean(finding) and shown else Outcome.NOT_TESTED
 
 

@@ -57,6 +57,7 @@ class Verifier:
                 f"before the change, {wording.happened(before)}",
             )
 
+        bench.gather_controls([case.failing, *self._rungs()], changed)
         after = bench.retry("after", changed)
         self._rows.append(Tried(value=case.failing.value, before=before, after=after, measures=measures(after.counted)))
         if after.effect != Effect.SERVED:
@@ -87,7 +88,12 @@ class Verifier:
     def _short_gauge(self, passes: list[Attempt]) -> Shot | None:
         """A request that reaches no further than one that passed, and yet generates enough to show its drafts."""
         case = self.bench.case
-        if self.finding.axis != "prompt_tokens" or not passes or not self.bench.point(case.failing, {}).server.draft:
+        if (
+            self.finding.axis != "prompt_tokens"
+            or case.failing.reference
+            or not passes
+            or not self.bench.point(case.failing, {}).server.draft
+        ):
             return None
         length = max(min(attempt.step.value for attempt in passes) - drafting.GAUGE_TOKENS, 1)
         return Shot(position=length, value=length, seed=0, max_tokens=drafting.GAUGE_TOKENS)

@@ -9,9 +9,9 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from harness.errors import UntestableError
-from harness.probe import prompts
 from harness.probe.measures import COUNTERS, Counts
 from harness.runtime.base import Instance
+from harness.traffic import prompts
 
 _TIMEOUT = 5.0
 _STARTED = "process_start_time_seconds"

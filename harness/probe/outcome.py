@@ -5,6 +5,7 @@ from enum import StrEnum
 from pydantic import BaseModel
 
 from harness.diagnosis.failure import Failure
+from harness.probe.reference import Output
 
 
 class Status(StrEnum):
@@ -28,6 +29,8 @@ class Outcome(BaseModel, frozen=True):
     generated_tokens: int | None = None  # up to the failure, if there was one
     stride: int = 1  # the most tokens that arrived at once
     counted: dict[str, float] = {}  # how much each of vLLM's counters grew
+    rejected: int = 0  # requests of a replay that the server would not take
+    outputs: dict[str, Output] = {}  # of a control, by request
 
     @classmethod
     def failed(cls, failure: Failure) -> "Outcome":

@@ -1,22 +1,25 @@
 """Watches one boot: until it serves, and through each probe."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from harness.diagnosis.failure import Cause, Kind, Symptom
+from harness.diagnosis.failure import Cause, Failure, Kind, Symptom
+from harness.probe import parts
 from harness.probe.autopsy import Autopsy
 from harness.probe.endpoint import Endpoint, Served
 from harness.probe.measures import difference
 from harness.probe.outcome import Outcome, Status
-from harness.probe.replies import Ending, Reply
+from harness.probe.reference import Output
 from harness.probe.stall import Prefills, Silence
 from harness.probe.vitals import Vitals, differs
 from harness.runtime.base import Instance, PortTakenError
 from harness.runtime.log import Log
 from harness.scenario.schema import Point, Timeouts
+from harness.traffic.checks import check_counters
+from harness.traffic.trouble import ERROR, REJECTED, SHORT, WRONG, TroubleError
 
 if TYPE_CHECKING:
     from harness.probe.workload import Load
@@ -25,7 +28,6 @@ _POLL = 0.1
 _LOG_POLL = 5.0
 # After a worker's segfault, /health has been seen to stay 200 for 2.7 s.
 _STILL_ALIVE = 3.5
-_MESSAGE_TOKENS = 0.5  # for each character of literal messages; an overestimate
 
 
 @dataclass(frozen=True)
@@ -94,47 +96,60 @@ class Watch:
         detail = f"the server was not serving after {waited}; if it is only slow, raise timeouts.boot"
         return Outcome.untestable(detail, lasting=True)
 
-    def probe(self, point: Point, seed: int, prefills: Prefills) -> Outcome:
+    def probe(self, point: Point, seed: int, prefills: Prefills, reference: Mapping[str, Any] | None) -> Outcome:
         from harness.probe.workload import Load
 
         assert self.served is not None
+        if reference == {}:
+            return Outcome(status=Status.REJECTED, detail="the control gave no tokens to compare with")
         # The probe before may be the one that killed it, so the log is read from there.
         autopsy = Autopsy(self.vitals, self._log, self._since, self._tick)
-        offset = self._log.size
-        length = point.request.length or int(len(str(point.request.messages)) * _MESSAGE_TOKENS)
-        before = self._endpoint.metrics().counts
-        load = Load(self._endpoint, self.served, point, seed)
+        offset, before, probe = self._log.size, self._endpoint.metrics().counts, parts.probe_of(point, seed, reference)
+        waiting = parts.prefill_load(point, self.served.max_model_len)
+        load = Load(self._endpoint, self.served, probe)
+        player = load.player
         try:
-            hung = self._wait(load, prefills.allowance(length) * point.workload.concurrency)
-            seconds = time.monotonic() - load.started
+            hung = self._wait(load, sum(prefills.allowance(length) * many for length, many in waiting))
+            seconds, (at_once, in_flight) = time.monotonic() - player.started, load.in_flight()
             if hung:
                 outcome = autopsy.of_hang(f"no progress for {hung:.0f} s, while the server stayed up")
             else:
-                outcome = self._judge(load.reply, autopsy, offset)
+                load.close()
+                outcome = self._judge(load.served, load.trouble, autopsy, offset)
         finally:
             load.close()
 
-        if outcome.status == Status.PASS and load.first_token:
-            prefills.learn(length, load.first_token)
+        counted = difference(before, self.vitals.counts) if outcome.server_survives else {}
+        if outcome.status == Status.PASS:
+            try:
+                check_counters(counted, probe["wants"], player.canaries)
+            except TroubleError as trouble:
+                outcome = _short_of_it(trouble)
+        if outcome.status == Status.PASS and player.first_token and parts.is_plain(point):
+            prefills.learn(waiting[0][0], player.first_token)
         self._since = offset if outcome.status == Status.PASS else self._log.size
+        traffic = {"sent": player.sent - player.canaries, "at_once": at_once, "in_flight": in_flight}
         return outcome.model_copy(
             update={
-                "answered": load.reply is not None and load.reply.ending == Ending.SERVED,
+                "failure": outcome.failure and outcome.failure.model_copy(update=traffic),
+                "answered": load.served and not (outcome.failure and outcome.server_survives),
                 "seconds": round(seconds, 4),
-                "first_token_seconds": load.first_token and round(load.first_token, 4),
-                "prompt_tokens": load.prompt_tokens or None,
-                "stride": load.stride,
-                "counted": difference(before, self.vitals.counts) if outcome.status == Status.PASS else {},
-                "generated_tokens": load.generated_tokens or None,
+                "first_token_seconds": player.first_token and round(player.first_token, 4),
+                "prompt_tokens": player.prompt_tokens or None,
+                "stride": player.stride,
+                "counted": counted,
+                "generated_tokens": player.generated or None,
+                "rejected": player.rejected,
+                "outputs": {name: Output.of(answer) for name, answer in player.outputs.items()},
             }
         )
 
     def _wait(self, load: "Load", prefill: float) -> float | None:
         """Until the load ends or the server dies. If it hangs instead, the seconds that it was silent."""
-        silence = Silence(self._timeouts.stall, prefill, load.started)
-        silence.read(self.vitals.progress, load.started)
+        looked = load.player.started
+        silence = Silence(self._timeouts.stall, prefill, looked)
+        silence.read(self.vitals.progress, looked)
         interval = min(self._timeouts.stall / 4, 2)
-        looked = load.started
         while not load.done.wait(_POLL):
             self._tick()
             if time.monotonic() - looked < interval:
@@ -143,22 +158,23 @@ class Watch:
                 load.done.wait(1)  # the reply is worth having, if one is coming
                 break
             looked = time.monotonic()
-            silence.hear(load.heard_at)
+            silence.hear(looked if load.is_resting else load.player.heard_at)
             silence.read(self.vitals.progress, looked)
-            if silence.too_long(looked, load.prefilling > 0) and not load.done.is_set():
-                return looked - silence.since
+            if silence.too_long(looked, load.is_prefilling) and not load.done.is_set():
+                if not load.challenge():
+                    return looked - silence.since
+                silence.hear(looked)
         return None
 
-    def _judge(self, reply: Reply | None, autopsy: Autopsy, offset: int) -> Outcome:
+    def _judge(self, served: bool, trouble: TroubleError | None, autopsy: Autopsy, offset: int) -> Outcome:
         dead = self.vitals.look()
-        if reply is None:
+        if not served and trouble is None:
             return autopsy.of_death("the request got no answer") if dead else Outcome.untestable("no reply")
-        if reply.ending == Ending.REJECTED and dead:
-            return Outcome.untestable(f"the server was gone after it rejected the request ({reply.detail})")
-        if reply.ending == Ending.SERVED and not dead:
-            return Outcome(status=Status.PASS)
-        if reply.ending in {Ending.REJECTED, Ending.SHORT} and not dead:
-            return Outcome(status=Status.REJECTED, detail=reply.detail)
+        ending, detail = (trouble.ending, trouble.detail) if trouble else (None, "")
+        if ending == REJECTED and dead:
+            return Outcome.untestable(f"the server was gone after it rejected the request ({detail})")
+        if not dead and ending in {None, REJECTED, SHORT, WRONG}:
+            return _short_of_it(trouble) if trouble else Outcome(status=Status.PASS)
 
         deadline = time.monotonic() + _STILL_ALIVE
         while not dead and time.monotonic() < deadline:
@@ -166,13 +182,21 @@ class Watch:
             time.sleep(2 * _POLL)
             dead = self.vitals.look()
         # An API server can outlive its engine and go on saying that it is healthy.
-        if dead or autopsy.read().fatal or "EngineCore encountered an issue" in reply.detail:
-            return autopsy.of_death(reply.detail or "the request was answered in full")
+        if dead or autopsy.read().fatal or "EngineCore encountered an issue" in detail:
+            return autopsy.of_death(detail or "the request was answered in full")
 
         autopsy.since = offset
         cause = autopsy.read().cause()
-        if cause.kind == Kind.NONE and reply.ending != Ending.ERROR:
-            return Outcome.untestable(f"{reply.detail}, though the server stayed up")
+        if cause.kind == Kind.NONE and ending != ERROR:
+            return Outcome.untestable(f"{detail}, though the server stayed up")
         if cause.kind == Kind.NONE:
-            cause = Cause(kind=Kind.UNKNOWN, message=reply.detail)
-        return autopsy.failure(Symptom.REQUEST_ERROR, cause, reply.detail, "the engine stayed up")
+            cause = Cause(kind=Kind.UNKNOWN, message=detail)
+        return autopsy.failure(Symptom.REQUEST_ERROR, cause, detail, "the engine stayed up")
+
+
+def _short_of_it(trouble: TroubleError) -> Outcome:
+    """Of a server that lives: its output was wrong, or the point was not exercised."""
+    if trouble.ending != WRONG:
+        return Outcome(status=Status.REJECTED, detail=trouble.detail)
+    said = {"message": trouble.detail, "excerpt": trouble.excerpt}
+    return Outcome.failed(Failure.model_validate({"symptom": Symptom.WRONG_OUTPUT, "kind": trouble.kind, **said}))

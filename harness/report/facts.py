@@ -15,6 +15,7 @@ def mask_for(result: Result) -> Mask:
 
 def each_probe(result: Result, finding: Finding) -> str:
     fixed = {**result.settings["request"], **result.settings["workload"]}
+    fixed |= {f"checks.{name}": value for name, value in result.settings.get("checks", {}).items()}
     return wording.settings({name: finding.variant.get(name, fixed[name]) for name in fixed if name != finding.axis})
 
 

@@ -1,10 +1,12 @@
 """The formats that a result can be rendered in, and the files of a run folder."""
 
+import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from harness.answers import Shrunk
 from harness.errors import UntestableError, UsageError
 from harness.report import junit
 from harness.report.chart import render_chart
@@ -40,9 +42,11 @@ def save(result: Result) -> Result:
         for name, format in _ALWAYS.items():
             write_file(result.folder / name, render(result, format))
         for number, finding in enumerate(result.findings, 1):
+            which = "" if len(result.findings) == 1 else f"-{number}"
             if finding.minimized:
-                name = "minimal.yaml" if len(result.findings) == 1 else f"minimal-{number}.yaml"
-                write_file(result.folder / name, finding.minimized.scenario)
+                write_file(result.folder / f"minimal{which}.yaml", finding.minimized.scenario)
+            if finding.shrunk:
+                write_file(result.folder / f"shrunk{which}.jsonl", _as_batch(finding.shrunk))
         if any(result.cases):
             write_file(result.folder / "repro.sh", render_repro(result), executable=True)
         write_file(result.folder / "chart.png", chart := render_chart(result))
@@ -50,6 +54,14 @@ def save(result: Result) -> Result:
     except UntestableError as error:
         return result.model_copy(update={"notes": [*result.notes, str(error)]})
     return result
+
+
+def _as_batch(shrunk: Shrunk) -> str:
+    records = (
+        {"custom_id": f"line-{line}", "method": "POST", "url": request["route"], "body": request["body"]}
+        for line, request in zip(shrunk.lines, shrunk.requests, strict=True)
+    )
+    return "".join(json.dumps(record) + "\n" for record in records)
 
 
 def write_file(path: Path, content: str | bytes, *, executable: bool = False) -> None:

@@ -62,7 +62,7 @@ def _paragraphs(result: Result, room: _Room) -> Iterator[str]:
         yield "`repro.sh` starts the server, sends the requests and says what happened. It runs without crashladder."
         masked = facts.mask_for(result).text(script) != script
         yield "In this copy, `HOST` and `~` stand for masked names: put your own in their place." * masked
-        yield folded("repro.sh", script, "sh") if len(script) <= 2 * room.block else ""
+        yield folded("repro.sh", script, "sh") if len(script) <= room.block else "It is too long to quote: attach it."
     yield "## Environment"
     distinct = tables.first_of_each(foremost)
     shown: set[str | None] = {None}
@@ -87,7 +87,7 @@ def _finding(finding: Finding, result: Result, heading: str, room: int) -> Itera
         yield wording.failure_sentence(finding.failure, code)
     yield bullets(wording.remarks(finding, code))
     if finding.tested:
-        yield table(tables.results(finding, code))
+        yield table(tables.results(result, finding, code))
     if finding.minimized:
         yield f"{heading} Which settings matter"
         yield table(tables.settings_that_matter(finding.minimized, code))

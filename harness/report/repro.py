@@ -53,7 +53,7 @@ def render_repro(result: Result) -> str:
         secrets=sorted(
             set(re.findall(r'"\$\{(\w+)\}"', launches)) - {"HOME", "PORT", "WORK", "VLLM", "NAME", "STARTS"}
         ),
-        client=client_source(scenario, finding, case),
+        client=client_source(scenario, finding, case, mask),
         passing=passing,
         failing=failing,
         boots=case.trials if case.needs_fresh and case.by_chance and ours else 1,
@@ -101,7 +101,7 @@ def _launch(words: list[str], runtime: str, own_cache: bool) -> str:
 
 def _telltale(failure: Failure) -> str:
     """Text that the log has if it is this failure, and that does not change from run to run."""
-    if failure.kind == Kind.UNKNOWN or not failure.excerpt:
+    if failure.kind == Kind.UNKNOWN or failure.symptom == Symptom.WRONG_OUTPUT or not failure.excerpt:
         return ""
     steady = max(re.split(r"\S*[\d/'\"]\S*|\n", showable(failure.message)), key=len).strip()[:80]
     return steady if steady and steady in failure.excerpt else (failure.exception or "").rpartition(".")[2]

@@ -1,53 +1,109 @@
-"""The Python inside `repro.sh`. It builds its prompts with the harness's own code, so that they are the same."""
+"""The Python inside `repro.sh`. It builds its requests with the harness's own code, so that they are the same."""
 
 import ast
 import inspect
-from types import ModuleType
+import re
+from importlib import import_module
 from typing import Any
 
-from harness.probe import bodies, prompts
+from harness.privacy import Mask
+from harness.probe import parts
+from harness.probe.measures import COUNTERS
 from harness.probe.stall import Prefills
 from harness.report.templating import filled
 from harness.result import Case, Finding, Shot
 from harness.scenario import axes
 from harness.scenario.schema import Point, Scenario
+from harness.traffic.prompts import FALLBACK_TOKENS
+
+_TRAFFIC = ("trouble", "prompts", "texts", "compose", "answer", "checks", "captured", "script", "play")
 
 
-def client_source(scenario: Scenario, finding: Finding, case: Case) -> str:
+def client_source(scenario: Scenario, finding: Finding, case: Case, mask: Mask) -> str:
+    """A short one for a single request, and otherwise all of `harness.traffic`."""
+
+    def point(shot: Shot) -> Point:
+        return axes.point_at(scenario, finding.variant | shot.settings(finding.axis))
+
+    points = [point(shot) for shot in (*case.history, case.failing, case.passing) if shot]
+    plain = all(map(parts.is_plain, points))
+
     def probe(shot: Shot) -> dict[str, Any]:
-        return _probe(axes.point_at(scenario, finding.variant | shot.settings(finding.axis)), shot.seed)
+        whole = parts.probe_of(point(shot), shot.seed, shot.reference)
+        if plain:
+            return {"seed": shot.seed} | {key: whole["part"]["shape"][key] for key in ("length", "messages", "body")}
+        if finding.shrunk and shot.only:
+            whole["part"]["captured"] = dict(zip(finding.shrunk.lines, finding.shrunk.requests, strict=True))
+        return whole | {"part": _portable(whole["part"], mask)}
 
-    tries = case.trials if case.by_chance and not case.needs_fresh else 1
     # Each side is sent once more at the end, since a request can be answered and leave the engine dead.
-    sides = {"failing": ([probe(shot) for shot in case.history], probe(case.failing), tries + 1)}
+    tries, more = case.trials if case.by_chance and not case.needs_fresh else 1, int(not case.accumulates)
+    sides = {"failing": ([probe(shot) for shot in case.history], probe(case.failing), tries + more)}
     if case.passing:
-        sides["passing"] = ([], probe(case.passing), 2)
-    longest = max(each["length"] or 0 for history, last, _ in sides.values() for each in (*history, last))
+        sides["passing"] = ([], probe(case.passing), 1 + more)
+    limit = finding.resolved.get("max_model_len")
+    prefill = max(sum(Prefills().allowance(n) * many for n, many in parts.prefill_load(each, limit)) for each in points)
     return filled(
-        "client.py.j2",
-        prompt_code=_source(prompts, "_HEAD", "_BODY_PERIOD", "prompt"),
-        tokens=list(case.tokens or prompts.FALLBACK_TOKENS),
+        "client.py.j2" if plain else "traffic.py.j2",
+        code=_flattened("prompts") if plain else _flattened(*_TRAFFIC),
+        counters=COUNTERS,
+        tokens=list(case.tokens or FALLBACK_TOKENS),
         sides={name: repr(side) for name, side in sides.items()},
-        silence=int(scenario.timeouts.stall + Prefills().allowance(longest)),
+        silence=int(scenario.timeouts.stall + prefill),
     )
 
 
-def _probe(point: Point, seed: int) -> dict[str, Any]:
-    route, body = bodies.without_prompt(point.request)
-    workload = point.workload
-    counts = {"requests": workload.total, "concurrency": workload.concurrency}
-    return {"route": route, "length": point.request.length, "seed": seed, **counts, "body": body}
+def _portable(part: dict[str, Any], mask: Mask) -> dict[str, Any]:
+    """With `~` for the home folder in the paths that it reads, and only there."""
+
+    def moved(path: Any) -> Any:
+        return mask.homes(path, only_own=True) if isinstance(path, str) and path.startswith("/") else path
+
+    if "shape" not in part:
+        return {
+            key: [_portable(each, mask) for each in value] if key != "idle" else value for key, value in part.items()
+        }
+    script = part["script"] and list(map(moved, part["script"]))
+    shape = part["shape"] | {"text": moved(part["shape"]["text"])}
+    return part | {
+        "replay": None if part["captured"] else moved(part["replay"]),
+        "script": script,
+        "path": [],
+        "shape": shape,
+    }
 
 
-def _source(module: ModuleType, *names: str) -> str:
-    """Some of a module's definitions, without their docstrings and annotations."""
-    kept: list[ast.stmt] = []
-    for node in ast.parse(inspect.getsource(module)).body:
-        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) in names:
-            kept.append(node)
-        elif isinstance(node, ast.FunctionDef) and node.name in names:
-            node.body, node.returns = node.body[bool(ast.get_docstring(node)) :], None
-            for argument in node.args.args:
-                argument.annotation = None
-            kept.append(node)
-    return ast.unparse(ast.Module(kept, []))
+def _flattened(*modules: str) -> str:
+    """Their code as one script, without what only readers and type checkers need."""
+    body = []
+    for name in modules:
+        body += _Plain().visit(ast.parse(inspect.getsource(import_module(f"harness.traffic.{name}")))).body
+    imports = sorted({ast.unparse(node) for node in body if isinstance(node, ast.Import | ast.ImportFrom)})
+    rest = [node for node in body if not isinstance(node, ast.Import | ast.ImportFrom)]
+    return "\n".join([*imports, ast.unparse(ast.fix_missing_locations(ast.Module(rest, [])))])
+
+
+class _Plain(ast.NodeTransformer):
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> Any:
+        return None if re.match(r"harness|typing|collections\.abc", node.module or "") else node
+
+    def visit_Expr(self, node: ast.Expr) -> Any:
+        return None if isinstance(node.value, ast.Constant) else self.generic_visit(node)
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> Any:
+        return None if "Protocol" in map(ast.unparse, node.bases) else self.generic_visit(node)
+
+    def visit_Assign(self, node: ast.Assign) -> Any:
+        return None if ast.unparse(node.targets[0]) in {"Data", "SAMPLE_TEXT", "FALLBACK_TOKENS"} else node
+
+    def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
+        return node.value and ast.Assign([node.target], node.value)
+
+    def visit_arg(self, node: ast.arg) -> Any:
+        return ast.arg(node.arg)
+
+    def visit_FunctionDef(self, node: Any) -> Any:
+        node.returns = None
+        return self.generic_visit(node)
+
+    visit_AsyncFunctionDef = visit_FunctionDef

@@ -6,6 +6,7 @@ from itertools import groupby
 from statistics import median
 
 from harness.answers import Effect, Minimized, Setting
+from harness.diagnosis.failure import Kind
 from harness.probe.measures import Measures
 from harness.report import wording
 from harness.report.causes import Quote, one_line
@@ -50,7 +51,7 @@ _MEASURES: dict[str, Callable[[Measures], str]] = {
 }
 
 
-def results(finding: Finding, quote: Quote) -> Table:
+def results(result: Result, finding: Finding, quote: Quote) -> Table:
     """Rungs and the two sides of the boundary get a row each. Alike values between them share one."""
     edge = (finding.passes_at, finding.fails_at) if finding.axis else ()
 
@@ -63,6 +64,11 @@ def results(finding: Finding, quote: Quote) -> Table:
     shown = groups[first : first + _MOST_ROWS]
     header = [quote(finding.axis or "") or "Request", "Result", "Passed", "Failed", "Restarts", "Seconds", *_MEASURES]
     rows = [_row(alike, finding, quote) for alike in shown]
+    if result.settings.get("checks", {}).get("needle"):
+        missed = bool(finding.failure and finding.failure.kind == Kind.NEEDLE_MISSED)
+        header.append("Needle")
+        for row, (first_value, *_) in zip(rows, shown, strict=True):
+            row.append("missed" if missed and first_value.failures else "found" if first_value.passes else "")
     if more := len(groups) - len(shown):
         rows.append([f"{more} more rows", "see probes.csv", *[""] * (len(header) - 2)])
     stressed = frozenset(n for n, alike in enumerate(shown) if alike[0].value in edge)

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from harness.answers import Diagnosis, Effect, Retrial
-from harness.diagnosis.failure import Failure, Kind, Symptom
+from harness.diagnosis.failure import Failure, InFlight, Kind, Symptom
 from harness.report.causes import ASYNCHRONOUS, Quote, one_line
 from harness.result import Finding, Outcome, Result
 from harness.scenario import axes
@@ -15,11 +15,13 @@ from harness.search.chance import rate_missed
 from harness.search.model import Conclusion
 
 _MOST_LISTED = 12
+_MOST_IN_FLIGHT = 4
 _SYMPTOMS = {
     Symptom.CRASH: "The engine dies",
     Symptom.HANG: "The engine hangs",
     Symptom.BOOT: "The server fails at boot",
     Symptom.REQUEST_ERROR: "The request fails, though the engine lives",
+    Symptom.WRONG_OUTPUT: "The output is wrong",
     Symptom.HOST_RESET: "The host resets",
 }
 
@@ -159,6 +161,8 @@ def remarks(finding: Finding, quote: Quote = str) -> list[str]:
     if finding.untested and any(row.passes or row.failures for row in finding.tested):
         note = next(row.note for row in finding.tested if row.note)
         said.append(f"Could not be tested: {_values(finding.untested, quote)} ({quote(note)}).")
+    if rejected := max((row.rejected for row in finding.tested), default=0):
+        said.append(f"The server rejected {rejected} of the replayed requests, so those were not exercised.")
     if finding.not_tried and any(not row.note for row in finding.tested):
         said.append(f"Rungs not tried: {_values(finding.not_tried, quote)}.")
     if finding.conclusion == Conclusion.NO_FAILURE:
@@ -208,6 +212,7 @@ def _about_failure(finding: Finding, failure: Failure, quote: Quote) -> list[str
         said.append(f"It needs {_listed(needed) or 'no setting that was tried'}, and fails without {spare} others.")
     if finding.diagnosis:
         said.append(_diagnosis(finding.diagnosis, quote))
+    said += _about_traffic(finding, failure, quote)
     if failure.xids:
         said.append(f"The GPU's driver reported Xid {', '.join(map(str, failure.xids))}.")
     if failure.restarted:
@@ -219,6 +224,28 @@ def _about_failure(finding: Finding, failure: Failure, quote: Quote) -> list[str
             f"{min(int(finding.confidence * 1000), 999) / 10}% confidence, assuming that {finding.assumption}."
         )
     return said
+
+
+def _about_traffic(finding: Finding, failure: Failure, quote: Quote) -> list[str]:
+    said = []
+    if failure.sent > 1 and failure.in_flight:
+        each = [f"{quote(request.request)} ({_progress(request)})" for request in failure.in_flight[:_MOST_IN_FLIGHT]]
+        listed = ", ".join(each) + f" and {failure.at_once - len(each)} more" * (failure.at_once > len(each))
+        said.append(
+            f"It failed once {failure.sent} requests had been sent, with {failure.at_once} in flight: {listed}."
+        )
+    if shrunk := finding.shrunk:
+        enough = f"{len(shrunk.lines)} of the replay's {count(shrunk.of, 'request')} will do"
+        said.append(f"{enough}, and shrunk.jsonl has that: line {_values(shrunk.lines, quote)}.")
+    if finding.without_speculation == Effect.SERVED:
+        said.append("Without speculation, the same request passes the check.")
+    if finding.without_speculation == Effect.SAME_FAILURE:
+        said.append("Without speculation it fails the check too, so this may be the model's own limit.")
+    return said
+
+
+def _progress(request: InFlight) -> str:
+    return f"{request.prompt_tokens} in, " * bool(request.prompt_tokens) + f"{request.generated_tokens} out"
 
 
 def happened(tried: Retrial) -> str:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from harness.scenario.container import Container
-from harness.scenario.schema import OWN_KEYS, Point, Request, Scenario, Server, Workload, flag_name
+from harness.scenario.schema import OWN_KEYS, Point, Scenario, Server, flag_name
 from harness.scenario.speculative import K
+from harness.scenario.traffic import Checks, Request, Workload
 from harness.scenario.values import from_json, unknown
 
 Path = tuple[str, ...]
@@ -23,7 +24,7 @@ SHORT_NAMES: dict[str, Path] = {
     K: ("server", "speculative", K),
 }
 _SHORT_BY_PATH = {path: name for name, path in SHORT_NAMES.items()}
-_OPEN_KEYS = {"speculative", "args", "env", "container", "target_config", "draft_config"}
+_OPEN_KEYS = {"speculative", "args", "env", "container", "target_config", "draft_config", "extra_body", "steps", "mix"}
 _ALSO_TRIED = {"k": K, "tp": "tensor_parallel_size", "enable_prefix_caching": "prefix_caching"}
 
 # vLLM refuses most values between two that it takes, and each refusal would cost a boot.
@@ -43,6 +44,12 @@ def path_of(name: str) -> Path:
         return (VARIANT,)
     section = parts.pop(0) if len(parts) > 1 and parts[0] in Point.model_fields else None
     key, rest = parts[0].replace("-", "_"), parts[1:]
+    if section == "checks":
+        if key not in Checks.model_fields or rest:
+            raise ValueError(unknown("check", ".".join(parts), Checks.model_fields))
+        return (section, key)
+    if key in Checks.model_fields and key not in SHORT_NAMES:
+        raise ValueError(f"unknown setting {name!r}; did you mean 'checks.{key}'?")
     if key == "speculative_max_model_len":
         raise ValueError("speculative_max_model_len is not a setting; write server.speculative.max_model_len")
     if key in _ALSO_TRIED:
@@ -55,6 +62,13 @@ def path_of(name: str) -> Path:
         raise ValueError(f"unknown setting {name!r}; did you mean {'.'.join(path)!r}?")
     if not rest:
         return path
+    if key in {"steps", "mix"}:
+        if not rest[0].isdecimal() or len(rest) < 2:
+            raise ValueError(f"a part goes by its number, from 0, and one of its keys: workload.{key}.0.prompt_tokens")
+        inner = path_of(".".join(rest[1:]))
+        if inner[0] not in {"request", "workload"}:
+            raise ValueError(f"a part has only the keys of a request and a workload, and {rest[1]} is not one")
+        return (*path, rest[0], *inner[1:])
     if key == "env":
         return (*path, ".".join(rest))
     first = flag_name(rest[0]) if key == "args" else rest[0].replace("-", "_")
@@ -75,6 +89,12 @@ def needs_boot(name: str | None) -> bool:
     return name is not None and path_of(name)[0] == "server"
 
 
+def accumulates(name: str | None) -> bool:
+    """Whether it measures how much traffic a server gets, so that earlier probes would add to it."""
+    path = path_of(name) if name else ()
+    return path[:1] == ("workload",) and path[-1] in {"requests", "duration", "idle"}
+
+
 def has_values_between(name: str, rungs: list[Any]) -> bool:
     """Whether the search may try the whole numbers between the rungs, or only the rungs."""
     return name not in _LISTED_ONLY and all(type(rung) is int or rung == LONGEST for rung in rungs)
@@ -86,19 +106,26 @@ def assign(data: dict[str, Any], path: Path, value: Any) -> dict[str, Any]:
     typed = next((old for old in data if old == key or flag_name(old) == flag_name(key)), key)
     if rest:
         inner = from_json(data.get(typed))
-        value = assign(inner if isinstance(inner, dict) else {}, rest, value)
+        if key in {"steps", "mix"} and rest[0].isdecimal():
+            parts, index = list(inner if isinstance(inner, list) else ()), int(rest[0])
+            if index >= len(parts) or not isinstance(parts[index], dict):
+                raise ValueError(f"{key} has no part {index}; they are counted from 0")
+            parts[index] = assign(parts[index], rest[1:], value)
+            value = parts
+        else:
+            value = assign(inner if isinstance(inner, dict) else {}, rest, value)
     return {**data, typed: value}
 
 
 def lookup(point: Point, name: str) -> Any:
     value: Any = point.model_dump(mode="json")
     for key in path_of(name):
-        value = value.get(key) if isinstance(value, dict) else None
+        value = dict(enumerate(value)).get(int(key)) if isinstance(value, list) else (value or {}).get(key)
     return value
 
 
 def point_at(scenario: Point, settings: Mapping[str, Any]) -> Point:
-    """The scenario's point with some settings changed. Raises pydantic's ValidationError."""
+    """The scenario's point with some settings changed. Raises ValueError, or pydantic's ValidationError."""
     data = scenario.model_dump(mode="json", include=set(Point.model_fields))
     if VARIANT in settings and isinstance(scenario, Scenario):
         settings = {**scenario.variants[settings[VARIANT]], **{k: v for k, v in settings.items() if k != VARIANT}}

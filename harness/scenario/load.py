@@ -20,6 +20,12 @@ from harness.scenario.problems import causes
 from harness.scenario.schema import Scenario
 from harness.scenario.section import MistakeError
 
+_ALWAYS_WRITTEN: dict[str, set[str]] = {
+    "request": {"max_tokens", "temperature", "ignore_eos"},
+    "workload": {"requests", "concurrency"},
+    "checks": set(),
+}
+
 
 def load_scenario(path: str | os.PathLike[str], settings: Mapping[str, Any] | None = None) -> Scenario:
     """Reads and checks a scenario file. `settings` are changes to it, named as for `--set`.
@@ -71,7 +77,11 @@ def refusal(document: Document, problems: Iterable[tuple[Location, str]]) -> Sce
 def as_data(scenario: Scenario) -> dict[str, Any]:
     """The scenario as JSON-like data, with its defaults written out and without empty settings."""
     data = scenario.model_dump(mode="json", exclude_none=True)
-    data["request"]["temperature"] = scenario.request.temperature
+    for block, always in _ALWAYS_WRITTEN.items():
+        section = getattr(scenario, block)
+        data[block] = section.model_dump(mode="json", include=always) | section.model_dump(
+            mode="json", exclude_defaults=True
+        )
     data["server"]["container"] = scenario.server.container.model_dump(mode="json", exclude_defaults=True)
     data["server"] = {key: value for key, value in data["server"].items() if value not in ({}, [])}
     data["needs"] = scenario.needs.model_dump(mode="json", exclude_defaults=True)

@@ -6,11 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from harness.scenario import axes
-from harness.scenario.schema import Scenario, Server
+from harness.scenario.schema import Scenario
+from harness.scenario.traffic import BUILT_IN_TEXTS
 
 
 def anchor(scenario: Scenario, folder: Path) -> Scenario:
-    server = _absolute(scenario.server.model_dump(mode="json"), ("server",), folder)
+    blocks = {
+        name: type(block).model_validate(_absolute(block.model_dump(mode="json"), (name,), folder))
+        for name, block in (("server", scenario.server), ("request", scenario.request), ("workload", scenario.workload))
+    }
     varied: dict[str, Any] = {
         block: {
             name: [_absolute(value, axes.path_of(name), folder) for value in values]
@@ -30,7 +34,7 @@ def anchor(scenario: Scenario, folder: Path) -> Scenario:
             if scenario.axis and isinstance(value := getattr(item, field), str | list):
                 update[field] = _absolute(value, axes.path_of(scenario.axis), folder)
         expect.append(item.model_copy(update=update))
-    return scenario.model_copy(update={"server": Server.model_validate(server), "expect": tuple(expect), **varied})
+    return scenario.model_copy(update={**blocks, "expect": tuple(expect), **varied})
 
 
 def as_typed(name: str, value: Any, folder: Path) -> Any:
@@ -59,6 +63,9 @@ def _absolute(value: Any, path: axes.Path, folder: Path) -> Any:
 
 
 def _is_local(text: str, path: axes.Path, folder: Path) -> bool:
+    if path[0] in {"request", "workload"} and not {"messages", "extra_body"} & set(path):
+        is_file = path[-1] == "replay" or (path[-1] == "text" and text not in BUILT_IN_TEXTS)
+        return is_file or (path[-1] == "script" and _is_local(text, ("server", "command"), folder))
     if path[0] != "server" or path[1] in {"target_config", "draft_config"}:
         return False
     if path[1] == "image":

@@ -10,7 +10,7 @@ from harness.scenario.schema import Point, Scenario
 from harness.scenario.values import as_list
 
 # These hold a list by nature, so only a list of lists varies them.
-_LISTS = {"command", "messages", "patch"}
+_LISTS = {"command", "messages", "patch", "script", "only", "steps", "mix"}
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:

@@ -3,12 +3,14 @@
 import re
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from harness.scenario.container import Container
 from harness.scenario.needs import Machine
+from harness.scenario.problems import causes
 from harness.scenario.section import MistakeError, Section
 from harness.scenario.speculative import K, tidy_speculative
+from harness.scenario.traffic import Checks, Request, Workload, leaves
 from harness.scenario.values import (
     Duration,
     Positive,
@@ -26,8 +28,6 @@ from harness.scenario.values import (
 )
 
 DEFAULT_COMMAND = ("vllm", "serve")
-DEFAULT_PROMPT_TOKENS = 100
-MAX_PROMPT_TOKENS = 2**25  # beyond any model, and a prompt is built in memory
 
 CONCLUSIONS = ("boundary", "no-failure", "always-fails", "scattered", "cumulative", "flaky", "inconclusive")
 SYMPTOMS = ("crash", "hang", "boot", "request-error", "wrong-output", "host-reset")
@@ -42,6 +42,11 @@ KINDS = (
     "segfault",
     "native-abort",
     "config-error",
+    "needle-missed",
+    "degenerate-output",
+    "low-acceptance",
+    "differs-from-control",
+    "script-failed",
     "unknown",
 )
 
@@ -179,39 +184,6 @@ class Server(Section):
         return self.speculative if self.speculative and self.speculative.get(K) != 0 else None
 
 
-class Request(Section):
-    prompt_tokens: Annotated[Positive, Field(le=MAX_PROMPT_TOKENS)] | None = None
-    messages: Annotated[list[dict[str, Any]] | None, BeforeValidator(from_json)] = None
-    max_tokens: Positive = 64
-    temperature: Annotated[float, Field(ge=0)] | None = 0
-    ignore_eos: Switch = True
-
-    @model_validator(mode="after")
-    def _one_prompt(self) -> Self:
-        if self.messages is not None and self.prompt_tokens is not None:
-            raise MistakeError("a request has messages or prompt_tokens, not both", "messages")
-        if self.messages == []:
-            raise MistakeError("needs at least one message", "messages")
-        for index, message in enumerate(self.messages or ()):
-            if "role" not in message:
-                raise MistakeError("a message needs a role", "messages", index)
-        return self
-
-    @property
-    def length(self) -> int | None:
-        """The exact length of the prompt, unless it is literal messages."""
-        return None if self.messages else self.prompt_tokens or DEFAULT_PROMPT_TOKENS
-
-
-class Workload(Section):
-    requests: Positive = 1
-    concurrency: Positive = 1
-
-    @property
-    def total(self) -> int:
-        return max(self.requests, self.concurrency)
-
-
 class Timeouts(Section):
     boot: Duration = 1200
     stall: Duration = 120
@@ -259,6 +231,29 @@ class Point(Section):
     server: Server
     request: Request = Request()
     workload: Workload = Workload()
+    checks: Checks = Checks()
+
+    @model_validator(mode="after")
+    def _checks_fit(self) -> Self:
+        try:
+            sending = list(leaves(self.request, self.workload))
+        except ValidationError as error:
+            where = "steps" if self.workload.steps else "mix"
+            raise MistakeError(f"with what a part takes from above: {causes(error)[0][1]}", "workload", where) from None
+        if not sending:
+            raise MistakeError("every part only waits; add one that sends a request, such as {}", "workload")
+        made = [request for request, workload in sending if not (workload.replay or workload.script)]
+        whole = [request for request in made if request.hang_up_after is None]
+        if self.checks.needle and all(request.messages for request in whole):
+            raise MistakeError("a needle is hidden in a generated prompt whose reply is read", "checks", "needle")
+        if self.checks.degenerate and not whole and not any(workload.replay for _, workload in sending):
+            raise MistakeError("no reply is read, so none can be checked", "checks", "degenerate")
+        greedy = all(request.extra_body.get("temperature", request.temperature) == 0 for request in whole)
+        if self.checks.control and not (whole and greedy):
+            raise MistakeError("a control needs crashladder's own requests, at temperature 0", "checks", "control")
+        if self.checks.script and not any(workload.script for _, workload in sending):
+            raise MistakeError("there is no workload.script to check", "checks", "script")
+        return self
 
 
 Values = Annotated[list[Any], BeforeValidator(as_list)]
@@ -283,7 +278,7 @@ class Scenario(Point):
 
     @classmethod
     def unknown_key(cls, key: str) -> str:
-        for section, model in (("server", Server), ("request", Request), ("workload", Workload)):
+        for section, model in (("server", Server), ("request", Request), ("workload", Workload), ("checks", Checks)):
             if key in model.model_fields:
                 return f"{key} goes under {section}"
         return Server.advice.get(key) or super().unknown_key(key)

@@ -6,10 +6,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from harness.scenario import axes
+from harness.scenario.demand import servers
 from harness.scenario.problems import causes
 from harness.scenario.schema import Expectation, Range, Scenario
 from harness.scenario.section import MistakeError
 from harness.scenario.speculative import K
+from harness.scenario.traffic import effective, leaves
 from harness.scenario.values import unknown
 
 MAX_VARIANTS = 256
@@ -39,6 +41,7 @@ def settle(scenario: Scenario) -> Scenario:
             raise MistakeError(f"{min(twice)} is varied twice; keep one", "matrix", axes.VARIANT, chosen)
     _check_combinations(scenario)
     _check_scan(scenario)
+    _check_effect(scenario)
     expect = tuple(_expectation(scenario, item, index) for index, item in enumerate(scenario.expect))
     return scenario.model_copy(update={"expect": expect})
 
@@ -52,8 +55,8 @@ def _named_variants(scenario: Scenario) -> dict[str, dict[str, Any]]:
         settings = {_name(typed, *at, typed): value for typed, value in given.items()}
         try:
             point = axes.point_at(scenario, settings)
-        except (ValidationError, KeyError, TypeError) as error:
-            said = causes(error)[0][1] if isinstance(error, ValidationError) else "a variant cannot name another"
+        except (ValueError, KeyError, TypeError) as error:
+            said = causes(error)[0][1] if isinstance(error, ValidationError) else f"cannot set this: {error}"
             raise MistakeError(said, *at) from None
         found[chosen] = {name: axes.lookup(point, name) for name in settings}
     return found
@@ -76,6 +79,8 @@ def _value(scenario: Scenario, name: str, value: Any, *location: str | int) -> A
         return axes.lookup(axes.point_at(scenario, {name: value}), name)
     except ValidationError as error:
         raise MistakeError(causes(error)[0][1], *location) from None
+    except ValueError as error:
+        raise MistakeError(str(error), *location) from None
 
 
 def _values(scenario: Scenario, block: str, typed: str, values: list[Any]) -> list[Any]:
@@ -113,6 +118,21 @@ def _check_combinations(scenario: Scenario) -> None:
                     raise MistakeError(f"{name} needs a speculative config with a method", block, name)
                 if name != K and draft.get(K) == 0 and K not in settings:
                     raise MistakeError(f"{name} has no effect while {K} is 0", block, name)
+
+
+def _check_effect(scenario: Scenario) -> None:
+    """An axis that changes nothing that is sent would give a false all-clear."""
+    for name, rungs in (scenario.ladder | scenario.matrix).items():
+        path, values = axes.path_of(name), [rung for rung in rungs if rung != axes.LONGEST]
+        if path[0] not in {"request", "workload"} or len(values) < 2:
+            continue
+        ends = (axes.point_at(scenario, {name: value}) for value in (values[0], values[-1]))
+        sent = [[effective(*leaf) for leaf in leaves(end.request, end.workload)] for end in ends]
+        if sent[0] == sent[1] and path[-1] not in {"idle", "steps", "mix"}:
+            block = "ladder" if name in scenario.ladder else "matrix"
+            raise MistakeError(f"{name} changes nothing in what this workload sends", block, name)
+    if (scenario.checks.control or scenario.checks.min_acceptance) and not any(s.draft for s in servers(scenario)):
+        raise MistakeError("this check needs a server that speculates", "checks")
 
 
 def _check_scan(scenario: Scenario) -> None:

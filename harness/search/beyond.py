@@ -15,7 +15,7 @@ def value_beyond(evidence: Evidence, edge: shape.Edge) -> int | None:
     if edge.step < 0 or evidence.mixed or unwanted or evidence.problem.versions or len(shape.runs(evidence)) > 2:
         return None
     first, top = edge.fails_at, evidence.problem.rungs[-1]
-    if first >= top or hints.explains(evidence, first):
+    if first >= top or evidence.problem.accumulates or hints.explains(evidence, first):
         return None
     candidates = [first + 1, top] if _may_be_narrow(evidence, first) else [top]
     return next(filter(evidence.untried, candidates), None)

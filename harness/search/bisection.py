@@ -36,7 +36,9 @@ def _by_belief(evidence: Evidence, edge: Edge) -> Trial | None:
 
     Until luck has been seen, the search goes back only where that is free of boots and likelier than not.
     """
-    if not evidence.mixed and (evidence.problem.needs_boot or evidence.problem.midpoint):
+    if not evidence.mixed and (
+        evidence.problem.needs_boot or evidence.problem.midpoint or evidence.problem.accumulates
+    ):
         return None
     stretches = belief.stretches(evidence, edge)
     best = belief.quantile(stretches, prices.risk(evidence, edge.passes_at))

@@ -19,7 +19,7 @@ class Evidence:
         self.problem = problem
         self.observations = observations
         self.last = observations[-1] if observations else None
-        self.live = live and self.last is not None
+        self.live = live and self.last is not None and not problem.accumulates
         self.standing = self._standing()
         self.all_failures = self._blame()
 
@@ -35,7 +35,7 @@ class Evidence:
         self.fails = Counter(f.value for f in self.failures)
         self.example = observations[self.failures[0].index] if self.failures else None
         # Whether a server comes up is tried once a boot, however many requests it then serves.
-        self.per_boot = bool(self.example and self.example.at_boot and not self.example.certain)
+        self.per_boot = problem.accumulates or bool(self.example and self.example.at_boot and not self.example.certain)
         trials = {(observations[i].value, observations[i].boot if self.per_boot else i) for i in self.passed}
         self.passes = Counter(value for value, _ in trials)
 
@@ -131,7 +131,8 @@ class Evidence:
         serving: set[int] = set()
         for index in reversed(range(len(self.observations))):
             seen = self.observations[index]
-            if seen.outcome == Outcome.PASS and seen.boot in serving:
+            # Where requests are counted, a witness would be one more.
+            if seen.outcome == Outcome.PASS and (seen.boot in serving or self.problem.accumulates):
                 standing.add(index)
             if seen.outcome == Outcome.PASS or seen.served:
                 serving.add(seen.boot)

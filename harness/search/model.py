@@ -25,6 +25,7 @@ class Problem:
     tolerance: int = 1  # a bracket this wide is closed
     midpoint: bool = False  # the baseline: no prices and no hints
     limits: tuple[int, ...] = ()  # each the first value at which some limit in a config is exceeded
+    accumulates: bool = False  # a value is an amount of traffic, so each probe needs a server of its own
     versions: bool = False  # every value is a rung, and yet they are in order, as a list of releases is
     first_failure: bool = False  # stop there
     last_boundary: Hint | None = None  # what the last run found

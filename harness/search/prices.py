@@ -14,7 +14,12 @@ _BY_CHANCE = 0.6
 def risk(evidence: Evidence, value: int) -> float:
     """The chance of failing that the next probe, near `value`, should take."""
     problem = evidence.problem
-    if problem.midpoint or problem.needs_boot or (evidence.example and not evidence.example.fatal):
+    if (
+        problem.midpoint
+        or problem.needs_boot
+        or problem.accumulates
+        or (evidence.example and not evidence.example.fatal)
+    ):
         return 0.5
     if not evidence.boot_seconds or not evidence.served:
         return _UNPRICED_RISK

@@ -59,3 +59,11 @@ def period(found: list[Run]) -> int | None:
     starts = [run.values[0] for run in found[1:] if run.failing]
     distances = {b - a for a, b in pairwise(starts)}
     return distances.pop() if len(distances) == 1 and sum(run.failing for run in found) >= 3 else None
+
+
+def midpoints(low: int, high: int, depth: int) -> list[int]:
+    """Every value that plain bisection may try in its next `depth` steps."""
+    if high - low < 2 or not depth:
+        return []
+    middle = low + round((high - low) / 2)
+    return [middle, *midpoints(low, middle, depth - 1), *midpoints(middle, high, depth - 1)]

@@ -31,6 +31,8 @@ def decide(problem: Problem, observations: Sequence[Observation], live: bool) ->
         or _pin_down(evidence)
         or verdicts.conclude(evidence)
     )
+    if problem.accumulates and isinstance(step, Trial):
+        return replace(step, fresh=True)
     return _witness(evidence, step) or step
 
 

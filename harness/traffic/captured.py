@@ -1,0 +1,47 @@
+"""Reads captured requests from JSON Lines: bare bodies, or the OpenAI batch format."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+Data = dict[str, Any]
+
+
+def read_captured(file: str) -> "dict[int, Data]":
+    """Each request's `route` and `body`, by its line. Raises OSError, or ValueError with the line and the cause."""
+    raw = Path(file).expanduser().read_bytes()
+    found = {}
+    try:
+        text = raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{file}: this is not UTF-8, at byte {error.start}") from None
+    # Not splitlines(), which would also split at a separator inside a JSON string.
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+        try:
+            if line.strip():
+                found[number] = _request(json.loads(line))
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{file}:{number}: each line must be one JSON object; {error.msg}") from None
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{file}:{number}: {error}") from None
+    if not found:
+        raise ValueError(f"{file} has no request in it")
+    return found
+
+
+def _request(record: Any) -> Data:
+    body = record.get("body", record) if isinstance(record, dict) else None
+    body = json.loads(body) if isinstance(body, str) else body
+    if not isinstance(body, dict):
+        raise ValueError("expected a request's body, or an object with `url` and `body`")
+    # Only the path: a captured host is never contacted.
+    route = urlsplit(str(record.get("url") or record.get("path") or "")).path
+    if not route and not {"messages", "prompt"} & set(body):
+        raise ValueError("this request has no `messages`, `prompt` or `url`")
+    route = route or ("/v1/chat/completions" if "messages" in body else "/v1/completions")
+    known = re.search(r"(?:^|/)((?:chat/)?completions|embeddings|responses|messages|score|rerank)/?$", route)
+    if not known or str(record.get("method", "POST")).upper() != "POST":
+        raise ValueError(f"only a POST that runs the model can be replayed, and this is for {route}")
+    return {"route": f"/v1/{known[1]}", "body": body}

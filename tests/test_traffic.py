@@ -1,0 +1,238 @@
+"""Requests and workloads: each shape of fault is planted in the stand-in, and must be found."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import harness
+from harness.followups.shrink import fewest_that_fail
+from tests.support import boundary
+
+SLOW = {"STANDIN_DECODE": "200"}
+
+
+def test_a_fault_is_bisected_by_concurrency_and_the_report_says_what_was_in_flight(rig):
+    result = rig.run("in_flight >= 6", ladder={"concurrency": [4, 8]}, env=SLOW)
+    (finding,) = result.findings
+    assert boundary(finding) == ("boundary", 5, 6, True)
+    assert (finding.failure.sent, finding.failure.at_once) == (6, 6)
+    assert "with 6 in flight: " in harness.render(result)
+    assert rig.repro().stdout.endswith("Reproduced.\n")
+
+
+def test_a_fault_is_bisected_by_request_count_and_stops_the_load_at_once(rig):
+    result = rig.run("n == int(env.get('AT', 21))", ladder={"requests": [1, 500]})
+    assert (*boundary(result.findings[0]), result.boots) == ("boundary", 20, 21, True, 6)
+    assert max(request["n"] for request in rig.seen("request")) == 21
+    done = rig.repro()
+    assert (done.returncode, "requests 20: served" in done.stdout) == (1, True)
+    assert harness.verify(rig.out, {"env.AT": 300}).proofs[0].ruling == "boundary-moved"
+
+
+def test_a_fault_on_a_cache_hit_is_bisected_by_the_length_of_the_second_step(rig):
+    steps = [{"prompt_tokens": 40}, {"idle": "10ms"}, {}]
+    blocks = {
+        "request": {"shared_prefix": 32},
+        "workload": {"steps": steps},
+        "matrix": {"prefix_caching": [True, False]},
+    }
+    cached, uncached = rig.run(
+        "cached and prompt >= 119", ladder={"workload.steps.2.prompt_tokens": [118, 120]}, **blocks
+    ).findings
+    assert (boundary(cached), uncached.conclusion) == (("boundary", 118, 119, True), "no-failure")
+    assert cached.tested[0].measures.cache_hit_tokens > 0
+    assert not any(request["cached"] for request in rig.seen("request") if request["prompt"] == 40), (
+        "each probe is cold"
+    )
+    assert rig.repro().returncode == 1
+
+
+def test_a_prefix_that_never_hits_the_cache_does_not_count(rig):
+    finding = rig.find(request={"shared_prefix": 8}, workload={"requests": 3}, ladder=None)
+    assert finding.conclusion == "inconclusive"
+    assert "not seen to hit the prefix cache" in finding.reason
+
+
+def test_a_fault_at_one_exact_length_is_found_among_background_requests(rig):
+    mix = [{"prompt_tokens": 10, "concurrency": 2, "max_tokens": 40}, {"idle": "50ms", "max_tokens": 2}]
+    finding = rig.find(
+        "prompt == 102 and in_flight > 1",
+        workload={"mix": mix},
+        env=SLOW,
+        ladder={"prompt_tokens": [100, 104]},
+        scan=True,
+    )
+    assert (finding.conclusion, finding.failing_ranges) == ("scattered", [(102, 102)])
+    assert finding.failure.in_flight[0].request == "1:0"
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("text", ["synthetic", "natural", "./book.txt"])
+@pytest.mark.parametrize("api", ["chat", "completions"])
+def test_a_prompt_has_its_exact_length_and_is_the_same_for_the_same_seed(rig, api, text, stream):
+    Path("book.txt").write_text('Call me "Ishmael".\nÉté, 夏.\n' * 3)
+    request = {"api": api, "text": text, "stream": stream, "ask": "Go on.", "extra_body": {"top_p": 0.5}}
+    finding = rig.find("prompt == 333", request=request, ladder={"prompt_tokens": [332, 333]})
+    assert boundary(finding) == ("boundary", 332, 333, True)
+    first, again = (each for each in rig.seen("request") if each["prompt"] == 333)
+    assert (first["head"], first["body"].get("messages")) == (again["head"], again["body"].get("messages"))
+    assert (first["body"]["top_p"], first["body"].get("stream", False)) == (0.5, stream)
+    if api == "chat":
+        content = first["body"]["messages"][0]["content"]
+        assert (content.endswith("\n\nGo on."), content.startswith("Call me")) == (True, "book" in text)
+
+
+def test_a_field_of_the_body_is_an_axis_and_structured_output_may_end_by_itself(rig):
+    request = {"extra_body": {"response_format": {"type": "json_object"}}}
+    finding = rig.find("body['logprobs'] > 3", request=request, ladder={"extra_body.logprobs": [3, 5]})
+    assert boundary(finding) == ("boundary", 3, 4, True)
+    assert rig.seen("request")[0]["body"]["ignore_eos"] is False
+
+
+def test_a_conversation_grows_by_its_replies(rig):
+    finding = rig.find("len(body['messages']) >= 7", ladder={"turns": [3, 4]}, request={"max_tokens": 9})
+    assert boundary(finding) == ("boundary", 3, 4, True)
+    assert finding.failure.in_flight[0].request == "0, turn 4"
+    assert rig.seen("request")[-1]["body"]["messages"][1] == {"role": "assistant", "content": "No idea. "}
+
+
+def test_a_client_hangs_up_in_mid_stream(rig):
+    fault = {"when": "prompt >= 101", "do": "crash on a hang-up"}
+    finding = rig.find(fault, request={"hang_up_after": 2}, env=SLOW, ladder={"prompt_tokens": [100, 101]})
+    assert boundary(finding) == ("boundary", 100, 101, True)
+    assert len(rig.seen("hung up")) == len(rig.seen("request"))
+
+
+def test_a_rate_does_not_wait_for_replies_and_idle_time_is_no_hang(rig):
+    steps = [{"duration": 0.5, "rate": 40}, {"idle": 1.5, "requests": 1}]
+    result = rig.run(workload={"steps": steps}, env=SLOW, ladder=None, repeats=1, timeouts={"stall": 1})
+    assert result.findings[0].conclusion == "no-failure"
+    assert max(request["in_flight"] for request in rig.seen("request")) > 2
+
+
+SCRIPT = """
+import json, os, sys, time, urllib.request
+time.sleep(float(sys.argv[3]))
+body = {"model": os.environ["CRASHLADDER_MODEL"], "prompt": "x" * int(sys.argv[2])}
+urllib.request.urlopen(sys.argv[1] + "/v1/completions", json.dumps(body).encode()).read()
+"""
+
+
+def script(pause=0):
+    Path("theirs.py").write_text(SCRIPT)
+    return {"script": [sys.executable, "theirs.py", "{url}", "{prompt_tokens}", pause]}
+
+
+def test_the_reporters_own_script_is_bisected(rig):
+    assert boundary(rig.find("prompt >= 120", workload=script(), ladder={"prompt_tokens": [119, 120]})) == (
+        "boundary",
+        119,
+        120,
+        True,
+    )
+    assert rig.repro().returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("code", "checks", "conclusion"),
+    [("pass", {}, "inconclusive"), ("exit(3)", {}, "inconclusive"), ("exit(3)", {"script": True}, "always-fails")],
+)
+def test_a_script_that_fails_or_sends_nothing_blames_nobody_unless_asked(rig, code, checks, conclusion):
+    assert (
+        rig.find(workload={"script": [sys.executable, "-c", code]}, checks=checks, ladder=None).conclusion == conclusion
+    )
+
+
+def test_a_slow_script_is_no_hang_but_a_stuck_engine_under_it_is(rig, tmp_path):
+    quick = {"ladder": None, "repeats": 1, "timeouts": {"stall": 0.5}}
+    assert rig.find(workload=script(pause=1.5), **quick).conclusion == "no-failure"
+    rig.out = tmp_path / "stuck"
+    assert rig.find({"when": "True", "do": "hang"}, workload=script(), **quick).failure.symptom == "hang"
+
+
+def capture(*special):
+    lines = [{"prompt": f"request {n}", "max_tokens": 2, "model": "theirs"} for n in range(1, 51)]
+    lines[2] = {
+        "custom_id": "a",
+        "method": "POST",
+        "url": "https://elsewhere.invalid/v1/chat/completions",
+        "body": {"messages": []},
+    }
+    lines[4] = {"prompt": "x" * 9000}
+    for number, word in special:
+        lines[number - 1]["prompt"] = word
+    Path("captured.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return {"workload": {"replay": "captured.jsonl"}, "ladder": None}
+
+
+def test_a_replay_shrinks_to_its_one_killer(rig):
+    result = rig.run(
+        {"when": "'REFUSE' in env and text == 'kill'", "do": "reject"},
+        "text == 'kill' and 'FIX' not in env",
+        **capture((37, "kill")),
+    )
+    assert (result.findings[0].shrunk.lines, result.boots) == ([37], 3)
+    assert json.loads((rig.out / "shrunk.jsonl").read_text())["body"]["prompt"] == "kill"
+    assert {request["body"]["model"] for request in rig.seen("request")} == {"tiny/model"}
+    assert [harness.verify(rig.out, {f"env.{name}": 1}).proofs[0].ruling for name in ("FIX", "REFUSE")] == [
+        "fixed",
+        "refused",
+    ]
+    Path("captured.jsonl").unlink()
+    assert rig.repro().returncode == 1, "the script carries the request"
+
+
+def test_a_replay_that_needs_two_requests_keeps_both_and_resumes(rig):
+    fault = "(text == 'arm' and env.update(ARMED='1')) or (text == 'fire' and 'ARMED' in env)"
+    blocks = capture((11, "arm"), (40, "fire"))
+    assert rig.find(fault, **blocks, options={"max_boots": 4}).shrunk is None
+    result = rig.run(fault, **blocks, options={"resume": True})
+    assert result.findings[0].shrunk.lines == [11, 40]
+    assert result.boots <= 16
+
+
+def test_a_replay_says_how_many_requests_were_rejected(rig):
+    assert "rejected 1 of the replayed requests" in harness.render(rig.run(**capture()))
+
+
+@given(st.sets(st.integers(0, 49), min_size=1, max_size=5))
+def test_shrinking_finds_just_the_needed_items(needed):
+    tried = set()
+
+    def fails(some):
+        tried.add(tuple(some))
+        return needed <= set(some)
+
+    assert fewest_that_fail(range(50), fails) == sorted(needed)
+    assert len(tried) <= 8 * len(needed)
+
+
+@pytest.mark.parametrize(
+    ("blocks", "said"),
+    [
+        (
+            {"workload": {"steps": [{"prompt_token": 1}]}},
+            r"workload.steps\[0\].prompt_token: .*did you mean 'prompt_tokens'",
+        ),
+        ({"workload": {"steps": [{"prompt_tokens": 5}]}}, "prompt_tokens changes nothing"),
+        ({"workload": {"steps": [{}]}, "ladder": {"workload.steps.1.rate": [1, 2]}}, "has no part 1"),
+        ({"workload": {"duration": 5, "requests": 9}}, "duration sets the number"),
+        ({"workload": {"mix": [{"idle": 1}]}}, "every part only waits"),
+        ({"request": {"top_p": 0.5}}, "goes under extra_body"),
+        ({"request": {"extra_body": {"max_tokens": 5}}}, "request.max_tokens"),
+        ({"request": {"text": "naturel"}}, "synthetic, natural or a file"),
+        ({"checks": {"control": True}}, "a server that speculates"),
+        (
+            {"workload": {"replay": "scenario.yaml"}, "ladder": None},
+            "scenario.yaml:1: each line must be one JSON object",
+        ),
+    ],
+)
+def test_a_mistake_in_the_traffic_is_named_before_any_boot(rig, blocks, said):
+    with pytest.raises(harness.ScenarioError, match=said):
+        rig.run(**blocks)
+    assert not rig.out.exists()
