@@ -60,6 +60,7 @@ class Shrunk(BaseModel, frozen=True):
 
 class Ruling(StrEnum):
     FIXED = "fixed"
+    UNHARMED = "unharmed"  # of a variant that passed before
     STILL_FAILS = "still-fails"
     MOVED = "boundary-moved"
     DIFFERENT_FAILURE = "different-failure"
@@ -95,6 +96,7 @@ class Verification(BaseModel, frozen=True):
     format: int = 1
     scenario: str
     changes: dict[str, Any]
+    replaced: dict[str, Any]  # what each of those was in the run
     files: dict[str, str]  # the SHA-256 of each patch
     proofs: list[Proof]
     warnings: list[str]

@@ -156,7 +156,9 @@ class Boots:
             self._up = _Up(number, server, instance, log, watch, guard, instance.untouched or self._died)
         return self._up
 
-    def gpu_ids(self, server: Server) -> tuple[str, ...]:
+    def gpu_ids(self, server: Server) -> tuple[str, ...] | None:
+        if not self.lease.manages:
+            return None
         gpus = self.lease.gpus if demand.uses_gpus(server) else ()
         return tuple(str(gpu.index) if self._by_index else gpu.uuid for gpu in gpus)
 

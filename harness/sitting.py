@@ -20,7 +20,7 @@ from harness.options import Options, ignored
 from harness.progress import Narrator, Progress
 from harness.redact import Redactor
 from harness.report import wording
-from harness.runtime import allocation, host, hub
+from harness.runtime import allocation, gpus, host, hub
 from harness.runtime.base import Runtime
 from harness.runtime.environment import Hardware
 from harness.runtime.gpus import Gpu
@@ -53,8 +53,8 @@ class Job:
         runtime = options.runtime_for(scenario)
         if scenario.checks.control and runtime.ignores(("server", "speculative")):
             raise UsageError("checks.control needs a second server without speculation, which crashladder must start")
-        notes, gpus = ignored(scenario, runtime), options.gpus_for(scenario)
-        return cls(scenario, runtime, options, Configs(), notes, gpus, options.shortfall(scenario))
+        notes, usable = ignored(scenario, runtime), options.gpus_for(scenario)
+        return cls(scenario, runtime, options, Configs(), notes, usable, options.shortfall(scenario))
 
     @property
     def method(self) -> plan.Method:
@@ -79,7 +79,11 @@ def sitting_in(folder: Path, job: Job, show: Callable[[Progress], None] | None) 
     """Begins a run, or goes on with the one in `folder`."""
     scenario, runtime = job.scenario, job.runtime
     redactor = redactor_for(scenario)
-    with interruptible(), closing(Journal(folder, redactor)) as journal, closing(Lease()) as lease:
+    with (
+        interruptible(),
+        closing(Journal(folder, redactor)) as journal,
+        closing(Lease(manages=job.gpus is not None)) as lease,
+    ):
         _take_gpus(job, lease, show)
         started = events.Started(
             version=version("crashladder"),
@@ -154,6 +158,8 @@ class Sitting:
         ended = events.Ended(reason="crashladder itself failed")
         try:
             try:
+                if self.job.shortfall and (broken := gpus.trouble()) and not self.job.options.skip:
+                    raise UntestableError(f"{self.job.shortfall}, and {broken}")
                 if not self.job.shortfall:
                     work()
                 ended = events.Ended(reason=self.job.shortfall, skipped=bool(self.job.shortfall))

@@ -50,7 +50,7 @@ def known(server: Server, handle: Handle, configs: Configs) -> Environment:
 
 
 def asked(
-    runtime: Runtime, server: Server, gpus: tuple[str, ...], so_far: Environment, redactor: Redactor, say: Say
+    runtime: Runtime, server: Server, gpus: tuple[str, ...] | None, so_far: Environment, redactor: Redactor, say: Say
 ) -> Environment:
     """The same with the source commit and vLLM's collect_env, where they can be had."""
     try:

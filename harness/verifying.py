@@ -9,8 +9,9 @@ from typing import Any
 from harness import events, folders, journal
 from harness.answers import Proof, Ruling, Verification
 from harness.checking import examine
-from harness.errors import UsageError
+from harness.errors import UntestableError, UsageError
 from harness.exits import ExitStatus
+from harness.findings.outcomes import is_clean
 from harness.findings.summary import summarize
 from harness.followups.bench import Bench
 from harness.followups.verify import Verifier
@@ -19,7 +20,7 @@ from harness.options import Options
 from harness.progress import Progress
 from harness.report.folder import write_file
 from harness.report.proofs import render_verification
-from harness.result import Finding, Result
+from harness.result import Case, Finding, Result
 from harness.scenario import axes, demand, inputs
 from harness.scenario.load import load_scenario
 from harness.scenario.schema import Point, Scenario
@@ -46,35 +47,45 @@ def verify(
     ledger = Ledger(journal.read_events(source))
     result = summarize(ledger, source)
     scenario, changed, changes = _scenarios(source, settings or {})
-    options = Options(runtime=_runtime(result, launcher), launcher=launcher, gpus=gpus, max_time=max_time)
-    _require_provable(result, risk_host_reset)
-    if gpus_after := demand.demand(changed).gpus * (demand.demand(changed).gpus > demand.demand(scenario).gpus):
+    _require_provable(result, ledger, scenario, changes, risk_host_reset)
+    if (gpus_after := demand.demand(changed).gpus) > demand.demand(scenario).gpus:
         scenario = scenario.model_copy(update={"needs": scenario.needs.model_copy(update={"gpus": gpus_after})})
-    job = Job.of(scenario, options)
+    job = Job.of(scenario, Options(runtime=_runtime(result, launcher), launcher=launcher, gpus=gpus, max_time=max_time))
     if ignored := [name for name in changes if job.runtime.ignores(axes.path_of(name))]:
         raise UsageError(f"the run used the {job.runtime.name} runtime, which ignores {ignored[0]}")
-    hashes = inputs.hashes(inputs.files_of(changed))
-    job = replace(job, verifying={"run": result.started, "changes": changes, "files": hashes})
+    asked = {"changes": changes, "replaced": {name: axes.lookup(scenario, name) for name in changes}}
+    job = replace(job, verifying={"run": result.started, **asked, "files": inputs.hashes(inputs.files_of(changed))})
 
     folder = folders.for_run(f"verify-{scenario.name}", out, resume, journal.NAME, ("verify.md", "verify.json", "logs"))
-    proofs: list[Proof] = []
+    proofs: dict[int, Proof] = {}
     with sitting_in(folder, job, on_progress) as sitting:
-
-        def prove_all() -> None:
-            if not changes and (result.hardware and result.hardware.label) != (here := _hardware(sitting)):
-                raise UsageError(f"this is {here}, not the run's machine, so name the change with --set")
-            for finding, case in zip(result.findings, result.cases, strict=True):
-                if case:
-                    original = _as_it_ran(finding, result)
-                    proofs.append(Verifier(Bench(sitting, case), ledger, finding, original, changes).prove())
-
-        sitting.carry_out(prove_all)
+        sitting.carry_out(lambda: _prove_all(sitting, result, ledger, changes, proofs))
         with uninterrupted():
             warnings = examine(changed, job.runtime, job.configs, sitting.redactor, []).warnings
-            found = _summed_up(sitting, result, proofs, [str(w) for w in warnings if w.code == "config-override"])
+            found = _summed_up(sitting, result, proofs, [w.message for w in warnings if w.code == "config-override"])
             write_file(folder / "verify.json", found.model_dump_json(indent=2) + "\n")
             write_file(folder / "verify.md", render_verification(found, result, sitting.ledger.private))
     return found
+
+
+def _prove_all(
+    sitting: Sitting, result: Result, run: Ledger, changes: dict[str, Any], proofs: dict[int, Proof]
+) -> None:
+    """The variants that failed, and if all of those are fixed, the ones that passed."""
+    if not changes and result.hardware and result.hardware != sitting.ledger.hardware:
+        raise UntestableError("this machine or its driver is not the run's, so name the change with --set")
+
+    def verifier(case: Case) -> Verifier:
+        finding = result.findings[case.variant]
+        return Verifier(Bench(sitting, case), run, finding, _as_it_ran(finding, result), changes)
+
+    cases = [case for case in result.cases if case]
+    for case in cases:
+        proofs[case.variant] = verifier(case).prove_fixed()
+    if all(proof.ruling == Ruling.FIXED for proof in proofs.values()):
+        for variant, finding in enumerate(result.findings):
+            if is_clean(finding):
+                proofs[variant] = verifier(cases[0].model_copy(update={"variant": variant})).prove_unharmed()
 
 
 def _scenarios(source: Path, settings: Mapping[str, Any]) -> tuple[Scenario, Scenario, dict[str, Any]]:
@@ -91,7 +102,13 @@ def _scenarios(source: Path, settings: Mapping[str, Any]) -> tuple[Scenario, Sce
         if (name := axes.short_name(typed)) in axes.varied(changed):
             raise UsageError(f"--set {typed}: give one value to verify")
         changes[name] = axes.lookup(changed, name)
-    return load_scenario(file, both), changed, dict(sorted(changes.items()))
+    scenario = load_scenario(file, both)
+    if scenario.axis in changes and scenario.axis not in axes.VERSION_AXES:
+        raise UsageError(f"--set {scenario.axis} would send another request than the one that failed")
+    if changes.get("patch"):  # on top of those that the run had; null removes them
+        changes["patch"] = list(dict.fromkeys([*scenario.server.patch, *changes["patch"]]))
+        changed = load_scenario(file, {**settings, "patch": changes["patch"]})
+    return scenario, changed, dict(sorted(changes.items()))
 
 
 def _runtime(result: Result, launcher: str | None) -> str | None:
@@ -102,10 +119,19 @@ def _runtime(result: Result, launcher: str | None) -> str | None:
     return "process" if result.runtime == "process" else None
 
 
-def _require_provable(result: Result, risk_host_reset: bool) -> None:
+def _require_provable(
+    result: Result, run: Ledger, scenario: Scenario, changes: dict[str, Any], risk_host_reset: bool
+) -> None:
     failures = [finding.failure for finding in result.findings if finding.failure]
     if not failures:
         raise UsageError(f"the run in {result.folder} has no failure to verify a fix for")
+    if not changes and not all(finding.confirmed for finding in result.findings if finding.failure):
+        raise UsageError("without --set the run itself must show the failure, and it is not confirmed there")
+    now = inputs.hashes(run.started.files)
+    for file, digest in run.started.files.items():
+        # Without --set, an edited patch is the change.
+        if now.get(file, digest) != digest and (changes or file not in scenario.server.patch):
+            raise UsageError(f"{file} has been edited since the run, so its failure cannot be repeated as it was")
     if not risk_host_reset and any(failure.symptom == "host-reset" for failure in failures):
         raise UsageError("that failure reset the host, and verify repeats it; add --yes to go ahead")
 
@@ -120,24 +146,24 @@ def _as_it_ran(finding: Finding, result: Result) -> dict[str, Any]:
     )
 
 
-def _hardware(sitting: Sitting) -> str | None:
-    return sitting.ledger.hardware.label if sitting.ledger.hardware else None
-
-
-def _summed_up(sitting: Sitting, result: Result, proofs: list[Proof], warnings: list[str]) -> Verification:
+def _summed_up(sitting: Sitting, result: Result, proven: dict[int, Proof], warnings: list[str]) -> Verification:
     ledger = sitting.ledger
     ended, asked = ledger.ended or events.Ended(), ledger.started.verifying or {}
-    for finding in [finding for finding in result.findings if finding.failure][len(proofs) :]:
-        reason = ended.reason or "it was not reached"
-        proofs.append(
-            Proof(variant=finding.variant, axis=finding.axis, ruling=Ruling.NOT_TESTED, reason=reason, rows=[])
-        )
+    proofs = list(proven.values())
+    for variant, finding in enumerate(result.findings):
+        # One that passed is left out only where another is not fixed anyway.
+        if variant not in proven and (ended.reason or not is_clean(finding)):
+            reason = ended.reason or "the run has no answer for this variant"
+            proofs.append(
+                Proof(variant=finding.variant, axis=finding.axis, ruling=Ruling.NOT_TESTED, reason=reason, rows=[])
+            )
     rulings = {proof.ruling for proof in proofs}
-    status = ExitStatus.OK if rulings == {Ruling.FIXED} else ExitStatus.UNTESTABLE
+    status = ExitStatus.OK if rulings <= {Ruling.FIXED, Ruling.UNHARMED} else ExitStatus.UNTESTABLE
     status = ExitStatus.FAILED if rulings & _STILL_FAILS else status
     return Verification(
         scenario=result.scenario,
         changes=asked["changes"],
+        replaced=asked["replaced"],
         files=asked["files"],
         proofs=[Proof.model_validate(sitting.redactor.data(proof.model_dump(mode="json"))) for proof in proofs],
         warnings=warnings,

@@ -16,7 +16,7 @@ static const char *field(long gpu, const char *name) {
     return text;
 }
 
-int nvmlInitWithFlags(unsigned flags) { return OK; }
+int nvmlInitWithFlags(unsigned flags) { return field(1, "broken") ? atoi(text) : OK; }
 int nvmlShutdown(void) { return OK; }
 const char *nvmlErrorString(int code) { return "made up"; }
 int nvmlSystemGetDriverVersion(char *out, unsigned size) { strcpy(out, "580.82.09"); return OK; }

@@ -122,3 +122,14 @@ def test_the_doctor_says_how_to_fix_each_problem(rig, gpus):
     assert "did you mean 'model'?" in done.stdout
     assert "fix: for gated models, `hf auth login`" in done.stdout
     assert command("doctor", "suite/docker.yaml", "--launcher", "env {image}").returncode == 0
+
+
+def test_a_broken_driver_is_not_tested_and_never_skipped(rig, gpus):
+    gpus.install("H200")
+    rig.add("gpu", **ONE)
+    rig.add("cpu", needs={"gpus": 0}, ladder=None)
+    assert command("run", "suite").returncode == 0
+    assert given(rig)[0] == "", "one that needs no GPU gets none"
+    gpus.file(0, "broken").write_text("18")
+    done = command("run", "suite")
+    assert (done.returncode, "version mismatch" in done.stdout) == (125, True)

@@ -225,3 +225,36 @@ def test_the_pytest_plugin_collects_scenarios_only_when_asked(rig):
     said = pytest_says("--crashladder")
     assert "1 failed, 1 passed, 1 skipped" in said
     assert "regressed\nAlways fails" in said
+
+
+def test_a_night_that_refuses_the_crashing_request_is_neither_green_nor_a_baseline(rig):
+    faults = [{"when": "prompt >= 120 and env['MODE'] == 'refuse'", "do": "reject"}, "prompt >= 120"]
+    rig.add("guard", *faults, expect={"conclusion": "no-failure"})
+    _, refusing, again = (night(n, settings={"env.MODE": mode}) for n, mode in enumerate(("crash", "refuse", "crash")))
+    assert (refusing.exit_status, junit(refusing)["guard"]) == (125, ("error", "not-tested"))
+    page = (refusing.folder / "summary.md").read_text()
+    assert ("Could not be tested: `120`" in page, "could not be read" in page) == (True, False)
+    assert (again.entries[0].changes, again.entries[0].result.boots) == (["unchanged"], 2)
+    assert list(harness.compare("results")["change"]) == ["unchanged"]
+    assert command("run", "suite/guard.yaml", "--set", "env.MODE=refuse", "--git-bisect").returncode == 125
+
+
+@pytest.mark.parametrize(
+    ("allowed", "outcome", "status"), [([], "different-failure", 1), ({"kind": "out-of-memory"}, "as-expected", 0)]
+)
+def test_another_failure_beside_the_expected_one_must_be_expected_too(rig, allowed, outcome, status):
+    faults = [{"when": "prompt < 50", "log": "memory"}, "prompt >= 120"]
+    result = rig.run(
+        *faults, ladder={"prompt_tokens": [10, 119, 120]}, expect={"fails_at": 120, "other_failures": allowed}
+    )
+    assert (result.findings[0].outcome, result.exit_status) == (outcome, status)
+
+
+def test_two_scenarios_of_one_name_keep_their_own_histories(rig):
+    rig.add("x", ladder=None).rename("suite/a.yaml")
+    rig.add("x", "True", ladder=None)
+    night("1")
+    assert [(entry.scenario, entry.changes) for entry in night("2").entries] == [
+        ("x", ["unchanged"]),
+        ("x-2", ["unchanged"]),
+    ]

@@ -31,6 +31,7 @@ def verify(rig, settings, **options):
         ({"speculative": None} | CURED, "drafting-collapsed", 125, "speculation is off"),
         (CURED | {"env.STANDIN_ACCEPTED": "None if prompt > 200 else 7"}, "drafting-collapsed", 125, "0 drafts were"),
         (CURED | {"env.STANDIN_ACCEPTED": "0"}, "drafting-collapsed", 125, "0 draft tokens were accepted"),
+        (CURED | {"args.disable-log-stats": True}, "not-tested", 125, "gives no counters"),
         ({"command": ["absent"]}, "not-tested", 125, "absent was not found"),
     ],
 )
@@ -39,12 +40,14 @@ def test_only_a_real_cure_is_fixed(rig, settings, ruling, status, said):
     found, *outcome = verify(rig, settings)
     assert outcome == [ruling, status]
     assert said in (found.folder / "verify.md").read_text()
-    assert found.boots == (0 if ruling == "not-tested" else 2)
+    assert found.boots == (0 if "command" in settings else 2)
 
 
 def test_drafting_is_gauged_even_where_the_request_generates_one_token(rig):
-    rig.run(BUG, server=DRAFT, ladder=LADDER, request={"max_tokens": 1})
-    assert verify(rig, CURED | {"env.STANDIN_ACCEPTED": "0"})[1] == "drafting-collapsed"
+    worse = {"when": "'WORSE' in env and max_tokens > 1", "log": "memory"}
+    rig.run(worse, BUG, server=DRAFT, ladder={"prompt_tokens": [119, 120, "max"]}, request={"max_tokens": 1})
+    assert verify(rig, CURED | {"env.STANDIN_ACCEPTED": "None if prompt > 200 else 7"})[1] == "drafting-collapsed"
+    assert verify(rig, CURED | {"env.WORSE": 1})[1] == "different-failure"
     found, ruling, _ = verify(rig, CURED)
     assert (ruling, found.boots) == ("fixed", 2)
 
@@ -154,3 +157,24 @@ def test_a_config_is_overridden_in_a_copy_that_shares_the_weights(rig, tmp_path)
         draft / "weights",
         config,
     )
+
+
+def test_a_crash_that_moves_to_another_variant_is_not_fixed(rig):
+    rig.run(
+        "prompt >= 120 and caching == ('MOVE' not in env) and 'FIX' not in env",
+        ladder=LADDER,
+        matrix={"prefix_caching": [True, False]},
+    )
+    for change, rulings, status in (("MOVE", ["fixed", "boundary-moved"], 1), ("FIX", ["fixed", "unharmed"], 0)):
+        found = harness.verify(rig.out, {f"env.{change}": 1})
+        assert ([proof.ruling for proof in found.proofs], found.exit_status) == (rulings, status)
+
+
+def test_a_patch_goes_on_top_of_the_one_that_the_run_had(rig, package):
+    Path("pr.diff").write_text(diff("inner/limits.py", "LONGEST = 119", "LONGEST = 118"))
+    Path("idle.diff").write_text(diff("inner/limits.py", "LONGEST = 118", "LONGEST = 118  # as before"))
+    harness.run(harness.load_scenario(rig.file, {"patch": "pr.diff", "prompt_tokens": [118, 119]}), out="pr")
+    assert [harness.verify("pr", {"patch": patch}).proofs[0].ruling for patch in ("idle.diff", None)] == [
+        "still-fails",
+        "fixed",
+    ]

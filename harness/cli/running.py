@@ -112,7 +112,7 @@ def run(
             shard=parsed("--shard", parse_shard, shard) or (1, 1),
             jobs=jobs or here.jobs,
             slurm=slurm,
-            history=history or (here.history if here.history and Path(here.history).is_dir() else None),
+            history=history or here.history,
             resume=resume,
             **options,
         )
@@ -152,7 +152,8 @@ def verify(
             risk_host_reset=yes,
             on_progress=show,
         )
-    out("\n".join(["", *map(ruling, found.proofs), *(f"- {warning}" for warning in found.warnings)]))
+    notes = dict.fromkeys(proof.note for proof in found.proofs if proof.note)
+    out("\n".join(["", *map(ruling, found.proofs), *(f"- {each}" for each in (*found.warnings, *notes))]))
     out(f"\nFor the pull request: {found.folder / 'verify.md'}")
     raise typer.Exit(found.exit_status)
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from harness.result import Finding
+from harness.result import Finding, OtherFailure
 from harness.scenario.schema import Expectation, Range
 from harness.search.model import Conclusion
 
@@ -13,6 +13,7 @@ def judged(finding: Finding, expectations: Sequence[Expectation]) -> Finding:
     relevant = relevant_to(finding.variant, expectations)
     untested = finding.conclusion == Conclusion.INCONCLUSIVE and not finding.saw_failure
     differences = [difference for item in relevant for difference in _differences(finding, item)]
+    differences += [f"it also fails with {other.signature}" for other in unaccounted(finding, relevant)]
     # A search that could not run has met no expectation and broken none.
     if not relevant or (untested and not any(item.conclusion == finding.conclusion for item in relevant)):
         return finding
@@ -21,6 +22,11 @@ def judged(finding: Finding, expectations: Sequence[Expectation]) -> Finding:
 
 def relevant_to(variant: Mapping[str, Any], expectations: Sequence[Expectation]) -> list[Expectation]:
     return [item for item in expectations if all(variant.get(name) == value for name, value in item.variant.items())]
+
+
+def unaccounted(finding: Finding, relevant: Sequence[Expectation]) -> list[OtherFailure]:
+    allowed = [pattern for item in relevant for pattern in item.other_failures]
+    return [other for other in finding.other_failures if not any(pattern.matches(other) for pattern in allowed)]
 
 
 def expects_failure(item: Expectation) -> bool:

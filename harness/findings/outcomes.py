@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from harness.exits import ExitStatus
-from harness.findings.expectations import expected_failing_points, expects_failure, relevant_to
+from harness.findings.expectations import expected_failing_points, expects_failure, relevant_to, unaccounted
 from harness.result import Finding, Outcome, Result
-from harness.scenario.axes import LENGTH_AXES
 from harness.scenario.schema import Expectation
 from harness.search.model import Conclusion
 
@@ -14,21 +13,38 @@ from harness.search.model import Conclusion
 def against(finding: Finding, expectations: Sequence[Expectation]) -> Outcome:
     """A scenario that does not say what it expects is expected not to fail."""
     relevant = relevant_to(finding.variant, expectations)
+    if not any(map(expects_failure, relevant)):
+        if finding.saw_failure and not finding.as_expected:
+            return Outcome.REGRESSED
+        met = is_clean(finding) if finding.as_expected is None else finding.as_expected
+        # A server that refuses the request which once killed it has not been shown to survive it.
+        return Outcome.AS_EXPECTED if met and not refused_rungs(finding) else Outcome.NOT_TESTED
     if finding.as_expected:
         return Outcome.AS_EXPECTED
-    if not any(map(expects_failure, relevant)):
-        if finding.saw_failure:
-            return Outcome.REGRESSED
-        return Outcome.AS_EXPECTED if is_clean(finding) and finding.as_expected is None else Outcome.NOT_TESTED
     if not finding.saw_failure:
         return _fixed(finding, expected_failing_points(relevant))
     patterns = [item.failure for item in relevant if item.failure]
-    if finding.failure is None or not all(pattern.matches(finding.failure) for pattern in patterns):
+    if (
+        not finding.failure
+        or unaccounted(finding, relevant)
+        or not all(each.matches(finding.failure) for each in patterns)
+    ):
         return Outcome.DIFFERENT_FAILURE
     return Outcome.NOT_TESTED if finding.conclusion == Conclusion.INCONCLUSIVE else Outcome.BOUNDARY_MOVED
 
 
+def refused_rungs(finding: Finding) -> list[Any]:
+    return [row.value for row in finding.tested if row.rung and row.value in finding.untested]
+
+
+def is_an_answer(finding: Finding, last: Finding | None) -> bool:
+    """Whether it takes the place of `last` as what later runs are set against."""
+    return finding.saw_failure or (is_clean(finding) and (last is None or since(last, finding) != Outcome.NOT_TESTED))
+
+
 def since(before: Finding, now: Finding) -> Outcome:
+    if now.outcome == Outcome.SKIPPED and is_telling(before):
+        return Outcome.SKIPPED
     if not is_telling(before) or not is_telling(now):
         return Outcome.NOT_TESTED
     if not before.saw_failure:
@@ -36,7 +52,8 @@ def since(before: Finding, now: Finding) -> Outcome:
     if not now.saw_failure:
         points = [before.fails_at] if before.failure else [v for other in before.other_failures for v in other.values]
         return _fixed(now, [point for point in points if point is not None])
-    if _signature(before) != _signature(now):
+    # A hinted search tries fewer values, so a failure that it did not meet may still be there.
+    if _signatures(now)[0] != _signatures(before)[0] or not set(_signatures(now)) <= set(_signatures(before)):
         return Outcome.DIFFERENT_FAILURE
     if Conclusion.INCONCLUSIVE in (before.conclusion, now.conclusion):
         return Outcome.UNCHANGED if before.conclusion == now.conclusion else Outcome.NOT_TESTED
@@ -59,8 +76,8 @@ def _fixed(finding: Finding, old_points: Sequence[Any]) -> Outcome:
     return Outcome.FIXED if is_clean(finding) and shown else Outcome.NOT_TESTED
 
 
-def _signature(finding: Finding) -> str:
-    return (finding.failure or finding.other_failures[0]).signature
+def _signatures(finding: Finding) -> list[str]:
+    return [failure.signature for failure in (finding.failure, *finding.other_failures) if failure]
 
 
 def _same_place(a: Finding, b: Finding) -> bool:
@@ -77,6 +94,5 @@ def for_git_bisect(result: Result) -> ExitStatus:
         return ExitStatus.INTERRUPTED
     if any(finding.failure for finding in result.findings):
         return ExitStatus.FAILED
-    # In place of a rung that is too long, the longest that fits has been tried.
-    good = (is_clean(each) and (each.axis in LENGTH_AXES or not each.untested) for each in result.findings)
+    good = (is_clean(finding) and not refused_rungs(finding) for finding in result.findings)
     return ExitStatus.OK if all(good) else ExitStatus.UNTESTABLE

@@ -65,6 +65,9 @@ def _status(findings: list[Finding]) -> ExitStatus:
     if any(finding.saw_failure if finding.as_expected is None else not finding.as_expected for finding in findings):
         return ExitStatus.FAILED
     untested = any(f.conclusion == Conclusion.INCONCLUSIVE and not f.as_expected for f in findings)
+    untested |= any(
+        finding.as_expected and finding.outcome == Outcome.NOT_TESTED and finding.untested for finding in findings
+    )
     return ExitStatus.UNTESTABLE if untested else ExitStatus.OK
 
 

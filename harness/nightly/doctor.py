@@ -17,7 +17,7 @@ from harness.options import Options
 from harness.paths import CACHE_VARIABLE, cache_root
 from harness.runtime import allocation, engine, hub
 from harness.runtime.container import visible_gpus
-from harness.runtime.gpus import Gpu
+from harness.runtime.gpus import Gpu, trouble
 from harness.scenario import demand
 from harness.scenario.needs import architecture_name
 from harness.scenario.schema import Server
@@ -63,6 +63,8 @@ def examine(members: Sequence[Member], image: str | None, options: Options) -> I
 
 
 def _gpus(gpus: list[Gpu] | None) -> Exam:
+    if broken := trouble():
+        return Exam("problem", "GPUs", broken, "see what nvidia-smi and dmesg say; a reboot usually mends it")
     if gpus is None:
         return Exam("warning", "GPUs", "NVML finds none", "install the NVIDIA driver, until nvidia-smi lists them")
     if not gpus:

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import pandas as pd
 
 from harness.errors import UsageError
-from harness.findings.outcomes import is_telling, since
+from harness.findings.outcomes import is_an_answer, refused_rungs, since
 from harness.nightly.records import Record, read_records
 from harness.probe.measures import Measures
 from harness.report import wording
@@ -40,7 +41,7 @@ def compare(*folders: str | os.PathLike[str]) -> pd.DataFrame:
     pairs: list[tuple[Record | None, Record | None]]
     if len(folders) == 1:
         series = _series(_read(folders)).values()
-        pairs = [(each[-2] if len(each) > 1 else None, each[-1]) for each in series]
+        pairs = [(_last_answer(each[:-1]), each[-1]) for each in series]
     else:
         sides = [[each[-1] for each in _series(_read([folder])).values()] for folder in folders]
         pairs = [pair for before, after in pairwise(sides) for pair in _paired(before, after)]
@@ -67,8 +68,29 @@ def _frame(rows: list[dict[str, Any]], columns: list[str]) -> pd.DataFrame:
 def _series(records: Sequence[Record]) -> dict[object, list[Record]]:
     found: dict[object, list[Record]] = defaultdict(list)
     for record in records:
-        found[record.subject, record.hardware].append(record)
-    return dict(found)
+        if record.finding.boot:
+            found[record.subject, record.hardware].append(record)
+    # One that never got as far as a boot may know neither its variants nor its hardware.
+    for record in (record for record in records if not record.finding.boot):
+        own = [series for series in found.values() if _belongs(record, series[0])]
+        for series in own or [found[record.subject, record.hardware]]:
+            like = series[0] if series else record
+            same = {"variant": like.finding.variant, "axis": like.finding.axis}
+            series.append(replace(record, hardware=like.hardware, finding=record.finding.model_copy(update=same)))
+    return {key: sorted(series, key=lambda record: record.started) for key, series in found.items()}
+
+
+def _belongs(record: Record, other: Record) -> bool:
+    if not record.hardware:
+        return record.scenario == other.scenario
+    return (record.subject, record.hardware) == (other.subject, other.hardware)
+
+
+def _last_answer(series: Sequence[Record]) -> Record | None:
+    last: Record | None = None
+    for record in series:
+        last = record if is_an_answer(record.finding, last.finding if last else None) else last
+    return last
 
 
 def _over_time(series: Sequence[Record]) -> Iterator[dict[str, Any]]:
@@ -78,8 +100,7 @@ def _over_time(series: Sequence[Record]) -> Iterator[dict[str, Any]]:
     for record in series:
         finding, facts = record.finding, record.finding.environment
         change = since(previous.finding, finding) if previous else None
-        # A night that refused the old failing request is neither good nor bad.
-        if is_telling(finding) and (change != Outcome.NOT_TESTED or finding.saw_failure):
+        if answered := is_an_answer(finding, previous.finding if previous else None):
             if not finding.saw_failure:
                 last_good, first_bad = record, None
             else:
@@ -100,7 +121,9 @@ def _over_time(series: Sequence[Record]) -> Iterator[dict[str, Any]]:
             "passes_at": finding.passes_at,
             "fails_at": finding.fails_at,
             "failure": finding.failure.signature if finding.failure else None,
-            "failing": finding.saw_failure if is_telling(finding) else None,
+            "failing": finding.saw_failure
+            if answered and (finding.saw_failure or not refused_rungs(finding))
+            else None,
             "result": wording.brief(finding),
             "outcome": finding.outcome and str(finding.outcome),
             "change": change and str(change),

@@ -59,7 +59,7 @@ class ScenarioItem(pytest.Item):
             pytest.skip(result.stopped_because or "")
         if result.exit_status == ExitStatus.INTERRUPTED:
             raise KeyboardInterrupt
-        if result.exit_status:
+        if result.exit_status or any(finding.outcome != "as-expected" for finding in result.findings):
             outcomes = ", ".join(dict.fromkeys(f.outcome.words for f in result.findings if f.outcome))
             pytest.fail(f"{outcomes}\n{wording.closing(result)}", pytrace=False)
 

@@ -10,7 +10,7 @@ from typing import Any
 from harness import api, journal
 from harness.errors import UsageError
 from harness.events import FORMAT
-from harness.findings.outcomes import is_telling
+from harness.findings.outcomes import is_an_answer
 from harness.result import Finding, Outcome
 from harness.runtime.environment import Hardware
 from harness.search.model import Conclusion
@@ -71,13 +71,16 @@ def read_records(folders: Iterable[Path], unread: list[str]) -> list[Record]:
 
 def latest(records: Iterable[Record], scenario: str, hardware: str) -> list[Finding]:
     """For each variant, the last finding that told anything: on this hardware if there is one."""
-    telling = [record for record in records if record.scenario == scenario and is_telling(record.finding)]
-    last = {record.subject: record.finding for record in sorted(telling, key=lambda r: r.hardware == hardware)}
+    own = sorted((record for record in records if record.scenario == scenario), key=lambda r: r.hardware == hardware)
+    last: dict[object, Finding] = {}
+    for record in own:
+        if is_an_answer(record.finding, last.get(record.subject)):
+            last[record.subject] = record.finding
     return list(last.values())
 
 
 def _of_run(folder: Path, names: list[str]) -> Iterator[Record]:
-    if "verify.json" in names:
+    if "verify.json" in names or ("result.json" not in names and not (folder / journal.NAME).stat().st_size):
         return
     data: dict[str, Any]
     try:
@@ -94,7 +97,7 @@ def _of_run(folder: Path, names: list[str]) -> Iterator[Record]:
 
 def _of_suite(folder: Path) -> Iterator[Record]:
     """The scenarios that never got as far as a run."""
-    data = json.loads((folder / SUITE_FILE).read_bytes())
+    data = json.loads((folder / SUITE_FILE).read_bytes() or '{"entries": []}')  # it is empty as a suite begins
     for entry in data["entries"]:
         if entry["folder"] is None:
             nothing: dict[str, Any] = {"variant": {}, "axis": None, "conclusion": Conclusion.INCONCLUSIVE}

@@ -50,17 +50,22 @@ def select(
             scenario, mistake = None, str(error)
         stem, taken = slug(scenario.name if scenario else file.stem), {member.folder.lower() for member in members}
         names = (stem if number == 1 else f"{stem}-{number}" for number in range(1, len(files) + 1))
-        members.append(Member(file, next(name for name in names if name.lower() not in taken), scenario, mistake))
+        folder = next(name for name in names if name.lower() not in taken)
+        if scenario and folder != stem:  # history goes by the name, and must not mix two of them up
+            scenario = scenario.model_copy(update={"name": scenario.name + folder.removeprefix(stem)})
+        members.append(Member(file, folder, scenario, mistake))
 
     known = {tag for member in members if member.scenario for tag in member.scenario.tags}
-    if tags and not known & set(tags) and all(member.scenario for member in members):
-        raise UsageError(unknown("tag", tags[0], sorted(known)) if known else "no scenario here has tags")
+    if (strange := [tag for tag in tags if tag not in known]) and all(member.scenario for member in members):
+        raise UsageError(unknown("tag", strange[0], sorted(known)) if known else "no scenario here has tags")
 
     def is_wanted(scenario: Scenario | None) -> bool:
         return not scenario or (
             not set(skip) & set(scenario.tags) and (not tags or bool(set(tags) & set(scenario.tags)))
         )
 
+    if not any(is_wanted(member.scenario) for member in members):
+        raise UsageError("those tags leave no scenario to run")
     # By the place of each file, so that machines agree even where one of them cannot load it.
     return [member for member in members[shard[0] - 1 :: shard[1]] if is_wanted(member.scenario)]
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from harness import api
 from harness.errors import UntestableError, UsageError
 from harness.exits import ExitStatus
 from harness.nightly.site import Slurm
@@ -170,6 +171,8 @@ def _result(job: _Job, name: str, lost: str) -> Ending:
         return Ending(ExitStatus.UNTESTABLE, f"{name} failed: {str(ending).strip().splitlines()[-1]}")
     if ending.status == ExitStatus.INTERRUPTED:
         return Ending(ExitStatus.UNTESTABLE, f"{name} was stopped, and ended as {job.state or 'unknown'}")
+    if not ending.status and api.load_result(job.task.folder).skipped:
+        return Ending(ExitStatus.UNTESTABLE, f"{name} got a node that does not fit it; describe that in slurm.features")
     again = f"{name} was requeued, and went on" if len(job.nodes) > 1 else ""
     return Ending(ending.status, ending.trouble, f"its node {lost} was lost; {again}" if lost and again else again)
 
@@ -189,7 +192,8 @@ def _nodes(site: Slurm) -> dict[str, Node]:
     rows = _ask("sinfo", "--Node", "--format=%N|%P|%G|%m|%T|%f")
     wanted = site.partition or site.options.get("partition")
     for name, partition, resources, megabytes, state, features in rows:
-        if partition.rstrip("*") not in wanted.split(",") if wanted else not partition.endswith("*"):
+        is_ours = partition.rstrip("*") in wanted.split(",") if wanted else partition.endswith("*")
+        if not is_ours:
             continue
         gpus = re.findall(r"\bgpu:(?:([^:,(]+):)?(\d+)", resources)
         has: dict[str, Any] = {"gpus": sum(int(count) for _, count in gpus), "host_memory": int(megabytes) << 20}

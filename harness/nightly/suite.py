@@ -59,7 +59,7 @@ def run_suite(
         allocation.allowed(each.gpus)
     members = select([Path(path) for path in paths], settings or {}, tags, skip_tags, shard)
     if history and not Path(history).is_dir():
-        raise UsageError(f"--history {history} is not a folder")
+        raise UsageError(f"the history {history} is not a folder; make it, or correct its name")
     folder = folders.for_run("suite", out, resume, records.SUITE_FILE, ("summary.md", "junit.xml"))
     night = _Night(members, folder, each, on_progress or (lambda progress: None), "image" in (settings or {}))
     with interruptible():
@@ -193,7 +193,8 @@ class _Night:
             ]
         # An interrupt that was not the suite's own, such as a lost node's, only means that it is not finished.
         own = result.exit_status if result else ExitStatus.OK
-        own = ExitStatus.UNTESTABLE if own == ExitStatus.INTERRUPTED else own
+        if own == ExitStatus.INTERRUPTED or (own == ExitStatus.OK and Outcome.NOT_TESTED in outcomes):
+            own = ExitStatus.UNTESTABLE
         return Entry(
             scenario=member.name,
             folder=member.folder if result else None,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from urllib.parse import quote
 
 from harness import privacy
+from harness.findings.outcomes import refused_rungs
 from harness.nightly.tally import Entry, Suite
 from harness.report import facts, junit, wording
 from harness.report.markup import bullets, code, table
@@ -32,12 +33,9 @@ def lines_of(entry: Entry) -> list[junit.Line]:
     trouble = privacy.Mask(privacy.fingerprints()).text(entry.trouble)
     if entry.result is None:
         return [junit.Line(entry.scenario, "", Outcome.NOT_TESTED, trouble)]
-    return [
-        junit.Line(line.scenario, line.variant, outcome, trouble, line.verdict, line.seconds)
-        if trouble and outcome == Outcome.NOT_TESTED
-        else line
-        for line, outcome in zip(junit.lines_of(entry.result), entry.outcomes, strict=True)
-    ]
+    return junit.lines_of(entry.result) + (
+        [junit.Line(entry.scenario, "(the run)", Outcome.NOT_TESTED, trouble)] if trouble else []
+    )
 
 
 def render_junit(suite: Suite) -> str:
@@ -83,8 +81,9 @@ def _rows(entry: Entry, links: bool) -> Iterator[tuple[Outcome, list[str]]]:
     name = f"[{name}]({quote(entry.folder or '')}/report.md)" if links else name
     for finding, outcome, change in zip(result.findings, entry.outcomes, entry.changes, strict=True):
         said = [code(finding.reason or "") if result.skipped else wording.verdict(finding, code)]
-        failure = finding.failure or next(iter(finding.other_failures), None)
-        said += [wording.failure_sentence(failure, code)] if failure else []
+        said += [wording.failure_sentence(each, code) for each in (finding.failure, *finding.other_failures) if each]
+        if refused := refused_rungs(finding):
+            said.append(f"Could not be tested: {code(', '.join(map(wording.value, refused)))}.")
         said += wording.against_expect(finding, code) if outcome != Outcome.AS_EXPECTED else []
         said += [code(entry.trouble)] if entry.trouble else []
         boots = {probe.boot for probe in result.probe_log if probe.variant_index == result.findings.index(finding)}

@@ -47,5 +47,5 @@ def worst(statuses: list[ExitStatus]) -> ExitStatus:
 
 def status_of(entries: list[Entry]) -> ExitStatus:
     """A scenario for other hardware is no trouble, but a night on which all were is not green."""
-    counted = [entry for entry in entries if set(entry.outcomes) != {Outcome.SKIPPED}]
+    counted = [entry for entry in entries if entry.trouble or set(entry.outcomes) != {Outcome.SKIPPED}]
     return worst([entry.exit_status for entry in counted or entries])

@@ -118,14 +118,13 @@ def _culprit(rows: list[Row]) -> list[str]:
     row = next((row for row in reversed(rows) if row["first_bad"] is not None), None)
     if row is None:
         return []
-    if row["last_good"] is None:
-        return [f"It has failed since its first run, on {code(row['first_bad']) or 'an unknown build'}."] * (
-            row is rows[-1]
-        )
-    same = " The build is the same, so look at the scenario, the models or the host." * (
-        row["last_good"] == row["first_bad"]
-    )
-    return [f"Last good: {code(row['last_good'])}. First bad: {code(row['first_bad'])}.{same}"]
+    good, bad = row["last_good"], row["first_bad"]
+    if good is None:
+        return [f"It has failed since its first run, on {code(bad) or 'an unknown build'}."] if row is rows[-1] else []
+    said = [f"Last good: {code(good)}. First bad: {code(bad)}."]
+    if good == bad:
+        said.append("The build is the same, so look at the scenario, the models or the host.")
+    return said
 
 
 def _masked(text: str) -> str:

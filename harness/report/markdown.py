@@ -91,7 +91,7 @@ def _finding(finding: Finding, result: Result, heading: str, room: int) -> Itera
     if finding.minimized:
         yield f"{heading} Which settings matter"
         yield table(tables.settings_that_matter(finding.minimized, code))
-        yield "Each was tried at the failing request only: without a needed one, the boundary may just lie elsewhere."
+        yield "Needed means needed for the failing request, once the irrelevant settings are gone."
         yield folded("The smallest scenario that still fails", clipped(finding.minimized.scenario, room), "yaml")
     if finding.launch:
         yield f"{heading} Launch"

@@ -10,7 +10,6 @@ from harness.report.markup import bullets, code, table
 from harness.result import Result
 
 _RULINGS = {
-    Ruling.FIXED: "Fixed",
     Ruling.STILL_FAILS: "Still fails",
     Ruling.MOVED: "Not fixed, the boundary only moved",
     Ruling.DIFFERENT_FAILURE: "Not fixed, it fails in another way",
@@ -23,6 +22,8 @@ _RULINGS = {
 
 def ruling(proof: Proof, quote: Quote = str) -> str:
     whose = f"With {quote(wording.settings(proof.variant))}: " if proof.variant else ""
+    if proof.ruling == Ruling.UNHARMED:
+        return f"{whose}It passed before, and still does."
     if proof.ruling != Ruling.FIXED:
         return f"{whose}{_RULINGS[proof.ruling]}: {quote(proof.reason.rstrip('.'))}."
     served = wording.count(proof.rows[0].after.served if proof.rows[0].after else 0, "time")
@@ -56,7 +57,7 @@ def _paragraphs(found: Verification, run: Result) -> Iterator[str]:
     versions = sorted({finding.resolved["vllm"] for finding in run.findings if "vllm" in finding.resolved})
     yield bullets(
         [
-            f"Change: {code(wording.settings(found.changes)) or 'none was named; vLLM is as it is now'}",
+            *(_changes(found) or ["No change was named, so the run itself is the “before”."]),
             *(
                 f"{code(file.rpartition('/')[2])} has the SHA-256 {code(digest)}"
                 for file, digest in found.files.items()
@@ -70,6 +71,13 @@ def _paragraphs(found: Verification, run: Result) -> Iterator[str]:
             *(f"Note: {note}" for note in dict.fromkeys(proof.note for proof in found.proofs if proof.note)),
         ]
     )
+
+
+def _changes(found: Verification) -> list[str]:
+    was = {
+        name: f", from {code(wording.value(old))}" for name, old in found.replaced.items() if old not in (None, [], {})
+    }
+    return [f"Change: {code(wording.settings({name: new}))}{was.get(name, '')}" for name, new in found.changes.items()]
 
 
 def _cell(tried: Retrial | None) -> str:

@@ -175,9 +175,11 @@ def remarks(finding: Finding, quote: Quote = str) -> list[str]:
 
 
 def against_expect(finding: Finding, quote: Quote = str) -> list[str]:
-    said = [f"Not as expected: {quote(difference)}." for difference in finding.unexpected]
+    if finding.outcome == Outcome.FIXED:
+        return ["The failure that the scenario expects is gone, and its request is served. Update expect."]
     if finding.outcome == Outcome.NOT_TESTED and finding.conclusion == Conclusion.NO_FAILURE:
-        said.append("It is not shown to be fixed, since the request that used to fail was not served in full.")
+        return ["Not every request that matters was served in full, so this is no all-clear."]
+    said = [f"Not as expected: {quote(difference)}." for difference in finding.unexpected]
     return said + ["This is what the scenario expects."] * bool(finding.as_expected)
 
 
@@ -187,7 +189,7 @@ def _about_failure(finding: Finding, failure: Failure, quote: Quote) -> list[str
         said.append(f"This matches a limit: {finding.matches}. That is a match, not a proof of the cause.")
     if finding.tolerance > 1 and finding.conclusion != Conclusion.INCONCLUSIVE:
         said.append(f"The search was asked to stop at a bracket {finding.tolerance} wide.")
-    if finding.axis in axes.VERSION_AXES and finding.conclusion == Conclusion.BOUNDARY:
+    if finding.axis in axes.VERSION_AXES and finding.conclusion == Conclusion.BOUNDARY and not finding.gap:
         first = finding.passes_at if finding.small_values_fail else finding.fails_at
         said.append(f"It is first {'fixed' if finding.small_values_fail else 'broken'} in {_value(first, quote)}.")
     elif finding.small_values_fail:

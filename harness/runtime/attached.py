@@ -68,7 +68,7 @@ class AttachedRuntime:
         first, self._visited = not self._visited, True
         return AttachedServer(self._attach, server, boot, self.describe(server), first=first, restart=restart)
 
-    def python(self, server: Server, arguments: Sequence[str], gpus: tuple[str, ...] = ()) -> str:
+    def python(self, server: Server, arguments: Sequence[str], gpus: tuple[str, ...] | None = None) -> str:
         raise UntestableError("nothing is run in a server that crashladder did not start")
 
     def clear(self, mark: str, handle: Handle) -> bool:

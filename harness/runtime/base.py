@@ -30,7 +30,7 @@ class State:
 class Boot:
     mark: str  # labels everything that belongs to this boot
     log: Log
-    gpus: tuple[str, ...] = ()  # where they are chosen for it, and not left to its own settings
+    gpus: tuple[str, ...] | None = None  # where they are chosen for it, and not left to its own settings
 
 
 class Instance(Protocol):
@@ -81,7 +81,7 @@ class Runtime(Protocol):
     def start(self, server: Server, boot: Boot) -> Instance:
         """Raises UntestableError or PortTakenError."""
 
-    def python(self, server: Server, arguments: Sequence[str], gpus: tuple[str, ...] = ()) -> str:
+    def python(self, server: Server, arguments: Sequence[str], gpus: tuple[str, ...] | None = None) -> str:
         """What the server's own Python prints for these arguments. Raises UntestableError."""
 
     def clear(self, mark: str, handle: Handle) -> bool:

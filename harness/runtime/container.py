@@ -80,7 +80,7 @@ class DockerRuntime:
     def start(self, server: Server, boot: Boot) -> "ServerContainer":
         return ServerContainer(self._client, replace(self._spec(server, ports.free_port()), given=boot.gpus), boot)
 
-    def python(self, server: Server, arguments: Sequence[str], gpus: tuple[str, ...] = ()) -> str:
+    def python(self, server: Server, arguments: Sequence[str], gpus: tuple[str, ...] | None = None) -> str:
         spec = replace(self._spec(server, port=0), given=gpus)
         _make_caches(spec)
         return _run_once(self._client, spec.python_options(arguments))

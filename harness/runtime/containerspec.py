@@ -52,7 +52,7 @@ class ContainerSpec:
     image: ImageConfig
     port: int
     has_gpu: bool
-    given: tuple[str, ...] = ()  # the GPUs that were chosen for it
+    given: tuple[str, ...] | None = None  # the GPUs that were chosen for it
 
     @property
     def on_host_network(self) -> bool:
@@ -149,7 +149,9 @@ class ContainerSpec:
         if container.restart:
             policy, _, tries = container.restart.partition(":")
             options["restart_policy"] = {"Name": policy, "MaximumRetryCount": int(tries or 0)}
-        if self.given:
+        if self.given == ():
+            env["NVIDIA_VISIBLE_DEVICES"] = "void"  # or an engine whose default runtime is NVIDIA's gives it all
+        elif self.given:
             # Inside, they are numbered from 0 again, and they are all that it sees.
             options["environment"] = {name: value for name, value in env.items() if name not in _CHOOSE_GPUS}
             options["device_requests"] = [DeviceRequest(device_ids=list(self.given), capabilities=[["gpu"]])]

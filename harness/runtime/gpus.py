@@ -39,6 +39,20 @@ def discover() -> list[Gpu]:
     return found
 
 
+def trouble() -> str | None:
+    """What is wrong with a driver that is installed. After a crash, a GPU may well have fallen off the bus."""
+    try:
+        with nvml():
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                with suppress(pynvml.NVMLError_NoPermission):  # it is another job's
+                    _describe(index)
+    except pynvml.NVMLError_LibraryNotFound:
+        return None
+    except pynvml.NVMLError as error:
+        return f"NVML says: {error}"
+    return None
+
+
 def if_supported(ask: Callable[[Any], Any], handle: Any) -> Any:
     try:
         return ask(handle)

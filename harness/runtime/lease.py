@@ -25,9 +25,9 @@ _MOST_XIDS = 16
 
 
 class Lease:
-    """Without GPUs it does nothing, and a server gets whatever it would have got anyway."""
-
-    def __init__(self) -> None:
+    def __init__(self, *, manages: bool) -> None:
+        """Unless it `manages` this machine's GPUs, a server gets whatever its own settings say."""
+        self.manages = manages
         self.gpus: list[Gpu] = []
         self._held = ExitStack()
         self._at_rest: dict[Gpu, int] = {}

@@ -47,7 +47,7 @@ class ProcessRuntime:
     def start(self, server: Server, boot: Boot) -> "ServerProcess":
         return ServerProcess(self, self.on_host(server), boot)
 
-    def python(self, server: Server, arguments: Sequence[str], gpus: tuple[str, ...] = ()) -> str:
+    def python(self, server: Server, arguments: Sequence[str], gpus: tuple[str, ...] | None = None) -> str:
         server = self.on_host(server)
         return self.run_once(server, [self.interpreter(server), *arguments], PYTHON_SECONDS, gpus)
 
@@ -56,7 +56,9 @@ class ProcessRuntime:
         shutil.rmtree(_scratch(mark), ignore_errors=True)
         return found
 
-    def run_once(self, server: Server, words: list[str], seconds: float | None, gpus: tuple[str, ...] = ()) -> str:
+    def run_once(
+        self, server: Server, words: list[str], seconds: float | None, gpus: tuple[str, ...] | None = None
+    ) -> str:
         variables = launch.environment(server) | _choosing(gpus)
         try:
             done = subprocess.run(
@@ -235,6 +237,6 @@ def _interpreter(server: Server) -> str:
     raise UntestableError(f"cannot tell which Python {program} runs; set server.venv")
 
 
-def _choosing(gpus: tuple[str, ...]) -> dict[str, str]:
+def _choosing(gpus: tuple[str, ...] | None) -> dict[str, str]:
     """Indexes are NVML's, which goes by the bus."""
-    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if gpus else {}
+    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if gpus is not None else {}

@@ -223,6 +223,7 @@ class Expectation(Section):
     fails_at: Annotated[Any, BeforeValidator(_value_or_range)] = None
     confirmed: Switch | None = None
     failure: FailurePattern | None = None
+    other_failures: Annotated[tuple[FailurePattern, ...], BeforeValidator(as_list)] = ()  # that may come as well
 
 
 class Point(Section):
