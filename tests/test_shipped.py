@@ -14,9 +14,9 @@ from tests.standin import parse_flags
 from tests.support import ROOT, STANDIN, boundary, corpus
 
 
-def planted(rig, name, fault):
+def planted(rig, name, fault, **settings):
     env = {f"server.env.{key}": value for key, value in rig.env(fault).items()}
-    scenario = harness.load_scenario(examples.find(name), {"command": STANDIN, "needs": {}, **env})
+    scenario = harness.load_scenario(examples.find(name), {"command": STANDIN, "needs": {}, **env, **settings})
     return harness.run(scenario, out=rig.out, runtime="process").findings
 
 
@@ -58,6 +58,24 @@ def test_the_spark_scenario_finds_k_only_with_prefix_caching(rig):
     assert (cached.variant, *boundary(cached)) == ({"prefix_caching": True}, "boundary", 9, 10, True)
     assert (uncached.variant, uncached.conclusion) == ({"prefix_caching": False}, "no-failure")
     assert "temperature" not in rig.seen("request")[0]["body"]
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "smaller", "found"),
+    [
+        ("gdn-mtp-under-load", "in_flight > 3", {"concurrency": [3, 4], "duration": 0.2, "max_tokens": 40}, [4]),
+        ("mtp-long-generation", "max_tokens > 1499", {"prompt_tokens": 100, "max_tokens": [1499, 1500]}, [1500]),
+        ("gdn-speculation-tp2", "k and flags['tensor-parallel-size'] == '2'", {}, [2, None]),
+        ("gdn-prompt-of-k-plus-1", {"when": "prompt == k + 1", "do": "diverge"}, {}, [6]),
+        ("mamba-cached-prefix", "cached and prompt > 100_999", {"prompt_tokens": [100_999, "101k"]}, [101_000]),
+        ("dflash-cumulative", "n == 22 and body['temperature']", {"prompt_tokens": 100, "concurrency": 1}, [22, None]),
+    ],
+)
+def test_each_reported_scenario_finds_its_fault_planted_in_the_stand_in(rig, name, fault, smaller, found):
+    fault = {"when": fault, "log": "illegal"} if isinstance(fault, str) else fault
+    slowly = {"env.STANDIN_DECODE": 200} if "load" in name else {}
+    assert [finding.fails_at for finding in planted(rig, name, fault, **smaller, **slowly)] == found
+    assert "has not run this on" in examples.find(name).read_text()
 
 
 def test_the_h200_launch_is_the_reported_one():

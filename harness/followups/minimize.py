@@ -20,6 +20,7 @@ Item = tuple[str, ...]  # a path under `server`
 _RUNNER = "VLLM_USE_V2_MODEL_RUNNER"
 # Without these a server could listen beyond loopback, or fetch a model again.
 _KEPT = re.compile(r"VLLM_HOST_IP|.*_SOCKET_IFNAME|HF_.*|download-dir|revision")
+_CAPS_MEMORY = {"gpu-memory-utilization", "kv-cache-memory-bytes", "VLLM_CPU_KVCACHE_SPACE"}
 _PLACES_IT = {"CUDA_VISIBLE_DEVICES", "VLLM_TARGET_DEVICE"}
 # These matter often enough to spoil any group that they are in, so each is tried alone.
 _SUSPECTS = re.compile(
@@ -108,6 +109,9 @@ def _why_kept(item: Item, server: Server, bench: Bench) -> str | None:
         return "kept, since it says where the server listens, or how it gets its models"
     if name in _PLACES_IT and job.gpus is not None:
         return "kept, since the server might otherwise take a GPU that it was not given"
+    gpus = bench.sitting.boots.lease.gpus
+    if name in _CAPS_MEMORY and (not gpus or any(gpu.unified for gpu in gpus)):
+        return "kept, since the server would otherwise take nearly all of the host's memory"
     if item[0] == "env" and name in os.environ and job.runtime.name != "docker":
         return "your own environment sets it too, so the server would inherit it"
     return None
