@@ -204,7 +204,7 @@ def _run_one(scenario: "Scenario", folder: Path | None, resume: bool, history: P
     from harness import api
     from harness.cli.display import progress_display
     from harness.options import Options
-    from harness.report import wording
+    from harness.report.remarks import closing
 
     options = Options(**given)
     if history:
@@ -217,7 +217,7 @@ def _run_one(scenario: "Scenario", folder: Path | None, resume: bool, history: P
         options = replace(options, earlier=earlier_findings(scenario, past, options))
     with progress_display() as show:
         result = api.run_with(scenario, options, folder, resume=resume, on_progress=show)
-    out("\n" + wording.closing(result))
+    out("\n" + closing(result))
     return result
 
 

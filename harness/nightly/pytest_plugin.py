@@ -46,7 +46,7 @@ class ScenarioItem(pytest.Item):
         from harness import folders
         from harness.exits import ExitStatus
         from harness.nightly.site import load_site
-        from harness.report import wording
+        from harness.report.remarks import closing
         from harness.scenario.overrides import parse_assignments
 
         site = load_site()
@@ -61,7 +61,7 @@ class ScenarioItem(pytest.Item):
             raise KeyboardInterrupt
         if result.exit_status or any(finding.outcome != "as-expected" for finding in result.findings):
             outcomes = ", ".join(dict.fromkeys(f.outcome.words for f in result.findings if f.outcome))
-            pytest.fail(f"{outcomes}\n{wording.closing(result)}", pytrace=False)
+            pytest.fail(f"{outcomes}\n{closing(result)}", pytrace=False)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         ours = isinstance(excinfo.value, harness.CrashladderError)

@@ -9,6 +9,7 @@ from harness.findings.outcomes import refused_rungs
 from harness.nightly.tally import Entry, Suite
 from harness.report import facts, junit, wording
 from harness.report.markup import bullets, code, table
+from harness.report.remarks import against_expect
 from harness.report.tables import Table
 from harness.result import Outcome
 
@@ -84,7 +85,7 @@ def _rows(entry: Entry, links: bool) -> Iterator[tuple[Outcome, list[str]]]:
         said += [wording.failure_sentence(each, code) for each in (finding.failure, *finding.other_failures) if each]
         if refused := refused_rungs(finding):
             said.append(f"Could not be tested: {code(', '.join(map(wording.value, refused)))}.")
-        said += wording.against_expect(finding, code) if outcome != Outcome.AS_EXPECTED else []
+        said += against_expect(finding, code) if outcome != Outcome.AS_EXPECTED else []
         said += [code(entry.trouble)] if entry.trouble else []
         boots = {probe.boot for probe in result.probe_log if probe.variant_index == result.findings.index(finding)}
         cells = [

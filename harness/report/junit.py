@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 
 from harness.report import facts, wording
 from harness.report.markup import showable
+from harness.report.remarks import remarks
 from harness.result import Outcome, Result
 
 _TAGS = {Outcome.AS_EXPECTED: None, Outcome.NOT_TESTED: "error", Outcome.SKIPPED: "skipped"}
@@ -28,7 +29,7 @@ def lines_of(result: Result) -> list[Line]:
     lines = []
     for finding in result.findings:
         failure = [wording.failure_sentence(finding.failure)] if finding.failure else []
-        details = mask("\n".join([*failure, *wording.remarks(finding)]))
+        details = mask("\n".join([*failure, *remarks(finding)]))
         verdict = mask((finding.reason or "") if result.skipped else wording.verdict(finding))
         outcome = finding.outcome or Outcome.NOT_TESTED
         lines.append(Line(result.scenario, mask(wording.settings(finding.variant)), outcome, verdict, details, share))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from harness.diagnosis.failure import Failure
 from harness.report import causes, facts, shell, tables, wording
 from harness.report.markup import block, bullets, clipped, code, folded, table
+from harness.report.remarks import remarks
 from harness.report.repro import render_repro
 from harness.result import Finding, Result
 
@@ -85,7 +86,7 @@ def _finding(finding: Finding, result: Result, heading: str, room: int) -> Itera
     yield f"**{wording.verdict(finding, code)}**"
     if finding.failure:
         yield wording.failure_sentence(finding.failure, code)
-    yield bullets(wording.remarks(finding, code))
+    yield bullets(remarks(finding, code))
     if finding.tested:
         yield table(tables.results(result, finding, code))
     if finding.minimized:

@@ -7,6 +7,7 @@ from markupsafe import Markup, escape
 
 from harness.report import facts, shell, tables, wording
 from harness.report.markup import showable
+from harness.report.remarks import remarks
 from harness.report.repro import render_repro
 from harness.report.templating import filled
 from harness.result import Result
@@ -41,6 +42,7 @@ def render_page(result: Result, chart: bytes) -> str:
         facts=facts,
         tables=tables,
         wording=wording,
+        remarks=remarks,
         quote=_quote,
         plain=plain,
         rich=rich,
