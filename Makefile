@@ -23,7 +23,7 @@ nightly: $(READY)
 	$(BIN)/crashladder history results --chart results/history.png >results/history.md; exit $$status
 
 test: $(READY)
-	$(BIN)/pytest --quiet --numprocesses 3
+	$(BIN)/pytest --quiet --numprocesses 4
 
 test-real: $(READY)
 	$(BIN)/crashladder demo --setup-only

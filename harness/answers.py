@@ -56,6 +56,8 @@ class Shrunk(BaseModel, frozen=True):
     lines: list[int]
     of: int
     requests: list[dict[str, Any]]  # each with its `route` and `body`
+    smallest: bool = True  # no single one can go; otherwise its boots ran out
+    masked: bool = False  # something in them looked like a secret, so they are not what was sent
 
 
 class Ruling(StrEnum):

@@ -184,6 +184,14 @@ class Boots:
         up, failure, look_for = self._up, outcome.failure, self.scenario.look_for
         if up and up.guard.complaint:
             return Outcome.untestable(up.guard.complaint, lasting=True)
+        if (
+            outcome.status == Status.PASS
+            and outcome.stopped_early
+            and (self.scenario.axis or "").endswith("max_tokens")
+        ):
+            return outcome.model_copy(
+                update={"status": Status.REJECTED, "detail": "the reply ended before that many tokens"}
+            )
         if failure is None:
             return outcome
         if up and up.log.error:

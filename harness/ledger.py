@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -125,7 +125,24 @@ class Ledger:
             self.add(event)
 
     def observations(self, variant: int) -> list[search.Observation]:
-        return [attempt.observation for attempt in self.evidence[variant]]
+        """A replay that passed by rejecting a request which it takes at other times was not exercised."""
+        always = self.always_rejected(variant)
+        return [
+            attempt.observation
+            if attempt.outcome.status != Status.PASS or always.issuperset(attempt.outcome.rejected)
+            else replace(attempt.observation, outcome=search.Outcome.SKIP)
+            for attempt in self.evidence[variant]
+        ]
+
+    def always_rejected(self, variant: int) -> set[str]:
+        """The requests of a replay that no probe has seen the server take."""
+        outcomes = [attempt.outcome for attempt in self.evidence[variant]]
+        found = {name for outcome in outcomes for name in outcome.rejected}
+        for outcome in outcomes if found else ():
+            if outcome.status == Status.PASS:
+                found &= set(outcome.rejected)
+            found -= {each.request for each in outcome.failure.in_flight} if outcome.failure else set()
+        return found
 
     def is_settled(self, variant: int) -> bool:
         return self.findings.get(variant, {}).get("conclusion") not in {None, search.Conclusion.INCONCLUSIVE}

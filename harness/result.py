@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from harness.answers import Diagnosis, Effect, Minimized, Shrunk
-from harness.diagnosis.failure import Failure
+from harness.diagnosis.failure import Failure, Kind
 from harness.events import FORMAT
 from harness.exits import ExitStatus
 from harness.probe.measures import Measures
@@ -101,6 +101,12 @@ class Finding(BaseModel, frozen=True):
     def saw_failure(self) -> bool:
         return bool(self.failure or self.other_failures)
 
+    @property
+    def may_be_the_model(self) -> bool:
+        """Its output is wrong in a way that a weak model's is too, and nothing has shown speculation to cause it."""
+        judged = self.failure and self.failure.kind in {Kind.NEEDLE_MISSED, Kind.DEGENERATE_OUTPUT}
+        return bool(judged) and self.without_speculation != Effect.SERVED
+
 
 class Probe(BaseModel, frozen=True):
     """One row of `probes.csv`."""
@@ -167,6 +173,7 @@ class Case(BaseModel, frozen=True):
     by_chance: bool
     at_boot: bool
     needs_fresh: bool  # each trial needs a boot of its own
+    tolerated: tuple[str, ...]  # the requests of its replay that were always rejected
     accumulates: bool  # the amount of traffic is what matters, so nothing may be sent twice
     tokens: tuple[int, ...]  # the ids that its prompts were drawn from
 

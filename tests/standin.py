@@ -102,7 +102,7 @@ class Engine:
     usage = 0.0
     dead = False
     stuck = False
-    blocks = set()  # noqa: RUF012
+    prompts = {}  # noqa: RUF012
     process = None
     lock = threading.Lock()
 
@@ -135,7 +135,12 @@ def output_for(text, wanted, action):
     code = re.search(r"secret code is (\d+)", text)
     said = f"It is {code[1]}. " if code and action != "forget" else "No idea. "
     ids = list((said + "".join(f"{n} " for n in range(wanted))).encode())[:wanted]
-    changes = {"babble": [33] * wanted, "diverge": [*ids[:3], 63, *ids[4:]], "tip a tie": [ids[0] + 1, *ids[:0:-1]]}
+    changes = {
+        "babble": [33] * wanted,
+        "diverge": [*ids[:3], 63, *ids[4:]],
+        "go blank": [32] * wanted,
+        "tip a tie": [ids[0] + 1, *ids[:0:-1]],
+    }
     return changes.get(action, ids)
 
 
@@ -256,15 +261,16 @@ class Handler(BaseHTTPRequestHandler):
     def generate(self, body):
         tokens = tokens_of(body)
         prompt, wanted = len(tokens), body.get("max_tokens", 16)
-        block = (body.get("cache_salt"), *tokens[:BLOCK])
+        block, data = (body.get("cache_salt"), *tokens[:BLOCK]), bytes(tokens) if max(tokens) < 256 else b""
         with Engine.lock:
             Engine.requests += 1
-            cached = BLOCK * (SETTINGS["caching"] and block in Engine.blocks)
-            Engine.blocks.add(block)
+            common = len(os.path.commonprefix([Engine.prompts.get(block, b""), data]))  # noqa: RUF071
+            cached = common // BLOCK * BLOCK * SETTINGS["caching"]
+            Engine.prompts[block] = data
             seen = {"prompt": prompt, "max_tokens": wanted, "n": Engine.requests, "cached": cached}
         options = {key: value for key, value in body.items() if key != "prompt"}
         record(event="request", **seen, head=tokens[:BLOCK], in_flight=Engine.in_flight, body=options)
-        text = bytes(token % 256 for token in tokens[:20_000]).decode(errors="replace")
+        text = data[:20_000].decode(errors="replace")
         self.fault = fault = planted(False, **seen, in_flight=Engine.in_flight, body=body, text=text)
         self.output = output_for(text, wanted, fault["do"])
 

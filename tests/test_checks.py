@@ -56,7 +56,7 @@ def test_a_check_that_the_model_cannot_pass_at_all_blames_nothing(rig, checks, a
 
 @pytest.mark.parametrize(
     ("when", "conclusion", "said"),
-    [("k", "always-fails", "the same request passes"), ("prompt >= 777", "boundary", "the model's own limit")],
+    [("k", "always-fails", "the same request passes"), ("prompt >= 777", "boundary", "fails the check too")],
 )
 def test_a_missed_needle_is_tried_again_without_speculation(rig, when, conclusion, said):
     result = rig.run({"when": when, "do": "forget"}, server=DRAFT, checks={"needle": True}, ladder=LADDER)
@@ -95,3 +95,50 @@ def test_degenerate_output_is_told_from_prose(text, is_degenerate):
         assert is_degenerate
     else:
         assert not is_degenerate
+
+
+def test_a_cure_that_blanks_the_output_is_none_and_a_short_reply_is_not_judged(rig):
+    faults = [{"when": "'FIX' in env", "do": "go blank"}, {"when": "k", "do": "babble"}]
+    finding = rig.find(*faults, server=DRAFT, checks={"degenerate": True}, ladder={"max_tokens": [7, 8]})
+    assert (finding.conclusion, finding.untested) == ("always-fails", [7])
+    assert harness.verify(rig.out, {"env.FIX": 1}).proofs[0].ruling == "still-fails"
+
+
+def test_a_tool_call_is_output():
+    answer = Answer("0", None, True)
+    call = {"function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    answer.add({"choices": [{"message": {"role": "assistant", "tool_calls": [call]}, "finish_reason": "tool_calls"}]})
+    check_degenerate(answer)
+    assert answer.text == 'weather{"city": "Oslo"}'
+
+
+def test_a_control_that_is_no_use_gives_no_all_clear(rig, tmp_path):
+    control = {"server": DRAFT, "checks": {"control": True}, "ladder": {"prompt_tokens": [300, 301]}}
+    assert boundary(rig.find("prompt >= 301", **control)) == ("boundary", 300, 301, True)
+    for fault in ("not k and prompt >= 301", {"when": "not k and n % 2", "do": "tip a tie"}):
+        rig.out = tmp_path / f"run-{len(rig.seen('boot'))}"
+        assert rig.run(fault, **control).exit_status == 125
+
+
+def test_the_last_requests_of_a_load_are_set_against_the_control_too(rig):
+    fault = {"when": "k and n >= 21", "do": "diverge"}
+    finding = rig.find(fault, server=DRAFT, checks={"control": True}, workload={"requests": 40}, ladder=None)
+    assert finding.failure.kind == "differs-from-control"
+
+
+def test_a_needle_that_may_be_beyond_the_model_is_not_called_a_bug(rig):
+    blocks = {"checks": {"needle": True}, "workload": {"mix": [{}, {"prompt_tokens": 10}]}, "ladder": LADDER}
+    report = harness.render(rig.run({"when": "prompt > 776", "do": "forget"}, **blocks))
+    assert report.startswith("# [Perhaps the model]: Output is wrong")
+    assert "776 passes and 777 fails" in report
+
+
+def test_ngram_that_finds_nothing_to_draft_has_not_collapsed(rig):
+    server = {"speculative": {"method": "ngram", "num_speculative_tokens": 4}}
+    finding = rig.find(
+        server=server,
+        checks={"min_acceptance": 0.2},
+        env={"STANDIN_ACCEPTED": "None if prompt > 500 else 2"},
+        ladder=LADDER,
+    )
+    assert (finding.conclusion, finding.untested) == ("no-failure", [900])

@@ -15,7 +15,7 @@ from matplotlib.image import imread
 import harness
 from harness import privacy
 from harness.probe.measures import difference, measures
-from harness.report import chart
+from harness.report import chart, wording
 from tests.support import DRAFT, command
 
 HOSTILE = "=1+1 `` ``` </details></pre> <img src=x onerror=alert(1)> $(touch pwned) $\\x$ | @all [a](b) \x1b[31m\n# h"
@@ -235,3 +235,10 @@ def test_the_title_and_the_environment_are_those_of_the_variant(rig):
     report = harness.render(rig.run("'bad' in flags['model'] and not k", server=DRAFT, ladder=None, matrix=matrix))
     assert report.splitlines()[0].endswith("(`bad`, `num_speculative_tokens=0`)")
     assert all(f"num_speculative_tokens={k}` |" in report for k in (0, 3))
+
+
+@pytest.mark.parametrize(
+    "model", ["org/Big-1B", "/models/Big-1B/", "/cache/hub/models--org--Big-1B/snapshots/12fd25f77366fa6b3b4b"]
+)
+def test_a_model_is_named_alike_wherever_it_lies(model):
+    assert wording.short_model_name(model) == "Big-1B"

@@ -135,6 +135,9 @@ def test_the_reporters_own_script_is_bisected(rig):
         True,
     )
     assert rig.repro().returncode == 1
+    Path("theirs.py").write_text("pass")
+    with pytest.raises(harness.UsageError, match="has been edited"):
+        harness.verify(rig.out)
 
 
 @pytest.mark.parametrize(
@@ -222,6 +225,9 @@ def test_shrinking_finds_just_the_needed_items(needed):
         ({"workload": {"steps": [{}]}, "ladder": {"workload.steps.1.rate": [1, 2]}}, "has no part 1"),
         ({"workload": {"duration": 5, "requests": 9}}, "duration sets the number"),
         ({"workload": {"mix": [{"idle": 1}]}}, "every part only waits"),
+        ({"ladder": {"rate": [1, 9]}}, "rate changes nothing"),
+        ({"workload": {"rate": 5, "requests": 9}, "ladder": {"concurrency": [1, 4]}}, "it has no concurrency"),
+        ({"workload": {"script": ["x"]}, "ladder": {"extra_body.n": [1, 2]}}, "changes nothing"),
         ({"request": {"top_p": 0.5}}, "goes under extra_body"),
         ({"request": {"extra_body": {"max_tokens": 5}}}, "request.max_tokens"),
         ({"request": {"text": "naturel"}}, "synthetic, natural or a file"),
@@ -236,3 +242,34 @@ def test_a_mistake_in_the_traffic_is_named_before_any_boot(rig, blocks, said):
     with pytest.raises(harness.ScenarioError, match=said):
         rig.run(**blocks)
     assert not rig.out.exists()
+
+
+def test_a_replay_does_not_pass_by_rejecting_its_killer(rig):
+    blocks = capture((37, "k" * 500)) | {"ladder": {"max_model_len": [501, 502]}}
+    finding = rig.find("prompt == 500 and 'FIX' not in env", **blocks)
+    assert (finding.conclusion, finding.passes_at, finding.untested) == ("always-fails", None, [501])
+    assert harness.verify(rig.out, {"env.FIX": 1}).proofs[0].ruling == "fixed"
+
+
+def test_shrinking_stops_at_its_budget_with_the_best_so_far(rig, monkeypatch):
+    monkeypatch.setattr("harness.followups.shrink.MOST_BOOTS", 4)
+    result = rig.run("n >= 9", **capture())
+    assert (result.findings[0].shrunk.lines, result.findings[0].shrunk.smallest) == (list(range(1, 10)), False)
+    assert result.boots <= 7
+
+
+def test_a_killer_that_holds_a_secret_is_masked_and_still_repeated(rig):
+    result = rig.run("text.endswith('hunter22')", **capture((7, "password=hunter22")))
+    assert ("password=***" in (rig.out / "shrunk.jsonl").read_text(), result.findings[0].shrunk.masked) == (True, True)
+    assert rig.repro().returncode == 1
+
+
+def test_a_hang_under_load_is_noticed_after_one_prompts_time(rig):
+    blocks = {
+        "workload": {"concurrency": 100},
+        "request": {"prompt_tokens": 400},
+        "ladder": None,
+        "timeouts": {"stall": 1},
+    }
+    finding = rig.find({"when": "True", "do": "hang"}, **blocks, options={"max_boots": 1, "max_time": 100})
+    assert finding.failure.symptom == "hang"

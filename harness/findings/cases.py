@@ -40,6 +40,7 @@ def case_of(ledger: Ledger, variant: int, finding: Finding) -> Case | None:
         trials=trials,
         by_chance=by_chance,
         at_boot=at_boot,
+        tolerated=tuple(sorted(ledger.always_rejected(variant))),
         accumulates=accumulates,
         needs_fresh=at_boot or cumulative or accumulates or (by_chance and all(attempt.fresh for attempt in same)),
         tokens=ledger.boots[shown.boot].tokens if shown.boot else (),

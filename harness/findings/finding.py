@@ -92,7 +92,8 @@ def _tested(plan: Planned, attempts: list[Attempt], evidence: Evidence, signatur
     own = Counter(f.value for f in evidence.all_failures if f.signature == signature)
     others = Counter(f.value for f in evidence.all_failures if f.signature != signature)
     restarts = Counter(f.value for f in evidence.all_failures if not attempts[f.index].outcome.server_survives)
-    notes = {a.step.position: a.outcome.detail for a in attempts if a.outcome.detail and not a.step.span}
+    notes = {a.step.position: f"the server rejected {a.outcome.rejected[-1]}" for a in attempts if a.outcome.rejected}
+    notes |= {a.step.position: a.outcome.detail for a in attempts if a.outcome.detail and not a.step.span}
     return [
         Tested(
             value=plan.value(position),
@@ -104,7 +105,7 @@ def _tested(plan: Planned, attempts: list[Attempt], evidence: Evidence, signatur
             seconds=round(median(outcome.seconds for outcome in passes[position]), 3) if passes[position] else None,
             note="" if passes[position] or own[position] or others[position] else notes.get(position, ""),
             measures=measures(total(outcome.counted for outcome in passes[position] or wrong[position])),
-            rejected=max((outcome.rejected for outcome in passes[position]), default=0),
+            rejected=max((len(outcome.rejected) for outcome in passes[position]), default=0),
         )
         for position in sorted({*passes, *own, *others, *notes})
     ]

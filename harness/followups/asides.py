@@ -16,6 +16,7 @@ from harness.errors import UntestableError
 from harness.ledger import Attempt
 from harness.probe.outcome import Outcome, Status
 from harness.probe.reference import reference
+from harness.report import causes
 from harness.result import Shot
 from harness.scenario import axes
 from harness.scenario.schema import Point
@@ -57,7 +58,7 @@ class Asides:
                     break
 
     def reference(self, shot: Shot, point: Point) -> dict[str, Any] | None:
-        """What a point's output is set against, if anything. It is empty where the control rejects the point."""
+        """What a point's output is set against, if anything. It is empty where the control gave none."""
         if not point.checks.control:
             return None
         runs = self.send(_CONTROL, _control_of(shot, point), fresh=False)
@@ -67,6 +68,9 @@ class Asides:
         if last.status == Status.UNTESTABLE or runs[-1].probe is None:
             why = last.failure.message if last.failure else last.detail
             raise UntestableError(f"the control without speculation cannot be run: {why}")
+        if last.failure:
+            said = f"the control without speculation failed: {causes.one_line(last.failure)}"
+            self.sitting.record(events.Noted(text=said, warning=True))
         return {}
 
     def gather_controls(self, probes: Iterable[tuple[Shot, Point]]) -> None:

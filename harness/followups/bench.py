@@ -51,8 +51,8 @@ class Bench:
         else:
             effect = {Status.PASS: Effect.SERVED, Status.REJECTED: Effect.REFUSED}.get(outcome.status, Effect.UNTESTED)
         detail = f"the server died at boot: {failure.message}" if failure and effect == Effect.UNTESTED else ""
-        if effect == Effect.SERVED and outcome.rejected:
-            effect, detail = Effect.REFUSED, f"the server rejected {outcome.rejected} of the replayed requests"
+        if effect == Effect.SERVED and (rejected := set(outcome.rejected) - set(self.case.tolerated)):
+            effect, detail = Effect.REFUSED, f"the server rejected {min(rejected)} of the replay"
         return Retrial(
             effect=effect,
             served=served,

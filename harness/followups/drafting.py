@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from harness.ledger import Attempt
 from harness.probe.measures import Counts, total
 from harness.scenario.schema import Server
+from harness.scenario.speculative import always_drafts
 
 GAUGE_TOKENS = 32  # a request that generates fewer says too little of its drafts
 # Acceptance differs from prompt to prompt, and with length, but not by this much.
 _COLLAPSED_BELOW = 0.25
 _FEWEST_EXPECTED = 8  # drafts or accepted tokens; fewer could be missing by chance
-_DRAFT_ONLY_ON_A_MATCH = ("ngram", "suffix")
 
 
 def counts_of(attempts: Sequence[Attempt]) -> Counts:
@@ -26,8 +26,7 @@ def collapse(before: Mapping[str, float], after: Mapping[str, float], server: Se
     if not can_tell(after):
         return None
     if not can_tell(before):
-        always_drafts = not str((server.draft or {}).get("method")).startswith(_DRAFT_ONLY_ON_A_MATCH)
-        return "nothing is drafted" if always_drafts and not after.get("drafted") else None
+        return "nothing is drafted" if always_drafts(server.draft) and not after.get("drafted") else None
     scale = after["generated"] / before["generated"]
     for name, what in (("drafts", "drafts were made"), ("accepted", "draft tokens were accepted")):
         expected, found = before.get(name, 0) * scale, after.get(name, 0)

@@ -1,5 +1,7 @@
 """Keeps a model's own weakness from being blamed on vLLM. Wrong output is tried once more, without speculation."""
 
+import json
+
 from harness.answers import Effect
 from harness.diagnosis.failure import Failure, Kind
 from harness.followups.bench import Bench
@@ -28,14 +30,16 @@ def weighed(bench: Bench, finding: Finding, failure: Failure) -> Finding:
     without = effect("without speculation", {}) if can_drop else None
     if finding.passes_at is not None or without == Effect.SERVED:
         return finding.model_copy(update={"without_speculation": without})
-    short: dict[str, object] = {} if point.request.messages else {"prompt_tokens": _EASY_TOKENS}
+    fixed = len(point.request.ask.encode()) + len(json.dumps(point.request.extra_body))  # no token is under a byte
+    short: dict[str, object] = {} if point.request.messages else {"prompt_tokens": _EASY_TOKENS + fixed}
     alone: dict[str, object] = {"shared_prefix": 0, "repeat_prompt": False, "turns": 1, "hang_up_after": None}
     alone |= {f"workload.{key}": value for key, value in dict(type(point.workload)()).items()}
-    if effect("as easy as can be", short | alone) != Effect.SAME_FAILURE:
+    if (easiest := effect("as easy as can be", short | alone)) == Effect.SERVED:
         return finding.model_copy(update={"without_speculation": without})
 
     how = "one short request" + " without speculation" * can_drop
-    reason = f"the model does not pass this check even on {how}, so nothing is blamed: {failure.message}"
+    seen = "does not pass" if easiest == Effect.SAME_FAILURE else "could not be seen to pass"
+    reason = f"the model {seen} this check even on {how}, so nothing is blamed: {failure.message}"
     rows = [row.model_copy(update={"failures": 0, "note": "" if row.passes else "too weak"}) for row in finding.tested]
     kept = {
         name: getattr(finding, name) for name in ("variant", "axis", "other_failures", "boot", "launch", "resolved")

@@ -29,7 +29,8 @@ class Outcome(BaseModel, frozen=True):
     generated_tokens: int | None = None  # up to the failure, if there was one
     stride: int = 1  # the most tokens that arrived at once
     counted: dict[str, float] = {}  # how much each of vLLM's counters grew
-    rejected: int = 0  # requests of a replay that the server would not take
+    rejected: tuple[str, ...] = ()  # requests of a replay that the server would not take
+    stopped_early: bool = False  # a reply that was free to end before max_tokens did
     outputs: dict[str, Output] = {}  # of a control, by request
 
     @classmethod

@@ -1,9 +1,12 @@
 """A point's request, workload and checks as the plain data that `harness.traffic` sends."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from harness.scenario.schema import Point
+from harness.scenario.speculative import always_drafts
 from harness.scenario.traffic import Request, Workload, leaves, only_waits, parts_of
 
 Data = dict[str, Any]
@@ -15,9 +18,10 @@ _ALTERNATIVES = 5
 def probe_of(point: Point, seed: int, reference: Mapping[str, Any] | None = None) -> Data:
     """Where output is set against a control and there is no `reference` yet, this is the control."""
     checks, sending = point.checks, list(leaves(point.request, point.workload))
-    shares = any(request.shared_prefix or request.repeat_prompt for request, _ in sending)
+    shared = max(min(_shared(request), request.length or 1) for request, _ in sending)
     wants = {
-        "cache_hit": shares and point.server.prefix_caching is not False,
+        "shared": 0 if point.server.prefix_caching is False else shared,
+        "always_drafts": always_drafts(point.server.draft),
         "script": any(workload.script for _, workload in sending),
         "script_passes": checks.script,
         "degenerate": checks.degenerate,
@@ -36,13 +40,24 @@ def is_plain(point: Point) -> bool:
     return not unusual and point.workload.is_one_request and not point.checks.model_dump(exclude_defaults=True)
 
 
+def shows_a_prefill(point: Point) -> bool:
+    """Whether its first token comes after one whole prefill of its one length."""
+    request, workload = point.request, point.workload
+    other = workload.steps or workload.mix or workload.replay or workload.script
+    return not (other or _shared(request) or request.turns > 1)
+
+
 def prefill_load(point: Point, limit: int | None) -> list[tuple[int, int]]:
     """For each part, its longest prompt and how many of those may be waiting at once."""
     found = []
     for request, workload in leaves(point.request, point.workload):
         length = request.length or int(len(str(request.messages)) * _MESSAGE_TOKENS)
         length += (request.turns - 1) * (request.turn_tokens + request.max_tokens)
-        found.append((limit or length if workload.replay else length, workload.concurrency))
+        if workload.replay:
+            length = limit or length
+            with suppress(OSError):
+                length = Path(workload.replay).stat().st_size  # no token is shorter than a byte
+        found.append((min(length, limit or length), workload.concurrency))
     return found
 
 
@@ -82,9 +97,21 @@ def _shape(point: Point, request: Request, *, is_control: bool) -> Data:
     ) | {
         "chat": chat,
         "length": request.length,
-        "text": request.text or ("natural" if checks.needle or checks.degenerate else "synthetic"),
+        "text": request.text
+        or ("natural" if checks.needle or checks.degenerate or checks.min_acceptance else "synthetic"),
         "ask": request.ask and f"\n\n{request.ask}",
-        "shared": (request.length or 1) if request.repeat_prompt else request.shared_prefix,
-        "needle": checks.needle_depth if checks.needle and not request.messages else None,
+        "shared": _shared(request),
+        "needle": checks.needle_depth if checks.needle and request.length == _longest(point) else None,
         "body": body,
     }
+
+
+def _shared(request: Request) -> int:
+    return (request.length or 1) if request.repeat_prompt else request.shared_prefix
+
+
+def _longest(point: Point) -> int:
+    """Of the generated prompts whose replies are read."""
+    sending = leaves(point.request, point.workload)
+    read = (r for r, workload in sending if r.hang_up_after is None and not (workload.replay or workload.script))
+    return max(request.length or 0 for request in read)

@@ -30,7 +30,8 @@ class Output(BaseModel, frozen=True):
 def reference(first: Mapping[str, Output], second: Mapping[str, Output], margin: float) -> dict[str, Any]:
     """For each request that both runs of the control have, with the likelihood of every token."""
     usable = (name for name in first if name in second and 0 < len(first[name].ids) == len(first[name].near))
-    return {name: _allowed(first[name], second[name], margin) for name in usable}
+    allowed = {name: _allowed(first[name], second[name], margin) for name in usable}
+    return {name: each for name, each in allowed.items() if each["tokens"]}
 
 
 def _allowed(a: Output, b: Output, margin: float) -> dict[str, Sequence[Any]]:

@@ -1,5 +1,6 @@
 """Tells a stuck engine from a slow one."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 # Until a prefill has been timed: a tenth of what a DGX Spark manages.
@@ -25,6 +26,11 @@ class Prefills:
         # A short prompt's time is mostly overhead, so the longest one is the best guide.
         known = min((n for n in self.seconds if n >= length), default=max(self.seconds))
         return float(_MARGIN * self.seconds[known] * max(1, length / known) ** _GROWTH)
+
+    def allowance_for(self, waiting: Iterable[tuple[int, int]], *, counted: bool) -> float:
+        """For prompts of these lengths, so many at once. A server's counters move as soon as one of them is done."""
+        each = [self.allowance(length) * (1 if counted else many) for length, many in waiting]
+        return max(each) if counted else sum(each)
 
 
 @dataclass

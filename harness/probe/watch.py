@@ -100,8 +100,6 @@ class Watch:
         from harness.probe.workload import Load
 
         assert self.served is not None
-        if reference == {}:
-            return Outcome(status=Status.REJECTED, detail="the control gave no tokens to compare with")
         # The probe before may be the one that killed it, so the log is read from there.
         autopsy = Autopsy(self.vitals, self._log, self._since, self._tick)
         offset, before, probe = self._log.size, self._endpoint.metrics().counts, parts.probe_of(point, seed, reference)
@@ -109,7 +107,7 @@ class Watch:
         load = Load(self._endpoint, self.served, probe)
         player = load.player
         try:
-            hung = self._wait(load, sum(prefills.allowance(length) * many for length, many in waiting))
+            hung = self._wait(load, prefills.allowance_for(waiting, counted=bool(before)))
             seconds, (at_once, in_flight) = time.monotonic() - player.started, load.in_flight()
             if hung:
                 outcome = autopsy.of_hang(f"no progress for {hung:.0f} s, while the server stayed up")
@@ -125,7 +123,9 @@ class Watch:
                 check_counters(counted, probe["wants"], player.canaries)
             except TroubleError as trouble:
                 outcome = _short_of_it(trouble)
-        if outcome.status == Status.PASS and player.first_token and parts.is_plain(point):
+        if outcome.status == Status.PASS and reference == {}:
+            outcome = Outcome.untestable("the control failed, or gave nothing steady to compare with", lasting=True)
+        if outcome.status == Status.PASS and player.first_token and parts.shows_a_prefill(point):
             prefills.learn(waiting[0][0], player.first_token)
         self._since = offset if outcome.status == Status.PASS else self._log.size
         traffic = {"sent": player.sent - player.canaries, "at_once": at_once, "in_flight": in_flight}
@@ -139,7 +139,8 @@ class Watch:
                 "stride": player.stride,
                 "counted": counted,
                 "generated_tokens": player.generated or None,
-                "rejected": player.rejected,
+                "rejected": tuple(sorted(player.rejected)),
+                "stopped_early": player.stopped_early,
                 "outputs": {name: Output.of(answer) for name, answer in player.outputs.items()},
             }
         )

@@ -100,7 +100,9 @@ def _about_failure(finding: Finding, failure: Failure, quote: Quote) -> list[str
     if finding.minimized:
         needed = [quote(each.name) for each in finding.minimized.settings if each.effect == Effect.SERVED]
         spare = sum(each.effect == Effect.SAME_FAILURE for each in finding.minimized.settings)
-        said.append(f"It needs {listed(needed) or 'no setting that was tried'}, and fails without {spare} others.")
+        said.append(
+            f"It needs {listed(needed) or 'no setting that was tried'}, and fails without {count(spare, 'other')}."
+        )
     if finding.diagnosis:
         said.append(_diagnosis(finding.diagnosis, quote))
     said += _about_traffic(finding, failure, quote)
@@ -120,17 +122,27 @@ def _about_failure(finding: Finding, failure: Failure, quote: Quote) -> list[str
 def _about_traffic(finding: Finding, failure: Failure, quote: Quote) -> list[str]:
     said = []
     if failure.sent > 1 and failure.in_flight:
-        each = [f"{quote(request.request)} ({_progress(request)})" for request in failure.in_flight[:_MOST_IN_FLIGHT]]
+        each = [f"{_named(request.request)} ({_progress(request)})" for request in failure.in_flight[:_MOST_IN_FLIGHT]]
         which = ", ".join(each) + f" and {failure.at_once - len(each)} more" * (failure.at_once > len(each))
         said.append(f"It failed once {failure.sent} requests had been sent, with {failure.at_once} in flight: {which}.")
     if shrunk := finding.shrunk:
         enough = f"{len(shrunk.lines)} of the replay's {count(shrunk.of, 'request')} will do"
         said.append(f"{enough}, and shrunk.jsonl has that: line {quoted_values(shrunk.lines, quote)}.")
+        said += ["Shrinking ran out of boots, so fewer may do."] * (not shrunk.smallest)
+        said += ["Text that looks like a secret is masked there, so repro.sh reads the original file."] * shrunk.masked
     if finding.without_speculation == Effect.SERVED:
         said.append("Without speculation, the same request passes the check.")
-    if finding.without_speculation == Effect.SAME_FAILURE:
-        said.append("Without speculation it fails the check too, so this may be the model's own limit.")
+    if finding.may_be_the_model:
+        also = "Without speculation it fails the check too. " * (finding.without_speculation == Effect.SAME_FAILURE)
+        said.append(f"{also}This may be the model's own limit, and no fault of vLLM.")
     return said
+
+
+def _named(request: str) -> str:
+    """From `1:0:7`, which is request 7 of part 0 of part 1."""
+    *parts, own = request.split(":")
+    own = f"request {own}" if own[:1].isdigit() else own
+    return f"{own} of part {'.'.join(parts)}" if parts else own
 
 
 def _progress(request: InFlight) -> str:

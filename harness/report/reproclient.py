@@ -32,9 +32,9 @@ def client_source(scenario: Scenario, finding: Finding, case: Case, mask: Mask) 
         whole = parts.probe_of(point(shot), shot.seed, shot.reference)
         if plain:
             return {"seed": shot.seed} | {key: whole["part"]["shape"][key] for key in ("length", "messages", "body")}
-        if finding.shrunk and shot.only:
+        if finding.shrunk and shot.only and not finding.shrunk.masked:
             whole["part"]["captured"] = dict(zip(finding.shrunk.lines, finding.shrunk.requests, strict=True))
-        return whole | {"part": _portable(whole["part"], mask)}
+        return whole | {"part": _portable(whole["part"], mask), "tolerated": case.tolerated}
 
     # Each side is sent once more at the end, since a request can be answered and leave the engine dead.
     tries, more = case.trials if case.by_chance and not case.needs_fresh else 1, int(not case.accumulates)
@@ -42,7 +42,8 @@ def client_source(scenario: Scenario, finding: Finding, case: Case, mask: Mask) 
     if case.passing:
         sides["passing"] = ([], probe(case.passing), 1 + more)
     limit = finding.resolved.get("max_model_len")
-    prefill = max(sum(Prefills().allowance(n) * many for n, many in parts.prefill_load(each, limit)) for each in points)
+    counted = any(row.measures.ttft_seconds for row in finding.tested)
+    prefill = max(Prefills().allowance_for(parts.prefill_load(each, limit), counted=counted) for each in points)
     return filled(
         "client.py.j2" if plain else "traffic.py.j2",
         code=_flattened("prompts") if plain else _flattened(*_TRAFFIC),

@@ -1,6 +1,7 @@
 """Findings in plain sentences, for the terminal and for reports alike."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -98,6 +99,12 @@ def foremost(result: Result) -> Finding | None:
     return max(failing, key=lambda finding: finding.confirmed, default=None)
 
 
+def short_model_name(model: str) -> str:
+    """The last part of a Hub name or a folder. A snapshot in the Hub's cache is named after its model, not its hash."""
+    cached = re.search(r"models--(?:[^/]+--)?([^/]+)/snapshots/[^/]+/?$", model)
+    return cached[1] if cached else model.rstrip("/").rpartition("/")[2]
+
+
 def title(result: Result, quote: Quote = str) -> str:
     """A title for a bug report: the failure, where it starts, and with what."""
     finding = foremost(result)
@@ -119,8 +126,9 @@ def title(result: Result, quote: Quote = str) -> str:
         words.append(f"{edge if counts else 'at'} {quote(axis)} {quoted_value(where, quote)}")
     server = axes.point_at(Scenario.model_validate(result.settings), finding.variant | at).server
     varied = settings({name: item for name, item in finding.variant.items() if name != "model"})
-    context = [server.model.rstrip("/").rpartition("/")[2], (server.draft or {}).get("method"), varied]
-    return f"[Bug]: {' '.join(words)} ({', '.join(quote(part[:80]) for part in context if part)})"
+    context = [short_model_name(server.model), (server.draft or {}).get("method"), varied]
+    tag = "[Perhaps the model]" if finding.may_be_the_model else "[Bug]"
+    return f"{tag}: {' '.join(words)} ({', '.join(quote(part[:80]) for part in context if part)})"
 
 
 def effort(result: Result) -> str:

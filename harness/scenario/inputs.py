@@ -17,7 +17,9 @@ from harness.traffic.texts import source
 def files_of(scenario: Scenario) -> list[str]:
     patches = [file for server in servers(scenario) for file in server.patch]
     read = (file for request, workload in _leaves(scenario) for file in (request.text, workload.replay))
-    return patches + [file for file in read if file and file not in BUILT_IN_TEXTS]
+    words = (word for _, workload in _leaves(scenario) for word in workload.script or ())
+    scripts = [word for word in words if word.startswith("/") and "/bin/" not in word]  # not its interpreter
+    return patches + [file for file in read if file and file not in BUILT_IN_TEXTS] + scripts
 
 
 def require_readable(scenario: Scenario) -> None:
@@ -31,9 +33,10 @@ def require_readable(scenario: Scenario) -> None:
             if missing := set(only) - set(read_captured(file)):
                 raise ValueError(f"{file} has no request on line {min(missing)}")
     except OSError as error:
-        raise ScenarioError(
-            f"{error.filename}: {error.strerror}; text is synthetic, natural or a file, and replay a file"
-        ) from None
+        advice = "; text is synthetic, natural or a file" * any(
+            request.text == error.filename for request, _ in sending
+        )
+        raise ScenarioError(f"{error.filename}: {error.strerror}{advice}") from None
     except ValueError as error:
         raise ScenarioError(str(error)) from None
 

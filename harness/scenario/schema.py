@@ -70,6 +70,7 @@ SHORT_FLAGS = {
     "sc": "speculative-config",
     "cc": "compilation-config",
 }
+_ROOM_FOR_AN_ANSWER = 24  # a chat model first repeats the question, and may spell the code a digit to a token
 _LENGTH_ADVICE = "speculative_max_model_len would abort start-up; write max_model_len inside speculative"
 
 
@@ -247,6 +248,12 @@ class Point(Section):
         whole = [request for request in made if request.hang_up_after is None]
         if self.checks.needle and all(request.messages for request in whole):
             raise MistakeError("a needle is hidden in a generated prompt whose reply is read", "checks", "needle")
+        if self.checks.needle and max(request.max_tokens for request in whole) < _ROOM_FOR_AN_ANSWER:
+            raise MistakeError(f"the answer needs max_tokens of at least {_ROOM_FOR_AN_ANSWER}", "checks", "needle")
+        if self.checks.control and any(workload.duration for _, workload in sending):
+            raise MistakeError(
+                "a control must get the same requests, so give their number and no duration", "checks", "control"
+            )
         if self.checks.degenerate and not whole and not any(workload.replay for _, workload in sending):
             raise MistakeError("no reply is read, so none can be checked", "checks", "degenerate")
         greedy = all(request.extra_body.get("temperature", request.temperature) == 0 for request in whole)

@@ -57,6 +57,11 @@ def tidy_speculative(value: Any) -> Any:
     return config
 
 
+def always_drafts(config: dict[str, Any] | None) -> bool:
+    """The methods that look for a match in the text draft nothing without one."""
+    return not str((config or {}).get("method")).startswith(("ngram", "suffix"))
+
+
 def _entry(key: str, value: Any) -> Any:
     if key in _ADVICE:
         raise ValueError(_ADVICE[key])

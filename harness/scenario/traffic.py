@@ -36,6 +36,8 @@ _DISPLACES = {
     "requests": ("duration",),
     "duration": ("requests",),
     "replay": ("requests",),
+    "rate": ("concurrency",),
+    "concurrency": ("rate",),
 }
 _NOT_INHERITED = ("steps", "mix", "idle", "replay", "only", "script")
 
@@ -142,6 +144,8 @@ class Workload(Section):
             raise MistakeError(f"{kinds[0]} and {kinds[1]} do not go together; make one a part of the other", kinds[1])
         if self.requests > 1 and (self.duration or self.replay) and not self.script:
             raise MistakeError(f"{'duration' if self.duration else 'replay'} sets the number of requests", "requests")
+        if self.rate and self.concurrency > 1 and not self.script:
+            raise MistakeError("a rate does not wait for replies, so it has no concurrency; keep one", "rate")
         if self.only and not self.replay:
             raise MistakeError("this chooses lines of a replay, and there is none", "only")
         return self
@@ -211,7 +215,12 @@ def only_waits(part: dict[str, Any]) -> bool:
 
 def effective(request: Request, workload: Workload) -> dict[str, Any]:
     """The settings of a leaf that bear on what it sends."""
-    settings = dict(workload) | ({} if workload.replay else dict(request))
-    unused = {"requests": workload.duration and not workload.script, "turn_tokens": request.turns == 1}
-    unused["prefixes"] = not (request.shared_prefix or request.repeat_prompt)
+    used = () if workload.replay else ("prompt_tokens", "max_tokens") if workload.script else Request.model_fields
+    settings = dict(workload) | {key: getattr(request, key) for key in used}
+    unused = {
+        "requests": workload.duration and not workload.script,
+        "rate": workload.requests == 1 and not (workload.duration or workload.replay or workload.script),
+        "turn_tokens": request.turns == 1,
+        "prefixes": not (request.shared_prefix or request.repeat_prompt),
+    }
     return {key: value for key, value in settings.items() if not unused.get(key)}

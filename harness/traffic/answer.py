@@ -25,9 +25,10 @@ class Answer:
         for choice in event.get("choices") or ():
             self.finish = choice.get("finish_reason") or self.finish
             said = choice.get("delta") or choice.get("message") or {}
-            if self.finish not in ("abort", "error") and (
-                "delta" not in choice or not said.get("role") or said.get("content")
-            ):
+            only_the_role = (
+                "delta" in choice and said.get("role") and not (said.get("content") or said.get("tool_calls"))
+            )
+            if self.finish not in ("abort", "error") and not only_the_role:
                 gave = self.heard = True
                 if self.keep and not choice.get("index"):
                     self.note(choice, said)
@@ -39,6 +40,8 @@ class Answer:
         content = choice.get("text") or said.get("content") or ""
         self.content += content
         self.text += (said.get("reasoning") or said.get("reasoning_content") or "") + content
+        calls = (call.get("function") or {} for call in said.get("tool_calls") or ())
+        self.text += "".join((call.get("name") or "") + (call.get("arguments") or "") for call in calls)
         self.token_ids += choice.get("token_ids") or []
         logprobs = choice.get("logprobs") or {}
         self.alternatives += logprobs.get("top_logprobs") or []

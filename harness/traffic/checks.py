@@ -22,13 +22,21 @@ def check_needle(answer: Answer, code: str) -> None:
         raise _wrong("needle-missed", f"the output lacks the code {code} that the prompt gives", answer)
 
 
+def is_too_short_to_judge(answer: Answer) -> bool:
+    return answer.finish == "length" and answer.generated < _FEWEST_TOKENS
+
+
 def check_degenerate(answer: Answer) -> None:
     text = answer.text
-    if answer.generated < _FEWEST_TOKENS:
-        return
+    if is_too_short_to_judge(answer):
+        raise TroubleError(SHORT, f"fewer than {_FEWEST_TOKENS} output tokens cannot be seen to be degenerate")
     # It may have been cut in the middle of what it repeats, which reads as a loop backwards all the same.
     loop = _LOOP.match(text[::-1])
-    if loop and len(loop[0]) >= min(max(_SHORTEST_LOOP, len(text) // 2), len(text)):
+    if (
+        loop
+        and answer.generated >= _FEWEST_TOKENS
+        and len(loop[0]) >= min(max(_SHORTEST_LOOP, len(text) // 2), len(text))
+    ):
         raise _wrong("degenerate-output", f"the output ends by repeating {loop[1][::-1]!r}", answer)
     if not text.strip() or len(re.findall(r"[\ufffd\x00-\x08\x0e-\x1f]", text)) > len(text) / 4:
         raise _wrong("degenerate-output", "the output is blank, or is not text", answer)
@@ -49,19 +57,23 @@ def check_control(answer: Answer, reference: Mapping[str, Any]) -> None:
 def check_counters(counts: Mapping[str, float], wants: Mapping[str, Any], own_requests: int) -> None:
     """What only the growth of the server's counters over a whole probe can show."""
     hits = counts.get("cache_hits", counts.get("old_cache_hits"))
-    if wants["cache_hit"] and not hits:
+    # Only whole blocks hit, and speculation gives up the last.
+    if wants["shared"] and (hits or 0) < wants["shared"] / 4:
         why = (
             "the server has no counter for that"
             if hits is None
             else "it may be shorter than a block, or sent only once"
         )
         raise TroubleError(SHORT, f"the shared prefix was not seen to hit the prefix cache; {why}")
-    if wants["script"] and counts.get("first_tokens", own_requests + 1) <= own_requests:
-        raise TroubleError(SHORT, "the script sent nothing to the server")
+    if wants["script"] and counts.get("first_tokens", 0) <= own_requests:
+        raise TroubleError(SHORT, "the server's counters do not show that the script sent anything")
     if (floor := wants["min_acceptance"]) is None:
         return
     if "drafted" not in counts or counts.get("generated", 0) - counts.get("first_tokens", 0) < _FEWEST_TOKENS:
         raise TroubleError(SHORT, "acceptance cannot be measured: it needs vLLM's counters, and more output tokens")
-    rate = counts["accepted"] / counts["drafted"] if counts["drafted"] else 0
-    if rate < floor:
+    if not counts["drafted"] and wants["always_drafts"]:
+        raise TroubleError(WRONG, "nothing was drafted", "low-acceptance")
+    if counts["drafted"] < _FEWEST_TOKENS:
+        raise TroubleError(SHORT, f"only {counts['drafted']:.0f} tokens were drafted, too few to measure acceptance")
+    if (rate := counts["accepted"] / counts["drafted"]) < floor:
         raise TroubleError(WRONG, f"draft acceptance is {rate:.1%}, under the floor of {floor:.1%}", "low-acceptance")

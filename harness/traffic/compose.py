@@ -99,4 +99,10 @@ class Composer:
 
     async def count(self, shape: Data, messages: list[Data]) -> int:
         more = {key: value for key, value in shape["body"].items() if key in _SEEN_BY_THE_TEMPLATE}
+        # A chat request hands these to its template too, and /tokenize has no fields for them.
+        handed = {key: shape["body"][key] for key in ("documents", "reasoning_effort") if key in shape["body"]}
+        if "reasoning_effort" in handed:
+            handed["enable_thinking"] = handed["reasoning_effort"] != "none"
+        if handed:
+            more["chat_template_kwargs"] = {**handed, **more.get("chat_template_kwargs", {})}
         return int((await self.ask("/tokenize", {"model": self.model, "messages": messages, **more}))["count"])

@@ -10,14 +10,14 @@ from typing import Any, Protocol
 
 from harness.traffic.answer import Answer
 from harness.traffic.captured import read_captured
-from harness.traffic.checks import check_control, check_degenerate, check_needle
+from harness.traffic.checks import check_control, check_degenerate, check_needle, is_too_short_to_judge
 from harness.traffic.compose import Composer
 from harness.traffic.script import run_script
 from harness.traffic.trouble import REJECTED, SHORT, WRONG, TroubleError
 
 Data = dict[str, Any]
 
-MOST_COMPARED = 16  # of each part's requests, the first are set against a control
+_COMPARED = 8  # of each part's requests, this many first and last ones are set against a control
 _MOST_IN_FLIGHT = 4096  # at a rate that the server cannot keep up with
 _AFTER_HANGING_UP = 0.5  # seconds for the server to notice
 _CANARY = {"prompt": "Hello", "max_tokens": 1, "temperature": 0}
@@ -34,14 +34,16 @@ class Transport(Protocol):
 
 class Player:
     def __init__(self, transport: Transport, server: Mapping[str, Any], probe: Mapping[str, Any]) -> None:
-        """`server` has url, model, api_key and tokens. `probe` has part, seed, wants and perhaps a reference."""
+        """`server`: url, model, api_key, tokens. `probe` has part, seed, wants and may have reference and tolerated."""
         self.transport, self.server, self.probe, self.wants = transport, server, probe, probe["wants"]
         self.composer = Composer(self.ask, server["model"], server["tokens"], probe["seed"])
         self.salt = uuid.uuid4().hex  # no probe finds another's prompts in the prefix cache
         self.in_flight: set[Answer] = set()
         self.at_failure: list[Answer] = []
         self.outputs: dict[str, Answer] = {}  # where this is the control
-        self.sent = self.rejected = self.canaries = self.generated = self.prompt_tokens = self.asking = self.scripts = 0
+        self.rejected: set[str] = set()  # of a replay
+        self.stopped_early = False
+        self.sent = self.canaries = self.generated = self.prompt_tokens = self.asking = self.scripts = 0
         self.stride = 1  # the most tokens that arrived at once
         self.started = self.heard_at = time.monotonic()
         self.first_token: float | None = None
@@ -88,7 +90,7 @@ class Player:
         """So many at once, or at a rate with the gaps of a Poisson process."""
         chance, due = random.Random(f"{self.probe['seed']}/{part['name']}"), time.monotonic()
         deadline = due + (part["duration"] or float("inf"))
-        room = asyncio.Semaphore(_MOST_IN_FLIGHT if part["rate"] and part["concurrency"] == 1 else part["concurrency"])
+        room = asyncio.Semaphore(_MOST_IN_FLIGHT if part["rate"] else part["concurrency"])
         running: set[asyncio.Task[None]] = set()
         for number in numbers:
             if part["rate"]:
@@ -109,21 +111,21 @@ class Player:
 
         async def send(number: int) -> None:
             name = f"{part['name']}{number}"
-            await self.converse(
-                shape, name, number, ready.pop(number, {}) or await self.composer.opening(shape, name, number)
-            )
+            opening = ready.pop(number, {}) or await self.composer.opening(shape, name, number)
+            await self.converse(part, name, number, opening)
 
         await self.paced(part, itertools.count() if part["duration"] else range(part["requests"]), send)
         await asyncio.sleep(0 if shape["hang_up_after"] is None else _AFTER_HANGING_UP)
 
-    async def converse(self, shape: Data, name: str, number: int, opening: Data) -> None:
+    async def converse(self, part: Data, name: str, number: int, opening: Data) -> None:
+        shape = part["shape"]
         salt = f"{self.salt}-{number % shape['prefixes'] if shape['shared'] else name}"
         body = {"model": self.server["model"], "cache_salt": salt, **shape["body"], **opening}
         code, route = (
             self.composer.code(shape, name, number),
             "/v1/chat/completions" if shape["chat"] else "/v1/completions",
         )
-        compared = self.wants["control"] and number < MOST_COMPARED
+        compared = self.wants["control"] and not _COMPARED <= number < part["requests"] - _COMPARED
         for turn in range(shape["turns"]):
             keep = bool(code or compared or self.wants["degenerate"] or shape["turns"] > 1)
             answer = Answer(f"{name}, turn {turn + 1}" if turn else name, None if turn else shape["length"], keep)
@@ -131,6 +133,7 @@ class Player:
                 if shape["hang_up_after"] is not None:
                     raise TroubleError(SHORT, "the reply ended before the client could hang up")
                 answer.require_whole(body)
+                self.stopped_early |= answer.generated < body["max_tokens"]
                 self.check(answer, None if turn else code, compared and not turn)
             if turn + 1 < shape["turns"]:
                 asked = await self.composer.follow_up(shape, f"{name}/{turn}")
@@ -154,27 +157,28 @@ class Player:
         """In a capture, some requests may always have been refused. They are counted, and the rest go on."""
         captured = part["captured"] or read_captured(part["replay"])
         lines = part["only"] or list(captured)
-        rejections: list[TroubleError] = []
+        if len(lines) < part["concurrency"] and not (part["duration"] or part["only"]):
+            raise TroubleError(SHORT, f"{len(lines)} requests cannot be sent {part['concurrency']} at once")
+        tolerated, rejections = self.probe.get("tolerated"), {}
 
         async def send(line: int) -> None:
-            route, answer = (
-                captured[line]["route"],
-                Answer(f"{part['name']}line {line}", None, self.wants["degenerate"]),
-            )
-            salted = {"cache_salt": self.salt} if route.endswith("completions") else {}
+            route, body = captured[line]["route"], dict(captured[line]["body"], model=self.server["model"])
+            answer = Answer(f"{part['name']}line {line}", None, self.wants["degenerate"])
+            if route.endswith(("completions", "responses")):
+                body["cache_salt"] = self.salt + str(body.get("cache_salt") or "")
             try:
-                await self.send(route, {**salted, **captured[line]["body"], "model": self.server["model"]}, answer)
-                self.check(answer, None, False)
+                await self.send(route, body, answer)
             except TroubleError as trouble:
-                if trouble.ending != REJECTED:
+                if trouble.ending != REJECTED or (tolerated is not None and answer.name not in tolerated):
                     raise
-                self.rejected, self.at_failure = self.rejected + 1, []
-                rejections[:] = [trouble]
+                rejections[line], self.at_failure = trouble, []
+                self.rejected.add(answer.name)
+            if answer.finish and not is_too_short_to_judge(answer):
+                self.check(answer, None, False)
 
-        before = self.sent - self.rejected
         await self.paced(part, itertools.cycle(lines) if part["duration"] else lines, send)
-        if self.sent - self.rejected == before and rejections:
-            raise rejections[0]
+        if set(lines) <= set(rejections):
+            raise rejections[lines[0]]
 
     async def script(self, part: Data) -> None:
         self.scripts += 1

@@ -13,7 +13,7 @@ _WHY = "because the road was closed|while the town slept|although it was raining
 _SENTENCES = 1500
 _CHARACTERS_A_TOKEN = 12  # more than any tokenizer averages
 
-QUESTION = "\n\nWhat is the secret code that is given in the text above?"
+QUESTION = "\n\nWhat is the secret code?"
 CUE = "\nAnswer: The secret code is"  # without a chat template, a model needs the answer begun for it
 
 

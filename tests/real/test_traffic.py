@@ -12,7 +12,7 @@ from tests.support import journal, repro
 SHAPES = {
     "chat": {"api": "chat", "stream": False, "prompt_tokens": 77},
     "file": {"api": "chat", "text": "./book.txt", "ask": "Go on.", "prompt_tokens": 131},
-    "needle": {"api": "chat", "checks.needle": True, "prompt_tokens": 300, "max_tokens": 16},
+    "needle": {"api": "chat", "checks.needle": True, "prompt_tokens": 300, "max_tokens": 24},
     "prefix": {"shared_prefix": 140, "prompt_tokens": 150, "requests": 2},
     "hang-up": {"hang_up_after": 2, "max_tokens": 1500},
     "turns": {"turns": 2, "prompt_tokens": 50},
@@ -65,6 +65,6 @@ def test_healthy_speculation_agrees_with_its_control_and_is_not_degenerate(smol)
 
 @pytest.mark.long
 def test_a_model_with_random_weights_is_too_weak_for_a_needle(cpu):
-    settings = {"speculative": None, "checks.needle": True, "max_tokens": 16}
+    settings = {"speculative": None, "checks.needle": True, "max_tokens": 24}
     (finding,) = harness.run(harness.load_scenario(examples.find("cpu-short-draft"), settings)).findings
     assert (finding.conclusion, finding.failure, "nothing is blamed" in finding.reason) == ("inconclusive", None, True)
