@@ -42,6 +42,7 @@ def _request(record: Any) -> Data:
         raise ValueError("this request has no `messages`, `prompt` or `url`")
     route = route or ("/v1/chat/completions" if "messages" in body else "/v1/completions")
     known = re.search(r"(?:^|/)((?:chat/)?completions|embeddings|responses|messages|score|rerank)/?$", route)
-    if not known or str(record.get("method", "POST")).upper() != "POST":
-        raise ValueError(f"only a POST that runs the model can be replayed, and this is for {route}")
+    method = str(record.get("method", "POST"))
+    if not known or method.upper() != "POST":
+        raise ValueError(f"only a POST that runs the model can be replayed, and this is {method!r} for {route}")
     return {"route": f"/v1/{known[1]}", "body": body}
