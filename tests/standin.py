@@ -388,7 +388,7 @@ class Server(ThreadingHTTPServer):
 
 
 def main():
-    segment = f"/dev/shm/standin-{os.getpid()}-{time.time_ns()}"
+    segment = f"/dev/shm/{os.environ.get('STANDIN_SEGMENT', 'standin')}-{os.getpid()}-{time.time_ns()}"
     Engine.process = subprocess.Popen([sys.executable, "-S", "-c", ENGINE, segment], stdout=subprocess.PIPE)
     Engine.process.stdout.readline()
     signal.signal(signal.SIGTERM, on_sigterm)

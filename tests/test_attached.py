@@ -7,6 +7,7 @@ import subprocess
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 import harness
@@ -40,6 +41,11 @@ class Theirs:
 
     def stop(self):
         if self.shell:
+            self.shell.send_signal(signal.SIGSTOP)
+            # A life that has only just begun is not on record yet, and would be left behind.
+            lives = [each.pid for each in psutil.process_iter(["ppid"]) if each.info["ppid"] == self.shell.pid]
+            for life in lives:
+                until(lambda pid=life: not is_alive(pid) or pid in [boot["pid"] for boot in self.rig.seen("boot")])
             self.shell.kill()
             self.shell.wait()
         for boot in self.rig.seen("boot"):

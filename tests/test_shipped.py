@@ -11,7 +11,7 @@ import pytest
 import harness
 from harness.scenario import examples, launch
 from tests.standin import parse_flags
-from tests.support import ROOT, STANDIN, boundary, corpus
+from tests.support import ROOT, STANDIN, boundary, command, corpus
 
 
 def planted(rig, name, fault, **settings):
@@ -104,11 +104,15 @@ def test_the_launches_have_every_flag_of_the_pasted_reports(file):
     assert {name: shipped.get(name) for name in reported} == reported
 
 
-def test_the_example_run_still_opens():
-    folder = ROOT / "results" / "example"
+@pytest.mark.parametrize("saved", ["results/example", "tests/saved/format-1"])
+def test_a_saved_run_still_opens_and_renders(saved):
+    folder = ROOT / saved
     result = harness.load_result(folder)
     assert boundary(result.findings[0]) == ("boundary", 496, 497, True)
     assert harness.load_scenario(folder / "scenario.yaml").name == result.scenario
+    for form in ("md", "html", "csv", "json", "junit", "sh"):
+        shown = command("report", folder, "--format", form)
+        assert (shown.returncode, "497" in shown.stdout) == (0, True), shown.stderr
 
 
 def test_a_wheel_carries_the_examples(tmp_path):

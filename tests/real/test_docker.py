@@ -1,6 +1,7 @@
 """A real Docker engine: with real vLLM, and with the stand-in for each kind of image."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -106,10 +107,12 @@ def test_each_kind_of_image_serves(engine, kind):
 
 def test_the_settings_of_the_spark_report_work_and_leave_nothing(engine):
     container = {"network_mode": "host", "ipc": "host", "restart": "unless-stopped", "ulimits": {"nofile": 4096}}
-    (finding,) = run(engine, planted(engine, "prompt >= 101", server={"container": container})).findings
+    segment = f"spark-{os.getpid()}"  # other tests' stand-ins make segments meanwhile
+    scenario = planted(engine, "prompt >= 101", server={"container": container})
+    (finding,) = run(engine, scenario, "--set", f"env.STANDIN_SEGMENT={segment}").findings
     assert (*boundary(finding), finding.failure.restarted) == ("boundary", 100, 101, True, True)
     assert "--host 127.0.0.1" in finding.launch
-    assert list(Path("/dev/shm").glob("standin-*")) == []
+    assert list(Path("/dev/shm").glob(f"{segment}-*")) == []
 
 
 def test_the_port_is_on_loopback_and_the_login_reaches_only_the_container(engine, monkeypatch):
