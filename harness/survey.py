@@ -43,9 +43,10 @@ def known(server: Server, handle: Handle, configs: Configs) -> Environment:
         )
         for (role, its, changes), key in zip(roles, hub.models(server), strict=False)
     ]
-    digest = handle.get("digest") or handle.get("image")
+    ran = handle.get("digest") or handle.get("image")
+    digest = ran if "sha256:" in (ran or "") else None  # a launcher knows an image by its name or file alone
     return Environment(
-        image=server.image if digest else None, digest=digest, models=tuple(models), patches=inputs.hashes(server.patch)
+        image=server.image if ran else None, digest=digest, models=tuple(models), patches=inputs.hashes(server.patch)
     )
 
 
@@ -58,7 +59,7 @@ def asked(
     except (UntestableError, ValueError, IndexError):
         return so_far
     # collect_env takes ten seconds or more, and says the same until one of these changes.
-    identity = redactor.data([located, so_far.digest, gpus, server.env, _inherited(), Host.this().boot])
+    identity = redactor.data([located, so_far.digest or so_far.image, gpus, server.env, _inherited(), Host.this().boot])
     kept = cache_root() / "environments" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
     try:
         text = kept.read_text()

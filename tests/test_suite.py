@@ -182,6 +182,8 @@ def test_the_site_file_names_the_launcher_and_the_caches(rig, monkeypatch, tmp_p
         "not-in-ps",
         False,
     )
+    facts = harness.load_result(rig.out).findings[0].environment
+    assert (facts.image, facts.digest) == ("some/image:1", None)
     assert rig.repro().returncode == 1
     Path("site.yaml").write_text("\nlaunchr: x")
     assert "site.yaml:2: launchr: unknown key 'launchr'; did you mean 'launcher'?" in command("run", file).stderr

@@ -41,11 +41,7 @@ class Record:
         facts, version = self.finding.environment, self.finding.resolved.get("vllm") or ""
         if facts and facts.image:
             digest = (facts.digest or "").rpartition("sha256:")[2][:12]
-            return (
-                facts.image
-                if "@" in facts.image or "sha256:" not in (facts.digest or "")
-                else f"{facts.image}@{digest}"
-            )
+            return f"{facts.image}@{digest}" if digest and "@" not in facts.image else facts.image
         return f"{version} at {facts.commit[:12]}".strip() if facts and facts.commit else version
 
 
