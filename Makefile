@@ -27,7 +27,7 @@ test: $(READY)
 
 test-real: $(READY)
 	$(BIN)/crashladder demo --setup-only
-	$(BIN)/pytest --quiet -m real --timeout 900 --numprocesses 2 --dist loadgroup -rs
+	$(BIN)/pytest --quiet -m 'real and not long' --timeout 900 --numprocesses 2 --dist loadgroup -rs
 
 test-long: $(READY)
 	$(BIN)/pytest --quiet -m long --timeout 3600 --numprocesses 2 -rs

@@ -71,6 +71,7 @@ def test_a_run_killed_midway_resumes_to_496_and_497(out):
     assert (finding.failure.exception, finding.failure.function) == ("IndexError", "forward_static")
 
 
+@pytest.mark.long
 def test_without_config_hints_the_dump_and_a_sweep_find_it(out):
     chunked = scenario(max_tokens=4, prompt_tokens=[100, 2000], **{"args.max-num-batched-tokens": 192})
     result = harness.run(chunked, out=out, config_hints=False)
@@ -107,6 +108,7 @@ def test_a_killed_worker_is_a_crash(out):
     assert (failure.symptom, failure.kind) == ("crash", "worker-died")
 
 
+@pytest.mark.long
 def test_a_pasted_command_is_bisected_and_its_repro_script_crashes_vllm(cpu, out):
     Path("issue.md").write_text(f"It dies on long prompts:\n\n```\n$ {pasted_command(cpu)}\n```\n")
     Path("crash.yaml").write_text(command("import", "issue.md").stdout)

@@ -38,7 +38,7 @@ def test_each_shape_of_request_does_what_it_says(smol):
     assert (first["turns"]["counted"]["generated"], first["turns"]["prompt_tokens"] > 50 + 32) == (4, True)
 
 
-@pytest.mark.real
+@pytest.mark.long
 def test_a_replay_of_50_requests_shrinks_to_its_one_killer(cpu):
     bodies = [
         {"prompt": "x" * (600 if line == 37 else 20 + line), "max_tokens": 1, "temperature": 0} for line in range(1, 51)
