@@ -1,9 +1,10 @@
 """Turns every request to stop into KeyboardInterrupt, and keeps it away from clean-up."""
 
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from types import FrameType
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -24,7 +25,8 @@ def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[No
             signal.signal(number, earlier)
 
 
-def interruptible() -> AbstractContextManager[None]:
+@contextmanager
+def interruptible() -> Iterator[None]:
     """The first stop signal raises KeyboardInterrupt. Later ones are dropped: it is already stopping."""
     stopping = False
 
@@ -34,7 +36,25 @@ def interruptible() -> AbstractContextManager[None]:
             stopping = True
             raise KeyboardInterrupt
 
-    return _handled_by(interrupt)
+    def unraisable(lost: "sys.UnraisableHookArgs") -> None:
+        """Python drops what is raised inside a finalizer, so that signal is sent again a moment later."""
+        nonlocal stopping
+        if not (stopping and lost.exc_type is KeyboardInterrupt):
+            earlier(lost)
+            return
+        stopping = False
+        timers.append(threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)))
+        timers[-1].start()
+
+    earlier, timers = sys.unraisablehook, list[threading.Timer]()
+    with _handled_by(interrupt):
+        sys.unraisablehook = unraisable
+        try:
+            yield
+        finally:
+            sys.unraisablehook = earlier
+            for timer in timers:
+                timer.cancel()
 
 
 @contextmanager

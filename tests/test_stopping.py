@@ -6,11 +6,13 @@ import os
 import pty
 import signal
 import subprocess
+import time
 
 import pytest
 
 import harness
 from harness.runtime.host import Host
+from harness.signals import interruptible
 from tests.support import CRASHLADDER, background, boundary, command, journal, until
 
 
@@ -179,3 +181,17 @@ def test_damage_in_the_middle_of_a_journal_is_named(rig):
     (rig.out / "journal.jsonl").write_text("".join([*lines[:3], "garbage\n", *lines[3:]]))
     with pytest.raises(harness.UsageError, match=r"journal\.jsonl:4: this line is damaged"):
         resume(rig)
+
+
+def test_a_signal_that_arrives_inside_a_finalizer_still_stops_the_run():
+    class Garbage:
+        def __del__(self):
+            signal.raise_signal(signal.SIGTERM)
+
+    def run():
+        with interruptible():
+            Garbage()
+            time.sleep(10)
+
+    with pytest.raises(KeyboardInterrupt):
+        run()
