@@ -29,6 +29,11 @@ def fingerprints(*other_hosts: str) -> tuple[str, ...]:
     return tuple(sorted(map(_fingerprint, (hosts | homes) - {""})))
 
 
+def masked_here(text: str) -> str:
+    """For text of this machine that belongs to no one run."""
+    return Mask(fingerprints()).text(text)
+
+
 class Mask:
     def __init__(self, private: Iterable[str], *, in_container: bool = False) -> None:
         # In a container /root is the image's own folder, and the launch needs it as it is.

@@ -7,8 +7,8 @@ from typing import Any
 from harness.answers import Effect, Retrial
 from harness.diagnosis.failure import Symptom
 from harness.followups.asides import Asides
+from harness.followups.drafting import counts_of
 from harness.ledger import Attempt
-from harness.probe.measures import total
 from harness.probe.outcome import Status
 from harness.result import Case, Shot
 from harness.scenario import axes
@@ -42,7 +42,7 @@ class Bench:
         return self.judge(attempts, trials)
 
     def judge(self, attempts: Sequence[Attempt], served: int) -> Retrial:
-        attempt, counted = attempts[-1], total(each.outcome.counted for each in attempts)
+        attempt, counted = attempts[-1], counts_of(attempts)
         outcome, failure = attempt.outcome, attempt.outcome.failure
         if failure and failure.signature == self.case.signature:
             effect = Effect.SAME_FAILURE

@@ -31,7 +31,7 @@ def headline(suite: Suite) -> str:
 
 
 def lines_of(entry: Entry) -> list[junit.Line]:
-    trouble = privacy.Mask(privacy.fingerprints()).text(entry.trouble)
+    trouble = privacy.masked_here(entry.trouble)
     if entry.result is None:
         return [junit.Line(entry.scenario, "", Outcome.NOT_TESTED, trouble)]
     return junit.lines_of(entry.result) + (
@@ -44,8 +44,7 @@ def render_junit(suite: Suite) -> str:
 
 
 def render_summary(suite: Suite, *, links: bool = True) -> str:
-    mask = privacy.Mask(privacy.fingerprints())
-    return mask.text("\n\n".join(filter(None, _paragraphs(suite, links)))) + "\n"
+    return privacy.masked_here("\n\n".join(filter(None, _paragraphs(suite, links)))) + "\n"
 
 
 def _paragraphs(suite: Suite, links: bool) -> Iterator[str]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from harness import privacy
+from harness.privacy import masked_here
 from harness.report import chart, wording
 from harness.report.markup import bullets, code, table
 from harness.report.sheet import cell
@@ -45,7 +45,7 @@ def history_page(frame: pd.DataFrame, last: int) -> str:
         paragraphs += [f"## {code(_name(rows[0]))}", table(Table(header, cells).without_empty_columns())]
         if notes := [*_culprit(rows), *[f"{len(rows) - len(shown)} earlier runs changed nothing."] * (shown != rows)]:
             paragraphs.append(bullets(notes))
-    return _masked("\n\n".join(paragraphs))
+    return masked_here("\n\n".join(paragraphs))
 
 
 def comparison_page(frame: pd.DataFrame) -> str:
@@ -73,7 +73,7 @@ def comparison_page(frame: pd.DataFrame) -> str:
     ]
     text = table(Table(["Scenario", "Change", *columns, "Measured at", *figures], cells).without_empty_columns())
     unlike = any(row["hardware_before"] not in (None, row["hardware_after"]) and row["hardware_after"] for row in rows)
-    return _masked(text + "\n\nAcceptance and speed are compared only on like hardware." * unlike)
+    return masked_here(text + "\n\nAcceptance and speed are compared only on like hardware." * unlike)
 
 
 def history_chart(frame: pd.DataFrame) -> bytes:
@@ -89,10 +89,10 @@ def history_chart(frame: pd.DataFrame) -> bytes:
                 style: Any = mark.style | ({"markersize": 4} if len(rows) > 60 else {})
                 panel.plot(times, [y] * len(times), **style)
             for n, row in enumerate([row for row in rows if row["change"] in _NEWS][-4:]):
-                said = chart.shortened(_masked(f"{row['result']}, {row['build']}"), 44)
+                said = chart.shortened(masked_here(f"{row['result']}, {row['build']}"), 44)
                 where: Any = {"xytext": (0, -15 if n % 2 else 9), "textcoords": "offset points", "ha": "center"}
                 panel.annotate(said, (row["date"], y), fontsize=8, **where)
-        panel.set_yticks(range(len(series)), [chart.shortened(_masked(_name(rows[0])), 52) for rows in series])
+        panel.set_yticks(range(len(series)), [chart.shortened(masked_here(_name(rows[0])), 52) for rows in series])
         panel.set(ylim=(len(series) - 0.4, -0.6), xmargin=0.15)
         panel.xaxis.set_major_formatter(dates.ConciseDateFormatter(panel.xaxis.get_major_locator()))  # type: ignore[no-untyped-call]
         panel.grid(axis="y", color="#e4e4e4")
@@ -125,7 +125,3 @@ def _culprit(rows: list[Row]) -> list[str]:
     if good == bad:
         said.append("The build is the same, so look at the scenario, the models or the host.")
     return said
-
-
-def _masked(text: str) -> str:
-    return privacy.Mask(privacy.fingerprints()).text(text)

@@ -147,7 +147,7 @@ def varied(scenario: Scenario) -> list[str]:
     return [name for name in (*scenario.ladder, *scenario.matrix, *named) if name != VARIANT]
 
 
-def map_text(data: Any, change: Callable[[str], str]) -> Any:
+def map_text(data: Any, change: Callable[[str], Any]) -> Any:
     if isinstance(data, dict):
         return {key: map_text(value, change) for key, value in data.items()}
     if isinstance(data, list):

@@ -16,8 +16,9 @@ from harness.traffic.texts import source
 
 def files_of(scenario: Scenario) -> list[str]:
     patches = [file for server in servers(scenario) for file in server.patch]
-    read = (file for request, workload in _leaves(scenario) for file in (request.text, workload.replay))
-    words = (word for _, workload in _leaves(scenario) for word in workload.script or ())
+    sending = list(_leaves(scenario))
+    read = (file for request, workload in sending for file in (request.text, workload.replay))
+    words = (word for _, workload in sending for word in workload.script or ())
     scripts = [word for word in words if word.startswith("/") and "/bin/" not in word]  # not its interpreter
     return patches + [file for file in read if file and file not in BUILT_IN_TEXTS] + scripts
 

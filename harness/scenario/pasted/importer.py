@@ -14,13 +14,13 @@ from ruamel.yaml.comments import CommentedSeq
 
 from harness.errors import UsageError
 from harness.redact import MASK, Redactor, is_secret
+from harness.scenario.axes import map_text
 from harness.scenario.document import parse_document
 from harness.scenario.load import escaped, quoted
 from harness.scenario.pasted import environment, older
 from harness.scenario.pasted.choose import choose
 from harness.scenario.pasted.found import CLOSE, OPEN, UNKNOWN, Paste
 from harness.scenario.pasted.hazards import hazards
-from harness.scenario.pasted.manifests import map_text
 from harness.scenario.pasted.server import Builder, texts
 from harness.scenario.pasted.text import read_text
 

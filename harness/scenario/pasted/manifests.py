@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from harness.errors import ScenarioError
+from harness.scenario.axes import map_text
 from harness.scenario.container import Container
 from harness.scenario.document import Document, Location, parse_document
 from harness.scenario.pasted.flags import named_in
@@ -131,14 +132,6 @@ def _read_document(document: Document, line: int, block: Block, script: Script) 
         config.cautions.append(f"the YAML on line {line} may be a description, and not a --config file")
     script.paste.configs.append(config)
     return True
-
-
-def map_text(data: Any, change: Callable[[str], Any]) -> Any:
-    if isinstance(data, dict):
-        return {key: map_text(value, change) for key, value in data.items()}
-    if isinstance(data, list):
-        return [map_text(item, change) for item in data]
-    return change(data) if isinstance(data, str) else data
 
 
 def _services(data: Any, location: Location) -> Iterator[tuple[Location, dict[str, Any]]]:

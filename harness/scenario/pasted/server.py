@@ -10,8 +10,8 @@ from pydantic import ValidationError
 
 from harness.errors import UsageError
 from harness.redact import Redactor, is_secret
+from harness.scenario.axes import map_text
 from harness.scenario.pasted.found import UNKNOWN, Launch, unknown
-from harness.scenario.pasted.manifests import map_text
 from harness.scenario.pasted.shell import PLACEHOLDER
 from harness.scenario.problems import causes
 from harness.scenario.schema import DEFAULT_COMMAND, OWN_KEYS, Server
