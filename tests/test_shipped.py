@@ -104,7 +104,7 @@ def test_the_launches_have_every_flag_of_the_pasted_reports(file):
     assert {name: shipped.get(name) for name in reported} == reported
 
 
-@pytest.mark.parametrize("saved", ["results/example", "tests/saved/format-1"])
+@pytest.mark.parametrize("saved", ["results/example", "tests/released/format-1/real-demo"])
 def test_a_saved_run_still_opens_and_renders(saved):
     folder = ROOT / saved
     result = harness.load_result(folder)

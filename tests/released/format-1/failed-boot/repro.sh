@@ -1,0 +1,144 @@
+#!/usr/bin/env bash
+# [Bug]: Server fails at boot with TypeError in gumbel_sample from num_speculative_tokens 4 (model, dflash)
+# Boundary: num_speculative_tokens 2 passes and 4 fails (confirmed).
+#
+# Needs vLLM (set VLLM to choose the program) and python3.
+# Exit status: 1 it reproduced, 0 it did not, 125 it could not be tested.
+set -u
+say() { printf '%s\n' "$*"; }
+command -v python3 >/dev/null || { say "python3 is missing"; exit 125; }
+PORT=$(python3 -c 'import socket; s = socket.socket(); s.bind(("127.0.0.1", 0)); print(s.getsockname()[1])')
+export URL=http://127.0.0.1:$PORT
+WORK=$(mktemp -d) STARTS=0 SERVER=
+if [ -n "${VLLM:-}" ]; then VLLM=$(command -v "$VLLM"); else VLLM=$(command -v standin || command -v standin); fi
+[ -x "$VLLM" ] || { say "vLLM was not found; set VLLM"; exit 125; }
+PATH=$(dirname "$VLLM"):$PATH
+
+stop() {
+  [ -n "$SERVER" ] || return 0
+  kill -TERM -- "-$SERVER" 2>/dev/null
+  for _ in $(seq 50); do kill -0 "$SERVER" 2>/dev/null && sleep 0.1; done
+  { kill -KILL -- "-$SERVER"; wait "$SERVER"; } 2>/dev/null
+  SERVER= STARTS=$((STARTS + 1))
+}
+trap stop EXIT
+trap 'exit 130' INT TERM HUP
+
+start() {
+  LOG=$WORK/server-$STARTS.log
+  say "starting the server; its log is $LOG"
+  set -m  # a process group of its own, so that its workers can be stopped with it
+  "$@" </dev/null >"$LOG" 2>&1 &
+  SERVER=$! SECONDS=0
+  set +m
+  until healthy; do
+    kill -0 "$SERVER" 2>/dev/null || { say "the server died at boot"; return 1; }
+    [ $SECONDS -lt 1200 ] || { say "the server did not come up"; return 1; }
+    sleep 0.3
+  done
+}
+
+healthy() {
+  python3 -c 'import os, urllib.request as u; u.build_opener(u.ProxyHandler({})).open(os.environ["URL"] + "/health", timeout=5)' 2>/dev/null
+}
+
+send() {
+  printf '%s: ' "$2"
+  python3 - "$1" <<'END_OF_CLIENT'
+import json, os, socket, sys, uuid, urllib.error, urllib.request
+import random
+_HEAD = 16
+_BODY_PERIOD = 4099
+
+def prompt(length, seed, tokens):
+    head = random.Random(seed).choices(tokens, k=min(length, _HEAD))
+    rest = length - len(head)
+    body = random.Random(0).choices(tokens, k=_BODY_PERIOD) * (rest // _BODY_PERIOD + 1)
+    return head + body[len(body) - rest:]
+
+FAILED, SILENT, REFUSED = 10, 11, 12  # exit statuses
+TOKENS = [33, 34, 35, 36, 37, 38, 39, 40, 41, 42, 43, 44, 45, 46, 47, 48, 49, 50, 51, 52, 53, 54, 55, 56, 57, 58, 59, 60, 61, 62, 63, 64, 65, 66, 67, 68, 69, 70, 71, 72, 73, 74, 75, 76, 77, 78, 79, 80, 81, 82, 83, 84, 85, 86, 87, 88, 89, 90, 91, 92, 93, 94, 95, 96, 97, 98, 99, 100, 101, 102, 103, 104, 105, 106, 107, 108, 109, 110, 111, 112, 113, 114, 115, 116, 117, 118, 119, 120, 121, 122, 123, 124, 125, 126]
+# For each side: the requests that come first, the request itself, and how often to send it.
+SIDES = {
+    "failing": ([], {'seed': 5, 'length': 100, 'messages': None, 'body': {'max_tokens': 64, 'ignore_eos': True, 'stream': True, 'stream_options': {'include_usage': True, 'continuous_usage_stats': True}, 'temperature': 0.0}}, 2),
+    "passing": ([], {'seed': 8, 'length': 100, 'messages': None, 'body': {'max_tokens': 64, 'ignore_eos': True, 'stream': True, 'stream_options': {'include_usage': True, 'continuous_usage_stats': True}, 'temperature': 0.0}}, 2),
+}
+
+def end(status, reason):
+    print("refused:" if status == REFUSED else "FAILED:", reason)
+    sys.exit(status)
+
+def call(route, body=None):
+    headers = {"Content-Type": "application/json", "Authorization": "Bearer " + os.environ.get("VLLM_API_KEY", "none")}
+    request = urllib.request.Request(os.environ["URL"] + "/v1" + route, body and json.dumps(body).encode(), headers)
+    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=120)
+
+def send(request):
+    body = {"model": MODEL, "cache_salt": uuid.uuid4().hex, **request["body"]}
+    if request["messages"]:
+        route, body["messages"] = "/chat/completions", request["messages"]
+    else:
+        route, body["prompt"] = "/completions", prompt(request["length"], "%d/0" % request["seed"], TOKENS)
+    try:
+        events = [json.loads(line[5:]) for line in call(route, body) if line.startswith(b"data: {")]
+    except urllib.error.HTTPError as error:
+        end(REFUSED if error.code < 500 else FAILED, "HTTP %d: %s" % (error.code, error.read().decode()))
+    except socket.timeout:
+        end(SILENT, "no answer in 120 s")
+    except Exception as error:
+        end(FAILED, "no answer: %r" % error)
+    if not events or "error" in events[-1] or events[-1].get("choices"):
+        refused = events and events[-1].get("error", {}).get("code", 500) < 500
+        end(REFUSED if refused else FAILED, "the stream ended with %s" % json.dumps(events[-1:]))
+    if body["ignore_eos"] and events[-1]["usage"]["completion_tokens"] < body["max_tokens"]:
+        end(REFUSED, "the output was cut short")
+
+try:
+    MODEL = json.load(call("/models"))["data"][0]["id"]
+except Exception as error:
+    end(REFUSED, "no server answers: %r" % error)
+earlier, last, times = SIDES[sys.argv[1]]
+for request in earlier + [last] * times:
+    send(request)
+print("served")
+END_OF_CLIENT
+}
+
+untested() { tail -n 20 "$LOG"; say "Could not be tested: $1"; exit 125; }
+failed() {
+  local telltale='a sampler was given the wrong thing'
+  for _ in 1 2 3 4 5 6 7 8; do grep -qaF -- "$telltale" "$LOG" || sleep 1; done
+  grep -aF -m 1 -B 4 -- "$telltale" "$LOG" || untested "it failed, but its log lacks \"$telltale\"."
+  say "Reproduced."
+  exit 1
+}
+
+start env \
+  STANDIN_FAULTS='[{"when": "k == 3", "do": "die at boot", "log": "refusal"}, {"when": "k >= 4", "do": "die at boot", "log": "type"}]' \
+  VLLM_TARGET_DEVICE=cpu \
+  VLLM_NO_USAGE_STATS=1 \
+  DO_NOT_TRACK=1 \
+  VLLM_CACHE_ROOT="${WORK}"/cache-"${STARTS}" \
+  "${VLLM}" tiny/model \
+  --speculative-config '{"method": "dflash", "model": "tiny/draft", "num_speculative_tokens": 2}' \
+  --host 127.0.0.1 \
+  --port "${PORT}" ||
+  untested "the server that should work does not start."
+send passing 'num_speculative_tokens 2' || untested "the request that should pass does not."
+
+stop
+start env \
+  STANDIN_FAULTS='[{"when": "k == 3", "do": "die at boot", "log": "refusal"}, {"when": "k >= 4", "do": "die at boot", "log": "type"}]' \
+  VLLM_TARGET_DEVICE=cpu \
+  VLLM_NO_USAGE_STATS=1 \
+  DO_NOT_TRACK=1 \
+  VLLM_CACHE_ROOT="${WORK}"/cache-"${STARTS}" \
+  "${VLLM}" tiny/model \
+  --speculative-config '{"method": "dflash", "model": "tiny/draft", "num_speculative_tokens": 4}' \
+  --host 127.0.0.1 \
+  --port "${PORT}" ||
+  failed
+send failing 'num_speculative_tokens 4'
+status=$?
+case $status in 0) ;; 10 | 11) failed $status ;; *) untested "the request was not exercised." ;; esac
+say "Not reproduced."

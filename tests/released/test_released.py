@@ -1,0 +1,119 @@
+"""What was released keeps working: the saved formats, the public API, the commands, and runs saved by users."""
+
+import json
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import harness
+from tests.released.interface import describe
+from tests.released.save import install_standin
+from tests.support import ROOT, boundary, journal
+
+FORMAT_1 = Path(__file__).parent / "format-1"
+FINISHED = [file.parent for file in (*sorted(FORMAT_1.rglob("result.json")), ROOT / "results/example/result.json")]
+
+
+def subject(line):
+    return line.partition(" ")[0]
+
+
+@pytest.mark.parametrize("snapshot", ["formats.txt", "api.txt", "commands.txt"])
+def test_nothing_released_has_changed_and_nothing_new_is_required(snapshot):
+    released, now = set((FORMAT_1 / snapshot).read_text().splitlines()), set(describe()[snapshot])
+    assert released - now == set()
+    owners = set(map(subject, released))
+    required = [line for line in now - released if line.endswith(" is required")]
+    assert [line for line in required if subject(line).rpartition(".")[0] in owners] == []
+
+
+def test_the_saved_runs_have_every_released_event():
+    saved = {f"event:{event['event']}" for file in FORMAT_1.rglob("*.jsonl") for event in journal(file.parent)}
+    released = {subject(line).partition(".")[0] for line in (FORMAT_1 / "formats.txt").read_text().splitlines()}
+    assert saved == {name for name in released if name.startswith("event:")}
+
+
+def as_far_as_saved(now, saved):
+    """Return `now` without the keys that have been added since `saved` was written."""
+    if isinstance(now, dict) and isinstance(saved, dict):
+        return {key: as_far_as_saved(value, saved[key]) for key, value in now.items() if key in saved}
+    if isinstance(now, list) and isinstance(saved, list) and len(now) == len(saved):
+        return list(map(as_far_as_saved, now, saved))
+    return now
+
+
+@pytest.mark.parametrize("folder", FINISHED, ids=lambda folder: folder.name)
+def test_a_saved_run_opens_with_the_result_that_it_had(folder):
+    result, saved = harness.load_result(folder), json.loads((folder / "result.json").read_text())
+    assert as_far_as_saved(json.loads(harness.render(result, "json")), saved) == saved
+    assert harness.load_scenario(folder / "scenario.yaml").name == result.scenario
+    rows = zip(harness.render(result, "csv").splitlines(), (folder / "probes.csv").open(), strict=True)
+    assert all(now.startswith(before.rstrip()) for now, before in rows)
+
+
+@pytest.mark.parametrize("folder", [*FINISHED, FORMAT_1 / "unfinished"], ids=lambda folder: folder.name)
+def test_a_saved_run_renders_in_every_format(folder):
+    result = harness.load_result(folder)
+    finding = result.findings[0]
+    for form in ("md", "html", "junit"):
+        assert str(finding.fails_at or result.scenario) in harness.render(result, form)
+    if finding.failure:
+        script = harness.render(result, "sh")
+        subprocess.run(["bash", "-n"], input=script, text=True, check=True)
+        if (folder / "repro.sh").exists():
+            assert launches(script) == launches((folder / "repro.sh").read_text()) != []
+
+
+def launches(script):
+    return [text.partition(" ||\n")[0] for text in script.split("\nstart ")[1:]]
+
+
+def test_a_saved_verification_and_suite_open():
+    for model, file in ((harness.Verification, "verify/verify.json"), (harness.Suite, "suite/suite.json")):
+        saved = json.loads((FORMAT_1 / file).read_text())
+        assert as_far_as_saved(model(**saved, folder=".").model_dump(mode="json"), saved) == saved
+    nights = harness.history(FORMAT_1 / "suite").set_index("scenario")["outcome"]
+    assert dict(nights) == {"healthy": "as-expected", "known": "as-expected", "broken": "not-tested"}
+
+
+@pytest.fixture
+def copied(rig, tmp_path, monkeypatch):
+    """Copies a saved run to where it can go on, with the stand-in as the program that it names."""
+    for name, value in install_standin(tmp_path / "bin").items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("STANDIN_RECORD", str(rig.record))
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
+    return lambda name: Path(shutil.copytree(FORMAT_1 / name, tmp_path / name))
+
+
+def resume(folder, **options):
+    return harness.run(harness.load_scenario(folder / "scenario.yaml"), out=folder, resume=True, **options)
+
+
+def test_an_unfinished_saved_run_resumes_and_repeats_nothing(rig, copied):
+    folder = copied("unfinished")
+    before = journal(folder)
+    assert boundary(harness.load_result(folder).findings[0]) == ("inconclusive", 111, 114, False)
+    assert boundary(resume(folder).findings[0]) == ("boundary", 112, 113, True)
+    assert journal(folder)[: len(before)] == before
+    assert 114 not in [request["prompt"] for request in rig.seen("request")]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("minimize", {"minimize": True}), ("resumed", {"diagnose": True}), ("control", {})]
+)
+def test_the_follow_ups_of_a_saved_run_are_not_sent_again(rig, copied, name, options):
+    folder = copied(name)
+    before = harness.load_result(folder)
+    after = resume(folder, **options)
+    assert (after.findings, after.boots, rig.seen("boot")) == (before.findings, before.boots, [])
+
+
+def test_a_saved_run_can_be_verified_and_a_saved_verification_resumed(rig, copied):
+    run, saved = copied("resumed"), copied("verify")
+    assert harness.verify(run, {"env.CURED": 1}, out=saved, resume=True).proofs[0].ruling == "fixed"
+    assert rig.seen("boot") == []
+    assert harness.verify(run, {"env.IDLE": 1}).proofs[0].ruling == "still-fails"
