@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import harness
-from harness.demo import models, rig
+from harness.models import tiny
+from harness.workflows import demo
 
 # The draft's positions, and k. Only the first limit is a round number.
 DRAFTS = ((512, 15), (700, 7), (900, 3))
@@ -39,13 +40,13 @@ def measure(folder: Path, fails_at: int, *arguments: str) -> Measured:
 
 
 def main() -> None:
-    rig.set_up(print)
+    demo.set_up(print)
     print("| Case | Boundary | Midpoint | Priced | Priced, without config hints |\n|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as name:
         folder, runs = Path(name), []
         measure(folder, 497, "cpu-short-draft")  # so that no strategy pays for the cold first boot
         for positions, k in DRAFTS:
-            models.write_dflash(draft := folder / f"dflash-{positions}", positions)
+            tiny.write_dflash(draft := folder / f"dflash-{positions}", positions)
             case = ("cpu-short-draft", "--set", f"speculative.model={draft}", "--set", f"num_speculative_tokens={k}")
             ways = (("--strategy", "midpoint"), (), ("--no-config-hints",))
             runs.append([measure(folder, positions - k, *case, *way) for way in ways])

@@ -7,23 +7,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from harness.answers import Verification
-    from harness.api import check, load_result, run
-    from harness.checking import Check
-    from harness.diagnosis.failure import Cause, Failure
-    from harness.diagnosis.logs import explain
-    from harness.errors import CrashladderError, ScenarioError, UsageError
-    from harness.nightly.history import compare, history
-    from harness.nightly.suite import run_suite
-    from harness.nightly.tally import Suite
-    from harness.progress import Progress
+    from harness.api import check, run
+    from harness.base.errors import CrashladderError, ScenarioError, UsageError
+    from harness.probe.failure import Cause, Failure
+    from harness.probe.logs.reader import explain
+    from harness.records.followups import Verification
+    from harness.records.result import Finding, Result
+    from harness.records.suite import Suite
+    from harness.records.summarize import load_result
     from harness.report.folder import render
-    from harness.result import Finding, Result
+    from harness.report.history import compare, history
+    from harness.runner.progress import Progress
     from harness.runtime.attached import Attach
+    from harness.scenario.importer.convert import Imported, import_launch
     from harness.scenario.load import load_scenario
-    from harness.scenario.pasted.importer import Imported, import_launch
     from harness.scenario.schema import Scenario
-    from harness.verifying import verify
+    from harness.workflows.check import Check
+    from harness.workflows.suite.run import run_suite
+    from harness.workflows.verify.run import verify
 
 __all__ = [
     "Attach",
@@ -55,23 +56,24 @@ __all__ = [
 
 # Loaded on first use, so that `crashladder --help` does not wait for the HTTP and Docker clients.
 _HOMES = {
-    "answers": ("Verification",),
-    "api": ("check", "load_result", "run"),
-    "checking": ("Check",),
-    "diagnosis.failure": ("Cause", "Failure"),
-    "diagnosis.logs": ("explain",),
-    "errors": ("CrashladderError", "ScenarioError", "UsageError"),
-    "nightly.history": ("compare", "history"),
-    "nightly.suite": ("run_suite",),
-    "nightly.tally": ("Suite",),
-    "progress": ("Progress",),
+    "api": ("check", "run"),
+    "base.errors": ("CrashladderError", "ScenarioError", "UsageError"),
+    "probe.failure": ("Cause", "Failure"),
+    "probe.logs.reader": ("explain",),
+    "records.followups": ("Verification",),
+    "records.result": ("Finding", "Result"),
+    "records.suite": ("Suite",),
+    "records.summarize": ("load_result",),
     "report.folder": ("render",),
-    "result": ("Finding", "Result"),
+    "report.history": ("compare", "history"),
+    "runner.progress": ("Progress",),
     "runtime.attached": ("Attach",),
+    "scenario.importer.convert": ("Imported", "import_launch"),
     "scenario.load": ("load_scenario",),
-    "scenario.pasted.importer": ("Imported", "import_launch"),
     "scenario.schema": ("Scenario",),
-    "verifying": ("verify",),
+    "workflows.check": ("Check",),
+    "workflows.suite.run": ("run_suite",),
+    "workflows.verify.run": ("verify",),
 }
 
 

@@ -2,21 +2,17 @@
 
 import os
 from collections.abc import Callable
-from pathlib import Path
 
-from harness import folders, journal, runner
-from harness.checking import Check, examine
-from harness.findings.summary import summarize
-from harness.foresight.configs import Configs
-from harness.ledger import Ledger
-from harness.options import Options, ignored
-from harness.progress import Progress
-from harness.report.folder import FILES
-from harness.result import Result
+from harness.models.configs import Configs
+from harness.probe.spec import require_readable
+from harness.records.result import Result
+from harness.runner.options import Options, ignored
+from harness.runner.progress import Progress
+from harness.runner.runner import redactor_for
 from harness.runtime.attached import Attach
-from harness.scenario import inputs
 from harness.scenario.schema import Scenario
-from harness.sitting import Job, redactor_for
+from harness.workflows.check import Check, examine
+from harness.workflows.run import run_with
 
 
 def run(
@@ -61,25 +57,8 @@ def run(
     return run_with(scenario, options, out, resume=resume, on_progress=on_progress)
 
 
-def run_with(
-    scenario: Scenario,
-    options: Options,
-    out: str | os.PathLike[str] | None,
-    *,
-    resume: bool,
-    on_progress: Callable[[Progress], None] | None,
-) -> Result:
-    job = Job.of(scenario, options)
-    return runner.run_in(folders.for_run(scenario.name, out, resume, journal.NAME, FILES), job, on_progress)
-
-
-def load_result(folder: str | os.PathLike[str]) -> Result:
-    """The result of a run, finished or not, from its journal."""
-    return summarize(Ledger(journal.read_events(Path(folder))), Path(folder))
-
-
 def check(scenario: Scenario, *, runtime: str | None = None, launcher: str | None = None) -> Check:
     """The launches, the models' limits, and warnings of what will not fit. Reads configs, and starts nothing."""
-    inputs.require_readable(scenario)
+    require_readable(scenario)
     chosen = Options(runtime=runtime, launcher=launcher).runtime_for(scenario)
     return examine(scenario, chosen, Configs(), redactor_for(scenario), ignored(scenario, chosen))

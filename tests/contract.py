@@ -10,8 +10,8 @@ import psutil
 
 import harness
 from harness.probe.measures import COUNTERS
-from harness.runtime.ports import free_port, listeners
-from harness.scenario import launch
+from harness.runtime.node.ports import free_port, listeners
+from harness.scenario import serve
 from tests.support import until
 
 LIMIT = 8192
@@ -22,8 +22,8 @@ def check_contract(server, env, log):
     """`server` has a limit of 8192 tokens, and dies of an IndexError on a prompt of 497."""
     port = free_port()
     with log.open("wb") as output:
-        words = launch.command_line(server, "127.0.0.1", port)
-        process = subprocess.Popen(words, env=env | launch.environment(server), stdout=output, stderr=output)
+        words = serve.command_line(server, "127.0.0.1", port)
+        process = subprocess.Popen(words, env=env | serve.environment(server), stdout=output, stderr=output)
     family, segments = [], set()
     try:
         until(lambda: process.poll() is not None or listeners(port), seconds=300)

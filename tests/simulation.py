@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from harness.search import pointers
+from harness.search import hints
 from harness.search.model import Observation, Outcome, Verdict
 from harness.search.strategy import decide
 
@@ -52,11 +52,11 @@ def by_position(first, hardware, max_tokens=64, k=15, accepted=(1,)):
         if trial.value + 1 + k > limit:
             computed = min(limit, trial.value - 1) // hardware.chunk * hardware.chunk
             end = min(computed + hardware.chunk, trial.value)
-            return pointers.from_prefill(trial.value, computed, end - computed, max_tokens, k), end, 0
+            return hints.from_prefill(trial.value, computed, end - computed, max_tokens, k), end, 0
         generated = 1
         while trial.value + generated + (step := dice.choice(accepted)) + k <= limit:
             generated += step
-        pointer = pointers.from_decode(trial.value, generated, max(accepted), max_tokens) if trial.span else None
+        pointer = hints.from_decode(trial.value, generated, max(accepted), max_tokens) if trial.span else None
         return pointer, trial.value, generated
 
     return shows

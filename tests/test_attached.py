@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import harness
-from harness.runtime.ports import free_port, listeners
+from harness.runtime.node.ports import free_port, listeners
 from tests.support import STANDIN, boundary, command, is_alive, until
 
 

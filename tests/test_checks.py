@@ -3,10 +3,10 @@
 import pytest
 
 import harness
-from harness.probe.reference import Output, reference
-from harness.traffic.answer import Answer
-from harness.traffic.checks import check_degenerate
-from harness.traffic.trouble import TroubleError
+from harness.probe.control import Output, reference
+from harness.probe.traffic.checks import check_degenerate
+from harness.probe.traffic.reply import Answer
+from harness.probe.traffic.trouble import TroubleError
 from tests.support import DRAFT, boundary
 
 LADDER = {"prompt_tokens": [300, 900]}

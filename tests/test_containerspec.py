@@ -3,8 +3,8 @@
 import pytest
 
 import harness
-from harness.runtime.caches import make_cache
-from harness.runtime.containerspec import ContainerSpec, ImageConfig
+from harness.runtime.builds.compile_cache import make_cache
+from harness.runtime.docker.container_spec import ContainerSpec, ImageConfig
 from harness.scenario import examples
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import harness
-from harness.diagnosis.limits import model_limits
+from harness.models.limits import model_limits
 from tests.support import boundary, command
 
 TARGET = {"max_position_embeddings": 8192, "num_attention_heads": 12, "num_key_value_heads": 4}

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import harness
-from harness.runtime.containerspec import ContainerSpec, ImageConfig
+from harness.runtime.docker.container_spec import ContainerSpec, ImageConfig
 from harness.scenario import examples
 from tests.support import background, command, journal, until
 

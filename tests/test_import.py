@@ -494,7 +494,7 @@ def test_the_command():
 
 
 def test_the_command_loads_nothing_heavy_until_it_runs():
-    code = "import sys, harness.cli.importing; sys.exit('pydantic' in sys.modules)"
+    code = "import sys, harness.cli.import_; sys.exit('pydantic' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from harness.probe.stall import Prefills
-from harness.runtime import ports
+from harness.runtime.node import ports
 from tests.support import boundary
 
 NARROW = {"ladder": {"prompt_tokens": [100, 101]}, "timeouts": {"stall": 1}}

@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 from matplotlib.image import imread
 
 import harness
-from harness import privacy
+from harness.base import privacy
 from harness.probe.measures import difference, measures
 from harness.report import chart, wording
 from tests.support import DRAFT, command

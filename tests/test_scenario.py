@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import ScenarioError, load_scenario
-from harness.redact import Redactor
-from harness.scenario import axes, launch
+from harness.base.redact import Redactor
+from harness.scenario import axes, serve
 from harness.scenario.load import to_yaml
 from harness.scenario.overrides import parse_assignments
 
@@ -172,7 +172,7 @@ def test_a_variable_keeps_its_exact_text():
 
 def test_the_launch_has_every_flag_in_vllms_spelling():
     server = load(CLEAN, "tensor_parallel_size=2", "args.served-model-name=[a, b]", "args.async-scheduling=off").server
-    assert launch.command_line(server, "127.0.0.1", 1) == [
+    assert serve.command_line(server, "127.0.0.1", 1) == [
         *("vllm", "serve", "org/target", "--tensor-parallel-size", "2", "--max-model-len", "131072"),
         *("--no-enable-prefix-caching", "--speculative-config"),
         '{"method": "dflash", "model": "org/draft", "num_speculative_tokens": 15}',
@@ -262,6 +262,6 @@ def test_no_value_anywhere_causes_anything_but_a_clear_error(name):
         except ScenarioError as error:
             assert str(error).startswith(("--set", "s.yaml:"))  # noqa: PT017
         else:
-            assert launch.command_line(scenario.server, "127.0.0.1", 1)[-1] == "1"
+            assert serve.command_line(scenario.server, "127.0.0.1", 1)[-1] == "1"
 
     check()

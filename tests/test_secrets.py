@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import harness
-from harness.redact import Redactor
+from harness.base.redact import Redactor
 from harness.runtime.log import Log
 from tests.support import command
 

@@ -9,7 +9,7 @@ import zipfile
 import pytest
 
 import harness
-from harness.scenario import examples, launch
+from harness.scenario import examples, serve
 from tests.standin import parse_flags
 from tests.support import ROOT, STANDIN, boundary, command, corpus
 
@@ -26,7 +26,7 @@ def flags_of(words):
 
 def shipped_flags(name):
     server = harness.load_scenario(examples.find(name)).server
-    return flags_of([server.model, *launch.flags(server)])
+    return flags_of([server.model, *serve.flags(server)])
 
 
 def test_the_h200_scenario_finds_where_the_draft_runs_out(rig):

@@ -11,8 +11,8 @@ import time
 import pytest
 
 import harness
-from harness.runtime.host import Host
-from harness.signals import interruptible
+from harness.base.signals import interruptible
+from harness.runtime.node.host import Host
 from tests.support import CRASHLADDER, background, boundary, command, journal, until
 
 

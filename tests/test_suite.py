@@ -13,8 +13,8 @@ from xml.etree import ElementTree
 import pytest
 
 import harness
-from harness.nightly import views
-from harness.runtime import pins
+from harness.report import history_views
+from harness.runtime.docker import digests
 from tests.support import DRAFT, background, command, until
 
 WIDE = {"prompt_tokens": [100, 120, 5000]}
@@ -119,7 +119,7 @@ def test_nothing_that_goes_wrong_stops_the_rest_or_passes_for_green(rig, monkeyp
 def test_our_own_bug_in_one_scenario_is_never_status_0_or_1(rig, monkeypatch):
     rig.add("a")
     rig.add("b", "True", ladder=None, request={"messages": [{"role": "user", "content": "Hello"}]})
-    monkeypatch.setattr("harness.traffic.compose.prompt", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("harness.probe.traffic.compose.prompt", lambda *arguments: 1 / 0)
     suite = night("1")
     assert (suite.exit_status, outcomes(suite)) == (70, {"a": "not-tested", "b": "regressed"})
 
@@ -159,7 +159,7 @@ def test_speed_and_acceptance_are_compared_only_on_like_hardware(rig):
     file.write_text(json.dumps(json.loads(file.read_text()) | {"hardware": {"gpus": ["NVIDIA GB10"]}}))
     frame = harness.compare("results/12", "results/3")
     assert (frame["change"][0], frame["acceptance_after"].isna().all()) == ("unchanged", True)
-    assert "only on like hardware" in views.comparison_page(frame)
+    assert "only on like hardware" in history_views.comparison_page(frame)
     Path("results/12/one/result.json").write_text("{}")
     with pytest.warns(UserWarning, match="12/one could not be read"):
         assert len(harness.history("results")) == 1
@@ -207,9 +207,9 @@ def test_a_tag_is_pinned_through_its_registry_where_there_is_no_engine():
         host = f"127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever).start()
         try:
-            assert pins.by_registry(f"{host}/a/b:nightly") == f"{host}/a/b@sha256:abc"
+            assert digests.by_registry(f"{host}/a/b:nightly") == f"{host}/a/b@sha256:abc"
             with pytest.raises(harness.CrashladderError, match="it answered 404"):
-                pins.by_registry(f"{host}/a/b:absent")
+                digests.by_registry(f"{host}/a/b:absent")
         finally:
             server.shutdown()
 

@@ -10,9 +10,9 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
+from harness.base.text import count_of, show_duration
 from harness.cli import terminal
-from harness.progress import Progress
-from harness.report.wording import count, duration
+from harness.runner.progress import Progress
 
 _QUIET_SECONDS = 20  # between plain lines about one download
 
@@ -34,10 +34,13 @@ def progress_display() -> Iterator[Callable[[Progress], None]]:
 
 
 def _standing(progress: Progress, passed: float = 0) -> str:
-    parts = [progress.bracket, f"{count(progress.boots, 'boot')} and {duration(progress.elapsed + passed)} so far"]
+    parts = [
+        progress.bracket,
+        f"{count_of(progress.boots, 'boot')} and {show_duration(progress.elapsed + passed)} so far",
+    ]
     if progress.boots_left and progress.seconds_left:
         left = max(progress.seconds_left - passed, 0)
-        parts.append(f"about {progress.boots_left} more and {duration(left)} to go")
+        parts.append(f"about {progress.boots_left} more and {show_duration(left)} to go")
     return "; ".join(filter(None, parts))
 
 

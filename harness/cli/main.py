@@ -3,19 +3,15 @@
 import os
 import sys
 import traceback
-from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
 import typer
 
-import harness
-from harness.cli import importing, nights, running
-from harness.cli.shared import AsJson, Launcher, RuntimeName, ScenarioFile, Settings, load, option, site
+from harness.base.errors import ExitStatus, UntestableError, UsageError
+from harness.base.redact import Redactor
+from harness.base.signals import interruptible
+from harness.cli import check, compare, demo, doctor, examples, explain, history, import_, report, run, verify
 from harness.cli.terminal import err, out
-from harness.errors import UntestableError, UsageError
-from harness.exits import ExitStatus
-from harness.redact import Redactor
-from harness.signals import interruptible
 
 app = typer.Typer(
     help="Reproduce a vLLM crash, and bisect it to the prompt length or k at which the engine dies.",
@@ -42,68 +38,10 @@ def _main(
     pass
 
 
-app.command()(running.run)
-app.command()(running.verify)
-app.command()(running.demo)
-
-
-@app.command()
-def examples(name: Annotated[str | None, typer.Argument(help="The one to print.")] = None) -> None:
-    """List the shipped scenarios, or print one."""
-    from harness.scenario import examples
-
-    if name:
-        out(examples.find(name).read_text(), end="")
-        return
-    files = examples.shipped()
-    for stem, file in files.items():
-        out(f"{stem:{max(map(len, files))}}  {harness.load_scenario(file).description}")
-
-
-@app.command()
-def check(
-    scenario: ScenarioFile,
-    runtime: RuntimeName = None,
-    settings: Settings = None,
-    launcher: Launcher = None,
-    strict: Annotated[bool, option("Exit with 1 if there is a warning.", None, "--strict")] = False,
-    as_json: AsJson = False,
-) -> None:
-    """Validate a scenario, show the exact launch, and warn of limits that do not fit. Starts nothing."""
-    here = site()
-    from harness.cli.checks import render_check
-
-    found = harness.check(load(scenario, settings), runtime=runtime, launcher=launcher or here.launcher)
-    out(found.model_dump_json(indent=2) if as_json else render_check(found))
-    if strict and found.warnings:
-        raise typer.Exit(ExitStatus.FAILED)
-
-
-@app.command()
-def explain(
-    log: Annotated[Path, typer.Argument(help="A log file, or - for standard input.", allow_dash=True)],
-    as_json: AsJson = False,
-) -> None:
-    """Print the root cause in a vLLM log."""
-    from harness.report import causes
-
-    cause = harness.explain(sys.stdin.buffer if str(log) == "-" else log)
-    out(cause.model_dump_json(indent=2) if as_json else causes.explanation(cause))
-
-
-app.command("import")(importing.import_launch)
-
-
-@app.command()
-def report(
-    folder: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
-    format: Annotated[str, typer.Option(metavar="md|html|csv|json|junit|sh", help="What to render.")] = "md",
-) -> None:
-    """Render a run, finished or not, to standard output."""
-    out(harness.render(harness.load_result(folder), format), end="")
-
-
-for command in (nights.history, nights.compare, nights.doctor):
+for command in (run.run, verify.verify, demo.demo, examples.examples, check.check, explain.explain):
+    app.command()(command)
+app.command("import")(import_.import_launch)
+for command in (report.report, history.history, compare.compare, doctor.doctor):
     app.command()(command)
 
 

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 import harness
-from harness.errors import UsageError
+from harness.base.errors import UsageError
 
 if TYPE_CHECKING:
     from harness import Scenario
-    from harness.nightly.site import Site
+    from harness.runner.site import Site
 
 
 def option(help: str, metavar: str | None = None, *names: str) -> Any:
@@ -29,7 +29,7 @@ Tags = Annotated[list[str] | None, option("Only scenarios with this tag. Repeata
 
 def site() -> "Site":
     """Call it first: the Hub's library reads its variables as it is imported."""
-    from harness.nightly.site import load_site
+    from harness.runner.site import load_site
 
     found = load_site()
     found.apply()

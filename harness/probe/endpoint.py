@@ -8,10 +8,10 @@ from typing import Any
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from harness.errors import UntestableError
+from harness.base.errors import UntestableError
 from harness.probe.measures import COUNTERS, Counts
-from harness.runtime.base import Instance
-from harness.traffic import prompts
+from harness.probe.traffic import prompts
+from harness.runtime.protocol import Instance
 
 _TIMEOUT = 5.0
 _STARTED = "process_start_time_seconds"

@@ -4,8 +4,8 @@ from enum import StrEnum
 
 from pydantic import BaseModel
 
-from harness.diagnosis.failure import Failure
-from harness.probe.reference import Output
+from harness.probe.control import Output
+from harness.probe.failure import Failure
 
 
 class Status(StrEnum):

@@ -7,9 +7,9 @@ from typing import Any
 
 import openai
 
-from harness.errors import UntestableError
+from harness.base.errors import UntestableError
 from harness.probe.endpoint import Endpoint
-from harness.traffic.trouble import DROPPED, TroubleError, refusal
+from harness.probe.traffic.trouble import DROPPED, TroubleError, refusal
 
 Data = dict[str, Any]
 

@@ -6,23 +6,24 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from harness.diagnosis.failure import Cause, Failure, Kind, Symptom
-from harness.probe import parts
-from harness.probe.autopsy import Autopsy
+from harness.base.terms import Kind, Symptom
+from harness.probe import spec
+from harness.probe.control import Output
 from harness.probe.endpoint import Endpoint, Served
+from harness.probe.failure import Cause, Failure
+from harness.probe.liveness import Vitals, differs
 from harness.probe.measures import difference
 from harness.probe.outcome import Outcome, Status
-from harness.probe.reference import Output
+from harness.probe.postmortem import Autopsy
 from harness.probe.stall import Prefills, Silence
-from harness.probe.vitals import Vitals, differs
-from harness.runtime.base import Instance, PortTakenError
+from harness.probe.traffic.checks import check_counters
+from harness.probe.traffic.trouble import ERROR, REJECTED, SHORT, WRONG, TroubleError
 from harness.runtime.log import Log
+from harness.runtime.protocol import Instance, PortTakenError
 from harness.scenario.schema import Point, Timeouts
-from harness.traffic.checks import check_counters
-from harness.traffic.trouble import ERROR, REJECTED, SHORT, WRONG, TroubleError
 
 if TYPE_CHECKING:
-    from harness.probe.workload import Load
+    from harness.probe.sender import Load
 
 _POLL = 0.1
 _LOG_POLL = 5.0
@@ -52,7 +53,7 @@ class Watch:
 
     def until_ready(self, predecessor: Predecessor | None = None) -> Outcome | None:
         """None once the server serves; else what became of it. Raises PortTakenError."""
-        import_module("harness.probe.workload")  # its client takes a second to load, which a boot has to spare
+        import_module("harness.probe.sender")  # its client takes a second to load, which a boot has to spare
         autopsy = Autopsy(self.vitals, self._log, 0, self._tick, booting=True)
         began = log_read = time.monotonic()
         doomed = False
@@ -97,13 +98,13 @@ class Watch:
         return Outcome.untestable(detail, lasting=True)
 
     def probe(self, point: Point, seed: int, prefills: Prefills, reference: Mapping[str, Any] | None) -> Outcome:
-        from harness.probe.workload import Load
+        from harness.probe.sender import Load
 
         assert self.served is not None
         # The probe before may be the one that killed it, so the log is read from there.
         autopsy = Autopsy(self.vitals, self._log, self._since, self._tick)
-        offset, before, probe = self._log.size, self._endpoint.metrics().counts, parts.probe_of(point, seed, reference)
-        waiting = parts.prefill_load(point, self.served.max_model_len)
+        offset, before, probe = self._log.size, self._endpoint.metrics().counts, spec.probe_of(point, seed, reference)
+        waiting = spec.prefill_load(point, self.served.max_model_len)
         load = Load(self._endpoint, self.served, probe)
         player = load.player
         try:
@@ -125,7 +126,7 @@ class Watch:
                 outcome = _short_of_it(trouble)
         if outcome.status == Status.PASS and reference == {}:
             outcome = Outcome.untestable("the control failed, or gave nothing steady to compare with", lasting=True)
-        if outcome.status == Status.PASS and player.first_token and parts.shows_a_prefill(point):
+        if outcome.status == Status.PASS and player.first_token and spec.shows_a_prefill(point):
             prefills.learn(waiting[0][0], player.first_token)
         self._since = offset if outcome.status == Status.PASS else self._log.size
         traffic = {"sent": player.sent - player.canaries, "at_once": at_once, "in_flight": in_flight}

@@ -1,21 +1,10 @@
 """A root cause in words."""
 
-from collections.abc import Callable
-
-from harness.diagnosis.failure import Cause, Kind, ScheduledRequest
-
-Quote = Callable[[str], str]  # sets off text that comes from a log or a scenario
+from harness.base.terms import Kind
+from harness.probe.failure import Cause, ScheduledRequest, one_line
 
 ASYNCHRONOUS = "CUDA reports this error asynchronously, at a later call, so the frame in the traceback may be innocent."
-_MESSAGE_LENGTH = 300
 _EXCERPT_LINES = 12
-
-
-def one_line(cause: Cause, quote: Quote = str) -> str:
-    message = cause.message if len(cause.message) <= _MESSAGE_LENGTH else cause.message[:_MESSAGE_LENGTH] + "..."
-    raised = ": ".join(part for part in (cause.exception, message) if part)
-    place = f" in {quote(cause.function)}" if cause.function else ""
-    return f"{quote(raised)}{place} ({cause.kind})".lstrip()
 
 
 def scheduled(request: ScheduledRequest) -> str:

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+from harness.base.terms import Conclusion
+from harness.base.text import count_of, show_value
+from harness.records.result import Finding, Probe, Result, Tested
 from harness.report import facts, wording
 from harness.report.markup import showable
-from harness.result import Finding, Probe, Result, Tested
 from harness.scenario.axes import LENGTH_AXES
-from harness.search.model import Conclusion
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -76,10 +77,10 @@ def render_chart(result: Result) -> bytes:
     mask, findings = facts.mask_for(result), result.findings[:_MOST_VARIANTS]
 
     def label(item: Any, width: int) -> str:
-        return shortened(mask.text(wording.value(item)), width)
+        return shortened(mask.text(show_value(item)), width)
 
     def draw(figure: "Figure") -> None:
-        said = wording.verdict(findings[0]) if len(findings) == 1 else wording.count(len(result.findings), "variant")
+        said = wording.verdict(findings[0]) if len(findings) == 1 else count_of(len(result.findings), "variant")
         title = textwrap.fill(f"{label(result.scenario, 50)}: {label(said, 160)}", 105)
         figure.suptitle(title, x=0.01, ha="left", fontsize=11, fontweight="bold")
         legend(figure, _path(figure, result, label) if len(findings) == 1 else _grid(figure, findings, label))

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from harness.privacy import Mask
+from harness.base.privacy import Mask
+from harness.base.text import Quote, show_settings
+from harness.records.result import Finding, Result
 from harness.report import wording
-from harness.report.causes import Quote
-from harness.result import Finding, Result
 
 
 def mask_for(result: Result) -> Mask:
@@ -16,7 +16,7 @@ def mask_for(result: Result) -> Mask:
 def each_probe(result: Result, finding: Finding) -> str:
     fixed = {**result.settings["request"], **result.settings["workload"]}
     fixed |= {f"checks.{name}": value for name, value in result.settings.get("checks", {}).items()}
-    return wording.settings({name: finding.variant.get(name, fixed[name]) for name in fixed if name != finding.axis})
+    return show_settings({name: finding.variant.get(name, fixed[name]) for name in fixed if name != finding.axis})
 
 
 def about_the_run(result: Result, quote: Quote) -> list[str]:

@@ -1,21 +1,19 @@
 """The formats that a result can be rendered in, and the files of a run folder."""
 
 import json
-import os
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 
-from harness.answers import Shrunk
-from harness.errors import UntestableError, UsageError
+from harness.base.errors import UntestableError, UsageError
+from harness.base.files import write_file
+from harness.base.text import unknown
+from harness.records.followups import Shrunk
+from harness.records.result import Result
 from harness.report import junit
 from harness.report.chart import render_chart
+from harness.report.csv import render_csv
+from harness.report.html import render_page
 from harness.report.markdown import render_markdown
-from harness.report.page import render_page
-from harness.report.repro import render_repro
-from harness.report.sheet import render_csv
-from harness.result import Result
-from harness.scenario.values import unknown
+from harness.report.repro.script import render_repro
 
 _FORMATS: dict[str, Callable[[Result], str]] = {
     "md": render_markdown,
@@ -62,17 +60,3 @@ def _as_batch(shrunk: Shrunk) -> str:
         for line, request in zip(shrunk.lines, shrunk.requests, strict=True)
     )
     return "".join(json.dumps(record) + "\n" for record in records)
-
-
-def write_file(path: Path, content: str | bytes, *, executable: bool = False) -> None:
-    """Whole or not at all."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_bytes(content if isinstance(content, bytes) else content.encode(errors="replace"))
-        if executable:
-            partial.chmod(partial.stat().st_mode | 0o111)
-        partial.replace(path)
-    except OSError as error:
-        with suppress(OSError):
-            partial.unlink()
-        raise UntestableError(f"cannot write {path}: {error.strerror}") from None

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from xml.etree import ElementTree
 
+from harness.base.text import show_settings
+from harness.records.result import Outcome, Result
 from harness.report import facts, wording
 from harness.report.markup import showable
 from harness.report.remarks import remarks
-from harness.result import Outcome, Result
 
 _TAGS = {Outcome.AS_EXPECTED: None, Outcome.NOT_TESTED: "error", Outcome.SKIPPED: "skipped"}
 
@@ -32,7 +33,7 @@ def lines_of(result: Result) -> list[Line]:
         details = mask("\n".join([*failure, *remarks(finding)]))
         verdict = mask((finding.reason or "") if result.skipped else wording.verdict(finding))
         outcome = finding.outcome or Outcome.NOT_TESTED
-        lines.append(Line(result.scenario, mask(wording.settings(finding.variant)), outcome, verdict, details, share))
+        lines.append(Line(result.scenario, mask(show_settings(finding.variant)), outcome, verdict, details, share))
     return lines
 
 

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from harness.diagnosis.failure import Failure
-from harness.report import causes, facts, shell, tables, wording
+from harness.base.text import show_settings
+from harness.probe.failure import Failure
+from harness.records.result import Finding, Result
+from harness.report import causes, facts, tables, wording
 from harness.report.markup import block, bullets, clipped, code, folded, table
 from harness.report.remarks import remarks
-from harness.report.repro import render_repro
-from harness.result import Finding, Result
+from harness.report.repro import shell
+from harness.report.repro.script import render_repro
 
 LONGEST = 65_000  # GitHub takes 65,536 characters, and the poster wants a few of their own
 _ROOT_LINES = 6
@@ -52,7 +54,7 @@ def _paragraphs(result: Result, room: _Room) -> Iterator[str]:
     foremost = sorted(result.findings, key=lambda finding: not finding.saw_failure)[: room.findings]
     for finding in result.findings:
         if any(finding is each for each in foremost):
-            yield f"## {code(wording.settings(finding.variant))}" if several else ""
+            yield f"## {code(show_settings(finding.variant))}" if several else ""
             yield from _finding(finding, result, "###" if several else "##", room.block)
     if len(foremost) < len(result.findings):
         yield "The other variants are given in full in `report.html`."
@@ -68,7 +70,7 @@ def _paragraphs(result: Result, room: _Room) -> Iterator[str]:
     distinct = tables.first_of_each(foremost)
     shown: set[str | None] = {None}
     for finding in distinct:
-        yield f"With {code(wording.settings(finding.variant))}:" if len(distinct) > 1 else ""
+        yield f"With {code(show_settings(finding.variant))}:" if len(distinct) > 1 else ""
         yield table(tables.environment(result, finding, code))
         if finding.environment and (printed := finding.environment.collect_env) not in shown:
             shown.add(printed)
@@ -79,7 +81,7 @@ def _paragraphs(result: Result, room: _Room) -> Iterator[str]:
 def _in_one_line(finding: Finding) -> str:
     what = f" {code(finding.failure.exception or finding.failure.kind)}" if finding.failure else ""
     kind = f" ({finding.failure.kind})" if finding.failure and finding.failure.exception else ""
-    return f"{code(wording.settings(finding.variant))}: **{wording.verdict(finding, code)}**{what}{kind}"
+    return f"{code(show_settings(finding.variant))}: **{wording.verdict(finding, code)}**{what}{kind}"
 
 
 def _finding(finding: Finding, result: Result, heading: str, room: int) -> Iterator[str]:

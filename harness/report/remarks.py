@@ -2,23 +2,15 @@
 
 from itertools import groupby
 
-from harness.answers import Diagnosis, Effect
-from harness.diagnosis.failure import Failure, InFlight
-from harness.report.causes import ASYNCHRONOUS, Quote, one_line
-from harness.report.wording import (
-    count,
-    effort,
-    failure_sentence,
-    listed,
-    quoted_value,
-    quoted_values,
-    settings,
-    verdict,
-)
-from harness.result import Finding, Outcome, Result
+from harness.base.terms import Conclusion
+from harness.base.text import Quote, count_of, show_settings
+from harness.probe.failure import Failure, InFlight, one_line
+from harness.records.followups import Diagnosis, Effect
+from harness.records.result import Finding, Outcome, Result
+from harness.report.causes import ASYNCHRONOUS
+from harness.report.wording import effort, failure_sentence, listed, quoted_value, quoted_values, verdict
 from harness.scenario import axes
 from harness.search.chance import rate_missed
-from harness.search.model import Conclusion
 
 _MOST_IN_FLIGHT = 4
 
@@ -28,7 +20,7 @@ def closing(result: Result) -> str:
         return f"Skipped: {result.stopped_because}."
     paragraphs = []
     for finding in result.findings:
-        lines = [f"With {settings(finding.variant)}:"] if finding.variant else []
+        lines = [f"With {show_settings(finding.variant)}:"] if finding.variant else []
         lines += [verdict(finding), *([failure_sentence(finding.failure)] if finding.failure else [])]
         paragraphs.append("\n".join([*lines, *(f"- {remark}" for remark in remarks(finding))]))
     report = result.folder / "report.md"
@@ -44,7 +36,9 @@ def remarks(finding: Finding, quote: Quote = str) -> list[str]:
         said += _about_failure(finding, finding.failure, quote)
     for other in finding.other_failures:
         where = f" at {quoted_values(other.values, quote)}" if other.values and finding.axis else ""
-        said.append(f"A different failure{where}, seen {count(other.count, 'time')}. {failure_sentence(other, quote)}")
+        said.append(
+            f"A different failure{where}, seen {count_of(other.count, 'time')}. {failure_sentence(other, quote)}"
+        )
     if finding.untested and any(row.passes or row.failures for row in finding.tested):
         note = next(row.note for row in finding.tested if row.note)
         said.append(f"Could not be tested: {quoted_values(finding.untested, quote)} ({quote(note)}).")
@@ -55,7 +49,7 @@ def remarks(finding: Finding, quote: Quote = str) -> list[str]:
     if finding.conclusion == Conclusion.NO_FAILURE:
         least = min(row.passes for row in finding.tested if row.passes)
         said.append(
-            f"With {count(least, 'trial')} of a value, a failure that comes up to {rate_missed(least):.0%} "
+            f"With {count_of(least, 'trial')} of a value, a failure that comes up to {rate_missed(least):.0%} "
             "of the time could have been missed (at 95% confidence). Raise repeats to lower that."
         )
     return said
@@ -101,7 +95,7 @@ def _about_failure(finding: Finding, failure: Failure, quote: Quote) -> list[str
         needed = [quote(each.name) for each in finding.minimized.settings if each.effect == Effect.SERVED]
         spare = sum(each.effect == Effect.SAME_FAILURE for each in finding.minimized.settings)
         said.append(
-            f"It needs {listed(needed) or 'no setting that was tried'}, and fails without {count(spare, 'other')}."
+            f"It needs {listed(needed) or 'no setting that was tried'}, and fails without {count_of(spare, 'other')}."
         )
     if finding.diagnosis:
         said.append(_diagnosis(finding.diagnosis, quote))
@@ -113,7 +107,7 @@ def _about_failure(finding: Finding, failure: Failure, quote: Quote) -> list[str
     if finding.confidence is not None:
         rate = finding.failure_rate
         said.append(
-            f"It failed in {rate.failures} of {count(rate.trials, 'trial')}. The passing side is clean with "
+            f"It failed in {rate.failures} of {count_of(rate.trials, 'trial')}. The passing side is clean with "
             f"{min(int(finding.confidence * 1000), 999) / 10}% confidence, assuming that {finding.assumption}."
         )
     return said
@@ -126,7 +120,7 @@ def _about_traffic(finding: Finding, failure: Failure, quote: Quote) -> list[str
         which = ", ".join(each) + f" and {failure.at_once - len(each)} more" * (failure.at_once > len(each))
         said.append(f"It failed once {failure.sent} requests had been sent, with {failure.at_once} in flight: {which}.")
     if shrunk := finding.shrunk:
-        enough = f"{len(shrunk.lines)} of the replay's {count(shrunk.of, 'request')} will do"
+        enough = f"{len(shrunk.lines)} of the replay's {count_of(shrunk.of, 'request')} will do"
         said.append(f"{enough}, and shrunk.jsonl has that: line {quoted_values(shrunk.lines, quote)}.")
         said += ["Shrinking ran out of boots, so fewer may do."] * (not shrunk.smallest)
         said += ["Text that looks like a secret is masked there, so repro.sh reads the original file."] * shrunk.masked
@@ -153,7 +147,7 @@ def _diagnosis(found: Diagnosis, quote: Quote) -> str:
     start = f"With {quote('CUDA_LAUNCH_BLOCKING=1')}" + " and eager mode" * (not found.was_eager)
     if found.effect == Effect.SERVED:
         suspects = "CUDA graphs, compiled code, or " * (not found.was_eager) + "a race that blocking hides"
-        served = f"the request was served {count(found.served, 'time')}"
+        served = f"the request was served {count_of(found.served, 'time')}"
         if not found.conclusive:
             return f"{start}, {served}. That may be luck, since it fails by chance."
         return f"{start}, the failure went away: {served}. That points to {suspects}."

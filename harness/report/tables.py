@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from itertools import groupby
 from statistics import median
 
-from harness.answers import Effect, Minimized, Setting
-from harness.diagnosis.failure import Kind
+from harness.base.terms import Kind
+from harness.base.text import Quote, count_of, show_settings, show_value
+from harness.probe.failure import one_line
 from harness.probe.measures import Measures
-from harness.report import wording
-from harness.report.causes import Quote, one_line
-from harness.result import Finding, Result, Tested
+from harness.records.followups import Effect, Minimized, Setting
+from harness.records.result import Finding, Result, Tested
 
 _MOST_ROWS = 60
 _MOST_POSITIONS = 16
@@ -76,7 +76,7 @@ def results(result: Result, finding: Finding, quote: Quote) -> Table:
 
 
 def _row(alike: Sequence[Tested], finding: Finding, quote: Quote) -> list[str]:
-    first, last = (wording.value(row.value) for row in (alike[0], alike[-1]))
+    first, last = (show_value(row.value) for row in (alike[0], alike[-1]))
     values = first if len(alike) == 1 else f"{len(alike)} values from {first} to {last}"
     if not isinstance(alike[0].value, int | float):
         values = quote(values) if finding.axis else "as given"
@@ -113,10 +113,10 @@ def environment(result: Result, finding: Finding, quote: Quote) -> Table:
             rows.append(
                 (
                     model.role.capitalize(),
-                    model.name + revision + limit + f", with {wording.settings(model.changes)}" * bool(model.changes),
+                    model.name + revision + limit + f", with {show_settings(model.changes)}" * bool(model.changes),
                 )
             )
-    rows += [("Model runner", resolved.pop("model_runner", None)), ("Settings in effect", wording.settings(resolved))]
+    rows += [("Model runner", resolved.pop("model_runner", None)), ("Settings in effect", show_settings(resolved))]
     if hardware:
         rows += [("Hardware", f"{hardware.label} ({hardware.machine})"), ("Driver", hardware.driver)]
     return Table(["What", "Value"], [[name, quote(str(value))] for name, value in rows if value])
@@ -128,7 +128,7 @@ def first_of_each(findings: Iterable[Finding]) -> list[Finding]:
     for finding in sorted(findings, key=lambda finding: finding.failure is None):
         facts = finding.environment and finding.environment.model_dump_json(exclude={"collect_env"})
         if facts or finding.resolved:
-            distinct.setdefault((facts, wording.settings(finding.resolved)), finding)
+            distinct.setdefault((facts, show_settings(finding.resolved)), finding)
     return list(distinct.values())
 
 
@@ -145,7 +145,7 @@ _UNDER = _WITHOUT | {Effect.SERVED: "cures it", Effect.SAME_FAILURE: "still fail
 def settings_that_matter(found: Minimized, quote: Quote) -> Table:
     def evidence(each: Setting) -> str:
         if each.effect == Effect.SERVED:
-            return f"served {wording.count(each.served, 'time')}"
+            return f"served {count_of(each.served, 'time')}"
         return (
             one_line(each.failure, quote)
             if each.failure and each.effect == Effect.OTHER_FAILURE

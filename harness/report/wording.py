@@ -1,17 +1,16 @@
 """Findings in plain sentences, for the terminal and for reports alike."""
 
-import json
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from harness.answers import Effect, Retrial
-from harness.diagnosis.failure import Failure, Kind, Symptom
-from harness.report.causes import Quote, one_line
-from harness.result import Finding, Result
+from harness.base.terms import Conclusion, Kind, Symptom
+from harness.base.text import Quote, count_of, show_duration, show_settings, show_value
+from harness.probe.failure import Failure, one_line
+from harness.records.followups import Effect, Retrial
+from harness.records.result import Finding, Result
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
-from harness.search.model import Conclusion
 
 _MOST_LISTED = 12
 _SYMPTOMS = {
@@ -22,27 +21,6 @@ _SYMPTOMS = {
     Symptom.WRONG_OUTPUT: "The output is wrong",
     Symptom.HOST_RESET: "The host resets",
 }
-
-
-def value(item: Any) -> str:
-    return item if isinstance(item, str) else json.dumps(item)
-
-
-def settings(variant: dict[str, Any]) -> str:
-    return ", ".join(f"{name}={value(item)}" for name, item in variant.items())
-
-
-def duration(seconds: float) -> str:
-    if seconds < 9.95:
-        return f"{seconds:.1f} s"
-    if seconds < 120:
-        return f"{seconds:.0f} s"
-    minutes = round(seconds / 60)
-    return f"{minutes} min" if minutes < 120 else f"{minutes // 60} h {minutes % 60} min"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def verdict(finding: Finding, quote: Quote = str) -> str:
@@ -64,16 +42,16 @@ def verdict(finding: Finding, quote: Quote = str) -> str:
             where = f"every {name}tried, from {fails}" if finding.fails_at is not None else "every try"
             return f"Always fails: {where} ({sure})."
         case Conclusion.CUMULATIVE:
-            earlier = count(len(finding.history) - 1, "earlier probe")
+            earlier = count_of(len(finding.history) - 1, "earlier probe")
             what = f"{name}{fails}" if finding.axis else "the request"
             return f"Cumulative: {what} fails after {earlier}, and not on a fresh server ({sure})."
         case Conclusion.FLAKY:
             where = f"{edge} by chance" if bracketed else "it fails by chance"
-            return f"Flaky: {where}, in {rate.failures} of {count(rate.trials, 'trial')} ({sure})."
+            return f"Flaky: {where}, in {rate.failures} of {count_of(rate.trials, 'trial')} ({sure})."
         case Conclusion.NO_FAILURE:
             passed = [row.value for row in finding.tested if row.passes]
             where = f" of {name}{_span(passed[0], passed[-1], quote)}" if finding.axis else ""
-            return f"No failure in {count(rate.trials, 'trial')}{where}."
+            return f"No failure in {count_of(rate.trials, 'trial')}{where}."
     so_far = ""
     if bracketed:
         so_far = f" So far, {edge}."
@@ -88,7 +66,7 @@ def brief(finding: Finding) -> str:
     if failure is None:
         return "no failure" if finding.conclusion == Conclusion.NO_FAILURE else "no answer"
     what = failure.exception if failure.kind == Kind.PYTHON_EXCEPTION else failure.kind
-    edge = f"{value(finding.passes_at)} / {value(finding.fails_at)}"
+    edge = f"{show_value(finding.passes_at)} / {show_value(finding.fails_at)}"
     shape = edge if finding.conclusion == Conclusion.BOUNDARY else finding.conclusion
     return f"{shape} {failure.symptom if failure.kind == Kind.UNKNOWN else what}"
 
@@ -125,14 +103,15 @@ def title(result: Result, quote: Quote = str) -> str:
         edge = "up to" if finding.small_values_fail else "from"
         words.append(f"{edge if counts else 'at'} {quote(axis)} {quoted_value(where, quote)}")
     server = axes.point_at(Scenario.model_validate(result.settings), finding.variant | at).server
-    varied = settings({name: item for name, item in finding.variant.items() if name != "model"})
+    varied = show_settings({name: item for name, item in finding.variant.items() if name != "model"})
     context = [short_model_name(server.model), (server.draft or {}).get("method"), varied]
     tag = "[Perhaps the model]" if finding.may_be_the_model else "[Bug]"
     return f"{tag}: {' '.join(words)} ({', '.join(quote(part[:80]) for part in context if part)})"
 
 
 def effort(result: Result) -> str:
-    return f"{count(result.boots, 'boot')} and {count(result.probes, 'probe')} in {duration(result.wall_seconds)}"
+    boots, probes = count_of(result.boots, "boot"), count_of(result.probes, "probe")
+    return f"{boots} and {probes} in {show_duration(result.wall_seconds)}"
 
 
 def failure_sentence(failure: Failure, quote: Quote = str) -> str:
@@ -144,12 +123,12 @@ def happened(tried: Retrial) -> str:
         how = "the same way" if tried.effect == Effect.SAME_FAILURE else "in another way"
         return f"it fails {how}: {one_line(tried.failure)}"
     if tried.effect == Effect.SERVED:
-        return f"the request was served {count(tried.served, 'time')}"
+        return f"the request was served {count_of(tried.served, 'time')}"
     return f"it {'is refused' if tried.effect == Effect.REFUSED else 'could not be tested'}: {tried.detail}"
 
 
 def quoted_value(item: Any, quote: Quote) -> str:
-    return value(item) if isinstance(item, int | float) else quote(value(item))
+    return show_value(item) if isinstance(item, int | float) else quote(show_value(item))
 
 
 def _span(first: Any, last: Any, quote: Quote) -> str:

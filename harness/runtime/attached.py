@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from harness.errors import UntestableError, UsageError
-from harness.runtime.base import Boot, Handle, Say, State
-from harness.runtime.ports import LOOPBACK
-from harness.scenario import launch
+from harness.base.errors import UntestableError, UsageError
+from harness.base.terms import Say
+from harness.runtime.node.ports import LOOPBACK
+from harness.runtime.protocol import Boot, Handle, State
+from harness.scenario import serve
 from harness.scenario.schema import Server
 
 if TYPE_CHECKING:
@@ -94,7 +95,7 @@ class AttachedServer:
         # Later on, the log may be out of reach only because the server is being restarted.
         self._seen = self._printed_log(must_work=first and not restart)
         if restart and attach.restart_command:
-            flags = shlex.join([server.model, *launch.flags(server)])
+            flags = shlex.join([server.model, *serve.flags(server)])
             self.launch = f"{ARGS_VARIABLE}={shlex.quote(flags)}; {attach.restart_command}"
             # Not a pipe: what the command starts must be able to go on writing after crashladder has gone.
             self._output = tempfile.TemporaryFile()  # noqa: SIM115
@@ -123,7 +124,7 @@ class AttachedServer:
         # Until it is up, a server that is down is only being waited for.
         if self._container is None or not self._up:
             return State(running=True)
-        from harness.runtime.container import container_state
+        from harness.runtime.docker.runtime import container_state
 
         return container_state(self._container, self._restarts, self._started)
 
@@ -150,7 +151,7 @@ class AttachedServer:
     def stacks(self) -> str:
         if self._container is None:
             return ""
-        from harness.runtime.container import container_stacks
+        from harness.runtime.docker.runtime import container_stacks
 
         return container_stacks(self._container)
 
@@ -181,9 +182,9 @@ class AttachedServer:
             return done.stdout[: done.stdout.rfind(b"\n") + 1]
         if self._container is None:
             return b""
-        from harness.runtime import engine
+        from harness.runtime.docker import daemon
 
-        with engine.explained("read the container's log"):
+        with daemon.explained("read the container's log"):
             return self._container.logs(since=self._since)
 
 
@@ -213,10 +214,10 @@ def _origin(url: str) -> str:
 
 
 def _find(name: str) -> "Container":
-    from harness.runtime import engine
+    from harness.runtime.docker import daemon
 
-    with engine.explained(f"find the container {name}"):
-        return engine.connect().containers.get(name)
+    with daemon.explained(f"find the container {name}"):
+        return daemon.connect().containers.get(name)
 
 
 def _published(container: "Container") -> str:

@@ -9,7 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from harness.runtime.gpus import Gpu
+from harness.runtime.node.gpus import Gpu
 
 
 class Hardware(BaseModel, frozen=True):

@@ -5,11 +5,12 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from harness.errors import UntestableError, UsageError
-from harness.redact import is_secret
-from harness.runtime import hub
-from harness.runtime.base import Handle, Say
+from harness.base.errors import UntestableError, UsageError
+from harness.base.redact import is_secret
+from harness.base.terms import Say
+from harness.models import hub
 from harness.runtime.process import ProcessRuntime, require_path
+from harness.runtime.protocol import Handle
 from harness.scenario import axes
 from harness.scenario.schema import Server
 

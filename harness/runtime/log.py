@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from harness.redact import Redactor
+from harness.base.redact import Redactor
 
 _LONGEST_LINE = 1024 * 1024
 

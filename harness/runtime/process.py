@@ -12,13 +12,16 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from harness.errors import UntestableError
-from harness.paths import cpu_rig
-from harness.runtime import caches, hub, ports
-from harness.runtime.base import PYTHON_SECONDS, Boot, Handle, Say, State
-from harness.runtime.family import MARK, Family, open_files
-from harness.runtime.stacks import dump_stacks
-from harness.scenario import launch
+from harness.base.errors import UntestableError
+from harness.base.files import cpu_rig
+from harness.base.terms import Say
+from harness.models import hub
+from harness.runtime.builds import compile_cache
+from harness.runtime.node import ports
+from harness.runtime.node.processes import MARK, Family, open_files
+from harness.runtime.node.stacks import dump_stacks
+from harness.runtime.protocol import PYTHON_SECONDS, Boot, Handle, State
+from harness.scenario import serve
 from harness.scenario.schema import Server
 
 _CENSUS = 1.0  # seconds between looks for new processes and segments
@@ -42,7 +45,7 @@ class ProcessRuntime:
 
     def describe(self, server: Server) -> str:
         server = self.on_host(server)
-        return self.shell_line(server, launch.command_line(server, ports.LOOPBACK, 8000))
+        return self.shell_line(server, serve.command_line(server, ports.LOOPBACK, 8000))
 
     def start(self, server: Server, boot: Boot) -> "ServerProcess":
         return ServerProcess(self, self.on_host(server), boot)
@@ -59,7 +62,7 @@ class ProcessRuntime:
     def run_once(
         self, server: Server, words: list[str], seconds: float | None, gpus: tuple[str, ...] | None = None
     ) -> str:
-        variables = launch.environment(server) | _choosing(gpus)
+        variables = serve.environment(server) | _choosing(gpus)
         try:
             done = subprocess.run(
                 self.wrapped(server, words, variables),
@@ -118,18 +121,18 @@ class ServerProcess:
         self._family = Family(boot.mark, {})
         self.url = f"http://{ports.LOOPBACK}:{self._port}"
         program, self._identity = runtime.program(server), runtime.identity(server)
-        words = launch.command_line(server, ports.LOOPBACK, self._port)
+        words = serve.command_line(server, ports.LOOPBACK, self._port)
         self.launch = runtime.shell_line(server, words)
 
-        cache = caches.cache_folder(server, runtime.build(server))
-        caches.make_cache(cache)
+        cache = compile_cache.cache_folder(server, runtime.build(server))
+        compile_cache.make_cache(cache)
         # vLLM leaves its sockets in the temporary folder when it is killed.
         scratch = _scratch(boot.mark)
         scratch.mkdir(mode=0o700)
         variables = (
             {"TMPDIR": str(scratch)}
-            | launch.environment(server)
-            | caches.cache_variables(server, cache, cache)
+            | serve.environment(server)
+            | compile_cache.cache_variables(server, cache, cache)
             | _choosing(boot.gpus)
             | {MARK: boot.mark}
         )

@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from harness.base.text import unknown
 from harness.scenario.container import Container
 from harness.scenario.schema import OWN_KEYS, Point, Scenario, Server, flag_name
 from harness.scenario.speculative import K
-from harness.scenario.traffic import Checks, Request, Workload
-from harness.scenario.values import from_json, unknown
+from harness.scenario.values import from_json
+from harness.scenario.workload import Checks, Request, Workload
 
 Path = tuple[str, ...]
 
@@ -153,3 +154,10 @@ def map_text(data: Any, change: Callable[[str], Any]) -> Any:
     if isinstance(data, list):
         return [map_text(item, change) for item in data]
     return change(data) if isinstance(data, str) else data
+
+
+def servers(scenario: Scenario) -> list[Server]:
+    """The server of each variant, at each rung that needs a boot of its own."""
+    axis = scenario.axis
+    rungs = [{axis: rung} for rung in scenario.ladder[axis]] if axis and needs_boot(axis) else [{}]
+    return [point_at(scenario, variant | rung).server for variant in variants(scenario) for rung in rungs]

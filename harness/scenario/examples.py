@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from harness.errors import UsageError
-from harness.scenario.values import unknown
+from harness.base.errors import UsageError
+from harness.base.text import unknown
 
 
 def shipped() -> dict[str, Path]:

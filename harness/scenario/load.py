@@ -11,14 +11,13 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
-from harness.errors import ScenarioError
-from harness.paths import CACHE_VARIABLE, cache_root
-from harness.redact import Redactor
-from harness.scenario import axes, localpaths, overrides, varying
-from harness.scenario.document import Document, Location, read_document
-from harness.scenario.problems import causes
+from harness.base.errors import ScenarioError
+from harness.base.files import CACHE_VARIABLE, cache_root
+from harness.base.redact import Redactor
+from harness.scenario import axes, local_paths, overrides, validate
 from harness.scenario.schema import Scenario
-from harness.scenario.section import MistakeError
+from harness.scenario.section import MistakeError, causes
+from harness.scenario.yaml_reader import Document, Location, read_document
 
 _ALWAYS_WRITTEN: dict[str, set[str]] = {
     "request": {"max_tokens", "temperature", "ignore_eos"},
@@ -39,14 +38,14 @@ def load_scenario(path: str | os.PathLike[str], settings: Mapping[str, Any] | No
     document.data = {"name": file.stem} | {k: v for k, v in document.data.items() if v is not None}
     _lift_variants(document.data)
     for name, value in (settings or {}).items():
-        overrides.apply(document, name, localpaths.as_typed(name, value, file.absolute().parent))
+        overrides.apply(document, name, local_paths.as_typed(name, value, file.absolute().parent))
     try:
-        scenario = varying.settle(Scenario.model_validate(document.data))
+        scenario = validate.settle(Scenario.model_validate(document.data))
     except ValidationError as error:
         raise refusal(document, causes(error)) from None
     except MistakeError as error:
         raise refusal(document, [(error.location, str(error))]) from None
-    return localpaths.anchor(scenario, file.absolute().parent)
+    return local_paths.anchor(scenario, file.absolute().parent)
 
 
 def _lift_variants(data: dict[str, Any]) -> None:

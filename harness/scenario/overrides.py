@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from harness.errors import ScenarioError
+from harness.base.errors import ScenarioError
 from harness.scenario import axes
-from harness.scenario.document import Document, parse_document
 from harness.scenario.schema import Point, Scenario
 from harness.scenario.values import as_list
+from harness.scenario.yaml_reader import Document, parse_document
 
 # These hold a list by nature, so only a list of lists varies them.
 _LISTS = {"command", "messages", "patch", "script", "only", "steps", "mix"}

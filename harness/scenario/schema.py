@@ -5,12 +5,11 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
 
+from harness.base.text import nearest, unknown
 from harness.scenario.container import Container
 from harness.scenario.needs import Machine
-from harness.scenario.problems import causes
-from harness.scenario.section import MistakeError, Section
+from harness.scenario.section import MistakeError, Section, causes
 from harness.scenario.speculative import K, tidy_speculative
-from harness.scenario.traffic import Checks, Request, Workload, leaves
 from harness.scenario.values import (
     Duration,
     Positive,
@@ -21,11 +20,10 @@ from harness.scenario.values import (
     as_list,
     as_text,
     from_json,
-    nearest,
     parse_count,
     tidy_option,
-    unknown,
 )
+from harness.scenario.workload import Checks, Request, Workload, leaves
 
 DEFAULT_COMMAND = ("vllm", "serve")
 

@@ -2,10 +2,11 @@
 
 from typing import Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from harness.scenario.document import Location
-from harness.scenario.values import from_json, unknown
+from harness.base.text import unknown
+from harness.scenario.values import from_json, shown
+from harness.scenario.yaml_reader import Location
 
 
 class MistakeError(ValueError):
@@ -41,3 +42,30 @@ class Section(BaseModel):
     @classmethod
     def unknown_key(cls, key: str) -> str:
         return unknown("key", key, cls.model_fields)
+
+
+_EXPECTED = {
+    "model_type": "a mapping of keys to values",
+    "dict_type": "a mapping of keys to values",
+    "list_type": "a list",
+    "tuple_type": "a list",
+    "string_type": "text",
+    "float_parsing": "a number",
+    "float_type": "a number",
+}
+
+
+def causes(error: ValidationError) -> list[tuple[Location, str]]:
+    found = []
+    for problem in error.errors():
+        location, context = tuple(problem["loc"]), problem.get("ctx", {})
+        if "error" in context:
+            location, cause = location + getattr(context["error"], "location", ()), str(context["error"])
+        elif problem["type"] == "missing":
+            cause = "this is required"
+        elif problem["type"] in _EXPECTED:
+            cause = f"expected {_EXPECTED[problem['type']]}, not {shown(problem['input'])}"
+        else:
+            cause = problem["msg"].replace("Input should", "must")
+        found.append((location, cause))
+    return found

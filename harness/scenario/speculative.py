@@ -7,8 +7,9 @@ close to a listed one that it must be a slip.
 import re
 from typing import Any
 
+from harness.base.text import nearest
 from harness.scenario.section import MistakeError
-from harness.scenario.values import as_text, from_json, nearest, parse_count, shown, tidy_option
+from harness.scenario.values import as_text, from_json, parse_count, shown, tidy_option
 
 K = "num_speculative_tokens"
 

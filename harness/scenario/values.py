@@ -1,10 +1,8 @@
 """Numbers, switches and durations as people type them."""
 
-import difflib
 import json
 import re
 import shlex
-from collections.abc import Iterable
 from decimal import Decimal
 from typing import Annotated, Any
 
@@ -97,20 +95,6 @@ def tidy_option(name: str, value: Any) -> Any:
 def shown(value: Any) -> str:
     text = "nothing" if value is None else repr(as_text(value))
     return text if len(text) <= 60 else text[:57] + "..."
-
-
-def nearest(word: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:
-    by_lower = {name.lower(): name for name in names}
-    close = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
-    return by_lower[close[0]] if close else None
-
-
-def unknown(what: str, word: str, names: Iterable[str]) -> str:
-    """The message for a name that does not exist, with the nearest one that does."""
-    names = list(names)
-    close = nearest(word, names)
-    advice = f"did you mean {close!r}?" if close else f"the choices are {', '.join(names)}"
-    return f"unknown {what} {word!r}; {advice}"
 
 
 Positive = Annotated[int, BeforeValidator(parse_count), Field(ge=1)]

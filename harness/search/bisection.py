@@ -1,9 +1,9 @@
 """Closes one edge, and repeats its passing side until that can be believed."""
 
 from itertools import pairwise
+from math import gcd
 
-from harness.search import belief, chance, hints, prices
-from harness.search.beyond import value_beyond
+from harness.search import chance, hints, prices, probability, shape
 from harness.search.evidence import Evidence
 from harness.search.model import Hint, Purpose, Trial
 from harness.search.shape import Edge
@@ -17,7 +17,7 @@ _SHORT_STRETCH = 16
 def close(evidence: Evidence, edge: Edge) -> Trial | None:
     """The next trial that this edge needs, if any."""
     value = _inside(evidence, edge)
-    if value is None and not (evidence.mixed and belief.confidence(evidence, edge) < chance.CONFIDENCE_BY_CHANCE):
+    if value is None and not (evidence.mixed and probability.confidence(evidence, edge) < chance.CONFIDENCE_BY_CHANCE):
         return _top_up(evidence, edge, free=evidence.is_live_at(edge.passes_at) or _boot_to_come(evidence, edge))
     if edge.step > 0 and not evidence.mixed and not _blocked_inside(evidence, edge):
         hint = next(iter(hints.in_play(evidence)), None)
@@ -40,9 +40,9 @@ def _by_belief(evidence: Evidence, edge: Edge) -> Trial | None:
         evidence.problem.needs_boot or evidence.problem.midpoint or evidence.problem.accumulates
     ):
         return None
-    stretches = belief.stretches(evidence, edge)
-    best = belief.quantile(stretches, prices.risk(evidence, edge.passes_at))
-    likely = best if evidence.mixed else belief.quantile(stretches, 0.5)
+    stretches = probability.stretches(evidence, edge)
+    best = probability.quantile(stretches, prices.risk(evidence, edge.passes_at))
+    likely = best if evidence.mixed else probability.quantile(stretches, 0.5)
     if (likely - edge.passes_at) * edge.step <= 0:
         return None if best in evidence.blocked else _again_or_new(evidence, best)
     usable = evidence.mixed and best != edge.fails_at and not _blocked_inside(evidence, edge)
@@ -95,7 +95,7 @@ def _top_up(evidence: Evidence, edge: Edge, free: bool) -> Trial | None:
     if not free or evidence.per_boot or (evidence.example and evidence.example.certain):
         return None
     to_come = max(0, 2 - evidence.fails[edge.fails_at])
-    sure = belief.confidence(evidence, edge, to_come) >= chance.CONFIDENCE
+    sure = probability.confidence(evidence, edge, to_come) >= chance.CONFIDENCE
     return None if sure else repeat(evidence, edge.passes_at)
 
 
@@ -120,3 +120,27 @@ def _inside(evidence: Evidence, edge: Edge) -> int | None:
     if width == 1 or abs(end - start) <= evidence.problem.tolerance:
         return None
     return near + edge.step * min(width // 2 if blocked else _step(evidence, start, width), width - 1)
+
+
+_SMALLEST_BLOCK = 4  # vLLM's block, tile and chunk sizes are all multiples of this
+
+
+def value_beyond(evidence: Evidence, edge: shape.Edge) -> int | None:
+    """The next value to try past an edge, if any."""
+    unwanted = bool(evidence.failures) and not evidence.wanted
+    # Once it is known to be scattered there is no more to learn, and a period has no end of further edges.
+    if edge.step < 0 or evidence.mixed or unwanted or evidence.problem.versions or len(shape.runs(evidence)) > 2:
+        return None
+    first, top = edge.fails_at, evidence.problem.rungs[-1]
+    if first >= top or evidence.problem.accumulates or hints.explains(evidence, first):
+        return None
+    candidates = [first + 1, top] if _may_be_narrow(evidence, first) else [top]
+    return next(filter(evidence.untried, candidates), None)
+
+
+def _may_be_narrow(evidence: Evidence, first: int) -> bool:
+    """Bisection that only ever passed suggests a window that a rung hit by luck; failures on a grid, a period."""
+    rungs = evidence.problem.rungs
+    on_a_rung = first in rungs and first - 1 not in rungs
+    grid = gcd(*(value - first for value in +evidence.fails if value > first))
+    return evidence.problem.tolerance == 1 and (on_a_rung or (grid > 0 and grid % _SMALLEST_BLOCK == 0))

@@ -83,3 +83,22 @@ def _round_numbers(evidence: Evidence) -> list[Hint]:
         2**power + 1 - reach for power in range(5, problem.rungs[-1].bit_length() + 1) for reach in problem.reaches
     }
     return _standing(evidence, (Hint(value - 1, value) for value in sorted(firsts) if value > problem.rungs[0]))
+
+
+def from_prefill(prompt: int, computed: int, scheduled: int, max_tokens: int, k: int) -> Hint | None:
+    """The scheduler dump names the chunk that died."""
+    # A fault that has nothing to do with position also dies in the first chunk or the last.
+    if not computed or computed + scheduled >= prompt:
+        return None
+    return Hint(computed - max_tokens - k - 1, computed + scheduled + 1)
+
+
+def from_decode(prompt: int, generated: int, stride: int, max_tokens: int) -> Hint | None:
+    """A sweep got `generated` tokens, at up to `stride` a step, and then died."""
+    survived = prompt + generated - max_tokens
+    return Hint(survived, survived + stride) if survived >= prompt else None
+
+
+def from_count(sent: int, in_flight: int) -> Hint:
+    """Those that had ended did no harm that showed."""
+    return Hint(sent - in_flight, sent)

@@ -6,6 +6,8 @@ Values are whole numbers. An axis of anything else is searched by position in it
 from dataclasses import dataclass
 from enum import StrEnum
 
+from harness.base.terms import Conclusion
+
 
 @dataclass(frozen=True)
 class Hint:
@@ -83,16 +85,6 @@ class Observation:
     fatal: bool = True
     certain: bool = False  # a refusal, which does not happen by chance
     pointer: Hint | None = None  # from the step that the engine died in
-
-
-class Conclusion(StrEnum):
-    BOUNDARY = "boundary"
-    NO_FAILURE = "no-failure"
-    ALWAYS_FAILS = "always-fails"
-    SCATTERED = "scattered"
-    CUMULATIVE = "cumulative"
-    FLAKY = "flaky"
-    INCONCLUSIVE = "inconclusive"
 
 
 @dataclass(frozen=True)

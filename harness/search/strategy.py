@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 
-from harness.search import bisection, chance, hints, history, shape, verdicts
-from harness.search.beyond import value_beyond
+from harness.base.terms import Conclusion
+from harness.search import bisection, chance, cumulative, hints, shape, verdicts
+from harness.search.bisection import value_beyond
 from harness.search.evidence import MOST_WASTED, Evidence
-from harness.search.model import Conclusion, Failed, Observation, Outcome, Problem, Purpose, Trial, Verdict
+from harness.search.model import Failed, Observation, Outcome, Problem, Purpose, Trial, Verdict
 
 # Each try at confirming costs a boot. Ten find a failure that comes 3 times in 10, 97% of the time.
 _MOST_CONFIRMATIONS = 10
@@ -23,7 +24,7 @@ def decide(problem: Problem, observations: Sequence[Observation], live: bool) ->
     step = (
         _enough(evidence)
         or _give_up(evidence)
-        or history.check(evidence)
+        or cumulative.check(evidence)
         or _while_it_is_up(evidence)
         or _try_limit(evidence)
         or _climb(evidence)

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from harness.search import belief, bisection, chance, shape
+from harness.base.terms import Conclusion
+from harness.search import bisection, chance, probability, shape
 from harness.search.evidence import Evidence
-from harness.search.model import Conclusion, Failed, Verdict
+from harness.search.model import Failed, Verdict
 
 
 def reproduced(evidence: Evidence, value: int | None) -> bool:
@@ -60,7 +61,7 @@ def cut_short(evidence: Evidence, reason: str) -> Verdict:
 
 def _at_edge(evidence: Evidence, edge: shape.Edge) -> Verdict:
     certain = bool(evidence.example and evidence.example.certain and not evidence.mixed)
-    confidence = None if certain else belief.confidence(evidence, edge)
+    confidence = None if certain else probability.confidence(evidence, edge)
     confirmed = (
         bisection.is_closed(evidence, edge)
         and reproduced(evidence, edge.fails_at)

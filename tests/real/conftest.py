@@ -5,10 +5,10 @@ import sys
 import pytest
 
 import harness
-from harness.demo import rig
-from harness.errors import UntestableError
-from harness.paths import cache_root, cpu_rig
+from harness.base.errors import UntestableError
+from harness.base.files import cache_root, cpu_rig
 from harness.scenario import examples
+from harness.workflows import demo
 from tests.real.engine import REFUSED, private_engine
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -19,7 +19,7 @@ SMOL_FILES = ["*.json", "*.safetensors", "*.txt"]
 def cpu():
     """The folder with the CPU build of vLLM and the tiny models."""
     try:
-        rig.set_up(print)
+        demo.set_up(print)
     except UntestableError as error:
         pytest.skip(str(error))
     return cpu_rig()

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import docker
-from harness.paths import cache_root
+from harness.base.files import cache_root
 from tests.support import ROOT
 
 REFUSED = "This machine refuses to start a Docker engine"

@@ -3,7 +3,7 @@
 import pytest
 
 import harness
-from harness.demo import rig
+from harness.workflows import demo
 from tests.support import ROOT, command
 
 pytestmark = [pytest.mark.long, pytest.mark.usefixtures("cpu")]
@@ -11,8 +11,8 @@ pytestmark = [pytest.mark.long, pytest.mark.usefixtures("cpu")]
 
 def test_two_releases_fail_alike_and_compare_says_so():
     for version in ("0.29.0", "0.32.0"):
-        rig.set_up(print, version)
-        settings = ["--set", f"venv={rig.venv_of(version)}"]
+        demo.set_up(print, version)
+        settings = ["--set", f"venv={demo.venv_of(version)}"]
         done = command("run", ROOT / "scenarios", "--tag", "cpu", *settings, "--out", f"results/{version}")
         assert done.returncode == 1, done.stderr
     print(command("compare", "results/0.29.0", "results/0.32.0").stdout)

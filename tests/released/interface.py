@@ -12,9 +12,9 @@ import typer
 from pydantic import BaseModel, TypeAdapter
 
 import harness
+from harness.base.errors import ExitStatus
 from harness.cli.main import app
-from harness.events import EVENT
-from harness.exits import ExitStatus
+from harness.records.events import EVENT
 
 # A `Result` carries these for its renderers. They are in no file and no doc, so only their names are held.
 UNSAVED = {"cases", "probe_log", "boot_log", "result"}

@@ -1,0 +1,1 @@
+"""What every package uses: errors, files, text, masking, signals and shared terms."""

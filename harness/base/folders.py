@@ -1,0 +1,55 @@
+"""Chooses the folder for a run or a suite, and never one that holds something else."""
+
+import os
+import re
+from collections.abc import Sequence
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+
+from harness.base.errors import UsageError
+
+RESULTS = Path("results")
+
+
+def slug(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", name).strip(".-")[:80] or "run"
+
+
+def for_run(name: str, out: str | os.PathLike[str] | None, resume: bool, marker: str, written: Sequence[str]) -> Path:
+    """`marker` is the file that shows a folder to hold such a run, and `written` are others that it would write."""
+    try:
+        if out is None and resume:
+            return _latest(slug(name), marker)
+        folder = new(name) if out is None else Path(out)
+        folder.mkdir(parents=True, exist_ok=True)
+        if (folder / marker).exists():
+            if not resume:
+                raise UsageError(f"{folder} holds a run already; add --resume to go on with it, or change --out")
+        elif clash := [name for name in written if (folder / name).exists()]:
+            raise UsageError(f"a run in {folder} would overwrite its {clash[0]}; change --out")
+        (folder / marker).touch()
+    except OSError as error:
+        raise UsageError(f"cannot use {error.filename} for the run: {error.strerror}") from None
+    return folder
+
+
+def new(name: str, parent: Path = RESULTS) -> Path:
+    parent.mkdir(parents=True, exist_ok=True)
+    stem = f"{slug(name)}-{datetime.now():%Y%m%d-%H%M%S}"
+    for number in count(1):
+        folder = parent / (stem if number == 1 else f"{stem}-{number}")
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        break
+    return folder
+
+
+def _latest(stem: str, marker: str) -> Path:
+    marked = RESULTS.glob(f"{stem}-*/{marker}")
+    runs = [file for file in marked if re.fullmatch(r"-\d{8}-\d{6}(-\d+)?", file.parent.name[len(stem) :])]
+    if not runs:
+        raise UsageError(f"there is no run of {stem} under {RESULTS}/ to resume; name its folder with --out")
+    return max(runs, key=lambda file: file.stat().st_mtime).parent

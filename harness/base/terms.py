@@ -1,0 +1,46 @@
+"""The words that scenarios, the search and results share."""
+
+from collections.abc import Callable
+from enum import StrEnum
+
+
+class Symptom(StrEnum):
+    CRASH = "crash"
+    HANG = "hang"
+    BOOT = "boot"
+    REQUEST_ERROR = "request-error"
+    WRONG_OUTPUT = "wrong-output"
+    HOST_RESET = "host-reset"
+
+
+class Kind(StrEnum):
+    ILLEGAL_MEMORY_ACCESS = "illegal-memory-access"
+    DEVICE_SIDE_ASSERT = "device-side-assert"
+    PYTHON_EXCEPTION = "python-exception"
+    OUT_OF_MEMORY = "out-of-memory"
+    NCCL_ERROR = "nccl-error"
+    WORKER_DIED = "worker-died"
+    RPC_TIMEOUT = "rpc-timeout"
+    SEGFAULT = "segfault"
+    NATIVE_ABORT = "native-abort"
+    CONFIG_ERROR = "config-error"
+    NEEDLE_MISSED = "needle-missed"
+    DEGENERATE_OUTPUT = "degenerate-output"
+    LOW_ACCEPTANCE = "low-acceptance"
+    DIFFERS_FROM_CONTROL = "differs-from-control"
+    SCRIPT_FAILED = "script-failed"
+    UNKNOWN = "unknown"
+    NONE = "none"
+
+
+Say = Callable[[str], None]  # shows what is going on; each call replaces the last
+
+
+class Conclusion(StrEnum):
+    BOUNDARY = "boundary"
+    NO_FAILURE = "no-failure"
+    ALWAYS_FAILS = "always-fails"
+    SCATTERED = "scattered"
+    CUMULATIVE = "cumulative"
+    FLAKY = "flaky"
+    INCONCLUSIVE = "inconclusive"

@@ -1,0 +1,71 @@
+"""Collects scenario files as tests. pytest loads this everywhere, so it imports little until asked."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+import harness
+
+_SUFFIXES = {".yaml", ".yml"}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("crashladder")
+    group.addoption("--crashladder", action="store_true", help="Collect YAML files as crashladder scenarios.")
+    group.addoption("--crashladder-set", action="append", default=[], metavar="AXIS=VALUE", help="Change a setting.")
+    group.addoption("--crashladder-out", metavar="DIR", help="Where run folders go. The default is results/.")
+    parser.addini("crashladder_files", "Glob patterns of the scenario files for --crashladder.", type="args")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("crashladder"):
+        config.addinivalue_line("markers", "crashladder: a scenario file, run against a real server")
+
+
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    if not parent.config.getoption("crashladder") or file_path.suffix not in _SUFFIXES:
+        return None
+    if file_path.name.startswith(".") or file_path.with_name("journal.jsonl").exists():
+        return None
+    patterns = parent.config.getini("crashladder_files")
+    wanted = not patterns or parent.session.isinitpath(file_path) or any(map(file_path.match, patterns))
+    return ScenarioFile.from_parent(parent, path=file_path) if wanted else None
+
+
+class ScenarioFile(pytest.File):
+    def collect(self) -> Iterator[pytest.Item]:
+        item = ScenarioItem.from_parent(self, name=self.path.stem)
+        item.add_marker("crashladder")
+        yield item
+
+
+class ScenarioItem(pytest.Item):
+    def runtest(self) -> None:
+        from harness.base import folders
+        from harness.base.errors import ExitStatus
+        from harness.report.remarks import closing
+        from harness.runner.site import load_site
+        from harness.scenario.overrides import parse_assignments
+
+        site = load_site()
+        site.apply()
+        scenario = harness.load_scenario(self.path, parse_assignments(self.config.getoption("crashladder_set")))
+        folder = folders.new(scenario.name, Path(self.config.getoption("crashladder_out") or folders.RESULTS))
+        result = harness.run(scenario, out=folder, gpus=site.gpus, launcher=site.launcher)
+        self.user_properties.append(("run", str(folder)))
+        if result.skipped:
+            pytest.skip(result.stopped_because or "")
+        if result.exit_status == ExitStatus.INTERRUPTED:
+            raise KeyboardInterrupt
+        if result.exit_status or any(finding.outcome != "as-expected" for finding in result.findings):
+            outcomes = ", ".join(dict.fromkeys(f.outcome.words for f in result.findings if f.outcome))
+            pytest.fail(f"{outcomes}\n{closing(result)}", pytrace=False)
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        ours = isinstance(excinfo.value, harness.CrashladderError)
+        return str(excinfo.value) if ours else super().repr_failure(excinfo, style)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, f"scenario {self.name}"

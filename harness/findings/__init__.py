@@ -1,1 +1,0 @@
-"""From a ledger to findings, and from findings to an exit status."""

@@ -1,0 +1,118 @@
+"""Finds a server's model configs, on disk or on the Hub, and derives its limits from them."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harness.base.errors import UntestableError
+from harness.models import hub
+from harness.models.limits import ModelLimits, model_limits, overridden
+from harness.scenario.schema import Server
+from harness.scenario.speculative import K
+
+_WHEN_NO_CONFIG_SAYS = 2048
+_LARGEST_CONFIG = 16 * 1024 * 1024
+
+
+@dataclass(frozen=True)
+class ServerLimits:
+    target: ModelLimits | None
+    draft: ModelLimits | None
+    served: int | None
+    k: int
+    method: str | None
+
+
+@dataclass
+class Configs:
+    """Reads each config once."""
+
+    unread: dict[str, str] = field(default_factory=dict)  # why, for each model
+    revisions: dict[tuple[str, str | None], str] = field(default_factory=dict)  # the commits that were read
+    _read: dict[tuple[str, str | None], dict[str, Any] | None] = field(default_factory=dict)
+
+    def limits(self, server: Server) -> ServerLimits:
+        version = _version(server)
+        own, *drafts = (self._config(server, model, revision) for model, revision in hub.models(server))
+        own = own and overridden(own, server.target_config)
+        drafts = [draft and overridden(draft, server.draft_config) for draft in drafts]
+        speculative = server.draft or {}
+        if own and (speculators := own.get("speculators_config")):
+            drafts, speculative = [own], _implied(own) | speculative
+            own = self._verifier(server, speculators)
+        elif str(speculative.get("method")).endswith("mtp") and not drafts:
+            drafts = [own]  # it is part of the target, but --hf-overrides never reach a draft
+
+        no_window = bool(server.args.get("disable-sliding-window"))
+        changed = own and overridden(own, _overrides(server))
+        target = model_limits(changed, version, without_sliding_window=no_window) if changed else None
+        draft = model_limits(drafts[0], version) if drafts and drafts[0] else None
+        asked = server.max_model_len or server.args.get("max-model-len")
+        default = (target.default_length or _WHEN_NO_CONFIG_SAYS) if target else None
+        served = asked if isinstance(asked, int) and asked > 0 else default
+        return ServerLimits(target, draft, served, speculative.get(K) or 0, speculative.get("method"))
+
+    def _verifier(self, server: Server, speculators: Any) -> dict[str, Any] | None:
+        """A checkpoint in the speculators format is the draft, and names its own target."""
+        verifier = speculators.get("verifier") if isinstance(speculators, dict) else None
+        name = verifier.get("name_or_path") if isinstance(verifier, dict) else None
+        return self._config(server, name, None) if isinstance(name, str) else None
+
+    def _config(self, server: Server, model: str, revision: str | None) -> dict[str, Any] | None:
+        if (model, revision) not in self._read:
+            self._read[model, revision] = None
+            try:
+                file = _file(server, model, revision)
+                self._read[model, revision] = _load(file)
+                if file.parent.parent.name == "snapshots":
+                    self.revisions[model, revision] = file.parent.name
+            except UntestableError as error:
+                self.unread[model] = str(error)
+        return self._read[model, revision]
+
+
+def _implied(config: dict[str, Any]) -> dict[str, Any]:
+    try:
+        k = int(config["speculators_config"]["proposal_methods"][0]["speculative_tokens"])
+    except (KeyError, IndexError, TypeError, ValueError):
+        k = 0
+    return {"method": config.get("speculators_model_type"), K: k}
+
+
+def _overrides(server: Server) -> Any:
+    """Dotted flags such as --hf-overrides.text_config.x replace the whole JSON, as they do in vLLM."""
+    dotted: dict[str, Any] = {}
+    for flag, value in server.args.items():
+        name, *path = flag.split(".")
+        if name == "hf-overrides" and path:
+            inner = dotted
+            for key in path[:-1]:
+                inner = inner.setdefault(key, {})
+            inner[path[-1]] = value
+    return dotted or server.args.get("hf-overrides")
+
+
+def _version(server: Server) -> tuple[int, int] | None:
+    match = re.search(r":v(0)\.(\d+)\.\d", server.image or "")
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def _file(server: Server, model: str, revision: str | None) -> Path:
+    if hub.is_hub_name(model):
+        return hub.config_file(server, model, revision)
+    return Path(server.container.host_path(model) or model, "config.json")
+
+
+def _load(file: Path) -> dict[str, Any]:
+    try:
+        with file.open("rb") as opened:
+            config = json.loads(opened.read(_LARGEST_CONFIG))
+    except OSError as error:
+        raise UntestableError(f"{file}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise UntestableError(f"{file} is not valid JSON: {error}") from None
+    if not isinstance(config, dict):
+        raise UntestableError(f"{file} is not a JSON object")
+    return config

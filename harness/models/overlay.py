@@ -1,0 +1,36 @@
+"""A copy of a model with a changed config, which shares the original's weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from harness.base.errors import UntestableError
+from harness.base.files import made_once
+from harness.models import hub
+from harness.models.limits import overridden
+from harness.scenario.schema import Server
+
+
+def changed_copy(server: Server, model: str, revision: str | None, changes: dict[str, Any]) -> tuple[Path, list[Path]]:
+    """A folder of links to the model's files, with a config of its own; and the folders that the links lead into."""
+    if hub.is_hub_name(model):
+        source = hub.config_file(server, model, revision).parent
+    else:
+        source = Path(server.container.host_path(model) or model)
+    try:
+        config = overridden(json.loads((source / "config.json").read_bytes()), changes)
+        links = {file.name: file.resolve() for file in sorted(source.iterdir()) if file.name != "config.json"}
+    except (OSError, ValueError) as error:
+        raise UntestableError(f"the config of {model} cannot be changed, for it cannot be read here: {error}") from None
+    if not links and hub.is_hub_name(model):
+        raise UntestableError(f"the config of {model} cannot be changed, for its weights are not on this host")
+    name = model.rstrip("/").rpartition("/")[2]  # vLLM guesses a draft's method from its name
+
+    def build(folder: Path) -> None:
+        (folder / name).mkdir()
+        (folder / name / "config.json").write_text(json.dumps(config, indent=2))
+        for link, original in links.items():
+            (folder / name / link).symlink_to(original)
+
+    folder = made_once("models", [name, config, {link: str(original) for link, original in links.items()}], build)
+    return folder / name, sorted({original.parent for original in links.values()})

@@ -1,0 +1,79 @@
+"""The sums that must stay within some limit at a point, such as prompt + generated + k within the draft."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cache
+
+from harness.models.configs import Configs, ServerLimits
+from harness.scenario.schema import Point, Server
+
+
+class Rule(StrEnum):
+    DRAFT_OVERRUN = "draft-overrun"
+    DRAFT_PROMPT_OVERRUN = "draft-prompt-overrun"
+    TARGET_OVERRUN = "target-overrun"
+    SPECULATIVE_LENGTH = "speculative-length"
+    TARGET_LENGTH = "target-length"
+
+
+@dataclass(frozen=True)
+class Sum:
+    rule: Rule
+    terms: tuple[tuple[int, str], ...]
+    limit: int
+    limit_name: str  # with {} for the number
+
+    @property
+    def exceeded(self) -> bool:
+        return sum(number for number, _ in self.terms) > self.limit
+
+    def __str__(self) -> str:
+        terms = " + ".join(f"{number} {name}" for number, name in self.terms if number)
+        return f"{terms} > {self.limit_name.format(self.limit)}"
+
+
+def allows_long(server: Server) -> bool:
+    return server.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in {"1", "true"}
+
+
+def sums(point: Point, limits: ServerLimits) -> Iterator[Sum]:
+    """The likeliest to be a boundary first."""
+    prompt, generated, served = point.request.length, point.request.max_tokens, limits.served
+    target = limits.target.length if limits.target else None
+    draft = limits.draft.length if limits.draft else None
+
+    if prompt and draft and (served is None or draft < served):
+        # Drafting follows every step, the last one too, and reads k positions ahead.
+        ahead = ((prompt, "prompt"), (generated, "generated"), (limits.k, "speculative"))
+        yield Sum(Rule.DRAFT_OVERRUN, ahead, draft, "the draft's {} positions")
+        yield Sum(Rule.DRAFT_PROMPT_OVERRUN, ahead[:1], draft, "the draft's {} positions")
+    if target and served and not allows_long(point.server):
+        yield Sum(Rule.TARGET_LENGTH, ((served, "max_model_len"),), target, "the target's limit of {}")
+    elif prompt and target and served and target < served:
+        # The last token is never fed back in.
+        read = ((prompt, "prompt"), (generated - 1, "generated before the last"))
+        yield Sum(Rule.TARGET_OVERRUN, read, target, "the target's {} positions")
+    if asked := (point.server.draft or {}).get("max_model_len"):
+        ceilings = [(n, name) for n, name in ((draft, "the draft's"), (served, "the target's")) if n]
+        if ceilings:
+            limit, whose = min(ceilings)
+            yield Sum(Rule.SPECULATIVE_LENGTH, ((asked, "speculative max_model_len"),), limit, whose + " limit of {}")
+
+
+def crossings(configs: Configs, point_at: Callable[[int], Point], rungs: Sequence[int]) -> dict[int, Sum]:
+    """Each value, past the first rung and up to the last, that exceeds a limit which the one before does not."""
+
+    @cache
+    def exceeded(value: int) -> dict[Rule, Sum]:
+        point = point_at(value)
+        return {each.rule: each for each in sums(point, configs.limits(point.server)) if each.exceeded}
+
+    found: dict[int, Sum] = {}
+    values = range(rungs[0], rungs[-1] + 1)
+    for rule in exceeded(rungs[-1]):
+        if rule not in exceeded(rungs[0]):
+            first = values[bisect_left(values, True, key=lambda value: rule in exceeded(value))]
+            found.setdefault(first, exceeded(first)[rule])
+    return found

@@ -1,1 +1,0 @@
-"""Many scenarios, night after night: suites, their history, Slurm and the pytest plugin."""

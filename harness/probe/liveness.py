@@ -1,0 +1,79 @@
+"""The signs that a server has died or restarted. No single one can be trusted.
+
+A dead engine's server exits with status 0, a hung one answers /health with 200, a streamed crash is an
+HTTP 200, and a restart policy can bring a container back before anybody has looked.
+"""
+
+import signal
+from dataclasses import dataclass, field
+
+from harness.probe.endpoint import Endpoint
+from harness.probe.measures import Counts
+from harness.runtime.protocol import Instance, State
+
+_ASKED_TO_STOP = {-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP}
+# Process start times are worked out from the host's clock, and wobble a little.
+_START_TOLERANCE = 0.005
+
+
+@dataclass
+class Vitals:
+    """Gathers signs over one boot. Once seen, a sign is kept."""
+
+    instance: Instance
+    endpoint: Endpoint
+    started: float | None = None
+    state: State = field(default_factory=lambda: State(running=True))
+    progress: tuple[float, ...] = ()
+    counts: Counts = field(default_factory=dict)
+    restarted: bool = False
+    signs: dict[str, str] = field(default_factory=dict)
+
+    def look_at_process(self) -> bool:
+        """Whether anything says that the server has died."""
+        state = self.instance.state()
+        if not state.running or self.state.running:
+            self.state = state
+        if state.oom_killed and not state.running:
+            self.signs["memory"] = "the container was killed for using too much memory"
+        if state.exit_code is not None:
+            self.signs.setdefault("exit", f"the server {_ended(state.exit_code)}")
+        if state.removed:
+            self.signs["removed"] = "the container was removed"
+        if state.restarts:
+            self.restarted = True
+            self.signs["restarts"] = "the container was restarted"
+        return bool(self.signs)
+
+    def look(self) -> bool:
+        """The same, from every side."""
+        health = self.endpoint.health()
+        # A server that is only busy may be silent, and one lost connection may be the network's.
+        if health not in {200, "silent"} and (health := self.endpoint.health()) not in {200, "silent"}:
+            said = "refused the connection" if health == "refused" else f"answered {health}"
+            self.signs.setdefault("health", f"/health {said}")
+        elif health == 200:
+            metrics = self.endpoint.metrics()
+            self.progress, self.counts = metrics.progress, metrics.counts
+            if differs(self.started, metrics.started):
+                self.restarted = True
+                self.signs["started"] = "the server's process start time changed"
+        return self.look_at_process()
+
+    @property
+    def stopped_from_outside(self) -> bool:
+        return self.state.removed or self.state.exit_code in _ASKED_TO_STOP
+
+    @property
+    def killed(self) -> bool:
+        return self.state.exit_code == -signal.SIGKILL and not self.state.oom_killed
+
+
+def differs(before: float | None, now: float | None) -> bool:
+    return before is not None and now is not None and abs(before - now) > _START_TOLERANCE
+
+
+def _ended(code: int) -> str:
+    if -code in set(signal.Signals):
+        return f"was ended by {signal.Signals(-code).name}"
+    return f"exited with status {code}"

@@ -1,0 +1,1 @@
+"""Finds the failure in the text of a log."""

@@ -1,0 +1,129 @@
+"""Gathers the lines of a log into incidents: tracebacks, and faults that native code reports."""
+
+import re
+from collections import deque
+from dataclasses import dataclass, field
+
+from harness.probe.logs import kinds
+from harness.probe.logs.lines import Line
+
+_FRAME = re.compile(r'(?:[^"]*File ")?(?P<file>[^"]+)", line \d+,? in (?P<function>.+)')
+# Installed, or in a checkout. Other packages have folders named vllm too, for their integrations.
+_VLLM_FILE = re.compile(r"-packages/vllm/|^(?!.*(?:-packages|integrations?)/)(?:.*/)?vllm/.*\.py$")
+_RAISED = re.compile(r"\s*((?:[A-Za-z_]\w*\.)*[A-Z_]\w*)(?::\s?(.*))?$")
+_EXCEPTION_NAME = re.compile(r"(?:Error|Exception|Interrupt|Exit|Timeout|Group)$")
+_CHAINED = re.compile(r"\s*(?:During handling of the above|The above exception was the direct cause)")
+_THROWN = re.compile(r"after throwing an instance of '([^']+)'")
+_EXCERPT_LINES = 200
+_DETAIL_LINES = 6
+_LINE_LENGTH = 1000
+
+
+@dataclass
+class Raised:
+    """One link of a chain of exceptions."""
+
+    functions: deque[str] = field(default_factory=lambda: deque(maxlen=_EXCERPT_LINES))
+    function: str | None = None  # the innermost in vLLM
+    source: str = ""  # the line of code in the innermost frame
+    exception: str | None = None
+    message: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return f"{self.exception or ''}: " + "\n".join(self.message)
+
+
+@dataclass
+class Incident:
+    process: str
+    level: str
+    fatal: bool  # vLLM announced it as fatal, or it is of a kind that nothing survives
+    starting: bool
+    native: bool = False
+    chain: list[Raised] = field(default_factory=lambda: [Raised()])
+    lines: deque[str] = field(default_factory=lambda: deque(maxlen=_EXCERPT_LINES))
+
+    @property
+    def text(self) -> str:
+        return "\n".join(raised.text for raised in self.chain)
+
+    def take(self, line: Line) -> bool:
+        """Adds the next line from the same writer, if it belongs to this incident."""
+        if line.level != self.level and (line.level or self.chain[-1].exception):
+            return False
+        taken = self._take_native(line.text) if self.native else self._take_python(line.text)
+        if taken and (line.text or not self.lines or self.lines[-1]):
+            self.lines.append(line.text[:_LINE_LENGTH])
+        return taken
+
+    def _take_native(self, text: str) -> bool:
+        raised = self.chain[0]
+        if frame := _FRAME.match(text):
+            # Fault handlers print the innermost frame first.
+            if raised.function is None and _VLLM_FILE.search(frame["file"]):
+                raised.function = frame["function"]
+            return len(self.lines) < _EXCERPT_LINES // 4
+        if text.lstrip().startswith("what():") and "terminate called" in raised.message[0]:
+            raised.message = [text.partition("what():")[2].strip()]
+            return True
+        return not text or text.startswith(("Current thread", "Stack (most"))
+
+    def _take_python(self, text: str) -> bool:
+        raised = self.chain[-1]
+        if raised.exception:
+            return self._take_after_exception(raised, text)
+        if frame := _FRAME.match(text):
+            raised.functions.append(frame["function"])
+            raised.source = ""
+            if _VLLM_FILE.search(frame["file"]):
+                raised.function = frame["function"]
+        elif (match := _RAISED.match(text)) and (not text[0].isspace() or _EXCEPTION_NAME.search(match[1])):
+            raised.exception, raised.message = match[1], [(match[2] or "")[:_LINE_LENGTH]]
+        elif kinds.NATIVE.search(text) and not text[0].isspace():
+            return False
+        elif not raised.source and text[:1].isspace():
+            raised.source = text.strip()
+        return True
+
+    def _take_after_exception(self, raised: Raised, text: str) -> bool:
+        if _CHAINED.match(text):
+            self.chain = [*self.chain[:_DETAIL_LINES], Raised()]
+            return True
+        if not text:
+            return True
+        if len(raised.message) >= _DETAIL_LINES or _opens(text) or kinds.FATAL.search(text):
+            return False
+        # An unprefixed line may be anybody's, so it counts only if it reads like part of a message.
+        continued = self.level or text[0].isspace() or not raised.message[0] or "CUDA" in raised.text
+        if continued or "validation error" in raised.text:
+            raised.message.append(text.strip()[:_LINE_LENGTH])
+            return True
+        return False
+
+
+def _opens(text: str) -> bool:
+    """Whether a traceback could start here. Pastes often lack the first line, or all but the last."""
+    if "Traceback (most recent call last)" in text or _FRAME.match(text):
+        return True
+    match = _RAISED.match(text)
+    return bool(match and _EXCEPTION_NAME.search(match[1]) and match[1] not in {"Error", "Timeout"})
+
+
+def open_incident(line: Line, announced: str) -> Incident | None:
+    """The incident that starts with this line, if any. `announced` is the fatal notice before it."""
+    text = line.text
+    incident = Incident(line.process, line.level, bool(announced), bool(kinds.STARTING.search(announced)))
+    if _opens(text):
+        incident.take(line)
+        return incident
+    # Warnings quote faults that were handled. This one is the API server's only word on a killed engine.
+    quoted = line.level in {"DEBUG", "INFO", "WARNING"} and "exited unexpectedly" not in text
+    if (kinds.NATIVE.search(text) or kinds.USAGE.search(text)) and not quoted and not text.startswith("    "):
+        thrown = _THROWN.search(text)
+        message = text.strip().removeprefix("what():").strip()[:_LINE_LENGTH]
+        incident.chain = [Raised(exception=thrown[1] if thrown else None, message=[message])]
+        incident.fatal = incident.native = True
+        incident.lines.append(text[:_LINE_LENGTH])
+        return incident
+    return None

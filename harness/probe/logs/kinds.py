@@ -1,0 +1,90 @@
+"""What the wording of an error says about its kind. Supporting a new crash starts here."""
+
+import re
+from collections.abc import Sequence
+
+from harness.base.terms import Kind
+
+# The first match wins: NCCL, for one, also repeats the CUDA errors that it runs into.
+_WORDING = {
+    Kind.ILLEGAL_MEMORY_ACCESS: r"illegal memory access|cudaErrorIllegalAddress|CUDA_ERROR_ILLEGAL_ADDRESS"
+    r"|Memory access fault by GPU",
+    Kind.DEVICE_SIDE_ASSERT: r"device-side assert triggered|cudaErrorAssert|thread: \[[\d,]+\] Assertion"
+    r"|kernel, .*index out of bounds",
+    Kind.OUT_OF_MEMORY: r"[Oo]ut of memory|OutOfMemoryError|^MemoryError|std::bad_alloc"
+    r"|can't allocate memory|CUBLAS_STATUS_ALLOC_FAILED",
+    Kind.SEGFAULT: r"Segmentation fault|Segfault encountered|Caught signal 11",
+    Kind.RPC_TIMEOUT: r"RPC call to \w+ timed out|RayChannelTimeoutError|Engine iteration timed out",
+    Kind.NCCL_ERROR: r"NCCL (?:error|communicator was aborted)|nccl\w+Error|DistBackendError"
+    r"|Watchdog caught collective operation timeout",
+    Kind.WORKER_DIED: r"died unexpectedly|engine core exited unexpectedly|(?:Ray)?Actor(?:Died)?Error"
+    r"|Worker \w+ pid \d+ died",
+}
+_KINDS = [(kind, re.compile(pattern)) for kind, pattern in _WORDING.items()]
+
+# What a process says when another has died. It is the cause only if the log shows nothing better.
+ECHO = re.compile(
+    r"Engine(?:Dead|Generate)Error|AsyncEngineDeadError|Worker failed with error|Executor failed"
+    r"|Engine core initialization failed|WorkerProc initialization failed|Engine process failed to start"
+    r"|Connection (?:closed|reset) by peer|^(?:BrokenPipe|EOF)Error|RuntimeError: cancelled|CancelledError"
+)
+IGNORED_EXCEPTIONS = {"KeyboardInterrupt", "SystemExit", "GeneratorExit"}
+
+# A line that reports a fault by itself, outside any traceback.
+NATIVE = re.compile(
+    r"CUDA (?:error|failure)\b|Cuda (?:error|failure)|thread: \[[\d,]+\] Assertion|Memory access fault by GPU"
+    r"|Segmentation fault|Segfault encountered|Caught signal 11|Fatal Python error|^\s*what\(\):"
+    r"|Watchdog caught collective operation timeout|died unexpectedly|engine core exited unexpectedly"
+    r"|Worker \w+ pid \d+ died|terminate called|^(?:double free|free\(\): invalid|corrupted size)"
+)
+# The command line was refused, by vLLM's parser or by Python itself.
+USAGE = re.compile(
+    r"^(?:vllm|\w+\.py)[\w -]*: error: |^\S*python[\d.]*: (?:No module named|Error while finding|can't open)"
+)
+FATAL = re.compile(
+    r"EngineCore (?:encountered a fatal error|hit an exception)|WorkerProc hit an exception"
+    r"|(?:EngineCore|WorkerProc) failed to start|^Process (?:EngineCore|Vllm|Spawn)\S*:$"
+)
+STARTING = re.compile(r"failed to start")
+SERVED = re.compile(r'"POST \S+ HTTP/[\d.]+" [24]\d\d')
+READY = "Application startup complete"
+SIGNALLED = re.compile(r"API server: shutdown triggered|Shutting down FastAPI HTTP server")
+
+# An error that CUDA raises at whichever call comes after the faulty kernel.
+_STICKY = re.compile(r"misaligned address|illegal instruction|unspecified launch failure")
+
+_REFUSING = {"ValueError", "ValidationError", "NotImplementedError"}
+_STARTUP_FRAMES = re.compile(
+    r"create_engine_config|__post_init__|build_async_engine_client|get_kv_cache_configs?\b"
+    r"|_initialize_kv_caches|check_enough_kv_cache_memory|load_model|init_device|parse_args"
+)
+_REFUSAL = re.compile(
+    r"validation errors? for \w*(?:Config|Args)\b|speculative_max_model_len|User-specified max_model_len"
+    r"|KV cache is needed|No available memory for the cache blocks|Free memory on device"
+    r"|must be divisible by tensor parallel size"
+    # Not vLLM's refusal but its surroundings: no model, no GPU, no vLLM, no port.
+    r"|GatedRepoError|RepositoryNotFoundError|LocalEntryNotFoundError|HFValidationError|OfflineModeIsEnabled"
+    r"|couldn't connect to '\S+' to load|Invalid repository ID or local directory"
+    r"|Failed to infer device type|Found no NVIDIA driver|No CUDA GPUs are available"
+    r"|CUDA driver version is insufficient|No module named 'vllm|Insufficient space in /dev/shm"
+    r"|No space left on device|[Aa]ddress already in use"
+)
+
+
+def by_wording(text: str) -> Kind | None:
+    return next((kind for kind, pattern in _KINDS if pattern.search(text)), None)
+
+
+def is_refusal(exception: str, text: str, functions: Sequence[str], source: str, starting: bool) -> bool:
+    """Whether vLLM declined to start, as opposed to breaking while it started."""
+    if _REFUSAL.search(text):
+        return True
+    deliberate = not source or source.startswith("raise ") or exception.endswith("ValidationError")
+    at_start = starting or any(_STARTUP_FRAMES.search(function) for function in functions)
+    return exception.rpartition(".")[2] in _REFUSING and deliberate and at_start
+
+
+def is_asynchronous(kind: Kind, text: str) -> bool:
+    if "kernel, " in text:  # a compiled CPU kernel stops where it is
+        return False
+    return kind in {Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_SIDE_ASSERT} or bool(_STICKY.search(text))

@@ -1,0 +1,104 @@
+"""Reads a log of any size in bounded memory, skipping at speed what cannot matter."""
+
+import codecs
+import io
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from harness.base.errors import UsageError
+from harness.base.redact import Redactor
+from harness.probe.failure import Cause
+from harness.probe.logs.kinds import SERVED
+from harness.probe.logs.lines import Untangler, parse_line
+from harness.probe.logs.rootcause import Reading
+
+_BLOCK = 64 * 1024
+_PIECE = 2048  # a block that matters is skipped through again in pieces of about this size
+_LONGEST_LINE = 1024 * 1024
+# Once the engine is dead, every rank has had its say within this much text.
+_AFTERMATH = 4 * 1024 * 1024
+
+# Every line that can open an incident, or change how later ones are read, contains one of these cues.
+# The first sort may be of an error that the server goes on to outlive.
+_MILD_CUES = ("Traceback", "File ", "Error:", "Error\n", "Error\\n", "Error\x1b", "Exception")
+_GRAVE_CUES = (
+    *("an exception", "atal ", "failed to start", "Process ", "EngineDead", "Dumping", "hutting down Fast"),
+    *("shutdown trig", "CUDA", "Cuda ", "cudaError", "illegal ", "device-side", "misaligned", "launch failure"),
+    *("] Assertion", "fault", "signal 11", "what()", "kernel, ", "Watchdog", "died", "unexpectedly", "terminate"),
+    *("free(", "double free", "corrupted", ": error: ", ": No module", ": Error while", ": can't open"),
+)
+
+
+def read_log(stream: IO[bytes], *, booting: bool = False) -> Reading:
+    reading = Reading(booting=booting)
+    untangler, aftermath, margin = Untangler(), 0, None
+    for block in _blocks(stream):
+        if margin is None:  # a log pasted as a block of code is indented throughout
+            margin = min((len(indent) for indent in re.findall(r"(?m)^ *(?=\S)", block)), default=None)
+        reading.empty = margin is None
+        cues = [cue for cue in _GRAVE_CUES if cue in block]
+        if not cues and not reading.fatal and not reading.signalled:
+            block = _since_last_served(block)
+        cues += [cue for cue in _MILD_CUES if cue in block]
+        if not cues and not reading.pending:
+            continue
+        for piece in _pieces(block):
+            if reading.needs(piece) or any(cue in piece for cue in cues):
+                for raw in piece.split("\n"):
+                    for line in parse_line(untangler.untangle(raw.removeprefix(" " * (margin or 0)))) if raw else ():
+                        reading.feed(line)
+        aftermath += len(block) if reading.fatal else 0
+        if reading.finished or aftermath > _AFTERMATH:
+            break
+    return reading
+
+
+def explain(log: str | os.PathLike[str] | IO[bytes]) -> Cause:
+    """The first real failure in a log, given as a path or a binary stream. A healthy log has kind `none`."""
+    if isinstance(log, str | os.PathLike):
+        try:
+            with Path(log).open("rb") as file:
+                return explain(file)
+        except OSError as error:
+            raise UsageError(f"{log}: {error.strerror}") from None
+    reading = read_log(log)
+    cause = Cause(message="the log is empty") if reading.empty else reading.cause()
+    return Cause.model_validate(Redactor(os.environ.items()).data(cause.model_dump(mode="json")))
+
+
+def _blocks(stream: IO[bytes]) -> Iterator[str]:
+    """The text in runs of whole lines."""
+    data = stream.read(_BLOCK)
+    if data.startswith((b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")):
+        raise UsageError("this log is compressed; unpack it, or pipe it in: zcat LOG | crashladder explain -")
+    # PowerShell's `>` writes UTF-16.
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    decoder = io.IncrementalNewlineDecoder(
+        codecs.getincrementaldecoder("utf-16" if wide else "utf-8")("replace"), translate=True
+    )
+    rest = ""
+    while data:
+        text = rest + decoder.decode(data).replace("\xa0", " ")  # as a web page keeps indentation
+        end = text.rfind("\n") + 1
+        if not end and len(text) > _LONGEST_LINE:
+            end = len(text)
+        yield text[:end]
+        rest, data = text[end:], stream.read(_BLOCK)
+    yield rest + "\n"
+
+
+def _since_last_served(block: str) -> str:
+    """The server has outlived whatever came before a request that it answered."""
+    served = SERVED.match(block, max(block.rfind('"POST '), 0))
+    return block[block.rfind("\n", 0, served.start()) + 1 :] if served else block
+
+
+def _pieces(block: str) -> Iterator[str]:
+    start = 0
+    while start < len(block):
+        end = block.find("\n", start + _PIECE) + 1 or len(block)
+        yield block[start:end]
+        start = end

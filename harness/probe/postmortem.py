@@ -1,0 +1,95 @@
+"""Once something has gone wrong: waits for the log to say why, and decides whose fault it is."""
+
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from harness.base.terms import Kind, Symptom
+from harness.probe.failure import Cause, Failure
+from harness.probe.liveness import Vitals
+from harness.probe.logs.reader import read_log
+from harness.probe.logs.rootcause import Reading
+from harness.probe.outcome import Outcome
+from harness.runtime.log import Log
+
+# vLLM's watchdog takes up to 5 s to notice a dead engine, and logs its last words then.
+_LAST_WORDS = 6.0
+_QUIET = 0.2
+_COMEBACK = 30.0
+_VAGUE = {Kind.NONE, Kind.UNKNOWN, Kind.WORKER_DIED}
+_NOT_A_PROGRAM = {126, 127}
+
+KILLED = "the server was killed by SIGKILL, with nothing in its log"
+
+
+@dataclass
+class Autopsy:
+    vitals: Vitals
+    log: Log
+    since: int  # the offset in the log from which it can be about this
+    tick: Callable[[], None]
+    booting: bool = False
+
+    def read(self) -> Reading:
+        self.vitals.instance.sync_log()
+        with self.log.path.open("rb") as file:
+            file.seek(self.since)
+            return read_log(file, booting=self.booting)
+
+    def of_death(self, *seen: str) -> Outcome:
+        reading = self._last_words()
+        vitals, cause = self.vitals, reading.cause()
+        if cause.kind == Kind.NONE:
+            if reading.signalled or vitals.stopped_from_outside:
+                return Outcome.untestable("something else stopped the server")
+            if self.booting and (vitals.state.exit_code in _NOT_A_PROGRAM or "exec format" in self._last_line()):
+                return Outcome.untestable(f"the command cannot be run: {self._last_line()}", lasting=True)
+            cause = self._from_outside()
+        return self.failure(Symptom.BOOT if self.booting else Symptom.CRASH, cause, *seen)
+
+    def of_hang(self, seen: str) -> Outcome:
+        reading = self.read()
+        if reading.signalled:
+            return Outcome.untestable("something else told the server to stop")
+        cause = reading.cause() if reading.fatal else Cause(kind=Kind.UNKNOWN, message=seen)
+        return self.failure(Symptom.HANG, cause, seen, stacks=self.vitals.instance.stacks())
+
+    def failure(self, symptom: Symptom, cause: Cause, *seen: str, stacks: str = "") -> Outcome:
+        signals = tuple(sign for sign in (*seen, *self.vitals.signs.values()) if sign)
+        restarted = self.vitals.restarted
+        return Outcome.failed(
+            Failure(**dict(cause), symptom=symptom, signals=signals, restarted=restarted, stacks=stacks)
+        )
+
+    def _last_words(self) -> Reading:
+        vitals, began = self.vitals, time.monotonic()
+        while True:
+            vitals.look_at_process()
+            gone = not vitals.state.running or vitals.restarted
+            if gone:
+                self.log.drain(_QUIET)
+            reading, now = self.read(), time.monotonic()
+            told = reading.signalled or reading.cause().kind not in _VAGUE
+            settled = (told or gone) and now - self.log.grew_at >= _QUIET * (not gone)
+            awaited = vitals.instance.comes_back and not vitals.restarted and not vitals.state.removed
+            if (settled and not awaited) or now - began > (_COMEBACK if awaited else _LAST_WORDS):
+                return reading
+            self.tick()
+            time.sleep(_QUIET / 2)
+
+    def _from_outside(self) -> Cause:
+        """What can be said of a death that the log is silent about."""
+        vitals = self.vitals
+        if vitals.killed:
+            return Cause(kind=Kind.UNKNOWN, message=KILLED)
+        kinds = {-signal.SIGSEGV: Kind.SEGFAULT, -signal.SIGABRT: Kind.NATIVE_ABORT}
+        kind = Kind.OUT_OF_MEMORY if vitals.state.oom_killed else kinds.get(vitals.state.exit_code or 0)
+        sign = next(iter(vitals.signs.values()), "the server died")
+        excerpt = self._last_line() if self.booting else ""
+        return Cause(kind=kind or Kind.UNKNOWN, message=f"{sign}, and no log says why", excerpt=excerpt)
+
+    def _last_line(self) -> str:
+        with self.log.path.open("rb") as file:
+            file.seek(max(0, self.log.size - 500))
+            return file.read().decode(errors="replace").strip().rpartition("\n")[2]

@@ -1,0 +1,48 @@
+"""Runs a reporter's own script against the server."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Mapping
+from typing import Any
+
+from harness.probe.traffic.trouble import SHORT, TroubleError
+
+_KEPT = 2000  # bytes of its output
+
+
+async def run_script(part: Mapping[str, Any], server: Mapping[str, Any], seed: int) -> "tuple[int, str]":
+    """Its exit status, and the end of what it printed."""
+    numbers = {
+        "prompt_tokens": part["shape"]["length"],
+        "max_tokens": part["shape"]["body"]["max_tokens"],
+        "seed": seed,
+    }
+    given = {"url": server["url"], "model": server["model"], **numbers}
+    given.update((name, part[name]) for name in ("requests", "concurrency", "rate", "duration"))
+    given = {name: "" if value is None else str(value) for name, value in given.items()}
+    words = [os.path.expanduser(word) for word in part["script"]]  # noqa: PTH111
+    for name, value in given.items():
+        words = [word.replace("{" + name + "}", value) for word in words]
+    env = dict(os.environ, OPENAI_BASE_URL=server["url"] + "/v1", OPENAI_API_KEY=server["api_key"] or "none")
+    env.update((f"CRASHLADDER_{name.upper()}", value) for name, value in given.items())
+    env.update(PATH=os.pathsep.join([*part["path"], env.get("PATH", os.defpath)]), VLLM_NO_USAGE_STATS="1")
+    pipes: Any = {
+        "stdin": asyncio.subprocess.DEVNULL,
+        "stdout": asyncio.subprocess.PIPE,
+        "stderr": asyncio.subprocess.STDOUT,
+    }
+    try:
+        process = await asyncio.create_subprocess_exec(*words, env=env, start_new_session=True, **pipes)
+    except OSError as error:
+        raise TroubleError(SHORT, f"the script {words[0]} cannot be run: {error.strerror}") from None
+    printed = b""
+    try:
+        while process.stdout and (chunk := await process.stdout.read(65536)):
+            printed = (printed + chunk)[-_KEPT:]
+        return await process.wait(), printed.decode(errors="replace").strip()
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        await process.communicate()

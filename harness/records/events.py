@@ -1,0 +1,184 @@
+"""What a journal records. Saved runs must open in every later release: add fields only with defaults."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from harness.probe.outcome import Outcome
+from harness.runtime.environment import Environment, Hardware
+from harness.runtime.node.host import Host
+from harness.search.model import Problem, Purpose
+
+FORMAT = 1
+
+
+class _Event(BaseModel, frozen=True):
+    at: float = 0  # seconds of the run's own time, not counting pauses between sittings
+
+
+class Started(_Event, frozen=True):
+    event: Literal["started"] = "started"
+    format: int = FORMAT
+    version: str
+    time: str
+    host: Host
+    runtime: str
+    scenario: dict[str, Any]
+    axis: str | None
+    variants: list[dict[str, Any]]
+    hardware: Hardware | None = None  # unknown where the server is on another host
+    private: tuple[str, ...] = ()  # fingerprints of what a report must mask
+    files: dict[str, str] = {}  # the SHA-256 of each patch, and of whatever else the scenario reads
+    verifying: dict[str, Any] | None = None  # the run and the change, where this is no search
+
+
+class Resumed(_Event, frozen=True):
+    event: Literal["resumed"] = "resumed"
+    time: str
+    host: Host
+    private: tuple[str, ...] = ()
+    hardware: Hardware | None = None
+
+
+class Noted(_Event, frozen=True):
+    event: Literal["noted"] = "noted"
+    text: str
+    warning: bool = False
+
+
+class Planned(_Event, frozen=True):
+    """The search for one variant. It is planned again once a rung of `max` has a number."""
+
+    event: Literal["planned"] = "planned"
+    variant: int
+    problem: Problem
+    listed: list[Any] | None = None  # the axis's values, where the search goes by their positions
+    provisional: bool = False
+    arithmetic: dict[int, str] = {}  # for each of the problem's limits, the sum that exceeds it
+    generated: int = 0  # max_tokens and k, where the axis is the prompt's length
+    k: int = 0
+    counts_requests: bool = False  # the axis is the number of requests in the probe
+
+    def value(self, position: int | None) -> Any:
+        return position if self.listed is None or position is None else self.listed[position]
+
+    def position(self, value: Any) -> int | None:
+        if self.listed is None:
+            return value if type(value) is int else None
+        return self.listed.index(value) if value in self.listed else None
+
+
+class Step(BaseModel, frozen=True):
+    """A trial as it was asked for."""
+
+    variant: int
+    position: int
+    value: Any
+    purpose: Purpose
+    seed: int
+    replay: int | None = None
+    span: int = 0
+    aside: str = ""  # what it is for, where it is no part of a search
+    trial: str = ""  # of an aside: equal for the probes that belong together
+
+
+class Booting(_Event, frozen=True):
+    """Written before anything is started, so that what is started can always be found again."""
+
+    event: Literal["booting"] = "booting"
+    boot: int
+    mark: str
+    step: Step
+
+
+class Launched(_Event, frozen=True):
+    event: Literal["launched"] = "launched"
+    boot: int
+    launch: str
+    handle: dict[str, Any]
+    environment: Environment | None = None
+
+
+class Ready(_Event, frozen=True):
+    event: Literal["ready"] = "ready"
+    boot: int
+    seconds: float
+    handle: dict[str, Any]
+    resolved: dict[str, Any]  # what the server made of its settings
+    tokens: tuple[int, ...] = ()  # the ids that prompts are drawn from
+
+
+class NotReady(_Event, frozen=True):
+    event: Literal["not-ready"] = "not-ready"
+    boot: int | None  # None where it was plain beforehand that a boot could not work
+    step: Step
+    outcome: Outcome
+
+
+class Stopped(_Event, frozen=True):
+    event: Literal["stopped"] = "stopped"
+    boot: int
+
+
+class Surveyed(_Event, frozen=True):
+    event: Literal["surveyed"] = "surveyed"
+    boot: int
+    environment: Environment
+
+
+class Compared(_Event, frozen=True):
+    """What the output at one value is set against, worked out from the control's probes."""
+
+    event: Literal["compared"] = "compared"
+    variant: int
+    position: int
+    reference: dict[str, Any]
+
+
+class Sent(_Event, frozen=True):
+    """Written before the request leaves, in case it takes the host down."""
+
+    event: Literal["probe"] = "probe"
+    probe: int
+    boot: int
+    fresh: bool
+    step: Step
+
+
+class Answered(_Event, frozen=True):
+    event: Literal["outcome"] = "outcome"
+    probe: int
+    outcome: Outcome
+
+
+class Concluded(_Event, frozen=True):
+    event: Literal["finding"] = "finding"
+    variant: int
+    finding: dict[str, Any]
+
+
+class Ended(_Event, frozen=True):
+    event: Literal["ended"] = "ended"
+    interrupted: bool = False
+    reason: str | None = None  # why it ended early
+    skipped: bool = False  # the scenario is not for this machine
+
+
+Event = (
+    Started
+    | Resumed
+    | Noted
+    | Planned
+    | Booting
+    | Launched
+    | Ready
+    | NotReady
+    | Stopped
+    | Surveyed
+    | Compared
+    | Sent
+    | Answered
+    | Concluded
+    | Ended
+)
+EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])

@@ -1,0 +1,77 @@
+"""Compares a finding with what the scenario expects."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from harness.base.terms import Conclusion
+from harness.records.result import Finding, OtherFailure
+from harness.scenario.schema import Expectation, Range
+
+
+def judged(finding: Finding, expectations: Sequence[Expectation]) -> Finding:
+    relevant = relevant_to(finding.variant, expectations)
+    untested = finding.conclusion == Conclusion.INCONCLUSIVE and not finding.saw_failure
+    differences = [difference for item in relevant for difference in _differences(finding, item)]
+    differences += [f"it also fails with {other.signature}" for other in unaccounted(finding, relevant)]
+    # A search that could not run has met no expectation and broken none.
+    if not relevant or (untested and not any(item.conclusion == finding.conclusion for item in relevant)):
+        return finding
+    return finding.model_copy(update={"as_expected": not differences, "unexpected": differences})
+
+
+def relevant_to(variant: Mapping[str, Any], expectations: Sequence[Expectation]) -> list[Expectation]:
+    return [item for item in expectations if all(variant.get(name) == value for name, value in item.variant.items())]
+
+
+def unaccounted(finding: Finding, relevant: Sequence[Expectation]) -> list[OtherFailure]:
+    allowed = [pattern for item in relevant for pattern in item.other_failures]
+    return [other for other in finding.other_failures if not any(pattern.matches(other) for pattern in allowed)]
+
+
+def expects_failure(item: Expectation) -> bool:
+    if item.conclusion is not None:
+        return item.conclusion not in {Conclusion.NO_FAILURE, Conclusion.INCONCLUSIVE}
+    return bool(item.fails_at is not None or item.passes_at is not None or item.failure or item.confirmed)
+
+
+def expected_failing_points(expectations: Sequence[Expectation]) -> list[Any]:
+    """Of a range its far end, which is the only value that is sure to have failed."""
+    points = []
+    for item in expectations:
+        point = item.fails_at
+        if isinstance(point, Range):
+            passes = getattr(item.passes_at, "min", item.passes_at)
+            small_fail = None not in (passes, point.min, point.max) and passes > point.min and passes >= point.max
+            point = point.min if small_fail else point.max
+        points += [] if point is None else [point]
+    return points
+
+
+def _differences(finding: Finding, expected: Expectation) -> list[str]:
+    found = []
+    for name in ("conclusion", "passes_at", "fails_at", "confirmed"):
+        wanted, got = getattr(expected, name), getattr(finding, name)
+        if name in expected.model_fields_set and not _meets(got, wanted):
+            found.append(f"{name} is {_shown(got)}, not {_shown(wanted)}")
+    if "failure" in expected.model_fields_set:
+        pattern, failure = expected.failure, finding.failure
+        if (pattern is None) != (failure is None) or (pattern and not pattern.matches(failure)):
+            wanted = pattern and pattern.model_dump(exclude_none=True)
+            found.append(f"the failure is {failure.signature if failure else 'none'}, not {_shown(wanted)}")
+    return found
+
+
+def _meets(got: Any, wanted: Any) -> bool:
+    if not isinstance(wanted, Range):
+        return bool(got == wanted)
+    if not isinstance(got, int | float):
+        return False
+    return (wanted.min is None or wanted.min <= got) and (wanted.max is None or got <= wanted.max)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, Range):
+        ends = (("at least", value.min), ("at most", value.max))
+        return " and ".join(f"{word} {end}" for word, end in ends if end is not None)
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,108 @@
+"""What the follow-ups of a finding come to."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from harness.base.errors import ExitStatus
+from harness.probe.failure import Failure
+from harness.probe.measures import Measures
+
+
+class Effect(StrEnum):
+    SAME_FAILURE = "same-failure"
+    OTHER_FAILURE = "other-failure"
+    SERVED = "served"
+    REFUSED = "refused"  # rejected or cut short
+    UNTESTED = "untested"
+
+
+class Retrial(BaseModel, frozen=True):
+    """What became of a failing request under other settings."""
+
+    effect: Effect
+    served: int = 0  # how often it was served in full
+    failure: Failure | None = None
+    detail: str = ""
+    boot: int | None = None
+    counted: dict[str, float] = Field(default={}, exclude=True)
+
+
+class Diagnosis(Retrial, frozen=True):
+    """The same, with blocking launches and eager mode."""
+
+    true_frame: bool = False  # the failure is the same fault, now with the frame that caused it
+    was_eager: bool = False
+    conclusive: bool = True  # it was served often enough for that not to be luck
+
+
+class Setting(Retrial, frozen=True):
+    """What became of the failure without one setting, or under one control."""
+
+    name: str
+
+
+class Minimized(BaseModel, frozen=True):
+    controls: list[Setting]
+    settings: list[Setting]
+    scenario: str  # the smallest that still fails, as YAML
+
+
+class Shrunk(BaseModel, frozen=True):
+    """The fewest requests of a replay that still cause its failure."""
+
+    lines: list[int]
+    of: int
+    requests: list[dict[str, Any]]  # each with its `route` and `body`
+    smallest: bool = True  # no single one can go; otherwise its boots ran out
+    masked: bool = False  # something in them looked like a secret, so they are not what was sent
+
+
+class Ruling(StrEnum):
+    FIXED = "fixed"
+    UNHARMED = "unharmed"  # of a variant that passed before
+    STILL_FAILS = "still-fails"
+    MOVED = "boundary-moved"
+    DIFFERENT_FAILURE = "different-failure"
+    REFUSED = "refused"
+    DRAFTING_COLLAPSED = "drafting-collapsed"
+    NOT_REPRODUCED = "not-reproduced"
+    NOT_TESTED = "not-tested"
+
+
+class Tried(BaseModel, frozen=True):
+    """One value of the axis, before and after a change."""
+
+    value: Any
+    before: Retrial | None
+    after: Retrial | None
+    measures: Measures = Measures()  # after
+
+
+class Proof(BaseModel, frozen=True):
+    """Whether a change fixes one finding. The first row is its failing request."""
+
+    variant: dict[str, Any]
+    axis: str | None
+    ruling: Ruling
+    reason: str
+    rows: list[Tried]
+    note: str = ""
+
+
+class Verification(BaseModel, frozen=True):
+    """`verify.json`."""
+
+    format: int = 1
+    scenario: str
+    changes: dict[str, Any]
+    replaced: dict[str, Any]  # what each of those was in the run
+    files: dict[str, str]  # the SHA-256 of each patch
+    proofs: list[Proof]
+    warnings: list[str]
+    boots: int
+    wall_seconds: float
+    exit_status: ExitStatus
+    folder: Path = Field(exclude=True)

@@ -1,0 +1,110 @@
+"""The journal: append-only JSON Lines, and a run's only state."""
+
+import fcntl
+import json
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from harness.base.errors import UntestableError, UsageError
+from harness.base.redact import Redactor
+from harness.records.events import EVENT, FORMAT, Event, Started
+
+NAME = "journal.jsonl"
+
+
+def read_events(folder: Path) -> list[Event]:
+    try:
+        data = (folder / NAME).read_bytes()
+    except OSError as error:
+        raise UsageError(f"{folder} is not a run folder: {NAME}: {error.strerror}") from None
+    events = _parse(data, folder / NAME)[0]
+    if not events:
+        raise UsageError(f"{folder / NAME} is empty: the run never began")
+    return events
+
+
+def _parse(data: bytes, path: Path) -> tuple[list[Event], int]:
+    """The events, and how many bytes they take. A last line that was torn is left out."""
+    events: list[Event] = []
+    size = 0
+    lines = data.splitlines(keepends=True)
+    for number, line in enumerate(lines, 1):
+        try:
+            record = json.loads(line)
+            if number == 1 and record["format"] > FORMAT:
+                raise UsageError(f"{path} has format {record['format']}; upgrade crashladder to read it")
+            event = EVENT.validate_python(record)
+            if isinstance(event, Started) != (number == 1):
+                raise ValueError
+        except (ValueError, ValidationError, KeyError, TypeError):
+            if number == len(lines):
+                break
+            raise UsageError(f"{path}:{number}: this line is damaged, and it is not the last one") from None
+        events.append(event)
+        size += len(line)
+    return events, size
+
+
+class Journal:
+    """Open for appending, and locked against any other run."""
+
+    def __init__(self, folder: Path, redactor: Redactor) -> None:
+        self.path = folder / NAME
+        self._redactor = redactor
+        self._file = self.path.open("ab+", buffering=0)
+        try:
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UsageError(f"another crashladder is running in {folder}") from None
+            except OSError:
+                pass  # some network file systems have no locks
+            data = self.path.read_bytes()
+            self.earlier, self._size = _parse(data, self.path)
+        except BaseException:
+            self._file.close()
+            raise
+        self._unterminated = not data[: self._size].endswith(b"\n") and bool(self._size)
+        self._began = time.monotonic() - (self.earlier[-1].at if self.earlier else 0)
+        _sync_folder(folder)
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._began
+
+    def append(self, event: Event) -> Event:
+        """Returns the event as it was written, with its time and without secrets, once it is on disk."""
+        record = event.model_dump(mode="json") | {"at": round(self.elapsed, 3)}
+        record = {"event": event.event} | self._redactor.data(record)
+        masked = EVENT.validate_python(record)
+        line = b"\n" * self._unterminated + json.dumps(record).encode() + b"\n"
+        try:
+            self._file.truncate(self._size)  # drops what a failed write left behind
+            written = 0
+            while written < len(line):
+                written += self._file.write(line[written:])
+            os.fsync(self._file.fileno())
+        except OSError as error:
+            raise UntestableError(
+                f"cannot write {self.path}: {error.strerror}; once it can be written, --resume goes on from here"
+            ) from None
+        self._size += len(line)
+        self._unterminated = False
+        return masked
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _sync_folder(folder: Path) -> None:
+    """Without this, a host reset can lose the whole of a new file."""
+    with suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,102 @@
+"""Reads what many runs found, quickly: from their `result.json`, without their journals."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.base.errors import UsageError
+from harness.base.terms import Conclusion
+from harness.records import journal
+from harness.records.comparisons import is_an_answer
+from harness.records.events import FORMAT
+from harness.records.result import Finding, Outcome
+from harness.records.summarize import load_result
+from harness.runtime.environment import Hardware
+
+SUITE_FILE = "suite.json"
+
+
+@dataclass(frozen=True)
+class Record:
+    """One finding of one run."""
+
+    started: str
+    scenario: str
+    hardware: str
+    finding: Finding
+    boots: int
+    seconds: float
+    folder: Path
+
+    @property
+    def subject(self) -> tuple[str, str, str]:
+        """Equal for the same question on another night, or on another machine."""
+        return self.scenario, json.dumps(self.finding.variant, sort_keys=True), self.finding.axis or ""
+
+    @property
+    def build(self) -> str:
+        """The most telling name of the vLLM that ran."""
+        facts, version = self.finding.environment, self.finding.resolved.get("vllm") or ""
+        if facts and facts.image:
+            digest = (facts.digest or "").rpartition("sha256:")[2][:12]
+            return f"{facts.image}@{digest}" if digest and "@" not in facts.image else facts.image
+        return f"{version} at {facts.commit[:12]}".strip() if facts and facts.commit else version
+
+
+def read_records(folders: Iterable[Path], unread: list[str]) -> list[Record]:
+    """Oldest first, each run once however often it was copied. A damaged run is named in `unread`."""
+    found: dict[object, Record] = {}
+    for root in folders:
+        if not root.is_dir():
+            raise UsageError(f"{root} is not a folder")
+        for folder, inner, names in os.walk(root):
+            is_run = journal.NAME in names or "result.json" in names
+            inner[:] = [] if is_run else sorted(name for name in inner if not name.startswith("."))
+            try:
+                read = (
+                    _of_run(Path(folder), names) if is_run else _of_suite(Path(folder)) if SUITE_FILE in names else ()
+                )
+                for record in read:
+                    found.setdefault((record.started, record.subject, record.hardware, record.seconds), record)
+            except (OSError, ValueError, KeyError, TypeError, UsageError) as error:
+                unread.append(f"{folder} could not be read: {str(error).splitlines()[0]}")
+    return sorted(found.values(), key=lambda record: record.started)
+
+
+def latest(records: Iterable[Record], scenario: str, hardware: str) -> list[Finding]:
+    """For each variant, the last finding that told anything: on this hardware if there is one."""
+    own = sorted((record for record in records if record.scenario == scenario), key=lambda r: r.hardware == hardware)
+    last: dict[object, Finding] = {}
+    for record in own:
+        if is_an_answer(record.finding, last.get(record.subject)):
+            last[record.subject] = record.finding
+    return list(last.values())
+
+
+def _of_run(folder: Path, names: list[str]) -> Iterator[Record]:
+    if "verify.json" in names or ("result.json" not in names and not (folder / journal.NAME).stat().st_size):
+        return
+    data: dict[str, Any]
+    try:
+        data = json.loads((folder / "result.json").read_bytes())
+    except (FileNotFoundError, ValueError):  # it was killed before it could write one
+        data = load_result(folder).model_dump(mode="json")
+    if data["format"] > FORMAT:
+        raise UsageError(f"it has format {data['format']}; upgrade crashladder")
+    hardware = Hardware.model_validate(data.get("hardware") or {}).label
+    for each in data["findings"]:
+        finding = Finding.model_validate(each)
+        yield Record(data["started"], data["scenario"], hardware, finding, data["boots"], data["wall_seconds"], folder)
+
+
+def _of_suite(folder: Path) -> Iterator[Record]:
+    """The scenarios that never got as far as a run."""
+    data = json.loads((folder / SUITE_FILE).read_bytes() or '{"entries": []}')  # it is empty as a suite begins
+    for entry in data["entries"]:
+        if entry["folder"] is None:
+            nothing: dict[str, Any] = {"variant": {}, "axis": None, "conclusion": Conclusion.INCONCLUSIVE}
+            finding = Finding.model_validate(nothing | {"outcome": Outcome.NOT_TESTED, "reason": entry["trouble"]})
+            yield Record(data["started"], entry["scenario"], "", finding, 0, 0, folder)

@@ -1,0 +1,203 @@
+"""What a run found. `result.json` is a `Result`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from harness.base.errors import ExitStatus
+from harness.base.terms import Conclusion, Kind
+from harness.probe.failure import Failure
+from harness.probe.measures import Measures
+from harness.records.events import FORMAT
+from harness.records.followups import Diagnosis, Effect, Minimized, Shrunk
+from harness.runtime.environment import Environment, Hardware
+
+
+class Outcome(StrEnum):
+    """What a finding means, against `expect` or against an earlier run."""
+
+    AS_EXPECTED = "as-expected"
+    UNCHANGED = "unchanged"  # only against an earlier run
+    REGRESSED = "regressed"
+    FIXED = "fixed"
+    BOUNDARY_MOVED = "boundary-moved"
+    DIFFERENT_FAILURE = "different-failure"
+    NOT_TESTED = "not-tested"
+    SKIPPED = "skipped"  # the machine lacks what the scenario needs
+
+    @property
+    def words(self) -> str:
+        return self.value.replace("-", " ")
+
+
+class Rate(BaseModel, frozen=True):
+    failures: int
+    trials: int
+
+
+class OtherFailure(Failure, frozen=True):
+    """A failure that is not the one that the finding is about."""
+
+    values: list[Any]
+    count: int
+
+
+class Tested(BaseModel, frozen=True):
+    """What became of one value of the axis."""
+
+    value: Any
+    rung: bool
+    passes: int
+    failures: int
+    other_failures: int
+    restarts: int  # failures that cost the server its life
+    seconds: float | None  # the median of its passes
+    note: str  # why it could not be tested
+    measures: Measures = Measures()  # over its passes
+    rejected: int = 0  # the most requests of a replay that were refused in one pass
+
+
+class Finding(BaseModel, frozen=True):
+    """The answer for one combination of the matrix."""
+
+    variant: dict[str, Any]
+    axis: str | None
+    conclusion: Conclusion
+    passes_at: Any = None
+    fails_at: Any = None
+    confirmed: bool = False
+    failure: Failure | None = None
+    failure_rate: Rate = Rate(failures=0, trials=0)
+    other_failures: list[OtherFailure] = []
+    failing_ranges: list[tuple[Any, Any]] = []
+    untested: list[Any] = []  # tried, and refused or rejected
+    reason: str | None = None
+    confidence: float | None = None
+    assumption: str | None = None  # what the confidence rests on
+    matches: str | None = None  # the limit that fails_at is the first to exceed; a match, not a proof
+    tolerance: int = 1
+    gap: bool = False  # values between passes_at and fails_at gave no answer
+    small_values_fail: bool = False
+    period: int | None = None
+    history: list[Any] = []  # of a cumulative failure: every probe of the server, the failing one last
+    answered_first: bool = False  # the failing request got its reply, and the server then died or stuck
+    not_tried: list[Any] = []  # rungs that could not change the answer, or were not reached
+    tested: list[Tested] = []
+    boot: int | None = None  # whose launch and log show the failure, or else the last that served
+    launch: str | None = None
+    resolved: dict[str, Any] = {}  # what the server made of its settings
+    environment: Environment | None = None
+    diagnosis: Diagnosis | None = None
+    shrunk: Shrunk | None = None
+    without_speculation: Effect | None = None  # of wrong output: what the failing request did then
+    minimized: Minimized | None = None
+    outcome: Outcome | None = None
+    as_expected: bool | None = None
+    unexpected: list[str] = []
+
+    @property
+    def saw_failure(self) -> bool:
+        return bool(self.failure or self.other_failures)
+
+    @property
+    def may_be_the_model(self) -> bool:
+        """Its output is wrong in a way that a weak model's is too, and nothing has shown speculation to cause it."""
+        judged = self.failure and self.failure.kind in {Kind.NEEDLE_MISSED, Kind.DEGENERATE_OUTPUT}
+        return bool(judged) and self.without_speculation != Effect.SERVED
+
+
+class Probe(BaseModel, frozen=True):
+    """One row of `probes.csv`."""
+
+    probe: int
+    boot: int
+    variant: str
+    value: Any
+    purpose: str
+    fresh: bool
+    outcome: str
+    seconds: float
+    first_token_seconds: float | None
+    prompt_tokens: int | None
+    generated_tokens: int | None
+    symptom: str | None
+    kind: str | None
+    exception: str | None
+    detail: str
+    restarts: int
+    measures: Measures
+    signature: str = Field(exclude=True)
+    variant_index: int = Field(exclude=True)
+    aside: bool = Field(exclude=True)
+
+
+class BootSummary(BaseModel, frozen=True):
+    """One line of the timeline, in seconds of the run."""
+
+    boot: int
+    purpose: str
+    began: float
+    ready: float | None
+    ended: float
+    outcome: str
+    failed: bool
+
+
+class Shot(BaseModel, frozen=True):
+    """A probe that can be sent again."""
+
+    position: int
+    value: Any
+    seed: int
+    max_tokens: int | None = None  # where it was not the scenario's
+    launch: str = ""
+    only: tuple[int, ...] = ()  # the lines that its replay was shrunk to
+    reference: dict[str, Any] | None = None  # what its output was set against
+
+    def settings(self, axis: str | None) -> dict[str, Any]:
+        changed = {"max_tokens": self.max_tokens, "only": list(self.only)}
+        return ({axis: self.value} if axis else {}) | {name: value for name, value in changed.items() if value}
+
+
+class Case(BaseModel, frozen=True):
+    """How to see a finding's failure again."""
+
+    variant: int
+    signature: str
+    failing: Shot
+    passing: Shot | None
+    history: tuple[Shot, ...]  # what the server must have run first
+    trials: int  # this many passes running would not be luck
+    by_chance: bool
+    at_boot: bool
+    needs_fresh: bool  # each trial needs a boot of its own
+    tolerated: tuple[str, ...]  # the requests of its replay that were always rejected
+    accumulates: bool  # the amount of traffic is what matters, so nothing may be sent twice
+    tokens: tuple[int, ...]  # the ids that its prompts were drawn from
+
+
+class Result(BaseModel, frozen=True):
+    format: int = FORMAT
+    scenario: str
+    boots: int
+    probes: int
+    wall_seconds: float
+    findings: list[Finding]
+    exit_status: ExitStatus
+    finished: bool
+    skipped: bool = False
+    stopped_because: str | None = None
+    started: str
+    runtime: str
+    version: str  # of crashladder
+    hardware: Hardware | None = None
+    notes: list[str] = []
+    warnings: list[str] = []  # from the models' configs
+    folder: Path = Field(exclude=True)
+    settings: dict[str, Any] = Field(exclude=True, repr=False)  # the scenario as it was run
+    probe_log: list[Probe] = Field(exclude=True, repr=False)
+    boot_log: list[BootSummary] = Field(exclude=True, repr=False)
+    cases: list[Case | None] = Field(exclude=True, repr=False)  # one for each finding
+    private: frozenset[str] = Field(exclude=True, repr=False)

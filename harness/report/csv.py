@@ -1,0 +1,26 @@
+"""`probes.csv`: one row for each probe."""
+
+import csv
+import io
+from typing import Any
+
+from harness.base.text import show_value
+from harness.probe.measures import Measures
+from harness.records.result import Probe, Result
+from harness.report.markup import showable
+
+
+def render_csv(result: Result) -> str:
+    own = [name for name, field in Probe.model_fields.items() if not field.exclude and name != "measures"]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow([*own, *Measures.model_fields])
+    for probe in result.probe_log:
+        writer.writerow(map(cell, [*(getattr(probe, name) for name in own), *dict(probe.measures).values()]))
+    return text.getvalue()
+
+
+def cell(item: Any) -> str:
+    text = showable(show_value(item)) if item is not None else ""
+    # A spreadsheet would run this as a formula.
+    return f"'{text}" if isinstance(item, str) and text.lstrip().startswith(("=", "+", "-", "@")) else text

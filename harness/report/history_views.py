@@ -1,0 +1,128 @@
+"""History and comparisons as tables to paste, and as a chart."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from harness.base.privacy import masked_here
+from harness.base.text import show_value
+from harness.records.result import Outcome
+from harness.report import chart
+from harness.report.csv import cell
+from harness.report.markup import bullets, code, table
+from harness.report.tables import Table, number
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_SERIES = ["scenario", "variant", "axis", "hardware"]
+_MOST_SERIES = 60
+_NEWS = {Outcome.REGRESSED, Outcome.FIXED, Outcome.BOUNDARY_MOVED, Outcome.DIFFERENT_FAILURE}
+
+Row = dict[Any, Any]
+
+
+def as_csv(frame: pd.DataFrame) -> str:
+    return frame.astype(object).map(lambda item: cell(item) if isinstance(item, str) else item).to_csv(index=False)
+
+
+def history_page(frame: pd.DataFrame, last: int) -> str:
+    """The last runs of each series, and every earlier one at which something changed."""
+    paragraphs = []
+    for rows in _series(frame):
+        shown = [row for row in rows[:-last] if row["change"] in _NEWS] + rows[-last:]
+        header = ["Date", "Build", "Result", "Outcome", "Change", "Acceptance", "Tokens/s"]
+        cells = [
+            [
+                f"{row['date']:%Y-%m-%d %H:%M}",
+                *(code(row[name] or "") for name in ("build", "result")),
+                *(Outcome(row[name]).words if row[name] else "" for name in ("outcome", "change")),
+                number(row["acceptance"], ".1%"),
+                number(row["tokens_per_second"], ".1f"),
+            ]
+            for row in shown
+        ]
+        paragraphs += [f"## {code(_name(rows[0]))}", table(Table(header, cells).without_empty_columns())]
+        if notes := [*_culprit(rows), *[f"{len(rows) - len(shown)} earlier runs changed nothing."] * (shown != rows)]:
+            paragraphs.append(bullets(notes))
+    return masked_here("\n\n".join(paragraphs))
+
+
+def comparison_page(frame: pd.DataFrame) -> str:
+    def both(row: Row, name: str, form: str) -> str:
+        before, after = (row[f"{name}_{side}"] for side in ("before", "after"))
+        texts = [number(each, form) if form else code(each or "") for each in (before, after)]
+        return texts[0] if texts[0] == texts[1] else " → ".join(text or "none" for text in texts)
+
+    rows = _rows(frame)
+    columns = {"Result": ("result", ""), "Build": ("build", ""), "Hardware": ("hardware", "")}
+    figures = {
+        "Acceptance": ("acceptance", ".1%"),
+        "Tokens/s": ("tokens_per_second", ".1f"),
+        "First token, s": ("ttft", ".2f"),
+    }
+    cells = [
+        [
+            code(f"{row['scenario']} {row['variant']}"),
+            Outcome(row["change"]).words,
+            *(both(row, *column) for column in columns.values()),
+            "" if row["measured_at"] is None else code(show_value(row["measured_at"])),
+            *(both(row, *column) for column in figures.values()),
+        ]
+        for row in rows
+    ]
+    text = table(Table(["Scenario", "Change", *columns, "Measured at", *figures], cells).without_empty_columns())
+    unlike = any(row["hardware_before"] not in (None, row["hardware_after"]) and row["hardware_after"] for row in rows)
+    return masked_here(text + "\n\nAcceptance and speed are compared only on like hardware." * unlike)
+
+
+def history_chart(frame: pd.DataFrame) -> bytes:
+    series = list(_series(frame))[:_MOST_SERIES]
+
+    def draw(figure: "Figure") -> None:
+        from matplotlib import dates
+
+        panel, marks = figure.subplots(), {False: chart.PASSES, True: chart.FAILS, None: chart.UNTESTED}
+        for y, rows in enumerate(series):
+            for failing, mark in marks.items():
+                times = [row["date"] for row in rows if row["failing"] is failing]
+                style: Any = mark.style | ({"markersize": 4} if len(rows) > 60 else {})
+                panel.plot(times, [y] * len(times), **style)
+            for n, row in enumerate([row for row in rows if row["change"] in _NEWS][-4:]):
+                said = chart.shortened(masked_here(f"{row['result']}, {row['build']}"), 44)
+                where: Any = {"xytext": (0, -15 if n % 2 else 9), "textcoords": "offset points", "ha": "center"}
+                panel.annotate(said, (row["date"], y), fontsize=8, **where)
+        panel.set_yticks(range(len(series)), [chart.shortened(masked_here(_name(rows[0])), 52) for rows in series])
+        panel.set(ylim=(len(series) - 0.4, -0.6), xmargin=0.15)
+        panel.xaxis.set_major_formatter(dates.ConciseDateFormatter(panel.xaxis.get_major_locator()))  # type: ignore[no-untyped-call]
+        panel.grid(axis="y", color="#e4e4e4")
+        chart.legend(figure, list(marks.values()))
+
+    return chart.png(draw, 11, 1.4 + 0.62 * len(series))
+
+
+def _rows(frame: pd.DataFrame) -> list[Row]:
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")
+
+
+def _series(frame: pd.DataFrame) -> Iterator[list[Row]]:
+    return (_rows(group) for _, group in frame.groupby(_SERIES, dropna=False))
+
+
+def _name(row: Row) -> str:
+    return " ".join(filter(None, [row["scenario"], row["variant"], row["hardware"] and f"on {row['hardware']}"]))
+
+
+def _culprit(rows: list[Row]) -> list[str]:
+    """Of the latest stretch of failures."""
+    row = next((row for row in reversed(rows) if row["first_bad"] is not None), None)
+    if row is None:
+        return []
+    good, bad = row["last_good"], row["first_bad"]
+    if good is None:
+        return [f"It has failed since its first run, on {code(bad) or 'an unknown build'}."] if row is rows[-1] else []
+    said = [f"Last good: {code(good)}. First bad: {code(bad)}."]
+    if good == bad:
+        said.append("The build is the same, so look at the scenario, the models or the host.")
+    return said

@@ -1,0 +1,53 @@
+"""`report.html`: one page with the chart, the tables, the timeline of boots and the logs. It loads nothing."""
+
+import base64
+import re
+
+from markupsafe import Markup, escape
+
+from harness.base.text import show_duration, show_settings
+from harness.records.result import Result
+from harness.report import facts, tables, wording
+from harness.report.markup import showable
+from harness.report.remarks import remarks
+from harness.report.repro import shell
+from harness.report.repro.script import render_repro
+from harness.report.templating import filled
+
+_LOG_BYTES = 4_000_000  # over all boots
+_MOST_FOR_ONE = 400_000
+_OPEN, _CLOSE = "\x01", "\x02"  # no quoted text can hold these
+
+
+def _quote(text: str) -> str:
+    return f"{_OPEN}{showable(text)}{_CLOSE}" if text else ""
+
+
+def render_page(result: Result, chart: bytes) -> str:
+    mask = facts.mask_for(result)
+
+    def plain(text: str) -> str:
+        return mask.text(showable(text))
+
+    def rich(sentence: str) -> Markup:
+        return Markup(re.sub(f"{_OPEN}(.*?){_CLOSE}", r"<code>\1</code>", str(escape(mask.text(sentence))), flags=re.S))
+
+    room = min(_LOG_BYTES // max(result.boots, 1), _MOST_FOR_ONE)
+    return filled(
+        "report.html.j2",
+        result=result,
+        chart=base64.b64encode(chart).decode(),
+        logs={boot.boot: facts.log_of(result.folder, boot.boot, room) for boot in result.boot_log},
+        repro=render_repro(result) if any(result.cases) else "",
+        launch=lambda finding: shell.for_reading(finding.launch, mask),
+        percent=lambda seconds: f"{100 * seconds / max(result.wall_seconds, 0.1):.2f}%",
+        facts=facts,
+        tables=tables,
+        wording=wording,
+        show_settings=show_settings,
+        show_duration=show_duration,
+        remarks=remarks,
+        quote=_quote,
+        plain=plain,
+        rich=rich,
+    )

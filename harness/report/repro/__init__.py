@@ -1,0 +1,1 @@
+"""`repro.sh`, the script that repeats a failure without crashladder."""

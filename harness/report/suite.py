@@ -1,0 +1,97 @@
+"""`summary.md`, the one page for the morning, and `junit.xml`."""
+
+from collections import Counter
+from collections.abc import Iterator
+from urllib.parse import quote
+
+from harness.base import privacy
+from harness.base.text import count_of, show_duration, show_settings, show_value
+from harness.records.comparisons import refused_rungs
+from harness.records.result import Outcome
+from harness.records.suite import Entry, Suite
+from harness.report import facts, junit, wording
+from harness.report.markup import bullets, code, table
+from harness.report.remarks import against_expect
+from harness.report.tables import Table
+
+_HEADINGS = {
+    Outcome.REGRESSED: "Regressed",
+    Outcome.DIFFERENT_FAILURE: "A different failure",
+    Outcome.BOUNDARY_MOVED: "Boundary moved",
+    Outcome.FIXED: "Fixed",
+    Outcome.NOT_TESTED: "Not tested",
+    Outcome.AS_EXPECTED: "As expected",
+    Outcome.SKIPPED: "Skipped",
+}
+
+
+def headline(suite: Suite) -> str:
+    counts = Counter(outcome for entry in suite.entries for outcome in entry.outcomes)
+    said = ", ".join(f"{counts[outcome]} {outcome.words}" for outcome in _HEADINGS if counts[outcome])
+    return said or "no scenario was selected"
+
+
+def lines_of(entry: Entry) -> list[junit.Line]:
+    trouble = privacy.masked_here(entry.trouble)
+    if entry.result is None:
+        return [junit.Line(entry.scenario, "", Outcome.NOT_TESTED, trouble)]
+    return junit.lines_of(entry.result) + (
+        [junit.Line(entry.scenario, "(the run)", Outcome.NOT_TESTED, trouble)] if trouble else []
+    )
+
+
+def render_junit(suite: Suite) -> str:
+    return junit.render_junit([lines_of(entry) for entry in suite.entries])
+
+
+def render_summary(suite: Suite, *, links: bool = True) -> str:
+    return privacy.masked_here("\n\n".join(filter(None, _paragraphs(suite, links)))) + "\n"
+
+
+def _paragraphs(suite: Suite, links: bool) -> Iterator[str]:
+    yield f"# crashladder: {headline(suite)}"
+    rows = [row for entry in suite.entries for row in _rows(entry, links)]
+    news = [f"{cells[0]}: {cells[2]}" for _, cells in rows if cells[2] not in {"", "unchanged", "not tested"}]
+    yield "Since the last run:\n\n" + bullets(news) if news else ""
+    for outcome, heading in _HEADINGS.items():
+        if its := [cells for each, cells in rows if each == outcome]:
+            yield f"## {heading}"
+            yield table(Table(["Scenario", "Result", "Since the last run", "Boots"], its).without_empty_columns())
+    results = [entry.result for entry in suite.entries if entry.result and not entry.result.skipped]
+    hardware = sorted({result.hardware.label for result in results if result.hardware})
+    versions = sorted({f.resolved["vllm"] for result in results for f in result.findings if "vllm" in f.resolved})
+    boots, spent = sum(result.boots for result in results), sum(result.wall_seconds for result in results)
+    yield "## Run"
+    yield bullets(
+        [
+            f"{count_of(boots, 'boot')} in {show_duration(spent)}, from {suite.started}",
+            *(f"{code(tag)} was pinned to {code(pin)}" for tag, pin in suite.pins.items()),
+            *([f"vLLM {', '.join(map(code, versions))}"] if versions else []),
+            *([f"On {', '.join(map(code, hardware))}"] if hardware else []),
+            *(f"{code(entry.scenario)}: {code(entry.note)}" for entry in suite.entries if entry.note),
+            *(f"Note: {code(note)}" for note in suite.notes),
+        ]
+    )
+
+
+def _rows(entry: Entry, links: bool) -> Iterator[tuple[Outcome, list[str]]]:
+    name, result = code(entry.scenario), entry.result
+    if result is None:
+        yield Outcome.NOT_TESTED, [name, code(entry.trouble), "", ""]
+        return
+    name = f"[{name}]({quote(entry.folder or '')}/report.md)" if links else name
+    for finding, outcome, change in zip(result.findings, entry.outcomes, entry.changes, strict=True):
+        said = [code(finding.reason or "") if result.skipped else wording.verdict(finding, code)]
+        said += [wording.failure_sentence(each, code) for each in (finding.failure, *finding.other_failures) if each]
+        if refused := refused_rungs(finding):
+            said.append(f"Could not be tested: {code(', '.join(map(show_value, refused)))}.")
+        said += against_expect(finding, code) if outcome != Outcome.AS_EXPECTED else []
+        said += [code(entry.trouble)] if entry.trouble else []
+        boots = {probe.boot for probe in result.probe_log if probe.variant_index == result.findings.index(finding)}
+        cells = [
+            f"{name} {code(show_settings(finding.variant))}".strip(),
+            " ".join(said),
+            change.words if change else "",
+            "" if result.skipped else str(len(boots) if len(result.findings) > 1 else result.boots),
+        ]
+        yield outcome, [facts.mask_for(result).text(cell) for cell in cells]

@@ -1,0 +1,1 @@
+"""Executes probes: gets a server for each, journals it, keeps to the run's limits, and resumes."""

@@ -1,0 +1,121 @@
+"""Tells a watcher what a run is doing, from the events that it journals."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from harness.base.redact import Redactor
+from harness.base.text import show_duration, show_settings, show_value
+from harness.probe.failure import one_line
+from harness.probe.outcome import Outcome, Status
+from harness.records import events
+from harness.records.state import Ledger
+from harness.scenario import axes
+from harness.search.estimate import outlook
+from harness.search.evidence import Evidence
+from harness.search.model import Purpose
+
+_WHY = {
+    Purpose.RUNG: "rung",
+    Purpose.BISECT: "bisecting",
+    Purpose.REPEAT: "repeat",
+    Purpose.WITNESS: "still serving?",
+    Purpose.BEYOND: "beyond the boundary",
+    Purpose.CONFIRM: "confirming",
+    Purpose.HINT: "following a hint",
+    Purpose.SWEEP: "decoding across the bracket",
+}
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where a run stands. The wording of its texts may change between releases."""
+
+    activity: str = "starting"  # what is going on now
+    line: str | None = None  # what has just happened, if it is worth a line of its own
+    bracket: str | None = None
+    boots: int = 0
+    boots_left: int | None = None  # a guess, for the current variant
+    elapsed: float = 0
+    seconds_left: float | None = None
+
+
+class Narrator:
+    def __init__(self, ledger: Ledger, redactor: Redactor, show: Callable[[Progress], None] | None) -> None:
+        self._ledger, self._redactor, self._show = ledger, redactor, show
+        self._now = Progress(boots=len(ledger.boots), elapsed=ledger.elapsed)
+        self._variant: int | None = None
+        self._began = time.monotonic() - ledger.elapsed
+
+    def say(self, activity: str) -> None:
+        self._emit(None, self._redactor.text(activity))
+
+    def tell(self, event: events.Event) -> None:
+        if self._show is None:
+            return
+        variants = self._ledger.started.variants
+        match event:
+            case events.Noted():
+                self._emit(f"{'warning' if event.warning else 'note'}: {event.text}")
+            case events.Planned() if len(variants) > 1 and event.variant != self._variant:
+                self._variant = event.variant
+                settings = show_settings(variants[event.variant])
+                self._emit(f"variant {event.variant + 1} of {len(variants)}: {settings}")
+            case events.Booting():
+                on_its_own = axes.needs_boot(self._ledger.started.axis)
+                doing = "waiting for the server" if self._ledger.started.runtime == "attached" else "booting"
+                activity = f"{doing} with {self._point(event.step)}" if on_its_own else doing
+                activity += f" ({event.step.aside})" if event.step.aside else ""
+                self._emit(f"boot {event.boot}: {activity}", activity)
+            case events.Ready():
+                self._emit(f"boot {event.boot}: serving after {show_duration(event.seconds)}")
+            case events.NotReady():
+                self._look_ahead(event.step)
+                self._emit((f"boot {event.boot}: " if event.boot else "") + _said(event.outcome))
+            case events.Sent():
+                self._emit(None, f"probing {self._point(event.step)}")
+            case events.Answered():
+                self._answered(event.outcome, self._ledger.attempts[-1].step)
+
+    def _answered(self, outcome: Outcome, step: events.Step) -> None:
+        if step.purpose == Purpose.WITNESS and outcome.status == Status.PASS:
+            return
+        self._look_ahead(step)
+        why = step.aside or ("replaying" if step.replay is not None else _WHY[step.purpose])
+        self._emit(f"  {self._point(step)} ({why}, {show_duration(outcome.seconds)}): {_said(outcome)}")
+
+    def _point(self, step: events.Step) -> str:
+        axis = self._ledger.started.axis
+        return f"{axis} {show_value(step.value)}" if axis else "the request"
+
+    def _look_ahead(self, step: events.Step) -> None:
+        if step.aside:
+            self._now = replace(self._now, boots_left=None, seconds_left=None)
+            return
+        ledger, plan = self._ledger, self._ledger.plans[step.variant]
+        alive = ledger.attempts[-1].outcome.server_survives
+        ahead = outlook(Evidence(plan.problem, ledger.observations(step.variant), alive))
+        bracket = None
+        if ahead.fails_at is not None:
+            passes, fails = (show_value(plan.value(end)) for end in (ahead.passes_at, ahead.fails_at))
+            bracket = f"{passes} passes, {fails} fails"
+        boots = [boot.seconds for boot in ledger.boots.values() if boot.seconds]
+        probes = [attempt.outcome.seconds for attempt in ledger.attempts[-20:] if attempt.probe]
+        left = ahead.boots * boots[-1] + 2 * ahead.probes * fmean(probes) if boots and probes else None
+        self._now = replace(self._now, bracket=bracket, boots_left=ahead.boots, seconds_left=left)
+
+    def _emit(self, line: str | None, activity: str | None = None) -> None:
+        now, boots, elapsed = self._now, len(self._ledger.boots), time.monotonic() - self._began
+        boots_left = now.boots_left and max(now.boots_left - (boots - now.boots), 0)
+        self._now = replace(
+            now, line=line, activity=activity or now.activity, boots=boots, boots_left=boots_left, elapsed=elapsed
+        )
+        if self._show:
+            self._show(self._now)
+
+
+def _said(outcome: Outcome) -> str:
+    if outcome.failure:
+        return f"{outcome.failure.symptom.upper()}, {one_line(outcome.failure)}"
+    return f"{outcome.status}: {outcome.detail}" if outcome.detail else outcome.status

@@ -1,0 +1,86 @@
+"""Asks a server's own Python about its environment. It runs once the server is down, and so disturbs nothing."""
+
+import hashlib
+import json
+import os
+from contextlib import suppress
+
+from harness.base.errors import UntestableError
+from harness.base.files import cache_root
+from harness.base.redact import Redactor
+from harness.base.terms import Say
+from harness.models import hub
+from harness.models.configs import Configs
+from harness.runtime.environment import Environment, ModelFacts
+from harness.runtime.node.host import Host
+from harness.runtime.protocol import Handle, Runtime
+from harness.scenario import input_files
+from harness.scenario.schema import Server
+
+# Finds vLLM without importing it. The folders' times change whenever a package is installed.
+_LOCATE = """
+import importlib.util, json, os, site, subprocess
+root = os.path.dirname(importlib.util.find_spec("vllm").submodule_search_locations[0])
+def git(*words):
+    try:
+        return subprocess.run(["git", "-C", root, *words], capture_output=True, text=True).stdout.strip()
+    except OSError:
+        return ""
+commit = git("rev-parse", "HEAD") if os.path.exists(root + "/.git") else ""
+commit += " with local changes" if commit and git("status", "--porcelain", "-uno") else ""
+times = [os.stat(p).st_mtime for p in [root, *site.getsitepackages()] if os.path.exists(p)]
+print(json.dumps({"commit": commit, "installed": [root, times]}))
+"""
+_LONGEST = 20_000  # characters of collect_env; a machine with eight GPUs gives about half that
+
+
+def known(server: Server, handle: Handle, configs: Configs) -> Environment:
+    """What needs no asking."""
+    limits = configs.limits(server)
+    roles = (("target", limits.target, server.target_config), ("draft", limits.draft, server.draft_config))
+    models = [
+        ModelFacts(
+            role=role, name=key[0], revision=configs.revisions.get(key), limit=its and its.length, changes=changes
+        )
+        for (role, its, changes), key in zip(roles, hub.models(server), strict=False)
+    ]
+    ran = handle.get("digest") or handle.get("image")
+    digest = ran if "sha256:" in (ran or "") else None  # a launcher knows an image by its name or file alone
+    return Environment(
+        image=server.image if ran else None,
+        digest=digest,
+        models=tuple(models),
+        patches=input_files.hashes(server.patch),
+    )
+
+
+def asked(
+    runtime: Runtime, server: Server, gpus: tuple[str, ...] | None, so_far: Environment, redactor: Redactor, say: Say
+) -> Environment:
+    """The same with the source commit and vLLM's collect_env, where they can be had."""
+    try:
+        located = json.loads(runtime.python(server, ["-c", _LOCATE], gpus).splitlines()[-1])
+    except (UntestableError, ValueError, IndexError):
+        return so_far
+    # collect_env takes ten seconds or more, and says the same until one of these changes.
+    identity = redactor.data([located, so_far.digest or so_far.image, gpus, server.env, _inherited(), Host.this().boot])
+    kept = cache_root() / "environments" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+    try:
+        text = kept.read_text()
+    except OSError:
+        say("asking vLLM for its environment")
+        try:
+            printed = redactor.text(runtime.python(server, ["-m", "vllm.collect_env"], gpus))
+        except UntestableError as error:
+            text = f"collect_env failed: {error}"
+        else:
+            text = printed[max(printed.find("Collecting environment"), 0) :][:_LONGEST].strip()
+            with suppress(OSError):
+                kept.parent.mkdir(parents=True, exist_ok=True)
+                kept.write_text(text)
+    return so_far.model_copy(update={"commit": located["commit"] or None, "collect_env": text or None})
+
+
+def _inherited() -> dict[str, str]:
+    """The variables that collect_env prints, and that a process gets from this one."""
+    return {name: value for name, value in os.environ.items() if name.startswith(("VLLM_", "CUDA", "NCCL", "TORCH"))}

@@ -1,0 +1,102 @@
+"""A patched vLLM that leaves the original untouched: a tree of links to it, in which only the patched files are real.
+
+The links lead to where vLLM lies as the server sees it, so inside an image they are dead on the host.
+"""
+
+import hashlib
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from harness.base.errors import UntestableError
+from harness.base.files import made_once
+from harness.runtime.protocol import Runtime
+from harness.scenario.schema import Server
+
+_PACKAGE = "vllm"
+_COMPILED = ("csrc/", "cmake/", "rust/", "CMakeLists.txt")
+# Run by the server's Python, on the paths that the patch touches. It does not import vLLM.
+_READ = """
+import importlib.util, json, os, pathlib, sys
+spec = importlib.util.find_spec("vllm") or sys.exit("it has no vllm")
+root, paths = pathlib.Path(spec.submodule_search_locations[0]).parent, list(map(pathlib.Path, sys.argv[1:]))
+folders = {str(folder): os.listdir(root / folder) for p in paths for folder in p.parents if (root / folder).is_dir()}
+folders["."] = [name for name in folders.get(".", []) if name.startswith("vllm") and name.endswith(".libs")]
+files = {str(path): (root / path).read_bytes().decode("latin-1") for path in paths if (root / path).is_file()}
+print(json.dumps({"root": str(root), "folders": folders, "files": files, "path": os.environ.get("PYTHONPATH")}))
+"""
+
+
+def patched(server: Server, runtime: Runtime) -> tuple[Path, str]:
+    """The folder that holds the patched package, and the PYTHONPATH that puts it first. Raises UntestableError."""
+    diffs = [_read(file) for file in server.patch]
+    touched = sorted({path for file, diff in zip(server.patch, diffs, strict=True) for path in _touched(file, diff)})
+    found = look(server, runtime, touched)
+
+    def build(folder: Path) -> None:
+        for name, content in found["files"].items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(content.encode("latin-1"))
+        for file, diff in zip(server.patch, diffs, strict=True):
+            _git_apply(file, diff, folder, f"--include={_PACKAGE}/*")
+        for inner, names in found["folders"].items():
+            (folder / inner).mkdir(parents=True, exist_ok=True)
+            for path in (PurePosixPath(inner, name) for name in names if name != "__pycache__"):
+                if str(path) not in (*touched, *found["folders"]):
+                    (folder / path).symlink_to(PurePosixPath(found["root"], path))
+
+    folder = made_once("patched", [found, [hashlib.sha256(diff).hexdigest() for diff in diffs]], build)
+    return folder, os.pathsep.join(filter(None, [str(folder), found["path"]]))
+
+
+def look(server: Server, runtime: Runtime, paths: Sequence[str] = ()) -> dict[str, Any]:
+    try:
+        found: dict[str, Any] = json.loads(runtime.python(server, ["-c", _READ, *paths]).splitlines()[-1])
+    except (UntestableError, ValueError, IndexError) as error:
+        raise UntestableError(f"the server's Python does not show which vLLM to patch: {error}") from None
+    return found
+
+
+def _read(file: str) -> bytes:
+    try:
+        diff = Path(file).read_bytes()
+    except OSError as error:
+        raise UntestableError(f"the patch {file} cannot be read: {error.strerror}") from None
+    # As it comes out of a browser or a Windows editor. vLLM's own files end their lines with LF.
+    return diff.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n").removesuffix(b"\n") + b"\n"
+
+
+def _touched(file: str, diff: bytes) -> list[str]:
+    """A pull request's tests and docs are left out. Its kernels cannot be, and cannot be applied either."""
+    with tempfile.TemporaryDirectory() as nowhere:
+        # Read backwards as well, for the old name of a file that it moves.
+        listed = "".join(_git_apply(file, diff, Path(nowhere), "--numstat", "-z", *way) for way in ([], ["--reverse"]))
+    paths = [entry.rpartition("\t")[2] for entry in listed.split("\0") if entry]
+    if compiled := [path for path in paths if path.startswith(_COMPILED)]:
+        raise UntestableError(
+            f"the patch {file} changes {compiled[0]}, which needs a build; use an image or venv of it"
+        )
+    ours = [path for path in paths if path.startswith(f"{_PACKAGE}/") and ".." not in path.split("/")]
+    if not ours:
+        raise UntestableError(f"the patch {file} changes nothing under vllm/; make it with `git diff` in vLLM's root")
+    return ours
+
+
+def _git_apply(file: str, diff: bytes, folder: Path, *options: str) -> str:
+    # Inside some other repository, git would skip every path in silence.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    env["GIT_CEILING_DIRECTORIES"] = str(folder.resolve().parent)
+    try:
+        done = subprocess.run(
+            ["git", "apply", *options], input=diff, cwd=folder, env=env, capture_output=True, check=False
+        )
+    except OSError:
+        raise UntestableError("applying a patch needs git, which is not installed") from None
+    if done.returncode:
+        said = "; ".join(line.removeprefix("error: ") for line in done.stderr.decode(errors="replace").splitlines()[:3])
+        raise UntestableError(f"the patch {file} does not apply: {said}")
+    return os.fsdecode(done.stdout)

@@ -1,0 +1,229 @@
+"""Turns a server's settings and its image's config into the container to create."""
+
+import os
+import shlex
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from docker.types import DeviceRequest, Ulimit
+
+from harness.models import hub
+from harness.runtime.builds import compile_cache
+from harness.runtime.node.ports import LOOPBACK
+from harness.scenario import gpu_count, serve
+from harness.scenario.schema import DEFAULT_COMMAND, Server
+
+_COMPILE_CACHE = PurePosixPath("/var/cache/crashladder")
+# Entrypoints that prepare the container and then run their arguments. The first is NGC's.
+_WRAPPERS = {"nvidia_entrypoint.sh", "tini", "dumb-init", "env"}
+_PASSED_ON = ("HF_ENDPOINT", "HF_HUB_OFFLINE")
+_CHOOSE_GPUS = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
+_PLAIN_KEYS = ("runtime", "mem_limit", "user", "working_dir", "privileged", "init")
+_LIST_KEYS = ("cap_add", "security_opt", "devices", "group_add")
+
+
+@dataclass(frozen=True)
+class ImageConfig:
+    id: str = ""
+    entrypoint: tuple[str, ...] = DEFAULT_COMMAND
+    cmd: tuple[str, ...] = ()
+    user: str = ""
+    env: dict[str, str] = field(default_factory=dict)
+    digest: str | None = None  # by which its registry gives it out
+
+    @classmethod
+    def of(cls, attrs: dict[str, Any]) -> "ImageConfig":
+        config = attrs.get("Config") or {}
+        env = dict(item.partition("=")[::2] for item in config.get("Env") or ())
+        entrypoint, cmd = (tuple(config.get(key) or ()) for key in ("Entrypoint", "Cmd"))
+        digest = next(iter(attrs.get("RepoDigests") or ()), None)
+        return cls(attrs["Id"], entrypoint, cmd, config.get("User") or "", env, digest)
+
+    @property
+    def needs_gpu(self) -> bool:
+        return "CUDA_VERSION" in self.env or "NVIDIA_REQUIRE_CUDA" in self.env
+
+
+@dataclass(frozen=True)
+class ContainerSpec:
+    server: Server
+    image: ImageConfig
+    port: int
+    has_gpu: bool
+    given: tuple[str, ...] | None = None  # the GPUs that were chosen for it
+
+    @property
+    def on_host_network(self) -> bool:
+        return self.server.container.network_mode == "host"
+
+    @property
+    def gpus(self) -> str | None:
+        """The scenario's choice; else every GPU, unless the host has none or this vLLM is for the CPU."""
+        container = self.server.container
+        if container.gpus:
+            return None if container.gpus == "none" else container.gpus
+        return (
+            "all"
+            if self.has_gpu and not self.for_cpu and not container.runtime and gpu_count.uses_gpus(self.server)
+            else None
+        )
+
+    @property
+    def for_cpu(self) -> bool:
+        return (self.image.env | self.server.env).get("VLLM_TARGET_DEVICE") == "cpu"
+
+    def words(self) -> list[str]:
+        """The whole command, entrypoint included."""
+        entrypoint, command = self.server.container.entrypoint, self.server.command
+        if entrypoint is None:
+            entrypoint = self.image.entrypoint if self._image_has_wrapper() else ()
+            if command == DEFAULT_COMMAND and serve.is_api_server_module(self.image.entrypoint):
+                command = self.image.entrypoint  # an older image, which may have no `vllm serve`
+        # On its own network, the container's other addresses are reached only through the published port.
+        host = LOOPBACK if self.on_host_network else "0.0.0.0"
+        if entrypoint[-2:] == command or serve.is_api_server_module(entrypoint):
+            entrypoint, command = (), entrypoint
+        words = serve.command_line(self.server, host, self.port, command)
+        return [*entrypoint, *([f"exec {shlex.join(words)}"] if entrypoint[-1:] in (("-c",), ("-lc",)) else words)]
+
+    def _image_has_wrapper(self) -> bool:
+        entrypoint, cmd = self.image.entrypoint, self.image.cmd
+        if not entrypoint or any("vllm" in PurePosixPath(word).name for word in entrypoint):
+            return False
+        runs_its_cmd = bool(cmd) and PurePosixPath(cmd[0]).name in {"vllm", "bash", "sh", "python", "python3"}
+        return runs_its_cmd or any(PurePosixPath(word).name in _WRAPPERS for word in entrypoint)
+
+    def hub_cache(self) -> tuple[str, Path | None]:
+        """The model cache in the container, and the folder on the host that lies behind it."""
+        root = (self.server.container.user or self.image.user).partition(":")[0] in {"", "0", "root"}
+        inside = hub.own_cache(self.server) or f"{'/root' if root else '/home/vllm'}/.cache/huggingface/hub"
+        return inside, self.server.container.host_path(inside) if self.server.container.volume_for(
+            inside
+        ) else hub.default_cache()
+
+    def compile_cache(self) -> Path:
+        return compile_cache.cache_folder(self.server, self.image.id)
+
+    def volumes(self) -> list[str]:
+        """The scenario's own, and its local models and files at the paths that they have on the host."""
+        mounts = [f"{v.source}:{v.target}:{v.mode}" for v in self.server.container.volumes]
+        return mounts + [f"{path}:{path}:ro" for path in dict.fromkeys(self._local_paths())]
+
+    def _local_paths(self) -> Iterator[Path]:
+        models = [model for model, _ in hub.models(self.server)]
+        files = [word for word in (*self.server.command[1:], *serve.flags(self.server)) if _is_file(word)]
+        for text in (*models, *files):
+            if text.startswith("/") and not self.server.container.volume_for(text) and Path(text).exists():
+                # The files of a snapshot in the Hub's cache are links into the folder two above it.
+                path = Path(text)
+                yield path.parent.parent if path.parent.name == "snapshots" else path
+
+    def options(self) -> dict[str, Any]:
+        """The arguments of the SDK's `containers.create`."""
+        server, container = self.server, self.server.container
+        hub_inside, hub_outside = self.hub_cache()
+        volumes = [*self.volumes(), f"{self.compile_cache()}:{_COMPILE_CACHE}:rw"]
+        if not self.server.container.volume_for(hub_inside):
+            volumes.append(f"{hub_outside}:{hub_inside}:rw")
+        env = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+        env |= {"HF_HUB_CACHE": hub_inside} | ({"HF_TOKEN": token} if (token := hub.token(server)) else {})
+        env |= serve.environment(server) | compile_cache.cache_variables(server, self.compile_cache(), _COMPILE_CACHE)
+        words = self.words()
+        options: dict[str, Any] = {
+            "image": self.image.id,
+            "entrypoint": words[:1],
+            "command": words[1:],
+            "environment": env,
+            "volumes": volumes,
+            "network_mode": container.network_mode,
+            "ports": None if self.on_host_network else {f"{self.port}/tcp": (LOOPBACK, self.port)},
+            "ipc_mode": container.ipc,
+            "ulimits": [Ulimit(name=name, **limit.model_dump()) for name, limit in container.ulimits.items()],
+            "log_config": {"type": "json-file", "config": {}},  # the engine's default may not be readable
+            **{key: getattr(container, key) for key in _PLAIN_KEYS},
+            **{key: list(getattr(container, key)) for key in _LIST_KEYS},
+            **self._shared_memory(),
+        }
+        if container.restart:
+            policy, _, tries = container.restart.partition(":")
+            options["restart_policy"] = {"Name": policy, "MaximumRetryCount": int(tries or 0)}
+        if self.given == ():
+            env["NVIDIA_VISIBLE_DEVICES"] = "void"  # or an engine whose default runtime is NVIDIA's gives it all
+        elif self.given:
+            # Inside, they are numbered from 0 again, and they are all that it sees.
+            options["environment"] = {name: value for name, value in env.items() if name not in _CHOOSE_GPUS}
+            options["device_requests"] = [DeviceRequest(device_ids=list(self.given), capabilities=[["gpu"]])]
+        elif gpus := self.gpus:
+            ids = gpus.removeprefix("device=").split(",") if gpus.startswith("device=") else []
+            count = 0 if ids else -1 if gpus == "all" else int(gpus)
+            options["device_requests"] = [DeviceRequest(count=count, device_ids=ids, capabilities=[["gpu"]])]
+        return {key: value for key, value in options.items() if value}
+
+    def python_options(self, arguments: Sequence[str]) -> dict[str, Any]:
+        """The same container, to run its Python once in place of the server."""
+        python = next((word for word in self.words()[:1] if PurePosixPath(word).name.startswith("python")), "python3")
+        words = [*(self.image.entrypoint if self._image_has_wrapper() else ()), python, *arguments]
+        options = {key: value for key, value in self.options().items() if key not in {"ports", "restart_policy"}}
+        return options | {"entrypoint": words[:1], "command": words[1:]}
+
+    def _shared_memory(self) -> dict[str, Any]:
+        container = self.server.container
+        if self.server.container.volume_for("/dev/shm"):
+            return {}
+        if container.ipc == "host":
+            # A /dev/shm of its own, as large as the host's, goes with the container. In the host's, a killed
+            # vLLM would leave segments that only root can remove.
+            return {"tmpfs": {"/dev/shm": f"rw,exec,nosuid,nodev,mode=1777,size={_host_shm_size()}"}}
+        return {"shm_size": container.shm_size or _host_shm_size()}
+
+    def shell_line(self) -> str:
+        """The same launch for a person to repeat, without crashladder's own caches and labels."""
+        container = self.server.container
+        gpus = self.gpus
+        limits = [f"{name}={limit.soft}:{limit.hard}" for name, limit in container.ulimits.items()]
+        uses_hub = any(hub.is_hub_name(model) for model, _ in hub.models(self.server))
+        hub_inside, hub_outside = self.hub_cache()
+        models = (
+            [f"{hub_outside}:{hub_inside}"] if uses_hub and not self.server.container.volume_for(hub_inside) else []
+        )
+        words = self.words()
+        flags: dict[str, Any] = {
+            "--gpus": f'"{gpus}"' if gpus and "," in gpus else gpus,
+            "--ipc": container.ipc,
+            "--shm-size": self._shared_memory().get("shm_size"),
+            "--network": container.network_mode,
+            "-p": None if self.on_host_network else f"{LOOPBACK}:{self.port}:{self.port}",
+            "--restart": container.restart,
+            "--ulimit": limits,
+            "--runtime": container.runtime,
+            "--memory": container.mem_limit,
+            "--user": container.user,
+            "--workdir": container.working_dir,
+            "--platform": container.platform,
+            "--privileged": container.privileged,
+            "--init": container.init,
+            "--cap-add": container.cap_add,
+            "--security-opt": container.security_opt,
+            "--device": container.devices,
+            "--group-add": container.group_add,
+            "-v": [*self.volumes(), *models],
+            "-e": [f"{name}={value}" for name, value in self.server.env.items()] + ["HF_TOKEN"] * uses_hub,
+            "--entrypoint": words[0],
+        }
+        line = ["docker", "run"]
+        for flag, given in flags.items():
+            for value in given if isinstance(given, list | tuple) else [given] if given else []:
+                line += [flag] if value is True else [flag, str(value)]
+        return shlex.join([*line, self.server.image or "", *words[1:]])
+
+
+def _is_file(word: str) -> bool:
+    system = word.startswith(("/usr/", "/bin/", "/dev/", "/proc/"))  # the image has its own
+    return not system and os.path.isfile(word)  # noqa: PTH113 (no error on long text)
+
+
+def _host_shm_size() -> int:
+    return shutil.disk_usage("/dev/shm").total if Path("/dev/shm").exists() else 16 * 1024**3

@@ -1,0 +1,101 @@
+"""The Docker engine: reaching it, getting images from it, and its errors in plain words."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import docker.errors
+from docker.context import ContextAPI
+from docker.models.images import Image
+from docker.utils import parse_repository_tag
+
+import docker
+from harness.base.errors import UntestableError
+from harness.base.terms import Say
+from harness.runtime.protocol import PortTakenError
+from harness.scenario.needs import architecture_name
+
+NO_GPU_DRIVER = (
+    "Docker cannot give the container a GPU: install the NVIDIA driver and the NVIDIA Container Toolkit, "
+    "or set server.container.gpus to none for an image that needs no GPU"
+)
+_INSTEAD = "or use --runtime process"
+_TIMEOUT = 180  # seconds; removing a container that holds a GPU's memory is slow
+
+
+def connect() -> docker.DockerClient:
+    address = os.environ.get("DOCKER_HOST") or _context_address() or "unix:///var/run/docker.sock"
+    if not re.match(r"(http\+)?unix:|\w+://(localhost|127\.[\d.]+|\[::1\])[:/]", address) or "ssh:" in address:
+        raise UntestableError(
+            f"the Docker engine at {address} is remote, and crashladder reaches servers only over loopback; "
+            "run crashladder on that machine, or unset DOCKER_HOST and use the default context"
+        )
+    try:
+        return docker.from_env(timeout=_TIMEOUT)
+    except docker.errors.DockerException as error:
+        if "Permission denied" in str(error):
+            raise UntestableError(
+                f"no permission to use the Docker engine at {address}; join the docker group, {_INSTEAD}"
+            ) from None
+        raise UntestableError(f"no Docker engine answers at {address}; start one, {_INSTEAD}") from None
+
+
+def _context_address() -> str | None:
+    address: str | None = ContextAPI.kwargs_from_context().get("base_url")
+    return address
+
+
+@contextmanager
+def explained(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except docker.errors.APIError as error:
+        said = str(error.explanation or error)
+        if re.search(r"address already in use|port is already allocated", said):
+            raise PortTakenError(said) from None
+        if re.search(r"could not select device driver|nvidia-container|libnvidia-ml|CDI device", said):
+            raise UntestableError(f"{NO_GPU_DRIVER} (Docker said: {said})") from None
+        if "rlimit" in said:
+            said += "; this engine's own limits are below those in server.container.ulimits"
+        if "executable file not found" in said:
+            said += "; check server.command against the image"
+        raise UntestableError(f"Docker could not {doing}: {said}") from None
+    except (docker.errors.DockerException, OSError) as error:
+        raise UntestableError(f"the Docker engine stopped answering while asked to {doing}: {error}") from None
+
+
+def get_image(
+    client: docker.DockerClient, name: str, platform: str | None, say: Say, *, refresh: bool = False
+) -> Image:
+    """With `refresh`, an image that came from a registry is pulled again, since its tag may have moved."""
+    why = "which is not on this machine"
+    with explained(f"look for the image {name}"), suppress(docker.errors.NotFound):
+        image = client.images.get(name)
+        if not (refresh and image.attrs.get("RepoDigests")):
+            return image
+        why = "whose copy on this machine may be stale"
+    with explained(f"pull the image {name}, {why}"):
+        say(f"pulling {name}")
+        repository, tag = parse_repository_tag(name)
+        layers: dict[str, dict[str, Any]] = {}
+        for event in client.api.pull(repository, tag or "latest", stream=True, decode=True, platform=platform):
+            if "error" in event:
+                raise docker.errors.APIError(event["error"], explanation=event["error"])
+            if event.get("status") == "Downloading":
+                layers[event["id"]] = event.get("progressDetail", {})
+                done, total = (sum(layer.get(k, 0) for layer in layers.values()) for k in ("current", "total"))
+                say(f"pulling {name}: {done / 1e9:.1f} of {total / 1e9:.1f} GB")
+        return client.images.get(name)
+
+
+def require_architecture(image: Image, name: str, platform: str | None) -> None:
+    built, here = (architecture_name(word) for word in (image.attrs.get("Architecture", ""), os.uname().machine))
+    if built and here and built != here and not platform:
+        raise UntestableError(f"the image {name} is for {built}, and this machine is {here}")
+
+
+def host_has_gpu() -> bool:
+    return Path("/proc/driver/nvidia").exists() or Path("/dev/dxg").exists()  # the second is WSL's

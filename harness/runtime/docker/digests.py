@@ -1,0 +1,51 @@
+"""Turns an image's tag into a name that means the same all night, on every node."""
+
+import re
+
+import httpx
+
+from harness.base.errors import UntestableError
+from harness.base.terms import Say
+from harness.runtime.docker import daemon
+
+_DOCKER_HUB = "registry-1.docker.io"
+_MANIFESTS = (
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+)
+
+
+def is_fixed(image: str) -> bool:
+    return "@" in image or image.startswith(("/", "sha256:")) or "://" in image.removeprefix("docker://")
+
+
+def by_engine(image: str, platform: str | None, say: Say, *, refresh: bool) -> str:
+    """The id of the image on this machine. With `refresh`, one that came from a registry is pulled again."""
+    return str(daemon.get_image(daemon.connect(), image, platform, say, refresh=refresh).id)
+
+
+def by_registry(image: str) -> str:
+    """Asks the registry, for where there is no engine. It has no login, so the image must be public."""
+    name, tag = re.fullmatch(r"(.*?)(?::([^/:]+))?", image.removeprefix("docker://")).groups()  # type: ignore[union-attr]
+    host, slash, path = name.partition("/")
+    if not slash or not re.search(r"[.:]|^localhost$", host):
+        host, path = "docker.io", name
+    if host == "docker.io":
+        host, path = _DOCKER_HUB, path if "/" in path else f"library/{path}"
+    scheme = "http" if re.match(r"(localhost|127\.0\.0\.1)(:|$)", host) else "https"
+    url, headers = f"{scheme}://{host}/v2/{path}/manifests/{tag or 'latest'}", {"Accept": ", ".join(_MANIFESTS)}
+    try:
+        with httpx.Client(timeout=30, follow_redirects=True, trust_env=scheme == "https") as client:
+            reply = client.head(url, headers=headers)
+            challenge = dict(re.findall(r'(\w+)="([^"]*)"', reply.headers.get("WWW-Authenticate", "")))
+            if reply.status_code == 401 and "realm" in challenge:
+                asked = {"service": challenge.get("service", host), "scope": f"repository:{path}:pull"}
+                granted = client.get(challenge["realm"], params=asked).raise_for_status().json()
+                token = granted.get("token") or granted["access_token"]
+                reply = client.head(url, headers=headers | {"Authorization": f"Bearer {token}"})
+            return f"{name}@{reply.raise_for_status().headers['Docker-Content-Digest']}"
+    except (httpx.HTTPError, httpx.InvalidURL, KeyError, ValueError) as error:
+        why = f"it answered {error.response.status_code}" if isinstance(error, httpx.HTTPStatusError) else repr(error)
+        raise UntestableError(f"{host} gave no digest for {image} ({why}); name the image by its digest") from None

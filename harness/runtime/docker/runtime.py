@@ -1,0 +1,234 @@
+"""Runs vLLM in a container, through the Docker SDK."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import docker.errors
+from docker.models.containers import Container
+from docker.types import DeviceRequest
+
+import docker
+from harness.base.errors import UntestableError
+from harness.base.signals import uninterrupted
+from harness.base.terms import Say
+from harness.models import hub
+from harness.runtime.builds import compile_cache
+from harness.runtime.docker import daemon
+from harness.runtime.docker.container_spec import ContainerSpec, ImageConfig
+from harness.runtime.node import ports
+from harness.runtime.node.stacks import NO_STACKS, dump_stacks
+from harness.runtime.process import require_path
+from harness.runtime.protocol import PYTHON_SECONDS, Boot, Handle, State
+from harness.scenario.schema import Server
+
+_LABEL = "crashladder.boot"
+
+
+class DockerRuntime:
+    name = "docker"
+    can_restart = True
+    other_hosts: tuple[str, ...] = ()
+
+    def __init__(self, pins: Mapping[str, str]) -> None:
+        self._pins = pins
+        # By id from the first look on, so that a tag that moves during the run changes nothing.
+        self._images: dict[str | None, ImageConfig] = {}
+
+    @cached_property
+    def _client(self) -> docker.DockerClient:
+        return daemon.connect()
+
+    def ignores(self, setting: tuple[str, ...]) -> bool:
+        return setting[:2] == ("server", "venv")
+
+    def prepare(self, server: Server, say: Say) -> None:
+        if server.image is None:
+            raise UntestableError("the docker runtime needs server.image")
+        client = self._client
+        for volume in server.container.volumes:
+            if volume.is_path:
+                require_path(volume.source, "the volume")
+        if server.image not in self._images:
+            image = daemon.get_image(client, self._pins.get(server.image, server.image), server.container.platform, say)
+            self._images[server.image] = ImageConfig.of(image.attrs)
+            daemon.require_architecture(image, server.image, server.container.platform)
+
+        spec = self._spec(server, port=0)
+        chosen = server.container.gpus or server.container.runtime
+        if spec.image.needs_gpu and not (spec.has_gpu or spec.for_cpu or chosen):
+            raise UntestableError(f"{server.image} is a CUDA image. {daemon.NO_GPU_DRIVER}")
+        for model, _ in hub.models(server):
+            if model.startswith("/") and not server.container.volume_for(model) and not Path(model).exists():
+                self._require_in_image(spec, model)
+            require_path(str(server.container.host_path(model) or ""), f"the model {model}, as")
+        hub.fetch(server, spec.hub_cache()[1], say)
+
+    def _require_in_image(self, spec: ContainerSpec, path: str) -> None:
+        with daemon.explained("look into the image"):
+            container = self._client.containers.create(spec.image.id, entrypoint=["true"])
+            try:
+                container.get_archive(path, chunk_size=1)
+            except docker.errors.NotFound:
+                require_path(path, "neither the image nor a volume has the model, and")
+            finally:
+                container.remove(v=True)
+
+    def describe(self, server: Server) -> str:
+        return self._spec(server, port=8000).shell_line()
+
+    def start(self, server: Server, boot: Boot) -> "ServerContainer":
+        return ServerContainer(self._client, replace(self._spec(server, ports.free_port()), given=boot.gpus), boot)
+
+    def python(self, server: Server, arguments: Sequence[str], gpus: tuple[str, ...] | None = None) -> str:
+        spec = replace(self._spec(server, port=0), given=gpus)
+        _make_caches(spec)
+        return _run_once(self._client, spec.python_options(arguments))
+
+    def clear(self, mark: str, handle: Handle) -> bool:
+        with daemon.explained("remove a container"):
+            found = self._client.containers.list(all=True, filters={"label": f"{_LABEL}={mark}"})
+            for container in found:
+                _remove(container)
+        return bool(found)
+
+    def _spec(self, server: Server, port: int) -> ContainerSpec:
+        return ContainerSpec(server, self._images.get(server.image, ImageConfig()), port, daemon.host_has_gpu())
+
+
+class ServerContainer:
+    is_ours = True
+    untouched = True
+
+    def __init__(self, client: docker.DockerClient, spec: ContainerSpec, boot: Boot) -> None:
+        self._spec = spec
+        self._boot = boot
+        self.url = f"http://{ports.LOOPBACK}:{spec.port}"
+        self.launch = spec.shell_line()
+        # A dead engine exits with status 0, so `on-failure` does not bring it back.
+        self.comes_back = spec.server.container.restart in {"always", "unless-stopped"}
+
+        _make_caches(spec)
+        with daemon.explained("start the container"):
+            self._container = client.containers.create(
+                name=f"crashladder-{boot.mark[:12]}", labels={_LABEL: boot.mark}, **spec.options()
+            )
+            try:
+                self._container.start()
+                boot.log.follow(self._container.logs(stream=True, follow=True))
+            except BaseException:
+                _remove(self._container)
+                raise
+
+    def handle(self) -> Handle:
+        return {"container": self._container.id, "image": self._spec.image.id, "digest": self._spec.image.digest}
+
+    def state(self) -> State:
+        return container_state(self._container, restarts_before=0)
+
+    def is_listening(self) -> bool:
+        if not self._spec.on_host_network:
+            return True  # the engine holds the published port for this container alone
+        listening = ports.listeners(self._spec.port)
+        if listening:
+            # Asked inside, because only root may look into the container's processes from outside.
+            with suppress(docker.errors.APIError):
+                files = self._container.exec_run(["sh", "-c", "ls -l /proc/[0-9]*/fd"]).output
+                own = set(re.findall(r"socket:\[\d+\]", str(files)))
+                if " -> " in str(files):
+                    ports.require_own(self._spec.port, listening, own)
+                    return True
+            # An image without a shell: a sole listener is ours once our own log says that it listens.
+            return len(listening) == 1 and b"startup complete" in self._boot.log.path.read_bytes()
+        return False
+
+    def sync_log(self) -> None:
+        pass
+
+    def stacks(self) -> str:
+        found = container_stacks(self._container)
+        if found.startswith(NO_STACKS):
+            # From outside it takes root. The image may have a py-spy of its own.
+            script = (
+                "for p in /proc/[0-9]*; do timeout 10 py-spy dump --nonblocking --pid ${p#/proc/}; done 2>/dev/null"
+            )
+            with suppress(docker.errors.DockerException, OSError):
+                inside: Any = self._container.exec_run(["sh", "-c", script], privileged=True, user="root").output
+                return str(inside.decode(errors="replace")).strip() or found
+        return found
+
+    def kill(self) -> None:
+        with suppress(docker.errors.DockerException, OSError):
+            self._container.kill()
+
+    def stop(self) -> None:
+        with daemon.explained(f"remove the container {self._container.name}"):
+            _remove(self._container)
+
+
+def visible_gpus(client: docker.DockerClient, image: str, uuids: list[str]) -> str:
+    """What nvidia-smi lists in a container that is given these GPUs."""
+    request = DeviceRequest(device_ids=uuids, capabilities=[["gpu"]])
+    return _run_once(client, {"image": image, "entrypoint": ["nvidia-smi", "-L"], "device_requests": [request]})
+
+
+def _run_once(client: docker.DockerClient, options: dict[str, Any]) -> str:
+    with daemon.explained("run a command in the image"), ExitStack() as cleanup:
+        with uninterrupted():
+            container = client.containers.create(**options)
+            cleanup.callback(_remove, container)
+        container.start()
+        if container.wait(timeout=PYTHON_SECONDS)["StatusCode"]:
+            raise UntestableError(container.logs().decode(errors="replace").strip().rpartition("\n")[2])
+        return container.logs(stderr=False).decode(errors="replace")
+
+
+def _make_caches(spec: ContainerSpec) -> None:
+    """Left to the engine, these would be made as root."""
+    if (models := spec.hub_cache()[1]) is not None:
+        models.mkdir(parents=True, exist_ok=True)
+    compile_cache.make_cache(spec.compile_cache(), for_anyone=bool(spec.server.container.user or spec.image.user))
+
+
+def container_state(container: Container, restarts_before: int, started_before: str | None = None) -> State:
+    with daemon.explained("inspect the container"):
+        try:
+            container.reload()
+        except docker.errors.NotFound:
+            return State(running=False, removed=True)
+    state: dict[str, Any] = container.attrs["State"]
+    running = bool(state["Running"] and not state["Restarting"])
+    restarts = container.attrs["RestartCount"] - restarts_before
+    if started_before not in (None, state["StartedAt"]):
+        restarts = max(restarts, 1)  # by hand, which the engine does not count
+    code = state["ExitCode"]
+    return State(
+        running=running,
+        exit_code=None if running else 128 - code if 128 < code < 160 else code,
+        restarts=max(restarts, 0),
+        oom_killed=state["OOMKilled"],
+        removed=state["Status"] == "removing",
+    )
+
+
+def container_stacks(container: Container) -> str:
+    try:
+        table: Any = container.top()
+    except (docker.errors.DockerException, OSError) as error:
+        return f"{NO_STACKS} {error}"
+    column = table["Titles"].index("PID")
+    return dump_stacks(int(row[column]) for row in table["Processes"] or ())
+
+
+def _remove(container: Container) -> None:
+    try:
+        container.remove(force=True, v=True)
+    except docker.errors.NotFound:
+        pass
+    except docker.errors.APIError as error:
+        if "already in progress" not in str(error):
+            raise

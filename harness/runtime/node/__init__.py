@@ -1,0 +1,1 @@
+"""One machine: its GPUs, memory, ports and processes."""

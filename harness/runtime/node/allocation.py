@@ -1,0 +1,70 @@
+"""Which GPUs a run may use, and whether this machine has what a scenario needs."""
+
+import os
+import platform
+from collections.abc import Sequence
+
+import psutil
+
+from harness.base.errors import UsageError
+from harness.runtime.node.gpus import Gpu, discover
+from harness.scenario.needs import Machine, architecture_name
+
+
+def allowed(choice: str | None) -> list[Gpu] | None:
+    """Those in `choice` that the job's allocation gives. None where NVML finds no GPU to go by."""
+    present = discover()
+    if not present:
+        if choice not in (None, "all", "none"):
+            raise UsageError(f"--gpus {choice}: NVML finds no GPU on this machine; see `crashladder doctor`")
+        return None
+    # A Slurm job that was given no GPU has no such variable.
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "" if "SLURM_JOB_ID" in os.environ else None)
+    given = present if visible is None else [gpu for word in visible.split(",") if (gpu := _named(word, present))]
+    if choice in (None, "all", "none"):
+        return [] if choice == "none" else given
+    chosen = []
+    for word in str(choice).removeprefix("device=").split(","):
+        gpu = _named(word, present)
+        if gpu is None or gpu not in given:
+            listed = ", ".join(str(each.index) for each in given) or "none"
+            raise UsageError(f"--gpus: {word!r} is not a GPU that this job may use; it may use {listed}")
+        chosen.append(gpu)
+    return list(dict.fromkeys(chosen))
+
+
+def picked(words: Sequence[str], gpus: Sequence[Gpu]) -> list[Gpu]:
+    """A scenario's `device=0,1` counts within the GPUs that the run may use, as it would in a job."""
+    found = (gpus[int(word)] if word.isdecimal() and int(word) < len(gpus) else _by_uuid(word, gpus) for word in words)
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def fitting(needs: Machine, gpus: Sequence[Gpu]) -> list[Gpu]:
+    one = needs.model_copy(update={"gpus": 1, "host_memory": None})
+    return [gpu for gpu in gpus if not any(one.lacking(_with(gpu)))]
+
+
+def shortfall(needs: Machine, gpus: Sequence[Gpu]) -> str | None:
+    """Why this machine will not do."""
+    processor = tuple(filter(None, [architecture_name(platform.machine())]))
+    here = Machine(gpus=len(gpus), host_memory=psutil.virtual_memory().total, architecture=processor)
+    lacking = list(needs.lacking(here))
+    if not lacking and len(good := fitting(needs, gpus)) < (needs.gpus or 0):
+        lacking = list(needs.lacking(_with(next(gpu for gpu in gpus if gpu not in good))))
+    return "it needs " + "; ".join(lacking) if lacking else None
+
+
+def _with(gpu: Gpu) -> Machine:
+    return Machine(gpu=gpu.name, gpu_memory=gpu.memory or None, architecture=tuple(filter(None, [gpu.capability])))
+
+
+def _named(word: str, present: Sequence[Gpu]) -> Gpu | None:
+    word = word.strip()
+    if word.startswith("MIG-"):  # a slice of a GPU, which NVML does not list
+        return Gpu(-1, word, f"MIG of {present[0].name}", 0, False, present[0].capability, present[0].driver)
+    return next((gpu for gpu in present if str(gpu.index) == word), None) or _by_uuid(word, present)
+
+
+def _by_uuid(word: str, gpus: Sequence[Gpu]) -> Gpu | None:
+    found = [gpu for gpu in gpus if len(word) > len("GPU-") and gpu.uuid.startswith(word)]
+    return found[0] if len(found) == 1 else None

@@ -1,0 +1,134 @@
+"""Finds every launch in a paste, and chooses one."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from harness.base.errors import UsageError
+from harness.scenario.importer import captions, flags, logline, manifests
+from harness.scenario.importer.launch import UNKNOWN, Launch, Paste
+from harness.scenario.importer.script import Script
+from harness.scenario.importer.server import texts
+from harness.scenario.importer.text import blocks
+
+_INCIDENTAL = re.compile(r"host|port|api-key|hf-token|served-model-name|download-dir|ssl-.*")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    launch: Launch
+    flags: dict[str, Any]
+    stray: list[str]
+
+    @property
+    def is_prose(self) -> bool:
+        """As in "vllm serve crashes on long prompts"."""
+        bare = len(self.flags) == 1 and "/" not in str(self.flags.get("model"))
+        return bare and bool(self.stray or self.launch.doubtful)
+
+    @property
+    def is_incomplete(self) -> bool:
+        """Whether a variable that the paste does not set stands for flags, or for a value that matters."""
+        values = [value for name, value in self.flags.items() if not _INCIDENTAL.fullmatch(name)]
+        return any(UNKNOWN.search(text) for _, text in texts([self.stray, values]))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        named = {f"--{name}": value for name, value in self.flags.items()} | self.launch.env
+        return named | ({"the image": self.launch.image} if self.launch.image else {})
+
+    def weakness(self, said: captions.Outcome, has_log: bool) -> tuple[bool, ...]:
+        return (
+            self.launch.doubtful and len(self.flags) == 1 and said != "crashes",  # a mere mention
+            "headless" in self.flags,
+            said == "works",
+            has_log and self.is_incomplete,
+            self.launch.doubtful,
+            len(self.stray) > 2,
+            bool(UNKNOWN.search(str(self.flags["model"]))),
+            not self.launch.words,  # a command has the image and the variables too, which a log lacks
+            said != "crashes",
+            self.is_incomplete,
+        )
+
+
+def choose(text: str, paste: Paste, line: int | None = None) -> Candidate:
+    script = Script(paste)
+    for block in blocks(text):
+        script.read("\n".join(manifests.read(block, script)), block.line)
+    commands = len(paste.launches)
+    logline.read(text, paste)
+    read = [_candidate(launch, paste) for launch in paste.launches]
+    read += [Candidate(config, dict(config.flags), []) for config in paste.configs]
+    named = [each for each in read if each.flags.get("model") not in (None, "", True) and not each.is_prose]
+    if not named:
+        raise UsageError(_why_none(text, paste, read))
+    named.sort(key=lambda each: each.launch.line)
+    if not (wanted := [each for each in named if line in (None, each.launch.line)]):
+        starts = ", ".join(str(each.launch.line) for each in named)
+        raise UsageError(f"no launch starts on line {line}; choose from {starts}")
+    lines = text.split("\n")
+    said = {each.launch.line: captions.outcome(lines, min(each.launch.line, len(lines))) for each in wanted}
+    best = min(wanted, key=lambda each: each.weakness(said[each.launch.line], len(paste.launches) > commands))
+    launch = best.launch
+    if best.stray:
+        launch.left_out.append(f"words that belong to no flag: {' '.join(best.stray)}")
+    if said[launch.line] == "works":
+        launch.cautions.append(f"the paste seems to say that the launch on line {launch.line} works")
+    if others := [each for each in named if each is not best]:
+        launch.cautions.append(f"of {len(named)} launches, line {launch.line} was imported; --line N chooses another")
+        launch.left_out += [f"the launch on line {each.launch.line} {_difference(best, each)}" for each in others]
+    launch.left_out += paste.problems
+    return best
+
+
+def _difference(chosen: Candidate, other: Candidate) -> str:
+    ours, theirs = chosen.settings, other.settings
+    names = {
+        "adds": [name for name in theirs if name not in ours] + list(filter(UNKNOWN.search, other.stray)),
+        "changes": [name for name in theirs if str(ours.get(name, theirs[name])) != str(theirs[name])],
+        "lacks": [name for name in ours if name not in theirs],
+    }
+    parts = [f"{verb} {', '.join(found)}" for verb, found in names.items() if found]
+    return "; ".join(parts) or "has the same flags and variables"
+
+
+def _candidate(launch: Launch, paste: Paste) -> Candidate:
+    given, stray = flags.read(launch)
+    if (file := given.pop("config", None)) is not None:
+        if any(word.startswith("--config=") for word in launch.words):
+            launch.left_out.append(f"--config={file}: vLLM loads the file only when a space follows --config")
+        elif paste.configs:
+            config = paste.configs.pop(0)
+            launch.flags = config.flags
+            launch.cautions.append(f"the YAML on line {config.line} was read as {file}")
+            launch.cautions += config.cautions
+            launch.left_out += [*config.left_out, *_replaced(config.flags, given)]
+        elif "model" in given:
+            launch.left_out.append(f"--config {file}: the file is not in the paste; add it below the command")
+        else:
+            paste.problems.append(f"line {launch.line}: the model is in {file}; add that file below the command")
+    return Candidate(launch, launch.flags | given, stray)
+
+
+def _replaced(config: dict[str, Any], given: dict[str, Any]) -> Iterator[str]:
+    for name, value in config.items():
+        if given.get(name, value) != value:
+            whole = ", all of whose keys the command replaces" if isinstance(given[name], dict) else ""
+            yield f"the config file's {name}{whole}: the command wins, as in vLLM"
+
+
+def _why_none(text: str, paste: Paste, read: list[Candidate]) -> str:
+    if paste.problems:
+        return paste.problems[0]
+    if unnamed := [each for each in read if not each.is_prose]:
+        return f"line {unnamed[0].launch.line}: this launch names no model; add one"
+    if not text.strip():
+        return "there is no launch here: the input is empty"
+    if re.search(r"\bLLM\(|vllm bench", text):
+        return "there is no launch of a server here, only a benchmark or Python code; write it as `vllm serve ...`"
+    return (
+        "there is no launch here; expected `vllm serve`, `python -m vllm.entrypoints.openai.api_server`, "
+        "`docker run`, a compose, Kubernetes or --config file, or a log's `non-default args` line"
+    )

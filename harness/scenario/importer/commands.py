@@ -1,0 +1,53 @@
+"""Recognises vLLM's server, or a script that may hold it, among the words of a command."""
+
+import json
+import re
+import shlex
+from contextlib import suppress
+from pathlib import PurePosixPath
+
+from harness.scenario.importer.launch import UNKNOWN
+from harness.scenario.importer.shell import ASSIGNMENT
+
+LAUNCH = re.compile(r"""vllm["', \t\\]+serve\b|vllm[./]entrypoints[./]|\b(?:docker|podman|nerdctl)\b.{0,80}?\brun\b""")
+SHELLS = {"sh", "bash", "zsh", "dash", "ash"}
+
+
+def embedded(line: str) -> str | None:
+    """A launch in a sentence's backticks, or written as a list of words."""
+    spans = [span for span in re.findall(r"`+([^`]+)`", line) if LAUNCH.search(span) or ASSIGNMENT.search(span)]
+    if any(map(LAUNCH.search, spans)):
+        return "; ".join(spans)
+    with suppress(ValueError, TypeError, RecursionError):
+        return shlex.join(json.loads(line)) if line.startswith("[") else None
+    return None
+
+
+def server_at(words: list[str], at: int) -> list[str] | None:
+    """The words that start vLLM's server, if they begin here."""
+    name, rest = PurePosixPath(words[at]).name, words[at + 1 : at + 6]
+    if name == "vllm" and rest[:1] == ["serve"]:
+        return words[at : at + 2]
+    if at == 0 and re.match(r"--model(=|$)", words[0]):
+        return []
+    if re.fullmatch(r"python[\d.]*", name) or UNKNOWN.fullmatch(name):
+        for count, word in enumerate(rest, 2):
+            if re.search(r"vllm[./]entrypoints[./](openai[./])?api_server(\.py)?$", word):
+                return words[at : at + count]
+            if word == "vllm.entrypoints.cli.main" and rest[count - 1 : count] == ["serve"]:
+                return words[at : at + count + 1]
+            if not word.startswith("-"):
+                break
+    return None
+
+
+def script_at(words: list[str], at: int) -> list[str] | None:
+    """A script and its arguments, if a shell, ssh or the like is given one here."""
+    if PurePosixPath(words[at]).name in SHELLS:
+        for index, word in enumerate(words[at + 1 : at + 6], at + 2):
+            if re.fullmatch(r"-[a-z]*c[a-z]*", word) and (rest := words[index:]):
+                return rest if re.search(r"\s", rest[0]) else [shlex.join(rest)]
+    # The image's own entrypoint may be the shell.
+    if at == 0 and words[0] in {"-c", "-lc"} and len(words) > 1:
+        return words[1:]
+    return [words[at]] if " " in words[at] and LAUNCH.search(words[at]) and not ASSIGNMENT.match(words[at]) else None

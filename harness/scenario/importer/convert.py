@@ -1,0 +1,140 @@
+"""From a paste to the text of a scenario."""
+
+import io
+import os
+import re
+import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.comments import CommentedSeq
+
+from harness.base.errors import UsageError
+from harness.base.redact import MASK, Redactor, is_secret
+from harness.scenario.axes import map_text
+from harness.scenario.importer import environment, legacy_flags
+from harness.scenario.importer.choose import choose
+from harness.scenario.importer.hazards import hazards
+from harness.scenario.importer.launch import CLOSE, OPEN, UNKNOWN, Paste
+from harness.scenario.importer.server import Builder, texts
+from harness.scenario.importer.text import read_text
+from harness.scenario.load import escaped, quoted
+from harness.scenario.yaml_reader import parse_document
+
+_RUNGS = (256, 2048, 16384, 131072)
+_LIKELY_LIMIT = 4096  # hardly a model has less
+_LONGEST_NOTE = 300
+_MOST_SECRETS = 200  # each is looked for in every value
+
+
+@dataclass(frozen=True)
+class Imported:
+    yaml: str  # the scenario, with the other two as comments at its top
+    left_out: tuple[str, ...]
+    cautions: tuple[str, ...]
+
+
+class _Redactor(Redactor):
+    """A secret that is a number counts only as a whole, so that a longer number survives."""
+
+    def __init__(self, settings: list[tuple[str, str]]) -> None:
+        super().__init__(pair for pair in settings if not pair[1].isdigit())
+        self._numbers = {value: Redactor([(name, value)]).text(value) for name, value in settings if value.isdigit()}
+
+    def text(self, text: str) -> str:
+        return re.sub(r"\d+", lambda number: self._numbers.get(number[0], number[0]), super().text(text))
+
+
+def import_launch(source: str | os.PathLike[str] | IO[bytes], *, line: int | None = None) -> Imported:
+    """The scenario for a pasted launch, given as a path or a binary stream. Raises UsageError if there is none.
+
+    Of several launches, `line` chooses the one that starts there.
+    """
+    if isinstance(source, str | os.PathLike):
+        try:
+            with Path(source).open("rb") as file:
+                return import_launch(file, line=line)
+        except OSError as error:
+            raise UsageError(f"{source}: {error.strerror}") from None
+    paste = Paste()
+    try:
+        return _import(read_text(source), paste, line)
+    except UsageError as error:
+        raise UsageError(*_shown([str(error)], _Redactor(paste.named[:_MOST_SECRETS]))) from None
+    except RecursionError:
+        raise UsageError("a value in this launch is nested too deeply") from None
+
+
+def _import(text: str, paste: Paste, line: int | None) -> Imported:
+    chosen = choose(text, paste, line)
+    launch, flags = chosen.launch, chosen.flags
+    environment.account(text, launch, paste)
+    secrets = {pair for pair in (*paste.named, *texts(flags)) if is_secret(*pair) and not UNKNOWN.search(pair[1])}
+    if len(secrets) > _MOST_SECRETS:
+        raise UsageError("this holds too many secrets; paste only the launch")
+    redactor = _Redactor(sorted(secrets))
+    legacy_flags.update(flags, launch)
+    server = Builder(launch, redactor).server(flags)
+    if flags.keys() & {"nnodes", "headless"}:
+        launch.cautions.append("this is one node of several; crashladder starts only this one")
+    left_out = _shown(launch.left_out, redactor)
+    cautions = _shown([*hazards(server), *launch.cautions], redactor)
+    name = re.sub(r"[^a-z\d.]+", "-", PurePosixPath(server["model"]).name.lower()).strip("-.")[:60]
+    body = _dump({"name": name or "imported", "server": server}) + _ladder(server.get("max_model_len"))
+    header = _comments("Caution", cautions) + _comments("Left out", left_out)
+    return Imported(header + body, left_out, cautions)
+
+
+def _dump(data: dict[str, Any]) -> str:
+    def written(references: str) -> str:
+        yaml, text = YAML(), io.StringIO()
+        yaml.width = 2**20
+        yaml.indent(sequence=4, offset=2)
+        yaml.dump(_flowing(quoted(map_text(escaped(data), lambda value: UNKNOWN.sub(references, value)))), text)
+        return text.getvalue()
+
+    parse_document(written(r"\1"), "the imported scenario", {})  # holds it to the limits of a scenario file
+    return written(r"${\1}")
+
+
+def _flowing(data: Any, key: str = "") -> Any:
+    """Lists go on one line, except for volumes."""
+    if isinstance(data, dict):
+        return {name: _flowing(value, name) for name, value in data.items()}
+    if isinstance(data, list) and key != "volumes":
+        data = CommentedSeq(data)
+        data.fa.set_flow_style()
+    return data
+
+
+def _ladder(limit: int | str | None) -> str:
+    limit = limit if isinstance(limit, int) else _LIKELY_LIMIT
+    rungs = [rung for rung in _RUNGS if rung <= limit // 2] or [max(1, limit // 4)]
+    return (
+        "# A proposal. Put rungs on both sides of the length that the report names; max is the longest that fits.\n"
+        f"ladder:\n  prompt_tokens: [{', '.join(map(str, rungs))}, max]\n"
+    )
+
+
+def _shown(notes: Iterable[str], redactor: Redactor) -> tuple[str, ...]:
+    """Each note once, as one printable line without secrets."""
+
+    def masked(match: re.Match[str]) -> str:
+        return match[1] + match[2] + MASK if is_secret(match[1], match[3]) else match[0]
+
+    shown = []
+    for note in dict.fromkeys(notes):
+        text = UNKNOWN.sub(lambda match: f"${match[1] or '(...)'}", note)
+        text = redactor.text(text)[: 4 * _LONGEST_NOTE].replace(OPEN, "").replace(CLOSE, "")
+        text = re.sub(r"(--[\w-]+(?= )|\b[\w-]+(?==))([ =])([^\s`-][^\s`]*)", masked, text)
+        text = "".join(char if char.isprintable() else " " for char in text)
+        shown.append(text if len(text) <= _LONGEST_NOTE else text[:_LONGEST_NOTE] + "...")
+    return tuple(dict.fromkeys(shown))
+
+
+def _comments(title: str, notes: tuple[str, ...]) -> str:
+    wrapper = textwrap.TextWrapper(120, "# - ", "#   ", break_long_words=False, break_on_hyphens=False)
+    return "".join(f"{line}\n" for line in [f"# {title}:", *map(wrapper.fill, notes)]) if notes else ""

@@ -1,0 +1,95 @@
+"""The options of `docker run`, in the words of a scenario's `container`."""
+
+import re
+from pathlib import PurePosixPath
+
+from harness.scenario.container import Container
+from harness.scenario.importer.launch import UNKNOWN, Launch, unknown
+from harness.scenario.importer.shell import Variables
+
+_SHORT = {"e": "env", "v": "volume", "p": "publish", "u": "user", "w": "workdir", "m": "memory", "h": "hostname"}
+_SWITCHES = re.compile(
+    r"[ditPq]+|detach|interactive|tty|rm|privileged|init|read-only|publish-all|quiet|replace|no-healthcheck"
+    r"|oom-kill-disable|sig-proxy|no-hosts|env-host|rmi|use-api-socket"
+)
+_KEYS = {
+    "volume": "volumes",
+    "device": "devices",
+    "memory": "mem_limit",
+    "net": "network_mode",
+    "network": "network_mode",
+    "workdir": "working_dir",
+}
+_LISTS = {"volumes", "devices", "cap_add", "security_opt", "group_add"}
+_MORE = re.compile(r"-[evpd]$|-it|--(?:gpus|ipc|name|rm|env|shm-size|net|volume|runtime)|\S*vllm\S*:")
+_OURS = re.compile(r"[ditPq]+|detach|interactive|tty|rm|name|publish|publish-all|replace")
+
+
+def options_start(words: list[str], at: int) -> int | None:
+    if PurePosixPath(words[at]).name not in {"docker", "podman", "nerdctl", "nvidia-docker"}:
+        return None
+    verb = at + 1 + (words[at + 1 : at + 2] == ["container"])
+    return verb + 1 if words[verb : verb + 1] in (["run"], ["create"]) else None
+
+
+def read(words: list[str], launch: Launch, variables: Variables) -> tuple[list[str] | None, list[str]]:
+    """Fills in the launch, and returns the entrypoint and the command."""
+    rest, entrypoint, ours, modes = words[::-1], None, [], ""
+    while rest:
+        word = rest.pop()
+        # A variable or an ellipsis stands for the image only if Docker's own options do not go on.
+        if (word == "..." or UNKNOWN.fullmatch(word)) and rest and _MORE.match(rest[-1]):
+            launch.left_out.append(f"{word}, among the options of docker run")
+            continue
+        if not word.startswith("-"):
+            launch.image = word
+            break
+        name, equals, value = word.lstrip("-").partition("=")
+        if short := re.fullmatch(r"-[dit]*([evpuwmh])=?(.*)", word, re.S):
+            name, equals, value = short[1], short[2], short[2]
+        if not equals:
+            value = "true" if _SWITCHES.fullmatch(name) or not rest else rest.pop()
+        name = _SHORT.get(name, name)
+        if name == "entrypoint":
+            entrypoint = re.findall(r'"([^"]*)"', value) if value.startswith("[") else value.split()
+        elif name == "env":
+            variable, equals, text = value.partition("=")
+            launch.env[variable] = text if equals else " ".join(variables.get(variable, [unknown(variable)]))
+        elif _OURS.fullmatch(name):
+            ours += [f"--{name} {value}"] * (name in {"name", "publish"})
+            launch.name = value if name == "name" else launch.name
+            modes += {"interactive": "i", "detach": "d"}.get(name, name if re.fullmatch("[dit]+", name) else "")
+        else:
+            _option(name, value, launch)
+    launch.interactive = "i" in modes and "d" not in modes
+    if ours:
+        launch.left_out.append(f"{', '.join(ours)}: crashladder chooses the container's name and port")
+    return entrypoint, rest[::-1]
+
+
+def _option(name: str, value: str, launch: Launch) -> None:
+    key, container = _KEYS.get(name, name.replace("-", "_")), launch.container
+    if name == "mount":
+        parts = dict(part.partition("=")[::2] for part in value.split(","))
+        source = parts.get("source") or parts.get("src")
+        target = parts.get("target") or parts.get("dst") or parts.get("destination")
+        locked = parts.get("readonly", parts.get("ro")) in {"", "true", "1"}
+        if source and target:
+            key, value = "volumes", f"{source}:{target}" + ":ro" * locked
+    if name == "device" and value.startswith("nvidia.com/gpu="):
+        chosen = value.partition("=")[2]
+        earlier = f"{container['gpus']}," if "gpus" in container else "device="
+        container["gpus"] = chosen if chosen == "all" else earlier + chosen
+    elif name == "gpus":
+        container[key] = re.sub(r",?\b(capabilities|driver)=.*|^count=", "", re.sub(r"""["'\s]""", "", value))
+    elif name == "ulimit":
+        limit, _, both = value.partition("=")
+        soft, _, hard = both.partition(":")
+        container.setdefault("ulimits", {})[limit] = {"soft": soft, "hard": hard} if hard else soft
+    elif key in _LISTS:
+        container.setdefault(key, []).append(value)
+    elif key in Container.model_fields:
+        container[key] = value
+    else:
+        shown = "" if value == "true" else f" {value}"
+        launch.left_out.append(f"docker run --{name}{shown}: a scenario has no such setting")

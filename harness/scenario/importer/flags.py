@@ -1,0 +1,169 @@
+"""Reads the words after `vllm serve` as vLLM's own parser does."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from harness.scenario.importer.launch import UNKNOWN, Launch
+from harness.scenario.schema import flag_name
+
+_FLAG = re.compile(r"(--?[A-Za-z][\w.+-]*)(?:(=|\s+)(.*))?", re.S)
+_ALIASES = {
+    "n": "nnodes",
+    "r": "node-rank",
+    "ac": "attention-config",
+    "dcp": "decode-context-parallel-size",
+    "pcp": "prefill-context-parallel-size",
+    "dpl": "data-parallel-size-local",
+    "dpa": "data-parallel-address",
+    "dpp": "data-parallel-rpc-port",
+    "dpb": "data-parallel-backend",
+    "dpr": "data-parallel-start-rank",
+    "dpn": "data-parallel-rank",
+    "asc": "api-server-count",
+}
+# vLLM takes any unambiguous abbreviation. These are the shortest ones of the flags that matter here.
+_ABBREVIATED = {
+    "tensor-parallel-size": "tensor",
+    "pipeline-parallel-size": "pipeline",
+    "max-model-len": "max-model",
+    "enable-prefix-caching": "enable-prefix",
+    "no-enable-prefix-caching": "no-enable-prefix",
+    "speculative-config": "speculative-c",
+    "trust-remote-code": "trust-rem",
+    "api-key": "api-k",
+}
+_SWITCH = re.compile(r"(?:enable|disable|enforce|trust|use|skip|no|async)-[^.]*|headless|language-model-only")
+_SEVERAL = re.compile(r"served-model-name|api-key|middleware|.*(?:modules|sizes|s-processors|domains|patterns|ids)")
+_TEXT = re.compile(r".*(?:model|name|revision|tokenizer|key|token|dir|path|template)")
+_STRUCTURED = re.compile(r"[^.]*(?:config|overrides|kwargs|per-prompt|scaling)")
+_BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
+
+
+def read(launch: Launch) -> tuple[dict[str, Any], list[str]]:
+    """The flags, with the model among them, and the words that belong to none."""
+    flags: dict[str, Any] = {}
+    dotted: dict[str, Any] = {}
+    stray: list[str] = []
+    for name, values in _grouped(launch.words):
+        if name is None:
+            stray += values
+            continue
+        count = len(values) if _SEVERAL.fullmatch(name) and "." not in name else 1
+        if _SWITCH.fullmatch(name):
+            count = int(bool(values) and values[0].lower() in _BOOLEANS)
+            value: Any = _BOOLEANS[values[0].lower()] if count else True
+            if name.startswith("no-"):
+                name, value = name.removeprefix("no-"), not value
+        else:
+            typed = [_value(name, word, launch) for word in values[:count]]
+            value = typed if len(typed) > 1 else typed[0] if typed else True
+        stray += values[count:]
+        if "." in name:
+            _nest(dotted, name, value)
+            continue
+        if flags.get(name, value) != value:
+            launch.left_out.append(f"an earlier --{name}: the last one counts, as in vLLM")
+        flags[name] = value
+    if launch.words[-1:] and name and not values and not _SWITCH.fullmatch(name):
+        launch.cautions.append(f"--{name} ends the launch with no value and was read as a switch; it may be cut short")
+    for name in dotted.keys() & flags.keys():
+        launch.left_out.append(f"the whole value of --{name}: its dotted keys replace it, as in vLLM")
+    # An unknown variable may stand for more flags, so a path after it is the likelier model.
+    if stray[1:] and UNKNOWN.fullmatch(stray[0]) and "/" in stray[1]:
+        stray[:2] = stray[1], stray[0]
+    first = launch.words[:1] == stray[:1] and not any(UNKNOWN.fullmatch(word) for word in stray[:1])
+    if stray and (first or "model" not in flags):
+        if flags.get("model", stray[0]) != stray[0]:
+            launch.left_out.append(f"--model {flags['model']}: the model is named twice")
+        flags["model"] = stray.pop(0)
+    return flags | dotted, stray
+
+
+def named_in(text: str) -> str:
+    """The flags in a text, without their values, which may be secrets."""
+    return ", ".join(re.findall(r"(?<![\w-])(?:--[A-Za-z][\w.-]*\w|-(?:[tpd]p|[sc]c|O\d)\b)", text))
+
+
+def is_sentence(text: str) -> bool:
+    """Whether plain words follow a flag that takes no more, as in "--enforce-eager makes it go away"."""
+    text = re.sub(r"""(?<!\w)'[^']*+'|"[^"]*+"|\{.*|\s(?:[#;&|>]|\S*vllm\S*).*""", " 0", text)
+    for name, values in _grouped(text.split())[1:]:
+        taken = len(values) if _SEVERAL.fullmatch(name or "") else int(not _SWITCH.fullmatch(name or ""))
+        if any(re.fullmatch(r"[A-Za-z']+[.,:!?]?", word) and word.lower() not in _BOOLEANS for word in values[taken:]):
+            return True
+    return False
+
+
+def _grouped(words: list[str]) -> list[tuple[str | None, list[str]]]:
+    groups: list[tuple[str | None, list[str]]] = [(None, [])]
+    for word in words:
+        if level := re.fullmatch(r"-O=?(\d|\{.*)", word, re.S):
+            word = f"-O={level[1]}"
+        if match := _FLAG.fullmatch(word.strip()):
+            value = match[3]
+            if match[2] and match[2] != "=":  # a flag and its value in one item of a list
+                value = re.sub(r"(?s)^'(.*)'$", r"\1", value)
+            groups.append((_name(match[1]), [value] if match[2] else []))
+        elif word.strip() or groups[-1][0]:
+            groups[-1][1].append(word)
+    # -O once took the whole compilation config.
+    return [
+        ("compilation-config" if name == "O" and "".join(values).startswith("{") else name, values)
+        for name, values in groups
+    ]
+
+
+def _name(typed: str) -> str:
+    flag, dot, rest = flag_name(typed).partition(".")
+    for whole, shortest in _ABBREVIATED.items():
+        if whole.startswith(flag) and flag.startswith(shortest):
+            flag = whole
+    return ("compilation-config" if flag == "O" and dot else _ALIASES.get(flag, flag)) + dot + rest
+
+
+def _value(name: str, word: str, launch: Launch) -> Any:
+    if _STRUCTURED.fullmatch(name) and word.lstrip("' \n").startswith("{"):
+        return _structure(name, word, launch)
+    if not _TEXT.fullmatch(name):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(word)
+            # A list would be passed on as several words, and 131.072 may be a count.
+            ambiguous = isinstance(value, float) and not re.fullmatch(r"\d{1,2}\.\d+", word)
+            if "." in name or (isinstance(value, int | float | dict) and not isinstance(value, bool) and not ambiguous):
+                return value
+    return _BOOLEANS[word.lower()] if "." in name and word in {"True", "False"} else word
+
+
+def _structure(name: str, word: str, launch: Launch) -> Any:
+    with suppress(ValueError, RecursionError):
+        return json.loads(word)
+
+    def quoted(match: re.Match[str]) -> str:
+        text = match[0].strip("'")
+        known = {"True": "true", "False": "false", "None": "null"}.get(text, text)
+        return known if re.fullmatch(r'(?s)".*|true|false|null|-?[\d.]+', known) else json.dumps(text)
+
+    # Python's quotes, quotes that a shell has eaten, a trailing comma, or a variable in place of a number.
+    mended = re.sub(r""""(?:[^"\\]|\\.)*+"|'[^']*+'|[^\s{}\[\]:,]++""", quoted, word.strip().strip("'"))
+    with suppress(ValueError, RecursionError):
+        value = json.loads(re.sub(r",\s*+(?=[}\]])", "", mended.replace("\\\n", "")))
+        if not UNKNOWN.search(word):
+            launch.cautions.append(f"--{name} is not valid JSON as pasted; check how it was read")
+        return value
+    return word
+
+
+def _nest(into: dict[str, Any], name: str, value: Any) -> None:
+    *path, last = name.split(".", 16)
+    for key in path:
+        if not isinstance(into.get(key), dict):
+            into[key] = {}
+        into = into[key]
+    if last.endswith("+"):
+        earlier = into.get(last := last[:-1])
+        value = (earlier if isinstance(earlier, list) else []) + (
+            value.split(",") if isinstance(value, str) else [value]
+        )
+    into[last] = value

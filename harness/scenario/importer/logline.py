@@ -1,0 +1,103 @@
+"""The `non-default args` line of vLLM's log, which is a Python repr."""
+
+import ast
+import re
+import warnings
+from typing import Any
+
+from harness.scenario.importer.launch import Launch, Paste, unknown
+from harness.scenario.schema import flag_name
+
+_LINE = re.compile(r"non-default args: *(?=\{)")
+_LONGEST = 50_000
+_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|<(\w+)\.(\w+): ([^<>]*)>|<[^<>]*>|[{}]""")
+_WORDS = {"null": None, "true": True, "false": False}
+# vLLM prints a whole config where one key was given. These are the defaults, as of 0.29.0, that are not empty.
+_DEFAULTS = {
+    "compile_cache_save_format": "binary",
+    "backend": "inductor",
+    "compile_mm_encoder": False,
+    "cudagraph_mm_encoder": False,
+    "encoder_cudagraph_max_vision_items_per_batch": 0,
+    "inductor_compile_config": {"enable_auto_functionalized_v2": False},
+    "cudagraph_num_of_warmups": 0,
+    "cudagraph_copy_inputs": False,
+    "cudagraph_specialize_lora": True,
+    "dynamic_shapes_config": {"type": "backed", "evaluate_guards": False, "assume_32_bit_indexing": False},
+}
+
+
+def read(text: str, paste: Paste) -> None:
+    seen: set[str] = set()
+    for match in _LINE.finditer(text):
+        paste.spend(1000)
+        line = text.count("\n", 0, match.start()) + 1
+        try:
+            source = _literal(text[match.end() : match.end() + _LONGEST])
+            if source in seen:
+                continue
+            seen.add(source)
+            paste.spend(len(source))
+            with warnings.catch_warnings(action="ignore"):
+                data = _value(ast.parse(source, mode="eval").body)
+            paste.launches.append(_launch(line, dict(data)))
+        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            paste.problems.append(f"line {line}: the `non-default args` are cut short or damaged")
+
+
+def _literal(text: str) -> str:
+    """The mapping that the text starts with, as Python can parse it. A terminal may have wrapped it."""
+    text = text.replace("\n", "")
+    parts, at, level = [], 0, 0
+    for token in _TOKEN.finditer(text):
+        word = token[0]
+        if token[1]:
+            word = repr(token[2]) if token[1] == "CUDAGraphMode" else token[3]
+        elif word.startswith("<"):
+            word = repr(unknown())
+        parts += [text[at : token.start()], word]
+        at, level = token.end(), level + (word == "{") - (word == "}")
+        if not level:
+            return "".join(parts)
+    raise ValueError
+
+
+def _value(node: ast.expr | None) -> Any:
+    match node:
+        case ast.Dict(keys, values):
+            return {str(_value(key)): _value(value) for key, value in zip(keys, values, strict=True)}
+        case ast.List(items) | ast.Tuple(items) | ast.Set(items):
+            return [_value(item) for item in items]
+        case ast.Call(ast.Name("PosixPath"), [path]):
+            return _value(path)
+        case ast.Call(_, [], keywords):
+            return _given({str(keyword.arg): _value(keyword.value) for keyword in keywords})
+        case ast.Constant(str() | int() | float() | None as value):
+            return value
+        case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
+            return -number
+        case ast.Name(name) if name in _WORDS:
+            return _WORDS[name]
+        case ast.Attribute(ast.Name("torch"), dtype):
+            return dtype
+    return unknown()
+
+
+def _given(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if value not in (None, "", [], {})}
+
+
+def _launch(line: int, data: dict[str, Any]) -> Launch:
+    launch = Launch(line, flags={flag_name(key): value for key, value in data.items()})
+    flags = launch.flags
+    launch.left_out.append("the image and the variables: a log does not give them")
+    if tag := flags.pop("model-tag", None):
+        flags["model"] = tag
+    if isinstance(whole := flags.get("compilation-config"), dict):
+        kept = {key: value for key, value in _given(whole).items() if _DEFAULTS.get(key) != value}
+        flags["compilation-config"] = kept or None
+        if kept != whole:
+            launch.left_out.append("the keys of compilation-config that are empty, or have vLLM's default")
+    if isinstance(loras := flags.get("lora-modules"), list) and all(isinstance(lora, dict) for lora in loras):
+        flags["lora-modules"] = [f"{lora.get('name')}={lora.get('path')}" for lora in loras]
+    return launch

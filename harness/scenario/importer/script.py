@@ -1,0 +1,304 @@
+"""Follows a script's variables from line to line, as far as each launch in it."""
+
+import re
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from pathlib import PurePosixPath
+
+from harness.scenario.importer import dockerrun, flags, wrapping
+from harness.scenario.importer.commands import LAUNCH, SHELLS, embedded, script_at, server_at
+from harness.scenario.importer.launch import UNKNOWN, Launch, Paste, unknown
+from harness.scenario.importer.shell import ASSIGNMENT, DECLARATIONS, KEYWORDS, Scanner, UnreadableError, Variables
+
+_MAX_NESTING = 8
+_PROMPT = re.compile(
+    r"""[ \t]*+(?:\([\w./ -]{1,60}\)\ ?){0,2}
+    (?: (?:\[[^\]\n]{1,200}\]|[\w.-]{1,60}@[\w.-]{1,80}(?:[: ][^\n$#%]{0,200})?|[~/][\w/.~-]{0,200}\ ?|\w{2,4}-[\d.]+)
+        [$#%](?:\ |(?=vllm|docker|python))
+      | PS\ [^>\n]{0,200}>\ ? | [$%\u276f*-]\ | \++\ | \d\.\ | \$(?=vllm\ |docker\ |python) | !
+      | \u279c\ +\S+\ (?:git:\S+\ (?:\u2717\ )?)? | ExecStart= | (?:CMD|ENTRYPOINT)\ )?[ \t]*+""",
+    re.VERBOSE,
+)
+# Any other line may be prose, whose apostrophes are not quotes.
+_WORTH_READING = re.compile(
+    r"""[A-Za-z_]\w*\+?=|["']?\$[{A-Za-z_]|--model[ =]|\S*vllm\s|[^#].*\\\s*$
+    |(?:export|declare|local|readonly|typeset|unset|source|\.|:
+    |cd|conda|pip3?|uv|git|env|sudo|nohup|exec|eval|docker|podman|then|else|do|\S*python[\d.]*|\S*sh\ -\w*c)\s
+    |exit\s*$|if\s[^\n]*(?:\]|then)|case\s\S+\sin""",
+    re.VERBOSE,
+)
+_SETS_UP = {"source", ".", "conda", "pip", "pip3", "uv", "git"}
+_NOT_RUN = {"echo", "printf", "grep", "pgrep", "pkill", "man", "alias"}
+_HARMLESS = re.compile(r"sudo|-E|-u|--|exec|nohup|env|time|setsid|command|eval|stdbuf|-[oe]L|python[\d.]*|-m")
+_WAITS = SHELLS | {"sleep", "tail"}
+_NOT_SERVING = SHELLS | {"sleep", "tail", "ray", "bench", "chat", "vllm", "python", "python3", "nvidia-smi", "pip"}
+_VLLM_FLAG = re.compile(
+    r"--(?:max.model.len|tensor.parallel.size|gpu.memory.util|speculative.(?:config|model)|enforce.eager|max.num.)"
+)
+
+
+@dataclass
+class Script:
+    paste: Paste
+    variables: Variables = field(default_factory=dict)
+    exported: list[str] = field(default_factory=list)
+    around: Launch = field(default_factory=lambda: Launch(0))  # what a launch from here inherits
+    contained: bool = False
+    inside: Launch | None = None  # the container whose shell the commands are typed in
+    export_all: bool = False
+    depth: int = 0
+
+    def read(self, text: str, line: int) -> None:
+        text = re.sub(r"(?m)^([ \t]*)(?:Environment=|\$env:|ENV (?=\w+=))", r"\1export ", text) + "\n"
+        at = 0
+        while at < len(text):
+            end = text.index("\n", at)
+            after = self._read_line(text, at, end, line) if end > at else end + 1
+            line += text.count("\n", at, after)
+            at = after
+
+    def _read_line(self, text: str, at: int, end: int, line: int) -> int:
+        """Returns where the next line starts."""
+        prompt = _PROMPT.match(text, at, end)
+        start = prompt.end() if prompt else at
+        source = text[start:end]
+        launch = LAUNCH.search(source)
+        if re.match(r"set (-a|-o allexport)\b", source):
+            self.export_all = True
+        if not (launch or self.contained or _WORTH_READING.match(source)):
+            return end + 1
+        self.paste.spend(20)
+        if launch and (inner := embedded(source)):
+            self._inner(doubtful=True).read(inner, line)
+            return end + 1
+        # `#` is a comment, unless there is no other launch: then it was root's prompt.
+        script = self._inner(doubtful=True) if source.startswith("#") else self
+        scanner = Scanner(text, script.variables, self.paste, start + len(source) - len(source.lstrip("#")))
+        before = len(self.paste.launches)
+        try:
+            for words in scanner.commands():
+                script.run(words, line)
+        except UnreadableError as error:
+            self.paste.spend((len(text) - start) // 20)
+            if launch or ASSIGNMENT.match(source) or LAUNCH.search(text, start, scanner.at):
+                self.paste.problems.append(f"line {line}: {error}")
+            return end + 1
+        for found in self.paste.launches[before:]:
+            found.left_out += wrapping.unread(text, at, scanner.at)
+            if scanner.joined:
+                found.cautions.append("lines with no backslash before them were read as part of the launch")
+            if script is not self:
+                found.cautions.append(f"line {line} starts with #, which was read as a prompt")
+        return scanner.at if script is self or source.endswith("\\") else end + 1
+
+    def _inner(self, doubtful: bool = False) -> "Script":
+        self.paste.spend(len(self.variables) + len(self.around.left_out) + 20)
+        around = self._launch(self.around.line)
+        around.doubtful |= doubtful
+        return replace(
+            self, variables=dict(self.variables), exported=list(self.exported), around=around, depth=self.depth + 1
+        )
+
+    def _launch(self, line: int) -> Launch:
+        around = self.around
+        self.paste.spend(len(self.exported) + len(around.left_out))
+        env = {name: " ".join(self.variables[name]) for name in self.exported if name in self.variables}
+        return replace(around, line=line, env=env, left_out=list(around.left_out), cautions=list(around.cautions))
+
+    def run(self, words: list[str], line: int) -> None:
+        if words[:1] in (["if"], ["case"]):
+            self.around.cautions.append("the script's conditions are not evaluated; each variable has its last value")
+        if words and words[0] in KEYWORDS:
+            words = words[1:]
+        if not words or words[0] in _NOT_RUN or self.depth > _MAX_NESTING:
+            return
+        first, *rest = words
+        if first in DECLARATIONS or all(map(ASSIGNMENT.match, words)):
+            for word in rest if first in DECLARATIONS else words:
+                self._assign(word, self.export_all or first == "export" or "-x" in rest)
+        elif first == "unset":
+            self.variables.update({name: [] for name in rest})
+            self.exported = [name for name in self.exported if name not in rest]
+        elif first in {"source", "."} and rest and re.search(r"(^|/)bin/activate$", rest[0]):
+            self.around.venv = self._located(str(PurePosixPath(rest[0]).parent.parent))
+        elif first == "exit" and self.inside:
+            self._enter(None)
+        elif self._exec(words, line):
+            return
+        elif first == "cd" and len(rest) == 1:
+            self.around.folder = self._located(rest[0])
+        elif self._serve(words, line):
+            return
+        elif first.startswith("-") and self.paste.launches and self.paste.launches[-1].line == line:
+            self.paste.launches[-1].left_out.append(f"{flags.named_in(' '.join(words))}: a ; or & comes before it")
+        elif self.contained or first in _SETS_UP:
+            self.around.left_out.append(f"the command `{_named(words)}`, which comes before the launch")
+
+    def _enter(self, container: Launch | None) -> None:
+        self.inside, self.exported = container, []
+        self.around = replace(self.around, venv=None, folder=None)
+        self.variables |= {name: [value] for name, value in container.env.items()} if container else {}
+
+    def _exec(self, words: list[str], line: int) -> bool:
+        """Follows `docker exec` into a container that the paste has started."""
+        words = words[words[0] == "sudo" :]
+        if not (words[:2] in (["docker", "exec"], ["podman", "exec"]) and self.paste.idle):
+            return False
+        given = Launch(line)
+        _, command = dockerrun.read(words[2:], given, self.variables)
+        known = [each for each in self.paste.idle if each.name == given.image]
+        if not (known := known or [each for each in self.paste.idle if each.name is None]):
+            return False
+        script = self if _is_shell(command) else self._inner()
+        found = known[-1]
+        self.paste.named += given.env.items()
+        script._enter(
+            replace(
+                found,
+                env=found.env | given.env,
+                container=found.container | given.container,
+                left_out=found.left_out + given.left_out,
+            )
+        )
+        script.run(command, line)
+        return True
+
+    def _located(self, path: str) -> str:
+        rooted = path.startswith("~") or UNKNOWN.match(path)
+        return path if rooted or not self.around.folder else str(PurePosixPath(self.around.folder, path))
+
+    def _assign(self, word: str, export: bool) -> None:
+        name = word
+        if match := ASSIGNMENT.match(word):
+            name = match[1]
+            value = ("".join(self.variables.get(name, [unknown(name)])) if match[2] else "") + word[match.end() :]
+            self.paste.spend(len(value))
+            self.variables[name] = [value]
+            self.paste.named.append((name, value))
+            if name == "PATH" and (venv := re.match(r"([^:]*env[^:/]*)/bin:", value)):
+                self.around.venv = self._located(venv[1])
+        if export:
+            self.exported.append(name)
+
+    def _serve(self, words: list[str], line: int) -> bool:
+        """Records the launch in a command, whatever wraps it. Returns whether there is one."""
+        for index in range(len(words)):
+            script = script_at(words, index)
+            command = server_at(words, index)
+            options = dockerrun.options_start(words, index)
+            if script is None and command is None and options is None:
+                continue
+            inner = self._behind(words[:index])
+            if options is not None:
+                launch = Launch(line, doubtful=inner.around.doubtful, folder=inner.around.folder)
+                launch.left_out, launch.cautions = inner.around.left_out, inner.around.cautions
+                inner.contain(launch, *dockerrun.read(words[options:], launch, inner.variables))
+                if launch.interactive and self.paste.idle and self.paste.idle[-1] is launch:
+                    self._enter(launch)
+            elif script is not None:
+                inner.variables["@"] = script[2:]
+                inner.read(script[0], line)
+            elif command is not None:
+                inner._record(command, words[index + len(command) :], line)
+            return True
+        return False
+
+    def _behind(self, prefix: list[str]) -> "Script":
+        inner = self._inner()
+        wrapper: list[str] = []
+        for before, word in zip(["", *prefix], prefix, strict=False):
+            match = ASSIGNMENT.match(word)
+            # Not the value of a wrapper's option, as in `--with vllm==0.10.2` or `-o ConnectTimeout=5`.
+            is_option = wrapper and before.startswith("-") and before not in {"-e", "--env"}
+            if match and not (is_option and not match[1].isupper()):
+                inner._assign(word, export=True)
+            elif before == "-u" and word in inner.exported:
+                inner.exported = [name for name in inner.exported if name != word]
+            elif wrapper or not _HARMLESS.fullmatch(PurePosixPath(word).name):
+                wrapper.append(word)
+        if wrapper:
+            inner.around.left_out.append(f"`{_named(wrapper)}`, which stands in front of the launch")
+            inner.around.doubtful |= wrapper[0][:1].isupper()
+        return inner
+
+    def _record(self, command: list[str], words: list[str], line: int) -> None:
+        launch = self._launch(line)
+        launch.words = words
+        program = PurePosixPath(command[0] if command else "vllm")
+        module = " ".join(command[1:])
+        if "api_server" in module and "openai" not in module:
+            launch.cautions.append("the paste runs vLLM's demonstration server; the scenario runs the OpenAI one")
+            command = []
+        if host := self.inside:
+            launch.image, launch.env = host.image, host.env | launch.env
+            launch.container = host.container | {"entrypoint": []}
+            launch.left_out += host.left_out
+            launch.cautions += [*host.cautions, f"the launch was taken to run in the container of line {host.line}"]
+            self.paste.problems[:] = [each for each in self.paste.problems if each != _no_server(host)]
+        if self.contained or self.inside:
+            if command and launch.venv and "/" not in command[0]:
+                command = [f"{launch.venv}/bin/{command[0]}", *command[1:]]
+            launch.container = launch.container | ({"working_dir": launch.folder} if launch.folder else {})
+            launch.command, launch.venv, launch.folder = command or None, None, None
+        elif program.parent.name == "bin" and program.parent.parent.as_posix() not in {"/", "/usr", "/usr/local"}:
+            launch.venv = self._located(str(program.parent.parent))
+        elif command and "/" in command[0]:
+            launch.command = command
+        self.paste.launches.append(launch)
+
+    def contain(self, launch: Launch, entrypoint: list[str] | None, command: list[str]) -> None:
+        """Records the launch in a container, if it runs vLLM's server."""
+        self.paste.named += launch.env.items()
+        variables = {"HOME": [unknown()]} | {name: [value] for name, value in launch.env.items()}
+        inner = Script(self.paste, variables, list(launch.env), launch, contained=True, depth=self.depth + 1)
+        words = [*(entrypoint or ()), *command]
+        before = len(self.paste.launches)
+        inner.run(words, launch.line)
+        if found := self.paste.launches[before:]:
+            for each in found if entrypoint is not None else ():
+                _keep_entrypoint(each, entrypoint or [], words)
+            return
+        launch.left_out[:] = [note for note in launch.left_out if not note.startswith("the command `")]
+        if launch.image and (PurePosixPath(words[0]).name in _WAITS if words else "vllm-openai" not in launch.image):
+            launch.interactive &= not words or _is_shell(words)
+            self.paste.idle.append(launch)
+        is_vllm = "vllm" in (launch.image or "").lower() or any(map(_VLLM_FLAG.match, words))
+        if not (is_vllm or (launch.image is None and any(word.startswith("--model") for word in words))):
+            return
+        if not words or (PurePosixPath(words[0]).name in _NOT_SERVING and not any(map(_VLLM_FLAG.match, words))):
+            self.paste.problems.append(_no_server(launch))
+            return
+        # What comes before the model is a program that takes vLLM's flags.
+        scripts = [at for at, word in enumerate(words[:3]) if word.endswith((".sh", ".py")) or word == "serve"]
+        count = scripts[-1] + 1 if scripts else len(entrypoint or ())
+        program = [] if words[:count] == ["serve"] else words[:count]
+        if program:
+            launch.container["entrypoint"] = []
+            launch.cautions.append(f"`{' '.join(program)}` is taken to accept the model and flags of `vllm serve`")
+        elif words[0] in _NOT_SERVING:
+            return
+        inner._record(program, words[count:], launch.line)
+
+
+def _is_shell(command: list[str]) -> bool:
+    return bool(command) and PurePosixPath(command[0]).name in SHELLS and set(command[1:]) <= {"-l", "-i", "--login"}
+
+
+def _no_server(container: Launch) -> str:
+    return f"line {container.line}: the container of {container.image} starts no vLLM server"
+
+
+def _named(command: list[str]) -> str:
+    """Only its start, since an option of a program that is not known may be a password."""
+    start = [*command[:1], *takewhile(lambda word: not word.startswith("-"), command[1:3])]
+    return " ".join(start) + " ..." * (start != command)
+
+
+def _keep_entrypoint(launch: Launch, entrypoint: list[str], words: list[str]) -> None:
+    if entrypoint and script_at(words, 0) and PurePosixPath(words[0]).name in SHELLS:
+        entrypoint = [words[0], "-lc" if re.fullmatch(r"-\w*l\w*|--login", words[1]) else "-c"]
+    elif any(server_at(words, at) or script_at(words, at) for at in range(len(entrypoint))):
+        entrypoint = []  # server.command has it
+    elif (note := f"`{_named(entrypoint)}`, which stands in front of the launch") in launch.left_out:
+        launch.left_out.remove(note)
+    launch.container = launch.container | {"entrypoint": entrypoint}

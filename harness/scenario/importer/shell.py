@@ -1,0 +1,241 @@
+"""Splits shell text into commands and words, and fills in the variables that are known.
+
+shlex forgets which quotes a `$` stood in, and a parser for bash refuses or misreads a damaged paste: a space
+after a backslash, a comment among continued lines, JSON that has lost its quotes.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from harness.scenario.importer import wrapping
+from harness.scenario.importer.arithmetic import calculate
+from harness.scenario.importer.launch import UNKNOWN, Paste, unknown
+
+Variables = dict[str, list[str]]  # a plain variable is an array of one
+
+ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=")
+DECLARATIONS = {"export", "declare", "local", "readonly", "typeset"}
+KEYWORDS = {"then", "else", "do", "{"}
+PLACEHOLDER = re.compile(r"<[A-Za-z][\w ./:-]{0,60}(?<! )>")
+
+_MAX_NESTING = 16
+_CONTINUATION = re.compile(
+    r"(?:\\{1,2}|(?<=\s)[`^])(?:[ \t]++#[^\n]*+|[ \t]*+)(?:\n|\Z)(?:[ \t]*+(?:#[^\n]*+)?\n)*+"
+    r"|(?<=\s)\\[ \t]+|\\[ \t]+(?=--)|`#[^`\n]*`"
+)
+_REDIRECTION = re.compile(r"(?:\d?>>?|&>>?|\d?<{1,3}-?)(?:&[\d-]|&?[ \t]*[^\s;&|]*)")
+_BARE_JSON = re.compile(r"""\{\s*["']|\["[^"\n]*"[,\]]""")
+_PLAIN = re.compile(r"""[^\s\\'"$`;&|<>(){\[]+""")
+_APOSTROPHE = re.compile(r"(?<=[A-Za-z])'(?=(?:s|t|d|m|ve|re|ll)[\s.,])")  # of a sentence around the launch
+_PARAMETER = re.compile(r"(\w+|[@*])(?:\[([@*]|\d{1,4})\])?(?:(:?)([-=+?])(.*))?", re.S)
+_NAME = re.compile(r"[A-Za-z_]\w*|[\d@*]")
+_ESCAPES = {"n": "\n", "t": "\t"}
+
+
+class UnreadableError(ValueError):
+    pass
+
+
+@dataclass
+class Scanner:
+    text: str
+    variables: Variables
+    paste: Paste
+    at: int = 0
+    depth: int = 0
+    literal: bool = False  # as compose splits a command: only quotes and spaces count
+    joined: bool = False  # whether a line was joined to a line that had no backslash
+
+    def commands(self) -> Iterator[list[str]]:
+        """The commands of one logical line. Each is expanded only once the one before has been taken."""
+        words: list[str] = []
+        while self.at < len(self.text):
+            char = self.text[self.at]
+            if self._take(_CONTINUATION) or (not self._sees(PLACEHOLDER) and self._take(_REDIRECTION)):
+                continue
+            if char == "#":
+                self._skip_comment()
+            elif char == "\n":
+                if not (words and (more := wrapping.goes_on(words[-1], self.text, self.at))):
+                    break
+                self.joined = True
+                self.at, in_word = more
+                if in_word:
+                    words[-1] += "".join(self._word())
+            elif char.isspace():
+                self.at += 1
+            elif char in ";&|()":
+                self.at += 1
+                yield words
+                words = []
+            else:
+                words += self._argument(words)
+        self.at += 1
+        yield words
+
+    def words(self, until: str = "") -> list[str]:
+        """All the words, on however many lines."""
+        words: list[str] = []
+        while self.at < len(self.text):
+            char = self.text[self.at]
+            if self._take(_CONTINUATION):
+                continue
+            if char == "#":
+                self._skip_comment()
+            elif char.isspace() or char == until:
+                self.at += 1
+                if char == until:
+                    return words
+            else:
+                words += self._word()
+        if until:
+            raise UnreadableError("a bracket is never closed")
+        return words
+
+    def interpolated(self) -> str:
+        """The text with its variables filled in, as in a compose file."""
+        parts = []
+        while (dollar := self.text.find("$", self.at)) >= 0:
+            parts.append(self.text[self.at : dollar])
+            self.at = dollar
+            parts.append("$" if self._take(re.compile(r"\$\$")) else " ".join(self._dollar()))
+        return "".join(parts) + self.text[self.at :]
+
+    def _sees(self, pattern: re.Pattern[str]) -> bool:
+        return pattern.match(self.text, self.at) is not None
+
+    def _take(self, pattern: re.Pattern[str]) -> str:
+        match = pattern.match(self.text, self.at)
+        self.at = match.end() if match else self.at
+        return match[0] if match else ""
+
+    def _skip_comment(self) -> None:
+        self._take(re.compile(r"[^\n]*"))
+
+    def _argument(self, before: list[str]) -> list[str]:
+        assignment = ASSIGNMENT.match(self.text, self.at)
+        if assignment and self.text.startswith("(", assignment.end()):
+            self.at = assignment.end() + 1
+            earlier = self.variables.get(assignment[1], []) if assignment[2] else []
+            self.paste.spend(len(earlier))
+            self.variables[assignment[1]] = earlier + self.words(until=")")
+            return []
+        leading = all(word in DECLARATIONS | KEYWORDS or ASSIGNMENT.match(word) for word in before[-3:])
+        return self._word(split=not (assignment and leading))
+
+    def _word(self, split: bool = True) -> list[str]:
+        """One word as written, which a variable may make into none or several."""
+        start = self.at
+        fields: list[str | None] = [None]
+
+        def add(pieces: list[str] | list[str | None]) -> None:
+            if pieces:
+                fields[-1] = fields[-1] if pieces[0] is None else (fields[-1] or "") + pieces[0]
+                fields.extend(pieces[1:])
+
+        while self.at < len(self.text):
+            char = self.text[self.at]
+            if plain := self._take(_PLAIN) or self._take(PLACEHOLDER) or self._take(_APOSTROPHE):
+                add([plain])
+            elif char.isspace() or (char in ";&|<>()" and not self.literal and self.at > start):
+                break
+            elif self._sees(_CONTINUATION):
+                if not re.match(r"\\\n[^\s#-]", self.text[self.at : self.at + 3]):
+                    break
+                self.at += 2
+            elif char == "\\":
+                add([self.text[self.at + 1 : self.at + 2]])
+                self.at += 2
+            elif char == "'":
+                add([self._up_to("'")])
+            elif char == '"':
+                add(self._quoted())
+            elif self._sees(_BARE_JSON):
+                add([char + self._inside(char, "}" if char == "{" else "]") + self.text[self.at - 1]])
+            elif self.text.startswith("$'", self.at) and not self.literal:
+                if not (quoted := self._take(re.compile(r"\$'(?:[^'\\]|\\.)*+'", re.S))):
+                    raise UnreadableError("a quote is never closed")
+                add([re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[1]), quoted[2:-1])])
+            elif char in "$`" and not self.literal:
+                value = " ".join(self._dollar())
+                add([piece or None for piece in re.split(r"\s+", value)] if split else [value])
+            else:
+                add([char])
+                self.at += 1
+        self.paste.spend(self.at - start)
+        return [field for field in fields if field is not None]
+
+    def _up_to(self, closer: str) -> str:
+        start, end = self.at + 1, self.text.find(closer, self.at + 1)
+        if end < 0:
+            raise UnreadableError("a quote is never closed")
+        self.at = end + 1
+        return self.text[start:end]
+
+    def _inside(self, opener: str, closer: str) -> str:
+        start, level = self.at + 1, 0
+        for match in re.compile(f"[\\{opener}\\{closer}]").finditer(self.text, self.at):
+            level += 1 if match[0] == opener else -1
+            if not level:
+                self.at = match.end()
+                return self.text[start : match.start()]
+        raise UnreadableError("a bracket is never closed")
+
+    def _quoted(self) -> list[str]:
+        fields, vanished = [""], False
+        self.at += 1
+        while self.at < len(self.text):
+            if self._take(re.compile('"')):
+                return [] if vanished and fields == [""] else fields
+            if escape := self._take(re.compile(r'\\(?:[$`"\\]|[ \t]*\n)')):
+                fields[-1] += escape[1:].strip()
+            elif self.text[self.at] in "$`" and not self.literal:
+                values = self._dollar()
+                vanished = not values
+                fields[-1:] = [fields[-1] + "".join(values[:1]), *values[1:]]
+            else:
+                fields[-1] += self._take(re.compile(r'.[^"\\$`]*', re.S))
+        raise UnreadableError("a quote is never closed")
+
+    def _dollar(self) -> list[str]:
+        if self.text[self.at] == "`":
+            values = [_output(self._up_to("`"))]
+        elif self._take(re.compile(r"\$(?=\()")):
+            inner = self._inside("(", ")")
+            number = calculate(self._expanded(inner), self.variables) if inner.startswith("(") else None
+            values = [_output(inner) if number is None else str(number)]
+        elif self._take(re.compile(r"\$(?=\{)")):
+            values = self._parameter(self._inside("{", "}"))
+        else:
+            self.at += 1
+            values = self._parameter(name) if (name := self._take(_NAME)) else ["$"]
+        self.paste.spend(sum(len(value) + 1 for value in values))
+        return values
+
+    def _expanded(self, text: str) -> str:
+        self.paste.spend(len(text))
+        if self.depth > _MAX_NESTING:
+            raise UnreadableError("its variables are nested too deeply")
+        return Scanner(text, self.variables, self.paste, depth=self.depth + 1).interpolated()
+
+    def _parameter(self, text: str) -> list[str]:
+        if not (match := _PARAMETER.fullmatch(text)):
+            return [unknown()]
+        name, index, colon, operator, other = match.groups()
+        values = self.variables.get(name, [] if name in {"@", "*"} else None)
+        if values and index != "@" and name != "@":
+            values = [" ".join(values)] if "*" in (index, name) else values[int(index or 0) :][:1]
+        missing = values is None or bool(colon and (not any(values) or UNKNOWN.fullmatch(values[0])))
+        if operator == "+" and missing:
+            return [""]
+        if operator == "+" or (missing and operator in {"-", "="}):
+            quote = other[:1] if other[:1] in {'"', "'"} and other.endswith(other[0]) else ""
+            values = [other[1:-1] if quote == "'" else self._expanded(other[1:-1] if quote else other)]
+            if operator == "=":
+                self.variables[name] = values
+        return ["." if name == "PWD" else unknown(name)] if values is None else values
+
+
+def _output(command: str) -> str:
+    return "." if command.strip() == "pwd" else unknown()

@@ -1,0 +1,82 @@
+"""From bytes to blocks of plain lines: undoes what editors, terminals and Markdown do to a launch."""
+
+import codecs
+import html
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO
+
+from harness.base.errors import UsageError
+from harness.scenario.importer.launch import CLOSE, DOLLAR, OPEN
+
+MAX_BYTES = 8 * 1024 * 1024
+
+_TYPOGRAPHY = str.maketrans(
+    dict.fromkeys("\u201c\u201d\u201e\u201f\u00ab\u00bb", '"')
+    | dict.fromkeys("\u2018\u2019\u201a\u201b", "'")
+    | dict.fromkeys("\u00a0\u2002\u2003\u2007\u2009\u202f\u3000", " ")
+    | dict.fromkeys("\u2010\u2011\u2212", "-")
+    | dict.fromkeys(f"\u200b\u2060\ufeff\u00ad\x1a{OPEN}{CLOSE}{DOLLAR}", "")
+)
+_COLOUR = re.compile(r"\x1b\[[\d;?]{0,40}[A-Za-z]")
+_LONG_DASH = re.compile(r"""(?<![^\s"'\[,])-?[\u2013\u2014]{1,2}-?(?=[A-Za-z])""")
+_QUOTING = re.compile(r"(?: {0,3}> ?)+")
+_REDIRECTION = re.compile(r"\s*>>? ?[^-\s]\S*( +2>&1)?( *&)? *")
+FENCE = re.compile(r"\s*+(?:[-*] |\d+\. )?(?:(?:`{3,}+|~{3,}+)[^`]*|(?:</?(?:pre|code|details)>\s*)+)")
+_HEREDOC = re.compile(r"""(?<!<)<<-? ?(['"\\]?)([A-Z_]+)\b['"]?""")
+_TAG = re.compile(r"</?(?:pre|code)>|<br ?/?>")
+
+
+@dataclass(frozen=True)
+class Block:
+    line: int  # the number of the first
+    lines: list[str]
+    expands: bool = False  # a here-document in which the shell fills in variables
+
+
+def read_text(stream: IO[bytes]) -> str:
+    raw = stream.read(MAX_BYTES + 1)
+    if len(raw) > MAX_BYTES:
+        raise UsageError(f"this is over {MAX_BYTES // 1024**2} MiB; of a log, the first 200 lines are enough")
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    else:
+        encoding = "utf-8" if b"\0" not in raw[:2] else "utf-16-le" if raw[0] else "utf-16-be"
+    text = raw.decode(encoding, "replace")
+    if "\0" in text[:1024]:
+        raise UsageError("this is not UTF-8 or UTF-16 text; unpack it, or save it as UTF-8")
+    text = re.sub(r"\r{1,2}\n|\r", "\n", _COLOUR.sub("", text))
+    text = re.sub(r"&(?:quot|amp|lt|gt|nbsp|apos|#39|#x27);", lambda match: html.unescape(match[0]), text)
+    return _LONG_DASH.sub("--", text.translate(_TYPOGRAPHY))
+
+
+def blocks(text: str) -> Iterator[Block]:
+    """The text, cut at code fences and around here-documents."""
+    block, closer = Block(1, []), None
+    for number, line in enumerate(_unquoted(text.split("\n")), 1):
+        if line.strip() == closer or FENCE.fullmatch(line):
+            yield block
+            block, closer = Block(number + 1, []), None
+            continue
+        block.lines.append(_TAG.sub("", line).removesuffix("```") if "```" not in line[:-3] else line)
+        if closer is None and (opened := _HEREDOC.search(line)):
+            yield block
+            block, closer = Block(number + 1, [], expands=not opened[1]), opened[2]
+    yield block
+
+
+def _unquoted(lines: list[str]) -> Iterator[str]:
+    """Without the `>` of a quotation, or of the prompt for a continued line."""
+    depth = 0  # of the line on which the command began
+    for before, line in zip(["", *lines], lines, strict=False):
+        if not line.startswith(">", len(line) - len(line.lstrip(" "))):
+            depth = 0
+            yield line
+            continue
+        marks = _QUOTING.match(line)
+        if not before.rstrip().endswith("\\"):
+            depth = marks[0].count(">") if marks else 0
+        rest = re.sub(r" {0,3}> ?", "", line, count=depth) if depth else line
+        redirects = not _QUOTING.match(before) and _REDIRECTION.fullmatch(rest)
+        yield rest if depth or redirects or not marks else line[marks.end() :]

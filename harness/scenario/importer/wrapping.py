@@ -1,0 +1,48 @@
+"""Where a command goes on, though no backslash says so."""
+
+import re
+from collections.abc import Iterator
+
+from harness.scenario.importer import flags
+
+_MORE_FLAGS = re.compile(r"(?:\n[ \t]*+(?:#[^\n]*+)?)++(?=--[A-Za-z]|-[a-zO]{1,3}[\s.=\d])")
+_NEEDS_VALUE = re.compile(
+    r"-(?:[tpd]p|[sc]c|[qev])|--(?!enable|disable|no-|skip|use|trust)(?:[\w-]+\.[\w.]+|[\w-]*(?:config|len|size|parser"
+    r"|dtype|backend|seqs|tokens|utilization|model|name|method|quantization|format|template|mode|bytes|port|host|seed"
+    r"|revision|key|overrides|kwargs|prompt|dir|gb|gpus))"
+)
+_VALUE = re.compile(r"""\n[ \t]*+(?=['"]?\{|[^\s#`=-]\S*+[ \t]*+(?:-|\\|\n|\Z))""")
+_BROKEN_FLAG = re.compile(r"--[\w.-]*[-_]")
+_REST_OF_FLAG = re.compile(r"\n[ \t]*+(?=[a-z][\w.-]*+[\s=])")
+_OTHER_COMMAND = re.compile(r"[\s$]*+(?:sudo )?(?:curl|wget|docker|podman|vllm|python[\d.]*|pip3?|uv|git|export|hf)\s")
+_NEAR = 2000  # characters
+
+
+def goes_on(word: str, text: str, at: int) -> tuple[int, bool] | None:
+    """Where the command goes on after the line break at `at`, and whether it does so in the middle of `word`."""
+    if match := _MORE_FLAGS.match(text, at):
+        line, after = f"{text[match.end() : match.end() + _NEAR]}\n".split("\n")[:2]
+        continued = line.rstrip().endswith("\\")
+        if "\n\n" in match[0] and re.fullmatch(r"[a-z]+ [a-z ]+\.?", after):  # a paragraph of its own
+            line += f" {after}"
+        return (match.end(), False) if continued or not flags.is_sentence(line) else None
+    if _OTHER_COMMAND.match(text, at):
+        return None
+    if _BROKEN_FLAG.fullmatch(word) and (match := _REST_OF_FLAG.match(text, at)):
+        return match.end(), True
+    if _NEEDS_VALUE.fullmatch(word) and (match := _VALUE.match(text, at)):
+        return match.end(), False
+    return None
+
+
+def unread(text: str, start: int, end: int) -> Iterator[str]:
+    """A note for each line with flags that touches the command between `start` and `end`."""
+    before = text[max(0, start - _NEAR) : start].split("\n")[-2:-1]
+    after = text[end : end + _NEAR]
+    after = after.lstrip() if after.lstrip().startswith("-") else after
+    for lines in (before, after.split("\n")):
+        for line in lines:
+            if not line.strip() or _OTHER_COMMAND.match(line) or "vllm serve" in line:
+                break
+            if not re.match(r"\s*(?:#|\w+\+?=)", line) and (names := flags.named_in(line)):
+                yield f"a line next to the launch, with {names}: it may or may not be part of it"

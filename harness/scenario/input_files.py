@@ -1,0 +1,37 @@
+"""The files whose content is part of a scenario."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from harness.scenario import axes
+from harness.scenario.axes import servers
+from harness.scenario.schema import Scenario
+from harness.scenario.workload import BUILT_IN_TEXTS, Request, Workload, leaves
+
+
+def files_of(scenario: Scenario) -> list[str]:
+    patches = [file for server in servers(scenario) for file in server.patch]
+    sending = list(_leaves(scenario))
+    read = (file for request, workload in sending for file in (request.text, workload.replay))
+    words = (word for _, workload in sending for word in workload.script or ())
+    scripts = [word for word in words if word.startswith("/") and "/bin/" not in word]  # not its interpreter
+    return patches + [file for file in read if file and file not in BUILT_IN_TEXTS] + scripts
+
+
+def _leaves(scenario: Scenario) -> Iterator[tuple[Request, Workload]]:
+    rungs = [{name: rung} for name, rungs in scenario.ladder.items() for rung in rungs if not isinstance(rung, int)]
+    for variant in axes.variants(scenario):
+        for rung in [each for each in rungs if axes.LONGEST not in each.values()] or [{}]:
+            point = axes.point_at(scenario, variant | rung)
+            yield from leaves(point.request, point.workload)
+
+
+def hashes(files: Iterable[str]) -> dict[str, str]:
+    """The SHA-256 of each that can be read."""
+    found = {}
+    for file in dict.fromkeys(files):
+        with suppress(OSError), Path(file).open("rb") as opened:
+            found[file] = hashlib.file_digest(opened, "sha256").hexdigest()
+    return found

@@ -1,0 +1,79 @@
+"""Local paths in a scenario are relative to its file. This makes them absolute."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from harness.scenario import axes
+from harness.scenario.schema import Scenario
+from harness.scenario.workload import BUILT_IN_TEXTS
+
+
+def anchor(scenario: Scenario, folder: Path) -> Scenario:
+    blocks = {
+        name: type(block).model_validate(_absolute(block.model_dump(mode="json"), (name,), folder))
+        for name, block in (("server", scenario.server), ("request", scenario.request), ("workload", scenario.workload))
+    }
+    varied: dict[str, Any] = {
+        block: {
+            name: [_absolute(value, axes.path_of(name), folder) for value in values]
+            for name, values in getattr(scenario, block).items()
+        }
+        for block in ("ladder", "matrix")
+    }
+    varied["variants"] = {
+        chosen: {name: _absolute(value, axes.path_of(name), folder) for name, value in settings.items()}
+        for chosen, settings in scenario.variants.items()
+    }
+    expect = []
+    for item in scenario.expect:
+        variant = {name: _absolute(value, axes.path_of(name), folder) for name, value in item.variant.items()}
+        update: dict[str, Any] = {"variant": variant} if variant else {}
+        for field in ("passes_at", "fails_at"):
+            if scenario.axis and isinstance(value := getattr(item, field), str | list):
+                update[field] = _absolute(value, axes.path_of(scenario.axis), folder)
+        expect.append(item.model_copy(update=update))
+    return scenario.model_copy(update={**blocks, "expect": tuple(expect), **varied})
+
+
+def as_typed(name: str, value: Any, folder: Path) -> Any:
+    """A path in `--set` that is not beside the scenario is one from the working folder."""
+    try:
+        path = axes.path_of(re.sub(r"^(ladder|matrix)\.", "", name))
+    except ValueError:
+        return value
+
+    def placed(text: str) -> str:
+        beside = os.path.exists(folder / text)  # noqa: PTH110 (no error on long text)
+        return text if beside else _absolute(text, path, Path.cwd())
+
+    return axes.map_text(value, placed)
+
+
+def _absolute(value: Any, path: axes.Path, folder: Path) -> Any:
+    if isinstance(value, dict):
+        return {key: _absolute(item, (*path, key), folder) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_absolute(item, path, folder) for item in value]
+    if isinstance(value, str) and _is_local(value, path, folder):
+        # Not resolve(): a virtual environment's python is a link that must stay one.
+        return os.path.normpath(folder / Path(value).expanduser())
+    return value
+
+
+def _is_local(text: str, path: axes.Path, folder: Path) -> bool:
+    if path[0] in {"request", "workload"} and not {"messages", "extra_body"} & set(path):
+        is_file = path[-1] == "replay" or (path[-1] == "text" and text not in BUILT_IN_TEXTS)
+        return is_file or (path[-1] == "script" and _is_local(text, ("server", "command"), folder))
+    if path[0] != "server" or path[1] in {"target_config", "draft_config"}:
+        return False
+    if path[1] == "image":
+        return text.startswith(("./", "../", "~/")) or (text.endswith((".sif", ".sqsh")) and "://" not in text)
+    if path[1] == "container":
+        return path[-1] == "source" and ("/" in text or text in {".", "..", "~"})
+    if path[1] in {"venv", "patch"} or text.startswith(("./", "../", "~/")) or text == ".":
+        return True
+    # A bare word in a command or flag is a path only if it looks like one; a model may be any folder.
+    could_be = path[-1] in {"model", "tokenizer"} or (path[1] != "env" and ("/" in text or "." in text))
+    return could_be and bool(text) and os.path.exists(folder / text)  # noqa: PTH110 (no error on long text)

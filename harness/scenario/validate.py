@@ -1,0 +1,177 @@
+"""Checks and tidies what refers to axes: `ladder`, `matrix` and `expect`."""
+
+import math
+from typing import Any
+
+from pydantic import ValidationError
+
+from harness.base.text import unknown
+from harness.scenario import axes
+from harness.scenario.axes import servers
+from harness.scenario.schema import Expectation, Range, Scenario
+from harness.scenario.section import MistakeError, causes
+from harness.scenario.speculative import K
+from harness.scenario.workload import effective, leaves
+
+MAX_VARIANTS = 256
+MAX_RUNGS = 1000
+MAX_SCAN = 4096
+
+
+def settle(scenario: Scenario) -> Scenario:
+    """The scenario with short names and plain values throughout. Raises MistakeError."""
+    if len(scenario.ladder) > 1:
+        second = list(scenario.ladder)[1]
+        raise MistakeError("a ladder has exactly one axis; put the others under matrix", "ladder", second)
+    if (size := math.prod(map(len, scenario.matrix.values()))) > MAX_VARIANTS:
+        raise MistakeError(f"the matrix has {size:,} combinations; the limit is {MAX_VARIANTS}", "matrix")
+
+    scenario = scenario.model_copy(update={"variants": _named_variants(scenario)})
+    settled: dict[str, dict[str, list[Any]]] = {"ladder": {}, "matrix": {}}
+    for block, found in settled.items():
+        for typed, values in getattr(scenario, block).items():
+            name = _name(typed, block, typed)
+            if any(name in earlier for earlier in settled.values()):
+                raise MistakeError(f"{name} is varied twice; keep one", block, typed)
+            found[name] = _values(scenario, block, typed, values)
+    scenario = scenario.model_copy(update=settled)
+    for chosen, settings in scenario.variants.items():
+        if twice := settings.keys() & {*scenario.ladder, *scenario.matrix}:
+            raise MistakeError(f"{min(twice)} is varied twice; keep one", "matrix", axes.VARIANT, chosen)
+    _check_combinations(scenario)
+    _check_scan(scenario)
+    _check_effect(scenario)
+    expect = tuple(_expectation(scenario, item, index) for index, item in enumerate(scenario.expect))
+    return scenario.model_copy(update={"expect": expect})
+
+
+def _named_variants(scenario: Scenario) -> dict[str, dict[str, Any]]:
+    if axes.VARIANT in scenario.ladder:
+        raise MistakeError("named variants go under matrix", "ladder", axes.VARIANT)
+    found = {}
+    for chosen, given in scenario.variants.items():
+        at = ("matrix", axes.VARIANT, chosen)
+        settings = {_name(typed, *at, typed): value for typed, value in given.items()}
+        try:
+            point = axes.point_at(scenario, settings)
+        except (ValueError, KeyError, TypeError) as error:
+            said = causes(error)[0][1] if isinstance(error, ValidationError) else f"cannot set this: {error}"
+            raise MistakeError(said, *at) from None
+        found[chosen] = {name: axes.lookup(point, name) for name in settings}
+    return found
+
+
+def _name(typed: str, *location: str | int) -> str:
+    try:
+        return axes.short_name(typed)
+    except ValueError as error:
+        raise MistakeError(str(error), *location) from None
+
+
+def _value(scenario: Scenario, name: str, value: Any, *location: str | int) -> Any:
+    """A value as its setting reads it, so that 8k in a ladder is what 8k is anywhere else."""
+    if name == axes.VARIANT:
+        if str(value) not in scenario.variants:
+            raise MistakeError(unknown("variant", str(value), scenario.variants), *location)
+        return str(value)
+    try:
+        return axes.lookup(axes.point_at(scenario, {name: value}), name)
+    except ValidationError as error:
+        raise MistakeError(causes(error)[0][1], *location) from None
+    except ValueError as error:
+        raise MistakeError(str(error), *location) from None
+
+
+def _values(scenario: Scenario, block: str, typed: str, values: list[Any]) -> list[Any]:
+    name = axes.short_name(typed)
+    if not 0 < len(values) <= MAX_RUNGS:
+        raise MistakeError(f"needs between 1 and {MAX_RUNGS:,} values", block, typed)
+    longest = block == "ladder" and name in axes.LENGTH_AXES and axes.LONGEST in values
+    if longest and scenario.request.messages:
+        raise MistakeError("the rung `max` needs a prompt of known length, not messages", block, typed)
+    tidy: list[Any] = []
+    for index, given in enumerate(values):
+        if not (longest and given == axes.LONGEST):
+            value = _value(scenario, name, given, block, typed, index)
+            tidy += [value] if value not in tidy else []
+    if block == "ladder" and all(type(value) in (int, float) for value in tidy):
+        tidy.sort()
+    return tidy + [axes.LONGEST] * longest
+
+
+def _check_combinations(scenario: Scenario) -> None:
+    first_rung = {name: rungs[0] for name, rungs in scenario.ladder.items() if rungs[0] != axes.LONGEST}
+    for variant in axes.variants(scenario):
+        settings = variant | first_rung
+        try:
+            axes.point_at(scenario, settings)
+        except ValidationError as error:
+            raise MistakeError(f"with {settings}: {causes(error)[0][1]}", "matrix") from None
+        for block in ("ladder", "matrix"):
+            for name in getattr(scenario, block):
+                if axes.path_of(name)[:2] != ("server", "speculative") or name == "speculative":
+                    continue
+                others = {key: value for key, value in settings.items() if key != name}
+                draft = axes.point_at(scenario, others).server.speculative
+                if not draft:
+                    raise MistakeError(f"{name} needs a speculative config with a method", block, name)
+                if name != K and draft.get(K) == 0 and K not in settings:
+                    raise MistakeError(f"{name} has no effect while {K} is 0", block, name)
+
+
+def _check_effect(scenario: Scenario) -> None:
+    """An axis that changes nothing that is sent would give a false all-clear."""
+    for name, rungs in (scenario.ladder | scenario.matrix).items():
+        path, values = axes.path_of(name), [rung for rung in rungs if rung != axes.LONGEST]
+        if path[0] not in {"request", "workload"} or len(values) < 2:
+            continue
+        ends = (axes.point_at(scenario, {name: value}) for value in (values[0], values[-1]))
+        sent = [[effective(*leaf) for leaf in leaves(end.request, end.workload)] for end in ends]
+        if sent[0] == sent[1] and path[-1] not in {"idle", "steps", "mix"}:
+            block = "ladder" if name in scenario.ladder else "matrix"
+            raise MistakeError(f"{name} changes nothing in what this workload sends", block, name)
+    if (scenario.checks.control or scenario.checks.min_acceptance) and not any(s.draft for s in servers(scenario)):
+        raise MistakeError("this check needs a server that speculates", "checks")
+
+
+def _check_scan(scenario: Scenario) -> None:
+    if not scenario.scan:
+        return
+    if scenario.axis is None:
+        raise MistakeError("a scan needs a ladder, whose first and last rung bound it", "scan")
+    rungs = scenario.ladder[scenario.axis]
+    if axes.LONGEST in rungs:
+        raise MistakeError("a scan needs a number as its last rung, not `max`", "scan")
+    if axes.has_values_between(scenario.axis, rungs) and (size := rungs[-1] - rungs[0] + 1) > MAX_SCAN:
+        raise MistakeError(f"this scan has {size:,} values; the limit is {MAX_SCAN:,}", "scan")
+
+
+def _expectation(scenario: Scenario, item: Expectation, index: int) -> Expectation:
+    # A single expectation is written without a list around it.
+    at: tuple[str | int, ...] = ("expect", index)
+    if not item.model_fields_set - {"variant"}:
+        raise MistakeError("expects nothing; give at least a conclusion", *at)
+    variant = {}
+    for typed, given in item.variant.items():
+        name = _name(typed, *at, "variant", typed)
+        variant[name] = _value(scenario, name, given, *at, "variant", typed)
+        if variant[name] not in scenario.matrix.get(name, ()):
+            raise MistakeError(f"the matrix has no {name} of {given}", *at, "variant", typed)
+
+    update: dict[str, Any] = {"variant": variant} if variant else {}
+    for field in ("passes_at", "fails_at"):
+        given = getattr(item, field)
+        if given is None:
+            continue
+        if scenario.axis is None:
+            raise MistakeError(f"{field} needs a ladder", *at, field)
+        if not isinstance(given, Range):
+            update[field] = _value(scenario, scenario.axis, given, *at, field)
+            continue
+        ends = {end: _value(scenario, scenario.axis, value, *at, field) for end, value in given if value}
+        if not all(type(end) in (int, float) for end in ends.values()):
+            raise MistakeError("a range needs an axis of numbers", *at, field)
+        if ends.get("min", -math.inf) > ends.get("max", math.inf):
+            raise MistakeError("min is larger than max", *at, field)
+        update[field] = Range(min=ends.get("min", given.min), max=ends.get("max", given.max))
+    return item.model_copy(update=update)

@@ -1,0 +1,225 @@
+"""The `request`, `workload` and `checks` blocks: a few parts that combine."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
+
+from harness.base.text import unknown
+from harness.scenario.section import MistakeError, Section, causes
+from harness.scenario.values import (
+    Positive,
+    Switch,
+    Text,
+    Words,
+    as_list,
+    from_json,
+    parse_count,
+    parse_duration,
+    parse_switch,
+    tidy_option,
+)
+
+DEFAULT_PROMPT_TOKENS = 100
+MAX_PROMPT_TOKENS = 2**25  # beyond any model, and a prompt is built in memory
+MAX_CONCURRENCY = 16_384
+BUILT_IN_TEXTS = ("synthetic", "natural")
+
+# With these the reply ends where they say, and generating on would be another request.
+_END_THE_OUTPUT = ("response_format", "structured_outputs", "tools", "stop", "guided_")
+_OWN_FIELDS = {"prompt": "prompt_tokens or text", "max_completion_tokens": "max_tokens"}
+# A part that sets a key does not inherit these.
+_DISPLACES = {
+    "messages": ("prompt_tokens", "shared_prefix", "api"),
+    "prompt_tokens": ("messages",),
+    "requests": ("duration",),
+    "duration": ("requests",),
+    "replay": ("requests",),
+    "rate": ("concurrency",),
+    "concurrency": ("rate",),
+}
+_NOT_INHERITED = ("steps", "mix", "idle", "replay", "only", "script")
+
+
+def _whole(number: float) -> float:
+    """A ladder of whole numbers is searched between its rungs too."""
+    return int(number) if number == int(number) else number
+
+
+def _share(value: Any) -> Any:
+    return float(value.removesuffix("%")) / 100 if isinstance(value, str) and value.endswith("%") else value
+
+
+Count = Annotated[int, BeforeValidator(parse_count), Field(ge=0)]
+Seconds = Annotated[int | float, BeforeValidator(parse_duration), Field(ge=0), AfterValidator(_whole)]
+Share = Annotated[float, BeforeValidator(_share), Field(ge=0, le=1)]
+
+
+class Request(Section):
+    prompt_tokens: Annotated[Positive, Field(le=MAX_PROMPT_TOKENS)] | None = None
+    messages: Annotated[list[dict[str, Any]] | None, BeforeValidator(from_json)] = None
+    max_tokens: Positive = 64
+    temperature: Annotated[float, Field(ge=0)] | None = 0
+    ignore_eos: Switch = True
+    api: Literal["completions", "chat"] | None = None
+    stream: Switch = True
+    extra_body: Annotated[dict[str, Any], BeforeValidator(lambda body: tidy_option("", body) or {})] = {}
+    text: Annotated[Text, Field(min_length=1)] | None = None
+    ask: Text = ""
+    shared_prefix: Count = 0
+    repeat_prompt: Switch = False
+    prefixes: Positive = 1
+    turns: Positive = 1
+    turn_tokens: Positive = 32
+    hang_up_after: Count | None = None
+
+    @classmethod
+    def unknown_key(cls, key: str) -> str:
+        if key in Workload.model_fields or key in Checks.model_fields:
+            return f"{key} goes under {'workload' if key in Workload.model_fields else 'checks'}"
+        advice = super().unknown_key(key)
+        return advice if "?" in advice else f"unknown key {key!r}; any other field of the request goes under extra_body"
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.messages is not None and self.prompt_tokens is not None:
+            raise MistakeError("a request has messages or prompt_tokens, not both", "messages")
+        if self.messages == []:
+            raise MistakeError("needs at least one message", "messages")
+        for index, message in enumerate(self.messages or ()):
+            if "role" not in message:
+                raise MistakeError("a message needs a role", "messages", index)
+        if self.api == "completions" and (self.messages or self.turns > 1):
+            raise MistakeError("messages and turns need the chat API", "api")
+        if self.messages and self.shared_prefix:
+            raise MistakeError("literal messages can only be shared whole, with repeat_prompt", "shared_prefix")
+        if self.hang_up_after is not None and not self.stream:
+            raise MistakeError("only a streamed request can be hung up on", "hang_up_after")
+        for key in self.extra_body:
+            if own := _OWN_FIELDS.get(key) or (key in {"messages", "max_tokens", "stream", "ignore_eos"} and key):
+                raise MistakeError(f"set this with request.{own}", "extra_body", key)
+        return self
+
+    @property
+    def length(self) -> int | None:
+        """The exact length of the prompt, unless it is literal messages."""
+        return None if self.messages else self.prompt_tokens or DEFAULT_PROMPT_TOKENS
+
+    @property
+    def ends_by_itself(self) -> bool:
+        return not self.ignore_eos or any(key.startswith(_END_THE_OUTPUT) for key in self.extra_body)
+
+
+class Workload(Section):
+    requests: Positive = 1
+    concurrency: Annotated[Positive, Field(le=MAX_CONCURRENCY)] = 1
+    duration: Annotated[Seconds, Field(gt=0)] | None = None
+    rate: Annotated[int | float, Field(gt=0), AfterValidator(_whole)] | None = None
+    idle: Seconds = 0
+    steps: list[dict[str, Any]] = []
+    mix: list[dict[str, Any]] = []
+    replay: Text | None = None
+    only: Annotated[tuple[Positive, ...], BeforeValidator(as_list)] = ()
+    script: Annotated[Words, Field(min_length=1)] | None = None
+
+    @field_validator("steps", "mix")
+    @classmethod
+    def _parts(cls, parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        tidy = []
+        for index, part in enumerate(parts):
+            try:
+                tidy.append(_tidy_part(part))
+            except ValidationError as error:
+                location, cause = causes(error)[0]
+                raise MistakeError(cause, index, *location) from None
+            except MistakeError as error:
+                raise MistakeError(str(error), index, *error.location) from None
+        return tidy
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        kinds = [key for key in ("steps", "mix", "replay", "script") if getattr(self, key)]
+        if len(kinds) > 1:
+            raise MistakeError(f"{kinds[0]} and {kinds[1]} do not go together; make one a part of the other", kinds[1])
+        if self.requests > 1 and (self.duration or self.replay) and not self.script:
+            raise MistakeError(f"{'duration' if self.duration else 'replay'} sets the number of requests", "requests")
+        if self.rate and self.concurrency > 1 and not self.script:
+            raise MistakeError("a rate does not wait for replies, so it has no concurrency; keep one", "rate")
+        if self.only and not self.replay:
+            raise MistakeError("this chooses lines of a replay, and there is none", "only")
+        return self
+
+    @property
+    def total(self) -> int:
+        return max(self.requests, self.concurrency)
+
+    @property
+    def is_one_request(self) -> bool:
+        return self == Workload()
+
+
+class Checks(Section):
+    needle: Switch = False
+    needle_depth: Share = 0.5
+    degenerate: Switch = False
+    min_acceptance: Share | None = None
+    control: Switch = False
+    tie_margin: Annotated[float, Field(ge=0, le=3)] = 0.5  # of log-probability; bfloat16 logits differ by about 0.2
+    script: Annotated[bool, BeforeValidator(parse_switch)] = False
+
+    advice: ClassVar = {"acceptance": "the key is min_acceptance"}
+
+
+def _tidy_part(part: dict[str, Any]) -> dict[str, Any]:
+    """A part has the keys of a request and of a workload side by side, or in blocks of those names."""
+    flat: dict[str, Any] = {}
+    for typed, value in part.items():
+        nested = typed in {"request", "workload"} and isinstance(value, dict)
+        flat |= {key.replace("-", "_"): item for key, item in (value if nested else {typed: value}).items()}
+    for key in flat.keys() - Request.model_fields.keys() - Workload.model_fields.keys():
+        raise MistakeError(unknown("key", key, [*Request.model_fields, *Workload.model_fields]), key)
+    return {
+        key: value
+        for block in _blocks(flat)
+        for key, value in block.model_dump(mode="json", exclude_unset=True).items()
+    }
+
+
+def _blocks(settings: dict[str, Any]) -> tuple[Request, Workload]:
+    own = {key: value for key, value in settings.items() if key in Request.model_fields}
+    return Request.model_validate(own), Workload.model_validate({k: v for k, v in settings.items() if k not in own})
+
+
+def parts_of(request: Request, workload: Workload) -> Iterator[tuple[Request, Workload]]:
+    """Its steps or its mix. Each takes what it does not set from above. One with nothing but `idle` only waits."""
+    above = request.model_dump(mode="json") | workload.model_dump(mode="json", exclude=set(_NOT_INHERITED))
+    for part in workload.steps or workload.mix:
+        displaced = {key for given in part for key in _DISPLACES.get(given, ())}
+        body = {"extra_body": request.extra_body | part.get("extra_body", {})}
+        yield _blocks({key: value for key, value in above.items() if key not in displaced} | part | body)
+
+
+def leaves(request: Request, workload: Workload) -> Iterator[tuple[Request, Workload]]:
+    """The parts that send something."""
+    given = workload.steps or workload.mix
+    if not given:
+        yield request, workload
+    for part, blocks in zip(given, parts_of(request, workload), strict=True):
+        yield from () if only_waits(part) else leaves(*blocks)
+
+
+def only_waits(part: dict[str, Any]) -> bool:
+    return set(part) == {"idle"}
+
+
+def effective(request: Request, workload: Workload) -> dict[str, Any]:
+    """The settings of a leaf that bear on what it sends."""
+    used = () if workload.replay else ("prompt_tokens", "max_tokens") if workload.script else Request.model_fields
+    settings = dict(workload) | {key: getattr(request, key) for key in used}
+    unused = {
+        "requests": workload.duration and not workload.script,
+        "rate": workload.requests == 1 and not (workload.duration or workload.replay or workload.script),
+        "turn_tokens": request.turns == 1,
+        "prefixes": not (request.shared_prefix or request.repeat_prompt),
+    }
+    return {key: value for key, value in settings.items() if not unused.get(key)}

@@ -1,0 +1,225 @@
+"""Reads YAML into plain data, and remembers the line of everything in it."""
+
+import codecs
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from harness.base.errors import ScenarioError
+from harness.scenario import commas
+
+MAX_BYTES = 1024 * 1024
+MAX_DEPTH = 32
+MAX_VALUES = 20_000  # counted with aliases expanded
+
+Location = tuple[str | int, ...]
+
+_VARIABLE = re.compile(r"\$\$(?=\{)|\$\{([A-Za-z_]\w*)(?:(:?-)([^{}]*))?\}|\$\{[^}]*\}?")
+_FLOAT = re.compile(r"[+-]?(?:(?:0|[1-9]\d{0,30})?\.\d+|\d\.?\d*[eE][+-]?\d{1,2})")
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+
+
+@dataclass
+class Document:
+    """Data, and for each location in it the place that a message should name."""
+
+    name: str
+    data: Any = None
+    places: dict[Location, str] = field(default_factory=dict)
+
+    def place(self, location: Location) -> str:
+        """`file:line` of a location, or of the nearest thing that encloses it."""
+        folded = _fold(location)
+        while folded and folded not in self.places:
+            folded = folded[:-1]
+        return self.places.get(folded, self.name)
+
+    def mark(self, location: Location, place: str) -> None:
+        self.places[_fold(location)] = place
+
+    def remark(self, location: Location, place: str) -> None:
+        """Gives a location, and everything under it, a new place."""
+        folded = _fold(location)
+        self.places = {at: old for at, old in self.places.items() if at[: len(folded)] != folded}
+        self.places[folded] = place
+
+
+def _fold(location: Location) -> Location:
+    return tuple(part.lstrip("-").replace("-", "_") if isinstance(part, str) else part for part in location)
+
+
+def read_document(path: Path, variables: Mapping[str, str]) -> Document:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise ScenarioError(f"{path}: {error.strerror}") from None
+    if len(raw) > MAX_BYTES:
+        raise ScenarioError(f"{path}: a scenario may be at most {MAX_BYTES // 1024**2} MiB")
+    return parse_document(_unpasted(_decode(raw, str(path))), str(path), variables)
+
+
+def parse_document(text: str, name: str, variables: Mapping[str, str]) -> Document:
+    reader = _Reader(Document(name), variables)
+    try:
+        reader.check_size(text)
+        root = YAML(typ="safe", pure=True).compose(text)
+    except YAMLError as error:
+        raise ScenarioError(_syntax_message(error, text, name)) from None
+    reader.document.data = None if root is None else reader.convert(root, ())
+    return reader.document
+
+
+def _decode(raw: bytes, name: str) -> str:
+    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        encoding = "utf-32"
+    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in raw[:2]:
+        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise ScenarioError(f"{name}:{line}: this is not UTF-8 or UTF-16; save the file as UTF-8") from None
+
+
+def _unpasted(text: str) -> str:
+    """Undoes what copying from an issue does: the fence around the block, and no-break spaces in its layout."""
+    text = re.sub(r"(?m)^```[\w-]*$", "", text)
+    return re.sub(r"(?m)^[ \xa0-]+|(?<=[:,])\xa0+", lambda match: match[0].replace("\xa0", " "), text)
+
+
+def _syntax_message(error: YAMLError, text: str, name: str) -> str:
+    if not isinstance(error, MarkedYAMLError) or error.problem_mark is None:
+        line = text.count("\n", 0, getattr(error, "position", 0)) + 1
+        return f"{name}:{line}: {str(error).splitlines()[0]}"
+    number = error.problem_mark.line
+    source = [*text.split("\n"), ""][number]
+    if "\t" in source:
+        cause = "YAML does not allow a tab here; use spaces"
+    elif "${" in source and "flow" in str(error.context):
+        cause = 'inside [...] or {...}, a variable needs quotes: "${NAME}"'
+    elif "single document" in str(error.context):
+        cause = "a second document starts here; a file holds one scenario"
+    elif error.context and error.context_mark and error.context_mark.line != number:
+        cause = f"{error.problem} ({error.context} that starts on line {error.context_mark.line + 1})"
+    else:
+        cause = str(error.problem)
+    return f"{name}:{number + 1}: {cause}"
+
+
+@dataclass
+class _Reader:
+    document: Document
+    variables: Mapping[str, str]
+    values: int = 0
+
+    def refuse(self, at: Any, cause: str) -> NoReturn:
+        raise ScenarioError(f"{self.place(at)}: {cause}")
+
+    def place(self, at: Any) -> str:
+        return f"{self.document.name}:{at.start_mark.line + 1}"
+
+    def check_limits(self, at: Any, depth: int, values: int) -> None:
+        if depth > MAX_DEPTH:
+            self.refuse(at, f"this is nested more than {MAX_DEPTH} deep, or an alias contains itself")
+        if values > MAX_VALUES:
+            self.refuse(at, f"a scenario may hold at most {MAX_VALUES:,} values, with aliases expanded")
+
+    def check_size(self, text: str) -> None:
+        """Refuses a huge structure while it is still a stream of events."""
+        depth = 0
+        for count, event in enumerate(YAML(typ="safe", pure=True).parse(text)):
+            depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
+            self.check_limits(event, depth, count)
+
+    def convert(self, node: Node, location: Location, depth: int = 0) -> Any:
+        self.values += 1
+        self.check_limits(node, depth, self.values)
+        if not re.search(r":(str|int|float|bool|null|map|seq|timestamp|value|merge)$", str(node.tag)):
+            self.refuse(node, f"the YAML tag {node.tag} is not supported")
+        if isinstance(node, MappingNode):
+            return self.mapping(node, location, depth + 1)
+        if isinstance(node, SequenceNode):
+            return self.sequence(node, location, depth + 1)
+        return self.scalar(node, location)
+
+    def sequence(self, node: SequenceNode, location: Location, depth: int) -> list[Any]:
+        try:
+            items = commas.join_thousands(node.value) if node.flow_style else node.value
+        except ValueError as error:
+            self.refuse(node, str(error))
+        for index, item in enumerate(items):
+            self.document.mark((*location, index), self.place(item))
+        return [self.convert(item, (*location, index), depth) for index, item in enumerate(items)]
+
+    def mapping(self, node: MappingNode, location: Location, depth: int) -> dict[str, Any]:
+        pairs: list[tuple[Node, Node]] = []
+        for key, value in node.value:
+            if node.flow_style and pairs and value.value == "" and commas.continues(pairs[-1][1], key):
+                pairs[-1] = (pairs[-1][0], commas.joined([pairs[-1][1], key]))
+            else:
+                pairs.append((key, value))
+
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        first_lines: dict[Location, int] = {}
+        for key, value in pairs:
+            if not isinstance(key, ScalarNode):
+                self.refuse(key, "a key must be a plain word")
+            if key.value == "<<":
+                for source in value.value if isinstance(value, SequenceNode) else [value]:
+                    if not isinstance(source, MappingNode):
+                        self.refuse(key, "<< merges a mapping, or a list of them")
+                    merged = self.convert(source, location, depth) | merged
+                continue
+            same = (key.value,) if location[-1:] == ("env",) else _fold((key.value,))
+            if same in first_lines:
+                self.refuse(key, f"duplicate key {key.value!r}, first on line {first_lines[same]}; keep one")
+            if location[-1:] == ("args",) and value.value == "" and not getattr(value, "style", None):
+                self.refuse(key, f"{key.value!r} has no value; a bare flag is written `{key.value}: true`")
+            first_lines[same] = key.start_mark.line + 1
+            self.document.mark((*location, key.value), self.place(key))
+            own[key.value] = self.convert(value, (*location, key.value), depth)
+        return merged | own
+
+    def scalar(self, node: Any, location: Location) -> Any:
+        text = _VARIABLE.sub(lambda match: self.substitute(match, node), node.value)
+        if node.style:
+            return text
+        if re.fullmatch(r"[“”\u2018\u2019].*[“”\u2018\u2019]", node.value):
+            self.refuse(node, "these are typographic quotes, which YAML keeps as text; use straight ones")
+        # A variable's value is its exact text: 1.10 is not 1.1.
+        if location[-2:-1] == ("env",) and text not in {"null", "~"}:
+            return text
+        if text.lower() in _WORDS:
+            return _WORDS[text.lower()]
+        if re.fullmatch(r"[+-]?(0|[1-9]\d{0,30})", text):
+            return int(text)
+        # 131.072 may be a count with a European separator, so the field that gets it decides.
+        if _FLOAT.fullmatch(text) and not re.fullmatch(r"[1-9]\d{0,2}\.000", text):
+            return float(text)
+        return text
+
+    def substitute(self, match: re.Match[str], node: Node) -> str:
+        name, operator, default = match.groups()
+        if match[0] == "$$":
+            return "$"
+        if name is None:
+            self.refuse(node, f"cannot read {match[0]}; write ${{NAME}}, ${{NAME:-default}}, or $${{ for ${{")
+        value = self.variables.get(name)
+        if operator and (value is None or (not value and operator == ":-")):
+            return default
+        if value is None:
+            self.refuse(node, f"the variable {name} is not set; export it, or write ${{{name}:-default}}")
+        return value

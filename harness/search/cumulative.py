@@ -1,0 +1,92 @@
+"""Tells a failure that needs earlier traffic from one that comes by chance.
+
+Both let a value pass at one time and fail at another. Only the first comes back at the same step whenever
+the same probes are sent in the same order.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from harness.base.terms import Conclusion
+from harness.search.evidence import MOST_WASTED, Evidence
+from harness.search.model import Failed, Observation, Outcome, Purpose, Trial, Verdict
+
+# Chance does all of this about once in 200 times, at the rate that suits it best.
+_REPLAYS = 3
+_FRESH_PASSES = 2
+# A history in which the value never passed is a weak test. Repeating the value alone either gives a better
+# one, or shows that it does not fail by chance.
+_PASSES_ALONE = 10
+
+
+def check(evidence: Evidence) -> Trial | Verdict | None:
+    """None once the failure is known not to be cumulative, or while nothing suggests that it is."""
+    failure = _suspect(evidence)
+    if failure is None:
+        return None
+    history = _history(evidence, failure)
+    key = history[-1].seed
+    replayed = (seen for seen in evidence.observations if seen.replay == key)
+    replays = [list(group) for _, group in groupby(replayed, lambda seen: seen.boot)]
+    if any(_differs(replay, history) for replay in replays):
+        return None
+    weak = not replays and not _passed_in(history, failure) and failure.value not in evidence.blocked
+    if weak and evidence.passes[failure.value] < min(_PASSES_ALONE, len(history)):
+        return Trial(failure.value, Purpose.REPEAT)
+
+    complete = sum(len(replay) == len(history) and replay[-1].outcome == Outcome.FAIL for replay in replays)
+    if complete < _REPLAYS:
+        under_way = replays and evidence.live and replays[-1][-1] is evidence.last
+        step = len(replays[-1]) if under_way and len(replays[-1]) < len(history) else 0
+        if not step and len(replays) - complete >= MOST_WASTED:
+            return None
+        return Trial(history[step].value, history[step].purpose, not step, history[step].seed, key, history[step].span)
+
+    alone = [i for i, seen in enumerate(evidence.observations) if seen.fresh and seen.value == failure.value]
+    if sum(index in evidence.passed for index in alone) < _FRESH_PASSES:
+        hopeless = failure.value in evidence.blocked
+        return None if hopeless else Trial(failure.value, Purpose.CONFIRM, fresh=True, seed=failure.seed)
+    return Verdict(
+        Conclusion.CUMULATIVE,
+        fails_at=history[-1].value,
+        confirmed=True,
+        failure=replace(failure, late=False),
+        failures=complete + 1,
+        trials=complete + 1,
+        history=tuple(seen.value for seen in history),
+    )
+
+
+def _suspect(evidence: Evidence) -> Failed | None:
+    if not evidence.mixed or not evidence.problem.can_restart or any(f.fresh for f in evidence.failures):
+        return None
+    # Once a history has been chosen, it stays the one in question.
+    keys = {seen.replay for seen in evidence.observations} - {None}
+    originals = [f for f in evidence.failures if evidence.observations[f.index].replay is None]
+    chosen = [f for f in originals if evidence.observations[f.index].seed in keys]
+    known = [f for f in originals if evidence.passes[f.value] and _history(evidence, f)[0].fresh]
+
+    def weakness(failure: Failed) -> tuple[bool, int]:
+        history = _history(evidence, failure)
+        return not _passed_in(history, failure), len(history)
+
+    return chosen[0] if chosen else min(known, key=weakness, default=None)
+
+
+def _passed_in(history: Sequence[Observation], failure: Failed) -> bool:
+    return any(seen.value == failure.value for seen in history[: -1 - failure.late])
+
+
+def _history(evidence: Evidence, failure: Failed) -> list[Observation]:
+    """Everything that the server ran, up to and including the probe that it failed in."""
+    boot = evidence.observations[failure.index].boot
+    return [seen for seen in evidence.observations[: failure.index + 1] if seen.boot == boot]
+
+
+def _differs(replay: Sequence[Observation], history: Sequence[Observation]) -> bool:
+    return any(
+        again.outcome != Outcome.LOST and (again.outcome, again.signature) != (first.outcome, first.signature)
+        for again, first in zip(replay, history, strict=False)
+        if not again.at_boot
+    )

@@ -1,0 +1,22 @@
+"""Finds the fewest items of a list that still cause a failure."""
+
+from collections.abc import Callable, Sequence
+
+
+def fewest_that_fail(items: Sequence[int], fails: Callable[[Sequence[int]], bool]) -> list[int]:
+    """A subsequence from which no single item can go.
+
+    It finds the items one by one, from the last, each by bisecting for the shortest start that fails together
+    with those found. One that suffices alone takes log n trials, and a count of requests takes about n.
+    """
+    needed: list[int] = []
+    rest = list(items)  # rest + needed fails
+    while rest and not (needed and fails(needed)):
+        low, high = 0, len(rest)
+        if needed and len(rest) > 1 and not fails(rest[:-1] + needed):
+            low = high - 1
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (low, middle) if fails(rest[:middle] + needed) else (middle, high)
+        needed, rest = [rest[high - 1], *needed], rest[: high - 1]
+    return needed

@@ -1,0 +1,30 @@
+"""`--diagnose`: the failing point once more, with every kernel launch waited for."""
+
+from harness.base.terms import Kind
+from harness.probe.failure import Failure
+from harness.records.followups import Diagnosis, Effect
+from harness.workflows.retest import Bench
+
+# A CUDA graph replays its kernels as one launch, so blocking alone would still name the wrong frame.
+_SYNCHRONOUS = {
+    "server.env.CUDA_LAUNCH_BLOCKING": "1",
+    "server.args.enforce-eager": True,
+    "server.args.no-enforce-eager": None,
+}
+
+
+# Without compiled code, a kernel's bounds check becomes one of these.
+_RELATED = {Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_SIDE_ASSERT, Kind.NATIVE_ABORT, Kind.PYTHON_EXCEPTION}
+
+
+def diagnose(bench: Bench, original: Failure) -> Diagnosis:
+    case = bench.case
+    found = bench.retry("diagnosis", _SYNCHRONOUS, 1 if case.needs_fresh else None)  # it may cost only one boot
+    failure = found.failure
+    related = bool(failure and (found.effect == Effect.SAME_FAILURE or {original.kind, failure.kind} <= _RELATED))
+    return Diagnosis(
+        **dict(found) | {"failure": failure and failure.model_copy(update={"asynchronous": False})},
+        true_frame=related and bool(failure and failure.function) and found.effect != Effect.UNTESTED,
+        was_eager=bench.point(case.failing, {}).server.args.get("enforce-eager") is True,
+        conclusive=not (case.needs_fresh and case.by_chance),
+    )

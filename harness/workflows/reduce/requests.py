@@ -1,0 +1,63 @@
+"""Shrinks a replay to the fewest requests that still cause its failure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from harness.base.text import count_of
+from harness.probe.failure import Failure
+from harness.probe.traffic.captured import read_captured
+from harness.records.followups import Effect, Shrunk
+from harness.search.shrink import fewest_that_fail
+from harness.workflows.retest import Bench
+
+MOST_BOOTS = 20  # a failure at the n-th request, whichever they are, would take n
+
+
+class _OutOfBootsError(Exception):
+    pass
+
+
+def shrink(bench: Bench, failure: Failure) -> Shrunk:
+    workload = bench.point(bench.case.failing, {}).workload
+    captured = read_captured(workload.replay or "")
+    lines = list(workload.only or captured)
+    trials = _Trials(bench, len(lines), lines, bench.case.needs_fresh)
+    in_flight = {int(each.request.rpartition(" ")[2]) for each in failure.in_flight}
+    try:
+        for guess in ([line for line in lines if line in in_flight], lines[: failure.sent]):
+            if 0 < len(guess) < len(lines) and trials.fails(guess):
+                break
+        fewest, smallest = fewest_that_fail(trials.best, trials.fails), True
+    except _OutOfBootsError:
+        fewest, smallest = trials.best, False
+    requests = [captured[line] for line in fewest]
+    masked = bench.sitting.redactor.data(requests) != requests
+    return Shrunk(lines=fewest, of=len(lines), requests=requests, smallest=smallest, masked=masked)
+
+
+@dataclass
+class _Trials:
+    bench: Bench
+    of: int
+    best: list[int]
+    always_fresh: bool
+    boots: set[int | None] = field(default_factory=set)
+
+    def fails(self, lines: Sequence[int]) -> bool:
+        """A pass is taken from any server, which saves its boot. A failure counts only on a fresh one."""
+        if len(self.boots) >= MOST_BOOTS:
+            raise _OutOfBootsError
+        failed, was_fresh = self._try(lines, self.always_fresh)
+        if failed and not was_fresh:
+            failed = self._try(lines, True)[0]
+            self.always_fresh = not failed  # earlier traffic counts, so a used server only misleads
+        self.best = list(lines) if failed and len(lines) < len(self.best) else self.best
+        return failed
+
+    def _try(self, lines: Sequence[int], fresh: bool) -> tuple[bool, bool]:
+        bench, case = self.bench, self.bench.case
+        shots = [*case.history, *[case.failing] * (case.trials if case.by_chance else 1)]
+        label = f"{len(lines)} of {count_of(self.of, 'request')}"
+        attempts = bench.send(label, shots, {"only": list(lines)}, fresh=fresh)
+        self.boots.add(attempts[0].boot)
+        return bench.judge(attempts, 0).effect == Effect.SAME_FAILURE, attempts[0].fresh

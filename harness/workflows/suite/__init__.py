@@ -1,0 +1,1 @@
+"""Runs many scenarios, on this machine or as Slurm jobs."""

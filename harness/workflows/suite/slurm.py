@@ -1,0 +1,219 @@
+"""Each task as a job on a Slurm cluster. Slurm does the scheduling; this only submits, watches and reports."""
+
+import math
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from harness.base.errors import ExitStatus, UntestableError, UsageError
+from harness.base.signals import uninterrupted
+from harness.records.summarize import load_result
+from harness.runner.progress import Progress
+from harness.runner.site import Slurm
+from harness.scenario.gpu_count import needs_of
+from harness.scenario.needs import Machine, architecture_name
+from harness.workflows.suite.tasks import Done, Ending, Show, Task
+
+_POLL = 3.0
+_DOWN = re.compile(r"down|drain|fail|maint|unk|inval|\*")
+_ACTIVE = {"PENDING", "CONFIGURING", "RUNNING", "COMPLETING", "SUSPENDED", "REQUEUED", "RESIZING", "SIGNALING"}
+_SHARED_DISK_LAG = 10.0  # seconds for a finished job's files to show on this host
+
+
+@dataclass(frozen=True)
+class Node:
+    has: Machine
+    down: bool
+
+
+@dataclass
+class _Job:
+    task: Task
+    handle: Any
+    fits: list[str]
+    state: str = ""
+    nodes: list[str] = field(default_factory=list)  # each that it has been started on
+    waiting_since: float | None = None  # for a node that is down, or for its own result
+
+
+@dataclass(frozen=True)
+class _Work:
+    """What runs on the node. It is run again from the top after a requeue, and then goes on from its journal."""
+
+    task: Task
+
+    def __call__(self) -> Ending:
+        return self.task.perform(lambda progress: print(progress.line, flush=True) if progress.line else None)
+
+    def checkpoint(self) -> Any:
+        from submitit.helpers import DelayedSubmission
+
+        return DelayedSubmission(self)
+
+
+def require_slurm() -> None:
+    try:
+        import submitit  # noqa: F401
+    except ImportError:
+        raise UsageError("--slurm needs the slurm extra: pip install '.[slurm]' in crashladder's clone") from None
+    if not shutil.which("sbatch"):
+        raise UsageError("--slurm needs sbatch, which is not on the PATH")
+
+
+def on_cluster(tasks: Sequence[Task], site: Slurm, folder: Path, show: Show, done: Done) -> None:
+    folder.mkdir(mode=0o700, exist_ok=True)  # a submitted scenario may hold secrets
+    jobs: list[_Job] = []
+    try:
+        nodes = _nodes(site)
+        for task in tasks:
+            with uninterrupted():
+                found = _submit(task, site, nodes, folder)
+                jobs += [found] if isinstance(found, _Job) else []
+            if isinstance(found, Ending):
+                done(task, found)
+        heard = time.monotonic()
+        while jobs:
+            time.sleep(_POLL)
+            try:
+                queue, nodes, heard = _queue(), _nodes(site), time.monotonic()
+            except UntestableError:
+                if time.monotonic() - heard > site.node_wait:
+                    raise
+                continue  # the controller may be restarting
+            for job in list(jobs):
+                if ending := _follow(job, queue.get(job.handle.job_id, ("", "")), nodes, site, show):
+                    _forget(job)
+                    jobs.remove(job)
+                    done(job.task, ending)
+    finally:
+        with uninterrupted():
+            for job in jobs:
+                _forget(job)
+
+
+def _submit(task: Task, site: Slurm, nodes: dict[str, Node], folder: Path) -> _Job | Ending:
+    import submitit
+
+    needs = needs_of(task.scenario)
+    lacking = {name: list(needs.lacking(node.has)) for name, node in nodes.items()}
+    fits = [name for name in nodes if not lacking[name]]
+    if not fits:
+        nearest = min(lacking.values(), key=len, default=["a node"])
+        skipping = task.options.skipping(f"no node fits: it needs {'; '.join(nearest)}")
+        return Task(task.scenario, task.folder, skipping).perform(None)
+    # A node that is known to fit beats one of which too little is known.
+    best = max(_known(needs, nodes[name].has) for name in fits)
+    fits = [name for name in fits if _known(needs, nodes[name].has) == best]
+
+    executor = submitit.SlurmExecutor(folder, max_num_timeout=3)
+    given = {
+        "partition": site.partition,
+        "cpus_per_task": site.cpus,
+        "gres": needs.gpus and f"gpu:{needs.gpus}",
+        "mem": needs.host_memory
+        and f"{min(needs.host_memory, *(nodes[n].has.host_memory or 2**62 for n in fits)) >> 20}M",
+        "exclude": ",".join(name for name in nodes if name not in fits),
+        "setup": list(site.setup),
+    }
+    executor.update_parameters(
+        job_name=f"crashladder-{task.folder.name}",
+        time=math.ceil(site.time / 60),
+        stderr_to_stdout=True,
+        additional_parameters={"requeue": True} | site.options,
+        **{name: value for name, value in given.items() if value},
+    )
+    try:
+        return _Job(task, executor.submit(_Work(task)), fits)
+    except submitit.core.utils.FailedJobError as error:
+        return Ending(ExitStatus.UNTESTABLE, f"Slurm refused the job: {' '.join(str(error).split())}")
+
+
+def _known(needs: Machine, has: Machine) -> int:
+    stated = sum(bool(getattr(needs, name) and getattr(has, name)) for name in ("gpu", "gpu_memory"))
+    return stated + len(set(needs.architecture) & set(has.architecture))
+
+
+def _follow(job: _Job, listed: tuple[str, str], nodes: dict[str, Node], site: Slurm, show: Show) -> Ending | None:
+    (state, node), now, name = listed, time.monotonic(), f"job {job.handle.job_id}"
+    if state != job.state:
+        job.state, job.waiting_since = state, None
+        job.nodes += [node] if state == "RUNNING" else []
+        said = f"{name} is {state.lower()}" + f" on {node}" * (state == "RUNNING")
+        show(Progress(activity="waiting for Slurm", line=f"{job.task.folder.name}: {said}" if state else None))
+    lost = ", ".join(dict.fromkeys(node for node in job.nodes if node in nodes and nodes[node].down))
+
+    if state in _ACTIVE and not all(nodes[node].down for node in job.fits if node in nodes):
+        job.waiting_since = None
+        return None
+    if state not in _ACTIVE and job.handle.paths.result_pickle.exists():
+        return _result(job, name, lost)
+    job.waiting_since = job.waiting_since or now
+    if state == "RUNNING" or now - job.waiting_since < (site.node_wait if state in _ACTIVE else _SHARED_DISK_LAG):
+        return None
+    if lost or state in _ACTIVE:
+        what = f"its node {lost} was lost" if lost else f"{', '.join(job.fits)} stayed down"
+        return Ending(ExitStatus.UNTESTABLE, f"{what}, and no other node took {name}")
+    return Ending(ExitStatus.UNTESTABLE, f"{name} ended as {state or 'unknown'}; see {job.handle.paths.stdout}")
+
+
+def _result(job: _Job, name: str, lost: str) -> Ending:
+    from submitit.core.utils import pickle_load
+
+    # Not job.result(): it asks sacct, which fails on a cluster without accounting.
+    how, ending = pickle_load(job.handle.paths.result_pickle)
+    if how != "success":
+        return Ending(ExitStatus.UNTESTABLE, f"{name} failed: {str(ending).strip().splitlines()[-1]}")
+    if ending.status == ExitStatus.INTERRUPTED:
+        return Ending(ExitStatus.UNTESTABLE, f"{name} was stopped, and ended as {job.state or 'unknown'}")
+    if not ending.status and load_result(job.task.folder).skipped:
+        return Ending(ExitStatus.UNTESTABLE, f"{name} got a node that does not fit it; describe that in slurm.features")
+    again = f"{name} was requeued, and went on" if len(job.nodes) > 1 else ""
+    return Ending(ending.status, ending.trouble, f"its node {lost} was lost; {again}" if lost and again else again)
+
+
+def _forget(job: _Job) -> None:
+    if job.state in _ACTIVE or not (job.state or job.nodes):
+        subprocess.run(["scancel", job.handle.job_id], capture_output=True, check=False)
+    job.handle.paths.submitted_pickle.unlink(missing_ok=True)
+
+
+def _queue() -> dict[str, tuple[str, str]]:
+    return {job: (state, node) for job, state, node in _ask("squeue", "--me", "--states=all", "--format=%i|%T|%N")}
+
+
+def _nodes(site: Slurm) -> dict[str, Node]:
+    found = {}
+    rows = _ask("sinfo", "--Node", "--format=%N|%P|%G|%m|%T|%f")
+    wanted = site.partition or site.options.get("partition")
+    for name, partition, resources, megabytes, state, features in rows:
+        is_ours = partition.rstrip("*") in wanted.split(",") if wanted else partition.endswith("*")
+        if not is_ours:
+            continue
+        gpus = re.findall(r"\bgpu:(?:([^:,(]+):)?(\d+)", resources)
+        has: dict[str, Any] = {"gpus": sum(int(count) for _, count in gpus), "host_memory": int(megabytes) << 20}
+        has["architecture"] = tuple(filter(None, map(architecture_name, features.split(","))))
+        for feature in features.split(","):
+            has |= site.features.get(feature, Machine()).model_dump(exclude_defaults=True)
+        # Where Slurm does not track memory, it lists 1 MB.
+        has["host_memory"] = has["host_memory"] if has["host_memory"] > 2**30 else None
+        found[name] = Node(Machine.model_validate(has), bool(_DOWN.search(state)))
+    if not found:
+        raise UntestableError(
+            f"Slurm lists no node in {f'the partition {wanted}' if wanted else 'its default partition'}"
+        )
+    return found
+
+
+def _ask(*command: str) -> list[list[str]]:
+    try:
+        done = subprocess.run([*command, "--noheader"], capture_output=True, text=True, timeout=120, check=False)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UntestableError(f"{command[0]} failed: {error}") from None
+    if done.returncode:
+        raise UntestableError(f"{command[0]} failed: {done.stderr.strip()}")
+    return [line.split("|") for line in done.stdout.splitlines()]

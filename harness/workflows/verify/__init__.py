@@ -1,0 +1,1 @@
+"""`crashladder verify`: whether a change fixes the failures of a run."""

@@ -1,0 +1,176 @@
+"""`crashladder verify`: a run's failures, before and after a change, in a folder of their own."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from harness.base import folders
+from harness.base.errors import ExitStatus, UntestableError, UsageError
+from harness.base.files import write_file
+from harness.base.signals import uninterrupted
+from harness.records import events, journal
+from harness.records.comparisons import is_clean
+from harness.records.followups import Proof, Ruling, Verification
+from harness.records.result import Case, Finding, Result
+from harness.records.state import Ledger
+from harness.records.summarize import summarize
+from harness.report.verification import render_verification
+from harness.runner.options import Options
+from harness.runner.progress import Progress
+from harness.runner.runner import Job, Sitting, sitting_in
+from harness.scenario import axes, gpu_count, input_files
+from harness.scenario.load import load_scenario
+from harness.scenario.schema import Point, Scenario
+from harness.workflows.check import examine
+from harness.workflows.retest import Bench
+from harness.workflows.verify.finding import Verifier
+
+_STILL_FAILS = {Ruling.STILL_FAILS, Ruling.MOVED, Ruling.DIFFERENT_FAILURE}
+
+
+def verify(
+    run: str | os.PathLike[str],
+    settings: Mapping[str, Any] | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    launcher: str | None = None,
+    gpus: str | None = None,
+    resume: bool = False,
+    max_time: float | None = None,
+    risk_host_reset: bool = False,
+    on_progress: Callable[[Progress], None] | None = None,
+) -> Verification:
+    """Whether `settings` fix the failures in a run folder. Without any, vLLM is taken to have changed in place."""
+    source = Path(run)
+    ledger = Ledger(journal.read_events(source))
+    result = summarize(ledger, source)
+    scenario, changed, changes = _scenarios(source, settings or {})
+    _require_provable(result, ledger, scenario, changes, risk_host_reset)
+    if (gpus_after := gpu_count.demand(changed).gpus) > gpu_count.demand(scenario).gpus:
+        scenario = scenario.model_copy(update={"needs": scenario.needs.model_copy(update={"gpus": gpus_after})})
+    job = Job.of(scenario, Options(runtime=_runtime(result, launcher), launcher=launcher, gpus=gpus, max_time=max_time))
+    if ignored := [name for name in changes if job.runtime.ignores(axes.path_of(name))]:
+        raise UsageError(f"the run used the {job.runtime.name} runtime, which ignores {ignored[0]}")
+    asked = {"changes": changes, "replaced": {name: axes.lookup(scenario, name) for name in changes}}
+    job = replace(
+        job, verifying={"run": result.started, **asked, "files": input_files.hashes(input_files.files_of(changed))}
+    )
+
+    folder = folders.for_run(f"verify-{scenario.name}", out, resume, journal.NAME, ("verify.md", "verify.json", "logs"))
+    proofs: dict[int, Proof] = {}
+    with sitting_in(folder, job, on_progress) as sitting:
+        sitting.carry_out(lambda: _prove_all(sitting, result, ledger, changes, proofs))
+        with uninterrupted():
+            warnings = examine(changed, job.runtime, job.configs, sitting.redactor, []).warnings
+            found = _summed_up(sitting, result, proofs, [w.message for w in warnings if w.code == "config-override"])
+            write_file(folder / "verify.json", found.model_dump_json(indent=2) + "\n")
+            write_file(folder / "verify.md", render_verification(found, result, sitting.ledger.private))
+    return found
+
+
+def _prove_all(
+    sitting: Sitting, result: Result, run: Ledger, changes: dict[str, Any], proofs: dict[int, Proof]
+) -> None:
+    """The variants that failed, and if all of those are fixed, the ones that passed."""
+    if not changes and result.hardware and result.hardware != sitting.ledger.hardware:
+        raise UntestableError("this machine or its driver is not the run's, so name the change with --set")
+
+    def verifier(case: Case) -> Verifier:
+        finding = result.findings[case.variant]
+        return Verifier(Bench(sitting, case), run, finding, _as_it_ran(finding, result), changes)
+
+    cases = [case for case in result.cases if case]
+    for case in cases:
+        proofs[case.variant] = verifier(case).prove_fixed()
+    if all(proof.ruling == Ruling.FIXED for proof in proofs.values()):
+        for variant, finding in enumerate(result.findings):
+            if is_clean(finding):
+                proofs[variant] = verifier(cases[0].model_copy(update={"variant": variant})).prove_unharmed()
+
+
+def _scenarios(source: Path, settings: Mapping[str, Any]) -> tuple[Scenario, Scenario, dict[str, Any]]:
+    """As it ran, as it is after the change, and the change itself. A timeout is no change, and holds for both."""
+    file = source / "scenario.yaml"
+    both = {
+        name: value for name, value in settings.items() if name.partition(".")[0] in {"timeouts", "needs", "repeats"}
+    }
+    changed = load_scenario(file, settings)
+    changes = {}
+    for typed in settings.keys() - both.keys():
+        if typed.partition(".")[0] in Scenario.model_fields.keys() - Point.model_fields or not axes.needs_boot(typed):
+            raise UsageError(f"--set {typed}: verify repeats the run's own requests, so only the server can change")
+        if (name := axes.short_name(typed)) in axes.varied(changed):
+            raise UsageError(f"--set {typed}: give one value to verify")
+        changes[name] = axes.lookup(changed, name)
+    scenario = load_scenario(file, both)
+    if scenario.axis in changes and scenario.axis not in axes.VERSION_AXES:
+        raise UsageError(f"--set {scenario.axis} would send another request than the one that failed")
+    if changes.get("patch"):  # on top of those that the run had; null removes them
+        changes["patch"] = list(dict.fromkeys([*scenario.server.patch, *changes["patch"]]))
+        changed = load_scenario(file, {**settings, "patch": changes["patch"]})
+    return scenario, changed, dict(sorted(changes.items()))
+
+
+def _runtime(result: Result, launcher: str | None) -> str | None:
+    if result.runtime == "attached":
+        raise UsageError("that run probed a server that crashladder did not start, so it cannot start one to verify")
+    if result.runtime == "launcher" and not launcher:
+        raise UsageError("that run used a launcher; give it with --launcher")
+    return "process" if result.runtime == "process" else None
+
+
+def _require_provable(
+    result: Result, run: Ledger, scenario: Scenario, changes: dict[str, Any], risk_host_reset: bool
+) -> None:
+    failures = [finding.failure for finding in result.findings if finding.failure]
+    if not failures:
+        raise UsageError(f"the run in {result.folder} has no failure to verify a fix for")
+    if not changes and not all(finding.confirmed for finding in result.findings if finding.failure):
+        raise UsageError("without --set the run itself must show the failure, and it is not confirmed there")
+    now = input_files.hashes(run.started.files)
+    for file, digest in run.started.files.items():
+        # Without --set, an edited patch is the change.
+        if now.get(file, digest) != digest and (changes or file not in scenario.server.patch):
+            raise UsageError(f"{file} has been edited since the run, so its failure cannot be repeated as it was")
+    if not risk_host_reset and any(failure.symptom == "host-reset" for failure in failures):
+        raise UsageError("that failure reset the host, and verify repeats it; add --yes to go ahead")
+
+
+def _as_it_ran(finding: Finding, result: Result) -> dict[str, Any]:
+    """A tag such as `nightly` may have moved since."""
+    facts = finding.environment
+    return (
+        {"image": facts.digest}
+        if facts and facts.digest and finding.axis != "image" and result.runtime == "docker"
+        else {}
+    )
+
+
+def _summed_up(sitting: Sitting, result: Result, proven: dict[int, Proof], warnings: list[str]) -> Verification:
+    ledger = sitting.ledger
+    ended, asked = ledger.ended or events.Ended(), ledger.started.verifying or {}
+    proofs = list(proven.values())
+    for variant, finding in enumerate(result.findings):
+        # One that passed is left out only where another is not fixed anyway.
+        if variant not in proven and (ended.reason or not is_clean(finding)):
+            reason = ended.reason or "the run has no answer for this variant"
+            proofs.append(
+                Proof(variant=finding.variant, axis=finding.axis, ruling=Ruling.NOT_TESTED, reason=reason, rows=[])
+            )
+    rulings = {proof.ruling for proof in proofs}
+    status = ExitStatus.OK if rulings <= {Ruling.FIXED, Ruling.UNHARMED} else ExitStatus.UNTESTABLE
+    status = ExitStatus.FAILED if rulings & _STILL_FAILS else status
+    return Verification(
+        scenario=result.scenario,
+        changes=asked["changes"],
+        replaced=asked["replaced"],
+        files=asked["files"],
+        proofs=[Proof.model_validate(sitting.redactor.data(proof.model_dump(mode="json"))) for proof in proofs],
+        warnings=warnings,
+        boots=len(ledger.boots),
+        wall_seconds=round(ledger.elapsed, 1),
+        exit_status=ExitStatus.INTERRUPTED if ended.interrupted else status,
+        folder=sitting.folder,
+    )
