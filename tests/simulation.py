@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from harness.search import hints
-from harness.search.model import Observation, Outcome, Verdict
+from harness.search.model import Observation, Score, Verdict
 from harness.search.strategy import decide
 
 
@@ -79,11 +79,11 @@ def simulate(problem, fault, hardware=H200, max_tokens=64, look_for=None, shows=
 
         answer = "hang" if stuck else fault(step.value + (step.span if shows else 0), history)
         stuck = answer == STUCK
-        outcomes = {None: Outcome.PASS, STUCK: Outcome.PASS, LOSE: Outcome.LOST}
-        outcome = Outcome.SKIP if answer in (REJECT, REFUSE) else outcomes.get(answer, Outcome.FAIL)
+        outcomes = {None: Score.PASS, STUCK: Score.PASS, LOSE: Score.LOST}
+        outcome = Score.SKIP if answer in (REJECT, REFUSE) else outcomes.get(answer, Score.FAIL)
         length = 1000 if problem.needs_boot else step.value
-        pointer, generated = None, (max_tokens + step.span) * (outcome == Outcome.PASS)
-        if shows and outcome == Outcome.FAIL:
+        pointer, generated = None, (max_tokens + step.span) * (outcome == Score.PASS)
+        if shows and outcome == Score.FAIL:
             pointer, length, generated = shows(step)
         seen = Observation(
             step.value,
@@ -100,7 +100,7 @@ def simulate(problem, fault, hardware=H200, max_tokens=64, look_for=None, shows=
             pointer=pointer,
             boot_seconds=hardware.boot * bool(booted),
             at_boot=answer in (REFUSE, DIES_AT_BOOT),
-            signature=answer if outcome == Outcome.FAIL else "",
+            signature=answer if outcome == Score.FAIL else "",
             wanted=look_for in (None, answer),
         )
         search.observations.append(seen)

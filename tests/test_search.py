@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from benchmarks.chance import one
 from benchmarks.simulated_speed import PROBLEM
-from harness.search.model import Outcome, Problem
+from harness.search.model import Problem, Score
 from harness.search.prices import best_risk
 from tests.simulation import DIES_AT_BOOT, H200, LOSE, REFUSE, REJECT, STUCK, by_position, simulate, threshold
 
@@ -37,7 +37,7 @@ def test_a_threshold_is_found_exactly(first, needs_boot, repeats):
 @given(inside, st.integers(1, 9))
 def test_on_a_request_axis_only_failures_and_the_confirmation_cost_a_boot(first, repeats):
     search = simulate(Problem(RUNGS, repeats=repeats), threshold(first))
-    assert search.boots <= 1 + sum(seen.outcome == Outcome.FAIL for seen in search.observations)
+    assert search.boots <= 1 + sum(seen.outcome == Score.FAIL for seen in search.observations)
 
 
 @given(st.integers(2, 16), st.integers(1, 9))

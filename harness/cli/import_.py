@@ -10,7 +10,7 @@ import harness
 from harness.cli.terminal import err, out
 
 
-def import_launch(
+def import_(
     file: Annotated[Path, typer.Argument(help="What a reporter pasted, or - for standard input.", allow_dash=True)],
     line: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Of several launches, take the one that starts on this line.")

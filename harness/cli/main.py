@@ -38,11 +38,9 @@ def _main(
     pass
 
 
-for command in (run.run, verify.verify, demo.demo, examples.examples, check.check, explain.explain):
-    app.command()(command)
-app.command("import")(import_.import_launch)
-for command in (report.report, history.history, compare.compare, doctor.doctor):
-    app.command()(command)
+_COMMANDS = (run.run, verify.verify, demo.demo, examples.examples, check.check, explain.explain, import_.import_)
+for command in (*_COMMANDS, report.report, history.history, compare.compare, doctor.doctor):
+    app.command(command.__name__.rstrip("_"))(command)
 
 
 def main() -> NoReturn:

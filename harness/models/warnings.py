@@ -11,7 +11,7 @@ from harness.models.rules import Rule, allows_long, sums
 from harness.scenario.schema import Point
 
 
-class Concern(BaseModel, frozen=True):
+class ConfigWarning(BaseModel, frozen=True):
     code: str
     message: str
     ways_out: tuple[str, ...]
@@ -21,11 +21,11 @@ class Concern(BaseModel, frozen=True):
         return f"{self.message} Ways out: {'; '.join(self.ways_out)}."
 
 
-def concerns(point: Point, limits: ServerLimits) -> Iterator[Concern]:
+def concerns(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
     yield from _lengths(point, limits)
     yield from _speculation(point, limits)
     if point.server.draft and re.search(r"position|seq_len|max_length", str(point.server.draft_config)):
-        yield Concern(
+        yield ConfigWarning(
             code="config-override",
             message="A longer position table does not make every draft safe. It keeps reads within bounds, but a draft "
             "that was not trained that far may propose badly there, and one with learned positions cannot be extended.",
@@ -38,16 +38,18 @@ def concerns(point: Point, limits: ServerLimits) -> Iterator[Concern]:
         yield from _heads("draft", limits.draft, draft_size, "draft_tensor_parallel_size")
     if draft_size not in (1, size):
         message = f"vLLM will refuse draft_tensor_parallel_size {draft_size}: it must be 1 or the target's {size}."
-        yield Concern(code="tensor-parallel", message=message, ways_out=(f"set it to 1 or {size}", "leave it out"))
+        yield ConfigWarning(
+            code="tensor-parallel", message=message, ways_out=(f"set it to 1 or {size}", "leave it out")
+        )
 
 
-def _lengths(point: Point, limits: ServerLimits) -> Iterator[Concern]:
+def _lengths(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
     request, served = point.request, limits.served
     target = limits.target.length if limits.target else None
     draft = limits.draft.length if limits.draft else None
     if draft and served and draft < served:
         first = max(draft - request.max_tokens - limits.k + 1, 1)
-        yield Concern(
+        yield ConfigWarning(
             code=Rule.DRAFT_OVERRUN,
             message=f"The draft has {draft} positions, and the target serves {served}. With {request.max_tokens} "
             f"generated and k {limits.k}, the draft would first overrun at {first} prompt tokens. Before vLLM 0.33, "
@@ -62,7 +64,7 @@ def _lengths(point: Point, limits: ServerLimits) -> Iterator[Concern]:
         )
     if target and served and target < served and allows_long(point.server):
         first = max(target - request.max_tokens + 2, 1)
-        yield Concern(
+        yield ConfigWarning(
             code=Rule.TARGET_OVERRUN,
             message=f"The target has {target} positions, and is told to serve {served}. VLLM_ALLOW_LONG_MAX_MODEL_LEN "
             f"does not enlarge its tables, so it would first overrun at {first} prompt tokens.",
@@ -81,9 +83,9 @@ def _lengths(point: Point, limits: ServerLimits) -> Iterator[Concern]:
             ),
         }.get(each.rule)
         if ways_out and each.exceeded:
-            yield Concern(code=each.rule, message=f"vLLM will refuse to start: {each}.", ways_out=ways_out)
+            yield ConfigWarning(code=each.rule, message=f"vLLM will refuse to start: {each}.", ways_out=ways_out)
     if served and request.length and request.length + request.max_tokens > served:
-        yield Concern(
+        yield ConfigWarning(
             code="beyond-served-limit",
             message=f"{request.length} prompt + {request.max_tokens} generated tokens are beyond the served limit of "
             f"{served}, so that rung will be rejected or cut short, and cannot count.",
@@ -95,29 +97,29 @@ def _lengths(point: Point, limits: ServerLimits) -> Iterator[Concern]:
         )
 
 
-def _speculation(point: Point, limits: ServerLimits) -> Iterator[Concern]:
+def _speculation(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
     k, draft = limits.k, limits.draft
     if draft and (each := draft.n_predict) and k > each and k % each:
         message = f"vLLM will refuse k {k}: the draft's n_predict is {each}, and a larger k must be a multiple of it."
-        yield Concern(code="k", message=message, ways_out=(f"use k {k - k % each} or {k - k % each + each}",))
+        yield ConfigWarning(code="k", message=message, ways_out=(f"use k {k - k % each} or {k - k % each + each}",))
     if limits.method != "dflash":
         return
     if draft and draft.block_size and k >= draft.block_size:
         message = f"k {k} does not fit the draft's block_size of {draft.block_size}, and vLLM does not check that."
-        yield Concern(code="k", message=message, ways_out=(f"use k {draft.block_size - 1} or less",))
+        yield ConfigWarning(code="k", message=message, ways_out=(f"use k {draft.block_size - 1} or less",))
     budget = point.server.args.get("max-num-batched-tokens")
     if isinstance(budget, int) and budget <= k + 1:
         message = f"vLLM will refuse k {k} with max-num-batched-tokens {budget}, which DFlash needs to exceed k + 1."
-        yield Concern(code="k", message=message, ways_out=(f"raise it above {k + 1}", "lower k"))
+        yield ConfigWarning(code="k", message=message, ways_out=(f"raise it above {k + 1}", "lower k"))
 
 
-def _heads(whose: str, model: ModelLimits | None, size: int, setting: str) -> Iterator[Concern]:
+def _heads(whose: str, model: ModelLimits | None, size: int, setting: str) -> Iterator[ConfigWarning]:
     if not (model and model.heads and model.kv_heads):
         return
     heads, kv_heads = model.heads, model.kv_heads
     fitting = [n for n in range(1, min(heads, 1024) + 1) if heads % n == 0 and not (kv_heads % n and n % kv_heads)]
     if size not in fitting:
-        yield Concern(
+        yield ConfigWarning(
             code="tensor-parallel",
             message=f"The {whose}'s {heads} attention heads and {kv_heads} KV heads cannot be split {size} ways.",
             ways_out=(f"set {setting} to one of {', '.join(map(str, fitting))}", "use pipeline parallelism instead"),

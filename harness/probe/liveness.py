@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from harness.probe.endpoint import Endpoint
 from harness.probe.measures import Counts
-from harness.runtime.protocol import Instance, State
+from harness.runtime.protocol import Instance, ProcessState
 
 _ASKED_TO_STOP = {-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP}
 # Process start times are worked out from the host's clock, and wobble a little.
@@ -17,13 +17,13 @@ _START_TOLERANCE = 0.005
 
 
 @dataclass
-class Vitals:
+class Liveness:
     """Gathers signs over one boot. Once seen, a sign is kept."""
 
     instance: Instance
     endpoint: Endpoint
     started: float | None = None
-    state: State = field(default_factory=lambda: State(running=True))
+    state: ProcessState = field(default_factory=lambda: ProcessState(running=True))
     progress: tuple[float, ...] = ()
     counts: Counts = field(default_factory=dict)
     restarted: bool = False

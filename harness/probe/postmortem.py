@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from harness.base.terms import Kind, Symptom
 from harness.probe.failure import Cause, Failure
-from harness.probe.liveness import Vitals
+from harness.probe.liveness import Liveness
 from harness.probe.logs.reader import read_log
 from harness.probe.logs.rootcause import Reading
 from harness.probe.outcome import Outcome
@@ -24,26 +24,26 @@ KILLED = "the server was killed by SIGKILL, with nothing in its log"
 
 
 @dataclass
-class Autopsy:
-    vitals: Vitals
+class Postmortem:
+    liveness: Liveness
     log: Log
     since: int  # the offset in the log from which it can be about this
     tick: Callable[[], None]
     booting: bool = False
 
     def read(self) -> Reading:
-        self.vitals.instance.sync_log()
+        self.liveness.instance.sync_log()
         with self.log.path.open("rb") as file:
             file.seek(self.since)
             return read_log(file, booting=self.booting)
 
     def of_death(self, *seen: str) -> Outcome:
         reading = self._last_words()
-        vitals, cause = self.vitals, reading.cause()
+        liveness, cause = self.liveness, reading.cause()
         if cause.kind == Kind.NONE:
-            if reading.signalled or vitals.stopped_from_outside:
+            if reading.signalled or liveness.stopped_from_outside:
                 return Outcome.untestable("something else stopped the server")
-            if self.booting and (vitals.state.exit_code in _NOT_A_PROGRAM or "exec format" in self._last_line()):
+            if self.booting and (liveness.state.exit_code in _NOT_A_PROGRAM or "exec format" in self._last_line()):
                 return Outcome.untestable(f"the command cannot be run: {self._last_line()}", lasting=True)
             cause = self._from_outside()
         return self.failure(Symptom.BOOT if self.booting else Symptom.CRASH, cause, *seen)
@@ -53,26 +53,26 @@ class Autopsy:
         if reading.signalled:
             return Outcome.untestable("something else told the server to stop")
         cause = reading.cause() if reading.fatal else Cause(kind=Kind.UNKNOWN, message=seen)
-        return self.failure(Symptom.HANG, cause, seen, stacks=self.vitals.instance.stacks())
+        return self.failure(Symptom.HANG, cause, seen, stacks=self.liveness.instance.stacks())
 
     def failure(self, symptom: Symptom, cause: Cause, *seen: str, stacks: str = "") -> Outcome:
-        signals = tuple(sign for sign in (*seen, *self.vitals.signs.values()) if sign)
-        restarted = self.vitals.restarted
+        signals = tuple(sign for sign in (*seen, *self.liveness.signs.values()) if sign)
+        restarted = self.liveness.restarted
         return Outcome.failed(
             Failure(**dict(cause), symptom=symptom, signals=signals, restarted=restarted, stacks=stacks)
         )
 
     def _last_words(self) -> Reading:
-        vitals, began = self.vitals, time.monotonic()
+        liveness, began = self.liveness, time.monotonic()
         while True:
-            vitals.look_at_process()
-            gone = not vitals.state.running or vitals.restarted
+            liveness.look_at_process()
+            gone = not liveness.state.running or liveness.restarted
             if gone:
                 self.log.drain(_QUIET)
             reading, now = self.read(), time.monotonic()
             told = reading.signalled or reading.cause().kind not in _VAGUE
             settled = (told or gone) and now - self.log.grew_at >= _QUIET * (not gone)
-            awaited = vitals.instance.comes_back and not vitals.restarted and not vitals.state.removed
+            awaited = liveness.instance.comes_back and not liveness.restarted and not liveness.state.removed
             if (settled and not awaited) or now - began > (_COMEBACK if awaited else _LAST_WORDS):
                 return reading
             self.tick()
@@ -80,12 +80,12 @@ class Autopsy:
 
     def _from_outside(self) -> Cause:
         """What can be said of a death that the log is silent about."""
-        vitals = self.vitals
-        if vitals.killed:
+        liveness = self.liveness
+        if liveness.killed:
             return Cause(kind=Kind.UNKNOWN, message=KILLED)
         kinds = {-signal.SIGSEGV: Kind.SEGFAULT, -signal.SIGABRT: Kind.NATIVE_ABORT}
-        kind = Kind.OUT_OF_MEMORY if vitals.state.oom_killed else kinds.get(vitals.state.exit_code or 0)
-        sign = next(iter(vitals.signs.values()), "the server died")
+        kind = Kind.OUT_OF_MEMORY if liveness.state.oom_killed else kinds.get(liveness.state.exit_code or 0)
+        sign = next(iter(liveness.signs.values()), "the server died")
         excerpt = self._last_line() if self.booting else ""
         return Cause(kind=kind or Kind.UNKNOWN, message=f"{sign}, and no log says why", excerpt=excerpt)
 

@@ -11,10 +11,10 @@ from harness.probe import spec
 from harness.probe.control import Output
 from harness.probe.endpoint import Endpoint, Served
 from harness.probe.failure import Cause, Failure
-from harness.probe.liveness import Vitals, differs
+from harness.probe.liveness import Liveness, differs
 from harness.probe.measures import difference
 from harness.probe.outcome import Outcome, Status
-from harness.probe.postmortem import Autopsy
+from harness.probe.postmortem import Postmortem
 from harness.probe.stall import Prefills, Silence
 from harness.probe.traffic.checks import check_counters
 from harness.probe.traffic.trouble import ERROR, REJECTED, SHORT, WRONG, TroubleError
@@ -44,7 +44,7 @@ class Watch:
     ) -> None:
         self._instance, self._log, self._timeouts, self._tick = instance, log, timeouts, tick
         self._endpoint = Endpoint(instance, api_key)
-        self.vitals = Vitals(instance, self._endpoint)
+        self.liveness = Liveness(instance, self._endpoint)
         self.served: Served | None = None
         self._since = 0
 
@@ -54,10 +54,10 @@ class Watch:
     def until_ready(self, predecessor: Predecessor | None = None) -> Outcome | None:
         """None once the server serves; else what became of it. Raises PortTakenError."""
         import_module("harness.probe.sender")  # its client takes a second to load, which a boot has to spare
-        autopsy = Autopsy(self.vitals, self._log, 0, self._tick, booting=True)
+        postmortem = Postmortem(self.liveness, self._log, 0, self._tick, booting=True)
         began = log_read = time.monotonic()
         doomed = False
-        while not self.vitals.look_at_process():
+        while not self.liveness.look_at_process():
             health = self._endpoint.health() if self._instance.is_listening() else None
             if health == 404 and not self._instance.is_ours:
                 return Outcome.untestable(f"{self._instance.url}/health is a 404, so that is not vLLM", lasting=True)
@@ -65,7 +65,7 @@ class Watch:
                 started = self._endpoint.metrics().started
                 is_new = predecessor is None or differs(predecessor.started, started)
                 if is_new and (served := self._endpoint.describe()):
-                    self.served, self.vitals.started = served, started
+                    self.served, self.liveness.started = served, started
                     self._instance.sync_log()
                     self._since = self._log.size
                     return None
@@ -73,27 +73,27 @@ class Watch:
                 predecessor = None
             now = time.monotonic()
             if now - began > self._timeouts.boot:
-                return self._too_slow(autopsy)
+                return self._too_slow(postmortem)
             # A failed start can hang in its own shutdown. It gets one more round to exit by itself.
             if now - log_read > _LOG_POLL and self._instance.is_ours:
                 if doomed:
                     break
-                doomed, log_read = autopsy.read().failed_to_start, now
+                doomed, log_read = postmortem.read().failed_to_start, now
             self._tick()
             time.sleep(_POLL)
 
-        outcome = autopsy.of_death()
+        outcome = postmortem.of_death()
         if outcome.failure and "ddress already in use" in outcome.failure.message:
             raise PortTakenError(outcome.failure.message)
         return outcome
 
-    def _too_slow(self, autopsy: Autopsy) -> Outcome:
+    def _too_slow(self, postmortem: Postmortem) -> Outcome:
         waited = f"{self._timeouts.boot:g} s"
         if not self._instance.is_ours:
             return Outcome.untestable(f"no new server answered at {self._instance.url} in {waited}", lasting=True)
-        reading = autopsy.read()
+        reading = postmortem.read()
         if reading.fatal:
-            return autopsy.failure(Symptom.BOOT, reading.cause(), f"it was not serving after {waited}")
+            return postmortem.failure(Symptom.BOOT, reading.cause(), f"it was not serving after {waited}")
         detail = f"the server was not serving after {waited}; if it is only slow, raise timeouts.boot"
         return Outcome.untestable(detail, lasting=True)
 
@@ -102,7 +102,7 @@ class Watch:
 
         assert self.served is not None
         # The probe before may be the one that killed it, so the log is read from there.
-        autopsy = Autopsy(self.vitals, self._log, self._since, self._tick)
+        postmortem = Postmortem(self.liveness, self._log, self._since, self._tick)
         offset, before, probe = self._log.size, self._endpoint.metrics().counts, spec.probe_of(point, seed, reference)
         waiting = spec.prefill_load(point, self.served.max_model_len)
         load = Load(self._endpoint, self.served, probe)
@@ -111,14 +111,14 @@ class Watch:
             hung = self._wait(load, prefills.allowance_for(waiting, counted=bool(before)))
             seconds, (at_once, in_flight) = time.monotonic() - player.started, load.in_flight()
             if hung:
-                outcome = autopsy.of_hang(f"no progress for {hung:.0f} s, while the server stayed up")
+                outcome = postmortem.of_hang(f"no progress for {hung:.0f} s, while the server stayed up")
             else:
                 load.close()
-                outcome = self._judge(load.served, load.trouble, autopsy, offset)
+                outcome = self._judge(load.served, load.trouble, postmortem, offset)
         finally:
             load.close()
 
-        counted = difference(before, self.vitals.counts) if outcome.server_survives else {}
+        counted = difference(before, self.liveness.counts) if outcome.server_survives else {}
         if outcome.status == Status.PASS:
             try:
                 check_counters(counted, probe["wants"], player.canaries)
@@ -150,28 +150,28 @@ class Watch:
         """Until the load ends or the server dies. If it hangs instead, the seconds that it was silent."""
         looked = load.player.started
         silence = Silence(self._timeouts.stall, prefill, looked)
-        silence.read(self.vitals.progress, looked)
+        silence.read(self.liveness.progress, looked)
         interval = min(self._timeouts.stall / 4, 2)
         while not load.done.wait(_POLL):
             self._tick()
             if time.monotonic() - looked < interval:
                 continue
-            if self.vitals.look():
+            if self.liveness.look():
                 load.done.wait(1)  # the reply is worth having, if one is coming
                 break
             looked = time.monotonic()
             silence.hear(looked if load.is_resting else load.player.heard_at)
-            silence.read(self.vitals.progress, looked)
+            silence.read(self.liveness.progress, looked)
             if silence.too_long(looked, load.is_prefilling) and not load.done.is_set():
                 if not load.challenge():
                     return looked - silence.since
                 silence.hear(looked)
         return None
 
-    def _judge(self, served: bool, trouble: TroubleError | None, autopsy: Autopsy, offset: int) -> Outcome:
-        dead = self.vitals.look()
+    def _judge(self, served: bool, trouble: TroubleError | None, postmortem: Postmortem, offset: int) -> Outcome:
+        dead = self.liveness.look()
         if not served and trouble is None:
-            return autopsy.of_death("the request got no answer") if dead else Outcome.untestable("no reply")
+            return postmortem.of_death("the request got no answer") if dead else Outcome.untestable("no reply")
         ending, detail = (trouble.ending, trouble.detail) if trouble else (None, "")
         if ending == REJECTED and dead:
             return Outcome.untestable(f"the server was gone after it rejected the request ({detail})")
@@ -182,18 +182,18 @@ class Watch:
         while not dead and time.monotonic() < deadline:
             self._tick()
             time.sleep(2 * _POLL)
-            dead = self.vitals.look()
+            dead = self.liveness.look()
         # An API server can outlive its engine and go on saying that it is healthy.
-        if dead or autopsy.read().fatal or "EngineCore encountered an issue" in detail:
-            return autopsy.of_death(detail or "the request was answered in full")
+        if dead or postmortem.read().fatal or "EngineCore encountered an issue" in detail:
+            return postmortem.of_death(detail or "the request was answered in full")
 
-        autopsy.since = offset
-        cause = autopsy.read().cause()
+        postmortem.since = offset
+        cause = postmortem.read().cause()
         if cause.kind == Kind.NONE and ending != ERROR:
             return Outcome.untestable(f"{detail}, though the server stayed up")
         if cause.kind == Kind.NONE:
             cause = Cause(kind=Kind.UNKNOWN, message=detail)
-        return autopsy.failure(Symptom.REQUEST_ERROR, cause, detail, "the engine stayed up")
+        return postmortem.failure(Symptom.REQUEST_ERROR, cause, detail, "the engine stayed up")
 
 
 def _short_of_it(trouble: TroubleError) -> Outcome:

@@ -2,14 +2,14 @@
 
 from harness.base.terms import Conclusion, Kind, Symptom
 from harness.probe.outcome import Status
-from harness.records.result import Case, Finding, Shot
-from harness.records.state import Attempt, Ledger
+from harness.records.result import Case, Finding, SavedProbe
+from harness.records.state import Attempt, RunState
 from harness.scenario import axes
 from harness.search import chance
 
 
-def case_of(ledger: Ledger, variant: int, finding: Finding) -> Case | None:
-    failure, attempts = finding.failure, ledger.evidence[variant]
+def case_of(state: RunState, variant: int, finding: Finding) -> Case | None:
+    failure, attempts = finding.failure, state.evidence[variant]
     if failure is None:
         return None
     same = [a for a in attempts if a.outcome.failure and a.outcome.failure.signature == failure.signature]
@@ -33,26 +33,26 @@ def case_of(ledger: Ledger, variant: int, finding: Finding) -> Case | None:
     return Case(
         variant=variant,
         signature=failure.signature,
-        failing=_shot(ledger, shown).model_copy(update={"only": tuple(finding.shrunk.lines if finding.shrunk else ())}),
-        passing=passing and _shot(ledger, passing),
-        history=tuple(_shot(ledger, attempt) for attempt in earlier if cumulative),
+        failing=_shot(state, shown).model_copy(update={"only": tuple(finding.shrunk.lines if finding.shrunk else ())}),
+        passing=passing and _shot(state, passing),
+        history=tuple(_shot(state, attempt) for attempt in earlier if cumulative),
         trials=trials,
         by_chance=by_chance,
         at_boot=at_boot,
-        tolerated=tuple(sorted(ledger.always_rejected(variant))),
+        tolerated=tuple(sorted(state.always_rejected(variant))),
         accumulates=accumulates,
         needs_fresh=at_boot or cumulative or accumulates or (by_chance and all(attempt.fresh for attempt in same)),
-        tokens=ledger.boots[shown.boot].tokens if shown.boot else (),
+        tokens=state.boots[shown.boot].tokens if shown.boot else (),
     )
 
 
-def _shot(ledger: Ledger, attempt: Attempt) -> Shot:
-    step, boot = attempt.step, ledger.boots.get(attempt.boot or 0)
-    return Shot(
+def _shot(state: RunState, attempt: Attempt) -> SavedProbe:
+    step, boot = attempt.step, state.boots.get(attempt.boot or 0)
+    return SavedProbe(
         position=step.position,
         value=step.value,
         seed=step.seed,
-        max_tokens=ledger.plans[step.variant].generated + step.span if step.span else None,
+        max_tokens=state.plans[step.variant].generated + step.span if step.span else None,
         launch=boot.launch if boot else "",
-        reference=ledger.references.get((step.variant, step.position)),
+        reference=state.references.get((step.variant, step.position)),
     )

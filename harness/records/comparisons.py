@@ -6,21 +6,21 @@ from typing import Any
 from harness.base.errors import ExitStatus
 from harness.base.terms import Conclusion
 from harness.records.expectations import expected_failing_points, expects_failure, relevant_to, unaccounted
-from harness.records.result import Finding, Outcome, Result
+from harness.records.result import Comparison, Finding, Result
 from harness.scenario.schema import Expectation
 
 
-def against(finding: Finding, expectations: Sequence[Expectation]) -> Outcome:
+def against(finding: Finding, expectations: Sequence[Expectation]) -> Comparison:
     """A scenario that does not say what it expects is expected not to fail."""
     relevant = relevant_to(finding.variant, expectations)
     if not any(map(expects_failure, relevant)):
         if finding.saw_failure and not finding.as_expected:
-            return Outcome.REGRESSED
+            return Comparison.REGRESSED
         met = is_clean(finding) if finding.as_expected is None else finding.as_expected
         # A server that refuses the request which once killed it has not been shown to survive it.
-        return Outcome.AS_EXPECTED if met and not refused_rungs(finding) else Outcome.NOT_TESTED
+        return Comparison.AS_EXPECTED if met and not refused_rungs(finding) else Comparison.NOT_TESTED
     if finding.as_expected:
-        return Outcome.AS_EXPECTED
+        return Comparison.AS_EXPECTED
     if not finding.saw_failure:
         return _fixed(finding, expected_failing_points(relevant))
     patterns = [item.failure for item in relevant if item.failure]
@@ -29,8 +29,8 @@ def against(finding: Finding, expectations: Sequence[Expectation]) -> Outcome:
         or unaccounted(finding, relevant)
         or not all(each.matches(finding.failure) for each in patterns)
     ):
-        return Outcome.DIFFERENT_FAILURE
-    return Outcome.NOT_TESTED if finding.conclusion == Conclusion.INCONCLUSIVE else Outcome.BOUNDARY_MOVED
+        return Comparison.DIFFERENT_FAILURE
+    return Comparison.NOT_TESTED if finding.conclusion == Conclusion.INCONCLUSIVE else Comparison.BOUNDARY_MOVED
 
 
 def refused_rungs(finding: Finding) -> list[Any]:
@@ -39,25 +39,27 @@ def refused_rungs(finding: Finding) -> list[Any]:
 
 def is_an_answer(finding: Finding, last: Finding | None) -> bool:
     """Whether it takes the place of `last` as what later runs are set against."""
-    return finding.saw_failure or (is_clean(finding) and (last is None or since(last, finding) != Outcome.NOT_TESTED))
+    return finding.saw_failure or (
+        is_clean(finding) and (last is None or since(last, finding) != Comparison.NOT_TESTED)
+    )
 
 
-def since(before: Finding, now: Finding) -> Outcome:
-    if now.outcome == Outcome.SKIPPED and is_telling(before):
-        return Outcome.SKIPPED
+def since(before: Finding, now: Finding) -> Comparison:
+    if now.outcome == Comparison.SKIPPED and is_telling(before):
+        return Comparison.SKIPPED
     if not is_telling(before) or not is_telling(now):
-        return Outcome.NOT_TESTED
+        return Comparison.NOT_TESTED
     if not before.saw_failure:
-        return Outcome.REGRESSED if now.saw_failure else Outcome.UNCHANGED
+        return Comparison.REGRESSED if now.saw_failure else Comparison.UNCHANGED
     if not now.saw_failure:
         points = [before.fails_at] if before.failure else [v for other in before.other_failures for v in other.values]
         return _fixed(now, [point for point in points if point is not None])
     # A hinted search tries fewer values, so a failure that it did not meet may still be there.
     if _signatures(now)[0] != _signatures(before)[0] or not set(_signatures(now)) <= set(_signatures(before)):
-        return Outcome.DIFFERENT_FAILURE
+        return Comparison.DIFFERENT_FAILURE
     if Conclusion.INCONCLUSIVE in (before.conclusion, now.conclusion):
-        return Outcome.UNCHANGED if before.conclusion == now.conclusion else Outcome.NOT_TESTED
-    return Outcome.UNCHANGED if _same_place(before, now) else Outcome.BOUNDARY_MOVED
+        return Comparison.UNCHANGED if before.conclusion == now.conclusion else Comparison.NOT_TESTED
+    return Comparison.UNCHANGED if _same_place(before, now) else Comparison.BOUNDARY_MOVED
 
 
 def is_clean(finding: Finding) -> bool:
@@ -68,12 +70,12 @@ def is_telling(finding: Finding) -> bool:
     return finding.saw_failure or is_clean(finding)
 
 
-def _fixed(finding: Finding, old_points: Sequence[Any]) -> Outcome:
+def _fixed(finding: Finding, old_points: Sequence[Any]) -> Comparison:
     """A server that now refuses the request has not been shown to survive it."""
     served = [row.value for row in finding.tested if row.passes and not row.rejected]
     partly = finding.untested or any(row.rejected for row in finding.tested)
     shown = all(point in served for point in old_points) if old_points else not partly
-    return Outcome.FIXED if is_clean(finding) and shown else Outcome.NOT_TESTED
+    return Comparison.FIXED if is_clean(finding) and shown else Comparison.NOT_TESTED
 
 
 def _signatures(finding: Finding) -> list[str]:

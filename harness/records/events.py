@@ -135,7 +135,7 @@ class Compared(_Event, frozen=True):
     reference: dict[str, Any]
 
 
-class Sent(_Event, frozen=True):
+class ProbeSent(_Event, frozen=True):
     """Written before the request leaves, in case it takes the host down."""
 
     event: Literal["probe"] = "probe"
@@ -145,7 +145,7 @@ class Sent(_Event, frozen=True):
     step: Step
 
 
-class Answered(_Event, frozen=True):
+class ProbeEnded(_Event, frozen=True):
     event: Literal["outcome"] = "outcome"
     probe: int
     outcome: Outcome
@@ -176,8 +176,8 @@ Event = (
     | Stopped
     | Surveyed
     | Compared
-    | Sent
-    | Answered
+    | ProbeSent
+    | ProbeEnded
     | Concluded
     | Ended
 )

@@ -8,8 +8,8 @@ from harness.base.terms import Conclusion
 from harness.probe.measures import measures, total
 from harness.probe.outcome import Outcome, Status
 from harness.records.events import Planned
-from harness.records.result import Finding, OtherFailure, Rate, Tested
-from harness.records.state import Attempt, Ledger
+from harness.records.result import Finding, OtherFailure, Rate, ValueRow
+from harness.records.state import Attempt, RunState
 from harness.search import verdicts
 from harness.search.evidence import Evidence
 from harness.search.model import Verdict
@@ -17,33 +17,33 @@ from harness.search.model import Verdict
 ASSUMPTION = "each try of a failing value fails independently, at one rate"
 
 
-def unfinished(ledger: Ledger, variant: int, reason: str) -> Finding:
+def unfinished(state: RunState, variant: int, reason: str) -> Finding:
     """The bracket so far."""
-    if variant not in ledger.plans:
-        started = ledger.started
+    if variant not in state.plans:
+        started = state.started
         settings = started.variants[variant]
         return Finding(variant=settings, axis=started.axis, conclusion=Conclusion.INCONCLUSIVE, reason=reason)
-    return finding(ledger, variant, verdicts.cut_short(_evidence(ledger, variant), reason))
+    return finding(state, variant, verdicts.cut_short(_evidence(state, variant), reason))
 
 
-def finding(ledger: Ledger, variant: int, verdict: Verdict) -> Finding:
-    plan, attempts, evidence = ledger.plans[variant], ledger.evidence[variant], _evidence(ledger, variant)
+def finding(state: RunState, variant: int, verdict: Verdict) -> Finding:
+    plan, attempts, evidence = state.plans[variant], state.evidence[variant], _evidence(state, variant)
     shown = attempts[verdict.failure.index] if verdict.failure else None
     failure = shown.outcome.failure if shown else None
     signature = failure.signature if failure else None
     tested = _tested(plan, attempts, evidence, signature)
 
-    served = [ledger.boots[a.boot] for a in attempts if a.boot and a.probe]
+    served = [state.boots[a.boot] for a in attempts if a.boot and a.probe]
     boot_number = shown.boot if shown else next((a.boot for a in reversed(attempts) if a.boot), None)
-    boot = ledger.boots.get(boot_number or 0)
+    boot = state.boots.get(boot_number or 0)
     low, high = verdict.passes_at, verdict.fails_at
     closed = low is not None and high is not None and verdict.conclusion != Conclusion.INCONCLUSIVE
     if low is None or high is None:
         low = high = 0
     tried = {attempt.step.position for attempt in attempts if not attempt.step.span}
     return Finding(
-        variant=ledger.started.variants[variant],
-        axis=ledger.started.axis,
+        variant=state.started.variants[variant],
+        axis=state.started.axis,
         conclusion=verdict.conclusion,
         passes_at=plan.value(verdict.passes_at),
         fails_at=plan.value(verdict.fails_at),
@@ -52,7 +52,7 @@ def finding(ledger: Ledger, variant: int, verdict: Verdict) -> Finding:
         failure_rate=Rate(failures=verdict.failures, trials=verdict.trials),
         other_failures=_others(plan, attempts, evidence, signature),
         failing_ranges=[(plan.value(first), plan.value(last)) for first, last in verdict.failing_ranges],
-        untested=[row.value for row in tested if row.note and ledger.started.axis],
+        untested=[row.value for row in tested if row.note and state.started.axis],
         reason=_reason(verdict, attempts),
         confidence=verdict.confidence and int(verdict.confidence * 10_000) / 10_000,
         assumption=ASSUMPTION if verdict.confidence else None,
@@ -63,7 +63,7 @@ def finding(ledger: Ledger, variant: int, verdict: Verdict) -> Finding:
         period=verdict.period if plan.listed is None else None,
         history=[plan.value(position) for position in verdict.history],
         answered_first=bool(verdict.failure and shown and (verdict.failure.late or shown.outcome.answered)),
-        not_tried=[plan.value(rung) for rung in plan.problem.rungs if rung not in tried and ledger.started.axis],
+        not_tried=[plan.value(rung) for rung in plan.problem.rungs if rung not in tried and state.started.axis],
         tested=tested,
         boot=boot_number,
         launch=boot.launch or None if boot else None,
@@ -71,8 +71,8 @@ def finding(ledger: Ledger, variant: int, verdict: Verdict) -> Finding:
     )
 
 
-def _evidence(ledger: Ledger, variant: int) -> Evidence:
-    return Evidence(ledger.plans[variant].problem, ledger.observations(variant), live=False)
+def _evidence(state: RunState, variant: int) -> Evidence:
+    return Evidence(state.plans[variant].problem, state.observations(variant), live=False)
 
 
 def _reason(verdict: Verdict, attempts: list[Attempt]) -> str | None:
@@ -83,7 +83,7 @@ def _reason(verdict: Verdict, attempts: list[Attempt]) -> str | None:
     return verdict.reason
 
 
-def _tested(plan: Planned, attempts: list[Attempt], evidence: Evidence, signature: str | None) -> list[Tested]:
+def _tested(plan: Planned, attempts: list[Attempt], evidence: Evidence, signature: str | None) -> list[ValueRow]:
     passes: dict[int, list[Outcome]] = defaultdict(list)
     for index in evidence.passed:
         passes[attempts[index].step.position].append(attempts[index].outcome)
@@ -96,7 +96,7 @@ def _tested(plan: Planned, attempts: list[Attempt], evidence: Evidence, signatur
     notes = {a.step.position: f"the server rejected {a.outcome.rejected[-1]}" for a in attempts if a.outcome.rejected}
     notes |= {a.step.position: a.outcome.detail for a in attempts if a.outcome.detail and not a.step.span}
     return [
-        Tested(
+        ValueRow(
             value=plan.value(position),
             rung=position in plan.problem.rungs and not plan.problem.scan,
             passes=evidence.passes[position],

@@ -19,7 +19,7 @@ class Effect(StrEnum):
     UNTESTED = "untested"
 
 
-class Retrial(BaseModel, frozen=True):
+class Retest(BaseModel, frozen=True):
     """What became of a failing request under other settings."""
 
     effect: Effect
@@ -30,7 +30,7 @@ class Retrial(BaseModel, frozen=True):
     counted: dict[str, float] = Field(default={}, exclude=True)
 
 
-class Diagnosis(Retrial, frozen=True):
+class Diagnosis(Retest, frozen=True):
     """The same, with blocking launches and eager mode."""
 
     true_frame: bool = False  # the failure is the same fault, now with the frame that caused it
@@ -38,7 +38,7 @@ class Diagnosis(Retrial, frozen=True):
     conclusive: bool = True  # it was served often enough for that not to be luck
 
 
-class Setting(Retrial, frozen=True):
+class Setting(Retest, frozen=True):
     """What became of the failure without one setting, or under one control."""
 
     name: str
@@ -72,12 +72,12 @@ class Ruling(StrEnum):
     NOT_TESTED = "not-tested"
 
 
-class Tried(BaseModel, frozen=True):
+class ProofRow(BaseModel, frozen=True):
     """One value of the axis, before and after a change."""
 
     value: Any
-    before: Retrial | None
-    after: Retrial | None
+    before: Retest | None
+    after: Retest | None
     measures: Measures = Measures()  # after
 
 
@@ -88,7 +88,7 @@ class Proof(BaseModel, frozen=True):
     axis: str | None
     ruling: Ruling
     reason: str
-    rows: list[Tried]
+    rows: list[ProofRow]
     note: str = ""
 
 

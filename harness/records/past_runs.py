@@ -12,7 +12,7 @@ from harness.base.terms import Conclusion
 from harness.records import journal
 from harness.records.comparisons import is_an_answer
 from harness.records.events import FORMAT
-from harness.records.result import Finding, Outcome
+from harness.records.result import Comparison, Finding
 from harness.records.summarize import load_result
 from harness.runtime.environment import Hardware
 
@@ -20,7 +20,7 @@ SUITE_FILE = "suite.json"
 
 
 @dataclass(frozen=True)
-class Record:
+class PastFinding:
     """One finding of one run."""
 
     started: str
@@ -46,9 +46,9 @@ class Record:
         return f"{version} at {facts.commit[:12]}".strip() if facts and facts.commit else version
 
 
-def read_records(folders: Iterable[Path], unread: list[str]) -> list[Record]:
+def read_records(folders: Iterable[Path], unread: list[str]) -> list[PastFinding]:
     """Oldest first, each run once however often it was copied. A damaged run is named in `unread`."""
-    found: dict[object, Record] = {}
+    found: dict[object, PastFinding] = {}
     for root in folders:
         if not root.is_dir():
             raise UsageError(f"{root} is not a folder")
@@ -66,7 +66,7 @@ def read_records(folders: Iterable[Path], unread: list[str]) -> list[Record]:
     return sorted(found.values(), key=lambda record: record.started)
 
 
-def latest(records: Iterable[Record], scenario: str, hardware: str) -> list[Finding]:
+def latest(records: Iterable[PastFinding], scenario: str, hardware: str) -> list[Finding]:
     """For each variant, the last finding that told anything: on this hardware if there is one."""
     own = sorted((record for record in records if record.scenario == scenario), key=lambda r: r.hardware == hardware)
     last: dict[object, Finding] = {}
@@ -76,7 +76,7 @@ def latest(records: Iterable[Record], scenario: str, hardware: str) -> list[Find
     return list(last.values())
 
 
-def _of_run(folder: Path, names: list[str]) -> Iterator[Record]:
+def _of_run(folder: Path, names: list[str]) -> Iterator[PastFinding]:
     if "verify.json" in names or ("result.json" not in names and not (folder / journal.NAME).stat().st_size):
         return
     data: dict[str, Any]
@@ -89,14 +89,16 @@ def _of_run(folder: Path, names: list[str]) -> Iterator[Record]:
     hardware = Hardware.model_validate(data.get("hardware") or {}).label
     for each in data["findings"]:
         finding = Finding.model_validate(each)
-        yield Record(data["started"], data["scenario"], hardware, finding, data["boots"], data["wall_seconds"], folder)
+        yield PastFinding(
+            data["started"], data["scenario"], hardware, finding, data["boots"], data["wall_seconds"], folder
+        )
 
 
-def _of_suite(folder: Path) -> Iterator[Record]:
+def _of_suite(folder: Path) -> Iterator[PastFinding]:
     """The scenarios that never got as far as a run."""
     data = json.loads((folder / SUITE_FILE).read_bytes() or '{"entries": []}')  # it is empty as a suite begins
     for entry in data["entries"]:
         if entry["folder"] is None:
             nothing: dict[str, Any] = {"variant": {}, "axis": None, "conclusion": Conclusion.INCONCLUSIVE}
-            finding = Finding.model_validate(nothing | {"outcome": Outcome.NOT_TESTED, "reason": entry["trouble"]})
-            yield Record(data["started"], entry["scenario"], "", finding, 0, 0, folder)
+            finding = Finding.model_validate(nothing | {"outcome": Comparison.NOT_TESTED, "reason": entry["trouble"]})
+            yield PastFinding(data["started"], entry["scenario"], "", finding, 0, 0, folder)

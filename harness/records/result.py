@@ -15,7 +15,7 @@ from harness.records.followups import Diagnosis, Effect, Minimized, Shrunk
 from harness.runtime.environment import Environment, Hardware
 
 
-class Outcome(StrEnum):
+class Comparison(StrEnum):
     """What a finding means, against `expect` or against an earlier run."""
 
     AS_EXPECTED = "as-expected"
@@ -44,7 +44,7 @@ class OtherFailure(Failure, frozen=True):
     count: int
 
 
-class Tested(BaseModel, frozen=True):
+class ValueRow(BaseModel, frozen=True):
     """What became of one value of the axis."""
 
     value: Any
@@ -84,7 +84,7 @@ class Finding(BaseModel, frozen=True):
     history: list[Any] = []  # of a cumulative failure: every probe of the server, the failing one last
     answered_first: bool = False  # the failing request got its reply, and the server then died or stuck
     not_tried: list[Any] = []  # rungs that could not change the answer, or were not reached
-    tested: list[Tested] = []
+    tested: list[ValueRow] = []
     boot: int | None = None  # whose launch and log show the failure, or else the last that served
     launch: str | None = None
     resolved: dict[str, Any] = {}  # what the server made of its settings
@@ -93,7 +93,7 @@ class Finding(BaseModel, frozen=True):
     shrunk: Shrunk | None = None
     without_speculation: Effect | None = None  # of wrong output: what the failing request did then
     minimized: Minimized | None = None
-    outcome: Outcome | None = None
+    outcome: Comparison | None = None
     as_expected: bool | None = None
     unexpected: list[str] = []
 
@@ -108,7 +108,7 @@ class Finding(BaseModel, frozen=True):
         return bool(judged) and self.without_speculation != Effect.SERVED
 
 
-class Probe(BaseModel, frozen=True):
+class ProbeRow(BaseModel, frozen=True):
     """One row of `probes.csv`."""
 
     probe: int
@@ -133,7 +133,7 @@ class Probe(BaseModel, frozen=True):
     aside: bool = Field(exclude=True)
 
 
-class BootSummary(BaseModel, frozen=True):
+class BootRow(BaseModel, frozen=True):
     """One line of the timeline, in seconds of the run."""
 
     boot: int
@@ -145,7 +145,7 @@ class BootSummary(BaseModel, frozen=True):
     failed: bool
 
 
-class Shot(BaseModel, frozen=True):
+class SavedProbe(BaseModel, frozen=True):
     """A probe that can be sent again."""
 
     position: int
@@ -166,9 +166,9 @@ class Case(BaseModel, frozen=True):
 
     variant: int
     signature: str
-    failing: Shot
-    passing: Shot | None
-    history: tuple[Shot, ...]  # what the server must have run first
+    failing: SavedProbe
+    passing: SavedProbe | None
+    history: tuple[SavedProbe, ...]  # what the server must have run first
     trials: int  # this many passes running would not be luck
     by_chance: bool
     at_boot: bool
@@ -197,7 +197,7 @@ class Result(BaseModel, frozen=True):
     warnings: list[str] = []  # from the models' configs
     folder: Path = Field(exclude=True)
     settings: dict[str, Any] = Field(exclude=True, repr=False)  # the scenario as it was run
-    probe_log: list[Probe] = Field(exclude=True, repr=False)
-    boot_log: list[BootSummary] = Field(exclude=True, repr=False)
+    probe_log: list[ProbeRow] = Field(exclude=True, repr=False)
+    boot_log: list[BootRow] = Field(exclude=True, repr=False)
     cases: list[Case | None] = Field(exclude=True, repr=False)  # one for each finding
     private: frozenset[str] = Field(exclude=True, repr=False)

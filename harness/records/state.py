@@ -51,10 +51,10 @@ class Attempt:
     def observation(self) -> search.Observation:
         step, outcome, failure = self.step, self.outcome, self.outcome.failure
         if outcome.status == Status.UNTESTABLE:
-            seen = search.Outcome.SKIP if outcome.lasting else search.Outcome.LOST
+            seen = search.Score.SKIP if outcome.lasting else search.Score.LOST
         else:
-            seen = {Status.PASS: search.Outcome.PASS, Status.FAILURE: search.Outcome.FAIL}.get(
-                outcome.status, search.Outcome.SKIP
+            seen = {Status.PASS: search.Score.PASS, Status.FAILURE: search.Score.FAIL}.get(
+                outcome.status, search.Score.SKIP
             )
         reset = bool(failure and failure.symptom == Symptom.HOST_RESET)
         return search.Observation(
@@ -100,7 +100,7 @@ def _pointer(plan: events.Planned, step: events.Step, outcome: Outcome) -> searc
     return hints.from_prefill(step.position, died.computed_tokens, died.scheduled_tokens or 0, plan.generated, plan.k)
 
 
-class Ledger:
+class RunState:
     def __init__(self, history: Iterable[events.Event]) -> None:
         first, *rest = history
         assert isinstance(first, events.Started)
@@ -117,7 +117,7 @@ class Ledger:
         self.private = set(first.private)
         self.references: dict[tuple[int, int], dict[str, Any]] = {}  # by variant and position
         self.probes = 0
-        self.in_flight: events.Sent | None = None
+        self.in_flight: events.ProbeSent | None = None
         self.findings: dict[int, dict[str, Any]] = {}
         self.ended: events.Ended | None = None
         for event in rest:
@@ -129,7 +129,7 @@ class Ledger:
         return [
             attempt.observation
             if attempt.outcome.status != Status.PASS or always.issuperset(attempt.outcome.rejected)
-            else replace(attempt.observation, outcome=search.Outcome.SKIP)
+            else replace(attempt.observation, outcome=search.Score.SKIP)
             for attempt in self.evidence[variant]
         ]
 
@@ -177,9 +177,9 @@ class Ledger:
                 boot.stopped, boot.pending, boot.ended = True, False, event.at
             case events.Compared():
                 self.references[event.variant, event.position] = event.reference
-            case events.Sent():
+            case events.ProbeSent():
                 self.probes, self.in_flight = event.probe, event
-            case events.Answered() if sent := self.in_flight:
+            case events.ProbeEnded() if sent := self.in_flight:
                 seconds = self.boots[sent.boot].seconds
                 pointer = None if sent.step.aside else _pointer(self.plans[sent.step.variant], sent.step, event.outcome)
                 self._attempt(Attempt(sent.step, event.outcome, sent.boot, sent.probe, sent.fresh, seconds, pointer))

@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 from harness.base.errors import ExitStatus
 from harness.records.events import FORMAT
-from harness.records.result import Outcome, Result
+from harness.records.result import Comparison, Result
 
 _WORST_FIRST = (
     ExitStatus.INTERRUPTED,
@@ -24,8 +24,8 @@ class Entry(BaseModel, frozen=True):
     scenario: str
     folder: str | None  # within the suite's; None if it never ran
     exit_status: ExitStatus
-    outcomes: list[Outcome]  # against `expect`, for each variant
-    changes: list[Outcome | None]  # since the last run, where there was one
+    outcomes: list[Comparison]  # against `expect`, for each variant
+    changes: list[Comparison | None]  # since the last run, where there was one
     trouble: str = ""  # what kept it from running, or from finishing
     note: str = ""
     result: Result | None = Field(default=None, exclude=True, repr=False)
@@ -47,5 +47,5 @@ def worst(statuses: list[ExitStatus]) -> ExitStatus:
 
 def status_of(entries: list[Entry]) -> ExitStatus:
     """A scenario for other hardware is no trouble, but a night on which all were is not green."""
-    counted = [entry for entry in entries if entry.trouble or set(entry.outcomes) != {Outcome.SKIPPED}]
+    counted = [entry for entry in entries if entry.trouble or set(entry.outcomes) != {Comparison.SKIPPED}]
     return worst([entry.exit_status for entry in counted or entries])

@@ -12,52 +12,52 @@ from harness.records.cases import case_of
 from harness.records.comparisons import against
 from harness.records.events import Step
 from harness.records.findings import unfinished
-from harness.records.result import BootSummary, Finding, Outcome, Probe, Result
-from harness.records.state import Attempt, Ledger
+from harness.records.result import BootRow, Comparison, Finding, ProbeRow, Result
+from harness.records.state import Attempt, RunState
 from harness.scenario.schema import Expectation
 
 
-def summarize(ledger: Ledger, folder: Path) -> Result:
-    started, ended = ledger.started, ledger.ended
+def summarize(state: RunState, folder: Path) -> Result:
+    started, ended = state.started, state.ended
     if started.verifying:
         raise UsageError(f"{folder} holds a verification, and no run; read its verify.md")
     reason = ended.reason if ended else "the run has not finished"
     findings = [
-        Finding.model_validate(ledger.findings[variant])
-        if variant in ledger.findings
-        else unfinished(ledger, variant, reason or "")
+        Finding.model_validate(state.findings[variant])
+        if variant in state.findings
+        else unfinished(state, variant, reason or "")
         for variant in range(len(started.variants))
     ]
-    findings = [_completed(ledger, finding) for finding in findings]
+    findings = [_completed(state, finding) for finding in findings]
     return Result(
         scenario=started.scenario["name"],
-        boots=len(ledger.boots),
-        probes=ledger.probes,
-        wall_seconds=round(ledger.elapsed, 1),
+        boots=len(state.boots),
+        probes=state.probes,
+        wall_seconds=round(state.elapsed, 1),
         findings=findings,
         exit_status=ExitStatus.INTERRUPTED if ended and ended.interrupted else _status(findings),
-        finished=len(ledger.findings) == len(findings),
+        finished=len(state.findings) == len(findings),
         skipped=bool(ended and ended.skipped),
         stopped_because=reason,
         started=started.time,
         runtime=started.runtime,
         version=started.version,
-        notes=ledger.notes,
-        warnings=ledger.warnings,
+        notes=state.notes,
+        warnings=state.warnings,
         folder=folder,
         settings=started.scenario,
-        probe_log=[_probe(ledger, attempt) for attempt in ledger.attempts if attempt.probe],
-        boot_log=_boots(ledger),
-        cases=[case_of(ledger, variant, finding) for variant, finding in enumerate(findings)],
-        private=frozenset(ledger.private),
-        hardware=ledger.hardware,
+        probe_log=[_probe(state, attempt) for attempt in state.attempts if attempt.probe],
+        boot_log=_boots(state),
+        cases=[case_of(state, variant, finding) for variant, finding in enumerate(findings)],
+        private=frozenset(state.private),
+        hardware=state.hardware,
     )
 
 
-def _completed(ledger: Ledger, finding: Finding) -> Finding:
-    boot = ledger.boots.get(finding.boot or 0)
-    expected = [Expectation.model_validate(item) for item in ledger.started.scenario.get("expect", ())]
-    outcome = Outcome.SKIPPED if ledger.ended and ledger.ended.skipped and not boot else against(finding, expected)
+def _completed(state: RunState, finding: Finding) -> Finding:
+    boot = state.boots.get(finding.boot or 0)
+    expected = [Expectation.model_validate(item) for item in state.started.scenario.get("expect", ())]
+    outcome = Comparison.SKIPPED if state.ended and state.ended.skipped and not boot else against(finding, expected)
     return finding.model_copy(update={"environment": boot and boot.environment, "outcome": outcome})
 
 
@@ -67,15 +67,15 @@ def _status(findings: list[Finding]) -> ExitStatus:
         return ExitStatus.FAILED
     untested = any(f.conclusion == Conclusion.INCONCLUSIVE and not f.as_expected for f in findings)
     untested |= any(
-        finding.as_expected and finding.outcome == Outcome.NOT_TESTED and finding.untested for finding in findings
+        finding.as_expected and finding.outcome == Comparison.NOT_TESTED and finding.untested for finding in findings
     )
     return ExitStatus.UNTESTABLE if untested else ExitStatus.OK
 
 
-def _probe(ledger: Ledger, attempt: Attempt) -> Probe:
+def _probe(state: RunState, attempt: Attempt) -> ProbeRow:
     outcome, failure, step = attempt.outcome, attempt.outcome.failure, attempt.step
-    variant = ledger.started.variants[step.variant]
-    return Probe(
+    variant = state.started.variants[step.variant]
+    return ProbeRow(
         probe=attempt.probe or 0,
         boot=attempt.boot or 0,
         variant=json.dumps(variant) if variant else "",
@@ -103,20 +103,20 @@ def _purpose(step: Step) -> str:
     return step.aside or ("replay" if step.replay is not None else step.purpose)
 
 
-def _boots(ledger: Ledger) -> list[BootSummary]:
-    last = {attempt.boot: attempt.outcome for attempt in ledger.attempts}
+def _boots(state: RunState) -> list[BootRow]:
+    last = {attempt.boot: attempt.outcome for attempt in state.attempts}
     found = []
-    for boot in ledger.boots.values():
+    for boot in state.boots.values():
         outcome = last.get(boot.number)
         failure = outcome and outcome.failure
         lost = outcome.detail if outcome and not outcome.server_survives else ""
         found.append(
-            BootSummary(
+            BootRow(
                 boot=boot.number,
                 purpose=_purpose(boot.step),
                 began=boot.began,
                 ready=boot.began + boot.seconds if boot.seconds else None,
-                ended=ledger.elapsed if boot.ended is None else boot.ended,
+                ended=state.elapsed if boot.ended is None else boot.ended,
                 outcome=f"{failure.symptom}: {failure.kind}" if failure else lost or "served to the end",
                 failed=bool(failure),
             )
@@ -126,4 +126,4 @@ def _boots(ledger: Ledger) -> list[BootSummary]:
 
 def load_result(folder: str | os.PathLike[str]) -> Result:
     """The result of a run, finished or not, from its journal."""
-    return summarize(Ledger(journal.read_events(Path(folder))), Path(folder))
+    return summarize(RunState(journal.read_events(Path(folder))), Path(folder))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from harness.base.terms import Conclusion
 from harness.base.text import count_of, show_value
-from harness.records.result import Finding, Probe, Result, Tested
+from harness.records.result import Finding, ProbeRow, Result, ValueRow
 from harness.report import facts, wording
 from harness.report.markup import showable
 from harness.scenario.axes import LENGTH_AXES
@@ -140,7 +140,7 @@ def _in_order(result: Result, values: Sequence[Any]) -> list[Any]:
     return ordered
 
 
-def _boots(panel: "Axes", probes: Sequence[Probe], *, named: bool) -> None:
+def _boots(panel: "Axes", probes: Sequence[ProbeRow], *, named: bool) -> None:
     boots = [(boot, [probe.probe for probe in its]) for boot, its in groupby(probes, lambda probe: probe.boot)]
     for index, (boot, numbers) in enumerate(boots):
         if index % 2:
@@ -220,13 +220,13 @@ def _has_edge(finding: Finding) -> bool:
     return bool(finding.axis and one_edge)
 
 
-def _mark(row: Tested) -> Mark:
+def _mark(row: ValueRow) -> Mark:
     if row.failures:
         return SOMETIMES if row.passes else FAILS
     return DIFFERENT if row.other_failures else PASSES if row.passes else UNTESTED
 
 
-def _probe_mark(probe: Probe, finding: Finding) -> Mark:
+def _probe_mark(probe: ProbeRow, finding: Finding) -> Mark:
     if probe.outcome != "failure":
         return PASSES if probe.outcome == "pass" else UNTESTED
     return FAILS if finding.failure and probe.signature == finding.failure.signature else DIFFERENT

@@ -6,12 +6,12 @@ from typing import Any
 
 from harness.base.text import show_value
 from harness.probe.measures import Measures
-from harness.records.result import Probe, Result
+from harness.records.result import ProbeRow, Result
 from harness.report.markup import showable
 
 
 def render_csv(result: Result) -> str:
-    own = [name for name, field in Probe.model_fields.items() if not field.exclude and name != "measures"]
+    own = [name for name, field in ProbeRow.model_fields.items() if not field.exclude and name != "measures"]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow([*own, *Measures.model_fields])

@@ -15,8 +15,8 @@ from harness.base.errors import UsageError
 from harness.base.text import show_settings
 from harness.probe.measures import Measures
 from harness.records.comparisons import is_an_answer, refused_rungs, since
-from harness.records.past_runs import Record, read_records
-from harness.records.result import Outcome
+from harness.records.past_runs import PastFinding, read_records
+from harness.records.result import Comparison
 from harness.report import wording
 
 _COMPARED = {"acceptance": "acceptance_rate", "tokens_per_second": "tokens_per_second", "ttft": "ttft_seconds"}
@@ -39,7 +39,7 @@ def history(*folders: str | os.PathLike[str]) -> pd.DataFrame:
 
 def compare(*folders: str | os.PathLike[str]) -> pd.DataFrame:
     """Each folder's latest findings against those of the folder before. Of one folder: its last two runs of each."""
-    pairs: list[tuple[Record | None, Record | None]]
+    pairs: list[tuple[PastFinding | None, PastFinding | None]]
     if len(folders) == 1:
         series = _series(_read(folders)).values()
         pairs = [(_last_answer(each[:-1]), each[-1]) for each in series]
@@ -49,7 +49,7 @@ def compare(*folders: str | os.PathLike[str]) -> pd.DataFrame:
     return _frame([_difference(before, after) for before, after in pairs], _COMPARISON)
 
 
-def _read(folders: Sequence[str | os.PathLike[str]]) -> list[Record]:
+def _read(folders: Sequence[str | os.PathLike[str]]) -> list[PastFinding]:
     unread: list[str] = []
     found = read_records(map(Path, folders), unread)
     for complaint in unread:
@@ -66,8 +66,8 @@ def _frame(rows: list[dict[str, Any]], columns: list[str]) -> pd.DataFrame:
     return frame.astype(dict.fromkeys(figures, "Float64")).convert_dtypes()
 
 
-def _series(records: Sequence[Record]) -> dict[object, list[Record]]:
-    found: dict[object, list[Record]] = defaultdict(list)
+def _series(records: Sequence[PastFinding]) -> dict[object, list[PastFinding]]:
+    found: dict[object, list[PastFinding]] = defaultdict(list)
     for record in records:
         if record.finding.boot:
             found[record.subject, record.hardware].append(record)
@@ -81,23 +81,23 @@ def _series(records: Sequence[Record]) -> dict[object, list[Record]]:
     return {key: sorted(series, key=lambda record: record.started) for key, series in found.items()}
 
 
-def _belongs(record: Record, other: Record) -> bool:
+def _belongs(record: PastFinding, other: PastFinding) -> bool:
     if not record.hardware:
         return record.scenario == other.scenario
     return (record.subject, record.hardware) == (other.subject, other.hardware)
 
 
-def _last_answer(series: Sequence[Record]) -> Record | None:
-    last: Record | None = None
+def _last_answer(series: Sequence[PastFinding]) -> PastFinding | None:
+    last: PastFinding | None = None
     for record in series:
         last = record if is_an_answer(record.finding, last.finding if last else None) else last
     return last
 
 
-def _over_time(series: Sequence[Record]) -> Iterator[dict[str, Any]]:
-    previous: Record | None = None
-    last_good: Record | None = None
-    first_bad: Record | None = None
+def _over_time(series: Sequence[PastFinding]) -> Iterator[dict[str, Any]]:
+    previous: PastFinding | None = None
+    last_good: PastFinding | None = None
+    first_bad: PastFinding | None = None
     for record in series:
         finding, facts = record.finding, record.finding.environment
         change = since(previous.finding, finding) if previous else None
@@ -138,7 +138,9 @@ def _over_time(series: Sequence[Record]) -> Iterator[dict[str, Any]]:
         }
 
 
-def _paired(before: Sequence[Record], after: Sequence[Record]) -> Iterator[tuple[Record | None, Record | None]]:
+def _paired(
+    before: Sequence[PastFinding], after: Sequence[PastFinding]
+) -> Iterator[tuple[PastFinding | None, PastFinding | None]]:
     """With the same hardware where both sides have it."""
     for new in after:
         same = [old for old in before if old.subject == new.subject]
@@ -147,11 +149,11 @@ def _paired(before: Sequence[Record], after: Sequence[Record]) -> Iterator[tuple
     yield from ((old, None) for old in before if old.subject not in subjects)
 
 
-def _difference(before: Record | None, after: Record | None) -> dict[str, Any]:
+def _difference(before: PastFinding | None, after: PastFinding | None) -> dict[str, Any]:
     either = after or before
     assert either is not None
     row: dict[str, Any] = {"scenario": either.scenario, "variant": show_settings(either.finding.variant)}
-    row["change"] = str(since(before.finding, after.finding) if before and after else Outcome.NOT_TESTED)
+    row["change"] = str(since(before.finding, after.finding) if before and after else Comparison.NOT_TESTED)
     for side, record in (("before", before), ("after", after)):
         if record:
             said = {"build": record.build, "hardware": record.hardware, "result": wording.brief(record.finding)}

@@ -7,7 +7,7 @@ import pandas as pd
 
 from harness.base.privacy import masked_here
 from harness.base.text import show_value
-from harness.records.result import Outcome
+from harness.records.result import Comparison
 from harness.report import chart
 from harness.report.csv import cell
 from harness.report.markup import bullets, code, table
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _SERIES = ["scenario", "variant", "axis", "hardware"]
 _MOST_SERIES = 60
-_NEWS = {Outcome.REGRESSED, Outcome.FIXED, Outcome.BOUNDARY_MOVED, Outcome.DIFFERENT_FAILURE}
+_NEWS = {Comparison.REGRESSED, Comparison.FIXED, Comparison.BOUNDARY_MOVED, Comparison.DIFFERENT_FAILURE}
 
 Row = dict[Any, Any]
 
@@ -37,7 +37,7 @@ def history_page(frame: pd.DataFrame, last: int) -> str:
             [
                 f"{row['date']:%Y-%m-%d %H:%M}",
                 *(code(row[name] or "") for name in ("build", "result")),
-                *(Outcome(row[name]).words if row[name] else "" for name in ("outcome", "change")),
+                *(Comparison(row[name]).words if row[name] else "" for name in ("outcome", "change")),
                 number(row["acceptance"], ".1%"),
                 number(row["tokens_per_second"], ".1f"),
             ]
@@ -65,7 +65,7 @@ def comparison_page(frame: pd.DataFrame) -> str:
     cells = [
         [
             code(f"{row['scenario']} {row['variant']}"),
-            Outcome(row["change"]).words,
+            Comparison(row["change"]).words,
             *(both(row, *column) for column in columns.values()),
             "" if row["measured_at"] is None else code(show_value(row["measured_at"])),
             *(both(row, *column) for column in figures.values()),

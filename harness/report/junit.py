@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from xml.etree import ElementTree
 
 from harness.base.text import show_settings
-from harness.records.result import Outcome, Result
+from harness.records.result import Comparison, Result
 from harness.report import facts, wording
 from harness.report.markup import showable
 from harness.report.remarks import remarks
 
-_TAGS = {Outcome.AS_EXPECTED: None, Outcome.NOT_TESTED: "error", Outcome.SKIPPED: "skipped"}
+_TAGS = {Comparison.AS_EXPECTED: None, Comparison.NOT_TESTED: "error", Comparison.SKIPPED: "skipped"}
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Line:
 
     scenario: str
     variant: str
-    outcome: Outcome
+    outcome: Comparison
     verdict: str
     details: str = ""
     seconds: float = 0
@@ -32,7 +32,7 @@ def lines_of(result: Result) -> list[Line]:
         failure = [wording.failure_sentence(finding.failure)] if finding.failure else []
         details = mask("\n".join([*failure, *remarks(finding)]))
         verdict = mask((finding.reason or "") if result.skipped else wording.verdict(finding))
-        outcome = finding.outcome or Outcome.NOT_TESTED
+        outcome = finding.outcome or Comparison.NOT_TESTED
         lines.append(Line(result.scenario, mask(show_settings(finding.variant)), outcome, verdict, details, share))
     return lines
 

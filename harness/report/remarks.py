@@ -6,7 +6,7 @@ from harness.base.terms import Conclusion
 from harness.base.text import Quote, count_of, show_settings
 from harness.probe.failure import Failure, InFlight, one_line
 from harness.records.followups import Diagnosis, Effect
-from harness.records.result import Finding, Outcome, Result
+from harness.records.result import Comparison, Finding, Result
 from harness.report.causes import ASYNCHRONOUS
 from harness.report.wording import effort, failure_sentence, listed, quoted_value, quoted_values, verdict
 from harness.scenario import axes
@@ -56,9 +56,9 @@ def remarks(finding: Finding, quote: Quote = str) -> list[str]:
 
 
 def against_expect(finding: Finding, quote: Quote = str) -> list[str]:
-    if finding.outcome == Outcome.FIXED:
+    if finding.outcome == Comparison.FIXED:
         return ["The failure that the scenario expects is gone, and its request is served. Update expect."]
-    if finding.outcome == Outcome.NOT_TESTED and finding.conclusion == Conclusion.NO_FAILURE:
+    if finding.outcome == Comparison.NOT_TESTED and finding.conclusion == Conclusion.NO_FAILURE:
         return ["Not every request that matters was served in full, so this is no all-clear."]
     said = [f"Not as expected: {quote(difference)}." for difference in finding.unexpected]
     return said + ["This is what the scenario expects."] * bool(finding.as_expected)

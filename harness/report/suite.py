@@ -7,7 +7,7 @@ from urllib.parse import quote
 from harness.base import privacy
 from harness.base.text import count_of, show_duration, show_settings, show_value
 from harness.records.comparisons import refused_rungs
-from harness.records.result import Outcome
+from harness.records.result import Comparison
 from harness.records.suite import Entry, Suite
 from harness.report import facts, junit, wording
 from harness.report.markup import bullets, code, table
@@ -15,13 +15,13 @@ from harness.report.remarks import against_expect
 from harness.report.tables import Table
 
 _HEADINGS = {
-    Outcome.REGRESSED: "Regressed",
-    Outcome.DIFFERENT_FAILURE: "A different failure",
-    Outcome.BOUNDARY_MOVED: "Boundary moved",
-    Outcome.FIXED: "Fixed",
-    Outcome.NOT_TESTED: "Not tested",
-    Outcome.AS_EXPECTED: "As expected",
-    Outcome.SKIPPED: "Skipped",
+    Comparison.REGRESSED: "Regressed",
+    Comparison.DIFFERENT_FAILURE: "A different failure",
+    Comparison.BOUNDARY_MOVED: "Boundary moved",
+    Comparison.FIXED: "Fixed",
+    Comparison.NOT_TESTED: "Not tested",
+    Comparison.AS_EXPECTED: "As expected",
+    Comparison.SKIPPED: "Skipped",
 }
 
 
@@ -34,9 +34,9 @@ def headline(suite: Suite) -> str:
 def lines_of(entry: Entry) -> list[junit.Line]:
     trouble = privacy.masked_here(entry.trouble)
     if entry.result is None:
-        return [junit.Line(entry.scenario, "", Outcome.NOT_TESTED, trouble)]
+        return [junit.Line(entry.scenario, "", Comparison.NOT_TESTED, trouble)]
     return junit.lines_of(entry.result) + (
-        [junit.Line(entry.scenario, "(the run)", Outcome.NOT_TESTED, trouble)] if trouble else []
+        [junit.Line(entry.scenario, "(the run)", Comparison.NOT_TESTED, trouble)] if trouble else []
     )
 
 
@@ -74,10 +74,10 @@ def _paragraphs(suite: Suite, links: bool) -> Iterator[str]:
     )
 
 
-def _rows(entry: Entry, links: bool) -> Iterator[tuple[Outcome, list[str]]]:
+def _rows(entry: Entry, links: bool) -> Iterator[tuple[Comparison, list[str]]]:
     name, result = code(entry.scenario), entry.result
     if result is None:
-        yield Outcome.NOT_TESTED, [name, code(entry.trouble), "", ""]
+        yield Comparison.NOT_TESTED, [name, code(entry.trouble), "", ""]
         return
     name = f"[{name}]({quote(entry.folder or '')}/report.md)" if links else name
     for finding, outcome, change in zip(result.findings, entry.outcomes, entry.changes, strict=True):
@@ -85,7 +85,7 @@ def _rows(entry: Entry, links: bool) -> Iterator[tuple[Outcome, list[str]]]:
         said += [wording.failure_sentence(each, code) for each in (finding.failure, *finding.other_failures) if each]
         if refused := refused_rungs(finding):
             said.append(f"Could not be tested: {code(', '.join(map(show_value, refused)))}.")
-        said += against_expect(finding, code) if outcome != Outcome.AS_EXPECTED else []
+        said += against_expect(finding, code) if outcome != Comparison.AS_EXPECTED else []
         said += [code(entry.trouble)] if entry.trouble else []
         boots = {probe.boot for probe in result.probe_log if probe.variant_index == result.findings.index(finding)}
         cells = [

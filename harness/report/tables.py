@@ -10,7 +10,7 @@ from harness.base.text import Quote, count_of, show_settings, show_value
 from harness.probe.failure import one_line
 from harness.probe.measures import Measures
 from harness.records.followups import Effect, Minimized, Setting
-from harness.records.result import Finding, Result, Tested
+from harness.records.result import Finding, Result, ValueRow
 
 _MOST_ROWS = 60
 _MOST_POSITIONS = 16
@@ -55,7 +55,7 @@ def results(result: Result, finding: Finding, quote: Quote) -> Table:
     """Rungs and the two sides of the boundary get a row each. Alike values between them share one."""
     edge = (finding.passes_at, finding.fails_at) if finding.axis else ()
 
-    def row_key(row: Tested) -> tuple[object, ...]:
+    def row_key(row: ValueRow) -> tuple[object, ...]:
         return (repr(row.value) if row.rung or row.value in edge else None, outcome(row, quote))
 
     groups = [list(group) for _, group in groupby(finding.tested, row_key)]
@@ -75,7 +75,7 @@ def results(result: Result, finding: Finding, quote: Quote) -> Table:
     return Table(header, rows, stressed).without_empty_columns()
 
 
-def _row(alike: Sequence[Tested], finding: Finding, quote: Quote) -> list[str]:
+def _row(alike: Sequence[ValueRow], finding: Finding, quote: Quote) -> list[str]:
     first, last = (show_value(row.value) for row in (alike[0], alike[-1]))
     values = first if len(alike) == 1 else f"{len(alike)} values from {first} to {last}"
     if not isinstance(alike[0].value, int | float):
@@ -92,7 +92,7 @@ def _row(alike: Sequence[Tested], finding: Finding, quote: Quote) -> list[str]:
     ]
 
 
-def outcome(row: Tested, quote: Quote) -> str:
+def outcome(row: ValueRow, quote: Quote) -> str:
     if row.failures:
         return "sometimes fails" if row.passes else "FAILS"
     if row.other_failures:

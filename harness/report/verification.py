@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from harness.base.privacy import Mask
 from harness.base.text import Quote, count_of, show_duration, show_settings, show_value
 from harness.probe.failure import one_line
-from harness.records.followups import Effect, Proof, Retrial, Ruling, Verification
+from harness.records.followups import Effect, Proof, Retest, Ruling, Verification
 from harness.records.result import Result
 from harness.report import tables
 from harness.report.markup import bullets, code, table
@@ -79,7 +79,7 @@ def _changes(found: Verification) -> list[str]:
     return [f"Change: {code(show_settings({name: new}))}{was.get(name, '')}" for name, new in found.changes.items()]
 
 
-def _cell(tried: Retrial | None) -> str:
+def _cell(tried: Retest | None) -> str:
     if tried is None:
         return "not tried"
     if tried.effect in {Effect.REFUSED, Effect.UNTESTED}:

@@ -7,7 +7,7 @@ from typing import Any
 from harness.base.terms import Conclusion, Kind, Symptom
 from harness.base.text import Quote, count_of, show_duration, show_settings, show_value
 from harness.probe.failure import Failure, one_line
-from harness.records.followups import Effect, Retrial
+from harness.records.followups import Effect, Retest
 from harness.records.result import Finding, Result
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
@@ -118,7 +118,7 @@ def failure_sentence(failure: Failure, quote: Quote = str) -> str:
     return f"{_SYMPTOMS[failure.symptom]}: {one_line(failure, quote)}."
 
 
-def happened(tried: Retrial) -> str:
+def happened(tried: Retest) -> str:
     if tried.failure and tried.effect != Effect.UNTESTED:
         how = "the same way" if tried.effect == Effect.SAME_FAILURE else "in another way"
         return f"it fails {how}: {one_line(tried.failure)}"

@@ -22,7 +22,7 @@ from harness.probe.postmortem import KILLED
 from harness.probe.stall import Prefills
 from harness.probe.watch import Predecessor, Watch
 from harness.records import events
-from harness.records.state import BootRecord, Ledger
+from harness.records.state import BootRecord, RunState
 from harness.runtime.builds import collect_env
 from harness.runtime.builds.prepare import Alterations
 from harness.runtime.log import Log
@@ -47,12 +47,12 @@ class _Up:
 
 
 @dataclass
-class Boots:
+class ServerPool:
     scenario: Scenario
     runtime: Runtime
     configs: Configs
     folder: Path
-    ledger: Ledger
+    state: RunState
     redactor: Redactor
     record: Callable[[events.Event], None]
     say: Say
@@ -104,7 +104,7 @@ class Boots:
             return False
         self.lease.until_free(self.say, self.tick)
         self.lease.xids()  # any so far are not this server's
-        number, mark, began = len(self.ledger.boots) + 1, uuid.uuid4().hex, time.monotonic()
+        number, mark, began = len(self.state.boots) + 1, uuid.uuid4().hex, time.monotonic()
         self.record(events.Booting(boot=number, mark=mark, step=step))
         try:
             up = self._start(server, number, mark)
@@ -129,14 +129,14 @@ class Boots:
         handle, tokens = up.instance.handle(), up.watch.served.tokens
         self.record(events.Ready(boot=number, seconds=seconds, handle=handle, resolved=resolved, tokens=tokens))
         self._predecessor, self._died = None, False
-        self._require_same_build(self.ledger.boots[number])
+        self._require_same_build(self.state.boots[number])
         return True
 
     def _require_same_build(self, boot: BootRecord) -> None:
         """Probes of two builds of vLLM must not share a bracket, unless the build is what varies."""
-        if self.ledger.started.verifying or set(axes.VERSION_AXES) & set(axes.varied(self.scenario)):
+        if self.state.started.verifying or set(axes.VERSION_AXES) & set(axes.varied(self.scenario)):
             return
-        first = next(earlier for earlier in self.ledger.boots.values() if earlier.seconds)
+        first = next(earlier for earlier in self.state.boots.values() if earlier.seconds)
         before, now = ((each.resolved.get("vllm"), each.handle.get("image")) for each in (first, boot))
         for old, new in zip(before, now, strict=True):
             if old and new and old != new:
@@ -166,14 +166,14 @@ class Boots:
     def probe(self, point: Point, step: events.Step, reference: Mapping[str, Any] | None) -> None:
         up = self._up
         assert up is not None
-        number = self.ledger.probes + 1
-        self.record(events.Sent(probe=number, boot=up.number, fresh=up.fresh, step=step))
+        number = self.state.probes + 1
+        self.record(events.ProbeSent(probe=number, boot=up.number, fresh=up.fresh, step=step))
         up.fresh = False
         try:
             outcome = self._weigh(up.watch.probe(point, step.seed, self._prefills, reference), step)
         except UntestableError as error:
             outcome = Outcome.untestable(str(error))
-        self.record(events.Answered(probe=number, outcome=outcome))
+        self.record(events.ProbeEnded(probe=number, outcome=outcome))
         if up.log.error:
             raise UntestableError(f"cannot write {up.log.path}: {up.log.error.strerror}; --resume goes on from here")
         if not outcome.server_survives:
@@ -216,17 +216,17 @@ class Boots:
         return any(
             (a.outcome.detail == KILLED and a.step.position == step.position)
             or (a.outcome.status == Status.FAILURE and getattr(a.outcome.failure, "message", "") == KILLED)
-            for a in (self.ledger.asides[step.trial] if step.aside else self.ledger.evidence[step.variant])
+            for a in (self.state.asides[step.trial] if step.aside else self.state.evidence[step.variant])
         )
 
     def _must_go(self, up: _Up) -> Predecessor | None:
         """A server that is not ours goes on answering, stuck or not, until it is restarted."""
-        vitals = up.watch.vitals
-        if up.instance.is_ours or not up.watch.served or vitals.signs:
+        liveness = up.watch.liveness
+        if up.instance.is_ours or not up.watch.served or liveness.signs:
             return None
         # Without a start time to compare, a restart command has to be taken at its word.
-        awaited = vitals.started is not None if self.runtime.can_restart else self._died
-        return Predecessor(vitals.started) if awaited else None
+        awaited = liveness.started is not None if self.runtime.can_restart else self._died
+        return Predecessor(liveness.started) if awaited else None
 
     def stop(self) -> None:
         with uninterrupted():

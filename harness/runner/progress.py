@@ -10,7 +10,7 @@ from harness.base.text import show_duration, show_settings, show_value
 from harness.probe.failure import one_line
 from harness.probe.outcome import Outcome, Status
 from harness.records import events
-from harness.records.state import Ledger
+from harness.records.state import RunState
 from harness.scenario import axes
 from harness.search.estimate import outlook
 from harness.search.evidence import Evidence
@@ -42,11 +42,11 @@ class Progress:
 
 
 class Narrator:
-    def __init__(self, ledger: Ledger, redactor: Redactor, show: Callable[[Progress], None] | None) -> None:
-        self._ledger, self._redactor, self._show = ledger, redactor, show
-        self._now = Progress(boots=len(ledger.boots), elapsed=ledger.elapsed)
+    def __init__(self, state: RunState, redactor: Redactor, show: Callable[[Progress], None] | None) -> None:
+        self._state, self._redactor, self._show = state, redactor, show
+        self._now = Progress(boots=len(state.boots), elapsed=state.elapsed)
         self._variant: int | None = None
-        self._began = time.monotonic() - ledger.elapsed
+        self._began = time.monotonic() - state.elapsed
 
     def say(self, activity: str) -> None:
         self._emit(None, self._redactor.text(activity))
@@ -54,7 +54,7 @@ class Narrator:
     def tell(self, event: events.Event) -> None:
         if self._show is None:
             return
-        variants = self._ledger.started.variants
+        variants = self._state.started.variants
         match event:
             case events.Noted():
                 self._emit(f"{'warning' if event.warning else 'note'}: {event.text}")
@@ -63,8 +63,8 @@ class Narrator:
                 settings = show_settings(variants[event.variant])
                 self._emit(f"variant {event.variant + 1} of {len(variants)}: {settings}")
             case events.Booting():
-                on_its_own = axes.needs_boot(self._ledger.started.axis)
-                doing = "waiting for the server" if self._ledger.started.runtime == "attached" else "booting"
+                on_its_own = axes.needs_boot(self._state.started.axis)
+                doing = "waiting for the server" if self._state.started.runtime == "attached" else "booting"
                 activity = f"{doing} with {self._point(event.step)}" if on_its_own else doing
                 activity += f" ({event.step.aside})" if event.step.aside else ""
                 self._emit(f"boot {event.boot}: {activity}", activity)
@@ -73,10 +73,10 @@ class Narrator:
             case events.NotReady():
                 self._look_ahead(event.step)
                 self._emit((f"boot {event.boot}: " if event.boot else "") + _said(event.outcome))
-            case events.Sent():
+            case events.ProbeSent():
                 self._emit(None, f"probing {self._point(event.step)}")
-            case events.Answered():
-                self._answered(event.outcome, self._ledger.attempts[-1].step)
+            case events.ProbeEnded():
+                self._answered(event.outcome, self._state.attempts[-1].step)
 
     def _answered(self, outcome: Outcome, step: events.Step) -> None:
         if step.purpose == Purpose.WITNESS and outcome.status == Status.PASS:
@@ -86,27 +86,27 @@ class Narrator:
         self._emit(f"  {self._point(step)} ({why}, {show_duration(outcome.seconds)}): {_said(outcome)}")
 
     def _point(self, step: events.Step) -> str:
-        axis = self._ledger.started.axis
+        axis = self._state.started.axis
         return f"{axis} {show_value(step.value)}" if axis else "the request"
 
     def _look_ahead(self, step: events.Step) -> None:
         if step.aside:
             self._now = replace(self._now, boots_left=None, seconds_left=None)
             return
-        ledger, plan = self._ledger, self._ledger.plans[step.variant]
-        alive = ledger.attempts[-1].outcome.server_survives
-        ahead = outlook(Evidence(plan.problem, ledger.observations(step.variant), alive))
+        state, plan = self._state, self._state.plans[step.variant]
+        alive = state.attempts[-1].outcome.server_survives
+        ahead = outlook(Evidence(plan.problem, state.observations(step.variant), alive))
         bracket = None
         if ahead.fails_at is not None:
             passes, fails = (show_value(plan.value(end)) for end in (ahead.passes_at, ahead.fails_at))
             bracket = f"{passes} passes, {fails} fails"
-        boots = [boot.seconds for boot in ledger.boots.values() if boot.seconds]
-        probes = [attempt.outcome.seconds for attempt in ledger.attempts[-20:] if attempt.probe]
+        boots = [boot.seconds for boot in state.boots.values() if boot.seconds]
+        probes = [attempt.outcome.seconds for attempt in state.attempts[-20:] if attempt.probe]
         left = ahead.boots * boots[-1] + 2 * ahead.probes * fmean(probes) if boots and probes else None
         self._now = replace(self._now, bracket=bracket, boots_left=ahead.boots, seconds_left=left)
 
     def _emit(self, line: str | None, activity: str | None = None) -> None:
-        now, boots, elapsed = self._now, len(self._ledger.boots), time.monotonic() - self._began
+        now, boots, elapsed = self._now, len(self._state.boots), time.monotonic() - self._began
         boots_left = now.boots_left and max(now.boots_left - (boots - now.boots), 0)
         self._now = replace(
             now, line=line, activity=activity or now.activity, boots=boots, boots_left=boots_left, elapsed=elapsed

@@ -9,16 +9,16 @@ from harness.base.terms import Kind, Symptom
 from harness.probe.failure import Failure
 from harness.probe.outcome import Outcome
 from harness.records import events
-from harness.records.state import Ledger
+from harness.records.state import RunState
 from harness.runtime.node.host import Host
 from harness.runtime.protocol import Runtime
 from harness.scenario.load import as_data
 from harness.scenario.schema import FailurePattern, Scenario
 
 
-def require_same(ledger: Ledger, now: events.Started) -> None:
-    before, was, hardware = ledger.started, ledger.hardware, now.hardware
-    if ledger.boots and was and hardware and (was.machine, was.gpus) != (hardware.machine, hardware.gpus):
+def require_same(state: RunState, now: events.Started) -> None:
+    before, was, hardware = state.started, state.hardware, now.hardware
+    if state.boots and was and hardware and (was.machine, was.gpus) != (hardware.machine, hardware.gpus):
         raise UsageError(f"this run began on {was.label}, and cannot go on with {hardware.label}; start a new run")
     # A run that was saved by an earlier release lacks the settings that have been added since.
     before = before.model_copy(update={"scenario": as_data(Scenario.model_validate(before.scenario))})
@@ -43,19 +43,19 @@ def _changes(old: Any, new: Any, name: str) -> Iterator[str]:
 
 
 def settle_accounts(
-    ledger: Ledger, runtime: Runtime, look_for: FailurePattern | None, record: Callable[[events.Event], None]
+    state: RunState, runtime: Runtime, look_for: FailurePattern | None, record: Callable[[events.Event], None]
 ) -> None:
     host = Host.this()
-    if host.rebooted_since(ledger.host) and ledger.ended is None:
+    if host.rebooted_since(state.host) and state.ended is None:
         failure = Failure(symptom=Symptom.HOST_RESET, kind=Kind.UNKNOWN, message="the host rebooted meanwhile")
         wanted = look_for is None or look_for.matches(failure)
         outcome = Outcome.failed(failure).model_copy(update={"wanted": wanted})
     else:
         outcome = Outcome.untestable("the run was stopped meanwhile")
-    if ledger.in_flight:
-        record(events.Answered(probe=ledger.in_flight.probe, outcome=outcome))
+    if state.in_flight:
+        record(events.ProbeEnded(probe=state.in_flight.probe, outcome=outcome))
 
-    for boot in ledger.boots.values():
+    for boot in state.boots.values():
         if boot.pending:
             record(events.NotReady(boot=boot.number, step=boot.step, outcome=outcome))
         if boot.stopped or boot.host.machine != host.machine:
@@ -69,6 +69,6 @@ def settle_accounts(
             record(events.Noted(text=f"could not clear away boot {boot.number}: {error}"))
 
 
-def has_reset_host(ledger: Ledger, variant: int) -> bool:
-    failures = (attempt.outcome.failure for attempt in ledger.attempts if attempt.step.variant == variant)
+def has_reset_host(state: RunState, variant: int) -> bool:
+    failures = (attempt.outcome.failure for attempt in state.attempts if attempt.step.variant == variant)
     return any(failure and failure.symptom == Symptom.HOST_RESET for failure in failures)

@@ -20,10 +20,10 @@ from harness.models.configs import Configs
 from harness.probe.spec import require_readable
 from harness.records import events
 from harness.records.journal import Journal
-from harness.records.state import Ledger
+from harness.records.state import RunState
 from harness.runner import resume
 from harness.runner.options import Options, ignored
-from harness.runner.pool import Boots
+from harness.runner.pool import ServerPool
 from harness.runner.progress import Narrator, Progress
 from harness.runtime.environment import Hardware
 from harness.runtime.node import allocation, gpus, host
@@ -70,7 +70,7 @@ def redactor_for(scenario: Scenario) -> Redactor:
 
 
 @contextmanager
-def sitting_in(folder: Path, job: Job, show: Callable[[Progress], None] | None) -> Iterator["Sitting"]:
+def sitting_in(folder: Path, job: Job, show: Callable[[Progress], None] | None) -> Iterator["Runner"]:
     """Begins a run, or goes on with the one in `folder`."""
     scenario, runtime = job.scenario, job.runtime
     redactor = redactor_for(scenario)
@@ -93,13 +93,13 @@ def sitting_in(folder: Path, job: Job, show: Callable[[Progress], None] | None) 
             verifying=redactor.data(job.verifying),
             private=privacy.fingerprints(*runtime.other_hosts),
         )
-        ledger = Ledger(journal.earlier or [journal.append(started)])
-        resume.require_same(ledger, started)
-        sitting = Sitting(job, journal, ledger, redactor, Narrator(ledger, redactor, show), lease)
+        state = RunState(journal.earlier or [journal.append(started)])
+        resume.require_same(state, started)
+        runner = Runner(job, journal, state, redactor, Narrator(state, redactor, show), lease)
         if journal.earlier:
-            resume.settle_accounts(ledger, runtime, scenario.look_for, sitting.record)
-            sitting.record(events.Resumed(**started.model_dump(include={"time", "host", "private", "hardware"})))
-        yield sitting
+            resume.settle_accounts(state, runtime, scenario.look_for, runner.record)
+            runner.record(events.Resumed(**started.model_dump(include={"time", "host", "private", "hardware"})))
+        yield runner
 
 
 def _take_gpus(job: Job, lease: Lease, show: Callable[[Progress], None] | None) -> None:
@@ -118,21 +118,21 @@ def _take_gpus(job: Job, lease: Lease, show: Callable[[Progress], None] | None) 
     lease.take(fitting, count, waiting)
 
 
-class Sitting:
+class Runner:
     def __init__(
-        self, job: Job, journal: Journal, ledger: Ledger, redactor: Redactor, narrator: Narrator, lease: Lease
+        self, job: Job, journal: Journal, state: RunState, redactor: Redactor, narrator: Narrator, lease: Lease
     ) -> None:
-        self.job, self.ledger, self.redactor, self.say = job, ledger, redactor, narrator.say
+        self.job, self.state, self.redactor, self.say = job, state, redactor, narrator.say
         self.folder = journal.path.parent
         self._journal, self._narrator = journal, narrator
-        self._began, self._boots_before = time.monotonic(), len(ledger.boots)
+        self._began, self._boots_before = time.monotonic(), len(state.boots)
         floor = job.options.min_free_memory
-        self.boots = Boots(
+        self.boots = ServerPool(
             scenario=job.scenario,
             runtime=job.runtime,
             configs=job.configs,
             folder=self.folder,
-            ledger=ledger,
+            state=state,
             redactor=redactor,
             record=self.record,
             say=narrator.say,
@@ -145,7 +145,7 @@ class Sitting:
     def record(self, event: events.Event) -> None:
         with uninterrupted():
             written = self._journal.append(event)
-            self.ledger.add(written)
+            self.state.add(written)
         self._narrator.tell(written)
 
     def carry_out(self, work: Callable[[], None]) -> None:
@@ -173,7 +173,7 @@ class Sitting:
         except OSError as error:
             ended = events.Ended(reason=f"the host got in the way: {error}")
         finally:
-            self.ledger.ended = ended  # on a full disk, the result must still say why it ended
+            self.state.ended = ended  # on a full disk, the result must still say why it ended
             with suppress(UntestableError):
                 self.record(ended)
 
@@ -183,7 +183,7 @@ class Sitting:
         if self.boots.suits(server, fresh):
             return True
         most = self.job.options.max_boots
-        if most is not None and len(self.ledger.boots) - self._boots_before >= most:
+        if most is not None and len(self.state.boots) - self._boots_before >= most:
             raise _LimitReachedError(f"--max-boots {most} was reached")
         return self.boots.boot(server, step)
 

@@ -16,29 +16,29 @@ from harness.probe.control import reference
 from harness.probe.failure import one_line
 from harness.probe.outcome import Outcome, Status
 from harness.records import events
-from harness.records.result import Shot
+from harness.records.result import SavedProbe
 from harness.records.state import Attempt
-from harness.runner.runner import Sitting
+from harness.runner.runner import Runner
 from harness.scenario import axes
 from harness.scenario.schema import Point
 from harness.search.evidence import MOST_WASTED
 from harness.search.model import Purpose
 
-Probes = Sequence[tuple[Shot, Point]]
+Probes = Sequence[tuple[SavedProbe, Point]]
 
 _CONTROL = "control"
 
 
 @dataclass
 class Asides:
-    sitting: Sitting
+    runner: Runner
     variant: int
 
     def send(self, label: str, probes: Probes, *, fresh: bool, round_: int = 0) -> list[Attempt]:
         """Sends probes to one server, up to the first that does not pass."""
-        sitting, ledger, trial = (
-            self.sitting,
-            self.sitting.ledger,
+        runner, state, trial = (
+            self.runner,
+            self.runner.state,
             self._trial(probes, fresh, round_, label == _CONTROL),
         )
         while True:
@@ -48,20 +48,20 @@ class Asides:
             if len(tries) >= MOST_WASTED:
                 return [_lost(tries[-1][-1], "the server kept being lost")]
             references = [None if label == _CONTROL else self.reference(*probe) for probe in probes]
-            for index, (shot, point) in enumerate(probes):
-                place = {"variant": self.variant, "position": shot.position, "value": shot.value, "seed": shot.seed}
+            for index, (saved, point) in enumerate(probes):
+                place = {"variant": self.variant, "position": saved.position, "value": saved.value, "seed": saved.seed}
                 step = events.Step(**place, purpose=Purpose.REPEAT, aside=label, trial=trial)
-                if not sitting.serve(point.server, step, fresh=not index and (fresh or bool(tries))):
+                if not runner.serve(point.server, step, fresh=not index and (fresh or bool(tries))):
                     break
-                sitting.boots.probe(point, step, references[index])
-                if ledger.attempts[-1].outcome.status != Status.PASS:
+                runner.boots.probe(point, step, references[index])
+                if state.attempts[-1].outcome.status != Status.PASS:
                     break
 
-    def reference(self, shot: Shot, point: Point) -> dict[str, Any] | None:
+    def reference(self, saved: SavedProbe, point: Point) -> dict[str, Any] | None:
         """What a point's output is set against, if anything. It is empty where the control gave none."""
         if not point.checks.control:
             return None
-        runs = self.send(_CONTROL, _control_of(shot, point), fresh=False)
+        runs = self.send(_CONTROL, _control_of(saved, point), fresh=False)
         last = runs[-1].outcome
         if last.status == Status.PASS:
             return reference(runs[0].outcome.outputs, last.outputs, point.checks.tie_margin)
@@ -70,27 +70,27 @@ class Asides:
             raise UntestableError(f"the control without speculation cannot be run: {why}")
         if last.failure:
             said = f"the control without speculation failed: {one_line(last.failure)}"
-            self.sitting.record(events.Noted(text=said, warning=True))
+            self.runner.record(events.Noted(text=said, warning=True))
         return {}
 
-    def gather_controls(self, probes: Iterable[tuple[Shot, Point]]) -> None:
+    def gather_controls(self, probes: Iterable[tuple[SavedProbe, Point]]) -> None:
         """In one boot of the control, where they share a server."""
         for probe in probes:
             self.reference(*probe)
 
     def _trial(self, probes: Probes, *how: object) -> str:
-        identity = [[point.model_dump(mode="json", exclude_defaults=True), shot.seed] for shot, point in probes]
-        masked = self.sitting.redactor.data([identity, *how])
+        identity = [[point.model_dump(mode="json", exclude_defaults=True), saved.seed] for saved, point in probes]
+        masked = self.runner.redactor.data([identity, *how])
         return hashlib.sha256(json.dumps(masked, sort_keys=True).encode()).hexdigest()[:16]
 
     def _tries(self, trial: str) -> list[list[Attempt]]:
-        return [list(group) for _, group in groupby(self.sitting.ledger.asides[trial], lambda attempt: attempt.boot)]
+        return [list(group) for _, group in groupby(self.runner.state.asides[trial], lambda attempt: attempt.boot)]
 
 
-def _control_of(shot: Shot, point: Point) -> Probes:
+def _control_of(saved: SavedProbe, point: Point) -> Probes:
     """Twice, to see how far it differs from itself."""
     without = axes.point_at(point, {"speculative": None, "draft_config": {}})
-    return [(shot.model_copy(update={"seed": 0}), without)] * 2
+    return [(saved.model_copy(update={"seed": 0}), without)] * 2
 
 
 def _is_over(attempts: Sequence[Attempt], wanted: int) -> bool:

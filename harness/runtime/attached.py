@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from harness.base.errors import UntestableError, UsageError
 from harness.base.terms import Say
 from harness.runtime.node.ports import LOOPBACK
-from harness.runtime.protocol import Boot, Handle, State
+from harness.runtime.protocol import Boot, Handle, ProcessState
 from harness.scenario import serve
 from harness.scenario.schema import Server
 
@@ -120,10 +120,10 @@ class AttachedServer:
     def handle(self) -> Handle:
         return {}
 
-    def state(self) -> State:
+    def state(self) -> ProcessState:
         # Until it is up, a server that is down is only being waited for.
         if self._container is None or not self._up:
-            return State(running=True)
+            return ProcessState(running=True)
         from harness.runtime.docker.runtime import container_state
 
         return container_state(self._container, self._restarts, self._started)

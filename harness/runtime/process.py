@@ -18,9 +18,9 @@ from harness.base.terms import Say
 from harness.models import hub
 from harness.runtime.builds import compile_cache
 from harness.runtime.node import ports
-from harness.runtime.node.processes import MARK, Family, open_files
+from harness.runtime.node.processes import MARK, BootProcesses, open_files
 from harness.runtime.node.stacks import dump_stacks
-from harness.runtime.protocol import PYTHON_SECONDS, Boot, Handle, State
+from harness.runtime.protocol import PYTHON_SECONDS, Boot, Handle, ProcessState
 from harness.scenario import serve
 from harness.scenario.schema import Server
 
@@ -55,7 +55,7 @@ class ProcessRuntime:
         return self.run_once(server, [self.interpreter(server), *arguments], PYTHON_SECONDS, gpus)
 
     def clear(self, mark: str, handle: Handle) -> bool:
-        found = Family(mark, handle).end()
+        found = BootProcesses(mark, handle).end()
         shutil.rmtree(_scratch(mark), ignore_errors=True)
         return found
 
@@ -118,7 +118,7 @@ class ServerProcess:
         self._port = ports.free_port()
         self._boot = boot
         self._counted_at = 0.0
-        self._family = Family(boot.mark, {})
+        self._processes = BootProcesses(boot.mark, {})
         self.url = f"http://{ports.LOOPBACK}:{self._port}"
         program, self._identity = runtime.program(server), runtime.identity(server)
         words = serve.command_line(server, ports.LOOPBACK, self._port)
@@ -138,7 +138,7 @@ class ServerProcess:
         )
         words = runtime.wrapped(server, words, variables)
         env = os.environ | variables | {"PATH": _search_path(server)}
-        self._family.begin()
+        self._processes.begin()
         try:
             # In a session of its own, a Ctrl-C reaches only crashladder, which then stops it in order.
             self._process = subprocess.Popen(
@@ -152,37 +152,37 @@ class ServerProcess:
         except (OSError, ValueError) as error:
             scratch.rmdir()
             raise UntestableError(f"cannot start {program}: {error}") from None
-        self._family.adopt(self._process.pid)
+        self._processes.adopt(self._process.pid)
         assert self._process.stdout is not None
         boot.log.follow(iter(partial(os.read, self._process.stdout.fileno(), 65536), b""))
 
     def handle(self) -> Handle:
-        return self._family.handle() | self._identity
+        return self._processes.handle() | self._identity
 
-    def state(self) -> State:
+    def state(self) -> ProcessState:
         if time.monotonic() - self._counted_at > _CENSUS:
-            self._family.members()
+            self._processes.members()
             self._counted_at = time.monotonic()
         code = self._process.poll()
-        return State(running=code is None, exit_code=code)
+        return ProcessState(running=code is None, exit_code=code)
 
     def is_listening(self) -> bool:
         listening = ports.listeners(self._port)
         if listening:
-            ports.require_own(self._port, listening, open_files(self._family.members()))
+            ports.require_own(self._port, listening, open_files(self._processes.members()))
         return bool(listening)
 
     def sync_log(self) -> None:
         pass
 
     def stacks(self) -> str:
-        return dump_stacks(self._family.members())
+        return dump_stacks(self._processes.members())
 
     def kill(self) -> None:
-        self._family.kill()
+        self._processes.kill()
 
     def stop(self) -> None:
-        self._family.end()
+        self._processes.end()
         self._process.poll()
         self._boot.log.drain(1)
         if self._process.stdout:

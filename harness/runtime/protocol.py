@@ -18,7 +18,7 @@ class PortTakenError(Exception):
 
 
 @dataclass(frozen=True)
-class State:
+class ProcessState:
     running: bool
     exit_code: int | None = None  # negative for a signal
     restarts: int = 0
@@ -46,7 +46,7 @@ class Instance(Protocol):
 
     def handle(self) -> Handle: ...
 
-    def state(self) -> State: ...
+    def state(self) -> ProcessState: ...
 
     def is_listening(self) -> bool:
         """Whether what answers at `url` is this server and nothing else. May raise PortTakenError."""

@@ -10,7 +10,7 @@ from itertools import groupby
 
 from harness.base.terms import Conclusion
 from harness.search.evidence import MOST_WASTED, Evidence
-from harness.search.model import Failed, Observation, Outcome, Purpose, Trial, Verdict
+from harness.search.model import Failed, Observation, Purpose, Score, Trial, Verdict
 
 # Chance does all of this about once in 200 times, at the rate that suits it best.
 _REPLAYS = 3
@@ -35,7 +35,7 @@ def check(evidence: Evidence) -> Trial | Verdict | None:
     if weak and evidence.passes[failure.value] < min(_PASSES_ALONE, len(history)):
         return Trial(failure.value, Purpose.REPEAT)
 
-    complete = sum(len(replay) == len(history) and replay[-1].outcome == Outcome.FAIL for replay in replays)
+    complete = sum(len(replay) == len(history) and replay[-1].outcome == Score.FAIL for replay in replays)
     if complete < _REPLAYS:
         under_way = replays and evidence.live and replays[-1][-1] is evidence.last
         step = len(replays[-1]) if under_way and len(replays[-1]) < len(history) else 0
@@ -86,7 +86,7 @@ def _history(evidence: Evidence, failure: Failed) -> list[Observation]:
 
 def _differs(replay: Sequence[Observation], history: Sequence[Observation]) -> bool:
     return any(
-        again.outcome != Outcome.LOST and (again.outcome, again.signature) != (first.outcome, first.signature)
+        again.outcome != Score.LOST and (again.outcome, again.signature) != (first.outcome, first.signature)
         for again, first in zip(replay, history, strict=False)
         if not again.at_boot
     )

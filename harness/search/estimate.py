@@ -8,21 +8,21 @@ from harness.search.evidence import Evidence
 
 
 @dataclass(frozen=True)
-class Outlook:
+class Estimate:
     boots: int
     probes: int
     passes_at: int | None = None
     fails_at: int | None = None
 
 
-def outlook(evidence: Evidence) -> Outlook:
+def outlook(evidence: Evidence) -> Estimate:
     """Before any failure, this counts only the rest of the ladder."""
     problem = evidence.problem
     edges = shape.edges(shape.runs(evidence))
     if not edges or problem.scan:
         rungs = sum(evidence.untried(rung) for rung in problem.rungs)
         boots = rungs if problem.needs_boot or evidence.failures else int(not evidence.live)
-        return Outlook(boots, rungs * problem.repeats)
+        return Estimate(boots, rungs * problem.repeats)
     edge = edges[0]
     risk = prices.risk(evidence, edge.passes_at)
     learnt_per_probe = -risk * log(risk) - (1 - risk) * log(1 - risk)
@@ -31,4 +31,4 @@ def outlook(evidence: Evidence) -> Outlook:
     if not evidence.mixed and hints.explains(evidence, edge.fails_at):
         probes, boots = min(probes, 4), min(boots, 2)
     boots += probes > 0 or not verdicts.reproduced(evidence, edge.fails_at)
-    return Outlook(boots, ceil(probes) + problem.repeats, edge.passes_at, edge.fails_at)
+    return Estimate(boots, ceil(probes) + problem.repeats, edge.passes_at, edge.fails_at)

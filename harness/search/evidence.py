@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 
-from harness.search.model import Failed, Observation, Outcome, Problem, Purpose
+from harness.search.model import Failed, Observation, Problem, Purpose, Score
 
 # A value that has given no usable answer this many times is left alone.
 MOST_WASTED = 3
@@ -43,7 +43,7 @@ class Evidence:
     def unwitnessed(self) -> bool:
         """The last probe passed, and its server has yet to show that it survived."""
         last = self.last
-        return bool(self.live and last and last.outcome == Outcome.PASS and last.purpose != Purpose.WITNESS)
+        return bool(self.live and last and last.outcome == Score.PASS and last.purpose != Purpose.WITNESS)
 
     @property
     def wanted(self) -> bool:
@@ -81,18 +81,18 @@ class Evidence:
         for index, seen in enumerate(self.observations):
             if seen.span or (seen.at_boot and not self.problem.needs_boot):
                 continue
-            if seen.outcome == Outcome.SKIP:
+            if seen.outcome == Score.SKIP:
                 ruled_out.add(seen.value)
                 wasted[seen.value] += 1
-            elif seen.outcome == Outcome.PASS and index not in self.standing and not self._ends_boot(index):
-                lost[seen.value] += self.observations[index + 1].outcome == Outcome.SKIP
+            elif seen.outcome == Score.PASS and index not in self.standing and not self._ends_boot(index):
+                lost[seen.value] += self.observations[index + 1].outcome == Score.SKIP
         never = {value for value in ruled_out if not self.passes[value] and not self.fails[value]}
         return never | {value for value, count in (wasted + lost).items() if count >= MOST_WASTED}
 
     @cached_property
     def served(self) -> list[Observation]:
         """Every probe of the axis that was answered, whether or not its pass stands. They show what one costs."""
-        return [seen for seen in self.observations if seen.outcome == Outcome.PASS and not seen.span]
+        return [seen for seen in self.observations if seen.outcome == Score.PASS and not seen.span]
 
     @cached_property
     def boot_seconds(self) -> float:
@@ -116,7 +116,7 @@ class Evidence:
         return not after or after[0].boot != self.observations[index].boot
 
     def _pass_before(self, index: int) -> Observation | None:
-        if index and not self._ends_boot(index - 1) and self.observations[index - 1].outcome == Outcome.PASS:
+        if index and not self._ends_boot(index - 1) and self.observations[index - 1].outcome == Score.PASS:
             return self.observations[index - 1]
         return None
 
@@ -132,9 +132,9 @@ class Evidence:
         for index in reversed(range(len(self.observations))):
             seen = self.observations[index]
             # Where requests are counted, a witness would be one more.
-            if seen.outcome == Outcome.PASS and (seen.boot in serving or self.problem.accumulates):
+            if seen.outcome == Score.PASS and (seen.boot in serving or self.problem.accumulates):
                 standing.add(index)
-            if seen.outcome == Outcome.PASS or seen.served:
+            if seen.outcome == Score.PASS or seen.served:
                 serving.add(seen.boot)
         return standing
 
@@ -142,7 +142,7 @@ class Evidence:
         failed = [
             (index, seen)
             for index, seen in enumerate(self.observations)
-            if seen.outcome == Outcome.FAIL and (self.problem.needs_boot or not seen.at_boot)
+            if seen.outcome == Score.FAIL and (self.problem.needs_boot or not seen.at_boot)
         ]
         stood = {self.observations[index].value for index in self.standing}
         silent = {i for i, seen in failed if seen.fatal and not seen.served and self._pass_before(i)}

@@ -56,7 +56,7 @@ class Trial:
     span: int = 0  # of a sweep: how many more tokens it generates
 
 
-class Outcome(StrEnum):
+class Score(StrEnum):
     PASS = "pass"
     FAIL = "fail"
     SKIP = "skip"  # this value cannot be exercised
@@ -67,7 +67,7 @@ class Outcome(StrEnum):
 class Observation:
     value: int
     purpose: Purpose
-    outcome: Outcome
+    outcome: Score
     boot: int
     fresh: bool
     seed: int

@@ -8,7 +8,7 @@ from harness.base.terms import Conclusion
 from harness.search import bisection, chance, cumulative, hints, shape, verdicts
 from harness.search.bisection import value_beyond
 from harness.search.evidence import MOST_WASTED, Evidence
-from harness.search.model import Failed, Observation, Outcome, Problem, Purpose, Trial, Verdict
+from harness.search.model import Failed, Observation, Problem, Purpose, Score, Trial, Verdict
 
 # Each try at confirming costs a boot. Ten find a failure that comes 3 times in 10, 97% of the time.
 _MOST_CONFIRMATIONS = 10
@@ -61,14 +61,14 @@ def _give_up(evidence: Evidence) -> Verdict | None:
     observations = evidence.observations
 
     def is_trouble(seen: Observation) -> bool:
-        return seen.outcome == Outcome.LOST or (shared and seen.at_boot)
+        return seen.outcome == Score.LOST or (shared and seen.at_boot)
 
     troubles = list(takewhile(is_trouble, reversed(observations)))
     if troubles and all(seen.at_boot for seen in observations) and shared:
         last = troubles[0]
-        if last.outcome == Outcome.SKIP:
+        if last.outcome == Score.SKIP:
             return Verdict(Conclusion.INCONCLUSIVE, reason="the server could not be started", blocked=True)
-        if last.outcome == Outcome.FAIL and sum(seen.signature == last.signature for seen in troubles) > 1:
+        if last.outcome == Score.FAIL and sum(seen.signature == last.signature for seen in troubles) > 1:
             if not last.wanted:
                 return Verdict(Conclusion.INCONCLUSIVE, reason="a different failure stops the server at boot")
             failure = Failed(last.value, len(observations) - 1, last.signature, fresh=True, seed=last.seed)

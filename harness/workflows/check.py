@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from harness.base.redact import Redactor
 from harness.models.configs import Configs
-from harness.models.warnings import Concern, concerns
+from harness.models.warnings import ConfigWarning, concerns
 from harness.runtime.protocol import Runtime
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
@@ -28,14 +28,14 @@ class Check(BaseModel, frozen=True):
     scenario: str
     ladder: dict[str, list[Any]]
     launches: list[Launch]
-    warnings: list[Concern]
+    warnings: list[ConfigWarning]
     unread: dict[str, str]  # for each model whose config could not be read, why
     notes: list[str]
 
 
 def examine(scenario: Scenario, runtime: Runtime, configs: Configs, redactor: Redactor, notes: list[str]) -> Check:
     launches = []
-    found: dict[object, Concern] = {}
+    found: dict[object, ConfigWarning] = {}
     listed = scenario.model_copy(update={"scan": False})
     for index, variant in enumerate(axes.variants(scenario)):
         planned = plan.plan(listed, index, plan.Method())

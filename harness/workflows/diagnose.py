@@ -3,7 +3,7 @@
 from harness.base.terms import Kind
 from harness.probe.failure import Failure
 from harness.records.followups import Diagnosis, Effect
-from harness.workflows.retest import Bench
+from harness.workflows.retest import Retester
 
 # A CUDA graph replays its kernels as one launch, so blocking alone would still name the wrong frame.
 _SYNCHRONOUS = {
@@ -17,14 +17,14 @@ _SYNCHRONOUS = {
 _RELATED = {Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_SIDE_ASSERT, Kind.NATIVE_ABORT, Kind.PYTHON_EXCEPTION}
 
 
-def diagnose(bench: Bench, original: Failure) -> Diagnosis:
-    case = bench.case
-    found = bench.retry("diagnosis", _SYNCHRONOUS, 1 if case.needs_fresh else None)  # it may cost only one boot
+def diagnose(retester: Retester, original: Failure) -> Diagnosis:
+    case = retester.case
+    found = retester.retry("diagnosis", _SYNCHRONOUS, 1 if case.needs_fresh else None)  # it may cost only one boot
     failure = found.failure
     related = bool(failure and (found.effect == Effect.SAME_FAILURE or {original.kind, failure.kind} <= _RELATED))
     return Diagnosis(
         **dict(found) | {"failure": failure and failure.model_copy(update={"asynchronous": False})},
         true_frame=related and bool(failure and failure.function) and found.effect != Effect.UNTESTED,
-        was_eager=bench.point(case.failing, {}).server.args.get("enforce-eager") is True,
+        was_eager=retester.point(case.failing, {}).server.args.get("enforce-eager") is True,
         conclusive=not (case.needs_fresh and case.by_chance),
     )

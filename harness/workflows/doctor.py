@@ -22,7 +22,7 @@ from harness.runtime.node.gpus import Gpu, trouble
 from harness.scenario import axes
 from harness.scenario.needs import architecture_name
 from harness.scenario.schema import Server
-from harness.workflows.suite.selection import Member
+from harness.workflows.suite.selection import SuiteFile
 
 # Below the first of each pair a run will fail, and below the second a new image or model may not fit.
 _ROOM_GB = {"models": (5, 100), "compile caches": (1, 20), "results": (0.2, 2), "images": (5, 40)}
@@ -39,7 +39,7 @@ class Exam:
     fix: str = ""
 
 
-def examine(members: Sequence[Member], image: str | None, options: Options) -> Iterator[Exam]:
+def examine(members: Sequence[SuiteFile], image: str | None, options: Options) -> Iterator[Exam]:
     """With scenarios, their needs, images and models are checked too."""
     gpus = allocation.allowed(options.gpus)
     yield _gpus(gpus)

@@ -6,26 +6,26 @@ from harness.base.terms import Conclusion, Kind
 from harness.probe.failure import Failure
 from harness.records.followups import Effect
 from harness.records.result import Finding, Rate
-from harness.workflows.retest import Bench
+from harness.workflows.retest import Retester
 
 _EASY_TOKENS = 200  # room for a template, a needle and the question
 _OF_THE_MODEL = {Kind.NEEDLE_MISSED, Kind.DEGENERATE_OUTPUT, Kind.LOW_ACCEPTANCE}
 
 
-def weighed(bench: Bench, finding: Finding, failure: Failure) -> Finding:
+def weighed(retester: Retester, finding: Finding, failure: Failure) -> Finding:
     if failure.kind not in _OF_THE_MODEL:
         return finding
-    failing = bench.case.failing
-    point = bench.point(failing, {})
+    failing = retester.case.failing
+    point = retester.point(failing, {})
     can_drop = (
         bool(point.server.draft)
         and failure.kind != Kind.LOW_ACCEPTANCE
-        and bench.sitting.job.runtime.name != "attached"
+        and retester.runner.job.runtime.name != "attached"
     )
     plain: dict[str, object] = {"speculative": None, "draft_config": {}, "checks.control": False} if can_drop else {}
 
     def effect(label: str, changes: dict[str, object]) -> Effect:
-        return bench.judge(bench.send(label, [failing], plain | changes, fresh=False), 0).effect
+        return retester.judge(retester.send(label, [failing], plain | changes, fresh=False), 0).effect
 
     without = effect("without speculation", {}) if can_drop else None
     if finding.passes_at is not None or without == Effect.SERVED:

@@ -6,10 +6,10 @@ from typing import Any
 
 from harness.base.terms import Symptom
 from harness.probe.outcome import Status
-from harness.records.followups import Effect, Retrial
-from harness.records.result import Case, Shot
+from harness.records.followups import Effect, Retest
+from harness.records.result import Case, SavedProbe
 from harness.records.state import Attempt, counts_of
-from harness.runner.runner import Sitting
+from harness.runner.runner import Runner
 from harness.runner.sequences import Asides
 from harness.scenario import axes
 from harness.scenario.schema import Point
@@ -18,16 +18,16 @@ Changes = Mapping[str, Any]
 
 
 @dataclass
-class Bench:
-    sitting: Sitting
+class Retester:
+    runner: Runner
     case: Case
 
-    def point(self, shot: Shot, changes: Changes) -> Point:
-        scenario = self.sitting.job.scenario
-        settings = axes.variants(scenario)[self.case.variant] | shot.settings(scenario.axis)
+    def point(self, saved: SavedProbe, changes: Changes) -> Point:
+        scenario = self.runner.job.scenario
+        settings = axes.variants(scenario)[self.case.variant] | saved.settings(scenario.axis)
         return axes.point_at(axes.point_at(scenario, settings), changes)
 
-    def retry(self, label: str, changes: Changes, trials: int | None = None, *, fresh: bool = True) -> Retrial:
+    def retry(self, label: str, changes: Changes, trials: int | None = None, *, fresh: bool = True) -> Retest:
         """Sends the failing request to a fresh server, until it fails or has been served `trials` times."""
         case, trials = self.case, trials or self.case.trials
         # A pass stands only once the server has served something after it.
@@ -40,7 +40,7 @@ class Bench:
                 return self.judge(attempts, served)
         return self.judge(attempts, trials)
 
-    def judge(self, attempts: Sequence[Attempt], served: int) -> Retrial:
+    def judge(self, attempts: Sequence[Attempt], served: int) -> Retest:
         attempt, counted = attempts[-1], counts_of(attempts)
         outcome, failure = attempt.outcome, attempt.outcome.failure
         if failure and failure.signature == self.case.signature:
@@ -52,7 +52,7 @@ class Bench:
         detail = f"the server died at boot: {failure.message}" if failure and effect == Effect.UNTESTED else ""
         if effect == Effect.SERVED and (rejected := set(outcome.rejected) - set(self.case.tolerated)):
             effect, detail = Effect.REFUSED, f"the server rejected {min(rejected)} of the replay"
-        return Retrial(
+        return Retest(
             effect=effect,
             served=served,
             failure=failure,
@@ -62,15 +62,15 @@ class Bench:
         )
 
     def send(
-        self, label: str, shots: Sequence[Shot], changes: Changes, *, fresh: bool, round_: int = 0
+        self, label: str, shots: Sequence[SavedProbe], changes: Changes, *, fresh: bool, round_: int = 0
     ) -> list[Attempt]:
         return self._asides.send(
-            label, [(shot, self.point(shot, changes)) for shot in shots], fresh=fresh, round_=round_
+            label, [(saved, self.point(saved, changes)) for saved in shots], fresh=fresh, round_=round_
         )
 
-    def gather_controls(self, shots: Sequence[Shot], changes: Changes) -> None:
-        self._asides.gather_controls((shot, self.point(shot, changes)) for shot in shots)
+    def gather_controls(self, shots: Sequence[SavedProbe], changes: Changes) -> None:
+        self._asides.gather_controls((saved, self.point(saved, changes)) for saved in shots)
 
     @property
     def _asides(self) -> Asides:
-        return Asides(self.sitting, self.case.variant)
+        return Asides(self.runner, self.case.variant)

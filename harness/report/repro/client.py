@@ -11,7 +11,7 @@ from harness.probe import spec
 from harness.probe.measures import COUNTERS
 from harness.probe.stall import Prefills
 from harness.probe.traffic.prompts import FALLBACK_TOKENS
-from harness.records.result import Case, Finding, Shot
+from harness.records.result import Case, Finding, SavedProbe
 from harness.report.templating import filled
 from harness.scenario import axes
 from harness.scenario.schema import Point, Scenario
@@ -22,23 +22,23 @@ _TRAFFIC = ("trouble", "prompts", "texts", "compose", "reply", "checks", "captur
 def client_source(scenario: Scenario, finding: Finding, case: Case, mask: Mask) -> str:
     """A short one for a single request, and otherwise all of `harness.probe.traffic`."""
 
-    def point(shot: Shot) -> Point:
-        return axes.point_at(scenario, finding.variant | shot.settings(finding.axis))
+    def point(saved: SavedProbe) -> Point:
+        return axes.point_at(scenario, finding.variant | saved.settings(finding.axis))
 
-    points = [point(shot) for shot in (*case.history, case.failing, case.passing) if shot]
+    points = [point(saved) for saved in (*case.history, case.failing, case.passing) if saved]
     plain = all(map(spec.is_plain, points))
 
-    def probe(shot: Shot) -> dict[str, Any]:
-        whole = spec.probe_of(point(shot), shot.seed, shot.reference)
+    def probe(saved: SavedProbe) -> dict[str, Any]:
+        whole = spec.probe_of(point(saved), saved.seed, saved.reference)
         if plain:
-            return {"seed": shot.seed} | {key: whole["part"]["shape"][key] for key in ("length", "messages", "body")}
-        if finding.shrunk and shot.only and not finding.shrunk.masked:
+            return {"seed": saved.seed} | {key: whole["part"]["shape"][key] for key in ("length", "messages", "body")}
+        if finding.shrunk and saved.only and not finding.shrunk.masked:
             whole["part"]["captured"] = dict(zip(finding.shrunk.lines, finding.shrunk.requests, strict=True))
         return whole | {"part": _portable(whole["part"], mask), "tolerated": case.tolerated}
 
     # Each side is sent once more at the end, since a request can be answered and leave the engine dead.
     tries, more = case.trials if case.by_chance and not case.needs_fresh else 1, int(not case.accumulates)
-    sides = {"failing": ([probe(shot) for shot in case.history], probe(case.failing), tries + more)}
+    sides = {"failing": ([probe(saved) for saved in case.history], probe(case.failing), tries + more)}
     if case.passing:
         sides["passing"] = ([], probe(case.passing), 1 + more)
     limit = finding.resolved.get("max_model_len")

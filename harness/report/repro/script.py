@@ -9,7 +9,7 @@ from harness.base.errors import UsageError
 from harness.base.terms import Kind, Symptom
 from harness.base.text import show_settings, show_value
 from harness.probe.failure import Failure
-from harness.records.result import Finding, Result, Shot
+from harness.records.result import Finding, Result, SavedProbe
 from harness.report import facts, wording
 from harness.report.markup import showable
 from harness.report.repro import shell
@@ -36,9 +36,9 @@ def render_repro(result: Result) -> str:
     ours = result.runtime != "attached"
     apart = case.needs_fresh or axes.needs_boot(finding.axis)
 
-    def side(shot: Shot, starts: bool) -> _Side:
-        label = f"{finding.axis} {show_value(shot.value)}" if finding.axis else "the request"
-        launch = _launch(shell.words_of(shot.launch, mask), result.runtime, apart) if ours and starts else None
+    def side(saved: SavedProbe, starts: bool) -> _Side:
+        label = f"{finding.axis} {show_value(saved.value)}" if finding.axis else "the request"
+        launch = _launch(shell.words_of(saved.launch, mask), result.runtime, apart) if ours and starts else None
         return _Side(shlex.quote(_one_line(mask.text(label))), launch)
 
     failing = side(case.failing, apart or not case.passing)

@@ -23,7 +23,7 @@ from harness.runtime.docker.container_spec import ContainerSpec, ImageConfig
 from harness.runtime.node import ports
 from harness.runtime.node.stacks import NO_STACKS, dump_stacks
 from harness.runtime.process import require_path
-from harness.runtime.protocol import PYTHON_SECONDS, Boot, Handle, State
+from harness.runtime.protocol import PYTHON_SECONDS, Boot, Handle, ProcessState
 from harness.scenario.schema import Server
 
 _LABEL = "crashladder.boot"
@@ -127,7 +127,7 @@ class ServerContainer:
     def handle(self) -> Handle:
         return {"container": self._container.id, "image": self._spec.image.id, "digest": self._spec.image.digest}
 
-    def state(self) -> State:
+    def state(self) -> ProcessState:
         return container_state(self._container, restarts_before=0)
 
     def is_listening(self) -> bool:
@@ -194,19 +194,19 @@ def _make_caches(spec: ContainerSpec) -> None:
     compile_cache.make_cache(spec.compile_cache(), for_anyone=bool(spec.server.container.user or spec.image.user))
 
 
-def container_state(container: Container, restarts_before: int, started_before: str | None = None) -> State:
+def container_state(container: Container, restarts_before: int, started_before: str | None = None) -> ProcessState:
     with daemon.explained("inspect the container"):
         try:
             container.reload()
         except docker.errors.NotFound:
-            return State(running=False, removed=True)
+            return ProcessState(running=False, removed=True)
     state: dict[str, Any] = container.attrs["State"]
     running = bool(state["Running"] and not state["Restarting"])
     restarts = container.attrs["RestartCount"] - restarts_before
     if started_before not in (None, state["StartedAt"]):
         restarts = max(restarts, 1)  # by hand, which the engine does not count
     code = state["ExitCode"]
-    return State(
+    return ProcessState(
         running=running,
         exit_code=None if running else 128 - code if 128 < code < 160 else code,
         restarts=max(restarts, 0),

@@ -22,7 +22,7 @@ _GRACE = 0.5  # seconds before SIGKILL: time for a wrapper to pass SIGTERM on. v
 _RELEASE = 60.0  # a killed process can take this long to give a GPU's memory back
 
 
-class Family:
+class BootProcesses:
     def __init__(self, mark: str, handle: Handle) -> None:
         self._mark = mark
         self._known: set[tuple[int, int]] = {(pid, born) for pid, born in handle.get("processes", ())}

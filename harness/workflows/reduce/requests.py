@@ -8,7 +8,7 @@ from harness.probe.failure import Failure
 from harness.probe.traffic.captured import read_captured
 from harness.records.followups import Effect, Shrunk
 from harness.search.shrink import fewest_that_fail
-from harness.workflows.retest import Bench
+from harness.workflows.retest import Retester
 
 MOST_BOOTS = 20  # a failure at the n-th request, whichever they are, would take n
 
@@ -17,11 +17,11 @@ class _OutOfBootsError(Exception):
     pass
 
 
-def shrink(bench: Bench, failure: Failure) -> Shrunk:
-    workload = bench.point(bench.case.failing, {}).workload
+def shrink(retester: Retester, failure: Failure) -> Shrunk:
+    workload = retester.point(retester.case.failing, {}).workload
     captured = read_captured(workload.replay or "")
     lines = list(workload.only or captured)
-    trials = _Trials(bench, len(lines), lines, bench.case.needs_fresh)
+    trials = _Trials(retester, len(lines), lines, retester.case.needs_fresh)
     in_flight = {int(each.request.rpartition(" ")[2]) for each in failure.in_flight}
     try:
         for guess in ([line for line in lines if line in in_flight], lines[: failure.sent]):
@@ -31,13 +31,13 @@ def shrink(bench: Bench, failure: Failure) -> Shrunk:
     except _OutOfBootsError:
         fewest, smallest = trials.best, False
     requests = [captured[line] for line in fewest]
-    masked = bench.sitting.redactor.data(requests) != requests
+    masked = retester.runner.redactor.data(requests) != requests
     return Shrunk(lines=fewest, of=len(lines), requests=requests, smallest=smallest, masked=masked)
 
 
 @dataclass
 class _Trials:
-    bench: Bench
+    retester: Retester
     of: int
     best: list[int]
     always_fresh: bool
@@ -55,9 +55,9 @@ class _Trials:
         return failed
 
     def _try(self, lines: Sequence[int], fresh: bool) -> tuple[bool, bool]:
-        bench, case = self.bench, self.bench.case
+        retester, case = self.retester, self.retester.case
         shots = [*case.history, *[case.failing] * (case.trials if case.by_chance else 1)]
         label = f"{len(lines)} of {count_of(self.of, 'request')}"
-        attempts = bench.send(label, shots, {"only": list(lines)}, fresh=fresh)
+        attempts = retester.send(label, shots, {"only": list(lines)}, fresh=fresh)
         self.boots.add(attempts[0].boot)
-        return bench.judge(attempts, 0).effect == Effect.SAME_FAILURE, attempts[0].fresh
+        return retester.judge(attempts, 0).effect == Effect.SAME_FAILURE, attempts[0].fresh

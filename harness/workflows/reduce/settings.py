@@ -8,12 +8,12 @@ from typing import Any
 
 from harness.base.redact import is_secret
 from harness.base.text import show_value
-from harness.records.followups import Effect, Minimized, Retrial, Setting
+from harness.records.followups import Effect, Minimized, Retest, Setting
 from harness.records.result import Finding
 from harness.scenario.load import to_yaml
 from harness.scenario.schema import OWN_KEYS, Scenario, Server
 from harness.scenario.speculative import K
-from harness.workflows.retest import Bench
+from harness.workflows.retest import Retester
 
 Item = tuple[str, ...]  # a path under `server`
 
@@ -29,13 +29,13 @@ _SUSPECTS = re.compile(
 )
 
 
-def minimize(bench: Bench, finding: Finding) -> Minimized:
-    server = bench.point(bench.case.failing, {}).server
-    controls = {name: bench.retry(name, changes) for name, changes in _controls(server, finding)}
-    search = _Search(bench, server)
+def minimize(retester: Retester, finding: Finding) -> Minimized:
+    server = retester.point(retester.case.failing, {}).server
+    controls = {name: retester.retry(name, changes) for name, changes in _controls(server, finding)}
+    search = _Search(retester, server)
     for item in _items(server):
-        if reason := _why_kept(item, server, bench):
-            search.found[item] = Retrial(effect=Effect.UNTESTED, detail=reason)
+        if reason := _why_kept(item, server, retester):
+            search.found[item] = Retest(effect=Effect.UNTESTED, detail=reason)
     # Where a control is the same as leaving a setting out, it has answered for that too.
     for name, item in (("no speculation", ("speculative",)), ("TP 1", ("tensor_parallel_size",))):
         if name in controls and controls[name].effect != Effect.SAME_FAILURE:
@@ -49,22 +49,22 @@ def minimize(bench: Bench, finding: Finding) -> Minimized:
     return Minimized(
         controls=[Setting(name=name, **dict(found)) for name, found in controls.items()],
         settings=[Setting(name=_name(item, server), **dict(search.found[item])) for item in _items(server)],
-        scenario=_smallest(bench, _without(server, search.dropped)),
+        scenario=_smallest(retester, _without(server, search.dropped)),
     )
 
 
 @dataclass
 class _Search:
-    bench: Bench
+    retester: Retester
     server: Server
     dropped: list[Item] = field(default_factory=list)
-    found: dict[Item, Retrial] = field(default_factory=dict)
+    found: dict[Item, Retest] = field(default_factory=dict)
 
     def reduce(self, group: Sequence[Item]) -> None:
         if not group:
             return
         label = f"without {_name(group[0], self.server)}" + f" and {len(group) - 1} more" * (len(group) > 1)
-        tried = self.bench.retry(label, _without(self.server, [*self.dropped, *group]))
+        tried = self.retester.retry(label, _without(self.server, [*self.dropped, *group]))
         if tried.effect == Effect.SAME_FAILURE:
             self.dropped += group
         if tried.effect == Effect.SAME_FAILURE or len(group) == 1:
@@ -103,13 +103,13 @@ def _items(server: Server) -> list[Item]:
     ]
 
 
-def _why_kept(item: Item, server: Server, bench: Bench) -> str | None:
-    name, job = item[-1], bench.sitting.job
+def _why_kept(item: Item, server: Server, retester: Retester) -> str | None:
+    name, job = item[-1], retester.runner.job
     if _KEPT.fullmatch(name) or is_secret(name, str(_value(item, server))):
         return "kept, since it says where the server listens, or how it gets its models"
     if name in _PLACES_IT and job.gpus is not None:
         return "kept, since the server might otherwise take a GPU that it was not given"
-    gpus = bench.sitting.boots.lease.gpus
+    gpus = retester.runner.boots.lease.gpus
     if name in _CAPS_MEMORY and (not gpus or any(gpu.unified for gpu in gpus)):
         return "kept, since the server would otherwise take nearly all of the host's memory"
     if item[0] == "env" and name in os.environ and job.runtime.name != "docker":
@@ -141,12 +141,12 @@ def _name(item: Item, server: Server) -> str:
     return name if item == ("speculative",) else f"{name}={show_value(value)}"
 
 
-def _smallest(bench: Bench, changes: dict[str, Any]) -> str:
+def _smallest(retester: Retester, changes: dict[str, Any]) -> str:
     """The very point of the last trial that failed the same way."""
-    scenario, case = bench.sitting.job.scenario, bench.case
+    scenario, case = retester.runner.job.scenario, retester.case
     repeats = max(scenario.repeats, len(case.history) + 1, case.trials * case.by_chance)
     kept = {name: getattr(scenario, name) for name in ("issue", "look_for", "timeouts", "needs")}
     smallest = Scenario(
-        name=f"{scenario.name}-minimal", repeats=repeats, **kept, **dict(bench.point(case.failing, changes))
+        name=f"{scenario.name}-minimal", repeats=repeats, **kept, **dict(retester.point(case.failing, changes))
     )
-    return to_yaml(smallest, bench.sitting.redactor)
+    return to_yaml(smallest, retester.runner.redactor)

@@ -15,7 +15,7 @@ from harness.base.files import write_file
 from harness.base.signals import interruptible, uninterrupted
 from harness.records import past_runs
 from harness.records.comparisons import since
-from harness.records.result import Finding, Outcome, Result
+from harness.records.result import Comparison, Finding, Result
 from harness.records.suite import Entry, Suite, status_of, worst
 from harness.records.summarize import load_result
 from harness.report.suite import lines_of, render_junit, render_summary
@@ -28,7 +28,7 @@ from harness.runtime.node import allocation
 from harness.scenario import axes, gpu_count
 from harness.scenario.schema import Scenario
 from harness.workflows.suite import tasks
-from harness.workflows.suite.selection import Member, select
+from harness.workflows.suite.selection import SuiteFile, select
 from harness.workflows.suite.slurm import on_cluster, require_slurm
 from harness.workflows.suite.tasks import Ending, Task
 
@@ -64,7 +64,7 @@ def run_suite(
     if history and not Path(history).is_dir():
         raise UsageError(f"the history {history} is not a folder; make it, or correct its name")
     folder = folders.for_run("suite", out, resume, past_runs.SUITE_FILE, ("summary.md", "junit.xml"))
-    night = _Night(members, folder, each, on_progress or (lambda progress: None), "image" in (settings or {}))
+    night = _SuiteRun(members, folder, each, on_progress or (lambda progress: None), "image" in (settings or {}))
     with interruptible():
         try:
             night.remember(history)
@@ -81,16 +81,18 @@ def run_suite(
     return suite
 
 
-def earlier_findings(scenario: Scenario, past: Sequence[past_runs.Record], options: Options) -> tuple[Finding, ...]:
+def earlier_findings(
+    scenario: Scenario, past: Sequence[past_runs.PastFinding], options: Options
+) -> tuple[Finding, ...]:
     gpus = (options.gpus_for(scenario) or [])[: gpu_count.demand(scenario).gpus]
     return tuple(past_runs.latest(past, scenario.name, Hardware.of(gpus).label))
 
 
-class _Night:
-    def __init__(self, members: list[Member], folder: Path, options: Options, show: tasks.Show, new: bool) -> None:
+class _SuiteRun:
+    def __init__(self, members: list[SuiteFile], folder: Path, options: Options, show: tasks.Show, new: bool) -> None:
         self._members, self._folder, self._options, self._show = members, folder, options, show
         self._image_is_new = new  # it was named for tonight, so a copy from last night will not do
-        self._past: list[past_runs.Record] = []
+        self._past: list[past_runs.PastFinding] = []
         self._notes: list[str] = []
         self._entries: dict[str, Entry] = {}
         self._started = datetime.now(UTC).isoformat(timespec="seconds")
@@ -144,7 +146,7 @@ class _Night:
         write_file(self._folder / "junit.xml", render_junit(suite))
         return suite
 
-    def _task(self, member: Member, *, on_cluster: bool) -> Task | None:
+    def _task(self, member: SuiteFile, *, on_cluster: bool) -> Task | None:
         scenario, options = member.scenario, self._options
         try:
             if scenario is None:
@@ -174,7 +176,7 @@ class _Night:
     def _say(self, activity: str) -> None:
         self._show(Progress(activity=activity))
 
-    def _done(self, member: Member, ending: Ending) -> None:
+    def _done(self, member: SuiteFile, ending: Ending) -> None:
         result = None
         with suppress(UsageError):
             # After a mistake, whatever is in the folder is of another scenario.
@@ -184,19 +186,19 @@ class _Night:
             name = f"{member.folder} {line.variant}".strip()
             self._show(Progress(activity="between scenarios", line=f"{name}: {line.outcome.words}. {line.verdict}"))
 
-    def _entry(self, member: Member, ending: Ending, result: Result | None) -> Entry:
-        outcomes = [Outcome.NOT_TESTED]
-        changes: list[Outcome | None] = [None]
+    def _entry(self, member: SuiteFile, ending: Ending, result: Result | None) -> Entry:
+        outcomes = [Comparison.NOT_TESTED]
+        changes: list[Comparison | None] = [None]
         if result:
             before = past_runs.latest(self._past, result.scenario, result.hardware.label if result.hardware else "")
-            outcomes = [finding.outcome or Outcome.NOT_TESTED for finding in result.findings]
+            outcomes = [finding.outcome or Comparison.NOT_TESTED for finding in result.findings]
             changes = [
                 next((since(old, now) for old in before if (old.variant, old.axis) == (now.variant, now.axis)), None)
                 for now in result.findings
             ]
         # An interrupt that was not the suite's own, such as a lost node's, only means that it is not finished.
         own = result.exit_status if result else ExitStatus.OK
-        if own == ExitStatus.INTERRUPTED or (own == ExitStatus.OK and Outcome.NOT_TESTED in outcomes):
+        if own == ExitStatus.INTERRUPTED or (own == ExitStatus.OK and Comparison.NOT_TESTED in outcomes):
             own = ExitStatus.UNTESTABLE
         return Entry(
             scenario=member.name,

@@ -17,7 +17,7 @@ from harness.scenario.schema import Scenario
 
 
 @dataclass(frozen=True)
-class Member:
+class SuiteFile:
     file: Path
     folder: str  # its run folder's name
     scenario: Scenario | None
@@ -37,12 +37,12 @@ def parse_shard(text: str) -> tuple[int, int]:
 
 def select(
     paths: Sequence[Path], settings: Mapping[str, Any], tags: Sequence[str], skip: Sequence[str], shard: tuple[int, int]
-) -> list[Member]:
+) -> list[SuiteFile]:
     """A file that cannot be loaded has no tags to go by, and stays in so that it is reported."""
     files = list({file.resolve(): file for path in paths for file in _files(path)}.values())
     if not files:
         raise UsageError(f"there is no .yaml or .yml file in {', '.join(map(str, paths))}")
-    members: list[Member] = []
+    members: list[SuiteFile] = []
     for file in files:
         try:
             scenario, mistake = load_scenario(file, settings), ""
@@ -53,7 +53,7 @@ def select(
         folder = next(name for name in names if name.lower() not in taken)
         if scenario and folder != stem:  # history goes by the name, and must not mix two of them up
             scenario = scenario.model_copy(update={"name": scenario.name + folder.removeprefix(stem)})
-        members.append(Member(file, folder, scenario, mistake))
+        members.append(SuiteFile(file, folder, scenario, mistake))
 
     known = {tag for member in members if member.scenario for tag in member.scenario.tags}
     if (strange := [tag for tag in tags if tag not in known]) and all(member.scenario for member in members):

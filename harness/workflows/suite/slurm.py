@@ -26,7 +26,7 @@ _SHARED_DISK_LAG = 10.0  # seconds for a finished job's files to show on this ho
 
 
 @dataclass(frozen=True)
-class Node:
+class SlurmNode:
     has: Machine
     down: bool
 
@@ -96,7 +96,7 @@ def on_cluster(tasks: Sequence[Task], site: Slurm, folder: Path, show: Show, don
                 _forget(job)
 
 
-def _submit(task: Task, site: Slurm, nodes: dict[str, Node], folder: Path) -> _Job | Ending:
+def _submit(task: Task, site: Slurm, nodes: dict[str, SlurmNode], folder: Path) -> _Job | Ending:
     import submitit
 
     needs = needs_of(task.scenario)
@@ -138,7 +138,7 @@ def _known(needs: Machine, has: Machine) -> int:
     return stated + len(set(needs.architecture) & set(has.architecture))
 
 
-def _follow(job: _Job, listed: tuple[str, str], nodes: dict[str, Node], site: Slurm, show: Show) -> Ending | None:
+def _follow(job: _Job, listed: tuple[str, str], nodes: dict[str, SlurmNode], site: Slurm, show: Show) -> Ending | None:
     (state, node), now, name = listed, time.monotonic(), f"job {job.handle.job_id}"
     if state != job.state:
         job.state, job.waiting_since = state, None
@@ -186,7 +186,7 @@ def _queue() -> dict[str, tuple[str, str]]:
     return {job: (state, node) for job, state, node in _ask("squeue", "--me", "--states=all", "--format=%i|%T|%N")}
 
 
-def _nodes(site: Slurm) -> dict[str, Node]:
+def _nodes(site: Slurm) -> dict[str, SlurmNode]:
     found = {}
     rows = _ask("sinfo", "--Node", "--format=%N|%P|%G|%m|%T|%f")
     wanted = site.partition or site.options.get("partition")
@@ -201,7 +201,7 @@ def _nodes(site: Slurm) -> dict[str, Node]:
             has |= site.features.get(feature, Machine()).model_dump(exclude_defaults=True)
         # Where Slurm does not track memory, it lists 1 MB.
         has["host_memory"] = has["host_memory"] if has["host_memory"] > 2**30 else None
-        found[name] = Node(Machine.model_validate(has), bool(_DOWN.search(state)))
+        found[name] = SlurmNode(Machine.model_validate(has), bool(_DOWN.search(state)))
     if not found:
         raise UntestableError(
             f"Slurm lists no node in {f'the partition {wanted}' if wanted else 'its default partition'}"

@@ -7,12 +7,12 @@ from typing import Any
 from harness.base.text import show_value
 from harness.probe.measures import Counts, measures
 from harness.probe.outcome import Status
-from harness.records.followups import Effect, Proof, Retrial, Ruling, Tried
-from harness.records.result import Finding, Shot
-from harness.records.state import Attempt, Ledger, counts_of
+from harness.records.followups import Effect, Proof, ProofRow, Retest, Ruling
+from harness.records.result import Finding, SavedProbe
+from harness.records.state import Attempt, RunState, counts_of
 from harness.report import wording
 from harness.scenario import axes
-from harness.workflows.retest import Bench
+from harness.workflows.retest import Retester
 from harness.workflows.verify import drafting
 
 Objection = tuple[Ruling, str]
@@ -29,13 +29,13 @@ _RECORDED = "in the run itself"
 
 @dataclass
 class Verifier:
-    bench: Bench
-    run: Ledger  # the one that found the failure
+    retester: Retester
+    run: RunState  # the one that found the failure
     finding: Finding
     original: Mapping[str, Any]  # what makes the scenario the very server of that run
     changes: Mapping[str, Any]  # none, if vLLM was changed in place
-    _rows: list[Tried] = field(default_factory=list)
-    _served: dict[int, tuple[Shot, Counts]] = field(default_factory=dict)  # after the change, by position
+    _rows: list[ProofRow] = field(default_factory=list)
+    _served: dict[int, tuple[SavedProbe, Counts]] = field(default_factory=dict)  # after the change, by position
     _note: str = ""
 
     def prove_fixed(self) -> Proof:
@@ -54,20 +54,20 @@ class Verifier:
         return Proof(**about, ruling=ruled[0], reason=ruled[1], rows=self._rows, note=self._note)
 
     def _against_the_fix(self) -> Objection | None:
-        bench, failing = self.bench, self.bench.case.failing
-        if obstacle := bench.sitting.boots.obstacle(bench.point(failing, self._changed).server):
+        retester, failing = self.retester, self.retester.case.failing
+        if obstacle := retester.runner.boots.obstacle(retester.point(failing, self._changed).server):
             return Ruling.NOT_TESTED, obstacle
         before, drafts_before = self._before()
         if before.effect != Effect.SAME_FAILURE:
-            self._rows.append(Tried(value=failing.value, before=before, after=None))
+            self._rows.append(ProofRow(value=failing.value, before=before, after=None))
             ruling = Ruling.NOT_TESTED if before.effect == Effect.UNTESTED else Ruling.NOT_REPRODUCED
             return ruling, f"before the change, {wording.happened(before)}"
 
-        bench.gather_controls([failing, *self._rungs()], self._changed)
-        after = self._record(failing, before, bench.retry("after", self._changed))
+        retester.gather_controls([failing, *self._rungs()], self._changed)
+        after = self._record(failing, before, retester.retry("after", self._changed))
         if after.effect != Effect.SERVED:
             return _OF_THE_REQUEST[after.effect], f"after the change, {wording.happened(after)}"
-        limit = bench.sitting.ledger.boots[after.boot or 0].resolved.get("max_model_len")
+        limit = retester.runner.state.boots[after.boot or 0].resolved.get("max_model_len")
         if limit and self._limit and limit < self._limit:
             return (
                 Ruling.REFUSED,
@@ -75,84 +75,84 @@ class Verifier:
             )
         return self._rest_of_ladder() or self._drafting(drafts_before)
 
-    def _before(self) -> tuple[Retrial, Counts]:
+    def _before(self) -> tuple[Retest, Counts]:
         """The failure again, and how the server drafted while it passed."""
-        bench = self.bench
-        passes = [a for a in self.run.evidence[bench.case.variant] if a.outcome.status == Status.PASS]
+        retester = self.retester
+        passes = [a for a in self.run.evidence[retester.case.variant] if a.outcome.status == Status.PASS]
         drafts = counts_of([a for a in passes if "drafts" in a.outcome.counted])
         if not self.changes:
-            return Retrial(effect=Effect.SAME_FAILURE, failure=self.finding.failure, detail=_RECORDED), drafts
+            return Retest(effect=Effect.SAME_FAILURE, failure=self.finding.failure, detail=_RECORDED), drafts
         if not drafting.can_tell(drafts) and (gauge := self._short_gauge(passes)):
-            drafts = counts_of(bench.send("drafting before", [gauge], self.original, fresh=True))
+            drafts = counts_of(retester.send("drafting before", [gauge], self.original, fresh=True))
             # The server is up, and the run has shown that the failure needs no fresh one.
-            if (found := bench.retry("before", self.original, fresh=False)).effect == Effect.SAME_FAILURE:
+            if (found := retester.retry("before", self.original, fresh=False)).effect == Effect.SAME_FAILURE:
                 return found, drafts
-        return bench.retry("before", self.original), drafts
+        return retester.retry("before", self.original), drafts
 
-    def _short_gauge(self, passes: list[Attempt]) -> Shot | None:
+    def _short_gauge(self, passes: list[Attempt]) -> SavedProbe | None:
         """A request that reaches no further than one that passed, and yet generates enough to show its drafts."""
-        point = self.bench.point(self.bench.case.failing, {})
+        point = self.retester.point(self.retester.case.failing, {})
         if self.finding.axis != "prompt_tokens" or not passes or not point.server.draft or point.checks.control:
             return None
         length = max(min(attempt.step.value for attempt in passes) - drafting.GAUGE_TOKENS, 1)
-        return Shot(position=length, value=length, seed=0, max_tokens=drafting.GAUGE_TOKENS)
+        return SavedProbe(position=length, value=length, seed=0, max_tokens=drafting.GAUGE_TOKENS)
 
     def _rest_of_ladder(self) -> Objection | None:
-        bench = self.bench
-        for shot in self._rungs():
-            shots = [shot] * (bench.sitting.job.scenario.repeats + 1)
-            attempts = bench.send("after", shots, self._changed, fresh=False)
-            after = self._record(shot, self._in_run(shot), bench.judge(attempts, len(attempts) - 1))
+        retester = self.retester
+        for saved in self._rungs():
+            shots = [saved] * (retester.runner.job.scenario.repeats + 1)
+            attempts = retester.send("after", shots, self._changed, fresh=False)
+            after = self._record(saved, self._in_run(saved), retester.judge(attempts, len(attempts) - 1))
             if after.effect != Effect.SERVED:
-                return _OF_ANOTHER[after.effect], f"{self._at(shot)}{wording.happened(after)}"
+                return _OF_ANOTHER[after.effect], f"{self._at(saved)}{wording.happened(after)}"
         return None
 
     def _drafting(self, before: Counts) -> Objection | None:
         """Just past the boundary, only the last few steps are beyond it. So the far rung is gauged too."""
-        failing, served = self.bench.case.failing, self._served
-        if not self.bench.point(failing, {}).server.draft:
+        failing, served = self.retester.case.failing, self._served
+        if not self.retester.point(failing, {}).server.draft:
             return None
         far = min(served) if self.finding.small_values_fail else max(served)
         # On a server axis the failing value's server is gone, and another boot would tell little.
         places = [far] if axes.needs_boot(self.finding.axis) else dict.fromkeys([far, failing.position])
         return next(filter(None, (self._gauge(*served[place], before) for place in places)), None)
 
-    def _gauge(self, shot: Shot, counts: Counts, before: Counts) -> Objection | None:
-        bench = self.bench
-        if not bench.point(shot, self._changed).server.draft:
+    def _gauge(self, saved: SavedProbe, counts: Counts, before: Counts) -> Objection | None:
+        retester = self.retester
+        if not retester.point(saved, self._changed).server.draft:
             return Ruling.DRAFTING_COLLAPSED, "every request is served, but speculation is off"
         if not counts:
             self._note = "the server gives no counters, so it was not checked that it still drafts"
             return (Ruling.NOT_TESTED, f"every request is served, but {self._note}") if before else None
         if not drafting.can_tell(counts):
-            shot = self._longer(shot)
-            after = bench.judge(bench.send("drafting after", [shot], self._changed, fresh=False), 1)
+            saved = self._longer(saved)
+            after = retester.judge(retester.send("drafting after", [saved], self._changed, fresh=False), 1)
             if after.effect != Effect.SERVED:
-                how = f"{self._at(shot)}with {drafting.GAUGE_TOKENS} tokens generated, "
+                how = f"{self._at(saved)}with {drafting.GAUGE_TOKENS} tokens generated, "
                 return _OF_ANOTHER[after.effect], how + wording.happened(after)
             counts = after.counted
-        why = drafting.collapse(before, counts, bench.point(bench.case.failing, {}).server)
-        return (Ruling.DRAFTING_COLLAPSED, f"every request is served, but {self._at(shot)}{why}") if why else None
+        why = drafting.collapse(before, counts, retester.point(retester.case.failing, {}).server)
+        return (Ruling.DRAFTING_COLLAPSED, f"every request is served, but {self._at(saved)}{why}") if why else None
 
-    def _longer(self, shot: Shot) -> Shot:
+    def _longer(self, saved: SavedProbe) -> SavedProbe:
         """The same with enough output to gauge, and a prompt that leaves room for it."""
-        value = shot.value
+        value = saved.value
         if self.finding.axis == "prompt_tokens" and self._limit:
             value = min(value, self._limit - drafting.GAUGE_TOKENS)
-        return shot.model_copy(update={"value": value, "max_tokens": drafting.GAUGE_TOKENS})
+        return saved.model_copy(update={"value": value, "max_tokens": drafting.GAUGE_TOKENS})
 
-    def _rungs(self) -> list[Shot]:
+    def _rungs(self) -> list[SavedProbe]:
         """Those that the run's server could take, but for the failing one."""
-        finding, case = self.finding, self.bench.case
+        finding, case = self.finding, self.retester.case
         if finding.axis in self.changes:
             return []
         plan = self.run.plans[case.variant]
         done = [*finding.untested, *([case.failing.value] if finding.failure else [])]
-        shots = (Shot(position=rung, value=plan.value(rung), seed=rung) for rung in plan.problem.rungs)
-        return [shot for shot in shots if shot.value not in done and not self._was_too_long(shot)]
+        shots = (SavedProbe(position=rung, value=plan.value(rung), seed=rung) for rung in plan.problem.rungs)
+        return [saved for saved in shots if saved.value not in done and not self._was_too_long(saved)]
 
-    def _was_too_long(self, shot: Shot) -> bool:
-        request = self.bench.point(shot, {}).request
+    def _was_too_long(self, saved: SavedProbe) -> bool:
+        request = self.retester.point(saved, {}).request
         by_length = self.finding.axis in axes.LENGTH_AXES and self._limit
         return bool(by_length and (request.length or 0) + request.max_tokens > self._limit)
 
@@ -160,17 +160,17 @@ class Verifier:
     def _limit(self) -> int:
         return int(self.finding.resolved.get("max_model_len", 0))
 
-    def _at(self, shot: Shot) -> str:
-        return f"at {self.finding.axis} {show_value(shot.value)} " if self.finding.axis else ""
+    def _at(self, saved: SavedProbe) -> str:
+        return f"at {self.finding.axis} {show_value(saved.value)} " if self.finding.axis else ""
 
-    def _record(self, shot: Shot, before: Retrial | None, after: Retrial) -> Retrial:
-        self._rows.append(Tried(value=shot.value, before=before, after=after, measures=measures(after.counted)))
-        self._served[shot.position] = shot, after.counted
+    def _record(self, saved: SavedProbe, before: Retest | None, after: Retest) -> Retest:
+        self._rows.append(ProofRow(value=saved.value, before=before, after=after, measures=measures(after.counted)))
+        self._served[saved.position] = saved, after.counted
         return after
 
-    def _in_run(self, shot: Shot) -> Retrial | None:
-        row = next((row for row in self.finding.tested if row.value == shot.value), None)
+    def _in_run(self, saved: SavedProbe) -> Retest | None:
+        row = next((row for row in self.finding.tested if row.value == saved.value), None)
         if row is None:
             return None
         effect = Effect.SAME_FAILURE if row.failures else Effect.OTHER_FAILURE if row.other_failures else Effect.SERVED
-        return Retrial(effect=effect, served=row.passes, detail=_RECORDED)
+        return Retest(effect=effect, served=row.passes, detail=_RECORDED)

@@ -14,17 +14,17 @@ from harness.records import events, journal
 from harness.records.comparisons import is_clean
 from harness.records.followups import Proof, Ruling, Verification
 from harness.records.result import Case, Finding, Result
-from harness.records.state import Ledger
+from harness.records.state import RunState
 from harness.records.summarize import summarize
 from harness.report.verification import render_verification
 from harness.runner.options import Options
 from harness.runner.progress import Progress
-from harness.runner.runner import Job, Sitting, sitting_in
+from harness.runner.runner import Job, Runner, sitting_in
 from harness.scenario import axes, gpu_count, input_files
 from harness.scenario.load import load_scenario
 from harness.scenario.schema import Point, Scenario
 from harness.workflows.check import examine
-from harness.workflows.retest import Bench
+from harness.workflows.retest import Retester
 from harness.workflows.verify.finding import Verifier
 
 _STILL_FAILS = {Ruling.STILL_FAILS, Ruling.MOVED, Ruling.DIFFERENT_FAILURE}
@@ -44,10 +44,10 @@ def verify(
 ) -> Verification:
     """Whether `settings` fix the failures in a run folder. Without any, vLLM is taken to have changed in place."""
     source = Path(run)
-    ledger = Ledger(journal.read_events(source))
-    result = summarize(ledger, source)
+    state = RunState(journal.read_events(source))
+    result = summarize(state, source)
     scenario, changed, changes = _scenarios(source, settings or {})
-    _require_provable(result, ledger, scenario, changes, risk_host_reset)
+    _require_provable(result, state, scenario, changes, risk_host_reset)
     if (gpus_after := gpu_count.demand(changed).gpus) > gpu_count.demand(scenario).gpus:
         scenario = scenario.model_copy(update={"needs": scenario.needs.model_copy(update={"gpus": gpus_after})})
     job = Job.of(scenario, Options(runtime=_runtime(result, launcher), launcher=launcher, gpus=gpus, max_time=max_time))
@@ -60,26 +60,26 @@ def verify(
 
     folder = folders.for_run(f"verify-{scenario.name}", out, resume, journal.NAME, ("verify.md", "verify.json", "logs"))
     proofs: dict[int, Proof] = {}
-    with sitting_in(folder, job, on_progress) as sitting:
-        sitting.carry_out(lambda: _prove_all(sitting, result, ledger, changes, proofs))
+    with sitting_in(folder, job, on_progress) as runner:
+        runner.carry_out(lambda: _prove_all(runner, result, state, changes, proofs))
         with uninterrupted():
-            warnings = examine(changed, job.runtime, job.configs, sitting.redactor, []).warnings
-            found = _summed_up(sitting, result, proofs, [w.message for w in warnings if w.code == "config-override"])
+            warnings = examine(changed, job.runtime, job.configs, runner.redactor, []).warnings
+            found = _summed_up(runner, result, proofs, [w.message for w in warnings if w.code == "config-override"])
             write_file(folder / "verify.json", found.model_dump_json(indent=2) + "\n")
-            write_file(folder / "verify.md", render_verification(found, result, sitting.ledger.private))
+            write_file(folder / "verify.md", render_verification(found, result, runner.state.private))
     return found
 
 
 def _prove_all(
-    sitting: Sitting, result: Result, run: Ledger, changes: dict[str, Any], proofs: dict[int, Proof]
+    runner: Runner, result: Result, run: RunState, changes: dict[str, Any], proofs: dict[int, Proof]
 ) -> None:
     """The variants that failed, and if all of those are fixed, the ones that passed."""
-    if not changes and result.hardware and result.hardware != sitting.ledger.hardware:
+    if not changes and result.hardware and result.hardware != runner.state.hardware:
         raise UntestableError("this machine or its driver is not the run's, so name the change with --set")
 
     def verifier(case: Case) -> Verifier:
         finding = result.findings[case.variant]
-        return Verifier(Bench(sitting, case), run, finding, _as_it_ran(finding, result), changes)
+        return Verifier(Retester(runner, case), run, finding, _as_it_ran(finding, result), changes)
 
     cases = [case for case in result.cases if case]
     for case in cases:
@@ -122,7 +122,7 @@ def _runtime(result: Result, launcher: str | None) -> str | None:
 
 
 def _require_provable(
-    result: Result, run: Ledger, scenario: Scenario, changes: dict[str, Any], risk_host_reset: bool
+    result: Result, run: RunState, scenario: Scenario, changes: dict[str, Any], risk_host_reset: bool
 ) -> None:
     failures = [finding.failure for finding in result.findings if finding.failure]
     if not failures:
@@ -148,9 +148,9 @@ def _as_it_ran(finding: Finding, result: Result) -> dict[str, Any]:
     )
 
 
-def _summed_up(sitting: Sitting, result: Result, proven: dict[int, Proof], warnings: list[str]) -> Verification:
-    ledger = sitting.ledger
-    ended, asked = ledger.ended or events.Ended(), ledger.started.verifying or {}
+def _summed_up(runner: Runner, result: Result, proven: dict[int, Proof], warnings: list[str]) -> Verification:
+    state = runner.state
+    ended, asked = state.ended or events.Ended(), state.started.verifying or {}
     proofs = list(proven.values())
     for variant, finding in enumerate(result.findings):
         # One that passed is left out only where another is not fixed anyway.
@@ -167,10 +167,10 @@ def _summed_up(sitting: Sitting, result: Result, proven: dict[int, Proof], warni
         changes=asked["changes"],
         replaced=asked["replaced"],
         files=asked["files"],
-        proofs=[Proof.model_validate(sitting.redactor.data(proof.model_dump(mode="json"))) for proof in proofs],
+        proofs=[Proof.model_validate(runner.redactor.data(proof.model_dump(mode="json"))) for proof in proofs],
         warnings=warnings,
-        boots=len(ledger.boots),
-        wall_seconds=round(ledger.elapsed, 1),
+        boots=len(state.boots),
+        wall_seconds=round(state.elapsed, 1),
         exit_status=ExitStatus.INTERRUPTED if ended.interrupted else status,
-        folder=sitting.folder,
+        folder=runner.folder,
     )
