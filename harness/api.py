@@ -1,4 +1,4 @@
-"""What the commands do with one scenario or one run, for programs to call. `harness` exports the public part."""
+"""The public functions `run` and `check`, which turn their arguments into a workflow's options."""
 
 import os
 from collections.abc import Callable
@@ -6,12 +6,13 @@ from collections.abc import Callable
 from harness.models.configs import Configs
 from harness.probe.spec import require_readable
 from harness.records.result import Result
-from harness.runner.options import Options, ignored
+from harness.runner.options import Options
 from harness.runner.progress import Progress
 from harness.runner.runner import redactor_for
 from harness.runtime.attached import Attach
+from harness.runtime.registry import ignored_settings
 from harness.scenario.schema import Scenario
-from harness.workflows.check import Check, examine
+from harness.workflows.check import Check, check_scenario
 from harness.workflows.run import run_with
 
 
@@ -34,7 +35,7 @@ def run(
     minimize: bool = False,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Result:
-    """Runs a scenario's searches, writes the run folder, and returns what was found.
+    """Run a scenario's searches, write the run folder, and return what was found.
 
     `runtime` is "docker", "process", or an `Attach` for a server that is running already, which the probes
     may kill. A server that cannot be started, a limit that is reached and an interrupt all end in a result
@@ -58,7 +59,8 @@ def run(
 
 
 def check(scenario: Scenario, *, runtime: str | None = None, launcher: str | None = None) -> Check:
-    """The launches, the models' limits, and warnings of what will not fit. Reads configs, and starts nothing."""
+    """Return the launches, the models' limits, and warnings of what will not fit, without starting anything."""
     require_readable(scenario)
     chosen = Options(runtime=runtime, launcher=launcher).runtime_for(scenario)
-    return examine(scenario, chosen, Configs(), redactor_for(scenario), ignored(scenario, chosen))
+    notes = ignored_settings(scenario, chosen)
+    return check_scenario(scenario, chosen, Configs(), redactor_for(scenario)).model_copy(update={"notes": notes})

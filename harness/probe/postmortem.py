@@ -1,4 +1,4 @@
-"""Once something has gone wrong: waits for the log to say why, and decides whose fault it is."""
+"""Finds out why a server died or hung, from its log and its exit status."""
 
 import signal
 import time
@@ -13,42 +13,46 @@ from harness.probe.logs.rootcause import Reading
 from harness.probe.outcome import Outcome
 from harness.runtime.log import Log
 
-# vLLM's watchdog takes up to 5 s to notice a dead engine, and logs its last words then.
-_LAST_WORDS = 6.0
+# vLLM's watchdog takes up to 5 s to notice a dead engine, and logs the cause then.
+_LOG_WAIT = 6.0
 _QUIET = 0.2
-_COMEBACK = 30.0
+_RESTART_WAIT = 30.0
 _VAGUE = {Kind.NONE, Kind.UNKNOWN, Kind.WORKER_DIED}
 _NOT_A_PROGRAM = {126, 127}
 
-KILLED = "the server was killed by SIGKILL, with nothing in its log"
+_KILLED = "the server was killed by SIGKILL, with nothing in its log"
 
 
 @dataclass
 class Postmortem:
     liveness: Liveness
     log: Log
-    since: int  # the offset in the log from which it can be about this
+    since: int  # the offset in the log before which nothing can be the cause
     tick: Callable[[], None]
     booting: bool = False
 
     def read(self) -> Reading:
+        """Read the log from `since` to its present end."""
         self.liveness.instance.sync_log()
         with self.log.path.open("rb") as file:
             file.seek(self.since)
             return read_log(file, booting=self.booting)
 
     def of_death(self, *seen: str) -> Outcome:
-        reading = self._last_words()
-        liveness, cause = self.liveness, reading.cause()
+        """Return the outcome for a server that has died. `seen` is what the client noticed."""
+        reading = self._wait_for_log()
+        liveness, cause, killed = self.liveness, reading.cause(), False
         if cause.kind == Kind.NONE:
             if reading.signalled or liveness.stopped_from_outside:
                 return Outcome.untestable("something else stopped the server")
             if self.booting and (liveness.state.exit_code in _NOT_A_PROGRAM or "exec format" in self._last_line()):
                 return Outcome.untestable(f"the command cannot be run: {self._last_line()}", lasting=True)
-            cause = self._from_outside()
-        return self.failure(Symptom.BOOT if self.booting else Symptom.CRASH, cause, *seen)
+            cause, killed = self._cause_without_log(), liveness.killed
+        outcome = self.failure(Symptom.BOOT if self.booting else Symptom.CRASH, cause, *seen)
+        return outcome.model_copy(update={"killed": killed})
 
     def of_hang(self, seen: str) -> Outcome:
+        """Return the outcome for a server that is up and makes no progress."""
         reading = self.read()
         if reading.signalled:
             return Outcome.untestable("something else told the server to stop")
@@ -62,7 +66,8 @@ class Postmortem:
             Failure(**dict(cause), symptom=symptom, signals=signals, restarted=restarted, stacks=stacks)
         )
 
-    def _last_words(self) -> Reading:
+    def _wait_for_log(self) -> Reading:
+        """Wait until the log names a cause or the server is gone, and until a restart policy has acted."""
         liveness, began = self.liveness, time.monotonic()
         while True:
             liveness.look_at_process()
@@ -71,18 +76,18 @@ class Postmortem:
                 self.log.drain(_QUIET)
             reading, now = self.read(), time.monotonic()
             told = reading.signalled or reading.cause().kind not in _VAGUE
-            settled = (told or gone) and now - self.log.grew_at >= _QUIET * (not gone)
+            settled = gone or (told and now - self.log.grew_at >= _QUIET)
             awaited = liveness.instance.comes_back and not liveness.restarted and not liveness.state.removed
-            if (settled and not awaited) or now - began > (_COMEBACK if awaited else _LAST_WORDS):
+            if (settled and not awaited) or now - began > (_RESTART_WAIT if awaited else _LOG_WAIT):
                 return reading
             self.tick()
             time.sleep(_QUIET / 2)
 
-    def _from_outside(self) -> Cause:
-        """What can be said of a death that the log is silent about."""
+    def _cause_without_log(self) -> Cause:
+        """Return what the exit status says of a death that the log does not explain."""
         liveness = self.liveness
         if liveness.killed:
-            return Cause(kind=Kind.UNKNOWN, message=KILLED)
+            return Cause(kind=Kind.UNKNOWN, message=_KILLED)
         kinds = {-signal.SIGSEGV: Kind.SEGFAULT, -signal.SIGABRT: Kind.NATIVE_ABORT}
         kind = Kind.OUT_OF_MEMORY if liveness.state.oom_killed else kinds.get(liveness.state.exit_code or 0)
         sign = next(iter(liveness.signs.values()), "the server died")

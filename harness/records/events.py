@@ -1,4 +1,6 @@
-"""What a journal records. Saved runs must open in every later release: add fields only with defaults."""
+"""What a journal records. Saved runs must open in every later release: a new field needs a default, and a
+renamed one an alias.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -6,6 +8,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from harness.probe.outcome import Outcome
 from harness.runtime.environment import Environment, Hardware
+from harness.runtime.launch import Launch
 from harness.runtime.node.host import Host
 from harness.search.model import Problem, Purpose
 
@@ -13,7 +16,7 @@ FORMAT = 1
 
 
 class _Event(BaseModel, frozen=True):
-    at: float = 0  # seconds of the run's own time, not counting pauses between sittings
+    at: float = 0  # seconds of the run's own time, not counting the pause before a resume
 
 
 class Started(_Event, frozen=True):
@@ -68,8 +71,8 @@ class Planned(_Event, frozen=True):
         return self.listed.index(value) if value in self.listed else None
 
 
-class Step(BaseModel, frozen=True):
-    """A trial as it was asked for."""
+class Step(BaseModel, frozen=True, populate_by_name=True):
+    """What a probe is to send, and why. A boot records the step that it was started for."""
 
     variant: int
     position: int
@@ -78,8 +81,8 @@ class Step(BaseModel, frozen=True):
     seed: int
     replay: int | None = None
     span: int = 0
-    aside: str = ""  # what it is for, where it is no part of a search
-    trial: str = ""  # of an aside: equal for the probes that belong together
+    followup: str = Field(default="", alias="aside")  # the label of the follow-up; empty in a search
+    sequence: str = Field(default="", alias="trial")  # the same for all probes of one follow-up sequence
 
 
 class Booting(_Event, frozen=True):
@@ -94,7 +97,8 @@ class Booting(_Event, frozen=True):
 class Launched(_Event, frozen=True):
     event: Literal["launched"] = "launched"
     boot: int
-    launch: str
+    launch: str  # as a shell line
+    launch_data: Launch | None = None  # absent from early journals, and where the server is not ours
     handle: dict[str, Any]
     environment: Environment | None = None
 
@@ -120,14 +124,14 @@ class Stopped(_Event, frozen=True):
     boot: int
 
 
-class Surveyed(_Event, frozen=True):
+class EnvironmentCollected(_Event, frozen=True):
     event: Literal["surveyed"] = "surveyed"
     boot: int
     environment: Environment
 
 
 class Compared(_Event, frozen=True):
-    """What the output at one value is set against, worked out from the control's probes."""
+    """The output that a probe at one position must match, from the control without speculation."""
 
     event: Literal["compared"] = "compared"
     variant: int
@@ -174,7 +178,7 @@ Event = (
     | Ready
     | NotReady
     | Stopped
-    | Surveyed
+    | EnvironmentCollected
     | Compared
     | ProbeSent
     | ProbeEnded

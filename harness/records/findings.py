@@ -1,4 +1,10 @@
-"""Puts the search's verdict into the scenario's terms, with the evidence behind it."""
+"""Puts the search's verdict into the scenario's terms, with the evidence behind it.
+
+The verdict speaks of positions, and a finding of values. Its fields fall into groups, each with one rule: what the
+bracket is and what may be said of it, which boot shows the answer, a row for each value that was probed, and the
+failures that are not the one in the verdict. A finding is journalled as it was made, so a later release shows the
+same answer even if its own search would conclude otherwise.
+"""
 
 from collections import Counter, defaultdict
 from statistics import median
@@ -17,58 +23,69 @@ from harness.search.model import Verdict
 ASSUMPTION = "each try of a failing value fails independently, at one rate"
 
 
-def unfinished(state: RunState, variant: int, reason: str) -> Finding:
-    """The bracket so far."""
+def unfinished_finding(state: RunState, variant: int, reason: str) -> Finding:
+    """Return the bracket so far, as an inconclusive finding with this reason."""
     if variant not in state.plans:
         started = state.started
         settings = started.variants[variant]
         return Finding(variant=settings, axis=started.axis, conclusion=Conclusion.INCONCLUSIVE, reason=reason)
-    return finding(state, variant, verdicts.cut_short(_evidence(state, variant), reason))
+    return finding_of(state, variant, verdicts.cut_short(_evidence(state, variant), reason))
 
 
-def finding(state: RunState, variant: int, verdict: Verdict) -> Finding:
+def finding_of(state: RunState, variant: int, verdict: Verdict) -> Finding:
+    """Return the finding for a variant's verdict."""
     plan, attempts, evidence = state.plans[variant], state.evidence[variant], _evidence(state, variant)
     shown = attempts[verdict.failure.index] if verdict.failure else None
-    failure = shown.outcome.failure if shown else None
-    signature = failure.signature if failure else None
-    tested = _tested(plan, attempts, evidence, signature)
-
-    served = [state.boots[a.boot] for a in attempts if a.boot and a.probe]
-    boot_number = shown.boot if shown else next((a.boot for a in reversed(attempts) if a.boot), None)
-    boot = state.boots.get(boot_number or 0)
-    low, high = verdict.passes_at, verdict.fails_at
-    closed = low is not None and high is not None and verdict.conclusion != Conclusion.INCONCLUSIVE
-    if low is None or high is None:
-        low = high = 0
+    signature = verdict.failure.signature if verdict.failure else None
+    rows, axis = _value_rows(plan, attempts, evidence, signature), state.started.axis
     tried = {attempt.step.position for attempt in attempts if not attempt.step.span}
     return Finding(
         variant=state.started.variants[variant],
-        axis=state.started.axis,
+        axis=axis,
         conclusion=verdict.conclusion,
-        passes_at=plan.value(verdict.passes_at),
-        fails_at=plan.value(verdict.fails_at),
         confirmed=verdict.confirmed,
-        failure=failure,
-        failure_rate=Rate(failures=verdict.failures, trials=verdict.trials),
-        other_failures=_others(plan, attempts, evidence, signature),
-        failing_ranges=[(plan.value(first), plan.value(last)) for first, last in verdict.failing_ranges],
-        untested=[row.value for row in tested if row.note and state.started.axis],
         reason=_reason(verdict, attempts),
+        failure=shown and shown.failure,
+        failure_rate=Rate(failures=verdict.failures, trials=verdict.trials),
+        answered_first=bool(verdict.failure and shown and (verdict.failure.late or shown.outcome.answered)),
         confidence=verdict.confidence and int(verdict.confidence * 10_000) / 10_000,
         assumption=ASSUMPTION if verdict.confidence else None,
-        matches=next((sum_ for value, sum_ in plan.arithmetic.items() if closed and low < value <= high), None),
-        tolerance=plan.problem.tolerance,
-        gap=abs(high - low) > plan.problem.tolerance,
-        small_values_fail=high < low,
-        period=verdict.period if plan.listed is None else None,
-        history=[plan.value(position) for position in verdict.history],
-        answered_first=bool(verdict.failure and shown and (verdict.failure.late or shown.outcome.answered)),
-        not_tried=[plan.value(rung) for rung in plan.problem.rungs if rung not in tried and state.started.axis],
-        tested=tested,
-        boot=boot_number,
-        launch=boot.launch or None if boot else None,
-        resolved=(boot and boot.resolved) or (served[-1].resolved if served else {}),
+        other_failures=_other_failures(plan, attempts, evidence, signature),
+        tested=rows,
+        untested=[row.value for row in rows if row.note and axis],
+        not_tried=[plan.value(rung) for rung in plan.problem.rungs if rung not in tried and axis],
+        **bracket_fields(plan, verdict),
+        **_boot_fields(state, attempts, shown),
     )
+
+
+def bracket_fields(plan: Planned, verdict: Verdict) -> dict[str, Any]:
+    """Return the fields of a finding that say where it fails. Only a finished bracket can match a limit."""
+    passes, fails, tolerance = verdict.passes_at, verdict.fails_at, plan.problem.tolerance
+    fields = {
+        "passes_at": plan.value(passes),
+        "fails_at": plan.value(fails),
+        "tolerance": tolerance,
+        "failing_ranges": [(plan.value(first), plan.value(last)) for first, last in verdict.failing_ranges],
+        "period": verdict.period if plan.listed is None else None,
+        "history": [plan.value(position) for position in verdict.history],
+    }
+    if passes is None or fails is None:
+        return fields
+    inside = (arithmetic for limit, arithmetic in plan.arithmetic.items() if passes < limit <= fails)
+    matches = None if verdict.conclusion == Conclusion.INCONCLUSIVE else next(inside, None)
+    return fields | {"matches": matches, "gap": abs(fails - passes) > tolerance, "small_values_fail": fails < passes}
+
+
+def _boot_fields(state: RunState, attempts: list[Attempt], shown: Attempt | None) -> dict[str, Any]:
+    """Return the boot that shows the failure, or else the last one, with its launch and resolved settings."""
+    boots = [state.boots[attempt.boot] for attempt in attempts if attempt.boot]
+    if not boots:
+        return {}
+    boot = state.boots[shown.boot] if shown and shown.boot else boots[-1]
+    # A server that died at boot has resolved nothing, so the last one that served stands in.
+    resolved = boot.resolved or next((each.resolved for each in reversed(boots) if each.resolved), {})
+    return {"boot": boot.number, "launch": boot.shell_line or None, "resolved": resolved}
 
 
 def _evidence(state: RunState, variant: int) -> Evidence:
@@ -76,14 +93,15 @@ def _evidence(state: RunState, variant: int) -> Evidence:
 
 
 def _reason(verdict: Verdict, attempts: list[Attempt]) -> str | None:
-    """The search knows that it could not go on. The last attempt knows why."""
+    """Return why the search stopped, with the last attempt's detail if that attempt is what stopped it."""
     last = attempts[-1].outcome if attempts else None
     if verdict.reason and verdict.blocked and last and last.status in {Status.REJECTED, Status.UNTESTABLE}:
         return f"{verdict.reason}: {last.detail}"
     return verdict.reason
 
 
-def _tested(plan: Planned, attempts: list[Attempt], evidence: Evidence, signature: str | None) -> list[ValueRow]:
+def _value_rows(plan: Planned, attempts: list[Attempt], evidence: Evidence, signature: str | None) -> list[ValueRow]:
+    """Return a row for each value that was probed. `signature` is that of the finding's own failure."""
     passes: dict[int, list[Outcome]] = defaultdict(list)
     for index in evidence.passed:
         passes[attempts[index].step.position].append(attempts[index].outcome)
@@ -112,12 +130,15 @@ def _tested(plan: Planned, attempts: list[Attempt], evidence: Evidence, signatur
     ]
 
 
-def _others(plan: Planned, attempts: list[Attempt], evidence: Evidence, signature: str | None) -> list[OtherFailure]:
+def _other_failures(
+    plan: Planned, attempts: list[Attempt], evidence: Evidence, signature: str | None
+) -> list[OtherFailure]:
+    """Return each other bug that was seen, with the values that caused it."""
     blamed = {failure.index: failure.value for failure in evidence.all_failures}
     groups: dict[str, list[int]] = defaultdict(list)
     for index, attempt in enumerate(attempts):
-        if attempt.outcome.failure and attempt.outcome.failure.signature != signature:
-            groups[attempt.outcome.failure.signature].append(index)
+        if attempt.failure and attempt.failure.signature != signature:
+            groups[attempt.failure.signature].append(index)
     found = []
     for indexes in groups.values():
         # A boot that fails says nothing about the request that was to follow.

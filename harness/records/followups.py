@@ -1,4 +1,4 @@
-"""What the follow-ups of a finding come to."""
+"""The results of follow-ups: --diagnose, --minimize, shrinking a replay, and `verify`."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -12,6 +12,8 @@ from harness.probe.measures import Measures
 
 
 class Effect(StrEnum):
+    """What a failing request did when it was sent again."""
+
     SAME_FAILURE = "same-failure"
     OTHER_FAILURE = "other-failure"
     SERVED = "served"
@@ -31,7 +33,7 @@ class Retest(BaseModel, frozen=True):
 
 
 class Diagnosis(Retest, frozen=True):
-    """The same, with blocking launches and eager mode."""
+    """What became of a failing request with blocking launches and eager mode."""
 
     true_frame: bool = False  # the failure is the same fault, now with the frame that caused it
     was_eager: bool = False
@@ -93,7 +95,7 @@ class Proof(BaseModel, frozen=True):
 
 
 class Verification(BaseModel, frozen=True):
-    """`verify.json`."""
+    """The result of `crashladder verify`, saved as `verify.json`."""
 
     format: int = 1
     scenario: str

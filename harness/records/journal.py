@@ -1,4 +1,4 @@
-"""The journal: append-only JSON Lines, and a run's only state."""
+"""The journal: append-only JSON Lines, from which a run's state is rebuilt."""
 
 import fcntl
 import json
@@ -17,6 +17,7 @@ NAME = "journal.jsonl"
 
 
 def read_events(folder: Path) -> list[Event]:
+    """Return the events of a run folder. Raises UsageError if it has none, or they are damaged."""
     try:
         data = (folder / NAME).read_bytes()
     except OSError as error:
@@ -28,7 +29,7 @@ def read_events(folder: Path) -> list[Event]:
 
 
 def _parse(data: bytes, path: Path) -> tuple[list[Event], int]:
-    """The events, and how many bytes they take. A last line that was torn is left out."""
+    """Return the events, and how many bytes they take. A last line that was torn is left out."""
     events: list[Event] = []
     size = 0
     lines = data.splitlines(keepends=True)
@@ -50,11 +51,11 @@ def _parse(data: bytes, path: Path) -> tuple[list[Event], int]:
 
 
 class Journal:
-    """Open for appending, and locked against any other run."""
+    """A journal that is open for appending, and locked against any other run."""
 
     def __init__(self, folder: Path, redactor: Redactor) -> None:
         self.path = folder / NAME
-        self._redactor = redactor
+        self.redactor = redactor
         self._file = self.path.open("ab+", buffering=0)
         try:
             try:
@@ -77,9 +78,9 @@ class Journal:
         return time.monotonic() - self._began
 
     def append(self, event: Event) -> Event:
-        """Returns the event as it was written, with its time and without secrets, once it is on disk."""
-        record = event.model_dump(mode="json") | {"at": round(self.elapsed, 3)}
-        record = {"event": event.event} | self._redactor.data(record)
+        """Write an event to disk, and return it as it was written: with its time, and without secrets."""
+        record = event.model_dump(mode="json", by_alias=True) | {"at": round(self.elapsed, 3)}
+        record = {"event": event.event} | self.redactor.data(record)
         masked = EVENT.validate_python(record)
         line = b"\n" * self._unterminated + json.dumps(record).encode() + b"\n"
         try:
@@ -101,7 +102,7 @@ class Journal:
 
 
 def _sync_folder(folder: Path) -> None:
-    """Without this, a host reset can lose the whole of a new file."""
+    """Flush the folder's entries, without which a host reset can lose the whole of a new file."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -13,10 +13,11 @@ from harness.probe.measures import Measures
 from harness.records.events import FORMAT
 from harness.records.followups import Diagnosis, Effect, Minimized, Shrunk
 from harness.runtime.environment import Environment, Hardware
+from harness.runtime.launch import Launch
 
 
 class Comparison(StrEnum):
-    """What a finding means, against `expect` or against an earlier run."""
+    """How a finding compares with `expect`, or with an earlier run. It is saved as `outcome`."""
 
     AS_EXPECTED = "as-expected"
     UNCHANGED = "unchanged"  # only against an earlier run
@@ -45,7 +46,7 @@ class OtherFailure(Failure, frozen=True):
 
 
 class ValueRow(BaseModel, frozen=True):
-    """What became of one value of the axis."""
+    """The probes at one value of the axis, summed up."""
 
     value: Any
     rung: bool
@@ -103,7 +104,7 @@ class Finding(BaseModel, frozen=True):
 
     @property
     def may_be_the_model(self) -> bool:
-        """Its output is wrong in a way that a weak model's is too, and nothing has shown speculation to cause it."""
+        """True if a weak model could give this wrong output, and speculation has not been shown to cause it."""
         judged = self.failure and self.failure.kind in {Kind.NEEDLE_MISSED, Kind.DEGENERATE_OUTPUT}
         return bool(judged) and self.without_speculation != Effect.SERVED
 
@@ -130,7 +131,7 @@ class ProbeRow(BaseModel, frozen=True):
     measures: Measures
     signature: str = Field(exclude=True)
     variant_index: int = Field(exclude=True)
-    aside: bool = Field(exclude=True)
+    aside: bool = Field(exclude=True)  # it belongs to a follow-up or is a sweep, and so is no evidence
 
 
 class BootRow(BaseModel, frozen=True):
@@ -143,6 +144,7 @@ class BootRow(BaseModel, frozen=True):
     ended: float
     outcome: str
     failed: bool
+    launch: Launch | None
 
 
 class SavedProbe(BaseModel, frozen=True):
@@ -152,11 +154,12 @@ class SavedProbe(BaseModel, frozen=True):
     value: Any
     seed: int
     max_tokens: int | None = None  # where it was not the scenario's
-    launch: str = ""
+    launch: Launch | None = None  # of the server that it was sent to, if crashladder started that
     only: tuple[int, ...] = ()  # the lines that its replay was shrunk to
-    reference: dict[str, Any] | None = None  # what its output was set against
+    reference: dict[str, Any] | None = None  # the control's output, which its own had to match
 
     def settings(self, axis: str | None) -> dict[str, Any]:
+        """Return the settings in which this probe differs from its variant."""
         changed = {"max_tokens": self.max_tokens, "only": list(self.only)}
         return ({axis: self.value} if axis else {}) | {name: value for name, value in changed.items() if value}
 
@@ -169,7 +172,7 @@ class Case(BaseModel, frozen=True):
     failing: SavedProbe
     passing: SavedProbe | None
     history: tuple[SavedProbe, ...]  # what the server must have run first
-    trials: int  # this many passes running would not be luck
+    trials: int  # this many passes in a row would not be luck
     by_chance: bool
     at_boot: bool
     needs_fresh: bool  # each trial needs a boot of its own
@@ -179,6 +182,8 @@ class Case(BaseModel, frozen=True):
 
 
 class Result(BaseModel, frozen=True):
+    """A whole run: its findings, what it cost and how it ended."""
+
     format: int = FORMAT
     scenario: str
     boots: int

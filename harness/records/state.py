@@ -1,4 +1,4 @@
-"""What a journal's events add up to."""
+"""A run's state: what the events of its journal add up to."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -7,37 +7,43 @@ from functools import cached_property
 from typing import Any
 
 from harness.base.terms import Conclusion, Kind, Symptom
+from harness.probe.failure import Failure
 from harness.probe.measures import Counts, total
 from harness.probe.outcome import Outcome, Status
 from harness.records import events
+from harness.records.result import Finding
 from harness.runtime.environment import Environment
+from harness.runtime.launch import Launch, from_shell_line
 from harness.runtime.node.host import Host
+from harness.runtime.traits import TRAITS
 from harness.search import hints
-from harness.search import model as search
+from harness.search.model import Hint, Observation, Score
 
 
 @dataclass
 class BootRecord:
+    """What is known of one boot. Times are in seconds of the run."""
+
     number: int
     mark: str
-    step: events.Step
+    step: events.Step  # the one that it was booted for
     host: Host
     began: float
-    ended: float | None = None
-    launch: str = ""
+    ended: float | None = None  # None until its server has been removed
+    shell_line: str = ""
+    launch: Launch | None = None  # None if crashladder did not start the server
     handle: dict[str, Any] = field(default_factory=dict)
-    seconds: float = 0
+    seconds: float = 0  # that it took to come up; 0 if it never did
     resolved: dict[str, Any] = field(default_factory=dict)
     tokens: tuple[int, ...] = ()
     environment: Environment | None = None
-    surveyed: bool = False
-    pending: bool = True  # it has neither served nor failed to
-    stopped: bool = False
+    has_collect_env: bool = False
+    pending: bool = True  # it has neither come up nor failed to
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """A probe that has ended, or a boot that did not get as far as one."""
+    """A step and its outcome: a probe that has ended, or a boot that did not get as far as its probe."""
 
     step: events.Step
     outcome: Outcome
@@ -45,22 +51,21 @@ class Attempt:
     probe: int | None = None
     fresh: bool = True
     boot_seconds: float = 0
-    pointer: search.Hint | None = None
+    pointer: Hint | None = None
+
+    @property
+    def failure(self) -> Failure | None:
+        return self.outcome.failure
 
     @cached_property
-    def observation(self) -> search.Observation:
-        step, outcome, failure = self.step, self.outcome, self.outcome.failure
-        if outcome.status == Status.UNTESTABLE:
-            seen = search.Score.SKIP if outcome.lasting else search.Score.LOST
-        else:
-            seen = {Status.PASS: search.Score.PASS, Status.FAILURE: search.Score.FAIL}.get(
-                outcome.status, search.Score.SKIP
-            )
-        reset = bool(failure and failure.symptom == Symptom.HOST_RESET)
-        return search.Observation(
+    def observation(self) -> Observation:
+        """The attempt as the search sees it."""
+        step, outcome, failure = self.step, self.outcome, self.failure
+        unusable = Score.LOST if outcome.status == Status.UNTESTABLE and not outcome.lasting else Score.SKIP
+        return Observation(
             value=step.position,
             purpose=step.purpose,
-            outcome=seen,
+            outcome={Status.PASS: Score.PASS, Status.FAILURE: Score.FAIL}.get(outcome.status, unusable),
             boot=self.boot or 0,
             fresh=self.fresh,
             seed=step.seed,
@@ -74,132 +79,131 @@ class Attempt:
             at_boot=self.probe is None,
             signature=failure.signature if failure else "",
             wanted=outcome.wanted,
-            served=outcome.first_token_seconds is not None or reset,
+            served=outcome.first_token_seconds is not None or bool(failure and failure.symptom == Symptom.HOST_RESET),
             fatal=not outcome.server_survives,
             certain=bool(failure and failure.kind == Kind.CONFIG_ERROR),
         )
 
 
-def _token_seconds(outcome: Outcome) -> float:
-    generated, first = outcome.generated_tokens or 0, outcome.first_token_seconds
-    if outcome.status != Status.PASS or generated < 2 or first is None:
-        return 0
-    return max(outcome.seconds - first, 1e-6) / (generated - 1)
-
-
-def _pointer(plan: events.Planned, step: events.Step, outcome: Outcome) -> search.Hint | None:
-    if outcome.failure and plan.counts_requests and outcome.failure.at_once:
-        return hints.from_count(outcome.failure.sent, outcome.failure.at_once)
-    if outcome.failure is None or not plan.generated:
-        return None
-    if step.span:
-        return hints.from_decode(step.position, outcome.generated_tokens or 0, outcome.stride, plan.generated)
-    if len(outcome.failure.scheduled) != 1:
-        return None
-    (died,) = outcome.failure.scheduled
-    return hints.from_prefill(step.position, died.computed_tokens, died.scheduled_tokens or 0, plan.generated, plan.k)
-
-
 class RunState:
-    def __init__(self, history: Iterable[events.Event]) -> None:
-        first, *rest = history
+    def __init__(self, journal: Iterable[events.Event]) -> None:
+        first, *rest = journal
         assert isinstance(first, events.Started)
-        self.started = first
-        self.host, self.hardware = first.host, first.hardware
-        self.elapsed = first.at
+        self.started, self.host, self.hardware, self.elapsed = first, first.host, first.hardware, first.at
+        self.traits, self.private = TRAITS[first.runtime], set(first.private)
         self.notes: list[str] = []
         self.warnings: list[str] = []
-        self.plans: dict[int, events.Planned] = {}
+        self.plans: dict[int, events.Planned] = {}  # by variant
         self.boots: dict[int, BootRecord] = {}
         self.attempts: list[Attempt] = []
-        self.evidence: list[list[Attempt]] = [[] for _ in first.variants]  # what each search goes by
-        self.asides: dict[str, list[Attempt]] = defaultdict(list)  # by their steps' trial
-        self.private = set(first.private)
-        self.references: dict[tuple[int, int], dict[str, Any]] = {}  # by variant and position
+        self.evidence: list[list[Attempt]] = [[] for _ in first.variants]  # the attempts of each variant's search
+        self.sequences: dict[str, list[Attempt]] = defaultdict(list)  # the attempts of follow-ups
+        self.references: dict[tuple[int, int], dict[str, Any]] = {}  # a control's output, by variant and position
         self.probes = 0
-        self.in_flight: events.ProbeSent | None = None
-        self.findings: dict[int, dict[str, Any]] = {}
+        self.in_flight: dict[int, events.ProbeSent] = {}  # by the probe's number
+        self.findings: dict[int, Finding] = {}  # by variant
         self.ended: events.Ended | None = None
         for event in rest:
             self.add(event)
 
-    def observations(self, variant: int) -> list[search.Observation]:
-        """A replay that passed by rejecting a request which it takes at other times was not exercised."""
+    def observations(self, variant: int) -> list[Observation]:
+        """Return a variant's evidence for the search.
+
+        A replay in which the server rejected a request that it takes at other times was not exercised, and is no pass.
+        """
         always = self.always_rejected(variant)
         return [
             attempt.observation
             if attempt.outcome.status != Status.PASS or always.issuperset(attempt.outcome.rejected)
-            else replace(attempt.observation, outcome=search.Score.SKIP)
+            else replace(attempt.observation, outcome=Score.SKIP)
             for attempt in self.evidence[variant]
         ]
 
     def always_rejected(self, variant: int) -> set[str]:
-        """The requests of a replay that no probe has seen the server take."""
+        """Return the requests of a replay that no probe has seen the server take."""
         outcomes = [attempt.outcome for attempt in self.evidence[variant]]
         found = {name for outcome in outcomes for name in outcome.rejected}
-        for outcome in outcomes if found else ():
+        for outcome in outcomes:
             if outcome.status == Status.PASS:
                 found &= set(outcome.rejected)
-            found -= {each.request for each in outcome.failure.in_flight} if outcome.failure else set()
+            elif outcome.failure:
+                found -= {each.request for each in outcome.failure.in_flight}
         return found
 
-    def is_settled(self, variant: int) -> bool:
-        return self.findings.get(variant, {}).get("conclusion") not in {None, Conclusion.INCONCLUSIVE}
+    def attempts_like(self, step: events.Step) -> list[Attempt]:
+        """Return the attempts of the search or the follow-up sequence that a step belongs to."""
+        return self.sequences[step.sequence] if step.followup else self.evidence[step.variant]
 
-    def add(self, event: events.Event) -> None:
+    def is_settled(self, variant: int) -> bool:
+        """Return True if the variant has a finding other than `inconclusive`."""
+        return variant in self.findings and self.findings[variant].conclusion != Conclusion.INCONCLUSIVE
+
+    def has_reset_host(self, variant: int) -> bool:
+        """Return True if the host rebooted during any probe of the variant."""
+        failures = (attempt.failure for attempt in self.attempts if attempt.step.variant == variant)
+        return any(failure and failure.symptom == Symptom.HOST_RESET for failure in failures)
+
+    def add(self, event: events.Event) -> Attempt | None:
+        """Apply the next event. Return the attempt that it ends, if it ends one."""
         self.elapsed = event.at
         match event:
-            case events.Resumed():
-                self._resume(event)
-            case events.Noted():
-                kept = self.warnings if event.warning else self.notes
-                kept += [event.text] if event.text not in kept else []
+            case events.ProbeSent():
+                self.probes, self.in_flight[event.probe] = max(self.probes, event.probe), event
+            case events.ProbeEnded() | events.NotReady():
+                return self._add_attempt(event)
+            case events.Booting():
+                self.boots[event.boot] = BootRecord(event.boot, event.mark, event.step, self.host, event.at)
+            case events.Launched() | events.Ready() | events.EnvironmentCollected() | events.Stopped():
+                self._update_boot(self.boots[event.boot], event)
             case events.Planned():
                 self.plans[event.variant] = event
                 self.findings.pop(event.variant, None)
-            case events.Booting():
-                self.boots[event.boot] = BootRecord(event.boot, event.mark, event.step, self.host, event.at)
-            case events.Launched():
-                boot = self.boots[event.boot]
-                boot.launch, boot.handle, boot.environment = event.launch, event.handle, event.environment
-            case events.Surveyed():
-                self.boots[event.boot].environment, self.boots[event.boot].surveyed = event.environment, True
-            case events.Ready():
-                boot = self.boots[event.boot]
-                boot.seconds, boot.handle, boot.resolved = event.seconds, event.handle, event.resolved
-                boot.tokens, boot.pending = event.tokens, False
-            case events.NotReady():
-                if event.boot is not None:
-                    self.boots[event.boot].pending = False
-                self._attempt(Attempt(event.step, event.outcome, event.boot))
-            case events.Stopped():
-                boot = self.boots[event.boot]
-                boot.stopped, boot.pending, boot.ended = True, False, event.at
             case events.Compared():
                 self.references[event.variant, event.position] = event.reference
-            case events.ProbeSent():
-                self.probes, self.in_flight = event.probe, event
-            case events.ProbeEnded() if sent := self.in_flight:
-                seconds = self.boots[sent.boot].seconds
-                pointer = None if sent.step.aside else _pointer(self.plans[sent.step.variant], sent.step, event.outcome)
-                self._attempt(Attempt(sent.step, event.outcome, sent.boot, sent.probe, sent.fresh, seconds, pointer))
-                self.in_flight = None
             case events.Concluded():
-                self.findings[event.variant] = event.finding
+                self.findings[event.variant] = Finding.model_validate(event.finding)
+            case events.Noted() if event.text not in (*self.warnings, *self.notes):
+                (self.warnings if event.warning else self.notes).append(event.text)
+            case events.Resumed():
+                self._resume(event)
             case events.Ended():
                 self.ended = event
+        return None
 
-    def _attempt(self, attempt: Attempt) -> None:
+    def _update_boot(self, boot: BootRecord, event: events.Event) -> None:
+        match event:
+            case events.Launched():
+                boot.shell_line, boot.handle, boot.environment = event.launch, event.handle, event.environment
+                if self.traits.starts_server:
+                    boot.launch = event.launch_data or from_shell_line(event.launch, docker=self.traits.uses_docker)
+            case events.Ready():
+                boot.seconds, boot.handle, boot.resolved = event.seconds, event.handle, event.resolved
+                boot.tokens, boot.pending = event.tokens, False
+            case events.EnvironmentCollected():
+                boot.environment, boot.has_collect_env = event.environment, True
+            case events.Stopped():
+                boot.pending, boot.ended = False, event.at
+
+    def _add_attempt(self, event: events.ProbeEnded | events.NotReady) -> Attempt:
+        if isinstance(event, events.ProbeEnded):
+            sent = self.in_flight.pop(event.probe)
+            step, seconds = sent.step, self.boots[sent.boot].seconds
+            pointer = None if step.followup else _pointer(self.plans[step.variant], step, event.outcome)
+            attempt = Attempt(step, event.outcome, sent.boot, sent.probe, sent.fresh, seconds, pointer)
+        else:
+            attempt = Attempt(event.step, event.outcome, event.boot)
+            if event.boot is not None:
+                self.boots[event.boot].pending = False
         self.attempts.append(attempt)
-        step = attempt.step
-        (self.asides[step.trial] if step.aside else self.evidence[step.variant]).append(attempt)
+        self.attempts_like(attempt.step).append(attempt)
+        return attempt
 
     def _resume(self, event: events.Resumed) -> None:
-        """Whatever stood in the way of an unfinished search may be gone now, so it is tried again."""
+        """Forget what was untestable in unfinished work, since its cause may be gone now."""
         self.host, self.ended = event.host, None
         self.hardware = self.hardware if self.boots else event.hardware
         self.private |= set(event.private)
-        for attempts in self.asides.values():
+        for attempts in self.sequences.values():
             attempts[:] = [a for a in attempts if a.outcome.status != Status.UNTESTABLE or a.outcome.refused]
         for variant, attempts in enumerate(self.evidence):
             if not self.is_settled(variant):
@@ -208,4 +212,28 @@ class RunState:
 
 
 def counts_of(attempts: Sequence[Attempt]) -> Counts:
+    """Return how much each of vLLM's counters grew over the attempts."""
     return total(attempt.outcome.counted for attempt in attempts)
+
+
+def _token_seconds(outcome: Outcome) -> float:
+    """Return the time for each generated token after the first, or 0 if the probe does not show it."""
+    generated, first = outcome.generated_tokens or 0, outcome.first_token_seconds
+    if outcome.status != Status.PASS or generated < 2 or first is None:
+        return 0
+    return max(outcome.seconds - first, 1e-6) / (generated - 1)
+
+
+def _pointer(plan: events.Planned, step: events.Step, outcome: Outcome) -> Hint | None:
+    """Return where the boundary lies, as far as the request or the step that the engine died in suggests it."""
+    failure = outcome.failure
+    if failure and plan.counts_requests and failure.at_once:
+        return Hint(failure.sent - failure.at_once, failure.sent)  # one of the requests in flight
+    if failure is None or not plan.generated:
+        return None
+    if step.span:
+        return hints.from_decode(step.position, outcome.generated_tokens or 0, outcome.stride, plan.generated)
+    if len(failure.scheduled) != 1:
+        return None
+    (died,) = failure.scheduled
+    return hints.from_prefill(step.position, died.computed_tokens, died.scheduled_tokens or 0, plan.generated, plan.k)

@@ -1,4 +1,4 @@
-"""The result of a run, finished or not, from its ledger alone."""
+"""The result of a run, finished or not, from its state alone."""
 
 import json
 import os
@@ -11,31 +11,30 @@ from harness.records import journal
 from harness.records.cases import case_of
 from harness.records.comparisons import against
 from harness.records.events import Step
-from harness.records.findings import unfinished
+from harness.records.findings import unfinished_finding
 from harness.records.result import BootRow, Comparison, Finding, ProbeRow, Result
 from harness.records.state import Attempt, RunState
 from harness.scenario.schema import Expectation
 
 
 def summarize(state: RunState, folder: Path) -> Result:
+    """Return the result of a run. A variant without a finding gets the bracket so far."""
     started, ended = state.started, state.ended
     if started.verifying:
         raise UsageError(f"{folder} holds a verification, and no run; read its verify.md")
     reason = ended.reason if ended else "the run has not finished"
     findings = [
-        Finding.model_validate(state.findings[variant])
-        if variant in state.findings
-        else unfinished(state, variant, reason or "")
+        state.findings.get(variant) or unfinished_finding(state, variant, reason or "")
         for variant in range(len(started.variants))
     ]
-    findings = [_completed(state, finding) for finding in findings]
+    findings = [_with_environment_and_outcome(state, finding) for finding in findings]
     return Result(
         scenario=started.scenario["name"],
         boots=len(state.boots),
         probes=state.probes,
         wall_seconds=round(state.elapsed, 1),
         findings=findings,
-        exit_status=ExitStatus.INTERRUPTED if ended and ended.interrupted else _status(findings),
+        exit_status=ExitStatus.INTERRUPTED if ended and ended.interrupted else _exit_status(findings),
         finished=len(state.findings) == len(findings),
         skipped=bool(ended and ended.skipped),
         stopped_because=reason,
@@ -46,22 +45,22 @@ def summarize(state: RunState, folder: Path) -> Result:
         warnings=state.warnings,
         folder=folder,
         settings=started.scenario,
-        probe_log=[_probe(state, attempt) for attempt in state.attempts if attempt.probe],
-        boot_log=_boots(state),
+        probe_log=[_probe_row(state, attempt) for attempt in state.attempts if attempt.probe],
+        boot_log=_boot_rows(state),
         cases=[case_of(state, variant, finding) for variant, finding in enumerate(findings)],
         private=frozenset(state.private),
         hardware=state.hardware,
     )
 
 
-def _completed(state: RunState, finding: Finding) -> Finding:
+def _with_environment_and_outcome(state: RunState, finding: Finding) -> Finding:
     boot = state.boots.get(finding.boot or 0)
     expected = [Expectation.model_validate(item) for item in state.started.scenario.get("expect", ())]
     outcome = Comparison.SKIPPED if state.ended and state.ended.skipped and not boot else against(finding, expected)
     return finding.model_copy(update={"environment": boot and boot.environment, "outcome": outcome})
 
 
-def _status(findings: list[Finding]) -> ExitStatus:
+def _exit_status(findings: list[Finding]) -> ExitStatus:
     # A failure counts unless an expectation has accounted for it.
     if any(finding.saw_failure if finding.as_expected is None else not finding.as_expected for finding in findings):
         return ExitStatus.FAILED
@@ -72,7 +71,7 @@ def _status(findings: list[Finding]) -> ExitStatus:
     return ExitStatus.UNTESTABLE if untested else ExitStatus.OK
 
 
-def _probe(state: RunState, attempt: Attempt) -> ProbeRow:
+def _probe_row(state: RunState, attempt: Attempt) -> ProbeRow:
     outcome, failure, step = attempt.outcome, attempt.outcome.failure, attempt.step
     variant = state.started.variants[step.variant]
     return ProbeRow(
@@ -95,15 +94,15 @@ def _probe(state: RunState, attempt: Attempt) -> ProbeRow:
         measures=measures(outcome.counted),
         signature=failure.signature if failure else "",
         variant_index=step.variant,
-        aside=bool(step.aside or step.span),
+        aside=bool(step.followup or step.span),
     )
 
 
 def _purpose(step: Step) -> str:
-    return step.aside or ("replay" if step.replay is not None else step.purpose)
+    return step.followup or ("replay" if step.replay is not None else step.purpose)
 
 
-def _boots(state: RunState) -> list[BootRow]:
+def _boot_rows(state: RunState) -> list[BootRow]:
     last = {attempt.boot: attempt.outcome for attempt in state.attempts}
     found = []
     for boot in state.boots.values():
@@ -119,11 +118,12 @@ def _boots(state: RunState) -> list[BootRow]:
                 ended=state.elapsed if boot.ended is None else boot.ended,
                 outcome=f"{failure.symptom}: {failure.kind}" if failure else lost or "served to the end",
                 failed=bool(failure),
+                launch=boot.launch,
             )
         )
     return found
 
 
 def load_result(folder: str | os.PathLike[str]) -> Result:
-    """The result of a run, finished or not, from its journal."""
+    """Return the result of the run in a folder, finished or not, from its journal."""
     return summarize(RunState(journal.read_events(Path(folder))), Path(folder))

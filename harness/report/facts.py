@@ -7,10 +7,18 @@ from harness.base.privacy import Mask
 from harness.base.text import Quote, show_settings
 from harness.records.result import Finding, Result
 from harness.report import wording
+from harness.report.repro import shell
+from harness.runtime.traits import TRAITS
 
 
 def mask_for(result: Result) -> Mask:
-    return Mask(result.private, in_container=result.runtime in {"docker", "launcher"})
+    return Mask(result.private, in_container=TRAITS[result.runtime].runs_image)
+
+
+def launch_of(result: Result, finding: Finding) -> str:
+    """Return the launch that a finding shows, one flag to a line, or the user's own command if it was not ours."""
+    launch = next((boot.launch for boot in result.boot_log if boot.boot == finding.boot), None)
+    return shell.joined(shell.portable(launch.words(), mask_for(result))) if launch else finding.launch or ""
 
 
 def each_probe(result: Result, finding: Finding) -> str:

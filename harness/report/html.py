@@ -10,7 +10,6 @@ from harness.records.result import Result
 from harness.report import facts, tables, wording
 from harness.report.markup import showable
 from harness.report.remarks import remarks
-from harness.report.repro import shell
 from harness.report.repro.script import render_repro
 from harness.report.templating import filled
 
@@ -39,7 +38,6 @@ def render_page(result: Result, chart: bytes) -> str:
         chart=base64.b64encode(chart).decode(),
         logs={boot.boot: facts.log_of(result.folder, boot.boot, room) for boot in result.boot_log},
         repro=render_repro(result) if any(result.cases) else "",
-        launch=lambda finding: shell.for_reading(finding.launch, mask),
         percent=lambda seconds: f"{100 * seconds / max(result.wall_seconds, 0.1):.2f}%",
         facts=facts,
         tables=tables,

@@ -9,7 +9,6 @@ from harness.records.result import Finding, Result
 from harness.report import causes, facts, tables, wording
 from harness.report.markup import block, bullets, clipped, code, folded, table
 from harness.report.remarks import remarks
-from harness.report.repro import shell
 from harness.report.repro.script import render_repro
 
 LONGEST = 65_000  # GitHub takes 65,536 characters, and the poster wants a few of their own
@@ -98,7 +97,7 @@ def _finding(finding: Finding, result: Result, heading: str, room: int) -> Itera
         yield folded("The smallest scenario that still fails", clipped(finding.minimized.scenario, room), "yaml")
     if finding.launch:
         yield f"{heading} Launch"
-        yield block(clipped(shell.for_reading(finding.launch, facts.mask_for(result)), room), "sh")
+        yield block(clipped(facts.launch_of(result, finding), room), "sh")
         yield f"Each probe: {code(facts.each_probe(result, finding))}."
     if finding.failure:
         yield f"{heading} Root error"

@@ -9,6 +9,7 @@ from harness.records.followups import Effect, Proof, Retest, Ruling, Verificatio
 from harness.records.result import Result
 from harness.report import tables
 from harness.report.markup import bullets, code, table
+from harness.runtime.traits import TRAITS
 
 _RULINGS = {
     Ruling.STILL_FAILS: "Still fails",
@@ -33,7 +34,7 @@ def ruling(proof: Proof, quote: Quote = str) -> str:
 
 
 def render_verification(found: Verification, run: Result, private: Iterable[str]) -> str:
-    mask = Mask({*run.private, *private}, in_container=run.runtime != "process")
+    mask = Mask({*run.private, *private}, in_container=TRAITS[run.runtime].runs_image)
     return mask.text("\n\n".join(_paragraphs(found, run))) + "\n"
 
 

@@ -1,246 +1,148 @@
-"""Keeps at most one server up: reuses it while it can, replaces it when it must, and always clears it away."""
+"""Hands out servers: reuses a live one while it can, replaces it when it must, and journals each boot.
 
-import os
-import re
+The pool holds at most one server.
+"""
+
 import time
 import uuid
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
 
 from harness.base.errors import UntestableError
-from harness.base.redact import Redactor
 from harness.base.signals import uninterrupted
-from harness.base.terms import Kind, Say, Symptom
-from harness.models import hub
-from harness.models.configs import Configs
-from harness.probe.endpoint import Served
 from harness.probe.logs.resolved import resolved_settings
-from harness.probe.outcome import Outcome, Status
-from harness.probe.postmortem import KILLED
-from harness.probe.stall import Prefills
-from harness.probe.watch import Predecessor, Watch
+from harness.probe.outcome import Outcome
+from harness.probe.triage import NEEDS_INDEXES, Circumstances, triage
+from harness.probe.watch import Predecessor
 from harness.records import events
-from harness.records.state import BootRecord, RunState
+from harness.records.state import Attempt
+from harness.runner.options import Job
+from harness.runner.recorder import Recorder
+from harness.runner.server import LiveServer
 from harness.runtime.builds import collect_env
-from harness.runtime.builds.prepare import Alterations
+from harness.runtime.builds.prepare import Preparer
 from harness.runtime.log import Log
-from harness.runtime.node.host import MemoryGuard
 from harness.runtime.node.lease import Lease
-from harness.runtime.protocol import Boot, Instance, PortTakenError, Runtime
-from harness.scenario import axes, gpu_count, serve
-from harness.scenario.schema import Point, Scenario, Server
-
-_NO_UUIDS = re.compile(r"invalid literal for int\(\).*'GPU-")
+from harness.runtime.protocol import Boot, PortTakenError
+from harness.scenario import axes, gpu_count
+from harness.scenario.schema import Server
 
 
-@dataclass
-class _Up:
-    number: int
-    server: Server
-    instance: Instance
-    log: Log
-    watch: Watch
-    guard: MemoryGuard
-    fresh: bool
-
-
-@dataclass
 class ServerPool:
-    scenario: Scenario
-    runtime: Runtime
-    configs: Configs
-    folder: Path
-    state: RunState
-    redactor: Redactor
-    record: Callable[[events.Event], None]
-    say: Say
-    tick: Callable[[], None]
-    memory_floor: int
-    lease: Lease
-    skips_dead_boots: bool  # a server that dies at boot is untestable, unless that is what is looked for
-
-    def __post_init__(self) -> None:
-        self._up: _Up | None = None
+    def __init__(self, job: Job, recorder: Recorder, lease: Lease, tick: Callable[[], None]) -> None:
+        """`tick` is called while the pool waits, and may raise to end the run."""
+        self._job, self._recorder, self._state, self._lease, self._tick = job, recorder, recorder.state, lease, tick
+        self.preparer = Preparer(job.runtime, recorder.say)
+        self.live: LiveServer | None = None
         self._predecessor: Predecessor | None = None
-        self._died = False  # the last server failed, so whatever answers next is new
-        self._obstacles: dict[str, str | None] = {}
-        self._prefills = Prefills()
-        self.altered = Alterations(self.runtime).of
-        self._by_index = False
+        self._last_failed = False  # so whatever answers next is a new server, even if it is not ours
+        self._gpus_by_index = False
 
-    @property
-    def number(self) -> int | None:
-        return self._up.number if self._up else None
+    def reusable(self, settings: Server, *, fresh: bool) -> LiveServer | None:
+        """Return the live server if it has these settings, and is as fresh as asked or cannot be restarted."""
+        live = self.live
+        if live and live.settings == settings and (live.fresh or not fresh or not self._job.runtime.can_restart):
+            return live
+        return None
 
-    @property
-    def served(self) -> Served | None:
-        return self._up.watch.served if self._up else None
-
-    def obstacle(self, server: Server) -> str | None:
-        """Checks and fetches what a server needs, once, and says what keeps it from booting."""
-        needs = repr((server.image, server.container, server.venv, server.command, *hub.models(server)))
-        needs += repr((server.patch, server.target_config, server.draft_config))
-        if needs not in self._obstacles:
-            try:
-                self.runtime.prepare(server, self.say)
-                self.altered(server)
-                self._obstacles[needs] = None
-            except UntestableError as error:
-                self._obstacles[needs] = str(error)
-        return self._obstacles[needs]
-
-    def suits(self, server: Server, fresh: bool) -> bool:
-        """Whether the live server will do."""
-        up = self._up
-        return bool(up and up.server == server and (up.fresh or not fresh or not self.runtime.can_restart))
-
-    def boot(self, server: Server, step: events.Step) -> bool:
-        """Replaces the live server. If the new one does not come up, that is recorded as the step's outcome."""
+    def boot(self, settings: Server, step: events.Step) -> LiveServer | Attempt:
+        """Replace the live server. If the new one does not come up, return the attempt that says why."""
         self.stop()
-        if obstacle := self.obstacle(server):
-            self.record(events.NotReady(boot=None, step=step, outcome=Outcome.untestable(obstacle, lasting=True)))
-            return False
-        self.lease.until_free(self.say, self.tick)
-        self.lease.xids()  # any so far are not this server's
-        number, mark, began = len(self.state.boots) + 1, uuid.uuid4().hex, time.monotonic()
-        self.record(events.Booting(boot=number, mark=mark, step=step))
+        if obstacle := self.preparer.obstacle(settings):
+            outcome = Outcome.untestable(obstacle, lasting=True)
+            return self._recorder.record_outcome(events.NotReady(boot=None, step=step, outcome=outcome))
+        self._lease.until_free(self._recorder.say, self._tick)
+        self._lease.xids()  # drops those from before this boot
+        number, mark, began = len(self._state.boots) + 1, uuid.uuid4().hex, time.monotonic()
+        self._recorder.record(events.Booting(boot=number, mark=mark, step=step))
         try:
-            up = self._start(server, number, mark)
-            handle = up.instance.handle()
-            known = collect_env.known(server, handle, self.configs) if up.instance.is_ours else None
-            self.record(events.Launched(boot=number, launch=up.instance.launch, handle=handle, environment=known))
-            outcome = up.watch.until_ready(self._predecessor)
-        except PortTakenError as error:
-            outcome = Outcome.untestable(str(error))
-        except UntestableError as error:
-            outcome = Outcome.untestable(str(error), lasting=True)
-
+            live = self._start(settings, number, mark)
+            trouble = live.watch.until_ready(self._predecessor)
+        except (PortTakenError, UntestableError) as error:
+            trouble = Outcome.untestable(str(error), lasting=isinstance(error, UntestableError))
         seconds = round(time.monotonic() - began, 3)
-        if outcome is not None:
-            outcome = self._weigh(outcome, step).model_copy(update={"seconds": seconds})
-            self.record(events.NotReady(boot=number, step=step, outcome=outcome))
-            self.stop()
-            return False
-        assert up.watch.served is not None
-        said = {"vllm": up.watch.served.version, "max_model_len": up.watch.served.max_model_len}
-        resolved = {key: value for key, value in said.items() if value} | resolved_settings(up.log.path)
-        handle, tokens = up.instance.handle(), up.watch.served.tokens
-        self.record(events.Ready(boot=number, seconds=seconds, handle=handle, resolved=resolved, tokens=tokens))
-        self._predecessor, self._died = None, False
-        self._require_same_build(self.state.boots[number])
-        return True
+        if trouble is None:
+            self._record_ready(live, seconds)
+            return live
+        outcome = self.triage(trouble, step).model_copy(update={"seconds": seconds})
+        attempt = self._recorder.record_outcome(events.NotReady(boot=number, step=step, outcome=outcome))
+        self.stop()
+        return attempt
 
-    def _require_same_build(self, boot: BootRecord) -> None:
-        """Probes of two builds of vLLM must not share a bracket, unless the build is what varies."""
-        if self.state.started.verifying or set(axes.VERSION_AXES) & set(axes.varied(self.scenario)):
-            return
-        first = next(earlier for earlier in self.state.boots.values() if earlier.seconds)
-        before, now = ((each.resolved.get("vllm"), each.handle.get("image")) for each in (first, boot))
-        for old, new in zip(before, now, strict=True):
-            if old and new and old != new:
-                raise UntestableError(f"vLLM has changed since this run began, from {old} to {new}; start a new run")
+    def triage(self, outcome: Outcome, step: events.Step) -> Outcome:
+        """Judge an outcome of the live server in the light of what happened on the host meanwhile."""
+        live, scenario, earlier = self.live, self._job.scenario, self._state.attempts_like(step)
+        circumstances = Circumstances(
+            look_for=scenario.look_for,
+            varies_output_length=(scenario.axis or "").endswith("max_tokens"),
+            git_bisect=self._job.options.git_bisect,
+            memory_guard=live.guard.complaint if live else None,
+            log_error=live.log.error.strerror if live and live.log.error else None,
+            gpus_by_uuid=bool(self._lease.gpus) and not self._gpus_by_index,
+            killed_before=any(a.outcome.killed and (a.step.position == step.position or a.failure) for a in earlier),
+            xids=self._lease.xids() if outcome.failure else (),
+        )
+        judged = triage(outcome, circumstances)
+        self._gpus_by_index |= judged == NEEDS_INDEXES
+        return judged
 
-    def _start(self, server: Server, number: int, mark: str) -> _Up:
-        log = Log(self.folder / "logs" / f"boot-{number}" / "server.log", self.redactor)
-        # An interrupt between starting a server and knowing of it would leave it running.
+    def gpu_ids(self, settings: Server) -> tuple[str, ...] | None:
+        """Return the GPUs to give a server, or None if its own settings choose them."""
+        if not self._lease.manages:
+            return None
+        gpus = self._lease.gpus if gpu_count.uses_gpus(settings) else ()
+        return tuple(str(gpu.index) if self._gpus_by_index else gpu.uuid for gpu in gpus)
+
+    def stop(self, *, failed: bool = False) -> None:
+        """Stop the live server, if there is one. `failed` says that a probe has killed it or left it stuck."""
+        with uninterrupted():
+            live, self.live = self.live, None
+            if live is None:
+                return
+            self._last_failed |= failed
+            awaited = live.awaited_restart(can_restart=self._job.runtime.can_restart, failed=self._last_failed)
+            self._predecessor = self._predecessor or awaited
+            try:
+                live.stop()
+            except UntestableError as error:
+                self._recorder.record(events.Noted(text=f"{error}; --resume will try to remove it"))
+            else:
+                self._recorder.record(events.Stopped(boot=live.number))
+
+    def _start(self, settings: Server, number: int, mark: str) -> LiveServer:
+        job, recorder = self._job, self._recorder
+        log = Log(recorder.folder / "logs" / f"boot-{number}" / "server.log", recorder.redactor)
+        boot = Boot(number, mark, log, self.gpu_ids(settings))
+        # An interrupt between starting a server and keeping hold of it would leave it running.
         with uninterrupted():
             try:
-                instance = self.runtime.start(self.altered(server), Boot(mark, log, self.gpu_ids(server)))
+                instance = job.runtime.start(self.preparer.prepared(settings), boot)
             except BaseException:
                 log.close()
                 raise
-            key = serve.api_key(server) or os.environ.get("VLLM_API_KEY")
-            watch = Watch(instance, log, key, self.scenario.timeouts, self.tick)
-            guard = MemoryGuard(self.memory_floor if instance.is_ours else 0, instance.kill)
-            self._up = _Up(number, server, instance, log, watch, guard, instance.untouched or self._died)
-        return self._up
+            self.live = live = LiveServer(job, settings, instance, boot, self._tick)
+        live.fresh |= self._last_failed
+        handle, launch = instance.handle(), instance.launch
+        known = collect_env.from_settings(settings, handle, job.configs) if instance.is_ours else None
+        data = None if isinstance(launch, str) else launch.masked(recorder.redactor)
+        line = str(data or launch)
+        recorder.record(events.Launched(boot=number, launch=line, launch_data=data, handle=handle, environment=known))
+        return live
 
-    def gpu_ids(self, server: Server) -> tuple[str, ...] | None:
-        if not self.lease.manages:
-            return None
-        gpus = self.lease.gpus if gpu_count.uses_gpus(server) else ()
-        return tuple(str(gpu.index) if self._by_index else gpu.uuid for gpu in gpus)
+    def _record_ready(self, live: LiveServer, seconds: float) -> None:
+        served, handle = live.watch.served, live.instance.handle()
+        assert served is not None
+        said = {"vllm": served.version, "max_model_len": served.max_model_len}
+        resolved = {key: value for key, value in said.items() if value} | resolved_settings(live.log.path)
+        ready = events.Ready(boot=live.number, seconds=seconds, handle=handle, resolved=resolved, tokens=served.tokens)
+        self._recorder.record(ready)
+        self._predecessor, self._last_failed = None, False
+        if not (self._job.verifying or set(axes.VERSION_AXES) & set(axes.varied(self._job.scenario))):
+            self._require_same_build(live.number)
 
-    def probe(self, point: Point, step: events.Step, reference: Mapping[str, Any] | None) -> None:
-        up = self._up
-        assert up is not None
-        number = self.state.probes + 1
-        self.record(events.ProbeSent(probe=number, boot=up.number, fresh=up.fresh, step=step))
-        up.fresh = False
-        try:
-            outcome = self._weigh(up.watch.probe(point, step.seed, self._prefills, reference), step)
-        except UntestableError as error:
-            outcome = Outcome.untestable(str(error))
-        self.record(events.ProbeEnded(probe=number, outcome=outcome))
-        if up.log.error:
-            raise UntestableError(f"cannot write {up.log.path}: {up.log.error.strerror}; --resume goes on from here")
-        if not outcome.server_survives:
-            self._died = bool(outcome.failure)
-            self.stop()
-
-    def _weigh(self, outcome: Outcome, step: events.Step) -> Outcome:
-        """Keeps trouble in the host or the configuration from being blamed on vLLM."""
-        up, failure, look_for = self._up, outcome.failure, self.scenario.look_for
-        if up and up.guard.complaint:
-            return Outcome.untestable(up.guard.complaint, lasting=True)
-        if (
-            outcome.status == Status.PASS
-            and outcome.stopped_early
-            and (self.scenario.axis or "").endswith("max_tokens")
-        ):
-            return outcome.model_copy(
-                update={"status": Status.REJECTED, "detail": "the reply ended before that many tokens"}
-            )
-        if failure is None:
-            return outcome
-        if up and up.log.error:
-            return Outcome.untestable(f"the server failed, but its log was lost: {up.log.error.strerror}")
-        if self.lease.gpus and not self._by_index and _NO_UUIDS.search(failure.message):
-            self._by_index = True
-            return Outcome.untestable("this vLLM cannot read a GPU's UUID, so it gets indexes from now on")
-        if failure.message == KILLED and not self._killed_before(step):
-            return Outcome.untestable(KILLED)
-        wanted = look_for is None or look_for.matches(failure)
-        refusal = failure.kind == Kind.CONFIG_ERROR and not (look_for and look_for.kind == Kind.CONFIG_ERROR and wanted)
-        if failure.symptom == Symptom.BOOT and (refusal or (self.skips_dead_boots and not (look_for and wanted))):
-            detail = f"vLLM would not start: {failure.message}"
-            return Outcome(status=Status.UNTESTABLE, detail=detail, lasting=True, refused=True)
-        return outcome.model_copy(
-            update={"wanted": wanted, "failure": failure.model_copy(update={"xids": self.lease.xids()})}
-        )
-
-    def _killed_before(self, step: events.Step) -> bool:
-        """One SIGKILL may be anybody's. The same again at the same point is the point's doing."""
-        return any(
-            (a.outcome.detail == KILLED and a.step.position == step.position)
-            or (a.outcome.status == Status.FAILURE and getattr(a.outcome.failure, "message", "") == KILLED)
-            for a in (self.state.asides[step.trial] if step.aside else self.state.evidence[step.variant])
-        )
-
-    def _must_go(self, up: _Up) -> Predecessor | None:
-        """A server that is not ours goes on answering, stuck or not, until it is restarted."""
-        liveness = up.watch.liveness
-        if up.instance.is_ours or not up.watch.served or liveness.signs:
-            return None
-        # Without a start time to compare, a restart command has to be taken at its word.
-        awaited = liveness.started is not None if self.runtime.can_restart else self._died
-        return Predecessor(liveness.started) if awaited else None
-
-    def stop(self) -> None:
-        with uninterrupted():
-            up, self._up = self._up, None
-            if up is None:
-                return
-            up.guard.close()
-            self._predecessor = self._predecessor or self._must_go(up)
-            up.watch.close()
-            try:
-                up.instance.stop()
-            except UntestableError as error:
-                self.record(events.Noted(text=f"{error}; --resume will try to clear it away"))
-                return
-            finally:
-                up.log.close()
-            self.record(events.Stopped(boot=up.number))
+    def _require_same_build(self, number: int) -> None:
+        """End the run if vLLM is not the one of its first boot, since two builds must not share a bracket."""
+        first = next(boot for boot in self._state.boots.values() if boot.seconds)
+        before, now = ((b.resolved.get("vllm"), b.handle.get("image")) for b in (first, self._state.boots[number]))
+        for old, new in zip(before, now, strict=True):
+            if old and new and old != new:
+                raise UntestableError(f"vLLM has changed since this run began, from {old} to {new}; start a new run")

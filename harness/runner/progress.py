@@ -1,4 +1,4 @@
-"""Tells a watcher what a run is doing, from the events that it journals."""
+"""Progress: what a run is doing, worked out from the events that it journals."""
 
 import time
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from harness.base.text import show_duration, show_settings, show_value
 from harness.probe.failure import one_line
 from harness.probe.outcome import Outcome, Status
 from harness.records import events
-from harness.records.state import RunState
+from harness.records.state import Attempt, RunState
 from harness.scenario import axes
 from harness.search.estimate import outlook
 from harness.search.evidence import Evidence
@@ -20,7 +20,7 @@ _WHY = {
     Purpose.RUNG: "rung",
     Purpose.BISECT: "bisecting",
     Purpose.REPEAT: "repeat",
-    Purpose.WITNESS: "still serving?",
+    Purpose.WITNESS: "checking that the server still works",
     Purpose.BEYOND: "beyond the boundary",
     Purpose.CONFIRM: "confirming",
     Purpose.HINT: "following a hint",
@@ -41,17 +41,24 @@ class Progress:
     seconds_left: float | None = None
 
 
+Show = Callable[[Progress], None]
+
+
 class Narrator:
-    def __init__(self, state: RunState, redactor: Redactor, show: Callable[[Progress], None] | None) -> None:
+    """Turns events into calls of the user's `on_progress`."""
+
+    def __init__(self, state: RunState, redactor: Redactor, show: Show | None) -> None:
         self._state, self._redactor, self._show = state, redactor, show
         self._now = Progress(boots=len(state.boots), elapsed=state.elapsed)
         self._variant: int | None = None
         self._began = time.monotonic() - state.elapsed
 
     def say(self, activity: str) -> None:
+        """Show what is going on now, in place of the last activity."""
         self._emit(None, self._redactor.text(activity))
 
-    def tell(self, event: events.Event) -> None:
+    def tell(self, event: events.Event, attempt: Attempt | None) -> None:
+        """Show an event that has just been recorded. `attempt` is the one that it ended, if any."""
         if self._show is None:
             return
         variants = self._state.started.variants
@@ -63,39 +70,41 @@ class Narrator:
                 settings = show_settings(variants[event.variant])
                 self._emit(f"variant {event.variant + 1} of {len(variants)}: {settings}")
             case events.Booting():
-                on_its_own = axes.needs_boot(self._state.started.axis)
-                doing = "waiting for the server" if self._state.started.runtime == "attached" else "booting"
-                activity = f"{doing} with {self._point(event.step)}" if on_its_own else doing
-                activity += f" ({event.step.aside})" if event.step.aside else ""
+                names_value = axes.needs_boot(self._state.started.axis)
+                doing = "booting" if self._state.traits.starts_server else "waiting for the server"
+                activity = f"{doing} with {self._point(event.step)}" if names_value else doing
+                activity += f" ({event.step.followup})" if event.step.followup else ""
                 self._emit(f"boot {event.boot}: {activity}", activity)
             case events.Ready():
                 self._emit(f"boot {event.boot}: serving after {show_duration(event.seconds)}")
-            case events.NotReady():
-                self._look_ahead(event.step)
-                self._emit((f"boot {event.boot}: " if event.boot else "") + _said(event.outcome))
+            case events.NotReady() if attempt:
+                self._update_estimate(attempt)
+                self._emit((f"boot {event.boot}: " if event.boot else "") + _describe(event.outcome))
             case events.ProbeSent():
                 self._emit(None, f"probing {self._point(event.step)}")
-            case events.ProbeEnded():
-                self._answered(event.outcome, self._state.attempts[-1].step)
+            case events.ProbeEnded() if attempt:
+                self._show_probe(attempt)
 
-    def _answered(self, outcome: Outcome, step: events.Step) -> None:
+    def _show_probe(self, attempt: Attempt) -> None:
+        step, outcome = attempt.step, attempt.outcome
         if step.purpose == Purpose.WITNESS and outcome.status == Status.PASS:
             return
-        self._look_ahead(step)
-        why = step.aside or ("replaying" if step.replay is not None else _WHY[step.purpose])
-        self._emit(f"  {self._point(step)} ({why}, {show_duration(outcome.seconds)}): {_said(outcome)}")
+        self._update_estimate(attempt)
+        why = step.followup or ("replaying" if step.replay is not None else _WHY[step.purpose])
+        self._emit(f"  {self._point(step)} ({why}, {show_duration(outcome.seconds)}): {_describe(outcome)}")
 
     def _point(self, step: events.Step) -> str:
         axis = self._state.started.axis
         return f"{axis} {show_value(step.value)}" if axis else "the request"
 
-    def _look_ahead(self, step: events.Step) -> None:
-        if step.aside:
+    def _update_estimate(self, last: Attempt) -> None:
+        """Work out the bracket, and the boots and time that are left."""
+        step = last.step
+        if step.followup:
             self._now = replace(self._now, boots_left=None, seconds_left=None)
             return
         state, plan = self._state, self._state.plans[step.variant]
-        alive = state.attempts[-1].outcome.server_survives
-        ahead = outlook(Evidence(plan.problem, state.observations(step.variant), alive))
+        ahead = outlook(Evidence(plan.problem, state.observations(step.variant), last.outcome.server_survives))
         bracket = None
         if ahead.fails_at is not None:
             passes, fails = (show_value(plan.value(end)) for end in (ahead.passes_at, ahead.fails_at))
@@ -115,7 +124,7 @@ class Narrator:
             self._show(self._now)
 
 
-def _said(outcome: Outcome) -> str:
+def _describe(outcome: Outcome) -> str:
     if outcome.failure:
         return f"{outcome.failure.symptom.upper()}, {one_line(outcome.failure)}"
     return f"{outcome.status}: {outcome.detail}" if outcome.detail else outcome.status

@@ -1,31 +1,65 @@
-"""Taking up a run again: the same scenario, no orphans, and an account of whatever was in flight."""
+"""Begins a journal, or takes one up again: the same scenario, no orphans, and an outcome for all that was in flight."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from importlib.metadata import version
 from typing import Any
 
+from harness.base import privacy
 from harness.base.errors import UntestableError, UsageError
 from harness.base.terms import Kind, Symptom
 from harness.probe.failure import Failure
 from harness.probe.outcome import Outcome
+from harness.probe.triage import Circumstances, triage
 from harness.records import events
+from harness.records.journal import Journal
 from harness.records.state import RunState
+from harness.runner.options import Job
+from harness.runner.progress import Show
+from harness.runner.recorder import Recorder
+from harness.runtime.environment import Hardware
 from harness.runtime.node.host import Host
-from harness.runtime.protocol import Runtime
+from harness.scenario import axes, input_files
 from harness.scenario.load import as_data
-from harness.scenario.schema import FailurePattern, Scenario
+from harness.scenario.schema import Scenario
 
 
-def require_same(state: RunState, now: events.Started) -> None:
+def begin_or_resume(job: Job, journal: Journal, hardware: Hardware | None, show: Show | None) -> Recorder:
+    """Return the recorder of the run. Raises UsageError if the journal is of another scenario or other hardware."""
+    scenario, mask = job.scenario, journal.redactor.data
+    started = events.Started(
+        version=version("crashladder"),
+        time=datetime.now(UTC).isoformat(timespec="seconds"),
+        host=Host.this(),
+        runtime=job.runtime.traits.name,
+        scenario=mask(as_data(scenario)),
+        axis=scenario.axis,
+        variants=mask(axes.variants(scenario)),
+        hardware=hardware,
+        files=input_files.hashes(input_files.files_of(scenario)),
+        verifying=mask(job.verifying),
+        private=privacy.fingerprints(*job.runtime.other_hosts),
+    )
+    recorder = Recorder(journal, RunState(journal.earlier or [journal.append(started)]), show)
+    if journal.earlier:
+        _require_same_run(recorder.state, started)
+        _recover(job, recorder, started.host)
+        recorder.record(events.Resumed(**started.model_dump(include={"time", "host", "private", "hardware"})))
+    return recorder
+
+
+def _require_same_run(state: RunState, now: events.Started) -> None:
     before, was, hardware = state.started, state.hardware, now.hardware
     if state.boots and was and hardware and (was.machine, was.gpus) != (hardware.machine, hardware.gpus):
         raise UsageError(f"this run began on {was.label}, and cannot go on with {hardware.label}; start a new run")
-    # A run that was saved by an earlier release lacks the settings that have been added since.
-    before = before.model_copy(update={"scenario": as_data(Scenario.model_validate(before.scenario))})
-    now = now.model_copy(update={"scenario": as_data(Scenario.model_validate(now.scenario))})
-    old, new = ({"runtime": start.runtime, "verifying": start.verifying, **start.scenario} for start in (before, now))
+    # Loading a scenario again fills in the settings that have been added since it was saved.
+    old, new = (
+        {"runtime": start.runtime, "verifying": start.verifying, **as_data(Scenario.model_validate(start.scenario))}
+        for start in (before, now)
+    )
     edited = [f"{file} has been edited" for file, digest in before.files.items() if now.files.get(file) != digest]
-    if changes := [*_changes(old, new, ""), *edited]:
+    if changes := [*_differences(old, new, ""), *edited]:
         raise UsageError(
             "the scenario has changed since this run began, so its probes no longer count; "
             "start a new run, or undo:\n  " + "\n  ".join(changes)
@@ -34,41 +68,33 @@ def require_same(state: RunState, now: events.Started) -> None:
         raise UsageError("the scenario has changed since this run began: its matrix is in another order")
 
 
-def _changes(old: Any, new: Any, name: str) -> Iterator[str]:
+def _differences(old: Any, new: Any, name: str) -> Iterator[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
-            yield from _changes(old.get(key), new.get(key), f"{name}.{key}".lstrip("."))
+            yield from _differences(old.get(key), new.get(key), f"{name}.{key}".lstrip("."))
     elif old != new:
         yield f"{name}: {json.dumps(old)} is now {json.dumps(new)}"
 
 
-def settle_accounts(
-    state: RunState, runtime: Runtime, look_for: FailurePattern | None, record: Callable[[events.Event], None]
-) -> None:
-    host = Host.this()
+def _recover(job: Job, recorder: Recorder, host: Host) -> None:
+    """Give each unfinished probe and boot an outcome, and remove what their servers left on this machine."""
+    state, record = recorder.state, recorder.record
     if host.rebooted_since(state.host) and state.ended is None:
         failure = Failure(symptom=Symptom.HOST_RESET, kind=Kind.UNKNOWN, message="the host rebooted meanwhile")
-        wanted = look_for is None or look_for.matches(failure)
-        outcome = Outcome.failed(failure).model_copy(update={"wanted": wanted})
+        outcome = triage(Outcome.failed(failure), Circumstances(job.scenario.look_for))
     else:
         outcome = Outcome.untestable("the run was stopped meanwhile")
-    if state.in_flight:
-        record(events.ProbeEnded(probe=state.in_flight.probe, outcome=outcome))
-
+    for number in list(state.in_flight):
+        record(events.ProbeEnded(probe=number, outcome=outcome))
     for boot in state.boots.values():
         if boot.pending:
             record(events.NotReady(boot=boot.number, step=boot.step, outcome=outcome))
-        if boot.stopped or boot.host.machine != host.machine:
+        if boot.ended is not None or boot.host.machine != host.machine:
             continue
         try:
             # Process ids mean nothing after a reboot, but a container may have come back with the host.
-            if runtime.clear(boot.mark, boot.handle if boot.host == host else {}):
+            if job.runtime.clear(boot.mark, boot.handle if boot.host == host else {}):
                 record(events.Noted(text=f"cleared away what was left of boot {boot.number}"))
             record(events.Stopped(boot=boot.number))
         except UntestableError as error:
             record(events.Noted(text=f"could not clear away boot {boot.number}: {error}"))
-
-
-def has_reset_host(state: RunState, variant: int) -> bool:
-    failures = (attempt.outcome.failure for attempt in state.attempts if attempt.step.variant == variant)
-    return any(failure and failure.symptom == Symptom.HOST_RESET for failure in failures)

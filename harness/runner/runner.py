@@ -1,168 +1,102 @@
-"""One stretch of work in a run folder: its journal, its server, its limits, and how it ended."""
+"""The one door for probes. Every workflow calls `Runner.attempt`, and none touches a server or the journal's file."""
 
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from harness.base import privacy
-from harness.base.errors import UntestableError, UsageError
+from harness.base.errors import UntestableError
 from harness.base.redact import Redactor
-from harness.base.signals import interruptible, uninterrupted
+from harness.base.signals import interruptible
 from harness.base.text import count_of
 from harness.models import hub
-from harness.models.configs import Configs
-from harness.probe.spec import require_readable
+from harness.probe.outcome import Outcome
+from harness.probe.stall import Prefills
 from harness.records import events
 from harness.records.journal import Journal
-from harness.records.state import RunState
+from harness.records.state import Attempt, BootRecord
 from harness.runner import resume
-from harness.runner.options import Options, ignored
+from harness.runner.options import Job
 from harness.runner.pool import ServerPool
-from harness.runner.progress import Narrator, Progress
+from harness.runner.progress import Progress, Show
+from harness.runner.recorder import Recorder
+from harness.runner.server import LiveServer
+from harness.runtime.builds import collect_env
 from harness.runtime.environment import Hardware
-from harness.runtime.node import allocation, gpus, host
-from harness.runtime.node.gpus import Gpu
-from harness.runtime.node.host import Host
+from harness.runtime.node import allocation, gpus
 from harness.runtime.node.lease import Lease
-from harness.runtime.protocol import Runtime
-from harness.scenario import axes, gpu_count, input_files
-from harness.scenario.load import as_data, named_values
-from harness.scenario.schema import Scenario, Server
-
-
-@dataclass(frozen=True)
-class Job:
-    """Everything that a run is asked to do."""
-
-    scenario: Scenario
-    runtime: Runtime
-    options: Options
-    configs: Configs
-    notes: list[str]
-    gpus: list[Gpu] | None  # to choose from
-    shortfall: str | None  # why the scenario is not for this machine
-    verifying: dict[str, Any] | None = None
-
-    @classmethod
-    def of(cls, scenario: Scenario, options: Options) -> "Job":
-        """Raises UsageError."""
-        scenario = scenario.model_copy(update={"expect": ()}) if options.git_bisect else scenario
-        require_readable(scenario)
-        runtime = options.runtime_for(scenario)
-        if scenario.checks.control and runtime.ignores(("server", "speculative")):
-            raise UsageError("checks.control needs a second server without speculation, which crashladder must start")
-        notes, usable = ignored(scenario, runtime), options.gpus_for(scenario)
-        return cls(scenario, runtime, options, Configs(), notes, usable, options.shortfall(scenario))
+from harness.scenario import gpu_count
+from harness.scenario.load import named_values
+from harness.scenario.schema import Point, Scenario, Server
 
 
 class _LimitReachedError(Exception):
-    pass
-
-
-def redactor_for(scenario: Scenario) -> Redactor:
-    return Redactor([*os.environ.items(), *named_values(scenario), ("HF_TOKEN", hub.token() or "")])
-
-
-@contextmanager
-def sitting_in(folder: Path, job: Job, show: Callable[[Progress], None] | None) -> Iterator["Runner"]:
-    """Begins a run, or goes on with the one in `folder`."""
-    scenario, runtime = job.scenario, job.runtime
-    redactor = redactor_for(scenario)
-    with (
-        interruptible(),
-        closing(Journal(folder, redactor)) as journal,
-        closing(Lease(manages=job.gpus is not None)) as lease,
-    ):
-        _take_gpus(job, lease, show)
-        started = events.Started(
-            version=version("crashladder"),
-            time=datetime.now(UTC).isoformat(timespec="seconds"),
-            host=Host.this(),
-            runtime=runtime.name,
-            scenario=redactor.data(as_data(scenario)),
-            axis=scenario.axis,
-            variants=redactor.data(axes.variants(scenario)),
-            hardware=None if runtime.other_hosts else Hardware.of(lease.gpus),
-            files=input_files.hashes(input_files.files_of(scenario)),
-            verifying=redactor.data(job.verifying),
-            private=privacy.fingerprints(*runtime.other_hosts),
-        )
-        state = RunState(journal.earlier or [journal.append(started)])
-        resume.require_same(state, started)
-        runner = Runner(job, journal, state, redactor, Narrator(state, redactor, show), lease)
-        if journal.earlier:
-            resume.settle_accounts(state, runtime, scenario.look_for, runner.record)
-            runner.record(events.Resumed(**started.model_dump(include={"time", "host", "private", "hardware"})))
-        yield runner
-
-
-def _take_gpus(job: Job, lease: Lease, show: Callable[[Progress], None] | None) -> None:
-    wanted, began = gpu_count.demand(job.scenario), time.monotonic()
-    if job.shortfall or not job.gpus or not wanted.gpus:
-        return
-    fitting = allocation.fitting(job.scenario.needs, job.gpus)
-    count = len(fitting) if wanted.open_ended else wanted.gpus
-
-    def waiting() -> None:
-        if job.options.max_time is not None and time.monotonic() - began > job.options.max_time:
-            raise UntestableError("other runs held the GPUs until --max-time was reached")
-        if show:
-            show(Progress(activity=f"waiting for {count_of(count, 'GPU')}: other runs hold them"))
-
-    lease.take(fitting, count, waiting)
+    """--max-time or --max-boots ends the run."""
 
 
 class Runner:
-    def __init__(
-        self, job: Job, journal: Journal, state: RunState, redactor: Redactor, narrator: Narrator, lease: Lease
-    ) -> None:
-        self.job, self.state, self.redactor, self.say = job, state, redactor, narrator.say
-        self.folder = journal.path.parent
-        self._journal, self._narrator = journal, narrator
-        self._began, self._boots_before = time.monotonic(), len(state.boots)
-        floor = job.options.min_free_memory
-        self.boots = ServerPool(
-            scenario=job.scenario,
-            runtime=job.runtime,
-            configs=job.configs,
-            folder=self.folder,
-            state=state,
-            redactor=redactor,
-            record=self.record,
-            say=narrator.say,
-            tick=self.tick,
-            memory_floor=host.default_floor() if floor is None else floor,
-            lease=lease,
-            skips_dead_boots=job.options.git_bisect,
-        )
+    """An open run folder that can boot servers, probe them and record what happens."""
 
-    def record(self, event: events.Event) -> None:
-        with uninterrupted():
-            written = self._journal.append(event)
-            self.state.add(written)
-        self._narrator.tell(written)
+    def __init__(self, job: Job, recorder: Recorder, lease: Lease, no_gpus: str | None) -> None:
+        """`no_gpus` says why the run could not get its GPUs, if it could not."""
+        self.job, self.state, self.redactor, self.folder = job, recorder.state, recorder.redactor, recorder.folder
+        self._recorder, self._lease, self._no_gpus = recorder, lease, no_gpus
+        self._pool = ServerPool(job, recorder, lease, self._check_time)
+        self.gpus, self.record, self.obstacle = lease.gpus, recorder.record, self._pool.preparer.obstacle
+        self._prefills = Prefills()
+        self._began, self._boots_before = time.monotonic(), len(self.state.boots)
 
-    def carry_out(self, work: Callable[[], None]) -> None:
-        """However the work ends, its server is cleared away and the journal says why."""
+    @property
+    def live_boot(self) -> int | None:
+        """The number of the boot whose server is up."""
+        return self._pool.live.number if self._pool.live else None
+
+    def attempt(self, point: Point, step: events.Step, reference: Mapping[str, Any] | None, *, fresh: bool) -> Attempt:
+        """Get a server for the point, journal the probe, send it, and return how it ended.
+
+        If no server comes up, that is the attempt's outcome. `reference` is what a control gave for this point, and
+        `fresh` asks for a server that has served nothing.
+        """
+        live = self._server_for(point.server, step, fresh=fresh)
+        if isinstance(live, Attempt):
+            return live
+        number = self.state.probes + 1
+        self.record(events.ProbeSent(probe=number, boot=live.number, fresh=live.fresh, step=step))
+        live.fresh = False
+        try:
+            outcome = self._pool.triage(live.watch.probe(point, step.seed, self._prefills, reference), step)
+        except UntestableError as error:
+            outcome = Outcome.untestable(str(error))
+        attempt = self._recorder.record_outcome(events.ProbeEnded(probe=number, outcome=outcome))
+        if live.log.error:
+            raise UntestableError(
+                f"cannot write {live.log.path}: {live.log.error.strerror}; --resume goes on from here"
+            )
+        if not outcome.server_survives:
+            self._pool.stop(failed=bool(outcome.failure))
+        return attempt
+
+    def start_server(self, settings: Server, step: events.Step, *, fresh: bool) -> BootRecord | None:
+        """Get a server for a step without probing it, to read its limits. Return None if it does not come up."""
+        live = self._server_for(settings, step, fresh=fresh)
+        return None if isinstance(live, Attempt) else self.state.boots[live.number]
+
+    def collect_environment(self, boot: BootRecord, settings: Server) -> None:
+        """Stop the live server, and record what the vLLM of an earlier boot says of its environment."""
+        pool, recorder = self._pool, self._recorder
+        pool.stop()
+        if boot.environment and not boot.has_collect_env and self.obstacle(settings) is None:
+            server, gpu_ids = pool.preparer.prepared(settings), pool.gpu_ids(settings)
+            found = collect_env.ask(self.job.runtime, server, gpu_ids, boot.environment, self.redactor, recorder.say)
+            self.record(events.EnvironmentCollected(boot=boot.number, environment=found))
+
+    def execute(self, work: Callable[[], None]) -> None:
+        """Do a workflow's work. However it ends, stop the server and journal why."""
         ended = events.Ended(reason="crashladder itself failed")
         try:
-            try:
-                if self.job.shortfall and (broken := gpus.trouble()) and not self.job.options.skip:
-                    raise UntestableError(f"{self.job.shortfall}, and {broken}")
-                if not self.job.shortfall:
-                    work()
-                ended = events.Ended(reason=self.job.shortfall, skipped=bool(self.job.shortfall))
-            finally:
-                self.boots.stop()
-            # The next run on these GPUs takes what they hold then for their resting state.
-            with suppress(UntestableError):
-                self.boots.lease.until_free(self.say, lambda: None)
+            ended = self._work_or_skip(work)
         except KeyboardInterrupt:
             ended = events.Ended(interrupted=True, reason="the run was interrupted")
         except SystemExit:  # as when Slurm requeues a job that is out of time
@@ -171,23 +105,76 @@ class Runner:
         except (_LimitReachedError, UntestableError) as error:
             ended = events.Ended(reason=str(error))
         except OSError as error:
-            ended = events.Ended(reason=f"the host got in the way: {error}")
+            ended = events.Ended(reason=f"an error on this host stopped the run: {error}")
         finally:
             self.state.ended = ended  # on a full disk, the result must still say why it ended
             with suppress(UntestableError):
                 self.record(ended)
 
-    def serve(self, server: Server, step: events.Step, *, fresh: bool) -> bool:
-        """Gets a server for a step. If none comes up, that is recorded as the step's outcome."""
-        self.tick()
-        if self.boots.suits(server, fresh):
-            return True
+    def _work_or_skip(self, work: Callable[[], None]) -> events.Ended:
+        if reason := self.job.reason_to_skip:
+            if not self.job.options.skip and (broken := gpus.trouble()):
+                raise UntestableError(f"{reason}, and {broken}")
+            return events.Ended(reason=reason, skipped=True)
+        if self._no_gpus:
+            return events.Ended(reason=self._no_gpus)
+        try:
+            work()
+        finally:
+            self._pool.stop()
+        # The next run on these GPUs takes the memory that they hold when it starts for their idle level.
+        with suppress(UntestableError):
+            self._lease.until_free(self._recorder.say, lambda: None)
+        return events.Ended()
+
+    def _server_for(self, settings: Server, step: events.Step, *, fresh: bool) -> LiveServer | Attempt:
+        self._check_time()
+        if live := self._pool.reusable(settings, fresh=fresh):
+            return live
         most = self.job.options.max_boots
         if most is not None and len(self.state.boots) - self._boots_before >= most:
             raise _LimitReachedError(f"--max-boots {most} was reached")
-        return self.boots.boot(server, step)
+        return self._pool.boot(settings, step)
 
-    def tick(self) -> None:
+    def _check_time(self) -> None:
         most = self.job.options.max_time
         if most is not None and time.monotonic() - self._began > most:
             raise _LimitReachedError(f"--max-time of {most:g} s was reached")
+
+
+@contextmanager
+def open_runner(folder: Path, job: Job, show: Show | None) -> Iterator[Runner]:
+    """Begin a run in `folder`, or go on with the one that is there."""
+    with (
+        interruptible(),
+        closing(Journal(folder, redactor_for(job.scenario))) as journal,
+        closing(Lease(manages=job.gpus is not None)) as lease,
+    ):
+        try:
+            _take_gpus(job, lease, show)
+            no_gpus, hardware = None, None if job.runtime.other_hosts else Hardware.of(lease.gpus)
+        except _LimitReachedError as error:
+            no_gpus, hardware = str(error), None
+        yield Runner(job, resume.begin_or_resume(job, journal, hardware, show), lease, no_gpus)
+
+
+def redactor_for(scenario: Scenario) -> Redactor:
+    """Return a redactor for every secret in the scenario, the environment and the Hub login."""
+    return Redactor([*os.environ.items(), *named_values(scenario), ("HF_TOKEN", hub.token() or "")])
+
+
+def _take_gpus(job: Job, lease: Lease, show: Show | None) -> None:
+    """Wait until no other run holds the GPUs that the job needs, and lease them."""
+    wanted, began = gpu_count.demand(job.scenario), time.monotonic()
+    if job.reason_to_skip or not job.gpus or not wanted.gpus:
+        return
+    fitting = allocation.fitting(job.scenario.needs, job.gpus)
+    count = len(fitting) if wanted.open_ended else wanted.gpus
+
+    def waiting() -> None:
+        if job.options.max_time is not None and time.monotonic() - began > job.options.max_time:
+            raise _LimitReachedError("other runs held the GPUs until --max-time was reached")
+        if show:
+            show(Progress(activity=f"waiting for {count_of(count, 'GPU')}: other runs hold them"))
+
+    lease.take(fitting, count, waiting)

@@ -1,18 +1,17 @@
-"""Probes that are no part of a search.
+"""Sends a follow-up's probes: a fixed sequence, to one boot. They are journalled, but are no evidence for a search.
 
-Whatever the journal has already is not tried again. So a follow-up is written as a plain loop, and resumes by
+A sequence whose outcome is in the journal is not sent again. So a follow-up is written as a plain loop, and resumes by
 being run from its start.
 """
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Any
 
 from harness.base.errors import UntestableError
-from harness.probe.control import reference
+from harness.probe import control
 from harness.probe.failure import one_line
 from harness.probe.outcome import Outcome, Status
 from harness.records import events
@@ -21,84 +20,76 @@ from harness.records.state import Attempt
 from harness.runner.runner import Runner
 from harness.scenario import axes
 from harness.scenario.schema import Point
-from harness.search.evidence import MOST_WASTED
-from harness.search.model import Purpose
-
-Probes = Sequence[tuple[SavedProbe, Point]]
-
-_CONTROL = "control"
+from harness.search.model import MOST_WASTED, Purpose, by_boot
 
 
-@dataclass
-class Asides:
-    runner: Runner
+@dataclass(frozen=True)
+class ProbeSequence:
+    label: str  # what it is for, as progress lines and reports show it
     variant: int
-
-    def send(self, label: str, probes: Probes, *, fresh: bool, round_: int = 0) -> list[Attempt]:
-        """Sends probes to one server, up to the first that does not pass."""
-        runner, state, trial = (
-            self.runner,
-            self.runner.state,
-            self._trial(probes, fresh, round_, label == _CONTROL),
-        )
-        while True:
-            tries = self._tries(trial)
-            if tries and _is_over(tries[-1], len(probes)):
-                return tries[-1]
-            if len(tries) >= MOST_WASTED:
-                return [_lost(tries[-1][-1], "the server kept being lost")]
-            references = [None if label == _CONTROL else self.reference(*probe) for probe in probes]
-            for index, (saved, point) in enumerate(probes):
-                place = {"variant": self.variant, "position": saved.position, "value": saved.value, "seed": saved.seed}
-                step = events.Step(**place, purpose=Purpose.REPEAT, aside=label, trial=trial)
-                if not runner.serve(point.server, step, fresh=not index and (fresh or bool(tries))):
-                    break
-                runner.boots.probe(point, step, references[index])
-                if state.attempts[-1].outcome.status != Status.PASS:
-                    break
-
-    def reference(self, saved: SavedProbe, point: Point) -> dict[str, Any] | None:
-        """What a point's output is set against, if anything. It is empty where the control gave none."""
-        if not point.checks.control:
-            return None
-        runs = self.send(_CONTROL, _control_of(saved, point), fresh=False)
-        last = runs[-1].outcome
-        if last.status == Status.PASS:
-            return reference(runs[0].outcome.outputs, last.outputs, point.checks.tie_margin)
-        if last.status == Status.UNTESTABLE or runs[-1].probe is None:
-            why = last.failure.message if last.failure else last.detail
-            raise UntestableError(f"the control without speculation cannot be run: {why}")
-        if last.failure:
-            said = f"the control without speculation failed: {one_line(last.failure)}"
-            self.runner.record(events.Noted(text=said, warning=True))
-        return {}
-
-    def gather_controls(self, probes: Iterable[tuple[SavedProbe, Point]]) -> None:
-        """In one boot of the control, where they share a server."""
-        for probe in probes:
-            self.reference(*probe)
-
-    def _trial(self, probes: Probes, *how: object) -> str:
-        identity = [[point.model_dump(mode="json", exclude_defaults=True), saved.seed] for saved, point in probes]
-        masked = self.runner.redactor.data([identity, *how])
-        return hashlib.sha256(json.dumps(masked, sort_keys=True).encode()).hexdigest()[:16]
-
-    def _tries(self, trial: str) -> list[list[Attempt]]:
-        return [list(group) for _, group in groupby(self.runner.state.asides[trial], lambda attempt: attempt.boot)]
+    probes: Sequence[tuple[SavedProbe, Point]]
+    fresh: bool  # the first probe needs a server that has served nothing
+    repetition: int = 0  # tells apart sequences that are otherwise the same
+    is_control: bool = False
 
 
-def _control_of(saved: SavedProbe, point: Point) -> Probes:
-    """Twice, to see how far it differs from itself."""
-    without = axes.point_at(point, {"speculative": None, "draft_config": {}})
-    return [(saved.model_copy(update={"seed": 0}), without)] * 2
+def send(runner: Runner, sequence: ProbeSequence) -> list[Attempt]:
+    """Send the probes up to the first that does not pass, and return their attempts. A lost server is tried again."""
+    key = _key(runner, sequence)
+    tries = by_boot(runner.state.sequences[key])
+    while not (tries and _is_complete(tries[-1], sequence)):
+        if len(tries) >= MOST_WASTED:
+            last = tries[-1][-1]
+            return [Attempt(last.step, Outcome.untestable(last.outcome.detail or "the server was lost"), last.boot)]
+        tries.append(_send_once(runner, sequence, key, fresh=sequence.fresh or bool(tries)))
+    return tries[-1]
 
 
-def _is_over(attempts: Sequence[Attempt], wanted: int) -> bool:
+def control_reference(runner: Runner, variant: int, saved: SavedProbe, point: Point) -> dict[str, Any] | None:
+    """Return what a point's output must match, from a server without speculation.
+
+    It is None if the scenario has no such check, and empty if the control gave nothing to compare with.
+    """
+    if not point.checks.control:
+        return None
+    probe = saved.model_copy(update={"seed": 0}), axes.point_at(point, {"speculative": None, "draft_config": {}})
+    # It is sent twice, to see how far the control differs from itself.
+    attempts = send(runner, ProbeSequence("control", variant, [probe, probe], fresh=False, is_control=True))
     last = attempts[-1].outcome
     if last.status == Status.PASS:
-        return len(attempts) == wanted
+        return control.reference(attempts[0].outcome.outputs, last.outputs, point.checks.tie_margin)
+    if last.status == Status.UNTESTABLE or attempts[-1].probe is None:
+        why = last.failure.message if last.failure else last.detail
+        raise UntestableError(f"the control without speculation cannot be run: {why}")
+    if last.failure:
+        said = f"the control without speculation failed: {one_line(last.failure)}"
+        runner.record(events.Noted(text=said, warning=True))
+    return {}
+
+
+def _send_once(runner: Runner, sequence: ProbeSequence, key: str, *, fresh: bool) -> list[Attempt]:
+    variant, attempts = sequence.variant, list[Attempt]()
+    # A control needs a server of its own, so all of them go before the first probe.
+    references = [None if sequence.is_control else control_reference(runner, variant, *p) for p in sequence.probes]
+    for (saved, point), reference in zip(sequence.probes, references, strict=True):
+        where = {"variant": variant, "position": saved.position, "value": saved.value, "seed": saved.seed}
+        step = events.Step(**where, purpose=Purpose.REPEAT, followup=sequence.label, sequence=key)
+        attempts.append(runner.attempt(point, step, reference, fresh=fresh and not attempts))
+        if attempts[-1].outcome.status != Status.PASS:
+            break
+    return attempts
+
+
+def _key(runner: Runner, sequence: ProbeSequence) -> str:
+    """Return the hash under which a sequence is journalled. If it changed, resumed runs would repeat their boots."""
+    probes = [[point.model_dump(mode="json", exclude_defaults=True), saved.seed] for saved, point in sequence.probes]
+    masked = runner.redactor.data([probes, sequence.fresh, sequence.repetition, sequence.is_control])
+    return hashlib.sha256(json.dumps(masked, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _is_complete(attempts: Sequence[Attempt], sequence: ProbeSequence) -> bool:
+    """Return True if every probe passed, or the last one ended in a way that another try would not change."""
+    last = attempts[-1].outcome
+    if last.status == Status.PASS:
+        return len(attempts) == len(sequence.probes)
     return last.status != Status.UNTESTABLE or last.lasting
-
-
-def _lost(last: Attempt, otherwise: str) -> Attempt:
-    return Attempt(last.step, Outcome.untestable(last.outcome.detail or otherwise), last.boot)

@@ -14,8 +14,10 @@ from urllib.parse import urlsplit
 
 from harness.base.errors import UntestableError, UsageError
 from harness.base.terms import Say
+from harness.runtime.launch import Launch
 from harness.runtime.node.ports import LOOPBACK
 from harness.runtime.protocol import Boot, Handle, ProcessState
+from harness.runtime.traits import ATTACHED
 from harness.scenario import serve
 from harness.scenario.schema import Server
 
@@ -43,7 +45,7 @@ class Attach:
 
 
 class AttachedRuntime:
-    name = "attached"
+    traits = ATTACHED
 
     def __init__(self, attach: Attach) -> None:
         self._attach = attach
@@ -89,7 +91,7 @@ class AttachedServer:
         self._restarts, self._started = 0, ""
         self._restarting: subprocess.Popen[bytes] | None = None
         self.untouched = restart
-        self.launch = described
+        self.launch: Launch | str = described
         self._container = _find(attach.container) if attach.container else None
         self._since = time.time()
         # Later on, the log may be out of reach only because the server is being restarted.

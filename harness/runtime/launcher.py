@@ -9,16 +9,19 @@ from harness.base.errors import UntestableError, UsageError
 from harness.base.redact import is_secret
 from harness.base.terms import Say
 from harness.models import hub
+from harness.runtime.launch import Launch
+from harness.runtime.node.ports import LOOPBACK
 from harness.runtime.process import ProcessRuntime, require_path
 from harness.runtime.protocol import Handle
-from harness.scenario import axes
+from harness.runtime.traits import LAUNCHER
+from harness.scenario import axes, serve
 from harness.scenario.schema import Server
 
 _TAKE_A_SCHEME = {"apptainer", "singularity"}
 
 
 class LauncherRuntime(ProcessRuntime):
-    name = "launcher"
+    traits = LAUNCHER
 
     def __init__(self, launcher: str, pins: Mapping[str, str]) -> None:
         try:
@@ -71,8 +74,9 @@ class LauncherRuntime(ProcessRuntime):
         inside = [f"{name}={value}" for name, value in variables.items() if not is_secret(name, value)]
         return [*(word.replace("{image}", self._image(server)) for word in self._words), "env", *inside, *words]
 
-    def shell_line(self, server: Server, words: list[str]) -> str:
-        return shlex.join(self.wrapped(server, words, server.env))
+    def launch(self, server: Server, port: int) -> Launch:
+        words = self.wrapped(server, serve.command_line(server, LOOPBACK, port), server.env)
+        return Launch(command=tuple(words), port=str(port))
 
     def interpreter(self, server: Server) -> str:
         return "python3"

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -17,10 +16,12 @@ from harness.base.files import cpu_rig
 from harness.base.terms import Say
 from harness.models import hub
 from harness.runtime.builds import compile_cache
+from harness.runtime.launch import Launch
 from harness.runtime.node import ports
 from harness.runtime.node.processes import MARK, BootProcesses, open_files
 from harness.runtime.node.stacks import dump_stacks
 from harness.runtime.protocol import PYTHON_SECONDS, Boot, Handle, ProcessState
+from harness.runtime.traits import PROCESS
 from harness.scenario import serve
 from harness.scenario.schema import Server
 
@@ -28,7 +29,7 @@ _CENSUS = 1.0  # seconds between looks for new processes and segments
 
 
 class ProcessRuntime:
-    name = "process"
+    traits = PROCESS
     can_restart = True
     other_hosts: tuple[str, ...] = ()
 
@@ -43,9 +44,8 @@ class ProcessRuntime:
             require_path(model, "the model")
         hub.fetch(server, Path(hub.own_cache(server) or hub.default_cache()), say)
 
-    def describe(self, server: Server) -> str:
-        server = self.on_host(server)
-        return self.shell_line(server, serve.command_line(server, ports.LOOPBACK, 8000))
+    def describe(self, server: Server) -> Launch:
+        return self.launch(self.on_host(server), 8000)
 
     def start(self, server: Server, boot: Boot) -> "ServerProcess":
         return ServerProcess(self, self.on_host(server), boot)
@@ -100,10 +100,11 @@ class ProcessRuntime:
     def wrapped(self, server: Server, words: list[str], variables: Mapping[str, str]) -> list[str]:
         return words
 
-    def shell_line(self, server: Server, words: list[str]) -> str:
-        variables = [f"{name}={shlex.quote(value)}" for name, value in server.env.items()]
-        program = shutil.which(words[0], path=f"{server.venv}/bin") if server.venv else None
-        return " ".join([*variables, shlex.join([program or words[0], *words[1:]])])
+    def launch(self, server: Server, port: int) -> Launch:
+        """Return the launch for a person to repeat, without crashladder's own variables."""
+        name, *arguments = serve.command_line(server, ports.LOOPBACK, port)
+        program = shutil.which(name, path=f"{server.venv}/bin") if server.venv else None
+        return Launch(command=(program or name, *arguments), port=str(port), env=dict(server.env))
 
     def interpreter(self, server: Server) -> str:
         return _interpreter(server)
@@ -122,7 +123,7 @@ class ServerProcess:
         self.url = f"http://{ports.LOOPBACK}:{self._port}"
         program, self._identity = runtime.program(server), runtime.identity(server)
         words = serve.command_line(server, ports.LOOPBACK, self._port)
-        self.launch = runtime.shell_line(server, words)
+        self.launch: Launch | str = runtime.launch(server, self._port)
 
         cache = compile_cache.cache_folder(server, runtime.build(server))
         compile_cache.make_cache(cache)

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from harness.base.terms import Say
+from harness.runtime.launch import Launch
 from harness.runtime.log import Log
+from harness.runtime.traits import Traits
 from harness.scenario.schema import Server
 
 Handle = dict[str, Any]  # what the journal keeps of a server, to clear it away after a `kill -9`
@@ -28,6 +30,9 @@ class ProcessState:
 
 @dataclass(frozen=True)
 class Boot:
+    """What a runtime is given to start one server."""
+
+    number: int
     mark: str  # labels everything that belongs to this boot
     log: Log
     gpus: tuple[str, ...] | None = None  # where they are chosen for it, and not left to its own settings
@@ -36,7 +41,7 @@ class Boot:
 class Instance(Protocol):
     """One boot of a server."""
 
-    launch: str  # the shell command that it amounts to
+    launch: Launch | str  # text for the reader, if crashladder did not start the server
     is_ours: bool  # crashladder started it
     untouched: bool  # nothing has been sent to it yet
     comes_back: bool  # something restarts it after it dies
@@ -44,45 +49,48 @@ class Instance(Protocol):
     @property
     def url(self) -> str: ...
 
-    def handle(self) -> Handle: ...
+    def handle(self) -> Handle:
+        """Return what the journal must keep in order to remove this server after a `kill -9`."""
 
     def state(self) -> ProcessState: ...
 
     def is_listening(self) -> bool:
-        """Whether what answers at `url` is this server and nothing else. May raise PortTakenError."""
+        """Return True once this server, and nothing else, listens at `url`. May raise PortTakenError."""
 
     def sync_log(self) -> None:
-        """Brings the log up to date, where it does not arrive by itself."""
+        """Bring the log up to date, where it does not arrive by itself."""
 
     def stacks(self) -> str:
-        """Where each of its Python processes stands, if py-spy can tell."""
+        """Return the stack of each of the server's Python processes, or why py-spy cannot get them."""
 
     def kill(self) -> None:
-        """Ends it at once, from any thread, if the runtime started it."""
+        """End the server at once, from any thread, if the runtime started it."""
 
     def stop(self) -> None:
-        """Ends and removes all that the runtime started. Safe to call twice."""
+        """End and remove all that the runtime started. Safe to call twice."""
 
 
 class Runtime(Protocol):
-    name: str
+    """A way of running vLLM."""
+
+    traits: Traits
     can_restart: bool
     other_hosts: tuple[str, ...]  # where the server runs, if not here
 
     def ignores(self, setting: tuple[str, ...]) -> bool:
-        """Whether a setting, given by its path, has no effect here."""
+        """Return True if a setting, given by its path, has no effect in this runtime."""
 
     def prepare(self, server: Server, say: Say) -> None:
-        """Checks and fetches what a boot needs. Raises UntestableError."""
+        """Check and fetch what a boot needs. Raises UntestableError."""
 
-    def describe(self, server: Server) -> str:
-        """The launch as a shell command, without starting or fetching anything."""
+    def describe(self, server: Server) -> Launch | str:
+        """Return the launch of a server, without starting or fetching anything."""
 
     def start(self, server: Server, boot: Boot) -> Instance:
-        """Raises UntestableError or PortTakenError."""
+        """Start a server, without waiting for it to come up. Raises UntestableError or PortTakenError."""
 
     def python(self, server: Server, arguments: Sequence[str], gpus: tuple[str, ...] | None = None) -> str:
-        """What the server's own Python prints for these arguments. Raises UntestableError."""
+        """Run the server's own Python with these arguments, and return what it prints. Raises UntestableError."""
 
     def clear(self, mark: str, handle: Handle) -> bool:
-        """Removes what is left of an earlier run's boot, and says whether there was anything."""
+        """Remove what is left of an earlier run's boot. Return True if there was anything."""

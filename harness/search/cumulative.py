@@ -6,11 +6,10 @@ the same probes are sent in the same order.
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import groupby
 
 from harness.base.terms import Conclusion
-from harness.search.evidence import MOST_WASTED, Evidence
-from harness.search.model import Failed, Observation, Purpose, Score, Trial, Verdict
+from harness.search.evidence import Evidence
+from harness.search.model import MOST_WASTED, Failed, Observation, Purpose, Score, Trial, Verdict, by_boot
 
 # Chance does all of this about once in 200 times, at the rate that suits it best.
 _REPLAYS = 3
@@ -28,7 +27,7 @@ def check(evidence: Evidence) -> Trial | Verdict | None:
     history = _history(evidence, failure)
     key = history[-1].seed
     replayed = (seen for seen in evidence.observations if seen.replay == key)
-    replays = [list(group) for _, group in groupby(replayed, lambda seen: seen.boot)]
+    replays = by_boot(replayed)
     if any(_differs(replay, history) for replay in replays):
         return None
     weak = not replays and not _passed_in(history, failure) and failure.value not in evidence.blocked

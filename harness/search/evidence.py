@@ -5,10 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 
-from harness.search.model import Failed, Observation, Problem, Purpose, Score
+from harness.search.blame import Timeline, blame
+from harness.search.model import MOST_WASTED, Failed, Observation, Problem, Purpose, Score
 
-# A value that has given no usable answer this many times is left alone.
-MOST_WASTED = 3
 # A failure seen once and then not in this many tries is too rare to bisect: under 10%, at 95% confidence.
 ONE_OFF_PASSES = 30
 
@@ -20,14 +19,15 @@ class Evidence:
         self.observations = observations
         self.last = observations[-1] if observations else None
         self.live = live and self.last is not None and not problem.accumulates
-        self.standing = self._standing()
-        self.all_failures = self._blame()
+        self.timeline = timeline = Timeline(problem, observations)
+        self.standing, self.all_failures = timeline.standing, blame(timeline)
 
         counted = set(self.standing)
         if self.unwitnessed:
             counted.add(len(observations) - 1)
         # A value that passed and then failed twice running has had two trials, not one.
-        counted.update(f.index - 1 for f in self.all_failures if not f.late and self._follows_itself(f.index))
+        repeats = (f.index for f in self.all_failures if not f.late and timeline.repeats_a_pass(f.index))
+        counted.update(timeline.pass_before[index] for index in repeats)
         self.passed = sorted(index for index in counted if not observations[index].span)
 
         self.signature = self._subject()
@@ -57,7 +57,7 @@ class Evidence:
     @cached_property
     def doubtful_passes(self) -> int:
         """Passes that took the blame for the failure after them, although this fault can also kill outright."""
-        late = sum(failure.late and self._follows_itself(failure.index) for failure in self.failures)
+        late = sum(failure.late and self.timeline.repeats_a_pass(failure.index) for failure in self.failures)
         return late if any(not f.late and not self.observations[f.index].served for f in self.failures) else 0
 
     @cached_property
@@ -84,8 +84,8 @@ class Evidence:
             if seen.outcome == Score.SKIP:
                 ruled_out.add(seen.value)
                 wasted[seen.value] += 1
-            elif seen.outcome == Score.PASS and index not in self.standing and not self._ends_boot(index):
-                lost[seen.value] += self.observations[index + 1].outcome == Score.SKIP
+            elif seen.outcome == Score.PASS and index not in self.standing and index in self.timeline.after:
+                lost[seen.value] += self.observations[self.timeline.after[index]].outcome == Score.SKIP
         never = {value for value in ruled_out if not self.passes[value] and not self.fails[value]}
         return never | {value for value, count in (wasted + lost).items() if count >= MOST_WASTED}
 
@@ -110,62 +110,6 @@ class Evidence:
         first = failures[0]
         since = sum(i > first.index and self.observations[i].value == first.value for i in self.passed)
         return len(failures) == 1 and since >= max(ONE_OFF_PASSES, self.problem.repeats)
-
-    def _ends_boot(self, index: int) -> bool:
-        after = self.observations[index + 1 : index + 2]
-        return not after or after[0].boot != self.observations[index].boot
-
-    def _pass_before(self, index: int) -> Observation | None:
-        if index and not self._ends_boot(index - 1) and self.observations[index - 1].outcome == Score.PASS:
-            return self.observations[index - 1]
-        return None
-
-    def _follows_itself(self, index: int) -> bool:
-        before = self._pass_before(index)
-        seen = self.observations[index]
-        return before is not None and (before.value, before.span) == (seen.value, seen.span)
-
-    def _standing(self) -> set[int]:
-        """A request can return 200 and leave the engine stuck, so a pass needs something served after it."""
-        standing = set()
-        serving: set[int] = set()
-        for index in reversed(range(len(self.observations))):
-            seen = self.observations[index]
-            # Where requests are counted, a witness would be one more.
-            if seen.outcome == Score.PASS and (seen.boot in serving or self.problem.accumulates):
-                standing.add(index)
-            if seen.outcome == Score.PASS or seen.served:
-                serving.add(seen.boot)
-        return standing
-
-    def _blame(self) -> list[Failed]:
-        failed = [
-            (index, seen)
-            for index, seen in enumerate(self.observations)
-            if seen.outcome == Score.FAIL and (self.problem.needs_boot or not seen.at_boot)
-        ]
-        stood = {self.observations[index].value for index in self.standing}
-        silent = {i for i, seen in failed if seen.fatal and not seen.served and self._pass_before(i)}
-        witnessing = {
-            i for i in silent if self.observations[i].purpose == Purpose.WITNESS and not self._follows_itself(i)
-        }
-        guilty = {seen.value for index, seen in failed if index not in witnessing and not seen.span}
-
-        # A value that has killed a server outright does not also do so by being answered first.
-        doubted = {i for i in silent if i in witnessing or self.observations[i - 1].purpose != Purpose.WITNESS}
-        doubted |= {i for i in silent if self._follows_itself(i)}
-        outright = {seen.value for index, seen in failed if seen.fatal and not seen.served and index not in doubted}
-
-        failures = []
-        for index, seen in failed:
-            if index in witnessing:
-                late = seen.value not in guilty
-            else:
-                late = index in silent and self._follows_itself(index) and seen.value not in stood | outright
-            blamed = self.observations[index - late]
-            if not blamed.span:
-                failures.append(Failed(blamed.value, index, seen.signature, blamed.fresh, blamed.seed, late))
-        return failures
 
     def _subject(self) -> str | None:
         """The failure that is looked for, else the one that borders the passing values."""

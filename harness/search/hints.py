@@ -97,8 +97,3 @@ def from_decode(prompt: int, generated: int, stride: int, max_tokens: int) -> Hi
     """A sweep got `generated` tokens, at up to `stride` a step, and then died."""
     survived = prompt + generated - max_tokens
     return Hint(survived, survived + stride) if survived >= prompt else None
-
-
-def from_count(sent: int, in_flight: int) -> Hint:
-    """Those that had ended did no harm that showed."""
-    return Hint(sent - in_flight, sent)

@@ -3,10 +3,16 @@
 Values are whole numbers. An axis of anything else is searched by position in its list.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any, TypeVar
 
 from harness.base.terms import Conclusion
+
+# A value that has given no usable answer this many times is left alone.
+MOST_WASTED = 3
+_OnABoot = TypeVar("_OnABoot", bound=Any)
 
 
 @dataclass(frozen=True)
@@ -114,3 +120,11 @@ class Verdict:
     history: tuple[int, ...] = ()
     reason: str | None = None
     blocked: bool = False  # the reason lies in the last observation
+
+
+def by_boot(items: Iterable[_OnABoot]) -> list[list[_OnABoot]]:
+    """Group items by their `boot`, keeping their order."""
+    groups: dict[int, list[_OnABoot]] = {}
+    for item in items:
+        groups.setdefault(item.boot, []).append(item)
+    return list(groups.values())

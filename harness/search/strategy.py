@@ -7,8 +7,8 @@ from itertools import takewhile
 from harness.base.terms import Conclusion
 from harness.search import bisection, chance, cumulative, hints, shape, verdicts
 from harness.search.bisection import value_beyond
-from harness.search.evidence import MOST_WASTED, Evidence
-from harness.search.model import Failed, Observation, Problem, Purpose, Score, Trial, Verdict
+from harness.search.evidence import Evidence
+from harness.search.model import MOST_WASTED, Failed, Observation, Problem, Purpose, Score, Trial, Verdict
 
 # Each try at confirming costs a boot. Ten find a failure that comes 3 times in 10, 97% of the time.
 _MOST_CONFIRMATIONS = 10

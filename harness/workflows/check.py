@@ -1,4 +1,4 @@
-"""Everything that can be said of a scenario without starting it."""
+"""`crashladder check`: everything that can be said of a scenario without starting it."""
 
 from typing import Any
 
@@ -10,11 +10,10 @@ from harness.models.warnings import ConfigWarning, concerns
 from harness.runtime.protocol import Runtime
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
-from harness.workflows import plan
 
 
-class Launch(BaseModel, frozen=True):
-    """One variant's server, at the last rung."""
+class CheckedLaunch(BaseModel, frozen=True):
+    """One variant's server at the last rung, with its limits."""
 
     variant: dict[str, Any]
     command: str
@@ -25,44 +24,40 @@ class Launch(BaseModel, frozen=True):
 
 
 class Check(BaseModel, frozen=True):
+    """What `crashladder check` found."""
+
     scenario: str
     ladder: dict[str, list[Any]]
-    launches: list[Launch]
+    launches: list[CheckedLaunch]
     warnings: list[ConfigWarning]
     unread: dict[str, str]  # for each model whose config could not be read, why
     notes: list[str]
 
 
-def examine(scenario: Scenario, runtime: Runtime, configs: Configs, redactor: Redactor, notes: list[str]) -> Check:
-    launches = []
-    found: dict[object, ConfigWarning] = {}
-    listed = scenario.model_copy(update={"scan": False})
+def check_scenario(scenario: Scenario, runtime: Runtime, configs: Configs, redactor: Redactor) -> Check:
+    """Return each variant's launch and limits, and the warnings from the models' configs at every rung."""
+    launches, axis = [], scenario.axis
+    warnings: dict[object, ConfigWarning] = {}
+    rungs = [{axis: rung} for rung in scenario.ladder[axis] if rung != axes.LONGEST] or [{axis: 1}] if axis else [{}]
     for index, variant in enumerate(axes.variants(scenario)):
-        planned = plan.plan(listed, index, plan.Method())
-        for rung in planned.problem.rungs:
-            point = plan.point(scenario, planned, rung)
+        for rung in rungs:
+            point = axes.point_at(scenario, variant | rung)
             limits = configs.limits(point.server)
-            # Of the same concern at several rungs, the first says it all; but each rung too long is named.
-            for concern in concerns(point, limits):
-                once = concern.first_length is not None and scenario.axis is not None
-                found.setdefault((index, concern.code) if once else concern.message, concern)
+            for warning in concerns(point, limits):
+                # An overrun is named once for each variant, and any other warning once for each wording.
+                is_overrun = warning.first_length is not None and axis is not None
+                warnings.setdefault((index, warning.code) if is_overrun else warning.message, warning)
         models = {"target": limits.target, "draft": limits.draft}
         launches.append(
-            Launch(
+            CheckedLaunch(
                 variant=variant,
-                command=runtime.describe(point.server),
+                command=str(runtime.describe(point.server)),
                 served_limit=limits.served,
                 target_limit=limits.target and limits.target.length,
                 draft_limit=limits.draft and limits.draft.length,
                 derived_from={name: model.source for name, model in models.items() if model and model.source},
             )
         )
-    check = Check(
-        scenario=scenario.name,
-        ladder=scenario.ladder,
-        launches=launches,
-        warnings=list(dict.fromkeys(found.values())),
-        unread=configs.unread,
-        notes=notes,
-    )
+    found = {"launches": launches, "warnings": list(dict.fromkeys(warnings.values())), "unread": configs.unread}
+    check = Check.model_validate({"scenario": scenario.name, "ladder": scenario.ladder, "notes": [], **found})
     return Check.model_validate(redactor.data(check.model_dump(mode="json")))

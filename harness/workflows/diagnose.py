@@ -19,7 +19,7 @@ _RELATED = {Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_SIDE_ASSERT, Kind.NATIVE_ABO
 
 def diagnose(retester: Retester, original: Failure) -> Diagnosis:
     case = retester.case
-    found = retester.retry("diagnosis", _SYNCHRONOUS, 1 if case.needs_fresh else None)  # it may cost only one boot
+    found = retester.retest("diagnosis", _SYNCHRONOUS, 1 if case.needs_fresh else None)  # it may cost only one boot
     failure = found.failure
     related = bool(failure and (found.effect == Effect.SAME_FAILURE or {original.kind, failure.kind} <= _RELATED))
     return Diagnosis(

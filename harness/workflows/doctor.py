@@ -43,17 +43,20 @@ def examine(members: Sequence[SuiteFile], image: str | None, options: Options) -
     """With scenarios, their needs, images and models are checked too."""
     gpus = allocation.allowed(options.gpus)
     yield _gpus(gpus)
-    servers: list[tuple[str, Server]] = []
+    servers: list[tuple[bool, Server]] = []
     for member in members:
         if member.scenario is None:
             yield Exam("problem", member.name, member.mistake, "correct the file")
-        elif lacking := options.shortfall(member.scenario):
+        elif lacking := options.reason_to_skip(member.scenario):
             yield Exam("warning", member.name, f"will be skipped: {lacking}", "run it on a machine that has that")
         else:
-            servers += [(options.runtime_for(member.scenario).name, each) for each in axes.servers(member.scenario)]
+            servers += [
+                (options.runtime_for(member.scenario).traits.uses_docker, each)
+                for each in axes.servers(member.scenario)
+            ]
 
     images = [image] if image else []
-    images += [server.image for runtime, server in servers if runtime == "docker" and server.image]
+    images += [server.image for in_docker, server in servers if in_docker and server.image]
     if options.launcher:
         yield _launcher(options.launcher)
     elif images or not members:

@@ -1,111 +1,101 @@
-"""Turns a scenario's ladder into a problem for the search."""
+"""Turns a scenario's ladder into a problem for the search.
 
-from dataclasses import dataclass, replace
+The search sees only whole numbers, called positions. On an axis of whole numbers a position is the value itself, and
+the search may try any number between the rungs. On any other axis it is an index into the list of values. A plan
+settles three things: the rungs, what a probe on this axis costs, and the hints. Hints choose probes and are never
+evidence, so nothing here but the rungs can change an answer.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from harness.base.terms import Conclusion
-from harness.models.configs import Configs
 from harness.models.rules import crossings
 from harness.probe import spec
 from harness.records.events import Planned
 from harness.records.expectations import expected_failing_points, relevant_to
 from harness.records.result import Finding
+from harness.runner.options import Job
 from harness.scenario import axes
 from harness.scenario.schema import Point, Scenario
 from harness.scenario.speculative import K
 from harness.search.model import Hint, Problem
 
 
-@dataclass(frozen=True)
-class Method:
-    """How to search. None of it changes what counts as evidence."""
+def plan(job: Job, variant: int, served_length: int | None = None) -> Planned:
+    """Plan the search of one variant.
 
-    can_restart: bool = True
-    midpoint: bool = False
-    tolerance: int = 1
-    configs: Configs | None = None  # without them, there are no hints from configs
-    earlier: tuple[Finding, ...] = ()  # the last run's
-    first_failure: bool = False  # any failure is answer enough
+    `served_length` is the limit that a live server reports, or 0 if it reports none. A length axis is planned
+    provisionally without it, and again once the first server is up.
+    """
+    scenario, axis, settings = job.scenario, job.scenario.axis, axes.variants(job.scenario)[variant]
+    base, values = axes.point_at(scenario, settings), scenario.ladder[axis] if axis else [None]
+    last = next((old for old in job.options.earlier if (old.variant, old.axis) == (settings, axis)), None)
+    if not (axis and axes.has_values_between(axis, values)):
+        problem = replace(_problem(job, base, range(len(values))), tolerance=1)
+        return _with_last_boundary(Planned(variant=variant, problem=problem, listed=values), last)
 
-
-def plan(scenario: Scenario, variant: int, method: Method, served_length: int | None = None) -> Planned:
-    """`served_length` is the limit that a live server reports, or 0 if it does not. It gives `max` its number."""
-    axis = scenario.axis
-    settings = axes.variants(scenario)[variant]
-    base = axes.point_at(scenario, settings)
-    values: list[Any] = scenario.ladder[axis] if axis else [None]
-    listed = None if axis and axes.has_values_between(axis, values) else values
-    rungs = {value for value in values if value != axes.LONGEST} if listed is None else set(range(len(values)))
-    longest = listed is None and axes.LONGEST in values
     by_length = axis in axes.LENGTH_AXES and not base.request.messages and not scenario.scan
-    if by_length and served_length:
-        rest = base.request.max_tokens if axis == "prompt_tokens" else base.request.length or 0
-        fits = max(served_length - rest, 1)
-        # It also stands in for rungs that are too long, or nothing above the last one that fits would be seen.
-        if longest or min(rungs) < fits < max(rungs):
-            rungs.add(fits)
-    rungs = rungs or {1}  # until then, any value will do to boot with
-    for value in _known_points(scenario, settings, method) if listed is None else ():
-        rungs |= {value} if type(value) is int and min(rungs) < value < max(rungs) else set()
-    if scenario.scan:
-        rungs = set(range(min(rungs), max(rungs) + 1))
+    longest = _longest_served(base, axis, served_length) if by_length and served_length else None
+    known = expected_failing_points(relevant_to(settings, scenario.expect))
+    rungs = numeric_rungs(values, longest, [last.fails_at, *known] if last else known)
+    planned = Planned(
+        variant=variant,
+        problem=_problem(job, base, range(rungs[0], rungs[-1] + 1) if scenario.scan else rungs),
+        provisional=by_length and served_length is None,
+        counts_requests=axis == "requests" and not (base.workload.steps or base.workload.mix or base.request.turns > 1),
+    )
+    planned = _with_prompt_reach(planned, base) if axis == "prompt_tokens" else planned
+    return _with_last_boundary(_with_limits(planned, job) if job.options.config_hints else planned, last)
 
-    problem = Problem(
-        tuple(sorted(rungs)),
-        needs_boot=axes.needs_boot(axis),
+
+def numeric_rungs(values: list[Any], longest: int | None, known_failing: Iterable[Any]) -> list[int]:
+    """Return the rungs of an axis of whole numbers, in order.
+
+    `longest` is the largest value that the server takes. It stands for the rung `max`, and for rungs that are too
+    long, or nothing above the last rung that fits would be seen. A value that is known to have failed becomes a rung,
+    so that it must be served before the bug counts as fixed.
+    """
+    rungs = {value for value in values if value != axes.LONGEST}
+    if longest and (axes.LONGEST in values or min(rungs) < longest < max(rungs)):
+        rungs.add(longest)
+    rungs = rungs or {1}  # until `max` has a number, any value will do to boot with
+    return sorted(rungs | {value for value in known_failing if type(value) is int and min(rungs) < value < max(rungs)})
+
+
+def point_at(scenario: Scenario, planned: Planned, position: int, span: int = 0) -> Point:
+    """Return the point at a position of a planned search, with `span` more output tokens for a sweep."""
+    varied = {scenario.axis: planned.value(position)} if scenario.axis else {}
+    longer = {"max_tokens": planned.generated + span} if span else {}
+    return axes.point_at(scenario, axes.variants(scenario)[planned.variant] | varied | longer)
+
+
+def _longest_served(base: Point, axis: str, served_length: int) -> int:
+    rest = base.request.max_tokens if axis == "prompt_tokens" else base.request.length or 0
+    return max(served_length - rest, 1)
+
+
+def _problem(job: Job, base: Point, rungs: Iterable[int]) -> Problem:
+    scenario, options = job.scenario, job.options
+    return Problem(
+        tuple(rungs),
+        needs_boot=axes.needs_boot(scenario.axis),
         repeats=scenario.repeats,
         scan=scenario.scan,
-        can_restart=method.can_restart,
-        tolerance=method.tolerance if listed is None else 1,
-        # A control is asked ahead for the values to come, and only plain bisection makes those known.
-        midpoint=method.midpoint or base.checks.control,
-        accumulates=axes.accumulates(axis) and method.can_restart,
-        versions=axis in axes.VERSION_AXES and not scenario.scan,
-        first_failure=method.first_failure,
+        can_restart=job.runtime.can_restart,
+        tolerance=options.tolerance,
+        # A control is asked in advance for the values to come, and only midpoint bisection makes those known.
+        midpoint=options.strategy == "midpoint" or base.checks.control,
+        accumulates=axes.accumulates(scenario.axis) and job.runtime.can_restart,
+        versions=scenario.axis in axes.VERSION_AXES and not scenario.scan,
+        first_failure=options.git_bisect,
     )
-    planned = Planned(variant=variant, problem=problem, listed=listed, provisional=by_length and served_length is None)
-    if (
-        axis == "requests"
-        and listed is None
-        and not (base.workload.steps or base.workload.mix or base.request.turns > 1)
-    ):
-        planned = planned.model_copy(update={"counts_requests": True})
-    if axis == "prompt_tokens":
-        planned = _by_position(planned, base)
-    if method.configs and listed is None:
-        found = crossings(method.configs, partial(point, scenario, planned), problem.rungs)
-        arithmetic = {value: str(each) for value, each in found.items()}
-        planned = planned.model_copy(
-            update={"problem": replace(planned.problem, limits=tuple(found)), "arithmetic": arithmetic}
-        )
-    return _with_last_boundary(planned, settings, scenario, method)
 
 
-def _last_finding(scenario: Scenario, variant: dict[str, Any], method: Method) -> Finding | None:
-    return next((old for old in method.earlier if (old.variant, old.axis) == (variant, scenario.axis)), None)
-
-
-def _known_points(scenario: Scenario, variant: dict[str, Any], method: Method) -> list[Any]:
-    """Where it failed last time, or is expected to. As rungs, they must be served before it counts as fixed."""
-    last = _last_finding(scenario, variant, method)
-    expected = expected_failing_points(relevant_to(variant, scenario.expect))
-    return [last.fails_at, *expected] if last and last.failure else expected
-
-
-def _with_last_boundary(planned: Planned, variant: dict[str, Any], scenario: Scenario, method: Method) -> Planned:
-    """Only a plain, confirmed boundary: one that is found where a hint put it is not looked beyond."""
-    last, problem = _last_finding(scenario, variant, method), planned.problem
-    if not (last and last.conclusion == Conclusion.BOUNDARY and last.confirmed):
-        return planned
-    passes, fails = planned.position(last.passes_at), planned.position(last.fails_at)
-    if passes is None or fails is None or not problem.rungs[0] <= passes < fails <= problem.rungs[-1]:
-        return planned
-    return planned.model_copy(update={"problem": replace(problem, last_boundary=Hint(passes, fails))})
-
-
-def _by_position(planned: Planned, base: Point) -> Planned:
-    """What the search needs to relate a prompt's length to the positions that its request reaches."""
+def _with_prompt_reach(planned: Planned, base: Point) -> Planned:
+    """Add how far past its prompt a request reads, which relates a prompt's length to a position in the model."""
     generated, k = base.request.max_tokens, (base.server.draft or {}).get(K) or 0
     # A request reads up to its last token but one, and a draft k beyond the last. Round numbers are also
     # tried as plain lengths, since limits are often written as `length >= 4096`.
@@ -115,7 +105,18 @@ def _by_position(planned: Planned, base: Point) -> Planned:
     return planned.model_copy(update={"problem": problem, "generated": generated, "k": k})
 
 
-def point(scenario: Scenario, planned: Planned, position: int, span: int = 0) -> Point:
-    varied = {scenario.axis: planned.value(position)} if scenario.axis else {}
-    longer = {"max_tokens": planned.generated + span} if span else {}
-    return axes.point_at(scenario, axes.variants(scenario)[planned.variant] | varied | longer)
+def _with_limits(planned: Planned, job: Job) -> Planned:
+    """Add the values at which a limit in the models' configs is first exceeded."""
+    found = crossings(job.configs, partial(point_at, job.scenario, planned), planned.problem.rungs)
+    problem, arithmetic = replace(planned.problem, limits=tuple(found)), {at: str(each) for at, each in found.items()}
+    return planned.model_copy(update={"problem": problem, "arithmetic": arithmetic})
+
+
+def _with_last_boundary(planned: Planned, last: Finding | None) -> Planned:
+    """Add the last run's answer, if it was a plain, confirmed boundary within these rungs."""
+    if not (last and last.conclusion == Conclusion.BOUNDARY and last.confirmed):
+        return planned
+    passes, fails, problem = planned.position(last.passes_at), planned.position(last.fails_at), planned.problem
+    if passes is None or fails is None or not problem.rungs[0] <= passes < fails <= problem.rungs[-1]:
+        return planned
+    return planned.model_copy(update={"problem": replace(problem, last_boundary=Hint(passes, fails))})

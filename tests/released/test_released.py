@@ -46,7 +46,8 @@ def as_far_as_saved(now, saved):
 
 
 @pytest.mark.parametrize("folder", FINISHED, ids=lambda folder: folder.name)
-def test_a_saved_run_opens_with_the_result_that_it_had(folder):
+def test_a_saved_run_opens_with_the_result_that_it_had(folder, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "a saved scenario has no secret in it")
     result, saved = harness.load_result(folder), json.loads((folder / "result.json").read_text())
     assert as_far_as_saved(json.loads(harness.render(result, "json")), saved) == saved
     assert harness.load_scenario(folder / "scenario.yaml").name == result.scenario

@@ -3,9 +3,9 @@
 import re
 import shlex
 from dataclasses import dataclass
-from itertools import takewhile
 
 from harness.base.errors import UsageError
+from harness.base.privacy import Mask
 from harness.base.terms import Kind, Symptom
 from harness.base.text import show_settings, show_value
 from harness.probe.failure import Failure
@@ -15,6 +15,8 @@ from harness.report.markup import showable
 from harness.report.repro import shell
 from harness.report.repro.client import client_source
 from harness.report.templating import filled
+from harness.runtime.launch import Launch
+from harness.runtime.traits import TRAITS
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
 from harness.scenario.serve import NO_USAGE_STATS
@@ -33,24 +35,22 @@ def render_repro(result: Result) -> str:
         raise UsageError(f"the run in {result.folder} has no failure to repeat")
     assert finding.failure is not None
     scenario, mask = Scenario.model_validate(result.settings), facts.mask_for(result)
-    ours = result.runtime != "attached"
+    traits = TRAITS[result.runtime]
     apart = case.needs_fresh or axes.needs_boot(finding.axis)
 
     def side(saved: SavedProbe, starts: bool) -> _Side:
         label = f"{finding.axis} {show_value(saved.value)}" if finding.axis else "the request"
-        launch = _launch(shell.words_of(saved.launch, mask), result.runtime, apart) if ours and starts else None
+        launch = _start_command(saved.launch, mask, own_cache=apart) if saved.launch and starts else None
         return _Side(shlex.quote(_one_line(mask.text(label))), launch)
 
     failing = side(case.failing, apart or not case.passing)
     passing = case.passing and side(case.passing, True)
-    program = (
-        next((w for w in shell.words_of(case.failing.launch, mask) if not shell.is_assignment(w)), "") if ours else ""
-    )
+    program = shell.portable(case.failing.launch.command, mask)[0] if case.failing.launch else ""
     launches = "".join(each.launch or "" for each in (passing, failing) if each)
     return filled(
         "repro.sh.j2",
         about=[_one_line(mask.text(line)) for line in _about(result, finding)],
-        runtime=result.runtime,
+        runtime=traits,
         program=shell.quoted(program),
         program_name=shlex.quote(program.rpartition("/")[2]),
         secrets=sorted(
@@ -59,11 +59,11 @@ def render_repro(result: Result) -> str:
         client=client_source(scenario, finding, case, mask),
         passing=passing,
         failing=failing,
-        boots=case.trials if case.needs_fresh and case.by_chance and ours else 1,
+        boots=case.trials if case.needs_fresh and case.by_chance and traits.starts_server else 1,
         boot_seconds=int(scenario.timeouts.boot),
         at_boot=case.at_boot,
         symptom=finding.failure.symptom,
-        telltale=shlex.quote(words) if ours and (words := _telltale(finding.failure)) else "",
+        telltale=shlex.quote(words) if traits.starts_server and (words := _telltale(finding.failure)) else "",
     )
 
 
@@ -84,22 +84,17 @@ def _one_line(text: str) -> str:
     return " ".join(showable(text).split())[:300]
 
 
-def _launch(words: list[str], runtime: str, own_cache: bool) -> str:
-    """On the script's own port, with no usage statistics, and in a way that the script can stop."""
-    port, ours = re.findall(r"--port (\d+)", " ".join(words))[-1], shell.variable("PORT")
-    words = [*words[:-1], re.sub(rf"\b{port}$", ours, words[-1])]
-    quiet = [f"{name}={value}" for name, value in NO_USAGE_STATS.items()]
-    if runtime == "docker":
-        options = words.index("--entrypoint")
-        before = [word.replace(f":{port}:{port}", f":{ours}:{ours}") for word in words[2:options]]
-        if "--restart" in before:  # it would hide the crash
-            del before[before.index("--restart") : before.index("--restart") + 2]
-        variables = [word for pair in quiet for word in ("-e", pair)]
-        return shell.joined(["docker", "run", "--name", shell.variable("NAME"), *before, *variables, *words[options:]])
-    given = list(takewhile(shell.is_assignment, words))
-    # vLLM leaves k out of its cache key, so two launches must not share compiled code.
-    cache = [f"VLLM_CACHE_ROOT={shell.variable('WORK')}/cache-{shell.variable('STARTS')}"] * own_cache
-    return shell.joined(["env", *given, *quiet, *cache, shell.variable("VLLM"), *words[len(given) + 1 :]])
+def _start_command(launch: Launch, mask: Mask, *, own_cache: bool) -> str:
+    """Return the launch on the script's own port, without usage statistics, in a form that the script can stop."""
+    launch, env = launch.on_port(shell.variable("PORT")), launch.env | NO_USAGE_STATS
+    if launch.image is not None:
+        # A restart policy would hide the crash.
+        options = [("--name", shell.variable("NAME")), *(each for each in launch.options if each[0] != "--restart")]
+        return shell.joined(shell.portable(launch.model_copy(update={"options": options, "env": env}).words(), mask))
+    if own_cache:  # vLLM leaves k out of its cache key, so two launches must not share compiled code
+        env["VLLM_CACHE_ROOT"] = f"{shell.variable('WORK')}/cache-{shell.variable('STARTS')}"
+    launch = launch.model_copy(update={"command": (shell.variable("VLLM"), *launch.command[1:]), "env": env})
+    return shell.joined(["env", *shell.portable(launch.words(), mask)])
 
 
 def _telltale(failure: Failure) -> str:

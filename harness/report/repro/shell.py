@@ -1,4 +1,4 @@
-"""A recorded launch as shell text again, in which nothing expands but the home folder and secrets."""
+"""Writes a launch as shell text, in which nothing expands but the home folder and secrets."""
 
 import re
 import shlex
@@ -7,8 +7,8 @@ from itertools import pairwise
 
 from harness.base.privacy import Mask
 from harness.base.redact import is_secret
+from harness.runtime.launch import ASSIGNMENT
 
-_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 _HOME = "\0HOME\0"
 _TAKES_A_PAIR = {"-e", "--env"}
 
@@ -18,39 +18,32 @@ def variable(name: str) -> str:
     return f"\0{name}\0"
 
 
-def words_of(launch: str, mask: Mask) -> list[str]:
+def portable(words: Sequence[str], mask: Mask) -> list[str]:
+    """Return the words with variables in place of the home folder and of secrets."""
+
     def secret(match: re.Match[str]) -> str:
         return variable(match[1]) if is_secret(match[1], "a value") else match[0]
 
-    masked = (mask.homes(word, _HOME, only_own=True) for word in shlex.split(launch.replace("\0", "")))
+    masked = (mask.homes(word, _HOME, only_own=True) for word in words)
     return [re.sub(r"\$\{([A-Z_][A-Z0-9_]*)\}", secret, word) for word in masked]
-
-
-def is_assignment(word: str) -> bool:
-    return bool(_ASSIGNMENT.match(word))
 
 
 def joined(words: Sequence[str], indent: str = "  ") -> str:
     """One flag or variable to a line."""
     text = quoted(words[0])
     for before, word in pairwise(words):
-        own_line = re.match(r"--[a-z]|-[a-zA-Z]$", word) or is_assignment(word) or is_assignment(before)
+        own_line = re.match(r"--[a-z]|-[a-zA-Z]$", word) or ASSIGNMENT.match(word) or ASSIGNMENT.match(before)
         text += f" \\\n{indent}" if own_line and before not in _TAKES_A_PAIR and not _is_value(before, word) else " "
         text += quoted(word)
     return text
 
 
 def quoted(word: str) -> str:
-    name = match[0] if (match := _ASSIGNMENT.match(word)) else ""
+    name = match[0] if (match := ASSIGNMENT.match(word)) else ""
     parts = word[len(name) :].split("\0")
     pieces = [f'"${{{part}}}"' if index % 2 else shlex.quote(part) for index, part in enumerate(parts) if part]
     return name + ("".join(pieces) or "''")
 
 
-def for_reading(launch: str, mask: Mask) -> str:
-    """A server that was not ours has a comment or the user's own command in place of a launch."""
-    return launch if launch.startswith(("#", "CRASHLADDER_ARGS=")) else joined(words_of(launch, mask))
-
-
 def _is_value(before: str, word: str) -> bool:
-    return before.startswith("--") and is_assignment(word)
+    return before.startswith("--") and bool(ASSIGNMENT.match(word))

@@ -1,4 +1,4 @@
-"""Asks a server's own Python about its environment. It runs once the server is down, and so disturbs nothing."""
+"""Asks a server's own Python about its environment. It runs after the server has stopped."""
 
 import hashlib
 import json
@@ -34,8 +34,8 @@ print(json.dumps({"commit": commit, "installed": [root, times]}))
 _LONGEST = 20_000  # characters of collect_env; a machine with eight GPUs gives about half that
 
 
-def known(server: Server, handle: Handle, configs: Configs) -> Environment:
-    """What needs no asking."""
+def from_settings(server: Server, handle: Handle, configs: Configs) -> Environment:
+    """Return the image, models and patches of a server, without running anything."""
     limits = configs.limits(server)
     roles = (("target", limits.target, server.target_config), ("draft", limits.draft, server.draft_config))
     models = [
@@ -54,10 +54,10 @@ def known(server: Server, handle: Handle, configs: Configs) -> Environment:
     )
 
 
-def asked(
+def ask(
     runtime: Runtime, server: Server, gpus: tuple[str, ...] | None, so_far: Environment, redactor: Redactor, say: Say
 ) -> Environment:
-    """The same with the source commit and vLLM's collect_env, where they can be had."""
+    """Return `so_far` with the source commit and the output of vLLM's collect_env, if its Python can be run."""
     try:
         located = json.loads(runtime.python(server, ["-c", _LOCATE], gpus).splitlines()[-1])
     except (UntestableError, ValueError, IndexError):
@@ -82,5 +82,5 @@ def asked(
 
 
 def _inherited() -> dict[str, str]:
-    """The variables that collect_env prints, and that a process gets from this one."""
+    """Return the variables that collect_env prints and that a server inherits from crashladder."""
     return {name: value for name, value in os.environ.items() if name.startswith(("VLLM_", "CUDA", "NCCL", "TORCH"))}

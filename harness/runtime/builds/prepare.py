@@ -1,8 +1,9 @@
-"""Turns a server with a patch or changed model configs into a plain one that points at altered copies."""
+"""Gets a server ready to boot: fetches what it needs, and makes the patched vLLM and the changed model configs."""
 
 from pathlib import Path
 
 from harness.base.errors import UntestableError
+from harness.base.terms import Say
 from harness.models import hub
 from harness.models.overlay import changed_copy
 from harness.runtime.builds import patches
@@ -11,13 +12,27 @@ from harness.scenario.container import Volume
 from harness.scenario.schema import Server
 
 
-class Alterations:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+class Preparer:
+    def __init__(self, runtime: Runtime, say: Say) -> None:
+        self._runtime, self._say = runtime, say
+        self._obstacles: dict[str, str | None] = {}
         self._patched: dict[str, tuple[Path, str]] = {}
 
-    def of(self, server: Server) -> Server:
-        """Its models must have been fetched. Raises UntestableError."""
+    def obstacle(self, server: Server) -> str | None:
+        """Check and fetch what a server needs, once. Return why it cannot boot, or None if it can."""
+        needs = repr((server.image, server.container, server.venv, server.command, *hub.models(server)))
+        needs += repr((server.patch, server.target_config, server.draft_config))
+        if needs not in self._obstacles:
+            try:
+                self._runtime.prepare(server, self._say)
+                self.prepared(server)
+                self._obstacles[needs] = None
+            except UntestableError as error:
+                self._obstacles[needs] = str(error)
+        return self._obstacles[needs]
+
+    def prepared(self, server: Server) -> Server:
+        """Return the server pointed at its patched vLLM and changed models. Call `obstacle` first."""
         if self._runtime.ignores(("server", "patch")):
             return server
         (target, revision), *drafts = hub.models(server)
@@ -42,7 +57,7 @@ class Alterations:
 
 
 def _mounting(server: Server, *folders: Path) -> Server:
-    """In a container, at the paths that they have on the host."""
+    """Return the server with these folders mounted, read-only, at the paths that they have on the host."""
     there = {volume.target for volume in server.container.volumes}
     added = [Volume(source=str(each), target=str(each), mode="ro") for each in folders if str(each) not in there]
     container = server.container.model_copy(update={"volumes": (*server.container.volumes, *added)})

@@ -12,9 +12,11 @@ from docker.types import DeviceRequest, Ulimit
 
 from harness.models import hub
 from harness.runtime.builds import compile_cache
+from harness.runtime.launch import Launch
 from harness.runtime.node.ports import LOOPBACK
 from harness.scenario import gpu_count, serve
 from harness.scenario.schema import DEFAULT_COMMAND, Server
+from harness.scenario.values import as_list
 
 _COMPILE_CACHE = PurePosixPath("/var/cache/crashladder")
 # Entrypoints that prepare the container and then run their arguments. The first is NGC's.
@@ -179,8 +181,8 @@ class ContainerSpec:
             return {"tmpfs": {"/dev/shm": f"rw,exec,nosuid,nodev,mode=1777,size={_host_shm_size()}"}}
         return {"shm_size": container.shm_size or _host_shm_size()}
 
-    def shell_line(self) -> str:
-        """The same launch for a person to repeat, without crashladder's own caches and labels."""
+    def launch(self) -> Launch:
+        """Return the launch for a person to repeat, without crashladder's own caches and labels."""
         container = self.server.container
         gpus = self.gpus
         limits = [f"{name}={limit.soft}:{limit.hard}" for name, limit in container.ulimits.items()]
@@ -189,7 +191,6 @@ class ContainerSpec:
         models = (
             [f"{hub_outside}:{hub_inside}"] if uses_hub and not self.server.container.volume_for(hub_inside) else []
         )
-        words = self.words()
         flags: dict[str, Any] = {
             "--gpus": f'"{gpus}"' if gpus and "," in gpus else gpus,
             "--ipc": container.ipc,
@@ -210,14 +211,15 @@ class ContainerSpec:
             "--device": container.devices,
             "--group-add": container.group_add,
             "-v": [*self.volumes(), *models],
-            "-e": [f"{name}={value}" for name, value in self.server.env.items()] + ["HF_TOKEN"] * uses_hub,
-            "--entrypoint": words[0],
         }
-        line = ["docker", "run"]
-        for flag, given in flags.items():
-            for value in given if isinstance(given, list | tuple) else [given] if given else []:
-                line += [flag] if value is True else [flag, str(value)]
-        return shlex.join([*line, self.server.image or "", *words[1:]])
+        options = [
+            (flag,) if value is True else (flag, str(value))
+            for flag, given in flags.items()
+            for value in as_list(given or ())
+        ]
+        env: dict[str, str | None] = {"HF_TOKEN": None} if uses_hub and "HF_TOKEN" not in self.server.env else {}
+        where = {"port": str(self.port), "image": self.server.image or ""}
+        return Launch(command=tuple(self.words()), env=self.server.env | env, options=tuple(options), **where)
 
 
 def _is_file(word: str) -> bool:

@@ -20,17 +20,19 @@ from harness.models import hub
 from harness.runtime.builds import compile_cache
 from harness.runtime.docker import daemon
 from harness.runtime.docker.container_spec import ContainerSpec, ImageConfig
+from harness.runtime.launch import Launch
 from harness.runtime.node import ports
 from harness.runtime.node.stacks import NO_STACKS, dump_stacks
 from harness.runtime.process import require_path
 from harness.runtime.protocol import PYTHON_SECONDS, Boot, Handle, ProcessState
+from harness.runtime.traits import DOCKER
 from harness.scenario.schema import Server
 
 _LABEL = "crashladder.boot"
 
 
 class DockerRuntime:
-    name = "docker"
+    traits = DOCKER
     can_restart = True
     other_hosts: tuple[str, ...] = ()
 
@@ -78,8 +80,8 @@ class DockerRuntime:
             finally:
                 container.remove(v=True)
 
-    def describe(self, server: Server) -> str:
-        return self._spec(server, port=8000).shell_line()
+    def describe(self, server: Server) -> Launch:
+        return self._spec(server, port=8000).launch()
 
     def start(self, server: Server, boot: Boot) -> "ServerContainer":
         return ServerContainer(self._client, replace(self._spec(server, ports.free_port()), given=boot.gpus), boot)
@@ -108,7 +110,7 @@ class ServerContainer:
         self._spec = spec
         self._boot = boot
         self.url = f"http://{ports.LOOPBACK}:{spec.port}"
-        self.launch = spec.shell_line()
+        self.launch: Launch | str = spec.launch()
         # A dead engine exits with status 0, so `on-failure` does not bring it back.
         self.comes_back = spec.server.container.restart in {"always", "unless-stopped"}
 

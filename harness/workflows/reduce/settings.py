@@ -31,7 +31,7 @@ _SUSPECTS = re.compile(
 
 def minimize(retester: Retester, finding: Finding) -> Minimized:
     server = retester.point(retester.case.failing, {}).server
-    controls = {name: retester.retry(name, changes) for name, changes in _controls(server, finding)}
+    controls = {name: retester.retest(name, changes) for name, changes in _controls(server, finding)}
     search = _Search(retester, server)
     for item in _items(server):
         if reason := _why_kept(item, server, retester):
@@ -64,7 +64,7 @@ class _Search:
         if not group:
             return
         label = f"without {_name(group[0], self.server)}" + f" and {len(group) - 1} more" * (len(group) > 1)
-        tried = self.retester.retry(label, _without(self.server, [*self.dropped, *group]))
+        tried = self.retester.retest(label, _without(self.server, [*self.dropped, *group]))
         if tried.effect == Effect.SAME_FAILURE:
             self.dropped += group
         if tried.effect == Effect.SAME_FAILURE or len(group) == 1:
@@ -109,10 +109,10 @@ def _why_kept(item: Item, server: Server, retester: Retester) -> str | None:
         return "kept, since it says where the server listens, or how it gets its models"
     if name in _PLACES_IT and job.gpus is not None:
         return "kept, since the server might otherwise take a GPU that it was not given"
-    gpus = retester.runner.boots.lease.gpus
+    gpus = retester.runner.gpus
     if name in _CAPS_MEMORY and (not gpus or any(gpu.unified for gpu in gpus)):
         return "kept, since the server would otherwise take nearly all of the host's memory"
-    if item[0] == "env" and name in os.environ and job.runtime.name != "docker":
+    if item[0] == "env" and name in os.environ and job.runtime.traits.inherits_variables:
         return "your own environment sets it too, so the server would inherit it"
     return None
 

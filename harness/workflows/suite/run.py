@@ -20,7 +20,7 @@ from harness.records.suite import Entry, Suite, status_of, worst
 from harness.records.summarize import load_result
 from harness.report.suite import lines_of, render_junit, render_summary
 from harness.runner.options import Options
-from harness.runner.progress import Progress
+from harness.runner.progress import Progress, Show
 from harness.runner.site import Slurm, load_site
 from harness.runtime.docker import digests
 from harness.runtime.environment import Hardware
@@ -89,7 +89,7 @@ def earlier_findings(
 
 
 class _SuiteRun:
-    def __init__(self, members: list[SuiteFile], folder: Path, options: Options, show: tasks.Show, new: bool) -> None:
+    def __init__(self, members: list[SuiteFile], folder: Path, options: Options, show: Show, new: bool) -> None:
         self._members, self._folder, self._options, self._show = members, folder, options, show
         self._image_is_new = new  # it was named for tonight, so a copy from last night will not do
         self._past: list[past_runs.PastFinding] = []
@@ -151,7 +151,7 @@ class _SuiteRun:
         try:
             if scenario is None:
                 raise UsageError(member.mistake)
-            if on_cluster or not options.shortfall(scenario):
+            if on_cluster or not options.reason_to_skip(scenario):
                 self._pin(scenario, by_engine=not on_cluster)
         except (UsageError, UntestableError) as error:
             status = ExitStatus.USAGE if isinstance(error, UsageError) else ExitStatus.UNTESTABLE
@@ -163,11 +163,11 @@ class _SuiteRun:
         )
 
     def _pin(self, scenario: Scenario, *, by_engine: bool) -> None:
-        runtime, image = self._options.runtime_for(scenario).name, scenario.server.image
+        traits, image = self._options.runtime_for(scenario).traits, scenario.server.image
         varied = "image" in axes.varied(scenario)
-        if runtime == "process" or not image or varied or image in self._pins or digests.is_fixed(image):
+        if not traits.runs_image or not image or varied or image in self._pins or digests.is_fixed(image):
             return
-        if runtime == "docker" and by_engine:
+        if traits.uses_docker and by_engine:
             platform = scenario.server.container.platform
             self._pins[image] = digests.by_engine(image, platform, self._say, refresh=self._image_is_new)
         elif self._image_is_new:

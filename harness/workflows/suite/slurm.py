@@ -6,18 +6,18 @@ import shutil
 import subprocess
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from harness.base.errors import ExitStatus, UntestableError, UsageError
 from harness.base.signals import uninterrupted
 from harness.records.summarize import load_result
-from harness.runner.progress import Progress
+from harness.runner.progress import Progress, Show
 from harness.runner.site import Slurm
 from harness.scenario.gpu_count import needs_of
 from harness.scenario.needs import Machine, architecture_name
-from harness.workflows.suite.tasks import Done, Ending, Show, Task
+from harness.workflows.suite.tasks import Done, Ending, Task
 
 _POLL = 3.0
 _DOWN = re.compile(r"down|drain|fail|maint|unk|inval|\*")
@@ -104,7 +104,7 @@ def _submit(task: Task, site: Slurm, nodes: dict[str, SlurmNode], folder: Path) 
     fits = [name for name in nodes if not lacking[name]]
     if not fits:
         nearest = min(lacking.values(), key=len, default=["a node"])
-        skipping = task.options.skipping(f"no node fits: it needs {'; '.join(nearest)}")
+        skipping = replace(task.options, skip=f"no node fits: it needs {'; '.join(nearest)}")
         return Task(task.scenario, task.folder, skipping).perform(None)
     # A node that is known to fit beats one of which too little is known.
     best = max(_known(needs, nodes[name].has) for name in fits)

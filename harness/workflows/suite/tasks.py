@@ -16,11 +16,9 @@ from harness.base.errors import ExitStatus, UntestableError, UsageError
 from harness.base.redact import Redactor
 from harness.base.signals import interruptible, uninterrupted
 from harness.runner.options import Options
-from harness.runner.progress import Progress
+from harness.runner.progress import Progress, Show
 from harness.scenario.schema import Scenario
 from harness.workflows.run import run_with
-
-Show = Callable[[Progress], None]
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ class Verifier:
 
     def _against_the_fix(self) -> Objection | None:
         retester, failing = self.retester, self.retester.case.failing
-        if obstacle := retester.runner.boots.obstacle(retester.point(failing, self._changed).server):
+        if obstacle := retester.runner.obstacle(retester.point(failing, self._changed).server):
             return Ruling.NOT_TESTED, obstacle
         before, drafts_before = self._before()
         if before.effect != Effect.SAME_FAILURE:
@@ -63,8 +63,8 @@ class Verifier:
             ruling = Ruling.NOT_TESTED if before.effect == Effect.UNTESTED else Ruling.NOT_REPRODUCED
             return ruling, f"before the change, {wording.happened(before)}"
 
-        retester.gather_controls([failing, *self._rungs()], self._changed)
-        after = self._record(failing, before, retester.retry("after", self._changed))
+        retester.run_controls([failing, *self._rungs()], self._changed)
+        after = self._record(failing, before, retester.retest("after", self._changed))
         if after.effect != Effect.SERVED:
             return _OF_THE_REQUEST[after.effect], f"after the change, {wording.happened(after)}"
         limit = retester.runner.state.boots[after.boot or 0].resolved.get("max_model_len")
@@ -85,9 +85,9 @@ class Verifier:
         if not drafting.can_tell(drafts) and (gauge := self._short_gauge(passes)):
             drafts = counts_of(retester.send("drafting before", [gauge], self.original, fresh=True))
             # The server is up, and the run has shown that the failure needs no fresh one.
-            if (found := retester.retry("before", self.original, fresh=False)).effect == Effect.SAME_FAILURE:
+            if (found := retester.retest("before", self.original, fresh=False)).effect == Effect.SAME_FAILURE:
                 return found, drafts
-        return retester.retry("before", self.original), drafts
+        return retester.retest("before", self.original), drafts
 
     def _short_gauge(self, passes: list[Attempt]) -> SavedProbe | None:
         """A request that reaches no further than one that passed, and yet generates enough to show its drafts."""

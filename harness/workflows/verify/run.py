@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +16,14 @@ from harness.records.result import Case, Finding, Result
 from harness.records.state import RunState
 from harness.records.summarize import summarize
 from harness.report.verification import render_verification
-from harness.runner.options import Options
+from harness.runner.options import Job, Options
 from harness.runner.progress import Progress
-from harness.runner.runner import Job, Runner, sitting_in
+from harness.runner.runner import Runner, open_runner
+from harness.runtime.traits import TRAITS
 from harness.scenario import axes, gpu_count, input_files
 from harness.scenario.load import load_scenario
 from harness.scenario.schema import Point, Scenario
-from harness.workflows.check import examine
+from harness.workflows.check import check_scenario
 from harness.workflows.retest import Retester
 from harness.workflows.verify.finding import Verifier
 
@@ -50,20 +50,19 @@ def verify(
     _require_provable(result, state, scenario, changes, risk_host_reset)
     if (gpus_after := gpu_count.demand(changed).gpus) > gpu_count.demand(scenario).gpus:
         scenario = scenario.model_copy(update={"needs": scenario.needs.model_copy(update={"gpus": gpus_after})})
-    job = Job.of(scenario, Options(runtime=_runtime(result, launcher), launcher=launcher, gpus=gpus, max_time=max_time))
-    if ignored := [name for name in changes if job.runtime.ignores(axes.path_of(name))]:
-        raise UsageError(f"the run used the {job.runtime.name} runtime, which ignores {ignored[0]}")
     asked = {"changes": changes, "replaced": {name: axes.lookup(scenario, name) for name in changes}}
-    job = replace(
-        job, verifying={"run": result.started, **asked, "files": input_files.hashes(input_files.files_of(changed))}
+    options = Options(runtime=_same_runtime(result, launcher), launcher=launcher, gpus=gpus, max_time=max_time)
+    job = Job(
+        scenario, options, {"run": result.started, **asked, "files": input_files.hashes(input_files.files_of(changed))}
     )
-
+    if ignored := [name for name in changes if job.runtime.ignores(axes.path_of(name))]:
+        raise UsageError(f"the run used the {result.runtime} runtime, which ignores {ignored[0]}")
     folder = folders.for_run(f"verify-{scenario.name}", out, resume, journal.NAME, ("verify.md", "verify.json", "logs"))
     proofs: dict[int, Proof] = {}
-    with sitting_in(folder, job, on_progress) as runner:
-        runner.carry_out(lambda: _prove_all(runner, result, state, changes, proofs))
+    with open_runner(folder, job, on_progress) as runner:
+        runner.execute(lambda: _prove_all(runner, result, state, changes, proofs))
         with uninterrupted():
-            warnings = examine(changed, job.runtime, job.configs, runner.redactor, []).warnings
+            warnings = check_scenario(changed, job.runtime, job.configs, runner.redactor).warnings
             found = _summed_up(runner, result, proofs, [w.message for w in warnings if w.code == "config-override"])
             write_file(folder / "verify.json", found.model_dump_json(indent=2) + "\n")
             write_file(folder / "verify.md", render_verification(found, result, runner.state.private))
@@ -113,12 +112,14 @@ def _scenarios(source: Path, settings: Mapping[str, Any]) -> tuple[Scenario, Sce
     return scenario, changed, dict(sorted(changes.items()))
 
 
-def _runtime(result: Result, launcher: str | None) -> str | None:
-    if result.runtime == "attached":
+def _same_runtime(result: Result, launcher: str | None) -> str | None:
+    """Return the --runtime with which servers start as they did in the run. An image needs none."""
+    traits = TRAITS[result.runtime]
+    if not traits.starts_server:
         raise UsageError("that run probed a server that crashladder did not start, so it cannot start one to verify")
-    if result.runtime == "launcher" and not launcher:
+    if traits.needs_launcher and not launcher:
         raise UsageError("that run used a launcher; give it with --launcher")
-    return "process" if result.runtime == "process" else None
+    return None if traits.runs_image else traits.name
 
 
 def _require_provable(
@@ -143,7 +144,7 @@ def _as_it_ran(finding: Finding, result: Result) -> dict[str, Any]:
     facts = finding.environment
     return (
         {"image": facts.digest}
-        if facts and facts.digest and finding.axis != "image" and result.runtime == "docker"
+        if facts and facts.digest and finding.axis != "image" and TRAITS[result.runtime].uses_docker
         else {}
     )
 

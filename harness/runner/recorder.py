@@ -1,0 +1,28 @@
+"""Writes each event to the journal, then adds it to the run's state, then shows it as progress."""
+
+from harness.base.signals import uninterrupted
+from harness.records import events
+from harness.records.journal import Journal
+from harness.records.state import Attempt, RunState
+from harness.runner.progress import Narrator, Show
+
+
+class Recorder:
+    def __init__(self, journal: Journal, state: RunState, show: Show | None) -> None:
+        self._journal, self._narrator = journal, Narrator(state, journal.redactor, show)
+        self.state, self.redactor, self.folder = state, journal.redactor, journal.path.parent
+        self.say = self._narrator.say
+
+    def record(self, event: events.Event) -> Attempt | None:
+        """Record an event. The state gets it as it was written, with its secrets masked."""
+        with uninterrupted():
+            written = self._journal.append(event)
+            attempt = self.state.add(written)
+        self._narrator.tell(written, attempt)
+        return attempt
+
+    def record_outcome(self, event: events.ProbeEnded | events.NotReady) -> Attempt:
+        """Record how a probe or a failed boot ended, and return its attempt."""
+        attempt = self.record(event)
+        assert attempt is not None
+        return attempt

@@ -1,0 +1,71 @@
+"""The command that starts a server, as data. Reports and `repro.sh` are rendered from it."""
+
+import re
+import shlex
+from itertools import pairwise, takewhile
+from typing import Self
+
+from pydantic import BaseModel
+
+from harness.base.redact import Redactor
+
+ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+
+
+class Launch(BaseModel, frozen=True):
+    command: tuple[str, ...]  # the program and its arguments; the last one ends with the port
+    port: str
+    env: dict[str, str | None] = {}  # None passes on the caller's own value
+    image: str | None = None  # set only if Docker runs the command
+    options: tuple[tuple[str, ...], ...] = ()  # of `docker run`: each flag, with its value if it takes one
+
+    def words(self) -> list[str]:
+        """Return the whole shell command, word by word."""
+        variables = [name if value is None else f"{name}={value}" for name, value in self.env.items()]
+        if self.image is None:
+            return [*variables, *self.command]
+        options = [*self.options, *(("-e", each) for each in variables), ("--entrypoint", self.command[0])]
+        return ["docker", "run", *(word for option in options for word in option), self.image, *self.command[1:]]
+
+    def __str__(self) -> str:
+        if self.image is not None:
+            return shlex.join(self.words())
+        variables = [f"{name}={shlex.quote(value or '')}" for name, value in self.env.items()]
+        return " ".join([*variables, shlex.join(self.command)])
+
+    def on_port(self, port: str) -> Self:
+        """Return the same launch with another port."""
+        command = (*self.command[:-1], self.command[-1].removesuffix(self.port) + port)
+        options = tuple(
+            ("-p", each[1].replace(f":{self.port}", f":{port}")) if each[0] == "-p" else each for each in self.options
+        )
+        return self.model_copy(update={"command": command, "options": options, "port": port})
+
+    def masked(self, redactor: Redactor) -> Self:
+        """Mask the secrets that only the flag before them gives away, such as a short `--api-key`."""
+        pairs = pairwise(("", *self.command))
+        command = tuple(redactor.data(word, flag[2:] if flag.startswith("--") else "") for flag, word in pairs)
+        return self.model_copy(update={"command": command})
+
+
+def from_shell_line(line: str, *, docker: bool) -> Launch:
+    """Read the launch of a journal that has it only as a shell line, as the first release wrote them."""
+    words = shlex.split(line)
+    port = words[-1].rpartition(" ")[2]
+    if not docker:
+        variables = list(takewhile(ASSIGNMENT.match, words))
+        return Launch(command=tuple(words[len(variables) :]), port=port, env=_variables(variables))
+    end = words.index("--entrypoint")
+    starts = [place for place in range(2, end + 1) if words[place].startswith("-")]
+    options = [tuple(words[start:after]) for start, after in pairwise(starts)]
+    return Launch(
+        command=(words[end + 1], *words[end + 3 :]),
+        port=port,
+        env=_variables([option[1] for option in options if option[0] == "-e"]),
+        image=words[end + 2],
+        options=tuple(option for option in options if option[0] != "-e"),
+    )
+
+
+def _variables(words: list[str]) -> dict[str, str | None]:
+    return {name: value if equals else None for name, equals, value in (word.partition("=") for word in words)}

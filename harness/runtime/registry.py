@@ -1,0 +1,43 @@
+"""Chooses the runtime for a scenario. A new runtime is added here and in `traits.py`."""
+
+from collections.abc import Mapping
+
+from harness.base.errors import UsageError
+from harness.runtime.attached import ARGS_VARIABLE, Attach, AttachedRuntime
+from harness.runtime.launcher import LauncherRuntime
+from harness.runtime.process import ProcessRuntime
+from harness.runtime.protocol import Runtime
+from harness.runtime.traits import DOCKER, PROCESS
+from harness.scenario import axes
+from harness.scenario.schema import Scenario, Server
+
+CHOICES = (DOCKER.name, PROCESS.name)  # what --runtime takes
+
+
+def choose(scenario: Scenario, asked: str | Attach | None, launcher: str | None, pins: Mapping[str, str]) -> Runtime:
+    """Return the runtime that was asked for. By default an image runs in the launcher, or else in Docker."""
+    if isinstance(asked, Attach):
+        return AttachedRuntime(asked)
+    has_image = any(server.image for server in axes.servers(scenario))
+    if asked == PROCESS.name or not (has_image or asked):
+        return ProcessRuntime()
+    if not has_image:
+        raise UsageError("the docker runtime needs an image: add server.image, or --set image=NAME")
+    if launcher and not asked:
+        return LauncherRuntime(launcher, pins)
+    from harness.runtime.docker.runtime import DockerRuntime  # the Docker SDK is slow to import
+
+    return DockerRuntime(pins)
+
+
+def ignored_settings(scenario: Scenario, runtime: Runtime) -> list[str]:
+    """Return a note on the settings that the runtime ignores. Raises UsageError if the scenario varies one."""
+    name = runtime.traits.name
+    for setting in axes.varied(scenario):
+        if runtime.ignores(axes.path_of(setting)):
+            advice = f"; only a --restart-command that uses ${ARGS_VARIABLE} can change its flags"
+            cause = f"{setting} cannot be varied, because the {name} runtime ignores it"
+            raise UsageError(cause if runtime.traits.starts_server else cause + advice)
+    given = scenario.server.model_dump(exclude_defaults=True)
+    unused = [f"server.{key}" for key in Server.model_fields if key in given and runtime.ignores(("server", key))]
+    return [f"the {name} runtime ignores {', '.join(unused)}"] if unused else []

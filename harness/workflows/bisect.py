@@ -1,0 +1,69 @@
+"""Bisects one variant: asks the search for a trial, has the runner attempt it, and repeats until there is a verdict."""
+
+from harness.base.errors import UntestableError
+from harness.records import events
+from harness.records.findings import finding_of, unfinished_finding
+from harness.records.result import Finding, SavedProbe
+from harness.records.state import BootRecord
+from harness.runner.runner import Runner
+from harness.runner.sequences import control_reference
+from harness.scenario import axes
+from harness.search import shape
+from harness.search.evidence import Evidence
+from harness.search.model import Trial, Verdict
+from harness.search.strategy import decide
+from harness.workflows.plan import plan, point_at
+
+_CONTROL_DEPTH = 5  # steps of bisection for each boot of the control, which then answers for 31 values
+
+
+def bisect(runner: Runner, planned: events.Planned) -> Finding:
+    """Search a planned variant to its end, going on from whatever the journal has, and return the finding."""
+    state, variant = runner.state, planned.variant
+    if state.has_reset_host(variant) and not runner.job.options.risk_host_reset:
+        reason = "the host rebooted during a trial, and going on may reboot it again; --resume --yes goes on"
+        return unfinished_finding(state, variant, reason)
+    probed = [state.boots[attempt.boot] for attempt in state.evidence[variant] if attempt.boot and attempt.probe]
+    if planned.provisional and probed:  # a resumed search keeps the rungs that it had
+        planned = _plan_with_served_limit(runner, variant, probed[0])
+    runner.record(planned)
+    while True:
+        seen = state.observations(variant)
+        trial = decide(planned.problem, seen, live=bool(seen) and seen[-1].boot == runner.live_boot)
+        if isinstance(trial, Verdict):
+            return finding_of(state, variant, trial)
+        point = point_at(runner.job.scenario, planned, trial.value, trial.span)
+        step, reference = _step(planned, trial, len(state.attempts)), state.references.get((variant, trial.value))
+        if planned.provisional:
+            if boot := runner.start_server(point.server, step, fresh=trial.fresh):
+                runner.record(planned := _plan_with_served_limit(runner, variant, boot))
+        elif point.checks.control and reference is None:
+            _run_control(runner, planned, trial.value)  # it replaces the server, so the search must choose again
+        else:
+            runner.attempt(point, step, reference, fresh=trial.fresh)
+
+
+def _step(planned: events.Planned, trial: Trial, unused_seed: int) -> events.Step:
+    where = {"variant": planned.variant, "position": trial.value, "value": planned.value(trial.value)}
+    seed = unused_seed if trial.seed is None else trial.seed
+    return events.Step(**where, purpose=trial.purpose, seed=seed, replay=trial.replay, span=trial.span)
+
+
+def _plan_with_served_limit(runner: Runner, variant: int, boot: BootRecord) -> events.Planned:
+    scenario, limit = runner.job.scenario, boot.resolved.get("max_model_len", 0)
+    if not limit and axes.LONGEST in scenario.ladder[scenario.axis or ""]:
+        raise UntestableError("the rung `max` needs the server to report its max_model_len, and it does not")
+    return plan(runner.job, variant, limit)
+
+
+def _run_control(runner: Runner, planned: events.Planned, needed: int) -> None:
+    """Record the control's output at one position and, while its server is up, at those that may be wanted next."""
+    problem, variant = planned.problem, planned.variant
+    edges = shape.edges(shape.runs(Evidence(problem, runner.state.observations(variant), live=False)))
+    ends = [sorted((edge.passes_at, edge.fails_at)) for edge in edges]
+    ahead = [value for low, high in ends for value in shape.midpoints(low, high, _CONTROL_DEPTH)] or problem.rungs
+    for position in [needed] if problem.needs_boot else [needed, *ahead]:
+        if (variant, position) not in runner.state.references:
+            saved = SavedProbe(position=position, value=planned.value(position), seed=0)
+            reference = control_reference(runner, variant, saved, point_at(runner.job.scenario, planned, position))
+            runner.record(events.Compared(variant=variant, position=position, reference=reference or {}))

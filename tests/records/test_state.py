@@ -1,0 +1,83 @@
+"""From events to a run's state, and from that to a finding's bracket and case."""
+
+import pytest
+
+from harness.probe.failure import Failure
+from harness.probe.outcome import Outcome
+from harness.records import events
+from harness.records.cases import passes_needed, probes_to_repeat
+from harness.records.findings import bracket_fields
+from harness.records.result import Finding, Rate
+from harness.records.state import Attempt, RunState
+from harness.runtime.node.host import Host
+from harness.search.model import Problem, Verdict
+
+PASS, CRASH = Outcome(status="pass"), Outcome.failed(Failure(symptom="crash", kind="segfault"))
+PLAN = events.Planned(variant=0, problem=Problem((100, 900)), arithmetic={500: "500 > 499"})
+HOST = Host(machine="a", boot="b")
+
+
+def step(value):
+    return events.Step(variant=0, position=value, value=value, purpose="rung", seed=value)
+
+
+def state_after(*later):
+    about = {"version": "0", "time": "", "runtime": "process", "scenario": {}, "axis": "prompt_tokens"}
+    booting = [events.Booting(boot=boot, mark="", step=step(100)) for boot in (1, 2)]
+    return RunState([events.Started(host=HOST, variants=[{}], **about), PLAN, *booting, *later])
+
+
+def test_an_outcome_goes_to_the_probe_with_its_number():
+    sent = [events.ProbeSent(probe=n, boot=n, fresh=True, step=step(value)) for n, value in ((1, 900), (2, 300))]
+    state = state_after(*sent, events.ProbeEnded(probe=1, outcome=CRASH))
+    assert list(state.in_flight) == [2]
+    state.add(events.ProbeEnded(probe=2, outcome=PASS))
+    assert [(seen.value, seen.boot, seen.outcome) for seen in state.observations(0)] == [
+        (900, 1, "fail"),
+        (300, 2, "pass"),
+    ]
+
+
+def test_resuming_forgets_only_what_was_untestable():
+    outcomes = (Outcome.untestable("no room", lasting=True), CRASH)
+    ended = [events.NotReady(boot=boot, step=step(100), outcome=each) for boot, each in enumerate(outcomes, 1)]
+    assert [seen.outcome for seen in state_after(*ended).observations(0)] == ["skip", "fail"]
+    assert [seen.outcome for seen in state_after(*ended, events.Resumed(time="", host=HOST)).observations(0)] == [
+        "fail"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("verdict", "matches", "gap", "small_values_fail"),
+    [
+        (Verdict("boundary", 499, 500), "500 > 499", False, False),
+        (Verdict("boundary", 500, 501), None, False, False),
+        (Verdict("boundary", 498, 502), "500 > 499", True, False),
+        (Verdict("boundary", 500, 499), None, False, True),
+        (Verdict("inconclusive", 100, 900), None, True, False),
+        (Verdict("always-fails", None, 500), None, False, False),
+    ],
+)
+def test_what_may_be_said_of_a_bracket(verdict, matches, gap, small_values_fail):
+    finding = Finding(variant={}, axis="prompt_tokens", conclusion=verdict.conclusion, **bracket_fields(PLAN, verdict))
+    assert (finding.matches, finding.gap, finding.small_values_fail) == (matches, gap, small_values_fail)
+
+
+@pytest.mark.parametrize(
+    ("fields", "values"),
+    [({}, [100]), ({"answered_first": True}, [900]), ({"conclusion": "cumulative"}, [200, 900, 100])],
+)
+def test_the_probes_that_a_case_repeats(fields, values):
+    probes = [(200, PASS, 1), (900, PASS, 1), (700, PASS, 2), (100, CRASH, 1)]
+    attempts = [Attempt(step(value), outcome, boot) for value, outcome, boot in probes]
+    finding = Finding(**{"variant": {}, "axis": "prompt_tokens", "conclusion": "boundary", "boot": 1} | fields)
+    assert [attempt.step.value for attempt in probes_to_repeat(finding, attempts, attempts[-1:])] == values
+
+
+@pytest.mark.parametrize(
+    ("kind", "failures", "trials", "boot_each", "needed"),
+    [("config-error", 2, 2, True, 1), ("segfault", 2, 2, True, 2), ("segfault", 2, 2, False, 4)],
+)
+def test_the_passes_that_show_a_failure_to_be_gone(kind, failures, trials, boot_each, needed):
+    rate = Rate(failures=failures, trials=trials)
+    assert passes_needed(Failure(symptom="crash", kind=kind), rate, boot_each=boot_each) == needed
