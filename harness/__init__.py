@@ -7,52 +7,28 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from harness.api import check, run
-    from harness.base.errors import CrashladderError, ScenarioError, UsageError
-    from harness.probe.failure import Cause, Failure
-    from harness.probe.logs.reader import explain
-    from harness.records.followups import Verification
-    from harness.records.result import Finding, Result
-    from harness.records.suite import Suite
-    from harness.records.summarize import load_result
-    from harness.report.folder import render
-    from harness.report.history import compare, history
-    from harness.runner.progress import Progress
-    from harness.runtime.attached import Attach
-    from harness.scenario.importer.convert import Imported, import_launch
-    from harness.scenario.load import load_scenario
-    from harness.scenario.schema import Scenario
-    from harness.workflows.check import Check
-    from harness.workflows.suite.run import run_suite
-    from harness.workflows.verify.run import verify
-
-__all__ = [
-    "Attach",
-    "Cause",
-    "Check",
-    "CrashladderError",
-    "Failure",
-    "Finding",
-    "Imported",
-    "Progress",
-    "Result",
-    "Scenario",
-    "ScenarioError",
-    "Suite",
-    "UsageError",
-    "Verification",
-    "check",
-    "compare",
-    "explain",
-    "history",
-    "import_launch",
-    "load_result",
-    "load_scenario",
-    "render",
-    "run",
-    "run_suite",
-    "verify",
-]
+    from harness.api import check as check, run as run
+    from harness.base.errors import (
+        CrashladderError as CrashladderError,
+        ScenarioError as ScenarioError,
+        UsageError as UsageError,
+    )
+    from harness.probe.failure import Cause as Cause, Failure as Failure
+    from harness.probe.logs.reader import explain as explain
+    from harness.records.followups import Verification as Verification
+    from harness.records.result import Finding as Finding, Result as Result
+    from harness.records.suite import Suite as Suite
+    from harness.records.summarize import load_result as load_result
+    from harness.report.folder import render as render
+    from harness.report.history import compare as compare, history as history
+    from harness.runner.progress import Progress as Progress
+    from harness.runtime.attached import Attach as Attach
+    from harness.scenario.importer.convert import Imported as Imported, import_launch as import_launch
+    from harness.scenario.load import load_scenario as load_scenario
+    from harness.scenario.schema import Scenario as Scenario
+    from harness.workflows.check import Check as Check
+    from harness.workflows.suite.run import run_suite as run_suite
+    from harness.workflows.verify.run import verify as verify
 
 # Loaded on first use, so that `crashladder --help` does not wait for the HTTP and Docker clients.
 _HOMES = {
@@ -75,6 +51,7 @@ _HOMES = {
     "workflows.suite.run": ("run_suite",),
     "workflows.verify.run": ("verify",),
 }
+__all__ = sorted(name for names in _HOMES.values() for name in names)
 
 
 def __getattr__(name: str) -> Any:

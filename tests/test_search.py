@@ -4,8 +4,7 @@ from dataclasses import replace
 from statistics import median
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from benchmarks.chance import one
 from benchmarks.simulated_speed import PROBLEM

@@ -1,4 +1,4 @@
-"""What a finding means in the morning: against what the scenario expects, and against an earlier finding."""
+"""Compares a finding with `expect` or with an earlier run."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,7 +11,7 @@ from harness.scenario.schema import Expectation
 
 
 def against(finding: Finding, expectations: Sequence[Expectation]) -> Comparison:
-    """A scenario that does not say what it expects is expected not to fail."""
+    """Compare a finding with `expect`. A scenario that expects nothing is expected not to fail."""
     relevant = relevant_to(finding.variant, expectations)
     if not any(map(expects_failure, relevant)):
         if finding.saw_failure and not finding.as_expected:
@@ -34,17 +34,19 @@ def against(finding: Finding, expectations: Sequence[Expectation]) -> Comparison
 
 
 def refused_rungs(finding: Finding) -> list[Any]:
+    """Return the rungs that the server refused or rejected."""
     return [row.value for row in finding.tested if row.rung and row.value in finding.untested]
 
 
 def is_an_answer(finding: Finding, last: Finding | None) -> bool:
-    """Whether it takes the place of `last` as what later runs are set against."""
+    """Return True if a finding replaces `last` as the one that later runs are compared with."""
     return finding.saw_failure or (
         is_clean(finding) and (last is None or since(last, finding) != Comparison.NOT_TESTED)
     )
 
 
 def since(before: Finding, now: Finding) -> Comparison:
+    """Compare a finding with the one of an earlier run."""
     if now.outcome == Comparison.SKIPPED and is_telling(before):
         return Comparison.SKIPPED
     if not is_telling(before) or not is_telling(now):
@@ -63,15 +65,17 @@ def since(before: Finding, now: Finding) -> Comparison:
 
 
 def is_clean(finding: Finding) -> bool:
+    """Return True if the search finished and saw no failure of any kind."""
     return finding.conclusion == Conclusion.NO_FAILURE and not finding.saw_failure
 
 
 def is_telling(finding: Finding) -> bool:
+    """Return True if the run showed either a failure or that there is none."""
     return finding.saw_failure or is_clean(finding)
 
 
 def _fixed(finding: Finding, old_points: Sequence[Any]) -> Comparison:
-    """A server that now refuses the request has not been shown to survive it."""
+    """Return `fixed` only if the values that used to fail were served. A refusal does not show a fix."""
     served = [row.value for row in finding.tested if row.passes and not row.rejected]
     partly = finding.untested or any(row.rejected for row in finding.tested)
     shown = all(point in served for point in old_points) if old_points else not partly
@@ -83,6 +87,7 @@ def _signatures(finding: Finding) -> list[str]:
 
 
 def _same_place(a: Finding, b: Finding) -> bool:
+    """Return True if two findings put the boundary in the same place."""
     ends = (a.passes_at, a.fails_at, b.passes_at, b.fails_at)
     if all(type(end) is int for end in ends) and a.small_values_fail == b.small_values_fail:
         # Brackets that were closed to a tolerance agree as long as they overlap.
@@ -91,7 +96,7 @@ def _same_place(a: Finding, b: Finding) -> bool:
 
 
 def for_git_bisect(result: Result) -> ExitStatus:
-    """Bad for the failure that is looked for, good only if all was exercised, and else to be skipped."""
+    """Return the status for `git bisect run`: bad on the failure, good if all was exercised, and else skip."""
     if result.exit_status == ExitStatus.INTERRUPTED:
         return ExitStatus.INTERRUPTED
     if any(finding.failure for finding in result.findings):

@@ -10,6 +10,7 @@ from harness.scenario.schema import Expectation, Range
 
 
 def judged(finding: Finding, expectations: Sequence[Expectation]) -> Finding:
+    """Return the finding with `as_expected` and `unexpected` filled in."""
     relevant = relevant_to(finding.variant, expectations)
     untested = finding.conclusion == Conclusion.INCONCLUSIVE and not finding.saw_failure
     differences = [difference for item in relevant for difference in _differences(finding, item)]
@@ -21,22 +22,25 @@ def judged(finding: Finding, expectations: Sequence[Expectation]) -> Finding:
 
 
 def relevant_to(variant: Mapping[str, Any], expectations: Sequence[Expectation]) -> list[Expectation]:
+    """Return the expectations that apply to a variant."""
     return [item for item in expectations if all(variant.get(name) == value for name, value in item.variant.items())]
 
 
 def unaccounted(finding: Finding, relevant: Sequence[Expectation]) -> list[OtherFailure]:
+    """Return the finding's other failures that no expectation allows."""
     allowed = [pattern for item in relevant for pattern in item.other_failures]
     return [other for other in finding.other_failures if not any(pattern.matches(other) for pattern in allowed)]
 
 
 def expects_failure(item: Expectation) -> bool:
+    """Return True if the expectation describes a failure."""
     if item.conclusion is not None:
         return item.conclusion not in {Conclusion.NO_FAILURE, Conclusion.INCONCLUSIVE}
     return bool(item.fails_at is not None or item.passes_at is not None or item.failure or item.confirmed)
 
 
 def expected_failing_points(expectations: Sequence[Expectation]) -> list[Any]:
-    """Of a range its far end, which is the only value that is sure to have failed."""
+    """Return the values that are expected to fail. Of a range, only the far end is sure to."""
     points = []
     for item in expectations:
         point = item.fails_at
@@ -44,11 +48,13 @@ def expected_failing_points(expectations: Sequence[Expectation]) -> list[Any]:
             passes = getattr(item.passes_at, "min", item.passes_at)
             small_fail = None not in (passes, point.min, point.max) and passes > point.min and passes >= point.max
             point = point.min if small_fail else point.max
-        points += [] if point is None else [point]
+        if point is not None:
+            points.append(point)
     return points
 
 
 def _differences(finding: Finding, expected: Expectation) -> list[str]:
+    """Return a sentence for each field in which the finding is not as expected."""
     found = []
     for name in ("conclusion", "passes_at", "fails_at", "confirmed"):
         wanted, got = getattr(expected, name), getattr(finding, name)

@@ -12,7 +12,7 @@ from harness.probe.outcome import Outcome, Status
 from harness.records import events
 from harness.records.state import Attempt, RunState
 from harness.scenario import axes
-from harness.search.estimate import outlook
+from harness.search.estimate import estimate
 from harness.search.evidence import Evidence
 from harness.search.model import Purpose
 
@@ -104,7 +104,7 @@ class Narrator:
             self._now = replace(self._now, boots_left=None, seconds_left=None)
             return
         state, plan = self._state, self._state.plans[step.variant]
-        ahead = outlook(Evidence(plan.problem, state.observations(step.variant), last.outcome.server_survives))
+        ahead = estimate(Evidence(plan.problem, state.observations(step.variant), last.outcome.server_survives))
         bracket = None
         if ahead.fails_at is not None:
             passes, fails = (show_value(plan.value(end)) for end in (ahead.passes_at, ahead.fails_at))

@@ -142,5 +142,5 @@ def _may_be_narrow(evidence: Evidence, first: int) -> bool:
     """Bisection that only ever passed suggests a window that a rung hit by luck; failures on a grid, a period."""
     rungs = evidence.problem.rungs
     on_a_rung = first in rungs and first - 1 not in rungs
-    grid = gcd(*(value - first for value in +evidence.fails if value > first))
+    grid = gcd(*(value - first for value in evidence.failing_values if value > first))
     return evidence.problem.tolerance == 1 and (on_a_rung or (grid > 0 and grid % _SMALLEST_BLOCK == 0))

@@ -20,7 +20,7 @@ _PASSES_ALONE = 10
 
 
 def check(evidence: Evidence) -> Trial | Verdict | None:
-    """None once the failure is known not to be cumulative, or while nothing suggests that it is."""
+    """Return the next replay or the verdict, or None if the failure does not need earlier traffic."""
     failure = _suspect(evidence)
     if failure is None:
         return None
@@ -58,6 +58,7 @@ def check(evidence: Evidence) -> Trial | Verdict | None:
 
 
 def _suspect(evidence: Evidence) -> Failed | None:
+    """Return a failure that may need earlier traffic: its value also passes, and no fresh server has failed."""
     if not evidence.mixed or not evidence.problem.can_restart or any(f.fresh for f in evidence.failures):
         return None
     # Once a history has been chosen, it stays the one in question.
@@ -74,16 +75,18 @@ def _suspect(evidence: Evidence) -> Failed | None:
 
 
 def _passed_in(history: Sequence[Observation], failure: Failed) -> bool:
-    return any(seen.value == failure.value for seen in history[: -1 - failure.late])
+    """Return True if the failing value had passed earlier in the same history."""
+    return any(seen.value == failure.value for seen in history[: -2 if failure.late else -1])
 
 
 def _history(evidence: Evidence, failure: Failed) -> list[Observation]:
-    """Everything that the server ran, up to and including the probe that it failed in."""
+    """Return everything that the server ran, up to and including the probe that it failed in."""
     boot = evidence.observations[failure.index].boot
     return [seen for seen in evidence.observations[: failure.index + 1] if seen.boot == boot]
 
 
 def _differs(replay: Sequence[Observation], history: Sequence[Observation]) -> bool:
+    """Return True if a replay ended otherwise than the history at some step."""
     return any(
         again.outcome != Score.LOST and (again.outcome, again.signature) != (first.outcome, first.signature)
         for again, first in zip(replay, history, strict=False)

@@ -15,8 +15,8 @@ class Estimate:
     fails_at: int | None = None
 
 
-def outlook(evidence: Evidence) -> Estimate:
-    """Before any failure, this counts only the rest of the ladder."""
+def estimate(evidence: Evidence) -> Estimate:
+    """Estimate the boots and probes that are left. Before any failure, count only the rest of the ladder."""
     problem = evidence.problem
     edges = shape.edges(shape.runs(evidence))
     if not edges or problem.scan:

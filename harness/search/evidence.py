@@ -1,5 +1,4 @@
-"""What the observations prove: which passes stand, who is to blame for each failure, and which failure
-the search is about."""
+"""What the observations prove: which passes count, and which of the failures the search is about."""
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -38,20 +37,22 @@ class Evidence:
         self.per_boot = problem.accumulates or bool(self.example and self.example.at_boot and not self.example.certain)
         trials = {(observations[i].value, observations[i].boot if self.per_boot else i) for i in self.passed}
         self.passes = Counter(value for value, _ in trials)
+        self.passing_values, self.failing_values = set(self.passes), set(self.fails)
 
     @property
     def unwitnessed(self) -> bool:
-        """The last probe passed, and its server has yet to show that it survived."""
+        """True if the last probe passed, and its server has yet to show that it survived."""
         last = self.last
         return bool(self.live and last and last.outcome == Score.PASS and last.purpose != Purpose.WITNESS)
 
     @property
     def wanted(self) -> bool:
+        """True if the failure that the search is about is the one in `look_for`, or there is no `look_for`."""
         return bool(self.example and self.example.wanted)
 
     @cached_property
     def mixed(self) -> bool:
-        """Some value has both passed and failed."""
+        """True if some value has both passed and failed."""
         return any(self.passes[value] for value in self.fails)
 
     @cached_property
@@ -100,19 +101,21 @@ class Evidence:
         return next((seen.boot_seconds for seen in reversed(self.observations) if seen.boot_seconds), 0)
 
     def untried(self, value: int) -> bool:
+        """Return True if a value has no answer yet and can still give one."""
         return not (self.passes[value] or self.fails[value] or value in self.blocked)
 
     def is_live_at(self, value: int) -> bool:
-        """Whether this value can be probed without a boot."""
+        """Return True if this value can be probed without a boot."""
         return bool(self.live and self.last and (self.last.value == value or not self.problem.needs_boot))
 
     def one_off(self, failures: Sequence[Failed]) -> bool:
+        """Return True for a failure that was seen once, and then not in many tries of its value."""
         first = failures[0]
         since = sum(i > first.index and self.observations[i].value == first.value for i in self.passed)
         return len(failures) == 1 and since >= max(ONE_OFF_PASSES, self.problem.repeats)
 
     def _subject(self) -> str | None:
-        """The failure that is looked for, else the one that borders the passing values."""
+        """Return the signature of the failure that is looked for, else of the one next to the passing values."""
         groups: dict[str, list[Failed]] = defaultdict(list)
         for failure in self.all_failures:
             groups[failure.signature].append(failure)

@@ -21,19 +21,19 @@ _ROUND_NUMBER_PASS = 0.05  # boots
 
 
 def in_play(evidence: Evidence) -> list[Hint]:
-    """The hints that nothing has refuted and that are worth their price, the most trusted first."""
+    """Return the hints that nothing has refuted and that are worth their price, the most trusted first."""
     if evidence.problem.midpoint or evidence.problem.scan:
         return []
     return [*_limits(evidence), *_pointers(evidence), *_round_numbers(evidence)]
 
 
 def explains(evidence: Evidence, fails_at: int) -> bool:
-    """Whether the boundary is where a limit or a crash put it, so that every longer request meets it too."""
+    """Return True if the boundary is where a limit or a crash's position put it."""
     return any(hint.above < fails_at <= hint.at_most for hint in (*_limits(evidence), *_pointers(evidence)))
 
 
 def ahead_of_ladder(evidence: Evidence) -> Hint | None:
-    """A limit to try before the rungs. On a shared server the first rung still goes first, as a witness."""
+    """Return a limit to try before the rungs. On a shared server the first rung still goes first, as a witness."""
     if evidence.all_failures or not (evidence.problem.needs_boot or evidence.anchor is not None):
         return None
     usable = (hint for hint in in_play(evidence) if not evidence.blocked & {hint.above, hint.at_most})
@@ -41,7 +41,7 @@ def ahead_of_ladder(evidence: Evidence) -> Hint | None:
 
 
 def sweep(evidence: Evidence, start: int, end: int) -> Trial | None:
-    """One request that decodes from one length up to another, to see where it dies."""
+    """Return one request that decodes from one length up to another to see where it dies, if that is affordable."""
     problem = evidence.problem
     paces = [seen.token_seconds for seen in evidence.observations if seen.token_seconds]
     if problem.midpoint or not problem.can_sweep or evidence.mixed or not paces:
@@ -54,18 +54,21 @@ def sweep(evidence: Evidence, start: int, end: int) -> Trial | None:
 
 
 def _standing(evidence: Evidence, hints: Iterable[Hint]) -> list[Hint]:
-    fails = min(+evidence.fails, default=inf)
-    passes = max((value for value in +evidence.passes if value < fails), default=-inf)
+    """Return the hints that no pass or failure contradicts."""
+    fails = min(evidence.failing_values, default=inf)
+    passes = max((value for value in evidence.passing_values if value < fails), default=-inf)
     return [hint for hint in hints if hint.above < fails and passes < hint.at_most]
 
 
 def _limits(evidence: Evidence) -> list[Hint]:
+    """Return the hints from the last run's boundary and from the configs' limits."""
     problem = evidence.problem
     last = [problem.last_boundary] if problem.last_boundary else []
     return _standing(evidence, [*last, *(Hint(value - 1, value) for value in problem.limits)])
 
 
 def _pointers(evidence: Evidence) -> list[Hint]:
+    """Return the hints from the steps that the engine died in, the narrowest first."""
     found = [seen.pointer for seen in evidence.observations if seen.pointer and seen.signature == evidence.signature]
     # If one crash has misled, the fault does not depend on position, and the others will mislead too.
     trusted = _standing(evidence, found) == found
@@ -73,11 +76,11 @@ def _pointers(evidence: Evidence) -> list[Hint]:
 
 
 def _round_numbers(evidence: Evidence) -> list[Hint]:
-    """Where a table or buffer whose size is a power of two would run out."""
+    """Return hints at the lengths where a table or buffer whose size is a power of two would run out."""
     problem = evidence.problem
     if not evidence.failures or evidence.mixed or not problem.reaches:
         return []
-    if prices.pass_seconds(evidence, min(+evidence.fails)) > _ROUND_NUMBER_PASS * evidence.boot_seconds:
+    if prices.pass_seconds(evidence, min(evidence.failing_values)) > _ROUND_NUMBER_PASS * evidence.boot_seconds:
         return []
     firsts = {
         2**power + 1 - reach for power in range(5, problem.rungs[-1].bit_length() + 1) for reach in problem.reaches
@@ -86,7 +89,7 @@ def _round_numbers(evidence: Evidence) -> list[Hint]:
 
 
 def from_prefill(prompt: int, computed: int, scheduled: int, max_tokens: int, k: int) -> Hint | None:
-    """The scheduler dump names the chunk that died."""
+    """Return the prompt lengths that would first reach the prefill chunk in which the engine died."""
     # A fault that has nothing to do with position also dies in the first chunk or the last.
     if not computed or computed + scheduled >= prompt:
         return None
@@ -94,6 +97,6 @@ def from_prefill(prompt: int, computed: int, scheduled: int, max_tokens: int, k:
 
 
 def from_decode(prompt: int, generated: int, stride: int, max_tokens: int) -> Hint | None:
-    """A sweep got `generated` tokens, at up to `stride` a step, and then died."""
+    """Return the prompt lengths that would first reach the step in which a sweep died, `stride` tokens a step."""
     survived = prompt + generated - max_tokens
     return Hint(survived, survived + stride) if survived >= prompt else None

@@ -25,6 +25,8 @@ class Hint:
 
 @dataclass(frozen=True)
 class Problem:
+    """What is to be searched, and how. It is saved in the journal."""
+
     rungs: tuple[int, ...]  # ascending; they bound the range
     needs_boot: bool = False  # each value needs a server of its own
     repeats: int = 2
@@ -42,6 +44,8 @@ class Problem:
 
 
 class Purpose(StrEnum):
+    """Why the search asked for a probe."""
+
     RUNG = "rung"
     BISECT = "bisect"
     REPEAT = "repeat"
@@ -54,6 +58,8 @@ class Purpose(StrEnum):
 
 @dataclass(frozen=True)
 class Trial:
+    """The search's request for one probe."""
+
     value: int
     purpose: Purpose
     fresh: bool = False  # on a server that has run nothing else
@@ -63,6 +69,8 @@ class Trial:
 
 
 class Score(StrEnum):
+    """How a probe counts in the search."""
+
     PASS = "pass"
     FAIL = "fail"
     SKIP = "skip"  # this value cannot be exercised
@@ -71,6 +79,8 @@ class Score(StrEnum):
 
 @dataclass(frozen=True)
 class Observation:
+    """One probe, or one failed boot, as the search sees it."""
+
     value: int
     purpose: Purpose
     outcome: Score
@@ -107,6 +117,8 @@ class Failed:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The search's answer, in positions."""
+
     conclusion: Conclusion
     passes_at: int | None = None
     fails_at: int | None = None

@@ -12,7 +12,7 @@ _BY_CHANCE = 0.6
 
 
 def risk(evidence: Evidence, value: int) -> float:
-    """The chance of failing that the next probe, near `value`, should take."""
+    """Return the chance of failing that the next probe, near `value`, should take."""
     problem = evidence.problem
     if (
         problem.midpoint
@@ -29,7 +29,7 @@ def risk(evidence: Evidence, value: int) -> float:
 
 
 def pass_seconds(evidence: Evidence, value: int) -> float:
-    """What the nearest pass took, scaled up if this value is larger and seems to take longer."""
+    """Estimate the time of a pass from the nearest one, scaled up if larger values seem to take longer."""
     passes = evidence.served
     if not passes:
         return inf
@@ -42,7 +42,7 @@ def pass_seconds(evidence: Evidence, value: int) -> float:
 
 
 def best_risk(pass_cost: float, fail_cost: float) -> float:
-    """The split that finds an edge in the least expected time.
+    """Return the split that finds an edge in the least expected time.
 
     It is the one at which both outcomes buy information at the same price: r^pass_cost = (1-r)^fail_cost.
     """

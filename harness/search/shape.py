@@ -1,4 +1,4 @@
-"""The lie of the land: runs of passing and failing values, and the edges between them."""
+"""Groups the tested values into runs that pass and runs that fail, and finds the edges between them."""
 
 from dataclasses import dataclass
 from itertools import groupby, pairwise
@@ -36,10 +36,11 @@ class Edge:
 
 
 def runs(evidence: Evidence) -> list[Run]:
-    tested = sorted({*+evidence.passes, *+evidence.fails})
+    """Return the runs of passing and of failing values, from the lowest."""
+    tested = sorted(evidence.passing_values | evidence.failing_values)
     if evidence.mixed:
         # A failure that comes by chance lets values between two failing ones pass by chance too.
-        low, high = min(+evidence.fails), max(+evidence.fails)
+        low, high = min(evidence.failing_values), max(evidence.failing_values)
         groups = groupby(tested, lambda value: low <= value <= high)
     else:
         groups = groupby(tested, lambda value: evidence.fails[value] > 0)
@@ -47,6 +48,7 @@ def runs(evidence: Evidence) -> list[Run]:
 
 
 def edges(found: list[Run]) -> list[Edge]:
+    """Return the edge between each two neighbouring runs."""
     return [
         Edge(low.values[::-1], high.values) if high.failing else Edge(high.values, low.values[::-1])
         for low, high in pairwise(found)
@@ -54,7 +56,7 @@ def edges(found: list[Run]) -> list[Edge]:
 
 
 def period(found: list[Run]) -> int | None:
-    """The distance between failing runs, where three or more are evenly spaced."""
+    """Return the distance between failing runs, if three or more are evenly spaced."""
     # A run at the low end may have started below the range, so its start says nothing.
     starts = [run.values[0] for run in found[1:] if run.failing]
     distances = {b - a for a, b in pairwise(starts)}
@@ -62,7 +64,7 @@ def period(found: list[Run]) -> int | None:
 
 
 def midpoints(low: int, high: int, depth: int) -> list[int]:
-    """Every value that plain bisection may try in its next `depth` steps."""
+    """Return every value that midpoint bisection may try in its next `depth` steps."""
     if high - low < 2 or not depth:
         return []
     middle = low + round((high - low) / 2)

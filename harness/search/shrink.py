@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 
 def fewest_that_fail(items: Sequence[int], fails: Callable[[Sequence[int]], bool]) -> list[int]:
-    """A subsequence from which no single item can go.
+    """Return a subsequence that fails, and from which no single item can go. `items` must fail.
 
     It finds the items one by one, from the last, each by bisecting for the shortest start that fails together
     with those found. One that suffices alone takes log n trials, and a count of requests takes about n.

@@ -83,7 +83,7 @@ def _streak(evidence: Evidence) -> int:
     """The passes that clear a value. Any failure will be seen at least twice before the end."""
     if evidence.per_boot or (evidence.example and evidence.example.certain):
         return evidence.problem.repeats
-    lucky = evidence.doubtful_passes + sum(evidence.passes[value] for value in +evidence.fails)
+    lucky = evidence.doubtful_passes + sum(evidence.passes[value] for value in evidence.failing_values)
     return max(evidence.problem.repeats, chance.streak_needed(max(len(evidence.failures), 2), lucky))
 
 
@@ -109,7 +109,7 @@ def _try_limit(evidence: Evidence) -> Trial | None:
 
 def _toward_failure(evidence: Evidence, trial: Trial) -> Trial:
     """A step up before anything has failed."""
-    below = tuple(sorted((value for value in +evidence.passes if value < trial.value), reverse=True))
+    below = tuple(sorted((value for value in evidence.passing_values if value < trial.value), reverse=True))
     return bisection.advance(evidence, shape.Edge(below, (trial.value,)), trial) if below else trial
 
 
@@ -146,7 +146,7 @@ def _versions_to_try(evidence: Evidence) -> Sequence[int]:
 
 def _around_blocked_end(evidence: Evidence) -> Trial | None:
     """An end rung that cannot answer would leave all the values up to the next rung unseen."""
-    rungs, answered = evidence.problem.rungs, {*+evidence.passes, *+evidence.fails}
+    rungs, answered = evidence.problem.rungs, evidence.passing_values | evidence.failing_values
     if not answered or evidence.problem.scan:
         return None
     if evidence.failures:
@@ -191,7 +191,7 @@ def _pin_down(evidence: Evidence) -> Trial | None:
 def _confirm(evidence: Evidence, value: int | None) -> Trial | None:
     if verdicts.reproduced(evidence, value):
         return None
-    value = min(+evidence.fails) if value is None else value
+    value = min(evidence.failing_values) if value is None else value
     tries = sum(seen.purpose == Purpose.CONFIRM and seen.value == value for seen in evidence.observations)
     if tries >= _MOST_CONFIRMATIONS or value in evidence.blocked:
         return None

@@ -25,7 +25,7 @@ def conclude(evidence: Evidence) -> Verdict:
     if edges:
         verdict = _at_edge(evidence, edges[0])
     else:
-        lowest = min(+evidence.fails)
+        lowest = min(evidence.failing_values)
         verdict = Verdict(Conclusion.ALWAYS_FAILS, fails_at=lowest, confirmed=reproduced(evidence, None))
 
     if evidence.mixed:
@@ -55,7 +55,7 @@ def cut_short(evidence: Evidence, reason: str) -> Verdict:
     """The bracket so far."""
     verdict = conclude(evidence)
     if verdict.conclusion == Conclusion.NO_FAILURE:
-        verdict = replace(verdict, passes_at=max(+evidence.passes))
+        verdict = replace(verdict, passes_at=max(evidence.passing_values))
     return replace(verdict, conclusion=Conclusion.INCONCLUSIVE, confirmed=False, confidence=None, reason=reason)
 
 
@@ -85,5 +85,5 @@ def _without_subject(evidence: Evidence) -> Verdict:
         return Verdict(Conclusion.INCONCLUSIVE, reason="no rung was exercised", blocked=True)
     if evidence.troubled:
         reason = "nothing failed, but not every rung could be tried"
-        return Verdict(Conclusion.INCONCLUSIVE, passes_at=max(+evidence.passes), reason=reason)
+        return Verdict(Conclusion.INCONCLUSIVE, passes_at=max(evidence.passing_values), reason=reason)
     return Verdict(Conclusion.NO_FAILURE, trials=evidence.passes.total())

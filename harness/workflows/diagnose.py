@@ -1,4 +1,4 @@
-"""`--diagnose`: the failing point once more, with every kernel launch waited for."""
+"""`--diagnose`: repeats the failure with blocking kernel launches, so that its traceback names the true frame."""
 
 from harness.base.terms import Kind
 from harness.probe.failure import Failure
@@ -18,6 +18,7 @@ _RELATED = {Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_SIDE_ASSERT, Kind.NATIVE_ABO
 
 
 def diagnose(retester: Retester, original: Failure) -> Diagnosis:
+    """Send the failing probe to a server with blocking launches and eager mode, and compare the two failures."""
     case = retester.case
     found = retester.retest("diagnosis", _SYNCHRONOUS, 1 if case.needs_fresh else None)  # it may cost only one boot
     failure = found.failure

@@ -1,8 +1,7 @@
 """Which probe is blamed for each failure."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from harness.search.blame import Timeline, blame
 from harness.search.model import Observation, Problem, Purpose, Score

@@ -18,6 +18,7 @@ class _OutOfBootsError(Exception):
 
 
 def shrink(retester: Retester, failure: Failure) -> Shrunk:
+    """Return the fewest lines of the replay that cause the failure. The requests in flight at it are tried first."""
     workload = retester.point(retester.case.failing, {}).workload
     captured = read_captured(workload.replay or "")
     lines = list(workload.only or captured)
@@ -37,6 +38,8 @@ def shrink(retester: Retester, failure: Failure) -> Shrunk:
 
 @dataclass
 class _Trials:
+    """Tries subsets of a replay within a budget of boots, and keeps the smallest that fails."""
+
     retester: Retester
     of: int
     best: list[int]
@@ -44,7 +47,7 @@ class _Trials:
     boots: set[int | None] = field(default_factory=set)
 
     def fails(self, lines: Sequence[int]) -> bool:
-        """A pass is taken from any server, which saves its boot. A failure counts only on a fresh one."""
+        """Return True if these lines cause the failure on a fresh server. A pass on a used one saves a boot."""
         if len(self.boots) >= MOST_BOOTS:
             raise _OutOfBootsError
         failed, was_fresh = self._try(lines, self.always_fresh)
@@ -55,6 +58,7 @@ class _Trials:
         return failed
 
     def _try(self, lines: Sequence[int], fresh: bool) -> tuple[bool, bool]:
+        """Send the lines once. Return whether they failed the same way, and whether the server was fresh."""
         retester, case = self.retester, self.retester.case
         shots = [*case.history, *[case.failing] * (case.trials if case.by_chance else 1)]
         label = f"{len(lines)} of {count_of(self.of, 'request')}"

@@ -21,7 +21,7 @@ _RUNNER = "VLLM_USE_V2_MODEL_RUNNER"
 # Without these a server could listen beyond loopback, or fetch a model again.
 _KEPT = re.compile(r"VLLM_HOST_IP|.*_SOCKET_IFNAME|HF_.*|download-dir|revision")
 _CAPS_MEMORY = {"gpu-memory-utilization", "kv-cache-memory-bytes", "VLLM_CPU_KVCACHE_SPACE"}
-_PLACES_IT = {"CUDA_VISIBLE_DEVICES", "VLLM_TARGET_DEVICE"}
+_CHOOSES_DEVICE = {"CUDA_VISIBLE_DEVICES", "VLLM_TARGET_DEVICE"}
 # These matter often enough to spoil any group that they are in, so each is tried alone.
 _SUSPECTS = re.compile(
     rf"speculative|max_model_len|patch|.*_config|{_RUNNER}|VLLM_ALLOW_LONG_MAX_MODEL_LEN|.*parallel_size"
@@ -30,53 +30,58 @@ _SUSPECTS = re.compile(
 
 
 def minimize(retester: Retester, finding: Finding) -> Minimized:
+    """Find which of the server's settings the failure needs, and what the usual workarounds do to it."""
     server = retester.point(retester.case.failing, {}).server
     controls = {name: retester.retest(name, changes) for name, changes in _controls(server, finding)}
-    search = _Search(retester, server)
+    dropper = _Dropper(retester, server)
     for item in _items(server):
         if reason := _why_kept(item, server, retester):
-            search.found[item] = Retest(effect=Effect.UNTESTED, detail=reason)
+            dropper.found[item] = Retest(effect=Effect.UNTESTED, detail=reason)
     # Where a control is the same as leaving a setting out, it has answered for that too.
     for name, item in (("no speculation", ("speculative",)), ("TP 1", ("tensor_parallel_size",))):
         if name in controls and controls[name].effect != Effect.SAME_FAILURE:
-            search.found[item] = controls[name]
+            dropper.found[item] = controls[name]
 
-    left = [item for item in _items(server) if item not in search.found]
-    search.reduce([item for item in left if not _SUSPECTS.fullmatch(item[-1])])
+    left = [item for item in _items(server) if item not in dropper.found]
+    dropper.reduce([item for item in left if not _SUSPECTS.fullmatch(item[-1])])
     for item in left:
-        if item not in search.found:
-            search.reduce([item])
+        if item not in dropper.found:
+            dropper.reduce([item])
     return Minimized(
         controls=[Setting(name=name, **dict(found)) for name, found in controls.items()],
-        settings=[Setting(name=_name(item, server), **dict(search.found[item])) for item in _items(server)],
-        scenario=_smallest(retester, _without(server, search.dropped)),
+        settings=[Setting(name=_name(item, server), **dict(dropper.found[item])) for item in _items(server)],
+        scenario=_smallest(retester, _without(server, dropper.dropped)),
     )
 
 
 @dataclass
-class _Search:
+class _Dropper:
+    """Drops groups of settings for as long as the failure stays."""
+
     retester: Retester
     server: Server
     dropped: list[Item] = field(default_factory=list)
     found: dict[Item, Retest] = field(default_factory=dict)
 
     def reduce(self, group: Sequence[Item]) -> None:
+        """Drop the whole group if the failure stays without it, and otherwise try each half."""
         if not group:
             return
-        label = f"without {_name(group[0], self.server)}" + f" and {len(group) - 1} more" * (len(group) > 1)
+        more = f" and {len(group) - 1} more" if len(group) > 1 else ""
+        label = f"without {_name(group[0], self.server)}{more}"
         tried = self.retester.retest(label, _without(self.server, [*self.dropped, *group]))
         if tried.effect == Effect.SAME_FAILURE:
             self.dropped += group
         if tried.effect == Effect.SAME_FAILURE or len(group) == 1:
             self.found |= dict.fromkeys(group, tried)
         else:
-            # If all of the first half goes, the second is the trial just made, and the bench knows it.
+            # If all of the first half goes, the second is the trial just made, and is not sent again.
             self.reduce(group[: len(group) // 2])
             self.reduce(group[len(group) // 2 :])
 
 
 def _controls(server: Server, finding: Finding) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Only those that would change something."""
+    """Yield the usual workarounds, such as no speculation, that would change something on this server."""
     if server.draft:
         yield "no speculation", {"speculative": None}
     if server.prefix_caching is not False and finding.resolved.get("prefix_caching") is not False:
@@ -93,6 +98,7 @@ def _controls(server: Server, finding: Finding) -> Iterator[tuple[str, dict[str,
 
 
 def _items(server: Server) -> list[Item]:
+    """Return every setting of the server that could be left out."""
     own = [key for key in dict.fromkeys(OWN_KEYS.values()) if key != "model" and getattr(server, key) is not None]
     own += [key for key in ("patch", "target_config", "draft_config") if getattr(server, key)]
     return [
@@ -104,10 +110,11 @@ def _items(server: Server) -> list[Item]:
 
 
 def _why_kept(item: Item, server: Server, retester: Retester) -> str | None:
+    """Return why it is not safe or not possible to try without a setting, or None if it is."""
     name, job = item[-1], retester.runner.job
     if _KEPT.fullmatch(name) or is_secret(name, str(_value(item, server))):
         return "kept, since it says where the server listens, or how it gets its models"
-    if name in _PLACES_IT and job.gpus is not None:
+    if name in _CHOOSES_DEVICE and job.gpus is not None:
         return "kept, since the server might otherwise take a GPU that it was not given"
     gpus = retester.runner.gpus
     if name in _CAPS_MEMORY and (not gpus or any(gpu.unified for gpu in gpus)):
@@ -118,7 +125,7 @@ def _why_kept(item: Item, server: Server, retester: Retester) -> str | None:
 
 
 def _without(server: Server, items: Sequence[Item]) -> dict[str, Any]:
-    """Whole blocks, since a flag's name may have a dot in it."""
+    """Return the changes that remove these settings. They replace whole blocks, since a flag may contain a dot."""
     data = server.model_dump(mode="json")
     for block, *key in sorted(items, key=len, reverse=True):
         if key:
@@ -134,6 +141,7 @@ def _value(item: Item, server: Server) -> Any:
 
 
 def _name(item: Item, server: Server) -> str:
+    """Return a setting as the report shows it."""
     value = _value(item, server)
     if item[0] == "args":
         return f"--{item[1]}" if value is True else f"--{item[1]} {show_value(value)}"
@@ -142,9 +150,9 @@ def _name(item: Item, server: Server) -> str:
 
 
 def _smallest(retester: Retester, changes: dict[str, Any]) -> str:
-    """The very point of the last trial that failed the same way."""
+    """Return, as YAML, the scenario of the last trial that failed the same way."""
     scenario, case = retester.runner.job.scenario, retester.case
-    repeats = max(scenario.repeats, len(case.history) + 1, case.trials * case.by_chance)
+    repeats = max(scenario.repeats, len(case.history) + 1, case.trials if case.by_chance else 0)
     kept = {name: getattr(scenario, name) for name in ("issue", "look_for", "timeouts", "needs")}
     smallest = Scenario(
         name=f"{scenario.name}-minimal", repeats=repeats, **kept, **dict(retester.point(case.failing, changes))

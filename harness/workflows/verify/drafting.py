@@ -1,4 +1,4 @@
-"""Whether a server still speculates as it did. A patch that stops drafting cures any crash in the draft."""
+"""Checks that a server still speculates as it did. A patch that stops drafting cures any crash in the draft."""
 
 from collections.abc import Mapping
 
@@ -12,11 +12,12 @@ _FEWEST_EXPECTED = 8  # drafts or accepted tokens; fewer could be missing by cha
 
 
 def can_tell(counts: Mapping[str, float]) -> bool:
+    """Return True if enough tokens were generated to judge the drafting by these counters."""
     return counts.get("generated", 0) - counts.get("first_tokens", 0) >= GAUGE_TOKENS - 1
 
 
 def collapse(before: Mapping[str, float], after: Mapping[str, float], server: Server) -> str | None:
-    """What is wrong with `after`, if anything. `server` is the one before the change."""
+    """Return how drafting has collapsed since `before`, or None if it has not. `server` is from before the change."""
     if not can_tell(after):
         return None
     if not can_tell(before):

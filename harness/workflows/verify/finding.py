@@ -1,4 +1,4 @@
-"""Whether a change fixes one finding: the failing request before and after it, and then the rest of the ladder."""
+"""Checks a fix for one finding: the failing request before and after the change, then the rest of the ladder."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -29,6 +29,8 @@ _RECORDED = "in the run itself"
 
 @dataclass
 class Verifier:
+    """Looks for an objection to calling a change a fix. Each check returns the first that it finds, or None."""
+
     retester: Retester
     run: RunState  # the one that found the failure
     finding: Finding
@@ -39,10 +41,11 @@ class Verifier:
     _note: str = ""
 
     def prove_fixed(self) -> Proof:
-        return self._proof(self._against_the_fix() or (Ruling.FIXED, ""))
+        """Rule on a variant that failed in the run."""
+        return self._proof(self._objection() or (Ruling.FIXED, ""))
 
     def prove_unharmed(self) -> Proof:
-        """Of a variant that passed. A change may only move the crash there."""
+        """Rule on a variant that passed in the run, since a change may move the crash there."""
         return self._proof(self._rest_of_ladder() or (Ruling.UNHARMED, ""))
 
     @property
@@ -53,7 +56,8 @@ class Verifier:
         about = {"variant": self.finding.variant, "axis": self.finding.axis}
         return Proof(**about, ruling=ruled[0], reason=ruled[1], rows=self._rows, note=self._note)
 
-    def _against_the_fix(self) -> Objection | None:
+    def _objection(self) -> Objection | None:
+        """Check that the request fails before the change and is served after it, and then all else."""
         retester, failing = self.retester, self.retester.case.failing
         if obstacle := retester.runner.obstacle(retester.point(failing, self._changed).server):
             return Ruling.NOT_TESTED, obstacle
@@ -76,21 +80,21 @@ class Verifier:
         return self._rest_of_ladder() or self._drafting(drafts_before)
 
     def _before(self) -> tuple[Retest, Counts]:
-        """The failure again, and how the server drafted while it passed."""
+        """Reproduce the failure without the change. Also return the draft counters of passing requests."""
         retester = self.retester
         passes = [a for a in self.run.evidence[retester.case.variant] if a.outcome.status == Status.PASS]
         drafts = counts_of([a for a in passes if "drafts" in a.outcome.counted])
         if not self.changes:
             return Retest(effect=Effect.SAME_FAILURE, failure=self.finding.failure, detail=_RECORDED), drafts
-        if not drafting.can_tell(drafts) and (gauge := self._short_gauge(passes)):
+        if not drafting.can_tell(drafts) and (gauge := self._drafting_probe(passes)):
             drafts = counts_of(retester.send("drafting before", [gauge], self.original, fresh=True))
             # The server is up, and the run has shown that the failure needs no fresh one.
             if (found := retester.retest("before", self.original, fresh=False)).effect == Effect.SAME_FAILURE:
                 return found, drafts
         return retester.retest("before", self.original), drafts
 
-    def _short_gauge(self, passes: list[Attempt]) -> SavedProbe | None:
-        """A request that reaches no further than one that passed, and yet generates enough to show its drafts."""
+    def _drafting_probe(self, passes: list[Attempt]) -> SavedProbe | None:
+        """Return a probe that reaches no further than one that passed, yet generates enough to measure drafting."""
         point = self.retester.point(self.retester.case.failing, {})
         if self.finding.axis != "prompt_tokens" or not passes or not point.server.draft or point.checks.control:
             return None
@@ -98,6 +102,7 @@ class Verifier:
         return SavedProbe(position=length, value=length, seed=0, max_tokens=drafting.GAUGE_TOKENS)
 
     def _rest_of_ladder(self) -> Objection | None:
+        """Check that every other rung is served after the change."""
         retester = self.retester
         for saved in self._rungs():
             shots = [saved] * (retester.runner.job.scenario.repeats + 1)
@@ -108,16 +113,17 @@ class Verifier:
         return None
 
     def _drafting(self, before: Counts) -> Objection | None:
-        """Just past the boundary, only the last few steps are beyond it. So the far rung is gauged too."""
+        """Check that the server still drafts, at the failing value and at the rung farthest beyond it."""
         failing, served = self.retester.case.failing, self._served
         if not self.retester.point(failing, {}).server.draft:
             return None
         far = min(served) if self.finding.small_values_fail else max(served)
         # On a server axis the failing value's server is gone, and another boot would tell little.
         places = [far] if axes.needs_boot(self.finding.axis) else dict.fromkeys([far, failing.position])
-        return next(filter(None, (self._gauge(*served[place], before) for place in places)), None)
+        return next(filter(None, (self._drafting_at(*served[place], before) for place in places)), None)
 
-    def _gauge(self, saved: SavedProbe, counts: Counts, before: Counts) -> Objection | None:
+    def _drafting_at(self, saved: SavedProbe, counts: Counts, before: Counts) -> Objection | None:
+        """Check the drafting at one value, with a longer probe if `counts` are too few."""
         retester = self.retester
         if not retester.point(saved, self._changed).server.draft:
             return Ruling.DRAFTING_COLLAPSED, "every request is served, but speculation is off"
@@ -135,14 +141,14 @@ class Verifier:
         return (Ruling.DRAFTING_COLLAPSED, f"every request is served, but {self._at(saved)}{why}") if why else None
 
     def _longer(self, saved: SavedProbe) -> SavedProbe:
-        """The same with enough output to gauge, and a prompt that leaves room for it."""
+        """Return the probe with enough output to measure drafting, and a prompt that leaves room for it."""
         value = saved.value
         if self.finding.axis == "prompt_tokens" and self._limit:
             value = min(value, self._limit - drafting.GAUGE_TOKENS)
         return saved.model_copy(update={"value": value, "max_tokens": drafting.GAUGE_TOKENS})
 
     def _rungs(self) -> list[SavedProbe]:
-        """Those that the run's server could take, but for the failing one."""
+        """Return the rungs that the run's server could take, except the failing value."""
         finding, case = self.finding, self.retester.case
         if finding.axis in self.changes:
             return []
@@ -158,17 +164,20 @@ class Verifier:
 
     @property
     def _limit(self) -> int:
+        """The max_model_len of the run's server, or 0 if it is not known."""
         return int(self.finding.resolved.get("max_model_len", 0))
 
     def _at(self, saved: SavedProbe) -> str:
         return f"at {self.finding.axis} {show_value(saved.value)} " if self.finding.axis else ""
 
     def _record(self, saved: SavedProbe, before: Retest | None, after: Retest) -> Retest:
+        """Add a row to the table, and return `after`."""
         self._rows.append(ProofRow(value=saved.value, before=before, after=after, measures=measures(after.counted)))
         self._served[saved.position] = saved, after.counted
         return after
 
     def _in_run(self, saved: SavedProbe) -> Retest | None:
+        """Return what a value did in the run itself, or None if it was not tried there."""
         row = next((row for row in self.finding.tested if row.value == saved.value), None)
         if row is None:
             return None

@@ -42,7 +42,7 @@ def verify(
     risk_host_reset: bool = False,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Verification:
-    """Whether `settings` fix the failures in a run folder. Without any, vLLM is taken to have changed in place."""
+    """Check whether `settings` fix the failures in a run folder. Without any, vLLM must have changed in place."""
     source = Path(run)
     state = RunState(journal.read_events(source))
     result = summarize(state, source)
@@ -63,7 +63,7 @@ def verify(
         runner.execute(lambda: _prove_all(runner, result, state, changes, proofs))
         with uninterrupted():
             warnings = check_scenario(changed, job.runtime, job.configs, runner.redactor).warnings
-            found = _summed_up(runner, result, proofs, [w.message for w in warnings if w.code == "config-override"])
+            found = _verification(runner, result, proofs, [w.message for w in warnings if w.code == "config-override"])
             write_file(folder / "verify.json", found.model_dump_json(indent=2) + "\n")
             write_file(folder / "verify.md", render_verification(found, result, runner.state.private))
     return found
@@ -72,13 +72,13 @@ def verify(
 def _prove_all(
     runner: Runner, result: Result, run: RunState, changes: dict[str, Any], proofs: dict[int, Proof]
 ) -> None:
-    """The variants that failed, and if all of those are fixed, the ones that passed."""
+    """Fill `proofs` for the variants that failed and, if all of those are fixed, for the ones that passed."""
     if not changes and result.hardware and result.hardware != runner.state.hardware:
         raise UntestableError("this machine or its driver is not the run's, so name the change with --set")
 
     def verifier(case: Case) -> Verifier:
         finding = result.findings[case.variant]
-        return Verifier(Retester(runner, case), run, finding, _as_it_ran(finding, result), changes)
+        return Verifier(Retester(runner, case), run, finding, _pinned_image(finding, result), changes)
 
     cases = [case for case in result.cases if case]
     for case in cases:
@@ -90,7 +90,7 @@ def _prove_all(
 
 
 def _scenarios(source: Path, settings: Mapping[str, Any]) -> tuple[Scenario, Scenario, dict[str, Any]]:
-    """As it ran, as it is after the change, and the change itself. A timeout is no change, and holds for both."""
+    """Return the scenario as it ran, the scenario after the change, and the change. Timeouts apply to both."""
     file = source / "scenario.yaml"
     both = {
         name: value for name, value in settings.items() if name.partition(".")[0] in {"timeouts", "needs", "repeats"}
@@ -125,6 +125,7 @@ def _same_runtime(result: Result, launcher: str | None) -> str | None:
 def _require_provable(
     result: Result, run: RunState, scenario: Scenario, changes: dict[str, Any], risk_host_reset: bool
 ) -> None:
+    """Raise UsageError unless the run has a failure that can be repeated as it was."""
     failures = [finding.failure for finding in result.findings if finding.failure]
     if not failures:
         raise UsageError(f"the run in {result.folder} has no failure to verify a fix for")
@@ -139,8 +140,8 @@ def _require_provable(
         raise UsageError("that failure reset the host, and verify repeats it; add --yes to go ahead")
 
 
-def _as_it_ran(finding: Finding, result: Result) -> dict[str, Any]:
-    """A tag such as `nightly` may have moved since."""
+def _pinned_image(finding: Finding, result: Result) -> dict[str, Any]:
+    """Return the setting that pins the run's image by digest, since a tag such as `nightly` may have moved."""
     facts = finding.environment
     return (
         {"image": facts.digest}
@@ -149,7 +150,8 @@ def _as_it_ran(finding: Finding, result: Result) -> dict[str, Any]:
     )
 
 
-def _summed_up(runner: Runner, result: Result, proven: dict[int, Proof], warnings: list[str]) -> Verification:
+def _verification(runner: Runner, result: Result, proven: dict[int, Proof], warnings: list[str]) -> Verification:
+    """Return the verification, with `not-tested` for each variant that was not reached."""
     state = runner.state
     ended, asked = state.ended or events.Ended(), state.started.verifying or {}
     proofs = list(proven.values())
