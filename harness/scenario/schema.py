@@ -1,10 +1,12 @@
 """What a scenario says."""
 
 import re
+from collections.abc import Iterable
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
 
+from harness.base.terms import Conclusion, Kind, Symptom
 from harness.base.text import nearest, unknown
 from harness.scenario.container import Container
 from harness.scenario.needs import Machine
@@ -26,27 +28,6 @@ from harness.scenario.values import (
 from harness.scenario.workload import Checks, Request, Workload, leaves
 
 DEFAULT_COMMAND = ("vllm", "serve")
-
-CONCLUSIONS = ("boundary", "no-failure", "always-fails", "scattered", "cumulative", "flaky", "inconclusive")
-SYMPTOMS = ("crash", "hang", "boot", "request-error", "wrong-output", "host-reset")
-KINDS = (
-    "illegal-memory-access",
-    "device-side-assert",
-    "python-exception",
-    "out-of-memory",
-    "nccl-error",
-    "worker-died",
-    "rpc-timeout",
-    "segfault",
-    "native-abort",
-    "config-error",
-    "needle-missed",
-    "degenerate-output",
-    "low-acceptance",
-    "differs-from-control",
-    "script-failed",
-    "unknown",
-)
 
 # The flags that have a key of their own under `server`.
 OWN_KEYS = {
@@ -78,7 +59,9 @@ def flag_name(typed: str) -> str:
     return SHORT_FLAGS.get(flag, flag.replace("_", "-")) + dot + rest
 
 
-def _one_of(what: str, names: tuple[str, ...]) -> AfterValidator:
+def _one_of(what: str, choices: Iterable[str]) -> AfterValidator:
+    names = [str(choice) for choice in choices]
+
     def check(value: str) -> str:
         word = value.lower().replace("_", "-")
         if word not in names:
@@ -191,8 +174,8 @@ class Timeouts(Section):
 class FailurePattern(Section):
     """Matches a failure that agrees with every field that is given."""
 
-    symptom: Annotated[str, _one_of("symptom", SYMPTOMS)] | None = None
-    kind: Annotated[str, _one_of("kind", KINDS)] | None = None
+    symptom: Annotated[str, _one_of("symptom", Symptom)] | None = None
+    kind: Annotated[str, _one_of("kind", (kind for kind in Kind if kind != Kind.NONE))] | None = None
     exception: Text | None = None
     function: Text | None = None
     message: Text | None = None
@@ -217,7 +200,7 @@ class Expectation(Section):
     """A finding's own fields. Only those that are written are compared."""
 
     variant: Annotated[dict[str, Any], BeforeValidator(lambda it: {"variant": it} if isinstance(it, str) else it)] = {}
-    conclusion: Annotated[str, _one_of("conclusion", CONCLUSIONS)] | None = None
+    conclusion: Annotated[str, _one_of("conclusion", Conclusion)] | None = None
     passes_at: Annotated[Any, BeforeValidator(_value_or_range)] = None
     fails_at: Annotated[Any, BeforeValidator(_value_or_range)] = None
     confirmed: Switch | None = None

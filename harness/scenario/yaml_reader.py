@@ -1,6 +1,6 @@
 """Reads YAML into plain data, and remembers the line of everything in it."""
 
-import codecs
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -78,16 +78,8 @@ def parse_document(text: str, name: str, variables: Mapping[str, str]) -> Docume
 
 
 def _decode(raw: bytes, name: str) -> str:
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
-    else:
-        encoding = "utf-8-sig"
     try:
-        return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+        return raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ScenarioError(f"{name}:{line}: this is not UTF-8 or UTF-16; save the file as UTF-8") from None

@@ -1,7 +1,7 @@
 """From bytes to blocks of plain lines: undoes what editors, terminals and Markdown do to a launch."""
 
-import codecs
 import html
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -39,11 +39,7 @@ def read_text(stream: IO[bytes]) -> str:
     raw = stream.read(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
         raise UsageError(f"this is over {MAX_BYTES // 1024**2} MiB; of a log, the first 200 lines are enough")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    else:
-        encoding = "utf-8" if b"\0" not in raw[:2] else "utf-16-le" if raw[0] else "utf-16-be"
-    text = raw.decode(encoding, "replace")
+    text = raw.decode(json.detect_encoding(raw), "replace")
     if "\0" in text[:1024]:
         raise UsageError("this is not UTF-8 or UTF-16 text; unpack it, or save it as UTF-8")
     text = re.sub(r"\r{1,2}\n|\r", "\n", _COLOUR.sub("", text))
