@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,7 +14,6 @@ from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from harness.base.errors import ScenarioError
-from harness.scenario import commas
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 32
@@ -24,6 +24,8 @@ Location = tuple[str | int, ...]
 _VARIABLE = re.compile(r"\$\$(?=\{)|\$\{([A-Za-z_]\w*)(?:(:?-)([^{}]*))?\}|\$\{[^}]*\}?")
 _FLOAT = re.compile(r"[+-]?(?:(?:0|[1-9]\d{0,30})?\.\d+|\d\.?\d*[eE][+-]?\d{1,2})")
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+# No length or count is this large, so a longer run of groups is several numbers.
+_LARGEST_JOINED = 10**8
 
 
 @dataclass
@@ -148,7 +150,7 @@ class _Reader:
 
     def sequence(self, node: SequenceNode, location: Location, depth: int) -> list[Any]:
         try:
-            items = commas.join_thousands(node.value) if node.flow_style else node.value
+            items = _join_thousands(node.value) if node.flow_style else node.value
         except ValueError as error:
             self.refuse(node, str(error))
         for index, item in enumerate(items):
@@ -158,8 +160,8 @@ class _Reader:
     def mapping(self, node: MappingNode, location: Location, depth: int) -> dict[str, Any]:
         pairs: list[tuple[Node, Node]] = []
         for key, value in node.value:
-            if node.flow_style and pairs and value.value == "" and commas.continues(pairs[-1][1], key):
-                pairs[-1] = (pairs[-1][0], commas.joined([pairs[-1][1], key]))
+            if node.flow_style and pairs and value.value == "" and _continues_number(pairs[-1][1], key):
+                pairs[-1] = (pairs[-1][0], _joined([pairs[-1][1], key]))
             else:
                 pairs.append((key, value))
 
@@ -215,3 +217,50 @@ class _Reader:
         if value is None:
             self.refuse(node, f"the variable {name} is not set; export it, or write ${{{name}:-default}}")
         return value
+
+
+def _continues_number(before: Node, after: Node) -> bool:
+    """Whether `after` could be the next three digits of the number in `before`."""
+    return (
+        all(isinstance(node, ScalarNode) and not node.style for node in (before, after))
+        and bool(re.fullmatch(r"\d{1,3}(,\d{3})*", before.value) and re.fullmatch(r"\d{3}", after.value))
+        and after.start_mark.index == before.end_mark.index + 1
+    )
+
+
+def _joined(run: Sequence[Node]) -> ScalarNode:
+    return ScalarNode(run[0].tag, ",".join(node.value for node in run), run[0].start_mark, run[-1].end_mark)
+
+
+def _join_thousands(items: Sequence[Node]) -> Sequence[Node]:
+    """The items of a list as they were meant. Raises ValueError where that cannot be told."""
+    runs: list[list[Node]] = []
+    for item in items:
+        if runs and _continues_number(runs[-1][-1], item):
+            runs[-1].append(item)
+        else:
+            runs.append([item])
+    if len(runs) == len(items):
+        return items
+
+    together = [_joined(run) if len(run) > 1 else run[0] for run in runs]
+    spaced = any(b.start_mark.index > a.end_mark.index + 1 for a, b in pairwise(items))
+    leading_zero = any(node.value.startswith("0") for run in runs for node in run[1:])
+    if not leading_zero and (not spaced or _ascending(items)):
+        return items
+    if max(_numbers(together)) < _LARGEST_JOINED and (leading_zero or _ascending(together)):
+        return together
+    example = next(_joined(run).value for run in runs if len(run) > 1)
+    raise ValueError(
+        f"{example} could be one number or several; drop the thousands separators, "
+        "and put a space after each comma between values"
+    )
+
+
+def _numbers(nodes: Sequence[Node]) -> list[int]:
+    digits = (node.value.replace(",", "") for node in nodes if isinstance(node, ScalarNode))
+    return [int(text) for text in digits if text.isdecimal()]
+
+
+def _ascending(nodes: Sequence[Node]) -> bool:
+    return all(a < b for a, b in pairwise(_numbers(nodes)))

@@ -4,12 +4,13 @@ shlex forgets which quotes a `$` stood in, and a parser for bash refuses or misr
 after a backslash, a comment among continued lines, JSON that has lost its quotes.
 """
 
+import ast
+import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from harness.scenario.importer import wrapping
-from harness.scenario.importer.arithmetic import calculate
 from harness.scenario.importer.launch import UNKNOWN, Paste, unknown
 
 Variables = dict[str, list[str]]  # a plain variable is an array of one
@@ -31,6 +32,17 @@ _APOSTROPHE = re.compile(r"(?<=[A-Za-z])'(?=(?:s|t|d|m|ve|re|ll)[\s.,])")  # of 
 _PARAMETER = re.compile(r"(\w+|[@*])(?:\[([@*]|\d{1,4})\])?(?:(:?)([-=+?])(.*))?", re.S)
 _NAME = re.compile(r"[A-Za-z_]\w*|[\d@*]")
 _ESCAPES = {"n": "\n", "t": "\t"}
+_LARGEST_NUMBER = 2**63
+_OPERATORS: dict[type, Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: lambda a, b: abs(a) // abs(b) * (1 if a * b > 0 else -1),  # the shell rounds towards zero
+    ast.Mod: lambda a, b: abs(a) % abs(b) * (1 if a > 0 else -1),
+    ast.Pow: lambda a, b: int(a ** min(b, 64)),
+    ast.LShift: lambda a, b: a << min(b, 64),
+    ast.RShift: operator.rshift,
+}
 
 
 class UnreadableError(ValueError):
@@ -203,7 +215,7 @@ class Scanner:
             values = [_output(self._up_to("`"))]
         elif self._take(re.compile(r"\$(?=\()")):
             inner = self._inside("(", ")")
-            number = calculate(self._expanded(inner), self.variables) if inner.startswith("(") else None
+            number = _calculate(self._expanded(inner), self.variables) if inner.startswith("(") else None
             values = [_output(inner) if number is None else str(number)]
         elif self._take(re.compile(r"\$(?=\{)")):
             values = self._parameter(self._inside("{", "}"))
@@ -222,20 +234,43 @@ class Scanner:
     def _parameter(self, text: str) -> list[str]:
         if not (match := _PARAMETER.fullmatch(text)):
             return [unknown()]
-        name, index, colon, operator, other = match.groups()
+        name, index, colon, sign, other = match.groups()
         values = self.variables.get(name, [] if name in {"@", "*"} else None)
         if values and index != "@" and name != "@":
             values = [" ".join(values)] if "*" in (index, name) else values[int(index or 0) :][:1]
         missing = values is None or bool(colon and (not any(values) or UNKNOWN.fullmatch(values[0])))
-        if operator == "+" and missing:
+        if sign == "+" and missing:
             return [""]
-        if operator == "+" or (missing and operator in {"-", "="}):
+        if sign == "+" or (missing and sign in {"-", "="}):
             quote = other[:1] if other[:1] in {'"', "'"} and other.endswith(other[0]) else ""
             values = [other[1:-1] if quote == "'" else self._expanded(other[1:-1] if quote else other)]
-            if operator == "=":
+            if sign == "=":
                 self.variables[name] = values
         return ["." if name == "PWD" else unknown(name)] if values is None else values
 
 
 def _output(command: str) -> str:
     return "." if command.strip() == "pwd" else unknown()
+
+
+def _calculate(text: str, variables: Variables) -> int | None:
+    def value(node: ast.expr) -> int:
+        match node:
+            case ast.Constant(int(number)):
+                result = number
+            case ast.Name(name):
+                result = int(variables[name][0])
+            case ast.UnaryOp(ast.USub(), operand):
+                result = -value(operand)
+            case ast.BinOp(left, sign, right):
+                result = _OPERATORS[type(sign)](value(left), value(right))
+            case _:
+                raise ValueError
+        if abs(result) >= _LARGEST_NUMBER:
+            raise OverflowError
+        return result
+
+    try:
+        return value(ast.parse(text.strip(), mode="eval").body) if len(text) < 200 else None
+    except (SyntaxError, ValueError, LookupError, ArithmeticError):
+        return None
