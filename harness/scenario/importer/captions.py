@@ -5,7 +5,7 @@ from typing import Literal
 
 from harness.scenario.importer.text import FENCE
 
-Outcome = Literal["works", "crashes"] | None
+Claim = Literal["works", "crashes"] | None
 
 _CAPTION = re.compile(r"[\s>*]*+[A-Za-z][^=]*:[\s*]*|#{2,} .*|\*\*.*\*\*\s*")
 _KEY = re.compile(r"\s*[a-z][\w.-]*:\s*")  # of YAML
@@ -18,7 +18,7 @@ _SAID = re.compile(
 _FARTHEST = 60  # lines
 
 
-def outcome(lines: list[str], number: int) -> Outcome:
+def claim_about(lines: list[str], number: int) -> Claim:
     """What is said of the command on a line: beside it, or in the nearest caption or comment above it."""
     own = lines[number - 1][:2000]
     if said := _said(re.sub(r"`[^`]*`", "", own) if "`" in own.rstrip("` ") else own.partition(" # ")[2]):
@@ -50,6 +50,6 @@ def _is_caption(line: str) -> bool:
     return len(line) < 500 and bool(_CAPTION.fullmatch(line)) and not _KEY.fullmatch(line)
 
 
-def _said(text: str) -> Outcome:
+def _said(text: str) -> Claim:
     works = {bool(match["works"]) for match in _SAID.finditer(text)}
     return None if len(works) != 1 else "works" if works.pop() else "crashes"

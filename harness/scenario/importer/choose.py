@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.base.errors import UsageError
 from harness.scenario.importer import captions, flags, logline, manifests
-from harness.scenario.importer.launch import UNKNOWN, Launch, Paste
+from harness.scenario.importer.launch import UNRESOLVED, Paste, PastedLaunch
 from harness.scenario.importer.script import Script
 from harness.scenario.importer.server import texts
 from harness.scenario.importer.text import blocks
@@ -17,7 +17,7 @@ _INCIDENTAL = re.compile(r"host|port|api-key|hf-token|served-model-name|download
 
 @dataclass(frozen=True)
 class Candidate:
-    launch: Launch
+    launch: PastedLaunch
     flags: dict[str, Any]
     stray: list[str]
 
@@ -31,14 +31,14 @@ class Candidate:
     def is_incomplete(self) -> bool:
         """Whether a variable that the paste does not set stands for flags, or for a value that matters."""
         values = [value for name, value in self.flags.items() if not _INCIDENTAL.fullmatch(name)]
-        return any(UNKNOWN.search(text) for _, text in texts([self.stray, values]))
+        return any(UNRESOLVED.search(text) for _, text in texts([self.stray, values]))
 
     @property
     def settings(self) -> dict[str, Any]:
         named = {f"--{name}": value for name, value in self.flags.items()} | self.launch.env
         return named | ({"the image": self.launch.image} if self.launch.image else {})
 
-    def weakness(self, said: captions.Outcome, has_log: bool) -> tuple[bool, ...]:
+    def weakness(self, said: captions.Claim, has_log: bool) -> tuple[bool, ...]:
         return (
             self.launch.doubtful and len(self.flags) == 1 and said != "crashes",  # a mere mention
             "headless" in self.flags,
@@ -46,7 +46,7 @@ class Candidate:
             has_log and self.is_incomplete,
             self.launch.doubtful,
             len(self.stray) > 2,
-            bool(UNKNOWN.search(str(self.flags["model"]))),
+            bool(UNRESOLVED.search(str(self.flags["model"]))),
             not self.launch.words,  # a command has the image and the variables too, which a log lacks
             said != "crashes",
             self.is_incomplete,
@@ -69,7 +69,7 @@ def choose(text: str, paste: Paste, line: int | None = None) -> Candidate:
         starts = ", ".join(str(each.launch.line) for each in named)
         raise UsageError(f"no launch starts on line {line}; choose from {starts}")
     lines = text.split("\n")
-    said = {each.launch.line: captions.outcome(lines, min(each.launch.line, len(lines))) for each in wanted}
+    said = {each.launch.line: captions.claim_about(lines, min(each.launch.line, len(lines))) for each in wanted}
     best = min(wanted, key=lambda each: each.weakness(said[each.launch.line], len(paste.launches) > commands))
     launch = best.launch
     if best.stray:
@@ -86,7 +86,7 @@ def choose(text: str, paste: Paste, line: int | None = None) -> Candidate:
 def _difference(chosen: Candidate, other: Candidate) -> str:
     ours, theirs = chosen.settings, other.settings
     names = {
-        "adds": [name for name in theirs if name not in ours] + list(filter(UNKNOWN.search, other.stray)),
+        "adds": [name for name in theirs if name not in ours] + list(filter(UNRESOLVED.search, other.stray)),
         "changes": [name for name in theirs if str(ours.get(name, theirs[name])) != str(theirs[name])],
         "lacks": [name for name in ours if name not in theirs],
     }
@@ -94,7 +94,7 @@ def _difference(chosen: Candidate, other: Candidate) -> str:
     return "; ".join(parts) or "has the same flags and variables"
 
 
-def _candidate(launch: Launch, paste: Paste) -> Candidate:
+def _candidate(launch: PastedLaunch, paste: Paste) -> Candidate:
     given, stray = flags.read(launch)
     if (file := given.pop("config", None)) is not None:
         if any(word.startswith("--config=") for word in launch.words):

@@ -6,7 +6,7 @@ import shlex
 from contextlib import suppress
 from pathlib import PurePosixPath
 
-from harness.scenario.importer.launch import UNKNOWN
+from harness.scenario.importer.launch import UNRESOLVED
 from harness.scenario.importer.shell import ASSIGNMENT
 
 LAUNCH = re.compile(r"""vllm["', \t\\]+serve\b|vllm[./]entrypoints[./]|\b(?:docker|podman|nerdctl)\b.{0,80}?\brun\b""")
@@ -30,7 +30,7 @@ def server_at(words: list[str], at: int) -> list[str] | None:
         return words[at : at + 2]
     if at == 0 and re.match(r"--model(=|$)", words[0]):
         return []
-    if re.fullmatch(r"python[\d.]*", name) or UNKNOWN.fullmatch(name):
+    if re.fullmatch(r"python[\d.]*", name) or UNRESOLVED.fullmatch(name):
         for count, word in enumerate(rest, 2):
             if re.search(r"vllm[./]entrypoints[./](openai[./])?api_server(\.py)?$", word):
                 return words[at : at + count]

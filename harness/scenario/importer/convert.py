@@ -18,7 +18,7 @@ from harness.scenario.axes import map_text
 from harness.scenario.importer import environment, legacy_flags
 from harness.scenario.importer.choose import choose
 from harness.scenario.importer.hazards import hazards
-from harness.scenario.importer.launch import CLOSE, OPEN, UNKNOWN, Paste
+from harness.scenario.importer.launch import CLOSE, OPEN, UNRESOLVED, Paste
 from harness.scenario.importer.server import Builder, texts
 from harness.scenario.importer.text import read_text
 from harness.scenario.load import escaped, quoted
@@ -72,7 +72,7 @@ def _import(text: str, paste: Paste, line: int | None) -> Imported:
     chosen = choose(text, paste, line)
     launch, flags = chosen.launch, chosen.flags
     environment.account(text, launch, paste)
-    secrets = {pair for pair in (*paste.named, *texts(flags)) if is_secret(*pair) and not UNKNOWN.search(pair[1])}
+    secrets = {pair for pair in (*paste.named, *texts(flags)) if is_secret(*pair) and not UNRESOLVED.search(pair[1])}
     if len(secrets) > _MOST_SECRETS:
         raise UsageError("this holds too many secrets; paste only the launch")
     redactor = _Redactor(sorted(secrets))
@@ -93,7 +93,7 @@ def _dump(data: dict[str, Any]) -> str:
         yaml, text = YAML(), io.StringIO()
         yaml.width = 2**20
         yaml.indent(sequence=4, offset=2)
-        yaml.dump(_flowing(quoted(map_text(escaped(data), lambda value: UNKNOWN.sub(references, value)))), text)
+        yaml.dump(_flowing(quoted(map_text(escaped(data), lambda value: UNRESOLVED.sub(references, value)))), text)
         return text.getvalue()
 
     parse_document(written(r"\1"), "the imported scenario", {})  # holds it to the limits of a scenario file
@@ -127,7 +127,7 @@ def _shown(notes: Iterable[str], redactor: Redactor) -> tuple[str, ...]:
 
     shown = []
     for note in dict.fromkeys(notes):
-        text = UNKNOWN.sub(lambda match: f"${match[1] or '(...)'}", note)
+        text = UNRESOLVED.sub(lambda match: f"${match[1] or '(...)'}", note)
         text = redactor.text(text)[: 4 * _LONGEST_NOTE].replace(OPEN, "").replace(CLOSE, "")
         text = re.sub(r"(--[\w-]+(?= )|\b[\w-]+(?==))([ =])([^\s`-][^\s`]*)", masked, text)
         text = "".join(char if char.isprintable() else " " for char in text)

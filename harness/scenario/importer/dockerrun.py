@@ -4,7 +4,7 @@ import re
 from pathlib import PurePosixPath
 
 from harness.scenario.container import Container
-from harness.scenario.importer.launch import UNKNOWN, Launch, unknown
+from harness.scenario.importer.launch import UNRESOLVED, PastedLaunch, unresolved
 from harness.scenario.importer.shell import Variables
 
 _SHORT = {"e": "env", "v": "volume", "p": "publish", "u": "user", "w": "workdir", "m": "memory", "h": "hostname"}
@@ -32,13 +32,13 @@ def options_start(words: list[str], at: int) -> int | None:
     return verb + 1 if words[verb : verb + 1] in (["run"], ["create"]) else None
 
 
-def read(words: list[str], launch: Launch, variables: Variables) -> tuple[list[str] | None, list[str]]:
+def read(words: list[str], launch: PastedLaunch, variables: Variables) -> tuple[list[str] | None, list[str]]:
     """Fills in the launch, and returns the entrypoint and the command."""
     rest, entrypoint, ours, modes = words[::-1], None, [], ""
     while rest:
         word = rest.pop()
         # A variable or an ellipsis stands for the image only if Docker's own options do not go on.
-        if (word == "..." or UNKNOWN.fullmatch(word)) and rest and _MORE.match(rest[-1]):
+        if (word == "..." or UNRESOLVED.fullmatch(word)) and rest and _MORE.match(rest[-1]):
             launch.left_out.append(f"{word}, among the options of docker run")
             continue
         if not word.startswith("-"):
@@ -54,7 +54,7 @@ def read(words: list[str], launch: Launch, variables: Variables) -> tuple[list[s
             entrypoint = re.findall(r'"([^"]*)"', value) if value.startswith("[") else value.split()
         elif name == "env":
             variable, equals, text = value.partition("=")
-            launch.env[variable] = text if equals else " ".join(variables.get(variable, [unknown(variable)]))
+            launch.env[variable] = text if equals else " ".join(variables.get(variable, [unresolved(variable)]))
         elif _OURS.fullmatch(name):
             ours += [f"--{name} {value}"] * (name in {"name", "publish"})
             launch.name = value if name == "name" else launch.name
@@ -67,7 +67,7 @@ def read(words: list[str], launch: Launch, variables: Variables) -> tuple[list[s
     return entrypoint, rest[::-1]
 
 
-def _option(name: str, value: str, launch: Launch) -> None:
+def _option(name: str, value: str, launch: PastedLaunch) -> None:
     key, container = _KEYS.get(name, name.replace("-", "_")), launch.container
     if name == "mount":
         parts = dict(part.partition("=")[::2] for part in value.split(","))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from harness.base.redact import MASK, is_secret
 from harness.scenario.importer import captions
-from harness.scenario.importer.launch import Launch, Paste
+from harness.scenario.importer.launch import Paste, PastedLaunch
 
 _SETTING = re.compile(r"""(?<![\w${])([A-Z][A-Z\d_]*+)=("[^"]*+"|'[^']*+'|[^\s`"';]*+)""")
 _MATTERS = re.compile(
@@ -27,7 +27,7 @@ class _Setting:
     line: int
 
 
-def account(text: str, launch: Launch, paste: Paste) -> None:
+def account(text: str, launch: PastedLaunch, paste: Paste) -> None:
     lines = text.split("\n")
     settings = list(_settings(lines))
     paste.named += [(each.name, each.value) for each in settings]
@@ -63,17 +63,17 @@ def _settings(lines: list[str]) -> Iterator[_Setting]:
                 yield _Setting(name, value, number)
 
 
-def _has(launch: Launch, setting: _Setting) -> bool:
+def _has(launch: PastedLaunch, setting: _Setting) -> bool:
     value = launch.env.get(setting.name)
     return value is not None and (value.strip("\"'") == setting.value or bool(re.search(r"[$\\{]", setting.value)))
 
 
-def _from_elsewhere(settings: list[_Setting], lines: list[str], launch: Launch) -> None:
+def _from_elsewhere(settings: list[_Setting], lines: list[str], launch: PastedLaunch) -> None:
     passage = captions.passage(lines, min(launch.line, len(lines)))
     own = set(re.findall(r"(?<![\w${])\w+", "\n".join(lines[passage.start - 1 : passage.stop - 1])))
     for each in reversed(settings):
         if each.line < passage.start and each.name not in own and _has(launch, each):
-            if captions.outcome(lines, each.line) == "works":
+            if captions.claim_about(lines, each.line) == "works":
                 del launch.env[each.name]
                 launch.cautions.append(f"{each.name} (line {each.line}) reads as a workaround, and was left out")
             else:
@@ -82,7 +82,7 @@ def _from_elsewhere(settings: list[_Setting], lines: list[str], launch: Launch) 
                 )
 
 
-def _collected(text: str, launch: Launch) -> set[tuple[str, str]]:
+def _collected(text: str, launch: PastedLaunch) -> set[tuple[str, str]]:
     """Carries over vLLM's variables from collect_env's output. Returns all that the output has."""
     section = _COLLECTED.search(text)
     found = {each.name: each.value for each in _settings(section[1].split("\n") if section else [])}

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from harness.scenario.importer.launch import UNKNOWN, Launch
+from harness.scenario.importer.launch import UNRESOLVED, PastedLaunch
 from harness.scenario.schema import flag_name
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w.+-]*)(?:(=|\s+)(.*))?", re.S)
@@ -41,7 +41,7 @@ _STRUCTURED = re.compile(r"[^.]*(?:config|overrides|kwargs|per-prompt|scaling)")
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
 
 
-def read(launch: Launch) -> tuple[dict[str, Any], list[str]]:
+def read(launch: PastedLaunch) -> tuple[dict[str, Any], list[str]]:
     """The flags, with the model among them, and the words that belong to none."""
     flags: dict[str, Any] = {}
     dotted: dict[str, Any] = {}
@@ -71,9 +71,9 @@ def read(launch: Launch) -> tuple[dict[str, Any], list[str]]:
     for name in dotted.keys() & flags.keys():
         launch.left_out.append(f"the whole value of --{name}: its dotted keys replace it, as in vLLM")
     # An unknown variable may stand for more flags, so a path after it is the likelier model.
-    if stray[1:] and UNKNOWN.fullmatch(stray[0]) and "/" in stray[1]:
+    if stray[1:] and UNRESOLVED.fullmatch(stray[0]) and "/" in stray[1]:
         stray[:2] = stray[1], stray[0]
-    first = launch.words[:1] == stray[:1] and not any(UNKNOWN.fullmatch(word) for word in stray[:1])
+    first = launch.words[:1] == stray[:1] and not any(UNRESOLVED.fullmatch(word) for word in stray[:1])
     if stray and (first or "model" not in flags):
         if flags.get("model", stray[0]) != stray[0]:
             launch.left_out.append(f"--model {flags['model']}: the model is named twice")
@@ -123,7 +123,7 @@ def _name(typed: str) -> str:
     return ("compilation-config" if flag == "O" and dot else _ALIASES.get(flag, flag)) + dot + rest
 
 
-def _value(name: str, word: str, launch: Launch) -> Any:
+def _value(name: str, word: str, launch: PastedLaunch) -> Any:
     if _STRUCTURED.fullmatch(name) and word.lstrip("' \n").startswith("{"):
         return _structure(name, word, launch)
     if not _TEXT.fullmatch(name):
@@ -136,7 +136,7 @@ def _value(name: str, word: str, launch: Launch) -> Any:
     return _BOOLEANS[word.lower()] if "." in name and word in {"True", "False"} else word
 
 
-def _structure(name: str, word: str, launch: Launch) -> Any:
+def _structure(name: str, word: str, launch: PastedLaunch) -> Any:
     with suppress(ValueError, RecursionError):
         return json.loads(word)
 
@@ -149,7 +149,7 @@ def _structure(name: str, word: str, launch: Launch) -> Any:
     mended = re.sub(r""""(?:[^"\\]|\\.)*+"|'[^']*+'|[^\s{}\[\]:,]++""", quoted, word.strip().strip("'"))
     with suppress(ValueError, RecursionError):
         value = json.loads(re.sub(r",\s*+(?=[}\]])", "", mended.replace("\\\n", "")))
-        if not UNKNOWN.search(word):
+        if not UNRESOLVED.search(word):
             launch.cautions.append(f"--{name} is not valid JSON as pasted; check how it was read")
         return value
     return word

@@ -8,16 +8,16 @@ from harness.base.errors import UsageError
 
 # Private-use characters, which are removed from a paste, so that no text in it can pass for an unknown value.
 OPEN, CLOSE, DOLLAR = "\ue000", "\ue001", "\ue002"
-UNKNOWN = re.compile(rf"{OPEN}(\w*){CLOSE}")
+UNRESOLVED = re.compile(rf"{OPEN}(\w*){CLOSE}")
 
 
-def unknown(name: str = "") -> str:
+def unresolved(name: str = "") -> str:
     """Stands for a variable that the paste does not set or, without a name, for the output of a command."""
     return f"{OPEN}{name}{CLOSE}"
 
 
 @dataclass
-class Launch:
+class PastedLaunch:
     line: int
     words: list[str] = field(default_factory=list)  # what follows `vllm serve`
     flags: dict[str, Any] = field(default_factory=dict)  # those that came as data; `words` win over them
@@ -38,9 +38,9 @@ class Launch:
 class Paste:
     """What has been found so far."""
 
-    launches: list[Launch] = field(default_factory=list)
-    configs: list[Launch] = field(default_factory=list)
-    idle: list[Launch] = field(default_factory=list)  # containers that wait for a command
+    launches: list[PastedLaunch] = field(default_factory=list)
+    configs: list[PastedLaunch] = field(default_factory=list)
+    idle: list[PastedLaunch] = field(default_factory=list)  # containers that wait for a command
     problems: list[str] = field(default_factory=list)  # what looked like a launch and could not be read
     named: list[tuple[str, str]] = field(default_factory=list)  # every variable, for finding secrets
     budget: int = 500_000  # characters parsed or expanded; a long real launch takes a hundredth of it

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from harness.scenario.importer.launch import Launch
+from harness.scenario.importer.launch import PastedLaunch
 from harness.scenario.speculative import K
 
 _SPECULATIVE = {
@@ -43,7 +43,7 @@ _FIRST_WITH_JSON = (0, 8, 2)  # the release that brought --speculative-config
 _FIRST_WITH_NO = (0, 8, 5)  # the one that brought --no-enable-chunked-prefill
 
 
-def update(flags: dict[str, Any], launch: Launch) -> None:
+def update(flags: dict[str, Any], launch: PastedLaunch) -> None:
     tag = re.search(r"vllm-openai[\w-]*:v(\d{1,3})\.(\d{1,3})\.(\d{1,3})", launch.image or "")
     release = tuple(map(int, tag.groups())) if tag else None
     separate = {key: flags.pop(flag) for flag, key in _SPECULATIVE.items() if flag in flags}

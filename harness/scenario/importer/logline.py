@@ -5,7 +5,7 @@ import re
 import warnings
 from typing import Any
 
-from harness.scenario.importer.launch import Launch, Paste, unknown
+from harness.scenario.importer.launch import Paste, PastedLaunch, unresolved
 from harness.scenario.schema import flag_name
 
 _LINE = re.compile(r"non-default args: *(?=\{)")
@@ -54,7 +54,7 @@ def _literal(text: str) -> str:
         if token[1]:
             word = repr(token[2]) if token[1] == "CUDAGraphMode" else token[3]
         elif word.startswith("<"):
-            word = repr(unknown())
+            word = repr(unresolved())
         parts += [text[at : token.start()], word]
         at, level = token.end(), level + (word == "{") - (word == "}")
         if not level:
@@ -80,15 +80,15 @@ def _value(node: ast.expr | None) -> Any:
             return _WORDS[name]
         case ast.Attribute(ast.Name("torch"), dtype):
             return dtype
-    return unknown()
+    return unresolved()
 
 
 def _given(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if value not in (None, "", [], {})}
 
 
-def _launch(line: int, data: dict[str, Any]) -> Launch:
-    launch = Launch(line, flags={flag_name(key): value for key, value in data.items()})
+def _launch(line: int, data: dict[str, Any]) -> PastedLaunch:
+    launch = PastedLaunch(line, flags={flag_name(key): value for key, value in data.items()})
     flags = launch.flags
     launch.left_out.append("the image and the variables: a log does not give them")
     if tag := flags.pop("model-tag", None):

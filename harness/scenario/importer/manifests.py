@@ -9,7 +9,7 @@ from harness.base.errors import ScenarioError
 from harness.scenario.axes import map_text
 from harness.scenario.container import Container
 from harness.scenario.importer.flags import named_in
-from harness.scenario.importer.launch import DOLLAR, Launch, unknown
+from harness.scenario.importer.launch import DOLLAR, PastedLaunch, unresolved
 from harness.scenario.importer.script import Script
 from harness.scenario.importer.shell import Scanner, UnreadableError
 from harness.scenario.importer.text import Block
@@ -115,7 +115,7 @@ def _read_document(document: Document, line: int, block: Block, script: Script) 
     data = document.data
     services = list(_services(data, ()))
     for location, service in services:
-        launch = Launch(line + int(document.place(location)[1:] or 1) - 1)
+        launch = PastedLaunch(line + int(document.place(location)[1:] or 1) - 1)
         if "containers" in location or service.keys() & {"args", "env", "volumeMounts"}:
             script.contain(launch, *_kubernetes(restored(service, block.expands), launch, script))
         else:
@@ -125,7 +125,7 @@ def _read_document(document: Document, line: int, block: Block, script: Script) 
     flags = {flag_name(key): value for key, value in restored(data, block.expands).items()}
     if "server" in flags or not any(flag in OWN_KEYS or _CONFIG.match(f"{flag}:") for flag in flags):
         return False
-    config = Launch(line, flags={name: value for name, value in flags.items() if not _NO_FLAG.fullmatch(name)})
+    config = PastedLaunch(line, flags={name: value for name, value in flags.items() if not _NO_FLAG.fullmatch(name)})
     if others := [name for name in flags if name not in config.flags]:
         config.doubtful = True
         config.left_out.append(f"{', '.join(others)} (line {line} on): vLLM has no such flag")
@@ -160,14 +160,14 @@ def _dig(data: Any, *keys: str) -> Any:
     return data
 
 
-def _compose(service: dict[str, Any], launch: Launch, script: Script) -> tuple[list[str] | None, list[str]]:
+def _compose(service: dict[str, Any], launch: PastedLaunch, script: Script) -> tuple[list[str] | None, list[str]]:
     launch.image = _text(service.get("image")) or None
     environment = service.get("environment") or {}
     if not isinstance(environment, dict):
         parts = (_text(item).partition("=") for item in as_list(environment))
         environment = {name: value if equals else None for name, equals, value in parts}
     for name, value in environment.items():
-        launch.env[name] = " ".join(script.variables.get(name, [unknown(name)])) if value is None else _text(value)
+        launch.env[name] = " ".join(script.variables.get(name, [unresolved(name)])) if value is None else _text(value)
     launch.container = {key: value for key, value in service.items() if key in Container.model_fields.keys() - _READ}
     resources = _dig(service, "deploy", "resources")
     devices = service["gpus"] if isinstance(service.get("gpus"), list) else _dig(resources, "reservations", "devices")
@@ -190,10 +190,10 @@ def _compose(service: dict[str, Any], launch: Launch, script: Script) -> tuple[l
     return entrypoint, [str(command)] if whole else _words(command, script)
 
 
-def _kubernetes(spec: dict[str, Any], launch: Launch, script: Script) -> tuple[list[str] | None, list[str]]:
+def _kubernetes(spec: dict[str, Any], launch: PastedLaunch, script: Script) -> tuple[list[str] | None, list[str]]:
     def fill(text: str) -> str:
         def value(match: re.Match[str]) -> str:
-            found = launch.env.get(match[1], unknown(match[1]))
+            found = launch.env.get(match[1], unresolved(match[1]))
             script.paste.spend(len(found))
             return found
 

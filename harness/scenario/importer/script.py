@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from harness.scenario.importer import dockerrun, flags, wrapping
 from harness.scenario.importer.commands import LAUNCH, SHELLS, embedded, script_at, server_at
-from harness.scenario.importer.launch import UNKNOWN, Launch, Paste, unknown
+from harness.scenario.importer.launch import UNRESOLVED, Paste, PastedLaunch, unresolved
 from harness.scenario.importer.shell import ASSIGNMENT, DECLARATIONS, KEYWORDS, Scanner, UnreadableError, Variables
 
 _MAX_NESTING = 8
@@ -42,9 +42,9 @@ class Script:
     paste: Paste
     variables: Variables = field(default_factory=dict)
     exported: list[str] = field(default_factory=list)
-    around: Launch = field(default_factory=lambda: Launch(0))  # what a launch from here inherits
+    around: PastedLaunch = field(default_factory=lambda: PastedLaunch(0))  # what a launch from here inherits
     contained: bool = False
-    inside: Launch | None = None  # the container whose shell the commands are typed in
+    inside: PastedLaunch | None = None  # the container whose shell the commands are typed in
     export_all: bool = False
     depth: int = 0
 
@@ -99,7 +99,7 @@ class Script:
             self, variables=dict(self.variables), exported=list(self.exported), around=around, depth=self.depth + 1
         )
 
-    def _launch(self, line: int) -> Launch:
+    def _launch(self, line: int) -> PastedLaunch:
         around = self.around
         self.paste.spend(len(self.exported) + len(around.left_out))
         env = {name: " ".join(self.variables[name]) for name in self.exported if name in self.variables}
@@ -134,7 +134,7 @@ class Script:
         elif self.contained or first in _SETS_UP:
             self.around.left_out.append(f"the command `{_named(words)}`, which comes before the launch")
 
-    def _enter(self, container: Launch | None) -> None:
+    def _enter(self, container: PastedLaunch | None) -> None:
         self.inside, self.exported = container, []
         self.around = replace(self.around, venv=None, folder=None)
         self.variables |= {name: [value] for name, value in container.env.items()} if container else {}
@@ -144,7 +144,7 @@ class Script:
         words = words[words[0] == "sudo" :]
         if not (words[:2] in (["docker", "exec"], ["podman", "exec"]) and self.paste.idle):
             return False
-        given = Launch(line)
+        given = PastedLaunch(line)
         _, command = dockerrun.read(words[2:], given, self.variables)
         known = [each for each in self.paste.idle if each.name == given.image]
         if not (known := known or [each for each in self.paste.idle if each.name is None]):
@@ -164,14 +164,14 @@ class Script:
         return True
 
     def _located(self, path: str) -> str:
-        rooted = path.startswith("~") or UNKNOWN.match(path)
+        rooted = path.startswith("~") or UNRESOLVED.match(path)
         return path if rooted or not self.around.folder else str(PurePosixPath(self.around.folder, path))
 
     def _assign(self, word: str, export: bool) -> None:
         name = word
         if match := ASSIGNMENT.match(word):
             name = match[1]
-            value = ("".join(self.variables.get(name, [unknown(name)])) if match[2] else "") + word[match.end() :]
+            value = ("".join(self.variables.get(name, [unresolved(name)])) if match[2] else "") + word[match.end() :]
             self.paste.spend(len(value))
             self.variables[name] = [value]
             self.paste.named.append((name, value))
@@ -190,7 +190,7 @@ class Script:
                 continue
             inner = self._behind(words[:index])
             if options is not None:
-                launch = Launch(line, doubtful=inner.around.doubtful, folder=inner.around.folder)
+                launch = PastedLaunch(line, doubtful=inner.around.doubtful, folder=inner.around.folder)
                 launch.left_out, launch.cautions = inner.around.left_out, inner.around.cautions
                 inner.contain(launch, *dockerrun.read(words[options:], launch, inner.variables))
                 if launch.interactive and self.paste.idle and self.paste.idle[-1] is launch:
@@ -246,10 +246,10 @@ class Script:
             launch.command = command
         self.paste.launches.append(launch)
 
-    def contain(self, launch: Launch, entrypoint: list[str] | None, command: list[str]) -> None:
+    def contain(self, launch: PastedLaunch, entrypoint: list[str] | None, command: list[str]) -> None:
         """Records the launch in a container, if it runs vLLM's server."""
         self.paste.named += launch.env.items()
-        variables = {"HOME": [unknown()]} | {name: [value] for name, value in launch.env.items()}
+        variables = {"HOME": [unresolved()]} | {name: [value] for name, value in launch.env.items()}
         inner = Script(self.paste, variables, list(launch.env), launch, contained=True, depth=self.depth + 1)
         words = [*(entrypoint or ()), *command]
         before = len(self.paste.launches)
@@ -284,7 +284,7 @@ def _is_shell(command: list[str]) -> bool:
     return bool(command) and PurePosixPath(command[0]).name in SHELLS and set(command[1:]) <= {"-l", "-i", "--login"}
 
 
-def _no_server(container: Launch) -> str:
+def _no_server(container: PastedLaunch) -> str:
     return f"line {container.line}: the container of {container.image} starts no vLLM server"
 
 
@@ -294,7 +294,7 @@ def _named(command: list[str]) -> str:
     return " ".join(start) + " ..." * (start != command)
 
 
-def _keep_entrypoint(launch: Launch, entrypoint: list[str], words: list[str]) -> None:
+def _keep_entrypoint(launch: PastedLaunch, entrypoint: list[str], words: list[str]) -> None:
     if entrypoint and script_at(words, 0) and PurePosixPath(words[0]).name in SHELLS:
         entrypoint = [words[0], "-lc" if re.fullmatch(r"-\w*l\w*|--login", words[1]) else "-c"]
     elif any(server_at(words, at) or script_at(words, at) for at in range(len(entrypoint))):

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from harness.base.errors import UsageError
 from harness.base.redact import Redactor, is_secret
 from harness.scenario.axes import map_text
-from harness.scenario.importer.launch import UNKNOWN, Launch, unknown
+from harness.scenario.importer.launch import UNRESOLVED, PastedLaunch, unresolved
 from harness.scenario.importer.shell import PLACEHOLDER
 from harness.scenario.schema import DEFAULT_COMMAND, OWN_KEYS, Server
 from harness.scenario.section import causes
@@ -37,7 +37,7 @@ def texts(data: Any, name: str = "") -> Iterator[tuple[str, str]]:
 
 @dataclass
 class Builder:
-    launch: Launch
+    launch: PastedLaunch
     redactor: Redactor
 
     def server(self, flags: dict[str, Any]) -> dict[str, Any]:
@@ -63,28 +63,28 @@ class Builder:
         return {key: value for key, value in server.items() if value is not None and value != {}}
 
     def _home(self, text: str) -> str:
-        if not re.match(f"{unknown('HOME')}(/|:|$)", text):
+        if not re.match(f"{unresolved('HOME')}(/|:|$)", text):
             return text
         self.launch.cautions.append("the paste refers to your variable HOME, which is written as ~")
-        return text.replace(unknown("HOME"), "~", 1)
+        return text.replace(unresolved("HOME"), "~", 1)
 
     def _path(self, text: str) -> str:
         if self.launch.folder and text.startswith(("./", "../")):
             text = str(PurePosixPath(self.launch.folder, text))
-            text = text if re.match(r"[/~]|\.\./", text) or UNKNOWN.match(text) else f"./{text}"
+            text = text if re.match(r"[/~]|\.\./", text) or UNRESOLVED.match(text) else f"./{text}"
         return self._home(text)
 
     def _variable(self, name: str) -> str:
         value = self._path(self.launch.env[name])
-        parts = [part for part in value.split(":") if part != unknown(name)]
-        if name != "PATH" and parts and unknown(name) in value.split(":"):
+        parts = [part for part in value.split(":") if part != unresolved(name)]
+        if name != "PATH" and parts and unresolved(name) in value.split(":"):
             self.launch.cautions.append(f"{name} adds to your variable {name}; only what it adds is kept")
             return ":".join(parts)
         return value
 
     def _needed(self, what: str, text: str) -> str:
         """A setting without which nothing runs, so that a variable in it has to stay one."""
-        names = UNKNOWN.findall(text)
+        names = UNRESOLVED.findall(text)
         if not all(name.isidentifier() for name in names):
             raise UsageError(f"line {self.launch.line}: the {what} comes from a command or an argument; write it out")
         for name in names:
@@ -99,7 +99,7 @@ class Builder:
 
     def _objection(self, what: str, value: Any) -> str | None:
         found = list(texts(value, what.lstrip("-")))
-        names = [name for _, text in found for name in UNKNOWN.findall(text)]
+        names = [name for _, text in found for name in UNRESOLVED.findall(text)]
         for name in filter(str.isidentifier, names):
             self.launch.cautions.append(f"{what} refers to your variable {name}, which was not read")
         if names:
@@ -165,7 +165,7 @@ class Builder:
             volume = self._path(volume)
             source, target = f"{volume}:".split(":")[:2]
             holds_model = target.startswith("/") and any(PurePosixPath(path).is_relative_to(target) for path in models)
-            if holds_model and UNKNOWN.search(source) and all(map(str.isidentifier, UNKNOWN.findall(volume))):
+            if holds_model and UNRESOLVED.search(source) and all(map(str.isidentifier, UNRESOLVED.findall(volume))):
                 return self._needed("model's volume", volume)
         valid = self._checked(f"the volume {volume}", [volume], lambda volumes: {"container": {"volumes": volumes}})
         return valid and volume

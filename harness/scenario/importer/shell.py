@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from harness.scenario.importer import wrapping
-from harness.scenario.importer.launch import UNKNOWN, Paste, unknown
+from harness.scenario.importer.launch import UNRESOLVED, Paste, unresolved
 
 Variables = dict[str, list[str]]  # a plain variable is an array of one
 
@@ -233,12 +233,12 @@ class Scanner:
 
     def _parameter(self, text: str) -> list[str]:
         if not (match := _PARAMETER.fullmatch(text)):
-            return [unknown()]
+            return [unresolved()]
         name, index, colon, sign, other = match.groups()
         values = self.variables.get(name, [] if name in {"@", "*"} else None)
         if values and index != "@" and name != "@":
             values = [" ".join(values)] if "*" in (index, name) else values[int(index or 0) :][:1]
-        missing = values is None or bool(colon and (not any(values) or UNKNOWN.fullmatch(values[0])))
+        missing = values is None or bool(colon and (not any(values) or UNRESOLVED.fullmatch(values[0])))
         if sign == "+" and missing:
             return [""]
         if sign == "+" or (missing and sign in {"-", "="}):
@@ -246,11 +246,11 @@ class Scanner:
             values = [other[1:-1] if quote == "'" else self._expanded(other[1:-1] if quote else other)]
             if sign == "=":
                 self.variables[name] = values
-        return ["." if name == "PWD" else unknown(name)] if values is None else values
+        return ["." if name == "PWD" else unresolved(name)] if values is None else values
 
 
 def _output(command: str) -> str:
-    return "." if command.strip() == "pwd" else unknown()
+    return "." if command.strip() == "pwd" else unresolved()
 
 
 def _calculate(text: str, variables: Variables) -> int | None:
