@@ -26,7 +26,7 @@ SHORT_NAMES: dict[str, Path] = {
 }
 _SHORT_BY_PATH = {path: name for name, path in SHORT_NAMES.items()}
 _OPEN_KEYS = {"speculative", "args", "env", "container", "target_config", "draft_config", "extra_body", "steps", "mix"}
-_ALSO_TRIED = {"k": K, "tp": "tensor_parallel_size", "enable_prefix_caching": "prefix_caching"}
+_COMMON_MISTAKES = {"k": K, "tp": "tensor_parallel_size", "enable_prefix_caching": "prefix_caching"}
 
 # vLLM refuses most values between two that it takes, and each refusal would cost a boot.
 _LISTED_ONLY = {
@@ -49,20 +49,28 @@ def path_of(name: str) -> Path:
         if key not in Checks.model_fields or rest:
             raise ValueError(unknown("check", ".".join(parts), Checks.model_fields))
         return (section, key)
-    if key in Checks.model_fields and key not in SHORT_NAMES:
-        raise ValueError(f"unknown setting {name!r}; did you mean 'checks.{key}'?")
-    if key == "speculative_max_model_len":
-        raise ValueError("speculative_max_model_len is not a setting; write server.speculative.max_model_len")
-    if key in _ALSO_TRIED:
-        raise ValueError(f"unknown setting {name!r}; did you mean {_ALSO_TRIED[key]!r}?")
     if key not in SHORT_NAMES:
-        advice = unknown("setting", key, SHORT_NAMES)
-        raise ValueError(advice if "?" in advice else f"{advice}, server.args.FLAG and server.env.NAME")
+        raise ValueError(_unknown_setting(name, key))
     path = SHORT_NAMES[key]
     if section not in (None, path[0]) or not all(rest) or (rest and key not in _OPEN_KEYS):
         raise ValueError(f"unknown setting {name!r}; did you mean {'.'.join(path)!r}?")
-    if not rest:
-        return path
+    return _path_inside(path, rest) if rest else path
+
+
+def _unknown_setting(name: str, key: str) -> str:
+    """Return the message for a setting whose first key does not exist, with the likely correction."""
+    if key == "speculative_max_model_len":
+        return "speculative_max_model_len is not a setting; write server.speculative.max_model_len"
+    meant = f"checks.{key}" if key in Checks.model_fields else _COMMON_MISTAKES.get(key)
+    if meant:
+        return f"unknown setting {name!r}; did you mean {meant!r}?"
+    advice = unknown("setting", key, SHORT_NAMES)
+    return advice if "?" in advice else f"{advice}, server.args.FLAG and server.env.NAME"
+
+
+def _path_inside(path: Path, rest: list[str]) -> Path:
+    """Extend the path of a nested block, such as `server.args`, by the keys in `rest`."""
+    key = path[-1]
     if key in {"steps", "mix"}:
         if not rest[0].isdecimal() or len(rest) < 2:
             raise ValueError(f"a part goes by its number, from 0, and one of its keys: workload.{key}.0.prompt_tokens")

@@ -112,6 +112,11 @@ class Script:
             words = words[1:]
         if not words or words[0] in _NOT_RUN or self.depth > _MAX_NESTING:
             return
+        if not (self._change_shell(words) or self._exec(words, line) or self._serve(words, line)):
+            self._note_left_out(words, line)
+
+    def _change_shell(self, words: list[str]) -> bool:
+        """Apply a command that only changes the shell, such as `export` or `cd`. Return False for any other."""
         first, *rest = words
         if first in DECLARATIONS or all(map(ASSIGNMENT.match, words)):
             for word in rest if first in DECLARATIONS else words:
@@ -123,15 +128,17 @@ class Script:
             self.around.venv = self._located(str(PurePosixPath(rest[0]).parent.parent))
         elif first == "exit" and self.inside:
             self._enter(None)
-        elif self._exec(words, line):
-            return
         elif first == "cd" and len(rest) == 1:
             self.around.folder = self._located(rest[0])
-        elif self._serve(words, line):
-            return
-        elif first.startswith("-") and self.paste.launches and self.paste.launches[-1].line == line:
+        else:
+            return False
+        return True
+
+    def _note_left_out(self, words: list[str], line: int) -> None:
+        """Note a command that is not imported, if it may matter to the launch."""
+        if words[0].startswith("-") and self.paste.launches and self.paste.launches[-1].line == line:
             self.paste.launches[-1].left_out.append(f"{flags.named_in(' '.join(words))}: a ; or & comes before it")
-        elif self.contained or first in _SETS_UP:
+        elif self.contained or words[0] in _SETS_UP:
             self.around.left_out.append(f"the command `{_named(words)}`, which comes before the launch")
 
     def _enter(self, container: PastedLaunch | None) -> None:

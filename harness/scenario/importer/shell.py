@@ -7,7 +7,7 @@ after a backslash, a comment among continued lines, JSON that has lost its quote
 import ast
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from harness.scenario.importer import wrapping
@@ -25,6 +25,7 @@ _CONTINUATION = re.compile(
     r"(?:\\{1,2}|(?<=\s)[`^])(?:[ \t]++#[^\n]*+|[ \t]*+)(?:\n|\Z)(?:[ \t]*+(?:#[^\n]*+)?\n)*+"
     r"|(?<=\s)\\[ \t]+|\\[ \t]+(?=--)|`#[^`\n]*`"
 )
+_BREAK_IN_WORD = re.compile(r"\\\n(?=[^\s#-])")
 _REDIRECTION = re.compile(r"(?:\d?>>?|&>>?|\d?<{1,3}-?)(?:&[\d-]|&?[ \t]*[^\s;&|]*)")
 _BARE_JSON = re.compile(r"""\{\s*["']|\["[^"\n]*"[,\]]""")
 _PLAIN = re.compile(r"""[^\s\\'"$`;&|<>(){\[]+""")
@@ -139,44 +140,49 @@ class Scanner:
     def _word(self, split: bool = True) -> list[str]:
         """One word as written, which a variable may make into none or several."""
         start = self.at
-        fields: list[str | None] = [None]
-
-        def add(pieces: list[str] | list[str | None]) -> None:
-            if pieces:
-                fields[-1] = fields[-1] if pieces[0] is None else (fields[-1] or "") + pieces[0]
-                fields.extend(pieces[1:])
-
-        while self.at < len(self.text):
-            char = self.text[self.at]
-            if plain := self._take(_PLAIN) or self._take(PLACEHOLDER) or self._take(_APOSTROPHE):
-                add([plain])
-            elif char.isspace() or (char in ";&|<>()" and not self.literal and self.at > start):
-                break
-            elif self._sees(_CONTINUATION):
-                if not re.match(r"\\\n[^\s#-]", self.text[self.at : self.at + 3]):
-                    break
-                self.at += 2
-            elif char == "\\":
-                add([self.text[self.at + 1 : self.at + 2]])
-                self.at += 2
-            elif char == "'":
-                add([self._up_to("'")])
-            elif char == '"':
-                add(self._quoted())
-            elif self._sees(_BARE_JSON):
-                add([char + self._inside(char, "}" if char == "{" else "]") + self.text[self.at - 1]])
-            elif self.text.startswith("$'", self.at) and not self.literal:
-                if not (quoted := self._take(re.compile(r"\$'(?:[^'\\]|\\.)*+'", re.S))):
-                    raise UnreadableError("a quote is never closed")
-                add([re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[1]), quoted[2:-1])])
-            elif char in "$`" and not self.literal:
-                value = " ".join(self._dollar())
-                add([piece or None for piece in re.split(r"\s+", value)] if split else [value])
-            else:
-                add([char])
-                self.at += 1
+        fields: list[str | None] = [None]  # None is a field that has no text yet, unlike ''
+        while self.at < len(self.text) and (pieces := self._word_part(start, split)) is not None:
+            if pieces and pieces[0] is not None:
+                fields[-1] = (fields[-1] or "") + pieces[0]
+            fields.extend(pieces[1:])
         self.paste.spend(self.at - start)
         return [field for field in fields if field is not None]
+
+    def _word_part(self, start: int, split: bool) -> Sequence[str | None] | None:
+        """Read the next part of the word that begins at `start`, or return None at the end of the word.
+
+        The first item continues the current field. Each further item starts a new field.
+        """
+        char = self.text[self.at]
+        if plain := self._take(_PLAIN) or self._take(PLACEHOLDER) or self._take(_APOSTROPHE):
+            return [plain]
+        if char.isspace() or (char in ";&|<>()" and not self.literal and self.at > start):
+            return None
+        if self._sees(_CONTINUATION):
+            return [] if self._take(_BREAK_IN_WORD) else None
+        if char == "\\":
+            self.at += 2
+            return [self.text[self.at - 1 : self.at]]
+        if char == "'":
+            return [self._up_to("'")]
+        if char == '"':
+            return self._quoted()
+        if self._sees(_BARE_JSON):
+            closer = "}" if char == "{" else "]"
+            return [char + self._inside(char, closer) + closer]
+        if char in "$`" and not self.literal:
+            return self._unquoted_expansion(split)
+        self.at += 1
+        return [char]
+
+    def _unquoted_expansion(self, split: bool) -> Sequence[str | None]:
+        """Read `$'...'`, a variable or a command outside quotes. With `split`, spaces in a value separate fields."""
+        if self.text.startswith("$'", self.at):
+            if not (quoted := self._take(re.compile(r"\$'(?:[^'\\]|\\.)*+'", re.S))):
+                raise UnreadableError("a quote is never closed")
+            return [re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[1]), quoted[2:-1])]
+        value = " ".join(self._dollar())
+        return [piece or None for piece in re.split(r"\s+", value)] if split else [value]
 
     def _up_to(self, closer: str) -> str:
         start, end = self.at + 1, self.text.find(closer, self.at + 1)
