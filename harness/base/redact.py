@@ -57,11 +57,10 @@ class Redactor:
         for name, value in settings:
             if is_secret(name, value) and len(value) >= _SHORTEST_SECRET and not value.startswith("${"):
                 in_shell = value.replace("'", "'\"'\"'")
-                for form in (value, json.dumps(value)[1:-1], repr(value)[1:-1], quote(value, safe=""), in_shell):
+                encoded = (json.dumps(value)[1:-1], repr(value)[1:-1], quote(value, safe=""), in_shell)
+                lines = [line for line in value.splitlines() if len(line) >= _SHORTEST_SECRET]
+                for form in (value, *encoded, *lines):
                     forms.setdefault(form, reference(name))
-                for line in value.splitlines():
-                    if len(line) >= _SHORTEST_SECRET:
-                        forms.setdefault(line, reference(name))
         self._forms = sorted(forms.items(), key=lambda item: -len(item[0]))
 
     def text(self, text: str) -> str:

@@ -11,6 +11,7 @@ from harness.models import hub
 from harness.models.limits import ModelLimits, model_limits, overridden
 from harness.scenario.schema import Server
 from harness.scenario.speculative import K
+from harness.scenario.values import dig
 
 _WHEN_NO_CONFIG_SAYS = 2048
 _LARGEST_CONFIG = 16 * 1024 * 1024
@@ -40,8 +41,10 @@ class Configs:
         drafts = [draft and overridden(draft, server.draft_config) for draft in drafts]
         speculative = server.draft or {}
         if own and (speculators := own.get("speculators_config")):
+            # A checkpoint in the speculators format is the draft, and names its own target.
             drafts, speculative = [own], _implied(own) | speculative
-            own = self._verifier(server, speculators)
+            verifier = dig(speculators, "verifier", "name_or_path")
+            own = self._config(server, verifier, None) if isinstance(verifier, str) else None
         elif str(speculative.get("method")).endswith("mtp") and not drafts:
             drafts = [own]  # it is part of the target, but --hf-overrides never reach a draft
 
@@ -54,17 +57,11 @@ class Configs:
         served = asked if isinstance(asked, int) and asked > 0 else default
         return ServerLimits(target, draft, served, speculative.get(K) or 0, speculative.get("method"))
 
-    def _verifier(self, server: Server, speculators: Any) -> dict[str, Any] | None:
-        """A checkpoint in the speculators format is the draft, and names its own target."""
-        verifier = speculators.get("verifier") if isinstance(speculators, dict) else None
-        name = verifier.get("name_or_path") if isinstance(verifier, dict) else None
-        return self._config(server, name, None) if isinstance(name, str) else None
-
     def _config(self, server: Server, model: str, revision: str | None) -> dict[str, Any] | None:
         if (model, revision) not in self._read:
             self._read[model, revision] = None
             try:
-                file = _file(server, model, revision)
+                file = config_path(server, model, revision)
                 self._read[model, revision] = _load(file)
                 if file.parent.parent.name == "snapshots":
                     self.revisions[model, revision] = file.parent.name
@@ -99,7 +96,7 @@ def _version(server: Server) -> tuple[int, int] | None:
     return (int(match[1]), int(match[2])) if match else None
 
 
-def _file(server: Server, model: str, revision: str | None) -> Path:
+def config_path(server: Server, model: str, revision: str | None) -> Path:
     if hub.is_hub_name(model):
         return hub.config_file(server, model, revision)
     return Path(server.container.host_path(model) or model, "config.json")

@@ -5,10 +5,14 @@ from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from pathlib import Path
 from threading import Thread
+from typing import TYPE_CHECKING
 
 from harness.base.errors import UntestableError
 from harness.base.terms import Say
 from harness.scenario.schema import Server
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
 
 _OTHER_FORMATS = ["*.h5", "*.msgpack", "*.ot", "*.tflite", "*.onnx*", "*.mlmodel", "*.mlpackage/*"]
 _SPARE_COPIES = ["original/*", "metal/*", "onnx/*", "coreml/*"]
@@ -68,21 +72,16 @@ def fetch(server: Server, cache: Path | None, say: Say) -> None:
 
 def config_file(server: Server, model: str, revision: str | None) -> Path:
     """A Hub model's config.json, fetched alone. Raises UntestableError."""
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import errors
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
     cache = own_cache(server)
-    cache_on_host = cache and (server.container.host_path(cache) or (Path(cache).is_dir() and cache))
+    host_path = server.container.host_path(cache) if cache else None
+    cache_on_host = host_path or (cache if cache and Path(cache).is_dir() else None)
     try:
         with disable_progress_bars():
-            file = hf_hub_download(
-                model,
-                "config.json",
-                revision=revision,
-                cache_dir=cache_on_host or None,
-                endpoint=server.env.get("HF_ENDPOINT"),
-                token=token(server),
-                local_files_only=is_offline(server),
+            file = _api(server).hf_hub_download(
+                model, "config.json", revision=revision, cache_dir=cache_on_host, local_files_only=is_offline(server)
             )
     except errors.GatedRepoError:
         raise UntestableError("it is gated; accept its terms, then run `hf auth login`") from None
@@ -95,11 +94,11 @@ def config_file(server: Server, model: str, revision: str | None) -> Path:
 
 def listing(server: Server, model: str, revision: str | None, say: Say) -> dict[str, int]:
     """The files that vLLM may load, with their sizes. Empty if the Hub cannot be reached."""
-    from huggingface_hub import HfApi, errors
+    from huggingface_hub import errors
     from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
     say(f"checking access to {model}")
-    api = HfApi(endpoint=server.env.get("HF_ENDPOINT"), token=token(server))
+    api = _api(server)
     try:
         info = api.model_info(model, revision=revision, files_metadata=True, timeout=30)
         if info.gated:
@@ -131,8 +130,14 @@ def listing(server: Server, model: str, revision: str | None, say: Say) -> dict[
     return {name: sizes[name] for name in filter_repo_objects(sizes, ignore_patterns=skipped)}
 
 
+def _api(server: Server) -> "HfApi":
+    """Return a client for the Hub, with the endpoint and the token that the server would use."""
+    from huggingface_hub import HfApi
+
+    return HfApi(endpoint=server.env.get("HF_ENDPOINT"), token=token(server))
+
+
 def _download(server: Server, model: str, revision: str | None, files: dict[str, int], cache: Path, say: Say) -> None:
-    from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
     done: Future[None] = Future()
@@ -140,14 +145,7 @@ def _download(server: Server, model: str, revision: str | None, files: dict[str,
     def download() -> None:
         try:
             with disable_progress_bars():
-                snapshot_download(
-                    model,
-                    revision=revision,
-                    allow_patterns=list(files),
-                    cache_dir=cache,
-                    endpoint=server.env.get("HF_ENDPOINT"),
-                    token=token(server),
-                )
+                _api(server).snapshot_download(model, revision=revision, allow_patterns=list(files), cache_dir=cache)
             done.set_result(None)
         except Exception as error:
             done.set_exception(error)

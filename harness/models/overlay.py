@@ -7,16 +7,14 @@ from typing import Any
 from harness.base.errors import UntestableError
 from harness.base.files import made_once
 from harness.models import hub
+from harness.models.configs import config_path
 from harness.models.limits import overridden
 from harness.scenario.schema import Server
 
 
 def changed_copy(server: Server, model: str, revision: str | None, changes: dict[str, Any]) -> tuple[Path, list[Path]]:
     """A folder of links to the model's files, with a config of its own; and the folders that the links lead into."""
-    if hub.is_hub_name(model):
-        source = hub.config_file(server, model, revision).parent
-    else:
-        source = Path(server.container.host_path(model) or model)
+    source = config_path(server, model, revision).parent
     try:
         config = overridden(json.loads((source / "config.json").read_bytes()), changes)
         links = {file.name: file.resolve() for file in sorted(source.iterdir()) if file.name != "config.json"}

@@ -6,13 +6,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from harness.scenario import axes
-from harness.scenario.axes import servers
 from harness.scenario.schema import Scenario
 from harness.scenario.workload import BUILT_IN_TEXTS, Request, Workload, leaves
 
 
 def files_of(scenario: Scenario) -> list[str]:
-    patches = [file for server in servers(scenario) for file in server.patch]
+    patches = [file for server in axes.servers(scenario) for file in server.patch]
     sending = list(_leaves(scenario))
     read = (file for request, workload in sending for file in (request.text, workload.replay))
     words = (word for _, workload in sending for word in workload.script or ())

@@ -11,25 +11,18 @@ from harness.scenario.workload import BUILT_IN_TEXTS
 
 
 def anchor(scenario: Scenario, folder: Path) -> Scenario:
+    def anchored(settings: dict[str, Any]) -> dict[str, Any]:
+        return {name: _absolute(value, axes.path_of(name), folder) for name, value in settings.items()}
+
     blocks = {
         name: type(block).model_validate(_absolute(block.model_dump(mode="json"), (name,), folder))
         for name, block in (("server", scenario.server), ("request", scenario.request), ("workload", scenario.workload))
     }
-    varied: dict[str, Any] = {
-        block: {
-            name: [_absolute(value, axes.path_of(name), folder) for value in values]
-            for name, values in getattr(scenario, block).items()
-        }
-        for block in ("ladder", "matrix")
-    }
-    varied["variants"] = {
-        chosen: {name: _absolute(value, axes.path_of(name), folder) for name, value in settings.items()}
-        for chosen, settings in scenario.variants.items()
-    }
+    varied = {"ladder": anchored(scenario.ladder), "matrix": anchored(scenario.matrix)}
+    varied["variants"] = {chosen: anchored(settings) for chosen, settings in scenario.variants.items()}
     expect = []
     for item in scenario.expect:
-        variant = {name: _absolute(value, axes.path_of(name), folder) for name, value in item.variant.items()}
-        update: dict[str, Any] = {"variant": variant} if variant else {}
+        update: dict[str, Any] = {"variant": anchored(item.variant)} if item.variant else {}
         for field in ("passes_at", "fails_at"):
             if scenario.axis and isinstance(value := getattr(item, field), str | list):
                 update[field] = _absolute(value, axes.path_of(scenario.axis), folder)

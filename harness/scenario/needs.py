@@ -3,13 +3,13 @@
 import math
 import re
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import field_validator
 
 from harness.scenario.container import Bytes
 from harness.scenario.section import Section
-from harness.scenario.values import Text, Texts, parse_count
+from harness.scenario.values import Count, Text, Texts
 
 _PROCESSORS = {"x86_64": "x86_64", "amd64": "x86_64", "x86-64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 # A card sold as 80 GB has a little under 80 GiB, and one sold as 141 GB has 140.4.
@@ -25,7 +25,7 @@ def architecture_name(typed: str) -> str | None:
 class Machine(Section):
     """What a scenario needs, or what a node has."""
 
-    gpus: Annotated[int, BeforeValidator(parse_count), Field(ge=0)] | None = None
+    gpus: Count | None = None
     gpu: Text | None = None  # a part of its name
     gpu_memory: Bytes | None = None  # of each
     host_memory: Bytes | None = None

@@ -6,7 +6,7 @@ from typing import Any
 from harness.base.errors import ScenarioError
 from harness.scenario import axes
 from harness.scenario.schema import Point, Scenario
-from harness.scenario.values import as_list
+from harness.scenario.values import as_list, dig
 from harness.scenario.yaml_reader import Document, parse_document
 
 # These hold a list by nature, so only a list of lists varies them.
@@ -72,7 +72,7 @@ def _set_axis(document: Document, name: str, value: Any, place: str) -> None:
 
 
 def _variant_of(expectation: Any) -> Any:
-    variant = expectation.get("variant") if isinstance(expectation, dict) else None
+    variant = dig(expectation, "variant")
     return variant.get(axes.VARIANT) if isinstance(variant, dict) else variant
 
 
@@ -95,11 +95,10 @@ def _stop_varying(data: dict[str, Any], block: str, name: str, value: Any) -> No
         data.pop("expect", None)  # it speaks of a search that will not run
         return
     # What is expected of the other variants no longer applies.
-    expect = data.get("expect") or []
     kept = []
-    for item in expect if isinstance(expect, list) else [expect]:
-        variant = item.get("variant") if isinstance(item, dict) else None
-        if not isinstance(variant, dict) or not (typed := _typed(variant, name)):
+    for item in as_list(data.get("expect") or []):
+        variant = dig(item, "variant")
+        if not (typed := _typed(variant, name)):
             kept.append(item)
         elif _same(name, variant[typed], value):
             kept.append({**item, "variant": {key: old for key, old in variant.items() if key != typed}})

@@ -10,10 +10,11 @@ from harness.base.terms import Conclusion, Kind, Symptom
 from harness.base.text import nearest, unknown
 from harness.scenario.container import Container
 from harness.scenario.needs import Machine
-from harness.scenario.section import MistakeError, Section, causes
+from harness.scenario.section import MistakeError, Section, first_cause, mistake_at
 from harness.scenario.speculative import K, tidy_speculative
 from harness.scenario.values import (
     Duration,
+    Options,
     Positive,
     Switch,
     Text,
@@ -71,9 +72,6 @@ def _one_of(what: str, choices: Iterable[str]) -> AfterValidator:
     return AfterValidator(check)
 
 
-Changes = Annotated[dict[str, Any], BeforeValidator(lambda changes: tidy_option("", changes) or {})]
-
-
 class Server(Section):
     image: Text | None = None
     container: Container = Container()
@@ -86,8 +84,8 @@ class Server(Section):
     max_model_len: int | str | None = None
     prefix_caching: Switch | None = None
     speculative: Annotated[dict[str, Any] | None, BeforeValidator(tidy_speculative)] = None
-    target_config: Changes = {}
-    draft_config: Changes = {}
+    target_config: Options = {}
+    draft_config: Options = {}
     patch: Annotated[Texts, BeforeValidator(lambda files: files or ())] = ()
     args: dict[str, Any] = {}
     env: dict[str, Text] = {}
@@ -124,7 +122,7 @@ class Server(Section):
         flags = {}
         for typed, value in args.items():
             flag = flag_name(typed)
-            try:
+            with mistake_at(typed):
                 if flag in {"host", "port", "uds"}:
                     raise ValueError(f"crashladder chooses a free loopback port by itself; remove {flag}")
                 if flag == "speculative-max-model-len":
@@ -133,8 +131,6 @@ class Server(Section):
                     raise ValueError(f"{typed!r} is not the name of a flag; write `name: value`")
                 speculative = flag == "speculative-config"
                 flags[flag] = tidy_speculative(value) if speculative else tidy_option(flag, value)
-            except ValueError as error:
-                raise MistakeError(str(error), typed) from None
         return {flag: value for flag, value in flags.items() if value is not None}
 
     @field_validator("env", mode="before")
@@ -222,7 +218,7 @@ class Point(Section):
             sending = list(leaves(self.request, self.workload))
         except ValidationError as error:
             where = "steps" if self.workload.steps else "mix"
-            raise MistakeError(f"with what a part takes from above: {causes(error)[0][1]}", "workload", where) from None
+            raise MistakeError(f"with what a part takes from above: {first_cause(error)}", "workload", where) from None
         if not sending:
             raise MistakeError("every part only waits; add one that sends a request, such as {}", "workload")
         made = [request for request, workload in sending if not (workload.replay or workload.script)]

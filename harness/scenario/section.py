@@ -1,5 +1,7 @@
 """What every block of a scenario has in common."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -7,6 +9,17 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from harness.base.text import unknown
 from harness.scenario.values import from_json, shown
 from harness.scenario.yaml_reader import Location
+
+# What each of pydantic's type errors expected, in the user's words.
+_EXPECTED = {
+    "model_type": "a mapping of keys to values",
+    "dict_type": "a mapping of keys to values",
+    "list_type": "a list",
+    "tuple_type": "a list",
+    "string_type": "text",
+    "float_parsing": "a number",
+    "float_type": "a number",
+}
 
 
 class MistakeError(ValueError):
@@ -44,17 +57,6 @@ class Section(BaseModel):
         return unknown("key", key, cls.model_fields)
 
 
-_EXPECTED = {
-    "model_type": "a mapping of keys to values",
-    "dict_type": "a mapping of keys to values",
-    "list_type": "a list",
-    "tuple_type": "a list",
-    "string_type": "text",
-    "float_parsing": "a number",
-    "float_type": "a number",
-}
-
-
 def causes(error: ValidationError) -> list[tuple[Location, str]]:
     found = []
     for problem in error.errors():
@@ -69,3 +71,17 @@ def causes(error: ValidationError) -> list[tuple[Location, str]]:
             cause = problem["msg"].replace("Input should", "must")
         found.append((location, cause))
     return found
+
+
+def first_cause(error: ValueError) -> str:
+    """Return the message of an error. For one of pydantic's, return only that of its first mistake."""
+    return causes(error)[0][1] if isinstance(error, ValidationError) else str(error)
+
+
+@contextmanager
+def mistake_at(*location: str | int) -> Iterator[None]:
+    """Turn a ValueError in the block into a MistakeError at `location`."""
+    try:
+        yield
+    except ValueError as error:
+        raise MistakeError(first_cause(error), *location) from None

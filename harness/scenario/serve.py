@@ -4,21 +4,15 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from harness.scenario.schema import Server
+from harness.scenario.schema import OWN_KEYS, Server
 
 # vLLM reports usage to its makers unless it is told not to.
 NO_USAGE_STATS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 
 
 def flags(server: Server) -> list[str]:
-    settings = {
-        "tensor-parallel-size": server.tensor_parallel_size,
-        "pipeline-parallel-size": server.pipeline_parallel_size,
-        "data-parallel-size": server.data_parallel_size,
-        "max-model-len": server.max_model_len,
-        "enable-prefix-caching": server.prefix_caching,
-        "speculative-config": server.draft,
-    }
+    settings = {flag: getattr(server, key) for flag, key in OWN_KEYS.items() if not flag.startswith(("model", "no-"))}
+    settings["speculative-config"] = server.draft
     given = {flag: value for flag, value in settings.items() if value is not None} | server.args
     return [word for flag, value in given.items() for word in _flag(flag, value)]
 

@@ -8,7 +8,7 @@ import re
 from typing import Any
 
 from harness.base.text import nearest
-from harness.scenario.section import MistakeError
+from harness.scenario.section import mistake_at
 from harness.scenario.values import as_text, from_json, parse_count, shown, tidy_option
 
 K = "num_speculative_tokens"
@@ -51,10 +51,8 @@ def tidy_speculative(value: Any) -> Any:
     config = {}
     for typed, item in value.items():
         key = str(typed).replace("-", "_")
-        try:
+        with mistake_at(key):
             config[key] = _entry(key, item)
-        except ValueError as error:
-            raise MistakeError(str(error), key) from None
     return config
 
 

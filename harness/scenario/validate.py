@@ -7,9 +7,8 @@ from pydantic import ValidationError
 
 from harness.base.text import unknown
 from harness.scenario import axes
-from harness.scenario.axes import servers
 from harness.scenario.schema import Expectation, Range, Scenario
-from harness.scenario.section import MistakeError, causes
+from harness.scenario.section import MistakeError, first_cause, mistake_at
 from harness.scenario.speculative import K
 from harness.scenario.workload import effective, leaves
 
@@ -55,17 +54,15 @@ def _named_variants(scenario: Scenario) -> dict[str, dict[str, Any]]:
         try:
             point = axes.point_at(scenario, settings)
         except (ValueError, KeyError, TypeError) as error:
-            said = causes(error)[0][1] if isinstance(error, ValidationError) else f"cannot set this: {error}"
+            said = first_cause(error) if isinstance(error, ValidationError) else f"cannot set this: {error}"
             raise MistakeError(said, *at) from None
         found[chosen] = {name: axes.lookup(point, name) for name in settings}
     return found
 
 
 def _name(typed: str, *location: str | int) -> str:
-    try:
+    with mistake_at(*location):
         return axes.short_name(typed)
-    except ValueError as error:
-        raise MistakeError(str(error), *location) from None
 
 
 def _value(scenario: Scenario, name: str, value: Any, *location: str | int) -> Any:
@@ -74,12 +71,8 @@ def _value(scenario: Scenario, name: str, value: Any, *location: str | int) -> A
         if str(value) not in scenario.variants:
             raise MistakeError(unknown("variant", str(value), scenario.variants), *location)
         return str(value)
-    try:
+    with mistake_at(*location):
         return axes.lookup(axes.point_at(scenario, {name: value}), name)
-    except ValidationError as error:
-        raise MistakeError(causes(error)[0][1], *location) from None
-    except ValueError as error:
-        raise MistakeError(str(error), *location) from None
 
 
 def _values(scenario: Scenario, block: str, typed: str, values: list[Any]) -> list[Any]:
@@ -106,7 +99,7 @@ def _check_combinations(scenario: Scenario) -> None:
         try:
             axes.point_at(scenario, settings)
         except ValidationError as error:
-            raise MistakeError(f"with {settings}: {causes(error)[0][1]}", "matrix") from None
+            raise MistakeError(f"with {settings}: {first_cause(error)}", "matrix") from None
         for block in ("ladder", "matrix"):
             for name in getattr(scenario, block):
                 if axes.path_of(name)[:2] != ("server", "speculative") or name == "speculative":
@@ -130,7 +123,8 @@ def _check_effect(scenario: Scenario) -> None:
         if sent[0] == sent[1] and path[-1] not in {"idle", "steps", "mix"}:
             block = "ladder" if name in scenario.ladder else "matrix"
             raise MistakeError(f"{name} changes nothing in what this workload sends", block, name)
-    if (scenario.checks.control or scenario.checks.min_acceptance) and not any(s.draft for s in servers(scenario)):
+    needs_draft = scenario.checks.control or scenario.checks.min_acceptance
+    if needs_draft and not any(server.draft for server in axes.servers(scenario)):
         raise MistakeError("this check needs a server that speculates", "checks")
 
 

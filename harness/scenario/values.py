@@ -65,6 +65,13 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def dig(data: Any, *keys: str) -> Any:
+    """Return the value under `keys` in nested mappings, or None if it is not there."""
+    for key in keys:
+        data = data.get(key) if isinstance(data, dict) else None
+    return data
+
+
 def from_json(value: Any) -> Any:
     """JSON pasted as a string means the same as the structure written out."""
     if not (isinstance(value, str) and re.match(r'\s*(\{\s*["\'}]|\[\s*["{])', value)):
@@ -97,9 +104,11 @@ def shown(value: Any) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
 
 
+Count = Annotated[int, BeforeValidator(parse_count), Field(ge=0)]
 Positive = Annotated[int, BeforeValidator(parse_count), Field(ge=1)]
 Switch = Annotated[bool, BeforeValidator(parse_switch)]
 Duration = Annotated[float, BeforeValidator(parse_duration), Field(gt=0)]
 Text = Annotated[str, BeforeValidator(as_text)]
 Words = Annotated[tuple[Text, ...], BeforeValidator(as_words)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(as_list)]
+Options = Annotated[dict[str, Any], BeforeValidator(lambda options: tidy_option("", options) or {})]

@@ -7,18 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, fi
 
 from harness.base.text import unknown
 from harness.scenario.section import MistakeError, Section, causes
-from harness.scenario.values import (
-    Positive,
-    Switch,
-    Text,
-    Words,
-    as_list,
-    from_json,
-    parse_count,
-    parse_duration,
-    parse_switch,
-    tidy_option,
-)
+from harness.scenario.values import Count, Options, Positive, Switch, Text, Words, as_list, from_json, parse_duration
 
 DEFAULT_PROMPT_TOKENS = 100
 MAX_PROMPT_TOKENS = 2**25  # beyond any model, and a prompt is built in memory
@@ -50,7 +39,6 @@ def _share(value: Any) -> Any:
     return float(value.removesuffix("%")) / 100 if isinstance(value, str) and value.endswith("%") else value
 
 
-Count = Annotated[int, BeforeValidator(parse_count), Field(ge=0)]
 Seconds = Annotated[int | float, BeforeValidator(parse_duration), Field(ge=0), AfterValidator(_whole)]
 Share = Annotated[float, BeforeValidator(_share), Field(ge=0, le=1)]
 
@@ -63,7 +51,7 @@ class Request(Section):
     ignore_eos: Switch = True
     api: Literal["completions", "chat"] | None = None
     stream: Switch = True
-    extra_body: Annotated[dict[str, Any], BeforeValidator(lambda body: tidy_option("", body) or {})] = {}
+    extra_body: Options = {}
     text: Annotated[Text, Field(min_length=1)] | None = None
     ask: Text = ""
     shared_prefix: Count = 0
@@ -165,7 +153,7 @@ class Checks(Section):
     min_acceptance: Share | None = None
     control: Switch = False
     tie_margin: Annotated[float, Field(ge=0, le=3)] = 0.5  # of log-probability; bfloat16 logits differ by about 0.2
-    script: Annotated[bool, BeforeValidator(parse_switch)] = False
+    script: Switch = False
 
     advice: ClassVar = {"acceptance": "the key is min_acceptance"}
 
@@ -178,11 +166,8 @@ def _tidy_part(part: dict[str, Any]) -> dict[str, Any]:
         flat |= {key.replace("-", "_"): item for key, item in (value if nested else {typed: value}).items()}
     for key in flat.keys() - Request.model_fields.keys() - Workload.model_fields.keys():
         raise MistakeError(unknown("key", key, [*Request.model_fields, *Workload.model_fields]), key)
-    return {
-        key: value
-        for block in _blocks(flat)
-        for key, value in block.model_dump(mode="json", exclude_unset=True).items()
-    }
+    request, workload = (block.model_dump(mode="json", exclude_unset=True) for block in _blocks(flat))
+    return request | workload
 
 
 def _blocks(settings: dict[str, Any]) -> tuple[Request, Workload]:

@@ -163,7 +163,6 @@ def _nest(into: dict[str, Any], name: str, value: Any) -> None:
         into = into[key]
     if last.endswith("+"):
         earlier = into.get(last := last[:-1])
-        value = (earlier if isinstance(earlier, list) else []) + (
-            value.split(",") if isinstance(value, str) else [value]
-        )
+        added = value.split(",") if isinstance(value, str) else [value]
+        value = earlier + added if isinstance(earlier, list) else added
     into[last] = value

@@ -14,7 +14,7 @@ from harness.scenario.importer.script import Script
 from harness.scenario.importer.shell import Scanner, UnreadableError
 from harness.scenario.importer.text import Block
 from harness.scenario.schema import OWN_KEYS, flag_name
-from harness.scenario.values import as_list, as_text
+from harness.scenario.values import as_list, as_text, dig
 from harness.scenario.yaml_reader import Document, Location, parse_document
 
 _KEY = re.compile(r"""\s*+(?:- +)?["']?[a-z][\w.-]*+["']? ?:(?:\s|$)|\{\s*(?:$|"(?:services|apiVersion)")""")
@@ -102,13 +102,11 @@ def _regions(lines: list[str]) -> Iterator[tuple[int, int]]:
 
 
 def _read_document(document: Document, line: int, block: Block, script: Script) -> bool:
-    def filled(text: str) -> str:
-        return Scanner(text, script.variables, script.paste).interpolated()
-
     def restored(data: Any, fill: bool) -> Any:
         def restore(text: str) -> str:
             script.paste.spend(len(text))
-            return filled(text.replace(DOLLAR, "$")) if fill else text.replace(DOLLAR, "$")
+            text = text.replace(DOLLAR, "$")
+            return Scanner(text, script.variables, script.paste).interpolated() if fill else text
 
         return map_text(data, restore)
 
@@ -154,12 +152,6 @@ def _text(value: Any) -> str:
     return json.dumps(value) if isinstance(value, dict | list) else "" if value is None else str(as_text(value))
 
 
-def _dig(data: Any, *keys: str) -> Any:
-    for key in keys:
-        data = data.get(key) if isinstance(data, dict) else None
-    return data
-
-
 def _compose(service: dict[str, Any], launch: PastedLaunch, script: Script) -> tuple[list[str] | None, list[str]]:
     launch.image = _text(service.get("image")) or None
     environment = service.get("environment") or {}
@@ -169,16 +161,16 @@ def _compose(service: dict[str, Any], launch: PastedLaunch, script: Script) -> t
     for name, value in environment.items():
         launch.env[name] = " ".join(script.variables.get(name, [unresolved(name)])) if value is None else _text(value)
     launch.container = {key: value for key, value in service.items() if key in Container.model_fields.keys() - _READ}
-    resources = _dig(service, "deploy", "resources")
-    devices = service["gpus"] if isinstance(service.get("gpus"), list) else _dig(resources, "reservations", "devices")
+    resources = dig(service, "deploy", "resources")
+    devices = service["gpus"] if isinstance(service.get("gpus"), list) else dig(resources, "reservations", "devices")
     for device in as_list(devices or []):
-        ids, count = _dig(device, "device_ids"), _dig(device, "count")
+        ids, count = dig(device, "device_ids"), dig(device, "count")
         chosen = "device=" + ",".join(map(_text, as_list(ids))) if ids else "all" if count in (None, -1) else count
         launch.container["gpus"] = chosen
-    if memory := _dig(resources, "limits", "memory"):
+    if memory := dig(resources, "limits", "memory"):
         launch.container["mem_limit"] = memory
     others = [key for key in service if key not in _READ and key not in launch.container]
-    others += ["deploy.resources.limits.cpus"] * bool(_dig(resources, "limits", "cpus"))
+    others += ["deploy.resources.limits.cpus"] * bool(dig(resources, "limits", "cpus"))
     if service.get("pid") == "host":
         launch.cautions.append("the paste shares the host's processes (pid: host); the scenario does not")
     if others:
@@ -201,20 +193,20 @@ def _kubernetes(spec: dict[str, Any], launch: PastedLaunch, script: Script) -> t
 
     launch.image = _text(spec.get("image")) or None
     for item in as_list(spec.get("env") or []):
-        name = _text(_dig(item, "name"))
-        if not name or _dig(item, "valueFrom"):
+        name = _text(dig(item, "name"))
+        if not name or dig(item, "valueFrom"):
             launch.left_out.append(f"the variable {name or 'without a name'}: its value is not in the paste")
         else:
             launch.env[name] = fill(_text(item.get("value")))
     for kind in ("requests", "limits"):
-        if count := _dig(spec, "resources", kind, "nvidia.com/gpu"):
+        if count := dig(spec, "resources", kind, "nvidia.com/gpu"):
             launch.container["gpus"] = count
-    if memory := _dig(spec, "resources", "limits", "memory"):
+    if memory := dig(spec, "resources", "limits", "memory"):
         launch.container["mem_limit"] = memory
     granted = {
-        "privileged": _dig(spec, "securityContext", "privileged"),
-        "cap_add": _dig(spec, "securityContext", "capabilities", "add"),
-        "user": _dig(spec, "securityContext", "runAsUser"),
+        "privileged": dig(spec, "securityContext", "privileged"),
+        "cap_add": dig(spec, "securityContext", "capabilities", "add"),
+        "user": dig(spec, "securityContext", "runAsUser"),
         "working_dir": spec.get("workingDir"),
     }
     launch.container |= {key: value for key, value in granted.items() if value is not None}

@@ -31,7 +31,7 @@ _SETS_UP = {"source", ".", "conda", "pip", "pip3", "uv", "git"}
 _NOT_RUN = {"echo", "printf", "grep", "pgrep", "pkill", "man", "alias"}
 _HARMLESS = re.compile(r"sudo|-E|-u|--|exec|nohup|env|time|setsid|command|eval|stdbuf|-[oe]L|python[\d.]*|-m")
 _WAITS = SHELLS | {"sleep", "tail"}
-_NOT_SERVING = SHELLS | {"sleep", "tail", "ray", "bench", "chat", "vllm", "python", "python3", "nvidia-smi", "pip"}
+_NOT_SERVING = _WAITS | {"ray", "bench", "chat", "vllm", "python", "python3", "nvidia-smi", "pip"}
 _VLLM_FLAG = re.compile(
     r"--(?:max.model.len|tensor.parallel.size|gpu.memory.util|speculative.(?:config|model)|enforce.eager|max.num.)"
 )
@@ -159,14 +159,8 @@ class Script:
         script = self if _is_shell(command) else self._inner()
         found = known[-1]
         self.paste.named += given.env.items()
-        script._enter(
-            replace(
-                found,
-                env=found.env | given.env,
-                container=found.container | given.container,
-                left_out=found.left_out + given.left_out,
-            )
-        )
+        env, container = found.env | given.env, found.container | given.container
+        script._enter(replace(found, env=env, container=container, left_out=found.left_out + given.left_out))
         script.run(command, line)
         return True
 

@@ -14,7 +14,7 @@ from harness.scenario.axes import map_text
 from harness.scenario.importer.launch import UNRESOLVED, PastedLaunch, unresolved
 from harness.scenario.importer.shell import PLACEHOLDER
 from harness.scenario.schema import DEFAULT_COMMAND, OWN_KEYS, Server
-from harness.scenario.section import causes
+from harness.scenario.section import first_cause
 from harness.scenario.values import as_list
 
 _OURS = re.compile(r"host|port|uds|root-path|ssl-.*|enable-ssl-refresh")
@@ -117,7 +117,7 @@ class Builder:
             try:
                 return Server.model_validate({"model": "m"} | placed(value))
             except ValidationError as error:
-                cause = f"it is not valid: {causes(error)[0][1]}"
+                cause = f"it is not valid: {first_cause(error)}"
         self.launch.left_out.append(f"{what}, since {cause}")
         return None
 
@@ -128,8 +128,7 @@ class Builder:
     def _entries(self, prefix: str, key: str, entries: dict[str, Any]) -> dict[str, Any]:
         kept: dict[str, Any] = {}
         for name, value in entries.items():
-            what = name if key == "env" else prefix + name
-            if checked := self._checked(what, {name: value}, lambda entry: {key: entry}):
+            if checked := self._checked(prefix + name, {name: value}, lambda entry: {key: entry}):
                 kept |= getattr(checked, key) or {}
         return kept
 
