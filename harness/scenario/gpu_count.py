@@ -19,11 +19,11 @@ class Demand:
 
 def demand(scenario: Scenario) -> Demand:
     """That of its hungriest launch."""
-    each = max(map(_demand, servers(scenario)), key=lambda found: found.gpus)
+    largest = max(map(_demand, servers(scenario)), key=lambda found: found.gpus)
     stated = scenario.needs.gpus
     if stated is None:
-        return Demand(max(each.gpus, scenario.needs.about_gpus), each.picks, each.open_ended)
-    return Demand(stated and max(stated, each.gpus), each.picks)
+        return Demand(max(largest.gpus, 1 if scenario.needs.about_gpus else 0), largest.picks, largest.open_ended)
+    return Demand(max(stated, largest.gpus) if stated else 0, largest.picks)
 
 
 def needs_of(scenario: Scenario) -> Machine:

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import field_validator
 
+from harness.base.text import count_of
 from harness.scenario.container import Bytes
 from harness.scenario.section import Section
 from harness.scenario.values import Count, Text, Texts
@@ -59,7 +60,7 @@ class Machine(Section):
             if wanted and found and not set(wanted) & set(found):
                 yield f"{' or '.join(wanted)}, not {found[0]}"
         if self.gpus and there.gpus is not None and there.gpus < self.gpus:
-            yield f"{self.gpus} GPU{'s' * (self.gpus > 1)}, not {there.gpus}"
+            yield f"{count_of(self.gpus, 'GPU')}, not {there.gpus}"
         if self.gpu and there.gpu and self.gpu.lower() not in there.gpu.lower():
             yield f"{self.gpu}, not {there.gpu}"
         for name, where in (("gpu_memory", "on each GPU"), ("host_memory", "on the host")):

@@ -108,7 +108,7 @@ class Server(Section):
     @classmethod
     def _length(cls, value: Any) -> Any:
         if value is None or value in ("auto", -1):
-            return value and "auto"
+            return None if value is None else "auto"
         if (length := parse_count(value)) < 1:
             raise ValueError("must be at least 1, or auto")
         return length

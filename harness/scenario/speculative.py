@@ -69,7 +69,7 @@ def _entry(key: str, value: Any) -> Any:
     if value is None:
         return None
     if key in {K, "max_model_len", "draft_tensor_parallel_size"}:
-        count, least = parse_count(value), int(key != K)
+        count, least = parse_count(value), 0 if key == K else 1
         if count < least:
             raise ValueError(f"must be at least {least}")
         return count

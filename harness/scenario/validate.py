@@ -86,10 +86,11 @@ def _values(scenario: Scenario, block: str, typed: str, values: list[Any]) -> li
     for index, given in enumerate(values):
         if not (longest and given == axes.LONGEST):
             value = _value(scenario, name, given, block, typed, index)
-            tidy += [value] if value not in tidy else []
+            if value not in tidy:
+                tidy.append(value)
     if block == "ladder" and all(type(value) in (int, float) for value in tidy):
         tidy.sort()
-    return tidy + [axes.LONGEST] * longest
+    return [*tidy, axes.LONGEST] if longest else tidy
 
 
 def _check_combinations(scenario: Scenario) -> None:

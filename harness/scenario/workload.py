@@ -190,7 +190,8 @@ def leaves(request: Request, workload: Workload) -> Iterator[tuple[Request, Work
     if not given:
         yield request, workload
     for part, blocks in zip(given, parts_of(request, workload), strict=True):
-        yield from () if only_waits(part) else leaves(*blocks)
+        if not only_waits(part):
+            yield from leaves(*blocks)
 
 
 def only_waits(part: dict[str, Any]) -> bool:

@@ -134,7 +134,10 @@ class _Reader:
         """Refuses a huge structure while it is still a stream of events."""
         depth = 0
         for count, event in enumerate(YAML(typ="safe", pure=True).parse(text)):
-            depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
+            if isinstance(event, CollectionStartEvent):
+                depth += 1
+            elif isinstance(event, CollectionEndEvent):
+                depth -= 1
             self.check_limits(event, depth, count)
 
     def convert(self, node: Node, location: Location, depth: int = 0) -> Any:

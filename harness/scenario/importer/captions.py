@@ -25,7 +25,8 @@ def claim_about(lines: list[str], number: int) -> Claim:
         return said
     fences = 0
     for line in reversed(lines[max(0, number - _FARTHEST) : number - 1]):
-        fences += bool(FENCE.fullmatch(line))
+        if FENCE.fullmatch(line):
+            fences += 1
         if fences > 1 or re.search(r"vllm serve|vllm\.entrypoints|docker run", line):
             break
         if _is_caption(line):
@@ -39,11 +40,13 @@ def passage(lines: list[str], number: int) -> range:
     """The numbers of the lines that no code fence or caption parts from this one."""
 
     def edge(numbers: range) -> int:
-        return next(
-            (at for at in numbers if FENCE.fullmatch(lines[at - 1]) or _is_caption(lines[at - 1])), numbers.stop
-        )
+        return next((at for at in numbers if _is_divider(lines[at - 1])), numbers.stop)
 
     return range(edge(range(number - 1, 0, -1)) + 1, edge(range(number + 1, len(lines) + 1)))
+
+
+def _is_divider(line: str) -> bool:
+    return bool(FENCE.fullmatch(line)) or _is_caption(line)
 
 
 def _is_caption(line: str) -> bool:
@@ -51,5 +54,5 @@ def _is_caption(line: str) -> bool:
 
 
 def _said(text: str) -> Claim:
-    works = {bool(match["works"]) for match in _SAID.finditer(text)}
-    return None if len(works) != 1 else "works" if works.pop() else "crashes"
+    claims: set[Claim] = {"works" if match["works"] else "crashes" for match in _SAID.finditer(text)}
+    return claims.pop() if len(claims) == 1 else None

@@ -22,13 +22,13 @@ _KEYS = {
 }
 _LISTS = {"volumes", "devices", "cap_add", "security_opt", "group_add"}
 _MORE = re.compile(r"-[evpd]$|-it|--(?:gpus|ipc|name|rm|env|shm-size|net|volume|runtime)|\S*vllm\S*:")
-_OURS = re.compile(r"[ditPq]+|detach|interactive|tty|rm|name|publish|publish-all|replace")
+_IGNORED = re.compile(r"[ditPq]+|tty|rm|publish-all|replace")
 
 
 def options_start(words: list[str], at: int) -> int | None:
     if PurePosixPath(words[at]).name not in {"docker", "podman", "nerdctl", "nvidia-docker"}:
         return None
-    verb = at + 1 + (words[at + 1 : at + 2] == ["container"])
+    verb = at + 2 if words[at + 1 : at + 2] == ["container"] else at + 1
     return verb + 1 if words[verb : verb + 1] in (["run"], ["create"]) else None
 
 
@@ -55,11 +55,12 @@ def read(words: list[str], launch: PastedLaunch, variables: Variables) -> tuple[
         elif name == "env":
             variable, equals, text = value.partition("=")
             launch.env[variable] = text if equals else " ".join(variables.get(variable, [unresolved(variable)]))
-        elif _OURS.fullmatch(name):
-            ours += [f"--{name} {value}"] * (name in {"name", "publish"})
+        elif name in {"name", "publish"}:
+            ours.append(f"--{name} {value}")
             launch.name = value if name == "name" else launch.name
-            modes += {"interactive": "i", "detach": "d"}.get(name, name if re.fullmatch("[dit]+", name) else "")
-        else:
+        elif re.fullmatch(r"[dit]+|detach|interactive", name):
+            modes += {"interactive": "i", "detach": "d"}.get(name, name)
+        elif not _IGNORED.fullmatch(name):
             _option(name, value, launch)
     launch.interactive = "i" in modes and "d" not in modes
     if ours:
@@ -73,9 +74,9 @@ def _option(name: str, value: str, launch: PastedLaunch) -> None:
         parts = dict(part.partition("=")[::2] for part in value.split(","))
         source = parts.get("source") or parts.get("src")
         target = parts.get("target") or parts.get("dst") or parts.get("destination")
-        locked = parts.get("readonly", parts.get("ro")) in {"", "true", "1"}
+        read_only = parts.get("readonly", parts.get("ro")) in {"", "true", "1"}
         if source and target:
-            key, value = "volumes", f"{source}:{target}" + ":ro" * locked
+            key, value = "volumes", f"{source}:{target}:ro" if read_only else f"{source}:{target}"
     if name == "device" and value.startswith("nvidia.com/gpu="):
         chosen = value.partition("=")[2]
         earlier = f"{container['gpus']}," if "gpus" in container else "device="

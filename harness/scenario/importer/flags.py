@@ -52,7 +52,7 @@ def read(launch: PastedLaunch) -> tuple[dict[str, Any], list[str]]:
             continue
         count = len(values) if _SEVERAL.fullmatch(name) and "." not in name else 1
         if _SWITCH.fullmatch(name):
-            count = int(bool(values) and values[0].lower() in _BOOLEANS)
+            count = 1 if values and values[0].lower() in _BOOLEANS else 0
             value: Any = _BOOLEANS[values[0].lower()] if count else True
             if name.startswith("no-"):
                 name, value = name.removeprefix("no-"), not value
@@ -90,7 +90,8 @@ def is_sentence(text: str) -> bool:
     """Whether plain words follow a flag that takes no more, as in "--enforce-eager makes it go away"."""
     text = re.sub(r"""(?<!\w)'[^']*+'|"[^"]*+"|\{.*|\s(?:[#;&|>]|\S*vllm\S*).*""", " 0", text)
     for name, values in _grouped(text.split())[1:]:
-        taken = len(values) if _SEVERAL.fullmatch(name or "") else int(not _SWITCH.fullmatch(name or ""))
+        usual = 0 if _SWITCH.fullmatch(name or "") else 1
+        taken = len(values) if _SEVERAL.fullmatch(name or "") else usual
         if any(re.fullmatch(r"[A-Za-z']+[.,:!?]?", word) and word.lower() not in _BOOLEANS for word in values[taken:]):
             return True
     return False

@@ -62,8 +62,9 @@ def update(flags: dict[str, Any], launch: PastedLaunch) -> None:
         launch.left_out.append(f"the separate speculative flags for {', '.join(separate)}")
     if release and release < _FIRST_WITH_NO and flags.get("enable-chunked-prefill") is False:
         flags["enable-chunked-prefill"] = ["False"]
-    # With an image, the flags are the ones that its vLLM took.
-    for flag in () if launch.image else list(flags):
+    if launch.image:
+        return  # its flags are the ones that the vLLM in this image accepts
+    for flag in list(flags):
         if flag in _SUCCESSORS or _GONE.fullmatch(flag):
             del flags[flag]
             launch.left_out.append(f"--{flag}: current vLLM no longer has it")

@@ -56,7 +56,7 @@ def _literal(text: str) -> str:
         elif word.startswith("<"):
             word = repr(unresolved())
         parts += [text[at : token.start()], word]
-        at, level = token.end(), level + (word == "{") - (word == "}")
+        at, level = token.end(), level + {"{": 1, "}": -1}.get(word, 0)
         if not level:
             return "".join(parts)
     raise ValueError

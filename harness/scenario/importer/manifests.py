@@ -170,7 +170,8 @@ def _compose(service: dict[str, Any], launch: PastedLaunch, script: Script) -> t
     if memory := dig(resources, "limits", "memory"):
         launch.container["mem_limit"] = memory
     others = [key for key in service if key not in _READ and key not in launch.container]
-    others += ["deploy.resources.limits.cpus"] * bool(dig(resources, "limits", "cpus"))
+    if dig(resources, "limits", "cpus"):
+        others.append("deploy.resources.limits.cpus")
     if service.get("pid") == "host":
         launch.cautions.append("the paste shares the host's processes (pid: host); the scenario does not")
     if others:

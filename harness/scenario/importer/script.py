@@ -148,7 +148,7 @@ class Script:
 
     def _exec(self, words: list[str], line: int) -> bool:
         """Follows `docker exec` into a container that the paste has started."""
-        words = words[words[0] == "sudo" :]
+        words = words[1:] if words[0] == "sudo" else words
         if not (words[:2] in (["docker", "exec"], ["podman", "exec"]) and self.paste.idle):
             return False
         given = PastedLaunch(line)
@@ -256,8 +256,9 @@ class Script:
         before = len(self.paste.launches)
         inner.run(words, launch.line)
         if found := self.paste.launches[before:]:
-            for each in found if entrypoint is not None else ():
-                _keep_entrypoint(each, entrypoint or [], words)
+            if entrypoint is not None:
+                for each in found:
+                    _keep_entrypoint(each, entrypoint, words)
             return
         launch.left_out[:] = [note for note in launch.left_out if not note.startswith("the command `")]
         if launch.image and (PurePosixPath(words[0]).name in _WAITS if words else "vllm-openai" not in launch.image):
@@ -292,7 +293,7 @@ def _no_server(container: PastedLaunch) -> str:
 def _named(command: list[str]) -> str:
     """Only its start, since an option of a program that is not known may be a password."""
     start = [*command[:1], *takewhile(lambda word: not word.startswith("-"), command[1:3])]
-    return " ".join(start) + " ..." * (start != command)
+    return " ".join(start if start == command else [*start, "..."])
 
 
 def _keep_entrypoint(launch: PastedLaunch, entrypoint: list[str], words: list[str]) -> None:

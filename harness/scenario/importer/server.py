@@ -103,7 +103,7 @@ class Builder:
         for name in filter(str.isidentifier, names):
             self.launch.cautions.append(f"{what} refers to your variable {name}, which was not read")
         if names:
-            return "the paste does not give its value" + ", and no command in it is run" * ("" in names)
+            return "the paste does not give its value" + (", and no command in it is run" if "" in names else "")
         if any(text and (is_secret(name, text) or self.redactor.text(text) != text) for name, text in found):
             return "it holds a secret"
         if any(_PLACEHOLDER.search(text) for _, text in found):
@@ -159,7 +159,7 @@ class Builder:
 
     def _volume(self, volume: Any, models: list[str]) -> Any:
         if isinstance(volume, dict) and "source" in volume:
-            volume = f"{volume['source']}:{volume.get('target')}" + ":ro" * bool(volume.get("read_only"))
+            volume = f"{volume['source']}:{volume.get('target')}" + (":ro" if volume.get("read_only") else "")
         if isinstance(volume, str):
             volume = self._path(volume)
             source, target = f"{volume}:".split(":")[:2]
