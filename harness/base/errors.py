@@ -1,4 +1,4 @@
-"""The errors that crashladder raises on purpose. Any other exception is a bug in it."""
+"""The errors that crashladder raises on purpose, and its exit statuses. Any other exception is a bug."""
 
 from enum import IntEnum
 
@@ -8,22 +8,24 @@ class CrashladderError(Exception):
 
 
 class UsageError(CrashladderError):
-    """The request makes no sense as given; nothing was started."""
+    """The command or its arguments are not valid. Nothing was started."""
 
 
 class ScenarioError(UsageError):
-    """A scenario is wrong. The message has one `file:line: cause` for each mistake."""
+    """A scenario is not valid. The message has one `file:line: cause` for each mistake."""
 
 
 class UntestableError(CrashladderError):
-    """The host or the harness stands in the way. It says nothing about vLLM."""
+    """A problem with the host or with crashladder prevents the test. It says nothing about vLLM."""
 
 
 class ExitStatus(IntEnum):
+    """The exit statuses of the commands. `git bisect run` reads 0 as good, 1 as bad and 125 as skip."""
+
     OK = 0
     FAILED = 1
     USAGE = 2
     INTERNAL_ERROR = 70
     UNTESTABLE = 125
     INTERRUPTED = 130
-    ABORT_BISECTION = 255  # git would take 2 or 70 for a bad commit
+    ABORT_BISECTION = 255  # stops `git bisect run`, which would read 2 or 70 as a bad commit

@@ -1,4 +1,4 @@
-"""Where crashladder keeps what outlives a run."""
+"""Atomic writing of files, and the cache folder that runs share."""
 
 import hashlib
 import json
@@ -15,17 +15,8 @@ from harness.base.errors import UntestableError
 CACHE_VARIABLE = "CRASHLADDER_CACHE"
 
 
-def cache_root() -> Path:
-    return Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_path("crashladder")).absolute()
-
-
-def cpu_rig() -> Path:
-    """The CPU build of vLLM and the tiny models, which `crashladder demo` sets up."""
-    return cache_root() / "cpu"
-
-
 def write_file(path: Path, content: str | bytes, *, executable: bool = False) -> None:
-    """Whole or not at all."""
+    """Write a file atomically, so that no reader sees only a part of it. Raise UntestableError if that fails."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         partial.write_bytes(content if isinstance(content, bytes) else content.encode(errors="replace"))
@@ -38,18 +29,32 @@ def write_file(path: Path, content: str | bytes, *, executable: bool = False) ->
         raise UntestableError(f"cannot write {path}: {error.strerror}") from None
 
 
+def cache_root() -> Path:
+    """Return the cache folder: $CRASHLADDER_CACHE, or else crashladder's folder in the user's cache."""
+    return Path(os.environ.get(CACHE_VARIABLE) or platformdirs.user_cache_path("crashladder")).absolute()
+
+
+def cpu_rig() -> Path:
+    """Return the folder in which `crashladder demo` keeps the CPU build of vLLM and the tiny models."""
+    return cache_root() / "cpu"
+
+
 def made_once(kind: str, identity: object, build: Callable[[Path], None]) -> Path:
-    """A folder in the cache, which `build` fills if it is not there. It appears whole, or not at all."""
+    """Return the cache folder for `identity`. If it does not exist, fill it with `build` first.
+
+    `build` works in a temporary folder that is then renamed, so no run sees a folder that is half built.
+    """
     folder = cache_root() / kind / short_hash(identity)
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             (partial := Path(scratch, folder.name)).mkdir()
             build(partial)
-            with suppress(OSError):  # another run has made the same meanwhile
+            with suppress(OSError):  # another run has built the same folder meanwhile
                 partial.rename(folder)
     return folder
 
 
 def short_hash(identity: object) -> str:
+    """Return 16 hexadecimal digits that identify JSON-like data."""
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]

@@ -1,8 +1,9 @@
-"""Chooses the folder for a run or a suite, and never one that holds something else."""
+"""Chooses the output folder of a run or a suite, without overwriting earlier files."""
 
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -13,11 +14,16 @@ RESULTS = Path("results")
 
 
 def slug(name: str) -> str:
+    """Turn a name into one that is safe for a file or a folder."""
     return re.sub(r"[^\w.-]+", "-", name).strip(".-")[:80] or "run"
 
 
 def for_run(name: str, out: str | os.PathLike[str] | None, resume: bool, marker: str, written: Sequence[str]) -> Path:
-    """`marker` is the file that shows a folder to hold such a run, and `written` are others that it would write."""
+    """Return the folder for a run: `out` if given, else the latest one when resuming, else a new one.
+
+    `marker` names the file that shows that a folder holds a run, and `written` names the run's other files. Raise
+    UsageError if the run would overwrite any of them.
+    """
     try:
         if out is None and resume:
             return _latest(slug(name), marker)
@@ -25,7 +31,7 @@ def for_run(name: str, out: str | os.PathLike[str] | None, resume: bool, marker:
         folder.mkdir(parents=True, exist_ok=True)
         if (folder / marker).exists():
             if not resume:
-                raise UsageError(f"{folder} holds a run already; add --resume to go on with it, or change --out")
+                raise UsageError(f"{folder} holds a run already; add --resume to continue it, or change --out")
         elif clash := [name for name in written if (folder / name).exists()]:
             raise UsageError(f"a run in {folder} would overwrite its {clash[0]}; change --out")
         (folder / marker).touch()
@@ -35,19 +41,19 @@ def for_run(name: str, out: str | os.PathLike[str] | None, resume: bool, marker:
 
 
 def new(name: str, parent: Path = RESULTS) -> Path:
+    """Create and return a new folder under `parent`, named after `name` and the current time."""
     parent.mkdir(parents=True, exist_ok=True)
     stem = f"{slug(name)}-{datetime.now():%Y%m%d-%H%M%S}"
     for number in count(1):
         folder = parent / (stem if number == 1 else f"{stem}-{number}")
-        try:
+        with suppress(FileExistsError):
             folder.mkdir()
-        except FileExistsError:
-            continue
-        break
+            break
     return folder
 
 
 def _latest(stem: str, marker: str) -> Path:
+    """Return the folder of the most recent run whose name is `stem` and a time."""
     marked = RESULTS.glob(f"{stem}-*/{marker}")
     runs = [file for file in marked if re.fullmatch(r"-\d{8}-\d{6}(-\d+)?", file.parent.name[len(stem) :])]
     if not runs:

@@ -1,6 +1,7 @@
-"""Keeps home folders and host names out of what is meant to be posted.
+"""Masks home folders and host names in text that may be posted in public.
 
-A run records only fingerprints of them, so a folder that is rendered on another machine masks the same names.
+A run records only fingerprints (hashes) of them, so that another machine can mask the same names when it renders the
+run's folder.
 """
 
 import hashlib
@@ -22,7 +23,7 @@ _ADDRESS = re.compile(rf"(?:{_BEFORE_ADDRESS})\d{{1,3}}(?:\.\d{{1,3}}){{3}}\b", 
 
 
 def fingerprints(*other_hosts: str) -> tuple[str, ...]:
-    """Of this machine's name and this user's home, and of the names in `other_hosts`."""
+    """Return the fingerprints of this machine's name, this user's home folder and `other_hosts`."""
     hosts = {host.lower() for host in (socket.gethostname(), *other_hosts) if not _is_loopback(host)}
     hosts |= {host.partition(".")[0] for host in hosts if not host[:1].isdigit()}
     homes = {str(Path.home()), str(Path.home().resolve())} - {"/"}
@@ -30,26 +31,31 @@ def fingerprints(*other_hosts: str) -> tuple[str, ...]:
 
 
 def masked_here(text: str) -> str:
-    """For text of this machine that belongs to no one run."""
+    """Mask this machine's name and this user's home folder in text that does not belong to a run."""
     return Mask(fingerprints()).text(text)
 
 
 class Mask:
+    """Masks the host names and home folders whose fingerprints are in `private`."""
+
     def __init__(self, private: Iterable[str], *, in_container: bool = False) -> None:
         # In a container /root is the image's own folder, and the launch needs it as it is.
         self._private = set(private) - ({_fingerprint("/root")} if in_container else set())
 
     def text(self, text: str) -> str:
+        """Mask home folders, host names and IP addresses in `text`."""
         text = _NCCL_HOST.sub(HOST, self.homes(text))
         text = _ADDRESS.sub(lambda match: match[0] if _is_loopback(match[0]) else HOST, text)
-        return _NAME.sub(self._host, text)
+        return _NAME.sub(self._mask_host, text)
 
     def homes(self, text: str, stand_in: str = "~", *, only_own: bool = False) -> str:
+        """Replace home folders with `stand_in`. With `only_own`, replace only those with a known fingerprint."""
+
         def mask(match: re.Match[str]) -> str:
             parts = match[0].split("/")
-            # After a word, as in org/root, one part is too little to go by.
-            glued = re.match(r"[\w.~}-]", text[match.start() - 1 : match.start()]) and "/." not in match[0]
-            for depth in range(3 if glued else 2, min(len(parts), 8) + 1):
+            # Directly after a word, as in org/root, a single component is not enough to identify a home folder.
+            after_word = re.match(r"[\w.~}-]", text[match.start() - 1 : match.start()]) and "/." not in match[0]
+            for depth in range(3 if after_word else 2, min(len(parts), 8) + 1):
                 folder = "/".join(parts[:depth])
                 if _fingerprint(folder) in self._private or (not only_own and _ANYONES_HOME.fullmatch(folder)):
                     return stand_in + match[0][len(folder) :]
@@ -57,12 +63,13 @@ class Mask:
 
         return _PATH.sub(mask, text)
 
-    def _host(self, match: re.Match[str]) -> str:
+    def _mask_host(self, match: re.Match[str]) -> str:
+        """Return HOST if the matched word is a private host name, or else the word itself."""
         name, text = match[0], match.string
         first = name.partition(".")[0]
         if not self._private & {_fingerprint(name.lower()), _fingerprint(first.lower())}:
             return name
-        # A host may be called `vllm` or `spark`. Such a word is masked only where it stands as a host.
+        # A host may be called `vllm` or `spark`. Such a word is masked only where it is used as a host name.
         before, after = text[max(match.start() - 12, 0) : match.start()], text[match.end() : match.end() + 8]
         as_host = re.search(r"(?i)(?://|@|\b(?:host|node|on)(?:name)?\W{1,3})$", before) or re.match(r"]?:\d\d", after)
         return HOST if as_host or not first.isalpha() else name

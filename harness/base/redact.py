@@ -1,4 +1,4 @@
-"""Keeps tokens and keys out of everything that is written or shown."""
+"""Masks tokens, keys and passwords in everything that is written or shown."""
 
 import json
 import re
@@ -11,7 +11,7 @@ MASK = "***"
 _SECRET_WORDS = "token|key|apikey|secret|password|passwd|credentials?|authorization"
 _SECRET_NAME = re.compile(rf"(?:^|[-_])(?:{_SECRET_WORDS})$|(?:^|[-_])(?:secret|password)[-_]", re.I)
 _SECRET_VARIABLE = re.compile(r"(?:^|_)(?:TOKENS?|KEYS?|SECRETS|PASS|PASSPHRASE|AUTH|HEADERS|COOKIES?)(?:_|$)")
-# Names such as eos_token and sort_key end in a secret's word and hold none.
+# Names such as eos_token and sort_key look like the names of secrets, but are not.
 _HARMLESS_NAME = re.compile(
     r"(?:bos|eos|pad|unk|mask|image|sort|cache|per)[-_](?:token|key)$|_(?:path|file|dir|sock)$", re.I
 )
@@ -19,7 +19,7 @@ _HARMLESS_NAME = re.compile(
 _FIXED_WORDS = {"event", "status", "purpose", "symptom", "kind", "conclusion"}
 
 # Replacing a shorter value wherever it occurs would damage ordinary text. Such a value is still
-# masked where it stands under its name.
+# masked where it appears with its name.
 _SHORTEST_SECRET = 6
 
 _NAMED = r"(?:api[-_]?key|(?:hf|hub|auth|access)[-_]token|secret(?:[-_]access)?[-_]key|password)"
@@ -36,7 +36,7 @@ _BY_SHAPE = re.compile(
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Whether a variable or flag holds a credential."""
+    """Return True if the variable or flag `name`, with this value, holds a credential."""
     if _HARMLESS_NAME.search(name):
         return False
     # The looser names also fit settings such as MAX_TOKENS, whose values are numbers or short words.
@@ -45,12 +45,12 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def reference(name: str) -> str:
-    """What stands for a secret: a reference that a saved scenario resolves from the environment."""
+    """Return the `${NAME}` that replaces a secret. A saved scenario reads its value from the environment."""
     return "${" + re.sub(r"\W", "_", name).upper() + "}"
 
 
 class Redactor:
-    """Masks the secrets it was told of, and anything shaped like one."""
+    """Masks the secrets among the given (name, value) pairs, and any text that looks like a secret."""
 
     def __init__(self, settings: Iterable[tuple[str, str]] = ()) -> None:
         forms: dict[str, str] = {}
@@ -64,18 +64,19 @@ class Redactor:
         self._forms = sorted(forms.items(), key=lambda item: -len(item[0]))
 
     def text(self, text: str) -> str:
+        """Return `text` with its secrets masked."""
         for form, stand_in in self._forms:
             text = text.replace(form, stand_in)
         return _BY_SHAPE.sub(lambda m: (m["bearer"] or m["url"] or m["name"] or "") + MASK, text)
 
     def data(self, data: Any, name: str = "") -> Any:
-        """A masked copy of JSON-like data."""
+        """Return a copy of JSON-like data with its secrets masked. `name` is the key that holds the data."""
         if isinstance(data, dict):
             return {key: self.data(value, str(key)) for key, value in data.items()}
         if isinstance(data, list | tuple):
             return [self.data(item, name) for item in data]
         if isinstance(data, str) and name not in _FIXED_WORDS:
             masked = self.text(data)
-            hidden = masked.startswith("${") or not data or not is_secret(name, data)
-            return masked if hidden else reference(name)
+            is_safe = masked.startswith("${") or not data or not is_secret(name, data)
+            return masked if is_safe else reference(name)
         return data

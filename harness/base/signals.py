@@ -1,4 +1,4 @@
-"""Turns every request to stop into KeyboardInterrupt, and keeps it away from clean-up."""
+"""Turns stop signals into KeyboardInterrupt, and delays them during clean-up."""
 
 import signal
 import sys
@@ -12,6 +12,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 @contextmanager
 def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    """Handle the stop signals with `handler` during the block. Do nothing outside the main thread."""
     previous = {}
     if threading.current_thread() is threading.main_thread():
         for number in _STOP_SIGNALS:
@@ -27,7 +28,7 @@ def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[No
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """The first stop signal raises KeyboardInterrupt. Later ones are dropped: it is already stopping."""
+    """Raise KeyboardInterrupt at the first stop signal in the block, and ignore the later ones."""
     stopping = False
 
     def interrupt(number: int, frame: FrameType | None) -> None:
@@ -37,7 +38,7 @@ def interruptible() -> Iterator[None]:
             raise KeyboardInterrupt
 
     def unraisable(lost: "sys.UnraisableHookArgs") -> None:
-        """Python drops what is raised inside a finalizer, so that signal is sent again a moment later."""
+        """Send the signal again shortly if Python dropped its KeyboardInterrupt inside a finalizer."""
         nonlocal stopping
         if not (stopping and lost.exc_type is KeyboardInterrupt):
             earlier(lost)
@@ -59,7 +60,7 @@ def interruptible() -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Holds stop signals back until the block has ended."""
+    """Delay stop signals until the block has ended."""
     received: list[int] = []
     try:
         with _handled_by(lambda number, frame: received.append(number)):

@@ -1,10 +1,14 @@
-"""The words that scenarios, the search and results share."""
+"""The terms that scenarios, the search and results share."""
 
 from collections.abc import Callable
 from enum import StrEnum
 
+Say = Callable[[str], None]  # shows a progress message, which replaces the previous one
+
 
 class Symptom(StrEnum):
+    """How a failure looked from outside the server."""
+
     CRASH = "crash"
     HANG = "hang"
     BOOT = "boot"
@@ -14,6 +18,8 @@ class Symptom(StrEnum):
 
 
 class Kind(StrEnum):
+    """The cause of a failure, as read from the log or from a failed check."""
+
     ILLEGAL_MEMORY_ACCESS = "illegal-memory-access"
     DEVICE_SIDE_ASSERT = "device-side-assert"
     PYTHON_EXCEPTION = "python-exception"
@@ -33,10 +39,9 @@ class Kind(StrEnum):
     NONE = "none"
 
 
-Say = Callable[[str], None]  # shows what is going on; each call replaces the last
-
-
 class Conclusion(StrEnum):
+    """What a search found about the values of its axis."""
+
     BOUNDARY = "boundary"
     NO_FAILURE = "no-failure"
     ALWAYS_FAILS = "always-fails"

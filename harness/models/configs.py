@@ -13,56 +13,60 @@ from harness.scenario.schema import Server
 from harness.scenario.speculative import K
 from harness.scenario.values import dig
 
-_WHEN_NO_CONFIG_SAYS = 2048
+_FALLBACK_LENGTH = 2048  # what vLLM serves when the config gives no length
 _LARGEST_CONFIG = 16 * 1024 * 1024
 
 
 @dataclass(frozen=True)
 class ServerLimits:
+    """The limits of one server's models. A model whose config could not be read has None."""
+
     target: ModelLimits | None
     draft: ModelLimits | None
-    served: int | None
-    k: int
-    method: str | None
+    served: int | None  # the server's max_model_len
+    k: int  # the number of speculative tokens, or 0
+    method: str | None  # the speculative method
 
 
 @dataclass
 class Configs:
-    """Reads each config once."""
+    """A cache of model configs, which also records the ones that could not be read."""
 
-    unread: dict[str, str] = field(default_factory=dict)  # why, for each model
+    unread: dict[str, str] = field(default_factory=dict)  # the reason, for each model that could not be read
     revisions: dict[tuple[str, str | None], str] = field(default_factory=dict)  # the commits that were read
     _read: dict[tuple[str, str | None], dict[str, Any] | None] = field(default_factory=dict)
 
     def limits(self, server: Server) -> ServerLimits:
-        version = _version(server)
+        """Return the limits of a server, with its config changes and --hf-overrides applied."""
+        version = _vllm_version(server)
         own, *drafts = (self._config(server, model, revision) for model, revision in hub.models(server))
         own = own and overridden(own, server.target_config)
         drafts = [draft and overridden(draft, server.draft_config) for draft in drafts]
         speculative = server.draft or {}
         if own and (speculators := own.get("speculators_config")):
             # A checkpoint in the speculators format is the draft, and names its own target.
-            drafts, speculative = [own], _implied(own) | speculative
+            drafts, speculative = [own], _implied_speculative(own) | speculative
             verifier = dig(speculators, "verifier", "name_or_path")
             own = self._config(server, verifier, None) if isinstance(verifier, str) else None
         elif str(speculative.get("method")).endswith("mtp") and not drafts:
-            drafts = [own]  # it is part of the target, but --hf-overrides never reach a draft
+            drafts = [own]  # the draft is part of the target, but --hf-overrides never reach a draft
 
         no_window = bool(server.args.get("disable-sliding-window"))
-        changed = own and overridden(own, _overrides(server))
+        changed = own and overridden(own, _hf_overrides(server))
         target = model_limits(changed, version, without_sliding_window=no_window) if changed else None
         draft = model_limits(drafts[0], version) if drafts and drafts[0] else None
         asked = server.max_model_len or server.args.get("max-model-len")
-        default = (target.default_length or _WHEN_NO_CONFIG_SAYS) if target else None
+        default = (target.default_length or _FALLBACK_LENGTH) if target else None
         served = asked if isinstance(asked, int) and asked > 0 else default
         return ServerLimits(target, draft, served, speculative.get(K) or 0, speculative.get("method"))
 
     def _config(self, server: Server, model: str, revision: str | None) -> dict[str, Any] | None:
+        """Return a model's config, reading it at most once. If that fails, record why and return None."""
         if (model, revision) not in self._read:
             self._read[model, revision] = None
             try:
                 file = config_path(server, model, revision)
-                self._read[model, revision] = _load(file)
+                self._read[model, revision] = _read_config(file)
                 if file.parent.parent.name == "snapshots":
                     self.revisions[model, revision] = file.parent.name
             except UntestableError as error:
@@ -70,7 +74,8 @@ class Configs:
         return self._read[model, revision]
 
 
-def _implied(config: dict[str, Any]) -> dict[str, Any]:
+def _implied_speculative(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the speculative method and k that a checkpoint in the speculators format specifies."""
     try:
         k = int(config["speculators_config"]["proposal_methods"][0]["speculative_tokens"])
     except (KeyError, IndexError, TypeError, ValueError):
@@ -78,8 +83,8 @@ def _implied(config: dict[str, Any]) -> dict[str, Any]:
     return {"method": config.get("speculators_model_type"), K: k}
 
 
-def _overrides(server: Server) -> Any:
-    """Dotted flags such as --hf-overrides.text_config.x replace the whole JSON, as they do in vLLM."""
+def _hf_overrides(server: Server) -> Any:
+    """Return --hf-overrides. Dotted flags such as --hf-overrides.x.y replace its whole JSON, as they do in vLLM."""
     dotted: dict[str, Any] = {}
     for flag, value in server.args.items():
         name, *path = flag.split(".")
@@ -91,18 +96,21 @@ def _overrides(server: Server) -> Any:
     return dotted or server.args.get("hf-overrides")
 
 
-def _version(server: Server) -> tuple[int, int] | None:
+def _vllm_version(server: Server) -> tuple[int, int] | None:
+    """Return vLLM's (major, minor) version from the image's tag, or None if the tag does not give it."""
     match = re.search(r":v(0)\.(\d+)\.\d", server.image or "")
     return (int(match[1]), int(match[2])) if match else None
 
 
 def config_path(server: Server, model: str, revision: str | None) -> Path:
+    """Return the path of a model's config.json on this host. For a Hub model, fetch that file first."""
     if hub.is_hub_name(model):
         return hub.config_file(server, model, revision)
     return Path(server.container.host_path(model) or model, "config.json")
 
 
-def _load(file: Path) -> dict[str, Any]:
+def _read_config(file: Path) -> dict[str, Any]:
+    """Read a config.json. Raise UntestableError if it cannot be read or is not a JSON object."""
     try:
         with file.open("rb") as opened:
             config = json.loads(opened.read(_LARGEST_CONFIG))

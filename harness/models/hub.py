@@ -20,7 +20,7 @@ _PICKLES = ["*.bin", "*.pt", "*.pth", "*.gguf"]
 
 
 def models(server: Server) -> Iterator[tuple[str, str | None]]:
-    """Each model that a server loads, with its revision."""
+    """Yield each model that a server loads, with its revision: the target first, then any draft."""
     revision = server.args.get("revision")
     yield server.model, revision and str(revision)
     draft = server.draft or {}
@@ -29,7 +29,7 @@ def models(server: Server) -> Iterator[tuple[str, str | None]]:
 
 
 def token(server: Server | None = None) -> str | None:
-    """The user's Hugging Face login, unless the scenario brings its own."""
+    """Return the Hugging Face token that the server's settings give, or else the user's own."""
     from huggingface_hub import get_token
 
     env = server.env if server else {}
@@ -39,31 +39,34 @@ def token(server: Server | None = None) -> str | None:
 
 
 def default_cache() -> Path:
+    """Return the folder in which Hugging Face keeps models for this user."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     return Path(HF_HUB_CACHE)
 
 
 def own_cache(server: Server) -> str | None:
-    """Where the scenario tells vLLM to keep models, if it does."""
+    """Return the folder in which the scenario tells vLLM to keep models, or None."""
     home = server.env.get("HF_HOME")
     return server.args.get("download-dir") or server.env.get("HF_HUB_CACHE") or (home and f"{home}/hub")
 
 
 def is_hub_name(model: str) -> bool:
+    """Return True if `model` is a name on the Hub, and not an absolute path or a URL."""
     return not model.startswith("/") and ":" not in model
 
 
 def is_offline(server: Server) -> bool:
+    """Return True if HF_HUB_OFFLINE is on, in the server's variables or else in this process's."""
     return (os.environ | server.env).get("HF_HUB_OFFLINE", "").lower() in {"1", "true", "on", "yes"}
 
 
 def fetch(server: Server, cache: Path | None, say: Say) -> None:
-    """Downloads into `cache`. Without one, the server's cache is out of reach and only access is checked."""
+    """Download a server's models into `cache`. If `cache` is None, only check that they are accessible."""
     names = [(model, revision) for model, revision in models(server) if is_hub_name(model)]
     if not names or is_offline(server) or server.env.get("VLLM_USE_MODELSCOPE"):
         return
-    # Access to all of them first: a gated draft should not come to light after 60 GB of target.
+    # Check access to every model first, so that a gated draft is found before 60 GB of the target are downloaded.
     listings = [listing(server, model, revision, say) for model, revision in names]
     for (model, revision), files in zip(names, listings, strict=True):
         if cache and files:
@@ -71,7 +74,7 @@ def fetch(server: Server, cache: Path | None, say: Say) -> None:
 
 
 def config_file(server: Server, model: str, revision: str | None) -> Path:
-    """A Hub model's config.json, fetched alone. Raises UntestableError."""
+    """Fetch only the config.json of a Hub model, and return its path. Raise UntestableError if that fails."""
     from huggingface_hub import errors
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
@@ -86,14 +89,17 @@ def config_file(server: Server, model: str, revision: str | None) -> Path:
     except errors.GatedRepoError:
         raise UntestableError("it is gated; accept its terms, then run `hf auth login`") from None
     except errors.LocalEntryNotFoundError:
-        raise UntestableError("it is not in the cache, and the Hub is offline or does not give it out") from None
+        raise UntestableError("it is not in the cache, and the Hub is offline or does not provide it") from None
     except Exception as error:
-        raise UntestableError(f"it is not a local folder, and the Hub gave {type(error).__name__}") from None
+        raise UntestableError(f"it is not a local folder, and the Hub raised {type(error).__name__}") from None
     return Path(file)
 
 
 def listing(server: Server, model: str, revision: str | None, say: Say) -> dict[str, int]:
-    """The files that vLLM may load, with their sizes. Empty if the Hub cannot be reached."""
+    """Return the size of each file of a model that vLLM may load, or {} if the Hub cannot be reached.
+
+    Raise UntestableError if the model is gated, private or missing.
+    """
     from huggingface_hub import errors
     from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
@@ -113,7 +119,7 @@ def listing(server: Server, model: str, revision: str | None, say: Say) -> dict[
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status in {401, 403, 404} or isinstance(error, errors.HFValidationError):
             raise UntestableError(
-                f"the model {model} is not a folder beside the scenario, and the Hub does not give it out; "
+                f"the model {model} is not a folder beside the scenario, and the Hub does not provide it; "
                 "check its name, or run `hf auth login` if it is private"
             ) from None
         say(f"the Hub cannot be reached, so vLLM must find {model} in its cache")
@@ -138,6 +144,7 @@ def _api(server: Server) -> "HfApi":
 
 
 def _download(server: Server, model: str, revision: str | None, files: dict[str, int], cache: Path, say: Say) -> None:
+    """Download a model's `files` in a background thread, and report the progress meanwhile."""
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
     done: Future[None] = Future()
@@ -154,12 +161,12 @@ def _download(server: Server, model: str, revision: str | None, files: dict[str,
     blobs = cache / f"models--{model.replace('/', '--')}" / "blobs"
     total = sum(files.values())
     while not wait([done], timeout=0.5).done:
-        say(f"fetching {model}: {min(_size(blobs), total) / 1e9:.1f} of {total / 1e9:.1f} GB")
+        say(f"fetching {model}: {min(_bytes_on_disk(blobs), total) / 1e9:.1f} of {total / 1e9:.1f} GB")
     if error := done.exception():
         raise UntestableError(f"could not fetch {model} into {cache}: {error}")
 
 
-def _size(folder: Path) -> int:
+def _bytes_on_disk(folder: Path) -> int:
     try:
         return sum(file.stat().st_blocks * 512 for file in folder.iterdir())
     except OSError:  # a file was renamed as it finished

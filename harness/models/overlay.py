@@ -13,15 +13,18 @@ from harness.scenario.schema import Server
 
 
 def changed_copy(server: Server, model: str, revision: str | None, changes: dict[str, Any]) -> tuple[Path, list[Path]]:
-    """A folder of links to the model's files, with a config of its own; and the folders that the links lead into."""
+    """Make a folder with a changed config.json and links to the model's other files.
+
+    Return that folder, and the folders that its links point into.
+    """
     source = config_path(server, model, revision).parent
     try:
         config = overridden(json.loads((source / "config.json").read_bytes()), changes)
         links = {file.name: file.resolve() for file in sorted(source.iterdir()) if file.name != "config.json"}
     except (OSError, ValueError) as error:
-        raise UntestableError(f"the config of {model} cannot be changed, for it cannot be read here: {error}") from None
+        raise UntestableError(f"cannot read the config of {model} to change it: {error}") from None
     if not links and hub.is_hub_name(model):
-        raise UntestableError(f"the config of {model} cannot be changed, for its weights are not on this host")
+        raise UntestableError(f"cannot change the config of {model}: its weights are not on this host")
     name = model.rstrip("/").rpartition("/")[2]  # vLLM guesses a draft's method from its name
 
     def build(folder: Path) -> None:

@@ -1,4 +1,7 @@
-"""The sums that must stay within some limit at a point, such as prompt + generated + k within the draft."""
+"""The rules that lengths must obey, and the values of an axis at which they are first broken.
+
+Each rule is a sum with a limit. For example, prompt + generated + k must not exceed the draft's positions.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +14,8 @@ from harness.scenario.schema import Point, Server
 
 
 class Rule(StrEnum):
+    """The name of a rule. An overrun reads past a model's positions; vLLM checks the two lengths at start-up."""
+
     DRAFT_OVERRUN = "draft-overrun"
     DRAFT_PROMPT_OVERRUN = "draft-prompt-overrun"
     TARGET_OVERRUN = "target-overrun"
@@ -20,6 +25,8 @@ class Rule(StrEnum):
 
 @dataclass(frozen=True)
 class Sum:
+    """One rule applied to one point: the numbers that are added, each with its name, and their limit."""
+
     rule: Rule
     terms: tuple[tuple[int, str], ...]
     limit: int
@@ -27,6 +34,7 @@ class Sum:
 
     @property
     def exceeded(self) -> bool:
+        """Return True if the terms add up to more than the limit."""
         return sum(number for number, _ in self.terms) > self.limit
 
     def __str__(self) -> str:
@@ -34,12 +42,8 @@ class Sum:
         return f"{terms} > {self.limit_name.format(self.limit)}"
 
 
-def allows_long(server: Server) -> bool:
-    return server.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in {"1", "true"}
-
-
 def sums(point: Point, limits: ServerLimits) -> Iterator[Sum]:
-    """The likeliest to be a boundary first."""
+    """Yield the sums that apply to a point. The one most likely to explain a boundary comes first."""
     prompt, generated, served = point.request.length, point.request.max_tokens, limits.served
     target = limits.target.length if limits.target else None
     draft = limits.draft.length if limits.draft else None
@@ -55,15 +59,17 @@ def sums(point: Point, limits: ServerLimits) -> Iterator[Sum]:
         # The last token is never fed back in.
         read = ((prompt, "prompt"), (generated - 1, "generated before the last"))
         yield Sum(Rule.TARGET_OVERRUN, read, target, "the target's {} positions")
-    if asked := (point.server.draft or {}).get("max_model_len"):
-        ceilings = [(n, name) for n, name in ((draft, "the draft's"), (served, "the target's")) if n]
-        if ceilings:
-            limit, whose = min(ceilings)
-            yield Sum(Rule.SPECULATIVE_LENGTH, ((asked, "speculative max_model_len"),), limit, whose + " limit of {}")
+    ceilings = [(n, name) for n, name in ((draft, "the draft's"), (served, "the target's")) if n]
+    if ceilings and (asked := (point.server.draft or {}).get("max_model_len")):
+        limit, whose = min(ceilings)
+        yield Sum(Rule.SPECULATIVE_LENGTH, ((asked, "speculative max_model_len"),), limit, whose + " limit of {}")
 
 
 def crossings(configs: Configs, point_at: Callable[[int], Point], rungs: Sequence[int]) -> dict[int, Sum]:
-    """Each value, past the first rung and up to the last, that exceeds a limit which the one before does not."""
+    """Return each value at which a rule is first broken, with that rule's sum.
+
+    Only rules that hold at the first rung and are broken at the last are considered.
+    """
 
     @cache
     def exceeded(value: int) -> dict[Rule, Sum]:
@@ -77,3 +83,8 @@ def crossings(configs: Configs, point_at: Callable[[int], Point], rungs: Sequenc
             first = values[bisect_left(values, True, key=lambda value: rule in exceeded(value))]
             found.setdefault(first, exceeded(first)[rule])
     return found
+
+
+def allows_long(server: Server) -> bool:
+    """Return True if vLLM is told to accept a max_model_len above the model's own limit."""
+    return server.env.get("VLLM_ALLOW_LONG_MAX_MODEL_LEN", "").lower() in {"1", "true"}

@@ -20,26 +20,29 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 def write_all(folder: Path) -> None:
+    """Write the demo's target model and its two drafts into `folder`."""
     write_qwen(folder / "target", layers=_TARGET_LAYERS, positions=8192)
     write_qwen(folder / "draft-512", layers=1, positions=512)
     write_dflash(folder / "dflash-512", positions=512)
 
 
 def write_qwen(folder: Path, layers: int, positions: int) -> None:
-    body = {"embed_tokens": (_VOCABULARY, _HIDDEN), "norm": (_HIDDEN,), **_layers(layers)}
+    """Write a Qwen3 model, which can be a target or a draft."""
+    body = {"embed_tokens": (_VOCABULARY, _HIDDEN), "norm": (_HIDDEN,), **_layer_shapes(layers)}
     shapes = {f"model.{name}": shape for name, shape in body.items()} | {"lm_head": (_VOCABULARY, _HIDDEN)}
-    _write(folder, _config("Qwen3ForCausalLM", layers, positions), shapes)
+    _write_checkpoint(folder, _config("Qwen3ForCausalLM", layers, positions), shapes)
 
 
 def write_dflash(folder: Path, positions: int) -> None:
+    """Write a DFlash draft for the tiny target."""
     config = _config("DFlashDraftModel", 1, positions) | {
         "block_size": 16,
         "num_target_layers": _TARGET_LAYERS,
         "dflash_config": {"mask_token_id": _VOCABULARY - 1, "target_layer_ids": _TAPPED_LAYERS},
     }
-    # It borrows the target's embedding and head.
+    # A DFlash draft uses the target's embedding and head.
     own: Shapes = {"norm": (_HIDDEN,), "hidden_norm": (_HIDDEN,), "fc": (_HIDDEN, _HIDDEN * len(_TAPPED_LAYERS))}
-    _write(folder, config, _layers(1) | own)
+    _write_checkpoint(folder, config, _layer_shapes(1) | own)
 
 
 def _config(architecture: str, layers: int, positions: int) -> dict[str, Any]:
@@ -62,7 +65,8 @@ def _config(architecture: str, layers: int, positions: int) -> dict[str, Any]:
     }
 
 
-def _layers(count: int) -> Shapes:
+def _layer_shapes(count: int) -> Shapes:
+    """Return the shape of each weight in `count` decoder layers."""
     layer: Shapes = {
         **{f"self_attn.{part}_proj": (_HIDDEN, _HIDDEN) for part in "qkvo"},
         **{f"self_attn.{part}_norm": (_HEAD,) for part in "qk"},
@@ -74,7 +78,8 @@ def _layers(count: int) -> Shapes:
     return {f"layers.{number}.{name}": shape for number in range(count) for name, shape in layer.items()}
 
 
-def _write(folder: Path, config: dict[str, Any], shapes: Shapes) -> None:
+def _write_checkpoint(folder: Path, config: dict[str, Any], shapes: Shapes) -> None:
+    """Write the config, the tokenizer and seeded random weights of the given shapes."""
     folder.mkdir(parents=True, exist_ok=True)
     random = np.random.default_rng(0)
     weights = {}
@@ -94,7 +99,7 @@ def _write(folder: Path, config: dict[str, Any], shapes: Shapes) -> None:
 
 
 def _tokenizer() -> dict[str, Any]:
-    """One token for each byte. The byte-level format spells unprintable bytes as letters from U+0100 on."""
+    """Return a tokenizer with one token for each byte. Its format writes unprintable bytes as letters from U+0100."""
     unprintable = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
     spelling = {byte: chr(256 + number) for number, byte in enumerate(unprintable)}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}

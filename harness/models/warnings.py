@@ -1,4 +1,4 @@
-"""What the configs say will not fit, and the ways out of each."""
+"""Warnings about settings that do not fit the models' configs, each with its possible fixes."""
 
 import re
 from collections.abc import Iterator
@@ -12,6 +12,8 @@ from harness.scenario.schema import Point
 
 
 class ConfigWarning(BaseModel, frozen=True):
+    """A problem that the configs predict. `ways_out` lists the possible fixes."""
+
     code: str
     message: str
     ways_out: tuple[str, ...]
@@ -22,8 +24,9 @@ class ConfigWarning(BaseModel, frozen=True):
 
 
 def concerns(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
-    yield from _lengths(point, limits)
-    yield from _speculation(point, limits)
+    """Yield every warning for one point."""
+    yield from _length_warnings(point, limits)
+    yield from _k_warnings(point, limits)
     if point.server.draft and re.search(r"position|seq_len|max_length", str(point.server.draft_config)):
         yield ConfigWarning(
             code="config-override",
@@ -34,16 +37,16 @@ def concerns(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
     size = point.server.tensor_parallel_size or point.server.args.get("tensor-parallel-size") or 1
     draft_size = (point.server.draft or {}).get("draft_tensor_parallel_size") or size
     if isinstance(size, int):
-        yield from _heads("target", limits.target, size, "tensor_parallel_size")
-        yield from _heads("draft", limits.draft, draft_size, "draft_tensor_parallel_size")
+        yield from _head_warnings("target", limits.target, size, "tensor_parallel_size")
+        yield from _head_warnings("draft", limits.draft, draft_size, "draft_tensor_parallel_size")
     if draft_size not in (1, size):
         message = f"vLLM will refuse draft_tensor_parallel_size {draft_size}: it must be 1 or the target's {size}."
-        yield ConfigWarning(
-            code="tensor-parallel", message=message, ways_out=(f"set it to 1 or {size}", "leave it out")
-        )
+        ways_out = (f"set it to 1 or {size}", "leave it out")
+        yield ConfigWarning(code="tensor-parallel", message=message, ways_out=ways_out)
 
 
-def _lengths(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
+def _length_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
+    """Yield warnings about lengths that overrun a model, or that vLLM will refuse."""
     request, served = point.request, limits.served
     target = limits.target.length if limits.target else None
     draft = limits.draft.length if limits.draft else None
@@ -97,7 +100,8 @@ def _lengths(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
         )
 
 
-def _speculation(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
+def _k_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
+    """Yield warnings about a number of speculative tokens that does not fit the draft or the batch size."""
     k, draft = limits.k, limits.draft
     if draft and (each := draft.n_predict) and k > each and k % each:
         message = f"vLLM will refuse k {k}: the draft's n_predict is {each}, and a larger k must be a multiple of it."
@@ -113,7 +117,8 @@ def _speculation(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
         yield ConfigWarning(code="k", message=message, ways_out=(f"raise it above {k + 1}", "lower k"))
 
 
-def _heads(whose: str, model: ModelLimits | None, size: int, setting: str) -> Iterator[ConfigWarning]:
+def _head_warnings(whose: str, model: ModelLimits | None, size: int, setting: str) -> Iterator[ConfigWarning]:
+    """Yield a warning if a model's attention heads cannot be split among `size` GPUs."""
     if not (model and model.heads and model.kv_heads):
         return
     heads, kv_heads = model.heads, model.kv_heads

@@ -13,7 +13,7 @@ from harness.scenario.workload import Checks, Request, Workload
 
 Path = tuple[str, ...]
 
-LONGEST = "max"  # the rung that stands for the longest value that the server takes
+LONGEST = "max"  # the rung that means the longest value that the server accepts
 VARIANT = "variant"  # the axis of a matrix whose values are names for several settings
 VERSION_AXES = ("image", "command", "venv")
 LENGTH_AXES = ("prompt_tokens", "max_tokens")
@@ -28,7 +28,7 @@ _SHORT_BY_PATH = {path: name for name, path in SHORT_NAMES.items()}
 _OPEN_KEYS = {"speculative", "args", "env", "container", "target_config", "draft_config", "extra_body", "steps", "mix"}
 _COMMON_MISTAKES = {"k": K, "tp": "tensor_parallel_size", "enable_prefix_caching": "prefix_caching"}
 
-# vLLM refuses most values between two that it takes, and each refusal would cost a boot.
+# vLLM refuses most values between two that it accepts, and each refusal would cost a boot.
 _LISTED_ONLY = {
     "tensor_parallel_size",
     "pipeline_parallel_size",
@@ -39,7 +39,7 @@ _LISTED_ONLY = {
 
 
 def path_of(name: str) -> Path:
-    """The dotted path that a name stands for. Raises ValueError, naming the nearest valid name."""
+    """Return the path of keys that a setting's name means. Raise ValueError, with the nearest valid name."""
     parts = name.strip().split(".")
     if parts == [VARIANT]:
         return (VARIANT,)
@@ -89,28 +89,29 @@ def _path_inside(path: Path, rest: list[str]) -> Path:
 
 
 def short_name(name: str) -> str:
-    """The one spelling of a setting's name that results use."""
+    """Return the standard spelling of a setting's name, which results use."""
     path = path_of(name)
     return _SHORT_BY_PATH.get(path, ".".join(path))
 
 
 def needs_boot(name: str | None) -> bool:
+    """Return True if changing the setting `name` needs a new server."""
     return name is not None and path_of(name)[0] == "server"
 
 
 def accumulates(name: str | None) -> bool:
-    """Whether it measures how much traffic a server gets, so that earlier probes would add to it."""
+    """Return True if the setting measures a server's total traffic, to which earlier probes would add."""
     path = path_of(name) if name else ()
     return path[:1] == ("workload",) and path[-1] in {"requests", "duration", "idle"}
 
 
 def has_values_between(name: str, rungs: list[Any]) -> bool:
-    """Whether the search may try the whole numbers between the rungs, or only the rungs."""
+    """Return True if the search may try the whole numbers between the rungs, and not only the rungs."""
     return name not in _LISTED_ONLY and all(type(rung) is int or rung == LONGEST for rung in rungs)
 
 
 def assign(data: dict[str, Any], path: Path, value: Any) -> dict[str, Any]:
-    """A copy of `data` with one value set. A key that was typed another way is replaced."""
+    """Return a copy of `data` with `value` at `path`. An existing key with another spelling is reused."""
     key, rest = path[0], path[1:]
     typed = next((old for old in data if old == key or flag_name(old) == flag_name(key)), key)
     if rest:
@@ -127,6 +128,7 @@ def assign(data: dict[str, Any], path: Path, value: Any) -> dict[str, Any]:
 
 
 def lookup(point: Point, name: str) -> Any:
+    """Return the value of the setting `name` at a point, as JSON-like data."""
     value: Any = point.model_dump(mode="json")
     for key in path_of(name):
         value = dict(enumerate(value)).get(int(key)) if isinstance(value, list) else (value or {}).get(key)
@@ -134,7 +136,7 @@ def lookup(point: Point, name: str) -> Any:
 
 
 def point_at(scenario: Point, settings: Mapping[str, Any]) -> Point:
-    """The scenario's point with some settings changed. Raises ValueError, or pydantic's ValidationError."""
+    """Return the scenario's point with `settings` changed. Raise ValueError if the result is not valid."""
     data = scenario.model_dump(mode="json", include=set(Point.model_fields))
     if VARIANT in settings and isinstance(scenario, Scenario):
         settings = {**scenario.variants[settings[VARIANT]], **{k: v for k, v in settings.items() if k != VARIANT}}
@@ -145,18 +147,19 @@ def point_at(scenario: Point, settings: Mapping[str, Any]) -> Point:
 
 
 def variants(scenario: Scenario) -> list[dict[str, Any]]:
-    """Every combination of the matrix. Without one, there is a single empty variant."""
+    """Return every combination of the matrix. Without a matrix, return a single empty variant."""
     combinations = itertools.product(*scenario.matrix.values())
     return [dict(zip(scenario.matrix, values, strict=True)) for values in combinations]
 
 
 def varied(scenario: Scenario) -> list[str]:
-    """Every setting that takes more than one value."""
+    """Return the name of every setting that the ladder, the matrix or a named variant changes."""
     named = (name for chosen in scenario.matrix.get(VARIANT, ()) for name in scenario.variants[chosen])
     return [name for name in (*scenario.ladder, *scenario.matrix, *named) if name != VARIANT]
 
 
 def map_text(data: Any, change: Callable[[str], Any]) -> Any:
+    """Return a copy of JSON-like data with `change` applied to each string value."""
     if isinstance(data, dict):
         return {key: map_text(value, change) for key, value in data.items()}
     if isinstance(data, list):
@@ -165,7 +168,7 @@ def map_text(data: Any, change: Callable[[str], Any]) -> Any:
 
 
 def servers(scenario: Scenario) -> list[Server]:
-    """The server of each variant, at each rung that needs a boot of its own."""
+    """Return the server of each variant, at each rung that needs a boot of its own."""
     axis = scenario.axis
     rungs = [{axis: rung} for rung in scenario.ladder[axis]] if axis and needs_boot(axis) else [{}]
     return [point_at(scenario, variant | rung).server for variant in variants(scenario) for rung in rungs]

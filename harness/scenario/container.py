@@ -1,4 +1,4 @@
-"""The `container` block: compose's key names and forms."""
+"""The `container` block, which uses the keys and forms of Docker Compose."""
 
 import re
 from pathlib import Path, PurePosixPath
@@ -11,6 +11,7 @@ from harness.scenario.values import Switch, Text, Texts, Words, as_list, as_text
 
 
 def parse_bytes(value: Any) -> int:
+    """Read a size such as 512m or 16g as a number of bytes. The units are powers of 1024."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)i?b?", str(value).lower())
     if not match:
         raise ValueError(f"expected a size such as 512m or 16g, not {value!r}")
@@ -22,13 +23,15 @@ Limit = Annotated[int, BeforeValidator(parse_count)]
 
 
 class Volume(Section):
+    """A mount, written as SOURCE:/TARGET[:MODE] or as a mapping."""
+
     source: Text
     target: Text
     mode: Text = "rw"
 
     @model_validator(mode="wrap")
     @classmethod
-    def _either_form(cls, data: Any, validate: Any) -> Any:
+    def _read_either_form(cls, data: Any, validate: Any) -> Any:
         if isinstance(data, str):
             parts = data.split(":")
             if len(parts) not in {2, 3} or not parts[0] or not parts[1].startswith("/"):
@@ -41,21 +44,25 @@ class Volume(Section):
 
     @property
     def is_path(self) -> bool:
-        """Whether the source is a path on the host, and not a named volume."""
+        """Return True if the source is a path on the host, and not a named volume."""
         return "/" in self.source or self.source.startswith((".", "~"))
 
 
 class Ulimit(Section):
+    """A resource limit. A single number sets both the soft and the hard limit."""
+
     soft: Limit
     hard: Limit
 
     @model_validator(mode="wrap")
     @classmethod
-    def _one_for_both(cls, data: Any, validate: Any) -> Any:
+    def _read_single_number(cls, data: Any, validate: Any) -> Any:
         return validate(data if isinstance(data, dict | Ulimit) else {"soft": data, "hard": data})
 
 
 class Container(Section):
+    """The options of the container in which the server runs."""
+
     gpus: Text | None = None
     runtime: Text | None = None
     ipc: Text | None = None
@@ -86,11 +93,12 @@ class Container(Section):
     }
 
     def volume_for(self, path: str) -> Volume | None:
+        """Return the innermost volume that contains a path in the container, or None."""
         holding = [volume for volume in self.volumes if PurePosixPath(path).is_relative_to(volume.target)]
         return max(holding, key=lambda volume: len(volume.target), default=None)
 
     def host_path(self, path: str) -> Path | None:
-        """Where a path in the container lies on the host, if a volume puts it there."""
+        """Return the host's path for a path in the container, or None if it is not mounted from the host."""
         volume = self.volume_for(path)
         if volume is None or not volume.is_path:
             return None
@@ -98,7 +106,7 @@ class Container(Section):
 
     @field_validator("gpus", mode="before")
     @classmethod
-    def _gpus(cls, value: Any) -> Any:
+    def _read_gpus(cls, value: Any) -> Any:
         if isinstance(value, list):
             value = "device=" + ",".join(map(str, value))
         text = "none" if value is False or value == 0 else as_text(value)
@@ -108,7 +116,7 @@ class Container(Section):
 
     @field_validator("restart", mode="before")
     @classmethod
-    def _restart(cls, value: Any) -> Any:
+    def _read_restart(cls, value: Any) -> Any:
         if value is None or value is False or value == "no":
             return None
         if not re.fullmatch(r"always|unless-stopped|on-failure(:\d+)?", str(value)):
@@ -116,7 +124,7 @@ class Container(Section):
         return value
 
     @model_validator(mode="after")
-    def _reachable(self) -> Self:
+    def _check_reachable(self) -> Self:
         if (self.network_mode or "").split(":")[0] in {"none", "container", "service"}:
             raise ValueError(f"the server cannot be reached with network_mode {self.network_mode}")
         return self

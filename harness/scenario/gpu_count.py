@@ -1,4 +1,4 @@
-"""How many GPUs a scenario's launches use, and which, if it says."""
+"""Works out how many GPUs a scenario uses, and which ones it names."""
 
 import math
 from dataclasses import dataclass
@@ -12,14 +12,16 @@ _FACTORS = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-siz
 
 @dataclass(frozen=True)
 class Demand:
+    """The GPUs that a server needs."""
+
     gpus: int  # 0 for the CPU
     picks: tuple[str, ...] = ()  # the scenario's own choice of GPUs
     open_ended: bool = False  # the launch may use more than its settings show
 
 
 def demand(scenario: Scenario) -> Demand:
-    """That of its hungriest launch."""
-    largest = max(map(_demand, servers(scenario)), key=lambda found: found.gpus)
+    """Return the GPUs that a scenario needs, from its largest server and its `needs` block."""
+    largest = max(map(_server_demand, servers(scenario)), key=lambda found: found.gpus)
     stated = scenario.needs.gpus
     if stated is None:
         return Demand(max(largest.gpus, 1 if scenario.needs.about_gpus else 0), largest.picks, largest.open_ended)
@@ -27,15 +29,17 @@ def demand(scenario: Scenario) -> Demand:
 
 
 def needs_of(scenario: Scenario) -> Machine:
-    """What it states, with the GPUs that its launches imply."""
+    """Return the scenario's `needs`, with the number of GPUs that its servers use filled in."""
     return scenario.needs.model_copy(update={"gpus": demand(scenario).gpus})
 
 
 def uses_gpus(server: Server) -> bool:
-    return _demand(server).gpus > 0
+    """Return True unless the server's settings make it run on the CPU."""
+    return _server_demand(server).gpus > 0
 
 
-def _demand(server: Server) -> Demand:
+def _server_demand(server: Server) -> Demand:
+    """Return the GPUs that one server needs, from its parallel sizes and its choice of devices."""
     visible, asked = server.env.get("CUDA_VISIBLE_DEVICES"), server.container.gpus or ""
     if server.env.get("VLLM_TARGET_DEVICE") == "cpu" or visible == "" or asked == "none":
         return Demand(0)

@@ -1,4 +1,4 @@
-"""The files whose content is part of a scenario."""
+"""Finds and hashes the files that a scenario reads, so that a change in them can be detected."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -11,6 +11,7 @@ from harness.scenario.workload import BUILT_IN_TEXTS, Request, Workload, leaves
 
 
 def files_of(scenario: Scenario) -> list[str]:
+    """Return the patches, prompt texts, replay files and scripts that a scenario names."""
     patches = [file for server in axes.servers(scenario) for file in server.patch]
     sending = list(_leaves(scenario))
     read = (file for request, workload in sending for file in (request.text, workload.replay))
@@ -20,6 +21,7 @@ def files_of(scenario: Scenario) -> list[str]:
 
 
 def _leaves(scenario: Scenario) -> Iterator[tuple[Request, Workload]]:
+    """Yield each request and workload that the scenario sends, in every variant and at every non-integer rung."""
     rungs = [{name: rung} for name, rungs in scenario.ladder.items() for rung in rungs if not isinstance(rung, int)]
     for variant in axes.variants(scenario):
         for rung in [each for each in rungs if axes.LONGEST not in each.values()] or [{}]:
@@ -28,7 +30,7 @@ def _leaves(scenario: Scenario) -> Iterator[tuple[Request, Workload]]:
 
 
 def hashes(files: Iterable[str]) -> dict[str, str]:
-    """The SHA-256 of each that can be read."""
+    """Return the SHA-256 of each file that can be read."""
     found = {}
     for file in dict.fromkeys(files):
         with suppress(OSError), Path(file).open("rb") as opened:

@@ -1,4 +1,4 @@
-"""From a file to a checked scenario, and back to a file."""
+"""Loads and checks a scenario file, and writes a scenario back as YAML."""
 
 import io
 import os
@@ -27,9 +27,9 @@ _ALWAYS_WRITTEN: dict[str, set[str]] = {
 
 
 def load_scenario(path: str | os.PathLike[str], settings: Mapping[str, Any] | None = None) -> Scenario:
-    """Reads and checks a scenario file. `settings` are changes to it, named as for `--set`.
+    """Read and check a scenario file. `settings` are changes to it, named as for `--set`.
 
-    Raises ScenarioError, with the file, line and cause of each mistake.
+    Raise ScenarioError, with the file, line and cause of each mistake.
     """
     file = Path(path)
     document = read_document(file, {**os.environ, CACHE_VARIABLE: str(cache_root())})
@@ -49,7 +49,7 @@ def load_scenario(path: str | os.PathLike[str], settings: Mapping[str, Any] | No
 
 
 def _lift_variants(data: dict[str, Any]) -> None:
-    """Leaves only their names in the matrix, which makes them an axis like any other."""
+    """Move named variants from the matrix to `variants`. Their names stay in the matrix, as an ordinary axis."""
     matrix = data.get("matrix", {})
     if not isinstance(matrix, dict):
         return
@@ -63,6 +63,7 @@ def _lift_variants(data: dict[str, Any]) -> None:
 
 
 def refusal(document: Document, problems: Iterable[tuple[Location, str]]) -> ScenarioError:
+    """Return the error that lists each problem with its file and line, with secrets masked."""
     lines = []
     for location, cause in problems:
         if location[:2] == ("expect", 0) and not isinstance(document.data["expect"], list):
@@ -74,13 +75,12 @@ def refusal(document: Document, problems: Iterable[tuple[Location, str]]) -> Sce
 
 
 def as_data(scenario: Scenario) -> dict[str, Any]:
-    """The scenario as JSON-like data, with its defaults written out and without empty settings."""
+    """Return the scenario as JSON-like data, with its main defaults written out and without empty settings."""
     data = scenario.model_dump(mode="json", exclude_none=True)
     for block, always in _ALWAYS_WRITTEN.items():
         section = getattr(scenario, block)
-        data[block] = section.model_dump(mode="json", include=always) | section.model_dump(
-            mode="json", exclude_defaults=True
-        )
+        changed = section.model_dump(mode="json", exclude_defaults=True)
+        data[block] = section.model_dump(mode="json", include=always) | changed
     data["server"]["container"] = scenario.server.container.model_dump(mode="json", exclude_defaults=True)
     data["server"] = {key: value for key, value in data["server"].items() if value not in ({}, [])}
     data["needs"] = scenario.needs.model_dump(mode="json", exclude_defaults=True)
@@ -90,7 +90,7 @@ def as_data(scenario: Scenario) -> dict[str, Any]:
 
 
 def named_values(scenario: Scenario) -> Iterator[tuple[str, str]]:
-    """Every text in the scenario with the name that it stands under, for finding secrets."""
+    """Yield each value in the scenario as text, with its key or flag, so that secrets can be found."""
     return _named_values(as_data(scenario))
 
 
@@ -107,7 +107,7 @@ def _named_values(data: Any, name: str = "") -> Iterator[tuple[str, str]]:
 
 
 def to_yaml(scenario: Scenario, redactor: Redactor) -> str:
-    """A scenario file that loads as the same scenario. Secrets become references to variables."""
+    """Return YAML that loads as the same scenario. Secrets become references to variables."""
     yaml = YAML()
     yaml.width = 200
     text = io.StringIO()
@@ -116,11 +116,12 @@ def to_yaml(scenario: Scenario, redactor: Redactor) -> str:
 
 
 def escaped(data: Any) -> Any:
+    """Escape each `${` in the data, so that it is not loaded as a variable."""
     return axes.map_text(data, lambda text: text.replace("${", "$${"))
 
 
 def quoted(data: Any) -> Any:
-    """Quotes any text that the reader could take for something else."""
+    """Mark for quoting each string that would otherwise be loaded as something else."""
 
     def quote(text: str) -> str:
         plain = re.fullmatch(r"[A-Za-z/][\w/.:@ -]*", text) and text.lower() not in {"null", "true", "false"}

@@ -1,4 +1,4 @@
-"""Local paths in a scenario are relative to its file. This makes them absolute."""
+"""Makes the local paths in a scenario absolute. They are written relative to the scenario's file."""
 
 import os
 import re
@@ -11,6 +11,8 @@ from harness.scenario.workload import BUILT_IN_TEXTS
 
 
 def anchor(scenario: Scenario, folder: Path) -> Scenario:
+    """Return the scenario with every local path made absolute, starting from `folder`."""
+
     def anchored(settings: dict[str, Any]) -> dict[str, Any]:
         return {name: _absolute(value, axes.path_of(name), folder) for name, value in settings.items()}
 
@@ -31,7 +33,7 @@ def anchor(scenario: Scenario, folder: Path) -> Scenario:
 
 
 def as_typed(name: str, value: Any, folder: Path) -> Any:
-    """A path in `--set` that is not beside the scenario is one from the working folder."""
+    """Resolve the paths in a `--set` value from the working folder, unless they exist in the scenario's `folder`."""
     try:
         path = axes.path_of(re.sub(r"^(ladder|matrix)\.", "", name))
     except ValueError:
@@ -45,20 +47,22 @@ def as_typed(name: str, value: Any, folder: Path) -> Any:
 
 
 def _absolute(value: Any, path: axes.Path, folder: Path) -> Any:
+    """Return the value of the setting at `path` with its local paths made absolute."""
     if isinstance(value, dict):
         return {key: _absolute(item, (*path, key), folder) for key, item in value.items()}
     if isinstance(value, list):
         return [_absolute(item, path, folder) for item in value]
-    if isinstance(value, str) and _is_local(value, path, folder):
+    if isinstance(value, str) and _is_local_path(value, path, folder):
         # Not resolve(): a virtual environment's python is a link that must stay one.
         return os.path.normpath(folder / Path(value).expanduser())
     return value
 
 
-def _is_local(text: str, path: axes.Path, folder: Path) -> bool:
+def _is_local_path(text: str, path: axes.Path, folder: Path) -> bool:
+    """Return True if `text`, as the value of the setting at `path`, names a file or folder on this host."""
     if path[0] in {"request", "workload"} and not {"messages", "extra_body"} & set(path):
         is_file = path[-1] == "replay" or (path[-1] == "text" and text not in BUILT_IN_TEXTS)
-        return is_file or (path[-1] == "script" and _is_local(text, ("server", "command"), folder))
+        return is_file or (path[-1] == "script" and _is_local_path(text, ("server", "command"), folder))
     if path[0] != "server" or path[1] in {"target_config", "draft_config"}:
         return False
     if path[1] == "image":

@@ -1,4 +1,4 @@
-"""What a scenario needs of a machine."""
+"""The `needs` block: the hardware that a scenario needs."""
 
 import math
 import re
@@ -14,21 +14,21 @@ from harness.scenario.values import Count, Text, Texts
 
 _PROCESSORS = {"x86_64": "x86_64", "amd64": "x86_64", "x86-64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 # A card sold as 80 GB has a little under 80 GiB, and one sold as 141 GB has 140.4.
-_NEARLY = 0.93
+_MEMORY_TOLERANCE = 0.93
 
 
 def architecture_name(typed: str) -> str | None:
-    """x86_64, aarch64 or a compute capability such as sm_121, however it was spelt."""
+    """Return the standard name of an architecture (x86_64, aarch64, or one like sm_121), or None if unknown."""
     capability = re.fullmatch(r"sm_?(\d{2,3})[af]?|(\d{1,2})\.(\d)[af]?", typed.lower())
     return "sm_" + "".join(filter(None, capability.groups())) if capability else _PROCESSORS.get(typed.lower())
 
 
 class Machine(Section):
-    """What a scenario needs, or what a node has."""
+    """The hardware that a scenario needs, or that a node has."""
 
     gpus: Count | None = None
     gpu: Text | None = None  # a part of its name
-    gpu_memory: Bytes | None = None  # of each
+    gpu_memory: Bytes | None = None  # of each GPU
     host_memory: Bytes | None = None
     architecture: Texts = ()  # of the processor, the GPUs, or both
 
@@ -36,7 +36,7 @@ class Machine(Section):
 
     @field_validator("architecture")
     @classmethod
-    def _known(cls, names: tuple[str, ...]) -> tuple[Any, ...]:
+    def _read_architectures(cls, names: tuple[str, ...]) -> tuple[Any, ...]:
         for name in names:
             if architecture_name(name) is None:
                 raise ValueError(f"expected x86_64, aarch64 or a GPU's sm_90, not {name!r}; a GPU's name goes in gpu")
@@ -44,17 +44,18 @@ class Machine(Section):
 
     @field_validator("gpu_memory", "host_memory")
     @classmethod
-    def _has_unit(cls, size: int | None) -> int | None:
+    def _check_unit(cls, size: int | None) -> int | None:
         if size is not None and size < 2**20:
             raise ValueError("needs a unit, such as 80g")
         return size
 
     @property
     def about_gpus(self) -> bool:
+        """Return True if any field describes a GPU."""
         return bool(self.gpus or self.gpu or self.gpu_memory or any(n.startswith("sm_") for n in self.architecture))
 
     def lacking(self, there: "Machine") -> Iterator[str]:
-        """Each need that `there` does not meet. What is not known of it is not held against it."""
+        """Yield a description of each need that the machine `there` does not meet. Skip what is unknown about it."""
         for of_gpu in (False, True):
             wanted, found = ([n for n in m.architecture if n.startswith("sm_") == of_gpu] for m in (self, there))
             if wanted and found and not set(wanted) & set(found):
@@ -65,5 +66,5 @@ class Machine(Section):
             yield f"{self.gpu}, not {there.gpu}"
         for name, where in (("gpu_memory", "on each GPU"), ("host_memory", "on the host")):
             size, found_size = getattr(self, name), getattr(there, name)
-            if size and found_size and found_size < size * _NEARLY:
+            if size and found_size and found_size < size * _MEMORY_TOLERANCE:
                 yield f"{math.ceil(size / 2**30)} GiB {where}, not {found_size / 2**30:.0f}"

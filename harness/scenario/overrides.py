@@ -9,17 +9,18 @@ from harness.scenario.schema import Point, Scenario
 from harness.scenario.values import as_list, dig
 from harness.scenario.yaml_reader import Document, parse_document
 
-# These hold a list by nature, so only a list of lists varies them.
+# One value of these settings is already a list, so several values are a list of lists.
 _LISTS = {"command", "messages", "patch", "script", "only", "steps", "mix"}
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Read `NAME=VALUE` arguments into a mapping. Raise ScenarioError if one is malformed."""
     settings = {}
     for assignment in assignments:
         name, equals, text = assignment.partition("=")
         if not equals or not name.strip():
             raise ScenarioError(f"--set {name}: expected NAME=VALUE, such as num_speculative_tokens=5")
-        # Only lists and mappings need YAML; anything else would be harmed by a `#` or `: ` in it.
+        # Only lists and mappings need YAML; it would misread other text that has a `#` or `: ` in it.
         structured = text.lstrip().startswith(("[", "{", '"', "'")) or not set(text) & set("#:&*!|>%@`? ")
         literal = "env" in name.split(".")[:2] and not text.startswith(("[", "{")) and text != "null"
         if structured and not literal and text.strip("-."):
@@ -29,7 +30,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def apply(document: Document, name: str, value: Any) -> None:
-    """Sets one setting. If the scenario varies it, a list gives new values and one value pins it."""
+    """Change one setting in the document. If the scenario varies it, a list gives new values and one value fixes it."""
     place = f"--set {name}"
     head, _, rest = name.partition(".")
     head = head.replace("-", "_")
@@ -45,12 +46,14 @@ def apply(document: Document, name: str, value: Any) -> None:
 
 
 def _set(document: Document, path: axes.Path, value: Any, place: str) -> None:
+    """Set the value at `path`, and record `place` as its source for error messages."""
     document.data = axes.assign(document.data, path, value)
     document.remark(path, place)
 
 
 def _set_axis(document: Document, name: str, value: Any, place: str) -> None:
-    block = next((block for block in ("ladder", "matrix") if _typed(document.data.get(block), name)), None)
+    """Set a setting that the ladder, the matrix or the named variants may already vary."""
+    block = next((block for block in ("ladder", "matrix") if _key_for(document.data.get(block), name)), None)
     several = isinstance(value, list) and (name not in _LISTS or all(isinstance(v, list) for v in value))
     if name == axes.VARIANT:
         chosen = as_list(value)
@@ -66,46 +69,50 @@ def _set_axis(document: Document, name: str, value: Any, place: str) -> None:
             _stop_varying(document.data, block, name, value)
         named = document.data.get("variants")
         for settings in named.values() if isinstance(named, dict) else ():
-            if typed := _typed(settings, name):
+            if typed := _key_for(settings, name):
                 del settings[typed]
         _set(document, axes.path_of(name), value, place)
 
 
 def _variant_of(expectation: Any) -> Any:
+    """Return the name of the variant that an expectation applies to, or None."""
     variant = dig(expectation, "variant")
     return variant.get(axes.VARIANT) if isinstance(variant, dict) else variant
 
 
 def _vary(document: Document, block: str, name: str, values: Any, place: str) -> None:
+    """Vary `name` over `values` in `block`, which is the ladder or the matrix, and remove it from the other one."""
     data = document.data
     for other in ("ladder", "matrix"):
-        if _typed(data.get(other), name) and other != block:
+        if _key_for(data.get(other), name) and other != block:
             _stop_varying(data, other, name, None)
-    typed = _typed(data.get(block), name)
+    typed = _key_for(data.get(block), name)
     if block == "ladder" and not typed:
-        data.pop("expect", None)  # it speaks of another axis
+        data.pop("expect", None)  # the expectations are about another axis
     kept = data.get(block) if typed or block == "matrix" else None
     data[block] = {**(kept if isinstance(kept, dict) else {}), typed or name: values}
     document.remark((block, typed or name), place)
 
 
 def _stop_varying(data: dict[str, Any], block: str, name: str, value: Any) -> None:
-    data[block] = {key: values for key, values in data[block].items() if key != _typed(data[block], name)}
+    """Remove `name` from the ladder or the matrix. Keep only the expectations that still apply at `value`."""
+    data[block] = {key: values for key, values in data[block].items() if key != _key_for(data[block], name)}
     if block == "ladder":
-        data.pop("expect", None)  # it speaks of a search that will not run
+        data.pop("expect", None)  # the expectations are about a search that will not run
         return
     # What is expected of the other variants no longer applies.
     kept = []
     for item in as_list(data.get("expect") or []):
         variant = dig(item, "variant")
-        if not (typed := _typed(variant, name)):
+        if not (typed := _key_for(variant, name)):
             kept.append(item)
-        elif _same(name, variant[typed], value):
+        elif _same_value(name, variant[typed], value):
             kept.append({**item, "variant": {key: old for key, old in variant.items() if key != typed}})
     data["expect"] = kept
 
 
-def _same(name: str, a: Any, b: Any) -> bool:
+def _same_value(name: str, a: Any, b: Any) -> bool:
+    """Return True if `a` and `b` mean the same for the setting `name`, as 8k and 8000 do."""
     blank = Point.model_validate({"server": {"model": "any"}})
     try:
         first, second = (axes.lookup(axes.point_at(blank, {name: value}), name) for value in (a, b))
@@ -114,8 +121,8 @@ def _same(name: str, a: Any, b: Any) -> bool:
     return bool(first == second)
 
 
-def _typed(block: Any, name: str) -> str | None:
-    """How a block spells the setting `name`, if it has it."""
+def _key_for(block: Any, name: str) -> str | None:
+    """Return the key with which `block` spells the setting `name`, or None if it does not have it."""
     for key in block if isinstance(block, Mapping) else ():
         try:
             if axes.short_name(key) == name:

@@ -1,4 +1,4 @@
-"""What a scenario says."""
+"""The schema of a scenario: its top level, the `server` block and the `expect` block."""
 
 import re
 from collections.abc import Iterable
@@ -50,17 +50,18 @@ SHORT_FLAGS = {
     "sc": "speculative-config",
     "cc": "compilation-config",
 }
-_ROOM_FOR_AN_ANSWER = 24  # a chat model first repeats the question, and may spell the code a digit to a token
+_MIN_NEEDLE_TOKENS = 24  # a chat model first repeats the question, and may use a token for each digit of the code
 _LENGTH_ADVICE = "speculative_max_model_len would abort start-up; write max_model_len inside speculative"
 
 
 def flag_name(typed: str) -> str:
-    """`--block_size` and `block-size` are one flag. What follows a dot is a config key, and stays."""
+    """Return a flag's standard name: `block-size` for `--block_size`. A config key after a dot is unchanged."""
     flag, dot, rest = typed.lstrip("-").partition(".")
     return SHORT_FLAGS.get(flag, flag.replace("_", "-")) + dot + rest
 
 
 def _one_of(what: str, choices: Iterable[str]) -> AfterValidator:
+    """Return a validator that accepts one of `choices`, in any case and with `_` for `-`."""
     names = [str(choice) for choice in choices]
 
     def check(value: str) -> str:
@@ -73,6 +74,8 @@ def _one_of(what: str, choices: Iterable[str]) -> AfterValidator:
 
 
 class Server(Section):
+    """The `server` block: which vLLM to start, with which model, flags and variables."""
+
     image: Text | None = None
     container: Container = Container()
     venv: Text | None = None
@@ -98,6 +101,7 @@ class Server(Section):
 
     @classmethod
     def unknown_key(cls, key: str) -> str:
+        """Return the message for an unknown key, which says where the key may belong."""
         if key in Container.model_fields:
             return f"{key} goes under server.container"
         if close := OWN_KEYS.get(flag_name(key)) or nearest(key, cls.model_fields, 0.7):
@@ -106,7 +110,7 @@ class Server(Section):
 
     @field_validator("max_model_len", mode="before")
     @classmethod
-    def _length(cls, value: Any) -> Any:
+    def _read_max_model_len(cls, value: Any) -> Any:
         if value is None or value in ("auto", -1):
             return None if value is None else "auto"
         if (length := parse_count(value)) < 1:
@@ -115,7 +119,7 @@ class Server(Section):
 
     @field_validator("args", mode="before")
     @classmethod
-    def _flags(cls, args: Any) -> Any:
+    def _read_args(cls, args: Any) -> Any:
         args = from_json(args) or {}
         if not isinstance(args, dict):
             raise ValueError("expected a mapping from each flag to its value, such as `enforce-eager: true`")
@@ -135,7 +139,7 @@ class Server(Section):
 
     @field_validator("env", mode="before")
     @classmethod
-    def _variables(cls, env: Any) -> Any:
+    def _read_env(cls, env: Any) -> Any:
         env = from_json(env) or {}
         if isinstance(env, list) and all(isinstance(item, str) and "=" in item for item in env):
             env = dict(item.split("=", 1) for item in env)
@@ -147,7 +151,7 @@ class Server(Section):
         return {name: as_text(value) for name, value in env.items() if value is not None}
 
     @model_validator(mode="after")
-    def _each_setting_once(self) -> Self:
+    def _check_conflicts(self) -> Self:
         for flag in self.args:
             key = OWN_KEYS.get(flag.partition(".")[0])
             if key and getattr(self, key) is not None:
@@ -158,17 +162,19 @@ class Server(Section):
 
     @property
     def draft(self) -> dict[str, Any] | None:
-        """The speculative config that vLLM gets. It rejects k 0, which here means none."""
+        """Return the speculative config that vLLM gets. A k of 0 means no speculation, since vLLM would reject it."""
         return self.speculative if self.speculative and self.speculative.get(K) != 0 else None
 
 
 class Timeouts(Section):
+    """The `timeouts` block: the seconds allowed for a boot, and for a probe that makes no progress."""
+
     boot: Duration = 1200
     stall: Duration = 120
 
 
 class FailurePattern(Section):
-    """Matches a failure that agrees with every field that is given."""
+    """A description of a failure, as written under `look_for` or `expect`."""
 
     symptom: Annotated[str, _one_of("symptom", Symptom)] | None = None
     kind: Annotated[str, _one_of("kind", (kind for kind in Kind if kind != Kind.NONE))] | None = None
@@ -177,6 +183,7 @@ class FailurePattern(Section):
     message: Text | None = None
 
     def matches(self, failure: Any) -> bool:
+        """Return True if the failure agrees with every field that is given."""
         exact = all(getattr(self, name) in (None, getattr(failure, name)) for name in ("symptom", "kind", "function"))
         raised = failure.exception or ""
         same_class = self.exception in (None, raised, raised.rpartition(".")[2])
@@ -184,6 +191,8 @@ class FailurePattern(Section):
 
 
 class Range(Section):
+    """The lowest and the highest value that an expectation accepts."""
+
     min: Any = None
     max: Any = None
 
@@ -193,7 +202,7 @@ def _value_or_range(value: Any) -> Any:
 
 
 class Expectation(Section):
-    """A finding's own fields. Only those that are written are compared."""
+    """The finding that a scenario expects. Only the fields that are written are compared."""
 
     variant: Annotated[dict[str, Any], BeforeValidator(lambda it: {"variant": it} if isinstance(it, str) else it)] = {}
     conclusion: Annotated[str, _one_of("conclusion", Conclusion)] | None = None
@@ -201,7 +210,7 @@ class Expectation(Section):
     fails_at: Annotated[Any, BeforeValidator(_value_or_range)] = None
     confirmed: Switch | None = None
     failure: FailurePattern | None = None
-    other_failures: Annotated[tuple[FailurePattern, ...], BeforeValidator(as_list)] = ()  # that may come as well
+    other_failures: Annotated[tuple[FailurePattern, ...], BeforeValidator(as_list)] = ()  # also allowed
 
 
 class Point(Section):
@@ -213,28 +222,29 @@ class Point(Section):
     checks: Checks = Checks()
 
     @model_validator(mode="after")
-    def _checks_fit(self) -> Self:
+    def _check_workload(self) -> Self:
+        """Refuse a workload that sends nothing, or a check that cannot be applied to it."""
         try:
             sending = list(leaves(self.request, self.workload))
         except ValidationError as error:
             where = "steps" if self.workload.steps else "mix"
-            raise MistakeError(f"with what a part takes from above: {first_cause(error)}", "workload", where) from None
+            raise MistakeError(f"with a part's inherited settings: {first_cause(error)}", "workload", where) from None
         if not sending:
             raise MistakeError("every part only waits; add one that sends a request, such as {}", "workload")
-        made = [request for request, workload in sending if not (workload.replay or workload.script)]
-        whole = [request for request in made if request.hang_up_after is None]
-        if self.checks.needle and all(request.messages for request in whole):
+        generated = [request for request, workload in sending if not (workload.replay or workload.script)]
+        fully_read = [request for request in generated if request.hang_up_after is None]
+        if self.checks.needle and all(request.messages for request in fully_read):
             raise MistakeError("a needle is hidden in a generated prompt whose reply is read", "checks", "needle")
-        if self.checks.needle and max(request.max_tokens for request in whole) < _ROOM_FOR_AN_ANSWER:
-            raise MistakeError(f"the answer needs max_tokens of at least {_ROOM_FOR_AN_ANSWER}", "checks", "needle")
+        if self.checks.needle and max(request.max_tokens for request in fully_read) < _MIN_NEEDLE_TOKENS:
+            raise MistakeError(f"the answer needs max_tokens of at least {_MIN_NEEDLE_TOKENS}", "checks", "needle")
         if self.checks.control and any(workload.duration for _, workload in sending):
             raise MistakeError(
                 "a control must get the same requests, so give their number and no duration", "checks", "control"
             )
-        if self.checks.degenerate and not whole and not any(workload.replay for _, workload in sending):
+        if self.checks.degenerate and not fully_read and not any(workload.replay for _, workload in sending):
             raise MistakeError("no reply is read, so none can be checked", "checks", "degenerate")
-        greedy = all(request.extra_body.get("temperature", request.temperature) == 0 for request in whole)
-        if self.checks.control and not (whole and greedy):
+        greedy = all(request.extra_body.get("temperature", request.temperature) == 0 for request in fully_read)
+        if self.checks.control and not (fully_read and greedy):
             raise MistakeError("a control needs crashladder's own requests, at temperature 0", "checks", "control")
         if self.checks.script and not any(workload.script for _, workload in sending):
             raise MistakeError("there is no workload.script to check", "checks", "script")
@@ -263,6 +273,7 @@ class Scenario(Point):
 
     @classmethod
     def unknown_key(cls, key: str) -> str:
+        """Return the message for an unknown key, which names the block where the key belongs."""
         for section, model in (("server", Server), ("request", Request), ("workload", Workload), ("checks", Checks)):
             if key in model.model_fields:
                 return f"{key} goes under {section}"
@@ -270,4 +281,5 @@ class Scenario(Point):
 
     @property
     def axis(self) -> str | None:
+        """Return the name of the setting that the ladder varies, or None without a ladder."""
         return next(iter(self.ladder), None)

@@ -1,4 +1,4 @@
-"""What every block of a scenario has in common."""
+"""The base class of a scenario's blocks, and the conversion of validation errors into located messages."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,16 +31,16 @@ class MistakeError(ValueError):
 
 
 class Section(BaseModel):
-    """A frozen block that takes `-` for `_` in its keys, and names the nearest key to a wrong one."""
+    """A frozen block of a scenario. It accepts `-` for `_` in keys, and suggests a correction for an unknown key."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", protected_namespaces=(), allow_inf_nan=False)
 
-    # What to say about keys that people try here and that belong elsewhere.
+    # Messages for keys that users often write in this block, but that belong elsewhere.
     advice: ClassVar[dict[str, str]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, data: Any) -> Any:
+    def _check_keys(cls, data: Any) -> Any:
         data = from_json(data)
         if data is None:
             return {}
@@ -54,10 +54,12 @@ class Section(BaseModel):
 
     @classmethod
     def unknown_key(cls, key: str) -> str:
+        """Return the message for a key that this block does not have."""
         return unknown("key", key, cls.model_fields)
 
 
 def causes(error: ValidationError) -> list[tuple[Location, str]]:
+    """Return the location and a plain message for each mistake that pydantic found."""
     found = []
     for problem in error.errors():
         location, context = tuple(problem["loc"]), problem.get("ctx", {})

@@ -1,4 +1,4 @@
-"""The `vllm serve` command and environment that a server's settings stand for."""
+"""Builds the `vllm serve` command and environment from a server's settings."""
 
 import json
 from collections.abc import Sequence
@@ -11,13 +11,15 @@ NO_USAGE_STATS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 
 
 def flags(server: Server) -> list[str]:
+    """Return the flags of `vllm serve` for a server, without the model, host and port."""
     settings = {flag: getattr(server, key) for flag, key in OWN_KEYS.items() if not flag.startswith(("model", "no-"))}
     settings["speculative-config"] = server.draft
     given = {flag: value for flag, value in settings.items() if value is not None} | server.args
-    return [word for flag, value in given.items() for word in _flag(flag, value)]
+    return [word for flag, value in given.items() for word in _flag_words(flag, value)]
 
 
-def _flag(flag: str, value: Any) -> list[str]:
+def _flag_words(flag: str, value: Any) -> list[str]:
+    """Return the command-line words for one flag and its value."""
     if flag == "O":
         return [f"-O{value}"]
     if isinstance(value, bool) and "." not in flag:
@@ -29,6 +31,7 @@ def _flag(flag: str, value: Any) -> list[str]:
 
 
 def command_line(server: Server, host: str, port: int, command: Sequence[str] | None = None) -> list[str]:
+    """Return the whole command that starts a server. `command`, if given, replaces `server.command`."""
     command = command or server.command
     # The older `python -m vllm.entrypoints.openai.api_server` takes the model only as a flag.
     model = ["--model", server.model] if is_api_server_module(command) else [server.model]
@@ -36,13 +39,16 @@ def command_line(server: Server, host: str, port: int, command: Sequence[str] | 
 
 
 def is_api_server_module(command: Sequence[str]) -> bool:
+    """Return True if the command starts vLLM as `python -m vllm.entrypoints...api_server`."""
     return any(word.startswith("vllm.entrypoints.") and word.endswith("api_server") for word in command)
 
 
 def environment(server: Server) -> dict[str, str]:
+    """Return the server's variables, with vLLM's usage statistics turned off."""
     return server.env | NO_USAGE_STATS
 
 
 def api_key(server: Server) -> str | None:
+    """Return the key that requests to this server must send, or None."""
     key = server.args.get("api-key") or server.env.get("VLLM_API_KEY")
     return str(key[0] if isinstance(key, list) else key) if key else None

@@ -1,7 +1,7 @@
-"""The `speculative` block: vLLM's --speculative-config, key for key.
+"""The `speculative` block, which has the same keys as vLLM's --speculative-config.
 
-vLLM adds keys and methods in most releases, so a name that is not listed here passes, unless it is so
-close to a listed one that it must be a slip.
+vLLM adds keys and methods in most releases. A name that is not listed here is therefore accepted, unless it is so
+similar to a listed one that it must be a typo.
 """
 
 import re
@@ -13,7 +13,7 @@ from harness.scenario.values import as_text, from_json, parse_count, shown, tidy
 
 K = "num_speculative_tokens"
 
-# As of vLLM 0.29.0, with the keys of older releases that have since gone.
+# As of vLLM 0.29.0, with the keys of older releases that have since been removed.
 _KEYS = frozenset(
     """
     method model num_speculative_tokens max_model_len draft_tensor_parallel_size revision code_revision
@@ -39,10 +39,11 @@ _ADVICE = {
     "draft_model": "inside speculative, the draft's key is model",
     "k": f"the key is {K}",
 }
-_SLIP = 0.75  # how alike two names must be; num_spec_tokens is 0.81 like the right one
+_TYPO_SIMILARITY = 0.75  # num_spec_tokens has a similarity of 0.81 to the correct name
 
 
 def tidy_speculative(value: Any) -> Any:
+    """Check and normalise a speculative config. Return None if it turns speculation off."""
     value = from_json(value)
     if value is None or str(value).lower() in {"none", "off", "false", "no"}:
         return None
@@ -52,19 +53,20 @@ def tidy_speculative(value: Any) -> Any:
     for typed, item in value.items():
         key = str(typed).replace("-", "_")
         with mistake_at(key):
-            config[key] = _entry(key, item)
+            config[key] = _read_entry(key, item)
     return config
 
 
 def always_drafts(config: dict[str, Any] | None) -> bool:
-    """The methods that look for a match in the text draft nothing without one."""
+    """Return False for the methods that draft only when they find a match in the text, such as ngram."""
     return not str((config or {}).get("method")).startswith(("ngram", "suffix"))
 
 
-def _entry(key: str, value: Any) -> Any:
+def _read_entry(key: str, value: Any) -> Any:
+    """Check and normalise the value of one key. Raise ValueError for a misspelt key or a wrong value."""
     if key in _ADVICE:
         raise ValueError(_ADVICE[key])
-    if key not in _KEYS and (close := nearest(key, _KEYS, _SLIP)):
+    if key not in _KEYS and (close := nearest(key, _KEYS, _TYPO_SIMILARITY)):
         raise ValueError(f"unknown key {key!r}; did you mean {close!r}?")
     if value is None:
         return None
@@ -79,6 +81,6 @@ def _entry(key: str, value: Any) -> Any:
         if not re.fullmatch(r"[\w.-]+", value, re.ASCII):
             raise ValueError(f"{value!r} is not the name of a method")
         known = value.rstrip("0123456789") in _METHODS or value.endswith("_mtp")
-        if not known and (close := nearest(value, _METHODS, _SLIP)):
+        if not known and (close := nearest(value, _METHODS, _TYPO_SIMILARITY)):
             raise ValueError(f"unknown method {value!r}; did you mean {close!r}?")
     return tidy_option(key, value)

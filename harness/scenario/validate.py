@@ -1,4 +1,4 @@
-"""Checks and tidies what refers to axes: `ladder`, `matrix` and `expect`."""
+"""Checks and normalises the blocks that refer to settings by name: `ladder`, `matrix` and `expect`."""
 
 import math
 from typing import Any
@@ -18,21 +18,21 @@ MAX_SCAN = 4096
 
 
 def settle(scenario: Scenario) -> Scenario:
-    """The scenario with short names and plain values throughout. Raises MistakeError."""
+    """Return the scenario with standard names and parsed values in these blocks. Raise MistakeError if one is wrong."""
     if len(scenario.ladder) > 1:
         second = list(scenario.ladder)[1]
         raise MistakeError("a ladder has exactly one axis; put the others under matrix", "ladder", second)
     if (size := math.prod(map(len, scenario.matrix.values()))) > MAX_VARIANTS:
         raise MistakeError(f"the matrix has {size:,} combinations; the limit is {MAX_VARIANTS}", "matrix")
 
-    scenario = scenario.model_copy(update={"variants": _named_variants(scenario)})
+    scenario = scenario.model_copy(update={"variants": _read_variants(scenario)})
     settled: dict[str, dict[str, list[Any]]] = {"ladder": {}, "matrix": {}}
     for block, found in settled.items():
         for typed, values in getattr(scenario, block).items():
-            name = _name(typed, block, typed)
+            name = _read_name(typed, block, typed)
             if any(name in earlier for earlier in settled.values()):
                 raise MistakeError(f"{name} is varied twice; keep one", block, typed)
-            found[name] = _values(scenario, block, typed, values)
+            found[name] = _read_values(scenario, block, typed, values)
     scenario = scenario.model_copy(update=settled)
     for chosen, settings in scenario.variants.items():
         if twice := settings.keys() & {*scenario.ladder, *scenario.matrix}:
@@ -40,17 +40,18 @@ def settle(scenario: Scenario) -> Scenario:
     _check_combinations(scenario)
     _check_scan(scenario)
     _check_effect(scenario)
-    expect = tuple(_expectation(scenario, item, index) for index, item in enumerate(scenario.expect))
+    expect = tuple(_read_expectation(scenario, item, index) for index, item in enumerate(scenario.expect))
     return scenario.model_copy(update={"expect": expect})
 
 
-def _named_variants(scenario: Scenario) -> dict[str, dict[str, Any]]:
+def _read_variants(scenario: Scenario) -> dict[str, dict[str, Any]]:
+    """Return the settings of each named variant, with standard names and parsed values."""
     if axes.VARIANT in scenario.ladder:
         raise MistakeError("named variants go under matrix", "ladder", axes.VARIANT)
     found = {}
     for chosen, given in scenario.variants.items():
         at = ("matrix", axes.VARIANT, chosen)
-        settings = {_name(typed, *at, typed): value for typed, value in given.items()}
+        settings = {_read_name(typed, *at, typed): value for typed, value in given.items()}
         try:
             point = axes.point_at(scenario, settings)
         except (ValueError, KeyError, TypeError) as error:
@@ -60,13 +61,14 @@ def _named_variants(scenario: Scenario) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _name(typed: str, *location: str | int) -> str:
+def _read_name(typed: str, *location: str | int) -> str:
+    """Return the standard name of a setting. Raise MistakeError at `location` if there is no such setting."""
     with mistake_at(*location):
         return axes.short_name(typed)
 
 
-def _value(scenario: Scenario, name: str, value: Any, *location: str | int) -> Any:
-    """A value as its setting reads it, so that 8k in a ladder is what 8k is anywhere else."""
+def _read_value(scenario: Scenario, name: str, value: Any, *location: str | int) -> Any:
+    """Parse a value as its setting does, so that 8k means the same in a ladder as anywhere else."""
     if name == axes.VARIANT:
         if str(value) not in scenario.variants:
             raise MistakeError(unknown("variant", str(value), scenario.variants), *location)
@@ -75,7 +77,8 @@ def _value(scenario: Scenario, name: str, value: Any, *location: str | int) -> A
         return axes.lookup(axes.point_at(scenario, {name: value}), name)
 
 
-def _values(scenario: Scenario, block: str, typed: str, values: list[Any]) -> list[Any]:
+def _read_values(scenario: Scenario, block: str, typed: str, values: list[Any]) -> list[Any]:
+    """Return the parsed values of one axis, without duplicates. Sort a ladder of numbers, and put `max` last."""
     name = axes.short_name(typed)
     if not 0 < len(values) <= MAX_RUNGS:
         raise MistakeError(f"needs between 1 and {MAX_RUNGS:,} values", block, typed)
@@ -85,7 +88,7 @@ def _values(scenario: Scenario, block: str, typed: str, values: list[Any]) -> li
     tidy: list[Any] = []
     for index, given in enumerate(values):
         if not (longest and given == axes.LONGEST):
-            value = _value(scenario, name, given, block, typed, index)
+            value = _read_value(scenario, name, given, block, typed, index)
             if value not in tidy:
                 tidy.append(value)
     if block == "ladder" and all(type(value) in (int, float) for value in tidy):
@@ -94,6 +97,7 @@ def _values(scenario: Scenario, block: str, typed: str, values: list[Any]) -> li
 
 
 def _check_combinations(scenario: Scenario) -> None:
+    """Check that each variant is valid at the first rung, and that varied speculative keys have an effect."""
     first_rung = {name: rungs[0] for name, rungs in scenario.ladder.items() if rungs[0] != axes.LONGEST}
     for variant in axes.variants(scenario):
         settings = variant | first_rung
@@ -114,7 +118,10 @@ def _check_combinations(scenario: Scenario) -> None:
 
 
 def _check_effect(scenario: Scenario) -> None:
-    """An axis that changes nothing that is sent would give a false all-clear."""
+    """Refuse an axis that changes nothing that is sent, and a check that needs a draft if there is none.
+
+    Either would pass without testing anything.
+    """
     for name, rungs in (scenario.ladder | scenario.matrix).items():
         path, values = axes.path_of(name), [rung for rung in rungs if rung != axes.LONGEST]
         if path[0] not in {"request", "workload"} or len(values) < 2:
@@ -130,6 +137,7 @@ def _check_effect(scenario: Scenario) -> None:
 
 
 def _check_scan(scenario: Scenario) -> None:
+    """Check that a scan has a ladder with known ends, and not too many values."""
     if not scenario.scan:
         return
     if scenario.axis is None:
@@ -141,15 +149,15 @@ def _check_scan(scenario: Scenario) -> None:
         raise MistakeError(f"this scan has {size:,} values; the limit is {MAX_SCAN:,}", "scan")
 
 
-def _expectation(scenario: Scenario, item: Expectation, index: int) -> Expectation:
-    # A single expectation is written without a list around it.
+def _read_expectation(scenario: Scenario, item: Expectation, index: int) -> Expectation:
+    """Return one expectation with parsed values, after checking it against the ladder and the matrix."""
     at: tuple[str | int, ...] = ("expect", index)
     if not item.model_fields_set - {"variant"}:
         raise MistakeError("expects nothing; give at least a conclusion", *at)
     variant = {}
     for typed, given in item.variant.items():
-        name = _name(typed, *at, "variant", typed)
-        variant[name] = _value(scenario, name, given, *at, "variant", typed)
+        name = _read_name(typed, *at, "variant", typed)
+        variant[name] = _read_value(scenario, name, given, *at, "variant", typed)
         if variant[name] not in scenario.matrix.get(name, ()):
             raise MistakeError(f"the matrix has no {name} of {given}", *at, "variant", typed)
 
@@ -161,9 +169,9 @@ def _expectation(scenario: Scenario, item: Expectation, index: int) -> Expectati
         if scenario.axis is None:
             raise MistakeError(f"{field} needs a ladder", *at, field)
         if not isinstance(given, Range):
-            update[field] = _value(scenario, scenario.axis, given, *at, field)
+            update[field] = _read_value(scenario, scenario.axis, given, *at, field)
             continue
-        ends = {end: _value(scenario, scenario.axis, value, *at, field) for end, value in given if value}
+        ends = {end: _read_value(scenario, scenario.axis, value, *at, field) for end, value in given if value}
         if not all(type(end) in (int, float) for end in ends.values()):
             raise MistakeError("a range needs an axis of numbers", *at, field)
         if ends.get("min", -math.inf) > ends.get("max", math.inf):

@@ -1,4 +1,4 @@
-"""Numbers, switches and durations as people type them."""
+"""Parsers and field types for the values in a scenario: counts, switches, durations, text and JSON."""
 
 import json
 import re
@@ -15,7 +15,7 @@ _DURATION_PART = r"(\d+(?:\.\d+)?)\s*(ms|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:
 
 
 def parse_count(value: Any) -> int:
-    """Reads 131072, 131,072 or 128K. The suffixes are vLLM's: k is 1000 and K is 1024."""
+    """Read a whole number such as 131072, 131,072 or 128K. The suffixes are vLLM's: k is 1000 and K is 1024."""
     if isinstance(value, int) and not isinstance(value, bool):
         return value
     if isinstance(value, float) and value.is_integer():
@@ -31,6 +31,7 @@ def parse_count(value: Any) -> int:
 
 
 def parse_switch(value: Any) -> bool:
+    """Read true/false, on/off, yes/no or 1/0 as a boolean."""
     word = str(value).strip().lower()
     if word not in {*_SWITCHES, "0", "1"}:
         raise ValueError(f"expected true or false, not {shown(value)}")
@@ -38,7 +39,7 @@ def parse_switch(value: Any) -> bool:
 
 
 def parse_duration(value: Any) -> float:
-    """Reads seconds, or a time with units such as 20m or 1h30m."""
+    """Read a number of seconds, or a time with units such as 20m or 1h30m, as seconds."""
     text = str(value).strip().lower()
     if re.fullmatch(f"(?:{_DURATION_PART})+", text):
         return sum(
@@ -51,17 +52,19 @@ def parse_duration(value: Any) -> float:
 
 
 def as_text(value: Any) -> Any:
+    """Turn a number or a boolean into text. Return any other value unchanged."""
     if isinstance(value, bool):
         return str(value).lower()
     return str(value) if isinstance(value, int | float) else value
 
 
 def as_words(value: Any) -> Any:
-    """A command given as one string is split as a shell would."""
+    """Split a command that is one string into words, as a shell would. Return any other value unchanged."""
     return shlex.split(value) if isinstance(value, str) else value
 
 
 def as_list(value: Any) -> Any:
+    """Put a single value into a list. Return a list or a tuple unchanged."""
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -73,7 +76,7 @@ def dig(data: Any, *keys: str) -> Any:
 
 
 def from_json(value: Any) -> Any:
-    """JSON pasted as a string means the same as the structure written out."""
+    """Parse a string that holds a JSON object or array. Return any other value unchanged."""
     if not (isinstance(value, str) and re.match(r'\s*(\{\s*["\'}]|\[\s*["{])', value)):
         return value
     try:
@@ -85,7 +88,7 @@ def from_json(value: Any) -> Any:
 
 
 def tidy_option(name: str, value: Any) -> Any:
-    """Reads the value of a flag or config key whose type only its name gives away."""
+    """Read the value of a flag or config key as JSON, or as a switch or a count if its name suggests that."""
     value = from_json(value)
     if isinstance(value, dict):
         return {key: tidy_option(str(key), item) for key, item in value.items()}
@@ -100,6 +103,7 @@ def tidy_option(name: str, value: Any) -> Any:
 
 
 def shown(value: Any) -> str:
+    """Format a value for an error message, in at most 60 characters."""
     text = "nothing" if value is None else repr(as_text(value))
     return text if len(text) <= 60 else text[:57] + "..."
 

@@ -1,4 +1,7 @@
-"""The `request`, `workload` and `checks` blocks: a few parts that combine."""
+"""The `request`, `workload` and `checks` blocks: what a probe sends, and how the replies are checked.
+
+A workload may consist of parts, listed under `steps` or `mix`. Each part is a request and a workload itself.
+"""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -14,10 +17,10 @@ MAX_PROMPT_TOKENS = 2**25  # beyond any model, and a prompt is built in memory
 MAX_CONCURRENCY = 16_384
 BUILT_IN_TEXTS = ("synthetic", "natural")
 
-# With these the reply ends where they say, and generating on would be another request.
+# These request fields decide where a reply ends. Ignoring that end would change the meaning of the request.
 _END_THE_OUTPUT = ("response_format", "structured_outputs", "tools", "stop", "guided_")
 _OWN_FIELDS = {"prompt": "prompt_tokens or text", "max_completion_tokens": "max_tokens"}
-# A part that sets a key does not inherit these.
+# A part that sets the key on the left does not inherit the keys on the right.
 _DISPLACES = {
     "messages": ("prompt_tokens", "shared_prefix", "api"),
     "prompt_tokens": ("messages",),
@@ -30,20 +33,22 @@ _DISPLACES = {
 _NOT_INHERITED = ("steps", "mix", "idle", "replay", "only", "script")
 
 
-def _whole(number: float) -> float:
-    """A ladder of whole numbers is searched between its rungs too."""
+def _int_if_whole(number: float) -> float:
+    """Return a whole number as an int, so that a ladder of such numbers is also searched between its rungs."""
     return int(number) if number == int(number) else number
 
 
-def _share(value: Any) -> Any:
+def _parse_percent(value: Any) -> Any:
     return float(value.removesuffix("%")) / 100 if isinstance(value, str) and value.endswith("%") else value
 
 
-Seconds = Annotated[int | float, BeforeValidator(parse_duration), Field(ge=0), AfterValidator(_whole)]
-Share = Annotated[float, BeforeValidator(_share), Field(ge=0, le=1)]
+Seconds = Annotated[int | float, BeforeValidator(parse_duration), Field(ge=0), AfterValidator(_int_if_whole)]
+Share = Annotated[float, BeforeValidator(_parse_percent), Field(ge=0, le=1)]
 
 
 class Request(Section):
+    """The `request` block: the prompt and the options of each request."""
+
     prompt_tokens: Annotated[Positive, Field(le=MAX_PROMPT_TOKENS)] | None = None
     messages: Annotated[list[dict[str, Any]] | None, BeforeValidator(from_json)] = None
     max_tokens: Positive = 64
@@ -63,13 +68,14 @@ class Request(Section):
 
     @classmethod
     def unknown_key(cls, key: str) -> str:
+        """Return the message for an unknown key, which says where the key may belong."""
         if key in Workload.model_fields or key in Checks.model_fields:
             return f"{key} goes under {'workload' if key in Workload.model_fields else 'checks'}"
         advice = super().unknown_key(key)
         return advice if "?" in advice else f"unknown key {key!r}; any other field of the request goes under extra_body"
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _check_consistent(self) -> Self:
         if self.messages is not None and self.prompt_tokens is not None:
             raise MistakeError("a request has messages or prompt_tokens, not both", "messages")
         if self.messages == []:
@@ -90,19 +96,22 @@ class Request(Section):
 
     @property
     def length(self) -> int | None:
-        """The exact length of the prompt, unless it is literal messages."""
+        """Return the prompt's length in tokens, or None if the request has literal messages."""
         return None if self.messages else self.prompt_tokens or DEFAULT_PROMPT_TOKENS
 
     @property
     def ends_by_itself(self) -> bool:
+        """Return True if the reply may end before max_tokens."""
         return not self.ignore_eos or any(key.startswith(_END_THE_OUTPUT) for key in self.extra_body)
 
 
 class Workload(Section):
+    """The `workload` block: how many requests a probe sends, and when."""
+
     requests: Positive = 1
     concurrency: Annotated[Positive, Field(le=MAX_CONCURRENCY)] = 1
     duration: Annotated[Seconds, Field(gt=0)] | None = None
-    rate: Annotated[int | float, Field(gt=0), AfterValidator(_whole)] | None = None
+    rate: Annotated[int | float, Field(gt=0), AfterValidator(_int_if_whole)] | None = None
     idle: Seconds = 0
     steps: list[dict[str, Any]] = []
     mix: list[dict[str, Any]] = []
@@ -112,7 +121,7 @@ class Workload(Section):
 
     @field_validator("steps", "mix")
     @classmethod
-    def _parts(cls, parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _read_parts(cls, parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
         tidy = []
         for index, part in enumerate(parts):
             try:
@@ -125,7 +134,7 @@ class Workload(Section):
         return tidy
 
     @model_validator(mode="after")
-    def _one_kind(self) -> Self:
+    def _check_conflicts(self) -> Self:
         kinds = [key for key in ("steps", "mix", "replay", "script") if getattr(self, key)]
         if len(kinds) > 1:
             raise MistakeError(f"{kinds[0]} and {kinds[1]} do not go together; make one a part of the other", kinds[1])
@@ -139,14 +148,18 @@ class Workload(Section):
 
     @property
     def total(self) -> int:
+        """Return the number of requests, which is at least the concurrency."""
         return max(self.requests, self.concurrency)
 
     @property
     def is_one_request(self) -> bool:
+        """Return True for the default workload, which is a single request."""
         return self == Workload()
 
 
 class Checks(Section):
+    """The `checks` block: the optional tests for wrong output."""
+
     needle: Switch = False
     needle_depth: Share = 0.5
     degenerate: Switch = False
@@ -159,33 +172,34 @@ class Checks(Section):
 
 
 def _tidy_part(part: dict[str, Any]) -> dict[str, Any]:
-    """A part has the keys of a request and of a workload side by side, or in blocks of those names."""
+    """Check one part, and return it as a flat mapping. Its keys may be nested under `request` and `workload`."""
     flat: dict[str, Any] = {}
     for typed, value in part.items():
         nested = typed in {"request", "workload"} and isinstance(value, dict)
         flat |= {key.replace("-", "_"): item for key, item in (value if nested else {typed: value}).items()}
     for key in flat.keys() - Request.model_fields.keys() - Workload.model_fields.keys():
         raise MistakeError(unknown("key", key, [*Request.model_fields, *Workload.model_fields]), key)
-    request, workload = (block.model_dump(mode="json", exclude_unset=True) for block in _blocks(flat))
+    request, workload = (block.model_dump(mode="json", exclude_unset=True) for block in _split_blocks(flat))
     return request | workload
 
 
-def _blocks(settings: dict[str, Any]) -> tuple[Request, Workload]:
+def _split_blocks(settings: dict[str, Any]) -> tuple[Request, Workload]:
+    """Split a flat mapping of settings into a request and a workload."""
     own = {key: value for key, value in settings.items() if key in Request.model_fields}
     return Request.model_validate(own), Workload.model_validate({k: v for k, v in settings.items() if k not in own})
 
 
 def parts_of(request: Request, workload: Workload) -> Iterator[tuple[Request, Workload]]:
-    """Its steps or its mix. Each takes what it does not set from above. One with nothing but `idle` only waits."""
+    """Yield the request and workload of each part under `steps` or `mix`. A part inherits what it does not set."""
     above = request.model_dump(mode="json") | workload.model_dump(mode="json", exclude=set(_NOT_INHERITED))
     for part in workload.steps or workload.mix:
         displaced = {key for given in part for key in _DISPLACES.get(given, ())}
         body = {"extra_body": request.extra_body | part.get("extra_body", {})}
-        yield _blocks({key: value for key, value in above.items() if key not in displaced} | part | body)
+        yield _split_blocks({key: value for key, value in above.items() if key not in displaced} | part | body)
 
 
 def leaves(request: Request, workload: Workload) -> Iterator[tuple[Request, Workload]]:
-    """The parts that send something."""
+    """Yield the innermost parts that send something. A workload without parts yields itself."""
     given = workload.steps or workload.mix
     if not given:
         yield request, workload
@@ -195,11 +209,12 @@ def leaves(request: Request, workload: Workload) -> Iterator[tuple[Request, Work
 
 
 def only_waits(part: dict[str, Any]) -> bool:
+    """Return True if a part has nothing but `idle`, and so sends no request."""
     return set(part) == {"idle"}
 
 
 def effective(request: Request, workload: Workload) -> dict[str, Any]:
-    """The settings of a leaf that bear on what it sends."""
+    """Return those settings of an innermost part that affect what it sends."""
     used = () if workload.replay else ("prompt_tokens", "max_tokens") if workload.script else Request.model_fields
     settings = dict(workload) | {key: getattr(request, key) for key in used}
     unused = {

@@ -30,34 +30,37 @@ _LARGEST_JOINED = 10**8
 
 @dataclass
 class Document:
-    """Data, and for each location in it the place that a message should name."""
+    """Parsed YAML, with the place (`file:line` or `--set NAME`) that each location in it came from."""
 
     name: str
     data: Any = None
     places: dict[Location, str] = field(default_factory=dict)
 
     def place(self, location: Location) -> str:
-        """`file:line` of a location, or of the nearest thing that encloses it."""
-        folded = _fold(location)
+        """Return the place of a location, or else of the nearest location that encloses it."""
+        folded = _normalised(location)
         while folded and folded not in self.places:
             folded = folded[:-1]
         return self.places.get(folded, self.name)
 
     def mark(self, location: Location, place: str) -> None:
-        self.places[_fold(location)] = place
+        """Record the place that a location came from."""
+        self.places[_normalised(location)] = place
 
     def remark(self, location: Location, place: str) -> None:
-        """Gives a location, and everything under it, a new place."""
-        folded = _fold(location)
+        """Record a new place for a location and for everything under it."""
+        folded = _normalised(location)
         self.places = {at: old for at, old in self.places.items() if at[: len(folded)] != folded}
         self.places[folded] = place
 
 
-def _fold(location: Location) -> Location:
+def _normalised(location: Location) -> Location:
+    """Return a location in which `--a-b`, `a-b` and `a_b` are the same key."""
     return tuple(part.lstrip("-").replace("-", "_") if isinstance(part, str) else part for part in location)
 
 
 def read_document(path: Path, variables: Mapping[str, str]) -> Document:
+    """Read a YAML file, and fill in `${NAME}` from `variables`. Raise ScenarioError if that fails."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -65,10 +68,11 @@ def read_document(path: Path, variables: Mapping[str, str]) -> Document:
         raise ScenarioError(f"{path}: {error.strerror}") from None
     if len(raw) > MAX_BYTES:
         raise ScenarioError(f"{path}: a scenario may be at most {MAX_BYTES // 1024**2} MiB")
-    return parse_document(_unpasted(_decode(raw, str(path))), str(path), variables)
+    return parse_document(_clean_paste(_decode(raw, str(path))), str(path), variables)
 
 
 def parse_document(text: str, name: str, variables: Mapping[str, str]) -> Document:
+    """Parse YAML text, and fill in `${NAME}` from `variables`. Error messages call the text `name`."""
     reader = _Reader(Document(name), variables)
     try:
         reader.check_size(text)
@@ -80,6 +84,7 @@ def parse_document(text: str, name: str, variables: Mapping[str, str]) -> Docume
 
 
 def _decode(raw: bytes, name: str) -> str:
+    """Decode a file's bytes, and turn every line ending into a newline."""
     try:
         return raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
@@ -87,13 +92,14 @@ def _decode(raw: bytes, name: str) -> str:
         raise ScenarioError(f"{name}:{line}: this is not UTF-8 or UTF-16; save the file as UTF-8") from None
 
 
-def _unpasted(text: str) -> str:
-    """Undoes what copying from an issue does: the fence around the block, and no-break spaces in its layout."""
+def _clean_paste(text: str) -> str:
+    """Remove what copying from an issue adds: code fences, and no-break spaces in the layout."""
     text = re.sub(r"(?m)^```[\w-]*$", "", text)
     return re.sub(r"(?m)^[ \xa0-]+|(?<=[:,])\xa0+", lambda match: match[0].replace("\xa0", " "), text)
 
 
 def _syntax_message(error: YAMLError, text: str, name: str) -> str:
+    """Return `file:line: cause` for a YAML syntax error, with advice for the common ones."""
     if not isinstance(error, MarkedYAMLError) or error.problem_mark is None:
         line = text.count("\n", 0, getattr(error, "position", 0)) + 1
         return f"{name}:{line}: {str(error).splitlines()[0]}"
@@ -114,24 +120,29 @@ def _syntax_message(error: YAMLError, text: str, name: str) -> str:
 
 @dataclass
 class _Reader:
+    """Converts YAML nodes into plain data, within the size limits, and records their lines in `document`."""
+
     document: Document
     variables: Mapping[str, str]
     values: int = 0
 
     def refuse(self, at: Any, cause: str) -> NoReturn:
+        """Raise ScenarioError at the line of the node or event `at`."""
         raise ScenarioError(f"{self.place(at)}: {cause}")
 
     def place(self, at: Any) -> str:
+        """Return the `file:line` of a node or an event."""
         return f"{self.document.name}:{at.start_mark.line + 1}"
 
     def check_limits(self, at: Any, depth: int, values: int) -> None:
+        """Refuse data that is nested too deeply or has too many values."""
         if depth > MAX_DEPTH:
             self.refuse(at, f"this is nested more than {MAX_DEPTH} deep, or an alias contains itself")
         if values > MAX_VALUES:
             self.refuse(at, f"a scenario may hold at most {MAX_VALUES:,} values, with aliases expanded")
 
     def check_size(self, text: str) -> None:
-        """Refuses a huge structure while it is still a stream of events."""
+        """Check the limits on the parser's events, before a huge structure can be built in memory."""
         depth = 0
         for count, event in enumerate(YAML(typ="safe", pure=True).parse(text)):
             if isinstance(event, CollectionStartEvent):
@@ -141,6 +152,7 @@ class _Reader:
             self.check_limits(event, depth, count)
 
     def convert(self, node: Node, location: Location, depth: int = 0) -> Any:
+        """Convert any node into plain data."""
         self.values += 1
         self.check_limits(node, depth, self.values)
         if not re.search(r":(str|int|float|bool|null|map|seq|timestamp|value|merge)$", str(node.tag)):
@@ -152,6 +164,7 @@ class _Reader:
         return self.scalar(node, location)
 
     def sequence(self, node: SequenceNode, location: Location, depth: int) -> list[Any]:
+        """Convert a list. Inside brackets, join numbers that have thousands separators."""
         try:
             items = _join_thousands(node.value) if node.flow_style else node.value
         except ValueError as error:
@@ -161,6 +174,7 @@ class _Reader:
         return [self.convert(item, (*location, index), depth) for index, item in enumerate(items)]
 
     def mapping(self, node: MappingNode, location: Location, depth: int) -> dict[str, Any]:
+        """Convert a mapping. Apply `<<` merges, and refuse duplicate keys."""
         pairs: list[tuple[Node, Node]] = []
         for key, value in node.value:
             if node.flow_style and pairs and value.value == "" and _continues_number(pairs[-1][1], key):
@@ -180,7 +194,7 @@ class _Reader:
                         self.refuse(key, "<< merges a mapping, or a list of them")
                     merged = self.convert(source, location, depth) | merged
                 continue
-            same = (key.value,) if location[-1:] == ("env",) else _fold((key.value,))
+            same = (key.value,) if location[-1:] == ("env",) else _normalised((key.value,))
             if same in first_lines:
                 self.refuse(key, f"duplicate key {key.value!r}, first on line {first_lines[same]}; keep one")
             if location[-1:] == ("args",) and value.value == "" and not getattr(value, "style", None):
@@ -191,6 +205,7 @@ class _Reader:
         return merged | own
 
     def scalar(self, node: Any, location: Location) -> Any:
+        """Convert a scalar, with its variables filled in. Quoted text always stays text."""
         text = _VARIABLE.sub(lambda match: self.substitute(match, node), node.value)
         if node.style:
             return text
@@ -209,6 +224,7 @@ class _Reader:
         return text
 
     def substitute(self, match: re.Match[str], node: Node) -> str:
+        """Return the replacement for one `${NAME}`, `${NAME:-default}` or `$$`."""
         name, operator, default = match.groups()
         if match[0] == "$$":
             return "$"
@@ -223,7 +239,7 @@ class _Reader:
 
 
 def _continues_number(before: Node, after: Node) -> bool:
-    """Whether `after` could be the next three digits of the number in `before`."""
+    """Return True if `after` could be the next three digits of the number in `before`."""
     return (
         all(isinstance(node, ScalarNode) and not node.style for node in (before, after))
         and bool(re.fullmatch(r"\d{1,3}(,\d{3})*", before.value) and re.fullmatch(r"\d{3}", after.value))
@@ -232,11 +248,16 @@ def _continues_number(before: Node, after: Node) -> bool:
 
 
 def _joined(run: Sequence[Node]) -> ScalarNode:
+    """Join several groups of digits into one node."""
     return ScalarNode(run[0].tag, ",".join(node.value for node in run), run[0].start_mark, run[-1].end_mark)
 
 
 def _join_thousands(items: Sequence[Node]) -> Sequence[Node]:
-    """The items of a list as they were meant. Raises ValueError where that cannot be told."""
+    """Join the list items that are one number with thousands separators. Raise ValueError if that is ambiguous.
+
+    YAML reads `[8,000, 131,072]` as four numbers, but the nodes still show which commas had no space after them. A
+    leading zero, or the ascending order of the result, decides between the two readings.
+    """
     runs: list[list[Node]] = []
     for item in items:
         if runs and _continues_number(runs[-1][-1], item):

@@ -1,4 +1,4 @@
-"""What the text around a command says about it."""
+"""Reads from the text around a pasted command whether the reporter says that it works or crashes."""
 
 import re
 from typing import Literal
@@ -12,17 +12,17 @@ _KEY = re.compile(r"\s*[a-z][\w.-]*:\s*")  # of YAML
 _NOT = r"(?:\b(?:not|no|never|without)|n't) (?:\w+ )?"
 _BAD = r"(?:crash|fail|error|hang|dies\b|broke|break)"
 _GOOD = r"(?:work(?:s|ed|ing|-?arounds?)?|fine|ok|fix(?:es|ed)?|stable)\b"
-_SAID = re.compile(
+_CLAIM = re.compile(
     rf"(?P<works>(?:{_NOT}|\b(?:avoid|fix|stop)\w* (?:\w+ )?){_BAD}|\b{_GOOD})|{_NOT}{_GOOD}|\b{_BAD}|\brepro", re.I
 )
 _FARTHEST = 60  # lines
 
 
 def claim_about(lines: list[str], number: int) -> Claim:
-    """What is said of the command on a line: beside it, or in the nearest caption or comment above it."""
+    """Return what the paste says of the command on a line: beside it, or in the nearest caption or comment above."""
     own = lines[number - 1][:2000]
-    if said := _said(re.sub(r"`[^`]*`", "", own) if "`" in own.rstrip("` ") else own.partition(" # ")[2]):
-        return said
+    if claim := _claim_in(re.sub(r"`[^`]*`", "", own) if "`" in own.rstrip("` ") else own.partition(" # ")[2]):
+        return claim
     fences = 0
     for line in reversed(lines[max(0, number - _FARTHEST) : number - 1]):
         if FENCE.fullmatch(line):
@@ -30,29 +30,28 @@ def claim_about(lines: list[str], number: int) -> Claim:
         if fences > 1 or re.search(r"vllm serve|vllm\.entrypoints|docker run", line):
             break
         if _is_caption(line):
-            return _said(line)
-        if line.startswith("# ") and (said := _said(line)):
-            return said
+            return _claim_in(line)
+        if line.startswith("# ") and (claim := _claim_in(line)):
+            return claim
     return None
 
 
 def passage(lines: list[str], number: int) -> range:
-    """The numbers of the lines that no code fence or caption parts from this one."""
+    """Return the numbers of the lines around line `number`, up to the nearest code fence or caption on each side."""
 
     def edge(numbers: range) -> int:
-        return next((at for at in numbers if _is_divider(lines[at - 1])), numbers.stop)
+        dividers = (at for at in numbers if FENCE.fullmatch(lines[at - 1]) or _is_caption(lines[at - 1]))
+        return next(dividers, numbers.stop)
 
     return range(edge(range(number - 1, 0, -1)) + 1, edge(range(number + 1, len(lines) + 1)))
 
 
-def _is_divider(line: str) -> bool:
-    return bool(FENCE.fullmatch(line)) or _is_caption(line)
-
-
 def _is_caption(line: str) -> bool:
+    """Return True for a heading, a bold line, or prose that ends in a colon."""
     return len(line) < 500 and bool(_CAPTION.fullmatch(line)) and not _KEY.fullmatch(line)
 
 
-def _said(text: str) -> Claim:
-    claims: set[Claim] = {"works" if match["works"] else "crashes" for match in _SAID.finditer(text)}
+def _claim_in(text: str) -> Claim:
+    """Return what a text claims, or None if it claims neither or both."""
+    claims: set[Claim] = {"works" if match["works"] else "crashes" for match in _CLAIM.finditer(text)}
     return claims.pop() if len(claims) == 1 else None

@@ -14,7 +14,7 @@ SHELLS = {"sh", "bash", "zsh", "dash", "ash"}
 
 
 def embedded(line: str) -> str | None:
-    """A launch in a sentence's backticks, or written as a list of words."""
+    """Return as shell text the launch inside a sentence's backticks or in a JSON list, or None if there is none."""
     spans = [span for span in re.findall(r"`+([^`]+)`", line) if LAUNCH.search(span) or ASSIGNMENT.search(span)]
     if any(map(LAUNCH.search, spans)):
         return "; ".join(spans)
@@ -24,7 +24,7 @@ def embedded(line: str) -> str | None:
 
 
 def server_at(words: list[str], at: int) -> list[str] | None:
-    """The words that start vLLM's server, if they begin here."""
+    """Return the words that start vLLM's server, such as `vllm serve`, if they begin at index `at`, or else None."""
     name, rest = PurePosixPath(words[at]).name, words[at + 1 : at + 6]
     if name == "vllm" and rest[:1] == ["serve"]:
         return words[at : at + 2]
@@ -42,7 +42,7 @@ def server_at(words: list[str], at: int) -> list[str] | None:
 
 
 def script_at(words: list[str], at: int) -> list[str] | None:
-    """A script and its arguments, if a shell, ssh or the like is given one here."""
+    """Return the script and its arguments that a shell, ssh or a similar program gets at index `at`, or else None."""
     if PurePosixPath(words[at]).name in SHELLS:
         for index, word in enumerate(words[at + 1 : at + 6], at + 2):
             if re.fullmatch(r"-[a-z]*c[a-z]*", word) and (rest := words[index:]):

@@ -1,4 +1,4 @@
-"""From a paste to the text of a scenario."""
+"""The importer's entry point, which converts a paste into the YAML of a scenario."""
 
 import io
 import os
@@ -25,20 +25,22 @@ from harness.scenario.load import escaped, quoted
 from harness.scenario.yaml_reader import parse_document
 
 _RUNGS = (256, 2048, 16384, 131072)
-_LIKELY_LIMIT = 4096  # hardly a model has less
+_LIKELY_LIMIT = 4096  # almost every model accepts this many tokens
 _LONGEST_NOTE = 300
 _MOST_SECRETS = 200  # each is looked for in every value
 
 
 @dataclass(frozen=True)
 class Imported:
-    yaml: str  # the scenario, with the other two as comments at its top
+    """An imported scenario, with notes on what was left out and on what the user should check."""
+
+    yaml: str  # the scenario, with the notes as comments at its top
     left_out: tuple[str, ...]
     cautions: tuple[str, ...]
 
 
 class _Redactor(Redactor):
-    """A secret that is a number counts only as a whole, so that a longer number survives."""
+    """A redactor that masks a numeric secret only as a whole number, and not inside a longer one."""
 
     def __init__(self, settings: list[tuple[str, str]]) -> None:
         super().__init__(pair for pair in settings if not pair[1].isdigit())
@@ -49,9 +51,9 @@ class _Redactor(Redactor):
 
 
 def import_launch(source: str | os.PathLike[str] | IO[bytes], *, line: int | None = None) -> Imported:
-    """The scenario for a pasted launch, given as a path or a binary stream. Raises UsageError if there is none.
+    """Convert a pasted launch, given as a path or a binary stream, into a scenario.
 
-    Of several launches, `line` chooses the one that starts there.
+    If the paste has several launches, `line` chooses the one that starts there. Raise UsageError if it has none.
     """
     if isinstance(source, str | os.PathLike):
         try:
@@ -61,17 +63,18 @@ def import_launch(source: str | os.PathLike[str] | IO[bytes], *, line: int | Non
             raise UsageError(f"{source}: {error.strerror}") from None
     paste = Paste()
     try:
-        return _import(read_text(source), paste, line)
+        return _convert(read_text(source), paste, line)
     except UsageError as error:
-        raise UsageError(*_shown([str(error)], _Redactor(paste.named[:_MOST_SECRETS]))) from None
+        raise UsageError(*_printable_notes([str(error)], _Redactor(paste.named[:_MOST_SECRETS]))) from None
     except RecursionError:
         raise UsageError("a value in this launch is nested too deeply") from None
 
 
-def _import(text: str, paste: Paste, line: int | None) -> Imported:
+def _convert(text: str, paste: Paste, line: int | None) -> Imported:
+    """Choose a launch in the text, and build its scenario and notes."""
     chosen = choose(text, paste, line)
     launch, flags = chosen.launch, chosen.flags
-    environment.account(text, launch, paste)
+    environment.reconcile(text, launch, paste)
     secrets = {pair for pair in (*paste.named, *texts(flags)) if is_secret(*pair) and not UNRESOLVED.search(pair[1])}
     if len(secrets) > _MOST_SECRETS:
         raise UsageError("this holds too many secrets; paste only the launch")
@@ -80,37 +83,40 @@ def _import(text: str, paste: Paste, line: int | None) -> Imported:
     server = Builder(launch, redactor).server(flags)
     if flags.keys() & {"nnodes", "headless"}:
         launch.cautions.append("this is one node of several; crashladder starts only this one")
-    left_out = _shown(launch.left_out, redactor)
-    cautions = _shown([*hazards(server), *launch.cautions], redactor)
+    left_out = _printable_notes(launch.left_out, redactor)
+    cautions = _printable_notes([*hazards(server), *launch.cautions], redactor)
     name = re.sub(r"[^a-z\d.]+", "-", PurePosixPath(server["model"]).name.lower()).strip("-.")[:60]
-    body = _dump({"name": name or "imported", "server": server}) + _ladder(server.get("max_model_len"))
+    body = _dump({"name": name or "imported", "server": server}) + _proposed_ladder(server.get("max_model_len"))
     header = _comments("Caution", cautions) + _comments("Left out", left_out)
     return Imported(header + body, left_out, cautions)
 
 
 def _dump(data: dict[str, Any]) -> str:
+    """Return the data as YAML, with each unresolved variable written as `${NAME}`."""
+
     def written(references: str) -> str:
         yaml, text = YAML(), io.StringIO()
         yaml.width = 2**20
         yaml.indent(sequence=4, offset=2)
-        yaml.dump(_flowing(quoted(map_text(escaped(data), lambda value: UNRESOLVED.sub(references, value)))), text)
+        yaml.dump(_inline_lists(quoted(map_text(escaped(data), lambda value: UNRESOLVED.sub(references, value)))), text)
         return text.getvalue()
 
-    parse_document(written(r"\1"), "the imported scenario", {})  # holds it to the limits of a scenario file
+    parse_document(written(r"\1"), "the imported scenario", {})  # checks the size limits of a scenario file
     return written(r"${\1}")
 
 
-def _flowing(data: Any, key: str = "") -> Any:
-    """Lists go on one line, except for volumes."""
+def _inline_lists(data: Any, key: str = "") -> Any:
+    """Mark each list, except the volumes, to be written on one line."""
     if isinstance(data, dict):
-        return {name: _flowing(value, name) for name, value in data.items()}
+        return {name: _inline_lists(value, name) for name, value in data.items()}
     if isinstance(data, list) and key != "volumes":
         data = CommentedSeq(data)
         data.fa.set_flow_style()
     return data
 
 
-def _ladder(limit: int | str | None) -> str:
+def _proposed_ladder(limit: int | str | None) -> str:
+    """Return the YAML for a ladder of prompt lengths that fit within `limit`."""
     limit = limit if isinstance(limit, int) else _LIKELY_LIMIT
     rungs = [rung for rung in _RUNGS if rung <= limit // 2] or [max(1, limit // 4)]
     return (
@@ -119,8 +125,8 @@ def _ladder(limit: int | str | None) -> str:
     )
 
 
-def _shown(notes: Iterable[str], redactor: Redactor) -> tuple[str, ...]:
-    """Each note once, as one printable line without secrets."""
+def _printable_notes(notes: Iterable[str], redactor: Redactor) -> tuple[str, ...]:
+    """Return each note once, as one printable line without secrets."""
 
     def masked(match: re.Match[str]) -> str:
         return match[1] + match[2] + MASK if is_secret(match[1], match[3]) else match[0]
@@ -136,5 +142,6 @@ def _shown(notes: Iterable[str], redactor: Redactor) -> tuple[str, ...]:
 
 
 def _comments(title: str, notes: tuple[str, ...]) -> str:
+    """Format notes as a block of YAML comments under a title."""
     wrapper = textwrap.TextWrapper(120, "# - ", "#   ", break_long_words=False, break_on_hyphens=False)
     return "".join(f"{line}\n" for line in [f"# {title}:", *map(wrapper.fill, notes)]) if notes else ""

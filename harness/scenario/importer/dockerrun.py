@@ -1,11 +1,11 @@
-"""The options of `docker run`, in the words of a scenario's `container`."""
+"""Converts the options of `docker run` into a scenario's `container` settings."""
 
 import re
 from pathlib import PurePosixPath
 
 from harness.scenario.container import Container
-from harness.scenario.importer.launch import UNRESOLVED, PastedLaunch, unresolved
-from harness.scenario.importer.shell import Variables
+from harness.scenario.importer.launch import UNRESOLVED, PastedLaunch
+from harness.scenario.importer.shell import Variables, value_of
 
 _SHORT = {"e": "env", "v": "volume", "p": "publish", "u": "user", "w": "workdir", "m": "memory", "h": "hostname"}
 _SWITCHES = re.compile(
@@ -21,11 +21,12 @@ _KEYS = {
     "workdir": "working_dir",
 }
 _LISTS = {"volumes", "devices", "cap_add", "security_opt", "group_add"}
-_MORE = re.compile(r"-[evpd]$|-it|--(?:gpus|ipc|name|rm|env|shm-size|net|volume|runtime)|\S*vllm\S*:")
+_DOCKER_ARGUMENT = re.compile(r"-[evpd]$|-it|--(?:gpus|ipc|name|rm|env|shm-size|net|volume|runtime)|\S*vllm\S*:")
 _IGNORED = re.compile(r"[ditPq]+|tty|rm|publish-all|replace")
 
 
 def options_start(words: list[str], at: int) -> int | None:
+    """Return the index of the first option if `docker run`, or an equivalent, begins at `at`, or else None."""
     if PurePosixPath(words[at]).name not in {"docker", "podman", "nerdctl", "nvidia-docker"}:
         return None
     verb = at + 2 if words[at + 1 : at + 2] == ["container"] else at + 1
@@ -33,12 +34,12 @@ def options_start(words: list[str], at: int) -> int | None:
 
 
 def read(words: list[str], launch: PastedLaunch, variables: Variables) -> tuple[list[str] | None, list[str]]:
-    """Fills in the launch, and returns the entrypoint and the command."""
+    """Read the options and the image into `launch`. Return the entrypoint, if one is set, and the command."""
     rest, entrypoint, ours, modes = words[::-1], None, [], ""
     while rest:
         word = rest.pop()
-        # A variable or an ellipsis stands for the image only if Docker's own options do not go on.
-        if (word == "..." or UNRESOLVED.fullmatch(word)) and rest and _MORE.match(rest[-1]):
+        # A variable or an ellipsis is the image only if none of Docker's own arguments follows it.
+        if (word == "..." or UNRESOLVED.fullmatch(word)) and rest and _DOCKER_ARGUMENT.match(rest[-1]):
             launch.left_out.append(f"{word}, among the options of docker run")
             continue
         if not word.startswith("-"):
@@ -54,21 +55,22 @@ def read(words: list[str], launch: PastedLaunch, variables: Variables) -> tuple[
             entrypoint = re.findall(r'"([^"]*)"', value) if value.startswith("[") else value.split()
         elif name == "env":
             variable, equals, text = value.partition("=")
-            launch.env[variable] = text if equals else " ".join(variables.get(variable, [unresolved(variable)]))
+            launch.env[variable] = text if equals else value_of(variable, variables)
         elif name in {"name", "publish"}:
             ours.append(f"--{name} {value}")
             launch.name = value if name == "name" else launch.name
         elif re.fullmatch(r"[dit]+|detach|interactive", name):
             modes += {"interactive": "i", "detach": "d"}.get(name, name)
         elif not _IGNORED.fullmatch(name):
-            _option(name, value, launch)
+            _read_option(name, value, launch)
     launch.interactive = "i" in modes and "d" not in modes
     if ours:
         launch.left_out.append(f"{', '.join(ours)}: crashladder chooses the container's name and port")
     return entrypoint, rest[::-1]
 
 
-def _option(name: str, value: str, launch: PastedLaunch) -> None:
+def _read_option(name: str, value: str, launch: PastedLaunch) -> None:
+    """Store one option in the launch's container settings, or note that it is left out."""
     key, container = _KEYS.get(name, name.replace("-", "_")), launch.container
     if name == "mount":
         parts = dict(part.partition("=")[::2] for part in value.split(","))

@@ -23,7 +23,7 @@ _ALIASES = {
     "dpn": "data-parallel-rank",
     "asc": "api-server-count",
 }
-# vLLM takes any unambiguous abbreviation. These are the shortest ones of the flags that matter here.
+# vLLM accepts any unambiguous abbreviation. These are the shortest ones of the flags that matter here.
 _ABBREVIATED = {
     "tensor-parallel-size": "tensor",
     "pipeline-parallel-size": "pipeline",
@@ -42,11 +42,11 @@ _BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "
 
 
 def read(launch: PastedLaunch) -> tuple[dict[str, Any], list[str]]:
-    """The flags, with the model among them, and the words that belong to none."""
+    """Return the flags of a launch, with the model among them, and the words that belong to no flag."""
     flags: dict[str, Any] = {}
     dotted: dict[str, Any] = {}
     stray: list[str] = []
-    for name, values in _grouped(launch.words):
+    for name, values in _group_by_flag(launch.words):
         if name is None:
             stray += values
             continue
@@ -57,11 +57,11 @@ def read(launch: PastedLaunch) -> tuple[dict[str, Any], list[str]]:
             if name.startswith("no-"):
                 name, value = name.removeprefix("no-"), not value
         else:
-            typed = [_value(name, word, launch) for word in values[:count]]
+            typed = [_read_value(name, word, launch) for word in values[:count]]
             value = typed if len(typed) > 1 else typed[0] if typed else True
         stray += values[count:]
         if "." in name:
-            _nest(dotted, name, value)
+            _set_dotted(dotted, name, value)
             continue
         if flags.get(name, value) != value:
             launch.left_out.append(f"an earlier --{name}: the last one counts, as in vLLM")
@@ -82,14 +82,14 @@ def read(launch: PastedLaunch) -> tuple[dict[str, Any], list[str]]:
 
 
 def named_in(text: str) -> str:
-    """The flags in a text, without their values, which may be secrets."""
+    """List the names of the flags in a text. Leave out their values, which may be secrets."""
     return ", ".join(re.findall(r"(?<![\w-])(?:--[A-Za-z][\w.-]*\w|-(?:[tpd]p|[sc]c|O\d)\b)", text))
 
 
 def is_sentence(text: str) -> bool:
-    """Whether plain words follow a flag that takes no more, as in "--enforce-eager makes it go away"."""
+    """Return True if ordinary words follow a complete flag, as in "--enforce-eager makes it go away"."""
     text = re.sub(r"""(?<!\w)'[^']*+'|"[^"]*+"|\{.*|\s(?:[#;&|>]|\S*vllm\S*).*""", " 0", text)
-    for name, values in _grouped(text.split())[1:]:
+    for name, values in _group_by_flag(text.split())[1:]:
         usual = 0 if _SWITCH.fullmatch(name or "") else 1
         taken = len(values) if _SEVERAL.fullmatch(name or "") else usual
         if any(re.fullmatch(r"[A-Za-z']+[.,:!?]?", word) and word.lower() not in _BOOLEANS for word in values[taken:]):
@@ -97,7 +97,8 @@ def is_sentence(text: str) -> bool:
     return False
 
 
-def _grouped(words: list[str]) -> list[tuple[str | None, list[str]]]:
+def _group_by_flag(words: list[str]) -> list[tuple[str | None, list[str]]]:
+    """Pair each flag with the words that follow it. The words before the first flag are paired with None."""
     groups: list[tuple[str | None, list[str]]] = [(None, [])]
     for word in words:
         if level := re.fullmatch(r"-O=?(\d|\{.*)", word, re.S):
@@ -106,17 +107,18 @@ def _grouped(words: list[str]) -> list[tuple[str | None, list[str]]]:
             value = match[3]
             if match[2] and match[2] != "=":  # a flag and its value in one item of a list
                 value = re.sub(r"(?s)^'(.*)'$", r"\1", value)
-            groups.append((_name(match[1]), [value] if match[2] else []))
+            groups.append((_full_name(match[1]), [value] if match[2] else []))
         elif word.strip() or groups[-1][0]:
             groups[-1][1].append(word)
-    # -O once took the whole compilation config.
+    # In older releases of vLLM, -O takes the whole compilation config.
     return [
         ("compilation-config" if name == "O" and "".join(values).startswith("{") else name, values)
         for name, values in groups
     ]
 
 
-def _name(typed: str) -> str:
+def _full_name(typed: str) -> str:
+    """Return the full name of a flag, with aliases and abbreviations expanded."""
     flag, dot, rest = flag_name(typed).partition(".")
     for whole, shortest in _ABBREVIATED.items():
         if whole.startswith(flag) and flag.startswith(shortest):
@@ -124,9 +126,10 @@ def _name(typed: str) -> str:
     return ("compilation-config" if flag == "O" and dot else _ALIASES.get(flag, flag)) + dot + rest
 
 
-def _value(name: str, word: str, launch: PastedLaunch) -> Any:
+def _read_value(name: str, word: str, launch: PastedLaunch) -> Any:
+    """Read a flag's value as a number or JSON where the flag allows that, or else as text."""
     if _STRUCTURED.fullmatch(name) and word.lstrip("' \n").startswith("{"):
-        return _structure(name, word, launch)
+        return _read_json(name, word, launch)
     if not _TEXT.fullmatch(name):
         with suppress(ValueError, RecursionError):
             value = json.loads(word)
@@ -137,7 +140,8 @@ def _value(name: str, word: str, launch: PastedLaunch) -> Any:
     return _BOOLEANS[word.lower()] if "." in name and word in {"True", "False"} else word
 
 
-def _structure(name: str, word: str, launch: PastedLaunch) -> Any:
+def _read_json(name: str, word: str, launch: PastedLaunch) -> Any:
+    """Parse a flag's JSON value, and repair common damage from pasting. Return the text unchanged if that fails."""
     with suppress(ValueError, RecursionError):
         return json.loads(word)
 
@@ -146,7 +150,7 @@ def _structure(name: str, word: str, launch: PastedLaunch) -> Any:
         known = {"True": "true", "False": "false", "None": "null"}.get(text, text)
         return known if re.fullmatch(r'(?s)".*|true|false|null|-?[\d.]+', known) else json.dumps(text)
 
-    # Python's quotes, quotes that a shell has eaten, a trailing comma, or a variable in place of a number.
+    # Repair Python's quotes, quotes that a shell has removed, a trailing comma, or a variable in place of a number.
     mended = re.sub(r""""(?:[^"\\]|\\.)*+"|'[^']*+'|[^\s{}\[\]:,]++""", quoted, word.strip().strip("'"))
     with suppress(ValueError, RecursionError):
         value = json.loads(re.sub(r",\s*+(?=[}\]])", "", mended.replace("\\\n", "")))
@@ -156,7 +160,8 @@ def _structure(name: str, word: str, launch: PastedLaunch) -> Any:
     return word
 
 
-def _nest(into: dict[str, Any], name: str, value: Any) -> None:
+def _set_dotted(into: dict[str, Any], name: str, value: Any) -> None:
+    """Store the value of a dotted flag in nested mappings. A name that ends in `+` adds to a list, as in vLLM."""
     *path, last = name.split(".", 16)
     for key in path:
         if not isinstance(into.get(key), dict):

@@ -1,4 +1,4 @@
-"""The settings through which a stranger's launch gets power over the host."""
+"""Warns of the settings through which a pasted launch could harm this host or leak its data."""
 
 import posixpath
 import re
@@ -21,7 +21,8 @@ _PRIVATE = re.compile(
 
 
 def hazards(server: dict[str, Any]) -> Iterator[str]:
-    yield from _container(Container.model_validate(server.get("container")))
+    """Yield a warning for each dangerous setting in an imported `server` block."""
+    yield from _container_hazards(Container.model_validate(server.get("container")))
     image = server.get("image")
     if image and not re.match(r"(docker\.io/)?vllm/|nvcr\.io/nvidia/|rocm/", image):
         yield f"the image {image} is not from vLLM or a GPU maker, and its code will run here"
@@ -33,18 +34,18 @@ def hazards(server: dict[str, Any]) -> Iterator[str]:
     if settings.get("trust-remote-code") or draft.get("trust_remote_code"):
         yield "trust-remote-code runs Python code from the model's repository"
     if draft.get("method") == "custom_class":
-        yield "the speculative method custom_class loads code of the paste's choosing"
+        yield "the speculative method custom_class loads code that the paste chooses"
     for name in settings:
         plain = name.replace("_", "-")
         if _LOADS_CODE.fullmatch(plain):
-            yield f"{name} can make the server load code of the paste's choosing"
+            yield f"{name} can make the server load code that the paste chooses"
         elif _REDIRECTS.fullmatch(plain):
-            yield f"{name} sends requests, perhaps with your Hugging Face token, to a host of the paste's choosing"
+            yield f"{name} sends requests, perhaps with your Hugging Face token, to a host that the paste chooses"
         elif plain == "allowed-local-media-path":
             yield f"{name} lets requests read local files"
 
 
-def _container(container: Container) -> Iterator[str]:
+def _container_hazards(container: Container) -> Iterator[str]:
     if container.privileged:
         yield "privileged mode gives the container full control of this host"
     for key in ("cap_add", "security_opt", "devices"):
@@ -52,10 +53,10 @@ def _container(container: Container) -> Iterator[str]:
             yield f"{key} loosens the container's isolation: {', '.join(values)}"
     if container.network_mode == "host":
         yield "network_mode host lets the container reach services on this host's loopback"
-    yield from filter(None, map(_volume, container.volumes))
+    yield from filter(None, map(_volume_hazard, container.volumes))
 
 
-def _volume(volume: Volume) -> str | None:
+def _volume_hazard(volume: Volume) -> str | None:
     source = re.sub("^//", "/", posixpath.normpath(volume.source))
     if re.search(r"(docker|podman|containerd)\.sock$", source):
         return f"the volume {source} is the Docker socket, which gives the container full control of this host"

@@ -1,4 +1,4 @@
-"""What every reader of a paste produces."""
+"""The data that the readers of a paste fill in, and the marker for a value that the paste does not give."""
 
 import re
 from dataclasses import dataclass, field
@@ -6,37 +6,39 @@ from typing import Any
 
 from harness.base.errors import UsageError
 
-# Private-use characters, which are removed from a paste, so that no text in it can pass for an unknown value.
+# These private-use characters are removed from every paste, so that its text cannot imitate a marker.
 OPEN, CLOSE, DOLLAR = "\ue000", "\ue001", "\ue002"
 UNRESOLVED = re.compile(rf"{OPEN}(\w*){CLOSE}")
 
 
 def unresolved(name: str = "") -> str:
-    """Stands for a variable that the paste does not set or, without a name, for the output of a command."""
+    """Return the marker for a variable that the paste does not set or, without a name, for a command's output."""
     return f"{OPEN}{name}{CLOSE}"
 
 
 @dataclass
 class PastedLaunch:
+    """One launch of vLLM as found in a paste, with the notes for the user that were made while reading it."""
+
     line: int
     words: list[str] = field(default_factory=list)  # what follows `vllm serve`
-    flags: dict[str, Any] = field(default_factory=dict)  # those that came as data; `words` win over them
+    flags: dict[str, Any] = field(default_factory=dict)  # from a config file or a log; `words` override them
     env: dict[str, str] = field(default_factory=dict)
     image: str | None = None
     container: dict[str, Any] = field(default_factory=dict)
     venv: str | None = None
     command: list[str] | None = None
-    folder: str | None = None  # where `cd` led
+    folder: str | None = None  # the working folder, after `cd`
     name: str | None = None  # of the container
     interactive: bool = False  # what is typed next goes to the container
-    doubtful: bool = False  # it stands in a sentence or a comment
+    doubtful: bool = False  # it was found in a sentence or a comment
     left_out: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Paste:
-    """What has been found so far."""
+    """Everything that has been found in one paste so far."""
 
     launches: list[PastedLaunch] = field(default_factory=list)
     configs: list[PastedLaunch] = field(default_factory=list)
@@ -46,6 +48,7 @@ class Paste:
     budget: int = 500_000  # characters parsed or expanded; a long real launch takes a hundredth of it
 
     def spend(self, characters: int) -> None:
+        """Count work against the budget. Raise UsageError when it runs out, so that no paste takes too long."""
         self.budget -= characters
         if self.budget < 0:
             raise UsageError("this holds too many commands, or its variables expand too far; paste only the launch")

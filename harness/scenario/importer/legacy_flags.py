@@ -1,4 +1,4 @@
-"""Brings flags from other releases of vLLM into the form that a scenario has."""
+"""Converts the flags of other vLLM releases into the form that a scenario uses."""
 
 import re
 from typing import Any
@@ -24,7 +24,7 @@ _SPECULATIVE = {
     "disable-logprobs-during-spec-decoding": "disable_logprobs",
 }
 # vLLM 0.29.0 has none of these.
-_GONE = re.compile(
+_REMOVED = re.compile(
     r"use-v2-block-manager|disable-log-requests|worker-use-ray|engine-use-ray|enable-reasoning"
     r"|num-scheduler-steps|num-lookahead-slots|max-seq-len-to-capture|max-context-len-to-capture|swap-space"
     r"|preemption-mode|device|scheduler-delay-factor|multi-step-stream-outputs|disable-async-output-proc"
@@ -39,11 +39,12 @@ _SUCCESSORS = {
     "guided-decoding-backend": "structured-outputs-config",
     "override-pooler-config": "pooler-config",
 }
-_FIRST_WITH_JSON = (0, 8, 2)  # the release that brought --speculative-config
-_FIRST_WITH_NO = (0, 8, 5)  # the one that brought --no-enable-chunked-prefill
+_FIRST_WITH_JSON = (0, 8, 2)  # the release that added --speculative-config
+_FIRST_WITH_NO = (0, 8, 5)  # the release that added --no-enable-chunked-prefill
 
 
 def update(flags: dict[str, Any], launch: PastedLaunch) -> None:
+    """Merge the separate speculative flags into --speculative-config, and drop flags that vLLM has removed."""
     tag = re.search(r"vllm-openai[\w-]*:v(\d{1,3})\.(\d{1,3})\.(\d{1,3})", launch.image or "")
     release = tuple(map(int, tag.groups())) if tag else None
     separate = {key: flags.pop(flag) for flag, key in _SPECULATIVE.items() if flag in flags}
@@ -65,7 +66,7 @@ def update(flags: dict[str, Any], launch: PastedLaunch) -> None:
     if launch.image:
         return  # its flags are the ones that the vLLM in this image accepts
     for flag in list(flags):
-        if flag in _SUCCESSORS or _GONE.fullmatch(flag):
+        if flag in _SUCCESSORS or _REMOVED.fullmatch(flag):
             del flags[flag]
             launch.left_out.append(f"--{flag}: current vLLM no longer has it")
         if flag in _SUCCESSORS:

@@ -1,4 +1,4 @@
-"""The `non-default args` line of vLLM's log, which is a Python repr."""
+"""Reads a launch from the `non-default args` line of vLLM's log, which is a Python repr."""
 
 import ast
 import re
@@ -28,25 +28,26 @@ _DEFAULTS = {
 
 
 def read(text: str, paste: Paste) -> None:
+    """Add a launch to `paste` for each distinct `non-default args` line in the text."""
     seen: set[str] = set()
     for match in _LINE.finditer(text):
         paste.spend(1000)
         line = text.count("\n", 0, match.start()) + 1
         try:
-            source = _literal(text[match.end() : match.end() + _LONGEST])
+            source = _leading_mapping(text[match.end() : match.end() + _LONGEST])
             if source in seen:
                 continue
             seen.add(source)
             paste.spend(len(source))
             with warnings.catch_warnings(action="ignore"):
-                data = _value(ast.parse(source, mode="eval").body)
-            paste.launches.append(_launch(line, dict(data)))
+                data = _to_data(ast.parse(source, mode="eval").body)
+            paste.launches.append(_launch_from_args(line, dict(data)))
         except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
             paste.problems.append(f"line {line}: the `non-default args` are cut short or damaged")
 
 
-def _literal(text: str) -> str:
-    """The mapping that the text starts with, as Python can parse it. A terminal may have wrapped it."""
+def _leading_mapping(text: str) -> str:
+    """Return the mapping at the start of the text as Python source. Undo line wrapping, and replace `<...>` reprs."""
     text = text.replace("\n", "")
     parts, at, level = [], 0, 0
     for token in _TOKEN.finditer(text):
@@ -62,16 +63,17 @@ def _literal(text: str) -> str:
     raise ValueError
 
 
-def _value(node: ast.expr | None) -> Any:
+def _to_data(node: ast.expr | None) -> Any:
+    """Convert a parsed expression into plain data without running it. Mark what cannot be converted as unresolved."""
     match node:
         case ast.Dict(keys, values):
-            return {str(_value(key)): _value(value) for key, value in zip(keys, values, strict=True)}
+            return {str(_to_data(key)): _to_data(value) for key, value in zip(keys, values, strict=True)}
         case ast.List(items) | ast.Tuple(items) | ast.Set(items):
-            return [_value(item) for item in items]
+            return [_to_data(item) for item in items]
         case ast.Call(ast.Name("PosixPath"), [path]):
-            return _value(path)
+            return _to_data(path)
         case ast.Call(_, [], keywords):
-            return _given({str(keyword.arg): _value(keyword.value) for keyword in keywords})
+            return _without_empty({str(keyword.arg): _to_data(keyword.value) for keyword in keywords})
         case ast.Constant(str() | int() | float() | None as value):
             return value
         case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
@@ -83,18 +85,19 @@ def _value(node: ast.expr | None) -> Any:
     return unresolved()
 
 
-def _given(config: dict[str, Any]) -> dict[str, Any]:
+def _without_empty(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if value not in (None, "", [], {})}
 
 
-def _launch(line: int, data: dict[str, Any]) -> PastedLaunch:
+def _launch_from_args(line: int, data: dict[str, Any]) -> PastedLaunch:
+    """Build a launch from the logged arguments, without the defaults that vLLM prints among them."""
     launch = PastedLaunch(line, flags={flag_name(key): value for key, value in data.items()})
     flags = launch.flags
     launch.left_out.append("the image and the variables: a log does not give them")
     if tag := flags.pop("model-tag", None):
         flags["model"] = tag
     if isinstance(whole := flags.get("compilation-config"), dict):
-        kept = {key: value for key, value in _given(whole).items() if _DEFAULTS.get(key) != value}
+        kept = {key: value for key, value in _without_empty(whole).items() if _DEFAULTS.get(key) != value}
         flags["compilation-config"] = kept or None
         if kept != whole:
             launch.left_out.append("the keys of compilation-config that are empty, or have vLLM's default")

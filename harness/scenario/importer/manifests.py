@@ -1,4 +1,4 @@
-"""Launches written in YAML: compose files, Kubernetes manifests and vLLM's own `--config` file."""
+"""Reads launches written in YAML: compose files, Kubernetes manifests and vLLM's own `--config` file."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from harness.scenario.container import Container
 from harness.scenario.importer.flags import named_in
 from harness.scenario.importer.launch import DOLLAR, PastedLaunch, unresolved
 from harness.scenario.importer.script import Script
-from harness.scenario.importer.shell import Scanner, UnreadableError
+from harness.scenario.importer.shell import Scanner, UnreadableError, value_of
 from harness.scenario.importer.text import Block
 from harness.scenario.schema import OWN_KEYS, flag_name
 from harness.scenario.values import as_list, as_text, dig
@@ -29,14 +29,14 @@ _NO_FLAG = re.compile(
     r"|middleware|nnodes|config|grpc|watermark|O)$)[^-.]+|\w+-version"
     r"|(?:num-)?gpus?(?:-(?:type|count|model|name|memory))?"
 )
-_READ = {"image", "command", "args", "entrypoint", "environment", "env", "deploy", "resources", "securityContext"}
+_HANDLED = {"image", "command", "args", "entrypoint", "environment", "env", "deploy", "resources", "securityContext"}
 
 
 def read(block: Block, script: Script) -> list[str]:
-    """Reads the YAML in a block. Returns the lines, without those that held a launch."""
+    """Record the launches in a block's YAML. Return the block's lines, with that YAML replaced by empty lines."""
     lines = list(block.lines)
-    for start, end in _regions(lines):
-        kept, comments = _unfolded_comments(lines[start:end])
+    for start, end in _yaml_regions(lines):
+        kept, comments = _take_folded_comments(lines[start:end])
         text, line, before = "\n".join(kept), block.line + start, len(script.paste.launches)
         if _ITEM.match(text):
             text, line = f"args:\n{text}", line - 1
@@ -67,8 +67,11 @@ def read(block: Block, script: Script) -> list[str]:
     return lines
 
 
-def _unfolded_comments(lines: list[str]) -> tuple[list[str], dict[int, str]]:
-    """Takes the comments out of texts that YAML folds into one line, where each would hide all that follows it."""
+def _take_folded_comments(lines: list[str]) -> tuple[list[str], dict[int, str]]:
+    """Remove comments from text that YAML folds into one line, where a comment would hide everything after it.
+
+    Return the remaining lines, and the comments by the index of their line.
+    """
     kept: list[str] = []
     comments: dict[int, str] = {}
     margin = None
@@ -86,8 +89,8 @@ def _unfolded_comments(lines: list[str]) -> tuple[list[str], dict[int, str]]:
     return kept, comments
 
 
-def _regions(lines: list[str]) -> Iterator[tuple[int, int]]:
-    """The runs of lines that are laid out like YAML, which prose or commands may surround."""
+def _yaml_regions(lines: list[str]) -> Iterator[tuple[int, int]]:
+    """Yield the start and end of each run of lines that looks like YAML. Prose or commands may surround it."""
     start, margin = None, 0
     for index, line in enumerate([*lines, "---"]):
         text = line.lstrip()
@@ -102,7 +105,11 @@ def _regions(lines: list[str]) -> Iterator[tuple[int, int]]:
 
 
 def _read_document(document: Document, line: int, block: Block, script: Script) -> bool:
+    """Record the containers, or the --config file, in a YAML document. Return True if it was one of these."""
+
     def restored(data: Any, fill: bool) -> Any:
+        """Put each `$` back into the data. With `fill`, also fill in the variables."""
+
         def restore(text: str) -> str:
             script.paste.spend(len(text))
             text = text.replace(DOLLAR, "$")
@@ -111,13 +118,13 @@ def _read_document(document: Document, line: int, block: Block, script: Script) 
         return map_text(data, restore)
 
     data = document.data
-    services = list(_services(data, ()))
+    services = list(_find_services(data, ()))
     for location, service in services:
         launch = PastedLaunch(line + int(document.place(location)[1:] or 1) - 1)
         if "containers" in location or service.keys() & {"args", "env", "volumeMounts"}:
-            script.contain(launch, *_kubernetes(restored(service, block.expands), launch, script))
+            script.run_container(launch, *_read_kubernetes(restored(service, block.expands), launch, script))
         else:
-            script.contain(launch, *_compose(restored(service, True), launch, script))
+            script.run_container(launch, *_read_compose(restored(service, True), launch, script))
     if services or not isinstance(data, dict):
         return bool(services)
     flags = {flag_name(key): value for key, value in restored(data, block.expands).items()}
@@ -132,58 +139,63 @@ def _read_document(document: Document, line: int, block: Block, script: Script) 
     return True
 
 
-def _services(data: Any, location: Location) -> Iterator[tuple[Location, dict[str, Any]]]:
+def _find_services(data: Any, location: Location) -> Iterator[tuple[Location, dict[str, Any]]]:
+    """Yield each mapping that describes a container, with its location."""
     if isinstance(data, dict) and data.keys() & {"command", "args", "entrypoint", "image"} and "model" not in data:
         yield location, data
     elif isinstance(data, dict | list):
         for key, item in data.items() if isinstance(data, dict) else enumerate(data):
             if not str(key).startswith(("x-", "initContainers")):
-                yield from _services(item, (*location, key))
+                yield from _find_services(item, (*location, key))
 
 
-def _words(value: Any, script: Script) -> list[str]:
+def _command_words(value: Any, script: Script) -> list[str]:
+    """Return the words of a command that is written as a string or as a list."""
     if isinstance(value, str):
         return Scanner(value, {}, script.paste, literal=True).words()
-    return [_text(word) for word in as_list(value or [])]
+    return [_to_text(word) for word in as_list(value or [])]
 
 
-def _text(value: Any) -> str:
-    """JSON without quotes around it is a mapping to YAML."""
+def _to_text(value: Any) -> str:
+    """Return a YAML value as text. A mapping or list was JSON without quotes around it, so it becomes JSON again."""
     return json.dumps(value) if isinstance(value, dict | list) else "" if value is None else str(as_text(value))
 
 
-def _compose(service: dict[str, Any], launch: PastedLaunch, script: Script) -> tuple[list[str] | None, list[str]]:
-    launch.image = _text(service.get("image")) or None
+def _read_compose(service: dict[str, Any], launch: PastedLaunch, script: Script) -> tuple[list[str] | None, list[str]]:
+    """Read a compose service into `launch`. Return its entrypoint, if one is set, and its command."""
+    launch.image = _to_text(service.get("image")) or None
     environment = service.get("environment") or {}
     if not isinstance(environment, dict):
-        parts = (_text(item).partition("=") for item in as_list(environment))
+        parts = (_to_text(item).partition("=") for item in as_list(environment))
         environment = {name: value if equals else None for name, equals, value in parts}
     for name, value in environment.items():
-        launch.env[name] = " ".join(script.variables.get(name, [unresolved(name)])) if value is None else _text(value)
-    launch.container = {key: value for key, value in service.items() if key in Container.model_fields.keys() - _READ}
+        launch.env[name] = value_of(name, script.variables) if value is None else _to_text(value)
+    launch.container = {key: value for key, value in service.items() if key in Container.model_fields.keys() - _HANDLED}
     resources = dig(service, "deploy", "resources")
     devices = service["gpus"] if isinstance(service.get("gpus"), list) else dig(resources, "reservations", "devices")
     for device in as_list(devices or []):
         ids, count = dig(device, "device_ids"), dig(device, "count")
-        chosen = "device=" + ",".join(map(_text, as_list(ids))) if ids else "all" if count in (None, -1) else count
+        chosen = "device=" + ",".join(map(_to_text, as_list(ids))) if ids else "all" if count in (None, -1) else count
         launch.container["gpus"] = chosen
     if memory := dig(resources, "limits", "memory"):
         launch.container["mem_limit"] = memory
-    others = [key for key in service if key not in _READ and key not in launch.container]
+    others = [key for key in service if key not in _HANDLED and key not in launch.container]
     if dig(resources, "limits", "cpus"):
         others.append("deploy.resources.limits.cpus")
     if service.get("pid") == "host":
         launch.cautions.append("the paste shares the host's processes (pid: host); the scenario does not")
     if others:
         launch.left_out.append(f"the service's {', '.join(others)}: a scenario has no such setting")
-    entrypoint = None if service.get("entrypoint") is None else _words(service["entrypoint"], script)
+    entrypoint = None if service.get("entrypoint") is None else _command_words(service["entrypoint"], script)
     command = service.get("command")
     # What is meant for `bash -c` is a script, though compose would split it.
     whole = isinstance(command, str) and (entrypoint or [""])[-1] in {"-c", "-lc"} and command[:1] not in "\"'"
-    return entrypoint, [str(command)] if whole else _words(command, script)
+    return entrypoint, [str(command)] if whole else _command_words(command, script)
 
 
-def _kubernetes(spec: dict[str, Any], launch: PastedLaunch, script: Script) -> tuple[list[str] | None, list[str]]:
+def _read_kubernetes(spec: dict[str, Any], launch: PastedLaunch, script: Script) -> tuple[list[str] | None, list[str]]:
+    """Read a Kubernetes container into `launch`. Return its `command`, if one is set, and its `args`."""
+
     def fill(text: str) -> str:
         def value(match: re.Match[str]) -> str:
             found = launch.env.get(match[1], unresolved(match[1]))
@@ -192,13 +204,13 @@ def _kubernetes(spec: dict[str, Any], launch: PastedLaunch, script: Script) -> t
 
         return re.sub(r"(?<!\$)\$\(([A-Z_][A-Z\d_]*)\)", value, text)
 
-    launch.image = _text(spec.get("image")) or None
+    launch.image = _to_text(spec.get("image")) or None
     for item in as_list(spec.get("env") or []):
-        name = _text(dig(item, "name"))
+        name = _to_text(dig(item, "name"))
         if not name or dig(item, "valueFrom"):
             launch.left_out.append(f"the variable {name or 'without a name'}: its value is not in the paste")
         else:
-            launch.env[name] = fill(_text(item.get("value")))
+            launch.env[name] = fill(_to_text(item.get("value")))
     for kind in ("requests", "limits"):
         if count := dig(spec, "resources", kind, "nvidia.com/gpu"):
             launch.container["gpus"] = count
@@ -211,7 +223,7 @@ def _kubernetes(spec: dict[str, Any], launch: PastedLaunch, script: Script) -> t
         "working_dir": spec.get("workingDir"),
     }
     launch.container |= {key: value for key, value in granted.items() if value is not None}
-    if others := [key for key in spec if key not in _READ | {"name", "workingDir"}]:
+    if others := [key for key in spec if key not in _HANDLED | {"name", "workingDir"}]:
         launch.left_out.append(f"the container's {', '.join(others)}, and the pod's own settings")
-    command, args = ([fill(word) for word in _words(spec.get(key), script)] for key in ("command", "args"))
+    command, args = ([fill(word) for word in _command_words(spec.get(key), script)] for key in ("command", "args"))
     return command or None, args

@@ -1,4 +1,4 @@
-"""Follows a script's variables from line to line, as far as each launch in it."""
+"""Finds the launches in pasted shell text, and tracks the variables, folder and container of each."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -39,16 +39,19 @@ _VLLM_FLAG = re.compile(
 
 @dataclass
 class Script:
+    """The state of a simulated shell, which records each launch in `paste`. No command is ever executed."""
+
     paste: Paste
     variables: Variables = field(default_factory=dict)
     exported: list[str] = field(default_factory=list)
-    around: PastedLaunch = field(default_factory=lambda: PastedLaunch(0))  # what a launch from here inherits
-    contained: bool = False
+    context: PastedLaunch = field(default_factory=lambda: PastedLaunch(0))  # what a launch from here inherits
+    contained: bool = False  # whether this is a container's own command
     inside: PastedLaunch | None = None  # the container whose shell the commands are typed in
-    export_all: bool = False
+    export_all: bool = False  # after `set -a`
     depth: int = 0
 
     def read(self, text: str, line: int) -> None:
+        """Read shell text whose first line has the number `line`."""
         text = re.sub(r"(?m)^([ \t]*)(?:Environment=|\$env:|ENV (?=\w+=))", r"\1export ", text) + "\n"
         at = 0
         while at < len(text):
@@ -58,7 +61,7 @@ class Script:
             at = after
 
     def _read_line(self, text: str, at: int, end: int, line: int) -> int:
-        """Returns where the next line starts."""
+        """Read the logical line that starts at index `at`, unless it is prose. Return the index of the next line."""
         prompt = _PROMPT.match(text, at, end)
         start = prompt.end() if prompt else at
         source = text[start:end]
@@ -69,10 +72,10 @@ class Script:
             return end + 1
         self.paste.spend(20)
         if launch and (inner := embedded(source)):
-            self._inner(doubtful=True).read(inner, line)
+            self._subshell(doubtful=True).read(inner, line)
             return end + 1
         # `#` is a comment, unless there is no other launch: then it was root's prompt.
-        script = self._inner(doubtful=True) if source.startswith("#") else self
+        script = self._subshell(doubtful=True) if source.startswith("#") else self
         scanner = Scanner(text, script.variables, self.paste, start + len(source) - len(source.lstrip("#")))
         before = len(self.paste.launches)
         try:
@@ -84,35 +87,37 @@ class Script:
                 self.paste.problems.append(f"line {line}: {error}")
             return end + 1
         for found in self.paste.launches[before:]:
-            found.left_out += wrapping.unread(text, at, scanner.at)
+            found.left_out += wrapping.nearby_flag_notes(text, at, scanner.at)
             if scanner.joined:
                 found.cautions.append("lines with no backslash before them were read as part of the launch")
             if script is not self:
                 found.cautions.append(f"line {line} starts with #, which was read as a prompt")
         return scanner.at if script is self or source.endswith("\\") else end + 1
 
-    def _inner(self, doubtful: bool = False) -> "Script":
-        self.paste.spend(len(self.variables) + len(self.around.left_out) + 20)
-        around = self._launch(self.around.line)
-        around.doubtful |= doubtful
-        return replace(
-            self, variables=dict(self.variables), exported=list(self.exported), around=around, depth=self.depth + 1
-        )
+    def _subshell(self, doubtful: bool = False) -> "Script":
+        """Return a copy of this shell, whose changes do not affect the original."""
+        self.paste.spend(len(self.variables) + len(self.context.left_out) + 20)
+        context = self._new_launch(self.context.line)
+        context.doubtful |= doubtful
+        variables, exported = dict(self.variables), list(self.exported)
+        return replace(self, variables=variables, exported=exported, context=context, depth=self.depth + 1)
 
-    def _launch(self, line: int) -> PastedLaunch:
-        around = self.around
-        self.paste.spend(len(self.exported) + len(around.left_out))
+    def _new_launch(self, line: int) -> PastedLaunch:
+        """Return a launch with this shell's exported variables and the settings in `context`."""
+        context = self.context
+        self.paste.spend(len(self.exported) + len(context.left_out))
         env = {name: " ".join(self.variables[name]) for name in self.exported if name in self.variables}
-        return replace(around, line=line, env=env, left_out=list(around.left_out), cautions=list(around.cautions))
+        return replace(context, line=line, env=env, left_out=list(context.left_out), cautions=list(context.cautions))
 
     def run(self, words: list[str], line: int) -> None:
+        """Interpret one command: apply it to the shell's state, or record the launch in it."""
         if words[:1] in (["if"], ["case"]):
-            self.around.cautions.append("the script's conditions are not evaluated; each variable has its last value")
+            self.context.cautions.append("the script's conditions are not evaluated; each variable has its last value")
         if words and words[0] in KEYWORDS:
             words = words[1:]
         if not words or words[0] in _NOT_RUN or self.depth > _MAX_NESTING:
             return
-        if not (self._change_shell(words) or self._exec(words, line) or self._serve(words, line)):
+        if not (self._change_shell(words) or self._follow_exec(words, line) or self._find_launch(words, line)):
             self._note_left_out(words, line)
 
     def _change_shell(self, words: list[str]) -> bool:
@@ -125,11 +130,11 @@ class Script:
             self.variables.update({name: [] for name in rest})
             self.exported = [name for name in self.exported if name not in rest]
         elif first in {"source", "."} and rest and re.search(r"(^|/)bin/activate$", rest[0]):
-            self.around.venv = self._located(str(PurePosixPath(rest[0]).parent.parent))
+            self.context.venv = self._from_folder(str(PurePosixPath(rest[0]).parent.parent))
         elif first == "exit" and self.inside:
             self._enter(None)
         elif first == "cd" and len(rest) == 1:
-            self.around.folder = self._located(rest[0])
+            self.context.folder = self._from_folder(rest[0])
         else:
             return False
         return True
@@ -139,15 +144,16 @@ class Script:
         if words[0].startswith("-") and self.paste.launches and self.paste.launches[-1].line == line:
             self.paste.launches[-1].left_out.append(f"{flags.named_in(' '.join(words))}: a ; or & comes before it")
         elif self.contained or words[0] in _SETS_UP:
-            self.around.left_out.append(f"the command `{_named(words)}`, which comes before the launch")
+            self.context.left_out.append(f"the command `{_command_start(words)}`, which comes before the launch")
 
     def _enter(self, container: PastedLaunch | None) -> None:
+        """Move this shell into a container, or back to the host if `container` is None."""
         self.inside, self.exported = container, []
-        self.around = replace(self.around, venv=None, folder=None)
+        self.context = replace(self.context, venv=None, folder=None)
         self.variables |= {name: [value] for name, value in container.env.items()} if container else {}
 
-    def _exec(self, words: list[str], line: int) -> bool:
-        """Follows `docker exec` into a container that the paste has started."""
+    def _follow_exec(self, words: list[str], line: int) -> bool:
+        """Follow `docker exec` into a container that the paste has started. Return False for any other command."""
         words = words[1:] if words[0] == "sudo" else words
         if not (words[:2] in (["docker", "exec"], ["podman", "exec"]) and self.paste.idle):
             return False
@@ -156,7 +162,7 @@ class Script:
         known = [each for each in self.paste.idle if each.name == given.image]
         if not (known := known or [each for each in self.paste.idle if each.name is None]):
             return False
-        script = self if _is_shell(command) else self._inner()
+        script = self if _is_interactive_shell(command) else self._subshell()
         found = known[-1]
         self.paste.named += given.env.items()
         env, container = found.env | given.env, found.container | given.container
@@ -164,11 +170,13 @@ class Script:
         script.run(command, line)
         return True
 
-    def _located(self, path: str) -> str:
+    def _from_folder(self, path: str) -> str:
+        """Return a path as seen from the folder that `cd` last changed to."""
         rooted = path.startswith("~") or UNRESOLVED.match(path)
-        return path if rooted or not self.around.folder else str(PurePosixPath(self.around.folder, path))
+        return path if rooted or not self.context.folder else str(PurePosixPath(self.context.folder, path))
 
     def _assign(self, word: str, export: bool) -> None:
+        """Apply `NAME=value` or `NAME+=value`, or only export a bare `NAME`."""
         name = word
         if match := ASSIGNMENT.match(word):
             name = match[1]
@@ -177,23 +185,23 @@ class Script:
             self.variables[name] = [value]
             self.paste.named.append((name, value))
             if name == "PATH" and (venv := re.match(r"([^:]*env[^:/]*)/bin:", value)):
-                self.around.venv = self._located(venv[1])
+                self.context.venv = self._from_folder(venv[1])
         if export:
             self.exported.append(name)
 
-    def _serve(self, words: list[str], line: int) -> bool:
-        """Records the launch in a command, whatever wraps it. Returns whether there is one."""
+    def _find_launch(self, words: list[str], line: int) -> bool:
+        """Record the launch in a command, even behind a wrapper such as `sudo`. Return True if one may start there."""
         for index in range(len(words)):
             script = script_at(words, index)
             command = server_at(words, index)
             options = dockerrun.options_start(words, index)
             if script is None and command is None and options is None:
                 continue
-            inner = self._behind(words[:index])
+            inner = self._after_prefix(words[:index])
             if options is not None:
-                launch = PastedLaunch(line, doubtful=inner.around.doubtful, folder=inner.around.folder)
-                launch.left_out, launch.cautions = inner.around.left_out, inner.around.cautions
-                inner.contain(launch, *dockerrun.read(words[options:], launch, inner.variables))
+                launch = PastedLaunch(line, doubtful=inner.context.doubtful, folder=inner.context.folder)
+                launch.left_out, launch.cautions = inner.context.left_out, inner.context.cautions
+                inner.run_container(launch, *dockerrun.read(words[options:], launch, inner.variables))
                 if launch.interactive and self.paste.idle and self.paste.idle[-1] is launch:
                     self._enter(launch)
             elif script is not None:
@@ -204,8 +212,9 @@ class Script:
             return True
         return False
 
-    def _behind(self, prefix: list[str]) -> "Script":
-        inner = self._inner()
+    def _after_prefix(self, prefix: list[str]) -> "Script":
+        """Return a subshell with the variables that the words before a launch set. Note any unknown wrapper."""
+        inner = self._subshell()
         wrapper: list[str] = []
         for before, word in zip(["", *prefix], prefix, strict=False):
             match = ASSIGNMENT.match(word)
@@ -218,12 +227,13 @@ class Script:
             elif wrapper or not _HARMLESS.fullmatch(PurePosixPath(word).name):
                 wrapper.append(word)
         if wrapper:
-            inner.around.left_out.append(f"`{_named(wrapper)}`, which stands in front of the launch")
-            inner.around.doubtful |= wrapper[0][:1].isupper()
+            inner.context.left_out.append(f"`{_command_start(wrapper)}`, which wraps the launch")
+            inner.context.doubtful |= wrapper[0][:1].isupper()
         return inner
 
     def _record(self, command: list[str], words: list[str], line: int) -> None:
-        launch = self._launch(line)
+        """Record a launch whose program is `command` and whose arguments are `words`."""
+        launch = self._new_launch(line)
         launch.words = words
         program = PurePosixPath(command[0] if command else "vllm")
         module = " ".join(command[1:])
@@ -235,20 +245,20 @@ class Script:
             launch.container = host.container | {"entrypoint": []}
             launch.left_out += host.left_out
             launch.cautions += [*host.cautions, f"the launch was taken to run in the container of line {host.line}"]
-            self.paste.problems[:] = [each for each in self.paste.problems if each != _no_server(host)]
+            self.paste.problems[:] = [each for each in self.paste.problems if each != _no_server_message(host)]
         if self.contained or self.inside:
             if command and launch.venv and "/" not in command[0]:
                 command = [f"{launch.venv}/bin/{command[0]}", *command[1:]]
             launch.container = launch.container | ({"working_dir": launch.folder} if launch.folder else {})
             launch.command, launch.venv, launch.folder = command or None, None, None
         elif program.parent.name == "bin" and program.parent.parent.as_posix() not in {"/", "/usr", "/usr/local"}:
-            launch.venv = self._located(str(program.parent.parent))
+            launch.venv = self._from_folder(str(program.parent.parent))
         elif command and "/" in command[0]:
             launch.command = command
         self.paste.launches.append(launch)
 
-    def contain(self, launch: PastedLaunch, entrypoint: list[str] | None, command: list[str]) -> None:
-        """Records the launch in a container, if it runs vLLM's server."""
+    def run_container(self, launch: PastedLaunch, entrypoint: list[str] | None, command: list[str]) -> None:
+        """Interpret a container's entrypoint and command. Record its launch if it runs vLLM's server."""
         self.paste.named += launch.env.items()
         variables = {"HOME": [unresolved()]} | {name: [value] for name, value in launch.env.items()}
         inner = Script(self.paste, variables, list(launch.env), launch, contained=True, depth=self.depth + 1)
@@ -262,13 +272,13 @@ class Script:
             return
         launch.left_out[:] = [note for note in launch.left_out if not note.startswith("the command `")]
         if launch.image and (PurePosixPath(words[0]).name in _WAITS if words else "vllm-openai" not in launch.image):
-            launch.interactive &= not words or _is_shell(words)
+            launch.interactive &= not words or _is_interactive_shell(words)
             self.paste.idle.append(launch)
         is_vllm = "vllm" in (launch.image or "").lower() or any(map(_VLLM_FLAG.match, words))
         if not (is_vllm or (launch.image is None and any(word.startswith("--model") for word in words))):
             return
         if not words or (PurePosixPath(words[0]).name in _NOT_SERVING and not any(map(_VLLM_FLAG.match, words))):
-            self.paste.problems.append(_no_server(launch))
+            self.paste.problems.append(_no_server_message(launch))
             return
         # What comes before the model is a program that takes vLLM's flags.
         scripts = [at for at, word in enumerate(words[:3]) if word.endswith((".sh", ".py")) or word == "serve"]
@@ -282,25 +292,26 @@ class Script:
         inner._record(program, words[count:], launch.line)
 
 
-def _is_shell(command: list[str]) -> bool:
+def _is_interactive_shell(command: list[str]) -> bool:
     return bool(command) and PurePosixPath(command[0]).name in SHELLS and set(command[1:]) <= {"-l", "-i", "--login"}
 
 
-def _no_server(container: PastedLaunch) -> str:
+def _no_server_message(container: PastedLaunch) -> str:
     return f"line {container.line}: the container of {container.image} starts no vLLM server"
 
 
-def _named(command: list[str]) -> str:
-    """Only its start, since an option of a program that is not known may be a password."""
+def _command_start(command: list[str]) -> str:
+    """Return only the first words of a command, since an option of an unknown program may be a password."""
     start = [*command[:1], *takewhile(lambda word: not word.startswith("-"), command[1:3])]
     return " ".join(start if start == command else [*start, "..."])
 
 
 def _keep_entrypoint(launch: PastedLaunch, entrypoint: list[str], words: list[str]) -> None:
+    """Set the container's entrypoint to the part of the pasted one that `server.command` does not cover."""
     if entrypoint and script_at(words, 0) and PurePosixPath(words[0]).name in SHELLS:
         entrypoint = [words[0], "-lc" if re.fullmatch(r"-\w*l\w*|--login", words[1]) else "-c"]
     elif any(server_at(words, at) or script_at(words, at) for at in range(len(entrypoint))):
         entrypoint = []  # server.command has it
-    elif (note := f"`{_named(entrypoint)}`, which stands in front of the launch") in launch.left_out:
+    elif (note := f"`{_command_start(entrypoint)}`, which wraps the launch") in launch.left_out:
         launch.left_out.remove(note)
     launch.container = launch.container | {"entrypoint": entrypoint}

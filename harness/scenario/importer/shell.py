@@ -47,11 +47,13 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
 
 
 class UnreadableError(ValueError):
-    pass
+    """Shell text that cannot be split into words, for example because a quote is never closed."""
 
 
 @dataclass
 class Scanner:
+    """Reads shell text, starting from the index `at` and advancing it."""
+
     text: str
     variables: Variables
     paste: Paste
@@ -61,7 +63,10 @@ class Scanner:
     joined: bool = False  # whether a line was joined to a line that had no backslash
 
     def commands(self) -> Iterator[list[str]]:
-        """The commands of one logical line. Each is expanded only once the one before has been taken."""
+        """Yield the words of each command in one logical line.
+
+        A command is expanded only after the caller has handled the previous one, so it sees that one's assignments.
+        """
         words: list[str] = []
         while self.at < len(self.text):
             char = self.text[self.at]
@@ -70,7 +75,7 @@ class Scanner:
             if char == "#":
                 self._skip_comment()
             elif char == "\n":
-                if not (words and (more := wrapping.goes_on(words[-1], self.text, self.at))):
+                if not (words and (more := wrapping.continuation(words[-1], self.text, self.at))):
                     break
                 self.joined = True
                 self.at, in_word = more
@@ -88,7 +93,7 @@ class Scanner:
         yield words
 
     def words(self, until: str = "") -> list[str]:
-        """All the words, on however many lines."""
+        """Return all the words up to the character `until`, or up to the end of the text, across lines."""
         words: list[str] = []
         while self.at < len(self.text):
             char = self.text[self.at]
@@ -107,18 +112,20 @@ class Scanner:
         return words
 
     def interpolated(self) -> str:
-        """The text with its variables filled in, as in a compose file."""
+        """Return the text with its variables filled in and its quotes unchanged, as in a compose file."""
         parts = []
         while (dollar := self.text.find("$", self.at)) >= 0:
             parts.append(self.text[self.at : dollar])
             self.at = dollar
-            parts.append("$" if self._take(re.compile(r"\$\$")) else " ".join(self._dollar()))
+            parts.append("$" if self._take(re.compile(r"\$\$")) else " ".join(self._expansion()))
         return "".join(parts) + self.text[self.at :]
 
     def _sees(self, pattern: re.Pattern[str]) -> bool:
+        """Return True if `pattern` matches at the current position."""
         return pattern.match(self.text, self.at) is not None
 
     def _take(self, pattern: re.Pattern[str]) -> str:
+        """Advance past a match of `pattern` and return it. Return an empty string if there is no match."""
         match = pattern.match(self.text, self.at)
         self.at = match.end() if match else self.at
         return match[0] if match else ""
@@ -127,6 +134,7 @@ class Scanner:
         self._take(re.compile(r"[^\n]*"))
 
     def _argument(self, before: list[str]) -> list[str]:
+        """Read the word that follows the words `before`. Store an array assignment, and return nothing for it."""
         assignment = ASSIGNMENT.match(self.text, self.at)
         if assignment and self.text.startswith("(", assignment.end()):
             self.at = assignment.end() + 1
@@ -138,7 +146,7 @@ class Scanner:
         return self._word(split=not (assignment and leading))
 
     def _word(self, split: bool = True) -> list[str]:
-        """One word as written, which a variable may make into none or several."""
+        """Read one written word, and return its fields. A variable in it may expand to none or to several."""
         start = self.at
         fields: list[str | None] = [None]  # None is a field that has no text yet, unlike ''
         while self.at < len(self.text) and (pieces := self._word_part(start, split)) is not None:
@@ -166,10 +174,10 @@ class Scanner:
         if char == "'":
             return [self._up_to("'")]
         if char == '"':
-            return self._quoted()
+            return self._double_quoted()
         if self._sees(_BARE_JSON):
             closer = "}" if char == "{" else "]"
-            return [char + self._inside(char, closer) + closer]
+            return [char + self._bracketed(char, closer) + closer]
         if char in "$`" and not self.literal:
             return self._unquoted_expansion(split)
         self.at += 1
@@ -181,17 +189,19 @@ class Scanner:
             if not (quoted := self._take(re.compile(r"\$'(?:[^'\\]|\\.)*+'", re.S))):
                 raise UnreadableError("a quote is never closed")
             return [re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[1]), quoted[2:-1])]
-        value = " ".join(self._dollar())
+        value = " ".join(self._expansion())
         return [piece or None for piece in re.split(r"\s+", value)] if split else [value]
 
     def _up_to(self, closer: str) -> str:
+        """Advance past a quoted text that ends at `closer`, and return it without its quotes."""
         start, end = self.at + 1, self.text.find(closer, self.at + 1)
         if end < 0:
             raise UnreadableError("a quote is never closed")
         self.at = end + 1
         return self.text[start:end]
 
-    def _inside(self, opener: str, closer: str) -> str:
+    def _bracketed(self, opener: str, closer: str) -> str:
+        """Advance past a pair of matching brackets, and return the text between them."""
         start, level = self.at + 1, 0
         for match in re.compile(f"[\\{opener}\\{closer}]").finditer(self.text, self.at):
             level += 1 if match[0] == opener else -1
@@ -200,7 +210,8 @@ class Scanner:
                 return self.text[start : match.start()]
         raise UnreadableError("a bracket is never closed")
 
-    def _quoted(self) -> list[str]:
+    def _double_quoted(self) -> list[str]:
+        """Read a text in double quotes, and return its fields. An array in it may expand to none or to several."""
         fields, vanished = [""], False
         self.at += 1
         while self.at < len(self.text):
@@ -209,22 +220,23 @@ class Scanner:
             if escape := self._take(re.compile(r'\\(?:[$`"\\]|[ \t]*\n)')):
                 fields[-1] += escape[1:].strip()
             elif self.text[self.at] in "$`" and not self.literal:
-                values = self._dollar()
+                values = self._expansion()
                 vanished = not values
                 fields[-1:] = [fields[-1] + "".join(values[:1]), *values[1:]]
             else:
                 fields[-1] += self._take(re.compile(r'.[^"\\$`]*', re.S))
         raise UnreadableError("a quote is never closed")
 
-    def _dollar(self) -> list[str]:
+    def _expansion(self) -> list[str]:
+        """Read a variable, arithmetic or a command substitution, and return its values."""
         if self.text[self.at] == "`":
-            values = [_output(self._up_to("`"))]
+            values = [_command_output(self._up_to("`"))]
         elif self._take(re.compile(r"\$(?=\()")):
-            inner = self._inside("(", ")")
+            inner = self._bracketed("(", ")")
             number = _calculate(self._expanded(inner), self.variables) if inner.startswith("(") else None
-            values = [_output(inner) if number is None else str(number)]
+            values = [_command_output(inner) if number is None else str(number)]
         elif self._take(re.compile(r"\$(?=\{)")):
-            values = self._parameter(self._inside("{", "}"))
+            values = self._parameter(self._bracketed("{", "}"))
         else:
             self.at += 1
             values = self._parameter(name) if (name := self._take(_NAME)) else ["$"]
@@ -232,12 +244,14 @@ class Scanner:
         return values
 
     def _expanded(self, text: str) -> str:
+        """Return a nested text, such as the default in `${A:-$B}`, with its variables filled in."""
         self.paste.spend(len(text))
         if self.depth > _MAX_NESTING:
             raise UnreadableError("its variables are nested too deeply")
         return Scanner(text, self.variables, self.paste, depth=self.depth + 1).interpolated()
 
     def _parameter(self, text: str) -> list[str]:
+        """Return the values of `${text}`, which may have an index or a default."""
         if not (match := _PARAMETER.fullmatch(text)):
             return [unresolved()]
         name, index, colon, sign, other = match.groups()
@@ -255,11 +269,19 @@ class Scanner:
         return ["." if name == "PWD" else unresolved(name)] if values is None else values
 
 
-def _output(command: str) -> str:
+def value_of(name: str, variables: Variables) -> str:
+    """Return a variable's value as one text, or the marker for an unresolved value if it is not set."""
+    return " ".join(variables.get(name, [unresolved(name)]))
+
+
+def _command_output(command: str) -> str:
+    """Return `.` as the output of `pwd`. Mark the output of any other command as unresolved."""
     return "." if command.strip() == "pwd" else unresolved()
 
 
 def _calculate(text: str, variables: Variables) -> int | None:
+    """Evaluate the whole-number arithmetic of `$((...))`. Return None if it is not supported or overflows."""
+
     def value(node: ast.expr) -> int:
         match node:
             case ast.Constant(int(number)):

@@ -1,4 +1,4 @@
-"""From bytes to blocks of plain lines: undoes what editors, terminals and Markdown do to a launch."""
+"""Decodes a paste and cuts it into blocks. Undoes the changes that editors, terminals and Markdown make."""
 
 import html
 import json
@@ -30,12 +30,15 @@ _TAG = re.compile(r"</?(?:pre|code)>|<br ?/?>")
 
 @dataclass(frozen=True)
 class Block:
-    line: int  # the number of the first
+    """The lines of a code block, of a here-document, or of the text between them."""
+
+    line: int  # the number of its first line
     lines: list[str]
     expands: bool = False  # a here-document in which the shell fills in variables
 
 
 def read_text(stream: IO[bytes]) -> str:
+    """Decode a paste, and remove its colour codes, HTML entities and typographic punctuation."""
     raw = stream.read(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
         raise UsageError(f"this is over {MAX_BYTES // 1024**2} MiB; of a log, the first 200 lines are enough")
@@ -48,7 +51,7 @@ def read_text(stream: IO[bytes]) -> str:
 
 
 def blocks(text: str) -> Iterator[Block]:
-    """The text, cut at code fences and around here-documents."""
+    """Cut the text into blocks at code fences and around here-documents."""
     block, closer = Block(1, []), None
     for number, line in enumerate(_unquoted(text.split("\n")), 1):
         if line.strip() == closer or FENCE.fullmatch(line):
@@ -63,7 +66,7 @@ def blocks(text: str) -> Iterator[Block]:
 
 
 def _unquoted(lines: list[str]) -> Iterator[str]:
-    """Without the `>` of a quotation, or of the prompt for a continued line."""
+    """Yield the lines without the `>` of a Markdown quotation or of the prompt for a continued line."""
     depth = 0  # of the line on which the command began
     for before, line in zip(["", *lines], lines, strict=False):
         if not line.startswith(">", len(line) - len(line.lstrip(" "))):

@@ -1,4 +1,4 @@
-"""Where a command goes on, though no backslash says so."""
+"""Detects a command that continues on the next line without a backslash."""
 
 import re
 from collections.abc import Iterator
@@ -18,8 +18,11 @@ _OTHER_COMMAND = re.compile(r"[\s$]*+(?:sudo )?(?:curl|wget|docker|podman|vllm|p
 _NEAR = 2000  # characters
 
 
-def goes_on(word: str, text: str, at: int) -> tuple[int, bool] | None:
-    """Where the command goes on after the line break at `at`, and whether it does so in the middle of `word`."""
+def continuation(word: str, text: str, at: int) -> tuple[int, bool] | None:
+    """Return the index at which a command continues after the line break at `at`, or None if it ends there.
+
+    The second item is True if the break is in the middle of `word`, the last word so far.
+    """
     if match := _MORE_FLAGS.match(text, at):
         line, after = f"{text[match.end() : match.end() + _NEAR]}\n".split("\n")[:2]
         continued = line.rstrip().endswith("\\")
@@ -35,8 +38,8 @@ def goes_on(word: str, text: str, at: int) -> tuple[int, bool] | None:
     return None
 
 
-def unread(text: str, start: int, end: int) -> Iterator[str]:
-    """A note for each line with flags that touches the command between `start` and `end`."""
+def nearby_flag_notes(text: str, start: int, end: int) -> Iterator[str]:
+    """Yield a note for each line with flags that is next to the command between `start` and `end`."""
     before = text[max(0, start - _NEAR) : start].split("\n")[-2:-1]
     after = text[end : end + _NEAR]
     after = after.lstrip() if after.lstrip().startswith("-") else after
