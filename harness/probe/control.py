@@ -1,4 +1,4 @@
-"""What a control's outputs allow: the tokens on which it agrees with itself, and the near ties among them."""
+"""The reference that output is compared with. It comes from the control: the same server without speculation."""
 
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
@@ -8,37 +8,47 @@ from pydantic import BaseModel
 
 from harness.probe.traffic.reply import Answer
 
-_WIDEST_TIE = 4.0  # of log-probability; nothing further from the best is worth recording
+_WIDEST_TIE = 4.0  # in log-probability; a token further below the best is not recorded
 
 
 class Output(BaseModel, frozen=True):
+    """The tokens that the control generated for one request, with the likely alternatives to each."""
+
     ids: tuple[int, ...]
-    near: tuple[dict[int, float], ...]  # at each, how far the likeliest tokens lie below the best
+    near: tuple[
+        dict[int, float], ...
+    ]  # at each position, how far each likely token's log-probability is below the best
 
     @classmethod
     def of(cls, answer: Answer) -> "Output":
-        near = []
-        for options in answer.alternatives:
-            best = max((options or {}).values(), default=0)
-            gaps = {name.removeprefix("token_id:"): best - logprob for name, logprob in (options or {}).items()}
-            near.append(
-                {int(name): round(gap, 3) for name, gap in gaps.items() if name.isdecimal() and gap <= _WIDEST_TIE}
-            )
-        return cls(ids=tuple(answer.token_ids), near=tuple(near))
+        """Take the tokens and their alternatives from a reply."""
+        return cls(ids=tuple(answer.token_ids), near=tuple(_gaps(options or {}) for options in answer.alternatives))
+
+
+def _gaps(logprobs: Mapping[str, float]) -> dict[int, float]:
+    """Return how far each token's log-probability is below the best, by token id."""
+    best = max(logprobs.values(), default=0)
+    gaps = {name.removeprefix("token_id:"): best - logprob for name, logprob in logprobs.items()}
+    return {int(name): round(gap, 3) for name, gap in gaps.items() if name.isdecimal() and gap <= _WIDEST_TIE}
 
 
 def reference(first: Mapping[str, Output], second: Mapping[str, Output], margin: float) -> dict[str, Any]:
-    """For each request that both runs of the control have, with the likelihood of every token."""
+    """Return the expected `tokens` and the allowed `ties` of each request, from two runs of the control.
+
+    A request is left out if a run lacks it, if it lacks log-probabilities, or if the runs differ at its first token.
+    """
     usable = (name for name in first if name in second and 0 < len(first[name].ids) == len(first[name].near))
-    allowed = {name: _allowed(first[name], second[name], margin) for name in usable}
-    return {name: each for name, each in allowed.items() if each["tokens"]}
+    agreements = {name: _agreement(first[name], second[name], margin) for name in usable}
+    return {name: each for name, each in agreements.items() if each["tokens"]}
 
 
-def _allowed(a: Output, b: Output, margin: float) -> dict[str, Sequence[Any]]:
-    steady = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(a.ids, b.ids, strict=False))]
-    pairs = zip(a.near[: len(steady)], b.near, strict=False)
-    wobble = max(
-        (abs(gap - other[token]) for own, other in pairs for token, gap in own.items() if token in other), default=0
-    )
-    ties = [[token for token, gap in near.items() if gap <= margin + 2 * wobble] for near in a.near[: len(steady)]]
-    return {"tokens": steady, "ties": ties}
+def _agreement(a: Output, b: Output, margin: float) -> dict[str, Sequence[Any]]:
+    """Return the tokens up to the first at which two runs differ, and the near ties at each of them.
+
+    A token is a near tie if it is within `margin` of the best, plus twice the noise between the two runs.
+    """
+    agreed = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(a.ids, b.ids, strict=False))]
+    pairs = zip(a.near[: len(agreed)], b.near, strict=False)
+    noise = max((abs(x[token] - y[token]) for x, y in pairs for token in x.keys() & y.keys()), default=0)
+    ties = [[token for token, gap in near.items() if gap <= margin + 2 * noise] for near in a.near[: len(agreed)]]
+    return {"tokens": agreed, "ties": ties}

@@ -1,4 +1,4 @@
-"""The questions that can be put to a server without making it generate anything."""
+"""A client for the routes of a server that generate nothing: health, metrics, models and version."""
 
 import math
 from collections import defaultdict
@@ -14,30 +14,34 @@ from harness.probe.traffic import prompts
 from harness.runtime.protocol import Instance
 
 _TIMEOUT = 5.0
-_STARTED = "process_start_time_seconds"
+_START_TIME = "process_start_time_seconds"
 # These move with every step of the engine. The second does so even in the middle of a long prefill.
-_MOVING = ("vllm:generation_tokens", "vllm:kv_cache_usage", "vllm:gpu_cache_usage", "vllm:prompt_tokens")
-_FEWEST_TOKENS = 8
+_PROGRESS_METRICS = ("vllm:generation_tokens", "vllm:kv_cache_usage", "vllm:gpu_cache_usage", "vllm:prompt_tokens")
+_MIN_DISTINCT_TOKENS = 8
 
 
 @dataclass(frozen=True)
 class Metrics:
-    started: float | None = None  # absent with several API servers
-    progress: tuple[float, ...] = ()
+    """One reading of /metrics."""
+
+    started: float | None = None  # when the server's process started; absent with several API servers
+    progress: tuple[float, ...] = ()  # changes whenever the engine makes a step
     counts: Counts = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Served:
-    """What a server says of itself."""
+    """What a server reports about itself and its model."""
 
     model: str
     max_model_len: int | None = None
     version: str | None = None
-    tokens: tuple[int, ...] = field(default=prompts.FALLBACK_TOKENS, repr=False)
+    tokens: tuple[int, ...] = field(default=prompts.FALLBACK_TOKENS, repr=False)  # ids to build prompts from
 
 
 class Endpoint:
+    """The HTTP interface of one server."""
+
     def __init__(self, instance: Instance, api_key: str | None) -> None:
         self._instance = instance
         self.api_key = api_key
@@ -49,14 +53,15 @@ class Endpoint:
 
     @property
     def url(self) -> str:
-        """Asked each time: a container that is not ours can come back on another port."""
+        """Return the server's current URL. A container that is not ours can restart on another port."""
         return self._instance.url
 
     def close(self) -> None:
+        """Close the HTTP client."""
         self._client.close()
 
     def health(self) -> int | str:
-        """The status of /health, or `refused` or `silent`. A hung engine still gives 200."""
+        """Return the HTTP status of /health, or `refused` or `silent`. A hung engine still gives 200."""
         try:
             return self._client.get(f"{self.url}/health").status_code
         except httpx.TimeoutException:
@@ -65,37 +70,36 @@ class Endpoint:
             return "refused"
 
     def metrics(self) -> Metrics:
+        """Read /metrics. Return an empty reading if that fails."""
         try:
-            text = self._client.get(f"{self.url}/metrics").text
-            wanted = "\n".join(line for line in text.splitlines() if line.startswith((_STARTED, *_MOVING, *COUNTERS)))
+            lines = self._client.get(f"{self.url}/metrics").text.splitlines()
+            wanted = "\n".join(line for line in lines if line.startswith((_START_TIME, *_PROGRESS_METRICS, *COUNTERS)))
             samples = [s for family in text_string_to_metric_families(wanted) for s in family.samples]
         except (httpx.HTTPError, ValueError):
             return Metrics()
-        started = next((sample.value for sample in samples if sample.name == _STARTED), None)
+        started = next((sample.value for sample in samples if sample.name == _START_TIME), None)
         counts: Counts = defaultdict(float)
         for sample in samples:
             if sample.name in COUNTERS and math.isfinite(sample.value):
                 counts[COUNTERS[sample.name] + sample.labels.get("position", "")] += sample.value
-        return Metrics(
-            started, tuple(sample.value for sample in samples if sample.name.startswith(_MOVING)), dict(counts)
-        )
+        progress = tuple(sample.value for sample in samples if sample.name.startswith(_PROGRESS_METRICS))
+        return Metrics(started, progress, dict(counts))
 
     def describe(self) -> Served | None:
-        """None while the server does not list a model."""
-        listed = self._json("GET", "/v1/models").get("data")
+        """Ask the server for its model, length limit and version. Return None if it lists no model yet."""
+        listed = self._request_json("GET", "/v1/models").get("data")
         if not listed:
             return None
         model = listed[0]["id"]
         sample = {"model": model, "prompt": prompts.SAMPLE_TEXT, "add_special_tokens": False}
-        tokens = tuple(self._json("POST", "/tokenize", sample).get("tokens") or ())
-        return Served(
-            model,
-            listed[0].get("max_model_len"),
-            self._json("GET", "/version").get("version"),
-            tokens if len(set(tokens)) >= _FEWEST_TOKENS else prompts.FALLBACK_TOKENS,
-        )
+        tokens = tuple(self._request_json("POST", "/tokenize", sample).get("tokens") or ())
+        if len(set(tokens)) < _MIN_DISTINCT_TOKENS:
+            tokens = prompts.FALLBACK_TOKENS
+        version = self._request_json("GET", "/version").get("version")
+        return Served(model, listed[0].get("max_model_len"), version, tokens)
 
-    def _json(self, method: str, path: str, body: Any = None) -> dict[str, Any]:
+    def _request_json(self, method: str, path: str, body: Any = None) -> dict[str, Any]:
+        """Send a request and return its JSON object, or an empty one if it fails."""
         try:
             reply = self._client.request(method, self.url + path, json=body, timeout=6 * _TIMEOUT)
             if reply.status_code in {401, 403} and path == "/v1/models":

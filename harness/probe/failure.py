@@ -1,4 +1,4 @@
-"""A failure, and the signature by which two failures are the same bug."""
+"""A failure, and the signature that tells whether two failures are the same bug."""
 
 import re
 
@@ -32,31 +32,32 @@ class Cause(BaseModel, frozen=True):
     exception: str | None = None
     function: str | None = None  # the innermost frame in vLLM
     message: str = ""
-    asynchronous: bool = False  # CUDA reported it at some later call, so `function` may be innocent
+    asynchronous: bool = False  # CUDA reported it at some later call, so `function` may not be the cause
     scheduled: tuple[ScheduledRequest, ...] = ()
     excerpt: str = ""
 
 
 # For the other kinds, the frame and the wording depend on who noticed the fault first.
 _TOLD_APART_BY_PLACE = {Kind.PYTHON_EXCEPTION, Kind.CONFIG_ERROR, Kind.NATIVE_ABORT}
+# The parts of a message that differ between two crashes of one bug: quotes, brackets, numbers and paths.
 _VARYING = re.compile(r"""'[^']*'|"[^"]*"|\[[^\]]*\]|\([^)]*\)|\{[^}]*\}|\S*[\d/]\S*""")
 
 
 class Failure(Cause, frozen=True):
-    """A cause, and how it showed from outside."""
+    """A cause, together with what was seen from outside the server."""
 
     symptom: Symptom
-    signals: tuple[str, ...] = ()  # each thing that was seen, in words
+    signals: tuple[str, ...] = ()  # each sign of the failure, in words
     restarted: bool = False
-    stacks: str = ""  # where each process of a hung server stood
-    xids: tuple[int, ...] = ()  # what the GPU's driver reported meanwhile
-    sent: int = 0  # requests of its probe, up to the failure
+    stacks: str = ""  # the stack of each process of a hung server
+    xids: tuple[int, ...] = ()  # the error codes that the GPU's driver reported meanwhile
+    sent: int = 0  # how many requests the probe had sent by then
     at_once: int = 0  # of those, how many were in flight
-    in_flight: tuple[InFlight, ...] = ()  # the first of them
+    in_flight: tuple[InFlight, ...] = ()  # the first few of those in flight
 
     @property
     def signature(self) -> str:
-        """Equal for two failures that look like one bug, whatever their pids, addresses and lengths."""
+        """Return a text that is equal for failures that look like one bug, whatever their pids and lengths."""
         # One fault can kill the server or leave it stuck, depending on which rank meets it first.
         explained_hang = self.symptom == Symptom.HANG and self.kind != Kind.UNKNOWN
         parts = [Symptom.CRASH if explained_hang else self.symptom, self.kind.value]
@@ -67,6 +68,7 @@ class Failure(Cause, frozen=True):
 
     @property
     def fatal(self) -> bool:
+        """Return True if the failure leaves the server unable to serve."""
         return self.symptom not in {Symptom.REQUEST_ERROR, Symptom.WRONG_OUTPUT}
 
 
@@ -74,6 +76,7 @@ _MESSAGE_LENGTH = 300
 
 
 def one_line(cause: Cause, quote: Quote = str) -> str:
+    """Describe a cause in one line: its exception, message, function and kind."""
     message = cause.message if len(cause.message) <= _MESSAGE_LENGTH else cause.message[:_MESSAGE_LENGTH] + "..."
     raised = ": ".join(part for part in (cause.exception, message) if part)
     place = f" in {quote(cause.function)}" if cause.function else ""

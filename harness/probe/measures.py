@@ -1,4 +1,4 @@
-"""What a probe did to vLLM's counters, and the figures that follow from that."""
+"""The growth of vLLM's counters during a probe, and the figures that are computed from it."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -26,7 +26,7 @@ COUNTERS = {
 
 
 class Measures(BaseModel, frozen=True):
-    """A figure is None where the server has no counter for it, or the counter had nothing to count."""
+    """Speed, acceptance and cache figures. Each is None if the server lacks its counter, or that counted nothing."""
 
     ttft_seconds: float | None = None
     tokens_per_second: float | None = None  # of one request, after its first token
@@ -38,12 +38,13 @@ class Measures(BaseModel, frozen=True):
 
 
 def difference(before: Mapping[str, float], after: Mapping[str, float]) -> Counts:
-    """Nothing, if a counter fell: then they were read from two lives of the server."""
+    """Return how much each counter grew. Return nothing if one fell, since the server then restarted in between."""
     grown = {name: round(value - before[name], 6) for name, value in after.items() if name in before}
     return grown if all(value >= 0 for value in grown.values()) else {}
 
 
 def total(counts: Iterable[Mapping[str, float]]) -> Counts:
+    """Add up the counts of several probes."""
     summed: Counter[str] = Counter()
     for each in counts:
         summed.update(each)
@@ -51,6 +52,8 @@ def total(counts: Iterable[Mapping[str, float]]) -> Counts:
 
 
 def measures(counts: Mapping[str, float]) -> Measures:
+    """Compute the speed, acceptance and cache figures from the growth of the counters."""
+
     def ratio(amount: float | None, whole: str) -> float | None:
         return round(amount / counts[whole], 4) if amount is not None and counts.get(whole) else None
 

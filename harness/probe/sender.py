@@ -1,4 +1,4 @@
-"""Sends a point's requests in the background, while the watcher looks at the server."""
+"""The background thread that sends a probe's requests while the watcher checks the server."""
 
 import asyncio
 import resource
@@ -13,12 +13,12 @@ from harness.probe.traffic.play import Player
 from harness.probe.traffic.trouble import TroubleError
 from harness.probe.transport import Client
 
-_MOST_LISTED = 64
+_MAX_LISTED = 64
 _OPEN_FILES = 65_536
 
 
 class Load:
-    """One workload in flight. It stops at the first request that is not served."""
+    """One workload that is being sent in a thread of its own. It stops at the first request that is not served."""
 
     def __init__(self, endpoint: Endpoint, served: Served, probe: Mapping[str, Any]) -> None:
         _allow_many_connections()
@@ -31,28 +31,30 @@ class Load:
         self._bug: BaseException | None = None
         self._loop = asyncio.new_event_loop()
         self._task = self._loop.create_task(self.player.run())
-        self._thread = threading.Thread(target=self._drive, daemon=True)
+        self._thread = threading.Thread(target=self._run_loop, daemon=True)
         self._thread.start()
 
     @property
     def is_resting(self) -> bool:
-        """Nothing has been asked of the server, so its silence means nothing."""
+        """Return True if no reply is awaited, so that the server's silence is no sign of a hang."""
         return not (self.player.in_flight or self.player.asking or self.player.scripts)
 
     @property
     def is_prefilling(self) -> bool:
+        """Return True if some request in flight has had no output yet."""
         return any(not answer.heard for answer in self.player.in_flight.copy())
 
     def in_flight(self) -> tuple[int, tuple[InFlight, ...]]:
-        """How many requests were when it went wrong, and the first few; the one that showed it comes first."""
+        """Return how many requests were in flight at the failure, and the first few. The one that failed is first."""
         answers = self.player.at_failure or sorted(self.player.in_flight.copy(), key=lambda answer: answer.name)
-        listed = (
-            InFlight(request=a.name, prompt_tokens=a.prompt_tokens, generated_tokens=a.generated) for a in answers
-        )
-        return len(answers), tuple(listed)[:_MOST_LISTED]
+        rows = [InFlight(request=a.name, prompt_tokens=a.prompt_tokens, generated_tokens=a.generated) for a in answers]
+        return len(answers), tuple(rows[:_MAX_LISTED])
 
     def challenge(self) -> bool:
-        """A script may be silent for reasons of its own. One small request shows whether the server is."""
+        """Send a tiny request if only a script is running, and return True if one was sent.
+
+        A script may be silent for reasons of its own. The request shows whether the server has hung.
+        """
         if not self.player.scripts or self.player.in_flight:
             return False
         with suppress(RuntimeError):
@@ -60,14 +62,15 @@ class Load:
         return True
 
     def close(self) -> None:
-        """Hangs up on whatever is still in flight."""
+        """Cancel the requests in flight and end the thread. Raise any unexpected error that the thread met."""
         with suppress(RuntimeError):  # the loop has ended already
             self._loop.call_soon_threadsafe(self._task.cancel)
         self._thread.join(10)
         if self._bug:
             raise self._bug
 
-    def _drive(self) -> None:
+    def _run_loop(self) -> None:
+        """Send the workload and note how it ended. This runs in the background thread."""
         try:
             self._loop.run_until_complete(self._task)
             self.served = True
@@ -75,7 +78,7 @@ class Load:
             self.trouble = trouble
         except asyncio.CancelledError:
             pass
-        except BaseException as error:  # raised again in the runner's thread: our bug is not vLLM's
+        except BaseException as error:  # a bug in crashladder; `close` raises it, so that it is not blamed on vLLM
             self._bug = error
         finally:
             self.done.set()
@@ -85,6 +88,7 @@ class Load:
 
 
 def _allow_many_connections() -> None:
+    """Raise this process's limit on open files, as far as the hard limit allows."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
     if 0 <= soft < wanted:

@@ -1,4 +1,4 @@
-"""A point's request, workload and checks as the plain data that `harness.probe.traffic` sends."""
+"""The conversion of a point's request, workload and checks into the plain data that `harness.probe.traffic` sends."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -6,23 +6,25 @@ from pathlib import Path
 from typing import Any
 
 from harness.base.errors import ScenarioError
+from harness.probe.traffic import Data
 from harness.probe.traffic.captured import read_captured
-from harness.probe.traffic.texts import source
+from harness.probe.traffic.texts import source_text
 from harness.scenario.input_files import _leaves
 from harness.scenario.schema import Point, Scenario
 from harness.scenario.speculative import always_drafts
 from harness.scenario.workload import BUILT_IN_TEXTS, Request, Workload, leaves, only_waits, parts_of
 
-Data = dict[str, Any]
-
-_MESSAGE_TOKENS = 0.5  # for each character of literal messages; an overestimate
-_ALTERNATIVES = 5
+_TOKENS_PER_CHARACTER = 0.5  # of literal messages; an overestimate
+_ALTERNATIVES = 5  # how many of the likeliest tokens the control reports at each position
 
 
 def probe_of(point: Point, seed: int, reference: Mapping[str, Any] | None = None) -> Data:
-    """Where output is set against a control and there is no `reference` yet, this is the control."""
+    """Describe one probe of a point as plain data.
+
+    If the point compares its output with a control and no `reference` is given, the probe is that control.
+    """
     checks, sending = point.checks, list(leaves(point.request, point.workload))
-    shared = max(min(_shared(request), request.length or 1) for request, _ in sending)
+    shared = max(min(_shared_length(request), request.length or 1) for request, _ in sending)
     wants = {
         "shared": 0 if point.server.prefix_caching is False else shared,
         "always_drafts": always_drafts(point.server.draft),
@@ -33,29 +35,29 @@ def probe_of(point: Point, seed: int, reference: Mapping[str, Any] | None = None
         "control": checks.control,
     }
     part = _part(point, point.request, point.workload, "", is_control=checks.control and reference is None)
-    # The control is asked once for each point, so every probe of that point must ask the same.
+    # The control's output is reused for every probe of a point, so they must all have the same seed.
     return {"part": part, "seed": 0 if checks.control else seed, "wants": wants, "reference": reference}
 
 
 def is_plain(point: Point) -> bool:
-    """One streamed request of token ids or literal messages, which only has to be served."""
+    """Return True if the point sends one streamed request of token ids or literal messages, with no checks."""
     basics = {"prompt_tokens", "messages", "max_tokens", "temperature", "ignore_eos", "extra_body"}
     unusual = point.request.model_dump(exclude_defaults=True).keys() - basics
     return not unusual and point.workload.is_one_request and not point.checks.model_dump(exclude_defaults=True)
 
 
 def shows_a_prefill(point: Point) -> bool:
-    """Whether its first token comes after one whole prefill of its one length."""
+    """Return True if the time to the point's first token measures one whole prefill of its prompt length."""
     request, workload = point.request, point.workload
     other = workload.steps or workload.mix or workload.replay or workload.script
-    return not (other or _shared(request) or request.turns > 1)
+    return not (other or _shared_length(request) or request.turns > 1)
 
 
 def prefill_load(point: Point, limit: int | None) -> list[tuple[int, int]]:
-    """For each part, its longest prompt and how many of those may be waiting at once."""
+    """Return each part's longest prompt, up to `limit` tokens, and how many such prompts can be waiting at once."""
     found = []
     for request, workload in leaves(point.request, point.workload):
-        length = request.length or int(len(str(request.messages)) * _MESSAGE_TOKENS)
+        length = request.length or int(len(str(request.messages)) * _TOKENS_PER_CHARACTER)
         length += (request.turns - 1) * (request.turn_tokens + request.max_tokens)
         if workload.replay:
             length = limit or length
@@ -66,6 +68,7 @@ def prefill_load(point: Point, limit: int | None) -> list[tuple[int, int]]:
 
 
 def _part(point: Point, request: Request, workload: Workload, name: str, *, is_control: bool) -> Data:
+    """Describe a workload and the parts inside it. `name` starts the name of each of its requests."""
     if given := workload.steps or workload.mix:
         inner = [
             {"idle": blocks[1].idle, "steps": []}
@@ -84,57 +87,59 @@ def _part(point: Point, request: Request, workload: Workload, name: str, *, is_c
 
 
 def _shape(point: Point, request: Request, *, is_control: bool) -> Data:
+    """Describe how to build a request: the settings of its prompt, and the other fields of its `body`."""
     checks = point.checks
     chat = request.api == "chat" or bool(request.messages) or request.turns > 1
-    # Past its end of text any model rambles, and that would be blamed on vLLM.
+    # Any model generates nonsense past its end of text, and the check for degenerate output would blame vLLM.
     body: Data = {"max_tokens": request.max_tokens, "ignore_eos": not (request.ends_by_itself or checks.degenerate)}
     if request.stream:
         body |= {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
     if request.temperature is not None:
         body["temperature"] = request.temperature
-    body |= request.extra_body | ({"return_token_ids": True} if checks.control else {})
+    body |= request.extra_body
+    if checks.control:
+        body["return_token_ids"] = True
     if is_control:
         wanted = {"logprobs": True, "top_logprobs": _ALTERNATIVES} if chat else {"logprobs": _ALTERNATIVES}
         body |= wanted | {"return_tokens_as_token_ids": True}
-    return request.model_dump(
-        mode="json", include={"messages", "prefixes", "turns", "turn_tokens", "hang_up_after"}
-    ) | {
+    default_text = "natural" if checks.needle or checks.degenerate or checks.min_acceptance else "synthetic"
+    copied = {"messages", "prefixes", "turns", "turn_tokens", "hang_up_after"}
+    return request.model_dump(mode="json", include=copied) | {
         "chat": chat,
         "length": request.length,
-        "text": request.text
-        or ("natural" if checks.needle or checks.degenerate or checks.min_acceptance else "synthetic"),
+        "text": request.text or default_text,
         "ask": request.ask and f"\n\n{request.ask}",
-        "shared": _shared(request),
-        "needle": checks.needle_depth if checks.needle and request.length == _longest(point) else None,
+        "shared": _shared_length(request),
+        "needle": checks.needle_depth if checks.needle and request.length == _longest_prompt(point) else None,
         "body": body,
     }
 
 
-def _shared(request: Request) -> int:
+def _shared_length(request: Request) -> int:
+    """Return how many tokens at the start of the prompt are shared with other requests."""
     return (request.length or 1) if request.repeat_prompt else request.shared_prefix
 
 
-def _longest(point: Point) -> int:
-    """Of the generated prompts whose replies are read."""
+def _longest_prompt(point: Point) -> int:
+    """Return the length of the point's longest generated prompt whose reply is read to its end."""
     sending = leaves(point.request, point.workload)
     read = (r for r, workload in sending if r.hang_up_after is None and not (workload.replay or workload.script))
     return max(request.length or 0 for request in read)
 
 
 def require_readable(scenario: Scenario) -> None:
-    """Raises ScenarioError, so that no boot is spent on a file that is missing or wrong."""
+    """Raise ScenarioError if a text or replay file is missing or invalid, so that no boot is spent on it."""
     sending = list(_leaves(scenario))
+    texts = {request.text for request, _ in sending} - {None, *BUILT_IN_TEXTS}
     try:
-        for file in {request.text for request, _ in sending} - {None, *BUILT_IN_TEXTS}:
-            if not source(str(file), 0).strip():
+        for file in texts:
+            if not source_text(str(file), 0).strip():
                 raise ValueError(f"{file} has no text")
         for file, only in {(workload.replay, workload.only) for _, workload in sending if workload.replay}:
             if missing := set(only) - set(read_captured(file)):
                 raise ValueError(f"{file} has no request on line {min(missing)}")
     except OSError as error:
-        advice = "; text is synthetic, natural or a file" * any(
-            request.text == error.filename for request, _ in sending
-        )
+        advice = "; text is synthetic, natural or a file" if error.filename in texts else ""
         raise ScenarioError(f"{error.filename}: {error.strerror}{advice}") from None
     except ValueError as error:
         raise ScenarioError(str(error)) from None

@@ -1,4 +1,4 @@
-"""Requests through the `openai` client, with its errors as the traffic's own."""
+"""The HTTP transport of probes, through the `openai` client."""
 
 import errno
 from collections.abc import AsyncGenerator, Iterator
@@ -9,18 +9,19 @@ import openai
 
 from harness.base.errors import UntestableError
 from harness.probe.endpoint import Endpoint
+from harness.probe.traffic import Data
 from harness.probe.traffic.trouble import DROPPED, TroubleError, refusal
-
-Data = dict[str, Any]
 
 
 class Client:
+    """A `Transport` for one server, with no retries and no timeout."""
+
     def __init__(self, endpoint: Endpoint) -> None:
         self._client = openai.AsyncOpenAI(
             base_url=endpoint.url,
             api_key=endpoint.api_key or "none",
             max_retries=0,  # a retry would kill the restarted server too
-            timeout=None,  # the watcher tells slow from stuck
+            timeout=None,  # the watcher decides when the server has hung
             default_headers=endpoint.headers,
             http_client=openai.DefaultAsyncHttpxClient(
                 trust_env=False,
@@ -30,9 +31,11 @@ class Client:
         )
 
     async def close(self) -> None:
+        """Close the client's connections."""
         await self._client.close()
 
     async def ask(self, route: str, body: Data) -> Data:
+        """Post a request that is not streamed, and return the body of its reply."""
         with _as_trouble():
             # The typed methods would inspect each of a million token ids.
             found = await self._client.post(route, body=body, cast_to=object)
@@ -41,6 +44,7 @@ class Client:
         return found
 
     async def events(self, route: str, body: Data) -> AsyncGenerator[Data, None]:
+        """Post a request, and yield the events of its stream, or its one body if it is not streamed."""
         if not body.get("stream"):
             yield await self.ask(route, body)
             return
@@ -55,16 +59,17 @@ class Client:
 
 @contextmanager
 def _as_trouble() -> Iterator[None]:
+    """Turn the errors of the `openai` client into TroubleError, or UntestableError if this host is at fault."""
     try:
         yield
     except openai.APIStatusError as error:
         raise refusal(error.status_code, error.body, f"HTTP {error.status_code}") from None
     except openai.APIConnectionError as error:
-        # Too many open files is our own limit, and no fault of the server's.
+        # Running out of file descriptors or ports is this host's fault, not the server's.
         cause: BaseException | None = error
         while cause := cause and (cause.__cause__ or cause.__context__):
             if isinstance(cause, OSError) and cause.errno in {errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL}:
-                raise UntestableError(f"this host has no room for more connections: {cause.strerror}") from None
+                raise UntestableError(f"this host cannot open more connections: {cause.strerror}") from None
         raise TroubleError(DROPPED, "the connection was lost") from None
     except openai.APIError as error:
         code = error.body.get("code") if isinstance(error.body, dict) else None

@@ -1,4 +1,4 @@
-"""A server's log on its way to the run folder. Secrets are masked before anything is written."""
+"""The writer of a server's log into the run folder."""
 
 import threading
 import time
@@ -11,6 +11,8 @@ _LONGEST_LINE = 1024 * 1024
 
 
 class Log:
+    """One boot's log file. Secrets are masked before anything is written to it."""
+
     def __init__(self, path: Path, redactor: Redactor) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self.path = path
@@ -21,14 +23,15 @@ class Log:
         self._redactor = redactor
         self._partial = b""
         self._lock = threading.Lock()
-        self._pump: threading.Thread | None = None
+        self._copier: threading.Thread | None = None
 
     def follow(self, chunks: Iterable[bytes]) -> None:
-        """Copies output in the background until it ends."""
-        self._pump = threading.Thread(target=self._copy, args=(chunks,), daemon=True)
-        self._pump.start()
+        """Copy the server's output to the file in a background thread, until the output ends."""
+        self._copier = threading.Thread(target=self._copy, args=(chunks,), daemon=True)
+        self._copier.start()
 
     def write(self, chunk: bytes) -> None:
+        """Mask and append a chunk of output. A failed write is stored in `error`, not raised."""
         # Only whole lines are masked and written, so that no secret is split between two chunks.
         data = self._partial + chunk
         end = len(data) if len(data) > _LONGEST_LINE else max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
@@ -42,24 +45,26 @@ class Log:
                     written = self._file.write(masked)
                     self.size, masked = self.size + written, masked[written:]
             except OSError as error:
-                self.error = error  # the output is still drained, or the server would block and seem hung
+                self.error = error  # the output is still read, or the server would block and seem hung
         self.grew_at = time.monotonic()
 
     def drain(self, seconds: float) -> None:
-        """Waits a while for output that has ended to arrive in full."""
-        if self._pump:
-            self._pump.join(seconds)
+        """Wait up to `seconds` for the rest of a stopped server's output to be copied."""
+        if self._copier:
+            self._copier.join(seconds)
 
     def close(self) -> None:
+        """Wait briefly for the rest of the output, and close the file."""
         self.drain(1)
         with self._lock:
             self._file.close()
 
     def _copy(self, chunks: Iterable[bytes]) -> None:
+        """Write every chunk, and then any unfinished last line."""
         try:
             for chunk in chunks:
                 self.write(chunk)
-        except Exception:  # a broken stream is the end of the log; the server's state says why
+        except Exception:  # a broken stream ends the log, and the server's state shows why it broke
             pass
         if self._partial:
             self.write(b"\n")

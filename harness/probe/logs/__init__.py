@@ -1,1 +1,5 @@
-"""Finds the failure in the text of a log."""
+"""The log reader, which finds the first real failure in a server's log.
+
+`reader` decodes the log, `lines` strips each line's prefixes, `incidents` groups lines into tracebacks and native
+faults, and `rootcause` chooses among those. The patterns that recognise each kind of crash are in `kinds`.
+"""

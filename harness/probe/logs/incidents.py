@@ -1,4 +1,4 @@
-"""Gathers the lines of a log into incidents: tracebacks, and faults that native code reports."""
+"""Incidents, which group the lines of a log: Python tracebacks, and faults that native code reports."""
 
 import re
 from collections import deque
@@ -8,7 +8,7 @@ from harness.probe.logs import kinds
 from harness.probe.logs.lines import Line
 
 _FRAME = re.compile(r'(?:[^"]*File ")?(?P<file>[^"]+)", line \d+,? in (?P<function>.+)')
-# Installed, or in a checkout. Other packages have folders named vllm too, for their integrations.
+# A file of vLLM, installed or in a checkout. Other packages have folders named vllm too, for their integrations.
 _VLLM_FILE = re.compile(r"-packages/vllm/|^(?!.*(?:-packages|integrations?)/)(?:.*/)?vllm/.*\.py$")
 _RAISED = re.compile(r"\s*((?:[A-Za-z_]\w*\.)*[A-Z_]\w*)(?::\s?(.*))?$")
 _EXCEPTION_NAME = re.compile(r"(?:Error|Exception|Interrupt|Exit|Timeout|Group)$")
@@ -21,35 +21,39 @@ _LINE_LENGTH = 1000
 
 @dataclass
 class Raised:
-    """One link of a chain of exceptions."""
+    """One exception in a chain of exceptions, with its traceback."""
 
     functions: deque[str] = field(default_factory=lambda: deque(maxlen=_EXCERPT_LINES))
-    function: str | None = None  # the innermost in vLLM
+    function: str | None = None  # of the innermost frame in vLLM
     source: str = ""  # the line of code in the innermost frame
     exception: str | None = None
     message: list[str] = field(default_factory=list)
 
     @property
     def text(self) -> str:
+        """Return the exception's name and its whole message."""
         return f"{self.exception or ''}: " + "\n".join(self.message)
 
 
 @dataclass
 class Incident:
+    """One traceback or native fault, as one process wrote it."""
+
     process: str
     level: str
-    fatal: bool  # vLLM announced it as fatal, or it is of a kind that nothing survives
-    starting: bool
-    native: bool = False
+    fatal: bool  # vLLM announced it as fatal, or it is a native fault
+    starting: bool  # vLLM announced it as a failure to start
+    native: bool = False  # it is reported by a line of its own, not by a Python traceback
     chain: list[Raised] = field(default_factory=lambda: [Raised()])
     lines: deque[str] = field(default_factory=lambda: deque(maxlen=_EXCERPT_LINES))
 
     @property
     def text(self) -> str:
+        """Return the names and messages of all the exceptions in the chain."""
         return "\n".join(raised.text for raised in self.chain)
 
     def take(self, line: Line) -> bool:
-        """Adds the next line from the same writer, if it belongs to this incident."""
+        """Add the next line of the same writer if it belongs to this incident. Return True if it does."""
         if line.level != self.level and (line.level or self.chain[-1].exception):
             return False
         taken = self._take_native(line.text) if self.native else self._take_python(line.text)
@@ -58,6 +62,7 @@ class Incident:
         return taken
 
     def _take_native(self, text: str) -> bool:
+        """Read a line that follows a native fault. Return True if it is part of the fault's report."""
         raised = self.chain[0]
         if frame := _FRAME.match(text):
             # Fault handlers print the innermost frame first.
@@ -70,6 +75,7 @@ class Incident:
         return not text or text.startswith(("Current thread", "Stack (most"))
 
     def _take_python(self, text: str) -> bool:
+        """Read a line of a traceback: a frame, its source code, or the exception. Return False if it has ended."""
         raised = self.chain[-1]
         if raised.exception:
             return self._take_after_exception(raised, text)
@@ -87,14 +93,15 @@ class Incident:
         return True
 
     def _take_after_exception(self, raised: Raised, text: str) -> bool:
+        """Read a line that follows an exception. Return True if it continues the message or the chain."""
         if _CHAINED.match(text):
             self.chain = [*self.chain[:_DETAIL_LINES], Raised()]
             return True
         if not text:
             return True
-        if len(raised.message) >= _DETAIL_LINES or _opens(text) or kinds.FATAL.search(text):
+        if len(raised.message) >= _DETAIL_LINES or _starts_traceback(text) or kinds.FATAL.search(text):
             return False
-        # An unprefixed line may be anybody's, so it counts only if it reads like part of a message.
+        # A line without a prefix may come from any process, so it counts only if it reads like part of a message.
         continued = self.level or text[0].isspace() or not raised.message[0] or "CUDA" in raised.text
         if continued or "validation error" in raised.text:
             raised.message.append(text.strip()[:_LINE_LENGTH])
@@ -102,23 +109,23 @@ class Incident:
         return False
 
 
-def _opens(text: str) -> bool:
-    """Whether a traceback could start here. Pastes often lack the first line, or all but the last."""
+def _starts_traceback(text: str) -> bool:
+    """Return True if a traceback could start at this line. Pastes often lack its first line, or all but its last."""
     if "Traceback (most recent call last)" in text or _FRAME.match(text):
         return True
     match = _RAISED.match(text)
     return bool(match and _EXCEPTION_NAME.search(match[1]) and match[1] not in {"Error", "Timeout"})
 
 
-def open_incident(line: Line, announced: str) -> Incident | None:
-    """The incident that starts with this line, if any. `announced` is the fatal notice before it."""
+def open_incident(line: Line, notice: str) -> Incident | None:
+    """Return the incident that starts at this line, or None. `notice` is its writer's fatal notice, if it gave one."""
     text = line.text
-    incident = Incident(line.process, line.level, bool(announced), bool(kinds.STARTING.search(announced)))
-    if _opens(text):
+    incident = Incident(line.process, line.level, bool(notice), bool(kinds.STARTING.search(notice)))
+    if _starts_traceback(text):
         incident.take(line)
         return incident
-    # Warnings quote faults that were handled. This one is the API server's only word on a killed engine.
-    quoted = line.level in {"DEBUG", "INFO", "WARNING"} and "exited unexpectedly" not in text
+    # Warnings quote faults that were handled. But a killed engine leaves only the API server's warning that it exited.
+    quoted = line.level in kinds.HARMLESS_LEVELS and "exited unexpectedly" not in text
     if (kinds.NATIVE.search(text) or kinds.USAGE.search(text)) and not quoted and not text.startswith("    "):
         thrown = _THROWN.search(text)
         message = text.strip().removeprefix("what():").strip()[:_LINE_LENGTH]

@@ -1,4 +1,8 @@
-"""What the wording of an error says about its kind. Supporting a new crash starts here."""
+"""The patterns that recognise each kind of error in a log.
+
+To support a new crash, add a pattern here and a log to `tests/probe/logs/real/`. If the crash's line contains none of
+the cues in `reader`, add a cue there too.
+"""
 
 import re
 from collections.abc import Sequence
@@ -20,15 +24,16 @@ _WORDING = {
     Kind.WORKER_DIED: r"died unexpectedly|engine core exited unexpectedly|(?:Ray)?Actor(?:Died)?Error"
     r"|Worker \w+ pid \d+ died",
 }
-_KINDS = [(kind, re.compile(pattern)) for kind, pattern in _WORDING.items()]
 
-# What a process says when another has died. It is the cause only if the log shows nothing better.
+# An echo is an error that a process raises because another has died. It is the cause only if the log has no other.
 ECHO = re.compile(
     r"Engine(?:Dead|Generate)Error|AsyncEngineDeadError|Worker failed with error|Executor failed"
     r"|Engine core initialization failed|WorkerProc initialization failed|Engine process failed to start"
     r"|Connection (?:closed|reset) by peer|^(?:BrokenPipe|EOF)Error|RuntimeError: cancelled|CancelledError"
 )
 IGNORED_EXCEPTIONS = {"KeyboardInterrupt", "SystemExit", "GeneratorExit"}
+# An error that is logged at one of these levels was handled.
+HARMLESS_LEVELS = {"DEBUG", "INFO", "WARNING"}
 
 # A line that reports a fault by itself, outside any traceback.
 NATIVE = re.compile(
@@ -41,28 +46,33 @@ NATIVE = re.compile(
 USAGE = re.compile(
     r"^(?:vllm|\w+\.py)[\w -]*: error: |^\S*python[\d.]*: (?:No module named|Error while finding|can't open)"
 )
+# The line with which vLLM announces a traceback that ends the engine.
 FATAL = re.compile(
     r"EngineCore (?:encountered a fatal error|hit an exception)|WorkerProc hit an exception"
     r"|(?:EngineCore|WorkerProc) failed to start|^Process (?:EngineCore|Vllm|Spawn)\S*:$"
 )
 STARTING = re.compile(r"failed to start")
+# The access log's line for a request that was served or rejected, which shows that the server was alive.
 SERVED = re.compile(r'"POST \S+ HTTP/[\d.]+" [24]\d\d')
 READY = "Application startup complete"
+# The server was told to shut down.
 SIGNALLED = re.compile(r"API server: shutdown triggered|Shutting down FastAPI HTTP server")
 
 # An error that CUDA raises at whichever call comes after the faulty kernel.
 _STICKY = re.compile(r"misaligned address|illegal instruction|unspecified launch failure")
 
-_REFUSING = {"ValueError", "ValidationError", "NotImplementedError"}
+# vLLM refuses a setting by raising one of these exceptions in one of these functions.
+_REFUSAL_EXCEPTIONS = {"ValueError", "ValidationError", "NotImplementedError"}
 _STARTUP_FRAMES = re.compile(
     r"create_engine_config|__post_init__|build_async_engine_client|get_kv_cache_configs?\b"
     r"|_initialize_kv_caches|check_enough_kv_cache_memory|load_model|init_device|parse_args"
 )
-_REFUSAL = re.compile(
+# These texts are a refusal wherever they are raised.
+_REFUSAL_TEXT = re.compile(
     r"validation errors? for \w*(?:Config|Args)\b|speculative_max_model_len|User-specified max_model_len"
     r"|KV cache is needed|No available memory for the cache blocks|Free memory on device"
     r"|must be divisible by tensor parallel size"
-    # Not vLLM's refusal but its surroundings: no model, no GPU, no vLLM, no port.
+    # Something that vLLM needs is missing: the model, a GPU, vLLM itself, disk space or the port.
     r"|GatedRepoError|RepositoryNotFoundError|LocalEntryNotFoundError|HFValidationError|OfflineModeIsEnabled"
     r"|couldn't connect to '\S+' to load|Invalid repository ID or local directory"
     r"|Failed to infer device type|Found no NVIDIA driver|No CUDA GPUs are available"
@@ -71,20 +81,26 @@ _REFUSAL = re.compile(
 )
 
 
-def by_wording(text: str) -> Kind | None:
-    return next((kind for kind, pattern in _KINDS if pattern.search(text)), None)
+def kind_by_wording(text: str) -> Kind | None:
+    """Return the kind of failure that an error's text names, or None if it names none."""
+    return next((kind for kind, pattern in _WORDING.items() if re.search(pattern, text)), None)
 
 
 def is_refusal(exception: str, text: str, functions: Sequence[str], source: str, starting: bool) -> bool:
-    """Whether vLLM declined to start, as opposed to breaking while it started."""
-    if _REFUSAL.search(text):
+    """Return True if an exception is vLLM refusing to start, and not a bug that it met while starting.
+
+    `functions` are the traceback's frames, and `source` is the line of code that raised the exception. `starting` says
+    that the server is known to have been starting.
+    """
+    if _REFUSAL_TEXT.search(text):
         return True
     deliberate = not source or source.startswith("raise ") or exception.endswith("ValidationError")
     at_start = starting or any(_STARTUP_FRAMES.search(function) for function in functions)
-    return exception.rpartition(".")[2] in _REFUSING and deliberate and at_start
+    return exception.rpartition(".")[2] in _REFUSAL_EXCEPTIONS and deliberate and at_start
 
 
 def is_asynchronous(kind: Kind, text: str) -> bool:
+    """Return True if CUDA reports this error at some later call, so that its traceback may show the wrong place."""
     if "kernel, " in text:  # a compiled CPU kernel stops where it is
         return False
     return kind in {Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_SIDE_ASSERT} or bool(_STICKY.search(text))

@@ -1,4 +1,4 @@
-"""Peels colours, timestamps and prefixes off log lines, and keeps which process wrote each."""
+"""The parser of one log line, which strips colours, timestamps and prefixes, and notes which process wrote it."""
 
 import json
 import re
@@ -23,12 +23,14 @@ _PREFIX = re.compile(
     re.VERBOSE,
 )
 _RANK_PREFIXES = re.compile(r"(?:\((?:Worker|EngineCore)\w* pid=\d+\) )+")
-_MOST_RANKS = 64
+_MAX_RANKS = 64
 _JSON_TEXT = ("log", "message", "msg", "exc_info", "exception", "stack_info")
 _JSON_PROCESS = ("vllm_process_name", "processName", "process_name")
 
 
 class Line(NamedTuple):
+    """The text of one log line without its prefixes, and what those prefixes said."""
+
     text: str
     writer: str  # differs between processes whose lines are interleaved
     process: str  # such as EngineCore or Worker_TP1; empty where the line does not say
@@ -36,16 +38,17 @@ class Line(NamedTuple):
 
 
 class Untangler:
-    """Gives each line its own prefix back, where ranks have written in the middle of one another's.
+    """A repair for logs in which ranks have written in the middle of one another's lines.
 
-    With unbuffered output, vLLM writes a prefix and its text separately, so two ranks can produce
-    `(A) (B) text of A` and then a bare `text of B`. The texts come in the order of their prefixes.
+    With unbuffered output, vLLM writes a prefix and its text separately, so two ranks can produce `(A) (B) text of A`
+    and then a bare `text of B`. The texts come in the order of their prefixes.
     """
 
     def __init__(self) -> None:
-        self._waiting: deque[str] = deque(maxlen=_MOST_RANKS)
+        self._waiting: deque[str] = deque(maxlen=_MAX_RANKS)
 
     def untangle(self, raw: str) -> str:
+        """Return a raw line with the prefix of the rank that wrote it. Call this on each line, in order."""
         if not self._waiting and ") (" not in raw:
             return raw
         text = _COLOUR.sub("", raw)
@@ -53,8 +56,8 @@ class Untangler:
             prefixes = re.findall(r"\(.*?\) ", match[0])
             # A process can also carry its parent's prefix, or an older name of its own.
             pids = {prefix.rpartition("=")[2] for prefix in prefixes}
-            siblings = len(pids) == len(prefixes) and len({prefix[:4] for prefix in prefixes}) == 1
-            if not siblings:
+            roles = {prefix[:4] for prefix in prefixes}
+            if len(pids) < len(prefixes) or len(roles) > 1:
                 return raw
             self._waiting.extend(prefixes)
             return text[: match.start()] + self._waiting.popleft() + text[match.end() :]
@@ -65,7 +68,7 @@ class Untangler:
 
 
 def parse_line(raw: str, writer: str = "", process: str = "", level: str = "") -> Iterator[Line]:
-    """The lines of text in one line of a log. A JSON record may hold many."""
+    """Yield the text of one raw log line, or each line in a JSON record. The other arguments are defaults."""
     text, position = _COLOUR.sub("", raw).rstrip(), 0
     while match := _PREFIX.match(text, position):
         position = match.end()
@@ -74,7 +77,7 @@ def parse_line(raw: str, writer: str = "", process: str = "", level: str = "") -
         if match["process"] or match["origin"]:
             writer += match[0].strip()
     text = text[position:]
-    record = _record(text)
+    record = _json_record(text)
     if record is None:
         yield Line(text, writer, process, level)
         return
@@ -88,7 +91,8 @@ def parse_line(raw: str, writer: str = "", process: str = "", level: str = "") -
                 yield from parse_line(part, writer, process, level)
 
 
-def _record(text: str) -> dict[str, Any] | None:
+def _json_record(text: str) -> dict[str, Any] | None:
+    """Return the line as a JSON log record, or None if it is not one."""
     if not (text.startswith('{"') and text.endswith("}")):
         return None
     try:

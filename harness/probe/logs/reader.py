@@ -1,7 +1,8 @@
-"""Reads a log of any size in bounded memory, skipping at speed what cannot matter."""
+"""The reader of a whole log, which handles any size in bounded memory and skips text without an error."""
 
 import codecs
 import io
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -16,13 +17,13 @@ from harness.probe.logs.lines import Untangler, parse_line
 from harness.probe.logs.rootcause import Reading
 
 _BLOCK = 64 * 1024
-_PIECE = 2048  # a block that matters is skipped through again in pieces of about this size
+_PIECE = 2048  # a block with a cue is searched again in pieces of about this size
 _LONGEST_LINE = 1024 * 1024
-# Once the engine is dead, every rank has had its say within this much text.
+# Every rank has logged its error within this much text after the engine's death.
 _AFTERMATH = 4 * 1024 * 1024
 
 # Every line that can open an incident, or change how later ones are read, contains one of these cues.
-# The first sort may be of an error that the server goes on to outlive.
+# A mild cue may belong to an error that the server survives.
 _MILD_CUES = ("Traceback", "File ", "Error:", "Error\n", "Error\\n", "Error\x1b", "Exception")
 _GRAVE_CUES = (
     *("an exception", "atal ", "failed to start", "Process ", "EngineDead", "Dumping", "hutting down Fast"),
@@ -33,31 +34,30 @@ _GRAVE_CUES = (
 
 
 def read_log(stream: IO[bytes], *, booting: bool = False) -> Reading:
+    """Read a log up to its first fatal failure. `booting` says that the server is known never to have come up."""
     reading = Reading(booting=booting)
     untangler, aftermath, margin = Untangler(), 0, None
     for block in _blocks(stream):
         if margin is None:  # a log pasted as a block of code is indented throughout
             margin = min((len(indent) for indent in re.findall(r"(?m)^ *(?=\S)", block)), default=None)
         reading.empty = margin is None
-        cues = [cue for cue in _GRAVE_CUES if cue in block]
-        if not cues and not reading.fatal and not reading.signalled:
-            block = _since_last_served(block)
-        cues += [cue for cue in _MILD_CUES if cue in block]
+        block, cues = _relevant_part(block, reading)
         if not cues and not reading.pending:
             continue
         for piece in _pieces(block):
             if reading.needs(piece) or any(cue in piece for cue in cues):
-                for raw in piece.split("\n"):
-                    for line in parse_line(untangler.untangle(raw.removeprefix(" " * (margin or 0)))) if raw else ():
+                for raw in filter(None, piece.split("\n")):
+                    for line in parse_line(untangler.untangle(raw.removeprefix(" " * (margin or 0)))):
                         reading.feed(line)
-        aftermath += len(block) if reading.fatal else 0
+        if reading.fatal:
+            aftermath += len(block)
         if reading.finished or aftermath > _AFTERMATH:
             break
     return reading
 
 
 def explain(log: str | os.PathLike[str] | IO[bytes]) -> Cause:
-    """The first real failure in a log, given as a path or a binary stream. A healthy log has kind `none`."""
+    """Return the first real failure in a log, given as a path or a binary stream. A healthy log has kind `none`."""
     if isinstance(log, str | os.PathLike):
         try:
             with Path(log).open("rb") as file:
@@ -70,18 +70,17 @@ def explain(log: str | os.PathLike[str] | IO[bytes]) -> Cause:
 
 
 def _blocks(stream: IO[bytes]) -> Iterator[str]:
-    """The text in runs of whole lines."""
+    """Decode the stream, and yield its text in blocks of whole lines."""
     data = stream.read(_BLOCK)
     if data.startswith((b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")):
         raise UsageError("this log is compressed; unpack it, or pipe it in: zcat LOG | crashladder explain -")
-    # PowerShell's `>` writes UTF-16.
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    decoder = io.IncrementalNewlineDecoder(
-        codecs.getincrementaldecoder("utf-16" if wide else "utf-8")("replace"), translate=True
-    )
+    # PowerShell's `>` writes UTF-16. Three bytes are enough for a byte-order mark. Given more, the function would also
+    # take a NUL as a sign of UTF-16 or UTF-32, and a UTF-8 log starts with NULs after it is rotated by truncation.
+    codec = codecs.getincrementaldecoder(json.detect_encoding(data[:3]))
+    decoder = io.IncrementalNewlineDecoder(codec("replace"), translate=True)
     rest = ""
     while data:
-        text = rest + decoder.decode(data).replace("\xa0", " ")  # as a web page keeps indentation
+        text = rest + decoder.decode(data).replace("\xa0", " ")  # web pages indent with no-break spaces
         end = text.rfind("\n") + 1
         if not end and len(text) > _LONGEST_LINE:
             end = len(text)
@@ -90,13 +89,20 @@ def _blocks(stream: IO[bytes]) -> Iterator[str]:
     yield rest + "\n"
 
 
-def _since_last_served(block: str) -> str:
-    """The server has outlived whatever came before a request that it answered."""
+def _relevant_part(block: str, reading: Reading) -> tuple[str, list[str]]:
+    """Return the part of a block that can matter, and the cues that it contains.
+
+    The server survived any mild error before the last request that it answered, so that text is dropped.
+    """
+    grave = [cue for cue in _GRAVE_CUES if cue in block]
     served = SERVED.match(block, max(block.rfind('"POST '), 0))
-    return block[block.rfind("\n", 0, served.start()) + 1 :] if served else block
+    if served and not (grave or reading.fatal or reading.signalled):
+        block = block[block.rfind("\n", 0, served.start()) + 1 :]
+    return block, grave + [cue for cue in _MILD_CUES if cue in block]
 
 
 def _pieces(block: str) -> Iterator[str]:
+    """Split a block at line ends into pieces of about `_PIECE` characters."""
     start = 0
     while start < len(block):
         end = block.find("\n", start + _PIECE) + 1 or len(block)

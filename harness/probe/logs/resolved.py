@@ -1,4 +1,4 @@
-"""What a server's start-up log says that it made of its settings."""
+"""The settings that vLLM chose for itself, as its start-up log reports them."""
 
 import re
 from pathlib import Path
@@ -8,6 +8,7 @@ _START_UP_BYTES = 4 * 1024 * 1024
 
 
 def resolved_settings(log: Path) -> dict[str, Any]:
+    """Return `prefix_caching`, `num_speculative_tokens` and `model_runner`, each only if the log shows it."""
     with log.open("rb") as file:
         text = file.read(_START_UP_BYTES).decode(errors="replace")
     found: dict[str, Any] = {}

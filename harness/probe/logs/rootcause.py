@@ -1,7 +1,8 @@
-"""Chooses, among the incidents of a log, the first real failure."""
+"""The choice of the first real failure among the incidents of a log."""
 
 import re
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 from harness.base.terms import Kind
 from harness.probe.failure import Cause, ScheduledRequest
@@ -10,48 +11,50 @@ from harness.probe.logs.incidents import Incident, Raised, open_incident
 from harness.probe.logs.lines import Line
 
 _DEVICE_FAULTS = {Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_SIDE_ASSERT, Kind.OUT_OF_MEMORY, Kind.SEGFAULT}
-# One process noticing that another has stopped. The other's own last words may come a little later.
-_BYSTANDERS = {Kind.WORKER_DIED, Kind.NCCL_ERROR, Kind.RPC_TIMEOUT}
-_KEPT = 50  # incidents; a device assert alone prints a line for each of thousands of threads
-_WRITERS = 1000
+# With these, one process notices that another has stopped. The other's own error may be logged a little later.
+_PEER_FAILURES = {Kind.WORKER_DIED, Kind.NCCL_ERROR, Kind.RPC_TIMEOUT}
+_MAX_INCIDENTS = 50  # a device assert alone prints a line for each of thousands of threads
+_MAX_WRITERS = 1000
 
 
 @dataclass
 class Reading:
-    """What a log has said so far. Feed it lines in order."""
+    """What has been read from a log so far. Call `feed` with each line in order, and then `cause`."""
 
     booting: bool = False  # the caller knows that the server never came up
     empty: bool = True
     signalled: bool = False  # vLLM was told to shut down before anything went wrong
     incidents: list[Incident] = field(default_factory=list)
     scheduled: tuple[ScheduledRequest, ...] = ()
-    finished: bool = False  # the server came back after a fatal incident; the rest is another life
-    _notice: str = ""
-    _open: dict[str, Incident] = field(default_factory=dict)
-    _announced: dict[str, str] = field(default_factory=dict)
+    finished: bool = False  # the server restarted after a fatal incident, so the rest of the log is ignored
+    _notice: str = ""  # the first line with which vLLM announced a fatal error
+    _open: dict[str, Incident] = field(default_factory=dict)  # by writer: the incident that its next line may continue
+    _notice_by_writer: dict[str, str] = field(default_factory=dict)
 
     @property
     def fatal(self) -> bool:
-        """Whether the log shows that the engine is dead."""
+        """Return True if the log shows that the engine is dead."""
         return bool(self._notice) or any(_is_fatal(incident) for incident in self.incidents)
 
     @property
     def failed_to_start(self) -> bool:
+        """Return True if vLLM announced that its engine or a worker failed to start."""
         return bool(kinds.STARTING.search(self._notice))
 
     @property
     def pending(self) -> bool:
-        """Whether lines that look harmless can still change the answer."""
+        """Return True if later lines can change the cause even though they contain no error."""
         return bool(self.incidents) or self.signalled
 
     def needs(self, text: str) -> bool:
-        """Whether these lines can matter although none of them looks like an error."""
+        """Return True if this text must be read even though it contains no error."""
         if self.signalled:
             return kinds.READY in text
         return bool(self.incidents) and (bool(self._open) or "POST " in text or kinds.READY in text)
 
     def feed(self, line: Line) -> None:
-        if self.finished or self._follow_service(line.text) or self.signalled:
+        """Read the next line of the log."""
+        if self.finished or self._note_server_state(line.text) or self.signalled:
             return
         if dump.MARKER in line.text:
             self.scheduled = self.scheduled or dump.scheduled_requests(line.text)
@@ -60,23 +63,24 @@ class Reading:
             self._open[line.writer] = incident
         elif kinds.FATAL.search(line.text):
             self._notice = self._notice or line.text
-            if len(self._announced) < _WRITERS:
-                self._announced[line.writer] = line.text
-        elif incident := open_incident(line, self._announced.get(line.writer, "")):
+            if len(self._notice_by_writer) < _MAX_WRITERS:
+                self._notice_by_writer[line.writer] = line.text
+        elif incident := open_incident(line, self._notice_by_writer.get(line.writer, "")):
             self._keep(incident)
-            if len(self._open) < _WRITERS:
+            if len(self._open) < _MAX_WRITERS:
                 self._open[line.writer] = incident
 
-    def _follow_service(self, text: str) -> bool:
+    def _note_server_state(self, text: str) -> bool:
+        """Note a line that shows the server ready, serving or told to stop. Return False for any other line."""
         ready = kinds.READY in text
+        if ready:
+            self.signalled = False
         if ready or kinds.SERVED.search(text):
-            self.signalled &= not ready
-            if self.incidents or self._notice:
-                if self.fatal:
-                    self.finished = ready
-                else:
-                    self.incidents.clear()  # the server outlived them
-                    self._open.clear()
+            if self.fatal:
+                self.finished = ready
+            elif self.incidents:  # the server survived them
+                self.incidents.clear()
+                self._open.clear()
             return True
         if kinds.SIGNALLED.search(text):
             self.signalled = self.signalled or not self.fatal
@@ -84,69 +88,80 @@ class Reading:
         return False
 
     def _keep(self, incident: Incident) -> None:
-        if incident.level in {"DEBUG", "INFO", "WARNING"} and not incident.native:
+        """Store an incident, unless it was handled or repeats the native fault before it."""
+        if incident.level in kinds.HARMLESS_LEVELS and not incident.native:
             return
         last = self.incidents[-1] if self.incidents else None
-        if last and last.native and incident.native and _kind(last, False) == _kind(incident, False):
+        if last and last.native and incident.native and _kind(last) == _kind(incident):
             return
-        if len(self.incidents) == _KEPT and not self.fatal:
+        if len(self.incidents) == _MAX_INCIDENTS and not self.fatal:
             del self.incidents[0]
-        if len(self.incidents) < _KEPT:
+        if len(self.incidents) < _MAX_INCIDENTS:
             self.incidents.append(incident)
 
     def cause(self) -> Cause:
+        """Return the first real failure in what has been read. Its kind is `none` if there is no failure."""
         incidents = [i for i in self.incidents if i.chain[0].exception not in kinds.IGNORED_EXCEPTIONS]
         if self.signalled or not incidents:
             return Cause(kind=Kind.UNKNOWN, message=self._notice) if self._notice else Cause()
-        root = self._root(incidents)
+        root = _root(incidents)
         kind = _kind(root, self.booting)
-        # A kernel's own complaint comes first, and the exception that it led to has the frames.
-        told = root
+        # A kernel's own report comes first, but only the exception that it led to has a traceback.
+        detailed = root
         if root.native and kind in _DEVICE_FAULTS and root.chain[0].exception is None:
-            alike = (i for i in incidents if not i.native and _kind(i, False) == kind and not _is_echo(i))
-            told = next(alike, root)
-        first = told.chain[0]
-        telling = next((r for r in told.chain if kinds.by_wording(r.text) == kind), first)
-        text = f"{root.text}\n{told.text}"
+            detailed = next((i for i in incidents if not i.native and _kind(i) == kind and not _is_echo(i)), root)
+        first = detailed.chain[0]
+        raised = next((r for r in detailed.chain if kinds.kind_by_wording(r.text) == kind), first)
+        excerpt = root.lines if detailed is root else [*root.lines, *detailed.lines]
         return Cause(
             kind=kind,
-            exception=telling.exception,
-            function=None if _is_echo(told) else first.function,
-            message=_message(telling) or self._notice,
-            asynchronous=kinds.is_asynchronous(kind, text),
+            exception=raised.exception,
+            function=None if _is_echo(detailed) else first.function,
+            message=_message(raised) or self._notice,
+            asynchronous=kinds.is_asynchronous(kind, f"{root.text}\n{detailed.text}"),
             scheduled=self.scheduled,
-            excerpt="\n".join([*root.lines, *(told.lines if told is not root else ())]).strip("\n"),
+            excerpt="\n".join(excerpt).strip("\n"),
         )
 
-    def _root(self, incidents: list[Incident]) -> Incident:
-        own = [i for i in incidents if not _is_echo(i)]
-        fatal = [i for i in own if _is_fatal(i)]
-        if fatal and _kind(fatal[0], False) not in _BYSTANDERS:
-            return fatal[0]
-        if fatal:
-            before = own[: next(n for n, incident in enumerate(own) if incident is fatal[0])]
-            last_words = [i for i in before if i.chain[0].exception and not i.process.startswith("API")]
-            later = [i for i in fatal if _kind(i, False) in _DEVICE_FAULTS]
-            return [*last_words[-1:], *later, fatal[0]][0]
-        # Nothing was announced as fatal, so the server ended with the last error that it did not outlive.
-        whole = [i for i in own if i.chain[0].exception]
-        if whole:
-            return next(i for i in whole if i.chain[0].text == whole[-1].chain[0].text)
-        return (own or incidents)[0]
+
+def _root(incidents: list[Incident]) -> Incident:
+    """Choose the incident that caused the others.
+
+    Echoes count only if there is nothing else. The root is the first fatal incident, unless that only reports that
+    another process stopped. Then the root is the last exception before it outside the API server, or else a later
+    device fault.
+
+    If nothing is fatal, the server ended with its last exception. Several processes may have logged that exception, and
+    the root is the first of those.
+    """
+    own = [i for i in incidents if not _is_echo(i)]
+    fatal = [i for i in own if _is_fatal(i)]
+    if not fatal:
+        complete = [i for i in own if i.chain[0].exception]
+        repeats = (i for i in complete if i.chain[0].text == complete[-1].chain[0].text)
+        return next(repeats, (own or incidents)[0])
+    if _kind(fatal[0]) not in _PEER_FAILURES:
+        return fatal[0]
+    earlier = takewhile(lambda incident: incident is not fatal[0], own)
+    if engine_errors := [i for i in earlier if i.chain[0].exception and not i.process.startswith("API")]:
+        return engine_errors[-1]
+    return next((i for i in fatal if _kind(i) in _DEVICE_FAULTS), fatal[0])
 
 
 def _is_echo(incident: Incident) -> bool:
+    """Return True if the incident only reports that another process has died."""
     return not incident.native and bool(kinds.ECHO.search(incident.chain[0].text))
 
 
 def _is_fatal(incident: Incident) -> bool:
-    text = incident.text
-    return incident.fatal or "EngineDeadError" in text or kinds.is_asynchronous(_kind(incident, False), text)
+    """Return True if the engine cannot have survived the incident."""
+    return incident.fatal or "EngineDeadError" in incident.text or kinds.is_asynchronous(_kind(incident), incident.text)
 
 
-def _kind(incident: Incident, booting: bool) -> Kind:
+def _kind(incident: Incident, booting: bool = False) -> Kind:
+    """Classify an incident. `booting` says that the server is known never to have come up."""
     first = incident.chain[0]
-    if kind := kinds.by_wording(incident.text):
+    if kind := kinds.kind_by_wording(incident.text):
         return kind
     if incident.native:
         return Kind.CONFIG_ERROR if kinds.USAGE.search(first.message[0]) else Kind.NATIVE_ABORT
@@ -159,6 +174,7 @@ def _kind(incident: Incident, booting: bool) -> Kind:
 
 
 def _message(raised: Raised) -> str:
+    """Return the line that best describes an exception: its message, or else the code that raised it."""
     lines = [line for line in raised.message if line]
     if len(lines) > 1 and "validation error" in lines[0]:
         # Pydantic wraps vLLM's own words: a heading, perhaps the field, then the reason and its input.

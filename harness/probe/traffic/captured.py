@@ -1,4 +1,4 @@
-"""Reads captured requests from JSON Lines: bare bodies, or the OpenAI batch format."""
+"""The reader of captured requests in JSON Lines: bare bodies, or the OpenAI batch format."""
 
 import json
 import re
@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-Data = dict[str, Any]
+from harness.probe.traffic import Data
 
 
 def read_captured(file: str) -> "dict[int, Data]":
-    """Each request's `route` and `body`, by its line. Raises OSError, or ValueError with the line and the cause."""
+    """Return the `route` and `body` of each request in a file, by line number.
+
+    Raises OSError, or ValueError with the line and the cause.
+    """
     raw = Path(file).expanduser().read_bytes()
     found = {}
     try:
@@ -21,7 +24,7 @@ def read_captured(file: str) -> "dict[int, Data]":
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         try:
             if line.strip():
-                found[number] = _request(json.loads(line))
+                found[number] = _captured_request(json.loads(line))
         except json.JSONDecodeError as error:
             raise ValueError(f"{file}:{number}: each line must be one JSON object; {error.msg}") from None
         except (ValueError, RecursionError) as error:
@@ -31,12 +34,13 @@ def read_captured(file: str) -> "dict[int, Data]":
     return found
 
 
-def _request(record: Any) -> Data:
+def _captured_request(record: Any) -> Data:
+    """Return the `route` and `body` of one record. Raise ValueError if it cannot be replayed."""
     body = record.get("body", record) if isinstance(record, dict) else None
     body = json.loads(body) if isinstance(body, str) else body
     if not isinstance(body, dict):
         raise ValueError("expected a request's body, or an object with `url` and `body`")
-    # Only the path: a captured host is never contacted.
+    # Only the path is kept: a captured host is never contacted.
     route = urlsplit(str(record.get("url") or record.get("path") or "")).path
     if not route and not {"messages", "prompt"} & set(body):
         raise ValueError("this request has no `messages`, `prompt` or `url`")

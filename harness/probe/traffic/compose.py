@@ -1,108 +1,124 @@
-"""Builds a request of an exact length from its settings. The same seed gives the same request."""
+"""The builder of prompts and chat messages of an exact length. The same seed gives the same request."""
 
 import random
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
+from harness.probe.traffic import Data
 from harness.probe.traffic.prompts import prompt
-from harness.probe.traffic.texts import CUE, QUESTION, needle, source
+from harness.probe.traffic.texts import CUE, QUESTION, make_needle, source_text
 from harness.probe.traffic.trouble import REJECTED, SHORT, TroubleError
 
-Data = dict[str, Any]
-
-_FITTINGS = 12
-_PADS = (" a", " the", ".")
-_SEEN_BY_THE_TEMPLATE = (
-    "tools",
-    "chat_template",
-    "chat_template_kwargs",
-    "add_generation_prompt",
-    "add_special_tokens",
-)
+_FITTING_ATTEMPTS = 12
+_PADS = (" a", " the", ".")  # each is one token in most vocabularies
+# The fields of a chat request that change its length in tokens.
+_TEMPLATE_FIELDS = ("tools", "chat_template", "chat_template_kwargs", "add_generation_prompt", "add_special_tokens")
 
 
 class Composer:
-    def __init__(
-        self, ask: Callable[[str, Data], Awaitable[Data]], model: str, tokens: Sequence[int], seed: int
-    ) -> None:
+    """The builder of one probe's prompts. It calls `ask(route, body)` to use the server's tokenizer.
+
+    In its methods, `shape` is a request's settings, as `harness.probe.spec` makes them. `name` identifies the request
+    within the probe, and `number` counts it within its part.
+    """
+
+    def __init__(self, ask: Callable[..., Awaitable[Data]], model: str, tokens: Sequence[int], seed: int) -> None:
         self.ask, self.model, self.tokens, self.seed = ask, model, tokens, seed
-        self.known: dict[Any, list[int]] = {}
+        self._tokenized: dict[Any, list[int]] = {}
 
     async def opening(self, shape: Data, name: str, number: int) -> Data:
-        """The `prompt` or the `messages`."""
+        """Return the `prompt` or `messages` field with which a request starts."""
         if shape["messages"]:
             return {"messages": shape["messages"]}
-        if not shape["chat"]:
-            tail = await self.ids(shape["ask"] + (QUESTION + CUE) * (shape["needle"] is not None))
-            return {"prompt": await self.content(shape, shape["length"] - len(tail), name, number) + tail}
+        tail = shape["ask"]
+        if shape["needle"] is not None:
+            tail += QUESTION if shape["chat"] else QUESTION + CUE
+        if shape["chat"]:
+            return {"messages": await self._fit_chat(shape, tail, name, number)}
+        if tail not in self._tokenized:
+            self._tokenized[tail] = await self._tokenize(tail)
+        tail_ids = self._tokenized[tail]
+        return {"prompt": await self._content(shape, shape["length"] - len(tail_ids), name, number) + tail_ids}
 
-        # Text does not always come back as the tokens that it was made from, so it is measured and mended.
-        tail_text, pad = shape["ask"] + QUESTION * (shape["needle"] is not None), ""
-        room = shape["length"] - await self.count(shape, [{"role": "user", "content": tail_text}])
-        for attempt in range(_FITTINGS):
-            text = await self.text(await self.content(shape, room, name, number))
-            messages = [{"role": "user", "content": text + pad + tail_text}]
-            missing = shape["length"] - await self.count(shape, messages)
+    async def follow_up(self, shape: Data, name: str) -> Data:
+        """Return the user's next message in a conversation."""
+        ids = await self._filler(shape, shape["turn_tokens"], f"{self.seed}/{name}", from_top=False)
+        return {"role": "user", "content": await self._detokenize(ids) + shape["ask"]}
+
+    def needle_code(self, shape: Data, name: str, number: int) -> "str | None":
+        """Return the code that is hidden in a request's prompt, or None if it has no needle."""
+        return None if shape["needle"] is None else make_needle(self._prefix_seed(shape, name, number))[0]
+
+    def _prefix_seed(self, shape: Data, name: str, number: int) -> str:
+        """Return the seed of a prompt's start. Requests that share a prefix get the same seed, in any step."""
+        return f"{self.seed}/shared {number % shape['prefixes']}" if shape["shared"] else f"{self.seed}/{name}"
+
+    async def _fit_chat(self, shape: Data, tail: str, name: str, number: int) -> list[Data]:
+        """Return chat messages that end with `tail` and have exactly the wanted length.
+
+        Text does not always tokenize back to the ids that it was made from, so each attempt is measured. The first two
+        attempts resize the content. Later ones pad it, and shorten it first if it is too long.
+        """
+        room, pad = shape["length"] - await self._chat_length(shape, [{"role": "user", "content": tail}]), ""
+        for attempt in range(_FITTING_ATTEMPTS):
+            text = await self._detokenize(await self._content(shape, room, name, number))
+            messages = [{"role": "user", "content": text + pad + tail}]
+            missing = shape["length"] - await self._chat_length(shape, messages)
             if not missing:
-                return {"messages": messages}
-            if attempt < 2 or missing < 0:
-                room, pad = room + missing - (attempt >= 2), ""
+                return messages
+            if attempt < 2:
+                room += missing
+            elif missing < 0:
+                room, pad = room + missing - 1, ""
             else:
                 pad += _PADS[attempt % len(_PADS)] * missing
         raise TroubleError(SHORT, f"no chat prompt of exactly {shape['length']} tokens was found")
 
-    async def follow_up(self, shape: Data, name: str) -> Data:
-        text = await self.text(await self.filler(shape, shape["turn_tokens"], f"{self.seed}/{name}", first=False))
-        return {"role": "user", "content": text + shape["ask"]}
-
-    def seed_of(self, shape: Data, name: str, number: int) -> str:
-        """Of a prompt's start. Requests that share a prefix have the same, in whichever step they are."""
-        return f"{self.seed}/shared {number % shape['prefixes']}" if shape["shared"] else f"{self.seed}/{name}"
-
-    def code(self, shape: Data, name: str, number: int) -> "str | None":
-        return None if shape["needle"] is None else needle(self.seed_of(shape, name, number))[0]
-
-    async def content(self, shape: Data, length: int, name: str, number: int) -> list[int]:
-        start = self.seed_of(shape, name, number)
-        hidden = [] if shape["needle"] is None else await self.ids(needle(start)[1], keep=False)
-        room = length - len(hidden)
+    async def _content(self, shape: Data, length: int, name: str, number: int) -> list[int]:
+        """Return `length` token ids: the shared prefix and then the request's own text, with any needle inside."""
+        seed = self._prefix_seed(shape, name, number)
+        needle = [] if shape["needle"] is None else await self._tokenize(make_needle(seed)[1])
+        room = length - len(needle)
         if room < 0:
             raise TroubleError(REJECTED, f"{shape['length']} tokens are too few for the template and the question")
         shared = min(shape["shared"], room) or room
-        ids = await self.filler(shape, shared, start, first=not shape["shared"] or not number % shape["prefixes"])
-        ids += await self.filler(shape, room - shared, f"{self.seed}/{name}", first=False)
+        ids = await self._filler(shape, shared, seed, from_top=not shape["shared"] or number % shape["prefixes"] == 0)
+        ids += await self._filler(shape, room - shared, f"{self.seed}/{name}", from_top=False)
         depth = int(room * (shape["needle"] or 0))
-        return ids[:depth] + hidden + ids[depth:] if hidden else ids
+        return ids[:depth] + needle + ids[depth:] if needle else ids
 
-    async def filler(self, shape: Data, length: int, seed: str, first: bool) -> list[int]:
-        if not length or (shape["text"] == "synthetic" and not shape["chat"]):
-            return prompt(length, seed, self.tokens) if length else []
+    async def _filler(self, shape: Data, length: int, seed: str, from_top: bool) -> list[int]:
+        """Return `length` token ids of the shape's text, from a place that the seed chooses.
+
+        If the text is a file and `from_top` is true, they come from its start.
+        """
+        if not length:
+            return []
+        if shape["text"] == "synthetic" and not shape["chat"]:
+            return prompt(length, seed, self.tokens)
         is_file = shape["text"] not in ("natural", "synthetic")
         key = (shape["text"], shape["length"] if is_file else 0)
-        if key not in self.known:
-            self.known[key] = await self.ids(source(shape["text"], shape["length"] or 0), keep=False)
-        if not (pool := self.known[key]):
+        if key not in self._tokenized:
+            self._tokenized[key] = await self._tokenize(source_text(shape["text"], shape["length"] or 0))
+        if not (pool := self._tokenized[key]):
             raise TroubleError(REJECTED, f"{shape['text']} has no text")
-        start = 0 if is_file and first else random.Random(seed).randrange(len(pool))  # a file is read from its top
+        start = 0 if is_file and from_top else random.Random(seed).randrange(len(pool))
         return (pool * ((start + length) // len(pool) + 1))[start : start + length]
 
-    async def ids(self, text: str, keep: bool = True) -> list[int]:
-        if not text or text in self.known:
-            return self.known.get(text, [])
-        asked = {"model": self.model, "prompt": text, "add_special_tokens": False}
-        found: list[int] = (await self.ask("/tokenize", asked))["tokens"]
-        self.known.update({text: found} if keep else {})
-        return found
+    async def _tokenize(self, text: str) -> list[int]:
+        body = {"model": self.model, "prompt": text, "add_special_tokens": False}
+        return list((await self.ask("/tokenize", body))["tokens"]) if text else []
 
-    async def text(self, ids: list[int]) -> str:
+    async def _detokenize(self, ids: list[int]) -> str:
         return str((await self.ask("/detokenize", {"model": self.model, "tokens": ids}))["prompt"]) if ids else ""
 
-    async def count(self, shape: Data, messages: list[Data]) -> int:
-        more = {key: value for key, value in shape["body"].items() if key in _SEEN_BY_THE_TEMPLATE}
-        # A chat request hands these to its template too, and /tokenize has no fields for them.
-        handed = {key: shape["body"][key] for key in ("documents", "reasoning_effort") if key in shape["body"]}
-        if "reasoning_effort" in handed:
-            handed["enable_thinking"] = handed["reasoning_effort"] != "none"
-        if handed:
-            more["chat_template_kwargs"] = {**handed, **more.get("chat_template_kwargs", {})}
-        return int((await self.ask("/tokenize", {"model": self.model, "messages": messages, **more}))["count"])
+    async def _chat_length(self, shape: Data, messages: list[Data]) -> int:
+        """Return the length of the messages in tokens, with the chat template applied."""
+        fields = {key: value for key, value in shape["body"].items() if key in _TEMPLATE_FIELDS}
+        # A chat request passes these to its template too, but /tokenize has no fields for them.
+        kwargs = {key: shape["body"][key] for key in ("documents", "reasoning_effort") if key in shape["body"]}
+        if "reasoning_effort" in kwargs:
+            kwargs["enable_thinking"] = kwargs["reasoning_effort"] != "none"
+        if kwargs:
+            fields["chat_template_kwargs"] = {**kwargs, **fields.get("chat_template_kwargs", {})}
+        return int((await self.ask("/tokenize", {"model": self.model, "messages": messages, **fields}))["count"])

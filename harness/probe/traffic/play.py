@@ -1,4 +1,8 @@
-"""Sends a workload. It is a tree of parts: `steps` in order, a `mix` at once, and leaves that send requests."""
+"""The sender of a workload.
+
+A workload is a tree of parts. `steps` run in order, the parts of a `mix` run at the same time, and each leaf sends
+generated requests, replays captured ones, or runs a script.
+"""
 
 import asyncio
 import itertools
@@ -8,6 +12,7 @@ import uuid
 from collections.abc import AsyncGenerator, Coroutine, Mapping
 from typing import Any, Protocol
 
+from harness.probe.traffic import Data
 from harness.probe.traffic.captured import read_captured
 from harness.probe.traffic.checks import check_control, check_degenerate, check_needle, is_too_short_to_judge
 from harness.probe.traffic.compose import Composer
@@ -15,44 +20,49 @@ from harness.probe.traffic.reply import Answer
 from harness.probe.traffic.script import run_script
 from harness.probe.traffic.trouble import REJECTED, SHORT, WRONG, TroubleError
 
-Data = dict[str, Any]
-
-_COMPARED = 8  # of each part's requests, this many first and last ones are set against a control
-_MOST_IN_FLIGHT = 4096  # at a rate that the server cannot keep up with
+_COMPARED = 8  # how many requests at each end of a part are compared with the control
+_MAX_IN_FLIGHT = 4096  # the limit when requests are sent at a rate that the server cannot keep up with
 _AFTER_HANGING_UP = 0.5  # seconds for the server to notice
-_CANARY = {"prompt": "Hello", "max_tokens": 1, "temperature": 0}
 
 
 class Transport(Protocol):
-    """Both raise TroubleError."""
+    """An HTTP client for the server. Both methods raise TroubleError if the request is not served."""
 
-    async def ask(self, route: str, body: Data) -> Data: ...
+    async def ask(self, route: str, body: Data) -> Data:
+        """Post a request that is not streamed, and return the body of its reply."""
 
     def events(self, route: str, body: Data) -> AsyncGenerator[Data, None]:
-        """Those of a stream, or the one body of a reply that is not streamed."""
+        """Post a request, and yield the events of its stream, or its one body if it is not streamed."""
 
 
 class Player:
+    """The sender of one probe's workload, which also checks the replies and counts what happened."""
+
     def __init__(self, transport: Transport, server: Mapping[str, Any], probe: Mapping[str, Any]) -> None:
-        """`server`: url, model, api_key, tokens. `probe` has part, seed, wants and may have reference and tolerated."""
+        """Prepare a probe, as `harness.probe.spec.probe_of` makes it.
+
+        `server` has `url`, `model`, `api_key` and `tokens`. `probe` has `part`, `seed` and `wants`, and may have
+        `reference` and `tolerated`.
+        """
         self.transport, self.server, self.probe, self.wants = transport, server, probe, probe["wants"]
-        self.composer = Composer(self.ask, server["model"], server["tokens"], probe["seed"])
-        self.salt = uuid.uuid4().hex  # no probe finds another's prompts in the prefix cache
+        self.composer = Composer(self._ask, server["model"], server["tokens"], probe["seed"])
+        self.salt = uuid.uuid4().hex  # so that no probe finds another's prompts in the prefix cache
         self.in_flight: set[Answer] = set()
-        self.at_failure: list[Answer] = []
-        self.outputs: dict[str, Answer] = {}  # where this is the control
-        self.rejected: set[str] = set()  # of a replay
+        self.at_failure: list[Answer] = []  # the reply that went wrong, and then the others in flight
+        self.outputs: dict[str, Answer] = {}  # by request name; filled only if this probe is the control
+        self.rejected: set[str] = set()  # the names of the replayed requests that the server rejected
         self.stopped_early = False
-        self.sent = self.canaries = self.generated = self.prompt_tokens = self.asking = self.scripts = 0
+        self.sent = self.canaries = self.generated = self.prompt_tokens = 0
+        self.asking = self.scripts = 0  # the tokenizer calls and the scripts that are in progress
         self.stride = 1  # the most tokens that arrived at once
         self.started = self.heard_at = time.monotonic()
         self.first_token: float | None = None
         self.tasks: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
-        """The first trouble stops everything at once, and is raised."""
+        """Send the whole workload. At the first error, cancel everything in flight and raise that error."""
         self.over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        whole = self.spawn(self.play(self.probe["part"]))
+        whole = self.spawn(self._play(self.probe["part"]))
         whole.add_done_callback(lambda _: None if self.over.done() else self.over.set_result(None))
         try:
             await self.over
@@ -62,6 +72,8 @@ class Player:
             await asyncio.gather(*self.tasks, return_exceptions=True)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """Start `work` in the background. If it raises an error, `run` ends with that error."""
+
         def ended(task: "asyncio.Task[None]") -> None:
             self.tasks.discard(task)
             error = None if task.cancelled() else task.exception()
@@ -72,74 +84,79 @@ class Player:
         task.add_done_callback(ended)
         return task
 
-    async def play(self, part: Data) -> None:
+    async def _play(self, part: Data) -> None:
+        """Wait for a part's idle time, and then send the part."""
         await asyncio.sleep(part["idle"] or 0)
         if "steps" in part:
             for step in part["steps"]:
-                await self.play(step)
+                await self._play(step)
         elif "mix" in part:
-            await asyncio.gather(*[self.spawn(self.play(each)) for each in part["mix"]])
+            await asyncio.gather(*[self.spawn(self._play(each)) for each in part["mix"]])
         elif part["script"]:
-            await self.script(part)
+            await self._play_script(part)
         elif part["replay"] or part["captured"]:
-            await self.replay(part)
+            await self._play_captured(part)
         else:
-            await self.generate(part)
+            await self._play_generated(part)
 
-    async def paced(self, part: Data, numbers: Any, send: Any) -> None:
-        """So many at once, or at a rate with the gaps of a Poisson process."""
-        chance, due = random.Random(f"{self.probe['seed']}/{part['name']}"), time.monotonic()
+    async def _send_paced(self, part: Data, numbers: Any, send: Any) -> None:
+        """Call `send` with each number, at the part's concurrency or at its rate, until its duration is over.
+
+        At a rate, the gaps between requests are those of a Poisson process.
+        """
+        rng, due = random.Random(f"{self.probe['seed']}/{part['name']}"), time.monotonic()
         deadline = due + (part["duration"] or float("inf"))
-        room = asyncio.Semaphore(_MOST_IN_FLIGHT if part["rate"] else part["concurrency"])
+        slots = asyncio.Semaphore(_MAX_IN_FLIGHT if part["rate"] else part["concurrency"])
         running: set[asyncio.Task[None]] = set()
         for number in numbers:
             if part["rate"]:
                 await asyncio.sleep(min(due, deadline) - time.monotonic())
-                due += chance.expovariate(part["rate"])
-            await room.acquire()
+                due += rng.expovariate(part["rate"])
+            await slots.acquire()
             if time.monotonic() >= deadline or self.over.done():
                 break
             running.add(task := self.spawn(send(number)))
             task.add_done_callback(running.discard)
-            task.add_done_callback(lambda _: room.release())
+            task.add_done_callback(lambda _: slots.release())
         await asyncio.gather(*running)
 
-    async def generate(self, part: Data) -> None:
+    async def _play_generated(self, part: Data) -> None:
+        """Build and send the requests of a part that generates its prompts."""
         shape = part["shape"]
-        # The first wave is made beforehand, so that it really arrives at once.
+        # The first requests are built beforehand, so that they reach the server together.
         ready = {n: await self.composer.opening(shape, f"{part['name']}{n}", n) for n in range(part["concurrency"])}
 
         async def send(number: int) -> None:
             name = f"{part['name']}{number}"
             opening = ready.pop(number, {}) or await self.composer.opening(shape, name, number)
-            await self.converse(part, name, number, opening)
+            await self._converse(part, name, number, opening)
 
-        await self.paced(part, itertools.count() if part["duration"] else range(part["requests"]), send)
+        await self._send_paced(part, itertools.count() if part["duration"] else range(part["requests"]), send)
         await asyncio.sleep(0 if shape["hang_up_after"] is None else _AFTER_HANGING_UP)
 
-    async def converse(self, part: Data, name: str, number: int, opening: Data) -> None:
+    async def _converse(self, part: Data, name: str, number: int, opening: Data) -> None:
+        """Send a generated request and any further turns of its conversation, and check each reply."""
         shape = part["shape"]
         salt = f"{self.salt}-{number % shape['prefixes'] if shape['shared'] else name}"
         body = {"model": self.server["model"], "cache_salt": salt, **shape["body"], **opening}
-        code, route = (
-            self.composer.code(shape, name, number),
-            "/v1/chat/completions" if shape["chat"] else "/v1/completions",
-        )
+        route = "/v1/chat/completions" if shape["chat"] else "/v1/completions"
+        code = self.composer.needle_code(shape, name, number)
         compared = self.wants["control"] and not _COMPARED <= number < part["requests"] - _COMPARED
+        keep = bool(code or compared or self.wants["degenerate"] or shape["turns"] > 1)
         for turn in range(shape["turns"]):
-            keep = bool(code or compared or self.wants["degenerate"] or shape["turns"] > 1)
             answer = Answer(f"{name}, turn {turn + 1}" if turn else name, None if turn else shape["length"], keep)
-            if await self.send(route, body, answer, shape["hang_up_after"]):
+            if await self._send(route, body, answer, shape["hang_up_after"]):
                 if shape["hang_up_after"] is not None:
                     raise TroubleError(SHORT, "the reply ended before the client could hang up")
                 answer.require_whole(body)
                 self.stopped_early |= answer.generated < body["max_tokens"]
-                self.check(answer, None if turn else code, compared and not turn)
+                self._check_output(answer, None if turn else code, compared and not turn)
             if turn + 1 < shape["turns"]:
                 asked = await self.composer.follow_up(shape, f"{name}/{turn}")
                 body = dict(body, messages=[*body["messages"], {"role": "assistant", "content": answer.content}, asked])
 
-    def check(self, answer: Answer, code: "str | None", compared: bool) -> None:
+    def _check_output(self, answer: Answer, code: "str | None", compared: bool) -> None:
+        """Run the probe's checks on a reply. If this probe is the control, store a `compared` reply instead."""
         reference = self.probe.get("reference")
         if compared and reference is None:
             self.outputs[answer.name] = answer
@@ -153,8 +170,12 @@ class Player:
             check_control(answer, reference[answer.name])
         self.at_failure = []
 
-    async def replay(self, part: Data) -> None:
-        """In a capture, some requests may always have been refused. They are counted, and the rest go on."""
+    async def _play_captured(self, part: Data) -> None:
+        """Replay captured requests.
+
+        The server may always have rejected some of them, so those are noted and the rest are still sent. A rejection is
+        an error only if every request is rejected, or if the probe has a `tolerated` list that lacks it.
+        """
         captured = part["captured"] or read_captured(part["replay"])
         lines = part["only"] or list(captured)
         if len(lines) < part["concurrency"] and not (part["duration"] or part["only"]):
@@ -167,47 +188,50 @@ class Player:
             if route.endswith(("completions", "responses")):
                 body["cache_salt"] = self.salt + str(body.get("cache_salt") or "")
             try:
-                await self.send(route, body, answer)
+                await self._send(route, body, answer)
             except TroubleError as trouble:
                 if trouble.ending != REJECTED or (tolerated is not None and answer.name not in tolerated):
                     raise
                 rejections[line], self.at_failure = trouble, []
                 self.rejected.add(answer.name)
             if answer.finish and not is_too_short_to_judge(answer):
-                self.check(answer, None, False)
+                self._check_output(answer, code=None, compared=False)
 
-        await self.paced(part, itertools.cycle(lines) if part["duration"] else lines, send)
+        await self._send_paced(part, itertools.cycle(lines) if part["duration"] else lines, send)
         if set(lines) <= set(rejections):
             raise rejections[lines[0]]
 
-    async def script(self, part: Data) -> None:
+    async def _play_script(self, part: Data) -> None:
+        """Run a part's script, and then check that the engine is alive and that the script succeeded."""
         self.scripts += 1
         status, printed = await run_script(part, self.server, self.probe["seed"])
         self.scripts -= 1
-        await self.canary()  # a script may well end with status 0 on an engine that it has killed
-        said = f"the script ended with status {status}"
+        await self.canary()  # a script can end with status 0 although it has killed the engine
+        detail = f"the script ended with status {status}"
         if status and self.wants["script_passes"]:
-            raise TroubleError(WRONG, said, "script-failed", printed)
+            raise TroubleError(WRONG, detail, "script-failed", printed)
         if status:
-            raise TroubleError(SHORT, said + ": " + printed.rpartition("\n")[2][-200:])
+            raise TroubleError(SHORT, detail + ": " + printed.rpartition("\n")[2][-200:])
 
     async def canary(self) -> None:
+        """Send one tiny request, to see whether the engine is alive."""
         self.canaries += 1
-        await self.send(
-            "/v1/completions", dict(_CANARY, model=self.server["model"]), Answer("after the script", None, False)
-        )
+        body = {"model": self.server["model"], "prompt": "Hello", "max_tokens": 1, "temperature": 0}
+        await self._send("/v1/completions", body, Answer("after the script", None, keep=False))
 
-    async def ask(self, route: str, body: Data) -> Data:
+    async def _ask(self, route: str, body: Data) -> Data:
+        """Call the server's tokenizer, and note meanwhile that a reply is awaited."""
         self.asking += 1
         try:
             return await self.transport.ask(route, body)
         finally:
             self.asking, self.heard_at = self.asking - 1, time.monotonic()
 
-    async def send(self, route: str, body: Data, answer: Answer, hang_up_after: "int | None" = None) -> bool:
-        """False if it hung up."""
+    async def _send(self, route: str, body: Data, answer: Answer, hang_up_after: "int | None" = None) -> bool:
+        """Send one request and gather its reply. Return False if the client hung up, after `hang_up_after` tokens."""
         began, events = time.monotonic(), self.transport.events(route, body)
-        self.sent, self.heard_at = self.sent + 1, self.heard_at if self.in_flight else began
+        self.sent += 1
+        self.heard_at = self.heard_at if self.in_flight else began
         self.in_flight.add(answer)
         try:
             async for event in events:

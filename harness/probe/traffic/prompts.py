@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 
-# Tokenized once for each server, for ids that the model has and that are not special.
+# Each server tokenizes this once, which gives token ids that its model has and that are not special.
 SAMPLE_TEXT = (
     "The keeper of a small lighthouse wrote down the weather every hour: wind from the west, light rain "
     "before noon, and a calm sea by evening. Ships passed with coal, grain or timber, and she counted each "
@@ -12,16 +12,16 @@ SAMPLE_TEXT = (
 # Printable ASCII in a byte-level vocabulary, and ordinary tokens in most others.
 FALLBACK_TOKENS = tuple(range(33, 127))
 
-# No block of the prefix cache is shorter, and a block's hash covers all before it.
+# Tokens. No block of the prefix cache is shorter, and a block's hash covers all the blocks before it.
 _HEAD = 16
 _BODY_PERIOD = 4099  # a prime, so that the body never repeats in step with a block or chunk
 
 
 def prompt(length: int, seed: str, tokens: Sequence[int]) -> list[int]:
-    """A head that differs with the seed, so that no two probes share a prefix, and then a fixed body.
+    """Return `length` token ids: a head that differs with the seed, and then a fixed body.
 
-    Every prompt ends the same way. What the model generates, and so how many draft tokens it accepts,
-    then depends as little as possible on anything but the length.
+    Because of the head, no two probes share a prefix. Because every prompt ends the same way, what the model generates,
+    and so how many draft tokens it accepts, depends as little as possible on anything but the length.
     """
     head = random.Random(seed).choices(tokens, k=min(length, _HEAD))
     rest = length - len(head)

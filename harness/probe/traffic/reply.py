@@ -1,46 +1,47 @@
-"""One reply, gathered from its events or from its one body."""
+"""The server's reply to one request."""
 
-from typing import Any
-
+from harness.probe.traffic import Data
 from harness.probe.traffic.trouble import ABORTED, DROPPED, ERROR, SHORT, TroubleError
-
-Data = dict[str, Any]
 
 
 class Answer:
+    """One reply, gathered from the events of a stream or from one body."""
+
     def __init__(self, name: str, prompt_tokens: "int | None", keep: bool) -> None:
-        """Without `keep`, its output is only counted."""
+        """Start an empty reply. Unless `keep` is true, its output is counted but not stored."""
         self.name, self.prompt_tokens, self.keep = name, prompt_tokens, keep
-        self.generated, self.heard = 0, False
+        self.generated, self.heard = 0, False  # how many tokens have arrived, and whether any output has
         self.finish: str | None = None
         self.usage: Data | None = None
         self.text, self.content = "", ""  # with and without its reasoning
         self.token_ids: list[int] = []
-        self.alternatives: list[dict[str, float]] = []
+        self.alternatives: list[dict[str, float]] = []  # for each token, the log-probabilities of the likeliest ones
 
     def add(self, event: Data) -> bool:
-        """Says whether the engine gave anything. A chat stream may open with the role alone, before it has."""
-        gave = False
+        """Add one event to the reply. Return True if the event carries output from the engine."""
+        has_output = False
         self.usage = event.get("usage") or self.usage
         for choice in event.get("choices") or ():
             self.finish = choice.get("finish_reason") or self.finish
-            said = choice.get("delta") or choice.get("message") or {}
-            only_the_role = (
-                "delta" in choice and said.get("role") and not (said.get("content") or said.get("tool_calls"))
-            )
-            if self.finish not in ("abort", "error") and not only_the_role:
-                gave = self.heard = True
+            message = choice.get("delta") or choice.get("message") or {}
+            # A chat stream may open with the role alone, before the engine has generated anything.
+            role_only = message.get("role") and not (message.get("content") or message.get("tool_calls"))
+            if self.finish not in ("abort", "error") and not ("delta" in choice and role_only):
+                has_output = self.heard = True
                 if self.keep and not choice.get("index"):
-                    self.note(choice, said)
-        counted = (self.usage or {}).get("completion_tokens")
-        self.generated = max(self.generated, counted) if counted is not None else self.generated + gave
-        return gave
+                    self._keep_output(choice, message)
+        if (counted := (self.usage or {}).get("completion_tokens")) is not None:
+            self.generated = max(self.generated, counted)
+        elif has_output:
+            self.generated += 1
+        return has_output
 
-    def note(self, choice: Data, said: Data) -> None:
-        content = choice.get("text") or said.get("content") or ""
+    def _keep_output(self, choice: Data, message: Data) -> None:
+        """Store the text, token ids and log-probabilities of one choice."""
+        content = choice.get("text") or message.get("content") or ""
         self.content += content
-        self.text += (said.get("reasoning") or said.get("reasoning_content") or "") + content
-        calls = (call.get("function") or {} for call in said.get("tool_calls") or ())
+        self.text += (message.get("reasoning") or message.get("reasoning_content") or "") + content
+        calls = (call.get("function") or {} for call in message.get("tool_calls") or ())
         self.text += "".join((call.get("name") or "") + (call.get("arguments") or "") for call in calls)
         self.token_ids += choice.get("token_ids") or []
         logprobs = choice.get("logprobs") or {}
@@ -49,6 +50,7 @@ class Answer:
             self.alternatives.append({each["token"]: each["logprob"] for each in entry.get("top_logprobs") or ()})
 
     def require_ended(self) -> None:
+        """Raise TroubleError unless the reply ended normally."""
         if self.finish == "abort":
             raise TroubleError(ABORTED, "the server aborted the request")
         if self.finish == "error":
@@ -57,6 +59,7 @@ class Answer:
             raise TroubleError(DROPPED, "the stream ended before the request did")
 
     def require_whole(self, body: Data) -> None:
+        """Raise TroubleError unless the server read the whole prompt and generated as much as `body` asks for."""
         if self.usage is None:
             raise TroubleError(SHORT, "the reply has no usage, so its length cannot be checked")
         read, generated = self.usage["prompt_tokens"], self.usage["completion_tokens"]

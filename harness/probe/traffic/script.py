@@ -1,25 +1,25 @@
-"""Runs a reporter's own script against the server."""
+"""The runner of a user's own script, as a workload."""
 
 import asyncio
 import contextlib
 import os
 import signal
 from collections.abc import Mapping
+from subprocess import DEVNULL, PIPE, STDOUT
 from typing import Any
 
 from harness.probe.traffic.trouble import SHORT, TroubleError
 
-_KEPT = 2000  # bytes of its output
+_OUTPUT_TAIL = 2000  # bytes
 
 
 async def run_script(part: Mapping[str, Any], server: Mapping[str, Any], seed: int) -> "tuple[int, str]":
-    """Its exit status, and the end of what it printed."""
-    numbers = {
-        "prompt_tokens": part["shape"]["length"],
-        "max_tokens": part["shape"]["body"]["max_tokens"],
-        "seed": seed,
-    }
-    given = {"url": server["url"], "model": server["model"], **numbers}
+    """Run a part's script against the server. Return its exit status and the end of what it printed.
+
+    The script gets the probe's settings both as `{name}` in its arguments and as `CRASHLADDER_NAME` variables.
+    """
+    given = {"url": server["url"], "model": server["model"], "seed": seed}
+    given.update(prompt_tokens=part["shape"]["length"], max_tokens=part["shape"]["body"]["max_tokens"])
     given.update((name, part[name]) for name in ("requests", "concurrency", "rate", "duration"))
     given = {name: "" if value is None else str(value) for name, value in given.items()}
     words = [os.path.expanduser(word) for word in part["script"]]  # noqa: PTH111
@@ -28,11 +28,7 @@ async def run_script(part: Mapping[str, Any], server: Mapping[str, Any], seed: i
     env = dict(os.environ, OPENAI_BASE_URL=server["url"] + "/v1", OPENAI_API_KEY=server["api_key"] or "none")
     env.update((f"CRASHLADDER_{name.upper()}", value) for name, value in given.items())
     env.update(PATH=os.pathsep.join([*part["path"], env.get("PATH", os.defpath)]), VLLM_NO_USAGE_STATS="1")
-    pipes: Any = {
-        "stdin": asyncio.subprocess.DEVNULL,
-        "stdout": asyncio.subprocess.PIPE,
-        "stderr": asyncio.subprocess.STDOUT,
-    }
+    pipes: Any = {"stdin": DEVNULL, "stdout": PIPE, "stderr": STDOUT}
     try:
         process = await asyncio.create_subprocess_exec(*words, env=env, start_new_session=True, **pipes)
     except OSError as error:
@@ -40,7 +36,7 @@ async def run_script(part: Mapping[str, Any], server: Mapping[str, Any], seed: i
     printed = b""
     try:
         while process.stdout and (chunk := await process.stdout.read(65536)):
-            printed = (printed + chunk)[-_KEPT:]
+            printed = (printed + chunk)[-_OUTPUT_TAIL:]
         return await process.wait(), printed.decode(errors="replace").strip()
     finally:
         with contextlib.suppress(ProcessLookupError):

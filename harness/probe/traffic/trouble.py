@@ -1,4 +1,4 @@
-"""Why a request was not served in full."""
+"""The ways in which a request can fail to be served in full."""
 
 from typing import Any
 
@@ -11,14 +11,19 @@ WRONG = "wrong"  # the output failed a check
 
 
 class TroubleError(Exception):
+    """A request was not served in full, or its output was wrong.
+
+    `ending` is one of the constants above. For wrong output, `kind` names the check and `excerpt` shows the output.
+    """
+
     def __init__(self, ending: str, detail: str, kind: str = "", excerpt: str = "") -> None:
         super().__init__(detail)
         self.ending, self.detail, self.kind, self.excerpt = ending, detail, kind, excerpt
 
 
-def refusal(status: Any, body: Any, how: str) -> TroubleError:
+def refusal(status: Any, body: Any, label: str) -> TroubleError:
+    """Make the error for an HTTP error status or an error event in a stream. `label` starts its message."""
     message = body.get("message", body) if isinstance(body, dict) else body
-    said = " ".join(str(message or "").split())[:300]
-    return TroubleError(
-        REJECTED if isinstance(status, int) and status < 500 else ERROR, f"{how}: {said}" if said else how
-    )
+    text = " ".join(str(message or "").split())[:300]
+    ending = REJECTED if isinstance(status, int) and status < 500 else ERROR
+    return TroubleError(ending, f"{label}: {text}" if text else label)

@@ -22,15 +22,17 @@ _FOLDERS = {
 
 
 def cache_folder(server: Server, build: str) -> Path:
-    """`build` names the vLLM that runs: an image's id, or a program's path."""
+    """Return the cache folder of one configuration. `build` identifies the vLLM: an image's id or a program's path."""
     env = sorted((name, value) for name, value in server.env.items() if not is_secret(name, value))
     return cache_root() / "compile" / short_hash(build) / short_hash([server.command, server.model, flags(server), env])
 
 
 def make_cache(folder: Path, *, for_anyone: bool = False) -> None:
-    """A new configuration starts empty, but for what vLLM has learnt of its own model classes.
+    """Create a cache folder. With `for_anyone`, a container that does not run as root can write to it.
 
-    That is checked against their source and holds nothing compiled, and learning it again can double a boot.
+    A new folder is empty, except for vLLM's notes on its model classes, which are copied from the build's other
+    folders. vLLM checks them against its source, they hold nothing compiled, and making them again can double a boot's
+    time.
     """
     if not folder.exists():
         for known in folder.parent.glob(f"*/{_MODEL_CLASSES}/*.json"):
@@ -39,14 +41,17 @@ def make_cache(folder: Path, *, for_anyone: bool = False) -> None:
                 (folder / _MODEL_CLASSES).mkdir(parents=True, exist_ok=True)
                 (folder / _MODEL_CLASSES / known.name).write_bytes(content)
     folder.mkdir(parents=True, exist_ok=True)
-    # A container that does not run as root must be able to write here.
-    for made in (folder / _MODEL_CLASSES, (folder / _MODEL_CLASSES).parent, folder) if for_anyone else ():
-        with suppress(OSError):
-            made.chmod(0o1777)
+    if for_anyone:
+        for made in (folder / _MODEL_CLASSES, (folder / _MODEL_CLASSES).parent, folder):
+            with suppress(OSError):
+                made.chmod(0o1777)
 
 
 def cache_variables(server: Server, folder: Path, seen_as: PurePath) -> dict[str, str]:
-    """Where the scenario chooses a cache's place, each configuration gets a folder under that."""
+    """Return the variables that point each cache into `folder`, which the server sees at the path `seen_as`.
+
+    If the scenario sets one of them itself, each configuration gets its own folder under that path.
+    """
     return {
         name: str(PurePath(server.env[name], folder.parent.name, folder.name) if name in server.env else seen_as / part)
         for name, part in _FOLDERS.items()

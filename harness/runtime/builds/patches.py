@@ -1,6 +1,6 @@
 """A patched vLLM that leaves the original untouched: a tree of links to it, in which only the patched files are real.
 
-The links lead to where vLLM lies as the server sees it, so inside an image they are dead on the host.
+The links point to vLLM's path as the server sees it. If that is inside an image, they are broken on the host.
 """
 
 import hashlib
@@ -20,7 +20,7 @@ from harness.scenario.schema import Server
 _PACKAGE = "vllm"
 _COMPILED = ("csrc/", "cmake/", "rust/", "CMakeLists.txt")
 # Run by the server's Python, on the paths that the patch touches. It does not import vLLM.
-_READ = """
+_INSPECT_SCRIPT = """
 import importlib.util, json, os, pathlib, sys
 spec = importlib.util.find_spec("vllm") or sys.exit("it has no vllm")
 root, paths = pathlib.Path(spec.submodule_search_locations[0]).parent, list(map(pathlib.Path, sys.argv[1:]))
@@ -32,9 +32,14 @@ print(json.dumps({"root": str(root), "folders": folders, "files": files, "path":
 
 
 def patched(server: Server, runtime: Runtime) -> tuple[Path, str]:
-    """The folder that holds the patched package, and the PYTHONPATH that puts it first. Raises UntestableError."""
-    diffs = [_read(file) for file in server.patch]
-    touched = sorted({path for file, diff in zip(server.patch, diffs, strict=True) for path in _touched(file, diff)})
+    """Apply a server's patches. Return the patched package's folder, and a PYTHONPATH that puts it first.
+
+    Raises UntestableError if a patch cannot be read or applied.
+    """
+    diffs = [_read_diff(file) for file in server.patch]
+    touched = sorted(
+        {path for file, diff in zip(server.patch, diffs, strict=True) for path in _touched_paths(file, diff)}
+    )
     found = look(server, runtime, touched)
 
     def build(folder: Path) -> None:
@@ -54,32 +59,39 @@ def patched(server: Server, runtime: Runtime) -> tuple[Path, str]:
 
 
 def look(server: Server, runtime: Runtime, paths: Sequence[str] = ()) -> dict[str, Any]:
+    """Ask the server's Python where its vLLM is, and what it has at `paths`.
+
+    The result has `root`, the folder that holds the package; `files`, the content of each path; `folders`, the names in
+    each folder above those; and `path`, the server's PYTHONPATH.
+    """
     try:
-        found: dict[str, Any] = json.loads(runtime.python(server, ["-c", _READ, *paths]).splitlines()[-1])
+        found: dict[str, Any] = json.loads(runtime.python(server, ["-c", _INSPECT_SCRIPT, *paths]).splitlines()[-1])
     except (UntestableError, ValueError, IndexError) as error:
-        raise UntestableError(f"the server's Python does not show which vLLM to patch: {error}") from None
+        raise UntestableError(f"cannot find the vLLM to patch with the server's Python: {error}") from None
     return found
 
 
-def _read(file: str) -> bytes:
+def _read_diff(file: str) -> bytes:
+    """Read a patch file, with its line ends changed to LF."""
     try:
         diff = Path(file).read_bytes()
     except OSError as error:
         raise UntestableError(f"the patch {file} cannot be read: {error.strerror}") from None
-    # As it comes out of a browser or a Windows editor. vLLM's own files end their lines with LF.
+    # A browser or a Windows editor may add a byte-order mark and CRLF. vLLM's own files end their lines with LF.
     return diff.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n").removesuffix(b"\n") + b"\n"
 
 
-def _touched(file: str, diff: bytes) -> list[str]:
-    """A pull request's tests and docs are left out. Its kernels cannot be, and cannot be applied either."""
+def _touched_paths(file: str, diff: bytes) -> list[str]:
+    """Return the paths under vllm/ that a patch changes. Its tests and docs are left out.
+
+    Raises UntestableError if there are none, or if the patch changes compiled code.
+    """
     with tempfile.TemporaryDirectory() as nowhere:
-        # Read backwards as well, for the old name of a file that it moves.
+        # The reversed patch lists the old name of a file that is renamed.
         listed = "".join(_git_apply(file, diff, Path(nowhere), "--numstat", "-z", *way) for way in ([], ["--reverse"]))
     paths = [entry.rpartition("\t")[2] for entry in listed.split("\0") if entry]
     if compiled := [path for path in paths if path.startswith(_COMPILED)]:
-        raise UntestableError(
-            f"the patch {file} changes {compiled[0]}, which needs a build; use an image or venv of it"
-        )
+        raise UntestableError(f"the patch {file} changes {compiled[0]}, which needs a build; use a built image or venv")
     ours = [path for path in paths if path.startswith(f"{_PACKAGE}/") and ".." not in path.split("/")]
     if not ours:
         raise UntestableError(f"the patch {file} changes nothing under vllm/; make it with `git diff` in vLLM's root")
@@ -87,16 +99,16 @@ def _touched(file: str, diff: bytes) -> list[str]:
 
 
 def _git_apply(file: str, diff: bytes, folder: Path, *options: str) -> str:
-    # Inside some other repository, git would skip every path in silence.
+    """Run `git apply` on a diff in `folder`, and return its output. `file` names the patch in errors."""
+    # Inside some other repository, git would skip every path and report no error.
     env = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
     env["GIT_CEILING_DIRECTORIES"] = str(folder.resolve().parent)
+    command = ["git", "apply", *options]
     try:
-        done = subprocess.run(
-            ["git", "apply", *options], input=diff, cwd=folder, env=env, capture_output=True, check=False
-        )
+        done = subprocess.run(command, input=diff, cwd=folder, env=env, capture_output=True, check=False)
     except OSError:
         raise UntestableError("applying a patch needs git, which is not installed") from None
     if done.returncode:
-        said = "; ".join(line.removeprefix("error: ") for line in done.stderr.decode(errors="replace").splitlines()[:3])
-        raise UntestableError(f"the patch {file} does not apply: {said}")
+        errors = [line.removeprefix("error: ") for line in done.stderr.decode(errors="replace").splitlines()]
+        raise UntestableError(f"the patch {file} does not apply: {'; '.join(errors[:3])}")
     return os.fsdecode(done.stdout)

@@ -1,4 +1,4 @@
-"""Which GPUs a run may use, and whether this machine has what a scenario needs."""
+"""The choice of the GPUs that a run may use, and the check that this machine has what a scenario needs."""
 
 import os
 import platform
@@ -12,7 +12,10 @@ from harness.scenario.needs import Machine, architecture_name
 
 
 def allowed(choice: str | None) -> list[Gpu] | None:
-    """Those in `choice` that the job's allocation gives. None where NVML finds no GPU to go by."""
+    """Return the GPUs that a run may use, or None if NVML finds no GPU on this machine.
+
+    `choice` is the value of `--gpus`. It can only name GPUs that CUDA_VISIBLE_DEVICES or the Slurm job allows.
+    """
     present = discover()
     if not present:
         if choice not in (None, "all", "none"):
@@ -20,12 +23,12 @@ def allowed(choice: str | None) -> list[Gpu] | None:
         return None
     # A Slurm job that was given no GPU has no such variable.
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "" if "SLURM_JOB_ID" in os.environ else None)
-    given = present if visible is None else [gpu for word in visible.split(",") if (gpu := _named(word, present))]
-    if choice in (None, "all", "none"):
+    given = present if visible is None else [gpu for word in visible.split(",") if (gpu := _find_gpu(word, present))]
+    if choice is None or choice in ("all", "none"):
         return [] if choice == "none" else given
     chosen = []
-    for word in str(choice).removeprefix("device=").split(","):
-        gpu = _named(word, present)
+    for word in choice.removeprefix("device=").split(","):
+        gpu = _find_gpu(word, present)
         if gpu is None or gpu not in given:
             listed = ", ".join(str(each.index) for each in given) or "none"
             raise UsageError(f"--gpus: {word!r} is not a GPU that this job may use; it may use {listed}")
@@ -34,31 +37,34 @@ def allowed(choice: str | None) -> list[Gpu] | None:
 
 
 def picked(words: Sequence[str], gpus: Sequence[Gpu]) -> list[Gpu]:
-    """A scenario's `device=0,1` counts within the GPUs that the run may use, as it would in a job."""
+    """Return the GPUs that a scenario's `device=0,1` names. An index counts within `gpus`, as it would in a job."""
     found = (gpus[int(word)] if word.isdecimal() and int(word) < len(gpus) else _by_uuid(word, gpus) for word in words)
     return list(dict.fromkeys(filter(None, found)))
 
 
 def fitting(needs: Machine, gpus: Sequence[Gpu]) -> list[Gpu]:
+    """Return the GPUs that have the name, memory and architecture that a scenario needs."""
     one = needs.model_copy(update={"gpus": 1, "host_memory": None})
-    return [gpu for gpu in gpus if not any(one.lacking(_with(gpu)))]
+    return [gpu for gpu in gpus if not any(one.lacking(_machine_with(gpu)))]
 
 
 def shortfall(needs: Machine, gpus: Sequence[Gpu]) -> str | None:
-    """Why this machine will not do."""
+    """Say what a scenario needs that this machine lacks. Return None if it lacks nothing."""
     processor = tuple(filter(None, [architecture_name(platform.machine())]))
     here = Machine(gpus=len(gpus), host_memory=psutil.virtual_memory().total, architecture=processor)
     lacking = list(needs.lacking(here))
     if not lacking and len(good := fitting(needs, gpus)) < (needs.gpus or 0):
-        lacking = list(needs.lacking(_with(next(gpu for gpu in gpus if gpu not in good))))
+        lacking = list(needs.lacking(_machine_with(next(gpu for gpu in gpus if gpu not in good))))
     return "it needs " + "; ".join(lacking) if lacking else None
 
 
-def _with(gpu: Gpu) -> Machine:
+def _machine_with(gpu: Gpu) -> Machine:
+    """Describe one GPU as a `Machine`, so that it can be compared with a scenario's needs."""
     return Machine(gpu=gpu.name, gpu_memory=gpu.memory or None, architecture=tuple(filter(None, [gpu.capability])))
 
 
-def _named(word: str, present: Sequence[Gpu]) -> Gpu | None:
+def _find_gpu(word: str, present: Sequence[Gpu]) -> Gpu | None:
+    """Return the GPU that an index, a UUID or a MIG name refers to, or None."""
     word = word.strip()
     if word.startswith("MIG-"):  # a slice of a GPU, which NVML does not list
         return Gpu(-1, word, f"MIG of {present[0].name}", 0, False, present[0].capability, present[0].driver)
@@ -66,5 +72,6 @@ def _named(word: str, present: Sequence[Gpu]) -> Gpu | None:
 
 
 def _by_uuid(word: str, gpus: Sequence[Gpu]) -> Gpu | None:
+    """Return the GPU whose UUID starts with `word`, or None unless there is exactly one."""
     found = [gpu for gpu in gpus if len(word) > len("GPU-") and gpu.uuid.startswith(word)]
     return found[0] if len(found) == 1 else None

@@ -1,9 +1,8 @@
 """The NVIDIA GPUs of this machine, through NVML. Without a driver there are none."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
 
 import psutil
 import pynvml
@@ -11,18 +10,20 @@ import pynvml
 
 @dataclass(frozen=True)
 class Gpu:
+    """One GPU, as NVML describes it."""
+
     index: int
     uuid: str
     name: str
     memory: int  # bytes
-    unified: bool  # it has no memory of its own, as a GB10, and `memory` is the host's
+    unified: bool  # it has no memory of its own, like a GB10, and `memory` is the host's
     capability: str  # such as sm_90
     driver: str
 
 
 @contextmanager
 def nvml() -> Iterator[None]:
-    """Raises NVMLError where there is no driver."""
+    """Keep NVML open for the length of the block. Raise NVMLError if there is no driver."""
     pynvml.nvmlInit()
     try:
         yield
@@ -31,6 +32,7 @@ def nvml() -> Iterator[None]:
 
 
 def discover() -> list[Gpu]:
+    """Return the GPUs that this process can reach."""
     found = []
     with suppress(pynvml.NVMLError), nvml():
         for index in range(pynvml.nvmlDeviceGetCount()):
@@ -40,7 +42,7 @@ def discover() -> list[Gpu]:
 
 
 def trouble() -> str | None:
-    """What is wrong with a driver that is installed. After a crash, a GPU may well have fallen off the bus."""
+    """Return the error of an installed driver, or None. After a crash, a GPU may have fallen off the bus."""
     try:
         with nvml():
             for index in range(pynvml.nvmlDeviceGetCount()):
@@ -53,23 +55,19 @@ def trouble() -> str | None:
     return None
 
 
-def if_supported(ask: Callable[[Any], Any], handle: Any) -> Any:
-    try:
-        return ask(handle)
-    except pynvml.NVMLError_NotSupported:
-        return None
-
-
 def _describe(index: int) -> Gpu:
+    """Read the properties of the GPU at an index. NVML must be open."""
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    own = getattr(if_supported(pynvml.nvmlDeviceGetMemoryInfo, handle), "total", 0)
+    own_memory = 0
+    with suppress(pynvml.NVMLError_NotSupported):
+        own_memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
     return Gpu(
         index=index,
         uuid=pynvml.nvmlDeviceGetUUID(handle),
         name=pynvml.nvmlDeviceGetName(handle),
-        memory=own or psutil.virtual_memory().total,
-        unified=not own,
+        memory=own_memory or psutil.virtual_memory().total,
+        unified=not own_memory,
         capability=f"sm_{major}{minor}",
         driver=pynvml.nvmlSystemGetDriverVersion(),
     )

@@ -9,30 +9,32 @@ from pathlib import Path
 import psutil
 from pydantic import BaseModel
 
-_GUARD_INTERVAL = 0.05  # seconds; a long prefill can take gigabytes in one
+_GUARD_INTERVAL = 0.05  # seconds; a long prefill can allocate gigabytes in a second
 
 
 class Host(BaseModel, frozen=True):
-    """Hashes, so that a run folder does not name the machine."""
+    """The identity of a machine and of its current boot. Both are hashes, so a run folder does not name the machine."""
 
     machine: str
     boot: str
 
     @classmethod
     def this(cls) -> "Host":
-        machine = _read("/etc/machine-id") + socket.gethostname()
-        boot = _read("/proc/sys/kernel/random/boot_id") or str(round(psutil.boot_time() / 60))
+        """Return the identity of this machine."""
+        machine = _read_or_empty("/etc/machine-id") + socket.gethostname()
+        boot = _read_or_empty("/proc/sys/kernel/random/boot_id") or str(round(psutil.boot_time() / 60))
         return cls(machine=_digest(machine), boot=_digest(boot))
 
     def rebooted_since(self, earlier: "Host") -> bool:
+        """Return True if `earlier` is the same machine before a reboot."""
         return self.machine == earlier.machine and self.boot != earlier.boot
 
 
 class MemoryGuard:
-    """Calls `stop` once if the host's available memory falls below a floor.
+    """A thread that calls `stop` once if the host's available memory falls below `floor` bytes.
 
-    Where the GPU shares the host's memory, as on DGX Spark, running out freezes or resets the machine
-    instead of killing a process.
+    Where the GPU shares the host's memory, as on DGX Spark, running out freezes or resets the machine instead of
+    killing a process.
     """
 
     def __init__(self, floor: int, stop: Callable[[], None]) -> None:
@@ -42,6 +44,7 @@ class MemoryGuard:
         self._thread.start()
 
     def _watch(self, floor: int, stop: Callable[[], None]) -> None:
+        """Poll the available memory until the guard is closed or trips. A floor of 0 turns the guard off."""
         while floor and not self._done.wait(_GUARD_INTERVAL):
             if (available := psutil.virtual_memory().available) < floor:
                 self.complaint = (
@@ -52,16 +55,17 @@ class MemoryGuard:
                 return
 
     def close(self) -> None:
+        """Stop watching the memory."""
         self._done.set()
         self._thread.join()
 
 
 def default_floor() -> int:
-    """2% of the host's memory, which is 2.5 GiB on a DGX Spark, and no more than 4 GiB."""
+    """Return the memory guard's default floor: 2% of the host's memory (2.5 GiB on a DGX Spark), at most 4 GiB."""
     return min(int(psutil.virtual_memory().total) // 50, 4 * 2**30)
 
 
-def _read(path: str) -> str:
+def _read_or_empty(path: str) -> str:
     try:
         return Path(path).read_text().strip()
     except OSError:

@@ -1,4 +1,4 @@
-"""A run's hold on its GPUs: no other run gets them, their memory is back before each boot, and Xids are noted."""
+"""The reservation of GPUs for one run."""
 
 import fcntl
 import os
@@ -13,70 +13,79 @@ import pynvml
 
 from harness.base.errors import UntestableError
 from harness.base.terms import Say
-from harness.runtime.node.gpus import Gpu, if_supported, nvml
+from harness.runtime.node.gpus import Gpu, nvml
 
-# One place for every user and job of the machine, so not the temporary folder, which a job may have its own of.
+# All users and jobs of the machine must lock in one place. TMPDIR would not do, because a job may have its own.
 _LOCKS = "/tmp"
 _POLL = 0.25
 _FREED_WITHIN = 120.0
-_SLACK = 512 * 2**20
-_UNIFIED_SLACK = 0.1  # of the host's memory, which everything else on it uses too
-_MOST_XIDS = 16
+_SLACK = 512 * 2**20  # bytes that a GPU may hold above its starting level and still count as free
+_UNIFIED_SLACK = 0.1  # the same, as a share of unified memory, which the rest of the host uses too
+_MAX_XIDS = 16
 
 
 class Lease:
+    """A run's hold on its GPUs. It keeps other runs off them, waits for their memory, and collects their Xids."""
+
     def __init__(self, *, manages: bool) -> None:
-        """Unless it `manages` this machine's GPUs, a server gets whatever its own settings say."""
+        """Start with no GPUs. If `manages` is false, the run assigns none, and a server's own settings choose."""
         self.manages = manages
         self.gpus: list[Gpu] = []
         self._held = ExitStack()
-        self._at_rest: dict[Gpu, int] = {}
+        self._used_at_start: dict[Gpu, int] = {}
         self._events: Any = None
 
     def take(self, candidates: Sequence[Gpu], count: int, waiting: Callable[[], None]) -> None:
-        """All at once or none, so that two runs never each hold half of what they need."""
+        """Lock `count` of the candidates, and call `waiting` repeatedly until that many are free.
+
+        It locks all of them or none, so that two runs never each hold half of what they need.
+        """
         self._held.enter_context(nvml())
         while True:
             with ExitStack() as locks:
                 taken: list[Gpu] = []
-                # The emptiest first, in whole GiB, so that idle ones keep their order.
-                for gpu in sorted(candidates, key=lambda gpu: _used(gpu) >> 30):
-                    if len(taken) < count and _lock(gpu, locks):
+                # The emptiest first, in whole GiB, so that idle GPUs keep their order.
+                for gpu in sorted(candidates, key=lambda gpu: _used_memory(gpu) >> 30):
+                    if len(taken) < count and _try_lock(gpu, locks):
                         taken.append(gpu)
                 if len(taken) == count:
                     self._held.push(locks.pop_all())
                     break
             waiting()
-            time.sleep(_POLL * (1 + os.getpid() % 7 / 7))  # out of step with any other that waits
+            time.sleep(_POLL * (1 + os.getpid() % 7 / 7))  # so that two waiting runs do not retry in step
         self.gpus = [gpu for gpu in candidates if gpu in taken]
-        self._at_rest = {gpu: _used(gpu) for gpu in self.gpus}
-        self._listen()
+        self._used_at_start = {gpu: _used_memory(gpu) for gpu in self.gpus}
+        self._listen_for_xids()
 
     def until_free(self, say: Say, tick: Callable[[], None]) -> None:
-        """A dead server's memory comes back late, and the next would run out through no fault of its own."""
+        """Wait until each GPU's memory use is back at its starting level. Raise UntestableError after a timeout.
+
+        A dead server's memory is freed late, and the next server would run out through no fault of its own.
+        """
         deadline = time.monotonic() + _FREED_WITHIN
-        for gpu, at_rest in self._at_rest.items():
+        for gpu, at_start in self._used_at_start.items():
             slack = gpu.memory * _UNIFIED_SLACK if gpu.unified else _SLACK
-            while (extra := _used(gpu) - at_rest) > slack:
+            while (extra := _used_memory(gpu) - at_start) > slack:
                 held = f"GPU {gpu.index} still holds {extra / 2**30:.1f} GiB more than when the run began"
                 if time.monotonic() > deadline:
-                    raise UntestableError(f"{held}, after {_FREED_WITHIN:.0f} s; see what nvidia-smi shows on it")
+                    raise UntestableError(f"{held}, after {_FREED_WITHIN:.0f} s; run nvidia-smi to see what uses it")
                 say(f"waiting for memory: {held}")
                 tick()
                 time.sleep(_POLL)
 
     def xids(self) -> tuple[int, ...]:
-        """The driver's error reports since the last call."""
+        """Return the Xids, which are the driver's error codes, that were reported since the last call."""
         found: list[int] = []
         with suppress(pynvml.NVMLError):  # a timeout, once there are no more
-            while self._events and len(found) < _MOST_XIDS:
+            while self._events and len(found) < _MAX_XIDS:
                 found.append(int(pynvml.nvmlEventSetWait(self._events, 0).eventData))
         return tuple(dict.fromkeys(found))
 
     def close(self) -> None:
+        """Release the GPUs."""
         self._held.close()
 
-    def _listen(self) -> None:
+    def _listen_for_xids(self) -> None:
         with suppress(pynvml.NVMLError):
             self._events = pynvml.nvmlEventSetCreate()
             self._held.callback(pynvml.nvmlEventSetFree, self._events)
@@ -85,17 +94,18 @@ class Lease:
                 pynvml.nvmlDeviceRegisterEvents(handle, pynvml.nvmlEventTypeXidCriticalError, self._events)
 
 
-def _used(gpu: Gpu) -> int:
+def _used_memory(gpu: Gpu) -> int:
+    """Return the bytes in use on a GPU, or 0 if NVML cannot tell."""
     if gpu.unified:
         memory = psutil.virtual_memory()
         return int(memory.total - memory.available)
     with suppress(pynvml.NVMLError):
-        info = if_supported(pynvml.nvmlDeviceGetMemoryInfo, pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid))
-        return int(getattr(info, "used", 0))
+        return int(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)).used)
     return 0
 
 
-def _lock(gpu: Gpu, locks: ExitStack) -> bool:
+def _try_lock(gpu: Gpu, locks: ExitStack) -> bool:
+    """Lock a GPU until `locks` is closed. Return False if another run holds it."""
     name = re.sub(r"[^\w-]", "_", gpu.uuid)
     path = f"{_LOCKS}/crashladder-{name}.lock"
     try:

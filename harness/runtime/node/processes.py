@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -22,74 +23,89 @@ _GRACE = 0.5  # seconds before SIGKILL: time for a wrapper to pass SIGTERM on. v
 _RELEASE = 60.0  # a killed process can take this long to give a GPU's memory back
 
 
+class _Stat(NamedTuple):
+    """The fields of /proc/PID/stat that identify a process and its relatives."""
+
+    parent: int
+    session: int
+    born: int  # in ticks since the host booted, which no change of the clock affects
+    state: str
+
+
 class BootProcesses:
+    """The processes and shared memory segments of one boot. `handle` restores what an earlier run knew of them."""
+
     def __init__(self, mark: str, handle: Handle) -> None:
         self._mark = mark
         self._known: set[tuple[int, int]] = {(pid, born) for pid, born in handle.get("processes", ())}
         self._segments: set[tuple[str, int]] = {(name, inode) for name, inode in handle.get("segments", ())}
-        self._strangers: set[tuple[int, int]] = set()
-        self._there_before: set[int] | None = None
+        self._unmarked: set[tuple[int, int]] = set()
+        self._segments_before: set[int] = set()
 
     def handle(self) -> Handle:
+        """Return the known processes and segments as plain data, with which a later run can clean them up."""
         return {"processes": sorted(self._known), "segments": sorted(self._segments)}
 
     def begin(self) -> None:
-        """Call before the first process starts: segments that exist already are not ours."""
-        self._there_before = set(_segments())
+        """Note the segments that exist already, which are not ours. Call this before the first process starts."""
+        self._segments_before = set(_segments())
 
     def adopt(self, pid: int) -> None:
+        """Count a process as part of this boot."""
         if stat := _stat(pid):
-            self._known.add((pid, stat[2]))
+            self._known.add((pid, stat.born))
 
     def members(self) -> list[int]:
-        """The live ones. Also notes their segments, which cannot be traced once they are dead."""
+        """Return the pids of the boot's live processes. Also note their segments, which only a live process shows."""
         table = {pid: stat for pid in psutil.pids() if (stat := _stat(pid))}
-        ours = {pid for pid, (_, _, born, _) in table.items() if self._is_marked(pid, born)}
+        ours = {pid for pid, stat in table.items() if self._is_marked(pid, stat.born)}
         own_session = os.getsid(0)
         while True:
-            sessions = {table[pid][1] for pid in ours} - {own_session}
-            kin = {pid for pid, (parent, session, _, _) in table.items() if parent in ours or session in sessions}
-            if kin <= ours:
+            sessions = {table[pid].session for pid in ours} - {own_session}
+            related = {pid for pid, stat in table.items() if stat.parent in ours or stat.session in sessions}
+            if related <= ours:
                 break
-            ours |= kin
-        self._known = self._known | {(pid, table[pid][2]) for pid in ours}
-        live = sorted(pid for pid in ours if table[pid][3] not in "ZX")
+            ours |= related
+        # A new set, because `kill` may be reading the old one in another thread.
+        self._known = self._known | {(pid, table[pid].born) for pid in ours}
+        live = sorted(pid for pid in ours if table[pid].state not in "ZX")
         self._note_segments(live)
         return live
 
     def end(self) -> bool:
-        """Ends every member and removes its segments. Says whether there was anything to end."""
+        """End the boot's processes and remove their segments. Return True if there were any of either."""
         found = self.members()
-        _send(found, signal.SIGTERM, signal.SIGCONT)
+        _send_signals(found, signal.SIGTERM, signal.SIGCONT)
         deadline = time.monotonic() + _GRACE
         while (left := self.members()) and time.monotonic() < deadline + _RELEASE:
             if time.monotonic() > deadline:
-                _send(left, signal.SIGKILL)
+                _send_signals(left, signal.SIGKILL)
             time.sleep(0.02)
         return self._remove_segments() or bool(found)
 
     def kill(self) -> None:
-        """Kills those seen so far. It changes nothing here, so any thread may call it."""
-        _send([pid for pid, born in self._known if (stat := _stat(pid)) and stat[2] == born], signal.SIGKILL)
+        """Send SIGKILL to the processes seen so far. Any thread may call this, since it changes no state."""
+        _send_signals([pid for pid, born in self._known if (stat := _stat(pid)) and stat.born == born], signal.SIGKILL)
 
     def _is_marked(self, pid: int, born: int) -> bool:
-        if (pid, born) in self._known or (pid, born) in self._strangers:
+        """Return True if a process is known to be ours, or has the boot's mark in its environment."""
+        if (pid, born) in self._known or (pid, born) in self._unmarked:
             return (pid, born) in self._known
         with suppress(OSError):
             if f"{MARK}={self._mark}".encode() in Path(f"/proc/{pid}/environ").read_bytes():
                 return True
-        self._strangers.add((pid, born))
+        self._unmarked.add((pid, born))
         return False
 
     def _note_segments(self, pids: Iterable[int]) -> None:
-        present = _segments()
-        new = {inode: name for inode, name in present.items() if (name, inode) not in self._segments}
-        if self._there_before is not None:
-            new = {inode: name for inode, name in new.items() if inode not in self._there_before}
-        if new:
-            self._segments |= {(new[inode], inode) for inode in _segments_in_use(pids) & set(new)}
+        """Remember each new shared memory segment that one of these processes uses."""
+        new = {(name, inode) for inode, name in _segments().items() if inode not in self._segments_before}
+        if new := new - self._segments:
+            in_use = _segments_in_use(pids)
+            self._segments |= {(name, inode) for name, inode in new if inode in in_use}
 
     def _remove_segments(self) -> bool:
+        """Delete the boot's leftover segments that no process uses. Return True if there were leftovers."""
         left = self._segments & {(name, inode) for inode, name in _segments().items()}
         shared = _segments_in_use(psutil.pids()) if left else set()
         for name, inode in left:
@@ -100,6 +116,7 @@ class BootProcesses:
 
 
 def open_files(pids: Iterable[int]) -> set[str]:
+    """Return the files and sockets that these processes have open."""
     found = set()
     for pid in pids:
         with suppress(OSError):
@@ -109,16 +126,16 @@ def open_files(pids: Iterable[int]) -> set[str]:
     return found
 
 
-def _stat(pid: int) -> tuple[int, int, int, str] | None:
-    """Parent, session, start time in ticks since the host booted (which no clock change moves), and state."""
+def _stat(pid: int) -> _Stat | None:
+    """Read a process's entry in /proc. Return None if the process is gone."""
     try:
         fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        return int(fields[1]), int(fields[3]), int(fields[19]), fields[0].decode()
+        return _Stat(int(fields[1]), int(fields[3]), int(fields[19]), fields[0].decode())
     except (OSError, IndexError):
         return None
 
 
-def _send(pids: Iterable[int], *signals: int) -> None:
+def _send_signals(pids: Iterable[int], *signals: int) -> None:
     for pid in pids:
         for number in signals:
             with suppress(OSError):
@@ -126,13 +143,17 @@ def _send(pids: Iterable[int], *signals: int) -> None:
 
 
 def _segments() -> dict[int, str]:
+    """Return the names of the shared memory segments on this machine, by inode."""
     with suppress(OSError), os.scandir(_SHM) as entries:
         return {entry.inode(): entry.name for entry in entries}
     return {}
 
 
 def _segments_in_use(pids: Iterable[int]) -> set[int]:
-    """By inode, because a semaphore is mapped under a name that it no longer has."""
+    """Return the inodes of the segments that these processes have open or mapped.
+
+    Names would not do, because a semaphore is mapped under a name that it no longer has.
+    """
     pids = list(pids)
     files = open_files(pids)
     inodes = {inode for inode, name in _segments().items() if str(_SHM / name) in files}

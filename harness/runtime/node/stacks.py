@@ -1,4 +1,4 @@
-"""Where each process of a hung server stands, through py-spy."""
+"""The Python stacks of a hung server, read with py-spy."""
 
 import shutil
 import subprocess
@@ -10,15 +10,16 @@ from pathlib import Path
 import psutil
 
 NO_STACKS = "No stacks:"
-_SECONDS = 10
+_TIMEOUT = 10
 _LINES = 40  # of each process; the main thread comes first
 
 
 def dump_stacks(pids: Iterable[int]) -> str:
+    """Return the stacks of these processes as text, or `NO_STACKS` and the reason why there are none."""
     spy = shutil.which("py-spy", path=str(Path(sys.executable).parent)) or shutil.which("py-spy")
     if spy is None:
         return f"{NO_STACKS} py-spy is not installed."
-    dumps, complaint = [], "no process was found"
+    dumps, reason = [], "no process was found"
     for pid in pids:
         with suppress(psutil.Error, OSError, subprocess.TimeoutExpired):
             title = " ".join(psutil.Process(pid).cmdline())
@@ -26,11 +27,11 @@ def dump_stacks(pids: Iterable[int]) -> str:
                 continue
             # Without --nonblocking, py-spy waits for ever on a process that is stopped.
             command = [spy, "dump", "--nonblocking", "--pid", str(pid)]
-            done = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS, check=False)
+            done = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT, check=False)
             if done.returncode == 0:
                 threads = done.stdout[done.stdout.find("Thread") :].splitlines()[:_LINES]
                 name = title.split()[0] if title.startswith("VLLM::") else "API server"
                 dumps.append("\n".join([f"{name} (pid {pid})", *threads]))
             else:
-                complaint = done.stderr.strip().partition("\n")[0]
-    return "\n\n".join(dumps) or f"{NO_STACKS} {complaint}"
+                reason = done.stderr.strip().partition("\n")[0]
+    return "\n\n".join(dumps) or f"{NO_STACKS} {reason}"
