@@ -5,7 +5,7 @@ import pytest
 import harness
 from harness.probe.control import Output, reference
 from harness.probe.traffic.checks import check_degenerate
-from harness.probe.traffic.reply import Answer
+from harness.probe.traffic.reply import Reply
 from harness.probe.traffic.trouble import TroubleError
 from tests.support import DRAFT, boundary
 
@@ -87,7 +87,7 @@ def test_the_controls_own_wobble_widens_a_tie():
     ],
 )
 def test_degenerate_output_is_told_from_prose(text, is_degenerate):
-    answer = Answer("0", None, True)
+    answer = Reply("0", None, True)
     answer.text, answer.generated = text, 16
     try:
         check_degenerate(answer)
@@ -105,7 +105,7 @@ def test_a_cure_that_blanks_the_output_is_none_and_a_short_reply_is_not_judged(r
 
 
 def test_a_tool_call_is_output():
-    answer = Answer("0", None, True)
+    answer = Reply("0", None, True)
     call = {"function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
     answer.add({"choices": [{"message": {"role": "assistant", "tool_calls": [call]}, "finish_reason": "tool_calls"}]})
     check_degenerate(answer)

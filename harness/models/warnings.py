@@ -23,7 +23,7 @@ class ConfigWarning(BaseModel, frozen=True):
         return f"{self.message} Ways out: {'; '.join(self.ways_out)}."
 
 
-def concerns(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
+def config_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
     """Yield every warning for one point."""
     yield from _length_warnings(point, limits)
     yield from _k_warnings(point, limits)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from harness.probe.traffic.reply import Answer
+from harness.probe.traffic.reply import Reply
 
 _WIDEST_TIE = 4.0  # in log-probability; a token further below the best is not recorded
 
@@ -20,9 +20,9 @@ class Output(BaseModel, frozen=True):
     ]  # at each position, how far each likely token's log-probability is below the best
 
     @classmethod
-    def of(cls, answer: Answer) -> "Output":
+    def of(cls, reply: Reply) -> "Output":
         """Take the tokens and their alternatives from a reply."""
-        return cls(ids=tuple(answer.token_ids), near=tuple(_gaps(options or {}) for options in answer.alternatives))
+        return cls(ids=tuple(reply.token_ids), near=tuple(_gaps(options or {}) for options in reply.alternatives))
 
 
 def _gaps(logprobs: Mapping[str, float]) -> dict[int, float]:

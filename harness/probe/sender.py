@@ -42,13 +42,13 @@ class Load:
     @property
     def is_prefilling(self) -> bool:
         """Return True if some request in flight has had no output yet."""
-        return any(not answer.heard for answer in self.player.in_flight.copy())
+        return any(not reply.heard for reply in self.player.in_flight.copy())
 
     def in_flight(self) -> tuple[int, tuple[InFlight, ...]]:
         """Return how many requests were in flight at the failure, and the first few. The one that failed is first."""
-        answers = self.player.at_failure or sorted(self.player.in_flight.copy(), key=lambda answer: answer.name)
-        rows = [InFlight(request=a.name, prompt_tokens=a.prompt_tokens, generated_tokens=a.generated) for a in answers]
-        return len(answers), tuple(rows[:_MAX_LISTED])
+        replies = self.player.at_failure or sorted(self.player.in_flight.copy(), key=lambda reply: reply.name)
+        rows = [InFlight(request=a.name, prompt_tokens=a.prompt_tokens, generated_tokens=a.generated) for a in replies]
+        return len(replies), tuple(rows[:_MAX_LISTED])
 
     def challenge(self) -> bool:
         """Send a tiny request if only a script is running, and return True if one was sent.

@@ -9,7 +9,7 @@ from harness.base.errors import ScenarioError
 from harness.probe.traffic import Data
 from harness.probe.traffic.captured import read_captured
 from harness.probe.traffic.texts import source_text
-from harness.scenario.input_files import _leaves
+from harness.scenario.input_files import all_leaves
 from harness.scenario.schema import Point, Scenario
 from harness.scenario.speculative import always_drafts
 from harness.scenario.workload import BUILT_IN_TEXTS, Request, Workload, leaves, only_waits, parts_of
@@ -129,7 +129,7 @@ def _longest_prompt(point: Point) -> int:
 
 def require_readable(scenario: Scenario) -> None:
     """Raise ScenarioError if a text or replay file is missing or invalid, so that no boot is spent on it."""
-    sending = list(_leaves(scenario))
+    sending = list(all_leaves(scenario))
     texts = {request.text for request, _ in sending} - {None, *BUILT_IN_TEXTS}
     try:
         for file in texts:

@@ -13,14 +13,14 @@ from harness.scenario.workload import BUILT_IN_TEXTS, Request, Workload, leaves
 def files_of(scenario: Scenario) -> list[str]:
     """Return the patches, prompt texts, replay files and scripts that a scenario names."""
     patches = [file for server in axes.servers(scenario) for file in server.patch]
-    sending = list(_leaves(scenario))
+    sending = list(all_leaves(scenario))
     read = (file for request, workload in sending for file in (request.text, workload.replay))
     words = (word for _, workload in sending for word in workload.script or ())
     scripts = [word for word in words if word.startswith("/") and "/bin/" not in word]  # not its interpreter
     return patches + [file for file in read if file and file not in BUILT_IN_TEXTS] + scripts
 
 
-def _leaves(scenario: Scenario) -> Iterator[tuple[Request, Workload]]:
+def all_leaves(scenario: Scenario) -> Iterator[tuple[Request, Workload]]:
     """Yield each request and workload that the scenario sends, in every variant and at every non-integer rung."""
     rungs = [{name: rung} for name, rungs in scenario.ladder.items() for rung in rungs if not isinstance(rung, int)]
     for variant in axes.variants(scenario):

@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from harness.base.redact import Redactor
 from harness.models.configs import Configs
-from harness.models.warnings import ConfigWarning, concerns
+from harness.models.warnings import ConfigWarning, config_warnings
 from harness.runtime.protocol import Runtime
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
@@ -43,7 +43,7 @@ def check_scenario(scenario: Scenario, runtime: Runtime, configs: Configs, redac
         for rung in rungs:
             point = axes.point_at(scenario, variant | rung)
             limits = configs.limits(point.server)
-            for warning in concerns(point, limits):
+            for warning in config_warnings(point, limits):
                 # An overrun is named once for each variant, and any other warning once for each wording.
                 is_overrun = warning.first_length is not None and axis is not None
                 warnings.setdefault((index, warning.code) if is_overrun else warning.message, warning)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from harness.probe.traffic.reply import Answer
+from harness.probe.traffic.reply import Reply
 from harness.probe.traffic.trouble import SHORT, WRONG, TroubleError
 
 _LOOP = re.compile(r"(.{1,16}?)\1{5,}", re.DOTALL)  # matched against the text backwards
@@ -13,49 +13,49 @@ _MIN_TOKENS = 8
 _EXCERPT_LENGTH = 600
 
 
-def _wrong_output(kind: str, detail: str, answer: Answer) -> TroubleError:
+def _wrong_output(kind: str, detail: str, reply: Reply) -> TroubleError:
     """Make the error for a failed check, with the start of the output as its excerpt."""
-    return TroubleError(WRONG, detail, kind, f"The output of request {answer.name}:\n{answer.text[:_EXCERPT_LENGTH]}")
+    return TroubleError(WRONG, detail, kind, f"The output of request {reply.name}:\n{reply.text[:_EXCERPT_LENGTH]}")
 
 
-def check_needle(answer: Answer, code: str) -> None:
+def check_needle(reply: Reply, code: str) -> None:
     """Check that the output contains the code that was hidden in the prompt."""
-    if code not in re.sub(r"(?<=\d)[, ](?=\d)", "", answer.text):
-        raise _wrong_output("needle-missed", f"the output lacks the code {code} that the prompt gives", answer)
+    if code not in re.sub(r"(?<=\d)[, ](?=\d)", "", reply.text):
+        raise _wrong_output("needle-missed", f"the output lacks the code {code} that the prompt gives", reply)
 
 
-def is_too_short_to_judge(answer: Answer) -> bool:
+def is_too_short_to_judge(reply: Reply) -> bool:
     """Return True if `max_tokens` cut the output off too early to tell whether it is degenerate."""
-    return answer.finish == "length" and answer.generated < _MIN_TOKENS
+    return reply.finish == "length" and reply.generated < _MIN_TOKENS
 
 
-def check_degenerate(answer: Answer) -> None:
+def check_degenerate(reply: Reply) -> None:
     """Check that the output is text, is not blank, and does not end in a loop."""
-    text = answer.text
-    if is_too_short_to_judge(answer):
+    text = reply.text
+    if is_too_short_to_judge(reply):
         raise TroubleError(SHORT, f"the check for degenerate output needs at least {_MIN_TOKENS} output tokens")
     # The text is matched backwards, so a loop is found even if its last repeat was cut off.
     loop = _LOOP.match(text[::-1])
     shortest = min(max(_SHORTEST_LOOP, len(text) // 2), len(text))
-    if loop and answer.generated >= _MIN_TOKENS and len(loop[0]) >= shortest:
-        raise _wrong_output("degenerate-output", f"the output ends by repeating {loop[1][::-1]!r}", answer)
+    if loop and reply.generated >= _MIN_TOKENS and len(loop[0]) >= shortest:
+        raise _wrong_output("degenerate-output", f"the output ends by repeating {loop[1][::-1]!r}", reply)
     if not text.strip() or len(re.findall(r"[\ufffd\x00-\x08\x0e-\x1f]", text)) > len(text) / 4:
-        raise _wrong_output("degenerate-output", "the output is blank, or is not text", answer)
+        raise _wrong_output("degenerate-output", "the output is blank, or is not text", reply)
 
 
-def check_control(answer: Answer, reference: Mapping[str, Any]) -> None:
+def check_control(reply: Reply, reference: Mapping[str, Any]) -> None:
     """Check that the output has the same tokens as the control's, up to the first near tie that went the other way.
 
     `reference` has the `tokens` on which two runs of the control agree, and the near `ties` at each of them.
     """
-    if not answer.token_ids:
+    if not reply.token_ids:
         raise TroubleError(SHORT, "the server returns no token ids, so its output cannot be compared")
-    for place, (given, expected) in enumerate(zip(answer.token_ids, reference["tokens"])):  # noqa: B905
+    for place, (given, expected) in enumerate(zip(reply.token_ids, reference["tokens"])):  # noqa: B905
         if given != expected:
             if given in reference["ties"][place]:
                 return  # rounding can decide a near tie either way, and the tokens after it may then differ too
             detail = f"output token {place + 1} is {given}, where the control without speculation has {expected}"
-            raise _wrong_output("differs-from-control", detail, answer)
+            raise _wrong_output("differs-from-control", detail, reply)
 
 
 def check_counters(counts: Mapping[str, float], wants: Mapping[str, Any], own_requests: int) -> None:

@@ -16,7 +16,7 @@ from harness.probe.traffic import Data
 from harness.probe.traffic.captured import read_captured
 from harness.probe.traffic.checks import check_control, check_degenerate, check_needle, is_too_short_to_judge
 from harness.probe.traffic.compose import Composer
-from harness.probe.traffic.reply import Answer
+from harness.probe.traffic.reply import Reply
 from harness.probe.traffic.script import run_script
 from harness.probe.traffic.trouble import REJECTED, SHORT, WRONG, TroubleError
 
@@ -47,9 +47,9 @@ class Player:
         self.transport, self.server, self.probe, self.wants = transport, server, probe, probe["wants"]
         self.composer = Composer(self._ask, server["model"], server["tokens"], probe["seed"])
         self.salt = uuid.uuid4().hex  # so that no probe finds another's prompts in the prefix cache
-        self.in_flight: set[Answer] = set()
-        self.at_failure: list[Answer] = []  # the reply that went wrong, and then the others in flight
-        self.outputs: dict[str, Answer] = {}  # by request name; filled only if this probe is the control
+        self.in_flight: set[Reply] = set()
+        self.at_failure: list[Reply] = []  # the reply that went wrong, and then the others in flight
+        self.outputs: dict[str, Reply] = {}  # by request name; filled only if this probe is the control
         self.rejected: set[str] = set()  # the names of the replayed requests that the server rejected
         self.stopped_early = False
         self.sent = self.canaries = self.generated = self.prompt_tokens = 0
@@ -144,30 +144,30 @@ class Player:
         compared = self.wants["control"] and not _COMPARED <= number < part["requests"] - _COMPARED
         keep = bool(code or compared or self.wants["degenerate"] or shape["turns"] > 1)
         for turn in range(shape["turns"]):
-            answer = Answer(f"{name}, turn {turn + 1}" if turn else name, None if turn else shape["length"], keep)
-            if await self._send(route, body, answer, shape["hang_up_after"]):
+            reply = Reply(f"{name}, turn {turn + 1}" if turn else name, None if turn else shape["length"], keep)
+            if await self._send(route, body, reply, shape["hang_up_after"]):
                 if shape["hang_up_after"] is not None:
                     raise TroubleError(SHORT, "the reply ended before the client could hang up")
-                answer.require_whole(body)
-                self.stopped_early |= answer.generated < body["max_tokens"]
-                self._check_output(answer, None if turn else code, compared and not turn)
+                reply.require_whole(body)
+                self.stopped_early |= reply.generated < body["max_tokens"]
+                self._check_output(reply, None if turn else code, compared and not turn)
             if turn + 1 < shape["turns"]:
                 asked = await self.composer.follow_up(shape, f"{name}/{turn}")
-                body = dict(body, messages=[*body["messages"], {"role": "assistant", "content": answer.content}, asked])
+                body = dict(body, messages=[*body["messages"], {"role": "assistant", "content": reply.content}, asked])
 
-    def _check_output(self, answer: Answer, code: "str | None", compared: bool) -> None:
+    def _check_output(self, reply: Reply, code: "str | None", compared: bool) -> None:
         """Run the probe's checks on a reply. If this probe is the control, store a `compared` reply instead."""
         reference = self.probe.get("reference")
         if compared and reference is None:
-            self.outputs[answer.name] = answer
+            self.outputs[reply.name] = reply
             return
-        self.at_failure = [answer, *self.in_flight]
+        self.at_failure = [reply, *self.in_flight]
         if code:
-            check_needle(answer, code)
+            check_needle(reply, code)
         if self.wants["degenerate"]:
-            check_degenerate(answer)
-        if compared and reference and answer.name in reference:
-            check_control(answer, reference[answer.name])
+            check_degenerate(reply)
+        if compared and reference and reply.name in reference:
+            check_control(reply, reference[reply.name])
         self.at_failure = []
 
     async def _play_captured(self, part: Data) -> None:
@@ -184,18 +184,18 @@ class Player:
 
         async def send(line: int) -> None:
             route, body = captured[line]["route"], dict(captured[line]["body"], model=self.server["model"])
-            answer = Answer(f"{part['name']}line {line}", None, self.wants["degenerate"])
+            reply = Reply(f"{part['name']}line {line}", None, self.wants["degenerate"])
             if route.endswith(("completions", "responses")):
                 body["cache_salt"] = self.salt + str(body.get("cache_salt") or "")
             try:
-                await self._send(route, body, answer)
+                await self._send(route, body, reply)
             except TroubleError as trouble:
-                if trouble.ending != REJECTED or (tolerated is not None and answer.name not in tolerated):
+                if trouble.ending != REJECTED or (tolerated is not None and reply.name not in tolerated):
                     raise
                 rejections[line], self.at_failure = trouble, []
-                self.rejected.add(answer.name)
-            if answer.finish and not is_too_short_to_judge(answer):
-                self._check_output(answer, code=None, compared=False)
+                self.rejected.add(reply.name)
+            if reply.finish and not is_too_short_to_judge(reply):
+                self._check_output(reply, code=None, compared=False)
 
         await self._send_paced(part, itertools.cycle(lines) if part["duration"] else lines, send)
         if set(lines) <= set(rejections):
@@ -217,7 +217,7 @@ class Player:
         """Send one tiny request, to see whether the engine is alive."""
         self.canaries += 1
         body = {"model": self.server["model"], "prompt": "Hello", "max_tokens": 1, "temperature": 0}
-        await self._send("/v1/completions", body, Answer("after the script", None, keep=False))
+        await self._send("/v1/completions", body, Reply("after the script", None, keep=False))
 
     async def _ask(self, route: str, body: Data) -> Data:
         """Call the server's tokenizer, and note meanwhile that a reply is awaited."""
@@ -227,29 +227,29 @@ class Player:
         finally:
             self.asking, self.heard_at = self.asking - 1, time.monotonic()
 
-    async def _send(self, route: str, body: Data, answer: Answer, hang_up_after: "int | None" = None) -> bool:
+    async def _send(self, route: str, body: Data, reply: Reply, hang_up_after: "int | None" = None) -> bool:
         """Send one request and gather its reply. Return False if the client hung up, after `hang_up_after` tokens."""
         began, events = time.monotonic(), self.transport.events(route, body)
         self.sent += 1
         self.heard_at = self.heard_at if self.in_flight else began
-        self.in_flight.add(answer)
+        self.in_flight.add(reply)
         try:
             async for event in events:
-                before = answer.generated
-                if answer.add(event):
+                before = reply.generated
+                if reply.add(event):
                     self.heard_at = time.monotonic()
                     self.first_token = self.first_token or self.heard_at - began
-                self.generated += answer.generated - before
-                self.stride = max(self.stride, answer.generated - before)
-                if hang_up_after is not None and answer.generated >= hang_up_after and not answer.finish:
+                self.generated += reply.generated - before
+                self.stride = max(self.stride, reply.generated - before)
+                if hang_up_after is not None and reply.generated >= hang_up_after and not reply.finish:
                     return False
             if route.endswith("completions"):
-                answer.require_ended()
-            self.prompt_tokens = (answer.usage or {}).get("prompt_tokens") or self.prompt_tokens
+                reply.require_ended()
+            self.prompt_tokens = (reply.usage or {}).get("prompt_tokens") or self.prompt_tokens
             return True
         except TroubleError:
-            self.at_failure = self.at_failure or [answer, *self.in_flight - {answer}]
+            self.at_failure = self.at_failure or [reply, *self.in_flight - {reply}]
             raise
         finally:
-            self.in_flight.discard(answer)
+            self.in_flight.discard(reply)
             await events.aclose()

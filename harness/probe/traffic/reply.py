@@ -4,7 +4,7 @@ from harness.probe.traffic import Data
 from harness.probe.traffic.trouble import ABORTED, DROPPED, ERROR, SHORT, TroubleError
 
 
-class Answer:
+class Reply:
     """One reply, gathered from the events of a stream or from one body."""
 
     def __init__(self, name: str, prompt_tokens: "int | None", keep: bool) -> None:
