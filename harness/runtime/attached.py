@@ -1,15 +1,13 @@
-"""A server that is not ours. It is probed and waited for, and restarted only by the user's own command."""
+"""A server that the user started. It is probed and waited for, and restarted only by the user's own command."""
 
 import os
 import re
 import shlex
 import subprocess
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from harness.base.errors import UntestableError, UsageError
@@ -20,9 +18,6 @@ from harness.runtime.protocol import Boot, Handle, ProcessState
 from harness.runtime.traits import ATTACHED
 from harness.scenario import serve
 from harness.scenario.schema import Server
-
-if TYPE_CHECKING:
-    from docker.models.containers import Container
 
 ARGS_VARIABLE = "CRASHLADDER_ARGS"
 _LOG_COMMAND_SECONDS = 60
@@ -41,46 +36,55 @@ class Attach:
         if not (self.url or self.container):
             raise UsageError("a restart or log command needs --url or --container")
         if self.url:
-            _origin(self.url)
+            _base_url(self.url)
 
 
 class AttachedRuntime:
+    """The `Runtime` for a running server. It starts nothing but the user's restart command."""
+
     traits = ATTACHED
 
     def __init__(self, attach: Attach) -> None:
         self._attach = attach
-        self._visited = False
+        self._used_before = False
         self.can_restart = attach.restart_command is not None
         # Only a restart command that takes our flags can change how the server runs.
         self.takes_flags = ARGS_VARIABLE in (attach.restart_command or "")
-        host = urlsplit(_origin(attach.url)).hostname if attach.url else None
+        host = urlsplit(_base_url(attach.url)).hostname if attach.url else None
         self.other_hosts: tuple[str, ...] = (host,) if host and host not in {"localhost", LOOPBACK, "::1"} else ()
 
     def ignores(self, setting: tuple[str, ...]) -> bool:
+        """Return True for every server setting, except for flags if the restart command takes them."""
         not_flags = {"image", "container", "venv", "command", "env", "patch", "target_config", "draft_config"}
         return setting[0] == "server" and (setting[1] in not_flags or not self.takes_flags)
 
     def prepare(self, server: Server, say: Say) -> None:
-        pass
+        """Do nothing, because the user's server has its models already."""
 
     def describe(self, server: Server) -> str:
+        """Return a comment that names the server, in place of a launch."""
         return f"# not started by crashladder: {self._attach.container or self._attach.url}"
 
     def start(self, server: Server, boot: Boot) -> "AttachedServer":
-        restart = self.takes_flags or (self.can_restart and self._visited)
-        first, self._visited = not self._visited, True
+        """Attach to the server. Restart it if it has been probed before, or if it needs our flags."""
+        restart = self.takes_flags or (self.can_restart and self._used_before)
+        first, self._used_before = not self._used_before, True
         return AttachedServer(self._attach, server, boot, self.describe(server), first=first, restart=restart)
 
     def python(self, server: Server, arguments: Sequence[str], gpus: tuple[str, ...] | None = None) -> str:
+        """Raise UntestableError, because nothing may be run in the user's server."""
         raise UntestableError("nothing is run in a server that crashladder did not start")
 
     def clear(self, mark: str, handle: Handle) -> bool:
+        """Return False, because nothing was started that could be left over."""
         return False
 
 
 class AttachedServer:
+    """The `Instance` for one boot of a server that the user started."""
+
     is_ours = False
-    comes_back = False  # it may, but the next boot is where that is waited for
+    comes_back = False  # it may be restarted, but the next boot waits for that
 
     def __init__(
         self, attach: Attach, server: Server, boot: Boot, described: str, *, first: bool, restart: bool
@@ -88,14 +92,16 @@ class AttachedServer:
         self._attach = attach
         self._boot = boot
         self._up = False
-        self._restarts, self._started = 0, ""
         self._restarting: subprocess.Popen[bytes] | None = None
         self.untouched = restart
         self.launch: Launch | str = described
-        self._container = _find(attach.container) if attach.container else None
-        self._since = time.time()
+        self._container = None
+        if attach.container:
+            from harness.runtime.docker.runtime import AttachedContainer  # the Docker SDK is slow to import
+
+            self._container = AttachedContainer(attach.container)
         # Later on, the log may be out of reach only because the server is being restarted.
-        self._seen = self._printed_log(must_work=first and not restart)
+        self._seen = self._read_log(must_work=first and not restart)
         if restart and attach.restart_command:
             flags = shlex.join([server.model, *serve.flags(server)])
             self.launch = f"{ARGS_VARIABLE}={shlex.quote(flags)}; {attach.restart_command}"
@@ -113,24 +119,23 @@ class AttachedServer:
 
     @property
     def url(self) -> str:
-        given = self._attach.url
-        if given is None:
-            assert self._container is not None
-            return _published(self._container)
-        return _origin(given)
+        """Return the URL that was given, or else the container's published port."""
+        if self._attach.url:
+            return _base_url(self._attach.url)
+        assert self._container is not None
+        return self._container.published_url()
 
     def handle(self) -> Handle:
+        """Return an empty handle, because there is nothing to remove after a `kill -9`."""
         return {}
 
     def state(self) -> ProcessState:
-        # Until it is up, a server that is down is only being waited for.
-        if self._container is None or not self._up:
-            return ProcessState(running=True)
-        from harness.runtime.docker.runtime import container_state
-
-        return container_state(self._container, self._restarts, self._started)
+        """Return the container's state. Without a container, the server counts as running."""
+        # Until the server has been up, it is only being waited for, so it does not count as dead.
+        return self._container.state() if self._container and self._up else ProcessState(running=True)
 
     def is_listening(self) -> bool:
+        """Return True once the restart command has ended and the container, if there is one, is running."""
         if self._restarting is not None:
             if (code := self._restarting.poll()) is None:
                 return False  # what answers may still be the old server
@@ -138,33 +143,29 @@ class AttachedServer:
                 self._output.seek(0)
                 said = self._output.read()[-500:].decode(errors="replace").strip()
                 raise UntestableError(f"the restart command ended with status {code}: {said}")
-        if self._attach.container:
-            self._container = container = _find(self._attach.container)
-            self._restarts, self._started = (container.attrs["RestartCount"], container.attrs["State"]["StartedAt"])
-            return bool(container.status == "running")
-        return True
+        return self._container is None or self._container.find_again()
 
     def sync_log(self) -> None:
+        """Append the new lines of the server's log to this boot's log."""
         self._up = True
-        printed = self._printed_log()
-        self._boot.log.write(_news(self._seen, printed))
+        printed = self._read_log()
+        self._boot.log.write(_new_lines(self._seen, printed))
         self._seen = printed
 
     def stacks(self) -> str:
-        if self._container is None:
-            return ""
-        from harness.runtime.docker.runtime import container_stacks
-
-        return container_stacks(self._container)
+        """Return the container's stacks, or "" if there is no container."""
+        return self._container.stacks() if self._container else ""
 
     def kill(self) -> None:
-        pass
+        """Do nothing, because only the user may end this server."""
 
     def stop(self) -> None:
+        """Close the restart command's output, and leave the server running."""
         if self._restarting is not None:
             self._output.close()
 
-    def _printed_log(self, must_work: bool = False) -> bytes:
+    def _read_log(self, must_work: bool = False) -> bytes:
+        """Return the complete lines of the log so far, from the log command or else from the container."""
         if command := self._attach.log_command:
             try:
                 done = subprocess.run(
@@ -182,28 +183,24 @@ class AttachedServer:
                 said = done.stdout[-500:].decode(errors="replace").strip()
                 raise UntestableError(f"the log command ended with status {done.returncode}: {said}")
             return done.stdout[: done.stdout.rfind(b"\n") + 1]
-        if self._container is None:
-            return b""
-        from harness.runtime.docker import daemon
-
-        with daemon.explained("read the container's log"):
-            return self._container.logs(since=self._since)
+        return self._container.log() if self._container else b""
 
 
-def _news(before: bytes, now: bytes) -> bytes:
-    """The lines that are new. The command may print only a tail, or several nodes' logs one after another."""
+def _new_lines(before: bytes, now: bytes) -> bytes:
+    """Return the lines added since `before`. The command may print only a tail, or several nodes' logs in a row."""
     if now.startswith(before):
         return now[len(before) :]
     old = Counter(before.splitlines(keepends=True))
     lines = []
     for line in now.splitlines(keepends=True):
         old[line] -= 1
-        lines += [line] * (old[line] < 0)
+        if old[line] < 0:
+            lines.append(line)
     return b"".join(lines)
 
 
-def _origin(url: str) -> str:
-    """Where the server's routes begin, whichever of them was pasted."""
+def _base_url(url: str) -> str:
+    """Return a pasted URL without its route, such as /v1/models or /health. Raises UsageError if it is invalid."""
     whole = url if "://" in url else f"http://{url}"
     try:
         parts = urlsplit(whole)
@@ -213,23 +210,3 @@ def _origin(url: str) -> str:
     if not valid:
         raise UsageError(f"{url} is not a URL such as http://localhost:8000")
     return re.sub(r"(?:/v1(?:/.*)?|/health)?/*$", "", whole)
-
-
-def _find(name: str) -> "Container":
-    from harness.runtime.docker import daemon
-
-    with daemon.explained(f"find the container {name}"):
-        return daemon.connect().containers.get(name)
-
-
-def _published(container: "Container") -> str:
-    attrs = container.attrs
-    flag = re.search(r"--port[= ]+(\d+)", " ".join([attrs["Path"], *attrs["Args"]]))
-    port = flag[1] if flag else "8000"
-    if attrs["HostConfig"]["NetworkMode"] == "host":
-        return f"http://{LOOPBACK}:{port}"
-    published = attrs["NetworkSettings"]["Ports"] or attrs["HostConfig"]["PortBindings"] or {}
-    if not (bindings := published.get(f"{port}/tcp")):
-        raise UntestableError(f"the container {container.name} does not publish port {port}; give --url too")
-    address = bindings[0]["HostIp"]
-    return f"http://{LOOPBACK if address in {'', '0.0.0.0', '::'} else address}:{bindings[0]['HostPort']}"

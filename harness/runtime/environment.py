@@ -13,6 +13,8 @@ from harness.runtime.node.gpus import Gpu
 
 
 class Hardware(BaseModel, frozen=True):
+    """The processor and the GPUs that a run used."""
+
     machine: str = ""  # x86_64 or aarch64
     cpu: str = ""
     gpus: tuple[str, ...] = ()
@@ -20,17 +22,20 @@ class Hardware(BaseModel, frozen=True):
 
     @classmethod
     def of(cls, gpus: Sequence[Gpu]) -> "Hardware":
+        """Describe this machine with the given GPUs."""
         names = tuple(gpu.name for gpu in gpus)
-        return cls(machine=platform.machine(), cpu=_cpu(), gpus=names, driver=gpus[0].driver if gpus else "")
+        return cls(machine=platform.machine(), cpu=_cpu_name(), gpus=names, driver=gpus[0].driver if gpus else "")
 
     @property
     def label(self) -> str:
-        """Equal for two runs whose speed can be compared."""
+        """Return a short name for the hardware. Speeds are compared only between runs with the same label."""
         gpus = ", ".join(f"{number} x {name}" for name, number in sorted(Counter(self.gpus).items()))
         return gpus or self.cpu or self.machine
 
 
 class ModelFacts(BaseModel, frozen=True):
+    """A model that a server loaded."""
+
     role: str  # target or draft
     name: str
     revision: str | None = None
@@ -39,15 +44,17 @@ class ModelFacts(BaseModel, frozen=True):
 
 
 class Environment(BaseModel, frozen=True):
+    """The build of vLLM that ran, with its models and patches."""
+
     image: str | None = None
     digest: str | None = None  # the registry's, or else the image's id
     commit: str | None = None  # of a source checkout
     models: tuple[ModelFacts, ...] = ()
     patches: dict[str, str] = {}  # each with its SHA-256
-    collect_env: str | None = None  # vLLM's own account
+    collect_env: str | None = None  # the output of `python -m vllm.collect_env`
 
 
-def _cpu() -> str:
+def _cpu_name() -> str:
     with suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):

@@ -17,10 +17,12 @@ from harness.runtime.traits import LAUNCHER
 from harness.scenario import axes, serve
 from harness.scenario.schema import Server
 
-_TAKE_A_SCHEME = {"apptainer", "singularity"}
+_NEED_A_SCHEME = {"apptainer", "singularity"}
 
 
 class LauncherRuntime(ProcessRuntime):
+    """The `Runtime` that starts each server as a process, inside the launcher's command."""
+
     traits = LAUNCHER
 
     def __init__(self, launcher: str, pins: Mapping[str, str]) -> None:
@@ -33,9 +35,11 @@ class LauncherRuntime(ProcessRuntime):
         self._pins = pins
 
     def ignores(self, setting: tuple[str, ...]) -> bool:
+        """Return True for `server.venv` and `server.container`."""
         return setting[:2] in {("server", "venv"), ("server", "container")}
 
     def prepare(self, server: Server, say: Say) -> None:
+        """Fetch the models, and check that the launcher can run the image."""
         require_path(server.image or "", "the image")
         here = self.on_host(server)
         self.program(here)
@@ -48,42 +52,48 @@ class LauncherRuntime(ProcessRuntime):
             raise UntestableError(f"the launcher cannot run {server.image}: {error}") from None
 
     def on_host(self, server: Server) -> Server:
-        """Nothing is mounted, so a path in a volume becomes the path that lies behind it."""
+        """Replace each path in a volume by its path on the host, since a launcher mounts nothing."""
 
-        def moved(text: str) -> str:
+        def host_path(text: str) -> str:
             return str(server.container.host_path(text) or text) if text.startswith("/") else text
 
-        return Server.model_validate(
-            axes.map_text(server.model_dump(mode="json", exclude={"container", "venv"}), moved)
-        )
+        settings = server.model_dump(mode="json", exclude={"container", "venv"})
+        return Server.model_validate(axes.map_text(settings, host_path))
 
     def program(self, server: Server) -> str:
+        """Return the path of the launcher. Raises UntestableError if it is not found."""
         if program := shutil.which(self._words[0]):
             return program
         raise UntestableError(f"the launcher {self._words[0]} was not found")
 
     def build(self, server: Server) -> str:
+        """Return the image's name, which keys the compile cache."""
         return self._image(server)
 
     def identity(self, server: Server) -> Handle:
+        """Return the image, and its digest if its name has one, for the journal."""
         image = self._image(server)
         return {"image": image, "digest": image.removeprefix("docker://") if "@" in image else None}
 
     def wrapped(self, server: Server, words: list[str], variables: Mapping[str, str]) -> list[str]:
+        """Return the launcher's command that runs `words` in the image with these variables."""
         # An image's own variables win over inherited ones, so ours are set inside. Secrets stay out of `ps`.
         inside = [f"{name}={value}" for name, value in variables.items() if not is_secret(name, value)]
         return [*(word.replace("{image}", self._image(server)) for word in self._words), "env", *inside, *words]
 
     def launch(self, server: Server, port: int) -> Launch:
+        """Return the launch for a person to repeat, launcher included."""
         words = self.wrapped(server, serve.command_line(server, LOOPBACK, port), server.env)
         return Launch(command=tuple(words), port=str(port))
 
     def interpreter(self, server: Server) -> str:
+        """Return the name of the image's Python."""
         return "python3"
 
     def _image(self, server: Server) -> str:
+        """Return the pinned image, with `docker://` in front if the launcher needs it."""
         image = self._pins.get(server.image or "", server.image or "")
         if image.startswith("/") or "://" in image:
             return image
-        bare = "{image}" in self._words and Path(self._words[0]).name in _TAKE_A_SCHEME
+        bare = "{image}" in self._words and Path(self._words[0]).name in _NEED_A_SCHEME
         return f"docker://{image}" if bare else image

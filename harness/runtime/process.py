@@ -25,18 +25,22 @@ from harness.runtime.traits import PROCESS
 from harness.scenario import serve
 from harness.scenario.schema import Server
 
-_CENSUS = 1.0  # seconds between looks for new processes and segments
+_SCAN_SECONDS = 1.0  # between scans for new processes and shared-memory segments
 
 
 class ProcessRuntime:
+    """The `Runtime` that starts each server as a child process."""
+
     traits = PROCESS
     can_restart = True
     other_hosts: tuple[str, ...] = ()
 
     def ignores(self, setting: tuple[str, ...]) -> bool:
+        """Return True for `server.image` and `server.container`."""
         return setting[:2] in {("server", "image"), ("server", "container")}
 
     def prepare(self, server: Server, say: Say) -> None:
+        """Check that the program and any local models exist, and fetch the other models."""
         if sys.platform != "linux":
             raise UntestableError("the process runtime needs Linux")
         self.program(server)
@@ -45,29 +49,34 @@ class ProcessRuntime:
         hub.fetch(server, Path(hub.own_cache(server) or hub.default_cache()), say)
 
     def describe(self, server: Server) -> Launch:
+        """Return the launch, on vLLM's default port."""
         return self.launch(self.on_host(server), 8000)
 
     def start(self, server: Server, boot: Boot) -> "ServerProcess":
+        """Start the server on a free port."""
         return ServerProcess(self, self.on_host(server), boot)
 
     def python(self, server: Server, arguments: Sequence[str], gpus: tuple[str, ...] | None = None) -> str:
+        """Run the server's own Python, and return its output."""
         server = self.on_host(server)
         return self.run_once(server, [self.interpreter(server), *arguments], PYTHON_SECONDS, gpus)
 
     def clear(self, mark: str, handle: Handle) -> bool:
+        """End an earlier boot's processes and delete its temporary folder. Return True if anything was left."""
         found = BootProcesses(mark, handle).end()
-        shutil.rmtree(_scratch(mark), ignore_errors=True)
+        shutil.rmtree(_temp_folder(mark), ignore_errors=True)
         return found
 
     def run_once(
         self, server: Server, words: list[str], seconds: float | None, gpus: tuple[str, ...] | None = None
     ) -> str:
-        variables = serve.environment(server) | _choosing(gpus)
+        """Run a command in the server's environment and return its output. Raises UntestableError."""
+        variables = serve.environment(server) | _gpu_variables(gpus)
         try:
             done = subprocess.run(
                 self.wrapped(server, words, variables),
                 env=os.environ | variables | {"PATH": _search_path(server)},
-                # From the root, or a checkout in the working folder would pass for the server's vLLM.
+                # Run in /, so that Python does not import a vLLM checkout in the working folder by mistake.
                 cwd=None if "-m" in server.command else "/",
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
@@ -82,22 +91,38 @@ class ProcessRuntime:
             raise UntestableError(done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}")
         return done.stdout
 
-    # A launcher changes the rest.
+    # LauncherRuntime overrides the methods below.
 
     def on_host(self, server: Server) -> Server:
+        """Return the server with its paths as this host sees them."""
         return server
 
     def program(self, server: Server) -> str:
-        return _program(server)
+        """Return the path of the program to start. Raises UntestableError if it is not found."""
+        name = server.command[0]
+        if server.venv:
+            require_path(server.venv, "the virtual environment")
+        # The wrong vLLM would give a wrong answer, so one that the environment lacks is not looked for elsewhere.
+        path = f"{server.venv}/bin" if server.venv and name == "vllm" else _search_path(server)
+        if program := shutil.which(name, path=path):
+            return program
+        if server.venv or "/" in name:
+            raise UntestableError(f"the command {name} is not a program in {server.venv or 'that place'}")
+        raise UntestableError(
+            f"the command {name} was not found; set server.venv to the environment that has vLLM, "
+            "or server.image to run it in Docker"
+        )
 
     def build(self, server: Server) -> str:
-        """Names the vLLM that runs."""
-        return _program(server)
+        """Return a name for the vLLM that runs, which keys its compile cache."""
+        return self.program(server)
 
     def identity(self, server: Server) -> Handle:
+        """Return the image and digest for the journal. A plain process has none."""
         return {}
 
     def wrapped(self, server: Server, words: list[str], variables: Mapping[str, str]) -> list[str]:
+        """Return the command that runs `words` with these variables. A plain process needs no wrapper."""
         return words
 
     def launch(self, server: Server, port: int) -> Launch:
@@ -107,10 +132,22 @@ class ProcessRuntime:
         return Launch(command=(program or name, *arguments), port=str(port), env=dict(server.env))
 
     def interpreter(self, server: Server) -> str:
-        return _interpreter(server)
+        """Return the Python that runs the server. Any other Python might import another vLLM."""
+        program = Path(self.program(server))
+        if program.name.startswith("python"):
+            return str(program)
+        with program.open("rb") as file:
+            shebang = re.match(rb"#! ?(/\S*/python[\d.]*)\s", file.readline(4096))
+        if shebang:
+            return os.fsdecode(shebang[1])
+        if server.venv or (program.name == "vllm" and program.with_name("python").exists()):
+            return f"{server.venv}/bin/python" if server.venv else str(program.with_name("python"))
+        raise UntestableError(f"cannot tell which Python {program} runs; set server.venv")
 
 
 class ServerProcess:
+    """The `Instance` for one boot as a process tree."""
+
     is_ours = True
     untouched = True
     comes_back = False
@@ -118,7 +155,7 @@ class ServerProcess:
     def __init__(self, runtime: ProcessRuntime, server: Server, boot: Boot) -> None:
         self._port = ports.free_port()
         self._boot = boot
-        self._counted_at = 0.0
+        self._scanned_at = 0.0
         self._processes = BootProcesses(boot.mark, {})
         self.url = f"http://{ports.LOOPBACK}:{self._port}"
         program, self._identity = runtime.program(server), runtime.identity(server)
@@ -128,13 +165,13 @@ class ServerProcess:
         cache = compile_cache.cache_folder(server, runtime.build(server))
         compile_cache.make_cache(cache)
         # vLLM leaves its sockets in the temporary folder when it is killed.
-        scratch = _scratch(boot.mark)
-        scratch.mkdir(mode=0o700)
+        temp = _temp_folder(boot.mark)
+        temp.mkdir(mode=0o700)
         variables = (
-            {"TMPDIR": str(scratch)}
+            {"TMPDIR": str(temp)}
             | serve.environment(server)
             | compile_cache.cache_variables(server, cache, cache)
-            | _choosing(boot.gpus)
+            | _gpu_variables(boot.gpus)
             | {MARK: boot.mark}
         )
         words = runtime.wrapped(server, words, variables)
@@ -151,96 +188,74 @@ class ServerProcess:
                 start_new_session=True,
             )
         except (OSError, ValueError) as error:
-            scratch.rmdir()
+            temp.rmdir()
             raise UntestableError(f"cannot start {program}: {error}") from None
         self._processes.adopt(self._process.pid)
         assert self._process.stdout is not None
         boot.log.follow(iter(partial(os.read, self._process.stdout.fileno(), 65536), b""))
 
     def handle(self) -> Handle:
+        """Return what identifies the boot's processes and its image, for the journal."""
         return self._processes.handle() | self._identity
 
     def state(self) -> ProcessState:
-        if time.monotonic() - self._counted_at > _CENSUS:
+        """Return the main process's state, and keep track of any new child processes."""
+        if time.monotonic() - self._scanned_at > _SCAN_SECONDS:
             self._processes.members()
-            self._counted_at = time.monotonic()
+            self._scanned_at = time.monotonic()
         code = self._process.poll()
         return ProcessState(running=code is None, exit_code=code)
 
     def is_listening(self) -> bool:
+        """Return True if one of the boot's processes holds the port. Raises PortTakenError if another does."""
         listening = ports.listeners(self._port)
         if listening:
             ports.require_own(self._port, listening, open_files(self._processes.members()))
         return bool(listening)
 
     def sync_log(self) -> None:
-        pass
+        """Do nothing, because the log is followed as it is written."""
 
     def stacks(self) -> str:
+        """Return the stacks of the boot's processes."""
         return dump_stacks(self._processes.members())
 
     def kill(self) -> None:
+        """Kill the boot's processes at once."""
         self._processes.kill()
 
     def stop(self) -> None:
+        """End the boot's processes, read the rest of the log, and delete the temporary folder."""
         self._processes.end()
         self._process.poll()
         self._boot.log.drain(1)
         if self._process.stdout:
             self._process.stdout.close()
-        shutil.rmtree(_scratch(self._boot.mark), ignore_errors=True)
+        shutil.rmtree(_temp_folder(self._boot.mark), ignore_errors=True)
 
 
 def require_path(path: str, what: str) -> None:
+    """Raise UntestableError if `path` is absolute and does not exist. `what` names it in the message."""
     if path.startswith("/") and not Path(path).exists():
         in_rig = Path(path).is_relative_to(cpu_rig())
         advice = "; `crashladder demo --setup-only` makes it" if in_rig else ""
         raise UntestableError(f"{what} {path} does not exist{advice}")
 
 
-def _scratch(mark: str) -> Path:
+def _temp_folder(mark: str) -> Path:
+    """Return the temporary folder of a boot."""
     # Short, because a socket's whole path must fit in 107 bytes.
     folder = tempfile.gettempdir()
     return Path(folder if len(folder) < 30 else "/tmp", f"crashladder-{mark[:12]}")
 
 
 def _search_path(server: Server) -> str:
-    """The scenario's environment first, and last the one that crashladder itself is installed in."""
+    """Return the server's PATH: its virtual environment first, and crashladder's own environment last."""
     first = [f"{server.venv}/bin"] if server.venv else []
     path = server.env.get("PATH") or os.environ.get("PATH", os.defpath)
     return os.pathsep.join([*first, path, str(Path(sys.executable).parent)])
 
 
-def _program(server: Server) -> str:
-    name = server.command[0]
-    if server.venv:
-        require_path(server.venv, "the virtual environment")
-    # The wrong vLLM would give a wrong answer, so one that the environment lacks is not looked for elsewhere.
-    path = f"{server.venv}/bin" if server.venv and name == "vllm" else _search_path(server)
-    if program := shutil.which(name, path=path):
-        return program
-    if server.venv or "/" in name:
-        raise UntestableError(f"the command {name} is not a program in {server.venv or 'that place'}")
-    raise UntestableError(
-        f"the command {name} was not found; set server.venv to the environment that has vLLM, "
-        "or server.image to run it in Docker"
-    )
-
-
-def _interpreter(server: Server) -> str:
-    """The Python that runs the server. Any other would describe another vLLM."""
-    program = Path(_program(server))
-    if program.name.startswith("python"):
-        return str(program)
-    with program.open("rb") as file:
-        named = re.match(rb"#! ?(/\S*/python[\d.]*)\s", file.readline(4096))
-    if named:
-        return os.fsdecode(named[1])
-    if server.venv or (program.name == "vllm" and program.with_name("python").exists()):
-        return f"{server.venv}/bin/python" if server.venv else str(program.with_name("python"))
-    raise UntestableError(f"cannot tell which Python {program} runs; set server.venv")
-
-
-def _choosing(gpus: tuple[str, ...] | None) -> dict[str, str]:
-    """Indexes are NVML's, which goes by the bus."""
+def _gpu_variables(gpus: tuple[str, ...] | None) -> dict[str, str]:
+    """Return the variables that limit a process to these GPUs. NVML numbers GPUs in PCI bus order."""
     return {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if gpus is not None else {}

@@ -29,15 +29,18 @@ _LIST_KEYS = ("cap_add", "security_opt", "devices", "group_add")
 
 @dataclass(frozen=True)
 class ImageConfig:
+    """What an image says about how to run it."""
+
     id: str = ""
     entrypoint: tuple[str, ...] = DEFAULT_COMMAND
     cmd: tuple[str, ...] = ()
     user: str = ""
     env: dict[str, str] = field(default_factory=dict)
-    digest: str | None = None  # by which its registry gives it out
+    digest: str | None = None  # its digest in the registry that it came from
 
     @classmethod
     def of(cls, attrs: dict[str, Any]) -> "ImageConfig":
+        """Read the config from the attributes that the Docker SDK gives for an image."""
         config = attrs.get("Config") or {}
         env = dict(item.partition("=")[::2] for item in config.get("Env") or ())
         entrypoint, cmd = (tuple(config.get(key) or ()) for key in ("Entrypoint", "Cmd"))
@@ -46,11 +49,14 @@ class ImageConfig:
 
     @property
     def needs_gpu(self) -> bool:
+        """Return True for a CUDA image."""
         return "CUDA_VERSION" in self.env or "NVIDIA_REQUIRE_CUDA" in self.env
 
 
 @dataclass(frozen=True)
 class ContainerSpec:
+    """The container for one server: as options for the Docker SDK, and as a launch for a person."""
+
     server: Server
     image: ImageConfig
     port: int
@@ -59,26 +65,25 @@ class ContainerSpec:
 
     @property
     def on_host_network(self) -> bool:
+        """Return True if the container shares the host's network."""
         return self.server.container.network_mode == "host"
 
     @property
     def gpus(self) -> str | None:
-        """The scenario's choice; else every GPU, unless the host has none or this vLLM is for the CPU."""
+        """Return the value for `--gpus`: the scenario's, or else all if the host has GPUs and vLLM uses them."""
         container = self.server.container
         if container.gpus:
             return None if container.gpus == "none" else container.gpus
-        return (
-            "all"
-            if self.has_gpu and not self.for_cpu and not container.runtime and gpu_count.uses_gpus(self.server)
-            else None
-        )
+        uses_gpus = self.has_gpu and not self.for_cpu and gpu_count.uses_gpus(self.server)
+        return "all" if uses_gpus and not container.runtime else None
 
     @property
     def for_cpu(self) -> bool:
+        """Return True if this vLLM is built for the CPU."""
         return (self.image.env | self.server.env).get("VLLM_TARGET_DEVICE") == "cpu"
 
     def words(self) -> list[str]:
-        """The whole command, entrypoint included."""
+        """Return the whole command, entrypoint included."""
         entrypoint, command = self.server.container.entrypoint, self.server.command
         if entrypoint is None:
             entrypoint = self.image.entrypoint if self._image_has_wrapper() else ()
@@ -92,6 +97,7 @@ class ContainerSpec:
         return [*entrypoint, *([f"exec {shlex.join(words)}"] if entrypoint[-1:] in (("-c",), ("-lc",)) else words)]
 
     def _image_has_wrapper(self) -> bool:
+        """Return True if the image's entrypoint prepares the container and then runs its arguments."""
         entrypoint, cmd = self.image.entrypoint, self.image.cmd
         if not entrypoint or any("vllm" in PurePosixPath(word).name for word in entrypoint):
             return False
@@ -99,22 +105,28 @@ class ContainerSpec:
         return runs_its_cmd or any(PurePosixPath(word).name in _WRAPPERS for word in entrypoint)
 
     def hub_cache(self) -> tuple[str, Path | None]:
-        """The model cache in the container, and the folder on the host that lies behind it."""
-        root = (self.server.container.user or self.image.user).partition(":")[0] in {"", "0", "root"}
+        """Return the model cache's path in the container, and the host's folder that is mounted there."""
+        container = self.server.container
+        root = (container.user or self.image.user).partition(":")[0] in {"", "0", "root"}
         inside = hub.own_cache(self.server) or f"{'/root' if root else '/home/vllm'}/.cache/huggingface/hub"
-        return inside, self.server.container.host_path(inside) if self.server.container.volume_for(
-            inside
-        ) else hub.default_cache()
+        return inside, container.host_path(inside) if container.volume_for(inside) else hub.default_cache()
+
+    def _hub_mounts(self) -> list[str]:
+        """Return the mount of the host's model cache, unless a volume of the scenario covers that path."""
+        inside, outside = self.hub_cache()
+        return [] if self.server.container.volume_for(inside) else [f"{outside}:{inside}"]
 
     def compile_cache(self) -> Path:
+        """Return the host's folder for this launch's compiled code."""
         return compile_cache.cache_folder(self.server, self.image.id)
 
     def volumes(self) -> list[str]:
-        """The scenario's own, and its local models and files at the paths that they have on the host."""
+        """Return the scenario's volumes, and mounts for its local models and files at their host paths."""
         mounts = [f"{v.source}:{v.target}:{v.mode}" for v in self.server.container.volumes]
         return mounts + [f"{path}:{path}:ro" for path in dict.fromkeys(self._local_paths())]
 
     def _local_paths(self) -> Iterator[Path]:
+        """Yield the models and files on this host that the launch names and no volume covers."""
         models = [model for model, _ in hub.models(self.server)]
         files = [word for word in (*self.server.command[1:], *serve.flags(self.server)) if _is_file(word)]
         for text in (*models, *files):
@@ -124,14 +136,11 @@ class ContainerSpec:
                 yield path.parent.parent if path.parent.name == "snapshots" else path
 
     def options(self) -> dict[str, Any]:
-        """The arguments of the SDK's `containers.create`."""
+        """Return the arguments for the SDK's `containers.create`."""
         server, container = self.server, self.server.container
-        hub_inside, hub_outside = self.hub_cache()
-        volumes = [*self.volumes(), f"{self.compile_cache()}:{_COMPILE_CACHE}:rw"]
-        if not self.server.container.volume_for(hub_inside):
-            volumes.append(f"{hub_outside}:{hub_inside}:rw")
+        caches = [f"{self.compile_cache()}:{_COMPILE_CACHE}", *self._hub_mounts()]
         env = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
-        env |= {"HF_HUB_CACHE": hub_inside} | ({"HF_TOKEN": token} if (token := hub.token(server)) else {})
+        env |= {"HF_HUB_CACHE": self.hub_cache()[0]} | ({"HF_TOKEN": token} if (token := hub.token(server)) else {})
         env |= serve.environment(server) | compile_cache.cache_variables(server, self.compile_cache(), _COMPILE_CACHE)
         words = self.words()
         options: dict[str, Any] = {
@@ -139,7 +148,7 @@ class ContainerSpec:
             "entrypoint": words[:1],
             "command": words[1:],
             "environment": env,
-            "volumes": volumes,
+            "volumes": [*self.volumes(), *(f"{mount}:rw" for mount in caches)],
             "network_mode": container.network_mode,
             "ports": None if self.on_host_network else {f"{self.port}/tcp": (LOOPBACK, self.port)},
             "ipc_mode": container.ipc,
@@ -153,9 +162,9 @@ class ContainerSpec:
             policy, _, tries = container.restart.partition(":")
             options["restart_policy"] = {"Name": policy, "MaximumRetryCount": int(tries or 0)}
         if self.given == ():
-            env["NVIDIA_VISIBLE_DEVICES"] = "void"  # or an engine whose default runtime is NVIDIA's gives it all
+            env["NVIDIA_VISIBLE_DEVICES"] = "void"  # otherwise NVIDIA's default runtime gives it every GPU
         elif self.given:
-            # Inside, they are numbered from 0 again, and they are all that it sees.
+            # The container sees only these GPUs, numbered from 0, so variables that choose GPUs would be wrong.
             options["environment"] = {name: value for name, value in env.items() if name not in _CHOOSE_GPUS}
             options["device_requests"] = [DeviceRequest(device_ids=list(self.given), capabilities=[["gpu"]])]
         elif gpus := self.gpus:
@@ -165,15 +174,16 @@ class ContainerSpec:
         return {key: value for key, value in options.items() if value}
 
     def python_options(self, arguments: Sequence[str]) -> dict[str, Any]:
-        """The same container, to run its Python once in place of the server."""
+        """Return the options for the same container, to run its Python once in place of the server."""
         python = next((word for word in self.words()[:1] if PurePosixPath(word).name.startswith("python")), "python3")
         words = [*(self.image.entrypoint if self._image_has_wrapper() else ()), python, *arguments]
         options = {key: value for key, value in self.options().items() if key not in {"ports", "restart_policy"}}
         return options | {"entrypoint": words[:1], "command": words[1:]}
 
     def _shared_memory(self) -> dict[str, Any]:
+        """Return the options that give the container a large enough /dev/shm."""
         container = self.server.container
-        if self.server.container.volume_for("/dev/shm"):
+        if container.volume_for("/dev/shm"):
             return {}
         if container.ipc == "host":
             # A /dev/shm of its own, as large as the host's, goes with the container. In the host's, a killed
@@ -183,14 +193,9 @@ class ContainerSpec:
 
     def launch(self) -> Launch:
         """Return the launch for a person to repeat, without crashladder's own caches and labels."""
-        container = self.server.container
-        gpus = self.gpus
+        container, gpus = self.server.container, self.gpus
         limits = [f"{name}={limit.soft}:{limit.hard}" for name, limit in container.ulimits.items()]
         uses_hub = any(hub.is_hub_name(model) for model, _ in hub.models(self.server))
-        hub_inside, hub_outside = self.hub_cache()
-        models = (
-            [f"{hub_outside}:{hub_inside}"] if uses_hub and not self.server.container.volume_for(hub_inside) else []
-        )
         flags: dict[str, Any] = {
             "--gpus": f'"{gpus}"' if gpus and "," in gpus else gpus,
             "--ipc": container.ipc,
@@ -210,7 +215,7 @@ class ContainerSpec:
             "--security-opt": container.security_opt,
             "--device": container.devices,
             "--group-add": container.group_add,
-            "-v": [*self.volumes(), *models],
+            "-v": [*self.volumes(), *(self._hub_mounts() if uses_hub else ())],
         }
         options = [
             (flag,) if value is True else (flag, str(value))
@@ -223,6 +228,7 @@ class ContainerSpec:
 
 
 def _is_file(word: str) -> bool:
+    """Return True if a word of the command names a file on this host that should be mounted."""
     system = word.startswith(("/usr/", "/bin/", "/dev/", "/proc/"))  # the image has its own
     return not system and os.path.isfile(word)  # noqa: PTH113 (no error on long text)
 

@@ -1,4 +1,4 @@
-"""The Docker engine: reaching it, getting images from it, and its errors in plain words."""
+"""Connects to the Docker engine, gets images from it, and turns its errors into advice."""
 
 import os
 import re
@@ -22,12 +22,14 @@ NO_GPU_DRIVER = (
     "Docker cannot give the container a GPU: install the NVIDIA driver and the NVIDIA Container Toolkit, "
     "or set server.container.gpus to none for an image that needs no GPU"
 )
+_SOCKET = "unix:///var/run/docker.sock"
 _INSTEAD = "or use --runtime process"
 _TIMEOUT = 180  # seconds; removing a container that holds a GPU's memory is slow
 
 
 def connect() -> docker.DockerClient:
-    address = os.environ.get("DOCKER_HOST") or _context_address() or "unix:///var/run/docker.sock"
+    """Return a client for the local engine. Raises UntestableError if it is remote, forbidden or not running."""
+    address = os.environ.get("DOCKER_HOST") or ContextAPI.kwargs_from_context().get("base_url") or _SOCKET
     if not re.match(r"(http\+)?unix:|\w+://(localhost|127\.[\d.]+|\[::1\])[:/]", address) or "ssh:" in address:
         raise UntestableError(
             f"the Docker engine at {address} is remote, and crashladder reaches servers only over loopback; "
@@ -43,13 +45,9 @@ def connect() -> docker.DockerClient:
         raise UntestableError(f"no Docker engine answers at {address}; start one, {_INSTEAD}") from None
 
 
-def _context_address() -> str | None:
-    address: str | None = ContextAPI.kwargs_from_context().get("base_url")
-    return address
-
-
 @contextmanager
 def explained(doing: str) -> Iterator[None]:
+    """Turn Docker's errors in the block into UntestableError or PortTakenError. `doing` names the action."""
     try:
         yield
     except docker.errors.APIError as error:
@@ -70,7 +68,7 @@ def explained(doing: str) -> Iterator[None]:
 def get_image(
     client: docker.DockerClient, name: str, platform: str | None, say: Say, *, refresh: bool = False
 ) -> Image:
-    """With `refresh`, an image that came from a registry is pulled again, since its tag may have moved."""
+    """Return an image, and pull it if it is missing. With `refresh`, pull it again if it came from a registry."""
     why = "which is not on this machine"
     with explained(f"look for the image {name}"), suppress(docker.errors.NotFound):
         image = client.images.get(name)
@@ -92,10 +90,12 @@ def get_image(
 
 
 def require_architecture(image: Image, name: str, platform: str | None) -> None:
+    """Raise UntestableError if the image is for another processor, unless a `platform` was asked for."""
     built, here = (architecture_name(word) for word in (image.attrs.get("Architecture", ""), os.uname().machine))
     if built and here and built != here and not platform:
         raise UntestableError(f"the image {name} is for {built}, and this machine is {here}")
 
 
 def host_has_gpu() -> bool:
+    """Return True if this host has an NVIDIA driver."""
     return Path("/proc/driver/nvidia").exists() or Path("/dev/dxg").exists()  # the second is WSL's

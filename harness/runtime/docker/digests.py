@@ -1,4 +1,4 @@
-"""Turns an image's tag into a name that means the same all night, on every node."""
+"""Resolves an image's tag to an id or a digest, so that a whole suite uses the same image on every node."""
 
 import re
 
@@ -18,16 +18,17 @@ _MANIFESTS = (
 
 
 def is_fixed(image: str) -> bool:
+    """Return True if the name is a digest, an id, a file or a URL, which needs no pinning."""
     return "@" in image or image.startswith(("/", "sha256:")) or "://" in image.removeprefix("docker://")
 
 
 def by_engine(image: str, platform: str | None, say: Say, *, refresh: bool) -> str:
-    """The id of the image on this machine. With `refresh`, one that came from a registry is pulled again."""
+    """Return the id of the image on this machine. With `refresh`, pull it again if it came from a registry."""
     return str(daemon.get_image(daemon.connect(), image, platform, say, refresh=refresh).id)
 
 
 def by_registry(image: str) -> str:
-    """Asks the registry, for where there is no engine. It has no login, so the image must be public."""
+    """Return `name@digest` by asking the registry, without an engine. There is no login: the image must be public."""
     name, tag = re.fullmatch(r"(.*?)(?::([^/:]+))?", image.removeprefix("docker://")).groups()  # type: ignore[union-attr]
     host, slash, path = name.partition("/")
     if not slash or not re.search(r"[.:]|^localhost$", host):

@@ -1,6 +1,7 @@
 """Runs vLLM in a container, through the Docker SDK."""
 
 import re
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -29,16 +30,19 @@ from harness.runtime.traits import DOCKER
 from harness.scenario.schema import Server
 
 _LABEL = "crashladder.boot"
+_DUMP_ALL = "for p in /proc/[0-9]*; do timeout 10 py-spy dump --nonblocking --pid ${p#/proc/}; done 2>/dev/null"
 
 
 class DockerRuntime:
+    """The `Runtime` that starts each server in a new container."""
+
     traits = DOCKER
     can_restart = True
     other_hosts: tuple[str, ...] = ()
 
     def __init__(self, pins: Mapping[str, str]) -> None:
         self._pins = pins
-        # By id from the first look on, so that a tag that moves during the run changes nothing.
+        # Each image is looked up once and then used by id, so a tag that moves during the run changes nothing.
         self._images: dict[str | None, ImageConfig] = {}
 
     @cached_property
@@ -46,9 +50,11 @@ class DockerRuntime:
         return daemon.connect()
 
     def ignores(self, setting: tuple[str, ...]) -> bool:
+        """Return True for `server.venv`."""
         return setting[:2] == ("server", "venv")
 
     def prepare(self, server: Server, say: Say) -> None:
+        """Get the image and the models, and check the volumes, the architecture and the GPU driver."""
         if server.image is None:
             raise UntestableError("the docker runtime needs server.image")
         client = self._client
@@ -71,6 +77,7 @@ class DockerRuntime:
         hub.fetch(server, spec.hub_cache()[1], say)
 
     def _require_in_image(self, spec: ContainerSpec, path: str) -> None:
+        """Raise UntestableError unless the image itself holds the model at `path`."""
         with daemon.explained("look into the image"):
             container = self._client.containers.create(spec.image.id, entrypoint=["true"])
             try:
@@ -81,17 +88,21 @@ class DockerRuntime:
                 container.remove(v=True)
 
     def describe(self, server: Server) -> Launch:
+        """Return the `docker run` launch, on vLLM's default port."""
         return self._spec(server, port=8000).launch()
 
     def start(self, server: Server, boot: Boot) -> "ServerContainer":
+        """Start a container on a free port, with the boot's GPUs."""
         return ServerContainer(self._client, replace(self._spec(server, ports.free_port()), given=boot.gpus), boot)
 
     def python(self, server: Server, arguments: Sequence[str], gpus: tuple[str, ...] | None = None) -> str:
+        """Run the image's Python in a container like the server's, and return its output."""
         spec = replace(self._spec(server, port=0), given=gpus)
         _make_caches(spec)
         return _run_once(self._client, spec.python_options(arguments))
 
     def clear(self, mark: str, handle: Handle) -> bool:
+        """Remove the containers that are labelled with this mark. Return True if there were any."""
         with daemon.explained("remove a container"):
             found = self._client.containers.list(all=True, filters={"label": f"{_LABEL}={mark}"})
             for container in found:
@@ -103,6 +114,8 @@ class DockerRuntime:
 
 
 class ServerContainer:
+    """The `Instance` for one boot in a container."""
+
     is_ours = True
     untouched = True
 
@@ -127,12 +140,15 @@ class ServerContainer:
                 raise
 
     def handle(self) -> Handle:
+        """Return the ids of the container and its image, for the journal."""
         return {"container": self._container.id, "image": self._spec.image.id, "digest": self._spec.image.digest}
 
     def state(self) -> ProcessState:
-        return container_state(self._container, restarts_before=0)
+        """Return the container's state."""
+        return _state(self._container, restarts_before=0)
 
     def is_listening(self) -> bool:
+        """Return True if the port belongs to this container. May raise PortTakenError."""
         if not self._spec.on_host_network:
             return True  # the engine holds the published port for this container alone
         listening = ports.listeners(self._spec.port)
@@ -149,36 +165,78 @@ class ServerContainer:
         return False
 
     def sync_log(self) -> None:
-        pass
+        """Do nothing, because the log is followed as it is written."""
 
     def stacks(self) -> str:
-        found = container_stacks(self._container)
+        """Return the server's stacks, taken from the host or else from inside the container."""
+        found = _stacks(self._container)
         if found.startswith(NO_STACKS):
-            # From outside it takes root. The image may have a py-spy of its own.
-            script = (
-                "for p in /proc/[0-9]*; do timeout 10 py-spy dump --nonblocking --pid ${p#/proc/}; done 2>/dev/null"
-            )
+            # From outside the container, py-spy needs root. The image may have a py-spy of its own.
             with suppress(docker.errors.DockerException, OSError):
-                inside: Any = self._container.exec_run(["sh", "-c", script], privileged=True, user="root").output
+                inside: Any = self._container.exec_run(["sh", "-c", _DUMP_ALL], privileged=True, user="root").output
                 return str(inside.decode(errors="replace")).strip() or found
         return found
 
     def kill(self) -> None:
+        """Kill the container, ignoring errors."""
         with suppress(docker.errors.DockerException, OSError):
             self._container.kill()
 
     def stop(self) -> None:
+        """Remove the container."""
         with daemon.explained(f"remove the container {self._container.name}"):
             _remove(self._container)
 
 
+class AttachedContainer:
+    """A container that the user started. It is only read, never changed."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._since = name, time.time()
+        self.find_again()
+
+    def find_again(self) -> bool:
+        """Look the container up by name, since a restart may have replaced it. Return True if it is running."""
+        with daemon.explained(f"find the container {self._name}"):
+            self._container = found = daemon.connect().containers.get(self._name)
+        self._restarts, self._started = found.attrs["RestartCount"], found.attrs["State"]["StartedAt"]
+        return bool(found.status == "running")
+
+    def state(self) -> ProcessState:
+        """Return the container's state, with the restarts since it was last looked up."""
+        return _state(self._container, self._restarts, self._started)
+
+    def stacks(self) -> str:
+        """Return the stacks of the container's processes."""
+        return _stacks(self._container)
+
+    def log(self) -> bytes:
+        """Return what the container has printed since this boot began."""
+        with daemon.explained("read the container's log"):
+            return self._container.logs(since=self._since)
+
+    def published_url(self) -> str:
+        """Return the URL at which this host reaches the server. Raises UntestableError if its port is not published."""
+        attrs = self._container.attrs
+        flag = re.search(r"--port[= ]+(\d+)", " ".join([attrs["Path"], *attrs["Args"]]))
+        port = flag[1] if flag else "8000"
+        if attrs["HostConfig"]["NetworkMode"] == "host":
+            return f"http://{ports.LOOPBACK}:{port}"
+        published = attrs["NetworkSettings"]["Ports"] or attrs["HostConfig"]["PortBindings"] or {}
+        if not (bindings := published.get(f"{port}/tcp")):
+            raise UntestableError(f"the container {self._container.name} does not publish port {port}; give --url too")
+        address = bindings[0]["HostIp"]
+        return f"http://{ports.LOOPBACK if address in {'', '0.0.0.0', '::'} else address}:{bindings[0]['HostPort']}"
+
+
 def visible_gpus(client: docker.DockerClient, image: str, uuids: list[str]) -> str:
-    """What nvidia-smi lists in a container that is given these GPUs."""
+    """Return what nvidia-smi lists in a container that is given these GPUs."""
     request = DeviceRequest(device_ids=uuids, capabilities=[["gpu"]])
     return _run_once(client, {"image": image, "entrypoint": ["nvidia-smi", "-L"], "device_requests": [request]})
 
 
 def _run_once(client: docker.DockerClient, options: dict[str, Any]) -> str:
+    """Run a container to its end, remove it, and return its standard output. Raises UntestableError."""
     with daemon.explained("run a command in the image"), ExitStack() as cleanup:
         with uninterrupted():
             container = client.containers.create(**options)
@@ -190,13 +248,14 @@ def _run_once(client: docker.DockerClient, options: dict[str, Any]) -> str:
 
 
 def _make_caches(spec: ContainerSpec) -> None:
-    """Left to the engine, these would be made as root."""
+    """Create the cache folders to mount. If the engine created them, root would own them."""
     if (models := spec.hub_cache()[1]) is not None:
         models.mkdir(parents=True, exist_ok=True)
     compile_cache.make_cache(spec.compile_cache(), for_anyone=bool(spec.server.container.user or spec.image.user))
 
 
-def container_state(container: Container, restarts_before: int, started_before: str | None = None) -> ProcessState:
+def _state(container: Container, restarts_before: int, started_before: str | None = None) -> ProcessState:
+    """Return a container's state. Restarts count from the given restart count and start time."""
     with daemon.explained("inspect the container"):
         try:
             container.reload()
@@ -206,7 +265,7 @@ def container_state(container: Container, restarts_before: int, started_before: 
     running = bool(state["Running"] and not state["Restarting"])
     restarts = container.attrs["RestartCount"] - restarts_before
     if started_before not in (None, state["StartedAt"]):
-        restarts = max(restarts, 1)  # by hand, which the engine does not count
+        restarts = max(restarts, 1)  # the engine does not count a manual restart
     code = state["ExitCode"]
     return ProcessState(
         running=running,
@@ -217,7 +276,8 @@ def container_state(container: Container, restarts_before: int, started_before: 
     )
 
 
-def container_stacks(container: Container) -> str:
+def _stacks(container: Container) -> str:
+    """Return the stacks of a container's processes, taken from the host."""
     try:
         table: Any = container.top()
     except (docker.errors.DockerException, OSError) as error:
@@ -227,10 +287,9 @@ def container_stacks(container: Container) -> str:
 
 
 def _remove(container: Container) -> None:
+    """Remove a container, unless it is gone or is being removed already."""
     try:
         container.remove(force=True, v=True)
-    except docker.errors.NotFound:
-        pass
     except docker.errors.APIError as error:
-        if "already in progress" not in str(error):
+        if not isinstance(error, docker.errors.NotFound) and "already in progress" not in str(error):
             raise
