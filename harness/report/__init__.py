@@ -1,1 +1,1 @@
-"""A result as text for people and for programs."""
+"""Renders results as text, tables, charts and scripts."""

@@ -1,4 +1,4 @@
-"""The picture of a run: each probe along the axis, or a grid for a matrix. Shapes tell outcomes apart, not colour."""
+"""`chart.png`: each probe along the axis, or a grid for a matrix. Each outcome has its own shape and colour."""
 
 import io
 import textwrap
@@ -26,6 +26,8 @@ _NEAR = 8  # the close-up shows this many values on each side of the boundary
 
 @dataclass(frozen=True)
 class Mark:
+    """How one outcome is drawn, and its name in the legend."""
+
     label: str
     marker: str
     face: str
@@ -33,6 +35,7 @@ class Mark:
 
     @property
     def style(self) -> dict[str, Any]:
+        """Return the arguments for matplotlib's `plot`."""
         colours = {"markerfacecolor": self.face, "markeredgecolor": self.edge}
         return {"linestyle": "none", "marker": self.marker, "markersize": 9, "markeredgewidth": 1.3, **colours}
 
@@ -43,11 +46,11 @@ SOMETIMES = Mark("sometimes fails", "D", "#e0a3a4", "#a3171b")
 DIFFERENT = Mark("a different failure", "^", "#333333", "#333333")
 UNTESTED = Mark("not tested", "s", "#dddddd", "#888888")
 
-Label = Callable[[Any, int], str]
+Label = Callable[[Any, int], str]  # turns a value into masked text of at most that width
 
 
 def png(draw: "Callable[[Figure], None]", width: float, height: float) -> bytes:
-    """Nothing in a label is read as a formula, and no window or global setting is touched."""
+    """Return the PNG of what `draw` puts on a figure. No label is read as a formula, and no global setting changes."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -61,6 +64,7 @@ def png(draw: "Callable[[Figure], None]", width: float, height: float) -> bytes:
 
 
 def legend(figure: "Figure", marks: Sequence[Mark]) -> None:
+    """Add a legend with each distinct mark below the figure."""
     from matplotlib.lines import Line2D
 
     handles = [Line2D([], [], label=mark.label, **mark.style) for mark in dict.fromkeys(marks)]
@@ -69,11 +73,13 @@ def legend(figure: "Figure", marks: Sequence[Mark]) -> None:
 
 
 def shortened(text: str, width: int) -> str:
+    """Return text on one line, with its middle cut out if it is longer than `width`."""
     text = " ".join(showable(text).split())
     return text if len(text) <= width else f"{text[: width // 3]}…{text[len(text) - width * 2 // 3 :]}"
 
 
 def render_chart(result: Result) -> bytes:
+    """Return the chart of a run as a PNG."""
     mask, findings = facts.mask_for(result), result.findings[:_MOST_VARIANTS]
 
     def label(item: Any, width: int) -> str:
@@ -83,56 +89,62 @@ def render_chart(result: Result) -> bytes:
         said = wording.verdict(findings[0]) if len(findings) == 1 else count_of(len(result.findings), "variant")
         title = textwrap.fill(f"{label(result.scenario, 50)}: {label(said, 160)}", 105)
         figure.suptitle(title, x=0.01, ha="left", fontsize=11, fontweight="bold")
-        legend(figure, _path(figure, result, label) if len(findings) == 1 else _grid(figure, findings, label))
+        marks = _draw_probes(figure, result, label) if len(findings) == 1 else _draw_grid(figure, findings, label)
+        legend(figure, marks)
 
     return png(draw, 9.5, 4 if len(findings) == 1 else 2.2 + 0.42 * len(findings))
 
 
-def _path(figure: "Figure", result: Result, label: Label) -> list[Mark]:
+def _draw_probes(figure: "Figure", result: Result, label: Label) -> list[Mark]:
+    """Plot one finding's probes in order, with a close-up of a narrow boundary. Return the marks used."""
     (finding,) = result.findings
     probes = [probe for probe in result.probe_log if not probe.aside]
     values = [*(row.value for row in finding.tested), *(probe.value for probe in probes), *finding.not_tried]
     numbers = all(type(value) in (int, float) for value in values) and bool(values)
-    order = [] if numbers else _in_order(result, values)
+    order = [] if numbers else _ladder_order(result, values)
 
     def place(value: Any) -> float:
         return float(value if numbers else order.index(value))
 
     bracket = [value for value in (finding.passes_at, finding.fails_at) if value in values]
-    edge = sorted(map(place, bracket)) if _has_edge(finding) else []
-    close_up = numbers and len(edge) == 2 and max(values) - min(values) > 8 * (edge[1] - edge[0] + _NEAR)
-    panels = figure.subplots(1, 1 + close_up, sharey=True, width_ratios=[5, 2][: 1 + close_up], squeeze=False)[0]
+    boundary = sorted(map(place, bracket)) if _has_boundary(finding) else []
+    close_up = numbers and len(boundary) == 2 and max(values) - min(values) > 8 * (boundary[1] - boundary[0] + _NEAR)
+    widths = [5, 2] if close_up else [5]
+    panels = figure.subplots(1, len(widths), sharey=True, width_ratios=widths, squeeze=False)[0]
     points = [(place(probe.value), probe.probe, _probe_mark(probe, finding)) for probe in probes]
     # A value whose server never came up has no probe.
-    points += [(place(row.value), 0, _mark(row)) for row in finding.tested if all(p.value != row.value for p in probes)]
+    points += [
+        (place(row.value), 0, _value_mark(row)) for row in finding.tested if all(p.value != row.value for p in probes)
+    ]
     for panel in panels:
         for mark in dict.fromkeys(mark for _, _, mark in points):
             panel.plot(*zip(*((x, y) for x, y, its in points if its == mark), strict=True), **mark.style, zorder=3)
-        if len(edge) == 2:
-            panel.axvline(sum(edge) / 2, color="black", linewidth=1)
-        _boots(panel, probes, named=panel is panels[-1])
+        if len(boundary) == 2:
+            panel.axvline(sum(boundary) / 2, color="black", linewidth=1)
+        _shade_boots(panel, probes, named=panel is panels[-1])
         panel.set_xlabel(label(finding.axis or "", 60))
         panel.locator_params(integer=True, nbins=4 if panel is not panels[0] else 8)
         panel.ticklabel_format(useOffset=False, style="plain")
 
     whole = panels[0]
     whole.set_ylim(max((y for _, y, _ in points), default=1) + 0.7, min((y for _, y, _ in points), default=1) - 0.7)
-    whole.set_ylabel("probe" + " (0: at boot)" * any(y == 0 for _, y, _ in points))
+    whole.set_ylabel("probe (0: at boot)" if any(y == 0 for _, y, _ in points) else "probe")
     if numbers:
         margin = (max(values) - min(values)) * 0.04 or 1
         whole.set_xlim(min(values) - margin, max(values) + margin)
-        _limits(whole, finding)
+        _draw_limits(whole, finding)
     elif order:
         named = range(0, len(order), len(order) // 12 + 1)
         whole.set_xticks(named, [label(order[n], 28) if finding.axis else "" for n in named], rotation=20, ha="right")
         whole.set_xlim(-0.5, len(order) - 0.5)
     if close_up:
-        panels[1].set_xlim(edge[0] - _NEAR, edge[1] + _NEAR)
+        panels[1].set_xlim(boundary[0] - _NEAR, boundary[1] + _NEAR)
         panels[1].set_title(f"the boundary, {finding.passes_at} | {finding.fails_at}", fontsize=9)
     return [mark for _, _, mark in points]
 
 
-def _in_order(result: Result, values: Sequence[Any]) -> list[Any]:
+def _ladder_order(result: Result, values: Sequence[Any]) -> list[Any]:
+    """Return the distinct values in the order of the scenario's ladder, and then any others."""
     written: list[Any] = next(iter(result.settings.get("ladder", {}).values()), [])
     ordered: list[Any] = []
     for value in (*written, *values):
@@ -140,7 +152,8 @@ def _in_order(result: Result, values: Sequence[Any]) -> list[Any]:
     return ordered
 
 
-def _boots(panel: "Axes", probes: Sequence[ProbeRow], *, named: bool) -> None:
+def _shade_boots(panel: "Axes", probes: Sequence[ProbeRow], *, named: bool) -> None:
+    """Shade the probes of every second boot. With `named`, label each boot that has room for it."""
     boots = [(boot, [probe.probe for probe in its]) for boot, its in groupby(probes, lambda probe: probe.boot)]
     for index, (boot, numbers) in enumerate(boots):
         if index % 2:
@@ -150,10 +163,11 @@ def _boots(panel: "Axes", probes: Sequence[ProbeRow], *, named: bool) -> None:
             panel.text(1.02, middle, f"boot {boot}", transform=panel.get_yaxis_transform(), va="center", color="#444")
 
 
-def _limits(panel: "Axes", finding: Finding) -> None:
+def _draw_limits(panel: "Axes", finding: Finding) -> None:
+    """Draw a dashed line at each limit in the panel's range, and list the others in its title."""
     low, high = panel.get_xlim()
     beyond = []
-    for limit, names in limits(finding).items():
+    for limit, names in _length_limits(finding).items():
         if not low <= limit <= high:
             beyond.append(f"{names} {limit}")
             continue
@@ -164,8 +178,8 @@ def _limits(panel: "Axes", finding: Finding) -> None:
         panel.set_title(f"outside this range: {'; '.join(beyond)}", fontsize=9, loc="right", color="#444444")
 
 
-def limits(finding: Finding) -> dict[int, str]:
-    """The models' limits and the served one, where the axis is a length."""
+def _length_limits(finding: Finding) -> dict[int, str]:
+    """Return the names of the models' limits and the served limit by length, if the axis is a length."""
     if finding.axis not in LENGTH_AXES and not (finding.axis or "").endswith("max_model_len"):
         return {}
     models = finding.environment.models if finding.environment else ()
@@ -174,8 +188,8 @@ def limits(finding: Finding) -> dict[int, str]:
     return {length: " and ".join(name for limit, name in named if limit == length) + " limit" for length in lengths}
 
 
-def _grid(figure: "Figure", findings: Sequence[Finding], label: Label) -> list[Mark]:
-    """A row for each variant, and a column for each rung and each side of a boundary."""
+def _draw_grid(figure: "Figure", findings: Sequence[Finding], label: Label) -> list[Mark]:
+    """Plot a row for each variant, and a column for each rung and each side of a boundary. Return the marks used."""
     columns: list[Any] = []
     for finding in findings:
         notable = (r.value for r in finding.tested if r.rung or r.value in (finding.passes_at, finding.fails_at))
@@ -188,45 +202,47 @@ def _grid(figure: "Figure", findings: Sequence[Finding], label: Label) -> list[M
     for y, finding in enumerate(findings):
         for row in finding.tested:
             if row.value in columns:
-                marks.append(_mark(row))
+                marks.append(_value_mark(row))
                 panel.plot(columns.index(row.value), y, **marks[-1].style, zorder=3)
-        edge = (finding.passes_at, finding.fails_at)
+        boundary = (finding.passes_at, finding.fails_at)
         said = label(wording.brief(finding), 44)
-        if _has_edge(finding) and all(value in columns for value in edge):
-            panel.vlines(sum(map(columns.index, edge)) / 2, y - 0.42, y + 0.42, color="black", linewidth=2)
+        if _has_boundary(finding) and all(value in columns for value in boundary):
+            panel.vlines(sum(map(columns.index, boundary)) / 2, y - 0.42, y + 0.42, color="black", linewidth=2)
         panel.text(1.01, y, said, transform=panel.get_yaxis_transform(), va="center")
     axis = findings[0].axis
     panel.set_yticks(range(len(findings)), [_row_name(finding, findings, label) for finding in findings])
     panel.set_xticks(range(len(columns)), [label(v, 24) if axis else "" for v in columns], rotation=30, ha="right")
     panel.set(xlim=(-0.5, max(len(columns), 1) - 0.5), ylim=(len(findings) - 0.5, -0.5), xlabel=label(axis or "", 60))
     panel.grid(color="#e4e4e4")
-    said = "; ".join(f"{names} {limit}" for limit, names in limits(findings[0]).items())
-    if all(limits(finding) == limits(findings[0]) for finding in findings):
+    said = "; ".join(f"{names} {limit}" for limit, names in _length_limits(findings[0]).items())
+    if all(_length_limits(finding) == _length_limits(findings[0]) for finding in findings):
         panel.set_title(said, fontsize=9, loc="right", color="#444444")
     return marks
 
 
 def _row_name(finding: Finding, findings: Sequence[Finding], label: Label) -> str:
-    """Only what tells it from the others, two settings to a line."""
+    """Return the settings in which a variant differs from the others, two to a line."""
     differing = [name for name, value in finding.variant.items() if any(f.variant[name] != value for f in findings)]
     parts = [f"{label(name.rpartition('.')[2], 24)}={label(finding.variant[name], 24)}" for name in differing]
     return "\n".join(", ".join(parts[start : start + 2]) for start in range(0, len(parts), 2))
 
 
-def _has_edge(finding: Finding) -> bool:
-    """A value of null is a value too."""
+def _has_boundary(finding: Finding) -> bool:
+    """Return True if one line separates passes from failures. In a boundary, either side may be a null value."""
     both = finding.passes_at is not None and finding.fails_at is not None
-    one_edge = finding.conclusion == Conclusion.BOUNDARY or (both and not finding.failing_ranges)
-    return bool(finding.axis and one_edge)
+    single = finding.conclusion == Conclusion.BOUNDARY or (both and not finding.failing_ranges)
+    return bool(finding.axis and single)
 
 
-def _mark(row: ValueRow) -> Mark:
+def _value_mark(row: ValueRow) -> Mark:
+    """Return the mark for all the probes of one value together."""
     if row.failures:
         return SOMETIMES if row.passes else FAILS
     return DIFFERENT if row.other_failures else PASSES if row.passes else UNTESTED
 
 
 def _probe_mark(probe: ProbeRow, finding: Finding) -> Mark:
+    """Return the mark for one probe."""
     if probe.outcome != "failure":
         return PASSES if probe.outcome == "pass" else UNTESTED
     return FAILS if finding.failure and probe.signature == finding.failure.signature else DIFFERENT

@@ -11,6 +11,7 @@ from harness.report.markup import showable
 
 
 def render_csv(result: Result) -> str:
+    """Return `probes.csv`."""
     own = [name for name, field in ProbeRow.model_fields.items() if not field.exclude and name != "measures"]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -21,6 +22,6 @@ def render_csv(result: Result) -> str:
 
 
 def cell(item: Any) -> str:
+    """Return a value as a CSV cell that a spreadsheet will not run as a formula."""
     text = showable(show_value(item)) if item is not None else ""
-    # A spreadsheet would run this as a formula.
     return f"'{text}" if isinstance(item, str) and text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -1,6 +1,7 @@
-"""What Markdown and HTML both say around their tables."""
+"""Facts about a run that both the Markdown and the HTML report give."""
 
 import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from harness.base.privacy import Mask
@@ -10,8 +11,11 @@ from harness.report import wording
 from harness.report.repro import shell
 from harness.runtime.traits import TRAITS
 
+_PLAIN_URL = re.compile(r"https://[A-Za-z0-9./#-]{1,200}")  # safe to leave unquoted, so that it becomes a link
+
 
 def mask_for(result: Result) -> Mask:
+    """Return the mask that hides a run's secrets, host names and home folders."""
     return Mask(result.private, in_container=TRAITS[result.runtime].runs_image)
 
 
@@ -22,26 +26,31 @@ def launch_of(result: Result, finding: Finding) -> str:
 
 
 def each_probe(result: Result, finding: Finding) -> str:
+    """Return the request settings that all of a finding's probes share."""
     fixed = {**result.settings["request"], **result.settings["workload"]}
     fixed |= {f"checks.{name}": value for name, value in result.settings.get("checks", {}).items()}
     return show_settings({name: finding.variant.get(name, fixed[name]) for name in fixed if name != finding.axis})
 
 
-def about_the_run(result: Result, quote: Quote) -> list[str]:
-    settings = result.settings
-    return [
-        f"Scenario {quote(result.scenario)}"
-        + (f": {quote(settings['description'])}" if "description" in settings else ""),
-        *([f"Issue: {_link(settings['issue'], quote)}"] if "issue" in settings else []),
-        f"{wording.effort(result)}, from {result.started}",
-        f"crashladder {result.version}, {result.runtime} runtime",
-        *(f"Warning: {quote(warning)}" for warning in result.warnings),
-        *(f"Note: {quote(note)}" for note in result.notes),
-    ]
+def about_the_run(result: Result, quote: Quote) -> Iterator[str]:
+    """Yield the last lines of a report: the scenario, the effort, the version, and any warnings and notes."""
+    description = result.settings.get("description")
+    yield f"Scenario {quote(result.scenario)}" + ("" if description is None else f": {quote(description)}")
+    if (issue := result.settings.get("issue")) is not None:
+        yield f"Issue: {issue if _PLAIN_URL.fullmatch(issue) else quote(issue)}"
+    yield f"{wording.effort(result)}, from {result.started}"
+    yield f"crashladder {result.version}, {result.runtime} runtime"
+    yield from (f"Warning: {quote(warning)}" for warning in result.warnings)
+    yield from (f"Note: {quote(note)}" for note in result.notes)
 
 
-def log_of(folder: Path, boot: int | None, room: int) -> str:
-    """About `room` bytes of a boot's log: a little of its start, and its end. Empty if it is gone."""
+def vllm_versions(results: Iterable[Result]) -> list[str]:
+    """Return the versions of vLLM that the servers of these runs reported."""
+    return sorted({each.resolved["vllm"] for result in results for each in result.findings if "vllm" in each.resolved})
+
+
+def read_log(folder: Path, boot: int | None, room: int) -> str:
+    """Return about `room` bytes of a boot's log, from its start and its end. Return "" if it cannot be read."""
     file = folder / "logs" / f"boot-{boot}" / "server.log"
     try:
         # In a folder from somebody else, a link could lead to any file of ours.
@@ -56,10 +65,5 @@ def log_of(folder: Path, boot: int | None, room: int) -> str:
             tail = opened.read(room).partition(b"\n")[2]
     except OSError:
         return ""
-    return b"\n".join([head, b"[... %d bytes left out ...]" % (size - len(head) - len(tail)), tail]).decode(
-        errors="replace"
-    )
-
-
-def _link(url: str, quote: Quote) -> str:
-    return url if re.fullmatch(r"https://[A-Za-z0-9./#-]{1,200}", url) else quote(url)
+    gap = b"\n[... %d bytes left out ...]\n" % (size - len(head) - len(tail))
+    return (head + gap + tail).decode(errors="replace")

@@ -28,14 +28,14 @@ _ALWAYS = {"result.json": "json", "report.md": "md", "probes.csv": "csv"}
 
 
 def render(result: Result, format: str = "md") -> str:
-    """A result as `md`, `html`, `csv`, `json`, `junit`, or `sh` for the script that repeats its failure."""
+    """Return a result as `md`, `html`, `csv`, `json`, `junit`, or `sh` for the script that repeats its failure."""
     if format not in _FORMATS:
         raise UsageError(unknown("format", format, _FORMATS))
     return _FORMATS[format](result)
 
 
 def save(result: Result) -> Result:
-    """Writes the result's files. If it cannot, the result is still returned, with a note of that."""
+    """Write the result's files and return the result. If a file cannot be written, add a note that says so."""
     try:
         for name, format in _ALWAYS.items():
             write_file(result.folder / name, render(result, format))
@@ -55,6 +55,7 @@ def save(result: Result) -> Result:
 
 
 def _as_batch(shrunk: Shrunk) -> str:
+    """Return the requests of a shrunk replay in OpenAI's batch format."""
     records = (
         {"custom_id": f"line-{line}", "method": "POST", "url": request["route"], "body": request["body"]}
         for line, request in zip(shrunk.lines, shrunk.requests, strict=True)

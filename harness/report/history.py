@@ -30,26 +30,27 @@ _COMPARISON = [
 
 
 def history(*folders: str | os.PathLike[str]) -> pd.DataFrame:
-    """One row for each finding of each run under the folders, oldest first."""
-    rows = [row for series in _series(_read(folders)).values() for row in _over_time(series)]
+    """Return one row for each finding of each run under the folders, oldest first."""
+    rows = [row for series in _series(_read(folders)).values() for row in _history_rows(series)]
     frame = _frame(rows, list(rows[0]))
     frame["date"] = pd.to_datetime(frame["date"], utc=True, format="ISO8601")
     return frame.sort_values(["date", "scenario"], kind="stable", ignore_index=True)
 
 
 def compare(*folders: str | os.PathLike[str]) -> pd.DataFrame:
-    """Each folder's latest findings against those of the folder before. Of one folder: its last two runs of each."""
+    """Compare each folder's latest findings with those of the folder before. For one folder, its last two runs."""
     pairs: list[tuple[PastFinding | None, PastFinding | None]]
     if len(folders) == 1:
         series = _series(_read(folders)).values()
         pairs = [(_last_answer(each[:-1]), each[-1]) for each in series]
     else:
         sides = [[each[-1] for each in _series(_read([folder])).values()] for folder in folders]
-        pairs = [pair for before, after in pairwise(sides) for pair in _paired(before, after)]
-    return _frame([_difference(before, after) for before, after in pairs], _COMPARISON)
+        pairs = [pair for before, after in pairwise(sides) for pair in _pair_up(before, after)]
+    return _frame([_comparison_row(before, after) for before, after in pairs], _COMPARISON)
 
 
 def _read(folders: Sequence[str | os.PathLike[str]]) -> list[PastFinding]:
+    """Return the findings under the folders. Warn of damaged runs, and raise UsageError if there is no run."""
     unread: list[str] = []
     found = read_records(map(Path, folders), unread)
     for complaint in unread:
@@ -60,41 +61,38 @@ def _read(folders: Sequence[str | os.PathLike[str]]) -> list[PastFinding]:
 
 
 def _frame(rows: list[dict[str, Any]], columns: list[str]) -> pd.DataFrame:
-    """Whole numbers stay whole beside blanks."""
+    """Return rows as a frame with nullable types, so that a column of integers with blanks stays integer."""
     frame = pd.DataFrame(rows, columns=columns, dtype=object)
     figures = [name for name in columns if name.startswith(tuple(_COMPARED))]
     return frame.astype(dict.fromkeys(figures, "Float64")).convert_dtypes()
 
 
 def _series(records: Sequence[PastFinding]) -> dict[object, list[PastFinding]]:
+    """Group findings by scenario, variant, axis and hardware, each group oldest first."""
     found: dict[object, list[PastFinding]] = defaultdict(list)
     for record in records:
         if record.finding.boot:
             found[record.subject, record.hardware].append(record)
-    # One that never got as far as a boot may know neither its variants nor its hardware.
+    # A run that never booted may not record its variants or hardware, so it joins every series that it could be in.
     for record in (record for record in records if not record.finding.boot):
-        own = [series for series in found.values() if _belongs(record, series[0])]
-        for series in own or [found[record.subject, record.hardware]]:
+        any_hardware = [each for each in found.values() if not record.hardware and each[0].scenario == record.scenario]
+        for series in any_hardware or [found[record.subject, record.hardware]]:
             like = series[0] if series else record
             same = {"variant": like.finding.variant, "axis": like.finding.axis}
             series.append(replace(record, hardware=like.hardware, finding=record.finding.model_copy(update=same)))
     return {key: sorted(series, key=lambda record: record.started) for key, series in found.items()}
 
 
-def _belongs(record: PastFinding, other: PastFinding) -> bool:
-    if not record.hardware:
-        return record.scenario == other.scenario
-    return (record.subject, record.hardware) == (other.subject, other.hardware)
-
-
 def _last_answer(series: Sequence[PastFinding]) -> PastFinding | None:
+    """Return the latest conclusive finding of a series."""
     last: PastFinding | None = None
     for record in series:
         last = record if is_an_answer(record.finding, last.finding if last else None) else last
     return last
 
 
-def _over_time(series: Sequence[PastFinding]) -> Iterator[dict[str, Any]]:
+def _history_rows(series: Sequence[PastFinding]) -> Iterator[dict[str, Any]]:
+    """Yield the rows of one series, each with its change since the last conclusive run."""
     previous: PastFinding | None = None
     last_good: PastFinding | None = None
     first_bad: PastFinding | None = None
@@ -107,6 +105,7 @@ def _over_time(series: Sequence[PastFinding]) -> Iterator[dict[str, Any]]:
             else:
                 first_bad = first_bad or record
             previous = record
+        is_known = answered and (finding.saw_failure or not refused_rungs(finding))
         lowest = next((row for row in finding.tested if row.passes), None)
         yield {
             "date": record.started,
@@ -122,9 +121,7 @@ def _over_time(series: Sequence[PastFinding]) -> Iterator[dict[str, Any]]:
             "passes_at": finding.passes_at,
             "fails_at": finding.fails_at,
             "failure": finding.failure.signature if finding.failure else None,
-            "failing": finding.saw_failure
-            if answered and (finding.saw_failure or not refused_rungs(finding))
-            else None,
+            "failing": finding.saw_failure if is_known else None,
             "result": wording.brief(finding),
             "outcome": finding.outcome and str(finding.outcome),
             "change": change and str(change),
@@ -138,10 +135,10 @@ def _over_time(series: Sequence[PastFinding]) -> Iterator[dict[str, Any]]:
         }
 
 
-def _paired(
+def _pair_up(
     before: Sequence[PastFinding], after: Sequence[PastFinding]
 ) -> Iterator[tuple[PastFinding | None, PastFinding | None]]:
-    """With the same hardware where both sides have it."""
+    """Match findings of the same search, on the same hardware if possible. One without a match gets None."""
     for new in after:
         same = [old for old in before if old.subject == new.subject]
         yield max(same, key=lambda old: (old.hardware == new.hardware, old.started), default=None), new
@@ -149,7 +146,8 @@ def _paired(
     yield from ((old, None) for old in before if old.subject not in subjects)
 
 
-def _difference(before: PastFinding | None, after: PastFinding | None) -> dict[str, Any]:
+def _comparison_row(before: PastFinding | None, after: PastFinding | None) -> dict[str, Any]:
+    """Return the row for two findings. Measures are from the last value that passed in both, on equal hardware."""
     either = after or before
     assert either is not None
     row: dict[str, Any] = {"scenario": either.scenario, "variant": show_settings(either.finding.variant)}

@@ -18,20 +18,26 @@ if TYPE_CHECKING:
 
 _SERIES = ["scenario", "variant", "axis", "hardware"]
 _MOST_SERIES = 60
-_NEWS = {Comparison.REGRESSED, Comparison.FIXED, Comparison.BOUNDARY_MOVED, Comparison.DIFFERENT_FAILURE}
+_CHANGES = {Comparison.REGRESSED, Comparison.FIXED, Comparison.BOUNDARY_MOVED, Comparison.DIFFERENT_FAILURE}
 
 Row = dict[Any, Any]
 
 
 def as_csv(frame: pd.DataFrame) -> str:
+    """Return a frame as CSV that a spreadsheet will not run as formulas."""
     return frame.astype(object).map(lambda item: cell(item) if isinstance(item, str) else item).to_csv(index=False)
 
 
+def as_json(frame: pd.DataFrame) -> str:
+    """Return a frame as a JSON list of rows."""
+    return frame.to_json(orient="records", date_format="iso", indent=2)
+
+
 def history_page(frame: pd.DataFrame, last: int) -> str:
-    """The last runs of each series, and every earlier one at which something changed."""
+    """Return Markdown with the `last` runs of each series, and every earlier run at which something changed."""
     paragraphs = []
     for rows in _series(frame):
-        shown = [row for row in rows[:-last] if row["change"] in _NEWS] + rows[-last:]
+        shown = [row for row in rows[:-last] if row["change"] in _CHANGES] + rows[-last:]
         header = ["Date", "Build", "Result", "Outcome", "Change", "Acceptance", "Tokens/s"]
         cells = [
             [
@@ -44,12 +50,16 @@ def history_page(frame: pd.DataFrame, last: int) -> str:
             for row in shown
         ]
         paragraphs += [f"## {code(_name(rows[0]))}", table(Table(header, cells).without_empty_columns())]
-        if notes := [*_culprit(rows), *[f"{len(rows) - len(shown)} earlier runs changed nothing."] * (shown != rows)]:
-            paragraphs.append(bullets(notes))
-    return masked_here("\n\n".join(paragraphs))
+        notes = _good_and_bad_builds(rows)
+        if len(shown) < len(rows):
+            notes.append(f"{len(rows) - len(shown)} earlier runs changed nothing.")
+        paragraphs.append(bullets(notes))
+    return masked_here("\n\n".join(filter(None, paragraphs)))
 
 
 def comparison_page(frame: pd.DataFrame) -> str:
+    """Return a comparison as a Markdown table, with an arrow in each cell that changed."""
+
     def both(row: Row, name: str, form: str) -> str:
         before, after = (row[f"{name}_{side}"] for side in ("before", "after"))
         texts = [number(each, form) if form else code(each or "") for each in (before, after)]
@@ -73,11 +83,13 @@ def comparison_page(frame: pd.DataFrame) -> str:
         for row in rows
     ]
     text = table(Table(["Scenario", "Change", *columns, "Measured at", *figures], cells).without_empty_columns())
-    unlike = any(row["hardware_before"] not in (None, row["hardware_after"]) and row["hardware_after"] for row in rows)
-    return masked_here(text + "\n\nAcceptance and speed are compared only on like hardware." * unlike)
+    if any(row["hardware_before"] not in (None, row["hardware_after"]) and row["hardware_after"] for row in rows):
+        text += "\n\nAcceptance and speed are compared only on like hardware."
+    return masked_here(text)
 
 
 def history_chart(frame: pd.DataFrame) -> bytes:
+    """Return a PNG with a row of runs over time for each series, and its latest changes labelled."""
     series = list(_series(frame))[:_MOST_SERIES]
 
     def draw(figure: "Figure") -> None:
@@ -89,7 +101,7 @@ def history_chart(frame: pd.DataFrame) -> bytes:
                 times = [row["date"] for row in rows if row["failing"] is failing]
                 style: Any = mark.style | ({"markersize": 4} if len(rows) > 60 else {})
                 panel.plot(times, [y] * len(times), **style)
-            for n, row in enumerate([row for row in rows if row["change"] in _NEWS][-4:]):
+            for n, row in enumerate([row for row in rows if row["change"] in _CHANGES][-4:]):
                 said = chart.shortened(masked_here(f"{row['result']}, {row['build']}"), 44)
                 where: Any = {"xytext": (0, -15 if n % 2 else 9), "textcoords": "offset points", "ha": "center"}
                 panel.annotate(said, (row["date"], y), fontsize=8, **where)
@@ -103,19 +115,22 @@ def history_chart(frame: pd.DataFrame) -> bytes:
 
 
 def _rows(frame: pd.DataFrame) -> list[Row]:
+    """Return a frame's rows as dicts, with None for each missing value."""
     return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
 
 def _series(frame: pd.DataFrame) -> Iterator[list[Row]]:
+    """Yield the rows of each scenario, variant, axis and hardware."""
     return (_rows(group) for _, group in frame.groupby(_SERIES, dropna=False))
 
 
 def _name(row: Row) -> str:
+    """Return the name of the series that a row belongs to."""
     return " ".join(filter(None, [row["scenario"], row["variant"], row["hardware"] and f"on {row['hardware']}"]))
 
 
-def _culprit(rows: list[Row]) -> list[str]:
-    """Of the latest stretch of failures."""
+def _good_and_bad_builds(rows: list[Row]) -> list[str]:
+    """Name the last good and the first bad build of a series' latest stretch of failures."""
     row = next((row for row in reversed(rows) if row["first_bad"] is not None), None)
     if row is None:
         return []

@@ -1,4 +1,4 @@
-"""`report.html`: one page with the chart, the tables, the timeline of boots and the logs. It loads nothing."""
+"""`report.html`: one page with the chart, the tables, the boots and the logs. It loads no other file."""
 
 import base64
 import re
@@ -11,18 +11,20 @@ from harness.report import facts, tables, wording
 from harness.report.markup import showable
 from harness.report.remarks import remarks
 from harness.report.repro.script import render_repro
-from harness.report.templating import filled
+from harness.report.templating import TEMPLATES
 
 _LOG_BYTES = 4_000_000  # over all boots
-_MOST_FOR_ONE = 400_000
+_LOG_BYTES_PER_BOOT = 400_000
 _OPEN, _CLOSE = "\x01", "\x02"  # no quoted text can hold these
 
 
 def _quote(text: str) -> str:
+    """Mark text from a log or a scenario, so that it becomes a <code> element after escaping."""
     return f"{_OPEN}{showable(text)}{_CLOSE}" if text else ""
 
 
 def render_page(result: Result, chart: bytes) -> str:
+    """Return `report.html`, with the PNG `chart` embedded."""
     mask = facts.mask_for(result)
 
     def plain(text: str) -> str:
@@ -31,12 +33,11 @@ def render_page(result: Result, chart: bytes) -> str:
     def rich(sentence: str) -> Markup:
         return Markup(re.sub(f"{_OPEN}(.*?){_CLOSE}", r"<code>\1</code>", str(escape(mask.text(sentence))), flags=re.S))
 
-    room = min(_LOG_BYTES // max(result.boots, 1), _MOST_FOR_ONE)
-    return filled(
-        "report.html.j2",
+    room = min(_LOG_BYTES // max(result.boots, 1), _LOG_BYTES_PER_BOOT)
+    return TEMPLATES.get_template("report.html.j2").render(
         result=result,
         chart=base64.b64encode(chart).decode(),
-        logs={boot.boot: facts.log_of(result.folder, boot.boot, room) for boot in result.boot_log},
+        logs={boot.boot: facts.read_log(result.folder, boot.boot, room) for boot in result.boot_log},
         repro=render_repro(result) if any(result.cases) else "",
         percent=lambda seconds: f"{100 * seconds / max(result.wall_seconds, 0.1):.2f}%",
         facts=facts,

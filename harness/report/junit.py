@@ -15,7 +15,7 @@ _TAGS = {Comparison.AS_EXPECTED: None, Comparison.NOT_TESTED: "error", Compariso
 
 @dataclass(frozen=True)
 class Line:
-    """One variant of one scenario, in words that may be published."""
+    """The outcome of one variant of one scenario, with private text masked."""
 
     scenario: str
     variant: str
@@ -26,6 +26,7 @@ class Line:
 
 
 def lines_of(result: Result) -> list[Line]:
+    """Return a line for each variant of a run."""
     mask, share = facts.mask_for(result).text, result.wall_seconds / len(result.findings)
     lines = []
     for finding in result.findings:
@@ -38,6 +39,7 @@ def lines_of(result: Result) -> list[Line]:
 
 
 def render_junit(scenarios: Sequence[Sequence[Line]]) -> str:
+    """Return the JUnit XML for the lines of each scenario."""
     root = ElementTree.Element("testsuites", name="crashladder", attrib=_totals([x for s in scenarios for x in s]))
     for lines in scenarios:
         name = showable(lines[0].scenario)
@@ -55,6 +57,7 @@ def render_junit(scenarios: Sequence[Sequence[Line]]) -> str:
 
 
 def _totals(lines: Sequence[Line]) -> dict[str, str]:
+    """Return the counts and the time that JUnit wants as attributes of a group of test cases."""
     tags = [_TAGS.get(line.outcome, "failure") for line in lines]
     counts = {"failures": tags.count("failure"), "errors": tags.count("error"), "skipped": tags.count("skipped")}
     seconds = f"{sum(line.seconds for line in lines):.1f}"

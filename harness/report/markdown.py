@@ -16,21 +16,24 @@ _ROOT_LINES = 6
 
 
 @dataclass(frozen=True)
-class _Room:
+class _Budget:
+    """How much detail a report has. Smaller budgets are tried until the report fits in a GitHub issue."""
+
     block: int  # characters for each log, script or launch
     findings: int  # how many are given in full
 
 
-_ROOMS = [_Room(16_000, 32), _Room(8000, 32), _Room(8000, 8), _Room(8000, 2), _Room(3000, 1)]
+_BUDGETS = [_Budget(16_000, 32), _Budget(8000, 32), _Budget(8000, 8), _Budget(8000, 2), _Budget(3000, 1)]
 
 
 def render_markdown(result: Result) -> str:
+    """Return `report.md`, with as much detail as fits in a GitHub issue."""
     mask = facts.mask_for(result)
-    for room in _ROOMS:
+    for budget in _BUDGETS:
         paragraphs = []
-        for paragraph in filter(None, _paragraphs(result, room)):
+        for paragraph in filter(None, _paragraphs(result, budget)):
             paragraphs.append(mask.text(paragraph))
-            if room != _ROOMS[-1] and _length(paragraphs) > LONGEST:
+            if budget != _BUDGETS[-1] and _length(paragraphs) > LONGEST:
                 break
         else:
             break
@@ -41,49 +44,51 @@ def render_markdown(result: Result) -> str:
 
 
 def _length(paragraphs: list[str]) -> int:
-    """Counted the way that makes it longest: an emoji is two, and a browser sends each line end as two."""
+    """Return an upper bound of the length that GitHub counts: an emoji is two, and so is each line end."""
     return sum(len(text.encode("utf-16-le", "replace")) // 2 + text.count("\n") + 4 for text in paragraphs)
 
 
-def _paragraphs(result: Result, room: _Room) -> Iterator[str]:
+def _paragraphs(result: Result, budget: _Budget) -> Iterator[str]:
+    """Yield the paragraphs of the report. Empty ones are dropped by the caller."""
     yield f"# {wording.title(result, code)}"
     several = len(result.findings) > 1
     if several:
-        yield bullets([_in_one_line(finding) for finding in result.findings])
-    foremost = sorted(result.findings, key=lambda finding: not finding.saw_failure)[: room.findings]
+        yield bullets([_one_line_summary(finding) for finding in result.findings])
+    in_full = sorted(result.findings, key=lambda finding: not finding.saw_failure)[: budget.findings]
     for finding in result.findings:
-        if any(finding is each for each in foremost):
+        if any(finding is each for each in in_full):
             yield f"## {code(show_settings(finding.variant))}" if several else ""
-            yield from _finding(finding, result, "###" if several else "##", room.block)
-    if len(foremost) < len(result.findings):
+            yield from _finding_section(finding, result, "###" if several else "##", budget.block)
+    if len(in_full) < len(result.findings):
         yield "The other variants are given in full in `report.html`."
 
     if any(result.cases):
         script = render_repro(result)
         yield "## To reproduce"
         yield "`repro.sh` starts the server, sends the requests and says what happened. It runs without crashladder."
-        masked = facts.mask_for(result).text(script) != script
-        yield "In this copy, `HOST` and `~` stand for masked names: put your own in their place." * masked
-        yield folded("repro.sh", script, "sh") if len(script) <= room.block else "It is too long to quote: attach it."
+        if facts.mask_for(result).text(script) != script:
+            yield "In this copy, `HOST` and `~` stand for masked names: put your own in their place."
+        yield folded("repro.sh", script, "sh") if len(script) <= budget.block else "It is too long to quote: attach it."
     yield "## Environment"
-    distinct = tables.first_of_each(foremost)
+    distinct = tables.distinct_environments(in_full)
     shown: set[str | None] = {None}
     for finding in distinct:
         yield f"With {code(show_settings(finding.variant))}:" if len(distinct) > 1 else ""
         yield table(tables.environment(result, finding, code))
         if finding.environment and (printed := finding.environment.collect_env) not in shown:
             shown.add(printed)
-            yield folded("The output of <code>python -m vllm.collect_env</code>", clipped(printed or "", room.block))
+            yield folded("The output of <code>python -m vllm.collect_env</code>", clipped(printed or "", budget.block))
     yield bullets(facts.about_the_run(result, code))
 
 
-def _in_one_line(finding: Finding) -> str:
+def _one_line_summary(finding: Finding) -> str:
     what = f" {code(finding.failure.exception or finding.failure.kind)}" if finding.failure else ""
     kind = f" ({finding.failure.kind})" if finding.failure and finding.failure.exception else ""
     return f"{code(show_settings(finding.variant))}: **{wording.verdict(finding, code)}**{what}{kind}"
 
 
-def _finding(finding: Finding, result: Result, heading: str, room: int) -> Iterator[str]:
+def _finding_section(finding: Finding, result: Result, heading: str, room: int) -> Iterator[str]:
+    """Yield the paragraphs about one finding. `room` limits each block of code."""
     yield f"**{wording.verdict(finding, code)}**"
     if finding.failure:
         yield wording.failure_sentence(finding.failure, code)
@@ -101,25 +106,26 @@ def _finding(finding: Finding, result: Result, heading: str, room: int) -> Itera
         yield f"Each probe: {code(facts.each_probe(result, finding))}."
     if finding.failure:
         yield f"{heading} Root error"
-        yield from _failure(finding.failure, room)
-        if log := facts.log_of(result.folder, finding.boot, room):
+        yield from _failure_section(finding.failure, room)
+        if log := facts.read_log(result.folder, finding.boot, room):
             yield folded(f"The log of boot {finding.boot}", log)
     if finding.diagnosis and finding.diagnosis.failure:
         yield f"{heading} With blocking launches and eager mode"
-        yield from _failure(finding.diagnosis.failure, room)
+        yield from _failure_section(finding.diagnosis.failure, room)
     for other in finding.other_failures:
         yield f"{heading} A different failure"
         yield wording.failure_sentence(other, code)
-        yield from _failure(other, room // 2)
+        yield from _failure_section(other, room // 2)
 
 
-def _failure(failure: Failure, room: int) -> Iterator[str]:
+def _failure_section(failure: Failure, room: int) -> Iterator[str]:
+    """Yield a failure's last lines, what was seen from outside, and its folded traceback and stacks."""
     lines = failure.excerpt.splitlines()
     if lines:
         yield block(clipped("\n".join(lines[-_ROOT_LINES:]), room // 4))
     if failure.signals:
         yield "Seen from outside: " + "; ".join(map(code, failure.signals)) + "."
-    yield from map(causes.scheduled, failure.scheduled[:3])
+    yield from map(causes.describe_scheduled, failure.scheduled[:3])
     if len(lines) > _ROOT_LINES:
         yield folded("The whole traceback", clipped(failure.excerpt, room))
     if failure.stacks:

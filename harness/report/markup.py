@@ -1,6 +1,7 @@
-"""Markdown in which text from a log, a model or a scenario stays text."""
+"""Writes Markdown, escaped so that text from a log, a model or a scenario cannot become markup."""
 
 import re
+from collections.abc import Iterable
 
 from harness.report.tables import Table
 
@@ -11,10 +12,12 @@ _UNSHOWABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u206
 
 
 def showable(text: str) -> str:
+    """Remove colour codes and control characters, and normalise line ends."""
     return _UNSHOWABLE.sub("", _ESCAPES.sub("", text).replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def code(text: str) -> str:
+    """Return text as inline code on one line, shortened if it is very long."""
     text = " ".join(showable(text).split())
     text = text if len(text) <= _LONGEST_CODE else text[:_LONGEST_CODE] + "..."
     fence = "`" * (_longest_fence(text) + 1)
@@ -23,27 +26,31 @@ def code(text: str) -> str:
 
 
 def block(text: str, language: str = "text") -> str:
+    """Return text as a fenced code block."""
     text = showable(text).rstrip("\n")
     fence = "`" * max(3, _longest_fence(text) + 1)
     return f"{fence}{language}\n{text}\n{fence}"
 
 
 def folded(summary: str, text: str, language: str = "text") -> str:
+    """Return a code block that is hidden until the reader opens it."""
     return f"<details><summary>{summary}</summary>\n\n{block(text, language)}\n\n</details>"
 
 
 def table(content: Table) -> str:
-    rows = [[f"**{row[0]}**", *row[1:]] if n in content.stressed else row for n, row in enumerate(content.rows)]
+    """Return a Markdown table."""
+    rows = [[f"**{row[0]}**", *row[1:]] if n in content.bold else row for n, row in enumerate(content.rows)]
     lines = [content.header, ["---"] * len(content.header), *rows]
     return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
 
 
-def bullets(lines: list[str]) -> str:
+def bullets(lines: Iterable[str]) -> str:
+    """Return a Markdown list."""
     return "\n".join(f"- {line}" for line in lines)
 
 
 def clipped(text: str, room: int) -> str:
-    """At most about `room` characters: the first lines, and more of the last, which is where errors are."""
+    """Shorten text to about `room` characters. Keep its start, and more of its end, where errors are."""
     if len(text) <= room:
         return text
     head, tail = text[: room // 4], text[len(text) - room * 3 // 4 :]

@@ -1,4 +1,4 @@
-"""`summary.md`, the one page for the morning, and `junit.xml`."""
+"""A suite's `summary.md` and `junit.xml`."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -26,55 +26,61 @@ _HEADINGS = {
 
 
 def headline(suite: Suite) -> str:
+    """Return the number of variants with each outcome, the worst first."""
     counts = Counter(outcome for entry in suite.entries for outcome in entry.outcomes)
     said = ", ".join(f"{counts[outcome]} {outcome.words}" for outcome in _HEADINGS if counts[outcome])
     return said or "no scenario was selected"
 
 
 def lines_of(entry: Entry) -> list[junit.Line]:
-    trouble = privacy.masked_here(entry.trouble)
-    if entry.result is None:
-        return [junit.Line(entry.scenario, "", Comparison.NOT_TESTED, trouble)]
-    return junit.lines_of(entry.result) + (
-        [junit.Line(entry.scenario, "(the run)", Comparison.NOT_TESTED, trouble)] if trouble else []
-    )
+    """Return a line for each variant of a scenario, and one for an error that stopped its run."""
+    lines = junit.lines_of(entry.result) if entry.result else []
+    if entry.trouble or not lines:
+        trouble = privacy.masked_here(entry.trouble)
+        lines.append(junit.Line(entry.scenario, "(the run)" if lines else "", Comparison.NOT_TESTED, trouble))
+    return lines
 
 
 def render_junit(suite: Suite) -> str:
+    """Return a suite's `junit.xml`."""
     return junit.render_junit([lines_of(entry) for entry in suite.entries])
 
 
 def render_summary(suite: Suite, *, links: bool = True) -> str:
+    """Return `summary.md`. With `links`, each scenario's name links to its report."""
     return privacy.masked_here("\n\n".join(filter(None, _paragraphs(suite, links)))) + "\n"
 
 
 def _paragraphs(suite: Suite, links: bool) -> Iterator[str]:
+    """Yield the paragraphs of the summary: what changed, a table for each outcome, and facts about the run."""
     yield f"# crashladder: {headline(suite)}"
     rows = [row for entry in suite.entries for row in _rows(entry, links)]
-    news = [f"{cells[0]}: {cells[2]}" for _, cells in rows if cells[2] not in {"", "unchanged", "not tested"}]
-    yield "Since the last run:\n\n" + bullets(news) if news else ""
+    changed = [f"{cells[0]}: {cells[2]}" for _, cells in rows if cells[2] not in {"", "unchanged", "not tested"}]
+    yield "Since the last run:\n\n" + bullets(changed) if changed else ""
     for outcome, heading in _HEADINGS.items():
-        if its := [cells for each, cells in rows if each == outcome]:
+        if group := [cells for each, cells in rows if each == outcome]:
             yield f"## {heading}"
-            yield table(Table(["Scenario", "Result", "Since the last run", "Boots"], its).without_empty_columns())
-    results = [entry.result for entry in suite.entries if entry.result and not entry.result.skipped]
-    hardware = sorted({result.hardware.label for result in results if result.hardware})
-    versions = sorted({f.resolved["vllm"] for result in results for f in result.findings if "vllm" in f.resolved})
-    boots, spent = sum(result.boots for result in results), sum(result.wall_seconds for result in results)
+            yield table(Table(["Scenario", "Result", "Since the last run", "Boots"], group).without_empty_columns())
     yield "## Run"
-    yield bullets(
-        [
-            f"{count_of(boots, 'boot')} in {show_duration(spent)}, from {suite.started}",
-            *(f"{code(tag)} was pinned to {code(pin)}" for tag, pin in suite.pins.items()),
-            *([f"vLLM {', '.join(map(code, versions))}"] if versions else []),
-            *([f"On {', '.join(map(code, hardware))}"] if hardware else []),
-            *(f"{code(entry.scenario)}: {code(entry.note)}" for entry in suite.entries if entry.note),
-            *(f"Note: {code(note)}" for note in suite.notes),
-        ]
-    )
+    yield bullets(_about_the_suite(suite))
+
+
+def _about_the_suite(suite: Suite) -> Iterator[str]:
+    """Yield the last lines of the summary: the effort, the builds, the hardware and any notes."""
+    results = [entry.result for entry in suite.entries if entry.result and not entry.result.skipped]
+    boots, spent = sum(result.boots for result in results), sum(result.wall_seconds for result in results)
+    yield f"{count_of(boots, 'boot')} in {show_duration(spent)}, from {suite.started}"
+    yield from (f"{code(tag)} was pinned to {code(pin)}" for tag, pin in suite.pins.items())
+    if versions := facts.vllm_versions(results):
+        yield f"vLLM {', '.join(map(code, versions))}"
+    if hardware := sorted({result.hardware.label for result in results if result.hardware}):
+        yield f"On {', '.join(map(code, hardware))}"
+    yield from (f"{code(entry.scenario)}: {code(entry.note)}" for entry in suite.entries if entry.note)
+    yield from (f"Note: {code(note)}" for note in suite.notes)
 
 
 def _rows(entry: Entry, links: bool) -> Iterator[tuple[Comparison, list[str]]]:
+    """Yield the outcome and the table cells of each variant of a scenario."""
     name, result = code(entry.scenario), entry.result
     if result is None:
         yield Comparison.NOT_TESTED, [name, code(entry.trouble), "", ""]

@@ -18,22 +18,27 @@ _MOST_POSITIONS = 16
 
 @dataclass(frozen=True)
 class Table:
+    """A table whose cells are ready to show."""
+
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
-    stressed: frozenset[int] = frozenset()  # the rows to catch the eye
+    bold: frozenset[int] = frozenset()  # the indexes of the rows to emphasise
 
     def without_empty_columns(self) -> "Table":
+        """Return the table without the columns in which every cell is empty."""
         kept = [n for n in range(len(self.header)) if any(row[n] for row in self.rows)]
-        return Table([self.header[n] for n in kept], [[row[n] for n in kept] for row in self.rows], self.stressed)
+        return Table([self.header[n] for n in kept], [[row[n] for n in kept] for row in self.rows], self.bold)
 
 
 def number(value: float | None, form: str) -> str:
+    """Format a number, or return "" for None."""
     return "" if value is None else format(value, form)
 
 
 def _by_position(measures: Measures) -> str:
+    """Return the acceptance rate at each draft position."""
     rates = [f"{rate:.2f}" for rate in measures.acceptance_by_position or ()]
-    return ", ".join(rates[:_MOST_POSITIONS]) + ", ..." * (len(rates) > _MOST_POSITIONS)
+    return ", ".join(rates[:_MOST_POSITIONS]) + (", ..." if len(rates) > _MOST_POSITIONS else "")
 
 
 def _cache_hits(measures: Measures) -> str:
@@ -52,14 +57,17 @@ _MEASURES: dict[str, Callable[[Measures], str]] = {
 
 
 def results(result: Result, finding: Finding, quote: Quote) -> Table:
-    """Rungs and the two sides of the boundary get a row each. Alike values between them share one."""
-    edge = (finding.passes_at, finding.fails_at) if finding.axis else ()
+    """Return the table of tested values.
+
+    Each rung and each side of the boundary has its own row. Between them, neighbours with the same outcome share one.
+    """
+    boundary = (finding.passes_at, finding.fails_at) if finding.axis else ()
 
     def row_key(row: ValueRow) -> tuple[object, ...]:
-        return (repr(row.value) if row.rung or row.value in edge else None, outcome(row, quote))
+        return (repr(row.value) if row.rung or row.value in boundary else None, _outcome(row, quote))
 
     groups = [list(group) for _, group in groupby(finding.tested, row_key)]
-    centre = next((n for n, alike in enumerate(groups) if alike[0].value in edge), 0)
+    centre = next((n for n, alike in enumerate(groups) if alike[0].value in boundary), 0)
     first = max(min(centre - _MOST_ROWS // 2, len(groups) - _MOST_ROWS), 0)
     shown = groups[first : first + _MOST_ROWS]
     header = [quote(finding.axis or "") or "Request", "Result", "Passed", "Failed", "Restarts", "Seconds", *_MEASURES]
@@ -71,11 +79,12 @@ def results(result: Result, finding: Finding, quote: Quote) -> Table:
             row.append("missed" if missed and first_value.failures else "found" if first_value.passes else "")
     if more := len(groups) - len(shown):
         rows.append([f"{more} more rows", "see probes.csv", *[""] * (len(header) - 2)])
-    stressed = frozenset(n for n, alike in enumerate(shown) if alike[0].value in edge)
-    return Table(header, rows, stressed).without_empty_columns()
+    bold = frozenset(n for n, alike in enumerate(shown) if alike[0].value in boundary)
+    return Table(header, rows, bold).without_empty_columns()
 
 
 def _row(alike: Sequence[ValueRow], finding: Finding, quote: Quote) -> list[str]:
+    """Return the cells for one value, or for neighbouring values with the same outcome."""
     first, last = (show_value(row.value) for row in (alike[0], alike[-1]))
     values = first if len(alike) == 1 else f"{len(alike)} values from {first} to {last}"
     if not isinstance(alike[0].value, int | float):
@@ -83,7 +92,7 @@ def _row(alike: Sequence[ValueRow], finding: Finding, quote: Quote) -> list[str]
     times = [row.seconds for row in alike if row.seconds is not None]
     return [
         values,
-        outcome(alike[0], quote),
+        _outcome(alike[0], quote),
         str(sum(row.passes for row in alike)),
         str(sum(row.failures + row.other_failures for row in alike)),
         str(sum(row.restarts for row in alike)),
@@ -92,7 +101,8 @@ def _row(alike: Sequence[ValueRow], finding: Finding, quote: Quote) -> list[str]
     ]
 
 
-def outcome(row: ValueRow, quote: Quote) -> str:
+def _outcome(row: ValueRow, quote: Quote) -> str:
+    """Return the Result cell for one value."""
     if row.failures:
         return "sometimes fails" if row.passes else "FAILS"
     if row.other_failures:
@@ -101,7 +111,7 @@ def outcome(row: ValueRow, quote: Quote) -> str:
 
 
 def environment(result: Result, finding: Finding, quote: Quote) -> Table:
-    """As the server saw it."""
+    """Return the table of the build, the models, the settings in effect and the hardware."""
     resolved, facts, hardware = dict(finding.resolved), finding.environment, result.hardware
     rows: list[tuple[str, object]] = [("vLLM", resolved.pop("vllm", None))]
     if facts:
@@ -110,20 +120,16 @@ def environment(result: Result, finding: Finding, quote: Quote) -> Table:
         for model in facts.models:
             revision = f" at {model.revision}" if model.revision else ""
             limit = f", limit {model.limit}" if model.limit else ""
-            rows.append(
-                (
-                    model.role.capitalize(),
-                    model.name + revision + limit + f", with {show_settings(model.changes)}" * bool(model.changes),
-                )
-            )
+            changes = f", with {show_settings(model.changes)}" if model.changes else ""
+            rows.append((model.role.capitalize(), model.name + revision + limit + changes))
     rows += [("Model runner", resolved.pop("model_runner", None)), ("Settings in effect", show_settings(resolved))]
     if hardware:
         rows += [("Hardware", f"{hardware.label} ({hardware.machine})"), ("Driver", hardware.driver)]
     return Table(["What", "Value"], [[name, quote(str(value))] for name, value in rows if value])
 
 
-def first_of_each(findings: Iterable[Finding]) -> list[Finding]:
-    """One finding for each environment that differs, the failing ones first."""
+def distinct_environments(findings: Iterable[Finding]) -> list[Finding]:
+    """Return one finding for each distinct environment, the failing ones first."""
     distinct: dict[object, Finding] = {}
     for finding in sorted(findings, key=lambda finding: finding.failure is None):
         facts = finding.environment and finding.environment.model_dump_json(exclude={"collect_env"})
@@ -132,28 +138,28 @@ def first_of_each(findings: Iterable[Finding]) -> list[Finding]:
     return list(distinct.values())
 
 
-_WITHOUT = {
+_WITHOUT_SETTING = {
     Effect.SERVED: "needed",
     Effect.OTHER_FAILURE: "changes the failure",
     Effect.REFUSED: "could not be tested",
     Effect.UNTESTED: "could not be tested",
     Effect.SAME_FAILURE: "irrelevant",
 }
-_UNDER = _WITHOUT | {Effect.SERVED: "cures it", Effect.SAME_FAILURE: "still fails"}
+_UNDER_CONTROL = _WITHOUT_SETTING | {Effect.SERVED: "cures it", Effect.SAME_FAILURE: "still fails"}
 
 
 def settings_that_matter(found: Minimized, quote: Quote) -> Table:
+    """Return the table of --minimize: what happened without each setting, and under each control."""
+
     def evidence(each: Setting) -> str:
         if each.effect == Effect.SERVED:
             return f"served {count_of(each.served, 'time')}"
-        return (
-            one_line(each.failure, quote)
-            if each.failure and each.effect == Effect.OTHER_FAILURE
-            else quote(each.detail)
-        )
+        if each.failure and each.effect == Effect.OTHER_FAILURE:
+            return one_line(each.failure, quote)
+        return quote(each.detail)
 
-    settings = sorted(found.settings, key=lambda each: list(_WITHOUT).index(each.effect))
-    rows = [[quote(each.name), _WITHOUT[each.effect], evidence(each)] for each in settings]
-    rows += [[f"Control: {each.name}", _UNDER[each.effect], evidence(each)] for each in found.controls]
+    settings = sorted(found.settings, key=lambda each: list(_WITHOUT_SETTING).index(each.effect))
+    rows = [[quote(each.name), _WITHOUT_SETTING[each.effect], evidence(each)] for each in settings]
+    rows += [[f"Control: {each.name}", _UNDER_CONTROL[each.effect], evidence(each)] for each in found.controls]
     needed = frozenset(n for n, each in enumerate(settings) if each.effect == Effect.SERVED)
     return Table(["Setting", "Is", "Without it, or under the control"], rows, needed)

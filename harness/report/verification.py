@@ -7,7 +7,7 @@ from harness.base.text import Quote, count_of, show_duration, show_settings, sho
 from harness.probe.failure import one_line
 from harness.records.followups import Effect, Proof, Retest, Ruling, Verification
 from harness.records.result import Result
-from harness.report import tables
+from harness.report import facts, tables
 from harness.report.markup import bullets, code, table
 from harness.runtime.traits import TRAITS
 
@@ -23,22 +23,30 @@ _RULINGS = {
 
 
 def ruling(proof: Proof, quote: Quote = str) -> str:
+    """Say in one sentence whether the change fixed one variant."""
     whose = f"With {quote(show_settings(proof.variant))}: " if proof.variant else ""
     if proof.ruling == Ruling.UNHARMED:
         return f"{whose}It passed before, and still does."
     if proof.ruling != Ruling.FIXED:
         return f"{whose}{_RULINGS[proof.ruling]}: {quote(proof.reason.rstrip('.'))}."
     served = count_of(proof.rows[0].after.served if proof.rows[0].after else 0, "time")
-    rest = ", and the rest of the ladder passes" * (len(proof.rows) > 1)
+    rest = ", and the rest of the ladder passes" if len(proof.rows) > 1 else ""
     return f"{whose}Fixed: the request that failed before the change is served in full {served} after it{rest}."
 
 
+def notes_of(found: Verification) -> list[str]:
+    """Return the distinct notes of a verification's variants."""
+    return list(dict.fromkeys(proof.note for proof in found.proofs if proof.note))
+
+
 def render_verification(found: Verification, run: Result, private: Iterable[str]) -> str:
+    """Return `verify.md`, with the run's private text and the text in `private` masked."""
     mask = Mask({*run.private, *private}, in_container=TRAITS[run.runtime].runs_image)
     return mask.text("\n\n".join(_paragraphs(found, run))) + "\n"
 
 
 def _paragraphs(found: Verification, run: Result) -> Iterator[str]:
+    """Yield the paragraphs of `verify.md`: the rulings, the table, and its context."""
     yield from (f"**{ruling(proof, code)}**" for proof in found.proofs)
     rows = [
         [
@@ -52,40 +60,35 @@ def _paragraphs(found: Verification, run: Result) -> Iterator[str]:
         for row in proof.rows
     ]
     if rows:
-        yield table(
-            tables.Table(["Variant", "Request", "Before", "After", "Acceptance after"], rows).without_empty_columns()
-        )
-    failures = {one_line(finding.failure, code) for finding in run.findings if finding.failure}
-    versions = sorted({finding.resolved["vllm"] for finding in run.findings if "vllm" in finding.resolved})
-    yield bullets(
-        [
-            *(_changes(found) or ["No change was named, so the run itself is the “before”."]),
-            *(
-                f"{code(file.rpartition('/')[2])} has the SHA-256 {code(digest)}"
-                for file, digest in found.files.items()
-            ),
-            *(f"The failure: {failure}" for failure in sorted(failures)),
-            f"Scenario {code(found.scenario)}"
-            + "".join(f", vLLM {code(version)}" for version in versions)
-            + (f", on {code(run.hardware.label)}" if run.hardware else ""),
-            f"{count_of(found.boots, 'boot')} in {show_duration(found.wall_seconds)}",
-            *(f"Warning: {code(warning)}" for warning in found.warnings),
-            *(f"Note: {note}" for note in dict.fromkeys(proof.note for proof in found.proofs if proof.note)),
-        ]
-    )
+        header = ["Variant", "Request", "Before", "After", "Acceptance after"]
+        yield table(tables.Table(header, rows).without_empty_columns())
+    yield bullets(_context(found, run))
 
 
-def _changes(found: Verification) -> list[str]:
-    was = {name: f", from {code(show_value(old))}" for name, old in found.replaced.items() if old not in (None, [], {})}
-    return [f"Change: {code(show_settings({name: new}))}{was.get(name, '')}" for name, new in found.changes.items()]
+def _context(found: Verification, run: Result) -> Iterator[str]:
+    """Yield the lines under the table: the change, the failure, the build, the effort, and any warnings."""
+    for name, new in found.changes.items():
+        old = found.replaced.get(name)
+        was = "" if old in (None, [], {}) else f", from {code(show_value(old))}"
+        yield f"Change: {code(show_settings({name: new}))}{was}"
+    if not found.changes:
+        yield "No change was named, so the run itself is the “before”."
+    for file, digest in found.files.items():
+        yield f"{code(file.rpartition('/')[2])} has the SHA-256 {code(digest)}"
+    yield from sorted({f"The failure: {one_line(each.failure, code)}" for each in run.findings if each.failure})
+    versions = "".join(f", vLLM {code(version)}" for version in facts.vllm_versions([run]))
+    yield f"Scenario {code(found.scenario)}{versions}" + (f", on {code(run.hardware.label)}" if run.hardware else "")
+    yield f"{count_of(found.boots, 'boot')} in {show_duration(found.wall_seconds)}"
+    yield from (f"Warning: {code(warning)}" for warning in found.warnings)
+    yield from (f"Note: {note}" for note in notes_of(found))
 
 
 def _cell(tried: Retest | None) -> str:
+    """Return the table's cell for a request before or after the change."""
     if tried is None:
         return "not tried"
     if tried.effect in {Effect.REFUSED, Effect.UNTESTED}:
         return f"{'refused' if tried.effect == Effect.REFUSED else 'not tested'}: {code(tried.detail)}"
     said = {Effect.SERVED: f"served {count_of(tried.served, 'time')}", Effect.SAME_FAILURE: "**FAILS**"}
-    return said.get(tried.effect, "a different failure") + f" ({tried.detail})" * (
-        tried.boot is None and bool(tried.detail)
-    )
+    detail = f" ({tried.detail})" if tried.boot is None and tried.detail else ""
+    return said.get(tried.effect, "a different failure") + detail

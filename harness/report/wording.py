@@ -24,7 +24,7 @@ _SYMPTOMS = {
 
 
 def verdict(finding: Finding, quote: Quote = str) -> str:
-    """One sentence."""
+    """Return a finding's answer in one sentence."""
     name = f"{quote(finding.axis)} " if finding.axis else ""
     passes, fails = (quoted_value(item, quote) for item in (finding.passes_at, finding.fails_at))
     bracketed = finding.passes_at is not None and finding.fails_at is not None
@@ -61,7 +61,7 @@ def verdict(finding: Finding, quote: Quote = str) -> str:
 
 
 def brief(finding: Finding) -> str:
-    """A few words, for a table."""
+    """Return a finding's answer in a few words, for a table or a chart."""
     failure = finding.failure or next(iter(finding.other_failures), None)
     if failure is None:
         return "no failure" if finding.conclusion == Conclusion.NO_FAILURE else "no answer"
@@ -71,37 +71,38 @@ def brief(finding: Finding) -> str:
     return f"{shape} {failure.symptom if failure.kind == Kind.UNKNOWN else what}"
 
 
-def foremost(result: Result) -> Finding | None:
-    """The finding that the title names and the script repeats."""
+def main_finding(result: Result) -> Finding | None:
+    """Return the finding that the title names and repro.sh repeats: the first failure, confirmed if possible."""
     failing = (finding for finding in result.findings if finding.failure)
     return max(failing, key=lambda finding: finding.confirmed, default=None)
 
 
 def short_model_name(model: str) -> str:
-    """The last part of a Hub name or a folder. A snapshot in the Hub's cache is named after its model, not its hash."""
+    """Return the last part of a Hub name or a path. For a snapshot in the Hub's cache, use the model's name."""
     cached = re.search(r"models--(?:[^/]+--)?([^/]+)/snapshots/[^/]+/?$", model)
     return cached[1] if cached else model.rstrip("/").rpartition("/")[2]
 
 
 def title(result: Result, quote: Quote = str) -> str:
-    """A title for a bug report: the failure, where it starts, and with what."""
-    finding = foremost(result)
+    """Return a title for a bug report: the failure, the value at which it starts, and the model."""
+    finding = main_finding(result)
     if finding is None or finding.failure is None:
         if any(each.saw_failure or each.conclusion != Conclusion.NO_FAILURE for each in result.findings):
             return f"{quote(result.scenario)}: no answer"
-        partly = " in what could be tested" * any(each.untested for each in result.findings)
+        partly = " in what could be tested" if any(each.untested for each in result.findings) else ""
         return f"{quote(result.scenario)}: no failure{partly}"
     failure = finding.failure
     named = failure.kind == Kind.PYTHON_EXCEPTION and failure.exception
     what = quote(named) if named else failure.kind.replace("-", " ")
     what += f" in {quote(failure.function)}" if named and failure.function else ""
     words = [_SYMPTOMS[failure.symptom].removeprefix("The ").partition(",")[0].capitalize()]
-    words += [f"with {what}"] * (failure.kind != Kind.UNKNOWN)
+    if failure.kind != Kind.UNKNOWN:
+        words.append(f"with {what}")
     at = {finding.axis: finding.fails_at} if finding.axis and any(row.failures for row in finding.tested) else {}
     for axis, where in at.items():
-        counts = finding.conclusion == Conclusion.BOUNDARY and type(where) in (int, float)
+        is_threshold = finding.conclusion == Conclusion.BOUNDARY and type(where) in (int, float)
         edge = "up to" if finding.small_values_fail else "from"
-        words.append(f"{edge if counts else 'at'} {quote(axis)} {quoted_value(where, quote)}")
+        words.append(f"{edge if is_threshold else 'at'} {quote(axis)} {quoted_value(where, quote)}")
     server = axes.point_at(Scenario.model_validate(result.settings), finding.variant | at).server
     varied = show_settings({name: item for name, item in finding.variant.items() if name != "model"})
     context = [short_model_name(server.model), (server.draft or {}).get("method"), varied]
@@ -110,33 +111,42 @@ def title(result: Result, quote: Quote = str) -> str:
 
 
 def effort(result: Result) -> str:
+    """Return the number of boots and probes, and the time that they took."""
     boots, probes = count_of(result.boots, "boot"), count_of(result.probes, "probe")
     return f"{boots} and {probes} in {show_duration(result.wall_seconds)}"
 
 
 def failure_sentence(failure: Failure, quote: Quote = str) -> str:
+    """Return a failure's symptom and root error in one sentence."""
     return f"{_SYMPTOMS[failure.symptom]}: {one_line(failure, quote)}."
 
 
+def how_it_fails(effect: Effect) -> str:
+    """Say whether a repeated request failed as before, or differently."""
+    return "it fails the same way" if effect == Effect.SAME_FAILURE else "it fails in another way"
+
+
 def happened(tried: Retest) -> str:
+    """Say what happened when a request was sent again."""
     if tried.failure and tried.effect != Effect.UNTESTED:
-        how = "the same way" if tried.effect == Effect.SAME_FAILURE else "in another way"
-        return f"it fails {how}: {one_line(tried.failure)}"
+        return f"{how_it_fails(tried.effect)}: {one_line(tried.failure)}"
     if tried.effect == Effect.SERVED:
         return f"the request was served {count_of(tried.served, 'time')}"
     return f"it {'is refused' if tried.effect == Effect.REFUSED else 'could not be tested'}: {tried.detail}"
 
 
 def quoted_value(item: Any, quote: Quote) -> str:
+    """Return a value as text, quoted unless it is a number."""
     return show_value(item) if isinstance(item, int | float) else quote(show_value(item))
 
 
 def _span(first: Any, last: Any, quote: Quote) -> str:
+    """Return "first to last", or one value if they are equal."""
     return quoted_value(first, quote) + ("" if first == last else f" to {quoted_value(last, quote)}")
 
 
 def _range(finding: Finding, first: Any, last: Any, quote: Quote) -> str:
-    """A range claims no more than the values in it that were tried."""
+    """Describe a range of failing values. If some values in it were not tried, say how many were."""
     if isinstance(first, int) and isinstance(last, int):
         tried = sum(first <= row.value <= last and row.failures > 0 for row in finding.tested)
         if tried <= last - first:
@@ -145,9 +155,11 @@ def _range(finding: Finding, first: Any, last: Any, quote: Quote) -> str:
 
 
 def quoted_values(items: Sequence[Any], quote: Quote) -> str:
+    """Return values as a list in a sentence."""
     return listed([quoted_value(item, quote) for item in items])
 
 
 def listed(words: Sequence[str]) -> str:
+    """Join words with commas. Count the ones that do not fit instead of listing them."""
     more = len(words) - _MOST_LISTED
     return ", ".join(words[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")

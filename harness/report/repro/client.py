@@ -12,7 +12,7 @@ from harness.probe.measures import COUNTERS
 from harness.probe.stall import Prefills
 from harness.probe.traffic.prompts import FALLBACK_TOKENS
 from harness.records.result import Case, Finding, SavedProbe
-from harness.report.templating import filled
+from harness.report.templating import TEMPLATES
 from harness.scenario import axes
 from harness.scenario.schema import Point, Scenario
 
@@ -20,7 +20,7 @@ _TRAFFIC = ("trouble", "prompts", "texts", "compose", "reply", "checks", "captur
 
 
 def client_source(scenario: Scenario, finding: Finding, case: Case, mask: Mask) -> str:
-    """A short one for a single request, and otherwise all of `harness.probe.traffic`."""
+    """Return the client's code: a short client for plain requests, and otherwise all of `harness.probe.traffic`."""
 
     def point(saved: SavedProbe) -> Point:
         return axes.point_at(scenario, finding.variant | saved.settings(finding.axis))
@@ -37,16 +37,16 @@ def client_source(scenario: Scenario, finding: Finding, case: Case, mask: Mask) 
         return whole | {"part": _portable(whole["part"], mask), "tolerated": case.tolerated}
 
     # Each side is sent once more at the end, since a request can be answered and leave the engine dead.
-    tries, more = case.trials if case.by_chance and not case.needs_fresh else 1, int(not case.accumulates)
+    more = 0 if case.accumulates else 1
+    tries = case.trials if case.by_chance and not case.needs_fresh else 1
     sides = {"failing": ([probe(saved) for saved in case.history], probe(case.failing), tries + more)}
     if case.passing:
         sides["passing"] = ([], probe(case.passing), 1 + more)
     limit = finding.resolved.get("max_model_len")
     counted = any(row.measures.ttft_seconds for row in finding.tested)
     prefill = max(Prefills().allowance_for(spec.prefill_load(each, limit), counted=counted) for each in points)
-    return filled(
-        "client.py.j2" if plain else "traffic.py.j2",
-        code=_flattened("prompts") if plain else _flattened(*_TRAFFIC),
+    return TEMPLATES.get_template("client.py.j2" if plain else "traffic.py.j2").render(
+        code=_inline_modules("prompts") if plain else _inline_modules(*_TRAFFIC),
         counters=COUNTERS,
         tokens=list(case.tokens or FALLBACK_TOKENS),
         sides={name: repr(side) for name, side in sides.items()},
@@ -55,36 +55,34 @@ def client_source(scenario: Scenario, finding: Finding, case: Case, mask: Mask) 
 
 
 def _portable(part: dict[str, Any], mask: Mask) -> dict[str, Any]:
-    """With `~` for the home folder in the paths that it reads, and only there."""
+    """Return a part of a workload with `~` for the home folder in the paths of the files that it reads."""
 
-    def moved(path: Any) -> Any:
+    def from_home(path: Any) -> Any:
         return mask.homes(path, only_own=True) if isinstance(path, str) and path.startswith("/") else path
 
     if "shape" not in part:
-        return {
-            key: [_portable(each, mask) for each in value] if key != "idle" else value for key, value in part.items()
-        }
-    script = part["script"] and list(map(moved, part["script"]))
-    shape = part["shape"] | {"text": moved(part["shape"]["text"])}
+        return part | {key: [_portable(each, mask) for each in parts] for key, parts in part.items() if key != "idle"}
     return part | {
-        "replay": None if part["captured"] else moved(part["replay"]),
-        "script": script,
+        "replay": None if part["captured"] else from_home(part["replay"]),
+        "script": part["script"] and list(map(from_home, part["script"])),
         "path": [],
-        "shape": shape,
+        "shape": part["shape"] | {"text": from_home(part["shape"]["text"])},
     }
 
 
-def _flattened(*modules: str) -> str:
-    """Their code as one script, without what only readers and type checkers need."""
+def _inline_modules(*modules: str) -> str:
+    """Return the code of these traffic modules as one script, without docstrings and annotations."""
     body = []
     for name in modules:
-        body += _Plain().visit(ast.parse(inspect.getsource(import_module(f"harness.probe.traffic.{name}")))).body
+        body += _Stripper().visit(ast.parse(inspect.getsource(import_module(f"harness.probe.traffic.{name}")))).body
     imports = sorted({ast.unparse(node) for node in body if isinstance(node, ast.Import | ast.ImportFrom)})
     rest = [node for node in body if not isinstance(node, ast.Import | ast.ImportFrom)]
     return "\n".join([*imports, ast.unparse(ast.fix_missing_locations(ast.Module(rest, [])))])
 
 
-class _Plain(ast.NodeTransformer):
+class _Stripper(ast.NodeTransformer):
+    """Removes what a standalone script does not need: our own imports, docstrings, types and large constants."""
+
     def visit_ImportFrom(self, node: ast.ImportFrom) -> Any:
         return None if re.match(r"harness|typing|collections\.abc", node.module or "") else node
 

@@ -1,7 +1,8 @@
-"""`repro.sh`: the failure again, for a reader who has Docker or vLLM, and Python, and nothing of ours."""
+"""`repro.sh`, which repeats a failure with only Python and Docker or vLLM. It does not need crashladder."""
 
 import re
 import shlex
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from harness.base.errors import UsageError
@@ -14,48 +15,49 @@ from harness.report import facts, wording
 from harness.report.markup import showable
 from harness.report.repro import shell
 from harness.report.repro.client import client_source
-from harness.report.templating import filled
+from harness.report.templating import TEMPLATES
 from harness.runtime.launch import Launch
 from harness.runtime.traits import TRAITS
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
 from harness.scenario.serve import NO_USAGE_STATS
 
+_OWN_VARIABLES = {"HOME", "PORT", "WORK", "VLLM", "NAME", "STARTS"}  # any other variable in a launch is a secret
+
 
 @dataclass(frozen=True)
 class _Side:
+    """The passing or the failing request of the script."""
+
     label: str  # quoted for the shell
-    launch: str | None  # None where the server that is up will do
+    launch: str | None  # None if the server that is already running is used
 
 
 def render_repro(result: Result) -> str:
-    finding = wording.foremost(result)
+    """Return `repro.sh` for a run's main finding. Raises UsageError if the run has no failure."""
+    finding = wording.main_finding(result)
     case = result.cases[result.findings.index(finding)] if finding else None
-    if finding is None or case is None:
+    if finding is None or finding.failure is None or case is None:
         raise UsageError(f"the run in {result.folder} has no failure to repeat")
-    assert finding.failure is not None
     scenario, mask = Scenario.model_validate(result.settings), facts.mask_for(result)
     traits = TRAITS[result.runtime]
-    apart = case.needs_fresh or axes.needs_boot(finding.axis)
+    separate_boots = case.needs_fresh or axes.needs_boot(finding.axis)
 
     def side(saved: SavedProbe, starts: bool) -> _Side:
         label = f"{finding.axis} {show_value(saved.value)}" if finding.axis else "the request"
-        launch = _start_command(saved.launch, mask, own_cache=apart) if saved.launch and starts else None
+        launch = _start_command(saved.launch, mask, own_cache=separate_boots) if saved.launch and starts else None
         return _Side(shlex.quote(_one_line(mask.text(label))), launch)
 
-    failing = side(case.failing, apart or not case.passing)
+    failing = side(case.failing, separate_boots or not case.passing)
     passing = case.passing and side(case.passing, True)
     program = shell.portable(case.failing.launch.command, mask)[0] if case.failing.launch else ""
     launches = "".join(each.launch or "" for each in (passing, failing) if each)
-    return filled(
-        "repro.sh.j2",
-        about=[_one_line(mask.text(line)) for line in _about(result, finding)],
+    return TEMPLATES.get_template("repro.sh.j2").render(
+        about=[_one_line(mask.text(line)) for line in _header(result, finding)],
         runtime=traits,
         program=shell.quoted(program),
         program_name=shlex.quote(program.rpartition("/")[2]),
-        secrets=sorted(
-            set(re.findall(r'"\$\{(\w+)\}"', launches)) - {"HOME", "PORT", "WORK", "VLLM", "NAME", "STARTS"}
-        ),
+        secrets=sorted(set(re.findall(r'"\$\{(\w+)\}"', launches)) - _OWN_VARIABLES),
         client=client_source(scenario, finding, case, mask),
         passing=passing,
         failing=failing,
@@ -63,24 +65,24 @@ def render_repro(result: Result) -> str:
         boot_seconds=int(scenario.timeouts.boot),
         at_boot=case.at_boot,
         symptom=finding.failure.symptom,
-        telltale=shlex.quote(words) if traits.starts_server and (words := _telltale(finding.failure)) else "",
+        log_marker=shlex.quote(words) if traits.starts_server and (words := _log_marker(finding.failure)) else "",
     )
 
 
-def _about(result: Result, finding: Finding) -> list[str]:
-    assert finding.failure is not None
-    lines = [wording.title(result)]
-    warning = ["WARNING: this request reset the machine that it was run on."]
+def _header(result: Result, finding: Finding) -> Iterator[str]:
+    """Yield the comments at the top of the script: the title, what the reader must make, and the verdict."""
+    yield wording.title(result)
     if made := finding.environment:
-        lines += [f"Its PYTHONPATH is a copy of vLLM with {file} applied; make your own." for file in made.patches]
+        yield from (f"Its PYTHONPATH is a copy of vLLM with {file} applied; make your own." for file in made.patches)
         for model in (model for model in made.models if model.changes):
-            lines.append(
-                f"Its {model.role} is a copy of {model.name} with {show_settings(model.changes)}; make your own."
-            )
-    return [*lines, wording.verdict(finding), *warning * (finding.failure.symptom == Symptom.HOST_RESET)]
+            yield f"Its {model.role} is a copy of {model.name} with {show_settings(model.changes)}; make your own."
+    yield wording.verdict(finding)
+    if finding.failure and finding.failure.symptom == Symptom.HOST_RESET:
+        yield "WARNING: this request reset the machine that it was run on."
 
 
 def _one_line(text: str) -> str:
+    """Return text as one short line, which is safe in a shell comment."""
     return " ".join(showable(text).split())[:300]
 
 
@@ -97,8 +99,8 @@ def _start_command(launch: Launch, mask: Mask, *, own_cache: bool) -> str:
     return shell.joined(["env", *shell.portable(launch.words(), mask)])
 
 
-def _telltale(failure: Failure) -> str:
-    """Text that the log has if it is this failure, and that does not change from run to run."""
+def _log_marker(failure: Failure) -> str:
+    """Return text that the log has whenever this failure happens, or "" if there is none."""
     if failure.kind == Kind.UNKNOWN or failure.symptom == Symptom.WRONG_OUTPUT or not failure.excerpt:
         return ""
     steady = max(re.split(r"\S*[\d/'\"]\S*|\n", showable(failure.message)), key=len).strip()[:80]

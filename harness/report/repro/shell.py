@@ -14,7 +14,7 @@ _TAKES_A_PAIR = {"-e", "--env"}
 
 
 def variable(name: str) -> str:
-    """Stands in a word for a variable's value. No real argument can hold a NUL."""
+    """Return a placeholder that `quoted` turns into a shell variable. No real argument can hold its NULs."""
     return f"\0{name}\0"
 
 
@@ -29,7 +29,7 @@ def portable(words: Sequence[str], mask: Mask) -> list[str]:
 
 
 def joined(words: Sequence[str], indent: str = "  ") -> str:
-    """One flag or variable to a line."""
+    """Return words as a shell command, with one flag or variable on each line."""
     text = quoted(words[0])
     for before, word in pairwise(words):
         own_line = re.match(r"--[a-z]|-[a-zA-Z]$", word) or ASSIGNMENT.match(word) or ASSIGNMENT.match(before)
@@ -39,6 +39,7 @@ def joined(words: Sequence[str], indent: str = "  ") -> str:
 
 
 def quoted(word: str) -> str:
+    """Quote a word for the shell, so that only its placeholders for variables expand."""
     name = match[0] if (match := ASSIGNMENT.match(word)) else ""
     parts = word[len(name) :].split("\0")
     pieces = [f'"${{{part}}}"' if index % 2 else shlex.quote(part) for index, part in enumerate(parts) if part]
@@ -46,4 +47,5 @@ def quoted(word: str) -> str:
 
 
 def _is_value(before: str, word: str) -> bool:
+    """Return True if `word` looks like NAME=value but is the value of the flag before it."""
     return before.startswith("--") and bool(ASSIGNMENT.match(word))
