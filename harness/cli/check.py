@@ -1,4 +1,4 @@
-"""What `crashladder check` prints."""
+"""`crashladder check`."""
 
 import textwrap
 from typing import Annotated
@@ -8,11 +8,12 @@ import typer
 import harness
 from harness.base.errors import ExitStatus
 from harness.base.text import show_settings, show_value
-from harness.cli.shared import AsJson, Launcher, RuntimeName, ScenarioFile, Settings, load, option, site
+from harness.cli.shared import AsJson, Launcher, RuntimeName, ScenarioFile, Settings, apply_site, load, option
 from harness.cli.terminal import out
 
 
 def render_check(check: "harness.Check") -> str:
+    """Return what `check` prints: each launch with its limits, then the warnings and notes."""
     paragraphs = [f"{check.scenario} is valid."]
     for axis, rungs in check.ladder.items():
         paragraphs[0] += f" Its ladder is {axis}: {', '.join(map(show_value, rungs))}."
@@ -39,10 +40,8 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Validate a scenario, show the exact launch, and warn of limits that do not fit. Starts nothing."""
-    here = site()
-    from harness.cli.check import render_check
-
-    found = harness.check(load(scenario, settings), runtime=runtime, launcher=launcher or here.launcher)
+    site = apply_site()
+    found = harness.check(load(scenario, settings), runtime=runtime, launcher=launcher or site.launcher)
     out(found.model_dump_json(indent=2) if as_json else render_check(found))
     if strict and found.warnings:
         raise typer.Exit(ExitStatus.FAILED)

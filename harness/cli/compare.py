@@ -6,16 +6,16 @@ from typing import Annotated
 import typer
 
 import harness
-from harness.cli.history import Format, print_frame, warnings_shown
+from harness.cli.shared import FrameFormat, print_frame, warnings_shown
 
 
 def compare(
     folders: Annotated[list[Path], typer.Argument(help="Runs, or folders with runs, the older first.")],
-    format: Format = "md",
+    format: FrameFormat = "md",
 ) -> None:
     """Show what differs between sets of runs. Of one folder, between the last two runs of each scenario."""
     from harness.report import history_views
 
     with warnings_shown():
         frame = harness.compare(*folders)
-    print_frame(frame, format, lambda: history_views.comparison_page(frame))
+    print_frame(frame, format, history_views.comparison_page)

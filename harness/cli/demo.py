@@ -5,8 +5,7 @@ from typing import Annotated
 import typer
 
 from harness.base.errors import ExitStatus, UsageError
-from harness.cli.run import run_one
-from harness.cli.shared import Out, Settings, load, option, site
+from harness.cli.shared import Out, Settings, apply_site, load, option
 from harness.cli.terminal import err
 
 
@@ -18,7 +17,8 @@ def demo(
     setup_only: Annotated[bool, option("Set up vLLM and the models, and stop.", None, "--setup-only")] = False,
 ) -> None:
     """Reproduce and bisect vLLM #57941 on real vLLM on the CPU, setting up what it needs."""
-    site()
+    apply_site()
+    from harness.cli.display import run_and_print
     from harness.scenario import examples
     from harness.workflows import demo
 
@@ -29,8 +29,8 @@ def demo(
     demo.set_up(err, version)
     if setup_only:
         return
-    result = run_one(scenario, folder, resume=False, history=None)
-    # Here the crash is what was asked for.
+    result = run_and_print(scenario, folder)
+    # The demo succeeds when it confirms the crash.
     if all(finding.confirmed for finding in result.findings):
         return
     if result.exit_status != ExitStatus.INTERRUPTED:

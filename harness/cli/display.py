@@ -1,9 +1,12 @@
-"""Progress: a live status line on a terminal, and plain lines anywhere else."""
+"""Shows a run: a live status line on a terminal or plain lines anywhere else, and then the result."""
 
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.live import Live
@@ -12,13 +15,46 @@ from rich.text import Text
 
 from harness.base.text import count_of, show_duration
 from harness.cli import terminal
-from harness.runner.progress import Progress
+from harness.records.past_runs import read_records
+from harness.records.result import Result
+from harness.records.suite import Suite
+from harness.report.remarks import closing
+from harness.report.suite import headline, lines_of
+from harness.runner.options import Options
+from harness.runner.progress import Progress, Show
+from harness.scenario.schema import Scenario
+from harness.workflows.run import run_with
+from harness.workflows.suite.run import earlier_findings
 
 _QUIET_SECONDS = 20  # between plain lines about one download
 
 
+def run_and_print(
+    scenario: Scenario, folder: Path | None, *, resume: bool = False, history: Path | None = None, **given: Any
+) -> Result:
+    """Run one scenario with its progress shown, and print what it found. `given` are fields of Options."""
+    options = Options(**given)
+    if history:
+        past = [each for each in read_records([history], []) if each.folder.resolve() != (folder and folder.resolve())]
+        options = replace(options, earlier=earlier_findings(scenario, past, options))
+    with progress_display() as show:
+        result = run_with(scenario, options, folder, resume=resume, on_progress=show)
+    terminal.out("\n" + closing(result))
+    return result
+
+
+def print_suite(suite: Suite) -> None:
+    """Print one line for each variant of each scenario, and then the totals."""
+    terminal.out("")
+    for entry in suite.entries:
+        for line in lines_of(entry):
+            terminal.out(f"{line.outcome.words:17}  {line.scenario} {line.variant}".rstrip() + f": {line.verdict}")
+    terminal.out(f"\n{headline(suite).capitalize()}. Summary: {suite.folder / 'summary.md'}")
+
+
 @contextmanager
-def progress_display() -> Iterator[Callable[[Progress], None]]:
+def progress_display() -> Iterator[Show]:
+    """Yield a function that shows progress on standard error."""
     console = Console(stderr=True, highlight=False)
     if not (sys.stderr.isatty() and console.is_interactive):
         yield _Plain().show
@@ -33,39 +69,44 @@ def progress_display() -> Iterator[Callable[[Progress], None]]:
             live.stop()
 
 
-def _standing(progress: Progress, passed: float = 0) -> str:
-    parts = [
-        progress.bracket,
-        f"{count_of(progress.boots, 'boot')} and {show_duration(progress.elapsed + passed)} so far",
-    ]
+def _summary(progress: Progress, since_update: float = 0) -> str:
+    """Return the bracket, the effort so far and the estimate of what is left, `since_update` seconds later."""
+    spent = f"{count_of(progress.boots, 'boot')} and {show_duration(progress.elapsed + since_update)} so far"
+    parts = [progress.bracket, spent]
     if progress.boots_left and progress.seconds_left:
-        left = max(progress.seconds_left - passed, 0)
+        left = max(progress.seconds_left - since_update, 0)
         parts.append(f"about {progress.boots_left} more and {show_duration(left)} to go")
     return "; ".join(filter(None, parts))
 
 
 class _Plain:
+    """Progress as plain lines, for a log file or a pipe."""
+
     def __init__(self) -> None:
-        self._topic, self._said_at = "", 0.0
+        self._topic, self._printed_at = "", 0.0
 
     def show(self, progress: Progress) -> None:
+        """Print a finished step. Print an activity only if it is new, or was last printed some time ago."""
         if progress.line:
             before_boot = progress.line.endswith(progress.activity) and progress.boots > 1
-            terminal.err(progress.line + (f" [{_standing(progress)}]" if before_boot else ""))
+            terminal.err(progress.line + (f" [{_summary(progress)}]" if before_boot else ""))
         elif not progress.activity.startswith("probing"):
             topic = progress.activity.partition(": ")[0]
-            if topic != self._topic or time.monotonic() - self._said_at > _QUIET_SECONDS:
-                self._topic, self._said_at = topic, time.monotonic()
+            if topic != self._topic or time.monotonic() - self._printed_at > _QUIET_SECONDS:
+                self._topic, self._printed_at = topic, time.monotonic()
                 terminal.err(progress.activity)
 
 
 class _Live:
+    """Progress on a terminal: coloured lines, above a status line with a spinner."""
+
     def __init__(self, console: Console) -> None:
         self._console = console
         self._spinner = Spinner("dots")
         self._progress, self._at = Progress(), time.monotonic()
 
     def show(self, progress: Progress) -> None:
+        """Update the status line, and print a finished step above it."""
         self._progress, self._at = progress, time.monotonic()
         if progress.line:
             line = Text(terminal.printable(progress.line))
@@ -78,6 +119,7 @@ class _Live:
                 terminal.discard(sys.stderr)
 
     def status(self) -> RenderableType:
-        standing = _standing(self._progress, time.monotonic() - self._at)
-        self._spinner.update(text=Text.assemble(terminal.printable(self._progress.activity), (f"  {standing}", "dim")))
+        """Return the status line. Rich calls this for each refresh."""
+        summary = _summary(self._progress, time.monotonic() - self._at)
+        self._spinner.update(text=Text.assemble(terminal.printable(self._progress.activity), (f"  {summary}", "dim")))
         return self._spinner

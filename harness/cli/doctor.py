@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from harness.base.errors import ExitStatus
-from harness.cli.shared import Gpus, Launcher, Settings, Tags, option, site
+from harness.cli.shared import Gpus, Launcher, Settings, Tags, apply_site, option, parse_settings
 from harness.cli.terminal import out
 
 
@@ -19,15 +19,17 @@ def doctor(
     launcher: Launcher = None,
 ) -> None:
     """Check the engine, the GPUs, images, disks and tokens, and say how to fix each. Exits with 1 on a problem."""
-    here = site()
+    site = apply_site()
     from harness.runner.options import Options
-    from harness.scenario.overrides import parse_assignments
-    from harness.workflows.doctor import examine
+    from harness.workflows.doctor import check_machine
     from harness.workflows.suite.selection import select
 
-    members = select(paths, parse_assignments(settings or ()), tags or (), (), (1, 1)) if paths else []
+    files = select(paths, parse_settings(settings), tags or (), skip=(), shard=(1, 1)) if paths else []
     status = ExitStatus.OK
-    for exam in examine(members, image, Options(gpus=gpus or here.gpus, launcher=launcher or here.launcher)):
-        out(f"{exam.state:8} {exam.what}: {exam.found}" + f"\n         fix: {exam.fix}" * bool(exam.fix))
-        status = ExitStatus.FAILED if exam.state == "problem" else status
+    for check in check_machine(files, image, Options(gpus=gpus or site.gpus, launcher=launcher or site.launcher)):
+        out(f"{check.state:8} {check.what}: {check.found}")
+        if check.fix:
+            out(f"         fix: {check.fix}")
+        if check.state == "problem":
+            status = ExitStatus.FAILED
     raise typer.Exit(status)

@@ -1,4 +1,4 @@
-"""The `import` command."""
+"""`crashladder import`."""
 
 import sys
 from pathlib import Path

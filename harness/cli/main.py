@@ -1,17 +1,19 @@
-"""The commands. Each imports what it needs only when it runs, so that `--help` is quick."""
+"""The entry point. Each command imports what it needs only when it runs, so that `--help` is quick."""
 
 import os
 import sys
-import traceback
 from typing import Annotated, Any, NoReturn
 
 import typer
 
-from harness.base.errors import ExitStatus, UntestableError, UsageError
+from harness.base.errors import ExitStatus
 from harness.base.redact import Redactor
 from harness.base.signals import interruptible
 from harness.cli import check, compare, demo, doctor, examples, explain, history, import_, report, run, verify
 from harness.cli.terminal import err, out
+from harness.workflows.suite.ending import Ending
+
+_BUG = "This is a bug in crashladder, not a finding about vLLM. Use --resume to continue a run."
 
 app = typer.Typer(
     help="Reproduce a vLLM crash, and bisect it to the prompt length or k at which the engine dies.",
@@ -23,7 +25,7 @@ app = typer.Typer(
 )
 
 
-def _version(asked: bool) -> None:
+def _print_version(asked: bool) -> None:
     if asked:
         from importlib.metadata import version
 
@@ -31,11 +33,12 @@ def _version(asked: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = typer.Option("--version", callback=_print_version, help="Print the version.")
+
+
 @app.callback()
-def _main(
-    version: Annotated[bool, typer.Option("--version", callback=_version, help="Print the version.")] = False,
-) -> None:
-    pass
+def _global_options(version: Annotated[bool, _VERSION] = False) -> None:
+    """Declare the options that come before a command."""
 
 
 _COMMANDS = (run.run, verify.verify, demo.demo, examples.examples, check.check, explain.explain, import_.import_)
@@ -44,12 +47,14 @@ for command in (*_COMMANDS, report.report, history.history, compare.compare, doc
 
 
 def main() -> NoReturn:
-    status = _status()
+    """Run the command line and exit. With --git-bisect, an error of our own aborts git's bisection."""
+    status = _run_command()
     ours = status in {ExitStatus.USAGE, ExitStatus.INTERNAL_ERROR}
     sys.exit(ExitStatus.ABORT_BISECTION if ours and "--git-bisect" in sys.argv else status)
 
 
-def _status() -> Any:
+def _run_command() -> Any:
+    """Run the command and return its exit status. Print an error instead of raising it."""
     try:
         with interruptible():
             app(prog_name="crashladder")
@@ -59,11 +64,11 @@ def _status() -> Any:
         return ExitStatus.INTERRUPTED if aborted else leaving.code
     except KeyboardInterrupt:
         return ExitStatus.INTERRUPTED
-    except (UsageError, UntestableError) as error:
-        err(Redactor(os.environ.items()).text(f"error: {error}"))
-        return ExitStatus.USAGE if isinstance(error, UsageError) else ExitStatus.UNTESTABLE
-    except Exception:
-        err(Redactor(os.environ.items()).text(traceback.format_exc()))
-        err("This is a bug in crashladder, not a finding about vLLM. A run can go on with --resume.")
-        return ExitStatus.INTERNAL_ERROR
+    except Exception as error:
+        ending = Ending.of(error)
+        if ending.status == ExitStatus.INTERNAL_ERROR:
+            err(f"{ending.trouble}\n{_BUG}")
+        else:
+            err(Redactor(os.environ.items()).text(f"error: {ending.trouble}"))
+        return ending.status
     return ExitStatus.OK

@@ -12,6 +12,7 @@ _SUFFIXES = {".yaml", ".yml"}
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Add the --crashladder options."""
     group = parser.getgroup("crashladder")
     group.addoption("--crashladder", action="store_true", help="Collect YAML files as crashladder scenarios.")
     group.addoption("--crashladder-set", action="append", default=[], metavar="AXIS=VALUE", help="Change a setting.")
@@ -20,11 +21,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Register the marker of scenario tests."""
     if config.getoption("crashladder"):
         config.addinivalue_line("markers", "crashladder: a scenario file, run against a real server")
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
+    """Collect a YAML file as a scenario, unless it is hidden, in a run folder, or not among the patterns."""
     if not parent.config.getoption("crashladder") or file_path.suffix not in _SUFFIXES:
         return None
     if file_path.name.startswith(".") or file_path.with_name("journal.jsonl").exists():
@@ -35,23 +38,27 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 
 
 class ScenarioFile(pytest.File):
+    """A scenario file, which holds one test."""
+
     def collect(self) -> Iterator[pytest.Item]:
+        """Yield the file's test."""
         item = ScenarioItem.from_parent(self, name=self.path.stem)
         item.add_marker("crashladder")
         yield item
 
 
 class ScenarioItem(pytest.Item):
+    """The test that runs one scenario."""
+
     def runtest(self) -> None:
+        """Run the scenario, and fail unless every finding is as expected."""
         from harness.base import folders
         from harness.base.errors import ExitStatus
+        from harness.cli.shared import apply_site, load
         from harness.report.remarks import closing
-        from harness.runner.site import load_site
-        from harness.scenario.overrides import parse_assignments
 
-        site = load_site()
-        site.apply()
-        scenario = harness.load_scenario(self.path, parse_assignments(self.config.getoption("crashladder_set")))
+        site = apply_site()
+        scenario = load(self.path, self.config.getoption("crashladder_set"))
         folder = folders.new(scenario.name, Path(self.config.getoption("crashladder_out") or folders.RESULTS))
         result = harness.run(scenario, out=folder, gpus=site.gpus, launcher=site.launcher)
         self.user_properties.append(("run", str(folder)))
@@ -64,8 +71,10 @@ class ScenarioItem(pytest.Item):
             pytest.fail(f"{outcomes}\n{closing(result)}", pytrace=False)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        """Show crashladder's own errors as a message, without a traceback."""
         ours = isinstance(excinfo.value, harness.CrashladderError)
         return str(excinfo.value) if ours else super().repr_failure(excinfo, style)
 
     def reportinfo(self) -> tuple[Path, int, str]:
+        """Return the location and the name that pytest shows."""
         return self.path, 0, f"scenario {self.name}"

@@ -1,5 +1,8 @@
-"""What the commands have in common."""
+"""Options and helpers that several commands use. `--help` loads this module, so it imports little."""
 
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,13 +10,17 @@ import typer
 
 import harness
 from harness.base.errors import UsageError
+from harness.base.text import unknown
+from harness.cli.terminal import err, out
 
 if TYPE_CHECKING:
-    from harness import Scenario
+    from pandas import DataFrame
+
     from harness.runner.site import Site
 
 
 def option(help: str, metavar: str | None = None, *names: str) -> Any:
+    """Declare an option whose help does not show its default."""
     return typer.Option(*names, help=help, metavar=metavar, show_default=False)
 
 
@@ -23,12 +30,14 @@ Out = Annotated[Path | None, option("The run folder. The default is a new one un
 Settings = Annotated[list[str] | None, option("Change a setting. Repeatable.", "AXIS=VALUE", "--set")]
 AsJson = Annotated[bool, option("Print JSON.", None, "--json")]
 Launcher = Annotated[str | None, option("Run images with this, not Docker: 'apptainer exec --nv {image}'.", "CMD")]
+MaxTime = Annotated[str | None, option("Stop after this long, such as 90m.", "TIME")]
+FrameFormat = Annotated[str, typer.Option(metavar="md|csv|json", help="What to print.")]
 Gpus = Annotated[str | None, option("Use only these GPUs, by index or UUID.", "0,1")]
 Tags = Annotated[list[str] | None, option("Only scenarios with this tag. Repeatable.", "TAG", "--tag")]
 
 
-def site() -> "Site":
-    """Call it first: the Hub's library reads its variables as it is imported."""
+def apply_site() -> "Site":
+    """Load the site file and set its variables. Call this first: the Hub's library reads them when imported."""
     from harness.runner.site import load_site
 
     found = load_site()
@@ -36,17 +45,46 @@ def site() -> "Site":
     return found
 
 
-def load(file: Path, assignments: list[str] | None) -> "Scenario":
-    from harness.scenario import examples
+def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
+    """Parse the values of `--set`."""
     from harness.scenario.overrides import parse_assignments
+
+    return parse_assignments(assignments or ())
+
+
+def load(file: Path, assignments: list[str] | None) -> "harness.Scenario":
+    """Load a scenario file, or the example of that name, with the values of `--set` applied."""
+    from harness.scenario import examples
 
     if not file.exists():
         file = examples.shipped().get(str(file), file)
-    return harness.load_scenario(file, parse_assignments(assignments or ()))
+    return harness.load_scenario(file, parse_settings(assignments))
 
 
-def parsed(flag: str, parse: Any, text: str | None) -> Any:
+def parse_option(flag: str, parse: Any, text: str | None) -> Any:
+    """Parse an option's text, if it was given. Raises UsageError with the name of the flag."""
     try:
         return None if text is None else parse(text)
     except ValueError as error:
         raise UsageError(f"{flag}: {error}") from None
+
+
+@contextmanager
+def warnings_shown() -> Iterator[None]:
+    """Print the Python warnings of the block as plain lines on standard error."""
+    with warnings.catch_warnings(record=True) as caught:
+        try:
+            yield
+        finally:
+            for warning in caught:
+                err(f"warning: {warning.message}")
+
+
+def print_frame(frame: "DataFrame", format: str, markdown: Callable[["DataFrame"], str]) -> None:
+    """Print a history or a comparison as Markdown, CSV or JSON."""
+    from harness.report.history_views import as_csv, as_json
+
+    formats = {"md": markdown, "csv": as_csv, "json": as_json}
+    if format not in formats:
+        raise UsageError(unknown("format", format, formats))
+    out(formats[format](frame).rstrip("\n"))

@@ -5,7 +5,6 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from harness.base.errors import UsageError
 from harness.base.terms import Conclusion
@@ -17,6 +16,7 @@ from harness.records.summarize import load_result
 from harness.runtime.environment import Hardware
 
 SUITE_FILE = "suite.json"
+_UNTESTED = Finding(variant={}, axis=None, conclusion=Conclusion.INCONCLUSIVE, outcome=Comparison.NOT_TESTED)
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,12 @@ class PastFinding:
 
     @property
     def subject(self) -> tuple[str, str, str]:
-        """Equal for the same question on another night, or on another machine."""
+        """Return the scenario, variant and axis, which identify the same search across runs and machines."""
         return self.scenario, json.dumps(self.finding.variant, sort_keys=True), self.finding.axis or ""
 
     @property
     def build(self) -> str:
-        """The most telling name of the vLLM that ran."""
+        """Return the most exact name of the vLLM that ran: its image, its commit or its version."""
         facts, version = self.finding.environment, self.finding.resolved.get("vllm") or ""
         if facts and facts.image:
             digest = (facts.digest or "").rpartition("sha256:")[2][:12]
@@ -47,7 +47,10 @@ class PastFinding:
 
 
 def read_records(folders: Iterable[Path], unread: list[str]) -> list[PastFinding]:
-    """Oldest first, each run once however often it was copied. A damaged run is named in `unread`."""
+    """Return the findings of all runs under the folders, oldest first and without copies.
+
+    Add a message to `unread` for each run that cannot be read.
+    """
     found: dict[object, PastFinding] = {}
     for root in folders:
         if not root.is_dir():
@@ -56,10 +59,7 @@ def read_records(folders: Iterable[Path], unread: list[str]) -> list[PastFinding
             is_run = journal.NAME in names or "result.json" in names
             inner[:] = [] if is_run else sorted(name for name in inner if not name.startswith("."))
             try:
-                read = (
-                    _of_run(Path(folder), names) if is_run else _of_suite(Path(folder)) if SUITE_FILE in names else ()
-                )
-                for record in read:
+                for record in _run_findings(Path(folder), names) if is_run else _never_ran(Path(folder), names):
                     found.setdefault((record.started, record.subject, record.hardware, record.seconds), record)
             except (OSError, ValueError, KeyError, TypeError, UsageError) as error:
                 unread.append(f"{folder} could not be read: {str(error).splitlines()[0]}")
@@ -67,7 +67,7 @@ def read_records(folders: Iterable[Path], unread: list[str]) -> list[PastFinding
 
 
 def latest(records: Iterable[PastFinding], scenario: str, hardware: str) -> list[Finding]:
-    """For each variant, the last finding that told anything: on this hardware if there is one."""
+    """Return the last conclusive finding of each variant of a scenario, preferring those from this hardware."""
     own = sorted((record for record in records if record.scenario == scenario), key=lambda r: r.hardware == hardware)
     last: dict[object, Finding] = {}
     for record in own:
@@ -76,10 +76,10 @@ def latest(records: Iterable[PastFinding], scenario: str, hardware: str) -> list
     return list(last.values())
 
 
-def _of_run(folder: Path, names: list[str]) -> Iterator[PastFinding]:
+def _run_findings(folder: Path, names: list[str]) -> Iterator[PastFinding]:
+    """Yield the findings of the run in a folder that holds the files `names`. A verification has none."""
     if "verify.json" in names or ("result.json" not in names and not (folder / journal.NAME).stat().st_size):
         return
-    data: dict[str, Any]
     try:
         data = json.loads((folder / "result.json").read_bytes())
     except (FileNotFoundError, ValueError):  # it was killed before it could write one
@@ -87,18 +87,18 @@ def _of_run(folder: Path, names: list[str]) -> Iterator[PastFinding]:
     if data["format"] > FORMAT:
         raise UsageError(f"it has format {data['format']}; upgrade crashladder")
     hardware = Hardware.model_validate(data.get("hardware") or {}).label
-    for each in data["findings"]:
-        finding = Finding.model_validate(each)
+    for finding in map(Finding.model_validate, data["findings"]):
         yield PastFinding(
             data["started"], data["scenario"], hardware, finding, data["boots"], data["wall_seconds"], folder
         )
 
 
-def _of_suite(folder: Path) -> Iterator[PastFinding]:
-    """The scenarios that never got as far as a run."""
+def _never_ran(folder: Path, names: list[str]) -> Iterator[PastFinding]:
+    """Yield an untested finding for each scenario that never ran, if the folder is a suite's."""
+    if SUITE_FILE not in names:
+        return
     data = json.loads((folder / SUITE_FILE).read_bytes() or '{"entries": []}')  # it is empty as a suite begins
     for entry in data["entries"]:
         if entry["folder"] is None:
-            nothing: dict[str, Any] = {"variant": {}, "axis": None, "conclusion": Conclusion.INCONCLUSIVE}
-            finding = Finding.model_validate(nothing | {"outcome": Comparison.NOT_TESTED, "reason": entry["trouble"]})
+            finding = _UNTESTED.model_copy(update={"reason": entry["trouble"]})
             yield PastFinding(data["started"], entry["scenario"], "", finding, 0, 0, folder)

@@ -1,4 +1,4 @@
-"""What a suite came to. `suite.json` is a `Suite`."""
+"""The result of a suite. `suite.json` holds a `Suite`."""
 
 from pathlib import Path
 
@@ -19,7 +19,7 @@ _WORST_FIRST = (
 
 
 class Entry(BaseModel, frozen=True):
-    """One scenario."""
+    """The result of one scenario of a suite."""
 
     scenario: str
     folder: str | None  # within the suite's; None if it never ran
@@ -32,9 +32,11 @@ class Entry(BaseModel, frozen=True):
 
 
 class Suite(BaseModel, frozen=True):
+    """The result of a suite: an entry for each scenario, and the exit status of the whole."""
+
     format: int = FORMAT
     started: str
-    pins: dict[str, str]  # each image's tag, and what it stood for throughout
+    pins: dict[str, str]  # the digest or id that each image's tag was pinned to
     entries: list[Entry]
     exit_status: ExitStatus
     notes: list[str] = []
@@ -42,10 +44,11 @@ class Suite(BaseModel, frozen=True):
 
 
 def worst(statuses: list[ExitStatus]) -> ExitStatus:
+    """Return the most serious of the exit statuses."""
     return min(statuses, key=_WORST_FIRST.index, default=ExitStatus.OK)
 
 
 def status_of(entries: list[Entry]) -> ExitStatus:
-    """A scenario for other hardware is no trouble, but a night on which all were is not green."""
+    """Return a suite's exit status. Skipped scenarios are ignored, unless all of them were skipped."""
     counted = [entry for entry in entries if entry.trouble or set(entry.outcomes) != {Comparison.SKIPPED}]
     return worst([entry.exit_status for entry in counted or entries])

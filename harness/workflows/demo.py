@@ -24,9 +24,9 @@ _INSTEAD = (
 
 
 def set_up(say: Callable[[str], None], version: str = wheels.VERSION) -> None:
-    """Raises UntestableError, with what to do instead, where the CPU build cannot run."""
-    if obstacle := _obstacle():
-        raise UntestableError(f"the demo cannot run here: {obstacle}. {_INSTEAD}")
+    """Install vLLM and write the tiny models, unless that is done. Raises UntestableError if vLLM cannot run."""
+    if missing := _missing_requirement():
+        raise UntestableError(f"the demo cannot run here: {missing}. {_INSTEAD}")
     rig = cpu_rig()
     rig.mkdir(parents=True, exist_ok=True)
     with FileLock(rig / "lock"):
@@ -41,12 +41,14 @@ def set_up(say: Callable[[str], None], version: str = wheels.VERSION) -> None:
 
 
 def venv_of(version: str) -> Path:
+    """Return the path of the virtual environment for a version of vLLM."""
     if version not in wheels.SHA256:
         raise UsageError(f"the demo has vLLM {' and '.join(wheels.SHA256)}, not {version}")
     return cpu_rig() / ("venv" if version == wheels.VERSION else f"venv-{version}")
 
 
 def _install(venv: Path, version: str, say: Callable[[str], None]) -> None:
+    """Install the CPU build into `venv`, after checking that the disk has room."""
     if (free := shutil.disk_usage(venv.parent).free) < _DISK:
         raise UntestableError(
             f"the demo needs {_DISK / 1e9:.0f} GB in {venv.parent}, which has {free / 1e9:.1f}; "
@@ -66,7 +68,8 @@ def _install(venv: Path, version: str, say: Callable[[str], None]) -> None:
         ) from None
 
 
-def _obstacle() -> str | None:
+def _missing_requirement() -> str | None:
+    """Return why the CPU build cannot run on this machine, or None if it can."""
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         return f"its build of vLLM is for Linux on x86-64, and this is {sys.platform} on {platform.machine()}"
     if sys.version_info >= (3, 15):

@@ -1,4 +1,4 @@
-"""Runs many scenarios, so that nothing that goes wrong with one stops the rest or passes for green."""
+"""Runs many scenarios. An error in one is reported, never counts as a pass, and does not stop the rest."""
 
 import json
 import os
@@ -15,6 +15,7 @@ from harness.base.files import write_file
 from harness.base.signals import interruptible, uninterrupted
 from harness.records import past_runs
 from harness.records.comparisons import since
+from harness.records.past_runs import PastFinding
 from harness.records.result import Comparison, Finding, Result
 from harness.records.suite import Entry, Suite, status_of, worst
 from harness.records.summarize import load_result
@@ -28,9 +29,10 @@ from harness.runtime.node import allocation
 from harness.scenario import axes, gpu_count
 from harness.scenario.schema import Scenario
 from harness.workflows.suite import tasks
+from harness.workflows.suite.ending import Ending
 from harness.workflows.suite.selection import SuiteFile, select
 from harness.workflows.suite.slurm import on_cluster, require_slurm
-from harness.workflows.suite.tasks import Ending, Task
+from harness.workflows.suite.tasks import Task
 
 PathLike = str | os.PathLike[str]
 
@@ -50,49 +52,51 @@ def run_suite(
     on_progress: Callable[[Progress], None] | None = None,
     **options: Any,
 ) -> Suite:
-    """Runs scenario files and folders of them. `options` are those of `run`, for each."""
-    each = Options(**options)
+    """Run scenario files and folders of them. `options` are those of `run`, and apply to each scenario."""
+    shared = Options(**options)
     if not 1 <= shard[0] <= shard[1] or jobs < 1:
         raise UsageError("a shard is (I, N) with I from 1 to N, and jobs is at least 1")
-    if each.attached:
+    if shared.attached:
         raise UsageError("a suite starts its own servers; probe a running one with one scenario at a time")
     if slurm:
         require_slurm()
     else:
-        allocation.allowed(each.gpus)
-    members = select([Path(path) for path in paths], settings or {}, tags, skip_tags, shard)
+        allocation.allowed(shared.gpus)
+    files = select([Path(path) for path in paths], settings or {}, tags, skip_tags, shard)
     if history and not Path(history).is_dir():
         raise UsageError(f"the history {history} is not a folder; make it, or correct its name")
     folder = folders.for_run("suite", out, resume, past_runs.SUITE_FILE, ("summary.md", "junit.xml"))
-    night = _SuiteRun(members, folder, each, on_progress or (lambda progress: None), "image" in (settings or {}))
+    suite_run = _SuiteRun(files, folder, shared, on_progress or (lambda progress: None), "image" in (settings or {}))
     with interruptible():
         try:
-            night.remember(history)
-            night.run(jobs, load_site().slurm if slurm else None)
+            suite_run.load_history(history)
+            suite_run.run(jobs, load_site().slurm if slurm else None)
         except KeyboardInterrupt:
-            night.give_up(Ending(ExitStatus.INTERRUPTED, "the suite was interrupted"))
+            suite_run.end_unfinished(Ending(ExitStatus.INTERRUPTED, "the suite was interrupted"))
         except UntestableError as error:
-            night.give_up(Ending(ExitStatus.UNTESTABLE, str(error)))
+            suite_run.end_unfinished(Ending.of(error))
         with uninterrupted():
-            suite = night.save()
+            suite = suite_run.save()
     if page := os.environ.get("GITHUB_STEP_SUMMARY"):
         with suppress(OSError), Path(page).open("a", encoding="utf-8") as file:
             file.write("\n" + render_summary(suite, links=False))
     return suite
 
 
-def earlier_findings(
-    scenario: Scenario, past: Sequence[past_runs.PastFinding], options: Options
-) -> tuple[Finding, ...]:
+def earlier_findings(scenario: Scenario, past: Sequence[PastFinding], options: Options) -> tuple[Finding, ...]:
+    """Return the scenario's latest findings, preferring those from the hardware that it will get here."""
     gpus = (options.gpus_for(scenario) or [])[: gpu_count.demand(scenario).gpus]
     return tuple(past_runs.latest(past, scenario.name, Hardware.of(gpus).label))
 
 
 class _SuiteRun:
-    def __init__(self, members: list[SuiteFile], folder: Path, options: Options, show: Show, new: bool) -> None:
-        self._members, self._folder, self._options, self._show = members, folder, options, show
-        self._image_is_new = new  # it was named for tonight, so a copy from last night will not do
-        self._past: list[past_runs.PastFinding] = []
+    """One run of a suite: its pinned images, its history, and the entries of the scenarios that have ended."""
+
+    def __init__(self, files: list[SuiteFile], folder: Path, options: Options, show: Show, pull: bool) -> None:
+        self._files = {file.folder: file for file in files}
+        self._folder, self._options, self._show = folder, options, show
+        self._pull = pull  # the image was named for this run, so an older local copy of its tag must not be used
+        self._past: list[PastFinding] = []
         self._notes: list[str] = []
         self._entries: dict[str, Entry] = {}
         self._started = datetime.now(UTC).isoformat(timespec="seconds")
@@ -101,38 +105,44 @@ class _SuiteRun:
             before = json.loads((folder / past_runs.SUITE_FILE).read_text())
             self._started, self._pins = before["started"], before["pins"]
 
-    def remember(self, history: PathLike | None) -> None:
-        """Without a folder of history, that is the suites beside this one."""
+    def load_history(self, history: PathLike | None) -> None:
+        """Read earlier findings from `history`, or else from the suites in the same parent folder."""
         beside = (file.parent for file in self._folder.absolute().parent.glob(f"*/{past_runs.SUITE_FILE}"))
         found = past_runs.read_records([Path(history)] if history else beside, self._notes)
-        own = self._folder.resolve()
-        self._past = [record for record in found if not record.folder.resolve().is_relative_to(own)]
+        self._past = [record for record in found if not record.folder.resolve().is_relative_to(self._folder.resolve())]
 
     def run(self, jobs: int, cluster: Slurm | None) -> None:
-        todo = [task for member in self._members if (task := self._task(member, on_cluster=cluster is not None))]
+        """Run every scenario that can run, and save the summary after each."""
+        todo = []
+        for file in self._files.values():
+            try:
+                todo.append(self._task(file, on_cluster=cluster is not None))
+            except (UsageError, UntestableError) as error:
+                self._record(file, Ending.of(error))
         self.save()
 
         def done(task: Task, ending: Ending) -> None:
-            self._done(next(member for member in self._members if member.folder == task.folder.name), ending)
+            self._record(self._files[task.folder.name], ending)
             with uninterrupted():
                 self.save()
 
         if cluster:
             on_cluster(todo, cluster, self._folder / ".slurm", self._show, done)
         elif jobs > 1:
-            tasks.side_by_side(todo, jobs, self._show, done)
+            tasks.run_in_parallel(todo, jobs, self._show, done)
         else:
-            tasks.one_by_one(todo, self._show, done)
+            tasks.run_in_series(todo, self._show, done)
 
-    def give_up(self, ending: Ending) -> None:
-        for member in self._members:
-            if member.folder not in self._entries:
-                self._done(member, ending)
+    def end_unfinished(self, ending: Ending) -> None:
+        """Record `ending` for every scenario that has not ended yet."""
+        for file in self._files.values():
+            if file.folder not in self._entries:
+                self._record(file, ending)
 
     def save(self) -> Suite:
-        """After each scenario, so that a night that ends in a power cut still has its page."""
+        """Write suite.json, summary.md and junit.xml as they stand, so that they survive a power cut."""
         waiting = Ending(ExitStatus.UNTESTABLE, "it has not been run yet")
-        entries = [self._entries.get(member.folder) or self._entry(member, waiting, None) for member in self._members]
+        entries = [self._entries.get(name) or self._entry(file, waiting, None) for name, file in self._files.items()]
         suite = Suite(
             started=self._started,
             pins=self._pins,
@@ -146,47 +156,44 @@ class _SuiteRun:
         write_file(self._folder / "junit.xml", render_junit(suite))
         return suite
 
-    def _task(self, member: SuiteFile, *, on_cluster: bool) -> Task | None:
-        scenario, options = member.scenario, self._options
-        try:
-            if scenario is None:
-                raise UsageError(member.mistake)
-            if on_cluster or not options.reason_to_skip(scenario):
-                self._pin(scenario, by_engine=not on_cluster)
-        except (UsageError, UntestableError) as error:
-            status = ExitStatus.USAGE if isinstance(error, UsageError) else ExitStatus.UNTESTABLE
-            self._done(member, Ending(status, str(error)))
-            return None
+    def _task(self, file: SuiteFile, *, on_cluster: bool) -> Task:
+        """Return the task for a file, with its image pinned. Raises UsageError or UntestableError."""
+        scenario, options = file.scenario, self._options
+        if scenario is None:
+            raise UsageError(file.error)
+        if on_cluster or not options.reason_to_skip(scenario):
+            self._pin_image(scenario, by_engine=not on_cluster)
         earlier = earlier_findings(scenario, self._past, Options() if on_cluster else options)
-        return Task(
-            scenario, self._folder.absolute() / member.folder, replace(options, pins=self._pins, earlier=earlier)
-        )
+        return Task(scenario, self._folder.absolute() / file.folder, replace(options, pins=self._pins, earlier=earlier))
 
-    def _pin(self, scenario: Scenario, *, by_engine: bool) -> None:
+    def _pin_image(self, scenario: Scenario, *, by_engine: bool) -> None:
+        """Resolve the image's tag once, so that all scenarios use the same image even if the tag moves."""
+
+        def say(activity: str) -> None:
+            self._show(Progress(activity=activity))
+
         traits, image = self._options.runtime_for(scenario).traits, scenario.server.image
         varied = "image" in axes.varied(scenario)
         if not traits.runs_image or not image or varied or image in self._pins or digests.is_fixed(image):
             return
         if traits.uses_docker and by_engine:
-            platform = scenario.server.container.platform
-            self._pins[image] = digests.by_engine(image, platform, self._say, refresh=self._image_is_new)
-        elif self._image_is_new:
+            self._pins[image] = digests.by_engine(image, scenario.server.container.platform, say, refresh=self._pull)
+        elif self._pull:
             self._pins[image] = digests.by_registry(image)
 
-    def _say(self, activity: str) -> None:
-        self._show(Progress(activity=activity))
-
-    def _done(self, member: SuiteFile, ending: Ending) -> None:
+    def _record(self, file: SuiteFile, ending: Ending) -> None:
+        """Store the entry of a scenario that has ended, and show its verdicts."""
         result = None
         with suppress(UsageError):
-            # After a mistake, whatever is in the folder is of another scenario.
-            result = None if ending.status == ExitStatus.USAGE else load_result(self._folder / member.folder)
-        self._entries[member.folder] = entry = self._entry(member, ending, result)
+            # After a usage error, a run in the folder belongs to another scenario.
+            result = None if ending.status == ExitStatus.USAGE else load_result(self._folder / file.folder)
+        self._entries[file.folder] = entry = self._entry(file, ending, result)
         for line in lines_of(entry):
-            name = f"{member.folder} {line.variant}".strip()
+            name = f"{file.folder} {line.variant}".strip()
             self._show(Progress(activity="between scenarios", line=f"{name}: {line.outcome.words}. {line.verdict}"))
 
-    def _entry(self, member: SuiteFile, ending: Ending, result: Result | None) -> Entry:
+    def _entry(self, file: SuiteFile, ending: Ending, result: Result | None) -> Entry:
+        """Return a scenario's entry, with its findings compared to `expect` and to the last run."""
         outcomes = [Comparison.NOT_TESTED]
         changes: list[Comparison | None] = [None]
         if result:
@@ -196,13 +203,13 @@ class _SuiteRun:
                 next((since(old, now) for old in before if (old.variant, old.axis) == (now.variant, now.axis)), None)
                 for now in result.findings
             ]
-        # An interrupt that was not the suite's own, such as a lost node's, only means that it is not finished.
+        # A run that something else interrupted, such as a lost node, is unfinished. The suite was not interrupted.
         own = result.exit_status if result else ExitStatus.OK
         if own == ExitStatus.INTERRUPTED or (own == ExitStatus.OK and Comparison.NOT_TESTED in outcomes):
             own = ExitStatus.UNTESTABLE
         return Entry(
-            scenario=member.name,
-            folder=member.folder if result else None,
+            scenario=file.name,
+            folder=file.folder if result else None,
             exit_status=worst([ending.status, own]),
             outcomes=outcomes,
             changes=changes,

@@ -1,4 +1,4 @@
-"""Which scenarios a suite holds."""
+"""Chooses the scenario files of a suite, by path, tag and shard."""
 
 import os
 import re
@@ -18,17 +18,16 @@ from harness.scenario.schema import Scenario
 
 @dataclass(frozen=True)
 class SuiteFile:
-    file: Path
+    """One scenario file of a suite."""
+
+    name: str  # the scenario's, or the file's if it could not be loaded
     folder: str  # its run folder's name
     scenario: Scenario | None
-    mistake: str = ""  # why it could not be loaded
-
-    @property
-    def name(self) -> str:
-        return self.scenario.name if self.scenario else self.file.stem
+    error: str = ""  # why it could not be loaded
 
 
 def parse_shard(text: str) -> tuple[int, int]:
+    """Parse `I/N` into (I, N). Raises ValueError."""
     match = re.fullmatch(r"(\d+)/(\d+)", text.strip())
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise ValueError(f"expected I/N with I from 1 to N, such as 1/4, not {text!r}")
@@ -38,44 +37,53 @@ def parse_shard(text: str) -> tuple[int, int]:
 def select(
     paths: Sequence[Path], settings: Mapping[str, Any], tags: Sequence[str], skip: Sequence[str], shard: tuple[int, int]
 ) -> list[SuiteFile]:
-    """A file that cannot be loaded has no tags to go by, and stays in so that it is reported."""
-    files = list({file.resolve(): file for path in paths for file in _files(path)}.values())
-    if not files:
+    """Return this shard's files that have one of `tags` and none of `skip`.
+
+    A file that cannot be loaded has no known tags. It is always kept, so that its error is reported.
+    """
+    found = {file.resolve(): file for path in paths for file in _yaml_files(path)}
+    if not found:
         raise UsageError(f"there is no .yaml or .yml file in {', '.join(map(str, paths))}")
-    members: list[SuiteFile] = []
-    for file in files:
-        try:
-            scenario, mistake = load_scenario(file, settings), ""
-        except UsageError as error:
-            scenario, mistake = None, str(error)
-        stem, taken = slug(scenario.name if scenario else file.stem), {member.folder.lower() for member in members}
-        names = (stem if number == 1 else f"{stem}-{number}" for number in range(1, len(files) + 1))
-        folder = next(name for name in names if name.lower() not in taken)
-        if scenario and folder != stem:  # history goes by the name, and must not mix two of them up
-            scenario = scenario.model_copy(update={"name": scenario.name + folder.removeprefix(stem)})
-        members.append(SuiteFile(file, folder, scenario, mistake))
+    files: list[SuiteFile] = []
+    for path in found.values():
+        files.append(_load(path, settings, taken={file.folder.lower() for file in files}))
 
-    known = {tag for member in members if member.scenario for tag in member.scenario.tags}
-    if (strange := [tag for tag in tags if tag not in known]) and all(member.scenario for member in members):
-        raise UsageError(unknown("tag", strange[0], sorted(known)) if known else "no scenario here has tags")
+    known = {tag for file in files if file.scenario for tag in file.scenario.tags}
+    if (misspelt := [tag for tag in tags if tag not in known]) and all(file.scenario for file in files):
+        raise UsageError(unknown("tag", misspelt[0], sorted(known)) if known else "no scenario here has tags")
 
-    def is_wanted(scenario: Scenario | None) -> bool:
-        return not scenario or (
-            not set(skip) & set(scenario.tags) and (not tags or bool(set(tags) & set(scenario.tags)))
-        )
+    def is_wanted(file: SuiteFile) -> bool:
+        if file.scenario is None:
+            return True
+        own = set(file.scenario.tags)
+        return own.isdisjoint(skip) and not (tags and own.isdisjoint(tags))
 
-    if not any(is_wanted(member.scenario) for member in members):
+    if not any(map(is_wanted, files)):
         raise UsageError("those tags leave no scenario to run")
-    # By the place of each file, so that machines agree even where one of them cannot load it.
-    return [member for member in members[shard[0] - 1 :: shard[1]] if is_wanted(member.scenario)]
+    # Shards go by a file's position, so that machines agree even if one of them cannot load it.
+    return list(filter(is_wanted, files[shard[0] - 1 :: shard[1]]))
 
 
-def _files(path: Path) -> Iterator[Path]:
+def _load(path: Path, settings: Mapping[str, Any], taken: set[str]) -> SuiteFile:
+    """Load a scenario file, and give it a run folder whose name is not in `taken`."""
+    try:
+        scenario, error = load_scenario(path, settings), ""
+    except UsageError as refusal:
+        scenario, error = None, str(refusal)
+    stem = slug(scenario.name if scenario else path.stem)
+    suffix = next(each for each in ("", *(f"-{n + 2}" for n in range(len(taken)))) if stem.lower() + each not in taken)
+    if scenario and suffix:  # history is kept by name, so two scenarios must not share one
+        scenario = scenario.model_copy(update={"name": scenario.name + suffix})
+    return SuiteFile(scenario.name if scenario else path.stem, stem + suffix, scenario, error)
+
+
+def _yaml_files(path: Path) -> Iterator[Path]:
+    """Yield the scenario files at or under a path, without hidden files and run folders."""
     if not path.is_dir():
         yield path if path.exists() else examples.shipped().get(str(path), path)
         return
     for folder, inner, names in os.walk(path):
-        is_run = journal.NAME in names  # its scenario.yaml is a record
+        is_run = journal.NAME in names  # its scenario.yaml is a saved copy, not a scenario to run
         inner[:] = [] if is_run else sorted(name for name in inner if not name.startswith("."))
         for name in [] if is_run else sorted(names):
             if name.lower().endswith((".yaml", ".yml")) and not name.startswith("."):

@@ -1,4 +1,4 @@
-"""Each task as a job on a Slurm cluster. Slurm does the scheduling; this only submits, watches and reports."""
+"""Runs each task as a Slurm job. Slurm does the scheduling; this module submits, watches and reports."""
 
 import math
 import re
@@ -17,9 +17,10 @@ from harness.runner.progress import Progress, Show
 from harness.runner.site import Slurm
 from harness.scenario.gpu_count import needs_of
 from harness.scenario.needs import Machine, architecture_name
-from harness.workflows.suite.tasks import Done, Ending, Task
+from harness.workflows.suite.ending import Ending
+from harness.workflows.suite.tasks import Done, Task
 
-_POLL = 3.0
+_POLL_SECONDS = 3.0
 _DOWN = re.compile(r"down|drain|fail|maint|unk|inval|\*")
 _ACTIVE = {"PENDING", "CONFIGURING", "RUNNING", "COMPLETING", "SUSPENDED", "REQUEUED", "RESIZING", "SIGNALING"}
 _SHARED_DISK_LAG = 10.0  # seconds for a finished job's files to show on this host
@@ -27,23 +28,27 @@ _SHARED_DISK_LAG = 10.0  # seconds for a finished job's files to show on this ho
 
 @dataclass(frozen=True)
 class SlurmNode:
+    """A node of the cluster: its hardware, and whether it is down."""
+
     has: Machine
     down: bool
 
 
 @dataclass
 class _Job:
+    """A submitted task, and what Slurm last said about it."""
+
     task: Task
     handle: Any
-    fits: list[str]
+    fits: list[str]  # the nodes that can run it
     state: str = ""
-    nodes: list[str] = field(default_factory=list)  # each that it has been started on
+    nodes: list[str] = field(default_factory=list)  # the nodes that it has been started on
     waiting_since: float | None = None  # for a node that is down, or for its own result
 
 
 @dataclass(frozen=True)
 class _Work:
-    """What runs on the node. It is run again from the top after a requeue, and then goes on from its journal."""
+    """The callable that runs on the node. After a requeue it is called again, and resumes from the journal."""
 
     task: Task
 
@@ -51,12 +56,14 @@ class _Work:
         return self.task.perform(lambda progress: print(progress.line, flush=True) if progress.line else None)
 
     def checkpoint(self) -> Any:
+        """Tell submitit to requeue this same work when the job runs out of time."""
         from submitit.helpers import DelayedSubmission
 
         return DelayedSubmission(self)
 
 
 def require_slurm() -> None:
+    """Raise UsageError unless submitit and sbatch are installed."""
     try:
         import submitit  # noqa: F401
     except ImportError:
@@ -66,6 +73,7 @@ def require_slurm() -> None:
 
 
 def on_cluster(tasks: Sequence[Task], site: Slurm, folder: Path, show: Show, done: Done) -> None:
+    """Submit the tasks and wait for them, calling `done` as each ends. Cancel what is left on an error."""
     folder.mkdir(mode=0o700, exist_ok=True)  # a submitted scenario may hold secrets
     jobs: list[_Job] = []
     try:
@@ -76,27 +84,28 @@ def on_cluster(tasks: Sequence[Task], site: Slurm, folder: Path, show: Show, don
                 jobs += [found] if isinstance(found, _Job) else []
             if isinstance(found, Ending):
                 done(task, found)
-        heard = time.monotonic()
+        answered_at = time.monotonic()
         while jobs:
-            time.sleep(_POLL)
+            time.sleep(_POLL_SECONDS)
             try:
-                queue, nodes, heard = _queue(), _nodes(site), time.monotonic()
+                queue, nodes, answered_at = _queue(), _nodes(site), time.monotonic()
             except UntestableError:
-                if time.monotonic() - heard > site.node_wait:
+                if time.monotonic() - answered_at > site.node_wait:
                     raise
                 continue  # the controller may be restarting
             for job in list(jobs):
-                if ending := _follow(job, queue.get(job.handle.job_id, ("", "")), nodes, site, show):
-                    _forget(job)
+                if ending := _check_job(job, queue.get(job.handle.job_id, ("", "")), nodes, site, show):
+                    _clean_up(job)
                     jobs.remove(job)
                     done(job.task, ending)
     finally:
         with uninterrupted():
             for job in jobs:
-                _forget(job)
+                _clean_up(job)
 
 
 def _submit(task: Task, site: Slurm, nodes: dict[str, SlurmNode], folder: Path) -> _Job | Ending:
+    """Submit a task to the nodes that fit it. Return an Ending if none fits, or if Slurm refuses the job."""
     import submitit
 
     needs = needs_of(task.scenario)
@@ -106,17 +115,17 @@ def _submit(task: Task, site: Slurm, nodes: dict[str, SlurmNode], folder: Path) 
         nearest = min(lacking.values(), key=len, default=["a node"])
         skipping = replace(task.options, skip=f"no node fits: it needs {'; '.join(nearest)}")
         return Task(task.scenario, task.folder, skipping).perform(None)
-    # A node that is known to fit beats one of which too little is known.
-    best = max(_known(needs, nodes[name].has) for name in fits)
-    fits = [name for name in fits if _known(needs, nodes[name].has) == best]
+    # Prefer nodes that are known to fit to nodes whose hardware is not described.
+    best = max(_known_matches(needs, nodes[name].has) for name in fits)
+    fits = [name for name in fits if _known_matches(needs, nodes[name].has) == best]
 
     executor = submitit.SlurmExecutor(folder, max_num_timeout=3)
+    memory = min(needs.host_memory or 0, *(nodes[name].has.host_memory or 2**62 for name in fits))
     given = {
         "partition": site.partition,
         "cpus_per_task": site.cpus,
         "gres": needs.gpus and f"gpu:{needs.gpus}",
-        "mem": needs.host_memory
-        and f"{min(needs.host_memory, *(nodes[n].has.host_memory or 2**62 for n in fits)) >> 20}M",
+        "mem": memory and f"{memory >> 20}M",
         "exclude": ",".join(name for name in nodes if name not in fits),
         "setup": list(site.setup),
     }
@@ -133,17 +142,21 @@ def _submit(task: Task, site: Slurm, nodes: dict[str, SlurmNode], folder: Path) 
         return Ending(ExitStatus.UNTESTABLE, f"Slurm refused the job: {' '.join(str(error).split())}")
 
 
-def _known(needs: Machine, has: Machine) -> int:
+def _known_matches(needs: Machine, has: Machine) -> int:
+    """Count the needs for which a node's description states a value."""
     stated = sum(bool(getattr(needs, name) and getattr(has, name)) for name in ("gpu", "gpu_memory"))
     return stated + len(set(needs.architecture) & set(has.architecture))
 
 
-def _follow(job: _Job, listed: tuple[str, str], nodes: dict[str, SlurmNode], site: Slurm, show: Show) -> Ending | None:
+def _check_job(
+    job: _Job, listed: tuple[str, str], nodes: dict[str, SlurmNode], site: Slurm, show: Show
+) -> Ending | None:
+    """Show a change in a job's state. Return its Ending if it ended or waited too long, and otherwise None."""
     (state, node), now, name = listed, time.monotonic(), f"job {job.handle.job_id}"
     if state != job.state:
         job.state, job.waiting_since = state, None
         job.nodes += [node] if state == "RUNNING" else []
-        said = f"{name} is {state.lower()}" + f" on {node}" * (state == "RUNNING")
+        said = f"{name} is running on {node}" if state == "RUNNING" else f"{name} is {state.lower()}"
         show(Progress(activity="waiting for Slurm", line=f"{job.task.folder.name}: {said}" if state else None))
     lost = ", ".join(dict.fromkeys(node for node in job.nodes if node in nodes and nodes[node].down))
 
@@ -151,7 +164,7 @@ def _follow(job: _Job, listed: tuple[str, str], nodes: dict[str, SlurmNode], sit
         job.waiting_since = None
         return None
     if state not in _ACTIVE and job.handle.paths.result_pickle.exists():
-        return _result(job, name, lost)
+        return _read_ending(job, name, lost)
     job.waiting_since = job.waiting_since or now
     if state == "RUNNING" or now - job.waiting_since < (site.node_wait if state in _ACTIVE else _SHARED_DISK_LAG):
         return None
@@ -161,7 +174,8 @@ def _follow(job: _Job, listed: tuple[str, str], nodes: dict[str, SlurmNode], sit
     return Ending(ExitStatus.UNTESTABLE, f"{name} ended as {state or 'unknown'}; see {job.handle.paths.stdout}")
 
 
-def _result(job: _Job, name: str, lost: str) -> Ending:
+def _read_ending(job: _Job, name: str, lost: str) -> Ending:
+    """Return the Ending that a finished job wrote. `lost` names its nodes that went down."""
     from submitit.core.utils import pickle_load
 
     # Not job.result(): it asks sacct, which fails on a cluster without accounting.
@@ -176,19 +190,22 @@ def _result(job: _Job, name: str, lost: str) -> Ending:
     return Ending(ending.status, ending.trouble, f"its node {lost} was lost; {again}" if lost and again else again)
 
 
-def _forget(job: _Job) -> None:
+def _clean_up(job: _Job) -> None:
+    """Cancel a job if it may still be active, and delete its submitted scenario, which may hold secrets."""
     if job.state in _ACTIVE or not (job.state or job.nodes):
         subprocess.run(["scancel", job.handle.job_id], capture_output=True, check=False)
     job.handle.paths.submitted_pickle.unlink(missing_ok=True)
 
 
 def _queue() -> dict[str, tuple[str, str]]:
-    return {job: (state, node) for job, state, node in _ask("squeue", "--me", "--states=all", "--format=%i|%T|%N")}
+    """Return the state and the node of each of this user's jobs, by job id."""
+    return {job: (state, node) for job, state, node in _query("squeue", "--me", "--states=all", "--format=%i|%T|%N")}
 
 
 def _nodes(site: Slurm) -> dict[str, SlurmNode]:
+    """Return the nodes of the site's partition, or of the default partition, by name."""
     found = {}
-    rows = _ask("sinfo", "--Node", "--format=%N|%P|%G|%m|%T|%f")
+    rows = _query("sinfo", "--Node", "--format=%N|%P|%G|%m|%T|%f")
     wanted = site.partition or site.options.get("partition")
     for name, partition, resources, megabytes, state, features in rows:
         is_ours = partition.rstrip("*") in wanted.split(",") if wanted else partition.endswith("*")
@@ -203,13 +220,13 @@ def _nodes(site: Slurm) -> dict[str, SlurmNode]:
         has["host_memory"] = has["host_memory"] if has["host_memory"] > 2**30 else None
         found[name] = SlurmNode(Machine.model_validate(has), bool(_DOWN.search(state)))
     if not found:
-        raise UntestableError(
-            f"Slurm lists no node in {f'the partition {wanted}' if wanted else 'its default partition'}"
-        )
+        where = f"the partition {wanted}" if wanted else "its default partition"
+        raise UntestableError(f"Slurm lists no node in {where}")
     return found
 
 
-def _ask(*command: str) -> list[list[str]]:
+def _query(*command: str) -> list[list[str]]:
+    """Run a Slurm command, and return the fields of each line. Raises UntestableError."""
     try:
         done = subprocess.run([*command, "--noheader"], capture_output=True, text=True, timeout=120, check=False)
     except (OSError, subprocess.TimeoutExpired) as error:

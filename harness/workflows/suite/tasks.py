@@ -1,93 +1,81 @@
-"""One scenario of a suite, as a piece of work that can be done here, in another process, or on another node."""
+"""One scenario of a suite as a task, which can run in this process, in a worker process or on a Slurm node."""
 
-import os
-import pickle
-import subprocess
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
-from typing import Any
+from subprocess import DEVNULL, Popen
 
-from harness.base.errors import ExitStatus, UntestableError, UsageError
-from harness.base.redact import Redactor
+from harness.base.errors import ExitStatus
 from harness.base.signals import interruptible, uninterrupted
 from harness.runner.options import Options
 from harness.runner.progress import Progress, Show
 from harness.scenario.schema import Scenario
 from harness.workflows.run import run_with
-
-
-@dataclass(frozen=True)
-class Ending:
-    """What the run folder cannot say of a task."""
-
-    status: ExitStatus = ExitStatus.OK
-    trouble: str = ""
-    note: str = ""
+from harness.workflows.suite.ending import Ending
 
 
 @dataclass(frozen=True)
 class Task:
+    """A scenario to run, with its run folder and options."""
+
     scenario: Scenario
     folder: Path
     options: Options
 
     def perform(self, show: Show | None) -> Ending:
-        """Goes on with the run if the folder holds one. Whatever happens, the rest of the suite can follow."""
+        """Run the scenario, or resume the run in its folder. Return errors as an Ending, so the suite continues."""
         try:
             result = run_with(self.scenario, self.options, self.folder, resume=True, on_progress=show)
         except KeyboardInterrupt:
             return Ending(ExitStatus.INTERRUPTED, "it was interrupted")
-        except (UsageError, UntestableError) as error:
-            return Ending(ExitStatus.USAGE if isinstance(error, UsageError) else ExitStatus.UNTESTABLE, str(error))
-        except Exception:
-            return Ending(ExitStatus.INTERNAL_ERROR, Redactor(os.environ.items()).text(traceback.format_exc()))
+        except Exception as error:
+            return Ending.of(error)
         return Ending(ExitStatus.INTERRUPTED) if result.exit_status == ExitStatus.INTERRUPTED else Ending()
 
 
 Done = Callable[[Task, Ending], None]
 
 
-def named(task: Task, show: Show) -> Show:
+def _with_name(task: Task, show: Show) -> Show:
+    """Return a `show` that starts each line with the name of the task's folder."""
     name = task.folder.name
     return lambda progress: show(replace(progress, line=progress.line and f"{name}: {progress.line}"))
 
 
-def one_by_one(tasks: Sequence[Task], show: Show, done: Done) -> None:
+def run_in_series(tasks: Sequence[Task], show: Show, done: Done) -> None:
+    """Run the tasks one after another in this process."""
     for task in tasks:
-        done(task, ending := task.perform(named(task, show)))
+        done(task, ending := task.perform(_with_name(task, show)))
         if ending.status == ExitStatus.INTERRUPTED:
             raise KeyboardInterrupt
 
 
-def side_by_side(tasks: Sequence[Task], jobs: int, show: Show, done: Done) -> None:
-    """Each in a process of its own. They keep off each other's GPUs as any two runs do."""
-    workers: list[subprocess.Popen[bytes]] = []
-    turn, stopping = threading.Lock(), threading.Event()
+def run_in_parallel(tasks: Sequence[Task], jobs: int, show: Show, done: Done) -> None:
+    """Run up to `jobs` tasks at once, each in a worker process. GPU leases keep them apart, as for any two runs."""
+    workers: list[Popen[bytes]] = []
+    lock, stopping = threading.Lock(), threading.Event()
 
     def supervise(task: Task) -> None:
-        with turn:
+        ours, theirs = Pipe()
+        with lock, theirs:
             if stopping.is_set():
                 return
-            pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "start_new_session": True}
-            workers.append(worker := subprocess.Popen([sys.executable, "-P", "-m", __name__], **pipes))
+            command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
+            worker = Popen(command, stdin=DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True)
+            workers.append(worker)
         ending = Ending(ExitStatus.UNTESTABLE, "the process that ran it was lost")
-        with worker:
-            assert worker.stdin and worker.stdout  # noqa: PT018
-            try:
-                pickle.dump(task, worker.stdin)
-                worker.stdin.flush()
-                while isinstance(message := pickle.load(worker.stdout), Progress):
-                    with turn:
-                        named(task, show)(message)
-                ending = message
-            except (EOFError, OSError, pickle.UnpicklingError):
-                pass
-        with turn:
+        with worker, ours, suppress(EOFError, OSError):
+            ours.send(task)
+            while isinstance(message := ours.recv(), Progress):
+                with lock:
+                    _with_name(task, show)(message)
+            ending = message
+        with lock:
             done(task, ending)
 
     with ThreadPoolExecutor(jobs) as pool:
@@ -97,26 +85,27 @@ def side_by_side(tasks: Sequence[Task], jobs: int, show: Show, done: Done) -> No
                 future.result()
         finally:
             with uninterrupted():
-                with turn:
+                with lock:
                     stopping.set()
                     for worker in workers:
                         worker.terminate()
                 wait(futures)
 
 
-def _work() -> None:
-    def send(message: Progress | Ending) -> None:
-        try:
-            os.write(1, pickle.dumps(message))
-        except OSError:  # the suite has been killed, so nobody wants this run
-            if isinstance(message, Progress) and not gone.is_set():
-                gone.set()
-                raise KeyboardInterrupt from None
+def _work(suite: Connection) -> None:
+    """Receive one task from the suite, run it, and send back its progress and its Ending."""
 
-    gone = threading.Event()
-    with interruptible():
-        send(pickle.load(sys.stdin.buffer).perform(send))
+    def show(progress: Progress) -> None:
+        try:
+            if not suite.closed:
+                suite.send(progress)
+        except OSError:  # the suite was killed, so stop this run too
+            suite.close()
+            raise KeyboardInterrupt from None
+
+    with interruptible(), suppress(OSError):
+        suite.send(suite.recv().perform(show))
 
 
 if __name__ == "__main__":
-    _work()
+    _work(Connection(int(sys.argv[1])))
