@@ -1,30 +1,21 @@
 """How often the search is right about a failure that comes by chance. Simulated."""
 
-import random
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from statistics import fmean, median
 
-from harness.search.model import Problem
-from tests.simulation import Search, simulate, threshold
+from tests.simulation import search_by_chance
 
-RUNGS = (120_000, 150_000)
 RATES = (0.3, 0.5, 0.8, 1.0)
-REPEATS = 9
-
-
-def one(rate: float, seed: int) -> tuple[int, Search]:
-    first = random.Random(f"{rate} {seed}").randint(RUNGS[0] + 1, RUNGS[1])
-    return first, simulate(Problem(RUNGS, repeats=REPEATS), threshold(first, rate, seed))
 
 
 def row(rate: float, searches: int) -> str:
     counts: Counter[str] = Counter()
     boots, probes, stated = [], [], []
     for seed in range(searches):
-        first, search = one(rate, seed)
+        first, search = search_by_chance(rate, seed)
         verdict = search.verdict
         assert verdict is not None
         exact = (verdict.passes_at, verdict.fails_at) == (first - 1, first)

@@ -5,12 +5,7 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 
-from harness.search.model import Problem
-from tests.simulation import H200, SPARK, Hardware, by_position, simulate, threshold
-
-RUNGS = (8_000, 120_000, 150_000, 260_000, 350_000)
-MAX_TOKENS, K = 64, 15
-PROBLEM = Problem(RUNGS, reaches=(0, MAX_TOKENS + K), can_sweep=True)
+from tests.simulation import H200, MAX_TOKENS, PROBLEM, SPARK, Hardware, K, by_position, simulate, threshold
 
 PREDICTED = "The configs predict the boundary"
 SHOWN = "The fault depends on position, and the crash shows it"
@@ -30,7 +25,7 @@ def cost(case: str, hardware: Hardware, midpoint: bool, faults: int) -> Cost:
     searches = []
     for seed in range(faults):
         dice = random.Random(seed)
-        first, elsewhere = (dice.randint(RUNGS[0] + 1, RUNGS[-1]) for _ in range(2))
+        first, elsewhere = (dice.randint(PROBLEM.rungs[0] + 1, PROBLEM.rungs[-1]) for _ in range(2))
         limits = {PREDICTED: (first,), MISLED: (elsewhere,)}.get(case, ())
         strides = {SHOWN: (1,), SHOWN_IN_STRIDES: (1, 2, 3, 4, 5, 6)}.get(case)
         shows = strides and by_position(first, hardware, MAX_TOKENS, K, strides)

@@ -27,8 +27,8 @@ def _apart_from_the_user(request, tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _quick_charts(request, monkeypatch):
-    """Drawing takes longer than a whole run against the stand-in."""
-    if request.module.__name__ not in {"tests.test_report", "tests.test_stopping"}:
+    """Draw charts only in tests marked `charts`. Drawing takes longer than a whole run against the stand-in."""
+    if not request.node.get_closest_marker("charts"):
         monkeypatch.setattr("harness.report.folder.render_chart", lambda result: b"")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from harness.search import hints
-from harness.search.model import Observation, Score, Verdict
+from harness.search.model import Observation, Problem, Score, Verdict
 from harness.search.strategy import decide
 
 
@@ -19,6 +19,10 @@ class Hardware:
 
 H200 = Hardware(boot=180, prefill=10_000, decode=100)
 SPARK = Hardware(boot=300, prefill=2_000, decode=31)
+
+# The ladder of the H200 report.
+MAX_TOKENS, K = 64, 15
+PROBLEM = Problem((8_000, 120_000, 150_000, 260_000, 350_000), reaches=(0, MAX_TOKENS + K), can_sweep=True)
 
 # What a fault may answer, besides None for a pass and any other word for a crash with that signature.
 REJECT, REFUSE, LOSE, STUCK, DIES_AT_BOOT = "reject", "refuse", "lose", "stuck", "dies at boot"
@@ -107,3 +111,9 @@ def simulate(problem, fault, hardware=H200, max_tokens=64, look_for=None, shows=
         search.seconds += seen.seconds + seen.boot_seconds
         history = [*history, step.value] if answer in (None, STUCK, REJECT) else None
     raise AssertionError("the search does not end")
+
+
+def search_by_chance(rate, seed):
+    """Search for a seeded threshold that fails at this rate. Return the first failing value and the search."""
+    first = random.Random(f"{rate} {seed}").randint(120_001, 150_000)
+    return first, simulate(Problem((120_000, 150_000), repeats=9), threshold(first, rate, seed))

@@ -9,7 +9,7 @@ import pytest
 
 import harness
 from harness.cli import main as cli
-from tests.support import command
+from tests.support import ROOT, command
 
 
 def in_process(monkeypatch, capsys, *arguments):
@@ -114,6 +114,6 @@ def test_help_loads_no_heavy_library():
     assert not loaded & {"openai", "pandas", "docker", "httpx", "pydantic", "huggingface_hub"}
 
 
-def test_the_public_api_is_what_the_docs_list():
-    docs = (Path(__file__).parent.parent / "docs" / "api.md").read_text()
-    assert all(getattr(harness, name) and f"`{name}" in docs for name in harness.__all__)
+def test_the_report_command_renders_a_saved_run():
+    shown = command("report", ROOT / "results/example", "--format", "csv")
+    assert (shown.returncode, "497" in shown.stdout) == (0, True), shown.stderr

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from harness.probe.stall import Prefills
 from harness.runtime.node import ports
 from tests.support import boundary
 
@@ -77,16 +76,6 @@ def test_a_slow_prefill_is_no_hang(rig, flags):
         repeats=1,
     )
     assert (result.findings[0].conclusion, result.findings[0].tested[-1].value) == ("no-failure", 350_000)
-
-
-def test_the_allowance_for_a_prefill_follows_what_was_measured():
-    prefills = Prefills()
-    assert prefills.allowance(350_000) == 1750
-    prefills.learn(8_000, 4)
-    prefills.learn(120_000, 80)
-    assert prefills.allowance(8_000) == 8
-    assert prefills.allowance(100_000) == 160
-    assert 700 < prefills.allowance(350_000) < 900
 
 
 def test_a_stranger_on_the_port_is_never_taken_for_our_server(rig, monkeypatch):

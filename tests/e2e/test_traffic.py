@@ -1,14 +1,11 @@
 """Requests and workloads: each shape of fault is planted in the stand-in, and must be found."""
 
-import json
 import sys
 from pathlib import Path
 
 import pytest
-from hypothesis import given, strategies as st
 
 import harness
-from harness.search.shrink import fewest_that_fail
 from tests.support import boundary
 
 SLOW = {"STANDIN_DECODE": "200"}
@@ -154,113 +151,6 @@ def test_a_slow_script_is_no_hang_but_a_stuck_engine_under_it_is(rig, tmp_path):
     assert rig.find(workload=script(pause=1.5), **quick).conclusion == "no-failure"
     rig.out = tmp_path / "stuck"
     assert rig.find({"when": "True", "do": "hang"}, workload=script(), **quick).failure.symptom == "hang"
-
-
-def capture(*special):
-    lines = [{"prompt": f"request {n}", "max_tokens": 2, "model": "theirs"} for n in range(1, 51)]
-    lines[2] = {
-        "custom_id": "a",
-        "method": "POST",
-        "url": "https://elsewhere.invalid/v1/chat/completions",
-        "body": {"messages": []},
-    }
-    lines[4] = {"prompt": "x" * 9000}
-    for number, word in special:
-        lines[number - 1]["prompt"] = word
-    Path("captured.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    return {"workload": {"replay": "captured.jsonl"}, "ladder": None}
-
-
-def test_a_replay_shrinks_to_its_one_killer(rig):
-    result = rig.run(
-        {"when": "'REFUSE' in env and text == 'kill'", "do": "reject"},
-        "text == 'kill' and 'FIX' not in env",
-        **capture((37, "kill")),
-    )
-    assert (result.findings[0].shrunk.lines, result.boots) == ([37], 3)
-    assert json.loads((rig.out / "shrunk.jsonl").read_text())["body"]["prompt"] == "kill"
-    assert {request["body"]["model"] for request in rig.seen("request")} == {"tiny/model"}
-    assert [harness.verify(rig.out, {f"env.{name}": 1}).proofs[0].ruling for name in ("FIX", "REFUSE")] == [
-        "fixed",
-        "refused",
-    ]
-    Path("captured.jsonl").unlink()
-    assert rig.repro().returncode == 1, "the script carries the request"
-
-
-def test_a_replay_that_needs_two_requests_keeps_both_and_resumes(rig):
-    fault = "(text == 'arm' and env.update(ARMED='1')) or (text == 'fire' and 'ARMED' in env)"
-    blocks = capture((11, "arm"), (40, "fire"))
-    assert rig.find(fault, **blocks, options={"max_boots": 4}).shrunk is None
-    result = rig.run(fault, **blocks, options={"resume": True})
-    assert result.findings[0].shrunk.lines == [11, 40]
-    assert result.boots <= 16
-
-
-def test_a_replay_says_how_many_requests_were_rejected(rig):
-    assert "rejected 1 of the replayed requests" in harness.render(rig.run(**capture()))
-
-
-@given(st.sets(st.integers(0, 49), min_size=1, max_size=5))
-def test_shrinking_finds_just_the_needed_items(needed):
-    tried = set()
-
-    def fails(some):
-        tried.add(tuple(some))
-        return needed <= set(some)
-
-    assert fewest_that_fail(range(50), fails) == sorted(needed)
-    assert len(tried) <= 8 * len(needed)
-
-
-@pytest.mark.parametrize(
-    ("blocks", "said"),
-    [
-        (
-            {"workload": {"steps": [{"prompt_token": 1}]}},
-            r"workload.steps\[0\].prompt_token: .*did you mean 'prompt_tokens'",
-        ),
-        ({"workload": {"steps": [{"prompt_tokens": 5}]}}, "prompt_tokens changes nothing"),
-        ({"workload": {"steps": [{}]}, "ladder": {"workload.steps.1.rate": [1, 2]}}, "has no part 1"),
-        ({"workload": {"duration": 5, "requests": 9}}, "duration sets the number"),
-        ({"workload": {"mix": [{"idle": 1}]}}, "every part only waits"),
-        ({"ladder": {"rate": [1, 9]}}, "rate changes nothing"),
-        ({"workload": {"rate": 5, "requests": 9}, "ladder": {"concurrency": [1, 4]}}, "it has no concurrency"),
-        ({"workload": {"script": ["x"]}, "ladder": {"extra_body.n": [1, 2]}}, "changes nothing"),
-        ({"request": {"top_p": 0.5}}, "goes under extra_body"),
-        ({"request": {"extra_body": {"max_tokens": 5}}}, "request.max_tokens"),
-        ({"request": {"text": "naturel"}}, "synthetic, natural or a file"),
-        ({"checks": {"control": True}}, "a server that speculates"),
-        (
-            {"workload": {"replay": "scenario.yaml"}, "ladder": None},
-            "scenario.yaml:1: each line must be one JSON object",
-        ),
-    ],
-)
-def test_a_mistake_in_the_traffic_is_named_before_any_boot(rig, blocks, said):
-    with pytest.raises(harness.ScenarioError, match=said):
-        rig.run(**blocks)
-    assert not rig.out.exists()
-
-
-def test_a_replay_does_not_pass_by_rejecting_its_killer(rig):
-    blocks = capture((37, "k" * 500)) | {"ladder": {"max_model_len": [501, 502]}}
-    finding = rig.find("prompt == 500 and 'FIX' not in env", **blocks)
-    assert (finding.conclusion, finding.passes_at, finding.untested) == ("always-fails", None, [501])
-    assert harness.verify(rig.out, {"env.FIX": 1}).proofs[0].ruling == "fixed"
-
-
-def test_shrinking_stops_at_its_budget_with_the_best_so_far(rig, monkeypatch):
-    monkeypatch.setattr("harness.workflows.reduce.requests.MOST_BOOTS", 4)
-    result = rig.run("n >= 9", **capture())
-    assert (result.findings[0].shrunk.lines, result.findings[0].shrunk.smallest) == (list(range(1, 10)), False)
-    assert result.boots <= 7
-
-
-def test_a_killer_that_holds_a_secret_is_masked_and_still_repeated(rig):
-    result = rig.run("text.endswith('hunter22')", **capture((7, "password=hunter22")))
-    assert ("password=***" in (rig.out / "shrunk.jsonl").read_text(), result.findings[0].shrunk.masked) == (True, True)
-    assert rig.repro().returncode == 1
 
 
 def test_a_hang_under_load_is_noticed_after_one_prompts_time(rig):

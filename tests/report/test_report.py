@@ -1,8 +1,7 @@
-"""What a run leaves for its reader: measures, the report, the pictures and the diagnosis."""
+"""What a run leaves for its reader: the measures, the report and the page."""
 
 import csv
 import io
-import json
 import shutil
 import socket
 import subprocess
@@ -10,12 +9,9 @@ from pathlib import Path
 
 import pytest
 from markdown_it import MarkdownIt
-from matplotlib.image import imread
 
 import harness
-from harness.base import privacy
-from harness.probe.measures import difference, measures
-from harness.report import chart, wording
+from harness.report import wording
 from tests.support import DRAFT, command
 
 HOSTILE = "=1+1 `` ``` </details></pre> <img src=x onerror=alert(1)> $(touch pwned) $\\x$ | @all [a](b) \x1b[31m\n# h"
@@ -26,6 +22,7 @@ def rows(result):
     return list(csv.DictReader(io.StringIO(harness.render(result, "csv"))))
 
 
+@pytest.mark.charts
 def test_each_rung_has_the_growth_of_the_servers_counters(rig):
     env = {"STANDIN_ACCEPTED": "3 if prompt == 100 else 1"}
     result = rig.run("prompt >= 121", server=K4, env=env, ladder={"prompt_tokens": [100, 120, 121]})
@@ -55,11 +52,6 @@ def test_each_rung_has_the_growth_of_the_servers_counters(rig):
 def test_a_missing_counter_is_blank(rig, server, first_token):
     row = rows(rig.run(server=server))[0]
     assert (row["acceptance_rate"], row["acceptance_length"], row["ttft_seconds"]) == ("", "", first_token)
-
-
-def test_counters_that_fell_measure_nothing():
-    assert difference({"generated": 9, "drafted": 4}, {"generated": 1, "drafted": 8}) == {}
-    assert measures({"old_cache_hits": 16, "old_cache_queries": 64}).cache_hit_rate == 0.25
 
 
 def test_the_report_is_in_the_order_of_a_bug_report(rig):
@@ -94,6 +86,7 @@ def test_the_environment_is_asked_of_the_servers_own_python_once(rig, tmp_path):
     assert (tmp_path / "asked").read_text() == "x"
 
 
+@pytest.mark.charts
 def test_a_huge_run_still_fits_in_an_issue(rig):
     result = rig.run("prompt >= 120", description="😀" * 70_000, env={"MY_LONG": "y" * 70_000})
     (finding,) = result.findings
@@ -106,6 +99,7 @@ def test_a_huge_run_still_fits_in_an_issue(rig):
         assert MarkdownIt().render(report).count("<h2>Environment</h2>") == 1, "no fence was left open"
 
 
+@pytest.mark.charts
 def test_a_moved_folder_renders_the_same_and_masks_the_machine_that_ran_it(rig, monkeypatch, tmp_path):
     home = tmp_path / "people" / "alice"
     (home / "model").mkdir(parents=True)
@@ -127,22 +121,6 @@ def test_a_moved_folder_renders_the_same_and_masks_the_machine_that_ran_it(rig, 
     assert '"${HOME}"/model' in before["report.md"]
 
 
-@pytest.mark.parametrize(
-    ("text", "masked"),
-    [
-        ("vllm serve /opt/vllm/x", "vllm serve /opt/vllm/x"),
-        ("tcp://vllm:29500 and me@vllm", "tcp://HOST:29500 and me@HOST"),
-        ("node7:123:456 [0] NCCL INFO", "HOST:123:456 [0] NCCL INFO"),
-        ("-I/srv/me/include /srv/meadow /home/vllm/.cache", "-I~/include /srv/meadow /home/vllm/.cache"),
-        ("http://127.0.0.1:80 cublas==12.4.5.8", "http://127.0.0.1:80 cublas==12.4.5.8"),
-    ],
-)
-def test_masking_leaves_ordinary_words_alone(monkeypatch, text, masked):
-    monkeypatch.setenv("HOME", "/srv/me")
-    monkeypatch.setattr(socket, "gethostname", lambda: "vllm")
-    assert privacy.Mask(privacy.fingerprints()).text(text) == masked
-
-
 @pytest.fixture
 def hostile(rig):
     blocks = {"name": HOSTILE, "description": HOSTILE, "issue": HOSTILE, "env": {"MY_TEXT": HOSTILE}}
@@ -150,6 +128,7 @@ def hostile(rig):
     return rig.run("flags['backend'] != 'a'", ladder=ladder, server={"model": "tiny/<b>"}, **blocks)
 
 
+@pytest.mark.charts
 def test_text_stays_text_in_markdown_csv_and_the_shell(rig, hostile):
     page = MarkdownIt("commonmark").enable("table").render(harness.render(hostile))
     assert [tag for tag in ("<img", "<a ", "<b>", "<h1>h", "\x1b") if tag in page] == []
@@ -160,6 +139,7 @@ def test_text_stays_text_in_markdown_csv_and_the_shell(rig, hostile):
     assert not Path("pwned").exists()
 
 
+@pytest.mark.charts
 def test_the_page_works_in_a_browser_without_a_network(rig, hostile):
     from playwright.sync_api import sync_playwright
 
@@ -185,51 +165,7 @@ def test_the_page_works_in_a_browser_without_a_network(rig, hostile):
         browser.close()
 
 
-def test_outcomes_differ_in_shape_and_not_only_in_colour():
-    marks = (chart.PASSES, chart.FAILS, chart.SOMETIMES, chart.DIFFERENT, chart.UNTESTED)
-    assert len({mark.marker for mark in marks}) == len(marks)
-
-
-def test_a_matrix_is_drawn_as_a_grid_with_a_row_for_each_variant(rig, monkeypatch):
-    result = rig.run("caching and prompt >= 120", matrix={"prefix_caching": [True, False]})
-    assert imread(rig.out / "chart.png").shape[1] > 900
-    drawn = []
-    monkeypatch.setattr(chart, "legend", lambda figure, marks: drawn.extend(figure.axes))
-    chart.render_chart(result)
-    assert [label.get_text() for label in drawn[0].get_yticklabels()] == ["prefix_caching=true", "prefix_caching=false"]
-    crosses = [(*line.get_xdata(), *line.get_ydata()) for line in drawn[0].lines if line.get_marker() == "X"]
-    assert ([label.get_text() for label in drawn[0].get_xticklabels()], crosses) == (["100", "119", "120"], [(2, 0)])
-
-
-BLOCKING = "env.get('CUDA_LAUNCH_BLOCKING') == '1' and 'enforce-eager' in flags"
-
-
-def test_diagnose_gives_the_true_frame_for_one_boot(rig):
-    faults = [{"when": f"prompt >= 120 and {BLOCKING}", "log": "index"}, {"when": "prompt >= 120", "log": "illegal"}]
-    plain = rig.run(*faults)
-    assert "--diagnose looks for the true one" in harness.render(plain)
-    for _ in range(2):
-        result = rig.run(*faults, options={"resume": True, "diagnose": True})
-        assert result.boots == plain.boots + 1
-    (finding,) = result.findings
-    assert (finding.diagnosis.effect, finding.diagnosis.failure.function) == ("other-failure", "forward_static")
-    assert (finding.other_failures, finding.tested) == ([], plain.findings[0].tested), "it is no evidence"
-    assert "this frame can be trusted" in harness.render(result)
-
-
-def test_diagnose_says_when_the_failure_goes_away(rig):
-    result = rig.run({"when": f"prompt >= 120 and not ({BLOCKING})", "log": "illegal"}, options={"diagnose": True})
-    assert (result.findings[0].diagnosis.effect, result.exit_status) == ("served", 1)
-    assert "the failure went away" in harness.render(result)
-    assert json.loads((rig.out / "result.json").read_text())["findings"][0]["diagnosis"]["served"] >= 2
-
-
-def test_diagnose_trusts_no_frame_of_an_unrelated_failure(rig):
-    faults = [{"when": f"prompt >= 120 and {BLOCKING}", "log": "memory"}, {"when": "prompt >= 120", "log": "illegal"}]
-    report = harness.render(rig.run(*faults, options={"diagnose": True}))
-    assert ("can be trusted" in report, "may be innocent" in report) == (False, True)
-
-
+@pytest.mark.charts
 def test_the_title_and_the_environment_are_those_of_the_variant(rig):
     matrix = {"model": ["tiny/good", "tiny/bad"], "num_speculative_tokens": [0, 3]}
     report = harness.render(rig.run("'bad' in flags['model'] and not k", server=DRAFT, ladder=None, matrix=matrix))

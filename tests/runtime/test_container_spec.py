@@ -67,3 +67,10 @@ def test_an_entrypoint_that_is_a_shell_gets_one_quoted_command():
     words = spec(**{"container.entrypoint": ["bash", "-c"]}).words()
     assert (words[:2], len(words)) == (["bash", "-c"], 3)
     assert words[2].startswith("exec vllm serve RedHatAI/")
+
+
+def test_a_container_gets_its_gpus_by_uuid_and_numbers_them_afresh():
+    server = harness.load_scenario(examples.find("h200-short-draft"), {"env.CUDA_VISIBLE_DEVICES": "6,7"}).server
+    options = ContainerSpec(server, ImageConfig("sha256:1"), 8123, True, given=("GPU-a", "GPU-b")).options()
+    assert [(r["Count"], r["DeviceIDs"]) for r in options["device_requests"]] == [(0, ["GPU-a", "GPU-b"])]
+    assert "CUDA_VISIBLE_DEVICES" not in options["environment"]

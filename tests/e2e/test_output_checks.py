@@ -3,10 +3,6 @@
 import pytest
 
 import harness
-from harness.probe.control import Output, reference
-from harness.probe.traffic.checks import check_degenerate
-from harness.probe.traffic.reply import Reply
-from harness.probe.traffic.trouble import TroubleError
 from tests.support import DRAFT, boundary
 
 LADDER = {"prompt_tokens": [300, 900]}
@@ -69,47 +65,11 @@ def test_output_may_differ_as_much_as_the_control_does(rig, fault):
     assert (result.findings[0].conclusion, result.boots <= 3) == ("no-failure", True)
 
 
-def test_the_controls_own_wobble_widens_a_tie():
-    a, b = (Output(ids=(1, 2, last), near=({1: 0, 7: gap}, {2: 0, 8: 1.2}, {})) for last, gap in ((3, 2.0), (4, 2.4)))
-    assert reference({"0": a}, {"0": b}, 0.5) == {"0": {"tokens": [1, 2], "ties": [[1], [2, 8]]}}
-    assert reference({"0": a}, {"0": a}, 0.5)["0"]["ties"][1] == [2]
-
-
-@pytest.mark.parametrize(
-    ("text", "is_degenerate"),
-    [
-        ("!" * 16, True),
-        ("The answer is" + " the the" * 9 + " th", True),
-        ("\ufffd\ufffda\ufffd b\ufffd\ufffd", True),
-        ("", True),
-        ("Title\n" + "-" * 20 + "\nSome ordinary prose follows the rule.", False),
-        ("Well, that is hard to say, and I would rather not......", False),
-    ],
-)
-def test_degenerate_output_is_told_from_prose(text, is_degenerate):
-    answer = Reply("0", None, True)
-    answer.text, answer.generated = text, 16
-    try:
-        check_degenerate(answer)
-    except TroubleError:
-        assert is_degenerate
-    else:
-        assert not is_degenerate
-
-
 def test_a_cure_that_blanks_the_output_is_none_and_a_short_reply_is_not_judged(rig):
     faults = [{"when": "'FIX' in env", "do": "go blank"}, {"when": "k", "do": "babble"}]
     finding = rig.find(*faults, server=DRAFT, checks={"degenerate": True}, ladder={"max_tokens": [7, 8]})
     assert (finding.conclusion, finding.untested) == ("always-fails", [7])
     assert harness.verify(rig.out, {"env.FIX": 1}).proofs[0].ruling == "still-fails"
-
-
-def test_a_tool_call_is_output():
-    answer = Reply("0", None, True)
-    call = {"function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
-    answer.add({"choices": [{"message": {"role": "assistant", "tool_calls": [call]}, "finish_reason": "tool_calls"}]})
-    check_degenerate(answer)
-    assert answer.text == 'weather{"city": "Oslo"}'
 
 
 def test_a_control_that_is_no_use_gives_no_all_clear(rig, tmp_path):

@@ -6,11 +6,21 @@ from statistics import median
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from benchmarks.chance import one
-from benchmarks.simulated_speed import PROBLEM
 from harness.search.model import Problem, Score
 from harness.search.prices import best_risk
-from tests.simulation import DIES_AT_BOOT, H200, LOSE, REFUSE, REJECT, STUCK, by_position, simulate, threshold
+from tests.simulation import (
+    DIES_AT_BOOT,
+    H200,
+    LOSE,
+    PROBLEM,
+    REFUSE,
+    REJECT,
+    STUCK,
+    by_position,
+    search_by_chance,
+    simulate,
+    threshold,
+)
 
 RUNGS = (100, 400, 700, 1000)
 inside = st.integers(101, 1000)
@@ -180,7 +190,7 @@ def test_failing_everywhere_by_chance_is_no_boundary(seed):
 @pytest.mark.parametrize("rate", [0.3, 0.5, 0.8])
 def test_a_threshold_that_fails_by_chance_is_found(rate):
     """A sample of what `make bench` runs in full."""
-    searches = [one(rate, seed) for seed in range(25)]
+    searches = [search_by_chance(rate, seed) for seed in range(25)]
     exact = [(search.verdict.passes_at, search.verdict.fails_at) == (first - 1, first) for first, search in searches]
     assert sum(exact) >= 23
     assert not any(search.verdict.confirmed and not right for (_, search), right in zip(searches, exact, strict=True))

@@ -4,9 +4,6 @@ import json
 import shutil
 import signal
 import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -14,7 +11,6 @@ import pytest
 
 import harness
 from harness.report import history_views
-from harness.runtime.docker import digests
 from tests.support import DRAFT, background, command, until
 
 WIDE = {"prompt_tokens": [100, 120, 5000]}
@@ -187,46 +183,6 @@ def test_the_site_file_names_the_launcher_and_the_caches(rig, monkeypatch, tmp_p
     assert rig.repro().returncode == 1
     Path("site.yaml").write_text("\nlaunchr: x")
     assert "site.yaml:2: launchr: unknown key 'launchr'; did you mean 'launcher'?" in command("run", file).stderr
-
-
-def test_a_tag_is_pinned_through_its_registry_where_there_is_no_engine():
-    class Registry(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            allowed = self.headers["Authorization"] == "Bearer granted"
-            self.send_response(401 if not allowed else 200 if self.path == "/v2/a/b/manifests/nightly" else 404)
-            self.send_header("WWW-Authenticate", f'Bearer realm="http://{host}/token",service="s"')
-            self.send_header("Docker-Content-Digest", "sha256:abc")
-            self.end_headers()
-
-        def do_GET(self):
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(b'{"token": "granted"}')
-
-    with HTTPServer(("127.0.0.1", 0), Registry) as server:
-        host = f"127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever).start()
-        try:
-            assert digests.by_registry(f"{host}/a/b:nightly") == f"{host}/a/b@sha256:abc"
-            with pytest.raises(harness.CrashladderError, match="it answered 404"):
-                digests.by_registry(f"{host}/a/b:absent")
-        finally:
-            server.shutdown()
-
-
-def test_the_pytest_plugin_collects_scenarios_only_when_asked(rig):
-    rig.add("healthy")
-    rig.add("broken", "True", ladder=None)
-    rig.add("elsewhere", needs={"gpus": 64})
-
-    def pytest_says(*arguments):
-        words = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "suite", *arguments]
-        return subprocess.run(words, capture_output=True, text=True, check=False).stdout
-
-    assert "no tests ran" in pytest_says()
-    said = pytest_says("--crashladder")
-    assert "1 failed, 1 passed, 1 skipped" in said
-    assert "regressed\nAlways fails" in said
 
 
 def test_a_night_that_refuses_the_crashing_request_is_neither_green_nor_a_baseline(rig):

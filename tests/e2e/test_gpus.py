@@ -7,9 +7,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-import harness
-from harness.runtime.docker.container_spec import ContainerSpec, ImageConfig
-from harness.scenario import examples
 from tests.support import background, command, journal, until
 
 ONE = {"needs": {"gpus": 1}, "ladder": None}
@@ -44,13 +41,6 @@ def test_a_gpu_outside_the_jobs_allocation_is_refused(rig, gpus, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     done = command("run", rig.write(), "--gpus", "0")
     assert (done.returncode, "it may use 1" in done.stderr) == (2, True)
-
-
-def test_a_container_gets_its_gpus_by_uuid_and_numbers_them_afresh():
-    server = harness.load_scenario(examples.find("h200-short-draft"), {"env.CUDA_VISIBLE_DEVICES": "6,7"}).server
-    options = ContainerSpec(server, ImageConfig("sha256:1"), 8123, True, given=("GPU-a", "GPU-b")).options()
-    assert [(r["Count"], r["DeviceIDs"]) for r in options["device_requests"]] == [(0, ["GPU-a", "GPU-b"])]
-    assert "CUDA_VISIBLE_DEVICES" not in options["environment"]
 
 
 def test_each_scenario_gets_a_gpu_that_fits_or_is_skipped_with_the_reason(rig, gpus):

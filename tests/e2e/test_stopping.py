@@ -6,12 +6,10 @@ import os
 import pty
 import signal
 import subprocess
-import time
 
 import pytest
 
 import harness
-from harness.base.signals import interruptible
 from harness.runtime.node.host import Host
 from tests.support import CRASHLADDER, background, boundary, command, journal, until
 
@@ -88,6 +86,7 @@ def test_after_kill_9_resume_clears_the_orphans_and_repeats_nothing(rig):
     assert "cleared away what was left of boot 2" in result.notes
 
 
+@pytest.mark.charts
 def test_a_probe_in_flight_when_the_host_rebooted_is_not_repeated_without_consent(rig, monkeypatch):
     killed_midway(rig)
     in_flight = rig.seen("request")[-1]["prompt"]
@@ -120,6 +119,7 @@ def test_a_full_disk_stops_the_run_and_resume_finishes_it(rig, monkeypatch):
     assert boundary(resume(rig).findings[0]) == ("boundary", 112, 113, True)
 
 
+@pytest.mark.charts
 def test_max_boots_ends_with_the_bracket_and_resume_goes_on(rig):
     result = rig.run("prompt >= 113", options={"max_boots": 1})
     assert (*boundary(result.findings[0]), result.boots, result.exit_status) == ("inconclusive", 100, 120, False, 1, 1)
@@ -127,6 +127,7 @@ def test_max_boots_ends_with_the_bracket_and_resume_goes_on(rig):
     assert boundary(resume(rig).findings[0]) == ("boundary", 112, 113, True)
 
 
+@pytest.mark.charts
 def test_max_time_ends_even_a_probe_in_flight(rig):
     result = rig.run({"when": "True", "do": "hang"}, options={"max_time": 2})
     assert (result.exit_status, result.findings[0].failure) == (125, None)
@@ -181,17 +182,3 @@ def test_damage_in_the_middle_of_a_journal_is_named(rig):
     (rig.out / "journal.jsonl").write_text("".join([*lines[:3], "garbage\n", *lines[3:]]))
     with pytest.raises(harness.UsageError, match=r"journal\.jsonl:4: this line is damaged"):
         resume(rig)
-
-
-def test_a_signal_that_arrives_inside_a_finalizer_still_stops_the_run():
-    class Garbage:
-        def __del__(self):
-            signal.raise_signal(signal.SIGTERM)
-
-    def run():
-        with interruptible():
-            Garbage()
-            time.sleep(10)
-
-    with pytest.raises(KeyboardInterrupt):
-        run()

@@ -1,0 +1,32 @@
+"""Masking secrets in text."""
+
+import pytest
+
+from harness.base.redact import Redactor
+
+
+@pytest.mark.parametrize("name", ["MY_API_KEYS", "MY_KEY_2", "MY_PASS", "MY_TOKENS", "OTEL_EXPORTER_OTLP_HEADERS"])
+def test_a_variable_with_a_secret_word_anywhere_in_its_name_is_masked(name):
+    assert Redactor([(name, "abcdefgh")]).text("it is abcdefgh") == f"it is ${{{name}}}"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "hf_" + "Zq" * 17,
+        "Authorization: Bearer ZqZqZqZq",
+        "non-default args: {'api_key': ['Zq'], 'port': 1}",
+        "vllm serve m --api-key Zq",
+        "VLLM_API_KEY=Zq",
+        "Authorization=Basic ZqZqZqZq",
+        "https://user:Zq@mirror.invalid/simple",
+    ],
+)
+def test_what_looks_like_a_secret_is_masked_unasked(text):
+    assert "Zq" not in Redactor().text(text)
+
+
+def test_settings_that_only_sound_like_secrets_are_left_alone():
+    text = "max_tokens=131072 hf_token=None eos_token=<|im_end|> tokenizer=org/name"
+    names = [("MAX_TOKENS", "131072"), ("eos_token", "<|im_end|>"), ("tokenizer", "org/name")]
+    assert Redactor(names).text(text) == text

@@ -1,0 +1,56 @@
+"""The shipped scenarios for GPUs, against the stand-in with each report's behaviour planted."""
+
+import pytest
+
+import harness
+from harness.scenario import examples
+from tests.support import STANDIN, boundary
+
+
+def planted(rig, name, fault, **settings):
+    env = {f"server.env.{key}": value for key, value in rig.env(fault).items()}
+    scenario = harness.load_scenario(examples.find(name), {"command": STANDIN, "needs": {}, **env, **settings})
+    return harness.run(scenario, out=rig.out, runtime="process").findings
+
+
+def test_the_h200_scenario_finds_where_the_draft_runs_out(rig):
+    (finding,) = planted(rig, "h200-short-draft", {"when": "prompt + max_tokens + k > 131072", "log": "illegal"})
+    assert (*boundary(finding), finding.failure.kind) == ("boundary", 130_993, 130_994, True, "illegal-memory-access")
+
+
+def test_the_workaround_gives_the_reporters_table(rig):
+    env = {f"server.env.{key}": value for key, value in rig.env().items()}
+    small = {"command": STANDIN, "needs": {}, "draft_config": {}, "checks.needle_depth": 0.01, **env}
+    result = harness.run(harness.load_scenario(examples.find("h200-short-draft-workaround"), small), runtime="process")
+    header, _, *rows = (line.split(" | ") for line in harness.render(result).splitlines()[:30] if line.startswith("|"))
+    table = [
+        [row[header.index(name)] for name in ("| `prompt_tokens`", "Restarts", "Acceptance", "Needle |")]
+        for row in rows
+    ]
+    assert table == [[f"| {length}000", "0", "46.7%", "found |"] for length in (8, 120, 150, 260, 350)]
+
+
+def test_the_spark_scenario_finds_k_only_with_prefix_caching(rig):
+    fault = {"when": "caching and k >= 10 and max_tokens > 33", "log": "assert"}
+    cached, uncached = planted(rig, "spark-gdn-gather", fault)
+    assert (cached.variant, *boundary(cached)) == ({"prefix_caching": True}, "boundary", 9, 10, True)
+    assert (uncached.variant, uncached.conclusion) == ({"prefix_caching": False}, "no-failure")
+    assert "temperature" not in rig.seen("request")[0]["body"]
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "smaller", "found"),
+    [
+        ("gdn-mtp-under-load", "in_flight > 3", {"concurrency": [3, 4], "duration": 0.2, "max_tokens": 40}, [4]),
+        ("mtp-long-generation", "max_tokens > 1499", {"prompt_tokens": 100, "max_tokens": [1499, 1500]}, [1500]),
+        ("gdn-speculation-tp2", "k and flags['tensor-parallel-size'] == '2'", {}, [2, None]),
+        ("gdn-prompt-of-k-plus-1", {"when": "prompt == k + 1", "do": "diverge"}, {}, [6]),
+        ("mamba-cached-prefix", "cached and prompt > 100_999", {"prompt_tokens": [100_999, "101k"]}, [101_000]),
+        ("dflash-cumulative", "n == 22 and body['temperature']", {"prompt_tokens": 100, "concurrency": 1}, [22, None]),
+    ],
+)
+def test_each_reported_scenario_finds_its_fault_planted_in_the_stand_in(rig, name, fault, smaller, found):
+    fault = {"when": fault, "log": "illegal"} if isinstance(fault, str) else fault
+    slowly = {"env.STANDIN_DECODE": 200} if "load" in name else {}
+    assert [finding.fails_at for finding in planted(rig, name, fault, **smaller, **slowly)] == found
+    assert "has not run this on" in examples.find(name).read_text()

@@ -1,0 +1,71 @@
+"""Captured requests are replayed, and shrunk to those that the failure needs."""
+
+import json
+from pathlib import Path
+
+import harness
+
+
+def capture(*special):
+    lines = [{"prompt": f"request {n}", "max_tokens": 2, "model": "theirs"} for n in range(1, 51)]
+    lines[2] = {
+        "custom_id": "a",
+        "method": "POST",
+        "url": "https://elsewhere.invalid/v1/chat/completions",
+        "body": {"messages": []},
+    }
+    lines[4] = {"prompt": "x" * 9000}
+    for number, word in special:
+        lines[number - 1]["prompt"] = word
+    Path("captured.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return {"workload": {"replay": "captured.jsonl"}, "ladder": None}
+
+
+def test_a_replay_shrinks_to_its_one_killer(rig):
+    result = rig.run(
+        {"when": "'REFUSE' in env and text == 'kill'", "do": "reject"},
+        "text == 'kill' and 'FIX' not in env",
+        **capture((37, "kill")),
+    )
+    assert (result.findings[0].shrunk.lines, result.boots) == ([37], 3)
+    assert json.loads((rig.out / "shrunk.jsonl").read_text())["body"]["prompt"] == "kill"
+    assert {request["body"]["model"] for request in rig.seen("request")} == {"tiny/model"}
+    assert [harness.verify(rig.out, {f"env.{name}": 1}).proofs[0].ruling for name in ("FIX", "REFUSE")] == [
+        "fixed",
+        "refused",
+    ]
+    Path("captured.jsonl").unlink()
+    assert rig.repro().returncode == 1, "the script carries the request"
+
+
+def test_a_replay_that_needs_two_requests_keeps_both_and_resumes(rig):
+    fault = "(text == 'arm' and env.update(ARMED='1')) or (text == 'fire' and 'ARMED' in env)"
+    blocks = capture((11, "arm"), (40, "fire"))
+    assert rig.find(fault, **blocks, options={"max_boots": 4}).shrunk is None
+    result = rig.run(fault, **blocks, options={"resume": True})
+    assert result.findings[0].shrunk.lines == [11, 40]
+    assert result.boots <= 16
+
+
+def test_a_replay_says_how_many_requests_were_rejected(rig):
+    assert "rejected 1 of the replayed requests" in harness.render(rig.run(**capture()))
+
+
+def test_a_replay_does_not_pass_by_rejecting_its_killer(rig):
+    blocks = capture((37, "k" * 500)) | {"ladder": {"max_model_len": [501, 502]}}
+    finding = rig.find("prompt == 500 and 'FIX' not in env", **blocks)
+    assert (finding.conclusion, finding.passes_at, finding.untested) == ("always-fails", None, [501])
+    assert harness.verify(rig.out, {"env.FIX": 1}).proofs[0].ruling == "fixed"
+
+
+def test_shrinking_stops_at_its_budget_with_the_best_so_far(rig, monkeypatch):
+    monkeypatch.setattr("harness.workflows.reduce.requests.MOST_BOOTS", 4)
+    result = rig.run("n >= 9", **capture())
+    assert (result.findings[0].shrunk.lines, result.findings[0].shrunk.smallest) == (list(range(1, 10)), False)
+    assert result.boots <= 7
+
+
+def test_a_killer_that_holds_a_secret_is_masked_and_still_repeated(rig):
+    result = rig.run("text.endswith('hunter22')", **capture((7, "password=hunter22")))
+    assert ("password=***" in (rig.out / "shrunk.jsonl").read_text(), result.findings[0].shrunk.masked) == (True, True)
+    assert rig.repro().returncode == 1
