@@ -1,3 +1,4 @@
+import gc
 from pathlib import Path
 
 import pytest
@@ -5,10 +6,14 @@ from hypothesis import settings
 
 from tests import nvml
 from tests.real.engine import REFUSED
-from tests.support import Rig
+from tests.support import Clock, Rig
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
+
+
+def is_real(request):
+    return any(map(request.node.get_closest_marker, ("real", "long")))
 
 
 @pytest.fixture(autouse=True)
@@ -21,7 +26,7 @@ def _apart_from_the_user(request, tmp_path, monkeypatch):
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-engine.sock")
     for name in ("HF_TOKEN", "VLLM_API_KEY", "CRASHLADDER_SITE", "GITHUB_STEP_SUMMARY", "SLURM_JOB_ID"):
         monkeypatch.delenv(name, raising=False)
-    if not any(map(request.node.get_closest_marker, ("real", "long"))):
+    if not is_real(request):
         monkeypatch.setenv("CRASHLADDER_CACHE", str(tmp_path / "cache"))
 
 
@@ -30,6 +35,26 @@ def _quick_charts(request, monkeypatch):
     """Draw charts only in tests marked `charts`. Drawing takes longer than a whole run against the stand-in."""
     if not request.node.get_closest_marker("charts"):
         monkeypatch.setattr("harness.report.folder.render_chart", lambda result: b"")
+
+
+@pytest.fixture
+def _short_waits(monkeypatch):
+    """Shorten the waits that are sized for real vLLM. The stand-in logs and dies before it replies."""
+    monkeypatch.setattr("harness.probe.watch._POLL", 0.04)
+    monkeypatch.setattr("harness.probe.watch._STILL_ALIVE", 0.3)
+    monkeypatch.setattr("harness.probe.postmortem._QUIET", 0.06)
+    monkeypatch.setattr("harness.probe.postmortem._LAST_WORDS", 1.0)
+
+
+@pytest.fixture
+def clock(tmp_path, monkeypatch):
+    """Give the watcher a clock on which the stand-in's hangs and prefills take minutes, and no real time."""
+    clock = Clock(tmp_path / "clock")
+    monkeypatch.setenv("STANDIN_CLOCK", str(clock.file))
+    monkeypatch.setattr("harness.probe.watch.time", clock)
+    monkeypatch.setattr("harness.probe.traffic.play.time", clock)
+    monkeypatch.setattr("harness.probe.watch._LONGEST_BETWEEN_LOOKS", 0.03)
+    return clock
 
 
 @pytest.fixture(scope="session")
@@ -50,10 +75,16 @@ def gpus(_nvml_library, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def rig(tmp_path):
+def rig(request, tmp_path):
+    if not is_real(request):
+        request.getfixturevalue("_short_waits")
     rig = Rig(tmp_path)
     yield rig
     assert rig.leftovers() == []
+
+
+def pytest_runtest_setup():
+    gc.freeze()  # or every full collection walks through all the libraries that the tests have loaded
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -4,31 +4,38 @@ tests/contract.py holds it to what real vLLM does. It reads these variables:
 
 STANDIN_FAULTS   JSON list of {"when": EXPRESSION, "do": ACTION, "log": ERROR}. The expression sees prompt,
                  max_tokens, k, caching, draft, flags, env, n (this server's requests so far, this one included),
-                 cached (prompt tokens that hit the prefix cache), in_flight, body, text and chance(p).
+                 cached (prompt tokens that hit the prefix cache), in_flight, body, text and the
+                 functions of SETTINGS below.
 STANDIN_DECODE   tokens a second, streamed one by one; without it, they come at once
 STANDIN_RECORD   a file that gets one JSON line for each boot and each generation request
-STANDIN_PREFILL  prompt tokens a second; without it, prefill takes no time
+STANDIN_PREFILL  prompt tokens a second on STANDIN_CLOCK; without it, prefill takes no time
 STANDIN_POSITIONS  a draft's limit: it dies once prompt + generated + k is more
 STANDIN_ACCEPTED  an expression: the tokens accepted of each draft, or None if nothing is drafted
 STANDIN_IMPORTS  it imports a package named vllm, which expressions see, as they do config(model)
 STANDIN_VERSION  what /version says
 STANDIN_WAIT_FOR  a file that must exist before it serves
 STANDIN_SHORTEN  as vLLM 0.33 does, shorten the output that does not fit instead of answering 400
+STANDIN_GATHER   an expression: how many requests this one waits for, itself included, so that they overlap
+STANDIN_HANG_UP  after streaming so many tokens, it waits for the client to hang up
+STANDIN_CLOCK    a file whose size is the time that tests.support.Clock has skipped. A hang or a prefill
+                 adds to it, one step for each time that the client asks for /health
+
+The tests boot it a thousand times, so it imports little: http.server and subprocess would double a boot's cost.
 """
 
+# ruff: noqa: PTH
+
 import json
+import mmap
 import os
-import random
 import re
 import signal
 import socket
-import subprocess
+import socketserver
 import sys
 import threading
 import time
 from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 SITE = "/usr/lib/python3/site-packages"
 DEAD = "EngineCore encountered an issue. See stack trace (above) for the root cause."
@@ -44,15 +51,10 @@ ERRORS = {
 AT_BOOT = {"die at boot", "never serve"}
 BLOCK = 16
 CHUNK = 1024
-# An engine process that, like vLLM's, outlives a killed parent and leaves its segment behind.
-ENGINE = """
-import mmap, os, sys, time
-file = open(sys.argv[1], "w+b")
-file.truncate(64)
-memory = mmap.mmap(file.fileno(), 64)
-print("mapped", flush=True)
-time.sleep(600)
-"""
+CLOCK = os.environ.get("STANDIN_CLOCK")
+CLOCK_BYTES_PER_SECOND = 10
+HANG_STEP = 10  # seconds on that clock
+PREFILL_STEPS = 10
 
 
 def parse_flags(words):
@@ -66,6 +68,17 @@ def parse_flags(words):
     return flags
 
 
+def read(path):
+    with open(path) as file:
+        return file.read()
+
+
+def probed(journal):
+    """Return the value of the latest probe in a run's journal."""
+    events = [json.loads(line) for line in read(journal).splitlines()]
+    return [event["step"]["value"] for event in events if event["event"] == "probe"][-1]
+
+
 FLAGS = parse_flags(sys.argv[2:] if sys.argv[1:2] == ["serve"] else sys.argv[1:])
 DRAFT = json.loads(FLAGS.get("speculative-config", "{}"))
 LIMIT = int(FLAGS.get("max-model-len", 8192))
@@ -76,10 +89,9 @@ SETTINGS = {
     "draft": DRAFT,
     "flags": FLAGS,
     "env": os.environ,
-    "random": random,
     "vllm": __import__("vllm") if "STANDIN_IMPORTS" in os.environ else None,
-    "config": lambda model: json.loads(Path(model, "config.json").read_text()),
-    "chance": lambda p: random.random() < p,
+    "config": lambda model: json.loads(read(f"{model}/config.json")),
+    "probed": probed,
 }
 
 COUNTERS = [
@@ -97,13 +109,16 @@ DRAFT_COUNTERS = [
 class Engine:
     started = time.time()
     requests = 0
-    in_flight = 0
+    in_flight = set()  # noqa: RUF012
     counters = Counter(dict.fromkeys(COUNTERS + DRAFT_COUNTERS * bool(DRAFT), 0))  # noqa: RUF012
     usage = 0.0
     dead = False
     stuck = False
     prompts = {}  # noqa: RUF012
-    process = None
+    hanging = False
+    barriers = {}  # noqa: RUF012
+    looked = threading.Event()
+    pid = None
     lock = threading.Lock()
 
 
@@ -114,7 +129,7 @@ def say(process, level, text):
 
 def record(**fields):
     if path := os.environ.get("STANDIN_RECORD"):
-        with open(path, "a") as file:  # noqa: PTH123
+        with open(path, "a") as file:
             file.write(json.dumps({"pid": os.getpid(), **fields}) + "\n")
 
 
@@ -123,6 +138,21 @@ def planted(at_boot, **request):
         if (fault.get("do") in AT_BOOT) == at_boot and eval(fault["when"], SETTINGS | request):
             return {"do": "crash", "log": "index"} | fault
     return {"do": None}
+
+
+def skip_time(seconds):
+    with open(CLOCK, "a") as file:
+        file.write("." * round(seconds * CLOCK_BYTES_PER_SECOND))
+
+
+def hang():
+    Engine.hanging = True
+    time.sleep(600)
+
+
+def barrier_for(request):
+    size = eval(os.environ.get("STANDIN_GATHER", "1"), SETTINGS | request)
+    return Engine.barriers.setdefault(size, threading.Barrier(size))
 
 
 def tokens_of(body):
@@ -157,7 +187,7 @@ def count(request):
 
 def log_error(name, notice="EngineCore encountered a fatal error.", process="EngineCore"):
     function, error = (text.format(pid=os.getpid()) for text in ERRORS[name])
-    frame = f'  File "{SITE}/vllm/model.py", line {random.randint(1, 999)}, in {function}'
+    frame = f'  File "{SITE}/vllm/model.py", line {os.getpid() % 999 + 1}, in {function}'
     source = "raise ValueError(" if name == "refusal" else "step()"
     say(process, "ERROR", f"{notice}\nTraceback (most recent call last):\n{frame}\n    {source}\n{error}")
 
@@ -172,7 +202,7 @@ def shut_down(after):
     """As vLLM does, with status 0."""
 
     def leave():
-        Engine.process.kill()
+        os.kill(Engine.pid, signal.SIGKILL)
         os._exit(0)
 
     threading.Timer(after, leave).start()
@@ -189,20 +219,36 @@ def die(error):
 
 def on_sigterm(number, frame):
     say("APIServer", "INFO", "[shutdown] API server: shutdown triggered")
-    Engine.process.kill()
+    os.kill(Engine.pid, signal.SIGKILL)
     os._exit(0)
 
 
-class Handler(BaseHTTPRequestHandler):
-    def log_message(self, format, *args):
-        os.write(1, f"(APIServer pid={os.getpid()}) INFO:     127.0.0.1:1 - {format % args}\n".encode())
+class Handler(socketserver.StreamRequestHandler):
+    """One HTTP/1.0 request. The connection closes after the reply."""
+
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        self.request_line = self.rfile.readline().decode().strip()
+        if not self.request_line:
+            return
+        method, self.path, _ = self.request_line.split()
+        self.headers = {}
+        while line := self.rfile.readline().decode().strip():
+            name, _, value = line.partition(":")
+            self.headers[name.lower()] = value.strip()
+        getattr(self, f"do_{method}")()
+
+    def send_head(self, status, *headers):
+        os.write(
+            1, f'(APIServer pid={os.getpid()}) INFO:     127.0.0.1:1 - "{self.request_line}" {status} -\n'.encode()
+        )
+        self.wfile.write("\r\n".join([f"HTTP/1.0 {status} -", *headers, "", ""]).encode())
 
     def reply(self, status, body=None):
         data = b"" if body is None else (body if isinstance(body, str) else json.dumps(body)).encode()
-        self.send_response(status)
-        self.send_header("Content-Type", "text/plain" if isinstance(body, str) else "application/json")
-        self.send_header("Content-Length", str(len(data)))
-        self.end_headers()
+        kind = "text/plain" if isinstance(body, str) else "application/json"
+        self.send_head(status, f"Content-Type: {kind}", f"Content-Length: {len(data)}")
         self.wfile.write(data)
 
     def error(self, status, message):
@@ -211,7 +257,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def allowed(self):
         key = FLAGS.get("api-key") or os.environ.get("VLLM_API_KEY")
-        if key and self.path.startswith("/v1") and self.headers["Authorization"] != f"Bearer {key}":
+        if key and self.path.startswith("/v1") and self.headers.get("authorization") != f"Bearer {key}":
             self.reply(401, {"error": "Unauthorized"})
             return False
         return True
@@ -220,6 +266,7 @@ class Handler(BaseHTTPRequestHandler):
         if not self.allowed():
             return
         if self.path == "/health":
+            self.note_the_look()
             self.reply(503 if Engine.dead else 200)
         elif self.path == "/version":
             self.reply(200, {"version": os.environ.get("STANDIN_VERSION", "0.29.0")})
@@ -234,8 +281,15 @@ class Handler(BaseHTTPRequestHandler):
         else:
             self.reply(404, {"detail": "Not Found"})
 
+    def note_the_look(self):
+        if CLOCK:
+            record(event="look")
+            Engine.looked.set()
+            if Engine.hanging:
+                skip_time(HANG_STEP)
+
     def do_POST(self):
-        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         if not self.allowed():
             return
         if self.path == "/tokenize":
@@ -246,8 +300,7 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(200, {"prompt": bytes(body["tokens"]).decode(errors="replace")})
             return
         self.fault = {"do": None}
-        with Engine.lock:
-            Engine.in_flight += 1
+        Engine.in_flight.add(self)
         try:
             self.generate(body)
         except (BrokenPipeError, ConnectionResetError):
@@ -255,8 +308,7 @@ class Handler(BaseHTTPRequestHandler):
             if self.fault["do"] == "crash on a hang-up":
                 die(self.fault["log"])
         finally:
-            with Engine.lock:
-                Engine.in_flight -= 1
+            Engine.in_flight.discard(self)
 
     def generate(self, body):
         tokens = tokens_of(body)
@@ -269,9 +321,12 @@ class Handler(BaseHTTPRequestHandler):
             Engine.prompts[block] = data
             seen = {"prompt": prompt, "max_tokens": wanted, "n": Engine.requests, "cached": cached}
         options = {key: value for key, value in body.items() if key != "prompt"}
-        record(event="request", **seen, head=tokens[:BLOCK], in_flight=Engine.in_flight, body=options)
-        text = data[:20_000].decode(errors="replace")
-        self.fault = fault = planted(False, **seen, in_flight=Engine.in_flight, body=body, text=text)
+        barrier = barrier_for(seen)
+        barrier.wait()
+        text, in_flight = data[:20_000].decode(errors="replace"), len(Engine.in_flight)
+        received = {"path": self.path, "at": time.monotonic(), "head": tokens[:BLOCK], "tail": text[-40:]}
+        record(event="request", **seen, **received, in_flight=in_flight, body=options)
+        self.fault = fault = planted(False, **seen, in_flight=in_flight, body=body, text=text)
         self.output = output_for(text, wanted, fault["do"])
 
         if os.environ.get("STANDIN_SHORTEN") and prompt < LIMIT:
@@ -283,19 +338,18 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(500, self.error(500, DEAD))
             return
         if body.get("stream"):
-            self.send_response(200)
-            self.send_header("Content-Type", "text/event-stream")
-            self.end_headers()
+            self.send_head(200, "Content-Type: text/event-stream")
         if max(tokens) >= 260:
             self.send_events(self.error(400, "A token id is out of vocabulary."), "[DONE]")
             return
         self.prefill(prompt)
         error = self.misbehave(fault, prompt) or self.run_off_the_table(body, prompt, wanted)
-        if not error and body.get("stream") and (speed := float(os.environ.get("STANDIN_DECODE", 0))):
-            for generated in range(1, wanted):
-                time.sleep(1 / speed)
-                self.send_events(self.chunk(body, prompt, generated))
+        if not error:
+            barrier.wait()  # if one of the gathered requests has failed, the others get no reply
+        if not error and body.get("stream"):
+            self.decode(body, prompt, wanted)
         count(seen | {"max_tokens": wanted})
+        Engine.in_flight.discard(self)  # before the reply, or the client's next request could count this one
         self.finish_reply(body, error, prompt, wanted)
         if fault["do"] == "answer, then die":
             time.sleep(0.001)
@@ -303,16 +357,28 @@ class Handler(BaseHTTPRequestHandler):
 
     def prefill(self, prompt):
         if speed := float(os.environ.get("STANDIN_PREFILL", 0)):
-            for step in range(20):
-                time.sleep(prompt / speed / 20)
-                Engine.usage = (step + 1) / 20
+            for step in range(PREFILL_STEPS):
+                skip_time(prompt / speed / PREFILL_STEPS)
+                Engine.usage = (step + 1) / PREFILL_STEPS
+                Engine.looked.clear()
+                Engine.looked.wait()
             Engine.usage = 0
+
+    def decode(self, body, prompt, wanted):
+        if tokens := int(os.environ.get("STANDIN_HANG_UP", 0)):
+            self.send_events(*(self.chunk(body, prompt, generated) for generated in range(1, tokens + 1)))
+            self.rfile.read()
+            raise BrokenPipeError
+        if speed := float(os.environ.get("STANDIN_DECODE", 0)):
+            for generated in range(1, wanted):
+                time.sleep(1 / speed)
+                self.send_events(self.chunk(body, prompt, generated))
 
     def misbehave(self, fault, prompt):
         """The error to answer with, if any."""
         action = fault["do"]
         if action == "hang" or Engine.stuck:
-            time.sleep(600)
+            hang()
         if Engine.dead:
             return DEAD
         if action == "crash":
@@ -321,7 +387,7 @@ class Handler(BaseHTTPRequestHandler):
             return DEAD
         if action == "die, and stay healthy":
             log_error(fault["log"])
-            time.sleep(600)
+            hang()
         if action == "error":
             log_error(fault["log"], "Error in completion stream generator.", "APIServer")
             return "Internal server error"
@@ -378,7 +444,8 @@ class Handler(BaseHTTPRequestHandler):
             self.send_events(last, *([] if error else [last | {"choices": []}]), "[DONE]")
 
 
-class Server(ThreadingHTTPServer):
+class Server(socketserver.ThreadingTCPServer):
+    daemon_threads = True
     request_queue_size = 1024
 
     def server_bind(self):
@@ -387,23 +454,34 @@ class Server(ThreadingHTTPServer):
         self.socket.bind(self.server_address)
 
 
+def start_engine(segment):
+    """Fork an engine process that, like vLLM's, outlives a killed parent and leaves its segment behind."""
+    with open(segment, "w+b") as file:
+        file.truncate(64)
+        with mmap.mmap(file.fileno(), 64):
+            if pid := os.fork():
+                return pid
+            os.close(1)
+            time.sleep(600)
+            os._exit(0)
+
+
 def main():
     segment = f"/dev/shm/{os.environ.get('STANDIN_SEGMENT', 'standin')}-{os.getpid()}-{time.time_ns()}"
-    Engine.process = subprocess.Popen([sys.executable, "-S", "-c", ENGINE, segment], stdout=subprocess.PIPE)
-    Engine.process.stdout.readline()
+    Engine.pid = start_engine(segment)
     signal.signal(signal.SIGTERM, on_sigterm)
-    record(event="boot", argv=sys.argv[1:], env=dict(os.environ), engine=Engine.process.pid, segment=segment)
+    record(event="boot", argv=sys.argv[1:], env=dict(os.environ), engine=Engine.pid, segment=segment)
     say("APIServer", "INFO", f"non-default args: {FLAGS}")
     say("APIServer", "INFO", "variables: " + " ".join(v for k, v in os.environ.items() if k.startswith(("HF_", "MY_"))))
-    while not os.path.exists(os.environ.get("STANDIN_WAIT_FOR", "/")):  # noqa: PTH110
-        time.sleep(0.05)
+    while not os.path.exists(os.environ.get("STANDIN_WAIT_FOR", "/")):
+        time.sleep(0.02)
     fault = planted(True)
     if fault["do"] == "never serve":
         time.sleep(600)
     if fault["do"]:
         log_error(fault["log"], "EngineCore failed to start.")
-        Engine.process.kill()
-        os.unlink(segment)  # noqa: PTH108
+        os.kill(Engine.pid, signal.SIGKILL)
+        os.unlink(segment)
         sys.exit(1)
     resolved = f"num_spec_tokens={SETTINGS['k']}, enable_prefix_caching={SETTINGS['caching']}"
     say("EngineCore", "INFO", f"Initializing a V1 LLM engine (v0.29.0) with config: {resolved}")

@@ -2,6 +2,7 @@
 
 import json
 import os
+import py_compile
 import shutil
 import subprocess
 import sys
@@ -11,9 +12,11 @@ from pathlib import Path
 import psutil
 
 import harness
+from tests.standin import CLOCK_BYTES_PER_SECOND
 
 ROOT = Path(__file__).parent.parent
-STANDIN = [sys.executable, "-S", str(ROOT / "tests" / "standin.py")]
+# The stand-in is compiled once, and not at every boot.
+STANDIN = [sys.executable, "-S", py_compile.compile(str(ROOT / "tests" / "standin.py"), doraise=True)]
 CRASHLADDER = [sys.executable, "-m", "harness"]
 DRAFT = {"speculative": {"method": "dflash", "model": "tiny/draft", "num_speculative_tokens": 15}}
 LADDER = {"prompt_tokens": [100, 120]}
@@ -32,7 +35,13 @@ class Rig:
         return {"STANDIN_FAULTS": json.dumps(faults), "STANDIN_RECORD": str(self.record)}
 
     def write(self, *faults, server=(), env=(), **blocks):
-        server = {"command": STANDIN, "model": "tiny/model", "env": self.env(*faults) | dict(env), **dict(server)}
+        # Behind `env`, crashladder cannot tell the server's Python, and does not start it to ask about vLLM.
+        server = {
+            "command": ["env", *STANDIN],
+            "model": "tiny/model",
+            "env": self.env(*faults) | dict(env),
+            **dict(server),
+        }
         self.file.write_text(json.dumps({"name": "planted", "server": server, "ladder": LADDER} | blocks, indent=1))
         return self.file
 
@@ -62,6 +71,23 @@ class Rig:
         boots = self.seen("boot")
         pids = [pid for boot in boots for pid in (boot["pid"], boot["engine"]) if is_alive(pid)]
         return pids + [boot["segment"] for boot in boots if Path(boot["segment"]).exists()]
+
+
+class Clock:
+    """Stands for the `time` module. It is real time plus the time that a test or the stand-in has skipped."""
+
+    sleep = staticmethod(time.sleep)
+
+    def __init__(self, file):
+        self.file = file
+        file.touch()
+
+    def monotonic(self):
+        return time.monotonic() + self.file.stat().st_size / CLOCK_BYTES_PER_SECOND
+
+    def skip(self, seconds):
+        with self.file.open("a") as file:
+            file.write("." * seconds * CLOCK_BYTES_PER_SECOND)
 
 
 def is_alive(pid):

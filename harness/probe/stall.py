@@ -1,4 +1,4 @@
-"""Tells a stuck engine from a slow one."""
+"""The time limits that tell a hung engine from a slow one."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -17,44 +17,53 @@ class Prefills:
     seconds: dict[int, float] = field(default_factory=dict)
 
     def learn(self, length: int, seconds: float) -> None:
+        """Record that a prompt of this length gave its first token after so many seconds."""
         self.seconds[length] = min(seconds, self.seconds.get(length, seconds))
 
     def allowance(self, length: int) -> float:
-        """The longest that a healthy server should take to give the first token."""
+        """Return the most seconds that a healthy server should need for the first token of a prompt this long."""
         if not self.seconds:
             return length / _SLOWEST_TOKENS_PER_SECOND
         # A short prompt's time is mostly overhead, so the longest one is the best guide.
         known = min((n for n in self.seconds if n >= length), default=max(self.seconds))
         return float(_MARGIN * self.seconds[known] * max(1, length / known) ** _GROWTH)
 
-    def allowance_for(self, waiting: Iterable[tuple[int, int]], *, counted: bool) -> float:
-        """For prompts of these lengths, so many at once. A server's counters move as soon as one of them is done."""
-        each = [self.allowance(length) * (1 if counted else many) for length, many in waiting]
-        return max(each) if counted else sum(each)
+    def allowance_for(self, prompts: Iterable[tuple[int, int]], *, counted: bool) -> float:
+        """Return the seconds of silence to allow for several prompts, given as pairs of length and count.
+
+        If the server has counters (`counted`), they move when one prompt is done, so the slowest prompt sets
+        the limit. Without counters, the limit is the time of all the prompts together.
+        """
+        if counted:
+            return max(self.allowance(length) for length, _ in prompts)
+        return sum(self.allowance(length) * count for length, count in prompts)
 
 
 @dataclass
 class Silence:
-    """How long a server has shown no sign of work, and how long it may."""
+    """The time for which a server has shown no sign of work during one probe."""
 
-    stall: float
-    prefill: float
-    since: float
+    stall: float  # seconds of silence that are always allowed
+    prefill: float  # further seconds that are allowed while a request waits for its first token
+    since: float  # the time of the last sign of work
     _counters: tuple[float, ...] | None = None
     _moves: int = 0
     _longest_step: float = 0
 
-    def hear(self, at: float) -> None:
+    def note_activity(self, at: float) -> None:
+        """Record a sign of work at this time."""
         self.since = max(self.since, at)
 
-    def read(self, counters: tuple[float, ...], at: float) -> None:
+    def note_counters(self, counters: tuple[float, ...], at: float) -> None:
+        """Record the server's counters. A change since the last reading is a sign of work."""
         if counters and self._counters is not None and counters != self._counters:
             self._moves += 1
             self._longest_step = max(self._longest_step, at - self.since)
-            self.hear(at)
+            self.note_activity(at)
         self._counters = counters or self._counters
 
-    def too_long(self, now: float, prefilling: bool) -> bool:
-        # Counters that move during this prefill show its pace, which beats any estimate of it.
+    def is_hang(self, now: float, prefilling: bool) -> bool:
+        """Return True if the server has been silent for longer than is allowed."""
+        # Counters that move during this prefill show its pace, which is better than an estimate.
         expected = _MARGIN * self._longest_step if self._moves >= 2 else self.prefill
-        return now - self.since > self.stall + expected * prefilling
+        return now - self.since > (self.stall + expected if prefilling else self.stall)

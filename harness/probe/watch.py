@@ -1,4 +1,4 @@
-"""Watches one boot: until it serves, and through each probe."""
+"""The watcher of one boot. It waits until the server serves, then sends each probe and reports its outcome."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _POLL = 0.1
 _LOG_POLL = 5.0
+_LONGEST_BETWEEN_LOOKS = 2.0  # seconds between health checks during a probe
 # After a worker's segfault, /health has been seen to stay 200 for 2.7 s.
 _STILL_ALIVE = 3.5
 
@@ -39,6 +40,8 @@ class Predecessor:
 
 
 class Watch:
+    """The watcher of one server. It calls `tick` often while it waits, and `tick` may raise to stop the wait."""
+
     def __init__(
         self, instance: Instance, log: Log, api_key: str | None, timeouts: Timeouts, tick: Callable[[], None]
     ) -> None:
@@ -46,17 +49,21 @@ class Watch:
         self._endpoint = Endpoint(instance, api_key)
         self.liveness = Liveness(instance, self._endpoint)
         self.served: Served | None = None
-        self._since = 0
+        self._log_start = 0  # the offset from which the log can explain the next failure
 
     def close(self) -> None:
+        """Close the HTTP client. The server keeps running."""
         self._endpoint.close()
 
     def until_ready(self, predecessor: Predecessor | None = None) -> Outcome | None:
-        """None once the server serves; else what became of it. Raises PortTakenError."""
-        import_module("harness.probe.sender")  # its client takes a second to load, which a boot has to spare
+        """Wait until the server serves and return None, or return the outcome of a boot that failed.
+
+        Raise PortTakenError if another program has the server's port.
+        """
+        import_module("harness.probe.sender")  # load its slow HTTP client while the server boots
         postmortem = Postmortem(self.liveness, self._log, 0, self._tick, booting=True)
         began = log_read = time.monotonic()
-        doomed = False
+        start_failed = False
         while not self.liveness.look_at_process():
             health = self._endpoint.health() if self._instance.is_listening() else None
             if health == 404 and not self._instance.is_ours:
@@ -67,18 +74,18 @@ class Watch:
                 if is_new and (served := self._endpoint.describe()):
                     self.served, self.liveness.started = served, started
                     self._instance.sync_log()
-                    self._since = self._log.size
+                    self._log_start = self._log.size
                     return None
             else:
                 predecessor = None
             now = time.monotonic()
             if now - began > self._timeouts.boot:
-                return self._too_slow(postmortem)
+                return self._boot_timeout_outcome(postmortem)
             # A failed start can hang in its own shutdown. It gets one more round to exit by itself.
             if now - log_read > _LOG_POLL and self._instance.is_ours:
-                if doomed:
+                if start_failed:
                     break
-                doomed, log_read = postmortem.read().failed_to_start, now
+                start_failed, log_read = postmortem.read().failed_to_start, now
             self._tick()
             time.sleep(_POLL)
 
@@ -87,7 +94,8 @@ class Watch:
             raise PortTakenError(outcome.failure.message)
         return outcome
 
-    def _too_slow(self, postmortem: Postmortem) -> Outcome:
+    def _boot_timeout_outcome(self, postmortem: Postmortem) -> Outcome:
+        """Return the outcome of a boot that timed out. It is a failure only if the log has a fatal error."""
         waited = f"{self._timeouts.boot:g} s"
         if not self._instance.is_ours:
             return Outcome.untestable(f"no new server answered at {self._instance.url} in {waited}", lasting=True)
@@ -98,23 +106,28 @@ class Watch:
         return Outcome.untestable(detail, lasting=True)
 
     def probe(self, point: Point, seed: int, prefills: Prefills, reference: Mapping[str, Any] | None) -> Outcome:
+        """Send the traffic of one point, watch the server meanwhile, and return the outcome.
+
+        `reference` is the control's output to compare with. It is None if there is nothing to compare,
+        and empty if the control gave no usable output. `prefills` learns from a probe that passes.
+        """
         from harness.probe.sender import Load
 
         assert self.served is not None
         # The probe before may be the one that killed it, so the log is read from there.
-        postmortem = Postmortem(self.liveness, self._log, self._since, self._tick)
+        postmortem = Postmortem(self.liveness, self._log, self._log_start, self._tick)
         offset, before, probe = self._log.size, self._endpoint.metrics().counts, spec.probe_of(point, seed, reference)
-        waiting = spec.prefill_load(point, self.served.max_model_len)
+        prompts = spec.prefill_load(point, self.served.max_model_len)
         load = Load(self._endpoint, self.served, probe)
         player = load.player
         try:
-            hung = self._wait(load, prefills.allowance_for(waiting, counted=bool(before)))
+            silent_for = self._wait_for_load(load, prefills.allowance_for(prompts, counted=bool(before)))
             seconds, (at_once, in_flight) = time.monotonic() - player.started, load.in_flight()
-            if hung:
-                outcome = postmortem.of_hang(f"no progress for {hung:.0f} s, while the server stayed up")
+            if silent_for:
+                outcome = postmortem.of_hang(f"no progress for {silent_for:.0f} s, while the server stayed up")
             else:
                 load.close()
-                outcome = self._judge(load.served, load.trouble, postmortem, offset)
+                outcome = self._outcome_of_reply(load, postmortem, offset)
         finally:
             load.close()
 
@@ -123,12 +136,12 @@ class Watch:
             try:
                 check_counters(counted, probe["wants"], player.canaries)
             except TroubleError as trouble:
-                outcome = _short_of_it(trouble)
+                outcome = _outcome_on_live_server(trouble)
         if outcome.status == Status.PASS and reference == {}:
             outcome = Outcome.untestable("the control failed, or gave nothing steady to compare with", lasting=True)
         if outcome.status == Status.PASS and player.first_token and spec.shows_a_prefill(point):
-            prefills.learn(waiting[0][0], player.first_token)
-        self._since = offset if outcome.status == Status.PASS else self._log.size
+            prefills.learn(prompts[0][0], player.first_token)
+        self._log_start = offset if outcome.status == Status.PASS else self._log.size
         traffic = {"sent": player.sent - player.canaries, "at_once": at_once, "in_flight": in_flight}
         return outcome.model_copy(
             update={
@@ -146,37 +159,43 @@ class Watch:
             }
         )
 
-    def _wait(self, load: "Load", prefill: float) -> float | None:
-        """Until the load ends or the server dies. If it hangs instead, the seconds that it was silent."""
+    def _wait_for_load(self, load: "Load", prefill: float) -> float | None:
+        """Wait until the load ends or the server dies, and return None. If it hangs, return the seconds of silence.
+
+        `prefill` is the extra silence, in seconds, that is allowed while a request waits for its first token.
+        """
         looked = load.player.started
         silence = Silence(self._timeouts.stall, prefill, looked)
-        silence.read(self.liveness.progress, looked)
-        interval = min(self._timeouts.stall / 4, 2)
+        silence.note_counters(self.liveness.progress, looked)
         while not load.done.wait(_POLL):
             self._tick()
-            if time.monotonic() - looked < interval:
+            if time.monotonic() - looked < min(self._timeouts.stall / 4, _LONGEST_BETWEEN_LOOKS):
                 continue
             if self.liveness.look():
-                load.done.wait(1)  # the reply is worth having, if one is coming
+                load.done.wait(1)  # the server is dead, but its error reply may still be on the way
                 break
             looked = time.monotonic()
-            silence.hear(looked if load.is_resting else load.player.heard_at)
-            silence.read(self.liveness.progress, looked)
-            if silence.too_long(looked, load.is_prefilling) and not load.done.is_set():
+            silence.note_activity(looked if load.is_resting else load.player.heard_at)
+            silence.note_counters(self.liveness.progress, looked)
+            if silence.is_hang(looked, load.is_prefilling) and not load.done.is_set():
                 if not load.challenge():
                     return looked - silence.since
-                silence.hear(looked)
+                silence.note_activity(looked)
         return None
 
-    def _judge(self, served: bool, trouble: TroubleError | None, postmortem: Postmortem, offset: int) -> Outcome:
-        dead = self.liveness.look()
-        if not served and trouble is None:
+    def _outcome_of_reply(self, load: "Load", postmortem: Postmortem, offset: int) -> Outcome:
+        """Return the outcome of a load that ended without a hang. `offset` is the log's size when the probe began.
+
+        After an error or a lost connection, wait a few seconds to tell a crash from an error in one request.
+        """
+        dead, trouble = self.liveness.look(), load.trouble
+        if not load.served and trouble is None:
             return postmortem.of_death("the request got no answer") if dead else Outcome.untestable("no reply")
         ending, detail = (trouble.ending, trouble.detail) if trouble else (None, "")
         if ending == REJECTED and dead:
             return Outcome.untestable(f"the server was gone after it rejected the request ({detail})")
         if not dead and ending in {None, REJECTED, SHORT, WRONG}:
-            return _short_of_it(trouble) if trouble else Outcome(status=Status.PASS)
+            return _outcome_on_live_server(trouble) if trouble else Outcome(status=Status.PASS)
 
         deadline = time.monotonic() + _STILL_ALIVE
         while not dead and time.monotonic() < deadline:
@@ -196,9 +215,9 @@ class Watch:
         return postmortem.failure(Symptom.REQUEST_ERROR, cause, detail, "the engine stayed up")
 
 
-def _short_of_it(trouble: TroubleError) -> Outcome:
-    """Of a server that lives: its output was wrong, or the point was not exercised."""
+def _outcome_on_live_server(trouble: TroubleError) -> Outcome:
+    """Return a failure if the output was wrong, and a rejection if the request was refused or cut short."""
     if trouble.ending != WRONG:
         return Outcome(status=Status.REJECTED, detail=trouble.detail)
-    said = {"message": trouble.detail, "excerpt": trouble.excerpt}
-    return Outcome.failed(Failure.model_validate({"symptom": Symptom.WRONG_OUTPUT, "kind": trouble.kind, **said}))
+    fields = {"message": trouble.detail, "excerpt": trouble.excerpt}
+    return Outcome.failed(Failure.model_validate({"symptom": Symptom.WRONG_OUTPUT, "kind": trouble.kind, **fields}))

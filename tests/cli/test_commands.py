@@ -9,7 +9,9 @@ import pytest
 
 import harness
 from harness.cli import main as cli
-from tests.support import ROOT, command
+from tests import support
+from tests.forked import command
+from tests.support import ROOT
 
 
 def in_process(monkeypatch, capsys, *arguments):
@@ -108,7 +110,7 @@ def test_explain_reads_standard_input():
 
 
 def test_help_loads_no_heavy_library():
-    profile = command("--help", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    profile = support.command("--help", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     loaded = {line.rpartition("|")[2].strip() for line in profile.splitlines()}
     assert "typer" in loaded
     assert not loaded & {"openai", "pandas", "docker", "httpx", "pydantic", "huggingface_hub"}

@@ -12,7 +12,8 @@ import pytest
 
 import harness
 from harness.runtime.node.ports import free_port, listeners
-from tests.support import STANDIN, boundary, command, is_alive, until
+from tests.forked import command
+from tests.support import STANDIN, boundary, is_alive, until
 
 
 class Theirs:
@@ -90,19 +91,19 @@ def test_an_old_crash_in_its_log_is_not_taken_for_the_new_one(rig, theirs):
 
 
 @pytest.mark.parametrize("action", ["crash", "hang"])
-def test_a_server_that_does_not_come_back_ends_the_search_with_its_bracket(rig, theirs, action):
+def test_a_server_that_does_not_come_back_ends_the_search_with_its_bracket(rig, clock, theirs, action):
     theirs.start({"when": "prompt >= 113", "do": action})
-    result = rig.run(options={"runtime": harness.Attach(theirs.url)}, timeouts={"boot": 1, "stall": 1})
+    result = rig.run(options={"runtime": harness.Attach(theirs.url)}, timeouts={"boot": 2, "stall": 30})
     assert (*boundary(result.findings[0]), result.exit_status) == ("inconclusive", 100, 120, False, 1)
     assert "no new server answered" in result.findings[0].reason
     assert is_alive(rig.seen("boot")[0]["pid"]) == (action == "hang")
 
 
-def test_a_restart_command_gets_past_a_hang(rig, theirs):
+def test_a_restart_command_gets_past_a_hang(rig, clock, theirs):
     fault = {"when": "prompt >= 101", "do": "hang"}
     theirs.start(fault)
     attach = harness.Attach(theirs.url, restart_command=theirs.restart_command(fault))
-    finding = rig.find(options={"runtime": attach}, ladder={"prompt_tokens": [100, 101]}, timeouts={"stall": 1})
+    finding = rig.find(options={"runtime": attach}, ladder={"prompt_tokens": [100, 101]}, timeouts={"stall": 30})
     assert (*boundary(finding), finding.failure.symptom) == ("boundary", 100, 101, True, "hang")
 
 

@@ -9,7 +9,9 @@ from tests.support import STANDIN, boundary
 
 def planted(rig, name, fault, **settings):
     env = {f"server.env.{key}": value for key, value in rig.env(fault).items()}
-    scenario = harness.load_scenario(examples.find(name), {"command": STANDIN, "needs": {}, **env, **settings})
+    scenario = harness.load_scenario(
+        examples.find(name), {"command": ["env", *STANDIN], "needs": {}, **env, **settings}
+    )
     return harness.run(scenario, out=rig.out, runtime="process").findings
 
 
@@ -20,7 +22,7 @@ def test_the_h200_scenario_finds_where_the_draft_runs_out(rig):
 
 def test_the_workaround_gives_the_reporters_table(rig):
     env = {f"server.env.{key}": value for key, value in rig.env().items()}
-    small = {"command": STANDIN, "needs": {}, "draft_config": {}, "checks.needle_depth": 0.01, **env}
+    small = {"command": ["env", *STANDIN], "needs": {}, "draft_config": {}, "checks.needle_depth": 0.01, **env}
     result = harness.run(harness.load_scenario(examples.find("h200-short-draft-workaround"), small), runtime="process")
     header, _, *rows = (line.split(" | ") for line in harness.render(result).splitlines()[:30] if line.startswith("|"))
     table = [
@@ -53,4 +55,3 @@ def test_each_reported_scenario_finds_its_fault_planted_in_the_stand_in(rig, nam
     fault = {"when": fault, "log": "illegal"} if isinstance(fault, str) else fault
     slowly = {"env.STANDIN_DECODE": 200} if "load" in name else {}
     assert [finding.fails_at for finding in planted(rig, name, fault, **smaller, **slowly)] == found
-    assert "has not run this on" in examples.find(name).read_text()

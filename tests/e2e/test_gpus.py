@@ -1,13 +1,13 @@
 """Finding, choosing and sharing GPUs, through the real NVML bindings and a stand-in for the library."""
 
 import json
-import subprocess
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.support import background, command, journal, until
+from tests.forked import background, command
+from tests.support import journal, until
 
 ONE = {"needs": {"gpus": 1}, "ladder": None}
 
@@ -59,7 +59,7 @@ def test_jobs_run_side_by_side_and_never_share_a_gpu(rig, gpus):
     uuids = gpus.install("H200", "H200")
     for name in "abc":
         rig.add(name, **ONE, env={"STANDIN_WAIT_FOR": str(Path("go").absolute())})
-    suite = background("run", "suite", "--jobs", 3, "--out", "night", stderr=subprocess.DEVNULL)
+    suite = background("run", "suite", "--jobs", 3, "--out", "night")
     until(lambda: len(given(rig)) == 2 and len(list(Path("night").glob("*/journal.jsonl"))) == 3)
     assert sorted(given(rig)) == sorted(uuids)
     Path("go").touch()
@@ -81,13 +81,12 @@ def test_the_next_boot_waits_for_the_memory_and_an_xid_is_recorded(rig, gpus):
     leak = (
         f"open({str(gpus.file(0, 'used'))!r}, 'w').write('100') and open({str(gpus.file(0, 'xid'))!r}, 'w').write('31')"
     )
-    run = background("run", rig.write(leak, **ONE), "--out", rig.out, stderr=subprocess.PIPE, text=True)
+    run = background("run", rig.write(leak, **ONE), "--out", rig.out)
     for boots in (1, 2):
-        assert any("GPU 0 still holds 100.0 GiB" in line for line in run.stderr)
+        until(lambda boots=boots: "GPU 0 still holds 100.0 GiB" in run.stderr.partition(f"boot {boots}: ")[2])
         assert len(rig.seen("boot")) == boots
         gpus.file(0, "used").write_text("0")
     assert run.wait() == 1
-    run.stderr.close()
     assert json.loads((rig.out / "result.json").read_text())["findings"][0]["failure"]["xids"] == [31]
     assert "reported Xid 31" in (rig.out / "report.md").read_text()
 

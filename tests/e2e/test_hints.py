@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 
 import harness
-from tests.support import boundary, command
+from tests.forked import command
+from tests.support import boundary
 
 TARGET = {"max_position_embeddings": 8192, "num_attention_heads": 12, "num_key_value_heads": 4}
 DRAFT = {"max_position_embeddings": 512, "num_attention_heads": 4, "block_size": 16}

@@ -1,6 +1,10 @@
 """Each way in which a server can die, hang, or only seem to."""
 
+import shutil
 import socket
+import subprocess
+import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -9,7 +13,9 @@ import pytest
 from harness.runtime.node import ports
 from tests.support import boundary
 
-NARROW = {"ladder": {"prompt_tokens": [100, 101]}, "timeouts": {"stall": 1}}
+NARROW = {"ladder": {"prompt_tokens": [100, 101]}, "timeouts": {"stall": 30}}
+
+pytestmark = pytest.mark.usefixtures("clock")
 
 
 def fault(action):
@@ -49,9 +55,27 @@ def test_a_request_that_returns_200_and_breaks_the_engine_gets_the_blame(rig, ac
     assert finding.answered_first
 
 
-def test_a_hang_has_each_process_stack_or_says_why_not(rig):
+def may_read_stacks():
+    """Return True if the kernel lets py-spy read a process that is not its child."""
+    with subprocess.Popen(["sleep", "60"]) as sibling:
+        read = subprocess.run([sys.executable, "-S", "-c", f"open('/proc/{sibling.pid}/mem')"], check=False)
+        sibling.kill()
+    return read.returncode == 0
+
+
+def test_a_hang_has_the_stack_of_each_process(rig):
+    if not may_read_stacks():
+        pytest.skip("this user may not read the memory of another process")
     stacks = rig.find(fault("hang"), **NARROW).failure.stacks
-    assert "misbehave" in stacks or stacks.startswith("No stacks: Permission")
+    assert ("misbehave" in stacks, "start_engine" in stacks) == (True, True)
+
+
+def test_a_hang_says_why_it_has_no_stacks(rig, monkeypatch):
+    spy, which = Path("py-spy").absolute(), shutil.which
+    spy.write_text("#!/bin/sh\necho 'Permission Denied: try again as root' >&2; exit 1\n")
+    spy.chmod(0o755)
+    monkeypatch.setattr(shutil, "which", lambda name, **where: str(spy) if name == "py-spy" else which(name, **where))
+    assert rig.find(fault("hang"), **NARROW).failure.stacks == "No stacks: Permission Denied: try again as root"
 
 
 def test_a_signal_from_outside_is_not_blamed_on_vllm(rig):
@@ -70,11 +94,12 @@ def test_one_sigkill_is_tried_again(rig, tmp_path):
 def test_a_slow_prefill_is_no_hang(rig, flags):
     result = rig.run(
         server={"max_model_len": 400_000, "args": flags},
-        env={"STANDIN_PREFILL": "140000"},
+        env={"STANDIN_PREFILL": "1400"},
         ladder={"prompt_tokens": ["8k", "350k"]},
-        timeouts={"stall": 1},
+        timeouts={"stall": 30},
         repeats=1,
     )
+    assert result.probe_log[-1].seconds >= 250
     assert (result.findings[0].conclusion, result.findings[0].tested[-1].value) == ("no-failure", 350_000)
 
 
@@ -96,7 +121,7 @@ def test_the_memory_guard_stops_the_server_and_blames_nobody(rig, monkeypatch):
         return SimpleNamespace(total=100 * 2**30, available=(1 if swollen else 50) * 2**30)
 
     monkeypatch.setattr(psutil, "virtual_memory", memory)
-    finding = rig.find(fault("hang"), ladder=NARROW["ladder"])
+    finding = rig.find(fault("hang"), ladder=NARROW["ladder"], timeouts={"stall": "24h"})
     assert (finding.failure, finding.untested) == (None, [101])
     assert finding.conclusion == "inconclusive"
     assert "memory guard stopped the server with 1.0 GiB" in finding.tested[-1].note

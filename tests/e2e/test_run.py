@@ -94,7 +94,7 @@ def test_requests_generate_every_token_and_may_leave_sampling_to_the_server(rig)
 
 
 def test_a_workload_is_sent_concurrently(rig):
-    result = rig.run(ladder=None, workload={"requests": 6, "concurrency": 3}, env={"STANDIN_PREFILL": "400"})
+    result = rig.run(ladder=None, workload={"requests": 6, "concurrency": 3}, env={"STANDIN_GATHER": "3"})
     assert len(rig.seen("request")) == 6 * result.probes
     assert max(request["in_flight"] for request in rig.seen("request")) >= 3
 

@@ -1,7 +1,7 @@
 """No token or key reaches a file or the terminal, even when the server prints it."""
 
 import harness
-from tests.support import command
+from tests.forked import command
 
 SECRETS = ("login-from-file", "key-in-a-flag", "secret-from-the-shell", "p4ss'w0rd-typed")
 

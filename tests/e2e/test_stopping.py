@@ -11,7 +11,9 @@ import pytest
 
 import harness
 from harness.runtime.node.host import Host
-from tests.support import CRASHLADDER, background, boundary, command, journal, until
+from tests import support
+from tests.forked import background, command
+from tests.support import CRASHLADDER, boundary, journal, until
 
 
 def hang_once(rig, when):
@@ -25,7 +27,7 @@ def killed_midway(rig):
     fault, flag = hang_once(rig, "105 <= prompt < 113")
     run = background("run", rig.write(fault, "prompt >= 113"), "--out", rig.out)
     until(flag.exists)
-    run.kill()
+    run.send_signal(signal.SIGKILL)
     run.wait()
     assert rig.leftovers()
 
@@ -49,7 +51,7 @@ def test_a_signal_ends_the_run_with_its_bracket(rig, number):
 def test_a_signal_during_a_boot_leaves_nothing(rig):
     run = background("run", rig.write({"when": "True", "do": "never serve"}), "--out", rig.out)
     until(lambda: rig.seen("boot"))
-    run.terminate()
+    run.send_signal(signal.SIGTERM)
     assert run.wait() == 130
 
 
@@ -67,7 +69,7 @@ def test_a_dropped_connection_leaves_nothing(rig):
 
 
 def test_a_closed_pipe_does_not_end_the_run(rig):
-    run = background("run", rig.write(), "--out", rig.out, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    run = support.background("run", rig.write(), "--out", rig.out, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     run.stdout.close()
     assert run.wait() == 0
 
@@ -172,7 +174,7 @@ def test_a_run_is_never_overwritten_or_shared(rig):
         assert "add --resume" in command("run", rig.file, "--out", rig.out).stderr
         assert "another crashladder is running" in command("run", rig.file, "--out", rig.out, "--resume").stderr
     finally:
-        run.terminate()
+        run.send_signal(signal.SIGTERM)
         run.wait()
 
 

@@ -3,7 +3,6 @@
 import json
 import shutil
 import signal
-import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -11,7 +10,8 @@ import pytest
 
 import harness
 from harness.report import history_views
-from tests.support import DRAFT, background, command, until
+from tests.forked import background, command
+from tests.support import DRAFT, until
 
 WIDE = {"prompt_tokens": [100, 120, 5000]}
 
@@ -134,7 +134,7 @@ def test_tags_select_and_shards_split(rig):
 def test_an_interrupted_suite_has_its_page_and_resumes(rig, jobs):
     rig.add("a")
     rig.add("b", env={"STANDIN_WAIT_FOR": str(Path("go").absolute())})
-    run = background("run", "suite", "--out", "night", "--jobs", jobs, stderr=subprocess.DEVNULL)
+    run = background("run", "suite", "--out", "night", "--jobs", jobs)
     until(lambda: len(rig.seen("boot")) == 2 and "1 as expected" in Path("night/summary.md").read_text())
     run.send_signal(signal.SIGTERM)
     assert (run.wait(), rig.leftovers()) == (130, [])

@@ -1,23 +1,24 @@
 """Requests and workloads: each shape of fault is planted in the stand-in, and must be found."""
 
+import asyncio
 import sys
 from pathlib import Path
 
 import pytest
 
 import harness
-from tests.support import boundary
-
-SLOW = {"STANDIN_DECODE": "200"}
+from tests.support import boundary, until
 
 
 def test_a_fault_is_bisected_by_concurrency_and_the_report_says_what_was_in_flight(rig):
-    result = rig.run("in_flight >= 6", ladder={"concurrency": [4, 8]}, env=SLOW)
+    # repro.sh keeps no journal. It sends five requests twice, and then six.
+    gather = f"(5 if n <= 10 else 6) if 'REPRO' in env else probed('{rig.out}/journal.jsonl')"
+    result = rig.run("in_flight >= 6", ladder={"concurrency": [4, 8]}, env={"STANDIN_GATHER": gather})
     (finding,) = result.findings
     assert boundary(finding) == ("boundary", 5, 6, True)
     assert (finding.failure.sent, finding.failure.at_once) == (6, 6)
     assert "with 6 in flight: " in harness.render(result)
-    assert rig.repro().stdout.endswith("Reproduced.\n")
+    assert rig.repro(REPRO="1").stdout.endswith("Reproduced.\n")
 
 
 def test_a_fault_is_bisected_by_request_count_and_stops_the_load_at_once(rig):
@@ -58,7 +59,7 @@ def test_a_fault_at_one_exact_length_is_found_among_background_requests(rig):
     finding = rig.find(
         "prompt == 102 and in_flight > 1",
         workload={"mix": mix},
-        env=SLOW,
+        env={"STANDIN_GATHER": "3"},
         ladder={"prompt_tokens": [100, 104]},
         scan=True,
     )
@@ -98,29 +99,42 @@ def test_a_conversation_grows_by_its_replies(rig):
 
 def test_a_client_hangs_up_in_mid_stream(rig):
     fault = {"when": "prompt >= 101", "do": "crash on a hang-up"}
-    finding = rig.find(fault, request={"hang_up_after": 2}, env=SLOW, ladder={"prompt_tokens": [100, 101]})
+    blocks = {"request": {"hang_up_after": 2}, "ladder": {"prompt_tokens": [100, 101]}}
+    finding = rig.find(fault, env={"STANDIN_HANG_UP": "2"}, **blocks)
     assert boundary(finding) == ("boundary", 100, 101, True)
     assert len(rig.seen("hung up")) == len(rig.seen("request"))
 
 
-def test_a_rate_does_not_wait_for_replies_and_idle_time_is_no_hang(rig):
-    steps = [{"duration": 0.5, "rate": 40}, {"idle": 1.5, "requests": 1}]
-    result = rig.run(workload={"steps": steps}, env=SLOW, ladder=None, repeats=1, timeouts={"stall": 1})
-    assert result.findings[0].conclusion == "no-failure"
-    assert max(request["in_flight"] for request in rig.seen("request")) > 2
+def test_a_rate_does_not_wait_for_replies(rig):
+    steps = [{"requests": 3, "rate": 40}, {"duration": 0.1, "rate": 40}]
+    env = {"STANDIN_GATHER": "3 if n <= 3 else 1"}
+    assert rig.find(workload={"steps": steps}, env=env, ladder=None, repeats=1).conclusion == "no-failure"
+    assert [request["in_flight"] for request in rig.seen("request")[:3]] == [3, 3, 3]
+
+
+def test_idle_time_is_no_hang(rig, clock, monkeypatch):
+    async def sleep(seconds, really=asyncio.sleep):
+        if seconds != 1000:
+            return await really(seconds)
+        clock.skip(seconds)
+        looks = len(rig.seen("look"))
+        return until(lambda: len(rig.seen("look")) >= looks + 2)
+
+    monkeypatch.setattr(asyncio, "sleep", sleep)
+    result = rig.run(workload={"steps": [{}, {"idle": 1000, "requests": 1}]}, ladder=None, repeats=1)
+    assert (result.findings[0].conclusion, result.probe_log[0].seconds >= 1000) == ("no-failure", True)
 
 
 SCRIPT = """
-import json, os, sys, time, urllib.request
-time.sleep(float(sys.argv[3]))
+import json, os, sys, urllib.request
 body = {"model": os.environ["CRASHLADDER_MODEL"], "prompt": "x" * int(sys.argv[2])}
 urllib.request.urlopen(sys.argv[1] + "/v1/completions", json.dumps(body).encode()).read()
 """
 
 
-def script(pause=0):
-    Path("theirs.py").write_text(SCRIPT)
-    return {"script": [sys.executable, "theirs.py", "{url}", "{prompt_tokens}", pause]}
+def script(first=""):
+    Path("theirs.py").write_text(first + SCRIPT)
+    return {"script": [sys.executable, "theirs.py", "{url}", "{prompt_tokens}"]}
 
 
 def test_the_reporters_own_script_is_bisected(rig):
@@ -146,9 +160,21 @@ def test_a_script_that_fails_or_sends_nothing_blames_nobody_unless_asked(rig, co
     )
 
 
-def test_a_slow_script_is_no_hang_but_a_stuck_engine_under_it_is(rig, tmp_path):
-    quick = {"ladder": None, "repeats": 1, "timeouts": {"stall": 0.5}}
-    assert rig.find(workload=script(pause=1.5), **quick).conclusion == "no-failure"
+# Lets 100 s pass in silence, and goes on once crashladder has tried the server with a request of its own.
+SILENCE = """
+import time
+from pathlib import Path
+with open("clock", "a") as clock:
+    clock.write("." * 1000)
+while '"request"' not in Path("record.jsonl").read_text():
+    time.sleep(0.02)
+"""
+
+
+def test_a_slow_script_is_no_hang_but_a_stuck_engine_under_it_is(rig, clock, tmp_path):
+    quick = {"ladder": None, "repeats": 1, "timeouts": {"stall": 30}}
+    assert rig.find(workload=script(first=SILENCE), **quick).conclusion == "no-failure"
+    assert rig.seen("request")[0]["tail"] == "Hello"
     rig.out = tmp_path / "stuck"
     assert rig.find({"when": "True", "do": "hang"}, workload=script(), **quick).failure.symptom == "hang"
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import harness
-from tests.support import DRAFT, command, diff
+from tests.forked import command
+from tests.support import DRAFT, STANDIN, diff
 
 LADDER = {"prompt_tokens": [119, 120, 500]}
 BUG = "prompt >= int(env.get('EDGE', 120))"
@@ -60,7 +61,7 @@ def test_nothing_is_fixed_that_did_not_fail_before(rig, monkeypatch):
 
 
 def test_a_failure_that_comes_by_chance_gets_more_trials(rig):
-    seeded = "random.Random(len(open(env['STANDIN_RECORD']).readlines())).random() < 0.3"
+    seeded = "__import__('random').Random(len(open(env['STANDIN_RECORD']).readlines())).random() < 0.3"
     finding = rig.find(f"'CURED' not in env and {seeded}", ladder=None, repeats=12)
     assert finding.failure_rate.failures < finding.failure_rate.trials
     found, ruling, _ = verify(rig, {"env.CURED": 1})
@@ -97,7 +98,7 @@ def package(rig, tmp_path):
     (folder / "other.py").touch()
     (folder / "inner" / "limits.py").write_text("LONGEST = 119\n")
     env = {"PYTHONPATH": str(folder.parent), "STANDIN_IMPORTS": "1", "PYTHONDONTWRITEBYTECODE": "1"}
-    rig.run("prompt > vllm.LONGEST", env=env, ladder=LADDER)
+    rig.run("prompt > vllm.LONGEST", server={"command": STANDIN}, env=env, ladder=LADDER)
     yield folder
     assert sorted(file.name for file in folder.rglob("*")) == ["__init__.py", "inner", "limits.py", "other.py"]
     assert (folder / "inner" / "limits.py").read_text() == "LONGEST = 119\n"

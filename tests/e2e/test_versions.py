@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import harness
-from tests.support import CRASHLADDER, STANDIN, command
+from tests.forked import command
+from tests.support import CRASHLADDER, STANDIN
 
 
 def versions(count):

@@ -7,7 +7,7 @@ import pytest
 
 import harness
 from harness.models.limits import model_limits
-from tests.support import command
+from tests.forked import command
 
 TARGET = {"max_position_embeddings": 8192, "num_attention_heads": 12, "num_key_value_heads": 4}
 DRAFT = {"max_position_embeddings": 512, "num_attention_heads": 4, "block_size": 16}

@@ -12,7 +12,8 @@ from markdown_it import MarkdownIt
 
 import harness
 from harness.report import wording
-from tests.support import DRAFT, command
+from tests.forked import command
+from tests.support import DRAFT, STANDIN
 
 HOSTILE = "=1+1 `` ``` </details></pre> <img src=x onerror=alert(1)> $(touch pwned) $\\x$ | @all [a](b) \x1b[31m\n# h"
 K4 = {"speculative": DRAFT["speculative"] | {"num_speculative_tokens": 4}}
@@ -79,7 +80,8 @@ def test_the_environment_is_asked_of_the_servers_own_python_once(rig, tmp_path):
     (snapshot / "config.json").write_text('{"max_position_embeddings": 4096}')
 
     for rig.out in (tmp_path / "first", tmp_path / "second"):
-        report = harness.render(rig.run(server={"model": str(snapshot)}, env={"PYTHONPATH": str(package.parent)}))
+        server = {"command": STANDIN, "model": str(snapshot)}
+        report = harness.render(rig.run(server=server, env={"PYTHONPATH": str(package.parent)}))
         assert f"| Source commit | `{commit}` |" in report
         assert "at abc123, limit 4096`" in report
         assert "Its GPU: none" in report

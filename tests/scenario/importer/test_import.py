@@ -11,7 +11,8 @@ from hypothesis import given, settings, strategies as st
 from ruamel.yaml import YAML
 
 import harness
-from tests.support import command, corpus
+from tests.forked import command
+from tests.support import corpus
 
 SERVE = """\
 vllm serve org/m \\
