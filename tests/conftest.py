@@ -43,7 +43,7 @@ def _short_waits(monkeypatch):
     monkeypatch.setattr("harness.probe.watch._POLL", 0.04)
     monkeypatch.setattr("harness.probe.watch._STILL_ALIVE", 0.3)
     monkeypatch.setattr("harness.probe.postmortem._QUIET", 0.06)
-    monkeypatch.setattr("harness.probe.postmortem._LAST_WORDS", 1.0)
+    monkeypatch.setattr("harness.probe.postmortem._LOG_WAIT", 1.0)
 
 
 @pytest.fixture

@@ -20,10 +20,10 @@ STANDIN_HANG_UP  after streaming so many tokens, it waits for the client to hang
 STANDIN_CLOCK    a file whose size is the time that tests.support.Clock has skipped. A hang or a prefill
                  adds to it, one step for each time that the client asks for /health
 
-The tests boot it a thousand times, so it imports little: http.server and subprocess would double a boot's cost.
+The tests boot it a thousand times, and importing pathlib, subprocess and http.server would double a boot's cost.
 """
 
-# ruff: noqa: PTH
+# ruff: noqa: PTH108, PTH110, PTH123
 
 import json
 import mmap
@@ -324,7 +324,7 @@ class Handler(socketserver.StreamRequestHandler):
         barrier = barrier_for(seen)
         barrier.wait()
         text, in_flight = data[:20_000].decode(errors="replace"), len(Engine.in_flight)
-        received = {"path": self.path, "at": time.monotonic(), "head": tokens[:BLOCK], "tail": text[-40:]}
+        received = {"path": self.path, "head": tokens[:BLOCK], "tail": text[-40:]}
         record(event="request", **seen, **received, in_flight=in_flight, body=options)
         self.fault = fault = planted(False, **seen, in_flight=in_flight, body=body, text=text)
         self.output = output_for(text, wanted, fault["do"])

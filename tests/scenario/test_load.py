@@ -2,6 +2,7 @@
 
 import codecs
 import json
+from copy import deepcopy
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ from harness.base.redact import Redactor
 from harness.scenario import axes, serve
 from harness.scenario.load import to_yaml
 from harness.scenario.overrides import parse_assignments
+from harness.scenario.yaml_reader import parse_document
 
 CLEAN = """\
 name: clean
@@ -250,8 +252,9 @@ PLACES = [*axes.SHORT_NAMES, "expect", "expect.fails_at", "ladder", "matrix", "l
 
 
 @pytest.mark.parametrize("name", PLACES)
-def test_no_value_anywhere_causes_anything_but_a_clear_error(name):
-    Path("s.yaml").write_text(CLEAN)
+def test_no_value_anywhere_causes_anything_but_a_clear_error(name, monkeypatch):
+    document = parse_document(CLEAN, "s.yaml", {})  # parsed once, because that takes longer than all the rest
+    monkeypatch.setattr("harness.scenario.load.read_document", lambda *arguments: deepcopy(document))
 
     @settings(max_examples=25)
     @given(ANYTHING)
