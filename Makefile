@@ -23,7 +23,8 @@ nightly: $(READY)
 	$(BIN)/crashladder history results --chart results/history.png >results/history.md; exit $$status
 
 test: $(READY)
-	$(BIN)/pytest --quiet --numprocesses 4
+	$(BIN)/python -m compileall -q harness
+	$(BIN)/pytest --quiet --numprocesses 4 --dist worksteal
 
 test-real: $(READY)
 	$(BIN)/crashladder demo --setup-only

@@ -1,6 +1,7 @@
 import gc
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import settings
 
@@ -40,10 +41,17 @@ def _quick_charts(request, monkeypatch):
 @pytest.fixture
 def _short_waits(monkeypatch):
     """Shorten the waits that are sized for real vLLM. The stand-in logs and dies before it replies."""
-    monkeypatch.setattr("harness.probe.watch._POLL", 0.04)
+    monkeypatch.setattr("harness.probe.watch._POLL", 0.06)
     monkeypatch.setattr("harness.probe.watch._STILL_ALIVE", 0.3)
     monkeypatch.setattr("harness.probe.postmortem._QUIET", 0.06)
     monkeypatch.setattr("harness.probe.postmortem._LOG_WAIT", 1.0)
+
+
+@pytest.fixture
+def _only_new_processes(monkeypatch):
+    """Hide the processes that are older than the test. Each boot would read all of them in /proc several times."""
+    pids, older = psutil.pids, set(psutil.pids())
+    monkeypatch.setattr(psutil, "pids", lambda: [pid for pid in pids() if pid not in older])
 
 
 @pytest.fixture
@@ -78,6 +86,7 @@ def gpus(_nvml_library, tmp_path, monkeypatch):
 def rig(request, tmp_path):
     if not is_real(request):
         request.getfixturevalue("_short_waits")
+        request.getfixturevalue("_only_new_processes")
     rig = Rig(tmp_path)
     yield rig
     assert rig.leftovers() == []

@@ -22,24 +22,24 @@ from harness.cli.main import main
 class Forked:
     """A command that runs in the background."""
 
-    def __init__(self, arguments, input=""):
+    def __init__(self, arguments, input="", program=main):
         _import_harness()
         self.arguments = ["crashladder", *map(str, arguments)]
         self._folder = tempfile.TemporaryDirectory()
         self._files = [Path(self._folder.name, name) for name in ("stdin", "stdout", "stderr")]
         for file, text in zip(self._files, (input, "", ""), strict=True):
             file.write_text(text)
-        self._process = multiprocessing.get_context("fork").Process(target=self._run, daemon=True)
+        self._process = multiprocessing.get_context("fork").Process(target=self._run, args=(program,), daemon=True)
         self._process.start()
 
-    def _run(self):
+    def _run(self, program):
         for descriptor, (name, mode) in enumerate((("stdin", "r"), ("stdout", "w"), ("stderr", "w"))):
             os.dup2(os.open(self._files[descriptor], os.O_RDWR), descriptor)
             setattr(sys, name, os.fdopen(descriptor, mode, closefd=False))
-        if "FAKE_NVML" in os.environ:  # only a new program reads LD_LIBRARY_PATH
+        if "FAKE_NVML" in os.environ:  # only a new program reads LD_LIBRARY_PATH, but a loaded name is found again
             ctypes.CDLL(f"{os.environ['LD_LIBRARY_PATH']}/libnvidia-ml.so.1")
         sys.argv = self.arguments
-        main()
+        program()
 
     @property
     def stdout(self):
@@ -61,8 +61,8 @@ def background(*arguments):
     return Forked(arguments)
 
 
-def command(*arguments, input=""):
-    run = Forked(arguments, input)
+def command(*arguments, **options):
+    run = Forked(arguments, **options)
     return subprocess.CompletedProcess(run.arguments, run.wait(), run.stdout, run.stderr)
 
 

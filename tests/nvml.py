@@ -14,7 +14,8 @@ def build(folder):
     if not shutil.which("gcc"):
         pytest.skip("the stand-in for NVML needs gcc")
     source = Path(__file__).with_suffix(".c")
-    subprocess.run(["gcc", "-shared", "-fPIC", "-o", folder / "libnvidia-ml.so.1", source], check=True)
+    name = "libnvidia-ml.so.1"
+    subprocess.run(["gcc", "-shared", "-fPIC", f"-Wl,-soname,{name}", "-o", folder / name, source], check=True)
     return folder
 
 

@@ -20,6 +20,9 @@ STANDIN = [sys.executable, "-S", py_compile.compile(str(ROOT / "tests" / "standi
 CRASHLADDER = [sys.executable, "-m", "harness"]
 DRAFT = {"speculative": {"method": "dflash", "model": "tiny/draft", "num_speculative_tokens": 15}}
 LADDER = {"prompt_tokens": [100, 120]}
+# Where bisection is not the subject, a narrow ladder saves most of the probes.
+AT_120 = {"prompt_tokens": [119, 120]}
+AROUND_113 = {"prompt_tokens": [111, 114]}
 
 
 class Rig:
@@ -42,7 +45,9 @@ class Rig:
             "env": self.env(*faults) | dict(env),
             **dict(server),
         }
-        self.file.write_text(json.dumps({"name": "planted", "server": server, "ladder": LADDER} | blocks, indent=1))
+        self.file.write_text(
+            json.dumps({"name": "planted", "server": server, "ladder": LADDER} | blocks, indent=1, ensure_ascii=False)
+        )
         return self.file
 
     def add(self, name, *faults, **blocks):

@@ -1,7 +1,8 @@
 """Scenarios as pytest tests."""
 
-import subprocess
-import sys
+import pytest
+
+from tests.forked import command
 
 
 def test_the_pytest_plugin_collects_scenarios_only_when_asked(rig):
@@ -10,8 +11,7 @@ def test_the_pytest_plugin_collects_scenarios_only_when_asked(rig):
     rig.add("elsewhere", needs={"gpus": 64})
 
     def pytest_says(*arguments):
-        words = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "suite", *arguments]
-        return subprocess.run(words, capture_output=True, text=True, check=False).stdout
+        return command("-q", "-p", "no:cacheprovider", "suite", *arguments, program=pytest.main).stdout
 
     assert "no tests ran" in pytest_says()
     said = pytest_says("--crashladder")

@@ -13,7 +13,7 @@ import pytest
 import harness
 from harness.runtime.node.ports import free_port, listeners
 from tests.forked import command
-from tests.support import STANDIN, boundary, is_alive, until
+from tests.support import AROUND_113, AT_120, STANDIN, boundary, is_alive, until
 
 
 class Theirs:
@@ -79,14 +79,16 @@ def test_a_healthy_server_is_left_running(rig, theirs):
 def test_a_supervised_server_is_waited_for_and_bisected(rig, theirs):
     theirs.start("prompt >= 113", lives=10)
     attach = harness.Attach(theirs.url, log_command=f"cat {theirs.log}")
-    finding = rig.find(options={"runtime": attach})
+    finding = rig.find(options={"runtime": attach}, ladder=AROUND_113)
     assert (*boundary(finding), finding.failure.exception) == ("boundary", 112, 113, True, "IndexError")
 
 
 def test_an_old_crash_in_its_log_is_not_taken_for_the_new_one(rig, theirs):
     theirs.log.write_text("RuntimeError: CUDA error: an illegal memory access was encountered\n")
     theirs.start("prompt >= 120", lives=5)
-    finding = rig.find(options={"runtime": harness.Attach(theirs.url, log_command=f"tail -n 300 {theirs.log}")})
+    finding = rig.find(
+        options={"runtime": harness.Attach(theirs.url, log_command=f"tail -n 300 {theirs.log}")}, ladder=AT_120
+    )
     assert (finding.failure.exception, finding.other_failures) == ("IndexError", [])
 
 
@@ -120,7 +122,7 @@ def test_k_is_varied_only_through_a_restart_command_that_takes_the_flags(rig, th
 def test_the_logs_of_several_nodes_are_followed_at_once(rig, theirs):
     theirs.start("prompt >= 120", lives=5)
     attach = harness.Attach(theirs.url, log_command=f"cat {theirs.log}; seq 2000")
-    assert rig.find(options={"runtime": attach}).failure.exception == "IndexError"
+    assert rig.find(options={"runtime": attach}, ladder=AT_120).failure.exception == "IndexError"
 
 
 def test_mistakes_in_reaching_it_are_named_at_once(rig, theirs):
@@ -139,4 +141,4 @@ def test_mistakes_in_reaching_it_are_named_at_once(rig, theirs):
 def test_a_restart_command_that_fails_is_named(rig, theirs):
     theirs.start("prompt >= 120")
     attach = harness.Attach(theirs.url, restart_command="echo no such host; exit 3")
-    assert "status 3: no such host" in rig.find(options={"runtime": attach}).reason
+    assert "status 3: no such host" in rig.find(options={"runtime": attach}, ladder=AT_120).reason

@@ -44,11 +44,21 @@ def test_the_spark_scenario_finds_k_only_with_prefix_caching(rig):
     ("name", "fault", "smaller", "found"),
     [
         ("gdn-mtp-under-load", "in_flight > 3", {"concurrency": [3, 4], "duration": 0.2, "max_tokens": 40}, [4]),
-        ("mtp-long-generation", "max_tokens > 1499", {"prompt_tokens": 100, "max_tokens": [1499, 1500]}, [1500]),
+        (
+            "mtp-long-generation",
+            "max_tokens > 1499",
+            {"prompt_tokens": 100, "max_tokens": [1499, 1500], "repeats": 2},
+            [1500],
+        ),
         ("gdn-speculation-tp2", "k and flags['tensor-parallel-size'] == '2'", {}, [2, None]),
-        ("gdn-prompt-of-k-plus-1", {"when": "prompt == k + 1", "do": "diverge"}, {}, [6]),
+        ("gdn-prompt-of-k-plus-1", {"when": "prompt == k + 1", "do": "diverge"}, {"prompt_tokens": [5, 7]}, [6]),
         ("mamba-cached-prefix", "cached and prompt > 100_999", {"prompt_tokens": [100_999, "101k"]}, [101_000]),
-        ("dflash-cumulative", "n == 22 and body['temperature']", {"prompt_tokens": 100, "concurrency": 1}, [22, None]),
+        (
+            "dflash-cumulative",
+            "n == 22 and body['temperature']",
+            {"prompt_tokens": 100, "concurrency": 1, "requests": [21, 22]},
+            [22, None],
+        ),
     ],
 )
 def test_each_reported_scenario_finds_its_fault_planted_in_the_stand_in(rig, name, fault, smaller, found):

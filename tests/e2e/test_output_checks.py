@@ -5,7 +5,7 @@ import pytest
 import harness
 from tests.support import DRAFT, boundary
 
-LADDER = {"prompt_tokens": [300, 900]}
+LADDER = {"prompt_tokens": [775, 778]}
 BUG = "k and prompt >= 777 and 'FIX' not in env"
 
 
@@ -98,7 +98,7 @@ def test_ngram_that_finds_nothing_to_draft_has_not_collapsed(rig):
     finding = rig.find(
         server=server,
         checks={"min_acceptance": 0.2},
-        env={"STANDIN_ACCEPTED": "None if prompt > 500 else 2"},
+        env={"STANDIN_ACCEPTED": "None if prompt > 776 else 2"},
         ladder=LADDER,
     )
-    assert (finding.conclusion, finding.untested) == ("no-failure", [900])
+    assert (finding.conclusion, finding.untested) == ("no-failure", [778])

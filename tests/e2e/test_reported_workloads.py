@@ -26,8 +26,8 @@ def gather(size):
     return {"STANDIN_GATHER": str(size)}
 
 
-# For each group of reports: the scenario's blocks, and what the server must receive. A list gives a field's value in
-# every request, in order of arrival. A set gives the values that occur. `summarize` defines the other names.
+# For each group of reports: the scenario's blocks, and what the server must receive in one probe. A list gives a field's
+# value in every request, in order of arrival. A set gives the values that occur. `summarize` defines the other names.
 WORKLOADS = {
     "57941 57964 48894 52339 49922 97": ({"request": {"prompt_tokens": 4000}}, {"prompt": [4000]}),
     "42084 41190": ({"request": HELLO}, {"path": [CHAT], "messages": [HELLO["messages"]]}),
@@ -57,10 +57,10 @@ WORKLOADS = {
         {"workload": {"mix": [{"concurrency": 3}, {"idle": 0.05, "prompt_tokens": 1025}]}, "env": gather(4)},
         {"prompt": {PROMPT, 1025}, "requests": 4, "at_once": 4},
     ),
-    "34989": ({"workload": {"script": [sys.executable, "-c", SEND]}}, {"tail": ["x", "Hello"]}),
+    "34989": ({"workload": {"script": [sys.executable, "-c", SEND]}}, {"tail": {"x", "Hello"}}),
     "49918": (
         {"request": {"prompt_tokens": 16}, "checks": {"control": True}},
-        {"prompt": {16}, "return_token_ids": {True}, "servers": 2, "distinct_prompts": 1},
+        {"prompt": {16}, "return_token_ids": {True}, "servers_with_that_prompt": 2},
     ),
     "13": (
         {
@@ -105,7 +105,7 @@ WORKLOADS = {
         {"request": {"repeat_prompt": True}, "workload": {"concurrency": 10}, "env": gather(10)},
         {"at_once": 10, "distinct_prompts": 1, "cold": 1},
     ),
-    "3688": ({"request": {"hang_up_after": 1}, "env": {"STANDIN_HANG_UP": "1"}}, {"requests": 1, "hang_ups": 1}),
+    "3688": ({"request": {"hang_up_after": 1}, "env": {"STANDIN_HANG_UP": "1"}}, {"requests": 1, "not_hung_up": 0}),
 }
 
 
@@ -113,6 +113,7 @@ def fields(request):
     """Return what the stand-in recorded of a request and the fields of its body, as one mapping."""
     body = request["body"]
     derived = {
+        "probe": body.get("cache_salt", "").partition("-")[0],  # each probe's salts begin with a word of its own
         "turn": sum(message["role"] == "user" for message in body.get("messages", ())),
         "format": body.get("response_format", {}).get("type"),
         "last_line": request["tail"].rpartition("\n")[2],
@@ -121,15 +122,18 @@ def fields(request):
 
 
 def summarize(rig, expected):
-    """Return what the server received, under the names of `expected`."""
-    requests = [fields(request) for request in rig.seen("request")]
+    """Return what the server received in the first probe, under the names of `expected`."""
+    everything = [fields(request) for request in rig.seen("request")]
+    requests = [request for request in everything if request["probe"] == everything[0]["probe"]]
     found = {
         "requests": len(requests),
         "at_once": max((request["in_flight"] for request in requests), default=0),
         "cold": sum(not request["cached"] for request in requests),
         "distinct_prompts": len({(*request["head"], request["tail"]) for request in requests}),
-        "servers": len({request["pid"] for request in requests}),
-        "hang_ups": len(rig.seen("hung up")),
+        "servers_with_that_prompt": len(
+            {request["pid"] for request in everything if request["head"] == everything[0]["head"]}
+        ),
+        "not_hung_up": len(everything) - len(rig.seen("hung up")),
     }
     for name in expected.keys() - found.keys():
         found[name] = type(expected[name])(request.get(name) for request in requests)

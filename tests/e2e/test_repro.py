@@ -3,13 +3,13 @@
 import pytest
 
 import harness
-from tests.support import DRAFT
+from tests.support import AT_120, DRAFT
 
 SAME = ("prompt", "head", "max_tokens")
 
 
 def test_it_sends_the_very_requests_that_passed_and_failed(rig):
-    rig.run("prompt >= 120")
+    rig.run("prompt >= 120", ladder=AT_120)
     ours = [[request[key] for key in SAME] for request in rig.seen("request")]
     done = rig.repro()
     theirs = [[request[key] for key in SAME] for request in rig.seen("request")][len(ours) :]
@@ -31,7 +31,7 @@ def test_it_says_so_when_something_else_happens(rig, state, status, said):
         {"when": "prompt >= 120 and env.get('STATE') == 'refusing'", "do": "reject"},
         "prompt >= 120 and 'STATE' not in env",
     ]
-    rig.run(*faults)
+    rig.run(*faults, ladder=AT_120)
     done = rig.repro(STATE=state)
     assert (done.returncode, said in done.stdout) == (status, True)
 
@@ -49,8 +49,8 @@ def test_a_server_axis_gets_two_launches_that_share_no_compiled_code(rig):
     ("fault", "blocks"),
     [
         ("n == 4", {"ladder": None, "repeats": 6}),
-        ({"when": "prompt >= 120", "do": "answer, then die"}, {}),
-        ({"when": "prompt >= 120", "do": "error"}, {}),
+        ({"when": "prompt >= 120", "do": "answer, then die"}, {"ladder": AT_120}),
+        ({"when": "prompt >= 120", "do": "error"}, {"ladder": AT_120}),
         ("True", {"ladder": None, "request": {"messages": [{"role": "user", "content": "it's\nEND_OF_CLIENT\n"}]}}),
     ],
 )
@@ -60,7 +60,7 @@ def test_each_kind_of_failure_is_repeated(rig, fault, blocks):
 
 
 def test_a_secret_comes_from_the_readers_own_environment(rig):
-    rig.run("prompt >= 120", server={"args": {"api-key": "only-mine"}}, env={"MY_TEXT": "$${PATH}"})
+    rig.run("prompt >= 120", server={"args": {"api-key": "only-mine"}}, env={"MY_TEXT": "$${PATH}"}, ladder=AT_120)
     assert "only-mine" not in (rig.out / "repro.sh").read_text()
     assert rig.repro().stdout == "set API_KEY; its value is not in this file\n"
     assert rig.repro(API_KEY="the reader's").returncode == 1

@@ -6,7 +6,7 @@ import json
 import pytest
 
 import harness
-from tests.support import DRAFT, boundary, journal
+from tests.support import AT_120, DRAFT, boundary, journal
 
 K_LADDER = {"num_speculative_tokens": [1, 8]}
 
@@ -27,7 +27,7 @@ def test_a_length_is_bisected_and_confirmed_on_a_fresh_server(rig):
 
 
 def test_the_run_folder_has_every_file_and_renders_again(rig):
-    result = rig.run("prompt >= 120")
+    result = rig.run("prompt >= 120", ladder=AT_120)
     saved = json.loads((rig.out / "result.json").read_text())
     assert (saved["format"], saved["scenario"], saved["boots"]) == (1, "planted", result.boots)
     assert saved["findings"][0]["failure_rate"] == {"failures": 2, "trials": 2}
@@ -107,7 +107,7 @@ def test_a_400_is_never_a_crash(rig):
 
 
 def test_a_rung_that_is_too_long_does_not_hide_what_lies_below_it(rig):
-    finding = rig.find("prompt >= 128", server={"max_model_len": 194}, ladder={"prompt_tokens": [120, 9000]})
+    finding = rig.find("prompt >= 128", server={"max_model_len": 194}, ladder={"prompt_tokens": [126, 9000]})
     assert boundary(finding) == ("boundary", 127, 128, True)
 
 
@@ -174,7 +174,9 @@ def test_two_failures_are_both_reported_and_never_share_a_bracket(rig):
 
 
 def test_another_failure_does_not_pass_for_the_one_looked_for(rig):
-    result = rig.run({"when": "prompt >= 120", "log": "memory"}, look_for={"kind": "illegal-memory-access"})
+    result = rig.run(
+        {"when": "prompt >= 120", "log": "memory"}, look_for={"kind": "illegal-memory-access"}, ladder=AT_120
+    )
     finding = result.findings[0]
     assert (finding.conclusion, finding.failure, result.exit_status) == ("inconclusive", None, 1)
     assert finding.other_failures[0].kind == "out-of-memory"
@@ -200,7 +202,7 @@ def test_a_scan_finds_a_period(rig):
     ],
 )
 def test_with_expect_the_status_says_whether_it_was_met(rig, expect, status):
-    assert rig.run("prompt >= 120", expect=expect).exit_status == status
+    assert rig.run("prompt >= 120", expect=expect, ladder=AT_120).exit_status == status
 
 
 def test_a_crash_that_no_expectation_accounts_for_is_status_1(rig):

@@ -2,6 +2,7 @@
 
 import harness
 from tests.forked import command
+from tests.support import AT_120
 
 SECRETS = ("login-from-file", "key-in-a-flag", "secret-from-the-shell", "p4ss'w0rd-typed")
 
@@ -12,7 +13,7 @@ def test_a_whole_run_shows_no_secret(rig, monkeypatch, tmp_path):
     monkeypatch.setenv("OUTER", SECRETS[2])
     env = {"MY_TOKEN": "${OUTER}", "MY_DB_PASSWORD": SECRETS[3]}
     monkeypatch.setenv("HF_PRINTED_BY_THE_SERVER", SECRETS[0])
-    rig.write("prompt >= 120", server={"args": {"api-key": SECRETS[1]}}, env=env)
+    rig.write("prompt >= 120", server={"args": {"api-key": SECRETS[1]}}, env=env, ladder=AT_120)
 
     runs = [command("run", rig.file, "--out", rig.out), command("check", rig.file), command("report", rig.out)]
     assert [done.returncode for done in runs] == [1, 0, 0], "the key was still sent to the server"
@@ -29,4 +30,4 @@ def test_a_whole_run_shows_no_secret(rig, monkeypatch, tmp_path):
 
 def test_a_password_that_is_one_of_our_own_words_breaks_nothing(rig, monkeypatch):
     monkeypatch.setenv("DB_PASSWORD", "failure")
-    assert rig.find("prompt >= 120").confirmed
+    assert rig.find("prompt >= 120", ladder=AT_120).confirmed

@@ -13,7 +13,7 @@ import harness
 from harness.runtime.node.host import Host
 from tests import support
 from tests.forked import background, command
-from tests.support import CRASHLADDER, boundary, journal, until
+from tests.support import AT_120, CRASHLADDER, boundary, journal, until
 
 
 def hang_once(rig, when):
@@ -137,7 +137,7 @@ def test_max_time_ends_even_a_probe_in_flight(rig):
 
 
 def test_resuming_a_finished_run_boots_nothing(rig):
-    first = rig.run("prompt >= 120")
+    first = rig.run("prompt >= 120", ladder=AT_120)
     again = resume(rig)
     assert (again.findings, again.boots, again.exit_status) == (first.findings, first.boots, 1)
 

@@ -11,7 +11,7 @@ import pytest
 import harness
 from harness.report import history_views
 from tests.forked import background, command
-from tests.support import DRAFT, until
+from tests.support import AT_120, DRAFT, until
 
 WIDE = {"prompt_tokens": [100, 120, 5000]}
 
@@ -80,7 +80,7 @@ def test_fixed_needs_the_old_failing_point_served_in_full(rig, faults, server, o
 
 
 def test_last_nights_boundary_is_a_hint_and_never_the_answer(rig):
-    rig.add("moves", "prompt >= int(env['EDGE'])")
+    rig.add("moves", "prompt >= int(env['EDGE'])", ladder={"prompt_tokens": [116, 120]})
     found = [night(edge, settings={"env.EDGE": edge}).entries[0] for edge in ("119", "120", "118")]
     assert [(entry.result.findings[0].fails_at, *entry.changes) for entry in found] == [
         (119, None),
@@ -169,7 +169,7 @@ def test_the_site_file_names_the_launcher_and_the_caches(rig, monkeypatch, tmp_p
     monkeypatch.setenv("CRASHLADDER_SITE", "site.yaml")
     monkeypatch.delenv("CRASHLADDER_CACHE")
     server = {"image": "some/image:1", "model": "/models/m", "container": {"volumes": ["./models:/models"]}}
-    file = rig.write("prompt >= 120", server=server, env={"MY_TOKEN": "not-in-ps"})
+    file = rig.write("prompt >= 120", server=server, env={"MY_TOKEN": "not-in-ps"}, ladder=AT_120)
     assert command("run", file, "--out", rig.out).returncode == 1
     boot = rig.seen("boot")[0]
     assert (boot["env"]["IMAGE"], boot["argv"][0]) == ("some/image:1", f"{tmp_path}/models/m")
@@ -187,7 +187,7 @@ def test_the_site_file_names_the_launcher_and_the_caches(rig, monkeypatch, tmp_p
 
 def test_a_night_that_refuses_the_crashing_request_is_neither_green_nor_a_baseline(rig):
     faults = [{"when": "prompt >= 120 and env['MODE'] == 'refuse'", "do": "reject"}, "prompt >= 120"]
-    rig.add("guard", *faults, expect={"conclusion": "no-failure"})
+    rig.add("guard", *faults, expect={"conclusion": "no-failure"}, ladder=AT_120)
     _, refusing, again = (night(n, settings={"env.MODE": mode}) for n, mode in enumerate(("crash", "refuse", "crash")))
     assert (refusing.exit_status, junit(refusing)["guard"]) == (125, ("error", "not-tested"))
     page = (refusing.folder / "summary.md").read_text()

@@ -73,7 +73,7 @@ def test_a_fault_at_one_exact_length_is_found_among_background_requests(rig):
 def test_a_prompt_has_its_exact_length_and_is_the_same_for_the_same_seed(rig, api, text, stream):
     Path("book.txt").write_text('Call me "Ishmael".\nÉté, 夏.\n' * 3)
     request = {"api": api, "text": text, "stream": stream, "ask": "Go on.", "extra_body": {"top_p": 0.5}}
-    finding = rig.find("prompt == 333", request=request, ladder={"prompt_tokens": [332, 333]})
+    finding = rig.find("prompt == 333", request=request, ladder={"prompt_tokens": [332, 333]}, repeats=1)
     assert boundary(finding) == ("boundary", 332, 333, True)
     first, again = (each for each in rig.seen("request") if each["prompt"] == 333)
     assert (first["head"], first["body"].get("messages")) == (again["head"], again["body"].get("messages"))

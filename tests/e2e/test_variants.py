@@ -3,7 +3,7 @@
 import pytest
 
 import harness
-from tests.support import boundary
+from tests.support import AT_120, boundary
 
 LAYOUTS = {"tp8": {"tensor-parallel-size": 8}, "dp8": {"data_parallel_size": 8, "args.enable-expert-parallel": True}}
 
@@ -11,7 +11,7 @@ LAYOUTS = {"tp8": {"tensor-parallel-size": 8}, "dp8": {"data_parallel_size": 8, 
 def test_a_named_variant_changes_several_settings(rig):
     expect = [{"variant": "dp8", "conclusion": "boundary"}, {"variant": "tp8", "conclusion": "no-failure"}]
     fault = "flags.get('data-parallel-size') == '8' and 'enable-expert-parallel' in flags and prompt >= 120"
-    result = rig.run(fault, matrix={"variant": LAYOUTS}, expect=expect)
+    result = rig.run(fault, matrix={"variant": LAYOUTS}, expect=expect, ladder=AT_120)
     tp, dp = result.findings
     assert (tp.variant, tp.conclusion, boundary(dp)) == ({"variant": "tp8"}, "no-failure", ("boundary", 119, 120, True))
     assert result.exit_status == 0

@@ -7,11 +7,11 @@ import pytest
 
 import harness
 from tests.forked import command
-from tests.support import CRASHLADDER, STANDIN
+from tests.support import STANDIN
 
 
 def versions(count):
-    return {"command": [[*STANDIN, "--version", str(number), "--model"] for number in range(count)]}
+    return {"command": [["env", *STANDIN, "--version", str(number), "--model"] for number in range(count)]}
 
 
 @pytest.mark.parametrize(
@@ -50,10 +50,12 @@ def test_git_bisect_finds_the_planted_commit_and_skips_one_that_cannot_start(rig
         Path("repo/serve.py").write_text("import missing" if number == 4 else "\n".join(lines))
         git("add", "serve.py")
         git("commit", "-qm", f"commit {number}")
-    server = {"command": [*STANDIN[:-1], str(tmp_path / "repo" / "serve.py")]}
+    server = {"command": ["env", *STANDIN[:-1], str(tmp_path / "repo" / "serve.py")]}
     file = rig.write("int(env['COMMIT']) >= 6 and prompt >= 110", server=server, expect={"conclusion": "boundary"})
     git("bisect", "start", "HEAD", "HEAD~8")
-    git("bisect", "run", *CRASHLADDER, "run", file, "--git-bisect", "--out", rig.out)
+    answers, said = {0: "good", 1: "bad", 125: "skip"}, ""  # as `git bisect run` reads an exit status
+    while "is the first bad commit" not in said:
+        said = git("bisect", answers[command("run", file, "--git-bisect", "--out", rig.out).returncode])
     log = git("bisect", "log").splitlines()
     assert [line.rpartition("] ")[2] for line in log if line.startswith(("# skip", "# first bad"))] == [
         "commit 4",

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.support import command
+from harness.cli.main import main
+from tests.forked import command
 
 FILES = {"config.json": b"{}", "model.safetensors": b"weights", "pytorch_model.bin": b"again", "onnx/model.onnx": b"x"}
 COMMIT = "a" * 40
@@ -61,9 +63,17 @@ def hub(monkeypatch):
     server.server_close()
 
 
+def main_with_a_new_hub_client():
+    """Run the command line with huggingface_hub imported afresh, because it reads its variables only once."""
+    for name in [name for name in sys.modules if name.startswith("huggingface_hub")]:
+        del sys.modules[name]
+    main()
+
+
 def run(rig, draft):
     speculative = {"method": "dflash", "model": draft, "num_speculative_tokens": 3}
-    return command("run", rig.write(server={"model": "org/target", "speculative": speculative}))
+    file = rig.write(server={"model": "org/target", "speculative": speculative})
+    return command("run", file, program=main_with_a_new_hub_client)
 
 
 def test_both_models_are_fetched_without_their_spare_copies(rig, hub, tmp_path, monkeypatch):

@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 import harness
 from harness.report import wording
 from tests.forked import command
-from tests.support import DRAFT, STANDIN
+from tests.support import AT_120, DRAFT, STANDIN
 
 HOSTILE = "=1+1 `` ``` </details></pre> <img src=x onerror=alert(1)> $(touch pwned) $\\x$ | @all [a](b) \x1b[31m\n# h"
 K4 = {"speculative": DRAFT["speculative"] | {"num_speculative_tokens": 4}}
@@ -56,7 +56,7 @@ def test_a_missing_counter_is_blank(rig, server, first_token):
 
 
 def test_the_report_is_in_the_order_of_a_bug_report(rig):
-    report = harness.render(rig.run("prompt >= 120", server=DRAFT))
+    report = harness.render(rig.run("prompt >= 120", server=DRAFT, ladder=AT_120))
     assert report.startswith("# [Bug]: Engine dies with `IndexError` in `forward_static` from `prompt_tokens` 120")
     parts = ["**Boundary", "| Result |", "## Launch", "## Root error", "<summary>The log of", "## Environment"]
     places = [report.index(part) for part in parts]
@@ -88,9 +88,8 @@ def test_the_environment_is_asked_of_the_servers_own_python_once(rig, tmp_path):
     assert (tmp_path / "asked").read_text() == "x"
 
 
-@pytest.mark.charts
 def test_a_huge_run_still_fits_in_an_issue(rig):
-    result = rig.run("prompt >= 120", description="😀" * 70_000, env={"MY_LONG": "y" * 70_000})
+    result = rig.run("prompt >= 120", description="😀" * 70_000, env={"MY_LONG": "y" * 70_000}, ladder=AT_120)
     (finding,) = result.findings
     finding = finding.model_copy(update={"failure": finding.failure.model_copy(update={"excerpt": "x\n" * 10**5})})
     for copies in (1, 256):
@@ -109,7 +108,7 @@ def test_a_moved_folder_renders_the_same_and_masks_the_machine_that_ran_it(rig, 
         there.setenv("HOME", str(home))
         there.setattr(socket, "gethostname", lambda: "spark-7f.lab.example")
         printed = {"MY_NOTE": "on spark-7f, see /home/bob/x and tcp://10.1.2.3:29500"}
-        rig.run("prompt >= 120", server={"model": str(home / "model")}, env=printed)
+        rig.run("prompt >= 120", server={"model": str(home / "model")}, env=printed, ladder=AT_120)
     before = {name: (rig.out / name).read_text() for name in ("report.md", "report.html", "repro.sh")}
     shutil.unpack_archive(shutil.make_archive("run", "zip", rig.out), "moved")
     shutil.rmtree(rig.out)

@@ -23,6 +23,8 @@ from tests.simulation import (
 )
 
 RUNGS = (100, 400, 700, 1000)
+# Where boots are cheap, the search risks more failures and needs far fewer probes. The answer must be the same.
+QUICK = replace(H200, boot=5)
 inside = st.integers(101, 1000)
 axes = st.booleans()
 
@@ -57,13 +59,13 @@ def test_on_a_server_axis_only_the_confirmation_boots_a_value_twice(first, repea
 
 @given(st.integers(100, 999), axes)
 def test_small_values_failing_is_a_boundary_the_other_way(last, needs_boot):
-    search = simulate(Problem(RUNGS, needs_boot), failing(lambda value: value <= last))
+    search = simulate(Problem(RUNGS, needs_boot), failing(lambda value: value <= last), QUICK)
     assert answer(search) == ("boundary", last + 1, last, True)
 
 
 @given(st.integers(101, 400), st.integers(400, 999), axes)
 def test_a_window_that_a_rung_hits_is_reported_with_both_ends(first, last, needs_boot):
-    verdict = simulate(Problem(RUNGS, needs_boot), failing(lambda value: first <= value <= last)).verdict
+    verdict = simulate(Problem(RUNGS, needs_boot), failing(lambda value: first <= value <= last), QUICK).verdict
     assert (verdict.conclusion, verdict.failing_ranges) == ("scattered", ((first, last),))
 
 
@@ -118,7 +120,7 @@ def test_the_failure_that_borders_the_passes_is_the_subject(bug, memory):
     def fault(value, history):
         return "memory" if value >= memory else "bug" if value >= bug else None
 
-    search = simulate(Problem(RUNGS), fault)
+    search = simulate(Problem(RUNGS), fault, QUICK)
     first = min(bug, memory)
     assert answer(search) == ("boundary", first - 1, first, True)
     assert search.verdict.failure.signature == fault(first, [])
@@ -129,7 +131,7 @@ def test_the_failure_looked_for_is_found_below_another(first):
     def fault(value, history):
         return "memory" if value == 1000 else "bug" if value >= first else None
 
-    assert answer(simulate(Problem((100, 1000)), fault, look_for="bug")) == ("boundary", first - 1, first, True)
+    assert answer(simulate(Problem((100, 1000)), fault, QUICK, look_for="bug")) == ("boundary", first - 1, first, True)
 
 
 def test_the_failure_looked_for_is_found_above_another():
@@ -142,7 +144,7 @@ def test_the_failure_looked_for_is_found_above_another():
 
 @given(inside, axes)
 def test_a_pass_that_leaves_the_engine_stuck_does_not_stand(first, needs_boot):
-    search = simulate(Problem(RUNGS, needs_boot), failing(lambda value: value >= first, STUCK))
+    search = simulate(Problem(RUNGS, needs_boot), failing(lambda value: value >= first, STUCK), QUICK)
     assert answer(search) == ("boundary", first - 1, first, True)
     assert search.verdict.failure.late
 
