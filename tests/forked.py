@@ -66,6 +66,13 @@ def command(*arguments, **options):
     return subprocess.CompletedProcess(run.arguments, run.wait(), run.stdout, run.stderr)
 
 
+def main_with_a_new_hub_client():
+    """Run the command line with huggingface_hub imported afresh, because it reads its variables only once."""
+    for name in [name for name in sys.modules if name.startswith("huggingface_hub")]:
+        del sys.modules[name]
+    main()
+
+
 @cache
 def _import_harness():
     """Import every module once, so that no fork has to."""

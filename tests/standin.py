@@ -324,7 +324,7 @@ class Handler(socketserver.StreamRequestHandler):
         barrier = barrier_for(seen)
         barrier.wait()
         text, in_flight = data[:20_000].decode(errors="replace"), len(Engine.in_flight)
-        received = {"path": self.path, "head": tokens[:BLOCK], "tail": text[-40:]}
+        received = {"path": self.path, "age": time.time() - Engine.started, "head": tokens[:BLOCK], "tail": text[-40:]}
         record(event="request", **seen, **received, in_flight=in_flight, body=options)
         self.fault = fault = planted(False, **seen, in_flight=in_flight, body=body, text=text)
         self.output = output_for(text, wanted, fault["do"])

@@ -99,8 +99,7 @@ class Watch:
         waited = f"{self._timeouts.boot:g} s"
         if not self._instance.is_ours:
             return Outcome.untestable(f"no new server answered at {self._instance.url} in {waited}", lasting=True)
-        reading = postmortem.read()
-        if reading.fatal:
+        if (reading := postmortem.read()).fatal:
             return postmortem.failure(Symptom.BOOT, reading.cause(), f"it was not serving after {waited}")
         detail = f"the server was not serving after {waited}; if it is only slow, raise timeouts.boot"
         return Outcome.untestable(detail, lasting=True)

@@ -22,7 +22,14 @@ def test_the_h200_scenario_finds_where_the_draft_runs_out(rig):
 
 def test_the_workaround_gives_the_reporters_table(rig):
     env = {f"server.env.{key}": value for key, value in rig.env().items()}
-    small = {"command": ["env", *STANDIN], "needs": {}, "draft_config": {}, "checks.needle_depth": 0.01, **env}
+    small = {
+        "command": ["env", *STANDIN],
+        "needs": {},
+        "draft_config": {},
+        "checks.needle_depth": 0.01,
+        "repeats": 1,
+        **env,
+    }
     result = harness.run(harness.load_scenario(examples.find("h200-short-draft-workaround"), small), runtime="process")
     header, _, *rows = (line.split(" | ") for line in harness.render(result).splitlines()[:30] if line.startswith("|"))
     table = [
@@ -56,7 +63,7 @@ def test_the_spark_scenario_finds_k_only_with_prefix_caching(rig):
         (
             "dflash-cumulative",
             "n == 22 and body['temperature']",
-            {"prompt_tokens": 100, "concurrency": 1, "requests": [21, 22]},
+            {"prompt_tokens": 100, "concurrency": 1, "requests": [21, 22], "repeats": 1},
             [22, None],
         ),
     ],

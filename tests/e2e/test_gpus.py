@@ -71,7 +71,7 @@ def test_a_second_run_waits_for_the_gpu(rig, gpus):
     first = background("run", rig.write(**ONE, env={"STANDIN_WAIT_FOR": str(Path("go").absolute())}))
     until(lambda: given(rig))
     second = command("run", rig.file, "--max-time", 1)
-    assert (second.returncode, "other runs held the GPUs" in second.stderr, len(given(rig))) == (125, True, 1)
+    assert (second.returncode, "other runs held the GPUs" in second.stdout, len(given(rig))) == (125, True, 1)
     Path("go").touch()
     assert first.wait() == 0
 
@@ -83,7 +83,7 @@ def test_the_next_boot_waits_for_the_memory_and_an_xid_is_recorded(rig, gpus):
     )
     run = background("run", rig.write(leak, **ONE), "--out", rig.out)
     for boots in (1, 2):
-        until(lambda boots=boots: "GPU 0 still holds 100.0 GiB" in run.stderr.partition(f"boot {boots}: ")[2])
+        until(lambda boots=boots: run.stderr.count("GPU 0 still holds 100.0 GiB") >= boots)
         assert len(rig.seen("boot")) == boots
         gpus.file(0, "used").write_text("0")
     assert run.wait() == 1

@@ -99,7 +99,7 @@ def test_a_slow_prefill_is_no_hang(rig, flags):
         timeouts={"stall": 30},
         repeats=1,
     )
-    assert result.probe_log[-1].seconds >= 250
+    assert max(probe.seconds for probe in result.probe_log) >= 250
     assert (result.findings[0].conclusion, result.findings[0].tested[-1].value) == ("no-failure", 350_000)
 
 

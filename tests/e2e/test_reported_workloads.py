@@ -26,13 +26,13 @@ def gather(size):
     return {"STANDIN_GATHER": str(size)}
 
 
-# For each group of reports: the scenario's blocks, and what the server must receive in one probe. A list gives a field's
+# For each group of reports: the blocks, and what the server must receive in one probe. A list gives a field's
 # value in every request, in order of arrival. A set gives the values that occur. `summarize` defines the other names.
 WORKLOADS = {
     "57941 57964 48894 52339 49922 97": ({"request": {"prompt_tokens": 4000}}, {"prompt": [4000]}),
     "42084 41190": ({"request": HELLO}, {"path": [CHAT], "messages": [HELLO["messages"]]}),
     "46307 25647 50708 106": ({}, {"path": ["/v1/completions"], "max_tokens": [64]}),  # they die at boot
-    "321": ({"workload": {"idle": 0.1}}, {"requests": 0}),
+    "321": ({"workload": {"idle": 0.5}}, {"after_half_a_second": [True]}),
     "55279 25907": (
         {"workload": {"requests": 21}, "request": {"temperature": 1}},
         {"temperature": [1] * 21, "at_once": 1},
@@ -114,6 +114,7 @@ def fields(request):
     body = request["body"]
     derived = {
         "probe": body.get("cache_salt", "").partition("-")[0],  # each probe's salts begin with a word of its own
+        "after_half_a_second": request["age"] >= 0.5,
         "turn": sum(message["role"] == "user" for message in body.get("messages", ())),
         "format": body.get("response_format", {}).get("type"),
         "last_line": request["tail"].rpartition("\n")[2],

@@ -1,7 +1,7 @@
 """No token or key reaches a file or the terminal, even when the server prints it."""
 
 import harness
-from tests.forked import command
+from tests.forked import command, main_with_a_new_hub_client
 from tests.support import AT_120
 
 SECRETS = ("login-from-file", "key-in-a-flag", "secret-from-the-shell", "p4ss'w0rd-typed")
@@ -15,7 +15,8 @@ def test_a_whole_run_shows_no_secret(rig, monkeypatch, tmp_path):
     monkeypatch.setenv("HF_PRINTED_BY_THE_SERVER", SECRETS[0])
     rig.write("prompt >= 120", server={"args": {"api-key": SECRETS[1]}}, env=env, ladder=AT_120)
 
-    runs = [command("run", rig.file, "--out", rig.out), command("check", rig.file), command("report", rig.out)]
+    commands = [("run", rig.file, "--out", rig.out), ("check", rig.file), ("report", rig.out)]
+    runs = [command(*words, program=main_with_a_new_hub_client) for words in commands]
     assert [done.returncode for done in runs] == [1, 0, 0], "the key was still sent to the server"
     assert rig.seen("boot")[0]["env"]["MY_TOKEN"] == SECRETS[2]
     shown = [done.stdout + done.stderr for done in runs] + [

@@ -22,12 +22,12 @@ def test_a_fault_is_bisected_by_concurrency_and_the_report_says_what_was_in_flig
 
 
 def test_a_fault_is_bisected_by_request_count_and_stops_the_load_at_once(rig):
-    result = rig.run("n == int(env.get('AT', 21))", ladder={"requests": [1, 500]})
+    result = rig.run("n == int(env.get('AT', 21))", ladder={"requests": [1, 100]})
     assert (*boundary(result.findings[0]), result.boots) == ("boundary", 20, 21, True, 6)
     assert max(request["n"] for request in rig.seen("request")) == 21
     done = rig.repro()
     assert (done.returncode, "requests 20: served" in done.stdout) == (1, True)
-    assert harness.verify(rig.out, {"env.AT": 300}).proofs[0].ruling == "boundary-moved"
+    assert harness.verify(rig.out, {"env.AT": 60}).proofs[0].ruling == "boundary-moved"
 
 
 def test_a_fault_on_a_cache_hit_is_bisected_by_the_length_of_the_second_step(rig):

@@ -2,14 +2,12 @@
 
 import hashlib
 import json
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from harness.cli.main import main
-from tests.forked import command
+from tests.forked import command, main_with_a_new_hub_client
 
 FILES = {"config.json": b"{}", "model.safetensors": b"weights", "pytorch_model.bin": b"again", "onnx/model.onnx": b"x"}
 COMMIT = "a" * 40
@@ -61,13 +59,6 @@ def hub(monkeypatch):
     yield server
     server.shutdown()
     server.server_close()
-
-
-def main_with_a_new_hub_client():
-    """Run the command line with huggingface_hub imported afresh, because it reads its variables only once."""
-    for name in [name for name in sys.modules if name.startswith("huggingface_hub")]:
-        del sys.modules[name]
-    main()
 
 
 def run(rig, draft):
