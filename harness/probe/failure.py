@@ -25,6 +25,19 @@ class InFlight(BaseModel, frozen=True):
     generated_tokens: int
 
 
+class Gauges(BaseModel, frozen=True):
+    """The state of vLLM's scheduler in /metrics. vLLM updates it after each step, so a stuck step leaves it stale."""
+
+    running: int
+    waiting: int
+    kv_cache_usage: float | None = None  # from 0 to 1
+
+    @property
+    def never_scheduled(self) -> bool:
+        """Return True if requests wait while none runs."""
+        return self.running == 0 and self.waiting > 0
+
+
 class Cause(BaseModel, frozen=True):
     """The first real failure in a log."""
 
@@ -54,6 +67,7 @@ class Failure(Cause, frozen=True):
     sent: int = 0  # how many requests the probe had sent by then
     at_once: int = 0  # of those, how many were in flight
     in_flight: tuple[InFlight, ...] = ()  # the first few of those in flight
+    gauges: Gauges | None = None  # of a hung server whose log does not explain the hang
 
     @property
     def signature(self) -> str:
@@ -70,6 +84,19 @@ class Failure(Cause, frozen=True):
     def fatal(self) -> bool:
         """Return True if the failure leaves the server unable to serve."""
         return self.symptom not in {Symptom.REQUEST_ERROR, Symptom.WRONG_OUTPUT}
+
+    @property
+    def steady(self) -> bool:
+        """Return True if this sort of failure rarely differs from boot to boot.
+
+        Python code and vLLM's scheduler do the same on each boot. Device faults, aborts, memory use and the timing
+        between ranks depend on where things were allocated and on what else the host does.
+        """
+        if self.symptom == Symptom.WRONG_OUTPUT or self.kind == Kind.CONFIG_ERROR:
+            return True
+        if self.kind == Kind.PYTHON_EXCEPTION:
+            return not self.asynchronous
+        return self.gauges is not None and self.gauges.never_scheduled
 
 
 _MESSAGE_LENGTH = 300
