@@ -22,6 +22,7 @@ class Kind(StrEnum):
 
     ILLEGAL_MEMORY_ACCESS = "illegal-memory-access"
     DEVICE_SIDE_ASSERT = "device-side-assert"
+    GPU_FAULT = "gpu-fault"
     PYTHON_EXCEPTION = "python-exception"
     OUT_OF_MEMORY = "out-of-memory"
     NCCL_ERROR = "nccl-error"
@@ -37,6 +38,10 @@ class Kind(StrEnum):
     SCRIPT_FAILED = "script-failed"
     UNKNOWN = "unknown"
     NONE = "none"
+
+
+# After a kernel faults, the next library call reports that in its own words. So one bug can show as any of these.
+DEVICE_FAULTS = frozenset({Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_SIDE_ASSERT, Kind.GPU_FAULT})
 
 
 class Conclusion(StrEnum):

@@ -1,11 +1,33 @@
-"""A failure, and the signature that tells whether two failures are the same bug."""
+"""A failure, and whether two failures are the same bug.
+
+There are two answers. `Failure.signature` groups the failures of one search, and joins those that may be one bug.
+`compare_failures` also uses details that a log may lack, and can say that it cannot tell. Both must work on saved runs,
+so the signature uses only fields that every release has saved.
+"""
 
 import re
+from enum import StrEnum
 
 from pydantic import BaseModel
 
-from harness.base.terms import Kind, Symptom
+from harness.base.terms import DEVICE_FAULTS, Kind, Symptom
 from harness.base.text import Quote
+from harness.probe.logs import kinds
+
+_MESSAGE_LENGTH = 300
+# For the other kinds, the frame and the wording depend on who noticed the fault first.
+_TOLD_APART_BY_PLACE = {Kind.PYTHON_EXCEPTION, Kind.CONFIG_ERROR, Kind.NATIVE_ABORT}
+# These say that something stopped, and not why.
+_UNEXPLAINED = {Kind.UNKNOWN, *kinds.PEER_FAILURES}
+# The parts of a message that differ between two crashes of one bug: quotes, brackets, numbers and paths.
+_VARYING = re.compile(r"""'[^']*'|"[^"]*"|\[[^\]]*\]|\([^)]*\)|\{[^}]*\}|\S*[\d/]\S*|-?\b(?i:nan|inf)\b\S*""")
+# A frame of a traceback with its code, followed by no other frame before the exception's unindented line.
+_LAST_FRAME = re.compile(r'", line \d+,? in .*\n( +(?!File ")\S.*)\n(?: +(?!File ")\S.*\n)*[A-Za-z_]')
+# The failed check of a GPU kernel, or of a compiled CPU kernel.
+_ASSERTION = re.compile(r"\] Assertion `(.*)` failed|kernel, .*?(index out of bounds.*)")
+_GENERATED_NAME = re.compile(r"\btmp\d+")  # Inductor numbers its variables afresh for each graph
+# The driver's codes for broken hardware or firmware: ECC, row remapping, NVLink, a GPU off the bus, and GSP.
+_HARDWARE_XIDS = {48, 63, 64, 74, 79, 92, 94, 95, 119, 120}
 
 
 class ScheduledRequest(BaseModel, frozen=True):
@@ -37,6 +59,11 @@ class Gauges(BaseModel, frozen=True):
         """Return True if requests wait while none runs."""
         return self.running == 0 and self.waiting > 0
 
+    @property
+    def idle(self) -> bool:
+        """Return True if the gauges show no request at all."""
+        return self.running == 0 and self.waiting == 0
+
 
 class Cause(BaseModel, frozen=True):
     """The first real failure in a log."""
@@ -44,16 +71,36 @@ class Cause(BaseModel, frozen=True):
     kind: Kind = Kind.NONE
     exception: str | None = None
     function: str | None = None  # the innermost frame in vLLM
+    kernel: str | None = None  # the one that faulted, where the log names it
     message: str = ""
     asynchronous: bool = False  # CUDA reported it at some later call, so `function` may not be the cause
     scheduled: tuple[ScheduledRequest, ...] = ()
     excerpt: str = ""
 
+    @property
+    def is_device_fault(self) -> bool:
+        """Return True if a kernel faulted, in whichever words that was reported."""
+        # Runs that were saved before the kind `gpu-fault` existed have such a fault under one of these two kinds.
+        if self.kind in {Kind.PYTHON_EXCEPTION, Kind.NATIVE_ABORT}:
+            return self.asynchronous or kinds.kind_by_wording(self.message) in DEVICE_FAULTS
+        return self.kind in DEVICE_FAULTS
 
-# For the other kinds, the frame and the wording depend on who noticed the fault first.
-_TOLD_APART_BY_PLACE = {Kind.PYTHON_EXCEPTION, Kind.CONFIG_ERROR, Kind.NATIVE_ABORT}
-# The parts of a message that differ between two crashes of one bug: quotes, brackets, numbers and paths.
-_VARYING = re.compile(r"""'[^']*'|"[^"]*"|\[[^\]]*\]|\([^)]*\)|\{[^}]*\}|\S*[\d/]\S*""")
+    @property
+    def assertion(self) -> str | None:
+        """Return the condition that failed in a device assert, or None if the log does not give it."""
+        found = _ASSERTION.search(self.excerpt) if self.is_device_fault else None
+        return _GENERATED_NAME.sub("tmp", found[1] or found[2]) if found else None
+
+    @property
+    def raising_line(self) -> str | None:
+        """Return the line of code that raised the exception, or None if the traceback does not show it."""
+        found = _LAST_FRAME.search(self.excerpt)
+        return found[1].strip() if found else None
+
+    @property
+    def wording(self) -> str:
+        """Return the first words of the message, without the parts that differ between two crashes of one bug."""
+        return " ".join(_VARYING.sub(" ", self.message[:_MESSAGE_LENGTH]).split()[:8])
 
 
 class Failure(Cause, frozen=True):
@@ -72,13 +119,24 @@ class Failure(Cause, frozen=True):
     @property
     def signature(self) -> str:
         """Return a text that is equal for failures that look like one bug, whatever their pids and lengths."""
-        # One fault can kill the server or leave it stuck, depending on which rank meets it first.
-        explained_hang = self.symptom == Symptom.HANG and self.kind != Kind.UNKNOWN
-        parts = [Symptom.CRASH if explained_hang else self.symptom, self.kind.value]
-        if self.kind in _TOLD_APART_BY_PLACE and not self.asynchronous:
-            wording = " ".join(_VARYING.sub(" ", self.message[:300]).split()[:8])
-            parts += [self.exception or "", self.function or "", wording]
+        if self.is_device_fault or self.kind not in _TOLD_APART_BY_PLACE:
+            return self.category
+        # PyTorch raises RuntimeError for every check in its native code, and bad data decides which check fails first.
+        # So the line is steadier than the wording. Other exceptions keep their wording when vLLM's source is edited.
+        line = _telling_line(self) if self.exception == "RuntimeError" else None
+        parts = [self.category, self.exception, self.function, line or self.wording]
         return " ".join(part for part in parts if part)
+
+    @property
+    def effect(self) -> Symptom:
+        """Return the symptom, counting a hang that the log explains as a crash."""
+        # One fault can kill the server or leave it stuck, depending on which rank meets it first.
+        return Symptom.CRASH if self.symptom == Symptom.HANG and self.kind != Kind.UNKNOWN else self.symptom
+
+    @property
+    def category(self) -> str:
+        """Return the effect and the kind, with one name for all device faults."""
+        return f"{self.effect} {'device-fault' if self.is_device_fault else self.kind}"
 
     @property
     def fatal(self) -> bool:
@@ -95,11 +153,92 @@ class Failure(Cause, frozen=True):
         if self.symptom == Symptom.WRONG_OUTPUT or self.kind == Kind.CONFIG_ERROR:
             return True
         if self.kind == Kind.PYTHON_EXCEPTION:
-            return not self.asynchronous
+            return not self.is_device_fault
         return self.gauges is not None and self.gauges.never_scheduled
 
 
-_MESSAGE_LENGTH = 300
+class Likeness(StrEnum):
+    """Whether two failures are one bug."""
+
+    SAME = "same"
+    DIFFERENT = "different"
+    UNKNOWN = "unknown"  # the logs do not tell
+
+
+def compare_failures(a: Failure, b: Failure) -> Likeness:
+    """Say whether two failures are one bug. They may come from different settings, builds or releases of vLLM."""
+    if a.kind in _UNEXPLAINED or b.kind in _UNEXPLAINED:
+        return _compare_unexplained(a, b)
+    if a.category != b.category:
+        return Likeness.DIFFERENT
+    if a.is_device_fault:
+        return _compare_device_faults(a, b)
+    if a.kind in _TOLD_APART_BY_PLACE:
+        return _compare_exceptions(a, b)
+    if a.kind == Kind.SEGFAULT:
+        return _compare_detail(a.function, b.function)
+    return Likeness.SAME
+
+
+def _compare_unexplained(a: Failure, b: Failure) -> Likeness:
+    """Compare two failures of which at least one does not show its cause."""
+    if a.gauges and b.gauges and a.gauges.never_scheduled and b.gauges.never_scheduled:
+        return Likeness.SAME
+    if a.effect == b.effect:
+        # Gauges that read 0 and 0 are stale, and do not show where the engine stopped.
+        shown = {each.gauges.never_scheduled for each in (a, b) if each.gauges and not each.gauges.idle}
+        return Likeness.DIFFERENT if len(shown) > 1 else Likeness.UNKNOWN
+    # With several ranks, a hang ends in a crash if one of vLLM's own timeouts comes first.
+    timed_out = {a.effect, b.effect} == {Symptom.HANG, Symptom.CRASH} and {a.kind, b.kind} <= _UNEXPLAINED
+    return Likeness.UNKNOWN if timed_out else Likeness.DIFFERENT
+
+
+def _compare_device_faults(a: Failure, b: Failure) -> Likeness:
+    """Compare two device faults by the details that both have. One that differs outweighs any that agree."""
+    details = {
+        _compare_assertions(a.assertion, b.assertion),
+        _compare_detail(a.kernel, b.kernel),
+        _compare_detail(_trusted_frame(a), _trusted_frame(b)),
+    }
+    # One bad read can give Xid 13, 31 or 43, and so can any other. Only the hardware's own codes tell faults apart.
+    if a.xids and b.xids and _HARDWARE_XIDS.isdisjoint(a.xids) != _HARDWARE_XIDS.isdisjoint(b.xids):
+        details.add(Likeness.DIFFERENT)
+    return next((each for each in (Likeness.DIFFERENT, Likeness.SAME) if each in details), Likeness.UNKNOWN)
+
+
+def _compare_assertions(a: str | None, b: str | None) -> Likeness:
+    """Compare two failed conditions. Another bound may be another table, or the same table with another size."""
+    if a and b and a != b and re.sub(r"\d+L?", "", a) == re.sub(r"\d+L?", "", b):
+        return Likeness.UNKNOWN
+    return _compare_detail(a, b)
+
+
+def _trusted_frame(failure: Failure) -> str | None:
+    """Return the function that launched the faulting kernel, or None if the traceback may show a later call."""
+    return failure.function if failure.kind in DEVICE_FAULTS and not failure.asynchronous else None
+
+
+def _compare_exceptions(a: Failure, b: Failure) -> Likeness:
+    """Compare two exceptions. If only one of the line and the wording differs, an edit of vLLM may be the reason."""
+    if (a.exception, a.function) != (b.exception, b.function):
+        return Likeness.DIFFERENT
+    lines = _compare_detail(_telling_line(a), _telling_line(b))
+    if a.signature == b.signature and lines != Likeness.DIFFERENT:
+        return Likeness.SAME
+    return Likeness.UNKNOWN if a.wording == b.wording or lines == Likeness.SAME else Likeness.DIFFERENT
+
+
+def _telling_line(failure: Failure) -> str | None:
+    """Return the raising line, unless it is a `raise` statement, which often shows no more than `raise ValueError(`."""
+    line = failure.raising_line
+    return None if line is None or line.startswith("raise ") else line
+
+
+def _compare_detail(a: str | None, b: str | None) -> Likeness:
+    """Compare a detail that either log may lack."""
+    if a is None or b is None:
+        return Likeness.UNKNOWN
+    return Likeness.SAME if a == b else Likeness.DIFFERENT
 
 
 def one_line(cause: Cause, quote: Quote = str) -> str:

@@ -1,6 +1,6 @@
 """`--diagnose`: repeats the failure with blocking kernel launches, so that its traceback names the true frame."""
 
-from harness.base.terms import Kind
+from harness.base.terms import DEVICE_FAULTS, Kind
 from harness.probe.failure import Failure
 from harness.records.followups import Diagnosis, Effect
 from harness.workflows.retest import Retester
@@ -14,7 +14,7 @@ _SYNCHRONOUS = {
 
 
 # Without compiled code, a kernel's bounds check becomes one of these.
-_RELATED = {Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_SIDE_ASSERT, Kind.NATIVE_ABORT, Kind.PYTHON_EXCEPTION}
+_RELATED = {*DEVICE_FAULTS, Kind.NATIVE_ABORT, Kind.PYTHON_EXCEPTION}
 
 
 def diagnose(retester: Retester, original: Failure) -> Diagnosis:

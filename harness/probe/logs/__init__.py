@@ -2,4 +2,5 @@
 
 `reader` decodes the log, `lines` strips each line's prefixes, `incidents` groups lines into tracebacks and native
 faults, and `rootcause` chooses among those. The patterns that recognise each kind of crash are in `kinds`.
+`dump` and `kernel` read details: the step that failed, and the kernel that faulted.
 """

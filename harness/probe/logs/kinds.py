@@ -7,16 +7,27 @@ the cues in `reader`, add a cue there too.
 import re
 from collections.abc import Sequence
 
-from harness.base.terms import Kind
+from harness.base.terms import DEVICE_FAULTS, Kind
+
+# A compiled CPU kernel checks its indexes too, and stops where it is.
+_CPU_BOUNDS_CHECK = r"kernel, .*index out of bounds"
 
 # The first match wins: NCCL, for one, also repeats the CUDA errors that it runs into.
 _WORDING = {
     Kind.ILLEGAL_MEMORY_ACCESS: r"illegal memory access|cudaErrorIllegalAddress|CUDA_ERROR_ILLEGAL_ADDRESS"
-    r"|Memory access fault by GPU",
+    r"|Memory access fault by GPU|HSA_STATUS_ERROR_MEMORY_(?:APERTURE_VIOLATION|FAULT)"
+    r"|Invalid __\w+__ (?:read|write|atomic)|CUDBG_EXCEPTION_\w*ILLEGAL_ADDRESS",
     Kind.DEVICE_SIDE_ASSERT: r"device-side assert triggered|cudaErrorAssert|thread: \[[\d,]+\] Assertion"
-    r"|kernel, .*index out of bounds",
+    rf"|{_CPU_BOUNDS_CHECK}",
     Kind.OUT_OF_MEMORY: r"[Oo]ut of memory|OutOfMemoryError|^MemoryError|std::bad_alloc"
-    r"|can't allocate memory|CUBLAS_STATUS_ALLOC_FAILED",
+    r"|can't allocate memory|CUBLAS_STATUS_ALLOC_FAILED|HSA_STATUS_ERROR_OUT_OF_RESOURCES",
+    Kind.GPU_FAULT: r"misaligned address|illegal instruction|unspecified launch failure|hardware stack error"
+    r"|invalid program counter|operation not supported on global/shared address space|launch timed out and was"
+    r"|cudaError(?:MisalignedAddress|IllegalInstruction|LaunchFailure)"
+    r"|CUDA_ERROR_(?:MISALIGNED_ADDRESS|ILLEGAL_INSTRUCTION|LAUNCH_FAILED)|CUDBG_EXCEPTION_"
+    # The other statuses of these libraries, such as NOT_SUPPORTED, refuse the arguments of the call itself.
+    r"|(?:CUBLAS|HIPBLAS|CUDNN)_STATUS_(?:EXECUTION_FAILED|INTERNAL_ERROR|MAPPING_ERROR)"
+    r"|aborting with error ?: HSA_STATUS_ERROR|HW Exception by GPU",
     Kind.SEGFAULT: r"Segmentation fault|Segfault encountered|Caught signal 11",
     Kind.RPC_TIMEOUT: r"RPC call to \w+ timed out|RayChannelTimeoutError|Engine iteration timed out",
     Kind.NCCL_ERROR: r"NCCL (?:error|communicator was aborted)|nccl\w+Error|DistBackendError"
@@ -25,6 +36,8 @@ _WORDING = {
     r"|Worker \w+ pid \d+ died",
 }
 
+# With these, one process notices that another has stopped. The other's own error may be logged a little later.
+PEER_FAILURES = {Kind.WORKER_DIED, Kind.NCCL_ERROR, Kind.RPC_TIMEOUT}
 # An echo is an error that a process raises because another has died. It is the cause only if the log has no other.
 ECHO = re.compile(
     r"Engine(?:Dead|Generate)Error|AsyncEngineDeadError|Worker failed with error|Executor failed"
@@ -41,6 +54,8 @@ NATIVE = re.compile(
     r"|Segmentation fault|Segfault encountered|Caught signal 11|Fatal Python error|^\s*what\(\):"
     r"|Watchdog caught collective operation timeout|died unexpectedly|engine core exited unexpectedly"
     r"|Worker \w+ pid \d+ died|terminate called|^(?:double free|free\(\): invalid|corrupted size)"
+    r"|aborting with error ?: HSA_STATUS_ERROR|HW Exception by GPU"
+    r"|^========= Invalid __|coredump: Detected an exception"
 )
 # The command line was refused, by vLLM's parser or by Python itself.
 USAGE = re.compile(
@@ -57,9 +72,6 @@ SERVED = re.compile(r'"POST \S+ HTTP/[\d.]+" [24]\d\d')
 READY = "Application startup complete"
 # The server was told to shut down.
 SIGNALLED = re.compile(r"API server: shutdown triggered|Shutting down FastAPI HTTP server")
-
-# An error that CUDA raises at whichever call comes after the faulty kernel.
-_STICKY = re.compile(r"misaligned address|illegal instruction|unspecified launch failure")
 
 # vLLM refuses a setting by raising one of these exceptions in one of these functions.
 _REFUSAL_EXCEPTIONS = {"ValueError", "ValidationError", "NotImplementedError"}
@@ -101,6 +113,4 @@ def is_refusal(exception: str, text: str, functions: Sequence[str], source: str,
 
 def is_asynchronous(kind: Kind, text: str) -> bool:
     """Return True if CUDA reports this error at some later call, so that its traceback may show the wrong place."""
-    if "kernel, " in text:  # a compiled CPU kernel stops where it is
-        return False
-    return kind in {Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_SIDE_ASSERT} or bool(_STICKY.search(text))
+    return kind in DEVICE_FAULTS and not re.search(_CPU_BOUNDS_CHECK, text)

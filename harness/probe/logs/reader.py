@@ -30,6 +30,7 @@ _GRAVE_CUES = (
     *("shutdown trig", "CUDA", "Cuda ", "cudaError", "illegal ", "device-side", "misaligned", "launch failure"),
     *("] Assertion", "fault", "signal 11", "what()", "kernel, ", "Watchdog", "died", "unexpectedly", "terminate"),
     *("free(", "double free", "corrupted", ": error: ", ": No module", ": Error while", ": can't open"),
+    *("_STATUS_", "HW Exception", "========= ", "coredump: "),
 )
 
 

@@ -4,15 +4,15 @@ import re
 from dataclasses import dataclass, field
 from itertools import takewhile
 
-from harness.base.terms import Kind
+from harness.base.terms import DEVICE_FAULTS, Kind
 from harness.probe.failure import Cause, ScheduledRequest
 from harness.probe.logs import dump, kinds
 from harness.probe.logs.incidents import Incident, Raised, open_incident
+from harness.probe.logs.kernel import kernel_in
 from harness.probe.logs.lines import Line
 
-_DEVICE_FAULTS = {Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_SIDE_ASSERT, Kind.OUT_OF_MEMORY, Kind.SEGFAULT}
-# With these, one process notices that another has stopped. The other's own error may be logged a little later.
-_PEER_FAILURES = {Kind.WORKER_DIED, Kind.NCCL_ERROR, Kind.RPC_TIMEOUT}
+# These start in the process that reports them.
+_OWN_FAULTS = {*DEVICE_FAULTS, Kind.OUT_OF_MEMORY, Kind.SEGFAULT}
 _MAX_INCIDENTS = 50  # a device assert alone prints a line for each of thousands of threads
 _MAX_WRITERS = 1000
 
@@ -26,6 +26,7 @@ class Reading:
     signalled: bool = False  # vLLM was told to shut down before anything went wrong
     incidents: list[Incident] = field(default_factory=list)
     scheduled: tuple[ScheduledRequest, ...] = ()
+    kernel: str | None = None  # the first that the log names as faulting
     finished: bool = False  # the server restarted after a fatal incident, so the rest of the log is ignored
     _notice: str = ""  # the first line with which vLLM announced a fatal error
     _open: dict[str, Incident] = field(default_factory=dict)  # by writer: the incident that its next line may continue
@@ -59,6 +60,7 @@ class Reading:
         if dump.MARKER in line.text:
             self.scheduled = self.scheduled or dump.scheduled_requests(line.text)
             return
+        self.kernel = self.kernel or kernel_in(line.text)
         if (incident := self._open.pop(line.writer, None)) and incident.take(line):
             self._open[line.writer] = incident
         elif kinds.FATAL.search(line.text):
@@ -108,15 +110,19 @@ class Reading:
         kind = _kind(root, self.booting)
         # A kernel's own report comes first, but only the exception that it led to has a traceback.
         detailed = root
-        if root.native and kind in _DEVICE_FAULTS and root.chain[0].exception is None:
-            detailed = next((i for i in incidents if not i.native and _kind(i) == kind and not _is_echo(i)), root)
+        if root.native and kind in _OWN_FAULTS and root.chain[0].exception is None:
+            family = DEVICE_FAULTS if kind in DEVICE_FAULTS else {kind}
+            detailed = next((i for i in incidents if not i.native and _kind(i) in family and not _is_echo(i)), root)
         first = detailed.chain[0]
         raised = next((r for r in detailed.chain if kinds.kind_by_wording(r.text) == kind), first)
         excerpt = root.lines if detailed is root else [*root.lines, *detailed.lines]
+        # An exception that words the fault differently from the kernel's own report comes from some later call.
+        innocent = _is_echo(detailed) or _kind(detailed, self.booting) != kind
         return Cause(
             kind=kind,
             exception=raised.exception,
-            function=None if _is_echo(detailed) else first.function,
+            function=None if innocent else first.function,
+            kernel=self.kernel if kind in DEVICE_FAULTS else None,
             message=_message(raised) or self._notice,
             asynchronous=kinds.is_asynchronous(kind, f"{root.text}\n{detailed.text}"),
             scheduled=self.scheduled,
@@ -129,7 +135,7 @@ def _root(incidents: list[Incident]) -> Incident:
 
     Echoes count only if there is nothing else. The root is the first fatal incident, unless that only reports that
     another process stopped. Then the root is the last exception before it outside the API server, or else a later
-    device fault.
+    fault that started in its own process.
 
     If nothing is fatal, the server ended with its last exception. Several processes may have logged that exception, and
     the root is the first of those.
@@ -140,12 +146,12 @@ def _root(incidents: list[Incident]) -> Incident:
         complete = [i for i in own if i.chain[0].exception]
         repeats = (i for i in complete if i.chain[0].text == complete[-1].chain[0].text)
         return next(repeats, (own or incidents)[0])
-    if _kind(fatal[0]) not in _PEER_FAILURES:
+    if _kind(fatal[0]) not in kinds.PEER_FAILURES:
         return fatal[0]
     earlier = takewhile(lambda incident: incident is not fatal[0], own)
     if engine_errors := [i for i in earlier if i.chain[0].exception and not i.process.startswith("API")]:
         return engine_errors[-1]
-    return next((i for i in fatal if _kind(i) in _DEVICE_FAULTS), fatal[0])
+    return next((i for i in fatal if _kind(i) in _OWN_FAULTS), fatal[0])
 
 
 def _is_echo(incident: Incident) -> bool:

@@ -1,0 +1,41 @@
+"""The name of the GPU kernel that faulted, from the few kinds of log line that give it."""
+
+import re
+
+_NAMED_BY = (
+    # A device assert. Triton's kernels are called `unknown` here, and a lambda is called `operator()`.
+    re.compile(r":\d+: (.+): block: \[[\d,]+\], thread: \[[\d,]+\] Assertion"),
+    # compute-sanitizer. Older releases put the address and the source line first.
+    re.compile(r"^=========\s+at (?:0x[0-9a-f]+ in (?:\S+:\d+:)?)?(.+)"),
+    # The innermost frame of a CUDA core dump.
+    re.compile(r"coredump:\s+#0\s+0x[0-9a-f]+\s+(\S+)"),
+)
+_NAMELESS = {"unknown", "operator", "__assertfail"}
+_MANGLED = re.compile(r"_ZN?L?(?=\d)")
+_LENGTH = re.compile(r"\d+")
+_LINE_LENGTH = 2000
+
+
+def kernel_in(text: str) -> str | None:
+    """Return the kernel that a log line names, without its namespace, template arguments and parameters."""
+    found = next(filter(None, (pattern.search(text[:_LINE_LENGTH]) for pattern in _NAMED_BY)), None)
+    if found is None:
+        return None
+    declaration = _demangle(found[1]).replace("(anonymous namespace)::", "").replace("<unnamed>::", "")
+    name = re.split(r"[<(+]| in ", declaration, maxsplit=1)[0].rpartition(" ")[2].rpartition("::")[2]
+    return name if name and name not in _NAMELESS else None
+
+
+def _demangle(symbol: str) -> str:
+    """Return the function's own name in a mangled C++ symbol. Any other text is returned unchanged."""
+    prefix = _MANGLED.match(symbol)
+    if prefix is None:
+        return symbol
+    # Each namespace, and then the function, is written as a length and that many characters.
+    name, position = symbol, prefix.end()
+    while length := _LENGTH.match(symbol, position):
+        position = length.end() + int(length[0])
+        name = symbol[length.end() : position]
+        if "N" not in prefix[0]:  # it is in no namespace, so its parameters follow
+            break
+    return name
