@@ -5,7 +5,8 @@ tests/contract.py holds it to what real vLLM does. It reads these variables:
 STANDIN_FAULTS   JSON list of {"when": EXPRESSION, "do": ACTION, "log": ERROR}. The expression sees prompt,
                  max_tokens, k, caching, draft, flags, env, n (this server's requests so far, this one included),
                  cached (prompt tokens that hit the prefix cache), in_flight, body, text and the
-                 functions of SETTINGS below.
+                 functions of SETTINGS below. The action "compile" also takes a "sign" of compiling to give, the
+                 number of "steps" on STANDIN_CLOCK that it lasts, and an action to do "then".
 STANDIN_DECODE   tokens a second, streamed one by one; without it, they come at once
 STANDIN_RECORD   a file that gets one JSON line for each boot and each generation request
 STANDIN_PREFILL  prompt tokens a second on STANDIN_CLOCK; without it, prefill takes no time
@@ -55,6 +56,10 @@ CLOCK = os.environ.get("STANDIN_CLOCK")
 CLOCK_BYTES_PER_SECOND = 10
 HANG_STEP = 10  # seconds on that clock
 PREFILL_STEPS = 10
+COMPILE_LINES = {
+    "log": "Triton kernel JIT compilation during inference: _fwd_kernel. This causes a latency spike",
+    "waiting": "No available shared memory broadcast block found in 60 seconds (e.g. compilation).",
+}
 
 
 def parse_flags(words):
@@ -112,6 +117,7 @@ class Engine:
     in_flight = set()  # noqa: RUF012
     counters = Counter(dict.fromkeys(COUNTERS + DRAFT_COUNTERS * bool(DRAFT), 0))  # noqa: RUF012
     usage = 0.0
+    waiting = 0
     dead = False
     stuck = False
     prompts = {}  # noqa: RUF012
@@ -148,6 +154,49 @@ def skip_time(seconds):
 def hang():
     Engine.hanging = True
     time.sleep(600)
+
+
+def pass_a_step(seconds):
+    """Skip so many seconds, and wait until the client has looked at the server."""
+    skip_time(seconds)
+    Engine.looked.clear()
+    Engine.looked.wait()
+
+
+def rename_process(name):
+    with open("/proc/self/comm", "w") as file:
+        file.write(name)
+
+
+def compile_kernels(sign, steps):
+    """Do no work for so many steps, and give one sign of compiling meanwhile."""
+    if sign == "build":
+        say("Worker", "INFO", "[aiter] start build [module_gemm]")
+    if sign == "reading":
+        rename_process("VLLM::Worker")
+    compiler = os.fork() if sign == "compiler" else None
+    if compiler == 0:
+        rename_process("nvcc")
+        time.sleep(600)
+        os._exit(0)
+    for _ in range(steps):
+        give_sign(sign)
+        pass_a_step(HANG_STEP)
+    if compiler:
+        os.kill(compiler, signal.SIGKILL)  # it stays a zombie, which is no sign
+    if sign == "build":
+        say("Worker", "INFO", "[aiter] finish build [module_gemm], cost 200s")
+
+
+def give_sign(sign):
+    """Give a sign of compiling that must be repeated in each step."""
+    if sign in COMPILE_LINES:
+        say("Worker", "WARNING", COMPILE_LINES[sign])
+    if sign == "cache":
+        os.makedirs(f"{os.environ['TRITON_CACHE_DIR']}/{time.time_ns()}")  # noqa: PTH103
+    if sign == "reading":
+        with open("/dev/zero", "rb") as file:
+            file.read(2**20)
 
 
 def barrier_for(request):
@@ -277,6 +326,9 @@ class Handler(socketserver.StreamRequestHandler):
             if "disable-log-stats" not in FLAGS:
                 gauges |= {f"vllm:{name}": value for name, value in Engine.counters.items()}
                 gauges["vllm:kv_cache_usage_perc"] = Engine.usage
+                gauges["vllm:num_requests_running"] = len(Engine.in_flight) - Engine.waiting
+                gauges["vllm:num_requests_waiting"] = Engine.waiting
+                gauges['vllm:num_requests_waiting_by_reason{reason="capacity"}'] = Engine.waiting
             self.reply(200, "".join(f"{name} {value}\n" for name, value in gauges.items()))
         else:
             self.reply(404, {"detail": "Not Found"})
@@ -343,6 +395,9 @@ class Handler(socketserver.StreamRequestHandler):
             self.send_events(self.error(400, "A token id is out of vocabulary."), "[DONE]")
             return
         self.prefill(prompt)
+        if fault["do"] == "compile":
+            compile_kernels(fault["sign"], fault["steps"])
+            fault["do"] = fault.get("then")
         error = self.misbehave(fault, prompt) or self.run_off_the_table(body, prompt, wanted)
         if not error:
             barrier.wait()  # if one of the gathered requests has failed, the others get no reply
@@ -358,10 +413,8 @@ class Handler(socketserver.StreamRequestHandler):
     def prefill(self, prompt):
         if speed := float(os.environ.get("STANDIN_PREFILL", 0)):
             for step in range(PREFILL_STEPS):
-                skip_time(prompt / speed / PREFILL_STEPS)
                 Engine.usage = (step + 1) / PREFILL_STEPS
-                Engine.looked.clear()
-                Engine.looked.wait()
+                pass_a_step(prompt / speed / PREFILL_STEPS)
             Engine.usage = 0
 
     def decode(self, body, prompt, wanted):
@@ -377,7 +430,9 @@ class Handler(socketserver.StreamRequestHandler):
     def misbehave(self, fault, prompt):
         """The error to answer with, if any."""
         action = fault["do"]
-        if action == "hang" or Engine.stuck:
+        if action == "never schedule":
+            Engine.waiting += 1
+        if action in {"hang", "never schedule"} or Engine.stuck:
             hang()
         if Engine.dead:
             return DEAD

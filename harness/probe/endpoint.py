@@ -7,16 +7,21 @@ from typing import Any
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
 from harness.base.errors import UntestableError
+from harness.probe.failure import Gauges
 from harness.probe.measures import COUNTERS, Counts
 from harness.probe.traffic import prompts
 from harness.runtime.protocol import Instance
 
 _TIMEOUT = 5.0
 _START_TIME = "process_start_time_seconds"
-# These move with every step of the engine. The second does so even in the middle of a long prefill.
-_PROGRESS_METRICS = ("vllm:generation_tokens", "vllm:kv_cache_usage", "vllm:gpu_cache_usage", "vllm:prompt_tokens")
+_CACHE_USAGE = ("vllm:kv_cache_usage", "vllm:gpu_cache_usage")
+# These move with every step of the engine. The cache's usage does so even in the middle of a long prefill.
+_PROGRESS_METRICS = ("vllm:generation_tokens", "vllm:prompt_tokens", *_CACHE_USAGE)
+_RUNNING, _WAITING = "vllm:num_requests_running", "vllm:num_requests_waiting"
+_WANTED_METRICS = (_START_TIME, _RUNNING, _WAITING, *_PROGRESS_METRICS, *COUNTERS)
 _MIN_DISTINCT_TOKENS = 8
 
 
@@ -27,6 +32,7 @@ class Metrics:
     started: float | None = None  # when the server's process started; absent with several API servers
     progress: tuple[float, ...] = ()  # changes whenever the engine makes a step
     counts: Counts = field(default_factory=dict)
+    gauges: Gauges | None = None  # absent with --disable-log-stats
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,7 @@ class Endpoint:
         """Read /metrics. Return an empty reading if that fails."""
         try:
             lines = self._client.get(f"{self.url}/metrics").text.splitlines()
-            wanted = "\n".join(line for line in lines if line.startswith((_START_TIME, *_PROGRESS_METRICS, *COUNTERS)))
+            wanted = "\n".join(line for line in lines if line.startswith(_WANTED_METRICS))
             samples = [s for family in text_string_to_metric_families(wanted) for s in family.samples]
         except (httpx.HTTPError, ValueError):
             return Metrics()
@@ -83,7 +89,7 @@ class Endpoint:
             if sample.name in COUNTERS and math.isfinite(sample.value):
                 counts[COUNTERS[sample.name] + sample.labels.get("position", "")] += sample.value
         progress = tuple(sample.value for sample in samples if sample.name.startswith(_PROGRESS_METRICS))
-        return Metrics(started, progress, dict(counts))
+        return Metrics(started, progress, dict(counts), _gauges(samples))
 
     def describe(self) -> Served | None:
         """Ask the server for its model, length limit and version. Return None if it lists no model yet."""
@@ -108,3 +114,12 @@ class Endpoint:
         except (httpx.HTTPError, ValueError):
             return {}
         return found if isinstance(found, dict) else {}
+
+
+def _gauges(samples: list[Sample]) -> Gauges | None:
+    """Return the requests of all the server's engines together, and the usage of the fullest KV cache."""
+    finite = [sample for sample in samples if math.isfinite(sample.value)]
+    running = [int(sample.value) for sample in finite if sample.name == _RUNNING]
+    waiting = [int(sample.value) for sample in finite if sample.name == _WAITING]
+    usage = max((sample.value for sample in finite if sample.name.startswith(_CACHE_USAGE)), default=None)
+    return Gauges(running=sum(running), waiting=sum(waiting), kv_cache_usage=usage) if running and waiting else None

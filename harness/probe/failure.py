@@ -64,6 +64,15 @@ class Gauges(BaseModel, frozen=True):
         """Return True if the gauges show no request at all."""
         return self.running == 0 and self.waiting == 0
 
+    def describe(self) -> str:
+        """Say what the gauges show of a request that makes no progress, with their numbers."""
+        numbers = f"{self.running} running, {self.waiting} waiting"
+        if self.kv_cache_usage is not None:
+            numbers += f", KV cache {self.kv_cache_usage:.0%} used"
+        if self.never_scheduled:
+            return f"never scheduled ({numbers})"
+        return f"stuck in its first step, or before it ({numbers})" if self.idle else f"stuck in a step ({numbers})"
+
 
 class Cause(BaseModel, frozen=True):
     """The first real failure in a log."""

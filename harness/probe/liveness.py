@@ -8,6 +8,7 @@ import signal
 from dataclasses import dataclass, field
 
 from harness.probe.endpoint import Endpoint
+from harness.probe.failure import Gauges
 from harness.probe.measures import Counts
 from harness.runtime.protocol import Instance, ProcessState
 
@@ -27,6 +28,7 @@ class Liveness:
     state: ProcessState = field(default_factory=lambda: ProcessState(running=True))
     progress: tuple[float, ...] = ()
     counts: Counts = field(default_factory=dict)
+    gauges: Gauges | None = None  # at the latest look
     restarted: bool = False
     signs: dict[str, str] = field(default_factory=dict)
 
@@ -48,6 +50,7 @@ class Liveness:
 
     def look(self) -> bool:
         """Check /health, /metrics and the process. Return True if any sign so far says that the server died."""
+        self.gauges = None
         health = self.endpoint.health()
         if health not in _MAY_BE_ALIVE:  # one lost connection may be the network's fault, so ask again
             health = self.endpoint.health()
@@ -56,7 +59,7 @@ class Liveness:
             self.signs.setdefault("health", f"/health {said}")
         elif health == 200:
             metrics = self.endpoint.metrics()
-            self.progress, self.counts = metrics.progress, metrics.counts
+            self.progress, self.counts, self.gauges = metrics.progress, metrics.counts, metrics.gauges
             if differs(self.started, metrics.started):
                 self.restarted = True
                 self.signs["started"] = "the server's process start time changed"

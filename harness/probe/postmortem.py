@@ -3,10 +3,10 @@
 import signal
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harness.base.terms import Kind, Symptom
-from harness.probe.failure import Cause, Failure
+from harness.probe.failure import Cause, Failure, Gauges
 from harness.probe.liveness import Liveness
 from harness.probe.logs.reader import read_log
 from harness.probe.logs.rootcause import Reading
@@ -51,19 +51,25 @@ class Postmortem:
         outcome = self.failure(Symptom.BOOT if self.booting else Symptom.CRASH, cause, *seen)
         return outcome.model_copy(update={"killed": killed})
 
-    def of_hang(self, seen: str) -> Outcome:
+    def of_hang(self, seen: str, stacks: str) -> Outcome:
         """Return the outcome for a server that is up and makes no progress."""
         reading = self.read()
         if reading.signalled:
             return Outcome.untestable("something else told the server to stop")
-        cause = reading.cause() if reading.fatal else Cause(kind=Kind.UNKNOWN, message=seen)
-        return self.failure(Symptom.HANG, cause, seen, stacks=self.liveness.instance.stacks())
+        if reading.fatal:
+            return self.failure(Symptom.HANG, reading.cause(), seen, stacks=stacks)
+        gauges = self.liveness.gauges
+        cause = Cause(kind=Kind.UNKNOWN, message=f"{seen}: {gauges.describe()}" if gauges else seen)
+        return self.failure(Symptom.HANG, cause, seen, stacks=stacks, gauges=gauges)
 
-    def failure(self, symptom: Symptom, cause: Cause, *seen: str, stacks: str = "") -> Outcome:
+    def failure(
+        self, symptom: Symptom, cause: Cause, *seen: str, stacks: str = "", gauges: Gauges | None = None
+    ) -> Outcome:
+        """Return a failure with this cause. Its signals are `seen` and the signs of death."""
         signals = tuple(sign for sign in (*seen, *self.liveness.signs.values()) if sign)
         restarted = self.liveness.restarted
         return Outcome.failed(
-            Failure(**dict(cause), symptom=symptom, signals=signals, restarted=restarted, stacks=stacks)
+            Failure(**dict(cause), symptom=symptom, signals=signals, restarted=restarted, stacks=stacks, gauges=gauges)
         )
 
     def _wait_for_log(self) -> Reading:
@@ -98,3 +104,28 @@ class Postmortem:
         with self.log.path.open("rb") as file:
             file.seek(max(0, self.log.size - 500))
             return file.read().decode(errors="replace").strip().rpartition("\n")[2]
+
+
+class FatalErrorWatch:
+    """The watcher of a silent server's log, for an error that the engine will not survive.
+
+    If the rank that fails is not the one that reports results, the engine waits for it for minutes and stays healthy.
+    """
+
+    def __init__(self, postmortem: Postmortem) -> None:
+        self._postmortem = replace(postmortem)  # a copy, whose `since` moves past the errors that the server outlives
+        self._size_at_progress = self._size_read = postmortem.since
+        self._seen_at: float | None = None
+
+    def note_progress(self) -> None:
+        """Record that the server still works, and so has outlived what it logged before the previous call."""
+        self._postmortem.since, self._size_at_progress = self._size_at_progress, self._postmortem.log.size
+        self._size_read, self._seen_at = self._postmortem.since, None
+
+    def is_stuck(self, now: float) -> bool:
+        """Return True if the log has a fatal error, and vLLM has had the time to shut down by itself."""
+        size = self._postmortem.log.size
+        if self._seen_at is None and size > self._size_read:
+            self._size_read = size
+            self._seen_at = now if self._postmortem.read().fatal else None
+        return self._seen_at is not None and now - self._seen_at > _LOG_WAIT

@@ -1,5 +1,6 @@
 """The time limits that tell a hung engine from a slow one."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -46,6 +47,7 @@ class Silence:
     stall: float  # seconds of silence that are always allowed
     prefill: float  # further seconds that are allowed while a request waits for its first token
     since: float  # the time of the last sign of work
+    _compiled_at: float = -math.inf
     _counters: tuple[float, ...] | None = None
     _moves: int = 0
     _longest_step: float = 0
@@ -62,8 +64,21 @@ class Silence:
             self.note_activity(at)
         self._counters = counters or self._counters
 
+    def note_compiling(self, at: float) -> None:
+        """Record that the server was compiling at this time."""
+        self._compiled_at = at
+
+    @property
+    def compiled(self) -> bool:
+        """Return True if the server compiled during this probe, whose time then says nothing about a prefill."""
+        return self._compiled_at > -math.inf
+
     def is_hang(self, now: float, prefilling: bool) -> bool:
-        """Return True if the server has been silent for longer than is allowed."""
+        """Return True if the server has neither worked nor compiled for longer than is allowed."""
+        return now - max(self.since, self._compiled_at) > self.allowance(prefilling)
+
+    def allowance(self, prefilling: bool) -> float:
+        """Return the seconds of silence that are allowed."""
         # Counters that move during this prefill show its pace, which is better than an estimate.
         expected = _MARGIN * self._longest_step if self._moves >= 2 else self.prefill
-        return now - self.since > (self.stall + expected if prefilling else self.stall)
+        return self.stall + expected if prefilling else self.stall

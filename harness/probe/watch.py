@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 from harness.base.terms import Kind, Symptom
 from harness.probe import spec
+from harness.probe.compiling import CompileWatch, compiling_in
 from harness.probe.control import Output
 from harness.probe.endpoint import Endpoint, Served
 from harness.probe.failure import Cause, Failure
 from harness.probe.liveness import Liveness, differs
 from harness.probe.measures import difference
 from harness.probe.outcome import Outcome, Status
-from harness.probe.postmortem import Postmortem
+from harness.probe.postmortem import FatalErrorWatch, Postmortem
 from harness.probe.stall import Prefills, Silence
 from harness.probe.traffic.checks import check_counters
 from harness.probe.traffic.trouble import ERROR, REJECTED, SHORT, WRONG, TroubleError
@@ -37,6 +38,22 @@ class Predecessor:
     """A server at the same address that must be gone before another counts as up."""
 
     started: float | None
+
+
+@dataclass(frozen=True)
+class _Stall:
+    """A silence that is not waited on any longer."""
+
+    seconds: float
+    stacks: str = ""
+    compiling: str | None = None  # the sign that the server still compiles, if it does
+
+    def outcome(self, postmortem: Postmortem) -> Outcome:
+        """Return a hang, or `untestable` for a server that is still compiling."""
+        if self.compiling is None:
+            return postmortem.of_hang(f"no progress for {self.seconds:.0f} s, while the server stayed up", self.stacks)
+        detail = f"the server was still compiling after {self.seconds:.0f} s ({self.compiling})"
+        return Outcome.untestable(f"{detail}; if it is only slow, raise timeouts.boot", lasting=True)
 
 
 class Watch:
@@ -120,10 +137,12 @@ class Watch:
         load = Load(self._endpoint, self.served, probe)
         player = load.player
         try:
-            silent_for = self._wait_for_load(load, prefills.allowance_for(prompts, counted=bool(before)))
+            prefill = prefills.allowance_for(prompts, counted=bool(before))
+            silence = Silence(self._timeouts.stall, prefill, player.started)
+            stall = self._wait_for_load(load, silence, postmortem)
             seconds, (at_once, in_flight) = time.monotonic() - player.started, load.in_flight()
-            if silent_for:
-                outcome = postmortem.of_hang(f"no progress for {silent_for:.0f} s, while the server stayed up")
+            if stall:
+                outcome = stall.outcome(postmortem)
             else:
                 load.close()
                 outcome = self._outcome_of_reply(load, postmortem, offset)
@@ -138,7 +157,8 @@ class Watch:
                 outcome = _outcome_on_live_server(trouble)
         if outcome.status == Status.PASS and reference == {}:
             outcome = Outcome.untestable("the control failed, or gave nothing steady to compare with", lasting=True)
-        if outcome.status == Status.PASS and player.first_token and spec.shows_a_prefill(point):
+        times_a_prefill = spec.shows_a_prefill(point) and not silence.compiled
+        if outcome.status == Status.PASS and player.first_token and times_a_prefill:
             prefills.learn(prompts[0][0], player.first_token)
         self._log_start = offset if outcome.status == Status.PASS else self._log.size
         traffic = {"sent": player.sent - player.canaries, "at_once": at_once, "in_flight": in_flight}
@@ -158,13 +178,10 @@ class Watch:
             }
         )
 
-    def _wait_for_load(self, load: "Load", prefill: float) -> float | None:
-        """Wait until the load ends or the server dies, and return None. If it hangs, return the seconds of silence.
-
-        `prefill` is the extra silence, in seconds, that is allowed while a request waits for its first token.
-        """
+    def _wait_for_load(self, load: "Load", silence: Silence, postmortem: Postmortem) -> _Stall | None:
+        """Wait until the load ends or the server dies, and return None. If it stalls instead, return how."""
         looked = load.player.started
-        silence = Silence(self._timeouts.stall, prefill, looked)
+        errors, compiles = FatalErrorWatch(postmortem), CompileWatch(self._instance, self._log)
         silence.note_counters(self.liveness.progress, looked)
         while not load.done.wait(_POLL):
             self._tick()
@@ -173,14 +190,39 @@ class Watch:
             if self.liveness.look():
                 load.done.wait(1)  # the server is dead, but its error reply may still be on the way
                 break
-            looked = time.monotonic()
+            looked, worked = time.monotonic(), silence.since
             silence.note_activity(looked if load.is_resting else load.player.heard_at)
             silence.note_counters(self.liveness.progress, looked)
-            if silence.is_hang(looked, load.is_prefilling) and not load.done.is_set():
+            if silence.since > worked:
+                if not load.is_resting:
+                    errors.note_progress()
+                continue
+            stall = self._look_into_silence(looked, silence, load.is_prefilling, errors, compiles)
+            if stall and not load.done.is_set():
                 if not load.challenge():
-                    return looked - silence.since
+                    return stall
                 silence.note_activity(looked)
         return None
+
+    def _look_into_silence(
+        self, now: float, silence: Silence, prefilling: bool, errors: FatalErrorWatch, compiles: CompileWatch
+    ) -> _Stall | None:
+        """Check a server that has done no work since the last look. Return None if it is still worth waiting for."""
+        self._instance.sync_log()
+        seconds = now - silence.since
+        if errors.is_stuck(now):
+            return _Stall(seconds, self._instance.stacks())
+        sign = compiles.look()
+        if sign is None and silence.is_hang(now, prefilling):
+            stacks = self._instance.stacks()  # too slow to read at each look
+            sign = compiling_in(stacks)
+            if sign is None:
+                return _Stall(seconds, stacks)
+        if sign:
+            silence.note_compiling(now)
+        # Compiling is what a boot spends its time on, so it gets the same limit.
+        too_long = seconds > max(self._timeouts.boot, silence.allowance(prefilling))
+        return _Stall(seconds, compiling=sign) if sign and too_long else None
 
     def _outcome_of_reply(self, load: "Load", postmortem: Postmortem, offset: int) -> Outcome:
         """Return the outcome of a load that ended without a hang. `offset` is the log's size when the probe began.
