@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from math import inf
 
 from harness.search import hints
 from harness.search.model import Observation, Problem, Score, Verdict
@@ -27,8 +28,36 @@ PROBLEM = Problem((8_000, 120_000, 150_000, 260_000, 350_000), reaches=(0, MAX_T
 # What a fault may answer, besides None for a pass and any other word for a crash with that signature.
 REJECT, REFUSE, LOSE, STUCK, DIES_AT_BOOT = "reject", "refuse", "lose", "stuck", "dies at boot"
 
-# Given the value, and the values that this server has run before.
-Fault = Callable[[int, list[int]], str | None]
+
+@dataclass(frozen=True)
+class Late:
+    """A crash that shows only after the request has been answered: so many requests later, or so many seconds."""
+
+    signature: str = "bug"
+    requests: float = inf
+    seconds: float = inf
+
+
+class Server(list):
+    """The values that one boot has run, with its number and the seed of the request that it is given now."""
+
+    def __init__(self, boot):
+        self.boot, self.seed, self.doom = boot, 0, None
+
+    def answer(self, fault, value, now):
+        if self.doom:
+            late, requests, since = self.doom
+            if len(self) - requests >= late.requests or now - since >= late.seconds:
+                return late.signature
+        answer = fault(value, self)
+        answer = Late("hang", requests=1) if answer == STUCK else answer
+        if isinstance(answer, Late):
+            self.doom = self.doom or (answer, len(self), now)
+            return None
+        return answer
+
+
+Fault = Callable[[int, Server], str | Late | None]
 
 
 @dataclass
@@ -66,10 +95,13 @@ def by_position(first, hardware, max_tokens=64, k=15, accepted=(1,)):
     return shows
 
 
-def simulate(problem, fault, hardware=H200, max_tokens=64, look_for=None, shows=None):
-    """`shows` turns a crashed trial into the hint that it gives, and the tokens prefilled and generated first."""
+def simulate(problem, fault, hardware=H200, max_tokens=64, look_for=None, shows=None, steady=True):
+    """`shows` turns a crashed trial into the hint that it gives, and the tokens prefilled and generated first.
+
+    `steady` says that the failures are Python exceptions, and not device faults.
+    """
     search = Search()
-    history, stuck = None, False
+    history = None
     while len(search.observations) < 20_000:
         step = decide(problem, search.observations, live=history is not None)
         if isinstance(step, Verdict):
@@ -78,27 +110,32 @@ def simulate(problem, fault, hardware=H200, max_tokens=64, look_for=None, shows=
         other_server = problem.needs_boot and history and history[-1] != step.value
         booted = history is None or other_server or (step.fresh and problem.can_restart)
         if booted:
-            history, stuck = [], False
             search.boots += 1
+            history = Server(search.boots)
 
-        answer = "hang" if stuck else fault(step.value + (step.span if shows else 0), history)
-        stuck = answer == STUCK
-        outcomes = {None: Score.PASS, STUCK: Score.PASS, LOSE: Score.LOST}
+        history.seed = len(search.observations) if step.seed is None else step.seed
+        search.seconds += step.idle + hardware.boot * bool(booted)
+        answer = history.answer(fault, step.value + (step.span if shows else 0), search.seconds)
+        outcomes = {None: Score.PASS, LOSE: Score.LOST}
         outcome = Score.SKIP if answer in (REJECT, REFUSE) else outcomes.get(answer, Score.FAIL)
         length = 1000 if problem.needs_boot else step.value
         pointer, generated = None, (max_tokens + step.span) * (outcome == Score.PASS)
         if shows and outcome == Score.FAIL:
             pointer, length, generated = shows(step)
+        seconds = length / hardware.prefill + generated / hardware.decode
         seen = Observation(
             step.value,
             step.purpose,
             outcome,
             boot=search.boots,
             fresh=not history,
-            seed=len(search.observations) if step.seed is None else step.seed,
+            seed=history.seed,
             replay=step.replay,
             span=step.span,
-            seconds=length / hardware.prefill + generated / hardware.decode,
+            idle=step.idle,
+            at=search.seconds + seconds,
+            seconds=seconds,
+            steady=steady,
             token_seconds=(generated > 1) / hardware.decode,
             served=generated > 0,
             pointer=pointer,
@@ -108,8 +145,9 @@ def simulate(problem, fault, hardware=H200, max_tokens=64, look_for=None, shows=
             wanted=look_for in (None, answer),
         )
         search.observations.append(seen)
-        search.seconds += seen.seconds + seen.boot_seconds
-        history = [*history, step.value] if answer in (None, STUCK, REJECT) else None
+        search.seconds += seconds
+        history.append(step.value)
+        history = history if answer in (None, REJECT) else None
     raise AssertionError("the search does not end")
 
 

@@ -45,6 +45,7 @@ class Rig:
             "env": self.env(*faults) | dict(env),
             **dict(server),
         }
+        blocks["timeouts"] = {"linger": 0} | blocks.get("timeouts", {})
         self.file.write_text(
             json.dumps({"name": "planted", "server": server, "ladder": LADDER} | blocks, indent=1, ensure_ascii=False)
         )

@@ -48,9 +48,19 @@ class Conclusion(StrEnum):
     """What a search found about the values of its axis."""
 
     BOUNDARY = "boundary"
+    BAND = "band"
     NO_FAILURE = "no-failure"
     ALWAYS_FAILS = "always-fails"
     SCATTERED = "scattered"
     CUMULATIVE = "cumulative"
     FLAKY = "flaky"
     INCONCLUSIVE = "inconclusive"
+
+
+class Variation(StrEnum):
+    """What makes one value pass at one time and fail at another."""
+
+    BOOT = "boot"  # something that is settled when the server starts
+    WARMTH = "warmth"  # a server fails earlier in its first request
+    PROMPT = "prompt"  # the same prompt always does the same
+    CHANCE = "chance"

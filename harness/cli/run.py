@@ -91,7 +91,9 @@ def run(
         if attach and not yes:
             _confirm_probing(container or url)
         if git_bisect:  # each commit gets a run folder of its own
-            folder, resume = folders.new(scenario.name, folder or folders.RESULTS), False
+            parent = folder or folders.RESULTS
+            # The commits that were tried before show how often the failure comes.
+            folder, resume, history = folders.new(scenario.name, parent), False, history or parent
         result = display.run_and_print(scenario, folder, resume=resume, history=history, **options)
         raise typer.Exit(for_git_bisect(result) if git_bisect else result.exit_status)
     if git_bisect:

@@ -1,19 +1,19 @@
 """The case behind a finding: what to send, and how often, to see its failure again.
 
 Three rules make a case. The first picks the probe that caused the failure, which is not always the one that showed it.
-The second says whether each try needs a boot of its own. The third says how many passes in a row would show that the
-failure is gone, which depends on how often it was seen to happen.
+The second says whether each try needs a boot of its own. The third says how many passes, on how many boots, would
+show that the failure is gone, which depends on how often it was seen to happen.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from harness.base.terms import Conclusion, Kind, Symptom
-from harness.probe.failure import Failure
+from harness.base.terms import Conclusion, Kind, Symptom, Variation
 from harness.probe.outcome import Status
-from harness.records.result import Case, Finding, Rate, SavedProbe
+from harness.records.result import Case, Finding, Lag, SavedProbe
 from harness.records.state import Attempt, RunState
 from harness.scenario import axes
-from harness.search import chance
+from harness.search.chance import Clearance, clearance
 
 
 def case_of(state: RunState, variant: int, finding: Finding) -> Case | None:
@@ -26,43 +26,62 @@ def case_of(state: RunState, variant: int, finding: Finding) -> Case | None:
     passes = (a for a in reversed(attempts) if a.outcome.status == Status.PASS and not a.step.span)
     passing = next((a for a in passes if a.step.value == finding.passes_at and finding.axis), None)
     lines = tuple(finding.shrunk.lines) if finding.shrunk else ()
-    accumulates, at_boot = axes.accumulates(finding.axis) or len(lines) > 1, failure.symptom == Symptom.BOOT
-    boot_each = at_boot or accumulates or finding.conclusion == Conclusion.CUMULATIVE
-    by_chance = rate.failures < rate.trials
+    needed = clearance_of(finding)
     return Case(
         variant=variant,
         signature=failure.signature,
+        failure=failure,
         failing=_saved(state, cause).model_copy(update={"only": lines}),
         passing=passing and _saved(state, passing),
         history=tuple(_saved(state, attempt) for attempt in history),
-        trials=passes_needed(failure, rate, boot_each=boot_each),
-        by_chance=by_chance,
-        at_boot=at_boot,
+        trials=needed.passes,
+        boots=needed.boots,
+        conclusive=needed.sufficient,
+        lag=finding.lag or Lag(),
+        by_chance=rate.failures < rate.trials,
+        at_boot=failure.symptom == Symptom.BOOT,
         tolerated=tuple(sorted(state.always_rejected(variant))),
-        accumulates=accumulates,
-        # A failure that comes by chance, and has only come on fresh servers, may need one.
-        needs_fresh=boot_each or (by_chance and all(attempt.fresh for attempt in same)),
+        accumulates=_accumulates(finding),
+        needs_fresh=_needs_a_boot_each(finding) or finding.variation == Variation.WARMTH,
         tokens=state.boots[cause.boot].tokens if cause.boot else (),
     )
 
 
 def probes_to_repeat(finding: Finding, attempts: Sequence[Attempt], failed: Sequence[Attempt]) -> list[Attempt]:
     """Return the probe that caused the failure, preceded by all earlier ones of its boot if it is cumulative."""
-    shown = max(failed, key=lambda a: (a.boot == finding.boot, not a.step.span, a.step.value == finding.fails_at))
+    value = finding.fails_at if finding.always_fails_from is None else finding.always_fails_from
+    shown = max(failed, key=lambda a: (a.boot == finding.boot, not a.step.span, a.step.value == value))
     earlier = [attempt for attempt in attempts[: attempts.index(shown)] if attempt.boot == shown.boot]
     if finding.conclusion == Conclusion.CUMULATIVE:
         return [*earlier, shown]
-    only_found_it_dead = finding.answered_first and not shown.outcome.answered
-    return earlier[-1:] if earlier and only_found_it_dead else [shown]
+    only_found_it_dead = finding.answered_first and (finding.lag or not shown.outcome.answered)
+    blamed = [attempt for attempt in earlier if attempt.step.value == value] or earlier
+    return blamed[-1:] if earlier and only_found_it_dead else [shown]
 
 
-def passes_needed(failure: Failure, rate: Rate, *, boot_each: bool) -> int:
-    """Return how many passes in a row show that a failure is gone. With `boot_each`, every one costs a boot."""
-    if failure.kind == Kind.CONFIG_ERROR:  # a refusal does not come by chance
-        return 1
-    if boot_each and rate.failures == rate.trials:
-        return 2
-    return chance.streak_needed(max(rate.failures, 1), rate.trials - rate.failures)
+def clearance_of(finding: Finding) -> Clearance:
+    """Return the passes, and the boots, that would show a finding's failure to be gone."""
+    failure, requests, boots = finding.failure, finding.failure_rate, finding.boot_rate
+    if failure is None or failure.kind == Kind.CONFIG_ERROR:  # a refusal does not come by chance
+        return Clearance(1, 1)
+    by_request = (max(requests.failures, 1), requests.trials - requests.failures)
+    by_boot = (max(boots.failures, 1), boots.trials - boots.failures)
+    steady = failure.steady and finding.variation not in {Variation.BOOT, Variation.WARMTH}
+    if _needs_a_boot_each(finding):
+        needed = clearance((2, 0), by_request, steady=False) if by_request[1] or not steady else Clearance(2, 1)
+        return replace(needed, passes=1)
+    # A boot that has the fault shows it at once, whatever the immune ones passed.
+    return clearance((by_request[0], 0) if finding.variation == Variation.BOOT else by_request, by_boot, steady=steady)
+
+
+def _needs_a_boot_each(finding: Finding) -> bool:
+    """Return True if a server can show the failure only once: as it starts, or after some amount of traffic."""
+    at_boot = bool(finding.failure and finding.failure.symptom == Symptom.BOOT)
+    return at_boot or _accumulates(finding) or finding.conclusion == Conclusion.CUMULATIVE
+
+
+def _accumulates(finding: Finding) -> bool:
+    return axes.accumulates(finding.axis) or bool(finding.shrunk and len(finding.shrunk.lines) > 1)
 
 
 def _saved(state: RunState, attempt: Attempt) -> SavedProbe:

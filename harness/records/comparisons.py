@@ -5,6 +5,8 @@ from typing import Any
 
 from harness.base.errors import ExitStatus
 from harness.base.terms import Conclusion
+from harness.probe.failure import Likeness, compare_failures
+from harness.records.cases import clearance_of
 from harness.records.expectations import expected_failing_points, expects_failure, relevant_to, unaccounted
 from harness.records.result import Comparison, Finding, Result
 from harness.scenario.schema import Expectation
@@ -55,9 +57,12 @@ def since(before: Finding, now: Finding) -> Comparison:
         return Comparison.REGRESSED if now.saw_failure else Comparison.UNCHANGED
     if not now.saw_failure:
         points = [before.fails_at] if before.failure else [v for other in before.other_failures for v in other.values]
-        return _fixed(now, [point for point in points if point is not None])
+        cleared = not before.failure or _clears(now, before)
+        return _fixed(now, [point for point in points if point is not None]) if cleared else Comparison.NOT_TESTED
     # A hinted search tries fewer values, so a failure that it did not meet may still be there.
     if _signatures(now)[0] != _signatures(before)[0] or not set(_signatures(now)) <= set(_signatures(before)):
+        return Comparison.DIFFERENT_FAILURE
+    if before.failure and now.failure and compare_failures(before.failure, now.failure) == Likeness.DIFFERENT:
         return Comparison.DIFFERENT_FAILURE
     if Conclusion.INCONCLUSIVE in (before.conclusion, now.conclusion):
         return Comparison.UNCHANGED if before.conclusion == now.conclusion else Comparison.NOT_TESTED
@@ -80,6 +85,16 @@ def _fixed(finding: Finding, old_points: Sequence[Any]) -> Comparison:
     partly = finding.untested or any(row.rejected for row in finding.tested)
     shown = all(point in served for point in old_points) if old_points else not partly
     return Comparison.FIXED if is_clean(finding) and shown else Comparison.NOT_TESTED
+
+
+def _clears(now: Finding, before: Finding) -> bool:
+    """Return True if a failure that varies has passed as often, and on as many boots, as its rate calls for."""
+    needed, rate = clearance_of(before), before.failure_rate
+    if needed.boots == 1 and rate.failures == rate.trials:
+        return True
+    rows = [row for row in now.tested if row.value in (before.fails_at, before.always_fails_from) or not now.axis]
+    enough = (max(row.passing_boots, 1) >= needed.boots and row.passes >= needed.boots * needed.passes for row in rows)
+    return needed.sufficient and any(enough)
 
 
 def _signatures(finding: Finding) -> list[str]:

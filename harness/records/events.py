@@ -81,6 +81,7 @@ class Step(BaseModel, frozen=True, populate_by_name=True):
     seed: int
     replay: int | None = None
     span: int = 0
+    idle: float = 0  # seconds to leave the server alone first
     followup: str = Field(default="", alias="aside")  # the label of the follow-up; empty in a search
     sequence: str = Field(default="", alias="trial")  # the same for all probes of one follow-up sequence
 

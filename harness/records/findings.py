@@ -14,13 +14,14 @@ from harness.base.terms import Conclusion
 from harness.probe.measures import measures, total
 from harness.probe.outcome import Outcome, Status
 from harness.records.events import Planned
-from harness.records.result import Finding, OtherFailure, Rate, ValueRow
+from harness.records.result import Finding, Lag, OtherFailure, Rate, ValueRow
 from harness.records.state import Attempt, RunState
 from harness.search import verdicts
+from harness.search.blame import NEXT_PROBE
 from harness.search.evidence import Evidence
 from harness.search.model import Verdict
 
-ASSUMPTION = "each try of a failing value fails independently, at one rate"
+ASSUMPTION = "the fault is a step, exact or with lucky passes, immune boots or stray crashes, or else a band"
 
 
 def unfinished_finding(state: RunState, variant: int, reason: str) -> Finding:
@@ -38,6 +39,7 @@ def finding_of(state: RunState, variant: int, verdict: Verdict) -> Finding:
     shown = attempts[verdict.failure.index] if verdict.failure else None
     signature = verdict.failure.signature if verdict.failure else None
     rows, axis = _value_rows(plan, attempts, evidence, signature), state.started.axis
+    reach = evidence.timeline.reach
     tried = {attempt.step.position for attempt in attempts if not attempt.step.span}
     return Finding(
         variant=state.started.variants[variant],
@@ -47,6 +49,10 @@ def finding_of(state: RunState, variant: int, verdict: Verdict) -> Finding:
         reason=_reason(verdict, attempts),
         failure=shown and shown.failure,
         failure_rate=Rate(failures=verdict.failures, trials=verdict.trials),
+        boot_rate=Rate(failures=verdict.boots[0], trials=verdict.boots[1]),
+        passing_boots=verdict.passing_boots,
+        variation=verdict.variation,
+        lag=None if reach == NEXT_PROBE else Lag(requests=reach.probes, seconds=reach.seconds),
         answered_first=bool(verdict.failure and shown and (verdict.failure.late or shown.outcome.answered)),
         confidence=verdict.confidence and int(verdict.confidence * 10_000) / 10_000,
         assumption=ASSUMPTION if verdict.confidence else None,
@@ -65,6 +71,8 @@ def bracket_fields(plan: Planned, verdict: Verdict) -> dict[str, Any]:
     fields = {
         "passes_at": plan.value(passes),
         "fails_at": plan.value(fails),
+        "always_fails_from": plan.value(verdict.always_fails_from),
+        "stray_failures": [plan.value(position) for position in verdict.strays],
         "tolerance": tolerance,
         "failing_ranges": [(plan.value(first), plan.value(last)) for first, last in verdict.failing_ranges],
         "period": verdict.period if plan.listed is None else None,
@@ -74,7 +82,8 @@ def bracket_fields(plan: Planned, verdict: Verdict) -> dict[str, Any]:
         return fields
     inside = (arithmetic for limit, arithmetic in plan.arithmetic.items() if passes < limit <= fails)
     matches = None if verdict.conclusion == Conclusion.INCONCLUSIVE else next(inside, None)
-    return fields | {"matches": matches, "gap": abs(fails - passes) > tolerance, "small_values_fail": fails < passes}
+    gap = abs(fails - passes) > tolerance and verdict.conclusion != Conclusion.BAND
+    return fields | {"matches": matches, "gap": gap, "small_values_fail": fails < passes}
 
 
 def _boot_fields(state: RunState, attempts: list[Attempt], shown: Attempt | None) -> dict[str, Any]:
@@ -124,6 +133,8 @@ def _value_rows(plan: Planned, attempts: list[Attempt], evidence: Evidence, sign
             seconds=round(median(outcome.seconds for outcome in passes[position]), 3) if passes[position] else None,
             note="" if passes[position] or own[position] or others[position] else notes.get(position, ""),
             measures=measures(total(outcome.counted for outcome in passes[position] or wrong[position])),
+            passing_boots=evidence.boots_passed(position),
+            failing_boots=len({attempts[f.index].boot for f in evidence.failures if f.value == position}),
             rejected=max((len(outcome.rejected) for outcome in passes[position]), default=0),
         )
         for position in sorted({*passes, *own, *others, *notes})

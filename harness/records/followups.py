@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from harness.base.errors import ExitStatus
-from harness.probe.failure import Failure
+from harness.probe.failure import Failure, Likeness
 from harness.probe.measures import Measures
 
 
@@ -26,6 +26,9 @@ class Retest(BaseModel, frozen=True):
 
     effect: Effect
     served: int = 0  # how often it was served in full
+    boots: int = 1  # on how many boots it was sent
+    likeness: Likeness | None = None  # whether its failure is the known one, as far as the logs show
+    refused_at_boot: bool = False  # vLLM declined the configuration
     failure: Failure | None = None
     detail: str = ""
     boot: int | None = None

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from harness.base.errors import ExitStatus
-from harness.base.terms import Conclusion, Kind
+from harness.base.terms import Conclusion, Kind, Variation
 from harness.probe.failure import Failure
 from harness.probe.measures import Measures
 from harness.records.events import FORMAT
@@ -38,6 +38,13 @@ class Rate(BaseModel, frozen=True):
     trials: int
 
 
+class Lag(BaseModel, frozen=True):
+    """How long after the failing request its error may surface, where that is later than in the next request."""
+
+    requests: int = 1
+    seconds: float = 0
+
+
 class OtherFailure(Failure, frozen=True):
     """A failure that is not the one that the finding is about."""
 
@@ -58,6 +65,8 @@ class ValueRow(BaseModel, frozen=True):
     note: str  # why it could not be tested
     measures: Measures = Measures()  # over its passes
     rejected: int = 0  # the most requests of a replay that were refused in one pass
+    passing_boots: int = 0  # on how many boots it passed; 0 in runs saved before boots were counted
+    failing_boots: int = 0
 
 
 class Finding(BaseModel, frozen=True):
@@ -71,6 +80,12 @@ class Finding(BaseModel, frozen=True):
     confirmed: bool = False
     failure: Failure | None = None
     failure_rate: Rate = Rate(failures=0, trials=0)
+    boot_rate: Rate = Rate(failures=0, trials=0)  # the same in boots: those that failed, of those that could have
+    passing_boots: int = 0  # on how many boots passes_at passed; with no failure, the fewest of any value
+    always_fails_from: Any = None  # of a band: the first value from which nothing passed
+    variation: Variation | None = None  # what makes one value pass at one time and fail at another
+    stray_failures: list[Any] = []  # the value of each failure that looks the same, and came on the passing side
+    lag: Lag | None = None
     other_failures: list[OtherFailure] = []
     failing_ranges: list[tuple[Any, Any]] = []
     untested: list[Any] = []  # tried, and refused or rejected
@@ -155,6 +170,7 @@ class SavedProbe(BaseModel, frozen=True):
     seed: int
     max_tokens: int | None = None  # where it was not the scenario's
     launch: Launch | None = None  # of the server that it was sent to, if crashladder started that
+    idle: float = 0  # seconds to leave the server alone first
     only: tuple[int, ...] = ()  # the lines that its replay was shrunk to
     reference: dict[str, Any] | None = None  # the control's output, which its own had to match
 
@@ -169,10 +185,14 @@ class Case(BaseModel, frozen=True):
 
     variant: int
     signature: str
+    failure: Failure
     failing: SavedProbe
     passing: SavedProbe | None
     history: tuple[SavedProbe, ...]  # what the server must have run first
-    trials: int  # this many passes in a row would not be luck
+    trials: int  # this many passes in a row on each of `boots` boots would not be luck
+    boots: int
+    conclusive: bool  # False if the failure is so rare that even those could be luck
+    lag: Lag
     by_chance: bool
     at_boot: bool
     needs_fresh: bool  # each trial needs a boot of its own

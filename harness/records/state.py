@@ -52,6 +52,7 @@ class Attempt:
     fresh: bool = True
     boot_seconds: float = 0
     pointer: Hint | None = None
+    at: float = 0  # when it ended, in seconds of the run
 
     @property
     def failure(self) -> Failure | None:
@@ -71,6 +72,8 @@ class Attempt:
             seed=step.seed,
             replay=step.replay,
             span=step.span,
+            idle=step.idle,
+            at=self.at,
             seconds=outcome.seconds,
             token_seconds=_token_seconds(outcome),
             pointer=self.pointer,
@@ -81,6 +84,7 @@ class Attempt:
             wanted=outcome.wanted,
             served=outcome.first_token_seconds is not None or bool(failure and failure.symptom == Symptom.HOST_RESET),
             fatal=not outcome.server_survives,
+            steady=bool(failure and failure.steady),
             certain=bool(failure and failure.kind == Kind.CONFIG_ERROR),
         )
 
@@ -189,7 +193,7 @@ class RunState:
             sent = self.in_flight.pop(event.probe)
             step, seconds = sent.step, self.boots[sent.boot].seconds
             pointer = None if step.followup else _pointer(self.plans[step.variant], step, event.outcome)
-            attempt = Attempt(step, event.outcome, sent.boot, sent.probe, sent.fresh, seconds, pointer)
+            attempt = Attempt(step, event.outcome, sent.boot, sent.probe, sent.fresh, seconds, pointer, event.at)
         else:
             attempt = Attempt(event.step, event.outcome, event.boot)
             if event.boot is not None:

@@ -82,6 +82,7 @@ class Job:
     def __init__(self, scenario: Scenario, options: Options, verifying: dict[str, Any] | None = None) -> None:
         require_readable(scenario)
         self.scenario = scenario.model_copy(update={"expect": ()}) if options.git_bisect else scenario
+        self.expect = scenario.expect  # even where it does not set the exit status
         self.options, self.verifying, self.configs = options, verifying, Configs()
         self.runtime = options.runtime_for(scenario)
         if scenario.checks.control and self.runtime.ignores(("server", "speculative")):

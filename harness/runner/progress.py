@@ -21,7 +21,9 @@ _WHY = {
     Purpose.BISECT: "bisecting",
     Purpose.REPEAT: "repeat",
     Purpose.WITNESS: "checking that the server still works",
-    Purpose.BEYOND: "beyond the boundary",
+    Purpose.BEYOND: "away from the boundary",
+    Purpose.RECHECK: "checking this side again",
+    Purpose.SAME_PROMPT: "the same prompt again",
     Purpose.CONFIRM: "confirming",
     Purpose.HINT: "following a hint",
     Purpose.SWEEP: "decoding across the bracket",
@@ -81,7 +83,8 @@ class Narrator:
                 self._update_estimate(attempt)
                 self._emit((f"boot {event.boot}: " if event.boot else "") + _describe(event.outcome))
             case events.ProbeSent():
-                self._emit(None, f"probing {self._point(event.step)}")
+                idle = f" after {show_duration(event.step.idle)} idle" if event.step.idle else ""
+                self._emit(None, f"probing {self._point(event.step)}{idle}")
             case events.ProbeEnded() if attempt:
                 self._show_probe(attempt)
 

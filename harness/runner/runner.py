@@ -66,6 +66,7 @@ class Runner:
         self.record(events.ProbeSent(probe=number, boot=live.number, fresh=live.fresh, step=step))
         live.fresh = False
         try:
+            live.leave_idle(step.idle)
             outcome = self._pool.triage(live.watch.probe(point, step.seed, self._prefills, reference), step)
         except UntestableError as error:
             outcome = Outcome.untestable(str(error))

@@ -73,7 +73,7 @@ def _send_once(runner: Runner, sequence: ProbeSequence, key: str, *, fresh: bool
     references = [None if sequence.is_control else control_reference(runner, variant, *p) for p in sequence.probes]
     for (saved, point), reference in zip(sequence.probes, references, strict=True):
         where = {"variant": variant, "position": saved.position, "value": saved.value, "seed": saved.seed}
-        step = events.Step(**where, purpose=Purpose.REPEAT, followup=sequence.label, sequence=key)
+        step = events.Step(**where, purpose=Purpose.REPEAT, idle=saved.idle, followup=sequence.label, sequence=key)
         attempts.append(runner.attempt(point, step, reference, fresh=fresh and not attempts))
         if attempts[-1].outcome.status != Status.PASS:
             break

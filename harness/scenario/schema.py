@@ -26,7 +26,7 @@ from harness.scenario.values import (
     parse_count,
     tidy_option,
 )
-from harness.scenario.workload import Checks, Request, Workload, leaves
+from harness.scenario.workload import Checks, Request, Seconds, Workload, leaves
 
 DEFAULT_COMMAND = ("vllm", "serve")
 
@@ -167,10 +167,11 @@ class Server(Section):
 
 
 class Timeouts(Section):
-    """The `timeouts` block: the seconds allowed for a boot, and for a probe that makes no progress."""
+    """The `timeouts` block: the seconds allowed for a boot and for a probe that makes no progress."""
 
     boot: Duration = 1200
     stall: Duration = 120
+    linger: Seconds = 8  # how long a server that has not failed is still watched after its last reply
 
 
 class FailurePattern(Section):

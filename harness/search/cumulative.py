@@ -19,8 +19,18 @@ _FRESH_PASSES = 2
 _PASSES_ALONE = 10
 
 
-def check(evidence: Evidence) -> Trial | Verdict | None:
-    """Return the next replay or the verdict, or None if the failure does not need earlier traffic."""
+def check(evidence: Evidence, *, suspected: bool) -> Trial | Verdict | None:
+    """Return the next probe or the verdict, or None if the failure does not need earlier traffic.
+
+    `suspected` says that the failures keep to no edge, which makes it worth a boot to find out.
+    """
+    if not evidence.problem.can_restart or any(failure.fresh for failure in evidence.failures):
+        return None
+    # The largest failing value is the likeliest to fail with no earlier traffic.
+    highest = max(evidence.failures, key=lambda failure: failure.value)
+    if not _fresh_passes(evidence, highest):
+        worth_a_boot = suspected and not evidence.live and highest.value not in evidence.blocked
+        return Trial(highest.value, Purpose.CONFIRM, fresh=True, seed=highest.seed) if worth_a_boot else None
     failure = _suspect(evidence)
     if failure is None:
         return None
@@ -34,6 +44,8 @@ def check(evidence: Evidence) -> Trial | Verdict | None:
     if weak and evidence.passes[failure.value] < min(_PASSES_ALONE, len(history)):
         return Trial(failure.value, Purpose.REPEAT)
 
+    if not _fresh_passes(evidence, failure) and failure.value not in evidence.blocked:
+        return Trial(failure.value, Purpose.CONFIRM, fresh=True, seed=failure.seed)
     complete = sum(len(replay) == len(history) and replay[-1].outcome == Score.FAIL for replay in replays)
     if complete < _REPLAYS:
         under_way = replays and evidence.live and replays[-1][-1] is evidence.last
@@ -42,25 +54,28 @@ def check(evidence: Evidence) -> Trial | Verdict | None:
             return None
         return Trial(history[step].value, history[step].purpose, not step, history[step].seed, key, history[step].span)
 
-    alone = [i for i, seen in enumerate(evidence.observations) if seen.fresh and seen.value == failure.value]
-    if sum(index in evidence.passed for index in alone) < _FRESH_PASSES:
+    if _fresh_passes(evidence, failure) < _FRESH_PASSES:
         hopeless = failure.value in evidence.blocked
         return None if hopeless else Trial(failure.value, Purpose.CONFIRM, fresh=True, seed=failure.seed)
     return Verdict(
         Conclusion.CUMULATIVE,
         fails_at=history[-1].value,
         confirmed=True,
-        failure=replace(failure, late=False),
+        failure=replace(failure, cause=failure.index),
         failures=complete + 1,
         trials=complete + 1,
+        boots=(complete + 1, complete + 1),
         history=tuple(seen.value for seen in history),
     )
 
 
+def _fresh_passes(evidence: Evidence, failure: Failed) -> int:
+    """Return how often the very request that failed has passed as the first of a server."""
+    return sum(seen.fresh and seen.seed == failure.seed for seen in evidence.passes_by_value.get(failure.value, ()))
+
+
 def _suspect(evidence: Evidence) -> Failed | None:
-    """Return a failure that may need earlier traffic: its value also passes, and no fresh server has failed."""
-    if not evidence.mixed or not evidence.problem.can_restart or any(f.fresh for f in evidence.failures):
-        return None
+    """Return the failure whose history is to be replayed: one at a value that has also passed."""
     # Once a history has been chosen, it stays the one in question.
     keys = {seen.replay for seen in evidence.observations} - {None}
     originals = [f for f in evidence.failures if evidence.observations[f.index].replay is None]

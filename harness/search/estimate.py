@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import ceil, log
 
-from harness.search import hints, prices, shape, verdicts
+from harness.search import confirm, hints, prices, shape
 from harness.search.evidence import Evidence
 
 
@@ -30,5 +30,7 @@ def estimate(evidence: Evidence) -> Estimate:
     boots = ceil(probes) if problem.needs_boot else ceil(probes * risk) + (probes > 0 and not evidence.live)
     if not evidence.mixed and hints.explains(evidence, edge.fails_at):
         probes, boots = min(probes, 4), min(boots, 2)
-    boots += probes > 0 or not verdicts.reproduced(evidence, edge.fails_at)
+    boots += (
+        confirm.boots_to_pass(evidence) if problem.needs_boot else 1 if evidence.passed_fresh(edge.passes_at) else 2
+    )
     return Estimate(boots, ceil(probes) + problem.repeats, edge.passes_at, edge.fails_at)

@@ -4,62 +4,66 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 
-from harness.search.blame import Timeline, blame
+from harness.search.blame import Timeline, blame, late_reading
 from harness.search.model import MOST_WASTED, Failed, Observation, Problem, Purpose, Score
 
 # A failure seen once and then not in this many tries is too rare to bisect: under 10%, at 95% confidence.
 ONE_OFF_PASSES = 30
+ONE_OFF_BOOTS = 3
 
 
 class Evidence:
     def __init__(self, problem: Problem, observations: Sequence[Observation], live: bool) -> None:
         """`live` says that the server of the last observation is still up."""
-        self.problem = problem
-        self.observations = observations
+        self.problem, self.observations = problem, observations
         self.last = observations[-1] if observations else None
         self.live = live and self.last is not None and not problem.accumulates
-        self.timeline = timeline = Timeline(problem, observations)
-        self.standing, self.all_failures = timeline.standing, blame(timeline)
+        self._read(timeline := Timeline(problem, observations))
+        if self.mixed and (later := late_reading(timeline, self.failures)):
+            self._read(later)
 
-        counted = set(self.standing)
-        if self.unwitnessed:
-            counted.add(len(observations) - 1)
-        # A value that passed and then failed twice running has had two trials, not one.
-        repeats = (f.index for f in self.all_failures if not f.late and timeline.repeats_a_pass(f.index))
-        counted.update(timeline.pass_before[index] for index in repeats)
+    def _read(self, timeline: Timeline) -> None:
+        """Count the passes and failures, with each failure blamed as this timeline says."""
+        observations, self.timeline, self.all_failures = self.observations, timeline, blame(timeline)
+        counted = timeline.standing | (timeline.waiting if self.live else set())
+        # A pass also counts if the failure after it is blamed on the probe that failed.
+        own = (failure.index for failure in self.all_failures if not failure.late)
+        counted.update(timeline.pass_before[index] for index in own if index in timeline.pass_before)
         self.passed = sorted(index for index in counted if not observations[index].span)
-
+        self.passes_by_value: dict[int, list[Observation]] = {}
+        for index in self.passed:
+            self.passes_by_value.setdefault(observations[index].value, []).append(observations[index])
         self.signature = self._subject()
         self.failures = [f for f in self.all_failures if f.signature == self.signature]
-        self.fails = Counter(f.value for f in self.failures)
         self.example = observations[self.failures[0].index] if self.failures else None
         # Whether a server comes up is tried once a boot, however many requests it then serves.
-        self.per_boot = problem.accumulates or bool(self.example and self.example.at_boot and not self.example.certain)
-        trials = {(observations[i].value, observations[i].boot if self.per_boot else i) for i in self.passed}
-        self.passes = Counter(value for value, _ in trials)
+        self.per_boot = self.problem.accumulates or bool(self.example and self.example.at_boot and not self.certain)
+        self.fails = Counter(f.value for f in self.failures)
+        self.passes = Counter(
+            {v: self.boots_passed(v) if self.per_boot else len(seen) for v, seen in self.passes_by_value.items()}
+        )
         self.passing_values, self.failing_values = set(self.passes), set(self.fails)
-
-    @property
-    def unwitnessed(self) -> bool:
-        """True if the last probe passed, and its server has yet to show that it survived."""
-        last = self.last
-        return bool(self.live and last and last.outcome == Score.PASS and last.purpose != Purpose.WITNESS)
+        self.mixed = bool(self.passing_values & self.failing_values)  # some value has both passed and failed
 
     @property
     def wanted(self) -> bool:
         """True if the failure that the search is about is the one in `look_for`, or there is no `look_for`."""
         return bool(self.example and self.example.wanted)
 
-    @cached_property
-    def mixed(self) -> bool:
-        """True if some value has both passed and failed."""
-        return any(self.passes[value] for value in self.fails)
+    @property
+    def certain(self) -> bool:
+        """True if the failure is a refusal, which does not happen by chance."""
+        return bool(self.example and self.example.certain)
 
-    @cached_property
-    def doubtful_passes(self) -> int:
-        """Passes that took the blame for the failure after them, although this fault can also kill outright."""
-        late = sum(failure.late and self.timeline.repeats_a_pass(failure.index) for failure in self.failures)
-        return late if any(not f.late and not self.observations[f.index].served for f in self.failures) else 0
+    @property
+    def steady(self) -> bool:
+        """True if the failure is of a kind that rarely differs from boot to boot."""
+        return bool(self.example and self.example.steady)
+
+    @property
+    def kills_at_once(self) -> bool:
+        """True if the failure has been seen to come in the probe that caused it, and never later."""
+        return bool(self.failures) and not any(failure.late for failure in self.failures[:2])
 
     @cached_property
     def troubled(self) -> list[int]:
@@ -68,27 +72,31 @@ class Evidence:
 
     @cached_property
     def anchor(self) -> int | None:
-        """A value that is known to pass, to witness others with."""
-        failing = {f.value for f in self.all_failures} | self.blocked
-        known = (self.observations[i].value for i in sorted(self.standing))
-        return next((value for value in known if value not in failing), None)
+        """A value that is known to pass, to witness others with: the lowest rung that has, if there is one."""
+        failures = Counter(f.value for f in self.all_failures)
+        stood = dict.fromkeys(self.observations[i].value for i in sorted(self.timeline.standing))
+        known = [value for value in stood if value not in self.blocked and 4 * failures[value] < self.passes[value]]
+        return next((rung for rung in self.problem.rungs if rung in known), next(iter(known), None))
 
     @cached_property
     def blocked(self) -> set[int]:
-        """Values that cannot answer: refused, rejected, or hidden by another failure."""
-        wasted = Counter(f.value for f in self.all_failures if f.signature != self.signature)
-        ruled_out = set(wasted)
-        lost: Counter[int] = Counter()
+        """Values that cannot answer: refused, rejected, or hidden by another failure that has come there twice."""
+        others = Counter(f.value for f in self.all_failures if f.signature != self.signature)
+        skipped: Counter[int] = Counter()
+        unwitnessed: Counter[int] = Counter()
         for index, seen in enumerate(self.observations):
             if seen.span or (seen.at_boot and not self.problem.needs_boot):
                 continue
             if seen.outcome == Score.SKIP:
-                ruled_out.add(seen.value)
-                wasted[seen.value] += 1
-            elif seen.outcome == Score.PASS and index not in self.standing and index in self.timeline.after:
-                lost[seen.value] += self.observations[self.timeline.after[index]].outcome == Score.SKIP
-        never = {value for value in ruled_out if not self.passes[value] and not self.fails[value]}
-        return never | {value for value, count in (wasted + lost).items() if count >= MOST_WASTED}
+                skipped[seen.value] += 1
+                if (
+                    before := self.timeline.pass_before.get(index)
+                ) is not None and before not in self.timeline.standing:
+                    unwitnessed[self.observations[before].value] += 1
+        hidden = {value for value, count in others.items() if count >= 2 and count > self.passes[value]}
+        never = {value for value in (*skipped, *hidden) if not self.passes[value] and not self.fails[value]}
+        wasted = skipped + unwitnessed + Counter({value: others[value] for value in hidden})
+        return never | {value for value, count in wasted.items() if count >= MOST_WASTED}
 
     @cached_property
     def served(self) -> list[Observation]:
@@ -108,24 +116,52 @@ class Evidence:
         """Return True if this value can be probed without a boot."""
         return bool(self.live and self.last and (self.last.value == value or not self.problem.needs_boot))
 
-    def one_off(self, failures: Sequence[Failed]) -> bool:
+    def boots_passed(self, value: int) -> int:
+        """Return on how many boots a value has passed."""
+        return len({seen.boot for seen in self.passes_by_value.get(value, ())})
+
+    def passed_fresh(self, value: int) -> bool:
+        """Return True if a value has passed as the first request of a server."""
+        return any(seen.fresh for seen in self.passes_by_value.get(value, ()))
+
+    def passes_on_live_boot(self, value: int) -> int:
+        """Return how often a value has passed on the server that is up."""
+        boot = self.last.boot if self.live and self.last else None
+        return sum(seen.boot == boot for seen in self.passes_by_value.get(value, ()))
+
+    def tries(self, purpose: Purpose, value: int | None = None) -> int:
+        """Return how many probes have been sent for a purpose, at one value or at any."""
+        return sum(seen.purpose == purpose and value in (None, seen.value) for seen in self.observations)
+
+    def _is_one_off(self, failures: Sequence[Failed]) -> bool:
         """Return True for a failure that was seen once, and then not in many tries of its value."""
-        first = failures[0]
-        since = sum(i > first.index and self.observations[i].value == first.value for i in self.passed)
-        return len(failures) == 1 and since >= max(ONE_OFF_PASSES, self.problem.repeats)
+        first, seen = failures[0], self.observations[failures[0].index]
+        since = [each for each in self.passes_by_value.get(first.value, ()) if each.boot >= seen.boot]
+        enough_boots = len({each.boot for each in since}) >= ONE_OFF_BOOTS or not self.problem.can_restart
+        if len(failures) > 1 or seen.at_boot or self.problem.accumulates:
+            return len(failures) == 1 and enough_boots
+        return len(since) >= max(ONE_OFF_PASSES, self.problem.repeats) and (enough_boots or seen.steady)
 
     def _subject(self) -> str | None:
-        """Return the signature of the failure that is looked for, else of the one next to the passing values."""
+        """Return the signature of the failure that the search is about.
+
+        It is the one in `look_for`. Without that, it is one that is firm, and so no noise: it has come twice, at values
+        that have never passed and do not lie among passes. A failed boot gives way to a failed request. Of the rest,
+        it is the one nearest to the passing values.
+        """
         groups: dict[str, list[Failed]] = defaultdict(list)
         for failure in self.all_failures:
             groups[failure.signature].append(failure)
-        candidates = [group for group in groups.values() if not self.one_off(group)]
-        candidates = [group for group in candidates if self.observations[group[0].index].wanted] or candidates
-        if self.problem.versions:
-            candidates = [group for group in candidates if not self.observations[group[0].index].at_boot] or candidates
-        lowest_pass = min((self.observations[i].value for i in self.passed), default=self.problem.rungs[0])
+        passing = self.passes_by_value.keys() or {self.problem.rungs[0]}
+        lowest_pass, highest_pass = min(passing), max(passing)
 
-        def distance(group: list[Failed]) -> tuple[tuple[bool, int], int]:
-            return min((f.value < lowest_pass, abs(f.value - lowest_pass)) for f in group), -len(group)
+        def rank(group: list[Failed]) -> tuple[object, ...]:
+            seen, counts = self.observations[group[0].index], Counter(failure.value for failure in group)
+            alone = {value for value, count in counts.items() if count == 1 and lowest_pass < value < highest_pass}
+            firm = sum(counts[value] for value in counts.keys() - alone - self.passes_by_value.keys())
+            doubtful_boot = seen.at_boot and (len(group) == 1 or self.problem.versions)
+            distance = min((value < lowest_pass, abs(value - lowest_pass)) for value in counts)
+            return not seen.wanted, doubtful_boot, -min(firm, 2), distance, -len(group)
 
-        return min(candidates, key=distance)[0].signature if candidates else None
+        candidates = [group for group in groups.values() if not self._is_one_off(group)]
+        return min(candidates, key=rank)[0].signature if candidates else None

@@ -1,4 +1,4 @@
-"""Guesses at where the first failing value lies. They choose probes, and are never evidence.
+"""Guesses at where the first failing value lies. They choose probes, and never stand in for a pass or a failure.
 
 In order of trust: the last run's boundary; the configs' limits; the step that a crash happened in; round numbers.
 """
@@ -20,24 +20,28 @@ _NARROW = 128
 _ROUND_NUMBER_PASS = 0.05  # boots
 
 
-def in_play(evidence: Evidence) -> list[Hint]:
-    """Return the hints that nothing has refuted and that are worth their price, the most trusted first."""
+def in_play(evidence: Evidence, passes_at: float | None = None, fails_at: float = inf) -> list[Hint]:
+    """Return the hints that lie inside a bracket and are worth their price, the most trusted first.
+
+    Before any failure, the bracket is everything above the highest pass.
+    """
     if evidence.problem.midpoint or evidence.problem.scan:
         return []
-    return [*_limits(evidence), *_pointers(evidence), *_round_numbers(evidence)]
+    passes_at = max(evidence.passing_values, default=-inf) if passes_at is None else passes_at
+    hints = (*predictions(evidence), *_round_numbers(evidence))
+    return [hint for hint in hints if hint.above < fails_at and passes_at < hint.at_most]
+
+
+def predictions(evidence: Evidence) -> list[Hint]:
+    """Return where the last run, the configs' limits and the steps that the engine died in put an edge."""
+    problem = evidence.problem
+    last = [problem.last_boundary] if problem.last_boundary else []
+    return [*last, *(Hint(value - 1, value) for value in sorted(problem.limits)), *_pointers(evidence)]
 
 
 def explains(evidence: Evidence, fails_at: int) -> bool:
-    """Return True if the boundary is where a limit or a crash's position put it."""
-    return any(hint.above < fails_at <= hint.at_most for hint in (*_limits(evidence), *_pointers(evidence)))
-
-
-def ahead_of_ladder(evidence: Evidence) -> Hint | None:
-    """Return a limit to try before the rungs. On a shared server the first rung still goes first, as a witness."""
-    if evidence.all_failures or not (evidence.problem.needs_boot or evidence.anchor is not None):
-        return None
-    usable = (hint for hint in in_play(evidence) if not evidence.blocked & {hint.above, hint.at_most})
-    return next(usable, None)
+    """Return True if the boundary is where a prediction put it."""
+    return any(hint.above < fails_at <= hint.at_most for hint in predictions(evidence))
 
 
 def sweep(evidence: Evidence, start: int, end: int) -> Trial | None:
@@ -60,13 +64,6 @@ def _standing(evidence: Evidence, hints: Iterable[Hint]) -> list[Hint]:
     return [hint for hint in hints if hint.above < fails and passes < hint.at_most]
 
 
-def _limits(evidence: Evidence) -> list[Hint]:
-    """Return the hints from the last run's boundary and from the configs' limits."""
-    problem = evidence.problem
-    last = [problem.last_boundary] if problem.last_boundary else []
-    return _standing(evidence, [*last, *(Hint(value - 1, value) for value in problem.limits)])
-
-
 def _pointers(evidence: Evidence) -> list[Hint]:
     """Return the hints from the steps that the engine died in, the narrowest first."""
     found = [seen.pointer for seen in evidence.observations if seen.pointer and seen.signature == evidence.signature]
@@ -85,7 +82,7 @@ def _round_numbers(evidence: Evidence) -> list[Hint]:
     firsts = {
         2**power + 1 - reach for power in range(5, problem.rungs[-1].bit_length() + 1) for reach in problem.reaches
     }
-    return _standing(evidence, (Hint(value - 1, value) for value in sorted(firsts) if value > problem.rungs[0]))
+    return [Hint(value - 1, value) for value in sorted(firsts) if value > problem.rungs[0]]
 
 
 def from_prefill(prompt: int, computed: int, scheduled: int, max_tokens: int, k: int) -> Hint | None:

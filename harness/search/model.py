@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, TypeVar
 
-from harness.base.terms import Conclusion
+from harness.base.terms import Conclusion, Variation
 
 # A value that has given no usable answer this many times is left alone.
 MOST_WASTED = 3
+SPARE_BOOTS = 20
 _OnABoot = TypeVar("_OnABoot", bound=Any)
 
 
@@ -21,6 +22,16 @@ class Hint:
 
     above: int
     at_most: int
+
+
+@dataclass(frozen=True)
+class KnownFailure:
+    """Where an earlier run failed, and the passes there that would show it to be gone: so many on each boot."""
+
+    value: int
+    boots: int
+    passes: int
+    sufficient: bool = True  # False if it is so rare that even these could be luck
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,10 @@ class Problem:
     last_boundary: Hint | None = None  # what the last run found
     reaches: tuple[int, ...] = ()  # of a length: how far past it a request may read
     can_sweep: bool = False  # generating more tokens reaches the positions that a longer prompt would
+    seeded: bool = True  # probes with different seeds send different prompts
+    linger: float = 0  # seconds after a reply within which an engine may still die of it
+    spare_boots: int = SPARE_BOOTS  # it ends once it has used this many beyond what its rungs need
+    known: KnownFailure | None = None
 
 
 class Purpose(StrEnum):
@@ -50,9 +65,11 @@ class Purpose(StrEnum):
     BISECT = "bisect"
     REPEAT = "repeat"
     WITNESS = "witness"  # shows that the server still works after the pass before it
-    BEYOND = "beyond"  # looks for passing values past a boundary
+    BEYOND = "beyond"  # looks for passing values above a boundary, or failing ones below it
     CONFIRM = "confirm"
     HINT = "hint"
+    RECHECK = "recheck"  # the passing side again, as the first request of a new boot
+    SAME_PROMPT = "same-prompt"  # a prompt that passed at a failing value, to see if the prompt decides
     SWEEP = "sweep"  # decodes across the bracket; it is another point than the axis's, and so no evidence
 
 
@@ -66,6 +83,7 @@ class Trial:
     seed: int | None = None  # that of an earlier probe, to send the same request again
     replay: int | None = None  # the seed of the failed probe whose history this repeats
     span: int = 0  # of a sweep: how many more tokens it generates
+    idle: float = 0  # seconds to leave the server alone first
 
 
 class Score(StrEnum):
@@ -89,6 +107,8 @@ class Observation:
     seed: int
     replay: int | None = None
     span: int = 0
+    idle: float = 0
+    at: float = 0  # when it ended, in seconds of the run
     seconds: float = 0
     token_seconds: float = 0  # for each generated token after the first
     boot_seconds: float = 0
@@ -100,6 +120,7 @@ class Observation:
     served: bool = False  # the server generated something first
     fatal: bool = True
     certain: bool = False  # a refusal, which does not happen by chance
+    steady: bool = False  # of a kind that rarely differs from boot to boot, such as a Python exception
     pointer: Hint | None = None  # from the step that the engine died in
 
 
@@ -112,7 +133,12 @@ class Failed:
     signature: str
     fresh: bool
     seed: int
-    late: bool = False  # the probe was answered, and the server was dead or stuck for the next
+    cause: int  # the index of the observation that is blamed
+
+    @property
+    def late(self) -> bool:
+        """True if the blamed probe was answered, and the failure showed only afterwards."""
+        return self.cause != self.index
 
 
 @dataclass(frozen=True)
@@ -126,6 +152,11 @@ class Verdict:
     failure: Failed | None = None
     failures: int = 0
     trials: int = 0
+    boots: tuple[int, int] = (0, 0)  # on how many the failing side failed, of those on which it could have
+    passing_boots: int = 0
+    always_fails_from: int | None = None  # of a band
+    variation: Variation | None = None
+    strays: tuple[int, ...] = ()  # the value of each failure on the passing side
     confidence: float | None = None
     failing_ranges: tuple[tuple[int, int], ...] = ()
     period: int | None = None

@@ -7,8 +7,6 @@ from harness.search.evidence import Evidence
 # Below this, the search would creep up one value at a time to save a fraction of a boot.
 _LEAST_RISK = 0.02
 _UNPRICED_RISK = 0.25
-# Where a pass may be luck, a bold probe that passes proves little. Tuned with `benchmarks.chance`.
-_BY_CHANCE = 0.6
 
 
 def risk(evidence: Evidence, value: int) -> float:
@@ -25,7 +23,14 @@ def risk(evidence: Evidence, value: int) -> float:
         return _UNPRICED_RISK
     passing = pass_seconds(evidence, value) + min(seen.seconds for seen in evidence.served)  # and its witness
     failing = evidence.boot_seconds + evidence.observations[evidence.failures[-1].index].seconds
-    return best_risk(passing, failing) * (_BY_CHANCE if evidence.mixed else 1)
+    return best_risk(passing, failing)
+
+
+def pass_in_boots(evidence: Evidence, value: int, discount: float = 1, floor: float = _LEAST_RISK) -> float:
+    """Return the price of a pass near a value, as a share of a boot."""
+    if not evidence.boot_seconds or not evidence.served:
+        return _UNPRICED_RISK
+    return max(discount * pass_seconds(evidence, value) / evidence.boot_seconds, floor)
 
 
 def pass_seconds(evidence: Evidence, value: int) -> float:

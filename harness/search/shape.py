@@ -37,14 +37,12 @@ class Edge:
 
 def runs(evidence: Evidence) -> list[Run]:
     """Return the runs of passing and of failing values, from the lowest."""
-    tested = sorted(evidence.passing_values | evidence.failing_values)
-    if evidence.mixed:
-        # A failure that comes by chance lets values between two failing ones pass by chance too.
-        low, high = min(evidence.failing_values), max(evidence.failing_values)
-        groups = groupby(tested, lambda value: low <= value <= high)
-    else:
-        groups = groupby(tested, lambda value: evidence.fails[value] > 0)
-    return [Run(tuple(values), failing) for failing, values in groups]
+    return runs_of(evidence.passing_values, evidence.failing_values)
+
+
+def runs_of(passing: set[int], failing: set[int]) -> list[Run]:
+    """Return the runs of these values. One that is in both sets counts as failing."""
+    return [Run(tuple(values), fails) for fails, values in groupby(sorted(passing | failing), failing.__contains__)]
 
 
 def edges(found: list[Run]) -> list[Edge]:

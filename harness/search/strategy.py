@@ -1,62 +1,54 @@
-"""The search from start to end: climb the ladder, close each edge, look beyond it, confirm it."""
+"""The search from start to end: find a failure, close in on its edge, and confirm both sides.
+
+While each value has only passed or only failed, the search bisects. Once one has done both, it weighs every way in
+which a fault can vary (`explanations.py`), and sends the probes that tell them apart (`noisy.py`).
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 
 from harness.base.terms import Conclusion
-from harness.search import bisection, chance, cumulative, hints, shape, verdicts
-from harness.search.bisection import value_beyond
+from harness.search import bisection, confirm, cumulative, extent, hints, ladder, noisy, shape, verdicts, witness
+from harness.search.answer import Answer, best_answer
 from harness.search.evidence import Evidence
 from harness.search.model import MOST_WASTED, Failed, Observation, Problem, Purpose, Score, Trial, Verdict
 
-# Each try at confirming costs a boot. Ten find a failure that comes 3 times in 10, 97% of the time.
-_MOST_CONFIRMATIONS = 10
-# These cover all but an eighth of the stretch between a passing rung and one that vLLM refuses.
-_TRIES_BELOW_REFUSAL = 3
 # Trouble that comes and goes is counted over this many observations.
 _RECENT = 20
+_MANY_FAILURES = 8
+_PROBES_A_BOOT = 40  # bounds a search whose probes never cost a boot
 
 
 def decide(problem: Problem, observations: Sequence[Observation], live: bool) -> Trial | Verdict:
-    """The next trial, or the verdict. `live` says that the last observation's server is still up."""
+    """Return the next trial, or the verdict. `live` says that the last observation's server is still up."""
     evidence = Evidence(problem, observations, live)
+    if trial := witness.owed(evidence):
+        return trial
     step = (
-        _enough(evidence)
+        _stop_at_first_failure(evidence)
         or _give_up(evidence)
-        or cumulative.check(evidence)
-        or _while_it_is_up(evidence)
-        or _try_limit(evidence)
-        or _climb(evidence)
-        or _around_blocked_end(evidence)
+        or ladder.while_it_is_up(evidence)
+        or ladder.try_limit(evidence)
+        or ladder.climb(evidence)
+        or ladder.around_blocked_end(evidence)
+        or ladder.clear_known_failure(evidence)
         or _pin_down(evidence)
         or verdicts.conclude(evidence)
     )
-    if problem.accumulates and isinstance(step, Trial):
-        return replace(step, fresh=True)
-    return _witness(evidence, step) or step
+    if isinstance(step, Trial):
+        step = _out_of_budget(evidence, step) or replace(step, fresh=step.fresh or problem.accumulates)
+    return witness.before(evidence, step) or step
 
 
-def _witness(evidence: Evidence, step: Trial | Verdict) -> Trial | None:
-    """A value known to pass follows each new pass, so that a stuck engine is blamed on the right probe."""
-    last = evidence.last
-    if last is None or not evidence.unwitnessed:
-        return None
-    same = isinstance(step, Trial) and (step.value, step.span) == (last.value, last.span)
-    if isinstance(step, Trial) and not step.fresh and (same or step.replay is not None):
-        return None
-    anchor = None if evidence.problem.needs_boot else evidence.anchor
-    return Trial(last.value if anchor is None else anchor, Purpose.WITNESS)
-
-
-def _enough(evidence: Evidence) -> Verdict | None:
+def _stop_at_first_failure(evidence: Evidence) -> Verdict | None:
     if evidence.problem.first_failure and evidence.wanted:
         return verdicts.cut_short(evidence, "it was asked to stop at the first failure")
     return None
 
 
 def _give_up(evidence: Evidence) -> Verdict | None:
-    """Stops where more boots would only repeat trouble that has nothing to do with the axis."""
+    """Stop where more boots would only repeat trouble that has nothing to do with the axis."""
     shared = not evidence.problem.needs_boot
     observations = evidence.observations
 
@@ -65,135 +57,100 @@ def _give_up(evidence: Evidence) -> Verdict | None:
 
     troubles = list(takewhile(is_trouble, reversed(observations)))
     if troubles and all(seen.at_boot for seen in observations) and shared:
-        last = troubles[0]
+        last, index = troubles[0], len(observations) - 1
         if last.outcome == Score.SKIP:
             return Verdict(Conclusion.INCONCLUSIVE, reason="the server could not be started", blocked=True)
         if last.outcome == Score.FAIL and sum(seen.signature == last.signature for seen in troubles) > 1:
             if not last.wanted:
                 return Verdict(Conclusion.INCONCLUSIVE, reason="a different failure stops the server at boot")
-            failure = Failed(last.value, len(observations) - 1, last.signature, fresh=True, seed=last.seed)
-            return Verdict(Conclusion.ALWAYS_FAILS, confirmed=True, failure=failure, failures=2, trials=2)
+            failure = Failed(last.value, index, last.signature, fresh=True, seed=last.seed, cause=index)
+            return Verdict(Conclusion.ALWAYS_FAILS, confirmed=True, failure=failure, failures=2, trials=2, boots=(2, 2))
     lost = sum(map(is_trouble, observations[-_RECENT:]))
     if len(troubles) >= MOST_WASTED or (troubles and lost >= 2 * MOST_WASTED):
-        return replace(verdicts.cut_short(evidence, "the server kept being lost"), blocked=True)
+        return replace(verdicts.cut_short(evidence, "the server was lost too often"), blocked=True)
     return None
 
 
-def _streak(evidence: Evidence) -> int:
-    """The passes that clear a value. Any failure will be seen at least twice before the end."""
-    if evidence.per_boot or (evidence.example and evidence.example.certain):
-        return evidence.problem.repeats
-    lucky = evidence.doubtful_passes + sum(evidence.passes[value] for value in evidence.failing_values)
-    return max(evidence.problem.repeats, chance.streak_needed(max(len(evidence.failures), 2), lucky))
-
-
-def _while_it_is_up(evidence: Evidence) -> Trial | None:
-    """Where each value has its own server, collects its passes now instead of booting it again later."""
-    last = evidence.last
-    if not (evidence.problem.needs_boot and evidence.live and last) or evidence.per_boot:
-        return None
-    if evidence.fails[last.value] or not 0 < evidence.passes[last.value] < _streak(evidence):
-        return None
-    return bisection.repeat(evidence, last.value)
-
-
-def _try_limit(evidence: Evidence) -> Trial | None:
-    """If a config predicts the boundary, the first server can both pass just below it and die at it."""
-    hint = hints.ahead_of_ladder(evidence)
-    if hint is None:
-        return None
-    if not evidence.passes[hint.above]:
-        return Trial(hint.above, Purpose.HINT)
-    return _toward_failure(evidence, Trial(hint.at_most, Purpose.HINT))
-
-
-def _toward_failure(evidence: Evidence, trial: Trial) -> Trial:
-    """A step up before anything has failed."""
-    below = tuple(sorted((value for value in evidence.passing_values if value < trial.value), reverse=True))
-    return bisection.advance(evidence, shape.Edge(below, (trial.value,)), trial) if below else trial
-
-
-def _climb(evidence: Evidence) -> Trial | None:
-    """Tries rungs until a failing one follows a passing one. Without that, every rung gets its repeats."""
+def _out_of_budget(evidence: Evidence, trial: Trial) -> Verdict | None:
+    """Stop once the search has spent its spare boots, which are those that its rungs did not need."""
     problem = evidence.problem
-    rungs: Sequence[int] = problem.rungs
-    if problem.versions:
-        rungs = _versions_to_try(evidence)
-    elif evidence.wanted and not problem.scan and len(edges := shape.edges(shape.runs(evidence))) == 1:
-        (edge,) = edges
-        rungs = [rung for rung in rungs if edge.step < 0 or edge.passes_at < rung < edge.fails_at]
-    for rung in rungs:
-        if evidence.untried(rung):
-            trial = Trial(rung, Purpose.RUNG)
-            return trial if problem.scan or evidence.failures else _toward_failure(evidence, trial)
-    if evidence.wanted and not problem.scan:
+    if not evidence.failures or trial.purpose == Purpose.RUNG:
         return None
-    clean = (rung for rung in problem.rungs if not evidence.fails[rung] and rung not in evidence.blocked)
-    least = min(clean, key=evidence.passes.__getitem__, default=None)
-    if least is not None and evidence.passes[least] < problem.repeats:
-        return bisection.repeat(evidence, least)
-    return None
-
-
-def _versions_to_try(evidence: Evidence) -> Sequence[int]:
-    """The two ends that start. If they differ, bisection takes over; if not, every version is tried."""
-    usable = [rung for rung in evidence.problem.rungs if rung not in evidence.blocked]
-    # One that dies at boot is stepped over, until it is known that nothing else fails.
-    booting = [rung for rung in usable if not (evidence.fails[rung] and evidence.example and evidence.example.at_boot)]
-    ends = [*booting[:1], *booting[-1:]]
-    return ends if evidence.wanted and shape.edges(shape.runs(evidence)) else [*ends, *usable]
-
-
-def _around_blocked_end(evidence: Evidence) -> Trial | None:
-    """An end rung that cannot answer would leave all the values up to the next rung unseen."""
-    rungs, answered = evidence.problem.rungs, evidence.passing_values | evidence.failing_values
-    if not answered or evidence.problem.scan:
-        return None
-    if evidence.failures:
-        # All that answered has failed, and a passing value may lie just below.
-        known = min(answered)
-        ends = [value for value in evidence.blocked if value < known and evidence.fails[known]]
+    if trial.fresh or not evidence.is_live_at(trial.value):
+        spent = spare_boots_used(problem, evidence.observations) >= problem.spare_boots
     else:
-        # The longest length that a server takes is a rung already. Each of these values costs a boot.
-        known = max(answered)
-        tries = {seen.value for seen in evidence.observations} - set(rungs)
-        worth_it = evidence.problem.needs_boot and len(tries) < _TRIES_BELOW_REFUSAL and not evidence.troubled
-        ends = [value for value in evidence.blocked if value > known and worth_it]
-    end = min(ends, key=lambda value: abs(value - known), default=known)
-    return Trial((known + end) // 2, Purpose.BISECT) if abs(known - end) > 1 else None
+        repeats = 2 * len(problem.rungs) * problem.repeats
+        spent = len(evidence.observations) >= repeats + _PROBES_A_BOOT * problem.spare_boots
+    reason = "the search reached its limit of boots and probes; --resume gives it as many again"
+    return verdicts.cut_short(evidence, reason) if spent else None
 
 
-def _pin_down(evidence: Evidence) -> Trial | None:
+def spare_boots_used(problem: Problem, observations: Sequence[Observation]) -> int:
+    """Return how many boots a search has used beyond those that its rungs needed."""
+    own_boot = problem.needs_boot or problem.accumulates
+    rungs = {
+        seen.boot for seen in observations if seen.purpose == Purpose.RUNG and (own_boot or seen.outcome == Score.FAIL)
+    }
+    return len({seen.boot for seen in observations} - rungs)
+
+
+def _pin_down(evidence: Evidence) -> Trial | Verdict | None:
     if not evidence.failures:
         return None
-    first = evidence.failures[0]
-    if evidence.mixed and len(evidence.failures) == 1:
-        # One failure among passes gives no rate to weigh anything by.
-        return bisection.repeat(evidence, first.value)
+    return _weigh_noise(evidence) if evidence.mixed else _close_edges(evidence)
 
+
+def _close_edges(evidence: Evidence) -> Trial | None:
+    """Bisect every edge, check how far the failing values reach, and confirm the first edge."""
     runs = shape.runs(evidence)
-    # Passes above a failure are a window or small values failing, unless they were luck.
-    for run in runs[1:]:
-        doubtful = not run.failing and sum(evidence.passes[v] for v in run.values) < _streak(evidence)
-        if doubtful and (trial := bisection.repeat(evidence, run.values[-1])):
-            return trial
     edges = shape.edges(runs)
-    for edge in edges:
-        if trial := bisection.close(evidence, edge):
-            return trial
+    narrowing = (witness.recheck(evidence, edge, bisection.narrow(evidence, edge)) for edge in edges)
+    if trial := extent.passes_above_failures(evidence, runs) or next(filter(None, narrowing), None):
+        return confirm.before_failing(evidence, trial) if hints.explains(evidence, trial.value) else trial
     if not evidence.wanted:
         return None
-    if edges and (value := value_beyond(evidence, edges[-1])) is not None:
-        return Trial(value, Purpose.BEYOND)
-    return _confirm(evidence, edges[0].fails_at if edges else None)
+    answer = best_answer(evidence)
+    expected = confirm.once_reproduced(evidence, answer)
+    further = (extent.one_period_away(evidence, edges[-1]) or extent.beyond(evidence, edges[-1])) if edges else None
+    passing = _for_passing_side(evidence, answer)
+    if passing and passing.fresh and evidence.live and not evidence.problem.needs_boot:
+        # This server is about to be stopped anyway, so a failure on it costs nothing.
+        passing = further or (
+            Trial(answer.fails_at, Purpose.REPEAT) if evidence.example and evidence.example.fatal else passing
+        )
+    return (
+        extent.on_a_boot_that_fails(evidence, runs)
+        or passing
+        or confirm.free_pass(evidence, expected)
+        or further
+        or (None if confirm.is_probable(evidence, expected) else noisy.most_telling(evidence, answer))
+        or _for_failing_side(evidence, answer)
+    )
 
 
-def _confirm(evidence: Evidence, value: int | None) -> Trial | None:
-    if verdicts.reproduced(evidence, value):
+def _weigh_noise(evidence: Evidence) -> Trial | Verdict | None:
+    """Tell the explanations apart until one answer is probable, and then confirm it."""
+    if not evidence.wanted and len(evidence.failures) > 1:
         return None
-    value = min(evidence.failing_values) if value is None else value
-    tries = sum(seen.purpose == Purpose.CONFIRM and seen.value == value for seen in evidence.observations)
-    if tries >= _MOST_CONFIRMATIONS or value in evidence.blocked:
-        return None
-    seed = next(failure.seed for failure in evidence.failures if failure.value == value)
-    return Trial(value, Purpose.CONFIRM, fresh=True, seed=seed)
+    if trial := noisy.second_failure(evidence):
+        return trial
+    answer = best_answer(evidence)
+    wanders = answer.variation is not None and len(evidence.failures) >= _MANY_FAILURES
+    if step := cumulative.check(evidence, suspected=wanders or answer.passes_at is None):
+        return step
+    settled = confirm.is_closed(evidence, answer) and confirm.is_probable(evidence, answer)
+    return (
+        (None if settled else noisy.most_telling(evidence, answer))
+        or noisy.foot_of_band(evidence, answer)
+        or _for_passing_side(evidence, answer)
+        or noisy.same_prompt(evidence, answer)
+        or _for_failing_side(evidence, answer)
+    )
+
+
+def _for_passing_side(evidence: Evidence, answer: Answer) -> Trial | None:
+    return confirm.sendable(evidence, answer, confirm.passing_side(evidence, answer))
+
+
+def _for_failing_side(evidence: Evidence, answer: Answer) -> Trial | None:
+    return confirm.sendable(evidence, answer, confirm.failing_side(evidence, answer))

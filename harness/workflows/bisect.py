@@ -1,5 +1,7 @@
 """Bisects one variant: asks the search for a trial, has the runner attempt it, and repeats until there is a verdict."""
 
+from dataclasses import replace
+
 from harness.base.errors import UntestableError
 from harness.records import events
 from harness.records.findings import finding_of, unfinished_finding
@@ -10,8 +12,8 @@ from harness.runner.sequences import control_reference
 from harness.scenario import axes
 from harness.search import shape
 from harness.search.evidence import Evidence
-from harness.search.model import Trial, Verdict
-from harness.search.strategy import decide
+from harness.search.model import SPARE_BOOTS, Trial, Verdict
+from harness.search.strategy import decide, spare_boots_used
 from harness.workflows.plan import plan, point_at
 
 _CONTROL_DEPTH = 5  # steps of bisection for each boot of the control, which then answers for 31 values
@@ -27,9 +29,15 @@ def bisect(runner: Runner, planned: events.Planned) -> Finding:
     if planned.provisional and probed:  # a resumed search keeps the rungs that it had
         planned = _plan_with_served_limit(runner, variant, probed[0])
     runner.record(planned)
+    # A resumed search gets its spare boots afresh.
+    spare = spare_boots_used(planned.problem, state.observations(variant)) + max(
+        SPARE_BOOTS, runner.job.options.max_boots or 0
+    )
     while True:
         seen = state.observations(variant)
-        trial = decide(planned.problem, seen, live=bool(seen) and seen[-1].boot == runner.live_boot)
+        trial = decide(
+            replace(planned.problem, spare_boots=spare), seen, live=bool(seen) and seen[-1].boot == runner.live_boot
+        )
         if isinstance(trial, Verdict):
             return finding_of(state, variant, trial)
         point = point_at(runner.job.scenario, planned, trial.value, trial.span)
@@ -46,7 +54,7 @@ def bisect(runner: Runner, planned: events.Planned) -> Finding:
 def _step(planned: events.Planned, trial: Trial, unused_seed: int) -> events.Step:
     where = {"variant": planned.variant, "position": trial.value, "value": planned.value(trial.value)}
     seed = unused_seed if trial.seed is None else trial.seed
-    return events.Step(**where, purpose=trial.purpose, seed=seed, replay=trial.replay, span=trial.span)
+    return events.Step(**where, purpose=trial.purpose, seed=seed, replay=trial.replay, span=trial.span, idle=trial.idle)
 
 
 def _plan_with_served_limit(runner: Runner, variant: int, boot: BootRecord) -> events.Planned:

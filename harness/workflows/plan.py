@@ -2,8 +2,8 @@
 
 The search sees only whole numbers, called positions. On an axis of whole numbers a position is the value itself, and
 the search may try any number between the rungs. On any other axis it is an index into the list of values. A plan
-settles three things: the rungs, what a probe on this axis costs, and the hints. Hints choose probes and are never
-evidence, so nothing here but the rungs can change an answer.
+settles three things: the rungs, what a probe on this axis costs, and the hints. Hints choose probes, and never stand
+in for a pass or a failure.
 """
 
 from collections.abc import Iterable
@@ -22,6 +22,7 @@ from harness.scenario import axes
 from harness.scenario.schema import Point, Scenario
 from harness.scenario.speculative import K
 from harness.search.model import Hint, Problem
+from harness.workflows.known_failure import known_failure
 
 
 def plan(job: Job, variant: int, served_length: int | None = None) -> Planned:
@@ -35,12 +36,12 @@ def plan(job: Job, variant: int, served_length: int | None = None) -> Planned:
     last = next((old for old in job.options.earlier if (old.variant, old.axis) == (settings, axis)), None)
     if not (axis and axes.has_values_between(axis, values)):
         problem = replace(_problem(job, base, range(len(values))), tolerance=1)
-        return _with_last_boundary(Planned(variant=variant, problem=problem, listed=values), last)
+        return _with_earlier(Planned(variant=variant, problem=problem, listed=values), job, last)
 
     by_length = axis in axes.LENGTH_AXES and not base.request.messages and not scenario.scan
     longest = _longest_served(base, axis, served_length) if by_length and served_length else None
     known = expected_failing_points(relevant_to(settings, scenario.expect))
-    rungs = numeric_rungs(values, longest, [last.fails_at, *known] if last else known)
+    rungs = numeric_rungs(values, longest, [last.fails_at, last.always_fails_from, *known] if last else known)
     planned = Planned(
         variant=variant,
         problem=_problem(job, base, range(rungs[0], rungs[-1] + 1) if scenario.scan else rungs),
@@ -48,7 +49,7 @@ def plan(job: Job, variant: int, served_length: int | None = None) -> Planned:
         counts_requests=axis == "requests" and not (base.workload.steps or base.workload.mix or base.request.turns > 1),
     )
     planned = _with_prompt_reach(planned, base) if axis == "prompt_tokens" else planned
-    return _with_last_boundary(_with_limits(planned, job) if job.options.config_hints else planned, last)
+    return _with_earlier(_with_limits(planned, job) if job.options.config_hints else planned, job, last)
 
 
 def numeric_rungs(values: list[Any], longest: int | None, known_failing: Iterable[Any]) -> list[int]:
@@ -91,6 +92,8 @@ def _problem(job: Job, base: Point, rungs: Iterable[int]) -> Problem:
         accumulates=axes.accumulates(scenario.axis) and job.runtime.can_restart,
         versions=scenario.axis in axes.VERSION_AXES and not scenario.scan,
         first_failure=options.git_bisect,
+        seeded=not (base.request.messages or base.workload.replay or base.checks.control),
+        linger=scenario.timeouts.linger,
     )
 
 
@@ -110,6 +113,12 @@ def _with_limits(planned: Planned, job: Job) -> Planned:
     found = crossings(job.configs, partial(point_at, job.scenario, planned), planned.problem.rungs)
     problem, arithmetic = replace(planned.problem, limits=tuple(found)), {at: str(each) for at, each in found.items()}
     return planned.model_copy(update={"problem": problem, "arithmetic": arithmetic})
+
+
+def _with_earlier(planned: Planned, job: Job, last: Finding | None) -> Planned:
+    """Add what is known from before: the last boundary as a hint, and what would show the failure to be gone."""
+    problem = replace(planned.problem, known=known_failure(planned, job, last))
+    return _with_last_boundary(planned.model_copy(update={"problem": problem}), last)
 
 
 def _with_last_boundary(planned: Planned, last: Finding | None) -> Planned:

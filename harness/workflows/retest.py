@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.base.terms import Symptom
+from harness.probe.failure import Likeness, compare_failures
 from harness.probe.outcome import Status
 from harness.records.followups import Effect, Retest
 from harness.records.result import Case, SavedProbe
@@ -28,18 +29,29 @@ class Retester:
         settings = axes.variants(scenario)[self.case.variant] | saved.settings(scenario.axis)
         return axes.point_at(axes.point_at(scenario, settings), changes)
 
-    def retest(self, label: str, changes: Changes, trials: int | None = None, *, fresh: bool = True) -> Retest:
-        """Send the failing probe until it fails, or has been served so often that it cannot be luck."""
-        case, trials = self.case, trials or self.case.trials
-        # A pass stands only once the server has served something after it.
-        once = [*case.history, *[case.failing] * (1 if case.accumulates else 2)]
-        boots = [once] * trials if case.needs_fresh else [once + [case.failing] * (trials - 1)]
-        for number, probes in enumerate(boots):
-            attempts = self.send(label, probes, changes, fresh=fresh or case.needs_fresh, repetition=number)
+    def retest(self, label: str, changes: Changes, boots: int | None = None, *, fresh: bool = True) -> Retest:
+        """Send the failing probe until it fails, or has been served so often and on so many boots that it is no luck.
+
+        With fewer `boots` than the case calls for, `served` is only a guess.
+        """
+        case = self.case
+        # A pass stands only once the server has outlived it by as long as its error takes to surface.
+        witnesses = (
+            [] if case.accumulates else [case.failing.model_copy(update={"idle": case.lag.seconds})] * case.lag.requests
+        )
+        probes, served = [*case.history, *[case.failing] * case.trials, *witnesses], 0
+        for number in range(boots or case.boots):
+            attempts = self.send(
+                label, probes, changes, fresh=fresh or case.needs_fresh or number > 0, repetition=number
+            )
             if attempts[-1].outcome.status != Status.PASS:
-                served = number if case.needs_fresh else max(len(attempts) - len(case.history) - 1, 0)
-                return self.judge(attempts, served)
-        return self.judge(attempts, trials)
+                return self.judge(attempts, served + max(len(attempts) - len(case.history) - 1, 0), number + 1)
+            served += case.trials
+        found = self.judge(attempts, served, number + 1)
+        if found.effect == Effect.SERVED and not case.conclusive:
+            detail = f"it was served {served} times, but the failure is too rare to tell whether that is luck"
+            return found.model_copy(update={"effect": Effect.UNTESTED, "detail": detail})
+        return found
 
     def send(
         self, label: str, probes: Sequence[SavedProbe], changes: Changes, *, fresh: bool, repetition: int = 0
@@ -48,11 +60,12 @@ class Retester:
         points = [(saved, self.point(saved, changes)) for saved in probes]
         return sequences.send(self.runner, sequences.ProbeSequence(label, self.case.variant, points, fresh, repetition))
 
-    def judge(self, attempts: Sequence[Attempt], served: int) -> Retest:
+    def judge(self, attempts: Sequence[Attempt], served: int, boots: int = 1) -> Retest:
         """Compare how the last of the attempts ended with the case's own failure."""
         last = attempts[-1]
         failure, detail = last.failure, last.outcome.detail
-        if failure and failure.signature == self.case.signature:
+        likeness = failure and compare_failures(self.case.failure, failure)
+        if failure and failure.signature == self.case.signature and likeness != Likeness.DIFFERENT:
             effect = Effect.SAME_FAILURE
         elif failure and (failure.symptom != Symptom.BOOT or self.case.at_boot):
             effect = Effect.OTHER_FAILURE
@@ -64,8 +77,17 @@ class Retester:
             effect, detail = Effect.REFUSED, f"the server rejected {min(rejected)} of the replay"
         else:
             effect = Effect.SERVED
-        counted = counts_of(attempts)
-        return Retest(effect=effect, served=served, failure=failure, detail=detail, boot=last.boot, counted=counted)
+        return Retest(
+            effect=effect,
+            served=served,
+            boots=boots,
+            failure=failure,
+            likeness=likeness,
+            refused_at_boot=last.outcome.refused,
+            detail=detail,
+            boot=last.boot,
+            counted=counts_of(attempts),
+        )
 
     def run_controls(self, probes: Sequence[SavedProbe], changes: Changes) -> None:
         """Run the control for all the probes now, so that they share one boot of it."""

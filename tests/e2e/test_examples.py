@@ -10,7 +10,7 @@ from tests.support import STANDIN, boundary
 def planted(rig, name, fault, **settings):
     env = {f"server.env.{key}": value for key, value in rig.env(fault).items()}
     scenario = harness.load_scenario(
-        examples.find(name), {"command": ["env", *STANDIN], "needs": {}, **env, **settings}
+        examples.find(name), {"command": ["env", *STANDIN], "needs": {}, "timeouts.linger": 0, **env, **settings}
     )
     return harness.run(scenario, out=rig.out, runtime="process").findings
 
@@ -28,6 +28,7 @@ def test_the_workaround_gives_the_reporters_table(rig):
         "draft_config": {},
         "checks.needle_depth": 0.01,
         "repeats": 1,
+        "timeouts.linger": 0,
         **env,
     }
     result = harness.run(harness.load_scenario(examples.find("h200-short-draft-workaround"), small), runtime="process")

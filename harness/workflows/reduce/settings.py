@@ -69,7 +69,10 @@ class _Dropper:
             return
         more = f" and {len(group) - 1} more" if len(group) > 1 else ""
         label = f"without {_name(group[0], self.server)}{more}"
-        tried = self.retester.retest(label, _without(self.server, [*self.dropped, *group]))
+        # Nothing is claimed of a group that is served, so one boot is enough for it.
+        tried = self.retester.retest(
+            label, _without(self.server, [*self.dropped, *group]), boots=1 if len(group) > 1 else None
+        )
         if tried.effect == Effect.SAME_FAILURE:
             self.dropped += group
         if tried.effect == Effect.SAME_FAILURE or len(group) == 1:

@@ -86,6 +86,8 @@ def run_suite(
 def earlier_findings(scenario: Scenario, past: Sequence[PastFinding], options: Options) -> tuple[Finding, ...]:
     """Return the scenario's latest findings, preferring those from the hardware that it will get here."""
     gpus = (options.gpus_for(scenario) or [])[: gpu_count.demand(scenario).gpus]
+    if options.git_bisect:  # a good commit says nothing of the failure, and a whole search says the most
+        past = sorted((each for each in past if each.finding.failure), key=lambda each: each.finding.confirmed)
     return tuple(past_runs.latest(past, scenario.name, Hardware.of(gpus).label))
 
 

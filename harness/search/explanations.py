@@ -1,0 +1,223 @@
+"""The ways in which a fault can behave, and how well each explains what was seen.
+
+Every explanation has an edge above which values fail. A *step* has the same edge on every boot, but its failing side
+may fail only by chance, some boots may be immune, and any request may crash as a stray. A *band* has an edge that
+moves: from boot to boot, from request to request, or once the server is warm. Requests on one boot share that boot's
+edge and immunity, so many passes on one boot can count for as little as one.
+
+The priors are assumptions, checked only against simulated faults (`benchmarks/verdicts.py`).
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.base.terms import Variation
+from harness.search.model import Hint
+
+Array = NDArray[np.float64]
+
+# Each step: its prior, the rate at which its failing side fails, the share of immune boots, and the rate of strays.
+_STEPS = np.array(
+    [
+        (0.5, 1, 0, 0),
+        *((prior, rate, 0, 0) for prior, rate in ((0.04, 0.8), (0.05, 0.5), (0.05, 0.3), (0.01, 0.15), (0.001, 0.05))),
+        *((prior, 1, immune, 0) for prior, immune in ((0.05, 0.1), (0.05, 0.3), (0.002, 0.6))),
+        *((prior, 1, 0, stray) for prior, stray in ((0.04, 0.03), (0.01, 0.1))),
+        (0.0005, 0.4, 0, 0.03),
+        (0.001, 0.4, 0.3, 0),
+        (0.002, 1, 0.3, 0.03),
+    ]
+)
+_BAND_PRIORS = {Variation.BOOT: 0.08, Variation.CHANCE: 0.08, Variation.WARMTH: 0.03}
+_PAGE = 256  # an edge that moves with the allocator rarely moves by less than this
+_IF_STEADY = 0.1  # a Python exception is this much less likely to be anything but an exact step
+_PREDICTED = 0.5  # the chance that an edge lies where a limit or a crash's position puts it
+_EVERYWHERE, _NOWHERE = 0.1, 0.05  # the chances that all values fail, and that none does but by a stray
+_TINY = 1e-12  # stands for impossible, so that logarithms stay finite
+_WIDTHS: Array = np.unique(np.round(2 * 1.6 ** np.arange(48)))
+_PLACES = (np.arange(8) + 0.5) / 8  # where bands are sampled, within the places that the samples allow
+
+
+class Sample(NamedTuple):
+    """A pass or a failure that counts."""
+
+    value: int
+    boot: int
+    fresh: bool
+    failed: bool
+
+
+@dataclass(frozen=True)
+class Prior:
+    """What is assumed before any sample. Each gap between two rungs is as likely to hold the edge as any other."""
+
+    rungs: Sequence[int]
+    predictions: Sequence[Hint]
+    steady: bool
+
+    def between_rungs(self, values: Array) -> Array:
+        """Return the chance that an edge which was not predicted is at or below each value."""
+        return np.interp(values, self.rungs, np.arange(len(self.rungs)) / max(len(self.rungs) - 1, 1))
+
+
+class Counts:
+    """The samples as tables: passes and failures by boot and value. The last row is the live boot, or else empty."""
+
+    def __init__(self, samples: Sequence[Sample], prior: Prior, live_boot: int | None) -> None:
+        ends = [
+            prior.rungs[0],
+            prior.rungs[-1],
+            *(end for hint in prior.predictions for end in (hint.above, hint.at_most)),
+        ]
+        self.value, boot, fresh, failed = np.array(samples, dtype=float).T
+        self.fresh, self.failed = fresh > 0, failed > 0
+        self.grid = np.unique(np.concatenate([self.value, ends]))
+        boots, rows = np.unique(boot, return_inverse=True)
+        table = np.zeros((2, len(boots) + 1, len(self.grid)))
+        rows[boot == live_boot] = len(boots)
+        np.add.at(table, (failed.astype(int), rows, np.searchsorted(self.grid, self.value)), 1)
+        self.passes, self.failures = table
+        self.bracket = self.bracket_of(True)
+
+    def bracket_of(self, chosen: NDArray[np.bool_] | bool) -> tuple[float, float]:
+        """Return the highest pass and the lowest failure among some samples, or the ends of the grid."""
+        passes, failures = self.value[chosen & ~self.failed], self.value[chosen & self.failed]
+        return passes.max(initial=self.grid[0] - 1), failures.min(initial=self.grid[-1] + 1)
+
+
+class Steps:
+    """Every step, for each cell that its edge may lie in. Cell c is above `lows[c]` and at most `highs[c]`."""
+
+    def __init__(self, counts: Counts, prior: Prior) -> None:
+        grid = counts.grid
+        self.lows, self.highs = np.append(grid[0] - 1, grid), np.append(grid, grid[-1] + 1)
+        weight, self.rate, self.immune, stray = _STEPS.T
+        self._below = np.maximum(stray, _TINY)
+        self._above = np.minimum(self.rate + stray * (1 - self.rate), 1 - _TINY)
+        # The log of how much better each boot's samples fit if the boot has the fault than if it is immune.
+        passes, failures = (_from_each_cell(table) for table in (counts.passes, counts.failures))
+        per_failure, per_pass = np.log(self._above / self._below), np.log((1 - self._above) / (1 - self._below))
+        gain = per_failure[:, None, None] * failures + per_pass[:, None, None] * passes
+        fit, some = gain.sum(axis=1), self.immune > 0
+        immune = self.immune[some, None, None]
+        by_boot = np.logaddexp(np.log(1 - immune) + gain[some], np.log(immune))
+        fit[some] = by_boot.sum(axis=1)
+        self._live_has_fault = np.ones_like(fit)
+        self._live_has_fault[some] = 1 - np.exp(np.log(immune[:, 0]) - by_boot[:, -1])
+        strays = counts.failures.sum() * np.log(self._below) + counts.passes.sum() * np.log(1 - self._below)
+        weight = np.append(weight[0], weight[1:] * (_IF_STEADY if prior.steady else 1))
+        self.log_mass: Array = fit + (strays + np.log(weight))[:, None] + np.log(self._cell_prior(prior) + _TINY)
+
+    def chances(self, *, live: bool, tries: int) -> tuple[Array, Array]:
+        """Return, for each step and cell, the chance of a failure in some tries below the edge, and at or above it."""
+        below, above = (1 - (1 - chance[:, None]) ** tries for chance in (self._below, self._above))
+        has_fault = self._live_has_fault if live else 1 - self.immune[:, None]
+        return below, below + has_fault * (above - below)
+
+    def _cell_prior(self, prior: Prior) -> Array:
+        found = prior.between_rungs(self.highs) - prior.between_rungs(self.lows)
+        if prior.predictions:
+            inside = [(self.lows >= hint.above) & (self.highs <= hint.at_most) for hint in prior.predictions]
+            widths = np.array(inside) * (self.highs - self.lows)
+            found = (1 - _PREDICTED) * found + _PREDICTED * (widths / widths.sum(axis=1, keepdims=True)).mean(axis=0)
+        found[0], found[-1] = _EVERYWHERE, _NOWHERE
+        return found
+
+
+class Band:
+    """Bands of one kind. In each, nothing fails up to its `foot`, and everything fails `width` values above that."""
+
+    def __init__(self, variation: Variation, counts: Counts, prior: Prior) -> None:
+        self.variation = variation
+        span = max(counts.grid[-1] - counts.grid[0], 2)
+        place = _warm_places if variation == Variation.WARMTH else _places
+        self.foot, self.width, share = place(counts, span)
+        self._live_pass = counts.grid[counts.passes[-1] > 0].max(initial=-np.inf)
+        self._live_failure = counts.grid[counts.failures[-1] > 0].min(initial=np.inf)
+        weight = _BAND_PRIORS[variation] * (_IF_STEADY if prior.steady else 1) * share * self._density(counts, prior)
+        if variation != Variation.CHANCE:
+            weight *= np.minimum(self.width / _PAGE + 0.01, 1)
+        self.log_mass: Array = np.log(weight + _TINY**3) + self._log_fit(counts)
+
+    def keep(self, chosen: NDArray[np.bool_]) -> None:
+        """Drop all but the chosen bands."""
+        self.foot, self.width, self.log_mass = self.foot[chosen], self.width[chosen], self.log_mass[chosen]
+
+    def chances(self, values: Array, *, live: bool, tries: int = 1) -> Array:
+        """Return, for each band and value, the chance of a failure in some tries on one server."""
+        if self.variation == Variation.WARMTH:
+            edge = self.foot + (self.width if live else 0)
+            return (values > edge[:, None]).astype(float)
+        chances = self._ramp(values)
+        if self.variation == Variation.BOOT and live:  # this boot's edge lies within what it has passed and failed
+            passed, failed = self._ramp(np.array([self._live_pass, self._live_failure])).T[:, :, None]
+            chances = clipped((chances - passed) / (failed - passed + _TINY))
+        return 1 - (1 - chances) ** tries if self.variation == Variation.CHANCE and tries > 1 else chances
+
+    def _ramp(self, values: Array) -> Array:
+        return clipped((values - self.foot[:, None]) / self.width[:, None])
+
+    def _log_fit(self, counts: Counts) -> Array:
+        if self.variation == Variation.WARMTH:  # its places are only those that fit
+            return np.zeros_like(self.foot)
+        if self.variation == Variation.BOOT:
+            highest_pass = np.where(counts.passes > 0, counts.grid, -np.inf).max(axis=1)
+            lowest_failure = np.where(counts.failures > 0, counts.grid, np.inf).min(axis=1)
+            fit = np.log(np.maximum(self._ramp(lowest_failure) - self._ramp(highest_pass), _TINY)).sum(axis=1)
+        else:
+            chance = clipped(self._ramp(counts.grid), _TINY)
+            fit = np.log(chance) @ counts.failures.sum(axis=0) + np.log(1 - chance) @ counts.passes.sum(axis=0)
+        return np.asarray(fit)
+
+    def _density(self, counts: Counts, prior: Prior) -> Array:
+        """Return the prior chance of each band's exact foot. A prediction may lie anywhere in its band."""
+        near = min(max(counts.bracket[1], prior.rungs[0] + 1), prior.rungs[-1])
+        before, after = prior.between_rungs(np.array([near - 1, near]))
+        density = np.full_like(self.foot, after - before)
+        for hint in prior.predictions:
+            covers = (self.foot < hint.at_most) & (hint.above <= self.foot + self.width)
+            density += _PREDICTED * covers / (self.width + hint.at_most - hint.above) / len(prior.predictions)
+        return density * (1 - _PREDICTED) if prior.predictions else density
+
+
+def clipped(chances: Array, margin: float = 0) -> Array:
+    """Return the chances, kept this far inside 0 and 1."""
+    return np.minimum(np.maximum(chances, margin), 1 - margin)
+
+
+def _from_each_cell(table: Array) -> Array:
+    """Return, for each boot and cell, how many of the counted samples lie at or above that cell's edge."""
+    found = np.zeros((len(table), table.shape[1] + 1))
+    found[:, :-1] = table[:, ::-1].cumsum(axis=1)[:, ::-1]
+    return found
+
+
+def _places(counts: Counts, span: float) -> tuple[Array, Array, Array]:
+    """Return the feet and widths of bands that start below every failure and end above every pass.
+
+    The third array says how many exact feet each stands for, times its width's prior, which is even in the logarithm.
+    """
+    highest_pass, lowest_failure = counts.bracket
+    all_widths = _WIDTHS[: np.searchsorted(_WIDTHS, span) + 2]
+    widths = np.repeat(all_widths[all_widths > highest_pass + 1 - lowest_failure], len(_PLACES))
+    room = widths + lowest_failure - highest_pass - 1
+    feet = lowest_failure - 1 - np.floor(room * np.resize(_PLACES, len(widths)))
+    return feet, widths, room / len(_PLACES) / len(all_widths)
+
+
+def _warm_places(counts: Counts, span: float) -> tuple[Array, Array, Array]:
+    """Return the same for a fresh server whose edge is lower than a warm one's. The width is the difference."""
+    (fresh_pass, fresh_failure), (warm_pass, warm_failure) = (
+        counts.bracket_of(counts.fresh),
+        counts.bracket_of(~counts.fresh),
+    )
+    warm_room = max(warm_failure - warm_pass, 0)
+    warm_foot = (warm_pass + np.floor(warm_room * _PLACES))[:, None]
+    least, most = np.maximum(warm_foot - fresh_failure + 1, 1), np.maximum(warm_foot - fresh_pass + 1, 1)
+    widths = np.floor(least * (most / least) ** _PLACES)
+    share = warm_room * np.maximum(np.log(most / least), 0) / np.log(2 * span) / len(_PLACES) ** 2
+    return (warm_foot - widths).ravel(), widths.ravel(), np.repeat(share, len(_PLACES))

@@ -1,0 +1,133 @@
+"""How likely each answer is, given the samples, and which probe would tell the most about it.
+
+An answer is a step with its edge at one exact value, a band, or no edge at all. Its probability is the share of all
+explanations that give it, each weighted by its prior and by how well it fits. That probability is the confidence that
+a finding states. The next probe is the one that is expected to say the most about the answer for what it costs.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from harness.base.terms import Variation
+from harness.search.explanations import Array, Band, Counts, Prior, Sample, Steps, clipped
+from harness.search.model import Hint
+
+_QUANTILES = np.array([0.005, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9])
+_NARROW = 32
+_NOTHING = 1e-300
+_NEGLIGIBLE = 14  # in the log of a probability
+_THROUGH_A_BAND = np.array([0, 0.1, 0.25, 0.5, 0.75, 1])
+
+
+class Posterior:
+    def __init__(self, samples: Sequence[Sample], prior: Prior, live_boot: int | None, direction: int = 1) -> None:
+        """`direction` is -1 for a fault in which the small values fail. All values in and out are the axis's own."""
+        self.direction = direction
+        if direction < 0:
+            samples = [sample._replace(value=-sample.value) for sample in samples]
+            mirrored = [Hint(-hint.above, -hint.at_most) for hint in prior.predictions if hint.at_most < hint.above]
+            prior = Prior([-rung for rung in reversed(prior.rungs)], mirrored, prior.steady)
+        counts = Counts(samples, prior, live_boot)
+        self._steps = Steps(counts, prior)
+        bands = [Band(kind, counts, prior) for kind in (Variation.BOOT, Variation.CHANCE, Variation.WARMTH)]
+        parts: list[Steps | Band] = [self._steps, *bands]
+        peak = max(each.log_mass.max(initial=-np.inf) for each in parts)
+        for band in bands:
+            band.keep(band.log_mass > peak - _NEGLIGIBLE)
+        steps, *rest = (np.exp(each.log_mass - peak) for each in parts)
+        total = steps.sum() + sum(mass.sum() for mass in rest)
+        self.log_fit = float(peak + np.log(total))
+        self._step_mass: Array = steps / total
+        self._cells: Array = self._step_mass.sum(axis=0)
+        self._bands = [(band, mass / total) for band, mass in zip(bands, rest, strict=True) if len(mass)]
+
+    def of_edge(self, passes_at: int, fails_at: int) -> float:
+        """Return the probability that the first failing value is beyond `passes_at`, and no further than `fails_at`."""
+        low, high = passes_at * self.direction, fails_at * self.direction
+        found = self._cells[(self._steps.lows >= low) & (self._steps.highs <= high)].sum()
+        return float(found + sum(mass[(band.foot >= low) & (band.foot < high)].sum() for band, mass in self._bands))
+
+    def of_luck(self, passes_at: int) -> float:
+        """Return the probability that a value has only passed by luck, which more probes on one boot would expose."""
+        value = passes_at * self.direction
+        steps = self._step_mass[self._steps.rate < 1][:, self._steps.highs <= value].sum()
+        ramps = (mass[band.foot < value].sum() for band, mass in self._bands if band.variation == Variation.CHANCE)
+        return float(steps + sum(ramps))
+
+    @cached_property
+    def of_band(self) -> float:
+        """The probability that the edge moves."""
+        return float(sum(mass.sum() for _, mass in self._bands))
+
+    @property
+    def of_no_edge(self) -> float:
+        """The probability that every value fails alike."""
+        return float(self._cells[0] + self._cells[-1])
+
+    @cached_property
+    def variation(self) -> Variation | None:
+        """What most likely makes one value pass at one time and fail at another, or None if only strays do."""
+        if self.of_band > 0.5:
+            return max(self._bands, key=lambda pair: pair[1].sum())[0].variation
+        steps, mass = self._steps, self._step_mass.sum(axis=1)
+        if mass[steps.rate < 1].sum() + self._cells[-1] > mass.sum() / 2:
+            return Variation.CHANCE
+        return Variation.BOOT if mass[steps.immune > 0].sum() > mass.sum() / 2 else None
+
+    def of_risk_above(self, value: int, risk: float) -> float:
+        """Return the probability that a value lies in a band, and fails a fresh server more often than `risk`."""
+        at = np.array([value * self.direction], dtype=float)
+        return float(sum(mass[band.chances(at, live=False)[:, 0] > risk].sum() for band, mass in self._bands))
+
+    def stairs(self, top: int) -> list[int]:
+        """Return a few values that lead up to one in a band, each about equally likely to be the first to fail."""
+        feet = np.concatenate([band.foot[mass > mass.max() / 100] for band, mass in self._bands if mass.sum() > 0.05])
+        values = np.linspace(min(feet.min(), top * self.direction), top * self.direction, 200)
+        risks = sum(mass @ band.chances(values, live=False) for band, mass in self._bands)
+        found = np.interp(np.max(risks) * np.array([0.1, 0.3, 0.5, 0.75]), risks, values)
+        return [int(value) * self.direction for value in found]
+
+    def candidates(self) -> set[int]:
+        """Return values that are spread over where the edge, or a band, probably lies."""
+        steps, cumulative = self._steps, np.append(0, self._cells.cumsum())
+        edges = np.interp(_QUANTILES * cumulative[-1], cumulative, np.append(steps.lows, steps.highs[-1]))
+        found = [np.floor(edges), np.ceil(edges)]
+        for band, mass in self._bands:
+            if mass.sum() > 1e-4:
+                likeliest = mass.argmax()
+                found.append(np.ceil(band.foot[likeliest] + band.width[likeliest] * _THROUGH_A_BAND))
+        return {int(value) * self.direction for value in np.concatenate(found)}
+
+    def forecast(self, values: Sequence[int], *, live: bool, tries: int = 1) -> tuple[Array, Array]:
+        """Return, for each value, the chance that it fails, and what that would tell about the answer, in nats.
+
+        The value gets `tries` probes on the live server if `live`, and otherwise on a fresh one.
+        """
+        likely, at = self._cells > np.exp(-_NEGLIGIBLE), np.array(values, dtype=float) * self.direction
+        cells, lows, highs = self._cells[likely], self._steps.lows[likely], self._steps.highs[likely]
+        # For each cell: the mass that fails at a value below the cell's edge, and at one that is not.
+        below, above = (
+            (self._step_mass * each).sum(axis=0)[likely] for each in self._steps.chances(live=live, tries=tries)
+        )
+        chance, noise = np.zeros_like(at), np.zeros_like(at)
+        for band, mass in self._bands:
+            chances = band.chances(at, live=live, tries=tries)
+            # Passes alone can find the foot of a narrow ramp, so it gives the same answer as a step there.
+            narrow = mass * (band.width <= _NARROW) * (band.variation == Variation.CHANCE)
+            if narrow.any():
+                in_cell = narrow[:, None] * ((lows <= band.foot[:, None]) & (band.foot[:, None] < highs))
+                cells, above = cells + in_cell.sum(axis=0), above + chances.T @ in_cell
+            failing, total = (mass - narrow) @ chances, (mass - narrow).sum() + _NOTHING
+            chance, noise = chance + failing, noise + total * _entropy(failing / total)
+        past_edge = clipped((at[:, None] - lows) / (highs - lows))
+        for share, failing in ((past_edge, above), (1 - past_edge, below)):
+            chance += (share * failing).sum(axis=1)
+            noise += (share * _entropy(failing / (cells + _NOTHING))) @ cells
+        return chance, _entropy(chance) - noise
+
+
+def _entropy(chance: Array) -> Array:
+    chance = clipped(chance, 1e-12)
+    return -chance * np.log(chance) - (1 - chance) * np.log(1 - chance)

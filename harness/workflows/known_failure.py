@@ -1,0 +1,52 @@
+"""What a run must show before it may call a known failure gone, as a nightly run or `--git-bisect` does.
+
+The last run that failed gives the rate. Without one, `expect` or `look_for` may say that the failure is of a kind that
+varies. With nothing to go by, `--git-bisect` still rules out a failure of 30% of requests, since that costs no boot.
+"""
+
+from harness.base.terms import Conclusion
+from harness.records.cases import clearance_of
+from harness.records.events import Planned
+from harness.records.expectations import expected_failing_points, expects_failure, relevant_to
+from harness.records.result import Finding
+from harness.runner.options import Job
+from harness.scenario import axes
+from harness.scenario.schema import FailurePattern
+from harness.search.chance import Clearance, clearance
+from harness.search.model import KnownFailure
+
+_STEADY_KINDS = {None, "python-exception", "config-error"}
+_SOME_REQUESTS = (3, 7)  # failures and passes
+
+
+def known_failure(planned: Planned, job: Job, last: Finding | None) -> KnownFailure | None:
+    """Return where a failure is known to have been and the passes that clear it, or None if `repeats` are enough."""
+    expected = [
+        item for item in relevant_to(axes.variants(job.scenario)[planned.variant], job.expect) if expects_failure(item)
+    ]
+    rungs = planned.problem.rungs
+    needed: Clearance | None
+    if last and last.failure:
+        needed, values = clearance_of(last), [last.always_fails_from, last.fails_at]
+    elif expected or job.options.git_bisect:
+        patterns = [job.scenario.look_for, *(item.failure for item in expected)]
+        conclusions = {item.conclusion for item in expected}
+        needed, values = _assumed(patterns, conclusions, job), expected_failing_points(expected)
+    else:
+        return None
+    positions = (planned.position(value) for value in values)
+    position = next((each for each in positions if each is not None and rungs[0] <= each <= rungs[-1]), rungs[-1])
+    return KnownFailure(position, needed.boots, needed.passes, needed.sufficient) if needed else None
+
+
+def _assumed(patterns: list[FailurePattern | None], conclusions: set[str | None], job: Job) -> Clearance | None:
+    """Return the clearance for a failure whose rate has not been measured."""
+    named = [
+        pattern for pattern in patterns if pattern and (pattern.kind or pattern.exception or pattern.symptom == "hang")
+    ]
+    may_vary = any(pattern.kind not in _STEADY_KINDS or pattern.symptom == "hang" for pattern in named)
+    if may_vary or Conclusion.BAND in conclusions or (job.gpus and not named):
+        return clearance((2, 0), (2, 0), steady=False)
+    if Conclusion.FLAKY in conclusions or job.options.git_bisect:
+        return clearance(_SOME_REQUESTS, (1, 0), steady=True)
+    return None

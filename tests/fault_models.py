@@ -1,0 +1,261 @@
+"""Faults that behave as they might on a GPU, each with the answer that is right for it.
+
+The models and their rates are assumptions: none was measured on a GPU. Each takes seeded dice, and returns a `Planted`.
+"""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from harness.search import chance
+from harness.search.model import KnownFailure, Problem, Verdict
+from tests.simulation import DIES_AT_BOOT, PROBLEM, Fault, Late, simulate
+
+LENGTH = replace(PROBLEM, linger=8)
+SHORT = Problem((128, 256, 1024, 2048), reaches=(16, 1, 0), linger=8)
+K = Problem((1, 15), needs_boot=True, linger=8)
+MODELS = {}
+
+
+@dataclass(frozen=True)
+class Planted:
+    problem: Problem
+    fault: Fault
+    is_right: Callable[[Verdict], bool]
+    is_true: Callable[[Verdict], bool] = lambda verdict: False  # of an answer that says less, and nothing false
+
+
+def model(name):
+    return lambda function: MODELS.setdefault(name, function)
+
+
+def run(name, seed):
+    """Return a model's seeded fault, and its search. Every failure is taken for a device fault."""
+    planted = MODELS[name](random.Random(f"{name} {seed}"))
+    return planted, simulate(planted.problem, planted.fault, steady=False)
+
+
+def grade(planted, search):
+    """Return `right`, `wrong` (and confirmed), `unseen` if no probe met the fault, or else `unsure`."""
+    verdict = search.verdict
+    if not any(seen.signature == "bug" for seen in search.observations):
+        return "unseen"
+    if not verdict.confirmed:
+        return "unsure"
+    if verdict.failure.signature == "bug" and planted.is_right(verdict):
+        return "right"
+    return "unsure" if planted.is_true(verdict) else "wrong"
+
+
+def length(dice):
+    return dice.randint(20_000, 330_000)
+
+
+def each_boot(dice, draw):
+    """Return a function from a server to what was drawn for it when it started."""
+    drawn = {}
+    return lambda server: drawn.setdefault(server.boot, draw())
+
+
+def bug(condition):
+    return "bug" if condition else None
+
+
+def edge(first, *conclusions):
+    expected = conclusions or ("boundary", "flaky")
+    return lambda verdict: (
+        verdict.conclusion in expected and (verdict.passes_at, verdict.fails_at) == (first - 1, first)
+    )
+
+
+def band(first, last):
+    """A band is right if its first failure lies in the true one, and its passing side is less than half way up."""
+    return lambda verdict: (
+        verdict.conclusion == "band" and first <= verdict.fails_at and verdict.passes_at < first + (last - first) / 2
+    )
+
+
+def is_band(verdict):
+    return verdict.conclusion == "band"
+
+
+@model("A plain threshold")
+def plain(dice):
+    first = length(dice)
+    return Planted(LENGTH, lambda value, server: bug(value >= first), edge(first, "boundary"))
+
+
+@model("A plain threshold in k")
+def plain_k(dice):
+    first = dice.randint(2, 15)
+    return Planted(K, lambda value, server: bug(value >= first), edge(first, "boundary"))
+
+
+@model("A threshold above an innocent hint")
+def innocent_hint(dice):
+    planted = plain(dice)
+    return replace(planted, problem=replace(LENGTH, limits=(dice.randint(9_000, 19_000),)))
+
+
+@model("The threshold moves by 4k to 12k between boots")
+def jitter(dice):
+    first, width = length(dice), dice.randint(4_000, 12_000)
+    edge_of = each_boot(dice, lambda: first + dice.randint(0, width))
+    problem = replace(LENGTH, limits=dice.choice([(), (first,)]))
+    return Planted(problem, lambda value, server: bug(value >= edge_of(server)), band(first, first + width), is_band)
+
+
+@model("A warm server faults later than a fresh one")
+def warm(dice):
+    first, later = length(dice), dice.randint(1_000, 12_000)
+
+    def is_right(verdict):
+        return verdict.variation == "warmth" and verdict.passes_at < first <= verdict.fails_at
+
+    return Planted(LENGTH, lambda value, server: bug(value >= first + (later if server else 0)), is_right, is_band)
+
+
+def immune(problem, first, share, dice):
+    is_immune = each_boot(dice, lambda: dice.random() < share)
+    return Planted(problem, lambda value, server: bug(not is_immune(server) and value >= first), edge(first))
+
+
+model("k axis; 30% of boots are immune")(lambda dice: immune(K, dice.randint(2, 15), 0.3, dice))
+model("k axis; 10% of boots are immune")(lambda dice: immune(K, dice.randint(2, 15), 0.1, dice))
+model("Length axis; 10% of boots are immune")(lambda dice: immune(LENGTH, length(dice), 0.1, dice))
+
+
+def ramp(problem, first, width, dice):
+    def fault(value, server):
+        return bug(dice.random() * width < value - first + 1)
+
+    def is_right(verdict):
+        return band(first, first + width)(verdict) or edge(first, "flaky")(verdict)
+
+    return Planted(problem, fault, is_right, lambda verdict: is_band(verdict) or edge(first)(verdict))
+
+
+model("The rate ramps with k")(lambda dice: ramp(K, dice.randint(3, 10), dice.randint(4, 8), dice))
+model("The rate ramps over 20k tokens")(lambda dice: ramp(LENGTH, length(dice), 20_000, dice))
+
+
+def of_prompt(server, salt):
+    return random.Random(f"{salt} {server.seed}")
+
+
+@model("Accepted drafts blur the edge by up to k")
+def blur(dice):
+    last = length(dice)
+    problem = replace(LENGTH, limits=dice.choice([(), (last,)]))
+
+    def fault(value, server):
+        return bug(value >= last - of_prompt(server, last).randint(0, 15))
+
+    def is_right(verdict):
+        return band(last - 15, last)(verdict) or edge(last - 15, "flaky")(verdict)
+
+    return Planted(problem, fault, is_right, is_band)
+
+
+@model("Half of all prompts fail")
+def half_of_prompts(dice):
+    first = length(dice)
+
+    def fault(value, server):
+        return bug(value >= first and of_prompt(server, first).random() < 0.5)
+
+    return Planted(LENGTH, fault, lambda verdict: edge(first)(verdict) and verdict.variation == "prompt", edge(first))
+
+
+@model("30% of requests fail")
+def by_chance(dice):
+    first = length(dice)
+    return Planted(LENGTH, lambda value, server: bug(value >= first and dice.random() < 0.3), edge(first))
+
+
+def late(dice, **when):
+    first = length(dice)
+    return Planted(LENGTH, lambda value, server: Late(**when) if value >= first else None, edge(first, "boundary"))
+
+
+model("The error surfaces one request later")(lambda dice: late(dice, requests=1))
+model("The error surfaces two requests later")(lambda dice: late(dice, requests=2))
+model("The engine dies 5 s after its reply")(lambda dice: late(dice, seconds=5))
+
+
+def beside(dice, problem, first, noise):
+    return Planted(problem, lambda value, server: noise(server) or bug(value >= first), edge(first, "boundary"))
+
+
+@model("A threshold, and 3% of any request crash alike")
+def strays(dice):
+    return beside(dice, LENGTH, length(dice), lambda server: bug(dice.random() < 0.03))
+
+
+@model("A threshold, and 3% unrelated out-of-memory")
+def unrelated(dice):
+    return beside(dice, LENGTH, length(dice), lambda server: "memory" if dice.random() < 0.03 else None)
+
+
+@model("k axis; 10% of boots fail to start")
+def bad_boots(dice):
+    return beside(dice, K, dice.randint(2, 15), lambda server: None if server or dice.random() > 0.1 else DIES_AT_BOOT)
+
+
+@model("A leak and a threshold")
+def leak(dice):
+    lasts, signature = dice.randint(12, 40), dice.choice(["memory", "bug"])
+    return beside(dice, LENGTH, length(dice), lambda server: signature if len(server) >= lasts else None)
+
+
+@model("A window starts at the config's hint")
+def window_at_hint(dice):
+    first, width = dice.randint(300, 900), dice.randint(4, 100)
+
+    def is_right(verdict):
+        return edge(first, "boundary", "scattered")(verdict)
+
+    return Planted(replace(SHORT, limits=(first,)), lambda value, server: bug(first <= value < first + width), is_right)
+
+
+@model("A window covers a lower rung, beside a hinted limit")
+def window_below(dice):
+    low, high, limit = dice.randint(200, 256), dice.randint(256, 300), dice.randint(500, 1000)
+
+    def is_right(verdict):
+        return verdict.failing_ranges[:1] == ((low, high),) and verdict.failing_ranges[-1][0] == limit
+
+    return Planted(
+        replace(SHORT, limits=(limit,)), lambda value, server: bug(low <= value <= high or value >= limit), is_right
+    )
+
+
+@model("16 of every 128 lengths fail")
+def periodic(dice):
+    offset = dice.randrange(128)
+    return Planted(
+        LENGTH, lambda value, server: bug((value + offset) % 128 < 16), lambda v: v.conclusion == "scattered"
+    )
+
+
+def false_all_clear(name, seed):
+    """Return whether an unchanged fault passes all that its first run's rate calls for, or None if that run missed it.
+
+    `verify`, `--minimize`, suites and `--git-bisect` all go by this clearance.
+    """
+    planted, search = run(name, seed)
+    verdict = search.verdict
+    if verdict.failure is None:
+        return None
+    failed, tried = verdict.boots
+    needed = chance.clearance(
+        (verdict.failures, verdict.trials - verdict.failures), (failed, tried - failed), steady=False
+    )
+    known = KnownFailure(verdict.fails_at, needed.boots, needed.passes, needed.sufficient)
+    problem = replace(planted.problem, rungs=(known.value,), known=known, first_failure=True)
+
+    def on_other_boots(value, server):
+        server.boot += 1000 if server.boot < 1000 else 0
+        return planted.fault(value, server)
+
+    return simulate(problem, on_other_boots, steady=False).verdict.conclusion == "no-failure"
