@@ -41,7 +41,7 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.simulated_speed
-	$(BIN)/python -m benchmarks.chance
+	$(BIN)/python -m benchmarks.verdicts
 	$(BIN)/python -m benchmarks.big_log
 	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python -m benchmarks.many_runs

@@ -5,9 +5,11 @@ The models and their rates are assumptions: none was measured on a GPU. Each tak
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 
-from harness.search import chance
+from harness.probe.failure import Failure
+from harness.records.cases import clearance_of
+from harness.records.result import Finding, Rate
 from harness.search.model import KnownFailure, Problem, Verdict
 from tests.simulation import DIES_AT_BOOT, PROBLEM, Fault, Late, simulate
 
@@ -208,6 +210,16 @@ def leak(dice):
     return beside(dice, LENGTH, length(dice), lambda server: signature if len(server) >= lasts else None)
 
 
+@model("One bug shows as an illegal access, a cuBLAS status or an assert")
+def wordings(dice):
+    first, kinds = length(dice), ("illegal-memory-access", "gpu-fault", "device-side-assert")
+    signatures = [Failure(symptom="crash", kind=kind).signature for kind in kinds]
+    words = ["bug" if each == signatures[0] else each for each in signatures]
+    return Planted(
+        LENGTH, lambda value, server: dice.choice(words) if value >= first else None, edge(first, "boundary")
+    )
+
+
 @model("A window starts at the config's hint")
 def window_at_hint(dice):
     first, width = dice.randint(300, 900), dice.randint(4, 100)
@@ -238,24 +250,20 @@ def periodic(dice):
     )
 
 
-def false_all_clear(name, seed):
-    """Return whether an unchanged fault passes all that its first run's rate calls for, or None if that run missed it.
+def is_cleared(planted, verdict):
+    """Return whether the unchanged fault passes all that its measured rate calls for, on new boots.
 
     `verify`, `--minimize`, suites and `--git-bisect` all go by this clearance.
     """
-    planted, search = run(name, seed)
-    verdict = search.verdict
-    if verdict.failure is None:
-        return None
-    failed, tried = verdict.boots
-    needed = chance.clearance(
-        (verdict.failures, verdict.trials - verdict.failures), (failed, tried - failed), steady=False
+    finding = Finding(
+        variant={},
+        axis=None,
+        conclusion=verdict.conclusion,
+        variation=verdict.variation,
+        failure=Failure(symptom="crash", kind="illegal-memory-access"),
+        failure_rate=Rate(failures=verdict.failures, trials=verdict.trials),
+        boot_rate=Rate(failures=verdict.boots[0], trials=verdict.boots[1]),
     )
-    known = KnownFailure(verdict.fails_at, needed.boots, needed.passes, needed.sufficient)
-    problem = replace(planted.problem, rungs=(known.value,), known=known, first_failure=True)
-
-    def on_other_boots(value, server):
-        server.boot += 1000 if server.boot < 1000 else 0
-        return planted.fault(value, server)
-
-    return simulate(problem, on_other_boots, steady=False).verdict.conclusion == "no-failure"
+    known = KnownFailure(verdict.always_fails_from or verdict.fails_at, *astuple(clearance_of(finding)))
+    problem = replace(planted.problem, rungs=(known.value,), limits=(), known=known, first_failure=True)
+    return simulate(problem, planted.fault, steady=False, first_boot=1000).verdict.conclusion == "no-failure"

@@ -95,7 +95,7 @@ def by_position(first, hardware, max_tokens=64, k=15, accepted=(1,)):
     return shows
 
 
-def simulate(problem, fault, hardware=H200, max_tokens=64, look_for=None, shows=None, steady=True):
+def simulate(problem, fault, hardware=H200, max_tokens=64, look_for=None, shows=None, steady=True, first_boot=0):
     """`shows` turns a crashed trial into the hint that it gives, and the tokens prefilled and generated first.
 
     `steady` says that the failures are Python exceptions, and not device faults.
@@ -111,7 +111,7 @@ def simulate(problem, fault, hardware=H200, max_tokens=64, look_for=None, shows=
         booted = history is None or other_server or (step.fresh and problem.can_restart)
         if booted:
             search.boots += 1
-            history = Server(search.boots)
+            history = Server(first_boot + search.boots)
 
         history.seed = len(search.observations) if step.seed is None else step.seed
         search.seconds += step.idle + hardware.boot * bool(booted)

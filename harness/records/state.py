@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from harness.base.terms import Conclusion, Kind, Symptom
+from harness.base.terms import Kind, Symptom
 from harness.probe.failure import Failure
 from harness.probe.measures import Counts, total
 from harness.probe.outcome import Outcome, Status
@@ -139,8 +139,8 @@ class RunState:
         return self.sequences[step.sequence] if step.followup else self.evidence[step.variant]
 
     def is_settled(self, variant: int) -> bool:
-        """Return True if the variant has a finding other than `inconclusive`."""
-        return variant in self.findings and self.findings[variant].conclusion != Conclusion.INCONCLUSIVE
+        """Return True if the variant has a finding from a search that came to its end."""
+        return variant in self.findings and self.findings[variant].reason is None
 
     def has_reset_host(self, variant: int) -> bool:
         """Return True if the host rebooted during any probe of the variant."""

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.base.terms import Conclusion
+from harness.search.answer import Answer
 from harness.search.evidence import Evidence
 from harness.search.model import MOST_WASTED, Failed, Observation, Purpose, Score, Trial, Verdict, by_boot
 
@@ -17,19 +18,17 @@ _FRESH_PASSES = 2
 # A history in which the value never passed is a weak test. Repeating the value alone either gives a better
 # one, or shows that it does not fail by chance.
 _PASSES_ALONE = 10
+_MANY_FAILURES = 8
 
 
-def check(evidence: Evidence, *, suspected: bool) -> Trial | Verdict | None:
-    """Return the next probe or the verdict, or None if the failure does not need earlier traffic.
-
-    `suspected` says that the failures keep to no edge, which makes it worth a boot to find out.
-    """
+def check(evidence: Evidence, answer: Answer) -> Trial | Verdict | None:
+    """Return the next probe or the verdict, or None if the failure does not need earlier traffic."""
     if not evidence.problem.can_restart or any(failure.fresh for failure in evidence.failures):
         return None
     # The largest failing value is the likeliest to fail with no earlier traffic.
     highest = max(evidence.failures, key=lambda failure: failure.value)
     if not _fresh_passes(evidence, highest):
-        worth_a_boot = suspected and not evidence.live and highest.value not in evidence.blocked
+        worth_a_boot = _is_suspected(evidence, answer) and not evidence.live and highest.value not in evidence.blocked
         return Trial(highest.value, Purpose.CONFIRM, fresh=True, seed=highest.seed) if worth_a_boot else None
     failure = _suspect(evidence)
     if failure is None:
@@ -67,6 +66,13 @@ def check(evidence: Evidence, *, suspected: bool) -> Trial | Verdict | None:
         boots=(complete + 1, complete + 1),
         history=tuple(seen.value for seen in history),
     )
+
+
+def _is_suspected(evidence: Evidence, answer: Answer) -> bool:
+    """Return True if the failures keep to no edge, or have all come after the same number of probes."""
+    counts = {len(_history(evidence, failure)) for failure in evidence.failures}
+    wanders = answer.variation is not None and len(evidence.failures) >= _MANY_FAILURES
+    return answer.passes_at is None or wanders or (len(counts) == 1 and len(evidence.failures) > 2)
 
 
 def _fresh_passes(evidence: Evidence, failure: Failed) -> int:

@@ -146,8 +146,8 @@ class Evidence:
         """Return the signature of the failure that the search is about.
 
         It is the one in `look_for`. Without that, it is one that is firm, and so no noise: it has come twice, at values
-        that have never passed and do not lie among passes. A failed boot gives way to a failed request. Of the rest,
-        it is the one nearest to the passing values.
+        that have never passed and do not lie among passes. A failed boot counts once it has come twice at one
+        value. Of the rest, it is the one nearest to the passing values.
         """
         groups: dict[str, list[Failed]] = defaultdict(list)
         for failure in self.all_failures:
@@ -159,7 +159,8 @@ class Evidence:
             seen, counts = self.observations[group[0].index], Counter(failure.value for failure in group)
             alone = {value for value, count in counts.items() if count == 1 and lowest_pass < value < highest_pass}
             firm = sum(counts[value] for value in counts.keys() - alone - self.passes_by_value.keys())
-            doubtful_boot = seen.at_boot and (len(group) == 1 or self.problem.versions)
+            repeated = any(count > 1 and value not in self.passes_by_value for value, count in counts.items())
+            doubtful_boot = seen.at_boot and (self.problem.versions or not repeated)
             distance = min((value < lowest_pass, abs(value - lowest_pass)) for value in counts)
             return not seen.wanted, doubtful_boot, -min(firm, 2), distance, -len(group)
 

@@ -10,6 +10,7 @@ The priors are assumptions, checked only against simulated faults (`benchmarks/v
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -73,14 +74,14 @@ class Counts:
             prior.rungs[-1],
             *(end for hint in prior.predictions for end in (hint.above, hint.at_most)),
         ]
-        self.value, boot, fresh, failed = np.array(samples, dtype=float).T
+        self.value, boot, fresh, failed = (np.array(column, dtype=float) for column in zip(*samples, strict=True))
         self.fresh, self.failed = fresh > 0, failed > 0
         self.grid = np.unique(np.concatenate([self.value, ends]))
         boots, rows = np.unique(boot, return_inverse=True)
-        table = np.zeros((2, len(boots) + 1, len(self.grid)))
         rows[boot == live_boot] = len(boots)
-        np.add.at(table, (failed.astype(int), rows, np.searchsorted(self.grid, self.value)), 1)
-        self.passes, self.failures = table
+        shape = (2, len(boots) + 1, len(self.grid))
+        cells = np.ravel_multi_index((self.failed, rows, np.searchsorted(self.grid, self.value)), shape)
+        self.passes, self.failures = np.bincount(cells, minlength=prod(shape)).reshape(shape).astype(float)
         self.bracket = self.bracket_of(True)
 
     def bracket_of(self, chosen: NDArray[np.bool_] | bool) -> tuple[float, float]:
@@ -101,10 +102,13 @@ class Steps:
         # The log of how much better each boot's samples fit if the boot has the fault than if it is immune.
         passes, failures = (_from_each_cell(table) for table in (counts.passes, counts.failures))
         per_failure, per_pass = np.log(self._above / self._below), np.log((1 - self._above) / (1 - self._below))
-        gain = per_failure[:, None, None] * failures + per_pass[:, None, None] * passes
-        fit, some = gain.sum(axis=1), self.immune > 0
+        fit, some = (
+            np.outer(per_failure, failures.sum(axis=0)) + np.outer(per_pass, passes.sum(axis=0)),
+            self.immune > 0,
+        )
+        gain = per_failure[some, None, None] * failures + per_pass[some, None, None] * passes
         immune = self.immune[some, None, None]
-        by_boot = np.logaddexp(np.log(1 - immune) + gain[some], np.log(immune))
+        by_boot = np.logaddexp(np.log(1 - immune) + gain, np.log(immune))
         fit[some] = by_boot.sum(axis=1)
         self._live_has_fault = np.ones_like(fit)
         self._live_has_fault[some] = 1 - np.exp(np.log(immune[:, 0]) - by_boot[:, -1])
@@ -205,7 +209,7 @@ def _places(counts: Counts, span: float) -> tuple[Array, Array, Array]:
     all_widths = _WIDTHS[: np.searchsorted(_WIDTHS, span) + 2]
     widths = np.repeat(all_widths[all_widths > highest_pass + 1 - lowest_failure], len(_PLACES))
     room = widths + lowest_failure - highest_pass - 1
-    feet = lowest_failure - 1 - np.floor(room * np.resize(_PLACES, len(widths)))
+    feet = lowest_failure - 1 - np.floor(room * np.tile(_PLACES, len(widths) // len(_PLACES)))
     return feet, widths, room / len(_PLACES) / len(all_widths)
 
 
@@ -215,7 +219,9 @@ def _warm_places(counts: Counts, span: float) -> tuple[Array, Array, Array]:
         counts.bracket_of(counts.fresh),
         counts.bracket_of(~counts.fresh),
     )
-    warm_room = max(warm_failure - warm_pass, 0)
+    warm_room = warm_failure - warm_pass
+    if warm_room <= 0 or fresh_failure <= fresh_pass:
+        return np.zeros(0), np.zeros(0), np.zeros(0)
     warm_foot = (warm_pass + np.floor(warm_room * _PLACES))[:, None]
     least, most = np.maximum(warm_foot - fresh_failure + 1, 1), np.maximum(warm_foot - fresh_pass + 1, 1)
     widths = np.floor(least * (most / least) ** _PLACES)

@@ -9,19 +9,20 @@ from harness.search.model import Purpose, Trial
 from harness.search.noisy import is_open
 
 _SMALLEST_BLOCK = 4  # vLLM's block, tile and chunk sizes are all multiples of this
-_SHORTEST_PERIOD = 16
+_SHORTEST_PERIOD, _COMMON_PERIOD = 16, 256
 _RUN_PASSES = 4  # a failure that has come twice in two tries gives this many passes in a row under 1% of the time
 
 
 def one_period_away(evidence: Evidence, edge: shape.Edge) -> Trial | None:
-    """Return a probe one long period into the passing side of a lone edge. It fails only if the failure is periodic."""
+    """Return a probe a whole period into the passing side of a lone edge. It fails only if the failure is periodic."""
     problem = evidence.problem
     room = abs(edge.fails_at - problem.rungs[0 if edge.step > 0 else -1])
     if not _is_lone(evidence, edge) or problem.needs_boot or problem.scan or room < _SHORTEST_PERIOD:
         return None
-    # Periods are block sizes, and any power of two divides a larger one.
-    value = edge.fails_at - edge.step * 2 ** (room.bit_length() - 1)
-    return Trial(value, Purpose.BEYOND) if evidence.untried(value) else None
+    # Periods are block sizes, and any power of two divides a larger one. The periods may not start at the first rung.
+    longest = 2 ** (room.bit_length() - 1)
+    values = (edge.fails_at - edge.step * period for period in (longest, min(longest, _COMMON_PERIOD)))
+    return next((Trial(value, Purpose.BEYOND) for value in values if evidence.untried(value)), None)
 
 
 def beyond(evidence: Evidence, edge: shape.Edge) -> Trial | None:

@@ -99,14 +99,13 @@ def _rungs_to_try(evidence: Evidence) -> Sequence[int]:
     if not evidence.wanted or problem.scan or not solid:
         return problem.rungs
     if evidence.mixed:
-        return ()
+        return problem.rungs if solid.isdisjoint(problem.rungs) else ()
     edges = shape.edges(shape.runs(evidence))
     if len(edges) == 1 and edges[0].step > 0:
         costly = problem.needs_boot or problem.accumulates
         return [
             rung for rung in problem.rungs if rung < edges[0].fails_at and (rung > edges[0].passes_at or not costly)
         ]
-    # Until something has passed, a failure that was met off the ladder is first bracketed from below.
     return problem.rungs
 
 

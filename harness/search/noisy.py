@@ -9,6 +9,7 @@ from harness.search.evidence import ONE_OFF_BOOTS, ONE_OFF_PASSES, Evidence
 from harness.search.model import Purpose, Trial
 
 _LEAST_WORTH = 1e-4  # nats for each boot; a probe that tells less is not sent
+_ONE_PROBE = log(2)  # the most that one probe can tell
 _TRIES_A_BOOT = 12  # what a value is expected to get once a server has been booted for it
 _PASS_DISCOUNT = 0.3  # boots are what users count, and one pass says little here. Tuned with `benchmarks.verdicts`.
 _PROMPT_LUCK = 0.001  # the chance that a prompt passes every repeat although the prompt is not what decides
@@ -31,7 +32,7 @@ def most_telling(evidence: Evidence, answer: Answer) -> Trial | None:
     pass_price = prices.pass_in_boots(evidence, answer.fails_at, discount=_PASS_DISCOUNT)
     kills = bool(evidence.example and evidence.example.fatal) and not (problem.needs_boot or evidence.per_boot)
     for live, chosen in ((True, on_live), (False, on_fresh)):
-        if not chosen:
+        if not chosen or any(worth > _ONE_PROBE for worth, _ in options):  # no new boot can beat that
             continue
         # The boot that follows a failure is charged to that failure.
         price = pass_price if live or (kills and not evidence.live) else pass_price + 1

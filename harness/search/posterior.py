@@ -17,7 +17,7 @@ from harness.search.model import Hint
 _QUANTILES = np.array([0.005, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9])
 _NARROW = 32
 _NOTHING = 1e-300
-_NEGLIGIBLE = 14  # in the log of a probability
+_NEGLIGIBLE = 12  # in the log of a probability
 _THROUGH_A_BAND = np.array([0, 0.1, 0.25, 0.5, 0.75, 1])
 
 
@@ -61,10 +61,11 @@ class Posterior:
         """The probability that the edge moves."""
         return float(sum(mass.sum() for _, mass in self._bands))
 
-    @property
+    @cached_property
     def of_no_edge(self) -> float:
-        """The probability that every value fails alike."""
-        return float(self._cells[0] + self._cells[-1])
+        """The probability that no value is clean."""
+        below = (mass[band.foot < self._steps.highs[0]].sum() for band, mass in self._bands)
+        return float(self._cells[0] + self._cells[-1] + sum(below))
 
     @cached_property
     def variation(self) -> Variation | None:

@@ -16,7 +16,6 @@ from harness.search.model import MOST_WASTED, Failed, Observation, Problem, Purp
 
 # Trouble that comes and goes is counted over this many observations.
 _RECENT = 20
-_MANY_FAILURES = 8
 _PROBES_A_BOOT = 40  # bounds a search whose probes never cost a boot
 
 
@@ -135,8 +134,7 @@ def _weigh_noise(evidence: Evidence) -> Trial | Verdict | None:
     if trial := noisy.second_failure(evidence):
         return trial
     answer = best_answer(evidence)
-    wanders = answer.variation is not None and len(evidence.failures) >= _MANY_FAILURES
-    if step := cumulative.check(evidence, suspected=wanders or answer.passes_at is None):
+    if step := cumulative.check(evidence, answer):
         return step
     settled = confirm.is_closed(evidence, answer) and confirm.is_probable(evidence, answer)
     return (

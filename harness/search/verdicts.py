@@ -41,11 +41,12 @@ def conclude(evidence: Evidence) -> Verdict:
 
 
 def cut_short(evidence: Evidence, reason: str) -> Verdict:
-    """Return the bracket so far, as an inconclusive verdict."""
+    """Return what is known so far, unconfirmed. It is inconclusive, unless it is already known to be scattered."""
     verdict = conclude(evidence)
+    conclusion = verdict.conclusion if verdict.conclusion == Conclusion.SCATTERED else Conclusion.INCONCLUSIVE
     if verdict.conclusion == Conclusion.NO_FAILURE:
         verdict = replace(verdict, passes_at=max(evidence.passing_values))
-    return replace(verdict, conclusion=Conclusion.INCONCLUSIVE, confirmed=False, confidence=None, reason=reason)
+    return replace(verdict, conclusion=conclusion, confirmed=False, confidence=None, reason=reason)
 
 
 def _conclusion(evidence: Evidence, answer: Answer) -> Conclusion:

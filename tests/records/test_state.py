@@ -1,11 +1,13 @@
 """From events to a run's state, and from that to a finding's bracket and case."""
 
+from dataclasses import astuple
+
 import pytest
 
 from harness.probe.failure import Failure
 from harness.probe.outcome import Outcome
 from harness.records import events
-from harness.records.cases import passes_needed, probes_to_repeat
+from harness.records.cases import clearance_of, probes_to_repeat
 from harness.records.findings import bracket_fields
 from harness.records.result import Finding, Rate
 from harness.records.state import Attempt, RunState
@@ -75,9 +77,23 @@ def test_the_probes_that_a_case_repeats(fields, values):
 
 
 @pytest.mark.parametrize(
-    ("kind", "failures", "trials", "boot_each", "needed"),
-    [("config-error", 2, 2, True, 1), ("segfault", 2, 2, True, 2), ("segfault", 2, 2, False, 4)],
+    ("failure", "requests", "boots", "variation", "needed"),
+    [
+        (("boot", "config-error"), (2, 2), (2, 2), None, (1, 1, True)),
+        (("boot", "python-exception"), (2, 2), (2, 2), None, (2, 1, True)),
+        (("boot", "nccl-error"), (2, 2), (2, 2), None, (3, 1, True)),
+        (("crash", "python-exception"), (2, 2), (2, 2), None, (1, 4, True)),
+        (("crash", "python-exception"), (2, 2), (0, 0), None, (1, 4, True)),
+        (("crash", "python-exception"), (9, 30), (9, 9), "chance", (1, 16, True)),
+        (("crash", "python-exception"), (6, 30), (6, 8), "boot", (4, 2, True)),
+        (("crash", "illegal-memory-access"), (2, 2), (2, 2), None, (3, 4, True)),
+        (("crash", "illegal-memory-access"), (1, 31), (1, 4), None, (12, 284, False)),
+    ],
 )
-def test_the_passes_that_show_a_failure_to_be_gone(kind, failures, trials, boot_each, needed):
-    rate = Rate(failures=failures, trials=trials)
-    assert passes_needed(Failure(symptom="crash", kind=kind), rate, boot_each=boot_each) == needed
+def test_the_boots_and_passes_that_show_a_failure_to_be_gone(failure, requests, boots, variation, needed):
+    rates = {
+        name: Rate(failures=a, trials=b) for name, (a, b) in {"failure_rate": requests, "boot_rate": boots}.items()
+    }
+    failure = Failure(symptom=failure[0], kind=failure[1])
+    finding = Finding(variant={}, axis=None, conclusion="flaky", failure=failure, variation=variation, **rates)
+    assert astuple(clearance_of(finding)) == needed

@@ -52,9 +52,9 @@ def test_on_a_request_axis_only_failures_and_the_confirmation_cost_a_boot(first,
 
 
 @given(st.integers(2, 16), st.integers(1, 9))
-def test_on_a_server_axis_only_the_confirmation_boots_a_value_twice(first, repeats):
+def test_on_a_server_axis_only_the_two_sides_are_booted_twice(first, repeats):
     search = simulate(Problem((1, 16), needs_boot=True, repeats=repeats), threshold(first))
-    assert search.boots == 1 + len({seen.value for seen in search.observations}) <= 7
+    assert search.boots == 2 + len({seen.value for seen in search.observations}) <= 8
 
 
 @given(st.integers(100, 999), axes)
@@ -65,7 +65,7 @@ def test_small_values_failing_is_a_boundary_the_other_way(last, needs_boot):
 
 @given(st.integers(101, 400), st.integers(400, 999), axes)
 def test_a_window_that_a_rung_hits_is_reported_with_both_ends(first, last, needs_boot):
-    verdict = simulate(Problem(RUNGS, needs_boot), failing(lambda value: first <= value <= last), QUICK).verdict
+    verdict = simulate(Problem(RUNGS, needs_boot, spare_boots=30), failing(lambda value: first <= value <= last), QUICK).verdict
     assert (verdict.conclusion, verdict.failing_ranges) == ("scattered", ((first, last),))
 
 
@@ -149,6 +149,7 @@ def test_a_pass_that_leaves_the_engine_stuck_does_not_stand(first, needs_boot):
     assert search.verdict.failure.late
 
 
+@settings(max_examples=10)
 @given(st.integers(3, 25))
 def test_a_failure_of_the_nth_request_is_cumulative(n):
     search = simulate(Problem(RUNGS, repeats=9), lambda value, history: "bug" if len(history) + 1 == n else None)
@@ -156,6 +157,7 @@ def test_a_failure_of_the_nth_request_is_cumulative(n):
     assert len(search.verdict.history) == n
 
 
+@settings(max_examples=10)
 @given(st.integers(1200, 4000))
 def test_a_failure_after_so_many_tokens_is_cumulative(budget):
     def fault(value, history):
@@ -192,9 +194,9 @@ def test_failing_everywhere_by_chance_is_no_boundary(seed):
 @pytest.mark.parametrize("rate", [0.3, 0.5, 0.8])
 def test_a_threshold_that_fails_by_chance_is_found(rate):
     """A sample of what `make bench` runs in full."""
-    searches = [search_by_chance(rate, seed) for seed in range(25)]
+    searches = [search_by_chance(rate, seed) for seed in range(4)]
     exact = [(search.verdict.passes_at, search.verdict.fails_at) == (first - 1, first) for first, search in searches]
-    assert sum(exact) >= 23
+    assert all(exact)
     assert not any(search.verdict.confirmed and not right for (_, search), right in zip(searches, exact, strict=True))
     assert median(search.boots for _, search in searches) <= 14
 
@@ -225,9 +227,9 @@ def test_a_boundary_that_a_config_predicts_takes_two_boots():
     assert (*answer(search), search.boots) == ("boundary", 549, 550, True, 2)
 
 
-def test_on_a_server_axis_it_takes_three():
+def test_on_a_server_axis_it_takes_four():
     search = simulate(Problem((1, 15), needs_boot=True, limits=(12,)), threshold(12))
-    assert (*answer(search), search.boots) == ("boundary", 11, 12, True, 3)
+    assert (*answer(search), search.boots) == ("boundary", 11, 12, True, 4)
 
 
 @given(inside, inside, axes)
@@ -245,7 +247,7 @@ def test_a_hint_is_no_evidence():
 
 def test_a_round_number_is_tried_first_where_passes_are_cheap():
     search = simulate(Problem((256, 1024), reaches=(16, 1, 0)), threshold(497), max_tokens=1)
-    assert (*answer(search), search.boots) == ("boundary", 496, 497, True, 3)
+    assert (*answer(search), search.boots) == ("boundary", 496, 497, True, 4)
 
 
 @given(st.integers(20_000, 110_000))

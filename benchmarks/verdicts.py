@@ -1,0 +1,52 @@
+"""How often the search is right about faults that behave as they might on a GPU. Simulated."""
+
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from statistics import fmean, median
+from typing import NamedTuple
+
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each search has a process of its own
+
+from tests.fault_models import MODELS, grade, is_cleared, run
+
+
+class Graded(NamedTuple):
+    grade: str
+    boots: int
+    stated: float | None  # the confidence of a confirmed answer
+    cleared: bool  # the same fault would then have been called gone
+
+
+def graded(name: str, seed: int) -> Graded:
+    planted, search = run(name, seed)
+    verdict = search.verdict
+    cleared = verdict.failure is not None and is_cleared(planted, verdict)
+    return Graded(grade(planted, search), search.boots, verdict.confidence if verdict.confirmed else None, cleared)
+
+
+def row(name: str, runs: list[Graded]) -> str:
+    seen = [each for each in runs if each.grade != "unseen"]
+    right, wrong = (fmean(each.grade == grade for each in seen) for grade in ("right", "wrong"))
+    stated, boots = fmean(each.stated for each in seen if each.stated), [each.boots for each in seen]
+    cleared = fmean(each.cleared for each in seen)
+    cells = [name, len(seen), f"{right:.1%}", f"{wrong:.1%}", f"{stated:.1%}", f"{median(boots):g} / {max(boots)}"]
+    return "| " + " | ".join(map(str, [*cells, f"{cleared:.1%}"])) + " |"
+
+
+def main() -> None:
+    searches, everything = int(sys.argv[1]) if len(sys.argv) > 1 else 500, []
+    print(f"Simulated: {searches} seeded searches of each fault, at H200 prices. Shares are of the runs that met it.")
+    print("| Fault | Met | Right | Wrong, confirmed | Stated confidence | Boots, median / most | False all-clear |")
+    print("|---|---|---|---|---|---|---|")
+    with ProcessPoolExecutor() as pool:
+        for name in MODELS:
+            runs = list(pool.map(partial(graded, name), range(searches), chunksize=5))
+            everything += runs
+            print(row(name, runs), flush=True)
+    print(row("All", everything))
+
+
+if __name__ == "__main__":
+    main()

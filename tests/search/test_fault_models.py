@@ -1,0 +1,74 @@
+"""A seeded sample of the faults that `make bench` runs in full, and what the search says of each kind."""
+
+from dataclasses import replace
+from statistics import median
+
+import pytest
+
+from harness.search.answer import CONFIDENCE
+from harness.search.model import KnownFailure, Problem
+from tests.fault_models import LENGTH, MODELS, K, grade, is_cleared, run
+from tests.simulation import Late, simulate, threshold
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_fault_gets_its_answer_and_is_not_then_called_gone(name):
+    runs = [run(name, seed) for seed in range(3)]
+    met = [(planted, search) for planted, search in runs if grade(planted, search) != "unseen"]
+    grades = [grade(planted, search) for planted, search in met]
+    assert "wrong" not in grades
+    assert "right" in grades
+    assert median(search.boots for _, search in met) <= (21 if "every 128" in name else 16)
+    for planted, search in met:
+        assert not search.verdict.confirmed or search.verdict.confidence >= CONFIDENCE
+        assert not is_cleared(planted, search.verdict)
+
+
+def sides(search):
+    """Return on how many boots each side was seen, and whether each was a server's first request."""
+    verdict = search.verdict
+    ends = [
+        [seen for seen in search.observations if seen.value == end] for end in (verdict.passes_at, verdict.fails_at)
+    ]
+    return [(len({seen.boot for seen in end}), any(seen.fresh for seen in end)) for end in ends]
+
+
+def test_a_predicted_device_fault_takes_two_boots_with_each_side_fresh_and_the_lower_rungs_tried():
+    search = simulate(replace(LENGTH, limits=(200_000,)), threshold(200_000), steady=False)
+    assert (search.boots, search.verdict.confirmed, sides(search)) == (2, True, [(1, True), (2, True)])
+    assert {seen.value for seen in search.observations} == {8_000, 120_000, 150_000, 199_999, 200_000}
+
+
+def test_on_a_server_axis_a_device_fault_must_pass_on_three_boots():
+    search = simulate(replace(K, limits=(12,)), threshold(12), steady=False)
+    assert (search.boots, search.verdict.confirmed, sides(search)) == (5, True, [(3, True), (2, True)])
+
+
+def test_one_stray_at_the_lowest_rung_is_reported_beside_the_threshold():
+    once = ["bug"]
+    search = simulate(Problem((100, 400, 700)), lambda v, server: once.pop() if once else threshold(500)(v, server))
+    verdict = search.verdict
+    assert (verdict.conclusion, verdict.fails_at, verdict.confirmed, verdict.strays) == ("boundary", 500, True, (100,))
+
+
+def test_an_engine_that_dies_after_the_last_reply_is_found_only_by_waiting():
+    def fault(value, server):
+        return Late(seconds=5) if value >= 110 else None
+
+    assert simulate(Problem((100, 120)), fault, max_tokens=1).verdict.conclusion == "no-failure"
+    verdict = simulate(Problem((100, 120), linger=8), fault, max_tokens=1).verdict
+    assert (verdict.conclusion, verdict.passes_at, verdict.fails_at, verdict.confirmed) == ("boundary", 109, 110, True)
+
+
+def test_a_search_ends_after_its_spare_boots_and_says_how_to_go_on():
+    search = simulate(replace(LENGTH, spare_boots=3), threshold(200_000))
+    verdict = search.verdict
+    assert (search.boots, verdict.conclusion, "--resume" in verdict.reason) == (4, "inconclusive", True)
+    assert verdict.passes_at < 200_000 <= verdict.fails_at
+
+
+@pytest.mark.parametrize(("sufficient", "conclusion"), [(True, "no-failure"), (False, "inconclusive")])
+def test_a_known_failure_must_pass_on_as_many_boots_as_its_rate_needs(sufficient, conclusion):
+    search = simulate(Problem((100, 120), known=KnownFailure(120, 3, 4, sufficient)), lambda value, server: None)
+    passes = [sum(seen.value == 120 and seen.boot == boot for seen in search.observations) for boot in (1, 2, 3)]
+    assert (search.boots, min(passes), search.verdict.conclusion) == (3, 4, conclusion)
