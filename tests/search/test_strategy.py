@@ -65,7 +65,9 @@ def test_small_values_failing_is_a_boundary_the_other_way(last, needs_boot):
 
 @given(st.integers(101, 400), st.integers(400, 999), axes)
 def test_a_window_that_a_rung_hits_is_reported_with_both_ends(first, last, needs_boot):
-    verdict = simulate(Problem(RUNGS, needs_boot, spare_boots=30), failing(lambda value: first <= value <= last), QUICK).verdict
+    verdict = simulate(
+        Problem(RUNGS, needs_boot, spare_boots=30), failing(lambda value: first <= value <= last), QUICK
+    ).verdict
     assert (verdict.conclusion, verdict.failing_ranges) == ("scattered", ((first, last),))
 
 
