@@ -1,6 +1,7 @@
 """Compares a finding with `expect` or with an earlier run."""
 
 from collections.abc import Sequence
+from math import inf
 from typing import Any
 
 from harness.base.errors import ExitStatus
@@ -9,6 +10,7 @@ from harness.probe.failure import Likeness, compare_failures
 from harness.records.cases import clearance_of
 from harness.records.expectations import expected_failing_points, expects_failure, relevant_to, unaccounted
 from harness.records.result import Comparison, Finding, Result
+from harness.records.sides import inside_band
 from harness.scenario.schema import Expectation
 
 
@@ -102,12 +104,30 @@ def _signatures(finding: Finding) -> list[str]:
 
 
 def _same_place(a: Finding, b: Finding) -> bool:
-    """Return True if two findings put the boundary in the same place."""
+    """Return True if two findings put the edge in the same place. Bands and wide brackets need only overlap."""
     ends = (a.passes_at, a.fails_at, b.passes_at, b.fails_at)
-    if all(type(end) is int for end in ends) and a.small_values_fail == b.small_values_fail:
-        # Brackets that were closed to a tolerance agree as long as they overlap.
-        return bool(max(min(ends[:2]), min(ends[2:])) < min(max(ends[:2]), max(ends[2:])))
-    return ends[:2] == ends[2:]
+    if a.small_values_fail != b.small_values_fail:
+        return False
+    if all(type(end) is int for end in ends):
+        (low_a, high_a), (low_b, high_b) = _edge_range(a), _edge_range(b)
+        return max(low_a, low_b) < min(high_a, high_b)
+    return ends[:2] == ends[2:] or a.fails_at in _band_values(b) or b.fails_at in _band_values(a)
+
+
+def _edge_range(finding: Finding) -> list[float]:
+    """Return the two numbers between which a finding's edge lies, the lower first."""
+    far = finding.always_fails_from if finding.conclusion == Conclusion.BAND else finding.fails_at
+    if far is None:  # a band in which every value has passed at some time
+        far = -inf if finding.small_values_fail else inf
+    return sorted([finding.passes_at, far])
+
+
+def _band_values(finding: Finding) -> list[Any]:
+    """Return the tested values at which a band's edge can be. Any other finding has none."""
+    if finding.conclusion != Conclusion.BAND:
+        return []
+    far = [] if finding.always_fails_from is None else [finding.always_fails_from]
+    return [*(row.value for row in inside_band(finding)), *far]
 
 
 def for_git_bisect(result: Result) -> ExitStatus:

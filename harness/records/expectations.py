@@ -36,27 +36,29 @@ def expects_failure(item: Expectation) -> bool:
     """Return True if the expectation describes a failure."""
     if item.conclusion is not None:
         return item.conclusion not in {Conclusion.NO_FAILURE, Conclusion.INCONCLUSIVE}
-    return bool(item.fails_at is not None or item.passes_at is not None or item.failure or item.confirmed)
+    names_a_value = any(value is not None for value in (item.passes_at, item.fails_at, item.always_fails_from))
+    return bool(names_a_value or item.failure or item.confirmed)
 
 
 def expected_failing_points(expectations: Sequence[Expectation]) -> list[Any]:
-    """Return the values that are expected to fail. Of a range, only the far end is sure to."""
-    points = []
-    for item in expectations:
-        point = item.fails_at
-        if isinstance(point, Range):
-            passes = getattr(item.passes_at, "min", item.passes_at)
-            small_fail = None not in (passes, point.min, point.max) and passes > point.min and passes >= point.max
-            point = point.min if small_fail else point.max
-        if point is not None:
-            points.append(point)
-    return points
+    """Return the values that are expected to fail, with a band's surest one first."""
+    points = (_far_end(point, item) for item in expectations for point in (item.always_fails_from, item.fails_at))
+    return [point for point in points if point is not None]
+
+
+def _far_end(point: Any, item: Expectation) -> Any:
+    """Return a value as it is. Of a range, return the end that is farther from the passing side, and sure to fail."""
+    if not isinstance(point, Range):
+        return point
+    passes = getattr(item.passes_at, "min", item.passes_at)
+    small_fail = None not in (passes, point.min, point.max) and passes > point.min and passes >= point.max
+    return point.min if small_fail else point.max
 
 
 def _differences(finding: Finding, expected: Expectation) -> list[str]:
     """Return a sentence for each field in which the finding is not as expected."""
     found = []
-    for name in ("conclusion", "passes_at", "fails_at", "confirmed"):
+    for name in ("conclusion", "passes_at", "fails_at", "always_fails_from", "confirmed"):
         wanted, got = getattr(expected, name), getattr(finding, name)
         if name in expected.model_fields_set and not _meets(got, wanted):
             found.append(f"{name} is {_shown(got)}, not {_shown(wanted)}")

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from harness.base.terms import Conclusion
 from harness.base.text import count_of, show_value
+from harness.records import sides
 from harness.records.result import Finding, ProbeRow, Result, ValueRow
-from harness.report import facts, wording
+from harness.report import facts, tables, wording
 from harness.report.markup import showable
 from harness.scenario.axes import LENGTH_AXES
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _MOST_COLUMNS = 24
 _MOST_VARIANTS = 64
+_BAND: dict[str, Any] = {"color": "#a3171b", "alpha": 0.13, "linewidth": 0}
 _NEAR = 8  # the close-up shows this many values on each side of the boundary
 
 
@@ -43,6 +45,7 @@ class Mark:
 PASSES = Mark("passes", "o", "white", "#1a6b3c")
 FAILS = Mark("fails", "X", "#a3171b", "#a3171b")
 SOMETIMES = Mark("sometimes fails", "D", "#e0a3a4", "#a3171b")
+STRAY = Mark("a stray failure", "v", "#f0c36d", "#8a5a00")
 DIFFERENT = Mark("a different failure", "^", "#333333", "#333333")
 UNTESTED = Mark("not tested", "s", "#dddddd", "#888888")
 
@@ -87,7 +90,7 @@ def render_chart(result: Result) -> bytes:
 
     def draw(figure: "Figure") -> None:
         said = wording.verdict(findings[0]) if len(findings) == 1 else count_of(len(result.findings), "variant")
-        title = textwrap.fill(f"{label(result.scenario, 50)}: {label(said, 160)}", 105)
+        title = textwrap.fill(f"{label(result.scenario, 50)}: {label(said, 200)}", 105)
         figure.suptitle(title, x=0.01, ha="left", fontsize=11, fontweight="bold")
         marks = _draw_probes(figure, result, label) if len(findings) == 1 else _draw_grid(figure, findings, label)
         legend(figure, marks)
@@ -106,21 +109,21 @@ def _draw_probes(figure: "Figure", result: Result, label: Label) -> list[Mark]:
     def place(value: Any) -> float:
         return float(value if numbers else order.index(value))
 
-    bracket = [value for value in (finding.passes_at, finding.fails_at) if value in values]
-    boundary = sorted(map(place, bracket)) if _has_boundary(finding) else []
+    is_band, ends = finding.conclusion == Conclusion.BAND, _edge_ends(finding)
+    boundary = sorted(place(value) for value in ends if value in values)
     close_up = numbers and len(boundary) == 2 and max(values) - min(values) > 8 * (boundary[1] - boundary[0] + _NEAR)
     widths = [5, 2] if close_up else [5]
     panels = figure.subplots(1, len(widths), sharey=True, width_ratios=widths, squeeze=False)[0]
     points = [(place(probe.value), probe.probe, _probe_mark(probe, finding)) for probe in probes]
     # A value whose server never came up has no probe.
     points += [
-        (place(row.value), 0, _value_mark(row)) for row in finding.tested if all(p.value != row.value for p in probes)
+        (place(row.value), 0, _value_mark(row, finding)) for row in finding.tested if all(p.value != row.value for p in probes)
     ]
     for panel in panels:
         for mark in dict.fromkeys(mark for _, _, mark in points):
             panel.plot(*zip(*((x, y) for x, y, its in points if its == mark), strict=True), **mark.style, zorder=3)
         if len(boundary) == 2:
-            panel.axvline(sum(boundary) / 2, color="black", linewidth=1)
+            _draw_edge(panel, *boundary, is_band=is_band)
         _shade_boots(panel, probes, named=panel is panels[-1])
         panel.set_xlabel(label(finding.axis or "", 60))
         panel.locator_params(integer=True, nbins=4 if panel is not panels[0] else 8)
@@ -139,8 +142,18 @@ def _draw_probes(figure: "Figure", result: Result, label: Label) -> list[Mark]:
         whole.set_xlim(-0.5, len(order) - 0.5)
     if close_up:
         panels[1].set_xlim(boundary[0] - _NEAR, boundary[1] + _NEAR)
-        panels[1].set_title(f"the boundary, {finding.passes_at} | {finding.fails_at}", fontsize=9)
+        said = f"the band, {ends[0]} to {ends[1]}" if is_band else f"the boundary, {ends[0]} | {ends[1]}"
+        panels[1].set_title(said, fontsize=9)
     return [mark for _, _, mark in points]
+
+
+def _draw_edge(panel: "Axes", low: float, high: float, *, is_band: bool) -> None:
+    """Shade and label a band, or draw a boundary as a line halfway between its two sides."""
+    if is_band:
+        panel.axvspan(low, high, **_BAND)
+        panel.text((low + high) / 2, 0.01, "band", transform=panel.get_xaxis_transform(), ha="center", va="bottom")
+    else:
+        panel.axvline((low + high) / 2, color="black", linewidth=1)
 
 
 def _ladder_order(result: Result, values: Sequence[Any]) -> list[Any]:
@@ -192,7 +205,7 @@ def _draw_grid(figure: "Figure", findings: Sequence[Finding], label: Label) -> l
     """Plot a row for each variant, and a column for each rung and each side of a boundary. Return the marks used."""
     columns: list[Any] = []
     for finding in findings:
-        notable = (r.value for r in finding.tested if r.rung or r.value in (finding.passes_at, finding.fails_at))
+        notable = (r.value for r in finding.tested if r.rung or r.value in tables.edge_values(finding))
         columns += [value for value in notable if value not in columns]
     if all(type(value) in (int, float) for value in columns):
         columns.sort()
@@ -202,12 +215,14 @@ def _draw_grid(figure: "Figure", findings: Sequence[Finding], label: Label) -> l
     for y, finding in enumerate(findings):
         for row in finding.tested:
             if row.value in columns:
-                marks.append(_value_mark(row))
+                marks.append(_value_mark(row, finding))
                 panel.plot(columns.index(row.value), y, **marks[-1].style, zorder=3)
-        boundary = (finding.passes_at, finding.fails_at)
+        places = [columns.index(value) for value in _edge_ends(finding) if value in columns]
         said = label(wording.brief(finding), 44)
-        if _has_boundary(finding) and all(value in columns for value in boundary):
-            panel.vlines(sum(map(columns.index, boundary)) / 2, y - 0.42, y + 0.42, color="black", linewidth=2)
+        if len(places) == 2 and finding.conclusion == Conclusion.BAND:
+            panel.fill_between(places, y - 0.42, y + 0.42, **_BAND)
+        elif len(places) == 2:
+            panel.vlines(sum(places) / 2, y - 0.42, y + 0.42, color="black", linewidth=2)
         panel.text(1.01, y, said, transform=panel.get_yaxis_transform(), va="center")
     axis = findings[0].axis
     panel.set_yticks(range(len(findings)), [_row_name(finding, findings, label) for finding in findings])
@@ -227,15 +242,23 @@ def _row_name(finding: Finding, findings: Sequence[Finding], label: Label) -> st
     return "\n".join(", ".join(parts[start : start + 2]) for start in range(0, len(parts), 2))
 
 
-def _has_boundary(finding: Finding) -> bool:
-    """Return True if one line separates passes from failures. In a boundary, either side may be a null value."""
+def _edge_ends(finding: Finding) -> list[Any]:
+    """Return the passing and the failing end of a boundary or a band, or nothing if there is no single edge.
+
+    In a boundary, either end may be a null value. A band that never always fails reaches to the last value tried.
+    """
+    if finding.conclusion == Conclusion.BAND:
+        far = finding.always_fails_from
+        return [finding.passes_at, sides.failing_side(finding)[-1].value if far is None else far]
     both = finding.passes_at is not None and finding.fails_at is not None
     single = finding.conclusion == Conclusion.BOUNDARY or (both and not finding.failing_ranges)
-    return bool(finding.axis and single)
+    return [finding.passes_at, finding.fails_at] if finding.axis and single else []
 
 
-def _value_mark(row: ValueRow) -> Mark:
+def _value_mark(row: ValueRow, finding: Finding) -> Mark:
     """Return the mark for all the probes of one value together."""
+    if row.value in finding.stray_failures:
+        return STRAY
     if row.failures:
         return SOMETIMES if row.passes else FAILS
     return DIFFERENT if row.other_failures else PASSES if row.passes else UNTESTED
@@ -245,4 +268,6 @@ def _probe_mark(probe: ProbeRow, finding: Finding) -> Mark:
     """Return the mark for one probe."""
     if probe.outcome != "failure":
         return PASSES if probe.outcome == "pass" else UNTESTED
-    return FAILS if finding.failure and probe.signature == finding.failure.signature else DIFFERENT
+    if not finding.failure or probe.signature != finding.failure.signature:
+        return DIFFERENT
+    return STRAY if probe.value in finding.stray_failures else FAILS

@@ -11,6 +11,7 @@ from harness.base.text import Quote, count_of, show_settings
 from harness.probe.failure import InFlight, one_line
 from harness.records.followups import Effect
 from harness.records.result import Comparison, Finding, Result
+from harness.report import evidence
 from harness.report.causes import ASYNCHRONOUS
 from harness.report.wording import effort, failure_sentence, how_it_fails, listed, quoted_value, quoted_values, verdict
 from harness.scenario import axes
@@ -30,7 +31,8 @@ def closing(result: Result) -> str:
         paragraphs.append("\n".join([*lines, *(f"- {remark}" for remark in remarks(finding))]))
     report = result.folder / "report.md"
     last = [f"{effort(result)}. " + (f"Report: {report}" if report.exists() else "The report could not be written.")]
-    if not result.finished:
+    # A search that stopped at its own limit has a finding, whose reason says that it can be resumed.
+    if not result.finished or any("--resume" in (finding.reason or "") for finding in result.findings):
         last.append(f"To continue, repeat the command with: --resume --out {result.folder}")
     return "\n\n".join([*paragraphs, "\n".join(last)])
 
@@ -39,8 +41,10 @@ def remarks(finding: Finding, quote: Quote = str) -> list[str]:
     """Return what a reader must know beside a finding's verdict."""
     rules = [against_expect]
     if finding.failure:
-        rules += [_boundary, _sequence, _asynchronous, _minimized, _diagnosis, _traffic, _model, _aftermath, _chance]
-    rules += [_other_failures, _coverage]
+        rules += [_boundary, evidence.extent, evidence.variation, evidence.strays, _sequence, evidence.lag]
+        rules += [_asynchronous, _minimized, _diagnosis, _traffic, _model, _aftermath]
+        rules += [evidence.boots_of_each_side, evidence.confidence]
+    rules += [_other_failures, _coverage, evidence.boots_without_failure]
     return [remark for rule in rules for remark in rule(finding, quote)]
 
 
@@ -82,7 +86,7 @@ def _sequence(finding: Finding, quote: Quote) -> Iterator[str]:
         yield "The number of requests may be what matters, and not these values."
         if finding.other_failures:
             yield "To bisect the other failure, name it in look_for."
-    if finding.answered_first:
+    if finding.answered_first and not finding.lag:
         yield "The failing request is answered in full; the server then serves nothing more."
 
 
@@ -148,14 +152,6 @@ def _aftermath(finding: Finding, quote: Quote) -> Iterator[str]:
         yield f"The GPU's driver reported Xid {', '.join(map(str, finding.failure.xids))}."
     if finding.failure and finding.failure.restarted:
         yield "The server came back by itself afterwards; that still counts as a crash."
-
-
-def _chance(finding: Finding, quote: Quote) -> Iterator[str]:
-    """Give the rate of a failure that comes by chance, and the confidence in the passing side."""
-    if finding.confidence is not None:
-        rate, percent = finding.failure_rate, min(int(finding.confidence * 1000), 999) / 10
-        failed = f"It failed in {rate.failures} of {count_of(rate.trials, 'trial')}."
-        yield f"{failed} The passing side is clean with {percent}% confidence, assuming that {finding.assumption}."
 
 
 def _other_failures(finding: Finding, quote: Quote) -> Iterator[str]:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from statistics import median
+from typing import Any
 
 from harness.base.terms import Kind
 from harness.base.text import Quote, count_of, show_settings, show_value
@@ -56,21 +57,28 @@ _MEASURES: dict[str, Callable[[Measures], str]] = {
 }
 
 
+def edge_values(finding: Finding) -> list[Any]:
+    """Return the values on each side of a boundary, and for a band also the one from which everything failed."""
+    far = [] if finding.always_fails_from is None else [finding.always_fails_from]
+    return [finding.passes_at, finding.fails_at, *far] if finding.axis else []
+
+
 def results(result: Result, finding: Finding, quote: Quote) -> Table:
     """Return the table of tested values.
 
     Each rung and each side of the boundary has its own row. Between them, neighbours with the same outcome share one.
     """
-    boundary = (finding.passes_at, finding.fails_at) if finding.axis else ()
+    boundary = edge_values(finding)
 
     def row_key(row: ValueRow) -> tuple[object, ...]:
-        return (repr(row.value) if row.rung or row.value in boundary else None, _outcome(row, quote))
+        return (repr(row.value) if row.rung or row.value in boundary else None, _outcome(row, finding, quote))
 
     groups = [list(group) for _, group in groupby(finding.tested, row_key)]
     centre = next((n for n, alike in enumerate(groups) if alike[0].value in boundary), 0)
     first = max(min(centre - _MOST_ROWS // 2, len(groups) - _MOST_ROWS), 0)
     shown = groups[first : first + _MOST_ROWS]
-    header = [quote(finding.axis or "") or "Request", "Result", "Passed", "Failed", "Restarts", "Seconds", *_MEASURES]
+    name = quote(finding.axis or "") or "Request"
+    header = [name, "Result", "Passed", "Failed", "Boots", "Restarts", "Seconds", *_MEASURES]
     rows = [_row(alike, finding, quote) for alike in shown]
     if result.settings.get("checks", {}).get("needle"):
         missed = bool(finding.failure and finding.failure.kind == Kind.NEEDLE_MISSED)
@@ -92,17 +100,27 @@ def _row(alike: Sequence[ValueRow], finding: Finding, quote: Quote) -> list[str]
     times = [row.seconds for row in alike if row.seconds is not None]
     return [
         values,
-        _outcome(alike[0], quote),
+        _outcome(alike[0], finding, quote),
         str(sum(row.passes for row in alike)),
         str(sum(row.failures + row.other_failures for row in alike)),
+        _boots(alike[0]) if len(alike) == 1 else "",
         str(sum(row.restarts for row in alike)),
         f"{median(times):.2f}" if times else "",
         *(show(alike[0].measures) if len(alike) == 1 else "" for show in _MEASURES.values()),
     ]
 
 
-def _outcome(row: ValueRow, quote: Quote) -> str:
+def _boots(row: ValueRow) -> str:
+    """Say on how many boots a value passed and failed. Return "" for a run that did not count them."""
+    counts = {"passed": row.passing_boots, "failed": row.failing_boots}
+    return ", ".join(f"{verb} on {boots}" for verb, boots in counts.items() if boots)
+
+
+def _outcome(row: ValueRow, finding: Finding, quote: Quote) -> str:
     """Return the Result cell for one value."""
+    if strays := finding.stray_failures.count(row.value):
+        said = count_of(strays, "stray failure")
+        return f"passes, with {said}" if row.passes else said
     if row.failures:
         return "sometimes fails" if row.passes else "FAILS"
     if row.other_failures:

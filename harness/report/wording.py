@@ -4,15 +4,17 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from harness.base.terms import Conclusion, Kind, Symptom
+from harness.base.terms import Conclusion, Kind, Symptom, Variation
 from harness.base.text import Quote, count_of, show_duration, show_settings, show_value
 from harness.probe.failure import Failure, one_line
+from harness.records import sides
 from harness.records.followups import Effect, Retest
 from harness.records.result import Finding, Result
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
 
 _MOST_LISTED = 12
+_LONGEST_NAME = 80  # in a title
 _SYMPTOMS = {
     Symptom.CRASH: "The engine dies",
     Symptom.HANG: "The engine hangs",
@@ -34,6 +36,12 @@ def verdict(finding: Finding, quote: Quote = str) -> str:
     match finding.conclusion:
         case Conclusion.BOUNDARY:
             return f"Boundary: {edge} ({sure})."
+        case Conclusion.BAND if finding.variation == Variation.WARMTH:
+            always = finding.always_fails_from
+            warm = "" if always is None else f"; a warm server fails at {quoted_value(always, quote)}"
+            return f"Band: on a fresh server, {edge}{warm} ({sure})."
+        case Conclusion.BAND:
+            return f"Band: {_band(finding, quote)} ({sure})."
         case Conclusion.SCATTERED:
             ranges = listed([_range(finding, first, last, quote) for first, last in finding.failing_ranges])
             period = f", with a period of {finding.period}" if finding.period else ""
@@ -52,12 +60,31 @@ def verdict(finding: Finding, quote: Quote = str) -> str:
             passed = [row.value for row in finding.tested if row.passes]
             where = f" of {name}{_span(passed[0], passed[-1], quote)}" if finding.axis else ""
             return f"No failure in {count_of(rate.trials, 'trial')}{where}."
-    so_far = ""
-    if bracketed:
-        so_far = f" So far, {edge}."
-    elif finding.passes_at is not None or finding.fails_at is not None:
-        so_far = f" So far, {name}" + (f"{passes} passes." if finding.fails_at is None else f"{fails} fails.")
-    return f"Inconclusive: {quote((finding.reason or '').rstrip('.'))}.{so_far}"
+    return f"Inconclusive: {quote((finding.reason or '').rstrip('.'))}.{_so_far(finding, quote)}"
+
+
+def _band(finding: Finding, quote: Quote) -> str:
+    """Say up to where nothing failed, how often the values inside a band failed, and from where everything did."""
+    up_to, onward = ("down to", "at and below") if finding.small_values_fail else ("up to", "from")
+    parts = [f"nothing failed {up_to} {quote(finding.axis or '')} {quoted_value(finding.passes_at, quote)}"]
+    if rows := [row for row in sides.inside_band(finding) if row.failures or row.passes]:
+        failures, trials = sum(row.failures for row in rows), sum(row.failures + row.passes for row in rows)
+        parts.append(f"{failures} of {count_of(trials, 'trial')} failed at {_span(rows[0].value, rows[-1].value, quote)}")
+    if finding.always_fails_from is None:
+        parts.append("and there is no value from which everything failed")
+    else:
+        parts.append(f"and everything failed {onward} {quoted_value(finding.always_fails_from, quote)}")
+    return ", ".join(parts)
+
+
+def _so_far(finding: Finding, quote: Quote) -> str:
+    """Return the sentence on what an unfinished search knows, with a space before it, or "" if it knows nothing."""
+    if finding.always_fails_from is not None and finding.variation != Variation.WARMTH:
+        return f" So far, {_band(finding, quote)}."
+    ends = ((finding.passes_at, "passes"), (finding.fails_at, "fails"))
+    known = " and ".join(f"{quoted_value(value, quote)} {verb}" for value, verb in ends if value is not None)
+    name = f"{quote(finding.axis)} " if finding.axis else ""
+    return f" So far, {name}{known}." if known else ""
 
 
 def brief(finding: Finding) -> str:
@@ -67,7 +94,9 @@ def brief(finding: Finding) -> str:
         return "no failure" if finding.conclusion == Conclusion.NO_FAILURE else "no answer"
     what = failure.exception if failure.kind == Kind.PYTHON_EXCEPTION else failure.kind
     edge = f"{show_value(finding.passes_at)} / {show_value(finding.fails_at)}"
-    shape = edge if finding.conclusion == Conclusion.BOUNDARY else finding.conclusion
+    far = "..." if finding.always_fails_from is None else show_value(finding.always_fails_from)
+    shapes = {Conclusion.BOUNDARY: edge, Conclusion.BAND: f"band {show_value(finding.passes_at)} to {far}"}
+    shape = shapes.get(finding.conclusion, finding.conclusion)
     return f"{shape} {failure.symptom if failure.kind == Kind.UNKNOWN else what}"
 
 
@@ -95,19 +124,25 @@ def title(result: Result, quote: Quote = str) -> str:
     named = failure.kind == Kind.PYTHON_EXCEPTION and failure.exception
     what = quote(named) if named else failure.kind.replace("-", " ")
     what += f" in {quote(failure.function)}" if named and failure.function else ""
+    what += f" in {quote(failure.kernel[:_LONGEST_NAME])}" if failure.kernel and not named else ""
     words = [_SYMPTOMS[failure.symptom].removeprefix("The ").partition(",")[0].capitalize()]
     if failure.kind != Kind.UNKNOWN:
         words.append(f"with {what}")
     at = {finding.axis: finding.fails_at} if finding.axis and any(row.failures for row in finding.tested) else {}
     for axis, where in at.items():
-        is_threshold = finding.conclusion == Conclusion.BOUNDARY and type(where) in (int, float)
+        is_threshold = has_numeric_edge(finding) and sides.fails_beyond(finding)
         edge = "up to" if finding.small_values_fail else "from"
         words.append(f"{edge if is_threshold else 'at'} {quote(axis)} {quoted_value(where, quote)}")
     server = axes.point_at(Scenario.model_validate(result.settings), finding.variant | at).server
     varied = show_settings({name: item for name, item in finding.variant.items() if name != "model"})
     context = [short_model_name(server.model), (server.draft or {}).get("method"), varied]
     tag = "[Perhaps the model]" if finding.may_be_the_model else "[Bug]"
-    return f"{tag}: {' '.join(words)} ({', '.join(quote(part[:80]) for part in context if part)})"
+    return f"{tag}: {' '.join(words)} ({', '.join(quote(part[:_LONGEST_NAME]) for part in context if part)})"
+
+
+def has_numeric_edge(finding: Finding) -> bool:
+    """Return True for a boundary or a band on an axis of numbers."""
+    return finding.conclusion in {Conclusion.BOUNDARY, Conclusion.BAND} and type(finding.fails_at) in (int, float)
 
 
 def effort(result: Result) -> str:
@@ -117,8 +152,9 @@ def effort(result: Result) -> str:
 
 
 def failure_sentence(failure: Failure, quote: Quote = str) -> str:
-    """Return a failure's symptom and root error in one sentence."""
-    return f"{_SYMPTOMS[failure.symptom]}: {one_line(failure, quote)}."
+    """Return a failure's symptom and root error, and its kernel if the log names one."""
+    kernel = f" The kernel is {quote(failure.kernel)}." if failure.kernel else ""
+    return f"{_SYMPTOMS[failure.symptom]}: {one_line(failure, quote)}.{kernel}"
 
 
 def how_it_fails(effect: Effect) -> str:

@@ -25,7 +25,7 @@ def anchor(scenario: Scenario, folder: Path) -> Scenario:
     expect = []
     for item in scenario.expect:
         update: dict[str, Any] = {"variant": anchored(item.variant)} if item.variant else {}
-        for field in ("passes_at", "fails_at"):
+        for field in ("passes_at", "fails_at", "always_fails_from"):
             if scenario.axis and isinstance(value := getattr(item, field), str | list):
                 update[field] = _absolute(value, axes.path_of(scenario.axis), folder)
         expect.append(item.model_copy(update=update))

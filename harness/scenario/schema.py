@@ -210,6 +210,7 @@ class Expectation(Section):
     conclusion: Annotated[str, _one_of("conclusion", Conclusion)] | None = None
     passes_at: Annotated[Any, BeforeValidator(_value_or_range)] = None
     fails_at: Annotated[Any, BeforeValidator(_value_or_range)] = None
+    always_fails_from: Annotated[Any, BeforeValidator(_value_or_range)] = None  # of a band
     confirmed: Switch | None = None
     failure: FailurePattern | None = None
     other_failures: Annotated[tuple[FailurePattern, ...], BeforeValidator(as_list)] = ()  # also allowed

@@ -162,7 +162,7 @@ def _read_expectation(scenario: Scenario, item: Expectation, index: int) -> Expe
             raise MistakeError(f"the matrix has no {name} of {given}", *at, "variant", typed)
 
     update: dict[str, Any] = {"variant": variant} if variant else {}
-    for field in ("passes_at", "fails_at"):
+    for field in ("passes_at", "fails_at", "always_fails_from"):
         given = getattr(item, field)
         if given is None:
             continue

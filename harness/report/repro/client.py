@@ -19,6 +19,11 @@ from harness.scenario.schema import Point, Scenario
 _TRAFFIC = ("trouble", "prompts", "texts", "compose", "reply", "checks", "captured", "script", "play")
 
 
+def may_not_repeat(finding: Finding, case: Case) -> bool:
+    """Return True if one try may miss the failure, because it was seen to vary or is of a kind that often does."""
+    return case.by_chance or finding.variation is not None or not case.failure.steady
+
+
 def client_source(scenario: Scenario, finding: Finding, case: Case, mask: Mask) -> str:
     """Return the client's code: a short client for plain requests, and otherwise all of `harness.probe.traffic`."""
 
@@ -36,9 +41,9 @@ def client_source(scenario: Scenario, finding: Finding, case: Case, mask: Mask) 
             whole["part"]["captured"] = dict(zip(finding.shrunk.lines, finding.shrunk.requests, strict=True))
         return whole | {"part": _portable(whole["part"], mask), "tolerated": case.tolerated}
 
-    # Each side is sent once more at the end, since a request can be answered and leave the engine dead.
-    more = 0 if case.accumulates else 1
-    tries = case.trials if case.by_chance and not case.needs_fresh else 1
+    # Each side is sent again at the end, since a request can be answered and kill the engine some requests later.
+    more = 0 if case.accumulates else case.lag.requests
+    tries = case.trials if may_not_repeat(finding, case) else 1
     sides = {"failing": ([probe(saved) for saved in case.history], probe(case.failing), tries + more)}
     if case.passing:
         sides["passing"] = ([], probe(case.passing), 1 + more)

@@ -4,17 +4,18 @@ import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import ceil
 
 from harness.base.errors import UsageError
 from harness.base.privacy import Mask
-from harness.base.terms import Kind, Symptom
+from harness.base.terms import Conclusion, Kind, Symptom
 from harness.base.text import show_settings, show_value
 from harness.probe.failure import Failure
 from harness.records.result import Finding, Result, SavedProbe
 from harness.report import facts, wording
 from harness.report.markup import showable
 from harness.report.repro import shell
-from harness.report.repro.client import client_source
+from harness.report.repro.client import client_source, may_not_repeat
 from harness.report.templating import TEMPLATES
 from harness.runtime.launch import Launch
 from harness.runtime.traits import TRAITS
@@ -61,7 +62,10 @@ def render_repro(result: Result) -> str:
         client=client_source(scenario, finding, case, mask),
         passing=passing,
         failing=failing,
-        boots=case.trials if case.needs_fresh and case.by_chance and traits.starts_server else 1,
+        boots=case.boots if may_not_repeat(finding, case) and traits.starts_server else 1,
+        is_band=finding.conclusion == Conclusion.BAND or finding.always_fails_from is not None,
+        idle_seconds=ceil(case.lag.seconds),
+        accumulates=case.accumulates,
         boot_seconds=int(scenario.timeouts.boot),
         at_boot=case.at_boot,
         symptom=finding.failure.symptom,

@@ -1,0 +1,91 @@
+"""The remarks on how far a finding can be trusted: what was seen on how many boots, and what varies.
+
+A run that was saved before boots were counted has zeros there, and gets no remark about its boots.
+"""
+
+from collections.abc import Iterator
+
+from harness.base.terms import Conclusion, Variation
+from harness.base.text import Quote, count_of, show_duration
+from harness.records import sides
+from harness.records.result import Finding
+from harness.report.wording import has_numeric_edge, quoted_value, quoted_values
+
+
+def extent(finding: Finding, quote: Quote) -> Iterator[str]:
+    """Say so if no value beyond the edge was seen to fail."""
+    if not has_numeric_edge(finding) or sides.fails_beyond(finding):
+        return
+    beyond = f"{'below' if finding.small_values_fail else 'above'} {quoted_value(finding.fails_at, quote)}"
+    if sides.failing_side(finding)[1:]:
+        yield f"No value {beyond} was seen to fail in this way."
+    else:
+        yield f"Nothing {beyond} was tried, so it is not known whether those values fail too."
+
+
+def variation(finding: Finding, quote: Quote) -> Iterator[str]:
+    """Say what makes one value pass at one time and fail at another."""
+    boots, requests = finding.boot_rate, finding.failure_rate
+    rate = f"{requests.failures} of {count_of(requests.trials, 'trial')} on the failing side failed"
+    match finding.variation:
+        case Variation.BOOT if finding.conclusion == Conclusion.BAND or finding.always_fails_from is not None:
+            said = "The edge moves from boot to boot"
+        case Variation.BOOT:
+            said = f"Only some boots have the fault: it showed on {boots.failures} of {count_of(boots.trials, 'boot')}"
+        case Variation.WARMTH:
+            said = "Warmth moves the edge: a server that has already served a request takes more than a fresh one"
+        case Variation.PROMPT:
+            said = f"It depends on the prompt: {rate}, and a prompt that passed kept passing"
+        case Variation.CHANCE if finding.conclusion != Conclusion.FLAKY:  # the verdict of a flaky one says so
+            said = f"It fails by chance: {rate}"
+        case _:
+            return
+    yield f"{said}." if finding.confirmed else f"{said} (not confirmed)."
+
+
+def strays(finding: Finding, quote: Quote) -> Iterator[str]:
+    """Report the failures that look like the finding's own, but came on its passing side."""
+    if values := finding.stray_failures:
+        distinct = [row.value for row in finding.tested if row.value in values]
+        yield (
+            f"On the passing side, {count_of(len(values), 'stray failure')} looked the same, "
+            f"at {quoted_values(distinct, quote)}. Strays are not counted as the edge."
+        )
+
+
+def lag(finding: Finding, quote: Quote) -> Iterator[str]:
+    """Say how long after the failing request its error surfaces."""
+    if not (late := finding.lag):
+        return
+    delays = [count_of(late.requests, "request")] if late.requests > 1 else []
+    delays += [show_duration(late.seconds)] if late.seconds else []
+    yield f"The failing request is answered in full. Its error surfaces later, within {' and '.join(delays)}."
+
+
+def boots_of_each_side(finding: Finding, quote: Quote) -> Iterator[str]:
+    """Say on how many boots the passing side and the failing side were seen."""
+    if not finding.boot_rate.failures:
+        return
+    failed = f"on {count_of(finding.boot_rate.failures, 'boot')}"
+    if finding.passing_boots:
+        passed = f"{quoted_value(finding.passes_at, quote)} passed on {count_of(finding.passing_boots, 'boot')}"
+        yield f"The failing side failed {failed}, and {passed}."
+    else:
+        yield f"It failed {failed}."
+
+
+def confidence(finding: Finding, quote: Quote) -> Iterator[str]:
+    """Give the probability of the answer, and what that rests on."""
+    if finding.confidence is None:
+        return
+    percent = min(int(finding.confidence * 1000), 999) / 10
+    between = f"is between {quoted_value(finding.passes_at, quote)} and {quoted_value(finding.fails_at, quote)}"
+    claim = "moves" if finding.conclusion == Conclusion.BAND else between
+    yield f"The edge {claim} with {percent}% confidence, assuming that {finding.assumption}."
+
+
+def boots_without_failure(finding: Finding, quote: Quote) -> Iterator[str]:
+    """Say on how few boots a run without a failure saw a value pass."""
+    if finding.conclusion == Conclusion.NO_FAILURE and finding.passing_boots:
+        boots = count_of(finding.passing_boots, "boot")
+        yield f"With {boots} for a value, a fault that only some boots have could have been missed."
