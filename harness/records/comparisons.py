@@ -82,11 +82,11 @@ def is_telling(finding: Finding) -> bool:
 
 
 def _fixed(finding: Finding, old_points: Sequence[Any]) -> Comparison:
-    """Return `fixed` only if the values that used to fail were served. A refusal does not show a fix."""
+    """Return `fixed` only if the values that used to fail were served, and nothing casts doubt on that."""
     served = [row.value for row in finding.tested if row.passes and not row.rejected]
     partly = finding.untested or any(row.rejected for row in finding.tested)
     shown = all(point in served for point in old_points) if old_points else not partly
-    return Comparison.FIXED if is_clean(finding) and shown else Comparison.NOT_TESTED
+    return Comparison.FIXED if is_clean(finding) and shown and not finding.fix_doubt else Comparison.NOT_TESTED
 
 
 def _clears(now: Finding, before: Finding) -> bool:

@@ -72,6 +72,7 @@ class Ruling(StrEnum):
     MOVED = "boundary-moved"
     DIFFERENT_FAILURE = "different-failure"
     REFUSED = "refused"
+    REFUSED_AT_BOOT = "refused-at-boot"
     DRAFTING_COLLAPSED = "drafting-collapsed"
     NOT_REPRODUCED = "not-reproduced"
     NOT_TESTED = "not-tested"

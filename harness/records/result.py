@@ -109,6 +109,7 @@ class Finding(BaseModel, frozen=True):
     shrunk: Shrunk | None = None
     without_speculation: Effect | None = None  # of wrong output: what the failing request did then
     minimized: Minimized | None = None
+    fix_doubt: str | None = None  # why a run without a failure does not show that a known one is fixed
     outcome: Comparison | None = None
     as_expected: bool | None = None
     unexpected: list[str] = []

@@ -117,7 +117,9 @@ def _draw_probes(figure: "Figure", result: Result, label: Label) -> list[Mark]:
     points = [(place(probe.value), probe.probe, _probe_mark(probe, finding)) for probe in probes]
     # A value whose server never came up has no probe.
     points += [
-        (place(row.value), 0, _value_mark(row, finding)) for row in finding.tested if all(p.value != row.value for p in probes)
+        (place(row.value), 0, _value_mark(row, finding))
+        for row in finding.tested
+        if all(p.value != row.value for p in probes)
     ]
     for panel in panels:
         for mark in dict.fromkeys(mark for _, _, mark in points):

@@ -89,3 +89,9 @@ def boots_without_failure(finding: Finding, quote: Quote) -> Iterator[str]:
     if finding.conclusion == Conclusion.NO_FAILURE and finding.passing_boots:
         boots = count_of(finding.passing_boots, "boot")
         yield f"With {boots} for a value, a fault that only some boots have could have been missed."
+
+
+def fix_doubt(finding: Finding, quote: Quote) -> Iterator[str]:
+    """Say why a run without a failure does not show that a known failure is fixed."""
+    if finding.fix_doubt:
+        yield f"The known failure did not come, but it is not shown to be fixed: {quote(finding.fix_doubt)}."

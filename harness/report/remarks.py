@@ -39,7 +39,7 @@ def closing(result: Result) -> str:
 
 def remarks(finding: Finding, quote: Quote = str) -> list[str]:
     """Return what a reader must know beside a finding's verdict."""
-    rules = [against_expect]
+    rules = [against_expect, evidence.fix_doubt]
     if finding.failure:
         rules += [_boundary, evidence.extent, evidence.variation, evidence.strays, _sequence, evidence.lag]
         rules += [_asynchronous, _minimized, _diagnosis, _traffic, _model, _aftermath]
@@ -53,7 +53,8 @@ def against_expect(finding: Finding, quote: Quote) -> Iterator[str]:
     if finding.outcome == Comparison.FIXED:
         yield "The failure that the scenario expects is gone, and its request is served. Update expect."
     elif finding.outcome == Comparison.NOT_TESTED and finding.conclusion == Conclusion.NO_FAILURE:
-        yield "Some requests that matter were not served in full, so this run does not rule out a failure."
+        if not finding.fix_doubt:
+            yield "Some requests that matter were not served in full, so this run does not rule out a failure."
     else:
         yield from (f"Not as expected: {quote(difference)}." for difference in finding.unexpected)
         if finding.as_expected:

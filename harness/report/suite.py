@@ -9,7 +9,7 @@ from harness.base.text import count_of, show_duration, show_settings, show_value
 from harness.records.comparisons import refused_rungs
 from harness.records.result import Comparison
 from harness.records.suite import Entry, Suite
-from harness.report import facts, junit, wording
+from harness.report import evidence, facts, junit, wording
 from harness.report.markup import bullets, code, table
 from harness.report.remarks import against_expect
 from harness.report.tables import Table
@@ -92,6 +92,7 @@ def _rows(entry: Entry, links: bool) -> Iterator[tuple[Comparison, list[str]]]:
         if refused := refused_rungs(finding):
             said.append(f"Could not be tested: {code(', '.join(map(show_value, refused)))}.")
         said += against_expect(finding, code) if outcome != Comparison.AS_EXPECTED else []
+        said += evidence.fix_doubt(finding, code)
         said += [code(entry.trouble)] if entry.trouble else []
         boots = {probe.boot for probe in result.probe_log if probe.variant_index == result.findings.index(finding)}
         cells = [

@@ -8,10 +8,11 @@ from typing import Any
 
 from harness.base.terms import Kind
 from harness.base.text import Quote, count_of, show_settings, show_value
-from harness.probe.failure import one_line
+from harness.probe.failure import Likeness, one_line
 from harness.probe.measures import Measures
 from harness.records.followups import Effect, Minimized, Setting
 from harness.records.result import Finding, Result, ValueRow
+from harness.report.wording import CANNOT_TELL, times_served
 
 _MOST_ROWS = 60
 _MOST_POSITIONS = 16
@@ -171,7 +172,9 @@ def settings_that_matter(found: Minimized, quote: Quote) -> Table:
 
     def evidence(each: Setting) -> str:
         if each.effect == Effect.SERVED:
-            return f"served {count_of(each.served, 'time')}"
+            return times_served(each)
+        if each.failure and each.likeness == Likeness.UNKNOWN and each.effect != Effect.UNTESTED:
+            return f"{one_line(each.failure, quote)}; {CANNOT_TELL}"
         if each.failure and each.effect == Effect.OTHER_FAILURE:
             return one_line(each.failure, quote)
         return quote(each.detail)

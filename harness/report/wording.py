@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.base.terms import Conclusion, Kind, Symptom, Variation
 from harness.base.text import Quote, count_of, show_duration, show_settings, show_value
-from harness.probe.failure import Failure, one_line
+from harness.probe.failure import Failure, Likeness, one_line
 from harness.records import sides
 from harness.records.followups import Effect, Retest
 from harness.records.result import Finding, Result
@@ -15,6 +15,7 @@ from harness.scenario.schema import Scenario
 
 _MOST_LISTED = 12
 _LONGEST_NAME = 80  # in a title
+CANNOT_TELL = "the logs do not show whether it is the same bug"
 _SYMPTOMS = {
     Symptom.CRASH: "The engine dies",
     Symptom.HANG: "The engine hangs",
@@ -69,7 +70,9 @@ def _band(finding: Finding, quote: Quote) -> str:
     parts = [f"nothing failed {up_to} {quote(finding.axis or '')} {quoted_value(finding.passes_at, quote)}"]
     if rows := [row for row in sides.inside_band(finding) if row.failures or row.passes]:
         failures, trials = sum(row.failures for row in rows), sum(row.failures + row.passes for row in rows)
-        parts.append(f"{failures} of {count_of(trials, 'trial')} failed at {_span(rows[0].value, rows[-1].value, quote)}")
+        parts.append(
+            f"{failures} of {count_of(trials, 'trial')} failed at {_span(rows[0].value, rows[-1].value, quote)}"
+        )
     if finding.always_fails_from is None:
         parts.append("and there is no value from which everything failed")
     else:
@@ -162,12 +165,21 @@ def how_it_fails(effect: Effect) -> str:
     return "it fails the same way" if effect == Effect.SAME_FAILURE else "it fails in another way"
 
 
+def times_served(tried: Retest) -> str:
+    """Say how often a repeated request was served, and on how many boots if those were counted."""
+    boots = f" on {count_of(tried.boots, 'boot')}" if tried.boots else ""
+    return f"served {count_of(tried.served, 'time')}{boots}"
+
+
 def happened(tried: Retest) -> str:
     """Say what happened when a request was sent again."""
     if tried.failure and tried.effect != Effect.UNTESTED:
-        return f"{how_it_fails(tried.effect)}: {one_line(tried.failure)}"
+        doubt = f", though {CANNOT_TELL}" if tried.likeness == Likeness.UNKNOWN else ""
+        return f"{how_it_fails(tried.effect)}{doubt}: {one_line(tried.failure)}"
     if tried.effect == Effect.SERVED:
-        return f"the request was served {count_of(tried.served, 'time')}"
+        return f"the request was {times_served(tried)}"
+    if tried.refused_at_boot:
+        return tried.detail
     return f"it {'is refused' if tried.effect == Effect.REFUSED else 'could not be tested'}: {tried.detail}"
 
 

@@ -24,6 +24,7 @@ from harness.workflows.plan import plan, point_at
 from harness.workflows.reduce.requests import shrink
 from harness.workflows.reduce.settings import minimize
 from harness.workflows.retest import Retester
+from harness.workflows.verify.nightly import doubt_about_fix
 
 
 def run_with(
@@ -85,7 +86,8 @@ def _bisect_all(runner: Runner) -> None:
         finding = bisect(runner, planned)
         if case := case_of(state, planned.variant, finding):
             finding = against_model_baseline(Retester(runner, case), finding)
-        _record(runner, planned.variant, judged(finding, job.scenario.expect))
+        doubt = doubt_about_fix(runner, planned.variant, finding)
+        _record(runner, planned.variant, judged(finding, job.scenario.expect), fix_doubt=doubt)
         if finding.failure and job.options.git_bisect:
             break
 

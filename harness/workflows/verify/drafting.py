@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from harness.records.result import Finding, SavedProbe
 from harness.scenario.schema import Server
 from harness.scenario.speculative import always_drafts
 
@@ -9,11 +10,21 @@ GAUGE_TOKENS = 32  # a request that generates fewer says too little of its draft
 # Acceptance differs from prompt to prompt, and with length, but not by this much.
 _COLLAPSED_BELOW = 0.25
 _FEWEST_EXPECTED = 8  # drafts or accepted tokens; fewer could be missing by chance
+SWITCHED_OFF = "speculation is off"
+NO_COUNTERS = "the server gives no counters, so it was not checked that it still drafts"
 
 
 def can_tell(counts: Mapping[str, float]) -> bool:
     """Return True if enough tokens were generated to judge the drafting by these counters."""
     return counts.get("generated", 0) - counts.get("first_tokens", 0) >= GAUGE_TOKENS - 1
+
+
+def longer(saved: SavedProbe, finding: Finding) -> SavedProbe:
+    """Return the probe with enough output to measure drafting, and a prompt that leaves room for it."""
+    value, limit = saved.value, finding.resolved.get("max_model_len")
+    if finding.axis == "prompt_tokens" and limit:
+        value = min(value, limit - GAUGE_TOKENS)
+    return saved.model_copy(update={"value": value, "max_tokens": GAUGE_TOKENS})
 
 
 def collapse(before: Mapping[str, float], after: Mapping[str, float], server: Server) -> str | None:

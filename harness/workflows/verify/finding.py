@@ -27,6 +27,11 @@ _OF_ANOTHER = _OF_THE_REQUEST | {Effect.SAME_FAILURE: Ruling.MOVED}
 _RECORDED = "in the run itself"
 
 
+def _ruling_on(after: Retest, by_effect: Mapping[Effect, Ruling]) -> Ruling:
+    """Return the ruling on a request that was not served after the change."""
+    return Ruling.REFUSED_AT_BOOT if after.refused_at_boot else by_effect[after.effect]
+
+
 @dataclass
 class Verifier:
     """Looks for an objection to calling a change a fix. Each check returns the first that it finds, or None."""
@@ -70,7 +75,7 @@ class Verifier:
         retester.run_controls([failing, *self._rungs()], self._changed)
         after = self._record(failing, before, retester.retest("after", self._changed))
         if after.effect != Effect.SERVED:
-            return _OF_THE_REQUEST[after.effect], f"after the change, {wording.happened(after)}"
+            return _ruling_on(after, _OF_THE_REQUEST), f"after the change, {wording.happened(after)}"
         limit = retester.runner.state.boots[after.boot or 0].resolved.get("max_model_len")
         if limit and self._limit and limit < self._limit:
             return (
@@ -109,7 +114,7 @@ class Verifier:
             attempts = retester.send("after", shots, self._changed, fresh=False)
             after = self._record(saved, self._in_run(saved), retester.judge(attempts, len(attempts) - 1))
             if after.effect != Effect.SERVED:
-                return _OF_ANOTHER[after.effect], f"{self._at(saved)}{wording.happened(after)}"
+                return _ruling_on(after, _OF_ANOTHER), f"{self._at(saved)}{wording.happened(after)}"
         return None
 
     def _drafting(self, before: Counts) -> Objection | None:
@@ -126,26 +131,19 @@ class Verifier:
         """Check the drafting at one value, with a longer probe if `counts` are too few."""
         retester = self.retester
         if not retester.point(saved, self._changed).server.draft:
-            return Ruling.DRAFTING_COLLAPSED, "every request is served, but speculation is off"
+            return Ruling.DRAFTING_COLLAPSED, f"every request is served, but {drafting.SWITCHED_OFF}"
         if not counts:
-            self._note = "the server gives no counters, so it was not checked that it still drafts"
+            self._note = drafting.NO_COUNTERS
             return (Ruling.NOT_TESTED, f"every request is served, but {self._note}") if before else None
         if not drafting.can_tell(counts):
-            saved = self._longer(saved)
+            saved = drafting.longer(saved, self.finding)
             after = retester.judge(retester.send("drafting after", [saved], self._changed, fresh=False), 1)
             if after.effect != Effect.SERVED:
                 how = f"{self._at(saved)}with {drafting.GAUGE_TOKENS} tokens generated, "
-                return _OF_ANOTHER[after.effect], how + wording.happened(after)
+                return _ruling_on(after, _OF_ANOTHER), how + wording.happened(after)
             counts = after.counted
         why = drafting.collapse(before, counts, retester.point(retester.case.failing, {}).server)
         return (Ruling.DRAFTING_COLLAPSED, f"every request is served, but {self._at(saved)}{why}") if why else None
-
-    def _longer(self, saved: SavedProbe) -> SavedProbe:
-        """Return the probe with enough output to measure drafting, and a prompt that leaves room for it."""
-        value = saved.value
-        if self.finding.axis == "prompt_tokens" and self._limit:
-            value = min(value, self._limit - drafting.GAUGE_TOKENS)
-        return saved.model_copy(update={"value": value, "max_tokens": drafting.GAUGE_TOKENS})
 
     def _rungs(self) -> list[SavedProbe]:
         """Return the rungs that the run's server could take, except the failing value."""
@@ -182,4 +180,4 @@ class Verifier:
         if row is None:
             return None
         effect = Effect.SAME_FAILURE if row.failures else Effect.OTHER_FAILURE if row.other_failures else Effect.SERVED
-        return Retest(effect=effect, served=row.passes, detail=_RECORDED)
+        return Retest(effect=effect, served=row.passes, boots=row.passing_boots, detail=_RECORDED)
