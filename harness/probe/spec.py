@@ -12,7 +12,7 @@ from harness.probe.traffic.texts import source_text
 from harness.scenario.input_files import all_leaves
 from harness.scenario.schema import Point, Scenario
 from harness.scenario.speculative import always_drafts
-from harness.scenario.workload import BUILT_IN_TEXTS, Request, Workload, leaves, only_waits, parts_of
+from harness.scenario.workload import BUILT_IN_TEXTS, Checks, Request, Workload, leaves, only_waits, parts_of
 
 _TOKENS_PER_CHARACTER = 0.5  # of literal messages; an overestimate
 _ALTERNATIVES = 5  # how many of the likeliest tokens the control reports at each position
@@ -89,7 +89,28 @@ def _part(point: Point, request: Request, workload: Workload, name: str, *, is_c
 def _shape(point: Point, request: Request, *, is_control: bool) -> Data:
     """Describe how to build a request: the settings of its prompt, and the other fields of its `body`."""
     checks = point.checks
-    chat = request.api == "chat" or bool(request.messages) or request.turns > 1
+    default_text = "natural" if checks.needle or checks.degenerate or checks.min_acceptance else "synthetic"
+    copied = {"messages", "prefixes", "turns", "turn_tokens", "hang_up_after"}
+    return request.model_dump(mode="json", include=copied) | {
+        "api": _api(request),
+        "length": request.length,
+        "text": request.text or default_text,
+        "ask": request.ask and f"\n\n{request.ask}",
+        "shared": _shared_length(request),
+        "needle": checks.needle_depth if checks.needle and request.length == _longest_prompt(point) else None,
+        "body": _body(request, checks, is_control=is_control),
+    }
+
+
+def _api(request: Request) -> str:
+    """Return the API that a request goes to. Unless it names one, that is chat for messages and turns."""
+    return request.api or ("chat" if request.messages or request.turns > 1 else "completions")
+
+
+def _body(request: Request, checks: Checks, *, is_control: bool) -> Data:
+    """Return the fields of a request's body, except for its model and its prompt."""
+    if request.api == "embeddings":
+        return dict(request.extra_body)
     # Any model generates nonsense past its end of text, and the check for degenerate output would blame vLLM.
     body: Data = {"max_tokens": request.max_tokens, "ignore_eos": not (request.ends_by_itself or checks.degenerate)}
     if request.stream:
@@ -100,19 +121,10 @@ def _shape(point: Point, request: Request, *, is_control: bool) -> Data:
     if checks.control:
         body["return_token_ids"] = True
     if is_control:
+        chat = _api(request) == "chat"
         wanted = {"logprobs": True, "top_logprobs": _ALTERNATIVES} if chat else {"logprobs": _ALTERNATIVES}
         body |= wanted | {"return_tokens_as_token_ids": True}
-    default_text = "natural" if checks.needle or checks.degenerate or checks.min_acceptance else "synthetic"
-    copied = {"messages", "prefixes", "turns", "turn_tokens", "hang_up_after"}
-    return request.model_dump(mode="json", include=copied) | {
-        "chat": chat,
-        "length": request.length,
-        "text": request.text or default_text,
-        "ask": request.ask and f"\n\n{request.ask}",
-        "shared": _shared_length(request),
-        "needle": checks.needle_depth if checks.needle and request.length == _longest_prompt(point) else None,
-        "body": body,
-    }
+    return body
 
 
 def _shared_length(request: Request) -> int:
@@ -128,8 +140,11 @@ def _longest_prompt(point: Point) -> int:
 
 
 def require_readable(scenario: Scenario) -> None:
-    """Raise ScenarioError if a text or replay file is missing or invalid, so that no boot is spent on it."""
+    """Raise ScenarioError for a bad text or replay file, or a check with nothing to read, before a boot is spent."""
     sending = list(all_leaves(scenario))
+    checks = scenario.checks
+    if (checks.needle or checks.degenerate or checks.control) and any(not r.generated for r, _ in sending):
+        raise ScenarioError("checks: needle, degenerate and control read generated text, and an embedding has none")
     texts = {request.text for request, _ in sending} - {None, *BUILT_IN_TEXTS}
     try:
         for file in texts:

@@ -20,6 +20,8 @@ BUILT_IN_TEXTS = ("synthetic", "natural")
 # These request fields decide where a reply ends. Ignoring that end would change the meaning of the request.
 _END_THE_OUTPUT = ("response_format", "structured_outputs", "tools", "stop", "guided_")
 _OWN_FIELDS = {"prompt": "prompt_tokens or text", "max_completion_tokens": "max_tokens"}
+# These settings mean nothing to the embeddings API.
+FOR_GENERATION = ("messages", "max_tokens", "temperature", "ignore_eos", "stream", "turns", "hang_up_after")
 # A part that sets the key on the left does not inherit the keys on the right.
 _DISPLACES = {
     "messages": ("prompt_tokens", "shared_prefix", "api"),
@@ -54,7 +56,7 @@ class Request(Section):
     max_tokens: Positive = 64
     temperature: Annotated[float, Field(ge=0)] | None = 0
     ignore_eos: Switch = True
-    api: Literal["completions", "chat"] | None = None
+    api: Literal["completions", "chat", "embeddings"] | None = None
     stream: Switch = True
     extra_body: Options = {}
     text: Annotated[Text, Field(min_length=1)] | None = None
@@ -93,6 +95,23 @@ class Request(Section):
             if own := _OWN_FIELDS.get(key) or (key in {"messages", "max_tokens", "stream", "ignore_eos"} and key):
                 raise MistakeError(f"set this with request.{own}", "extra_body", key)
         return self
+
+    @model_validator(mode="after")
+    def _check_embedding(self) -> Self:
+        """Refuse the settings that a request for an embedding would ignore."""
+        if self.api != "embeddings":
+            return self
+        for key in FOR_GENERATION:
+            if getattr(self, key) != Request.model_fields[key].default:
+                raise MistakeError(f"the embeddings API generates nothing, so it takes no {key}", key)
+        if "input" in self.extra_body:
+            raise MistakeError("set this with request.prompt_tokens or text", "extra_body", "input")
+        return self
+
+    @property
+    def generated(self) -> int:
+        """Return the most tokens that the request generates, which is 0 for an embedding."""
+        return 0 if self.api == "embeddings" else self.max_tokens
 
     @property
     def length(self) -> int | None:
@@ -222,5 +241,6 @@ def effective(request: Request, workload: Workload) -> dict[str, Any]:
         "rate": workload.requests == 1 and not (workload.duration or workload.replay or workload.script),
         "turn_tokens": request.turns == 1,
         "prefixes": not (request.shared_prefix or request.repeat_prompt),
+        **dict.fromkeys(FOR_GENERATION, request.api == "embeddings"),
     }
     return {key: value for key, value in settings.items() if not unused.get(key)}

@@ -27,18 +27,19 @@ class Composer:
         self._tokenized: dict[Any, list[int]] = {}
 
     async def opening(self, shape: Data, name: str, number: int) -> Data:
-        """Return the `prompt` or `messages` field with which a request starts."""
+        """Return the `prompt`, `input` or `messages` field with which a request starts."""
         if shape["messages"]:
             return {"messages": shape["messages"]}
         tail = shape["ask"]
         if shape["needle"] is not None:
-            tail += QUESTION if shape["chat"] else QUESTION + CUE
-        if shape["chat"]:
+            tail += QUESTION if shape["api"] == "chat" else QUESTION + CUE
+        if shape["api"] == "chat":
             return {"messages": await self._fit_chat(shape, tail, name, number)}
         if tail not in self._tokenized:
             self._tokenized[tail] = await self._tokenize(tail)
         tail_ids = self._tokenized[tail]
-        return {"prompt": await self._content(shape, shape["length"] - len(tail_ids), name, number) + tail_ids}
+        field = "input" if shape["api"] == "embeddings" else "prompt"
+        return {field: await self._content(shape, shape["length"] - len(tail_ids), name, number) + tail_ids}
 
     async def follow_up(self, shape: Data, name: str) -> Data:
         """Return the user's next message in a conversation."""
@@ -94,7 +95,7 @@ class Composer:
         """
         if not length:
             return []
-        if shape["text"] == "synthetic" and not shape["chat"]:
+        if shape["text"] == "synthetic" and shape["api"] != "chat":
             return prompt(length, seed, self.tokens)
         is_file = shape["text"] not in ("natural", "synthetic")
         key = (shape["text"], shape["length"] if is_file else 0)

@@ -23,6 +23,13 @@ from harness.probe.traffic.trouble import REJECTED, SHORT, WRONG, TroubleError
 _COMPARED = 8  # how many requests at each end of a part are compared with the control
 _MAX_IN_FLIGHT = 4096  # the limit when requests are sent at a rate that the server cannot keep up with
 _AFTER_HANGING_UP = 0.5  # seconds for the server to notice
+_ROUTES = {"completions": "/v1/completions", "chat": "/v1/chat/completions", "embeddings": "/v1/embeddings"}
+# A server has only the routes of its model's task. The last is for classifiers and other pooling models.
+_CANARIES: "dict[str, Data]" = {
+    "/v1/completions": {"prompt": "Hello", "max_tokens": 1, "temperature": 0},
+    "/v1/embeddings": {"input": "Hello"},
+    "/pooling": {"input": "Hello"},
+}
 
 
 class Transport(Protocol):
@@ -139,17 +146,16 @@ class Player:
         shape = part["shape"]
         salt = f"{self.salt}-{number % shape['prefixes'] if shape['shared'] else name}"
         body = {"model": self.server["model"], "cache_salt": salt, **shape["body"], **opening}
-        route = "/v1/chat/completions" if shape["chat"] else "/v1/completions"
         code = self.composer.needle_code(shape, name, number)
         compared = self.wants["control"] and not _COMPARED <= number < part["requests"] - _COMPARED
         keep = bool(code or compared or self.wants["degenerate"] or shape["turns"] > 1)
         for turn in range(shape["turns"]):
             reply = Reply(f"{name}, turn {turn + 1}" if turn else name, None if turn else shape["length"], keep)
-            if await self._send(route, body, reply, shape["hang_up_after"]):
+            if await self._send(_ROUTES[shape["api"]], body, reply, shape["hang_up_after"]):
                 if shape["hang_up_after"] is not None:
                     raise TroubleError(SHORT, "the reply ended before the client could hang up")
                 reply.require_whole(body)
-                self.stopped_early |= reply.generated < body["max_tokens"]
+                self.stopped_early |= reply.generated < body.get("max_tokens", 0)
                 self._check_output(reply, None if turn else code, compared and not turn)
             if turn + 1 < shape["turns"]:
                 asked = await self.composer.follow_up(shape, f"{name}/{turn}")
@@ -214,10 +220,21 @@ class Player:
             raise TroubleError(SHORT, detail + ": " + printed.rpartition("\n")[2][-200:])
 
     async def canary(self) -> None:
-        """Send one tiny request, to see whether the engine is alive."""
+        """Send one tiny request, to see whether the engine is alive. Try each kind until the server takes one."""
         self.canaries += 1
-        body = {"model": self.server["model"], "prompt": "Hello", "max_tokens": 1, "temperature": 0}
-        await self._send("/v1/completions", body, Reply("after the script", None, keep=False))
+        rejections = []
+        for route, fields in _CANARIES.items():
+            reply = Reply("after the script", None, keep=False)
+            try:
+                await self._send(route, {"model": self.server["model"], **fields}, reply)
+                return
+            except TroubleError as trouble:
+                if trouble.ending != REJECTED:
+                    raise
+                rejections.append(trouble)
+                self.sent, self.at_failure = self.sent - 1, []  # it never reached the engine
+        self.canaries -= 1
+        raise rejections[0]
 
     async def _ask(self, route: str, body: Data) -> Data:
         """Call the server's tokenizer, and note meanwhile that a reply is awaited."""

@@ -21,6 +21,9 @@ class Reply:
         """Add one event to the reply. Return True if the event carries output from the engine."""
         has_output = False
         self.usage = event.get("usage") or self.usage
+        if event.get("data"):  # an embedding, which has no tokens to count
+            self.heard = True
+            return True
         for choice in event.get("choices") or ():
             self.finish = choice.get("finish_reason") or self.finish
             message = choice.get("delta") or choice.get("message") or {}
@@ -62,8 +65,9 @@ class Reply:
         """Raise TroubleError unless the server read the whole prompt and generated as much as `body` asks for."""
         if self.usage is None:
             raise TroubleError(SHORT, "the reply has no usage, so its length cannot be checked")
-        read, generated = self.usage["prompt_tokens"], self.usage["completion_tokens"]
+        read, wanted = self.usage["prompt_tokens"], body.get("max_tokens", 0)
         if self.prompt_tokens not in (None, read):
             raise TroubleError(SHORT, f"{read} of {self.prompt_tokens} prompt tokens were read")
-        if generated < body["max_tokens"] and (body["ignore_eos"] or self.finish == "length"):
-            raise TroubleError(SHORT, f"{generated} of {body['max_tokens']} tokens were generated")
+        generated = self.usage.get("completion_tokens") or 0
+        if generated < wanted and (body["ignore_eos"] or self.finish == "length"):
+            raise TroubleError(SHORT, f"{generated} of {wanted} tokens were generated")

@@ -19,7 +19,7 @@ async def run_script(part: Mapping[str, Any], server: Mapping[str, Any], seed: i
     The script gets the probe's settings both as `{name}` in its arguments and as `CRASHLADDER_NAME` variables.
     """
     given = {"url": server["url"], "model": server["model"], "seed": seed}
-    given.update(prompt_tokens=part["shape"]["length"], max_tokens=part["shape"]["body"]["max_tokens"])
+    given.update(prompt_tokens=part["shape"]["length"], max_tokens=part["shape"]["body"].get("max_tokens"))
     given.update((name, part[name]) for name in ("requests", "concurrency", "rate", "duration"))
     given = {name: "" if value is None else str(value) for name, value in given.items()}
     words = [os.path.expanduser(word) for word in part["script"]]  # noqa: PTH111
