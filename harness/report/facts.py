@@ -10,6 +10,7 @@ from harness.records.result import Finding, Result
 from harness.report import wording
 from harness.report.repro import shell
 from harness.runtime.traits import TRAITS
+from harness.scenario.workload import FOR_GENERATION
 
 _PLAIN_URL = re.compile(r"https://[A-Za-z0-9./#-]{1,200}")  # safe to leave unquoted, so that it becomes a link
 
@@ -29,7 +30,15 @@ def each_probe(result: Result, finding: Finding) -> str:
     """Return the request settings that all of a finding's probes share."""
     fixed = {**result.settings["request"], **result.settings["workload"]}
     fixed |= {f"checks.{name}": value for name, value in result.settings.get("checks", {}).items()}
-    return show_settings({name: finding.variant.get(name, fixed[name]) for name in fixed if name != finding.axis})
+    fixed = {name: finding.variant.get(name, value) for name, value in fixed.items()}
+    left_out = {finding.axis}
+    if fixed.get("api") == "embeddings":
+        left_out.update(FOR_GENERATION)
+    # The default of one request gives way to a concurrency or a duration.
+    sends_more = finding.axis in {"concurrency", "duration"} or fixed.get("concurrency", 1) > 1 or fixed.get("duration")
+    if fixed.get("requests") == 1 and sends_more:
+        left_out.add("requests")
+    return show_settings({name: value for name, value in fixed.items() if name not in left_out})
 
 
 def about_the_run(result: Result, quote: Quote) -> Iterator[str]:

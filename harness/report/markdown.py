@@ -125,7 +125,7 @@ def _failure_section(failure: Failure, room: int) -> Iterator[str]:
         yield block(clipped("\n".join(lines[-_ROOT_LINES:]), room // 4))
     if failure.signals:
         yield "Seen from outside: " + "; ".join(map(code, failure.signals)) + "."
-    yield from map(causes.describe_scheduled, failure.scheduled[:3])
+    yield from causes.describe_scheduled(failure.scheduled)
     if len(lines) > _ROOT_LINES:
         yield folded("The whole traceback", clipped(failure.excerpt, room))
     if failure.stacks:
