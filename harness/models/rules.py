@@ -1,16 +1,16 @@
-"""The rules that lengths must obey, and the values of an axis at which they are first broken.
+"""The names of all the rules, and the rules that come from the models' configs.
 
 Each rule is a sum with a limit. For example, prompt + generated + k must not exceed the draft's positions.
 """
 
-from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cache
 
-from harness.models.configs import Configs, ServerLimits
+from harness.models.configs import ServerLimits
 from harness.scenario.schema import Point, Server
+
+Terms = tuple[tuple[int, str], ...]  # the numbers that are added, each with its name
 
 
 class Rule(StrEnum):
@@ -21,6 +21,16 @@ class Rule(StrEnum):
     TARGET_OVERRUN = "target-overrun"
     SPECULATIVE_LENGTH = "speculative-length"
     TARGET_LENGTH = "target-length"
+    # The rest are the server's own sizes. Their sums are in `capacity.py`.
+    PREFILL_BUDGET = "prefill-budget"
+    DECODE_BUDGET = "decode-budget"
+    PREFILL_GRAPH = "prefill-graph"
+    DECODE_GRAPH = "decode-graph"
+    KV_POOL = "kv-pool"
+    SEQUENCE_BLOCK = "sequence-block"
+    PROMPT_BLOCK = "prompt-block"
+    BATCH_SIZE = "batch-size"
+    FULL_LENGTH = "full-length"
 
 
 @dataclass(frozen=True)
@@ -28,14 +38,19 @@ class Sum:
     """One rule applied to one point: the numbers that are added, each with its name, and their limit."""
 
     rule: Rule
-    terms: tuple[tuple[int, str], ...]
+    terms: Terms
     limit: int
     limit_name: str  # with {} for the number
 
     @property
+    def total(self) -> int:
+        """Return what the terms add up to."""
+        return sum(number for number, _ in self.terms)
+
+    @property
     def exceeded(self) -> bool:
         """Return True if the terms add up to more than the limit."""
-        return sum(number for number, _ in self.terms) > self.limit
+        return self.total > self.limit
 
     def __str__(self) -> str:
         terms = " + ".join(f"{number} {name}" for number, name in self.terms if number)
@@ -44,7 +59,7 @@ class Sum:
 
 def sums(point: Point, limits: ServerLimits) -> Iterator[Sum]:
     """Yield the sums that apply to a point. The one most likely to explain a boundary comes first."""
-    prompt, generated, served = point.request.length, point.request.max_tokens, limits.served
+    prompt, generated, served = point.request.length, point.request.generated, limits.served
     target = limits.target.length if limits.target else None
     draft = limits.draft.length if limits.draft else None
 
@@ -57,32 +72,12 @@ def sums(point: Point, limits: ServerLimits) -> Iterator[Sum]:
         yield Sum(Rule.TARGET_LENGTH, ((served, "max_model_len"),), target, "the target's limit of {}")
     elif prompt and target and served and target < served:
         # The last token is never fed back in.
-        read = ((prompt, "prompt"), (generated - 1, "generated before the last"))
+        read = ((prompt, "prompt"), (max(generated - 1, 0), "generated before the last"))
         yield Sum(Rule.TARGET_OVERRUN, read, target, "the target's {} positions")
     ceilings = [(n, name) for n, name in ((draft, "the draft's"), (served, "the target's")) if n]
     if ceilings and (asked := (point.server.draft or {}).get("max_model_len")):
         limit, whose = min(ceilings)
         yield Sum(Rule.SPECULATIVE_LENGTH, ((asked, "speculative max_model_len"),), limit, whose + " limit of {}")
-
-
-def crossings(configs: Configs, point_at: Callable[[int], Point], rungs: Sequence[int]) -> dict[int, Sum]:
-    """Return each value at which a rule is first broken, with that rule's sum.
-
-    Only rules that hold at the first rung and are broken at the last are considered.
-    """
-
-    @cache
-    def exceeded(value: int) -> dict[Rule, Sum]:
-        point = point_at(value)
-        return {each.rule: each for each in sums(point, configs.limits(point.server)) if each.exceeded}
-
-    found: dict[int, Sum] = {}
-    values = range(rungs[0], rungs[-1] + 1)
-    for rule in exceeded(rungs[-1]):
-        if rule not in exceeded(rungs[0]):
-            first = values[bisect_left(values, True, key=lambda value: rule in exceeded(value))]
-            found.setdefault(first, exceeded(first)[rule])
-    return found
 
 
 def allows_long(server: Server) -> bool:

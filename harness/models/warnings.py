@@ -51,10 +51,10 @@ def _length_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarni
     target = limits.target.length if limits.target else None
     draft = limits.draft.length if limits.draft else None
     if draft and served and draft < served:
-        first = max(draft - request.max_tokens - limits.k + 1, 1)
+        first = max(draft - request.generated - limits.k + 1, 1)
         yield ConfigWarning(
             code=Rule.DRAFT_OVERRUN,
-            message=f"The draft has {draft} positions, and the target serves {served}. With {request.max_tokens} "
+            message=f"The draft has {draft} positions, and the target serves {served}. With {request.generated} "
             f"generated and k {limits.k}, the draft would first overrun at {first} prompt tokens. Before vLLM 0.33, "
             "the V2 model runner has no guard against that (vLLM #57941); a GPU may only fault further on.",
             ways_out=(
@@ -66,7 +66,7 @@ def _length_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarni
             first_length=first,
         )
     if target and served and target < served and allows_long(point.server):
-        first = max(target - request.max_tokens + 2, 1)
+        first = max(target - max(request.generated, 1) + 2, 1)
         yield ConfigWarning(
             code=Rule.TARGET_OVERRUN,
             message=f"The target has {target} positions, and is told to serve {served}. VLLM_ALLOW_LONG_MAX_MODEL_LEN "
@@ -87,13 +87,13 @@ def _length_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarni
         }.get(each.rule)
         if ways_out and each.exceeded:
             yield ConfigWarning(code=each.rule, message=f"vLLM will refuse to start: {each}.", ways_out=ways_out)
-    if served and request.length and request.length + request.max_tokens > served:
+    if served and request.length and request.length + request.generated > served:
         yield ConfigWarning(
             code="beyond-served-limit",
-            message=f"{request.length} prompt + {request.max_tokens} generated tokens are beyond the served limit of "
+            message=f"{request.length} prompt + {request.generated} generated tokens are beyond the served limit of "
             f"{served}, so that rung will be rejected or cut short, and cannot count.",
             ways_out=(
-                f"keep prompt_tokens to {served - request.max_tokens} or less, or use the rung `max`",
+                f"keep prompt_tokens to {served - request.generated} or less, or use the rung `max`",
                 "lower max_tokens",
                 "raise server.max_model_len",
             ),

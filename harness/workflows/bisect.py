@@ -3,6 +3,9 @@
 from dataclasses import replace
 
 from harness.base.errors import UntestableError
+from harness.base.terms import Conclusion
+from harness.models.matches import all_sums, match
+from harness.models.rules import Sum
 from harness.records import events
 from harness.records.findings import finding_of, unfinished_finding
 from harness.records.result import Finding, SavedProbe
@@ -39,7 +42,7 @@ def bisect(runner: Runner, planned: events.Planned) -> Finding:
             replace(planned.problem, spare_boots=spare), seen, live=bool(seen) and seen[-1].boot == runner.live_boot
         )
         if isinstance(trial, Verdict):
-            return finding_of(state, variant, trial)
+            return _with_match(runner, planned, trial, finding_of(state, variant, trial))
         point = point_at(runner.job.scenario, planned, trial.value, trial.span)
         step, reference = _step(planned, trial, len(state.attempts)), state.references.get((variant, trial.value))
         if planned.provisional:
@@ -61,7 +64,26 @@ def _plan_with_served_limit(runner: Runner, variant: int, boot: BootRecord) -> e
     scenario, limit = runner.job.scenario, boot.resolved.get("max_model_len", 0)
     if not limit and axes.LONGEST in scenario.ladder[scenario.axis or ""]:
         raise UntestableError("the rung `max` needs the server to report its max_model_len, and it does not")
-    return plan(runner.job, variant, limit)
+    return plan(runner.job, variant, boot.resolved)
+
+
+def _with_match(runner: Runner, planned: events.Planned, verdict: Verdict, finding: Finding) -> Finding:
+    """Name the limit that an exact boundary lies at, where that limit was not one of the hints."""
+    job, state, passes, fails = runner.job, runner.state, verdict.passes_at, verdict.fails_at
+    if finding.matches or finding.conclusion == Conclusion.INCONCLUSIVE or not job.options.config_hints:
+        return finding
+    if planned.listed or passes is None or fails is None or abs(fails - passes) > 1:
+        return finding
+    # On a server axis the two sides have different servers, whose sizes may differ.
+    boots = {each.step.position: each.boot for each in state.evidence[planned.variant] if each.boot and each.probe}
+    if not {passes, fails} <= boots.keys():
+        return finding
+
+    def sums_at(position: int) -> list[Sum]:
+        return all_sums(job.configs, point_at(job.scenario, planned, position), state.boots[boots[position]].resolved)
+
+    found = match(sums_at(passes), sums_at(fails))
+    return finding.model_copy(update={"matches": str(found)}) if found else finding
 
 
 def _run_control(runner: Runner, planned: events.Planned, needed: int) -> None:

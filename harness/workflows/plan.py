@@ -6,13 +6,13 @@ settles three things: the rungs, what a probe on this axis costs, and the hints.
 in for a pass or a failure.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from harness.base.terms import Conclusion
-from harness.models.rules import crossings
+from harness.models.matches import crossings
 from harness.probe import spec
 from harness.records.events import Planned
 from harness.records.expectations import expected_failing_points, relevant_to
@@ -25,11 +25,11 @@ from harness.search.model import Hint, Problem
 from harness.workflows.known_failure import known_failure
 
 
-def plan(job: Job, variant: int, served_length: int | None = None) -> Planned:
+def plan(job: Job, variant: int, resolved: Mapping[str, Any] | None = None) -> Planned:
     """Plan the search of one variant.
 
-    `served_length` is the limit that a live server reports, or 0 if it reports none. A length axis is planned
-    provisionally without it, and again once the first server is up.
+    `resolved` is what a live server says of its settings. An axis of lengths or of concurrency is planned
+    provisionally without that, and again once the first server is up.
     """
     scenario, axis, settings = job.scenario, job.scenario.axis, axes.variants(job.scenario)[variant]
     base, values = axes.point_at(scenario, settings), scenario.ladder[axis] if axis else [None]
@@ -39,17 +39,19 @@ def plan(job: Job, variant: int, served_length: int | None = None) -> Planned:
         return _with_earlier(Planned(variant=variant, problem=problem, listed=values), job, last)
 
     by_length = axis in axes.LENGTH_AXES and not base.request.messages and not scenario.scan
+    by_load = axis.endswith("concurrency") and not (scenario.scan or base.checks.control)
+    served_length = (resolved or {}).get("max_model_len")
     longest = _longest_served(base, axis, served_length) if by_length and served_length else None
     known = expected_failing_points(relevant_to(settings, scenario.expect))
     rungs = numeric_rungs(values, longest, [last.fails_at, last.always_fails_from, *known] if last else known)
     planned = Planned(
         variant=variant,
         problem=_problem(job, base, range(rungs[0], rungs[-1] + 1) if scenario.scan else rungs),
-        provisional=by_length and served_length is None,
+        provisional=(by_length or by_load) and resolved is None,
         counts_requests=axis == "requests" and not (base.workload.steps or base.workload.mix or base.request.turns > 1),
     )
     planned = _with_prompt_reach(planned, base) if axis == "prompt_tokens" else planned
-    return _with_earlier(_with_limits(planned, job) if job.options.config_hints else planned, job, last)
+    return _with_earlier(_with_limits(planned, job, resolved) if job.options.config_hints else planned, job, last)
 
 
 def numeric_rungs(values: list[Any], longest: int | None, known_failing: Iterable[Any]) -> list[int]:
@@ -74,7 +76,7 @@ def point_at(scenario: Scenario, planned: Planned, position: int, span: int = 0)
 
 
 def _longest_served(base: Point, axis: str, served_length: int) -> int:
-    rest = base.request.max_tokens if axis == "prompt_tokens" else base.request.length or 0
+    rest = base.request.generated if axis == "prompt_tokens" else base.request.length or 0
     return max(served_length - rest, 1)
 
 
@@ -99,18 +101,18 @@ def _problem(job: Job, base: Point, rungs: Iterable[int]) -> Problem:
 
 def _with_prompt_reach(planned: Planned, base: Point) -> Planned:
     """Add how far past its prompt a request reads, which relates a prompt's length to a position in the model."""
-    generated, k = base.request.max_tokens, (base.server.draft or {}).get(K) or 0
+    generated, k = base.request.generated, (base.server.draft or {}).get(K) or 0
     # A request reads up to its last token but one, and a draft k beyond the last. Round numbers are also
     # tried as plain lengths, since limits are often written as `length >= 4096`.
-    reaches = (generated + k if k else generated - 1, 1, 0)
+    reaches = (generated + k if k else max(generated - 1, 0), 1, 0)
     can_sweep = not base.request.ends_by_itself and spec.is_plain(base)
     problem = replace(planned.problem, reaches=reaches, can_sweep=can_sweep)
     return planned.model_copy(update={"problem": problem, "generated": generated, "k": k})
 
 
-def _with_limits(planned: Planned, job: Job) -> Planned:
-    """Add the values at which a limit in the models' configs is first exceeded."""
-    found = crossings(job.configs, partial(point_at, job.scenario, planned), planned.problem.rungs)
+def _with_limits(planned: Planned, job: Job, resolved: Mapping[str, Any] | None) -> Planned:
+    """Add the values at which a limit of the models, or of the live server, is first exceeded."""
+    found = crossings(job.configs, partial(point_at, job.scenario, planned), planned.problem.rungs, resolved)
     problem, arithmetic = replace(planned.problem, limits=tuple(found)), {at: str(each) for at, each in found.items()}
     return planned.model_copy(update={"problem": problem, "arithmetic": arithmetic})
 
