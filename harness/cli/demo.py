@@ -4,28 +4,32 @@ from typing import Annotated
 
 import typer
 
-from harness.base.errors import ExitStatus, UsageError
+from harness.base.errors import ExitStatus
 from harness.cli.shared import Out, Settings, apply_site, load, option
 from harness.cli.terminal import err
 
+_VLLM_HELP = "The vLLM to use. Without this, an example that needs another version gets that one."
+
 
 def demo(
-    name: Annotated[str, typer.Argument(help="One of the cpu-* examples.")] = "cpu-short-draft",
+    context: typer.Context,
+    name: Annotated[
+        str, typer.Argument(help="One of the cpu-* examples, with or without that prefix.")
+    ] = "cpu-short-draft",
     folder: Out = None,
     settings: Settings = None,
-    version: Annotated[str, typer.Option("--vllm", metavar="0.29.0|0.32.0", help="The vLLM to use.")] = "0.29.0",
+    version: Annotated[str, typer.Option("--vllm", metavar="0.27.1|0.29.0|0.32.0", help=_VLLM_HELP)] = "0.29.0",
     setup_only: Annotated[bool, option("Set up vLLM and the models, and stop.", None, "--setup-only")] = False,
 ) -> None:
-    """Reproduce and bisect vLLM #57941 on real vLLM on the CPU, setting up what it needs."""
+    """Reproduce and bisect vLLM #57941, or another real bug, on real vLLM on the CPU, setting up what it needs."""
     apply_site()
     from harness.cli.display import run_and_print
-    from harness.scenario import examples
     from harness.workflows import demo
 
-    if not name.startswith("cpu-"):
-        names = ", ".join(known for known in examples.shipped() if known.startswith("cpu-"))
-        raise UsageError(f"the demo runs one of {names}")
-    scenario = load(examples.find(name), [f"venv={demo.venv_of(version)}", *(settings or ())])
+    file, source = demo.example(name), context.get_parameter_source("version")
+    if source and source.name == "DEFAULT":
+        version = demo.version_for(load(file, []))
+    scenario = load(file, [f"venv={demo.venv_of(version)}", *(settings or ())])
     demo.set_up(err, version)
     if setup_only:
         return

@@ -1,6 +1,8 @@
-"""Tiny Qwen3 models with random weights and a byte-level tokenizer. Nothing is downloaded."""
+"""Tiny models with random weights and a byte-level tokenizer. Nothing is downloaded."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +21,16 @@ _CHAT_TEMPLATE = (
 Shapes = dict[str, tuple[int, ...]]
 
 
-def write_all(folder: Path) -> None:
-    """Write the demo's target model and its two drafts into `folder`."""
-    write_qwen(folder / "target", layers=_TARGET_LAYERS, positions=8192)
-    write_qwen(folder / "draft-512", layers=1, positions=512)
-    write_dflash(folder / "dflash-512", positions=512)
+def missing(folder: Path) -> dict[str, Callable[[Path], None]]:
+    """Return the name of each of the demo's models that `folder` lacks, with the function that writes it."""
+    writers: dict[str, Callable[[Path], None]] = {
+        "target": partial(write_qwen, layers=_TARGET_LAYERS, positions=8192),
+        "draft-512": partial(write_qwen, layers=1, positions=512),
+        "dflash-512": partial(write_dflash, positions=512),
+        "medusa": _write_medusa,
+        "prefix-lm": _write_prefix_lm,
+    }
+    return {name: write for name, write in writers.items() if not (folder / name / "config.json").exists()}
 
 
 def write_qwen(folder: Path, layers: int, positions: int) -> None:
@@ -43,6 +50,19 @@ def write_dflash(folder: Path, positions: int) -> None:
     # A DFlash draft uses the target's embedding and head.
     own: Shapes = {"norm": (_HIDDEN,), "hidden_norm": (_HIDDEN,), "fc": (_HIDDEN, _HIDDEN * len(_TAPPED_LAYERS))}
     _write_checkpoint(folder, config, _layer_shapes(1) | own)
+
+
+def _write_medusa(folder: Path) -> None:
+    """Write three Medusa heads for the tiny target. They have no weights, so they need `--load-format dummy`."""
+    kind = {"architectures": ["MedusaModel"], "model_type": "medusa", "dtype": "bfloat16"}
+    sizes = {"vocab_size": _VOCABULARY, "hidden_size": _HIDDEN, "num_heads": 3, "num_hidden_layers": 1}
+    _write_description(folder, kind | sizes)
+
+
+def _write_prefix_lm(folder: Path) -> None:
+    """Write an HRM-Text model, whose prompt vLLM cannot split into chunks. It needs `--load-format dummy`."""
+    own = {"model_type": "hrm_text", "H_cycles": 1, "L_cycles": 1}
+    _write_description(folder, _config("HrmTextForCausalLM", layers=1, positions=4096) | own)
 
 
 def _config(architecture: str, layers: int, positions: int) -> dict[str, Any]:
@@ -93,8 +113,14 @@ def _write_checkpoint(folder: Path, config: dict[str, Any], shapes: Shapes) -> N
     }
     serialize_file(specs, str(folder / "model.safetensors"), metadata={"format": "pt"})
     (folder / "model.safetensors").chmod(0o644)
+    _write_description(folder, config)
+
+
+def _write_description(folder: Path, config: dict[str, Any]) -> None:
+    """Write the tokenizer and the config. The config comes last, so a model that has one is complete."""
+    folder.mkdir(parents=True, exist_ok=True)
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _SPECIAL[2], "chat_template": _CHAT_TEMPLATE}
-    for name, content in (("config", config), ("tokenizer", _tokenizer()), ("tokenizer_config", settings)):
+    for name, content in (("tokenizer", _tokenizer()), ("tokenizer_config", settings), ("config", config)):
         (folder / f"{name}.json").write_text(json.dumps(content, indent=1))
 
 

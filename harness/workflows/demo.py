@@ -15,7 +15,10 @@ from harness.base.errors import UntestableError, UsageError
 from harness.base.files import CACHE_VARIABLE, cpu_rig
 from harness.models import tiny
 from harness.runtime.builds import wheels
+from harness.scenario import examples
+from harness.scenario.schema import Scenario
 
+_PREFIX = "cpu-"  # of the shipped scenarios that the demo runs
 _DISK, _MEMORY = 5e9, 3e9  # bytes; the install takes 3.4 GB, and a boot up to 2.1 GB
 _INSTEAD = (
     "To see what it finds, read results/example/report.md in the source. "
@@ -34,16 +37,30 @@ def set_up(say: Callable[[str], None], version: str = wheels.VERSION) -> None:
         if not ((done := venv / f".complete-{version}").exists() and (venv / "bin" / "python").exists()):
             _install(venv, version, say)
             done.touch()
-        if not (done := rig / "models" / ".complete").exists():
+        if writers := tiny.missing(rig / "models"):
             say(f"Generating tiny models in {rig / 'models'}")
-            tiny.write_all(rig / "models")
-            done.touch()
+        for name, write in writers.items():
+            write(rig / "models" / name)
+
+
+def example(name: str) -> Path:
+    """Return the file of a scenario that the demo can run. Its name may leave out the prefix `cpu-`."""
+    shipped = examples.shipped()
+    files = {known.removeprefix(_PREFIX): file for known, file in shipped.items() if known.startswith(_PREFIX)}
+    if file := files.get(name.removeprefix(_PREFIX).removesuffix(".yaml")):
+        return file
+    raise UsageError(f"the demo runs one of {', '.join(_PREFIX + known for known in files)}")
+
+
+def version_for(scenario: Scenario) -> str:
+    """Return the version of vLLM whose environment a scenario names, or the default if it names another."""
+    return next((each for each in wheels.SHA256 if str(venv_of(each)) == scenario.server.venv), wheels.VERSION)
 
 
 def venv_of(version: str) -> Path:
     """Return the path of the virtual environment for a version of vLLM."""
     if version not in wheels.SHA256:
-        raise UsageError(f"the demo has vLLM {' and '.join(wheels.SHA256)}, not {version}")
+        raise UsageError(f"the demo has vLLM {', '.join(wheels.SHA256)}, not {version}")
     return cpu_rig() / ("venv" if version == wheels.VERSION else f"venv-{version}")
 
 

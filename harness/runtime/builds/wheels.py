@@ -15,9 +15,11 @@ from uv import find_uv_bin
 
 VERSION = "0.29.0"
 SHA256 = {  # of each x86-64 wheel
+    "0.27.1": "30b94600ca56cb8247658237e5195d48dc48c33f0cab19b3959c28fdc9616042",
     "0.29.0": "e2d12411ab436320a4d7da87c497a0a87bbda8f7d0e41de96176ddb6b5108d5d",
     "0.32.0": "ad44bdad85566b1532aa95066d6c92a5f6715867efe7df9cf2178f182af814c6",
 }
+_DECLARED_AS = {"0.27.1": "0.27.1+cpu"}  # it finds no device unless its version names the CPU
 _TORCH = "torch-2.13.0+cpu"
 _UNNEEDED = ("torchvision", "torchaudio", "torchcodec")
 
@@ -40,9 +42,10 @@ def install(venv: Path, version: str = VERSION) -> None:
         subprocess.run(command, env=env, check=True)
 
     # `vllm serve` looks up a distribution named vllm.
-    alias = next(venv.glob("lib/python*/site-packages")) / f"vllm-{version}.dist-info"
+    declared = _DECLARED_AS.get(version, version)
+    alias = next(venv.glob("lib/python*/site-packages")) / f"vllm-{declared}.dist-info"
     alias.mkdir(exist_ok=True)
-    (alias / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n")
+    (alias / "METADATA").write_text(f"Metadata-Version: 2.1\nName: vllm\nVersion: {declared}\n")
 
 
 def _torch_source() -> list[str]:
