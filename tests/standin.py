@@ -88,6 +88,7 @@ FLAGS = parse_flags(sys.argv[2:] if sys.argv[1:2] == ["serve"] else sys.argv[1:]
 DRAFT = json.loads(FLAGS.get("speculative-config", "{}"))
 LIMIT = int(FLAGS.get("max-model-len", 8192))
 NAME = FLAGS.get("served-model-name", FLAGS.get("model"))
+POOLING = FLAGS.get("runner") == "pooling"  # it serves only embeddings
 SETTINGS = {
     "k": DRAFT.get("num_speculative_tokens", 0),
     "caching": "no-enable-prefix-caching" not in FLAGS,
@@ -206,7 +207,7 @@ def barrier_for(request):
 
 def tokens_of(body):
     """A token is a byte, and the chat template is JSON."""
-    prompt = body["prompt"] if "prompt" in body else json.dumps(body["messages"])
+    prompt = json.dumps(body["messages"]) if "messages" in body else body.get("prompt", body.get("input"))
     return list(prompt.encode()) if isinstance(prompt, str) else prompt
 
 
@@ -351,6 +352,9 @@ class Handler(socketserver.StreamRequestHandler):
         if self.path == "/detokenize":
             self.reply(200, {"prompt": bytes(body["tokens"]).decode(errors="replace")})
             return
+        if POOLING and self.path != "/v1/embeddings":
+            self.reply(404, {"detail": "Not Found"})
+            return
         self.fault = {"do": None}
         Engine.in_flight.add(self)
         try:
@@ -364,7 +368,7 @@ class Handler(socketserver.StreamRequestHandler):
 
     def generate(self, body):
         tokens = tokens_of(body)
-        prompt, wanted = len(tokens), body.get("max_tokens", 16)
+        prompt, wanted = len(tokens), 0 if POOLING else body.get("max_tokens", 16)
         block, data = (body.get("cache_salt"), *tokens[:BLOCK]), bytes(tokens) if max(tokens) < 256 else b""
         with Engine.lock:
             Engine.requests += 1
@@ -379,7 +383,7 @@ class Handler(socketserver.StreamRequestHandler):
         received = {"path": self.path, "age": time.time() - Engine.started, "head": tokens[:BLOCK], "tail": text[-40:]}
         record(event="request", **seen, **received, in_flight=in_flight, body=options)
         self.fault = fault = planted(False, **seen, in_flight=in_flight, body=body, text=text)
-        self.output = output_for(text, wanted, fault["do"])
+        self.output = output_for(text, wanted or 1, fault["do"])
 
         if os.environ.get("STANDIN_SHORTEN") and prompt < LIMIT:
             wanted = min(wanted, LIMIT - prompt)
@@ -403,7 +407,7 @@ class Handler(socketserver.StreamRequestHandler):
             barrier.wait()  # if one of the gathered requests has failed, the others get no reply
         if not error and body.get("stream"):
             self.decode(body, prompt, wanted)
-        count(seen | {"max_tokens": wanted})
+        count(seen | {"max_tokens": wanted or 1})
         Engine.in_flight.discard(self)  # before the reply, or the client's next request could count this one
         self.finish_reply(body, error, prompt, wanted)
         if fault["do"] == "answer, then die":
@@ -475,6 +479,8 @@ class Handler(socketserver.StreamRequestHandler):
     streamed = 0
 
     def chunk(self, body, prompt, generated, finish=None):
+        if POOLING:
+            return {"data": [{"embedding": [0.5]}], "usage": {"prompt_tokens": prompt, "completion_tokens": 0}}
         ids, self.streamed = self.output[self.streamed : generated], generated
         said = bytes(ids).decode()
         whole = "delta" if body.get("stream") else "message"
