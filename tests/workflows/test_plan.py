@@ -24,9 +24,9 @@ def test_the_rungs_of_an_axis_of_numbers(values, longest, known_failing, rungs):
     assert numeric_rungs(values, longest, known_failing) == rungs
 
 
-def planned(rig, ladder, served_length=None, **options):
+def planned(rig, ladder, resolved=None, **options):
     scenario = harness.load_scenario(rig.write(server=DRAFT, ladder=ladder))
-    return plan(Job(scenario, Options(**options)), 0, served_length)
+    return plan(Job(scenario, Options(**options)), 0, resolved)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_what_each_kind_of_axis_is_like(rig, ladder, expected):
 
 
 def test_a_length_is_planned_again_once_the_servers_limit_is_known(rig):
-    before, after = (planned(rig, {"prompt_tokens": [10, "max"]}, limit) for limit in (None, 1000))
+    before, after = (planned(rig, {"prompt_tokens": [10, "max"]}, said) for said in (None, {"max_model_len": 1000}))
     assert (before.provisional, after.provisional, after.problem.rungs) == (True, False, (10, 936))
 
 
