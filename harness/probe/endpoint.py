@@ -1,6 +1,7 @@
 """A client for the routes of a server that generate nothing: health, metrics, models and version."""
 
 import math
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,6 +44,7 @@ class Served:
     max_model_len: int | None = None
     version: str | None = None
     tokens: tuple[int, ...] = field(default=prompts.FALLBACK_TOKENS, repr=False)  # ids to build prompts from
+    block_size: int | None = None  # of the KV cache, in tokens
 
 
 class Endpoint:
@@ -102,7 +104,16 @@ class Endpoint:
         if len(set(tokens)) < _MIN_DISTINCT_TOKENS:
             tokens = prompts.FALLBACK_TOKENS
         version = self._request_json("GET", "/version").get("version")
-        return Served(model, listed[0].get("max_model_len"), version, tokens)
+        return Served(model, listed[0].get("max_model_len"), version, tokens, self._block_size())
+
+    def _block_size(self) -> int | None:
+        """Return the block size of the KV cache, or None if /metrics does not give it."""
+        try:
+            text = self._client.get(f"{self.url}/metrics").text
+        except httpx.HTTPError:
+            return None
+        found = re.search(r'^vllm:cache_config_info\{.*\bblock_size="(\d+)"', text, re.MULTILINE)
+        return int(found[1]) if found else None
 
     def _request_json(self, method: str, path: str, body: Any = None) -> dict[str, Any]:
         """Send a request and return its JSON object, or an empty one if it fails."""

@@ -131,7 +131,7 @@ class ServerPool:
     def _record_ready(self, live: LiveServer, seconds: float) -> None:
         served, handle = live.watch.served, live.instance.handle()
         assert served is not None
-        said = {"vllm": served.version, "max_model_len": served.max_model_len}
+        said = {"vllm": served.version, "max_model_len": served.max_model_len, "block_size": served.block_size}
         resolved = {key: value for key, value in said.items() if value} | resolved_settings(live.log.path)
         ready = events.Ready(boot=live.number, seconds=seconds, handle=handle, resolved=resolved, tokens=served.tokens)
         self._recorder.record(ready)
