@@ -6,6 +6,7 @@ The pool holds at most one server.
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import ExitStack
 
 from harness.base.errors import UntestableError
 from harness.base.signals import uninterrupted
@@ -113,13 +114,12 @@ class ServerPool:
         log = Log(recorder.folder / "logs" / f"boot-{number}" / "server.log", recorder.redactor)
         boot = Boot(number, mark, log, self.gpu_ids(settings))
         # An interrupt between starting a server and keeping hold of it would leave it running.
-        with uninterrupted():
-            try:
-                instance = job.runtime.start(self.preparer.prepared(settings), boot)
-            except BaseException:
-                log.close()
-                raise
+        with uninterrupted(), ExitStack() as undo:
+            undo.callback(log.close)
+            instance = job.runtime.start(self.preparer.prepared(settings), boot)
+            undo.callback(instance.stop)
             self.live = live = LiveServer(job, settings, instance, boot, self._tick)
+            undo.pop_all()
         live.fresh |= self._last_failed
         handle, launch = instance.handle(), instance.launch
         known = collect_env.from_settings(settings, handle, job.configs) if instance.is_ours else None
