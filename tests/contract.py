@@ -84,8 +84,9 @@ def _while_alive(http, log):
     chunks = _events(_complete(http, [65] * 42, max_tokens=3, stream=True, stream_options=counting))
     assert [chunk["usage"]["completion_tokens"] > 0 for chunk in chunks] == [True] * len(chunks)
     metrics = http.get("/metrics").text
+    gauges = ("vllm:kv_cache_usage_perc", "vllm:num_requests_running", "vllm:num_requests_waiting")
     counters = [name for name in COUNTERS if "gpu_prefix" not in name]  # those are of older releases
-    for name in ("process_start_time_seconds", "vllm:kv_cache_usage_perc", *counters):
+    for name in ("process_start_time_seconds", *gauges, *counters):
         assert f"\n{name}" in f"\n{metrics}"
     assert "enable_prefix_caching=True" in log.read_text()
     assert harness.explain(log).kind == "none"
