@@ -21,7 +21,7 @@ from harness.search.blame import NEXT_PROBE
 from harness.search.evidence import Evidence
 from harness.search.model import Verdict
 
-ASSUMPTION = "the fault has one edge, which is fixed or moves"
+ASSUMPTION = "the fault has a single edge"
 
 
 def unfinished_finding(state: RunState, variant: int, reason: str) -> Finding:

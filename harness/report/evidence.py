@@ -27,11 +27,12 @@ def variation(finding: Finding, quote: Quote) -> Iterator[str]:
     """Say what makes one value pass at one time and fail at another."""
     boots, requests = finding.boot_rate, finding.failure_rate
     rate = f"{requests.failures} of {count_of(requests.trials, 'trial')} on the failing side failed"
+    on_boots = f"it showed on {boots.failures} of {count_of(boots.trials, 'boot')}"
     match finding.variation:
         case Variation.BOOT if finding.conclusion == Conclusion.BAND or finding.always_fails_from is not None:
-            said = "The edge moves from boot to boot"
+            said = f"The edge moves from boot to boot: {on_boots} that tried a failing value"
         case Variation.BOOT:
-            said = f"Only some boots have the fault: it showed on {boots.failures} of {count_of(boots.trials, 'boot')}"
+            said = f"Only some boots have the fault: {on_boots}"
         case Variation.WARMTH:
             said = "Warmth moves the edge: a server that has already served a request takes more than a fresh one"
         case Variation.PROMPT:
@@ -81,14 +82,14 @@ def confidence(finding: Finding, quote: Quote) -> Iterator[str]:
     percent = min(int(finding.confidence * 1000), 999) / 10
     between = f"is between {quoted_value(finding.passes_at, quote)} and {quoted_value(finding.fails_at, quote)}"
     claim = "moves" if finding.conclusion == Conclusion.BAND else between
-    yield f"The edge {claim} with {percent}% confidence, assuming that {finding.assumption}."
+    yield f"Confidence: {percent}% that the edge {claim}, assuming that {finding.assumption}."
 
 
 def boots_without_failure(finding: Finding, quote: Quote) -> Iterator[str]:
     """Say on how few boots a run without a failure saw a value pass."""
     if finding.conclusion == Conclusion.NO_FAILURE and finding.passing_boots:
         boots = count_of(finding.passing_boots, "boot")
-        yield f"With {boots} for a value, a fault that only some boots have could have been missed."
+        yield f"Values passed on as few as {boots}, so a fault that only some boots have could have been missed."
 
 
 def fix_doubt(finding: Finding, quote: Quote) -> Iterator[str]:
