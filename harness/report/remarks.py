@@ -115,7 +115,7 @@ def _diagnosis(finding: Finding, quote: Quote) -> Iterator[str]:
         compiled = "" if found.was_eager else "CUDA graphs, compiled code, or "
         yield f"{start}, the failure went away: {served}. That points to {compiled}a race that blocking hides."
     elif found.effect == Effect.SERVED:
-        yield f"{start}, {served}. That may be luck, since it fails by chance."
+        yield f"{start}, {served}. That may be luck, since it does not fail every time."
     elif found.failure and found.effect in {Effect.SAME_FAILURE, Effect.OTHER_FAILURE}:
         trusted = ", and this frame can be trusted" if found.true_frame else ""
         yield f"{start}, {how_it_fails(found.effect)}{trusted}: {one_line(found.failure, quote)}."

@@ -11,7 +11,7 @@ _SYNCHRONOUS = {
     "server.args.enforce-eager": True,
     "server.args.no-enforce-eager": None,
 }
-
+_MOST_BOOTS = 3  # spent only while the failure stays away
 
 # Without compiled code, a kernel's bounds check becomes one of these.
 _RELATED = {*DEVICE_FAULTS, Kind.NATIVE_ABORT, Kind.PYTHON_EXCEPTION}
@@ -20,12 +20,12 @@ _RELATED = {*DEVICE_FAULTS, Kind.NATIVE_ABORT, Kind.PYTHON_EXCEPTION}
 def diagnose(retester: Retester, original: Failure) -> Diagnosis:
     """Send the failing probe to a server with blocking launches and eager mode, and compare the two failures."""
     case = retester.case
-    found = retester.retest("diagnosis", _SYNCHRONOUS, boots=1)
+    found = retester.retest("diagnosis", _SYNCHRONOUS, boots=min(case.boots, _MOST_BOOTS))
     failure = found.failure
     related = bool(failure and (found.effect == Effect.SAME_FAILURE or {original.kind, failure.kind} <= _RELATED))
     return Diagnosis(
         **dict(found) | {"failure": failure and failure.model_copy(update={"asynchronous": False})},
         true_frame=related and bool(failure and failure.function) and found.effect != Effect.UNTESTED,
         was_eager=retester.point(case.failing, {}).server.args.get("enforce-eager") is True,
-        conclusive=case.boots == 1,
+        conclusive=case.boots <= _MOST_BOOTS,
     )

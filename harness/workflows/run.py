@@ -1,6 +1,7 @@
 """`crashladder run` for one scenario: bisects each variant, follows up what was found, and writes the run folder."""
 
 import os
+from collections.abc import Callable
 
 from harness.base import folders
 from harness.base.files import write_file
@@ -103,9 +104,17 @@ def _follow_up(runner: Runner, variant: int) -> None:
         finding = _record(runner, variant, finding, shrunk=shrink(retester, failure))
         retester = Retester(runner, case_of(runner.state, variant, finding) or case)
     if options.diagnose:
-        finding = _record(runner, variant, finding, diagnosis=diagnose(retester, failure))
+        _add(runner, variant, "diagnosis", lambda: diagnose(retester, failure))
     if options.minimize:
-        _record(runner, variant, finding, minimized=minimize(retester, finding))
+        _add(runner, variant, "minimized", lambda: minimize(retester, finding))
+
+
+def _add(runner: Runner, variant: int, field: str, follow_up: Callable[[], object]) -> None:
+    """Run a follow-up and journal its answer. An answer that is saved already stands, unless new probes were sent."""
+    sent, finding = len(runner.state.attempts), runner.state.findings[variant]
+    answer = follow_up()
+    if getattr(finding, field) is None or len(runner.state.attempts) > sent:
+        _record(runner, variant, finding, **{field: answer})
 
 
 def _record(runner: Runner, variant: int, finding: Finding, **added: object) -> Finding:

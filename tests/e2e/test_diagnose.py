@@ -26,6 +26,7 @@ def test_diagnose_says_when_the_failure_goes_away(rig):
         {"when": f"prompt >= 120 and not ({BLOCKING})", "log": "illegal"}, options={"diagnose": True}, ladder=AT_120
     )
     assert (result.findings[0].diagnosis.effect, result.exit_status) == ("served", 1)
+    assert result.findings[0].diagnosis.boots == 3
     assert "the failure went away" in harness.render(result)
     assert json.loads((rig.out / "result.json").read_text())["findings"][0]["diagnosis"]["served"] >= 2
 

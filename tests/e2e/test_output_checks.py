@@ -12,10 +12,10 @@ BUG = "k and prompt >= 777 and 'FIX' not in env"
 @pytest.mark.parametrize(
     ("checks", "action", "kind", "most_boots"),
     [
-        ({"needle": True}, "forget", "needle-missed", 3),
-        ({"degenerate": True}, "babble", "degenerate-output", 3),
+        ({"needle": True}, "forget", "needle-missed", 4),
+        ({"degenerate": True}, "babble", "degenerate-output", 4),
         ({"control": True}, "diverge", "differs-from-control", 8),
-        ({"min_acceptance": "20%"}, None, "low-acceptance", 2),
+        ({"min_acceptance": "20%"}, None, "low-acceptance", 3),
     ],
 )
 def test_wrong_output_is_bisected_repeated_and_verified(rig, checks, action, kind, most_boots):

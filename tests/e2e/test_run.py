@@ -40,11 +40,11 @@ def test_the_run_folder_has_every_file_and_renders_again(rig):
     assert harness.load_scenario(rig.out / "scenario.yaml") == harness.load_scenario(rig.file)
 
 
-def test_k_is_bisected_with_one_boot_for_each_value(rig):
+def test_k_is_bisected_with_one_boot_for_each_value_and_a_second_for_each_side(rig):
     finding = rig.find("k >= 6", server=DRAFT, ladder=K_LADDER)
     assert boundary(finding) == ("boundary", 5, 6, True)
     booted = [json.loads(boot["argv"][2])["num_speculative_tokens"] for boot in rig.seen("boot")]
-    assert len(booted) == len(set(booted)) + 1
+    assert sorted(booted) == sorted([*set(booted), 5, 6])
     caches = {k: boot["env"]["VLLM_CACHE_ROOT"] for k, boot in zip(booted, rig.seen("boot"), strict=True)}
     assert len(set(caches.values())) == len(caches) == len({b["env"]["VLLM_CACHE_ROOT"] for b in rig.seen("boot")})
 

@@ -75,7 +75,8 @@ def test_a_prompt_has_its_exact_length_and_is_the_same_for_the_same_seed(rig, ap
     request = {"api": api, "text": text, "stream": stream, "ask": "Go on.", "extra_body": {"top_p": 0.5}}
     finding = rig.find("prompt == 333", request=request, ladder={"prompt_tokens": [332, 333]}, repeats=1)
     assert boundary(finding) == ("boundary", 332, 333, True)
-    first, again = (each for each in rig.seen("request") if each["prompt"] == 333)
+    assert rig.repro().returncode == 1
+    _, first, again = (each for each in rig.seen("request") if each["prompt"] == 333)
     assert (first["head"], first["body"].get("messages")) == (again["head"], again["body"].get("messages"))
     assert (first["body"]["top_p"], first["body"].get("stream", False)) == (0.5, stream)
     if api == "chat":

@@ -27,7 +27,7 @@ def rows(result):
 def test_each_rung_has_the_growth_of_the_servers_counters(rig):
     env = {"STANDIN_ACCEPTED": "3 if prompt == 100 else 1"}
     result = rig.run("prompt >= 121", server=K4, env=env, ladder={"prompt_tokens": [100, 120, 121]})
-    low, high, failing = result.findings[0].tested
+    low, *_, high, failing = result.findings[0].tested
     assert dict(low.measures) == {
         "ttft_seconds": 0.25,
         "tokens_per_second": 50,
@@ -57,7 +57,7 @@ def test_a_missing_counter_is_blank(rig, server, first_token):
 
 def test_the_report_is_in_the_order_of_a_bug_report(rig):
     report = harness.render(rig.run("prompt >= 120", server=DRAFT, ladder=AT_120))
-    assert report.startswith("# [Bug]: Engine dies with `IndexError` in `forward_static` from `prompt_tokens` 120")
+    assert report.startswith("# [Bug]: Engine dies with `IndexError` in `forward_static` at `prompt_tokens` 120")
     parts = ["**Boundary", "| Result |", "## Launch", "## Root error", "<summary>The log of", "## Environment"]
     places = [report.index(part) for part in parts]
     assert places == sorted(places)

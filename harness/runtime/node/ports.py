@@ -32,5 +32,5 @@ def require_own(port: int, listening: set[str], own: set[str]) -> None:
 
     vLLM can share a port with another server without any error, so every listener must be ours.
     """
-    if (listening - own) & listeners(port):
+    if (others := listening - own) and others & listeners(port):
         raise PortTakenError(f"another program listens on port {port}")
