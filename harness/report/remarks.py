@@ -76,6 +76,8 @@ def _boundary(finding: Finding, quote: Quote) -> Iterator[str]:
         yield "The values between the two gave no answer, so the failure may begin anywhere in that gap."
     if finding.conclusion == Conclusion.SCATTERED and any(r.rung and type(r.value) is int for r in finding.tested):
         yield "Values between those tried may pass or fail; --scan tries every one."
+    if finding.conclusion == Conclusion.SCATTERED and finding.reason:
+        yield f"The ends of these ranges may not be exact: {finding.reason}."
 
 
 def _sequence(finding: Finding, quote: Quote) -> Iterator[str]:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness.base.terms import Variation
 from harness.search.explanations import Array, Band, Counts, Prior, Sample, Steps, clipped
@@ -106,7 +107,7 @@ class Posterior:
 
         The value gets `tries` probes on the live server if `live`, and otherwise on a fresh one.
         """
-        likely, at = self._cells > np.exp(-_NEGLIGIBLE), np.array(values, dtype=float) * self.direction
+        likely, at = self._likely_cells, np.array(values, dtype=float) * self.direction
         cells, lows, highs = self._cells[likely], self._steps.lows[likely], self._steps.highs[likely]
         # For each cell: the mass that fails at a value below the cell's edge, and at one that is not.
         below, above = (
@@ -115,10 +116,10 @@ class Posterior:
         chance, noise = np.zeros_like(at), np.zeros_like(at)
         for band, mass in self._bands:
             chances = band.chances(at, live=live, tries=tries)
-            # Passes alone can find the foot of a narrow ramp, so it gives the same answer as a step there.
-            narrow = mass * (band.width <= _NARROW) * (band.variation == Variation.CHANCE)
+            narrow = mass * _is_narrow_ramp(band)
             if narrow.any():
-                in_cell = narrow[:, None] * ((lows <= band.foot[:, None]) & (band.foot[:, None] < highs))
+                feet = np.maximum(band.foot, self._steps.lows[0])[:, None]
+                in_cell = narrow[:, None] * ((lows <= feet) & (feet < highs))
                 cells, above = cells + in_cell.sum(axis=0), above + chances.T @ in_cell
             failing, total = (mass - narrow) @ chances, (mass - narrow).sum() + _NOTHING
             chance, noise = chance + failing, noise + total * _entropy(failing / total)
@@ -127,6 +128,19 @@ class Posterior:
             chance += (share * failing).sum(axis=1)
             noise += (share * _entropy(failing / (cells + _NOTHING))) @ cells
         return chance, _entropy(chance) - noise
+
+    @cached_property
+    def _likely_cells(self) -> NDArray[np.bool_]:
+        """The cells that may hold the edge of a step, or the foot of a narrow ramp."""
+        likely = self._cells > np.exp(-_NEGLIGIBLE)
+        for band, _ in self._bands:
+            likely[np.searchsorted(self._steps.highs[:-1], band.foot[_is_narrow_ramp(band)], side="right")] = True
+        return likely
+
+
+def _is_narrow_ramp(band: Band) -> NDArray[np.bool_]:
+    """Passes alone can find the foot of a narrow ramp, so it gives the same answer as a step there."""
+    return np.asarray(band.width <= (_NARROW if band.variation == Variation.CHANCE else 0))
 
 
 def _entropy(chance: Array) -> Array:

@@ -8,6 +8,8 @@ from harness.search.answer import Answer, best_answer
 from harness.search.evidence import Evidence
 from harness.search.model import Failed, Verdict
 
+_RELIABLE = 0.8  # a band's failing end is this likely to fail at least this often
+
 
 def conclude(evidence: Evidence) -> Verdict:
     """Return the verdict on the evidence so far."""
@@ -59,10 +61,14 @@ def _conclusion(evidence: Evidence, answer: Answer) -> Conclusion:
 
 
 def _always_fails_from(evidence: Evidence, answer: Answer) -> int | None:
-    """Return the first failing value beyond every pass, or None if there is none."""
+    """Return the first failing value beyond every pass that is likely to fail again, or else the farthest, if any."""
     last_pass = max(value * answer.direction for value in evidence.passing_values)
     beyond = [value for value in evidence.failing_values if value * answer.direction > last_pass]
-    return min(beyond, key=lambda value: value * answer.direction, default=None)
+    beyond.sort(reverse=answer.direction < 0)
+    reliable = (
+        v for v in beyond if answer.posterior.of_risk_above(v, _RELIABLE) > _RELIABLE * answer.posterior.of_band
+    )
+    return next(reliable, beyond[-1] if beyond else None)
 
 
 def _with_rates(evidence: Evidence, verdict: Verdict, answer: Answer, past: list[Failed]) -> Verdict:

@@ -1,13 +1,15 @@
 """A seeded sample of the faults that `make bench` runs in full, and what the search says of each kind."""
 
+from collections import defaultdict
 from dataclasses import replace
+from itertools import cycle
 from statistics import median
 
 import pytest
 
 from harness.search.answer import CONFIDENCE
 from harness.search.model import KnownFailure, Problem
-from tests.fault_models import LENGTH, MODELS, K, grade, is_cleared, run
+from tests.fault_models import LENGTH, MODELS, K, bug, grade, is_cleared, run
 from tests.simulation import Late, simulate, threshold
 
 
@@ -72,3 +74,18 @@ def test_a_known_failure_must_pass_on_as_many_boots_as_its_rate_needs(sufficient
     search = simulate(Problem((100, 120), known=KnownFailure(120, 3, 4, sufficient)), lambda value, server: None)
     passes = [sum(seen.value == 120 and seen.boot == boot for seen in search.observations) for boot in (1, 2, 3)]
     assert (search.boots, min(passes), search.verdict.conclusion) == (3, 4, conclusion)
+
+
+@pytest.mark.parametrize("seed", [2, 7, 11])
+def test_a_narrow_ramp_costs_no_boots_far_above_it(seed):
+    planted, search = run("Accepted drafts blur the edge by up to k", seed)
+    assert grade(planted, search) == "right"
+    assert sum(seen.value == LENGTH.rungs[-1] for seen in search.observations) <= 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_failing_end_of_a_band_fails_on_most_boots(seed):
+    edges = cycle([300_000, 308_000, 303_000, 306_400, 301_600][seed:] + [300_000, 308_000][:seed])
+    edge_of = defaultdict(lambda: next(edges))
+    verdict = simulate(LENGTH, lambda v, server: bug(v >= edge_of[server.boot]), steady=False).verdict
+    assert (verdict.conclusion, verdict.always_fails_from >= 306_400) == ("band", True)
