@@ -132,7 +132,7 @@ class Posterior:
     @cached_property
     def _likely_cells(self) -> NDArray[np.bool_]:
         """The cells that may hold the edge of a step, or the foot of a narrow ramp."""
-        likely = self._cells > np.exp(-_NEGLIGIBLE)
+        likely: NDArray[np.bool_] = self._cells > np.exp(-_NEGLIGIBLE)
         for band, _ in self._bands:
             likely[np.searchsorted(self._steps.highs[:-1], band.foot[_is_narrow_ramp(band)], side="right")] = True
         return likely
@@ -140,7 +140,7 @@ class Posterior:
 
 def _is_narrow_ramp(band: Band) -> NDArray[np.bool_]:
     """Passes alone can find the foot of a narrow ramp, so it gives the same answer as a step there."""
-    return np.asarray(band.width <= (_NARROW if band.variation == Variation.CHANCE else 0))
+    return band.width <= (_NARROW if band.variation == Variation.CHANCE else 0)
 
 
 def _entropy(chance: Array) -> Array:
