@@ -30,7 +30,7 @@ def cost(case: str, hardware: Hardware, midpoint: bool, faults: int) -> Cost:
         strides = {SHOWN: (1,), SHOWN_IN_STRIDES: (1, 2, 3, 4, 5, 6)}.get(case)
         shows = strides and by_position(first, hardware, MAX_TOKENS, K, strides)
         problem = replace(PROBLEM, limits=limits, midpoint=midpoint)
-        search = simulate(problem, threshold(first), hardware, MAX_TOKENS, shows=shows)
+        search = simulate(problem, threshold(first), hardware, MAX_TOKENS, shows=shows, steady=False)
         verdict = search.verdict
         assert (verdict.passes_at, verdict.fails_at, verdict.confirmed) == (first - 1, first, True)
         searches.append(search)
