@@ -124,7 +124,7 @@ class RunState:
         ]
 
     def always_rejected(self, variant: int) -> set[str]:
-        """Return the requests of a replay that no probe has seen the server take."""
+        """Return the requests of a replay that the server has rejected, and was never seen to accept."""
         outcomes = [attempt.outcome for attempt in self.evidence[variant]]
         found = {name for outcome in outcomes for name in outcome.rejected}
         for outcome in outcomes:

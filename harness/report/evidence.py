@@ -30,7 +30,9 @@ def variation(finding: Finding, quote: Quote) -> Iterator[str]:
     on_boots = f"it showed on {boots.failures} of {count_of(boots.trials, 'boot')}"
     match finding.variation:
         case Variation.BOOT if finding.conclusion == Conclusion.BAND or finding.always_fails_from is not None:
-            said = f"The edge moves from boot to boot: {on_boots} that tried a failing value"
+            passed = [row.value for row in sides.failing_side(finding) if row.passes] or [finding.passes_at]
+            fails, passes = (quoted_value(value, quote) for value in (finding.fails_at, passed[-1]))
+            said = f"The edge moves from boot to boot: {fails} failed on one, and {passes} passed on another"
         case Variation.BOOT:
             said = f"Only some boots have the fault: {on_boots}"
         case Variation.WARMTH:
@@ -42,6 +44,12 @@ def variation(finding: Finding, quote: Quote) -> Iterator[str]:
         case _:
             return
     yield f"{said}." if finding.confirmed else f"{said} (not confirmed)."
+
+
+def ends_of_band(finding: Finding, quote: Quote) -> Iterator[str]:
+    """Warn that a band's ends are not limits."""
+    if finding.conclusion == Conclusion.BAND:
+        yield "The ends are only what was seen. Another try may fail on the passing side, or pass beyond the band."
 
 
 def strays(finding: Finding, quote: Quote) -> Iterator[str]:
@@ -68,9 +76,11 @@ def boots_of_each_side(finding: Finding, quote: Quote) -> Iterator[str]:
     if not finding.boot_rate.failures:
         return
     failed = f"on {count_of(finding.boot_rate.failures, 'boot')}"
+    # The rate of an exact edge counts only its own value.
+    side = "the failing side" if finding.variation else quoted_value(finding.fails_at, quote)
     if finding.passing_boots:
         passed = f"{quoted_value(finding.passes_at, quote)} passed on {count_of(finding.passing_boots, 'boot')}"
-        yield f"The failing side failed {failed}, and {passed}."
+        yield f"{passed}, and {side} failed {failed}."
     else:
         yield f"It failed {failed}."
 

@@ -41,8 +41,8 @@ def remarks(finding: Finding, quote: Quote = str) -> list[str]:
     """Return what a reader must know beside a finding's verdict."""
     rules = [against_expect, evidence.fix_doubt]
     if finding.failure:
-        rules += [_boundary, evidence.extent, evidence.variation, evidence.strays, _sequence, evidence.lag]
-        rules += [_asynchronous, _minimized, _diagnosis, _traffic, _model, _aftermath]
+        rules += [_boundary, evidence.extent, evidence.variation, evidence.ends_of_band, evidence.strays]
+        rules += [_sequence, evidence.lag, _asynchronous, _minimized, _diagnosis, _traffic, _model, _aftermath]
         rules += [evidence.boots_of_each_side, evidence.confidence]
     rules += [_other_failures, _coverage, evidence.boots_without_failure]
     return [remark for rule in rules for remark in rule(finding, quote)]

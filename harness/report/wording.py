@@ -42,7 +42,7 @@ def verdict(finding: Finding, quote: Quote = str) -> str:
             warm = "" if always is None else f"; a warm server fails at {quoted_value(always, quote)}"
             return f"Band: on a fresh server, {edge}{warm} ({sure})."
         case Conclusion.BAND:
-            return f"Band: {_band(finding, quote)} ({sure})."
+            return f"Band ({sure}): {_band(finding, quote)}."
         case Conclusion.SCATTERED:
             ranges = listed([_range(finding, first, last, quote) for first, last in finding.failing_ranges])
             period = f", with a period of {finding.period}" if finding.period else ""
@@ -67,16 +67,16 @@ def verdict(finding: Finding, quote: Quote = str) -> str:
 def _band(finding: Finding, quote: Quote) -> str:
     """Say up to where nothing failed, how often the values inside a band failed, and from where everything did."""
     up_to, onward = ("down to", "at and below") if finding.small_values_fail else ("up to", "from")
-    parts = [f"nothing failed {up_to} {quote(finding.axis or '')} {quoted_value(finding.passes_at, quote)}"]
+    parts = [f"nothing was seen to fail {up_to} {quote(finding.axis or '')} {quoted_value(finding.passes_at, quote)}"]
     if rows := [row for row in sides.inside_band(finding) if row.failures or row.passes]:
         failures, trials = sum(row.failures for row in rows), sum(row.failures + row.passes for row in rows)
         parts.append(
             f"{failures} of {count_of(trials, 'trial')} failed at {_span(rows[0].value, rows[-1].value, quote)}"
         )
     if finding.always_fails_from is None:
-        parts.append("and there is no value from which everything failed")
+        parts.append("and there is no value from which every trial failed")
     else:
-        parts.append(f"and everything failed {onward} {quoted_value(finding.always_fails_from, quote)}")
+        parts.append(f"and every trial failed {onward} {quoted_value(finding.always_fails_from, quote)}")
     return ", ".join(parts)
 
 

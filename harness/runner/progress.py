@@ -94,7 +94,8 @@ class Narrator:
             return
         self._update_estimate(attempt)
         why = step.followup or ("replaying" if step.replay is not None else _WHY[step.purpose])
-        self._emit(f"  {self._point(step)} ({why}, {show_duration(outcome.seconds)}): {_describe(outcome)}")
+        idle = f" after {show_duration(step.idle)} idle" if step.idle else ""
+        self._emit(f"  {self._point(step)} ({why}{idle}, {show_duration(outcome.seconds)}): {_describe(outcome)}")
 
     def _point(self, step: events.Step) -> str:
         axis = self._state.started.axis

@@ -18,7 +18,7 @@ from harness.search.noisy import is_open
 
 # Each try costs a boot. Ten find a failure that comes 3 times in 10, 97% of the time.
 _MOST_TRIES = 10
-_MOST_FREE_PASSES = 16
+_MOST_LIVE_PASSES = 16
 # Passes that cost no boot are taken until luck is this unlikely, so that no one kind of fault uses up the whole margin.
 _LUCK = 0.002
 _ANOTHER_BOOT = -1
@@ -111,8 +111,8 @@ def once_reproduced(evidence: Evidence, answer: Answer) -> Answer:
     return best_answer(evidence, [Sample(answer.fails_at, _ANOTHER_BOOT, True, True)])
 
 
-def free_pass(evidence: Evidence, answer: Answer, luck: float = _LUCK) -> Trial | None:
-    """Return one more pass of the passing side on the live server, unless it is sure enough not to be luck."""
+def repeat_on_live_server(evidence: Evidence, answer: Answer, luck: float = _LUCK) -> Trial | None:
+    """Return a trial that repeats the passing value on the live server, or None if it has passed often enough."""
     value = answer.passes_at
     if (
         value is None
@@ -121,12 +121,12 @@ def free_pass(evidence: Evidence, answer: Answer, luck: float = _LUCK) -> Trial 
         or not (evidence.is_live_at(value) and is_open(evidence, value))
     ):
         return None
-    doubtful = evidence.passes[value] < _MOST_FREE_PASSES and answer.posterior.of_luck(value) > luck
+    doubtful = evidence.passes[value] < _MOST_LIVE_PASSES and answer.posterior.of_luck(value) > luck
     return Trial(value, Purpose.REPEAT) if doubtful or evidence.passes[value] < evidence.problem.repeats else None
 
 
 def before_failing(evidence: Evidence, trial: Trial) -> Trial:
-    """Return a free pass of the value below a trial, if that trial failing would leave only the confirmation."""
+    """Return the trial or, if its failure would leave only the confirmation, a repeat of the value below it first."""
     passes_at = max((value for value in evidence.passing_values if value < trial.value), default=None)
     if passes_at is None or evidence.last is None or evidence.mixed or not evidence.is_live_at(trial.value):
         return trial
@@ -134,7 +134,7 @@ def before_failing(evidence: Evidence, trial: Trial) -> Trial:
         return trial
     failures = [Sample(trial.value, evidence.last.boot, False, True), Sample(trial.value, _ANOTHER_BOOT, True, True)]
     answer = best_answer(evidence, failures)
-    return (free_pass(evidence, answer) if answer.passes_at == passes_at else None) or trial
+    return (repeat_on_live_server(evidence, answer) if answer.passes_at == passes_at else None) or trial
 
 
 def _next_fresh(evidence: Evidence, passes_at: int, direction: int) -> int:

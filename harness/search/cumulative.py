@@ -88,11 +88,12 @@ def _suspect(evidence: Evidence) -> Failed | None:
     chosen = [f for f in originals if evidence.observations[f.index].seed in keys]
     known = [f for f in originals if evidence.passes[f.value] and _history(evidence, f)[0].fresh]
 
-    def weakness(failure: Failed) -> tuple[bool, int]:
+    def rank(failure: Failed) -> tuple[bool, int]:
+        """Put first the histories in which the failing value had already passed, and then the shorter ones."""
         history = _history(evidence, failure)
         return not _passed_in(history, failure), len(history)
 
-    return chosen[0] if chosen else min(known, key=weakness, default=None)
+    return chosen[0] if chosen else min(known, key=rank, default=None)
 
 
 def _passed_in(history: Sequence[Observation], failure: Failed) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from math import ceil, log
 
 from harness.search import confirm, hints, prices, shape
+from harness.search.answer import best_answer
 from harness.search.evidence import Evidence
 
 
@@ -33,4 +34,7 @@ def estimate(evidence: Evidence) -> Estimate:
     boots += (
         confirm.boots_to_pass(evidence) if problem.needs_boot else 1 if evidence.passed_fresh(edge.passes_at) else 2
     )
-    return Estimate(boots, ceil(probes) + problem.repeats, edge.passes_at, edge.fails_at)
+    # Once a value has both passed and failed, the lowest failure may be a stray.
+    likeliest = best_answer(evidence) if evidence.mixed else edge
+    ends = () if likeliest.passes_at is None else (likeliest.passes_at, likeliest.fails_at)
+    return Estimate(boots, ceil(probes) + problem.repeats, *ends)

@@ -134,7 +134,10 @@ class Evidence:
         return sum(seen.purpose == purpose and value in (None, seen.value) for seen in self.observations)
 
     def _is_one_off(self, failures: Sequence[Failed]) -> bool:
-        """Return True for a failure that was seen once, and then not in many tries of its value."""
+        """Return True for a failure that was seen once, and then not in many tries of its value.
+
+        For a failure at boot, or one that builds up, a try is a whole boot.
+        """
         first, seen = failures[0], self.observations[failures[0].index]
         since = [each for each in self.passes_by_value.get(first.value, ()) if each.boot >= seen.boot]
         enough_boots = len({each.boot for each in since}) >= ONE_OFF_BOOTS or not self.problem.can_restart

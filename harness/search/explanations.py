@@ -69,6 +69,7 @@ class Counts:
     """The samples as tables: passes and failures by boot and value. The last row is the live boot, or else empty."""
 
     def __init__(self, samples: Sequence[Sample], prior: Prior, live_boot: int | None) -> None:
+        """Count the samples over a grid of their values, the ends of the ladder and the predicted edges."""
         ends = [
             prior.rungs[0],
             prior.rungs[-1],

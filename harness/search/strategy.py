@@ -120,7 +120,7 @@ def _close_edges(evidence: Evidence) -> Trial | None:
     return (
         extent.on_a_boot_that_fails(evidence, runs)
         or passing
-        or confirm.free_pass(evidence, expected)
+        or confirm.repeat_on_live_server(evidence, expected)
         or further
         or (None if confirm.is_probable(evidence, expected) else noisy.most_telling(evidence, answer))
         or _for_failing_side(evidence, answer)

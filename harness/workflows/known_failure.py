@@ -1,10 +1,10 @@
 """What a run must show before it may call a known failure gone, as a nightly run or `--git-bisect` does.
 
 The last run that failed gives the rate. Without one, `expect` or `look_for` may say that the failure is of a kind that
-varies. With nothing to go by, `--git-bisect` still rules out a failure of 30% of requests, since that costs no boot.
+varies. `--git-bisect` assumes that it varies, unless it is named as one that does not.
 """
 
-from harness.base.terms import Conclusion
+from harness.base.terms import Conclusion, Kind, Symptom
 from harness.records.cases import clearance_of
 from harness.records.events import Planned
 from harness.records.expectations import expected_failing_points, expects_failure, relevant_to
@@ -15,7 +15,8 @@ from harness.scenario.schema import FailurePattern
 from harness.search.chance import Clearance, clearance
 from harness.search.model import KnownFailure
 
-_STEADY_KINDS = {None, "python-exception", "config-error"}
+_STEADY_KINDS = {Kind.PYTHON_EXCEPTION, Kind.CONFIG_ERROR}
+_DEVICE_EXCEPTIONS = ("AcceleratorError", "RuntimeError", "OutOfMemoryError", "DistBackendError")
 _SOME_REQUESTS = (3, 7)  # failures and passes
 
 
@@ -41,12 +42,19 @@ def known_failure(planned: Planned, job: Job, last: Finding | None) -> KnownFail
 
 def _assumed(patterns: list[FailurePattern | None], conclusions: set[str | None], job: Job) -> Clearance | None:
     """Return the clearance for a failure whose rate has not been measured."""
-    named = [
-        pattern for pattern in patterns if pattern and (pattern.kind or pattern.exception or pattern.symptom == "hang")
-    ]
-    may_vary = any(pattern.kind not in _STEADY_KINDS or pattern.symptom == "hang" for pattern in named)
-    if may_vary or Conclusion.BAND in conclusions or (job.gpus and not named):
+    said = {_may_vary(pattern) for pattern in patterns if pattern} - {None}
+    may_vary = any(said) if said else job.gpus or job.options.git_bisect
+    if may_vary or Conclusion.BAND in conclusions:
         return clearance((2, 0), (2, 0), steady=False)
     if Conclusion.FLAKY in conclusions or job.options.git_bisect:
         return clearance(_SOME_REQUESTS, (1, 0), steady=True)
     return None
+
+
+def _may_vary(pattern: FailurePattern) -> bool | None:
+    """Return whether a pattern's failure may differ from boot to boot, or None if the pattern does not say."""
+    if pattern.kind:
+        return pattern.kind not in _STEADY_KINDS
+    if pattern.symptom == Symptom.HANG:
+        return True
+    return pattern.exception.endswith(_DEVICE_EXCEPTIONS) if pattern.exception else None

@@ -24,7 +24,10 @@ def test_a_threshold_that_moves_by_boot_is_a_band_that_repro_sh_repeats(rig):
     (finding,) = result.findings
     assert (finding.conclusion, finding.confirmed) == ("band", True)
     assert finding.passes_at < finding.fails_at < finding.always_fails_from
-    assert f"**Band: nothing failed up to `prompt_tokens` {finding.passes_at}, " in harness.render(result)
+    assert (
+        f"**Band (confirmed): nothing was seen to fail up to `prompt_tokens` {finding.passes_at}, "
+        in harness.render(result)
+    )
     assert rig.repro().returncode == 1
     assert rig.repro(EDGE="1").returncode == 1, "the passing side fails in the same way"
 
@@ -53,6 +56,12 @@ def test_git_bisect_does_not_call_a_commit_good_for_one_immune_boot(rig):
     rig.write(DEVICE_FAULT | {"when": f"{BOOT} != 2"}, ladder=None)
     statuses = [command("run", rig.file, "--git-bisect", "--out", "bisect").returncode for _ in range(2)]
     assert (statuses, len(rig.seen("boot"))) == ([1, 1], 3)
+
+
+@pytest.mark.parametrize("look_for", [None, {"exception": "torch.AcceleratorError"}, {"message": "illegal"}])
+def test_git_bisect_is_not_fooled_by_an_immune_boot_before_any_commit_has_failed(rig, look_for):
+    rig.write(DEVICE_FAULT | {"when": f"{BOOT} != 1"}, ladder=None, look_for=look_for)
+    assert (command("run", rig.file, "--git-bisect", "--out", "bisect").returncode, len(rig.seen("boot"))) == (1, 2)
 
 
 def test_a_night_takes_several_boots_to_call_a_device_fault_fixed(rig):

@@ -61,7 +61,9 @@ def test_git_bisect_finds_the_planted_commit_and_skips_one_that_cannot_start(rig
         "commit 4",
         "commit 6",
     ]
-    assert {harness.load_result(folder).boots for folder in rig.out.iterdir()} == {1}
+    boots = sorted(harness.load_result(folder).boots for folder in rig.out.iterdir())
+    assert set(boots[:-1]) == {1}
+    assert boots[-1] <= 3  # a good commit before any has failed
 
 
 @pytest.mark.parametrize("arguments", [["absent.yaml"], ["cpu-short-draft", "--no-such-flag"]])

@@ -55,12 +55,13 @@ BAND = finding(
 
 def test_a_band_gives_both_ends_the_rate_between_and_its_boots():
     assert wording.verdict(BAND) == (
-        "Band: nothing failed up to prompt_tokens 100, 3 of 7 trials failed at 110 to 120, "
-        "and everything failed from 130 (confirmed)."
+        "Band (confirmed): nothing was seen to fail up to prompt_tokens 100, 3 of 7 trials failed at 110 to 120, "
+        "and every trial failed from 130."
     )
     assert remarks(BAND) == [
-        "The edge moves from boot to boot: it showed on 5 of 6 boots that tried a failing value.",
-        "The failing side failed on 5 boots, and 100 passed on 3 boots.",
+        "The edge moves from boot to boot: 110 failed on one, and 120 passed on another.",
+        "The ends are only what was seen. Another try may fail on the passing side, or pass beyond the band.",
+        "100 passed on 3 boots, and the failing side failed on 5 boots.",
         "Confidence: 99.5% that the edge moves, assuming that so.",
     ]
     assert wording.brief(BAND) == "band 100 to 130 IndexError"
@@ -81,7 +82,7 @@ def test_a_band_by_warmth_gives_the_fresh_edge():
 def test_a_search_that_reached_its_limit_says_what_it_knows_and_how_to_go_on():
     stopped = BAND.model_copy(update={"conclusion": Conclusion.INCONCLUSIVE, "reason": "a limit; --resume goes on"})
     said = closing(as_run(stopped))
-    assert "So far, nothing failed up to prompt_tokens 100" in said
+    assert "So far, nothing was seen to fail up to prompt_tokens 100" in said
     assert said.endswith(f"--resume --out {RUN.folder}")
 
 
