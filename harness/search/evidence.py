@@ -94,6 +94,9 @@ class Evidence:
                 ) is not None and before not in self.timeline.standing:
                     unwitnessed[self.observations[before].value] += 1
         hidden = {value for value, count in others.items() if count >= 2 and count > self.passes[value]}
+        if self.problem.versions:  # one that raises an exception at boot is broken, and is not started again
+            failed = ((f, self.observations[f.index]) for f in self.all_failures if f.signature != self.signature)
+            hidden |= {failure.value for failure, seen in failed if seen.at_boot and seen.steady}
         never = {value for value in (*skipped, *hidden) if not self.passes[value] and not self.fails[value]}
         wasted = skipped + unwitnessed + Counter({value: others[value] for value in hidden})
         return never | {value for value, count in wasted.items() if count >= MOST_WASTED}

@@ -22,7 +22,8 @@ def one_period_away(evidence: Evidence, edge: shape.Edge) -> Trial | None:
     # Periods are block sizes, and any power of two divides a larger one. The periods may not start at the first rung.
     longest = 2 ** (room.bit_length() - 1)
     values = (edge.fails_at - edge.step * period for period in (longest, min(longest, _COMMON_PERIOD)))
-    return next((Trial(value, Purpose.BEYOND) for value in values if evidence.untried(value)), None)
+    outside_bracket = (value for value in values if (edge.passes_at - value) * edge.step > 0)
+    return next((Trial(value, Purpose.BEYOND) for value in outside_bracket if evidence.untried(value)), None)
 
 
 def beyond(evidence: Evidence, edge: shape.Edge) -> Trial | None:
@@ -37,6 +38,8 @@ def beyond(evidence: Evidence, edge: shape.Edge) -> Trial | None:
 def passes_above_failures(evidence: Evidence, runs: list[shape.Run]) -> Trial | None:
     """Repeat the passes above a failure. They show a window, or that small values fail, unless they were luck."""
     problem = evidence.problem
+    if problem.versions and len(runs) == 2:  # a fix; bisection and confirmation give its passes their boots
+        return None
     own_boots = (problem.needs_boot or problem.accumulates) and shape.period(runs) is None
     for run in (run for run in runs[1:] if not run.failing and is_open(evidence, run.values[-1])):
         value = run.values[-1]

@@ -195,7 +195,6 @@ def test_failing_everywhere_by_chance_is_no_boundary(seed):
 
 @pytest.mark.parametrize("rate", [0.3, 0.5, 0.8])
 def test_a_threshold_that_fails_by_chance_is_found(rate):
-    """A sample of what `make bench` runs in full."""
     searches = [search_by_chance(rate, seed) for seed in range(4)]
     exact = [(search.verdict.passes_at, search.verdict.fails_at) == (first - 1, first) for first, search in searches]
     assert all(exact)
@@ -270,6 +269,11 @@ def test_a_tolerance_stops_at_a_wider_bracket(first, tolerance):
     verdict = simulate(replace(PROBLEM, tolerance=tolerance), threshold(first)).verdict
     assert verdict.passes_at < first <= verdict.fails_at <= verdict.passes_at + tolerance
     assert verdict.confirmed
+
+
+def test_a_wide_tolerance_takes_fewer_boots_than_an_exact_search():
+    wide, exact = (simulate(replace(PROBLEM, tolerance=each), threshold(40_242)) for each in (5000, 1))
+    assert (wide.verdict.confirmed, wide.boots < exact.boots) == (True, True)
 
 
 def test_midpoint_halves_the_bracket_and_takes_no_hints():
