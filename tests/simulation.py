@@ -154,4 +154,4 @@ def simulate(problem, fault, hardware=H200, max_tokens=64, look_for=None, shows=
 def search_by_chance(rate, seed):
     """Search for a seeded threshold that fails at this rate. Return the first failing value and the search."""
     first = random.Random(f"{rate} {seed}").randint(120_001, 150_000)
-    return first, simulate(Problem((120_000, 150_000), repeats=9), threshold(first, rate, seed))
+    return first, simulate(Problem((120_000, 150_000), repeats=9, spare_boots=40), threshold(first, rate, seed))

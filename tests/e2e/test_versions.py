@@ -54,16 +54,20 @@ def test_git_bisect_finds_the_planted_commit_and_skips_one_that_cannot_start(rig
     file = rig.write("int(env['COMMIT']) >= 6 and prompt >= 110", server=server, expect={"conclusion": "boundary"})
     git("bisect", "start", "HEAD", "HEAD~8")
     answers, said = {0: "good", 1: "bad", 125: "skip"}, ""  # as `git bisect run` reads an exit status
+    steps = {}  # each run folder, in order, with its answer
     while "is the first bad commit" not in said:
-        said = git("bisect", answers[command("run", file, "--git-bisect", "--out", rig.out).returncode])
+        answer = answers[command("run", file, "--git-bisect", "--out", rig.out).returncode]
+        steps |= dict.fromkeys(set(rig.out.iterdir()) - steps.keys(), answer)
+        said = git("bisect", answer)
     log = git("bisect", "log").splitlines()
     assert [line.rpartition("] ")[2] for line in log if line.startswith(("# skip", "# first bad"))] == [
         "commit 4",
         "commit 6",
     ]
-    boots = sorted(harness.load_result(folder).boots for folder in rig.out.iterdir())
-    assert set(boots[:-1]) == {1}
-    assert boots[-1] <= 3  # a good commit before any has failed
+    # Git's order after a skip depends on the hashes. Until a commit has failed, the failure's rate is unknown.
+    first_bad = list(steps.values()).index("bad")
+    expected = [3 if answer == "good" and step < first_bad else 1 for step, answer in enumerate(steps.values())]
+    assert [harness.load_result(folder).boots for folder in steps] == expected
 
 
 @pytest.mark.parametrize("arguments", [["absent.yaml"], ["cpu-short-draft", "--no-such-flag"]])

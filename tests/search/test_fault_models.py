@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from itertools import cycle
+from itertools import cycle, islice
 from statistics import median
 
 import pytest
@@ -15,8 +15,8 @@ from tests.simulation import Late, simulate, threshold
 
 @pytest.mark.parametrize("name", MODELS)
 def test_each_fault_gets_its_answer_and_is_not_then_called_gone(name):
-    runs = [run(name, seed) for seed in range(3)]
-    met = [(planted, search) for planted, search in runs if grade(planted, search) != "unseen"]
+    runs = (run(name, seed) for seed in range(20))
+    met = list(islice((each for each in runs if grade(*each) != "unseen"), 3))
     grades = [grade(planted, search) for planted, search in met]
     assert "wrong" not in grades
     assert "right" in grades
