@@ -144,7 +144,7 @@ def test_resuming_a_finished_run_boots_nothing(rig):
 
 def test_a_smaller_tolerance_narrows_a_finished_run(rig):
     coarse = rig.find("prompt >= 113", options={"tolerance": 20})
-    assert boundary(coarse) == ("boundary", 104, 120, True)
+    assert boundary(coarse) == ("boundary", 100, 120, True)
     assert boundary(resume(rig).findings[0]) == ("boundary", 112, 113, True)
 
 

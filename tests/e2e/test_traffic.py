@@ -64,7 +64,9 @@ def test_a_fault_at_one_exact_length_is_found_among_background_requests(rig):
         scan=True,
     )
     assert (finding.conclusion, finding.failing_ranges) == ("scattered", [(102, 102)])
-    assert finding.failure.in_flight[0].request == "1:0"
+    # The engine's death ends all three requests, in any order.
+    in_flight = {(each.request, each.prompt_tokens) for each in finding.failure.in_flight}
+    assert in_flight == {("0:0", 10), ("0:1", 10), ("1:0", 102)}
 
 
 @pytest.mark.parametrize("stream", [True, False])
