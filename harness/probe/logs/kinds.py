@@ -1,7 +1,7 @@
 """The patterns that recognise each kind of error in a log.
 
 To support a new crash, add a pattern here and a log to `tests/probe/logs/real/`. If the crash's line contains none of
-the cues in `reader`, add a cue there too.
+the cues, add a cue too.
 """
 
 import re
@@ -72,6 +72,17 @@ SERVED = re.compile(r'"POST \S+ HTTP/[\d.]+" [24]\d\d')
 READY = "Application startup complete"
 # The server was told to shut down.
 SIGNALLED = re.compile(r"API server: shutdown triggered|Shutting down FastAPI HTTP server")
+
+# Every line that can open an incident, or change how later ones are read, contains one of these cues.
+# A mild cue may belong to an error that the server survives.
+MILD_CUES = ("Traceback", "File ", "Error:", "Error\n", "Error\\n", "Error\x1b", "Exception")
+GRAVE_CUES = (
+    *("an exception", "atal ", "failed to start", "Process ", "EngineDead", "Dumping", "hutting down Fast"),
+    *("shutdown trig", "CUDA", "Cuda ", "cudaError", "illegal ", "device-side", "misaligned", "launch failure"),
+    *("] Assertion", "fault", "signal 11", "what()", "kernel, ", "Watchdog", "died", "unexpectedly", "terminate"),
+    *("free(", "double free", "corrupted", ": error: ", ": No module", ": Error while", ": can't open"),
+    *("_STATUS_", "HW Exception", "========= ", "coredump: "),
+)
 
 # vLLM refuses a setting by raising one of these exceptions in one of these functions.
 _REFUSAL_EXCEPTIONS = {"ValueError", "ValidationError", "NotImplementedError"}

@@ -12,7 +12,7 @@ from typing import IO
 from harness.base.errors import UsageError
 from harness.base.redact import Redactor
 from harness.probe.failure import Cause
-from harness.probe.logs.kinds import SERVED
+from harness.probe.logs.kinds import GRAVE_CUES, MILD_CUES, SERVED
 from harness.probe.logs.lines import Untangler, parse_line
 from harness.probe.logs.rootcause import Reading
 
@@ -21,17 +21,6 @@ _PIECE = 2048  # a block with a cue is searched again in pieces of about this si
 _LONGEST_LINE = 1024 * 1024
 # Every rank has logged its error within this much text after the engine's death.
 _AFTERMATH = 4 * 1024 * 1024
-
-# Every line that can open an incident, or change how later ones are read, contains one of these cues.
-# A mild cue may belong to an error that the server survives.
-_MILD_CUES = ("Traceback", "File ", "Error:", "Error\n", "Error\\n", "Error\x1b", "Exception")
-_GRAVE_CUES = (
-    *("an exception", "atal ", "failed to start", "Process ", "EngineDead", "Dumping", "hutting down Fast"),
-    *("shutdown trig", "CUDA", "Cuda ", "cudaError", "illegal ", "device-side", "misaligned", "launch failure"),
-    *("] Assertion", "fault", "signal 11", "what()", "kernel, ", "Watchdog", "died", "unexpectedly", "terminate"),
-    *("free(", "double free", "corrupted", ": error: ", ": No module", ": Error while", ": can't open"),
-    *("_STATUS_", "HW Exception", "========= ", "coredump: "),
-)
 
 
 def read_log(stream: IO[bytes], *, booting: bool = False) -> Reading:
@@ -95,11 +84,11 @@ def _relevant_part(block: str, reading: Reading) -> tuple[str, list[str]]:
 
     The server survived any mild error before the last request that it answered, so that text is dropped.
     """
-    grave = [cue for cue in _GRAVE_CUES if cue in block]
+    grave = [cue for cue in GRAVE_CUES if cue in block]
     served = SERVED.match(block, max(block.rfind('"POST '), 0))
     if served and not (grave or reading.fatal or reading.signalled):
         block = block[block.rfind("\n", 0, served.start()) + 1 :]
-    return block, grave + [cue for cue in _MILD_CUES if cue in block]
+    return block, grave + [cue for cue in MILD_CUES if cue in block]
 
 
 def _pieces(block: str) -> Iterator[str]:
