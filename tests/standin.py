@@ -47,6 +47,8 @@ ERRORS = {
     "assert": ("mamba_get_block_table_tensor", "torch.AcceleratorError: CUDA error: device-side assert triggered"),
     "memory": ("forward", "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate {pid} MiB"),
     "uuid": ("device_id_to_physical_device_id", "ValueError: invalid literal for int() with base 10: 'GPU-1'"),
+    "driver": ("init_device", "RuntimeError: The NVIDIA driver on your system is too old (found version 12040)."),
+    "ecc": ("forward", "torch.AcceleratorError: CUDA error: uncorrectable ECC error encountered"),
     "refusal": ("create_engine_config", "ValueError: this configuration is not supported"),
 }
 AT_BOOT = {"die at boot", "never serve"}

@@ -31,6 +31,7 @@ class Kind(StrEnum):
     SEGFAULT = "segfault"
     NATIVE_ABORT = "native-abort"
     CONFIG_ERROR = "config-error"
+    HOST_ERROR = "host-error"
     NEEDLE_MISSED = "needle-missed"
     DEGENERATE_OUTPUT = "degenerate-output"
     LOW_ACCEPTANCE = "low-acceptance"

@@ -16,7 +16,7 @@ from harness.probe.logs import kinds
 
 _MESSAGE_LENGTH = 300
 # For the other kinds, the frame and the wording depend on who noticed the fault first.
-_TOLD_APART_BY_PLACE = {Kind.PYTHON_EXCEPTION, Kind.CONFIG_ERROR, Kind.NATIVE_ABORT}
+_TOLD_APART_BY_PLACE = {Kind.PYTHON_EXCEPTION, Kind.CONFIG_ERROR, Kind.HOST_ERROR, Kind.NATIVE_ABORT}
 # These say that something stopped, and not why.
 _UNEXPLAINED = {Kind.UNKNOWN, *kinds.PEER_FAILURES}
 # The parts of a message that differ between two crashes of one bug: quotes, brackets, numbers and paths.
@@ -85,6 +85,7 @@ class Cause(BaseModel, frozen=True):
     asynchronous: bool = False  # CUDA reported it at some later call, so `function` may not be the cause
     scheduled: tuple[ScheduledRequest, ...] = ()
     excerpt: str = ""
+    cure: str | None = None  # of a `host-error`
 
     @property
     def is_device_fault(self) -> bool:

@@ -42,7 +42,7 @@ class Postmortem:
         """Return the outcome for a server that has died. `seen` is what the client noticed."""
         reading = self._wait_for_log()
         liveness, cause, killed = self.liveness, reading.cause(), False
-        if cause.kind == Kind.NONE:
+        if cause.kind == Kind.NONE or (cause.kind == Kind.HOST_ERROR and not self._died_of_its_log(reading)):
             if reading.signalled or liveness.stopped_from_outside:
                 return Outcome.untestable("something else stopped the server")
             if self.booting and (liveness.state.exit_code in _NOT_A_PROGRAM or "exec format" in self._last_line()):
@@ -88,6 +88,10 @@ class Postmortem:
                 return reading
             self.tick()
             time.sleep(_QUIET / 2)
+
+    def _died_of_its_log(self, reading: Reading) -> bool:
+        """Return True if the logged error is fatal, or ended a boot. Otherwise the server may have outlived it."""
+        return reading.fatal or (self.booting and (self.liveness.state.exit_code or 0) >= 0)
 
     def _cause_without_log(self) -> Cause:
         """Return what the exit status says of a death that the log does not explain."""

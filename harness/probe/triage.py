@@ -1,9 +1,9 @@
 """Decides whether an outcome counts against vLLM. It is a pure function of the outcome and its circumstances.
 
-A server can fail for reasons that say nothing about vLLM: the host ran out of memory, someone killed the process, or
-vLLM declined the configuration. Counting such a failure would move a boundary, so each is turned into `untestable`.
-The first rule that applies decides. A failure that no rule excuses is vLLM's, and is marked with whether it is the one
-that the scenario looks for.
+A server can fail for reasons that say nothing about vLLM: the host is broken or ran out of memory, someone killed the
+process, or vLLM declined the configuration. Counting such a failure would move a boundary, so each is turned into
+`untestable`. The first rule that applies decides. A failure that no rule excuses is vLLM's, and is marked with whether
+it is the one that the scenario looks for.
 """
 
 import re
@@ -11,16 +11,20 @@ from dataclasses import dataclass
 
 from harness.base.terms import Kind, Symptom
 from harness.probe.failure import Failure
+from harness.probe.logs import host
 from harness.probe.outcome import Outcome, Status
 from harness.scenario.schema import FailurePattern
 
 NEEDS_INDEXES = Outcome.untestable("this vLLM cannot read a GPU's UUID, so it gets indexes from now on")
-_UUID_ERROR = re.compile(r"invalid literal for int\(\).*'GPU-")
+# The driver's codes for an uncorrectable error in the GPU's memory. A program can provoke the other hardware codes.
+_ECC_XIDS = {48, 95}
+_MESSAGE_LENGTH = 300
 
 
 @dataclass(frozen=True)
 class Circumstances:
     look_for: FailurePattern | None = None
+    expected: tuple[FailurePattern, ...] = ()  # the failures in the scenario's `expect`
     varies_output_length: bool = False  # the axis is max_tokens
     git_bisect: bool = False  # a commit that cannot start is skipped
     memory_guard: str | None = None  # why the memory guard stopped the server, if it did
@@ -40,17 +44,52 @@ def triage(outcome: Outcome, seen: Circumstances) -> Outcome:
         return outcome.model_copy(update={"status": Status.REJECTED, "detail": detail})
     if failure is None:
         return outcome
-    if seen.log_error:
-        return Outcome.untestable(f"the server failed, but its log was lost: {seen.log_error}")
-    if seen.gpus_by_uuid and _UUID_ERROR.search(failure.message):
-        return NEEDS_INDEXES
-    if outcome.killed and not seen.killed_before:  # one SIGKILL may be anybody's, but two are the point's doing
-        return Outcome(status=Status.UNTESTABLE, detail=failure.message, killed=True)
+    if excused := _excuse(outcome, failure, seen):
+        return excused
+    if failure.kind == Kind.HOST_ERROR:
+        named = (_as_named(failure, pattern) for pattern in (seen.look_for, *seen.expected) if pattern)
+        asked_for = next((each for each in named if each and not _is_skipped_boot(each, seen)), None)
+        if asked_for is None:
+            return _host_error(failure)
+        failure = asked_for
     if _is_skipped_boot(failure, seen):
         detail = f"vLLM would not start: {failure.message}"
         return Outcome(status=Status.UNTESTABLE, detail=detail, lasting=True, refused=True)
     wanted = seen.look_for is None or seen.look_for.matches(failure)
     return outcome.model_copy(update={"wanted": wanted, "failure": failure.model_copy(update={"xids": seen.xids})})
+
+
+def _excuse(outcome: Outcome, failure: Failure, seen: Circumstances) -> Outcome | None:
+    """Return the outcome for a failure that its circumstances explain, or None if they do not."""
+    if seen.log_error:
+        return Outcome.untestable(f"the server failed, but its log was lost: {seen.log_error}")
+    if seen.gpus_by_uuid and re.search(host.UUID_ERROR, failure.message):
+        return NEEDS_INDEXES
+    if outcome.killed and not seen.killed_before:  # one SIGKILL may be anybody's, but two are the point's doing
+        return Outcome(status=Status.UNTESTABLE, detail=failure.message, killed=True)
+    if failure.kind != Kind.HOST_ERROR and (codes := _ECC_XIDS.intersection(seen.xids)):
+        return _host_error(failure.model_copy(update={"message": f"Xid {min(codes)}", "cure": host.ECC_CURE}))
+    return None
+
+
+def _host_error(failure: Failure) -> Outcome:
+    """Return the outcome for a problem of the host. A probe is tried again, since the problem may pass."""
+    detail = f"{Kind.HOST_ERROR}: {failure.message[:_MESSAGE_LENGTH].rstrip('. ')}. Cure: {failure.cure}"
+    return Outcome.untestable(detail, lasting=failure.symptom == Symptom.BOOT)
+
+
+def _as_named(failure: Failure, pattern: FailurePattern) -> Failure | None:
+    """Return a host error under the kind that a pattern gives it, or None if the pattern does not ask for it.
+
+    Scenarios from before the kind `host-error` name such an error as another kind, and their saved runs have it so.
+    """
+    text = f"{failure.exception}: {failure.message}"
+    by_words = any(words and host.is_named_by(words, text) for words in (pattern.exception, pattern.message))
+    was_refusal = bool(host.ONCE_REFUSALS.search(f"{text}\n{failure.excerpt}"))
+    by_kind = pattern.kind == Kind.HOST_ERROR or (pattern.kind == Kind.CONFIG_ERROR and was_refusal)
+    former = Kind.CONFIG_ERROR if was_refusal else Kind.PYTHON_EXCEPTION
+    renamed = failure.model_copy(update={"kind": Kind(pattern.kind or former)})
+    return renamed if (by_kind or by_words) and pattern.matches(renamed) else None
 
 
 def _is_skipped_boot(failure: Failure, seen: Circumstances) -> bool:

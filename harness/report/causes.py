@@ -27,6 +27,8 @@ def explanation(cause: Cause) -> str:
     lines = [one_line(cause), *describe_scheduled(cause.scheduled)]
     if cause.asynchronous:
         lines.append(ASYNCHRONOUS)
+    if cause.cure:
+        lines.append(f"This points to the host, and not to a bug in vLLM. Cure: {cause.cure}.")
     if excerpt := cause.excerpt.splitlines()[-_EXCERPT_LINES:]:
         lines += ["", *(f"    {line}" for line in excerpt)]
     return "\n".join(lines)

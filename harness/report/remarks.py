@@ -150,7 +150,9 @@ def _model(finding: Finding, quote: Quote) -> Iterator[str]:
 
 
 def _aftermath(finding: Finding, quote: Quote) -> Iterator[str]:
-    """Say what the GPU's driver reported, and whether the server restarted."""
+    """Say what the GPU's driver reported, whether the server restarted, and whether the host may be the cause."""
+    if finding.failure and finding.failure.cure:
+        yield f"This counts only because the scenario names it. If the host is at fault, {quote(finding.failure.cure)}."
     if finding.failure and finding.failure.xids:
         yield f"The GPU's driver reported Xid {', '.join(map(str, finding.failure.xids))}."
     if finding.failure and finding.failure.restarted:

@@ -74,6 +74,7 @@ class ServerPool:
         live, scenario, earlier = self.live, self._job.scenario, self._state.attempts_like(step)
         circumstances = Circumstances(
             look_for=scenario.look_for,
+            expected=tuple(item.failure for item in self._job.expect if item.failure),
             varies_output_length=(scenario.axis or "").endswith("max_tokens"),
             git_bisect=self._job.options.git_bisect,
             memory_guard=live.guard.complaint if live else None,

@@ -1,4 +1,4 @@
-"""When a fatal error in the log ends the wait for a silent server."""
+"""When an error in the log ends the wait for a silent server, and when it explains a death."""
 
 from types import SimpleNamespace
 
@@ -7,6 +7,7 @@ import pytest
 from harness.base.redact import Redactor
 from harness.probe.postmortem import FatalErrorWatch, Postmortem
 from harness.runtime.log import Log
+from harness.runtime.protocol import ProcessState
 
 FATAL = b"WorkerProc hit an exception.\nAttributeError: no drafter\n"
 
@@ -41,3 +42,19 @@ def test_an_error_counts_until_the_server_has_surely_worked_after_it(log, errors
     for _ in range(looks_with_progress):
         errors.note_progress()
     assert [errors.is_stuck(now) for now in (0, 100)] == [False, stuck]
+
+
+@pytest.mark.parametrize(
+    ("booting", "exit_code", "kind"), [(True, 1, "host-error"), (True, -11, "segfault"), (False, 0, "unknown")]
+)
+def test_a_host_error_that_the_server_may_have_outlived_does_not_explain_its_death(log, booting, exit_code, kind):
+    log.write(b"PermissionError: [Errno 13] Permission denied: '/cache'\n")
+    log.drain = lambda quiet: None
+    liveness = SimpleNamespace(
+        instance=SimpleNamespace(sync_log=lambda: None, comes_back=False),
+        state=ProcessState(running=False, exit_code=exit_code),
+        look_at_process=lambda: True,
+        signs={},
+        **dict.fromkeys(("restarted", "killed", "stopped_from_outside"), False),
+    )
+    assert Postmortem(liveness, log, 0, lambda: None, booting).of_death().failure.kind == kind

@@ -10,7 +10,7 @@ from harness.probe.logs.lines import Line
 _FRAME = re.compile(r'(?:[^"]*File ")?(?P<file>[^"]+)", line \d+,? in (?P<function>.+)')
 # A file of vLLM, installed or in a checkout. Other packages have folders named vllm too, for their integrations.
 _VLLM_FILE = re.compile(r"-packages/vllm/|^(?!.*(?:-packages|integrations?)/)(?:.*/)?vllm/.*\.py$")
-_RAISED = re.compile(r"\s*((?:[A-Za-z_]\w*\.)*[A-Z_]\w*)(?::\s?(.*))?$")
+_RAISED = re.compile(r"\s*((?:[A-Za-z_]\w*\.)*[A-Z_]\w*|socket\.gaierror)(?::\s?(.*))?$")
 _EXCEPTION_NAME = re.compile(r"(?:Error|Exception|Interrupt|Exit|Timeout|Group)$")
 _CHAINED = re.compile(r"\s*(?:During handling of the above|The above exception was the direct cause)")
 _THROWN = re.compile(r"after throwing an instance of '([^']+)'")
@@ -44,6 +44,7 @@ class Incident:
     fatal: bool  # vLLM announced it as fatal, or it is a native fault
     starting: bool  # vLLM announced it as a failure to start
     native: bool = False  # it is reported by a line of its own, not by a Python traceback
+    survived: bool = False  # it ended only a thread or a finalizer
     chain: list[Raised] = field(default_factory=lambda: [Raised()])
     lines: deque[str] = field(default_factory=lambda: deque(maxlen=_EXCERPT_LINES))
 

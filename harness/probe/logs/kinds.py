@@ -5,7 +5,7 @@ the cues, add a cue too.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from harness.base.terms import DEVICE_FAULTS, Kind
 
@@ -23,6 +23,7 @@ _WORDING = {
     r"|can't allocate memory|CUBLAS_STATUS_ALLOC_FAILED|HSA_STATUS_ERROR_OUT_OF_RESOURCES",
     Kind.GPU_FAULT: r"misaligned address|illegal instruction|unspecified launch failure|hardware stack error"
     r"|invalid program counter|operation not supported on global/shared address space|launch timed out and was"
+    r"|Invalid access of peer GPU memory"
     r"|cudaError(?:MisalignedAddress|IllegalInstruction|LaunchFailure)"
     r"|CUDA_ERROR_(?:MISALIGNED_ADDRESS|ILLEGAL_INSTRUCTION|LAUNCH_FAILED)|CUDBG_EXCEPTION_"
     # The other statuses of these libraries, such as NOT_SUPPORTED, refuse the arguments of the call itself.
@@ -66,6 +67,10 @@ FATAL = re.compile(
     r"EngineCore (?:encountered a fatal error|hit an exception)|WorkerProc hit an exception"
     r"|(?:EngineCore|WorkerProc) failed to start|^Process (?:EngineCore|Vllm|Spawn)\S*:$"
 )
+# vLLM inspects a model's class in a subprocess. It logs that process's traceback, and then raises only this.
+INSPECTION_FAILED = "failed to be inspected"
+# The line with which Python announces a traceback that the process outlives.
+SURVIVED = re.compile(r"Exception (?:in thread|ignored)")
 STARTING = re.compile(r"failed to start")
 # The access log's line for a request that was served or rejected, which shows that the server was alive.
 SERVED = re.compile(r'"POST \S+ HTTP/[\d.]+" [24]\d\d')
@@ -84,23 +89,18 @@ GRAVE_CUES = (
     *("_STATUS_", "HW Exception", "========= ", "coredump: "),
 )
 
-# vLLM refuses a setting by raising one of these exceptions in one of these functions.
+# vLLM refuses a setting by raising one of these exceptions while it starts, as it does in these functions.
 _REFUSAL_EXCEPTIONS = {"ValueError", "ValidationError", "NotImplementedError"}
 _STARTUP_FRAMES = re.compile(
     r"create_engine_config|__post_init__|build_async_engine_client|get_kv_cache_configs?\b"
-    r"|_initialize_kv_caches|check_enough_kv_cache_memory|load_model|init_device|parse_args"
+    r"|_initialize_kv_caches|check_enough_kv_cache_memory|load_model|init_device|parse_args|setup_server"
 )
 # These texts are a refusal wherever they are raised.
 _REFUSAL_TEXT = re.compile(
     r"validation errors? for \w*(?:Config|Args)\b|speculative_max_model_len|User-specified max_model_len"
     r"|KV cache is needed|No available memory for the cache blocks|Free memory on device"
     r"|must be divisible by tensor parallel size"
-    # Something that vLLM needs is missing: the model, a GPU, vLLM itself, disk space or the port.
-    r"|GatedRepoError|RepositoryNotFoundError|LocalEntryNotFoundError|HFValidationError|OfflineModeIsEnabled"
-    r"|couldn't connect to '\S+' to load|Invalid repository ID or local directory"
-    r"|Failed to infer device type|Found no NVIDIA driver|No CUDA GPUs are available"
-    r"|CUDA driver version is insufficient|No module named 'vllm|Insufficient space in /dev/shm"
-    r"|No space left on device|[Aa]ddress already in use"
+    r"|RepositoryNotFoundError|HFValidationError|Invalid repository ID or local directory|No module named 'vllm"
 )
 
 
@@ -109,17 +109,20 @@ def kind_by_wording(text: str) -> Kind | None:
     return next((kind for kind, pattern in _WORDING.items() if re.search(pattern, text)), None)
 
 
-def is_refusal(exception: str, text: str, functions: Sequence[str], source: str, starting: bool) -> bool:
+def shows_start_up(functions: Iterable[str]) -> bool:
+    """Return True if a traceback with these frames comes from a server that is starting."""
+    return any(_STARTUP_FRAMES.search(function) for function in functions)
+
+
+def is_refusal(exception: str, text: str, source: str, starting: bool) -> bool:
     """Return True if an exception is vLLM refusing to start, and not a bug that it met while starting.
 
-    `functions` are the traceback's frames, and `source` is the line of code that raised the exception. `starting` says
-    that the server is known to have been starting.
+    `source` is the line of code that raised the exception, and `starting` says that the server was starting.
     """
     if _REFUSAL_TEXT.search(text):
         return True
     deliberate = not source or source.startswith("raise ") or exception.endswith("ValidationError")
-    at_start = starting or any(_STARTUP_FRAMES.search(function) for function in functions)
-    return exception.rpartition(".")[2] in _REFUSAL_EXCEPTIONS and deliberate and at_start
+    return exception.rpartition(".")[2] in _REFUSAL_EXCEPTIONS and deliberate and starting
 
 
 def is_asynchronous(kind: Kind, text: str) -> bool:
