@@ -6,30 +6,42 @@ from harness.probe.failure import ScheduledRequest
 
 MARKER = "Dumping scheduler output"
 
-_NEW_REQUEST = re.compile(r"req_id=([^,]+),\s*prompt_token_ids_len=(\d+).*?num_computed_tokens=(\d+)")
+_COUNT = r"\d{1,12}\b"  # a longer number is no count of tokens
+_NEW_REQUEST = re.compile(rf"([^,]+),\s*prompt_token_ids_len=({_COUNT})")
+_SCHEDULED = re.compile(rf"\s*'?([^\s']+)'?: ({_COUNT})")
 _MAX_REQUESTS = 64
 
 
 def scheduled_requests(text: str) -> tuple[ScheduledRequest, ...]:
-    """Return the requests of the failed step. If the dump was cut off, return those that are left in it."""
+    """Return the requests of the failed step. If the dump was cut off, return those that are left in it.
+
+    A dump can be megabytes long. So it is split first, and each pattern is tried once on each part.
+    """
     new, _, cached = text.partition("scheduled_cached_reqs=")
-    counts = _first_group(text, r"\bnum_scheduled_tokens=\{([^}]*)")
-    scheduled = {name: int(count) for name, count in re.findall(r"([^\s,'{]+)'?: (\d+)", counts)}
-    found = [
-        ScheduledRequest(computed_tokens=int(computed), scheduled_tokens=scheduled.get(name), prompt_tokens=int(length))
-        for name, length, computed in _NEW_REQUEST.findall(new)
-    ]
-    names = re.findall(r"'([^']+)'", _first_group(cached, r"\breq_ids=\[([^\]]*)"))
-    computed = re.findall(r"\d+", _first_group(cached, r"num_computed_tokens=\[([^\]]*)\]"))
-    generated = re.findall(r"\d+", _first_group(cached, r"num_output_tokens=\[([^\]]*)\]")) or [0] * len(names)
+    entries = map(_SCHEDULED.match, _items(text, "num_scheduled_tokens={", "}"))
+    scheduled = {entry[1]: int(entry[2]) for entry in entries if entry}
+    found = []
+    for part in new.split("req_id=")[1:]:
+        request, done = _NEW_REQUEST.match(part), re.search(rf"num_computed_tokens=({_COUNT})", part)
+        if request and done:
+            sizes = {"prompt_tokens": int(request[2]), "scheduled_tokens": scheduled.get(request[1])}
+            found.append(ScheduledRequest(computed_tokens=int(done[1]), **sizes))
+    names = [name.strip(" '") for name in _items(cached, "req_ids=[", "]")]
+    generated = _counts(cached, "num_output_tokens") or [0] * len(names)
     found += [
-        ScheduledRequest(computed_tokens=int(done), scheduled_tokens=scheduled.get(name), generated_tokens=int(output))
-        for name, done, output in zip(names, computed, generated, strict=False)
+        ScheduledRequest(computed_tokens=computed, scheduled_tokens=scheduled.get(name), generated_tokens=output)
+        for name, computed, output in zip(names, _counts(cached, "num_computed_tokens"), generated, strict=False)
     ]
     return tuple(found[:_MAX_REQUESTS])
 
 
-def _first_group(text: str, pattern: str) -> str:
-    """Return the first group of the pattern's first match, or an empty string."""
-    match = re.search(pattern, text)
-    return match[1] if match else ""
+def _items(text: str, opening: str, closing: str) -> list[str]:
+    """Return the items of the first list or mapping that starts with `opening`, up to its end or the text's."""
+    start = re.search(rf"\b{re.escape(opening)}", text)
+    return text[start.end() :].partition(closing)[0].split(",") if start else []
+
+
+def _counts(text: str, name: str) -> list[int]:
+    """Return the numbers of the list `name`. Return none if it is cut off, or holds anything else."""
+    found = re.search(rf"\b{name}=\[((?:{_COUNT},? ?)*+)\]", text)
+    return [int(count) for count in re.findall(r"\d+", found[1])] if found else []

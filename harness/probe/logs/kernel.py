@@ -12,13 +12,12 @@ _NAMED_BY = (
 )
 _NAMELESS = {"unknown", "operator", "__assertfail"}
 _MANGLED = re.compile(r"_ZN?L?(?=\d)")
-_LENGTH = re.compile(r"\d+")
-_LINE_LENGTH = 2000
+_LENGTH = re.compile(r"\d{1,4}")
 
 
 def kernel_in(text: str) -> str | None:
     """Return the kernel that a log line names, without its namespace, template arguments and parameters."""
-    found = next(filter(None, (pattern.search(text[:_LINE_LENGTH]) for pattern in _NAMED_BY)), None)
+    found = next(filter(None, (pattern.search(text) for pattern in _NAMED_BY)), None)
     if found is None:
         return None
     declaration = _demangle(found[1]).replace("(anonymous namespace)::", "").replace("<unnamed>::", "")

@@ -81,14 +81,24 @@ def parse_line(raw: str, writer: str = "", process: str = "", level: str = "") -
     if record is None:
         yield Line(text, writer, process, level)
         return
-    process = next((str(record[key]) for key in _JSON_PROCESS if key in record), process)
-    writer += f"{process}{record.get('process', record.get('pid', ''))}"
-    level = str(record.get("levelname") or record.get("level") or level).upper()
+    process = _field(record, *_JSON_PROCESS) or process
+    writer += process + _field(record, "process", "pid")
+    level = (_field(record, "levelname", "level") or level).upper()
     for key in _JSON_TEXT:
-        value = record.get(key) or ""
+        value = record.get(key)
         for inner in value if isinstance(value, list) else [value]:
-            for part in str(inner).splitlines():
+            for part in _as_text(inner).splitlines():
                 yield from parse_line(part, writer, process, level)
+
+
+def _field(record: dict[str, Any], *keys: str) -> str:
+    """Return the text of the first of these keys that a record has, or an empty string."""
+    return next(filter(None, (_as_text(record.get(key)) for key in keys)), "")
+
+
+def _as_text(value: Any) -> str:
+    """Return a JSON string or number as text, and anything else as none. JSON can hold half of a surrogate pair."""
+    return str(value).encode(errors="replace").decode() if isinstance(value, str | int) else ""
 
 
 def _json_record(text: str) -> dict[str, Any] | None:

@@ -15,6 +15,7 @@ from harness.probe.logs.lines import Line
 _OWN_FAULTS = {*DEVICE_FAULTS, Kind.OUT_OF_MEMORY, Kind.SEGFAULT}
 _MAX_INCIDENTS = 50  # a device assert alone prints a line for each of thousands of threads
 _MAX_WRITERS = 1000
+_LONGEST_TEXT = 2000  # of a line. Many patterns take quadratic time on a line that is made for it
 
 
 @dataclass
@@ -56,10 +57,11 @@ class Reading:
 
     def feed(self, line: Line) -> None:
         """Read the next line of the log."""
+        whole, line = line.text, line._replace(text=line.text[:_LONGEST_TEXT])
         if self.finished or self._note_server_state(line.text) or self.signalled:
             return
         if dump.MARKER in line.text:
-            self.scheduled = self.scheduled or dump.scheduled_requests(line.text)
+            self.scheduled = self.scheduled or dump.scheduled_requests(whole)
             return
         self.kernel = self.kernel or kernel_in(line.text)
         if kinds.SURVIVED.match(line.text) and len(self._surviving) < _MAX_WRITERS:

@@ -29,6 +29,13 @@ def test_a_real_log_gives_the_token_budget_and_the_pool():
         (ENGINE + f"'cudagraph_mode': <CUDAGraphMode.NONE: 0>, {SIZES}", "max_cudagraph_capture_size", None),
         ("Setting kv cache block size to 64 for X.\nSetting attention block size to 528 tokens", "block_size", 528),
         ("GPU KV cache size: 1,024 tokens\nGPU KV cache size: 2,048 tokens", "kv_cache_tokens", 1024),
+        ("CPU KV cache size: 1,024 tokens", "kv_cache_tokens", 1024),
+        (ENGINE + "\nUsing V2 Model Runner", "model_runner", "V2"),
+        (ENGINE.replace("0.29.0", "0.33.0"), "model_runner", "V1"),
+        (ENGINE.replace("0.29.0", "0.34.0"), "model_runner", "V2"),
+        (ENGINE.replace("0.29.0", "0.35.1rc1.dev7+g1a2b3c"), "model_runner", "V2"),
+        (ENGINE.replace("0.29.0", "0.33.1rc1.dev7+g1a2b3c"), "model_runner", None),
+        (ENGINE.replace("0.29.0", "0.1.dev1+g1a2b3c"), "model_runner", None),
     ],
 )
 def test_each_size_is_read_from_its_line(tmp_path, text, name, value):
