@@ -22,6 +22,7 @@ from harness.runner.server import LiveServer
 from harness.runtime.builds import collect_env
 from harness.runtime.builds.prepare import Preparer
 from harness.runtime.log import Log
+from harness.runtime.node import memory_cap
 from harness.runtime.node.lease import Lease
 from harness.runtime.protocol import Boot, PortTakenError
 from harness.scenario import axes, gpu_count
@@ -112,12 +113,16 @@ class ServerPool:
 
     def _start(self, settings: Server, number: int, mark: str) -> LiveServer:
         job, recorder = self._job, self._recorder
+        prepared = self.preparer.prepared(settings)
+        capped = memory_cap.capped(prepared, self._lease.gpus)
+        if capped != prepared and memory_cap.NOTE not in self._state.notes:
+            recorder.record(events.Noted(text=memory_cap.NOTE))
         log = Log(recorder.folder / "logs" / f"boot-{number}" / "server.log", recorder.redactor)
         boot = Boot(number, mark, log, self.gpu_ids(settings))
         # An interrupt between starting a server and keeping hold of it would leave it running.
         with uninterrupted(), ExitStack() as undo:
             undo.callback(log.close)
-            instance = job.runtime.start(self.preparer.prepared(settings), boot)
+            instance = job.runtime.start(capped, boot)
             undo.callback(instance.stop)
             self.live = live = LiveServer(job, settings, instance, boot, self._tick)
             undo.pop_all()

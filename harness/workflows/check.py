@@ -7,6 +7,7 @@ from pydantic import BaseModel
 from harness.base.redact import Redactor
 from harness.models.configs import Configs
 from harness.models.warnings import ConfigWarning, config_warnings
+from harness.runtime.node import gpus, memory_cap
 from harness.runtime.protocol import Runtime
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
@@ -36,7 +37,8 @@ class Check(BaseModel, frozen=True):
 
 def check_scenario(scenario: Scenario, runtime: Runtime, configs: Configs, redactor: Redactor) -> Check:
     """Return each variant's launch and limits, and the warnings from the models' configs at every rung."""
-    launches, axis = [], scenario.axis
+    launches, axis, here = [], scenario.axis, gpus.discover()
+    notes = []
     warnings: dict[object, ConfigWarning] = {}
     rungs = [{axis: rung} for rung in scenario.ladder[axis] if rung != axes.LONGEST] or [{axis: 1}] if axis else [{}]
     for index, variant in enumerate(axes.variants(scenario)):
@@ -48,10 +50,13 @@ def check_scenario(scenario: Scenario, runtime: Runtime, configs: Configs, redac
                 is_overrun = warning.first_length is not None and axis is not None
                 warnings.setdefault((index, warning.code) if is_overrun else warning.message, warning)
         models = {"target": limits.target, "draft": limits.draft}
+        server = memory_cap.capped(point.server, here)
+        if server != point.server:
+            notes = [memory_cap.NOTE]
         launches.append(
             CheckedLaunch(
                 variant=variant,
-                command=str(runtime.describe(point.server)),
+                command=str(runtime.describe(server)),
                 served_limit=limits.served,
                 target_limit=limits.target and limits.target.length,
                 draft_limit=limits.draft and limits.draft.length,
@@ -59,5 +64,5 @@ def check_scenario(scenario: Scenario, runtime: Runtime, configs: Configs, redac
             )
         )
     found = {"launches": launches, "warnings": list(dict.fromkeys(warnings.values())), "unread": configs.unread}
-    check = Check.model_validate({"scenario": scenario.name, "ladder": scenario.ladder, "notes": [], **found})
+    check = Check.model_validate({"scenario": scenario.name, "ladder": scenario.ladder, "notes": notes, **found})
     return Check.model_validate(redactor.data(check.model_dump(mode="json")))

@@ -8,8 +8,10 @@ from typing import Any
 
 from harness.base.redact import is_secret
 from harness.base.text import show_value
+from harness.probe.logs.resolved import has_one_runner
 from harness.records.followups import Effect, Minimized, Retest, Setting
 from harness.records.result import Finding
+from harness.runtime.node import memory_cap
 from harness.scenario.load import to_yaml
 from harness.scenario.schema import OWN_KEYS, Scenario, Server
 from harness.scenario.speculative import K
@@ -20,7 +22,6 @@ Item = tuple[str, ...]  # a path under `server`
 _RUNNER = "VLLM_USE_V2_MODEL_RUNNER"
 # Without these a server could listen beyond loopback, or fetch a model again.
 _KEPT = re.compile(r"VLLM_HOST_IP|.*_SOCKET_IFNAME|HF_.*|download-dir|revision")
-_CAPS_MEMORY = {"gpu-memory-utilization", "kv-cache-memory-bytes", "VLLM_CPU_KVCACHE_SPACE"}
 _CHOOSES_DEVICE = {"CUDA_VISIBLE_DEVICES", "VLLM_TARGET_DEVICE"}
 # These matter often enough to spoil any group that they are in, so each is tried alone.
 _SUSPECTS = re.compile(
@@ -95,6 +96,8 @@ def _controls(server: Server, finding: Finding) -> Iterator[tuple[str, dict[str,
         yield "TP 1", {"tensor_parallel_size": None, "speculative": draft or None}
     if server.args.get("enforce-eager") is not True:
         yield "eager mode", {"server.args.enforce-eager": True, "server.args.no-enforce-eager": None}
+    if has_one_runner(str(finding.resolved.get("vllm"))):
+        return
     for runner, value in (("V1", "0"), ("V2", "1")):
         if server.env.get(_RUNNER) != value and finding.resolved.get("model_runner") != runner:
             yield f"the {runner} model runner", {f"server.env.{_RUNNER}": value}
@@ -120,7 +123,7 @@ def _why_kept(item: Item, server: Server, retester: Retester) -> str | None:
     if name in _CHOOSES_DEVICE and job.gpus is not None:
         return "kept, since the server might otherwise take a GPU that it was not given"
     gpus = retester.runner.gpus
-    if name in _CAPS_MEMORY and (not gpus or any(gpu.unified for gpu in gpus)):
+    if memory_cap.SETS_A_CAP.search(name) and (not gpus or any(gpu.unified for gpu in gpus)):
         return "kept, since the server would otherwise take nearly all of the host's memory"
     if item[0] == "env" and name in os.environ and job.runtime.traits.inherits_variables:
         return "your own environment sets it too, so the server would inherit it"

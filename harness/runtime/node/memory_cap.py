@@ -1,0 +1,43 @@
+"""The cap on a server's memory, where the GPU shares the host's.
+
+Without one, vLLM takes 90% of the GPU's memory or more, and from 0.34 all of it. On a DGX Spark that is the host's
+memory, and running out of it freezes the machine.
+"""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from harness.runtime.node.gpus import Gpu
+from harness.scenario.gpu_count import uses_gpus
+from harness.scenario.schema import Server
+
+# This leaves a Spark 36 GiB. Its system holds about 11, and the rest is for kernel builds and for long prefills.
+_SHARE = 0.7
+_FLAG = "gpu-memory-utilization"
+_CONFIG_BYTES = 1024 * 1024
+# vLLM also takes an abbreviation of a flag, and underscores.
+SETS_A_CAP = re.compile(r"(?:^|--)(?:gpu|device|kv[-_]cache)[-_]mem|VLLM_CPU_KVCACHE_SPACE")
+NOTE = (
+    f"the GPU shares the host's memory and the launch had no cap on it, so crashladder added --{_FLAG} {_SHARE}; "
+    f"to choose another, set args.{_FLAG}"
+)
+
+
+def capped(server: Server, gpus: Sequence[Gpu]) -> Server:
+    """Return the server with a cap if it needs one on these GPUs, and otherwise unchanged."""
+    if not any(gpu.unified for gpu in gpus) or not uses_gpus(server):
+        return server
+    if any(map(SETS_A_CAP.search, (*server.args, *server.command, *_config_keys(server)))):
+        return server
+    return server.model_copy(update={"args": server.args | {_FLAG: _SHARE}})
+
+
+def _config_keys(server: Server) -> list[str]:
+    """Return the keys in the server's --config file, or none if this host cannot read it."""
+    with suppress(OSError, ValueError):
+        if (file := Path(str(server.args.get("config", "")))).is_file():
+            with file.open(errors="replace") as opened:
+                return re.findall(r"(?m)^[\w-]+(?=:)", opened.read(_CONFIG_BYTES))
+    return []
