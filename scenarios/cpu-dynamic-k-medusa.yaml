@@ -1,5 +1,6 @@
 # Run it with `crashladder demo dynamic-k-medusa`, which sets up vLLM and the tiny models.
 # Medusa always proposes one token for each of its heads, and asserts when the scheduler asks for fewer.
+# vLLM 0.34 and later have no Medusa.
 name: cpu-dynamic-k-medusa
 description: Medusa dies when a larger batch switches to a smaller k
 issue: https://github.com/vllm-project/vllm/pull/46399

@@ -18,3 +18,4 @@ workload: {duration: 7m}
 ladder:
   concurrency: [16, 128, 600]
 look_for: {kind: illegal-memory-access}
+timeouts: {stall: 15m}  # on sm_90 this version builds FlashInfer's GDN kernel in its first request

@@ -19,7 +19,7 @@ server:
   draft_config: {max_position_embeddings: 393216}  # it is 131072
   args:
     hf-overrides: {text_config: {max_position_embeddings: 393216}}
-request: {api: chat}
+request: {api: chat, max_tokens: 2048, ignore_eos: false}  # the model reasons before it answers
 checks: {needle: true}
 ladder:
   # Reported: no restart, 32 to 44% acceptance, and the needle found, at every rung.

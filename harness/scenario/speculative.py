@@ -13,7 +13,7 @@ from harness.scenario.values import as_text, from_json, parse_count, shown, tidy
 
 K = "num_speculative_tokens"
 
-# As of vLLM 0.29.0, with the keys of older releases that have since been removed.
+# As of vLLM 0.35.0, with the keys of older releases that have since been removed.
 _KEYS = frozenset(
     """
     method model num_speculative_tokens max_model_len draft_tensor_parallel_size revision code_revision
@@ -23,13 +23,16 @@ _KEYS = frozenset(
     suffix_decoding_max_tree_depth suffix_decoding_max_cached_requests suffix_decoding_max_spec_factor
     suffix_decoding_min_token_prob rejection_sample_method synthetic_acceptance_rates
     synthetic_acceptance_length enable_adaptive_verification draft_sample_method dspark_draft_topk
-    disable_by_batch_size disable_logprobs speculative_token_tree
+    disable_by_batch_size disable_logprobs speculative_token_tree subfolder custom_method speculator_options
+    draft_lm_head_quantization draft_enable_eplb draft_decode_context_parallel_size prefill_context_kv_only
+    suffix_decoding_corpus_tokens fly_window_size fly_entropy_top_k fly_entropy_threshold xpress_topc
+    synthetic_acceptance_rate
     """.split()  # noqa: SIM905
 )
 _METHODS = frozenset(
     """
     ngram ngram_gpu suffix draft_model eagle eagle3 mtp dflash extract_hidden_states medusa mlp_speculator
-    dspark custom_class
+    dspark custom_class dfly
     """.split()  # noqa: SIM905
 )
 _ADVICE = {

@@ -1,6 +1,7 @@
-"""The shipped scenarios have the reported launches, and a wheel carries them."""
+"""The shipped scenarios have the reported launches, fit the releases that they run on, and are in the wheel."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -9,9 +10,24 @@ import zipfile
 import pytest
 
 import harness
-from harness.scenario import examples, serve
+from harness.scenario import axes, examples, serve
+from harness.scenario.speculative import tidy_speculative
+from tests.scenario.vllm_releases import releases
 from tests.standin import parse_flags
 from tests.support import ROOT, corpus
+
+RELEASES = releases()
+NEWEST = list(RELEASES)[-1]
+# The class that each family of checkpoints needs, by its name. The first match counts.
+CLASSES = {
+    "DFlash2": "DFlash2DraftModel",
+    "DFlash": "DFlashDraftModel",
+    "Muse-Glimmer": "MuseGlimmerForConditionalGeneration",
+    r"Qwen3\.\d-\d+B-A": "Qwen3_5MoeForConditionalGeneration",
+    r"Qwen3\.\d": "Qwen3_5ForConditionalGeneration",
+    r"Qwen2\.5": "Qwen2ForCausalLM",
+}
+UNTAGGED = {"spark-gdn-gather": "0.20.1", "cpu-null-block-hang": "0.27.1"}
 
 
 def flags_of(words):
@@ -53,6 +69,34 @@ def test_the_launches_have_every_flag_of_the_pasted_reports(file):
         reported["speculative-config"]["model"] = shipped["speculative-config"]["model"]
         reported = {name: value for name, value in reported.items() if name not in {"model", "host", "port"}}
     assert {name: shipped.get(name) for name in reported} == reported
+
+
+def names_used(server):
+    draft = server.draft or {}
+    names = {word[2:].removeprefix("no-") for word in serve.flags(server) if word.startswith("--")}
+    names |= {f"key:{key}" for key in draft} | ({f"method:{draft['method']}"} if draft else set())
+    for model in filter(None, (server.model, draft.get("model")) if server.image else ()):
+        names.add("class:" + next(name for family, name in CLASSES.items() if re.search(family, model)))
+    return names
+
+
+@pytest.mark.parametrize("name", examples.shipped())
+def test_a_scenario_fits_its_own_release_and_if_it_runs_nightly_the_newest(name):
+    scenario = harness.load_scenario(examples.find(name))
+    tag = re.search(r":v([\d.]+)", scenario.server.image or "")
+    versions = [tag[1] if tag else UNTAGGED.get(name, "0.29.0"), *([NEWEST] if "gpu" in scenario.tags else [])]
+    used = set().union(*map(names_used, axes.servers(scenario)))
+    assert [(version, name) for version in versions for name in used - RELEASES[version]] == []
+    assert NEWEST not in versions or scenario.server.env.get("VLLM_USE_V2_MODEL_RUNNER", "1") == "1"
+
+
+def test_no_speculative_key_or_method_of_a_release_is_taken_for_a_typo():
+    names = [name.partition(":") for name in set().union(*RELEASES.values())]
+    configs = [{"method": name} for sort, _, name in names if sort == "method"]
+    # vLLM has the key tensor_parallel_size only in order to refuse it, and fills in the others by itself.
+    internal = re.compile(r"tensor_parallel_size|(?:target|draft)_(?:model|parallel)_config|resolved_.*")
+    configs += [{name: None} for sort, _, name in names if sort == "key" and not internal.fullmatch(name)]
+    assert list(map(tidy_speculative, configs)) == configs
 
 
 def test_a_wheel_carries_the_examples(tmp_path):

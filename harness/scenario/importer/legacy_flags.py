@@ -30,8 +30,14 @@ _REMOVED = re.compile(
     r"|preemption-mode|device|scheduler-delay-factor|multi-step-stream-outputs|disable-async-output-proc"
     r"|disable-frontend-multiprocessing|tokenizer-pool-size|tokenizer-pool-type|tokenizer-pool-extra-config"
     r"|lora-extra-vocab-size|enable-lora-bias|max-num-partial-prefills|max-long-partial-prefills"
-    r"|calculate-kv-scales|disable-mm-preprocessor-cache"
+    r"|calculate-kv-scales|disable-mm-preprocessor-cache|override-attention-dtype|use-gpu-for-pooling-score"
 )
+# These are kept, since they change how the releases that have them behave. Each has the first release without it.
+_LATELY_REMOVED = {
+    "enable-bf16x3-router-gemm": (0, 34),
+    "mamba-cache-mode": (0, 35),
+    "disable-cascade-attn": (0, 35),
+}
 _SUCCESSORS = {
     "rope-scaling": "hf-overrides",
     "rope-theta": "hf-overrides",
@@ -63,8 +69,17 @@ def update(flags: dict[str, Any], launch: PastedLaunch) -> None:
         launch.left_out.append(f"the separate speculative flags for {', '.join(separate)}")
     if release and release < _FIRST_WITH_NO and flags.get("enable-chunked-prefill") is False:
         flags["enable-chunked-prefill"] = ["False"]
-    if launch.image:
-        return  # its flags are the ones that the vLLM in this image accepts
+    launch.cautions += [
+        f"vLLM {major}.{minor} and later refuse --{flag}; remove it to run this on them"
+        for flag, (major, minor) in _LATELY_REMOVED.items()
+        if (flag in flags or f"no-{flag}" in flags) and not release
+    ]
+    if not launch.image:  # with one, the flags are those that its vLLM accepts
+        _drop_removed(flags, launch)
+
+
+def _drop_removed(flags: dict[str, Any], launch: PastedLaunch) -> None:
+    """Drop the flags that vLLM has long since removed, and say what replaces them."""
     for flag in list(flags):
         if flag in _SUCCESSORS or _REMOVED.fullmatch(flag):
             del flags[flag]
