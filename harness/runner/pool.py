@@ -81,7 +81,8 @@ class ServerPool:
             memory_guard=live.guard.complaint if live else None,
             log_error=live.log.error.strerror if live and live.log.error else None,
             gpus_by_uuid=bool(self._lease.gpus) and not self._gpus_by_index,
-            killed_before=any(a.outcome.killed and (a.step.position == step.position or a.failure) for a in earlier),
+            killed_before=outcome.killed
+            and any(a.outcome.killed and (a.step.position == step.position or a.failure) for a in earlier),
             xids=self._lease.xids() if outcome.failure else (),
         )
         judged = triage(outcome, circumstances)

@@ -53,6 +53,7 @@ class Narrator:
         self._state, self._redactor, self._show = state, redactor, show
         self._now = Progress(boots=len(state.boots), elapsed=state.elapsed)
         self._variant: int | None = None
+        self._estimated_at: dict[int, int] = {}  # by variant: how many attempts it had
         self._began = time.monotonic() - state.elapsed
 
     def say(self, activity: str) -> None:
@@ -108,6 +109,11 @@ class Narrator:
             self._now = replace(self._now, boots_left=None, seconds_left=None)
             return
         state, plan = self._state, self._state.plans[step.variant]
+        # An estimate reads all the evidence, so a long search makes one for every hundredth part of it.
+        done = len(state.evidence[step.variant])
+        if done - self._estimated_at.get(step.variant, 0) <= done // 100 and not last.failure:
+            return
+        self._estimated_at[step.variant] = done
         ahead = estimate(Evidence(plan.problem, state.observations(step.variant), last.outcome.server_survives))
         bracket = None
         if ahead.fails_at is not None:

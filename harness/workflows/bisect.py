@@ -6,16 +6,17 @@ from harness.base.errors import UntestableError
 from harness.base.terms import Conclusion
 from harness.models.matches import all_sums, match
 from harness.models.rules import Sum
+from harness.probe.outcome import Status
 from harness.records import events
 from harness.records.findings import finding_of, unfinished_finding
 from harness.records.result import Finding, SavedProbe
-from harness.records.state import BootRecord
+from harness.records.state import Attempt, BootRecord
 from harness.runner.runner import Runner
 from harness.runner.sequences import control_reference
 from harness.scenario import axes
-from harness.search import shape
+from harness.search import scan, shape
 from harness.search.evidence import Evidence
-from harness.search.model import SPARE_BOOTS, Trial, Verdict
+from harness.search.model import SPARE_BOOTS, Purpose, Trial, Verdict
 from harness.search.strategy import decide, spare_boots_used
 from harness.workflows.plan import plan, point_at
 
@@ -38,9 +39,8 @@ def bisect(runner: Runner, planned: events.Planned) -> Finding:
     )
     while True:
         seen = state.observations(variant)
-        trial = decide(
-            replace(planned.problem, spare_boots=spare), seen, live=bool(seen) and seen[-1].boot == runner.live_boot
-        )
+        live = bool(seen) and seen[-1].boot == runner.live_boot
+        trial = decide(replace(planned.problem, spare_boots=spare), seen, live)
         if isinstance(trial, Verdict):
             return _with_match(runner, planned, trial, finding_of(state, variant, trial))
         point = point_at(runner.job.scenario, planned, trial.value, trial.span)
@@ -51,7 +51,20 @@ def bisect(runner: Runner, planned: events.Planned) -> Finding:
         elif point.checks.control and reference is None:
             _run_control(runner, planned, trial.value)  # it replaces the server, so the search must choose again
         else:
-            runner.attempt(point, step, reference, fresh=trial.fresh)
+            attempt = runner.attempt(point, step, reference, fresh=trial.fresh)
+            if planned.problem.scan and not point.checks.control:
+                _scan_on(runner, planned, attempt, scan.following(Evidence(planned.problem, seen, live), trial))
+
+
+def _scan_on(runner: Runner, planned: events.Planned, last: Attempt, trials: list[Trial]) -> None:
+    """Send the next trials of a scan, until one gives the search something to decide."""
+    for trial in trials:
+        is_rejected = last.outcome.status == Status.REJECTED and last.step.purpose != Purpose.WITNESS
+        if last.outcome.status != Status.PASS and not is_rejected:
+            return
+        if not (is_rejected and trial.purpose == Purpose.WITNESS):  # only a pass needs one
+            point = point_at(runner.job.scenario, planned, trial.value)
+            last = runner.attempt(point, _step(planned, trial, len(runner.state.attempts)), None, fresh=False)
 
 
 def _step(planned: events.Planned, trial: Trial, unused_seed: int) -> events.Step:
