@@ -30,9 +30,11 @@ def all_leaves(scenario: Scenario) -> Iterator[tuple[Request, Workload]]:
 
 
 def hashes(files: Iterable[str]) -> dict[str, str]:
-    """Return the SHA-256 of each file that can be read."""
+    """Return the SHA-256 of each ordinary file that can be read."""
     found = {}
     for file in dict.fromkeys(files):
-        with suppress(OSError), Path(file).open("rb") as opened:
-            found[file] = hashlib.file_digest(opened, "sha256").hexdigest()
+        with suppress(OSError, ValueError):
+            if Path(file).is_file():  # a device or a pipe may never end
+                with Path(file).open("rb") as opened:
+                    found[file] = hashlib.file_digest(opened, "sha256").hexdigest()
     return found

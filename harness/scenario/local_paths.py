@@ -54,7 +54,7 @@ def _absolute(value: Any, path: axes.Path, folder: Path) -> Any:
         return [_absolute(item, path, folder) for item in value]
     if isinstance(value, str) and _is_local_path(value, path, folder):
         # Not resolve(): a virtual environment's python is a link that must stay one.
-        return os.path.normpath(folder / Path(value).expanduser())
+        return os.path.normpath(folder / os.path.expanduser(value))  # noqa: PTH111 (no error for an unknown user)
     return value
 
 

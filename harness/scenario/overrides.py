@@ -24,7 +24,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         structured = text.lstrip().startswith(("[", "{", '"', "'")) or not set(text) & set("#:&*!|>%@`? ")
         literal = "env" in name.split(".")[:2] and not text.startswith(("[", "{")) and text != "null"
         if structured and not literal and text.strip("-."):
-            text = parse_document(text.replace("${", "$${"), f"--set {name}", {}).data
+            text = parse_document(text.replace("${", "$${"), f"--set {name}", {}, (name.strip(),)).data
         settings[name.strip()] = text
     return settings
 

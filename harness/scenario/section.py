@@ -75,7 +75,7 @@ def causes(error: ValidationError) -> list[tuple[Location, str]]:
     return found
 
 
-def first_cause(error: ValueError) -> str:
+def first_cause(error: Exception) -> str:
     """Return the message of an error. For one of pydantic's, return only that of its first mistake."""
     return causes(error)[0][1] if isinstance(error, ValidationError) else str(error)
 

@@ -15,6 +15,9 @@ from harness.scenario.workload import effective, leaves
 MAX_VARIANTS = 256
 MAX_RUNGS = 1000
 MAX_SCAN = 4096
+MAX_POINTS = 4096  # variants times rungs
+MAX_EXPANDED = 64 * 2**20  # bytes of settings over all those points; each value counts as at least _VALUE_BYTES
+_VALUE_BYTES = 64
 
 
 def settle(scenario: Scenario) -> Scenario:
@@ -22,9 +25,7 @@ def settle(scenario: Scenario) -> Scenario:
     if len(scenario.ladder) > 1:
         second = list(scenario.ladder)[1]
         raise MistakeError("a ladder has exactly one axis; put the others under matrix", "ladder", second)
-    if (size := math.prod(map(len, scenario.matrix.values()))) > MAX_VARIANTS:
-        raise MistakeError(f"the matrix has {size:,} combinations; the limit is {MAX_VARIANTS}", "matrix")
-
+    _check_size(scenario)
     scenario = scenario.model_copy(update={"variants": _read_variants(scenario)})
     settled: dict[str, dict[str, list[Any]]] = {"ladder": {}, "matrix": {}}
     for block, found in settled.items():
@@ -42,6 +43,30 @@ def settle(scenario: Scenario) -> Scenario:
     _check_effect(scenario)
     expect = tuple(_read_expectation(scenario, item, index) for index, item in enumerate(scenario.expect))
     return scenario.model_copy(update={"expect": expect})
+
+
+def _check_size(scenario: Scenario) -> None:
+    """Refuse a scenario that would take long to expand, before any of it is."""
+    variants, rungs = (math.prod(map(len, block.values())) for block in (scenario.matrix, scenario.ladder))
+    if variants > MAX_VARIANTS:
+        raise MistakeError(f"the matrix has {variants:,} combinations; the limit is {MAX_VARIANTS}", "matrix")
+    if rungs > MAX_RUNGS:
+        return  # refused with its axis
+    if (points := variants * rungs) > MAX_POINTS:
+        raise MistakeError(f"{variants} combinations by {rungs:,} rungs is over the limit of {MAX_POINTS:,}", "matrix")
+    shared = _size(scenario.model_dump(exclude={"ladder", "matrix"}, exclude_defaults=True))
+    varied = sum(max(map(_size, values), default=0) for values in (scenario.ladder | scenario.matrix).values())
+    if (points + len(scenario.expect)) * (shared + varied) > MAX_EXPANDED:
+        cause = (
+            f"its {points:,} points would hold over {MAX_EXPANDED >> 20} MiB of settings; vary less, or use a replay"
+        )
+        raise MistakeError(cause, "ladder" if rungs > variants else "matrix")
+
+
+def _size(data: Any) -> int:
+    if isinstance(data, dict | list | tuple):
+        return _VALUE_BYTES + sum(map(_size, data.values() if isinstance(data, dict) else data))
+    return max(_VALUE_BYTES, len(str(data)))
 
 
 def _read_variants(scenario: Scenario) -> dict[str, dict[str, Any]]:

@@ -8,8 +8,11 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
 
+from harness.base.decoding import require_text
+
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _COUNT = re.compile(r"([+-]?(?:\d{1,3}(?:[,_ '\u00a0\u202f]\d{3})+|\d+))(\.\d+)? ?([kKmMgG]?)")
+_LONGEST_NUMBER = 40  # characters
 _SWITCHES = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*(ms|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
 
@@ -21,6 +24,8 @@ def parse_count(value: Any) -> int:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     match = _COUNT.fullmatch(value.strip()) if isinstance(value, str) else None
+    if match and len(value) > _LONGEST_NUMBER:
+        raise ValueError(f"{shown(value)} is too large")
     if match and not match[3] and len(match[2] or "") == len(".000"):
         raise ValueError(f"{value} is ambiguous; write the number without a dot")
     if match:
@@ -80,7 +85,8 @@ def from_json(value: Any) -> Any:
     if not (isinstance(value, str) and re.match(r'\s*(\{\s*["\'}]|\[\s*["{])', value)):
         return value
     try:
-        return json.loads(value)
+        require_text(parsed := json.loads(value))
+        return parsed
     except json.JSONDecodeError as error:
         raise ValueError(f"this is not valid JSON: {error.msg} at character {error.pos + 1}") from None
     except RecursionError:

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
 
+from harness.base.decoding import require_sendable
 from harness.base.text import unknown
 from harness.scenario.section import MistakeError, Section, causes
 from harness.scenario.values import Count, Options, Positive, Switch, Text, Words, as_list, from_json, parse_duration
@@ -78,6 +79,7 @@ class Request(Section):
 
     @model_validator(mode="after")
     def _check_consistent(self) -> Self:
+        require_sendable([self.messages, self.extra_body])
         if self.messages is not None and self.prompt_tokens is not None:
             raise MistakeError("a request has messages or prompt_tokens, not both", "messages")
         if self.messages == []:

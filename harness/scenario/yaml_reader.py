@@ -1,8 +1,8 @@
 """Reads YAML into plain data, and remembers the line of everything in it."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -12,17 +12,26 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.tokens import ScalarToken
 
+from harness.base.decoding import decoded, require_text
 from harness.base.errors import ScenarioError
 
 MAX_BYTES = 1024 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 20_000  # counted with aliases expanded
+MAX_CHARACTERS = 4_000_000  # likewise, and with variables filled in
 
 Location = tuple[str | int, ...]
 
 _VARIABLE = re.compile(r"\$\$(?=\{)|\$\{([A-Za-z_]\w*)(?:(:?-)([^{}]*))?\}|\$\{[^}]*\}?")
 _FLOAT = re.compile(r"[+-]?(?:(?:0|[1-9]\d{0,30})?\.\d+|\d\.?\d*[eE][+-]?\d{1,2})")
+# Under these keys a number with a dot is text: the revision 1.10 is not 1.1.
+_TEXT_KEY = re.compile(
+    r"(?:^|[-_.])(?:revision|version|name|tags|variant|model|tokenizer|image|venv|patch|key|token|issue|description"
+    r"|command|entrypoint|script|replay|text|ask|content|stop)$"
+)
+_SENT_AS_WRITTEN = {"messages", "extra_body"}
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 # No length or count is this large, so a longer run of groups is several numbers.
 _LARGEST_JOINED = 10**8
@@ -68,34 +77,42 @@ def read_document(path: Path, variables: Mapping[str, str]) -> Document:
         raise ScenarioError(f"{path}: {error.strerror}") from None
     if len(raw) > MAX_BYTES:
         raise ScenarioError(f"{path}: a scenario may be at most {MAX_BYTES // 1024**2} MiB")
-    return parse_document(_clean_paste(_decode(raw, str(path))), str(path), variables)
+    try:
+        text = decoded(raw)
+    except ValueError as error:
+        raise ScenarioError(f"{path}:{error}") from None
+    return parse_document(_clean_paste(text), str(path), variables)
 
 
-def parse_document(text: str, name: str, variables: Mapping[str, str]) -> Document:
-    """Parse YAML text, and fill in `${NAME}` from `variables`. Error messages call the text `name`."""
+def parse_document(text: str, name: str, variables: Mapping[str, str], at: Location = ()) -> Document:
+    """Parse YAML text, and fill in `${NAME}` from `variables`. Error messages call the text `name`.
+
+    `at` is the key that the text is the value of, if it is not a whole file.
+    """
     reader = _Reader(Document(name), variables)
     try:
         reader.check_size(text)
         root = YAML(typ="safe", pure=True).compose(text)
     except YAMLError as error:
         raise ScenarioError(_syntax_message(error, text, name)) from None
-    reader.document.data = None if root is None else reader.convert(root, ())
+    except (AssertionError, ValueError, OverflowError) as error:  # as the library refuses `%YAML 1.3` or "\U00110000"
+        raise ScenarioError(f"{name}: this is not valid YAML: {error}") from None
+    reader.document.data = None if root is None else reader.convert(root, at)
     return reader.document
-
-
-def _decode(raw: bytes, name: str) -> str:
-    """Decode a file's bytes, and turn every line ending into a newline."""
-    try:
-        return raw.decode(json.detect_encoding(raw)).replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ScenarioError(f"{name}:{line}: this is not UTF-8 or UTF-16; save the file as UTF-8") from None
 
 
 def _clean_paste(text: str) -> str:
     """Remove what copying from an issue adds: code fences, and no-break spaces in the layout."""
     text = re.sub(r"(?m)^```[\w-]*$", "", text)
-    return re.sub(r"(?m)^[ \xa0-]+|(?<=[:,])\xa0+", lambda match: match[0].replace("\xa0", " "), text)
+    if "\xa0" not in text:
+        return text
+    cleaned = list(re.sub(r"(?m)^[ \xa0-]+|(?<=[:,])\xa0+", lambda match: match[0].replace("\xa0", " "), text))
+    with suppress(YAMLError, AssertionError, ValueError, OverflowError):  # the parser reports these
+        for token in YAML(typ="safe", pure=True).scan(text):
+            if isinstance(token, ScalarToken) and token.style:  # quoted text, or a block of text, stays as it is
+                span = slice(token.start_mark.index, token.end_mark.index)
+                cleaned[span] = text[span]
+    return "".join(cleaned)
 
 
 def _syntax_message(error: YAMLError, text: str, name: str) -> str:
@@ -125,6 +142,7 @@ class _Reader:
     document: Document
     variables: Mapping[str, str]
     values: int = 0
+    characters: int = 0
 
     def refuse(self, at: Any, cause: str) -> NoReturn:
         """Raise ScenarioError at the line of the node or event `at`."""
@@ -188,31 +206,33 @@ class _Reader:
         for key, value in pairs:
             if not isinstance(key, ScalarNode):
                 self.refuse(key, "a key must be a plain word")
-            if key.value == "<<":
+            if key.value == "<<" and not key.style:
                 for source in value.value if isinstance(value, SequenceNode) else [value]:
                     if not isinstance(source, MappingNode):
                         self.refuse(key, "<< merges a mapping, or a list of them")
                     merged = self.convert(source, location, depth) | merged
                 continue
-            same = (key.value,) if location[-1:] == ("env",) else _normalised((key.value,))
+            is_exact = location[-1:] == ("env",) or not _SENT_AS_WRITTEN.isdisjoint(location)
+            same = (key.value,) if is_exact else _normalised((key.value,))
             if same in first_lines:
                 self.refuse(key, f"duplicate key {key.value!r}, first on line {first_lines[same]}; keep one")
             if location[-1:] == ("args",) and value.value == "" and not getattr(value, "style", None):
                 self.refuse(key, f"{key.value!r} has no value; a bare flag is written `{key.value}: true`")
             first_lines[same] = key.start_mark.line + 1
             self.document.mark((*location, key.value), self.place(key))
-            own[key.value] = self.convert(value, (*location, key.value), depth)
+            own[self.text(key.value, key)] = self.convert(value, (*location, key.value), depth)
         return merged | own
 
     def scalar(self, node: Any, location: Location) -> Any:
         """Convert a scalar, with its variables filled in. Quoted text always stays text."""
-        text = _VARIABLE.sub(lambda match: self.substitute(match, node), node.value)
+        text = self.text(_VARIABLE.sub(lambda match: self.substitute(match, node), node.value), node)
+        key = next((part for part in reversed(location) if isinstance(part, str)), "")
         if node.style:
             return text
         if re.fullmatch(r"[“”\u2018\u2019].*[“”\u2018\u2019]", node.value):
             self.refuse(node, "these are typographic quotes, which YAML keeps as text; use straight ones")
         # A variable's value is its exact text: 1.10 is not 1.1.
-        if location[-2:-1] == ("env",) and text not in {"null", "~"}:
+        if (location[-2:-1] == ("env",) or "env" in key.split(".")[:-1]) and text not in {"null", "~"}:
             return text
         if text.lower() in _WORDS:
             return _WORDS[text.lower()]
@@ -220,7 +240,19 @@ class _Reader:
             return int(text)
         # 131.072 may be a count with a European separator, so the field that gets it decides.
         if _FLOAT.fullmatch(text) and not re.fullmatch(r"[1-9]\d{0,2}\.000", text):
-            return float(text)
+            return text if _TEXT_KEY.search(key) and repr(float(text)) != text else float(text)
+        return text
+
+    def text(self, text: str, node: Node) -> str:
+        """Count a key or a value against the limit, and join the two escapes with which JSON writes an emoji."""
+        self.characters += len(text)
+        if self.characters > MAX_CHARACTERS:
+            self.refuse(node, f"a scenario may hold at most {MAX_CHARACTERS:,} characters, with aliases expanded")
+        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+        try:
+            require_text(text)
+        except ValueError as error:
+            self.refuse(node, str(error))
         return text
 
     def substitute(self, match: re.Match[str], node: Node) -> str:
@@ -283,7 +315,7 @@ def _join_thousands(items: Sequence[Node]) -> Sequence[Node]:
 
 def _numbers(nodes: Sequence[Node]) -> list[int]:
     digits = (node.value.replace(",", "") for node in nodes if isinstance(node, ScalarNode))
-    return [int(text) for text in digits if text.isdecimal()]
+    return [int(text) for text in digits if text.isdecimal() and len(text) < 100]
 
 
 def _ascending(nodes: Sequence[Node]) -> bool:

@@ -141,6 +141,7 @@ def test_k_cannot_be_varied_without_speculation():
     assert "needs a speculative config" in refusal(text)
 
 
+SMALL, RUNGS = {"server": {"model": "m"}}, list(range(1, 1001))
 LAUGHS = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
     f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12)
 )
@@ -156,8 +157,15 @@ LAUGHS = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         (CLEAN + "matrix: " + json.dumps({f"env.V{n}": [0, 1] for n in range(40)}), "the limit is 256"),
         ("", "a scenario is a mapping"),
         (b"name: caf\xe9", "save the file as UTF-8"),
+        (f"a: &a {'x' * 10_000}\nb: [{', '.join(['*a'] * 500)}]", "at most 4,000,000 characters"),
+        (json.dumps(SMALL | {"matrix": {"env.A": RUNGS[:256]}, "ladder": {"max_tokens": RUNGS}}), "limit of 4,096"),
+        (json.dumps(SMALL | {"description": "x" * 100_000, "ladder": {"max_tokens": RUNGS}}), "over 64 MiB"),
+        ("%YAML 1.3\n---\n" + CLEAN, "not valid YAML"),
+        ('name: "\\U00110000"', "not valid YAML"),
+        ('name: "\\ud83d"', "s.yaml:1: this has half of a character"),
+        (changed("131072", "9" * 5000), "is too large"),
     ],
-    ids=range(7),
+    ids=range(14),
 )
 def test_limits_refuse(text, said):
     assert said in refusal(text)
@@ -169,6 +177,17 @@ def test_short_lists_without_spaces_are_not_taken_for_thousands():
 
 def test_a_variable_keeps_its_exact_text():
     assert load(changed('"off"', "1.10"), "env.OTHER=007").server.env == {"MODE": "1.10", "OTHER": "007"}
+
+
+def test_a_name_that_looks_like_a_number_keeps_its_exact_text():
+    text = "server: {model: m, args: {revision: 1.10, served-model-name: 3.10, gpu-memory-utilization: 0.90}}"
+    flags = " ".join(serve.flags(load(text, "args.code-revision=12e45").server))
+    assert flags == "--revision 1.10 --served-model-name 3.10 --gpu-memory-utilization 0.9 --code-revision 12e45"
+
+
+def test_an_emoji_as_json_writes_it_and_a_no_break_space_are_sent_as_meant():
+    text = 'server: {model: m}\nrequest:\n  messages: [{role: user, content: "\\ud83d\\ude00:\xa0oui"}]'
+    assert load(text).request.messages[0]["content"] == "\U0001f600:\xa0oui"
 
 
 def test_the_launch_has_every_flag_in_vllms_spelling():

@@ -1,22 +1,23 @@
 """The reader of a whole log, which handles any size in bounded memory and skips text without an error."""
 
-import codecs
-import io
-import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
+from harness.base.decoding import NOT_TEXT, text_stream
 from harness.base.errors import UsageError
 from harness.base.redact import Redactor
+from harness.base.terms import Kind
 from harness.probe.failure import Cause
 from harness.probe.logs.kinds import GRAVE_CUES, MILD_CUES, SERVED
 from harness.probe.logs.lines import Untangler, parse_line
 from harness.probe.logs.rootcause import Reading
 
 _BLOCK = 64 * 1024
+_UNREADABLE_SHARE = 0.15  # of the characters; in a compressed file, or UTF-16 without a mark, it is about half
 _PIECE = 2048  # a block with a cue is searched again in pieces of about this size
 _LONGEST_LINE = 1024 * 1024
 # Every rank has logged its error within this much text after the engine's death.
@@ -25,9 +26,13 @@ _AFTERMATH = 4 * 1024 * 1024
 
 def read_log(stream: IO[bytes], *, booting: bool = False) -> Reading:
     """Read a log up to its first fatal failure. `booting` says that the server is known never to have come up."""
+    return _read(_blocks(stream), booting=booting)
+
+
+def _read(blocks: Iterable[str], *, booting: bool = False) -> Reading:
     reading = Reading(booting=booting)
     untangler, aftermath, margin = Untangler(), 0, None
-    for block in _blocks(stream):
+    for block in blocks:
         if margin is None:  # a log pasted as a block of code is indented throughout
             margin = min((len(indent) for indent in re.findall(r"(?m)^ *(?=\S)", block)), default=None)
         reading.empty = margin is None
@@ -54,28 +59,29 @@ def explain(log: str | os.PathLike[str] | IO[bytes]) -> Cause:
                 return explain(file)
         except OSError as error:
             raise UsageError(f"{log}: {error.strerror}") from None
-    reading = read_log(log)
+    blocks = _blocks(log)
+    start = next(filter(None, blocks))
+    if start.count("\ufffd") + start.lstrip("\0").count("\0") > len(start) * _UNREADABLE_SHARE:
+        raise UsageError(f"{NOT_TEXT}. A compressed log can be piped in: zcat LOG | crashladder explain -")
+    reading = _read(chain([start], blocks))
     cause = Cause(message="the log is empty") if reading.empty else reading.cause()
-    return Cause.model_validate(Redactor(os.environ.items()).data(cause.model_dump(mode="json")))
+    if cause.kind == Kind.NONE and re.match(r'\s*\[\s*["{]', start):
+        raise UsageError("this is a JSON array; give its entries one to a line, as `jq -r '.[]'` prints them")
+    redactor = Redactor(os.environ.items())
+    return cause.model_copy(update={name: redactor.text(getattr(cause, name)) for name in ("message", "excerpt")})
 
 
 def _blocks(stream: IO[bytes]) -> Iterator[str]:
-    """Decode the stream, and yield its text in blocks of whole lines."""
-    data = stream.read(_BLOCK)
-    if data.startswith((b"\x1f\x8b", b"PK\x03\x04", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ")):
-        raise UsageError("this log is compressed; unpack it, or pipe it in: zcat LOG | crashladder explain -")
-    # PowerShell's `>` writes UTF-16. Three bytes are enough for a byte-order mark. Given more, the function would also
-    # take a NUL as a sign of UTF-16 or UTF-32, and a UTF-8 log starts with NULs after it is rotated by truncation.
-    codec = codecs.getincrementaldecoder(json.detect_encoding(data[:3]))
-    decoder = io.IncrementalNewlineDecoder(codec("replace"), translate=True)
+    """Yield the stream's text in blocks of whole lines. A process may log any bytes, so bad ones are replaced."""
     rest = ""
-    while data:
-        text = rest + decoder.decode(data).replace("\xa0", " ")  # web pages indent with no-break spaces
-        end = text.rfind("\n") + 1
-        if not end and len(text) > _LONGEST_LINE:
-            end = len(text)
-        yield text[:end]
-        rest, data = text[end:], stream.read(_BLOCK)
+    with text_stream(stream, "replace", needs_mark=True) as log:
+        while data := log.read(_BLOCK):
+            text = rest + data.replace("\xa0", " ")  # web pages indent with no-break spaces
+            end = text.rfind("\n") + 1
+            if not end and len(text) > _LONGEST_LINE:
+                end = len(text)
+            yield text[:end]
+            rest = text[end:]
     yield rest + "\n"
 
 

@@ -2,11 +2,13 @@
 
 import json
 import re
-from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from harness.base.decoding import file_text, require_sendable
 from harness.probe.traffic import Data
+
+_LARGEST_REPLAY_MIB = 256
 
 
 def read_captured(file: str) -> "dict[int, Data]":
@@ -14,14 +16,9 @@ def read_captured(file: str) -> "dict[int, Data]":
 
     Raises OSError, or ValueError with the line and the cause.
     """
-    raw = Path(file).expanduser().read_bytes()
     found = {}
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{file}: this is not UTF-8, at byte {error.start}") from None
     # Not splitlines(), which would also split at a separator inside a JSON string.
-    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
+    for number, line in enumerate(file_text(file, "a replay", _LARGEST_REPLAY_MIB).split("\n"), 1):
         try:
             if line.strip():
                 found[number] = _captured_request(json.loads(line))
@@ -40,6 +37,7 @@ def _captured_request(record: Any) -> Data:
     body = json.loads(body) if isinstance(body, str) else body
     if not isinstance(body, dict):
         raise ValueError("expected a request's body, or an object with `url` and `body`")
+    require_sendable(body)
     # Only the path is kept: a captured host is never contacted.
     route = urlsplit(str(record.get("url") or record.get("path") or "")).path
     if not route and not {"messages", "prompt"} & set(body):

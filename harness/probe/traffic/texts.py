@@ -1,7 +1,8 @@
 """Text to fill a prompt with, and the needle: a code that is hidden in the prompt for the model to repeat."""
 
 import random
-from pathlib import Path
+
+from harness.base.decoding import file_text
 
 _WHO = "The keeper|A young pilot|The baker|Her brother|An old surveyor|The ferryman|A visitor|The teacher|Our neighbour"
 _DID = "repaired|painted|carried|described|counted|sold|found|measured|borrowed|cleaned|sketched|forgot"
@@ -11,6 +12,7 @@ _WHAT = (
 _WHEN = "before sunrise|after the storm|on market day|in late autumn|during the fair|at low tide|the next morning"
 _WHY = "because the road was closed|while the town slept|although it was raining|as the bells rang|to please the mayor"
 _SENTENCES = 1500
+_LARGEST_MIB = 128  # about 30 million tokens
 _CHARACTERS_PER_TOKEN = 12  # more than any tokenizer averages
 
 QUESTION = "\n\nWhat is the secret code?"
@@ -20,8 +22,7 @@ CUE = "\nAnswer: The secret code is"  # without a chat template, a model needs t
 def source_text(name: str, tokens: int) -> str:
     """Return `natural` prose, `synthetic` words in random order, or enough of the file `name` for `tokens` tokens."""
     if name not in ("natural", "synthetic"):
-        with Path(name).expanduser().open(encoding="utf-8-sig", errors="replace") as file:
-            return file.read(max(tokens, 4096) * _CHARACTERS_PER_TOKEN)
+        return file_text(name, "a text file", _LARGEST_MIB)[: max(tokens, 4096) * _CHARACTERS_PER_TOKEN]
     rng, parts = random.Random(0), [each.split("|") for each in (_WHO, _DID, _WHAT, _WHEN, _WHY)]
     prose = "".join(f" {' '.join(map(rng.choice, parts[: rng.randint(3, 5)]))}." for _ in range(_SENTENCES))
     words = prose.replace(".", "").lower().split()

@@ -16,7 +16,8 @@ from harness.report.templating import TEMPLATES
 from harness.scenario import axes
 from harness.scenario.schema import Point, Scenario
 
-_TRAFFIC = ("trouble", "prompts", "texts", "compose", "reply", "checks", "captured", "script", "play")
+_TRAFFIC = ("trouble", "forms", "prompts", "texts", "compose", "reply", "checks", "captured", "script", "play")
+_ALL_MODULES = ("base.decoding", *(f"probe.traffic.{name}" for name in _TRAFFIC))
 
 
 def may_not_repeat(finding: Finding, case: Case) -> bool:
@@ -51,7 +52,7 @@ def client_source(scenario: Scenario, finding: Finding, case: Case, mask: Mask) 
     counted = any(row.measures.ttft_seconds for row in finding.tested)
     prefill = max(Prefills().allowance_for(spec.prefill_load(each, limit), counted=counted) for each in points)
     return TEMPLATES.get_template("client.py.j2" if plain else "traffic.py.j2").render(
-        code=_inline_modules("prompts") if plain else _inline_modules(*_TRAFFIC),
+        code=_inline_modules("probe.traffic.prompts") if plain else _inline_modules(*_ALL_MODULES),
         counters=COUNTERS,
         tokens=list(case.tokens or FALLBACK_TOKENS),
         sides={name: repr(side) for name, side in sides.items()},
@@ -76,10 +77,10 @@ def _portable(part: dict[str, Any], mask: Mask) -> dict[str, Any]:
 
 
 def _inline_modules(*modules: str) -> str:
-    """Return the code of these traffic modules as one script, without docstrings and annotations."""
+    """Return the code of these modules as one script, without docstrings and annotations."""
     body = []
     for name in modules:
-        body += _Stripper().visit(ast.parse(inspect.getsource(import_module(f"harness.probe.traffic.{name}")))).body
+        body += _Stripper().visit(ast.parse(inspect.getsource(import_module(f"harness.{name}")))).body
     imports = sorted({ast.unparse(node) for node in body if isinstance(node, ast.Import | ast.ImportFrom)})
     rest = [node for node in body if not isinstance(node, ast.Import | ast.ImportFrom)]
     return "\n".join([*imports, ast.unparse(ast.fix_missing_locations(ast.Module(rest, [])))])

@@ -1,12 +1,13 @@
 """Decodes a paste and cuts it into blocks. Undoes the changes that editors, terminals and Markdown make."""
 
 import html
-import json
+import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO
 
+from harness.base.decoding import NOT_TEXT, text_stream
 from harness.base.errors import UsageError
 from harness.scenario.importer.launch import CLOSE, DOLLAR, OPEN
 
@@ -42,10 +43,10 @@ def read_text(stream: IO[bytes]) -> str:
     raw = stream.read(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
         raise UsageError(f"this is over {MAX_BYTES // 1024**2} MiB; of a log, the first 200 lines are enough")
-    text = raw.decode(json.detect_encoding(raw), "replace")
+    with text_stream(io.BytesIO(raw.replace(b"\r\r\n", b"\n")), "replace") as decoded:  # a terminal doubles the CR
+        text = _COLOUR.sub("", decoded.read())
     if "\0" in text[:1024]:
-        raise UsageError("this is not UTF-8 or UTF-16 text; unpack it, or save it as UTF-8")
-    text = re.sub(r"\r{1,2}\n|\r", "\n", _COLOUR.sub("", text))
+        raise UsageError(NOT_TEXT)
     text = re.sub(r"&(?:quot|amp|lt|gt|nbsp|apos|#39|#x27);", lambda match: html.unescape(match[0]), text)
     return _LONG_DASH.sub("--", text.translate(_TYPOGRAPHY))
 
