@@ -1,9 +1,11 @@
 """A client for the routes of a server that generate nothing: health, metrics, models and version."""
 
-import math
 import re
 from collections import defaultdict
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from dataclasses import dataclass, field
+from threading import Thread
 from typing import Any
 
 import httpx
@@ -14,9 +16,12 @@ from harness.base.errors import UntestableError
 from harness.probe.failure import Gauges
 from harness.probe.measures import COUNTERS, Counts
 from harness.probe.traffic import prompts
+from harness.probe.traffic.forms import as_text
 from harness.runtime.protocol import Instance
 
 _TIMEOUT = 5.0
+_LARGEST_REPLY = 64 * 2**20
+_LARGEST_SAMPLE = 2.0**63
 _START_TIME = "process_start_time_seconds"
 _CACHE_USAGE = ("vllm:kv_cache_usage", "vllm:gpu_cache_usage")
 # These move with every step of the engine. The cache's usage does so even in the middle of a long prefill.
@@ -71,7 +76,7 @@ class Endpoint:
     def health(self) -> int | str:
         """Return the HTTP status of /health, or `refused` or `silent`. A hung engine still gives 200."""
         try:
-            return self._client.get(f"{self.url}/health").status_code
+            return self._fetch("/health").status_code
         except httpx.TimeoutException:
             return "silent"
         except httpx.HTTPError:
@@ -80,57 +85,100 @@ class Endpoint:
     def metrics(self) -> Metrics:
         """Read /metrics. Return an empty reading if that fails."""
         try:
-            lines = self._client.get(f"{self.url}/metrics").text.splitlines()
+            lines = self._fetch("/metrics").text.splitlines()
             wanted = "\n".join(line for line in lines if line.startswith(_WANTED_METRICS))
             samples = [s for family in text_string_to_metric_families(wanted) for s in family.samples]
-        except (httpx.HTTPError, ValueError):
+        except (httpx.HTTPError, ValueError, IndexError):
             return Metrics()
+        samples = [sample for sample in samples if abs(sample.value) < _LARGEST_SAMPLE]  # and so not NaN
         started = next((sample.value for sample in samples if sample.name == _START_TIME), None)
         counts: Counts = defaultdict(float)
         for sample in samples:
-            if sample.name in COUNTERS and math.isfinite(sample.value):
+            if sample.name in COUNTERS:
                 counts[COUNTERS[sample.name] + sample.labels.get("position", "")] += sample.value
         progress = tuple(sample.value for sample in samples if sample.name.startswith(_PROGRESS_METRICS))
         return Metrics(started, progress, dict(counts), _gauges(samples))
 
     def describe(self) -> Served | None:
-        """Ask the server for its model, length limit and version. Return None if it lists no model yet."""
-        listed = self._request_json("GET", "/v1/models").get("data")
-        if not listed:
-            return None
-        model = listed[0]["id"]
+        """Ask the server for its model, length limit and version. Return None if it lists no model yet.
+
+        Raise UntestableError if its list of models is not one.
+        """
+        match self._request_json("/v1/models").get("data"):
+            case [{"id": str(name)} as listed, *_]:
+                model, limit = as_text(name), listed.get("max_model_len")
+            case None | []:
+                return None
+            case _:
+                raise UntestableError(f"{self.url}/v1/models names no model, so that is not vLLM")
         sample = {"model": model, "prompt": prompts.SAMPLE_TEXT, "add_special_tokens": False}
-        tokens = tuple(self._request_json("POST", "/tokenize", sample).get("tokens") or ())
-        if len(set(tokens)) < _MIN_DISTINCT_TOKENS:
-            tokens = prompts.FALLBACK_TOKENS
-        version = self._request_json("GET", "/version").get("version")
-        return Served(model, listed[0].get("max_model_len"), version, tokens, self._block_size())
+        tokens = self._request_json("/tokenize", sample).get("tokens")
+        version = self._request_json("/version").get("version")
+        usable = isinstance(tokens, list) and all(map(_is_count, tokens)) and len(set(tokens)) >= _MIN_DISTINCT_TOKENS
+        return Served(
+            model,
+            limit if _is_count(limit) else None,
+            as_text(version) if isinstance(version, str) else None,
+            tuple(tokens or ()) if usable else prompts.FALLBACK_TOKENS,
+            self._block_size(),
+        )
 
     def _block_size(self) -> int | None:
         """Return the block size of the KV cache, or None if /metrics does not give it."""
         try:
-            text = self._client.get(f"{self.url}/metrics").text
+            text = self._fetch("/metrics").text
         except httpx.HTTPError:
             return None
-        found = re.search(r'^vllm:cache_config_info\{.*\bblock_size="(\d+)"', text, re.MULTILINE)
+        found = re.search(r'^vllm:cache_config_info\{.*\bblock_size="(\d{1,9})"', text, re.MULTILINE)
         return int(found[1]) if found else None
 
-    def _request_json(self, method: str, path: str, body: Any = None) -> dict[str, Any]:
+    def _request_json(self, path: str, body: Any = None) -> dict[str, Any]:
         """Send a request and return its JSON object, or an empty one if it fails."""
         try:
-            reply = self._client.request(method, self.url + path, json=body, timeout=6 * _TIMEOUT)
+            reply = self._fetch(path, body, 6 * _TIMEOUT)
             if reply.status_code in {401, 403} and path == "/v1/models":
                 raise UntestableError("the server wants an API key that it was not given; set VLLM_API_KEY")
             found = reply.json() if reply.is_success else {}
-        except (httpx.HTTPError, ValueError):
+        except (httpx.HTTPError, ValueError, RecursionError):
             return {}
         return found if isinstance(found, dict) else {}
+
+    def _fetch(self, path: str, body: Any = None, seconds: float | None = None) -> httpx.Response:
+        """Get a route, or post `body` to it. Raise httpx.HTTPError unless the whole reply comes in time.
+
+        httpx limits only each read, so a reply that trickles in is left behind in a thread.
+        """
+        url, seconds, done = self.url + path, seconds or _TIMEOUT, Future[httpx.Response]()
+
+        def read() -> None:
+            try:
+                with self._client.stream("POST" if body else "GET", url, json=body, timeout=seconds) as reply:
+                    content = bytearray()
+                    for chunk in reply.iter_bytes():
+                        content += chunk
+                        if done.cancelled() or len(content) > _LARGEST_REPLY:
+                            raise httpx.ReadTimeout("the reply does not end")
+                done.set_result(httpx.Response(reply.status_code, content=bytes(content)))
+            except Exception as error:
+                with suppress(InvalidStateError):
+                    done.set_exception(error)
+
+        Thread(target=read, daemon=True).start()
+        try:
+            return done.result(seconds)
+        except TimeoutError:
+            raise httpx.ReadTimeout("the reply did not end in time") from None
+        finally:
+            done.cancel()
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and 0 <= value < 2**32
 
 
 def _gauges(samples: list[Sample]) -> Gauges | None:
     """Return the requests of all the server's engines together, and the usage of the fullest KV cache."""
-    finite = [sample for sample in samples if math.isfinite(sample.value)]
-    running = [int(sample.value) for sample in finite if sample.name == _RUNNING]
-    waiting = [int(sample.value) for sample in finite if sample.name == _WAITING]
-    usage = max((sample.value for sample in finite if sample.name.startswith(_CACHE_USAGE)), default=None)
+    running = [int(sample.value) for sample in samples if sample.name == _RUNNING]
+    waiting = [int(sample.value) for sample in samples if sample.name == _WAITING]
+    usage = max((sample.value for sample in samples if sample.name.startswith(_CACHE_USAGE)), default=None)
     return Gauges(running=sum(running), waiting=sum(waiting), kv_cache_usage=usage) if running and waiting else None

@@ -9,6 +9,7 @@ from typing import Any
 
 from harness.probe.endpoint import Endpoint, Served
 from harness.probe.failure import InFlight
+from harness.probe.traffic.forms import as_text
 from harness.probe.traffic.play import Player
 from harness.probe.traffic.trouble import TroubleError
 from harness.probe.transport import Client
@@ -75,6 +76,7 @@ class Load:
             self._loop.run_until_complete(self._task)
             self.served = True
         except TroubleError as trouble:
+            trouble.detail = as_text(trouble.detail)  # it may quote the server
             self.trouble = trouble
         except asyncio.CancelledError:
             pass

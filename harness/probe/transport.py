@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 from typing import Any
 
 import openai
@@ -10,7 +10,10 @@ import openai
 from harness.base.errors import UntestableError
 from harness.probe.endpoint import Endpoint
 from harness.probe.traffic import Data
-from harness.probe.traffic.trouble import DROPPED, TroubleError, refusal
+from harness.probe.traffic.forms import MALFORMED
+from harness.probe.traffic.trouble import DROPPED, SHORT, TroubleError, refusal
+
+_LARGEST_REPLY = 2**30
 
 
 class Client:
@@ -25,7 +28,9 @@ class Client:
             default_headers=endpoint.headers,
             http_client=openai.DefaultAsyncHttpxClient(
                 trust_env=False,
+                follow_redirects=False,
                 verify=endpoint.verify,
+                event_hooks={"response": [_bound_size]},
                 limits=type(openai.DEFAULT_CONNECTION_LIMITS)(max_connections=None, max_keepalive_connections=0),
             ),
         )
@@ -57,14 +62,32 @@ class Client:
                     yield event
 
 
+async def _bound_size(response: Any) -> None:
+    """Make a response raise TroubleError once it is larger than any reply, so that an endless one fills no memory."""
+    unbounded = response.aiter_bytes
+
+    async def bounded(*arguments: Any) -> AsyncGenerator[bytes, None]:
+        async with aclosing(unbounded(*arguments)) as chunks:
+            async for chunk in chunks:
+                if response.num_bytes_downloaded > _LARGEST_REPLY:
+                    raise TroubleError(SHORT, f"the reply is over {_LARGEST_REPLY >> 20} MiB")
+                yield chunk
+
+    response.aiter_bytes = bounded
+
+
 @contextmanager
 def _as_trouble() -> Iterator[None]:
     """Turn the errors of the `openai` client into TroubleError, or UntestableError if this host is at fault."""
     try:
         yield
+    except (UnicodeDecodeError, RecursionError):
+        raise TroubleError(SHORT, MALFORMED) from None
     except openai.APIStatusError as error:
         raise refusal(error.status_code, error.body, f"HTTP {error.status_code}") from None
     except openai.APIConnectionError as error:
+        if isinstance(error.__cause__, TroubleError):
+            raise error.__cause__ from None
         # Running out of file descriptors or ports is this host's fault, not the server's.
         cause: BaseException | None = error
         while cause := cause and (cause.__cause__ or cause.__context__):
@@ -76,6 +99,8 @@ def _as_trouble() -> Iterator[None]:
         raise refusal(code, error.body, "an error event in the stream") from None
     except Exception as error:
         # In mid-stream, the client lets the errors of its HTTP library through.
+        if type(error) is ValueError:  # a number of thousands of digits
+            raise TroubleError(SHORT, MALFORMED) from None
         if not type(error).__module__.startswith(("http", "json")):
             raise
         raise TroubleError(DROPPED, "the connection was lost in mid-stream") from None

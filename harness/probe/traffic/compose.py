@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from harness.probe.traffic import Data
+from harness.probe.traffic.forms import as_text, count, well_formed
 from harness.probe.traffic.prompts import prompt
 from harness.probe.traffic.texts import CUE, QUESTION, make_needle, source_text
 from harness.probe.traffic.trouble import REJECTED, SHORT, TroubleError
@@ -108,10 +109,14 @@ class Composer:
 
     async def _tokenize(self, text: str) -> list[int]:
         body = {"model": self.model, "prompt": text, "add_special_tokens": False}
-        return list((await self.ask("/tokenize", body))["tokens"]) if text else []
+        reply = await self.ask("/tokenize", body) if text else {"tokens": ()}
+        with well_formed():
+            return list(map(int, reply["tokens"]))
 
     async def _detokenize(self, ids: list[int]) -> str:
-        return str((await self.ask("/detokenize", {"model": self.model, "tokens": ids}))["prompt"]) if ids else ""
+        reply = await self.ask("/detokenize", {"model": self.model, "tokens": ids}) if ids else {"prompt": ""}
+        with well_formed():
+            return as_text(reply["prompt"])
 
     async def _chat_length(self, shape: Data, messages: list[Data]) -> int:
         """Return the length of the messages in tokens, with the chat template applied."""
@@ -122,4 +127,6 @@ class Composer:
             kwargs["enable_thinking"] = kwargs["reasoning_effort"] != "none"
         if kwargs:
             fields["chat_template_kwargs"] = {**kwargs, **fields.get("chat_template_kwargs", {})}
-        return int((await self.ask("/tokenize", {"model": self.model, "messages": messages, **fields}))["count"])
+        reply = await self.ask("/tokenize", {"model": self.model, "messages": messages, **fields})
+        with well_formed():
+            return count(reply["count"]) or 0

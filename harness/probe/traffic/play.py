@@ -22,6 +22,7 @@ from harness.probe.traffic.trouble import REJECTED, SHORT, WRONG, TroubleError
 
 _COMPARED = 8  # how many requests at each end of a part are compared with the control
 _MAX_IN_FLIGHT = 4096  # the limit when requests are sent at a rate that the server cannot keep up with
+_LONGEST_OUTPUT = 2**20  # tokens, for a request that sets no limit
 _AFTER_HANGING_UP = 0.5  # seconds for the server to notice
 _ROUTES = {"completions": "/v1/completions", "chat": "/v1/chat/completions", "embeddings": "/v1/embeddings"}
 # A server has only the routes of its model's task. The last is for classifiers and other pooling models.
@@ -40,6 +41,18 @@ class Transport(Protocol):
 
     def events(self, route: str, body: Data) -> AsyncGenerator[Data, None]:
         """Post a request, and yield the events of its stream, or its one body if it is not streamed."""
+
+
+def _most_events(body: Data) -> int:
+    """Return a number of events that no stream for this request reaches. Some APIs send several for one token."""
+
+    def given(*names: str) -> int:
+        return max((value for name in names if type(value := body.get(name)) is int), default=0)
+
+    prompts = body.get("prompt")
+    batch = len(prompts) if isinstance(prompts, list) and prompts and type(prompts[0]) is not int else 1
+    tokens = given("max_tokens", "max_completion_tokens", "max_output_tokens") or _LONGEST_OUTPUT
+    return (4 * tokens + 64) * batch * (given("n") or 1)
 
 
 class Player:
@@ -250,9 +263,12 @@ class Player:
         self.sent += 1
         self.heard_at = self.heard_at if self.in_flight else began
         self.in_flight.add(reply)
+        left = _most_events(body)
         try:
             async for event in events:
-                before = reply.generated
+                before, left = reply.generated, left - 1
+                if left < 0:
+                    raise TroubleError(SHORT, "the stream went on far past the tokens that were asked for")
                 if reply.add(event):
                     self.heard_at = time.monotonic()
                     self.first_token = self.first_token or self.heard_at - began

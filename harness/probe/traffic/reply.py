@@ -1,6 +1,7 @@
 """The server's reply to one request."""
 
 from harness.probe.traffic import Data
+from harness.probe.traffic.forms import as_text, count, well_formed
 from harness.probe.traffic.trouble import ABORTED, DROPPED, ERROR, SHORT, TroubleError
 
 
@@ -19,13 +20,18 @@ class Reply:
 
     def add(self, event: Data) -> bool:
         """Add one event to the reply. Return True if the event carries output from the engine."""
+        with well_formed():
+            return self._add(event)
+
+    def _add(self, event: Data) -> bool:
         has_output = False
-        self.usage = event.get("usage") or self.usage
+        if usage := event.get("usage"):
+            self.usage = {name: count(usage.get(name)) for name in ("prompt_tokens", "completion_tokens")}
         if event.get("data"):  # an embedding, which has no tokens to count
             self.heard = True
             return True
         for choice in event.get("choices") or ():
-            self.finish = choice.get("finish_reason") or self.finish
+            self.finish = as_text(choice.get("finish_reason") or "") or self.finish
             message = choice.get("delta") or choice.get("message") or {}
             # A chat stream may open with the role alone, before the engine has generated anything.
             role_only = message.get("role") and not (message.get("content") or message.get("tool_calls"))
@@ -41,16 +47,17 @@ class Reply:
 
     def _keep_output(self, choice: Data, message: Data) -> None:
         """Store the text, token ids and log-probabilities of one choice."""
-        content = choice.get("text") or message.get("content") or ""
+        content = as_text(choice.get("text") or message.get("content") or "")
         self.content += content
-        self.text += (message.get("reasoning") or message.get("reasoning_content") or "") + content
+        self.text += as_text(message.get("reasoning") or message.get("reasoning_content") or "") + content
         calls = (call.get("function") or {} for call in message.get("tool_calls") or ())
-        self.text += "".join((call.get("name") or "") + (call.get("arguments") or "") for call in calls)
-        self.token_ids += choice.get("token_ids") or []
+        self.text += as_text("".join((call.get("name") or "") + (call.get("arguments") or "") for call in calls))
+        self.token_ids += map(int, choice.get("token_ids") or ())
         logprobs = choice.get("logprobs") or {}
-        self.alternatives += logprobs.get("top_logprobs") or []
+        listed = [(options or {}).items() for options in logprobs.get("top_logprobs") or ()]
         for entry in logprobs.get("content") or ():
-            self.alternatives.append({each["token"]: each["logprob"] for each in entry.get("top_logprobs") or ()})
+            listed.append([(each["token"], each["logprob"]) for each in entry.get("top_logprobs") or ()])
+        self.alternatives += [{as_text(token): float(logprob) for token, logprob in pairs} for pairs in listed]
 
     def require_ended(self) -> None:
         """Raise TroubleError unless the reply ended normally."""
@@ -63,7 +70,7 @@ class Reply:
 
     def require_whole(self, body: Data) -> None:
         """Raise TroubleError unless the server read the whole prompt and generated as much as `body` asks for."""
-        if self.usage is None:
+        if self.usage is None or self.usage["prompt_tokens"] is None:
             raise TroubleError(SHORT, "the reply has no usage, so its length cannot be checked")
         read, wanted = self.usage["prompt_tokens"], body.get("max_tokens", 0)
         if self.prompt_tokens not in (None, read):
