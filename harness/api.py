@@ -63,4 +63,5 @@ def check(scenario: Scenario, *, runtime: str | None = None, launcher: str | Non
     require_readable(scenario)
     chosen = Options(runtime=runtime, launcher=launcher).runtime_for(scenario)
     notes = ignored_settings(scenario, chosen)
-    return check_scenario(scenario, chosen, Configs(), redactor_for(scenario)).model_copy(update={"notes": notes})
+    found = check_scenario(scenario, chosen, Configs(), redactor_for(scenario))
+    return found.model_copy(update={"notes": [*notes, *found.notes]})

@@ -13,6 +13,7 @@ from functools import lru_cache
 from pathlib import Path
 
 HOST = "HOST"
+_DEEPEST_HOME = 64  # folders; a bound keeps a huge path in a log from taking long
 
 _PATH = re.compile(r"(?:/[\w.@+-]+)+")
 _ANYONES_HOME = re.compile(r"/(?:home|Users)/(?!vllm$)[^/]+")  # vllm is the user inside the official image
@@ -55,7 +56,7 @@ class Mask:
             parts = match[0].split("/")
             # Directly after a word, as in org/root, a single component is not enough to identify a home folder.
             after_word = re.match(r"[\w.~}-]", text[match.start() - 1 : match.start()]) and "/." not in match[0]
-            for depth in range(3 if after_word else 2, min(len(parts), 8) + 1):
+            for depth in range(3 if after_word else 2, min(len(parts), _DEEPEST_HOME) + 1):
                 folder = "/".join(parts[:depth])
                 if _fingerprint(folder) in self._private or (not only_own and _ANYONES_HOME.fullmatch(folder)):
                     return stand_in + match[0][len(folder) :]

@@ -1,38 +1,67 @@
-"""Masks tokens, keys and passwords in everything that is written or shown."""
+"""Masks tokens, keys and passwords in everything that is written or shown.
+
+A saved scenario must send what the run sent, so masking changes as little as it can. There are three kinds of secret:
+
+- A known secret is the value of a variable or a flag with a secret's name. It becomes a reference such as
+  `${HF_TOKEN}` wherever it stands. If it could be an ordinary word, it is masked only next to that name.
+- A well-known shape of token is masked wherever it stands.
+- Any value next to a secret's name is masked in a log or a message, but not in what the user gave: a prompt may well
+  speak of passwords.
+"""
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from functools import cache
+from itertools import count
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 MASK = "***"
 
 _SECRET_WORDS = "token|key|apikey|secret|password|passwd|credentials?|authorization"
-_SECRET_NAME = re.compile(rf"(?:^|[-_])(?:{_SECRET_WORDS})$|(?:^|[-_])(?:secret|password)[-_]", re.I)
+_SECRET_NAME = re.compile(rf"(?:^|[-_])(?:{_SECRET_WORDS})(?:_\d+)?$|(?:^|[-_])(?:secret|password)[-_]", re.I)
 _SECRET_VARIABLE = re.compile(r"(?:^|_)(?:TOKENS?|KEYS?|SECRETS|PASS|PASSPHRASE|AUTH|HEADERS|COOKIES?)(?:_|$)")
 # Names such as eos_token and sort_key look like the names of secrets, but are not.
 _HARMLESS_NAME = re.compile(
     r"(?:bos|eos|pad|unk|mask|image|sort|cache|per)[-_](?:token|key)$|_(?:path|file|dir|sock)$", re.I
 )
-# Fields that hold one of a few fixed words, which must survive even if a password happens to be the same.
-_FIXED_WORDS = {"event", "status", "purpose", "symptom", "kind", "conclusion"}
-
-# Replacing a shorter value wherever it occurs would damage ordinary text. Such a value is still
-# masked where it appears with its name.
 _SHORTEST_SECRET = 6
+_WORD_OR_NUMBER = re.compile(r"[A-Z]?[a-z]{1,14}|[A-Z]{1,14}|\d{1,7}")
 
-_NAMED = r"(?:api[-_]?key|(?:hf|hub|auth|access)[-_]token|secret(?:[-_]access)?[-_]key|password)"
-_BY_SHAPE = re.compile(
-    rf"""
-      \b(?:hf_[A-Za-z0-9]{{20,}} | (?:sk|nvapi)-[\w-]{{20,}} | gh[pousr]_\w{{20,}} | AKIA[A-Z0-9]{{16}})
-    | (?P<bearer>\bBearer\ |(?i:authorization)[=:]\ ?Basic\ )[\w.~+/=-]{{{_SHORTEST_SECRET},}}
-    | (?P<url>://[^/\s:@]+:)[^/\s@$]+(?=@)
-    | (?P<name>(?i:{_NAMED})['"]?(?:=|:\ ?)\[?['"]?|--(?:api[-_]key|hf[-_]token)\ ['"]?)
-      (?!None\b|True\b|False\b|null\b|\$\{{)[^\s'",\])}}]+
-    """,
-    re.VERBOSE,
-)
+# Each pattern begins with fixed text, which lets `re` skip through a log quickly. Its group is the secret.
+_TOKENS = [
+    re.compile(rf"({start}(?<![A-Za-z0-9]{start}){rest})")
+    for start, rest in {
+        "hf_": r"[A-Za-z0-9]{20,}",
+        "sk-": r"(?=[\w-]{0,40}[A-Z\d])[\w-]{20,}",
+        "nvapi-": r"[\w-]{20,}",
+        "gh[pousr]_": r"\w{20,}",
+        "github_pat_": r"\w{20,}",
+        "AKIA": r"[A-Z0-9]{16}",
+    }.items()
+]
+_URL_PASSWORD = re.compile(r"://[^/\s:@]{1,256}:([^/\s@$]{1,1024})@")
+_URL_PARAMETERS = [
+    re.compile(rf"{start}(?i:(?:[\w-]{{0,20}}[-_])?(?:{_SECRET_WORDS}|sig|signature))=([\w.~%+/=-]+)")
+    for start in (r"\?", "&")
+]
+_BEARER = re.compile(r"Bearer ((?=[\w.~+/=-]{0,19}\d|[\w.~+/=-]{20})[\w~+/=-](?:\.?[\w~+/=-])*)")
+# These read lower case. The value follows a flag, an equals sign, or a quoted name or an option's name and a colon.
+_VALUE = r"""\[?['"]?(?!none\b|true\b|false\b|null\b|\$\{)([^\s'",\])}&]+)"""
+_NAMED = [
+    re.compile(rf"""{name}(?:['"]?=|['"]: ?{more}){_VALUE}""")
+    for name, more in {
+        r"key(?:(?<=api[-_]key)|(?<=apikey)|(?<=secret[-_]key)|(?<=access[-_]key))": r"|: ?|(?<=--api[-_]key) ",
+        r"token(?:(?<=hf[-_]token)|(?<=hub[-_]token)|(?<=auth[-_]token)|(?<=access[-_]token)|(?<=[?&]token))": (
+            r"|: ?|(?<=--hf[-_]token) "
+        ),
+        "password": r"|(?<=[-_]password): ?",
+        r"secret(?<=[-_]secret)": "",
+    }.items()
+]
+_NAMED.append(re.compile(r"""authorization['"]?[=:] ?['"]?(?:basic|bearer) (?!\$\{)([\w.~+/=-]+)"""))
 
 
 def is_secret(name: str, value: str) -> bool:
@@ -44,39 +73,126 @@ def is_secret(name: str, value: str) -> bool:
     return bool(_SECRET_NAME.search(name) or (could_be and _SECRET_VARIABLE.search(name)))
 
 
-def reference(name: str) -> str:
-    """Return the `${NAME}` that replaces a secret. A saved scenario reads its value from the environment."""
-    return "${" + re.sub(r"\W", "_", name).upper() + "}"
+def secrets_inside(setting: str) -> Iterator[tuple[str, str]]:
+    """Yield a name and a value for each secret that is part of a server's setting, such as a password in a URL."""
+    for name, value in re.findall(r"""(?<![\w-])([\w-]{1,80})=([^\s&'"]+)""", setting):
+        if is_secret(name, value):
+            yield name, value
+    yield from (("PASSWORD", value) for value in _URL_PASSWORD.findall(setting))
+    yield from (("TOKEN", setting[start:end]) for start, end in _token_spans(setting))
 
 
 class Redactor:
-    """Masks the secrets among the given (name, value) pairs, and any text that looks like a secret."""
+    """Masks the secrets among the given (name, value) pairs, and text that looks like a secret."""
 
     def __init__(self, settings: Iterable[tuple[str, str]] = ()) -> None:
-        forms: dict[str, str] = {}
+        references: dict[str, str] = {}  # by value
+        self._pairs: dict[tuple[str, str], str] = {}  # the reference for each variable's name and value
+        self._patterns: list[tuple[str, re.Pattern[str], str]] = []  # a text, where to mask it, and its reference
         for name, value in settings:
-            if is_secret(name, value) and len(value) >= _SHORTEST_SECRET and not value.startswith("${"):
-                in_shell = value.replace("'", "'\"'\"'")
-                encoded = (json.dumps(value)[1:-1], repr(value)[1:-1], quote(value, safe=""), in_shell)
-                lines = [line for line in value.splitlines() if len(line) >= _SHORTEST_SECRET]
-                for form in (value, *encoded, *lines):
-                    forms.setdefault(form, reference(name))
-        self._forms = sorted(forms.items(), key=lambda item: -len(item[0]))
+            if not (value and is_secret(name, value)) or value.startswith("${"):
+                continue
+            variable, is_ordinary = _variable(name), _is_ordinary(value)
+            # One word may well be the value of two variables that have nothing to do with each other.
+            identity = f"{variable}={value}" if is_ordinary else value
+            reference = references.setdefault(identity, _unused_reference(variable, set(references.values())))
+            if (variable, value) not in self._pairs:
+                self._pairs[variable, value] = reference
+                places = [(value, _next_to(variable, value))] if is_ordinary else _anywhere(value)
+                self._patterns += [(form, re.compile(pattern), reference) for form, pattern in places]
+        self._patterns.sort(key=lambda each: -len(each[0]))
 
     def text(self, text: str) -> str:
-        """Return `text` with its secrets masked."""
-        for form, stand_in in self._forms:
-            text = text.replace(form, stand_in)
-        return _BY_SHAPE.sub(lambda m: (m["bearer"] or m["url"] or m["name"] or "") + MASK, text)
+        """Mask a log or a message."""
+        text = self._exactly(text)
+        lower = text.replace("\u0130", "I").lower()  # the one letter whose lower case is longer
+        spans = [match.span(1) for pattern in _NAMED for match in pattern.finditer(lower)]
+        return _masked(text, spans + [match.span(1) for match in _URL_PASSWORD.finditer(text)])
 
     def data(self, data: Any, name: str = "") -> Any:
-        """Return a copy of JSON-like data with its secrets masked. `name` is the key that holds the data."""
+        """Mask a copy of JSON-like data that the user gave. `name` is the key or the flag that holds it."""
         if isinstance(data, dict):
-            return {key: self.data(value, str(key)) for key, value in data.items()}
+            return {self.data(key): self.data(value, str(key)) for key, value in data.items()}
         if isinstance(data, list | tuple):
-            return [self.data(item, name) for item in data]
-        if isinstance(data, str) and name not in _FIXED_WORDS:
-            masked = self.text(data)
-            is_safe = masked.startswith("${") or not data or not is_secret(name, data)
-            return masked if is_safe else reference(name)
-        return data
+            return [self.data(item, flag) for flag, item in with_flags(data, name)]
+        if self._pairs and name and (reference := self._pairs.get((_variable(name), str(data)))):
+            return reference
+        return self._exactly(data) if isinstance(data, str) else data
+
+    def _exactly(self, text: str) -> str:
+        """Mask only the known secrets and the well-known shapes of tokens."""
+        for form, pattern, reference in self._patterns:
+            if form in text:
+                text = pattern.sub(rf"\g<1>{reference}", text)
+        return _masked(text, list(_token_spans(text)))
+
+
+def with_flags(items: Iterable[Any], name: str) -> Iterator[tuple[str, Any]]:
+    """Yield each item of a list with the last flag before it, or with `name` if there is none."""
+    for item in items:
+        is_flag = isinstance(item, str) and item.startswith("--")
+        yield ("" if is_flag else name), item
+        name = ("" if "=" in item else item) if is_flag else name
+
+
+def _token_spans(text: str) -> Iterator[tuple[int, int]]:
+    """Yield the place of each token that its shape gives away."""
+    if len(text) < 2 * _SHORTEST_SECRET:
+        return
+    yield from (match.span(1) for pattern in _TOKENS for match in pattern.finditer(text))
+    for pattern in (_BEARER, _URL_PASSWORD, *_URL_PARAMETERS):
+        yield from (match.span(1) for match in pattern.finditer(text) if not _is_word(match[1]))
+
+
+def _masked(text: str, spans: list[tuple[int, int]]) -> str:
+    """Replace these parts of a text with the mask. They may overlap."""
+    kept, done = [], 0
+    for start, end in sorted(spans):
+        kept += [text[done:start], MASK] if start >= done else []
+        done = max(done, end)
+    return "".join([*kept, text[done:]])
+
+
+def _is_word(value: str) -> bool:
+    return len(value) < _SHORTEST_SECRET or bool(_WORD_OR_NUMBER.fullmatch(value))
+
+
+@cache
+def _is_ordinary(value: str) -> bool:
+    """Return True if a value could be a word or a number in any text, or is one of crashladder's own terms."""
+    return _is_word(value) or (value in _own_source() and bool(re.search(rf"\b{re.escape(value)}\b", _own_source())))
+
+
+@cache
+def _own_source() -> str:
+    """Return crashladder's source, which has every key and term that it saves. Nothing in it can be a secret."""
+    return "".join(file.read_text("utf-8") for file in Path(__file__).parent.parent.rglob("*.py"))
+
+
+def _variable(name: str) -> str:
+    """Return the variable that stands for a flag or a setting: API_KEY for `--api-key` or `args.api-key`."""
+    return re.sub(r"\W", "_", name.rpartition(".")[2].lstrip("-")).upper()
+
+
+def _unused_reference(variable: str, taken: set[str]) -> str:
+    """Return `${NAME}`, or `${NAME_2}` if that stands for another secret."""
+    references = (f"${{{variable}}}" if number == 1 else f"${{{variable}_{number}}}" for number in count(1))
+    return next(reference for reference in references if reference not in taken)
+
+
+def _next_to(variable: str, value: str) -> str:
+    """Return a pattern for a value that follows its name. The group is what comes before the value."""
+    name = variable.replace("_", "[-_]")
+    before = rf"""(?i:--{name} |(?<![\w]){name}(?:['"]?=|['"]: ?))\[?['"]?"""
+    in_url = r"|://[^/\s:@]{1,256}:" if variable == "PASSWORD" else ""
+    return rf"({before}{in_url}){re.escape(value)}(?!\w)"
+
+
+def _anywhere(value: str) -> list[tuple[str, str]]:
+    """Return each form in which a program may print a value, with a pattern for it."""
+    if value.isdigit():
+        return [(value, rf"()(?<!\d){value}(?!\d)")]
+    encoded = (json.dumps(value)[1:-1], repr(value)[1:-1], quote(value, safe="", errors="replace"))
+    lines = (line for line in value.splitlines() if not _is_ordinary(line.strip()))
+    forms = dict.fromkeys((value, *encoded, value.replace("'", "'\"'\"'"), *lines))
+    return [(form, f"(){re.escape(form)}") for form in forms]

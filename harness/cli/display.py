@@ -61,9 +61,13 @@ def progress_display() -> Iterator[Show]:
         return
     display = _Live(console)
     live = Live(get_renderable=display.status, console=console, transient=True, refresh_per_second=8)
-    live.start()
+
+    def show(progress: Progress) -> None:
+        live.start()  # not before there is progress, since it would draw over a question
+        display.show(progress)
+
     try:
-        yield display.show
+        yield show
     finally:
         with suppress(OSError):
             live.stop()

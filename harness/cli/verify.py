@@ -1,13 +1,15 @@
 """`crashladder verify`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import harness
+from harness.base.errors import UsageError
 from harness.cli.shared import Gpus, Launcher, MaxTime, Out, apply_site, option, parse_option, parse_settings
-from harness.cli.terminal import out
+from harness.cli.terminal import err, out
 
 
 def verify(
@@ -18,7 +20,7 @@ def verify(
     max_time: MaxTime = None,
     gpus: Gpus = None,
     launcher: Launcher = None,
-    yes: Annotated[bool, option("Agree to repeat a failure that reset the host.", None, "--yes", "-y")] = False,
+    yes: Annotated[bool, option("Agree to another machine's run, or to a host reset.", None, "--yes", "-y")] = False,
 ) -> None:
     """Replay a run's failing request before and after a change, and write the table for the pull request.
 
@@ -29,6 +31,11 @@ def verify(
     from harness.cli.display import progress_display
     from harness.report.verification import notes_of, ruling
     from harness.scenario.values import parse_duration
+
+    def confirm(preview: str) -> None:
+        err(preview)
+        if _can_ask() and not yes and not typer.confirm("Run this here?", err=True):
+            raise UsageError("nothing was started")
 
     with progress_display() as show:
         found = harness.verify(
@@ -41,7 +48,12 @@ def verify(
             max_time=parse_option("--max-time", parse_duration, max_time),
             risk_host_reset=yes,
             on_progress=show,
+            confirm=confirm,
         )
     out("\n".join(["", *map(ruling, found.proofs), *(f"- {each}" for each in (*found.warnings, *notes_of(found)))]))
     out(f"\nFor the pull request: {found.folder / 'verify.md'}")
     raise typer.Exit(found.exit_status)
+
+
+def _can_ask() -> bool:
+    return sys.stdin.isatty()

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from harness.base.terms import Conclusion, Kind, Symptom, Variation
 from harness.probe.outcome import Status
+from harness.records.exactness import has_masked_request
 from harness.records.result import Case, Finding, Lag, SavedProbe
 from harness.records.state import Attempt, RunState
 from harness.scenario import axes
@@ -43,6 +44,7 @@ def case_of(state: RunState, variant: int, finding: Finding) -> Case | None:
         tolerated=tuple(sorted(state.always_rejected(variant))),
         accumulates=_accumulates(finding),
         needs_fresh=_needs_a_boot_each(finding) or finding.variation == Variation.WARMTH,
+        masked=has_masked_request(state.started),
         tokens=state.boots[cause.boot].tokens if cause.boot else (),
     )
 

@@ -32,6 +32,7 @@ class Started(_Event, frozen=True):
     hardware: Hardware | None = None  # unknown where the server is on another host
     private: tuple[str, ...] = ()  # fingerprints of what a report must mask
     files: dict[str, str] = {}  # the SHA-256 of each patch, and of whatever else the scenario reads
+    masked_request: bool | None = None  # a secret was masked in what it sends; early journals do not say
     verifying: dict[str, Any] | None = None  # the run and the change, where this is no search
 
 

@@ -7,19 +7,20 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import ValidationError
-
+from harness.base.decoding import require_text
 from harness.base.errors import UntestableError, UsageError
 from harness.base.redact import Redactor
+from harness.records.consistency import Consistency
 from harness.records.events import EVENT, FORMAT, Event, Started
 
 NAME = "journal.jsonl"
+_LARGEST_MIB = 1024  # about a million probes
 
 
 def read_events(folder: Path) -> list[Event]:
     """Return the events of a run folder. Raises UsageError if it has none, or they are damaged."""
     try:
-        data = (folder / NAME).read_bytes()
+        data = _read(folder / NAME)
     except OSError as error:
         raise UsageError(f"{folder} is not a run folder: {NAME}: {error.strerror}") from None
     events = _parse(data, folder / NAME)[0]
@@ -28,26 +29,47 @@ def read_events(folder: Path) -> list[Event]:
     return events
 
 
+def _read(path: Path) -> bytes:
+    """Return a journal's bytes. Raises OSError, or UsageError if no run can have written it."""
+    if path.stat().st_size > _LARGEST_MIB * 2**20 or not path.is_file():
+        raise UsageError(f"{path} is not a journal: one is an ordinary file of at most {_LARGEST_MIB} MiB")
+    return path.read_bytes()
+
+
 def _parse(data: bytes, path: Path) -> tuple[list[Event], int]:
     """Return the events, and how many bytes they take. A last line that was torn is left out."""
     events: list[Event] = []
-    size = 0
+    size, so_far = 0, Consistency()
     lines = data.splitlines(keepends=True)
     for number, line in enumerate(lines, 1):
         try:
-            record = json.loads(line)
+            require_text(record := json.loads(line))
             if number == 1 and record["format"] > FORMAT:
                 raise UsageError(f"{path} has format {record['format']}; upgrade crashladder to read it")
             event = EVENT.validate_python(record)
             if isinstance(event, Started) != (number == 1):
                 raise ValueError
-        except (ValueError, ValidationError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError, RecursionError):
             if number == len(lines):
                 break
             raise UsageError(f"{path}:{number}: this line is damaged, and it is not the last one") from None
+        try:
+            so_far.admit(event)
+        except ValueError as error:
+            raise UsageError(f"{path}:{number}: this journal is damaged: {error}") from None
         events.append(event)
         size += len(line)
     return events, size
+
+
+def is_locked(folder: Path) -> bool:
+    """Return True if a crashladder is writing the journal in this folder."""
+    with suppress(OSError), (folder / NAME).open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
 
 
 class Journal:
@@ -64,7 +86,7 @@ class Journal:
                 raise UsageError(f"another crashladder is running in {folder}") from None
             except OSError:
                 pass  # some network file systems have no locks
-            data = self.path.read_bytes()
+            data = _read(self.path)
             self.earlier, self._size = _parse(data, self.path)
         except BaseException:
             self._file.close()

@@ -6,16 +6,19 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from harness.base.decoding import file_text, require_text
 from harness.base.errors import UsageError
 from harness.base.terms import Conclusion
 from harness.records import journal
 from harness.records.comparisons import is_an_answer
+from harness.records.consistency import require_time
 from harness.records.events import FORMAT
 from harness.records.result import Comparison, Finding
 from harness.records.summarize import load_result
 from harness.runtime.environment import Hardware
 
 SUITE_FILE = "suite.json"
+_LARGEST_MIB = 256
 _UNTESTED = Finding(variant={}, axis=None, conclusion=Conclusion.INCONCLUSIVE, outcome=Comparison.NOT_TESTED)
 
 
@@ -30,6 +33,12 @@ class PastFinding:
     boots: int
     seconds: float
     folder: Path
+
+    def __post_init__(self) -> None:
+        """Raise ValueError or TypeError for what no run has saved."""
+        require_time(self.started)
+        if not (isinstance(self.scenario, str) and type(self.boots) is int and 0 <= self.seconds < 2**32):
+            raise ValueError("its name or its cost is damaged")
 
     @property
     def subject(self) -> tuple[str, str, str]:
@@ -61,7 +70,7 @@ def read_records(folders: Iterable[Path], unread: list[str]) -> list[PastFinding
             try:
                 for record in _run_findings(Path(folder), names) if is_run else _never_ran(Path(folder), names):
                     found.setdefault((record.started, record.subject, record.hardware, record.seconds), record)
-            except (OSError, ValueError, KeyError, TypeError, UsageError) as error:
+            except (OSError, ValueError, KeyError, TypeError, RecursionError, UsageError) as error:
                 unread.append(f"{folder} could not be read: {str(error).splitlines()[0]}")
     return sorted(found.values(), key=lambda record: record.started)
 
@@ -81,7 +90,7 @@ def _run_findings(folder: Path, names: list[str]) -> Iterator[PastFinding]:
     if "verify.json" in names or ("result.json" not in names and not (folder / journal.NAME).stat().st_size):
         return
     try:
-        data = json.loads((folder / "result.json").read_bytes())
+        require_text(data := json.loads(file_text(str(folder / "result.json"), "a result", _LARGEST_MIB)))
     except (FileNotFoundError, ValueError):  # it was killed before it could write one
         data = load_result(folder).model_dump(mode="json")
     if data["format"] > FORMAT:
@@ -97,8 +106,9 @@ def _never_ran(folder: Path, names: list[str]) -> Iterator[PastFinding]:
     """Yield an untested finding for each scenario that never ran, if the folder is a suite's."""
     if SUITE_FILE not in names:
         return
-    data = json.loads((folder / SUITE_FILE).read_bytes() or '{"entries": []}')  # it is empty as a suite begins
+    text = file_text(str(folder / SUITE_FILE), "a suite", _LARGEST_MIB)
+    require_text(data := json.loads(text or '{"entries": []}'))  # it is empty as a suite begins
     for entry in data["entries"]:
         if entry["folder"] is None:
-            finding = _UNTESTED.model_copy(update={"reason": entry["trouble"]})
+            finding = _UNTESTED.model_copy(update={"reason": str(entry["trouble"])})
             yield PastFinding(data["started"], entry["scenario"], "", finding, 0, 0, folder)

@@ -200,6 +200,7 @@ class Case(BaseModel, frozen=True):
     tolerated: tuple[str, ...]  # the requests of its replay that were always rejected
     accumulates: bool  # the amount of traffic is what matters, so nothing may be sent twice
     tokens: tuple[int, ...]  # the ids that its prompts were drawn from
+    masked: bool = False  # a secret in the request was masked, so the saved one is not the one that failed
 
 
 class Result(BaseModel, frozen=True):
@@ -222,6 +223,7 @@ class Result(BaseModel, frozen=True):
     notes: list[str] = []
     warnings: list[str] = []  # from the models' configs
     folder: Path = Field(exclude=True)
+    write_error: str | None = Field(default=None, exclude=True)  # why one of its files could not be written
     settings: dict[str, Any] = Field(exclude=True, repr=False)  # the scenario as it was run
     probe_log: list[ProbeRow] = Field(exclude=True, repr=False)
     boot_log: list[BootRow] = Field(exclude=True, repr=False)

@@ -126,4 +126,10 @@ def _boot_rows(state: RunState) -> list[BootRow]:
 
 def load_result(folder: str | os.PathLike[str]) -> Result:
     """Return the result of the run in a folder, finished or not, from its journal."""
-    return summarize(RunState(journal.read_events(Path(folder))), Path(folder))
+    return load_run(Path(folder))[1]
+
+
+def load_run(folder: Path) -> tuple[RunState, Result]:
+    """Return the state and the result of a saved run. Raises UsageError if its journal is damaged."""
+    state = RunState(journal.read_events(folder))
+    return state, summarize(state, folder)

@@ -7,7 +7,7 @@ from harness.base.text import show_settings
 from harness.probe.failure import Failure
 from harness.records.result import Finding, Result
 from harness.report import causes, facts, tables, wording
-from harness.report.markup import block, bullets, clipped, code, folded, table
+from harness.report.markup import block, bullets, clipped, code, folded, table, without_html
 from harness.report.remarks import remarks
 from harness.report.repro.script import render_repro
 
@@ -32,7 +32,7 @@ def render_markdown(result: Result) -> str:
     for budget in _BUDGETS:
         paragraphs = []
         for paragraph in filter(None, _paragraphs(result, budget)):
-            paragraphs.append(mask.text(paragraph))
+            paragraphs.append(mask.text(without_html(paragraph)))
             if budget != _BUDGETS[-1] and _length(paragraphs) > LONGEST:
                 break
         else:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from harness.report.tables import Table
 
 _LONGEST_CODE = 1000
+_CODE_OR_TAG = re.compile(r"\\.|(`++).*?(?<!`)\1(?!`)|<(?=[A-Za-z/!?])")
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # Control characters, those that reverse the text's direction, and those that XML and UTF-8 cannot hold.
 _UNSHOWABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
@@ -35,6 +36,13 @@ def block(text: str, language: str = "text") -> str:
 def folded(summary: str, text: str, language: str = "text") -> str:
     """Return a code block that is hidden until the reader opens it."""
     return f"<details><summary>{summary}</summary>\n\n{block(text, language)}\n\n</details>"
+
+
+def without_html(paragraph: str) -> str:
+    """Escape any HTML tag in a paragraph's own words, which a crafted journal can put there. Code is left as it is."""
+    if paragraph.startswith(("```", "<details>")):
+        return paragraph
+    return _CODE_OR_TAG.sub(lambda match: "&lt;" if match[0] == "<" else match[0], paragraph)
 
 
 def table(content: Table) -> str:

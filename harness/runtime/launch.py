@@ -42,10 +42,8 @@ class Launch(BaseModel, frozen=True):
         return self.model_copy(update={"command": command, "options": options, "port": port})
 
     def masked(self, redactor: Redactor) -> Self:
-        """Mask the secrets that only the flag before them gives away, such as a short `--api-key`."""
-        pairs = pairwise(("", *self.command))
-        command = tuple(redactor.data(word, flag[2:] if flag.startswith("--") else "") for flag, word in pairs)
-        return self.model_copy(update={"command": command})
+        """Mask the secrets that only their flag or variable gives away, such as a short `--api-key`."""
+        return self.model_copy(update={"command": tuple(redactor.data(self.command)), "env": redactor.data(self.env)})
 
 
 def from_shell_line(line: str, *, docker: bool) -> Launch:

@@ -13,7 +13,7 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from harness.base.errors import ScenarioError
 from harness.base.files import CACHE_VARIABLE, cache_root
-from harness.base.redact import Redactor
+from harness.base.redact import Redactor, secrets_inside, with_flags
 from harness.scenario import axes, local_paths, overrides, validate
 from harness.scenario.schema import Scenario
 from harness.scenario.section import MistakeError, causes
@@ -24,6 +24,9 @@ _ALWAYS_WRITTEN: dict[str, set[str]] = {
     "workload": {"requests", "concurrency"},
     "checks": set(),
 }
+_SENT = {"messages", "extra_body", "ask"}
+_FREE_TEXT = {*_SENT, "description"}
+_MASKED = "# A secret in the request was masked. Put it back before you run this.\n"
 
 
 def load_scenario(path: str | os.PathLike[str], settings: Mapping[str, Any] | None = None) -> Scenario:
@@ -31,8 +34,12 @@ def load_scenario(path: str | os.PathLike[str], settings: Mapping[str, Any] | No
 
     Raise ScenarioError, with the file, line and cause of each mistake.
     """
-    file = Path(path)
-    document = read_document(file, {**os.environ, CACHE_VARIABLE: str(cache_root())})
+    return load_with(Path(path), settings, {**os.environ, CACHE_VARIABLE: str(cache_root())})
+
+
+def load_with(file: Path, settings: Mapping[str, Any] | None, variables: Mapping[str, str]) -> Scenario:
+    """Load a scenario, with `variables` for the `${NAME}` in it."""
+    document = read_document(file, variables)
     if not isinstance(document.data, dict):
         raise ScenarioError(f"{file}:1: a scenario is a mapping, with at least server.model")
     document.data = {"name": file.stem} | {k: v for k, v in document.data.items() if v is not None}
@@ -90,29 +97,46 @@ def as_data(scenario: Scenario) -> dict[str, Any]:
 
 
 def named_values(scenario: Scenario) -> Iterator[tuple[str, str]]:
-    """Yield each value in the scenario as text, with its key or flag, so that secrets can be found."""
+    """Yield each value that may hold a credential as text, with its key or flag. What a request says does not."""
     return _named_values(as_data(scenario))
 
 
 def _named_values(data: Any, name: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(data, dict):
         for key, value in data.items():
-            yield from _named_values(value, str(key).rpartition(".")[2])
+            if _FREE_TEXT.isdisjoint(str(key).split(".")):
+                yield from _named_values(value, str(key).rpartition(".")[2])
     elif isinstance(data, list):
-        for before, item in zip([None, *data], data, strict=False):
-            flag = isinstance(before, str) and before.startswith("--")
-            yield from _named_values(item, str(before) if flag else name)
+        for flag, item in with_flags(data, name):
+            yield from _named_values(item, flag)
     elif data is not None and not isinstance(data, bool):
         yield name, str(data)
+        yield from secrets_inside(str(data))
 
 
 def to_yaml(scenario: Scenario, redactor: Redactor) -> str:
     """Return YAML that loads as the same scenario. Secrets become references to variables."""
     yaml = YAML()
-    yaml.width = 200
+    yaml.width = 2**30  # the library does not fold every string so that it reads back the same
     text = io.StringIO()
     yaml.dump(quoted(redactor.data(escaped(as_data(scenario)))), text)
-    return text.getvalue()
+    return (_MASKED if masks_a_request(scenario, redactor) else "") + text.getvalue()
+
+
+def masks_a_request(scenario: Scenario, redactor: Redactor) -> bool:
+    """Return True if masking changes anything that the scenario sends."""
+    sent = request_texts(as_data(scenario))
+    return bool(redactor.data(sent) != sent)
+
+
+def request_texts(data: Any) -> list[Any]:
+    """Return the messages and request fields in a scenario's data, also those of its parts, ladder and matrix."""
+    if isinstance(data, list):
+        return [found for item in data for found in request_texts(item)]
+    items = data.items() if isinstance(data, dict) else ()
+    return [
+        each for key, value in items for each in (request_texts(value) if _SENT.isdisjoint(key.split(".")) else [value])
+    ]
 
 
 def escaped(data: Any) -> Any:
@@ -123,8 +147,11 @@ def escaped(data: Any) -> Any:
 def quoted(data: Any) -> Any:
     """Mark for quoting each string that would otherwise be loaded as something else."""
 
-    def quote(text: str) -> str:
-        plain = re.fullmatch(r"[A-Za-z/][\w/.:@ -]*", text) and text.lower() not in {"null", "true", "false"}
-        return text if plain else DoubleQuotedScalarString(text)
-
-    return axes.map_text(data, quote)
+    if isinstance(data, dict):
+        return {quoted(key): quoted(value) for key, value in data.items()}
+    if isinstance(data, list):
+        return [quoted(item) for item in data]
+    if not isinstance(data, str):
+        return data
+    plain = re.fullmatch(r"[A-Za-z/][\w/.:@ -]*", data) and data.lower() not in {"null", "true", "false"}
+    return data if plain else DoubleQuotedScalarString(data)

@@ -53,10 +53,11 @@ def check_scenario(scenario: Scenario, runtime: Runtime, configs: Configs, redac
         server = memory_cap.capped(point.server, here)
         if server != point.server:
             notes = [memory_cap.NOTE]
+        launch = runtime.describe(server)
         launches.append(
             CheckedLaunch(
                 variant=variant,
-                command=str(runtime.describe(server)),
+                command=launch if isinstance(launch, str) else str(launch.masked(redactor)),
                 served_limit=limits.served,
                 target_limit=limits.target and limits.target.length,
                 draft_limit=limits.draft and limits.draft.length,

@@ -8,6 +8,7 @@ from harness.base.files import write_file
 from harness.base.signals import uninterrupted
 from harness.records import events, journal
 from harness.records.cases import case_of
+from harness.records.exactness import MASKED
 from harness.records.expectations import judged
 from harness.records.result import Finding, Result
 from harness.records.summarize import summarize
@@ -62,7 +63,8 @@ def _record_warnings(runner: Runner) -> None:
     job = runner.job
     check = check_scenario(job.scenario, job.runtime, job.configs, runner.redactor)
     unread = [f"no hints from {model}, whose config could not be read: {why}" for model, why in check.unread.items()]
-    for note in job.notes + unread:
+    masked = [MASKED] if runner.state.started.masked_request else []
+    for note in job.notes + unread + masked:
         runner.record(events.Noted(text=note))
     for warning in check.warnings:
         runner.record(events.Noted(text=str(warning), warning=True))

@@ -21,3 +21,8 @@ def test_masking_leaves_ordinary_words_alone(monkeypatch, text, masked):
     monkeypatch.setenv("HOME", "/srv/me")
     monkeypatch.setattr(socket, "gethostname", lambda: "vllm")
     assert privacy.Mask(privacy.fingerprints()).text(text) == masked
+
+
+def test_a_deep_home_folder_is_masked(monkeypatch):
+    monkeypatch.setenv("HOME", home := "/net/a/b/c/d/e/f/g/h/me")
+    assert privacy.masked_here(f"{home}/x") == "~/x"

@@ -7,7 +7,7 @@ from harness.base.redact import Redactor
 
 @pytest.mark.parametrize("name", ["MY_API_KEYS", "MY_KEY_2", "MY_PASS", "MY_TOKENS", "OTEL_EXPORTER_OTLP_HEADERS"])
 def test_a_variable_with_a_secret_word_anywhere_in_its_name_is_masked(name):
-    assert Redactor([(name, "abcdefgh")]).text("it is abcdefgh") == f"it is ${{{name}}}"
+    assert Redactor([(name, "abcd3fgh")]).text("it is abcd3fgh") == f"it is ${{{name}}}"
 
 
 @pytest.mark.parametrize(
@@ -20,6 +20,10 @@ def test_a_variable_with_a_secret_word_anywhere_in_its_name_is_masked(name):
         "VLLM_API_KEY=Zq",
         "Authorization=Basic ZqZqZqZq",
         "https://user:Zq@mirror.invalid/simple",
+        "GET /file?x=1&token=Zq HTTP/1.1",
+        "https://bucket.invalid/a?X-Amz-Signature=0Zq0Zq0Zq",
+        "--my-secret=Zq",
+        "\u0130 DB_PASSWORD: Zq",
     ],
 )
 def test_what_looks_like_a_secret_is_masked_unasked(text):
@@ -30,3 +34,13 @@ def test_settings_that_only_sound_like_secrets_are_left_alone():
     text = "max_tokens=131072 hf_token=None eos_token=<|im_end|> tokenizer=org/name"
     names = [("MAX_TOKENS", "131072"), ("eos_token", "<|im_end|>"), ("tokenizer", "org/name")]
     assert Redactor(names).text(text) == text
+
+
+def test_a_secret_that_is_an_ordinary_word_is_masked_only_next_to_its_name():
+    redactor = Redactor([("DB_PASSWORD", "sunshine")])
+    assert redactor.text("sunshine {'DB_PASSWORD': 'sunshine'}") == "sunshine {'DB_PASSWORD': '${DB_PASSWORD}'}"
+    assert redactor.text("I forgot my password: please help") == "I forgot my password: please help"
+
+
+def test_a_token_is_masked_as_a_key_too():
+    assert Redactor().data({"hf_" + "Zq" * 17: 1}) == {"***": 1}

@@ -30,5 +30,26 @@ def test_a_whole_run_shows_no_secret(rig, monkeypatch, tmp_path):
 
 
 def test_a_password_that_is_one_of_our_own_words_breaks_nothing(rig, monkeypatch):
-    monkeypatch.setenv("DB_PASSWORD", "failure")
+    for number, word in enumerate(("failure", "process", "prompt_tokens", "python", "python-exception", "127.0.0.1")):
+        monkeypatch.setenv(f"DB{number}_PASSWORD", word)
     assert rig.find("prompt >= 120", ladder=AT_120).confirmed
+    assert not any("_PASSWORD}" in (rig.out / name).read_text() for name in ("journal.jsonl", "repro.sh", "report.md"))
+
+
+def test_a_prompt_about_passwords_is_saved_whole_and_still_fails(rig):
+    messages = [{"role": "user", "content": "I forgot my password: please help"}]
+    rig.run("'please' in body['messages'][0]['content']", request={"messages": messages}, ladder=None)
+    assert harness.verify(rig.out).proofs[0].ruling == "still-fails"
+    assert rig.repro().returncode == 1
+
+
+def test_a_request_with_a_masked_secret_gets_no_ruling(rig):
+    token = "hf_" + "Zq" * 17
+    messages = [{"role": "user", "content": f"use {token}"}]
+    rig.run("'Zq' in body['messages'][0]['content']", request={"messages": messages}, ladder=None)
+    assert not any(token in file.read_text(errors="replace") for file in rig.out.rglob("*.*"))
+    boots, verified, repeated = len(rig.seen("boot")), harness.verify(rig.out), rig.repro()
+    assert (verified.exit_status, verified.proofs[0].ruling, repeated.returncode) == (125, "not-tested", 125)
+    assert "was masked" in verified.proofs[0].reason
+    assert "was masked" in repeated.stdout
+    assert len(rig.seen("boot")) == boots

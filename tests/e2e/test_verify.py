@@ -179,3 +179,28 @@ def test_a_patch_goes_on_top_of_the_one_that_the_run_had(rig, package):
         "still-fails",
         "fixed",
     ]
+
+
+def test_an_edited_scenario_is_refused(rig):
+    rig.run(BUG, ladder=LADDER, request={"max_tokens": 7})
+    file = rig.out / "scenario.yaml"
+    file.write_text(file.read_text().replace("max_tokens: 7", "max_tokens: 1"))
+    with pytest.raises(harness.UsageError, match=r"request\.max_tokens: 7 is now 1"):
+        harness.verify(rig.out)
+
+
+def test_a_run_from_another_machine_is_shown_and_asked_about(rig, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "s3cr3t-value")
+    rig.run(BUG, ladder=LADDER, env={"LD_PRELOAD": "", "SENT": "${MY_TOKEN}"})
+    shown = []
+    harness.verify(rig.out, CURED, confirm=shown.append, max_time=0)
+    assert shown == []
+
+    monkeypatch.setattr("socket.gethostname", lambda: "another")
+    monkeypatch.setattr("harness.cli.verify._can_ask", lambda: True)
+    boots, refused = len(rig.seen("boot")), command("verify", rig.out, input="n\n")
+    assert (refused.returncode, len(rig.seen("boot"))) == (2, boots)
+    for said in (STANDIN[-1], "command chooses the program", "LD_PRELOAD can make", "reads your variable MY_TOKEN"):
+        assert said in refused.stderr
+    assert "s3cr3t" not in refused.stderr
+    assert command("verify", rig.out, "--set", "env.EDGE=9000", input="y\n").returncode == 0

@@ -56,6 +56,7 @@ def render_repro(result: Result) -> str:
     return TEMPLATES.get_template("repro.sh.j2").render(
         about=[_one_line(mask.text(line)) for line in _header(result, finding)],
         runtime=traits,
+        masked=case.masked,
         program=shell.quoted(program),
         program_name=shlex.quote(program.rpartition("/")[2]),
         secrets=sorted(set(re.findall(r'"\$\{(\w+)\}"', launches)) - _OWN_VARIABLES),

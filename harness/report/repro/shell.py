@@ -42,8 +42,16 @@ def quoted(word: str) -> str:
     """Quote a word for the shell, so that only its placeholders for variables expand."""
     name = match[0] if (match := ASSIGNMENT.match(word)) else ""
     parts = word[len(name) :].split("\0")
-    pieces = [f'"${{{part}}}"' if index % 2 else shlex.quote(part) for index, part in enumerate(parts) if part]
+    pieces = [f'"${{{part}}}"' if index % 2 else _literal(part) for index, part in enumerate(parts) if part]
     return name + ("".join(pieces) or "''")
+
+
+def _literal(text: str) -> str:
+    """Quote text for bash. Control characters are written as escapes, which survive a terminal and a paste."""
+    if not re.search(r"[\x00-\x1f\x7f-\x9f]", text):
+        return shlex.quote(text)
+    plain = range(ord(" "), ord("~") + 1)
+    return "$'" + "".join(chr(b) if b in plain and b not in b"\\'" else f"\\x{b:02x}" for b in text.encode()) + "'"
 
 
 def _is_value(before: str, word: str) -> bool:

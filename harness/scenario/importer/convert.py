@@ -39,17 +39,6 @@ class Imported:
     cautions: tuple[str, ...]
 
 
-class _Redactor(Redactor):
-    """A redactor that masks a numeric secret only as a whole number, and not inside a longer one."""
-
-    def __init__(self, settings: list[tuple[str, str]]) -> None:
-        super().__init__(pair for pair in settings if not pair[1].isdigit())
-        self._numbers = {value: Redactor([(name, value)]).text(value) for name, value in settings if value.isdigit()}
-
-    def text(self, text: str) -> str:
-        return re.sub(r"\d+", lambda number: self._numbers.get(number[0], number[0]), super().text(text))
-
-
 def import_launch(source: str | os.PathLike[str] | IO[bytes], *, line: int | None = None) -> Imported:
     """Convert a pasted launch, given as a path or a binary stream, into a scenario.
 
@@ -65,7 +54,7 @@ def import_launch(source: str | os.PathLike[str] | IO[bytes], *, line: int | Non
     try:
         return _convert(read_text(source), paste, line)
     except UsageError as error:
-        raise UsageError(*_printable_notes([str(error)], _Redactor(paste.named[:_MOST_SECRETS]))) from None
+        raise UsageError(*_printable_notes([str(error)], Redactor(paste.named[:_MOST_SECRETS]))) from None
     except RecursionError:
         raise UsageError("a value in this launch is nested too deeply") from None
 
@@ -78,7 +67,7 @@ def _convert(text: str, paste: Paste, line: int | None) -> Imported:
     secrets = {pair for pair in (*paste.named, *texts(flags)) if is_secret(*pair) and not UNRESOLVED.search(pair[1])}
     if len(secrets) > _MOST_SECRETS:
         raise UsageError("this holds too many secrets; paste only the launch")
-    redactor = _Redactor(sorted(secrets))
+    redactor = Redactor(sorted(secrets))
     legacy_flags.update(flags, launch)
     server = Builder(launch, redactor).server(flags)
     if flags.keys() & {"nnodes", "headless"}:

@@ -34,13 +34,13 @@ def hazards(server: dict[str, Any]) -> Iterator[str]:
     if settings.get("trust-remote-code") or draft.get("trust_remote_code"):
         yield "trust-remote-code runs Python code from the model's repository"
     if draft.get("method") == "custom_class":
-        yield "the speculative method custom_class loads code that the paste chooses"
+        yield "the speculative method custom_class loads code that its author chooses"
     for name in settings:
         plain = name.replace("_", "-")
         if _LOADS_CODE.fullmatch(plain):
-            yield f"{name} can make the server load code that the paste chooses"
+            yield f"{name} can make the server load code that its author chooses"
         elif _REDIRECTS.fullmatch(plain):
-            yield f"{name} sends requests, perhaps with your Hugging Face token, to a host that the paste chooses"
+            yield f"{name} sends requests, perhaps with your Hugging Face token, to a host that its author chooses"
         elif plain == "allowed-local-media-path":
             yield f"{name} lets requests read local files"
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +12,25 @@ from harness.base.files import write_file
 from harness.base.signals import uninterrupted
 from harness.records import events, journal
 from harness.records.comparisons import is_clean
+from harness.records.exactness import MASKED, has_masked_request
 from harness.records.followups import Proof, Ruling, Verification
 from harness.records.result import Case, Finding, Result
 from harness.records.state import RunState
-from harness.records.summarize import summarize
+from harness.records.summarize import load_run
 from harness.report.verification import render_verification
 from harness.runner.options import Job, Options
 from harness.runner.progress import Progress
 from harness.runner.runner import Runner, open_runner
 from harness.runtime.traits import TRAITS
 from harness.scenario import axes, gpu_count, input_files
-from harness.scenario.load import load_scenario
+from harness.scenario.load import load_with
 from harness.scenario.schema import Point, Scenario
 from harness.workflows.check import check_scenario
 from harness.workflows.retest import Retester
+from harness.workflows.verify import source
 from harness.workflows.verify.finding import Verifier
 
+_FILES = ("verify.md", "verify.json", "logs")
 _STILL_FAILS = {Ruling.STILL_FAILS, Ruling.MOVED, Ruling.DIFFERENT_FAILURE}
 
 
@@ -41,12 +45,19 @@ def verify(
     max_time: float | None = None,
     risk_host_reset: bool = False,
     on_progress: Callable[[Progress], None] | None = None,
+    confirm: Callable[[str], None] | None = None,
 ) -> Verification:
-    """Check whether `settings` fix the failures in a run folder. Without any, vLLM must have changed in place."""
-    source = Path(run)
-    state = RunState(journal.read_events(source))
-    result = summarize(state, source)
-    scenario, changed, changes = _scenarios(source, settings or {})
+    """Check whether `settings` fix the failures in a run folder. Without any, vLLM must have changed in place.
+
+    If the run is from another machine, `confirm` first gets a text that says what will run, and may raise to stop it.
+    """
+    folder = Path(run)
+    state, result = load_run(folder)
+    source.require_as_it_ran(folder, state)
+    # A masked request is never sent, so its secret need not be set.
+    variables = source.variables(filled=not has_masked_request(state.started))
+    load = partial(load_with, folder / "scenario.yaml", variables=variables)
+    scenario, changed, changes = _scenarios(load, settings or {})
     _require_provable(result, state, scenario, changes, risk_host_reset)
     if (gpus_after := gpu_count.demand(changed).gpus) > gpu_count.demand(scenario).gpus:
         scenario = scenario.model_copy(update={"needs": scenario.needs.model_copy(update={"gpus": gpus_after})})
@@ -57,15 +68,17 @@ def verify(
     )
     if ignored := [name for name in changes if job.runtime.ignores(axes.path_of(name))]:
         raise UsageError(f"the run used the {result.runtime} runtime, which ignores {ignored[0]}")
-    folder = folders.for_run(f"verify-{scenario.name}", out, resume, journal.NAME, ("verify.md", "verify.json", "logs"))
+    if confirm and (preview := source.preview(folder, state, job.runtime)):
+        confirm(preview)
+    written = folders.for_run(f"verify-{scenario.name}", out, resume, journal.NAME, _FILES)
     proofs: dict[int, Proof] = {}
-    with open_runner(folder, job, on_progress) as runner:
+    with open_runner(written, job, on_progress) as runner:
         runner.execute(lambda: _prove_all(runner, result, state, changes, proofs))
         with uninterrupted():
             warnings = check_scenario(changed, job.runtime, job.configs, runner.redactor).warnings
             found = _verification(runner, result, proofs, [w.message for w in warnings if w.code == "config-override"])
-            write_file(folder / "verify.json", found.model_dump_json(indent=2) + "\n")
-            write_file(folder / "verify.md", render_verification(found, result, runner.state.private))
+            write_file(written / "verify.json", found.model_dump_json(indent=2) + "\n")
+            write_file(written / "verify.md", render_verification(found, result, runner.state.private))
     return found
 
 
@@ -73,6 +86,8 @@ def _prove_all(
     runner: Runner, result: Result, run: RunState, changes: dict[str, Any], proofs: dict[int, Proof]
 ) -> None:
     """Fill `proofs` for the variants that failed and, if all of those are fixed, for the ones that passed."""
+    if has_masked_request(run.started):
+        raise UntestableError(MASKED)
     if not changes and result.hardware and result.hardware != runner.state.hardware:
         raise UntestableError("this machine or its driver is not the run's, so name the change with --set")
 
@@ -89,13 +104,12 @@ def _prove_all(
                 proofs[variant] = verifier(cases[0].model_copy(update={"variant": variant})).prove_unharmed()
 
 
-def _scenarios(source: Path, settings: Mapping[str, Any]) -> tuple[Scenario, Scenario, dict[str, Any]]:
+def _scenarios(load: Callable[..., Scenario], settings: Mapping[str, Any]) -> tuple[Scenario, Scenario, dict[str, Any]]:
     """Return the scenario as it ran, the scenario after the change, and the change. Timeouts apply to both."""
-    file = source / "scenario.yaml"
     both = {
         name: value for name, value in settings.items() if name.partition(".")[0] in {"timeouts", "needs", "repeats"}
     }
-    changed = load_scenario(file, settings)
+    changed = load(settings)
     changes = {}
     for typed in settings.keys() - both.keys():
         if typed.partition(".")[0] in Scenario.model_fields.keys() - Point.model_fields or not axes.needs_boot(typed):
@@ -103,12 +117,12 @@ def _scenarios(source: Path, settings: Mapping[str, Any]) -> tuple[Scenario, Sce
         if (name := axes.short_name(typed)) in axes.varied(changed):
             raise UsageError(f"--set {typed}: give one value to verify")
         changes[name] = axes.lookup(changed, name)
-    scenario = load_scenario(file, both)
+    scenario = load(both)
     if scenario.axis in changes and scenario.axis not in axes.VERSION_AXES:
         raise UsageError(f"--set {scenario.axis} would send another request than the one that failed")
     if changes.get("patch"):  # on top of those that the run had; null removes them
         changes["patch"] = list(dict.fromkeys([*scenario.server.patch, *changes["patch"]]))
-        changed = load_scenario(file, {**settings, "patch": changes["patch"]})
+        changed = load({**settings, "patch": changes["patch"]})
     return scenario, changed, dict(sorted(changes.items()))
 
 

@@ -1,0 +1,27 @@
+"""Whether a run folder still holds what was sent. If it does not, repeating it proves nothing."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from harness.base.redact import MASK
+from harness.records.events import Started
+from harness.scenario.load import request_texts
+
+MASKED = "a secret in the scenario's request was masked when the run was saved, so that request cannot be sent again"
+
+
+def has_masked_request(started: Started) -> bool:
+    """Return True if a saved run's request is not the one that it sent. Early runs do not say, but show the mask."""
+    if started.masked_request is None:
+        return MASK in json.dumps(request_texts(started.scenario))
+    return started.masked_request
+
+
+def differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
+    """Describe each setting that differs between two scenarios, given as data."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            yield from differences(old.get(key), new.get(key), f"{name}.{key}".lstrip("."))
+    elif old != new:
+        yield f"{name}: {json.dumps(old)} is now {json.dumps(new)}"

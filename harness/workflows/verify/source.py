@@ -1,0 +1,64 @@
+"""The run that `verify` starts from: checks that its scenario is the one that ran, and asks before a stranger's."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from harness.base.errors import UsageError
+from harness.base.files import CACHE_VARIABLE, cache_root
+from harness.base.redact import Redactor
+from harness.records.exactness import differences
+from harness.records.state import RunState
+from harness.runtime.node.host import Host
+from harness.runtime.protocol import Runtime
+from harness.scenario import axes, input_files
+from harness.scenario.importer.hazards import hazards
+from harness.scenario.load import as_data, load_with
+from harness.scenario.schema import Scenario, Server
+
+Confirm = Callable[[str], None]  # shows what is about to run, and may raise to refuse it
+
+
+class Unfilled(dict[str, str]):
+    """Variables that each stand for their own `${NAME}`, as in a journal. It keeps those that were asked for."""
+
+    def get(self, name: str, default: object = None) -> str:
+        return self.setdefault(name, f"${{{name}}}")
+
+
+def variables(*, filled: bool) -> Mapping[str, str]:
+    """Return the variables to load a saved scenario with."""
+    return {**os.environ, CACHE_VARIABLE: str(cache_root())} if filled else Unfilled()
+
+
+def require_as_it_ran(folder: Path, run: RunState) -> None:
+    """Raise UsageError if a run folder's scenario.yaml is not the scenario in its journal."""
+    file = folder / "scenario.yaml"
+    ran, saved = as_data(Scenario.model_validate(run.started.scenario)), as_data(load_with(file, None, Unfilled()))
+    # Moving a folder can turn a model's name into the path of a folder beside it, and that counts as a change too.
+    if changes := list(differences(ran, saved)):
+        raise UsageError(
+            f"{file} is not the scenario that ran, so it cannot show a fix; give changes with --set, and undo:\n  "
+            + Redactor(os.environ.items()).text("\n  ".join(changes))
+        )
+
+
+def preview(folder: Path, run: RunState, runtime: Runtime) -> str | None:
+    """Say what a run folder from another machine would run here. Return None for a run of this machine."""
+    if run.started.host.machine == Host.this().machine:
+        return None
+    scenario = load_with(folder / "scenario.yaml", None, read := Unfilled())
+    servers, leaves = axes.servers(scenario), input_files.all_leaves(scenario)
+    cautions = [text for server in servers for text in _hazards(server, runtime)]
+    cautions += [f"its workload runs a program here: {' '.join(each.script)}" for _, each in leaves if each.script]
+    cautions += [f"it reads your file {file}" for file in input_files.files_of(scenario)]
+    cautions += [f"it reads your variable {name}" for name in read]
+    launches = (f"  {runtime.describe(server)}" for server in servers)
+    lines = ["This run is from another machine. It starts:", *launches, *(f"caution: {each}" for each in cautions)]
+    return "\n".join(dict.fromkeys(lines))
+
+
+def _hazards(server: Server, runtime: Runtime) -> list[str]:
+    """Return the cautions of `import` for those settings of a server that the runtime uses."""
+    given = server.model_dump(mode="json", exclude_defaults=True)
+    return list(hazards({key: value for key, value in given.items() if not runtime.ignores(("server", key))}))
