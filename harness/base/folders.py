@@ -1,9 +1,10 @@
 """Chooses the output folder of a run or a suite, without overwriting earlier files."""
 
+import fcntl
 import os
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from itertools import count
 from pathlib import Path
@@ -50,6 +51,21 @@ def new(name: str, parent: Path = RESULTS) -> Path:
             folder.mkdir()
             break
     return folder
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Keep other suites out of a folder during the block. Raise UsageError if one is in it."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some network file systems have no locks
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise UsageError(f"another crashladder is running in {folder}") from None
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _latest(stem: str, marker: str) -> Path:

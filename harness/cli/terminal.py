@@ -1,11 +1,15 @@
 """Writes to a terminal that may have closed, and removes control characters that come from logs."""
 
+import errno
 import os
 import re
 import sys
 from contextlib import suppress
 from typing import TextIO
 
+from harness.base.errors import UntestableError
+
+_WAS_TERMINAL = os.isatty(1)  # one that has hung up no longer says so
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -15,23 +19,28 @@ def printable(text: str) -> str:
 
 
 def out(text: str, end: str = "\n") -> None:
-    """Write to standard output."""
-    _write(sys.stdout, text + end)
+    """Write to standard output. Raise UntestableError if that fails for any reason but a reader that has left."""
+    try:
+        _write(sys.stdout, text + end)
+    except OSError as error:
+        discard(sys.stdout)
+        if error.errno != errno.EPIPE and not (error.errno == errno.EIO and _WAS_TERMINAL):
+            raise UntestableError(f"cannot write to standard output: {error.strerror}") from None
 
 
 def err(text: str) -> None:
-    """Write a line to standard error."""
-    _write(sys.stderr, text + "\n")
+    """Write a line to standard error. If that fails, the run goes on without its progress lines."""
+    try:
+        _write(sys.stderr, text + "\n")
+    except OSError:
+        discard(sys.stderr)
 
 
 def _write(stream: TextIO, text: str) -> None:
-    """Write text, replacing characters that the stream cannot encode. Discard the stream if it has closed."""
-    try:
-        encoding = stream.encoding or "utf-8"
-        stream.write(printable(text).encode(encoding, "replace").decode(encoding))
-        stream.flush()
-    except OSError:
-        discard(stream)
+    """Write text, replacing characters that the stream cannot encode."""
+    encoding = stream.encoding or "utf-8"
+    stream.write(printable(text).encode(encoding, "replace").decode(encoding))
+    stream.flush()
 
 
 def discard(stream: TextIO) -> None:

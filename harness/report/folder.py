@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 
-from harness.base.errors import UntestableError, UsageError
+from harness.base.errors import ExitStatus, UntestableError, UsageError
 from harness.base.files import write_file
 from harness.base.text import unknown
 from harness.records.followups import Shrunk
@@ -35,7 +35,7 @@ def render(result: Result, format: str = "md") -> str:
 
 
 def save(result: Result) -> Result:
-    """Write the result's files and return the result. If a file cannot be written, add a note that says so."""
+    """Write the result's files and return the result. A failed write adds a note, and the status is then not 0."""
     try:
         for name, format in _ALWAYS.items():
             write_file(result.folder / name, render(result, format))
@@ -50,7 +50,9 @@ def save(result: Result) -> Result:
         write_file(result.folder / "chart.png", chart := render_chart(result))
         write_file(result.folder / "report.html", render_page(result, chart))
     except UntestableError as error:
-        return result.model_copy(update={"notes": [*result.notes, str(error)]})
+        status = result.exit_status or ExitStatus.UNTESTABLE
+        notes = [*result.notes, str(error)]
+        return result.model_copy(update={"notes": notes, "write_error": str(error), "exit_status": status})
     return result
 
 

@@ -29,8 +29,8 @@ def closing(result: Result) -> str:
         lines = [f"With {show_settings(finding.variant)}:"] if finding.variant else []
         lines += [verdict(finding), *([failure_sentence(finding.failure)] if finding.failure else [])]
         paragraphs.append("\n".join([*lines, *(f"- {remark}" for remark in remarks(finding))]))
-    report = result.folder / "report.md"
-    last = [f"{effort(result)}. " + (f"Report: {report}" if report.exists() else "The report could not be written.")]
+    saved = f"Error: {result.write_error}." if result.write_error else f"Report: {result.folder / 'report.md'}"
+    last = [f"{effort(result)}. {saved}"]
     # A search that stopped at its own limit has a finding, whose reason says that it can be resumed.
     if not result.finished or any("--resume" in (finding.reason or "") for finding in result.findings):
         last.append(f"To continue, repeat the command with: --resume --out {result.folder}")

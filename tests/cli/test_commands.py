@@ -119,3 +119,20 @@ def test_help_loads_no_heavy_library():
 def test_the_report_command_renders_a_saved_run():
     shown = command("report", ROOT / "results/example", "--format", "csv")
     assert (shown.returncode, "497" in shown.stdout) == (0, True), shown.stderr
+
+
+@pytest.mark.parametrize("arguments", [["report", ROOT / "results/example"], ["examples"]])
+def test_output_that_cannot_be_written_is_an_error(monkeypatch, capsys, arguments):
+    monkeypatch.setattr(sys, "argv", ["crashladder", *map(str, arguments)])
+    with Path("/dev/full").open("w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        assert cli._run_command() == 125
+    assert "cannot write to standard output: No space left" in capsys.readouterr().err
+
+
+def test_a_run_whose_report_cannot_be_written_does_not_succeed(rig):
+    rig.run(ladder=None)
+    (rig.out / "report.md").unlink()
+    (rig.out / "report.md").mkdir()
+    done = command("run", rig.file, "--out", rig.out, "--resume")
+    assert (done.returncode, "cannot write" in done.stdout) == (125, True)

@@ -1,6 +1,7 @@
 """Suites against the stand-in: their outcomes, their files, and their history."""
 
 import json
+import os
 import shutil
 import signal
 from pathlib import Path
@@ -10,8 +11,9 @@ import pytest
 
 import harness
 from harness.report import history_views
+from harness.workflows.suite import selection
 from tests.forked import background, command
-from tests.support import AT_120, DRAFT, until
+from tests.support import AT_120, DRAFT, is_alive, until
 
 WIDE = {"prompt_tokens": [100, 120, 5000]}
 
@@ -216,3 +218,42 @@ def test_two_scenarios_of_one_name_keep_their_own_histories(rig):
         ("x", ["unchanged"]),
         ("x-2", ["unchanged"]),
     ]
+
+
+def test_workers_and_scripts_end_with_a_killed_suite_and_it_resumes_at_once(rig):
+    script = ["sh", "-c", "test -e go || { echo $$ >>scripts; exec sleep 100; }"]
+    for name in "ab":
+        rig.add(name, workload={"mix": [{"script": script}, {}]}, ladder=None, repeats=1)
+    run = background("run", "suite", "--out", "night", "--jobs", 2)
+    scripts = until(lambda: Path("scripts").exists() and len(pids := Path("scripts").read_text().split()) == 2 and pids)
+    assert "another crashladder is running" in command("run", "suite", "--out", "night", "--resume").stderr
+    run.send_signal(signal.SIGKILL)
+    run.wait()
+    Path("go").touch()
+    assert outcomes(harness.run_suite(["suite"], out="night", resume=True)) == dict.fromkeys("ab", "as-expected")
+    assert not any(is_alive(int(pid)) for pid in scripts)
+
+
+def test_a_script_ends_with_a_killed_run(rig):
+    rig.write(workload={"script": ["sh", "-c", "echo $$ >script; exec sleep 100"]}, ladder=None)
+    run = background("run", rig.file, "--out", rig.out)
+    script = int(until(lambda: Path("script").exists() and Path("script").read_text()))
+    run.send_signal(signal.SIGKILL)
+    run.wait()
+    until(lambda: not is_alive(script))
+    command("run", rig.file, "--out", rig.out, "--resume", "--max-boots", 1, "--max-time", "1ms")  # clears the server
+
+
+def test_no_file_stops_a_suite(rig, monkeypatch):
+    rig.add("good")
+    Path("suite/home.yaml").write_text("server: {model: m, venv: ~.venv}")
+    Path("suite/bug.yaml").write_text("")
+    Path("suite/loop.yaml").symlink_to("loop.yaml")
+    os.mkfifo("suite/pipe.yaml")
+    load = selection.load_scenario
+    monkeypatch.setattr(
+        selection, "load_scenario", lambda path, given: 1 / 0 if path.stem == "bug" else load(path, given)
+    )
+    suite = night("one")
+    assert outcomes(suite) == {"good": "as-expected"} | dict.fromkeys(("home", "bug", "loop"), "not-tested")
+    assert len(junit(suite)) == 4

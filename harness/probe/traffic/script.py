@@ -5,7 +5,7 @@ import contextlib
 import os
 import signal
 from collections.abc import Mapping
-from subprocess import DEVNULL, PIPE, STDOUT
+from subprocess import DEVNULL, PIPE, STDOUT, Popen
 from typing import Any
 
 from harness.probe.traffic.trouble import SHORT, TroubleError
@@ -33,12 +33,18 @@ async def run_script(part: Mapping[str, Any], server: Mapping[str, Any], seed: i
         process = await asyncio.create_subprocess_exec(*words, env=env, start_new_session=True, **pipes)
     except OSError as error:
         raise TroubleError(SHORT, f"the script {words[0]} cannot be run: {error.strerror}") from None
-    printed = b""
+    printed, guard = b"", None
     try:
+        # The guard's input closes when this process ends, even by `kill -9`, and it then ends the script.
+        guarding = ("/bin/sh", "-c", 'read _; kill -s KILL -- "-$0"', str(process.pid))
+        guard = Popen(guarding, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, start_new_session=True)
         while process.stdout and (chunk := await process.stdout.read(65536)):
             printed = (printed + chunk)[-_OUTPUT_TAIL:]
         return await process.wait(), printed.decode(errors="replace").strip()
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
+        if guard:
+            guard.kill()
+            guard.communicate()
         await process.communicate()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -67,7 +68,7 @@ def run_suite(
         raise UsageError(f"the history {history} is not a folder; make it, or correct its name")
     folder = folders.for_run("suite", out, resume, past_runs.SUITE_FILE, ("summary.md", "junit.xml"))
     suite_run = _SuiteRun(files, folder, shared, on_progress or (lambda progress: None), "image" in (settings or {}))
-    with interruptible():
+    with interruptible(), folders.locked(folder):
         try:
             suite_run.load_history(history)
             suite_run.run(jobs, load_site().slurm if slurm else None)
@@ -78,8 +79,11 @@ def run_suite(
         with uninterrupted():
             suite = suite_run.save()
     if page := os.environ.get("GITHUB_STEP_SUMMARY"):
-        with suppress(OSError), Path(page).open("a", encoding="utf-8") as file:
-            file.write("\n" + render_summary(suite, links=False))
+        try:
+            with Path(page).open("a", encoding="utf-8") as file:
+                file.write("\n" + render_summary(suite, links=False))
+        except OSError as error:
+            warnings.warn(f"cannot write {page}: {error.strerror}", stacklevel=2)
     return suite
 
 
@@ -103,9 +107,9 @@ class _SuiteRun:
         self._entries: dict[str, Entry] = {}
         self._started = datetime.now(UTC).isoformat(timespec="seconds")
         self._pins: dict[str, str] = {}
-        with suppress(OSError, ValueError, KeyError):
+        with suppress(OSError, ValueError, KeyError, TypeError):
             before = json.loads((folder / past_runs.SUITE_FILE).read_text())
-            self._started, self._pins = before["started"], before["pins"]
+            self._started, self._pins = str(before["started"]), dict(before["pins"])
 
     def load_history(self, history: PathLike | None) -> None:
         """Read earlier findings from `history`, or else from the suites in the same parent folder."""
@@ -119,7 +123,7 @@ class _SuiteRun:
         for file in self._files.values():
             try:
                 todo.append(self._task(file, on_cluster=cluster is not None))
-            except (UsageError, UntestableError) as error:
+            except Exception as error:
                 self._record(file, Ending.of(error))
         self.save()
 

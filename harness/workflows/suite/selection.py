@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from harness.records import journal
 from harness.scenario import examples
 from harness.scenario.load import load_scenario
 from harness.scenario.schema import Scenario
+from harness.workflows.suite.ending import Ending
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ def select(
 
     A file that cannot be loaded has no known tags. It is always kept, so that its error is reported.
     """
-    found = {file.resolve(): file for path in paths for file in _yaml_files(path)}
+    found = {os.path.realpath(file): file for path in paths for file in _yaml_files(path)}
     if not found:
         raise UsageError(f"there is no .yaml or .yml file in {', '.join(map(str, paths))}")
     files: list[SuiteFile] = []
@@ -68,8 +70,8 @@ def _load(path: Path, settings: Mapping[str, Any], taken: set[str]) -> SuiteFile
     """Load a scenario file, and give it a run folder whose name is not in `taken`."""
     try:
         scenario, error = load_scenario(path, settings), ""
-    except UsageError as refusal:
-        scenario, error = None, str(refusal)
+    except Exception as refusal:  # even a bug of ours that one file meets must not stop the others
+        scenario, error = None, Ending.of(refusal).trouble
     stem = slug(scenario.name if scenario else path.stem)
     suffix = next(each for each in ("", *(f"-{n + 2}" for n in range(len(taken)))) if stem.lower() + each not in taken)
     if scenario and suffix:  # history is kept by name, so two scenarios must not share one
@@ -79,12 +81,13 @@ def _load(path: Path, settings: Mapping[str, Any], taken: set[str]) -> SuiteFile
 
 def _yaml_files(path: Path) -> Iterator[Path]:
     """Yield the scenario files at or under a path, without hidden files and run folders."""
-    if not path.is_dir():
-        yield path if path.exists() else examples.shipped().get(str(path), path)
+    if not os.path.isdir(path):  # noqa: PTH112 (no error where it may not be looked at)
+        yield path if os.path.lexists(path) else examples.shipped().get(str(path), path)
         return
     for folder, inner, names in os.walk(path):
         is_run = journal.NAME in names  # its scenario.yaml is a saved copy, not a scenario to run
         inner[:] = [] if is_run else sorted(name for name in inner if not name.startswith("."))
         for name in [] if is_run else sorted(names):
-            if name.lower().endswith((".yaml", ".yml")) and not name.startswith("."):
+            is_pipe = stat.S_ISFIFO(os.lstat(Path(folder, name)).st_mode)  # opening one would wait for a writer
+            if name.lower().endswith((".yaml", ".yml")) and not name.startswith(".") and not is_pipe:
                 yield Path(folder, name)

@@ -1,7 +1,10 @@
 """One scenario of a suite as a task, which can run in this process, in a worker process or on a Slurm node."""
 
+import os
+import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
@@ -12,11 +15,14 @@ from subprocess import DEVNULL, Popen
 
 from harness.base.errors import ExitStatus
 from harness.base.signals import interruptible, uninterrupted
+from harness.records import journal
 from harness.runner.options import Options
 from harness.runner.progress import Progress, Show
 from harness.scenario.schema import Scenario
 from harness.workflows.run import run_with
 from harness.workflows.suite.ending import Ending
+
+_STOPPING_SECONDS = 90
 
 
 @dataclass(frozen=True)
@@ -30,12 +36,22 @@ class Task:
     def perform(self, show: Show | None) -> Ending:
         """Run the scenario, or resume the run in its folder. Return errors as an Ending, so the suite continues."""
         try:
+            _wait_for_earlier_worker(self.folder)
             result = run_with(self.scenario, self.options, self.folder, resume=True, on_progress=show)
         except KeyboardInterrupt:
             return Ending(ExitStatus.INTERRUPTED, "it was interrupted")
         except Exception as error:
             return Ending.of(error)
+        if result.write_error:
+            return Ending(ExitStatus.UNTESTABLE, result.write_error)
         return Ending(ExitStatus.INTERRUPTED) if result.exit_status == ExitStatus.INTERRUPTED else Ending()
+
+
+def _wait_for_earlier_worker(folder: Path) -> None:
+    """Wait while the worker of a suite that was killed is still stopping its server."""
+    deadline = time.monotonic() + _STOPPING_SECONDS
+    while journal.is_locked(folder) and time.monotonic() < deadline:
+        time.sleep(0.1)
 
 
 Done = Callable[[Task, Ending], None]
@@ -96,15 +112,17 @@ def _work(suite: Connection) -> None:
     """Receive one task from the suite, run it, and send back its progress and its Ending."""
 
     def show(progress: Progress) -> None:
-        try:
-            if not suite.closed:
-                suite.send(progress)
-        except OSError:  # the suite was killed, so stop this run too
-            suite.close()
-            raise KeyboardInterrupt from None
+        with suppress(OSError):
+            suite.send(progress)
 
-    with interruptible(), suppress(OSError):
-        suite.send(suite.recv().perform(show))
+    def stop_with_suite() -> None:
+        suite.poll(None)  # nothing more is sent, so this returns only when the suite has gone
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    with interruptible(), suppress(OSError, EOFError):
+        task = suite.recv()
+        threading.Thread(target=stop_with_suite, daemon=True).start()
+        suite.send(task.perform(show))
 
 
 if __name__ == "__main__":
