@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { OK = 0, NOT_SUPPORTED = 3, NOT_FOUND = 6, TIMEOUT = 10 };
+enum { OK = 0, NOT_SUPPORTED = 3, NO_PERMISSION = 4, NOT_FOUND = 6, TIMEOUT = 10 };
 typedef unsigned long long u64;
 static char path[4096], text[96];
 
@@ -40,6 +40,7 @@ int nvmlDeviceGetCudaComputeCapability(long gpu, int *major, int *minor) {
 }
 
 int nvmlDeviceGetMemoryInfo(long gpu, u64 *memory) {
+    if (field(gpu, "mig")) return NO_PERMISSION;
     if (!(memory[0] = atoll(field(gpu, "gib")) << 30)) return NOT_SUPPORTED;
     memory[2] = field(gpu, "used") ? atoll(text) << 30 : 0;
     memory[1] = memory[0] - memory[2];

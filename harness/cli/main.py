@@ -9,7 +9,7 @@ import typer
 from harness.base.errors import ExitStatus
 from harness.base.redact import Redactor
 from harness.base.signals import interruptible
-from harness.cli import check, compare, demo, doctor, examples, explain, history, import_, report, run, verify
+from harness.cli import cache, check, compare, demo, doctor, examples, explain, history, import_, report, run, verify
 from harness.cli.terminal import err, out
 from harness.workflows.suite.ending import Ending
 
@@ -42,7 +42,7 @@ def _global_options(version: Annotated[bool, _VERSION] = False) -> None:
 
 
 _COMMANDS = (run.run, verify.verify, demo.demo, examples.examples, check.check, explain.explain, import_.import_)
-for command in (*_COMMANDS, report.report, history.history, compare.compare, doctor.doctor):
+for command in (*_COMMANDS, report.report, history.history, compare.compare, doctor.doctor, cache.cache):
     app.command(command.__name__.rstrip("_"))(command)
 
 

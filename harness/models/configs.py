@@ -43,11 +43,10 @@ class Configs:
         own = own and overridden(own, server.target_config)
         drafts = [draft and overridden(draft, server.draft_config) for draft in drafts]
         speculative = server.draft or {}
-        if own and (speculators := own.get("speculators_config")):
+        if own and own.get("speculators_config"):
             # A checkpoint in the speculators format is the draft, and names its own target.
             drafts, speculative = [own], _implied_speculative(own) | speculative
-            verifier = dig(speculators, "verifier", "name_or_path")
-            own = self._config(server, verifier, None) if isinstance(verifier, str) else None
+            own = self._config(server, name, None) if (name := _verifier_in(own)) else None
         elif str(speculative.get("method")).endswith("mtp") and not drafts:
             drafts = [own]  # the draft is part of the target, but --hf-overrides never reach a draft
 
@@ -72,6 +71,20 @@ class Configs:
             except UntestableError as error:
                 self.unread[model] = str(error)
         return self._read[model, revision]
+
+
+def verifier(server: Server) -> str | None:
+    """Return the target that the server's model names, if that model is a draft in the speculators format."""
+    try:
+        config = _read_config(config_path(server, *next(hub.models(server))))
+    except UntestableError:
+        return None
+    return _verifier_in(overridden(config, server.target_config))
+
+
+def _verifier_in(config: dict[str, Any]) -> str | None:
+    name = dig(config, "speculators_config", "verifier", "name_or_path")
+    return name if isinstance(name, str) else None
 
 
 def _implied_speculative(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,22 +1,17 @@
-"""Checks access to a scenario's models, and fetches their weights before any boot is timed."""
+"""Talks to the Hugging Face Hub, with the login, the endpoint and the cache that a server would use."""
 
 import os
 from collections.abc import Iterator
-from concurrent.futures import Future, wait
+from contextlib import suppress
 from pathlib import Path
-from threading import Thread
 from typing import TYPE_CHECKING
 
 from harness.base.errors import UntestableError
-from harness.base.terms import Say
+from harness.models import mirror
 from harness.scenario.schema import Server
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
-
-_OTHER_FORMATS = ["*.h5", "*.msgpack", "*.ot", "*.tflite", "*.onnx*", "*.mlmodel", "*.mlpackage/*"]
-_SPARE_COPIES = ["original/*", "metal/*", "onnx/*", "coreml/*"]
-_PICKLES = ["*.bin", "*.pt", "*.pth", "*.gguf"]
 
 
 def models(server: Server) -> Iterator[tuple[str, str | None]]:
@@ -30,19 +25,27 @@ def models(server: Server) -> Iterator[tuple[str, str | None]]:
 
 def token(server: Server | None = None) -> str | None:
     """Return the Hugging Face token that the server's settings give, or else the user's own."""
-    from huggingface_hub import get_token
-
     env = server.env if server else {}
     given = server.args.get("hf-token") if server else None
     own = given if isinstance(given, str) else env.get("HF_TOKEN") or env.get("HUGGING_FACE_HUB_TOKEN")
-    return own or get_token()
+    return own or login()[0]
+
+
+def login() -> tuple[str | None, str | None]:
+    """Return the user's token, and why it cannot be read. Both are None if the user has not logged in."""
+    from huggingface_hub import constants, get_token
+
+    try:
+        return get_token(), None
+    except (OSError, UnicodeError) as error:
+        return None, f"{constants.HF_TOKEN_PATH} cannot be read: {getattr(error, 'strerror', 'it is not text')}"
 
 
 def default_cache() -> Path:
     """Return the folder in which Hugging Face keeps models for this user."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    return Path(HF_HUB_CACHE)
+    return Path(HF_HUB_CACHE).absolute()
 
 
 def own_cache(server: Server) -> str | None:
@@ -61,49 +64,48 @@ def is_offline(server: Server) -> bool:
     return (os.environ | server.env).get("HF_HUB_OFFLINE", "").lower() in {"1", "true", "on", "yes"}
 
 
-def fetch(server: Server, cache: Path | None, say: Say) -> None:
-    """Download a server's models into `cache`. If `cache` is None, only check that they are accessible."""
-    names = [(model, revision) for model, revision in models(server) if is_hub_name(model)]
-    if not names or is_offline(server) or server.env.get("VLLM_USE_MODELSCOPE"):
-        return
-    # Check access to every model first, so that a gated draft is found before 60 GB of the target are downloaded.
-    listings = [listing(server, model, revision, say) for model, revision in names]
-    for (model, revision), files in zip(names, listings, strict=True):
-        if cache and files:
-            _download(server, model, revision, files, cache, say)
-
-
 def config_file(server: Server, model: str, revision: str | None) -> Path:
     """Fetch only the config.json of a Hub model, and return its path. Raise UntestableError if that fails."""
     from huggingface_hub import errors
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
-    cache = own_cache(server)
-    host_path = server.container.host_path(cache) if cache else None
-    cache_on_host = host_path or (cache if cache and Path(cache).is_dir() else None)
-    try:
+    cache = _cache_on_host(server)
+
+    def get(*, offline: bool) -> Path:
+        folder = cache if "download-dir" in server.args else mirror.writable_cache(cache, model)
         with disable_progress_bars():
-            file = _api(server).hf_hub_download(
-                model, "config.json", revision=revision, cache_dir=cache_on_host, local_files_only=is_offline(server)
+            api = _api(server)
+            return Path(
+                api.hf_hub_download(model, "config.json", revision=revision, cache_dir=folder, local_files_only=offline)
             )
+
+    try:
+        return get(offline=is_offline(server))
     except errors.GatedRepoError:
         raise UntestableError("it is gated; accept its terms, then run `hf auth login`") from None
     except errors.LocalEntryNotFoundError:
         raise UntestableError("it is not in the cache, and the Hub is offline or does not provide it") from None
     except Exception as error:
+        with suppress(Exception):  # the library does not look in the cache when a proxy refuses
+            return get(offline=True)
         raise UntestableError(f"it is not a local folder, and the Hub raised {type(error).__name__}") from None
-    return Path(file)
 
 
-def listing(server: Server, model: str, revision: str | None, say: Say) -> dict[str, int]:
-    """Return the size of each file of a model that vLLM may load, or {} if the Hub cannot be reached.
+def _cache_on_host(server: Server) -> Path:
+    """Return the scenario's own model cache if this host has it, and otherwise the user's."""
+    own = own_cache(server)
+    if own and (mounted := server.container.host_path(own)):
+        return mounted
+    return Path(own) if own and os.path.isdir(own) else default_cache()  # noqa: PTH112
+
+
+def listing(server: Server, model: str, revision: str | None) -> dict[str, int] | None:
+    """Return the size of each file of a model, or None if the Hub cannot be reached.
 
     Raise UntestableError if the model is gated, private or missing.
     """
     from huggingface_hub import errors
-    from huggingface_hub.utils import filter_repo_objects  # type: ignore[attr-defined]
 
-    say(f"checking access to {model}")
     api = _api(server)
     try:
         info = api.model_info(model, revision=revision, files_metadata=True, timeout=30)
@@ -122,52 +124,32 @@ def listing(server: Server, model: str, revision: str | None, say: Say) -> dict[
                 f"the model {model} is not a folder beside the scenario, and the Hub does not provide it; "
                 "check its name, or run `hf auth login` if it is private"
             ) from None
-        say(f"the Hub cannot be reached, so vLLM must find {model} in its cache")
-        return {}
+        return None
+    return {file.rfilename: file.size or 0 for file in info.siblings or ()}
 
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-    skipped = _OTHER_FORMATS + _SPARE_COPIES
-    if server.args.get("load-format") == "dummy":
-        skipped += [*_PICKLES, "*.safetensors"]
-    elif any(name.endswith(".safetensors") for name in sizes):
-        skipped += _PICKLES
-    if "model.safetensors.index.json" in sizes and server.args.get("load-format") != "mistral":
-        skipped.append("consolidated*")
-    return {name: sizes[name] for name in filter_repo_objects(sizes, ignore_patterns=skipped)}
+
+def download(server: Server, model: str, revision: str | None, files: list[str], cache: Path) -> None:
+    """Download those of a model's `files` that the cache lacks."""
+    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+    with disable_progress_bars():
+        _api(server).snapshot_download(model, revision=revision, allow_patterns=files, cache_dir=cache)
+
+
+def cached_snapshot(model: str, revision: str | None, cache: Path) -> Path | None:
+    """Return the folder in which a cache has some files of a model's revision, or None."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        found = snapshot_download(model, revision=revision, cache_dir=cache, local_files_only=True, ignore_patterns="*")
+    except OSError:
+        return None
+    return Path(found)
 
 
 def _api(server: Server) -> "HfApi":
     """Return a client for the Hub, with the endpoint and the token that the server would use."""
     from huggingface_hub import HfApi
 
-    return HfApi(endpoint=server.env.get("HF_ENDPOINT"), token=token(server))
-
-
-def _download(server: Server, model: str, revision: str | None, files: dict[str, int], cache: Path, say: Say) -> None:
-    """Download a model's `files` in a background thread, and report the progress meanwhile."""
-    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
-
-    done: Future[None] = Future()
-
-    def download() -> None:
-        try:
-            with disable_progress_bars():
-                _api(server).snapshot_download(model, revision=revision, allow_patterns=list(files), cache_dir=cache)
-            done.set_result(None)
-        except Exception as error:
-            done.set_exception(error)
-
-    Thread(target=download, daemon=True).start()
-    blobs = cache / f"models--{model.replace('/', '--')}" / "blobs"
-    total = sum(files.values())
-    while not wait([done], timeout=0.5).done:
-        say(f"fetching {model}: {min(_bytes_on_disk(blobs), total) / 1e9:.1f} of {total / 1e9:.1f} GB")
-    if error := done.exception():
-        raise UntestableError(f"could not fetch {model} into {cache}: {error}")
-
-
-def _bytes_on_disk(folder: Path) -> int:
-    try:
-        return sum(file.stat().st_blocks * 512 for file in folder.iterdir())
-    except OSError:  # a file was renamed as it finished
-        return 0
+    # With None for a token, the library would look for one again.
+    return HfApi(endpoint=server.env.get("HF_ENDPOINT"), token=token(server) or False)

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
@@ -18,14 +19,16 @@ from harness.records.state import RunState
 from harness.runner.options import Job
 from harness.runner.progress import Show
 from harness.runner.recorder import Recorder
+from harness.runtime import registry
 from harness.runtime.environment import Hardware
 from harness.runtime.node.host import Host
+from harness.runtime.node.lease import Lease
 from harness.scenario import axes, input_files
 from harness.scenario.load import as_data
 from harness.scenario.schema import Scenario
 
 
-def begin_or_resume(job: Job, journal: Journal, hardware: Hardware | None, show: Show | None) -> Recorder:
+def begin_or_resume(job: Job, journal: Journal, lease: Lease, hardware: Hardware | None, show: Show | None) -> Recorder:
     """Return the recorder of the run. Raises UsageError if the journal is of another scenario or other hardware."""
     scenario, mask = job.scenario, journal.redactor.data
     started = events.Started(
@@ -42,11 +45,24 @@ def begin_or_resume(job: Job, journal: Journal, hardware: Hardware | None, show:
         private=privacy.fingerprints(*job.runtime.other_hosts),
     )
     recorder = Recorder(journal, RunState(journal.earlier or [journal.append(started)]), show)
+    cleared = False
     if journal.earlier:
         _require_same_run(recorder.state, started)
-        _recover(job, recorder, started.host)
+        cleared = _recover(job, recorder, started.host)
         recorder.record(events.Resumed(**started.model_dump(include={"time", "host", "private", "hardware"})))
+    if _clear_other_runs(job, recorder) or cleared:
+        lease.measure_again()
     return recorder
+
+
+def _clear_other_runs(job: Job, recorder: Recorder) -> bool:
+    """Remove what this user's dead runs have left running, as a host reset does. Return True if there was any."""
+    names: list[str] = []
+    with suppress(UntestableError):  # the first boot reports an engine that does not answer
+        names = [] if job.reason_to_skip else registry.clear_orphans(job.runtime)
+    for name in names:
+        recorder.record(events.Noted(text=f"removed the container {name}, which an earlier run had left"))
+    return bool(names)
 
 
 def _require_same_run(state: RunState, now: events.Started) -> None:
@@ -76,9 +92,12 @@ def _differences(old: Any, new: Any, name: str) -> Iterator[str]:
         yield f"{name}: {json.dumps(old)} is now {json.dumps(new)}"
 
 
-def _recover(job: Job, recorder: Recorder, host: Host) -> None:
-    """Give each unfinished probe and boot an outcome, and remove what their servers left on this machine."""
-    state, record = recorder.state, recorder.record
+def _recover(job: Job, recorder: Recorder, host: Host) -> bool:
+    """Give each unfinished probe and boot an outcome, and remove what their servers left on this machine.
+
+    Return True if they had left anything.
+    """
+    state, record, cleared = recorder.state, recorder.record, False
     if host.rebooted_since(state.host) and state.ended is None:
         failure = Failure(symptom=Symptom.HOST_RESET, kind=Kind.UNKNOWN, message="the host rebooted meanwhile")
         outcome = triage(Outcome.failed(failure), Circumstances(job.scenario.look_for))
@@ -94,7 +113,9 @@ def _recover(job: Job, recorder: Recorder, host: Host) -> None:
         try:
             # Process ids mean nothing after a reboot, but a container may have come back with the host.
             if job.runtime.clear(boot.mark, boot.handle if boot.host == host else {}):
+                cleared = True
                 record(events.Noted(text=f"cleared away what was left of boot {boot.number}"))
             record(events.Stopped(boot=boot.number))
         except UntestableError as error:
             record(events.Noted(text=f"could not clear away boot {boot.number}: {error}"))
+    return cleared

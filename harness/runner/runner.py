@@ -23,7 +23,7 @@ from harness.runner.pool import ServerPool
 from harness.runner.progress import Progress, Show
 from harness.runner.recorder import Recorder
 from harness.runner.server import LiveServer
-from harness.runtime.builds import collect_env
+from harness.runtime.builds import caches, collect_env
 from harness.runtime.environment import Hardware
 from harness.runtime.node import allocation, gpus
 from harness.runtime.node.lease import Lease
@@ -148,6 +148,7 @@ def open_runner(folder: Path, job: Job, show: Show | None) -> Iterator[Runner]:
     """Begin a run in `folder`, or go on with the one that is there."""
     with (
         interruptible(),
+        caches.in_use(),
         closing(Journal(folder, redactor_for(job.scenario))) as journal,
         closing(Lease(manages=job.gpus is not None)) as lease,
     ):
@@ -156,7 +157,7 @@ def open_runner(folder: Path, job: Job, show: Show | None) -> Iterator[Runner]:
             no_gpus, hardware = None, None if job.runtime.other_hosts else Hardware.of(lease.gpus)
         except _LimitReachedError as error:
             no_gpus, hardware = str(error), None
-        yield Runner(job, resume.begin_or_resume(job, journal, hardware, show), lease, no_gpus)
+        yield Runner(job, resume.begin_or_resume(job, journal, lease, hardware, show), lease, no_gpus)
 
 
 def redactor_for(scenario: Scenario) -> Redactor:

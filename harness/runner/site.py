@@ -50,7 +50,7 @@ class Site(Section):
 def load_site() -> Site:
     named = os.environ.get(SITE_VARIABLE)
     file = Path(named or platformdirs.user_config_path("crashladder") / "site.yaml")
-    if not named and not file.exists():
+    if not named and not os.path.exists(file):  # noqa: PTH110 (no error on a home that may not be read)
         return Site()
     document = read_document(file, os.environ)
     if not isinstance(document.data, dict | None):

@@ -8,7 +8,6 @@ from pathlib import Path
 from harness.base.errors import UntestableError, UsageError
 from harness.base.redact import is_secret
 from harness.base.terms import Say
-from harness.models import hub
 from harness.runtime.launch import Launch
 from harness.runtime.node.ports import LOOPBACK
 from harness.runtime.process import ProcessRuntime, require_path
@@ -26,6 +25,7 @@ class LauncherRuntime(ProcessRuntime):
     traits = LAUNCHER
 
     def __init__(self, launcher: str, pins: Mapping[str, str]) -> None:
+        super().__init__()
         try:
             self._words = shlex.split(launcher)
         except ValueError as error:
@@ -43,7 +43,7 @@ class LauncherRuntime(ProcessRuntime):
         require_path(server.image or "", "the image")
         here = self.on_host(server)
         self.program(here)
-        hub.fetch(here, Path(hub.own_cache(here) or hub.default_cache()), say)
+        self.fetch(here, say)
         # The first use of an image fetches and converts it, and that must not count as a boot, or as a crash.
         say(f"preparing {server.image}")
         try:

@@ -15,9 +15,11 @@ from harness.base.errors import UntestableError
 from harness.base.files import cpu_rig
 from harness.base.terms import Say
 from harness.models import hub
-from harness.runtime.builds import compile_cache
+from harness.models.downloads import Downloads
+from harness.runtime.builds.compile_cache import CompileCache
 from harness.runtime.launch import Launch
 from harness.runtime.node import ports
+from harness.runtime.node.gpus import visible_variables
 from harness.runtime.node.processes import MARK, BootProcesses, open_files
 from harness.runtime.node.stacks import dump_stacks
 from harness.runtime.protocol import PYTHON_SECONDS, Boot, Handle, ProcessState
@@ -35,6 +37,9 @@ class ProcessRuntime:
     can_restart = True
     other_hosts: tuple[str, ...] = ()
 
+    def __init__(self) -> None:
+        self._downloads = Downloads()
+
     def ignores(self, setting: tuple[str, ...]) -> bool:
         """Return True for `server.image` and `server.container`."""
         return setting[:2] in {("server", "image"), ("server", "container")}
@@ -46,7 +51,7 @@ class ProcessRuntime:
         self.program(server)
         for model, _ in hub.models(server):
             require_path(model, "the model")
-        hub.fetch(server, Path(hub.own_cache(server) or hub.default_cache()), say)
+        self.fetch(server, say)
 
     def describe(self, server: Server) -> Launch:
         """Return the launch, on vLLM's default port."""
@@ -71,7 +76,7 @@ class ProcessRuntime:
         self, server: Server, words: list[str], seconds: float | None, gpus: tuple[str, ...] | None = None
     ) -> str:
         """Run a command in the server's environment and return its output. Raises UntestableError."""
-        variables = serve.environment(server) | _gpu_variables(gpus)
+        variables = serve.environment(server) | visible_variables(gpus)
         try:
             done = subprocess.run(
                 self.wrapped(server, words, variables),
@@ -90,6 +95,16 @@ class ProcessRuntime:
         if done.returncode:
             raise UntestableError(done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}")
         return done.stdout
+
+    def fetch(self, server: Server, say: Say) -> None:
+        """Download what the server loads from the Hub."""
+        self._downloads.fetch(server, _model_cache(server), say)
+
+    def hub_variables(self, server: Server) -> dict[str, str]:
+        """Return the variables with which the server finds what was fetched."""
+        # vLLM would fail on a token file that it cannot read, even for a public model.
+        no_login = {"HF_TOKEN_PATH": os.devnull} if hub.login()[1] else {}
+        return no_login | self._downloads.variables(server, _model_cache(server))
 
     # LauncherRuntime overrides the methods below.
 
@@ -162,16 +177,17 @@ class ServerProcess:
         words = serve.command_line(server, ports.LOOPBACK, self._port)
         self.launch: Launch | str = runtime.launch(server, self._port)
 
-        cache = compile_cache.cache_folder(server, runtime.build(server))
-        compile_cache.make_cache(cache)
+        cache = CompileCache.of(server, runtime.build(server))
+        cache.make()
         # vLLM leaves its sockets in the temporary folder when it is killed.
         temp = _temp_folder(boot.mark)
         temp.mkdir(mode=0o700)
         variables = (
             {"TMPDIR": str(temp)}
             | serve.environment(server)
-            | compile_cache.cache_variables(server, cache, cache)
-            | _gpu_variables(boot.gpus)
+            | runtime.hub_variables(server)
+            | cache.variables(server, cache.graphs, cache.kernels)
+            | visible_variables(boot.gpus)
             | {MARK: boot.mark}
         )
         words = runtime.wrapped(server, words, variables)
@@ -256,6 +272,6 @@ def _search_path(server: Server) -> str:
     return os.pathsep.join([*first, path, str(Path(sys.executable).parent)])
 
 
-def _gpu_variables(gpus: tuple[str, ...] | None) -> dict[str, str]:
-    """Return the variables that limit a process to these GPUs. NVML numbers GPUs in PCI bus order."""
-    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if gpus is not None else {}
+def _model_cache(server: Server) -> Path:
+    """Return the folder in which the server would keep models."""
+    return Path(hub.own_cache(server) or hub.default_cache())

@@ -30,6 +30,15 @@ def choose(scenario: Scenario, asked: str | Attach | None, launcher: str | None,
     return DockerRuntime(pins)
 
 
+def clear_orphans(runtime: Runtime) -> list[str]:
+    """Remove the containers that this user's dead runs have left, and return their names. Raises UntestableError."""
+    if not runtime.traits.uses_docker:
+        return []
+    from harness.runtime.docker import containers, daemon
+
+    return containers.clear_orphans(daemon.connect())
+
+
 def ignored_settings(scenario: Scenario, runtime: Runtime) -> list[str]:
     """Return a note on the settings that the runtime ignores. Raises UsageError if the scenario varies one."""
     name = runtime.traits.name

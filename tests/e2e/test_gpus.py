@@ -1,11 +1,17 @@
 """Finding, choosing and sharing GPUs, through the real NVML bindings and a stand-in for the library."""
 
+import fcntl
 import json
+import signal
+import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
+import harness
+from harness.runtime.node.gpus import Gpu
+from harness.runtime.process import ProcessRuntime
 from tests.forked import background, command
 from tests.support import journal, until
 
@@ -76,14 +82,15 @@ def test_a_second_run_waits_for_the_gpu(rig, gpus):
     assert first.wait() == 0
 
 
-def test_the_next_boot_waits_for_the_memory_and_an_xid_is_recorded(rig, gpus):
+def test_the_next_boot_waits_for_the_memory_and_an_xid_is_recorded(rig, gpus, monkeypatch):
+    monkeypatch.setattr("harness.cli.display._QUIET_SECONDS", 0)
     gpus.install("H200")
     leak = (
         f"open({str(gpus.file(0, 'used'))!r}, 'w').write('100') and open({str(gpus.file(0, 'xid'))!r}, 'w').write('31')"
     )
     run = background("run", rig.write(leak, **ONE), "--out", rig.out)
     for boots in (1, 2):
-        until(lambda boots=boots: run.stderr.count("GPU 0 still holds 100.0 GiB") >= boots)
+        until(lambda boots=boots: "GPU 0 still holds 100.0 GiB" in run.stderr.partition(f"boot {boots}")[2])
         assert len(rig.seen("boot")) == boots
         gpus.file(0, "used").write_text("0")
     assert run.wait() == 1
@@ -122,3 +129,82 @@ def test_a_broken_driver_is_not_tested_and_never_skipped(rig, gpus):
     gpus.file(0, "broken").write_text("18")
     done = command("run", "suite")
     assert (done.returncode, "version mismatch" in done.stdout) == (125, True)
+
+
+def test_max_time_while_waiting_for_gpus_ends_in_a_result(rig, monkeypatch):
+    def held_by_others(lease, candidates, count, waiting):
+        waiting()
+        raise AssertionError("it went on waiting")
+
+    gpu = Gpu(0, "GPU-a", "NVIDIA H200", 2**37, False, "sm_90", "580")
+    monkeypatch.setattr("harness.runtime.node.allocation.discover", lambda: [gpu])
+    monkeypatch.setattr("harness.runtime.node.lease.Lease.take", held_by_others)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    result = rig.run(**ONE, options={"max_time": 1e-9})
+    assert (result.exit_status, result.boots) == (125, 0)
+    assert "other runs held the GPUs until --max-time" in harness.render(result)
+
+
+def test_a_mig_slice_is_used_although_its_gpu_hides_its_memory(rig, gpus, monkeypatch):
+    gpus.uuids.append(piece := gpus.install("H200")[0].replace("GPU-", "MIG-"))
+    gpus.file(0, "mig").touch()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", piece)
+    assert (command("run", rig.write(**ONE)).returncode, given(rig)) == (0, [piece])
+
+
+def test_the_memory_of_a_resumed_runs_orphan_is_not_taken_for_the_idle_level(rig, gpus, monkeypatch):
+    gpus.install("H200")
+    used, clear = gpus.file(0, "used"), ProcessRuntime.clear
+    fault = f"not open({str(used)!r}, 'w').write('100')"  # each request leaves memory in use
+    first = background(
+        "run",
+        rig.write(fault, {"when": "not __import__('os').path.exists('go')", "do": "hang"}, **ONE),
+        "--out",
+        rig.out,
+    )
+    until(lambda: used.exists() and used.read_text())
+    first.send_signal(signal.SIGKILL)
+    first.wait()
+    Path("go").touch()
+    monkeypatch.setattr(ProcessRuntime, "clear", lambda *arguments: clear(*arguments) and used.write_text("0"))
+    monkeypatch.setattr("harness.runtime.node.lease._SETTLE", 0)
+    resumed = background("run", rig.file, "--out", rig.out, "--resume")
+    until(lambda: "GPU 0 still holds 100.0 GiB" in resumed.stderr)
+    used.write_text("0")
+    assert resumed.wait() == 0
+
+
+def environment(name, **modules):
+    """A scenario whose virtual environment has the `vllm` program, and only these modules."""
+    Path(name, "bin").mkdir(parents=True)
+    Path(name, "bin", "vllm").write_text(f"#!{sys.executable}\n")
+    Path(name, "bin", "vllm").chmod(0o755)
+    for module, text in modules.items():
+        Path(name, f"{module}.py").write_text(text)
+    server = {"venv": f"./{name}", "model": "tiny/model", "env": {"PYTHONPATH": str(Path(name).absolute())}}
+    Path(f"{name}.yaml").write_text(json.dumps({"server": server}))
+    return f"{name}.yaml"
+
+
+def test_the_doctor_starts_cuda_and_finds_a_missing_vllm(gpus):
+    free, busy = gpus.install("H200", "H200")
+    works = f"""
+import os, types
+def ones(size, device):
+    assert (device, os.environ["CUDA_VISIBLE_DEVICES"]) == ("cuda:0", "{free}")
+    return types.SimpleNamespace(add=lambda number: types.SimpleNamespace(item=int))
+"""
+    old = "def ones(size, device): raise RuntimeError('The NVIDIA driver on your system is too old\\nmore')"
+    files = [environment("good", vllm="", torch=works), environment("old", vllm="", torch=old), environment("empty")]
+    files.append(environment("bare"))
+    Path("bare/bin/vllm").unlink()
+    with Path(f"/tmp/crashladder-{busy}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        done = command("doctor", *files)
+    lines = done.stdout.replace(f"{Path.cwd()}/", "").splitlines()
+    assert done.returncode == 1
+    assert "ok       good: has vLLM, and CUDA starts on GPU 0" in lines
+    assert "warning  good: was not tried on GPU 1, which a run is using" in lines
+    assert "problem  old: CUDA does not start: RuntimeError: The NVIDIA driver on your system is too old" in lines
+    assert f"problem  empty: {sys.executable} finds no vllm" in lines
+    assert "problem  bare: the command vllm is not a program in bare" in lines

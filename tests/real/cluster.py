@@ -30,12 +30,13 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
 GresTypes=gpu
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdTimeout=10
 PartitionName=all Nodes=ALL Default=YES
+PartitionName=short Nodes=ALL MaxTime=30
 """
 
 
@@ -109,7 +110,7 @@ def _configure(cluster):
     nodes, devices = [], []
     for port, (node, (count, feature)) in enumerate(NODES.items(), 17001):
         place = f"NodeHostname={node} NodeAddr=127.0.0.1 Port={port}"
-        nodes.append(f"NodeName={node} {place} CPUs=4 Gres=gpu:{count} Features={feature}")
+        nodes.append(f"NodeName={node} {place} CPUs=4 RealMemory=8000 Gres=gpu:{count} Features={feature}")
         for number in range(count):
             os.mknod(folder / f"{node}{number}", stat.S_IFCHR | 0o666, Path("/dev/null").stat().st_rdev)
             devices.append(f"NodeName={node} Name=gpu File={folder}/{node}{number}")

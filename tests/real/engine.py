@@ -1,5 +1,6 @@
 """A Docker engine of the tests' own, in a network namespace that keeps it off the host's firewall and routes."""
 
+import copy
 import io
 import os
 import shutil
@@ -15,6 +16,7 @@ import pytest
 
 import docker
 from harness.base.files import cache_root
+from tests.real.users import USER
 from tests.support import ROOT
 
 REFUSED = "This machine refuses to start a Docker engine"
@@ -24,8 +26,15 @@ BASE = "crashladder-test-base"
 class Engine:
     def __init__(self, folder, namespace):
         self.address = f"unix://{folder}/docker.sock"
+        self.socket = folder / "docker.sock"
         self.enter = ["nsenter", f"--net=/run/netns/{namespace}"]
         self.client = None
+
+    def entered_by(self, *words):
+        """The same engine, for commands that these words start."""
+        same = copy.copy(self)
+        same.enter = [*self.enter, *words]
+        return same
 
     def build(self, tag, *lines):
         """An image that has the stand-in as /standin.py."""
@@ -43,7 +52,7 @@ class Engine:
 
 @contextmanager
 def private_engine():
-    if missing := [name for name in ("dockerd", "ip", "nsenter", "debootstrap") if not shutil.which(name)]:
+    if missing := [name for name in ("dockerd", "ip", "nsenter", "setpriv", "debootstrap") if not shutil.which(name)]:
         pytest.skip(f"the container tests need {', '.join(missing)}")
     if os.geteuid() != 0:
         pytest.skip("the container tests start an engine of their own, which needs root")
@@ -59,6 +68,7 @@ def private_engine():
         with (folder / "log").open("w") as log:
             daemon = subprocess.Popen([*engine.enter, "dockerd", f"--host={engine.address}", *places], stderr=log)
         engine.client = _connect(engine.address, daemon, folder / "log")
+        os.chown(engine.socket, -1, USER)  # as the docker group; the folder around it stays closed
         engine.client.api.import_image_from_file(str(_base_system()), repository=BASE)
         yield engine
     finally:

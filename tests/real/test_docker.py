@@ -10,12 +10,18 @@ from pathlib import Path
 import pytest
 
 import harness
+from tests.hub import COMMIT, fill_cache
 from tests.real.pastes import pasted_compose
+from tests.real.users import USER
 from tests.support import CRASHLADDER, ROOT, boundary, command, diff, journal, repro, until
 
 pytestmark = [pytest.mark.real, pytest.mark.xdist_group("docker")]
 
-VLLM = "RUN printf '#!/bin/sh\\nexec python3 /standin.py \"$@\"\\n' >/usr/bin/vllm && chmod +x /usr/bin/vllm"
+AS_ROOT, AS_USER = (pytest.mark.parametrize("engine", [who], indirect=True) for who in ("root", "user"))
+
+# Like vLLM, it makes private folders in its caches.
+WRITE = "for c in $VLLM_CACHE_ROOT $TRITON_CACHE_DIR $HF_HUB_CACHE; do mkdir -p $c && touch $(mktemp -dp $c)/new; done"
+VLLM = f"RUN printf '#!/bin/sh\\n{WRITE}\\nexec python3 /standin.py \"$@\"\\n' >/usr/bin/vllm && chmod +x /usr/bin/vllm"
 OFFICIAL = (VLLM, 'ENTRYPOINT ["vllm", "serve"]')
 NO_COMPILER = "env.TORCHDYNAMO_DISABLE=1"  # at TP 2 even eager mode compiles a little, and the image has no g++
 IMAGES = {
@@ -56,8 +62,12 @@ def first_probe():
     until(lambda: any(event["event"] == "probe" for event in journal(Path("run"))))
 
 
+def command_in(engine, *arguments):
+    return subprocess.run([*engine.enter, *CRASHLADDER, *arguments], capture_output=True, text=True, check=False)
+
+
 @pytest.fixture
-def real_vllm(engine, cpu):
+def real_vllm(cpu, engine):
     """The settings that put a CPU example into a container, with the host's vLLM mounted."""
     if sys.version_info[:2] != (3, 11):
         pytest.skip("the test image has Python 3.11, so the mounted vLLM must be for that")
@@ -74,12 +84,14 @@ def real_vllm(engine, cpu):
     return ["--set", "image=vllm", "--set", f"container.volumes=[{packages}:/opt/site-packages:ro]"]
 
 
+@AS_USER
 def test_k_is_bisected_in_a_container_that_restarts(engine, real_vllm):
     (finding,) = run(engine, "cpu-short-draft-k", *real_vllm, "--set", "container.restart=unless-stopped").findings
     assert (*boundary(finding), harness.load_result("run").boots) == ("boundary", 11, 12, True, 4)
     assert (finding.failure.exception, finding.failure.restarted) == ("IndexError", True)
 
 
+@AS_ROOT
 def test_a_pasted_compose_file_is_bisected_and_its_repro_script_crashes_vllm(engine, real_vllm, cpu):
     Path("crash.yaml").write_text(command("import", "-", input=pasted_compose(cpu)).stdout)
     result = run(engine, "crash.yaml", "--set", "max_tokens=1", "--set", "ladder.prompt_tokens=[256, 1024]")
@@ -93,6 +105,7 @@ def test_a_pasted_compose_file_is_bisected_and_its_repro_script_crashes_vllm(eng
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "Reproduced."), done.stdout + done.stderr
 
 
+@AS_USER
 def test_tp_2_serves(engine, real_vllm):
     settings = ("tensor_parallel_size=2", "speculative=null", "prompt_tokens=100", "container.ipc=host", NO_COMPILER)
     result = run(engine, "cpu-short-draft", *real_vllm, *(word for item in settings for word in ("--set", item)))
@@ -223,5 +236,87 @@ def test_a_suite_keeps_one_image_all_night_and_outlives_one_that_will_not_pull(e
     assert process.wait() == 1
     assert harness.load_result("run/c").findings[0].environment.digest == tonight
     assert "could not pull the image 127.0.0.1:1/absent" in Path("run/summary.md").read_text()
-    doctor = subprocess.run([*engine.enter, *CRASHLADDER, "doctor", "suite/a.yaml"], capture_output=True, text=True)
+    doctor = command_in(engine, "doctor", "suite/a.yaml")
     assert "ok       planted: is for x86_64" in doctor.stdout
+
+
+def test_the_next_run_removes_an_orphan_that_the_doctor_reports_and_spares_a_live_run(engine):
+    hanging = planted(engine, {"when": "True", "do": "hang"}, server={"container": {"restart": "unless-stopped"}})
+    dead = start(engine, hanging)
+    first_probe()
+    (orphan,) = engine.client.containers.list()
+    assert "container" not in command_in(engine, "doctor").stdout
+    dead.kill()
+    dead.wait()
+    doctor = command_in(engine, "doctor")
+    assert (doctor.returncode, f"problem  container {orphan.name}: is running" in doctor.stdout) == (1, True)
+
+    Path("run").rename("results")
+    live = start(engine, hanging)
+    first_probe()
+    assert f"removed the container {orphan.name}" in str(journal(Path("run")))
+    (server,) = engine.client.containers.list(all=True)
+    assert command_in(engine, "run", hanging, "--set", "env.STANDIN_FAULTS='[]'").returncode == 0
+    assert engine.client.containers.list() == [server] != [orphan]
+    live.terminate()
+    assert live.wait() == 130
+
+
+@AS_USER
+def test_a_model_that_roots_cache_lacks_is_fetched_and_both_reach_the_container(engine, _engine, monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:8100")  # in the engine's own network namespace
+    weights = f"{{env['HF_HUB_CACHE']}}/models--{{name}}/snapshots/{COMMIT}/model.safetensors"
+    both_read = f'all(open(f"{weights}").read() == "weights" for name in ("tiny--model", "org--draft"))'
+    speculative = {"method": "dflash", "model": "org/draft", "num_speculative_tokens": 3}
+    volumes = ["./hf:/root/.cache/huggingface"]
+    server = {"speculative": speculative, "container": {"volumes": volumes}}
+    file = planted(engine, f"prompt >= 101 and {both_read}", server=server)
+    serve = [*_engine.enter, sys.executable, ROOT / "tests" / "hub.py", "8100"]
+    with subprocess.Popen(serve, stdout=subprocess.PIPE) as hub:
+        try:
+            hub.stdout.readline()
+            assert boundary(run(engine, file).findings[0]) == ("boundary", 100, 101, True)
+        finally:
+            hub.terminate()
+
+
+@AS_USER
+def test_in_the_users_own_model_cache_only_the_containers_files_change_owner(engine, monkeypatch):
+    cache = Path("home/hf/hub").absolute()
+    snapshot = fill_cache(cache, "org/mine")
+    for path in (cache.parent, *cache.parent.rglob("*")):
+        os.lchown(path, USER, USER)
+    (cache / "older").touch()
+    monkeypatch.setenv("HF_HOME", str(cache.parent))
+    # As the Hub's client stores large files: once for the whole cache, behind a second link.
+    blob, shared = (snapshot / "model.safetensors").resolve(), cache / "blobs"
+    shared.mkdir()
+    os.chown(shared, USER, USER)
+    blob.rename(shared / "xet")
+    blob.symlink_to("../../blobs/xet")
+    before = {path for path in cache.rglob("*") if path.lstat().st_uid == 0}
+    fault = "prompt >= 101 and open(flags['model'] + '/model.safetensors').read() == 'weights'"
+    result = run(engine, planted(engine, fault, server={"model": str(snapshot)}))
+    assert boundary(result.findings[0]) == ("boundary", 100, 101, True)
+    assert list(cache.glob("tmp*/new"))
+    assert {path for path in cache.rglob("*") if path.lstat().st_uid == 0} == before
+
+
+@AS_USER
+def test_a_cache_with_roots_files_is_pruned(engine):
+    run(engine, planted(engine, ladder=None))
+    graphs = next(Path("home/cache/compile").glob("*/*/vllm"))
+    (graphs / "as the first release left it" / "graph").mkdir(0o700, parents=True)
+    assert command_in(engine, "cache", "--prune").returncode == 0
+    assert [list(Path("home/cache").glob(f"{kind}/*")) for kind in ("compile", "hub")] == [[], []]
+
+
+def test_the_doctor_finds_an_image_without_vllm(engine):
+    engine.build("empty", *OFFICIAL)
+    engine.build("full", *OFFICIAL, "RUN mkdir -p /usr/lib/python3/dist-packages/vllm")
+    empty, full = (command_in(engine, "doctor", "--image", name).stdout for name in ("empty", "full"))
+    assert ("problem  empty: /usr/bin/python3 finds no vllm" in empty, "ok       full: has vLLM" in full) == (
+        True,
+        True,
+    )

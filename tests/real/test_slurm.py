@@ -65,3 +65,21 @@ def test_a_suite_survives_a_requeue_and_the_loss_of_a_node(rig, gpus, monkeypatc
     assert places == {("big", ",".join(uuids[:2])), ("big", uuids[0]), ("spark", uuids[2])}
     for boot in rig.seen("boot"):
         Path(boot["segment"]).unlink(missing_ok=True)  # a node that lost its power would have lost these too
+
+
+def test_a_job_gets_processors_and_memory_and_one_that_can_never_start_is_reported(rig, monkeypatch):
+    monkeypatch.setenv("CRASHLADDER_SITE", "site.yaml")
+    rig.add("plain", needs={"gpus": 0}, ladder=None)
+
+    def night(site):
+        Path("site.yaml").write_text(json.dumps({"slurm": {"partition": "short", "node_wait": "3s"} | site}))
+        words = [*cluster.enter, *CRASHLADDER, "run", "suite", "--slurm"]
+        return subprocess.run(words, capture_output=True, text=True, timeout=300, check=False)
+
+    with private_cluster() as cluster:
+        fitting, too_long = night({}), night({"time": "4h"})
+        assert cluster.ask("squeue", "-h", "-t", "pending,running") == ""
+    (boot,) = rig.seen("boot")
+    given = boot["env"]["SLURM_CPUS_PER_TASK"], boot["env"]["SLURM_MEM_PER_NODE"]
+    assert (fitting.returncode, *given) == (0, "3", "3600"), "half of the node with two GPUs"
+    assert (too_long.returncode, "Slurm's reason is PartitionTimeLimit" in too_long.stdout) == (125, True)

@@ -1,9 +1,10 @@
 """Turns a server's settings and its image's config into the container to create."""
 
 import os
+import re
 import shlex
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -11,17 +12,22 @@ from typing import Any
 from docker.types import DeviceRequest, Ulimit
 
 from harness.models import hub
-from harness.runtime.builds import compile_cache
+from harness.models.downloads import Downloads
+from harness.models.sources import sources
+from harness.runtime.builds.compile_cache import CompileCache
+from harness.runtime.docker import local_files, network
 from harness.runtime.launch import Launch
+from harness.runtime.node.gpus import visible_variables
 from harness.runtime.node.ports import LOOPBACK
 from harness.scenario import gpu_count, serve
 from harness.scenario.schema import DEFAULT_COMMAND, Server
 from harness.scenario.values import as_list
 
-_COMPILE_CACHE = PurePosixPath("/var/cache/crashladder")
+_GRAPHS = PurePosixPath("/var/cache/crashladder")
+_KERNELS = PurePosixPath("/var/cache/crashladder-kernels")
 # Entrypoints that prepare the container and then run their arguments. The first is NGC's.
 _WRAPPERS = {"nvidia_entrypoint.sh", "tini", "dumb-init", "env"}
-_PASSED_ON = ("HF_ENDPOINT", "HF_HUB_OFFLINE")
+_GPU_DEVICE = re.compile(r"/dev/nvidia\d|nvidia\.com/gpu")
 _CHOOSE_GPUS = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
 _PLAIN_KEYS = ("runtime", "mem_limit", "user", "working_dir", "privileged", "init")
 _LIST_KEYS = ("cap_add", "security_opt", "devices", "group_add")
@@ -52,6 +58,11 @@ class ImageConfig:
         """Return True for a CUDA image."""
         return "CUDA_VERSION" in self.env or "NVIDIA_REQUIRE_CUDA" in self.env
 
+    @property
+    def for_cpu(self) -> bool:
+        """Return True if the image says that its vLLM is built for the CPU."""
+        return self.env.get("VLLM_TARGET_DEVICE") == "cpu"
+
 
 @dataclass(frozen=True)
 class ContainerSpec:
@@ -62,6 +73,7 @@ class ContainerSpec:
     port: int
     has_gpu: bool
     given: tuple[str, ...] | None = None  # the GPUs that were chosen for it
+    downloads: Downloads = field(default_factory=Downloads)
 
     @property
     def on_host_network(self) -> bool:
@@ -116,39 +128,75 @@ class ContainerSpec:
         inside, outside = self.hub_cache()
         return [] if self.server.container.volume_for(inside) else [f"{outside}:{inside}"]
 
-    def compile_cache(self) -> Path:
-        """Return the host's folder for this launch's compiled code."""
-        return compile_cache.cache_folder(self.server, self.image.id)
+    def _model_cache_mounts(self) -> list[str]:
+        """Return the mounts through which the server finds what was fetched for it."""
+        cache = self.hub_cache()[1]
+        if not (cache and (mirror := self.downloads.mirror(cache))):
+            return [f"{mount}:rw" for mount in self._hub_mounts()]
+        # The mirror's links hold the original's path on the host.
+        return [f"{mirror}:{mirror}:rw", *([f"{cache}:{cache}:ro"] if os.path.isdir(cache) else [])]  # noqa: PTH112
 
-    def volumes(self) -> list[str]:
-        """Return the scenario's volumes, and mounts for its local models and files at their host paths."""
-        mounts = [f"{v.source}:{v.target}:{v.mode}" for v in self.server.container.volumes]
-        return mounts + [f"{path}:{path}:ro" for path in dict.fromkeys(self._local_paths())]
+    def compile_cache(self) -> CompileCache:
+        """Return the host's folders for this launch's compiled code."""
+        return CompileCache.of(self.server, self.image.id)
 
-    def _local_paths(self) -> Iterator[Path]:
-        """Yield the models and files on this host that the launch names and no volume covers."""
-        models = [model for model, _ in hub.models(self.server)]
-        files = [word for word in (*self.server.command[1:], *serve.flags(self.server)) if _is_file(word)]
-        for text in (*models, *files):
-            if text.startswith("/") and not self.server.container.volume_for(text) and Path(text).exists():
-                # The files of a snapshot in the Hub's cache are links into the folder two above it.
-                path = Path(text)
-                yield path.parent.parent if path.parent.name == "snapshots" else path
+    def own_folders(self) -> list[Path]:
+        """Return the folders of crashladder's cache that the container writes to."""
+        compiled, mirror = self.compile_cache(), self.downloads.mirror(self.hub_cache()[1])
+        return [compiled.graphs, compiled.kernels, *([mirror] if mirror else [])]
+
+    def users_folders(self) -> list[Path]:
+        """Return the folders of the user's Hugging Face cache that the container writes to."""
+        inside, cache = self.hub_cache()
+        beside = (
+            self.server.container.host_path(str(PurePosixPath(inside).parent / name)) for name in ("modules", "xet")
+        )
+        return [folder for folder in (None if self.downloads.mirror(cache) else cache, *beside) if folder]
+
+    def volumes(self, added: Sequence[str] = ()) -> list[str]:
+        """Return the scenario's volumes, the `added` mounts, and mounts for local files at their host paths.
+
+        Docker refuses two mounts at one path, so the first is kept.
+        """
+        own = [f"{volume.source}:{volume.target}:{volume.mode}" for volume in self.server.container.volumes]
+        local = [f"{path}:{path}:ro" for path in local_files.to_mount(self.server)]
+        by_target: dict[PurePosixPath, str] = {}
+        for mount in (*own, *added, *local):
+            by_target.setdefault(PurePosixPath(mount.split(":")[1]), mount)
+        return list(by_target.values())
+
+    def _environment(self) -> dict[str, str]:
+        """Return the container's variables."""
+        server, (inside, cache) = self.server, self.hub_cache()
+        env = network.variables(on_host_network=self.on_host_network) | {"HF_HUB_CACHE": inside}
+        env |= {"HF_TOKEN": token} if (token := hub.token(server)) else {}
+        env |= serve.environment(server) | self.downloads.variables(server, cache)
+        env |= self.compile_cache().variables(server, _GRAPHS, _KERNELS)
+        if self.given is None:
+            return env
+        # The container numbers its GPUs from 0, so the scenario's own choice would be wrong.
+        env = {name: value for name, value in env.items() if not (self.given and name in _CHOOSE_GPUS)}
+        env["NVIDIA_VISIBLE_DEVICES"] = ",".join(self.given) or "void"  # NVIDIA's runtime would give it every GPU
+        return env | (visible_variables(self.given) if self._sees_other_gpus() else {})
+
+    def _sees_other_gpus(self) -> bool:
+        """Return True if the container can open GPUs that it was not given, and CUDA can be told to leave them."""
+        container = self.server.container
+        # With only some of the host's devices, a GPU's index in the container is not its index on the host.
+        by_uuid = not any(name.isdecimal() for name in self.given or ())
+        return container.privileged or (by_uuid and any(map(_GPU_DEVICE.match, container.devices)))
 
     def options(self) -> dict[str, Any]:
         """Return the arguments for the SDK's `containers.create`."""
-        server, container = self.server, self.server.container
-        caches = [f"{self.compile_cache()}:{_COMPILE_CACHE}", *self._hub_mounts()]
-        env = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
-        env |= {"HF_HUB_CACHE": self.hub_cache()[0]} | ({"HF_TOKEN": token} if (token := hub.token(server)) else {})
-        env |= serve.environment(server) | compile_cache.cache_variables(server, self.compile_cache(), _COMPILE_CACHE)
+        container, compiled = self.server.container, self.compile_cache()
+        caches = [f"{compiled.graphs}:{_GRAPHS}:rw", f"{compiled.kernels}:{_KERNELS}:rw", *self._model_cache_mounts()]
         words = self.words()
         options: dict[str, Any] = {
             "image": self.image.id,
             "entrypoint": words[:1],
             "command": words[1:],
-            "environment": env,
-            "volumes": [*self.volumes(), *(f"{mount}:rw" for mount in caches)],
+            "environment": self._environment(),
+            "volumes": self.volumes([*caches, *network.mounts()]),
             "network_mode": container.network_mode,
             "ports": None if self.on_host_network else {f"{self.port}/tcp": (LOOPBACK, self.port)},
             "ipc_mode": container.ipc,
@@ -161,13 +209,9 @@ class ContainerSpec:
         if container.restart:
             policy, _, tries = container.restart.partition(":")
             options["restart_policy"] = {"Name": policy, "MaximumRetryCount": int(tries or 0)}
-        if self.given == ():
-            env["NVIDIA_VISIBLE_DEVICES"] = "void"  # otherwise NVIDIA's default runtime gives it every GPU
-        elif self.given:
-            # The container sees only these GPUs, numbered from 0, so variables that choose GPUs would be wrong.
-            options["environment"] = {name: value for name, value in env.items() if name not in _CHOOSE_GPUS}
+        if self.given:
             options["device_requests"] = [DeviceRequest(device_ids=list(self.given), capabilities=[["gpu"]])]
-        elif gpus := self.gpus:
+        elif self.given is None and (gpus := self.gpus):
             ids = gpus.removeprefix("device=").split(",") if gpus.startswith("device=") else []
             count = 0 if ids else -1 if gpus == "all" else int(gpus)
             options["device_requests"] = [DeviceRequest(count=count, device_ids=ids, capabilities=[["gpu"]])]
@@ -195,7 +239,7 @@ class ContainerSpec:
         """Return the launch for a person to repeat, without crashladder's own caches and labels."""
         container, gpus = self.server.container, self.gpus
         limits = [f"{name}={limit.soft}:{limit.hard}" for name, limit in container.ulimits.items()]
-        uses_hub = any(hub.is_hub_name(model) for model, _ in hub.models(self.server))
+        uses_hub = any(source.repo for source in sources(self.server))
         flags: dict[str, Any] = {
             "--gpus": f'"{gpus}"' if gpus and "," in gpus else gpus,
             "--ipc": container.ipc,
@@ -215,7 +259,7 @@ class ContainerSpec:
             "--security-opt": container.security_opt,
             "--device": container.devices,
             "--group-add": container.group_add,
-            "-v": [*self.volumes(), *(self._hub_mounts() if uses_hub else ())],
+            "-v": self.volumes(self._hub_mounts() if uses_hub else ()),
         }
         options = [
             (flag,) if value is True else (flag, str(value))
@@ -225,12 +269,6 @@ class ContainerSpec:
         env: dict[str, str | None] = {"HF_TOKEN": None} if uses_hub and "HF_TOKEN" not in self.server.env else {}
         where = {"port": str(self.port), "image": self.server.image or ""}
         return Launch(command=tuple(self.words()), env=self.server.env | env, options=tuple(options), **where)
-
-
-def _is_file(word: str) -> bool:
-    """Return True if a word of the command names a file on this host that should be mounted."""
-    system = word.startswith(("/usr/", "/bin/", "/dev/", "/proc/"))  # the image has its own
-    return not system and os.path.isfile(word)  # noqa: PTH113 (no error on long text)
 
 
 def _host_shm_size() -> int:

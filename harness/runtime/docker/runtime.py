@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,25 +11,23 @@ from typing import Any
 
 import docker.errors
 from docker.models.containers import Container
-from docker.types import DeviceRequest
 
 import docker
 from harness.base.errors import UntestableError
-from harness.base.signals import uninterrupted
 from harness.base.terms import Say
 from harness.models import hub
-from harness.runtime.builds import compile_cache
-from harness.runtime.docker import daemon
+from harness.models.downloads import Downloads
+from harness.runtime.docker import containers, daemon
 from harness.runtime.docker.container_spec import ContainerSpec, ImageConfig
+from harness.runtime.docker.ownership import Written
 from harness.runtime.launch import Launch
 from harness.runtime.node import ports
 from harness.runtime.node.stacks import NO_STACKS, dump_stacks
 from harness.runtime.process import require_path
-from harness.runtime.protocol import PYTHON_SECONDS, Boot, Handle, ProcessState
+from harness.runtime.protocol import Boot, Handle, ProcessState
 from harness.runtime.traits import DOCKER
 from harness.scenario.schema import Server
 
-_LABEL = "crashladder.boot"
 _DUMP_ALL = "for p in /proc/[0-9]*; do timeout 10 py-spy dump --nonblocking --pid ${p#/proc/}; done 2>/dev/null"
 
 
@@ -44,6 +42,7 @@ class DockerRuntime:
         self._pins = pins
         # Each image is looked up once and then used by id, so a tag that moves during the run changes nothing.
         self._images: dict[str | None, ImageConfig] = {}
+        self._downloads = Downloads()
 
     @cached_property
     def _client(self) -> docker.DockerClient:
@@ -55,6 +54,19 @@ class DockerRuntime:
 
     def prepare(self, server: Server, say: Say) -> None:
         """Get the image and the models, and check the volumes, the architecture and the GPU driver."""
+        self._get_image(server, say)
+        spec = self._spec(server, port=0)
+        chosen = server.container.gpus or server.container.runtime
+        if spec.image.needs_gpu and not (spec.has_gpu or spec.for_cpu or chosen):
+            raise UntestableError(f"{server.image} is a CUDA image. {daemon.NO_GPU_DRIVER}")
+        for model, _ in hub.models(server):
+            if model.startswith("/") and not server.container.volume_for(model) and not Path(model).exists():
+                self._require_in_image(spec, model)
+            require_path(str(server.container.host_path(model) or ""), f"the model {model}, as")
+        self._downloads.fetch(server, spec.hub_cache()[1], say)
+
+    def _get_image(self, server: Server, say: Say) -> None:
+        """Check the volumes, and look the image up or pull it."""
         if server.image is None:
             raise UntestableError("the docker runtime needs server.image")
         client = self._client
@@ -66,26 +78,16 @@ class DockerRuntime:
             self._images[server.image] = ImageConfig.of(image.attrs)
             daemon.require_architecture(image, server.image, server.container.platform)
 
-        spec = self._spec(server, port=0)
-        chosen = server.container.gpus or server.container.runtime
-        if spec.image.needs_gpu and not (spec.has_gpu or spec.for_cpu or chosen):
-            raise UntestableError(f"{server.image} is a CUDA image. {daemon.NO_GPU_DRIVER}")
-        for model, _ in hub.models(server):
-            if model.startswith("/") and not server.container.volume_for(model) and not Path(model).exists():
-                self._require_in_image(spec, model)
-            require_path(str(server.container.host_path(model) or ""), f"the model {model}, as")
-        hub.fetch(server, spec.hub_cache()[1], say)
-
     def _require_in_image(self, spec: ContainerSpec, path: str) -> None:
         """Raise UntestableError unless the image itself holds the model at `path`."""
         with daemon.explained("look into the image"):
-            container = self._client.containers.create(spec.image.id, entrypoint=["true"])
+            container = containers.create(self._client, {"image": spec.image.id, "entrypoint": ["true"]})
             try:
                 container.get_archive(path, chunk_size=1)
             except docker.errors.NotFound:
                 require_path(path, "neither the image nor a volume has the model, and")
             finally:
-                container.remove(v=True)
+                containers.remove(container)
 
     def describe(self, server: Server) -> Launch:
         """Return the `docker run` launch, on vLLM's default port."""
@@ -97,20 +99,21 @@ class DockerRuntime:
 
     def python(self, server: Server, arguments: Sequence[str], gpus: tuple[str, ...] | None = None) -> str:
         """Run the image's Python in a container like the server's, and return its output."""
+        self._get_image(server, lambda activity: None)
         spec = replace(self._spec(server, port=0), given=gpus)
-        _make_caches(spec)
-        return _run_once(self._client, spec.python_options(arguments))
+        return containers.run_once(self._client, spec.python_options(arguments), _make_caches(spec))
 
     def clear(self, mark: str, handle: Handle) -> bool:
         """Remove the containers that are labelled with this mark. Return True if there were any."""
         with daemon.explained("remove a container"):
-            found = self._client.containers.list(all=True, filters={"label": f"{_LABEL}={mark}"})
+            found = containers.of_boot(self._client, mark)
             for container in found:
-                _remove(container)
+                containers.remove(container)
         return bool(found)
 
     def _spec(self, server: Server, port: int) -> ContainerSpec:
-        return ContainerSpec(server, self._images.get(server.image, ImageConfig()), port, daemon.host_has_gpu())
+        image = self._images.get(server.image, ImageConfig())
+        return ContainerSpec(server, image, port, daemon.host_has_gpu(), downloads=self._downloads)
 
 
 class ServerContainer:
@@ -127,16 +130,14 @@ class ServerContainer:
         # A dead engine exits with status 0, so `on-failure` does not bring it back.
         self.comes_back = spec.server.container.restart in {"always", "unless-stopped"}
 
-        _make_caches(spec)
+        written = _make_caches(spec)
         with daemon.explained("start the container"):
-            self._container = client.containers.create(
-                name=f"crashladder-{boot.mark[:12]}", labels={_LABEL: boot.mark}, **spec.options()
-            )
+            self._container = containers.create(client, spec.options(), written, boot.mark)
             try:
                 self._container.start()
                 boot.log.follow(self._container.logs(stream=True, follow=True))
             except BaseException:
-                _remove(self._container)
+                containers.remove(self._container)
                 raise
 
     def handle(self) -> Handle:
@@ -185,7 +186,7 @@ class ServerContainer:
     def stop(self) -> None:
         """Remove the container."""
         with daemon.explained(f"remove the container {self._container.name}"):
-            _remove(self._container)
+            containers.remove(self._container)
 
 
 class AttachedContainer:
@@ -229,29 +230,13 @@ class AttachedContainer:
         return f"http://{ports.LOOPBACK if address in {'', '0.0.0.0', '::'} else address}:{bindings[0]['HostPort']}"
 
 
-def visible_gpus(client: docker.DockerClient, image: str, uuids: list[str]) -> str:
-    """Return what nvidia-smi lists in a container that is given these GPUs."""
-    request = DeviceRequest(device_ids=uuids, capabilities=[["gpu"]])
-    return _run_once(client, {"image": image, "entrypoint": ["nvidia-smi", "-L"], "device_requests": [request]})
-
-
-def _run_once(client: docker.DockerClient, options: dict[str, Any]) -> str:
-    """Run a container to its end, remove it, and return its standard output. Raises UntestableError."""
-    with daemon.explained("run a command in the image"), ExitStack() as cleanup:
-        with uninterrupted():
-            container = client.containers.create(**options)
-            cleanup.callback(_remove, container)
-        container.start()
-        if container.wait(timeout=PYTHON_SECONDS)["StatusCode"]:
-            raise UntestableError(container.logs().decode(errors="replace").strip().rpartition("\n")[2])
-        return container.logs(stderr=False).decode(errors="replace")
-
-
-def _make_caches(spec: ContainerSpec) -> None:
-    """Create the cache folders to mount. If the engine created them, root would own them."""
-    if (models := spec.hub_cache()[1]) is not None:
+def _make_caches(spec: ContainerSpec) -> Written:
+    """Create the cache folders to mount, and return them. If the engine created them, root would own them."""
+    models = spec.hub_cache()[1]
+    if models is not None and not spec.downloads.mirror(models):
         models.mkdir(parents=True, exist_ok=True)
-    compile_cache.make_cache(spec.compile_cache(), for_anyone=bool(spec.server.container.user or spec.image.user))
+    spec.compile_cache().make(for_anyone=bool(spec.server.container.user or spec.image.user))
+    return Written.before_start(spec.own_folders(), spec.users_folders())
 
 
 def _state(container: Container, restarts_before: int, started_before: str | None = None) -> ProcessState:
@@ -284,12 +269,3 @@ def _stacks(container: Container) -> str:
         return f"{NO_STACKS} {error}"
     column = table["Titles"].index("PID")
     return dump_stacks(int(row[column]) for row in table["Processes"] or ())
-
-
-def _remove(container: Container) -> None:
-    """Remove a container, unless it is gone or is being removed already."""
-    try:
-        container.remove(force=True, v=True)
-    except docker.errors.APIError as error:
-        if not isinstance(error, docker.errors.NotFound) and "already in progress" not in str(error):
-            raise

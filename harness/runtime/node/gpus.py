@@ -15,7 +15,7 @@ class Gpu:
     index: int
     uuid: str
     name: str
-    memory: int  # bytes
+    memory: int  # bytes, or 0 if NVML does not say
     unified: bool  # it has no memory of its own, like a GB10, and `memory` is the host's
     capability: str  # such as sm_90
     driver: str
@@ -55,19 +55,28 @@ def trouble() -> str | None:
     return None
 
 
+def visible_variables(gpus: tuple[str, ...] | None) -> dict[str, str]:
+    """Return the variables that limit a process to these GPUs. NVML numbers GPUs in PCI bus order."""
+    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"} if gpus is not None else {}
+
+
 def _describe(index: int) -> Gpu:
     """Read the properties of the GPU at an index. NVML must be open."""
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
-    own_memory = 0
-    with suppress(pynvml.NVMLError_NotSupported):
-        own_memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
+    try:
+        memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total
+        unified = not memory
+    except pynvml.NVMLError_NotSupported:
+        memory, unified = 0, True
+    except pynvml.NVMLError_NoPermission:  # this process may use only a MIG slice of it
+        memory, unified = 0, False
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
     return Gpu(
         index=index,
         uuid=pynvml.nvmlDeviceGetUUID(handle),
         name=pynvml.nvmlDeviceGetName(handle),
-        memory=own_memory or psutil.virtual_memory().total,
-        unified=not own_memory,
+        memory=psutil.virtual_memory().total if unified else memory,
+        unified=unified,
         capability=f"sm_{major}{minor}",
         driver=pynvml.nvmlSystemGetDriverVersion(),
     )

@@ -19,6 +19,7 @@ from harness.runtime.node.gpus import Gpu, nvml
 _LOCKS = "/tmp"
 _POLL = 0.25
 _FREED_WITHIN = 120.0
+_SETTLE = 1.0  # seconds in which a GPU that is giving memory back shows it
 _SLACK = 512 * 2**20  # bytes that a GPU may hold above its starting level and still count as free
 _UNIFIED_SLACK = 0.1  # the same, as a share of unified memory, which the rest of the host uses too
 _MAX_XIDS = 16
@@ -56,6 +57,25 @@ class Lease:
         self.gpus = [gpu for gpu in candidates if gpu in taken]
         self._used_at_start = {gpu: _used_memory(gpu) for gpu in self.gpus}
         self._listen_for_xids()
+
+    def take_free(self, candidates: Sequence[Gpu]) -> None:
+        """Lock those of the candidates that no run holds, without waiting for the others."""
+        self.gpus = [gpu for gpu in candidates if _try_lock(gpu, self._held)]
+
+    def measure_again(self) -> None:
+        """Take a new starting level for each GPU, once its memory use has stopped falling.
+
+        Call this after removing an orphan, whose memory was counted as the GPU's idle level.
+        """
+        deadline = time.monotonic() + _FREED_WITHIN
+        for gpu in self.gpus:
+            level = _used_memory(gpu)
+            while time.monotonic() < deadline:
+                time.sleep(_SETTLE)
+                earlier, level = level, _used_memory(gpu)
+                if earlier - level < _SLACK:
+                    break
+            self._used_at_start[gpu] = level
 
     def until_free(self, say: Say, tick: Callable[[], None]) -> None:
         """Wait until each GPU's memory use is back at its starting level. Raise UntestableError after a timeout.

@@ -126,6 +126,12 @@ def open_files(pids: Iterable[int]) -> set[str]:
     return found
 
 
+def birth(pid: int) -> int | None:
+    """Return when a process started, which tells it from a later one with its pid. Return None if it has ended."""
+    stat = _stat(pid)
+    return stat.born if stat and stat.state not in "ZX" else None
+
+
 def _stat(pid: int) -> _Stat | None:
     """Read a process's entry in /proc. Return None if the process is gone."""
     try:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.base.errors import ExitStatus, UntestableError, UsageError
 from harness.base.signals import uninterrupted
@@ -24,6 +24,13 @@ _POLL_SECONDS = 3.0
 _DOWN = re.compile(r"down|drain|fail|maint|unk|inval|\*")
 _ACTIVE = {"PENDING", "CONFIGURING", "RUNNING", "COMPLETING", "SUSPENDED", "REQUEUED", "RESIZING", "SIGNALING"}
 _SHARED_DISK_LAG = 10.0  # seconds for a finished job's files to show on this host
+_BLOCKED = re.compile(
+    r"^Partition|^Invalid|NotAllowed|BadConstraints|NeverSatisfied|(?i:held)|PerJob|PerNode|^QOSMin|MaxMemPerLimit"
+)
+# For each GPU. vLLM keeps a processor busy for each worker, the engine and the API server, and compiles on the others.
+_CPUS = 8
+_MEMORY = 64 * 2**30  # building FlashInfer's kernels has taken about this much
+_USABLE = 0.9  # of a node's memory; Slurm may keep some for the system
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,21 @@ class SlurmNode:
 
     has: Machine
     down: bool
+    cpus: int
+    longest: float = math.inf  # seconds that its partition allows a job
+
+
+class _Listed(NamedTuple):
+    """What squeue says about a job."""
+
+    state: str = ""
+    node: str = ""
+    reason: str = ""  # why it is pending
+
+    @property
+    def is_blocked(self) -> bool:
+        """Return True if the job is pending for a reason that no other job's end will remove."""
+        return self.state == "PENDING" and bool(_BLOCKED.search(self.reason))
 
 
 @dataclass
@@ -43,7 +65,7 @@ class _Job:
     fits: list[str]  # the nodes that can run it
     state: str = ""
     nodes: list[str] = field(default_factory=list)  # the nodes that it has been started on
-    waiting_since: float | None = None  # for a node that is down, or for its own result
+    waiting_since: float | None = None  # for a node that is down, for a block to be lifted, or for its own result
 
 
 @dataclass(frozen=True)
@@ -94,7 +116,7 @@ def on_cluster(tasks: Sequence[Task], site: Slurm, folder: Path, show: Show, don
                     raise
                 continue  # the controller may be restarting
             for job in list(jobs):
-                if ending := _check_job(job, queue.get(job.handle.job_id, ("", "")), nodes, site, show):
+                if ending := _check_job(job, queue.get(job.handle.job_id, _Listed()), nodes, site, show):
                     _clean_up(job)
                     jobs.remove(job)
                     done(job.task, ending)
@@ -120,26 +142,42 @@ def _submit(task: Task, site: Slurm, nodes: dict[str, SlurmNode], folder: Path) 
     fits = [name for name in fits if _known_matches(needs, nodes[name].has) == best]
 
     executor = submitit.SlurmExecutor(folder, max_num_timeout=3)
-    memory = min(needs.host_memory or 0, *(nodes[name].has.host_memory or 2**62 for name in fits))
     given = {
         "partition": site.partition,
-        "cpus_per_task": site.cpus,
         "gres": needs.gpus and f"gpu:{needs.gpus}",
-        "mem": memory and f"{memory >> 20}M",
         "exclude": ",".join(name for name in nodes if name not in fits),
         "setup": list(site.setup),
     }
     executor.update_parameters(
         job_name=f"crashladder-{task.folder.name}",
-        time=math.ceil(site.time / 60),
         stderr_to_stdout=True,
         additional_parameters={"requeue": True} | site.options,
         **{name: value for name, value in given.items() if value},
+        **resources(needs, site, [nodes[name] for name in fits]),
     )
     try:
         return _Job(task, executor.submit(_Work(task)), fits)
     except submitit.core.utils.FailedJobError as error:
         return Ending(ExitStatus.UNTESTABLE, f"Slurm refused the job: {' '.join(str(error).split())}")
+
+
+def resources(needs: Machine, site: Slurm, nodes: Sequence[SlurmNode]) -> dict[str, Any]:
+    """Return the time, processors and memory to ask for, such that each of these nodes can give them.
+
+    Slurm's default is one processor. What the site leaves unset is the job's share of a node, up to what vLLM needs.
+    """
+    gpus, options = needs.gpus or 1, {name.replace("_", "-") for name in site.options}
+    seconds = site.time if "time" in site.model_fields_set else min(site.time, *(node.longest for node in nodes))
+    asked: dict[str, Any] = {"time": math.ceil(seconds / 60)}
+    shares = [(node, gpus / max(node.has.gpus or 0, gpus)) for node in nodes]
+    if not options & {"cpus-per-task", "cpus-per-gpu"}:
+        cpus = (min(max(int(node.cpus * share), gpus + 2), node.cpus) for node, share in shares)
+        asked["cpus_per_task"] = site.cpus or min(_CPUS * gpus, *cpus)
+    sizes = [(node.has.host_memory * _USABLE, share) for node, share in shares if node.has.host_memory]
+    if not options & {"mem", "mem-per-cpu", "mem-per-gpu"} and sizes:
+        wanted = needs.host_memory or min(_MEMORY * gpus, *(size * share for size, share in sizes))
+        asked["mem"] = f"{int(min(wanted, *(size for size, _ in sizes))) >> 20}M"
+    return asked
 
 
 def _known_matches(needs: Machine, has: Machine) -> int:
@@ -148,11 +186,9 @@ def _known_matches(needs: Machine, has: Machine) -> int:
     return stated + len(set(needs.architecture) & set(has.architecture))
 
 
-def _check_job(
-    job: _Job, listed: tuple[str, str], nodes: dict[str, SlurmNode], site: Slurm, show: Show
-) -> Ending | None:
+def _check_job(job: _Job, listed: _Listed, nodes: dict[str, SlurmNode], site: Slurm, show: Show) -> Ending | None:
     """Show a change in a job's state. Return its Ending if it ended or waited too long, and otherwise None."""
-    (state, node), now, name = listed, time.monotonic(), f"job {job.handle.job_id}"
+    (state, node, reason), now, name = listed, time.monotonic(), f"job {job.handle.job_id}"
     if state != job.state:
         job.state, job.waiting_since = state, None
         job.nodes += [node] if state == "RUNNING" else []
@@ -160,7 +196,8 @@ def _check_job(
         show(Progress(activity="waiting for Slurm", line=f"{job.task.folder.name}: {said}" if state else None))
     lost = ", ".join(dict.fromkeys(node for node in job.nodes if node in nodes and nodes[node].down))
 
-    if state in _ACTIVE and not all(nodes[node].down for node in job.fits if node in nodes):
+    all_down = all(nodes[node].down for node in job.fits if node in nodes)
+    if state in _ACTIVE and not (all_down or listed.is_blocked):
         job.waiting_since = None
         return None
     if state not in _ACTIVE and job.handle.paths.result_pickle.exists():
@@ -168,6 +205,9 @@ def _check_job(
     job.waiting_since = job.waiting_since or now
     if state == "RUNNING" or now - job.waiting_since < (site.node_wait if state in _ACTIVE else _SHARED_DISK_LAG):
         return None
+    if listed.is_blocked and not all_down:
+        advice = "check slurm.partition, time, cpus and options in the site file"
+        return Ending(ExitStatus.UNTESTABLE, f"{name} cannot start, and Slurm's reason is {reason}; {advice}")
     if lost or state in _ACTIVE:
         what = f"its node {lost} was lost" if lost else f"{', '.join(job.fits)} stayed down"
         return Ending(ExitStatus.UNTESTABLE, f"{what}, and no other node took {name}")
@@ -197,32 +237,40 @@ def _clean_up(job: _Job) -> None:
     job.handle.paths.submitted_pickle.unlink(missing_ok=True)
 
 
-def _queue() -> dict[str, tuple[str, str]]:
-    """Return the state and the node of each of this user's jobs, by job id."""
-    return {job: (state, node) for job, state, node in _query("squeue", "--me", "--states=all", "--format=%i|%T|%N")}
+def _queue() -> dict[str, _Listed]:
+    """Return what Slurm says about each of this user's jobs, by job id."""
+    rows = _query("squeue", "--me", "--states=all", "--format=%i|%T|%N|%r")
+    return {job: _Listed(*fields[:3]) for job, *fields in rows}
 
 
 def _nodes(site: Slurm) -> dict[str, SlurmNode]:
     """Return the nodes of the site's partition, or of the default partition, by name."""
     found = {}
-    rows = _query("sinfo", "--Node", "--format=%N|%P|%G|%m|%T|%f")
+    rows = _query("sinfo", "--Node", "--format=%N|%P|%G|%m|%T|%c|%l|%f")
     wanted = site.partition or site.options.get("partition")
-    for name, partition, resources, megabytes, state, features in rows:
+    for name, partition, gres, megabytes, state, cpus, limit, features in rows:
         is_ours = partition.rstrip("*") in wanted.split(",") if wanted else partition.endswith("*")
         if not is_ours:
             continue
-        gpus = re.findall(r"\bgpu:(?:([^:,(]+):)?(\d+)", resources)
+        gpus = re.findall(r"\bgpu:(?:([^:,(]+):)?(\d+)", gres)
         has: dict[str, Any] = {"gpus": sum(int(count) for _, count in gpus), "host_memory": int(megabytes) << 20}
         has["architecture"] = tuple(filter(None, map(architecture_name, features.split(","))))
         for feature in features.split(","):
             has |= site.features.get(feature, Machine()).model_dump(exclude_defaults=True)
         # Where Slurm does not track memory, it lists 1 MB.
         has["host_memory"] = has["host_memory"] if has["host_memory"] > 2**30 else None
-        found[name] = SlurmNode(Machine.model_validate(has), bool(_DOWN.search(state)))
+        found[name] = SlurmNode(Machine.model_validate(has), bool(_DOWN.search(state)), int(cpus), _seconds(limit))
     if not found:
         where = f"the partition {wanted}" if wanted else "its default partition"
         raise UntestableError(f"Slurm lists no node in {where}")
     return found
+
+
+def _seconds(limit: str) -> float:
+    """Read a partition's time limit, which sinfo writes as [DAYS-][HOURS:]MINUTES:SECONDS, or as a word for none."""
+    match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", limit)
+    units = (86400, 3600, 60, 1)
+    return sum(int(part or 0) * unit for part, unit in zip(match.groups(), units, strict=True)) if match else math.inf
 
 
 def _query(*command: str) -> list[list[str]]:

@@ -1,0 +1,122 @@
+"""Fetches what a server loads before any boot is timed, and tells the server where to find it."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
+from pathlib import Path
+from threading import Thread
+
+from harness.base.errors import UntestableError
+from harness.base.terms import Say
+from harness.models import configs, hub, mirror
+from harness.models.sources import Source, has_weights, is_weights, needed_files, sources
+from harness.scenario.schema import Server
+
+
+class Downloads:
+    """The models of one run. It remembers which caches needed a mirror, and whether the Hub was out of reach."""
+
+    def __init__(self) -> None:
+        self._mirrored: set[Path] = set()
+        self._offline = False
+
+    def fetch(self, server: Server, cache: Path | None, say: Say) -> None:
+        """Download what a server loads into `cache`, or into its mirror. If `cache` is None, only check access."""
+        if server.env.get("VLLM_USE_MODELSCOPE"):
+            return
+        # Check access to every model first, so that a gated draft is found before 60 GB of the target are downloaded.
+        wanted = {source: _checked(server, source, say) for source in hub_sources(server)}
+        if cache is None:
+            return
+        # --download-dir names the folder to vLLM itself, so no other folder can stand in for it.
+        may_mirror = "download-dir" not in server.args
+        for source, files in wanted.items():
+            assert source.repo
+            folder = mirror.writable_cache(cache, source.repo) if may_mirror else cache
+            if folder != cache:
+                self._mirrored.add(cache)
+            if files is not None:
+                _download(server, source, files, folder, say)
+            elif not hub.is_offline(server) and not _has_own_proxy(server):
+                _require_cached(server, source, folder)
+                say(f"the Hub cannot be reached, so vLLM will load {source.name} from the cache")
+                self._offline = True
+        if cache in self._mirrored:
+            mirror.update(cache)
+
+    def mirror(self, cache: Path | None) -> Path | None:
+        """Return the mirror that a server must use in place of `cache`, or None."""
+        return mirror.mirror_of(cache) if cache and cache in self._mirrored else None
+
+    def variables(self, server: Server, cache: Path | None) -> dict[str, str]:
+        """Return the variables with which a server finds what was fetched. They override the scenario's own."""
+        found = {"HF_HUB_CACHE": str(folder)} if (folder := self.mirror(cache)) else {}
+        # Unless it is told that it is offline, vLLM asks the Hub for optional files, and fails if it gets no answer.
+        if self._offline and not _has_own_proxy(server):
+            found["HF_HUB_OFFLINE"] = "1"
+        return found
+
+
+def hub_sources(server: Server) -> Iterator[Source]:
+    """Yield what a server loads from the Hub, including the target that a speculators checkpoint names."""
+    yield from (source for source in sources(server) if source.repo)
+    if (name := configs.verifier(server)) and Source(name).repo:
+        yield Source(name)
+
+
+def sizes(server: Server, source: Source) -> dict[str, int] | None:
+    """Return the size of each file that vLLM reads, or None if the Hub cannot be reached. Raise UntestableError."""
+    assert source.repo
+    listed = hub.listing(server, source.repo, source.revision)
+    return None if listed is None else {name: listed[name] for name in needed_files(server, source, listed)}
+
+
+def _checked(server: Server, source: Source, say: Say) -> dict[str, int] | None:
+    """Return the files to fetch, or None if the Hub is not to be asked or cannot be reached."""
+    if hub.is_offline(server):
+        return None
+    say(f"checking access to {source.name}")
+    return sizes(server, source)
+
+
+def _has_own_proxy(server: Server) -> bool:
+    """Return True if the scenario gives the server a proxy, through which it may reach a Hub that we cannot."""
+    return any(name.lower() in {"https_proxy", "all_proxy"} for name in server.env)
+
+
+def _require_cached(server: Server, source: Source, cache: Path) -> None:
+    """Raise UntestableError unless the cache has the source, with weights if the server loads any."""
+    assert source.repo
+    snapshot = hub.cached_snapshot(source.repo, source.revision, cache)
+    if not snapshot or (has_weights(server, source) and not any(is_weights(file.name) for file in snapshot.rglob("*"))):
+        raise UntestableError(
+            f"the Hub cannot be reached, and {cache} does not have {source.name}; set HTTPS_PROXY, "
+            f"or run `hf download {source.repo}` on a machine that shares the cache"
+        )
+
+
+def _download(server: Server, source: Source, files: dict[str, int], cache: Path, say: Say) -> None:
+    """Download a source's `files` in a background thread, and report the progress meanwhile."""
+    repo = source.repo
+    assert repo
+    done: Future[None] = Future()
+
+    def download() -> None:
+        try:
+            hub.download(server, repo, source.revision, list(files), cache)
+            done.set_result(None)
+        except Exception as error:
+            done.set_exception(error)
+
+    Thread(target=download, daemon=True).start()
+    blobs, total = cache / mirror.repo_folder(repo) / "blobs", sum(files.values())
+    while not wait([done], timeout=0.5).done:
+        say(f"fetching {source.name}: {min(_bytes_on_disk(blobs), total) / 1e9:.1f} of {total / 1e9:.1f} GB")
+    if error := done.exception():
+        raise UntestableError(f"could not fetch {source.name} into {cache}: {error}")
+
+
+def _bytes_on_disk(folder: Path) -> int:
+    try:
+        return sum(file.stat().st_blocks * 512 for file in folder.iterdir())
+    except OSError:  # a file was renamed as it finished
+        return 0

@@ -1,0 +1,49 @@
+"""Finds the models and files on this host that a container needs mounted, with all that their links lead to."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from harness.models.sources import sources
+from harness.scenario import serve
+from harness.scenario.schema import Server
+
+_MOST_HOPS = 8  # of one link; a cached file has three at most, and a loop has no end
+
+
+def to_mount(server: Server) -> list[Path]:
+    """Return the paths that the launch names and no volume covers. Each is to be mounted at the same path."""
+    files = [word for word in (*server.command[1:], *serve.flags(server)) if _is_file(word)]
+    named = [text for text in (*(source.name for source in sources(server)), *files) if text.startswith("/")]
+    covered = server.container.volume_for
+    local = [Path(text) for text in named if not covered(text) and os.path.exists(text)]  # noqa: PTH110
+    found = dict.fromkeys(needed for path in local for needed in _with_link_targets(path) if not covered(str(needed)))
+    return [path for path in found if not any(parent in found for parent in path.parents)]
+
+
+def _with_link_targets(path: Path) -> Iterator[Path]:
+    """Yield what must be mounted for a file or a folder to be readable."""
+    yield _whole_cache(path)
+    with suppress(OSError):  # it is a file, whose link the engine follows
+        for link in sorted(path.iterdir()):
+            for _ in range(_MOST_HOPS):
+                if not (link.is_symlink() and link.exists()):
+                    break
+                link = Path(os.path.normpath(link.parent / link.readlink()))
+                if link.exists():  # the engine would create what is missing, as root
+                    yield _whole_cache(link)
+
+
+def _whole_cache(path: Path) -> Path:
+    """Return the Hugging Face cache that holds a path, or else the path. Models in a cache share their files."""
+    for folder in path.parents:
+        if folder.name == "snapshots":
+            return folder.parent.parent if folder.parent.name.startswith("models--") else folder.parent
+    return path
+
+
+def _is_file(word: str) -> bool:
+    """Return True if a word of the command names a file on this host that should be mounted."""
+    system = word.startswith(("/usr/", "/bin/", "/dev/", "/proc/"))  # the image has its own
+    return not system and os.path.isfile(word)  # noqa: PTH113 (no error on long text)
