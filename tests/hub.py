@@ -4,6 +4,8 @@ import hashlib
 import json
 import re
 import sys
+import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 COMMIT = "a" * 40
@@ -24,7 +26,7 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0]
         self.server.asked.append(path)
-        repo = FILES | (SPECULATOR if "org/speculator" in path else {})
+        repo = FILES | next((files for name, files in self.server.repos.items() if name in path), {})
         files = [
             {"rfilename": name, "path": name, "type": "file", "size": len(data), "oid": "b" * 40}
             for name, data in repo.items()
@@ -58,8 +60,16 @@ class Hub(BaseHTTPRequestHandler):
 
 def listen(port=0):
     server = ThreadingHTTPServer(("127.0.0.1", port), Hub)
-    server.asked, server.down = [], False
+    server.asked, server.down, server.repos = [], False, {"org/speculator": SPECULATOR}
     return server
+
+
+@contextmanager
+def serving():
+    with listen() as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
 
 
 def fill_cache(cache, repo, files=None):

@@ -1,7 +1,6 @@
 """Models are checked and fetched before the first boot, here from a Hub of the tests' own."""
 
 import ctypes
-import threading
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from harness.models.sources import Source, needed_files, sources
 from harness.scenario.schema import Server
 from tests.forked import command, main_with_a_new_hub_client
-from tests.hub import COMMIT, fill_cache, listen
+from tests.hub import COMMIT, fill_cache, serving
 
 MISTRAL = ["consolidated.safetensors", "model-1.safetensors", "model.safetensors.index.json", "params.json"]
 GGUF = ["m-Q4_K_M.gguf", "Q8_0/m-Q8_0-1.gguf", "Q8_0/m-Q8_0-2.gguf", "config.json"]
@@ -18,13 +17,10 @@ PLAIN = [".gitattributes", "LICENSE", "README.md", "chart.png", "model.safetenso
 
 @pytest.fixture
 def hub(monkeypatch):
-    server = listen()
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-    monkeypatch.delenv("HF_HUB_OFFLINE")
-    yield server
-    server.shutdown()
-    server.server_close()
+    with serving() as server:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.delenv("HF_HUB_OFFLINE")
+        yield server
 
 
 def main_without_privileges():

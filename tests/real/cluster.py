@@ -90,7 +90,7 @@ def private_cluster():
         cluster.start("controller", "slurmctld", "-D")
         for node in NODES:
             cluster.start(node, "slurmd", "-D", "-N", node)
-        until(lambda: cluster.ask("sinfo", "-hN", "-o", "%T").split() == ["idle", "idle"])
+        until(lambda: cluster.ask("sinfo", "-hN", "-p", "all", "-o", "%T").split() == ["idle", "idle"])
         yield cluster
     finally:
         for process in [*cluster._jobs(), *cluster.daemons.values()]:

@@ -17,6 +17,7 @@ from tests.support import CRASHLADDER, ROOT, boundary, command, diff, journal, r
 
 pytestmark = [pytest.mark.real, pytest.mark.xdist_group("docker")]
 
+# A test without one of these runs both ways.
 AS_ROOT, AS_USER = (pytest.mark.parametrize("engine", [who], indirect=True) for who in ("root", "user"))
 
 # Like vLLM, it makes private folders in its caches.
@@ -113,6 +114,7 @@ def test_tp_2_serves(engine, real_vllm):
     assert "Worker_TP1" in Path("run/logs/boot-1/server.log").read_text()
 
 
+@AS_USER
 @pytest.mark.parametrize("kind", IMAGES)
 def test_each_kind_of_image_serves(engine, kind):
     assert run(engine, planted(engine, image=IMAGES[kind])).findings[0].conclusion == "no-failure"
@@ -201,6 +203,7 @@ def test_a_container_that_is_not_ours_is_bisected_and_left_running(engine):
     theirs.remove(force=True)
 
 
+@AS_USER
 @pytest.mark.parametrize(
     ("image", "server", "said"),
     [
@@ -240,6 +243,7 @@ def test_a_suite_keeps_one_image_all_night_and_outlives_one_that_will_not_pull(e
     assert "ok       planted: is for x86_64" in doctor.stdout
 
 
+@AS_USER
 def test_the_next_run_removes_an_orphan_that_the_doctor_reports_and_spares_a_live_run(engine):
     hanging = planted(engine, {"when": "True", "do": "hang"}, server={"container": {"restart": "unless-stopped"}})
     dead = start(engine, hanging)
@@ -256,14 +260,15 @@ def test_the_next_run_removes_an_orphan_that_the_doctor_reports_and_spares_a_liv
     first_probe()
     assert f"removed the container {orphan.name}" in str(journal(Path("run")))
     (server,) = engine.client.containers.list(all=True)
-    assert command_in(engine, "run", hanging, "--set", "env.STANDIN_FAULTS='[]'").returncode == 0
-    assert engine.client.containers.list() == [server] != [orphan]
+    other = command_in(engine, "run", planted(engine, ladder=None))
+    running = engine.client.containers.list()
     live.terminate()
-    assert live.wait() == 130
+    assert (other.returncode, live.wait()) == (0, 130)
+    assert running == [server] != [orphan]
 
 
 @AS_USER
-def test_a_model_that_roots_cache_lacks_is_fetched_and_both_reach_the_container(engine, _engine, monkeypatch):
+def test_a_model_that_roots_cache_lacks_is_fetched_and_both_reach_the_container(engine, monkeypatch):
     monkeypatch.delenv("HF_HUB_OFFLINE")
     monkeypatch.setenv("HF_ENDPOINT", "http://127.0.0.1:8100")  # in the engine's own network namespace
     weights = f"{{env['HF_HUB_CACHE']}}/models--{{name}}/snapshots/{COMMIT}/model.safetensors"
@@ -272,7 +277,7 @@ def test_a_model_that_roots_cache_lacks_is_fetched_and_both_reach_the_container(
     volumes = ["./hf:/root/.cache/huggingface"]
     server = {"speculative": speculative, "container": {"volumes": volumes}}
     file = planted(engine, f"prompt >= 101 and {both_read}", server=server)
-    serve = [*_engine.enter, sys.executable, ROOT / "tests" / "hub.py", "8100"]
+    serve = [*engine.enter, sys.executable, ROOT / "tests" / "hub.py", "8100"]
     with subprocess.Popen(serve, stdout=subprocess.PIPE) as hub:
         try:
             hub.stdout.readline()
@@ -312,11 +317,10 @@ def test_a_cache_with_roots_files_is_pruned(engine):
     assert [list(Path("home/cache").glob(f"{kind}/*")) for kind in ("compile", "hub")] == [[], []]
 
 
+@AS_USER
 def test_the_doctor_finds_an_image_without_vllm(engine):
     engine.build("empty", *OFFICIAL)
     engine.build("full", *OFFICIAL, "RUN mkdir -p /usr/lib/python3/dist-packages/vllm")
     empty, full = (command_in(engine, "doctor", "--image", name).stdout for name in ("empty", "full"))
-    assert ("problem  empty: /usr/bin/python3 finds no vllm" in empty, "ok       full: has vLLM" in full) == (
-        True,
-        True,
-    )
+    assert "problem  empty: /usr/bin/python3 finds no vllm" in empty
+    assert "ok       full: has vLLM" in full

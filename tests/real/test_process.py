@@ -14,6 +14,7 @@ import pytest
 import harness
 from harness.scenario import examples
 from tests.contract import check_contract
+from tests.hub import serving
 from tests.real.pastes import pasted_command
 from tests.support import background, boundary, command, is_alive, journal, repro, until
 
@@ -144,3 +145,24 @@ def test_acceptance_agrees_with_the_servers_own_log(smol, out):
     assert row.measures.acceptance_rate == round(probe["accepted"] / probe["drafted"], 4) > 0.2
     assert sum(row.measures.acceptance_by_position) == pytest.approx(row.measures.acceptance_length - 1, abs=0.001)
     assert f"{row.measures.acceptance_rate:.1%}" in harness.render(result)
+
+
+def test_vllm_boots_from_what_was_fetched_when_the_hub_is_gone(cpu, out, monkeypatch):
+    data = harness.load_scenario(examples.find("cpu-speculative-length-refusal")).server
+    data = data.model_dump(mode="json", exclude_defaults=True) | {"model": "org/target"}
+    data["speculative"]["model"] = "org/draft-512"
+    del data["env"]["HF_HUB_OFFLINE"]
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    for name, server in (("fetch", data | {"command": ["false"]}), ("boot", data)):
+        Path(f"{name}.yaml").write_text(
+            json.dumps({"server": server, "request": {"prompt_tokens": 32, "max_tokens": 2}})
+        )
+    with serving() as hub:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
+        for model in ("target", "draft-512"):
+            hub.repos[f"org/{model}"] = {file.name: file.read_bytes() for file in (cpu / "models" / model).iterdir()}
+        command("run", "fetch.yaml", "--max-boots", 1)
+        hub.down = True
+        done = command("run", "boot.yaml", "--out", out)
+    assert done.returncode == 0, done.stdout
+    assert "HF_HUB_OFFLINE is True" in (out / "logs" / "boot-1" / "server.log").read_text()
