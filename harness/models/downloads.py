@@ -25,6 +25,8 @@ class Downloads:
             return
         # Check access to every model first, so that a gated draft is found before 60 GB of the target are downloaded.
         wanted = {source: _checked(server, source, say) for source in hub_sources(server)}
+        may_go_offline = not hub.is_offline(server) and not _has_own_proxy(server)
+        self._offline |= may_go_offline and None in wanted.values()
         if cache is None:
             return
         # --download-dir names the folder to vLLM itself, so no other folder can stand in for it.
@@ -36,10 +38,9 @@ class Downloads:
                 self._mirrored.add(cache)
             if files is not None:
                 _download(server, source, files, folder, say)
-            elif not hub.is_offline(server) and not _has_own_proxy(server):
+            elif may_go_offline:
                 _require_cached(server, source, folder)
                 say(f"the Hub cannot be reached, so vLLM will load {source.name} from the cache")
-                self._offline = True
         if cache in self._mirrored:
             mirror.update(cache)
 
@@ -86,7 +87,7 @@ def _has_own_proxy(server: Server) -> bool:
 def _require_cached(server: Server, source: Source, cache: Path) -> None:
     """Raise UntestableError unless the cache has the source, with weights if the server loads any."""
     assert source.repo
-    snapshot = hub.cached_snapshot(source.repo, source.revision, cache)
+    snapshot = hub.cached_snapshot(server, source.repo, source.revision, cache)
     if not snapshot or (has_weights(server, source) and not any(is_weights(file.name) for file in snapshot.rglob("*"))):
         raise UntestableError(
             f"the Hub cannot be reached, and {cache} does not have {source.name}; set HTTPS_PROXY, "

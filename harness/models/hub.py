@@ -136,12 +136,12 @@ def download(server: Server, model: str, revision: str | None, files: list[str],
         _api(server).snapshot_download(model, revision=revision, allow_patterns=files, cache_dir=cache)
 
 
-def cached_snapshot(model: str, revision: str | None, cache: Path) -> Path | None:
+def cached_snapshot(server: Server, model: str, revision: str | None, cache: Path) -> Path | None:
     """Return the folder in which a cache has some files of a model's revision, or None."""
-    from huggingface_hub import snapshot_download
-
     try:
-        found = snapshot_download(model, revision=revision, cache_dir=cache, local_files_only=True, ignore_patterns="*")
+        found = _api(server).snapshot_download(
+            model, revision=revision, cache_dir=cache, local_files_only=True, ignore_patterns="*"
+        )
     except OSError:
         return None
     return Path(found)

@@ -15,6 +15,7 @@ UNTRACKED = SlurmNode(Machine(gpus=1), False, 2)
     ("needs", "site", "nodes", "minutes", "cpus", "gib"),
     [
         ({"gpus": 2}, {}, [BIG], 240, 16, 128),
+        ({"gpus": 1, "gpu_memory": "100g"}, {}, [BIG], 240, 8, 100),
         ({"gpus": 0}, {}, [BIG], 240, 8, 64),
         ({"gpus": 2}, {}, [BIG, SMALL], 60, 4, 45),
         ({"gpus": 1}, {}, [SMALL], 60, 3, 22.5),

@@ -173,9 +173,10 @@ def resources(needs: Machine, site: Slurm, nodes: Sequence[SlurmNode]) -> dict[s
     if not options & {"cpus-per-task", "cpus-per-gpu"}:
         cpus = (min(max(int(node.cpus * share), gpus + 2), node.cpus) for node, share in shares)
         asked["cpus_per_task"] = site.cpus or min(_CPUS * gpus, *cpus)
-    sizes = [(node.has.host_memory * _USABLE, share) for node, share in shares if node.has.host_memory]
+    sizes = [(node.has.host_memory, share) for node, share in shares if node.has.host_memory]
     if not options & {"mem", "mem-per-cpu", "mem-per-gpu"} and sizes:
-        wanted = needs.host_memory or min(_MEMORY * gpus, *(size * share for size, share in sizes))
+        enough = max(_MEMORY, needs.gpu_memory or 0) * gpus  # a GPU may share the host's memory
+        wanted = needs.host_memory or min(enough, *(size * share * _USABLE for size, share in sizes))
         asked["mem"] = f"{int(min(wanted, *(size for size, _ in sizes))) >> 20}M"
     return asked
 
