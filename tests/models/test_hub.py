@@ -151,3 +151,5 @@ def test_a_home_that_cannot_be_used_is_named(rig, hub, monkeypatch, home):
     done, doctor = boot(rig, model="org/target"), command("doctor", program=main_without_privileges)
     assert (done.returncode, home in done.stdout) == (125, True), done.stderr
     assert (doctor.returncode, f"{home} cannot be written" in doctor.stdout) == (1, True), doctor.stderr
+    prepared = command("demo", "--setup-only", program=main_without_privileges)
+    assert (prepared.returncode, home in prepared.stderr) == (125, True), prepared.stderr
