@@ -34,14 +34,15 @@ class Downloads:
         for source, files in wanted.items():
             assert source.repo
             folder = mirror.writable_cache(cache, source.repo) if may_mirror else cache
-            if folder != cache:
-                self._mirrored.add(cache)
             if files is not None:
                 _download(server, source, files, folder, say)
             elif may_go_offline:
                 _require_cached(server, source, folder)
                 say(f"the Hub cannot be reached, so vLLM will load {source.name} from the cache")
-        if cache in self._mirrored:
+        # The server may also fetch a model that the launch does not name.
+        writable = mirror.can_write(cache) and all(mirror.can_write(cache, str(source.repo)) for source in wanted)
+        if cache in self._mirrored or (may_mirror and not writable):
+            self._mirrored.add(cache)
             mirror.update(cache)
 
     def mirror(self, cache: Path | None) -> Path | None:

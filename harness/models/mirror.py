@@ -23,8 +23,8 @@ def mirror_of(cache: Path) -> Path:
     return cache_root() / KIND / short_hash(str(cache))
 
 
-def can_write(cache: Path, repo: str) -> bool:
-    """Return True if this user can download any file of a model into `cache`."""
+def can_write(cache: Path, repo: str = "not/cached") -> bool:
+    """Return True if this user can download any file of a model into `cache`. By default that is a new model."""
     locks, files = cache / ".locks" / repo_folder(repo), cache / repo_folder(repo)
     inner = [folder for name in ("blobs", "refs", "snapshots") for folder in (files / name, *_list(files / name, "*/"))]
     folders = {nearest_existing(folder) for folder in (locks, *inner)}

@@ -213,7 +213,7 @@ def _check_start(build: _Build) -> Iterator[Item]:
 def _check_disks() -> Iterator[Item]:
     """Check the folders that a run writes to."""
     models = hub.default_cache()
-    if not mirror.can_write(models, "any/model"):
+    if not mirror.can_write(models):
         yield Item("warning", "model cache", f"{models} cannot be written, so new models go to crashladder's cache")
         models = mirror.mirror_of(models)
     yield _check_disk("models", models, "set HF_HOME, or hf_home in the site file, to a larger disk")

@@ -162,6 +162,13 @@ def test_a_patch_and_a_config_reach_a_container_and_leave_its_image_alone(engine
     assert statuses == [0, 1, 1]
 
 
+@AS_USER
+def test_a_user_who_may_not_trace_a_container_is_told_why_a_hang_has_no_stacks(engine):
+    file = planted(engine, {"when": "prompt >= 101", "do": "hang"}, timeouts={"stall": 1})
+    assert run(engine, file, "--max-boots", 1).findings[0].failure.stacks.startswith("No stacks:")
+
+
+@AS_ROOT
 def test_a_hang_in_a_container_has_stacks(engine):
     file = planted(engine, {"when": "prompt >= 101", "do": "hang"}, timeouts={"stall": 1})
     assert "misbehave" in run(engine, file, "--max-boots", 1).findings[0].failure.stacks

@@ -175,7 +175,8 @@ class ServerContainer:
             # From outside the container, py-spy needs root. The image may have a py-spy of its own.
             with suppress(docker.errors.DockerException, OSError):
                 inside: Any = self._container.exec_run(["sh", "-c", _DUMP_ALL], privileged=True, user="root").output
-                return str(inside.decode(errors="replace")).strip() or found
+                dumps = str(inside.decode(errors="replace")).strip()
+                return dumps if dumps.startswith("Process ") else found  # the engine's refusal is output too
         return found
 
     def kill(self) -> None:
