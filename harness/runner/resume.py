@@ -1,11 +1,8 @@
 """Begins a journal, or takes one up again: the same scenario, no orphans, and an outcome for all that was in flight."""
 
-import json
-from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
-from typing import Any
 
 from harness.base import privacy
 from harness.base.errors import UntestableError, UsageError
@@ -14,6 +11,7 @@ from harness.probe.failure import Failure
 from harness.probe.outcome import Outcome
 from harness.probe.triage import Circumstances, triage
 from harness.records import events
+from harness.records.exactness import differences
 from harness.records.journal import Journal
 from harness.records.state import RunState
 from harness.runner.options import Job
@@ -24,7 +22,7 @@ from harness.runtime.environment import Hardware
 from harness.runtime.node.host import Host
 from harness.runtime.node.lease import Lease
 from harness.scenario import axes, input_files
-from harness.scenario.load import as_data
+from harness.scenario.load import as_data, masks_a_request
 from harness.scenario.schema import Scenario
 
 
@@ -41,6 +39,7 @@ def begin_or_resume(job: Job, journal: Journal, lease: Lease, hardware: Hardware
         variants=mask(axes.variants(scenario)),
         hardware=hardware,
         files=input_files.hashes(input_files.files_of(scenario)),
+        masked_request=masks_a_request(scenario, journal.redactor),
         verifying=mask(job.verifying),
         private=privacy.fingerprints(*job.runtime.other_hosts),
     )
@@ -75,21 +74,15 @@ def _require_same_run(state: RunState, now: events.Started) -> None:
         for start in (before, now)
     )
     edited = [f"{file} has been edited" for file, digest in before.files.items() if now.files.get(file) != digest]
-    if changes := [*_differences(old, new, ""), *edited]:
+    if before.masked_request and not now.masked_request:
+        edited.append("its request has a mask where it had a secret")
+    if changes := [*differences(old, new), *edited]:
         raise UsageError(
             "the scenario has changed since this run began, so its probes no longer count; "
             "start a new run, or undo:\n  " + "\n  ".join(changes)
         )
     if before.variants != now.variants:
         raise UsageError("the scenario has changed since this run began: its matrix is in another order")
-
-
-def _differences(old: Any, new: Any, name: str) -> Iterator[str]:
-    if isinstance(old, dict) and isinstance(new, dict):
-        for key in old | new:
-            yield from _differences(old.get(key), new.get(key), f"{name}.{key}".lstrip("."))
-    elif old != new:
-        yield f"{name}: {json.dumps(old)} is now {json.dumps(new)}"
 
 
 def _recover(job: Job, recorder: Recorder, host: Host) -> bool:

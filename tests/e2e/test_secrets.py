@@ -53,3 +53,7 @@ def test_a_request_with_a_masked_secret_gets_no_ruling(rig):
     assert "was masked" in verified.proofs[0].reason
     assert "was masked" in repeated.stdout
     assert len(rig.seen("boot")) == boots
+    assert all("was masked" in (rig.out / name).read_text() for name in ("scenario.yaml", "report.md"))
+    assert (
+        "a mask where it had a secret" in command("run", rig.out / "scenario.yaml", "--out", rig.out, "--resume").stderr
+    )
