@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from harness.probe.control import Output
 from harness.probe.failure import Failure
@@ -31,6 +31,9 @@ class Outcome(BaseModel, frozen=True):
     stride: int = 1  # the most tokens that arrived at once
     counted: dict[str, float] = {}  # how much each of vLLM's counters grew
     rejected: tuple[str, ...] = ()  # requests of a replay that the server would not take
+    passed_over: tuple[Failure, ...] = ()  # errors of a replay's requests, which are not the one that is looked for
+    unsent: tuple[tuple[int, int], ...] = ()  # the ranges of a replay's lines that were not reached
+    replayed: frozenset[str] = Field(default=frozenset(), exclude=True)  # the requests of a replay that have ended
     stopped_early: bool = False  # a reply that was free to end before max_tokens did
     outputs: dict[str, Output] = {}  # of a control, by request
 

@@ -10,6 +10,7 @@ from harness.probe.traffic import Data
 from harness.probe.traffic.captured import read_captured
 from harness.probe.traffic.texts import source_text
 from harness.scenario.input_files import all_leaves
+from harness.scenario.lengths import Lengths
 from harness.scenario.schema import Point, Scenario
 from harness.scenario.speculative import always_drafts
 from harness.scenario.workload import BUILT_IN_TEXTS, Checks, Request, Workload, leaves, only_waits, parts_of
@@ -24,7 +25,7 @@ def probe_of(point: Point, seed: int, reference: Mapping[str, Any] | None = None
     If the point compares its output with a control and no `reference` is given, the probe is that control.
     """
     checks, sending = point.checks, list(leaves(point.request, point.workload))
-    shared = max(min(_shared_length(request), request.length or 1) for request, _ in sending)
+    shared = max(min(_shared_length(request), _shortest(request)) for request, _ in sending)
     wants = {
         "shared": 0 if point.server.prefix_caching is False else shared,
         "always_drafts": always_drafts(point.server.draft),
@@ -43,21 +44,26 @@ def is_plain(point: Point) -> bool:
     """Return True if the point sends one streamed request of token ids or literal messages, with no checks."""
     basics = {"prompt_tokens", "messages", "max_tokens", "temperature", "ignore_eos", "extra_body"}
     unusual = point.request.model_dump(exclude_defaults=True).keys() - basics
-    return not unusual and point.workload.is_one_request and not point.checks.model_dump(exclude_defaults=True)
+    return (
+        not unusual
+        and _drawn(point.request) is None
+        and point.workload.is_one_request
+        and not point.checks.model_dump(exclude_defaults=True)
+    )
 
 
 def shows_a_prefill(point: Point) -> bool:
     """Return True if the time to the point's first token measures one whole prefill of its prompt length."""
     request, workload = point.request, point.workload
     other = workload.steps or workload.mix or workload.replay or workload.script
-    return not (other or _shared_length(request) or request.turns > 1)
+    return not (other or _shared_length(request) or _drawn(request) or request.turns > 1)
 
 
 def prefill_load(point: Point, limit: int | None) -> list[tuple[int, int]]:
     """Return each part's longest prompt, up to `limit` tokens, and how many such prompts can be waiting at once."""
     found = []
     for request, workload in leaves(point.request, point.workload):
-        length = request.length or int(len(str(request.messages)) * _TOKENS_PER_CHARACTER)
+        length = request.longest or int(len(str(request.messages or request.prompt)) * _TOKENS_PER_CHARACTER)
         length += (request.turns - 1) * (request.turn_tokens + request.max_tokens)
         if workload.replay:
             length = limit or length
@@ -90,16 +96,29 @@ def _shape(point: Point, request: Request, *, is_control: bool) -> Data:
     """Describe how to build a request: the settings of its prompt, and the other fields of its `body`."""
     checks = point.checks
     default_text = "natural" if checks.needle or checks.degenerate or checks.min_acceptance else "synthetic"
-    copied = {"messages", "prefixes", "turns", "turn_tokens", "hang_up_after"}
+    copied = {"messages", "prompt", "prefixes", "turns", "turn_tokens", "hang_up_after"}
     return request.model_dump(mode="json", include=copied) | {
         "api": _api(request),
-        "length": request.length,
+        "length": request.longest,
+        "lengths": _drawn(request),
         "text": request.text or default_text,
         "ask": request.ask and f"\n\n{request.ask}",
         "shared": _shared_length(request),
-        "needle": checks.needle_depth if checks.needle and request.length == _longest_prompt(point) else None,
+        "needle": checks.needle_depth if checks.needle and request.longest == _longest_prompt(point) else None,
         "body": _body(request, checks, is_control=is_control),
     }
+
+
+def _drawn(request: Request) -> list[int | str] | None:
+    """Return the least and the most tokens of a prompt whose length is drawn, and None for any other."""
+    given = request.prompt_tokens
+    return [given.min, given.max] if isinstance(given, Lengths) else None
+
+
+def _shortest(request: Request) -> int:
+    """Return the fewest tokens that a prompt has, or 1 if that is not known."""
+    least = drawn[0] if (drawn := _drawn(request)) else request.length
+    return least if isinstance(least, int) else 1
 
 
 def _api(request: Request) -> str:
@@ -136,7 +155,7 @@ def _longest_prompt(point: Point) -> int:
     """Return the length of the point's longest generated prompt whose reply is read to its end."""
     sending = leaves(point.request, point.workload)
     read = (r for r, workload in sending if r.hang_up_after is None and not (workload.replay or workload.script))
-    return max(request.length or 0 for request in read)
+    return max(request.longest or 0 for request in read)
 
 
 def require_readable(scenario: Scenario) -> None:

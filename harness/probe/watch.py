@@ -1,7 +1,7 @@
 """The watcher of one boot. It waits until the server serves, then sends each probe and reports its outcome."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -121,20 +121,31 @@ class Watch:
         detail = f"the server was not serving after {waited}; if it is only slow, raise timeouts.boot"
         return Outcome.untestable(detail, lasting=True)
 
-    def probe(self, point: Point, seed: int, prefills: Prefills, reference: Mapping[str, Any] | None) -> Outcome:
+    def probe(
+        self,
+        point: Point,
+        seed: int,
+        prefills: Prefills,
+        reference: Mapping[str, Any] | None,
+        skipped: Set[str] = frozenset(),
+    ) -> Outcome:
         """Send the traffic of one point, watch the server meanwhile, and return the outcome.
 
         `reference` is the control's output to compare with. It is None if there is nothing to compare,
-        and empty if the control gave no usable output. `prefills` learns from a probe that passes.
+        and empty if the control gave no usable output. `prefills` learns from a probe that passes. `skipped` names
+        requests of a replay that are not to be sent.
         """
         from harness.probe.sender import Load
 
         assert self.served is not None
+        point = point.fitted(self.served.max_model_len)
+        if point.needs_limit:
+            return Outcome.untestable("a length of `max` needs the server to report its max_model_len", lasting=True)
         # The probe before may be the one that killed it, so the log is read from there.
         postmortem = Postmortem(self.liveness, self._log, self._log_start, self._tick)
         offset, before, probe = self._log.size, self._endpoint.metrics().counts, spec.probe_of(point, seed, reference)
         prompts = spec.prefill_load(point, self.served.max_model_len)
-        load = Load(self._endpoint, self.served, probe)
+        load = Load(self._endpoint, self.served, probe | {"skipped": skipped})
         player = load.player
         try:
             prefill = prefills.allowance_for(prompts, counted=bool(before))
@@ -173,6 +184,8 @@ class Watch:
                 "counted": counted,
                 "generated_tokens": player.generated or None,
                 "rejected": tuple(sorted(player.rejected)),
+                "replayed": frozenset(player.replayed),
+                "unsent": _ranges(player.unsent),
                 "stopped_early": player.stopped_early,
                 "outputs": {name: Output.of(answer) for name, answer in player.outputs.items()},
             }
@@ -254,6 +267,12 @@ class Watch:
         if cause.kind == Kind.NONE:
             cause = Cause(kind=Kind.UNKNOWN, message=detail)
         return postmortem.failure(Symptom.REQUEST_ERROR, cause, detail, "the engine stayed up")
+
+
+def _ranges(numbers: Set[int]) -> tuple[tuple[int, int], ...]:
+    """Return the first and the last of each run of consecutive numbers."""
+    firsts, lasts = (sorted(each for each in numbers if each + step not in numbers) for step in (-1, 1))
+    return tuple(zip(firsts, lasts, strict=True))
 
 
 def _outcome_on_live_server(trouble: TroubleError) -> Outcome:

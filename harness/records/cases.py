@@ -41,7 +41,7 @@ def case_of(state: RunState, variant: int, finding: Finding) -> Case | None:
         lag=finding.lag or Lag(),
         by_chance=rate.failures < rate.trials,
         at_boot=failure.symptom == Symptom.BOOT,
-        tolerated=tuple(sorted(state.always_rejected(variant))),
+        tolerated=tuple(sorted(state.always_rejected(variant) | _passed_over(attempts))),
         accumulates=_accumulates(finding),
         needs_fresh=_needs_a_boot_each(finding) or finding.variation == Variation.WARMTH,
         masked=has_masked_request(state.started),
@@ -86,6 +86,11 @@ def _accumulates(finding: Finding) -> bool:
     return axes.accumulates(finding.axis) or bool(finding.shrunk and len(finding.shrunk.lines) > 1)
 
 
+def _passed_over(attempts: Sequence[Attempt]) -> set[str]:
+    """Return the requests of a replay whose errors were not the one that is looked for."""
+    return {failure.in_flight[0].request for attempt in attempts for failure in attempt.outcome.passed_over}
+
+
 def _saved(state: RunState, attempt: Attempt) -> SavedProbe:
     step, boot = attempt.step, state.boots.get(attempt.boot or 0)
     return SavedProbe(
@@ -94,5 +99,6 @@ def _saved(state: RunState, attempt: Attempt) -> SavedProbe:
         seed=step.seed,
         max_tokens=state.plans[step.variant].generated + step.span if step.span else None,
         launch=boot.launch if boot else None,
+        max_model_len=boot.resolved.get("max_model_len") if boot else None,
         reference=state.references.get((step.variant, step.position)),
     )

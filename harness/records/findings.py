@@ -11,6 +11,7 @@ from statistics import median
 from typing import Any
 
 from harness.base.terms import Conclusion
+from harness.probe.failure import Failure
 from harness.probe.measures import measures, total
 from harness.probe.outcome import Outcome, Status
 from harness.records.events import Planned
@@ -57,6 +58,7 @@ def finding_of(state: RunState, variant: int, verdict: Verdict) -> Finding:
         confidence=verdict.confidence and int(verdict.confidence * 10_000) / 10_000,
         assumption=ASSUMPTION if verdict.confidence else None,
         other_failures=_other_failures(plan, attempts, evidence, signature),
+        unsent=list(shown.outcome.unsent) if shown else [],
         tested=rows,
         untested=[row.value for row in rows if row.note and axis],
         not_tried=[plan.value(rung) for rung in plan.problem.rungs if rung not in tried and axis],
@@ -146,14 +148,16 @@ def _other_failures(
 ) -> list[OtherFailure]:
     """Return each other bug that was seen, with the values that caused it."""
     blamed = {failure.index: failure.value for failure in evidence.all_failures}
-    groups: dict[str, list[int]] = defaultdict(list)
+    groups: dict[str, list[tuple[Failure, int | None]]] = defaultdict(list)
     for index, attempt in enumerate(attempts):
-        if attempt.failure and attempt.failure.signature != signature:
-            groups[attempt.failure.signature].append(index)
+        # A boot that fails says nothing about the request that was to follow, so no value is blamed.
+        met = [(failure, attempt.step.position) for failure in attempt.outcome.passed_over]
+        for failure, position in [*met, *([(attempt.failure, blamed.get(index))] if attempt.failure else ())]:
+            if failure.signature != signature:
+                groups[failure.signature].append((failure, position))
     found = []
-    for indexes in groups.values():
-        # A boot that fails says nothing about the request that was to follow.
-        positions = sorted({blamed[index] for index in indexes if index in blamed})
-        fields: dict[str, Any] = dict(attempts[indexes[0]].outcome.failure or ())
-        found.append(OtherFailure(**fields, values=[plan.value(p) for p in positions], count=len(indexes)))
+    for group in groups.values():
+        positions = sorted({position for _, position in group if position is not None})
+        fields: dict[str, Any] = dict(group[0][0])
+        found.append(OtherFailure(**fields, values=[plan.value(p) for p in positions], count=len(group)))
     return found

@@ -88,6 +88,7 @@ class Finding(BaseModel, frozen=True):
     lag: Lag | None = None
     other_failures: list[OtherFailure] = []
     failing_ranges: list[tuple[Any, Any]] = []
+    unsent: list[tuple[int, int]] = []  # the ranges of a replay's lines that came after its failure
     untested: list[Any] = []  # tried, and refused or rejected
     reason: str | None = None
     confidence: float | None = None
@@ -171,6 +172,7 @@ class SavedProbe(BaseModel, frozen=True):
     seed: int
     max_tokens: int | None = None  # where it was not the scenario's
     launch: Launch | None = None  # of the server that it was sent to, if crashladder started that
+    max_model_len: int | None = None  # of that server, from which a length of `max-N` was counted
     idle: float = 0  # seconds to leave the server alone first
     only: tuple[int, ...] = ()  # the lines that its replay was shrunk to
     reference: dict[str, Any] | None = None  # the control's output, which its own had to match

@@ -14,7 +14,7 @@ from harness.runtime.attached import Attach
 from harness.runtime.node import allocation
 from harness.runtime.node.gpus import Gpu
 from harness.runtime.protocol import Runtime
-from harness.scenario import gpu_count
+from harness.scenario import axes, gpu_count
 from harness.scenario.schema import Scenario
 
 _STRATEGIES = ("priced", "midpoint")
@@ -87,5 +87,10 @@ class Job:
         self.runtime = options.runtime_for(scenario)
         if scenario.checks.control and self.runtime.ignores(("server", "speculative")):
             raise UsageError("checks.control needs a second server without speculation, which crashladder must start")
+        if self.runtime.traits.starts_server and any((each.nodes or 1) > 1 for each in axes.servers(scenario)):
+            raise UsageError(
+                "server.nodes: crashladder starts a server on one node only; start it yourself and give --url, "
+                "or --set nodes=1 if this machine has all its GPUs"
+            )
         self.notes = registry.ignored_settings(scenario, self.runtime)
         self.gpus, self.reason_to_skip = options.gpus_for(scenario), options.reason_to_skip(scenario)

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from harness.base.signals import interruptible
 from harness.base.text import count_of
 from harness.models import hub
 from harness.probe.outcome import Outcome
+from harness.probe.replay import past_other_errors
 from harness.probe.stall import Prefills
 from harness.records import events
 from harness.records.journal import Journal
@@ -67,7 +69,8 @@ class Runner:
         live.fresh = False
         try:
             live.leave_idle(step.idle)
-            outcome = self._pool.triage(live.watch.probe(point, step.seed, self._prefills, reference), step)
+            send = partial(live.watch.probe, point, step.seed, self._prefills, reference)
+            outcome = past_other_errors(lambda skipped: self._pool.triage(send(skipped), step))
         except UntestableError as error:
             outcome = Outcome.untestable(str(error))
         attempt = self._recorder.record_outcome(events.ProbeEnded(probe=number, outcome=outcome))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from harness.base.text import unknown
+from harness.scenario import lengths
 from harness.scenario.container import Container
 from harness.scenario.schema import OWN_KEYS, Point, Scenario, Server, flag_name
 from harness.scenario.speculative import K
@@ -13,7 +14,6 @@ from harness.scenario.workload import Checks, Request, Workload
 
 Path = tuple[str, ...]
 
-LONGEST = "max"  # the rung that means the longest value that the server accepts
 VARIANT = "variant"  # the axis of a matrix whose values are names for several settings
 VERSION_AXES = ("image", "command", "venv")
 LENGTH_AXES = ("prompt_tokens", "max_tokens")
@@ -105,9 +105,20 @@ def accumulates(name: str | None) -> bool:
     return path[:1] == ("workload",) and path[-1] in {"requests", "duration", "idle"}
 
 
+def is_relative_rung(name: str, rung: Any) -> bool:
+    """Return True for a rung of `max` or `max-N`, which has a number only once a server is up."""
+    return name in LENGTH_AXES and lengths.is_relative(rung)
+
+
+def fixed_rungs(scenario: Scenario) -> list[dict[str, Any]]:
+    """Return each rung that needs no server to have a value, as settings. Without any, return one that sets nothing."""
+    rungs = ((name, rung) for name, values in scenario.ladder.items() for rung in values)
+    return [{name: rung} for name, rung in rungs if not is_relative_rung(name, rung)] or [{}]
+
+
 def has_values_between(name: str, rungs: list[Any]) -> bool:
     """Return True if the search may try the whole numbers between the rungs, and not only the rungs."""
-    return name not in _LISTED_ONLY and all(type(rung) is int or rung == LONGEST for rung in rungs)
+    return name not in _LISTED_ONLY and all(type(rung) is int or is_relative_rung(name, rung) for rung in rungs)
 
 
 def assign(data: dict[str, Any], path: Path, value: Any) -> dict[str, Any]:

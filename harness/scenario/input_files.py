@@ -22,9 +22,9 @@ def files_of(scenario: Scenario) -> list[str]:
 
 def all_leaves(scenario: Scenario) -> Iterator[tuple[Request, Workload]]:
     """Yield each request and workload that the scenario sends, in every variant and at every non-integer rung."""
-    rungs = [{name: rung} for name, rungs in scenario.ladder.items() for rung in rungs if not isinstance(rung, int)]
+    rungs = [rung for rung in axes.fixed_rungs(scenario) if not any(isinstance(each, int) for each in rung.values())]
     for variant in axes.variants(scenario):
-        for rung in [each for each in rungs if axes.LONGEST not in each.values()] or [{}]:
+        for rung in rungs or [{}]:
             point = axes.point_at(scenario, variant | rung)
             yield from leaves(point.request, point.workload)
 

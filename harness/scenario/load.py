@@ -4,6 +4,7 @@ import io
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +15,17 @@ from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 from harness.base.errors import ScenarioError
 from harness.base.files import CACHE_VARIABLE, cache_root
 from harness.base.redact import Redactor, secrets_inside, with_flags
-from harness.scenario import axes, local_paths, overrides, validate
+from harness.scenario import axes, extends, local_paths, overrides, validate
 from harness.scenario.schema import Scenario
 from harness.scenario.section import MistakeError, causes
-from harness.scenario.yaml_reader import Document, Location, read_document
+from harness.scenario.yaml_reader import Document, Location
 
 _ALWAYS_WRITTEN: dict[str, set[str]] = {
     "request": {"max_tokens", "temperature", "ignore_eos"},
     "workload": {"requests", "concurrency"},
     "checks": set(),
 }
-_SENT = {"messages", "extra_body", "ask"}
+_SENT = {"messages", "prompt", "extra_body", "ask"}
 _FREE_TEXT = {*_SENT, "description"}
 _MASKED = "# A secret in the request was masked. Put it back before you run this.\n"
 
@@ -34,14 +35,17 @@ def load_scenario(path: str | os.PathLike[str], settings: Mapping[str, Any] | No
 
     Raise ScenarioError, with the file, line and cause of each mistake.
     """
-    return load_with(Path(path), settings, {**os.environ, CACHE_VARIABLE: str(cache_root())})
+    return load_with(Path(path), settings, default_variables())
+
+
+def default_variables() -> dict[str, str]:
+    """Return the variables that a scenario can use: the environment's, and the cache folder."""
+    return {**os.environ, CACHE_VARIABLE: str(cache_root())}
 
 
 def load_with(file: Path, settings: Mapping[str, Any] | None, variables: Mapping[str, str]) -> Scenario:
     """Load a scenario, with `variables` for the `${NAME}` in it."""
-    document = read_document(file, variables)
-    if not isinstance(document.data, dict):
-        raise ScenarioError(f"{file}:1: a scenario is a mapping, with at least server.model")
+    document = extends.read_extended(file, variables)
     document.data = {"name": file.stem} | {k: v for k, v in document.data.items() if v is not None}
     _lift_variants(document.data)
     for name, value in (settings or {}).items():
@@ -52,7 +56,7 @@ def load_with(file: Path, settings: Mapping[str, Any] | None, variables: Mapping
         raise refusal(document, causes(error)) from None
     except MistakeError as error:
         raise refusal(document, [(error.location, str(error))]) from None
-    return local_paths.anchor(scenario, file.absolute().parent)
+    return local_paths.anchor(scenario, partial(extends.folder_of, document))
 
 
 def _lift_variants(data: dict[str, Any]) -> None:

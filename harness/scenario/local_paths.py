@@ -2,32 +2,35 @@
 
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
 from harness.scenario.workload import BUILT_IN_TEXTS
+from harness.scenario.yaml_reader import Location
 
 
-def anchor(scenario: Scenario, folder: Path) -> Scenario:
-    """Return the scenario with every local path made absolute, starting from `folder`."""
+def anchor(scenario: Scenario, folder_of: Callable[[Location], Path]) -> Scenario:
+    """Return the scenario with every local path made absolute. `folder_of` gives the folder that each starts from."""
 
-    def anchored(settings: dict[str, Any]) -> dict[str, Any]:
-        return {name: _absolute(value, axes.path_of(name), folder) for name, value in settings.items()}
+    def anchored(settings: dict[str, Any], block: str) -> dict[str, Any]:
+        folder = folder_of((block,))
+        return {name: _absolute(value, axes.path_of(name), lambda _: folder) for name, value in settings.items()}
 
     blocks = {
-        name: type(block).model_validate(_absolute(block.model_dump(mode="json"), (name,), folder))
+        name: type(block).model_validate(_absolute(block.model_dump(mode="json"), (name,), folder_of))
         for name, block in (("server", scenario.server), ("request", scenario.request), ("workload", scenario.workload))
     }
-    varied = {"ladder": anchored(scenario.ladder), "matrix": anchored(scenario.matrix)}
-    varied["variants"] = {chosen: anchored(settings) for chosen, settings in scenario.variants.items()}
+    varied = {"ladder": anchored(scenario.ladder, "ladder"), "matrix": anchored(scenario.matrix, "matrix")}
+    varied["variants"] = {chosen: anchored(settings, "matrix") for chosen, settings in scenario.variants.items()}
     expect = []
     for item in scenario.expect:
-        update: dict[str, Any] = {"variant": anchored(item.variant)} if item.variant else {}
+        update: dict[str, Any] = {"variant": anchored(item.variant, "expect")} if item.variant else {}
         for field in ("passes_at", "fails_at", "always_fails_from"):
             if scenario.axis and isinstance(value := getattr(item, field), str | list):
-                update[field] = _absolute(value, axes.path_of(scenario.axis), folder)
+                update[field] = anchored({scenario.axis: value}, "expect")[scenario.axis]
         expect.append(item.model_copy(update=update))
     return scenario.model_copy(update={**blocks, "expect": tuple(expect), **varied})
 
@@ -41,18 +44,18 @@ def as_typed(name: str, value: Any, folder: Path) -> Any:
 
     def placed(text: str) -> str:
         beside = os.path.exists(folder / text)  # noqa: PTH110 (no error on long text)
-        return text if beside else _absolute(text, path, Path.cwd())
+        return text if beside else _absolute(text, path, lambda _: Path.cwd())
 
     return axes.map_text(value, placed)
 
 
-def _absolute(value: Any, path: axes.Path, folder: Path) -> Any:
+def _absolute(value: Any, path: axes.Path, folder_of: Callable[[Location], Path]) -> Any:
     """Return the value of the setting at `path` with its local paths made absolute."""
     if isinstance(value, dict):
-        return {key: _absolute(item, (*path, key), folder) for key, item in value.items()}
+        return {key: _absolute(item, (*path, key), folder_of) for key, item in value.items()}
     if isinstance(value, list):
-        return [_absolute(item, path, folder) for item in value]
-    if isinstance(value, str) and _is_local_path(value, path, folder):
+        return [_absolute(item, path, folder_of) for item in value]
+    if isinstance(value, str) and _is_local_path(value, path, folder := folder_of(path)):
         # Not resolve(): a virtual environment's python is a link that must stay one.
         return os.path.normpath(folder / os.path.expanduser(value))  # noqa: PTH111 (no error for an unknown user)
     return value

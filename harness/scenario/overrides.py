@@ -10,7 +10,7 @@ from harness.scenario.values import as_list, dig
 from harness.scenario.yaml_reader import Document, parse_document
 
 # One value of these settings is already a list, so several values are a list of lists.
-_LISTS = {"command", "messages", "patch", "script", "only", "steps", "mix"}
+_LISTS = {"command", "messages", "prompt", "patch", "script", "only", "steps", "mix"}
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -60,7 +60,7 @@ def _set_axis(document: Document, name: str, value: Any, place: str) -> None:
         _vary(document, "matrix", name, chosen, place)
         kept = [item for item in as_list(document.data.get("expect") or []) if _variant_of(item) in (None, *chosen)]
         document.data["expect"] = kept
-    elif block == "ladder" and value == axes.LONGEST:
+    elif block == "ladder" and axes.is_relative_rung(name, value):
         _vary(document, block, name, [value], place)
     elif block and several:
         _vary(document, block, name, value, place)

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, fi
 from harness.base.terms import DEVICE_FAULTS, Conclusion, Kind, Symptom
 from harness.base.text import nearest, unknown
 from harness.scenario.container import Container
+from harness.scenario.lengths import Lengths
 from harness.scenario.needs import Machine
 from harness.scenario.section import MistakeError, Section, first_cause, mistake_at
 from harness.scenario.speculative import K, tidy_speculative
@@ -26,7 +27,7 @@ from harness.scenario.values import (
     parse_count,
     tidy_option,
 )
-from harness.scenario.workload import Checks, Request, Seconds, Workload, leaves
+from harness.scenario.workload import Checks, Request, Seconds, Workload, fitted_parts, leaves
 
 DEFAULT_COMMAND = ("vllm", "serve")
 
@@ -84,6 +85,7 @@ class Server(Section):
     tensor_parallel_size: Positive | None = None
     pipeline_parallel_size: Positive | None = None
     data_parallel_size: Positive | None = None
+    nodes: Positive | None = None
     max_model_len: int | str | None = None
     prefix_caching: Switch | None = None
     speculative: Annotated[dict[str, Any] | None, BeforeValidator(tidy_speculative)] = None
@@ -236,7 +238,7 @@ class Point(Section):
             raise MistakeError("every part only waits; add one that sends a request, such as {}", "workload")
         generated = [request for request, workload in sending if not (workload.replay or workload.script)]
         fully_read = [request for request in generated if request.hang_up_after is None]
-        if self.checks.needle and all(request.messages for request in fully_read):
+        if self.checks.needle and all(request.is_literal for request in fully_read):
             raise MistakeError("a needle is hidden in a generated prompt whose reply is read", "checks", "needle")
         if self.checks.needle and max(request.max_tokens for request in fully_read) < _MIN_NEEDLE_TOKENS:
             raise MistakeError(f"the answer needs max_tokens of at least {_MIN_NEEDLE_TOKENS}", "checks", "needle")
@@ -252,6 +254,25 @@ class Point(Section):
         if self.checks.script and not any(workload.script for _, workload in sending):
             raise MistakeError("there is no workload.script to check", "checks", "script")
         return self
+
+    @property
+    def needs_limit(self) -> bool:
+        """Return True if a prompt's length is `max` or `max-N`, and so has no number yet."""
+        given = (request.prompt_tokens for request, _ in leaves(self.request, self.workload))
+        return any(
+            isinstance(end, str)
+            for each in given
+            for end in (dict(each).values() if isinstance(each, Lengths) else [each])
+        )
+
+    def fitted(self, limit: int | None) -> "Point":
+        """Return the point with a number for each `max` and `max-N`, given the server's max_model_len."""
+        if not (limit and self.needs_limit):
+            return self
+        found = fitted_parts(self.request, self.workload, limit)
+        own = {"prompt_tokens": found.pop("prompt_tokens", None)}
+        request = Request.model_validate(self.request.model_dump(mode="json") | own)
+        return self.model_copy(update={"request": request, "workload": self.workload.model_copy(update=found)})
 
 
 Values = Annotated[list[Any], BeforeValidator(as_list)]

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from harness.base.text import unknown
-from harness.scenario import axes
+from harness.scenario import axes, lengths
 from harness.scenario.schema import Expectation, Range, Scenario
 from harness.scenario.section import MistakeError, first_cause, mistake_at
 from harness.scenario.speculative import K
@@ -107,23 +107,26 @@ def _read_values(scenario: Scenario, block: str, typed: str, values: list[Any]) 
     name = axes.short_name(typed)
     if not 0 < len(values) <= MAX_RUNGS:
         raise MistakeError(f"needs between 1 and {MAX_RUNGS:,} values", block, typed)
-    longest = block == "ladder" and name in axes.LENGTH_AXES and axes.LONGEST in values
-    if longest and scenario.request.messages:
-        raise MistakeError("the rung `max` needs a prompt of known length, not messages", block, typed)
     tidy: list[Any] = []
+    below: set[int] = set()  # the N of each max-N
     for index, given in enumerate(values):
-        if not (longest and given == axes.LONGEST):
-            value = _read_value(scenario, name, given, block, typed, index)
-            if value not in tidy:
-                tidy.append(value)
-    if block == "ladder" and all(type(value) in (int, float) for value in tidy):
+        with mistake_at(block, typed, index):
+            if block == "ladder" and axes.is_relative_rung(name, given):
+                below.add(lengths.below_longest(given) or 0)
+                continue
+        if (value := _read_value(scenario, name, given, block, typed, index)) not in tidy:
+            tidy.append(value)
+    is_numbers = all(type(value) in (int, float) for value in tidy)
+    if below and (scenario.request.is_literal or not is_numbers):
+        raise MistakeError("the rung `max` needs a generated prompt, and numbers beside it", block, typed)
+    if block == "ladder" and is_numbers:
         tidy.sort()
-    return [*tidy, axes.LONGEST] if longest else tidy
+    return [*tidy, *map(lengths.relative, sorted(below, reverse=True))]
 
 
 def _check_combinations(scenario: Scenario) -> None:
     """Check that each variant is valid at the first rung, and that varied speculative keys have an effect."""
-    first_rung = {name: rungs[0] for name, rungs in scenario.ladder.items() if rungs[0] != axes.LONGEST}
+    first_rung = axes.fixed_rungs(scenario)[0]
     for variant in axes.variants(scenario):
         settings = variant | first_rung
         try:
@@ -148,7 +151,7 @@ def _check_effect(scenario: Scenario) -> None:
     Either would pass without testing anything.
     """
     for name, rungs in (scenario.ladder | scenario.matrix).items():
-        path, values = axes.path_of(name), [rung for rung in rungs if rung != axes.LONGEST]
+        path, values = axes.path_of(name), [rung for rung in rungs if not axes.is_relative_rung(name, rung)]
         if path[0] not in {"request", "workload"} or len(values) < 2:
             continue
         ends = (axes.point_at(scenario, {name: value}) for value in (values[0], values[-1]))
@@ -168,7 +171,7 @@ def _check_scan(scenario: Scenario) -> None:
     if scenario.axis is None:
         raise MistakeError("a scan needs a ladder, whose first and last rung bound it", "scan")
     rungs = scenario.ladder[scenario.axis]
-    if axes.LONGEST in rungs:
+    if axes.is_relative_rung(scenario.axis, rungs[-1]):
         raise MistakeError("a scan needs a number as its last rung, not `max`", "scan")
     if axes.has_values_between(scenario.axis, rungs) and (size := rungs[-1] - rungs[0] + 1) > MAX_SCAN:
         raise MistakeError(f"this scan has {size:,} values; the limit is {MAX_SCAN:,}", "scan")

@@ -10,23 +10,35 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, fi
 
 from harness.base.decoding import require_sendable
 from harness.base.text import unknown
+from harness.scenario.lengths import Length, Lengths, fitted
 from harness.scenario.section import MistakeError, Section, causes
-from harness.scenario.values import Count, Options, Positive, Switch, Text, Words, as_list, from_json, parse_duration
+from harness.scenario.values import (
+    Count,
+    Options,
+    Positive,
+    Switch,
+    Text,
+    Words,
+    as_list,
+    as_text,
+    from_json,
+    parse_duration,
+)
 
 DEFAULT_PROMPT_TOKENS = 100
-MAX_PROMPT_TOKENS = 2**25  # beyond any model, and a prompt is built in memory
 MAX_CONCURRENCY = 16_384
 BUILT_IN_TEXTS = ("synthetic", "natural")
 
 # These request fields decide where a reply ends. Ignoring that end would change the meaning of the request.
 _END_THE_OUTPUT = ("response_format", "structured_outputs", "tools", "stop", "guided_")
-_OWN_FIELDS = {"prompt": "prompt_tokens or text", "max_completion_tokens": "max_tokens"}
+_OWN_FIELDS = {"prompt": "prompt", "max_completion_tokens": "max_tokens"}
 # These settings mean nothing to the embeddings API.
 FOR_GENERATION = ("messages", "max_tokens", "temperature", "ignore_eos", "stream", "turns", "hang_up_after")
 # A part that sets the key on the left does not inherit the keys on the right.
 _DISPLACES = {
-    "messages": ("prompt_tokens", "shared_prefix", "api"),
-    "prompt_tokens": ("messages",),
+    "messages": ("prompt_tokens", "prompt", "shared_prefix", "api"),
+    "prompt": ("prompt_tokens", "messages", "shared_prefix", "text", "ask"),
+    "prompt_tokens": ("messages", "prompt"),
     "requests": ("duration",),
     "duration": ("requests",),
     "replay": ("requests",),
@@ -45,6 +57,13 @@ def _parse_percent(value: Any) -> Any:
     return float(value.removesuffix("%")) / 100 if isinstance(value, str) and value.endswith("%") else value
 
 
+def _read_prompt(value: Any) -> Any:
+    is_ids = isinstance(value, list) and all(type(item) is int for item in value)
+    if value is not None and not ((is_ids and value) or (isinstance(value := as_text(value), str) and value)):
+        raise ValueError("expected some text, or a list of token ids")
+    return value
+
+
 Seconds = Annotated[int | float, BeforeValidator(parse_duration), Field(ge=0), AfterValidator(_int_if_whole)]
 Share = Annotated[float, BeforeValidator(_parse_percent), Field(ge=0, le=1)]
 
@@ -52,7 +71,8 @@ Share = Annotated[float, BeforeValidator(_parse_percent), Field(ge=0, le=1)]
 class Request(Section):
     """The `request` block: the prompt and the options of each request."""
 
-    prompt_tokens: Annotated[Positive, Field(le=MAX_PROMPT_TOKENS)] | None = None
+    prompt_tokens: Length = None
+    prompt: Annotated[str | list[int] | None, BeforeValidator(_read_prompt)] = None
     messages: Annotated[list[dict[str, Any]] | None, BeforeValidator(from_json)] = None
     max_tokens: Positive = 64
     temperature: Annotated[float, Field(ge=0)] | None = 0
@@ -99,6 +119,18 @@ class Request(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_prompt(self) -> Self:
+        """Refuse the settings that a literal prompt or a range of lengths would ignore."""
+        others = [key for key in ("messages", "prompt_tokens", "text", "ask", "shared_prefix") if getattr(self, key)]
+        if self.prompt and others:
+            raise MistakeError(f"a literal prompt is sent as it is, so it takes no {others[0]}", others[0])
+        if self.prompt and (self.api == "chat" or self.turns > 1):
+            raise MistakeError("the chat API takes messages, and no prompt", "prompt")
+        if self.repeat_prompt and isinstance(self.prompt_tokens, Lengths):
+            raise MistakeError("a prompt that is repeated has one length; use shared_prefix", "repeat_prompt")
+        return self
+
+    @model_validator(mode="after")
     def _check_embedding(self) -> Self:
         """Refuse the settings that a request for an embedding would ignore."""
         if self.api != "embeddings":
@@ -107,7 +139,7 @@ class Request(Section):
             if getattr(self, key) != Request.model_fields[key].default:
                 raise MistakeError(f"the embeddings API generates nothing, so it takes no {key}", key)
         if "input" in self.extra_body:
-            raise MistakeError("set this with request.prompt_tokens or text", "extra_body", "input")
+            raise MistakeError("set this with request.prompt or prompt_tokens", "extra_body", "input")
         return self
 
     @property
@@ -117,8 +149,19 @@ class Request(Section):
 
     @property
     def length(self) -> int | None:
-        """Return the prompt's length in tokens, or None if the request has literal messages."""
-        return None if self.messages else self.prompt_tokens or DEFAULT_PROMPT_TOKENS
+        """Return the prompt's length in tokens, or None if it is literal, is drawn, or depends on the server."""
+        return None if isinstance(self.prompt_tokens, Lengths) else self.longest
+
+    @property
+    def longest(self) -> int | None:
+        """Return the most tokens that a prompt has, or None if it is literal or depends on the server."""
+        given = self.prompt_tokens.max if isinstance(self.prompt_tokens, Lengths) else self.prompt_tokens
+        return None if self.is_literal or isinstance(given, str) else given or DEFAULT_PROMPT_TOKENS
+
+    @property
+    def is_literal(self) -> bool:
+        """Return True if the scenario gives the prompt or the messages themselves."""
+        return bool(self.messages or self.prompt)
 
     @property
     def ends_by_itself(self) -> bool:
@@ -227,6 +270,18 @@ def leaves(request: Request, workload: Workload) -> Iterator[tuple[Request, Work
     for part, blocks in zip(given, parts_of(request, workload), strict=True):
         if not only_waits(part):
             yield from leaves(*blocks)
+
+
+def fitted_parts(request: Request, workload: Workload, limit: int) -> dict[str, Any]:
+    """Return the settings that give each `max` and `max-N` a number, on a server that takes `limit` tokens."""
+    found: dict[str, Any] = {}
+    if request.prompt_tokens is not None:
+        found["prompt_tokens"] = fitted(request.prompt_tokens, limit - request.generated)
+    if given := workload.steps or workload.mix:
+        parts = zip(given, parts_of(request, workload), strict=True)
+        inner = [part if only_waits(part) else part | fitted_parts(*blocks, limit) for part, blocks in parts]
+        found["steps" if workload.steps else "mix"] = inner
+    return found
 
 
 def only_waits(part: dict[str, Any]) -> bool:

@@ -29,7 +29,7 @@ _FLOAT = re.compile(r"[+-]?(?:(?:0|[1-9]\d{0,30})?\.\d+|\d\.?\d*[eE][+-]?\d{1,2}
 # Under these keys a number with a dot is text: the revision 1.10 is not 1.1.
 _TEXT_KEY = re.compile(
     r"(?:^|[-_.])(?:revision|version|name|tags|variant|model|tokenizer|image|venv|patch|key|token|issue|description"
-    r"|command|entrypoint|script|replay|text|ask|content|stop)$"
+    r"|command|entrypoint|script|replay|text|prompt|ask|content|stop)$"
 )
 _SENT_AS_WRITTEN = {"messages", "extra_body"}
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
@@ -44,6 +44,7 @@ class Document:
     name: str
     data: Any = None
     places: dict[Location, str] = field(default_factory=dict)
+    bases: list[Path] = field(default_factory=list)  # the files that it extends
 
     def place(self, location: Location) -> str:
         """Return the place of a location, or else of the nearest location that encloses it."""

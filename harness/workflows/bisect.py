@@ -13,7 +13,7 @@ from harness.records.result import Finding, SavedProbe
 from harness.records.state import Attempt, BootRecord
 from harness.runner.runner import Runner
 from harness.runner.sequences import control_reference
-from harness.scenario import axes
+from harness.scenario import lengths
 from harness.search import scan, shape
 from harness.search.evidence import Evidence
 from harness.search.model import SPARE_BOOTS, Purpose, Trial, Verdict
@@ -75,7 +75,7 @@ def _step(planned: events.Planned, trial: Trial, unused_seed: int) -> events.Ste
 
 def _plan_with_served_limit(runner: Runner, variant: int, boot: BootRecord) -> events.Planned:
     scenario, limit = runner.job.scenario, boot.resolved.get("max_model_len", 0)
-    if not limit and axes.LONGEST in scenario.ladder[scenario.axis or ""]:
+    if not limit and any(map(lengths.is_relative, scenario.ladder[scenario.axis or ""])):
         raise UntestableError("the rung `max` needs the server to report its max_model_len, and it does not")
     return plan(runner.job, variant, boot.resolved)
 

@@ -40,7 +40,7 @@ def check_scenario(scenario: Scenario, runtime: Runtime, configs: Configs, redac
     launches, axis, here = [], scenario.axis, gpus.discover()
     notes = []
     warnings: dict[object, ConfigWarning] = {}
-    rungs = [{axis: rung} for rung in scenario.ladder[axis] if rung != axes.LONGEST] or [{axis: 1}] if axis else [{}]
+    rungs = [rung or {axis: 1} for rung in axes.fixed_rungs(scenario)] if axis else [{}]
     for index, variant in enumerate(axes.variants(scenario)):
         for rung in rungs:
             point = axes.point_at(scenario, variant | rung)

@@ -40,6 +40,6 @@ def against_model_baseline(retester: Retester, finding: Finding) -> Finding:
 def _one_short_request(point: Point) -> Changes:
     """Return the changes that make a point one request with the shortest prompt that holds its check."""
     fixed = len(point.request.ask.encode()) + len(json.dumps(point.request.extra_body))  # no token is under a byte
-    short = {} if point.request.messages else {"prompt_tokens": _EASY_TOKENS + fixed}
+    short = {} if point.request.is_literal else {"prompt_tokens": _EASY_TOKENS + fixed}
     alone = {"shared_prefix": 0, "repeat_prompt": False, "turns": 1, "hang_up_after": None}
     return {**short, **alone, **{f"workload.{key}": value for key, value in Workload()}}

@@ -18,7 +18,7 @@ from harness.records.events import Planned
 from harness.records.expectations import expected_failing_points, relevant_to
 from harness.records.result import Finding
 from harness.runner.options import Job
-from harness.scenario import axes
+from harness.scenario import axes, lengths
 from harness.scenario.schema import Point, Scenario
 from harness.scenario.speculative import K
 from harness.search.model import Hint, Problem
@@ -38,7 +38,7 @@ def plan(job: Job, variant: int, resolved: Mapping[str, Any] | None = None) -> P
         problem = replace(_problem(job, base, range(len(values))), tolerance=1)
         return _with_earlier(Planned(variant=variant, problem=problem, listed=values), job, last)
 
-    by_length = axis in axes.LENGTH_AXES and not base.request.messages and not scenario.scan
+    by_length = axis in axes.LENGTH_AXES and not base.request.is_literal and not scenario.scan
     by_load = axis.endswith("concurrency") and not (scenario.scan or base.checks.control)
     served_length = (resolved or {}).get("max_model_len")
     longest = _longest_served(base, axis, served_length) if by_length and served_length else None
@@ -57,12 +57,12 @@ def plan(job: Job, variant: int, resolved: Mapping[str, Any] | None = None) -> P
 def numeric_rungs(values: list[Any], longest: int | None, known_failing: Iterable[Any]) -> list[int]:
     """Return the rungs of an axis of whole numbers, in order.
 
-    `longest` is the largest value that the server takes. It stands for the rung `max`, and for rungs that are too
-    long, or nothing above the last rung that fits would be seen. A value that is known to have failed becomes a rung,
-    so that it must be served before the bug counts as fixed.
+    `longest` is the largest value that the server takes, and `max` and `max-N` count from it. It also stands for rungs
+    that are too long, or nothing above the last rung that fits would be seen. A value that is known to have failed
+    becomes a rung, so that it must be served before the bug counts as fixed.
     """
-    rungs = {value for value in values if value != axes.LONGEST}
-    if longest and (axes.LONGEST in values or min(rungs) < longest < max(rungs)):
+    rungs = {lengths.number(value, longest or 0) for value in values if longest or isinstance(value, int)}
+    if longest and min(rungs) < longest < max(rungs):
         rungs.add(longest)
     rungs = rungs or {1}  # until `max` has a number, any value will do to boot with
     return sorted(rungs | {value for value in known_failing if type(value) is int and min(rungs) < value < max(rungs)})
@@ -76,7 +76,7 @@ def point_at(scenario: Scenario, planned: Planned, position: int, span: int = 0)
 
 
 def _longest_served(base: Point, axis: str, served_length: int) -> int:
-    rest = base.request.generated if axis == "prompt_tokens" else base.request.length or 0
+    rest = base.request.generated if axis == "prompt_tokens" else base.request.longest or 0
     return max(served_length - rest, 1)
 
 
@@ -94,7 +94,7 @@ def _problem(job: Job, base: Point, rungs: Iterable[int]) -> Problem:
         accumulates=axes.accumulates(scenario.axis) and job.runtime.can_restart,
         versions=scenario.axis in axes.VERSION_AXES and not scenario.scan,
         first_failure=options.git_bisect,
-        seeded=not (base.request.messages or base.workload.replay or base.checks.control),
+        seeded=not (base.request.is_literal or base.workload.replay or base.checks.control),
         linger=scenario.timeouts.linger,
     )
 

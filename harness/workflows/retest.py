@@ -27,7 +27,7 @@ class Retester:
         """Return the point of a saved probe, with some settings changed."""
         scenario = self.runner.job.scenario
         settings = axes.variants(scenario)[self.case.variant] | saved.settings(scenario.axis)
-        return axes.point_at(axes.point_at(scenario, settings), changes)
+        return axes.point_at(axes.point_at(scenario, settings), changes).fitted(saved.max_model_len)
 
     def retest(self, label: str, changes: Changes, boots: int | None = None, *, fresh: bool = True) -> Retest:
         """Send the failing probe until it fails, or has been served so often and on so many boots that it is no luck.

@@ -66,6 +66,26 @@ def test_shrinking_stops_at_its_budget_with_the_best_so_far(rig, monkeypatch):
 
 
 def test_a_killer_that_holds_a_secret_is_masked_and_still_repeated(rig):
-    result = rig.run("text.endswith('hunter22')", **capture((7, "password=hunter22")))
+    result = rig.run("text.endswith('Zq')", **capture((7, "password=hf_" + "Zq" * 17)))
     assert ("password=***" in (rig.out / "shrunk.jsonl").read_text(), result.findings[0].shrunk.masked) == (True, True)
     assert rig.repro().returncode == 1
+
+
+ERRS = {"when": "text == 'err'", "do": "error"}
+
+
+def test_a_replay_goes_on_past_an_error_that_is_not_looked_for(rig):
+    blocks = capture((7, "err"), (20, "kill"), (30, "kill"))
+    result = rig.run(ERRS, "text == 'kill'", look_for={"symptom": "crash"}, **blocks)
+    (finding,) = result.findings
+    assert (finding.confirmed, finding.shrunk.lines, finding.unsent, result.boots) == (True, [20], [(21, 50)], 3)
+    assert [(other.symptom, other.in_flight[0].request) for other in finding.other_failures] == [
+        ("request-error", "line 7")
+    ]
+
+
+def test_a_replay_with_only_other_errors_is_sent_whole_on_one_boot(rig):
+    result = rig.run(ERRS, look_for={"symptom": "crash"}, repeats=1, **capture((7, "err"), (20, "err")))
+    (finding,) = result.findings
+    assert (finding.conclusion, finding.other_failures[0].symptom, result.boots) == ("no-failure", "request-error", 1)
+    assert (len(rig.seen("request")), result.exit_status) == (result.probes * 50, 1)

@@ -273,7 +273,7 @@ PLACES = [*axes.SHORT_NAMES, "expect", "expect.fails_at", "ladder", "matrix", "l
 @pytest.mark.parametrize("name", PLACES)
 def test_no_value_anywhere_causes_anything_but_a_clear_error(name, monkeypatch):
     document = parse_document(CLEAN, "s.yaml", {})  # parsed once, because that takes longer than all the rest
-    monkeypatch.setattr("harness.scenario.load.read_document", lambda *arguments: deepcopy(document))
+    monkeypatch.setattr("harness.scenario.extends.read_document", lambda *arguments: deepcopy(document))
 
     @settings(max_examples=25)
     @given(ANYTHING)

@@ -31,6 +31,10 @@ class Composer:
         """Return the `prompt`, `input` or `messages` field with which a request starts."""
         if shape["messages"]:
             return {"messages": shape["messages"]}
+        field = "input" if shape["api"] == "embeddings" else "prompt"
+        if shape["prompt"]:
+            return {field: shape["prompt"]}
+        shape = dict(shape, length=self.length(shape, name))
         tail = shape["ask"]
         if shape["needle"] is not None:
             tail += QUESTION if shape["api"] == "chat" else QUESTION + CUE
@@ -39,8 +43,15 @@ class Composer:
         if tail not in self._tokenized:
             self._tokenized[tail] = await self._tokenize(tail)
         tail_ids = self._tokenized[tail]
-        field = "input" if shape["api"] == "embeddings" else "prompt"
         return {field: await self._content(shape, shape["length"] - len(tail_ids), name, number) + tail_ids}
+
+    def length(self, shape: Data, name: str) -> "int | None":
+        """Return the length of a request's prompt, or None if it is literal."""
+        return (
+            random.Random(f"{self.seed}/{name}/length").randint(*shape["lengths"])
+            if shape["lengths"]
+            else shape["length"]
+        )
 
     async def follow_up(self, shape: Data, name: str) -> Data:
         """Return the user's next message in a conversation."""
@@ -99,9 +110,10 @@ class Composer:
         if shape["text"] == "synthetic" and shape["api"] != "chat":
             return prompt(length, seed, self.tokens)
         is_file = shape["text"] not in ("natural", "synthetic")
-        key = (shape["text"], shape["length"] if is_file else 0)
+        longest = max(shape["lengths"] or [shape["length"] or 0])
+        key = (shape["text"], longest if is_file else 0)
         if key not in self._tokenized:
-            self._tokenized[key] = await self._tokenize(source_text(shape["text"], shape["length"] or 0))
+            self._tokenized[key] = await self._tokenize(source_text(shape["text"], longest))
         if not (pool := self._tokenized[key]):
             raise TroubleError(REJECTED, f"{shape['text']} has no text")
         start = 0 if is_file and from_top else random.Random(seed).randrange(len(pool))

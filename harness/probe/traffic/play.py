@@ -18,7 +18,7 @@ from harness.probe.traffic.checks import check_control, check_degenerate, check_
 from harness.probe.traffic.compose import Composer
 from harness.probe.traffic.reply import Reply
 from harness.probe.traffic.script import run_script
-from harness.probe.traffic.trouble import REJECTED, SHORT, WRONG, TroubleError
+from harness.probe.traffic.trouble import ERROR, REJECTED, SHORT, WRONG, TroubleError
 
 _COMPARED = 8  # how many requests at each end of a part are compared with the control
 _MAX_IN_FLIGHT = 4096  # the limit when requests are sent at a rate that the server cannot keep up with
@@ -62,7 +62,7 @@ class Player:
         """Prepare a probe, as `harness.probe.spec.probe_of` makes it.
 
         `server` has `url`, `model`, `api_key` and `tokens`. `probe` has `part`, `seed` and `wants`, and may have
-        `reference` and `tolerated`.
+        `reference`, `tolerated`, and `skipped` for the requests of a replay that have been dealt with.
         """
         self.transport, self.server, self.probe, self.wants = transport, server, probe, probe["wants"]
         self.composer = Composer(self._ask, server["model"], server["tokens"], probe["seed"])
@@ -71,6 +71,8 @@ class Player:
         self.at_failure: list[Reply] = []  # the reply that went wrong, and then the others in flight
         self.outputs: dict[str, Reply] = {}  # by request name; filled only if this probe is the control
         self.rejected: set[str] = set()  # the names of the replayed requests that the server rejected
+        self.replayed: set[str] = set()  # the names of those that it served or rejected
+        self.unsent: set[int] = set()  # the lines of a replay that have not been sent yet
         self.stopped_early = False
         self.sent = self.canaries = self.generated = self.prompt_tokens = 0
         self.asking = self.scripts = 0  # the tokenizer calls and the scripts that are in progress
@@ -159,11 +161,11 @@ class Player:
         shape = part["shape"]
         salt = f"{self.salt}-{number % shape['prefixes'] if shape['shared'] else name}"
         body = {"model": self.server["model"], "cache_salt": salt, **shape["body"], **opening}
-        code = self.composer.needle_code(shape, name, number)
+        code, length = self.composer.needle_code(shape, name, number), self.composer.length(shape, name)
         compared = self.wants["control"] and not _COMPARED <= number < part["requests"] - _COMPARED
         keep = bool(code or compared or self.wants["degenerate"] or shape["turns"] > 1)
         for turn in range(shape["turns"]):
-            reply = Reply(f"{name}, turn {turn + 1}" if turn else name, None if turn else shape["length"], keep)
+            reply = Reply(f"{name}, turn {turn + 1}" if turn else name, None if turn else length, keep)
             if await self._send(_ROUTES[shape["api"]], body, reply, shape["hang_up_after"]):
                 if shape["hang_up_after"] is not None:
                     raise TroubleError(SHORT, "the reply ended before the client could hang up")
@@ -193,15 +195,19 @@ class Player:
         """Replay captured requests.
 
         The server may always have rejected some of them, so those are noted and the rest are still sent. A rejection is
-        an error only if every request is rejected, or if the probe has a `tolerated` list that lacks it.
+        an error only if every request is rejected, or if the probe has a `tolerated` list that lacks it. A request on
+        that list may also get an error.
         """
         captured = part["captured"] or read_captured(part["replay"])
         lines = part["only"] or list(captured)
         if len(lines) < part["concurrency"] and not (part["duration"] or part["only"]):
             raise TroubleError(SHORT, f"{len(lines)} requests cannot be sent {part['concurrency']} at once")
-        tolerated, rejections = self.probe.get("tolerated"), {}
+        tolerated, skipped, rejections = self.probe.get("tolerated"), self.probe.get("skipped", ()), {}
+        left = [line for line in lines if f"{part['name']}line {line}" not in skipped]
+        self.unsent.update(left)
 
         async def send(line: int) -> None:
+            self.unsent.discard(line)
             route, body = captured[line]["route"], dict(captured[line]["body"], model=self.server["model"])
             reply = Reply(f"{part['name']}line {line}", None, self.wants["degenerate"])
             if route.endswith(("completions", "responses")):
@@ -209,14 +215,17 @@ class Player:
             try:
                 await self._send(route, body, reply)
             except TroubleError as trouble:
-                if trouble.ending != REJECTED or (tolerated is not None and reply.name not in tolerated):
+                is_known = reply.name in (tolerated or ()) and trouble.ending in (REJECTED, ERROR)
+                if not (is_known or (trouble.ending == REJECTED and tolerated is None)):
                     raise
                 rejections[line], self.at_failure = trouble, []
                 self.rejected.add(reply.name)
             if reply.finish and not is_too_short_to_judge(reply):
                 self._check_output(reply, code=None, compared=False)
+            if not part["duration"]:
+                self.replayed.add(reply.name)
 
-        await self._send_paced(part, itertools.cycle(lines) if part["duration"] else lines, send)
+        await self._send_paced(part, itertools.cycle(left) if part["duration"] else left, send)
         if set(lines) <= set(rejections):
             raise rejections[lines[0]]
 

@@ -29,7 +29,7 @@ def client_source(scenario: Scenario, finding: Finding, case: Case, mask: Mask) 
     """Return the client's code: a short client for plain requests, and otherwise all of `harness.probe.traffic`."""
 
     def point(saved: SavedProbe) -> Point:
-        return axes.point_at(scenario, finding.variant | saved.settings(finding.axis))
+        return axes.point_at(scenario, finding.variant | saved.settings(finding.axis)).fitted(saved.max_model_len)
 
     points = [point(saved) for saved in (*case.history, case.failing, case.passing) if saved]
     plain = all(map(spec.is_plain, points))

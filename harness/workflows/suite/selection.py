@@ -12,8 +12,8 @@ from harness.base.errors import UsageError
 from harness.base.folders import slug
 from harness.base.text import unknown
 from harness.records import journal
-from harness.scenario import examples
-from harness.scenario.load import load_scenario
+from harness.scenario import examples, extends
+from harness.scenario.load import default_variables, load_scenario
 from harness.scenario.schema import Scenario
 from harness.workflows.suite.ending import Ending
 
@@ -46,8 +46,11 @@ def select(
     found = {os.path.realpath(file): file for path in paths for file in _yaml_files(path)}
     if not found:
         raise UsageError(f"there is no .yaml or .yml file in {', '.join(map(str, paths))}")
+    bases = {
+        os.path.realpath(base) for file in found.values() for base in extends.mere_bases(file, default_variables())
+    }
     files: list[SuiteFile] = []
-    for path in found.values():
+    for path in (file for real, file in found.items() if real not in bases or file in paths):
         files.append(_load(path, settings, taken={file.folder.lower() for file in files}))
 
     known = {tag for file in files if file.scenario for tag in file.scenario.tags}

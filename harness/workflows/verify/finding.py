@@ -158,7 +158,7 @@ class Verifier:
     def _was_too_long(self, saved: SavedProbe) -> bool:
         request = self.retester.point(saved, {}).request
         by_length = self.finding.axis in axes.LENGTH_AXES and self._limit
-        return bool(by_length and (request.length or 0) + request.generated > self._limit)
+        return bool(by_length and (request.longest or 0) + request.generated > self._limit)
 
     @property
     def _limit(self) -> int:

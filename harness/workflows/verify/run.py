@@ -23,7 +23,7 @@ from harness.runner.progress import Progress
 from harness.runner.runner import Runner, open_runner
 from harness.runtime.traits import TRAITS
 from harness.scenario import axes, gpu_count, input_files
-from harness.scenario.load import load_with
+from harness.scenario.load import default_variables, load_with
 from harness.scenario.schema import Point, Scenario
 from harness.workflows.check import check_scenario
 from harness.workflows.retest import Retester
@@ -55,7 +55,7 @@ def verify(
     state, result = load_run(folder)
     source.require_as_it_ran(folder, state)
     # A masked request is never sent, so its secret need not be set.
-    variables = source.variables(filled=not has_masked_request(state.started))
+    variables = source.Unfilled() if has_masked_request(state.started) else default_variables()
     load = partial(load_with, folder / "scenario.yaml", variables=variables)
     scenario, changed, changes = _scenarios(load, settings or {})
     _require_provable(result, state, scenario, changes, risk_host_reset)

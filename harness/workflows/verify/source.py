@@ -1,11 +1,10 @@
 """The run that `verify` starts from: checks that its scenario is the one that ran, and asks before a stranger's."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from harness.base.errors import UsageError
-from harness.base.files import CACHE_VARIABLE, cache_root
 from harness.base.redact import Redactor
 from harness.records.exactness import differences
 from harness.records.state import RunState
@@ -24,11 +23,6 @@ class Unfilled(dict[str, str]):
 
     def get(self, name: str, default: object = None) -> str:
         return self.setdefault(name, f"${{{name}}}")
-
-
-def variables(*, filled: bool) -> Mapping[str, str]:
-    """Return the variables to load a saved scenario with."""
-    return {**os.environ, CACHE_VARIABLE: str(cache_root())} if filled else Unfilled()
 
 
 def require_as_it_ran(folder: Path, run: RunState) -> None:

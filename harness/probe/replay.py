@@ -1,0 +1,40 @@
+"""Carries a replay on past the errors that are not the one looked for, so that they hide no failure further down."""
+
+from collections.abc import Callable, Set
+
+from harness.probe.failure import Failure
+from harness.probe.outcome import Outcome, Status
+
+
+def past_other_errors(send: Callable[[Set[str]], Outcome]) -> Outcome:
+    """Send a probe, and then the rest of it for as long as a line of its replay ends it with another error.
+
+    `send` takes the names of the requests to leave out, and returns an outcome that has been triaged.
+    """
+    rounds, skipped = [send(frozenset())], set[str]()
+    while (name := _line_to_pass_over(rounds[-1])) and name not in skipped:
+        skipped |= {name, *rounds[-1].replayed}
+        rounds.append(send(frozenset(skipped)))
+    *earlier, last = rounds
+    if not earlier:
+        return last
+    if last.status == Status.PASS and not any(each.generated_tokens or each.replayed for each in rounds):
+        return rounds[0].model_copy(update={"unsent": ()})  # nothing was served, so this is no pass
+    failures: list[Failure] = [each.failure for each in earlier if each.failure]
+    sent = len(skipped) + (last.failure.sent if last.failure else 0)
+    return last.model_copy(
+        update={
+            "passed_over": tuple(failures),
+            "failure": last.failure and last.failure.model_copy(update={"sent": sent}),
+            "rejected": tuple(sorted({name for each in rounds for name in each.rejected})),
+            "seconds": round(sum(each.seconds for each in rounds), 4),
+        }
+    )
+
+
+def _line_to_pass_over(outcome: Outcome) -> str | None:
+    """Return the replayed request that got an error which is not looked for, if the server has survived it."""
+    failure = outcome.failure
+    if failure is None or outcome.wanted or failure.fatal or not failure.in_flight:
+        return None
+    return name if "line " in (name := failure.in_flight[0].request) else None

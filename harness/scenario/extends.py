@@ -1,0 +1,71 @@
+"""`extends`: a scenario whose keys go over those of another file."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from harness.base.errors import ScenarioError
+from harness.scenario.schema import flag_name
+from harness.scenario.values import from_json
+from harness.scenario.yaml_reader import Document, Location, read_document
+
+_DEEPEST = 8  # files
+# Half of one of these from each file would be a test that neither describes.
+_REPLACED_WHOLE = {"ladder", "matrix", "variants", "expect", "look_for"}
+
+
+def read_extended(file: Path, variables: Mapping[str, str], below: tuple[str, ...] = ()) -> Document:
+    """Read a scenario file together with those that it extends. `below` are the files that extend this one."""
+    document = read_document(file, variables)
+    if not isinstance(document.data, dict):
+        raise ScenarioError(f"{file}:1: a scenario is a mapping, with at least server.model")
+    if (name := document.data.pop("extends", None)) is None:
+        return document
+    where, chain = document.place(("extends",)), (*below, os.path.realpath(file))
+    if not isinstance(name, str) or "\0" in name:
+        raise ScenarioError(f"{where}: extends: expected the name of one file")
+    path = file.parent / os.path.expanduser(name)  # noqa: PTH111 (no error for an unknown user)
+    if os.path.realpath(path) in chain or len(chain) >= _DEEPEST:
+        raise ScenarioError(f"{where}: extends: the files extend each other, or are more than {_DEEPEST} deep")
+    if not os.path.isfile(path):  # noqa: PTH113 (no error on long text)
+        raise ScenarioError(f"{where}: extends: there is no file {path}")
+    base = read_extended(path, variables, chain)
+    base.data.pop("name", None)
+    if "ladder" in document.data or "matrix" in document.data:
+        base.data.pop("expect", None)  # it is about another search
+    for key in _REPLACED_WHOLE & document.data.keys():
+        base.data.pop(key, None)
+        base.remark((key,), document.place((key,)))
+    document.data, document.places = _merged(base.data, document.data, ()), base.places | document.places
+    document.bases = [path, *base.bases]
+    return document
+
+
+def _merged(base: Any, own: Any, at: Location) -> Any:
+    """Return `own` over `base`. Mappings are merged key by key, and any other value replaces the base's."""
+    if isinstance(base, dict) or isinstance(own, dict):
+        with suppress(ValueError):  # JSON that is not valid is reported with its setting
+            base, own = from_json(base), from_json(own)
+    if not (isinstance(base, dict) and isinstance(own, dict)):
+        return own
+    spelling = str if {"env", "extra_body"} & set(at) else flag_name
+    inherited = {spelling(key): value for key, value in base.items()}
+    replaced = {spelling(key) for key in own}
+    kept = {key: value for key, value in base.items() if spelling(key) not in replaced}
+    return kept | {key: _merged(inherited.get(spelling(key)), value, (*at, key)) for key, value in own.items()}
+
+
+def folder_of(document: Document, location: Location) -> Path:
+    """Return the folder of the file that gives a setting, from which its relative paths start."""
+    given_in = document.place(location).rpartition(":")[0]
+    return next((file for file in document.bases if str(file) == given_in), Path(document.name)).absolute().parent
+
+
+def mere_bases(file: Path, variables: Mapping[str, str]) -> list[Path]:
+    """Return the files that this one extends, and that test nothing by themselves."""
+    with suppress(ScenarioError):
+        bases = read_extended(file, variables).bases
+        return [base for base in bases if _REPLACED_WHOLE.isdisjoint(read_extended(base, variables).data)]
+    return []

@@ -1,0 +1,75 @@
+"""The length of a prompt: a number, `max` or `max-N`, or a range to draw from."""
+
+import re
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from harness.scenario.section import Section
+from harness.scenario.values import from_json, parse_count
+
+LONGEST = "max"  # the longest value that the server accepts
+MAX_PROMPT_TOKENS = 2**25  # beyond any model, and a prompt is built in memory
+
+
+def below_longest(value: Any) -> int | None:
+    """Return N for `max-N`, 0 for `max`, and None for any other value. Raise ValueError if N is not a number."""
+    match = re.fullmatch(r"max(?: ?- ?(\d.*))?", value.strip()) if isinstance(value, str) else None
+    return None if match is None else parse_count(match[1] or 0)
+
+
+def is_relative(value: Any) -> bool:
+    """Return True for `max` and `max-N`, which have a number only once a server is up."""
+    return below_longest(value) is not None
+
+
+def relative(below: int) -> str:
+    """Return the standard spelling of `max-N`."""
+    return f"{LONGEST}-{below}" if below else LONGEST
+
+
+def number(value: int | str, longest: int) -> int:
+    """Return a length as a number, given the longest that the server accepts. It is at least 1."""
+    return value if isinstance(value, int) else max(longest - (below_longest(value) or 0), 1)
+
+
+def _read_one(value: Any) -> int | str:
+    if (below := below_longest(value)) is not None:
+        return relative(below)
+    if not 1 <= (count := parse_count(value)) <= MAX_PROMPT_TOKENS:
+        raise ValueError(f"must be from 1 to {MAX_PROMPT_TOKENS}")
+    return count
+
+
+OneLength = Annotated[int | str, BeforeValidator(_read_one)]
+
+
+class Lengths(Section):
+    """A range from which each request's length is drawn."""
+
+    min: OneLength = 1
+    max: OneLength = LONGEST
+
+    @model_validator(mode="after")
+    def _check_order(self) -> Self:
+        if number(self.min, 2 * MAX_PROMPT_TOKENS) > number(self.max, 2 * MAX_PROMPT_TOKENS):
+            raise ValueError("min is larger than max")
+        return self
+
+
+def _read(value: Any) -> Any:
+    value = from_json(value)
+    if isinstance(value, dict | Lengths):
+        return Lengths.model_validate(value)
+    return None if value is None else _read_one(value)
+
+
+Length = Annotated[int | str | Lengths | None, BeforeValidator(_read)]
+
+
+def fitted(length: int | str | Lengths | None, longest: int) -> int | dict[str, int] | None:
+    """Return a length, as data, with a number for each `max` and `max-N`."""
+    if isinstance(length, Lengths):
+        low, high = number(length.min, longest), number(length.max, longest)
+        return {"min": min(low, high), "max": high}
+    return None if length is None else number(length, longest)
