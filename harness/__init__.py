@@ -23,10 +23,11 @@ if TYPE_CHECKING:
     from harness.report.history import compare as compare, history as history
     from harness.runner.progress import Progress as Progress
     from harness.runtime.attached import Attach as Attach
-    from harness.scenario.importer.convert import Imported as Imported, import_launch as import_launch
+    from harness.scenario.importer.convert import Imported as Imported
     from harness.scenario.load import load_scenario as load_scenario
     from harness.scenario.schema import Scenario as Scenario
     from harness.workflows.check import Check as Check
+    from harness.workflows.importing import import_launch as import_launch
     from harness.workflows.suite.run import run_suite as run_suite
     from harness.workflows.verify.run import verify as verify
 
@@ -44,10 +45,11 @@ _HOMES = {
     "report.history": ("compare", "history"),
     "runner.progress": ("Progress",),
     "runtime.attached": ("Attach",),
-    "scenario.importer.convert": ("Imported", "import_launch"),
+    "scenario.importer.convert": ("Imported",),
     "scenario.load": ("load_scenario",),
     "scenario.schema": ("Scenario",),
     "workflows.check": ("Check",),
+    "workflows.importing": ("import_launch",),
     "workflows.suite.run": ("run_suite",),
     "workflows.verify.run": ("verify",),
 }

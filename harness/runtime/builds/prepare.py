@@ -6,6 +6,7 @@ from harness.base.errors import UntestableError
 from harness.base.terms import Say
 from harness.models import hub
 from harness.models.overlay import changed_copy
+from harness.models.sources import sources
 from harness.runtime.builds import patches
 from harness.runtime.protocol import Runtime
 from harness.scenario.container import Volume
@@ -22,6 +23,7 @@ class Preparer:
         """Check and fetch what a server needs, once. Return why it cannot boot, or None if it can."""
         needs = repr((server.image, server.container, server.venv, server.command, *hub.models(server)))
         needs += repr((server.patch, server.target_config, server.draft_config))
+        needs += repr((sources(server), server.args.get("load-format"), hub.own_cache(server)))
         if needs not in self._obstacles:
             try:
                 self._runtime.prepare(server, self._say)

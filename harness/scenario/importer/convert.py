@@ -1,17 +1,17 @@
 """The importer's entry point, which converts a paste into the YAML of a scenario."""
 
 import io
-import os
 import re
 import textwrap
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from pathlib import PurePosixPath
+from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedSeq
 
+from harness.base.decoding import text_stream
 from harness.base.errors import UsageError
 from harness.base.redact import MASK, Redactor, is_secret
 from harness.scenario.axes import map_text
@@ -19,13 +19,13 @@ from harness.scenario.importer import environment, legacy_flags
 from harness.scenario.importer.choose import choose
 from harness.scenario.importer.hazards import hazards
 from harness.scenario.importer.launch import CLOSE, OPEN, UNRESOLVED, Paste
+from harness.scenario.importer.requests import choose as requests
+from harness.scenario.importer.requests.choose import Reported
 from harness.scenario.importer.server import Builder, texts
 from harness.scenario.importer.text import read_text
 from harness.scenario.load import escaped, quoted
 from harness.scenario.yaml_reader import parse_document
 
-_RUNGS = (256, 2048, 16384, 131072)
-_LIKELY_LIMIT = 4096  # almost every model accepts this many tokens
 _LONGEST_NOTE = 300
 _MOST_SECRETS = 200  # each is looked for in every value
 
@@ -39,28 +39,20 @@ class Imported:
     cautions: tuple[str, ...]
 
 
-def import_launch(source: str | os.PathLike[str] | IO[bytes], *, line: int | None = None) -> Imported:
-    """Convert a pasted launch, given as a path or a binary stream, into a scenario.
-
-    If the paste has several launches, `line` chooses the one that starts there. Raise UsageError if it has none.
-    """
-    if isinstance(source, str | os.PathLike):
-        try:
-            with Path(source).open("rb") as file:
-                return import_launch(file, line=line)
-        except OSError as error:
-            raise UsageError(f"{source}: {error.strerror}") from None
+def convert(raw: bytes, reported: Reported, line: int | None) -> Imported:
+    """Convert a paste into a scenario. `line` chooses one of several launches. Raise UsageError if it has none."""
     paste = Paste()
     try:
-        return _convert(read_text(source), paste, line)
+        return _convert(raw, reported, paste, line)
     except UsageError as error:
         raise UsageError(*_printable_notes([str(error)], Redactor(paste.named[:_MOST_SECRETS]))) from None
     except RecursionError:
         raise UsageError("a value in this launch is nested too deeply") from None
 
 
-def _convert(text: str, paste: Paste, line: int | None) -> Imported:
+def _convert(raw: bytes, reported: Reported, paste: Paste, line: int | None) -> Imported:
     """Choose a launch in the text, and build its scenario and notes."""
+    text = read_text(io.BytesIO(raw))
     chosen = choose(text, paste, line)
     launch, flags = chosen.launch, chosen.flags
     environment.reconcile(text, launch, paste)
@@ -72,10 +64,17 @@ def _convert(text: str, paste: Paste, line: int | None) -> Imported:
     server = Builder(launch, redactor).server(flags)
     if flags.keys() & {"nnodes", "headless"}:
         launch.cautions.append("this is one node of several; crashladder starts only this one")
-    left_out = _printable_notes(launch.left_out, redactor)
-    cautions = _printable_notes([*hazards(server), *launch.cautions], redactor)
+    with text_stream(io.BytesIO(raw), "replace") as as_pasted:
+        sent, unread = requests.choose(as_pasted.read(), text)
+    rest = requests.blocks(sent, reported, server.get("max_model_len"))
+    if redactor.data([block for _, block in rest]) != [block for _, block in rest]:
+        launch.cautions.append("a secret in the request was masked; put it back if it matters")
+    left_out = _printable_notes([*launch.left_out, *(sent.left_out if sent else ()), *unread], redactor)
+    own = [*(sent.cautions if sent else ()), *filter(None, [reported.caution])]
+    cautions = _printable_notes([*hazards(server), *launch.cautions, *own], redactor)
     name = re.sub(r"[^a-z\d.]+", "-", PurePosixPath(server["model"]).name.lower()).strip("-.")[:60]
-    body = _dump({"name": name or "imported", "server": server}) + _proposed_ladder(server.get("max_model_len"))
+    body = _dump({"name": name or "imported", "server": server})
+    body += "".join(f"# {comment}\n{_dump(redactor.data(block))}" for comment, block in rest)
     header = _comments("Caution", cautions) + _comments("Left out", left_out)
     return Imported(header + body, left_out, cautions)
 
@@ -95,23 +94,13 @@ def _dump(data: dict[str, Any]) -> str:
 
 
 def _inline_lists(data: Any, key: str = "") -> Any:
-    """Mark each list, except the volumes, to be written on one line."""
+    """Mark each list, except volumes and lists of mappings, to be written on one line."""
     if isinstance(data, dict):
         return {name: _inline_lists(value, name) for name, value in data.items()}
-    if isinstance(data, list) and key != "volumes":
+    if isinstance(data, list) and key != "volumes" and not any(isinstance(item, dict) for item in data):
         data = CommentedSeq(data)
         data.fa.set_flow_style()
     return data
-
-
-def _proposed_ladder(limit: int | str | None) -> str:
-    """Return the YAML for a ladder of prompt lengths that fit within `limit`."""
-    limit = limit if isinstance(limit, int) else _LIKELY_LIMIT
-    rungs = [rung for rung in _RUNGS if rung <= limit // 2] or [max(1, limit // 4)]
-    return (
-        "# A proposal. Put rungs on both sides of the length that the report names; max is the longest that fits.\n"
-        f"ladder:\n  prompt_tokens: [{', '.join(map(str, rungs))}, max]\n"
-    )
 
 
 def _printable_notes(notes: Iterable[str], redactor: Redactor) -> tuple[str, ...]:

@@ -1,0 +1,141 @@
+"""Reads requests from shell commands: `curl`, and `vllm bench serve`."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any
+
+from harness.scenario.importer.requests.found import FoundRequest, api_of, from_body
+from harness.scenario.importer.values import UNKNOWN
+
+_CURL = re.compile(r"(?m)^[^\n`#]{0,80}?(?<![\w/.-])(curl)(?:\.exe)? ")
+_BENCH = re.compile(r"(?m)^[^\n`#]{0,200}?(vllm +bench +serve|benchmark_serving\.py)\s")
+# A command goes on inside quotes, after a backslash, and where the next line starts with a flag.
+_COMMAND = re.compile(
+    r"""(?:'[^']*+'|"(?:[^"\\]|\\.)*+"|\\[ \t]*+\n|\n(?=[ \t]*+--?[A-Za-z])|\\.|[^\n'"`|;&<>]|&(?=\w))*+""", re.S
+)
+_HEREDOC = re.compile(r"""<<-? ?(['"]?)(\w+)\1[^\n]*\n(.*?)\n\s*\2\b""", re.S)
+_DATA_FLAGS = {"-d", "--data", "--data-raw", "--data-binary", "--json"}
+_EXPANSION = re.compile(r"\$[({A-Za-z_]")
+_MODEL_ROUTE = re.compile(r"/(?:v\d/)?(?:responses|messages|rerank|score|pooling|classify|audio/\w+)/?$")
+_MOST_COMMANDS = 50
+_LONGEST_COMMAND = 400_000
+
+_BENCH_SAMPLING = {"top-p", "top-k", "min-p", "logprobs", "frequency-penalty", "presence-penalty", "repetition-penalty"}
+# These choose the server, or how results are shown.
+_BENCH_IGNORED = re.compile(
+    r"model|served-model-name|tokenizer.*|host|port|base-url|seed|trust-remote-code|disable-tqdm|label|header|metadata"
+    r"|save-.*|result-.*|append-result|.*percentile.*|goodput|ready-check-timeout-sec|num-warmups|ignore-eos"
+)
+
+
+def read(text: str, problems: list[str]) -> Iterator[FoundRequest]:
+    """Yield the request of each command. Add to `problems` each one that sends a request and cannot be read."""
+    for pattern, reader in ((_CURL, _curl), (_BENCH, _bench)):
+        for start in list(pattern.finditer(text))[:_MOST_COMMANDS]:
+            line, rest = text.count("\n", 0, start.start()) + 1, text[start.end(1) :][:_LONGEST_COMMAND]
+            try:
+                if found := reader(line, rest):
+                    yield found
+            except (ValueError, RecursionError) as error:
+                problems.append(f"the request on line {line}, since {error}")
+
+
+def _split(rest: str) -> tuple[list[str], str]:
+    """Return the words of the command that a text starts with, and the text of that command."""
+    command = _COMMAND.match(rest)
+    written = command[0] if command else ""
+    return shlex.split(re.sub(r"\\[ \t]*\n", " ", written)), written
+
+
+def _curl(line: int, rest: str) -> FoundRequest | None:
+    """Return the request of a curl command, or None if it runs no model. Raise ValueError if it cannot be read."""
+    words, written = _split(rest)
+    words = [part for word in words for part in re.sub(r"^(--[a-z-]+)=|^(-d)(?=[{@])", "\\1\\2\0", word).split("\0", 1)]
+    urls = [word for word in words if re.fullmatch(r"\S*/[\w/?=&.-]+", word)]
+    api = next(filter(None, map(api_of, urls)), None)
+    if api is None and (other := next(filter(None, map(_MODEL_ROUTE.search, urls)), None)):
+        raise ValueError(f"only a replay can send to {other[0]}")
+    data = next((word for flag, word in pairwise(words) if flag in _DATA_FLAGS), None)
+    if api is None and not (data and re.search(r'"(?:messages|prompt)"', data)):
+        return None
+    expands = bool(_EXPANSION.search(re.sub(r"'[^']*'", "", written)))
+    if (data is None or data == "@-" or data.startswith("$(cat")) and (
+        heredoc := _HEREDOC.search(rest[: len(written) + 100_000])
+    ):
+        data, expands = heredoc[3], not heredoc[1]
+    if data is None or data.startswith(("@", "$")):
+        raise ValueError("its body is not in the command")
+    body = _parse_body(data, expands=expands)
+    return from_body(line, api or ("chat" if "messages" in body else "completions"), body)
+
+
+def _parse_body(data: str, *, expands: bool) -> dict[str, Any]:
+    """Parse a JSON body. If the shell `expands` variables in it, a value that holds one is unknown."""
+
+    def known(value: Any) -> Any:
+        if isinstance(value, dict | list):
+            return {k: known(v) for k, v in value.items()} if isinstance(value, dict) else list(map(known, value))
+        return UNKNOWN if expands and isinstance(value, str) and _EXPANSION.search(value) else value
+
+    # People leave a comma before a closing bracket, or put a variable in place of a number.
+    mended = re.sub(r""""(?:[^"\\]|\\.)*+"|,\s*+(?=[}\]])|\$\{?\w+\}?""", _mend, data, flags=re.S)
+    with suppress(json.JSONDecodeError):
+        if isinstance(body := json.loads(mended, strict=False), dict):
+            return dict(known(body))
+    raise ValueError("its body is not valid JSON")
+
+
+def _mend(match: re.Match[str]) -> str:
+    return {'"': match[0], ",": "", "$": f'"{match[0]}"'}[match[0][0]]
+
+
+def _bench(line: int, rest: str) -> FoundRequest | None:
+    """Return the load of a benchmark command, with the benchmark's own defaults. Raise ValueError for a bad number."""
+    words = [part for word in _split(rest)[0] for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    after = pairwise([*words, "--"])
+    flags = {flag[2:].replace("_", "-"): value for flag, value in after if flag.startswith("--")}
+    if not flags:
+        return None
+    found = FoundRequest(line)
+
+    def number(default: float | None, *names: str) -> Any:
+        given = [(name, flags.pop(name)) for name in names if name in flags]
+        if given and not re.fullmatch(r"-?\d{1,9}(\.\d+)?|inf", given[0][1]):
+            found.left_out.append(f"--{given[0][0]} of the benchmark: the paste does not give its value")
+            return default
+        return default if not given or given[0][1] == "inf" else json.loads(given[0][1])
+
+    if (dataset := flags.pop("dataset-name", "random")) != "random":
+        found.cautions.append(f"the benchmark's {dataset} prompts are replaced by generated ones; set their lengths")
+    length, prefix = number(1024, "random-input-len", "input-len"), number(0, "random-prefix-len")
+    ends = [
+        int(length * (1 + sign * ratio)) + prefix for ratio in [number(0, "random-range-ratio")] for sign in (-1, 1)
+    ]
+    route = flags.pop("endpoint", ""), flags.pop("backend", flags.pop("endpoint-type", ""))
+    api = api_of(route[0]) or {"openai-chat": "chat", "openai-embeddings": "embeddings"}.get(route[1], "completions")
+    request = {
+        "api": None if api == "completions" else api,
+        "prompt_tokens": ends[0] if ends[0] == ends[1] else {"min": max(ends[0], 1), "max": ends[1]},
+        "shared_prefix": prefix or None,
+        "max_tokens": number(128, "random-output-len", "output-len", "sharegpt-output-len", "hf-output-len"),
+    }
+    extra = {name.replace("-", "_"): number(None, name) for name in sorted(_BENCH_SAMPLING & flags.keys())}
+    extra |= _parse_body(flags.pop("extra-body", "{}"), expands=False)
+    found.request = {
+        name: value for name, value in request.items() if value and (name, api) != ("max_tokens", "embeddings")
+    }
+    found.request |= {} if api == "embeddings" else {"temperature": number(None, "temperature")}
+    found.request |= {"extra_body": extra} if extra else {}
+    total, most, rate = number(1000, "num-prompts"), number(None, "max-concurrency"), number(None, "request-rate")
+    found.workload = {"requests": total} | (
+        {"rate": rate} if rate and not most else {"concurrency": min(most or total, total)}
+    )
+    unused = [f"--{name}" for name in flags if not _BENCH_IGNORED.fullmatch(name)] + ["--request-rate"] * bool(
+        rate and most
+    )
+    found.left_out += [f"of the benchmark on line {line}: {', '.join(unused)}"] if unused else []
+    return found

@@ -1,0 +1,129 @@
+"""`crashladder import`: the reporter's request, and the failure that it caused."""
+
+import io
+import json
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+import harness
+from harness.scenario.load import as_data
+from tests.robustness.mutation import damaged_text, seeds
+from tests.support import ROOT
+
+LAUNCH = "```\nvllm serve org/m\n```\n\n"
+HELLO = [{"role": "user", "content": "It\u2019s \u201chot\u201d \u2014now, for $5"}]
+BODY = {"model": "m", "messages": HELLO, "max_tokens": 9, "top_k": 5}
+JSON = json.dumps(BODY, ensure_ascii=False, indent=1)
+SENT = {"messages": HELLO, "max_tokens": 9, "temperature": None, "ignore_eos": False, "stream": False}
+URL = "http://localhost:8000/v1/chat/completions"
+WAYS = {
+    "curl": f"$ curl {URL} \\\n  -H 'Authorization: Bearer x' \\\n  -d '{JSON}' | jq .",
+    "no backslashes": f"curl -X POST\n--url \"{URL}\"\n--data-raw='{JSON}'",
+    "trailing comma": f"curl $URL -d '{JSON[:-1]},}}'",
+    "here-document": f"curl {URL} -d @- <<'EOF'\n{JSON}\nEOF",
+    "client": f"n = 3\nc.chat.completions.create(messages={HELLO}, max_tokens=n * n, extra_body=dict(top_k=5))",
+    "spread": f"async def f():\n    body = {BODY}\n    await client.chat.completions.create(**body)",
+    "requests": f"body = {BODY}\nrequests.post(f'{{base}}/v1/chat/completions', data=json.dumps(body))",
+}
+
+
+def imported(paste):
+    found = harness.import_launch(io.BytesIO((LAUNCH + paste).encode()))
+    Path("s.yaml").write_text(found.yaml)
+    return harness.load_scenario("s.yaml"), "\n".join(found.left_out + found.cautions)
+
+
+def fenced(code):
+    return imported(f"```\n{code}\n```\n")
+
+
+def request_of(scenario):
+    return scenario.request.model_dump(exclude_defaults=True)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_one_request_however_it_is_sent(way):
+    scenario, notes = fenced(WAYS[way])
+    assert (request_of(scenario), scenario.ladder, notes) == (SENT | {"extra_body": {"top_k": 5}}, {}, "")
+
+
+def test_an_offline_batch_is_sent_together_with_the_defaults_of_sampling_params():
+    scenario, _ = fenced("llm = LLM('org/m')\np = SamplingParams(seed=1)\nllm.generate(['ab ' * 2] * 3, p)")
+    request = scenario.request
+    assert (request.prompt, request.max_tokens, request.temperature) == ("ab ab ", 16, 1)
+    assert (request.extra_body, scenario.ladder) == ({"seed": 1}, {"concurrency": [1, 3]})
+    scenario, _ = fenced("LLM('org/m').generate(['a', TokensPrompt(prompt_token_ids=[1, 2])])")
+    assert [part["prompt"] for part in scenario.workload.mix] == ["a", [1, 2]]
+
+
+def test_an_embedding():
+    scenario, _ = fenced("""curl localhost/v1/embeddings -d '{"input": "a", "dimensions": 8}'""")
+    assert request_of(scenario) == {"api": "embeddings", "prompt": "a", "extra_body": {"dimensions": 8}}
+
+
+def test_a_benchmark():
+    flags = "--backend openai-chat --random-input-len=100 --random-range-ratio 0.5 --random-prefix-len 10 --top-k 3"
+    scenario, notes = fenced(f"vllm bench serve --model m {flags} --num-prompts 8 --burstiness 2 --save-result")
+    assert request_of(scenario) == {
+        "api": "chat",
+        "prompt_tokens": {"min": 60, "max": 160},
+        "shared_prefix": 10,
+        "max_tokens": 128,
+        "temperature": None,
+        "extra_body": {"top_k": 3},
+    }
+    assert (as_data(scenario)["workload"], scenario.ladder) == (
+        {"requests": 8, "concurrency": 8},
+        {"concurrency": [1, 8]},
+    )
+    assert notes == "of the benchmark on line 6: --burstiness"
+
+
+@pytest.mark.parametrize(
+    ("code", "said"),
+    [
+        (f"curl {URL} -d @body.json", "its body is not in the command"),
+        (f"curl {URL} -d '{{\"messages\": [...]}}'", "its body is not valid JSON"),
+        (
+            f'curl {URL} -d "{{\\"messages\\": [{{\\"role\\": \\"user\\", \\"content\\": \\"$TEXT\\"}}]}}"',
+            "one is generated",
+        ),
+        ("curl localhost/v1/rerank -d '{}'", "only a replay can send to /v1/rerank"),
+        ("c.completions.create(prompt=open('a').read())", "one is generated"),
+        ("c.completions.create(prompt='a' * 10**9)", "one is generated"),
+        ("p = ['a']\np.append(x)\nc.completions.create(prompt=p)", "one is generated"),
+        ("c.completions.create(prompt='a', seed=args.seed)", "seed: the paste does not give the value"),
+        ("for _ in range(9):\n    c.completions.create(prompt='a')", "many times"),
+        ("c.completions.create(prompt='a'", "not valid Python"),
+        ("c.completions.create(prompt='a', max_tokens=-1)", "it is not valid"),
+        ("c.completions.create(prompt='hf_" + "Zq" * 17 + "')", "was masked"),
+    ],
+    ids=range(12),
+)
+def test_nothing_of_a_request_is_lost_in_silence(code, said):
+    assert said in fenced(code)[1]
+
+
+def test_the_request_that_crashes_is_chosen():
+    curl = '```\ncurl localhost/v1/completions -d \'{{"prompt": "{}"}}\'\n```\n'.format
+    scenario, notes = imported(f"This works:\n{curl('a')}\nThis crashes:\n{curl('b')}\n```\ncurl localhost/health\n```")
+    assert (scenario.request.prompt, notes) == ("b", "the request on line 7; line 12 was imported")
+
+
+def test_a_traceback_is_looked_for_and_its_dump_gives_the_rungs():
+    log = (ROOT / "tests/probe/logs/real/short-draft-index-error.log").read_text()
+    scenario, _ = fenced(log)
+    (died,) = harness.explain(io.BytesIO(log.encode())).scheduled
+    assert scenario.look_for.model_dump(exclude_none=True) == {"exception": "IndexError", "function": "forward_static"}
+    assert scenario.ladder == {"prompt_tokens": [died.prompt_tokens // 4, died.prompt_tokens]}
+
+
+def test_damaged_requests_give_only_our_own_errors():
+    ways = [*WAYS.values(), "vllm bench serve --random-input-len 5 --num-prompts 2 --request-rate 1"]
+    for dice in seeds(40):
+        with suppress(harness.UsageError):
+            found = harness.import_launch(io.BytesIO((LAUNCH + damaged_text(dice.choice(ways), dice)).encode()))
+            Path("s.yaml").write_text(found.yaml)
+        harness.load_scenario("s.yaml")
