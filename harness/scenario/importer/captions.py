@@ -21,7 +21,7 @@ _FARTHEST = 60  # lines
 def claim_about(lines: list[str], number: int) -> Claim:
     """Return what the paste says of the command on a line: beside it, or in the nearest caption or comment above."""
     own = lines[number - 1][:2000]
-    if claim := _claim_in(re.sub(r"`[^`]*`", "", own) if "`" in own.rstrip("` ") else own.partition(" # ")[2]):
+    if claim := claim_in(re.sub(r"`[^`]*`", "", own) if "`" in own.rstrip("` ") else own.partition(" # ")[2]):
         return claim
     fences = 0
     for line in reversed(lines[max(0, number - _FARTHEST) : number - 1]):
@@ -30,8 +30,8 @@ def claim_about(lines: list[str], number: int) -> Claim:
         if fences > 1 or re.search(r"vllm serve|vllm\.entrypoints|docker run", line):
             break
         if _is_caption(line):
-            return _claim_in(line)
-        if line.startswith("# ") and (claim := _claim_in(line)):
+            return claim_in(line)
+        if line.startswith("# ") and (claim := claim_in(line)):
             return claim
     return None
 
@@ -51,7 +51,7 @@ def _is_caption(line: str) -> bool:
     return len(line) < 500 and bool(_CAPTION.fullmatch(line)) and not _KEY.fullmatch(line)
 
 
-def _claim_in(text: str) -> Claim:
+def claim_in(text: str) -> Claim:
     """Return what a text claims, or None if it claims neither or both."""
     claims: set[Claim] = {"works" if match["works"] else "crashes" for match in _CLAIM.finditer(text)}
     return claims.pop() if len(claims) == 1 else None

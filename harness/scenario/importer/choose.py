@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.base.errors import UsageError
-from harness.scenario.importer import captions, flags, logline, manifests
+from harness.scenario.importer import captions, engineline, flags, logline, manifests, mentions, nodes, offline
 from harness.scenario.importer.launch import UNRESOLVED, Paste, PastedLaunch
 from harness.scenario.importer.script import Script
 from harness.scenario.importer.server import texts
@@ -45,14 +45,16 @@ class Candidate:
         """Return the reasons not to import this launch, the strongest first. The lowest key is chosen."""
         return (
             self.launch.doubtful and len(self.flags) == 1 and claim != "crashes",  # a mere mention
+            self.launch.untaken,
             "headless" in self.flags,
             claim == "works",
             has_log and self.is_incomplete,
             self.launch.doubtful,
             len(self.stray) > 2,
             bool(UNRESOLVED.search(str(self.flags["model"]))),
-            not self.launch.words,  # a command has the image and the variables too, which a log lacks
+            self.launch.logged,  # a command has the image and the variables too, which a log lacks
             claim != "crashes",
+            not self.launch.words,
             self.is_incomplete,
         )
 
@@ -62,33 +64,48 @@ def choose(text: str, paste: Paste, line: int | None = None) -> Candidate:
 
     Add a note to it about each other launch. Raise UsageError if the paste has none.
     """
-    script = Script(paste)
-    for block in blocks(text):
-        script.read("\n".join(manifests.read(block, script)), block.line)
-    commands = len(paste.launches)
-    logline.read(text, paste)
-    read = [_read_candidate(launch, paste) for launch in paste.launches]
-    read += [Candidate(config, dict(config.flags), []) for config in paste.configs]
-    named = [each for each in read if each.flags.get("model") not in (None, "", True) and not each.is_prose]
-    if not named:
-        raise UsageError(_no_launch_message(text, paste, read))
-    named.sort(key=lambda each: each.launch.line)
+    named = _find_candidates(text, paste)
     if not (wanted := [each for each in named if line in (None, each.launch.line)]):
         starts = ", ".join(str(each.launch.line) for each in named)
         raise UsageError(f"no launch starts on line {line}; choose from {starts}")
     lines = text.split("\n")
     claim = {each.launch.line: captions.claim_about(lines, min(each.launch.line, len(lines))) for each in wanted}
-    best = min(wanted, key=lambda each: each.sort_key(claim[each.launch.line], len(paste.launches) > commands))
-    launch = best.launch
+    has_log = any(each.launch.logged for each in named)
+    best = min(wanted, key=lambda each: each.sort_key(claim[each.launch.line], has_log))
+    launch, others = best.launch, [each for each in named if each is not best]
     if best.stray:
         launch.left_out.append(f"words that belong to no flag: {' '.join(best.stray)}")
     if claim[launch.line] == "works":
         launch.cautions.append(f"the paste seems to say that the launch on line {launch.line} works")
-    if others := [each for each in named if each is not best]:
+    if launch.untaken:
+        launch.cautions.append("the launch is in a branch that the script's defaults do not take")
+    if any(not each.launch.untaken for each in others):
         launch.cautions.append(f"of {len(named)} launches, line {launch.line} was imported; --line N chooses another")
-        launch.left_out += [f"the launch on line {each.launch.line} {_difference(best, each)}" for each in others]
-    launch.left_out += paste.problems
+    for each in others:
+        where = ", in a branch that the defaults do not take," if each.launch.untaken else ""
+        launch.left_out.append(f"the launch on line {each.launch.line}{where} {_difference(best, each)}")
+    launch.left_out += paste.left_out + paste.problems
+    mentions.reconcile(lines, launch, best.flags, [each.launch for each in others])
+    nodes.settle(text, launch, best.flags)
+    nodes.note_pair(launch, best.flags, [each.flags for each in others])
     return best
+
+
+def _find_candidates(text: str, paste: Paste) -> list[Candidate]:
+    """Return the launches that name a model, in the order of their lines. Raise UsageError if there is none."""
+    script = Script(paste)
+    for block in blocks(text):
+        script.read("\n".join(manifests.read(block, script)), block.line, block.continued)
+        offline.read(block, script)
+    logline.read(text, paste)
+    read = [_read_candidate(launch, paste) for launch in paste.launches]
+    read += [Candidate(config, dict(config.flags), []) for config in paste.configs]
+    named = [each for each in read if each.flags.get("model") not in (None, "", True) and not each.is_prose]
+    if all(each.is_incomplete or each.launch.doubtful for each in named):  # the engine's line is the last resort
+        named += [Candidate(launch, dict(launch.flags), []) for launch in engineline.read(text, paste)]
+    if not named:
+        raise UsageError(_no_launch_message(text, paste, read))
+    return sorted(named, key=lambda each: each.launch.line)
 
 
 def _difference(chosen: Candidate, other: Candidate) -> str:
@@ -138,9 +155,11 @@ def _no_launch_message(text: str, paste: Paste, read: list[Candidate]) -> str:
         return f"line {unnamed[0].launch.line}: this launch names no model; add one"
     if not text.strip():
         return "there is no launch here: the input is empty"
-    if re.search(r"\bLLM\(|vllm bench", text):
-        return "there is no launch of a server here, only a benchmark or Python code; write it as `vllm serve ...`"
+    if re.search(r"run-recipe\.(?:sh|py)|sparkrun run", text):
+        return "there is no launch here, only the name of a recipe; paste the recipe's YAML file"
+    if "vllm bench" in text:
+        return "there is no launch of a server here, only a benchmark; add the `vllm serve ...` that it was sent to"
     return (
-        "there is no launch here; expected `vllm serve`, `python -m vllm.entrypoints.openai.api_server`, "
-        "`docker run`, a compose, Kubernetes or --config file, or a log's `non-default args` line"
+        "there is no launch here; expected `vllm serve`, `docker run`, a script with `LLM(...)`, a recipe, "
+        "a compose, Kubernetes or --config file, or a log's `non-default args` or `with config:` line"
     )

@@ -9,7 +9,10 @@ from pathlib import PurePosixPath
 from harness.scenario.importer.launch import UNRESOLVED
 from harness.scenario.importer.shell import ASSIGNMENT
 
-LAUNCH = re.compile(r"""vllm["', \t\\]+serve\b|vllm[./]entrypoints[./]|\b(?:docker|podman|nerdctl)\b.{0,80}?\brun\b""")
+LAUNCH = re.compile(
+    r"""(?:vllm|\$\{?VLLM\w{0,20}\}?)["', \t\\]+serve\b"""
+    r"""|vllm[./]entrypoints[./]|\b(?:docker|podman|nerdctl)\b.{0,80}?\brun\b"""
+)
 SHELLS = {"sh", "bash", "zsh", "dash", "ash"}
 
 
@@ -26,7 +29,7 @@ def embedded(line: str) -> str | None:
 def server_at(words: list[str], at: int) -> list[str] | None:
     """Return the words that start vLLM's server, such as `vllm serve`, if they begin at index `at`, or else None."""
     name, rest = PurePosixPath(words[at]).name, words[at + 1 : at + 6]
-    if name == "vllm" and rest[:1] == ["serve"]:
+    if (name == "vllm" or UNRESOLVED.fullmatch(name)) and rest[:1] == ["serve"]:
         return words[at : at + 2]
     if at == 0 and re.match(r"--model(=|$)", words[0]):
         return []

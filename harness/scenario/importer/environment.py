@@ -3,12 +3,17 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 from harness.base.redact import MASK, is_secret
 from harness.scenario.importer import captions
 from harness.scenario.importer.launch import Paste, PastedLaunch
 
 _SETTING = re.compile(r"""(?<![\w${])([A-Z][A-Z\d_]*+)=("[^"]*+"|'[^']*+'|[^\s`"';]*+)""")
+# The same setting as Python, Kubernetes and other YAML write it.
+_OTHER_SPELLING = re.compile(
+    r"""(?:environ\[["'](\w++)["']\] *=|name: ["']?(\w++)["']?\n[ \t]*+value:|^[ \t]*+([A-Z]++_[A-Z\d_]++):) *"""
+)
 _AFFECTS_VLLM = re.compile(
     r"(?:VLLM|CUDA|CUBLAS|CUDNN|NCCL|(?:PY)?TORCH[A-Z]*|TRITON|FLASHINFER|OMP|MKL|GLOO|RAY|HF|HIP|HSA|ROCR|NVIDIA"
     r"|UCX|NVSHMEM|LMCACHE|ASCEND|HCCL)_\w+|LD_PRELOAD"
@@ -36,7 +41,8 @@ def reconcile(text: str, launch: PastedLaunch, paste: Paste) -> None:
     paste.named += [(each.name, each.value) for each in settings]
     _review_earlier_blocks(settings, lines, launch)
     listed = _read_collect_env(text, launch)
-    relevant = [each for each in settings if _AFFECTS_VLLM.fullmatch(each.name)]
+    in_branches = set(re.findall(r"\w+", " ".join(paste.left_out)))  # these have a note already
+    relevant = [each for each in settings if _AFFECTS_VLLM.fullmatch(each.name) and each.name not in in_branches]
     missing = [each for each in relevant if (each.name, each.value) not in listed and not _launch_has(launch, each)]
     launch.left_out += [
         f"{_masked(each.name, each.value)} (line {each.line}): the launch does not set it; add it to env if it matters"
@@ -55,7 +61,9 @@ def _masked(name: str, value: str) -> str:
 def _find_settings(lines: list[str]) -> Iterator[_Setting]:
     """Yield each distinct NAME=value once, with the first line that has it."""
     seen = set()
-    for number, line in enumerate(lines, 1):
+    for number, (line, following) in enumerate(pairwise([*lines, ""]), 1):
+        line = f"{line}\n{following}" if "name:" in line and following.lstrip().startswith("value:") else line
+        line = _OTHER_SPELLING.sub(lambda match: f" {match[1] or match[2] or match[3]}=", line)
         for name, written in _SETTING.findall(line):
             value = written[1:-1] if written[:1] in "\"'" else re.sub(r"(?<=\w)[.,:)\]*\\]+$", "", written)
             if (name, value) not in seen:

@@ -34,7 +34,9 @@ _ABBREVIATED = {
     "trust-remote-code": "trust-rem",
     "api-key": "api-k",
 }
-_SWITCH = re.compile(r"(?:enable|disable|enforce|trust|use|skip|no|async)-[^.]*|headless|language-model-only")
+_SWITCH = re.compile(
+    r"(?:enable|disable|enforce|trust|use|skip|no|async)-[^.]*(?<!-endpoints)|headless|language-model-only"
+)
 _SEVERAL = re.compile(r"served-model-name|api-key|middleware|.*(?:modules|sizes|s-processors|domains|patterns|ids)")
 _TEXT = re.compile(r".*(?:model|name|revision|tokenizer|key|token|dir|path|template)")
 _STRUCTURED = re.compile(r"[^.]*(?:config|overrides|kwargs|per-prompt|scaling)")
@@ -46,13 +48,15 @@ def read(launch: PastedLaunch) -> tuple[dict[str, Any], list[str]]:
     flags: dict[str, Any] = {}
     dotted: dict[str, Any] = {}
     stray: list[str] = []
+    attached = {full_name(word.partition("=")[0]) for word in launch.words if re.match(r"--[\w-]+=.", word)}
     for name, values in _group_by_flag(launch.words):
         if name is None:
             stray += values
             continue
         count = len(values) if _SEVERAL.fullmatch(name) and "." not in name else 1
-        if _SWITCH.fullmatch(name):
-            count = 1 if values and values[0].lower() in _BOOLEANS else 0
+        is_boolean = bool(values) and values[0].lower() in _BOOLEANS
+        if _SWITCH.fullmatch(name) and (is_boolean or name not in attached):
+            count = int(is_boolean)
             value: Any = _BOOLEANS[values[0].lower()] if count else True
             if name.startswith("no-"):
                 name, value = name.removeprefix("no-"), not value
@@ -81,6 +85,21 @@ def read(launch: PastedLaunch) -> tuple[dict[str, Any], list[str]]:
     return flags | dotted, stray
 
 
+def from_mapping(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the flags that the keys of a config file, or the arguments of an engine, stand for."""
+    flags: dict[str, Any] = {}
+    for key, value in settings.items():
+        name = flag_name(key)
+        if "." in name:
+            _set_dotted(flags, name, value)
+        elif name.startswith("no-") and str(value).lower() in _BOOLEANS:
+            if _BOOLEANS[str(value).lower()]:
+                flags[name.removeprefix("no-")] = False
+        elif value is not None:
+            flags[name] = value
+    return flags
+
+
 def named_in(text: str) -> str:
     """List the names of the flags in a text. Leave out their values, which may be secrets."""
     return ", ".join(re.findall(r"(?<![\w-])(?:--[A-Za-z][\w.-]*\w|-(?:[tpd]p|[sc]c|O\d)\b)", text))
@@ -107,7 +126,7 @@ def _group_by_flag(words: list[str]) -> list[tuple[str | None, list[str]]]:
             value = match[3]
             if match[2] and match[2] != "=":  # a flag and its value in one item of a list
                 value = re.sub(r"(?s)^'(.*)'$", r"\1", value)
-            groups.append((_full_name(match[1]), [value] if match[2] else []))
+            groups.append((full_name(match[1]), [value] if match[2] else []))
         elif word.strip() or groups[-1][0]:
             groups[-1][1].append(word)
     # In older releases of vLLM, -O takes the whole compilation config.
@@ -117,7 +136,7 @@ def _group_by_flag(words: list[str]) -> list[tuple[str | None, list[str]]]:
     ]
 
 
-def _full_name(typed: str) -> str:
+def full_name(typed: str) -> str:
     """Return the full name of a flag, with aliases and abbreviations expanded."""
     flag, dot, rest = flag_name(typed).partition(".")
     for whole, shortest in _ABBREVIATED.items():

@@ -32,6 +32,10 @@ class PastedLaunch:
     name: str | None = None  # of the container
     interactive: bool = False  # what is typed next goes to the container
     doubtful: bool = False  # it was found in a sentence or a comment
+    untaken: bool = False  # it is in a branch that the script's defaults do not take
+    logged: bool = False  # it was read from vLLM's log
+    nodes: int = 1
+    one_gpu_each: bool = False  # its launcher puts each GPU on a node of its own, as on the DGX Spark
     left_out: list[str] = field(default_factory=list)
     cautions: list[str] = field(default_factory=list)
 
@@ -45,7 +49,15 @@ class Paste:
     idle: list[PastedLaunch] = field(default_factory=list)  # containers that wait for a command
     problems: list[str] = field(default_factory=list)  # what looked like a launch and could not be read
     named: list[tuple[str, str]] = field(default_factory=list)  # every variable, for finding secrets
+    undecided: set[str] = field(default_factory=set)  # variables that depend on a branch which may be taken
+    undone: dict[str, str] = field(default_factory=dict)  # by variable, the note on a branch's change to it
+    left_out: list[str] = field(default_factory=list)  # notes that belong to no single launch
     budget: int = 500_000  # characters parsed or expanded; a long real launch takes a hundredth of it
+
+    def use(self, name: str) -> None:
+        """Record that a variable is used. If a branch's change to it was undone, that now matters and is noted."""
+        if note := self.undone.pop(name, None):
+            self.left_out.append(note)
 
     def spend(self, characters: int) -> None:
         """Count work against the budget. Raise UsageError when it runs out, so that no paste takes too long."""

@@ -5,8 +5,8 @@ import re
 import warnings
 from typing import Any
 
+from harness.scenario.importer.flags import from_mapping
 from harness.scenario.importer.launch import Paste, PastedLaunch, unresolved
-from harness.scenario.schema import flag_name
 
 _LINE = re.compile(r"non-default args: *(?=\{)")
 _LONGEST = 50_000
@@ -91,9 +91,9 @@ def _without_empty(config: dict[str, Any]) -> dict[str, Any]:
 
 def _launch_from_args(line: int, data: dict[str, Any]) -> PastedLaunch:
     """Build a launch from the logged arguments, without the defaults that vLLM prints among them."""
-    launch = PastedLaunch(line, flags={flag_name(key): value for key, value in data.items()})
+    launch = PastedLaunch(line, flags=from_mapping(data), logged=True)
     flags = launch.flags
-    launch.left_out.append("the image and the variables: a log does not give them")
+    launch.left_out.append("the variables: a log does not give them")
     if tag := flags.pop("model-tag", None):
         flags["model"] = tag
     if isinstance(whole := flags.get("compilation-config"), dict):

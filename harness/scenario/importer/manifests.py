@@ -1,6 +1,5 @@
-"""Reads launches written in YAML: compose files, Kubernetes manifests and vLLM's own `--config` file."""
+"""Finds the YAML in a paste. Reads compose files and Kubernetes manifests, and passes on recipes and config files."""
 
-import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -8,27 +7,27 @@ from typing import Any
 from harness.base.errors import ScenarioError
 from harness.scenario.axes import map_text
 from harness.scenario.container import Container
+from harness.scenario.importer import configfile, recipes
 from harness.scenario.importer.flags import named_in
 from harness.scenario.importer.launch import DOLLAR, PastedLaunch, unresolved
 from harness.scenario.importer.script import Script
 from harness.scenario.importer.shell import Scanner, UnreadableError, value_of
-from harness.scenario.importer.text import Block
-from harness.scenario.schema import OWN_KEYS, flag_name
-from harness.scenario.values import as_list, as_text, dig
+from harness.scenario.importer.text import Block, written
+from harness.scenario.values import as_list, dig
 from harness.scenario.yaml_reader import Document, Location, parse_document
 
 _KEY = re.compile(r"""\s*+(?:- +)?["']?[a-z][\w.-]*+["']? ?:(?:\s|$)|\{\s*(?:$|"(?:services|apiVersion)")""")
 _ITEM = re.compile(r"""\s*+- +["']?--model\b""")  # a list of arguments that has lost its key
-_MANIFEST = re.compile(r"""(?m)^[ \t{-]*+["']?(?:services|containers|command|args|entrypoint)["']? ?:""")
-_CONFIG = re.compile(r"""(?m)^[ \t]*+["']?(?:model["']? ?:|(?:max|tensor|gpu|enable|speculative)[-_][\w-]+["']? ?:)""")
+_MANIFEST = re.compile(
+    r"""(?m)^[ \t{-]*+["']?(?:services|containers?|command|args|entrypoint|env|environment|recipe_version)["']? ?:"""
+)
+_HELM = re.compile(
+    r"(?m)^[ \t-]*+(?:servingEngineSpec|modelArtifacts|modelCommand|modelURL|vllmConfig):|\{\{-? *\.Values\."
+    r"|^image:\s*\n(?:[ \t]++#.*\n)*+[ \t]++repository:"
+)
 _FOLDED = re.compile(r"""([ -]*(?=[\w])|\s*(?=-))(?:[\w-]+:|-) +(?:&\w+ +)?(?:>[-+\d]*\s*(?:#.*)?|"[^"]*|'[^']*)""")
 _COMMENT = re.compile(r"""((?:[^'"#]|"[^"]*+"|'[^']*+'|(?<=\S)#)*+)#(.*)""")
-# A description of a machine looks like a --config file. Few of vLLM's flags are one word, and none is "x-version".
-_NO_FLAG = re.compile(
-    r"(?!(?:model|tokenizer|dtype|quantization|revision|seed|runner|convert|task|device|host|port|uds|headless"
-    r"|middleware|nnodes|config|grpc|watermark|O)$)[^-.]+|\w+-version"
-    r"|(?:num-)?gpus?(?:-(?:type|count|model|name|memory))?"
-)
+_COMMAND = ("command", "args", "entrypoint")
 _HANDLED = {"image", "command", "args", "entrypoint", "environment", "env", "deploy", "resources", "securityContext"}
 
 
@@ -40,22 +39,11 @@ def read(block: Block, script: Script) -> list[str]:
         text, line, before = "\n".join(kept), block.line + start, len(script.paste.launches)
         if _ITEM.match(text):
             text, line = f"args:\n{text}", line - 1
-        if not (_MANIFEST.search(text) or _CONFIG.search(text)):
-            continue
-        script.paste.spend(2 * len(text) + 1000)
-        if not re.search(r"(?m)^ ", text):  # among spaces, the width of a tab would be a guess
-            text = re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
-        try:
-            # The scenario reader has its own rule for `$`, so it must not see one.
-            document = parse_document(text.replace("$", DOLLAR) + "\n", "", {})
-            used = _read_document(document, line, block, script)
-        except (ScenarioError, UnreadableError) as error:
-            cause = re.fullmatch(r"(?::(\d+): )?(.*)", str(error), re.S)
-            assert cause
-            if used := bool(re.search(r"(?m)^[ \t]*+(services|containers|args|command): *+([\[>|]|$)", text)):
-                script.paste.problems.append(f"line {line + int(cause[1] or 1) - 1}: {cause[2]}")
-            elif "vllm serve" not in text:
-                script.paste.problems.append(f"line {line}: this is not YAML: {cause[2]}")
+        if _HELM.search(text):
+            script.paste.problems.append(f"line {line}: this is for a Helm chart; import what `helm template` prints")
+            used = True
+        else:
+            used = _read_region(text, line, block, script)
         for launch in script.paste.launches[before:]:
             launch.left_out += [
                 f"line {block.line + start + index}, {named_in(comment) or 'some text'}: it was read as a comment, "
@@ -65,6 +53,28 @@ def read(block: Block, script: Script) -> list[str]:
         if used:
             lines[start:end] = [""] * (end - start)
     return lines
+
+
+def _read_region(text: str, line: int, block: Block, script: Script) -> bool:
+    """Record what a run of lines holds, or why it cannot be read. Return True if the lines are not to be read again."""
+    is_code = text.partition("\n")[0].rstrip().endswith(",")  # the entries of an object in JSON or another language
+    if is_code or not (_MANIFEST.search(text) or configfile.KEY.search(text)):
+        return False
+    script.paste.spend(2 * len(text) + 1000)
+    if not re.search(r"(?m)^ ", text):  # among spaces, the width of a tab would be a guess
+        text = re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
+    try:
+        # The scenario reader has its own rule for `$`, so it must not see one.
+        return _read_document(parse_document(text.replace("$", DOLLAR) + "\n", "", {}), line, block, script)
+    except (ScenarioError, UnreadableError) as error:
+        cause = re.fullmatch(r"(?::(\d+): )?(.*)", str(error), re.S)
+        assert cause
+        if re.search(r"(?m)^[ \t]*+(services|containers|args|command): *+([\[>|]|$)", text):
+            script.paste.problems.append(f"line {line + int(cause[1] or 1) - 1}: {cause[2]}")
+            return True
+        if "vllm serve" not in text and configfile.KEY.search(text) and not re.search(r"(?m)^\s*+messages:", text):
+            script.paste.problems.append(f"line {line}: this is not YAML: {cause[2]}")
+        return False
 
 
 def _take_folded_comments(lines: list[str]) -> tuple[list[str], dict[int, str]]:
@@ -105,43 +115,79 @@ def _yaml_regions(lines: list[str]) -> Iterator[tuple[int, int]]:
 
 
 def _read_document(document: Document, line: int, block: Block, script: Script) -> bool:
-    """Record the containers, or the --config file, in a YAML document. Return True if it was one of these."""
+    """Record the recipe, the containers or the --config file in a YAML document. Return True if it was one."""
 
-    def restored(data: Any, fill: bool) -> Any:
-        """Put each `$` back into the data. With `fill`, also fill in the variables."""
+    def restored(data: Any, compose: bool = False) -> Any:
+        """Put each `$` back into the data, and fill in the variables that compose or a here-document would."""
 
         def restore(text: str) -> str:
             script.paste.spend(len(text))
             text = text.replace(DOLLAR, "$")
-            return Scanner(text, script.variables, script.paste).interpolated() if fill else text
+            fill = compose or block.expands
+            return Scanner(text, script.variables, script.paste).interpolated(compose) if fill else text
 
         return map_text(data, restore)
 
     data = document.data
+    if isinstance(data, dict) and recipes.is_recipe(data):
+        recipes.read(restored(data), line, script)
+        return True
+    if isinstance(data, dict) and data.keys() & {"env", "environment"} and not data.keys() & {*_COMMAND, "model"}:
+        _export_fragment(restored(data), script)
+        return False
     services = list(_find_services(data, ()))
     for location, service in services:
         launch = PastedLaunch(line + int(document.place(location)[1:] or 1) - 1)
         if "containers" in location or service.keys() & {"args", "env", "volumeMounts"}:
-            script.run_container(launch, *_read_kubernetes(restored(service, block.expands), launch, script))
+            script.run_container(launch, *_read_kubernetes(restored(service), launch, script))
         else:
-            script.run_container(launch, *_read_compose(restored(service, True), launch, script))
-    if services or not isinstance(data, dict):
-        return bool(services)
-    flags = {flag_name(key): value for key, value in restored(data, block.expands).items()}
-    if "server" in flags or not any(flag in OWN_KEYS or _CONFIG.match(f"{flag}:") for flag in flags):
-        return False
-    config = PastedLaunch(line, flags={name: value for name, value in flags.items() if not _NO_FLAG.fullmatch(name)})
-    if others := [name for name in flags if name not in config.flags]:
-        config.doubtful = True
-        config.left_out.append(f"{', '.join(others)} (line {line} on): vLLM has no such flag")
-        config.cautions.append(f"the YAML on line {line} may be a description, and not a --config file")
-    script.paste.configs.append(config)
-    return True
+            script.run_container(launch, *_read_compose(restored(service, compose=True), launch, script))
+    return bool(services) or (isinstance(data, dict) and configfile.read(restored(data), line, script.paste))
+
+
+def _export_fragment(fragment: dict[str, Any], script: Script) -> None:
+    """Export the variables in a piece of a manifest, whose command was pasted without its key."""
+    launch = PastedLaunch(0, left_out=script.context.left_out)
+    _read_variables(fragment.get("env") or fragment.get("environment"), launch, script)
+    for name, value in launch.env.items():
+        script.run(["export", f"{name}={value}"], 0)
+
+
+def _read_variables(variables: Any, launch: PastedLaunch, script: Script) -> None:
+    """Read a container's variables: a mapping, a list of NAME=value, or Kubernetes' list of names and values."""
+    pairs: list[tuple[str, Any]] = list(variables.items()) if isinstance(variables, dict) else []
+    for item in variables if isinstance(variables, list) else ():
+        if isinstance(item, dict):
+            pairs.append((written(item.get("name")), None if "valueFrom" in item else written(item.get("value"))))
+        else:
+            name, equals, value = written(item).partition("=")
+            pairs.append((name, value if equals else None))
+    missing = []
+    for name, value in pairs:
+        if value is not None:
+            launch.env[name] = _with_references(written(value), launch, script)
+        elif name in script.variables:
+            launch.env[name] = value_of(name, script.variables)
+        else:
+            missing.append(name)
+    if missing:
+        launch.left_out.append(f"{', '.join(missing)}: the container gets them from outside, and not from the paste")
+
+
+def _with_references(text: str, launch: PastedLaunch, script: Script) -> str:
+    """Fill in each `$(NAME)`, with which Kubernetes refers to a variable of the container."""
+
+    def value(match: re.Match[str]) -> str:
+        found = launch.env.get(match[1], unresolved(match[1]))
+        script.paste.spend(len(found))
+        return found
+
+    return re.sub(r"(?<!\$)\$\(([A-Z_][A-Z\d_]*)\)", value, text)
 
 
 def _find_services(data: Any, location: Location) -> Iterator[tuple[Location, dict[str, Any]]]:
     """Yield each mapping that describes a container, with its location."""
-    if isinstance(data, dict) and data.keys() & {"command", "args", "entrypoint", "image"} and "model" not in data:
+    if isinstance(data, dict) and data.keys() & {*_COMMAND, "image"} and "model" not in data:
         yield location, data
     elif isinstance(data, dict | list):
         for key, item in data.items() if isinstance(data, dict) else enumerate(data):
@@ -153,29 +199,19 @@ def _command_words(value: Any, script: Script) -> list[str]:
     """Return the words of a command that is written as a string or as a list."""
     if isinstance(value, str):
         return Scanner(value, {}, script.paste, literal=True).words()
-    return [_to_text(word) for word in as_list(value or [])]
-
-
-def _to_text(value: Any) -> str:
-    """Return a YAML value as text. A mapping or list was JSON without quotes around it, so it becomes JSON again."""
-    return json.dumps(value) if isinstance(value, dict | list) else "" if value is None else str(as_text(value))
+    return [written(word) for word in as_list(value or [])]
 
 
 def _read_compose(service: dict[str, Any], launch: PastedLaunch, script: Script) -> tuple[list[str] | None, list[str]]:
     """Read a compose service into `launch`. Return its entrypoint, if one is set, and its command."""
-    launch.image = _to_text(service.get("image")) or None
-    environment = service.get("environment") or {}
-    if not isinstance(environment, dict):
-        parts = (_to_text(item).partition("=") for item in as_list(environment))
-        environment = {name: value if equals else None for name, equals, value in parts}
-    for name, value in environment.items():
-        launch.env[name] = value_of(name, script.variables) if value is None else _to_text(value)
+    launch.image = written(service.get("image")) or None
+    _read_variables(service.get("environment"), launch, script)
     launch.container = {key: value for key, value in service.items() if key in Container.model_fields.keys() - _HANDLED}
     resources = dig(service, "deploy", "resources")
     devices = service["gpus"] if isinstance(service.get("gpus"), list) else dig(resources, "reservations", "devices")
     for device in as_list(devices or []):
         ids, count = dig(device, "device_ids"), dig(device, "count")
-        chosen = "device=" + ",".join(map(_to_text, as_list(ids))) if ids else "all" if count in (None, -1) else count
+        chosen = "device=" + ",".join(map(written, as_list(ids))) if ids else "all" if count in (None, -1) else count
         launch.container["gpus"] = chosen
     if memory := dig(resources, "limits", "memory"):
         launch.container["mem_limit"] = memory
@@ -195,22 +231,8 @@ def _read_compose(service: dict[str, Any], launch: PastedLaunch, script: Script)
 
 def _read_kubernetes(spec: dict[str, Any], launch: PastedLaunch, script: Script) -> tuple[list[str] | None, list[str]]:
     """Read a Kubernetes container into `launch`. Return its `command`, if one is set, and its `args`."""
-
-    def fill(text: str) -> str:
-        def value(match: re.Match[str]) -> str:
-            found = launch.env.get(match[1], unresolved(match[1]))
-            script.paste.spend(len(found))
-            return found
-
-        return re.sub(r"(?<!\$)\$\(([A-Z_][A-Z\d_]*)\)", value, text)
-
-    launch.image = _to_text(spec.get("image")) or None
-    for item in as_list(spec.get("env") or []):
-        name = _to_text(dig(item, "name"))
-        if not name or dig(item, "valueFrom"):
-            launch.left_out.append(f"the variable {name or 'without a name'}: its value is not in the paste")
-        else:
-            launch.env[name] = fill(_to_text(item.get("value")))
+    launch.image = written(spec.get("image")) or None
+    _read_variables(spec.get("env"), launch, script)
     for kind in ("requests", "limits"):
         if count := dig(spec, "resources", kind, "nvidia.com/gpu"):
             launch.container["gpus"] = count
@@ -225,5 +247,8 @@ def _read_kubernetes(spec: dict[str, Any], launch: PastedLaunch, script: Script)
     launch.container |= {key: value for key, value in granted.items() if value is not None}
     if others := [key for key in spec if key not in _HANDLED | {"name", "workingDir"}]:
         launch.left_out.append(f"the container's {', '.join(others)}, and the pod's own settings")
-    command, args = ([fill(word) for word in _command_words(spec.get(key), script)] for key in ("command", "args"))
+    command, args = (
+        [_with_references(word, launch, script) for word in _command_words(spec.get(key), script)]
+        for key in ("command", "args")
+    )
     return command or None, args

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import PurePosixPath
 
-from harness.scenario.importer import dockerrun, flags, wrapping
+from harness.scenario.importer import dockerrun, flags, nodes, wrapping
+from harness.scenario.importer.branches import Branches
 from harness.scenario.importer.commands import LAUNCH, SHELLS, embedded, script_at, server_at
 from harness.scenario.importer.launch import UNRESOLVED, Paste, PastedLaunch, unresolved
-from harness.scenario.importer.shell import ASSIGNMENT, DECLARATIONS, KEYWORDS, Scanner, UnreadableError, Variables
+from harness.scenario.importer.shell import ASSIGNMENT, DECLARATIONS, Scanner, UnreadableError, Variables
 
 _MAX_NESTING = 8
 _PROMPT = re.compile(
@@ -24,11 +25,30 @@ _WORTH_READING = re.compile(
     r"""[A-Za-z_]\w*\+?=|["']?\$[{A-Za-z_]|--model[ =]|\S*vllm\s|[^#].*\\\s*$
     |(?:export|declare|local|readonly|typeset|unset|source|\.|:
     |cd|conda|pip3?|uv|git|env|sudo|nohup|exec|eval|docker|podman|then|else|do|\S*python[\d.]*|\S*sh\ -\w*c)\s
-    |exit\s*$|if\s[^\n]*(?:\]|then)|case\s\S+\sin""",
+    |exit\s*$|shift\b|set\ --|\[\[?\s.*\]\s*(?:&&|\|\|)|test\s+["$-]|\(\(.*\)\)\s*(?:&&|\|\|)|\w+\ ?\(\)\s*\{
+    |(?:if|while|until)\s+(?:\[|\(\(|!\s)|(?:if|while|for)\s.*;\s*(?:then|do)\b|for\s\w+\sin\s[^:]*$|(?:then|do)\s*$
+    |case\s+["$]\S*\sin""",
     re.VERBOSE,
 )
-_SETS_UP = {"source", ".", "conda", "pip", "pip3", "uv", "git"}
-_NOT_RUN = {"echo", "printf", "grep", "pgrep", "pkill", "man", "alias"}
+_SETS_UP = re.compile(
+    r"(?:source|\.) \S*[./]|(?:pip3?|uv pip|conda) (?:un)?install |conda activate |uv (?:add|sync)\b"
+    r"|git (?:checkout|switch|apply|cherry-pick|revert) "
+)
+_NOT_RUN = {"echo", "printf", "grep", "pgrep", "pkill", "man", "alias", "[", "[[", "test", ":", "true", "false"}
+_CHANGES_NOTHING = {
+    "set",
+    "exit",
+    "return",
+    "umask",
+    "trap",
+    "wait",
+    "sleep",
+    "ls",
+    "cat",
+    "tee",
+    "mkdir",
+    "nvidia-smi",
+}
 _HARMLESS = re.compile(r"sudo|-E|-u|--|exec|nohup|env|time|setsid|command|eval|stdbuf|-[oe]L|python[\d.]*|-m")
 _WAITS = SHELLS | {"sleep", "tail"}
 _NOT_SERVING = _WAITS | {"ray", "bench", "chat", "vllm", "python", "python3", "nvidia-smi", "pip"}
@@ -49,9 +69,13 @@ class Script:
     inside: PastedLaunch | None = None  # the container whose shell the commands are typed in
     export_all: bool = False  # after `set -a`
     depth: int = 0
+    branches: Branches = field(init=False)
 
-    def read(self, text: str, line: int) -> None:
-        """Read shell text whose first line has the number `line`."""
+    def __post_init__(self) -> None:
+        self.branches = Branches(self)
+
+    def read(self, text: str, line: int, continued: bool = False) -> None:
+        """Read shell text whose first line has the number `line`. If `continued`, its open branches stay open."""
         text = re.sub(r"(?m)^([ \t]*)(?:Environment=|\$env:|ENV (?=\w+=))", r"\1export ", text) + "\n"
         at = 0
         while at < len(text):
@@ -59,6 +83,8 @@ class Script:
             after = self._read_line(text, at, end, line) if end > at else end + 1
             line += text.count("\n", at, after)
             at = after
+        if not continued:
+            self.branches.close()
 
     def _read_line(self, text: str, at: int, end: int, line: int) -> int:
         """Read the logical line that starts at index `at`, unless it is prose. Return the index of the next line."""
@@ -68,7 +94,7 @@ class Script:
         launch = LAUNCH.search(source)
         if re.match(r"set (-a|-o allexport)\b", source):
             self.export_all = True
-        if not (launch or self.contained or _WORTH_READING.match(source)):
+        if not (launch or self.contained or self.branches.constructs or _WORTH_READING.match(source)):
             return end + 1
         self.paste.spend(20)
         if launch and (inner := embedded(source)):
@@ -80,7 +106,7 @@ class Script:
         before = len(self.paste.launches)
         try:
             for words in scanner.commands():
-                script.run(words, line)
+                script.branches.follow(words, scanner.separator, line)
         except UnreadableError as error:
             self.paste.spend((len(text) - start) // 20)
             if launch or ASSIGNMENT.match(source) or LAUNCH.search(text, start, scanner.at):
@@ -97,12 +123,12 @@ class Script:
     def _subshell(self, doubtful: bool = False) -> "Script":
         """Return a copy of this shell, whose changes do not affect the original."""
         self.paste.spend(len(self.variables) + len(self.context.left_out) + 20)
-        context = self._new_launch(self.context.line)
+        context = self.new_launch(self.context.line)
         context.doubtful |= doubtful
         variables, exported = dict(self.variables), list(self.exported)
         return replace(self, variables=variables, exported=exported, context=context, depth=self.depth + 1)
 
-    def _new_launch(self, line: int) -> PastedLaunch:
+    def new_launch(self, line: int) -> PastedLaunch:
         """Return a launch with this shell's exported variables and the settings in `context`."""
         context = self.context
         self.paste.spend(len(self.exported) + len(context.left_out))
@@ -111,13 +137,11 @@ class Script:
 
     def run(self, words: list[str], line: int) -> None:
         """Interpret one command: apply it to the shell's state, or record the launch in it."""
-        if words[:1] in (["if"], ["case"]):
-            self.context.cautions.append("the script's conditions are not evaluated; each variable has its last value")
-        if words and words[0] in KEYWORDS:
-            words = words[1:]
         if not words or words[0] in _NOT_RUN or self.depth > _MAX_NESTING:
             return
-        if not (self._change_shell(words) or self._follow_exec(words, line) or self._find_launch(words, line)):
+        if self._change_shell(words) or self._change_arguments(words):
+            return
+        if not (self._follow_exec(words, line) or self._find_launch(words, line)):
             self._note_left_out(words, line)
 
     def _change_shell(self, words: list[str]) -> bool:
@@ -139,11 +163,21 @@ class Script:
             return False
         return True
 
+    def _change_arguments(self, words: list[str]) -> bool:
+        """Apply `set -- ...` or `shift` to the script's own arguments. Return False for any other command."""
+        if words[:2] == ["set", "--"]:
+            self.variables["@"] = words[2:]
+        elif shift := re.fullmatch(r"shift(?: ([0-9]))?", " ".join(words)):
+            self.variables["@"] = self.variables.get("@", [])[int(shift[1] or 1) :]
+        else:
+            return False
+        return True
+
     def _note_left_out(self, words: list[str], line: int) -> None:
         """Note a command that is not imported, if it may matter to the launch."""
         if words[0].startswith("-") and self.paste.launches and self.paste.launches[-1].line == line:
             self.paste.launches[-1].left_out.append(f"{flags.named_in(' '.join(words))}: a ; or & comes before it")
-        elif self.contained or words[0] in _SETS_UP:
+        elif (self.contained and words[0] not in _CHANGES_NOTHING) or _SETS_UP.match(" ".join(words)):
             self.context.left_out.append(f"the command `{_command_start(words)}`, which comes before the launch")
 
     def _enter(self, container: PastedLaunch | None) -> None:
@@ -200,6 +234,7 @@ class Script:
             inner = self._after_prefix(words[:index])
             if options is not None:
                 launch = PastedLaunch(line, doubtful=inner.context.doubtful, folder=inner.context.folder)
+                launch.untaken, launch.nodes = inner.context.untaken, inner.context.nodes
                 launch.left_out, launch.cautions = inner.context.left_out, inner.context.cautions
                 inner.run_container(launch, *dockerrun.read(words[options:], launch, inner.variables))
                 if launch.interactive and self.paste.idle and self.paste.idle[-1] is launch:
@@ -229,11 +264,12 @@ class Script:
         if wrapper:
             inner.context.left_out.append(f"`{_command_start(wrapper)}`, which wraps the launch")
             inner.context.doubtful |= wrapper[0][:1].isupper()
+            nodes.read_wrapper(wrapper, inner.context)
         return inner
 
     def _record(self, command: list[str], words: list[str], line: int) -> None:
         """Record a launch whose program is `command` and whose arguments are `words`."""
-        launch = self._new_launch(line)
+        launch = self.new_launch(line)
         launch.words = words
         program = PurePosixPath(command[0] if command else "vllm")
         module = " ".join(command[1:])

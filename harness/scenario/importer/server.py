@@ -18,12 +18,15 @@ from harness.scenario.section import first_cause
 from harness.scenario.values import as_list
 
 _NETWORK_FLAGS = re.compile(r"host|port|uds|root-path|ssl-.*|enable-ssl-refresh")
-_PLACEHOLDER = re.compile(rf"(?:^|/){PLACEHOLDER.pattern}(?:$|[/:])|^(?:\.\.\.|\u2026|[xX*]{{3,}})$")
+_PLACEHOLDER = re.compile(rf"(?:^|/){PLACEHOLDER.pattern}(?:$|[/:])|^(?:\.\.\.|\u2026|[xX*]{{3,}}|\{{+ ?[\w.]+ ?\}}+)$")
+# In a model's config, a key such as classifier_from_token names a token of the vocabulary, and no credential.
+_VOCABULARY_KEY = re.compile(r"(?!.*(?:hf|hub|api|auth|access|bearer|secret|session|refresh))[a-z\d_]{1,80}_token")
+_VOCABULARY_TOKEN = re.compile(r"<.*>|\[.*\]|\s?[^\W\d]{0,14}|\d{1,7}|\W+")
 _NETWORKS = ("host", "bridge")
 
 
 def texts(data: Any, name: str = "") -> Iterator[tuple[str, str]]:
-    """Yield each value in the data as text, with its key. Also yield each key, with an empty name."""
+    """Yield each value in the data as text, with its key. Each key, and each token of a vocabulary, has no name."""
     if isinstance(data, dict):
         for key, value in data.items():
             yield "", str(key)
@@ -32,7 +35,8 @@ def texts(data: Any, name: str = "") -> Iterator[tuple[str, str]]:
         for item in data:
             yield from texts(item, name)
     elif data is not None and not isinstance(data, bool):
-        yield name, str(data)
+        is_word = _VOCABULARY_KEY.fullmatch(name[:100]) and _VOCABULARY_TOKEN.fullmatch(str(data))
+        yield "" if is_word else name, str(data)
 
 
 @dataclass
@@ -55,6 +59,7 @@ class Builder:
         if launch.command and tuple(launch.command) != DEFAULT_COMMAND:
             server["command"] = self._kept("the command", "command", [self._resolve(word) for word in launch.command])
         server["model"] = model
+        server["nodes"] = self._kept("the number of nodes", "nodes", launch.nodes) if launch.nodes > 1 else None
         if ours := [f"--{flag}" for flag in flags if _NETWORK_FLAGS.fullmatch(flag)]:
             launch.left_out.append(f"{', '.join(ours)}: crashladder serves plain HTTP on a free loopback port")
         for flag, key in OWN_KEYS.items():

@@ -17,10 +17,13 @@ Variables = dict[str, list[str]]  # a plain variable is an array of one
 
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=")
 DECLARATIONS = {"export", "declare", "local", "readonly", "typeset"}
-KEYWORDS = {"then", "else", "do", "{"}
 PLACEHOLDER = re.compile(r"<[A-Za-z][\w ./:-]{0,60}(?<! )>")
 
 _MAX_NESTING = 16
+_KEYWORDS = {"if", "elif", "while", "until", "then", "else", "do", "{"}  # a command follows each with no separator
+_SEPARATOR = re.compile(r";;|&&|\|\||\(\)|[;&|()]")
+_IN_TEST = re.compile(r"&&|\|\||[()<>]|(?<==~ )[^\s\"']+")  # inside [[ ]], these are words
+_IN_COMPOSE = re.compile(r"\$(?=[$A-Za-z_]|\{[A-Za-z_]\w*+[}:?+-])")  # compose leaves any other $ for the shell
 _CONTINUATION = re.compile(
     r"(?:\\{1,2}|(?<=\s)[`^])(?:[ \t]++#[^\n]*+|[ \t]*+)(?:\n|\Z)(?:[ \t]*+(?:#[^\n]*+)?\n)*+"
     r"|(?<=\s)\\[ \t]+|\\[ \t]+(?=--)|`#[^`\n]*`"
@@ -30,8 +33,8 @@ _REDIRECTION = re.compile(r"(?:\d?>>?|&>>?|\d?<{1,3}-?)(?:&[\d-]|&?[ \t]*[^\s;&|
 _BARE_JSON = re.compile(r"""\{\s*["']|\["[^"\n]*"[,\]]""")
 _PLAIN = re.compile(r"""[^\s\\'"$`;&|<>(){\[]+""")
 _APOSTROPHE = re.compile(r"(?<=[A-Za-z])'(?=(?:s|t|d|m|ve|re|ll)[\s.,])")  # of a sentence around the launch
-_PARAMETER = re.compile(r"(\w+|[@*])(?:\[([@*]|\d{1,4})\])?(?:(:?)([-=+?])(.*))?", re.S)
-_NAME = re.compile(r"[A-Za-z_]\w*|[\d@*]")
+_PARAMETER = re.compile(r"(\w+|[@*])(?:\[([@*]|\d{1,4})\])?(?:(:?)([-=+?])(.*)|(,,))?", re.S)
+_NAME = re.compile(r"[A-Za-z_]\w*|[\d@*#]")
 _ESCAPES = {"n": "\n", "t": "\t"}
 _LARGEST_NUMBER = 2**63
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
@@ -43,6 +46,12 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
     ast.Pow: lambda a, b: int(a ** min(b, 64)),
     ast.LShift: lambda a, b: a << min(b, 64),
     ast.RShift: operator.rshift,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
 }
 
 
@@ -61,36 +70,55 @@ class Scanner:
     depth: int = 0
     literal: bool = False  # as compose splits a command: only quotes and spaces count
     joined: bool = False  # whether a line was joined to a line that had no backslash
+    separator: str = ""  # what ended the last command, such as && or ;;
 
     def commands(self) -> Iterator[list[str]]:
-        """Yield the words of each command in one logical line.
+        """Yield the words of each command in one logical line. A keyword such as `then` is a command of its own.
 
         A command is expanded only after the caller has handled the previous one, so it sees that one's assignments.
         """
         words: list[str] = []
         while self.at < len(self.text):
             char = self.text[self.at]
-            if self._take(_CONTINUATION) or (not self._sees(PLACEHOLDER) and self._take(_REDIRECTION)):
+            if self._take(_CONTINUATION):
                 continue
-            if char == "#":
-                self._skip_comment()
-            elif char == "\n":
-                if not (words and (more := wrapping.continuation(words[-1], self.text, self.at))):
+            if char == "\n":
+                if not self._join_next_line(words):
                     break
-                self.joined = True
-                self.at, in_word = more
-                if in_word:
-                    words[-1] += "".join(self._word())
             elif char.isspace():
                 self.at += 1
-            elif char in ";&|()":
-                self.at += 1
-                yield words
-                words = []
-            else:
-                words += self._argument(words)
+            elif char == "#":
+                self._skip_comment()
+            elif (test := self._test_words(words)) is not None:
+                words += test
+            elif self._sees(PLACEHOLDER) or not self._take(_REDIRECTION):
+                self.separator = self._take(_SEPARATOR)
+                words += [] if self.separator else self._argument(words)
+                if self.separator or (len(words) == 1 and words[0] in _KEYWORDS):
+                    yield words
+                    words = []
         self.at += 1
+        self.separator = ""
         yield words
+
+    def _join_next_line(self, words: list[str]) -> bool:
+        """At a line break with no backslash, move to the next line if it continues the command, and return True."""
+        if not (words and (more := wrapping.continuation(words, self.text, self.at))):
+            return False
+        self.joined = True
+        self.at, in_word = more
+        if in_word:
+            words[-1] += "".join(self._word())
+        return True
+
+    def _test_words(self, before: list[str]) -> list[str] | None:
+        """Read the next word inside `[[ ]]`, or a whole `(( ))` as the test that it stands for. Else return None."""
+        if "[[" in before[:2] and before[-1] != "]]":
+            return [sign] if (sign := self._take(_IN_TEST)) else self._word(split=False)
+        if not before and self.text.startswith("((", self.at):
+            number = _calculate(self._expanded(self._bracketed("(", ")")), self.variables)
+            return ["test", unresolved() if number is None else str(number), "-ne", "0"]
+        return None
 
     def words(self, until: str = "") -> list[str]:
         """Return all the words up to the character `until`, or up to the end of the text, across lines."""
@@ -111,12 +139,12 @@ class Scanner:
             raise UnreadableError("a bracket is never closed")
         return words
 
-    def interpolated(self) -> str:
-        """Return the text with its variables filled in and its quotes unchanged, as in a compose file."""
+    def interpolated(self, compose: bool = False) -> str:
+        """Return the text with its variables filled in and its quotes kept, as a here-document or compose does."""
         parts = []
-        while (dollar := self.text.find("$", self.at)) >= 0:
-            parts.append(self.text[self.at : dollar])
-            self.at = dollar
+        while dollar := (_IN_COMPOSE if compose else re.compile(r"\$")).search(self.text, self.at):
+            parts.append(self.text[self.at : dollar.start()])
+            self.at = dollar.start()
             parts.append("$" if self._take(re.compile(r"\$\$")) else " ".join(self._expansion()))
         return "".join(parts) + self.text[self.at :]
 
@@ -134,15 +162,15 @@ class Scanner:
         self._take(re.compile(r"[^\n]*"))
 
     def _argument(self, before: list[str]) -> list[str]:
-        """Read the word that follows the words `before`. Store an array assignment, and return nothing for it."""
+        """Read the word that follows the words `before`. Store an array assignment, and return `:` for it."""
         assignment = ASSIGNMENT.match(self.text, self.at)
         if assignment and self.text.startswith("(", assignment.end()):
             self.at = assignment.end() + 1
             earlier = self.variables.get(assignment[1], []) if assignment[2] else []
             self.paste.spend(len(earlier))
             self.variables[assignment[1]] = earlier + self.words(until=")")
-            return []
-        leading = all(word in DECLARATIONS | KEYWORDS or ASSIGNMENT.match(word) for word in before[-3:])
+            return [":"]
+        leading = all(word in DECLARATIONS or ASSIGNMENT.match(word) for word in before[-3:])
         return self._word(split=not (assignment and leading))
 
     def _word(self, split: bool = True) -> list[str]:
@@ -252,12 +280,14 @@ class Scanner:
 
     def _parameter(self, text: str) -> list[str]:
         """Return the values of `${text}`, which may have an index or a default."""
+        if count := re.fullmatch(r"#(?:(\w+)\[[@*]\])?", text):
+            return [str(len(self.variables.get(count[1] or "@", [])))]
         if not (match := _PARAMETER.fullmatch(text)):
             return [unresolved()]
-        name, index, colon, sign, other = match.groups()
-        values = self.variables.get(name, [] if name in {"@", "*"} else None)
-        if values and index != "@" and name != "@":
-            values = [" ".join(values)] if "*" in (index, name) else values[int(index or 0) :][:1]
+        name, index, colon, sign, other, lower = match.groups()
+        values = self._values(name, index)
+        if values and lower:
+            values = [value if UNRESOLVED.search(value) else value.lower() for value in values]
         missing = values is None or bool(colon and (not any(values) or UNRESOLVED.fullmatch(values[0])))
         if sign == "+" and missing:
             return [""]
@@ -267,6 +297,16 @@ class Scanner:
             if sign == "=":
                 self.variables[name] = values
         return ["." if name == "PWD" else unresolved(name)] if values is None else values
+
+    def _values(self, name: str, index: str | None) -> list[str] | None:
+        """Return the values of a variable, an array or an argument of the script, or None if it is not set."""
+        self.paste.use(name)
+        if re.fullmatch(r"[1-9]", name):
+            return self.variables.get("@", [])[int(name) - 1 :][:1] or None
+        values = self.variables.get("@", []) if name in {"@", "*"} else self.variables.get(name)
+        if not values or "@" in (index, name):
+            return values
+        return [" ".join(values)] if "*" in (index, name) else values[int(index or 0) :][:1]
 
 
 def value_of(name: str, variables: Variables) -> str:
@@ -290,8 +330,8 @@ def _calculate(text: str, variables: Variables) -> int | None:
                 result = int(variables[name][0])
             case ast.UnaryOp(ast.USub(), operand):
                 result = -value(operand)
-            case ast.BinOp(left, sign, right):
-                result = _OPERATORS[type(sign)](value(left), value(right))
+            case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
+                result = int(_OPERATORS[type(sign)](value(left), value(right)))
             case _:
                 raise ValueError
         if abs(result) >= _LARGEST_NUMBER:

@@ -2,14 +2,16 @@
 
 import html
 import io
+import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import IO
+from dataclasses import dataclass, replace
+from typing import IO, Any
 
 from harness.base.decoding import NOT_TEXT, text_stream
 from harness.base.errors import UsageError
 from harness.scenario.importer.launch import CLOSE, DOLLAR, OPEN
+from harness.scenario.values import as_text
 
 MAX_BYTES = 8 * 1024 * 1024
 
@@ -36,6 +38,7 @@ class Block:
     line: int  # the number of its first line
     lines: list[str]
     expands: bool = False  # a here-document in which the shell fills in variables
+    continued: bool = False  # the same script goes on in the next block
 
 
 def read_text(stream: IO[bytes]) -> str:
@@ -51,17 +54,24 @@ def read_text(stream: IO[bytes]) -> str:
     return _LONG_DASH.sub("--", text.translate(_TYPOGRAPHY))
 
 
+def written(value: Any) -> str:
+    """Return a parsed value as text. A mapping or list was JSON without quotes around it, so it becomes JSON again."""
+    if isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=False)
+    return "" if value is None else str(as_text(value))
+
+
 def blocks(text: str) -> Iterator[Block]:
     """Cut the text into blocks at code fences and around here-documents."""
     block, closer = Block(1, []), None
     for number, line in enumerate(_unquoted(text.split("\n")), 1):
         if line.strip() == closer or FENCE.fullmatch(line):
-            yield block
+            yield replace(block, continued=line.strip() == closer)
             block, closer = Block(number + 1, []), None
             continue
         block.lines.append(_TAG.sub("", line).removesuffix("```") if "```" not in line[:-3] else line)
         if closer is None and (opened := _HEREDOC.search(line)):
-            yield block
+            yield replace(block, continued=True)
             block, closer = Block(number + 1, [], expands=not opened[1]), opened[2]
     yield block
 

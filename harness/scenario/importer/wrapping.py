@@ -15,22 +15,35 @@ _VALUE = re.compile(r"""\n[ \t]*+(?=['"]?\{|[^\s#`=-]\S*+[ \t]*+(?:-|\\|\n|\Z))"
 _BROKEN_FLAG = re.compile(r"--[\w.-]*[-_]")
 _REST_OF_FLAG = re.compile(r"\n[ \t]*+(?=[a-z][\w.-]*+[\s=])")
 _OTHER_COMMAND = re.compile(r"[\s$]*+(?:sudo )?(?:curl|wget|docker|podman|vllm|python[\d.]*|pip3?|uv|git|export|hf)\s")
+# A line that starts with an image or a model, and has at most one more word before its flags.
+_NAME_LINE = re.compile(
+    r"\n[ \t]*+(?=[\w/$~][\w.@${}-]*+[/:][\w./:@${}-]++(?: +[^\s-]\S*+)?[ \t]*+(?:-|\\|\n|vllm |serve ))"
+)
+_SERVE_LINE = re.compile(r"\n[ \t]*+(?=vllm serve )")
 _NEAR = 2000  # characters
 
 
-def continuation(word: str, text: str, at: int) -> tuple[int, bool] | None:
+def continuation(words: list[str], text: str, at: int) -> tuple[int, bool] | None:
     """Return the index at which a command continues after the line break at `at`, or None if it ends there.
 
-    The second item is True if the break is in the middle of `word`, the last word so far.
+    The second item is True if the break is in the middle of the last of `words`, the command so far.
     """
+    word = words[-1]
     if match := _MORE_FLAGS.match(text, at):
         line, after = f"{text[match.end() : match.end() + _NEAR]}\n".split("\n")[:2]
         continued = line.rstrip().endswith("\\")
         if "\n\n" in match[0] and re.fullmatch(r"[a-z]+ [a-z ]+\.?", after):  # a paragraph of its own
             line += f" {after}"
         return (match.end(), False) if continued or not flags.is_sentence(line) else None
+    in_docker = "run" in words[1:3] and not {"docker", "podman"}.isdisjoint(words[:2])
+    follows_image = in_docker and re.search(r"vllm[\w-]{0,40}:", word) and not {"-it", "-ti"} & set(words[:200])
+    if follows_image and (match := _SERVE_LINE.match(text, at)):
+        return match.end(), False
     if _OTHER_COMMAND.match(text, at):
         return None
+    lacks_model = word == "serve" or (in_docker and not any(each.startswith("--model") for each in words[-200:]))
+    if lacks_model and (match := _NAME_LINE.match(text, at)):
+        return match.end(), False
     if _BROKEN_FLAG.fullmatch(word) and (match := _REST_OF_FLAG.match(text, at)):
         return match.end(), True
     if _NEEDS_VALUE.fullmatch(word) and (match := _VALUE.match(text, at)):

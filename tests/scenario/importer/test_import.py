@@ -498,16 +498,41 @@ def test_the_command_loads_nothing_heavy_until_it_runs():
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
 
 
-@pytest.mark.parametrize("file", [f for f in corpus("launches") if f.suffix != ".json"], ids=lambda file: file.name)
+def has(found, expected):
+    """Return True if the data has the expected keys and values. It may have more keys."""
+    if isinstance(expected, dict):
+        return isinstance(found, dict) and all(has(found.get(key), value) for key, value in expected.items())
+    return found == expected
+
+
+CORPUS = [file for folder in ("launches", "pastes") for file in corpus(folder) if file.suffix != ".json"]
+
+
+@pytest.mark.parametrize("file", CORPUS, ids=lambda file: file.name)
 def test_the_corpus(file, tmp_path):
     expected = json.loads(file.with_name("expected.json").read_text())[file.name]
+    del expected["source"]
+    must_refuse, may_refuse = expected.pop("refused", False), expected.pop("or_refused_naming", None)
+    refusal = None
+    try:
+        said = notes(file.read_bytes())
+    except harness.UsageError as error:
+        refusal = str(error)
+    if refusal or must_refuse:
+        assert refusal
+        assert must_refuse or (may_refuse and may_refuse in refusal), refusal
+        return
+    assert expected.pop("noted", "") in said
     scenario = loaded(file.read_bytes(), tmp_path)
     draft = scenario.server.speculative or {}
     found = scenario.server.model_dump() | {
         "speculative_method": draft.get("method"),
         "draft_model": draft.get("model"),
         "num_speculative_tokens": draft.get("num_speculative_tokens"),
-        "source": expected["source"],
     }
+    for block in expected.keys() & {"request", "workload"}:
+        assert has(getattr(scenario, block).model_dump(mode="json"), expected.pop(block)), block
+    for block in expected.keys() & {"args", "env"}:
+        found[block] = {key: found[block].get(key) for key in expected[block]}
     assert {key: found[key] for key in expected} == expected
     assert harness.check(scenario).launches
