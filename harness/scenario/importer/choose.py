@@ -79,11 +79,7 @@ def choose(text: str, paste: Paste, line: int | None = None) -> Candidate:
         launch.cautions.append(f"the paste seems to say that the launch on line {launch.line} works")
     if launch.untaken:
         launch.cautions.append("the launch is in a branch that the script's defaults do not take")
-    if any(not each.launch.untaken for each in others):
-        launch.cautions.append(f"of {len(named)} launches, line {launch.line} was imported; --line N chooses another")
-    for each in others:
-        where = ", in a branch that the defaults do not take," if each.launch.untaken else ""
-        launch.left_out.append(f"the launch on line {each.launch.line}{where} {_difference(best, each)}")
+    _note_others(best, others)
     launch.left_out += paste.left_out + paste.problems
     mentions.reconcile(lines, launch, best.flags, [each.launch for each in others])
     nodes.settle(text, launch, best.flags)
@@ -108,16 +104,27 @@ def _find_candidates(text: str, paste: Paste) -> list[Candidate]:
     return sorted(named, key=lambda each: each.launch.line)
 
 
+def _note_others(chosen: Candidate, others: list[Candidate]) -> None:
+    """Note how each other launch differs from the chosen one. A repetition of it, or its own log, needs no note."""
+    launch = chosen.launch
+    differing = [(each.launch, difference) for each in others if (difference := _difference(chosen, each))]
+    if any(not other.untaken for other, _ in differing):
+        count = len(differing) + 1
+        launch.cautions.append(f"of {count} launches, line {launch.line} was imported; --line N chooses another")
+    for other, difference in differing:
+        where = ", in a branch that the defaults do not take," if other.untaken else ""
+        launch.left_out.append(f"the launch on line {other.line}{where} {difference}")
+
+
 def _difference(chosen: Candidate, other: Candidate) -> str:
     """Describe how another launch differs from the chosen one, by the names of the settings."""
     ours, theirs = chosen.settings, other.settings
     names = {
         "adds": [name for name in theirs if name not in ours] + list(filter(UNRESOLVED.search, other.stray)),
         "changes": [name for name in theirs if str(ours.get(name, theirs[name])) != str(theirs[name])],
-        "lacks": [name for name in ours if name not in theirs],
+        "lacks": [name for name in ours if name not in theirs and not other.launch.logged],  # a log omits defaults
     }
-    parts = [f"{verb} {', '.join(found)}" for verb, found in names.items() if found]
-    return "; ".join(parts) or "has the same flags and variables"
+    return "; ".join(f"{verb} {', '.join(found)}" for verb, found in names.items() if found)
 
 
 def _read_candidate(launch: PastedLaunch, paste: Paste) -> Candidate:

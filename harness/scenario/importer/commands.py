@@ -13,6 +13,9 @@ LAUNCH = re.compile(
     r"""(?:vllm|\$\{?VLLM\w{0,20}\}?)["', \t\\]+serve\b"""
     r"""|vllm[./]entrypoints[./]|\b(?:docker|podman|nerdctl)\b.{0,80}?\brun\b"""
 )
+ENGINE_FLAG = re.compile(
+    r"--(?:max.model.len|tensor.parallel.size|gpu.memory.util|speculative.(?:config|model)|enforce.eager|max.num.)"
+)
 SHELLS = {"sh", "bash", "zsh", "dash", "ash"}
 
 
@@ -31,7 +34,7 @@ def server_at(words: list[str], at: int) -> list[str] | None:
     name, rest = PurePosixPath(words[at]).name, words[at + 1 : at + 6]
     if (name == "vllm" or UNRESOLVED.fullmatch(name)) and rest[:1] == ["serve"]:
         return words[at : at + 2]
-    if at == 0 and re.match(r"--model(=|$)", words[0]):
+    if at == 0 and words[0].startswith("--") and _are_server_flags(words):
         return []
     if re.fullmatch(r"python[\d.]*", name) or UNRESOLVED.fullmatch(name):
         for count, word in enumerate(rest, 2):
@@ -42,6 +45,12 @@ def server_at(words: list[str], at: int) -> list[str] | None:
             if not word.startswith("-"):
                 break
     return None
+
+
+def _are_server_flags(words: list[str]) -> bool:
+    """Return True if flags with no program before them start with the model, or have it and a flag of the engine."""
+    names_model = [word.partition("=")[0] == "--model" for word in words]
+    return names_model[0] or (any(names_model) and any(map(ENGINE_FLAG.match, words)))
 
 
 def script_at(words: list[str], at: int) -> list[str] | None:

@@ -4,7 +4,7 @@ import re
 from pathlib import PurePosixPath
 
 from harness.scenario.container import Container
-from harness.scenario.importer.launch import UNRESOLVED, PastedLaunch
+from harness.scenario.importer.launch import UNRESOLVED, PastedLaunch, unresolved
 from harness.scenario.importer.shell import Variables, value_of
 
 _SHORT = {"e": "env", "v": "volume", "p": "publish", "u": "user", "w": "workdir", "m": "memory", "h": "hostname"}
@@ -22,6 +22,7 @@ _KEYS = {
 }
 _LISTS = {"volumes", "devices", "cap_add", "security_opt", "group_add"}
 _DOCKER_ARGUMENT = re.compile(r"-[evpd]$|-it|--(?:gpus|ipc|name|rm|env|shm-size|net|volume|runtime)|\S*vllm\S*:")
+_MORE_OPTIONS = re.compile(unresolved(r"\w*(?:ARGS|OPTS|OPTIONS|FLAGS|MOUNTS|VOLUMES)"), re.I)
 _IGNORED = re.compile(r"[ditPq]+|tty|rm|publish-all|replace")
 
 
@@ -39,7 +40,8 @@ def read(words: list[str], launch: PastedLaunch, variables: Variables) -> tuple[
     while rest:
         word = rest.pop()
         # A variable or an ellipsis is the image only if none of Docker's own arguments follows it.
-        if (word == "..." or UNRESOLVED.fullmatch(word)) and rest and _DOCKER_ARGUMENT.match(rest[-1]):
+        is_more = (word == "..." or UNRESOLVED.fullmatch(word)) and rest and _DOCKER_ARGUMENT.match(rest[-1])
+        if is_more or (rest and _MORE_OPTIONS.fullmatch(word)):
             launch.left_out.append(f"{word}, among the options of docker run")
             continue
         if not word.startswith("-"):

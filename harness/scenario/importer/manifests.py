@@ -171,7 +171,7 @@ def _read_variables(variables: Any, launch: PastedLaunch, script: Script) -> Non
         else:
             missing.append(name)
     if missing:
-        launch.left_out.append(f"{', '.join(missing)}: the container gets them from outside, and not from the paste")
+        launch.left_out.append(f"{', '.join(missing)}: set outside the paste, if at all")
 
 
 def _with_references(text: str, launch: PastedLaunch, script: Script) -> str:

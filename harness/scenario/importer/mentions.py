@@ -14,7 +14,7 @@ _IMAGE = re.compile(
 # The families of vLLM's flags that change how the engine runs. Other programs' flags are not worth a note.
 _ENGINE_FLAG = re.compile(
     r"(?<![\w-])--(?:no[-_])?(?:spec(?:ulative)?|num[-_]spec\w*|max[-_](?:model|num|cudagraph)|(?:tensor|pipeline|data)[-_]"
-    r"parallel|gpu[-_]mem\w*|kv|enforce|enable|disable(?![-_](?:tqdm|shuffle))|async|attention|compilation|block|mamba|moe"
+    r"parallel|gpu[-_]mem\w*|kv|enforce|enable|disable(?![-_](?:tqdm|shuffle))|async|attention|compilation|block[-_]size|mamba|moe"
     r"|cudagraph|quantization|dtype|distributed|cpu[-_]offload|hf[-_]overrides|tp\b|pp(?=[ =]\d\b))(?:[-_][a-z\d]++)*+"
 )
 _LOG_LINE = re.compile(r"\b(?:INFO|WARNING|ERROR|DEBUG|\w{1,30}Error)\b|\[--")  # its flags are vLLM's own advice

@@ -37,7 +37,7 @@ def read(recipe: dict[str, Any], line: int, script: Script) -> None:
     launch.env = {name: template.filled(written(value)) for name, value in env.items()}
     command = template.filled(written(recipe.get("command")) or _command_from(defaults, template.values))
     if unused := [name for name in template.values if name not in template.used | {"model", "host", "port"}]:
-        launch.left_out.append(f"the recipe's {', '.join(unused)}: its command does not use them")
+        launch.left_out.append(f"the recipe's {', '.join(unused)}: not used by its command")
     _note_other_keys(recipe, launch)
     before = len(paste.launches)
     script.run_container(launch, [] if launch.image else None, ["bash", "-c", command])

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from harness.scenario.importer import dockerrun, flags, nodes, wrapping
 from harness.scenario.importer.branches import Branches
-from harness.scenario.importer.commands import LAUNCH, SHELLS, embedded, script_at, server_at
+from harness.scenario.importer.commands import ENGINE_FLAG, LAUNCH, SHELLS, embedded, script_at, server_at
 from harness.scenario.importer.launch import UNRESOLVED, Paste, PastedLaunch, unresolved
 from harness.scenario.importer.shell import ASSIGNMENT, DECLARATIONS, Scanner, UnreadableError, Variables
 
@@ -22,7 +22,7 @@ _PROMPT = re.compile(
 )
 # Any other line may be prose, whose apostrophes are not quotes.
 _WORTH_READING = re.compile(
-    r"""[A-Za-z_]\w*\+?=|["']?\$[{A-Za-z_]|--model[ =]|\S*vllm\s|[^#].*\\\s*$
+    r"""[A-Za-z_]\w*\+?=|["']?\$[{A-Za-z_]|(?:--.*\s)?--model[ =]|\S*vllm\s|[^#].*\\\s*$
     |(?:export|declare|local|readonly|typeset|unset|source|\.|:
     |cd|conda|pip3?|uv|git|env|sudo|nohup|exec|eval|docker|podman|then|else|do|\S*python[\d.]*|\S*sh\ -\w*c)\s
     |exit\s*$|shift\b|set\ --|\[\[?\s.*\]\s*(?:&&|\|\|)|test\s+["$-]|\(\(.*\)\)\s*(?:&&|\|\|)|\w+\ ?\(\)\s*\{
@@ -52,9 +52,6 @@ _CHANGES_NOTHING = {
 _HARMLESS = re.compile(r"sudo|-E|-u|--|exec|nohup|env|time|setsid|command|eval|stdbuf|-[oe]L|python[\d.]*|-m")
 _WAITS = SHELLS | {"sleep", "tail"}
 _NOT_SERVING = _WAITS | {"ray", "bench", "chat", "vllm", "python", "python3", "nvidia-smi", "pip"}
-_VLLM_FLAG = re.compile(
-    r"--(?:max.model.len|tensor.parallel.size|gpu.memory.util|speculative.(?:config|model)|enforce.eager|max.num.)"
-)
 
 
 @dataclass
@@ -310,10 +307,10 @@ class Script:
         if launch.image and (PurePosixPath(words[0]).name in _WAITS if words else "vllm-openai" not in launch.image):
             launch.interactive &= not words or _is_interactive_shell(words)
             self.paste.idle.append(launch)
-        is_vllm = "vllm" in (launch.image or "").lower() or any(map(_VLLM_FLAG.match, words))
+        is_vllm = "vllm" in (launch.image or "").lower() or any(map(ENGINE_FLAG.match, words))
         if not (is_vllm or (launch.image is None and any(word.startswith("--model") for word in words))):
             return
-        if not words or (PurePosixPath(words[0]).name in _NOT_SERVING and not any(map(_VLLM_FLAG.match, words))):
+        if not words or (PurePosixPath(words[0]).name in _NOT_SERVING and not any(map(ENGINE_FLAG.match, words))):
             self.paste.problems.append(_no_server_message(launch))
             return
         # What comes before the model is a program that takes vLLM's flags.

@@ -22,6 +22,7 @@ _PLACEHOLDER = re.compile(rf"(?:^|/){PLACEHOLDER.pattern}(?:$|[/:])|^(?:\.\.\.|\
 # In a model's config, a key such as classifier_from_token names a token of the vocabulary, and no credential.
 _VOCABULARY_KEY = re.compile(r"(?!.*(?:hf|hub|api|auth|access|bearer|secret|session|refresh))[a-z\d_]{1,80}_token")
 _VOCABULARY_TOKEN = re.compile(r"<.*>|\[.*\]|\s?[^\W\d]{0,14}|\d{1,7}|\W+")
+_HOLDS_MARKUP = re.compile(r"^$|_(?:str|tokens?|tag)$")  # here <think> is meant as it is written
 _NETWORKS = ("host", "bridge")
 
 
@@ -119,7 +120,7 @@ class Builder:
             return "the paste does not give its value" + (", and no command in it is run" if "" in names else "")
         if any(text and (is_secret(name, text) or self.redactor.text(text) != text) for name, text in found):
             return "it holds a secret"
-        if any(_PLACEHOLDER.search(text) for _, text in found):
+        if any(_PLACEHOLDER.search(text) for name, text in found if not _HOLDS_MARKUP.search(name)):
             return "its value is a placeholder"
         if any("\ufffd" in text for _, text in found):
             return "it is not UTF-8 text"

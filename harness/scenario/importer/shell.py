@@ -17,7 +17,7 @@ Variables = dict[str, list[str]]  # a plain variable is an array of one
 
 ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=")
 DECLARATIONS = {"export", "declare", "local", "readonly", "typeset"}
-PLACEHOLDER = re.compile(r"<[A-Za-z][\w ./:-]{0,60}(?<! )>")
+PLACEHOLDER = re.compile(r"<[A-Za-z\d][\w ./:|-]{0,60}(?<! )>")
 
 _MAX_NESTING = 16
 _KEYWORDS = {"if", "elif", "while", "until", "then", "else", "do", "{"}  # a command follows each with no separator
@@ -28,6 +28,8 @@ _CONTINUATION = re.compile(
     r"(?:\\{1,2}|(?<=\s)[`^])(?:[ \t]++#[^\n]*+|[ \t]*+)(?:\n|\Z)(?:[ \t]*+(?:#[^\n]*+)?\n)*+"
     r"|(?<=\s)\\[ \t]+|\\[ \t]+(?=--)|`#[^`\n]*`"
 )
+# A backslash on a command's last line, where an empty line and another command follow.
+_LAST_BACKSLASH = re.compile(r"\\[ \t]*+\n[ \t]*+(?=(?:\n[ \t]*+)++(?:curl|docker|podman|sleep|echo|export|kubectl) )")
 _BREAK_IN_WORD = re.compile(r"\\\n(?=[^\s#-])")
 _REDIRECTION = re.compile(r"(?:\d?>>?|&>>?|\d?<{1,3}-?)(?:&[\d-]|&?[ \t]*[^\s;&|]*)")
 _BARE_JSON = re.compile(r"""\{\s*["']|\["[^"\n]*"[,\]]""")
@@ -80,11 +82,11 @@ class Scanner:
         words: list[str] = []
         while self.at < len(self.text):
             char = self.text[self.at]
-            if self._take(_CONTINUATION):
-                continue
-            if char == "\n":
+            if self._take(_LAST_BACKSLASH) or char == "\n":
                 if not self._join_next_line(words):
                     break
+            elif self._take(_CONTINUATION):
+                continue
             elif char.isspace():
                 self.at += 1
             elif char == "#":
