@@ -13,7 +13,7 @@ from harness.cli.terminal import out
 
 def cache(
     prune: Annotated[bool, option("Delete what is listed.", None, "--prune")] = False,
-    unused_for: Annotated[str | None, option("Only what no run has used for this long, such as 168h.", "TIME")] = None,
+    unused_for: Annotated[str | None, option("Only what no run has used for this long, such as 7d.", "TIME")] = None,
     image: Annotated[str | None, option("An image in which to take over root's files.", "NAME")] = None,
 ) -> None:
     """List the compiled code and the models that crashladder keeps, or delete them."""

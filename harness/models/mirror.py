@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness.base.files import cache_root, short_hash, write_file
 
-KIND = "hub"  # the folder of all mirrors, in crashladder's cache
+KIND = "mirrors"  # the folder of all mirrors, in crashladder's cache
 
 
 def repo_folder(repo: str) -> str:

@@ -14,7 +14,7 @@ _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**2
 _COUNT = re.compile(r"([+-]?(?:\d{1,3}(?:[,_ '\u00a0\u202f]\d{3})+|\d+))(\.\d+)? ?([kKmMgG]?)")
 _LONGEST_NUMBER = 40  # characters
 _SWITCHES = {"true": True, "on": True, "yes": True, "false": False, "off": False, "no": False}
-_DURATION_PART = r"(\d+(?:\.\d+)?)\s*(ms|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
+_DURATION_PART = r"(\d+(?:\.\d+)?)\s*(ms|d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*"
 
 
 def parse_count(value: Any) -> int:
@@ -48,7 +48,7 @@ def parse_duration(value: Any) -> float:
     text = str(value).strip().lower()
     if re.fullmatch(f"(?:{_DURATION_PART})+", text):
         return sum(
-            float(number) * (0.001 if unit == "ms" else {"h": 3600, "m": 60, "s": 1}[unit[0]])
+            float(number) * (0.001 if unit == "ms" else {"d": 86_400, "h": 3600, "m": 60, "s": 1}[unit[0]])
             for number, unit in re.findall(_DURATION_PART, text)
         )
     if re.fullmatch(r"-?(\d{1,3}(,\d{3})+|\d+)(\.\d+)?", text):

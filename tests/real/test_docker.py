@@ -321,7 +321,7 @@ def test_a_cache_with_roots_files_is_pruned(engine):
     graphs = next(Path("home/cache/compile").glob("*/*/vllm"))
     (graphs / "as the first release left it" / "graph").mkdir(0o700, parents=True)
     assert command_in(engine, "cache", "--prune").returncode == 0
-    assert [list(Path("home/cache").glob(f"{kind}/*")) for kind in ("compile", "hub")] == [[], []]
+    assert [list(Path("home/cache").glob(f"{kind}/*")) for kind in ("compile", "mirrors")] == [[], []]
 
 
 @AS_USER

@@ -3,7 +3,7 @@
 import os
 import shutil
 
-from harness.base.files import cpu_rig
+from harness.base.files import cache_root, cpu_rig
 from harness.models import mirror
 from harness.runtime.builds import caches
 from harness.runtime.builds.compile_cache import CompileCache
@@ -27,7 +27,7 @@ def test_pruning_deletes_what_has_not_been_used_and_then_everything(tmp_path):
     linked = mirror.update(tmp_path / "models")
     cpu_rig().mkdir()
     assert command("cache").stdout.splitlines()[-1].startswith("4 folders")
-    assert command("cache", "--prune", "--unused-for", "24h").returncode == 0
+    assert command("cache", "--prune", "--unused-for", "1d").returncode == 0
     assert {entry.path for entry in caches.entries()} == {new.graphs, new.kernels, linked}
     assert command("cache", "--prune").stdout.splitlines()[-1].startswith("deleted 3 folders")
     assert (caches.entries(), weights.read_text(), cpu_rig().exists()) == ([], "weights", True)
@@ -51,3 +51,16 @@ def test_a_mirror_follows_the_later_ref_and_drops_what_was_deleted(tmp_path):
     mirror.update(cache)
     assert (copy / "refs/main").read_text() == (repo / "refs/main").read_text()
     assert list(copy.glob("snapshots/*/*")) == []
+
+
+def test_a_cache_in_a_folder_of_other_things_prunes_only_its_own(tmp_path):
+    others = [
+        fill_cache(cache_root() / "hub", "org/m"),
+        cache_root() / "compile/project/src",
+        cache_root() / "mirrors/apt",
+    ]
+    for folder in others:
+        folder.mkdir(parents=True, exist_ok=True)
+    compiled("m")
+    assert command("cache", "--prune").stdout.splitlines()[-1].startswith("deleted 2 folders")
+    assert all(folder.exists() for folder in others)

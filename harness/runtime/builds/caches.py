@@ -13,7 +13,9 @@ from harness.base.files import cache_root, short_hash
 from harness.models import mirror
 from harness.runtime.builds import compile_cache
 
-_PLACES = {"compiled code": f"{compile_cache.KIND}/*/*", "models": f"{mirror.KIND}/*"}
+# The cache may be a folder that holds other things, so only the names that crashladder makes are listed.
+_HASH = "[0-9a-f]" * 16
+_PLACES = {"compiled code": f"{compile_cache.KIND}/{_HASH}/*{_HASH}", "models": f"{mirror.KIND}/{_HASH}"}
 
 
 @dataclass(frozen=True)

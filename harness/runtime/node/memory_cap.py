@@ -36,8 +36,10 @@ def capped(server: Server, gpus: Sequence[Gpu]) -> Server:
 
 def _config_keys(server: Server) -> list[str]:
     """Return the keys in the server's --config file, or none if this host cannot read it."""
+    in_command = re.search(r"--config[ =](\S+)", " ".join(server.command))
+    name = str(server.args.get("config", in_command[1] if in_command else ""))
     with suppress(OSError, ValueError):
-        if (file := Path(str(server.args.get("config", "")))).is_file():
+        if (file := server.container.host_path(name) or Path(name)).is_file():
             with file.open(errors="replace") as opened:
                 return re.findall(r"(?m)^[\w-]+(?=:)", opened.read(_CONFIG_BYTES))
     return []
