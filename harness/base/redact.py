@@ -25,28 +25,37 @@ _SECRET_NAME = re.compile(rf"(?:^|[-_])(?:{_SECRET_WORDS})(?:_\d+)?$|(?:^|[-_])(
 _SECRET_VARIABLE = re.compile(r"(?:^|_)(?:TOKENS?|KEYS?|SECRETS|PASS|PASSPHRASE|AUTH|HEADERS|COOKIES?)(?:_|$)")
 # Names such as eos_token and sort_key look like the names of secrets, but are not.
 _HARMLESS_NAME = re.compile(
-    r"(?:bos|eos|pad|unk|mask|image|sort|cache|per)[-_](?:token|key)$|_(?:path|file|dir|sock)$", re.I
+    r"(?:bos|eos|pad|unk|sep|cls|mask|image|video|audio|start|stop|from|page|sort|cache|partition|per)[-_](?:token|key)$"
+    r"|_(?:path|file|dir|sock)$",
+    re.I,
 )
 _SHORTEST_SECRET = 6
-_WORD_OR_NUMBER = re.compile(r"[A-Z]?[a-z]{1,14}|[A-Z]{1,14}|\d{1,7}")
+_WORD_OR_NUMBER = re.compile(r"[A-Z]?[a-z]{1,14}|[A-Z]{1,14}|[a-z]{1,8}_[a-z]{1,8}|\d{1,7}")
 
 # Each pattern begins with fixed text, which lets `re` skip through a log quickly. Its group is the secret.
 _TOKENS = [
     re.compile(rf"({start}(?<![A-Za-z0-9]{start}){rest})")
     for start, rest in {
         "hf_": r"[A-Za-z0-9]{20,}",
-        "sk-": r"(?=[\w-]{0,40}[A-Z\d])[\w-]{20,}",
+        "sk-": r"(?=[\w-]{0,60}?(?=[a-z]{0,11}[A-Z\d])[A-Za-z\d]{12})[\w-]{20,}",
         "nvapi-": r"[\w-]{20,}",
         "gh[pousr]_": r"\w{20,}",
         "github_pat_": r"\w{20,}",
         "AKIA": r"[A-Z0-9]{16}",
     }.items()
 ]
-_URL_PASSWORD = re.compile(r"://[^/\s:@]{1,256}:([^/\s@$]{1,1024})@")
+_URL_PASSWORD = re.compile(r"://[^/\s:@]{0,256}:(?!\$\{)([^/\s@]{1,1024})@")
 _URL_PARAMETERS = [
-    re.compile(rf"{start}(?i:(?:[\w-]{{0,20}}[-_])?(?:{_SECRET_WORDS}|sig|signature))=([\w.~%+/=-]+)")
+    re.compile(
+        rf"{start}(?i:(?:(?:access|api|auth|client|x-amz|x-amz-security|x-goog)[-_])?(?:{_SECRET_WORDS}|sig|signature))=([\w.~%+/=-]+)"
+    )
     for start in (r"\?", "&")
 ]
+# As in a shell, a URL or JSON. It looks ahead, since one such pair may be the value of another.
+_NAME_AND_VALUE = re.compile(
+    r"""(?<![\w-])(?=(?:(?P<flag>--[\w-]{1,80}) +(?!-)|(?P<name>[\w-]{1,80})(?:=|['"]: ?))"""
+    r"""['"]?(?!Basic |Bearer )(?P<value>[^\s&'"\[{][^\s&'"]{0,4096}))"""
+)
 _BEARER = re.compile(r"Bearer ((?=[\w.~+/=-]{0,19}\d|[\w.~+/=-]{20})[\w~+/=-](?:\.?[\w~+/=-])*)")
 # These read lower case. The value follows a flag, an equals sign, or a quoted name or an option's name and a colon.
 _VALUE = r"""\[?['"]?(?!none\b|true\b|false\b|null\b|\$\{)([^\s'",\])}&]+)"""
@@ -75,9 +84,11 @@ def is_secret(name: str, value: str) -> bool:
 
 def secrets_inside(setting: str) -> Iterator[tuple[str, str]]:
     """Yield a name and a value for each secret that is part of a server's setting, such as a password in a URL."""
-    for name, value in re.findall(r"""(?<![\w-])([\w-]{1,80})=([^\s&'"]+)""", setting):
-        if is_secret(name, value):
-            yield name, value
+    named = (match.group("flag", "name", "value") for match in _NAME_AND_VALUE.finditer(setting))
+    yield from ((flag or name, value) for flag, name, value in named if is_secret(flag or name, value))
+    yield from (
+        ("AUTHORIZATION", value) for value in re.findall(r"(?i:authorization)\W{1,4}\w+ ([\w.~+/=-]+)", setting)
+    )
     yield from (("PASSWORD", value) for value in _URL_PASSWORD.findall(setting))
     yield from (("TOKEN", setting[start:end]) for start, end in _token_spans(setting))
 
@@ -184,7 +195,7 @@ def _next_to(variable: str, value: str) -> str:
     """Return a pattern for a value that follows its name. The group is what comes before the value."""
     name = variable.replace("_", "[-_]")
     before = rf"""(?i:--{name} |(?<![\w]){name}(?:['"]?=|['"]: ?))\[?['"]?"""
-    in_url = r"|://[^/\s:@]{1,256}:" if variable == "PASSWORD" else ""
+    in_url = r"|://[^/\s:@]{0,256}:" if variable == "PASSWORD" else ""
     return rf"({before}{in_url}){re.escape(value)}(?!\w)"
 
 

@@ -1,6 +1,5 @@
 """The entry point. Each command imports what it needs only when it runs, so that `--help` is quick."""
 
-import errno
 import os
 import sys
 from typing import Annotated, Any, NoReturn
@@ -15,8 +14,6 @@ from harness.cli.terminal import err, out
 from harness.workflows.suite.ending import Ending
 
 _BUG = "This is a bug in crashladder, not a finding about vLLM. Use --resume to continue a run."
-# A path that fails in one of these ways is a matter of the host, such as a home folder that cannot be written.
-_UNUSABLE = {errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EROFS, errno.ENOSPC, errno.EDQUOT}
 
 app = typer.Typer(
     help="Reproduce a vLLM crash, and bisect it to the prompt length or k at which the engine dies.",
@@ -68,17 +65,10 @@ def _run_command() -> Any:
     except KeyboardInterrupt:
         return ExitStatus.INTERRUPTED
     except Exception as error:
-        ending = _ending_of(error)
+        ending = Ending.of(error)
         if ending.status == ExitStatus.INTERNAL_ERROR:
             err(f"{ending.trouble}\n{_BUG}")
         else:
             err(Redactor(os.environ.items()).text(f"error: {ending.trouble}"))
         return ending.status
     return ExitStatus.OK
-
-
-def _ending_of(error: Exception) -> Ending:
-    """Return the exit status and the message for an error that ended a command."""
-    if isinstance(error, OSError) and error.filename and error.errno in _UNUSABLE:
-        return Ending(ExitStatus.UNTESTABLE, f"cannot use {error.filename}: {error.strerror}")
-    return Ending.of(error)

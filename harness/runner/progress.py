@@ -109,9 +109,9 @@ class Narrator:
             self._now = replace(self._now, boots_left=None, seconds_left=None)
             return
         state, plan = self._state, self._state.plans[step.variant]
-        # An estimate reads all the evidence, so a long search makes one for every hundredth part of it.
+        # An estimate reads all the evidence, so a long search makes one for every twentieth part of it.
         done = len(state.evidence[step.variant])
-        if done - self._estimated_at.get(step.variant, 0) <= done // 100 and not last.failure:
+        if done - self._estimated_at.get(step.variant, 0) <= done // 20 and done > 100 and not last.failure:
             return
         self._estimated_at[step.variant] = done
         ahead = estimate(Evidence(plan.problem, state.observations(step.variant), last.outcome.server_survives))

@@ -1,6 +1,7 @@
 """What a run folder gives back is what the user gave, byte for byte."""
 
 import json
+import re
 import subprocess
 from contextlib import closing
 from pathlib import Path
@@ -11,6 +12,7 @@ from hypothesis import HealthCheck, example, given, settings, strategies as st
 import harness
 from harness.base.privacy import Mask
 from harness.records import events
+from harness.records.exactness import has_masked_request
 from harness.records.journal import Journal, read_events
 from harness.report.repro import shell
 from harness.runner.runner import redactor_for
@@ -20,7 +22,15 @@ from harness.scenario.load import as_data, escaped, masks_a_request, to_yaml
 
 PIECES = [
     *("I forgot my password: please help", "api_key=YOUR_KEY", '{"token": "next", "key": "value"}', "Bearer bonds "),
-    *("postgres://user:password@db", "sk-learn-is-a-library-for-python", "\\(a+b\\)", "x" * 190, "${HOME}", "$${A}"),
+    *(
+        "postgres://user:password@db",
+        "sk-learn-0-24-2-compatibility-notes ",
+        "?page_token=abc123def&key=user_id ",
+        "\\(a+b\\)",
+        "x" * 190,
+        "${HOME}",
+        "$${A}",
+    ),
     *(
         " ",
         "\n",
@@ -56,7 +66,7 @@ def loaded(data):
 @example(prompt="x" * 185 + " \\(a+b\\) " * 9, key="<<", value='{"a": "' + "\\\\ " * 99 + '"}')
 def test_prompts_flags_and_variables_come_back(prompt, key, value):
     # In the server's own settings, a value after a secret's name is a secret.
-    value = "v" + value.replace("api_key=", "").replace("://", "")
+    value = "v" + re.sub("key|token|://", "", value)
     message = {"role": "tool", "content": prompt, key[:200] + "_": {"password": prompt, "key": prompt}}
     server = {"model": "m", "args": {"chat-template": value}, "env": {"SETTING": value}}
     scenario = loaded({"server": server, "request": {"messages": [message]}})
@@ -85,6 +95,11 @@ def test_prompts_flags_and_variables_come_back(prompt, key, value):
         ({"env": {"HF_ENDPOINT": "https://hub.invalid/?a=1&token=s3cr3t-value"}}, "s3cr3t-value"),
         ({"env": {"PROXY": "http://me:word@proxy.invalid"}}, "word"),
         ({"env": {"ANY": "hf_" + "Zq" * 17}}, "hf_" + "Zq" * 17),
+        ({"env": {"CACHE": "redis://:s3cr3t$value@cache.invalid"}}, "s3cr3t$value"),
+        ({"command": ["bash", "-c", 'vllm serve --hf-token s3cr3t-value "$@"']}, "s3cr3t-value"),
+        ({"env": {"EXTRA": "--seed 1 --api-key word"}}, "word"),
+        ({"env": {"CONFIG": '{"a": 1, "api_key": "s3cr3t-value"}'}}, "s3cr3t-value"),
+        ({"env": {"SENT": "Authorization: Basic c2VjcmV0OnZhbHVl"}}, "c2VjcmV0OnZhbHVl"),
         ({"args": {"api-key": 4711}}, "4711"),
         ({"args": {"api-key": 471147114711}}, "471147114711"),
     ],
@@ -103,3 +118,11 @@ def test_a_secret_in_the_launch_is_saved_as_a_variable(server, secret, monkeypat
 def test_two_secrets_with_one_name_get_two_variables():
     scenario = loaded({"server": {"model": "m", "args": {"api-key": ["first", "second"]}}})
     assert "--api-key '${API_KEY}' '${API_KEY_2}'" in str(harness.check(scenario).launches[0].command)
+
+
+@pytest.mark.parametrize(
+    ("content", "masked"), [("my password: *** help", True), ("use ***", True), ("It is ***so***.\n***\nNext", False)]
+)
+def test_a_run_of_the_first_release_shows_its_mask(content, masked):
+    started = events.Started.model_construct(scenario={"request": {"messages": [{"content": content}]}})
+    assert has_masked_request(started) == masked

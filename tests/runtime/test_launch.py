@@ -25,4 +25,4 @@ def test_another_port_changes_nothing_else():
 
 def test_a_short_key_is_masked_by_the_flag_before_it():
     launch = Launch(command=("vllm", "serve", "--api-key", "abc", "--port", "1"), port="1")
-    assert launch.masked(Redactor()).command[3] == "${API_KEY}"
+    assert launch.masked(Redactor([("api-key", "abc")])).command[3] == "${API_KEY}"
