@@ -9,7 +9,8 @@ Claim = Literal["works", "crashes"] | None
 
 _CAPTION = re.compile(r"[\s>*]*+[A-Za-z][^=]*:[\s*]*|#{2,} .*|\*\*.*\*\*\s*")
 _KEY = re.compile(r"\s*[a-z][\w.-]*:\s*")  # of YAML
-_NOT = r"(?:\b(?:not|no|never|without)|n't) (?:\w+ )?"
+_PYTHON = re.compile(r"\s*(?:def|class|if|elif|for|with|while|async) [^(_]*[(_].*:\s*")
+_NOT = r"(?:\b(?:not|no|never|nothing|without)|n't) (?:\w+ )?"
 _BAD = r"(?:crash|fail|error|hang|dies\b|broke|break)"
 _GOOD = r"(?:work(?:s|ed|ing|-?arounds?)?|fine|ok|fix(?:es|ed)?|stable)\b"
 _CLAIM = re.compile(
@@ -48,7 +49,7 @@ def passage(lines: list[str], number: int) -> range:
 
 def _is_caption(line: str) -> bool:
     """Return True for a heading, a bold line, or prose that ends in a colon."""
-    return len(line) < 500 and bool(_CAPTION.fullmatch(line)) and not _KEY.fullmatch(line)
+    return len(line) < 500 and bool(_CAPTION.fullmatch(line)) and not (_KEY.fullmatch(line) or _PYTHON.fullmatch(line))
 
 
 def claim_in(text: str) -> Claim:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.base.errors import UsageError
-from harness.scenario.importer import captions, engineline, flags, logline, manifests, mentions, nodes, offline
+from harness.scenario.importer import captions, engineline, flags, logline, manifests, mentions, nodes
 from harness.scenario.importer.launch import UNRESOLVED, Paste, PastedLaunch
+from harness.scenario.importer.offline import engines
 from harness.scenario.importer.script import Script
 from harness.scenario.importer.server import texts
-from harness.scenario.importer.text import blocks
+from harness.scenario.importer.text import Block, blocks
 
 _UNIMPORTANT_FLAGS = re.compile(r"host|port|api-key|hf-token|served-model-name|download-dir|ssl-.*")
 
@@ -90,9 +91,11 @@ def choose(text: str, paste: Paste, line: int | None = None) -> Candidate:
 def _find_candidates(text: str, paste: Paste) -> list[Candidate]:
     """Return the launches that name a model, in the order of their lines. Raise UsageError if there is none."""
     script = Script(paste)
+    earlier: list[Block] = []
     for block in blocks(text):
         script.read("\n".join(manifests.read(block, script)), block.line, block.continued)
-        offline.read(block, script)
+        engines.read(block, earlier, script)
+        earlier.append(block)
     logline.read(text, paste)
     read = [_read_candidate(launch, paste) for launch in paste.launches]
     read += [Candidate(config, dict(config.flags), []) for config in paste.configs]

@@ -15,7 +15,7 @@ TESTS = {"[", "[[", "test", "!", "true", "false", ":", "grep", "pgrep", "command
 _COMPARISONS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 # Only "one of these words" and "digits" are matched, since a stranger's expression could take any length of time.
 _SIMPLE_EXPRESSION = re.compile(r"\^(?:\([\w|]+\)|\[0-9\][*+])\$")
-_LONGEST = 200  # characters of a text or a pattern to match
+_LONGEST = 200  # words of a test, or characters of a text or a pattern to match
 
 
 def negated(verdict: Verdict) -> Verdict:
@@ -40,7 +40,7 @@ def by_default(word: str, undecided: Collection[str]) -> str:
 
 def succeeds(words: list[str]) -> Verdict:
     """Return whether a command such as `[ "$N" -gt 0 ]` succeeds. Return None for a command that is no such test."""
-    match words:
+    match words if len(words) <= _LONGEST else []:
         case ["!", *rest]:
             return negated(succeeds(rest))
         case ["true" | ":" | "false" as word]:

@@ -40,6 +40,7 @@ def reconcile(text: str, launch: PastedLaunch, paste: Paste) -> None:
     settings = list(_find_settings(lines))
     paste.named += [(each.name, each.value) for each in settings]
     _review_earlier_blocks(settings, lines, launch)
+    _add_fragments(lines, launch, paste)
     listed = _read_collect_env(text, launch)
     in_branches = set(re.findall(r"\w+", " ".join(paste.left_out)))  # these have a note already
     relevant = [each for each in settings if _AFFECTS_VLLM.fullmatch(each.name) and each.name not in in_branches]
@@ -90,6 +91,20 @@ def _review_earlier_blocks(settings: list[_Setting], lines: list[str], launch: P
                 launch.cautions.append(
                     f"{each.name} comes from another block (line {each.line}); check that it belongs"
                 )
+
+
+def _add_fragments(lines: list[str], launch: PastedLaunch, paste: Paste) -> None:
+    """Give the launch the variables of each `env` block that has no command, unless it is a workaround."""
+    for fragment in paste.fragments:
+        paste.named += fragment.env.items()
+        if not (added := {name: value for name, value in fragment.env.items() if name not in launch.env}):
+            continue
+        if captions.claim_about(lines, min(fragment.line, len(lines))) == "works":
+            launch.left_out.append(f"{', '.join(added)} (line {fragment.line} on): they read as a workaround")
+        else:
+            launch.env |= added
+            launch.left_out += fragment.left_out
+            launch.cautions.append(f"the variables from line {fragment.line} on were taken to belong to the launch")
 
 
 def _read_collect_env(text: str, launch: PastedLaunch) -> set[tuple[str, str]]:

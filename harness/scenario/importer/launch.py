@@ -46,6 +46,7 @@ class Paste:
 
     launches: list[PastedLaunch] = field(default_factory=list)
     configs: list[PastedLaunch] = field(default_factory=list)
+    fragments: list[PastedLaunch] = field(default_factory=list)  # `env` blocks that were cut from their manifest
     idle: list[PastedLaunch] = field(default_factory=list)  # containers that wait for a command
     problems: list[str] = field(default_factory=list)  # what looked like a launch and could not be read
     named: list[tuple[str, str]] = field(default_factory=list)  # every variable, for finding secrets

@@ -133,7 +133,9 @@ def _read_document(document: Document, line: int, block: Block, script: Script) 
         recipes.read(restored(data), line, script)
         return True
     if isinstance(data, dict) and data.keys() & {"env", "environment"} and not data.keys() & {*_COMMAND, "model"}:
-        _export_fragment(restored(data), script)
+        fragment = PastedLaunch(line)
+        _read_variables(restored(data.get("env") or data.get("environment")), fragment, script)
+        script.paste.fragments.append(fragment)
         return False
     services = list(_find_services(data, ()))
     for location, service in services:
@@ -143,14 +145,6 @@ def _read_document(document: Document, line: int, block: Block, script: Script) 
         else:
             script.run_container(launch, *_read_compose(restored(service, compose=True), launch, script))
     return bool(services) or (isinstance(data, dict) and configfile.read(restored(data), line, script.paste))
-
-
-def _export_fragment(fragment: dict[str, Any], script: Script) -> None:
-    """Export the variables in a piece of a manifest, whose command was pasted without its key."""
-    launch = PastedLaunch(0, left_out=script.context.left_out)
-    _read_variables(fragment.get("env") or fragment.get("environment"), launch, script)
-    for name, value in launch.env.items():
-        script.run(["export", f"{name}={value}"], 0)
 
 
 def _read_variables(variables: Any, launch: PastedLaunch, script: Script) -> None:

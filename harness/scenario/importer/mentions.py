@@ -18,6 +18,7 @@ _ENGINE_FLAG = re.compile(
     r"|cudagraph|quantization|dtype|distributed|cpu[-_]offload|hf[-_]overrides|tp\b|pp(?=[ =]\d\b))(?:[-_][a-z\d]++)*+"
 )
 _LOG_LINE = re.compile(r"\b(?:INFO|WARNING|ERROR|DEBUG|\w{1,30}Error)\b|\[--")  # its flags are vLLM's own advice
+_RUNS_RECIPE = re.compile(r"(?:run-recipe\.(?:sh|py)|sparkrun run) [^`]*")
 _PER_NOTE = 6
 _MOST = 60
 
@@ -34,6 +35,9 @@ def reconcile(lines: list[str], launch: PastedLaunch, given: dict[str, Any], oth
         name = flags.full_name(flag).removeprefix("no-")
         if len(missing) < _MOST and name not in given and name not in noted and not _LOG_LINE.search(lines[number - 1]):
             missing.setdefault(name, f"{flag} (line {number})")
+    for number, command in _found(_RUNS_RECIPE, lines):
+        if options := flags.named_in(command):
+            launch.cautions.append(f"line {number} runs the recipe with {options}; the scenario has only its defaults")
     places = list(missing.values())
     launch.left_out += [
         f"{', '.join(places[at : at + _PER_NOTE])}: named outside the launch" for at in range(0, len(places), _PER_NOTE)

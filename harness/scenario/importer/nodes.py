@@ -25,7 +25,7 @@ def of_recipe(recipe: dict[str, Any]) -> tuple[int, bool]:
 
 
 def read_wrapper(words: list[str], launch: PastedLaunch) -> None:
-    """Take the nodes from the options of a program that starts the launch, such as `srun` or launch-cluster.sh."""
+    """Take the nodes, and any image, from the options of a launcher such as `srun` or launch-cluster.sh."""
     text = " ".join(words)
     if count := re.search(r"(?:srun|salloc|sbatch) .*?(?<= )(?:--nodes[= ]|-N ?)(\d{1,4})\b", text[:1000]):
         launch.nodes = int(count[1])
@@ -33,6 +33,8 @@ def read_wrapper(words: list[str], launch: PastedLaunch) -> None:
         launch.nodes = hosts[1].count(",") + 1
     elif "launch-cluster.sh" in text:
         launch.one_gpu_each = "--solo" not in words
+    if "launch-cluster.sh" in text and "-t" in words[:-1]:
+        launch.image, launch.container = words[words.index("-t") + 1], {"entrypoint": []}
 
 
 def settle(text: str, launch: PastedLaunch, flags: dict[str, Any]) -> None:

@@ -27,7 +27,7 @@ _WORTH_READING = re.compile(
     |cd|conda|pip3?|uv|git|env|sudo|nohup|exec|eval|docker|podman|then|else|do|\S*python[\d.]*|\S*sh\ -\w*c)\s
     |exit\s*$|shift\b|set\ --|\[\[?\s.*\]\s*(?:&&|\|\|)|test\s+["$-]|\(\(.*\)\)\s*(?:&&|\|\|)|\w+\ ?\(\)\s*\{
     |(?:if|while|until)\s+(?:\[|\(\(|!\s)|(?:if|while|for)\s.*;\s*(?:then|do)\b|for\s\w+\sin\s[^:]*$|(?:then|do)\s*$
-    |case\s+["$]\S*\sin""",
+    |case\s+["$].*\sin\b""",
     re.VERBOSE,
 )
 _SETS_UP = re.compile(
@@ -50,6 +50,7 @@ _CHANGES_NOTHING = {
     "nvidia-smi",
 }
 _HARMLESS = re.compile(r"sudo|-E|-u|--|exec|nohup|env|time|setsid|command|eval|stdbuf|-[oe]L|python[\d.]*|-m")
+_OTHER_ENGINE = re.compile(r"llama[.-]?cpp|ollama|sglang|tensorrt-llm|text-generation-inference")
 _WAITS = SHELLS | {"sleep", "tail"}
 _NOT_SERVING = _WAITS | {"ray", "bench", "chat", "vllm", "python", "python3", "nvidia-smi", "pip"}
 
@@ -293,6 +294,9 @@ class Script:
     def run_container(self, launch: PastedLaunch, entrypoint: list[str] | None, command: list[str]) -> None:
         """Interpret a container's entrypoint and command. Record its launch if it runs vLLM's server."""
         self.paste.named += launch.env.items()
+        if (engine := _OTHER_ENGINE.search(launch.image or "")) and "vllm" not in str(launch.image):
+            self.paste.problems.append(f"line {launch.line}: this container runs {engine[0]}, and not vLLM")
+            return
         variables = {"HOME": [unresolved()]} | {name: [value] for name, value in launch.env.items()}
         inner = Script(self.paste, variables, list(launch.env), launch, contained=True, depth=self.depth + 1)
         words = [*(entrypoint or ()), *command]

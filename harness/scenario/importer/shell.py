@@ -107,6 +107,7 @@ class Scanner:
         """At a line break with no backslash, move to the next line if it continues the command, and return True."""
         if not (words and (more := wrapping.continuation(words, self.text, self.at))):
             return False
+        self.paste.spend(20)
         self.joined = True
         self.at, in_word = more
         if in_word:

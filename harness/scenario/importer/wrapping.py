@@ -20,6 +20,7 @@ _NAME_LINE = re.compile(
     r"\n[ \t]*+(?=[\w/$~][\w.@${}-]*+[/:][\w./:@${}-]++(?: +[^\s-]\S*+)?[ \t]*+(?:-|\\|\n|vllm |serve ))"
 )
 _SERVE_LINE = re.compile(r"\n[ \t]*+(?=vllm serve )")
+_OWN_LINE = re.compile(r"\s*+(?:#|\w+\+?=|set --|echo |\[|.*(?:; fi|;;)\s*$)")  # its flags are accounted for
 _NEAR = 2000  # characters
 
 
@@ -60,5 +61,5 @@ def nearby_flag_notes(text: str, start: int, end: int) -> Iterator[str]:
         for line in lines:
             if not line.strip() or _OTHER_COMMAND.match(line) or "vllm serve" in line:
                 break
-            if not re.match(r"\s*(?:#|\w+\+?=)", line) and (names := flags.named_in(line)):
+            if not _OWN_LINE.match(line) and (names := flags.named_in(line)):
                 yield f"a line next to the launch, with {names}: it may or may not be part of it"

@@ -1,4 +1,4 @@
-"""Works out the values in a pasted Python script from its syntax tree. The script is never run."""
+"""Works out the value of an expression at one point of a script, from the variables that are set by then."""
 
 import ast
 import json
@@ -61,7 +61,8 @@ class Scope:
         """Return the value of an expression as plain data, with a marker for each part that the paste does not give."""
         found = unresolved(name_of(node))
         with suppress(ArithmeticError, LookupError, TypeError, ValueError):
-            found = self._data(node)
+            data = self._data(node)
+            found = found if isinstance(data, int | float) and not abs(data) < _LARGEST_NUMBER else data
         self.paste.spend(len(str(found)) // 10 + 1)
         return found
 
@@ -127,8 +128,8 @@ class Scope:
                 return not self._known(operand)
             case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
                 sides = self._known(left), self._known(right)
-                small = all(isinstance(side, int | float) and abs(side) < _LARGEST_NUMBER for side in sides)
-                if small or not isinstance(sign, ast.Mult | ast.Pow | ast.LShift):
+                are_numbers = all(isinstance(side, int | float) for side in sides)
+                if are_numbers or not isinstance(sign, ast.Mult | ast.Pow | ast.LShift):
                     return _OPERATORS[type(sign)](*sides)
         raise ValueError
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from harness.scenario.importer import flags
 from harness.scenario.importer.launch import unresolved
-from harness.scenario.importer.pyvalues import MORE, Scope, name_of
+from harness.scenario.importer.offline.scope import MORE, Scope, name_of
 from harness.scenario.importer.script import Script
 from harness.scenario.importer.text import Block, written
 
@@ -19,27 +19,36 @@ _ENGINES = {"LLM", "EngineArgs", "AsyncEngineArgs"}
 _CALL = re.compile(r"\b(?:LLM|(?:Async)?EngineArgs)\(")
 _OF_A_CLIENT = {"base_url", "api_base", "api_key", "temperature"}  # other libraries have a class LLM too
 _PROMPT = re.compile(r"^(?:>>>|\.\.\.|In \[\d+\]:) ")
+_ONE_LINER = re.compile(r""".{0,500}?\bpython[\d.]* -c (["'])(.*)\1\s*""")
 _STATEMENT = re.compile(
-    r"""[ \t]*+(?:(?:async )?def |class |(?:if|for|with|try)\b|[A-Za-z_][\w.,\[\]"' :]{0,80}[=(])"""
+    r"""[ \t]*+(?:(?:async )?def |(?:class|from|import|return) |(?:if|for|with|try)\b"""
+    r"""|[A-Za-z_][\w.,\[\]"' :]{0,80}[=(])"""
 )
 _LONGEST_STATEMENT = 200  # lines
+_NEAR = 4  # blocks, with the prose between them
 _MAX_NESTING = 4  # of calls
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
-def read(block: Block, script: Script) -> None:
-    """Record a launch for each engine that the Python code in a block creates."""
-    if any(map(_CALL.search, block.lines)):
-        reader = _Reader(script, Scope(script.paste, {"__name__": "__main__"}))
-        reader.run(list(_statements(block, script)))
-        while reader.uncalled:
-            reader.enter(reader.uncalled.pop(0), None)
+def read(block: Block, earlier: list[Block], script: Script) -> None:
+    """Record a launch for each engine that the code in a block creates. `earlier` blocks may set its variables."""
+    if not _has_engine(block):
+        return
+    reader = _Reader(script, Scope(script.paste, {"__name__": "__main__"}))
+    setup = [each for each in earlier[-_NEAR:] if len(each.lines) < _LONGEST_STATEMENT and not _has_engine(each)]
+    reader.run([statement for each in (*setup, block) for statement in _statements(each, script)])
+    while reader.uncalled:
+        reader.enter(reader.uncalled.pop(0), None)
+
+
+def _has_engine(block: Block) -> bool:
+    return any(map(_CALL.search, block.lines))
 
 
 def _statements(block: Block, script: Script) -> Iterator[ast.stmt]:
     """Yield the statements in a block, with their lines in the paste. Skip prose, output and damaged code."""
-    lines = [_PROMPT.sub("", line) for line in block.lines]
+    lines = [code[2] if (code := _ONE_LINER.fullmatch(line[:2000])) else _PROMPT.sub("", line) for line in block.lines]
     at = 0
     while at < len(lines):
         end = at + 1
@@ -61,7 +70,7 @@ def _parse_from(lines: list[str], start: int, script: Script) -> tuple[int, ast.
         if not following[: margin + 1].strip() or re.match(r"\s*(?:#|(?:else|elif|except|finally)\b)", following):
             continue
         source = textwrap.dedent("\n".join(lines[start:end]))
-        script.paste.spend(len(source) // 20)
+        script.paste.spend(len(source) // 20 + 30)
         try:
             with warnings.catch_warnings(action="ignore"):
                 return end, ast.parse(source)
@@ -207,8 +216,8 @@ class _Reader:
         self.script.paste.named += self.env.items()
         if given.pop(MORE, None) is not None or call.args[1:]:
             launch.cautions.append(f"line {call.lineno} passes further arguments, which the paste does not give")
+            launch.doubtful = not given
             given.setdefault("model", unresolved("model"))
-            launch.doubtful = len(given) == 1
         if given.pop("disable_log_stats", False):
             launch.left_out.append("disable_log_stats: crashladder reads the server's statistics")
         if isinstance(given.get("compilation_config"), int):
