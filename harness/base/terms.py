@@ -30,6 +30,7 @@ class Kind(StrEnum):
     RPC_TIMEOUT = "rpc-timeout"
     SEGFAULT = "segfault"
     NATIVE_ABORT = "native-abort"
+    HANG = "hang"  # only of a log. A run saves a hang as its symptom, with the kind that the log gives, or `unknown`
     CONFIG_ERROR = "config-error"
     HOST_ERROR = "host-error"
     NEEDLE_MISSED = "needle-missed"

@@ -143,6 +143,15 @@ class Failure(Cause, frozen=True):
         # One fault can kill the server or leave it stuck, depending on which rank meets it first.
         return Symptom.CRASH if self.symptom == Symptom.HANG and self.kind != Kind.UNKNOWN else self.symptom
 
+    def has_kind(self, kind: str) -> bool:
+        """Return True if a scenario's `kind` describes this failure.
+
+        Any device fault has the kind of any other, and `hang` is any failure with that symptom.
+        """
+        if kind == Kind.HANG:
+            return self.symptom == Symptom.HANG
+        return kind == self.kind or (kind in DEVICE_FAULTS and self.is_device_fault)
+
     @property
     def category(self) -> str:
         """Return the effect and the kind, with one name for all device faults."""

@@ -9,7 +9,7 @@ from harness.base.terms import Kind, Symptom
 from harness.probe.failure import Cause, Failure, Gauges
 from harness.probe.liveness import Liveness
 from harness.probe.logs.reader import read_log
-from harness.probe.logs.rootcause import Reading
+from harness.probe.logs.reading import Reading
 from harness.probe.outcome import Outcome
 from harness.runtime.log import Log
 
@@ -41,7 +41,7 @@ class Postmortem:
     def of_death(self, *seen: str) -> Outcome:
         """Return the outcome for a server that has died. `seen` is what the client noticed."""
         reading = self._wait_for_log()
-        liveness, cause, killed = self.liveness, reading.cause(), False
+        liveness, cause, killed = self.liveness, reading.cause_of_death(), False
         if cause.kind == Kind.NONE or (cause.kind == Kind.HOST_ERROR and not self._died_of_its_log(reading)):
             if reading.signalled or liveness.stopped_from_outside:
                 return Outcome.untestable("something else stopped the server")
@@ -57,7 +57,7 @@ class Postmortem:
         if reading.signalled:
             return Outcome.untestable("something else told the server to stop")
         if reading.fatal:
-            return self.failure(Symptom.HANG, reading.cause(), seen, stacks=stacks)
+            return self.failure(Symptom.HANG, reading.cause_of_death(), seen, stacks=stacks)
         gauges = self.liveness.gauges
         cause = Cause(kind=Kind.UNKNOWN, message=f"{seen}: {gauges.describe()}" if gauges else seen)
         return self.failure(Symptom.HANG, cause, seen, stacks=stacks, gauges=gauges)
@@ -81,7 +81,7 @@ class Postmortem:
             if gone:
                 self.log.drain(_QUIET)
             reading, now = self.read(), time.monotonic()
-            told = reading.signalled or reading.cause().kind not in _VAGUE
+            told = reading.signalled or reading.cause_of_death().kind not in _VAGUE
             settled = gone or (told and now - self.log.grew_at >= _QUIET)
             awaited = liveness.instance.comes_back and not liveness.restarted and not liveness.state.removed
             if (settled and not awaited) or now - began > (_RESTART_WAIT if awaited else _LOG_WAIT):

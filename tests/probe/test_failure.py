@@ -231,3 +231,9 @@ def test_only_failures_that_python_decides_are_steady():
     kinds = ("nccl-error", "native-abort", "segfault", "out-of-memory", "worker-died", "rpc-timeout", "unknown")
     unsteady = [raised(ILLEGAL), hang(), hang(1), hang(0, 0), *map(bare, kinds)]
     assert [each for each in steady + unsteady if each.steady] == steady
+
+
+def test_the_kind_hang_names_a_live_hang_whatever_it_is_saved_as():
+    hung, dead = (Failure(symptom=symptom, kind="unknown") for symptom in ("hang", "crash"))
+    assert (hung.has_kind("hang"), hung.has_kind("unknown"), dead.has_kind("hang")) == (True, True, False)
+    assert Failure(symptom="crash", kind="gpu-fault").has_kind("illegal-memory-access")

@@ -4,14 +4,16 @@ import re
 from collections import deque
 from dataclasses import dataclass, field
 
-from harness.probe.logs import kinds
+from harness.probe.logs import kinds, pastes
 from harness.probe.logs.lines import Line
 
-_FRAME = re.compile(r'(?:[^"]*File ")?(?P<file>[^"]+)", line \d+,? in (?P<function>.+)')
+_FRAME = re.compile(r'(?:[^"]*File ")?(?P<file>[^"]+)", line \d+,? in (?P<function>[^\s`]+)')
 # A file of vLLM, installed or in a checkout. Other packages have folders named vllm too, for their integrations.
 _VLLM_FILE = re.compile(r"-packages/vllm/|^(?!.*(?:-packages|integrations?)/)(?:.*/)?vllm/.*\.py$")
 _RAISED = re.compile(r"\s*((?:[A-Za-z_]\w*\.)*[A-Z_]\w*|socket\.gaierror)(?::\s?(.*))?$")
 _EXCEPTION_NAME = re.compile(r"(?:Error|Exception|Interrupt|Exit|Timeout|Group)$")
+# Any other exception has a module or a name of several words, unlike the "OS: Ubuntu" that may follow a cut-off paste.
+_CLASS_NAME = re.compile(r"\.|[a-z][A-Z]")
 _CHAINED = re.compile(r"\s*(?:During handling of the above|The above exception was the direct cause)")
 _THROWN = re.compile(r"after throwing an instance of '([^']+)'")
 _EXCERPT_LINES = 200
@@ -25,9 +27,10 @@ class Raised:
 
     functions: deque[str] = field(default_factory=lambda: deque(maxlen=_EXCERPT_LINES))
     function: str | None = None  # of the innermost frame in vLLM
-    source: str = ""  # the line of code in the innermost frame
+    file: str = ""  # of the innermost frame
+    source: str = ""  # the line of code in that frame
     exception: str | None = None
-    message: list[str] = field(default_factory=list)
+    message: list[str] = field(default_factory=list)  # empty if not even a colon follows the exception's name
 
     @property
     def text(self) -> str:
@@ -41,10 +44,11 @@ class Incident:
 
     process: str
     level: str
-    fatal: bool  # vLLM announced it as fatal, or it is a native fault
+    fatal: bool  # vLLM announced it as fatal, or it left the engine's loop, or it is a native fault
     starting: bool  # vLLM announced it as a failure to start
     native: bool = False  # it is reported by a line of its own, not by a Python traceback
     survived: bool = False  # it ended only a thread or a finalizer
+    late: bool = False  # the server was already on its way down
     chain: list[Raised] = field(default_factory=lambda: [Raised()])
     lines: deque[str] = field(default_factory=lambda: deque(maxlen=_EXCERPT_LINES))
 
@@ -82,11 +86,12 @@ class Incident:
             return self._take_after_exception(raised, text)
         if frame := _FRAME.match(text):
             raised.functions.append(frame["function"])
-            raised.source = ""
+            raised.file, raised.source = frame["file"], ""
             if _VLLM_FILE.search(frame["file"]):
                 raised.function = frame["function"]
-        elif (match := _RAISED.match(text)) and (not text[0].isspace() or _EXCEPTION_NAME.search(match[1])):
-            raised.exception, raised.message = match[1], [(match[2] or "")[:_LINE_LENGTH]]
+                self.fatal = self.fatal or raised.function in kinds.ENGINE_LOOPS
+        elif (match := _RAISED.match(text)) and _names_exception(match[1], indented=text[0].isspace()):
+            raised.exception, raised.message = match[1], [] if match[2] is None else [match[2][:_LINE_LENGTH]]
         elif kinds.NATIVE.search(text) and not text[0].isspace():
             return False
         elif not raised.source and text[:1].isspace():
@@ -100,7 +105,7 @@ class Incident:
             return True
         if not text:
             return True
-        if len(raised.message) >= _DETAIL_LINES or _starts_traceback(text) or kinds.FATAL.search(text):
+        if not 0 < len(raised.message) < _DETAIL_LINES or _starts_traceback(text) or kinds.FATAL.search(text):
             return False
         # A line without a prefix may come from any process, so it counts only if it reads like part of a message.
         continued = self.level or text[0].isspace() or not raised.message[0] or "CUDA" in raised.text
@@ -108,6 +113,11 @@ class Incident:
             raised.message.append(text.strip()[:_LINE_LENGTH])
             return True
         return False
+
+
+def _names_exception(name: str, *, indented: bool) -> bool:
+    """Return True if the name at the start of a line in a traceback is that of its exception."""
+    return bool(_EXCEPTION_NAME.search(name) or (not indented and _CLASS_NAME.search(name)))
 
 
 def _starts_traceback(text: str) -> bool:
@@ -127,7 +137,8 @@ def open_incident(line: Line, notice: str) -> Incident | None:
         return incident
     # Warnings quote faults that were handled. But a killed engine leaves only the API server's warning that it exited.
     quoted = line.level in kinds.HARMLESS_LEVELS and "exited unexpectedly" not in text
-    if (kinds.NATIVE.search(text) or kinds.USAGE.search(text)) and not quoted and not text.startswith("    "):
+    fault = None if quoted or text.startswith("    ") else kinds.NATIVE.search(text) or kinds.USAGE.search(text)
+    if fault and (line.level or line.process or not pastes.is_prose(text, fault.start())):
         thrown = _THROWN.search(text)
         message = text.strip().removeprefix("what():").strip()[:_LINE_LENGTH]
         incident.chain = [Raised(exception=thrown[1] if thrown else None, message=[message])]

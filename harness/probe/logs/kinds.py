@@ -71,6 +71,10 @@ FATAL = re.compile(
 INSPECTION_FAILED = "failed to be inspected"
 # The line with which Python announces a traceback that the process outlives.
 SURVIVED = re.compile(r"Exception (?:in thread|ignored)")
+# An exception that passes through one of these functions ends the engine, though older releases do not announce that.
+ENGINE_LOOPS = {"run_engine_loop", "run_busy_loop"}
+# The server is on its way down, for whatever reason. Its clean-up often raises errors of its own.
+STOPPING = re.compile(r"^Shutting down$|terminating server process|^Finished server process|^KeyboardInterrupt")
 STARTING = re.compile(r"failed to start")
 # The access log's line for a request that was served or rejected, which shows that the server was alive.
 SERVED = re.compile(r'"POST \S+ HTTP/[\d.]+" [24]\d\d')
@@ -80,7 +84,7 @@ SIGNALLED = re.compile(r"API server: shutdown triggered|Shutting down FastAPI HT
 
 # Every line that can open an incident, or change how later ones are read, contains one of these cues.
 # A mild cue may belong to an error that the server survives.
-MILD_CUES = ("Traceback", "File ", "Error:", "Error\n", "Error\\n", "Error\x1b", "Exception")
+MILD_CUES = ("Traceback", "File ", "Error:", "Error\n", "Error\\n", "Error\x1b", "Exception", "ERROR ")
 GRAVE_CUES = (
     *("an exception", "atal ", "failed to start", "Process ", "EngineDead", "Dumping", "hutting down Fast"),
     *("shutdown trig", "CUDA", "Cuda ", "cudaError", "illegal ", "device-side", "misaligned", "launch failure"),
@@ -95,6 +99,8 @@ _STARTUP_FRAMES = re.compile(
     r"create_engine_config|__post_init__|build_async_engine_client|get_kv_cache_configs?\b"
     r"|_initialize_kv_caches|check_enough_kv_cache_memory|load_model|init_device|parse_args|setup_server"
 )
+# An error in a package that does not read settings or checkpoints is about vLLM's call to it, not about the user's.
+_OTHER_PACKAGE = re.compile(r"-packages/(?!vllm|transformers|tokenizers|huggingface_hub|mistral_common|pydantic)")
 # These texts are a refusal wherever they are raised.
 _REFUSAL_TEXT = re.compile(
     r"validation errors? for \w*(?:Config|Args)\b|speculative_max_model_len|User-specified max_model_len"
@@ -114,15 +120,20 @@ def shows_start_up(functions: Iterable[str]) -> bool:
     return any(_STARTUP_FRAMES.search(function) for function in functions)
 
 
-def is_refusal(exception: str, text: str, source: str, starting: bool) -> bool:
+def is_refusal(exception: str, text: str, source: str, file: str, starting: bool) -> bool:
     """Return True if an exception is vLLM refusing to start, and not a bug that it met while starting.
 
-    `source` is the line of code that raised the exception, and `starting` says that the server was starting.
+    `source` is the line of code in `file` that raised the exception, and `starting` says that the server was starting.
     """
     if _REFUSAL_TEXT.search(text):
         return True
     deliberate = not source or source.startswith("raise ") or exception.endswith("ValidationError")
-    return exception.rpartition(".")[2] in _REFUSAL_EXCEPTIONS and deliberate and starting
+    return (
+        exception.rpartition(".")[2] in _REFUSAL_EXCEPTIONS
+        and deliberate
+        and starting
+        and not _OTHER_PACKAGE.search(file)
+    )
 
 
 def is_asynchronous(kind: Kind, text: str) -> bool:

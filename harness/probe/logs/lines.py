@@ -1,29 +1,22 @@
-"""The parser of one log line, which strips colours, timestamps and prefixes, and notes which process wrote it."""
+"""The parser of log lines, which strips colours and prefixes, and notes which process wrote each line."""
 
 import json
 import re
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NamedTuple
 
+from harness.probe.logs.pastes import unwrapped
+from harness.probe.logs.prefixes import LEVELS, Prefixes
+
 _COLOUR = re.compile(r"(?:\x1b|\^\[|\\x1b|\\u001b|\\033|\ufffd|\u241b)\[[0-9;?]*[A-Za-z]|\[[0-9;]{1,9}m|\ufeff")
-_LEVEL = "DEBUG|INFO|WARNING|ERROR|CRITICAL"
-# Each takes at most one space after it, so that a traceback keeps its indentation.
-_PREFIX = re.compile(
-    rf"""
-      \((?P<process>[A-Za-z][\w:.-]*)\ pid=\d+(?:,\ ip=[\d.]+)?\)\ ?    # vLLM and Ray
-    | (?P<level>{_LEVEL})\ +(?:\d{{4}}-)?\d\d-\d\d\ [\d:.,]+\ \[?[\w./<>-]+:\d+\]\ ?
-    | (?P<uvicorn>{_LEVEL}):\ {{1,5}}(?=\S)
-    | (?P<origin>\[rank\d+\]:|\[pod/[^\]]+\]|[A-Za-z][\w.-]*\ +\||\ {{0,3}}\d{{1,4}}:(?=\ ))\ ?
-    | \[?\d{{4}}-\d\d-\d\d[T\ ]\d\d:\d\d:\d\d[.,\d]*(?:Z|[+-]\d\d:?\d\d)?\]?(?:\ std(?:out|err)\ [FP])?\ ?
-    | [A-Z][a-z]{{2}}\ +\d+\ \d\d:\d\d:\d\d\ \S+\ \S+\[\d+\]:\ ?        # journald
-    | \ *[|+]\ (?=\ *\S)                                                # an exception group's margin
-    | >\ ?                                                              # quoted in Markdown
-    """,
-    re.VERBOSE,
-)
+# A terminal's carriage return, the right edge of a pager's box, and Ray's count of equal lines.
+_SUFFIX = re.compile(r"(?:\^M|│| \[repeated \d+x across cluster\])$")
 _RANK_PREFIXES = re.compile(r"(?:\((?:Worker|EngineCore)\w* pid=\d+\) )+")
 _MAX_RANKS = 64
+_MAX_ORIGINS = 1000
 _JSON_TEXT = ("log", "message", "msg", "exc_info", "exception", "stack_info")
 _JSON_PROCESS = ("vllm_process_name", "processName", "process_name")
 
@@ -51,8 +44,7 @@ class Untangler:
         """Return a raw line with the prefix of the rank that wrote it. Call this on each line, in order."""
         if not self._waiting and ") (" not in raw:
             return raw
-        text = _COLOUR.sub("", raw)
-        if match := _RANK_PREFIXES.search(text):
+        if match := _RANK_PREFIXES.search(raw):
             prefixes = re.findall(r"\(.*?\) ", match[0])
             # A process can also carry its parent's prefix, or an older name of its own.
             pids = {prefix.rpartition("=")[2] for prefix in prefixes}
@@ -60,35 +52,65 @@ class Untangler:
             if len(pids) < len(prefixes) or len(roles) > 1:
                 return raw
             self._waiting.extend(prefixes)
-            return text[: match.start()] + self._waiting.popleft() + text[match.end() :]
-        if self._waiting and " pid=" not in text:
-            start = found.start() if (found := re.search(rf"(?:{_LEVEL}) \d\d-", text)) else 0
-            return text[:start] + self._waiting.popleft() + text[start:]
+            return raw[: match.start()] + self._waiting.popleft() + raw[match.end() :]
+        if self._waiting and " pid=" not in raw:
+            start = found.start() if (found := re.search(rf"(?:{LEVELS}) \d\d-", raw)) else 0
+            return raw[:start] + self._waiting.popleft() + raw[start:]
         return raw
 
 
-def parse_line(raw: str, writer: str = "", process: str = "", level: str = "") -> Iterator[Line]:
-    """Yield the text of one raw log line, or each line in a JSON record. The other arguments are defaults."""
-    text, position = _COLOUR.sub("", raw).rstrip(), 0
-    while match := _PREFIX.match(text, position):
-        position = match.end()
-        process = match["process"] or process
-        level = match["level"] or match["uvicorn"] or level
-        if match["process"] or match["origin"]:
-            writer += match[0].strip()
-    text = text[position:]
-    record = _json_record(text)
+class LineParser:
+    """The parser of one log's lines."""
+
+    def __init__(self) -> None:
+        self._untangler, self._prefixes = Untangler(), Prefixes()
+        self._origins: set[str] = (
+            set()
+        )  # those that several lines share. Any other, such as a line number, names no writer
+
+    def parse(self, text: str, margin: int = 0) -> Iterator[Line]:
+        """Yield the lines of the next part of the log. `margin` is the indentation that all its lines have."""
+        lines = (_plain(raw).removeprefix(" " * margin) for raw in text.split("\n") if raw)
+        return self._parse([self._untangler.untangle(line) for line in lines], Line("", "", "", ""))
+
+    def _parse(self, raw: Sequence[str], outer: Line) -> Iterator[Line]:
+        """Yield these lines, and each line in those that are JSON records. `outer` gives the defaults."""
+        stripped = self._prefixes.strip([line.rstrip() for line in raw])
+        if (whole := unwrapped(raw, stripped)) is not raw:
+            stripped = self._prefixes.strip([line.rstrip() for line in whole])
+        if len(self._origins) < _MAX_ORIGINS:
+            self._origins.update(origin for origin, count in Counter(s.origin for s in stripped).items() if count > 1)
+        lines = (
+            Line(
+                each.text,
+                outer.writer + (each.origin if each.origin in self._origins else "") + each.tags,
+                each.process or outer.process,
+                each.level or outer.level,
+            )
+            for each in stripped
+        )
+        for record, group in groupby(map(_unpacked, lines), key=itemgetter(0)):
+            inner = [line for _, its in group for line in its]
+            yield from self._parse([_plain(line.text) for line in inner], record) if record else inner
+
+
+def _unpacked(line: Line) -> tuple[Line | None, list[Line]]:
+    """Return what a JSON record says of its writer, and the lines in it. For any other line, return None and itself."""
+    record = _json_record(line.text)
     if record is None:
-        yield Line(text, writer, process, level)
-        return
-    process = _field(record, *_JSON_PROCESS) or process
-    writer += process + _field(record, "process", "pid")
-    level = (_field(record, "levelname", "level") or level).upper()
-    for key in _JSON_TEXT:
-        value = record.get(key)
-        for inner in value if isinstance(value, list) else [value]:
-            for part in _as_text(inner).splitlines():
-                yield from parse_line(part, writer, process, level)
+        return None, [line]
+    process = _field(record, *_JSON_PROCESS) or line.process
+    writer = line.writer + process + _field(record, "process", "pid")
+    outer = Line("", writer, process, (_field(record, "levelname", "level") or line.level).upper())
+    values = (value if isinstance(value, list) else [value] for value in map(record.get, _JSON_TEXT))
+    parts = (part for value in values for inner in value for part in _as_text(inner).splitlines())
+    return outer, [outer._replace(text=part) for part in parts]
+
+
+def _plain(raw: str) -> str:
+    """Return a line without its colours, and without what was added at its end."""
+    text = _COLOUR.sub("", raw)
+    return text[: added.start()].rstrip() if (added := _SUFFIX.search(text)) else text
 
 
 def _field(record: dict[str, Any], *keys: str) -> str:

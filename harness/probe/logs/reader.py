@@ -12,9 +12,10 @@ from harness.base.errors import UsageError
 from harness.base.redact import Redactor
 from harness.base.terms import Kind
 from harness.probe.failure import Cause
+from harness.probe.logs import failed_request, stalls
 from harness.probe.logs.kinds import GRAVE_CUES, MILD_CUES, SERVED
-from harness.probe.logs.lines import Untangler, parse_line
-from harness.probe.logs.rootcause import Reading
+from harness.probe.logs.lines import LineParser
+from harness.probe.logs.reading import Reading
 
 _BLOCK = 64 * 1024
 _UNREADABLE_SHARE = 0.15  # of the characters; in a compressed file, or UTF-16 without a mark, it is about half
@@ -31,19 +32,19 @@ def read_log(stream: IO[bytes], *, booting: bool = False) -> Reading:
 
 def _read(blocks: Iterable[str], *, booting: bool = False) -> Reading:
     reading = Reading(booting=booting)
-    untangler, aftermath, margin = Untangler(), 0, None
-    for block in blocks:
+    parser, aftermath, margin = LineParser(), 0, None
+    for number, block in enumerate(filter(None, blocks)):
         if margin is None:  # a log pasted as a block of code is indented throughout
             margin = min((len(indent) for indent in re.findall(r"(?m)^ *(?=\S)", block)), default=None)
         reading.empty = margin is None
         block, cues = _relevant_part(block, reading)
         if not cues and not reading.pending:
             continue
-        for piece in _pieces(block):
+        # A paste fits in the first block. It is read whole, since its lines show one another's prefixes and width.
+        for piece in _pieces(block) if number else [block]:
             if reading.needs(piece) or any(cue in piece for cue in cues):
-                for raw in filter(None, piece.split("\n")):
-                    for line in parse_line(untangler.untangle(raw.removeprefix(" " * (margin or 0)))):
-                        reading.feed(line)
+                for line in parser.parse(piece, margin or 0):
+                    reading.feed(line)
         if reading.fatal:
             aftermath += len(block)
         if reading.finished or aftermath > _AFTERMATH:
@@ -64,7 +65,7 @@ def explain(log: str | os.PathLike[str] | IO[bytes]) -> Cause:
     if start.count("\ufffd") + start.lstrip("\0").count("\0") > len(start) * _UNREADABLE_SHARE:
         raise UsageError(f"{NOT_TEXT}. A compressed log can be piped in: zcat LOG | crashladder explain -")
     reading = _read(chain([start], blocks))
-    cause = Cause(message="the log is empty") if reading.empty else reading.cause()
+    cause = Cause(message="the log is empty") if reading.empty else reading.explanation()
     if cause.kind == Kind.NONE and re.match(r'\s*\[\s*["{]', start):
         raise UsageError("this is a JSON array; give its entries one to a line, as `jq -r '.[]'` prints them")
     redactor = Redactor(os.environ.items())
@@ -88,11 +89,15 @@ def _blocks(stream: IO[bytes]) -> Iterator[str]:
 def _relevant_part(block: str, reading: Reading) -> tuple[str, list[str]]:
     """Return the part of a block that can matter, and the cues that it contains.
 
-    The server survived any mild error before the last request that it answered, so that text is dropped.
+    The server survived any mild error before the last request that it answered, so that text is dropped, unless
+    it may explain a failed request, or belongs to another code block of an issue.
     """
-    grave = [cue for cue in GRAVE_CUES if cue in block]
+    wanted = (*GRAVE_CUES, *stalls.CUES, "\n```", *(() if reading.request.explained else failed_request.CUES))
+    grave = [cue for cue in wanted if cue in block]
     served = SERVED.match(block, max(block.rfind('"POST '), 0))
-    if served and not (grave or reading.fatal or reading.signalled):
+    if served and not (
+        grave or reading.fatal or reading.signalled or reading.stall.suspected or reading.request.unsettled
+    ):
         block = block[block.rfind("\n", 0, served.start()) + 1 :]
     return block, grave + [cue for cue in MILD_CUES if cue in block]
 

@@ -26,6 +26,13 @@ def traceback(function, error, source="step()", line=7):
     )
 
 
+def refusal(function, error):
+    """Return the traceback of an exception that vLLM raises itself."""
+    return traceback(function, error, "raise ValueError(").replace(
+        'torch/module.py", line 3, in call', f'vllm/a.py", line 3, in {function}'
+    )
+
+
 def by(process, text, level="ERROR"):
     return "".join(f"({process} pid=5) {level} 01-02 03:04:05 [core.py:9] {line}\n" for line in text.splitlines())
 
@@ -64,6 +71,12 @@ DISGUISES = {
     "kubernetes": each_line(lambda line: f"2026-01-02T03:04:05.1+00:00 stderr F {line}"),
     "journald": each_line(lambda line: f"Jan 02 03:04:05 box vllm[12]: {line}"),
     "srun": each_line(lambda line: f"0: {line}"),
+    "a logger of its own": each_line(lambda line: f"[2026-01-02 03:04:05,6] [INFO] [main] [app.child] >>> {line}"),
+    "a CI job": each_line(lambda line: f"night tests\tRun the server\t2026-01-02T03:04:05.1Z {line}"),
+    "words alone": each_line(lambda line: f"my server: {line}"),
+    "line numbers": lambda text: "".join(f"{n:6}\t{line}\n" for n, line in enumerate(text.splitlines(), 5)),
+    "a pager's box": each_line(lambda line: f"│ {line:400} │"),
+    "an issue": lambda text: f"### Environment\nOS: Ubuntu\n\nIt died.\n```text\n{text}\n```\nThanks\n",
     "docker's json file": each_line(lambda line: json.dumps({"log": line + "\n", "stream": "stdout"})),
     "quoted": each_line(lambda line: f"> {line}"),
     "indented": each_line(lambda line: f"    {line}"),
@@ -163,15 +176,19 @@ def test_of_several_lives_the_first_crash_counts():
         (worker("f", "torch.OutOfMemoryError: CUDA out of memory."), ("out-of-memory", "torch.OutOfMemoryError", "f")),
         ("usage: vllm serve\nvllm serve: error: unrecognized arguments: --x\n", ("config-error", None, None)),
         (
-            by("EngineCore", "EngineCore failed to start.\n" + traceback("f", "ValueError: no", "raise ValueError(")),
+            by("EngineCore", "EngineCore failed to start.\n" + refusal("f", "ValueError: no")),
             ("config-error", "ValueError", "f"),
+        ),
+        (
+            by("EngineCore", "EngineCore failed to start.\n" + traceback("f", "ValueError: no", "raise ValueError(")),
+            ("python-exception", "ValueError", "f"),
         ),
         (
             by("EngineCore", "EngineCore failed to start.\n" + traceback("f", "ValueError: too many", "a, b = c")),
             ("python-exception", "ValueError", "f"),
         ),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_each_kind_of_log(log, expected):
     assert root(log) == expected
@@ -229,16 +246,19 @@ CAPTURES = {
     "sigterm-during-request.log": ("none", None, None),
     "streamed-crash.log": ("python-exception", "IndexError", "forward"),
 }
-LOGS = [file for file in corpus("logs") if file.suffix == ".log"] + [
-    f for f in corpus("captures") if f.name in CAPTURES
-]
+LOGS = [file for folder in ("logs", "hard-logs") for file in corpus(folder) if file.suffix != ".json"]
+LOGS += [file for file in corpus("captures") if file.name in CAPTURES]
 
 
 @pytest.mark.parametrize("file", LOGS, ids=lambda file: file.name)
 def test_the_corpus_is_read_correctly_in_every_disguise(file: Path):
-    expected = CAPTURES.get(file.name)
+    expected, label = CAPTURES.get(file.name), {}
     if expected is None:
         label = json.loads(file.with_name("expected.json").read_text())[file.name]
         expected = label["kind"], label["exception"], label["function"]
     found = {name: root(disguise(file.read_text())) for name, disguise in DISGUISES.items()}
     assert found == dict.fromkeys(DISGUISES, expected)
+    cause = harness.explain(file)
+    assert cause.kernel == label.get("kernel", cause.kernel)
+    assert label.get("message_must_contain", "") in cause.message
+    assert label.get("message_must_not_contain", "\0") not in cause.message

@@ -3,7 +3,7 @@
 import pytest
 
 from harness.report.causes import explanation
-from tests.probe.logs.test_explain import AFTERMATH, ILLEGAL, SERVED, by, explain, traceback, worker
+from tests.probe.logs.test_explain import AFTERMATH, ILLEGAL, SERVED, by, explain, refusal, traceback, worker
 
 CUDA = "torch.AcceleratorError: CUDA error: "
 COUNTING = "RuntimeError: Unexpected error from cudaGetDeviceCount(). "
@@ -63,8 +63,8 @@ def in_a_thread(error):
 
 def inspected(error):
     logged = "Error in inspecting model architecture 'M'\n" + traceback("run", "RuntimeError: Error in subprocess:")
-    refusal = traceback("create_engine_config", "ValueError: ['M'] failed to be inspected.", "raise ValueError(")
-    return by("APIServer", logged + traceback("load", error)) + refusal
+    refused = refusal("create_engine_config", "ValueError: ['M'] failed to be inspected.")
+    return by("APIServer", logged + traceback("load", error)) + refused
 
 
 LOGS = {
