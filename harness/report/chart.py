@@ -1,275 +1,271 @@
-"""`chart.png`: each probe along the axis, or a grid for a matrix. Each outcome has its own shape and colour."""
+"""`chart.png`: the axis with its passing and failing stretches, in one row for each variant.
 
-import io
+Below it come the acceptance of drafted tokens along the same axis, and the sum that the edge matches.
+"""
+
 import textwrap
-import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from harness.base.terms import Conclusion
 from harness.base.text import count_of, show_value
 from harness.records import sides
-from harness.records.result import Finding, ProbeRow, Result, ValueRow
-from harness.report import facts, tables, wording
-from harness.report.markup import showable
-from harness.scenario.axes import LENGTH_AXES
+from harness.records.result import Finding, Result
+from harness.report import facts, wording
+from harness.report.chart_sums import Bar, draw_sums, failing_bar, passing_bar
+from harness.report.figures import DIFFERENT, FAILS, PASSES, SOMETIMES, Label, Mark, legend, png, shortened
+from harness.report.stretches import Scale, edge_ends, length_limits, presumed, scale_of, stretches, value_mark
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_MOST_COLUMNS = 24
 _MOST_VARIANTS = 64
-_BAND: dict[str, Any] = {"color": "#a3171b", "alpha": 0.13, "linewidth": 0}
-_NEAR = 8  # the close-up shows this many values on each side of the boundary
-
-
-@dataclass(frozen=True)
-class Mark:
-    """How one outcome is drawn, and its name in the legend."""
-
-    label: str
-    marker: str
-    face: str
-    edge: str
-
-    @property
-    def style(self) -> dict[str, Any]:
-        """Return the arguments for matplotlib's `plot`."""
-        colours = {"markerfacecolor": self.face, "markeredgecolor": self.edge}
-        return {"linestyle": "none", "marker": self.marker, "markersize": 9, "markeredgewidth": 1.3, **colours}
-
-
-PASSES = Mark("passes", "o", "white", "#1a6b3c")
-FAILS = Mark("fails", "X", "#a3171b", "#a3171b")
-SOMETIMES = Mark("sometimes fails", "D", "#e0a3a4", "#a3171b")
-STRAY = Mark("a stray failure", "v", "#f0c36d", "#8a5a00")
-DIFFERENT = Mark("a different failure", "^", "#333333", "#333333")
-UNTESTED = Mark("not tested", "s", "#dddddd", "#888888")
-
-Label = Callable[[Any, int], str]  # turns a value into masked text of at most that width
-
-
-def png(draw: "Callable[[Figure], None]", width: float, height: float) -> bytes:
-    """Return the PNG of what `draw` puts on a figure. No label is read as a formula, and no global setting changes."""
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    plain: Any = {"text.parse_math": False, "text.usetex": False, "font.size": 9}
-    with rc_context(plain | {"axes.spines.top": False, "axes.spines.right": False}), warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)  # of glyphs that the font lacks
-        figure = Figure(figsize=(width, height), layout="constrained")
-        draw(figure)
-        figure.savefig(file := io.BytesIO(), format="png", dpi=110, facecolor="white", metadata={"Software": None})
-    return file.getvalue()
-
-
-def legend(figure: "Figure", marks: Sequence[Mark]) -> None:
-    """Add a legend with each distinct mark below the figure."""
-    from matplotlib.lines import Line2D
-
-    handles = [Line2D([], [], label=mark.label, **mark.style) for mark in dict.fromkeys(marks)]
-    if handles:
-        figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
-
-
-def shortened(text: str, width: int) -> str:
-    """Return text on one line, with its middle cut out if it is longer than `width`."""
-    text = " ".join(showable(text).split())
-    return text if len(text) <= width else f"{text[: width // 3]}…{text[len(text) - width * 2 // 3 :]}"
+_FEW_VALUES = 8  # each of so few gets a tick
+_MOST_LINES = 6  # of acceptance, and of sums
+_FILL = {PASSES: "#bfe3cc", FAILS: "#f0b3b4", SOMETIMES: "#f8dcb4", DIFFERENT: "#d0d0d0"}
+_PALE = {PASSES: "#eef8f1", FAILS: "#fcecec", SOMETIMES: "#fdf5e9", DIFFERENT: "#f3f3f3"}
+_HALF_HEIGHT = 0.17  # of a stretch, in rows
+_GREY = "#444444"
+_LINES = ("o-", "s--", "^-.", "D:", "v-", "P--")
 
 
 def render_chart(result: Result) -> bytes:
     """Return the chart of a run as a PNG."""
-    mask, findings = facts.mask_for(result), result.findings[:_MOST_VARIANTS]
+    mask, findings, scale = facts.mask_for(result), result.findings[:_MOST_VARIANTS], scale_of(result)
 
     def label(item: Any, width: int) -> str:
         return shortened(mask.text(show_value(item)), width)
 
+    named = [(_row_name(finding, findings, label), finding) for finding in findings]
+    accepting = [(name, finding) for name, finding in named if _acceptance(finding)][:_MOST_LINES]
+    bars, heading = _bars(named), _heading(result, label)
+    heights = {
+        "axis": 0.3 + 0.75 * len(findings),
+        "acceptance": 1.3 if accepting else 0,
+        "sums": 0.42 * len(bars),
+    }
+    heights = {name: height for name, height in heights.items() if height}
+
     def draw(figure: "Figure") -> None:
-        said = wording.verdict(findings[0]) if len(findings) == 1 else count_of(len(result.findings), "variant")
-        title = textwrap.fill(f"{label(result.scenario, 50)}: {label(said, 200)}", 105)
-        figure.suptitle(title, x=0.01, ha="left", fontsize=11, fontweight="bold")
-        marks = _draw_probes(figure, result, label) if len(findings) == 1 else _draw_grid(figure, findings, label)
+        figure.suptitle(heading, x=0.01, ha="left", fontsize=10.5, fontweight="bold", linespacing=1.4)
+        panels = figure.subplot_mosaic([[name] for name in heights], height_ratios=list(heights.values()))
+        marks = _draw_rows(panels["axis"], named, scale, label)
+        if accepting:
+            _draw_acceptance(panels["acceptance"], accepting, scale)
+            _set_axis(panels["acceptance"], findings, scale, label)
+        if bars:
+            draw_sums(panels["sums"], bars)
+            panels["sums"].set_title(_sums_title(bars), loc="left", fontsize=9.5)
         legend(figure, marks)
 
-    return png(draw, 9.5, 4 if len(findings) == 1 else 2.2 + 0.42 * len(findings))
+    return png(draw, 9.5, sum(heights.values()) + 0.6 * len(heights) + 0.6 + 0.2 * heading.count("\n"))
 
 
-def _draw_probes(figure: "Figure", result: Result, label: Label) -> list[Mark]:
-    """Plot one finding's probes in order, with a close-up of a narrow boundary. Return the marks used."""
-    (finding,) = result.findings
-    probes = [probe for probe in result.probe_log if not probe.aside]
-    values = [*(row.value for row in finding.tested), *(probe.value for probe in probes), *finding.not_tried]
-    numbers = all(type(value) in (int, float) for value in values) and bool(values)
-    order = [] if numbers else _ladder_order(result, values)
-
-    def place(value: Any) -> float:
-        return float(value if numbers else order.index(value))
-
-    is_band, ends = finding.conclusion == Conclusion.BAND, _edge_ends(finding)
-    boundary = sorted(place(value) for value in ends if value in values)
-    close_up = numbers and len(boundary) == 2 and max(values) - min(values) > 8 * (boundary[1] - boundary[0] + _NEAR)
-    widths = [5, 2] if close_up else [5]
-    panels = figure.subplots(1, len(widths), sharey=True, width_ratios=widths, squeeze=False)[0]
-    points = [(place(probe.value), probe.probe, _probe_mark(probe, finding)) for probe in probes]
-    # A value whose server never came up has no probe.
-    points += [
-        (place(row.value), 0, _value_mark(row, finding))
-        for row in finding.tested
-        if all(p.value != row.value for p in probes)
-    ]
-    for panel in panels:
-        for mark in dict.fromkeys(mark for _, _, mark in points):
-            panel.plot(*zip(*((x, y) for x, y, its in points if its == mark), strict=True), **mark.style, zorder=3)
-        if len(boundary) == 2:
-            _draw_edge(panel, *boundary, is_band=is_band)
-        _shade_boots(panel, probes, named=panel is panels[-1])
-        panel.set_xlabel(label(finding.axis or "", 60))
-        panel.locator_params(integer=True, nbins=4 if panel is not panels[0] else 8)
-        panel.ticklabel_format(useOffset=False, style="plain")
-
-    whole = panels[0]
-    whole.set_ylim(max((y for _, y, _ in points), default=1) + 0.7, min((y for _, y, _ in points), default=1) - 0.7)
-    whole.set_ylabel("probe (0: at boot)" if any(y == 0 for _, y, _ in points) else "probe")
-    if numbers:
-        margin = (max(values) - min(values)) * 0.04 or 1
-        whole.set_xlim(min(values) - margin, max(values) + margin)
-        _draw_limits(whole, finding)
-    elif order:
-        named = range(0, len(order), len(order) // 12 + 1)
-        whole.set_xticks(named, [label(order[n], 28) if finding.axis else "" for n in named], rotation=20, ha="right")
-        whole.set_xlim(-0.5, len(order) - 0.5)
-    if close_up:
-        panels[1].set_xlim(boundary[0] - _NEAR, boundary[1] + _NEAR)
-        said = f"the band, {ends[0]} to {ends[1]}" if is_band else f"the boundary, {ends[0]} | {ends[1]}"
-        panels[1].set_title(said, fontsize=9)
-    return [mark for _, _, mark in points]
-
-
-def _draw_edge(panel: "Axes", low: float, high: float, *, is_band: bool) -> None:
-    """Shade and label a band, or draw a boundary as a line halfway between its two sides."""
-    if is_band:
-        panel.axvspan(low, high, **_BAND)
-        panel.text((low + high) / 2, 0.01, "band", transform=panel.get_xaxis_transform(), ha="center", va="bottom")
-    else:
-        panel.axvline((low + high) / 2, color="black", linewidth=1)
-
-
-def _ladder_order(result: Result, values: Sequence[Any]) -> list[Any]:
-    """Return the distinct values in the order of the scenario's ladder, and then any others."""
-    written: list[Any] = next(iter(result.settings.get("ladder", {}).values()), [])
-    ordered: list[Any] = []
-    for value in (*written, *values):
-        ordered += [value] if value not in ordered else []
-    return ordered
-
-
-def _shade_boots(panel: "Axes", probes: Sequence[ProbeRow], *, named: bool) -> None:
-    """Shade the probes of every second boot. With `named`, label each boot that has room for it."""
-    boots = [(boot, [probe.probe for probe in its]) for boot, its in groupby(probes, lambda probe: probe.boot)]
-    for index, (boot, numbers) in enumerate(boots):
-        if index % 2:
-            panel.axhspan(numbers[0] - 0.5, numbers[-1] + 0.5, color="#efefef", zorder=0)
-        if named and len(numbers) >= len(probes) / 20:
-            middle = (numbers[0] + numbers[-1]) / 2
-            panel.text(1.02, middle, f"boot {boot}", transform=panel.get_yaxis_transform(), va="center", color="#444")
-
-
-def _draw_limits(panel: "Axes", finding: Finding) -> None:
-    """Draw a dashed line at each limit in the panel's range, and list the others in its title."""
-    low, high = panel.get_xlim()
-    beyond = []
-    for limit, names in _length_limits(finding).items():
-        if not low <= limit <= high:
-            beyond.append(f"{names} {limit}")
-            continue
-        panel.axvline(limit, color="#444444", linestyle="--", linewidth=1)
-        where: Any = {"xycoords": panel.get_xaxis_transform(), "xytext": (4, 0), "textcoords": "offset points"}
-        panel.annotate(f"{names} {limit}", (limit, 0.98), rotation=90, va="top", **where)
-    if beyond:
-        panel.set_title(f"outside this range: {'; '.join(beyond)}", fontsize=9, loc="right", color="#444444")
-
-
-def _length_limits(finding: Finding) -> dict[int, str]:
-    """Return the names of the models' limits and the served limit by length, if the axis is a length."""
-    if finding.axis not in LENGTH_AXES and not (finding.axis or "").endswith("max_model_len"):
-        return {}
-    models = finding.environment.models if finding.environment else ()
-    named = [*((model.limit, model.role) for model in models), (finding.resolved.get("max_model_len"), "served")]
-    lengths = sorted({limit for limit, _ in named if isinstance(limit, int)})
-    return {length: " and ".join(name for limit, name in named if limit == length) + " limit" for length in lengths}
-
-
-def _draw_grid(figure: "Figure", findings: Sequence[Finding], label: Label) -> list[Mark]:
-    """Plot a row for each variant, and a column for each rung and each side of a boundary. Return the marks used."""
-    columns: list[Any] = []
-    for finding in findings:
-        notable = (r.value for r in finding.tested if r.rung or r.value in tables.edge_values(finding))
-        columns += [value for value in notable if value not in columns]
-    if all(type(value) in (int, float) for value in columns):
-        columns.sort()
-    columns = columns[:: len(columns) // _MOST_COLUMNS + 1]
-
-    panel, marks = figure.subplots(), []
-    for y, finding in enumerate(findings):
-        for row in finding.tested:
-            if row.value in columns:
-                marks.append(_value_mark(row, finding))
-                panel.plot(columns.index(row.value), y, **marks[-1].style, zorder=3)
-        places = [columns.index(value) for value in _edge_ends(finding) if value in columns]
-        said = label(wording.brief(finding), 44)
-        if len(places) == 2 and finding.conclusion == Conclusion.BAND:
-            panel.fill_between(places, y - 0.42, y + 0.42, **_BAND)
-        elif len(places) == 2:
-            panel.vlines(sum(places) / 2, y - 0.42, y + 0.42, color="black", linewidth=2)
-        panel.text(1.01, y, said, transform=panel.get_yaxis_transform(), va="center")
-    axis = findings[0].axis
-    panel.set_yticks(range(len(findings)), [_row_name(finding, findings, label) for finding in findings])
-    panel.set_xticks(range(len(columns)), [label(v, 24) if axis else "" for v in columns], rotation=30, ha="right")
-    panel.set(xlim=(-0.5, max(len(columns), 1) - 0.5), ylim=(len(findings) - 0.5, -0.5), xlabel=label(axis or "", 60))
-    panel.grid(color="#e4e4e4")
-    said = "; ".join(f"{names} {limit}" for limit, names in _length_limits(findings[0]).items())
-    if all(_length_limits(finding) == _length_limits(findings[0]) for finding in findings):
-        panel.set_title(said, fontsize=9, loc="right", color="#444444")
-    return marks
+def _heading(result: Result, label: Label) -> str:
+    """Return the verdict or the number of variants, and below it the failure."""
+    findings = result.findings
+    said = wording.verdict(findings[0]) if len(findings) == 1 else count_of(len(findings), "variant")
+    if len(findings) > _MOST_VARIANTS:
+        said += f", of which these are the first {_MOST_VARIANTS}"
+    lines = textwrap.wrap(f"{label(result.scenario, 50)}: {label(said, 260)}", 100)
+    if (main := wording.main_finding(result)) and main.failure:
+        raised = ": ".join(filter(None, (main.failure.exception, main.failure.message)))
+        lines.append(label(raised or _outcome(main), 100))
+    return "\n".join(lines)
 
 
 def _row_name(finding: Finding, findings: Sequence[Finding], label: Label) -> str:
-    """Return the settings in which a variant differs from the others, two to a line."""
+    """Return the settings in which a variant differs from the others, on at most three lines."""
     differing = [name for name, value in finding.variant.items() if any(f.variant[name] != value for f in findings)]
     parts = [f"{label(name.rpartition('.')[2], 24)}={label(finding.variant[name], 24)}" for name in differing]
-    return "\n".join(", ".join(parts[start : start + 2]) for start in range(0, len(parts), 2))
+    each = len(parts) // 4 + 1
+    return "\n".join(", ".join(parts[start : start + each]) for start in range(0, len(parts), each))
 
 
-def _edge_ends(finding: Finding) -> list[Any]:
-    """Return the passing and the failing end of a boundary or a band, or nothing if there is no single edge.
+def _draw_rows(panel: "Axes", named: Sequence[tuple[str, Finding]], scale: Scale, label: Label) -> list[Mark]:
+    """Draw each variant's stretches, with a mark on each value that was tried. Return the marks used."""
+    marks: list[Mark] = []
+    findings = [finding for _, finding in named]
+    for y, finding in enumerate(findings):
+        _draw_stretches(panel, y, finding, scale)
+        points = [(scale.place(row.value), value_mark(row, finding)) for row in finding.tested]
+        for mark in dict.fromkeys(mark for _, mark in points):
+            places = [place for place, its in points if its == mark]
+            panel.plot(places, [y] * len(places), **mark.style, zorder=3 if mark == PASSES else 4)
+            marks.append(mark)
+        _name_edge(panel, y, finding, scale, label)
+        if len(findings) > 1:
+            panel.text(1.01, y, label(_outcome(finding), 28), transform=panel.get_yaxis_transform(), va="center")
+    _set_axis(panel, findings, scale, label)
+    _draw_limits(panel, findings, scale)
+    panel.set_yticks(range(len(named)), [name for name, _ in named])
+    panel.set_ylim(max(len(named), 1) - 0.45, -0.6)
+    panel.spines["left"].set_visible(False)
+    panel.tick_params(axis="y", length=0)
+    return marks
 
-    In a boundary, either end may be a null value. A band that never always fails reaches to the last value tried.
-    """
+
+def _draw_stretches(panel: "Axes", y: int, finding: Finding, scale: Scale) -> None:
+    """Colour the stretches of one row. Those beyond the values that were tried are paler, and say so."""
+    panel.hlines(y, *scale.ends, color="#cccccc", linewidth=1, zorder=0)
+    top, bottom = y - _HALF_HEIGHT, y + _HALF_HEIGHT
+    for low, high, mark in stretches(finding, scale):
+        panel.fill_between([low, high], top, bottom, color=_FILL[mark], linewidth=0)
+    for low, high, mark in presumed(finding, scale):
+        panel.fill_between([low, high], top, bottom, facecolor=_PALE[mark], edgecolor=_FILL[mark], linestyle="--")
+        if scale.share(high) - scale.share(low) > 0.12:
+            panel.annotate(
+                "not tried", (high, y), (-8, 0), textcoords="offset points", ha="right", va="center", color=_GREY
+            )
+    if finding.axis is None and finding.tested:
+        row = finding.tested[0]
+        said = f"{row.failures} of {count_of(row.failures + row.passes, 'trial')} failed"
+        _write(panel, said, (scale.place(row.value), top), 0, color=_GREY)
+
+
+def _outcome(finding: Finding) -> str:
+    """Return the name of a variant's failure, or that it has none."""
+    failure = finding.failure or next(iter(finding.other_failures), None)
+    if failure is None:
+        return "no failure" if finding.conclusion == Conclusion.NO_FAILURE else "no answer"
+    if failure.exception and not failure.is_device_fault:
+        return failure.exception.rpartition(".")[2]
+    return (failure.symptom if failure.kind == "unknown" else failure.kind).replace("-", " ")
+
+
+def _name_edge(panel: "Axes", y: int, finding: Finding, scale: Scale, label: Label) -> None:
+    """Write the values at a row's edge above it, and shade its band. Scattered failures get their ranges."""
+    ends = edge_ends(finding)
+    if not ends or any(end not in scale.values for end in ends):
+        _name_ranges(panel, y, finding, scale)
+        return
+    passing, failing = map(scale.place, ends)
+    outwards, verb = (1 if passing < failing else -1), "fails"
     if finding.conclusion == Conclusion.BAND:
-        far = finding.always_fails_from
-        return [finding.passes_at, sides.failing_side(finding)[-1].value if far is None else far]
-    both = finding.passes_at is not None and finding.fails_at is not None
-    single = finding.conclusion == Conclusion.BOUNDARY or (both and not finding.failing_ranges)
-    return [finding.passes_at, finding.fails_at] if finding.axis and single else []
+        low, width = min(passing, failing), abs(failing - passing)
+        panel.barh(y, width, 2 * _HALF_HEIGHT, low, color=_FILL[SOMETIMES], hatch="//", edgecolor="white", linewidth=0)
+        rows = sides.inside_band(finding)
+        failures, trials = sum(row.failures for row in rows), sum(row.failures + row.passes for row in rows)
+        said = f"band: {failures} of {count_of(trials, 'trial')} failed" if trials else "band"
+        _write(panel, said, (low + width / 2, y + _HALF_HEIGHT), 0, below=True, color=_GREY)
+        verb = "may fail" if finding.always_fails_from is None else "always fails"
+    elif finding.conclusion == Conclusion.FLAKY:
+        verb = "may fail"
+    # Each name stands on its own side of the edge, if the axis leaves room for it there.
+    names = (
+        (passing, f"{label(ends[0], 24)} passes", PASSES, -outwards),
+        (failing, f"{label(ends[1], 24)} {verb}", FAILS, outwards),
+    )
+    for place, text, mark, side in names:
+        beside = side if abs(scale.share(passing) - scale.share(failing)) < 0.25 else 0
+        _write(panel, text, (place, y - _HALF_HEIGHT), beside, color=mark.edge, weight="bold")
 
 
-def _value_mark(row: ValueRow, finding: Finding) -> Mark:
-    """Return the mark for all the probes of one value together."""
-    if row.value in finding.stray_failures:
-        return STRAY
-    if row.failures:
-        return SOMETIMES if row.passes else FAILS
-    return DIFFERENT if row.other_failures else PASSES if row.passes else UNTESTED
+def _name_ranges(panel: "Axes", y: int, finding: Finding, scale: Scale) -> None:
+    """Write each failing range of numbers above a row, as far as there is room."""
+    free = 0.0
+    for first, last in finding.failing_ranges if scale.numeric else ():
+        text, middle = str(first) if first == last else f"{first} to {last}", (first + last) / 2
+        half = 0.007 * (len(text) + 1)
+        if scale.share(middle) - half > free or not free:
+            _write(panel, text, (middle, y - _HALF_HEIGHT), 0, color=FAILS.edge, weight="bold")
+            free = scale.share(middle) + half
 
 
-def _probe_mark(probe: ProbeRow, finding: Finding) -> Mark:
-    """Return the mark for one probe."""
-    if probe.outcome != "failure":
-        return PASSES if probe.outcome == "pass" else UNTESTED
-    if not finding.failure or probe.signature != finding.failure.signature:
-        return DIFFERENT
-    return STRAY if probe.value in finding.stray_failures else FAILS
+def _write(panel: "Axes", text: str, at: tuple[float, float], side: int, *, below: bool = False, **style: Any) -> None:
+    """Write above or below a point: to its left if `side` is -1, centred if 0, and to its right if 1."""
+    where: Any = {"ha": ("right", "center", "left")[side + 1], "va": "top" if below else "bottom"}
+    panel.annotate(text, at, (4 * side, -3 if below else 3), textcoords="offset points", **where, **style)
+
+
+def _set_axis(panel: "Axes", findings: Sequence[Finding], scale: Scale, label: Label) -> None:
+    """Give a panel the run's axis. Its ticks are the rungs, as far as there is room."""
+    axis = findings[0].axis if findings else None
+    if scale.logarithmic:
+        panel.set_xscale("log")
+        panel.minorticks_off()
+    rungs = [row.value for finding in findings for row in finding.tested if row.rung]
+    rungs += [*(value for finding in findings for value in finding.not_tried), *scale.values[:1], *scale.values[-1:]]
+    ticks: list[Any] = []
+    for value in scale.values if axis else ():
+        room = scale.share(scale.place(value)) - scale.share(scale.place(ticks[-1])) if ticks else 1
+        if (value in rungs or not scale.numeric or len(scale.values) <= _FEW_VALUES) and room > 0.055:
+            ticks.append(value)
+    names = [label(value, 28) for value in ticks]
+    slanted: Any = {"rotation": 20, "ha": "right"} if max(map(len, names), default=0) * len(names) > 80 else {}
+    panel.set_xticks([scale.place(value) for value in ticks], names, **slanted)
+    panel.set_xlim(scale.ends)
+    panel.set_xlabel(label(axis or "", 60) + (" (log scale)" if scale.logarithmic else ""))
+    panel.spines["bottom"].set_visible(bool(axis))
+
+
+def _draw_limits(panel: "Axes", findings: Sequence[Finding], scale: Scale) -> None:
+    """Draw a dashed line through each row at its limits, and list those beyond the axis in the title."""
+    (low, high), beyond = scale.ends, []
+    rows: dict[tuple[int, str], list[int]] = {}
+    for y, finding in enumerate(findings):
+        for limit, name in _limits(finding).items():
+            rows.setdefault((limit, name), []).append(y)
+    for (limit, name), ys in rows.items():
+        if not (scale.numeric and low <= limit <= high):
+            beyond.append(f"{name} {limit}")
+            continue
+        panel.vlines(
+            [limit] * len(ys), [y - _HALF_HEIGHT for y in ys], [y + 0.42 for y in ys], _GREY, "--", linewidth=1
+        )
+        side = -1 if scale.share(limit) > 0.8 else 1
+        drop = 0.17 if findings[ys[-1]].conclusion == Conclusion.BAND else 0.03  # a band has its name there
+        _write(panel, f"{name} {limit}", (limit, ys[-1] + _HALF_HEIGHT + drop), side, below=True, color=_GREY)
+    if beyond:
+        panel.set_title(
+            shortened(f"outside this range: {'; '.join(beyond)}", 100), fontsize=9, loc="right", color=_GREY
+        )
+
+
+def _limits(finding: Finding) -> dict[int, str]:
+    """Return a variant's limits on a length, with that of the sum which its edge matches."""
+    bar = failing_bar(finding)
+    matched = {bar.limit: "limit"} if bar and bar.terms[0][0] == finding.fails_at else {}
+    return matched | length_limits(finding)
+
+
+def _acceptance(finding: Finding) -> list[tuple[Any, float]]:
+    """Return each value at which tokens were drafted, with the percentage of them that was accepted."""
+    rates = ((row.value, row.measures.acceptance_rate) for row in finding.tested)
+    return [(value, 100 * rate) for value, rate in rates if rate is not None]
+
+
+def _draw_acceptance(panel: "Axes", named: Sequence[tuple[str, Finding]], scale: Scale) -> None:
+    """Draw a line of acceptance for each of these variants."""
+    for (name, finding), style in zip(named, _LINES, strict=False):
+        points = sorted((scale.place(value), percent) for value, percent in _acceptance(finding))
+        panel.plot(*zip(*points, strict=True), style, label=name.replace("\n", ", "), markersize=4, clip_on=False)
+        if len(named) == 1:
+            for place, percent in (points[0], points[-1]):
+                _write(panel, f"{percent:.0f}%", (place, percent), 0, below=percent > 80, color=_GREY)
+    panel.set_yticks([0, 50, 100], ["0%", "50%", "100%"])
+    panel.set_ylim(-5, 105)
+    panel.grid(axis="y", color="#e4e4e4")
+    panel.set_title("Drafted tokens that were accepted", loc="left", fontsize=9.5)
+    if any(name for name, _ in named):
+        panel.legend(frameon=False, fontsize=8)
+
+
+def _bars(named: Sequence[tuple[str, Finding]]) -> list[tuple[str, Bar]]:
+    """Return the sums to draw, each with its name: both sides of a single edge, or each variant's failing side."""
+    bars = [(name, bar) for name, finding in named if (bar := failing_bar(finding))]
+    if len(named) != 1 or not bars:
+        return bars[:_MOST_LINES]
+    finding, failing = named[0][1], bars[0][1]
+    both = ((f"at {finding.passes_at}", passing_bar(finding, failing)), (f"at {finding.fails_at}", failing))
+    return [(name, bar) for name, bar in both if bar]
+
+
+def _sums_title(bars: Sequence[tuple[str, Bar]]) -> str:
+    """Say which sum the edge matches. That it matches does not prove it to be the cause."""
+    failing = [bar for _, bar in bars if bar.total > bar.limit]
+    if len(failing) == 1:
+        return textwrap.fill(f"The edge matches a limit: {failing[0]}, more than {failing[0].limit_name}", 118)
+    names = {bar.limit_name for bar in failing}
+    return f"Each of these edges is where a sum first exceeds {names.pop() if len(names) == 1 else 'a limit'}"

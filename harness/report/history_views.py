@@ -8,7 +8,7 @@ import pandas as pd
 from harness.base.privacy import masked_here
 from harness.base.text import show_value
 from harness.records.result import Comparison
-from harness.report import chart
+from harness.report import figures
 from harness.report.csv import cell
 from harness.report.markup import bullets, code, table
 from harness.report.tables import Table, number
@@ -95,23 +95,23 @@ def history_chart(frame: pd.DataFrame) -> bytes:
     def draw(figure: "Figure") -> None:
         from matplotlib import dates
 
-        panel, marks = figure.subplots(), {False: chart.PASSES, True: chart.FAILS, None: chart.UNTESTED}
+        panel, marks = figure.subplots(), {False: figures.PASSES, True: figures.FAILS, None: figures.UNTESTED}
         for y, rows in enumerate(series):
             for failing, mark in marks.items():
                 times = [row["date"] for row in rows if row["failing"] is failing]
                 style: Any = mark.style | ({"markersize": 4} if len(rows) > 60 else {})
                 panel.plot(times, [y] * len(times), **style)
             for n, row in enumerate([row for row in rows if row["change"] in _CHANGES][-4:]):
-                said = chart.shortened(masked_here(f"{row['result']}, {row['build']}"), 44)
+                said = figures.shortened(masked_here(f"{row['result']}, {row['build']}"), 44)
                 where: Any = {"xytext": (0, -15 if n % 2 else 9), "textcoords": "offset points", "ha": "center"}
                 panel.annotate(said, (row["date"], y), fontsize=8, **where)
-        panel.set_yticks(range(len(series)), [chart.shortened(masked_here(_name(rows[0])), 52) for rows in series])
+        panel.set_yticks(range(len(series)), [figures.shortened(masked_here(_name(rows[0])), 52) for rows in series])
         panel.set(ylim=(len(series) - 0.4, -0.6), xmargin=0.15)
         panel.xaxis.set_major_formatter(dates.ConciseDateFormatter(panel.xaxis.get_major_locator()))  # type: ignore[no-untyped-call]
         panel.grid(axis="y", color="#e4e4e4")
-        chart.legend(figure, list(marks.values()))
+        figures.legend(figure, list(marks.values()))
 
-    return chart.png(draw, 11, 1.4 + 0.62 * len(series))
+    return figures.png(draw, 11, 1.4 + 0.62 * len(series))
 
 
 def _rows(frame: pd.DataFrame) -> list[Row]:

@@ -11,6 +11,7 @@ from harness.report import facts, tables, wording
 from harness.report.markup import showable
 from harness.report.remarks import remarks
 from harness.report.repro.script import render_repro
+from harness.report.search_order import MOST_STEPS, search_order
 from harness.report.templating import TEMPLATES
 
 _LOG_BYTES = 4_000_000  # over all boots
@@ -40,6 +41,8 @@ def render_page(result: Result, chart: bytes) -> str:
         logs={boot.boot: facts.read_log(result.folder, boot.boot, room) for boot in result.boot_log},
         repro=render_repro(result) if any(result.cases) else "",
         percent=lambda seconds: f"{100 * seconds / max(result.wall_seconds, 0.1):.2f}%",
+        steps=search_order(result),
+        most_steps=MOST_STEPS,
         facts=facts,
         tables=tables,
         wording=wording,
