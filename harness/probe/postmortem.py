@@ -66,6 +66,9 @@ class Postmortem:
         self, symptom: Symptom, cause: Cause, *seen: str, stacks: str = "", gauges: Gauges | None = None
     ) -> Outcome:
         """Return a failure with this cause. Its signals are `seen` and the signs of death."""
+        if symptom == Symptom.REQUEST_ERROR and cause.kind == Kind.UNKNOWN and cause.excerpt and seen:
+            # Scenarios name an error without a traceback by the words of the reply, so those stay in the message.
+            cause = cause.model_copy(update={"message": f"{cause.message} ({seen[0]})"})
         signals = tuple(sign for sign in (*seen, *self.liveness.signs.values()) if sign)
         restarted = self.liveness.restarted
         return Outcome.failed(

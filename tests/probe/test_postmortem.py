@@ -58,3 +58,11 @@ def test_a_host_error_that_the_server_may_have_outlived_does_not_explain_its_dea
         **dict.fromkeys(("restarted", "killed", "stopped_from_outside"), False),
     )
     assert Postmortem(liveness, log, 0, lambda: None, booting).of_death().failure.kind == kind
+
+
+def test_a_failed_request_has_the_logs_reason_and_the_replys_words(log):
+    log.write(b'ERROR 01-02 03:04:05 [a.py:1] No such state\nINFO:     "POST /v1/completions HTTP/1.1" 500 x\n')
+    liveness = SimpleNamespace(instance=SimpleNamespace(sync_log=lambda: None), signs={}, restarted=False)
+    postmortem = Postmortem(liveness, log, 0, lambda: None)
+    failure = postmortem.failure("request-error", postmortem.read().cause(), "HTTP 500: Internal").failure
+    assert (failure.message, failure.signature) == ("No such state (HTTP 500: Internal)", "request-error unknown")

@@ -4,7 +4,7 @@ import re
 from collections import deque
 from dataclasses import dataclass, field
 
-from harness.probe.logs import kinds, pastes
+from harness.probe.logs import kinds
 from harness.probe.logs.lines import Line
 
 _FRAME = re.compile(r'(?:[^"]*File ")?(?P<file>[^"]+)", line \d+,? in (?P<function>[^\s`]+)')
@@ -138,7 +138,7 @@ def open_incident(line: Line, notice: str) -> Incident | None:
     # Warnings quote faults that were handled. But a killed engine leaves only the API server's warning that it exited.
     quoted = line.level in kinds.HARMLESS_LEVELS and "exited unexpectedly" not in text
     fault = None if quoted or text.startswith("    ") else kinds.NATIVE.search(text) or kinds.USAGE.search(text)
-    if fault and (line.level or line.process or not pastes.is_prose(text, fault.start())):
+    if fault and not line.is_prose(fault.start()):
         thrown = _THROWN.search(text)
         message = text.strip().removeprefix("what():").strip()[:_LINE_LENGTH]
         incident.chain = [Raised(exception=thrown[1] if thrown else None, message=[message])]

@@ -8,7 +8,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-from harness.probe.logs.pastes import unwrapped
+from harness.probe.logs.pastes import is_prose, unwrapped
 from harness.probe.logs.prefixes import LEVELS, Prefixes
 
 _COLOUR = re.compile(r"(?:\x1b|\^\[|\\x1b|\\u001b|\\033|\ufffd|\u241b)\[[0-9;?]*[A-Za-z]|\[[0-9;]{1,9}m|\ufeff")
@@ -28,6 +28,10 @@ class Line(NamedTuple):
     writer: str  # differs between processes whose lines are interleaved
     process: str  # such as EngineCore or Worker_TP1; empty where the line does not say
     level: str
+
+    def is_prose(self, start: int) -> bool:
+        """Return True if a person wrote this line about the error whose words begin at `start`."""
+        return not (self.level or self.process) and is_prose(self.text, start)
 
 
 class Untangler:

@@ -1,7 +1,6 @@
 """What pasting does to a log: a terminal breaks its long lines, and an issue puts Markdown and prose around it."""
 
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
@@ -12,8 +11,9 @@ from harness.probe.logs.prefixes import Stripped
 BREAK = re.compile(r"\s*(?:```|~~~\w*$|#{2,4} [^#]+$|</?(?:details|summary|pre)\b)")
 
 _NARROWEST = 70  # no terminal breaks lines before this column
-_PYTHON = re.compile(r'  |Traceback \(|File "|During handling|The above exc|[\w.]*(?:Error|Exception|Interrupt)(?::|$)')
-_MARKUP = re.compile(r"\s*(?:[#*<|]|- |\d+\. |Title:|(?:\[?(?:Bug|Usage|Installation|Misc)\]?)?: )")
+_PYTHON = re.compile(r'  |Traceback \(|File "|During handling|The above exc|[a-z_.]*[A-Z]\w+(?::|$)')
+_WHOLE_FRAME = re.compile(r'", line \d+, in [\w<>]+$')
+_MARKUP = re.compile(r"\s*(?:[#|]|[-*] |\*\*\w|\d+\. |Title:|(?:\[?(?:Bug|Usage|Installation|Misc)\]?)?: )")
 _WRITER_SPEAKS = re.compile(r"\b(?:I|[Ww]e|[Mm]y|[Oo]ur|happens|occurs|occurred when|seems|crashes)\b(?!/)")
 _SENTENCE = re.compile(r"(?i)\b(?:an?|the|is|are|with|and|to|of|in|on|no|gets?|got|hits?|this|it|after)\s|[^\0-\x7f]")
 _PROGRAM_SPEAKS = re.compile(r"[\[\]]|::|\(\)|\.\w+:\d")
@@ -64,13 +64,21 @@ def _is_loose(line: Stripped, *, tagged: bool) -> bool:
 def _width(raw: Sequence[str], stripped: Sequence[Stripped], loose: Sequence[bool]) -> int | None:
     """Return the width at which lines were broken, or None.
 
-    That is the length of the longest lines of the log itself, if loose lines follow two different ones, or a frame.
+    That is the length of the longest frame, if the loose line after it completes it. Or it is the length of the
+    longest tagged line, if loose lines follow two different ones of that length.
     """
-    own = [n for n, line in enumerate(raw) if not loose[n] and line]
-    width = max((len(raw[n]) for n in own), default=0)
-    broken: dict[bool, set[str]] = defaultdict(set)
-    for n in own:
-        if len(raw[n]) >= width - 1 and n + 1 < len(raw) and loose[n + 1]:
-            text = stripped[n].text
-            broken[text.lstrip().startswith('File "')].add(re.sub(r"\d+", "", text))
-    return width if width >= _NARROWEST and (broken[True] or len(broken[False]) > 1) else None
+    tagged = [n for n, line in enumerate(stripped) if line.tags or line.level]
+    frames = [n for n, line in enumerate(stripped) if line.text.startswith('  File "')]
+    width, full = _longest(frames, raw, loose)
+    if any(
+        _WHOLE_FRAME.search(raw[n].ljust(width) + stripped[n + 1].text) or len(raw[n + 1]) >= width - 1 for n in full
+    ):
+        return width
+    width, full = _longest(tagged, raw, loose)
+    return width if len({re.sub(r"\d+", "", raw[n]) for n in full}) > 1 else None
+
+
+def _longest(numbers: Sequence[int], raw: Sequence[str], loose: Sequence[bool]) -> tuple[int, list[int]]:
+    """Return the length of the longest of these lines, and those of that length which a loose line follows."""
+    width = max((_NARROWEST, *(len(raw[n]) for n in numbers)))
+    return width, [n for n in numbers if len(raw[n]) >= width - 1 and n + 1 < len(raw) and loose[n + 1]]

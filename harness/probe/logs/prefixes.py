@@ -19,10 +19,12 @@ _TAG = (
 )
 _OWN = re.compile(rf"\s*(?:{_TAG})| +[|+] (?= *\S)")  # Python draws the margin in an exception group
 _EXCEPTION = r"(?<![\w.])[\w.]*[a-z](?:Error|Exception)\b"
+_USAGE = kinds.USAGE.pattern.replace("^", r"(?<!\S)")
 _ANCHOR = re.compile(
     rf'{_TAG}|Traceback \(most recent call last\)|(?P<frame>File "[^"]*", line \d)'
     # These also occur in the middle of a message, so what comes before them must look like a logger's work.
-    rf'|(?P<weak>{_EXCEPTION}(?::|$)|\{{"\w+": ?|terminate called|double free|free\(\)|=========|usage: )'
+    rf'|(?P<weak>{_EXCEPTION}(?::|$)|\{{"\w+": ?'
+    rf"|{_USAGE}|Fatal Python|terminate called|double free|free\(\)|=========)"
 )
 _LONGEST = 300  # of a prefix
 _MOST_SHAPES = 16

@@ -79,9 +79,9 @@ def _blocks(stream: IO[bytes]) -> Iterator[str]:
         while data := log.read(_BLOCK):
             text = rest + data.replace("\xa0", " ")  # web pages indent with no-break spaces
             end = text.rfind("\n") + 1
-            if not end and len(text) > _LONGEST_LINE:
+            if len(data) < _BLOCK or (not end and len(text) > _LONGEST_LINE):  # a paste may lack its last newline
                 end = len(text)
-            yield text[:end]
+            yield text[:end] if len(data) == _BLOCK else text + "\n"
             rest = text[end:]
     yield rest + "\n"
 

@@ -93,7 +93,7 @@ class Reading:
             self._open.pop(line.writer, None)
         if (incident := self._open.pop(line.writer, None)) and incident.take(line):
             self._open[line.writer] = incident
-        elif kinds.FATAL.search(line.text):
+        elif (notice := kinds.FATAL.search(line.text)) and not line.is_prose(notice.start()):
             self._notice = self._notice or line.text
             if len(self._notice_by_writer) < _MAX_WRITERS:
                 self._notice_by_writer[line.writer] = line.text

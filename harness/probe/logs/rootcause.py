@@ -87,7 +87,7 @@ def _telling(incidents: list[Incident]) -> list[Incident]:
     whole = [i for i in incidents if i.native or i.chain[0].exception]
     causes = [i for i in whole if not i.survived and kind_of(i) not in kinds.PEER_FAILURES]
     if not causes:
-        return incidents
+        return [i for i in incidents if i in whole or i.chain[0].functions]
     if not causes[0].late:
         whole = [i for i in whole if not i.late or kind_of(i) in _OWN_FAULTS]
     traced = [raised.text for i in whole for raised in i.chain if raised.functions]

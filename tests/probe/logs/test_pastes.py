@@ -67,6 +67,7 @@ def test_lines_that_a_terminal_broke_are_joined(width):
         "Segmentation fault happens with two GPUs",
         "- `CUDA error: misaligned address`",
         "| 4096 | CUDA error |",
+        "The log says `EngineCore encountered a fatal error`.",
         "In run 2 it gives ValueError: no",
         "Is CUDA available : True\nVulnerability Mds: Not affected\nCUDA_MODULE_LOADING=LAZY",
     ],
@@ -103,6 +104,38 @@ ISSUES = {
 @pytest.mark.parametrize("name", ISSUES)
 def test_the_servers_whole_traceback_wins_over(name):
     assert (root(ISSUES[name]), explain(ISSUES[name]).message) == (ROOT, "no")
+
+
+@pytest.mark.parametrize(
+    ("line", "kind"),
+    [
+        ("vllm serve: error: unrecognized arguments: --x", "config-error"),
+        ("python3: No module named vllm", "host-error"),
+    ],
+)
+def test_a_refused_command_is_found_behind_a_prefix(line, kind):
+    assert explain(f"vllm-1  | {line}").kind == kind
+
+
+def test_a_line_that_another_process_slips_in_is_not_the_rest_of_a_frame():
+    log = by("EngineCore", BARE).replace("in rotate\n", "in rotate\nbox:1:1 [0] NCCL INFO Connected\n")
+    assert root(log) == ROOT
+
+
+def test_a_kernel_without_a_file_is_no_markup():
+    assert (
+        explain("<unknown>:0: unknown: block: [0,0,0], thread: [1,0,0] Assertion `x` failed.").kind
+        == "device-side-assert"
+    )
+
+
+def test_a_paste_without_its_indentation_is_not_taken_for_a_broken_one():
+    log = traceback("rotate_every_position_of_the_draft", "IndexError: no")
+    assert root(each_line(str.strip)(log))[2] == "rotate_every_position_of_the_draft"
+
+
+def test_even_an_echo_says_more_than_the_first_line_of_a_traceback():
+    assert root(traceback("get", "EOFError: no") + "Traceback (most recent call last):")[1] == "EOFError"
 
 
 def test_a_quoted_fault_does_not_hide_its_traceback():
