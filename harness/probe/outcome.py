@@ -27,6 +27,7 @@ class Outcome(BaseModel, frozen=True):
     seconds: float = 0
     first_token_seconds: float | None = None
     prompt_tokens: int | None = None
+    chat_fit: tuple[int, str] | None = None  # of one generated chat prompt: its content's tokens, and its padding
     generated_tokens: int | None = None  # up to the failure, if there was one
     stride: int = 1  # the most tokens that arrived at once
     counted: dict[str, float] = {}  # how much each of vLLM's counters grew

@@ -180,6 +180,7 @@ class Watch:
                 "seconds": round(seconds, 4),
                 "first_token_seconds": player.first_token and round(player.first_token, 4),
                 "prompt_tokens": player.prompt_tokens or None,
+                "chat_fit": player.composer.chat_fit if player.sent == 1 else None,
                 "stride": player.stride,
                 "counted": counted,
                 "generated_tokens": player.generated or None,

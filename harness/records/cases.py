@@ -100,5 +100,6 @@ def _saved(state: RunState, attempt: Attempt) -> SavedProbe:
         max_tokens=state.plans[step.variant].generated + step.span if step.span else None,
         launch=boot.launch if boot else None,
         max_model_len=boot.resolved.get("max_model_len") if boot else None,
+        chat_fit=attempt.outcome.chat_fit,
         reference=state.references.get((step.variant, step.position)),
     )

@@ -173,6 +173,7 @@ class SavedProbe(BaseModel, frozen=True):
     max_tokens: int | None = None  # where it was not the scenario's
     launch: Launch | None = None  # of the server that it was sent to, if crashladder started that
     max_model_len: int | None = None  # of that server, from which a length of `max-N` was counted
+    chat_fit: tuple[int, str] | None = None  # as in its outcome; with it, its chat prompt can be built again
     idle: float = 0  # seconds to leave the server alone first
     only: tuple[int, ...] = ()  # the lines that its replay was shrunk to
     reference: dict[str, Any] | None = None  # the control's output, which its own had to match

@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from harness.base.privacy import Mask
-from harness.base.text import Quote, show_settings
+from harness.base.text import Quote, count_of, show_duration, show_settings
 from harness.records.result import Finding, Result
-from harness.report import wording
 from harness.report.repro import shell
 from harness.runtime.traits import TRAITS
-from harness.scenario.workload import FOR_GENERATION
+from harness.scenario.workload import FOR_GENERATION, Request
 
 _PLAIN_URL = re.compile(r"https://[A-Za-z0-9./#-]{1,200}")  # safe to leave unquoted, so that it becomes a link
 
@@ -20,10 +19,20 @@ def mask_for(result: Result) -> Mask:
     return Mask(result.private, in_container=TRAITS[result.runtime].runs_image)
 
 
-def launch_of(result: Result, finding: Finding) -> str:
-    """Return the launch that a finding shows, one flag to a line, or the user's own command if it was not ours."""
+def launch_of(result: Result, finding: Finding, width: int = 0) -> str:
+    """Return the launch that a finding shows, in lines of `width`, or the user's own command if it was not ours."""
     launch = next((boot.launch for boot in result.boot_log if boot.boot == finding.boot), None)
-    return shell.joined(shell.portable(launch.words(), mask_for(result))) if launch else finding.launch or ""
+    return shell.joined(shell.portable(launch.words(), mask_for(result)), width) if launch else finding.launch or ""
+
+
+def copies_in_launch(finding: Finding, quote: Quote = str) -> Iterator[str]:
+    """Say which paths of a finding's launch are changed copies, which its reader does not have."""
+    if made := finding.environment:
+        for file in made.patches:
+            yield f"Its PYTHONPATH is a copy of vLLM with {quote(file)} applied; make your own."
+        for model in (model for model in made.models if model.changes):
+            changes = quote(show_settings(model.changes))
+            yield f"Its {model.role} is a copy of {quote(model.name)} with {changes}; make your own."
 
 
 def each_probe(result: Result, finding: Finding) -> str:
@@ -32,6 +41,8 @@ def each_probe(result: Result, finding: Finding) -> str:
     fixed |= {f"checks.{name}": value for name, value in result.settings.get("checks", {}).items()}
     fixed = {name: finding.variant.get(name, value) for name, value in fixed.items()}
     left_out = {finding.axis}
+    if fixed.get("replay"):  # its requests have their own options
+        left_out.update(Request.model_fields, ["requests"])
     if fixed.get("api") == "embeddings":
         left_out.update(FOR_GENERATION)
     # The default of one request gives way to a concurrency or a duration.
@@ -47,7 +58,8 @@ def about_the_run(result: Result, quote: Quote) -> Iterator[str]:
     yield f"Scenario {quote(result.scenario)}" + ("" if description is None else f": {quote(description)}")
     if (issue := result.settings.get("issue")) is not None:
         yield f"Issue: {issue if _PLAIN_URL.fullmatch(issue) else quote(issue)}"
-    yield f"{wording.effort(result)}, from {result.started}"
+    effort = f"{count_of(result.boots, 'boot')} and {count_of(result.probes, 'trial')}"
+    yield f"{effort} in {show_duration(result.wall_seconds)}, from {result.started}"
     yield f"crashladder {result.version}, {result.runtime} runtime"
     yield from (f"Warning: {quote(warning)}" for warning in result.warnings)
     yield from (f"Note: {quote(note)}" for note in result.notes)

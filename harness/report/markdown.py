@@ -1,42 +1,50 @@
-"""`report.md`, ready to post: a title, the verdict, the table, the launch, the root error and the environment."""
+"""`report.md`, ready to post: a title, the verdict, the table, the launch, the request, the error and the environment.
+
+Its reader has never heard of crashladder. What that reader needs first is in view, and the rest is folded.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from harness.base.text import show_settings
 from harness.probe.failure import Failure
 from harness.records.result import Finding, Result
-from harness.report import causes, facts, tables, wording
-from harness.report.markup import block, bullets, clipped, code, folded, table, without_html
-from harness.report.remarks import remarks
-from harness.report.repro.script import render_repro
+from harness.report import causes, excerpt, facts, steps, tables, wording
+from harness.report.markup import block, bullets, clipped, code, folded, lines_in_view, table, without_html
+from harness.report.remarks import against_expect, remarks_for_anyone
 
 LONGEST = 65_000  # GitHub takes 65,536 characters, and the poster wants a few of their own
-_ROOT_LINES = 6
+MOST_LINES = 80  # in view
+_LOG_BYTES = 4_000_000  # that are searched for the failure
 
 
 @dataclass(frozen=True)
 class _Budget:
-    """How much detail a report has. Smaller budgets are tried until the report fits in a GitHub issue."""
+    """How much detail a report has."""
 
-    block: int  # characters for each log, script or launch
-    findings: int  # how many are given in full
+    rows: int = 12  # of a table or a list
+    frames: int = 4  # of the traceback that is in view
+    width: int = 110  # of a launch's lines
+    block: int = 16_000  # characters for each log, script, launch or request
+    variants: int = 16  # how many of the others are given in a fold
 
 
-_BUDGETS = [_Budget(16_000, 32), _Budget(8000, 32), _Budget(8000, 8), _Budget(8000, 2), _Budget(3000, 1)]
+# The cuts that are made in turn until a report fits in a GitHub issue, and those until it has few enough lines in view.
+_SMALLER = [{"block": 8000, "variants": 8}, {"variants": 2}, {"block": 3000, "variants": 0}]
+_SHORTER = [{"rows": 7, "width": 160}, {"rows": 5, "frames": 3}, {"width": 100_000}, {"rows": 2, "frames": 2}]
 
 
 def render_markdown(result: Result) -> str:
-    """Return `report.md`, with as much detail as fits in a GitHub issue."""
-    mask = facts.mask_for(result)
-    for budget in _BUDGETS:
-        paragraphs = []
-        for paragraph in filter(None, _paragraphs(result, budget)):
-            paragraphs.append(mask.text(without_html(paragraph)))
-            if budget != _BUDGETS[-1] and _length(paragraphs) > LONGEST:
-                break
-        else:
+    """Return `report.md`, with as much detail as leaves it short and fits in a GitHub issue."""
+    mask, budget, smaller, shorter = facts.mask_for(result), _Budget(), iter(_SMALLER), iter(_SHORTER)
+    while True:
+        paragraphs = [mask.text(without_html(each)) for each in _paragraphs(result, budget) if each]
+        cuts = next(smaller, {}) if _length(paragraphs) > LONGEST else {}
+        if lines_in_view(paragraphs) > MOST_LINES:
+            cuts = cuts | next(shorter, {})
+        if not cuts:
             break
+        budget = replace(budget, **cuts)
     while _length(paragraphs) > LONGEST:
         longest = max(range(len(paragraphs)), key=lambda index: len(paragraphs[index]))
         paragraphs[longest] = "(Too long to post: see `report.html`.)"
@@ -50,83 +58,123 @@ def _length(paragraphs: list[str]) -> int:
 
 def _paragraphs(result: Result, budget: _Budget) -> Iterator[str]:
     """Yield the paragraphs of the report. Empty ones are dropped by the caller."""
+    ranked = sorted(result.findings, key=lambda finding: not finding.saw_failure)
+    main = wording.main_finding(result) or ranked[0]
+    others = [finding for finding in ranked if finding is not main]
     yield f"# {wording.title(result, code)}"
-    several = len(result.findings) > 1
-    if several:
-        yield bullets([_one_line_summary(finding) for finding in result.findings])
-    in_full = sorted(result.findings, key=lambda finding: not finding.saw_failure)[: budget.findings]
-    for finding in result.findings:
-        if any(finding is each for each in in_full):
-            yield f"## {code(show_settings(finding.variant))}" if several else ""
-            yield from _finding_section(finding, result, "###" if several else "##", budget.block)
-    if len(in_full) < len(result.findings):
-        yield "The other variants are given in full in `report.html`."
-
-    if any(result.cases):
-        script = render_repro(result)
-        yield "## To reproduce"
-        yield "`repro.sh` starts the server, sends the requests and says what happened. It runs without crashladder."
-        if facts.mask_for(result).text(script) != script:
-            yield "In this copy, `HOST` and `~` stand for masked names: put your own in their place."
-        yield folded("repro.sh", script, "sh") if len(script) <= budget.block else "It is too long to quote: attach it."
+    yield from _answer(main, result, budget)
+    if others:
+        lines = list(map(_summary, others[: budget.rows]))
+        if len(others) > budget.rows:
+            lines[-1] = f"{len(others) - budget.rows + 1} more, which `report.html` has"
+        yield f"With other settings:\n{bullets(lines)}"
+    yield from steps.launch(result, main, budget.width, budget.block)
+    yield from steps.request(result, main, budget.block)
+    if main.failure:
+        yield from _error(main.failure, budget)
     yield "## Environment"
-    distinct = tables.distinct_environments(in_full)
+    yield _build(result, main)
+    yield from _details(main, others[: budget.variants], result, budget)
+
+
+def _summary(finding: Finding) -> str:
+    """Return one line for a variant."""
+    what = f" {wording.root_error(finding.failure, code)}" if finding.failure else ""
+    return f"{code(show_settings(finding.variant))}: {wording.verdict(finding, code)}{what}"
+
+
+def _answer(finding: Finding, result: Result, budget: _Budget) -> Iterator[str]:
+    """Yield a finding's verdict and error, what must be known beside them, and its table."""
+    variant = f"With {code(show_settings(finding.variant))}: " if finding.variant else ""
+    error = f" {wording.failure_sentence(finding.failure, code)}" if finding.failure else ""
+    yield f"{variant}**{wording.verdict(finding, code)}**{error}"
+    said = [*steps.options_sent(result, finding), *remarks_for_anyone(finding, code)]
+    # A remark is never left out. If there are many, they share lines.
+    per_line = -(-len(said) // budget.rows) or 1
+    yield bullets(" ".join(said[start : start + per_line]) for start in range(0, len(said), per_line))
+    if finding.tested:
+        differing, same = tables.what_differs(tables.results(result, finding, code, budget.rows))
+        yield table(differing) if differing else ""
+        figures = "; ".join(_figure(name, value) for name, value in same.items())
+        yield figures and f"{'The same in each row that has it. ' if differing else ''}{figures}."
+
+
+def _figure(column: str, value: str) -> str:
+    """Return a column's one value with its name and its unit, such as `First token: 0.25 s`."""
+    name, _, unit = column.partition(", ")
+    return f"{name}: {value} {unit}".rstrip()
+
+
+def _error(failure: Failure, budget: _Budget) -> Iterator[str]:
+    """Yield the telling frames of a failure, and what was seen from outside the server."""
+    lines, seen = excerpt.short_traceback(failure, budget.frames), _circumstances(failure)
+    yield "## Error" if lines or seen else ""
+    yield block(clipped("\n".join(lines), budget.block // 4)) if lines else ""
+    yield seen
+
+
+def _circumstances(failure: Failure) -> str:
+    """Say what the client saw of a failure, and how far its requests had got."""
+    seen = ["The client saw: " + "; ".join(map(code, failure.signals)) + "."] if failure.signals else []
+    return " ".join([*seen, *causes.describe_scheduled(failure.scheduled)])
+
+
+def _build(result: Result, finding: Finding) -> str:
+    """Return one line with vLLM's version, its image and the hardware, as far as those are known."""
+    rows = {row[0]: row[1] for row in tables.environment(result, finding, code).rows}
+    return "; ".join(f"{name}: {rows[name]}" for name in ("vLLM", "Image", "Model runner", "Hardware") if name in rows)
+
+
+def _details(main: Finding, others: list[Finding], result: Result, budget: _Budget) -> Iterator[str]:
+    """Yield the folds at the end of the report."""
+    room = budget.block
+    if main.failure:
+        log = excerpt.log_before(facts.read_log(result.folder, main.boot, _LOG_BYTES), main.failure)
+        before = ["The server's log up to the error:", block(clipped(log, room))] if log else []
+        yield folded("The whole traceback, and the log", *_in_full(main.failure, room), *before)
+    yield folded("What else was tried", *_follow_ups(main, room), *_variants(others, result, budget))
+    about = bullets([*facts.about_the_run(result, code), *against_expect(main, code)])
+    yield folded("The whole environment", *_environments([main, *others], result, room), about)
+
+
+def _in_full(failure: Failure, room: int) -> Iterator[str]:
+    """Yield a failure's whole traceback, and the stacks of a hung server."""
+    for text in ("\n".join(excerpt.whole_traceback(failure)), failure.stacks):
+        yield block(clipped(text, room)) if text else ""
+
+
+def _follow_ups(finding: Finding, room: int) -> Iterator[str]:
+    """Yield what --minimize and --diagnose found, and the failures that are not the finding's own."""
+    if finding.minimized:
+        yield "### Which settings matter"
+        yield table(tables.settings_that_matter(finding.minimized, code))
+        yield "Needed means needed for the failing request, once the irrelevant settings are gone."
+    if finding.diagnosis and finding.diagnosis.failure:
+        yield "### With blocking launches and eager mode"
+        yield from _in_full(finding.diagnosis.failure, room)
+    for other in finding.other_failures:
+        yield "### A different failure"
+        yield f"{wording.failure_sentence(other, code)} {_circumstances(other)}"
+        yield from _in_full(other, room // 2)
+
+
+def _variants(findings: list[Finding], result: Result, budget: _Budget) -> Iterator[str]:
+    """Yield the answer for each of these variants, with the telling frames of its failure."""
+    for finding in findings:
+        yield f"### {code(show_settings(finding.variant))}"
+        yield from _answer(finding, result, budget)
+        if finding.failure and (lines := excerpt.short_traceback(finding.failure, budget.frames)):
+            yield block(clipped("\n".join(lines), budget.block // 4))
+
+
+def _environments(findings: list[Finding], result: Result, room: int) -> Iterator[str]:
+    """Yield each distinct environment of these findings, and each distinct output of `collect_env`."""
+    distinct = tables.distinct_environments(findings)
     shown: set[str | None] = {None}
     for finding in distinct:
         yield f"With {code(show_settings(finding.variant))}:" if len(distinct) > 1 else ""
         yield table(tables.environment(result, finding, code))
         if finding.environment and (printed := finding.environment.collect_env) not in shown:
             shown.add(printed)
-            yield folded("The output of <code>python -m vllm.collect_env</code>", clipped(printed or "", budget.block))
-    yield bullets(facts.about_the_run(result, code))
-
-
-def _one_line_summary(finding: Finding) -> str:
-    what = f" {code(finding.failure.exception or finding.failure.kind)}" if finding.failure else ""
-    kind = f" ({finding.failure.kind})" if finding.failure and finding.failure.exception else ""
-    return f"{code(show_settings(finding.variant))}: **{wording.verdict(finding, code)}**{what}{kind}"
-
-
-def _finding_section(finding: Finding, result: Result, heading: str, room: int) -> Iterator[str]:
-    """Yield the paragraphs about one finding. `room` limits each block of code."""
-    yield f"**{wording.verdict(finding, code)}**"
-    if finding.failure:
-        yield wording.failure_sentence(finding.failure, code)
-    yield bullets(remarks(finding, code))
-    if finding.tested:
-        yield table(tables.results(result, finding, code))
-    if finding.minimized:
-        yield f"{heading} Which settings matter"
-        yield table(tables.settings_that_matter(finding.minimized, code))
-        yield "Needed means needed for the failing request, once the irrelevant settings are gone."
-        yield folded("The smallest scenario that still fails", clipped(finding.minimized.scenario, room), "yaml")
-    if finding.launch:
-        yield f"{heading} Launch"
-        yield block(clipped(facts.launch_of(result, finding), room), "sh")
-        yield f"Each probe: {code(facts.each_probe(result, finding))}."
-    if finding.failure:
-        yield f"{heading} Root error"
-        yield from _failure_section(finding.failure, room)
-        if log := facts.read_log(result.folder, finding.boot, room):
-            yield folded(f"The log of boot {finding.boot}", log)
-    if finding.diagnosis and finding.diagnosis.failure:
-        yield f"{heading} With blocking launches and eager mode"
-        yield from _failure_section(finding.diagnosis.failure, room)
-    for other in finding.other_failures:
-        yield f"{heading} A different failure"
-        yield wording.failure_sentence(other, code)
-        yield from _failure_section(other, room // 2)
-
-
-def _failure_section(failure: Failure, room: int) -> Iterator[str]:
-    """Yield a failure's last lines, what was seen from outside, and its folded traceback and stacks."""
-    lines = failure.excerpt.splitlines()
-    if lines:
-        yield block(clipped("\n".join(lines[-_ROOT_LINES:]), room // 4))
-    if failure.signals:
-        yield "Seen from outside: " + "; ".join(map(code, failure.signals)) + "."
-    yield from causes.describe_scheduled(failure.scheduled)
-    if len(lines) > _ROOT_LINES:
-        yield folded("The whole traceback", clipped(failure.excerpt, room))
-    if failure.stacks:
-        yield folded("Stacks", clipped(failure.stacks, room))
+            yield "The output of `python -m vllm.collect_env`:"
+            yield block(clipped(printed or "", room))

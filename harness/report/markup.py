@@ -33,9 +33,15 @@ def block(text: str, language: str = "text") -> str:
     return f"{fence}{language}\n{text}\n{fence}"
 
 
-def folded(summary: str, text: str, language: str = "text") -> str:
-    """Return a code block that is hidden until the reader opens it."""
-    return f"<details><summary>{summary}</summary>\n\n{block(text, language)}\n\n</details>"
+def folded(summary: str, *paragraphs: str) -> str:
+    """Return paragraphs that are hidden until the reader opens them, or "" if all are empty."""
+    inside = "\n\n".join(map(without_html, filter(None, paragraphs)))
+    return inside and f"<details><summary>{summary}</summary>\n\n{inside}\n\n</details>"
+
+
+def lines_in_view(paragraphs: Iterable[str]) -> int:
+    """Return how many lines of a document show while nothing is opened, with the blank ones between paragraphs."""
+    return sum(2 if each.startswith("<details>") else each.count("\n") + 2 for each in paragraphs) - 1
 
 
 def without_html(paragraph: str) -> str:

@@ -6,14 +6,24 @@ Each rule is a generator that yields its remarks about a finding. To add one, wr
 from collections.abc import Iterator
 from itertools import groupby
 
-from harness.base.terms import Conclusion
+from harness.base.terms import Conclusion, Symptom
 from harness.base.text import Quote, count_of, show_settings
-from harness.probe.failure import InFlight, one_line
+from harness.probe.failure import Failure
 from harness.records.followups import Effect
 from harness.records.result import Comparison, Finding, Result
-from harness.report import evidence
+from harness.report import evidence, traffic
 from harness.report.causes import ASYNCHRONOUS
-from harness.report.wording import effort, failure_sentence, how_it_fails, listed, quoted_value, quoted_values, verdict
+from harness.report.wording import (
+    effort,
+    failure_sentence,
+    how_it_fails,
+    listed,
+    needed_settings,
+    quoted_value,
+    quoted_values,
+    root_error,
+    verdict,
+)
 from harness.scenario import axes
 from harness.search.chance import rate_missed
 
@@ -38,24 +48,43 @@ def closing(result: Result) -> str:
 
 
 def remarks(finding: Finding, quote: Quote = str) -> list[str]:
-    """Return what a reader must know beside a finding's verdict."""
-    rules = [against_expect, evidence.fix_doubt]
+    """Return what the person who ran the scenario must know beside a finding's verdict."""
+    return [*against_expect(finding, quote), *remarks_for_anyone(finding, quote), *_advice(finding)]
+
+
+def remarks_for_anyone(finding: Finding, quote: Quote = str) -> list[str]:
+    """Return the remarks on what was seen. They need no knowledge of crashladder or of the scenario."""
+    rules = [evidence.fix_doubt]
     if finding.failure:
-        rules += [_boundary, evidence.extent, evidence.variation, evidence.ends_of_band, evidence.strays]
-        rules += [_sequence, evidence.lag, _asynchronous, _minimized, _diagnosis, _traffic, _model, _aftermath]
+        rules += [_minimized, _boundary, evidence.extent, evidence.variation, evidence.ends_of_band, evidence.strays]
+        rules += [_sequence, evidence.lag, _asynchronous, _diagnosis, _traffic, _model, _aftermath]
         rules += [evidence.boots_of_each_side, evidence.confidence]
     rules += [_other_failures, _coverage, evidence.boots_without_failure]
     return [remark for rule in rules for remark in rule(finding, quote)]
+
+
+def _advice(finding: Finding) -> Iterator[str]:
+    """Say which option or key of crashladder would tell more."""
+    if _has_values_between_ranges(finding):
+        yield "--scan tries every value."
+    if finding.history and finding.axis and finding.other_failures:
+        yield "To bisect the other failure, name it in look_for."
+    if finding.failure and finding.failure.asynchronous and not finding.diagnosis:
+        yield "If the frame is innocent, --diagnose looks for the true one."
+    if finding.conclusion == Conclusion.NO_FAILURE:
+        yield "Raise repeats to catch a rarer failure."
+
+
+def _has_values_between_ranges(finding: Finding) -> bool:
+    """Return True if a scattered failure's search left whole numbers untried."""
+    return finding.conclusion == Conclusion.SCATTERED and any(r.rung and type(r.value) is int for r in finding.tested)
 
 
 def against_expect(finding: Finding, quote: Quote) -> Iterator[str]:
     """Say how a finding compares with the scenario's `expect`."""
     if finding.outcome == Comparison.FIXED:
         yield "The failure that the scenario expects is gone, and its request is served. Update expect."
-    elif finding.outcome == Comparison.NOT_TESTED and finding.conclusion == Conclusion.NO_FAILURE:
-        if not finding.fix_doubt:
-            yield "Some requests that matter were not served in full, so this run does not rule out a failure."
-    else:
+    elif not (finding.outcome == Comparison.NOT_TESTED and finding.conclusion == Conclusion.NO_FAILURE):
         yield from (f"Not as expected: {quote(difference)}." for difference in finding.unexpected)
         if finding.as_expected:
             yield "This is what the scenario expects."
@@ -66,7 +95,7 @@ def _boundary(finding: Finding, quote: Quote) -> Iterator[str]:
     if finding.matches:
         yield f"This matches a limit: {finding.matches}. That is a match, not a proof of the cause."
     if finding.tolerance > 1 and finding.conclusion != Conclusion.INCONCLUSIVE:
-        yield f"The search was asked to stop at a bracket {finding.tolerance} wide."
+        yield f"The search was asked to stop once the two values were at most {finding.tolerance} apart."
     if finding.axis in axes.VERSION_AXES and finding.conclusion == Conclusion.BOUNDARY and not finding.gap:
         change, first = ("fixed", finding.passes_at) if finding.small_values_fail else ("broken", finding.fails_at)
         yield f"It is first {change} in {quoted_value(first, quote)}."
@@ -74,21 +103,19 @@ def _boundary(finding: Finding, quote: Quote) -> Iterator[str]:
         yield "The smaller values are the ones that fail."
     if finding.gap and finding.conclusion != Conclusion.INCONCLUSIVE:
         yield "The values between the two gave no answer, so the failure may begin anywhere in that gap."
-    if finding.conclusion == Conclusion.SCATTERED and any(r.rung and type(r.value) is int for r in finding.tested):
-        yield "Values between those tried may pass or fail; --scan tries every one."
+    if _has_values_between_ranges(finding):
+        yield "Values between those tried may pass or fail."
     if finding.conclusion == Conclusion.SCATTERED and finding.reason:
         yield f"The ends of these ranges may not be exact: {finding.reason}."
 
 
 def _sequence(finding: Finding, quote: Quote) -> Iterator[str]:
-    """Say which earlier probes the failure needs, and whether it shows only after the reply."""
+    """Say which earlier trials the failure needs, and whether it shows only after the reply."""
     if finding.history and finding.axis:
         runs = [(item, len(list(same))) for item, same in groupby(finding.history)]
         steps = [quoted_value(item, quote) + (f" ({times} times)" if times > 1 else "") for item, times in runs]
-        yield f"The history that it needs, the failing probe last: {', '.join(steps)}."
+        yield f"It needs these values in this order on one server, where the last fails: {', '.join(steps)}."
         yield "The number of requests may be what matters, and not these values."
-        if finding.other_failures:
-            yield "To bisect the other failure, name it in look_for."
     if finding.answered_first and not finding.lag:
         yield "The failing request is answered in full; the server then serves nothing more."
 
@@ -96,15 +123,15 @@ def _sequence(finding: Finding, quote: Quote) -> Iterator[str]:
 def _asynchronous(finding: Finding, quote: Quote) -> Iterator[str]:
     """Warn that the traceback's frame may be wrong, unless --diagnose found the right one."""
     if finding.failure and finding.failure.asynchronous and not (finding.diagnosis and finding.diagnosis.true_frame):
-        yield ASYNCHRONOUS if finding.diagnosis else f"{ASYNCHRONOUS} --diagnose looks for the true one."
+        yield ASYNCHRONOUS
 
 
 def _minimized(finding: Finding, quote: Quote) -> Iterator[str]:
     """Say which settings --minimize found that the failure needs."""
     if finding.minimized:
-        needed = listed([quote(each.name) for each in finding.minimized.settings if each.effect == Effect.SERVED])
+        needed = listed([quote(each.name) for each in needed_settings(finding)]) or "none that was tried"
         spare = sum(each.effect == Effect.SAME_FAILURE for each in finding.minimized.settings)
-        yield f"It needs {needed or 'no setting that was tried'}, and fails without {count_of(spare, 'other')}."
+        yield f"Of the server's settings, it needs {needed}, and still fails without {count_of(spare, 'other')}."
 
 
 def _diagnosis(finding: Finding, quote: Quote) -> Iterator[str]:
@@ -120,24 +147,33 @@ def _diagnosis(finding: Finding, quote: Quote) -> Iterator[str]:
         yield f"{start}, {served}. That may be luck, since it does not fail every time."
     elif found.failure and found.effect in {Effect.SAME_FAILURE, Effect.OTHER_FAILURE}:
         trusted = ", and this frame can be trusted" if found.true_frame else ""
-        yield f"{start}, {how_it_fails(found.effect)}{trusted}: {one_line(found.failure, quote)}."
+        yield f"{start}, {how_it_fails(found.effect)}{trusted}: {root_error(found.failure, quote)}."
     else:
         yield f"{start}, it could not be tested: {quote(found.detail)}."
 
 
 def _traffic(finding: Finding, quote: Quote) -> Iterator[str]:
     """Say which requests were in flight at the failure, and which requests of a replay are enough for it."""
-    if (failure := finding.failure) and failure.sent > 1 and failure.in_flight:
-        shown = [_describe_request(request) for request in failure.in_flight[:_MOST_IN_FLIGHT]]
+    if (failure := finding.failure) and _is_one_of_several(failure):
+        shown = [traffic.named(request) for request in failure.in_flight[:_MOST_IN_FLIGHT]]
         which = ", ".join(shown) + (f" and {failure.at_once - len(shown)} more" if failure.at_once > len(shown) else "")
-        yield f"It failed once {failure.sent} requests had been sent, with {failure.at_once} in flight: {which}."
+        sent = count_of(failure.sent, "request")
+        if failure.symptom == Symptom.REQUEST_ERROR:
+            yield f"The error was the answer to {shown[0]}, with {sent} sent and {failure.at_once} in flight."
+        else:
+            yield f"It failed once {sent} had been sent, with {failure.at_once} in flight: {which}."
     if shrunk := finding.shrunk:
-        needed = f"It needs {len(shrunk.lines)} of the replay's {count_of(shrunk.of, 'request')}"
-        yield f"{needed}, saved in shrunk.jsonl: line {quoted_values(shrunk.lines, quote)}."
+        lines = f"{'that on line' if len(shrunk.lines) == 1 else 'those on lines'} {quoted_values(shrunk.lines, quote)}"
+        yield f"Of {count_of(shrunk.of, 'recorded request')}, it takes only {lines}, saved in shrunk.jsonl."
         if not shrunk.smallest:
-            yield "Shrinking ran out of boots, so fewer requests may be enough."
+            yield "Not every smaller set was tried, so fewer requests may be enough."
         if shrunk.masked:
             yield "Text that looks like a secret is masked there, so repro.sh reads the original file."
+
+
+def _is_one_of_several(failure: Failure) -> bool:
+    """Return True if a failure's request must be named, since others were sent or recorded with it."""
+    return bool(failure.in_flight) and (failure.sent > 1 or "line " in failure.in_flight[0].request)
 
 
 def _model(finding: Finding, quote: Quote) -> Iterator[str]:
@@ -152,7 +188,7 @@ def _model(finding: Finding, quote: Quote) -> Iterator[str]:
 def _aftermath(finding: Finding, quote: Quote) -> Iterator[str]:
     """Say what the GPU's driver reported, whether the server restarted, and whether the host may be the cause."""
     if finding.failure and finding.failure.cure:
-        yield f"This counts only because the scenario names it. If the host is at fault, {quote(finding.failure.cure)}."
+        yield f"This may be no bug in vLLM. If the host is at fault, {quote(finding.failure.cure)}."
     if finding.failure and finding.failure.xids:
         yield f"The GPU's driver reported Xid {', '.join(map(str, finding.failure.xids))}."
     if finding.failure and finding.failure.restarted:
@@ -163,6 +199,8 @@ def _other_failures(finding: Finding, quote: Quote) -> Iterator[str]:
     """Name each failure that is not the one that was bisected."""
     for other in finding.other_failures:
         where = f" at {quoted_values(other.values, quote)}" if other.values and finding.axis else ""
+        if other.symptom == Symptom.REQUEST_ERROR and _is_one_of_several(other):
+            where += f" for {traffic.named(other.in_flight[0])}"
         yield f"A different failure{where}, seen {count_of(other.count, 'time')}. {failure_sentence(other, quote)}"
 
 
@@ -174,19 +212,10 @@ def _coverage(finding: Finding, quote: Quote) -> Iterator[str]:
     if rejected := max((row.rejected for row in finding.tested), default=0):
         yield f"The server rejected {rejected} of the replayed requests, so those were not exercised."
     if finding.not_tried and any(not row.note for row in finding.tested):
-        yield f"Rungs not tried: {quoted_values(finding.not_tried, quote)}."
+        yield f"Not tried: {quoted_values(finding.not_tried, quote)}."
     if finding.conclusion == Conclusion.NO_FAILURE:
         least = min(row.passes for row in finding.tested if row.passes)
         yield (
             f"With {count_of(least, 'trial')} of a value, a failure that comes up to {rate_missed(least):.0%} "
-            "of the time could have been missed (at 95% confidence). Raise repeats to lower that."
+            "of the time could have been missed (at 95% confidence)."
         )
-
-
-def _describe_request(request: InFlight) -> str:
-    """Name a request in flight, with its token counts. The id `1:0:7` means request 7 of part 1.0."""
-    *parts, own = request.request.split(":")
-    name = f"request {own}" if own[:1].isdigit() else own
-    part = f" of part {'.'.join(parts)}" if parts else ""
-    prompt = f"{request.prompt_tokens} in, " if request.prompt_tokens else ""
-    return f"{name}{part} ({prompt}{request.generated_tokens} out)"

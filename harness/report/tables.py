@@ -8,13 +8,14 @@ from typing import Any
 
 from harness.base.terms import Kind
 from harness.base.text import Quote, count_of, show_settings, show_value
-from harness.probe.failure import Likeness, one_line
+from harness.probe.failure import Likeness
 from harness.probe.measures import Measures
 from harness.records.followups import Effect, Minimized, Setting
 from harness.records.result import Finding, Result, ValueRow
-from harness.report.wording import CANNOT_TELL, times_served
+from harness.report.wording import CANNOT_TELL, root_error, times_served
 
-_MOST_ROWS = 60
+_MOST_ROWS = 600
+_FINER = {"Seconds", "Mean length", "By position"}  # columns that only the HTML page has room for
 _MOST_POSITIONS = 16
 
 
@@ -64,32 +65,56 @@ def edge_values(finding: Finding) -> list[Any]:
     return [finding.passes_at, finding.fails_at, *far] if finding.axis else []
 
 
-def results(result: Result, finding: Finding, quote: Quote) -> Table:
-    """Return the table of tested values.
-
-    Each rung and each side of the boundary has its own row. Between them, neighbours with the same outcome share one.
-    """
-    boundary = edge_values(finding)
-
-    def row_key(row: ValueRow) -> tuple[object, ...]:
-        return (repr(row.value) if row.rung or row.value in boundary else None, _outcome(row, finding, quote))
-
-    groups = [list(group) for _, group in groupby(finding.tested, row_key)]
-    centre = next((n for n, alike in enumerate(groups) if alike[0].value in boundary), 0)
-    first = max(min(centre - _MOST_ROWS // 2, len(groups) - _MOST_ROWS), 0)
-    shown = groups[first : first + _MOST_ROWS]
+def results(result: Result, finding: Finding, quote: Quote, most_rows: int = _MOST_ROWS) -> Table:
+    """Return the table of tested values, in at most `most_rows` rows if that leaves room for the boundary's own."""
+    boundary, groups = edge_values(finding), _groups(finding, most_rows)
     name = quote(finding.axis or "") or "Request"
     header = [name, "Result", "Passed", "Failed", "Boots", "Restarts", "Seconds", *_MEASURES]
-    rows = [_row(alike, finding, quote) for alike in shown]
+    rows = [_row(alike, finding, quote) for alike in groups]
     if result.settings.get("checks", {}).get("needle"):
         missed = bool(finding.failure and finding.failure.kind == Kind.NEEDLE_MISSED)
         header.append("Needle")
-        for row, (first_value, *_) in zip(rows, shown, strict=True):
-            row.append("missed" if missed and first_value.failures else "found" if first_value.passes else "")
-    if more := len(groups) - len(shown):
-        rows.append([f"{more} more rows", "see probes.csv", *[""] * (len(header) - 2)])
-    bold = frozenset(n for n, alike in enumerate(shown) if alike[0].value in boundary)
+        for row, alike in zip(rows, groups, strict=True):
+            failed, passed = any(each.failures for each in alike), any(each.passes for each in alike)
+            row.append("missed" if missed and failed else "found" if passed else "")
+    bold = frozenset(n for n, alike in enumerate(groups) if alike[0].value in boundary)
     return Table(header, rows, bold).without_empty_columns()
+
+
+def _groups(finding: Finding, most: int) -> list[list[ValueRow]]:
+    """Return the values that share each row. Each side of the boundary has a row of its own.
+
+    So has each rung, and neighbours between them share one if they have the same outcome. If that makes more than
+    `most` rows, rungs share too, and then so do neighbours with different outcomes.
+    """
+    boundary = edge_values(finding)
+    keys: list[Callable[[ValueRow], object]] = [
+        lambda row: (repr(row.value) if row.rung or row.value in boundary else None, _outcome(row, finding, str)),
+        lambda row: (repr(row.value) if row.value in boundary else None, _outcome(row, finding, str)),
+        lambda row: repr(row.value) if row.value in boundary else None,
+    ]
+    for key in keys:
+        groups = [list(group) for _, group in groupby(finding.tested, key)]
+        if len(groups) <= most:
+            break
+    return groups
+
+
+def what_differs(full: Table) -> tuple[Table | None, dict[str, str]]:
+    """Split a table of results into the columns that differ between its rows, and the one value of each other column.
+
+    The finer measures are left out. The table is None if nothing differs.
+    """
+    columns = {name: [row[n] for row in full.rows] for n, name in enumerate(full.header) if n and name not in _FINER}
+    if columns.get("Restarts") == columns.get("Failed") and set(columns.get("Failed", ())) != {"0"}:
+        del columns["Restarts"]
+    if set(columns.get("Cache hits", ())) <= {"", "0"}:
+        columns.pop("Cache hits", None)
+    filled = {name: list(filter(None, cells)) for name, cells in columns.items()}
+    same = {name: cells[0] for name, cells in filled.items() if len(set(cells)) == 1}
+    kept = {name: cells for name, cells in columns.items() if name not in same}
+    rows = [[row[0], *(cells[n] for cells in kept.values())] for n, row in enumerate(full.rows)]
+    return Table([full.header[0], *kept], rows, full.bold) if kept else None, same
 
 
 def _row(alike: Sequence[ValueRow], finding: Finding, quote: Quote) -> list[str]:
@@ -99,9 +124,10 @@ def _row(alike: Sequence[ValueRow], finding: Finding, quote: Quote) -> list[str]
     if not isinstance(alike[0].value, int | float):
         values = quote(values) if finding.axis else "as given"
     times = [row.seconds for row in alike if row.seconds is not None]
+    outcomes = {_outcome(row, finding, quote) for row in alike}
     return [
         values,
-        _outcome(alike[0], finding, quote),
+        outcomes.pop() if len(outcomes) == 1 else "mixed",
         str(sum(row.passes for row in alike)),
         str(sum(row.failures + row.other_failures for row in alike)),
         _boots(alike[0]) if len(alike) == 1 else "",
@@ -174,9 +200,9 @@ def settings_that_matter(found: Minimized, quote: Quote) -> Table:
         if each.effect == Effect.SERVED:
             return times_served(each)
         if each.failure and each.likeness == Likeness.UNKNOWN and each.effect != Effect.UNTESTED:
-            return f"{one_line(each.failure, quote)}; {CANNOT_TELL}"
+            return f"{root_error(each.failure, quote)}; {CANNOT_TELL}"
         if each.failure and each.effect == Effect.OTHER_FAILURE:
-            return one_line(each.failure, quote)
+            return root_error(each.failure, quote)
         return quote(each.detail)
 
     settings = sorted(found.settings, key=lambda each: list(_WITHOUT_SETTING).index(each.effect))

@@ -8,13 +8,17 @@ from harness.base.terms import Conclusion, Kind, Symptom, Variation
 from harness.base.text import Quote, count_of, show_duration, show_settings, show_value
 from harness.probe.failure import Failure, Likeness, one_line
 from harness.records import sides
-from harness.records.followups import Effect, Retest
+from harness.records.followups import Effect, Retest, Setting
 from harness.records.result import Finding, Result
+from harness.report import options
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
 
 _MOST_LISTED = 12
 _LONGEST_NAME = 80  # in a title
+_MOST_IN_TITLE = 6  # of the model, its settings and the request's options
+_LONGEST_MESSAGE = 300  # in a sentence
+RESETS_THE_HOST = "WARNING: this request reset the machine that it was run on."
 CANNOT_TELL = "the logs do not show whether it is the same bug"
 _SYMPTOMS = {
     Symptom.CRASH: "The engine dies",
@@ -51,7 +55,7 @@ def verdict(finding: Finding, quote: Quote = str) -> str:
             where = f"every {name}tried, from {fails}" if finding.fails_at is not None else "every try"
             return f"Always fails: {where} ({sure})."
         case Conclusion.CUMULATIVE:
-            earlier = count_of(len(finding.history) - 1, "earlier probe")
+            earlier = count_of(len(finding.history) - 1, "earlier trial")
             what = f"{name}{fails}" if finding.axis else "the request"
             return f"Cumulative: {what} fails after {earlier}, and not on a fresh server ({sure})."
         case Conclusion.FLAKY:
@@ -116,31 +120,43 @@ def short_model_name(model: str) -> str:
 
 
 def title(result: Result, quote: Quote = str) -> str:
-    """Return a title for a bug report: the failure, the value at which it starts, and the model."""
+    """Return a title for a bug report: the error, the value at which it starts, the model, and unusual options."""
     finding = main_finding(result)
     if finding is None or finding.failure is None:
         if any(each.saw_failure or each.conclusion != Conclusion.NO_FAILURE for each in result.findings):
             return f"{quote(result.scenario)}: no answer"
         partly = " in what could be tested" if any(each.untested for each in result.findings) else ""
         return f"{quote(result.scenario)}: no failure{partly}"
-    failure = finding.failure
-    named = failure.kind == Kind.PYTHON_EXCEPTION and failure.exception
-    what = quote(named) if named else failure.kind.replace("-", " ")
-    what += f" in {quote(failure.function)}" if named and failure.function else ""
-    what += f" in {quote(failure.kernel[:_LONGEST_NAME])}" if failure.kernel and not named else ""
-    words = [_SYMPTOMS[failure.symptom].removeprefix("The ").partition(",")[0].capitalize()]
-    if failure.kind != Kind.UNKNOWN:
-        words.append(f"with {what}")
+    words = _what_happens(finding.failure, quote)
     at = {finding.axis: finding.fails_at} if finding.axis and any(row.failures for row in finding.tested) else {}
     for axis, where in at.items():
         is_threshold = has_numeric_edge(finding) and sides.fails_beyond(finding)
         edge = "up to" if finding.small_values_fail else "from"
-        words.append(f"{edge if is_threshold else 'at'} {quote(axis)} {quoted_value(where, quote)}")
-    server = axes.point_at(Scenario.model_validate(result.settings), finding.variant | at).server
-    varied = show_settings({name: item for name, item in finding.variant.items() if name != "model"})
-    context = [short_model_name(server.model), (server.draft or {}).get("method"), varied]
+        words += f" {edge if is_threshold else 'at'} {quote(axis)} {quoted_value(where, quote)}"
+    point = axes.point_at(Scenario.model_validate(result.settings), finding.variant | at)
+    varied = [show_settings({name: item}) for name, item in finding.variant.items() if name != "model"]
+    needed = [each.name for each in needed_settings(finding) if each.name != "speculative"]
+    sent = options.unusual(options.of_failing_request(finding, point))
+    named = [(point.server.draft or {}).get("method"), *varied, *needed, *sent]
+    context = [short_model_name(point.server.model), *dict.fromkeys(filter(None, named))][:_MOST_IN_TITLE]
     tag = "[Perhaps the model]" if finding.may_be_the_model else "[Bug]"
-    return f"{tag}: {' '.join(words)} ({', '.join(quote(part[:_LONGEST_NAME]) for part in context if part)})"
+    return f"{tag}: {words} ({', '.join(quote(part[:_LONGEST_NAME]) for part in context if part)})"
+
+
+def _what_happens(failure: Failure, quote: Quote) -> str:
+    """Return the start of a title: the symptom, with the error if there is one."""
+    symptom = _SYMPTOMS[failure.symptom].removeprefix("The ").partition(",")[0].capitalize()
+    if failure.kind == Kind.UNKNOWN and failure.symptom != Symptom.REQUEST_ERROR:
+        return symptom
+    # The frame of an asynchronous error may be innocent, and the kernel says more than any frame.
+    place = failure.kernel or (None if failure.asynchronous else failure.function)
+    shown = failure.model_copy(update={"function": place and place[:_LONGEST_NAME]})
+    return f"{symptom} with {root_error(shown, quote, _LONGEST_NAME)}"
+
+
+def needed_settings(finding: Finding) -> list[Setting]:
+    """Return the server's settings without which --minimize saw the failing request served."""
+    return [each for each in finding.minimized.settings if each.effect == Effect.SERVED] if finding.minimized else []
 
 
 def has_numeric_edge(finding: Finding) -> bool:
@@ -157,7 +173,14 @@ def effort(result: Result) -> str:
 def failure_sentence(failure: Failure, quote: Quote = str) -> str:
     """Return a failure's symptom and root error, and its kernel if the log names one."""
     kernel = f" The kernel is {quote(failure.kernel)}." if failure.kernel else ""
-    return f"{_SYMPTOMS[failure.symptom]}: {one_line(failure, quote)}.{kernel}"
+    return f"{_SYMPTOMS[failure.symptom]}: {root_error(failure, quote)}.{kernel}"
+
+
+def root_error(failure: Failure, quote: Quote = str, room: int = _LONGEST_MESSAGE) -> str:
+    """Return a failure's exception, at most `room` characters of its message, and the function that raised it."""
+    message = failure.message if len(failure.message) <= room else failure.message[:room].rstrip() + "..."
+    raised = ": ".join(part for part in (failure.exception, message) if part) or failure.kind.replace("-", " ")
+    return quote(raised) + (f" in {quote(failure.function)}" if failure.function else "")
 
 
 def how_it_fails(effect: Effect) -> str:

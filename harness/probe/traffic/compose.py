@@ -10,10 +10,22 @@ from harness.probe.traffic.prompts import prompt
 from harness.probe.traffic.texts import CUE, QUESTION, make_needle, source_text
 from harness.probe.traffic.trouble import REJECTED, SHORT, TroubleError
 
+FIELDS = {"completions": "prompt", "chat": "messages", "embeddings": "input"}  # where each API takes its prompt
 _FITTING_ATTEMPTS = 12
 _PADS = (" a", " the", ".")  # each is one token in most vocabularies
 # The fields of a chat request that change its length in tokens.
 _TEMPLATE_FIELDS = ("tools", "chat_template", "chat_template_kwargs", "add_generation_prompt", "add_special_tokens")
+
+
+def prompt_length(shape: Data, seed: int, name: str) -> "int | None":
+    """Return the length of a request's prompt, or None if it is literal."""
+    return random.Random(f"{seed}/{name}/length").randint(*shape["lengths"]) if shape["lengths"] else shape["length"]
+
+
+def tail_of(shape: Data) -> str:
+    """Return the text that a generated prompt ends with: what the scenario asks, and the question for a needle."""
+    question = QUESTION if shape["api"] == "chat" else QUESTION + CUE
+    return str(shape["ask"] + ("" if shape["needle"] is None else question))
 
 
 class Composer:
@@ -26,32 +38,20 @@ class Composer:
     def __init__(self, ask: Callable[..., Awaitable[Data]], model: str, tokens: Sequence[int], seed: int) -> None:
         self.ask, self.model, self.tokens, self.seed = ask, model, tokens, seed
         self._tokenized: dict[Any, list[int]] = {}
+        self.chat_fit: tuple[int, str] | None = None  # of the last chat prompt: its content's tokens, and its padding
 
     async def opening(self, shape: Data, name: str, number: int) -> Data:
         """Return the `prompt`, `input` or `messages` field with which a request starts."""
-        if shape["messages"]:
-            return {"messages": shape["messages"]}
-        field = "input" if shape["api"] == "embeddings" else "prompt"
-        if shape["prompt"]:
-            return {field: shape["prompt"]}
-        shape = dict(shape, length=self.length(shape, name))
-        tail = shape["ask"]
-        if shape["needle"] is not None:
-            tail += QUESTION if shape["api"] == "chat" else QUESTION + CUE
+        field = FIELDS[shape["api"]]
+        if literal := shape["messages"] or shape["prompt"]:
+            return {field: literal}
+        shape, tail = dict(shape, length=prompt_length(shape, self.seed, name)), tail_of(shape)
         if shape["api"] == "chat":
-            return {"messages": await self._fit_chat(shape, tail, name, number)}
+            return {field: await self._fit_chat(shape, tail, name, number)}
         if tail not in self._tokenized:
             self._tokenized[tail] = await self._tokenize(tail)
         tail_ids = self._tokenized[tail]
         return {field: await self._content(shape, shape["length"] - len(tail_ids), name, number) + tail_ids}
-
-    def length(self, shape: Data, name: str) -> "int | None":
-        """Return the length of a request's prompt, or None if it is literal."""
-        return (
-            random.Random(f"{self.seed}/{name}/length").randint(*shape["lengths"])
-            if shape["lengths"]
-            else shape["length"]
-        )
 
     async def follow_up(self, shape: Data, name: str) -> Data:
         """Return the user's next message in a conversation."""
@@ -78,6 +78,7 @@ class Composer:
             messages = [{"role": "user", "content": text + pad + tail}]
             missing = shape["length"] - await self._chat_length(shape, messages)
             if not missing:
+                self.chat_fit = (room, pad)
                 return messages
             if attempt < 2:
                 room += missing

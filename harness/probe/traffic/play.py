@@ -15,7 +15,7 @@ from typing import Any, Protocol
 from harness.probe.traffic import Data
 from harness.probe.traffic.captured import read_captured
 from harness.probe.traffic.checks import check_control, check_degenerate, check_needle, is_too_short_to_judge
-from harness.probe.traffic.compose import Composer
+from harness.probe.traffic.compose import Composer, prompt_length
 from harness.probe.traffic.reply import Reply
 from harness.probe.traffic.script import run_script
 from harness.probe.traffic.trouble import ERROR, REJECTED, SHORT, WRONG, TroubleError
@@ -24,7 +24,7 @@ _COMPARED = 8  # how many requests at each end of a part are compared with the c
 _MAX_IN_FLIGHT = 4096  # the limit when requests are sent at a rate that the server cannot keep up with
 _LONGEST_OUTPUT = 2**20  # tokens, for a request that sets no limit
 _AFTER_HANGING_UP = 0.5  # seconds for the server to notice
-_ROUTES = {"completions": "/v1/completions", "chat": "/v1/chat/completions", "embeddings": "/v1/embeddings"}
+ROUTES = {"completions": "/v1/completions", "chat": "/v1/chat/completions", "embeddings": "/v1/embeddings"}
 # A server has only the routes of its model's task. The last is for classifiers and other pooling models.
 _CANARIES: "dict[str, Data]" = {
     "/v1/completions": {"prompt": "Hello", "max_tokens": 1, "temperature": 0},
@@ -161,12 +161,12 @@ class Player:
         shape = part["shape"]
         salt = f"{self.salt}-{number % shape['prefixes'] if shape['shared'] else name}"
         body = {"model": self.server["model"], "cache_salt": salt, **shape["body"], **opening}
-        code, length = self.composer.needle_code(shape, name, number), self.composer.length(shape, name)
+        code, length = self.composer.needle_code(shape, name, number), prompt_length(shape, self.probe["seed"], name)
         compared = self.wants["control"] and not _COMPARED <= number < part["requests"] - _COMPARED
         keep = bool(code or compared or self.wants["degenerate"] or shape["turns"] > 1)
         for turn in range(shape["turns"]):
             reply = Reply(f"{name}, turn {turn + 1}" if turn else name, None if turn else length, keep)
-            if await self._send(_ROUTES[shape["api"]], body, reply, shape["hang_up_after"]):
+            if await self._send(ROUTES[shape["api"]], body, reply, shape["hang_up_after"]):
                 if shape["hang_up_after"] is not None:
                     raise TroubleError(SHORT, "the reply ended before the client could hang up")
                 reply.require_whole(body)

@@ -13,8 +13,8 @@ SAMPLE_TEXT = (
 FALLBACK_TOKENS = tuple(range(33, 127))
 
 # Tokens. No block of the prefix cache is shorter, and a block's hash covers all the blocks before it.
-_HEAD = 16
-_BODY_PERIOD = 4099  # a prime, so that the body never repeats in step with a block or chunk
+HEAD = 16
+BODY_PERIOD = 4099  # a prime, so that the body never repeats in step with a block or chunk
 
 
 def prompt(length: int, seed: str, tokens: Sequence[int]) -> list[int]:
@@ -23,7 +23,7 @@ def prompt(length: int, seed: str, tokens: Sequence[int]) -> list[int]:
     Because of the head, no two probes share a prefix. Because every prompt ends the same way, what the model generates,
     and so how many draft tokens it accepts, depends as little as possible on anything but the length.
     """
-    head = random.Random(seed).choices(tokens, k=min(length, _HEAD))
+    head = random.Random(seed).choices(tokens, k=min(length, HEAD))
     rest = length - len(head)
-    body = random.Random(0).choices(tokens, k=_BODY_PERIOD) * (rest // _BODY_PERIOD + 1)
+    body = random.Random(0).choices(tokens, k=BODY_PERIOD) * (rest // BODY_PERIOD + 1)
     return head + body[len(body) - rest :]

@@ -11,7 +11,8 @@ _WHAT = (
 )
 _WHEN = "before sunrise|after the storm|on market day|in late autumn|during the fair|at low tide|the next morning"
 _WHY = "because the road was closed|while the town slept|although it was raining|as the bells rang|to please the mayor"
-_SENTENCES = 1500
+SENTENCE_PARTS = [each.split("|") for each in (_WHO, _DID, _WHAT, _WHEN, _WHY)]
+SENTENCES = 1500
 _LARGEST_MIB = 128  # about 30 million tokens
 _CHARACTERS_PER_TOKEN = 12  # more than any tokenizer averages
 
@@ -22,11 +23,16 @@ CUE = "\nAnswer: The secret code is"  # without a chat template, a model needs t
 def source_text(name: str, tokens: int) -> str:
     """Return `natural` prose, `synthetic` words in random order, or enough of the file `name` for `tokens` tokens."""
     if name not in ("natural", "synthetic"):
-        return file_text(name, "a text file", _LARGEST_MIB)[: max(tokens, 4096) * _CHARACTERS_PER_TOKEN]
-    rng, parts = random.Random(0), [each.split("|") for each in (_WHO, _DID, _WHAT, _WHEN, _WHY)]
-    prose = "".join(f" {' '.join(map(rng.choice, parts[: rng.randint(3, 5)]))}." for _ in range(_SENTENCES))
+        return file_text(name, "a text file", _LARGEST_MIB)[: characters_for(tokens)]
+    rng, parts = random.Random(0), SENTENCE_PARTS
+    prose = "".join(f" {' '.join(map(rng.choice, parts[: rng.randint(3, 5)]))}." for _ in range(SENTENCES))
     words = prose.replace(".", "").lower().split()
     return prose if name == "natural" else " " + " ".join(rng.sample(words, len(words)))
+
+
+def characters_for(tokens: int) -> int:
+    """Return how many characters of a text file are read for a prompt of so many tokens."""
+    return max(tokens, 4096) * _CHARACTERS_PER_TOKEN
 
 
 def make_needle(seed: str) -> "tuple[str, str]":

@@ -1,20 +1,20 @@
-"""The Python inside `repro.sh`. It builds its requests with the harness's own code, so that they are the same."""
+"""The Python inside `repro.sh`. It sends the requests of the run, and says how they ended."""
 
 import ast
 import inspect
 import re
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from harness.base.privacy import Mask
+from harness.base.terms import Symptom
 from harness.probe import spec
 from harness.probe.measures import COUNTERS
 from harness.probe.stall import Prefills
 from harness.probe.traffic.prompts import FALLBACK_TOKENS
-from harness.records.result import Case, Finding, SavedProbe
+from harness.records.result import Case, Finding
+from harness.report.repro.sent import Sent
 from harness.report.templating import TEMPLATES
-from harness.scenario import axes
-from harness.scenario.schema import Point, Scenario
 
 _TRAFFIC = ("trouble", "forms", "prompts", "texts", "compose", "reply", "checks", "captured", "script", "play")
 _ALL_MODULES = ("base.decoding", *(f"probe.traffic.{name}" for name in _TRAFFIC))
@@ -25,55 +25,43 @@ def may_not_repeat(finding: Finding, case: Case) -> bool:
     return case.by_chance or finding.variation is not None or not case.failure.steady
 
 
-def client_source(scenario: Scenario, finding: Finding, case: Case, mask: Mask) -> str:
-    """Return the client's code: a short client for plain requests, and otherwise all of `harness.probe.traffic`."""
+def is_short(case: Case, probes: Sequence[Sent]) -> bool:
+    """Return True if the short client can repeat these probes: each is one request, whose output needs no judging."""
+    return case.failure.symptom != Symptom.WRONG_OUTPUT and all(each.single for each in probes)
 
-    def point(saved: SavedProbe) -> Point:
-        return axes.point_at(scenario, finding.variant | saved.settings(finding.axis)).fitted(saved.max_model_len)
 
-    points = [point(saved) for saved in (*case.history, case.failing, case.passing) if saved]
-    plain = all(map(spec.is_plain, points))
+def client_source(finding: Finding, case: Case, failing: Sequence[Sent], passing: Sent | None, stall: float) -> str:
+    """Return the client's code: a short client for single requests, and otherwise all of `harness.probe.traffic`.
 
-    def probe(saved: SavedProbe) -> dict[str, Any]:
-        whole = spec.probe_of(point(saved), saved.seed, saved.reference)
-        if plain:
-            return {"seed": saved.seed} | {key: whole["part"]["shape"][key] for key in ("length", "messages", "body")}
-        if finding.shrunk and saved.only and not finding.shrunk.masked:
-            whole["part"]["captured"] = dict(zip(finding.shrunk.lines, finding.shrunk.requests, strict=True))
-        return whole | {"part": _portable(whole["part"], mask), "tolerated": case.tolerated}
-
+    `failing` has the probes that must come first, and then the one that fails. `stall` is the silence that is a hang.
+    """
     # Each side is sent again at the end, since a request can be answered and kill the engine some requests later.
     more = 0 if case.accumulates else case.lag.requests
-    tries = case.trials if may_not_repeat(finding, case) else 1
-    sides = {"failing": ([probe(saved) for saved in case.history], probe(case.failing), tries + more)}
-    if case.passing:
-        sides["passing"] = ([], probe(case.passing), 1 + more)
+    sides = {"failing": (failing, (case.trials if may_not_repeat(finding, case) else 1) + more)}
+    if passing:
+        sides["passing"] = ([passing], 1 + more)
+    everything = [each for probes, _ in sides.values() for each in probes]
     limit = finding.resolved.get("max_model_len")
     counted = any(row.measures.ttft_seconds for row in finding.tested)
-    prefill = max(Prefills().allowance_for(spec.prefill_load(each, limit), counted=counted) for each in points)
-    return TEMPLATES.get_template("client.py.j2" if plain else "traffic.py.j2").render(
-        code=_inline_modules("probe.traffic.prompts") if plain else _inline_modules(*_ALL_MODULES),
+    loads = (spec.prefill_load(each.point, limit) for each in everything)
+    silence = int(stall + max(Prefills().allowance_for(load, counted=counted) for load in loads))
+    short = is_short(case, everything)
+    builders = list(dict.fromkeys((tuple(one.given), one.code) for each in everything if (one := each.single)))
+
+    def as_data(sent: Sent) -> dict[str, Any]:
+        if not (short and (one := sent.single)):
+            return sent.probe
+        how = {"builder": builders.index((tuple(one.given), one.code)), "given": one.given, "key": one.key}
+        return {"route": one.route, "body": one.body, "length": one.length} | (how if one.code else {})
+
+    return TEMPLATES.get_template("client.py.j2" if short else "traffic.py.j2").render(
+        builders=builders,
+        code="" if short else _inline_modules(*_ALL_MODULES),
         counters=COUNTERS,
         tokens=list(case.tokens or FALLBACK_TOKENS),
-        sides={name: repr(side) for name, side in sides.items()},
-        silence=int(scenario.timeouts.stall + prefill),
+        sides={name: repr((list(map(as_data, probes)), times)) for name, (probes, times) in sides.items()},
+        silence=silence,
     )
-
-
-def _portable(part: dict[str, Any], mask: Mask) -> dict[str, Any]:
-    """Return a part of a workload with `~` for the home folder in the paths of the files that it reads."""
-
-    def from_home(path: Any) -> Any:
-        return mask.homes(path, only_own=True) if isinstance(path, str) and path.startswith("/") else path
-
-    if "shape" not in part:
-        return part | {key: [_portable(each, mask) for each in parts] for key, parts in part.items() if key != "idle"}
-    return part | {
-        "replay": None if part["captured"] else from_home(part["replay"]),
-        "script": part["script"] and list(map(from_home, part["script"])),
-        "path": [],
-        "shape": part["shape"] | {"text": from_home(part["shape"]["text"])},
-    }
 
 
 def _inline_modules(*modules: str) -> str:

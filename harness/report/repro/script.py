@@ -9,13 +9,14 @@ from math import ceil
 from harness.base.errors import UsageError
 from harness.base.privacy import Mask
 from harness.base.terms import Conclusion, Kind, Symptom
-from harness.base.text import show_settings, show_value
+from harness.base.text import show_value
 from harness.probe.failure import Failure
-from harness.records.result import Finding, Result, SavedProbe
+from harness.records.result import Case, Finding, Result, SavedProbe
 from harness.report import facts, wording
 from harness.report.markup import showable
 from harness.report.repro import shell
-from harness.report.repro.client import client_source, may_not_repeat
+from harness.report.repro.client import client_source, is_short, may_not_repeat
+from harness.report.repro.sent import sent_by
 from harness.report.templating import TEMPLATES
 from harness.runtime.launch import Launch
 from harness.runtime.traits import TRAITS
@@ -23,7 +24,8 @@ from harness.scenario import axes
 from harness.scenario.schema import Scenario
 from harness.scenario.serve import NO_USAGE_STATS
 
-_OWN_VARIABLES = {"HOME", "PORT", "WORK", "VLLM", "NAME", "STARTS"}  # any other variable in a launch is a secret
+_MOST_LINES = 150  # for one request
+_WIDTHS = (0, 120, 100_000)  # of a launch's lines. They grow until the script is short enough
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,28 @@ def render_repro(result: Result) -> str:
     if finding is None or finding.failure is None or case is None:
         raise UsageError(f"the run in {result.folder} has no failure to repeat")
     scenario, mask = Scenario.model_validate(result.settings), facts.mask_for(result)
-    traits = TRAITS[result.runtime]
+    failing = [sent_by(saved, scenario, finding, case, mask) for saved in (*case.history, case.failing)]
+    passing = sent_by(case.passing, scenario, finding, case, mask) if case.passing else None
+    if passing and is_short(case, failing) and not passing.single:
+        # Such as a whole replay, of which one request fails. The script would need its file, and be five times as long.
+        passing, case = None, case.model_copy(update={"passing": None})
+    client = client_source(finding, case, failing, passing, scenario.timeouts.stall)
+    for width in _WIDTHS:
+        script = _script(result, finding, case, client, int(scenario.timeouts.boot), width)
+        if script.count("\n") <= _MOST_LINES or not is_short(case, failing):
+            break
+    return script
+
+
+def _script(result: Result, finding: Finding, case: Case, client: str, boot_seconds: int, width: int) -> str:
+    """Return the shell script around a client. `width` is that of a launch's lines."""
+    traits, mask = TRAITS[result.runtime], facts.mask_for(result)
     separate_boots = case.needs_fresh or axes.needs_boot(finding.axis)
 
     def side(saved: SavedProbe, starts: bool) -> _Side:
         label = f"{finding.axis} {show_value(saved.value)}" if finding.axis else "the request"
-        launch = _start_command(saved.launch, mask, own_cache=separate_boots) if saved.launch and starts else None
+        own = saved.launch if starts else None
+        launch = own and _start_command(own, mask, width, own_cache=separate_boots)
         return _Side(shlex.quote(_one_line(mask.text(label))), launch)
 
     failing = side(case.failing, separate_boots or not case.passing)
@@ -59,31 +77,28 @@ def render_repro(result: Result) -> str:
         masked=case.masked,
         program=shell.quoted(program),
         program_name=shlex.quote(program.rpartition("/")[2]),
-        secrets=sorted(set(re.findall(r'"\$\{(\w+)\}"', launches)) - _OWN_VARIABLES),
-        client=client_source(scenario, finding, case, mask),
+        secrets=shell.secrets_in(launches),
+        client=client,
         passing=passing,
         failing=failing,
         boots=case.boots if may_not_repeat(finding, case) and traits.starts_server else 1,
         is_band=finding.conclusion == Conclusion.BAND or finding.always_fails_from is not None,
         idle_seconds=ceil(case.lag.seconds),
         accumulates=case.accumulates,
-        boot_seconds=int(scenario.timeouts.boot),
+        boot_seconds=boot_seconds,
         at_boot=case.at_boot,
-        symptom=finding.failure.symptom,
-        log_marker=shlex.quote(words) if traits.starts_server and (words := _log_marker(finding.failure)) else "",
+        symptom=case.failure.symptom,
+        log_marker=shlex.quote(words) if traits.starts_server and (words := _log_marker(case.failure)) else "",
     )
 
 
 def _header(result: Result, finding: Finding) -> Iterator[str]:
     """Yield the comments at the top of the script: the title, what the reader must make, and the verdict."""
     yield wording.title(result)
-    if made := finding.environment:
-        yield from (f"Its PYTHONPATH is a copy of vLLM with {file} applied; make your own." for file in made.patches)
-        for model in (model for model in made.models if model.changes):
-            yield f"Its {model.role} is a copy of {model.name} with {show_settings(model.changes)}; make your own."
+    yield from facts.copies_in_launch(finding)
     yield wording.verdict(finding)
     if finding.failure and finding.failure.symptom == Symptom.HOST_RESET:
-        yield "WARNING: this request reset the machine that it was run on."
+        yield wording.RESETS_THE_HOST
 
 
 def _one_line(text: str) -> str:
@@ -91,17 +106,18 @@ def _one_line(text: str) -> str:
     return " ".join(showable(text).split())[:300]
 
 
-def _start_command(launch: Launch, mask: Mask, *, own_cache: bool) -> str:
+def _start_command(launch: Launch, mask: Mask, width: int, *, own_cache: bool) -> str:
     """Return the launch on the script's own port, without usage statistics, in a form that the script can stop."""
     launch, env = launch.on_port(shell.variable("PORT")), launch.env | NO_USAGE_STATS
     if launch.image is not None:
         # A restart policy would hide the crash.
         options = [("--name", shell.variable("NAME")), *(each for each in launch.options if each[0] != "--restart")]
-        return shell.joined(shell.portable(launch.model_copy(update={"options": options, "env": env}).words(), mask))
+        launch = launch.model_copy(update={"options": options, "env": env})
+        return shell.joined(shell.portable(launch.words(), mask), width)
     if own_cache:  # vLLM leaves k out of its cache key, so two launches must not share compiled code
         env["VLLM_CACHE_ROOT"] = f"{shell.variable('WORK')}/cache-{shell.variable('STARTS')}"
     launch = launch.model_copy(update={"command": (shell.variable("VLLM"), *launch.command[1:]), "env": env})
-    return shell.joined(["env", *shell.portable(launch.words(), mask)])
+    return shell.joined(["env", *shell.portable(launch.words(), mask)], width)
 
 
 def _log_marker(failure: Failure) -> str:

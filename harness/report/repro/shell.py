@@ -10,6 +10,7 @@ from harness.base.redact import is_secret
 from harness.runtime.launch import ASSIGNMENT
 
 _HOME = "\0HOME\0"
+_NO_SECRETS = {"HOME", "PORT", "WORK", "VLLM", "NAME", "STARTS"}
 _TAKES_A_PAIR = {"-e", "--env"}
 
 
@@ -28,14 +29,27 @@ def portable(words: Sequence[str], mask: Mask) -> list[str]:
     return [re.sub(r"\$\{([A-Z_][A-Z0-9_]*)\}", secret, word) for word in masked]
 
 
-def joined(words: Sequence[str], indent: str = "  ") -> str:
-    """Return words as a shell command, with one flag or variable on each line."""
-    text = quoted(words[0])
+def joined(words: Sequence[str], width: int = 0) -> str:
+    """Return words as a shell command. A line has one flag or variable, or as many as fit in `width` characters."""
+    pieces = [quoted(words[0])]
     for before, word in pairwise(words):
         own_line = re.match(r"--[a-z]|-[a-zA-Z]$", word) or ASSIGNMENT.match(word) or ASSIGNMENT.match(before)
-        text += f" \\\n{indent}" if own_line and before not in _TAKES_A_PAIR and not _is_value(before, word) else " "
-        text += quoted(word)
-    return text
+        if own_line and before not in _TAKES_A_PAIR and not _is_value(before, word):
+            pieces.append(quoted(word))
+        else:
+            pieces[-1] += f" {quoted(word)}"
+    lines = pieces[:1]
+    for piece in pieces[1:]:
+        if len(lines[-1]) + len(piece) < width:
+            lines[-1] += f" {piece}"
+        else:
+            lines.append(piece)
+    return " \\\n  ".join(lines)
+
+
+def secrets_in(command: str) -> list[str]:
+    """Return the variables that stand for secrets in a command that `joined` has written."""
+    return sorted(set(re.findall(r'"\$\{(\w+)\}"', command)) - _NO_SECRETS)
 
 
 def quoted(word: str) -> str:

@@ -1,0 +1,91 @@
+"""Chooses the lines of a traceback and of a log that are worth quoting."""
+
+import re
+from itertools import pairwise
+
+from harness.probe.failure import Failure
+
+_HEADER = "Traceback (most recent call last):"
+_FRAME = re.compile(r'\s*File "([^"]*)", line \d+, in ')
+_INSTALLED_AT = re.compile(r'(?<=File ")[^"]*/(?:site|dist)-packages/')
+_VLLM = re.compile(r'["/]vllm/')
+_UNDERLINE = re.compile(r"\s*[~^]+\s*")
+# The packages of vLLM that run only if some feature is on, the most telling first. A model's own file comes last.
+_FEATURES = [
+    re.compile(rf"vllm/(?:.*/)?(?:{names})/")
+    for names in (
+        "spec_decode",
+        "lora|structured_output|multimodal|kv_transfer|kv_offload|pool|pooler",
+        "sample|quantization|fused_moe|mamba|fla|attention",
+        "models",
+    )
+]
+_OUTSIDE_FRAMES = 3  # lines to keep before the frames, and after them
+_OWN_REQUEST = re.compile(r'"(?:GET /(?:health|metrics|version|v1/models)|POST /(?:de)?tokenize) HTTP/')
+_SETTINGS = re.compile(r"non-default args|with config: ")
+_LOG_LINES = 20
+_LONGEST_LOG_LINE = 3000
+
+
+def whole_traceback(failure: Failure) -> list[str]:
+    """Return the lines of a failure's excerpt, without underlines and without the folder that vLLM is installed in."""
+    return [_INSTALLED_AT.sub("", line) for line in failure.excerpt.splitlines() if not _UNDERLINE.fullmatch(line)]
+
+
+def short_traceback(failure: Failure, most_frames: int) -> list[str]:
+    """Return the root error with a few frames: where it was raised, and those that say which feature was running."""
+    lines = whole_traceback(failure)
+    if not (frames := _root_frames(lines, failure.exception)):
+        return _both_ends(lines)
+    kept = _telling([lines[start] for start, _ in frames])[:most_frames]
+    before = [line for line in lines[: frames[0][0]] if line.strip() and _HEADER not in line]
+    shown, last = [] if _HEADER in lines[0] else before[:1], -1
+    for index in sorted(kept):
+        start, end = frames[index]
+        if index > last + 1:
+            shown.append("  ...")
+        shown, last = shown + lines[start:end][:2], index
+    message = "\n".join(lines[frames[-1][1] :][:_OUTSIDE_FRAMES]).partition("\n\n")[0]
+    return shown + message.splitlines()
+
+
+def _root_frames(lines: list[str], exception: str | None) -> list[tuple[int, int]]:
+    """Return where each frame starts and ends, in the first traceback that raises `exception`, or else the first."""
+    tracebacks: list[list[tuple[int, int]]] = []
+    starts = [number for number, line in enumerate(lines) if _FRAME.match(line)]
+    for start, following in pairwise([*starts, len(lines)]):
+        end = next((n for n in range(start + 1, following) if not lines[n].startswith(" ")), following)
+        if not tracebacks or tracebacks[-1][-1][1] != start:
+            tracebacks.append([])
+        tracebacks[-1].append((start, end))
+    raising = (each for each in tracebacks if (exception or "") in "".join(lines[each[-1][1] :][:1]))
+    return next(raising, tracebacks[0] if tracebacks else [])
+
+
+def _telling(frames: list[str]) -> list[int]:
+    """Return the indexes of the frames that say the most, in that order. Of each sort, the innermost is taken."""
+    inward = list(enumerate(frames))[::-1]
+    in_vllm, *features = ([index for index, line in inward if sort.search(line)][:1] for sort in (_VLLM, *_FEATURES))
+    running = [index for found in features for index in found]
+    return list(dict.fromkeys([len(frames) - 1, *running[:1], *in_vllm, *running[1:]]))
+
+
+def _both_ends(lines: list[str]) -> list[str]:
+    """Return the first and the last lines of a text that has no Python traceback."""
+    if len(lines) <= 2 * _OUTSIDE_FRAMES + 1:
+        return lines
+    return [*lines[:_OUTSIDE_FRAMES], "...", *lines[-_OUTSIDE_FRAMES:]]
+
+
+def log_before(log: str, failure: Failure) -> str:
+    """Return vLLM's settings and the last lines up to a failure, without its traceback or crashladder's own polling."""
+    lines = [line for line in log.splitlines() if line.strip() and not _OWN_REQUEST.search(line)]
+    quoted = [text for line in failure.excerpt.splitlines() if len(text := line.strip()) > 1]
+    end = next((n for n, line in enumerate(lines) if quoted and line.rstrip().endswith(quoted[-1])), None)
+    if end is not None:
+        start = next((n for n in range(end, -1, -1) if lines[n].rstrip().endswith(quoted[0])), end)
+        lines = [*lines[:start], *(["..."] if start < end else []), lines[end]]
+    earlier, last = lines[:-_LOG_LINES], lines[-_LOG_LINES:]
+    settings = [line for line in earlier if _SETTINGS.search(line)][:2]
+    shown = [*settings, *(["..."] if earlier else []), *last]
+    return "\n".join(line if len(line) <= _LONGEST_LOG_LINE else f"{line[:_LONGEST_LOG_LINE]} ..." for line in shown)

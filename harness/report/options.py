@@ -1,0 +1,37 @@
+"""The options of a request, such as `top_k`, as a report names them."""
+
+from harness.base.text import show_value
+from harness.probe.traffic import Data
+from harness.records.result import Finding
+from harness.scenario.schema import Point
+from harness.scenario.workload import leaves
+
+# These fields are the request's content, or say only how its reply travels.
+_NO_OPTIONS = {"model", "prompt", "messages", "input", "cache_salt", "stream", "stream_options"}
+_USUAL = {"temperature": 0, "ignore_eos": True}
+_LONGEST_VALUE = 40
+
+
+def named(body: Data) -> list[str]:
+    """Return the options in a request's body as `name=value`, or by name alone if the value is long."""
+    shown = {name: show_value(value) for name, value in body.items() if name not in _NO_OPTIONS}
+    return [name if len(value) > _LONGEST_VALUE else f"{name}={value}" for name, value in shown.items()]
+
+
+def unusual(body: Data) -> list[str]:
+    """Return the options that set a request apart from a greedy one of some length."""
+    usual = {name for name, value in _USUAL.items() if body.get(name) == value} | {"max_tokens"}
+    return named({name: value for name, value in body.items() if name not in usual})
+
+
+def of_failing_request(finding: Finding, point: Point) -> Data:
+    """Return the options that every request at a finding's failing point has, as far as they are known."""
+    if finding.shrunk:
+        bodies = [body for each in finding.shrunk.requests if isinstance(body := each.get("body"), dict)]
+    else:
+        bodies = [
+            {} if workload.replay or workload.script else {"temperature": request.temperature or 0} | request.extra_body
+            for request, workload in leaves(point.request, point.workload)
+        ]
+    first, *others = bodies or [{}]
+    return {name: value for name, value in first.items() if all(each.get(name) == value for each in others)}

@@ -1,0 +1,115 @@
+"""The part of `report.md` that says how to see the failure again: the launch, and what to send to it."""
+
+from collections.abc import Iterator
+
+from harness.base.terms import Symptom
+from harness.base.text import count_of
+from harness.records.result import Case, Finding, Result
+from harness.report import facts, options, traffic, wording
+from harness.report.markup import block, clipped, code, folded
+from harness.report.repro import pasted, shell
+from harness.report.repro.client import may_not_repeat
+from harness.report.repro.script import render_repro
+from harness.report.repro.sent import Sent, sent_by
+from harness.report.repro.single import Single
+from harness.runtime.node import memory_cap
+from harness.runtime.traits import TRAITS
+from harness.scenario.schema import Scenario
+from harness.scenario.workload import BUILT_IN_TEXTS
+
+_MASKED_NAMES = "Here `HOST` and `~` stand for masked names: put your own in their place."
+
+
+def _failing(result: Result, finding: Finding) -> tuple[Case, Sent] | None:
+    """Return a finding's case and the traffic that failed, or None if it has no failure."""
+    case = next((case for each, case in zip(result.findings, result.cases, strict=False) if each is finding), None)
+    if case is None:
+        return None
+    return case, sent_by(case.failing, Scenario.model_validate(result.settings), finding, case, facts.mask_for(result))
+
+
+def options_sent(result: Result, finding: Finding) -> Iterator[str]:
+    """Name the unusual options of the failing request. That they were sent is known, and not that they are needed."""
+    if not (found := _failing(result, finding)) or found[0].at_boot:
+        return
+    if sent := options.unusual(options.of_failing_request(finding, found[1].point)):
+        names = wording.listed(list(map(code, sent)))
+        yield f"The request has {names}. Which of its options the failure needs was not tested."
+
+
+def launch(result: Result, finding: Finding, width: int, room: int) -> Iterator[str]:
+    """Yield the section with the command that starts the server, and what its reader must supply."""
+    if not finding.launch:
+        return
+    command = facts.launch_of(result, finding, width)
+    notes = list(facts.copies_in_launch(finding, code))
+    if memory_cap.NOTE in result.notes:
+        notes.append(f"Note: {memory_cap.NOTE.partition(';')[0]}.")
+    if secrets := shell.secrets_in(command):
+        notes.append(f"Set {wording.listed(list(map(code, secrets)))} first, in each shell that you use.")
+    if facts.mask_for(result).text(command) != command:
+        notes.append(_MASKED_NAMES)
+    yield "## Launch"
+    yield block(clipped(command, room), "sh")
+    yield " ".join(notes)
+
+
+def request(result: Result, finding: Finding, room: int) -> Iterator[str]:
+    """Yield the section on what was sent: a command for one request, and otherwise a description and `repro.sh`."""
+    if not (found := _failing(result, finding)):
+        if finding.tested:
+            yield f"The requests had {code(facts.each_probe(result, finding))}."
+        return
+    case, sent = found
+    if case.at_boot:
+        yield "It needs no request: the server fails as it starts."
+        return
+    mask = facts.mask_for(result)
+    yield "## Request"
+    single = None if case.history else sent.single
+    command = single and pasted.command(sent, single, mask)
+    if single and command and len(command) <= room:
+        masked = [_MASKED_NAMES] if mask.text(command) != command else []
+        yield " ".join([*_about_one(sent, single, result), *_cautions(case), *masked, *_repeats(finding, case)])
+        yield block(command, "sh")
+        return
+    earlier = f", after {count_of(len(case.history), 'earlier trial')} on the same server" if case.history else ""
+    script = render_repro(result)
+    said = [f"It fails when it is sent {traffic.described(sent.probe['part'], code)}{earlier}.", *_cautions(case)]
+    said.append("`repro.sh` sends exactly that, and says whether it failed. It needs only bash and Python.")
+    if len(script) > room:
+        said.append("It is too long to quote, so it comes as a separate file.")
+    elif mask.text(script) != script:
+        said.append(_MASKED_NAMES)
+    yield " ".join(said)
+    yield folded("repro.sh", block(script, "sh")) if len(script) <= room else ""
+
+
+def _about_one(sent: Sent, single: Single, result: Result) -> Iterator[str]:
+    """Say how to use the command for one request, and what its code builds."""
+    if TRAITS[result.runtime].starts_server:
+        yield "Once the server is up, paste this into another shell."
+    else:
+        yield f"Put your server's address in place of `127.0.0.1:{pasted.DEFAULT_PORT}`, and paste this into a shell."
+    if single.length:
+        yield f"It sends the request that failed, with a generated prompt of exactly {single.length} tokens."
+        if (text := sent.probe["part"]["shape"]["text"]) not in BUILT_IN_TEXTS:
+            yield f"It needs the file {code(text)}."
+    else:
+        yield "It sends the request that failed."
+
+
+def _cautions(case: Case) -> Iterator[str]:
+    """Say what must be known before the failing traffic is sent."""
+    if case.masked:
+        yield "A secret in the request was masked: put one back, or it is not the same request."
+    if case.failure.symptom == Symptom.HOST_RESET:
+        yield wording.RESETS_THE_HOST
+
+
+def _repeats(finding: Finding, case: Case) -> Iterator[str]:
+    """Say if sending the request once may not show the failure."""
+    if finding.answered_first:
+        yield "If it is answered, send it again: the failure shows after the reply."
+    if may_not_repeat(finding, case):
+        yield "One try may miss the failure, so repeat it, also on a new server."
