@@ -3,12 +3,16 @@
 import json
 import os
 import py_compile
+import re
 import shutil
+import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import httpx
 import psutil
 
 import harness
@@ -115,6 +119,39 @@ def repro(folder, *arguments, prefix=(), **variables):
         env["PATH"] += f":{sys.base_prefix}/bin"
     words = [*prefix, Path(folder, "repro.sh").absolute(), *arguments]
     return subprocess.run(words, env=env, capture_output=True, text=True, check=False)
+
+
+def commands_in(report):
+    """Return the launch and the request that a report gives to be pasted."""
+    return re.findall(r"(?ms)^```sh\n(.*?)^```$", report.partition("<details>")[0])
+
+
+@contextmanager
+def pasted_launch(launch, log, seconds=60):
+    """Run a report's launch in a shell until its server is up, and stop all of it afterwards."""
+    port = re.search(r"--port (\d+)", launch)[1]
+
+    def is_up():
+        assert shell.poll() is None, log.read_text()
+        with suppress(httpx.TransportError):
+            return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
+
+    with log.open("w") as file:
+        env = os.environ | {"VLLM_NO_USAGE_STATS": "1", "TMPDIR": "/tmp"}
+        shell = subprocess.Popen(["bash", "-c", launch], env=env, stdout=file, stderr=file, start_new_session=True)
+    try:
+        until(is_up, seconds)
+        yield shell
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(shell.pid, signal.SIGKILL)
+        shell.wait()
+
+
+def paste(text):
+    """Run a command in a shell, and return what it prints."""
+    env = os.environ | {"no_proxy": "127.0.0.1", "PATH": f"{os.environ['PATH']}:{sys.base_prefix}/bin"}
+    return subprocess.run(["bash", "-c", text], env=env, capture_output=True, text=True, check=True, timeout=120).stdout
 
 
 def background(*arguments, **options):

@@ -10,11 +10,11 @@ _FRAME = re.compile(r'\s*File "([^"]*)", line \d+, in ')
 _INSTALLED_AT = re.compile(r'(?<=File ")[^"]*/(?:site|dist)-packages/')
 _VLLM = re.compile(r'["/]vllm/')
 _UNDERLINE = re.compile(r"\s*[~^]+\s*")
-# The packages of vLLM that run only if some feature is on, the most telling first. A model's own file comes last.
+# The modules of vLLM that run only if some feature is on, the most telling first. A model's own file comes last.
 _FEATURES = [
-    re.compile(rf"vllm/(?:.*/)?(?:{names})/")
+    re.compile(rf"vllm/(?:.*/)?(?:{names})[/.]")
     for names in (
-        "spec_decode",
+        "spec_decode|rejection_sampler",
         "lora|structured_output|multimodal|kv_transfer|kv_offload|pool|pooler",
         "sample|quantization|fused_moe|mamba|fla|attention",
         "models",

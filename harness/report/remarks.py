@@ -211,6 +211,9 @@ def _coverage(finding: Finding, quote: Quote) -> Iterator[str]:
         yield f"Could not be tested: {quoted_values(finding.untested, quote)} ({quote(note)})."
     if rejected := max((row.rejected for row in finding.tested), default=0):
         yield f"The server rejected {rejected} of the replayed requests, so those were not exercised."
+    if finding.unsent:
+        ranges = listed([str(first) if first == last else f"{first} to {last}" for first, last in finding.unsent])
+        yield f"These lines of the recorded requests come after the failure, and were never sent: {ranges}."
     if finding.not_tried and any(not row.note for row in finding.tested):
         yield f"Not tried: {quoted_values(finding.not_tried, quote)}."
     if finding.conclusion == Conclusion.NO_FAILURE:

@@ -3,6 +3,7 @@
 import json
 
 import harness
+from harness.report.remarks import closing
 from tests.support import AT_120
 
 BLOCKING = "env.get('CUDA_LAUNCH_BLOCKING') == '1' and 'enforce-eager' in flags"
@@ -11,7 +12,7 @@ BLOCKING = "env.get('CUDA_LAUNCH_BLOCKING') == '1' and 'enforce-eager' in flags"
 def test_diagnose_gives_the_true_frame_for_one_boot(rig):
     faults = [{"when": f"prompt >= 120 and {BLOCKING}", "log": "index"}, {"when": "prompt >= 120", "log": "illegal"}]
     plain = rig.run(*faults, ladder=AT_120)
-    assert "--diagnose looks for the true one" in harness.render(plain)
+    assert "--diagnose looks for the true one" in closing(plain)
     for _ in range(2):
         result = rig.run(*faults, options={"resume": True, "diagnose": True}, ladder=AT_120)
         assert result.boots == plain.boots + 1

@@ -3,6 +3,7 @@
 import pytest
 
 import harness
+from harness.report import tables
 from harness.scenario import examples
 from tests.support import STANDIN, boundary
 
@@ -32,12 +33,12 @@ def test_the_workaround_gives_the_reporters_table(rig):
         **env,
     }
     result = harness.run(harness.load_scenario(examples.find("h200-short-draft-workaround"), small), runtime="process")
-    header, _, *rows = (line.split(" | ") for line in harness.render(result).splitlines()[:30] if line.startswith("|"))
-    table = [
-        [row[header.index(name)] for name in ("| `prompt_tokens`", "Restarts", "Acceptance", "Needle |")]
-        for row in rows
+    table = tables.results(result, result.findings[0], str)
+    shown = [table.header.index(name) for name in ("prompt_tokens", "Restarts", "Acceptance", "Needle")]
+    assert [[row[n] for n in shown] for row in table.rows] == [
+        [f"{length}000", "0", "46.7%", "found"] for length in (8, 120, 150, 260, 350)
     ]
-    assert table == [[f"| {length}000", "0", "46.7%", "found |"] for length in (8, 120, 150, 260, 350)]
+    assert all(said in harness.render(result) for said in ("Restarts: 0", "Acceptance: 46.7%", "Needle: found"))
 
 
 def test_the_spark_scenario_finds_k_only_with_prefix_caching(rig):

@@ -1,4 +1,4 @@
-"""The CPU launch of vLLM #57941, as a reporter would paste it."""
+"""Reports of real bugs on the CPU, as a reporter would paste them."""
 
 VARIABLES = """VLLM_USE_V2_MODEL_RUNNER=1 TRITON_INTERPRET=1 CUDA_VISIBLE_DEVICES= VLLM_TARGET_DEVICE=cpu
 VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_CPU_OMP_THREADS_BIND=nobind OMP_NUM_THREADS=1
@@ -34,4 +34,26 @@ def pasted_compose(cpu):
     command:
       - |
         exec vllm {script}
+"""
+
+
+def top_k_issue(cpu, traceback):
+    return f"""The server dies as soon as I use top_k.
+
+```sh
+export VLLM_TARGET_DEVICE=cpu VLLM_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo VLLM_CPU_OMP_THREADS_BIND=nobind
+export OMP_NUM_THREADS=1 VLLM_ENABLE_V1_MULTIPROCESSING=0 HF_HUB_OFFLINE=1 TORCHDYNAMO_DISABLE=1
+vllm serve {cpu}/models/target --served-model-name tiny --max-model-len 512 --enforce-eager \\
+  --kv-cache-memory-bytes 256M --max-num-seqs 16 \\
+  --speculative-config '{{"method": "draft_model", "model": "{cpu}/models/draft-512", "num_speculative_tokens": 3}}'
+```
+
+```sh
+curl http://localhost:8000/v1/completions -H 'Content-Type: application/json' \\
+  -d '{{"model": "tiny", "prompt": "Once upon a time", "max_tokens": 16, "temperature": 0.8, "top_k": 5}}'
+```
+
+```
+{traceback}
+```
 """

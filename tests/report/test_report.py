@@ -39,7 +39,9 @@ def test_each_rung_has_the_growth_of_the_servers_counters(rig):
     }
     assert (high.measures.acceptance_rate, high.restarts, failing.restarts) == (0.25, 0, 2)
     assert set(dict(failing.measures).values()) == {None}
-    assert "| 0.25 | 50.0 | 75.0% | 4.00 | 1.00, 1.00, 1.00, 0.00 | 0 |" in harness.render(result)
+    assert "| 75.0% |" in harness.render(result)
+    cells = "".join(f"<td>{cell}</td>" for cell in ("0.25", "50.0", "75.0%", "4.00", "1.00, 1.00, 1.00, 0.00", "0"))
+    assert cells in harness.render(result, "html")
     first, last = rows(result)[0], rows(result)[-1]
     assert (first["acceptance_rate"], first["restarts"], last["acceptance_rate"], last["restarts"]) == (
         "0.75",
@@ -57,8 +59,9 @@ def test_a_missing_counter_is_blank(rig, server, first_token):
 
 def test_the_report_is_in_the_order_of_a_bug_report(rig):
     report = harness.render(rig.run("prompt >= 120", server=DRAFT, ladder=AT_120))
-    assert report.startswith("# [Bug]: Engine dies with `IndexError` in `forward_static` at `prompt_tokens` 120")
-    parts = ["**Boundary", "| Result |", "## Launch", "## Root error", "<summary>The log of", "## Environment"]
+    error = "`IndexError: index out of range in self` in `forward_static`"
+    assert report.startswith(f"# [Bug]: Engine dies with {error} at `prompt_tokens` 120")
+    parts = ["**Boundary", "| Result |", "## Launch", "## Request", "## Error", "## Environment", "<summary>The whole"]
     places = [report.index(part) for part in parts]
     assert places == sorted(places)
     assert "| Model runner | `V1` |" in report

@@ -22,6 +22,8 @@ class Problem:
 
 # vLLM 0.20 and older take each entry of CUDA_VISIBLE_DEVICES for a number.
 UUID_ERROR = r"invalid literal for int\(\) with base 10: '(?:GPU|MIG)-"
+# What stands before the system's own words for an error, in Python, C and Rust. Elsewhere they may be a prompt's text.
+_REPORTED = r'(?:\[Errno \d+\] |: |message: ")'
 ECC_CURE = "the GPU's memory is faulty: see `nvidia-smi -q -d ECC`, and have it reset or choose another with --gpus"
 
 # The first match wins, because CUDA wraps a specific error in a general one.
@@ -90,11 +92,11 @@ _PROBLEMS = (
         "free some of /dev/shm; for a container, set `ipc: host` or a larger `shm_size` in server.container",
     ),
     Problem(
-        r"No space left on device|Disk quota exceeded",
+        rf"{_REPORTED}(?:No space left on device|Disk quota exceeded)",
         "free some disk space, or move HF_HOME and CRASHLADDER_CACHE to a larger disk",
     ),
     Problem(
-        r"PermissionError: \[Errno 13\]|Permission denied \(os error 13\)|Read-only file system",
+        rf"PermissionError: \[Errno 13\]|Permission denied \(os error 13\)|{_REPORTED}Read-only file system",
         "give the server's user access to that path, or move the cache or model to where it has access",
     ),
     Problem(

@@ -10,7 +10,6 @@ from typing import IO
 from harness.base.decoding import NOT_TEXT, text_stream
 from harness.base.errors import UsageError
 from harness.base.redact import Redactor
-from harness.base.terms import Kind
 from harness.probe.failure import Cause
 from harness.probe.logs import failed_request, stalls
 from harness.probe.logs.kinds import GRAVE_CUES, MILD_CUES, SERVED
@@ -64,12 +63,18 @@ def explain(log: str | os.PathLike[str] | IO[bytes]) -> Cause:
     start = next(filter(None, blocks))
     if start.count("\ufffd") + start.lstrip("\0").count("\0") > len(start) * _UNREADABLE_SHARE:
         raise UsageError(f"{NOT_TEXT}. A compressed log can be piped in: zcat LOG | crashladder explain -")
+    if _is_json_array(start):
+        raise UsageError("this is a JSON array; give its entries one to a line, as `jq -r '.[]'` prints them")
     reading = _read(chain([start], blocks))
     cause = Cause(message="the log is empty") if reading.empty else reading.explanation()
-    if cause.kind == Kind.NONE and re.match(r'\s*\[\s*["{]', start):
-        raise UsageError("this is a JSON array; give its entries one to a line, as `jq -r '.[]'` prints them")
     redactor = Redactor(os.environ.items())
     return cause.model_copy(update={name: redactor.text(getattr(cause, name)) for name in ("message", "excerpt")})
+
+
+def _is_json_array(start: str) -> bool:
+    """Return True if a text starts as a JSON array. One that ends on the first of several lines is a line of a log."""
+    first, _, rest = start.strip().partition("\n")
+    return bool(re.match(r'\s*\[\s*["{]', start)) and not (rest and first.rstrip().endswith("]"))
 
 
 def _blocks(stream: IO[bytes]) -> Iterator[str]:

@@ -18,7 +18,8 @@ def root_cause(logged: Sequence[Incident], *, booting: bool, dead: bool) -> Caus
 
     `booting` says that the server is known never to have come up, and `dead` that the log shows its engine dead.
     """
-    incidents = [incident for incident in logged if _may_be_the_cause(incident, booting, dead)]
+    echoed = any(map(_is_echo, logged))
+    incidents = [incident for incident in logged if _may_be_the_cause(incident, booting, dead, echoed)]
     if not incidents:
         return None
     root = _root(incidents, booting)
@@ -45,14 +46,19 @@ def root_cause(logged: Sequence[Incident], *, booting: bool, dead: bool) -> Caus
     )
 
 
-def _may_be_the_cause(incident: Incident, booting: bool, dead: bool) -> bool:
-    """Return False for an interrupt, and for a problem of the host that is not what stopped the server."""
+def _may_be_the_cause(incident: Incident, booting: bool, dead: bool, echoed: bool) -> bool:
+    """Return False for an interrupt, and for a problem of the host that is not what stopped the server.
+
+    `echoed` says that the log reports the death of an engine or a worker. Those announce an exception that ends them,
+    so one that they only logged was handled.
+    """
     if incident.chain[0].exception in kinds.IGNORED_EXCEPTIONS:
         return False
     problem = _host_problem(incident, booting)
     if problem is None or problem.breaks_gpu or is_fatal(incident):
         return True
-    return not incident.survived and (_is_starting(incident, booting) or not dead)
+    handled = incident.survived or (echoed and bool(incident.level))
+    return not handled and (_is_starting(incident, booting) or not dead)
 
 
 def _root(incidents: list[Incident], booting: bool) -> Incident:

@@ -64,7 +64,7 @@ def _script(result: Result, finding: Finding, case: Case, client: str, boot_seco
     def side(saved: SavedProbe, starts: bool) -> _Side:
         label = f"{finding.axis} {show_value(saved.value)}" if finding.axis else "the request"
         own = saved.launch if starts else None
-        launch = own and _start_command(own, mask, width, own_cache=separate_boots)
+        launch = _start_command(own, mask, width, own_cache=separate_boots) if own else None
         return _Side(shlex.quote(_one_line(mask.text(label))), launch)
 
     failing = side(case.failing, separate_boots or not case.passing)

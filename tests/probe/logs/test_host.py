@@ -1,7 +1,12 @@
 """Problems of the host get their cure, and no bug in vLLM passes for one."""
 
+import io
+import json
+
 import pytest
 
+import harness
+from harness.probe.logs.reader import read_log
 from harness.report.causes import explanation
 from tests.probe.logs.test_explain import AFTERMATH, ILLEGAL, SERVED, by, explain, refusal, traceback, worker
 
@@ -84,9 +89,27 @@ LOGS = {
     "a leak of files": (worker("f", "OSError: [Errno 24] Too many open files"), "python-exception"),
     "a peer's memory": (worker("f", CUDA + "Invalid access of peer GPU memory over nvlink"), "gpu-fault"),
     "a quoted word": (worker("f", "KeyError: 'Permission denied'"), "python-exception"),
+    "a prompt's words": (worker("f", "ValueError: cannot parse 'No space left on device'"), "python-exception"),
+    "words in a message": (worker("f", "AssertionError: expected Read-only file system"), "python-exception"),
+    "a compiler's full disk": (worker("f", "RuntimeError: cannot write a.o: No space left on device"), "host-error"),
     "a bug in vLLM's subprocess": (inspected("KeyError: 1"), "config-error"),
     "a missing part of vLLM": (at_start("ModuleNotFoundError: No module named 'vllm._C'"), "config-error"),
 }
+
+
+@pytest.mark.parametrize("process", ["APIServer", "EngineCore"])
+def test_an_error_that_was_handled_does_not_excuse_a_death_at_boot(process):
+    handled = by(process, "Error saving model info cache.\n" + traceback("_save_modelinfo_to_cache", DENIED))
+    ended = traceback(
+        "wait_for_engine_startup", "RuntimeError: Engine core initialization failed. See root cause above."
+    )
+    assert read_log(io.BytesIO((handled + ended).encode()), booting=True).cause().kind == "unknown"
+
+
+def test_a_json_array_is_refused_even_if_it_shows_a_death():
+    with pytest.raises(harness.UsageError, match="JSON array"):
+        explain(json.dumps((worker("f", "KeyError: 1") + AFTERMATH).splitlines(), indent=1))
+    assert explain('["vllm", "serve"]\n' + worker("f", "KeyError: 1") + AFTERMATH).exception == "KeyError"
 
 
 @pytest.mark.parametrize("name", LOGS)
