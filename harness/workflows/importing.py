@@ -42,7 +42,7 @@ def _reported(cause: Cause) -> Reported:
 
 def _look_for(cause: Cause) -> dict[str, str]:
     """Describe a failure by what stays the same on another machine. Its message may hold sizes and addresses."""
-    if cause.kind == "hang":
+    if cause.kind == Kind.HANG:
         return {"symptom": Symptom.HANG.value}
     if cause.kind in _TOO_VAGUE:
         return {}

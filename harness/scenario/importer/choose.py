@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.base.errors import UsageError
-from harness.scenario.importer import captions, engineline, flags, logline, manifests, mentions, nodes
+from harness.scenario.importer import captions, engineline, flags, logline, manifests, mentions, nodes, offline
 from harness.scenario.importer.launch import UNRESOLVED, Paste, PastedLaunch
-from harness.scenario.importer.offline import engines
 from harness.scenario.importer.script import Script
 from harness.scenario.importer.server import texts
 from harness.scenario.importer.text import Block, blocks
@@ -94,7 +93,7 @@ def _find_candidates(text: str, paste: Paste) -> list[Candidate]:
     earlier: list[Block] = []
     for block in blocks(text):
         script.read("\n".join(manifests.read(block, script)), block.line, block.continued)
-        engines.read(block, earlier, script)
+        offline.read(block, earlier, script)
         earlier.append(block)
     logline.read(text, paste)
     read = [_read_candidate(launch, paste) for launch in paste.launches]

@@ -62,10 +62,10 @@ def _convert(raw: bytes, reported: Reported, paste: Paste, line: int | None) -> 
     redactor = Redactor(sorted(secrets))
     legacy_flags.update(flags, launch)
     server = Builder(launch, redactor).server(flags)
-    if flags.keys() & {"nnodes", "headless"}:
-        launch.cautions.append("this is one node of several; crashladder starts only this one")
     with text_stream(io.BytesIO(raw), "replace") as as_pasted:
         sent, unread = requests.choose(as_pasted.read(), text)
+    if sent:
+        requests.address_adapter(sent, flags.get("lora-modules"))
     rest = requests.blocks(sent, reported, server.get("max_model_len"))
     if redactor.data([block for _, block in rest]) != [block for _, block in rest]:
         launch.cautions.append("a secret in the request was masked; put it back if it matters")

@@ -99,8 +99,15 @@ def test_a_benchmark():
         ("c.completions.create(prompt='a'", "not valid Python"),
         ("c.completions.create(prompt='a', max_tokens=-1)", "it is not valid"),
         ("c.completions.create(prompt='hf_" + "Zq" * 17 + "')", "was masked"),
+        ("c.completions.create(prompt='a', max_tokens=0)", "max_tokens 0 became 1"),
+        ("llm.generate('a', SamplingParams(max_tokens=None))", "sets no max_tokens"),
+        ("c.completions.create(prompt='a', **more)", "its further arguments"),
+        ("p = 'a'\n[c.completions.create(prompt=p) for p in texts]", "one is generated"),
+        ("c.responses.create(input='a')", "only a replay can send to /responses"),
+        ("requests.post(base + '/v1/completions', json=load())", "its body is not in the paste"),
+        ("lm_eval --model local-completions --tasks gsm8k", "the requests that lm_eval sends"),
     ],
-    ids=range(12),
+    ids=range(19),
 )
 def test_nothing_of_a_request_is_lost_in_silence(code, said):
     assert said in fenced(code)[1]
@@ -127,3 +134,43 @@ def test_damaged_requests_give_only_our_own_errors():
             found = harness.import_launch(io.BytesIO((LAUNCH + damaged_text(dice.choice(ways), dice)).encode()))
             Path("s.yaml").write_text(found.yaml)
         harness.load_scenario("s.yaml")
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "Run this:\np = 'ab'\nc.completions.create(prompt=p, max_tokens=5)\nand it's dead.",
+        "def send(p, n=5):\n    return c.completions.create(prompt=p, max_tokens=n)\n\nsend('ab')",
+        "body = {'prompt': 'x'}\nbody['prompt'] = 'ab'\nbody.update(max_tokens=5)\nhttpx.post(url, json=body)",
+        "data = json.dumps({'prompt': 'ab', 'max_tokens': 5}).encode()\nurlopen(Request(url, data=data))",
+        "for _ in c.completions.create(prompt='ab', max_tokens=5):\n    pass",
+        "if False:\n    c.completions.create(prompt='x')\nelse:\n    c.completions.create(prompt='ab', max_tokens=5)",
+        "p = SamplingParams()\np.max_tokens = 5\n```\nThen:\n```\nllm.generate('ab', p)",
+        "engine.generate(prompt='ab', sampling_params=SamplingParams(max_tokens=5), request_id='0')",
+    ],
+    ids=range(8),
+)
+def test_a_request_is_followed_through_its_script(code):
+    request = fenced(code)[0].request
+    assert (request.prompt, request.max_tokens, request.extra_body) == ("ab", 5, {})
+
+
+def test_sampling_params_count_even_if_their_call_is_not_read():
+    scenario, notes = fenced("p = SamplingParams(max_tokens=7, guided_decoding=GuidedDecodingParams(regex='a+'))")
+    assert (scenario.request.max_tokens, scenario.request.extra_body) == (7, {"structured_outputs": {"regex": "a+"}})
+    assert "one is generated" in notes
+
+
+@pytest.mark.parametrize(("prompts", "count"), [("[f'{text} {n}' for n in range(6)]", 6), ("[draw()] * 900", 1)])
+def test_the_size_of_a_batch_whose_prompts_are_not_given(prompts, count):
+    scenario, notes = fenced(f"llm.generate({prompts}, SamplingParams())")
+    assert (scenario.workload.concurrency or 1, "one is generated" in notes) == (count, True)
+
+
+def test_long_prompts_do_not_hide_an_offline_launch():
+    code = "p = ['abc ' * 50_000 for _ in range(4000)]\n" + "q = p\n" * 50 + "LLM('org/x').generate(p)"
+    assert "model: org/x" in harness.import_launch(io.BytesIO(code.encode())).yaml
+
+
+def test_talk_of_a_call_is_no_request():
+    assert imported("It dies in my client.chat.completions.create() call, as SamplingParams(n=2) isn't set.")[1] == ""

@@ -10,9 +10,11 @@ from harness.scenario.importer.requests import commands, python
 from harness.scenario.importer.requests.found import FoundRequest
 from harness.scenario.schema import Point
 from harness.scenario.section import first_cause
+from harness.scenario.values import as_list, dig
 
 _RUNGS = (256, 2048, 16384, 131072)
 _LIKELY_LIMIT = 4096  # almost every model accepts this many tokens
+_PREFERENCE = {"crashes": 0, None: 1, "works": 2}  # by what the paste says of a request
 _MOST_RUNGS = 4
 _BEYOND = 16  # tokens to generate past the point at which the reporter's engine died
 _GUESS = "A proposal. Put rungs on both sides of the length that the report names; max is the longest that fits."
@@ -39,14 +41,25 @@ def choose(as_pasted: str, tidied: str) -> tuple[FoundRequest | None, list[str]]
         if found := sorted((each for each in read if _is_valid(each, problems)), key=lambda each: each.line):
             lines = text.split("\n")
             claims = {each.line: captions.claim_about(lines, each.line) for each in found}
-            best = min(found, key=lambda each: (claims[each.line] == "works", claims[each.line] != "crashes"))
+            best = min(found, key=lambda each: (each.untaken, _PREFERENCE[claims[each.line]]))
             if claims[best.line] == "works":
                 best.cautions.append(f"the paste seems to say that the request on line {best.line} works")
             others = (each for each in found if (each.request, each.workload) != (best.request, best.workload))
-            return best, problems + [
-                f"the request on line {each.line}; line {best.line} was imported" for each in others
-            ]
+            return best, problems + [_passed_over(each, best) for each in others]
     return None, problems
+
+
+def _passed_over(other: FoundRequest, chosen: FoundRequest) -> str:
+    if other.line == chosen.line:
+        return f"the other requests that line {chosen.line} sends; the first was imported"
+    return f"the request on line {other.line}; line {chosen.line} was imported"
+
+
+def address_adapter(found: FoundRequest, lora_modules: Any) -> None:
+    """Keep the model that a request names if it is one of the launch's LoRA adapters, as NAME=PATH or as JSON."""
+    names = [dig(each, "name") or str(each).partition("=")[0] for each in as_list(lora_modules or [])]
+    if found.model in names:
+        found.request["extra_body"] = found.request.get("extra_body", {}) | {"model": found.model}
 
 
 def _is_valid(found: FoundRequest, problems: list[str]) -> bool:

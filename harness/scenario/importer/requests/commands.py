@@ -8,8 +8,7 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from harness.scenario.importer.requests.found import FoundRequest, api_of, from_body
-from harness.scenario.importer.values import UNKNOWN
+from harness.scenario.importer.requests.found import UNKNOWN, FoundRequest, api_of, from_body, refuse_other_route
 
 _CURL = re.compile(r"(?m)^[^\n`#]{0,80}?(?<![\w/.-])(curl)(?:\.exe)? ")
 _BENCH = re.compile(r"(?m)^[^\n`#]{0,200}?(vllm +bench +serve|benchmark_serving\.py)\s")
@@ -20,7 +19,10 @@ _COMMAND = re.compile(
 _HEREDOC = re.compile(r"""<<-? ?(['"]?)(\w+)\1[^\n]*\n(.*?)\n\s*\2\b""", re.S)
 _DATA_FLAGS = {"-d", "--data", "--data-raw", "--data-binary", "--json"}
 _EXPANSION = re.compile(r"\$[({A-Za-z_]")
-_MODEL_ROUTE = re.compile(r"/(?:v\d/)?(?:responses|messages|rerank|score|pooling|classify|audio/\w+)/?$")
+_OTHER_LOAD = re.compile(
+    r"(?m)^[ \t$]*+(?:\w++=\S*+ ++|uvx |uv run |python3? -m )*+"
+    r"(lm[-_]eval|guidellm|llama-benchy|aiperf|genai-perf|evalscope|sglang\.bench_serving) +(?:[a-z]+ +)?[-\\]"
+)
 _MOST_COMMANDS = 50
 _LONGEST_COMMAND = 400_000
 
@@ -42,6 +44,9 @@ def read(text: str, problems: list[str]) -> Iterator[FoundRequest]:
                     yield found
             except (ValueError, RecursionError) as error:
                 problems.append(f"the request on line {line}, since {error}")
+    for start in list(_OTHER_LOAD.finditer(text))[:_MOST_COMMANDS]:
+        line = text.count("\n", 0, start.start()) + 1
+        problems.append(f"the requests that {start[1]} sends (line {line}); describe them in workload")
 
 
 def _split(rest: str) -> tuple[list[str], str]:
@@ -57,8 +62,9 @@ def _curl(line: int, rest: str) -> FoundRequest | None:
     words = [part for word in words for part in re.sub(r"^(--[a-z-]+)=|^(-d)(?=[{@])", "\\1\\2\0", word).split("\0", 1)]
     urls = [word for word in words if re.fullmatch(r"\S*/[\w/?=&.-]+", word)]
     api = next(filter(None, map(api_of, urls)), None)
-    if api is None and (other := next(filter(None, map(_MODEL_ROUTE.search, urls)), None)):
-        raise ValueError(f"only a replay can send to {other[0]}")
+    if api is None:
+        for url in urls:
+            refuse_other_route(url)
     data = next((word for flag, word in pairwise(words) if flag in _DATA_FLAGS), None)
     if api is None and not (data and re.search(r'"(?:messages|prompt)"', data)):
         return None

@@ -6,15 +6,13 @@ import operator
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from harness.scenario.importer.launch import UNRESOLVED, Paste, unresolved
 
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
-    ast.Add: operator.add,
     ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
     ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv,
     ast.Pow: lambda a, b: a ** operator.index(min(b, 64)),
@@ -34,7 +32,11 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "str": str,
     "Path": str,
     "loads": json.loads,
+    "list": list,
+    "len": len,
 }
+# A call of one of these is as good as the mapping of its keywords.
+_RECORDS = re.compile(r"dict|[A-Z]\w*(?:Config|Params|Prompt)")
 _LARGEST_NUMBER = 2**63
 MORE = "**"  # the key under which a mapping has the marker for keys that the paste does not give
 
@@ -44,9 +46,23 @@ def is_known(value: Any) -> bool:
     return not (isinstance(value, str) and UNRESOLVED.search(value))
 
 
+def is_all_known(value: Any) -> bool:
+    """Return True if the paste gives a value, and every key and item inside it."""
+    if isinstance(value, dict | list):
+        return all(map(is_all_known, [*value, *value.values()] if isinstance(value, dict) else value))
+    return is_known(value)
+
+
 def name_of(node: ast.expr) -> str:
     """Return the last name in an expression such as `vllm.LLM`, or an empty text if it is no name."""
     return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+
+
+def _sum(left: Any, right: Any) -> Any:
+    """Add two values. A text keeps its known part, such as the route of a URL, unless neither side has one."""
+    if all(isinstance(side, str) and UNRESOLVED.fullmatch(side) for side in (left, right)):
+        raise ValueError
+    return left + right
 
 
 @dataclass
@@ -54,6 +70,7 @@ class Scope:
     """The variables of a script, and the defaults of its command-line options, at one point of it."""
 
     paste: Paste
+    longest: int  # characters, of a value that is made by repetition
     names: dict[str, Any] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
 
@@ -105,6 +122,8 @@ class Scope:
                 return self.names[name]
             case ast.Attribute(ast.Name("torch" | "CUDAGraphMode" | "AttentionBackendEnum"), member):
                 return member
+            case ast.Attribute(ast.Name(owner), name) if isinstance(self.names.get(owner), dict):
+                return self.names[owner][name]
             case ast.Attribute(ast.Name(owner), name):
                 return self.names[f"{owner}.{name}"] if f"{owner}.{name}" in self.names else self.options[name]
             case ast.Call():
@@ -126,21 +145,52 @@ class Scope:
                 return -self._known(operand)
             case ast.UnaryOp(ast.Not(), operand):
                 return not self._known(operand)
+            case ast.BinOp(left, ast.Add(), right):
+                return _sum(self.value(left), self.value(right))
+            case ast.BinOp(left, ast.Mult(), right):
+                return self._product(self._known(left), self._known(right))
+            case ast.ListComp(item, [ast.comprehension(ast.Name(name), source, [])]):
+                return self._comprehension(item, name, self._known(source))
             case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
                 sides = self._known(left), self._known(right)
                 are_numbers = all(isinstance(side, int | float) for side in sides)
-                if are_numbers or not isinstance(sign, ast.Mult | ast.Pow | ast.LShift):
+                if are_numbers or not isinstance(sign, ast.Pow | ast.LShift):
                     return _OPERATORS[type(sign)](*sides)
         raise ValueError
 
     def _result(self, call: ast.Call) -> Any:
-        """Return the result of a conversion, a config class or a look-up with a default."""
+        """Return the result of a conversion, a class that only holds settings, or a look-up with a default."""
         name = name_of(call.func)
         match call.args:
-            case [] if name == "dict" or re.fullmatch(r"[A-Z]\w*Config", name):
+            case [] if _RECORDS.fullmatch(name):
                 return self.keywords(call)
+            case [only] if name == "dumps":  # a body or a config, which is wanted as data
+                return self.value(only)
+            case [] | [ast.Constant("utf-8" | "utf8")] if name == "encode" and isinstance(call.func, ast.Attribute):
+                return self._known(call.func.value)
+            case [_, *_] if name == "range":
+                numbers = range(*map(self._known, call.args))
+                return list(numbers) if len(numbers) * 8 <= self.longest else unresolved()
             case [only] if name in _CONVERSIONS:
                 return _CONVERSIONS[name](self._known(only))
             case [_, default] if re.fullmatch(r"(?:os\.)?(?:getenv|environ\.get)", ast.unparse(call.func)):
                 return self.value(default)
         raise ValueError
+
+    def _product(self, left: Any, right: Any) -> Any:
+        """Multiply two numbers, or repeat a text or a list. Raise ValueError if the result would be too long."""
+        for repeated, times in ((left, right), (right, left)):
+            if isinstance(repeated, str | list) and len(str(repeated)) * operator.index(times) > self.longest:
+                raise ValueError
+        return left * right
+
+    def _comprehension(self, item: ast.expr, name: str, steps: list[Any]) -> list[Any]:
+        """Return the value of `[item for name in steps]`. Raise ValueError if it would be too long."""
+        self.paste.spend(len(self.names))
+        inner, items, size = replace(self, names=dict(self.names)), [], 0
+        for step in steps:
+            inner.names[name] = step
+            items.append(inner.value(item))
+            if (size := size + len(str(items[-1]))) > self.longest:
+                raise ValueError
+        return items

@@ -1,103 +1,49 @@
-"""Finds the engines that a pasted Python script creates with `LLM(...)` or `EngineArgs(...)`. It is never run."""
+"""Follows the statements of a script in order, and reports each call with the variables that are set by then."""
 
 import ast
 import re
-import textwrap
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from harness.scenario.importer import flags
 from harness.scenario.importer.launch import unresolved
-from harness.scenario.importer.offline.scope import MORE, Scope, name_of
-from harness.scenario.importer.script import Script
-from harness.scenario.importer.text import Block, written
+from harness.scenario.importer.python.scope import MORE, Scope, name_of
+from harness.scenario.importer.text import written
 
-_ENGINES = {"LLM", "EngineArgs", "AsyncEngineArgs"}
-_CALL = re.compile(r"\b(?:LLM|(?:Async)?EngineArgs)\(")
-_OF_A_CLIENT = {"base_url", "api_base", "api_key", "temperature"}  # other libraries have a class LLM too
-_PROMPT = re.compile(r"^(?:>>>|\.\.\.|In \[\d+\]:) ")
-_ONE_LINER = re.compile(r""".{0,500}?\bpython[\d.]* -c (["'])(.*)\1\s*""")
-_STATEMENT = re.compile(
-    r"""[ \t]*+(?:(?:async )?def |(?:class|from|import|return) |(?:if|for|with|try)\b"""
-    r"""|[A-Za-z_][\w.,\[\]"' :]{0,80}[=(])"""
-)
-_LONGEST_STATEMENT = 200  # lines
-_NEAR = 4  # blocks, with the prose between them
 _MAX_NESTING = 4  # of calls
+_CHANGES_ITS_OWNER = {"append", "extend", "insert", "pop", "remove", "clear", "sort", "reverse"}
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
+Visit = Callable[[ast.Call, "Walker"], None]
 
 
-def read(block: Block, earlier: list[Block], script: Script) -> None:
-    """Record a launch for each engine that the code in a block creates. `earlier` blocks may set its variables."""
-    if not _has_engine(block):
-        return
-    reader = _Reader(script, Scope(script.paste, {"__name__": "__main__"}))
-    setup = [each for each in earlier[-_NEAR:] if len(each.lines) < _LONGEST_STATEMENT and not _has_engine(each)]
-    reader.run([statement for each in (*setup, block) for statement in _statements(each, script)])
-    while reader.uncalled:
-        reader.enter(reader.uncalled.pop(0), None)
-
-
-def _has_engine(block: Block) -> bool:
-    return any(map(_CALL.search, block.lines))
-
-
-def _statements(block: Block, script: Script) -> Iterator[ast.stmt]:
-    """Yield the statements in a block, with their lines in the paste. Skip prose, output and damaged code."""
-    lines = [code[2] if (code := _ONE_LINER.fullmatch(line[:2000])) else _PROMPT.sub("", line) for line in block.lines]
-    at = 0
-    while at < len(lines):
-        end = at + 1
-        in_traceback = at > 0 and re.search(r'File "[^"]*", line \d', lines[at - 1])
-        if _STATEMENT.match(lines[at]) and not in_traceback:
-            end, tree = _parse_from(lines, at, script)
-            if tree:
-                yield from ast.increment_lineno(tree, block.line + at - 1).body
-            elif re.search(rf"= ?(?:\w+\.)?{_CALL.pattern}", lines[at]):
-                script.paste.problems.append(f"line {block.line + at}: this Python call is cut short or damaged")
-        at = end
-
-
-def _parse_from(lines: list[str], start: int, script: Script) -> tuple[int, ast.Module | None]:
-    """Parse the statement that starts at a line. Return the index of the line after it, and its tree if it has one."""
-    margin = len(lines[start]) - len(lines[start].lstrip())
-    for end in range(start + 1, min(len(lines), start + _LONGEST_STATEMENT) + 1):
-        following = lines[end] if end < len(lines) else "."
-        if not following[: margin + 1].strip() or re.match(r"\s*(?:#|(?:else|elif|except|finally)\b)", following):
-            continue
-        source = textwrap.dedent("\n".join(lines[start:end]))
-        script.paste.spend(len(source) // 20 + 30)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                return end, ast.parse(source)
-        except SyntaxError as error:
-            if not re.search(r"never closed|unterminated triple", error.msg):
-                break
-        except (ValueError, RecursionError, MemoryError):
-            break
-    return start + 1, None
+def walk(statements: list[ast.stmt], scope: Scope, visit: Visit) -> None:
+    """Follow a program, and then each function that it does not call. Pass every call on the way to `visit`."""
+    scope.names["__name__"] = "__main__"
+    walker = Walker(visit, scope)
+    walker.run(statements)
+    while walker.uncalled:
+        walker.enter(walker.uncalled.pop(0), None)
 
 
 @dataclass
-class _Reader:
-    """Follows the statements of a script in order, and records each engine that it creates."""
+class Walker:
+    """The state of a script at the statement that is being followed."""
 
-    script: Script
+    visit: Visit
     scope: Scope
     env: dict[str, str] = field(default_factory=dict)
     functions: dict[str, _Function] = field(default_factory=dict)
     uncalled: list[_Function] = field(default_factory=list)
     untaken: bool = False  # in a branch that the defaults do not take
+    repeated: bool = False  # in a loop
     depth: int = 0
 
     def run(self, statements: list[ast.stmt]) -> None:
         """Interpret statements in order."""
         for statement in statements:
-            self.script.paste.spend(5)
+            self.scope.paste.spend(5)
             match statement:
                 case ast.FunctionDef() | ast.AsyncFunctionDef():
                     self.functions[statement.name] = statement
@@ -106,12 +52,15 @@ class _Reader:
                     holds = self.scope.truth(test)
                     self._branch(body, holds)
                     self._branch(otherwise, None if holds is None else not holds)
-                case ast.For(target, _, body) | ast.AsyncFor(target, _, body):
+                case ast.For(target, source, body) | ast.AsyncFor(target, source, body):
+                    self._calls_in(source)
                     self._assign(target, None, known=False)
-                    self._branch(body, None)
+                    replace(self, repeated=True)._branch(body, None)
+                case ast.While(_, body):
+                    replace(self, repeated=True).run(body)
                 case ast.With(items, body) | ast.AsyncWith(items, body):
                     self.run([*(ast.Expr(item.context_expr) for item in items), *body])
-                case ast.Try(body) | ast.ClassDef(body=body) | ast.While(body=body):
+                case ast.Try(body) | ast.ClassDef(body=body):
                     self.run(body)
                 case _:
                     self._simple(statement)
@@ -129,7 +78,7 @@ class _Reader:
         given |= dict(zip(names, map(self.scope.value, call.args if call else ()), strict=False)) | keywords
         if signature.kwarg:
             given[signature.kwarg.arg] = {key: keywords[key] for key in keywords if key not in names + only_named}
-        self.script.paste.spend(len(self.scope.names))
+        self.scope.paste.spend(len(self.scope.names))
         replace(self, scope=replace(self.scope, names=self.scope.names | given), depth=self.depth + 1).run(
             function.body
         )
@@ -139,7 +88,7 @@ class _Reader:
         if holds:
             self.run(body)
             return
-        self.script.paste.spend(len(self.scope.names) + len(self.env))
+        self.scope.paste.spend(len(self.scope.names) + len(self.env))
         scope = replace(self.scope, names=dict(self.scope.names))
         inner = replace(self, scope=scope, env=dict(self.env), untaken=self.untaken or holds is False)
         inner.run(body)
@@ -149,11 +98,7 @@ class _Reader:
 
     def _simple(self, statement: ast.stmt) -> None:
         """Interpret the calls in a statement that has no body, and then its assignment."""
-        nodes = list(ast.walk(statement))
-        self.script.paste.spend(len(nodes))
-        for node in nodes:
-            if isinstance(node, ast.Call):
-                self._call(node)
+        self._calls_in(statement)
         match statement:
             case ast.Assign(targets, value):
                 for target in targets:
@@ -163,6 +108,21 @@ class _Reader:
             case ast.AugAssign(target, sign, value):
                 self._assign(target, self.scope.value(ast.BinOp(target, sign, value)))
 
+    def _calls_in(self, node: ast.AST) -> None:
+        """Interpret the calls in a statement or an expression, in the order in which Python makes them."""
+        self.scope.paste.spend(1)
+        walker = self
+        if isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp):
+            self.scope.paste.spend(len(self.scope.names))
+            walker = replace(self, scope=replace(self.scope, names=dict(self.scope.names)), repeated=True)
+            for each in node.generators:
+                walker._assign(each.target, None, known=False)
+        for child in ast.iter_child_nodes(node):
+            walker._calls_in(child)
+        if isinstance(node, ast.Call):
+            self.visit(node, self)
+            self._call(node)
+
     def _assign(self, target: ast.expr, value: Any, known: bool = True) -> None:
         """Store a value. One that is not `known` gets a marker with the name of its variable."""
         match target:
@@ -170,10 +130,17 @@ class _Reader:
                 fits = isinstance(value, list) and len(value) == len(targets)
                 for at, each in enumerate(targets):
                     self._assign(each, value[at] if fits else None, known=fits)
-            case ast.Subscript(owner, key):
-                self._update(owner, {str(self.scope.value(key)): value})
+            case ast.Subscript(owner, key) if name_of(owner) == "environ" or self._holds_mapping(owner):
+                self._update(owner, {str(self.scope.value(key)): value if known else unresolved()})
+            case ast.Subscript(owner) if isinstance(self.scope.value(owner), list):
+                self._assign(owner, None, known=False)
+            case ast.Attribute(owner, key) if self._holds_mapping(owner):  # a field of SamplingParams or a config
+                self._update(owner, {key: value if known else unresolved(key)})
             case ast.Name() | ast.Attribute():
                 self.scope.names[ast.unparse(target)] = value if known else unresolved(name_of(target))
+
+    def _holds_mapping(self, node: ast.expr) -> bool:
+        return isinstance(self.scope.value(node), dict)
 
     def _update(self, owner: ast.expr, entries: dict[str, Any]) -> None:
         """Add entries to a mapping or to `os.environ`."""
@@ -182,12 +149,22 @@ class _Reader:
         elif isinstance(earlier := self.scope.value(owner), dict):
             self._assign(owner, earlier | entries)
 
+    def _change(self, owner: ast.expr, method: str, items: list[Any]) -> None:
+        """Apply `append` to a list, or `pop` to a mapping. After any other change, the owner has no value."""
+        earlier = self.scope.value(owner)
+        if isinstance(earlier, list) and method == "append":
+            self._assign(owner, earlier + items)
+        elif isinstance(earlier, dict) and method == "pop":
+            self._assign(owner, {key: value for key, value in earlier.items() if key not in items[:1]})
+        elif isinstance(earlier, list | dict):
+            self._assign(owner, None, known=False)
+
     def _call(self, call: ast.Call) -> None:
-        """Interpret a call that creates an engine, declares an option, changes a mapping or enters a function."""
+        """Interpret a call that declares an option, changes a mapping or a list, or enters a function."""
         name, value = name_of(call.func), self.scope.value
         match call:
-            case _ if name in _ENGINES:
-                self._record(call)
+            case ast.Call(ast.Attribute(owner), items) if name in _CHANGES_ITS_OWNER:
+                self._change(owner, name, list(map(value, items)))
             case ast.Call(ast.Attribute(_, "add_argument"), options):
                 given = self.scope.keywords(call)
                 option = given.get("dest") or max((str(value(each)) for each in options), key=len, default="")
@@ -204,29 +181,6 @@ class _Reader:
                 with suppress(ValueError):
                     self.uncalled.remove(self.functions[name])
                 self.enter(self.functions[name], call)
-
-    def _record(self, call: ast.Call) -> None:
-        """Record the launch that the arguments of `LLM(...)` stand for."""
-        given = dict(zip(("model",), map(self.scope.value, call.args), strict=False)) | self.scope.keywords(call)
-        if given.keys() & _OF_A_CLIENT:
-            return
-        launch = self.script.new_launch(call.lineno)
-        launch.env |= self.env
-        launch.untaken = self.untaken
-        self.script.paste.named += self.env.items()
-        if given.pop(MORE, None) is not None or call.args[1:]:
-            launch.cautions.append(f"line {call.lineno} passes further arguments, which the paste does not give")
-            launch.doubtful = not given
-            given.setdefault("model", unresolved("model"))
-        if given.pop("disable_log_stats", False):
-            launch.left_out.append("disable_log_stats: crashladder reads the server's statistics")
-        if isinstance(given.get("compilation_config"), int):
-            given["O"] = given.pop("compilation_config")
-        launch.flags = flags.from_mapping(given)
-        launch.cautions.append("the paste runs vLLM offline; a server's defaults for the size of a batch may differ")
-        if launch not in self.script.paste.launches:
-            self.script.paste.launches.append(launch)
-        self.script.paste.spend(1000)
 
 
 def _is_opaque(value: Any) -> bool:
