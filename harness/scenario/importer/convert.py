@@ -70,7 +70,7 @@ def _convert(raw: bytes, reported: Reported, paste: Paste, line: int | None) -> 
     if redactor.data([block for _, block in rest]) != [block for _, block in rest]:
         launch.cautions.append("a secret in the request was masked; put it back if it matters")
     left_out = _printable_notes([*launch.left_out, *(sent.left_out if sent else ()), *unread], redactor)
-    own = [*(sent.cautions if sent else ()), *filter(None, [reported.caution])]
+    own = [*(sent.cautions if sent else ()), *requests.failure_cautions(reported, text)]
     cautions = _printable_notes([*hazards(server), *launch.cautions, *own], redactor)
     name = re.sub(r"[^a-z\d.]+", "-", PurePosixPath(server["model"]).name.lower()).strip("-.")[:60]
     body = _dump({"name": name or "imported", "server": server})

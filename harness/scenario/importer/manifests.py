@@ -165,7 +165,7 @@ def _read_variables(variables: Any, launch: PastedLaunch, script: Script) -> Non
         else:
             missing.append(name)
     if missing:
-        launch.left_out.append(f"{', '.join(missing)}: set outside the paste, if at all")
+        launch.left_out.append(f"{', '.join(missing)}, since the paste does not give the value")
 
 
 def _with_references(text: str, launch: PastedLaunch, script: Script) -> str:

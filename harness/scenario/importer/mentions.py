@@ -29,7 +29,7 @@ def reconcile(lines: list[str], launch: PastedLaunch, given: dict[str, Any], oth
     `given` has the launch's flags, and `others` the other launches in the paste.
     """
     _read_images(lines, launch, others)
-    noted = "\n".join(launch.left_out + launch.cautions)
+    noted = "\n".join(launch.left_out + launch.cautions).replace("_", "-")
     missing: dict[str, str] = {}
     for number, flag in _found(_ENGINE_FLAG, lines):
         name = flags.full_name(flag).removeprefix("no-")

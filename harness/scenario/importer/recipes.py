@@ -39,6 +39,8 @@ def read(recipe: dict[str, Any], line: int, script: Script) -> None:
     if unused := [name for name in template.values if name not in template.used | {"model", "host", "port"}]:
         launch.left_out.append(f"the recipe's {', '.join(unused)}: not used by its command")
     _note_other_keys(recipe, launch)
+    if recipe.get("solo_only") and "tensor_parallel" in template.used and str(defaults.get("tensor_parallel")) != "1":
+        launch.cautions.append("on one node, run-recipe.sh sets tensor_parallel to 1 unless it is given --tp; check it")
     before = len(paste.launches)
     script.run_container(launch, [] if launch.image else None, ["bash", "-c", command])
     if len(paste.launches) == before:

@@ -60,6 +60,8 @@ class Builder:
         if launch.command and tuple(launch.command) != DEFAULT_COMMAND:
             server["command"] = self._kept("the command", "command", [self._resolve(word) for word in launch.command])
         server["model"] = model
+        if launch.folder and not re.match(r"[/~.]", model) and not UNRESOLVED.match(model):
+            launch.cautions.append(f"the launch runs in {launch.folder}; if {model} is a folder there, write its path")
         server["nodes"] = self._kept("the number of nodes", "nodes", launch.nodes) if launch.nodes > 1 else None
         if ours := [f"--{flag}" for flag in flags if _NETWORK_FLAGS.fullmatch(flag)]:
             launch.left_out.append(f"{', '.join(ours)}: crashladder serves plain HTTP on a free loopback port")
@@ -104,7 +106,7 @@ class Builder:
             self.launch.cautions.append(
                 f"the {what} refers to your variable {name}, which the paste does not set; set it, or write the value"
             )
-        if _PLACEHOLDER.search(text) or re.search(r"(?i)path[/_-]to|\byour[_-]", text):
+        if _PLACEHOLDER.search(text) or re.search(r"(?i)path[/_-]to|\byour[_/-]", text):
             self.launch.cautions.append(f"the {what} {text} looks like a placeholder")
         if Redactor().text(text) != text or any(is_secret(name, "") for name in names):
             raise UsageError(f"line {self.launch.line}: the {what} holds a secret; take it out of the paste")
@@ -114,6 +116,9 @@ class Builder:
         """Return why a value must be left out, such as that it holds a secret, or None if it can be kept."""
         found = list(texts(value, what.lstrip("-")))
         names = [name for _, text in found for name in UNRESOLVED.findall(text)]
+        is_credential = any(is_secret(name, "") for name, _ in found)
+        if is_credential and (names or not all(text for _, text in found)):
+            return "it is for a secret"  # even an empty one would hide the user's own
         for name in filter(str.isidentifier, names):
             self.launch.cautions.append(f"{what} refers to your variable {name}, which was not read")
         if names:

@@ -82,3 +82,23 @@ def test_negated_and_dotted_keys_in_a_config_file():
 
 def test_flags_with_no_program():
     assert server("--port 1 --model org/m --max-model-len 512") == {"model": "org/m", "max_model_len": 512}
+
+
+@pytest.mark.parametrize("value", ["", "${MY_TOKEN}"])
+def test_a_secret_without_a_value_gets_one_note(value):
+    paste = f"HF_TOKEN={value} vllm serve org/m"
+    assert (server(paste), notes(paste)) == ({"model": "org/m"}, "HF_TOKEN, since it is for a secret")
+
+
+def test_the_note_on_a_kubernetes_secret_is_readable():
+    paste = "args: [--model, org/m]\nenv:\n- name: HF_TOKEN\n  valueFrom: {secretKeyRef: {name: hub}}"
+    assert notes(paste) == "HF_TOKEN, since the paste does not give the value"
+
+
+def test_a_model_may_be_in_the_folder_of_the_launch():
+    assert "runs in /weights" in notes("cd /weights\nvllm serve small")
+    assert notes("cd /weights\nvllm serve /other/small") == ""
+
+
+def test_a_flag_with_underscores_is_named_once():
+    assert notes("vllm serve org/m\nwith --enforce_eager it is the same").count("enforce_eager") == 1

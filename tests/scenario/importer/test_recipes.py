@@ -117,3 +117,9 @@ def test_a_cluster_of_unknown_size():
 @pytest.mark.parametrize(("role", "warned"), [("kv_consumer", True), ("kv_both", False)])
 def test_half_of_a_prefill_and_decode_pair(role, warned):
     assert ("prefill and decode" in notes(f"vllm serve org/m --kv-transfer-config.kv_role {role}")) == warned
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_solo_recipe_whose_runner_would_override_its_default(size):
+    recipe = f"solo_only: true\ndefaults:\n  tensor_parallel: {size}\ncommand: vllm serve m -tp {{tensor_parallel}}"
+    assert ("sets tensor_parallel to 1" in notes(recipe)) == (size > 1)

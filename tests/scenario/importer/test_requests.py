@@ -172,5 +172,19 @@ def test_long_prompts_do_not_hide_an_offline_launch():
     assert "model: org/x" in harness.import_launch(io.BytesIO(code.encode())).yaml
 
 
+@pytest.mark.parametrize("modules", ["x=/a tuned=/b", """'{"name": "tuned", "path": "/b"}'"""])
+@pytest.mark.parametrize(("model", "kept"), [("tuned", True), ("org/m", False)])
+def test_a_request_keeps_the_adapter_that_it_names(modules, model, kept):
+    curl = f"""curl localhost/v1/completions -d '{{"model": "{model}", "prompt": "a"}}'"""
+    found = harness.import_launch(io.BytesIO(f"vllm serve org/m --lora-modules {modules}\n{curl}".encode()))
+    assert ("extra_body:\n    model: tuned" in found.yaml) == kept
+
+
+def test_an_error_without_a_traceback_is_named():
+    scenario, notes = imported("It ends with `KeyError: 7`.")
+    assert scenario.look_for is None
+    assert "the KeyError on line 5" in notes
+
+
 def test_talk_of_a_call_is_no_request():
     assert imported("It dies in my client.chat.completions.create() call, as SamplingParams(n=2) isn't set.")[1] == ""

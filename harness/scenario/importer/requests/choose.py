@@ -1,5 +1,6 @@
 """Chooses the request of a paste, and proposes what to look for and what to vary."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,7 @@ from harness.scenario.values import as_list, dig
 _RUNGS = (256, 2048, 16384, 131072)
 _LIKELY_LIMIT = 4096  # almost every model accepts this many tokens
 _PREFERENCE = {"crashes": 0, None: 1, "works": 2}  # by what the paste says of a request
+_ERROR = re.compile(r"(?<!except )\b([A-Z]\w{1,40}(?:Error|Exception)): \S")
 _MOST_RUNGS = 4
 _BEYOND = 16  # tokens to generate past the point at which the reporter's engine died
 _GUESS = "A proposal. Put rungs on both sides of the length that the report names; max is the longest that fits."
@@ -69,6 +71,14 @@ def _is_valid(found: FoundRequest, problems: list[str]) -> bool:
         problems.append(f"the request on line {found.line}, since it is not valid: {first_cause(error)}")
         return False
     return True
+
+
+def failure_cautions(reported: Reported, text: str) -> list[str]:
+    """Return the caution on the paste's failure, or one that says that it names an error which is not looked for."""
+    if reported.caution or reported.look_for or not (error := _ERROR.search(text)):
+        return [reported.caution] if reported.caution else []
+    line = text.count("\n", 0, error.start()) + 1
+    return [f"the {error[1]} on line {line} does not say where vLLM failed, so any failure counts; set look_for"]
 
 
 def blocks(found: FoundRequest | None, reported: Reported, limit: Any) -> list[tuple[str, dict[str, Any]]]:
