@@ -64,7 +64,7 @@ def written(value: Any) -> str:
 def blocks(text: str) -> Iterator[Block]:
     """Cut the text into blocks at code fences and around here-documents."""
     block, closer = Block(1, []), None
-    for number, line in enumerate(_unquoted(text.split("\n")), 1):
+    for number, line in enumerate(unquoted(text.split("\n")), 1):
         if line.strip() == closer or FENCE.fullmatch(line):
             yield replace(block, continued=line.strip() == closer)
             block, closer = Block(number + 1, []), None
@@ -76,7 +76,7 @@ def blocks(text: str) -> Iterator[Block]:
     yield block
 
 
-def _unquoted(lines: list[str]) -> Iterator[str]:
+def unquoted(lines: list[str]) -> Iterator[str]:
     """Yield the lines without the `>` of a Markdown quotation or of the prompt for a continued line."""
     depth = 0  # of the line on which the command began
     for before, line in zip(["", *lines], lines, strict=False):

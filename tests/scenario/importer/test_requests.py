@@ -106,8 +106,9 @@ def test_a_benchmark():
         ("c.responses.create(input='a')", "only a replay can send to /responses"),
         ("requests.post(base + '/v1/completions', json=load())", "its body is not in the paste"),
         ("lm_eval --model local-completions --tasks gsm8k", "the requests that lm_eval sends"),
+        ("LLM('org/m').score('a', ['b'])", "cannot stand for LLM.score"),
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_nothing_of_a_request_is_lost_in_silence(code, said):
     assert said in fenced(code)[1]
@@ -184,6 +185,31 @@ def test_an_error_without_a_traceback_is_named():
     scenario, notes = imported("It ends with `KeyError: 7`.")
     assert scenario.look_for is None
     assert "the KeyError on line 5" in notes
+
+
+CURL = """curl localhost/v1/completions \\\n -d '{"prompt": "ab",\n "max_tokens": 5}'"""
+
+
+@pytest.mark.parametrize(
+    "paste",
+    [
+        "Then `" + CURL.replace("\\", "").replace("\n", "") + "` kills it.",
+        "> " + CURL.replace("\n", "\n> "),
+        'The body:\n```json\n{\n "prompt": "ab",\n "max_tokens": 5\n}\n```\nThe reply:\n{"choices": []}',
+    ],
+    ids=["in a sentence", "in a quotation", "only its body"],
+)
+def test_a_request_outside_a_script(paste):
+    request = imported(paste)[0].request
+    assert (request.prompt, request.max_tokens) == ("ab", 5)
+
+
+@pytest.mark.parametrize(
+    ("before", "repeated"),
+    [("for i in 1 2; do\n", True), ("seq 9 | xargs -P 9 -I{} ", True), ("until ready; do sleep 1; done\n", False)],
+)
+def test_a_curl_in_a_loop(before, repeated):
+    assert ("many times" in fenced(before + CURL)[1]) == repeated
 
 
 def test_talk_of_a_call_is_no_request():

@@ -7,8 +7,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from harness.scenario.importer import captions
-from harness.scenario.importer.requests import commands, python
+from harness.scenario.importer.requests import bodies, commands, python
 from harness.scenario.importer.requests.found import FoundRequest
+from harness.scenario.importer.text import unquoted
 from harness.scenario.schema import Point
 from harness.scenario.section import first_cause
 from harness.scenario.values import as_list, dig
@@ -39,7 +40,8 @@ def choose(as_pasted: str, tidied: str) -> tuple[FoundRequest | None, list[str]]
     """
     for text in dict.fromkeys([as_pasted, tidied]):
         problems: list[str] = []
-        read = [*commands.read(text, problems), *python.read(text, problems)]
+        plain = "\n".join(unquoted(text.split("\n")))
+        read = [*commands.read(plain, problems), *python.read(text, problems)] or list(bodies.read(plain))
         if found := sorted((each for each in read if _is_valid(each, problems)), key=lambda each: each.line):
             lines = text.split("\n")
             claims = {each.line: captions.claim_about(lines, each.line) for each in found}

@@ -8,10 +8,21 @@ from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
-from harness.scenario.importer.requests.found import UNKNOWN, FoundRequest, api_of, from_body, refuse_other_route
+from harness.scenario.importer.requests.found import (
+    MANY_TIMES,
+    UNKNOWN,
+    FoundRequest,
+    api_of,
+    from_body,
+    refuse_other_route,
+)
 
-_CURL = re.compile(r"(?m)^[^\n`#]{0,80}?(?<![\w/.-])(curl)(?:\.exe)? ")
-_BENCH = re.compile(r"(?m)^[^\n`#]{0,200}?(vllm +bench +serve|benchmark_serving\.py)\s")
+# A command starts near the start of a line, or in the backticks of a sentence.
+_CURL = re.compile(r"(?m)(?:^[^\n`#]{0,120}?(?<![\w/.-])|`(?:\$ )?)(curl)(?:\.exe)? ")
+_BENCH = re.compile(r"(?m)(?:^[^\n`#]{0,200}?|`(?:\$ )?)(vllm +bench +serve|benchmark_serving\.py)\s")
+_LOOP = re.compile(r"(?m)(?:^|;)[ \t]*+(do|done)\b|(```)")
+_FANS_OUT = re.compile(r"\b(?:xargs|parallel|watch) ")
+_NEAR = 2000  # characters
 # A command goes on inside quotes, after a backslash, and where the next line starts with a flag.
 _COMMAND = re.compile(
     r"""(?:'[^']*+'|"(?:[^"\\]|\\.)*+"|\\[ \t]*+\n|\n(?=[ \t]*+--?[A-Za-z])|\\.|[^\n'"`|;&<>]|&(?=\w))*+""", re.S
@@ -41,12 +52,22 @@ def read(text: str, problems: list[str]) -> Iterator[FoundRequest]:
             line, rest = text.count("\n", 0, start.start()) + 1, text[start.end(1) :][:_LONGEST_COMMAND]
             try:
                 if found := reader(line, rest):
+                    if _is_repeated(text[max(0, start.start(1) - _NEAR) : start.start(1)]):
+                        found.cautions.append(MANY_TIMES)
                     yield found
             except (ValueError, RecursionError) as error:
                 problems.append(f"the request on line {line}, since {error}")
     for start in list(_OTHER_LOAD.finditer(text))[:_MOST_COMMANDS]:
         line = text.count("\n", 0, start.start()) + 1
         problems.append(f"the requests that {start[1]} sends (line {line}); describe them in workload")
+
+
+def _is_repeated(before: str) -> bool:
+    """Return True if the text before a command leaves it inside a loop, or passes it to a program such as xargs."""
+    depth = 0
+    for keyword, fence in _LOOP.findall(before):
+        depth = 0 if fence else max(0, depth + (1 if keyword == "do" else -1))
+    return depth > 0 or bool(_FANS_OUT.search(before.rpartition("\n")[2]))
 
 
 def _split(rest: str) -> tuple[list[str], str]:
@@ -111,7 +132,7 @@ def _bench(line: int, rest: str) -> FoundRequest | None:
     def number(default: float | None, *names: str) -> Any:
         given = [(name, flags.pop(name)) for name in names if name in flags]
         if given and not re.fullmatch(r"-?\d{1,9}(\.\d+)?|inf", given[0][1]):
-            found.left_out.append(f"--{given[0][0]} of the benchmark: the paste does not give its value")
+            found.left_out.append(f"--{given[0][0]} of the benchmark: its value is not written as a number")
             return default
         return default if not given or given[0][1] == "inf" else json.loads(given[0][1])
 
@@ -140,8 +161,8 @@ def _bench(line: int, rest: str) -> FoundRequest | None:
     found.workload = {"requests": total} | (
         {"rate": rate} if rate and not most else {"concurrency": min(most or total, total)}
     )
-    unused = [f"--{name}" for name in flags if not _BENCH_IGNORED.fullmatch(name)] + ["--request-rate"] * bool(
-        rate and most
-    )
+    unused = [f"--{name}" for name in flags if not _BENCH_IGNORED.fullmatch(name)]
+    if rate and most:
+        unused.append("--request-rate")
     found.left_out += [f"of the benchmark on line {line}: {', '.join(unused)}"] if unused else []
     return found

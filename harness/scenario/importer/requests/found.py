@@ -8,6 +8,7 @@ from harness.scenario.importer.launch import UNRESOLVED, unresolved
 from harness.scenario.importer.python.scope import MORE, is_all_known
 
 UNKNOWN = unresolved()
+MANY_TIMES = "the code may send its request many times; set workload to match"
 
 _COMPLETION_TOKENS = 16  # vLLM's default; a chat request has none
 _UNLIMITED_TOKENS = 256  # in place of "as many as fit"

@@ -10,11 +10,18 @@ from harness.scenario.importer.launch import Paste
 from harness.scenario.importer.python import statements
 from harness.scenario.importer.python.scope import Scope, name_of
 from harness.scenario.importer.python.walker import Walker, walk
-from harness.scenario.importer.requests.found import UNKNOWN, FoundRequest, api_of, from_body, refuse_other_route
+from harness.scenario.importer.requests.found import (
+    MANY_TIMES,
+    UNKNOWN,
+    FoundRequest,
+    api_of,
+    from_body,
+    refuse_other_route,
+)
 from harness.scenario.importer.text import Block, blocks
 
 _SENDS = re.compile(
-    r"\.(?:(?:completions|embeddings|responses)\.(?:create|parse)|post|generate|chat|embed)\(|\burlopen\("
+    r"\.(?:(?:completions|embeddings|responses)\.(?:create|parse)|post|generate|chat|embed|score|classify|beam_search)\(|\burlopen\("
     r"|\.(?:request|stream)\(.POST|(?<![=\w])SamplingParams\("
 )
 _STARTS_A_CALL = re.compile(r"\s*+(?:\w++ ?= ?)?(?:await )?[\w.]*(?:\.(?:create|parse|post|generate)|SamplingParams)\(")
@@ -24,7 +31,6 @@ _PROMPT_KEYS = ("prompts", "prompt", "inputs", "messages", "prompt_token_ids")
 # What SamplingParams has unless it is told otherwise. A server would take its defaults from the model.
 _OFFLINE_DEFAULTS = {"temperature": 1.0, "max_tokens": 16}
 _NOT_OF_THE_REQUEST = ("sampling_params", "use_tqdm", "request_id")
-_MANY_TIMES = "the code may send its request many times; set workload to match"
 _LONGEST_VALUE = 400_000  # characters
 _BUDGET = 1_500_000  # enough to pass the longest value around some dozens of times
 _CONCURRENT = re.compile(r"\b(?:gather|ThreadPoolExecutor|Thread|create_task|Pool)\(")
@@ -49,7 +55,7 @@ def read(text: str, problems: list[str]) -> list[FoundRequest]:
     found = calls.sent or calls.unsent[-1:]
     if any(statements.mentions(block, _CONCURRENT) for block in code):
         for each in found:
-            each.cautions.append(_MANY_TIMES)
+            each.cautions.append(MANY_TIMES)
     return found
 
 
@@ -85,7 +91,7 @@ class _Calls:
         if found:
             found.untaken = walker.untaken
             if walker.repeated:
-                found.cautions.append(_MANY_TIMES)
+                found.cautions.append(MANY_TIMES)
             self.sent.append(found)
 
     def _request_of(self, call: ast.Call, scope: Scope) -> FoundRequest | None:
@@ -97,6 +103,8 @@ class _Calls:
             return None
         if method in {"create", "parse"}:
             return _client_request(call, "/" + ast.unparse(call.func.value).replace(".", "/"), scope)
+        if self.is_offline and method in {"score", "classify", "beam_search"}:
+            raise ValueError(f"a scenario's request cannot stand for LLM.{method}")
         if self.is_offline and method in _OFFLINE:
             given = dict(zip(("prompts", "sampling_params"), map(scope.value, call.args), strict=False))
             given |= scope.keywords(call)
