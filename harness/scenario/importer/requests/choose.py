@@ -1,18 +1,23 @@
 """Chooses the request of a paste, and proposes what to look for and what to vary."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import ValidationError
 
 from harness.scenario.importer import captions
-from harness.scenario.importer.requests import commands, python
+from harness.scenario.importer.requests import bodies, commands, python
 from harness.scenario.importer.requests.found import FoundRequest
+from harness.scenario.importer.text import unquoted
 from harness.scenario.schema import Point
 from harness.scenario.section import first_cause
+from harness.scenario.values import as_list, dig
 
 _RUNGS = (256, 2048, 16384, 131072)
 _LIKELY_LIMIT = 4096  # almost every model accepts this many tokens
+_PREFERENCE = {"crashes": 0, None: 1, "works": 2}  # by what the paste says of a request
+_ERROR = re.compile(r"(?<!except )\b([A-Z]\w{1,40}(?:Error|Exception)): \S")
 _MOST_RUNGS = 4
 _BEYOND = 16  # tokens to generate past the point at which the reporter's engine died
 _GUESS = "A proposal. Put rungs on both sides of the length that the report names; max is the longest that fits."
@@ -35,18 +40,30 @@ def choose(as_pasted: str, tidied: str) -> tuple[FoundRequest | None, list[str]]
     """
     for text in dict.fromkeys([as_pasted, tidied]):
         problems: list[str] = []
-        read = [*commands.read(text, problems), *python.read(text, problems)]
+        plain = "\n".join(unquoted(text.split("\n")))
+        read = [*commands.read(plain, problems), *python.read(text, problems)] or list(bodies.read(plain))
         if found := sorted((each for each in read if _is_valid(each, problems)), key=lambda each: each.line):
             lines = text.split("\n")
             claims = {each.line: captions.claim_about(lines, each.line) for each in found}
-            best = min(found, key=lambda each: (claims[each.line] == "works", claims[each.line] != "crashes"))
+            best = min(found, key=lambda each: (each.untaken, _PREFERENCE[claims[each.line]]))
             if claims[best.line] == "works":
                 best.cautions.append(f"the paste seems to say that the request on line {best.line} works")
             others = (each for each in found if (each.request, each.workload) != (best.request, best.workload))
-            return best, problems + [
-                f"the request on line {each.line}; line {best.line} was imported" for each in others
-            ]
+            return best, problems + [_passed_over(each, best) for each in others]
     return None, problems
+
+
+def _passed_over(other: FoundRequest, chosen: FoundRequest) -> str:
+    if other.line == chosen.line:
+        return f"the other requests that line {chosen.line} sends; the first was imported"
+    return f"the request on line {other.line}; line {chosen.line} was imported"
+
+
+def address_adapter(found: FoundRequest, lora_modules: Any) -> None:
+    """Keep the model that a request names if it is one of the launch's LoRA adapters, as NAME=PATH or as JSON."""
+    names = [dig(each, "name") or str(each).partition("=")[0] for each in as_list(lora_modules or [])]
+    if found.model in names:
+        found.request["extra_body"] = found.request.get("extra_body", {}) | {"model": found.model}
 
 
 def _is_valid(found: FoundRequest, problems: list[str]) -> bool:
@@ -56,6 +73,14 @@ def _is_valid(found: FoundRequest, problems: list[str]) -> bool:
         problems.append(f"the request on line {found.line}, since it is not valid: {first_cause(error)}")
         return False
     return True
+
+
+def failure_cautions(reported: Reported, text: str) -> list[str]:
+    """Return the caution on the paste's failure, or one that says that it names an error which is not looked for."""
+    if reported.caution or reported.look_for or not (error := _ERROR.search(text)):
+        return [reported.caution] if reported.caution else []
+    line = text.count("\n", 0, error.start()) + 1
+    return [f"the {error[1]} on line {line} does not say where vLLM failed, so any failure counts; set look_for"]
 
 
 def blocks(found: FoundRequest | None, reported: Reported, limit: Any) -> list[tuple[str, dict[str, Any]]]:
