@@ -1,0 +1,42 @@
+"""Finds the part of a config.json that describes the language model, and reads sizes from it."""
+
+from typing import Any
+
+_TEXT_KEYS = ("text_config", "transformer_layer_config", "llm_config", "language_config", "thinker_config")
+_DEEPEST = 2  # thinker_config.text_config
+
+
+def text_section(config: dict[str, Any]) -> tuple[tuple[str, ...], dict[str, Any]]:
+    """Return the keys that lead to the language model's settings, and those settings."""
+    path: tuple[str, ...] = ()
+    while len(path) < _DEEPEST and (key := next((key for key in _TEXT_KEYS if section(config, key)), None)):
+        path, config = (*path, key), config[key]
+    return path, config
+
+
+def nested(path: tuple[str, ...], changes: dict[str, Any]) -> dict[str, Any]:
+    """Return changes to the section at `path` as overrides for the whole config."""
+    for key in reversed(path) if changes else ():
+        changes = {key: changes}
+    return changes
+
+
+def section(config: dict[str, Any], key: str) -> dict[str, Any]:
+    """Return the mapping under `key`, or {} if there is none."""
+    value = config.get(key)
+    return value if isinstance(value, dict) else {}
+
+
+def size(config: dict[str, Any], *keys: str) -> int | None:
+    """Return the first positive integer under any of the keys, or None if there is none."""
+    return next((value for key in keys if type(value := config.get(key)) is int and 0 < value < 2**53), None)
+
+
+def resized(config: dict[str, Any], keys: tuple[str, ...], value: int) -> dict[str, Any]:
+    """Return overrides that give a new value to each of the keys that holds a size."""
+    return {key: value for key in keys if size(config, key)}
+
+
+def indexes(value: Any) -> list[int]:
+    """Return a value if it is a list of integers, and [] otherwise."""
+    return value if isinstance(value, list) and all(type(item) is int for item in value) else []

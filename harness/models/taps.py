@@ -1,0 +1,63 @@
+"""Moves the target's layers whose hidden states a draft reads (its taps) into a target with fewer layers."""
+
+from typing import Any
+
+from harness.models.sections import indexes, section, size
+
+_EAGLE = "eagle_aux_hidden_state_layer_ids"
+# DFlash's keys name the layer that a state comes from. EAGLE-3's name the layer that it goes into, which is one more.
+_OFFSETS = {
+    "target_layer_ids": 0,
+    "dspark_target_layer_ids": 0,
+    _EAGLE: 1,
+    "aux_hidden_state_layer_ids": 1,
+    "layer_ids": 1,
+}
+_SECTIONS = ("dflash_config", "eagle_config")
+_EAGLE3_TAPS = 3  # where the config names none
+
+
+def has_taps(draft: dict[str, Any], method: str | None) -> bool:
+    """Return True if the draft reads hidden states from inside the target."""
+    return bool(_tap_count(draft) or _is_eagle3(draft, method))
+
+
+def fewest_layers(draft: dict[str, Any], method: str | None) -> int:
+    """Return the fewest layers that the target must keep. An EAGLE-3 draft needs all of its taps."""
+    return (_tap_count(draft) or _EAGLE3_TAPS) if _is_eagle3(draft, method) else 1
+
+
+def moved_taps(draft: dict[str, Any], method: str | None, layers: int) -> dict[str, Any]:
+    """Return the draft's overrides that spread its taps over a target of `layers` layers."""
+    before = _tap_count(draft) or _EAGLE3_TAPS
+    count = min(before, layers)
+    taps = [layers - 1] if count == 1 else [tap * (layers - 1) // (count - 1) for tap in range(count)]
+    eagle3 = _is_eagle3(draft, method)
+
+    def moved(settings: dict[str, Any]) -> dict[str, Any]:
+        # EAGLE-3's taps are not shifted, because many models cannot give the state after their last layer.
+        changes: dict[str, Any] = {
+            key: [tap + (0 if eagle3 else offset) for tap in taps]
+            for key, offset in _OFFSETS.items()
+            if indexes(settings.get(key))
+        }
+        if named := size(settings, "num_target_layers"):
+            changes["num_target_layers"] = count if named == before else layers  # some drafts count their taps here
+        return changes
+
+    changes = moved(draft)
+    changes |= {key: draft[key] | inner for key in _SECTIONS if (inner := moved(section(draft, key)))}
+    if eagle3:
+        changes[_EAGLE] = taps  # vLLM's default taps are distinct only from 7 layers on
+    return changes
+
+
+def _is_eagle3(draft: dict[str, Any], method: str | None) -> bool:
+    names = method or f"{draft.get('speculators_model_type')} {draft.get('architectures')}"
+    return "eagle3" in names.lower()
+
+
+def _tap_count(draft: dict[str, Any]) -> int | None:
+    places = [draft, *(section(draft, key) for key in _SECTIONS)]
+    named = (len(taps) for place in places for key in _OFFSETS if (taps := indexes(place.get(key))))
+    return next(named, None) or size(draft, "num_aux_hidden_states")
