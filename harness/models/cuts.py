@@ -1,7 +1,7 @@
 """Proposes smaller versions of a model, as overrides of its config.json. They need dummy weights.
 
 The overrides mean the same to `limits.overridden` and to vLLM's --hf-overrides: a nested config gets only the keys
-that change, and any other mapping is given whole.
+that change, and any other mapping is given whole. `needs_file` finds the one exception.
 """
 
 import math
@@ -90,6 +90,12 @@ def position_cut(config: dict[str, Any], positions: int) -> dict[str, Any] | Non
         if overrides and limits.length == positions and (limits.default_length or 0) <= positions:
             return overrides
     return None
+
+
+def needs_file(overrides: dict[str, Any]) -> bool:
+    """Return True if overrides must be written into config.json, because --hf-overrides cannot set one of them."""
+    # In transformers' class for Nemotron-H this is a read-only property. In the model's own class, its alternative is.
+    return "hybrid_override_pattern" in text_section(overrides)[1]
 
 
 def _scaled_positions(text: dict[str, Any], plain: dict[str, Any], positions: int) -> dict[str, Any]:
