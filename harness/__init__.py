@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from harness.scenario.schema import Scenario as Scenario
     from harness.workflows.check import Check as Check
     from harness.workflows.importing import import_launch as import_launch
+    from harness.workflows.reduce.run import reduce as reduce
     from harness.workflows.suite.run import run_suite as run_suite
     from harness.workflows.verify.run import verify as verify
 
@@ -50,6 +51,7 @@ _HOMES = {
     "scenario.schema": ("Scenario",),
     "workflows.check": ("Check",),
     "workflows.importing": ("import_launch",),
+    "workflows.reduce.run": ("reduce",),
     "workflows.suite.run": ("run_suite",),
     "workflows.verify.run": ("verify",),
 }

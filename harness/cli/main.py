@@ -9,7 +9,21 @@ import typer
 from harness.base.errors import ExitStatus
 from harness.base.redact import Redactor
 from harness.base.signals import interruptible
-from harness.cli import cache, check, compare, demo, doctor, examples, explain, history, import_, report, run, verify
+from harness.cli import (
+    cache,
+    check,
+    compare,
+    demo,
+    doctor,
+    examples,
+    explain,
+    history,
+    import_,
+    reduce,
+    report,
+    run,
+    verify,
+)
 from harness.cli.terminal import err, out
 from harness.workflows.suite.ending import Ending
 
@@ -41,8 +55,16 @@ def _global_options(version: Annotated[bool, _VERSION] = False) -> None:
     """Declare the options that come before a command."""
 
 
-_COMMANDS = (run.run, verify.verify, demo.demo, examples.examples, check.check, explain.explain, import_.import_)
-for command in (*_COMMANDS, report.report, history.history, compare.compare, doctor.doctor, cache.cache):
+_COMMANDS = (run.run, reduce.reduce, verify.verify, demo.demo, examples.examples, check.check, explain.explain)
+for command in (
+    *_COMMANDS,
+    import_.import_,
+    report.report,
+    history.history,
+    compare.compare,
+    doctor.doctor,
+    cache.cache,
+):
     app.command(command.__name__.rstrip("_"))(command)
 
 

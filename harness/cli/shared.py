@@ -1,5 +1,6 @@
 """Options and helpers that several commands use. `--help` loads this module, so it imports little."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -67,6 +68,17 @@ def parse_option(flag: str, parse: Any, text: str | None) -> Any:
         return None if text is None else parse(text)
     except ValueError as error:
         raise UsageError(f"{flag}: {error}") from None
+
+
+def confirm_other_machine(preview: str, *, yes: bool) -> None:
+    """Show what a run from another machine would start and, on a terminal, ask first. Raises UsageError on a no."""
+    err(preview)
+    if _can_ask() and not yes and not typer.confirm("Run this here?", err=True):
+        raise UsageError("nothing was started")
+
+
+def _can_ask() -> bool:
+    return sys.stdin.isatty()
 
 
 @contextmanager

@@ -1,15 +1,24 @@
 """`crashladder verify`."""
 
-import sys
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import harness
-from harness.base.errors import UsageError
-from harness.cli.shared import Gpus, Launcher, MaxTime, Out, apply_site, option, parse_option, parse_settings
-from harness.cli.terminal import err, out
+from harness.cli.shared import (
+    Gpus,
+    Launcher,
+    MaxTime,
+    Out,
+    apply_site,
+    confirm_other_machine,
+    option,
+    parse_option,
+    parse_settings,
+)
+from harness.cli.terminal import out
 
 
 def verify(
@@ -32,11 +41,6 @@ def verify(
     from harness.report.verification import notes_of, ruling
     from harness.scenario.values import parse_duration
 
-    def confirm(preview: str) -> None:
-        err(preview)
-        if _can_ask() and not yes and not typer.confirm("Run this here?", err=True):
-            raise UsageError("nothing was started")
-
     with progress_display() as show:
         found = harness.verify(
             run,
@@ -48,12 +52,8 @@ def verify(
             max_time=parse_option("--max-time", parse_duration, max_time),
             risk_host_reset=yes,
             on_progress=show,
-            confirm=confirm,
+            confirm=partial(confirm_other_machine, yes=yes),
         )
     out("\n".join(["", *map(ruling, found.proofs), *(f"- {each}" for each in (*found.warnings, *notes_of(found)))]))
     out(f"\nFor the pull request: {found.folder / 'verify.md'}")
     raise typer.Exit(found.exit_status)
-
-
-def _can_ask() -> bool:
-    return sys.stdin.isatty()

@@ -36,6 +36,12 @@ class Configs:
     revisions: dict[tuple[str, str | None], str] = field(default_factory=dict)  # the commits that were read
     _read: dict[tuple[str, str | None], dict[str, Any] | None] = field(default_factory=dict)
 
+    def of(self, server: Server) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
+        """Return the configs of the server's model and of the draft that it names, with all changes applied."""
+        own, *drafts = (self._config(server, model, revision) for model, revision in hub.models(server))
+        target = own and overridden(overridden(own, server.target_config), _hf_overrides(server))
+        return target, overridden(drafts[0], server.draft_config) if drafts and drafts[0] else None
+
     def limits(self, server: Server) -> ServerLimits:
         """Return the limits of a server, with its config changes and --hf-overrides applied."""
         version = _vllm_version(server)

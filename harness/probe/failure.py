@@ -199,6 +199,11 @@ def compare_failures(a: Failure, b: Failure) -> Likeness:
     return Likeness.SAME
 
 
+def may_be_one_bug(a: Failure, b: Failure) -> bool:
+    """Return True if two failures have one signature, and no detail tells them apart."""
+    return a.signature == b.signature and compare_failures(a, b) != Likeness.DIFFERENT
+
+
 def _compare_unexplained(a: Failure, b: Failure) -> Likeness:
     """Compare two failures of which at least one does not show its cause."""
     if a.gauges and b.gauges and a.gauges.never_scheduled and b.gauges.never_scheduled:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 
 from harness.probe.outcome import Outcome
+from harness.records.followups import Reduction
 from harness.runtime.environment import Environment, Hardware
 from harness.runtime.launch import Launch
 from harness.runtime.node.host import Host
@@ -33,7 +34,7 @@ class Started(_Event, frozen=True):
     private: tuple[str, ...] = ()  # fingerprints of what a report must mask
     files: dict[str, str] = {}  # the SHA-256 of each patch, and of whatever else the scenario reads
     masked_request: bool | None = None  # a secret was masked in what it sends; early journals do not say
-    verifying: dict[str, Any] | None = None  # the run and the change, where this is no search
+    verifying: dict[str, Any] | None = None  # the run that is verified or reduced, where this is no search
 
 
 class Resumed(_Event, frozen=True):
@@ -48,6 +49,13 @@ class Noted(_Event, frozen=True):
     event: Literal["noted"] = "noted"
     text: str
     warning: bool = False
+
+
+class Reduced(_Event, frozen=True):
+    """The run's scenario is the result of `reduce`."""
+
+    event: Literal["reduced"] = "reduced"
+    reduction: Reduction
 
 
 class Planned(_Event, frozen=True):
@@ -174,6 +182,7 @@ Event = (
     Started
     | Resumed
     | Noted
+    | Reduced
     | Planned
     | Booting
     | Launched

@@ -1,4 +1,4 @@
-"""The results of follow-ups: --diagnose, --minimize, shrinking a replay, and `verify`."""
+"""The results of follow-ups: --diagnose, --minimize, shrinking a replay, `reduce` and `verify`."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -33,6 +33,7 @@ class Retest(BaseModel, frozen=True):
     detail: str = ""
     boot: int | None = None
     counted: dict[str, float] = Field(default={}, exclude=True)
+    fresh: bool = Field(default=True, exclude=True)  # its server had served nothing before
 
 
 class Diagnosis(Retest, frozen=True):
@@ -63,6 +64,31 @@ class Shrunk(BaseModel, frozen=True):
     requests: list[dict[str, Any]]  # each with its `route` and `body`
     smallest: bool = True  # no single one can go; otherwise its boots ran out
     masked: bool = False  # something in them looked like a secret, so they are not what was sent
+
+
+class Size(BaseModel, frozen=True):
+    """What it takes to run a case. A figure that is not known is None."""
+
+    gpus: int
+    ranks: int = 1  # TP times PP times DP, which are processes on the CPU
+    download_bytes: int | None = None  # of the files that the server reads from its models
+    layers: int | None = None
+    experts: int | None = None
+    prompt_tokens: int | None = None  # of the longest generated prompt
+    boot_seconds: float | None = None
+
+
+class Reduction(BaseModel, frozen=True):
+    """How `reduce` made a run's scenario from the case of another run."""
+
+    failure: Failure  # of that other run
+    before: Size
+    after: Size
+    steps: list[Setting]  # each trial, in order. Those with the effect `same-failure` stood
+    needs_options: list[str]  # the request is served without any one of these
+    needs_settings: list[str]  # and without any one of these settings of the server
+    boots: int  # that the trials took
+    complete: bool  # False if the boots ran out first
 
 
 class Ruling(StrEnum):

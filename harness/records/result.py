@@ -8,10 +8,10 @@ from pydantic import BaseModel, Field
 
 from harness.base.errors import ExitStatus
 from harness.base.terms import Conclusion, Kind, Variation
-from harness.probe.failure import Failure
+from harness.probe.failure import Failure, may_be_one_bug
 from harness.probe.measures import Measures
 from harness.records.events import FORMAT
-from harness.records.followups import Diagnosis, Effect, Minimized, Shrunk
+from harness.records.followups import Diagnosis, Effect, Minimized, Reduction, Shrunk
 from harness.runtime.environment import Environment, Hardware
 from harness.runtime.launch import Launch
 
@@ -225,6 +225,7 @@ class Result(BaseModel, frozen=True):
     hardware: Hardware | None = None
     notes: list[str] = []
     warnings: list[str] = []  # from the models' configs
+    reduction: Reduction | None = None  # if `reduce` made its scenario
     folder: Path = Field(exclude=True)
     write_error: str | None = Field(default=None, exclude=True)  # why one of its files could not be written
     settings: dict[str, Any] = Field(exclude=True, repr=False)  # the scenario as it was run
@@ -232,3 +233,9 @@ class Result(BaseModel, frozen=True):
     boot_log: list[BootRow] = Field(exclude=True, repr=False)
     cases: list[Case | None] = Field(exclude=True, repr=False)  # one for each finding
     private: frozenset[str] = Field(exclude=True, repr=False)
+
+    @property
+    def shows_reduced_bug(self) -> bool:
+        """True if `reduce` made the scenario, and the run has a failure like the one that was reduced."""
+        known, seen = self.reduction and self.reduction.failure, self.findings[0].failure
+        return bool(known and seen and may_be_one_bug(known, seen))

@@ -11,6 +11,7 @@ from harness.probe.failure import Failure
 from harness.probe.measures import Counts, total
 from harness.probe.outcome import Outcome, Status
 from harness.records import events
+from harness.records.followups import Reduction
 from harness.records.result import Finding
 from harness.runtime.environment import Environment
 from harness.runtime.launch import Launch, from_shell_line
@@ -107,8 +108,14 @@ class RunState:
         self.in_flight: dict[int, events.ProbeSent] = {}  # by the probe's number
         self.findings: dict[int, Finding] = {}  # by variant
         self.ended: events.Ended | None = None
+        self.reduction: Reduction | None = None
         for event in rest:
             self.add(event)
+
+    @property
+    def boot_seconds(self) -> float | None:
+        """The shortest time in which a server came up. The first boot may also have filled caches."""
+        return min((boot.seconds for boot in self.boots.values() if boot.seconds), default=None)
 
     def observations(self, variant: int) -> list[Observation]:
         """Return a variant's evidence for the search.
@@ -168,6 +175,8 @@ class RunState:
                 self.findings[event.variant] = Finding.model_validate(event.finding)
             case events.Noted() if event.text not in (*self.warnings, *self.notes):
                 (self.warnings if event.warning else self.notes).append(event.text)
+            case events.Reduced():
+                self.reduction = event.reduction
             case events.Resumed():
                 self._resume(event)
             case events.Ended():

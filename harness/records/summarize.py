@@ -12,6 +12,7 @@ from harness.records.cases import case_of
 from harness.records.comparisons import against
 from harness.records.events import Step
 from harness.records.findings import unfinished_finding
+from harness.records.followups import Reduction
 from harness.records.result import BootRow, Comparison, Finding, ProbeRow, Result
 from harness.records.state import Attempt, RunState
 from harness.scenario.schema import Expectation
@@ -21,7 +22,7 @@ def summarize(state: RunState, folder: Path) -> Result:
     """Return the result of a run. A variant without a finding gets the bracket so far."""
     started, ended = state.started, state.ended
     if started.verifying:
-        raise UsageError(f"{folder} holds a verification, and no run; read its verify.md")
+        raise UsageError(f"{folder} holds a verification or the trials of a reduction, and no run")
     reason = ended.reason if ended else "the run has not finished"
     findings = [
         state.findings.get(variant) or unfinished_finding(state, variant, reason or "")
@@ -50,7 +51,15 @@ def summarize(state: RunState, folder: Path) -> Result:
         cases=[case_of(state, variant, finding) for variant, finding in enumerate(findings)],
         private=frozenset(state.private),
         hardware=state.hardware,
+        reduction=_with_boot_time(state),
     )
+
+
+def _with_boot_time(state: RunState) -> Reduction | None:
+    """Return the run's reduction, with the time that its own servers took to boot."""
+    if not (found := state.reduction):
+        return None
+    return found.model_copy(update={"after": found.after.model_copy(update={"boot_seconds": state.boot_seconds})})
 
 
 def _with_environment_and_outcome(state: RunState, finding: Finding) -> Finding:

@@ -7,7 +7,7 @@ from markupsafe import Markup, escape
 
 from harness.base.text import show_duration, show_settings
 from harness.records.result import Result
-from harness.report import facts, tables, wording
+from harness.report import facts, reduced, tables, wording
 from harness.report.markup import showable
 from harness.report.remarks import remarks
 from harness.report.repro.script import render_repro
@@ -45,6 +45,7 @@ def render_page(result: Result, chart: bytes) -> str:
         most_steps=MOST_STEPS,
         facts=facts,
         tables=tables,
+        reduced=reduced,
         wording=wording,
         show_settings=show_settings,
         show_duration=show_duration,

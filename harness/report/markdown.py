@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from harness.base.text import show_settings
 from harness.probe.failure import Failure
 from harness.records.result import Finding, Result
-from harness.report import causes, excerpt, facts, steps, tables, wording
+from harness.report import causes, excerpt, facts, reduced, steps, tables, wording
 from harness.report.markup import block, bullets, clipped, code, folded, lines_in_view, table, without_html
 from harness.report.remarks import against_expect, remarks_for_anyone
 
@@ -63,6 +63,8 @@ def _paragraphs(result: Result, budget: _Budget) -> Iterator[str]:
     others = [finding for finding in ranked if finding is not main]
     yield f"# {wording.title(result, code)}"
     yield from _answer(main, result, budget)
+    if result.reduction:
+        yield table(reduced.before_and_after(result.reduction))
     if others:
         lines = list(map(_summary, others[: budget.rows]))
         if len(others) > budget.rows:
@@ -88,7 +90,8 @@ def _answer(finding: Finding, result: Result, budget: _Budget) -> Iterator[str]:
     variant = f"With {code(show_settings(finding.variant))}: " if finding.variant else ""
     error = f" {wording.failure_sentence(finding.failure, code)}" if finding.failure else ""
     yield f"{variant}**{wording.verdict(finding, code)}**{error}"
-    said = [*steps.options_sent(result, finding), *remarks_for_anyone(finding, code)]
+    about = reduced.remarks(result, code) if result.reduction else steps.options_sent(result, finding)
+    said = [*about, *remarks_for_anyone(finding, code)]
     # A remark is never left out. If there are many, they share lines.
     per_line = -(-len(said) // budget.rows) or 1
     yield bullets(" ".join(said[start : start + per_line]) for start in range(0, len(said), per_line))
@@ -132,7 +135,8 @@ def _details(main: Finding, others: list[Finding], result: Result, budget: _Budg
         log = excerpt.log_before(facts.read_log(result.folder, main.boot, _LOG_BYTES), main.failure)
         before = ["The server's log up to the error:", block(clipped(log, room))] if log else []
         yield folded("The whole traceback, and the log", *_in_full(main.failure, room), *before)
-    yield folded("What else was tried", *_follow_ups(main, room), *_variants(others, result, budget))
+    trials = ["### How it was reduced", table(reduced.trials(result.reduction, code))] if result.reduction else []
+    yield folded("What else was tried", *trials, *_follow_ups(main, room), *_variants(others, result, budget))
     about = bullets([*facts.about_the_run(result, code), *against_expect(main, code)])
     yield folded("The whole environment", *_environments([main, *others], result, room), about)
 

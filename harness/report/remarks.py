@@ -11,7 +11,7 @@ from harness.base.text import Quote, count_of, show_settings
 from harness.probe.failure import Failure
 from harness.records.followups import Effect
 from harness.records.result import Comparison, Finding, Result
-from harness.report import evidence, traffic
+from harness.report import evidence, reduced, traffic
 from harness.report.causes import ASYNCHRONOUS
 from harness.report.wording import (
     effort,
@@ -39,6 +39,10 @@ def closing(result: Result) -> str:
         lines = [f"With {show_settings(finding.variant)}:"] if finding.variant else []
         lines += [verdict(finding), *([failure_sentence(finding.failure)] if finding.failure else [])]
         paragraphs.append("\n".join([*lines, *(f"- {remark}" for remark in remarks(finding))]))
+    if result.reduction:
+        paragraphs.append(
+            "\n".join([*(f"- {each}" for each in reduced.remarks(result, str)), *reduced.lines(result.reduction)])
+        )
     saved = f"Error: {result.write_error}." if result.write_error else f"Report: {result.folder / 'report.md'}"
     last = [f"{effort(result)}. {saved}"]
     # A search that stopped at its own limit has a finding, whose reason says that it can be resumed.

@@ -38,6 +38,10 @@ class _LimitReachedError(Exception):
     """--max-time or --max-boots ends the run."""
 
 
+class OutOfBootsError(Exception):
+    """A part of the work has used the boots that `Runner.at_most` gave it. The run itself goes on."""
+
+
 class Runner:
     """An open run folder that can boot servers, probe them and record what happens."""
 
@@ -49,6 +53,16 @@ class Runner:
         self.gpus, self.record, self.obstacle = lease.gpus, recorder.record, self._pool.preparer.obstacle
         self._prefills = Prefills()
         self._began, self._boots_before = time.monotonic(), len(self.state.boots)
+        self._last_boot: int | None = None  # the number of the last one that `at_most` allows
+
+    @contextmanager
+    def at_most(self, boots: int | None) -> Iterator[None]:
+        """Raise OutOfBootsError in the block when it needs more than so many boots."""
+        self._last_boot = None if boots is None else len(self.state.boots) + boots
+        try:
+            yield
+        finally:
+            self._last_boot = None
 
     @property
     def live_boot(self) -> int | None:
@@ -135,6 +149,8 @@ class Runner:
         self._check_time()
         if live := self._pool.reusable(settings, fresh=fresh):
             return live
+        if self._last_boot is not None and len(self.state.boots) >= self._last_boot:
+            raise OutOfBootsError
         most = self.job.options.max_boots
         if most is not None and len(self.state.boots) - self._boots_before >= most:
             raise _LimitReachedError(f"--max-boots {most} was reached")

@@ -38,14 +38,18 @@ def uses_gpus(server: Server) -> bool:
     return _server_demand(server).gpus > 0
 
 
+def ranks(server: Server) -> int:
+    """Return the product of a server's parallel sizes."""
+    sizes = (getattr(server, flag.replace("-", "_"), None) or server.args.get(flag) for flag in _FACTORS)
+    return math.prod(size for size in sizes if isinstance(size, int))
+
+
 def _server_demand(server: Server) -> Demand:
     """Return the GPUs that one server needs, from its parallel sizes and its choice of devices."""
     visible, asked = server.env.get("CUDA_VISIBLE_DEVICES"), server.container.gpus or ""
     if server.env.get("VLLM_TARGET_DEVICE") == "cpu" or visible == "" or asked == "none":
         return Demand(0)
-    sizes = (getattr(server, flag.replace("-", "_"), None) or server.args.get(flag) for flag in _FACTORS)
-    count = math.prod(size for size in sizes if isinstance(size, int))
     picks = asked.removeprefix("device=") if asked.startswith("device=") else visible
     hidden = "config" in server.args or server.command[-2:] != DEFAULT_COMMAND
-    count = max(count, int(asked) if asked.isdecimal() else 1)
+    count = max(ranks(server), int(asked) if asked.isdecimal() else 1)
     return Demand(count, tuple(picks.split(",")) if picks else (), open_ended=hidden and count == 1)

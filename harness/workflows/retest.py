@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.base.terms import Symptom
-from harness.probe.failure import Likeness, compare_failures
+from harness.probe.failure import compare_failures, may_be_one_bug
 from harness.probe.outcome import Status
 from harness.records.followups import Effect, Retest
 from harness.records.result import Case, SavedProbe
@@ -14,6 +14,7 @@ from harness.runner import sequences
 from harness.runner.runner import Runner
 from harness.scenario import axes
 from harness.scenario.schema import Point
+from harness.search.chance import MOST_BOOTS
 
 Changes = Mapping[str, Any]  # settings, named as for --set
 
@@ -29,10 +30,13 @@ class Retester:
         settings = axes.variants(scenario)[self.case.variant] | saved.settings(scenario.axis)
         return axes.point_at(axes.point_at(scenario, settings), changes).fitted(saved.max_model_len)
 
-    def retest(self, label: str, changes: Changes, boots: int | None = None, *, fresh: bool = True) -> Retest:
+    def retest(
+        self, label: str, changes: Changes, boots: int | None = None, *, fresh: bool = True, round: int = 0
+    ) -> Retest:
         """Send the failing probe until it fails, or has been served so often and on so many boots that it is no luck.
 
-        With fewer `boots` than the case calls for, `served` is only a guess.
+        With fewer `boots` than the case calls for, `served` is only a guess. A retest that the journal has is sent
+        again only in another `round`.
         """
         case = self.case
         # A pass stands only once the server has outlived it by as long as its error takes to surface.
@@ -42,7 +46,11 @@ class Retester:
         probes, served = [*case.history, *[case.failing] * case.trials, *witnesses], 0
         for number in range(boots or case.boots):
             attempts = self.send(
-                label, probes, changes, fresh=fresh or case.needs_fresh or number > 0, repetition=number
+                label,
+                probes,
+                changes,
+                fresh=fresh or case.needs_fresh or number > 0,
+                repetition=round * MOST_BOOTS + number,
             )
             if attempts[-1].outcome.status != Status.PASS:
                 return self.judge(attempts, served + max(len(attempts) - len(case.history) - 1, 0), number + 1)
@@ -65,7 +73,7 @@ class Retester:
         last = attempts[-1]
         failure, detail = last.failure, last.outcome.detail
         likeness = failure and compare_failures(self.case.failure, failure)
-        if failure and failure.signature == self.case.signature and likeness != Likeness.DIFFERENT:
+        if failure and may_be_one_bug(self.case.failure, failure):
             effect = Effect.SAME_FAILURE
         elif failure and (failure.symptom != Symptom.BOOT or self.case.at_boot):
             effect = Effect.OTHER_FAILURE
@@ -86,6 +94,7 @@ class Retester:
             refused_at_boot=last.outcome.refused,
             detail=detail,
             boot=last.boot,
+            fresh=attempts[0].fresh,
             counted=counts_of(attempts),
         )
 

@@ -10,6 +10,7 @@ from harness.records import events, journal
 from harness.records.cases import case_of
 from harness.records.exactness import MASKED
 from harness.records.expectations import judged
+from harness.records.followups import Reduction
 from harness.records.result import Finding, Result
 from harness.records.summarize import summarize
 from harness.report.folder import FILES, save
@@ -23,20 +24,31 @@ from harness.workflows.check import check_scenario
 from harness.workflows.diagnose import diagnose
 from harness.workflows.model_baseline import against_model_baseline
 from harness.workflows.plan import plan, point_at
-from harness.workflows.reduce.requests import shrink
+from harness.workflows.reduce.replay import shrink
 from harness.workflows.reduce.settings import minimize
 from harness.workflows.retest import Retester
 from harness.workflows.verify.nightly import doubt_about_fix
 
 
 def run_with(
-    scenario: Scenario, options: Options, out: str | os.PathLike[str] | None, *, resume: bool, on_progress: Show | None
+    scenario: Scenario,
+    options: Options,
+    out: str | os.PathLike[str] | None,
+    *,
+    resume: bool,
+    on_progress: Show | None,
+    reduction: Reduction | None = None,
 ) -> Result:
-    """Run a scenario in the folder `out`, or in a new one, and return the result that was saved there."""
+    """Run a scenario in the folder `out`, or in a new one, and return the result that was saved there.
+
+    `reduction` says how the scenario was made from another run's case.
+    """
     job = Job(scenario, options)
     folder = folders.for_run(scenario.name, out, resume, journal.NAME, FILES)
     with open_runner(folder, job, on_progress) as runner:
         write_file(folder / "scenario.yaml", to_yaml(job.scenario, runner.redactor))
+        if reduction:
+            runner.record(events.Reduced(reduction=reduction))
         try:
             runner.execute(lambda: _run_all(runner))
         finally:
@@ -103,7 +115,7 @@ def _follow_up(runner: Runner, variant: int) -> None:
         return
     retester = Retester(runner, case)
     if retester.point(case.failing, {}).workload.replay and not (finding.shrunk or case.at_boot or options.git_bisect):
-        finding = _record(runner, variant, finding, shrunk=shrink(retester, failure))
+        finding = _record(runner, variant, finding, shrunk=shrink(retester))
         retester = Retester(runner, case_of(runner.state, variant, finding) or case)
     if options.diagnose:
         _add(runner, variant, "diagnosis", lambda: diagnose(retester, failure))

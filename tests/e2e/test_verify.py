@@ -197,7 +197,7 @@ def test_a_run_from_another_machine_is_shown_and_asked_about(rig, monkeypatch):
     assert shown == []
 
     monkeypatch.setattr("socket.gethostname", lambda: "another")
-    monkeypatch.setattr("harness.cli.verify._can_ask", lambda: True)
+    monkeypatch.setattr("harness.cli.shared._can_ask", lambda: True)
     boots, refused = len(rig.seen("boot")), command("verify", rig.out, input="n\n")
     assert (refused.returncode, len(rig.seen("boot"))) == (2, boots)
     for said in (STANDIN[-1], "command chooses the program", "LD_PRELOAD can make", "reads your variable MY_TOKEN"):

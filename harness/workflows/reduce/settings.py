@@ -1,9 +1,9 @@
-"""`--minimize`: which settings the failure needs. Each trial costs a boot, so they are dropped in groups."""
+"""The pass that drops the server's flags and variables, and `--minimize`, which adds the usual controls to it."""
 
 import os
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from harness.base.redact import is_secret
@@ -12,9 +12,12 @@ from harness.probe.logs.resolved import has_one_runner
 from harness.records.followups import Effect, Minimized, Retest, Setting
 from harness.records.result import Finding
 from harness.runtime.node import memory_cap
+from harness.scenario import axes
 from harness.scenario.load import to_yaml
-from harness.scenario.schema import OWN_KEYS, Scenario, Server
+from harness.scenario.schema import OWN_KEYS, Point, Scenario, Server
 from harness.scenario.speculative import K
+from harness.workflows.reduce.candidate import Candidate, Step, Try
+from harness.workflows.reduce.reducer import Reducer
 from harness.workflows.retest import Retester
 
 Item = tuple[str, ...]  # a path under `server`
@@ -28,60 +31,80 @@ _SUSPECTS = re.compile(
     rf"speculative|max_model_len|patch|.*_config|{_RUNNER}|VLLM_ALLOW_LONG_MAX_MODEL_LEN|.*parallel_size"
     r"|compilation-config.*|enforce-eager|hf-overrides.*|trust-remote-code|attention-backend|kv-cache-dtype"
 )
+# `reduce` keeps these. They make a server cheaper to boot, or say which device and processors it runs on.
+_HELPFUL = re.compile(
+    r"load-format|max_model_len|enforce-eager|TORCHDYNAMO_DISABLE|.*parallel_size|nodes"
+    rf"|{'|'.join(_CHOOSES_DEVICE)}|TRITON_INTERPRET|VLLM_CPU_.*|OMP_.*"
+)
+
+
+def start_of(retester: Retester) -> Candidate:
+    """Return a run's case as the reducer's first candidate."""
+    case, axis = retester.case, retester.runner.job.scenario.axis
+    failing = retester.point(case.failing, {})
+    if axis is None or case.passing is None or case.history:
+        return Candidate(failing)
+    return Candidate(failing, axis, axes.lookup(retester.point(case.passing, {}), axis))
 
 
 def minimize(retester: Retester, finding: Finding) -> Minimized:
     """Find which of the server's settings the failure needs, and what the usual workarounds do to it."""
-    server = retester.point(retester.case.failing, {}).server
+    reducer = Reducer(retester, start := start_of(retester))
+    server, found = start.point.server, dict[Item, Retest]()
     controls = {name: retester.retest(name, changes) for name, changes in _controls(server, finding)}
-    dropper = _Dropper(retester, server)
     for item in _items(server):
         if reason := _why_kept(item, server, retester):
-            dropper.found[item] = Retest(effect=Effect.UNTESTED, detail=reason)
+            found[item] = Retest(effect=Effect.UNTESTED, detail=reason)
     # Where a control is the same as leaving a setting out, it has answered for that too.
     for name, item in (("no speculation", ("speculative",)), ("TP 1", ("tensor_parallel_size",))):
         if name in controls and controls[name].effect != Effect.SAME_FAILURE:
-            dropper.found[item] = controls[name]
-
-    left = [item for item in _items(server) if item not in dropper.found]
-    dropper.reduce([item for item in left if not _SUSPECTS.fullmatch(item[-1])])
-    for item in left:
-        if item not in dropper.found:
-            dropper.reduce([item])
+            found[item] = controls[name]
+    found |= _drop(reducer, [item for item in _items(server) if item not in found], retester.case.boots)
+    # A setting inside another has gone with it.
+    rest = found.get(("speculative",), Retest(effect=Effect.UNTESTED))
+    varied = Retest(effect=Effect.UNTESTED, detail="kept, since the ladder varies it, or another setting needs it")
+    gone = {item: rest for item in _items(server) if item not in _items(reducer.best.point.server)}
     return Minimized(
-        controls=[Setting(name=name, **dict(found)) for name, found in controls.items()],
-        settings=[Setting(name=_name(item, server), **dict(dropper.found[item])) for item in _items(server)],
-        scenario=_smallest(retester, _without(server, dropper.dropped)),
+        controls=[Setting(name=name, **dict(each)) for name, each in controls.items()],
+        settings=[Setting(name=_name(it, server), **dict((gone | found).get(it, varied))) for it in _items(server)],
+        scenario=_smallest(retester, reducer.best.point),
     )
 
 
-@dataclass
-class _Dropper:
-    """Drops groups of settings for as long as the failure stays."""
+def drop_settings(reducer: Reducer, original: Server, also: Step, needs: list[str]) -> None:
+    """Drop the settings that neither the failure nor an earlier step needs, and add the failure's to `needs`.
 
-    retester: Retester
-    server: Server
-    dropped: list[Item] = field(default_factory=list)
-    found: dict[Item, Retest] = field(default_factory=dict)
+    The step `also` is taken with the first group, which saves it a boot of its own.
+    """
+    server = reducer.best.point.server
+    unchanged = [item for item in _items(original) if item in _items(server)]
+    unchanged = [
+        item for item in unchanged if item == ("speculative",) or _value(item, server) == _value(item, original)
+    ]
+    items = [
+        item for item in unchanged if not (_HELPFUL.fullmatch(item[-1]) or _why_kept(item, server, reducer.retester))
+    ]
+    try:
+        _drop(reducer, items, None, also)
+    finally:  # also when the boots have run out
+        cured = {found.name for _, found in reducer.tried if reducer.is_cured(found)}
+        needs += [_name(item, server) for item in items if f"without {_name(item, server)}" in cured]
 
-    def reduce(self, group: Sequence[Item]) -> None:
-        """Drop the whole group if the failure stays without it, and otherwise try each half."""
-        if not group:
-            return
-        more = f" and {len(group) - 1} more" if len(group) > 1 else ""
-        label = f"without {_name(group[0], self.server)}{more}"
-        # Nothing is claimed of a group that is served, so one boot is enough for it.
-        tried = self.retester.retest(
-            label, _without(self.server, [*self.dropped, *group]), boots=1 if len(group) > 1 else None
-        )
-        if tried.effect == Effect.SAME_FAILURE:
-            self.dropped += group
-        if tried.effect == Effect.SAME_FAILURE or len(group) == 1:
-            self.found |= dict.fromkeys(group, tried)
-        else:
-            # If all of the first half goes, the second is the trial just made, and is not sent again.
-            self.reduce(group[: len(group) // 2])
-            self.reduce(group[len(group) // 2 :])
+
+def _drop(reducer: Reducer, items: Sequence[Item], boots_alone: int | None, *also: Step) -> dict[Item, Retest]:
+    """Drop the likely idle settings as a group, and then each of the others. Return what became of those tried."""
+    steps: dict[Item, Step] = {item: partial(_without, item) for item in items}
+    idle = [step for item, step in steps.items() if not _SUSPECTS.fullmatch(item[-1])]
+    found = reducer.together([*idle, *also], boots_alone=boots_alone)
+    for step in (step for step in steps.values() if step not in idle):
+        found |= reducer.together([step], boots_alone=boots_alone)
+    return {item: found[step] for item, step in steps.items() if step in found}
+
+
+def _without(item: Item, candidate: Candidate) -> Iterator[Try]:
+    server = candidate.point.server
+    if item in _items(server):
+        yield f"without {_name(item, server)}", candidate.changed({}, [("server", *item)])
 
 
 def _controls(server: Server, finding: Finding) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -130,17 +153,6 @@ def _why_kept(item: Item, server: Server, retester: Retester) -> str | None:
     return None
 
 
-def _without(server: Server, items: Sequence[Item]) -> dict[str, Any]:
-    """Return the changes that remove these settings. They replace whole blocks, since a flag may contain a dot."""
-    data = server.model_dump(mode="json")
-    for block, *key in sorted(items, key=len, reverse=True):
-        if key:
-            del data[block][key[0]]
-        else:
-            data[block] = Server.model_fields[block].default
-    return {block: data[block] for block, *_ in items}
-
-
 def _value(item: Item, server: Server) -> Any:
     value = getattr(server, item[0])
     return value[item[1]] if len(item) > 1 else value
@@ -155,12 +167,10 @@ def _name(item: Item, server: Server) -> str:
     return name if item == ("speculative",) else f"{name}={show_value(value)}"
 
 
-def _smallest(retester: Retester, changes: dict[str, Any]) -> str:
-    """Return, as YAML, the scenario of the last trial that failed the same way."""
+def _smallest(retester: Retester, point: Point) -> str:
+    """Return, as YAML, the scenario that sends the failing point."""
     scenario, case = retester.runner.job.scenario, retester.case
     repeats = max(scenario.repeats, len(case.history) + 1, case.trials if case.by_chance else 0)
     kept = {name: getattr(scenario, name) for name in ("issue", "look_for", "timeouts", "needs")}
-    smallest = Scenario(
-        name=f"{scenario.name}-minimal", repeats=repeats, **kept, **dict(retester.point(case.failing, changes))
-    )
+    smallest = Scenario(name=f"{scenario.name}-minimal", repeats=repeats, **kept, **dict(point))
     return to_yaml(smallest, retester.runner.redactor)

@@ -14,20 +14,19 @@ from harness.records import events, journal
 from harness.records.comparisons import is_clean
 from harness.records.exactness import MASKED, has_masked_request
 from harness.records.followups import Proof, Ruling, Verification
-from harness.records.result import Case, Finding, Result
+from harness.records.result import Case, Result
 from harness.records.state import RunState
 from harness.records.summarize import load_run
 from harness.report.verification import render_verification
 from harness.runner.options import Job, Options
 from harness.runner.progress import Progress
 from harness.runner.runner import Runner, open_runner
-from harness.runtime.traits import TRAITS
 from harness.scenario import axes, gpu_count, input_files
 from harness.scenario.load import default_variables, load_with
 from harness.scenario.schema import Point, Scenario
+from harness.workflows import source_run
 from harness.workflows.check import check_scenario
 from harness.workflows.retest import Retester
-from harness.workflows.verify import source
 from harness.workflows.verify.finding import Verifier
 
 _FILES = ("verify.md", "verify.json", "logs")
@@ -53,22 +52,24 @@ def verify(
     """
     folder = Path(run)
     state, result = load_run(folder)
-    source.require_as_it_ran(folder, state)
+    source_run.require_as_it_ran(folder, state)
     # A masked request is never sent, so its secret need not be set.
-    variables = source.Unfilled() if has_masked_request(state.started) else default_variables()
+    variables = source_run.Unfilled() if has_masked_request(state.started) else default_variables()
     load = partial(load_with, folder / "scenario.yaml", variables=variables)
     scenario, changed, changes = _scenarios(load, settings or {})
     _require_provable(result, state, scenario, changes, risk_host_reset)
     if (gpus_after := gpu_count.demand(changed).gpus) > gpu_count.demand(scenario).gpus:
         scenario = scenario.model_copy(update={"needs": scenario.needs.model_copy(update={"gpus": gpus_after})})
     asked = {"changes": changes, "replaced": {name: axes.lookup(scenario, name) for name in changes}}
-    options = Options(runtime=_same_runtime(result, launcher), launcher=launcher, gpus=gpus, max_time=max_time)
+    options = Options(
+        runtime=source_run.same_runtime(result, launcher), launcher=launcher, gpus=gpus, max_time=max_time
+    )
     job = Job(
         scenario, options, {"run": result.started, **asked, "files": input_files.hashes(input_files.files_of(changed))}
     )
     if ignored := [name for name in changes if job.runtime.ignores(axes.path_of(name))]:
         raise UsageError(f"the run used the {result.runtime} runtime, which ignores {ignored[0]}")
-    if confirm and (preview := source.preview(folder, state, job.runtime)):
+    if confirm and (preview := source_run.preview(folder, state, job.runtime)):
         confirm(preview)
     written = folders.for_run(f"verify-{scenario.name}", out, resume, journal.NAME, _FILES)
     proofs: dict[int, Proof] = {}
@@ -93,7 +94,7 @@ def _prove_all(
 
     def verifier(case: Case) -> Verifier:
         finding = result.findings[case.variant]
-        return Verifier(Retester(runner, case), run, finding, _pinned_image(finding, result), changes)
+        return Verifier(Retester(runner, case), run, finding, source_run.pinned_image(finding, result), changes)
 
     cases = [case for case in result.cases if case]
     for case in cases:
@@ -126,16 +127,6 @@ def _scenarios(load: Callable[..., Scenario], settings: Mapping[str, Any]) -> tu
     return scenario, changed, dict(sorted(changes.items()))
 
 
-def _same_runtime(result: Result, launcher: str | None) -> str | None:
-    """Return the --runtime with which servers start as they did in the run. An image needs none."""
-    traits = TRAITS[result.runtime]
-    if not traits.starts_server:
-        raise UsageError("that run probed a server that crashladder did not start, so it cannot start one to verify")
-    if traits.needs_launcher and not launcher:
-        raise UsageError("that run used a launcher; give it with --launcher")
-    return None if traits.runs_image else traits.name
-
-
 def _require_provable(
     result: Result, run: RunState, scenario: Scenario, changes: dict[str, Any], risk_host_reset: bool
 ) -> None:
@@ -145,23 +136,9 @@ def _require_provable(
         raise UsageError(f"the run in {result.folder} has no failure to verify a fix for")
     if not changes and not all(finding.confirmed for finding in result.findings if finding.failure):
         raise UsageError("without --set the run itself must show the failure, and it is not confirmed there")
-    now = input_files.hashes(run.started.files)
-    for file, digest in run.started.files.items():
-        # Without --set, an edited patch is the change.
-        if now.get(file, digest) != digest and (changes or file not in scenario.server.patch):
-            raise UsageError(f"{file} has been edited since the run, so its failure cannot be repeated as it was")
-    if not risk_host_reset and any(failure.symptom == "host-reset" for failure in failures):
-        raise UsageError("that failure reset the host, and verify repeats it; add --yes to go ahead")
-
-
-def _pinned_image(finding: Finding, result: Result) -> dict[str, Any]:
-    """Return the setting that pins the run's image by digest, since a tag such as `nightly` may have moved."""
-    facts = finding.environment
-    return (
-        {"image": facts.digest}
-        if facts and facts.digest and finding.axis != "image" and TRAITS[result.runtime].uses_docker
-        else {}
-    )
+    # Without --set, an edited patch is the change.
+    edited = () if changes else scenario.server.patch
+    source_run.require_repeatable(result, run, risk_host_reset=risk_host_reset, may_change=edited)
 
 
 def _verification(runner: Runner, result: Result, proven: dict[int, Proof], warnings: list[str]) -> Verification:

@@ -1,15 +1,18 @@
-"""The run that `verify` starts from: checks that its scenario is the one that ran, and asks before a stranger's."""
+"""The run that `verify` or `reduce` starts from: whether it can be repeated as it was, and how."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
 from harness.base.errors import UsageError
 from harness.base.redact import Redactor
 from harness.records.exactness import differences
+from harness.records.result import Finding, Result
 from harness.records.state import RunState
 from harness.runtime.node.host import Host
 from harness.runtime.protocol import Runtime
+from harness.runtime.traits import TRAITS
 from harness.scenario import axes, input_files
 from harness.scenario.importer.hazards import hazards
 from harness.scenario.load import as_data, load_with
@@ -32,9 +35,38 @@ def require_as_it_ran(folder: Path, run: RunState) -> None:
     # Moving a folder can turn a model's name into the path of a folder beside it, and that counts as a change too.
     if changes := list(differences(ran, saved)):
         raise UsageError(
-            f"{file} is not the scenario that ran, so it cannot show a fix; give changes with --set, and undo:\n  "
+            f"{file} is not the scenario that ran, so its failure cannot be repeated; undo:\n  "
             + Redactor(os.environ.items()).text("\n  ".join(changes))
         )
+
+
+def require_repeatable(
+    result: Result, run: RunState, *, risk_host_reset: bool, may_change: Collection[str] = ()
+) -> None:
+    """Raise UsageError if a file that the run read has been edited, or if its failure reset the host."""
+    now = input_files.hashes(run.started.files)
+    for file, digest in run.started.files.items():
+        if now.get(file, digest) != digest and file not in may_change:
+            raise UsageError(f"{file} has been edited since the run, so its failure cannot be repeated as it was")
+    if not risk_host_reset and any(each.failure and each.failure.symptom == "host-reset" for each in result.findings):
+        raise UsageError("that failure reset the host, and this repeats it; add --yes to go ahead")
+
+
+def same_runtime(result: Result, launcher: str | None) -> str | None:
+    """Return the --runtime with which servers start as they did in the run. An image needs none."""
+    traits = TRAITS[result.runtime]
+    if not traits.starts_server:
+        raise UsageError("that run probed a server that crashladder did not start, so it cannot start one like it")
+    if traits.needs_launcher and not launcher:
+        raise UsageError("that run used a launcher; give it with --launcher")
+    return None if traits.runs_image else traits.name
+
+
+def pinned_image(finding: Finding, result: Result) -> dict[str, Any]:
+    """Return the setting that pins the run's image by digest, since a tag such as `nightly` may have moved."""
+    facts = finding.environment
+    is_pinned = facts and facts.digest and finding.axis != "image" and TRAITS[result.runtime].uses_docker
+    return {"image": facts.digest} if facts and is_pinned else {}
 
 
 def preview(folder: Path, run: RunState, runtime: Runtime) -> str | None:

@@ -1,0 +1,93 @@
+"""What a report says of a case that `reduce` made: what it needs, how much smaller it is, and each trial."""
+
+from collections.abc import Callable, Iterator
+
+from harness.base.text import Quote, count_of, show_duration
+from harness.probe.failure import Likeness, compare_failures
+from harness.records.followups import Effect, Reduction, Setting, Size
+from harness.records.result import Result
+from harness.report.tables import Table
+from harness.report.wording import listed, root_error
+
+_MOST_TRIALS = 60
+_RESULTS = {Effect.SAME_FAILURE: "still fails", Effect.SERVED: "is served", Effect.OTHER_FAILURE: "fails another way"}
+
+
+def remarks(result: Result, quote: Quote) -> Iterator[str]:
+    """Say what a reduced case needs, and how far it is known to be the bug that was reduced."""
+    if not (found := result.reduction):
+        return
+    failure = result.findings[0].failure
+    if not (failure and result.shows_reduced_bug):
+        yield f"This case was reduced from a failure that it did not show: {root_error(found.failure, quote)}."
+        return
+    if found.needs_options:
+        temperature = result.settings["request"].get("temperature")
+        names = sorted(found.needs_options, key=lambda name: name == "temperature")
+        yield f"The request needs {_all_of([_option(name, temperature, quote) for name in names])}."
+    if found.needs_settings:
+        yield f"The server needs {_all_of(list(map(quote, found.needs_settings)))}."
+    stood = [step.likeness for step in found.steps if step.effect == Effect.SAME_FAILURE]
+    if stood and Likeness.UNKNOWN in (*stood, compare_failures(found.failure, failure)):
+        what = "device faults" if failure.is_device_fault else "failures"
+        yield f"The logs cannot tell two such {what} apart, so this may be another bug than that of the larger case."
+    if not found.complete:
+        yield "Not every step was tried, so a smaller case may fail too."
+
+
+def _all_of(names: list[str]) -> str:
+    return " and ".join(filter(None, (listed(names[:-1]), names[-1])))
+
+
+def _option(name: str, temperature: float | None, quote: Quote) -> str:
+    return "a temperature above 0" if name == "temperature" and temperature != 0 else quote(name)
+
+
+def _gpus(size: Size) -> str:
+    return str(size.gpus) if size.gpus else f"none, {count_of(size.ranks, 'CPU rank')}"
+
+
+def _bytes(size: Size) -> str:
+    if size.download_bytes is None:
+        return ""
+    unit, name = next((each for each in ((1e9, "GB"), (1e6, "MB")) if size.download_bytes >= each[0]), (1e3, "kB"))
+    return f"{size.download_bytes / unit:.1f} {name}"
+
+
+_FIGURES: dict[str, Callable[[Size], str]] = {
+    "GPUs": _gpus,
+    "Download": _bytes,
+    "Layers": lambda size: str(size.layers or ""),
+    "Experts": lambda size: str(size.experts or ""),
+    "Prompt tokens": lambda size: str(size.prompt_tokens or ""),
+    "Boot time": lambda size: show_duration(size.boot_seconds) if size.boot_seconds else "",
+}
+
+
+def before_and_after(found: Reduction) -> Table:
+    """Return the table of what the original case took, and what the reduced one takes."""
+    sizes = {"Before": found.before, "After": found.after}
+    rows = [[name, *(show(size) for show in _FIGURES.values())] for name, size in sizes.items()]
+    return Table(["Reduced", *_FIGURES], rows).without_empty_columns()
+
+
+def lines(found: Reduction) -> Iterator[str]:
+    """Yield the same figures for a terminal."""
+    table = before_and_after(found)
+    yield f"Reduced in {count_of(found.boots, 'boot')}, before the run that confirms it:"
+    for name, before, after in list(zip(table.header, *table.rows, strict=True))[1:]:
+        yield f"  {name}: {before or 'unknown'} -> {after or 'unknown'}"
+
+
+def trials(found: Reduction, quote: Quote) -> Table:
+    """Return the table of the steps that were tried. If there are many, most of those that were served are left out."""
+    steps = found.steps
+    if len(steps) > _MOST_TRIALS:
+        steps = [step for step in steps if step.effect != Effect.SERVED or step.name.startswith("without")]
+
+    def result(step: Setting) -> str:
+        why = root_error(step.failure, quote) if step.failure else quote(step.detail)
+        return ": ".join(filter(None, (_RESULTS.get(step.effect, "could not be tested"), why)))
+
+    stood = frozenset(n for n, step in enumerate(steps[:_MOST_TRIALS]) if step.effect == Effect.SAME_FAILURE)
+    return Table(["Step", "The case then"], [[quote(step.name), result(step)] for step in steps[:_MOST_TRIALS]], stood)
