@@ -16,6 +16,11 @@ _EXCEPTION_NAME = re.compile(r"(?:Error|Exception|Interrupt|Exit|Timeout|Group)$
 _CLASS_NAME = re.compile(r"\.|[a-z][A-Z]")
 _CHAINED = re.compile(r"\s*(?:During handling of the above|The above exception was the direct cause)")
 _THROWN = re.compile(r"after throwing an instance of '([^']+)'")
+# The lines with which a CUDA core dump and compute-sanitizer say where a kernel faulted.
+_FAULT_DETAIL = re.compile(
+    r"coredump:\s+(?:- |Stack trace|#\d)|^=========\s+(?:at |by thread|Address |Access |and is |Device Frame)"
+)
+_DUMP_CLOCK = re.compile(r"^\[[\d:.]+\] (?=coredump: )")
 _EXCERPT_LINES = 200
 _DETAIL_LINES = 6
 _LINE_LENGTH = 1000
@@ -73,6 +78,8 @@ class Incident:
             # Fault handlers print the innermost frame first.
             if raised.function is None and _VLLM_FILE.search(frame["file"]):
                 raised.function = frame["function"]
+            return len(self.lines) < _EXCERPT_LINES // 4
+        if _FAULT_DETAIL.search(text):
             return len(self.lines) < _EXCERPT_LINES // 4
         if text.lstrip().startswith("what():") and "terminate called" in raised.message[0]:
             raised.message = [text.partition("what():")[2].strip()]
@@ -140,7 +147,7 @@ def open_incident(line: Line, notice: str) -> Incident | None:
     fault = None if quoted or text.startswith("    ") else kinds.NATIVE.search(text) or kinds.USAGE.search(text)
     if fault and not line.is_prose(fault.start()):
         thrown = _THROWN.search(text)
-        message = text.strip().removeprefix("what():").strip()[:_LINE_LENGTH]
+        message = _DUMP_CLOCK.sub("", text.strip()).removeprefix("what():").strip()[:_LINE_LENGTH]
         incident.chain = [Raised(exception=thrown[1] if thrown else None, message=[message])]
         incident.fatal = incident.native = True
         incident.lines.append(text[:_LINE_LENGTH])

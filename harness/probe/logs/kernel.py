@@ -7,11 +7,11 @@ _NAMED_BY = (
     re.compile(r":\d+: (.+): block: \[[\d,]+\], thread: \[[\d,]+\] Assertion"),
     # compute-sanitizer. Older releases put the address and the source line first.
     re.compile(r"^=========\s+at (?:0x[0-9a-f]+ in (?:\S+:\d+:)?)?(.+)"),
-    # The innermost frame of a CUDA core dump.
-    re.compile(r"coredump:\s+#0\s+0x[0-9a-f]+\s+(\S+)"),
+    # A frame of a CUDA core dump. The innermost comes first, and after an assert it is CUDA's own handler.
+    re.compile(r"coredump:\s+#\d+\s+0x[0-9a-f]+\s+(\S+)"),
 )
-_NAMELESS = {"unknown", "operator", "__assertfail"}
-_MANGLED = re.compile(r"_ZN?L?(?=\d)")
+_NAMELESS = re.compile(r"unknown$|operator$|__assert_?fail|__cuda_|\W")
+_MANGLED = re.compile(r"_ZZ?N?K?L?(?=\d)")  # a lambda's symbol starts with that of the function around it
 _LENGTH = re.compile(r"\d{1,4}")
 
 
@@ -22,7 +22,7 @@ def kernel_in(text: str) -> str | None:
         return None
     declaration = _demangle(found[1]).replace("(anonymous namespace)::", "").replace("<unnamed>::", "")
     name = re.split(r"[<(+]| in ", declaration, maxsplit=1)[0].rpartition(" ")[2].rpartition("::")[2]
-    return name if name and name not in _NAMELESS else None
+    return name if name and not _NAMELESS.match(name) else None
 
 
 def _demangle(symbol: str) -> str:

@@ -18,7 +18,7 @@ _WORDING = {
     r"|Memory access fault by GPU|HSA_STATUS_ERROR_MEMORY_(?:APERTURE_VIOLATION|FAULT)"
     r"|Invalid __\w+__ (?:read|write|atomic)|CUDBG_EXCEPTION_\w*ILLEGAL_ADDRESS",
     Kind.DEVICE_SIDE_ASSERT: r"device-side assert triggered|cudaErrorAssert|thread: \[[\d,]+\] Assertion"
-    rf"|{_CPU_BOUNDS_CHECK}",
+    rf"|CUDBG_EXCEPTION_WARP_ASSERT|{_CPU_BOUNDS_CHECK}",
     Kind.OUT_OF_MEMORY: r"[Oo]ut of memory|OutOfMemoryError|^MemoryError|std::bad_alloc"
     r"|can't allocate memory|CUBLAS_STATUS_ALLOC_FAILED|HSA_STATUS_ERROR_OUT_OF_RESOURCES",
     Kind.GPU_FAULT: r"misaligned address|illegal instruction|unspecified launch failure|hardware stack error"
