@@ -36,11 +36,13 @@ class Retest(BaseModel, frozen=True):
 
 
 class Diagnosis(Retest, frozen=True):
-    """What became of a failing request with blocking launches and eager mode."""
+    """What became of a failing request with blocking launches and eager mode, and then with a CUDA core dump."""
 
     true_frame: bool = False  # the failure is the same fault, now with the frame that caused it
     was_eager: bool = False
     conclusive: bool = True  # it was served often enough for that not to be luck
+    kernel: str | None = None  # the one that faulted, if either attempt named it
+    core_dump: Retest | None = None  # None where no core dump was needed
 
 
 class Setting(Retest, frozen=True):

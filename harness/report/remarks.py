@@ -12,7 +12,7 @@ from harness.probe.failure import Failure
 from harness.records.followups import Effect
 from harness.records.result import Comparison, Finding, Result
 from harness.report import evidence, traffic
-from harness.report.causes import ASYNCHRONOUS
+from harness.report.causes import ASYNCHRONOUS, describe_core_dump
 from harness.report.wording import (
     effort,
     failure_sentence,
@@ -135,7 +135,7 @@ def _minimized(finding: Finding, quote: Quote) -> Iterator[str]:
 
 
 def _diagnosis(finding: Finding, quote: Quote) -> Iterator[str]:
-    """Say what happened when --diagnose repeated the failure with blocking CUDA calls."""
+    """Say what happened when --diagnose repeated the failure with blocking CUDA calls, and with a core dump."""
     if not (found := finding.diagnosis):
         return
     start = f"With {quote('CUDA_LAUNCH_BLOCKING=1')}" + ("" if found.was_eager else " and eager mode")
@@ -150,6 +150,10 @@ def _diagnosis(finding: Finding, quote: Quote) -> Iterator[str]:
         yield f"{start}, {how_it_fails(found.effect)}{trusted}: {root_error(found.failure, quote)}."
     else:
         yield f"{start}, it could not be tested: {quote(found.detail)}."
+    if found.core_dump:
+        yield describe_core_dump(found.core_dump, found.kernel, quote)
+    elif found.kernel:
+        yield f"The kernel that faulted is {quote(found.kernel)}."
 
 
 def _traffic(finding: Finding, quote: Quote) -> Iterator[str]:
