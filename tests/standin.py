@@ -17,6 +17,7 @@ STANDIN_VERSION  what /version says
 STANDIN_WAIT_FOR  a file that must exist before it serves
 STANDIN_SHORTEN  as vLLM 0.33 does, shorten the output that does not fit instead of answering 400
 STANDIN_GATHER   an expression: how many requests this one waits for, itself included, so that they overlap
+STANDIN_QUIET_DUMP  a CUDA core dump prints no progress lines, as if the driver had none
 STANDIN_HANG_UP  after streaming so many tokens, it waits for the client to hang up
 STANDIN_CLOCK    a file whose size is the time that tests.support.Clock has skipped. A hang or a prefill
                  adds to it, one step for each time that the client asks for /health
@@ -51,6 +52,7 @@ ERRORS = {
     "ecc": ("forward", "torch.AcceleratorError: CUDA error: uncorrectable ECC error encountered"),
     "refusal": ("create_engine_config", "ValueError: this configuration is not supported"),
 }
+CORE_DUMPS = {"illegal": "WARP_ILLEGAL_ADDRESS (14)", "assert": "WARP_ASSERT (12)"}
 AT_BOOT = {"die at boot", "never serve"}
 BLOCK = 16
 CHUNK = 1024
@@ -238,6 +240,9 @@ def count(request):
 
 
 def log_error(name, notice="EngineCore encountered a fatal error.", process="EngineCore"):
+    if name == "named assert":
+        os.write(2, b"Indexing.cu:9: select_rows: block: [0,0,0], thread: [1,0,0] Assertion `row < rows` failed.\n")
+        name = "assert"
     function, error = (text.format(pid=os.getpid()) for text in ERRORS[name])
     frame = f'  File "{SITE}/vllm/model.py", line {os.getpid() % 999 + 1}, in {function}'
     source = "raise ValueError(" if name == "refusal" else "step()"
@@ -260,8 +265,28 @@ def shut_down(after):
     threading.Timer(after, leave).start()
 
 
+def dump_core(error):
+    """As CUDA's driver does: it reports on the bare stderr and aborts the worker, which then logs no traceback."""
+    frames = ["__assertfail"] * (error == "assert") + ["_ZN4vllm13gather_kernelIfEEvPT_PKli"]
+    lines = [
+        "SM 1/2 has finished state collection",
+        f"Detected an exception of type CUDBG_EXCEPTION_{CORE_DUMPS[error]}",
+        "  - Device: 0",
+        "Stack trace (lane masks: active 0xFFFFFFFF, valid 0xFFFFFFFF):",
+        *(f"  #{number}\t0x7f00aa10\t{frame}" for number, frame in enumerate(frames)),
+        "SM 2/2 has finished state collection",
+    ]
+    if os.environ.get("CUDA_COREDUMP_SHOW_PROGRESS") == "1" and "STANDIN_QUIET_DUMP" not in os.environ:
+        os.write(2, "".join(f"[03:04:05.000006] coredump: {line}\n" for line in lines).encode())
+    if not (path := os.environ.get("CUDA_COREDUMP_FILE", "core.nvcudmp")).startswith("|"):
+        open(path, "w").close()
+    say("EngineCore", "ERROR", "Worker proc VllmWorker-0 died unexpectedly, shutting down executor.")
+
+
 def die(error):
-    if error:
+    if error in CORE_DUMPS and os.environ.get("CUDA_ENABLE_COREDUMP_ON_EXCEPTION") == "1":
+        dump_core(error)
+    elif error:
         log_error(error)
     say("APIServer", "ERROR", f"vllm.v1.engine.exceptions.EngineDeadError: {DEAD}")
     Engine.dead = True
