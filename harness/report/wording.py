@@ -127,7 +127,8 @@ def title(result: Result, quote: Quote = str) -> str:
             return f"{quote(result.scenario)}: no answer"
         partly = " in what could be tested" if any(each.untested for each in result.findings) else ""
         return f"{quote(result.scenario)}: no failure{partly}"
-    words = _what_happens(finding.failure, quote)
+    kernel = finding.failure.kernel or (finding.diagnosis.kernel if finding.diagnosis else None)
+    words = _what_happens(finding.failure.model_copy(update={"kernel": kernel}), quote)
     at = {finding.axis: finding.fails_at} if finding.axis and any(row.failures for row in finding.tested) else {}
     for axis, where in at.items():
         is_threshold = has_numeric_edge(finding) and sides.fails_beyond(finding)

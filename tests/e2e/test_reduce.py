@@ -60,7 +60,10 @@ def test_a_draft_overrun_at_131k_on_two_gpus_becomes_one_at_512_without_weights(
     assert (small.server.tensor_parallel_size, small.server.max_model_len, small.request.extra_body) == (None, 1024, {})
     assert boots(result) <= 8
     report = harness.render(harness.load_result("small"))
-    assert ("| Before | 2 | 4.0 MB | 32 | 131054 |" in report, "| After | 1 | 0.3 kB | 2 | 511 |" in report) == (True, True)
+    assert ("| Before | 2 | 4.0 MB | 32 | 131054 |" in report, "| After | 1 | 0.2 kB | 2 | 511 |" in report) == (
+        True,
+        True,
+    )
     assert "The server needs `speculative`." in report
     assert "How it was reduced" in harness.render(result, "html")
 
@@ -118,7 +121,7 @@ def test_a_replay_ends_as_one_request_that_needs_no_file(reduce):
 
 
 def test_a_check_of_the_output_keeps_real_weights(reduce):
-    fault = {"when": "prompt >= 300", "do": "garble"}
+    fault = {"when": "prompt >= 300", "do": "forget"}
     blocks = {"checks": {"needle": True}, "ladder": {"prompt_tokens": [299, 300]}}
     result, small = reduce(fault, server={"model": model("target"), "tensor_parallel_size": 2}, **blocks)
     assert (small.server.args, small.checks.needle, small.server.tensor_parallel_size) == ({}, True, None)

@@ -63,11 +63,11 @@ def overriding(server: Server, target: dict[str, Any], draft: dict[str, Any]) ->
     """Return the settings that change these keys of the target's and the draft's config.
 
     The target's go in --hf-overrides, which anyone can paste. But those do not reach a draft that is part of the
-    target, and vLLM does not merge them with dotted flags, so in those cases they go in a changed copy of the config.
+    target, cannot set every key, and do not merge with dotted flags. Then they go in a changed copy of the config.
     """
     changes: dict[Place, Any] = {("server", "draft_config"): overridden(server.draft_config, draft)}
     shares_config = str((server.draft or {}).get("method")).endswith("mtp")
-    if shares_config or any(flag.startswith(f"{_OVERRIDES}.") for flag in server.args):
+    if shares_config or cuts.needs_file(target) or any(flag.startswith(f"{_OVERRIDES}.") for flag in server.args):
         changes["server", "target_config"] = overridden(server.target_config, target)
     elif target:
         given = server.args.get(_OVERRIDES)
