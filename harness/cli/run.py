@@ -27,7 +27,7 @@ def run(
     strategy: Annotated[str, option("midpoint is the baseline: no prices, no hints.", "priced|midpoint")] = "priced",
     tolerance: Annotated[str, option("Stop at a bracket this wide, such as 1k.", "N")] = "1",
     no_hints: Annotated[bool, option("Take no hints from the models' configs.", None, "--no-config-hints")] = False,
-    diagnose: Annotated[bool, option("Repeat the failure with blocking CUDA calls.", None, "--diagnose")] = False,
+    diagnose: Annotated[bool, option("Name the frame and the kernel of a CUDA fault.", None, "--diagnose")] = False,
     minimize: Annotated[bool, option("Find which flags and variables the failure needs.", None, "--minimize")] = False,
     git_bisect: Annotated[
         bool, option("Exit as `git bisect run` wants, at the first failure.", None, "--git-bisect")
