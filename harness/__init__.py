@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from harness.probe.failure import Cause as Cause, Failure as Failure
     from harness.probe.logs.reader import explain as explain
     from harness.records.followups import Verification as Verification
+    from harness.records.hunt import Hunt as Hunt
     from harness.records.result import Finding as Finding, Result as Result
     from harness.records.suite import Suite as Suite
     from harness.records.summarize import load_result as load_result
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from harness.scenario.load import load_scenario as load_scenario
     from harness.scenario.schema import Scenario as Scenario
     from harness.workflows.check import Check as Check
+    from harness.workflows.hunt.run import hunt as hunt
     from harness.workflows.importing import import_launch as import_launch
     from harness.workflows.reduce.run import reduce as reduce
     from harness.workflows.suite.run import run_suite as run_suite
@@ -39,6 +41,7 @@ _HOMES = {
     "probe.failure": ("Cause", "Failure"),
     "probe.logs.reader": ("explain",),
     "records.followups": ("Verification",),
+    "records.hunt": ("Hunt",),
     "records.result": ("Finding", "Result"),
     "records.suite": ("Suite",),
     "records.summarize": ("load_result",),
@@ -50,6 +53,7 @@ _HOMES = {
     "scenario.load": ("load_scenario",),
     "scenario.schema": ("Scenario",),
     "workflows.check": ("Check",),
+    "workflows.hunt.run": ("hunt",),
     "workflows.importing": ("import_launch",),
     "workflows.reduce.run": ("reduce",),
     "workflows.suite.run": ("run_suite",),

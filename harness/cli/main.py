@@ -18,6 +18,7 @@ from harness.cli import (
     examples,
     explain,
     history,
+    hunt,
     import_,
     reduce,
     report,
@@ -55,7 +56,16 @@ def _global_options(version: Annotated[bool, _VERSION] = False) -> None:
     """Declare the options that come before a command."""
 
 
-_COMMANDS = (run.run, reduce.reduce, verify.verify, demo.demo, examples.examples, check.check, explain.explain)
+_COMMANDS = (
+    run.run,
+    hunt.hunt,
+    reduce.reduce,
+    verify.verify,
+    demo.demo,
+    examples.examples,
+    check.check,
+    explain.explain,
+)
 for command in (
     *_COMMANDS,
     import_.import_,

@@ -1,6 +1,5 @@
 """`crashladder run`."""
 
-import sys
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated
@@ -9,7 +8,6 @@ import typer
 
 import harness
 from harness.base.errors import UsageError
-from harness.base.redact import Redactor
 from harness.cli import shared
 from harness.cli.shared import Gpus, Launcher, MaxTime, Out, RuntimeName, Settings, Tags, option, parse_option
 
@@ -43,13 +41,11 @@ def run(
     jobs: Annotated[int | None, typer.Option(min=1, metavar="N", help="Run this many scenarios side by side.")] = None,
     slurm: Annotated[bool, option("Run each scenario as a Slurm job.", None, "--slurm")] = False,
     history: Annotated[Path | None, option("Earlier runs, for hints. A suite uses its siblings.", "DIR")] = None,
-    url: Annotated[str | None, option("Probe the server that is running here.", "URL")] = None,
-    container: Annotated[str | None, option("Probe the server in this running container.", "NAME")] = None,
-    restart_command: Annotated[str | None, option("A shell command that restarts that server.", "CMD")] = None,
-    log_command: Annotated[str | None, option("A shell command that prints its log.", "CMD")] = None,
-    yes: Annotated[
-        bool, option("Agree to probes that may kill that server, or reset this host.", None, "--yes", "-y")
-    ] = False,
+    url: shared.Url = None,
+    container: shared.Container = None,
+    restart_command: shared.RestartCommand = None,
+    log_command: shared.LogCommand = None,
+    yes: shared.Yes = False,
 ) -> None:
     """Climb a scenario's ladder, bisect the failure, and write the report.
 
@@ -68,11 +64,7 @@ def run(
     from harness.scenario.values import parse_count, parse_duration
     from harness.workflows.suite.selection import parse_shard
 
-    attach = None
-    if url or container or restart_command or log_command:
-        if runtime:
-            raise UsageError("--runtime starts a server, and --url or --container probes one; give only one")
-        attach = harness.Attach(url, container, restart_command, log_command)
+    attach = shared.attach_for(runtime, url, container, restart_command, log_command)
     assignments = [*(settings or ()), "scan=true"] if scan else settings
     # A parameter that is named after a field of Options is passed on as it is, unless it is converted below.
     options = {field.name: context.params[field.name] for field in fields(Options) if field.name in context.params}
@@ -89,7 +81,7 @@ def run(
     if len(paths) == 1 and not (paths[0].is_dir() or tags or skip_tags or shard or slurm):
         scenario = shared.load(paths[0], assignments)
         if attach and not yes:
-            _confirm_probing(container or url)
+            shared.confirm_probing(container or url)
         if git_bisect:  # each commit gets a run folder of its own
             parent = folder or folders.RESULTS
             # The commits that were tried before show how often the failure comes.
@@ -119,12 +111,3 @@ def run(
 
 def _split_commas(given: list[str] | None) -> list[str]:
     return [word.strip() for each in given or () for word in each.split(",")]
-
-
-def _confirm_probing(server: str | None) -> None:
-    """Ask before probing a server that the user started. Raises UsageError unless the user agrees."""
-    warning = Redactor().text(f"The probes may kill the server at {server}, and any requests that it is serving.")
-    if not sys.stdin.isatty():
-        raise UsageError(f"{warning} Add --yes to go ahead.")
-    if not typer.confirm(f"{warning} Go ahead?", err=True):
-        raise UsageError("nothing was sent")

@@ -11,6 +11,7 @@ import typer
 
 import harness
 from harness.base.errors import UsageError
+from harness.base.redact import Redactor
 from harness.base.text import unknown
 from harness.cli.terminal import err, out
 
@@ -34,6 +35,11 @@ Launcher = Annotated[str | None, option("Run images with this, not Docker: 'appt
 MaxTime = Annotated[str | None, option("Stop after this long, such as 90m.", "TIME")]
 FrameFormat = Annotated[str, typer.Option(metavar="md|csv|json", help="What to print.")]
 Gpus = Annotated[str | None, option("Use only these GPUs, by index or UUID.", "0,1")]
+Url = Annotated[str | None, option("Probe the server that is running here.", "URL")]
+Container = Annotated[str | None, option("Probe the server in this running container.", "NAME")]
+RestartCommand = Annotated[str | None, option("A shell command that restarts that server.", "CMD")]
+LogCommand = Annotated[str | None, option("A shell command that prints its log.", "CMD")]
+Yes = Annotated[bool, option("Agree to probes that may kill that server, or reset this host.", None, "--yes", "-y")]
 Tags = Annotated[list[str] | None, option("Only scenarios with this tag. Repeatable.", "TAG", "--tag")]
 
 
@@ -68,6 +74,22 @@ def parse_option(flag: str, parse: Any, text: str | None) -> Any:
         return None if text is None else parse(text)
     except ValueError as error:
         raise UsageError(f"{flag}: {error}") from None
+
+
+def attach_for(runtime: str | None, *given: str | None) -> "harness.Attach | None":
+    """Return the running server that --url, --container and their two commands name, or None if none is given."""
+    if any(given) and runtime:
+        raise UsageError("--runtime starts a server, and --url or --container probes one; give only one")
+    return harness.Attach(*given) if any(given) else None
+
+
+def confirm_probing(server: str | None) -> None:
+    """Ask before probing a server that the user started. Raises UsageError unless the user agrees."""
+    warning = Redactor().text(f"The probes may kill the server at {server}, and any requests that it is serving.")
+    if not sys.stdin.isatty():
+        raise UsageError(f"{warning} Add --yes to go ahead.")
+    if not typer.confirm(f"{warning} Go ahead?", err=True):
+        raise UsageError("nothing was sent")
 
 
 def confirm_other_machine(preview: str, *, yes: bool) -> None:

@@ -22,6 +22,7 @@ _UNEXPLAINED = {Kind.UNKNOWN, *kinds.PEER_FAILURES}
 # The parts of a message that differ between two crashes of one bug: quotes, brackets, numbers and paths.
 _VARYING = re.compile(r"""'[^']*'|"[^"]*"|\[[^\]]*\]|\([^)]*\)|\{[^}]*\}|\S*[\d/]\S*|-?\b(?i:nan|inf)\b\S*""")
 # A frame of a traceback with its code, followed by no other frame before the exception's unindented line.
+_FRAMES = re.compile(r'File "[^"\n]*?([^/"\n]+)", line \d+, in (\S+)')  # each file's name and function
 _LAST_FRAME = re.compile(r'", line \d+,? in .*\n( +(?!File ")\S.*)\n(?: +(?!File ")\S.*\n)*[A-Za-z_]')
 # The failed check of a GPU kernel, or of a compiled CPU kernel.
 _ASSERTION = re.compile(r"\] Assertion `(.*)` failed|kernel, .*?(index out of bounds.*)")
@@ -200,8 +201,21 @@ def compare_failures(a: Failure, b: Failure) -> Likeness:
 
 
 def may_be_one_bug(a: Failure, b: Failure) -> bool:
-    """Return True if two failures have one signature, and no detail tells them apart."""
-    return a.signature == b.signature and compare_failures(a, b) != Likeness.DIFFERENT
+    """Return True if two failures look like one bug, and no detail tells them apart."""
+    return (a.signature == b.signature or _are_two_branches(a, b)) and compare_failures(a, b) != Likeness.DIFFERENT
+
+
+def _are_two_branches(a: Failure, b: Failure) -> bool:
+    """Return True if PyTorch raised one failure in a function, and the other in a helper that this function calls.
+
+    The same bad tensor then meets another check, because a request's options chose another branch.
+    """
+    if a.category != b.category or not all(each.exception == "RuntimeError" and _telling_line(each) for each in (a, b)):
+        return False
+    one, other = (_FRAMES.findall(each.excerpt)[-2:] for each in (a, b))
+    if len(one) < 2 or len(other) < 2 or (one[1][1], other[1][1]) != (a.function, b.function):
+        return False
+    return one[1][0] == other[1][0] and (one[0] == other[1] or other[0] == one[1])
 
 
 def _compare_unexplained(a: Failure, b: Failure) -> Likeness:
@@ -245,7 +259,7 @@ def _trusted_frame(failure: Failure) -> str | None:
 def _compare_exceptions(a: Failure, b: Failure) -> Likeness:
     """Compare two exceptions. If only one of the line and the wording differs, an edit of vLLM may be the reason."""
     if (a.exception, a.function) != (b.exception, b.function):
-        return Likeness.DIFFERENT
+        return Likeness.UNKNOWN if _are_two_branches(a, b) else Likeness.DIFFERENT
     lines = _compare_detail(_telling_line(a), _telling_line(b))
     if a.signature == b.signature and lines != Likeness.DIFFERENT:
         return Likeness.SAME

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field, TypeAdapter
 
 from harness.probe.outcome import Outcome
 from harness.records.followups import Reduction
+from harness.records.hunt import Find
 from harness.runtime.environment import Environment, Hardware
 from harness.runtime.launch import Launch
 from harness.runtime.node.host import Host
@@ -34,7 +35,9 @@ class Started(_Event, frozen=True):
     private: tuple[str, ...] = ()  # fingerprints of what a report must mask
     files: dict[str, str] = {}  # the SHA-256 of each patch, and of whatever else the scenario reads
     masked_request: bool | None = None  # a secret was masked in what it sends; early journals do not say
-    verifying: dict[str, Any] | None = None  # the run that is verified or reduced, where this is no search
+    verifying: dict[str, Any] | None = (
+        None  # the run that is verified or reduced, or a hunt's seed, where this is no search
+    )
 
 
 class Resumed(_Event, frozen=True):
@@ -93,6 +96,8 @@ class Step(BaseModel, frozen=True, populate_by_name=True):
     idle: float = 0  # seconds to leave the server alone first
     followup: str = Field(default="", alias="aside")  # the label of the follow-up; empty in a search
     sequence: str = Field(default="", alias="trial")  # the same for all probes of one follow-up sequence
+    traffic: dict[str, Any] | None = None  # of a hunt: the `request` and `workload` blocks that it made up
+    features: list[list[str]] = []  # of a hunt: the options and the edge of each of its requests
 
 
 class Booting(_Event, frozen=True):
@@ -171,11 +176,19 @@ class Concluded(_Event, frozen=True):
     finding: dict[str, Any]
 
 
+class Triaged(_Event, frozen=True):
+    """What has become of one of a hunt's failures. A later event for the same failure replaces it."""
+
+    event: Literal["triaged"] = "triaged"
+    find: Find
+
+
 class Ended(_Event, frozen=True):
     event: Literal["ended"] = "ended"
     interrupted: bool = False
     reason: str | None = None  # why it ended early
     skipped: bool = False  # the scenario is not for this machine
+    at_limit: bool = False  # --max-time or --max-boots was reached
 
 
 Event = (
@@ -194,6 +207,7 @@ Event = (
     | ProbeSent
     | ProbeEnded
     | Concluded
+    | Triaged
     | Ended
 )
 EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[Event, Field(discriminator="event")])

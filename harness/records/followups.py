@@ -91,6 +91,7 @@ class Reduction(BaseModel, frozen=True):
     needs_settings: list[str]  # and without any one of these settings of the server
     boots: int  # that the trials took
     complete: bool  # False if the boots ran out first
+    hunted: bool = False  # a hunt met the failure, and only its traffic was reduced
 
 
 class Ruling(StrEnum):

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,47 +20,42 @@ _LARGEST_MIB = 1024  # about a million probes
 
 def read_events(folder: Path) -> list[Event]:
     """Return the events of a run folder. Raises UsageError if it has none, or they are damaged."""
-    try:
-        data = _read(folder / NAME)
-    except OSError as error:
-        raise UsageError(f"{folder} is not a run folder: {NAME}: {error.strerror}") from None
-    events = _parse(data, folder / NAME)[0]
-    if not events:
+    if not (events := list(each_event(folder))):
         raise UsageError(f"{folder / NAME} is empty: the run never began")
     return events
 
 
-def _read(path: Path) -> bytes:
-    """Return a journal's bytes. Raises OSError, or UsageError if no run can have written it."""
+def each_event(folder: Path) -> Iterator[Event]:
+    """Yield the events of a run folder without keeping them. Raises UsageError if they are damaged."""
+    try:
+        yield from (event for event, _ in _parse(folder / NAME))
+    except OSError as error:
+        raise UsageError(f"{folder} is not a run folder: {NAME}: {error.strerror}") from None
+
+
+def _parse(path: Path) -> Iterator[tuple[Event, bytes]]:
+    """Yield each event with its line. A last line that was torn is left out. Raises OSError or UsageError."""
     if path.stat().st_size > _LARGEST_MIB * 2**20 or not path.is_file():
         raise UsageError(f"{path} is not a journal: one is an ordinary file of at most {_LARGEST_MIB} MiB")
-    return path.read_bytes()
-
-
-def _parse(data: bytes, path: Path) -> tuple[list[Event], int]:
-    """Return the events, and how many bytes they take. A last line that was torn is left out."""
-    events: list[Event] = []
-    size, so_far = 0, Consistency()
-    lines = data.splitlines(keepends=True)
-    for number, line in enumerate(lines, 1):
-        try:
-            require_text(record := json.loads(line))
-            if number == 1 and record["format"] > FORMAT:
-                raise UsageError(f"{path} has format {record['format']}; upgrade crashladder to read it")
-            event = EVENT.validate_python(record)
-            if isinstance(event, Started) != (number == 1):
-                raise ValueError
-        except (ValueError, KeyError, TypeError, RecursionError):
-            if number == len(lines):
-                break
-            raise UsageError(f"{path}:{number}: this line is damaged, and it is not the last one") from None
-        try:
-            so_far.admit(event)
-        except ValueError as error:
-            raise UsageError(f"{path}:{number}: this journal is damaged: {error}") from None
-        events.append(event)
-        size += len(line)
-    return events, size
+    so_far = Consistency()
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            try:
+                require_text(record := json.loads(line))
+                if number == 1 and record["format"] > FORMAT:
+                    raise UsageError(f"{path} has format {record['format']}; upgrade crashladder to read it")
+                event = EVENT.validate_python(record)
+                if isinstance(event, Started) != (number == 1):
+                    raise ValueError
+            except (ValueError, KeyError, TypeError, RecursionError):
+                if not file.read(1):
+                    return
+                raise UsageError(f"{path}:{number}: this line is damaged, and it is not the last one") from None
+            try:
+                so_far.admit(event)
+            except ValueError as error:
+                raise UsageError(f"{path}:{number}: this journal is damaged: {error}") from None
+            yield event, line
 
 
 def is_locked(folder: Path) -> bool:
@@ -86,12 +82,14 @@ class Journal:
                 raise UsageError(f"another crashladder is running in {folder}") from None
             except OSError:
                 pass  # some network file systems have no locks
-            data = _read(self.path)
-            self.earlier, self._size = _parse(data, self.path)
+            self.earlier: list[Event] = []
+            self._size, self._unterminated = 0, False
+            for event, line in _parse(self.path):
+                self.earlier.append(event)
+                self._size, self._unterminated = self._size + len(line), not line.endswith(b"\n")
         except BaseException:
             self._file.close()
             raise
-        self._unterminated = not data[: self._size].endswith(b"\n") and bool(self._size)
         self._began = time.monotonic() - (self.earlier[-1].at if self.earlier else 0)
         _sync_folder(folder)
 

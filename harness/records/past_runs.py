@@ -13,6 +13,7 @@ from harness.records import journal
 from harness.records.comparisons import is_an_answer
 from harness.records.consistency import require_time
 from harness.records.events import FORMAT
+from harness.records.hunt import BUGS, HUNT_FILE
 from harness.records.result import Comparison, Finding
 from harness.records.summarize import load_result
 from harness.runtime.environment import Hardware
@@ -65,6 +66,9 @@ def read_records(folders: Iterable[Path], unread: list[str]) -> list[PastFinding
         if not root.is_dir():
             raise UsageError(f"{root} is not a folder")
         for folder, inner, names in os.walk(root):
+            if HUNT_FILE in names:  # only its bugs are runs
+                inner[:] = [name for name in inner if name == BUGS]
+                continue
             is_run = journal.NAME in names or "result.json" in names
             inner[:] = [] if is_run else sorted(name for name in inner if not name.startswith("."))
             try:

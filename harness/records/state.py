@@ -207,6 +207,8 @@ class RunState:
             attempt = Attempt(event.step, event.outcome, event.boot)
             if event.boot is not None:
                 self.boots[event.boot].pending = False
+        if attempt.step.traffic and event.outcome.status in {Status.PASS, Status.REJECTED}:
+            return attempt  # a hunt sends too many to keep
         self.attempts.append(attempt)
         self.attempts_like(attempt.step).append(attempt)
         return attempt

@@ -22,7 +22,7 @@ def summarize(state: RunState, folder: Path) -> Result:
     """Return the result of a run. A variant without a finding gets the bracket so far."""
     started, ended = state.started, state.ended
     if started.verifying:
-        raise UsageError(f"{folder} holds a verification or the trials of a reduction, and no run")
+        raise UsageError(f"{folder} holds a verification, a hunt or the trials of a reduction, and no run")
     reason = ended.reason if ended else "the run has not finished"
     findings = [
         state.findings.get(variant) or unfinished_finding(state, variant, reason or "")

@@ -63,7 +63,7 @@ def _paragraphs(result: Result, budget: _Budget) -> Iterator[str]:
     others = [finding for finding in ranked if finding is not main]
     yield f"# {wording.title(result, code)}"
     yield from _answer(main, result, budget)
-    if result.reduction:
+    if result.reduction and not result.reduction.hunted:
         yield table(reduced.before_and_after(result.reduction))
     if others:
         lines = list(map(_summary, others[: budget.rows]))

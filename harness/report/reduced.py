@@ -8,7 +8,13 @@ from harness.records.followups import Effect, Reduction, Setting, Size
 from harness.records.result import Result
 from harness.report.tables import Table
 from harness.report.wording import listed, root_error
+from harness.scenario import axes
+from harness.scenario.schema import Scenario
 
+SECURITY = (
+    "One ordinary request from any client stops this server, which may be a denial of service. Before you post this, "
+    "read vLLM's security policy, which asks for a private report: https://github.com/vllm-project/vllm/security/policy"
+)
 _MOST_TRIALS = 60
 _RESULTS = {Effect.SAME_FAILURE: "still fails", Effect.SERVED: "is served", Effect.OTHER_FAILURE: "fails another way"}
 
@@ -21,6 +27,8 @@ def remarks(result: Result, quote: Quote) -> Iterator[str]:
     if not (failure and result.shows_reduced_bug):
         yield f"This case was reduced from a failure that it did not show: {root_error(found.failure, quote)}."
         return
+    if found.hunted and is_denial_of_service(result):
+        yield SECURITY
     if found.needs_options:
         temperature = result.settings["request"].get("temperature")
         names = sorted(found.needs_options, key=lambda name: name == "temperature")
@@ -33,6 +41,15 @@ def remarks(result: Result, quote: Quote) -> Iterator[str]:
         yield f"The logs cannot tell two such {what} apart, so this may be another bug than that of the larger case."
     if not found.complete:
         yield "Not every step was tried, so a smaller case may fail too."
+
+
+def is_denial_of_service(result: Result) -> bool:
+    """Return True if a run's failure takes one request, and leaves the server unable to serve."""
+    case, axis = result.cases[0], result.findings[0].axis
+    if case is None or case.at_boot or case.history or not case.failure.fatal:
+        return False
+    workload = axes.point_at(Scenario.model_validate(result.settings), case.failing.settings(axis)).workload
+    return workload.is_one_request
 
 
 def _all_of(names: list[str]) -> str:

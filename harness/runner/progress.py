@@ -10,6 +10,7 @@ from harness.base.text import show_duration, show_settings, show_value
 from harness.probe.failure import one_line
 from harness.probe.outcome import Outcome, Status
 from harness.records import events
+from harness.records.hunt import Fate
 from harness.records.state import Attempt, RunState
 from harness.scenario import axes
 from harness.search.estimate import estimate
@@ -27,6 +28,13 @@ _WHY = {
     Purpose.CONFIRM: "confirming",
     Purpose.HINT: "following a hint",
     Purpose.SWEEP: "decoding across the bracket",
+}
+_FATES = {
+    Fate.REDUCED: "reduced; bisecting it in bugs/{}",
+    Fate.BUG: "found: {}",
+    Fate.REPEAT: "that was {} again",
+    Fate.NOT_REPRODUCED: "that failure did not come again",
+    Fate.NOT_TRIED: "no boots or time were left to confirm that failure",
 }
 
 
@@ -83,15 +91,20 @@ class Narrator:
             case events.NotReady() if attempt:
                 self._update_estimate(attempt)
                 self._emit((f"boot {event.boot}: " if event.boot else "") + _describe(event.outcome))
-            case events.ProbeSent():
+            case events.ProbeSent() if not event.step.traffic:
                 idle = f" after {show_duration(event.step.idle)} idle" if event.step.idle else ""
                 self._emit(None, f"probing {self._point(event.step)}{idle}")
             case events.ProbeEnded() if attempt:
                 self._show_probe(attempt)
+            case events.Triaged():
+                self._emit(_FATES[event.find.fate].format(event.find.bug))
 
     def _show_probe(self, attempt: Attempt) -> None:
         step, outcome = attempt.step, attempt.outcome
-        if step.purpose == Purpose.WITNESS and outcome.status == Status.PASS:
+        is_routine = outcome.status in {Status.PASS, Status.REJECTED} and "hunting" in (
+            self._state.started.verifying or {}
+        )
+        if is_routine or (step.purpose == Purpose.WITNESS and outcome.status == Status.PASS):
             return
         self._update_estimate(attempt)
         why = step.followup or ("replaying" if step.replay is not None else _WHY[step.purpose])

@@ -1,5 +1,6 @@
 """The one door for probes. Every workflow calls `Runner.attempt`, and none touches a server or the journal's file."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -39,7 +40,7 @@ class _LimitReachedError(Exception):
 
 
 class OutOfBootsError(Exception):
-    """A part of the work has used the boots that `Runner.at_most` gave it. The run itself goes on."""
+    """A part of the work has used the boots or the time that `Runner.at_most` gave it. The run itself goes on."""
 
 
 class Runner:
@@ -51,18 +52,20 @@ class Runner:
         self._recorder, self._lease, self._no_gpus = recorder, lease, no_gpus
         self._pool = ServerPool(job, recorder, lease, self._check_time)
         self.gpus, self.record, self.obstacle = lease.gpus, recorder.record, self._pool.preparer.obstacle
-        self._prefills = Prefills()
+        self.say, self._prefills = recorder.say, Prefills()
         self._began, self._boots_before = time.monotonic(), len(self.state.boots)
         self._last_boot: int | None = None  # the number of the last one that `at_most` allows
+        self._last_second = math.inf
 
     @contextmanager
-    def at_most(self, boots: int | None) -> Iterator[None]:
-        """Raise OutOfBootsError in the block when it needs more than so many boots."""
+    def at_most(self, boots: int | None, seconds: float | None = None) -> Iterator[None]:
+        """Raise OutOfBootsError in the block when it needs more boots than these, or begins a probe too late."""
         self._last_boot = None if boots is None else len(self.state.boots) + boots
+        self._last_second = math.inf if seconds is None else time.monotonic() + seconds
         try:
             yield
         finally:
-            self._last_boot = None
+            self._last_boot, self._last_second = None, math.inf
 
     @property
     def live_boot(self) -> int | None:
@@ -121,7 +124,7 @@ class Runner:
             ended = events.Ended(interrupted=True, reason="the run was told to exit")
             raise
         except (_LimitReachedError, UntestableError) as error:
-            ended = events.Ended(reason=str(error))
+            ended = events.Ended(reason=str(error), at_limit=isinstance(error, _LimitReachedError))
         except OSError as error:
             ended = events.Ended(reason=f"an error on this host stopped the run: {error}")
         finally:
@@ -147,19 +150,25 @@ class Runner:
 
     def _server_for(self, settings: Server, step: events.Step, *, fresh: bool) -> LiveServer | Attempt:
         self._check_time()
+        if time.monotonic() > self._last_second:
+            raise OutOfBootsError
         if live := self._pool.reusable(settings, fresh=fresh):
             return live
-        if self._last_boot is not None and len(self.state.boots) >= self._last_boot:
-            raise OutOfBootsError
         most = self.job.options.max_boots
         if most is not None and len(self.state.boots) - self._boots_before >= most:
-            raise _LimitReachedError(f"--max-boots {most} was reached")
+            raise _LimitReachedError(
+                "--max-boots was reached" if self.job.verifying else f"--max-boots {most} was reached"
+            )
+        if self._last_boot is not None and len(self.state.boots) >= self._last_boot:
+            raise OutOfBootsError
         return self._pool.boot(settings, step)
 
     def _check_time(self) -> None:
         most = self.job.options.max_time
         if most is not None and time.monotonic() - self._began > most:
-            raise _LimitReachedError(f"--max-time of {most:g} s was reached")
+            raise _LimitReachedError(
+                "--max-time was reached" if self.job.verifying else f"--max-time of {most:g} s was reached"
+            )
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from harness.base.redact import Redactor, secrets_inside, with_flags
 from harness.scenario import axes, extends, local_paths, overrides, validate
 from harness.scenario.schema import Scenario
 from harness.scenario.section import MistakeError, causes
+from harness.scenario.workload import Request
 from harness.scenario.yaml_reader import Document, Location
 
 _ALWAYS_WRITTEN: dict[str, set[str]] = {
@@ -51,12 +52,15 @@ def load_with(file: Path, settings: Mapping[str, Any] | None, variables: Mapping
     for name, value in (settings or {}).items():
         overrides.apply(document, name, local_paths.as_typed(name, value, file.absolute().parent))
     try:
-        scenario = validate.settle(Scenario.model_validate(document.data))
+        scenario = validate.settle(written := Scenario.model_validate(document.data))
     except ValidationError as error:
         raise refusal(document, causes(error)) from None
     except MistakeError as error:
         raise refusal(document, [(error.location, str(error))]) from None
-    return local_paths.anchor(scenario, partial(extends.folder_of, document))
+    scenario = local_paths.anchor(scenario, partial(extends.folder_of, document))
+    # A hunt varies whatever the file does not set, so the request must remember which keys those are.
+    request = Request.model_construct(written.request.model_fields_set, **dict(scenario.request))
+    return scenario.model_copy(update={"request": request})
 
 
 def _lift_variants(data: dict[str, Any]) -> None:

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 from harness.base.errors import UntestableError
 from harness.base.text import show_value
-from harness.probe.failure import one_line
+from harness.probe.failure import Failure, one_line
 from harness.records.followups import Effect, Retest, Setting
 from harness.runner.runner import OutOfBootsError
 from harness.scenario import axes
@@ -25,7 +25,15 @@ from harness.workflows.reduce.candidate import Candidate, Step, Try
 from harness.workflows.retest import Retester
 
 _Item = TypeVar("_Item")
-_MOST_NAMED = 6  # steps in one label
+_LONGEST_LABEL = 110
+_LEAST_BOOT_SECONDS = 60  # even where a server boots sooner, the budget is counted in boots
+_MOST_FREE_TRIES = 130  # enough for each set of up to three out of nine options
+
+
+def free_tries(trial_seconds: float, boot_seconds: float | None) -> int:
+    """Return how many passing trials take as long as two boots, which is what halving would cost at least."""
+    boot = max(boot_seconds or 0, _LEAST_BOOT_SECONDS)
+    return min(int(2 * boot / max(trial_seconds, 0.01)), _MOST_FREE_TRIES)
 
 
 @dataclass
@@ -43,10 +51,12 @@ class Reducer:
         self._always_fresh, self._next_fresh = self.retester.case.needs_fresh, False
         self._failing_boots: set[int | None] = set()
 
-    def run(self, passes: Iterable[Callable[["Reducer"], object]], most_boots: int | None) -> bool:
-        """Run the passes in order. Return False if they needed more boots than `most_boots`."""
+    def run(
+        self, passes: Iterable[Callable[["Reducer"], object]], most_boots: int | None, seconds: float | None = None
+    ) -> bool:
+        """Run the passes in order. Return False if they needed more than so many boots or seconds."""
         try:
-            with self.retester.runner.at_most(most_boots):
+            with self.retester.runner.at_most(most_boots, seconds):
                 for each in passes:
                     each(self)
         except OutOfBootsError:
@@ -131,6 +141,29 @@ class Reducer:
         self._next_fresh, self.round = True, self.round + 1
         return found.effect == Effect.SAME_FAILURE
 
+    def fails_again(self, candidate: Candidate | None = None) -> bool:
+        """Send the best case, or another, to a new server. If it fails as the same bug, it is the best case."""
+        candidate = candidate or self.best
+        once = self.retester.case.model_copy(update={"trials": 1, "accumulates": True})
+        retester = self.retester if candidate.is_one_request else replace(self.retester, case=once)
+        found = self._send("on a new server", candidate.point, fresh=True, boots=1, retester=retester)
+        self.best = candidate if found.effect == Effect.SAME_FAILURE else self.best
+        return found.effect == Effect.SAME_FAILURE
+
+    def also_fails(self, label: str, candidate: Candidate) -> bool:
+        """Return True if other traffic fails as the same bug, without keeping it."""
+        return self._send(label, candidate.point, fresh=self._always_fresh, boots=1).effect == Effect.SAME_FAILURE
+
+    def failure_after(self, trials: int | None = None) -> Failure:
+        """Return how the best case failed after so many trials. Its words may differ from those of the first."""
+        stood = [each.failure for _, each in self.tried[:trials] if each.effect == Effect.SAME_FAILURE and each.failure]
+        return stood[-1] if stood else self.retester.case.failure
+
+    def steps(self) -> list[Setting]:
+        """Return each trial so far, for the record. Of one that stood, the failure is known already."""
+        stood = Effect.SAME_FAILURE
+        return [each.model_copy(update={"failure": None}) if each.effect == stood else each for _, each in self.tried]
+
     def is_cured(self, found: Retest) -> bool:
         """Return True if a trial was served, and that was no luck of its boot."""
         enough = found.boots >= self.retester.case.boots or found.boot in self._failing_boots
@@ -204,6 +237,5 @@ def _ways(step: Step, candidate: Candidate) -> list[tuple[str, Candidate]]:
 
 
 def _joined(labels: list[str]) -> str:
-    if len(labels) > _MOST_NAMED:
-        return f"{labels[0]} and {len(labels) - 1} more"
-    return ", ".join(labels)
+    whole = ", ".join(labels)
+    return whole if len(whole) <= _LONGEST_LABEL else f"{labels[0]} and {len(labels) - 1} more"

@@ -19,16 +19,16 @@ _MOST_ROUNDS = 3  # of the passes, each on another server, where some servers do
 def reduce_traffic(reducer: Reducer, needs: list[str]) -> None:
     """Run the passes over the traffic, and fill `needs` with the options without which the request is served."""
     for _ in range(_MOST_ROUNDS):
-        _fewer_parts(reducer)
+        fewer_parts(reducer)
         _smaller_numbers(reducer)
-        _fewer_options(reducer)
+        fewer_options(reducer)
         can_fail = reducer.shows_failure()
         needs[:] = dict.fromkeys(_name(place) for place in _options(reducer) if _is_needed(reducer, place))
         if can_fail:
             return
 
 
-def _fewer_parts(reducer: Reducer) -> None:
+def fewer_parts(reducer: Reducer) -> None:
     """Keep the fewest parts of `steps` or `mix`. A single part becomes the workload itself."""
     start = reducer.best
     request, workload = start.point.request, start.point.workload
@@ -46,7 +46,7 @@ def _fewer_parts(reducer: Reducer) -> None:
 
     reducer.fewest(range(len(parts)), keeping)
     if reducer.best != start:
-        _fewer_parts(reducer)
+        fewer_parts(reducer)
 
 
 def _smaller_numbers(reducer: Reducer) -> None:
@@ -86,7 +86,7 @@ def _capped(candidate: Candidate, sizes: dict[Place, float]) -> Iterator[Try]:
         yield f"{' and '.join(names)} {most}", candidate.changed(values)
 
 
-def _fewer_options(reducer: Reducer) -> None:
+def fewer_options(reducer: Reducer) -> None:
     """Keep the fewest options. One that is dropped gets its default."""
     start, options = reducer.best, _options(reducer)
 

@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from harness.base.terms import Symptom
-from harness.records.followups import Effect, Reduction
+from harness.records.followups import Reduction
 from harness.records.result import Case, Finding
 from harness.records.state import RunState
 from harness.runner.runner import Runner
@@ -18,13 +18,11 @@ from harness.workflows.reduce import replay, settings, traffic
 from harness.workflows.reduce.candidate import Candidate
 from harness.workflows.reduce.limits import LimitSteps
 from harness.workflows.reduce.model import ModelSteps, lower_k
-from harness.workflows.reduce.reducer import Reducer
+from harness.workflows.reduce.reducer import Reducer, free_tries
 from harness.workflows.reduce.size import size_of
 from harness.workflows.retest import Retester
 
 _MOST_BOOTS_FOR_A_STEP = 3  # where some boots do not have the fault
-_LEAST_BOOT_SECONDS = 60  # even where a server boots sooner, the budget is counted in boots
-_MOST_FREE_TRIES = 130  # enough for each set of up to three out of nine options
 
 
 @dataclass(frozen=True)
@@ -102,7 +100,9 @@ class Work:
             ladder = {case.axis: sides[::-1] if self._finding.small_values_fail else sides}
             if all(side in rungs for side in sides):
                 ladder[case.axis].sort(key=rungs.index)
-        kept = {name: getattr(old, name) for name in ("issue", "look_for", "timeouts")}
+        kept = {name: getattr(old, name) for name in ("issue", "timeouts")}
+        if old.look_for and old.look_for.matches(self._reducer.failure_after(stage.trials)):
+            kept["look_for"] = old.look_for
         return Scenario(
             name=f"{old.name.removesuffix('-reduced')}-reduced",
             needs=self._needs(case.point),
@@ -115,15 +115,11 @@ class Work:
     def reduction(self, stage: Stage) -> Reduction:
         """Return the record of how a case was reached."""
         configs, is_best = self._runner.job.configs, stage == self._stages[-1]
-        steps = [
-            found.model_copy(update={"failure": None}) if found.effect == Effect.SAME_FAILURE else found
-            for _, found in self._reducer.tried[: stage.trials]
-        ]
         return Reduction(
             failure=self._case.failure,
             before=size_of(self._first, configs).model_copy(update={"boot_seconds": self._run.boot_seconds}),
             after=size_of(stage.case, configs),
-            steps=steps,
+            steps=self._reducer.steps()[: stage.trials],
             needs_options=self._needs_options if is_best else [],
             needs_settings=self._needs_settings if is_best else [],
             boots=len(self._runner.state.boots),
@@ -147,11 +143,9 @@ class Work:
         return rungs[0] if self._finding.small_values_fail else rungs[-1]
 
     def _free_tries(self) -> int:
-        """Return how many passing trials take as long as two boots, which is what halving would cost at least."""
         attempts = self._run.evidence[self._case.variant]
         seconds = median(attempt.outcome.seconds for attempt in attempts) * (self._case.trials + 2)
-        boot = max(self._run.boot_seconds or 0, _LEAST_BOOT_SECONDS)
-        return min(int(2 * boot / max(seconds, 0.01)), _MOST_FREE_TRIES)
+        return free_tries(seconds, self._run.boot_seconds)
 
 
 def _with_history(retester: Retester) -> Point:

@@ -1,0 +1,119 @@
+"""The requests and boots until a hunt first hits each of six real bugs, beside uniformly random traffic.
+
+Without arguments both are simulated: the generator's probes are held against each bug's known trigger. With `--real`
+and any of the bugs' names, the hunt runs on real vLLM on the CPU, given only the scenario's `server` block.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+from statistics import median
+
+import harness
+from harness.scenario import examples
+from harness.scenario.schema import Point
+from harness.workflows import demo
+from harness.workflows.hunt import generator
+from harness.workflows.hunt.edges import Limits
+from harness.workflows.hunt.space import Space
+
+SEEDS, REAL_SEEDS = range(50), (1, 2, 3)
+STALL = 10  # seconds. The default of 120 only delays the word "hang"
+
+
+def length(part):
+    return part["prompt_tokens"] + part.get("max_tokens", 0)
+
+
+# Each bug's limits as vLLM resolves them, its trigger, and the function in its traceback, or None for a hang.
+BUGS = {
+    "top-k-uninitialised": (
+        Limits(512, k=3, block=128, draft=512, budget=2048, most_running=16),
+        lambda parts: any("top_k" in part.get("extra_body", ()) and part["max_tokens"] > 1 for part in parts),
+        "apply_top_k_only",
+    ),
+    "dynamic-k-medusa": (
+        Limits(1024, k=3, block=128, budget=2048, most_running=16),
+        lambda parts: sum(part.get("concurrency", 1) for part in parts if part["max_tokens"] >= 32) > 5,
+        "propose",
+    ),
+    "overlong-max-model-len": (
+        Limits(2048, block=128, target=512, budget=2048, most_running=4),
+        lambda parts: any(length(part) > 513 for part in parts),
+        "forward_static",
+    ),
+    "prefix-lm-budget-hang": (
+        Limits(4096, block=128, budget=2048, most_running=8),
+        lambda parts: any(part["prompt_tokens"] > 2048 for part in parts),
+        None,
+    ),
+    "embedding-at-max-length-hang": (
+        Limits(512, block=128, budget=256, most_running=8),
+        lambda parts: any(part["prompt_tokens"] == 512 for part in parts),
+        None,
+    ),
+    "short-draft": (
+        Limits(8192, k=15, block=128, draft=512, budget=1024, most_running=2),
+        lambda parts: any(length(part) + 15 > 512 for part in parts),
+        "forward_static",
+    ),
+}
+
+
+def requests_to_hit(probes, known, is_hit):
+    sent = 0
+    for probe in probes:
+        sent += sum(max(part.get("requests", 1), part.get("concurrency", 1)) for part in probe.parts)
+        if is_hit(probe.parts):
+            break
+        known.note_served(probe.features)
+    return sent
+
+
+def simulated():
+    print("| Bug | Hunt | Uniformly random | Times fewer |\n|---|---|---|---|")
+    for name, (limits, is_hit, _) in BUGS.items():
+        space = Space(limits, Point(server={"model": "any"}), (), generates="embedding" not in name)
+        ours, theirs = [], []
+        for seed in SEEDS:
+            known = generator.Known()
+            ours.append(requests_to_hit(generator.covering(space, seed, known), known, is_hit))
+            theirs.append(requests_to_hit(generator.at_random(space, str(seed), known, uniform=True), known, is_hit))
+        print(f"| `{name}` | {median(ours):g} | {median(theirs):g} | {median(theirs) / median(ours):.2f} |")
+
+
+def first_hit(name, seed, folder):
+    """Hunt until the bug is hit."""
+    function, server = BUGS[name][2], harness.load_scenario(examples.find(f"cpu-{name}")).server
+    file = folder / "hunt.yaml"
+    file.write_text(json.dumps({"server": server.model_dump(mode="json"), "timeouts": {"stall": STALL}}))
+
+    def stop_at_the_hit(progress):
+        if (
+            progress.line
+            and "(hunting" in progress.line
+            and (f" in {function} " if function else "HANG") in progress.line
+        ):
+            raise KeyboardInterrupt
+
+    return harness.hunt(harness.load_scenario(file), out=folder / "hunt", seed=seed, on_progress=stop_at_the_hit)
+
+
+def real(names):
+    demo.set_up(print)
+    print("| Bug | Seed | Requests | Boots | Seconds of probing | Other bugs first |\n|---|---|---|---|---|---|")
+    for name in names or BUGS:
+        for seed in REAL_SEEDS:
+            with tempfile.TemporaryDirectory() as folder:
+                found = first_hit(name, seed, Path(folder))
+            if found.exit_status != 130:
+                print(f"| `{name}` | {seed} | not hit in {found.requests} | {found.boots} | | {len(found.bugs)} |")
+                continue
+            hit = found.finds[-1]
+            cells = (f"`{name}`", seed, hit.requests, found.boots, f"{hit.probing_seconds:.0f}", len(found.bugs))
+            print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+if __name__ == "__main__":
+    real(sys.argv[2:]) if sys.argv[1:2] == ["--real"] else simulated()

@@ -1,0 +1,114 @@
+"""What a hunt found and covered. `hunt.json` is a `Hunt`."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from harness.base.errors import ExitStatus
+from harness.probe.failure import Failure
+from harness.records.followups import Reduction
+
+HUNT_FILE = "hunt.json"
+BUGS = "bugs"  # the folder that has a run folder for each bug
+
+
+class Span(BaseModel, frozen=True):
+    """The values of one number at which a bug comes."""
+
+    low: int
+    high: int | None = None  # None if every larger value is taken to fail
+    seen: tuple[int, ...] = ()  # further values at which it came
+    period: int | None = None  # of those, if they have one
+
+    def holds(self, value: int) -> bool:
+        in_series = self.period and (value - self.seen[0]) % self.period == 0
+        return bool(not self.distance(value) or value in self.seen or in_series)
+
+    def distance(self, value: int) -> int:
+        """Return how far a value lies outside the range."""
+        return max(self.low - value, 0 if self.high is None else value - self.high, 0)
+
+
+class Trigger(BaseModel, frozen=True):
+    """The traffic that sets off a bug."""
+
+    options: list[list[str]] = Field(min_length=1)  # of each request that it takes
+    sizes: dict[str, Span] = {}  # of the first of those: prompt_tokens, max_tokens, length (their sum) or concurrency
+
+
+class Fate(StrEnum):
+    """What became of a failure."""
+
+    REDUCED = "reduced"  # it has a scenario, which has not been run to its end
+    BUG = "bug"
+    REPEAT = "repeat"  # of an earlier bug
+    NOT_REPRODUCED = "not-reproduced"
+    NOT_TRIED = "not-tried"  # the hunt ended first, or repeating it could reset the host
+
+
+class Find(BaseModel, frozen=True):
+    """One failure that a hunt met."""
+
+    number: int  # counted from 1
+    variant: dict[str, Any]
+    boot: int | None
+    requests: int  # that the hunt had sent by then, this probe's included
+    probing_seconds: float  # that those took
+    traffic: dict[str, Any]  # the `request` and `workload` of its probe
+    failure: Failure
+    fate: Fate = Fate.NOT_TRIED
+    bug: str | None = None  # the name of its folder under `bugs`
+    trigger: Trigger | None = None
+    like: str | None = None  # another bug that the logs cannot tell it from
+    known: bool = False  # an earlier night met it too
+    scenario: dict[str, Any] | None = None
+    reduction: Reduction | None = None
+    boots: int = 0  # of its run folder
+    seconds: float = 0
+
+
+class Coverage(BaseModel, frozen=True):
+    """What became of the goals of one server. A goal is an option or an edge, alone or in a pair."""
+
+    variant: dict[str, Any]
+    covered: int = 0
+    rejected: int = 0
+    kept_out: int = 0
+    not_reached: int = 0
+    options: list[str] = []  # that were served
+    edges: list[str] = []
+    rejected_features: dict[str, str] = {}  # each with the server's reason
+    unreached_features: list[str] = []  # those with a goal that was not reached
+    trouble: str | None = None  # why the server could not be hunted on
+
+
+class Hunt(BaseModel, frozen=True):
+    """The result of `crashladder hunt`."""
+
+    format: int = 1
+    scenario: str
+    seed: int
+    started: str
+    requests: int
+    boots: int  # with those of the bugs' own runs
+    wall_seconds: float
+    vllm: str | None
+    finds: list[Find]
+    coverage: list[Coverage]
+    notes: list[str]
+    stopped_because: str | None
+    skipped: bool = False
+    exit_status: ExitStatus
+    folder: Path = Field(exclude=True)
+
+    @property
+    def bugs(self) -> list[Find]:
+        """One find for each distinct bug."""
+        return [find for find in self.finds if find.fate == Fate.BUG]
+
+    @property
+    def strays(self) -> list[Find]:
+        """The failures that were not shown to be a bug."""
+        return [find for find in self.finds if find.fate not in {Fate.BUG, Fate.REPEAT}]

@@ -1,0 +1,204 @@
+"""`crashladder hunt`: hunts until a failure is reduced, gives that an ordinary run of its own, and hunts on.
+
+The hunt's journal is closed during such a run, so that only one of the two holds the GPUs.
+"""
+
+import os
+import random
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from harness.base import folders
+from harness.base.errors import ExitStatus, UsageError
+from harness.base.signals import uninterrupted
+from harness.base.terms import Conclusion
+from harness.probe.failure import Likeness, compare_failures, may_be_one_bug
+from harness.records import events, journal
+from harness.records.hunt import BUGS, HUNT_FILE, Fate, Find, Hunt
+from harness.records.result import Finding
+from harness.report import hunt as report
+from harness.runner.options import Job, Options
+from harness.runner.progress import Progress, Show
+from harness.runner.runner import Runner, open_runner
+from harness.runtime.attached import Attach
+from harness.scenario import axes
+from harness.scenario.schema import Scenario
+from harness.scenario.workload import Workload
+from harness.workflows.hunt.hunter import TO_BISECT, Budget, Hunter
+from harness.workflows.hunt.triage import looks_alike, with_boundary
+from harness.workflows.run import run_with
+
+_FILES = (HUNT_FILE, "summary.md", "junit.xml", BUGS, "logs")
+_UNCONFIRMED = "not-reproduced"  # the folder for the runs that did not show their failure
+
+
+def hunt(
+    scenario: Scenario,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    seed: int | None = None,
+    max_time: float | None = None,
+    max_boots: int | None = None,
+    resume: bool = False,
+    runtime: str | Attach | None = None,
+    launcher: str | None = None,
+    gpus: str | None = None,
+    risk_host_reset: bool = False,
+    on_progress: Callable[[Progress], None] | None = None,
+) -> Hunt:
+    """Send ordinary requests to a scenario's server, and give each distinct failure a reduced, bisected run.
+
+    Without `max_time` it ends once every pair is covered. With it, random traffic fills the rest of the time.
+    """
+    limits = {"max_time": max_time, "max_boots": max_boots, "risk_host_reset": risk_host_reset}
+    options = Options(runtime=runtime, launcher=launcher, gpus=gpus, **limits)  # type: ignore[arg-type]
+    return hunt_with(scenario, options, out, seed=seed, resume=resume, on_progress=on_progress)
+
+
+def hunt_with(
+    scenario: Scenario,
+    options: Options,
+    out: str | os.PathLike[str] | None,
+    *,
+    seed: int | None,
+    resume: bool,
+    on_progress: Show | None,
+    earlier: Sequence[Find] = (),
+) -> Hunt:
+    """Hunt in the folder `out`, or in a new one. A failure that is among the `earlier` finds is marked as known."""
+    hunted, notes = _launch_alone(scenario)
+    Job(hunted, options)  # a mistake is reported before a folder is made
+    folder = folders.for_run(f"hunt-{scenario.name}", out, resume, journal.NAME, _FILES)
+    seed = _seed_for(folder, seed)
+    budget = Budget(None if options.max_time is None else time.monotonic() + options.max_time, options.max_boots)
+    given, settled = frozenset(scenario.request.model_fields_set), None
+    while True:
+        job = Job(hunted, replace(options, max_time=budget.seconds, max_boots=budget.boots), {"hunting": seed})
+        with open_runner(folder, job, on_progress) as runner:
+            hunter, boots = Hunter(runner, seed, given, budget), len(runner.state.boots)
+            for note in [*job.notes, *notes]:
+                if note not in runner.state.notes:
+                    runner.record(events.Noted(text=note))
+            if settled:
+                hunter.record(settled)
+            runner.execute(hunter.hunt)
+            with uninterrupted():
+                hunter.read_journal()  # an interrupt may have come before it heard how the last probe ended
+                found = report.save(_result(runner, hunter, seed, earlier))
+        budget.boots = None if budget.boots is None else budget.boots - (len(runner.state.boots) - boots)
+        waiting = hunter.log.waiting
+        if not waiting or waiting.fate != Fate.REDUCED or found.stopped_because:
+            return found
+        if budget.boots == 0:
+            return report.save(found.model_copy(update={"stopped_because": "--max-boots was reached"}))
+        if not (settled := _run_bug(waiting, hunted, folder, options, budget, on_progress)):
+            stopped = {"stopped_because": "the hunt was interrupted", "exit_status": ExitStatus.INTERRUPTED}
+            return report.save(found.model_copy(update=stopped))
+
+
+def _launch_alone(scenario: Scenario) -> tuple[Scenario, list[str]]:
+    """Return a scenario without what a hunt chooses for itself, and a note on each thing that was left out."""
+    if scenario.checks.control or scenario.checks.script:
+        raise UsageError("a hunt has no script, and a control would take two boots for each probe; remove that check")
+    if unfit := next(
+        (name for name in axes.varied(scenario) if name != scenario.axis and not axes.needs_boot(name)), None
+    ):
+        raise UsageError(f"a hunt's matrix varies the server, and {unfit} is a setting of the traffic")
+    axis, notes, point = scenario.axis, [], dict(scenario)
+    if axis and axes.needs_boot(axis):
+        point["server"] = axes.point_at(scenario, {axis: scenario.ladder[axis][-1]}).server
+        notes.append(f"a hunt has no ladder, so {axis} has the value of its last rung")
+    elif axis or scenario.workload != Workload():
+        notes.append("a hunt chooses its own traffic, so the scenario's ladder and workload are not used")
+    if given := sorted(scenario.request.model_fields_set):
+        notes.append(f"the scenario's request sets {', '.join(given)}, so the hunt varies only the rest")
+    left_out = {"ladder": {}, "scan": False, "workload": Workload(), "expect": (), "look_for": None}
+    return scenario.model_copy(update={"server": point["server"], **left_out}), notes
+
+
+def _seed_for(folder: Path, seed: int | None) -> int:
+    """Return the seed that was asked for, or else that of the hunt in the folder, or else a new one."""
+    saved = next(journal.each_event(folder), None)
+    if isinstance(saved, events.Started):
+        if "hunting" not in (saved.verifying or {}):
+            raise UsageError(f"{folder} holds a run, and no hunt; change --out")
+        if seed not in {None, own := (saved.verifying or {})["hunting"]}:
+            raise UsageError(f"the hunt in {folder} has the seed {own}, and cannot go on with another")
+        return int(own)
+    return random.SystemRandom().randrange(10**6) if seed is None else seed
+
+
+def _run_bug(
+    find: Find, hunted: Scenario, folder: Path, options: Options, budget: Budget, show: Show | None
+) -> Find | None:
+    """Bisect and confirm a reduced failure in its own folder, and return what became of it. None is an interrupt."""
+    # The journal has the scenario with its secrets masked, so the server comes from the hunt's own.
+    server = axes.point_at(hunted, find.variant).server
+    scenario = Scenario.model_validate((find.scenario or {}) | {"server": server})
+    boots, seconds = budget.share(*TO_BISECT)
+    own, hint = folder / BUGS / str(find.bug), _edge_hint(scenario)
+    before = len(list(own.glob("logs/boot-*")))
+    limited = replace(options, max_boots=boots, max_time=seconds, earlier=hint)
+    result = run_with(scenario, limited, own, resume=True, on_progress=show, reduction=find.reduction)
+    budget.boots = None if budget.boots is None else budget.boots - (result.boots - before)
+    if result.exit_status == ExitStatus.INTERRUPTED:
+        return None
+    done = {"scenario": None, "reduction": None, "boots": result.boots, "seconds": result.wall_seconds}
+    if result.shows_reduced_bug:
+        trigger = with_boundary(find.trigger, result.findings[0], scenario)
+        return find.model_copy(update=done | {"fate": Fate.BUG, "trigger": trigger})
+    (folder / _UNCONFIRMED).mkdir(exist_ok=True)
+    shutil.move(own, folder / _UNCONFIRMED / f"{find.number}-{find.bug}")
+    fate = Fate.NOT_REPRODUCED if result.finished else Fate.NOT_TRIED
+    return find.model_copy(
+        update=done | {"fate": fate, "bug": None, "trigger": None if result.finished else find.trigger}
+    )
+
+
+def _edge_hint(scenario: Scenario) -> tuple[Finding, ...]:
+    """Return a hint that a boundary lies just below the failing length. A hunt meets an edge from its short side."""
+    if scenario.axis != "prompt_tokens":
+        return ()
+    fails = scenario.ladder["prompt_tokens"][-1]
+    edge = {"conclusion": Conclusion.BOUNDARY, "passes_at": fails - 1, "fails_at": fails, "confirmed": True}
+    return (Finding.model_validate({"variant": {}, "axis": scenario.axis} | edge),)
+
+
+def _result(runner: Runner, hunter: Hunter, seed: int, earlier: Sequence[Find]) -> Hunt:
+    state, ended = runner.state, runner.state.ended or events.Ended()
+    finds = [find.model_copy(update={"known": _is_known(find, earlier)}) for find in hunter.log.finds.values()]
+    coverage = [hunter.coverage(variant) for variant in range(len(hunter.log.variants))]
+    status = ExitStatus.OK
+    if any(each.trouble or not each.covered for each in coverage) or (ended.reason and not ended.at_limit):
+        status = ExitStatus.UNTESTABLE
+    if any(not find.known for find in finds if find.fate != Fate.REPEAT):
+        status = ExitStatus.FAILED
+    found = Hunt(
+        scenario=state.started.scenario["name"],
+        seed=seed,
+        started=state.started.time,
+        requests=hunter.log.requests,
+        boots=len(state.boots) + sum(find.boots for find in finds),
+        wall_seconds=round(state.elapsed + sum(find.seconds for find in finds), 1),
+        vllm=next((boot.resolved["vllm"] for boot in state.boots.values() if "vllm" in boot.resolved), None),
+        finds=[find.model_copy(update={"scenario": None, "reduction": None}) for find in finds],
+        coverage=coverage,
+        notes=state.notes,
+        stopped_because=ended.reason,
+        skipped=ended.skipped,
+        exit_status=ExitStatus.INTERRUPTED if ended.interrupted else status,
+        folder=runner.folder,
+    )
+    return Hunt.model_validate(runner.redactor.data(found.model_dump(mode="json")) | {"folder": runner.folder})
+
+
+def _is_known(find: Find, earlier: Sequence[Find]) -> bool:
+    """Return True if the logs show an earlier find to be this one or, where they cannot tell, its trigger does."""
+    return any(
+        compare_failures(old.failure, find.failure) == Likeness.SAME or looks_alike(old.trigger, find.trigger)
+        for old in earlier
+        if may_be_one_bug(old.failure, find.failure)
+    )

@@ -1,0 +1,155 @@
+"""`crashladder hunt`, against the stand-in."""
+
+import json
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+import harness
+from harness.workflows.hunt import options
+from tests.forked import command
+from tests.support import DRAFT, boundary, journal
+
+SMALL = {"max_model_len": 300, "args": {"max-num-seqs": 2}}
+# Few options fit these settings, so that a whole hunt is short.
+NARROW = {"prompt_tokens": {"min": 100, "max": 120}, "api": "completions", "temperature": 0, "stream": True}
+FIVE_BUGS = [
+    {"when": "'top_k' in body and max_tokens > 1", "log": "type"},
+    {"when": "prompt + max_tokens > 280", "log": "index"},
+    {"when": "prompt == 48 and 'echo' in body", "log": "assert"},
+    {"when": "'min_tokens' in body and 'response_format' in body", "do": "error"},
+    {"when": "prompt == 17 and 'bad_words' in body", "do": "exit"},
+]
+
+
+@pytest.fixture(autouse=True)
+def _few_options(monkeypatch):
+    """Leave out most options, since a whole hunt sends thousands of requests. The generator's tests have them all."""
+    kept = {"top_k", "min_p", "echo", "stop", "min_tokens", "json_object", "bad_words"}
+    monkeypatch.setattr(options, "GENERATION", [each for each in options.GENERATION if each.name in kept])
+
+
+def hunt(rig, *faults, options=(), server=SMALL, **blocks):
+    scenario = harness.load_scenario(rig.write(*faults, server=server, **{"ladder": None} | blocks))
+    return harness.hunt(scenario, out=rig.out, **{"seed": 1} | dict(options))
+
+
+def runs(found):
+    return {find.bug: harness.load_result(found.folder / "bugs" / find.bug) for find in found.bugs}
+
+
+def test_five_planted_bugs_give_five_reduced_and_bisected_runs(rig):
+    found = hunt(rig, *FIVE_BUGS)
+    sent = {}
+    for result in runs(found).values():
+        request, (finding,) = result.settings["request"], result.findings
+        assert finding.confirmed
+        sent[tuple(sorted(request.get("extra_body", ())))] = finding.axis, finding.passes_at, finding.fails_at
+    assert sent == {
+        ("top_k",): ("max_tokens", 1, 2),
+        (): ("prompt_tokens", 279, 280),
+        ("echo",): ("prompt_tokens", 47, 48),
+        ("min_tokens", "response_format"): (None, None, None),
+        ("bad_words",): ("prompt_tokens", 16, 17),
+    }
+    assert (found.exit_status, len(found.finds), found.boots) == (1, 5, len(rig.seen("boot")))
+    assert (found.coverage[0].not_reached, found.coverage[0].kept_out > 0) == (0, True)
+    assert sorted(folder.name for folder in (rig.out / "bugs").iterdir()) == sorted(runs(found))
+    assert ElementTree.parse(rig.out / "junit.xml").getroot().get("failures") == "5"
+    assert len(harness.history(rig.out)) == 5
+    warned = {name: "security policy" in harness.render(result) for name, result in runs(found).items()}
+    assert (sum(warned.values()), "security policy" in (rig.out / "summary.md").read_text()) == (4, True)
+
+
+def test_what_the_server_rejects_is_learned_and_a_healthy_one_gives_nothing(rig):
+    rejections = ("'min_p' in body", "'echo' in body and 'stop' in body")
+    found = hunt(rig, *({"when": each, "do": "reject"} for each in rejections), request=NARROW)
+    (coverage,) = found.coverage
+    assert (found.exit_status, found.finds, found.boots, coverage.not_reached) == (0, [], 1, 0)
+    assert [name for name in coverage.rejected_features if "hang_up" not in name] == ["min_p"]
+    bodies = [request["body"] for request in rig.seen("request")]
+    assert (sum("min_p" in body for body in bodies), sum("echo" in body and "stop" in body for body in bodies)) <= (
+        2,
+        3,
+    )
+    assert {(100 <= each["prompt"] <= 120, each["body"]["temperature"]) for each in rig.seen("request")} == {(True, 0)}
+    assert not (rig.out / "bugs").exists()
+
+
+def test_a_failure_that_does_not_come_again_is_listed_apart_with_its_traffic(rig):
+    found = hunt(
+        rig, "n == 3 and not __import__('os').path.exists('once') and not open('once', 'w').close()", request=NARROW
+    )
+    assert (found.bugs, [find.fate for find in found.finds], found.exit_status) == ([], ["not-reproduced"], 1)
+    summary = (rig.out / "summary.md").read_text()
+    assert ("## Not reproduced" in summary, json.dumps(found.finds[0].traffic) in summary) == (True, True)
+
+
+def test_a_bug_that_needs_an_earlier_request_is_reproduced_with_it(rig):
+    fault = "(max_tokens == 1 and env.update(ARMED='1')) or (max_tokens == 64 and 'ARMED' in env)"
+    (result,) = runs(hunt(rig, fault, request=NARROW, options={"max_boots": 14})).values()
+    assert result.findings[0].confirmed
+    assert {step["max_tokens"] for step in result.settings["workload"]["steps"]} >= {1, 64}
+
+
+def test_a_bug_that_any_request_has_is_bisected_on_k_and_found_once_in_a_matrix(rig):
+    server = SMALL | {"speculative": DRAFT["speculative"] | {"num_speculative_tokens": 3}}
+    found = hunt(rig, "k >= 3", server=server, matrix={"prefix_caching": [True, False]})
+    (result,) = runs(found).values()
+    assert (result.findings[0].axis, boundary(result.findings[0])) == (
+        "num_speculative_tokens",
+        ("boundary", 2, 3, True),
+    )
+    assert [(find.fate, find.variant["prefix_caching"]) for find in found.finds] == [("bug", True), ("repeat", False)]
+
+
+def test_a_hunt_keeps_to_its_boots_and_resumes_with_its_seed(rig):
+    file = rig.write(FIVE_BUGS[0], server=SMALL, request=NARROW, ladder=None)
+    done = command("hunt", file, "--out", rig.out, "--max-boots", 1)
+    assert (done.returncode, len(rig.seen("boot")), "--resume" in done.stdout) == (1, 1, True), done.stderr
+    seed = journal(rig.out)[0]["verifying"]["hunting"]
+    assert "cannot go on with another" in command("hunt", file, "--out", rig.out, "--resume", "--seed", seed + 1).stderr
+    found = harness.hunt(harness.load_scenario(file), out=rig.out, resume=True)
+    assert (found.seed, len(found.bugs), found.coverage[0].not_reached) == (seed, 1, 0)
+    traffic = [event["step"]["traffic"] for event in journal(rig.out) if event["event"] == "probe"]
+    assert traffic[0] == {"request": {**NARROW, "prompt_tokens": 100, "max_tokens": 4}, "workload": {}}
+
+
+def test_a_pooling_server_gets_embeddings(rig):
+    server = {"max_model_len": 64, "args": {"runner": "pooling", "max-num-seqs": 2}}
+    (result,) = runs(hunt(rig, "prompt == 64", server=server)).values()
+    assert (result.settings["request"]["api"], *boundary(result.findings[0])) == (
+        "embeddings",
+        "boundary",
+        63,
+        64,
+        True,
+    )
+
+
+def test_a_server_that_will_not_start_is_not_tested(rig):
+    found = hunt(rig, {"when": "True", "do": "die at boot", "log": "refusal"})
+    assert (found.exit_status, found.boots, "would not start" in found.coverage[0].trouble) == (125, 1, True)
+
+
+def test_a_server_that_crashes_as_it_starts_is_one_bug(rig):
+    found = hunt(rig, {"when": "True", "do": "die at boot", "log": "type"})
+    assert (found.exit_status, [find.failure.symptom for find in found.finds], len(found.bugs)) == (1, ["boot"], 1)
+
+
+def test_it_asks_before_it_hunts_on_a_server_that_it_did_not_start(rig):
+    done = command("hunt", rig.write(), "--url", "http://127.0.0.1:1")
+    assert (done.returncode, "Add --yes" in done.stderr, Path("results").exists()) == (2, True, False)
+
+
+@pytest.mark.parametrize(
+    ("blocks", "said"),
+    [
+        ({"checks": {"control": True}, "server": DRAFT}, "two boots"),
+        ({"matrix": {"max_tokens": [1, 2]}}, "varies the server"),
+    ],
+)
+def test_what_a_hunt_cannot_do_is_refused(rig, blocks, said):
+    with pytest.raises(harness.UsageError, match=said):
+        hunt(rig, **blocks)
