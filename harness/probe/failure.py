@@ -215,7 +215,7 @@ def _are_two_branches(a: Failure, b: Failure) -> bool:
     one, other = (_FRAMES.findall(each.excerpt)[-2:] for each in (a, b))
     if len(one) < 2 or len(other) < 2 or (one[1][1], other[1][1]) != (a.function, b.function):
         return False
-    return one[1][0] == other[1][0] and (one[0] == other[1] or other[0] == one[1])
+    return bool(one[1][0] == other[1][0] and (one[0] == other[1] or other[0] == one[1]))
 
 
 def _compare_unexplained(a: Failure, b: Failure) -> Likeness:

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import harness
-from harness.probe.failure import Failure, Gauges, Likeness, compare_failures
+from harness.probe.failure import Failure, Gauges, Likeness, compare_failures, may_be_one_bug
 from harness.scenario.schema import FailurePattern
 
 SAME, DIFFERENT, UNKNOWN = Likeness.SAME, Likeness.DIFFERENT, Likeness.UNKNOWN
@@ -237,3 +237,16 @@ def test_the_kind_hang_names_a_live_hang_whatever_it_is_saved_as():
     hung, dead = (Failure(symptom=symptom, kind="unknown") for symptom in ("hang", "crash"))
     assert (hung.has_kind("hang"), hung.has_kind("unknown"), dead.has_kind("hang")) == (True, True, False)
     assert Failure(symptom="crash", kind="gpu-fault").has_kind("illegal-memory-access")
+
+
+def test_a_torch_check_in_a_helper_may_be_that_of_its_caller():
+    outer = traceback("RuntimeError: index 9 is out of bounds", "apply", "y = x.gather(k)")
+    helper = '  File "/venv/site-packages/vllm/layer.py", line 9, in apply_only\n    y = x.topk(k)\n'
+    inner = outer.replace("RuntimeError: index 9 is out of bounds", helper + "RuntimeError: k out of range")
+    assert (compare_failures(failure(outer), failure(inner)), may_be_one_bug(failure(inner), failure(outer))) == (
+        UNKNOWN,
+        True,
+    )
+    sibling = traceback("RuntimeError: k out of range", "apply_only", "y = x.topk(k)")
+    elsewhere, other_class = inner.replace('layer.py", line 9', 'other.py", line 9'), inner.replace("Runtime", "Index")
+    assert [may_be_one_bug(failure(outer), failure(each)) for each in (sibling, elsewhere, other_class)] == [False] * 3
