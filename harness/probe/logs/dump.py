@@ -10,6 +10,8 @@ _COUNT = r"\d{1,12}\b"  # a longer number is no count of tokens
 _NEW_REQUEST = re.compile(rf"([^,]+),\s*prompt_token_ids_len=({_COUNT})")
 _SCHEDULED = re.compile(rf"\s*'?([^\s']+)'?: ({_COUNT})")
 _MAX_REQUESTS = 64
+_LONGEST_PARAMS = 20_000  # characters
+_PIECE = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[][(){},]""")
 
 
 def scheduled_requests(text: str) -> tuple[ScheduledRequest, ...]:
@@ -33,6 +35,27 @@ def scheduled_requests(text: str) -> tuple[ScheduledRequest, ...]:
         for name, computed, output in zip(names, _counts(cached, "num_computed_tokens"), generated, strict=False)
     ]
     return tuple(found[:_MAX_REQUESTS])
+
+
+def sampling_params(text: str) -> tuple[dict[str, str], ...]:
+    """Return the SamplingParams of each new request in the failed step, with each value as it is written."""
+    parts = text.split("sampling_params=SamplingParams(", _MAX_REQUESTS)[1:]
+    return tuple(_keywords(part[:_LONGEST_PARAMS]) for part in parts)
+
+
+def _keywords(text: str) -> dict[str, str]:
+    """Return the keyword arguments of a call, from the text after its bracket. One that is cut off is left out."""
+    found, depth, start = {}, 0, 0
+    for piece in _PIECE.finditer(text):
+        depth += (piece[0] in "([{") - (piece[0] in ")]}")
+        if depth < 0 or (depth == 0 and piece[0] == ","):
+            name, _, value = text[start : piece.start()].strip().partition("=")
+            if name.isidentifier():
+                found[name] = value
+            start = piece.end()
+        if depth < 0:
+            break
+    return found
 
 
 def _items(text: str, opening: str, closing: str) -> list[str]:

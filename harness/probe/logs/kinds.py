@@ -45,6 +45,18 @@ ECHO = re.compile(
     r"|Engine core initialization failed|WorkerProc initialization failed|Engine process failed to start"
     r"|Connection (?:closed|reset) by peer|^(?:BrokenPipe|EOF)Error|RuntimeError: cancelled|CancelledError"
 )
+# How the common echoes start, for one that is cut off before the words that ECHO looks for.
+ECHO_STARTS = (
+    "vllm.v1.engine.exceptions.EngineDeadError",
+    "vllm.v1.engine.exceptions.EngineGenerateError",
+    "vllm.engine.async_llm_engine.AsyncEngineDeadError",
+    "asyncio.exceptions.CancelledError",
+    "RuntimeError: Worker failed with error",
+    "RuntimeError: Executor failed",
+    "RuntimeError: Engine core initialization failed",
+    "RuntimeError: Engine process failed to start",
+    "Exception: WorkerProc initialization failed",
+)
 IGNORED_EXCEPTIONS = {"KeyboardInterrupt", "SystemExit", "GeneratorExit"}
 # An error that is logged at one of these levels was handled.
 HARMLESS_LEVELS = {"DEBUG", "INFO", "WARNING"}

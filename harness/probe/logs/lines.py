@@ -18,6 +18,9 @@ _RANK_PREFIXES = re.compile(r"(?:\((?:Worker|EngineCore)\w* pid=\d+\) )+")
 _MAX_RANKS = 64
 _MAX_ORIGINS = 1000
 _JSON_TEXT = ("log", "message", "msg", "exc_info", "exception", "stack_info")
+_LOGFMT_START = re.compile(r"(?<!\S)(?:time|ts|level)=")
+_LOGFMT_FIELD = re.compile(r'([\w.-]++)=("(?:[^"\\]|\\.)*+"|[^\s"]*+)\s*+')
+_LOGFMT = re.compile(rf"(?:{_LOGFMT_FIELD.pattern})+")
 _JSON_PROCESS = ("vllm_process_name", "processName", "process_name")
 
 
@@ -74,7 +77,7 @@ class LineParser:
 
     def parse(self, text: str, margin: int = 0) -> Iterator[Line]:
         """Yield the lines of the next part of the log. `margin` is the indentation that all its lines have."""
-        lines = (_plain(raw).removeprefix(" " * margin) for raw in text.split("\n") if raw)
+        lines = (_logfmt_as_json(_plain(raw)).removeprefix(" " * margin) for raw in text.split("\n") if raw)
         return self._parse([self._untangler.untangle(line) for line in lines], Line("", "", "", ""))
 
     def _parse(self, raw: Sequence[str], outer: Line) -> Iterator[Line]:
@@ -109,6 +112,21 @@ def _unpacked(line: Line) -> tuple[Line | None, list[Line]]:
     values = (value if isinstance(value, list) else [value] for value in map(record.get, _JSON_TEXT))
     parts = (part for value in values for inner in value for part in _as_text(inner).splitlines())
     return outer, [outer._replace(text=part) for part in parts]
+
+
+def _logfmt_as_json(line: str) -> str:
+    """Rewrite a record such as `level=error msg="..." model=m` as a JSON record. Return any other line unchanged."""
+    start = _LOGFMT_START.search(line) if "msg=" in line or "message=" in line else None
+    if not (start and _LOGFMT.fullmatch(line, start.start())):
+        return line
+    try:
+        fields = _LOGFMT_FIELD.findall(line, start.start())
+        record = {name: json.loads(text, strict=False) if text[:1] == '"' else text for name, text in fields}
+    except ValueError:
+        return line
+    if record.get("level", "").lower() == "info":  # at this level, wrappers relay all that vLLM prints
+        del record["level"]
+    return line[: start.start()] + json.dumps(record)
 
 
 def _plain(raw: str) -> str:

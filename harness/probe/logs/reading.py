@@ -26,6 +26,7 @@ class Reading:
     signalled: bool = False  # vLLM was told to shut down before anything went wrong
     incidents: list[Incident] = field(default_factory=list)
     scheduled: tuple[ScheduledRequest, ...] = ()
+    sampling: tuple[dict[str, str], ...] = ()  # of the new requests among those
     kernel: str | None = None  # the first that the log names as faulting
     finished: bool = False  # the server restarted after a fatal incident, so the rest of the log is ignored
     stall: Stall = field(default_factory=Stall)
@@ -85,7 +86,8 @@ class Reading:
         if self._note_server_state(line.text) or self.signalled:
             return
         if dump.MARKER in line.text:
-            self.scheduled = self.scheduled or dump.scheduled_requests(whole)
+            if not self.scheduled:
+                self.scheduled, self.sampling = dump.scheduled_requests(whole), dump.sampling_params(whole)
             return
         self.kernel = self.kernel or kernel_in(line.text)
         if kinds.SURVIVED.match(line.text) and len(self._surviving) < _MAX_WRITERS:

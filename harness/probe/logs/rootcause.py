@@ -87,10 +87,11 @@ def _root(incidents: list[Incident], booting: bool) -> Incident:
 def _telling(incidents: list[Incident]) -> list[Incident]:
     """Leave out the incidents that say less than another does.
 
-    Those are a traceback that is cut off before its exception, an exception that is quoted without its traceback, and
-    an exception from the clean-up that follows a failure.
+    Those are a traceback that is cut off before or in its exception, an exception that is quoted without its
+    traceback, and an exception from the clean-up that follows a failure.
     """
     whole = [i for i in incidents if i.native or i.chain[0].exception]
+    whole = [i for at, i in enumerate(whole) if not _is_cut_off_echo(i, whole[:at])]
     causes = [i for i in whole if not i.survived and kind_of(i) not in kinds.PEER_FAILURES]
     if not causes:
         return [i for i in incidents if i in whole or i.chain[0].functions]
@@ -98,6 +99,20 @@ def _telling(incidents: list[Incident]) -> list[Incident]:
         whole = [i for i in whole if not i.late or kind_of(i) in _OWN_FAULTS]
     traced = [raised.text for i in whole for raised in i.chain if raised.functions]
     return [i for i in whole if i.native or i.chain[0].functions or not _is_quoted(i.chain[0], traced)]
+
+
+def _is_cut_off_echo(incident: Incident, earlier: list[Incident]) -> bool:
+    """Return True if an exception that follows a whole traceback is only the start of that one, or of an echo."""
+    raised = incident.chain[0]
+    traced = [each for other in earlier if not other.survived for each in other.chain if each.functions]
+    if incident.native or len(incident.chain) > 1 or not traced:
+        return False
+    start = raised.text.rstrip(": \n")
+    texts = [each.text.rstrip(": \n") for each in traced if raised.function in {None, each.function}]
+    # A bare `RuntimeError` that vLLM announced as fatal is more likely whole than the start of an echo.
+    if not (incident.fatal and start in {"RuntimeError", "Exception"}):
+        texts += kinds.ECHO_STARTS
+    return any(text.startswith(start) and text != start for text in texts)
 
 
 def _is_quoted(raised: Raised, texts: list[str]) -> bool:

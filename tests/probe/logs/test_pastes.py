@@ -1,5 +1,7 @@
 """Logs as people paste them: behind other loggers, broken by a terminal, cut off, and inside an issue."""
 
+import json
+
 import pytest
 
 from tests.probe.logs.test_explain import (
@@ -148,3 +150,24 @@ def test_the_environment_does_not_finish_a_cut_off_traceback():
 
 def test_a_prefix_is_learnt_deep_in_a_long_log():
     assert root(DISGUISES["a logger of its own"](SERVED * 700 + CRASH)) == ROOT
+
+
+@pytest.mark.parametrize(
+    ("function", "error"),
+    [
+        ("rotate", "IndexError: index 512 is out of bounds"),
+        ("handle", "vllm.v1.engine.exceptions.EngineDeadError: see above"),
+        ("wait", "RuntimeError: Engine core initialization failed."),
+    ],
+)
+def test_an_echo_that_is_cut_off_anywhere_never_beats_a_whole_traceback(function, error):
+    whole = by("EngineCore", traceback("rotate", "IndexError: index 512 is out of bounds"))
+    for end in range(1, len(error)):
+        cause = explain(whole + traceback(function, error[:end]).rstrip())
+        assert (cause.function, cause.message) == ("rotate", "index 512 is out of bounds"), error[:end]
+
+
+@pytest.mark.parametrize("start", ['time="2026-02-03T11:05:40Z" level=error', "web-1  | level=info"])
+def test_logfmt(start):
+    cause = explain(each_line(lambda line: f"{start} msg={json.dumps(line)} model=qwen")(BARE))
+    assert (cause.exception, cause.function, cause.message) == ("IndexError", "rotate", "no")
