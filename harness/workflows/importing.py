@@ -9,6 +9,7 @@ from harness.base.errors import UsageError
 from harness.base.terms import Kind, Symptom
 from harness.probe.failure import Cause, ScheduledRequest
 from harness.probe.logs.reader import read_log
+from harness.probe.logs.reading import Reading
 from harness.scenario.importer.convert import Imported, convert
 from harness.scenario.importer.requests.choose import Reported
 from harness.scenario.importer.text import MAX_BYTES
@@ -29,15 +30,17 @@ def import_launch(source: str | os.PathLike[str] | IO[bytes], *, line: int | Non
         except OSError as error:
             raise UsageError(f"{source}: {error.strerror}") from None
     raw = source.read(MAX_BYTES + 1)
-    return convert(raw, _reported(read_log(io.BytesIO(raw)).cause()), line)
+    return convert(raw, _reported(read_log(io.BytesIO(raw))), line)
 
 
-def _reported(cause: Cause) -> Reported:
+def _reported(reading: Reading) -> Reported:
     """Return what a scenario can take from the failure in a paste."""
+    cause = reading.cause()
     if cause.kind == Kind.HOST_ERROR:
         return Reported(caution=f"the paste's error is a problem of the reporter's host, not of vLLM: {cause.cure}")
     lengths = tuple(filter(None, map(_prompt_length, cause.scheduled)))
-    return Reported(_look_for(cause), lengths, max((each.generated_tokens for each in cause.scheduled), default=0))
+    generated = max((each.generated_tokens for each in cause.scheduled), default=0)
+    return Reported(_look_for(cause), lengths, generated, reading.sampling)
 
 
 def _look_for(cause: Cause) -> dict[str, str]:

@@ -17,6 +17,7 @@ from harness.scenario.importer.shell import Variables
 
 _OPENERS = {"if", "elif", "while", "until", "for"}
 _CLOSERS = {"fi", "esac", "done", "}"}
+_BODY_RUNS: dict[str, Verdict] = {"function": None, "unused function": False}
 _JOINS = {"&&": both, "||": either}
 
 
@@ -73,7 +74,7 @@ class Branches:
             self._read_patterns(self.constructs[-1], words, separator)
             return
         if len(words) == 1 and separator == "()":
-            self.opener = "function"
+            self.opener = "function" if self.shell.paste.may_call(words[0]) else "unused function"
         elif words and not self._follow_keyword(words):
             self.shell.run(words, line)
             is_test = words[0] in conditions.TESTS or self.opener
@@ -129,7 +130,7 @@ class Branches:
         """Apply `then`, `do` or `{`. Without the keyword that goes before it, `then` or `do` is prose."""
         opener, self.opener = self.opener, ""
         if word == "{":
-            self._open("}", None if opener == "function" else True)
+            self._open("}", _BODY_RUNS.get(opener, True))
         elif word == "do" and opener:
             self._open("done", negated(self.status) if opener == "until" else self.status)
         elif opener == "elif" and (construct := self._innermost("fi")):

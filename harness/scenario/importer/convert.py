@@ -19,7 +19,7 @@ from harness.scenario.importer import environment, legacy_flags
 from harness.scenario.importer.choose import choose
 from harness.scenario.importer.hazards import hazards
 from harness.scenario.importer.launch import CLOSE, OPEN, UNRESOLVED, Paste
-from harness.scenario.importer.requests import choose as requests
+from harness.scenario.importer.requests import choose as requests, dumps
 from harness.scenario.importer.requests.choose import Reported
 from harness.scenario.importer.server import Builder, texts
 from harness.scenario.importer.text import read_text
@@ -52,7 +52,7 @@ def convert(raw: bytes, reported: Reported, line: int | None) -> Imported:
 
 def _convert(raw: bytes, reported: Reported, paste: Paste, line: int | None) -> Imported:
     """Choose a launch in the text, and build its scenario and notes."""
-    text = read_text(io.BytesIO(raw))
+    text = paste.text = read_text(io.BytesIO(raw))
     chosen = choose(text, paste, line)
     launch, flags = chosen.launch, chosen.flags
     environment.reconcile(text, launch, paste)
@@ -66,7 +66,9 @@ def _convert(raw: bytes, reported: Reported, paste: Paste, line: int | None) -> 
         sent, unread = requests.choose(as_pasted.read(), text)
     if sent:
         requests.address_adapter(sent, flags.get("lora-modules"))
-    rest = requests.blocks(sent, reported, server.get("max_model_len"))
+    dumped, not_taken = dumps.request_of(reported, sent)
+    unread += not_taken
+    rest = requests.blocks(sent, dumped, reported, server.get("max_model_len"))
     if redactor.data([block for _, block in rest]) != [block for _, block in rest]:
         launch.cautions.append("a secret in the request was masked; put it back if it matters")
     left_out = _printable_notes([*launch.left_out, *(sent.left_out if sent else ()), *unread], redactor)

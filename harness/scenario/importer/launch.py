@@ -53,7 +53,13 @@ class Paste:
     undecided: set[str] = field(default_factory=set)  # variables that depend on a branch which may be taken
     undone: dict[str, str] = field(default_factory=dict)  # by variable, the note on a branch's change to it
     left_out: list[str] = field(default_factory=list)  # notes that belong to no single launch
+    text: str = ""  # all of the paste
     budget: int = 500_000  # characters parsed or expanded; a long real launch takes a hundredth of it
+
+    def may_call(self, function: str) -> bool:
+        """Return False if the name of a shell function occurs only once in the paste, where it is defined."""
+        self.spend(len(self.text) // 2000)
+        return len(re.findall(rf"{re.escape(function)}\b(?<!\w{re.escape(function)})", self.text)) != 1
 
     def use(self, name: str) -> None:
         """Record that a variable is used. If a branch's change to it was undone, that now matters and is noted."""

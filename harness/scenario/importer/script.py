@@ -75,6 +75,7 @@ class Script:
     def read(self, text: str, line: int, continued: bool = False) -> None:
         """Read shell text whose first line has the number `line`. If `continued`, its open branches stay open."""
         text = re.sub(r"(?m)^([ \t]*)(?:Environment=|\$env:|ENV (?=\w+=))", r"\1export ", text) + "\n"
+        text = re.sub(r"(?m)^([ \t]*+)function (\w++) ?(?:\(\))? ?\{", r"\1\2() {", text)
         at = 0
         while at < len(text):
             end = text.index("\n", at)

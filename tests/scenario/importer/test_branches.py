@@ -23,6 +23,8 @@ SERVE = "\nvllm serve org/m --seed $S"
         "S=1\nif false; then if true; then S=2; fi; S=3; fi",
         "S=1\nwhile [[ $# -gt 0 ]]; do case $1 in *) S=2; shift ;; esac; done",
         'S=1\nif [ "$1" = -h ]; then\ncat <<EOF\nusage\nEOF\nS=2\nfi',
+        "S=1\nslow() { S=2; }",
+        "S=1\nfunction slow {\n  S=2\n}",
         "set -- 2 1\nshift\nS=$1",
         "```\nif false; then\n```\nS=1",
     ],
@@ -40,7 +42,8 @@ def test_the_defaults_choose_the_branch(script):
         "S=1\nif [ -d /a ]; then T=1; fi\nif [ -n $T ]; then S=2; fi",
         'S=1\ncase "$(uname -m)" in aarch64) S=2 ;; esac',
         "for n in 1 2; do S=$n; done",
-        "S=1\nslow() { S=2; }",
+        "S=1\nslow() { S=2; }\nslow",
+        "S=1\nfunction slow {\n  S=2\n}\nslow",
     ],
 )
 def test_an_undecided_value_is_left_to_the_user(script):

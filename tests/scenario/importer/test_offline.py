@@ -107,3 +107,15 @@ def test_the_engines_line_keeps_a_separate_draft():
 @pytest.mark.parametrize(("launch", "length"), [("vllm serve org/m", None), ("LLM(model=path)", 8192)])
 def test_the_engines_line_is_the_last_resort(launch, length):
     assert server(f"{launch}\n{ENGINE}").get("max_model_len") == length
+
+
+def test_statements_that_change_a_variable_in_place():
+    paste = """
+        kw = {"model": "m", "seed": 1, "dtype": "half"}
+        kw |= {"max_num_seqs": 2}
+        kw["seed"] += 4
+        del kw["dtype"]
+        os.environ |= {"VLLM_A": "1"}
+        LLM(**kw)
+    """
+    assert server(paste) == {"model": "m", "args": {"seed": 5, "max-num-seqs": 2}, "env": {"VLLM_A": "1"}}

@@ -78,7 +78,7 @@ def test_a_benchmark():
         {"requests": 8, "concurrency": 8},
         {"concurrency": [1, 8]},
     )
-    assert notes == "of the benchmark on line 6: --burstiness"
+    assert notes.splitlines()[0] == "of the benchmark on line 6: --burstiness"
 
 
 @pytest.mark.parametrize(
@@ -214,3 +214,39 @@ def test_a_curl_in_a_loop(before, repeated):
 
 def test_talk_of_a_call_is_no_request():
     assert imported("It dies in my client.chat.completions.create() call, as SamplingParams(n=2) isn't set.")[1] == ""
+
+
+def test_a_request_that_is_built_in_place():
+    scenario, _ = fenced(
+        "p = 'a'\np += 'b'\nps = [p]\nps *= 3\nn = 9\nn //= 2\nllm.generate(ps, SamplingParams(max_tokens=n))"
+    )
+    assert (scenario.request.prompt, scenario.request.max_tokens, scenario.workload.concurrency) == ("ab", 4, 3)
+
+
+def test_other_calls_of_the_engine_are_named():
+    _, notes = fenced("e = LLM('org/m')\ne.get_tokenizer()\ne.sleep(level=2)\ne.generate('a')\n```\n```\ne.wake_up()")
+    assert ("e.sleep()" in notes, "e.wake_up()" in notes, "tokenizer" in notes) == (True, True, False)
+    assert "cannot call /sleep" in fenced("curl -X POST 'localhost:8000/sleep?level=1'")[1]
+
+
+def test_a_benchmark_that_varies_its_output_says_so():
+    assert "from about 100 to 1900" in fenced("vllm bench serve --random-output-len 1000 --random-range-ratio 0.9")[1]
+
+
+def dumped(*params):
+    new = (
+        f"NewRequestData(req_id=a,prompt_token_ids_len=50,sampling_params=SamplingParams({each}),num_computed_tokens=0)"
+        for each in params
+    )
+    lines = [f"Dumping scheduler output: [{', '.join(new)}]", "EngineCore encountered a fatal error.", "KeyError: 1"]
+    return "".join(f"ERROR 01-02 03:04:05 [core.py:1] {line}\n" for line in lines)
+
+
+def test_the_sampling_params_of_a_dump_are_carried_over_or_named():
+    params = "n=1, temperature=0.6, top_p=1.0, top_k=20, stop=['),'], max_tokens=900, structured_outputs=S(a=1, seed=2)"
+    scenario, notes = fenced(dumped(params))
+    assert request_of(scenario) == {"max_tokens": 900, "temperature": 0.6, "extra_body": {"top_k": 20}}
+    assert notes.endswith("cannot be carried over: stop, structured_outputs")
+    _, notes = fenced(dumped("top_k=20, max_tokens=40000", "top_k=3, max_tokens=40000"))
+    assert ("max_tokens 40000; the request gets 16" in notes, "others differ in: top_k" in notes) == (True, True)
+    assert "does not set: min_p" in fenced(f"{WAYS['curl']}\n```\n```\n{dumped('top_k=5, min_p=0.1')}")[1]

@@ -26,6 +26,7 @@ _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Lt: operator.lt,
     ast.LtE: operator.le,
 }
+_UNARY: dict[type, Callable[[Any], Any]] = {ast.USub: operator.neg, ast.Not: operator.not_}
 _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "int": int,
     "float": float,
@@ -141,12 +142,12 @@ class Scope:
                 return self.value(then if self._known(test) else otherwise)
             case ast.BoolOp(sign, [first, second]):
                 return self.value(first if bool(self._known(first)) == isinstance(sign, ast.Or) else second)
-            case ast.UnaryOp(ast.USub(), operand):
-                return -self._known(operand)
-            case ast.UnaryOp(ast.Not(), operand):
-                return not self._known(operand)
+            case ast.UnaryOp(sign, operand):
+                return _UNARY[type(sign)](self._known(operand))
             case ast.BinOp(left, ast.Add(), right):
                 return _sum(self.value(left), self.value(right))
+            case ast.BinOp(left, ast.BitOr(), right):
+                return self._union(left, right)
             case ast.BinOp(left, ast.Mult(), right):
                 return self._product(self._known(left), self._known(right))
             case ast.ListComp(item, [ast.comprehension(ast.Name(name), source, [])]):
@@ -176,6 +177,13 @@ class Scope:
             case [_, default] if re.fullmatch(r"(?:os\.)?(?:getenv|environ\.get)", ast.unparse(call.func)):
                 return self.value(default)
         raise ValueError
+
+    def _union(self, left: ast.expr, right: ast.expr) -> dict[str, Any]:
+        """Return the value of `left | right`. Raise ValueError if neither is a mapping that the paste gives."""
+        merged = self._mapping([(None, left), (None, right)])
+        if merged.keys() == {MORE}:
+            raise ValueError
+        return merged
 
     def _product(self, left: Any, right: Any) -> Any:
         """Multiply two numbers, or repeat a text or a list. Raise ValueError if the result would be too long."""

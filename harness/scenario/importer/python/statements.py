@@ -13,8 +13,9 @@ from harness.scenario.importer.text import Block
 _PROMPT = re.compile(r"^(?:>>>|\.\.\.|In \[\d+\]:) ")
 _ONE_LINER = re.compile(r""".{0,500}?\bpython[\d.]* -c (["'])(.*)\1\s*""")
 _STATEMENT = re.compile(
-    r"""[ \t]*+(?:(?:async )?def |(?:class|from|import|return) |(?:if|for|while|with|try)\b"""
-    r"""|[A-Za-z_][\w.,\[\]"' :]{0,80}[=(]|\[[\w. ]{1,80}\()"""
+    r"""[ \t]*+(?:(?:async )?def |(?:class|del|from|import|return) |(?:if|for|while|with|try)\b"""
+    r"""|[A-Za-z_][\w.,\[\]"' :]{0,80}[=(]|\[[\w. ]{1,80}\("""
+    r"""|[A-Za-z_][\w.]{0,80}(?:\[.{1,80}\])? *+(?:[-+*/%&|^@]|//|\*\*|<<|>>)?=)"""
 )
 _LONGEST_STATEMENT = 200  # lines
 _NEAR = 4  # blocks, with the prose between them

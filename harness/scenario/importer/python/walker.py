@@ -105,8 +105,15 @@ class Walker:
                     self._assign(target, self.scope.value(value), known=not _is_opaque(self.scope.value(value)))
             case ast.AnnAssign(target, _, ast.expr() as value):
                 self._assign(target, self.scope.value(value))
+            case ast.AugAssign(target, ast.BitOr(), value) if name_of(target) == "environ":
+                added = self.scope.value(value)
+                self._update(target, added if isinstance(added, dict) else {})
             case ast.AugAssign(target, sign, value):
-                self._assign(target, self.scope.value(ast.BinOp(target, sign, value)))
+                result = self.scope.value(ast.BinOp(target, sign, value))
+                self._assign(target, result, known=not _is_opaque(result))
+            case ast.Delete(targets):
+                for item in (each for each in targets if isinstance(each, ast.Subscript)):
+                    self._change(item.value, "pop", [self.scope.value(item.slice)])
 
     def _calls_in(self, node: ast.AST) -> None:
         """Interpret the calls in a statement or an expression, in the order in which Python makes them."""
@@ -152,7 +159,9 @@ class Walker:
     def _change(self, owner: ast.expr, method: str, items: list[Any]) -> None:
         """Apply `append` to a list, or `pop` to a mapping. After any other change, the owner has no value."""
         earlier = self.scope.value(owner)
-        if isinstance(earlier, list) and method == "append":
+        if name_of(owner) == "environ" and method == "pop" and items:
+            self.env.pop(str(items[0]), None)
+        elif isinstance(earlier, list) and method == "append":
             self._assign(owner, earlier + items)
         elif isinstance(earlier, dict) and method == "pop":
             self._assign(owner, {key: value for key, value in earlier.items() if key not in items[:1]})

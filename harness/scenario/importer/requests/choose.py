@@ -19,7 +19,6 @@ _LIKELY_LIMIT = 4096  # almost every model accepts this many tokens
 _PREFERENCE = {"crashes": 0, None: 1, "works": 2}  # by what the paste says of a request
 _ERROR = re.compile(r"(?<!except )\b([A-Z]\w{1,40}(?:Error|Exception)): \S")
 _MOST_RUNGS = 4
-_BEYOND = 16  # tokens to generate past the point at which the reporter's engine died
 _GUESS = "A proposal. Put rungs on both sides of the length that the report names; max is the longest that fits."
 
 
@@ -30,6 +29,7 @@ class Reported:
     look_for: dict[str, str] = field(default_factory=dict)
     lengths: tuple[int, ...] = ()  # of each prompt in the step that failed
     generated: int = 0  # the most tokens that one of them had generated
+    sampling: tuple[dict[str, str], ...] = ()  # the SamplingParams of each new one, as they are written
     caution: str = ""
 
 
@@ -83,14 +83,19 @@ def failure_cautions(reported: Reported, text: str) -> list[str]:
     return [f"the {error[1]} on line {line} does not say where vLLM failed, so any failure counts; set look_for"]
 
 
-def blocks(found: FoundRequest | None, reported: Reported, limit: Any) -> list[tuple[str, dict[str, Any]]]:
-    """Return the blocks of a scenario after `server`, each with a comment. `limit` is its max_model_len."""
+def blocks(
+    found: FoundRequest | None, dumped: dict[str, Any], reported: Reported, limit: Any
+) -> list[tuple[str, dict[str, Any]]]:
+    """Return the blocks of a scenario after `server`, each with a comment.
+
+    `dumped` is the request by the scheduler's dump, for when none was found. `limit` is the server's max_model_len.
+    """
     request, workload = (found.request, found.workload) if found else ({}, {})
     source = (
         f"From line {found.line} of the paste." if found else "As in the step that failed, by the scheduler's dump."
     )
     if not found and reported.lengths:
-        request = {"max_tokens": reported.generated + _BEYOND}
+        request = dumped
         workload = {"concurrency": len(reported.lengths)} if len(reported.lengths) > 1 else {}
     parts = [
         (source, {name: block for name, block in (("request", request), ("workload", workload)) if block}),

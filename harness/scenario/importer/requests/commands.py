@@ -139,9 +139,8 @@ def _bench(line: int, rest: str) -> FoundRequest | None:
     if (dataset := flags.pop("dataset-name", "random")) != "random":
         found.cautions.append(f"the benchmark's {dataset} prompts are replaced by generated ones; set their lengths")
     length, prefix = number(1024, "random-input-len", "input-len"), number(0, "random-prefix-len")
-    ends = [
-        int(length * (1 + sign * ratio)) + prefix for ratio in [number(0, "random-range-ratio")] for sign in (-1, 1)
-    ]
+    ratio = number(0, "random-range-ratio")
+    ends = [int(length * (1 + sign * ratio)) + prefix for sign in (-1, 1)]
     route = flags.pop("endpoint", ""), flags.pop("backend", flags.pop("endpoint-type", ""))
     api = api_of(route[0]) or {"openai-chat": "chat", "openai-embeddings": "embeddings"}.get(route[1], "completions")
     request = {
@@ -157,6 +156,7 @@ def _bench(line: int, rest: str) -> FoundRequest | None:
     }
     found.request |= {} if api == "embeddings" else {"temperature": number(None, "temperature")}
     found.request |= {"extra_body": extra} if extra else {}
+    found.cautions += _varied_output(found.request.get("max_tokens"), ratio)
     total, most, rate = number(1000, "num-prompts"), number(None, "max-concurrency"), number(None, "request-rate")
     found.workload = {"requests": total} | (
         {"rate": rate} if rate and not most else {"concurrency": min(most or total, total)}
@@ -166,3 +166,11 @@ def _bench(line: int, rest: str) -> FoundRequest | None:
         unused.append("--request-rate")
     found.left_out += [f"of the benchmark on line {line}: {', '.join(unused)}"] if unused else []
     return found
+
+
+def _varied_output(tokens: int | None, ratio: float) -> list[str]:
+    """Return a caution if the benchmark draws each reply's length from a range, which a scenario cannot do."""
+    if not (tokens and ratio):
+        return []
+    low, high = max(round(tokens * (1 - ratio)), 1), round(tokens * (1 + ratio))
+    return [f"--random-range-ratio also varies the output from about {low} to {high} tokens; here each gets {tokens}"]

@@ -15,6 +15,7 @@ _UNLIMITED_TOKENS = 256  # in place of "as many as fit"
 _MOST_PARTS = 16
 _LONGEST_LITERAL = 200_000  # characters
 _OTHER_ROUTE = re.compile(r"/(?:v\d/)?(?:responses|messages|rerank|score|pooling|classify|audio/\w+)/?$")
+_CONTROL_ROUTE = re.compile(r"/(?:sleep|wake_up|pause|resume|reset_\w+_cache|(?:un)?load_lora_adapter|collective_rpc)$")
 # crashladder sets these itself, or they only configure a client.
 _DROPPED = {"model", "stream_options", "timeout", "extra_headers", "extra_query"}
 
@@ -96,9 +97,11 @@ def _take_prompt(found: FoundRequest, api: str, prompt: Any) -> None:
 
 
 def refuse_other_route(url: str) -> None:
-    """Raise ValueError if a URL names a route that runs the model, and that a scenario's `request` cannot use."""
+    """Raise ValueError if a URL names a route that runs or changes the model, and that `request` cannot use."""
     if route := _OTHER_ROUTE.search(url):
         raise ValueError(f"only a replay can send to {route[0]}")
+    if route := _CONTROL_ROUTE.search(url.partition("?")[0]):
+        raise ValueError(f"a scenario's request cannot call {route[0]}")
 
 
 def api_of(url: str) -> str | None:

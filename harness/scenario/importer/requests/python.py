@@ -25,6 +25,11 @@ _SENDS = re.compile(
     r"|\.(?:request|stream)\(.POST|(?<![=\w])SamplingParams\("
 )
 _STARTS_A_CALL = re.compile(r"\s*+(?:\w++ ?= ?)?(?:await )?[\w.]*(?:\.(?:create|parse|post|generate)|SamplingParams)\(")
+_MAKES_AN_ENGINE = re.compile(
+    r"(?m)^[ \t>]*+([\w.]++)(?:: ?\w++)? ?= ?(?:\w+\.)?(?:Async)?LLM(?:Engine)?(?:\.from_\w+)?\("
+)
+_ONLY_READS = re.compile(r"\.(?:get_|is_|has_)|tokenizer|config\.")
+_MOST_ENGINES = 8
 _OVER_HTTP = {"post", "request", "stream", "Request"}
 _OFFLINE = {"generate": ("completions", "prompt"), "chat": ("chat", "messages"), "embed": ("embeddings", "input")}
 _PROMPT_KEYS = ("prompts", "prompt", "inputs", "messages", "prompt_token_ids")
@@ -38,8 +43,13 @@ _CONCURRENT = re.compile(r"\b(?:gather|ThreadPoolExecutor|Thread|create_task|Poo
 
 def read(text: str, problems: list[str]) -> list[FoundRequest]:
     """Return the request of each call. Add to `problems` each call that sends one and cannot be read."""
-    code = _code_blocks(text)
-    calls = _Calls(problems, is_offline="LLM" in text or "SamplingParams" in text)
+    is_offline = "LLM" in text or "SamplingParams" in text
+    engines = list(dict.fromkeys(_MAKES_AN_ENGINE.findall(text)))[:_MOST_ENGINES]
+    # A function that is passed the engine usually calls it `llm`.
+    names = "|".join(map(re.escape, [*engines, "llm"]))
+    of_engine = re.compile(rf"(?<![\w./])(?:{names})\.[\w.]++\(") if engines else None
+    code = _code_blocks(text, [_SENDS, *filter(None, [of_engine])])
+    calls = _Calls(problems, is_offline, of_engine)
     paste = Paste(budget=_BUDGET)
     try:
         program = statements.parse(code, paste)
@@ -59,12 +69,12 @@ def read(text: str, problems: list[str]) -> list[FoundRequest]:
     return found
 
 
-def _code_blocks(text: str) -> list[Block]:
-    """Return the blocks that may send a request, and those that may set their variables."""
+def _code_blocks(text: str, cues: list[re.Pattern[str]]) -> list[Block]:
+    """Return the blocks that have one of the cues, and those that may set their variables."""
     every = list(blocks(text))
     wanted: dict[int, Block] = {}
     for at, block in enumerate(every):
-        if statements.mentions(block, _SENDS):
+        if any(statements.mentions(block, cue) for cue in cues):
             wanted |= {each.line: each for each in (*statements.setup_among(every[:at]), block)}
     return [wanted[line] for line in sorted(wanted)]
 
@@ -75,11 +85,12 @@ class _Calls:
 
     problems: list[str]
     is_offline: bool
+    of_engine: re.Pattern[str] | None  # matches the start of a call of an offline engine's method
     sent: list[FoundRequest] = field(default_factory=list)
     unsent: list[FoundRequest] = field(default_factory=list)  # SamplingParams, for when no call that uses them is read
 
     def visit(self, call: ast.Call, walker: Walker) -> None:
-        """Record the request of a call, if it sends one."""
+        """Record the request of a call, if it sends one. Name any other call that may change the engine."""
         if name_of(call.func) == "SamplingParams":
             self.unsent.append(_offline_request(call.lineno, "generate", {"sampling_params": walker.scope.value(call)}))
             return
@@ -93,6 +104,10 @@ class _Calls:
             if walker.repeated:
                 found.cautions.append(MANY_TIMES)
             self.sent.append(found)
+        elif self.of_engine and not walker.untaken:
+            called = f"{ast.unparse(call.func)}("
+            if self.of_engine.fullmatch(called) and not _ONLY_READS.search(called):
+                self.problems.append(f"the call {called}) on line {call.lineno}; the scenario only sends requests")
 
     def _request_of(self, call: ast.Call, scope: Scope) -> FoundRequest | None:
         """Return the request that a call sends, or None if it sends none. Raise ValueError if it cannot be read."""
