@@ -8,7 +8,9 @@ from pydantic import BaseModel
 from harness.models.configs import ServerLimits
 from harness.models.limits import ModelLimits
 from harness.models.rules import Rule, allows_long, sums
+from harness.scenario import lengths
 from harness.scenario.schema import Point
+from harness.scenario.workload import leaves
 
 
 class ConfigWarning(BaseModel, frozen=True):
@@ -26,6 +28,7 @@ class ConfigWarning(BaseModel, frozen=True):
 def config_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
     """Yield every warning for one point."""
     yield from _length_warnings(point, limits)
+    yield from _below_one_warnings(point, limits.served)
     yield from _k_warnings(point, limits)
     if point.server.draft and re.search(r"position|seq_len|max_length", str(point.server.draft_config)):
         yield ConfigWarning(
@@ -98,6 +101,22 @@ def _length_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarni
                 "raise server.max_model_len",
             ),
         )
+
+
+def _below_one_warnings(point: Point, served: int | None) -> Iterator[ConfigWarning]:
+    """Yield a warning for each length `max-N` whose N leaves no prompt."""
+    if not served:
+        return
+    for request, _ in leaves(point.request, point.workload):
+        given, longest = request.prompt_tokens, served - request.generated
+        for length in (given.min, given.max) if isinstance(given, lengths.Lengths) else (given,):
+            if (below := lengths.below_longest(length)) and below >= longest:
+                yield ConfigWarning(
+                    code="below-one-token",
+                    message=f"{length} leaves no prompt: with the served limit of {served} and {request.generated} "
+                    f"generated tokens, max is {longest}. A prompt of 1 token would be sent.",
+                    ways_out=("subtract less from max", "raise server.max_model_len"),
+                )
 
 
 def _k_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:

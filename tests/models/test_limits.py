@@ -126,3 +126,9 @@ def test_offline_it_says_what_it_could_not_read(rig):
     unread = check(rig, server).unread
     assert "offline" in unread["org/target"]
     assert "not valid JSON" in unread[str(Path("draft").absolute())]
+
+
+@pytest.mark.parametrize("length", ["max-9000", {"min": "max-9000", "max": "max-1"}])
+def test_a_length_that_leaves_no_prompt_gets_a_warning(rig, length):
+    file = rig.write(server=models() | {"max_model_len": 400}, request={"prompt_tokens": length}, ladder=None)
+    assert [each.code for each in harness.check(harness.load_scenario(file)).warnings] == ["below-one-token"]
