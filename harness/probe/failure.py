@@ -124,6 +124,7 @@ class Failure(Cause, frozen=True):
     sent: int = 0  # how many requests the probe had sent by then
     at_once: int = 0  # of those, how many were in flight
     in_flight: tuple[InFlight, ...] = ()  # the first few of those in flight
+    hangs_up: bool = False  # a client of the probe closes its stream before the reply ends
     gauges: Gauges | None = None  # of a hung server whose log does not explain the hang
 
     @property

@@ -22,6 +22,7 @@ from harness.probe.traffic.trouble import ERROR, REJECTED, SHORT, WRONG, Trouble
 from harness.runtime.log import Log
 from harness.runtime.protocol import Instance, PortTakenError
 from harness.scenario.schema import Point, Timeouts
+from harness.scenario.workload import leaves
 
 if TYPE_CHECKING:
     from harness.probe.sender import Load
@@ -147,6 +148,7 @@ class Watch:
         prompts = spec.prefill_load(point, self.served.max_model_len)
         load = Load(self._endpoint, self.served, probe | {"skipped": skipped})
         player = load.player
+        hangs_up = any(request.hang_up_after for request, _ in leaves(point.request, point.workload))
         try:
             prefill = prefills.allowance_for(prompts, counted=bool(before))
             silence = Silence(self._timeouts.stall, prefill, player.started)
@@ -156,7 +158,7 @@ class Watch:
                 outcome = stall.outcome(postmortem)
             else:
                 load.close()
-                outcome = self._outcome_of_reply(load, postmortem, offset)
+                outcome = self._outcome_of_reply(load, postmortem, offset, hangs_up=hangs_up)
         finally:
             load.close()
 
@@ -172,7 +174,12 @@ class Watch:
         if outcome.status == Status.PASS and player.first_token and times_a_prefill:
             prefills.learn(prompts[0][0], player.first_token)
         self._log_start = offset if outcome.status == Status.PASS else self._log.size
-        traffic = {"sent": player.sent - player.canaries, "at_once": at_once, "in_flight": in_flight}
+        traffic = {
+            "sent": player.sent - player.canaries,
+            "at_once": at_once,
+            "in_flight": in_flight,
+            "hangs_up": hangs_up,
+        }
         return outcome.model_copy(
             update={
                 "failure": outcome.failure and outcome.failure.model_copy(update=traffic),
@@ -238,7 +245,7 @@ class Watch:
         too_long = seconds > max(self._timeouts.boot, silence.allowance(prefilling))
         return _Stall(seconds, compiling=sign) if sign and too_long else None
 
-    def _outcome_of_reply(self, load: "Load", postmortem: Postmortem, offset: int) -> Outcome:
+    def _outcome_of_reply(self, load: "Load", postmortem: Postmortem, offset: int, *, hangs_up: bool) -> Outcome:
         """Return the outcome of a load that ended without a hang. `offset` is the log's size when the probe began.
 
         After an error or a lost connection, wait a few seconds to tell a crash from an error in one request.
@@ -259,7 +266,8 @@ class Watch:
             dead = self.liveness.look()
         # An API server can outlive its engine and go on saying that it is healthy.
         if dead or postmortem.read().fatal or "EngineCore encountered an issue" in detail:
-            return postmortem.of_death(detail or "the request was answered in full")
+            ended = "no error before it hung up" if hangs_up else "the request was answered in full"
+            return postmortem.of_death(detail or ended)
 
         postmortem.since = offset
         cause = postmortem.read().cause()

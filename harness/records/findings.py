@@ -41,6 +41,8 @@ def finding_of(state: RunState, variant: int, verdict: Verdict) -> Finding:
     signature = verdict.failure.signature if verdict.failure else None
     rows, axis = _value_rows(plan, attempts, evidence, signature), state.started.axis
     reach = evidence.timeline.reach
+    # The search's confidence rests on a single edge, which scattered failures disprove.
+    confidence = None if verdict.conclusion == Conclusion.SCATTERED else verdict.confidence
     tried = {attempt.step.position for attempt in attempts if not attempt.step.span}
     return Finding(
         variant=state.started.variants[variant],
@@ -55,8 +57,8 @@ def finding_of(state: RunState, variant: int, verdict: Verdict) -> Finding:
         variation=verdict.variation,
         lag=None if reach == NEXT_PROBE else Lag(requests=reach.probes, seconds=reach.seconds),
         answered_first=bool(verdict.failure and shown and (verdict.failure.late or shown.outcome.answered)),
-        confidence=verdict.confidence and int(verdict.confidence * 10_000) / 10_000,
-        assumption=ASSUMPTION if verdict.confidence else None,
+        confidence=confidence and int(confidence * 10_000) / 10_000,
+        assumption=ASSUMPTION if confidence else None,
         other_failures=_other_failures(plan, attempts, evidence, signature),
         unsent=list(shown.outcome.unsent) if shown else [],
         tested=rows,

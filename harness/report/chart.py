@@ -5,6 +5,7 @@ Below it come the acceptance of drafted tokens along the same axis, and the sum 
 
 import textwrap
 from collections.abc import Sequence
+from math import nan
 from typing import TYPE_CHECKING, Any
 
 from harness.base.terms import Conclusion
@@ -237,10 +238,12 @@ def _acceptance(finding: Finding) -> list[tuple[Any, float]]:
 
 
 def _draw_acceptance(panel: "Axes", named: Sequence[tuple[str, Finding]], scale: Scale) -> None:
-    """Draw a line of acceptance for each of these variants."""
+    """Draw a line of acceptance for each of these variants. It breaks at a value where none was measured."""
     for (name, finding), style in zip(named, _LINES, strict=False):
         points = sorted((scale.place(value), percent) for value, percent in _acceptance(finding))
-        panel.plot(*zip(*points, strict=True), style, label=name.replace("\n", ", "), markersize=4, clip_on=False)
+        unmeasured = [(scale.place(row.value), nan) for row in finding.tested if row.measures.acceptance_rate is None]
+        line = sorted([*points, *unmeasured])
+        panel.plot(*zip(*line, strict=True), style, label=name.replace("\n", ", "), markersize=4, clip_on=False)
         if len(named) == 1:
             for place, percent in (points[0], points[-1]):
                 _write(panel, f"{percent:.0f}%", (place, percent), 0, below=percent > 80, color=_GREY)

@@ -62,13 +62,20 @@ def strays(finding: Finding, quote: Quote) -> Iterator[str]:
         )
 
 
+def how_it_ends(finding: Finding) -> str:
+    """Say how a failing request ends, when it gets no error itself."""
+    if finding.failure and finding.failure.hangs_up:
+        return "The client hangs up in the middle of the reply"
+    return "The failing request is answered in full"
+
+
 def lag(finding: Finding, quote: Quote) -> Iterator[str]:
     """Say how long after the failing request its error surfaces."""
     if not (late := finding.lag):
         return
     delays = [count_of(late.requests, "request")] if late.requests > 1 else []
     delays += [show_duration(late.seconds)] if late.seconds else []
-    yield f"The failing request is answered in full. Its error surfaces later, within {' and '.join(delays)}."
+    yield f"{how_it_ends(finding)}. Its error surfaces later, within {' and '.join(delays)}."
 
 
 def boots_of_each_side(finding: Finding, quote: Quote) -> Iterator[str]:
@@ -86,8 +93,8 @@ def boots_of_each_side(finding: Finding, quote: Quote) -> Iterator[str]:
 
 
 def confidence(finding: Finding, quote: Quote) -> Iterator[str]:
-    """Give the probability of the answer, and what that rests on."""
-    if finding.confidence is None:
+    """Give the probability of the answer, and what that rests on. Scattered failures have no single edge."""
+    if finding.confidence is None or finding.conclusion == Conclusion.SCATTERED:
         return
     percent = min(int(finding.confidence * 1000), 999) / 10
     between = f"is between {quoted_value(finding.passes_at, quote)} and {quoted_value(finding.fails_at, quote)}"

@@ -96,10 +96,21 @@ def _answer(finding: Finding, result: Result, budget: _Budget) -> Iterator[str]:
     per_line = -(-len(said) // budget.rows) or 1
     yield bullets(" ".join(said[start : start + per_line]) for start in range(0, len(said), per_line))
     if finding.tested:
-        differing, same = tables.what_differs(tables.results(result, finding, code, budget.rows))
-        yield table(differing) if differing else ""
-        figures = "; ".join(_figure(name, value) for name, value in same.items())
-        yield figures and f"{'The same in each row that has it. ' if differing else ''}{figures}."
+        yield from _results(tables.results(result, finding, code, budget.rows), finding)
+
+
+def _results(full: tables.Table, finding: Finding) -> Iterator[str]:
+    """Yield the table of what differs between the values, or else their names, and then what they share."""
+    differing, same = tables.what_differs(full)
+    news = tables.beyond_the_verdict(same, finding, len(full.rows))
+    figures = "; ".join(_figure(name, value) for name, value in news.items())
+    if differing:
+        yield table(differing)
+        yield figures and f"The same in each row that has it. {figures}."
+        return
+    tried = [f"Values of {full.header[0]} tried: {wording.listed([row[0] for row in full.rows])}."]
+    each = "The same for each. " if len(full.rows) > 1 else ""
+    yield " ".join([*(tried if finding.axis else ()), *([f"{each}{figures}."] if figures else ())])
 
 
 def _figure(column: str, value: str) -> str:

@@ -1,15 +1,16 @@
 """The options of a request, such as `top_k`, as a report names them."""
 
-from harness.base.text import show_value
+from harness.base.text import count_of, show_value
 from harness.probe.traffic import Data
 from harness.records.result import Finding
 from harness.scenario.schema import Point
-from harness.scenario.workload import leaves
+from harness.scenario.workload import Request, leaves
 
 # These fields are the request's content, or say only how its reply travels.
 _NO_OPTIONS = {"model", "prompt", "messages", "input", "cache_salt", "stream", "stream_options"}
 _USUAL = {"temperature": 0, "ignore_eos": True}
 _LONGEST_VALUE = 40
+_HANG_UP = "hang_up_after"  # no field of a body, but what the client does
 
 
 def named(body: Data) -> list[str]:
@@ -20,8 +21,9 @@ def named(body: Data) -> list[str]:
 
 def unusual(body: Data) -> list[str]:
     """Return the options that set a request apart from a greedy one of some length."""
-    usual = {name for name, value in _USUAL.items() if body.get(name) == value} | {"max_tokens"}
-    return named({name: value for name, value in body.items() if name not in usual})
+    usual = {name for name, value in _USUAL.items() if body.get(name) == value} | {"max_tokens", _HANG_UP}
+    hang_up = [f"client hang-up after {count_of(body[_HANG_UP], 'token')}"] if body.get(_HANG_UP) else []
+    return hang_up + named({name: value for name, value in body.items() if name not in usual})
 
 
 def of_failing_request(finding: Finding, point: Point) -> Data:
@@ -30,8 +32,13 @@ def of_failing_request(finding: Finding, point: Point) -> Data:
         bodies = [body for each in finding.shrunk.requests if isinstance(body := each.get("body"), dict)]
     else:
         bodies = [
-            {} if workload.replay or workload.script else {"temperature": request.temperature or 0} | request.extra_body
+            {} if workload.replay or workload.script else _options_of(request)
             for request, workload in leaves(point.request, point.workload)
         ]
     first, *others = bodies or [{}]
     return {name: value for name, value in first.items() if all(each.get(name) == value for each in others)}
+
+
+def _options_of(request: Request) -> Data:
+    hang_up = {_HANG_UP: request.hang_up_after} if request.hang_up_after else {}
+    return {"temperature": request.temperature or 0} | request.extra_body | hang_up

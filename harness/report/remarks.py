@@ -121,7 +121,7 @@ def _sequence(finding: Finding, quote: Quote) -> Iterator[str]:
         yield f"It needs these values in this order on one server, where the last fails: {', '.join(steps)}."
         yield "The number of requests may be what matters, and not these values."
     if finding.answered_first and not finding.lag:
-        yield "The failing request is answered in full; the server then serves nothing more."
+        yield f"{evidence.how_it_ends(finding)}; the server then serves nothing more."
 
 
 def _asynchronous(finding: Finding, quote: Quote) -> Iterator[str]:

@@ -6,7 +6,7 @@ from itertools import groupby
 from statistics import median
 from typing import Any
 
-from harness.base.terms import Kind
+from harness.base.terms import Conclusion, Kind
 from harness.base.text import Quote, count_of, show_settings, show_value
 from harness.probe.failure import Likeness
 from harness.probe.measures import Measures
@@ -115,6 +115,16 @@ def what_differs(full: Table) -> tuple[Table | None, dict[str, str]]:
     kept = {name: cells for name, cells in columns.items() if name not in same}
     rows = [[row[0], *(cells[n] for cells in kept.values())] for n, row in enumerate(full.rows)]
     return Table([full.header[0], *kept], rows, full.bold) if kept else None, same
+
+
+def beyond_the_verdict(same: dict[str, str], finding: Finding, rows: int) -> dict[str, str]:
+    """Return those of the figures that all of a table's rows share, which the verdict and its remarks do not give."""
+    if finding.conclusion == Conclusion.INCONCLUSIVE:
+        said = set()
+    else:
+        said = {"Result", "Passed", "Failed", "Boots"} if rows == 1 else {"Result"}
+    counts = {"Passed", "Failed", "Restarts"}
+    return {name: cell for name, cell in same.items() if name not in said and not (name in counts and cell == "0")}
 
 
 def _row(alike: Sequence[ValueRow], finding: Finding, quote: Quote) -> list[str]:

@@ -90,7 +90,7 @@ def test_a_boundary_shows_its_limit_its_acceptance_and_why_it_stands_short(panel
     ]
     axis, acceptance, sums = panels(alone(found.model_copy(update={"tested": rows})))
     assert texts(axis) == {"496 passes", "497 fails", "limit 512", "not tried"}
-    assert acceptance.lines[0].get_xydata().tolist() == [[256, 40], [496, 40]]
+    assert acceptance.lines[0].get_xydata().tolist()[:2] == [[256, 40], [496, 40]]
     assert {"496 prompt", "15 speculative", "512: fits", "513: 1 too many"} <= texts(sums)
 
 
@@ -117,3 +117,11 @@ def test_the_page_has_each_variants_probes_in_order():
     assert ({step.mark for step in failing}, {step.mark for step in passing}) == ({PASSES, FAILS}, {PASSES})
     assert sorted(failing, key=lambda step: step.percent) == sorted(failing, key=lambda step: step.probe.value)
     assert harness.render(result, "html").count("<i style=") == len(failing) + len(passing)
+
+
+def test_acceptance_is_not_drawn_where_none_was_measured(panels):
+    found = finding({100: (1, 0), 200: (0, 1), 300: (1, 0)})
+    measured = {"measures": Measures(acceptance_rate=0.5)}
+    rows = [row.model_copy(update=measured) if row.passes else row for row in found.tested]
+    (line,) = panels(alone(found.model_copy(update={"tested": rows})))[1].lines
+    assert [str(percent) for percent in line.get_ydata()] == ["50.0", "nan", "50.0"]

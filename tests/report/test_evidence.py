@@ -145,3 +145,8 @@ def test_verify_md_gives_boots_and_doubts_and_no_folder_of_a_patch():
     text = render_verification(found, RUN, ())
     assert "**FAILS** (the logs do not show whether it is the same bug) | served 12 times on 3 boots" in text
     assert ("fix.diff" in text, "/srv" in text) == (True, False)
+
+
+def test_scattered_failures_claim_no_single_edge():
+    found = edge(200, conclusion="scattered", failing_ranges=[(200, 200)], confidence=0.998, assumption="so")
+    assert "Confidence" not in " ".join(remarks(found))

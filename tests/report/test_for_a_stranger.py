@@ -89,3 +89,17 @@ def test_the_excerpt_keeps_the_frame_of_the_feature(log, frames):
     lines = excerpt.short_traceback(failure, 4)
     assert ([frame for frame in frames if frame not in "\n".join(lines)], len(lines) <= 14) == ([], True)
     assert lines[-1].startswith(failure.exception)
+
+
+def test_a_hang_up_is_named_and_is_no_full_answer(rig):
+    fault = {"when": "prompt >= 1", "do": "crash on a hang-up"}
+    result = rig.run(fault, env={"STANDIN_HANG_UP": "2"}, request={"hang_up_after": 2}, ladder=None)
+    report = in_view(harness.render(result))
+    assert "client hang-up after 2 tokens" in report.splitlines()[0]
+    assert ("in full" in report, "The client hangs up" in report, "Result: FAILS" in report) == (False, True, False)
+
+
+def test_without_a_failure_the_values_are_named(rig):
+    report = harness.render(rig.run(ladder={"prompt_tokens": [100, 200]}, repeats=5))
+    assert "tried: 100, 200. The same for each. Passed: 5;" in report
+    assert "Failed: 0" not in report
