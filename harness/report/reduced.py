@@ -29,7 +29,8 @@ def remarks(result: Result, quote: Quote) -> Iterator[str]:
         return
     if found.hunted and is_denial_of_service(result):
         yield SECURITY
-    if found.needs_options:
+    # A hunt does not know the failure's rate while it reduces, so its few passes may have been luck.
+    if found.needs_options and not (found.hunted and any(case and case.by_chance for case in result.cases)):
         temperature = result.settings["request"].get("temperature")
         names = sorted(found.needs_options, key=lambda name: name == "temperature")
         yield f"The request needs {_all_of([_option(name, temperature, quote) for name in names])}."

@@ -26,6 +26,7 @@ from harness.workflows.reduce.size import size_of
 from harness.workflows.retest import Retester
 
 _TRIALS = 2  # times that a try is sent, so that a failure which comes by chance is less often missed
+_REPEATS_BY_CHANCE = 30  # in the run of a failure that may depend on what is sampled
 _PLACES = {"concurrency": "workload", "prompt_tokens": "request", "max_tokens": "request", "requests": "workload"}
 _MOST_PARTS_NAMED = 3
 _MOST_TRIGGERS = 3  # of one bug. After that, it is not worth the boots to reduce it again
@@ -171,11 +172,13 @@ class Triage:
         ladders = [{name: [self._lower[name], value]} for name, value in self._numbers() if name in self._lower]
         if (k := (point.server.draft or {}).get(K)) and not self.runner.job.options.attached:
             ladders.append({K: [0, k]})
+        sampled = any(part.get("temperature") for part in triggers.parts_of(point))
+        by_chance = sampled or any(step.served for step in self._reducer.steps() if step.effect == Effect.SAME_FAILURE)
         return Scenario(
             name=f"{old.name}-{name}",
             needs=old.needs,
             timeouts=old.timeouts,
-            repeats=old.repeats,
+            repeats=max(old.repeats, min(_REPEATS_BY_CHANCE, self._reducer.free_tries) if by_chance else 0),
             ladder=ladders[0] if ladders else {},
             look_for=_pattern(self.find.failure),
             **dict(point),
