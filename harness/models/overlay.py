@@ -9,6 +9,7 @@ from harness.base.files import made_once
 from harness.models import hub
 from harness.models.configs import config_path
 from harness.models.limits import overridden
+from harness.models.sources import Source, has_weights
 from harness.scenario.schema import Server
 
 
@@ -23,7 +24,7 @@ def changed_copy(server: Server, model: str, revision: str | None, changes: dict
         links = {file.name: file.resolve() for file in sorted(source.iterdir()) if file.name != "config.json"}
     except (OSError, ValueError) as error:
         raise UntestableError(f"cannot read the config of {model} to change it: {error}") from None
-    if not links and hub.is_hub_name(model):
+    if not links and hub.is_hub_name(model) and has_weights(server, Source(model)):
         raise UntestableError(f"cannot change the config of {model}: its weights are not on this host")
     name = model.rstrip("/").rpartition("/")[2]  # vLLM guesses a draft's method from its name
 

@@ -7,7 +7,8 @@ from pathlib import Path
 from harness.base.privacy import Mask
 from harness.base.text import Quote, count_of, show_duration, show_settings
 from harness.records.result import Finding, Result
-from harness.report.repro import shell
+from harness.report.repro import copies, shell
+from harness.report.repro.standalone import Standalone, standalone
 from harness.runtime.traits import TRAITS
 from harness.scenario.workload import FOR_GENERATION, Request
 
@@ -19,20 +20,31 @@ def mask_for(result: Result) -> Mask:
     return Mask(result.private, in_container=TRAITS[result.runtime].runs_image)
 
 
-def launch_of(result: Result, finding: Finding, width: int = 0) -> str:
-    """Return the launch that a finding shows, in lines of `width`, or the user's own command if it was not ours."""
+def standalone_launch(result: Result, finding: Finding) -> Standalone | None:
+    """Return the launch that a finding shows, as its reader can run it, or None if the server was not ours."""
     launch = next((boot.launch for boot in result.boot_log if boot.boot == finding.boot), None)
-    return shell.joined(shell.portable(launch.words(), mask_for(result)), width) if launch else finding.launch or ""
+    return standalone(launch, result, finding) if launch else None
+
+
+def launch_of(result: Result, finding: Finding, width: int = 0, *, with_copies: bool = True) -> str:
+    """Return the launch that a finding shows, in lines of `width`, or the user's own command if it was not ours.
+
+    With `with_copies`, the commands that make its changed models and its patched vLLM come first.
+    """
+    if not (alone := standalone_launch(result, finding)):
+        return finding.launch or ""
+    mask = mask_for(result)
+    first = copies.pasted(alone, mask) if with_copies else []
+    return "\n".join([*first, shell.joined(shell.portable(alone.launch.words(), mask), width)])
 
 
 def copies_in_launch(finding: Finding, quote: Quote = str) -> Iterator[str]:
-    """Say which paths of a finding's launch are changed copies, which its reader does not have."""
+    """Name the changed copies that a finding's launch uses."""
     if made := finding.environment:
         for file in made.patches:
-            yield f"Its PYTHONPATH is a copy of vLLM with {quote(file)} applied; make your own."
+            yield f"vLLM with {quote(file.rpartition('/')[2])} applied"
         for model in (model for model in made.models if model.changes):
-            changes = quote(show_settings(model.changes))
-            yield f"Its {model.role} is a copy of {quote(model.name)} with {changes}; make your own."
+            yield f"the {model.role} with {quote(show_settings(model.changes))}"
 
 
 def each_probe(result: Result, finding: Finding) -> str:

@@ -17,6 +17,7 @@ from harness.runtime.traits import TRAITS
 from harness.scenario.schema import Scenario
 from harness.scenario.workload import BUILT_IN_TEXTS
 
+_MOST_PREPARING_LINES = 12  # before the launch: enough for two changed models, and too few for a patch
 _MASKED_NAMES = "Here `HOST` and `~` stand for masked names: put your own in their place."
 
 
@@ -42,7 +43,14 @@ def launch(result: Result, finding: Finding, width: int, room: int) -> Iterator[
     if not finding.launch:
         return
     command = facts.launch_of(result, finding, width)
-    notes = list(facts.copies_in_launch(finding, code))
+    bare = facts.launch_of(result, finding, width, with_copies=False)
+    notes = []
+    if copies := wording.listed(list(facts.copies_in_launch(finding, code))):
+        if command.count("\n") - bare.count("\n") <= _MOST_PREPARING_LINES and len(command) <= room:
+            notes.append(f"Its first lines make a copy of {copies}.")
+        else:
+            command = bare
+            notes.append(f"It needs a copy of {copies}, under `$WORK`. {_who_makes_copies(result, finding)}")
     if memory_cap.NOTE in result.notes:
         notes.append(f"Note: {memory_cap.NOTE.partition(';')[0]}.")
     if secrets := shell.secrets_in(command):
@@ -52,6 +60,13 @@ def launch(result: Result, finding: Finding, width: int, room: int) -> Iterator[
     yield "## Launch"
     yield block(clipped(command, room), "sh")
     yield " ".join(notes)
+
+
+def _who_makes_copies(result: Result, finding: Finding) -> str:
+    """Say where the commands are that are too long for the report."""
+    if _failing(result, finding):
+        return "`repro.sh` makes that and starts the server, so run it in place of this launch."
+    return "`report.html` has the commands that make that."
 
 
 def request(result: Result, finding: Finding, room: int) -> Iterator[str]:

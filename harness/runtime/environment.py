@@ -51,6 +51,7 @@ class Environment(BaseModel, frozen=True):
     commit: str | None = None  # of a source checkout
     models: tuple[ModelFacts, ...] = ()
     patches: dict[str, str] = {}  # each with its SHA-256
+    diffs: dict[str, str] = {}  # the text of each patch, for repro.sh. Early runs do not have it
     collect_env: str | None = None  # the output of `python -m vllm.collect_env`
 
 

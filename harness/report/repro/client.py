@@ -30,21 +30,31 @@ def is_short(case: Case, probes: Sequence[Sent]) -> bool:
     return case.failure.symptom != Symptom.WRONG_OUTPUT and all(each.single for each in probes)
 
 
+def times_to_send(finding: Finding, case: Case) -> tuple[int, int]:
+    """Return how often to send the failing probe, and how often the passing one."""
+    # Each side is sent again at the end, since a request can be answered and kill the engine some requests later.
+    more = 0 if case.accumulates else case.lag.requests
+    return (case.trials if may_not_repeat(finding, case) else 1) + more, 1 + more
+
+
+def longest_silence(finding: Finding, probes: Sequence[Sent], stall: float) -> int:
+    """Return the seconds without an answer after which these probes have hung: `stall`, and time for a prefill."""
+    limit = finding.resolved.get("max_model_len")
+    counted = any(row.measures.ttft_seconds for row in finding.tested)
+    loads = (spec.prefill_load(each.point, limit) for each in probes)
+    return int(stall + max(Prefills().allowance_for(load, counted=counted) for load in loads))
+
+
 def client_source(finding: Finding, case: Case, failing: Sequence[Sent], passing: Sent | None, stall: float) -> str:
     """Return the client's code: a short client for single requests, and otherwise all of `harness.probe.traffic`.
 
     `failing` has the probes that must come first, and then the one that fails. `stall` is the silence that is a hang.
     """
-    # Each side is sent again at the end, since a request can be answered and kill the engine some requests later.
-    more = 0 if case.accumulates else case.lag.requests
-    sides = {"failing": (failing, (case.trials if may_not_repeat(finding, case) else 1) + more)}
+    failing_times, passing_times = times_to_send(finding, case)
+    sides = {"failing": (failing, failing_times)}
     if passing:
-        sides["passing"] = ([passing], 1 + more)
+        sides["passing"] = ([passing], passing_times)
     everything = [each for probes, _ in sides.values() for each in probes]
-    limit = finding.resolved.get("max_model_len")
-    counted = any(row.measures.ttft_seconds for row in finding.tested)
-    loads = (spec.prefill_load(each.point, limit) for each in everything)
-    silence = int(stall + max(Prefills().allowance_for(load, counted=counted) for load in loads))
     short = is_short(case, everything)
     builders = list(dict.fromkeys((tuple(one.given), one.code) for each in everything if (one := each.single)))
 
@@ -60,7 +70,7 @@ def client_source(finding: Finding, case: Case, failing: Sequence[Sent], passing
         counters=COUNTERS,
         tokens=list(case.tokens or FALLBACK_TOKENS),
         sides={name: repr((list(map(as_data, probes)), times)) for name, (probes, times) in sides.items()},
-        silence=silence,
+        silence=longest_silence(finding, everything, stall),
     )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from harness.base.privacy import Mask
 from harness.report.repro import shell
+from harness.report.repro.origins import origin_of
 from harness.report.repro.sent import Sent
 from harness.report.repro.single import Single
 from harness.scenario import serve
@@ -32,7 +33,7 @@ def _served_name(sent: Sent, mask: Mask) -> str | None:
     name = names[0] if isinstance(names, list) else names
     if launch is None or name not in launch.command or shell.portable([name], mask) != [mask.text(name)]:
         return None
-    return str(name)
+    return None if origin_of(str(name)).name != name else str(name)
 
 
 def _curl(single: Single, port: int, model: dict[str, str], bearer: str) -> Iterator[str]:

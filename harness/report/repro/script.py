@@ -14,9 +14,10 @@ from harness.probe.failure import Failure
 from harness.records.result import Case, Finding, Result, SavedProbe
 from harness.report import facts, wording
 from harness.report.markup import showable
-from harness.report.repro import shell
+from harness.report.repro import copies, shell
 from harness.report.repro.client import client_source, is_short, may_not_repeat
 from harness.report.repro.sent import sent_by
+from harness.report.repro.standalone import Standalone, standalone
 from harness.report.templating import TEMPLATES
 from harness.runtime.launch import Launch
 from harness.runtime.traits import TRAITS
@@ -36,12 +37,18 @@ class _Side:
     launch: str | None  # None if the server that is already running is used
 
 
-def render_repro(result: Result) -> str:
-    """Return `repro.sh` for a run's main finding. Raises UsageError if the run has no failure."""
+def main_case(result: Result) -> tuple[Finding, Case]:
+    """Return a run's main finding and its case. Raises UsageError if the run has no failure."""
     finding = wording.main_finding(result)
     case = result.cases[result.findings.index(finding)] if finding else None
     if finding is None or finding.failure is None or case is None:
         raise UsageError(f"the run in {result.folder} has no failure to repeat")
+    return finding, case
+
+
+def render_repro(result: Result) -> str:
+    """Return `repro.sh` for a run's main finding. Raises UsageError if the run has no failure."""
+    finding, case = main_case(result)
     scenario, mask = Scenario.model_validate(result.settings), facts.mask_for(result)
     failing = [sent_by(saved, scenario, finding, case, mask) for saved in (*case.history, case.failing)]
     passing = sent_by(case.passing, scenario, finding, case, mask) if case.passing else None
@@ -51,9 +58,9 @@ def render_repro(result: Result) -> str:
     client = client_source(finding, case, failing, passing, scenario.timeouts.stall)
     for width in _WIDTHS:
         script = _script(result, finding, case, client, int(scenario.timeouts.boot), width)
-        if script.count("\n") <= _MOST_LINES or not is_short(case, failing):
-            break
-    return script
+        if copies.own_lines(script) <= _MOST_LINES or not is_short(case, failing):
+            return script
+    return copies.without_blank_lines(script)
 
 
 def _script(result: Result, finding: Finding, case: Case, client: str, boot_seconds: int, width: int) -> str:
@@ -61,10 +68,14 @@ def _script(result: Result, finding: Finding, case: Case, client: str, boot_seco
     traits, mask = TRAITS[result.runtime], facts.mask_for(result)
     separate_boots = case.needs_fresh or axes.needs_boot(finding.axis)
 
+    needed: list[Standalone] = []
+
     def side(saved: SavedProbe, starts: bool) -> _Side:
         label = f"{finding.axis} {show_value(saved.value)}" if finding.axis else "the request"
-        own = saved.launch if starts else None
-        launch = _start_command(own, mask, width, own_cache=separate_boots) if own else None
+        launch = None
+        if starts and saved.launch:
+            needed.append(standalone(saved.launch, result, finding, beside=needed))
+            launch = _start_command(needed[-1].launch, mask, width, own_cache=separate_boots)
         return _Side(shlex.quote(_one_line(mask.text(label))), launch)
 
     failing = side(case.failing, separate_boots or not case.passing)
@@ -72,6 +83,8 @@ def _script(result: Result, finding: Finding, case: Case, client: str, boot_seco
     program = shell.portable(case.failing.launch.command, mask)[0] if case.failing.launch else ""
     launches = "".join(each.launch or "" for each in (passing, failing) if each)
     return TEMPLATES.get_template("repro.sh.j2").render(
+        copies=copies.commands(needed, mask, in_script=True),
+        needs_git=any(each.diffs for each in needed),
         about=[_one_line(mask.text(line)) for line in _header(result, finding)],
         runtime=traits,
         masked=case.masked,
@@ -93,9 +106,10 @@ def _script(result: Result, finding: Finding, case: Case, client: str, boot_seco
 
 
 def _header(result: Result, finding: Finding) -> Iterator[str]:
-    """Yield the comments at the top of the script: the title, what the reader must make, and the verdict."""
+    """Yield the comments at the top of the script: the title, the copies that it makes, and the verdict."""
     yield wording.title(result)
-    yield from facts.copies_in_launch(finding)
+    if changed := list(facts.copies_in_launch(finding)):
+        yield f"It makes a copy of {wording.listed(changed)}."
     yield wording.verdict(finding)
     if finding.failure and finding.failure.symptom == Symptom.HOST_RESET:
         yield wording.RESETS_THE_HOST

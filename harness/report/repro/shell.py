@@ -1,5 +1,6 @@
 """Writes a launch as shell text, in which nothing expands but the home folder and secrets."""
 
+import json
 import re
 import shlex
 from collections.abc import Sequence
@@ -10,13 +11,18 @@ from harness.base.redact import is_secret
 from harness.runtime.launch import ASSIGNMENT
 
 _HOME = "\0HOME\0"
-_NO_SECRETS = {"HOME", "PORT", "WORK", "VLLM", "NAME", "STARTS"}
+_NO_SECRETS = {"HOME", "PORT", "WORK", "VLLM", "NAME", "STARTS", "COPY_MODEL", "COPY_VLLM"}
 _TAKES_A_PAIR = {"-e", "--env"}
 
 
 def variable(name: str) -> str:
     """Return a placeholder that `quoted` turns into a shell variable. No real argument can hold its NULs."""
     return f"\0{name}\0"
+
+
+def json_with_variables(value: object) -> str:
+    """Return JSON in which the placeholder for `$WORK` is still one."""
+    return json.dumps(value).replace(json.dumps(variable("WORK"))[1:-1], variable("WORK"))
 
 
 def portable(words: Sequence[str], mask: Mask) -> list[str]:

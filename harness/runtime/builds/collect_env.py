@@ -11,6 +11,7 @@ from harness.base.redact import Redactor
 from harness.base.terms import Say
 from harness.models import hub
 from harness.models.configs import Configs
+from harness.runtime.builds import patches
 from harness.runtime.environment import Environment, ModelFacts
 from harness.runtime.node.host import Host
 from harness.runtime.protocol import Handle, Runtime
@@ -51,6 +52,7 @@ def from_settings(server: Server, handle: Handle, configs: Configs) -> Environme
         digest=digest,
         models=tuple(models),
         patches=input_files.hashes(server.patch),
+        diffs=patches.texts(server),
     )
 
 

@@ -9,6 +9,7 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -56,6 +57,15 @@ def patched(server: Server, runtime: Runtime) -> tuple[Path, str]:
 
     folder = made_once("patched", [found, [hashlib.sha256(diff).hexdigest() for diff in diffs]], build)
     return folder, os.pathsep.join(filter(None, [str(folder), found["path"]]))
+
+
+def texts(server: Server) -> dict[str, str]:
+    """Return the text of each of a server's patches that can still be read."""
+    found = {}
+    for file in server.patch:
+        with suppress(UntestableError):
+            found[file] = _read_diff(file).decode(errors="replace")
+    return found
 
 
 def look(server: Server, runtime: Runtime, paths: Sequence[str] = ()) -> dict[str, Any]:

@@ -1,0 +1,116 @@
+"""The shell commands that make a launch's changed models and its patched vLLM, without crashladder.
+
+They do what `harness.models.overlay` and `harness.runtime.builds.patches` do for a run. They run the server's own
+Python, which in a container is another user. So anyone may write to the copies, inside a `$WORK` that is private.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+
+from harness.base.privacy import Mask
+from harness.report.repro import shell
+from harness.report.repro.origins import SETTINGS_FILES, SPARE_COPIES, WEIGHTS_FILES
+from harness.report.repro.standalone import COPIES, ModelCopy, Standalone
+from harness.runtime.launch import Launch
+
+_ONE_LINE = 100_000  # a width
+_END = "END_OF_PATCH"
+_PATCH_TEXT = re.compile(rf"(?ms)(?<=<<')({_END}_*)'\n.*?^\1$")
+# These stand between single quotes in the shell, and so have none.
+_COPY_MODEL = f"""\
+import json, os, sys; copy, model, changes, *hub = sys.argv[1:]; os.umask(0); os.makedirs(copy)
+if hub: import huggingface_hub; model = huggingface_hub.snapshot_download(model, revision=hub[0], \
+allow_patterns=hub[1].split(), ignore_patterns={json.dumps(SPARE_COPIES)})
+for name in set(os.listdir(model)) - {{"config.json"}}: \
+os.symlink(os.path.realpath(model + "/" + name), copy + "/" + name)
+merged = lambda old, new: {{**old, **{{k: merged(old.get(k) or {{}}, v) \
+if k.endswith("_config") and type(v) is dict else v for k, v in new.items()}}}}
+with open(copy + "/config.json", "w") as file: \
+json.dump(merged(json.load(open(model + "/config.json", "rb")), json.loads(changes)), file)"""
+# The files that a patch names are copied, and all others are linked.
+_COPY_VLLM = """\
+import importlib.util, os, pathlib, shutil, sys; copy, *diffs = map(pathlib.Path, sys.argv[1:]); \
+os.umask(0); os.chdir("/")
+root, named = pathlib.Path(importlib.util.find_spec("vllm").origin).parents[1], \
+b"".join(map(pathlib.Path.read_bytes, diffs))
+for file in (file.relative_to(root) for file in [*root.glob("vllm/**/*"), *root.glob("vllm*.libs/*")] \
+if file.is_file()):
+    (copy / file).parent.mkdir(parents=True, exist_ok=True); \
+(shutil.copyfile if bytes(file) in named else os.symlink)(root / file, copy / file)"""
+
+
+def pasted(launch: Standalone, mask: Mask) -> list[str]:
+    """Return the commands that a person pastes before a launch."""
+    found = commands([launch], mask, in_script=False)
+    return [f"WORK=$(mktemp -d); {found[0]}", *found[1:]] if found else []
+
+
+def commands(launches: Sequence[Standalone], mask: Mask, *, in_script: bool) -> list[str]:
+    """Return the commands that make the copies of these launches in `$WORK`, each copy once.
+
+    With `in_script` they are for `repro.sh`, which has chosen the `$VLLM` to run and has the function `unprepared`.
+    """
+    models: dict[str, str] = {}
+    patched: dict[str, list[str]] = {}
+    ending = " || unprepared" if in_script else ""
+    for each in launches:
+        if each.python:
+            python = _for_script(each.python, each.launch) if in_script else each.python
+            for copy in each.models:
+                models[copy.folder] = _run(python, "COPY_MODEL", _arguments(copy), mask) + ending
+            if each.diffs:
+                patched[each.patched] = list(_patching(each, python, mask, ending))
+    found = [f"COPY_MODEL='{_COPY_MODEL}'", *models.values()] if models else []
+    if patched:
+        found += [f"COPY_VLLM='{_COPY_VLLM}'", *(command for each in patched.values() for command in each)]
+    return [f"mkdir -m 777 {shell.quoted(COPIES)}", *found] if found else []
+
+
+def own_lines(script: str) -> int:
+    """Count the lines of a script, without the text of its patches."""
+    return _PATCH_TEXT.sub("\n", script).count("\n")
+
+
+def without_blank_lines(script: str) -> str:
+    """Return a script without blank lines, except for those in its patches."""
+    return re.sub(rf"{_PATCH_TEXT.pattern}|(?<=\n)\n", lambda match: match[0] if match[1] else "", script)
+
+
+def _for_script(python: Launch, server: Launch) -> Launch:
+    """Return the server's Python as `repro.sh` finds it, which has put the folder of `$VLLM` first in its PATH."""
+    if python.image is not None:
+        return python
+    program = shell.variable("VLLM") if python.command[0] == server.command[0] else "python3"
+    return python.model_copy(update={"command": (program, *python.command[1:])})
+
+
+def _run(python: Launch, program: str, arguments: Sequence[str], mask: Mask) -> str:
+    """Return the command that runs the Python program which the shell variable `program` holds."""
+    words = [*python.words(), "-c", shell.variable(program), *arguments]
+    return shell.joined(shell.portable(words, mask), _ONE_LINE)
+
+
+def _arguments(copy: ModelCopy) -> list[str]:
+    """Return the arguments of the program that copies a model."""
+    files = " ".join(SETTINGS_FILES + (WEIGHTS_FILES if copy.has_weights else ()))
+    hub = [copy.origin.revision or "main", files] if copy.origin.on_hub else []
+    return [copy.folder, copy.origin.name, json.dumps(copy.changes), *hub]
+
+
+def _patching(launch: Standalone, python: Launch, mask: Mask, ending: str) -> Iterator[str]:
+    """Yield the commands that write a launch's patches, copy vLLM, and apply them to the copy."""
+    files = [f"{launch.patched}.{number}.diff" for number in range(1, len(launch.diffs) + 1)]
+    for file, (original, text) in zip(files, launch.diffs, strict=True):
+        if text is None:
+            yield shell.joined(shell.portable(["cp", original, file], mask), _ONE_LINE) + ending
+            continue
+        end = _END
+        while end in text:
+            end += "_"
+        # A shell drops NULs, and could then see the end of the text where there is none.
+        lines = text.replace("\0", "\ufffd").removesuffix("\n")
+        yield f"cat >{shell.quoted(file)} <<'{end}'\n{lines}\n{end}"
+    # Inside some other repository, git would skip every path and report no error.
+    git = [f"GIT_CEILING_DIRECTORIES={COPIES}", "git", "-C", launch.patched, "apply", "--include=vllm/*", *files]
+    yield f"{_run(python, 'COPY_VLLM', [launch.patched, *files], mask)} && {shell.joined(git, _ONE_LINE)}{ending}"

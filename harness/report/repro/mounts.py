@@ -1,0 +1,48 @@
+"""Changes the `-v` options of a `docker run`, for a reader who has none of the author's caches."""
+
+import re
+from collections.abc import Sequence
+from pathlib import PurePosixPath
+
+from harness.report.repro import shell
+
+Options = tuple[tuple[str, ...], ...]
+
+_CACHE = re.compile(r"/(?:root|home/[^/]+)/\.cache/huggingface(?:/hub)?/?")
+_ROOTS_CACHE = "/root/.cache/huggingface/hub"
+
+
+def without_unused(options: Options, replaced: Sequence[str], named: Sequence[str]) -> Options:
+    """Drop the mounts that hold the `replaced` paths and Hub models, unless a `named` word needs them."""
+
+    def is_unused(target: str) -> bool:
+        repo = re.search(r"/models--([^/]+)/", target)
+        was_needed = (repo and repo[1].replace("--", "/") in replaced) or any(_holds(target, path) for path in replaced)
+        return bool(was_needed) and not any(target in word for word in named)
+
+    return tuple(option for option in options if not is_unused(_target(option)))
+
+
+def with_folders(options: Options, folders: Sequence[str], mode: str = "") -> Options:
+    """Mount each folder at its own path, unless a mount holds it already."""
+    for folder in folders:
+        if not any(_holds(_target(option), folder) for option in options):
+            options = (*options, ("-v", f"{folder}:{folder}{mode}"))
+    return options
+
+
+def with_writable_cache(options: Options) -> Options:
+    """Let the container download models into a Hub cache of the host. Docker makes the folder if it is missing."""
+    options = tuple(each for each in options if not (_CACHE.fullmatch(_target(each)) and each[-1].endswith(":ro")))
+    if any(_CACHE.fullmatch(_target(each)) or _holds(_target(each), _ROOTS_CACHE) for each in options):
+        return options
+    return (*options, ("-v", f"{shell.variable('HOME')}/.cache/huggingface/hub:{_ROOTS_CACHE}"))
+
+
+def _target(option: tuple[str, ...]) -> str:
+    """Return the path in the container of a `-v` option, and "" for any other option."""
+    return (option[-1].partition(":")[2].partition(":")[0] or option[-1]) if option[0] == "-v" else ""
+
+
+def _holds(folder: str, path: str) -> bool:
+    return bool(folder) and PurePosixPath(path).is_relative_to(folder)
