@@ -11,7 +11,7 @@ from harness.cli.terminal import out
 
 def report(
     folder: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
-    format: Annotated[str, typer.Option(metavar="md|html|csv|json|junit|sh", help="What to render.")] = "md",
+    format: Annotated[str, typer.Option(metavar="md|html|csv|json|junit|sh|pytest", help="What to render.")] = "md",
 ) -> None:
     """Render a run, finished or not, to standard output."""
     out(harness.render(harness.load_result(folder), format), end="")

@@ -13,6 +13,7 @@ from harness.report.chart import render_chart
 from harness.report.csv import render_csv
 from harness.report.html import render_page
 from harness.report.markdown import render_markdown
+from harness.report.regression.module import render_test
 from harness.report.repro.script import render_repro
 
 _FORMATS: dict[str, Callable[[Result], str]] = {
@@ -22,13 +23,17 @@ _FORMATS: dict[str, Callable[[Result], str]] = {
     "json": lambda result: result.model_dump_json(indent=2) + "\n",
     "junit": lambda result: junit.render_junit([junit.lines_of(result)]),
     "sh": render_repro,
+    "pytest": render_test,
 }
 FILES = ("scenario.yaml", "report.md", "result.json", "logs", "probes.csv", "report.html", "chart.png", "repro.sh")
 _ALWAYS = {"result.json": "json", "report.md": "md", "probes.csv": "csv"}
 
 
 def render(result: Result, format: str = "md") -> str:
-    """Return a result as `md`, `html`, `csv`, `json`, `junit`, or `sh` for the script that repeats its failure."""
+    """Return a result as `md`, `html`, `csv`, `json`, `junit`, `sh` or `pytest`.
+
+    `sh` is the script that repeats its failure, and `pytest` a regression test for vLLM's repository.
+    """
     if format not in _FORMATS:
         raise UsageError(unknown("format", format, _FORMATS))
     return _FORMATS[format](result)

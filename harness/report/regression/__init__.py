@@ -1,0 +1,1 @@
+"""`report --format pytest`: a regression test for vLLM's own repository."""

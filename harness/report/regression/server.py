@@ -1,0 +1,117 @@
+"""The server of a regression test: its model, arguments and variables, and the changed configs that it writes first."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from harness.base.privacy import Mask
+from harness.base.redact import is_secret
+from harness.models import hub
+from harness.report.regression.source import Code, Slot, call, code
+from harness.report.repro.origins import CACHE_VARIABLES, SETTINGS_FILES, WEIGHTS_FILES, folder_name, origin_of
+from harness.runtime.environment import Environment
+from harness.runtime.launch import Launch
+from harness.scenario import serve
+from harness.scenario.schema import Server
+
+Statements = dict[str, Any]  # each variable of the fixture, in order, with its value
+
+# The test's own machine has its secrets and its cache, and RemoteOpenAIServer takes the seed by itself.
+_LEFT_OUT = {"api-key", "hf-token", "download-dir", "seed"}
+_VARIABLES = {"target": "model", "draft": "draft"}  # of the fixture, for the copies
+_NO_STATS = {"VLLM_NO_USAGE_STATS": "1"}
+_MEMORY_SHARE = "gpu-memory-utilization"
+_REFERENCE = re.compile(r"\$\{[A-Z_][A-Z0-9_]*\}")
+
+
+class Fixture:
+    """Builds the statements that start one server."""
+
+    def __init__(self, server: Server, made: Environment | None, mask: Mask) -> None:
+        self._server, self._mask = server, mask
+        self._revisions = {model.name: model.revision for model in made.models} if made else {}
+        self._statements: Statements = {}
+        self.local: dict[str, str] = {}  # for each model that is not on the Hub: its variable, and its folder's name
+
+    def statements(self, launch: Launch | None) -> Statements:
+        """Return the statements that set `model`, `args` and `env`. `launch` is how the run started this server."""
+        server, args = self._server, {k: v for k, v in self._server.args.items() if k not in _LEFT_OUT}
+        (target, revision), *drafts = hub.models(server)
+        model, revision = self._model("target", target, revision, server.target_config)
+        args["revision"] = revision
+        if isinstance(name := args.get("tokenizer"), str):
+            args["tokenizer"], own = self._model("tokenizer", name, args.get("tokenizer-revision"), {})
+            args["tokenizer-revision"] = own or ("main" if revision and origin_of(name).on_hub else None)
+        if launch and f"--{_MEMORY_SHARE}" in launch.command[:-1]:  # the run may have lowered it
+            args[_MEMORY_SHARE] = launch.command[launch.command.index(f"--{_MEMORY_SHARE}") + 1]
+        draft = server.draft
+        if draft and drafts:
+            named, own = self._model("draft", *drafts[0], server.draft_config)
+            draft = {
+                key: value for key, value in (draft | {"model": named, "revision": own}).items() if value is not None
+            }
+        words = list(self._words(server.model_copy(update={"args": {}, "speculative": None})))
+        for flag, value in ({"speculative-config": draft} | args).items():
+            words += self._flag(flag, value)
+        env = {name: self._text(value) for name, value in server.env.items() if self._is_passed_on(name, value)}
+        return self._statements | {"model": self._statements.get("model", model), "args": words, "env": env | _NO_STATS}
+
+    def _is_passed_on(self, name: str, value: str) -> bool:
+        """Return True if the test sets a variable. The others belong to the author's machine."""
+        return name not in (*CACHE_VARIABLES, "PATH", "PYTHONPATH") and not is_secret(name, value)
+
+    def _flag(self, flag: str, value: Any) -> list[Any]:
+        """Return the words of one flag."""
+        if value is None:
+            return []
+        if isinstance(value, Code):
+            return [f"--{flag}", value]
+        if isinstance(value, dict):
+            return [f"--{flag}", call("json.dumps", Slot(flag, self._data(value)))]
+        bare = Server(model="none").model_copy(update={"args": {flag: value}})
+        return list(self._words(bare))
+
+    def _words(self, server: Server) -> Iterator[Any]:
+        return map(self._text, serve.flags(server))
+
+    def _data(self, value: Any) -> Any:
+        """Return JSON-like data with `_text` applied to its strings."""
+        if isinstance(value, dict):
+            return {key: self._data(each) for key, each in value.items()}
+        if isinstance(value, list):
+            return list(map(self._data, value))
+        return self._text(value) if isinstance(value, str) else value
+
+    def _text(self, text: str) -> str | Code:
+        """Return text, or code that fills in the reader's own home folder and secrets."""
+        portable = self._mask.homes(text, "${HOME}", only_own=True)
+        return call("os.path.expandvars", Slot("text", portable)) if _REFERENCE.search(portable) else text
+
+    def _model(self, role: str, name: str, revision: str | None, changes: dict[str, Any]) -> tuple[Any, str | None]:
+        """Return how the arguments name a model, and its revision. If it is changed, add its copy."""
+        origin = origin_of(name, revision)
+        given: Any = origin.name
+        if name.startswith("/") and not origin.on_hub:
+            variable = f"{role.upper()}_DIR"
+            self.local[variable] = folder_name(origin)
+            given = code(f'os.path.abspath(os.environ["{variable}"])')
+        if not changes:
+            return given, origin.revision
+        if origin.on_hub:
+            has_weights = self._server.args.get("load-format") != "dummy"
+            files = [*SETTINGS_FILES, *(WEIGHTS_FILES if has_weights else ())]
+            pinned = self._revisions.get(name) or origin.revision
+            given = call("snapshot_download", Slot(role, origin.name), revision=pinned, allow_patterns=files)
+        change = code("lambda config: ", Slot("changes", _merged("config", changes)))
+        copy = call("copy_model", Slot(role, given), Slot("name", folder_name(origin)), Slot("change", change))
+        self._statements[_VARIABLES[role]] = copy
+        return code(_VARIABLES[role]), None
+
+
+def _merged(config: str, changes: dict[str, Any]) -> Code:
+    """Return the code for a config with changes. As in a scenario, a key that ends in `_config` is merged."""
+    values = dict(changes)
+    for key, value in changes.items():
+        if re.fullmatch(r"\w*_config", key, re.ASCII) and isinstance(value, dict):
+            values[key] = _merged(f'({config}.get("{key}") or {{}})', value)
+    return code(f"{config}~| ", Slot("changes", values))
