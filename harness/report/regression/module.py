@@ -26,7 +26,7 @@ from harness.runtime.traits import TRAITS
 from harness.scenario.schema import Scenario
 
 MOST_LINES = 80
-_LONGEST_TITLE = 160  # characters, which is two lines
+_LONGEST_TITLE = 200  # characters
 _DEFAULT_BOOT_SECONDS = 480  # RemoteOpenAIServer's
 _SLOWER = 3  # times as long as the run's slowest boot or served probe, for a slower machine
 # Each import, and the text in the test that needs it.
@@ -202,7 +202,7 @@ class _Writer:
         """Yield the sentences of the comment at the top: the failure, and what the reader must know to run the test."""
         finding, test = self._finding, self._test
         version = f" in vLLM {finding.resolved['vllm']}" if "vllm" in finding.resolved else ""
-        title = wording.title(self._result).removeprefix("[Bug]: ")[:_LONGEST_TITLE]
+        title = textwrap.shorten(wording.title(self._result).removeprefix("[Bug]: "), _LONGEST_TITLE)
         said = [f"Seen{version}: {title}."]
         if test.parameters and finding.conclusion != Conclusion.BAND:
             said.append("The first case passed, and the second failed.")

@@ -9,6 +9,7 @@ from harness.report.repro import shell
 Options = tuple[tuple[str, ...], ...]
 
 _CACHE = re.compile(r"/(?:root|home/[^/]+)/\.cache/huggingface(?:/hub)?/?")
+READERS_CACHE = f"{shell.variable('HOME')}/.cache/huggingface/hub"
 _ROOTS_CACHE = "/root/.cache/huggingface/hub"
 
 
@@ -32,11 +33,11 @@ def with_folders(options: Options, folders: Sequence[str], mode: str = "") -> Op
 
 
 def with_writable_cache(options: Options) -> Options:
-    """Let the container download models into a Hub cache of the host. Docker makes the folder if it is missing."""
+    """Let the container download models into a Hub cache of the host."""
     options = tuple(each for each in options if not (_CACHE.fullmatch(_target(each)) and each[-1].endswith(":ro")))
     if any(_CACHE.fullmatch(_target(each)) or _holds(_target(each), _ROOTS_CACHE) for each in options):
         return options
-    return (*options, ("-v", f"{shell.variable('HOME')}/.cache/huggingface/hub:{_ROOTS_CACHE}"))
+    return (*options, ("-v", f"{READERS_CACHE}:{_ROOTS_CACHE}"))
 
 
 def _target(option: tuple[str, ...]) -> str:

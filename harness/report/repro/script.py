@@ -14,7 +14,7 @@ from harness.probe.failure import Failure
 from harness.records.result import Case, Finding, Result, SavedProbe
 from harness.report import facts, wording
 from harness.report.markup import showable
-from harness.report.repro import copies, shell
+from harness.report.repro import copies, mounts, shell
 from harness.report.repro.client import client_source, is_short, may_not_repeat
 from harness.report.repro.sent import sent_by
 from harness.report.repro.standalone import Standalone, standalone
@@ -84,6 +84,7 @@ def _script(result: Result, finding: Finding, case: Case, client: str, boot_seco
     launches = "".join(each.launch or "" for each in (passing, failing) if each)
     return TEMPLATES.get_template("repro.sh.j2").render(
         copies=copies.commands(needed, mask, in_script=True),
+        mounts_cache=cache if (cache := shell.quoted(mounts.READERS_CACHE)) in launches else "",
         needs_git=any(each.diffs for each in needed),
         about=[_one_line(mask.text(line)) for line in _header(result, finding)],
         runtime=traits,
