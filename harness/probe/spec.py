@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,7 @@ def prefill_load(point: Point, limit: int | None) -> list[tuple[int, int]]:
     """Return each part's longest prompt, up to `limit` tokens, and how many such prompts can be waiting at once."""
     found = []
     for request, workload in leaves(point.request, point.workload):
-        length = request.longest or int(len(str(request.messages or request.prompt)) * _TOKENS_PER_CHARACTER)
+        length = request.longest or ceil(len(str(request.messages or request.prompt)) * _TOKENS_PER_CHARACTER)
         length += (request.turns - 1) * (request.turn_tokens + request.max_tokens)
         if workload.replay:
             length = limit or length
