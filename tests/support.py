@@ -75,6 +75,7 @@ class Rig:
         done = repro(self.out, *arguments, **variables)
         for boot in self.seen("boot"):
             Path(boot["segment"]).unlink(missing_ok=True)  # the stand-in never removes it, as a killed vLLM
+        until(lambda: not self.leftovers())  # a killed process takes a moment to end
         return done
 
     def leftovers(self):

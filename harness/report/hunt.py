@@ -74,7 +74,7 @@ def about_bug(hunt: Hunt, find: Find, quote: Quote) -> Iterator[str]:
     """Yield the sentences that describe a bug: its error, what sets it off, and the verdict of its run."""
     yield ("Known. " if find.known else "") + wording.failure_sentence(find.failure, quote)
     if needs := ", ".join(_needs(find, quote)):
-        yield f"It came with {needs}."
+        yield f"Kept out since: {needs}."
     with suppress(UsageError):  # its folder has been removed
         yield wording.verdict(load_result(hunt.folder / BUGS / str(find.bug)).findings[0], quote)
     seen_with = dict.fromkeys(show_settings(each.variant) for each in hunt.finds if each.bug == find.bug)

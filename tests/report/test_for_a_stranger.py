@@ -9,7 +9,7 @@ import pytest
 import harness
 from harness.probe.failure import Failure
 from harness.report import excerpt
-from tests.support import AT_120, DRAFT, ROOT, commands_in, paste, pasted_launch
+from tests.support import AT_120, DRAFT, ROOT, commands_in, paste, pasted_launch, until
 
 TOOL = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}
 REQUESTS = {
@@ -18,6 +18,8 @@ REQUESTS = {
     "prose": {"request": {"prompt_tokens": 300, "text": "natural"}},
     "a file's text": {"request": {"prompt_tokens": 300, "text": "book.txt"}},
     "a needle": {"request": {"prompt_tokens": 300, "max_tokens": 24}, "checks": {"needle": True}},
+    "a shared prefix": {"request": {"prompt_tokens": 300, "shared_prefix": 100}},
+    "a shared start of a file": {"request": {"prompt_tokens": 300, "shared_prefix": 100, "text": "book.txt"}},
     "a drawn length": {"request": {"prompt_tokens": {"min": 100, "max": 300}}},
     "generated chat": {"request": {"prompt_tokens": 300, "api": "chat"}},
     "tools": {
@@ -53,6 +55,33 @@ def test_the_pasted_commands_and_the_script_send_the_request_that_failed(rig, ki
     assert (rig.repro().returncode, content(rig.seen("request")[-1])) == (1, sent)
     assert len((rig.out / "repro.sh").read_text().splitlines()) <= 150
     assert len(in_view(report).splitlines()) <= 80
+
+
+@pytest.mark.parametrize(
+    ("action", "blocks"),
+    [
+        ("forget", {"checks": {"needle": True}, "request": {"api": "chat"}}),
+        ("babble", {"checks": {"degenerate": True}}),
+        ("go blank", {"checks": {"degenerate": True}}),
+    ],
+)
+def test_the_short_script_judges_the_output(rig, action, blocks):
+    rig.run(
+        {"when": "prompt >= 301 and 'FIX' not in env", "do": action}, ladder={"prompt_tokens": [300, 301]}, **blocks
+    )
+    assert (rig.repro().returncode, rig.repro(FIX="1").returncode) == (1, 0)
+    assert len((rig.out / "repro.sh").read_text().splitlines()) <= 150
+
+
+@pytest.mark.parametrize("prompt", [{"prompt": "Once"}, {"prompt_tokens": 100}])
+def test_the_pasted_command_and_the_short_script_hang_up(rig, prompt):
+    fault = {"when": "max_tokens > 1", "do": "crash on a hang-up"}
+    rig.run(fault, request={"hang_up_after": 2, **prompt}, env={"STANDIN_DECODE": "50"}, ladder=None)
+    launch, request = commands_in((rig.out / "report.md").read_text())
+    with pasted_launch(launch, log := Path("pasted.log")):
+        paste(request)
+        until(lambda: "IndexError" in log.read_text())
+    assert (rig.repro().returncode, len((rig.out / "repro.sh").read_text().splitlines()) <= 150) == (1, True)
 
 
 def test_the_title_has_the_options_and_the_table_only_what_differs(rig):

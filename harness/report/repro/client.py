@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from harness.base.terms import Symptom
+from harness.base.terms import Kind
 from harness.probe import spec
 from harness.probe.measures import COUNTERS
 from harness.probe.stall import Prefills
@@ -26,8 +26,10 @@ def may_not_repeat(finding: Finding, case: Case) -> bool:
 
 
 def is_short(case: Case, probes: Sequence[Sent]) -> bool:
-    """Return True if the short client can repeat these probes: each is one request, whose output needs no judging."""
-    return case.failure.symptom != Symptom.WRONG_OUTPUT and all(each.single for each in probes)
+    """Return True if the short client can repeat these probes: each is one request, and is judged by its text alone."""
+    return case.failure.kind not in {Kind.LOW_ACCEPTANCE, Kind.DIFFERS_FROM_CONTROL} and all(
+        each.single for each in probes
+    )
 
 
 def times_to_send(finding: Finding, case: Case) -> tuple[int, int]:
@@ -62,10 +64,13 @@ def client_source(finding: Finding, case: Case, failing: Sequence[Sent], passing
         if not (short and (one := sent.single)):
             return sent.probe
         how = {"builder": builders.index((tuple(one.given), one.code)), "given": one.given, "key": one.key}
-        return {"route": one.route, "body": one.body, "length": one.length} | (how if one.code else {})
+        more = {name: it for name, it in (("after", one.hang_up_after), ("secret", one.secret)) if it is not None}
+        return {"route": one.route, "body": one.body, "length": one.length, **more} | (how if one.code else {})
 
     return TEMPLATES.get_template("client.py.j2" if short else "traffic.py.j2").render(
         builders=builders,
+        kind=case.failure.kind,
+        hangs_up=any(each.single and each.single.hang_up_after is not None for each in everything),
         code="" if short else _inline_modules(*_ALL_MODULES),
         counters=COUNTERS,
         tokens=list(case.tokens or FALLBACK_TOKENS),

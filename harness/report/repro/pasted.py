@@ -11,6 +11,10 @@ from harness.report.repro.single import Single
 from harness.scenario import serve
 
 DEFAULT_PORT = 8000  # vLLM's, for a server that crashladder did not start
+_HANGS_UP = """\
+    if body.get("stream"):  # it hangs up after a few tokens
+        with server.getresponse() as reply:
+            return b"".join(reply.readline() for _ in range({lines})).decode()"""
 
 
 def command(sent: Sent, single: Single, mask: Mask) -> str:
@@ -41,8 +45,15 @@ def _curl(single: Single, port: int, model: dict[str, str], bearer: str) -> Iter
     body = json.dumps(model | single.body, ensure_ascii=False)
     body = body if body.isprintable() else json.dumps(model | single.body)
     key = f" -H Authorization:{bearer}" if bearer else ""
-    yield f"curl http://127.0.0.1:{port}{single.route} -H 'Content-Type: application/json'{key} \\"
-    yield f"  -d {shell.quoted(body)}"
+    leaves = single.hang_up_after is not None
+    curl = "curl -N" if leaves else "curl"
+    yield f"{curl} http://127.0.0.1:{port}{single.route} -H 'Content-Type: application/json'{key} \\"
+    yield f"  -d {shell.quoted(body)}" + (f" | head -n {_lines_read(single)}" if leaves else "")
+
+
+def _lines_read(single: Single) -> int:
+    """Return how many lines of its stream a client reads before it hangs up. A token's event has two."""
+    return 2 * max(single.hang_up_after or 0, 1)
 
 
 def _python(single: Single, port: int, model: dict[str, str], bearer: str) -> Iterator[str]:
@@ -54,6 +65,7 @@ def _python(single: Single, port: int, model: dict[str, str], bearer: str) -> It
         f'    server = http.client.HTTPConnection("127.0.0.1", {port})',
         *(f"    body[{field!a}] = {name!a}" for field, name in model.items()),
         f'    server.request("POST", route, json.dumps(body), {{"Content-Type": "application/json"{key}}})',
+        *(() if single.hang_up_after is None else (_HANGS_UP.format(lines=_lines_read(single)),)),
         "    return server.getresponse().read().decode()",
         f"{', '.join(single.given)} = {', '.join(map(ascii, single.given.values()))}",
         *single.code,

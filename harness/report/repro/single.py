@@ -6,7 +6,7 @@ one request what `harness.probe.traffic.compose` does for any, and the tests hol
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from harness.probe.traffic import Data, compose, prompts, texts
@@ -31,6 +31,8 @@ class Single:
     key: str = ""  # the field of the body that takes the prompt which `code` builds
     given: dict[str, Any] = field(default_factory=dict)  # the variables that `code` reads
     code: tuple[str, ...] = ()  # lines that set `prompt`. They may use json, os, random and `post(route, body)`
+    hang_up_after: int | None = None  # tokens
+    secret: str | None = None  # the code that its needle states
 
 
 def single_request(probe: Data, saved: SavedProbe, tokens: Sequence[int]) -> Single | None:
@@ -41,28 +43,39 @@ def single_request(probe: Data, saved: SavedProbe, tokens: Sequence[int]) -> Sin
     if part["replay"] or part["captured"]:
         return _replayed(list((part["captured"] or {}).values()))
     shape = part["shape"]
-    if part["requests"] > 1 or shape["turns"] > 1 or shape["hang_up_after"] is not None:
+    if part["requests"] > 1 or shape["turns"] > 1:
         return None
+    found = _generated(probe, saved, tokens)
+    return found and replace(found, hang_up_after=shape["hang_up_after"])
+
+
+def _generated(probe: Data, saved: SavedProbe, tokens: Sequence[int]) -> Single | None:
+    """Return the request of a probe that sends one of its own making."""
+    shape = probe["part"]["shape"]
     route, body = ROUTES[shape["api"]], {"cache_salt": _SALT, **shape["body"]}
     key = compose.FIELDS[shape["api"]]
     if literal := shape["messages"] or shape["prompt"]:
         return Single(route, {key: literal, **body})
     length = compose.prompt_length(shape, probe["seed"], _NAME)
-    if length is None or shape["shared"] or (shape["api"] == "chat" and saved.chat_fit is None):
+    if length is None or (shape["api"] == "chat" and saved.chat_fit is None):
         return None
     seed, tail = f"{probe['seed']}/{_NAME}", compose.tail_of(shape)
     given: dict[str, Any] = {"length": length, "seed": seed}
-    if _draws_ids(shape) and length <= _LONGEST_WRITTEN_OUT and not tail:
+    if shape["shared"]:  # its start is drawn apart from the rest
+        seed = f"{probe['seed']}/shared 0"
+        given |= {"shared": shape["shared"], "shared_seed": seed}
+    elif _draws_ids(shape) and length <= _LONGEST_WRITTEN_OUT and not tail:
         return Single(route, {key: prompts.prompt(length, seed, tokens), **body}, length)
+    secret = None
     if shape["needle"] is not None:
-        given["needle"] = texts.make_needle(seed)[1]
+        secret, given["needle"] = texts.make_needle(seed)
     if saved.chat_fit:
         given |= {"length": saved.chat_fit[0], "ending": saved.chat_fit[1] + tail}
     elif tail:
         given["question"] = tail
     code = list(_prompt_code(shape, given, tokens))
     uses_tokenizer = any("tokenize(" in line for line in code)
-    return Single(route, body, length, key, given, (_TOKENIZE, *code) if uses_tokenizer else tuple(code))
+    return Single(route, body, length, key, given, (_TOKENIZE, *code) if uses_tokenizer else tuple(code), secret=secret)
 
 
 def _replayed(requests: Sequence[Data]) -> Single | None:
@@ -86,10 +99,13 @@ def _prompt_code(shape: Data, given: Data, tokens: Sequence[int]) -> Iterator[st
     for name in ("needle", "question"):
         if name in given:
             yield f"length -= len(tokenize({name}))"
-    if _draws_ids(shape):
-        yield from _random_ids(tokens)
+    filler = _random_ids(tokens) if _draws_ids(shape) else _ids_of_text(shape)
+    if "shared" in given:
+        yield "def filler(length, seed):"
+        yield from (f"    {line}" for line in (*filler, "return prompt"))
+        yield "prompt = filler(min(shared, length), shared_seed) + filler(max(length - shared, 0), seed)"
     else:
-        yield from _ids_of_text(shape)
+        yield from filler
     if "needle" in given:
         yield f"depth = int(length * {shape['needle']})"
         yield "prompt[depth:depth] = tokenize(needle)"
@@ -123,4 +139,6 @@ def _ids_of_text(shape: Data) -> Iterator[str]:
         most = texts.characters_for(shape["length"])
         yield f"file = os.path.expanduser({shape['text']!a})"
         yield f'ids = tokenize(open(file, encoding=json.detect_encoding(open(file, "rb").read(4))).read({most}))'
-        yield "prompt = [ids[n % len(ids)] for n in range(length)]"
+        start = "0 if seed == shared_seed else random.Random(seed).randrange(len(ids))" if shape["shared"] else "0"
+        yield f"start = {start}"
+        yield "prompt = [ids[(start + n) % len(ids)] for n in range(length)]"
