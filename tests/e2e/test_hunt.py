@@ -88,7 +88,7 @@ def test_a_failure_that_does_not_come_again_is_listed_apart_with_its_traffic(rig
 
 def test_a_bug_that_needs_an_earlier_request_is_reproduced_with_it(rig):
     fault = "(max_tokens == 1 and env.update(ARMED='1')) or (max_tokens == 64 and 'ARMED' in env)"
-    (result,) = runs(hunt(rig, fault, request=NARROW, options={"max_boots": 14})).values()
+    (result,) = runs(hunt(rig, fault, request=NARROW, options={"max_boots": 9})).values()
     assert result.findings[0].confirmed
     assert {step["max_tokens"] for step in result.settings["workload"]["steps"]} >= {1, 64}
 

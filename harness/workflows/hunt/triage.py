@@ -27,6 +27,7 @@ from harness.workflows.retest import Retester
 
 _TRIALS = 2  # times that a try is sent, so that a failure which comes by chance is less often missed
 _REPEATS_BY_CHANCE = 30  # in the run of a failure that may depend on what is sampled
+_TRIES_TO_REPRODUCE = 10
 _PLACES = {"concurrency": "workload", "prompt_tokens": "request", "max_tokens": "request", "requests": "workload"}
 _MOST_PARTS_NAMED = 3
 _MOST_TRIGGERS = 3  # of one bug. After that, it is not worth the boots to reduce it again
@@ -102,21 +103,16 @@ class Triage:
         )
 
     def _reproduce(self, reducer: Reducer) -> None:
-        """Reduce the probe. If nothing of it fails on a new server, try it after the probes that came before it."""
-        self._reduce(reducer)
-        self._reproduced = reducer.best != self._first or reducer.fails_again()
+        """Send the probe to a new server or, if it passes there, the last probes of its boot. Then reduce it."""
+        self._reproduced = reducer.fails_again(self._first, min(_TRIES_TO_REPRODUCE, reducer.free_tries) or 1)
         if not self._reproduced and len(self.steps) > 1:
             steps = [each["workload"] | each["request"] for step in self.steps if (each := step.traffic)]
-            together = Candidate(point_with(self._base, {"workload": {"steps": steps}}))
-            self._reproduced = reducer.fails_again(together)
-            if self._reproduced:
-                self._reduce(reducer)
-
-    def _reduce(self, reducer: Reducer) -> None:
-        # An option such as chat can stand in the way of a shorter prompt.
-        traffic.fewer_parts(reducer)
-        traffic.fewer_options(reducer)
-        traffic.reduce_traffic(reducer, self._needs)
+            self._reproduced = reducer.fails_again(Candidate(point_with(self._base, {"workload": {"steps": steps}})), 1)
+        if self._reproduced:
+            # The options go first, since one such as chat can stand in the way of a shorter prompt.
+            traffic.fewer_parts(reducer)
+            traffic.fewer_options(reducer)
+            traffic.reduce_traffic(reducer, self._needs)
 
     def _look_around(self, reducer: Reducer) -> None:
         """Find which numbers the failure needs, and whether the first of them fails at its largest too."""

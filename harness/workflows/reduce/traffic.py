@@ -105,7 +105,7 @@ def _options(reducer: Reducer) -> list[Place]:
         if place[-1] == "extra_body":
             found += [(*place, key) for key in value]
         elif (place[-1] in {"prompt", "messages"} and len(str(value)) > _LONG_LITERAL) or (
-            place[-1] not in _NO_OPTIONS and (place[-1], value) != ("api", "embeddings")
+            place[-1] not in _NO_OPTIONS and (place[-1] != "api" or value == "chat")
         ):
             found.append(place)
     if reducer.retester.case.failure.symptom != Symptom.WRONG_OUTPUT:
