@@ -2,6 +2,7 @@ PYTHON ?= python3
 SUITE ?= scenarios
 TAG ?= gpu
 IMAGE ?= vllm/vllm-openai:nightly
+HUNT ?=
 BIN := .venv/bin
 READY := .venv/.ready
 
@@ -19,7 +20,7 @@ demo: $(READY)
 	$(BIN)/crashladder demo
 
 nightly: $(READY)
-	$(BIN)/crashladder run $(SUITE) --tag $(TAG) $(if $(IMAGE),--set image=$(IMAGE)); status=$$?; \
+	$(BIN)/crashladder run $(SUITE) --tag $(TAG)$(if $(filter-out 0,$(HUNT)), --tag hunt) $(if $(IMAGE),--set image=$(IMAGE)); status=$$?; \
 	$(BIN)/crashladder history results --chart results/history.png >results/history.md; exit $$status
 
 test: $(READY)

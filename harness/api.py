@@ -39,7 +39,7 @@ def run(
 
     `runtime` is "docker", "process", or an `Attach` for a server that is running already, which the probes
     may kill. A server that cannot be started, a limit that is reached and an interrupt all end in a result
-    that says so. UsageError is raised before anything starts.
+    that says so. UsageError is raised before anything starts, also for a scenario with a `hunt` block.
     """
     options = Options(
         runtime=runtime,

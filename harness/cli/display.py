@@ -15,15 +15,18 @@ from rich.text import Text
 
 from harness.base.text import count_of, show_duration
 from harness.cli import terminal
-from harness.records.past_runs import read_records
+from harness.records.hunt import Hunt
+from harness.records.past_runs import known_finds, read_hunts, read_records
 from harness.records.result import Result
 from harness.records.suite import Suite
+from harness.report import hunt as hunt_report
 from harness.report.remarks import closing
 from harness.report.suite import headline, lines_of
 from harness.runner.options import Options
 from harness.runner.progress import Progress, Show
 from harness.scenario.schema import Scenario
 from harness.workflows.run import run_with
+from harness.workflows.suite.hunts import hunt_as_written
 from harness.workflows.suite.run import earlier_findings
 
 _QUIET_SECONDS = 20  # between plain lines about one download
@@ -41,6 +44,17 @@ def run_and_print(
         result = run_with(scenario, options, folder, resume=resume, on_progress=show)
     terminal.out("\n" + closing(result))
     return result
+
+
+def hunt_and_print(
+    scenario: Scenario, folder: Path | None, *, resume: bool, history: Path | None, **given: Any
+) -> Hunt:
+    """Hunt on one scenario with its progress shown, and print what it found. `given` are fields of Options."""
+    known = known_finds(read_hunts([history] if history else [], []), scenario.name, folder)
+    with progress_display() as show:
+        hunt = hunt_as_written(scenario, Options(**given), folder, resume=resume, on_progress=show, known=known)
+    terminal.out("\n" + hunt_report.closing(hunt))
+    return hunt
 
 
 def print_suite(suite: Suite) -> None:

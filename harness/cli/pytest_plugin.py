@@ -51,24 +51,34 @@ class ScenarioItem(pytest.Item):
     """The test that runs one scenario."""
 
     def runtest(self) -> None:
-        """Run the scenario, and fail unless every finding is as expected."""
+        """Run the scenario, and fail unless every finding is as expected. A hunt fails if it finds anything."""
         from harness.base import folders
         from harness.base.errors import ExitStatus
         from harness.cli.shared import apply_site, load
-        from harness.report.remarks import closing
+        from harness.report import hunt, remarks
+        from harness.runner.options import Options
+        from harness.workflows.suite.hunts import hunt_as_written
 
         site = apply_site()
         scenario = load(self.path, self.config.getoption("crashladder_set"))
         folder = folders.new(scenario.name, Path(self.config.getoption("crashladder_out") or folders.RESULTS))
-        result = harness.run(scenario, out=folder, gpus=site.gpus, launcher=site.launcher)
+        result: harness.Result | harness.Hunt
+        if scenario.hunt:
+            options = Options(gpus=site.gpus, launcher=site.launcher)
+            result = hunt_as_written(scenario, options, folder, resume=False, on_progress=None)
+            failed, said = bool(result.exit_status), hunt.closing(result)
+        else:
+            result = harness.run(scenario, out=folder, gpus=site.gpus, launcher=site.launcher)
+            failed = bool(result.exit_status) or any(finding.outcome != "as-expected" for finding in result.findings)
+            outcomes = ", ".join(dict.fromkeys(f.outcome.words for f in result.findings if f.outcome))
+            said = f"{outcomes}\n{remarks.closing(result)}"
         self.user_properties.append(("run", str(folder)))
         if result.skipped:
             pytest.skip(result.stopped_because or "")
         if result.exit_status == ExitStatus.INTERRUPTED:
             raise KeyboardInterrupt
-        if result.exit_status or any(finding.outcome != "as-expected" for finding in result.findings):
-            outcomes = ", ".join(dict.fromkeys(f.outcome.words for f in result.findings if f.outcome))
-            pytest.fail(f"{outcomes}\n{closing(result)}", pytrace=False)
+        if failed:
+            pytest.fail(said, pytrace=False)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         """Show crashladder's own errors as a message, without a traceback."""

@@ -50,6 +50,7 @@ def run(
     """Climb a scenario's ladder, bisect the failure, and write the report.
 
     Several scenarios, or a folder, are a suite, which also gets summary.md and junit.xml.
+    A scenario with a `hunt` block hunts instead.
 
     \b
     Exit status: 0 nothing failed; 1 a failure was seen; 2 bad usage or scenario;
@@ -80,8 +81,13 @@ def run(
     }
     if len(paths) == 1 and not (paths[0].is_dir() or tags or skip_tags or shard or slurm):
         scenario = shared.load(paths[0], assignments)
+        if git_bisect and scenario.hunt:
+            raise UsageError("--git-bisect cannot hunt; give it the scenario.yaml of one of the hunt's bugs")
         if attach and not yes:
             shared.confirm_probing(container or url)
+        if scenario.hunt:
+            hunt = display.hunt_and_print(scenario, folder, resume=resume, history=history, **options)
+            raise typer.Exit(hunt.exit_status)
         if git_bisect:  # each commit gets a run folder of its own
             parent = folder or folders.RESULTS
             # The commits that were tried before show how often the failure comes.

@@ -1,8 +1,9 @@
-"""Reads what many runs found, quickly: from their `result.json`, without their journals."""
+"""Reads what many runs and hunts found, quickly: from `result.json` and `hunt.json`, without their journals."""
 
 import json
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,14 +13,15 @@ from harness.base.terms import Conclusion
 from harness.records import journal
 from harness.records.comparisons import is_an_answer
 from harness.records.consistency import require_time
-from harness.records.events import FORMAT
-from harness.records.hunt import BUGS, HUNT_FILE
+from harness.records.events import FORMAT, Started
+from harness.records.hunt import BUGS, HUNT_FILE, Find, Hunt
 from harness.records.result import Comparison, Finding
 from harness.records.summarize import load_result
 from harness.runtime.environment import Hardware
 
 SUITE_FILE = "suite.json"
 _LARGEST_MIB = 256
+_DAMAGED = (OSError, ValueError, KeyError, TypeError, RecursionError, UsageError)
 _UNTESTED = Finding(variant={}, axis=None, conclusion=Conclusion.INCONCLUSIVE, outcome=Comparison.NOT_TESTED)
 
 
@@ -59,24 +61,42 @@ class PastFinding:
 def read_records(folders: Iterable[Path], unread: list[str]) -> list[PastFinding]:
     """Return the findings of all runs under the folders, oldest first and without copies.
 
-    Add a message to `unread` for each run that cannot be read.
+    Add a message to `unread` for each run that cannot be read. The runs of a hunt's bugs count only if the hunt's own
+    folder is given: each hunt reduces a bug in its own way, so two runs of one name are not the same search.
     """
     found: dict[object, PastFinding] = {}
-    for root in folders:
-        if not root.is_dir():
-            raise UsageError(f"{root} is not a folder")
-        for folder, inner, names in os.walk(root):
-            if HUNT_FILE in names:  # only its bugs are runs
-                inner[:] = [name for name in inner if name == BUGS]
-                continue
-            is_run = journal.NAME in names or "result.json" in names
-            inner[:] = [] if is_run else sorted(name for name in inner if not name.startswith("."))
-            try:
-                for record in _run_findings(Path(folder), names) if is_run else _never_ran(Path(folder), names):
-                    found.setdefault((record.started, record.subject, record.hardware, record.seconds), record)
-            except (OSError, ValueError, KeyError, TypeError, RecursionError, UsageError) as error:
-                unread.append(f"{folder} could not be read: {str(error).splitlines()[0]}")
+    roots = [root / BUGS if any(root.glob(HUNT_FILE)) and (root / BUGS).is_dir() else root for root in folders]
+    for folder, names in _walk(roots):
+        with _noting_damage(folder, unread):
+            for record in _run_findings(folder, names) if _is_run(names) else _never_ran(folder, names):
+                found.setdefault((record.started, record.subject, record.hardware, record.seconds), record)
     return sorted(found.values(), key=lambda record: record.started)
+
+
+def read_hunts(folders: Iterable[Path], unread: list[str]) -> list[Hunt]:
+    """Return all hunts under the folders. Add a message to `unread` for each that cannot be read."""
+    found = []
+    for folder, names in _walk(folders):
+        with _noting_damage(folder, unread):
+            if HUNT_FILE in names:
+                found.append(load_hunt(folder))
+    return found
+
+
+def load_hunt(folder: Path) -> Hunt:
+    """Return the hunt that is saved in a folder. Raise UsageError if there is none, or if it is damaged."""
+    try:
+        require_text(data := json.loads(file_text(str(folder / HUNT_FILE), "a hunt", _LARGEST_MIB)))
+        return Hunt.model_validate(data | {"folder": folder})
+    except _DAMAGED as error:
+        raise UsageError(f"{HUNT_FILE}: {error}") from None
+
+
+def known_finds(hunts: Iterable[Hunt], scenario: str, folder: Path | None) -> tuple[Find, ...]:
+    """Return what the hunts of a scenario found, apart from the hunt in `folder`."""
+    own = folder and folder.resolve()
+    others = (hunt for hunt in hunts if hunt.scenario == scenario and hunt.folder.resolve() != own)
+    return tuple(find for hunt in others for find in hunt.finds)
 
 
 def latest(records: Iterable[PastFinding], scenario: str, hardware: str) -> list[Finding]:
@@ -89,9 +109,41 @@ def latest(records: Iterable[PastFinding], scenario: str, hardware: str) -> list
     return list(last.values())
 
 
+def _walk(roots: Iterable[Path]) -> Iterator[tuple[Path, list[str]]]:
+    """Yield each folder at or under the roots with the names of its files, but none inside a run or a hunt."""
+    for root in roots:
+        if not root.is_dir():
+            raise UsageError(f"{root} is not a folder")
+        for folder, inner, names in os.walk(root):
+            inner[:] = [] if _is_run(names) else sorted(name for name in inner if not name.startswith("."))
+            yield Path(folder), names
+
+
+def _is_run(names: list[str]) -> bool:
+    """Return True if a folder with these files holds a run, a verification or a hunt."""
+    return not {journal.NAME, "result.json", HUNT_FILE}.isdisjoint(names)
+
+
+@contextmanager
+def _noting_damage(folder: Path, unread: list[str]) -> Iterator[None]:
+    """Turn an error from reading a folder into a message in `unread`."""
+    try:
+        yield
+    except _DAMAGED as error:
+        unread.append(f"{folder} could not be read: {str(error).splitlines()[0]}")
+
+
+def _has_no_findings(folder: Path) -> bool:
+    """Return True if a journal is empty, or is that of a hunt which was killed before it wrote its files."""
+    if not (folder / journal.NAME).stat().st_size:
+        return True
+    first = next(journal.each_event(folder), None)
+    return isinstance(first, Started) and "hunting" in (first.verifying or {})
+
+
 def _run_findings(folder: Path, names: list[str]) -> Iterator[PastFinding]:
-    """Yield the findings of the run in a folder that holds the files `names`. A verification has none."""
-    if "verify.json" in names or ("result.json" not in names and not (folder / journal.NAME).stat().st_size):
+    """Yield the findings of the run in a folder that holds the files `names`. A verification or a hunt has none."""
+    if "verify.json" in names or HUNT_FILE in names or ("result.json" not in names and _has_no_findings(folder)):
         return
     try:
         require_text(data := json.loads(file_text(str(folder / "result.json"), "a result", _LARGEST_MIB)))
@@ -113,6 +165,6 @@ def _never_ran(folder: Path, names: list[str]) -> Iterator[PastFinding]:
     text = file_text(str(folder / SUITE_FILE), "a suite", _LARGEST_MIB)
     require_text(data := json.loads(text or '{"entries": []}'))  # it is empty as a suite begins
     for entry in data["entries"]:
-        if entry["folder"] is None:
+        if entry["folder"] is None and not entry.get("hunts"):
             finding = _UNTESTED.model_copy(update={"reason": str(entry["trouble"])})
             yield PastFinding(data["started"], entry["scenario"], "", finding, 0, 0, folder)

@@ -6,6 +6,7 @@ from pydantic import BaseModel, Field
 
 from harness.base.errors import ExitStatus
 from harness.records.events import FORMAT
+from harness.records.hunt import Hunt
 from harness.records.result import Comparison, Result
 
 _WORST_FIRST = (
@@ -24,11 +25,13 @@ class Entry(BaseModel, frozen=True):
     scenario: str
     folder: str | None  # within the suite's; None if it never ran
     exit_status: ExitStatus
-    outcomes: list[Comparison]  # against `expect`, for each variant
+    outcomes: list[Comparison]  # against `expect`, for each variant. A hunt has one
     changes: list[Comparison | None]  # since the last run, where there was one
     trouble: str = ""  # what kept it from running, or from finishing
     note: str = ""
+    hunts: bool = False  # its folder then has a hunt, and no run
     result: Result | None = Field(default=None, exclude=True, repr=False)
+    hunt: Hunt | None = Field(default=None, exclude=True, repr=False)
 
 
 class Suite(BaseModel, frozen=True):

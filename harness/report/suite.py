@@ -7,9 +7,10 @@ from urllib.parse import quote
 from harness.base import privacy
 from harness.base.text import count_of, show_duration, show_settings, show_value
 from harness.records.comparisons import refused_rungs
-from harness.records.result import Comparison
+from harness.records.hunt import BUGS, Hunt
+from harness.records.result import Comparison, Result
 from harness.records.suite import Entry, Suite
-from harness.report import evidence, facts, junit, wording
+from harness.report import evidence, facts, hunt as hunt_report, junit, wording
 from harness.report.markup import bullets, code, table
 from harness.report.remarks import against_expect
 from harness.report.tables import Table
@@ -33,8 +34,9 @@ def headline(suite: Suite) -> str:
 
 
 def lines_of(entry: Entry) -> list[junit.Line]:
-    """Return a line for each variant of a scenario, and one for an error that stopped its run."""
+    """Return a line for each variant of a scenario or each find of its hunt, and one for an error that stopped it."""
     lines = junit.lines_of(entry.result) if entry.result else []
+    lines += hunt_report.lines_of(entry.hunt) if entry.hunt else []
     if entry.trouble or not lines:
         trouble = privacy.masked_here(entry.trouble)
         lines.append(junit.Line(entry.scenario, "(the run)" if lines else "", Comparison.NOT_TESTED, trouble))
@@ -61,17 +63,48 @@ def _paragraphs(suite: Suite, links: bool) -> Iterator[str]:
         if group := [cells for each, cells in rows if each == outcome]:
             yield f"## {heading}"
             yield table(Table(["Scenario", "Result", "Since the last run", "Boots"], group).without_empty_columns())
+    for entry in suite.entries:
+        if entry.hunt and not entry.hunt.skipped:
+            yield f"## Hunt on {code(entry.scenario)}"
+            yield bullets(_about_the_hunt(entry.hunt, entry.folder if links else None))
     yield "## Run"
     yield bullets(_about_the_suite(suite))
+
+
+def _linked(name: str, folder: str | None, file: str) -> str:
+    """Return a name as a link to a file in a folder, or as it is without a folder."""
+    return f"[{code(name)}]({quote(f'{folder}/{file}')})" if folder else code(name)
+
+
+def _about_the_hunt(hunt: Hunt, folder: str | None) -> Iterator[str]:
+    """Yield a line for each failure that a hunt met, the new ones first, and then what it covered."""
+    for find in sorted((*hunt.bugs, *hunt.strays), key=lambda find: find.known):
+        new = "" if find.known else "**New.** "
+        if find in hunt.bugs:
+            report = _linked(find.bug or "", folder, f"{BUGS}/{find.bug}/report.md")
+            yield f"{report}: {new}{' '.join(hunt_report.about_bug(hunt, find, code))}"
+        else:
+            yield f"Not reproduced: {new or 'Known. '}{wording.failure_sentence(find.failure, code)}"
+    for each in hunt.coverage:
+        total = each.covered + each.rejected + each.kept_out + each.not_reached
+        said = [f"With {code(show_settings(each.variant))}:"] if each.variant else []
+        if total:
+            said.append(f"Covered {each.covered} of {total} combinations; {each.not_reached} not reached.")
+        if each.trouble:
+            said.append(f"Not tested further: {code(each.trouble)}.")
+        yield " ".join(said)
+    yield f"{count_of(hunt.requests, 'request')}, with seed {hunt.seed}"
 
 
 def _about_the_suite(suite: Suite) -> Iterator[str]:
     """Yield the last lines of the summary: the effort, the builds, the hardware and any notes."""
     results = [entry.result for entry in suite.entries if entry.result and not entry.result.skipped]
-    boots, spent = sum(result.boots for result in results), sum(result.wall_seconds for result in results)
+    hunts = [entry.hunt for entry in suite.entries if entry.hunt]
+    work: list[Result | Hunt] = [*results, *hunts]
+    boots, spent = sum(each.boots for each in work), sum(each.wall_seconds for each in work)
     yield f"{count_of(boots, 'boot')} in {show_duration(spent)}, from {suite.started}"
     yield from (f"{code(tag)} was pinned to {code(pin)}" for tag, pin in suite.pins.items())
-    if versions := facts.vllm_versions(results):
+    if versions := dict.fromkeys([*facts.vllm_versions(results), *(hunt.vllm for hunt in hunts if hunt.vllm)]):
         yield f"vLLM {', '.join(map(code, versions))}"
     if hardware := sorted({result.hardware.label for result in results if result.hardware}):
         yield f"On {', '.join(map(code, hardware))}"
@@ -81,11 +114,16 @@ def _about_the_suite(suite: Suite) -> Iterator[str]:
 
 def _rows(entry: Entry, links: bool) -> Iterator[tuple[Comparison, list[str]]]:
     """Yield the outcome and the table cells of each variant of a scenario."""
-    name, result = code(entry.scenario), entry.result
+    folder, result = entry.folder if links else None, entry.result
+    if hunt := entry.hunt:
+        found = code(hunt.stopped_because or "") if hunt.skipped else f"Hunt: {hunt_report.headline(hunt)}."
+        found += f" {code(entry.trouble)}" if entry.trouble else ""
+        yield entry.outcomes[0], [_linked(entry.scenario, folder, "summary.md"), found, "", str(hunt.boots or "")]
+        return
+    name = _linked(entry.scenario, folder, "report.md")
     if result is None:
         yield Comparison.NOT_TESTED, [name, code(entry.trouble), "", ""]
         return
-    name = f"[{name}]({quote(entry.folder or '')}/report.md)" if links else name
     for finding, outcome, change in zip(result.findings, entry.outcomes, entry.changes, strict=True):
         said = [code(finding.reason or "") if result.skipped else wording.verdict(finding, code)]
         said += [wording.failure_sentence(each, code) for each in (finding.failure, *finding.other_failures) if each]

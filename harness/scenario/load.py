@@ -100,6 +100,8 @@ def as_data(scenario: Scenario) -> dict[str, Any]:
     data["server"] = {key: value for key, value in data["server"].items() if value not in ({}, [])}
     data["needs"] = scenario.needs.model_dump(mode="json", exclude_defaults=True)
     data["expect"] = [item.model_dump(mode="json", exclude_unset=True) for item in scenario.expect]
+    if scenario.hunt:
+        data["hunt"] = data["hunt"] or True  # an empty block would be left out
     first = {key: data[key] for key in ("name", "issue", "description") if key in data}
     return first | {key: value for key, value in data.items() if value not in ({}, [], False)}
 

@@ -14,6 +14,7 @@ from harness.scenario.needs import Machine
 from harness.scenario.section import MistakeError, Section, first_cause, mistake_at
 from harness.scenario.speculative import K, tidy_speculative
 from harness.scenario.values import (
+    Count,
     Duration,
     Options,
     Positive,
@@ -25,6 +26,7 @@ from harness.scenario.values import (
     as_text,
     from_json,
     parse_count,
+    parse_switch,
     tidy_option,
 )
 from harness.scenario.workload import Checks, Request, Seconds, Workload, fitted_parts, leaves
@@ -176,6 +178,24 @@ class Timeouts(Section):
     linger: Seconds = 8  # how long a server that has not failed is still watched after its last reply
 
 
+class Hunting(Section):
+    """The `hunt` block, which makes a scenario hunt in place of a run."""
+
+    max_time: Duration | None = None
+    max_boots: Positive | None = None
+    seed: Count | None = None  # None gives each hunt a new one
+
+
+def _block_or_switch(value: Any) -> Any:
+    """Read `true` as an empty block, and `false` as none."""
+    if isinstance(value := from_json(value), dict | Section | None):
+        return value
+    try:
+        return {} if parse_switch(value) else None
+    except ValueError:
+        raise ValueError("expected true, false, or a mapping such as {max_time: 30m}") from None
+
+
 class FailurePattern(Section):
     """A description of a failure, as written under `look_for` or `expect`."""
 
@@ -294,6 +314,7 @@ class Scenario(Point):
     look_for: FailurePattern | None = None
     timeouts: Timeouts = Timeouts()
     expect: Annotated[tuple[Expectation, ...], BeforeValidator(as_list)] = ()
+    hunt: Annotated[Hunting | None, BeforeValidator(_block_or_switch)] = None
 
     @classmethod
     def unknown_key(cls, key: str) -> str:

@@ -64,6 +64,8 @@ def check_scenario(scenario: Scenario, runtime: Runtime, configs: Configs, redac
                 derived_from={name: model.source for name, model in models.items() if model and model.source},
             )
         )
+    if scenario.hunt:
+        notes.append("this scenario hunts, so it chooses its own traffic and has no ladder")
     found = {"launches": launches, "warnings": list(dict.fromkeys(warnings.values())), "unread": configs.unread}
     check = Check.model_validate({"scenario": scenario.name, "ladder": scenario.ladder, "notes": notes, **found})
     return Check.model_validate(redactor.data(check.model_dump(mode="json")))

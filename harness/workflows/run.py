@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 
 from harness.base import folders
+from harness.base.errors import UsageError
 from harness.base.files import write_file
 from harness.base.signals import uninterrupted
 from harness.records import events, journal
@@ -43,6 +44,8 @@ def run_with(
 
     `reduction` says how the scenario was made from another run's case.
     """
+    if scenario.hunt:
+        raise UsageError(f"{scenario.name} has a hunt block; give it to harness.hunt, or set hunt=false to run it")
     job = Job(scenario, options)
     folder = folders.for_run(scenario.name, out, resume, journal.NAME, FILES)
     with open_runner(folder, job, on_progress) as runner:

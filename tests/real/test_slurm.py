@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import harness
+from tests.e2e.test_suite_hunts import SHORT
 from tests.nvml import Gpus
 from tests.real.cluster import private_cluster
 from tests.support import CRASHLADDER, boundary, journal, until
@@ -83,3 +84,17 @@ def test_a_job_gets_processors_and_memory_and_one_that_can_never_start_is_report
     given = boot["env"]["SLURM_CPUS_PER_TASK"], boot["env"]["SLURM_MEM_PER_NODE"]
     assert (fitting.returncode, *given) == (0, "3", "3600"), "half of the node with two GPUs"
     assert (too_long.returncode, "Slurm's reason is PartitionTimeLimit" in too_long.stdout) == (125, True)
+
+
+def test_a_job_hunts_and_is_told_what_the_night_before_found(rig):
+    rig.add("hunted", "True", hunt={"max_boots": 1}, needs={"gpus": 0}, **SHORT)
+    rig.add("too-big", hunt=True, needs={"gpus": 8}, **SHORT)
+    rig.add("well", hunt={"max_time": 5}, needs={"gpus": 0}, **SHORT)
+    assert harness.run_suite(["suite/hunted.yaml"], out="results/1").exit_status == 1
+    with private_cluster() as cluster:
+        words = [*cluster.enter, *CRASHLADDER, "run", "suite", "--slurm", "--out", "results/2"]
+        subprocess.run(words, timeout=300, check=False)
+    entries = json.loads(Path("results/2/suite.json").read_text())["entries"]
+    assert [entry["outcomes"] for entry in entries] == [["not-tested"], ["skipped"], ["as-expected"]]
+    assert [find["known"] for find in json.loads(Path("results/2/hunted/hunt.json").read_text())["finds"]] == [True]
+    assert ["SLURM_JOB_ID" in boot["env"] for boot in rig.seen("boot")] == [False, True, True]

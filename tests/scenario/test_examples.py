@@ -84,7 +84,10 @@ def names_used(server):
 def test_a_scenario_fits_its_own_release_and_if_it_runs_nightly_the_newest(name):
     scenario = harness.load_scenario(examples.find(name))
     tag = re.search(r":v([\d.]+)", scenario.server.image or "")
-    versions = [tag[1] if tag else UNTAGGED.get(name, "0.29.0"), *([NEWEST] if "gpu" in scenario.tags else [])]
+    versions = [
+        tag[1] if tag else UNTAGGED.get(name, "0.29.0"),
+        *([NEWEST] if {"gpu", "hunt"} & {*scenario.tags} else []),
+    ]
     used = set().union(*map(names_used, axes.servers(scenario)))
     assert [(version, name) for version in versions for name in used - RELEASES[version]] == []
     assert NEWEST not in versions or scenario.server.env.get("VLLM_USE_V2_MODEL_RUNNER", "1") == "1"

@@ -16,10 +16,10 @@ from harness.base.files import write_file
 from harness.base.signals import interruptible, uninterrupted
 from harness.records import past_runs
 from harness.records.comparisons import since
+from harness.records.hunt import Hunt
 from harness.records.past_runs import PastFinding
 from harness.records.result import Comparison, Finding, Result
 from harness.records.suite import Entry, Suite, status_of, worst
-from harness.records.summarize import load_result
 from harness.report.suite import lines_of, render_junit, render_summary
 from harness.runner.options import Options
 from harness.runner.progress import Progress, Show
@@ -103,6 +103,7 @@ class _SuiteRun:
         self._folder, self._options, self._show = folder, options, show
         self._pull = pull  # the image was named for this run, so an older local copy of its tag must not be used
         self._past: list[PastFinding] = []
+        self._hunts: list[Hunt] = []
         self._notes: list[str] = []
         self._entries: dict[str, Entry] = {}
         self._started = datetime.now(UTC).isoformat(timespec="seconds")
@@ -112,10 +113,14 @@ class _SuiteRun:
             self._started, self._pins = str(before["started"]), dict(before["pins"])
 
     def load_history(self, history: PathLike | None) -> None:
-        """Read earlier findings from `history`, or else from the suites in the same parent folder."""
+        """Read earlier findings and hunts from `history`, or else from the suites in the same parent folder."""
         beside = (file.parent for file in self._folder.absolute().parent.glob(f"*/{past_runs.SUITE_FILE}"))
-        found = past_runs.read_records([Path(history)] if history else beside, self._notes)
+        roots = [Path(history)] if history else list(beside)
+        found = past_runs.read_records(roots, self._notes)
         self._past = [record for record in found if not record.folder.resolve().is_relative_to(self._folder.resolve())]
+        if any(file.hunts for file in self._files.values()):
+            # When an old suite is resumed, the nights after it must not make its bugs known.
+            self._hunts = [hunt for hunt in past_runs.read_hunts(roots, self._notes) if hunt.started <= self._started]
 
     def run(self, jobs: int, cluster: Slurm | None) -> None:
         """Run every scenario that can run, and save the summary after each."""
@@ -170,7 +175,9 @@ class _SuiteRun:
         if on_cluster or not options.reason_to_skip(scenario):
             self._pin_image(scenario, by_engine=not on_cluster)
         earlier = earlier_findings(scenario, self._past, Options() if on_cluster else options)
-        return Task(scenario, self._folder.absolute() / file.folder, replace(options, pins=self._pins, earlier=earlier))
+        folder = self._folder.absolute() / file.folder
+        known = past_runs.known_finds(self._hunts, scenario.name, folder)
+        return Task(scenario, folder, replace(options, pins=self._pins, earlier=earlier), known)
 
     def _pin_image(self, scenario: Scenario, *, by_engine: bool) -> None:
         """Resolve the image's tag once, so that all scenarios use the same image even if the tag moves."""
@@ -189,11 +196,13 @@ class _SuiteRun:
 
     def _record(self, file: SuiteFile, ending: Ending) -> None:
         """Store the entry of a scenario that has ended, and show its verdicts."""
-        result = None
-        with suppress(UsageError):
-            # After a usage error, a run in the folder belongs to another scenario.
-            result = None if ending.status == ExitStatus.USAGE else load_result(self._folder / file.folder)
-        self._entries[file.folder] = entry = self._entry(file, ending, result)
+        saved = None
+        # After a usage error, a run in the folder belongs to another scenario.
+        if file.scenario and ending.status != ExitStatus.USAGE:
+            with suppress(UsageError):
+                saved = tasks.saved_by(file.scenario, self._folder / file.folder)
+        entry = _hunt_entry(file, ending, saved) if isinstance(saved, Hunt) else self._entry(file, ending, saved)
+        self._entries[file.folder] = entry
         for line in lines_of(entry):
             name = f"{file.folder} {line.variant}".strip()
             self._show(Progress(activity="between scenarios", line=f"{name}: {line.outcome.words}. {line.verdict}"))
@@ -221,5 +230,33 @@ class _SuiteRun:
             changes=changes,
             trouble=ending.trouble,
             note=ending.note,
+            hunts=file.hunts,
             result=result,
         )
+
+
+def _hunt_entry(file: SuiteFile, ending: Ending, hunt: Hunt) -> Entry:
+    """Return the entry of a scenario that hunted. It has regressed if it met a failure that is not known."""
+    own = ExitStatus.UNTESTABLE if hunt.exit_status == ExitStatus.INTERRUPTED else hunt.exit_status
+    # An interrupt hides a new failure from the hunt's own status.
+    is_new = any(not find.known for find in (*hunt.bugs, *hunt.strays))
+    status, trouble = worst([ending.status, ExitStatus.FAILED if is_new else own]), ending.trouble
+    if is_new:
+        outcome = Comparison.REGRESSED
+    elif hunt.skipped:
+        outcome = Comparison.SKIPPED
+    elif status:
+        outcome, trouble = Comparison.NOT_TESTED, trouble or hunt.stopped_because or ""
+    else:
+        outcome = Comparison.AS_EXPECTED
+    return Entry(
+        scenario=file.name,
+        folder=file.folder,
+        exit_status=status,
+        outcomes=[outcome],
+        changes=[None],
+        trouble=trouble,
+        note=ending.note,
+        hunts=True,
+        hunt=hunt,
+    )

@@ -27,6 +27,10 @@ class SuiteFile:
     scenario: Scenario | None
     error: str = ""  # why it could not be loaded
 
+    @property
+    def hunts(self) -> bool:
+        return bool(self.scenario and self.scenario.hunt)
+
 
 def parse_shard(text: str) -> tuple[int, int]:
     """Parse `I/N` into (I, N). Raises ValueError."""

@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 
 from harness.base.errors import ExitStatus, UntestableError, UsageError
 from harness.base.signals import uninterrupted
-from harness.records.summarize import load_result
 from harness.runner.progress import Progress, Show
 from harness.runner.site import Slurm
 from harness.scenario.gpu_count import needs_of
 from harness.scenario.needs import Machine, architecture_name
 from harness.workflows.suite.ending import Ending
-from harness.workflows.suite.tasks import Done, Task
+from harness.workflows.suite.tasks import Done, Task, saved_by
 
 _POLL_SECONDS = 3.0
 _DOWN = re.compile(r"down|drain|fail|maint|unk|inval|\*")
@@ -136,7 +135,7 @@ def _submit(task: Task, site: Slurm, nodes: dict[str, SlurmNode], folder: Path) 
     if not fits:
         nearest = min(lacking.values(), key=len, default=["a node"])
         skipping = replace(task.options, skip=f"no node fits: it needs {'; '.join(nearest)}")
-        return Task(task.scenario, task.folder, skipping).perform(None)
+        return replace(task, options=skipping).perform(None)
     # Prefer nodes that are known to fit to nodes whose hardware is not described.
     best = max(_known_matches(needs, nodes[name].has) for name in fits)
     fits = [name for name in fits if _known_matches(needs, nodes[name].has) == best]
@@ -225,7 +224,7 @@ def _read_ending(job: _Job, name: str, lost: str) -> Ending:
         return Ending(ExitStatus.UNTESTABLE, f"{name} failed: {str(ending).strip().splitlines()[-1]}")
     if ending.status == ExitStatus.INTERRUPTED:
         return Ending(ExitStatus.UNTESTABLE, f"{name} was stopped, and ended as {job.state or 'unknown'}")
-    if not ending.status and load_result(job.task.folder).skipped:
+    if not ending.status and saved_by(job.task.scenario, job.task.folder).skipped:
         return Ending(ExitStatus.UNTESTABLE, f"{name} got a node that does not fit it; describe that in slurm.features")
     again = f"{name} was requeued, and went on" if len(job.nodes) > 1 else ""
     return Ending(ending.status, ending.trouble, f"its node {lost} was lost; {again}" if lost and again else again)

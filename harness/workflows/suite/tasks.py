@@ -16,35 +16,53 @@ from subprocess import DEVNULL, Popen
 from harness.base.errors import ExitStatus
 from harness.base.signals import interruptible, uninterrupted
 from harness.records import journal
+from harness.records.hunt import Find, Hunt
+from harness.records.past_runs import load_hunt
+from harness.records.result import Result
+from harness.records.summarize import load_result
 from harness.runner.options import Options
 from harness.runner.progress import Progress, Show
 from harness.scenario.schema import Scenario
 from harness.workflows.run import run_with
 from harness.workflows.suite.ending import Ending
+from harness.workflows.suite.hunts import hunt_as_written
 
 _STOPPING_SECONDS = 90
 
 
 @dataclass(frozen=True)
 class Task:
-    """A scenario to run, with its run folder and options."""
+    """A scenario to run or to hunt on, with its run folder and options."""
 
     scenario: Scenario
     folder: Path
     options: Options
+    known: tuple[Find, ...] = ()  # what the scenario's earlier hunts found
 
     def perform(self, show: Show | None) -> Ending:
         """Run the scenario, or resume the run in its folder. Return errors as an Ending, so the suite continues."""
         try:
             _wait_for_earlier_worker(self.folder)
-            result = run_with(self.scenario, self.options, self.folder, resume=True, on_progress=show)
+            result = self._run_or_hunt(show)
         except KeyboardInterrupt:
             return Ending(ExitStatus.INTERRUPTED, "it was interrupted")
         except Exception as error:
             return Ending.of(error)
-        if result.write_error:
+        if isinstance(result, Result) and result.write_error:
             return Ending(ExitStatus.UNTESTABLE, result.write_error)
         return Ending(ExitStatus.INTERRUPTED) if result.exit_status == ExitStatus.INTERRUPTED else Ending()
+
+    def _run_or_hunt(self, show: Show | None) -> Result | Hunt:
+        if self.scenario.hunt:
+            return hunt_as_written(
+                self.scenario, self.options, self.folder, resume=True, on_progress=show, known=self.known
+            )
+        return run_with(self.scenario, self.options, self.folder, resume=True, on_progress=show)
+
+
+def saved_by(scenario: Scenario, folder: Path) -> Result | Hunt:
+    """Return what a scenario's task has saved in its folder. Raises UsageError."""
+    return load_hunt(folder) if scenario.hunt else load_result(folder)
 
 
 def _wait_for_earlier_worker(folder: Path) -> None:
