@@ -48,7 +48,9 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.growth
 	$(BIN)/python -m benchmarks.many_runs
 	$(BIN)/python -m benchmarks.streams
+	$(BIN)/python -m benchmarks.hunt
 	$(BIN)/python -m benchmarks.real_speed
+	$(BIN)/python -m benchmarks.hunt --real
 
 cpu-image:
 	docker build -t crashladder-cpu -f docker/Dockerfile.cpu .

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from harness.api import check as check, run as run
+    from harness.api import check as check, hunt as hunt, run as run
     from harness.base.errors import (
         CrashladderError as CrashladderError,
         ScenarioError as ScenarioError,
@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from harness.scenario.load import load_scenario as load_scenario
     from harness.scenario.schema import Scenario as Scenario
     from harness.workflows.check import Check as Check
-    from harness.workflows.hunt.run import hunt as hunt
     from harness.workflows.importing import import_launch as import_launch
     from harness.workflows.reduce.run import reduce as reduce
     from harness.workflows.suite.run import run_suite as run_suite
@@ -36,7 +35,7 @@ if TYPE_CHECKING:
 
 # Loaded on first use, so that `crashladder --help` does not wait for the HTTP and Docker clients.
 _HOMES = {
-    "api": ("check", "run"),
+    "api": ("check", "hunt", "run"),
     "base.errors": ("CrashladderError", "ScenarioError", "UsageError"),
     "probe.failure": ("Cause", "Failure"),
     "probe.logs.reader": ("explain",),
@@ -53,7 +52,6 @@ _HOMES = {
     "scenario.load": ("load_scenario",),
     "scenario.schema": ("Scenario",),
     "workflows.check": ("Check",),
-    "workflows.hunt.run": ("hunt",),
     "workflows.importing": ("import_launch",),
     "workflows.reduce.run": ("reduce",),
     "workflows.suite.run": ("run_suite",),

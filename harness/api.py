@@ -1,18 +1,20 @@
-"""The public functions `run` and `check`, which turn their arguments into a workflow's options."""
+"""The public functions `run`, `hunt` and `check`, which turn their arguments into a workflow's options."""
 
 import os
 from collections.abc import Callable
 
 from harness.models.configs import Configs
 from harness.probe.spec import require_readable
+from harness.records.hunt import Hunt
 from harness.records.result import Result
 from harness.runner.options import Options
 from harness.runner.progress import Progress
 from harness.runner.runner import redactor_for
 from harness.runtime.attached import Attach
 from harness.runtime.registry import ignored_settings
-from harness.scenario.schema import Scenario
+from harness.scenario.schema import Hunting, Scenario
 from harness.workflows.check import Check, check_scenario
+from harness.workflows.hunt.run import hunt_with
 from harness.workflows.run import run_with
 
 
@@ -56,6 +58,38 @@ def run(
         max_boots=max_boots,
     )
     return run_with(scenario, options, out, resume=resume, on_progress=on_progress)
+
+
+def hunt(
+    scenario: Scenario,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    seed: int | None = None,
+    max_time: float | None = None,
+    max_boots: int | None = None,
+    resume: bool = False,
+    runtime: str | Attach | None = None,
+    launcher: str | None = None,
+    gpus: str | None = None,
+    risk_host_reset: bool = False,
+    on_progress: Callable[[Progress], None] | None = None,
+) -> Hunt:
+    """Send ordinary requests to a scenario's server, and give each distinct failure a reduced, bisected run.
+
+    Without a time limit it ends once every pair is covered. With one, random traffic fills the rest of the time.
+    The seed and the limits go before those in the scenario's `hunt` block.
+    """
+    block = scenario.hunt or Hunting()
+    options = Options(
+        runtime=runtime,
+        launcher=launcher,
+        gpus=gpus,
+        risk_host_reset=risk_host_reset,
+        max_time=block.max_time if max_time is None else max_time,
+        max_boots=block.max_boots if max_boots is None else max_boots,
+    )
+    seed = block.seed if seed is None else seed
+    return hunt_with(scenario, options, out, seed=seed, resume=resume, on_progress=on_progress)
 
 
 def check(scenario: Scenario, *, runtime: str | None = None, launcher: str | None = None) -> Check:

@@ -23,7 +23,7 @@ def demo(
 ) -> None:
     """Reproduce and bisect vLLM #57941, or another real bug, on real vLLM on the CPU, setting up what it needs."""
     apply_site()
-    from harness.cli.display import run_and_print
+    from harness.cli.display import hunt_and_print, run_and_print
     from harness.workflows import demo
 
     file, source = demo.example(name), context.get_parameter_source("version")
@@ -33,6 +33,10 @@ def demo(
     demo.set_up(err, version)
     if setup_only:
         return
+    if scenario.hunt:  # it succeeds when it finds a bug
+        found = hunt_and_print(scenario, folder)
+        is_done = found.bugs and found.exit_status != ExitStatus.INTERRUPTED
+        raise typer.Exit(ExitStatus.OK if is_done else found.exit_status or ExitStatus.FAILED)
     result = run_and_print(scenario, folder)
     # The demo succeeds when it confirms the crash.
     if all(finding.confirmed for finding in result.findings):

@@ -25,8 +25,8 @@ from harness.report.suite import headline, lines_of
 from harness.runner.options import Options
 from harness.runner.progress import Progress, Show
 from harness.scenario.schema import Scenario
+from harness.workflows.hunt.block import hunt_as_written
 from harness.workflows.run import run_with
-from harness.workflows.suite.hunts import hunt_as_written
 from harness.workflows.suite.run import earlier_findings
 
 _QUIET_SECONDS = 20  # between plain lines about one download

@@ -57,7 +57,7 @@ class ScenarioItem(pytest.Item):
         from harness.cli.shared import apply_site, load
         from harness.report import hunt, remarks
         from harness.runner.options import Options
-        from harness.workflows.suite.hunts import hunt_as_written
+        from harness.workflows.hunt.block import hunt_as_written
 
         site = apply_site()
         scenario = load(self.path, self.config.getoption("crashladder_set"))

@@ -13,7 +13,7 @@ from harness.scenario.yaml_reader import Document, Location, read_document
 
 _DEEPEST = 8  # files
 # Half of one of these from each file would be a test that neither describes.
-_REPLACED_WHOLE = {"ladder", "matrix", "variants", "expect", "look_for"}
+_REPLACED_WHOLE = {"ladder", "matrix", "variants", "expect", "look_for", "hunt"}
 
 
 def read_extended(file: Path, variables: Mapping[str, str], below: tuple[str, ...] = ()) -> Document:

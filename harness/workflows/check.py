@@ -41,6 +41,8 @@ def check_scenario(scenario: Scenario, runtime: Runtime, configs: Configs, redac
     notes = []
     warnings: dict[object, ConfigWarning] = {}
     rungs = [rung or {axis: 1} for rung in axes.fixed_rungs(scenario)] if axis else [{}]
+    if axis == "prompt_tokens":
+        rungs += [{axis: rung} for rung in scenario.ladder[axis] if axes.is_relative_rung(axis, rung)]
     for index, variant in enumerate(axes.variants(scenario)):
         for rung in rungs:
             point = axes.point_at(scenario, variant | rung)

@@ -7,7 +7,7 @@ import os
 import random
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,9 +21,8 @@ from harness.records.hunt import BUGS, HUNT_FILE, Fate, Find, Hunt
 from harness.records.result import Finding
 from harness.report import hunt as report
 from harness.runner.options import Job, Options
-from harness.runner.progress import Progress, Show
+from harness.runner.progress import Show
 from harness.runner.runner import Runner, open_runner
-from harness.runtime.attached import Attach
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
 from harness.scenario.workload import Workload
@@ -33,29 +32,6 @@ from harness.workflows.run import run_with
 
 _FILES = (HUNT_FILE, "summary.md", "junit.xml", BUGS, "logs")
 _UNCONFIRMED = "not-reproduced"  # the folder for the runs that did not show their failure
-
-
-def hunt(
-    scenario: Scenario,
-    *,
-    out: str | os.PathLike[str] | None = None,
-    seed: int | None = None,
-    max_time: float | None = None,
-    max_boots: int | None = None,
-    resume: bool = False,
-    runtime: str | Attach | None = None,
-    launcher: str | None = None,
-    gpus: str | None = None,
-    risk_host_reset: bool = False,
-    on_progress: Callable[[Progress], None] | None = None,
-) -> Hunt:
-    """Send ordinary requests to a scenario's server, and give each distinct failure a reduced, bisected run.
-
-    Without `max_time` it ends once every pair is covered. With it, random traffic fills the rest of the time.
-    """
-    limits = {"max_time": max_time, "max_boots": max_boots, "risk_host_reset": risk_host_reset}
-    options = Options(runtime=runtime, launcher=launcher, gpus=gpus, **limits)  # type: ignore[arg-type]
-    return hunt_with(scenario, options, out, seed=seed, resume=resume, on_progress=on_progress)
 
 
 def hunt_with(
@@ -84,10 +60,12 @@ def hunt_with(
                     runner.record(events.Noted(text=note))
             if settled:
                 hunter.record(settled)
-            runner.execute(hunter.hunt)
-            with uninterrupted():
-                hunter.read_journal()  # an interrupt may have come before it heard how the last probe ended
-                found = report.save(_result(runner, hunter, seed, earlier))
+            try:
+                runner.execute(hunter.hunt)
+            finally:
+                with uninterrupted():
+                    hunter.read_journal()  # an interrupt may have come before it heard how the last probe ended
+                    found = report.save(_result(runner, hunter, seed, earlier))
         budget.boots = None if budget.boots is None else budget.boots - (len(runner.state.boots) - boots)
         waiting = hunter.log.waiting
         if not waiting or waiting.fate != Fate.REDUCED or found.stopped_because:
@@ -115,7 +93,7 @@ def _launch_alone(scenario: Scenario) -> tuple[Scenario, list[str]]:
         notes.append("a hunt chooses its own traffic, so the scenario's ladder and workload are not used")
     if given := sorted(scenario.request.model_fields_set):
         notes.append(f"the scenario's request sets {', '.join(given)}, so the hunt varies only the rest")
-    left_out = {"ladder": {}, "scan": False, "workload": Workload(), "expect": (), "look_for": None}
+    left_out = {"ladder": {}, "scan": False, "workload": Workload(), "expect": (), "look_for": None, "hunt": None}
     return scenario.model_copy(update={"server": point["server"], **left_out}), notes
 
 

@@ -23,9 +23,9 @@ from harness.records.summarize import load_result
 from harness.runner.options import Options
 from harness.runner.progress import Progress, Show
 from harness.scenario.schema import Scenario
+from harness.workflows.hunt.block import hunt_as_written
 from harness.workflows.run import run_with
 from harness.workflows.suite.ending import Ending
-from harness.workflows.suite.hunts import hunt_as_written
 
 _STOPPING_SECONDS = 90
 

@@ -35,8 +35,7 @@ def hunt_as_written(
         max_time=_limit(options.max_time, block.max_time, seconds),
         max_boots=_limit(options.max_boots, block.max_boots, boots),
     )
-    launch = scenario.model_copy(update={"hunt": None})  # with other limits it is still the same hunt, and can resume
-    return hunt_with(launch, limited, out, seed=block.seed, resume=resume, on_progress=on_progress, earlier=known)
+    return hunt_with(scenario, limited, out, seed=block.seed, resume=resume, on_progress=on_progress, earlier=known)
 
 
 def _spent(folder: Path | None) -> tuple[float, int]:
