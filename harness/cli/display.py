@@ -47,7 +47,7 @@ def run_and_print(
 
 
 def hunt_and_print(
-    scenario: Scenario, folder: Path | None, *, resume: bool, history: Path | None, **given: Any
+    scenario: Scenario, folder: Path | None, *, resume: bool = False, history: Path | None = None, **given: Any
 ) -> Hunt:
     """Hunt on one scenario with its progress shown, and print what it found. `given` are fields of Options."""
     known = known_finds(read_hunts([history] if history else [], []), scenario.name, folder)
