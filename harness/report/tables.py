@@ -123,7 +123,8 @@ def beyond_the_verdict(same: dict[str, str], finding: Finding, rows: int) -> dic
         said = set()
     else:
         said = {"Result", "Passed", "Failed", "Boots"} if rows == 1 else {"Result"}
-    counts = {"Passed", "Failed", "Restarts"}
+    # That the engine never restarted is the point of a run without a failure, so only there a zero is news.
+    counts = {"Passed", "Failed"} | (set() if finding.conclusion == Conclusion.NO_FAILURE else {"Restarts"})
     return {name: cell for name, cell in same.items() if name not in said and not (name in counts and cell == "0")}
 
 
