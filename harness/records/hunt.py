@@ -12,6 +12,7 @@ from harness.records.followups import Reduction
 
 HUNT_FILE = "hunt.json"
 BUGS = "bugs"  # the folder that has a run folder for each bug
+UNCONFIRMED = "not-reproduced"  # the folder for the runs that did not show their failure
 
 
 class Span(BaseModel, frozen=True):
@@ -63,10 +64,16 @@ class Find(BaseModel, frozen=True):
     trigger: Trigger | None = None
     like: str | None = None  # another bug that the logs cannot tell it from
     known: bool = False  # an earlier night met it too
+    retried_on: int = 0  # of one that was not reproduced: how many new servers it was sent to
     scenario: dict[str, Any] | None = None
     reduction: Reduction | None = None
     boots: int = 0  # of its run folder
     seconds: float = 0
+
+    @property
+    def came_once(self) -> bool:
+        """True if it was tried on new servers, and failed on none."""
+        return self.fate == Fate.NOT_REPRODUCED and not self.boots
 
 
 class Coverage(BaseModel, frozen=True):

@@ -21,8 +21,10 @@ from harness.scenario.schema import Expectation
 def summarize(state: RunState, folder: Path) -> Result:
     """Return the result of a run. A variant without a finding gets the bracket so far."""
     started, ended = state.started, state.ended
+    if "hunting" in (started.verifying or {}):
+        raise UsageError(f"{folder} holds a hunt, and no run; each of its bugs has a run in {folder / 'bugs'}")
     if started.verifying:
-        raise UsageError(f"{folder} holds a verification, a hunt or the trials of a reduction, and no run")
+        raise UsageError(f"{folder} holds a verification or the trials of a reduction, and no run")
     reason = ended.reason if ended else "the run has not finished"
     findings = [
         state.findings.get(variant) or unfinished_finding(state, variant, reason or "")

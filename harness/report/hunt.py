@@ -8,8 +8,9 @@ from urllib.parse import quote as quote_url
 from harness.base import privacy
 from harness.base.errors import UsageError
 from harness.base.files import write_file
-from harness.base.text import Quote, count_of, show_duration, show_settings
-from harness.records.hunt import BUGS, HUNT_FILE, Coverage, Fate, Find, Hunt, Span
+from harness.base.text import Quote, count_of, show_duration, show_settings, show_value
+from harness.probe.failure import Likeness, compare_failures
+from harness.records.hunt import BUGS, HUNT_FILE, UNCONFIRMED, Coverage, Fate, Find, Hunt, Span
 from harness.records.result import Comparison
 from harness.records.summarize import load_result
 from harness.report import junit, reduced, wording
@@ -17,6 +18,7 @@ from harness.report.markup import block, bullets, code, folded, table
 from harness.report.tables import Table
 
 _MOST_STRAYS = 20
+_NAMED_WITH_VALUE = ("api", "stream", "ignore_eos")  # the name alone does not say which way they are set
 _NAMES = {"length": "prompt and output"}
 
 
@@ -31,10 +33,17 @@ def save(hunt: Hunt) -> Hunt:
 def headline(hunt: Hunt) -> str:
     """Say how many bugs a hunt found, how many of them are known, and how many other failures it met."""
     known = sum(find.known for find in hunt.bugs)
-    said = [count_of(len(hunt.bugs), "bug") if hunt.bugs else "no bug", f"{known} known" if known else ""]
-    said.append(f"{count_of(len(hunt.strays), 'failure')} not reproduced" if hunt.strays else "")
+    said = [count_of(len(hunt.bugs), "bug") if hunt.bugs else "", f"{known} known" if known else ""]
+    said += [f"{count_of(len(finds), 'failure')} {title.lower()}" for title, finds in _strays(hunt).items()]
     was_tested = hunt.finds or any(each.covered for each in hunt.coverage)
-    return ", ".join(filter(None, said)) if was_tested else "not tested"
+    return ", ".join(filter(None, said)) or ("no bug" if was_tested else "not tested")
+
+
+def _strays(hunt: Hunt) -> dict[str, list[Find]]:
+    """Return the failures that were not shown to be a bug, under their headings."""
+    titles = {"Not confirmed": False, "Not reproduced": True}
+    found = {title: [find for find in hunt.strays if find.came_once == once] for title, once in titles.items()}
+    return {title: finds for title, finds in found.items() if finds}
 
 
 def closing(hunt: Hunt) -> str:
@@ -43,8 +52,8 @@ def closing(hunt: Hunt) -> str:
         return f"Skipped: {hunt.stopped_because}."
     lines = [f"{headline(hunt).capitalize()}."]
     lines += [f"- {BUGS}/{find.bug}: {' '.join(about_bug(hunt, find, str))}" for find in hunt.bugs]
-    lines += [f"- {_about_stray(find, str)}" for find in hunt.strays[:_MOST_STRAYS]]
-    lines += [*_security(hunt), "", *(_covered(each, str) for each in hunt.coverage)]
+    lines += [f"- {about_stray(find, str)}" for find in hunt.strays[:_MOST_STRAYS]]
+    lines += [*_security(hunt), "", *(about_coverage(each, str) for each in hunt.coverage)]
     lines.append(f"{_effort(hunt)}. Summary: {hunt.folder / 'summary.md'}")
     if hunt.stopped_because and (hunt.strays or any(each.not_reached or not each.covered for each in hunt.coverage)):
         lines.append(f"It stopped because {hunt.stopped_because}. To continue, add: --resume --out {hunt.folder}")
@@ -61,11 +70,11 @@ def lines_of(hunt: Hunt) -> list[junit.Line]:
         return Comparison.AS_EXPECTED if find.known else Comparison.REGRESSED
 
     lines = [line(find.bug or "", outcome(find), " ".join(about_bug(hunt, find, str))) for find in hunt.bugs]
-    lines += [line(f"failure {find.number}", outcome(find), _about_stray(find, str)) for find in hunt.strays]
+    lines += [line(f"failure {find.number}", outcome(find), about_stray(find, str)) for find in hunt.strays]
     for each in hunt.coverage:
         untested = each.trouble or not (each.covered or hunt.finds)
         tested = Comparison.SKIPPED if hunt.skipped else Comparison.NOT_TESTED if untested else Comparison.AS_EXPECTED
-        said = hunt.stopped_because if hunt.skipped else _covered(each, str)
+        said = hunt.stopped_because if hunt.skipped else about_coverage(each, str)
         lines.append(line(f"hunt {show_settings(each.variant)}".strip(), tested, said or ""))
     return lines
 
@@ -73,10 +82,19 @@ def lines_of(hunt: Hunt) -> list[junit.Line]:
 def about_bug(hunt: Hunt, find: Find, quote: Quote) -> Iterator[str]:
     """Yield the sentences that describe a bug: its error, what sets it off, and the verdict of its run."""
     yield ("Known. " if find.known else "") + wording.failure_sentence(find.failure, quote)
-    if needs := ", ".join(_needs(find, quote)):
-        yield f"Kept out since: {needs}."
     with suppress(UsageError):  # its folder has been removed
-        yield wording.verdict(load_result(hunt.folder / BUGS / str(find.bug)).findings[0], quote)
+        result = load_result(hunt.folder / BUGS / str(find.bug))
+        yield wording.verdict(result.findings[0], quote)
+        if not result.finished:
+            command = f"crashladder run {BUGS}/{find.bug}/scenario.yaml --resume --out {BUGS}/{find.bug}"
+            yield f"To finish it, in the hunt's folder: {quote(command)}."
+    if find.trigger:
+        yield f"The hunt then kept out {_traffic(find, quote)}."
+    for again in (each for each in hunt.finds if each.fate == Fate.REPEAT and each.bug == find.bug):
+        if again.trigger and again.trigger != find.trigger:
+            is_same = compare_failures(find.failure, again.failure) == Likeness.SAME
+            what = "It" if is_same else "A failure that the logs cannot tell from it"
+            yield f"{what} also came in boot {again.boot}, so the hunt kept out {_traffic(again, quote)}."
     seen_with = dict.fromkeys(show_settings(each.variant) for each in hunt.finds if each.bug == find.bug)
     if any(seen_with):
         yield f"Seen with {'; '.join(map(quote, seen_with))}."
@@ -84,26 +102,37 @@ def about_bug(hunt: Hunt, find: Find, quote: Quote) -> Iterator[str]:
         yield f"The logs cannot tell it from {quote(find.like)}, which other traffic sets off."
 
 
-def _needs(find: Find, quote: Quote) -> Iterator[str]:
-    if find.trigger:
-        requests = [" and ".join(map(quote, options)) for options in find.trigger.options]
-        if any(requests):
-            yield " beside ".join(each or "another request" for each in requests)
-        yield from (f"{_NAMES.get(name) or quote(name)} {_values(span)}" for name, span in find.trigger.sizes.items())
+def _traffic(find: Find, quote: Quote) -> str:
+    """Describe the requests that a find's trigger holds."""
+    assert find.trigger is not None
+    parts = find.traffic["workload"].get("mix") or [find.traffic["request"]]
+    values = {name: part[name] for part in parts for name in _NAMED_WITH_VALUE if name in part}
+
+    def option(name: str) -> str:
+        return quote(f"{name}: {show_value(values[name])}" if name in values else name)
+
+    requests = [" and ".join(map(option, options)) for options in find.trigger.options]
+    needs = [" beside ".join(each or "another request" for each in requests)] if any(requests) else []
+    needs += [f"{_NAMES.get(name) or quote(name)} {_values(span)}" for name, span in find.trigger.sizes.items()]
+    return f"requests with {', '.join(needs)}" if needs else "every request"
 
 
 def _values(span: Span) -> str:
-    if span.high is None:
-        return f"from {span.low}"
-    return str(span.low) if span.low == span.high else f"{span.low} to {span.high}"
+    within = f"from {span.low}" if span.high is None else " to ".join(map(str, dict.fromkeys((span.low, span.high))))
+    others = [str(value) for value in span.seen if span.distance(value)]
+    return " or ".join([within, *others]) + (f" and every {span.period} from there" if span.period else "")
 
 
-def _about_stray(find: Find, quote: Quote) -> str:
-    fate = (
-        "It did not come again on a new server"
-        if find.fate == Fate.NOT_REPRODUCED
-        else "It was not tried again to the end"
-    )
+def about_stray(find: Find, quote: Quote) -> str:
+    """Describe a failure that was not shown to be a bug, and say how far it was tried."""
+    if find.came_once:
+        fate = f"It did not come again on {count_of(find.retried_on, 'new server')}"
+    elif find.fate == Fate.REDUCED:
+        fate = f"It came again, and the hunt ended before it was bisected in {quote(f'{BUGS}/{find.bug}')}"
+    elif find.boots:
+        fate = f"It came again, but not in the run of its reduced case, which is in {quote(UNCONFIRMED)}"
+    else:
+        fate = "The hunt ended before it was reproduced and reduced"
     known = "Known. " if find.known else ""
     return f"{known}{wording.failure_sentence(find.failure, quote)} {fate}. Its log is that of boot {find.boot}."
 
@@ -112,15 +141,16 @@ def _security(hunt: Hunt) -> Iterator[str]:
     """Point to vLLM's security policy if any bug stops the server with one request."""
     for find in hunt.bugs:
         with suppress(UsageError):
-            if reduced.is_denial_of_service(load_result(hunt.folder / BUGS / str(find.bug))):
+            if reduced.needs_private_report(load_result(hunt.folder / BUGS / str(find.bug))):
                 yield reduced.SECURITY
                 return
 
 
-def _covered(coverage: Coverage, quote: Quote) -> str:
+def about_coverage(coverage: Coverage, quote: Quote) -> str:
+    """Say what became of one server's combinations."""
     variant = f"With {quote(show_settings(coverage.variant))}: " if coverage.variant else ""
     counts = {
-        "rejected by the server": coverage.rejected,
+        "rejected or cut short": coverage.rejected,
         "kept out after a failure": coverage.kept_out,
         "not reached": coverage.not_reached,
     }
@@ -148,15 +178,15 @@ def _paragraphs(hunt: Hunt) -> Iterator[str]:
             for link, find in zip(links, hunt.bugs, strict=True)
         ]
         yield table(Table(["Report", "What", "First hit by"], rows))
-    if hunt.strays:
-        yield "## Not reproduced"
-        for find in hunt.strays[:_MOST_STRAYS]:
-            yield _about_stray(find, code)
+    for title, finds in _strays(hunt).items():
+        yield f"## {title}"
+        for find in finds[:_MOST_STRAYS]:
+            yield about_stray(find, code)
             yield folded("Its traffic", block(json.dumps(find.traffic), "json"))
-        yield f"`{HUNT_FILE}` has the rest." if len(hunt.strays) > _MOST_STRAYS else ""
+        yield f"`{HUNT_FILE}` has the rest." if len(finds) > _MOST_STRAYS else ""
     yield "## Coverage"
     for each in hunt.coverage:
-        yield _covered(each, code)
+        yield about_coverage(each, code)
         lists = {"Options that were served": each.options, "Edges that were served": each.edges}
         lists["Rejected"] = [f"{name}: {why[:200]}" for name, why in each.rejected_features.items()]
         lists["Not reached, alone or with some option"] = each.unreached_features

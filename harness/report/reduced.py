@@ -27,7 +27,7 @@ def remarks(result: Result, quote: Quote) -> Iterator[str]:
     if not (failure and result.shows_reduced_bug):
         yield f"This case was reduced from a failure that it did not show: {root_error(found.failure, quote)}."
         return
-    if found.hunted and is_denial_of_service(result):
+    if needs_private_report(result):
         yield SECURITY
     # A hunt does not know the failure's rate while it reduces, so its few passes may have been luck.
     if found.needs_options and not (found.hunted and any(case and case.by_chance for case in result.cases)):
@@ -44,7 +44,12 @@ def remarks(result: Result, quote: Quote) -> Iterator[str]:
         yield "Not every step was tried, so a smaller case may fail too."
 
 
-def is_denial_of_service(result: Result) -> bool:
+def needs_private_report(result: Result) -> bool:
+    """Return True if a run's case comes from a hunt, and so may be unpublished, and lets one request stop a server."""
+    return bool(result.reduction and result.reduction.hunted and result.shows_reduced_bug) and _is_denial(result)
+
+
+def _is_denial(result: Result) -> bool:
     """Return True if a run's failure takes one request, and leaves the server unable to serve."""
     case, axis = result.cases[0], result.findings[0].axis
     if case is None or case.at_boot or case.history or not case.failure.fatal:
@@ -92,6 +97,9 @@ def before_and_after(found: Reduction) -> Table:
 def lines(found: Reduction) -> Iterator[str]:
     """Yield the same figures for a terminal."""
     table = before_and_after(found)
+    if not any(step.effect == Effect.SAME_FAILURE for step in found.steps):
+        yield f"Not reduced: no smaller case failed in {count_of(found.boots, 'boot')}."
+        return
     yield f"Reduced in {count_of(found.boots, 'boot')}, before the run that confirms it:"
     for name, before, after in list(zip(table.header, *table.rows, strict=True))[1:]:
         yield f"  {name}: {before or 'unknown'} -> {after or 'unknown'}"

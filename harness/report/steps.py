@@ -107,7 +107,8 @@ def _about_one(sent: Sent, single: Single, result: Result) -> Iterator[str]:
     else:
         yield f"Put your server's address in place of `127.0.0.1:{pasted.DEFAULT_PORT}`, and paste this into a shell."
     if single.length:
-        yield f"It sends the request that failed, with a generated prompt of exactly {single.length} tokens."
+        length = count_of(single.length, "token")
+        yield f"It sends the request that failed, with a generated prompt of exactly {length}."
         if (text := sent.probe["part"]["shape"]["text"]) not in BUILT_IN_TEXTS:
             yield f"It needs the file {code(text)}."
     else:

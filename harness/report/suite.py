@@ -84,15 +84,8 @@ def _about_the_hunt(hunt: Hunt, folder: str | None) -> Iterator[str]:
             report = _linked(find.bug or "", folder, f"{BUGS}/{find.bug}/report.md")
             yield f"{report}: {new}{' '.join(hunt_report.about_bug(hunt, find, code))}"
         else:
-            yield f"Not reproduced: {new or 'Known. '}{wording.failure_sentence(find.failure, code)}"
-    for each in hunt.coverage:
-        total = each.covered + each.rejected + each.kept_out + each.not_reached
-        said = [f"With {code(show_settings(each.variant))}:"] if each.variant else []
-        if total:
-            said.append(f"Covered {each.covered} of {total} combinations; {each.not_reached} not reached.")
-        if each.trouble:
-            said.append(f"Not tested further: {code(each.trouble)}.")
-        yield " ".join(said)
+            yield f"{new}{hunt_report.about_stray(find, code)}"
+    yield from (hunt_report.about_coverage(each, code) for each in hunt.coverage)
     yield f"{count_of(hunt.requests, 'request')}, with seed {hunt.seed}"
 
 

@@ -38,6 +38,7 @@ class Options:
     # These two count from the start of the command, so a resumed run gets them afresh.
     max_time: float | None = None
     max_boots: int | None = None
+    shares: bool = False  # those two are what a hunt has given to one bug, and no options of the user's
     # A suite sets these.
     pins: Mapping[str, str] = field(default_factory=dict)  # the digest that each image's tag stands for
     earlier: tuple[Finding, ...] = ()  # what the last run of the scenario found

@@ -34,6 +34,8 @@ from harness.scenario import gpu_count
 from harness.scenario.load import named_values
 from harness.scenario.schema import Point, Scenario, Server
 
+SHARE_USED = "its share of the hunt's time or boots was used up"
+
 
 class _LimitReachedError(Exception):
     """--max-time or --max-boots ends the run."""
@@ -156,9 +158,7 @@ class Runner:
             return live
         most = self.job.options.max_boots
         if most is not None and len(self.state.boots) - self._boots_before >= most:
-            raise _LimitReachedError(
-                "--max-boots was reached" if self.job.verifying else f"--max-boots {most} was reached"
-            )
+            raise self._limit_reached("--max-boots", str(most))
         if self._last_boot is not None and len(self.state.boots) >= self._last_boot:
             raise OutOfBootsError
         return self._pool.boot(settings, step)
@@ -166,9 +166,12 @@ class Runner:
     def _check_time(self) -> None:
         most = self.job.options.max_time
         if most is not None and time.monotonic() - self._began > most:
-            raise _LimitReachedError(
-                "--max-time was reached" if self.job.verifying else f"--max-time of {most:g} s was reached"
-            )
+            raise self._limit_reached("--max-time", f"of {most:g} s")
+
+    def _limit_reached(self, option: str, amount: str) -> _LimitReachedError:
+        """Return the error for a limit. A workflow gives its parts what is left, which is not what the user typed."""
+        said = f"{option} was reached" if self.job.verifying else f"{option} {amount} was reached"
+        return _LimitReachedError(SHARE_USED if self.job.options.shares else said)
 
 
 @contextmanager

@@ -108,12 +108,47 @@ def test_a_hunt_keeps_to_its_boots_and_resumes_with_its_seed(rig):
     file = rig.write(FIVE_BUGS[0], server=SMALL, request=NARROW, ladder=None)
     done = command("hunt", file, "--out", rig.out, "--max-boots", 1)
     assert (done.returncode, len(rig.seen("boot")), "--resume" in done.stdout) == (1, 1, True), done.stderr
+    assert done.stdout.strip().startswith("1 failure not confirmed.")
     seed = journal(rig.out)[0]["verifying"]["hunting"]
     assert "cannot go on with another" in command("hunt", file, "--out", rig.out, "--resume", "--seed", seed + 1).stderr
     found = harness.hunt(harness.load_scenario(file), out=rig.out, resume=True)
     assert (found.seed, len(found.bugs), found.coverage[0].not_reached) == (seed, 1, 0)
     traffic = [event["step"]["traffic"] for event in journal(rig.out) if event["event"] == "probe"]
     assert traffic[0] == {"request": {**NARROW, "prompt_tokens": 100, "max_tokens": 4}, "workload": {}}
+
+
+def on_boots(rig, condition):
+    """A condition on the number of the boot, which the stand-in counts in its record."""
+    return f'[{condition} for boot in [open({str(rig.record)!r}).read().count(\'"event": "boot"\')]][0]'
+
+
+def test_a_boot_without_the_fault_neither_makes_options_needed_nor_hides_the_bug(rig):
+    fault = {"when": f"'top_k' in body and {on_boots(rig, 'boot not in (2, 4)')}", "log": "illegal"}
+    (result,) = runs(hunt(rig, fault, request=NARROW | {"temperature": 0.8})).values()
+    assert set(result.reduction.needs_options) <= {"top_k"}
+    assert list(result.settings["request"]["extra_body"]) == ["top_k"]
+
+
+def test_a_triage_that_is_cut_short_keeps_out_only_what_failed_and_still_bisects(rig, monkeypatch):
+    monkeypatch.setattr("harness.workflows.hunt.hunter._TO_REDUCE", (1, 1))
+    found = hunt(rig, "prompt == 48", request=NARROW | {"prompt_tokens": {"min": 40, "max": 70}})
+    (result,) = runs(found).values()
+    assert (result.reduction.complete, boundary(result.findings[0])) == (False, ("boundary", 47, 48, True))
+    assert {"prompt_tokens=49 max_tokens=4", "max_tokens=64"} <= set(found.coverage[0].edges)
+
+
+def test_device_faults_at_two_far_lengths_do_not_keep_out_those_between_and_both_are_shown(rig):
+    faults = ({"when": when, "log": "illegal"} for when in ("prompt == 17", "prompt > 280"))
+    found = hunt(rig, *faults, request=NARROW | {"prompt_tokens": {"min": 16, "max": 299}})
+    assert "prompt_tokens=48 max_tokens=4" in found.coverage[0].edges
+    assert "the logs cannot tell" in (rig.out / "summary.md").read_text().lower()
+
+
+def test_a_hunted_bug_keeps_its_security_warning_when_it_is_reduced_or_exported(rig):
+    (result,) = runs(hunt(rig, "prompt == 48", request=NARROW | {"prompt_tokens": {"min": 40, "max": 50}})).values()
+    assert "security policy" in harness.render(harness.reduce(result.folder, out="small"))
+    assert "security policy" in command("report", "small", "--format", "sh").stderr
+    assert str(rig.out / "bugs") in command("report", rig.out).stderr
 
 
 def test_a_pooling_server_gets_embeddings(rig):

@@ -100,7 +100,7 @@ def test_nothing_runs_a_hunting_scenario_without_hunting(rig):
     assert "cannot hunt" in command("run", file, "--git-bisect").stderr
     assert "hunts" in harness.check(harness.load_scenario(file)).notes[-1]
     said = command("-q", "-p", "no:cacheprovider", "suite", "--crashladder", program=pytest.main).stdout
-    assert ("1 failed" in said, "1 failure not reproduced" in said) == (True, True)
+    assert ("1 failed" in said, "1 failure not confirmed" in said) == (True, True)
 
 
 @pytest.mark.parametrize(

@@ -163,7 +163,7 @@ class Hunter:
         if time.monotonic() - self._counted_at > _COUNTING_SECONDS:
             self._counted_at, so_far = time.monotonic(), self.coverage(variant)
             bugs = sum(find.fate == Fate.BUG for find in self.log.finds.values())
-            covered = f"{so_far.covered} of {so_far.covered + so_far.not_reached} combinations"
+            covered = f"{so_far.covered} combinations covered and {so_far.not_reached} to go"
             self._runner.say(f"hunting: {covered}, {count_of(self.log.requests, 'request')}, {count_of(bugs, 'bug')}")
         status = Status.REJECTED if sent and outcome.lasting else outcome.status
         return status, outcome.detail, outcome.lasting and not sent
@@ -182,8 +182,11 @@ class Hunter:
                 )
             space = self._space(steps[-1].variant)
             largest = {"prompt_tokens": space.limits.served, "concurrency": space.largest_batch} if space else {}
-            share = self._budget.share(*_TO_REDUCE, len(runner.state.boots) - self._boots_before)
-            self.record(as_repeat(find, earlier) or Triage(runner, find, steps, largest).run(earlier, *share))
+            used = len(runner.state.boots) - self._boots_before
+            boots, seconds = self._budget.share(*_TO_REDUCE, used)
+            # If these are the hunt's last boots, its own limit ends the triage, and --resume goes on with it.
+            most = None if self._budget.boots == used + boots else boots
+            self.record(as_repeat(find, earlier) or Triage(runner, find, steps, largest).run(earlier, most, seconds))
         return self.log.waiting is None
 
     def coverage(self, variant: int) -> Coverage:

@@ -15,23 +15,21 @@ from harness.base import folders
 from harness.base.errors import ExitStatus, UsageError
 from harness.base.signals import uninterrupted
 from harness.base.terms import Conclusion
-from harness.probe.failure import Likeness, compare_failures, may_be_one_bug
 from harness.records import events, journal
-from harness.records.hunt import BUGS, HUNT_FILE, Fate, Find, Hunt
+from harness.records.hunt import BUGS, HUNT_FILE, UNCONFIRMED, Fate, Find, Hunt
 from harness.records.result import Finding
 from harness.report import hunt as report
 from harness.runner.options import Job, Options
 from harness.runner.progress import Show
-from harness.runner.runner import Runner, open_runner
+from harness.runner.runner import SHARE_USED, Runner, open_runner
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
 from harness.scenario.workload import Workload
 from harness.workflows.hunt.hunter import TO_BISECT, Budget, Hunter
-from harness.workflows.hunt.triage import looks_alike, with_boundary
+from harness.workflows.hunt.triage import is_known, with_boundary
 from harness.workflows.run import run_with
 
 _FILES = (HUNT_FILE, "summary.md", "junit.xml", BUGS, "logs")
-_UNCONFIRMED = "not-reproduced"  # the folder for the runs that did not show their failure
 
 
 def hunt_with(
@@ -70,8 +68,9 @@ def hunt_with(
         waiting = hunter.log.waiting
         if not waiting or waiting.fate != Fate.REDUCED or found.stopped_because:
             return found
-        if budget.boots == 0:
-            return report.save(found.model_copy(update={"stopped_because": "--max-boots was reached"}))
+        if 0 in (budget.boots, budget.seconds):
+            limit = "--max-boots" if budget.boots == 0 else "--max-time"
+            return report.save(found.model_copy(update={"stopped_because": f"{limit} was reached"}))
         if not (settled := _run_bug(waiting, hunted, folder, options, budget, on_progress)):
             stopped = {"stopped_because": "the hunt was interrupted", "exit_status": ExitStatus.INTERRUPTED}
             return report.save(found.model_copy(update=stopped))
@@ -119,17 +118,20 @@ def _run_bug(
     boots, seconds = budget.share(*TO_BISECT)
     own, hint = folder / BUGS / str(find.bug), _edge_hint(scenario)
     before = len(list(own.glob("logs/boot-*")))
-    limited = replace(options, max_boots=boots, max_time=seconds, earlier=hint)
+    limited = replace(options, max_boots=boots, max_time=seconds, earlier=hint, shares=True)
     result = run_with(scenario, limited, own, resume=True, on_progress=show, reduction=find.reduction)
     budget.boots = None if budget.boots is None else budget.boots - (result.boots - before)
     if result.exit_status == ExitStatus.INTERRUPTED:
         return None
-    done = {"scenario": None, "reduction": None, "boots": result.boots, "seconds": result.wall_seconds}
+    spent = {"boots": result.boots, "seconds": result.wall_seconds}
+    if result.stopped_because == SHARE_USED and not result.shows_reduced_bug:  # it gets another share
+        return find.model_copy(update=spent)
+    done = {"scenario": None, "reduction": None, **spent}
     if result.shows_reduced_bug:
         trigger = with_boundary(find.trigger, result.findings[0], scenario)
         return find.model_copy(update=done | {"fate": Fate.BUG, "trigger": trigger})
-    (folder / _UNCONFIRMED).mkdir(exist_ok=True)
-    shutil.move(own, folder / _UNCONFIRMED / f"{find.number}-{find.bug}")
+    (folder / UNCONFIRMED).mkdir(exist_ok=True)
+    shutil.move(own, folder / UNCONFIRMED / f"{find.number}-{find.bug}")
     fate = Fate.NOT_REPRODUCED if result.finished else Fate.NOT_TRIED
     return find.model_copy(
         update=done | {"fate": fate, "bug": None, "trigger": None if result.finished else find.trigger}
@@ -147,7 +149,7 @@ def _edge_hint(scenario: Scenario) -> tuple[Finding, ...]:
 
 def _result(runner: Runner, hunter: Hunter, seed: int, earlier: Sequence[Find]) -> Hunt:
     state, ended = runner.state, runner.state.ended or events.Ended()
-    finds = [find.model_copy(update={"known": _is_known(find, earlier)}) for find in hunter.log.finds.values()]
+    finds = [find.model_copy(update={"known": is_known(find, earlier)}) for find in hunter.log.finds.values()]
     coverage = [hunter.coverage(variant) for variant in range(len(hunter.log.variants))]
     status = ExitStatus.OK
     if any(each.trouble or not each.covered for each in coverage) or (ended.reason and not ended.at_limit):
@@ -171,12 +173,3 @@ def _result(runner: Runner, hunter: Hunter, seed: int, earlier: Sequence[Find]) 
         folder=runner.folder,
     )
     return Hunt.model_validate(runner.redactor.data(found.model_dump(mode="json")) | {"folder": runner.folder})
-
-
-def _is_known(find: Find, earlier: Sequence[Find]) -> bool:
-    """Return True if the logs show an earlier find to be this one or, where they cannot tell, its trigger does."""
-    return any(
-        compare_failures(old.failure, find.failure) == Likeness.SAME or looks_alike(old.trigger, find.trigger)
-        for old in earlier
-        if may_be_one_bug(old.failure, find.failure)
-    )

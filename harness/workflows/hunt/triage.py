@@ -18,6 +18,7 @@ from harness.scenario.schema import FailurePattern, Scenario
 from harness.scenario.speculative import K
 from harness.workflows.hunt import triggers
 from harness.workflows.hunt.log import parts_in
+from harness.workflows.hunt.options import Settings
 from harness.workflows.hunt.space import point_with
 from harness.workflows.reduce import traffic
 from harness.workflows.reduce.candidate import Candidate
@@ -28,6 +29,7 @@ from harness.workflows.retest import Retester
 _TRIALS = 2  # times that a try is sent, so that a failure which comes by chance is less often missed
 _REPEATS_BY_CHANCE = 30  # in the run of a failure that may depend on what is sampled
 _TRIES_TO_REPRODUCE = 10
+_BOOTS_IF_UNSTEADY = 3  # on which a failure that may differ from boot to boot is sought
 _PLACES = {"concurrency": "workload", "prompt_tokens": "request", "max_tokens": "request", "requests": "workload"}
 _MOST_PARTS_NAMED = 3
 _MOST_TRIGGERS = 3  # of one bug. After that, it is not worth the boots to reduce it again
@@ -64,8 +66,9 @@ class Triage:
     _needs: list[str] = field(default_factory=list)
     _lower: dict[str, int] = field(default_factory=dict)  # a value of each number at which the case is served
     _open_ended: set[str] = field(default_factory=set)
+    _looked_around: bool = False  # so a number that has no lower value is not needed
 
-    def run(self, earlier: Sequence[Find], boots: int, seconds: float | None) -> Find:
+    def run(self, earlier: Sequence[Find], boots: int | None, seconds: float | None) -> Find:
         """Return the find with its scenario, or as a repeat, or as not reproduced."""
         scenario, step = self.runner.job.scenario, self.steps[-1]
         self._base = axes.point_at(scenario, self.find.variant)
@@ -80,8 +83,9 @@ class Triage:
         self._reproduced = self.find.failure.symptom == Symptom.BOOT
         passes = [] if self._reproduced else [self._reproduce, self._look_around]
         complete = reducer.run(passes, boots, seconds)
-        if complete and not self._reproduced:
-            return self.find.model_copy(update={"fate": Fate.NOT_REPRODUCED})
+        if not self._reproduced:
+            tried = {a.boot for a in self.runner.state.attempts if a.probe and (a.boot or 0) > (self.find.boot or 0)}
+            return self.find.model_copy(update={"fate": Fate.NOT_REPRODUCED, "retried_on": len(tried)})
         trigger, first = self._trigger(), self.find.failure
         self.find = self.find.model_copy(update={"failure": reducer.failure_after()})
         alike = [old for old in earlier if old.bug and may_be_one_bug(old.failure, self.find.failure)]
@@ -97,17 +101,20 @@ class Triage:
         once = dict.fromkeys(("by_chance", "at_boot", "needs_fresh", "accumulates"), False)
         probe = SavedProbe(position=0, value=None, seed=step.seed)
         sent = {"failing": probe, "passing": None, "history": (), "tolerated": (), "tokens": (), "lag": Lag()}
-        times = {"trials": _TRIALS, "boots": 1, "conclusive": True}
+        times = {"trials": _TRIALS, "boots": 1 if failure.steady else _BOOTS_IF_UNSTEADY, "conclusive": True}
         return Case.model_validate(
             {"variant": step.variant, "signature": failure.signature, "failure": failure} | sent | times | once
         )
 
     def _reproduce(self, reducer: Reducer) -> None:
         """Send the probe to a new server or, if it passes there, the last probes of its boot. Then reduce it."""
-        self._reproduced = reducer.fails_again(self._first, min(_TRIES_TO_REPRODUCE, reducer.free_tries) or 1)
+        times = min(_TRIES_TO_REPRODUCE, reducer.free_tries) or 1
+        self._reproduced = reducer.fails_again(self._first, times, reducer.retester.case.boots)
         if not self._reproduced and len(self.steps) > 1:
             steps = [each["workload"] | each["request"] for step in self.steps if (each := step.traffic)]
-            self._reproduced = reducer.fails_again(Candidate(point_with(self._base, {"workload": {"steps": steps}})), 1)
+            self._reproduced = reducer.fails_again(
+                Candidate(point_with(self._base, {"workload": {"steps": steps}})), 1, 1
+            )
         if self._reproduced:
             # The options go first, since one such as chat can stand in the way of a shorter prompt.
             traffic.fewer_parts(reducer)
@@ -122,11 +129,20 @@ class Triage:
             lower = value - 1 if value <= _EACH_UP_TO else 1 << (value - 1).bit_length() - 1
             if reducer.attempt(f"{name} {lower}", self._with(name, lower)).effect == Effect.SERVED:
                 self._lower[name] = lower
+        self._looked_around = True
         for name, value in self._numbers():
             most = self.largest.get(name, 0) - (reducer.best.point.request.generated if name == "prompt_tokens" else 0)
-            larger = self._with(name, most) if name in self._lower and most > value else None
-            if name == "max_tokens" or (larger and reducer.also_fails(f"{name} {most}", larger)):
+            if name == "max_tokens" or (name in self._lower and most > value and self._fails_up_to(name, value, most)):
                 self._open_ended.add(name)
+
+    def _fails_up_to(self, name: str, value: int, most: int) -> bool:
+        """Return True if the largest value fails too. If that could be another bug, so must one halfway there."""
+        failure = self.find.failure
+        is_telling = compare_failures(failure, failure) == Likeness.SAME
+        for each in (most,) if is_telling else dict.fromkeys(((value + most + 1) // 2, most)):
+            if not ((larger := self._with(name, each)) and self._reducer.also_fails(f"{name} {each}", larger)):
+                return False
+        return True
 
     def _numbers(self) -> Iterator[tuple[str, int]]:
         """Yield each number above 1 of a case that has one part."""
@@ -146,26 +162,26 @@ class Triage:
         parts, spans = triggers.parts_of(best.point), dict[str, Span]()
         options = [sorted(triggers.options_in(part)) for part in parts]
         for name, value in self._numbers():
-            if name in self._lower and name != "requests":
-                is_open = name in self._open_ended
-                spans[name] = Span(
-                    low=self._lower[name] + 1 if name == "max_tokens" else value, high=None if is_open else value
-                )
+            # A number is taken to be needed until it is shown not to be, or the trigger would hide other bugs.
+            if (name in self._lower or not self._looked_around) and name != "requests":
+                low = self._lower.get(name, value - 1) + 1 if name == "max_tokens" else value
+                spans[name] = Span(low=low, high=None if name in self._open_ended else value)
         if best.point.workload.mix:
-            most = sorted(options, key=len, reverse=True)[:_MOST_PARTS_NAMED]
-            return Trigger(options=most, sizes={"concurrency": Span(low=len(parts))})
+            return _of_batch(parts)
         if best.point.workload.steps or "requests" in self._lower:
             return Trigger(options=options[-1:], sizes=spans) if options[-1] or spans else None
         return Trigger(options=options, sizes=spans)
 
     def _is_one_bug(self, old: Find, trigger: Trigger | None) -> bool:
         """Return True if the logs show an earlier bug to be this one or, where they cannot tell, its trigger does."""
-        return compare_failures(old.failure, self.find.failure) == Likeness.SAME or looks_alike(old.trigger, trigger)
+        return compare_failures(old.failure, self.find.failure) == Likeness.SAME or _looks_alike(old.trigger, trigger)
 
     def _scenario(self, name: str) -> Scenario:
         """Return the scenario that bisects the first number that the failure needs, or else k."""
         old, point = self.runner.job.scenario, self._reducer.best.point
         ladders = [{name: [self._lower[name], value]} for name, value in self._numbers() if name in self._lower]
+        if not self._looked_around:
+            ladders += [{name: [1, value]} for name, value in self._numbers()]
         if (k := (point.server.draft or {}).get(K)) and not self.runner.job.options.attached:
             ladders.append({K: [0, k]})
         sampled = any(part.get("temperature") for part in triggers.parts_of(point))
@@ -196,7 +212,32 @@ class Triage:
         )
 
 
-def looks_alike(one: Trigger | None, other: Trigger | None) -> bool:
+def _of_batch(parts: Sequence[Settings]) -> Trigger:
+    """Return the trigger of unlike requests: their options, and the lengths of the one that has the most."""
+    ranked = sorted(parts, key=lambda part: (len(triggers.options_in(part)), part["prompt_tokens"]), reverse=True)
+    lengths = {name: Span(low=ranked[0][name]) for name in ("prompt_tokens", "max_tokens") if ranked[0][name] > 1}
+    options = [sorted(triggers.options_in(part)) for part in ranked[:_MOST_PARTS_NAMED]]
+    return Trigger(options=options, sizes={"concurrency": Span(low=len(parts)), **lengths})
+
+
+def is_known(find: Find, earlier: Sequence[Find]) -> bool:
+    """Return True if the logs show an earlier find to be this one or, where they cannot tell, the same traffic does."""
+    return any(
+        compare_failures(old.failure, find.failure) == Likeness.SAME or _overlap(old.trigger, find.trigger)
+        for old in earlier
+        if may_be_one_bug(old.failure, find.failure)
+    )
+
+
+def _overlap(one: Trigger | None, other: Trigger | None) -> bool:
+    """Return True if two triggers have the same options and numbers, and some request has both."""
+    if not (one and other and one.options == other.options and one.sizes.keys() == other.sizes.keys()):
+        return False
+    pairs = ((span, other.sizes[name]) for name, span in one.sizes.items())
+    return all(ours.holds(theirs.low) or theirs.holds(ours.low) for ours, theirs in pairs)
+
+
+def _looks_alike(one: Trigger | None, other: Trigger | None) -> bool:
     """Return True if two triggers need the same options, and the same kinds of numbers."""
 
     def shape(trigger: Trigger | None) -> Any:
@@ -214,8 +255,9 @@ def with_boundary(trigger: Trigger | None, finding: Finding, scenario: Scenario)
         return None
     sizes = dict(trigger.sizes)
     has_edge = finding.conclusion in {Conclusion.BOUNDARY, Conclusion.BAND} and not finding.small_values_fail
-    if has_edge and finding.axis and finding.axis in sizes:
-        sizes[finding.axis] = sizes[finding.axis].model_copy(update={"low": finding.fails_at})
+    if (has_edge or finding.conclusion == Conclusion.ALWAYS_FAILS) and finding.axis and finding.axis in sizes:
+        low = finding.fails_at if has_edge else scenario.ladder[finding.axis][0]
+        sizes[finding.axis] = sizes[finding.axis].model_copy(update={"low": low})
     if (prompt := sizes.get("prompt_tokens")) and prompt.high is None:
         others = {name: span for name, span in sizes.items() if name not in {"prompt_tokens", "max_tokens"}}
         sizes = others | {"length": Span(low=prompt.low + scenario.request.generated)}

@@ -141,10 +141,10 @@ class Reducer:
         self._next_fresh, self.round = True, self.round + 1
         return found.effect == Effect.SAME_FAILURE
 
-    def fails_again(self, candidate: Candidate, times: int) -> bool:
-        """Send a case to a new server, up to so many times. If it fails as the same bug, it is the best case."""
+    def fails_again(self, candidate: Candidate, times: int, boots: int) -> bool:
+        """Send a case to new servers, so many times to each. If it fails as the same bug, it is the best case."""
         retester = replace(self.retester, case=self.retester.case.model_copy(update={"trials": times}))
-        found = self._send("on a new server", candidate.point, fresh=True, boots=1, retester=retester)
+        found = self._send("on a new server", candidate.point, fresh=True, boots=boots, retester=retester)
         self.best = candidate if found.effect == Effect.SAME_FAILURE else self.best
         return found.effect == Effect.SAME_FAILURE
 

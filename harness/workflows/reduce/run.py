@@ -54,8 +54,8 @@ def reduce(
         raise UsageError(f"the run in {source} has no failure to reduce")
     if has_masked_request(state.started):
         raise UntestableError(MASKED)
-    if boots < 1:
-        raise UsageError("--max-boots must be at least 1")
+    if boots < (least := 1 if resume else _boots_to_confirm(finding, case) + 1):
+        raise UsageError(f"--max-boots must be at least {least}, to try one smaller case and confirm it")
     source_run.require_as_it_ran(source, state)
     source_run.require_repeatable(result, state, risk_host_reset=risk_host_reset)
     scenario = load_with(source / "scenario.yaml", None, default_variables())

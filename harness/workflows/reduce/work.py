@@ -124,6 +124,7 @@ class Work:
             needs_settings=self._needs_settings if is_best else [],
             boots=len(self._runner.state.boots),
             complete=self._complete and is_best,
+            hunted=bool(self._run.reduction and self._run.reduction.hunted),
         )
 
     def _needs(self, point: Point) -> Machine:
