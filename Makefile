@@ -49,6 +49,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.many_runs
 	$(BIN)/python -m benchmarks.streams
 	$(BIN)/python -m benchmarks.hunt
+	$(BIN)/python -m benchmarks.hunt --healthy
 	$(BIN)/python -m benchmarks.real_speed
 	$(BIN)/python -m benchmarks.hunt --real
 

@@ -1,10 +1,14 @@
 """The requests and boots until a hunt first hits each of six real bugs, beside uniformly random traffic.
 
 Without arguments both are simulated: the generator's probes are held against each bug's known trigger. With `--real`
-and any of the bugs' names, the hunt runs on real vLLM on the CPU, given only the scenario's `server` block.
+and any of the bugs' names, the hunt runs on real vLLM on the CPU, given only the scenario's `server` block. With
+`--healthy` it hunts on the stand-in, which has no bug, and shows its memory.
 """
 
 import json
+import os
+import re
+import resource
 import sys
 import tempfile
 from pathlib import Path
@@ -17,6 +21,7 @@ from harness.workflows import demo
 from harness.workflows.hunt import generator
 from harness.workflows.hunt.edges import Limits
 from harness.workflows.hunt.space import Space
+from tests.support import Rig
 
 SEEDS, REAL_SEEDS = range(50), (1, 2, 3)
 STALL = 10  # seconds. The default of 120 only delays the word "hang"
@@ -100,11 +105,29 @@ def first_hit(name, seed, folder):
     return harness.hunt(harness.load_scenario(file), out=folder / "hunt", seed=seed, on_progress=stop_at_the_hit)
 
 
-def real(names):
+def healthy():
+    print("| Requests | Peak MB |\n|---|---|")
+    marks = [1_000, 5_000, 10_000]
+
+    def note(progress):
+        if marks and (sent := re.search(r"(\d+) requests", progress.activity)) and int(sent[1]) >= marks[0]:
+            print(f"| {marks.pop(0):,} | {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} |", flush=True)
+            if not marks:
+                raise KeyboardInterrupt
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ.update(HF_HUB_OFFLINE="1", CRASHLADDER_CACHE=folder)
+        rig = Rig(Path(folder))
+        file = rig.write(server={"max_model_len": 2048}, env={"STANDIN_RECORD": ""}, ladder=None)
+        found = harness.hunt(harness.load_scenario(file), out=rig.out, seed=1, max_time=3600, on_progress=note)
+    print(f"{found.requests} requests, {found.boots} boots, {len(found.finds)} failures, {found.wall_seconds:.0f} s")
+
+
+def real(names, seeds=REAL_SEEDS):
     demo.set_up(print)
     print("| Bug | Seed | Requests | Boots | Seconds of probing | Other bugs first |\n|---|---|---|---|---|---|")
     for name in names or BUGS:
-        for seed in REAL_SEEDS:
+        for seed in seeds:
             with tempfile.TemporaryDirectory() as folder:
                 found = first_hit(name, seed, Path(folder))
             if found.exit_status != 130:
@@ -116,4 +139,4 @@ def real(names):
 
 
 if __name__ == "__main__":
-    real(sys.argv[2:]) if sys.argv[1:2] == ["--real"] else simulated()
+    {"--real": lambda: real(sys.argv[2:]), "--healthy": healthy, "": simulated}["".join(sys.argv[1:2])]()

@@ -163,7 +163,7 @@ class Hunter:
         if time.monotonic() - self._counted_at > _COUNTING_SECONDS:
             self._counted_at, so_far = time.monotonic(), self.coverage(variant)
             bugs = sum(find.fate == Fate.BUG for find in self.log.finds.values())
-            covered = f"{so_far.covered} combinations covered and {so_far.not_reached} to go"
+            covered = f"{count_of(so_far.covered, 'combination')} covered and {so_far.not_reached} to go"
             self._runner.say(f"hunting: {covered}, {count_of(self.log.requests, 'request')}, {count_of(bugs, 'bug')}")
         status = Status.REJECTED if sent and outcome.lasting else outcome.status
         return status, outcome.detail, outcome.lasting and not sent
