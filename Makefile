@@ -42,6 +42,7 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.simulated_speed
+	$(BIN)/python -m benchmarks.spares
 	$(BIN)/python -m benchmarks.verdicts
 	$(BIN)/python -m benchmarks.big_log
 	$(BIN)/python -m benchmarks.overhead

@@ -31,10 +31,10 @@ def model(name):
     return lambda function: MODELS.setdefault(name, function)
 
 
-def run(name, seed):
+def run(name, seed, fleet=None):
     """Return a model's seeded fault, and its search. Every failure is taken for a device fault."""
     planted = MODELS[name](random.Random(f"{name} {seed}"))
-    return planted, simulate(planted.problem, planted.fault, steady=False)
+    return planted, simulate(planted.problem, planted.fault, steady=False, fleet=fleet)
 
 
 def grade(planted, search):

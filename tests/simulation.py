@@ -2,10 +2,11 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
+from types import SimpleNamespace
 
-from harness.search import hints
+from harness.search import foresight, hints, prices
 from harness.search.model import Observation, Problem, Score, Verdict
 from harness.search.strategy import decide
 
@@ -20,6 +21,7 @@ class Hardware:
 
 H200 = Hardware(boot=180, prefill=10_000, decode=100)
 SPARK = Hardware(boot=300, prefill=2_000, decode=31)
+IN_COMPANY = 1.2
 
 # The ladder of the H200 report.
 MAX_TOKENS, K = 64, 15
@@ -60,6 +62,41 @@ class Server(list):
 Fault = Callable[[int, Server], str | Late | None]
 
 
+class Fleet:
+    """Up to `size` servers that are up or booting. A boot is slower for as long as another server shares the host."""
+
+    def __init__(self, hardware, size=1, slowdown=lambda: 1.0):
+        self.hardware, self.size, self.slowdown = hardware, size, slowdown
+        self.now, self.gpu_seconds, self.started, self.live, self.spares = 0.0, 0.0, 0, None, []
+
+    def start(self, key):
+        self.started += 1
+        work = self.hardware.boot * self.slowdown()
+        return SimpleNamespace(key=key, number=self.started, began=self.now, left=work, seconds=0)
+
+    def take(self, key):
+        self.live = next((each for each in self.spares if each.key == key), None) or self.start(key)
+        self.spares = [each for each in self.spares if each is not self.live]
+
+    def keep(self, wanted):
+        stop, start = foresight.arrange([each.key for each in self.spares], wanted, self.size - 1)
+        self.spares = [*(each for index, each in enumerate(self.spares) if index not in stop), *map(self.start, start)]
+
+    @property
+    def pace(self):
+        return IN_COMPANY if self.spares else 1
+
+    def spend(self, seconds):
+        for each in (self.live, *self.spares):
+            if each.left and seconds >= each.left * self.pace:
+                each.seconds = round(self.now + each.left * self.pace - each.began, 6)
+            each.left = 0 if each.seconds else each.left - seconds / self.pace
+        self.now, self.gpu_seconds = self.now + seconds, self.gpu_seconds + seconds * (1 + len(self.spares))
+
+    def wait(self, boot_seconds):
+        return prices.wait_with_spares(boot_seconds, [self.now - each.began for each in self.spares], self.size)
+
+
 @dataclass
 class Search:
     verdict: Verdict | None = None
@@ -95,15 +132,29 @@ def by_position(first, hardware, max_tokens=64, k=15, accepted=(1,)):
     return shows
 
 
-def simulate(problem, fault, hardware=H200, max_tokens=64, look_for=None, shows=None, steady=True, first_boot=0):
+def simulate(
+    problem,
+    fault,
+    hardware=H200,
+    max_tokens=64,
+    look_for=None,
+    shows=None,
+    steady=True,
+    first_boot=0,
+    fleet=None,
+    variant=0,
+    others=foresight.Neighbours(),  # noqa: B008
+):
     """`shows` turns a crashed trial into the hint that it gives, and the tokens prefilled and generated first.
 
-    `steady` says that the failures are Python exceptions, and not device faults.
+    `steady` says that the failures are Python exceptions, and not device faults. The searches of a matrix share a
+    `fleet`, and `others` are its other variants.
     """
-    search = Search()
-    history = None
+    search, fleet = Search(), fleet or Fleet(hardware)
+    history, boot_seconds = None, 0
     while len(search.observations) < 20_000:
-        step = decide(problem, search.observations, live=history is not None)
+        priced = replace(problem, wait=fleet.wait(boot_seconds)) if fleet.spares else problem
+        step = decide(priced, search.observations, live=history is not None)
         if isinstance(step, Verdict):
             search.verdict = step
             return search
@@ -111,10 +162,16 @@ def simulate(problem, fault, hardware=H200, max_tokens=64, look_for=None, shows=
         booted = history is None or other_server or (step.fresh and problem.can_restart)
         if booted:
             search.boots += 1
-            history = Server(first_boot + search.boots)
+            fleet.take((variant, problem.needs_boot and step.value))
+            if fleet.size > 1:
+                wanted = foresight.ahead(problem, search.observations, step, fleet.size - 1, others)
+                fleet.keep([(variant + is_next, problem.needs_boot and value) for value, is_next in wanted])
+            fleet.spend(fleet.live.left * fleet.pace)
+            history, boot_seconds = Server(first_boot + fleet.live.number), fleet.live.seconds
 
         history.seed = len(search.observations) if step.seed is None else step.seed
-        search.seconds += step.idle + hardware.boot * bool(booted)
+        fleet.spend(step.idle)
+        search.seconds = fleet.now
         answer = history.answer(fault, step.value + (step.span if shows else 0), search.seconds)
         outcomes = {None: Score.PASS, LOSE: Score.LOST}
         outcome = Score.SKIP if answer in (REJECT, REFUSE) else outcomes.get(answer, Score.FAIL)
@@ -127,7 +184,7 @@ def simulate(problem, fault, hardware=H200, max_tokens=64, look_for=None, shows=
             step.value,
             step.purpose,
             outcome,
-            boot=search.boots,
+            boot=fleet.live.number,
             fresh=not history,
             seed=history.seed,
             replay=step.replay,
@@ -139,13 +196,14 @@ def simulate(problem, fault, hardware=H200, max_tokens=64, look_for=None, shows=
             token_seconds=(generated > 1) / hardware.decode,
             served=generated > 0,
             pointer=pointer,
-            boot_seconds=hardware.boot * bool(booted),
+            boot_seconds=boot_seconds * bool(booted),
             at_boot=answer in (REFUSE, DIES_AT_BOOT),
             signature=answer if outcome == Score.FAIL else "",
             wanted=look_for in (None, answer),
         )
         search.observations.append(seen)
-        search.seconds += seconds
+        fleet.spend(seconds)
+        search.seconds = fleet.now
         history.append(step.value)
         history = history if answer in (None, REJECT) else None
     raise AssertionError("the search does not end")

@@ -142,7 +142,9 @@ class Evidence:
         For a failure at boot, or one that builds up, a try is a whole boot.
         """
         first, seen = failures[0], self.observations[failures[0].index]
-        since = [each for each in self.passes_by_value.get(first.value, ()) if each.boot >= seen.boot]
+        # A spare may be used after a server that started later, so the order of boots is not that of their numbers.
+        earlier = {each.boot for each in self.observations[: first.index]} - {seen.boot}
+        since = [each for each in self.passes_by_value.get(first.value, ()) if each.boot not in earlier]
         enough_boots = len({each.boot for each in since}) >= ONE_OFF_BOOTS or not self.problem.can_restart
         if len(failures) > 1 or seen.at_boot or self.problem.accumulates:
             return len(failures) == 1 and enough_boots

@@ -56,6 +56,7 @@ class Problem:
     linger: float = 0  # seconds after a reply within which an engine may still die of it
     spare_boots: int = SPARE_BOOTS  # it ends once it has used this many beyond what its rungs need
     known: KnownFailure | None = None
+    wait: float | None = None  # seconds that a failure costs now, where spare servers make that less than a boot
 
 
 class Purpose(StrEnum):

@@ -1,5 +1,6 @@
 """What a pass and a failure cost in this run, and so how far the search should lean toward passes."""
 
+from collections.abc import Sequence
 from math import inf
 
 from harness.search.evidence import Evidence
@@ -7,6 +8,7 @@ from harness.search.evidence import Evidence
 # Below this, the search would creep up one value at a time to save a fraction of a boot.
 _LEAST_RISK = 0.02
 _UNPRICED_RISK = 0.25
+_LATER_WAIT = 0.5  # of one server's share of a boot. Tuned with `benchmarks.spares`
 
 
 def risk(evidence: Evidence, value: int) -> float:
@@ -22,8 +24,18 @@ def risk(evidence: Evidence, value: int) -> float:
     if not evidence.boot_seconds or not evidence.served:
         return _UNPRICED_RISK
     passing = pass_seconds(evidence, value) + min(seen.seconds for seen in evidence.served)  # and its witness
-    failing = evidence.boot_seconds + evidence.observations[evidence.failures[-1].index].seconds
-    return best_risk(passing, failing)
+    wait = evidence.boot_seconds if problem.wait is None else problem.wait
+    return best_risk(passing, wait + evidence.observations[evidence.failures[-1].index].seconds)
+
+
+def wait_with_spares(boot_seconds: float, ages: Sequence[float], servers: int) -> float | None:
+    """Return what a failure costs in waiting, given how long each spare has been booting. None is a whole boot.
+
+    Beside the wait for the next spare, it uses up a server that a later failure will have to wait for.
+    """
+    if not ages:
+        return None
+    return max(boot_seconds - max(ages), 0) + _LATER_WAIT * boot_seconds / servers
 
 
 def pass_in_boots(evidence: Evidence, value: int, discount: float = 1, floor: float = _LEAST_RISK) -> float:

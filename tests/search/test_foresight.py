@@ -1,0 +1,56 @@
+"""Spare servers change how long a search takes, and never what is true."""
+
+import random
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings, strategies as st
+
+from harness.search.evidence import Evidence
+from harness.search.foresight import Neighbours, ahead, arrange
+from harness.search.model import Problem, Purpose, Trial
+from harness.search.strategy import decide
+from tests import fault_models
+from tests.simulation import H200, PROBLEM, Fleet, Late, simulate
+
+K = Problem((1, 15), needs_boot=True)
+
+
+@settings(max_examples=12)
+@given(st.integers(2, 4), st.randoms(use_true_random=True), st.booleans(), st.sampled_from(["bug", Late(requests=1)]))
+def test_no_order_in_which_boots_finish_changes_the_blame_or_the_answer(servers, dice, by_k, answer):
+    problem = replace(K, rungs=(1, 6)) if by_k else PROBLEM
+    first = dice.randint(problem.rungs[0] + 1, problem.rungs[-1])
+    fleet = Fleet(H200, servers, slowdown=lambda: dice.uniform(0.1, 5))
+    search = simulate(problem, lambda value, server: answer if value >= first else None, steady=False, fleet=fleet)
+    assert (search.verdict.passes_at, search.verdict.fails_at, search.verdict.confirmed) == (first - 1, first, True)
+    assert all(failure.value >= first for failure in Evidence(problem, search.observations, live=False).failures)
+
+
+@settings(max_examples=12)
+@given(st.sampled_from(sorted(fault_models.MODELS)), st.integers(0, 50))
+def test_the_numbers_of_the_boots_do_not_change_a_verdict(name, seed):
+    planted, search = fault_models.run(name, seed)
+    numbers = random.Random(seed).sample(range(1, 1000), search.boots + 1)
+    renumbered = [replace(seen, boot=numbers[seen.boot]) for seen in search.observations]
+    verdict = decide(planted.problem, renumbered, live=search.observations[-1].outcome == "pass")
+    assert replace(verdict, confidence=None) == replace(search.verdict, confidence=None)
+    assert verdict.confidence == pytest.approx(search.verdict.confidence)
+
+
+def test_the_first_spares_of_a_server_axis_are_the_top_rung_the_middle_and_one_side_of_it():
+    top, middle, side = (value for value, _ in ahead(K, (), Trial(1, Purpose.RUNG), 3, Neighbours()))
+    assert (top, middle, side in {4, 5, 11, 12}) == (15, 8, True)
+
+
+@pytest.mark.parametrize(
+    ("have", "wanted", "room", "expected"),
+    [
+        ("", "aab", 2, ([], ["a", "a"])),
+        ("xa", "a", 2, ([], [])),
+        ("xa", "ab", 2, ([0], ["b"])),
+        ("aa", "ba", 2, ([1], ["b"])),
+    ],
+)
+def test_a_spare_is_stopped_only_when_its_room_is_needed(have, wanted, room, expected):
+    assert arrange(have, wanted, room) == expected
