@@ -1,4 +1,7 @@
-"""The priced search against midpoint bisection, on real vLLM on the CPU. Takes about half an hour."""
+"""The priced search against midpoint bisection, on real vLLM on the CPU, and two servers against one.
+
+It takes about half an hour. A number as the argument measures only that many of the drafts, and not the ladder over k.
+"""
 
 import json
 import subprocess
@@ -41,21 +44,24 @@ def measure(folder: Path, fails_at: int, *arguments: str) -> Measured:
 
 def main() -> None:
     demo.set_up(print)
-    print("| Case | Boundary | Midpoint | Priced | Priced, without config hints |\n|---|---|---|---|---|", flush=True)
+    most = int(sys.argv[1]) if len(sys.argv) > 1 else None
+    print("| Case | Boundary | Midpoint | Priced | Priced, without config hints | The same, two servers |")
+    print("|---|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory() as name:
         folder, runs = Path(name), []
-        measure(folder, 497, "cpu-short-draft")  # so that no strategy pays for the cold first boot
-        for positions, k in DRAFTS:
+        for positions, k in DRAFTS[:most]:
             tiny.write_dflash(draft := folder / f"dflash-{positions}", positions)
             case = ("cpu-short-draft", "--set", f"speculative.model={draft}", "--set", f"num_speculative_tokens={k}")
-            ways = (("--strategy", "midpoint"), (), ("--no-config-hints",))
+            measure(folder, positions - k, *case)  # so that no strategy pays for the cold first boot
+            ways = (("--strategy", "midpoint"), (), ("--no-config-hints",), ("--no-config-hints", "--servers", "2"))
             runs.append([measure(folder, positions - k, *case, *way) for way in ways])
             cells = " | ".join(map(str, runs[-1]))
             print(f"| Draft limit {positions}, k {k} | {positions - k - 1} / {positions - k} | {cells} |", flush=True)
-        by_k = [measure(folder, 12, "cpu-short-draft-k", "--strategy", way) for way in ("midpoint", "priced")]
-        print(f"| Draft limit 512, by k | 11 / 12 | {by_k[0]} | {by_k[1]} | |")
+        if most is None:
+            by_k = [measure(folder, 12, "cpu-short-draft-k", "--strategy", way) for way in ("midpoint", "priced")]
+            print(f"| Draft limit 512, by k | 11 / 12 | {by_k[0]} | {by_k[1]} | | |")
 
-    midpoint, priced, _ = (sum(run.seconds for run in column) for column in zip(*runs, strict=True))
+    midpoint, priced, *_ = (sum(run.seconds for run in column) for column in zip(*runs, strict=True))
     own = sum(row[1].own_seconds for row in runs)
     print(f"\nBy length, {midpoint / priced:.1f} times faster in total. The harness's own share: {own / priced:.1%}.")
 

@@ -35,6 +35,7 @@ def run(
     risk_host_reset: bool = False,
     diagnose: bool = False,
     minimize: bool = False,
+    servers: int = 1,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Result:
     """Run a scenario's searches, write the run folder, and return what was found.
@@ -52,6 +53,7 @@ def run(
         config_hints=config_hints,
         diagnose=diagnose,
         minimize=minimize,
+        servers=servers,
         min_free_memory=min_free_memory,
         risk_host_reset=risk_host_reset,
         max_time=max_time,

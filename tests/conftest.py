@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests import nvml
+from tests.nodes import Nodes
 from tests.real.engine import REFUSED
 from tests.support import Clock, Rig
 
@@ -25,7 +26,14 @@ def _apart_from_the_user(request, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-engine.sock")
-    for name in ("HF_TOKEN", "VLLM_API_KEY", "CRASHLADDER_SITE", "GITHUB_STEP_SUMMARY", "SLURM_JOB_ID"):
+    for name in (
+        "HF_TOKEN",
+        "VLLM_API_KEY",
+        "CRASHLADDER_SITE",
+        "GITHUB_STEP_SUMMARY",
+        "SLURM_JOB_ID",
+        "SLURM_JOB_NODELIST",
+    ):
         monkeypatch.delenv(name, raising=False)
     if not is_real(request):
         monkeypatch.setenv("CRASHLADDER_CACHE", str(tmp_path / "cache"))
@@ -80,6 +88,12 @@ def gpus(_nvml_library, tmp_path, monkeypatch):
     yield made_up
     for uuid in made_up.uuids:
         Path(f"/tmp/crashladder-{uuid}.lock").unlink(missing_ok=True)
+
+
+@pytest.fixture
+def nodes(tmp_path, monkeypatch):
+    """A site with two nodes, of which the second is this machine behind a stand-in for ssh."""
+    return Nodes(tmp_path / "nodes", monkeypatch)
 
 
 @pytest.fixture

@@ -19,6 +19,8 @@ STANDIN_SHORTEN  as vLLM 0.33 does, shorten the output that does not fit instead
 STANDIN_GATHER   an expression: how many requests this one waits for, itself included, so that they overlap
 STANDIN_QUIET_DUMP  a CUDA core dump prints no progress lines, as if the driver had none
 STANDIN_HANG_UP  after streaming so many tokens, it waits for the client to hang up
+STANDIN_WORKER   with --nnodes, an expression over prompt and max_tokens: what a headless member does with a request.
+                 It is "raise", "die" or anything false
 STANDIN_CLOCK    a file whose size is the time that tests.support.Clock has skipped. A hang or a prefill
                  adds to it, one step for each time that the client asks for /health
 
@@ -50,10 +52,13 @@ ERRORS = {
     "uuid": ("device_id_to_physical_device_id", "ValueError: invalid literal for int() with base 10: 'GPU-1'"),
     "driver": ("init_device", "RuntimeError: The NVIDIA driver on your system is too old (found version 12040)."),
     "ecc": ("forward", "torch.AcceleratorError: CUDA error: uncorrectable ECC error encountered"),
+    "peer": ("all_reduce", "RuntimeError: Connection closed by peer [10.0.0.2]:4000"),
+    "no output": ("update_from_output", "KeyError: 'cmpl-1'"),
     "refusal": ("create_engine_config", "ValueError: this configuration is not supported"),
 }
 CORE_DUMPS = {"illegal": "WARP_ILLEGAL_ADDRESS (14)", "assert": "WARP_ASSERT (12)"}
 AT_BOOT = {"die at boot", "never serve"}
+WORKERS = []
 BLOCK = 16
 CHUNK = 1024
 CLOCK = os.environ.get("STANDIN_CLOCK")
@@ -409,6 +414,7 @@ class Handler(socketserver.StreamRequestHandler):
         text, in_flight = data[:20_000].decode(errors="replace"), len(Engine.in_flight)
         received = {"path": self.path, "age": time.time() - Engine.started, "head": tokens[:BLOCK], "tail": text[-40:]}
         record(event="request", **seen, **received, in_flight=in_flight, body=options)
+        self.sizes = seen
         self.fault = fault = planted(False, **seen, in_flight=in_flight, body=body, text=text)
         self.output = output_for(text, wanted or 1, fault["do"])
 
@@ -461,6 +467,9 @@ class Handler(socketserver.StreamRequestHandler):
     def misbehave(self, fault, prompt):
         """The error to answer with, if any."""
         action = fault["do"]
+        if not Engine.dead and (trouble := ask_workers(self.sizes)):
+            log_error(trouble)
+            die(None)
         if action == "never schedule":
             Engine.waiting += 1
         if action in {"hang", "never schedule"} or Engine.stuck:
@@ -542,6 +551,45 @@ class Server(socketserver.ThreadingTCPServer):
         self.socket.bind(self.server_address)
 
 
+def master():
+    return FLAGS["master-addr"], int(FLAGS.get("master-port", 29501))
+
+
+def accept_workers():
+    if others := int(FLAGS.get("nnodes", 1)) - 1:
+        with socket.create_server(master()) as listener:
+            WORKERS.extend(listener.accept()[0].makefile("rw") for _ in range(others))
+
+
+def ask_workers(request):
+    """Return the name of the error that the head meets. As in vLLM, only a request shows that a worker is gone."""
+    for worker in WORKERS:
+        try:
+            with Engine.lock:
+                print(json.dumps(request), file=worker, flush=True)
+                answer = worker.readline()
+        except OSError:
+            answer = ""
+        if answer != "ok\n":
+            return "no output" if answer else "peer"
+    return None
+
+
+def work():
+    """Be a headless member. As in vLLM, it outlives the head."""
+    while (head := socket.socket()).connect_ex(master()):
+        time.sleep(0.02)
+    for line in (stream := head.makefile("rw")):
+        action = eval(os.environ.get("STANDIN_WORKER", "0"), SETTINGS | json.loads(line))
+        if action == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        print("failed" if action else "ok", file=stream, flush=True)
+        if action:
+            time.sleep(0.02)  # so the head's error is heard first
+            log_error("type", "WorkerProc hit an exception.", "Worker_PP1")
+    time.sleep(600)
+
+
 def start_engine(segment):
     """Fork an engine process that, like vLLM's, outlives a killed parent and leaves its segment behind."""
     with open(segment, "w+b") as file:
@@ -550,6 +598,8 @@ def start_engine(segment):
             if pid := os.fork():
                 return pid
             os.close(1)
+            if "headless" in FLAGS:
+                rename_process("VLLM::Worker")
             time.sleep(600)
             os._exit(0)
 
@@ -571,6 +621,9 @@ def main():
         os.kill(Engine.pid, signal.SIGKILL)
         os.unlink(segment)
         sys.exit(1)
+    if "headless" in FLAGS:
+        work()
+    accept_workers()
     resolved = f"num_spec_tokens={SETTINGS['k']}, enable_prefix_caching={SETTINGS['caching']}"
     say("EngineCore", "INFO", f"Initializing a V1 LLM engine (v0.29.0) with config: {resolved}")
     server = Server((FLAGS["host"], int(FLAGS["port"])), Handler)

@@ -68,7 +68,7 @@ class ScenarioItem(pytest.Item):
             result = hunt_as_written(scenario, options, folder, resume=False, on_progress=None)
             failed, said = bool(result.exit_status), hunt.closing(result)
         else:
-            result = harness.run(scenario, out=folder, gpus=site.gpus, launcher=site.launcher)
+            result = harness.run(scenario, out=folder, gpus=site.gpus, launcher=site.launcher, servers=site.servers)
             failed = bool(result.exit_status) or any(finding.outcome != "as-expected" for finding in result.findings)
             outcomes = ", ".join(dict.fromkeys(f.outcome.words for f in result.findings if f.outcome))
             said = f"{outcomes}\n{remarks.closing(result)}"

@@ -8,7 +8,7 @@ import typer
 
 import harness
 from harness.base.errors import ExitStatus
-from harness.cli.shared import Gpus, Launcher, Out, apply_site, confirm_other_machine, option
+from harness.cli.shared import Gpus, Launcher, Out, Servers, apply_site, confirm_other_machine, option
 from harness.cli.terminal import out
 
 
@@ -18,6 +18,7 @@ def reduce(
     max_boots: Annotated[int | None, option("Boot at most this many servers in all. The default is 30.", "N")] = None,
     resume: Annotated[bool, option("Continue the one in --out, or else the latest.", None, "--resume")] = False,
     gpus: Gpus = None,
+    servers: Servers = None,
     launcher: Launcher = None,
     yes: Annotated[bool, option("Agree to another machine's run, or to a host reset.", None, "--yes", "-y")] = False,
 ) -> None:
@@ -37,6 +38,7 @@ def reduce(
             max_boots=max_boots,
             launcher=launcher or site.launcher,
             gpus=gpus or site.gpus,
+            servers=servers or site.servers,
             resume=resume,
             risk_host_reset=yes,
             on_progress=show,

@@ -35,6 +35,9 @@ Launcher = Annotated[str | None, option("Run images with this, not Docker: 'appt
 MaxTime = Annotated[str | None, option("Stop after this long, such as 90m.", "TIME")]
 FrameFormat = Annotated[str, typer.Option(metavar="md|csv|json", help="What to print.")]
 Gpus = Annotated[str | None, option("Use only these GPUs, by index or UUID.", "0,1")]
+Servers = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Keep this many servers up or booting, to wait less for each.")
+]
 Url = Annotated[str | None, option("Probe the server that is running here.", "URL")]
 Container = Annotated[str | None, option("Probe the server in this running container.", "NAME")]
 RestartCommand = Annotated[str | None, option("A shell command that restarts that server.", "CMD")]

@@ -12,6 +12,7 @@ from harness.cli.shared import (
     Launcher,
     MaxTime,
     Out,
+    Servers,
     apply_site,
     confirm_other_machine,
     option,
@@ -28,6 +29,7 @@ def verify(
     resume: Annotated[bool, option("Continue the one in --out, or else the latest.", None, "--resume")] = False,
     max_time: MaxTime = None,
     gpus: Gpus = None,
+    servers: Servers = None,
     launcher: Launcher = None,
     yes: Annotated[bool, option("Agree to another machine's run, or to a host reset.", None, "--yes", "-y")] = False,
 ) -> None:
@@ -48,6 +50,7 @@ def verify(
             out=folder,
             launcher=launcher or site.launcher,
             gpus=gpus or site.gpus,
+            servers=servers or site.servers,
             resume=resume,
             max_time=parse_option("--max-time", parse_duration, max_time),
             risk_host_reset=yes,

@@ -17,7 +17,7 @@ class Downloads:
 
     def __init__(self) -> None:
         self._mirrored: set[Path] = set()
-        self._offline = False
+        self.offline = False
 
     def fetch(self, server: Server, cache: Path | None, say: Say) -> None:
         """Download what a server loads into `cache`, or into its mirror. If `cache` is None, only check access."""
@@ -26,7 +26,7 @@ class Downloads:
         # Check access to every model first, so that a gated draft is found before 60 GB of the target are downloaded.
         wanted = {source: _checked(server, source, say) for source in hub_sources(server)}
         may_go_offline = not hub.is_offline(server) and not _has_own_proxy(server)
-        self._offline |= may_go_offline and None in wanted.values()
+        self.offline |= may_go_offline and None in wanted.values()
         if cache is None:
             return
         # --download-dir names the folder to vLLM itself, so no other folder can stand in for it.
@@ -53,7 +53,7 @@ class Downloads:
         """Return the variables with which a server finds what was fetched. They override the scenario's own."""
         found = {"HF_HUB_CACHE": str(folder)} if (folder := self.mirror(cache)) else {}
         # Unless it is told that it is offline, vLLM asks the Hub for optional files, and fails if it gets no answer.
-        if self._offline and not _has_own_proxy(server):
+        if self.offline and not _has_own_proxy(server):
             found["HF_HUB_OFFLINE"] = "1"
         return found
 

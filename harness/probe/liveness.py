@@ -39,7 +39,10 @@ class Liveness:
             self.state = state
         if state.oom_killed and not state.running:
             self.signs["memory"] = "the container was killed for using too much memory"
-        if state.exit_code is not None:
+        if state.node:
+            ended = "lost a process" if state.exit_code is None else _describe_exit(state.exit_code)
+            self.signs["node"] = f"the member on node {state.node} {ended}"
+        elif state.exit_code is not None:
             self.signs.setdefault("exit", f"the server {_describe_exit(state.exit_code)}")
         if state.removed:
             self.signs["removed"] = "the container was removed"

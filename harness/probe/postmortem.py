@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from harness.base.terms import Kind, Symptom
 from harness.probe.failure import Cause, Failure, Gauges
 from harness.probe.liveness import Liveness
+from harness.probe.logs.kinds import PEER_FAILURES
 from harness.probe.logs.reader import read_log
 from harness.probe.logs.reading import Reading
 from harness.probe.outcome import Outcome
@@ -18,6 +19,7 @@ _LOG_WAIT = 6.0
 _QUIET = 0.2
 _RESTART_WAIT = 30.0
 _VAGUE = {Kind.NONE, Kind.UNKNOWN, Kind.WORKER_DIED}
+_OF_A_PEER = _VAGUE | PEER_FAILURES
 _NOT_A_PROGRAM = {126, 127}
 
 _KILLED = "the server was killed by SIGKILL, with nothing in its log"
@@ -42,6 +44,8 @@ class Postmortem:
         """Return the outcome for a server that has died. `seen` is what the client noticed."""
         reading = self._wait_for_log()
         liveness, cause, killed = self.liveness, reading.cause_of_death(), False
+        if liveness.state.node and cause.kind in _OF_A_PEER and not self.booting:
+            return self._of_silent_member(cause, *seen)
         if cause.kind == Kind.NONE or (cause.kind == Kind.HOST_ERROR and not self._died_of_its_log(reading)):
             if reading.signalled or liveness.stopped_from_outside:
                 return Outcome.untestable("something else stopped the server")
@@ -50,6 +54,16 @@ class Postmortem:
             cause, killed = self._cause_without_log(), liveness.killed
         outcome = self.failure(Symptom.BOOT if self.booting else Symptom.CRASH, cause, *seen)
         return outcome.model_copy(update={"killed": killed})
+
+    def _of_silent_member(self, cause: Cause, *seen: str) -> Outcome:
+        """Return the outcome when a member on another node has ended, and the logs show only that it was missed."""
+        if self.liveness.stopped_from_outside:
+            return Outcome.untestable(f"something else stopped the server on node {self.liveness.state.node}")
+        own = self._cause_without_log()
+        if own.kind == Kind.UNKNOWN:  # it may have been killed, which counts only the second time
+            message = f"{self.liveness.signs['node']}, and no log says why"
+            own = Cause(kind=Kind.WORKER_DIED, message=message, excerpt=cause.excerpt)
+        return self.failure(Symptom.CRASH, own, *seen).model_copy(update={"killed": own.kind == Kind.WORKER_DIED})
 
     def of_hang(self, seen: str, stacks: str) -> Outcome:
         """Return the outcome for a server that is up and makes no progress."""

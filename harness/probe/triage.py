@@ -28,6 +28,9 @@ class Circumstances:
     varies_output_length: bool = False  # the axis is max_tokens
     git_bisect: bool = False  # a commit that cannot start is skipped
     memory_guard: str | None = None  # why the memory guard stopped the server, if it did
+    node_reset: str | None = None  # which other node of the server has rebooted, if one has
+    unsent: bool = False  # a member had ended before the probe, so nothing was sent
+    node_lost: str | None = None  # how the connection to one was lost, if it was
     log_error: str | None = None  # why the server's log could not be written, if it could not
     gpus_by_uuid: bool = False
     killed_before: bool = False  # the same point has already ended in a SIGKILL
@@ -36,9 +39,13 @@ class Circumstances:
 
 def triage(outcome: Outcome, seen: Circumstances) -> Outcome:
     """Return the outcome to record for a probe or a boot."""
+    if seen.node_reset and seen.unsent:
+        return Outcome.untestable(f"{Symptom.HOST_RESET}: {seen.node_reset}, while no request was running")
+    if seen.node_reset:  # whatever the others made of its silence
+        outcome = Outcome.failed(Failure(symptom=Symptom.HOST_RESET, kind=Kind.UNKNOWN, message=seen.node_reset))
+    elif trouble := seen.memory_guard or seen.node_lost:
+        return Outcome.untestable(trouble, lasting=bool(seen.memory_guard))
     failure = outcome.failure
-    if seen.memory_guard:
-        return Outcome.untestable(seen.memory_guard, lasting=True)
     if outcome.status == Status.PASS and outcome.stopped_early and seen.varies_output_length:
         detail = "the reply ended before that many tokens"
         return outcome.model_copy(update={"status": Status.REJECTED, "detail": detail})

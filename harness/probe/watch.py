@@ -67,19 +67,20 @@ class Watch:
         self._endpoint = Endpoint(instance, api_key)
         self.liveness = Liveness(instance, self._endpoint)
         self.served: Served | None = None
+        self.found_dead = False  # a member had ended before the last probe, which was therefore not sent
         self._log_start = 0  # the offset from which the log can explain the next failure
 
     def close(self) -> None:
         """Close the HTTP client. The server keeps running."""
         self._endpoint.close()
 
-    def until_ready(self, predecessor: Predecessor | None = None) -> Outcome | None:
+    def until_ready(self, predecessor: Predecessor | None, tick: Callable[[], None]) -> Outcome | None:
         """Wait until the server serves and return None, or return the outcome of a boot that failed.
 
-        Raise PortTakenError if another program has the server's port.
+        It calls this `tick`, since it may wait in another thread. Raise PortTakenError if another program has the port.
         """
         import_module("harness.probe.sender")  # load its slow HTTP client while the server boots
-        postmortem = Postmortem(self.liveness, self._log, 0, self._tick, booting=True)
+        postmortem = Postmortem(self.liveness, self._log, 0, tick, booting=True)
         began = log_read = time.monotonic()
         start_failed = False
         while not self.liveness.look_at_process():
@@ -104,7 +105,7 @@ class Watch:
                 if start_failed:
                     break
                 start_failed, log_read = postmortem.read().failed_to_start, now
-            self._tick()
+            tick()
             time.sleep(_POLL)
 
         outcome = postmortem.of_death()
@@ -144,6 +145,10 @@ class Watch:
             return Outcome.untestable("a length of `max` needs the server to report its max_model_len", lasting=True)
         # The probe before may be the one that killed it, so the log is read from there.
         postmortem = Postmortem(self.liveness, self._log, self._log_start, self._tick)
+        # With a member gone, the head stays healthy until a request meets the gap, and would then blame that request.
+        self.found_dead = self.liveness.look_at_process() and bool(self.liveness.state.node)
+        if self.found_dead:
+            return postmortem.of_death("the request was not sent")
         offset, before, probe = self._log.size, self._endpoint.metrics().counts, spec.probe_of(point, seed, reference)
         prompts = spec.prefill_load(point, self.served.max_model_len)
         load = Load(self._endpoint, self.served, probe | {"skipped": skipped})

@@ -30,6 +30,7 @@ class Consistency:
 
     def __init__(self) -> None:
         self._boots: set[int] = set()
+        self._spares: set[int] = set()
         self._planned: set[int] = set()
         self._in_flight: dict[int, events.Step] = {}
         self._failures: set[tuple[int, str]] = set()  # the variant and the signature of each that a search has met
@@ -46,9 +47,14 @@ class Consistency:
         if isinstance(event, events.Started):
             self._start(event)
         if isinstance(event, events.Booting):
+            (self._spares if event.spare else self._boots).add(event.boot)
+        if isinstance(event, events.Taken):
+            _require(event.boot in self._spares, "its boot is no spare")
+            self._spares.remove(event.boot)
             self._boots.add(event.boot)
+        spares = self._spares if isinstance(event, events.Booting | events.Launched | events.Stopped) else ()
         step = getattr(event, "step", None)
-        _require(getattr(event, "boot", None) in (None, *self._boots), "its boot never began")
+        _require(getattr(event, "boot", None) in (None, *self._boots, *spares), "its boot never began")
         _require(0 <= getattr(step or event, "variant", 0) < len(self._variants), "there is no such variant")
         _require(not step or bool(step.followup) or step.variant in self._planned, "its search was never planned")
         _require(_has_sane_numbers(event.model_dump(include=_MEASURED)), "a number in it is out of range")

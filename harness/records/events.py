@@ -107,6 +107,15 @@ class Booting(_Event, frozen=True):
     boot: int
     mark: str
     step: Step
+    spare: bool = False  # it was started ahead of need, and is no part of the run until it is `Taken`
+
+
+class Taken(_Event, frozen=True):
+    """A spare server is put to use."""
+
+    event: Literal["taken"] = "taken"
+    boot: int
+    step: Step
 
 
 class Launched(_Event, frozen=True):
@@ -198,6 +207,7 @@ Event = (
     | Reduced
     | Planned
     | Booting
+    | Taken
     | Launched
     | Ready
     | NotReady

@@ -138,6 +138,7 @@ class Verification(BaseModel, frozen=True):
     proofs: list[Proof]
     warnings: list[str]
     boots: int
+    unused_spares: int = 0
     wall_seconds: float
     exit_status: ExitStatus
     folder: Path = Field(exclude=True)

@@ -212,6 +212,7 @@ class Result(BaseModel, frozen=True):
     format: int = FORMAT
     scenario: str
     boots: int
+    unused_spares: int = 0  # servers that were started beside those, and never probed
     probes: int
     wall_seconds: float
     findings: list[Finding]

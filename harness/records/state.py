@@ -99,7 +99,8 @@ class RunState:
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self.plans: dict[int, events.Planned] = {}  # by variant
-        self.boots: dict[int, BootRecord] = {}
+        self.boots: dict[int, BootRecord] = {}  # in the order of their use
+        self.spares: dict[int, BootRecord] = {}  # that have not been used
         self.attempts: list[Attempt] = []
         self.evidence: list[list[Attempt]] = [[] for _ in first.variants]  # the attempts of each variant's search
         self.sequences: dict[str, list[Attempt]] = defaultdict(list)  # the attempts of follow-ups
@@ -162,10 +163,10 @@ class RunState:
                 self.probes, self.in_flight[event.probe] = max(self.probes, event.probe), event
             case events.ProbeEnded() | events.NotReady():
                 return self._add_attempt(event)
-            case events.Booting():
-                self.boots[event.boot] = BootRecord(event.boot, event.mark, event.step, self.host, event.at)
+            case events.Booting() | events.Taken():
+                self._add_boot(event)
             case events.Launched() | events.Ready() | events.EnvironmentCollected() | events.Stopped():
-                self._update_boot(self.boots[event.boot], event)
+                self._update_boot(self.boots.get(event.boot) or self.spares[event.boot], event)
             case events.Planned():
                 self.plans[event.variant] = event
                 self.findings.pop(event.variant, None)
@@ -182,6 +183,13 @@ class RunState:
             case events.Ended():
                 self.ended = event
         return None
+
+    def _add_boot(self, event: events.Booting | events.Taken) -> None:
+        if isinstance(event, events.Taken):
+            self.boots[event.boot] = replace(self.spares.pop(event.boot), step=event.step)
+        else:
+            record = BootRecord(event.boot, event.mark, event.step, self.host, event.at)
+            (self.spares if event.spare else self.boots)[event.boot] = record
 
     def _update_boot(self, boot: BootRecord, event: events.Event) -> None:
         match event:

@@ -34,6 +34,7 @@ def summarize(state: RunState, folder: Path) -> Result:
     return Result(
         scenario=started.scenario["name"],
         boots=len(state.boots),
+        unused_spares=len(state.spares),
         probes=state.probes,
         wall_seconds=round(state.elapsed, 1),
         findings=findings,

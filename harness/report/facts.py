@@ -9,6 +9,7 @@ from harness.base.text import Quote, count_of, show_duration, show_settings
 from harness.records.result import Finding, Result
 from harness.report.repro import copies, shell
 from harness.report.repro.standalone import Standalone, standalone
+from harness.report.wording import boots_used
 from harness.runtime.traits import TRAITS
 from harness.scenario.workload import FOR_GENERATION, Request
 
@@ -35,7 +36,8 @@ def launch_of(result: Result, finding: Finding, width: int = 0, *, with_copies: 
         return finding.launch or ""
     mask = mask_for(result)
     first = copies.pasted(alone, mask) if with_copies else []
-    return "\n".join([*first, shell.joined(shell.portable(alone.launch.words(), mask), width)])
+    each = [shell.joined(shell.portable(one.words(), mask), width) for one in (alone.launch, *alone.launch.workers)]
+    return "\n".join([*first, *(each if len(each) == 1 else (f"# on node {n}\n{one}" for n, one in enumerate(each)))])
 
 
 def copies_in_launch(finding: Finding, quote: Quote = str) -> Iterator[str]:
@@ -70,7 +72,7 @@ def about_the_run(result: Result, quote: Quote) -> Iterator[str]:
     yield f"Scenario {quote(result.scenario)}" + ("" if description is None else f": {quote(description)}")
     if (issue := result.settings.get("issue")) is not None:
         yield f"Issue: {issue if _PLAIN_URL.fullmatch(issue) else quote(issue)}"
-    effort = f"{count_of(result.boots, 'boot')} and {count_of(result.probes, 'trial')}"
+    effort = f"{boots_used(result.boots, result.unused_spares)} and {count_of(result.probes, 'trial')}"
     yield f"{effort} in {show_duration(result.wall_seconds)}, from {result.started}"
     yield f"crashladder {result.version}, {result.runtime} runtime"
     yield from (f"Warning: {quote(warning)}" for warning in result.warnings)

@@ -12,12 +12,17 @@ from harness.report.repro.client import may_not_repeat
 from harness.report.repro.script import render_repro
 from harness.report.repro.sent import Sent, sent_by
 from harness.report.repro.single import Single
+from harness.runtime.launch import HEAD_ADDRESS, NODE_ADDRESS, NODE_INTERFACE
 from harness.runtime.node import memory_cap
 from harness.runtime.traits import TRAITS
 from harness.scenario.schema import Scenario
 from harness.scenario.workload import BUILT_IN_TEXTS
 
 _MOST_PREPARING_LINES = 12  # before the launch: enough for two changed models, and too few for a patch
+_ON_NODES = (
+    f"Run each command on its node, with `{HEAD_ADDRESS}` set to the IP address of node 0, and `{NODE_ADDRESS}` and "
+    f"`{NODE_INTERFACE}` to the node's own. Requests go to node 0."
+)
 _MASKED_NAMES = "Here `HOST` and `~` stand for masked names: put your own in their place."
 
 
@@ -51,6 +56,8 @@ def launch(result: Result, finding: Finding, width: int, room: int) -> Iterator[
         else:
             command = bare
             notes.append(f"It needs a copy of {copies}, under `$WORK`. {_who_makes_copies(result, finding)}")
+    if NODE_ADDRESS in command:
+        notes.append(_ON_NODES)
     if memory_cap.NOTE in result.notes:
         notes.append(f"Note: {memory_cap.NOTE.partition(';')[0]}.")
     if secrets := shell.secrets_in(command):

@@ -10,6 +10,7 @@ from harness.records.followups import Effect, Proof, Retest, Ruling, Verificatio
 from harness.records.result import Result
 from harness.report import facts, tables, wording
 from harness.report.markup import bullets, code, table
+from harness.report.wording import boots_used
 from harness.runtime.traits import TRAITS
 
 _RULINGS = {
@@ -86,7 +87,7 @@ def _context(found: Verification, run: Result) -> Iterator[str]:
     yield from sorted({f"The failure: {one_line(each.failure, code)}" for each in run.findings if each.failure})
     versions = "".join(f", vLLM {code(version)}" for version in facts.vllm_versions([run]))
     yield f"Scenario {code(found.scenario)}{versions}" + (f", on {code(run.hardware.label)}" if run.hardware else "")
-    yield f"{count_of(found.boots, 'boot')} in {show_duration(found.wall_seconds)}"
+    yield f"{boots_used(found.boots, found.unused_spares)} in {show_duration(found.wall_seconds)}"
     yield from (f"Warning: {code(warning)}" for warning in found.warnings)
     yield from (f"Note: {note}" for note in notes_of(found))
 

@@ -167,8 +167,13 @@ def has_numeric_edge(finding: Finding) -> bool:
 
 def effort(result: Result) -> str:
     """Return the number of boots and probes, and the time that they took."""
-    boots, probes = count_of(result.boots, "boot"), count_of(result.probes, "probe")
+    boots, probes = boots_used(result.boots, result.unused_spares), count_of(result.probes, "probe")
     return f"{boots} and {probes} in {show_duration(result.wall_seconds)}"
+
+
+def boots_used(boots: int, unused_spares: int) -> str:
+    """Return a number of boots, and that of the spare servers that were started in vain."""
+    return count_of(boots, "boot") + (f" (and {count_of(unused_spares, 'unused spare')})" if unused_spares else "")
 
 
 def failure_sentence(failure: Failure, quote: Quote = str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 from harness.base.errors import UsageError
@@ -9,12 +10,14 @@ from harness.base.text import unknown
 from harness.models.configs import Configs
 from harness.probe.spec import require_readable
 from harness.records.result import Finding
+from harness.runner.site import load_site
 from harness.runtime import registry
 from harness.runtime.attached import Attach
+from harness.runtime.cluster.roster import Candidate, candidates
 from harness.runtime.node import allocation
 from harness.runtime.node.gpus import Gpu
 from harness.runtime.protocol import Runtime
-from harness.scenario import axes, gpu_count
+from harness.scenario import gpu_count
 from harness.scenario.schema import Scenario
 
 _STRATEGIES = ("priced", "midpoint")
@@ -35,6 +38,7 @@ class Options:
     git_bisect: bool = False
     min_free_memory: int | None = None
     risk_host_reset: bool = False
+    servers: int = 1  # that may be up or booting at once
     # These two count from the start of the command, so a resumed run gets them afresh.
     max_time: float | None = None
     max_boots: int | None = None
@@ -49,6 +53,8 @@ class Options:
             raise UsageError(unknown("strategy", self.strategy, _STRATEGIES))
         if self.tolerance < 1:
             raise UsageError("the tolerance is the width of the final bracket, and must be at least 1")
+        if self.servers < 1:
+            raise UsageError("the number of servers must be at least 1")
         if isinstance(self.runtime, str) and self.runtime not in registry.CHOICES:
             raise UsageError(unknown("runtime", self.runtime, registry.CHOICES))
         if self.attached and (self.diagnose or self.minimize):
@@ -59,7 +65,7 @@ class Options:
         return isinstance(self.runtime, Attach)
 
     def runtime_for(self, scenario: Scenario) -> Runtime:
-        return registry.choose(scenario, self.runtime, self.launcher, self.pins)
+        return registry.choose(scenario, self.runtime, self.launcher, self.pins, cache(partial(roster_for, scenario)))
 
     def gpus_for(self, scenario: Scenario) -> list[Gpu] | None:
         """Return the GPUs that this run may use, or None if it does not assign GPUs."""
@@ -77,6 +83,12 @@ class Options:
         return allocation.shortfall(gpu_count.needs_of(scenario) if asks else scenario.needs, gpus or [])
 
 
+def roster_for(scenario: Scenario) -> list[Candidate]:
+    """Return the nodes for a scenario's largest server, this machine first. Raises UsageError if there are too few."""
+    site = load_site()
+    return candidates(site.nodes, site.slurm.interface, gpu_count.nodes(scenario))
+
+
 class Job:
     """A scenario and its options, checked against each other and against this machine. Raises UsageError."""
 
@@ -88,10 +100,6 @@ class Job:
         self.runtime = options.runtime_for(scenario)
         if scenario.checks.control and self.runtime.ignores(("server", "speculative")):
             raise UsageError("checks.control needs a second server without speculation, which crashladder must start")
-        if self.runtime.traits.starts_server and any((each.nodes or 1) > 1 for each in axes.servers(scenario)):
-            raise UsageError(
-                "server.nodes: crashladder starts a server on one node only; start it yourself and give --url, "
-                "or --set nodes=1 if this machine has all its GPUs"
-            )
         self.notes = registry.ignored_settings(scenario, self.runtime)
         self.gpus, self.reason_to_skip = options.gpus_for(scenario), options.reason_to_skip(scenario)
+        self.other_hosts = () if self.reason_to_skip else self.runtime.other_hosts

@@ -1,17 +1,21 @@
 """Hands out servers: reuses a live one while it can, replaces it when it must, and journals each boot.
 
-The pool holds at most one server.
+Only the live server is probed. Spares boot beside it, each on GPUs of its own, and are no part of the run until one
+becomes the live server. Servers share their host's memory and ports. So after trouble that may come of that, servers
+boot alone until it has come alone too.
 """
 
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 
 from harness.base.errors import UntestableError
 from harness.base.signals import uninterrupted
+from harness.base.terms import Kind
+from harness.probe.failure import one_line
 from harness.probe.logs.resolved import resolved_settings
-from harness.probe.outcome import Outcome
+from harness.probe.outcome import Outcome, Status
 from harness.probe.triage import NEEDS_INDEXES, Circumstances, triage
 from harness.probe.watch import Predecessor
 from harness.records import events
@@ -19,25 +23,42 @@ from harness.records.state import Attempt
 from harness.runner.options import Job
 from harness.runner.recorder import Recorder
 from harness.runner.server import LiveServer
+from harness.runner.slots import Slots
 from harness.runtime.builds import collect_env
 from harness.runtime.builds.prepare import Preparer
 from harness.runtime.log import Log
-from harness.runtime.node import memory_cap
+from harness.runtime.node import host, memory_cap
 from harness.runtime.node.lease import Lease
-from harness.runtime.protocol import Boot, PortTakenError
+from harness.runtime.protocol import Boot, NodeNews, PortTakenError
 from harness.scenario import axes, gpu_count
 from harness.scenario.schema import Server
+from harness.search.foresight import arrange
+
+_SPARE_WAIT = 5  # seconds for a stopped server's memory to be freed, after which a spare is left out
+_REBOOT_SECONDS = 600  # for which a silent node is waited for, to see whether it has rebooted
 
 
 class ServerPool:
-    def __init__(self, job: Job, recorder: Recorder, lease: Lease, tick: Callable[[], None]) -> None:
+    def __init__(self, job: Job, recorder: Recorder, slots: Slots, tick: Callable[[], None]) -> None:
         """`tick` is called while the pool waits, and may raise to end the run."""
-        self._job, self._recorder, self._state, self._lease, self._tick = job, recorder, recorder.state, lease, tick
+        self._job, self._recorder, self._state, self._slots, self._tick = job, recorder, recorder.state, slots, tick
         self.preparer = Preparer(job.runtime, recorder.say)
         self.live: LiveServer | None = None
+        self.spares: list[LiveServer] = []
+        self.size = len(slots.leases)  # how many servers may be up or booting
+        self.reset: str | None = None  # which other node has rebooted
         self._predecessor: Predecessor | None = None
         self._last_failed = False  # so whatever answers next is a new server, even if it is not ours
         self._gpus_by_index = False
+        self._had_company = False  # another server was up or booting while the live one was
+        self._doubted: str | None = None  # how a boot has failed in company, and not alone so far
+        self._last_used: list[Lease] = []  # of the servers that have been stopped since the last boot
+        self._seen_alone: set[str] = set()
+
+    @property
+    def room(self) -> int:
+        """How many spares there may be."""
+        return 0 if self._doubted else self.size - 1
 
     def reusable(self, settings: Server, *, fresh: bool) -> LiveServer | None:
         """Return the live server if it has these settings, and is as fresh as asked or cannot be restarted."""
@@ -46,54 +67,88 @@ class ServerPool:
             return live
         return None
 
-    def boot(self, settings: Server, step: events.Step) -> LiveServer | Attempt:
-        """Replace the live server. If the new one does not come up, return the attempt that says why."""
+    def boot(self, settings: Server, step: events.Step, expected: Sequence[Server]) -> LiveServer | Attempt:
+        """Replace the live server. If the new one does not come up, return the attempt that says why.
+
+        `expected` are the servers that may be wanted after it.
+        """
         self.stop()
+        self._last_used.clear()
         if obstacle := self.preparer.obstacle(settings):
             outcome = Outcome.untestable(obstacle, lasting=True)
             return self._recorder.record_outcome(events.NotReady(boot=None, step=step, outcome=outcome))
-        self._lease.until_free(self._recorder.say, self._tick)
-        self._lease.xids()  # drops those from before this boot
-        number, mark, began = len(self._state.boots) + 1, uuid.uuid4().hex, time.monotonic()
-        self._recorder.record(events.Booting(boot=number, mark=mark, step=step))
-        try:
-            live = self._start(settings, number, mark)
-            trouble = live.watch.until_ready(self._predecessor)
-        except (PortTakenError, UntestableError) as error:
-            trouble = Outcome.untestable(str(error), lasting=isinstance(error, UntestableError))
-        seconds = round(time.monotonic() - began, 3)
-        if trouble is None:
-            self._record_ready(live, seconds)
-            return live
-        outcome = self.triage(trouble, step).model_copy(update={"seconds": seconds})
-        attempt = self._recorder.record_outcome(events.NotReady(boot=number, step=step, outcome=outcome))
+        began = time.monotonic()
+        live = self._take_spare(settings, step) or self._start(settings, step, self._wait_for_lease(), spare=False)
+        if isinstance(live, LiveServer):
+            self.keep_spares(expected, step)
+            if (trouble := live.until_ready()) is None:
+                self._record_ready(live)
+                self.keep_spares(expected, step)  # in case some GPUs were not free at first
+                return live
+            number, seconds = live.number, live.boot_seconds
+        else:
+            (number, trouble), seconds = live, round(time.monotonic() - began, 3)
+        outcome = self._in_its_company(trouble, self.triage(trouble, step))
+        not_ready = events.NotReady(boot=number, step=step, outcome=outcome.model_copy(update={"seconds": seconds}))
+        attempt = self._recorder.record_outcome(not_ready)
         self.stop()
         return attempt
 
+    def keep_spares(self, expected: Sequence[Server], step: events.Step) -> None:
+        """Start as many of these servers as there is room for, and stop other spares to make that room."""
+        wanted = [each for each in expected if self.preparer.is_ready(each)]
+        unwanted, missing = arrange([each.settings for each in self.spares], wanted, self.room)
+        self._stop_spares([self.spares[index] for index in unwanted])
+        for settings in missing:
+            if lease := self._free_lease(_SPARE_WAIT):
+                self._start(settings, step, lease, spare=True)
+        self._had_company |= bool(self.spares)
+
     def triage(self, outcome: Outcome, step: events.Step) -> Outcome:
         """Judge an outcome of the live server in the light of what happened on the host meanwhile."""
+        if self.live and self._had_company and (self.live.guard.complaint or outcome.killed):
+            self.size = 1
+            self._go_alone("a server was killed beside others, perhaps for lack of the host's memory")
+            return Outcome.untestable(self.live.guard.complaint or "the server was killed")
         live, scenario, earlier = self.live, self._job.scenario, self._state.attempts_like(step)
+        news = self._news(outcome)
         circumstances = Circumstances(
             look_for=scenario.look_for,
             expected=tuple(item.failure for item in self._job.expect if item.failure),
             varies_output_length=(scenario.axis or "").endswith("max_tokens"),
             git_bisect=self._job.options.git_bisect,
-            memory_guard=live.guard.complaint if live else None,
+            memory_guard=(live.guard.complaint if live else None) or news.memory_guard,
+            node_reset=news.reset,
+            unsent=bool(live and live.watch.found_dead),
+            node_lost=news.lost,
             log_error=live.log.error.strerror if live and live.log.error else None,
-            gpus_by_uuid=bool(self._lease.gpus) and not self._gpus_by_index,
+            gpus_by_uuid=bool(self._slots.gpus) and not self._gpus_by_index,
             killed_before=outcome.killed
             and any(a.outcome.killed and (a.step.position == step.position or a.failure) for a in earlier),
-            xids=self._lease.xids() if outcome.failure else (),
+            xids=tuple(dict.fromkeys((*live.lease.xids(), *news.xids))) if live and outcome.failure else (),
         )
         judged = triage(outcome, circumstances)
         self._gpus_by_index |= judged == NEEDS_INDEXES
         return judged
 
-    def gpu_ids(self, settings: Server) -> tuple[str, ...] | None:
+    def _news(self, outcome: Outcome) -> NodeNews:
+        """Ask the live server's other nodes about an outcome that one of them may explain."""
+
+        def waiting(activity: str) -> None:
+            self._recorder.say(activity)
+            self._tick()
+
+        if self.live is None or outcome.status in {Status.PASS, Status.REJECTED}:
+            return NodeNews()
+        news = self.live.instance.news(min(self._job.scenario.timeouts.boot, _REBOOT_SECONDS), waiting)
+        self.reset = self.reset or news.reset
+        return news
+
+    def gpu_ids(self, settings: Server, lease: Lease) -> tuple[str, ...] | None:
         """Return the GPUs to give a server, or None if its own settings choose them."""
-        if not self._lease.manages:
+        if not lease.manages:
             return None
-        gpus = self._lease.gpus if gpu_count.uses_gpus(settings) else ()
+        gpus = lease.gpus if gpu_count.uses_gpus(settings) else ()
         return tuple(str(gpu.index) if self._gpus_by_index else gpu.uuid for gpu in gpus)
 
     def stop(self, *, failed: bool = False) -> None:
@@ -103,29 +158,122 @@ class ServerPool:
             if live is None:
                 return
             self._last_failed |= failed
+            self._last_used.append(live.lease)
             awaited = live.awaited_restart(can_restart=self._job.runtime.can_restart, failed=self._last_failed)
             self._predecessor = self._predecessor or awaited
-            try:
-                live.stop()
-            except UntestableError as error:
-                self._recorder.record(events.Noted(text=f"{error}; --resume will try to remove it"))
-            else:
-                self._recorder.record(events.Stopped(boot=live.number))
+            self._end(live)
 
-    def _start(self, settings: Server, number: int, mark: str) -> LiveServer:
+    def close(self) -> None:
+        """Stop every server."""
+        with uninterrupted():
+            self._last_used += [each.lease for each in self.spares]
+            self.stop()
+            self._stop_spares(self.spares)
+
+    def until_freed(self) -> None:
+        """Wait until the servers that were stopped last have given their memory back. Raises UntestableError."""
+        for lease in self._last_used:
+            lease.until_free(self._recorder.say, lambda: None)
+
+    def _stop_spares(self, spares: Sequence[LiveServer]) -> None:
+        with uninterrupted():
+            self.spares = [each for each in self.spares if each not in spares]
+            for each in spares:
+                self._end(each)
+
+    def _end(self, server: LiveServer) -> None:
+        try:
+            server.stop()
+        except UntestableError as error:
+            said: events.Event = events.Noted(text=f"{error}; --resume will try to remove it")
+        else:
+            said = events.Stopped(boot=server.number)
+        # On a full disk the other servers must still be stopped, and the next event reports it.
+        with suppress(UntestableError):
+            self._recorder.record(said)
+
+    def _take_spare(self, settings: Server, step: events.Step) -> LiveServer | None:
+        """Make the oldest spare with these settings the live server. If there is none, make room for a new one."""
+        self._stop_spares([each for each in self.spares if each.settings == settings and each.died_unused])
+        found = next((each for each in self.spares if each.settings == settings), None)
+        self._had_company = bool(self.spares)
+        if found:
+            with uninterrupted():
+                self.spares.remove(found)
+                self.live = found
+            self._recorder.record(events.Taken(boot=found.number, step=step))
+        return found
+
+    def _in_its_company(self, trouble: Outcome, judged: Outcome) -> Outcome:
+        """Return the outcome of a failed boot. If it has failed so only in company, the next servers boot alone.
+
+        A crash still counts, since it must come again before it is confirmed. What would be believed at once does not.
+        """
+        key = trouble.failure.signature if trouble.failure else trouble.detail
+        if not self._had_company:
+            self._seen_alone.add(key)
+        if key in self._seen_alone:
+            self._doubted = None if self._doubted == key else self._doubted
+            return judged
+        self._doubted, is_final = key, judged.lasting or (judged.failure and judged.failure.kind == Kind.CONFIG_ERROR)
+        self._go_alone("a boot failed beside others, which may be the reason, unless it fails so alone too")
+        what = one_line(trouble.failure) if trouble.failure else trouble.detail
+        return Outcome.untestable(f"it is tried again alone: {what}") if is_final else judged
+
+    def _go_alone(self, why: str) -> None:
+        self._stop_spares(self.spares)
+        self._recorder.record(events.Noted(text=f"went on with one server at a time: {why}"))
+
+    def _unused_leases(self) -> list[Lease]:
+        taken = [each.lease for each in (self.live, *self.spares) if each]
+        return [each for each in self._slots.leases if each not in taken]
+
+    def _free_lease(self, seconds: float) -> Lease | None:
+        """Return GPUs that no server has and whose memory is free, or None if there are none within this time."""
+        deadline = time.monotonic() + seconds
+        while not (found := next(filter(Lease.is_free, self._unused_leases()), None)) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        return found
+
+    def _wait_for_lease(self) -> Lease:
+        """Return free GPUs for the live server. Where another program has taken its own, it gets those of a spare."""
+        if not self._free_lease(_SPARE_WAIT if self.spares else 0):
+            self._stop_spares(self.spares[-1:])
+        lease = self._free_lease(_SPARE_WAIT if self.size > 1 else 0) or self._unused_leases()[0]
+        lease.until_free(self._recorder.say, self._tick)
+        return lease
+
+    def _start(
+        self, settings: Server, step: events.Step, lease: Lease, *, spare: bool
+    ) -> LiveServer | tuple[int, Outcome]:
+        """Start a server on a lease's GPUs. If it cannot be started, return its number and the reason."""
+        lease.xids()  # drops those from before this boot
+        number, mark = len(self._state.boots) + len(self._state.spares) + 1, uuid.uuid4().hex
+        self._recorder.record(events.Booting(boot=number, mark=mark, step=step, spare=spare))
+        try:
+            return self._launch(settings, number, mark, lease, spare=spare)
+        except (PortTakenError, UntestableError) as error:
+            return number, Outcome.untestable(str(error), lasting=isinstance(error, UntestableError))
+
+    def _launch(self, settings: Server, number: int, mark: str, lease: Lease, *, spare: bool) -> LiveServer:
         job, recorder = self._job, self._recorder
         prepared = self.preparer.prepared(settings)
-        capped = memory_cap.capped(prepared, self._lease.gpus)
+        capped = memory_cap.capped(prepared, lease.gpus)
         if capped != prepared and memory_cap.NOTE not in self._state.notes:
             recorder.record(events.Noted(text=memory_cap.NOTE))
         log = Log(recorder.folder / "logs" / f"boot-{number}" / "server.log", recorder.redactor)
-        boot = Boot(number, mark, log, self.gpu_ids(settings))
+        floor = host.default_floor() if job.options.min_free_memory is None else job.options.min_free_memory
+        boot = Boot(number, mark, log, self.gpu_ids(settings, lease), floor)
         # An interrupt between starting a server and keeping hold of it would leave it running.
         with uninterrupted(), ExitStack() as undo:
             undo.callback(log.close)
             instance = job.runtime.start(capped, boot)
             undo.callback(instance.stop)
-            self.live = live = LiveServer(job, settings, instance, boot, self._tick)
+            live = LiveServer(job, settings, instance, boot, lease, self._tick)
+            if spare:
+                self.spares.append(live)
+            else:
+                self.live = live
             undo.pop_all()
         live.fresh |= self._last_failed
         handle, launch = instance.handle(), instance.launch
@@ -133,14 +281,17 @@ class ServerPool:
         data = None if isinstance(launch, str) else launch.masked(recorder.redactor)
         line = str(data or launch)
         recorder.record(events.Launched(boot=number, launch=line, launch_data=data, handle=handle, environment=known))
+        live.watch_boot(self._predecessor)
         return live
 
-    def _record_ready(self, live: LiveServer, seconds: float) -> None:
+    def _record_ready(self, live: LiveServer) -> None:
         served, handle = live.watch.served, live.instance.handle()
         assert served is not None
         said = {"vllm": served.version, "max_model_len": served.max_model_len, "block_size": served.block_size}
         resolved = {key: value for key, value in said.items() if value} | resolved_settings(live.log.path)
-        ready = events.Ready(boot=live.number, seconds=seconds, handle=handle, resolved=resolved, tokens=served.tokens)
+        ready = events.Ready(
+            boot=live.number, seconds=live.boot_seconds, handle=handle, resolved=resolved, tokens=served.tokens
+        )
         self._recorder.record(ready)
         self._predecessor, self._last_failed = None, False
         if not (self._job.verifying or set(axes.VERSION_AXES) & set(axes.varied(self._job.scenario))):

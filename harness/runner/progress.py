@@ -80,12 +80,8 @@ class Narrator:
                 self._variant = event.variant
                 settings = show_settings(variants[event.variant])
                 self._emit(f"variant {event.variant + 1} of {len(variants)}: {settings}")
-            case events.Booting():
-                names_value = axes.needs_boot(self._state.started.axis)
-                doing = "booting" if self._state.traits.starts_server else "waiting for the server"
-                activity = f"{doing} with {self._point(event.step)}" if names_value else doing
-                activity += f" ({event.step.followup})" if event.step.followup else ""
-                self._emit(f"boot {event.boot}: {activity}", activity)
+            case events.Booting() | events.Taken():
+                self._show_boot(event)
             case events.Ready():
                 self._emit(f"boot {event.boot}: serving after {show_duration(event.seconds)}")
             case events.NotReady() if attempt:
@@ -98,6 +94,20 @@ class Narrator:
                 self._show_probe(attempt)
             case events.Triaged():
                 self._emit(_FATES[event.find.fate].format(event.find.bug))
+
+    def advise(self, text: str) -> None:
+        """Show a note that is for the person at the terminal, and has no place in a report."""
+        self._emit(f"note: {text}")
+
+    def _show_boot(self, event: events.Booting | events.Taken) -> None:
+        if isinstance(event, events.Booting) and event.spare:
+            self._emit(f"boot {event.boot}: booting as a spare")
+            return
+        doing = "booting" if self._state.traits.starts_server else "waiting for the server"
+        doing = "taking this spare" if isinstance(event, events.Taken) else doing
+        activity = f"{doing} with {self._point(event.step)}" if axes.needs_boot(self._state.started.axis) else doing
+        activity += f" ({event.step.followup})" if event.step.followup else ""
+        self._emit(f"boot {event.boot}: {activity}", activity)
 
     def _show_probe(self, attempt: Attempt) -> None:
         step, outcome = attempt.step, attempt.outcome

@@ -11,7 +11,7 @@ class Recorder:
     def __init__(self, journal: Journal, state: RunState, show: Show | None) -> None:
         self._journal, self._narrator = journal, Narrator(state, journal.redactor, show)
         self.state, self.redactor, self.folder = state, journal.redactor, journal.path.parent
-        self.say = self._narrator.say
+        self.say, self.advise = self._narrator.say, self._narrator.advise
 
     def record(self, event: events.Event) -> Attempt | None:
         """Record an event. The state gets it as it was written, with its secrets masked."""

@@ -17,16 +17,16 @@ from harness.records.state import RunState
 from harness.runner.options import Job
 from harness.runner.progress import Show
 from harness.runner.recorder import Recorder
+from harness.runner.slots import Slots
 from harness.runtime import registry
 from harness.runtime.environment import Hardware
 from harness.runtime.node.host import Host
-from harness.runtime.node.lease import Lease
 from harness.scenario import axes, input_files
 from harness.scenario.load import as_data, masks_a_request
 from harness.scenario.schema import Scenario
 
 
-def begin_or_resume(job: Job, journal: Journal, lease: Lease, hardware: Hardware | None, show: Show | None) -> Recorder:
+def begin_or_resume(job: Job, journal: Journal, slots: Slots, hardware: Hardware | None, show: Show | None) -> Recorder:
     """Return the recorder of the run. Raises UsageError if the journal is of another scenario or other hardware."""
     scenario, mask = job.scenario, journal.redactor.data
     started = events.Started(
@@ -41,7 +41,7 @@ def begin_or_resume(job: Job, journal: Journal, lease: Lease, hardware: Hardware
         files=input_files.hashes(input_files.files_of(scenario)),
         masked_request=masks_a_request(scenario, journal.redactor),
         verifying=mask(job.verifying),
-        private=privacy.fingerprints(*job.runtime.other_hosts),
+        private=privacy.fingerprints(*job.other_hosts),
     )
     recorder = Recorder(journal, RunState(journal.earlier or [journal.append(started)]), show)
     cleared = False
@@ -50,7 +50,8 @@ def begin_or_resume(job: Job, journal: Journal, lease: Lease, hardware: Hardware
         cleared = _recover(job, recorder, started.host)
         recorder.record(events.Resumed(**started.model_dump(include={"time", "host", "private", "hardware"})))
     if _clear_other_runs(job, recorder) or cleared:
-        lease.measure_again()
+        for lease in slots.leases:
+            lease.measure_again()
     return recorder
 
 
@@ -98,8 +99,8 @@ def _recover(job: Job, recorder: Recorder, host: Host) -> bool:
         outcome = Outcome.untestable("the run was stopped meanwhile")
     for number in list(state.in_flight):
         record(events.ProbeEnded(probe=number, outcome=outcome))
-    for boot in state.boots.values():
-        if boot.pending:
+    for boot in (*state.boots.values(), *state.spares.values()):
+        if boot.pending and boot.number in state.boots:
             record(events.NotReady(boot=boot.number, step=boot.step, outcome=outcome))
         if boot.ended is not None or boot.host.machine != host.machine:
             continue

@@ -3,16 +3,16 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from harness.base.errors import UntestableError
 from harness.base.redact import Redactor
 from harness.base.signals import interruptible
-from harness.base.text import count_of
 from harness.models import hub
 from harness.probe.outcome import Outcome
 from harness.probe.replay import past_other_errors
@@ -23,16 +23,16 @@ from harness.records.state import Attempt, BootRecord
 from harness.runner import resume
 from harness.runner.options import Job
 from harness.runner.pool import ServerPool
-from harness.runner.progress import Progress, Show
+from harness.runner.progress import Show
 from harness.runner.recorder import Recorder
 from harness.runner.server import LiveServer
+from harness.runner.slots import Slots
 from harness.runtime.builds import caches, collect_env
 from harness.runtime.environment import Hardware
-from harness.runtime.node import allocation, gpus
-from harness.runtime.node.lease import Lease
-from harness.scenario import gpu_count
+from harness.runtime.node import gpus
 from harness.scenario.load import named_values
 from harness.scenario.schema import Point, Scenario, Server
+from harness.search import prices
 
 SHARE_USED = "its share of the hunt's time or boots was used up"
 
@@ -48,12 +48,11 @@ class OutOfBootsError(Exception):
 class Runner:
     """An open run folder that can boot servers, probe them and record what happens."""
 
-    def __init__(self, job: Job, recorder: Recorder, lease: Lease, no_gpus: str | None) -> None:
-        """`no_gpus` says why the run could not get its GPUs, if it could not."""
+    def __init__(self, job: Job, recorder: Recorder, slots: Slots) -> None:
         self.job, self.state, self.redactor, self.folder = job, recorder.state, recorder.redactor, recorder.folder
-        self._recorder, self._lease, self._no_gpus = recorder, lease, no_gpus
-        self._pool = ServerPool(job, recorder, lease, self._check_time)
-        self.gpus, self.record, self.obstacle = lease.gpus, recorder.record, self._pool.preparer.obstacle
+        self._recorder, self._slots = recorder, slots
+        self._pool, self._expected = ServerPool(job, recorder, slots, self._check_time), list[Server]()
+        self.gpus, self.record, self.obstacle = slots.gpus, recorder.record, self._pool.preparer.obstacle
         self.say, self._prefills = recorder.say, Prefills()
         self._began, self._boots_before = time.monotonic(), len(self.state.boots)
         self._last_boot: int | None = None  # the number of the last one that `at_most` allows
@@ -73,6 +72,22 @@ class Runner:
     def live_boot(self) -> int | None:
         """The number of the boot whose server is up."""
         return self._pool.live.number if self._pool.live else None
+
+    @property
+    def room(self) -> int:
+        """How many spare servers there may be."""
+        return self._pool.room
+
+    def expect(self, servers: Iterable[Server]) -> None:
+        """Say which servers may be wanted after that of the next probe, the likeliest first. They boot as spares."""
+        self._expected = list(islice(servers, self.room))
+
+    def wait_after_failure(self) -> float | None:
+        """Return the seconds of waiting that a failure would cost now, or None if that is a whole boot."""
+        live = self._pool.live
+        alike = [each for each in self._pool.spares if not live or each.settings == live.settings]
+        took = next((boot.seconds for boot in reversed(self.state.boots.values()) if boot.seconds), 0)
+        return prices.wait_with_spares(took, [time.monotonic() - each.began for each in alike], self._pool.size)
 
     def attempt(self, point: Point, step: events.Step, reference: Mapping[str, Any] | None, *, fresh: bool) -> Attempt:
         """Get a server for the point, journal the probe, send it, and return how it ended.
@@ -109,9 +124,9 @@ class Runner:
     def collect_environment(self, boot: BootRecord, settings: Server) -> None:
         """Stop the live server, and record what the vLLM of an earlier boot says of its environment."""
         pool, recorder = self._pool, self._recorder
-        pool.stop()
+        pool.close()
         if boot.environment and not boot.has_collect_env and self.obstacle(settings) is None:
-            server, gpu_ids = pool.preparer.prepared(settings), pool.gpu_ids(settings)
+            server, gpu_ids = pool.preparer.prepared(settings), pool.gpu_ids(settings, self._slots.leases[0])
             found = collect_env.ask(self.job.runtime, server, gpu_ids, boot.environment, self.redactor, recorder.say)
             self.record(events.EnvironmentCollected(boot=boot.number, environment=found))
 
@@ -139,29 +154,39 @@ class Runner:
             if not self.job.options.skip and (broken := gpus.trouble()):
                 raise UntestableError(f"{reason}, and {broken}")
             return events.Ended(reason=reason, skipped=True)
-        if self._no_gpus:
-            return events.Ended(reason=self._no_gpus)
+        if self._slots.missing:
+            return events.Ended(reason=self._slots.missing)
+        if fewer := self._slots.why_fewer:
+            self.record(events.Noted(text=fewer))
         try:
             work()
         finally:
-            self._pool.stop()
+            self._pool.close()
         # The next run on these GPUs takes the memory that they hold when it starts for their idle level.
         with suppress(UntestableError):
-            self._lease.until_free(self._recorder.say, lambda: None)
+            self._pool.until_freed()
         return events.Ended()
 
     def _server_for(self, settings: Server, step: events.Step, *, fresh: bool) -> LiveServer | Attempt:
         self._check_time()
         if time.monotonic() > self._last_second:
             raise OutOfBootsError
+        if self._pool.reset and not self.job.options.risk_host_reset:
+            raise UntestableError(f"{self._pool.reset}, and going on may reboot it again; --resume --yes goes on")
+        expected, self._expected = self._expected, []
+        most, used = self.job.options.max_boots, len(self.state.boots)
+        by_option = math.inf if most is None else most - (used - self._boots_before)
+        left = min(by_option, math.inf if self._last_boot is None else self._last_boot - used)
         if live := self._pool.reusable(settings, fresh=fresh):
+            self._pool.keep_spares(expected[: int(min(left, len(expected)))], step)
             return live
-        most = self.job.options.max_boots
-        if most is not None and len(self.state.boots) - self._boots_before >= most:
+        if by_option <= 0:
             raise self._limit_reached("--max-boots", str(most))
-        if self._last_boot is not None and len(self.state.boots) >= self._last_boot:
+        if left <= 0:
             raise OutOfBootsError
-        return self._pool.boot(settings, step)
+        if used - self._boots_before == 1 and (advice := self._slots.advice()):
+            self._recorder.advise(advice)
+        return self._pool.boot(settings, step, expected[: int(min(left - 1, len(expected)))])
 
     def _check_time(self) -> None:
         most = self.job.options.max_time
@@ -181,33 +206,14 @@ def open_runner(folder: Path, job: Job, show: Show | None) -> Iterator[Runner]:
         interruptible(),
         caches.in_use(),
         closing(Journal(folder, redactor_for(job.scenario))) as journal,
-        closing(Lease(manages=job.gpus is not None)) as lease,
+        closing(Slots(job)) as slots,
     ):
-        try:
-            _take_gpus(job, lease, show)
-            no_gpus, hardware = None, None if job.runtime.other_hosts else Hardware.of(lease.gpus)
-        except _LimitReachedError as error:
-            no_gpus, hardware = str(error), None
-        yield Runner(job, resume.begin_or_resume(job, journal, lease, hardware, show), lease, no_gpus)
+        slots.take(show)
+        is_elsewhere = job.other_hosts and not job.runtime.traits.starts_server
+        hardware = None if slots.missing or is_elsewhere else Hardware.of(slots.gpus)
+        yield Runner(job, resume.begin_or_resume(job, journal, slots, hardware, show), slots)
 
 
 def redactor_for(scenario: Scenario) -> Redactor:
     """Return a redactor for every secret in the scenario, the environment and the Hub login."""
     return Redactor([*os.environ.items(), *named_values(scenario), ("HF_TOKEN", hub.token() or "")])
-
-
-def _take_gpus(job: Job, lease: Lease, show: Show | None) -> None:
-    """Wait until no other run holds the GPUs that the job needs, and lease them."""
-    wanted, began = gpu_count.demand(job.scenario), time.monotonic()
-    if job.reason_to_skip or not job.gpus or not wanted.gpus:
-        return
-    fitting = allocation.fitting(job.scenario.needs, job.gpus)
-    count = len(fitting) if wanted.open_ended else wanted.gpus
-
-    def waiting() -> None:
-        if job.options.max_time is not None and time.monotonic() - began > job.options.max_time:
-            raise _LimitReachedError("other runs held the GPUs until --max-time was reached")
-        if show:
-            show(Progress(activity=f"waiting for {count_of(count, 'GPU')}: other runs hold them"))
-
-    lease.take(fitting, count, waiting)

@@ -1,13 +1,18 @@
 """One boot of a server, with its log, its watcher and its memory guard."""
 
 import os
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
+from harness.base.errors import UntestableError
+from harness.probe.outcome import Outcome
 from harness.probe.watch import Predecessor, Watch
 from harness.runner.options import Job
 from harness.runtime.node import host
-from harness.runtime.protocol import Boot, Instance
+from harness.runtime.node.lease import Lease
+from harness.runtime.protocol import Boot, Instance, PortTakenError
 from harness.scenario import serve
 from harness.scenario.schema import Server
 
@@ -15,15 +20,53 @@ _POLL = 0.1
 
 
 class LiveServer:
-    def __init__(self, job: Job, settings: Server, instance: Instance, boot: Boot, tick: Callable[[], None]) -> None:
+    def __init__(
+        self, job: Job, settings: Server, instance: Instance, boot: Boot, lease: Lease, tick: Callable[[], None]
+    ) -> None:
         """`settings` are the scenario's, before any patch or changed config was prepared."""
         self.number, self.log, self.settings, self.instance = boot.number, boot.log, settings, instance
-        self._tick = tick
+        self.lease, self._tick, self.began = lease, tick, time.monotonic()
+        self.boot_seconds = 0.0  # until it came up, or failed to
+        self._stopping = threading.Event()
+        self._thread = ThreadPoolExecutor(1)
+        self._booted: Future[Outcome | None] | None = None
         self.fresh = instance.untouched  # it has served no probe
         key = serve.api_key(settings) or os.environ.get("VLLM_API_KEY")
         self.watch = Watch(instance, boot.log, key, job.scenario.timeouts, tick)
-        floor = host.default_floor() if job.options.min_free_memory is None else job.options.min_free_memory
-        self.guard = host.MemoryGuard(floor if instance.is_ours else 0, instance.kill)
+        self.guard = host.MemoryGuard(boot.memory_floor if instance.is_ours else 0, instance.kill)
+
+    def watch_boot(self, predecessor: Predecessor | None) -> None:
+        """Watch the server come up, in a thread of its own."""
+
+        def until_stopped() -> None:
+            if self._stopping.is_set():
+                raise UntestableError("the server was stopped while it booted")
+
+        def watch() -> Outcome | None:
+            try:
+                return self.watch.until_ready(predecessor, until_stopped)
+            except (PortTakenError, UntestableError) as error:
+                return Outcome.untestable(str(error), lasting=isinstance(error, UntestableError))
+            finally:
+                self.boot_seconds = round(time.monotonic() - self.began, 3)
+
+        self._booted = self._thread.submit(watch)
+
+    def until_ready(self) -> Outcome | None:
+        """Wait until the server serves and return None, or return the outcome of a boot that failed."""
+        assert self._booted is not None
+        while not wait([self._booted], _POLL).done:
+            self._tick()
+        return self._booted.result()
+
+    @property
+    def died_unused(self) -> bool:
+        """Return True if the server came up, and has ended since."""
+        came_up = bool(self._booted and self._booted.done() and self._booted.result() is None)
+        try:
+            return came_up and self.watch.liveness.look()
+        except UntestableError:
+            return True
 
     def leave_idle(self, seconds: float) -> None:
         """Send nothing for this long, or until the server dies."""
@@ -43,6 +86,8 @@ class LiveServer:
 
     def stop(self) -> None:
         """End the server. Raises UntestableError if it cannot be removed."""
+        self._stopping.set()
+        self._thread.shutdown()
         self.guard.close()
         self.watch.close()
         try:

@@ -1,4 +1,4 @@
-"""What belongs to a site and not to any scenario: caches, GPUs, the launcher and the cluster."""
+"""What belongs to a site and not to any scenario: caches, GPUs, the launcher, other nodes and the cluster."""
 
 import os
 from pathlib import Path
@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from harness.base.errors import UsageError
 from harness.base.files import CACHE_VARIABLE
+from harness.runtime.cluster.roster import SiteNode
 from harness.scenario.load import refusal
 from harness.scenario.needs import Machine
 from harness.scenario.section import Section, causes
@@ -25,6 +26,7 @@ class Slurm(Section):
     options: dict[str, Any] = {}  # any other of sbatch's, by its long name
     setup: Texts = ()  # shell lines that each job runs first
     features: dict[str, Machine] = {}  # what a node with each feature has
+    interface: Text | None = None  # over which the members of one server talk, if not the one that Slurm uses
     node_wait: Duration = 600  # how long a job waits while every node that fits it is down
 
 
@@ -36,6 +38,8 @@ class Site(Section):
     launcher: Text | None = None
     gpus: Text | None = None
     jobs: Positive = 1
+    servers: Positive = 1
+    nodes: tuple[SiteNode, ...] = ()
     slurm: Slurm = Slurm()
 
     advice = {"partition": "partition goes under slurm"}

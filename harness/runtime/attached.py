@@ -6,7 +6,7 @@ import shlex
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
@@ -14,7 +14,7 @@ from harness.base.errors import UntestableError, UsageError
 from harness.base.terms import Say
 from harness.runtime.launch import Launch
 from harness.runtime.node.ports import LOOPBACK
-from harness.runtime.protocol import Boot, Handle, ProcessState
+from harness.runtime.protocol import Boot, Handle, NodeNews, ProcessState
 from harness.runtime.traits import ATTACHED
 from harness.scenario import serve
 from harness.scenario.schema import Server
@@ -155,6 +155,10 @@ class AttachedServer:
     def stacks(self) -> str:
         """Return the container's stacks, or "" if there is no container."""
         return self._container.stacks() if self._container else ""
+
+    def news(self, seconds: float, waiting: Callable[[str], None]) -> NodeNews:
+        """Return no news, since crashladder has started nothing on another node."""
+        return NodeNews()
 
     def kill(self) -> None:
         """Do nothing, because only the user may end this server."""

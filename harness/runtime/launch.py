@@ -10,6 +10,8 @@ from pydantic import BaseModel
 from harness.base.redact import Redactor
 
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+# In the saved launch of a member on several nodes, these variables stand for what differs between sites.
+HEAD_ADDRESS, NODE_ADDRESS, NODE_INTERFACE = PLACES = ("HEAD_ADDRESS", "NODE_ADDRESS", "NODE_INTERFACE")
 
 
 class Launch(BaseModel, frozen=True):
@@ -18,6 +20,7 @@ class Launch(BaseModel, frozen=True):
     env: dict[str, str | None] = {}  # None passes on the caller's own value
     image: str | None = None  # set only if Docker runs the command
     options: tuple[tuple[str, ...], ...] = ()  # of `docker run`: each flag, with its value if it takes one
+    workers: tuple["Launch", ...] = ()  # of a server on several nodes, whose head this is: one for each other node
 
     def words(self) -> list[str]:
         """Return the whole shell command, word by word."""
@@ -28,6 +31,9 @@ class Launch(BaseModel, frozen=True):
         return ["docker", "run", *(word for option in options for word in option), self.image, *self.command[1:]]
 
     def __str__(self) -> str:
+        if self.workers:
+            each = (self.model_copy(update={"workers": ()}), *self.workers)
+            return "\n".join(f"{launch}  # on node {rank}" for rank, launch in enumerate(each))
         if self.image is not None:
             return shlex.join(self.words())
         variables = [f"{name}={shlex.quote(value or '')}" for name, value in self.env.items()]
@@ -43,7 +49,8 @@ class Launch(BaseModel, frozen=True):
 
     def masked(self, redactor: Redactor) -> Self:
         """Mask the secrets that only their flag or variable gives away, such as a short `--api-key`."""
-        return self.model_copy(update={"command": tuple(redactor.data(self.command)), "env": redactor.data(self.env)})
+        own = {"command": tuple(redactor.data(self.command)), "env": redactor.data(self.env)}
+        return self.model_copy(update=own | {"workers": tuple(each.masked(redactor) for each in self.workers)})
 
 
 def from_shell_line(line: str, *, docker: bool) -> Launch:

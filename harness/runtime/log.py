@@ -13,7 +13,7 @@ _LONGEST_LINE = 1024 * 1024
 class Log:
     """One boot's log file. Secrets are masked before anything is written to it."""
 
-    def __init__(self, path: Path, redactor: Redactor) -> None:
+    def __init__(self, path: Path, redactor: Redactor, whole: "Log | None" = None) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         self.path = path
         self.size = 0
@@ -24,6 +24,12 @@ class Log:
         self._partial = b""
         self._lock = threading.Lock()
         self._copier: threading.Thread | None = None
+        self._whole, self._parts = whole, list[Log]()
+
+    def part(self, name: str) -> "Log":
+        """Return a log beside this one, for one member of the server. This one gets its lines too, as they come."""
+        self._parts.append(Log(self.path.with_name(name), self._redactor, self))
+        return self._parts[-1]
 
     def follow(self, chunks: Iterable[bytes]) -> None:
         """Copy the server's output to the file in a background thread, until the output ends."""
@@ -39,6 +45,10 @@ class Log:
         if not end:
             return
         masked = self._redactor.text(data[:end].decode(errors="replace")).encode()
+        for log in filter(None, (self, self._whole)):
+            log._append(masked)
+
+    def _append(self, masked: bytes) -> None:
         with self._lock:
             try:
                 while masked and not self._file.closed:
@@ -52,9 +62,13 @@ class Log:
         """Wait up to `seconds` for the rest of a stopped server's output to be copied."""
         if self._copier:
             self._copier.join(seconds)
+        for part in self._parts:
+            part.drain(seconds)
 
     def close(self) -> None:
         """Wait briefly for the rest of the output, and close the file."""
+        for part in self._parts:
+            part.close()
         self.drain(1)
         with self._lock:
             self._file.close()

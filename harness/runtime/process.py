@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from harness.runtime.node import ports
 from harness.runtime.node.gpus import visible_variables
 from harness.runtime.node.processes import MARK, BootProcesses, open_files
 from harness.runtime.node.stacks import dump_stacks
-from harness.runtime.protocol import PYTHON_SECONDS, Boot, Handle, ProcessState
+from harness.runtime.protocol import PYTHON_SECONDS, Boot, Handle, NodeNews, ProcessState
 from harness.runtime.traits import PROCESS
 from harness.scenario import serve
 from harness.scenario.schema import Server
@@ -38,7 +38,7 @@ class ProcessRuntime:
     other_hosts: tuple[str, ...] = ()
 
     def __init__(self) -> None:
-        self._downloads = Downloads()
+        self.downloads = Downloads()
 
     def ignores(self, setting: tuple[str, ...]) -> bool:
         """Return True for `server.image` and `server.container`."""
@@ -80,7 +80,7 @@ class ProcessRuntime:
         try:
             done = subprocess.run(
                 self.wrapped(server, words, variables),
-                env=os.environ | variables | {"PATH": _search_path(server)},
+                env=os.environ | variables | {"PATH": search_path(server)},
                 # Run in /, so that Python does not import a vLLM checkout in the working folder by mistake.
                 cwd=None if "-m" in server.command else "/",
                 stdin=subprocess.DEVNULL,
@@ -98,13 +98,17 @@ class ProcessRuntime:
 
     def fetch(self, server: Server, say: Say) -> None:
         """Download what the server loads from the Hub."""
-        self._downloads.fetch(server, _model_cache(server), say)
+        self.downloads.fetch(server, self.model_cache(server), say)
+
+    def model_cache(self, server: Server) -> Path:
+        """Return the folder in which the server keeps the Hub's models."""
+        return Path(hub.own_cache(self.on_host(server)) or hub.default_cache())
 
     def hub_variables(self, server: Server) -> dict[str, str]:
         """Return the variables with which the server finds what was fetched."""
         # vLLM would fail on a token file that it cannot read, even for a public model.
         no_login = {"HF_TOKEN_PATH": os.devnull} if hub.login()[1] else {}
-        return no_login | self._downloads.variables(server, _model_cache(server))
+        return no_login | self.downloads.variables(server, self.model_cache(server))
 
     # LauncherRuntime overrides the methods below.
 
@@ -118,7 +122,7 @@ class ProcessRuntime:
         if server.venv:
             require_path(server.venv, "the virtual environment")
         # The wrong vLLM would give a wrong answer, so one that the environment lacks is not looked for elsewhere.
-        path = f"{server.venv}/bin" if server.venv and name == "vllm" else _search_path(server)
+        path = f"{server.venv}/bin" if server.venv and name == "vllm" else search_path(server)
         if program := shutil.which(name, path=path):
             return program
         if server.venv or "/" in name:
@@ -191,7 +195,7 @@ class ServerProcess:
             | {MARK: boot.mark}
         )
         words = runtime.wrapped(server, words, variables)
-        env = os.environ | variables | {"PATH": _search_path(server)}
+        env = os.environ | variables | {"PATH": search_path(server)}
         self._processes.begin()
         try:
             # In a session of its own, a Ctrl-C reaches only crashladder, which then stops it in order.
@@ -232,6 +236,10 @@ class ServerProcess:
     def sync_log(self) -> None:
         """Do nothing, because the log is followed as it is written."""
 
+    def news(self, seconds: float, waiting: Callable[[str], None]) -> NodeNews:
+        """Return no news, since crashladder has started nothing on another node."""
+        return NodeNews()
+
     def stacks(self) -> str:
         """Return the stacks of the boot's processes."""
         return dump_stacks(self._processes.members())
@@ -265,13 +273,8 @@ def _temp_folder(mark: str) -> Path:
     return Path(folder if len(folder) < 30 else "/tmp", f"crashladder-{mark[:12]}")
 
 
-def _search_path(server: Server) -> str:
+def search_path(server: Server) -> str:
     """Return the server's PATH: its virtual environment first, and crashladder's own environment last."""
     first = [f"{server.venv}/bin"] if server.venv else []
     path = server.env.get("PATH") or os.environ.get("PATH", os.defpath)
     return os.pathsep.join([*first, path, str(Path(sys.executable).parent)])
-
-
-def _model_cache(server: Server) -> Path:
-    """Return the folder in which the server would keep models."""
-    return Path(hub.own_cache(server) or hub.default_cache())

@@ -1,10 +1,12 @@
 """What the runner needs from a way of running vLLM."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 from harness.base.terms import Say
+from harness.models.downloads import Downloads
 from harness.runtime.launch import Launch
 from harness.runtime.log import Log
 from harness.runtime.traits import Traits
@@ -26,6 +28,17 @@ class ProcessState:
     restarts: int = 0
     oom_killed: bool = False
     removed: bool = False  # by someone else
+    node: int = 0  # the rank of the node on which it ended
+
+
+@dataclass(frozen=True)
+class NodeNews:
+    """What has happened to the other nodes of a server. Each text says which node, and how."""
+
+    memory_guard: str | None = None
+    reset: str | None = None
+    lost: str | None = None
+    xids: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,7 @@ class Boot:
     mark: str  # labels everything that belongs to this boot
     log: Log
     gpus: tuple[str, ...] | None = None  # where they are chosen for it, and not left to its own settings
+    memory_floor: int = 0  # bytes of a host's memory below which the server is stopped
 
 
 class Instance(Protocol):
@@ -60,6 +74,9 @@ class Instance(Protocol):
     def sync_log(self) -> None:
         """Bring the log up to date, where it does not arrive by itself."""
 
+    def news(self, seconds: float, waiting: Callable[[str], None]) -> NodeNews:
+        """Ask any other nodes what has happened to them. Wait so long, calling `waiting`, for one that is silent."""
+
     def stacks(self) -> str:
         """Return the stack of each of the server's Python processes, or why py-spy cannot get them."""
 
@@ -75,7 +92,10 @@ class Runtime(Protocol):
 
     traits: Traits
     can_restart: bool
-    other_hosts: tuple[str, ...]  # where the server runs, if not here
+
+    @property
+    def other_hosts(self) -> tuple[str, ...]:
+        """The machines other than this one on which the server runs."""
 
     def ignores(self, setting: tuple[str, ...]) -> bool:
         """Return True if a setting, given by its path, has no effect in this runtime."""
@@ -94,3 +114,14 @@ class Runtime(Protocol):
 
     def clear(self, mark: str, handle: Handle) -> bool:
         """Remove what is left of an earlier run's boot. Return True if there was anything."""
+
+
+class LocalRuntime(Runtime, Protocol):
+    """A runtime that starts a server on this machine, and so can start the head of one on several."""
+
+    downloads: Downloads
+
+    def describe(self, server: Server) -> Launch: ...
+
+    def model_cache(self, server: Server) -> Path | None:
+        """Return the folder of this host in which the server finds the Hub's models, or None if it has its own."""

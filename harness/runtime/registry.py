@@ -1,23 +1,38 @@
 """Chooses the runtime for a scenario. A new runtime is added here and in `traits.py`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from harness.base.errors import UsageError
 from harness.runtime.attached import ARGS_VARIABLE, Attach, AttachedRuntime
+from harness.runtime.cluster.roster import Candidate
+from harness.runtime.cluster.runtime import ClusterRuntime
 from harness.runtime.launcher import LauncherRuntime
 from harness.runtime.process import ProcessRuntime
-from harness.runtime.protocol import Runtime
+from harness.runtime.protocol import LocalRuntime, Runtime
 from harness.runtime.traits import DOCKER, PROCESS
-from harness.scenario import axes
+from harness.scenario import axes, gpu_count
 from harness.scenario.schema import Scenario, Server
+from harness.scenario.serve import WITHOUT_RAY
 
 CHOICES = (DOCKER.name, PROCESS.name)  # what --runtime takes
 
 
-def choose(scenario: Scenario, asked: str | Attach | None, launcher: str | None, pins: Mapping[str, str]) -> Runtime:
-    """Return the runtime that was asked for. By default an image runs in the launcher, or else in Docker."""
+def choose(
+    scenario: Scenario,
+    asked: str | Attach | None,
+    launcher: str | None,
+    pins: Mapping[str, str],
+    roster: Callable[[], list[Candidate]],
+) -> Runtime:
+    """Return the runtime that was asked for. `roster` gives the nodes, if a server needs several."""
     if isinstance(asked, Attach):
         return AttachedRuntime(asked)
+    local = _local(scenario, asked, launcher, pins)
+    return ClusterRuntime(local, roster, pins) if gpu_count.nodes(scenario) > 1 else local
+
+
+def _local(scenario: Scenario, asked: str | None, launcher: str | None, pins: Mapping[str, str]) -> LocalRuntime:
+    """Return the runtime for this machine. By default an image runs in the launcher, or else in Docker."""
     has_image = any(server.image for server in axes.servers(scenario))
     if asked == PROCESS.name or not (has_image or asked):
         return ProcessRuntime()
@@ -49,4 +64,6 @@ def ignored_settings(scenario: Scenario, runtime: Runtime) -> list[str]:
             raise UsageError(cause if runtime.traits.starts_server else cause + advice)
     given = scenario.server.model_dump(exclude_defaults=True)
     unused = [f"server.{key}" for key in Server.model_fields if key in given and runtime.ignores(("server", key))]
-    return [f"the {name} runtime ignores {', '.join(unused)}"] if unused else []
+    notes = [f"the {name} runtime ignores {', '.join(unused)}"] if unused else []
+    uses_ray = isinstance(runtime, ClusterRuntime) and scenario.server.args.get("distributed-executor-backend") == "ray"
+    return [*notes, WITHOUT_RAY] if uses_ray else notes

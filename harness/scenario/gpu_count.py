@@ -12,7 +12,7 @@ _FACTORS = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-siz
 
 @dataclass(frozen=True)
 class Demand:
-    """The GPUs that a server needs."""
+    """The GPUs that a server needs on each of its nodes."""
 
     gpus: int  # 0 for the CPU
     picks: tuple[str, ...] = ()  # the scenario's own choice of GPUs
@@ -33,6 +33,11 @@ def needs_of(scenario: Scenario) -> Machine:
     return scenario.needs.model_copy(update={"gpus": demand(scenario).gpus})
 
 
+def nodes(scenario: Scenario) -> int:
+    """Return the most nodes that any of a scenario's servers spans."""
+    return max(server.nodes or 1 for server in servers(scenario))
+
+
 def uses_gpus(server: Server) -> bool:
     """Return True unless the server's settings make it run on the CPU."""
     return _server_demand(server).gpus > 0
@@ -51,5 +56,5 @@ def _server_demand(server: Server) -> Demand:
         return Demand(0)
     picks = asked.removeprefix("device=") if asked.startswith("device=") else visible
     hidden = "config" in server.args or server.command[-2:] != DEFAULT_COMMAND
-    count = max(ranks(server), int(asked) if asked.isdecimal() else 1)
-    return Demand(count, tuple(picks.split(",")) if picks else (), open_ended=hidden and count == 1)
+    count = max(ranks(server) // (server.nodes or 1), int(asked) if asked.isdecimal() else 1)
+    return Demand(count, tuple(picks.split(",")) if picks else (), open_ended=hidden and ranks(server) == count == 1)

@@ -14,8 +14,10 @@ from harness.records.state import Attempt, BootRecord
 from harness.runner.runner import Runner
 from harness.runner.sequences import control_reference
 from harness.scenario import lengths
+from harness.scenario.schema import Server
 from harness.search import scan, shape
 from harness.search.evidence import Evidence
+from harness.search.foresight import Neighbours, ahead
 from harness.search.model import SPARE_BOOTS, Purpose, Trial, Verdict
 from harness.search.strategy import decide, spare_boots_used
 from harness.workflows.plan import plan, point_at
@@ -23,8 +25,11 @@ from harness.workflows.plan import plan, point_at
 _CONTROL_DEPTH = 5  # steps of bisection for each boot of the control, which then answers for 31 values
 
 
-def bisect(runner: Runner, planned: events.Planned) -> Finding:
-    """Search a planned variant to its end, going on from whatever the journal has, and return the finding."""
+def bisect(runner: Runner, planned: events.Planned, then: events.Planned | None = None) -> Finding:
+    """Search a planned variant to its end, going on from whatever the journal has, and return the finding.
+
+    `then` is the search that follows, whose first servers may boot meanwhile.
+    """
     state, variant = runner.state, planned.variant
     if state.has_reset_host(variant) and not runner.job.options.risk_host_reset:
         reason = "the host rebooted during a trial, and going on may reboot it again; --resume --yes goes on"
@@ -40,11 +45,14 @@ def bisect(runner: Runner, planned: events.Planned) -> Finding:
     while True:
         seen = state.observations(variant)
         live = bool(seen) and seen[-1].boot == runner.live_boot
-        trial = decide(replace(planned.problem, spare_boots=spare), seen, live)
+        trial = decide(replace(planned.problem, spare_boots=spare, wait=runner.wait_after_failure()), seen, live)
         if isinstance(trial, Verdict):
             return _with_match(runner, planned, trial, finding_of(state, variant, trial))
         point = point_at(runner.job.scenario, planned, trial.value, trial.span)
         step, reference = _step(planned, trial, len(state.attempts)), state.references.get((variant, trial.value))
+        needs_server = trial.fresh or not live or (planned.problem.needs_boot and trial.value != seen[-1].value)
+        if runner.room and needs_server:
+            runner.expect(_servers_ahead(runner, planned, trial, then))
         if planned.provisional:
             if boot := runner.start_server(point.server, step, fresh=trial.fresh):
                 runner.record(planned := _plan_with_served_limit(runner, variant, boot))
@@ -54,6 +62,15 @@ def bisect(runner: Runner, planned: events.Planned) -> Finding:
             attempt = runner.attempt(point, step, reference, fresh=trial.fresh)
             if planned.problem.scan and not point.checks.control:
                 _scan_on(runner, planned, attempt, scan.following(Evidence(planned.problem, seen, live), trial))
+
+
+def _servers_ahead(runner: Runner, planned: events.Planned, trial: Trial, then: events.Planned | None) -> list[Server]:
+    """Return the servers that may be wanted after the one for a trial."""
+    state = runner.state
+    found = (planned.position(finding.fails_at) for finding in state.findings.values())
+    others = Neighbours(tuple(each for each in found if each is not None), then.problem if then else None)
+    wanted = ahead(planned.problem, state.observations(planned.variant), trial, runner.room, others)
+    return [point_at(runner.job.scenario, then if then and later else planned, value).server for value, later in wanted]
 
 
 def _scan_on(runner: Runner, planned: events.Planned, last: Attempt, trials: list[Trial]) -> None:

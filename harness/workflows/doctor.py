@@ -4,7 +4,7 @@ import os
 import shlex
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -16,7 +16,10 @@ from harness.base.files import CACHE_VARIABLE, cache_root
 from harness.models import downloads, hub, mirror
 from harness.models.sources import sources
 from harness.runner.options import Options
+from harness.runner.site import load_site
 from harness.runtime.builds.trial_start import try_start
+from harness.runtime.cluster.roster import Candidate, candidates
+from harness.runtime.cluster.runtime import ClusterRuntime
 from harness.runtime.docker import containers, daemon
 from harness.runtime.docker.container_spec import ImageConfig
 from harness.runtime.node import allocation
@@ -82,6 +85,7 @@ def check_machine(files: Sequence[SuiteFile], image: str | None, options: Option
     for build in builds:
         if isinstance(build.runtime, ProcessRuntime):
             yield from _check_program(build, build.runtime)
+    yield from _check_nodes(scenarios, options)
     yield from _check_disks()
     yield _check_login()
     yield from _check_models([server for scenario in scenarios for server in axes.servers(scenario)])
@@ -92,6 +96,7 @@ def _builds(scenarios: Sequence[Scenario], options: Options) -> list[_Build]:
     found: dict[tuple[str, bool], _Build] = {}
     for scenario in scenarios:
         runtime = options.runtime_for(scenario)
+        runtime = runtime.head if isinstance(runtime, ClusterRuntime) else runtime
         fitting = allocation.fitting(scenario.needs, options.gpus_for(scenario) or [])
         for server in axes.servers(scenario):
             name = (server.image if runtime.traits.runs_image else server.venv) or server.command[0]
@@ -208,6 +213,43 @@ def _check_start(build: _Build) -> Iterator[Item]:
         yield Item("ok", build.name, f"has vLLM, and CUDA starts on GPU {tried}" if tried else "has vLLM")
     if busy := ", ".join(str(gpu.index) for gpu in build.gpus if gpu not in lease.gpus):
         yield Item("warning", build.name, f"was not tried on GPU {busy}, which a run is using")
+
+
+def _check_nodes(scenarios: Sequence[Scenario], options: Options) -> Iterator[Item]:
+    """Check that each node of the site answers, and has the build and the weights of each scenario that uses it."""
+    site = load_site()
+    with _as_problem("nodes") as problems:
+        for each in candidates(site.nodes, site.slurm.interface, len(site.nodes)) if site.nodes else ():
+            yield from _check_node(each)
+    yield from problems
+    for scenario in scenarios:
+        if isinstance(runtime := options.runtime_for(scenario), ClusterRuntime):
+            with _as_problem(f"nodes of {scenario.name}") as problems:
+                for server in axes.servers(scenario):
+                    for rank in range(1, server.nodes or 1):
+                        runtime.check(server, rank)
+            yield from problems or [
+                Item("ok", f"nodes of {scenario.name}", "have the build and the files that are here")
+            ]
+
+
+def _check_node(candidate: Candidate) -> Iterator[Item]:
+    with _as_problem(what := f"node {candidate.shell.name}") as problems:
+        node = candidate.reach()
+        yield Item("ok", what, f"{node.address} on {node.interface}; {', '.join(node.facts.gpus) or 'no GPU'}")
+        if node.shell.prefix and node.facts.gpus and node.facts.xids is None:
+            yield Item("warning", what, "its Xids cannot be read", "add your user to the group adm there")
+    yield from problems
+
+
+@contextmanager
+def _as_problem(what: str) -> Iterator[list[Item]]:
+    """Yield a list that holds the block's error afterwards, if it has one."""
+    problems: list[Item] = []
+    try:
+        yield problems
+    except (UntestableError, UsageError) as error:
+        problems.append(Item("problem", what, *str(error).partition("; ")[::2]))
 
 
 def _check_disks() -> Iterator[Item]:

@@ -13,7 +13,7 @@ from harness.records.state import Attempt, counts_of
 from harness.runner import sequences
 from harness.runner.runner import Runner
 from harness.scenario import axes
-from harness.scenario.schema import Point
+from harness.scenario.schema import Point, Server
 from harness.search.chance import MOST_BOOTS
 
 Changes = Mapping[str, Any]  # settings, named as for --set
@@ -31,12 +31,21 @@ class Retester:
         return axes.point_at(axes.point_at(scenario, settings), changes).fitted(saved.max_model_len)
 
     def retest(
-        self, label: str, changes: Changes, boots: int | None = None, *, fresh: bool = True, round: int = 0
+        self,
+        label: str,
+        changes: Changes,
+        boots: int | None = None,
+        *,
+        fresh: bool = True,
+        round: int = 0,
+        then: Sequence[Server] = (),
+        should_fail: bool = False,
     ) -> Retest:
         """Send the failing probe until it fails, or has been served so often and on so many boots that it is no luck.
 
         With fewer `boots` than the case calls for, `served` is only a guess. A retest that the journal has is sent
-        again only in another `round`.
+        again only in another `round`. `then` are the servers that may be wanted afterwards.
+        For one that `should_fail`, no second server boots ahead.
         """
         case = self.case
         # A pass stands only once the server has outlived it by as long as its error takes to surface.
@@ -44,7 +53,9 @@ class Retester:
             [] if case.accumulates else [case.failing.model_copy(update={"idle": case.lag.seconds})] * case.lag.requests
         )
         probes, served = [*case.history, *[case.failing] * case.trials, *witnesses], 0
-        for number in range(boots or case.boots):
+        for number in range(boots := boots or case.boots):
+            own = [self.point(case.failing, changes).server] * (0 if should_fail else boots - number - 1)
+            self.runner.expect([*own, *then])
             attempts = self.send(
                 label,
                 probes,

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from itertools import zip_longest
 
 from harness.base import folders
 from harness.base.errors import UsageError
@@ -100,8 +101,8 @@ def _bisect_all(runner: Runner) -> None:
             problem.rungs if planned.listed and problem.needs_boot and not problem.versions else problem.rungs[-1:]
         ):
             runner.obstacle(point_at(job.scenario, planned, rung).server)
-    for planned in plans:
-        finding = bisect(runner, planned)
+    for planned, then in zip_longest(plans, plans[1:]):
+        finding = bisect(runner, planned, then)
         if case := case_of(state, planned.variant, finding):
             finding = against_model_baseline(Retester(runner, case), finding)
         doubt = doubt_about_fix(runner, planned.variant, finding)

@@ -39,11 +39,6 @@ def test_a_length_is_drawn_for_each_request(rig):
     assert (finding.conclusion, set(lengths(rig))) == ("no-failure", set(range(186, 191)))
 
 
-def test_several_nodes_are_refused_before_anything_starts(rig):
-    with pytest.raises(harness.UsageError, match="one node only"):
-        rig.run(server={"nodes": 2})
-
-
 def test_a_prompt_of_one_character_can_have_a_ladder(rig):
     finding = rig.find("max_tokens > 2", request={"prompt": "a"}, ladder={"max_tokens": [2, 3]})
     assert boundary(finding) == ("boundary", 2, 3, True)

@@ -67,6 +67,7 @@ def _root(incidents: list[Incident], booting: bool) -> Incident:
     Echoes count only if there is nothing else. The root is the first fatal incident, unless that only reports that
     another process stopped. Then the root is the last exception before it outside the API server, or else a later
     fault that started in its own process. A broken GPU also explains a vaguer fault that another rank reported first.
+    A worker's error explains the engine's: the engine trips over the missing output, and may be heard first.
     """
     own = _telling([i for i in incidents if not _is_echo(i)])
     fatal = [i for i in own if is_fatal(i)]
@@ -76,6 +77,9 @@ def _root(incidents: list[Incident], booting: bool) -> Incident:
     broken = [i for i in fatal if (problem := _host_problem(i, booting)) and problem.breaks_gpu]
     if broken and first in {Kind.GPU_FAULT, *kinds.PEER_FAILURES}:
         return broken[0]
+    if first == Kind.PYTHON_EXCEPTION and fatal[0].process.startswith("EngineCore"):
+        in_workers = (i for i in fatal if i.process.startswith("Worker") and not i.late)
+        return next((i for i in in_workers if kind_of(i) not in kinds.PEER_FAILURES), fatal[0])
     if first not in kinds.PEER_FAILURES:
         return fatal[0]
     earlier = takewhile(lambda incident: incident is not fatal[0], own)

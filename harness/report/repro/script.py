@@ -19,6 +19,7 @@ from harness.report.repro.client import client_source, is_short, may_not_repeat
 from harness.report.repro.sent import sent_by
 from harness.report.repro.standalone import Standalone, standalone
 from harness.report.templating import TEMPLATES
+from harness.runtime.cluster.shell import SSH_OPTIONS
 from harness.runtime.launch import Launch
 from harness.runtime.traits import TRAITS
 from harness.scenario import axes
@@ -35,6 +36,7 @@ class _Side:
 
     label: str  # quoted for the shell
     launch: str | None  # None if the server that is already running is used
+    workers: tuple[str, ...] = ()  # the launches on the other nodes
 
 
 def main_case(result: Result) -> tuple[Finding, Case]:
@@ -58,7 +60,7 @@ def render_repro(result: Result) -> str:
     client = client_source(finding, case, failing, passing, scenario.timeouts.stall)
     for width in _WIDTHS:
         script = _script(result, finding, case, client, int(scenario.timeouts.boot), width)
-        if copies.own_lines(script) <= _MOST_LINES or not is_short(case, failing):
+        if copies.own_lines(script) <= _MOST_LINES or not is_short(case, failing) or scenario.server.nodes:
             return script
     return copies.without_blank_lines(script)
 
@@ -72,16 +74,19 @@ def _script(result: Result, finding: Finding, case: Case, client: str, boot_seco
 
     def side(saved: SavedProbe, starts: bool) -> _Side:
         label = f"{finding.axis} {show_value(saved.value)}" if finding.axis else "the request"
-        launch = None
-        if starts and saved.launch:
-            needed.append(standalone(saved.launch, result, finding, beside=needed))
-            launch = _start_command(needed[-1].launch, mask, width, own_cache=separate_boots)
-        return _Side(shlex.quote(_one_line(mask.text(label))), launch)
+        label = shlex.quote(_one_line(mask.text(label)))
+        if not (starts and saved.launch):
+            return _Side(label, None)
+        needed.append(standalone(saved.launch, result, finding, beside=needed))
+        members = (needed[-1].launch, *needed[-1].launch.workers)
+        head, *workers = (_start_command(each, mask, width, own_cache=separate_boots) for each in members)
+        return _Side(label, head, tuple(workers))
 
     failing = side(case.failing, separate_boots or not case.passing)
     passing = case.passing and side(case.passing, True)
     program = shell.portable(case.failing.launch.command, mask)[0] if case.failing.launch else ""
-    launches = "".join(each.launch or "" for each in (passing, failing) if each)
+    sides = {name: each for name, each in (("passing", passing), ("failing", failing)) if each}
+    launches = "".join("".join((each.launch or "", *each.workers)) for each in sides.values())
     return TEMPLATES.get_template("repro.sh.j2").render(
         copies=copies.commands(needed, mask, in_script=True),
         mounts_cache=cache if (cache := shell.quoted(mounts.READERS_CACHE)) in launches else "",
@@ -93,6 +98,9 @@ def _script(result: Result, finding: Finding, case: Case, client: str, boot_seco
         program_name=shlex.quote(program.rpartition("/")[2]),
         secrets=shell.secrets_in(launches),
         client=client,
+        sides=sides,
+        ssh_options=" ".join(f"-o {each}" for each in SSH_OPTIONS),
+        nodes=max(1 + len(each.workers) for each in sides.values()),
         passing=passing,
         failing=failing,
         boots=case.boots if may_not_repeat(finding, case) and traits.starts_server else 1,

@@ -8,10 +8,10 @@ from itertools import pairwise
 
 from harness.base.privacy import Mask
 from harness.base.redact import is_secret
-from harness.runtime.launch import ASSIGNMENT
+from harness.runtime.launch import ASSIGNMENT, PLACES
 
 _HOME = "\0HOME\0"
-_NO_SECRETS = {"HOME", "PORT", "WORK", "VLLM", "NAME", "STARTS", "COPY_MODEL", "COPY_VLLM"}
+_NO_SECRETS = {"HOME", "PORT", "WORK", "VLLM", "NAME", "STARTS", "COPY_MODEL", "COPY_VLLM", *PLACES}
 _TAKES_A_PAIR = {"-e", "--env"}
 
 
@@ -26,10 +26,10 @@ def json_with_variables(value: object) -> str:
 
 
 def portable(words: Sequence[str], mask: Mask) -> list[str]:
-    """Return the words with variables in place of the home folder and of secrets."""
+    """Return the words with variables in place of the home folder, of secrets and of a node's addresses."""
 
     def secret(match: re.Match[str]) -> str:
-        return variable(match[1]) if is_secret(match[1], "a value") else match[0]
+        return variable(match[1]) if is_secret(match[1], "a value") or match[1] in PLACES else match[0]
 
     masked = (mask.homes(word, _HOME, only_own=True) for word in words)
     return [re.sub(r"\$\{([A-Z_][A-Z0-9_]*)\}", secret, word) for word in masked]

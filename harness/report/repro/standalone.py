@@ -52,11 +52,19 @@ class Standalone:
 
 def standalone(launch: Launch, result: Result, finding: Finding, beside: Sequence[Standalone] = ()) -> Standalone:
     """Rewrite one of a finding's launches. Its copies get other folders than any different ones `beside` it."""
+    made = _environment_of(launch, result, finding)
+    head, *others = (_rewritten(each, made, result, finding, beside) for each in (launch, *launch.workers))
+    return replace(head, launch=head.launch.model_copy(update={"workers": tuple(each.launch for each in others)}))
+
+
+def _rewritten(
+    launch: Launch, made: Environment, result: Result, finding: Finding, beside: Sequence[Standalone]
+) -> Standalone:
+    """Rewrite the launch of one node, which has these models and patches."""
     server = axes.point_at(Scenario.model_validate(result.settings), finding.variant).server
     in_launcher = TRAITS[result.runtime].needs_launcher
     if (line := taken_apart(launch, server.command[-1], in_launcher=in_launcher)) is None:
         return Standalone(launch)
-    made = _environment_of(launch, result, finding)
     changed = {model.role: model for model in made.models if model.changes}
     if in_launcher:  # it mounts nothing, and sees the paths of the host
         on_host = {role: server.container.host_path(model.name) or model.name for role, model in changed.items()}

@@ -9,6 +9,7 @@ from harness.models.overlay import changed_copy
 from harness.models.sources import sources
 from harness.runtime.builds import patches
 from harness.runtime.protocol import Runtime
+from harness.scenario import gpu_count
 from harness.scenario.container import Volume
 from harness.scenario.schema import Server
 
@@ -17,21 +18,27 @@ class Preparer:
     def __init__(self, runtime: Runtime, say: Say) -> None:
         self._runtime, self._say = runtime, say
         self._obstacles: dict[str, str | None] = {}
+        self._fetched: set[str] = set()
         self._patched: dict[str, tuple[Path, str]] = {}
 
     def obstacle(self, server: Server) -> str | None:
         """Check and fetch what a server needs, once. Return why it cannot boot, or None if it can."""
-        needs = repr((server.image, server.container, server.venv, server.command, *hub.models(server)))
-        needs += repr((server.patch, server.target_config, server.draft_config))
-        needs += repr((sources(server), server.args.get("load-format"), hub.own_cache(server)))
+        needs = _build(server) + repr((server.container, server.target_config, server.draft_config))
+        needs += repr((server.args.get("load-format"), hub.own_cache(server)))
+        needs += repr((server.nodes, gpu_count.ranks(server))) if server.nodes else ""
         if needs not in self._obstacles:
             try:
                 self._runtime.prepare(server, self._say)
                 self.prepared(server)
                 self._obstacles[needs] = None
+                self._fetched.add(_build(server))
             except UntestableError as error:
                 self._obstacles[needs] = str(error)
         return self._obstacles[needs]
+
+    def is_ready(self, server: Server) -> bool:
+        """Return True if a server can boot. An image or a model that was not needed so far is not fetched."""
+        return _build(server) in self._fetched and self.obstacle(server) is None
 
     def prepared(self, server: Server) -> Server:
         """Return the server pointed at its patched vLLM and changed models. Call `obstacle` first."""
@@ -56,6 +63,11 @@ class Preparer:
             raise UntestableError("the server's Python would not load the patched vLLM; is it run from its checkout?")
         self._patched[key] = folder, search_path
         return altered
+
+
+def _build(server: Server) -> str:
+    """Return a key for what may take long to fetch or to make."""
+    return repr((server.image, server.venv, server.command, server.patch, *hub.models(server), sources(server)))
 
 
 def _mounting(server: Server, *folders: Path) -> Server:

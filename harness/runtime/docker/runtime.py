@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -24,7 +24,7 @@ from harness.runtime.launch import Launch
 from harness.runtime.node import ports
 from harness.runtime.node.stacks import NO_STACKS, dump_stacks
 from harness.runtime.process import require_path
-from harness.runtime.protocol import Boot, Handle, ProcessState
+from harness.runtime.protocol import Boot, Handle, NodeNews, ProcessState
 from harness.runtime.traits import DOCKER
 from harness.scenario.schema import Server
 
@@ -42,7 +42,7 @@ class DockerRuntime:
         self._pins = pins
         # Each image is looked up once and then used by id, so a tag that moves during the run changes nothing.
         self._images: dict[str | None, ImageConfig] = {}
-        self._downloads = Downloads()
+        self.downloads = Downloads()
 
     @cached_property
     def _client(self) -> docker.DockerClient:
@@ -63,7 +63,11 @@ class DockerRuntime:
             if model.startswith("/") and not server.container.volume_for(model) and not Path(model).exists():
                 self._require_in_image(spec, model)
             require_path(str(server.container.host_path(model) or ""), f"the model {model}, as")
-        self._downloads.fetch(server, spec.hub_cache()[1], say)
+        self.downloads.fetch(server, spec.hub_cache()[1], say)
+
+    def model_cache(self, server: Server) -> Path | None:
+        """Return the host's folder that is mounted as the Hub's cache, or None if that is a volume of Docker's."""
+        return self._spec(server, port=0).hub_cache()[1]
 
     def _get_image(self, server: Server, say: Say) -> None:
         """Check the volumes, and look the image up or pull it."""
@@ -113,7 +117,7 @@ class DockerRuntime:
 
     def _spec(self, server: Server, port: int) -> ContainerSpec:
         image = self._images.get(server.image, ImageConfig())
-        return ContainerSpec(server, image, port, daemon.host_has_gpu(), downloads=self._downloads)
+        return ContainerSpec(server, image, port, daemon.host_has_gpu(), downloads=self.downloads)
 
 
 class ServerContainer:
@@ -167,6 +171,10 @@ class ServerContainer:
 
     def sync_log(self) -> None:
         """Do nothing, because the log is followed as it is written."""
+
+    def news(self, seconds: float, waiting: Callable[[str], None]) -> NodeNews:
+        """Return no news, since crashladder has started nothing on another node."""
+        return NodeNews()
 
     def stacks(self) -> str:
         """Return the server's stacks, taken from the host or else from inside the container."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import pynvml
@@ -39,6 +40,11 @@ def discover() -> list[Gpu]:
             with suppress(pynvml.NVMLError):  # it has fallen off the bus, or is another job's
                 found.append(_describe(index))
     return found
+
+
+def has_other_accelerator() -> bool:
+    """Return True if this machine has the device of a GPU or another accelerator, whether or not NVML lists it."""
+    return any(any(Path("/dev").glob(name)) for name in ("nvidia[0-9]*", "kfd", "accel*", "dri/renderD*", "neuron*"))
 
 
 def trouble() -> str | None:

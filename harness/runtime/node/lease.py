@@ -22,6 +22,7 @@ _FREED_WITHIN = 120.0
 _SETTLE = 1.0  # seconds in which a GPU that is giving memory back shows it
 _SLACK = 512 * 2**20  # bytes that a GPU may hold above its starting level and still count as free
 _UNIFIED_SLACK = 0.1  # the same, as a share of unified memory, which the rest of the host uses too
+_IDLE = 2**30  # bytes; the driver itself holds about half of this
 _MAX_XIDS = 16
 
 
@@ -58,6 +59,16 @@ class Lease:
         self._used_at_start = {gpu: _used_memory(gpu) for gpu in self.gpus}
         self._listen_for_xids()
 
+    def take_idle(self, candidates: Sequence[Gpu], count: int) -> bool:
+        """Lock `count` of the candidates that nothing uses, without waiting. Return False if there are too few."""
+
+        def give_up() -> None:
+            raise BlockingIOError
+
+        with suppress(BlockingIOError):
+            self.take(idle(candidates), count, give_up)
+        return bool(self.gpus)
+
     def take_free(self, candidates: Sequence[Gpu]) -> None:
         """Lock those of the candidates that no run holds, without waiting for the others."""
         self.gpus = [gpu for gpu in candidates if _try_lock(gpu, self._held)]
@@ -83,15 +94,22 @@ class Lease:
         A dead server's memory is freed late, and the next server would run out through no fault of its own.
         """
         deadline = time.monotonic() + _FREED_WITHIN
+        while held := self._still_held():
+            if time.monotonic() > deadline:
+                raise UntestableError(f"{held}, after {_FREED_WITHIN:.0f} s; run nvidia-smi to see what uses it")
+            say(f"waiting for memory: {held}")
+            tick()
+            time.sleep(_POLL)
+
+    def is_free(self) -> bool:
+        """Return True if each GPU's memory use is back at its starting level."""
+        return not self._still_held()
+
+    def _still_held(self) -> str | None:
         for gpu, at_start in self._used_at_start.items():
-            slack = gpu.memory * _UNIFIED_SLACK if gpu.unified else _SLACK
-            while (extra := _used_memory(gpu) - at_start) > slack:
-                held = f"GPU {gpu.index} still holds {extra / 2**30:.1f} GiB more than when the run began"
-                if time.monotonic() > deadline:
-                    raise UntestableError(f"{held}, after {_FREED_WITHIN:.0f} s; run nvidia-smi to see what uses it")
-                say(f"waiting for memory: {held}")
-                tick()
-                time.sleep(_POLL)
+            if (extra := _used_memory(gpu) - at_start) > (gpu.memory * _UNIFIED_SLACK if gpu.unified else _SLACK):
+                return f"GPU {gpu.index} still holds {extra / 2**30:.1f} GiB more than when the run began"
+        return None
 
     def xids(self) -> tuple[int, ...]:
         """Return the Xids, which are the driver's error codes, that were reported since the last call."""
@@ -112,6 +130,12 @@ class Lease:
             for gpu in self.gpus:
                 handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
                 pynvml.nvmlDeviceRegisterEvents(handle, pynvml.nvmlEventTypeXidCriticalError, self._events)
+
+
+def idle(gpus: Sequence[Gpu]) -> list[Gpu]:
+    """Return the GPUs on which no program seems to run."""
+    with nvml():
+        return [gpu for gpu in gpus if _used_memory(gpu) < _IDLE]
 
 
 def _used_memory(gpu: Gpu) -> int:

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 from harness.scenario.importer.launch import PastedLaunch
+from harness.scenario.serve import WITHOUT_RAY
 from harness.scenario.values import dig
 
 # These say where one node stands among the others. A scenario describes the whole server.
@@ -13,6 +14,7 @@ _PLACEMENT = re.compile(
 )
 _SIZES = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
 _CLUSTER = re.compile(r"ray start\b[^\n]{0,200}--address|run_cluster\.sh|multi-node-serving|LeaderWorkerSet|RayCluster")
+_RAY = re.compile(r"\bray start\b|run_cluster\.sh|multi-node-serving|RayCluster")
 _SLURM = re.compile(r"(?m)^#SBATCH +(?:--nodes[= ]|-N ?)(\d{1,4})\b")
 
 
@@ -50,6 +52,8 @@ def settle(text: str, launch: PastedLaunch, flags: dict[str, Any]) -> None:
     )
     if launch.nodes > 1:
         launch.cautions.append(f"this server spans {launch.nodes} nodes; remove server.nodes to run it on one")
+        if flags.get("distributed-executor-backend") == "ray" or ("nnodes" not in flags and _RAY.search(text)):
+            launch.cautions.append(WITHOUT_RAY)
         if placement := [name for name in flags if _PLACEMENT.fullmatch(name)]:
             launch.left_out.append(f"{', '.join(f'--{name}' for name in placement)}: server.nodes stands for them")
             for name in placement:

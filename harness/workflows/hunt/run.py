@@ -44,6 +44,7 @@ def hunt_with(
 ) -> Hunt:
     """Hunt in the folder `out`, or in a new one. A failure that is among the `earlier` finds is marked as known."""
     hunted, notes = _launch_alone(scenario)
+    options = replace(options, servers=1)  # a spare would idle for most of a hunt
     Job(hunted, options)  # a mistake is reported before a folder is made
     folder = folders.for_run(f"hunt-{scenario.name}", out, resume, journal.NAME, _FILES)
     seed = _seed_for(folder, seed)

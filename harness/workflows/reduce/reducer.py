@@ -19,7 +19,7 @@ from harness.probe.failure import Failure, one_line
 from harness.records.followups import Effect, Retest, Setting
 from harness.runner.runner import OutOfBootsError
 from harness.scenario import axes
-from harness.scenario.schema import Point
+from harness.scenario.schema import Point, Server
 from harness.search.shrink import fewest_that_fail
 from harness.workflows.reduce.candidate import Candidate, Step, Try
 from harness.workflows.retest import Retester
@@ -50,6 +50,7 @@ class Reducer:
     def __post_init__(self) -> None:
         self._always_fresh, self._next_fresh = self.retester.case.needs_fresh, False
         self._failing_boots: set[int | None] = set()
+        self._next: list[Server] = []  # the servers that may be wanted after the present step, on either outcome
 
     def run(
         self, passes: Iterable[Callable[["Reducer"], object]], most_boots: int | None, seconds: float | None = None
@@ -87,20 +88,19 @@ class Reducer:
 
         A step that is alone tries its milder ways too, on `boots_alone` boots.
         """
-        candidate, labels = self.best, dict[Step, str]()
-        for step in steps:
-            for label, changed in _ways(step, candidate)[:1]:
-                candidate, labels[step] = changed, label
+        candidate, labels = _all_of(steps, self.best)
         group = list(labels)
         if len(group) == 1:
             for label, changed in _ways(group[0], self.best):
                 if (found := self.attempt(label, changed, boots_alone)).effect == Effect.SAME_FAILURE:
                     break
             return {group[0]: found}
+        halves = group[: len(group) // 2], group[len(group) // 2 :]
+        if self.retester.runner.room:
+            self._next = [_all_of(half, self.best)[0].point.server for half in halves]
         if (found := self.attempt(_joined(list(labels.values())), candidate)).effect == Effect.SAME_FAILURE:
             return dict.fromkeys(group, found)
         # If all of the first half stands, the second is the trial just made, and is not sent again.
-        halves = group[: len(group) // 2], group[len(group) // 2 :]
         return {step: each for half in halves for step, each in self.together(half, boots_alone=boots_alone).items()}
 
     def smallest(self, tries: Iterable[Try]) -> None:
@@ -171,7 +171,10 @@ class Reducer:
         """Send both sides of a case. The passing side goes first if they can share a boot, since it leaves it alive."""
         new_server, passing = candidate.point.server != self.best.point.server, candidate.passing
         fresh, self._next_fresh = self._always_fresh or self._next_fresh, False
+        if passing and axes.needs_boot(candidate.axis):
+            self._next = [passing.server, *self._next]
         if passing and not (self._always_fresh or axes.needs_boot(candidate.axis)):
+            self.retester.runner.expect(self._next)
             if objection := self._objection(label, candidate, passing, fresh=fresh):
                 return objection
             passing, fresh = None, False
@@ -197,7 +200,11 @@ class Reducer:
         return found
 
     def _send(self, label: str, point: Point, *, fresh: bool, boots: int, retester: Retester | None = None) -> Retest:
-        found = (retester or self.retester).retest(label, self._changes(point), boots, fresh=fresh, round=self.round)
+        # Other traffic may kill any number of servers like the best one.
+        alike = self.retester.runner.room if point.server == self.best.point.server else 0
+        then, self._next = [*self._next, *[point.server] * alike], []
+        retester, changes = retester or self.retester, self._changes(point)
+        found = retester.retest(label, changes, boots, fresh=fresh, round=self.round, then=then)
         if found.effect == Effect.SAME_FAILURE:
             self._failing_boots.add(found.boot)
         return found
@@ -227,6 +234,15 @@ class Reducer:
         if not self.proven:
             seen = one_line(found.failure) if found.failure else found.detail or "its request is served"
             raise UntestableError(f"the failure of the run does not come again here: {seen}")
+
+
+def _all_of(steps: Sequence[Step], candidate: Candidate) -> tuple[Candidate, dict[Step, str]]:
+    """Return a case with the boldest way of each step, and the label of each step that changed it."""
+    labels = {}
+    for step in steps:
+        for label, changed in _ways(step, candidate)[:1]:
+            candidate, labels[step] = changed, label
+    return candidate, labels
 
 
 def _ways(step: Step, candidate: Candidate) -> list[tuple[str, Candidate]]:

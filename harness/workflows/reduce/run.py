@@ -41,6 +41,7 @@ def reduce(
     gpus: str | None = None,
     resume: bool = False,
     risk_host_reset: bool = False,
+    servers: int = 1,
     on_progress: Callable[[Progress], None] | None = None,
     confirm: Callable[[str], None] | None = None,
 ) -> Result:
@@ -60,7 +61,7 @@ def reduce(
     source_run.require_repeatable(result, state, risk_host_reset=risk_host_reset)
     scenario = load_with(source / "scenario.yaml", None, default_variables())
     runtime = source_run.same_runtime(result, launcher)
-    options = Options(runtime=runtime, launcher=launcher, gpus=gpus, risk_host_reset=risk_host_reset)
+    options = Options(runtime=runtime, launcher=launcher, gpus=gpus, risk_host_reset=risk_host_reset, servers=servers)
     job = Job(scenario, options, {"run": result.started, "reducing": case.variant})
     if confirm and (preview := source_run.preview(source, state, job.runtime)):
         confirm(preview)

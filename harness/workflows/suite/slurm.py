@@ -14,7 +14,7 @@ from harness.base.errors import ExitStatus, UntestableError, UsageError
 from harness.base.signals import uninterrupted
 from harness.runner.progress import Progress, Show
 from harness.runner.site import Slurm
-from harness.scenario.gpu_count import needs_of
+from harness.scenario import gpu_count
 from harness.scenario.needs import Machine, architecture_name
 from harness.workflows.suite.ending import Ending
 from harness.workflows.suite.tasks import Done, Task, saved_by
@@ -129,16 +129,19 @@ def _submit(task: Task, site: Slurm, nodes: dict[str, SlurmNode], folder: Path) 
     """Submit a task to the nodes that fit it. Return an Ending if none fits, or if Slurm refuses the job."""
     import submitit
 
-    needs = needs_of(task.scenario)
+    needs = gpu_count.needs_of(task.scenario)
     lacking = {name: list(needs.lacking(node.has)) for name, node in nodes.items()}
     fits = [name for name in nodes if not lacking[name]]
-    if not fits:
+    if len(fits) < (count := gpu_count.nodes(task.scenario)):
         nearest = min(lacking.values(), key=len, default=["a node"])
-        skipping = replace(task.options, skip=f"no node fits: it needs {'; '.join(nearest)}")
-        return replace(task, options=skipping).perform(None)
+        why = f"it needs {count} nodes, and {len(fits)} fit" if fits else f"no node fits: it needs {'; '.join(nearest)}"
+        return replace(task, options=replace(task.options, skip=why)).perform(None)
     # Prefer nodes that are known to fit to nodes whose hardware is not described.
-    best = max(_known_matches(needs, nodes[name].has) for name in fits)
-    fits = [name for name in fits if _known_matches(needs, nodes[name].has) == best]
+    best = sorted(_known_matches(needs, nodes[name].has) for name in fits)[-count]
+    fits = [name for name in fits if _known_matches(needs, nodes[name].has) >= best]
+    if needs.gpus and count == 1:  # the GPUs of as many spare servers as any of these nodes has room for
+        servers = min(task.options.servers, *((nodes[name].has.gpus or 0) // needs.gpus for name in fits))
+        needs = needs.model_copy(update={"gpus": needs.gpus * max(servers, 1)})
 
     executor = submitit.SlurmExecutor(folder, max_num_timeout=3)
     given = {
@@ -146,6 +149,8 @@ def _submit(task: Task, site: Slurm, nodes: dict[str, SlurmNode], folder: Path) 
         "gres": needs.gpus and f"gpu:{needs.gpus}",
         "exclude": ",".join(name for name in nodes if name not in fits),
         "setup": list(site.setup),
+        "nodes": count,
+        "srun_args": ["--nodes=1", "--ntasks=1", "--overlap"] if count > 1 else None,  # it starts the others itself
     }
     executor.update_parameters(
         job_name=f"crashladder-{task.folder.name}",

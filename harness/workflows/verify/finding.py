@@ -1,7 +1,8 @@
 """Checks a fix for one finding: the failing request before and after the change, then the rest of the ladder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from harness.base.text import show_value
@@ -12,6 +13,7 @@ from harness.records.result import Finding, SavedProbe
 from harness.records.state import Attempt, RunState, counts_of
 from harness.report import wording
 from harness.scenario import axes
+from harness.scenario.schema import Server
 from harness.workflows.retest import Retester
 from harness.workflows.verify import drafting
 
@@ -73,7 +75,8 @@ class Verifier:
             return ruling, f"before the change, {wording.happened(before)}"
 
         retester.run_controls([failing, *self._rungs()], self._changed)
-        after = self._record(failing, before, retester.retest("after", self._changed))
+        then = self._servers_for(self._rungs())
+        after = self._record(failing, before, retester.retest("after", self._changed, then=then))
         if after.effect != Effect.SERVED:
             return _ruling_on(after, _OF_THE_REQUEST), f"after the change, {wording.happened(after)}"
         limit = retester.runner.state.boots[after.boot or 0].resolved.get("max_model_len")
@@ -91,12 +94,16 @@ class Verifier:
         drafts = counts_of([a for a in passes if "drafts" in a.outcome.counted])
         if not self.changes:
             return Retest(effect=Effect.SAME_FAILURE, failure=self.finding.failure, detail=_RECORDED), drafts
+        after = [retester.point(retester.case.failing, self._changed).server] * retester.case.boots
+        then = [*after, *self._servers_for(self._rungs())]
+        before = partial(retester.retest, "before", self.original, then=then, should_fail=True)
         if not drafting.can_tell(drafts) and (gauge := self._drafting_probe(passes)):
+            retester.runner.expect(then)
             drafts = counts_of(retester.send("drafting before", [gauge], self.original, fresh=True))
             # The server is up, and the run has shown that the failure needs no fresh one.
-            if (found := retester.retest("before", self.original, fresh=False)).effect == Effect.SAME_FAILURE:
+            if (found := before(fresh=False)).effect == Effect.SAME_FAILURE:
                 return found, drafts
-        return retester.retest("before", self.original), drafts
+        return before(), drafts
 
     def _drafting_probe(self, passes: list[Attempt]) -> SavedProbe | None:
         """Return a probe that reaches no further than one that passed, yet generates enough to measure drafting."""
@@ -109,7 +116,8 @@ class Verifier:
     def _rest_of_ladder(self) -> Objection | None:
         """Check that every other rung is served after the change."""
         retester = self.retester
-        for saved in self._rungs():
+        for place, saved in enumerate(rungs := self._rungs()):
+            retester.runner.expect(self._servers_for(rungs[place + 1 :]))
             shots = [saved] * (retester.runner.job.scenario.repeats + 1)
             attempts = retester.send("after", shots, self._changed, fresh=False)
             after = self._record(saved, self._in_run(saved), retester.judge(attempts, len(attempts) - 1))
@@ -154,6 +162,11 @@ class Verifier:
         done = [*finding.untested, *([case.failing.value] if finding.failure else [])]
         shots = (SavedProbe(position=rung, value=plan.value(rung), seed=rung) for rung in plan.problem.rungs)
         return [saved for saved in shots if saved.value not in done and not self._was_too_long(saved)]
+
+    def _servers_for(self, rungs: Sequence[SavedProbe]) -> list[Server]:
+        """Return the server that each rung needs after the change, or none if they all share the live one."""
+        own = rungs if axes.needs_boot(self.finding.axis) else ()
+        return [self.retester.point(saved, self._changed).server for saved in own]
 
     def _was_too_long(self, saved: SavedProbe) -> bool:
         request = self.retester.point(saved, {}).request

@@ -43,6 +43,7 @@ def verify(
     resume: bool = False,
     max_time: float | None = None,
     risk_host_reset: bool = False,
+    servers: int = 1,
     on_progress: Callable[[Progress], None] | None = None,
     confirm: Callable[[str], None] | None = None,
 ) -> Verification:
@@ -62,7 +63,12 @@ def verify(
         scenario = scenario.model_copy(update={"needs": scenario.needs.model_copy(update={"gpus": gpus_after})})
     asked = {"changes": changes, "replaced": {name: axes.lookup(scenario, name) for name in changes}}
     options = Options(
-        runtime=source_run.same_runtime(result, launcher), launcher=launcher, gpus=gpus, max_time=max_time
+        runtime=source_run.same_runtime(result, launcher),
+        launcher=launcher,
+        gpus=gpus,
+        max_time=max_time,
+        servers=servers,
+        risk_host_reset=risk_host_reset,
     )
     job = Job(
         scenario, options, {"run": result.started, **asked, "files": input_files.hashes(input_files.files_of(changed))}
@@ -164,6 +170,7 @@ def _verification(runner: Runner, result: Result, proven: dict[int, Proof], warn
         proofs=[Proof.model_validate(runner.redactor.data(proof.model_dump(mode="json"))) for proof in proofs],
         warnings=warnings,
         boots=len(state.boots),
+        unused_spares=len(state.spares),
         wall_seconds=round(state.elapsed, 1),
         exit_status=ExitStatus.INTERRUPTED if ended.interrupted else status,
         folder=runner.folder,

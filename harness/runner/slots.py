@@ -1,0 +1,94 @@
+"""The GPUs of a run: one lease for each server that may be up at once."""
+
+import time
+from contextlib import suppress
+
+from harness.base.text import count_of
+from harness.runner.options import Job
+from harness.runner.progress import Progress, Show
+from harness.runtime.node import allocation, gpus, lease
+from harness.runtime.node.gpus import Gpu
+from harness.runtime.node.lease import Lease
+from harness.scenario import gpu_count
+
+_MOST_ADVISED = 4  # more servers than this gain little
+
+
+class Slots:
+    """A run waits for the GPUs of its first server. Each further server gets idle GPUs of the same kind, or none."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._demand = job, gpu_count.demand(job.scenario)
+        self.leases = [Lease(manages=job.gpus is not None)]
+        self.missing: str | None = None  # why the run did not get its GPUs
+        self.why_fewer: str | None = None  # than the servers that were asked for
+
+    @property
+    def gpus(self) -> list[Gpu]:
+        """The GPUs of one server."""
+        return self.leases[0].gpus
+
+    def take(self, show: Show | None) -> None:
+        """Wait until no other run holds the GPUs that the job needs, and lease them."""
+        job, asked = self._job, self._job.options.servers
+        if job.reason_to_skip:
+            return
+        if job.gpus and self._demand.gpus:
+            self.missing = "other runs held the GPUs until --max-time was reached"
+            with suppress(TimeoutError):
+                self._take_first(show)
+                self.missing = None
+        obstacle = self._obstacle()
+        while len(self.leases) < asked and not (obstacle or self.missing):
+            self.leases.append(more := Lease(manages=job.gpus is not None))
+            if self.gpus and not more.take_idle(self._others(), len(self.gpus)):
+                self.leases.pop().close()
+                obstacle = f"each needs {count_of(len(self.gpus), 'GPU')}, and no more are idle"
+        if obstacle and len(self.leases) < asked:
+            self.why_fewer = f"using {count_of(len(self.leases), 'server')} at a time, and not {asked}: {obstacle}"
+
+    def advice(self) -> str | None:
+        """Return a mention of --servers if the run has one server, and leaves the GPUs for another idle."""
+        if self._job.options.servers > 1 or not self.gpus or self._obstacle():
+            return None
+        idle = len(lease.idle(self._others()))
+        fit = min(1 + idle // len(self.gpus), _MOST_ADVISED)
+        return f"idle GPUs could boot the next servers meanwhile: try --servers {fit}" if fit > 1 else None
+
+    def close(self) -> None:
+        """Release the GPUs."""
+        for each in self.leases:
+            each.close()
+
+    def _take_first(self, show: Show | None) -> None:
+        job, began = self._job, time.monotonic()
+        fitting = allocation.fitting(job.scenario.needs, job.gpus or ())
+        count = len(fitting) if self._demand.open_ended else self._demand.gpus
+
+        def waiting() -> None:
+            if job.options.max_time is not None and time.monotonic() - began > job.options.max_time:
+                raise TimeoutError
+            if show:
+                show(Progress(activity=f"waiting for {count_of(count, 'GPU')}: other runs hold them"))
+
+        self.leases[0].take(fitting, count, waiting)
+
+    def _others(self) -> list[Gpu]:
+        """Return the GPUs that are like the first server's, and that this run does not hold."""
+        held = [gpu for each in self.leases for gpu in each.gpus]
+        return [
+            gpu for gpu in self._job.gpus or () if gpu not in held and {gpu.name} == {own.name for own in self.gpus}
+        ]
+
+    def _obstacle(self) -> str | None:
+        """Return why this scenario can have only one server at a time, or None if it can have more."""
+        job, demand = self._job, self._demand
+        reasons = {
+            "crashladder does not start this server": not job.runtime.traits.starts_server,
+            "each spans several nodes": gpu_count.nodes(job.scenario) > 1,
+            "the GPU shares the host's memory": any(gpu.unified for gpu in self.gpus),
+            "the scenario names its GPUs": bool(demand.picks and self.gpus),
+            "the launch does not show how many GPUs it uses, so set needs.gpus": demand.open_ended and bool(self.gpus),
+            "NVML lists no GPUs to share out": demand.gpus > 0 and not self.gpus and gpus.has_other_accelerator(),
+        }
+        return next((reason for reason, holds in reasons.items() if holds), None)
