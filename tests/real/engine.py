@@ -69,7 +69,7 @@ def private_engine():
             daemon = subprocess.Popen([*engine.enter, "dockerd", f"--host={engine.address}", *places], stderr=log)
         engine.client = _connect(engine.address, daemon, folder / "log")
         os.chown(engine.socket, -1, USER)  # as the docker group; the folder around it stays closed
-        engine.client.api.import_image_from_file(str(_base_system()), repository=BASE)
+        engine.client.api.import_image_from_file(str(base_system()), repository=BASE)
         yield engine
     finally:
         if engine.client:
@@ -94,7 +94,7 @@ def _connect(address, daemon, log):
     raise AssertionError(f"the engine does not answer:\n{log.read_text()}")
 
 
-def _base_system():
+def base_system():
     """A minimal Debian with Python, made once. No image is pulled."""
     archive = cache_root() / "tests" / "bookworm.tar"
     if not archive.exists():
