@@ -37,7 +37,9 @@ def formats():
 def fields(path, schema, definitions):
     """Yield a line for each type, enum value, default and required field at and under `path`."""
     if "$ref" in schema:
-        schema = definitions[schema["$ref"].rpartition("/")[2]]
+        name = schema["$ref"].rpartition("/")[2]
+        # Where a type holds itself, as a launch does, its fields have been listed already.
+        schema, definitions = definitions[name], definitions | {name: {}}
     for value in schema.get("enum", ()):
         yield f"{path} may be {json.dumps(value)}"
     if "type" in schema:
