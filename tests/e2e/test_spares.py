@@ -60,9 +60,9 @@ def test_servers_that_cannot_boot_side_by_side_go_on_alone_and_do_not_hide_the_b
 
 def test_a_crash_at_boot_that_comes_only_once_still_keeps_a_change_from_being_called_a_fix(rig):
     first_after = "not __import__('os').path.exists('seen') and not open('seen', 'w').close()"
-    fault = {"when": f"'FIX' not in env or ({first_after})", "do": "die at boot", "log": "illegal"}
-    rig.run(fault, ladder=None)
-    assert harness.verify(rig.out, {"env.FIX": "1"}, servers=2).proofs[0].ruling == "still-fails"
+    at_boot = {"when": f"'FIX' in env and {first_after}", "do": "die at boot", "log": "illegal"}
+    rig.run(at_boot, {"when": "'FIX' not in env", "log": "illegal"}, ladder=None)
+    assert harness.verify(rig.out, {"env.FIX": "1"}, servers=2).proofs[0].ruling == "not-tested"
 
 
 def test_a_run_goes_on_when_another_program_takes_the_gpu_of_a_server_that_has_ended(rig, gpus):

@@ -88,7 +88,7 @@ def probe(server, checks=None, **request):
         closing(Watch(server.instance, log, None, Timeouts(boot="1ms"), lambda: None)) as watch,
     ):
         try:
-            outcome = watch.until_ready() or watch.probe(point, 0, Prefills(), None)
+            outcome = watch.until_ready(None, lambda: None) or watch.probe(point, 0, Prefills(), None)
         except UntestableError as error:
             outcome = Outcome.untestable(str(error))
         json.dumps(watch.served and vars(watch.served), ensure_ascii=False).encode()
