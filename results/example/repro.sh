@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# [Bug]: Engine dies with IndexError in forward_static from prompt_tokens 497 (target, dflash)
+# [Bug]: Engine dies with IndexError: index out of range in self in forward_static at prompt_tokens 497 (target, dflash)
 # Boundary: prompt_tokens 496 passes and 497 fails (confirmed).
 #
 # Needs vLLM (set VLLM to choose the program) and python3.
@@ -45,70 +45,61 @@ healthy() {
 send() {
   printf '%s: ' "$2"
   python3 - "$1" <<'END_OF_CLIENT'
-import json, os, socket, sys, uuid, urllib.error, urllib.request
-import random
-_HEAD = 16
-_BODY_PERIOD = 4099
-
-def prompt(length, seed, tokens):
-    head = random.Random(seed).choices(tokens, k=min(length, _HEAD))
-    rest = length - len(head)
-    body = random.Random(0).choices(tokens, k=_BODY_PERIOD) * (rest // _BODY_PERIOD + 1)
-    return head + body[len(body) - rest:]
-
+import concurrent.futures, json, os, random, re, socket, sys, time, urllib.error, urllib.request, uuid
 FAILED, SILENT, REFUSED = 10, 11, 12  # exit statuses
-TOKENS = [84, 104, 101, 32, 107, 101, 101, 112, 101, 114, 32, 111, 102, 32, 97, 32, 115, 109, 97, 108, 108, 32, 108, 105, 103, 104, 116, 104, 111, 117, 115, 101, 32, 119, 114, 111, 116, 101, 32, 100, 111, 119, 110, 32, 116, 104, 101, 32, 119, 101, 97, 116, 104, 101, 114, 32, 101, 118, 101, 114, 121, 32, 104, 111, 117, 114, 58, 32, 119, 105, 110, 100, 32, 102, 114, 111, 109, 32, 116, 104, 101, 32, 119, 101, 115, 116, 44, 32, 108, 105, 103, 104, 116, 32, 114, 97, 105, 110, 32, 98, 101, 102, 111, 114, 101, 32, 110, 111, 111, 110, 44, 32, 97, 110, 100, 32, 97, 32, 99, 97, 108, 109, 32, 115, 101, 97, 32, 98, 121, 32, 101, 118, 101, 110, 105, 110, 103, 46, 32, 83, 104, 105, 112, 115, 32, 112, 97, 115, 115, 101, 100, 32, 119, 105, 116, 104, 32, 99, 111, 97, 108, 44, 32, 103, 114, 97, 105, 110, 32, 111, 114, 32, 116, 105, 109, 98, 101, 114, 44, 32, 97, 110, 100, 32, 115, 104, 101, 32, 99, 111, 117, 110, 116, 101, 100, 32, 101, 97, 99, 104, 32, 111, 102, 32, 116, 104, 101, 109, 46, 32, 73, 110, 32, 119, 105, 110, 116, 101, 114, 32, 116, 104, 101, 32, 110, 105, 103, 104, 116, 115, 32, 119, 101, 114, 101, 32, 108, 111, 110, 103, 44, 32, 115, 111, 32, 115, 104, 101, 32, 109, 101, 110, 100, 101, 100, 32, 110, 101, 116, 115, 44, 32, 98, 97, 107, 101, 100, 32, 98, 114, 101, 97, 100, 32, 97, 110, 100, 32, 114, 101, 97, 100, 32, 97, 98, 111, 117, 116, 32, 100, 105, 115, 116, 97, 110, 116, 32, 114, 105, 118, 101, 114, 115, 46]
-# For each side: the requests that come first, the request itself, and how often to send it.
-SIDES = {
-    "failing": ([], {'seed': 7, 'length': 497, 'messages': None, 'body': {'max_tokens': 1, 'ignore_eos': True, 'stream': True, 'stream_options': {'include_usage': True, 'continuous_usage_stats': True}, 'temperature': 0.0}}, 2),
-    "passing": ([], {'seed': 5, 'length': 496, 'messages': None, 'body': {'max_tokens': 1, 'ignore_eos': True, 'stream': True, 'stream_options': {'include_usage': True, 'continuous_usage_stats': True}, 'temperature': 0.0}}, 2),
+SIDES = {  # for each side: its requests in order, and how often to send the last
+    "failing": ([{'route': '/v1/completions', 'body': {'cache_salt': 'repro', 'max_tokens': 1, 'ignore_eos': True, 'stream': True, 'stream_options': {'include_usage': True, 'continuous_usage_stats': True}, 'temperature': 0.0}, 'length': 497, 'builder': 0, 'given': {'length': 497, 'seed': '10/0'}, 'key': 'prompt'}], 2),
+    "passing": ([{'route': '/v1/completions', 'body': {'cache_salt': 'repro', 'max_tokens': 1, 'ignore_eos': True, 'stream': True, 'stream_options': {'include_usage': True, 'continuous_usage_stats': True}, 'temperature': 0.0}, 'length': 496, 'builder': 0, 'given': {'length': 496, 'seed': '7/0'}, 'key': 'prompt'}], 2),
 }
-
+def prompt_0(length, seed):
+    ids = [84, 104, 101, 32, 107, 101, 101, 112, 101, 114, 32, 111, 102, 32, 97, 32, 115, 109, 97, 108, 108, 32, 108, 105, 103, 104, 116, 104, 111, 117, 115, 101, 32, 119, 114, 111, 116, 101, 32, 100, 111, 119, 110, 32, 116, 104, 101, 32, 119, 101, 97, 116, 104, 101, 114, 32, 101, 118, 101, 114, 121, 32, 104, 111, 117, 114, 58, 32, 119, 105, 110, 100, 32, 102, 114, 111, 109, 32, 116, 104, 101, 32, 119, 101, 115, 116, 44, 32, 108, 105, 103, 104, 116, 32, 114, 97, 105, 110, 32, 98, 101, 102, 111, 114, 101, 32, 110, 111, 111, 110, 44, 32, 97, 110, 100, 32, 97, 32, 99, 97, 108, 109, 32, 115, 101, 97, 32, 98, 121, 32, 101, 118, 101, 110, 105, 110, 103, 46, 32, 83, 104, 105, 112, 115, 32, 112, 97, 115, 115, 101, 100, 32, 119, 105, 116, 104, 32, 99, 111, 97, 108, 44, 32, 103, 114, 97, 105, 110, 32, 111, 114, 32, 116, 105, 109, 98, 101, 114, 44, 32, 97, 110, 100, 32, 115, 104, 101, 32, 99, 111, 117, 110, 116, 101, 100, 32, 101, 97, 99, 104, 32, 111, 102, 32, 116, 104, 101, 109, 46, 32, 73, 110, 32, 119, 105, 110, 116, 101, 114, 32, 116, 104, 101, 32, 110, 105, 103, 104, 116, 115, 32, 119, 101, 114, 101, 32, 108, 111, 110, 103, 44, 32, 115, 111, 32, 115, 104, 101, 32, 109, 101, 110, 100, 101, 100, 32, 110, 101, 116, 115, 44, 32, 98, 97, 107, 101, 100, 32, 98, 114, 101, 97, 100, 32, 97, 110, 100, 32, 114, 101, 97, 100, 32, 97, 98, 111, 117, 116, 32, 100, 105, 115, 116, 97, 110, 116, 32, 114, 105, 118, 101, 114, 115, 46]
+    prompt = (random.Random(0).choices(ids, k=4099) * (length // 4099 + 1))[-length:][:length]
+    prompt[:16] = random.Random(seed).choices(ids, k=min(length, 16))
+    return prompt
 def end(status, reason):
-    print("refused:" if status == REFUSED else "FAILED:", reason)
-    sys.exit(status)
-
-def call(route, body=None):
+    print("refused:" if status == REFUSED else "FAILED:", reason, flush=True)
+    os._exit(status)
+def post(route, body=None, timeout=122, read=lambda reply: reply.read().decode()):
     headers = {"Content-Type": "application/json", "Authorization": "Bearer " + os.environ.get("VLLM_API_KEY", "none")}
-    request = urllib.request.Request(os.environ["URL"] + "/v1" + route, body and json.dumps(body).encode(), headers)
-    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=122)
-
-def send(request):
-    body = {"model": MODEL, "cache_salt": uuid.uuid4().hex, **request["body"]}
-    if request["messages"]:
-        route, body["messages"] = "/chat/completions", request["messages"]
-    else:
-        route, body["prompt"] = "/completions", prompt(request["length"], "%d/0" % request["seed"], TOKENS)
-    try:
-        events = [json.loads(line[5:]) for line in call(route, body) if line.startswith(b"data: {")]
-    except urllib.error.HTTPError as error:
-        end(REFUSED if error.code < 500 else FAILED, "HTTP %d: %s" % (error.code, error.read().decode()))
-    except socket.timeout:
-        end(SILENT, "no answer in 122 s")
-    except Exception as error:
-        end(FAILED, "no answer: %r" % error)
-    if not events or "error" in events[-1] or events[-1].get("choices"):
-        refused = events and events[-1].get("error", {}).get("code", 500) < 500
-        end(REFUSED if refused else FAILED, "the stream ended with %s" % json.dumps(events[-1:]))
-    if body["ignore_eos"] and events[-1]["usage"]["completion_tokens"] < body["max_tokens"]:
-        end(REFUSED, "the output was cut short")
-
+    request = urllib.request.Request(os.environ["URL"] + route, body and json.dumps({"model": MODEL, **body}).encode(), headers)
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=timeout) as reply: return read(reply)
+def send(route, body, length, **how):
+    body = dict(body, cache_salt=uuid.uuid4().hex + str(body["cache_salt"])) if "cache_salt" in body else body
+    reply, seen = concurrent.futures.ThreadPoolExecutor().submit(post, route, body, 122 if body.get("stream") else None), []
+    while not body.get("stream") and not concurrent.futures.wait([reply], 122).done:  # only the counters show progress
+        seen, before = re.findall(r"(?m)^vllm:(?:\w+_tokens_total|kv_cache_usage_perc)\b.*", post("/metrics")), seen
+        if seen == before: raise socket.timeout
+    events = list(map(json.loads, re.findall(r"(?m)^data: (\{.*)", reply.result()) if body.get("stream") else [reply.result()]))
+    for error in filter(None, (event.get("error") for event in events)):
+        end(REFUSED if isinstance(error, dict) and error.get("code") in range(500) else FAILED, "the reply has the error %s" % error)
+    endings = {choice.get("finish_reason") for event in events for choice in event.get("choices") or ()} - {None}
+    if not events or endings & {"abort", "error"} or (route.endswith("completions") and not endings):
+        end(FAILED, "the reply ended with %s" % json.dumps(events[-1:]))
+    usage, wanted = events[-1].get("usage") or {}, (body.get("ignore_eos") or "length" in endings) and body.get("max_tokens") or 0
+    if length not in (None, usage.get("prompt_tokens")) or (usage.get("completion_tokens") or wanted) < wanted:
+        end(REFUSED, "the prompt or the output was cut short: %s" % usage)
+requests, times = SIDES[sys.argv[1]]
 try:
-    MODEL = json.load(call("/models"))["data"][0]["id"]
+    MODEL = json.loads(post("/v1/models"))["data"][0]["id"]
+    for each in (each for each in requests if "builder" in each):
+        each["body"][each["key"]] = globals()["prompt_%d" % each["builder"]](**each["given"])
 except Exception as error:
-    end(REFUSED, "no server answers: %r" % error)
-earlier, last, times = SIDES[sys.argv[1]]
-for request in earlier + [last] * times:
-    send(request)
+    end(REFUSED, "no server answers, or the prompt cannot be built: %r" % error)
+try:
+    for each in requests[:-1] + requests[-1:] * times: send(**each)
+except urllib.error.HTTPError as error:
+    end(REFUSED if error.code < 500 else FAILED, "HTTP %d: %s" % (error.code, error.read().decode()))
+except Exception as error:
+    end(SILENT if isinstance(error, socket.timeout) else FAILED, "no answer: %r" % error)
 print("served")
 END_OF_CLIENT
 }
 
 untested() { tail -n 20 "$LOG"; say "Could not be tested: $1"; exit 125; }
 failed() {
-  local telltale='index out of range in self'
-  for _ in 1 2 3 4 5 6 7 8; do grep -qaF -- "$telltale" "$LOG" || sleep 1; done
-  grep -aF -m 1 -B 4 -- "$telltale" "$LOG" || untested "it failed, but its log lacks \"$telltale\"."
+  local marker='index out of range in self'
+  for _ in 1 2 3 4 5 6 7 8; do grep -qaF -- "$marker" "$LOG" || sleep 1; done
+  grep -aF -m 1 -B 4 -- "$marker" "$LOG" || untested "it failed, but its log lacks \"$marker\"."
   say "Reproduced."
   exit 1
 }

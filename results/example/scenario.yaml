@@ -51,3 +51,4 @@ repeats: 2
 timeouts:
   boot: 1200.0
   stall: 120.0
+  linger: 8
