@@ -36,7 +36,9 @@ class FailedRequest:
 
     def settle(self, raised: Cause | None) -> None:
         """Note that the server is serving. `raised` is the exception that it has logged since it last served."""
-        if self.unsettled:
+        if self.unsettled and raised and _is_rejection(raised) and "stream generator" in self.line:
+            self.line = ""
+        elif self.unsettled:
             self.explained = raised or self.cause()
         self.unsettled, self._recent = False, 0
 
@@ -50,3 +52,8 @@ class FailedRequest:
                 line for line in self._errors if named[0] in line or (line in lines and not _REQUEST_ID.search(line))
             ]
         return Cause(kind=Kind.UNKNOWN, message=lines[0], excerpt="\n".join(lines))
+
+
+def _is_rejection(raised: Cause) -> bool:
+    """Return True for an exception that vLLM answers with a 400. In a stream it logs one like any other."""
+    return (raised.exception or "").endswith("VLLMValidationError")
