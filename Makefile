@@ -3,6 +3,7 @@ SUITE ?= scenarios
 TAG ?= gpu
 IMAGE ?= vllm/vllm-openai:nightly
 HUNT ?=
+BISECT ?=
 BIN := .venv/bin
 READY := .venv/.ready
 
@@ -20,7 +21,7 @@ demo: $(READY)
 	$(BIN)/crashladder demo
 
 nightly: $(READY)
-	$(BIN)/crashladder run $(SUITE) --tag $(TAG)$(if $(filter-out 0,$(HUNT)), --tag hunt) $(if $(IMAGE),--set image=$(IMAGE)); status=$$?; \
+	$(BIN)/crashladder run $(SUITE) --tag $(TAG)$(if $(filter-out 0,$(HUNT)), --tag hunt) $(if $(IMAGE),--set image=$(IMAGE))$(if $(BISECT), --bisect-time $(BISECT)); status=$$?; \
 	$(BIN)/crashladder history results --chart results/history.png >results/history.md; exit $$status
 
 test: $(READY)

@@ -36,6 +36,7 @@ def run(
     diagnose: bool = False,
     minimize: bool = False,
     servers: int = 1,
+    checkout: str | os.PathLike[str] | None = None,
     on_progress: Callable[[Progress], None] | None = None,
 ) -> Result:
     """Run a scenario's searches, write the run folder, and return what was found.
@@ -54,6 +55,7 @@ def run(
         diagnose=diagnose,
         minimize=minimize,
         servers=servers,
+        checkout=None if checkout is None else os.fspath(checkout),
         min_free_memory=min_free_memory,
         risk_host_reset=risk_host_reset,
         max_time=max_time,
@@ -97,7 +99,8 @@ def hunt(
 def check(scenario: Scenario, *, runtime: str | None = None, launcher: str | None = None) -> Check:
     """Return the launches, the models' limits, and warnings of what will not fit, without starting anything."""
     require_readable(scenario)
-    chosen = Options(runtime=runtime, launcher=launcher).runtime_for(scenario)
+    options = Options(runtime=runtime, launcher=launcher)
+    chosen = options.runtime_for(scenario)
     notes = ignored_settings(scenario, chosen)
-    found = check_scenario(scenario, chosen, Configs(), redactor_for(scenario))
+    found = check_scenario(scenario, chosen, options.catalog_for(chosen), Configs(), redactor_for(scenario))
     return found.model_copy(update={"notes": [*notes, *found.notes]})

@@ -7,7 +7,7 @@ issue: https://github.com/vllm-project/vllm/pull/46399
 tags: [cpu-bug]
 needs: {architecture: x86_64}
 server:
-  venv: ${CRASHLADDER_CACHE}/cpu/venv
+  vllm: 0.29.0
   model: ${CRASHLADDER_CACHE}/cpu/models/target
   max_model_len: 1024
   speculative:

@@ -5,7 +5,7 @@ description: A short hunt on a server whose max_model_len is above its model's l
 tags: [cpu-hunt]
 needs: {architecture: x86_64}
 server:
-  venv: ${CRASHLADDER_CACHE}/cpu/venv
+  vllm: 0.29.0
   model: ${CRASHLADDER_CACHE}/cpu/models/draft-512
   max_model_len: 2048
   args:

@@ -6,7 +6,7 @@ issue: https://github.com/vllm-project/vllm/issues/30436
 tags: [cpu-bug]
 needs: {architecture: x86_64}
 server:
-  venv: ${CRASHLADDER_CACHE}/cpu/venv
+  vllm: 0.29.0
   model: ${CRASHLADDER_CACHE}/cpu/models/target
   max_model_len: 1024
   speculative: {method: ngram, num_speculative_tokens: 4, prompt_lookup_min: 1, prompt_lookup_max: 3}

@@ -6,7 +6,7 @@ issue: https://github.com/vllm-project/vllm/pull/47272
 tags: [cpu-bug]
 needs: {architecture: x86_64}
 server:
-  venv: ${CRASHLADDER_CACHE}/cpu/venv-0.27.1
+  vllm: 0.27.1
   model: ${CRASHLADDER_CACHE}/cpu/models/target
   max_model_len: 1024
   args:

@@ -6,7 +6,7 @@ issue: https://github.com/vllm-project/vllm/issues/17924
 tags: [cpu-bug]
 needs: {architecture: x86_64}
 server:
-  venv: ${CRASHLADDER_CACHE}/cpu/venv
+  vllm: 0.29.0
   model: ${CRASHLADDER_CACHE}/cpu/models/draft-512  # as the target
   max_model_len: 2048
   args:

@@ -6,7 +6,7 @@ issue: https://github.com/vllm-project/vllm/pull/55130
 tags: [cpu-bug]
 needs: {architecture: x86_64}
 server:
-  venv: ${CRASHLADDER_CACHE}/cpu/venv
+  vllm: 0.29.0
   model: ${CRASHLADDER_CACHE}/cpu/models/prefix-lm
   max_model_len: 4096
   args:

@@ -3,9 +3,10 @@ name: cpu-short-draft
 description: The draft's context is shorter than the target's, on the CPU, by prompt length
 issue: https://github.com/vllm-project/vllm/issues/57941
 tags: [cpu]
+known: true  # on this release; 0.33.0 has the fix
 needs: {architecture: x86_64}
 server:
-  venv: ${CRASHLADDER_CACHE}/cpu/venv
+  vllm: 0.29.0
   model: ${CRASHLADDER_CACHE}/cpu/models/target  # 8192 positions
   speculative:
     method: dflash

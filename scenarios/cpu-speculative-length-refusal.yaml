@@ -2,9 +2,10 @@
 name: cpu-speculative-length-refusal
 description: A speculative length larger than the target's is refused at boot, on the CPU
 tags: [cpu]
+known: true  # vLLM refuses on purpose
 needs: {architecture: x86_64}
 server:
-  venv: ${CRASHLADDER_CACHE}/cpu/venv
+  vllm: 0.29.0
   model: ${CRASHLADDER_CACHE}/cpu/models/target
   max_model_len: 256
   speculative:

@@ -6,6 +6,7 @@ name: dflash-cumulative
 description: DFlash dies after about 11k sampled decode steps, by request count
 issue: https://github.com/vllm-project/vllm/issues/55279
 tags: [gpu, load]
+known: true
 needs: {gpus: 1, gpu_memory: 64g}
 server:
   image: vllm/vllm-openai:v0.28.0

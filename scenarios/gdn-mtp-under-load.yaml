@@ -5,6 +5,7 @@ name: gdn-mtp-under-load
 description: MTP on a GDN hybrid dies under a long queue, by concurrency
 issue: https://github.com/vllm-project/vllm/issues/37035
 tags: [gpu, load]
+known: true
 needs: {gpus: 2}
 server:
   image: vllm/vllm-openai:v0.17.1

@@ -5,6 +5,7 @@ name: gdn-prompt-of-k-plus-1
 description: A prompt of exactly k + 1 tokens gives garbage, against a control
 issue: https://github.com/vllm-project/vllm/issues/49918
 tags: [gpu, output]
+known: true
 needs: {gpus: 1, gpu_memory: 48g}
 server:
   image: vllm/vllm-openai:v0.25.1
@@ -19,3 +20,4 @@ checks: {control: true}
 ladder:
   prompt_tokens: [2, 12]
 scan: true
+look_for: {symptom: wrong-output}

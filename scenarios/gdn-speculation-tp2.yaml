@@ -5,6 +5,7 @@ name: gdn-speculation-tp2
 description: Speculation on a GDN hybrid dies only at TP 2
 issue: https://github.com/vllm-project/vllm/issues/41190
 tags: [gpu]
+known: true
 needs: {gpus: 2, gpu_memory: 48g}
 server:
   image: vllm/vllm-openai:v0.19.1

@@ -1,4 +1,5 @@
 # The launch is the reporter's. crashladder has not run it on an H200.
+# vLLM 0.33.0 has the fix, so the bug is not `known`: on a nightly image, a failure here is a regression.
 name: h200-short-draft
 description: The draft's context is shorter than the target's, on 2 x H200
 issue: https://github.com/vllm-project/vllm/issues/57941

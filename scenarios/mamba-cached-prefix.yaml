@@ -6,6 +6,7 @@ name: mamba-cached-prefix
 description: A cache hit on a long prefix dies with an explicit block size, by length
 issue: https://github.com/vllm-project/vllm/issues/53142
 tags: [gpu]
+known: true
 needs: {gpus: 1}
 server:
   image: vllm/vllm-openai:v0.27.1

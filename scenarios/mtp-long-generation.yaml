@@ -5,6 +5,7 @@ name: mtp-long-generation
 description: MTP dies by chance in long generations, by output length
 issue: https://github.com/vllm-project/vllm/issues/40756
 tags: [gpu, load]
+known: true
 needs: {gpus: 4}
 server:
   image: vllm/vllm-openai:v0.19.1-cu130

@@ -6,6 +6,7 @@ name: spark-gdn-gather
 description: The GDN gather assert on DGX Spark, as k crossed with prefix caching
 issue: https://github.com/vllm-project/vllm/issues/42084
 tags: [gpu, spark]
+known: true
 needs: {gpus: 1, architecture: [aarch64, sm_121]}
 server:
   # The tag qwen36-v3, a patched vLLM 0.20.1.dev0.

@@ -4,6 +4,7 @@
 name: speculative-length-refusal
 description: A speculative length larger than the draft's is refused at boot, on one GPU
 tags: [gpu]
+known: true  # vLLM refuses on purpose
 needs: {gpus: 1}
 server:
   image: vllm/vllm-openai:v0.29.0

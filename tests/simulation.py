@@ -29,6 +29,7 @@ PROBLEM = Problem((8_000, 120_000, 150_000, 260_000, 350_000), reaches=(0, MAX_T
 
 # What a fault may answer, besides None for a pass and any other word for a crash with that signature.
 REJECT, REFUSE, LOSE, STUCK, DIES_AT_BOOT = "reject", "refuse", "lose", "stuck", "dies at boot"
+ABSENT = "absent"
 
 
 @dataclass(frozen=True)
@@ -174,7 +175,7 @@ def simulate(
         search.seconds = fleet.now
         answer = history.answer(fault, step.value + (step.span if shows else 0), search.seconds)
         outcomes = {None: Score.PASS, LOSE: Score.LOST}
-        outcome = Score.SKIP if answer in (REJECT, REFUSE) else outcomes.get(answer, Score.FAIL)
+        outcome = Score.SKIP if answer in (REJECT, REFUSE, ABSENT) else outcomes.get(answer, Score.FAIL)
         length = 1000 if problem.needs_boot else step.value
         pointer, generated = None, (max_tokens + step.span) * (outcome == Score.PASS)
         if shows and outcome == Score.FAIL:
@@ -197,7 +198,8 @@ def simulate(
             served=generated > 0,
             pointer=pointer,
             boot_seconds=boot_seconds * bool(booted),
-            at_boot=answer in (REFUSE, DIES_AT_BOOT),
+            at_boot=answer in (REFUSE, DIES_AT_BOOT, ABSENT),
+            absent=answer == ABSENT,
             signature=answer if outcome == Score.FAIL else "",
             wanted=look_for in (None, answer),
         )

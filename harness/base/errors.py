@@ -19,6 +19,14 @@ class UntestableError(CrashladderError):
     """A problem with the host or with crashladder prevents the test. It says nothing about vLLM."""
 
 
+class MissingBuildError(UntestableError):
+    """vLLM's index has no wheel of this build. A ladder steps over it at no cost."""
+
+
+class OutOfReachError(UntestableError):
+    """The place that all builds come from does not answer, so no other build is worth trying."""
+
+
 class ExitStatus(IntEnum):
     """The exit statuses of the commands. `git bisect run` reads 0 as good, 1 as bad and 125 as skip."""
 

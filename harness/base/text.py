@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,8 +10,10 @@ Quote = Callable[[str], str]  # formats, for example as code, text that comes fr
 
 
 def show_value(item: Any) -> str:
-    """Return a string as it is, and any other value as JSON."""
-    return item if isinstance(item, str) else json.dumps(item)
+    """Return a string as it is, a commit by its first 12 digits, and any other value as JSON."""
+    if not isinstance(item, str):
+        return json.dumps(item)
+    return item[:12] if re.fullmatch(r"[0-9a-f]{40}", item) else item
 
 
 def show_settings(variant: dict[str, Any]) -> str:

@@ -16,7 +16,7 @@ def cache(
     unused_for: Annotated[str | None, option("Only what no run has used for this long, such as 7d.", "TIME")] = None,
     image: Annotated[str | None, option("An image in which to take over root's files.", "NAME")] = None,
 ) -> None:
-    """List the compiled code and the models that crashladder keeps, or delete them."""
+    """List the builds of vLLM, the compiled code and the models that crashladder keeps, or delete them."""
     apply_site()
     from harness.runtime.builds import caches
     from harness.scenario.values import parse_duration

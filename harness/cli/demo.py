@@ -8,7 +8,7 @@ from harness.base.errors import ExitStatus
 from harness.cli.shared import Out, Settings, apply_site, load, option
 from harness.cli.terminal import err
 
-_VLLM_HELP = "The vLLM to use. Without this, an example that needs another version gets that one."
+_VLLM_HELP = "A release from 0.27.1 to 0.32.0, or [OLD,NEW] to bisect. Without this, an example gets the one it names."
 
 
 def demo(
@@ -18,7 +18,7 @@ def demo(
     ] = "cpu-short-draft",
     folder: Out = None,
     settings: Settings = None,
-    version: Annotated[str, typer.Option("--vllm", metavar="0.27.1|0.29.0|0.32.0", help=_VLLM_HELP)] = "0.29.0",
+    version: Annotated[str, typer.Option("--vllm", metavar="RELEASE", help=_VLLM_HELP)] = "0.29.0",
     setup_only: Annotated[bool, option("Set up vLLM and the models, and stop.", None, "--setup-only")] = False,
 ) -> None:
     """Reproduce and bisect vLLM #57941, or another real bug, on real vLLM on the CPU, setting up what it needs."""
@@ -26,11 +26,10 @@ def demo(
     from harness.cli.display import hunt_and_print, run_and_print
     from harness.workflows import demo
 
-    file, source = demo.example(name), context.get_parameter_source("version")
-    if source and source.name == "DEFAULT":
-        version = demo.version_for(load(file, []))
-    scenario = load(file, [f"venv={demo.venv_of(version)}", *(settings or ())])
-    demo.set_up(err, version)
+    source = context.get_parameter_source("version")
+    chosen = [] if source and source.name == "DEFAULT" else [f"vllm={version}"]
+    scenario = load(demo.example(name), [*chosen, *(settings or ())])
+    demo.set_up(err, scenario.server.vllm if setup_only else None)
     if setup_only:
         return
     if scenario.hunt:  # it succeeds when it finds a bug

@@ -19,9 +19,9 @@ from harness.records.hunt import Hunt
 from harness.records.past_runs import known_finds, read_hunts, read_records
 from harness.records.result import Result
 from harness.records.suite import Suite
-from harness.report import hunt as hunt_report
+from harness.report import hunt as hunt_report, morning
 from harness.report.remarks import closing
-from harness.report.suite import headline, lines_of
+from harness.report.suite import lines_of, totals
 from harness.runner.options import Options
 from harness.runner.progress import Progress, Show
 from harness.scenario.schema import Scenario
@@ -58,12 +58,14 @@ def hunt_and_print(
 
 
 def print_suite(suite: Suite) -> None:
-    """Print one line for each variant of each scenario, and then the totals."""
+    """Print one line for each variant of each scenario, and then what is new and the totals."""
     terminal.out("")
     for entry in suite.entries:
         for line in lines_of(entry):
             terminal.out(f"{line.outcome.words:17}  {line.scenario} {line.variant}".rstrip() + f": {line.verdict}")
-    terminal.out(f"\n{headline(suite).capitalize()}. Summary: {suite.folder / 'summary.md'}")
+    if lead := morning.lead(suite, str):
+        terminal.out(f"\nTonight: {lead}.")
+    terminal.out(f"\n{totals(suite).capitalize()}. Summary: {suite.folder / 'summary.md'}")
 
 
 @contextmanager

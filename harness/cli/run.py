@@ -36,6 +36,8 @@ def run(
     gpus: Gpus = None,
     servers: shared.Servers = None,
     launcher: Launcher = None,
+    checkout: Annotated[Path | None, option("A clone of vLLM, for a ladder over its commits.", "DIR")] = None,
+    bisect_time: Annotated[str | None, option("After a suite, bisect its regressions for this long.", "TIME")] = None,
     tags: Tags = None,
     skip_tags: Annotated[list[str] | None, option("Leave out scenarios with this tag.", "TAG", "--skip-tag")] = None,
     shard: Annotated[str | None, option("Run the I-th of N parts of the suite.", "I/N")] = None,
@@ -81,7 +83,7 @@ def run(
         "min_free_memory": parse_option("--min-free-memory", parse_bytes, min_free_memory),
         "risk_host_reset": yes,
     }
-    if len(paths) == 1 and not (paths[0].is_dir() or tags or skip_tags or shard or slurm):
+    if len(paths) == 1 and not (paths[0].is_dir() or tags or skip_tags or shard or slurm or bisect_time):
         scenario = shared.load(paths[0], assignments)
         if git_bisect and scenario.hunt:
             raise UsageError("--git-bisect cannot hunt; give it the scenario.yaml of one of the hunt's bugs")
@@ -109,6 +111,7 @@ def run(
             jobs=jobs or site.jobs,
             slurm=slurm,
             history=history or site.history,
+            bisect_time=parse_option("--bisect-time", parse_duration, bisect_time),
             resume=resume,
             on_progress=show,
             **options,

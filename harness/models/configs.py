@@ -116,8 +116,8 @@ def _hf_overrides(server: Server) -> Any:
 
 
 def _vllm_version(server: Server) -> tuple[int, int] | None:
-    """Return vLLM's (major, minor) version from the image's tag, or None if the tag does not give it."""
-    match = re.search(r":v(0)\.(\d+)\.\d", server.image or "")
+    """Return vLLM's (major, minor) version from its release or its image's tag, or None if neither gives it."""
+    match = re.search(r"(?::v|^)(0)\.(\d+)\.\d", server.vllm or server.image or "")
     return (int(match[1]), int(match[2])) if match else None
 
 

@@ -22,6 +22,7 @@ class Outcome(BaseModel, frozen=True):
     wanted: bool = True  # the failure is the one in `look_for`, or there is no `look_for`
     lasting: bool = False  # untestable, and another try would end the same way
     refused: bool = False  # untestable, because vLLM declined its configuration
+    absent: bool = False  # untestable, because its build of vLLM has no wheel
     killed: bool = False  # the server died of a SIGKILL, with nothing in its log
     answered: bool = False  # every request was served in full, whatever came after
     seconds: float = 0

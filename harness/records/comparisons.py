@@ -62,13 +62,17 @@ def since(before: Finding, now: Finding) -> Comparison:
         cleared = not before.failure or _clears(now, before)
         return _fixed(now, [point for point in points if point is not None]) if cleared else Comparison.NOT_TESTED
     # A hinted search tries fewer values, so a failure that it did not meet may still be there.
-    if _signatures(now)[0] != _signatures(before)[0] or not set(_signatures(now)) <= set(_signatures(before)):
-        return Comparison.DIFFERENT_FAILURE
-    if before.failure and now.failure and compare_failures(before.failure, now.failure) == Likeness.DIFFERENT:
+    if not has_same_failure(before, now) or not set(_signatures(now)) <= set(_signatures(before)):
         return Comparison.DIFFERENT_FAILURE
     if Conclusion.INCONCLUSIVE in (before.conclusion, now.conclusion):
         return Comparison.UNCHANGED if before.conclusion == now.conclusion else Comparison.NOT_TESTED
     return Comparison.UNCHANGED if _same_place(before, now) else Comparison.BOUNDARY_MOVED
+
+
+def has_same_failure(a: Finding, b: Finding) -> bool:
+    """Return True if two findings are about one bug, as far as their logs tell."""
+    differs = a.failure and b.failure and compare_failures(a.failure, b.failure) == Likeness.DIFFERENT
+    return _signatures(a)[:1] == _signatures(b)[:1] and not differs
 
 
 def is_clean(finding: Finding) -> bool:

@@ -137,6 +137,7 @@ def _value_rows(plan: Planned, attempts: list[Attempt], evidence: Evidence, sign
             seconds=round(median(outcome.seconds for outcome in passes[position]), 3) if passes[position] else None,
             note="" if passes[position] or own[position] or others[position] else notes.get(position, ""),
             measures=measures(total(outcome.counted for outcome in passes[position] or wrong[position])),
+            drafts=int(sum(outcome.counted.get("drafts", 0) for outcome in passes[position])),
             passing_boots=evidence.boots_passed(position),
             failing_boots=len({attempts[f.index].boot for f in evidence.failures if f.value == position}),
             rejected=max((len(outcome.rejected) for outcome in passes[position]), default=0),

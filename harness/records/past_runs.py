@@ -15,7 +15,7 @@ from harness.records.comparisons import is_an_answer
 from harness.records.consistency import require_time
 from harness.records.events import FORMAT, Started
 from harness.records.hunt import BUGS, HUNT_FILE, Find, Hunt
-from harness.records.result import Comparison, Finding
+from harness.records.result import Comparison, Finding, Result
 from harness.records.summarize import load_result
 from harness.runtime.environment import Hardware
 
@@ -43,19 +43,15 @@ class PastFinding:
         if not (isinstance(self.scenario, str) and type(self.boots) is int and 0 <= self.seconds < 2**32):
             raise ValueError("its name or its cost is damaged")
 
+    @classmethod
+    def of(cls, result: Result, finding: Finding) -> "PastFinding":
+        hardware = result.hardware.label if result.hardware else ""
+        return cls(result.started, result.scenario, hardware, finding, result.boots, result.wall_seconds, result.folder)
+
     @property
     def subject(self) -> tuple[str, str, str]:
         """Return the scenario, variant and axis, which identify the same search across runs and machines."""
         return self.scenario, json.dumps(self.finding.variant, sort_keys=True), self.finding.axis or ""
-
-    @property
-    def build(self) -> str:
-        """Return the most exact name of the vLLM that ran: its image, its commit or its version."""
-        facts, version = self.finding.environment, self.finding.resolved.get("vllm") or ""
-        if facts and facts.image:
-            digest = (facts.digest or "").rpartition("sha256:")[2][:12]
-            return f"{facts.image}@{digest}" if digest and "@" not in facts.image else facts.image
-        return f"{version} at {facts.commit[:12]}".strip() if facts and facts.commit else version
 
 
 def read_records(folders: Iterable[Path], unread: list[str]) -> list[PastFinding]:
@@ -70,7 +66,7 @@ def read_records(folders: Iterable[Path], unread: list[str]) -> list[PastFinding
         with _noting_damage(folder, unread):
             for record in _run_findings(folder, names) if _is_run(names) else _never_ran(folder, names):
                 found.setdefault((record.started, record.subject, record.hardware, record.seconds), record)
-    return sorted(found.values(), key=lambda record: record.started)
+    return sorted(found.values(), key=lambda record: (record.started, record.folder.stat().st_mtime))
 
 
 def read_hunts(folders: Iterable[Path], unread: list[str]) -> list[Hunt]:

@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
@@ -12,6 +12,7 @@ from harness.probe.failure import Failure, may_be_one_bug
 from harness.probe.measures import Measures
 from harness.records.events import FORMAT
 from harness.records.followups import Diagnosis, Effect, Minimized, Reduction, Shrunk
+from harness.runtime.builds.build import Build
 from harness.runtime.environment import Environment, Hardware
 from harness.runtime.launch import Launch
 
@@ -25,6 +26,9 @@ class Comparison(StrEnum):
     FIXED = "fixed"
     BOUNDARY_MOVED = "boundary-moved"
     DIFFERENT_FAILURE = "different-failure"
+    KNOWN = "known"  # only in a suite: the scenario's bug is open, and nothing has moved
+    ACCEPTANCE_FELL = "acceptance-fell"  # this and the next only against earlier runs
+    SLOWER = "slower"
     NOT_TESTED = "not-tested"
     SKIPPED = "skipped"  # the machine lacks what the scenario needs
 
@@ -67,6 +71,17 @@ class ValueRow(BaseModel, frozen=True):
     rejected: int = 0  # the most requests of a replay that were refused in one pass
     passing_boots: int = 0  # on how many boots it passed; 0 in runs saved before boots were counted
     failing_boots: int = 0
+    drafts: int | None = None  # behind its acceptance; early runs do not say
+
+
+class Turn(BaseModel, frozen=True):
+    """Two builds on a ladder over `vllm`, the older first, between which the failure begins or ends."""
+
+    kind: Literal["broken", "fixed", "unanswered"]  # the last: `before` fails, and `after` does not get that far
+    before: Build
+    after: Build
+    skipped: list[Build] = []  # those between, which gave no answer
+    packages: list[str] = []  # what else differs between the two environments
 
 
 class Finding(BaseModel, frozen=True):
@@ -106,18 +121,28 @@ class Finding(BaseModel, frozen=True):
     launch: str | None = None
     resolved: dict[str, Any] = {}  # what the server made of its settings
     environment: Environment | None = None
+    turn: Turn | None = None
     diagnosis: Diagnosis | None = None
     shrunk: Shrunk | None = None
     without_speculation: Effect | None = None  # of wrong output: what the failing request did then
     minimized: Minimized | None = None
     fix_doubt: str | None = None  # why a run without a failure does not show that a known one is fixed
     outcome: Comparison | None = None
+    known: bool = False  # the scenario calls its bug known, and this failure is that bug
     as_expected: bool | None = None
     unexpected: list[str] = []
 
     @property
     def saw_failure(self) -> bool:
         return bool(self.failure or self.other_failures)
+
+    @property
+    def build(self) -> Build:
+        """The vLLM of the boot that shows the answer."""
+        ran = self.environment or Environment()
+        # Python files that are laid over a wheel still report that wheel's version.
+        version = None if ran.laid_over else self.resolved.get("vllm")
+        return Build(version=version, commit=ran.commit, image=ran.image, digest=ran.digest)
 
     @property
     def may_be_the_model(self) -> bool:

@@ -80,6 +80,7 @@ class Attempt:
             pointer=self.pointer,
             boot_seconds=self.boot_seconds,
             trouble=outcome.lasting and not outcome.refused,
+            absent=outcome.absent,
             at_boot=self.probe is None,
             signature=failure.signature if failure else "",
             wanted=outcome.wanted,

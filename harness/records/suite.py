@@ -7,7 +7,8 @@ from pydantic import BaseModel, Field
 from harness.base.errors import ExitStatus
 from harness.records.events import FORMAT
 from harness.records.hunt import Hunt
-from harness.records.result import Comparison, Result
+from harness.records.result import Comparison, Result, Turn
+from harness.records.trends import Trend
 
 _WORST_FIRST = (
     ExitStatus.INTERRUPTED,
@@ -19,6 +20,17 @@ _WORST_FIRST = (
 )
 
 
+class Bisection(BaseModel, frozen=True):
+    """The search for the commit behind one of a suite's failures."""
+
+    command: str  # runs it, or goes on with it
+    folder: str | None = None  # of its run, from the suite's; None if it has not begun
+    verdict: str = ""  # or why it could not run
+    turn: Turn | None = None
+    confirmed: bool = False
+    finished: bool = False
+
+
 class Entry(BaseModel, frozen=True):
     """The result of one scenario of a suite."""
 
@@ -27,6 +39,8 @@ class Entry(BaseModel, frozen=True):
     exit_status: ExitStatus
     outcomes: list[Comparison]  # against `expect`, for each variant. A hunt has one
     changes: list[Comparison | None]  # since the last run, where there was one
+    trends: list[Trend] = []  # for each variant
+    bisections: dict[int, Bisection] = {}  # by variant, for each failure that two builds bracket
     trouble: str = ""  # what kept it from running, or from finishing
     note: str = ""
     hunts: bool = False  # its folder then has a hunt, and no run

@@ -69,7 +69,9 @@ def _with_environment_and_outcome(state: RunState, finding: Finding) -> Finding:
     boot = state.boots.get(finding.boot or 0)
     expected = [Expectation.model_validate(item) for item in state.started.scenario.get("expect", ())]
     outcome = Comparison.SKIPPED if state.ended and state.ended.skipped and not boot else against(finding, expected)
-    return finding.model_copy(update={"environment": boot and boot.environment, "outcome": outcome})
+    is_that_bug = finding.as_expected is None and finding.failure and not finding.other_failures
+    known = bool(state.started.scenario.get("known") and is_that_bug)
+    return finding.model_copy(update={"environment": boot and boot.environment, "outcome": outcome, "known": known})
 
 
 def _exit_status(findings: list[Finding]) -> ExitStatus:

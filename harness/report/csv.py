@@ -23,5 +23,5 @@ def render_csv(result: Result) -> str:
 
 def cell(item: Any) -> str:
     """Return a value as a CSV cell that a spreadsheet will not run as a formula."""
-    text = showable(show_value(item)) if item is not None else ""
+    text = showable(item if isinstance(item, str) else show_value(item)) if item is not None else ""
     return f"'{text}" if isinstance(item, str) and text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -70,13 +70,18 @@ def about_the_run(result: Result, quote: Quote) -> Iterator[str]:
     """Yield the last lines of a report: the scenario, the effort, the version, and any warnings and notes."""
     description = result.settings.get("description")
     yield f"Scenario {quote(result.scenario)}" + ("" if description is None else f": {quote(description)}")
-    if (issue := result.settings.get("issue")) is not None:
-        yield f"Issue: {issue if _PLAIN_URL.fullmatch(issue) else quote(issue)}"
+    yield from issue_of(result, quote)
     effort = f"{boots_used(result.boots, result.unused_spares)} and {count_of(result.probes, 'trial')}"
     yield f"{effort} in {show_duration(result.wall_seconds)}, from {result.started}"
     yield f"crashladder {result.version}, {result.runtime} runtime"
     yield from (f"Warning: {quote(warning)}" for warning in result.warnings)
     yield from (f"Note: {quote(note)}" for note in result.notes)
+
+
+def issue_of(result: Result, quote: Quote) -> Iterator[str]:
+    """Yield the line that links to the scenario's issue, if it has one."""
+    if (issue := result.settings.get("issue")) is not None:
+        yield f"Issue: {issue if _PLAIN_URL.fullmatch(issue) else quote(issue)}"
 
 
 def vllm_versions(results: Iterable[Result]) -> list[str]:

@@ -15,8 +15,10 @@ from harness.base.errors import UsageError
 from harness.base.text import show_settings
 from harness.probe.measures import Measures
 from harness.records.comparisons import is_an_answer, refused_rungs, since
+from harness.records.falls import falls
 from harness.records.past_runs import PastFinding, read_records
 from harness.records.result import Comparison
+from harness.records.trends import follow
 from harness.report import wording
 
 _COMPARED = {"acceptance": "acceptance_rate", "tokens_per_second": "tokens_per_second", "ttft": "ttft_seconds"}
@@ -93,26 +95,16 @@ def _last_answer(series: Sequence[PastFinding]) -> PastFinding | None:
 
 def _history_rows(series: Sequence[PastFinding]) -> Iterator[dict[str, Any]]:
     """Yield the rows of one series, each with its change since the last conclusive run."""
-    previous: PastFinding | None = None
-    last_good: PastFinding | None = None
-    first_bad: PastFinding | None = None
-    for record in series:
-        finding, facts = record.finding, record.finding.environment
-        change = since(previous.finding, finding) if previous else None
-        if answered := is_an_answer(finding, previous.finding if previous else None):
-            if not finding.saw_failure:
-                last_good, first_bad = record, None
-            else:
-                first_bad = first_bad or record
-            previous = record
-        is_known = answered and (finding.saw_failure or not refused_rungs(finding))
+    for record, trend in zip(series, follow(series), strict=True):
+        finding, facts, streak = record.finding, record.finding.environment, trend.streak
+        is_known = trend.is_answer and (finding.saw_failure or not refused_rungs(finding))
         lowest = next((row for row in finding.tested if row.passes), None)
         yield {
             "date": record.started,
             "scenario": record.scenario,
             "variant": show_settings(finding.variant),
             "hardware": record.hardware,
-            "build": record.build,
+            "build": finding.build.name,
             "image": facts and facts.image,
             "digest": facts and facts.digest,
             "vllm": finding.resolved.get("vllm"),
@@ -123,10 +115,10 @@ def _history_rows(series: Sequence[PastFinding]) -> Iterator[dict[str, Any]]:
             "failure": finding.failure.signature if finding.failure else None,
             "failing": finding.saw_failure if is_known else None,
             "result": wording.brief(finding),
-            "outcome": finding.outcome and str(finding.outcome),
-            "change": change and str(change),
-            "last_good": last_good.build if last_good and first_bad else None,
-            "first_bad": first_bad and first_bad.build,
+            "outcome": finding.outcome and str(Comparison.KNOWN if finding.known else finding.outcome),
+            "change": trend.change and str(trend.change),
+            "last_good": streak.last_good.name if streak and streak.last_good else None,
+            "first_bad": streak and streak.first_bad.name,
             "measured_at": lowest and lowest.value,
             **{name: getattr(lowest.measures if lowest else Measures(), key) for name, key in _COMPARED.items()},
             "boots": record.boots,
@@ -154,9 +146,15 @@ def _comparison_row(before: PastFinding | None, after: PastFinding | None) -> di
     row["change"] = str(since(before.finding, after.finding) if before and after else Comparison.NOT_TESTED)
     for side, record in (("before", before), ("after", after)):
         if record:
-            said = {"build": record.build, "hardware": record.hardware, "result": wording.brief(record.finding)}
+            said = {
+                "build": record.finding.build.name,
+                "hardware": record.hardware,
+                "result": wording.brief(record.finding),
+            }
             row |= {f"{name}_{side}": text for name, text in (said | {"folder": str(record.folder)}).items()}
     if before and after and before.hardware and before.hardware == after.hardware:
+        if row["change"] == Comparison.UNCHANGED and (fallen := falls([before.finding], after.finding)):
+            row["change"] = str(fallen[0].change)
         shared = [(a, b) for a in before.finding.tested for b in after.finding.tested if a.value == b.value]
         if pair := next(((a, b) for a, b in reversed(shared) if a.passes and b.passes), None):
             row["measured_at"] = pair[0].value

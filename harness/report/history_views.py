@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _SERIES = ["scenario", "variant", "axis", "hardware"]
 _MOST_SERIES = 60
-_CHANGES = {Comparison.REGRESSED, Comparison.FIXED, Comparison.BOUNDARY_MOVED, Comparison.DIFFERENT_FAILURE}
+_CHANGES = set(Comparison) - {Comparison.UNCHANGED, Comparison.NOT_TESTED, Comparison.SKIPPED}
 
 Row = dict[Any, Any]
 

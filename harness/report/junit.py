@@ -10,7 +10,12 @@ from harness.report import facts, wording
 from harness.report.markup import showable
 from harness.report.remarks import remarks
 
-_TAGS = {Comparison.AS_EXPECTED: None, Comparison.NOT_TESTED: "error", Comparison.SKIPPED: "skipped"}
+_TAGS = {
+    Comparison.AS_EXPECTED: None,
+    Comparison.KNOWN: None,
+    Comparison.NOT_TESTED: "error",
+    Comparison.SKIPPED: "skipped",
+}
 
 
 @dataclass(frozen=True)

@@ -136,7 +136,11 @@ def _circumstances(failure: Failure) -> str:
 def _build(result: Result, finding: Finding) -> str:
     """Return one line with vLLM's version, its image and the hardware, as far as those are known."""
     rows = {row[0]: row[1] for row in tables.environment(result, finding, code).rows}
-    return "; ".join(f"{name}: {rows[name]}" for name in ("vLLM", "Image", "Model runner", "Hardware") if name in rows)
+    return "; ".join(
+        f"{name}: {rows[name]}"
+        for name in ("vLLM", "Image", "Source commit", "Model runner", "Hardware")
+        if name in rows
+    )
 
 
 def _details(main: Finding, others: list[Finding], result: Result, budget: _Budget) -> Iterator[str]:

@@ -11,7 +11,7 @@ from harness.base.text import Quote, count_of, show_settings
 from harness.probe.failure import Failure
 from harness.records.followups import Effect
 from harness.records.result import Comparison, Finding, Result
-from harness.report import evidence, reduced, traffic
+from harness.report import builds, evidence, reduced, traffic
 from harness.report.causes import ASYNCHRONOUS, describe_core_dump
 from harness.report.wording import (
     effort,
@@ -60,7 +60,15 @@ def remarks_for_anyone(finding: Finding, quote: Quote = str) -> list[str]:
     """Return the remarks on what was seen. They need no knowledge of crashladder or of the scenario."""
     rules = [evidence.fix_doubt]
     if finding.failure:
-        rules += [_minimized, _boundary, evidence.extent, evidence.variation, evidence.ends_of_band, evidence.strays]
+        rules += [
+            builds.remarks,
+            _minimized,
+            _boundary,
+            evidence.extent,
+            evidence.variation,
+            evidence.ends_of_band,
+            evidence.strays,
+        ]
         rules += [_sequence, evidence.lag, _asynchronous, _diagnosis, _traffic, _model, _aftermath]
         rules += [evidence.boots_of_each_side, evidence.confidence]
     rules += [_other_failures, _coverage, evidence.boots_without_failure]
@@ -69,6 +77,7 @@ def remarks_for_anyone(finding: Finding, quote: Quote = str) -> list[str]:
 
 def _advice(finding: Finding) -> Iterator[str]:
     """Say which option or key of crashladder would tell more."""
+    yield from builds.next_step(finding)
     if _has_values_between_ranges(finding):
         yield "--scan tries every value."
     if finding.history and finding.axis and finding.other_failures:
@@ -100,6 +109,8 @@ def _boundary(finding: Finding, quote: Quote) -> Iterator[str]:
         yield f"This matches a limit: {finding.matches}. That is a match, not a proof of the cause."
     if finding.tolerance > 1 and finding.conclusion != Conclusion.INCONCLUSIVE:
         yield f"The search was asked to stop once the two values were at most {finding.tolerance} apart."
+    if finding.turn:
+        return
     if finding.axis in axes.VERSION_AXES and finding.conclusion == Conclusion.BOUNDARY and not finding.gap:
         change, first = ("fixed", finding.passes_at) if finding.small_values_fail else ("broken", finding.fails_at)
         yield f"It is first {change} in {quoted_value(first, quote)}."

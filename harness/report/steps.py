@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from harness.base.terms import Symptom
 from harness.base.text import count_of
 from harness.records.result import Case, Finding, Result
-from harness.report import facts, options, traffic, wording
+from harness.report import builds, facts, options, traffic, wording
 from harness.report.markup import block, clipped, code, folded
 from harness.report.repro import pasted, shell
 from harness.report.repro.client import may_not_repeat
@@ -49,7 +49,7 @@ def launch(result: Result, finding: Finding, width: int, room: int) -> Iterator[
         return
     command = facts.launch_of(result, finding, width)
     bare = facts.launch_of(result, finding, width, with_copies=False)
-    notes = []
+    notes = list(builds.how_to_install(finding, code))
     if copies := wording.listed(list(facts.copies_in_launch(finding, code))):
         if command.count("\n") - bare.count("\n") <= _MOST_PREPARING_LINES and len(command) <= room:
             notes.append(f"Its first lines make a copy of {copies}.")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from urllib.parse import quote
 
 from harness.base import privacy
@@ -10,7 +11,7 @@ from harness.records.comparisons import refused_rungs
 from harness.records.hunt import BUGS, Hunt
 from harness.records.result import Comparison, Result
 from harness.records.suite import Entry, Suite
-from harness.report import evidence, facts, hunt as hunt_report, junit, wording
+from harness.report import evidence, facts, hunt as hunt_report, junit, morning, wording
 from harness.report.markup import bullets, code, table
 from harness.report.remarks import against_expect
 from harness.report.tables import Table
@@ -21,12 +22,13 @@ _HEADINGS = {
     Comparison.BOUNDARY_MOVED: "Boundary moved",
     Comparison.FIXED: "Fixed",
     Comparison.NOT_TESTED: "Not tested",
+    Comparison.KNOWN: "Known",
     Comparison.AS_EXPECTED: "As expected",
     Comparison.SKIPPED: "Skipped",
 }
 
 
-def headline(suite: Suite) -> str:
+def totals(suite: Suite) -> str:
     """Return the number of variants with each outcome, the worst first."""
     counts = Counter(outcome for entry in suite.entries for outcome in entry.outcomes)
     said = ", ".join(f"{counts[outcome]} {outcome.words}" for outcome in _HEADINGS if counts[outcome])
@@ -35,7 +37,8 @@ def headline(suite: Suite) -> str:
 
 def lines_of(entry: Entry) -> list[junit.Line]:
     """Return a line for each variant of a scenario or each find of its hunt, and one for an error that stopped it."""
-    lines = junit.lines_of(entry.result) if entry.result else []
+    of_run = junit.lines_of(entry.result) if entry.result else []
+    lines = [replace(line, outcome=outcome) for line, outcome in zip(of_run, entry.outcomes, strict=False)]
     lines += hunt_report.lines_of(entry.hunt) if entry.hunt else []
     if entry.trouble or not lines:
         trouble = privacy.masked_here(entry.trouble)
@@ -55,10 +58,11 @@ def render_summary(suite: Suite, *, links: bool = True) -> str:
 
 def _paragraphs(suite: Suite, links: bool) -> Iterator[str]:
     """Yield the paragraphs of the summary: what changed, a table for each outcome, and facts about the run."""
-    yield f"# crashladder: {headline(suite)}"
+    lead = morning.lead(suite, code)
+    yield f"# crashladder: {lead or totals(suite)}"
+    yield lead and f"In all: {totals(suite)}."
+    yield from morning.sections(suite, links)
     rows = [row for entry in suite.entries for row in _rows(entry, links)]
-    changed = [f"{cells[0]}: {cells[2]}" for _, cells in rows if cells[2] not in {"", "unchanged", "not tested"}]
-    yield "Since the last run:\n\n" + bullets(changed) if changed else ""
     for outcome, heading in _HEADINGS.items():
         if group := [cells for each, cells in rows if each == outcome]:
             yield f"## {heading}"

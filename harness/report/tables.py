@@ -172,6 +172,7 @@ def environment(result: Result, finding: Finding, quote: Quote) -> Table:
     rows: list[tuple[str, object]] = [("vLLM", resolved.pop("vllm", None))]
     if facts:
         rows += [("Image", facts.image), ("Digest", facts.digest), ("Source commit", facts.commit)]
+        rows += [("Its Python files were laid over the wheel of", facts.laid_over)]
         rows += [("Patch", f"{file.rpartition('/')[2]}, SHA-256 {digest}") for file, digest in facts.patches.items()]
         for model in facts.models:
             revision = f" at {model.revision}" if model.revision else ""

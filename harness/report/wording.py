@@ -52,7 +52,7 @@ def verdict(finding: Finding, quote: Quote = str) -> str:
             period = f", with a period of {finding.period}" if finding.period else ""
             return f"Scattered: {name}fails at {ranges}{period}, and passes at the other values tried."
         case Conclusion.ALWAYS_FAILS:
-            where = f"every {name}tried, from {fails}" if finding.fails_at is not None else "every try"
+            where = _all_that_failed(finding, name, fails)
             return f"Always fails: {where} ({sure})."
         case Conclusion.CUMULATIVE:
             earlier = count_of(len(finding.history) - 1, "earlier trial")
@@ -66,6 +66,13 @@ def verdict(finding: Finding, quote: Quote = str) -> str:
             where = f" of {name}{_span(passed[0], passed[-1], quote)}" if finding.axis else ""
             return f"No failure in {count_of(rate.trials, 'trial')}{where}."
     return f"Inconclusive: {quote((finding.reason or '').rstrip('.'))}.{_so_far(finding, quote)}"
+
+
+def _all_that_failed(finding: Finding, name: str, fails: str) -> str:
+    """Say where a failure that never passed was seen."""
+    if finding.turn:
+        return f"every {name}that answered, up to {fails}"
+    return f"every {name}tried, from {fails}" if finding.fails_at is not None else "every try"
 
 
 def _band(finding: Finding, quote: Quote) -> str:

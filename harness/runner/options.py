@@ -1,8 +1,8 @@
 """How a scenario is to be run, apart from what the scenario itself says."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 from harness.base.errors import UsageError
@@ -13,6 +13,7 @@ from harness.records.result import Finding
 from harness.runner.site import load_site
 from harness.runtime import registry
 from harness.runtime.attached import Attach
+from harness.runtime.builds.catalog import Catalog
 from harness.runtime.cluster.roster import Candidate, candidates
 from harness.runtime.node import allocation
 from harness.runtime.node.gpus import Gpu
@@ -30,6 +31,7 @@ class Options:
     runtime: str | Attach | None = None
     launcher: str | None = None
     gpus: str | None = None
+    checkout: str | Path | None = None  # of vLLM, in place of the site's
     strategy: str = "priced"
     tolerance: int = 1
     config_hints: bool = True
@@ -44,7 +46,7 @@ class Options:
     max_boots: int | None = None
     shares: bool = False  # those two are what a hunt has given to one bug, and no options of the user's
     # A suite sets these.
-    pins: Mapping[str, str] = field(default_factory=dict)  # the digest that each image's tag stands for
+    pins: dict[str, str] = field(default_factory=dict)  # what each image's tag stands for; a run adds `nightly`
     earlier: tuple[Finding, ...] = ()  # what the last run of the scenario found
     skip: str | None = None  # why the scenario is not to be run
 
@@ -57,6 +59,8 @@ class Options:
             raise UsageError("the number of servers must be at least 1")
         if isinstance(self.runtime, str) and self.runtime not in registry.CHOICES:
             raise UsageError(unknown("runtime", self.runtime, registry.CHOICES))
+        if self.checkout and not Path(self.checkout).is_dir():
+            raise UsageError(f"the checkout {self.checkout} is not a folder")
         if self.attached and (self.diagnose or self.minimize):
             raise UsageError("--diagnose and --minimize change the server's settings, so crashladder must start it")
 
@@ -66,6 +70,10 @@ class Options:
 
     def runtime_for(self, scenario: Scenario) -> Runtime:
         return registry.choose(scenario, self.runtime, self.launcher, self.pins, cache(partial(roster_for, scenario)))
+
+    def catalog_for(self, runtime: Runtime) -> Catalog:
+        own = {"checkout": str(Path(self.checkout).absolute())} if self.checkout else {}
+        return Catalog(load_site().vllm.model_copy(update=own), runtime.traits, self.pins)
 
     def gpus_for(self, scenario: Scenario) -> list[Gpu] | None:
         """Return the GPUs that this run may use, or None if it does not assign GPUs."""
@@ -98,6 +106,7 @@ class Job:
         self.expect = scenario.expect  # even where it does not set the exit status
         self.options, self.verifying, self.configs = options, verifying, Configs()
         self.runtime = options.runtime_for(scenario)
+        self.catalog = options.catalog_for(self.runtime)
         if scenario.checks.control and self.runtime.ignores(("server", "speculative")):
             raise UsageError("checks.control needs a second server without speculation, which crashladder must start")
         self.notes = registry.ignored_settings(scenario, self.runtime)

@@ -42,7 +42,7 @@ class ServerPool:
     def __init__(self, job: Job, recorder: Recorder, slots: Slots, tick: Callable[[], None]) -> None:
         """`tick` is called while the pool waits, and may raise to end the run."""
         self._job, self._recorder, self._state, self._slots, self._tick = job, recorder, recorder.state, slots, tick
-        self.preparer = Preparer(job.runtime, recorder.say)
+        self.preparer = Preparer(job.runtime, job.catalog, recorder.say)
         self.live: LiveServer | None = None
         self.spares: list[LiveServer] = []
         self.size = len(slots.leases)  # how many servers may be up or booting
@@ -75,7 +75,9 @@ class ServerPool:
         self.stop()
         self._last_used.clear()
         if obstacle := self.preparer.obstacle(settings):
-            outcome = Outcome.untestable(obstacle, lasting=True)
+            outcome = Outcome.untestable(obstacle, lasting=True).model_copy(
+                update={"absent": self.preparer.is_absent(settings)}
+            )
             return self._recorder.record_outcome(events.NotReady(boot=None, step=step, outcome=outcome))
         began = time.monotonic()
         live = self._take_spare(settings, step) or self._start(settings, step, self._wait_for_lease(), spare=False)
@@ -277,7 +279,7 @@ class ServerPool:
             undo.pop_all()
         live.fresh |= self._last_failed
         handle, launch = instance.handle(), instance.launch
-        known = collect_env.from_settings(settings, handle, job.configs) if instance.is_ours else None
+        known = collect_env.from_settings(settings, handle, job.configs, job.catalog) if instance.is_ours else None
         data = None if isinstance(launch, str) else launch.masked(recorder.redactor)
         line = str(data or launch)
         recorder.record(events.Launched(boot=number, launch=line, launch_data=data, handle=handle, environment=known))

@@ -24,6 +24,7 @@ from harness.runtime.node.host import Host
 from harness.scenario import axes, input_files
 from harness.scenario.load import as_data, masks_a_request
 from harness.scenario.schema import Scenario
+from harness.scenario.versions import NIGHTLY
 
 
 def begin_or_resume(job: Job, journal: Journal, slots: Slots, hardware: Hardware | None, show: Show | None) -> Recorder:
@@ -47,12 +48,20 @@ def begin_or_resume(job: Job, journal: Journal, slots: Slots, hardware: Hardware
     cleared = False
     if journal.earlier:
         _require_same_run(recorder.state, started)
+        _keep_nightly(job, recorder.state)
         cleared = _recover(job, recorder, started.host)
         recorder.record(events.Resumed(**started.model_dump(include={"time", "host", "private", "hardware"})))
     if _clear_other_runs(job, recorder) or cleared:
         for lease in slots.leases:
             lease.measure_again()
     return recorder
+
+
+def _keep_nightly(job: Job, state: RunState) -> None:
+    """Go on with the `nightly` that the run began with."""
+    for ran in (boot.environment for boot in state.boots.values()):
+        if ran and ran.vllm == NIGHTLY:
+            job.catalog.keep_nightly(job.scenario.server, ran)
 
 
 def _clear_other_runs(job: Job, recorder: Recorder) -> bool:

@@ -103,6 +103,12 @@ class Runner:
         live.fresh = False
         try:
             live.leave_idle(step.idle)
+            # A workload's script finds its programs in the server's environment.
+            point = (
+                point.model_copy(update={"server": self.job.catalog.located(point.server)})
+                if point.server.vllm
+                else point
+            )
             send = partial(live.watch.probe, point, step.seed, self._prefills, reference)
             outcome = past_other_errors(lambda skipped: self._pool.triage(send(skipped), step))
         except UntestableError as error:

@@ -1,4 +1,4 @@
-"""What belongs to a site and not to any scenario: caches, GPUs, the launcher, other nodes and the cluster."""
+"""What belongs to a site and not to any scenario: caches, mirrors, GPUs, the launcher, other nodes and the cluster."""
 
 import os
 from pathlib import Path
@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from harness.base.errors import UsageError
 from harness.base.files import CACHE_VARIABLE
+from harness.runtime.builds.mirrors import Mirrors
 from harness.runtime.cluster.roster import SiteNode
 from harness.scenario.load import refusal
 from harness.scenario.needs import Machine
@@ -41,6 +42,7 @@ class Site(Section):
     servers: Positive = 1
     nodes: tuple[SiteNode, ...] = ()
     slurm: Slurm = Slurm()
+    vllm: Mirrors = Mirrors()
 
     advice = {"partition": "partition goes under slurm"}
 
@@ -65,4 +67,5 @@ def load_site() -> Site:
         raise refusal(document, causes(error)) from None
     paths = {name: getattr(site, name) for name in ("cache", "hf_home", "history") if getattr(site, name)}
     folder = file.absolute().parent
-    return site.model_copy(update={name: str(folder / Path(path).expanduser()) for name, path in paths.items()})
+    anchored = {name: str(folder / Path(path).expanduser()) for name, path in paths.items()}
+    return site.model_copy(update={**anchored, "vllm": site.vllm.anchored(folder)})

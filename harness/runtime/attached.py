@@ -55,7 +55,7 @@ class AttachedRuntime:
 
     def ignores(self, setting: tuple[str, ...]) -> bool:
         """Return True for every server setting, except for flags if the restart command takes them."""
-        not_flags = {"image", "container", "venv", "command", "env", "patch", "target_config", "draft_config"}
+        not_flags = {"vllm", "image", "container", "venv", "command", "env", "patch", "target_config", "draft_config"}
         return setting[0] == "server" and (setting[1] in not_flags or not self.takes_flags)
 
     def prepare(self, server: Server, say: Say) -> None:

@@ -48,7 +48,9 @@ class Environment(BaseModel, frozen=True):
 
     image: str | None = None
     digest: str | None = None  # the registry's, or else the image's id
-    commit: str | None = None  # of a source checkout
+    commit: str | None = None  # of a source checkout, or of what `vllm` named
+    vllm: str | None = None  # the scenario's, if crashladder got the build
+    laid_over: str | None = None  # the commit whose wheel has been given this commit's Python files
     models: tuple[ModelFacts, ...] = ()
     patches: dict[str, str] = {}  # each with its SHA-256
     diffs: dict[str, str] = {}  # the text of each patch, for repro.sh. Early runs do not have it

@@ -8,12 +8,14 @@ from pathlib import Path
 from harness.base.errors import UntestableError, UsageError
 from harness.base.redact import is_secret
 from harness.base.terms import Say
+from harness.runtime.builds.build import Build
 from harness.runtime.launch import Launch
 from harness.runtime.node.ports import LOOPBACK
 from harness.runtime.process import ProcessRuntime, require_path
 from harness.runtime.protocol import Handle
 from harness.runtime.traits import LAUNCHER
-from harness.scenario import axes, serve
+from harness.scenario import serve
+from harness.scenario.local_paths import with_host_paths
 from harness.scenario.schema import Server
 
 _NEED_A_SCHEME = {"apptainer", "singularity"}
@@ -53,12 +55,7 @@ class LauncherRuntime(ProcessRuntime):
 
     def on_host(self, server: Server) -> Server:
         """Replace each path in a volume by its path on the host, since a launcher mounts nothing."""
-
-        def host_path(text: str) -> str:
-            return str(server.container.host_path(text) or text) if text.startswith("/") else text
-
-        settings = server.model_dump(mode="json", exclude={"container", "venv"})
-        return Server.model_validate(axes.map_text(settings, host_path))
+        return with_host_paths(server)
 
     def program(self, server: Server) -> str:
         """Return the path of the launcher. Raises UntestableError if it is not found."""
@@ -66,9 +63,9 @@ class LauncherRuntime(ProcessRuntime):
             return program
         raise UntestableError(f"the launcher {self._words[0]} was not found")
 
-    def build(self, server: Server) -> str:
-        """Return the image's name, which keys the compile cache."""
-        return self._image(server)
+    def build(self, server: Server) -> Build:
+        """Return the build, which a launcher knows by its image's name."""
+        return Build(image=self._image(server))
 
     def identity(self, server: Server) -> Handle:
         """Return the image, and its digest if its name has one, for the journal."""

@@ -16,6 +16,7 @@ from harness.base.files import cpu_rig
 from harness.base.terms import Say
 from harness.models import hub
 from harness.models.downloads import Downloads
+from harness.runtime.builds.build import Build
 from harness.runtime.builds.compile_cache import CompileCache
 from harness.runtime.launch import Launch
 from harness.runtime.node import ports
@@ -132,9 +133,9 @@ class ProcessRuntime:
             "or server.image to run it in Docker"
         )
 
-    def build(self, server: Server) -> str:
-        """Return a name for the vLLM that runs, which keys its compile cache."""
-        return self.program(server)
+    def build(self, server: Server) -> Build:
+        """Return the vLLM that runs, as far as that is known before it does."""
+        return Build(program=self.program(server))
 
     def identity(self, server: Server) -> Handle:
         """Return the image and digest for the journal. A plain process has none."""

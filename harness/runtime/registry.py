@@ -10,7 +10,7 @@ from harness.runtime.launcher import LauncherRuntime
 from harness.runtime.process import ProcessRuntime
 from harness.runtime.protocol import LocalRuntime, Runtime
 from harness.runtime.traits import DOCKER, PROCESS
-from harness.scenario import axes, gpu_count
+from harness.scenario import axes, gpu_count, versions
 from harness.scenario.schema import Scenario, Server
 from harness.scenario.serve import WITHOUT_RAY
 
@@ -33,16 +33,23 @@ def choose(
 
 def _local(scenario: Scenario, asked: str | None, launcher: str | None, pins: Mapping[str, str]) -> LocalRuntime:
     """Return the runtime for this machine. By default an image runs in the launcher, or else in Docker."""
-    has_image = any(server.image for server in axes.servers(scenario))
-    if asked == PROCESS.name or not (has_image or asked):
+    servers = axes.servers(scenario)
+    if asked == PROCESS.name or not (asked or _prefers_images(scenario, servers)):
         return ProcessRuntime()
-    if not has_image:
+    if not any(server.image or server.vllm for server in servers):
         raise UsageError("the docker runtime needs an image: add server.image, or --set image=NAME")
     if launcher and not asked:
         return LauncherRuntime(launcher, pins)
     from harness.runtime.docker.runtime import DockerRuntime  # the Docker SDK is slow to import
 
     return DockerRuntime(pins)
+
+
+def _prefers_images(scenario: Scenario, servers: list[Server]) -> bool:
+    """Return True if a server has an image, or if each `vllm` has an official one that lasts. A commit has a wheel."""
+    names = [*scenario.ladder.get(versions.AXIS, ()), *(server.vllm for server in servers if server.vllm)]
+    needs_wheels = versions.is_by_commits(names) or any(server.is_for_cpu or server.venv for server in servers)
+    return any(server.image for server in servers) or bool(names and not needs_wheels)
 
 
 def clear_orphans(runtime: Runtime) -> list[str]:
@@ -63,6 +70,7 @@ def ignored_settings(scenario: Scenario, runtime: Runtime) -> list[str]:
             cause = f"{setting} cannot be varied, because the {name} runtime ignores it"
             raise UsageError(cause if runtime.traits.starts_server else cause + advice)
     given = scenario.server.model_dump(exclude_defaults=True)
+    given = axes.without_displaced(given, dict.fromkeys(axes.varied(scenario), True))
     unused = [f"server.{key}" for key in Server.model_fields if key in given and runtime.ignores(("server", key))]
     notes = [f"the {name} runtime ignores {', '.join(unused)}"] if unused else []
     uses_ray = isinstance(runtime, ClusterRuntime) and scenario.server.args.get("distributed-executor-backend") == "ray"

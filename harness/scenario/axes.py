@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from harness.base.text import unknown
-from harness.scenario import lengths
+from harness.scenario import lengths, versions
 from harness.scenario.container import Container
-from harness.scenario.schema import OWN_KEYS, Point, Scenario, Server, flag_name
+from harness.scenario.schema import DISPLACES, OWN_KEYS, Point, Scenario, Server, flag_name
 from harness.scenario.speculative import K
 from harness.scenario.values import from_json
 from harness.scenario.workload import Checks, Request, Workload
@@ -15,7 +15,7 @@ from harness.scenario.workload import Checks, Request, Workload
 Path = tuple[str, ...]
 
 VARIANT = "variant"  # the axis of a matrix whose values are names for several settings
-VERSION_AXES = ("image", "command", "venv")
+VERSION_AXES = ("vllm", "image", "command", "venv")
 LENGTH_AXES = ("prompt_tokens", "max_tokens")
 
 SHORT_NAMES: dict[str, Path] = {
@@ -112,7 +112,8 @@ def is_relative_rung(name: str, rung: Any) -> bool:
 
 def fixed_rungs(scenario: Scenario) -> list[dict[str, Any]]:
     """Return each rung that needs no server to have a value, as settings. Without any, return one that sets nothing."""
-    rungs = ((name, rung) for name, values in scenario.ladder.items() for rung in values)
+    ladder = {name: versions.examples(its) if name == versions.AXIS else its for name, its in scenario.ladder.items()}
+    rungs = ((name, rung) for name, values in ladder.items() for rung in values)
     return [{name: rung} for name, rung in rungs if not is_relative_rung(name, rung)] or [{}]
 
 
@@ -127,6 +128,8 @@ def assign(data: dict[str, Any], path: Path, value: Any) -> dict[str, Any]:
     typed = next((old for old in data if old == key or flag_name(old) == flag_name(key)), key)
     if rest:
         inner = from_json(data.get(typed))
+        if key == "server" and isinstance(inner, dict):
+            inner = without_displaced(inner, {rest[0]: value})
         if key in {"steps", "mix"} and rest[0].isdecimal():
             parts, index = list(inner if isinstance(inner, list) else ()), int(rest[0])
             if index >= len(parts) or not isinstance(parts[index], dict):
@@ -136,6 +139,12 @@ def assign(data: dict[str, Any], path: Path, value: Any) -> dict[str, Any]:
         else:
             value = assign(inner if isinstance(inner, dict) else {}, rest, value)
     return {**data, typed: value}
+
+
+def without_displaced(server: dict[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a `server` block without the keys that name another vLLM than its `new` keys do."""
+    displaced = {other for key, value in new.items() if value is not None for other in DISPLACES.get(key, ())}
+    return {key: value for key, value in server.items() if key not in displaced}
 
 
 def lookup(point: Point, name: str) -> Any:
@@ -180,6 +189,5 @@ def map_text(data: Any, change: Callable[[str], Any]) -> Any:
 
 def servers(scenario: Scenario) -> list[Server]:
     """Return the server of each variant, at each rung that needs a boot of its own."""
-    axis = scenario.axis
-    rungs = [{axis: rung} for rung in scenario.ladder[axis]] if axis and needs_boot(axis) else [{}]
+    rungs = fixed_rungs(scenario) if needs_boot(scenario.axis) else [{}]
     return [point_at(scenario, variant | rung).server for variant in variants(scenario) for rung in rungs]

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.base.errors import ScenarioError
+from harness.scenario.axes import without_displaced
 from harness.scenario.schema import flag_name
 from harness.scenario.values import from_json
 from harness.scenario.yaml_reader import Document, Location, read_document
@@ -50,6 +51,7 @@ def _merged(base: Any, own: Any, at: Location) -> Any:
             base, own = from_json(base), from_json(own)
     if not (isinstance(base, dict) and isinstance(own, dict)):
         return own
+    base = without_displaced(base, own) if at == ("server",) else base
     spelling = str if {"env", "extra_body"} & set(at) else flag_name
     inherited = {spelling(key): value for key, value in base.items()}
     replaced = {spelling(key) for key in own}

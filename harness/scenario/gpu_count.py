@@ -52,7 +52,7 @@ def ranks(server: Server) -> int:
 def _server_demand(server: Server) -> Demand:
     """Return the GPUs that one server needs, from its parallel sizes and its choice of devices."""
     visible, asked = server.env.get("CUDA_VISIBLE_DEVICES"), server.container.gpus or ""
-    if server.env.get("VLLM_TARGET_DEVICE") == "cpu" or visible == "" or asked == "none":
+    if server.is_for_cpu or visible == "" or asked == "none":
         return Demand(0)
     picks = asked.removeprefix("device=") if asked.startswith("device=") else visible
     hidden = "config" in server.args or server.command[-2:] != DEFAULT_COMMAND

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.scenario import axes
-from harness.scenario.schema import Scenario
+from harness.scenario.schema import Scenario, Server
 from harness.scenario.workload import BUILT_IN_TEXTS
 from harness.scenario.yaml_reader import Location
 
@@ -33,6 +33,16 @@ def anchor(scenario: Scenario, folder_of: Callable[[Location], Path]) -> Scenari
                 update[field] = anchored({scenario.axis: value}, "expect")[scenario.axis]
         expect.append(item.model_copy(update=update))
     return scenario.model_copy(update={**blocks, "expect": tuple(expect), **varied})
+
+
+def with_host_paths(server: Server) -> Server:
+    """Return the server without its container, and with each path inside a volume as this host has it."""
+
+    def host_path(text: str) -> str:
+        return str(server.container.host_path(text) or text) if text.startswith("/") else text
+
+    settings = server.model_dump(mode="json", exclude={"container", "venv"})
+    return Server.model_validate(axes.map_text(settings, host_path))
 
 
 def as_typed(name: str, value: Any, folder: Path) -> Any:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from harness.base.errors import ScenarioError
-from harness.scenario import axes
-from harness.scenario.schema import Point, Scenario
+from harness.scenario import axes, versions
+from harness.scenario.schema import DISPLACES, Point, Scenario
 from harness.scenario.values import as_list, dig
 from harness.scenario.yaml_reader import Document, parse_document
 
@@ -55,7 +55,11 @@ def _set_axis(document: Document, name: str, value: Any, place: str) -> None:
     """Set a setting that the ladder, the matrix or the named variants may already vary."""
     block = next((block for block in ("ladder", "matrix") if _key_for(document.data.get(block), name)), None)
     several = isinstance(value, list) and (name not in _LISTS or all(isinstance(v, list) for v in value))
-    if name == axes.VARIANT:
+    if value is not None:
+        _stop_varying_others(document.data, name)
+    if name == versions.AXIS and (versions.is_range(value) or (several and not block)):
+        _vary(document, "ladder", name, value, place)
+    elif name == axes.VARIANT:
         chosen = as_list(value)
         _vary(document, "matrix", name, chosen, place)
         kept = [item for item in as_list(document.data.get("expect") or []) if _variant_of(item) in (None, *chosen)]
@@ -74,6 +78,26 @@ def _set_axis(document: Document, name: str, value: Any, place: str) -> None:
         _set(document, axes.path_of(name), value, place)
 
 
+def _stop_varying_others(data: dict[str, Any], name: str) -> None:
+    """Stop varying the settings whose place `name` takes, as `image` takes that of `vllm`."""
+    for block in ("ladder", "matrix"):
+        for other in DISPLACES.get(name, ()):
+            if _key_for(data.get(block), other):
+                _stop_varying(data, block, other, None)
+
+
+def _keep_failing_point(document: Document, place: str) -> None:
+    """Fix the ladder's setting where it is expected to fail, or else at its last rung, before `vllm` replaces it."""
+    ladder, first = document.data.get("ladder"), next(iter(as_list(document.data.get("expect") or [])), None)
+    for typed, rungs in ladder.items() if isinstance(ladder, dict) else ():
+        named = (dig(first, "always_fails_from"), dig(first, "fails_at"), *as_list(rungs)[-1:])
+        value = next((each for each in named if each is not None and not isinstance(each, dict)), None)
+        if (name := axes.short_name(typed)) not in DISPLACES and value is not None:
+            _set(document, axes.path_of(name), value, place)
+    if (failure := dig(first, "failure")) and not document.data.get("look_for"):
+        document.data["look_for"] = failure
+
+
 def _variant_of(expectation: Any) -> Any:
     """Return the name of the variant that an expectation applies to, or None."""
     variant = dig(expectation, "variant")
@@ -82,6 +106,8 @@ def _variant_of(expectation: Any) -> Any:
 
 def _vary(document: Document, block: str, name: str, values: Any, place: str) -> None:
     """Vary `name` over `values` in `block`, which is the ladder or the matrix, and remove it from the other one."""
+    if (block, name) == ("ladder", versions.AXIS):
+        _keep_failing_point(document, place)
     data = document.data
     for other in ("ladder", "matrix"):
         if _key_for(data.get(other), name) and other != block:

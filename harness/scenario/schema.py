@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, fi
 
 from harness.base.terms import DEVICE_FAULTS, Conclusion, Kind, Symptom
 from harness.base.text import nearest, unknown
+from harness.scenario import versions
 from harness.scenario.container import Container
 from harness.scenario.lengths import Lengths
 from harness.scenario.needs import Machine
@@ -32,6 +33,8 @@ from harness.scenario.values import (
 from harness.scenario.workload import Checks, Request, Seconds, Workload, fitted_parts, leaves
 
 DEFAULT_COMMAND = ("vllm", "serve")
+# Each of these keys says which vLLM to run. Setting one takes the place of those listed for it.
+DISPLACES = {"vllm": ("image", "venv"), "image": ("vllm",), "venv": ("vllm",)}
 
 # The flags that have a key of their own under `server`.
 OWN_KEYS = {
@@ -79,6 +82,7 @@ def _one_of(what: str, choices: Iterable[str]) -> AfterValidator:
 class Server(Section):
     """The `server` block: which vLLM to start, with which model, flags and variables."""
 
+    vllm: Annotated[str | None, BeforeValidator(versions.parse)] = None
     image: Text | None = None
     container: Container = Container()
     venv: Text | None = None
@@ -156,6 +160,8 @@ class Server(Section):
 
     @model_validator(mode="after")
     def _check_conflicts(self) -> Self:
+        if self.vllm and (self.image or self.venv):
+            raise MistakeError(f"server.{'image' if self.image else 'venv'} also says which vLLM; keep one", "vllm")
         for flag in self.args:
             key = OWN_KEYS.get(flag.partition(".")[0])
             if key and getattr(self, key) is not None:
@@ -163,6 +169,10 @@ class Server(Section):
         if self.draft_config and self.draft and "model" not in self.draft:
             raise MistakeError("this draft is part of the target; use target_config", "draft_config")
         return self
+
+    @property
+    def is_for_cpu(self) -> bool:
+        return self.env.get("VLLM_TARGET_DEVICE") == "cpu"
 
     @property
     def draft(self) -> dict[str, Any] | None:
@@ -312,6 +322,7 @@ class Scenario(Point):
     scan: Switch = False
     repeats: Positive = 2
     look_for: FailurePattern | None = None
+    known: Switch = False  # its bug is open, so a suite fails only when the result moves
     timeouts: Timeouts = Timeouts()
     expect: Annotated[tuple[Expectation, ...], BeforeValidator(as_list)] = ()
     hunt: Annotated[Hunting | None, BeforeValidator(_block_or_switch)] = None

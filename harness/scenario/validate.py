@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from harness.base.text import unknown
-from harness.scenario import axes, lengths
-from harness.scenario.schema import Expectation, Range, Scenario
+from harness.scenario import axes, lengths, versions
+from harness.scenario.schema import DISPLACES, Expectation, Range, Scenario
 from harness.scenario.section import MistakeError, first_cause, mistake_at
 from harness.scenario.speculative import K
 from harness.scenario.workload import effective, leaves
@@ -33,10 +33,13 @@ def settle(scenario: Scenario) -> Scenario:
             name = _read_name(typed, block, typed)
             if any(name in earlier for earlier in settled.values()):
                 raise MistakeError(f"{name} is varied twice; keep one", block, typed)
+            if both := [other for earlier in settled.values() for other in DISPLACES.get(name, ()) if other in earlier]:
+                raise MistakeError(f"{name} and {both[0]} both say which vLLM; vary one", block, typed)
             found[name] = _read_values(scenario, block, typed, values)
     scenario = scenario.model_copy(update=settled)
     for chosen, settings in scenario.variants.items():
-        if twice := settings.keys() & {*scenario.ladder, *scenario.matrix}:
+        touched = {each for name in settings for each in (name, *DISPLACES.get(name, ()))}
+        if twice := touched & {*scenario.ladder, *scenario.matrix}:
             raise MistakeError(f"{min(twice)} is varied twice; keep one", "matrix", axes.VARIANT, chosen)
     _check_combinations(scenario)
     _check_scan(scenario)
@@ -107,6 +110,9 @@ def _read_values(scenario: Scenario, block: str, typed: str, values: list[Any]) 
     name = axes.short_name(typed)
     if not 0 < len(values) <= MAX_RUNGS:
         raise MistakeError(f"needs between 1 and {MAX_RUNGS:,} values", block, typed)
+    if (block, name) == ("ladder", versions.AXIS):
+        with mistake_at(block, typed):
+            return list(versions.parse_ladder(values))
     tidy: list[Any] = []
     below: set[int] = set()  # the N of each max-N
     for index, given in enumerate(values):

@@ -28,7 +28,7 @@ _VARIABLE = re.compile(r"\$\$(?=\{)|\$\{([A-Za-z_]\w*)(?:(:?-)([^{}]*))?\}|\$\{[
 _FLOAT = re.compile(r"[+-]?(?:(?:0|[1-9]\d{0,30})?\.\d+|\d\.?\d*[eE][+-]?\d{1,2})")
 # Under these keys a number with a dot is text: the revision 1.10 is not 1.1.
 _TEXT_KEY = re.compile(
-    r"(?:^|[-_.])(?:revision|version|name|tags|variant|model|tokenizer|image|venv|patch|key|token|issue|description"
+    r"(?:^|[-_.])(?:revision|version|name|tags|variant|model|tokenizer|image|venv|vllm|patch|key|token|issue|description"
     r"|command|entrypoint|script|replay|text|prompt|ask|content|stop)$"
 )
 _SENT_AS_WRITTEN = {"messages", "extra_body"}

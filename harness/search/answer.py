@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from harness.base.terms import Variation
-from harness.search import hints, shape
+from harness.search import ends, hints, shape
 from harness.search.evidence import Evidence
 from harness.search.explanations import Prior, Sample
 from harness.search.model import Purpose
@@ -72,8 +72,10 @@ def _first_edge(evidence: Evidence, samples: list[Sample], prior: Prior, live: i
     """Return the lowest edge of values that have each only passed or only failed, weighed by its own two sides."""
     edges = shape.edges(shape.runs_of(evidence.passing_values, failing))
     if not edges:
-        posterior = Posterior(samples, prior, live)
-        return Answer(None, min(failing), posterior.of_no_edge, posterior)
+        # Where later builds no longer start, the last one that fails is the one to confirm.
+        step = -1 if evidence.problem.versions and ends.first_without_answer(evidence, 1) is not None else 1
+        posterior = Posterior(samples, prior, live, step)
+        return Answer(None, min(failing) if step > 0 else max(failing), posterior.of_no_edge, posterior)
     edge = edges[0]
     sides = {*edge.passing, *edge.failing}
     posterior = Posterior([sample for sample in samples if sample.value in sides], prior, live, edge.step)

@@ -1,5 +1,6 @@
 """Closes the gap of one edge, for as long as each value has only passed or only failed."""
 
+from collections.abc import Iterable
 from itertools import pairwise
 
 from harness.search import hints, prices
@@ -27,16 +28,26 @@ def narrow(evidence: Evidence, edge: Edge) -> Trial | None:
 
 def value_between(evidence: Evidence, passes_at: int, fails_at: int) -> int | None:
     """Return the best value to try between two, stepping around untestable ones, or None if none is left."""
-    blocked = _blocked_between(evidence, passes_at, fails_at)
+    blocked = [value for value in _blocked_between(evidence, passes_at, fails_at) if value not in evidence.absent]
     gaps = list(pairwise([passes_at, *blocked, fails_at]))
     if len(blocked) >= _FEW_BLOCKED and abs(blocked[-1] - blocked[0]) > _SHORT_STRETCH:
         gaps = [gaps[0], gaps[-1]]
+    if abs(fails_at - passes_at) <= evidence.problem.tolerance:
+        return None
+    if evidence.absent:
+        return middle_build(evidence, gaps)
     near, far = max(gaps, key=lambda gap: abs(gap[1] - gap[0]))
-    width = abs(far - near)
-    if width == 1 or abs(fails_at - passes_at) <= evidence.problem.tolerance:
+    if (width := abs(far - near)) == 1:
         return None
     step = min(width // 2 if blocked else _step(evidence, passes_at, width), width - 1)
     return near + step if fails_at > passes_at else near - step
+
+
+def middle_build(evidence: Evidence, gaps: Iterable[tuple[int, int]]) -> int | None:
+    """Return the middle one of the builds in the gap that has the most, without those known to be absent."""
+    inside = ([value for value in range(min(gap) + 1, max(gap)) if value not in evidence.absent] for gap in gaps)
+    builds = max(inside, key=len, default=[])
+    return builds[len(builds) // 2] if builds else None
 
 
 def _follow(evidence: Evidence, edge: Edge, hint: Hint) -> Trial | None:

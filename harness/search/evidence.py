@@ -71,6 +71,11 @@ class Evidence:
         return sorted({seen.value for seen in self.observations if seen.trouble} & self.blocked)
 
     @cached_property
+    def absent(self) -> set[int]:
+        """Values whose build does not exist. Finding that out costs neither an install nor a boot."""
+        return {seen.value for seen in self.observations if seen.absent} & self.blocked
+
+    @cached_property
     def anchor(self) -> int | None:
         """A value that is known to pass, to witness others with: the lowest rung that has, if there is one."""
         failures = Counter(f.value for f in self.all_failures)

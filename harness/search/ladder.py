@@ -77,7 +77,7 @@ def clear_known_failure(evidence: Evidence) -> Trial | None:
 def around_blocked_end(evidence: Evidence) -> Trial | None:
     """Try values next to an end rung that cannot answer, or all up to the next rung would stay unseen."""
     rungs, answered = evidence.problem.rungs, evidence.passing_values | evidence.failing_values
-    if not answered or evidence.problem.scan:
+    if not answered or evidence.problem.scan or evidence.problem.versions:
         return None
     if evidence.failures:
         # All that answered has failed, and a passing value may lie just below.

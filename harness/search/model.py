@@ -47,7 +47,7 @@ class Problem:
     midpoint: bool = False  # the baseline: no prices and no hints
     limits: tuple[int, ...] = ()  # each the first value at which some limit in a config is exceeded
     accumulates: bool = False  # a value is an amount of traffic, so each probe needs a server of its own
-    versions: bool = False  # every value is a rung, and yet they are in order, as a list of releases is
+    versions: bool = False  # the values are builds, in order. The search starts from the first rung and the last
     first_failure: bool = False  # stop there
     last_boundary: Hint | None = None  # what the last run found
     reaches: tuple[int, ...] = ()  # of a length: how far past it a request may read
@@ -114,6 +114,7 @@ class Observation:
     token_seconds: float = 0  # for each generated token after the first
     boot_seconds: float = 0
     trouble: bool = False  # of a skip: the host or the harness stood in the way
+    absent: bool = False  # of a skip: its build does not exist, which says nothing of the builds beside it
     at_boot: bool = False  # the server never came up
     # Of a failure:
     signature: str = ""

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import takewhile
 
 from harness.base.terms import Conclusion
-from harness.search import bisection, confirm, cumulative, extent, hints, ladder, noisy, shape, verdicts, witness
+from harness.search import bisection, confirm, cumulative, ends, extent, hints, ladder, noisy, shape, verdicts, witness
 from harness.search.answer import Answer, best_answer
 from harness.search.evidence import Evidence
 from harness.search.model import MOST_WASTED, Failed, Observation, Problem, Purpose, Score, Trial, Verdict
@@ -30,6 +30,7 @@ def decide(problem: Problem, observations: Sequence[Observation], live: bool) ->
         or ladder.while_it_is_up(evidence)
         or ladder.try_limit(evidence)
         or ladder.climb(evidence)
+        or ends.find(evidence)
         or ladder.around_blocked_end(evidence)
         or ladder.clear_known_failure(evidence)
         or _pin_down(evidence)

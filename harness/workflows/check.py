@@ -4,9 +4,11 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from harness.base.files import cache_root
 from harness.base.redact import Redactor
 from harness.models.configs import Configs
 from harness.models.warnings import ConfigWarning, config_warnings
+from harness.runtime.builds.catalog import Catalog
 from harness.runtime.node import gpus, memory_cap
 from harness.runtime.protocol import Runtime
 from harness.scenario import axes
@@ -35,7 +37,9 @@ class Check(BaseModel, frozen=True):
     notes: list[str]
 
 
-def check_scenario(scenario: Scenario, runtime: Runtime, configs: Configs, redactor: Redactor) -> Check:
+def check_scenario(
+    scenario: Scenario, runtime: Runtime, catalog: Catalog, configs: Configs, redactor: Redactor
+) -> Check:
     """Return each variant's launch and limits, and the warnings from the models' configs at every rung."""
     launches, axis, here = [], scenario.axis, gpus.discover()
     notes = []
@@ -55,7 +59,7 @@ def check_scenario(scenario: Scenario, runtime: Runtime, configs: Configs, redac
         server = memory_cap.capped(point.server, here)
         if server != point.server:
             notes = [memory_cap.NOTE]
-        launch = runtime.describe(server)
+        launch = runtime.describe(catalog.located(server))
         launches.append(
             CheckedLaunch(
                 variant=variant,
@@ -66,6 +70,8 @@ def check_scenario(scenario: Scenario, runtime: Runtime, configs: Configs, redac
                 derived_from={name: model.source for name, model in models.items() if model and model.source},
             )
         )
+    if not all(map(catalog.is_installed, axes.servers(scenario))):
+        notes.append(f"a run installs vLLM into {cache_root()}")
     if scenario.hunt:
         notes.append("this scenario hunts, so it chooses its own traffic and has no ladder")
     found = {"launches": launches, "warnings": list(dict.fromkeys(warnings.values())), "unread": configs.unread}

@@ -85,6 +85,7 @@ def check_machine(files: Sequence[SuiteFile], image: str | None, options: Option
     for build in builds:
         if isinstance(build.runtime, ProcessRuntime):
             yield from _check_program(build, build.runtime)
+    yield from _check_installs(scenarios, options)
     yield from _check_nodes(scenarios, options)
     yield from _check_disks()
     yield _check_login()
@@ -98,12 +99,25 @@ def _builds(scenarios: Sequence[Scenario], options: Options) -> list[_Build]:
         runtime = options.runtime_for(scenario)
         runtime = runtime.head if isinstance(runtime, ClusterRuntime) else runtime
         fitting = allocation.fitting(scenario.needs, options.gpus_for(scenario) or [])
-        for server in axes.servers(scenario):
+        catalog = options.catalog_for(runtime)
+        for server in map(catalog.located, filter(catalog.is_installed, axes.servers(scenario))):
             name = (server.image if runtime.traits.runs_image else server.venv) or server.command[0]
             gpus = fitting if gpu_count.uses_gpus(server) else []
             if server.image or not runtime.traits.runs_image:
                 found.setdefault((name, bool(gpus)), _Build(name, runtime, server, gpus))
     return list(found.values())
+
+
+def _check_installs(scenarios: Sequence[Scenario], options: Options) -> Iterator[Item]:
+    """Name each `vllm` that could not be checked, because it is a wheel that no run has installed."""
+    lacking = {
+        server.vllm
+        for scenario in scenarios
+        for server in axes.servers(scenario)
+        if not options.catalog_for(options.runtime_for(scenario)).is_installed(server)
+    }
+    for name in sorted(map(str, lacking)):
+        yield Item("warning", f"vLLM {name}", "is not installed yet, so it was not checked", "a run installs it")
 
 
 def _check_gpus(gpus: list[Gpu] | None) -> Item:
@@ -225,7 +239,8 @@ def _check_nodes(scenarios: Sequence[Scenario], options: Options) -> Iterator[It
     for scenario in scenarios:
         if isinstance(runtime := options.runtime_for(scenario), ClusterRuntime):
             with _as_problem(f"nodes of {scenario.name}") as problems:
-                for server in axes.servers(scenario):
+                catalog = options.catalog_for(runtime)
+                for server in map(catalog.located, filter(catalog.is_installed, axes.servers(scenario))):
                     for rank in range(1, server.nodes or 1):
                         runtime.check(server, rank)
             yield from problems or [

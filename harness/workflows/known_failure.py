@@ -1,7 +1,8 @@
 """What a run must show before it may call a known failure gone, as a nightly run or `--git-bisect` does.
 
 The last run that failed gives the rate. Without one, `expect` or `look_for` may say that the failure is of a kind that
-varies. `--git-bisect` assumes that it varies, unless it is named as one that does not.
+varies. `--git-bisect` assumes that it varies, unless it is named as one that does not. A ladder over `vllm` is
+run because its last build is thought to fail, so that build is held to the same rule.
 """
 
 from harness.base.terms import Conclusion, Kind, Symptom
@@ -10,7 +11,7 @@ from harness.records.events import Planned
 from harness.records.expectations import expected_failing_points, expects_failure, relevant_to
 from harness.records.result import Finding
 from harness.runner.options import Job
-from harness.scenario import axes
+from harness.scenario import axes, versions
 from harness.scenario.schema import FailurePattern
 from harness.search.chance import Clearance, clearance
 from harness.search.model import KnownFailure
@@ -29,7 +30,7 @@ def known_failure(planned: Planned, job: Job, last: Finding | None) -> KnownFail
     needed: Clearance | None
     if last and last.failure:
         needed, values = clearance_of(last), [last.always_fails_from, last.fails_at]
-    elif expected or job.options.git_bisect:
+    elif expected or job.options.git_bisect or job.scenario.axis == versions.AXIS:
         patterns = [job.scenario.look_for, *(item.failure for item in expected)]
         conclusions = {item.conclusion for item in expected}
         needed, values = _assumed(patterns, conclusions, job), expected_failing_points(expected)

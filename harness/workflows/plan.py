@@ -25,15 +25,18 @@ from harness.search.model import Hint, Problem
 from harness.workflows.known_failure import known_failure
 
 
-def plan(job: Job, variant: int, resolved: Mapping[str, Any] | None = None) -> Planned:
+def plan(job: Job, variant: int, resolved: Mapping[str, Any] | None = None, builds: list[str] | None = None) -> Planned:
     """Plan the search of one variant.
 
     `resolved` is what a live server says of its settings. An axis of lengths or of concurrency is planned
-    provisionally without that, and again once the first server is up.
+    provisionally without that, and again once the first server is up. `builds` are those of a ladder over `vllm`.
     """
     scenario, axis, settings = job.scenario, job.scenario.axis, axes.variants(job.scenario)[variant]
     base, values = axes.point_at(scenario, settings), scenario.ladder[axis] if axis else [None]
     last = next((old for old in job.options.earlier if (old.variant, old.axis) == (settings, axis)), None)
+    if builds:  # only its ends are rungs, so that nothing else is installed if they agree
+        rungs = list(range(len(builds))) if scenario.scan else sorted({0, len(builds) - 1})
+        return _with_earlier(Planned(variant=variant, problem=_problem(job, base, rungs), listed=builds), job, last)
     if not (axis and axes.has_values_between(axis, values)):
         problem = replace(_problem(job, base, range(len(values))), tolerance=1)
         return _with_earlier(Planned(variant=variant, problem=problem, listed=values), job, last)

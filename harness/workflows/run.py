@@ -22,6 +22,7 @@ from harness.runner.runner import Runner, open_runner
 from harness.scenario.load import to_yaml
 from harness.scenario.schema import Scenario
 from harness.workflows.bisect import bisect
+from harness.workflows.builds import builds_of_ladder, with_turn
 from harness.workflows.check import check_scenario
 from harness.workflows.diagnose import diagnose
 from harness.workflows.model_baseline import against_model_baseline
@@ -77,7 +78,7 @@ def _run_all(runner: Runner) -> None:
 def _record_warnings(runner: Runner) -> None:
     """Journal what `crashladder check` would say."""
     job = runner.job
-    check = check_scenario(job.scenario, job.runtime, job.configs, runner.redactor)
+    check = check_scenario(job.scenario, job.runtime, job.catalog, job.configs, runner.redactor)
     unread = [f"no hints from {model}, whose config could not be read: {why}" for model, why in check.unread.items()]
     masked = [MASKED] if runner.state.started.masked_request else []
     for note in job.notes + unread + masked:
@@ -89,8 +90,9 @@ def _record_warnings(runner: Runner) -> None:
 def _bisect_all(runner: Runner) -> None:
     """Bisect each variant that has no answer yet, or one with a wider bracket than is now asked for."""
     job, state = runner.job, runner.state
+    builds = builds_of_ladder(runner)
     plans = [
-        plan(job, variant)
+        plan(job, variant, builds=builds)
         for variant in range(len(state.started.variants))
         if not state.is_settled(variant) or state.findings[variant].tolerance > job.options.tolerance
     ]
@@ -102,7 +104,7 @@ def _bisect_all(runner: Runner) -> None:
         ):
             runner.obstacle(point_at(job.scenario, planned, rung).server)
     for planned, then in zip_longest(plans, plans[1:]):
-        finding = bisect(runner, planned, then)
+        finding = with_turn(runner, planned, bisect(runner, planned, then))
         if case := case_of(state, planned.variant, finding):
             finding = against_model_baseline(Retester(runner, case), finding)
         doubt = doubt_about_fix(runner, planned.variant, finding)

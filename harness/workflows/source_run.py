@@ -10,6 +10,7 @@ from harness.base.redact import Redactor
 from harness.records.exactness import differences
 from harness.records.result import Finding, Result
 from harness.records.state import RunState
+from harness.runner.options import Job
 from harness.runtime.node.host import Host
 from harness.runtime.protocol import Runtime
 from harness.runtime.traits import TRAITS
@@ -53,33 +54,36 @@ def require_repeatable(
 
 
 def same_runtime(result: Result, launcher: str | None) -> str | None:
-    """Return the --runtime with which servers start as they did in the run. An image needs none."""
+    """Return the --runtime with which servers start as they did in the run. A launcher needs none."""
     traits = TRAITS[result.runtime]
     if not traits.starts_server:
         raise UsageError("that run probed a server that crashladder did not start, so it cannot start one like it")
     if traits.needs_launcher and not launcher:
         raise UsageError("that run used a launcher; give it with --launcher")
-    return None if traits.runs_image else traits.name
+    return None if traits.runs_image and launcher else traits.name
 
 
-def pinned_image(finding: Finding, result: Result) -> dict[str, Any]:
-    """Return the setting that pins the run's image by digest, since a tag such as `nightly` may have moved."""
+def pinned_build(finding: Finding, result: Result) -> dict[str, Any]:
+    """Return the setting that pins the run's build by digest or commit, since `nightly` or a tag may have moved."""
     facts = finding.environment
-    is_pinned = facts and facts.digest and finding.axis != "image" and TRAITS[result.runtime].uses_docker
-    return {"image": facts.digest} if facts and is_pinned else {}
+    if facts is None or finding.axis in {"image", "vllm"}:
+        return {}
+    if facts.digest and TRAITS[result.runtime].uses_docker:
+        return {"image": facts.digest}
+    return {"vllm": facts.commit} if facts.vllm and facts.commit else {}
 
 
-def preview(folder: Path, run: RunState, runtime: Runtime) -> str | None:
+def preview(folder: Path, run: RunState, job: Job) -> str | None:
     """Say what a run folder from another machine would run here. Return None for a run of this machine."""
     if run.started.host.machine == Host.this().machine:
         return None
     scenario = load_with(folder / "scenario.yaml", None, read := Unfilled())
     servers, leaves = axes.servers(scenario), input_files.all_leaves(scenario)
-    cautions = [text for server in servers for text in _hazards(server, runtime)]
+    cautions = [text for server in servers for text in _hazards(server, job.runtime)]
     cautions += [f"its workload runs a program here: {' '.join(each.script)}" for _, each in leaves if each.script]
     cautions += [f"it reads your file {file}" for file in input_files.files_of(scenario)]
     cautions += [f"it reads your variable {name}" for name in read]
-    launches = (f"  {runtime.describe(server)}" for server in servers)
+    launches = (f"  {job.runtime.describe(job.catalog.located(server))}" for server in servers)
     lines = ["This run is from another machine. It starts:", *launches, *(f"caution: {each}" for each in cautions)]
     return "\n".join(dict.fromkeys(lines))
 

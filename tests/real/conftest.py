@@ -43,7 +43,7 @@ def smol(cpu):
     draft = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 4}
     args = base.args | {"max-num-seqs": 4}
     return {
-        "venv": base.venv,
+        "vllm": base.vllm,
         "model": model,
         "max_model_len": 2048,
         "speculative": draft,

@@ -3,7 +3,6 @@
 import pytest
 
 import harness
-from harness.workflows import demo
 from tests.support import ROOT, command
 
 pytestmark = [pytest.mark.long, pytest.mark.usefixtures("cpu")]
@@ -11,10 +10,9 @@ pytestmark = [pytest.mark.long, pytest.mark.usefixtures("cpu")]
 
 def test_two_releases_fail_alike_and_compare_says_so():
     for version in ("0.29.0", "0.32.0"):
-        demo.set_up(print, version)
-        settings = ["--set", f"venv={demo.venv_of(version)}"]
+        settings = ["--set", f"vllm={version}"]
         done = command("run", ROOT / "scenarios", "--tag", "cpu", *settings, "--out", f"results/{version}")
-        assert done.returncode == 1, done.stderr
+        assert done.returncode == 0, done.stderr
     print(command("compare", "results/0.29.0", "results/0.32.0").stdout)
     frame = harness.compare("results/0.29.0", "results/0.32.0").set_index("scenario")
     assert set(zip(frame["build_before"], frame["build_after"], strict=True)) == {("0.29.0", "0.32.0")}

@@ -164,7 +164,7 @@ def test_the_short_draft_is_bisected_over_two_hosts(hosts, cpu, in_docker):
 
 def plain(cpu, **server):
     base = harness.load_scenario(ROOT / "scenarios/cpu-overlong-max-model-len.yaml").server
-    own = {"venv": base.venv, "model": str(cpu / "models/target"), "args": base.args, "env": base.env, "nodes": 2}
+    own = {"vllm": base.vllm, "model": str(cpu / "models/target"), "args": base.args, "env": base.env, "nodes": 2}
     Path("plain.yaml").write_text(
         json.dumps({"server": own | server, "request": {"prompt_tokens": 64, "max_tokens": 4}})
     )

@@ -15,6 +15,7 @@ from uv import find_uv_bin
 
 import harness
 from harness.base.files import made_once
+from harness.runtime.builds import community
 from harness.scenario import examples
 from harness.workflows import demo
 from tests.hub import COMMIT, fill_cache
@@ -120,7 +121,14 @@ def vllms_tests(version):
                 if name.startswith("tests/") and name.endswith(".py"):
                     (folder / name).parent.mkdir(parents=True, exist_ok=True)
                     (folder / name).write_bytes(archive.extractfile(member).read())
-        install = [find_uv_bin(), "pip", "install", "--quiet", "--python", demo.venv_of(version) / "bin" / "python"]
+        install = [
+            find_uv_bin(),
+            "pip",
+            "install",
+            "--quiet",
+            "--python",
+            community.venv_of(version) / "bin" / "python",
+        ]
         subprocess.run([*install, "--target", folder, "pytest"], env={"UV_SYSTEM_CERTS": "1", **os.environ}, check=True)
 
     return made_once("tests/vllm-source", version, build)
@@ -129,7 +137,7 @@ def vllms_tests(version):
 def run_in_vllms_repository(file, version, **variables):
     """Run a test with a release's own RemoteOpenAIServer, and return how each case ended."""
     demo.set_up(print, version)
-    programs = demo.venv_of(version) / "bin"
+    programs = community.venv_of(version) / "bin"
     # RemoteOpenAIServer names no host, and vLLM would listen on every address.
     (wrapper := Path(version, "vllm").absolute()).parent.mkdir(exist_ok=True)
     wrapper.write_text(f'#!/bin/sh\nexec {programs}/vllm "$@" --host 127.0.0.1\n')

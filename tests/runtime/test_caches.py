@@ -6,6 +6,7 @@ import shutil
 from harness.base.files import cache_root, cpu_rig
 from harness.models import mirror
 from harness.runtime.builds import caches
+from harness.runtime.builds.build import Build
 from harness.runtime.builds.compile_cache import CompileCache
 from harness.scenario.schema import Server
 from tests.forked import command
@@ -13,7 +14,7 @@ from tests.hub import fill_cache
 
 
 def compiled(model):
-    (cache := CompileCache.of(Server(model=model), "build")).make()
+    (cache := CompileCache.of(Server(model=model), Build(program="vllm"))).make()
     (cache.graphs / "graph").write_text("code")
     return cache
 

@@ -27,7 +27,7 @@ CLASSES = {
     r"Qwen3\.\d": "Qwen3_5ForConditionalGeneration",
     r"Qwen2\.5": "Qwen2ForCausalLM",
 }
-UNTAGGED = {"spark-gdn-gather": "0.20.1", "cpu-null-block-hang": "0.27.1"}
+UNTAGGED = {"spark-gdn-gather": "0.20.1"}
 
 
 def flags_of(words):
@@ -85,7 +85,7 @@ def test_a_scenario_fits_its_own_release_and_if_it_runs_nightly_the_newest(name)
     scenario = harness.load_scenario(examples.find(name))
     tag = re.search(r":v([\d.]+)", scenario.server.image or "")
     versions = [
-        tag[1] if tag else UNTAGGED.get(name, "0.29.0"),
+        tag[1] if tag else scenario.server.vllm or UNTAGGED[name],
         *([NEWEST] if {"gpu", "hunt"} & {*scenario.tags} else []),
     ]
     used = set().union(*map(names_used, axes.servers(scenario)))

@@ -12,7 +12,7 @@ from harness.workflows import demo
     [("cpu-short-draft", "0.29.0"), ("null-block-hang", "0.27.1"), ("cpu-null-block-hang", "0.27.1")],
 )
 def test_an_example_gets_the_vllm_that_it_names(name, version):
-    assert demo.version_for(harness.load_scenario(demo.example(name))) == version
+    assert harness.load_scenario(demo.example(name)).server.vllm == version
 
 
 def test_a_scenario_for_a_gpu_is_no_demo():

@@ -23,6 +23,7 @@ from harness.report.repro.script import main_case
 from harness.report.repro.sent import Sent, sent_by
 from harness.report.templating import TEMPLATES
 from harness.runtime.traits import TRAITS
+from harness.scenario.axes import VERSION_AXES
 from harness.scenario.schema import Scenario
 
 MOST_LINES = 80
@@ -100,7 +101,8 @@ class _Writer:
         self._result, self._finding, self._case = result, finding, case
         self._scenario, self._mask = Scenario.model_validate(result.settings), facts.mask_for(result)
         sent = [sent_by(saved, self._scenario, finding, case, self._mask) for saved in (*case.history, case.failing)]
-        passing = case.passing and sent_by(case.passing, self._scenario, finding, case, self._mask)
+        other = None if finding.axis in VERSION_AXES else case.passing  # a test runs on one build
+        passing = other and sent_by(other, self._scenario, finding, case, self._mask)
         self._sent, alone = sent, self._side(sent, counted=False)
         both = (self._with_passing(passing, counted=counted) for counted in (False, True) if passing)
         self._test = next(filter(None, both), alone)

@@ -45,7 +45,9 @@ def main_case(result: Result) -> tuple[Finding, Case]:
     case = result.cases[result.findings.index(finding)] if finding else None
     if finding is None or finding.failure is None or case is None:
         raise UsageError(f"the run in {result.folder} has no failure to repeat")
-    return finding, case
+    # Its reader has one vLLM, so the other side of a ladder over builds could not pass.
+    is_another_program = finding.axis in {"vllm", "venv"} and not TRAITS[result.runtime].runs_image
+    return finding, case.model_copy(update={"passing": None}) if is_another_program else case
 
 
 def render_repro(result: Result) -> str:
@@ -120,6 +122,8 @@ def _header(result: Result, finding: Finding) -> Iterator[str]:
     if changed := list(facts.copies_in_launch(finding)):
         yield f"It makes a copy of {wording.listed(changed)}."
     yield wording.verdict(finding)
+    if finding.environment and finding.environment.vllm:
+        yield f"It failed on vLLM {finding.build.name}."
     if finding.failure and finding.failure.symptom == Symptom.HOST_RESET:
         yield wording.RESETS_THE_HOST
 

@@ -1,4 +1,4 @@
-"""Lists and prunes the parts of crashladder's cache that grow: compiled code, and the mirrors of model caches."""
+"""Lists and prunes the parts of crashladder's cache that grow: builds of vLLM, compiled code, and mirrors of models."""
 
 import fcntl
 import os
@@ -11,11 +11,19 @@ from pathlib import Path
 from harness.base.errors import UntestableError
 from harness.base.files import cache_root, short_hash
 from harness.models import mirror
-from harness.runtime.builds import compile_cache
+from harness.runtime.builds import compile_cache, repository, venvs
 
 # The cache may be a folder that holds other things, so only the names that crashladder makes are listed.
 _HASH = "[0-9a-f]" * 16
-_PLACES = {"compiled code": f"{compile_cache.KIND}/{_HASH}/*{_HASH}", "models": f"{mirror.KIND}/{_HASH}"}
+_PLACES = {
+    f"{compile_cache.KIND}/{_HASH}/*{_HASH}": "compiled code",
+    f"{mirror.KIND}/{_HASH}": "models",
+    f"{venvs.KIND}/*-{_HASH}": "vLLM",
+    "cpu/venv": "vLLM",
+    "cpu/venv-0.*": "vLLM",
+    f"{venvs.DOWNLOADS}/{_HASH}": "packages",
+    f"{repository.KIND}/{_HASH}": "git history",
+}
 
 
 @dataclass(frozen=True)
@@ -24,14 +32,14 @@ class Entry:
 
     kind: str
     path: Path
-    size: int  # bytes, without what this user may not read
+    size: int  # bytes, without what this user may not read. Folders that link to one file share its size
     used: float  # when a run last used it, in seconds since the epoch
 
 
 def entries() -> list[Entry]:
     """Return this user's folders in the cache, least recently used first."""
     found = []
-    for kind, pattern in _PLACES.items():
+    for pattern, kind in _PLACES.items():
         with suppress(OSError):
             for path in cache_root().glob(pattern):
                 if (stat := path.lstat()).st_uid == os.geteuid() and path.is_dir() and not path.is_symlink():
@@ -108,5 +116,5 @@ def _size(folder: Path) -> int:
     total = 0
     for parent, _, names in os.walk(folder):
         with suppress(OSError):  # a live server has renamed a file
-            total += sum(Path(parent, name).lstat().st_size for name in names)
+            total += sum((stat := Path(parent, name).lstat()).st_size // stat.st_nlink for name in names)
     return total

@@ -12,6 +12,7 @@ from harness.base.terms import Say
 from harness.models import hub
 from harness.models.configs import Configs
 from harness.runtime.builds import patches
+from harness.runtime.builds.catalog import Catalog
 from harness.runtime.environment import Environment, ModelFacts
 from harness.runtime.node.host import Host
 from harness.runtime.protocol import Handle, Runtime
@@ -35,8 +36,8 @@ print(json.dumps({"commit": commit, "installed": [root, times]}))
 _LONGEST = 20_000  # characters of collect_env; a machine with eight GPUs gives about half that
 
 
-def from_settings(server: Server, handle: Handle, configs: Configs) -> Environment:
-    """Return the image, models and patches of a server, without running anything."""
+def from_settings(server: Server, handle: Handle, configs: Configs, catalog: Catalog) -> Environment:
+    """Return the build, models and patches of a server, without running anything."""
     limits = configs.limits(server)
     roles = (("target", limits.target, server.target_config), ("draft", limits.draft, server.draft_config))
     models = [
@@ -47,13 +48,14 @@ def from_settings(server: Server, handle: Handle, configs: Configs) -> Environme
     ]
     ran = handle.get("digest") or handle.get("image")
     digest = ran if "sha256:" in (ran or "") else None  # a launcher knows an image by its name or file alone
-    return Environment(
-        image=server.image if ran else None,
+    known = Environment(
+        image=catalog.located(server).image if ran else None,
         digest=digest,
         models=tuple(models),
         patches=input_files.hashes(server.patch),
         diffs=patches.texts(server),
     )
+    return known.model_copy(update=catalog.facts(server))
 
 
 def ask(
@@ -80,7 +82,7 @@ def ask(
             with suppress(OSError):
                 kept.parent.mkdir(parents=True, exist_ok=True)
                 kept.write_text(text)
-    return so_far.model_copy(update={"commit": located["commit"] or None, "collect_env": text or None})
+    return so_far.model_copy(update={"commit": located["commit"] or so_far.commit, "collect_env": text or None})
 
 
 def _inherited() -> dict[str, str]:

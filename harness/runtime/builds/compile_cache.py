@@ -11,6 +11,7 @@ from pathlib import Path, PurePath
 
 from harness.base.files import cache_root, short_hash
 from harness.base.redact import is_secret
+from harness.runtime.builds.build import Build
 from harness.scenario.schema import Server
 from harness.scenario.serve import flags
 
@@ -28,14 +29,17 @@ class CompileCache:
     kernels: Path
 
     @classmethod
-    def of(cls, server: Server, build: str) -> "CompileCache":
-        """Return the folders of a server. `build` identifies the vLLM: an image's id or a program's path."""
+    def of(cls, server: Server, build: Build) -> "CompileCache":
+        """Return the folders of a server."""
         env = sorted((name, value) for name, value in server.env.items() if not is_secret(name, value))
         # Over several nodes, each boot has a new port for its members.
         steady = server.model_copy(
             update={"args": {f: value for f, value in server.args.items() if f != "master-port"}}
         )
-        parent, configuration = cache_root() / KIND / short_hash(build), [server.command, server.model, flags(steady)]
+        parent, configuration = (
+            cache_root() / KIND / short_hash(build.key),
+            [server.command, server.model, flags(steady)],
+        )
         # A variable can change a compiler's options, and one user of a container cannot write another's files.
         return cls(
             parent / short_hash([*configuration, env]), parent / f"kernels-{short_hash([env, server.container.user])}"

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 
-from harness.base.errors import UntestableError
+from harness.base.errors import MissingBuildError, OutOfReachError, UntestableError
 from harness.base.terms import Say
 from harness.models import hub
 from harness.models.overlay import changed_copy
 from harness.models.sources import sources
 from harness.runtime.builds import patches
+from harness.runtime.builds.catalog import Catalog
 from harness.runtime.protocol import Runtime
 from harness.scenario import gpu_count
 from harness.scenario.container import Volume
@@ -15,33 +16,46 @@ from harness.scenario.schema import Server
 
 
 class Preparer:
-    def __init__(self, runtime: Runtime, say: Say) -> None:
-        self._runtime, self._say = runtime, say
+    def __init__(self, runtime: Runtime, catalog: Catalog, say: Say) -> None:
+        self._runtime, self._catalog, self._say = runtime, catalog, say
         self._obstacles: dict[str, str | None] = {}
+        self._absent: set[str | None] = set()
         self._fetched: set[str] = set()
         self._patched: dict[str, tuple[Path, str]] = {}
 
     def obstacle(self, server: Server) -> str | None:
-        """Check and fetch what a server needs, once. Return why it cannot boot, or None if it can."""
+        """Check and fetch what a server needs, once. Return why it cannot boot, or None if it can.
+
+        Raises OutOfReachError if no other build could be fetched either.
+        """
         needs = _build(server) + repr((server.container, server.target_config, server.draft_config))
         needs += repr((server.args.get("load-format"), hub.own_cache(server)))
         needs += repr((server.nodes, gpu_count.ranks(server))) if server.nodes else ""
         if needs not in self._obstacles:
             try:
-                self._runtime.prepare(server, self._say)
+                self._catalog.fetch(server, self._say)
+                self._runtime.prepare(self._catalog.located(server), self._say)
                 self.prepared(server)
                 self._obstacles[needs] = None
                 self._fetched.add(_build(server))
+            except OutOfReachError:
+                raise
             except UntestableError as error:
                 self._obstacles[needs] = str(error)
+                self._absent |= {server.vllm} if isinstance(error, MissingBuildError) else set()
         return self._obstacles[needs]
+
+    def is_absent(self, server: Server) -> bool:
+        """Return True if the server's obstacle is that its vLLM has no wheel."""
+        return server.vllm in self._absent
 
     def is_ready(self, server: Server) -> bool:
         """Return True if a server can boot. An image or a model that was not needed so far is not fetched."""
         return _build(server) in self._fetched and self.obstacle(server) is None
 
     def prepared(self, server: Server) -> Server:
-        """Return the server pointed at its patched vLLM and changed models. Call `obstacle` first."""
+        """Return the server pointed at its build, its patched vLLM and its changed models. Call `obstacle` first."""
+        server = self._catalog.located(server)
         if self._runtime.ignores(("server", "patch")):
             return server
         (target, revision), *drafts = hub.models(server)
@@ -67,7 +81,9 @@ class Preparer:
 
 def _build(server: Server) -> str:
     """Return a key for what may take long to fetch or to make."""
-    return repr((server.image, server.venv, server.command, server.patch, *hub.models(server), sources(server)))
+    return repr(
+        (server.vllm, server.image, server.venv, server.command, server.patch, *hub.models(server), sources(server))
+    )
 
 
 def _mounting(server: Server, *folders: Path) -> Server:

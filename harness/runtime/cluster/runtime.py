@@ -15,6 +15,7 @@ from pathlib import Path, PurePosixPath
 from harness.base.errors import UntestableError
 from harness.base.terms import Say
 from harness.models import hub
+from harness.runtime.builds.build import Build
 from harness.runtime.builds.compile_cache import CompileCache
 from harness.runtime.cluster import sameness
 from harness.runtime.cluster.roster import Candidate, Node
@@ -157,7 +158,7 @@ class ClusterRuntime:
             options = [(flag, *(_read_only(word, models) for word in rest)) for flag, *rest in launch.options]
             launch = launch.model_copy(update={"image": image, "options": options})
             if not (server.container.user or user):  # only root can write to a new volume
-                cache, (volume, place) = CompileCache.of(server, image), _COMPILED
+                cache, (volume, place) = CompileCache.of(server, Build(digest=image)), _COMPILED
                 folders = (place / each.relative_to(each.parent.parent) for each in (cache.graphs, cache.kernels))
                 variables |= cache.variables(server, *folders)
                 launch = launch.model_copy(update={"options": (*launch.options, ("-v", f"{volume}:{place}"))})

@@ -14,6 +14,7 @@ from docker.types import DeviceRequest, Ulimit
 from harness.models import hub
 from harness.models.downloads import Downloads
 from harness.models.sources import sources
+from harness.runtime.builds.build import Build
 from harness.runtime.builds.compile_cache import CompileCache
 from harness.runtime.docker import local_files, network
 from harness.runtime.launch import Launch
@@ -138,7 +139,7 @@ class ContainerSpec:
 
     def compile_cache(self) -> CompileCache:
         """Return the host's folders for this launch's compiled code."""
-        return CompileCache.of(self.server, self.image.id)
+        return CompileCache.of(self.server, Build(digest=self.image.id))
 
     def own_folders(self) -> list[Path]:
         """Return the folders of crashladder's cache that the container writes to."""

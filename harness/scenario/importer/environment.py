@@ -52,7 +52,7 @@ def reconcile(text: str, launch: PastedLaunch, paste: Paste) -> None:
     if missing[_MOST_NOTES:]:
         launch.left_out.append(f"{len(missing) - _MOST_NOTES} more variables")
     if pins := dict.fromkeys(_PIN.findall(text)):
-        launch.cautions.append(f"the paste pins vLLM {', '.join(pins)}; the scenario installs nothing")
+        launch.cautions.append(f"the paste pins vLLM {', '.join(pins)}; to run that build, name it in server.vllm")
 
 
 def _masked(name: str, value: str) -> str:

@@ -87,7 +87,7 @@ def _launch_alone(scenario: Scenario) -> tuple[Scenario, list[str]]:
         raise UsageError(f"a hunt's matrix varies the server, and {unfit} is a setting of the traffic")
     axis, notes, point = scenario.axis, [], dict(scenario)
     if axis and axes.needs_boot(axis):
-        point["server"] = axes.point_at(scenario, {axis: scenario.ladder[axis][-1]}).server
+        point["server"] = axes.point_at(scenario, axes.fixed_rungs(scenario)[-1]).server
         notes.append(f"a hunt has no ladder, so {axis} has the value of its last rung")
     elif axis or scenario.workload != Workload():
         notes.append("a hunt chooses its own traffic, so the scenario's ladder and workload are not used")

@@ -63,12 +63,12 @@ def reduce(
     runtime = source_run.same_runtime(result, launcher)
     options = Options(runtime=runtime, launcher=launcher, gpus=gpus, risk_host_reset=risk_host_reset, servers=servers)
     job = Job(scenario, options, {"run": result.started, "reducing": case.variant})
-    if confirm and (preview := source_run.preview(source, state, job.runtime)):
+    if confirm and (preview := source_run.preview(source, state, job)):
         confirm(preview)
     folder = _folder(scenario, out, resume)
     with open_runner(folder / _TRIALS, job, on_progress) as runner:
         work, before = (
-            Work(runner, state, finding, case, source_run.pinned_image(finding, result)),
+            Work(runner, state, finding, case, source_run.pinned_build(finding, result)),
             len(runner.state.boots),
         )
         runner.execute(partial(work.reduce, max(boots - _boots_to_confirm(finding, case), 0)))

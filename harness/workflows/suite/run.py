@@ -2,11 +2,13 @@
 
 import json
 import os
+import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +16,12 @@ from harness.base import folders
 from harness.base.errors import ExitStatus, UntestableError, UsageError
 from harness.base.files import write_file
 from harness.base.signals import interruptible, uninterrupted
+from harness.base.text import show_duration
 from harness.records import past_runs
-from harness.records.comparisons import since
 from harness.records.hunt import Hunt
 from harness.records.past_runs import PastFinding
 from harness.records.result import Comparison, Finding, Result
-from harness.records.suite import Entry, Suite, status_of, worst
+from harness.records.suite import Entry, Suite, status_of
 from harness.report.suite import lines_of, render_junit, render_summary
 from harness.runner.options import Options
 from harness.runner.progress import Progress, Show
@@ -29,8 +31,11 @@ from harness.runtime.environment import Hardware
 from harness.runtime.node import allocation
 from harness.scenario import axes, gpu_count
 from harness.scenario.schema import Scenario
+from harness.scenario.versions import NIGHTLY
 from harness.workflows.suite import tasks
+from harness.workflows.suite.culprits import Inquiry, inquiry_for
 from harness.workflows.suite.ending import Ending
+from harness.workflows.suite.entries import hunt_entry, run_entry
 from harness.workflows.suite.selection import SuiteFile, select
 from harness.workflows.suite.slurm import on_cluster, require_slurm
 from harness.workflows.suite.tasks import Task
@@ -49,11 +54,15 @@ def run_suite(
     jobs: int = 1,
     slurm: bool = False,
     history: PathLike | None = None,
+    bisect_time: float | None = None,
     resume: bool = False,
     on_progress: Callable[[Progress], None] | None = None,
     **options: Any,
 ) -> Suite:
-    """Run scenario files and folders of them. `options` are those of `run`, and apply to each scenario."""
+    """Run scenario files and folders of them. `options` are those of `run`, and apply to each scenario.
+
+    Afterwards, for up to `bisect_time` seconds, it looks for the commit behind each failure that once passed.
+    """
     shared = Options(**options)
     if not 1 <= shard[0] <= shard[1] or jobs < 1:
         raise UsageError("a shard is (I, N) with I from 1 to N, and jobs is at least 1")
@@ -71,8 +80,10 @@ def run_suite(
     with interruptible(), folders.locked(folder):
         try:
             suite_run.load_history(history)
-            suite_run.run(jobs, load_site().slurm if slurm else None)
+            suite_run.run(jobs, cluster := load_site().slurm if slurm else None)
+            suite_run.bisect(bisect_time or 0, cluster)
         except KeyboardInterrupt:
+            suite_run.interrupted = True
             suite_run.end_unfinished(Ending(ExitStatus.INTERRUPTED, "the suite was interrupted"))
         except UntestableError as error:
             suite_run.end_unfinished(Ending.of(error))
@@ -106,8 +117,10 @@ class _SuiteRun:
         self._hunts: list[Hunt] = []
         self._notes: list[str] = []
         self._entries: dict[str, Entry] = {}
+        self._inquiries: dict[tuple[str, int], Inquiry] = {}  # by the scenario's folder and the variant
         self._started = datetime.now(UTC).isoformat(timespec="seconds")
         self._pins: dict[str, str] = {}
+        self.interrupted = False
         with suppress(OSError, ValueError, KeyError, TypeError):
             before = json.loads((folder / past_runs.SUITE_FILE).read_text())
             self._started, self._pins = str(before["started"]), dict(before["pins"])
@@ -137,6 +150,28 @@ class _SuiteRun:
             with uninterrupted():
                 self.save()
 
+        self._perform(todo, jobs, cluster, done)
+
+    def bisect(self, seconds: float, cluster: Slurm | None) -> None:
+        """Look for the commit behind each failure, tonight's first, until the time is up."""
+
+        def done(entry: Entry, index: int, inquiry: Inquiry, task: Task, ending: Ending) -> None:
+            with uninterrupted():
+                entry.bisections[index] = inquiry.bisection(ending.trouble)
+                self.save()
+
+        deadline = time.monotonic() + seconds
+        for name, index in sorted(
+            self._inquiries, key=lambda key: self._entries[key[0]].changes[key[1]] == Comparison.UNCHANGED
+        ):
+            entry, inquiry = self._entries[name], self._inquiries[name, index]
+            if entry.bisections[index].finished or (left := deadline - time.monotonic()) <= 0:
+                continue
+            self._show(Progress(line=f"{name}: looking for the commit, for up to {show_duration(left)}"))
+            task = replace(inquiry.task, options=replace(inquiry.task.options, max_time=round(left, 1) or left))
+            self._perform([task], 1, cluster, partial(done, entry, index, inquiry))
+
+    def _perform(self, todo: list[Task], jobs: int, cluster: Slurm | None, done: tasks.Done) -> None:
         if cluster:
             on_cluster(todo, cluster, self._folder / ".slurm", self._show, done)
         elif jobs > 1:
@@ -153,12 +188,12 @@ class _SuiteRun:
     def save(self) -> Suite:
         """Write suite.json, summary.md and junit.xml as they stand, so that they survive a power cut."""
         waiting = Ending(ExitStatus.UNTESTABLE, "it has not been run yet")
-        entries = [self._entries.get(name) or self._entry(file, waiting, None) for name, file in self._files.items()]
+        entries = [self._entries.get(name) or run_entry(file, waiting, None, ()) for name, file in self._files.items()]
         suite = Suite(
             started=self._started,
             pins=self._pins,
             entries=entries,
-            exit_status=status_of(entries),
+            exit_status=ExitStatus.INTERRUPTED if self.interrupted else status_of(entries),
             notes=self._notes,
             folder=self._folder,
         )
@@ -180,13 +215,17 @@ class _SuiteRun:
         return Task(scenario, folder, replace(options, pins=self._pins, earlier=earlier), known)
 
     def _pin_image(self, scenario: Scenario, *, by_engine: bool) -> None:
-        """Resolve the image's tag once, so that all scenarios use the same image even if the tag moves."""
+        """Resolve the image's tag or `nightly` once, so that all scenarios use the same build even if it moves."""
 
         def say(activity: str) -> None:
             self._show(Progress(activity=activity))
 
-        traits, image = self._options.runtime_for(scenario).traits, scenario.server.image
-        varied = "image" in axes.varied(scenario)
+        options = replace(self._options, pins=self._pins)
+        runtime = options.runtime_for(scenario)
+        for server in (server for server in axes.servers(scenario) if server.vllm == NIGHTLY):
+            options.catalog_for(runtime).pin_nightly(server, say, by_engine=by_engine)
+        traits, image = runtime.traits, scenario.server.image
+        varied = not {"image", "vllm"}.isdisjoint(axes.varied(scenario))
         if not traits.runs_image or not image or varied or image in self._pins or digests.is_fixed(image):
             return
         if traits.uses_docker and by_engine:
@@ -201,62 +240,26 @@ class _SuiteRun:
         if file.scenario and ending.status != ExitStatus.USAGE:
             with suppress(UsageError):
                 saved = tasks.saved_by(file.scenario, self._folder / file.folder)
-        entry = _hunt_entry(file, ending, saved) if isinstance(saved, Hunt) else self._entry(file, ending, saved)
+        entry = (
+            hunt_entry(file, ending, saved) if isinstance(saved, Hunt) else run_entry(file, ending, saved, self._past)
+        )
+        if entry.result and file.scenario:
+            entry = self._with_inquiries(entry, file.scenario, entry.result)
         self._entries[file.folder] = entry
         for line in lines_of(entry):
             name = f"{file.folder} {line.variant}".strip()
             self._show(Progress(activity="between scenarios", line=f"{name}: {line.outcome.words}. {line.verdict}"))
 
-    def _entry(self, file: SuiteFile, ending: Ending, result: Result | None) -> Entry:
-        """Return a scenario's entry, with its findings compared to `expect` and to the last run."""
-        outcomes = [Comparison.NOT_TESTED]
-        changes: list[Comparison | None] = [None]
-        if result:
-            before = past_runs.latest(self._past, result.scenario, result.hardware.label if result.hardware else "")
-            outcomes = [finding.outcome or Comparison.NOT_TESTED for finding in result.findings]
-            changes = [
-                next((since(old, now) for old in before if (old.variant, old.axis) == (now.variant, now.axis)), None)
-                for now in result.findings
-            ]
-        # A run that something else interrupted, such as a lost node, is unfinished. The suite was not interrupted.
-        own = result.exit_status if result else ExitStatus.OK
-        if own == ExitStatus.INTERRUPTED or (own == ExitStatus.OK and Comparison.NOT_TESTED in outcomes):
-            own = ExitStatus.UNTESTABLE
-        return Entry(
-            scenario=file.name,
-            folder=file.folder if result else None,
-            exit_status=worst([ending.status, own]),
-            outcomes=outcomes,
-            changes=changes,
-            trouble=ending.trouble,
-            note=ending.note,
-            hunts=file.hunts,
-            result=result,
-        )
-
-
-def _hunt_entry(file: SuiteFile, ending: Ending, hunt: Hunt) -> Entry:
-    """Return the entry of a scenario that hunted. It has regressed if it met a failure that is not known."""
-    own = ExitStatus.UNTESTABLE if hunt.exit_status == ExitStatus.INTERRUPTED else hunt.exit_status
-    # An interrupt hides a new failure from the hunt's own status.
-    is_new = any(not find.known for find in (*hunt.bugs, *hunt.strays))
-    status, trouble = worst([ending.status, ExitStatus.FAILED if is_new else own]), ending.trouble
-    if is_new:
-        outcome = Comparison.REGRESSED
-    elif hunt.skipped:
-        outcome = Comparison.SKIPPED
-    elif status:
-        outcome, trouble = Comparison.NOT_TESTED, trouble or hunt.stopped_because or ""
-    else:
-        outcome = Comparison.AS_EXPECTED
-    return Entry(
-        scenario=file.name,
-        folder=file.folder,
-        exit_status=status,
-        outcomes=[outcome],
-        changes=[None],
-        trouble=trouble,
-        note=ending.note,
-        hunts=True,
-        hunt=hunt,
-    )
+    def _with_inquiries(self, entry: Entry, scenario: Scenario, result: Result) -> Entry:
+        """Prepare the search for the commit behind each of an entry's failures, and add its command."""
+        bisections = {}
+        for index, (finding, case, trend) in enumerate(zip(result.findings, result.cases, entry.trends, strict=True)):
+            with suppress(UntestableError):  # a full disk must not cost the summary
+                found = (
+                    case
+                    and trend.streak
+                    and inquiry_for(scenario, finding, case, trend.streak, self._options, self._folder)
+                )
+                if found:
+                    self._inquiries[result.folder.name, index], bisections[index] = found, found.bisection()
+        return entry.model_copy(update={"bisections": bisections})

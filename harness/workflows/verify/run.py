@@ -75,14 +75,14 @@ def verify(
     )
     if ignored := [name for name in changes if job.runtime.ignores(axes.path_of(name))]:
         raise UsageError(f"the run used the {result.runtime} runtime, which ignores {ignored[0]}")
-    if confirm and (preview := source_run.preview(folder, state, job.runtime)):
+    if confirm and (preview := source_run.preview(folder, state, job)):
         confirm(preview)
     written = folders.for_run(f"verify-{scenario.name}", out, resume, journal.NAME, _FILES)
     proofs: dict[int, Proof] = {}
     with open_runner(written, job, on_progress) as runner:
         runner.execute(lambda: _prove_all(runner, result, state, changes, proofs))
         with uninterrupted():
-            warnings = check_scenario(changed, job.runtime, job.configs, runner.redactor).warnings
+            warnings = check_scenario(changed, job.runtime, job.catalog, job.configs, runner.redactor).warnings
             found = _verification(runner, result, proofs, [w.message for w in warnings if w.code == "config-override"])
             write_file(written / "verify.json", found.model_dump_json(indent=2) + "\n")
             write_file(written / "verify.md", render_verification(found, result, runner.state.private))
@@ -100,7 +100,7 @@ def _prove_all(
 
     def verifier(case: Case) -> Verifier:
         finding = result.findings[case.variant]
-        return Verifier(Retester(runner, case), run, finding, source_run.pinned_image(finding, result), changes)
+        return Verifier(Retester(runner, case), run, finding, source_run.pinned_build(finding, result), changes)
 
     cases = [case for case in result.cases if case]
     for case in cases:

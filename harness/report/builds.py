@@ -1,0 +1,59 @@
+"""Words for the builds that `vllm` names: where a failure begins or ends, and how to get one."""
+
+from collections.abc import Iterator
+
+from harness.base.text import Quote, count_of
+from harness.records.result import Finding, Turn
+from harness.runtime.builds.build import WHEELS, Build
+from harness.scenario import versions
+
+_MOST_NAMED = 8
+
+
+def named(build: Build, quote: Quote) -> str:
+    """Return a build's name, with its commit's subject and pull request."""
+    subject = f", {quote(build.subject)}" if build.subject else ""
+    return quote(build.name) + subject + (f" ({build.pull_request})" if build.pull_request else "")
+
+
+def sentence(turn: Turn, quote: Quote, *, confirmed: bool) -> str:
+    """Say which build is the first bad or the first fixed one, or the last that was seen to fail."""
+    noun = "commit" if turn.after.commit else "build" if turn.after.version == versions.NIGHTLY else "release"
+    if turn.kind == "unanswered":
+        return f"The last {noun} that was seen to have it is {named(turn.before, quote)}."
+    start = f"The first {'bad' if turn.kind == 'broken' else 'fixed'} {noun} {'is' if confirmed else 'may be'}"
+    if not turn.skipped:
+        return f"{start} {named(turn.after, quote)}."
+    nearest = "; ".join(named(build, quote) for build in turn.skipped[-_MOST_NAMED:])
+    more = f"; and {len(turn.skipped) - _MOST_NAMED} more" if len(turn.skipped) > _MOST_NAMED else ""
+    others = "the one" if len(turn.skipped) == 1 else f"one of the {len(turn.skipped)}"
+    return f"{start} {named(turn.after, quote)}, or else {others} skipped before it: {nearest}{more}."
+
+
+def remarks(finding: Finding, quote: Quote) -> Iterator[str]:
+    """Name the build at which the failure begins or ends, and anything else that changes there."""
+    if not (turn := finding.turn):
+        return
+    yield sentence(turn, quote, confirmed=finding.confirmed)
+    if turn.kind == "unanswered":
+        skipped = f", after {count_of(len(turn.skipped), 'build')} without a wheel," if turn.skipped else ""
+        yield f"The next{skipped} is {named(turn.after, quote)}. It gave no answer, which is no proof of a fix."
+    elif turn.packages:
+        more = f" and {len(turn.packages) - _MOST_NAMED} more" if len(turn.packages) > _MOST_NAMED else ""
+        listed = ", ".join(map(quote, turn.packages[:_MOST_NAMED]))
+        yield f"Other packages change there too, and may be the cause: {listed}{more}."
+
+
+def how_to_install(finding: Finding, quote: Quote) -> Iterator[str]:
+    """Tell the reader of a launch where its vLLM comes from, if crashladder installed it from a commit's wheel."""
+    ran = finding.environment
+    if ran and ran.vllm and ran.commit and not ran.image:
+        command = f"uv pip install vllm --extra-index-url {WHEELS}/{ran.laid_over or ran.commit}"
+        laid = f", with the Python files of {quote(ran.commit)} copied over it" if ran.laid_over else ""
+        yield f"Its vLLM is that of {quote(command)}{laid}."
+
+
+def next_step(finding: Finding) -> Iterator[str]:
+    """Say how to go on from two releases to the commits between them."""
+    if (turn := finding.turn) and turn.before.version and turn.after.version:
+        yield f"To find the commit, run it again with: --set vllm={turn.before.version}..{turn.after.version}"

@@ -1,0 +1,171 @@
+"""The top of a suite's summary: what changed tonight, and since when each failure has been there."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from urllib.parse import quote as in_url
+
+from harness.base.text import Quote, count_of, show_settings
+from harness.records.falls import Fall
+from harness.records.result import Comparison, Finding, Result
+from harness.records.suite import Bisection, Suite
+from harness.records.trends import Streak, Trend
+from harness.report import builds, facts, wording
+from harness.report.markup import block, bullets, code
+
+_IN_HEADLINE = 3
+_WHAT_MOVED = {  # the worst first
+    Comparison.REGRESSED: "{} regressed",
+    Comparison.DIFFERENT_FAILURE: "{} fails in another way",
+    Comparison.BOUNDARY_MOVED: "the boundary of {} moved",
+    Comparison.FIXED: "{} is fixed",
+}
+_FIGURES = {  # how each fell, the form of its number, and its unit
+    "acceptance_rate": ("acceptance of {} fell", ".0%", ""),
+    "tokens_per_second": ("the speed of {} fell", ".1f", " tokens/s"),
+    "ttft_seconds": ("the wait for the first token of {} grew", ".2f", " s"),
+}
+
+
+@dataclass(frozen=True)
+class _Item:
+    """One variant of one scenario."""
+
+    result: Result
+    finding: Finding
+    outcome: Comparison
+    trend: Trend
+    bisection: Bisection | None
+
+    def name(self, quote: Quote) -> str:
+        return facts.mask_for(self.result).text(
+            quote(f"{self.result.scenario} {show_settings(self.finding.variant)}".strip())
+        )
+
+    @property
+    def move(self) -> Comparison | None:
+        """How it differs from the last run or, without one, from what the scenario expects."""
+        moved = self.outcome if self.trend.before is None else self.trend.change
+        return moved if moved in _WHAT_MOVED else None
+
+    @property
+    def is_news(self) -> bool:
+        return bool(self.move or self.trend.falls)
+
+
+def lead(suite: Suite, quote: Quote) -> str:
+    """Say in one line what is new, or that nothing is. Return "" for a first run that was as expected."""
+    items = _items(suite)
+    news = [phrase for item in items for phrase in _news(item, quote)]
+    hunts = (entry for entry in suite.entries if entry.hunt and Comparison.REGRESSED in entry.outcomes)
+    if news := [*news, *(f"the hunt on {quote(entry.scenario)} met a new failure" for entry in hunts)]:
+        return _joined(news, "change")
+    if not any(item.trend.before and item.trend.is_answer for item in items):
+        return ""
+    untested = sum(entry.outcomes.count(Comparison.NOT_TESTED) for entry in suite.entries)
+    start = f"nothing new, but {untested} not tested" if untested else "nothing new"
+    still = [
+        f"{item.name(quote)} still fails, since {item.trend.streak.since[:10]}"
+        for item in items
+        if item.trend.streak and item.outcome in _WHAT_MOVED
+    ]
+    return "; ".join(filter(None, [start, _joined(still, "failure")]))
+
+
+def sections(suite: Suite, links: bool) -> Iterator[str]:
+    """Yield the paragraphs on each change, and then those on each failure that is not new."""
+    items = _items(suite)
+    old = [item for item in items if item.finding.saw_failure and not item.is_news]
+    old.sort(key=lambda item: item.outcome not in _WHAT_MOVED)
+    for heading, group in (
+        ("What changed", [item for item in items if item.is_news]),
+        ("Failures that are not new", old),
+    ):
+        yield f"## {heading}" if group else ""
+        for item in group:
+            yield from map(facts.mask_for(item.result).text, _about(item, links))
+
+
+def _items(suite: Suite) -> list[_Item]:
+    """Return each variant that has a run, with the worst change first."""
+    found = [
+        _Item(entry.result, finding, entry.outcomes[index], entry.trends[index], entry.bisections.get(index))
+        for entry in suite.entries
+        if entry.result
+        for index, finding in enumerate(entry.result.findings)
+    ]
+    return sorted(found, key=lambda item: [*_WHAT_MOVED, None].index(item.move))
+
+
+def _joined(phrases: list[str], noun: str) -> str:
+    more = len(phrases) - _IN_HEADLINE
+    return "; ".join([*phrases[:_IN_HEADLINE], *([f"and {count_of(more, f'more {noun}')}"] if more > 0 else [])])
+
+
+def _news(item: _Item, quote: Quote) -> Iterator[str]:
+    """Yield a phrase for each thing that has changed in a variant."""
+    name, streak = item.name(quote), item.trend.streak
+    if item.move == Comparison.REGRESSED and item.trend.before is None:
+        yield f"{name} fails in its first run"
+    elif item.move:
+        yield _WHAT_MOVED[item.move].format(name) + (_where(streak, item.bisection, quote) if streak else "")
+    yield from (_fall(fall, name) for fall in item.trend.falls)
+
+
+def _where(streak: Streak, bisection: Bisection | None, quote: Quote) -> str:
+    """Name the commit of a change that is new tonight, or else the two builds that it lies between."""
+    if not streak.suspects or len(streak.folders) > 1:
+        return ""
+    turn = bisection.turn if bisection and bisection.confirmed else None
+    if turn and turn.kind == "broken" and not turn.skipped:
+        return f" in {quote(turn.after.name)}" + (f", {quote(turn.after.subject)}" if turn.after.subject else "")
+    good, bad = (turn.before, turn.after) if turn and turn.kind == "broken" else streak.suspects
+    return f" between {quote(good.name)} and {quote(bad.name)}" if good.name and bad.name and good != bad else ""
+
+
+def _fall(fall: Fall, name: str) -> str:
+    words, form, unit = _FIGURES[fall.figure]
+    now = "no drafts" if fall.now is None else f"{fall.now:{form}}"
+    return f"{words.format(name)} from {fall.before:{form}} to {now}{unit}"
+
+
+def _about(item: _Item, links: bool) -> Iterator[str]:
+    """Yield a variant's heading, what is known of its history, and the command that bisects it."""
+    finding, trend, bisection = item.finding, item.trend, item.bisection
+    state = item.move or (trend.change if trend.falls else None) or item.outcome
+    yield f"### {item.name(code)}: {'still failing' if state in _WHAT_MOVED and not item.move else state.words}"
+    was = f" The last run had {code(wording.brief(trend.before))}." if item.move and trend.before else ""
+    lines = [f"Tonight: {code(wording.brief(finding))}.{was}"]
+    for fall in trend.falls:
+        at = f", at {code(finding.axis)} {wording.quoted_value(fall.value, code)}" if finding.axis else ""
+        lines.append(f"On the same hardware, {_fall(fall, 'its requests')}{at}.")
+    if trend.falls and trend.before and trend.before.build.name:
+        lines.append(f"The build was {code(trend.before.build.name)}, and is now {code(finding.build.name)}.")
+    if finding.saw_failure and trend.streak:
+        lines += _since(trend.streak, has_command=bisection is not None)
+    lines += _bisected(bisection, links) if bisection else ()
+    yield bullets([*lines, *facts.issue_of(item.result, code)])
+    yield block(bisection.command, "sh") if bisection else ""
+
+
+def _since(streak: Streak, *, has_command: bool) -> Iterator[str]:
+    """Say since when a failure has been there, which build last passed, and why it cannot be bisected if it cannot."""
+    when = "tonight" if streak.runs == 1 else f"{streak.since[:10]}, in {count_of(streak.runs, 'run')}"
+    good, bad = (
+        code(build.name) or "an unknown build" if build else "" for build in (streak.last_good, streak.first_bad)
+    )
+    yield f"Failing since {when}. " + (f"Last good: {good}. First bad: {bad}." if good else "No earlier run passed.")
+    if has_command:
+        return
+    if streak.suspects and streak.suspects[0] == streak.suspects[1] and streak.suspects[0].name:
+        yield "The build is the same, so look at the scenario, the models or the host."
+    elif streak.suspects and not all(build.revision for build in streak.suspects):
+        yield "It cannot be bisected, because one of those builds does not say which commit it is."
+
+
+def _bisected(bisection: Bisection, links: bool) -> Iterator[str]:
+    """Say what the search for the commit has found."""
+    report = f" [Its report]({in_url(f'{bisection.folder}/report.md')})." if links and bisection.folder else ""
+    if bisection.turn:
+        yield builds.sentence(bisection.turn, code, confirmed=bisection.confirmed) + report
+    elif bisection.verdict:
+        yield f"Bisecting it named no commit{'' if bisection.finished else ' yet'}: {code(bisection.verdict)}{report}"

@@ -1,0 +1,108 @@
+"""The morning page: what changed tonight, since when, and in which commit."""
+
+import re
+import shlex
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+import harness
+from tests.forked import command
+from tests.project import SERVER, WHEELS, Project
+from tests.support import AT_120, DRAFT
+
+ISSUE = "https://github.com/vllm-project/vllm/issues/57941"
+
+
+def night(name, **options):
+    suite = harness.run_suite(["suite"], out=f"results/{name}", **options)
+    return suite, (suite.folder / "summary.md").read_text()
+
+
+def headline(page):
+    return page.partition("\n")[0].removeprefix("# crashladder: ")
+
+
+@pytest.fixture
+def nightly(rig, tmp_path, monkeypatch):
+    """Run the night whose nightly build is that commit. `guard` breaks in commit 5, and drafting in commit 10."""
+    project = Project(tmp_path / "project", 12).use(monkeypatch)
+    server = SERVER | DRAFT | {"vllm": "nightly"}
+    rig.add("guard", "vllm.NUMBER >= 5 and prompt >= 120", server=server, ladder=AT_120, issue=ISSUE)
+    accepted = {"STANDIN_ACCEPTED": "3 if vllm.NUMBER < 10 else 0"}
+    four = {"speculative": DRAFT["speculative"] | {"num_speculative_tokens": 4}}
+    rig.add("drafts", server=server | four, env=accepted, ladder=None)
+
+    def run(number, **options):
+        project.publish(number, "nightly")
+        return night(f"{number:02}", **WHEELS, **options)
+
+    run.commits = project.commits
+    return run
+
+
+def test_four_nights_give_four_headlines_and_the_second_names_the_commit(nightly):
+    suites, pages = zip(*(nightly(number, bisect_time=600) for number in (1, 7, 9, 11)), strict=True)
+    culprit, today = nightly.commits[5][:12], suites[1].entries[1].result.started[:10]
+    assert list(map(headline, pages)) == [
+        "2 as expected",
+        f"`guard` regressed in `{culprit}`, `Change 5 (#1005)`",
+        f"nothing new; `guard` still fails, since {today}",
+        "acceptance of `drafts` fell from 75% to 0%",
+    ]
+    for page in pages[1:]:
+        assert re.search(rf"Last good: `\S+{nightly.commits[1][:9]}`. First bad: `\S+{nightly.commits[7][:9]}", page)
+        assert all(text in page for text in (ISSUE, f"The first bad commit is `{culprit}`", "/pull/1005"))
+    assert ("Failing since tonight" in pages[1], f"Failing since {today}, in 3 runs" in pages[3]) == (True, True)
+    assert [path.parts[1] for path in Path("results").glob("*/*/bisect")] == ["07"], "it is bisected once"
+    assert [suite.exit_status for suite in suites] == [0, 1, 1, 1]
+    history = harness.history("results")
+    assert list(history.query("scenario == 'drafts'")["change"].fillna("")) == [
+        "",
+        "unchanged",
+        "unchanged",
+        "acceptance-fell",
+    ]
+    assert list(harness.compare("results/09", "results/11")["change"]) == ["acceptance-fell", "unchanged"]
+
+
+def test_the_pages_command_finishes_what_the_night_had_no_time_for(nightly):
+    nightly(1)
+    _, page = nightly(7, bisect_time=0.001)
+    assert re.fullmatch(r"`guard` regressed between `.*` and `.*`", headline(page))
+    assert "named no commit yet" in page
+    (line,) = re.findall(r"(?m)^crashladder (run .*)", page)
+    assert f"The first bad commit is {nightly.commits[5][:12]}" in command(*shlex.split(line)).stdout
+    assert f"The first bad commit is `{nightly.commits[5][:12]}`" in nightly(8)[1]
+
+
+def test_a_known_bug_is_green_until_it_moves(rig):
+    faults = [{"when": "env['EDGE'] == '1'", "log": "memory"}, "prompt >= int(env['EDGE'])"]
+    rig.add("open", *faults, known=True, ladder={"prompt_tokens": [118, 120]}, look_for={"exception": "IndexError"})
+    nights = [night(n, settings={"env.EDGE": edge})[0] for n, edge in enumerate((120, 120, 119, 119, 999, 999, 119, 1))]
+    assert [(suite.entries[0].outcomes[0], suite.exit_status) for suite in nights] == [
+        ("known", 0),
+        ("known", 0),
+        ("boundary-moved", 1),
+        ("known", 0),
+        ("fixed", 1),
+        ("as-expected", 0),
+        ("regressed", 1),
+        ("different-failure", 1),
+    ]
+    assert [ElementTree.parse(suite.folder / "junit.xml").getroot().get("failures") for suite in nights[1:3]] == [
+        "0",
+        "1",
+    ]
+    assert command("run", "suite/open.yaml", "--set", "env.EDGE=120").returncode == 1, "alone, it reproduces the bug"
+
+
+@pytest.mark.parametrize(
+    ("versions", "said"),
+    [(("0.29.0", "0.29.0"), "The build is the same"), (("1+mine", "2+mine"), "does not say which commit")],
+)
+def test_a_failure_that_no_two_commits_bracket_says_why(rig, versions, said):
+    rig.add("guard", "env['BROKEN'] == '1'", ladder=None)
+    *_, (_, page) = (night(n, settings={"env.BROKEN": n, "env.STANDIN_VERSION": v}) for n, v in enumerate(versions))
+    assert (said in page, "crashladder run" in page) == (True, False)
