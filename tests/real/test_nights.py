@@ -21,3 +21,18 @@ def test_two_releases_fail_alike_and_compare_says_so():
     assert frame["result_after"]["cpu-speculative-length-refusal"] == "256 / 257 config-error"
     assert set(frame["change"]) == {"unchanged"}
     assert harness.load_result("results/0.32.0/cpu-short-draft").boots == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "sides", "said"),
+    [
+        ("null-block-hang", (None, "0.28.0"), "The last release that was seen to have it is 0.28.0."),
+        ("embedding-at-max-length-hang", ("0.32.0", "0.31.0"), "The first fixed release is 0.32.0."),
+    ],
+)
+def test_a_real_hang_is_bisected_from_release_numbers_alone(name, sides, said):
+    done = command("demo", name, "--vllm", "[0.27.1, 0.32.0]", "--out", "run")
+    (finding,) = harness.load_result("run").findings
+    assert (done.returncode, said in done.stdout, (finding.passes_at, finding.fails_at)) == (0, True, sides), (
+        done.stdout
+    )
