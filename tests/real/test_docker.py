@@ -11,6 +11,7 @@ import pytest
 
 import harness
 from tests.hub import COMMIT, fill_cache
+from tests.project import Project
 from tests.real.pastes import pasted_compose
 from tests.real.users import USER
 from tests.support import CRASHLADDER, ROOT, boundary, command, diff, journal, repro, until
@@ -331,3 +332,16 @@ def test_the_doctor_finds_an_image_without_vllm(engine):
     empty, full = (command_in(engine, "doctor", "--image", name).stdout for name in ("empty", "full"))
     assert "problem  empty: /usr/bin/python3 finds no vllm" in empty
     assert "ok       full: has vLLM" in full
+
+
+@AS_ROOT
+def test_releases_and_nightly_are_images_and_verify_takes_one_by_name(engine, tmp_path, monkeypatch):
+    releases = {"0.1.0": 0, "0.2.0": 1, "0.3.0": 2}
+    Project(tmp_path / "project", 3, tags=releases).use(monkeypatch, images="mirror")
+    for tag, broken in (("v0.1.0", 0), ("v0.2.0", 1), ("v0.3.0", 1), ("nightly", 0)):
+        engine.build(f"mirror:{tag}", *OFFICIAL, f"ENV BROKEN={broken}")
+    file = planted(engine, "env['BROKEN'] == '1'", ladder={"vllm": ["0.1.0", "0.3.0"]}, timeouts={"linger": 0})
+    (finding,) = run(engine, file).findings
+    assert (boundary(finding), finding.environment.image) == (("boundary", "0.1.0", "0.2.0", True), "mirror:v0.2.0")
+    assert repro("run", prefix=engine.enter, DOCKER_HOST=engine.address).returncode == 1
+    assert command_in(engine, "verify", "run", "--set", "vllm=nightly").returncode == 0
