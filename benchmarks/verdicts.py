@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # each search has a process of its own
 
-from tests.fault_models import MODELS, grade, is_cleared, run
+from tests.fault_models import MODELS, TOO_HARD, grade, is_cleared, run
 
 
 class Graded(NamedTuple):
@@ -41,7 +41,7 @@ def main() -> None:
     print("| Fault | Met | Right | Wrong, confirmed | Stated confidence | Boots, median / most | False all-clear |")
     print("|---|---|---|---|---|---|---|")
     with ProcessPoolExecutor() as pool:
-        for name in MODELS:
+        for name in (*MODELS, *TOO_HARD):
             runs = list(pool.map(partial(graded, name), range(searches), chunksize=5))
             everything += runs
             print(row(name, runs), flush=True)

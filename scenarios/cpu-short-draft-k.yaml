@@ -3,7 +3,7 @@ name: cpu-short-draft-k
 description: The draft's context is shorter than the target's, on the CPU, by k
 issue: https://github.com/vllm-project/vllm/issues/57941
 tags: [cpu]
-known: true  # on this release; 0.33.0 has the fix
+known: {exception: IndexError, function: forward_static}  # on this release; 0.33.0 has the fix
 needs: {architecture: x86_64}
 server:
   vllm: 0.29.0

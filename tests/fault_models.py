@@ -10,12 +10,13 @@ from dataclasses import astuple, dataclass, replace
 from harness.probe.failure import Failure
 from harness.records.cases import clearance_of
 from harness.records.result import Finding, Rate
-from harness.search.model import KnownFailure, Problem, Verdict
+from harness.search.model import KnownFailure, Problem, Verdict, spare_boots_for
 from tests.simulation import DIES_AT_BOOT, PROBLEM, Fault, Late, simulate
 
 LENGTH = replace(PROBLEM, linger=8)
 SHORT = Problem((128, 256, 1024, 2048), reaches=(16, 1, 0), linger=8)
 K = Problem((1, 15), needs_boot=True, linger=8)
+COMMITS = replace(K, rungs=(0, 199), versions=True, spare_boots=spare_boots_for(200), known=KnownFailure(199, 3, 4))
 MODELS = {}
 
 
@@ -33,7 +34,7 @@ def model(name):
 
 def run(name, seed, fleet=None):
     """Return a model's seeded fault, and its search. Every failure is taken for a device fault."""
-    planted = MODELS[name](random.Random(f"{name} {seed}"))
+    planted = (MODELS | TOO_HARD)[name](random.Random(f"{name} {seed}"))
     return planted, simulate(planted.problem, planted.fault, steady=False, fleet=fleet)
 
 
@@ -124,6 +125,10 @@ def immune(problem, first, share, dice):
 
 model("k axis; 30% of boots are immune")(lambda dice: immune(K, dice.randint(2, 15), 0.3, dice))
 model("k axis; 10% of boots are immune")(lambda dice: immune(K, dice.randint(2, 15), 0.1, dice))
+model("200 commits")(lambda dice: immune(COMMITS, dice.randint(1, 199), 0, dice))
+model("200 commits; 30% of boots are immune")(lambda dice: immune(COMMITS, dice.randint(1, 199), 0.3, dice))
+# The search often runs out of boots on these, so they are measured and have no test.
+TOO_HARD = {"200 commits; 50% of boots are immune": lambda dice: immune(COMMITS, dice.randint(1, 199), 0.5, dice)}
 model("Length axis; 10% of boots are immune")(lambda dice: immune(LENGTH, length(dice), 0.1, dice))
 
 

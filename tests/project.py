@@ -38,7 +38,8 @@ SERVER = {"command": ["vllm", "serve"]}
 class Project:
     """Commit N has the subject `Change N (#1000+N)`, and expressions of the stand-in see N as `vllm.NUMBER`."""
 
-    def __init__(self, folder, count, *, is_compiled=lambda number: True, missing=(), tags=()):
+    def __init__(self, folder, count, *, is_compiled=lambda number: True, missing=(), tags=(), requires=""):
+        self.requires = requires and f"Requires-Dist: {requires}\n"
         self.repository, self.index = Path(folder, "vllm").absolute(), Path(folder, "wheels").absolute()
         self.index.mkdir(parents=True)
         subprocess.run(["git", "init", "-q", "-b", "main", self.repository], check=True)
@@ -85,17 +86,24 @@ class Project:
         files = {path: text for path, text in tree.items() if path.startswith("vllm/")} | {
             "vllm/kernels.so": tree["csrc/k"],
             "vllm/_version.py": f"version = {version!r}",
-            f"{info}/METADATA": f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n",
+            f"{info}/METADATA": f"Metadata-Version: 2.1\nName: vllm\nVersion: {version}\n{self.requires}",
             f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: false\nTag: {tag}\n",
             f"{info}/entry_points.txt": "[console_scripts]\nvllm = vllm.cli:main\n",
             f"{info}/RECORD": "",
         }
-        with zipfile.ZipFile(file := folder / f"vllm-{version}-{tag}.whl", "w") as wheel:
-            for path, text in files.items():
-                wheel.writestr(path, text)
-        links = (f'<a href="{quote(each.name)}">{each.name}</a>' for each in folder.glob("*.whl"))
-        (folder / "index.html").write_text("".join(links))
-        return file
+        return _write_wheel(folder / f"vllm-{version}-{tag}.whl", files)
+
+    def publish_dependency(self, version):
+        """Put a release of the package `dep` in the index. Expressions see it as `__import__('dep').VERSION`."""
+        (folder := self.index / "simple" / "dep").mkdir(parents=True, exist_ok=True)
+        info = f"dep-{version}.dist-info"
+        files = {
+            "dep.py": f"VERSION = {version}",
+            f"{info}/METADATA": f"Metadata-Version: 2.1\nName: dep\nVersion: {version}\n",
+            f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+            f"{info}/RECORD": "",
+        }
+        _write_wheel(folder / f"dep-{version}-py3-none-any.whl", files)
 
     def use(self, monkeypatch, **keys):
         """Write a site file that names this project for everything, so that nothing else is asked."""
@@ -128,6 +136,15 @@ class Project:
                 yield f"http://127.0.0.1:{server.server_port}", downloads
             finally:
                 server.shutdown()
+
+
+def _write_wheel(file, files):
+    with zipfile.ZipFile(file, "w") as wheel:
+        for path, text in files.items():
+            wheel.writestr(path, text)
+    links = (f'<a href="{quote(each.name)}">{each.name}</a>' for each in file.parent.glob("*.whl"))
+    file.with_name("index.html").write_text("".join(links))
+    return file
 
 
 def installed():

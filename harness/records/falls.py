@@ -1,7 +1,6 @@
 """Finds a marked fall in acceptance or speed, between runs on like hardware.
 
-A figure has fallen if it is far worse than in each of the last few runs. So one noisy night is no baseline, and a fall
-is reported once.
+A figure has fallen if it is far worse than in each of the last few runs. So one noisy night is no baseline.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,7 +21,7 @@ _SHORTEST_TIMED = 0.1  # seconds of a probe; the speed of a shorter one is mostl
 class Fall(BaseModel, frozen=True):
     figure: Literal["acceptance_rate", "tokens_per_second", "ttft_seconds"]
     value: Any  # of the axis, at which it was measured
-    before: float  # in the last run
+    before: float  # in the last of those runs
     now: float | None  # None if nothing is drafted any more
 
     @property

@@ -5,6 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field
 
 from harness.base.errors import ExitStatus
+from harness.base.terms import Conclusion
 from harness.records.events import FORMAT
 from harness.records.hunt import Hunt
 from harness.records.result import Comparison, Result, Turn
@@ -26,6 +27,7 @@ class Bisection(BaseModel, frozen=True):
     command: str  # runs it, or goes on with it
     folder: str | None = None  # of its run, from the suite's; None if it has not begun
     verdict: str = ""  # or why it could not run
+    conclusion: Conclusion | None = None
     turn: Turn | None = None
     confirmed: bool = False
     finished: bool = False

@@ -15,7 +15,7 @@ from harness.records.findings import unfinished_finding
 from harness.records.followups import Reduction
 from harness.records.result import BootRow, Comparison, Finding, ProbeRow, Result
 from harness.records.state import Attempt, RunState
-from harness.scenario.schema import Expectation
+from harness.scenario.schema import Expectation, FailurePattern
 
 
 def summarize(state: RunState, folder: Path) -> Result:
@@ -69,8 +69,9 @@ def _with_environment_and_outcome(state: RunState, finding: Finding) -> Finding:
     boot = state.boots.get(finding.boot or 0)
     expected = [Expectation.model_validate(item) for item in state.started.scenario.get("expect", ())]
     outcome = Comparison.SKIPPED if state.ended and state.ended.skipped and not boot else against(finding, expected)
-    is_that_bug = finding.as_expected is None and finding.failure and not finding.other_failures
-    known = bool(state.started.scenario.get("known") and is_that_bug)
+    bug = state.started.scenario.get("known")
+    is_alone = bug and finding.failure and finding.as_expected is None and not finding.other_failures
+    known = bool(is_alone and (bug is True or FailurePattern.model_validate(bug).matches(finding.failure)))
     return finding.model_copy(update={"environment": boot and boot.environment, "outcome": outcome, "known": known})
 
 

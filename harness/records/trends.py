@@ -1,5 +1,6 @@
 """Follows one search over many runs: what changed in each, and since when it has failed."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from harness.records.falls import RECENT, Fall, falls
 from harness.records.past_runs import PastFinding
 from harness.records.result import Comparison, Finding
 from harness.runtime.builds.build import Build
+
+_LOW_RUNS = 7  # after so many, a low figure is the usual one
 
 
 class Streak(BaseModel, frozen=True):
@@ -28,27 +31,55 @@ class Trend(BaseModel, frozen=True):
 
     change: Comparison | None = None  # since the last run that gave an answer, if there was one
     is_answer: bool = False
+    lost_answer: bool = False  # the run before it gave one
     falls: list[Fall] = []
+    still_low: list[Fall] = []  # these fell in an earlier run
     streak: Streak | None = None  # also for a run without an answer, in the midst of one
     before: Finding | None = Field(default=None, exclude=True, repr=False)
 
 
 def follow(series: Sequence[PastFinding]) -> Iterator[Trend]:
     """Yield the trend at each finding of one search. They come oldest first."""
-    answers: list[PastFinding] = []
-    last_good: Build | None = None
+    last: PastFinding | None = None  # that gave an answer
+    last_good: PastFinding | None = None
     streak: Streak | None = None
+    levels: dict[str, _Level] = defaultdict(_Level)  # by hardware
+    had_answer = False
     for record in series:
-        now, before = record.finding, answers[-1].finding if answers else None
-        change, fallen = before and since(before, now), []
+        now, before = record.finding, last.finding if last else None
+        change, fallen, low = before and since(before, now), list[Fall](), list[Fall]()
         if is_answer := is_an_answer(now, before):
-            alike = [each.finding for each in answers[-RECENT:] if record.hardware and each.hardware == record.hardware]
-            fallen = falls(alike, now)
-            streak = _continued(streak, record, before, last_good) if now.saw_failure else None
-            last_good = last_good if now.saw_failure else now.build
-            answers.append(record)
-        change = fallen[0].change if fallen and change == Comparison.UNCHANGED else change
-        yield Trend(change=change, is_answer=is_answer, falls=fallen, streak=streak, before=before)
+            fallen, low = levels[record.hardware].add(now) if record.hardware else (fallen, low)
+            streak = _continued(streak, record, last, last_good) if now.saw_failure else None
+            last, last_good = record, last_good if now.saw_failure else record
+        yield Trend(
+            change=fallen[0].change if fallen and change == Comparison.UNCHANGED else change,
+            is_answer=is_answer,
+            lost_answer=had_answer and not is_answer and change != Comparison.SKIPPED,
+            falls=fallen,
+            still_low=low,
+            streak=streak,
+            before=before,
+        )
+        had_answer = is_answer
+
+
+class _Level:
+    """The usual figures of one search on one kind of hardware. A run in which they are low does not change them."""
+
+    def __init__(self) -> None:
+        self._usual: list[Finding] = []
+        self._low: list[Finding] = []  # the runs since
+
+    def add(self, now: Finding) -> tuple[list[Fall], list[Fall]]:
+        """Add a run. Return the figures that have fallen in it, and those that were low before and still are."""
+        low = falls(self._usual, now)
+        known = {fall.figure for last in self._low[-1:] for fall in falls(self._usual, last)}
+        known -= {fall.figure for fall in falls(self._low, now)}
+        self._low.append(now)
+        if not low or len(self._low) >= _LOW_RUNS:
+            self._usual, self._low = self._low if low else [*self._usual[-RECENT:], now], []
+        return [fall for fall in low if fall.figure not in known], [fall for fall in low if fall.figure in known]
 
 
 def trend_of(record: PastFinding, past: Sequence[PastFinding]) -> Trend:
@@ -59,21 +90,27 @@ def trend_of(record: PastFinding, past: Sequence[PastFinding]) -> Trend:
     return trend
 
 
-def _continued(streak: Streak | None, record: PastFinding, before: Finding | None, last_good: Build | None) -> Streak:
-    """Return the streak that a failing run begins or adds to."""
-    now, build = record.finding, record.finding.build
-    if not (streak and before and has_same_failure(before, now)):
-        suspects = last_good and (last_good, build)
+def _continued(
+    streak: Streak | None, record: PastFinding, last: PastFinding | None, good: PastFinding | None
+) -> Streak:
+    """Return the streak that a failing run begins or adds to. `good` is the last run without a failure."""
+    now = record.finding
+    if not (streak and last and has_same_failure(last.finding, now)):
         return Streak(
-            since=record.started, first_bad=build, last_good=last_good, suspects=suspects, folders=(record.folder,)
+            since=record.started,
+            first_bad=now.build,
+            last_good=good and good.finding.build,
+            suspects=(good.finding.build, now.build) if good and _passed_there(good, record) else None,
+            folders=(record.folder,),
         )
-    if since(before, now) == Comparison.BOUNDARY_MOVED and _used_to_pass(before, now):
-        streak = streak.model_copy(update={"suspects": (before.build, build), "folders": ()})
+    if since(last.finding, now) == Comparison.BOUNDARY_MOVED and _passed_there(last, record):
+        streak = streak.model_copy(update={"suspects": (last.finding.build, now.build), "folders": ()})
     return streak.model_copy(update={"runs": streak.runs + 1, "folders": (*streak.folders, record.folder)})
 
 
-def _used_to_pass(before: Finding, now: Finding) -> bool:
-    """Return True if the value at which a failure now starts was on the passing side of the last run's edge."""
-    if type(before.passes_at) is not int or type(now.fails_at) is not int:
-        return any(row.value == now.fails_at and row.passes and not row.failures for row in before.tested)
-    return now.fails_at >= before.passes_at if before.small_values_fail else now.fails_at <= before.passes_at
+def _passed_there(earlier: PastFinding, record: PastFinding) -> bool:
+    """Return True if an earlier run on like hardware passed the value that fails now, or one on either side of it."""
+    value = record.finding.fails_at
+    passed = [row.value for row in earlier.finding.tested if row.passes and not row.failures]
+    is_around = type(value) is int and passed and min(passed) <= value <= max(passed)
+    return earlier.hardware == record.hardware and bool(is_around or value in passed)

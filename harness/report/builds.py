@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from harness.base.terms import Conclusion
 from harness.base.text import Quote, count_of
 from harness.records.result import Finding, Turn
 from harness.runtime.builds.build import WHEELS, Build
@@ -32,13 +33,20 @@ def sentence(turn: Turn, quote: Quote, *, confirmed: bool) -> str:
 
 def remarks(finding: Finding, quote: Quote) -> Iterator[str]:
     """Name the build at which the failure begins or ends, and anything else that changes there."""
+    if finding.axis == versions.AXIS and finding.conclusion == Conclusion.NO_FAILURE and finding.tested[1:]:
+        yield f"{count_of(len(finding.tested), 'build')} were tried, and any other between them may still fail."
     if not (turn := finding.turn):
         return
     yield sentence(turn, quote, confirmed=finding.confirmed)
     if turn.kind == "unanswered":
         skipped = f", after {count_of(len(turn.skipped), 'build')} without a wheel," if turn.skipped else ""
         yield f"The next{skipped} is {named(turn.after, quote)}. It gave no answer, which is no proof of a fix."
-    elif turn.packages:
+    yield from other_packages(turn, quote)
+
+
+def other_packages(turn: Turn, quote: Quote) -> Iterator[str]:
+    """Name the packages that change along with vLLM, if any do."""
+    if turn.packages and turn.kind != "unanswered":
         more = f" and {len(turn.packages) - _MOST_NAMED} more" if len(turn.packages) > _MOST_NAMED else ""
         listed = ", ".join(map(quote, turn.packages[:_MOST_NAMED]))
         yield f"Other packages change there too, and may be the cause: {listed}{more}."

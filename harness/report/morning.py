@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from urllib.parse import quote as in_url
 
+from harness.base.terms import Conclusion
 from harness.base.text import Quote, count_of, show_settings
 from harness.records.falls import Fall
 from harness.records.result import Comparison, Finding, Result
@@ -49,7 +50,7 @@ class _Item:
 
     @property
     def is_news(self) -> bool:
-        return bool(self.move or self.trend.falls)
+        return bool(self.move or self.trend.falls or self.trend.lost_answer)
 
 
 def lead(suite: Suite, quote: Quote) -> str:
@@ -62,23 +63,24 @@ def lead(suite: Suite, quote: Quote) -> str:
     if not any(item.trend.before and item.trend.is_answer for item in items):
         return ""
     untested = sum(entry.outcomes.count(Comparison.NOT_TESTED) for entry in suite.entries)
-    start = f"nothing new, but {untested} not tested" if untested else "nothing new"
+    start = f"{untested} not tested, and nothing new in the rest" if untested else "nothing new"
     still = [
         f"{item.name(quote)} still fails, since {item.trend.streak.since[:10]}"
         for item in items
         if item.trend.streak and item.outcome in _WHAT_MOVED
     ]
-    return "; ".join(filter(None, [start, _joined(still, "failure")]))
+    still += [f"{item.name(quote)} is still below its usual figures" for item in items if item.trend.still_low]
+    return "; ".join(filter(None, [start, _joined(still, "problem")]))
 
 
 def sections(suite: Suite, links: bool) -> Iterator[str]:
-    """Yield the paragraphs on each change, and then those on each failure that is not new."""
+    """Yield the paragraphs on each change, and then those on each failure or fall that is not new."""
     items = _items(suite)
-    old = [item for item in items if item.finding.saw_failure and not item.is_news]
+    old = [item for item in items if (item.finding.saw_failure or item.trend.still_low) and not item.is_news]
     old.sort(key=lambda item: item.outcome not in _WHAT_MOVED)
     for heading, group in (
         ("What changed", [item for item in items if item.is_news]),
-        ("Failures that are not new", old),
+        ("Not new", old),
     ):
         yield f"## {heading}" if group else ""
         for item in group:
@@ -108,6 +110,8 @@ def _news(item: _Item, quote: Quote) -> Iterator[str]:
         yield f"{name} fails in its first run"
     elif item.move:
         yield _WHAT_MOVED[item.move].format(name) + (_where(streak, item.bisection, quote) if streak else "")
+    elif item.trend.lost_answer:
+        yield f"{name} no longer gives an answer"
     yield from (_fall(fall, name) for fall in item.trend.falls)
 
 
@@ -115,9 +119,12 @@ def _where(streak: Streak, bisection: Bisection | None, quote: Quote) -> str:
     """Name the commit of a change that is new tonight, or else the two builds that it lies between."""
     if not streak.suspects or len(streak.folders) > 1:
         return ""
+    if bisection and bisection.conclusion == Conclusion.ALWAYS_FAILS:
+        return ", and the last good build now fails too"
     turn = bisection.turn if bisection and bisection.confirmed else None
     if turn and turn.kind == "broken" and not turn.skipped:
-        return f" in {quote(turn.after.name)}" + (f", {quote(turn.after.subject)}" if turn.after.subject else "")
+        subject = f", {quote(turn.after.subject)}" if turn.after.subject else ""
+        return f" in {quote(turn.after.name)}{subject}" + (", or in another package" if turn.packages else "")
     good, bad = (turn.before, turn.after) if turn and turn.kind == "broken" else streak.suspects
     return f" between {quote(good.name)} and {quote(bad.name)}" if good.name and bad.name and good != bad else ""
 
@@ -133,13 +140,19 @@ def _about(item: _Item, links: bool) -> Iterator[str]:
     finding, trend, bisection = item.finding, item.trend, item.bisection
     state = item.move or (trend.change if trend.falls else None) or item.outcome
     yield f"### {item.name(code)}: {'still failing' if state in _WHAT_MOVED and not item.move else state.words}"
-    was = f" The last run had {code(wording.brief(trend.before))}." if item.move and trend.before else ""
+    was = (
+        f" The last run had {code(wording.brief(trend.before))}."
+        if (item.move or trend.lost_answer) and trend.before
+        else ""
+    )
     lines = [f"Tonight: {code(wording.brief(finding))}.{was}"]
-    for fall in trend.falls:
+    lines += [code(finding.reason)] if trend.lost_answer and finding.reason else []
+    for fall in (*trend.falls, *trend.still_low):
         at = f", at {code(finding.axis)} {wording.quoted_value(fall.value, code)}" if finding.axis else ""
         lines.append(f"On the same hardware, {_fall(fall, 'its requests')}{at}.")
-    if trend.falls and trend.before and trend.before.build.name:
-        lines.append(f"The build was {code(trend.before.build.name)}, and is now {code(finding.build.name)}.")
+    if (trend.falls or trend.lost_answer) and trend.before and trend.before.build.name:
+        now = f", and is now {code(finding.build.name)}" if finding.build.name else ""
+        lines.append(f"The build was {code(trend.before.build.name)}{now}.")
     if finding.saw_failure and trend.streak:
         lines += _since(trend.streak, has_command=bisection is not None)
     lines += _bisected(bisection, links) if bisection else ()
@@ -156,7 +169,9 @@ def _since(streak: Streak, *, has_command: bool) -> Iterator[str]:
     yield f"Failing since {when}. " + (f"Last good: {good}. First bad: {bad}." if good else "No earlier run passed.")
     if has_command:
         return
-    if streak.suspects and streak.suspects[0] == streak.suspects[1] and streak.suspects[0].name:
+    if streak.last_good and not streak.suspects:
+        yield "The last good run did not try this value on this hardware, so the bug may be older."
+    elif streak.suspects and streak.suspects[0] == streak.suspects[1] and streak.suspects[0].name:
         yield "The build is the same, so look at the scenario, the models or the host."
     elif streak.suspects and not all(build.revision for build in streak.suspects):
         yield "It cannot be bisected, because one of those builds does not say which commit it is."
@@ -167,5 +182,8 @@ def _bisected(bisection: Bisection, links: bool) -> Iterator[str]:
     report = f" [Its report]({in_url(f'{bisection.folder}/report.md')})." if links and bisection.folder else ""
     if bisection.turn:
         yield builds.sentence(bisection.turn, code, confirmed=bisection.confirmed) + report
+        yield from builds.other_packages(bisection.turn, code)
+    elif bisection.conclusion == Conclusion.ALWAYS_FAILS:
+        yield f"The last good build now fails too. Look at other packages, the scenario or the host.{report}"
     elif bisection.verdict:
         yield f"Bisecting it named no commit{'' if bisection.finished else ' yet'}: {code(bisection.verdict)}{report}"

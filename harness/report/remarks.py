@@ -11,7 +11,7 @@ from harness.base.text import Quote, count_of, show_settings
 from harness.probe.failure import Failure
 from harness.records.followups import Effect
 from harness.records.result import Comparison, Finding, Result
-from harness.report import builds, evidence, reduced, traffic
+from harness.report import builds, evidence, facts, reduced, traffic
 from harness.report.causes import ASYNCHRONOUS, describe_core_dump
 from harness.report.wording import (
     effort,
@@ -24,7 +24,7 @@ from harness.report.wording import (
     root_error,
     verdict,
 )
-from harness.scenario import axes
+from harness.scenario import axes, versions
 from harness.search.chance import rate_missed
 
 _MOST_IN_FLIGHT = 4
@@ -38,6 +38,8 @@ def closing(result: Result) -> str:
     for finding in result.findings:
         lines = [f"With {show_settings(finding.variant)}:"] if finding.variant else []
         lines += [verdict(finding), *([failure_sentence(finding.failure)] if finding.failure else [])]
+        if finding.axis == versions.AXIS:  # `--set` may have chosen the request
+            lines.append(f"Each probe had {facts.each_probe(result, finding)}.")
         paragraphs.append("\n".join([*lines, *(f"- {remark}" for remark in remarks(finding))]))
     if result.reduction:
         paragraphs.append(

@@ -88,14 +88,24 @@ def _stop_varying_others(data: dict[str, Any], name: str) -> None:
 
 def _keep_failing_point(document: Document, place: str) -> None:
     """Fix the ladder's setting where it is expected to fail, or else at its last rung, before `vllm` replaces it."""
-    ladder, first = document.data.get("ladder"), next(iter(as_list(document.data.get("expect") or [])), None)
+    ladder, expected = document.data.get("ladder"), as_list(document.data.get("expect") or [])
     for typed, rungs in ladder.items() if isinstance(ladder, dict) else ():
-        named = (dig(first, "always_fails_from"), dig(first, "fails_at"), *as_list(rungs)[-1:])
-        value = next((each for each in named if each is not None and not isinstance(each, dict)), None)
-        if (name := axes.short_name(typed)) not in DISPLACES and value is not None:
+        if (name := axes.short_name(typed)) not in DISPLACES and (value := _failing_value(expected, rungs)) is not None:
             _set(document, axes.path_of(name), value, place)
-    if (failure := dig(first, "failure")) and not document.data.get("look_for"):
-        document.data["look_for"] = failure
+    failures = [failure for item in expected if (failure := dig(item, "failure"))]
+    if failures and all(each == failures[0] for each in failures) and not document.data.get("look_for"):
+        document.data["look_for"] = failures[0]
+
+
+def _failing_value(expected: list[Any], rungs: Any) -> Any:
+    """Return the value at which every variant is expected to fail. If they differ, return the rung on that side."""
+    given = (dig(item, "always_fails_from") or dig(item, "fails_at") for item in expected)
+    values = [value for value in given if value is not None]
+    if values and not isinstance(values[0], dict) and all(value == values[0] for value in values):
+        return values[0]
+    sides = ((dig(item, "passes_at"), dig(item, "fails_at")) for item in expected)
+    small_fail = any(type(passes) is type(fails) is int and fails < passes for passes, fails in sides)
+    return next(iter(as_list(rungs) if small_fail else as_list(rungs)[::-1]), None)
 
 
 def _variant_of(expectation: Any) -> Any:

@@ -224,6 +224,14 @@ class FailurePattern(Section):
         return exact and same_kind and same_class and (self.message or "") in failure.message
 
 
+def _pattern_or_switch(value: Any) -> Any:
+    if not isinstance(value := from_json(value), dict | FailurePattern):
+        return parse_switch(value)
+    if not any(dict(pattern := FailurePattern.model_validate(value)).values()):
+        raise ValueError("describes no failure; give at least one key, as in look_for")
+    return pattern
+
+
 class Range(Section):
     """The lowest and the highest value that an expectation accepts."""
 
@@ -322,7 +330,8 @@ class Scenario(Point):
     scan: Switch = False
     repeats: Positive = 2
     look_for: FailurePattern | None = None
-    known: Switch = False  # its bug is open, so a suite fails only when the result moves
+    # Its bug is open, so a suite fails only when the result moves. True stands for the failure in `look_for`.
+    known: Annotated[Any, BeforeValidator(_pattern_or_switch)] = False
     timeouts: Timeouts = Timeouts()
     expect: Annotated[tuple[Expectation, ...], BeforeValidator(as_list)] = ()
     hunt: Annotated[Hunting | None, BeforeValidator(_block_or_switch)] = None

@@ -25,6 +25,10 @@ def settle(scenario: Scenario) -> Scenario:
     if len(scenario.ladder) > 1:
         second = list(scenario.ladder)[1]
         raise MistakeError("a ladder has exactly one axis; put the others under matrix", "ladder", second)
+    if scenario.known is True and not scenario.look_for:
+        raise MistakeError(
+            "any failure would then pass; name the bug here, as {exception: IndexError}, or in look_for", "known"
+        )
     _check_size(scenario)
     scenario = scenario.model_copy(update={"variants": _read_variants(scenario)})
     settled: dict[str, dict[str, list[Any]]] = {"ladder": {}, "matrix": {}}

@@ -21,6 +21,7 @@ _MOST_TRIES = 10
 _MOST_LIVE_PASSES = 16
 # Passes that cost no boot are taken until luck is this unlikely, so that no one kind of fault uses up the whole margin.
 _LUCK = 0.002
+_MANY_BUILDS = 8
 _ANOTHER_BOOT = -1
 
 
@@ -45,7 +46,11 @@ def is_probable(evidence: Evidence, answer: Answer) -> bool:
 
 def boots_to_pass(evidence: Evidence) -> int:
     """Return on how many boots a value must pass where each value has its own server."""
-    return 1 if evidence.certain else 2 if evidence.steady else 3
+    if evidence.certain or evidence.steady:
+        return 1 if evidence.certain else 2
+    # A long bisection takes one boot's word for many passes, and any of those may have been an immune boot.
+    rungs = evidence.problem.rungs
+    return 5 if evidence.problem.versions and rungs[-1] - rungs[0] >= _MANY_BUILDS else 3
 
 
 def passing_side(evidence: Evidence, answer: Answer) -> Iterator[Trial]:

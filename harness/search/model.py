@@ -167,6 +167,11 @@ class Verdict:
     blocked: bool = False  # the reason lies in the last observation
 
 
+def spare_boots_for(builds: int) -> int:
+    """Return the spare boots of a ladder over so many builds. Where boots differ, each halving takes about three."""
+    return SPARE_BOOTS + 3 * builds.bit_length()
+
+
 def by_boot(items: Iterable[_OnABoot]) -> list[list[_OnABoot]]:
     """Group items by their `boot`, keeping their order."""
     groups: dict[int, list[_OnABoot]] = {}

@@ -18,7 +18,7 @@ from harness.scenario.schema import Server
 from harness.search import scan, shape
 from harness.search.evidence import Evidence
 from harness.search.foresight import Neighbours, ahead
-from harness.search.model import SPARE_BOOTS, Purpose, Trial, Verdict
+from harness.search.model import Purpose, Trial, Verdict
 from harness.search.strategy import decide, spare_boots_used
 from harness.workflows.plan import plan, point_at
 
@@ -40,7 +40,7 @@ def bisect(runner: Runner, planned: events.Planned, then: events.Planned | None 
     runner.record(planned)
     # A resumed search gets its spare boots afresh.
     spare = spare_boots_used(planned.problem, state.observations(variant)) + max(
-        SPARE_BOOTS, runner.job.options.max_boots or 0
+        planned.problem.spare_boots, runner.job.options.max_boots or 0
     )
     while True:
         seen = state.observations(variant)

@@ -1,29 +1,34 @@
 """A ladder over `vllm`: the builds that it has, and the two between which its failure begins or ends."""
 
+from datetime import datetime
+
 from harness.base.terms import Conclusion
+from harness.base.text import count_of
 from harness.records import events
 from harness.records.result import Finding, Turn
 from harness.runner.runner import Runner
+from harness.runtime.builds.catalog import Span
 from harness.scenario import axes, versions
 from harness.search import ends
 from harness.search.evidence import Evidence
 from harness.workflows.plan import point_at
 
 
-def builds_of_ladder(runner: Runner) -> list[str] | None:
+def builds_of_ladder(runner: Runner) -> Span | None:
     """Return every release or commit of the scenario's ladder, or None if it varies something else."""
     job = runner.job
     if job.scenario.axis != versions.AXIS:
         return None
+    job.catalog.compare_as_of(datetime.fromisoformat(runner.state.started.time))
     # The journal goes by positions in this list, so it must not follow a branch that has moved since.
     if saved := next(iter(runner.state.plans.values()), None):
-        return saved.listed
-    builds, notes = job.catalog.between(job.scenario.ladder[versions.AXIS], axes.servers(job.scenario)[0], runner.say)
-    for note in notes:
-        runner.record(events.Noted(text=note))
-    first, last = (job.catalog.described(name).name for name in (builds[0], builds[-1]))
-    runner.say(f"the ladder has {len(builds)} builds, from {first} to {last}")
-    return builds
+        return Span(saved.listed or [], saved.problem.rungs)
+    span = job.catalog.between(job.scenario.ladder[versions.AXIS], axes.servers(job.scenario)[0], runner.say)
+    if span.note:
+        runner.record(events.Noted(text=span.note))
+    first, last = (job.catalog.described(name).name for name in (span.names[0], span.names[-1]))
+    runner.say(f"the ladder has {count_of(len(span.names), 'build')}, from {first} to {last}")
+    return span
 
 
 def with_turn(runner: Runner, planned: events.Planned, finding: Finding) -> Finding:

@@ -36,7 +36,7 @@ def set_up(say: Callable[[str], None], version: str | None = wheels.VERSION) -> 
     if psutil.virtual_memory().available < _MEMORY:
         raise UntestableError(f"the demo needs {_MEMORY / 1e9:.0f} GB of free memory. {_INSTEAD}")
     if version:
-        Venv(Build(version=version), CPU).install(version, load_site().vllm.packages, say)
+        Venv(Build(version=version), CPU, load_site().vllm.packages).install(version, say)
     rig = cpu_rig()
     rig.mkdir(parents=True, exist_ok=True)
     with FileLock(rig / "lock"):

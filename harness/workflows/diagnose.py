@@ -62,7 +62,7 @@ def _with_core_dump(retester: Retester) -> Retest:
     server = retester.point(retester.case.failing, {}).server
     variables = _CORE_DUMP | {name: value for name, value in _DISCARDED_DUMP.items() if name not in server.env}
     changes: dict[str, object] = {f"server.env.{name}": value for name, value in variables.items()}
-    if retester.runner.job.runtime.traits.runs_image and "core" not in server.container.ulimits:
+    if (server.image or server.vllm) and "core" not in server.container.ulimits:
         changes["server.container.ulimits.core"] = (
             0  # Docker often sets no limit on the aborted process's own core file
         )

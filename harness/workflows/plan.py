@@ -18,14 +18,15 @@ from harness.records.events import Planned
 from harness.records.expectations import expected_failing_points, relevant_to
 from harness.records.result import Finding
 from harness.runner.options import Job
+from harness.runtime.builds.catalog import Span
 from harness.scenario import axes, lengths
 from harness.scenario.schema import Point, Scenario
 from harness.scenario.speculative import K
-from harness.search.model import Hint, Problem
+from harness.search.model import Hint, Problem, spare_boots_for
 from harness.workflows.known_failure import known_failure
 
 
-def plan(job: Job, variant: int, resolved: Mapping[str, Any] | None = None, builds: list[str] | None = None) -> Planned:
+def plan(job: Job, variant: int, resolved: Mapping[str, Any] | None = None, builds: Span | None = None) -> Planned:
     """Plan the search of one variant.
 
     `resolved` is what a live server says of its settings. An axis of lengths or of concurrency is planned
@@ -34,9 +35,10 @@ def plan(job: Job, variant: int, resolved: Mapping[str, Any] | None = None, buil
     scenario, axis, settings = job.scenario, job.scenario.axis, axes.variants(job.scenario)[variant]
     base, values = axes.point_at(scenario, settings), scenario.ladder[axis] if axis else [None]
     last = next((old for old in job.options.earlier if (old.variant, old.axis) == (settings, axis)), None)
-    if builds:  # only its ends are rungs, so that nothing else is installed if they agree
-        rungs = list(range(len(builds))) if scenario.scan else sorted({0, len(builds) - 1})
-        return _with_earlier(Planned(variant=variant, problem=_problem(job, base, rungs), listed=builds), job, last)
+    if builds:  # those between the rungs are not installed unless the rungs disagree
+        problem = _problem(job, base, range(len(builds.names)) if scenario.scan else builds.rungs)
+        problem = replace(problem, tolerance=1, spare_boots=spare_boots_for(len(builds.names)))
+        return _with_earlier(Planned(variant=variant, problem=problem, listed=builds.names), job, last)
     if not (axis and axes.has_values_between(axis, values)):
         problem = replace(_problem(job, base, range(len(values))), tolerance=1)
         return _with_earlier(Planned(variant=variant, problem=problem, listed=values), job, last)

@@ -44,7 +44,7 @@ def test_in_a_pipe_progress_is_plain_lines_and_the_verdict_is_on_stdout(rig):
         (["run", "absent.yaml"], "No such file"),
         (["run", "cpu-short-draft", "--set", "max_token=1"], "did you mean 'max_tokens'?"),
         (["run", "cpu-short-draft", "--runtime", "dokcer"], "did you mean 'docker'?"),
-        (["run", "cpu-short-draft", "--runtime", "docker"], "needs an image"),
+        (["run", "cpu-short-draft", "--set", "venv=/v", "--runtime", "docker"], "needs an image"),
         (["run", "cpu-short-draft", "--max-time", "soon"], "--max-time: expected seconds"),
         (["run", "cpu-short-draft", "--resume"], "no run of cpu-short-draft"),
         (["run", "cpu-short-draft", "--restart-command", "true"], "needs --url or --container"),

@@ -55,6 +55,13 @@ def test_ends_that_agree_stop_it(rig, project, fault, conclusion):
     assert (finding.conclusion, finding.turn, set(numbers_booted(rig))) == (conclusion, None, {0, 29})
 
 
+def test_a_commit_that_is_named_between_the_ends_is_tried(rig, project):
+    made = project(6)
+    finding = rig.find("vllm.NUMBER in (2, 3)", server=SERVER, ladder={"vllm": [made.commits[n] for n in (0, 3, 5)]})
+    assert finding.failing_ranges == [(made.commits[2], made.commits[3])]
+    assert "name one" in command("hunt", rig.file, "--set", "vllm=main~2..main").stderr
+
+
 def test_python_commits_are_laid_over_one_wheel_even_those_without_their_own(rig, project):
     made = project(16, is_compiled=lambda number: number == 0, missing=(9, 14, 15))
     result = rig.run("vllm.NUMBER >= 9", server=SERVER, ladder={"vllm": "main~15..main"})

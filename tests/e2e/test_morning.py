@@ -1,5 +1,6 @@
 """The morning page: what changed tonight, since when, and in which commit."""
 
+import os
 import re
 import shlex
 from pathlib import Path
@@ -106,3 +107,55 @@ def test_a_failure_that_no_two_commits_bracket_says_why(rig, versions, said):
     rig.add("guard", "env['BROKEN'] == '1'", ladder=None)
     *_, (_, page) = (night(n, settings={"env.BROKEN": n, "env.STANDIN_VERSION": v}) for n, v in enumerate(versions))
     assert (said in page, "crashladder run" in page) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("is_a_day_old", "said"), [(True, "the last good build now fails too"), (False, "or in another package")]
+)
+def test_a_new_dependency_is_not_blamed_on_a_commit(rig, tmp_path, monkeypatch, is_a_day_old, said):
+    project = Project(tmp_path / "project", 3, requires="dep").use(monkeypatch)
+    rig.add("guard", "__import__('dep').VERSION == 2", server=SERVER | {"vllm": "nightly"}, ladder=None)
+    for version, number in ((1, 0), (2, 2)):
+        for mark in Path("cache").glob("builds/*/.complete-*") if is_a_day_old else ():
+            os.utime(mark, (0, mark.stat().st_mtime - 86_400))
+        project.publish_dependency(version)
+        project.publish(number, "nightly")
+        _, page = night(version, bisect_time=600, **WHEELS)
+    assert (headline(page).endswith(said), "`dep 1 to 2`" in page) == (True, not is_a_day_old)
+
+
+def test_each_collapse_is_news_once_and_stays_on_the_page(rig):
+    rig.add("drafts", server=DRAFT, ladder=None)
+    pages = [night(n, settings={"env.STANDIN_ACCEPTED": accepted})[1] for n, accepted in enumerate((6, 0, 6, 0, 0))]
+    fell, low = "acceptance of `drafts` fell from 40% to 0%", "nothing new; `drafts` is still below its usual figures"
+    assert list(map(headline, pages[1:])) == [fell, "nothing new", fell, low]
+
+
+def test_a_build_that_stops_starting_is_news(rig):
+    rig.add("guard", {"when": "env['BROKEN'] == '1'", "do": "die at boot", "log": "refusal"}, ladder=None)
+    *_, (_, page) = (night(n, settings={"env.BROKEN": n}) for n in range(2))
+    assert (headline(page), "The build was `0.29.0`" in page) == ("`guard` no longer gives an answer", True)
+
+
+def test_a_run_that_never_tried_the_failing_value_is_no_suspect(rig):
+    rig.add("guard", "prompt >= 120", ladder=AT_120)
+    night(1, settings={"prompt_tokens": [100, 101], "env.STANDIN_VERSION": "0.29.0"})
+    _, page = night(2, settings={"env.STANDIN_VERSION": "0.30.0"})
+    assert (headline(page), "the bug may be older" in page) == ("`guard` regressed", True)
+
+
+def test_only_the_failure_that_is_named_is_known(rig):
+    rig.add("open", {"when": "True", "do": "die at boot", "log": "type"}, known={"exception": "IndexError"})
+    assert [night(n)[0].exit_status for n in range(2)] == [1, 1]
+
+
+def test_a_mirrors_password_is_in_no_file(rig, tmp_path, monkeypatch):
+    project = Project(tmp_path / "project", 1)
+    (project.index / "nightly/vllm").mkdir(parents=True)
+    (project.index / "nightly/vllm/metadata.json").write_text("<html>")
+    rig.add("guard", server=SERVER | {"vllm": "nightly"})
+    with project.served() as (url, _):
+        project.use(monkeypatch, wheels=url.replace("//", "//someone:hunter2secret@"))
+        suite, page = night(1, **WHEELS)
+    assert "is not a list of vLLM's wheels" in page
+    assert [file.name for file in suite.folder.iterdir() if "hunter2secret" in file.read_text()] == []

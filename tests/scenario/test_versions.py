@@ -45,6 +45,8 @@ def test_a_build_means_the_same_in_a_file_a_ladder_and_a_flag(typed, meant):
     ("text", "said"),
     [
         ("server: {model: m, vllm: 0.30}", "such as 0.30.0"),
+        ("server: {model: m}\nknown: true", "any failure would then pass"),
+        ("server: {model: m}\nknown: {}", "describes no failure"),
         ("server: {model: m, vllm: latest}", "expected a release"),
         ("server: {model: m, vllm: 0.30.0..0.31.0}", "under ladder.vllm"),
         ("server: {model: m, vllm: 0.30.0, image: x}", "keep one"),
@@ -62,6 +64,15 @@ def test_releases_are_put_in_order_and_commits_are_not():
     assert load("server: {model: m}", "vllm=[nightly,0.10.0,0.9.2]").ladder["vllm"] == ["0.9.2", "0.10.0", "nightly"]
     assert load("server: {model: m}", "vllm=[bbbbbbb,aaaaaaa]").ladder["vllm"] == ["bbbbbbb", "aaaaaaa"]
     assert load("server: {model: m}", "ladder.vllm=v0.9.2...HEAD~3").ladder["vllm"] == ["0.9.2..HEAD~3"]
+
+
+@pytest.mark.parametrize(("sides", "length"), [(((119, 120), (199, 200)), 300), (((120, 119), (200, 199)), 100)])
+def test_variants_that_fail_from_different_values_get_the_rung_at_which_all_do(sides, length):
+    expect = [{"variant": {"max_tokens": n}, "passes_at": a, "fails_at": b} for n, (a, b) in enumerate(sides, 1)]
+    text = (
+        f"server: {{model: m}}\nladder: {{prompt_tokens: [100, 300]}}\nmatrix: {{max_tokens: [1, 2]}}\nexpect: {expect}"
+    )
+    assert load(text, "vllm=a..b").request.prompt_tokens == length
 
 
 def test_vllm_takes_the_place_of_image_and_venv_and_they_of_it():

@@ -12,6 +12,11 @@ from harness.search.model import KnownFailure, Problem
 from tests.fault_models import LENGTH, MODELS, K, bug, grade, is_cleared, run
 from tests.simulation import Late, simulate, threshold
 
+MOST_BOOTS = {
+    "16 of every 128 lengths fail": 21,
+    "200 commits; 30% of boots are immune": 32,
+}
+
 
 @pytest.mark.parametrize("name", MODELS)
 def test_each_fault_gets_its_answer_and_is_not_then_called_gone(name):
@@ -20,7 +25,7 @@ def test_each_fault_gets_its_answer_and_is_not_then_called_gone(name):
     grades = [grade(planted, search) for planted, search in met]
     assert "wrong" not in grades
     assert "right" in grades
-    assert median(search.boots for _, search in met) <= (21 if "every 128" in name else 16)
+    assert median(search.boots for _, search in met) <= MOST_BOOTS.get(name, 16)
     for planted, search in met:
         assert not search.verdict.confirmed or search.verdict.confidence >= CONFIDENCE
         assert not is_cleared(planted, search.verdict)

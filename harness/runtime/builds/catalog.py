@@ -3,7 +3,8 @@
 import re
 from collections.abc import MutableMapping, Sequence
 from contextlib import suppress
-from itertools import pairwise
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
 
 from harness.base.errors import MissingBuildError, UntestableError
 from harness.base.terms import Say
@@ -21,7 +22,17 @@ from harness.scenario.schema import Server
 from harness.scenario.versions import NIGHTLY
 
 _LOOK_BACK = 20  # commits, for a wheel to lay one without a wheel over. Wheels lag the main branch by 5 to 10
+_SAME_DAY = timedelta(hours=12)
 _FULL = 40  # digits of a commit
+
+
+@dataclass(frozen=True)
+class Span:
+    """Every build from a ladder's first rung to its last."""
+
+    names: list[str]
+    rungs: Sequence[int]  # the positions of those that the scenario names
+    note: str | None = None
 
 
 class Catalog:
@@ -32,6 +43,11 @@ class Catalog:
         self._commits: dict[str, str] = {}  # all the digits of each short one
         self._wheels: dict[Venv, str | None] = {}  # the URL of each that was looked up
         self._used: list[Venv] = []
+        self._compared_at: datetime | None = None
+
+    def compare_as_of(self, moment: datetime) -> None:
+        """Install again any build that is much older than this, since builds of two days may differ in any package."""
+        self._compared_at = moment
 
     def located(self, server: Server) -> Server:
         """Return the server with an image or an environment in place of `vllm`. Nothing is fetched."""
@@ -97,10 +113,11 @@ class Catalog:
         differing = (name for name in sorted(old | new) if old.get(name) != new.get(name))
         return [f"{name} {old.get(name, 'absent')} to {new.get(name, 'absent')}" for name in differing]
 
-    def between(self, rungs: Sequence[str], server: Server, say: Say) -> tuple[list[str], list[str]]:
-        """Return every release or commit from a ladder's first rung to its last, and notes. Raises UntestableError."""
+    def between(self, rungs: Sequence[str], server: Server, say: Say) -> Span:
+        """Return every release or commit from a ladder's first rung to its last. Raises UntestableError."""
         if not versions.is_by_commits(rungs):
-            return self._releases(rungs, server), []
+            releases = self._releases(rungs, server)
+            return Span(releases, [releases.index(name) for name in rungs])
         names = versions.revisions(rungs)
         if all(map(versions.is_release, names)):
             names.sort(key=versions.release_order)
@@ -110,10 +127,10 @@ class Catalog:
         if len(self._repository.first_parents(ends[0], ends[-1])) == 1:  # the newer one came first
             ends.reverse()
         commits = self._repository.first_parents(ends[0], ends[-1])
-        if stray := next((end for _, end in pairwise(ends) if end not in commits), None):
+        if stray := next((end for end in ends[1:] if end not in commits), None):
             raise UntestableError(f"{named[stray]} does not lie between {named[ends[0]]} and {named[ends[-1]]}")
         branched = f"{named[ends[0]]} is on another branch, so the ladder starts at {commits[0][:12]}, where they part"
-        return commits, [branched] * (commits[0] != ends[0])
+        return Span(commits, sorted({0, *map(commits.index, ends[1:])}), branched if commits[0] != ends[0] else None)
 
     def _releases(self, rungs: Sequence[str], server: Server) -> list[str]:
         if len(rungs) == 1:
@@ -146,7 +163,12 @@ class Catalog:
         name = server.vllm or ""
         if name == NIGHTLY and not self._traits.runs_image:
             name = self._pins.get(self._nightly_key(server), name)
-        return Venv(Build.named(self._commits.get(name, name)), self._variant(server))
+        return self._place_of(Build.named(self._commits.get(name, name)), self._variant(server))
+
+    def _place_of(self, build: Build, variant: str | None) -> Venv:
+        venv, now = Venv(build, variant, self._mirrors.packages), self._compared_at
+        is_stale = now and not venv.is_community_build and venv.was_made_before(now - _SAME_DAY)
+        return replace(venv, day=f"{now:%F}") if is_stale else venv
 
     def _install(self, venv: Venv, say: Say) -> None:
         """Make a build in the cheapest way: from one that is in use, from its own wheel, or from an earlier wheel."""
@@ -167,7 +189,7 @@ class Catalog:
         """Install a build from its own wheel. Return False if it has none."""
         is_on_pypi = venv.is_community_build or (venv.build.version and not venv.variant)
         if requirement := f"vllm=={venv.build.key}" if is_on_pypi or venv.is_complete else self._wheel(venv):
-            venv.install(requirement, self._mirrors.packages, say)
+            venv.install(requirement, say)
             self._use(venv)
         return bool(requirement)
 
@@ -182,7 +204,7 @@ class Catalog:
         for earlier in self._repository.before(commit, _LOOK_BACK) if commit and self._repository.has(commit) else ():
             if python_only.changed_python(self._repository, earlier, venv.build.key) is None:
                 break
-            if self._wheel(base := Venv(Build(commit=earlier), venv.variant)):
+            if self._wheel(base := self._place_of(Build(commit=earlier), venv.variant)):
                 return base
         return None
 

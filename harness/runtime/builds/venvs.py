@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 
 from filelock import FileLock
@@ -29,6 +30,8 @@ class Venv:
 
     build: Build
     variant: str | None
+    index: str | None = None  # of packages, if not uv's own
+    day: str | None = None  # of a second install, which is made because the first is too old to compare with
 
     @property
     def is_community_build(self) -> bool:
@@ -39,7 +42,15 @@ class Venv:
         if self.is_community_build:
             return community.venv_of(self.build.key)
         # Machines of two kinds may share the cache.
-        identity = [self.build.key, self.variant, platform.machine(), sys.base_prefix, sys.version_info[:2]]
+        identity = [
+            self.build.key,
+            self.variant,
+            self.index,
+            self.day,
+            platform.machine(),
+            sys.base_prefix,
+            sys.version_info[:2],
+        ]
         return cache_root() / KIND / f"{self.build.name}-{short_hash(identity)}"
 
     @property
@@ -55,6 +66,9 @@ class Venv:
     def _mark(self) -> Path:
         return self.folder / f"{_COMPLETE}{self.build.key}"
 
+    def was_made_before(self, moment: datetime) -> bool:
+        return self.is_complete and self._mark.stat().st_mtime < moment.timestamp()
+
     def packages(self) -> dict[str, str]:
         """Return the version of each package beside vLLM."""
         names = (info.stem.partition("-") for info in self.folder.glob("lib/python*/site-packages/*.dist-info"))
@@ -64,11 +78,11 @@ class Venv:
         with suppress(OSError):  # it may be another user's
             os.utime(self.folder)
 
-    def install(self, requirement: str, index: str | None, say: Say) -> None:
+    def install(self, requirement: str, say: Say) -> None:
         """Install it from a wheel's URL or a pinned name, unless it is there. Raises UntestableError."""
         downloads = cache_root() / DOWNLOADS / short_hash(os.geteuid())
         # On the same disk, uv links a package into each environment that has it, and copies nothing.
-        variables = {"UV_CACHE_DIR": str(downloads)} | ({"UV_DEFAULT_INDEX": index} if index else {})
+        variables = {"UV_CACHE_DIR": str(downloads)} | ({"UV_DEFAULT_INDEX": self.index} if self.index else {})
 
         def fill() -> None:
             downloads.mkdir(parents=True, exist_ok=True)
@@ -76,7 +90,7 @@ class Venv:
             if self.is_community_build:
                 return community.install(self.folder, self.build.key, variables, say)
             say(f"installing vLLM {self.build.name}")
-            torch = ["--torch-backend", self.variant] if self.variant and not index else []
+            torch = ["--torch-backend", self.variant] if self.variant and not self.index else []
             try:
                 wheels.install(self.folder, [*torch, requirement], variables)
             except wheels.InstallError as error:

@@ -22,7 +22,7 @@ from harness.report import hunt as report
 from harness.runner.options import Job, Options
 from harness.runner.progress import Show
 from harness.runner.runner import SHARE_USED, Runner, open_runner
-from harness.scenario import axes
+from harness.scenario import axes, versions
 from harness.scenario.schema import Scenario
 from harness.scenario.workload import Workload
 from harness.workflows.hunt.hunter import TO_BISECT, Budget, Hunter
@@ -86,6 +86,8 @@ def _launch_alone(scenario: Scenario) -> tuple[Scenario, list[str]]:
     ):
         raise UsageError(f"a hunt's matrix varies the server, and {unfit} is a setting of the traffic")
     axis, notes, point = scenario.axis, [], dict(scenario)
+    if axis == versions.AXIS and versions.is_range(scenario.ladder[axis][0]):
+        raise UsageError("a hunt runs one build, and this ladder has a range of them; name one with --set vllm=COMMIT")
     if axis and axes.needs_boot(axis):
         point["server"] = axes.point_at(scenario, axes.fixed_rungs(scenario)[-1]).server
         notes.append(f"a hunt has no ladder, so {axis} has the value of its last rung")

@@ -47,6 +47,7 @@ class Inquiry:
             command=command,
             folder=os.path.relpath(self.task.folder, self.suite),
             verdict=trouble or wording.verdict(finding),
+            conclusion=finding.conclusion,
             turn=finding.turn,
             confirmed=finding.confirmed,
             finished=finding.reason is None,
@@ -107,7 +108,7 @@ def _found_in(folder: Path) -> Finding | None:
 
 
 def _has_answer(folder: Path) -> bool:
-    return bool((finding := _found_in(folder)) and finding.turn)
+    return bool((finding := _found_in(folder)) and finding.turn and finding.turn.kind == "broken")
 
 
 def _text_of(folder: Path) -> str | None:

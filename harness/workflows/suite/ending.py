@@ -24,7 +24,8 @@ class Ending:
     def of(cls, error: Exception) -> "Ending":
         """Return the exit status and the message for an error. An unexpected one is a bug, and gets its traceback."""
         if isinstance(error, UsageError | UntestableError):
-            return cls(ExitStatus.USAGE if isinstance(error, UsageError) else ExitStatus.UNTESTABLE, str(error))
+            status = ExitStatus.USAGE if isinstance(error, UsageError) else ExitStatus.UNTESTABLE
+            return cls(status, Redactor(os.environ.items()).text(str(error)))
         if isinstance(error, OSError) and error.filename and error.errno in _UNUSABLE:
             return cls(ExitStatus.UNTESTABLE, f"cannot use {error.filename}: {error.strerror}")
         trace = "".join(traceback.format_exception(error))

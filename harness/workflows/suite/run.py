@@ -29,9 +29,8 @@ from harness.runner.site import Slurm, load_site
 from harness.runtime.docker import digests
 from harness.runtime.environment import Hardware
 from harness.runtime.node import allocation
-from harness.scenario import axes, gpu_count
+from harness.scenario import axes, gpu_count, versions
 from harness.scenario.schema import Scenario
-from harness.scenario.versions import NIGHTLY
 from harness.workflows.suite import tasks
 from harness.workflows.suite.culprits import Inquiry, inquiry_for
 from harness.workflows.suite.ending import Ending
@@ -222,7 +221,8 @@ class _SuiteRun:
 
         options = replace(self._options, pins=self._pins)
         runtime = options.runtime_for(scenario)
-        for server in (server for server in axes.servers(scenario) if server.vllm == NIGHTLY):
+        named = [] if versions.is_by_commits(scenario.ladder.get(versions.AXIS, ())) else axes.servers(scenario)
+        for server in (server for server in named if server.vllm == versions.NIGHTLY):
             options.catalog_for(runtime).pin_nightly(server, say, by_engine=by_engine)
         traits, image = runtime.traits, scenario.server.image
         varied = not {"image", "vllm"}.isdisjoint(axes.varied(scenario))
