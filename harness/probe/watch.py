@@ -151,13 +151,14 @@ class Watch:
             return postmortem.of_death("the request was not sent")
         offset, before, probe = self._log.size, self._endpoint.metrics().counts, spec.probe_of(point, seed, reference)
         prompts = spec.prefill_load(point, self.served.max_model_len)
+        compiles = CompileWatch(self._instance, self._log)  # before the request, which may log a build at once
         load = Load(self._endpoint, self.served, probe | {"skipped": skipped})
         player = load.player
         hangs_up = any(request.hang_up_after for request, _ in leaves(point.request, point.workload))
         try:
             prefill = prefills.allowance_for(prompts, counted=bool(before))
             silence = Silence(self._timeouts.stall, prefill, player.started)
-            stall = self._wait_for_load(load, silence, postmortem)
+            stall = self._wait_for_load(load, silence, postmortem, compiles)
             seconds, (at_once, in_flight) = time.monotonic() - player.started, load.in_flight()
             if stall:
                 outcome = stall.outcome(postmortem)
@@ -204,10 +205,12 @@ class Watch:
             }
         )
 
-    def _wait_for_load(self, load: "Load", silence: Silence, postmortem: Postmortem) -> _Stall | None:
+    def _wait_for_load(
+        self, load: "Load", silence: Silence, postmortem: Postmortem, compiles: CompileWatch
+    ) -> _Stall | None:
         """Wait until the load ends or the server dies, and return None. If it stalls instead, return how."""
         looked = load.player.started
-        errors, compiles = FatalErrorWatch(postmortem), CompileWatch(self._instance, self._log)
+        errors = FatalErrorWatch(postmortem)
         silence.note_counters(self.liveness.progress, looked)
         while not load.done.wait(_POLL):
             self._tick()
