@@ -65,7 +65,9 @@ def read_records(folders: Iterable[Path], unread: list[str]) -> list[PastFinding
     for folder, names in _walk(roots):
         with _noting_damage(folder, unread):
             for record in _run_findings(folder, names) if _is_run(names) else _never_ran(folder, names):
-                found.setdefault((record.started, record.subject, record.hardware, record.seconds), record)
+                found.setdefault(
+                    (record.started, record.subject, record.hardware, record.seconds, record.finding.launch), record
+                )
     return sorted(found.values(), key=lambda record: (record.started, record.folder.stat().st_mtime))
 
 
