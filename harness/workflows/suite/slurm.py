@@ -195,8 +195,10 @@ def _check_job(job: _Job, listed: _Listed, nodes: dict[str, SlurmNode], site: Sl
     """Show a change in a job's state. Return its Ending if it ended or waited too long, and otherwise None."""
     (state, node, reason), now, name = listed, time.monotonic(), f"job {job.handle.job_id}"
     if state != job.state:
+        # A short start may be over between two looks, and is then seen only as it ends.
+        is_new_start = state == "RUNNING" or (state == "COMPLETING" and job.state != "RUNNING")
         job.state, job.waiting_since = state, None
-        job.nodes += [node] if state == "RUNNING" else []
+        job.nodes += [node] if is_new_start else []
         said = f"{name} is running on {node}" if state == "RUNNING" else f"{name} is {state.lower()}"
         show(Progress(activity="waiting for Slurm", line=f"{job.task.folder.name}: {said}" if state else None))
     lost = ", ".join(dict.fromkeys(node for node in job.nodes if node in nodes and nodes[node].down))
