@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 import docker
 from harness.base.files import cache_root
@@ -97,9 +98,9 @@ def _connect(address, daemon, log):
 def base_system():
     """A minimal Debian with Python, made once. No image is pulled."""
     archive = cache_root() / "tests" / "bookworm.tar"
-    if not archive.exists():
-        archive.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory() as root:
+    archive.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(archive.with_suffix(".lock")), tempfile.TemporaryDirectory() as root:  # two workers may need it
+        if not archive.exists():
             packages = "--include=python3,libpython3.11,libnuma1,libgomp1"
             subprocess.run(["debootstrap", "--variant=minbase", packages, "bookworm", root], check=True)
             partial = archive.with_suffix(".partial")
