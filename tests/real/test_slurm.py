@@ -36,7 +36,9 @@ def test_a_suite_survives_a_requeue_and_the_loss_of_a_node(rig, gpus, monkeypatc
     rig.add("too-big", needs={"gpus": 8})
 
     def probes(name):
-        return sum(event["event"] == "probe" for event in journal(Path("night", name)))
+        """Return how many probes the run's latest server has been sent."""
+        boots = [event["boot"] for event in journal(Path("night", name)) if event["event"] == "probe"]
+        return boots.count(boots[-1]) if boots else 0
 
     with private_cluster() as cluster:
         run = subprocess.Popen([*cluster.enter, *CRASHLADDER, "run", "suite", "--slurm", "--out", "night"])
