@@ -1,4 +1,7 @@
-"""How often the search is right about faults that behave as they might on a GPU. Simulated."""
+"""How often the search is right about faults that behave as they might on a GPU. Simulated.
+
+Its arguments are the number of searches, and the start of the name of each fault to run.
+"""
 
 import os
 import sys
@@ -41,7 +44,7 @@ def main() -> None:
     print("| Fault | Met | Right | Wrong, confirmed | Stated confidence | Boots, median / most | False all-clear |")
     print("|---|---|---|---|---|---|---|")
     with ProcessPoolExecutor() as pool:
-        for name in (*MODELS, *TOO_HARD):
+        for name in (name for name in (*MODELS, *TOO_HARD) if name.startswith(tuple(sys.argv[2:]) or "")):
             runs = list(pool.map(partial(graded, name), range(searches), chunksize=5))
             everything += runs
             print(row(name, runs), flush=True)
