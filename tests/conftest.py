@@ -1,4 +1,5 @@
 import gc
+import signal
 from pathlib import Path
 
 import psutil
@@ -104,6 +105,12 @@ def rig(request, tmp_path):
     rig = Rig(tmp_path)
     yield rig
     assert rig.leftovers() == []
+
+
+def pytest_configure():
+    """Under nohup, keep the commands that the tests start from ignoring SIGHUP too. A handler is not inherited."""
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda number, frame: None)
 
 
 def pytest_runtest_setup():
