@@ -40,6 +40,10 @@ class Load:
         """Return True if no reply is awaited, so that the server's silence is no sign of a hang."""
         return not (self.player.in_flight or self.player.asking or self.player.scripts)
 
+    def waiting_since(self, now: float) -> float:
+        """Return the time since which the server has left the load waiting, which is `now` if it is resting."""
+        return now if self.is_resting else self.player.heard_at
+
     @property
     def is_prefilling(self) -> bool:
         """Return True if some request in flight has had no output yet."""

@@ -220,7 +220,7 @@ class Watch:
                 load.done.wait(1)  # the server is dead, but its error reply may still be on the way
                 break
             looked, worked = time.monotonic(), silence.since
-            silence.note_activity(looked if load.is_resting else load.player.heard_at)
+            silence.note_activity(load.waiting_since(looked))
             silence.note_counters(self.liveness.progress, looked)
             if silence.since > worked:
                 if not load.is_resting:
@@ -228,9 +228,11 @@ class Watch:
                 continue
             stall = self._look_into_silence(looked, silence, load.is_prefilling, errors, compiles)
             if stall and not load.done.is_set():
-                if not load.challenge():
+                if load.challenge():
+                    silence.note_activity(looked)
+                # Reading the stacks takes seconds, in which a reply may have come or a silent script may have ended.
+                elif load.waiting_since(looked) <= silence.since:
                     return stall
-                silence.note_activity(looked)
         return None
 
     def _look_into_silence(

@@ -163,23 +163,36 @@ def test_a_script_that_fails_or_sends_nothing_blames_nobody_unless_asked(rig, co
     )
 
 
-# Lets 100 s pass in silence, and goes on once crashladder has tried the server with a request of its own.
+# Lets 100 s pass in silence, and goes on once a condition holds.
 SILENCE = """
 import time
 from pathlib import Path
 with open("clock", "a") as clock:
     clock.write("." * 1000)
-while '"request"' not in Path("record.jsonl").read_text():
+while not {}:
     time.sleep(0.02)
 """
 
 
 def test_a_slow_script_is_no_hang_but_a_stuck_engine_under_it_is(rig, clock, tmp_path):
     quick = {"ladder": None, "repeats": 1, "timeouts": {"stall": 30}}
-    assert rig.find(workload=script(first=SILENCE), **quick).conclusion == "no-failure"
+    until_tried = SILENCE.format("""'"request"' in Path("record.jsonl").read_text()""")
+    assert rig.find(workload=script(first=until_tried), **quick).conclusion == "no-failure"
     assert rig.seen("request")[0]["tail"] == "Hello"
     rig.out = tmp_path / "stuck"
     assert rig.find({"when": "True", "do": "hang"}, workload=script(), **quick).failure.symptom == "hang"
+
+
+def test_a_script_that_ends_while_the_stacks_are_read_is_no_hang(rig, clock, monkeypatch):
+    def stacks(instance):
+        Path("read").touch()
+        until(lambda: len(rig.seen("request")) >= 2)  # the script's own, and the one that follows every script
+        return ""
+
+    monkeypatch.setattr("harness.runtime.process.ServerProcess.stacks", stacks)
+    workload = {"steps": [script(first=SILENCE.format('Path("read").exists()')), {"idle": 0.5, "requests": 1}]}
+    finding = rig.find(workload=workload, ladder=None, repeats=1, timeouts={"stall": 30})
+    assert (finding.conclusion, len(rig.seen("boot"))) == ("no-failure", 1)
 
 
 def test_a_hang_under_load_is_noticed_after_one_prompts_time(rig):
