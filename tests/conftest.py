@@ -9,7 +9,7 @@ from hypothesis import settings
 from tests import nvml
 from tests.nodes import Nodes
 from tests.real.engine import REFUSED
-from tests.support import Clock, Rig
+from tests.support import Clock, Rig, processes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
@@ -59,8 +59,8 @@ def _short_waits(monkeypatch):
 @pytest.fixture
 def _only_new_processes(monkeypatch):
     """Hide the processes that are older than the test. Each boot would read all of them in /proc several times."""
-    pids, older = psutil.pids, set(psutil.pids())
-    monkeypatch.setattr(psutil, "pids", lambda: [pid for pid in pids() if pid not in older])
+    older = processes()
+    monkeypatch.setattr(psutil, "pids", lambda: sorted(pid for pid, _ in processes() - older))
 
 
 @pytest.fixture

@@ -87,6 +87,12 @@ def read(path):
         return file.read()
 
 
+def state_and_birth(pid):
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        fields = file.read().rpartition(b")")[2].split()
+    return fields[0].decode(), int(fields[19])
+
+
 def probed(journal):
     """Return the value of the latest probe in a run's journal."""
     events = [json.loads(line) for line in read(journal).splitlines()]
@@ -608,7 +614,8 @@ def main():
     segment = f"/dev/shm/{os.environ.get('STANDIN_SEGMENT', 'standin')}-{os.getpid()}-{time.time_ns()}"
     Engine.pid = start_engine(segment)
     signal.signal(signal.SIGTERM, on_sigterm)
-    record(event="boot", argv=sys.argv[1:], env=dict(os.environ), engine=Engine.pid, segment=segment)
+    both = [(pid, state_and_birth(pid)[1]) for pid in (os.getpid(), Engine.pid)]
+    record(event="boot", argv=sys.argv[1:], env=dict(os.environ), engine=Engine.pid, processes=both, segment=segment)
     say("APIServer", "INFO", f"non-default args: {FLAGS}")
     say("APIServer", "INFO", "variables: " + " ".join(v for k, v in os.environ.items() if k.startswith(("HF_", "MY_"))))
     while not os.path.exists(os.environ.get("STANDIN_WAIT_FOR", "/")):

@@ -13,10 +13,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
-import psutil
 
 import harness
-from tests.standin import CLOCK_BYTES_PER_SECOND
+from tests.standin import CLOCK_BYTES_PER_SECOND, state_and_birth
 
 ROOT = Path(__file__).parent.parent
 # The stand-in is compiled once, and not at every boot.
@@ -78,10 +77,11 @@ class Rig:
         until(lambda: not self.leftovers())  # a killed process takes a moment to end
         return done
 
+    def running(self):
+        return [pid for boot in self.seen("boot") for pid, born in boot["processes"] if is_alive(pid, born)]
+
     def leftovers(self):
-        boots = self.seen("boot")
-        pids = [pid for boot in boots for pid in (boot["pid"], boot["engine"]) if is_alive(pid)]
-        return pids + [boot["segment"] for boot in boots if Path(boot["segment"]).exists()]
+        return self.running() + [boot["segment"] for boot in self.seen("boot") if Path(boot["segment"]).exists()]
 
 
 class Clock:
@@ -101,11 +101,19 @@ class Clock:
             file.write("." * seconds * CLOCK_BYTES_PER_SECOND)
 
 
-def is_alive(pid):
+def is_alive(pid, born=None):
+    """Give `born` for a process that may have ended long ago: with 32,768 pids, the tests use each once a minute."""
     try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
+        state, started = state_and_birth(pid)
+    except OSError:
         return False
+    return state not in "ZX" and born in {None, started}
+
+
+def processes():
+    """Return each process as its pid and its inode in /proc. A later process with that pid has another inode."""
+    with os.scandir("/proc") as entries:
+        return {(int(entry.name), entry.inode()) for entry in entries if entry.name.isdigit()}
 
 
 def command(*arguments, **options):

@@ -4,6 +4,7 @@ import os
 import shlex
 import signal
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -49,10 +50,11 @@ class Theirs:
                 until(lambda pid=life: not is_alive(pid) or pid in [boot["pid"] for boot in self.rig.seen("boot")])
             self.shell.kill()
             self.shell.wait()
-        for boot in self.rig.seen("boot"):
-            for pid in filter(is_alive, (boot["pid"], boot["engine"])):
+        for pid in self.rig.running():
+            with suppress(ProcessLookupError):  # one that has crashed ends by itself
                 os.kill(pid, signal.SIGKILL)
-                until(lambda pid=pid: not is_alive(pid))
+        until(lambda: not self.rig.running())
+        for boot in self.rig.seen("boot"):
             Path(boot["segment"]).unlink(missing_ok=True)
 
 

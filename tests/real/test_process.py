@@ -30,7 +30,7 @@ def out(tmp_path):
     folder = tmp_path / "run"
     yield folder
     handles = [event["handle"] for event in journal(folder) if "handle" in event]
-    assert [pid for handle in handles for pid, _ in handle["processes"] if is_alive(pid)] == []
+    assert [pid for handle in handles for pid, born in handle["processes"] if is_alive(pid, born)] == []
     assert [name for handle in handles for name, _ in handle["segments"] if Path("/dev/shm", name).exists()] == []
 
 
@@ -42,7 +42,7 @@ def signal_once_serving(out, title, number):
         if progress.activity.startswith("probing") and progress.boots not in done:
             done.add(progress.boots)
             ready = [event for event in journal(out) if event["event"] == "ready"][-1]
-            ours = [psutil.Process(pid) for pid, _ in ready["handle"]["processes"] if is_alive(pid)]
+            ours = [psutil.Process(pid) for pid, born in ready["handle"]["processes"] if is_alive(pid, born)]
             next(process for process in ours if title in " ".join(process.cmdline())).send_signal(number)
 
     return on_progress
