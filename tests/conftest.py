@@ -21,7 +21,7 @@ def is_real(request):
 
 @pytest.fixture(autouse=True)
 def _apart_from_the_user(request, tmp_path, monkeypatch):
-    """No test reaches the Hub, the user's login, or a Docker engine that it did not start."""
+    """No test reaches the Hub, the user's login or a Docker engine that it did not start; no fast one, PyPI."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
@@ -38,6 +38,7 @@ def _apart_from_the_user(request, tmp_path, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     if not is_real(request):
         monkeypatch.setenv("CRASHLADDER_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setenv("UV_DEFAULT_INDEX", (tmp_path / "no-index").as_uri())
 
 
 @pytest.fixture(autouse=True)

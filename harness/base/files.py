@@ -39,6 +39,14 @@ def cpu_rig() -> Path:
     return cache_root() / "cpu"
 
 
+def require_path(path: str, what: str) -> None:
+    """Raise UntestableError if `path` is absolute and does not exist. `what` names it in the message."""
+    if path.startswith("/") and not Path(path).exists():
+        in_rig = Path(path).is_relative_to(cpu_rig())
+        advice = "; `crashladder demo --setup-only` makes it" if in_rig else ""
+        raise UntestableError(f"{what} {path} does not exist{advice}")
+
+
 def made_once(kind: str, identity: object, build: Callable[[Path], None]) -> Path:
     """Return the cache folder for `identity`. If it does not exist, fill it with `build` first.
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from harness.base.errors import UntestableError
+from harness.base.files import require_path
 from harness.models import mirror
 from harness.scenario.schema import Server
 
@@ -21,6 +22,12 @@ def models(server: Server) -> Iterator[tuple[str, str | None]]:
     draft = server.draft or {}
     if draft.get("model") not in (None, "ngram", "[ngram]") and draft.get("method") != "custom_class":
         yield draft["model"], draft.get("revision")
+
+
+def require_local(server: Server) -> None:
+    """Raise UntestableError if a model that the server names by its path does not exist."""
+    for model, _ in models(server):
+        require_path(model, "the model")
 
 
 def token(server: Server | None = None) -> str | None:

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from harness.base.errors import UntestableError, UsageError
+from harness.base.files import require_path
 from harness.base.redact import is_secret
 from harness.base.terms import Say
 from harness.runtime.builds.build import Build
 from harness.runtime.launch import Launch
 from harness.runtime.node.ports import LOOPBACK
-from harness.runtime.process import ProcessRuntime, require_path
+from harness.runtime.process import ProcessRuntime
 from harness.runtime.protocol import Handle
 from harness.runtime.traits import LAUNCHER
 from harness.scenario import serve

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from harness.base.errors import UntestableError
-from harness.base.files import cpu_rig
+from harness.base.files import require_path
 from harness.base.terms import Say
 from harness.models import hub
 from harness.models.downloads import Downloads
@@ -50,8 +50,7 @@ class ProcessRuntime:
         if sys.platform != "linux":
             raise UntestableError("the process runtime needs Linux")
         self.program(server)
-        for model, _ in hub.models(server):
-            require_path(model, "the model")
+        hub.require_local(server)
         self.fetch(server, say)
 
     def describe(self, server: Server) -> Launch:
@@ -257,14 +256,6 @@ class ServerProcess:
         if self._process.stdout:
             self._process.stdout.close()
         shutil.rmtree(_temp_folder(self._boot.mark), ignore_errors=True)
-
-
-def require_path(path: str, what: str) -> None:
-    """Raise UntestableError if `path` is absolute and does not exist. `what` names it in the message."""
-    if path.startswith("/") and not Path(path).exists():
-        in_rig = Path(path).is_relative_to(cpu_rig())
-        advice = "; `crashladder demo --setup-only` makes it" if in_rig else ""
-        raise UntestableError(f"{what} {path} does not exist{advice}")
 
 
 def _temp_folder(mark: str) -> Path:

@@ -87,7 +87,8 @@ def test_the_demo_says_where_it_cannot_run(crashladder, monkeypatch):
 
 
 def test_an_example_that_needs_the_demo_says_so(crashladder):
-    assert "crashladder demo --setup-only" in crashladder("run", "cpu-short-draft")[1]
+    _, stdout, stderr = crashladder("run", "cpu-short-draft")
+    assert ("crashladder demo --setup-only" in stdout, "installing" in stderr) == (True, False)
 
 
 def test_every_example_is_listed_printed_and_valid(crashladder):

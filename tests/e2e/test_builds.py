@@ -158,7 +158,7 @@ def test_a_source_that_fails_ends_the_run_at_once_with_the_cause(rig, project, m
 
 def test_a_scenario_that_no_build_can_start_gives_up_after_three(rig, project):
     made = project(60)
-    finding = rig.find(server=SERVER | {"model": "/absent"}, ladder=made.between(0, 59))
+    finding = rig.find(server=SERVER | {"command": ["/absent"]}, ladder=made.between(0, 59))
     assert (finding.conclusion, "/absent" in finding.reason, len(installed()[0])) == ("inconclusive", True, 3)
 
 
@@ -168,3 +168,15 @@ def test_a_scenario_for_an_image_runs_a_commit_with_its_volumes_as_paths(rig, pr
     server = SERVER | {"image": "some/image", "model": "/models/m", "container": {"volumes": ["./models:/models"]}}
     done = command("run", rig.write(server=server, ladder=None), "--set", f"vllm={made.commits[0]}")
     assert (done.returncode, str(Path("models/m").absolute()) in rig.seen("boot")[0]["argv"]) == (0, True)
+
+
+def test_a_missing_model_is_reported_before_any_build_is_installed(rig, project):
+    made = project(4)
+    result = rig.run(server=SERVER | {"model": "/absent/model"}, ladder=made.between(0, 3))
+    assert "the model /absent/model does not exist" in harness.render(result)
+    assert (result.exit_status, installed()) == (125, [[], []])
+
+
+def test_a_model_that_its_volume_lacks_is_reported_before_the_image_is_pulled(rig, tmp_path):
+    server = {"image": "tiny/image", "model": "/models/absent", "container": {"volumes": [f"{tmp_path}:/models"]}}
+    assert f"as {tmp_path}/absent does not exist" in harness.render(rig.run(server=server))

@@ -8,6 +8,7 @@ from datetime import datetime, timedelta
 
 from harness.base.errors import MissingBuildError, UntestableError
 from harness.base.terms import Say
+from harness.models import hub
 from harness.runtime.builds import community, python_only
 from harness.runtime.builds.build import Build
 from harness.runtime.builds.index import find_wheel
@@ -71,6 +72,7 @@ class Catalog:
         elif versions.is_commit(server.vllm) and len(server.vllm) < _FULL:
             self._commits[server.vllm] = self._repository.commit(server.vllm, say)
         if not self._traits.runs_image:
+            hub.require_local(with_host_paths(server))  # before an install, which takes minutes
             self._install(self._venv(server), say)
 
     def pin_nightly(self, server: Server, say: Say, *, by_engine: bool = True) -> None:

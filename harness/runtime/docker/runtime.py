@@ -14,6 +14,7 @@ from docker.models.containers import Container
 
 import docker
 from harness.base.errors import UntestableError
+from harness.base.files import require_path
 from harness.base.terms import Say
 from harness.models import hub
 from harness.models.downloads import Downloads
@@ -23,7 +24,6 @@ from harness.runtime.docker.ownership import Written
 from harness.runtime.launch import Launch
 from harness.runtime.node import ports
 from harness.runtime.node.stacks import NO_STACKS, dump_stacks
-from harness.runtime.process import require_path
 from harness.runtime.protocol import Boot, Handle, NodeNews, ProcessState
 from harness.runtime.traits import DOCKER
 from harness.scenario.schema import Server
@@ -62,7 +62,6 @@ class DockerRuntime:
         for model, _ in hub.models(server):
             if model.startswith("/") and not server.container.volume_for(model) and not Path(model).exists():
                 self._require_in_image(spec, model)
-            require_path(str(server.container.host_path(model) or ""), f"the model {model}, as")
         self.downloads.fetch(server, spec.hub_cache()[1], say)
 
     def model_cache(self, server: Server) -> Path | None:
@@ -70,13 +69,15 @@ class DockerRuntime:
         return self._spec(server, port=0).hub_cache()[1]
 
     def _get_image(self, server: Server, say: Say) -> None:
-        """Check the volumes, and look the image up or pull it."""
+        """Check the volumes and the models in them, and then look the image up or pull it."""
         if server.image is None:
             raise UntestableError("the docker runtime needs server.image")
-        client = self._client
         for volume in server.container.volumes:
             if volume.is_path:
                 require_path(volume.source, "the volume")
+        for model, _ in hub.models(server):
+            require_path(str(server.container.host_path(model) or ""), f"the model {model}, as")
+        client = self._client
         if server.image not in self._images:
             image = daemon.get_image(client, self._pins.get(server.image, server.image), server.container.platform, say)
             self._images[server.image] = ImageConfig.of(image.attrs)
