@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 import harness
+from harness.base.errors import UntestableError
+from harness.runtime.docker.runtime import DockerRuntime
 from tests.forked import command
 from tests.project import SERVER, WHEELS, Project, installed
 from tests.support import boundary
@@ -180,3 +182,5 @@ def test_a_missing_model_is_reported_before_any_build_is_installed(rig, project)
 def test_a_model_that_its_volume_lacks_is_reported_before_the_image_is_pulled(rig, tmp_path):
     server = {"image": "tiny/image", "model": "/models/absent", "container": {"volumes": [f"{tmp_path}:/models"]}}
     assert f"as {tmp_path}/absent does not exist" in harness.render(rig.run(server=server))
+    with pytest.raises(UntestableError, match="no Docker engine"):  # the image's Python needs no model
+        DockerRuntime({}).python(harness.load_scenario(rig.file).server, ["-V"])

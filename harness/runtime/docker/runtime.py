@@ -54,7 +54,10 @@ class DockerRuntime:
 
     def prepare(self, server: Server, say: Say) -> None:
         """Get the image and the models, and check the volumes, the architecture and the GPU driver."""
-        self._get_image(server, say)
+        image = _require_image_and_volumes(server)
+        for model, _ in hub.models(server):  # before a pull, which takes minutes
+            require_path(str(server.container.host_path(model) or ""), f"the model {model}, as")
+        self._get_image(image, server.container.platform, say)
         spec = self._spec(server, port=0)
         chosen = server.container.gpus or server.container.runtime
         if spec.image.needs_gpu and not (spec.has_gpu or spec.for_cpu or chosen):
@@ -68,20 +71,12 @@ class DockerRuntime:
         """Return the host's folder that is mounted as the Hub's cache, or None if that is a volume of Docker's."""
         return self._spec(server, port=0).hub_cache()[1]
 
-    def _get_image(self, server: Server, say: Say) -> None:
-        """Check the volumes and the models in them, and then look the image up or pull it."""
-        if server.image is None:
-            raise UntestableError("the docker runtime needs server.image")
-        for volume in server.container.volumes:
-            if volume.is_path:
-                require_path(volume.source, "the volume")
-        for model, _ in hub.models(server):
-            require_path(str(server.container.host_path(model) or ""), f"the model {model}, as")
-        client = self._client
-        if server.image not in self._images:
-            image = daemon.get_image(client, self._pins.get(server.image, server.image), server.container.platform, say)
-            self._images[server.image] = ImageConfig.of(image.attrs)
-            daemon.require_architecture(image, server.image, server.container.platform)
+    def _get_image(self, image: str, platform: str | None, say: Say) -> None:
+        """Look the image up or pull it, once."""
+        if image not in self._images:
+            found = daemon.get_image(self._client, self._pins.get(image, image), platform, say)
+            self._images[image] = ImageConfig.of(found.attrs)
+            daemon.require_architecture(found, image, platform)
 
     def _require_in_image(self, spec: ContainerSpec, path: str) -> None:
         """Raise UntestableError unless the image itself holds the model at `path`."""
@@ -104,7 +99,7 @@ class DockerRuntime:
 
     def python(self, server: Server, arguments: Sequence[str], gpus: tuple[str, ...] | None = None) -> str:
         """Run the image's Python in a container like the server's, and return its output."""
-        self._get_image(server, lambda activity: None)
+        self._get_image(_require_image_and_volumes(server), server.container.platform, lambda activity: None)
         spec = replace(self._spec(server, port=0), given=gpus)
         return containers.run_once(self._client, spec.python_options(arguments), _make_caches(spec))
 
@@ -238,6 +233,16 @@ class AttachedContainer:
             raise UntestableError(f"the container {self._container.name} does not publish port {port}; give --url too")
         address = bindings[0]["HostIp"]
         return f"http://{ports.LOOPBACK if address in {'', '0.0.0.0', '::'} else address}:{bindings[0]['HostPort']}"
+
+
+def _require_image_and_volumes(server: Server) -> str:
+    """Return the name of the server's image. Raises UntestableError if it names none, or a volume does not exist."""
+    if server.image is None:
+        raise UntestableError("the docker runtime needs server.image")
+    for volume in server.container.volumes:
+        if volume.is_path:
+            require_path(volume.source, "the volume")
+    return server.image
 
 
 def _make_caches(spec: ContainerSpec) -> Written:
