@@ -1,7 +1,7 @@
 """Saves the snapshots and the small runs that later releases are tested against.
 
-Run it once for each new format, with the released commit: `python -m tests.released.save tests/released/format-N`.
-What it has saved is never made again.
+Run it once for each release that saves something new, with the released commit:
+`python -m tests.released.save tests/released/COMMIT`. What it has saved is never made again.
 """
 
 import json
@@ -74,6 +74,18 @@ def save_runs():
     (WORK / "broken.yaml").write_text("server: {}")
     suite = [write("healthy"), write("known", BUG, expect={"fails_at": 113}), WORK / "broken.yaml"]
     harness.run_suite(suite, out="runs/suite")
+    save_hunts_and_nights()
+
+
+def save_hunts_and_nights():
+    harness.reduce("runs/replay", out="runs/reduced")
+    top_k = {"when": "'top_k' in body", "log": "type"}
+    hunted = write("hunted", top_k, server={"max_model_len": 64}, ladder=None, timeouts={"linger": 0})
+    harness.hunt(harness.load_scenario(hunted), out="runs/hunt", seed=1, max_boots=6)
+
+    known = write("open", BUG, server=DRAFT, known={"exception": "IndexError"}, timeouts={"linger": 0})
+    for night, settings in enumerate([{}, {"env.CURED": 1}], 1):
+        harness.run_suite([known], out=f"runs/nights/{night}", settings=settings)
 
 
 def main(target):

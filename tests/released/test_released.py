@@ -14,7 +14,10 @@ from tests.released.save import install_standin
 from tests.support import ROOT, boundary, journal
 
 FORMAT_1 = Path(__file__).parent / "format-1"
-FINISHED = [file.parent for file in (*sorted(FORMAT_1.rglob("result.json")), ROOT / "results/example/result.json")]
+LATEST = Path(__file__).parent / "6d0763e"
+RELEASES = [FORMAT_1, LATEST]
+FINISHED = [file.parent for release in RELEASES for file in sorted(release.rglob("result.json"))]
+FINISHED.append(ROOT / "results/example")
 
 
 def subject(line):
@@ -22,8 +25,9 @@ def subject(line):
 
 
 @pytest.mark.parametrize("snapshot", ["formats.txt", "api.txt", "commands.txt"])
-def test_nothing_released_has_changed_and_nothing_new_is_required(snapshot):
-    released, now = set((FORMAT_1 / snapshot).read_text().splitlines()), set(describe()[snapshot])
+@pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+def test_nothing_released_has_changed_and_nothing_new_is_required(release, snapshot):
+    released, now = set((release / snapshot).read_text().splitlines()), set(describe()[snapshot])
     assert released - now == set()
     owners = set(map(subject, released))
     required = [line for line in now - released if line.endswith(" is required")]
@@ -55,7 +59,7 @@ def test_a_saved_run_opens_with_the_result_that_it_had(folder, monkeypatch):
     assert all(now.startswith(before.rstrip()) for now, before in rows)
 
 
-@pytest.mark.parametrize("folder", [*FINISHED, FORMAT_1 / "unfinished"], ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", [*FINISHED, *(release / "unfinished" for release in RELEASES)], ids=lambda folder: folder.name)
 def test_a_saved_run_renders_in_every_format(folder):
     result = harness.load_result(folder)
     finding = result.findings[0]
@@ -72,22 +76,29 @@ def launches(script):
     return [text.partition(" ||\n")[0] for text in script.split("\nstart ")[1:]]
 
 
-def test_a_saved_verification_and_suite_open():
+@pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+def test_a_saved_verification_and_suite_open(release):
     for model, file in ((harness.Verification, "verify/verify.json"), (harness.Suite, "suite/suite.json")):
-        saved = json.loads((FORMAT_1 / file).read_text())
+        saved = json.loads((release / file).read_text())
         assert as_far_as_saved(model(**saved, folder=".").model_dump(mode="json"), saved) == saved
-    nights = harness.history(FORMAT_1 / "suite").set_index("scenario")["outcome"]
+    nights = harness.history(release / "suite").set_index("scenario")["outcome"]
     assert dict(nights) == {"healthy": "as-expected", "known": "as-expected", "broken": "not-tested"}
 
 
-@pytest.fixture
-def copied(rig, tmp_path, monkeypatch):
+def test_a_saved_hunt_and_saved_nights_open():
+    saved = json.loads((LATEST / "hunt/hunt.json").read_text())
+    assert as_far_as_saved(harness.Hunt(**saved, folder=".").model_dump(mode="json"), saved) == saved
+    assert list(harness.history(LATEST / "nights")["change"].fillna("")) == ["", "fixed"]
+
+
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def copied(request, rig, tmp_path, monkeypatch):
     """Copies a saved run to where it can go on, with the stand-in as the program that it names."""
     for name, value in install_standin(tmp_path / "bin").items():
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("STANDIN_RECORD", str(rig.record))
     monkeypatch.setattr(platform, "machine", lambda: "x86_64")
-    return lambda name: Path(shutil.copytree(FORMAT_1 / name, tmp_path / name))
+    return lambda name: Path(shutil.copytree(request.param / name, tmp_path / name))
 
 
 def resume(folder, **options):

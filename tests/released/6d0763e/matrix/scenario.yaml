@@ -1,0 +1,28 @@
+name: matrix
+server:
+  command:
+  - standin
+  model: tiny/model
+  env:
+    STANDIN_FAULTS: "[{\"when\": \"prompt >= 113 and 'CURED' not in env and caching\"}]"
+    VLLM_TARGET_DEVICE: cpu
+request:
+  max_tokens: 64
+  temperature: 0.0
+  ignore_eos: true
+workload:
+  requests: 1
+  concurrency: 1
+ladder:
+  prompt_tokens:
+  - 111
+  - 114
+matrix:
+  prefix_caching:
+  - true
+  - false
+repeats: 2
+timeouts:
+  boot: 1200.0
+  stall: 120.0
+  linger: 8
