@@ -66,3 +66,11 @@ class Variation(StrEnum):
     WARMTH = "warmth"  # a server fails earlier in its first request
     PROMPT = "prompt"  # the same prompt always does the same
     CHANCE = "chance"
+
+
+class Likeness(StrEnum):
+    """Whether two failures are one bug."""
+
+    SAME = "same"
+    DIFFERENT = "different"
+    UNKNOWN = "unknown"  # the logs do not tell

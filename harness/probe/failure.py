@@ -1,12 +1,9 @@
-"""A failure, and whether two failures are the same bug.
+"""A failure: its cause in the log, and what was seen from outside the server.
 
-There are two answers. `Failure.signature` groups the failures of one search, and joins those that may be one bug.
-`compare_failures` also uses details that a log may lack, and can say that it cannot tell. Both must work on saved runs,
-so the signature uses only fields that every release has saved.
+`bug.py` says whether two failures are the same bug.
 """
 
 import re
-from enum import StrEnum
 
 from pydantic import BaseModel
 
@@ -16,19 +13,15 @@ from harness.probe.logs import kinds
 
 _MESSAGE_LENGTH = 300
 # For the other kinds, the frame and the wording depend on who noticed the fault first.
-_TOLD_APART_BY_PLACE = {Kind.PYTHON_EXCEPTION, Kind.CONFIG_ERROR, Kind.HOST_ERROR, Kind.NATIVE_ABORT}
-# These say that something stopped, and not why.
-_UNEXPLAINED = {Kind.UNKNOWN, *kinds.PEER_FAILURES}
+TOLD_APART_BY_PLACE = {Kind.PYTHON_EXCEPTION, Kind.CONFIG_ERROR, Kind.HOST_ERROR, Kind.NATIVE_ABORT}
 # The parts of a message that differ between two crashes of one bug: quotes, brackets, numbers and paths.
 _VARYING = re.compile(r"""'[^']*'|"[^"]*"|\[[^\]]*\]|\([^)]*\)|\{[^}]*\}|\S*[\d/]\S*|-?\b(?i:nan|inf)\b\S*""")
+REQUEST_ID = re.compile(r"\b(?:\w*cmpl|embd|pool|resp|req)[-_](?:[\w-]*\d[\w-]*|[a-f]{4,}\b)")
 # A frame of a traceback with its code, followed by no other frame before the exception's unindented line.
-_FRAMES = re.compile(r'File "[^"\n]*?([^/"\n]+)", line \d+, in (\S+)')  # each file's name and function
 _LAST_FRAME = re.compile(r'", line \d+,? in .*\n( +(?!File ")\S.*)\n(?: +(?!File ")\S.*\n)*[A-Za-z_]')
 # The failed check of a GPU kernel, or of a compiled CPU kernel.
 _ASSERTION = re.compile(r"\] Assertion `(.*)` failed|kernel, .*?(index out of bounds.*)")
 _GENERATED_NAME = re.compile(r"\btmp\d+")  # Inductor numbers its variables afresh for each graph
-# The driver's codes for broken hardware or firmware: ECC, row remapping, NVLink, a GPU off the bus, and GSP.
-_HARDWARE_XIDS = {48, 63, 64, 74, 79, 92, 94, 95, 119, 120}
 
 
 class ScheduledRequest(BaseModel, frozen=True):
@@ -111,7 +104,7 @@ class Cause(BaseModel, frozen=True):
     @property
     def wording(self) -> str:
         """Return the first words of the message, without the parts that differ between two crashes of one bug."""
-        return " ".join(_VARYING.sub(" ", self.message[:_MESSAGE_LENGTH]).split()[:8])
+        return " ".join(steady_words(self.message)[:8])
 
 
 class Failure(Cause, frozen=True):
@@ -131,11 +124,11 @@ class Failure(Cause, frozen=True):
     @property
     def signature(self) -> str:
         """Return a text that is equal for failures that look like one bug, whatever their pids and lengths."""
-        if self.is_device_fault or self.kind not in _TOLD_APART_BY_PLACE:
+        if self.is_device_fault or self.kind not in TOLD_APART_BY_PLACE:
             return self.category
         # PyTorch raises RuntimeError for every check in its native code, and bad data decides which check fails first.
         # So the line is steadier than the wording. Other exceptions keep their wording when vLLM's source is edited.
-        line = _telling_line(self) if self.exception == "RuntimeError" else None
+        line = telling_line(self) if self.exception == "RuntimeError" else None
         parts = [self.category, self.exception, self.function, line or self.wording]
         return " ".join(part for part in parts if part)
 
@@ -144,15 +137,6 @@ class Failure(Cause, frozen=True):
         """Return the symptom, counting a hang that the log explains as a crash."""
         # One fault can kill the server or leave it stuck, depending on which rank meets it first.
         return Symptom.CRASH if self.symptom == Symptom.HANG and self.kind != Kind.UNKNOWN else self.symptom
-
-    def has_kind(self, kind: str) -> bool:
-        """Return True if a scenario's `kind` describes this failure.
-
-        Any device fault has the kind of any other, and `hang` is any failure with that symptom.
-        """
-        if kind == Kind.HANG:
-            return self.symptom == Symptom.HANG
-        return kind == self.kind or (kind in DEVICE_FAULTS and self.is_device_fault)
 
     @property
     def category(self) -> str:
@@ -178,106 +162,15 @@ class Failure(Cause, frozen=True):
         return self.gauges is not None and self.gauges.never_scheduled
 
 
-class Likeness(StrEnum):
-    """Whether two failures are one bug."""
-
-    SAME = "same"
-    DIFFERENT = "different"
-    UNKNOWN = "unknown"  # the logs do not tell
+def steady_words(message: str) -> list[str]:
+    """Return the words of a message, without the parts that differ between two crashes of one bug."""
+    return _VARYING.sub(" ", REQUEST_ID.sub(" ", message[:_MESSAGE_LENGTH])).split()
 
 
-def compare_failures(a: Failure, b: Failure) -> Likeness:
-    """Say whether two failures are one bug. They may come from different settings, builds or releases of vLLM."""
-    if a.kind in _UNEXPLAINED or b.kind in _UNEXPLAINED:
-        return _compare_unexplained(a, b)
-    if a.category != b.category:
-        return Likeness.DIFFERENT
-    if a.is_device_fault:
-        return _compare_device_faults(a, b)
-    if a.kind in _TOLD_APART_BY_PLACE:
-        return _compare_exceptions(a, b)
-    if a.kind == Kind.SEGFAULT:
-        return _compare_detail(a.function, b.function)
-    return Likeness.SAME
-
-
-def may_be_one_bug(a: Failure, b: Failure) -> bool:
-    """Return True if two failures look like one bug, and no detail tells them apart."""
-    return (a.signature == b.signature or _are_two_branches(a, b)) and compare_failures(a, b) != Likeness.DIFFERENT
-
-
-def _are_two_branches(a: Failure, b: Failure) -> bool:
-    """Return True if PyTorch raised one failure in a function, and the other in a helper that this function calls.
-
-    The same bad tensor then meets another check, because a request's options chose another branch.
-    """
-    if a.category != b.category or not all(each.exception == "RuntimeError" and _telling_line(each) for each in (a, b)):
-        return False
-    one, other = (_FRAMES.findall(each.excerpt)[-2:] for each in (a, b))
-    if len(one) < 2 or len(other) < 2 or (one[1][1], other[1][1]) != (a.function, b.function):
-        return False
-    return bool(one[1][0] == other[1][0] and (one[0] == other[1] or other[0] == one[1]))
-
-
-def _compare_unexplained(a: Failure, b: Failure) -> Likeness:
-    """Compare two failures of which at least one does not show its cause."""
-    if a.gauges and b.gauges and a.gauges.never_scheduled and b.gauges.never_scheduled:
-        return Likeness.SAME
-    if a.effect == b.effect:
-        # Gauges that read 0 and 0 are stale, and do not show where the engine stopped.
-        shown = {each.gauges.never_scheduled for each in (a, b) if each.gauges and not each.gauges.idle}
-        return Likeness.DIFFERENT if len(shown) > 1 else Likeness.UNKNOWN
-    # With several ranks, a hang ends in a crash if one of vLLM's own timeouts comes first.
-    timed_out = {a.effect, b.effect} == {Symptom.HANG, Symptom.CRASH} and {a.kind, b.kind} <= _UNEXPLAINED
-    return Likeness.UNKNOWN if timed_out else Likeness.DIFFERENT
-
-
-def _compare_device_faults(a: Failure, b: Failure) -> Likeness:
-    """Compare two device faults by the details that both have. One that differs outweighs any that agree."""
-    details = {
-        _compare_assertions(a.assertion, b.assertion),
-        _compare_detail(a.kernel, b.kernel),
-        _compare_detail(_trusted_frame(a), _trusted_frame(b)),
-    }
-    # One bad read can give Xid 13, 31 or 43, and so can any other. Only the hardware's own codes tell faults apart.
-    if a.xids and b.xids and _HARDWARE_XIDS.isdisjoint(a.xids) != _HARDWARE_XIDS.isdisjoint(b.xids):
-        details.add(Likeness.DIFFERENT)
-    return next((each for each in (Likeness.DIFFERENT, Likeness.SAME) if each in details), Likeness.UNKNOWN)
-
-
-def _compare_assertions(a: str | None, b: str | None) -> Likeness:
-    """Compare two failed conditions. Another bound may be another table, or the same table with another size."""
-    if a and b and a != b and re.sub(r"\d+L?", "", a) == re.sub(r"\d+L?", "", b):
-        return Likeness.UNKNOWN
-    return _compare_detail(a, b)
-
-
-def _trusted_frame(failure: Failure) -> str | None:
-    """Return the function that launched the faulting kernel, or None if the traceback may show a later call."""
-    return failure.function if failure.kind in DEVICE_FAULTS and not failure.asynchronous else None
-
-
-def _compare_exceptions(a: Failure, b: Failure) -> Likeness:
-    """Compare two exceptions. If only one of the line and the wording differs, an edit of vLLM may be the reason."""
-    if (a.exception, a.function) != (b.exception, b.function):
-        return Likeness.UNKNOWN if _are_two_branches(a, b) else Likeness.DIFFERENT
-    lines = _compare_detail(_telling_line(a), _telling_line(b))
-    if a.signature == b.signature and lines != Likeness.DIFFERENT:
-        return Likeness.SAME
-    return Likeness.UNKNOWN if a.wording == b.wording or lines == Likeness.SAME else Likeness.DIFFERENT
-
-
-def _telling_line(failure: Failure) -> str | None:
+def telling_line(cause: Cause) -> str | None:
     """Return the raising line, unless it is a `raise` statement, which often shows no more than `raise ValueError(`."""
-    line = failure.raising_line
+    line = cause.raising_line
     return None if line is None or line.startswith("raise ") else line
-
-
-def _compare_detail(a: str | None, b: str | None) -> Likeness:
-    """Compare a detail that either log may lack."""
-    if a is None or b is None:
-        return Likeness.UNKNOWN
-    return Likeness.SAME if a == b else Likeness.DIFFERENT
 
 
 def one_line(cause: Cause, quote: Quote = str) -> str:

@@ -10,6 +10,7 @@ import re
 from dataclasses import dataclass
 
 from harness.base.terms import Kind, Symptom
+from harness.probe.bug import Bug
 from harness.probe.failure import Failure
 from harness.probe.logs import host
 from harness.probe.outcome import Outcome, Status
@@ -62,7 +63,7 @@ def triage(outcome: Outcome, seen: Circumstances) -> Outcome:
     if _is_skipped_boot(failure, seen):
         detail = f"vLLM would not start: {failure.message}"
         return Outcome(status=Status.UNTESTABLE, detail=detail, lasting=True, refused=True)
-    wanted = seen.look_for is None or seen.look_for.matches(failure)
+    wanted = seen.look_for is None or Bug(failure).fits(seen.look_for)
     return outcome.model_copy(update={"wanted": wanted, "failure": failure.model_copy(update={"xids": seen.xids})})
 
 
@@ -96,12 +97,12 @@ def _as_named(failure: Failure, pattern: FailurePattern) -> Failure | None:
     by_kind = pattern.kind == Kind.HOST_ERROR or (pattern.kind == Kind.CONFIG_ERROR and was_refusal)
     former = Kind.CONFIG_ERROR if was_refusal else Kind.PYTHON_EXCEPTION
     renamed = failure.model_copy(update={"kind": Kind(pattern.kind or former)})
-    return renamed if (by_kind or by_words) and pattern.matches(renamed) else None
+    return renamed if (by_kind or by_words) and Bug(renamed).fits(pattern) else None
 
 
 def _is_skipped_boot(failure: Failure, seen: Circumstances) -> bool:
     """A refused configuration is skipped, and under git bisect so is any failed boot, unless `look_for` names it."""
-    named = seen.look_for if seen.look_for and seen.look_for.matches(failure) else None
+    named = seen.look_for if seen.look_for and Bug(failure).fits(seen.look_for) else None
     if failure.symptom != Symptom.BOOT:
         return False
     if failure.kind == Kind.CONFIG_ERROR:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.base.terms import Conclusion, Kind, Symptom, Variation
+from harness.probe.bug import Bug
 from harness.probe.outcome import Status
 from harness.records.exactness import has_masked_request
 from harness.records.result import Case, Finding, Lag, SavedProbe
@@ -22,7 +23,7 @@ def case_of(state: RunState, variant: int, finding: Finding) -> Case | None:
     failure, attempts, rate = finding.failure, state.evidence[variant], finding.failure_rate
     if failure is None:
         return None
-    same = [attempt for attempt in attempts if attempt.failure and attempt.failure.signature == failure.signature]
+    same = [attempt for attempt in attempts if attempt.failure and Bug(failure).may_be(attempt.failure)]
     *history, cause = probes_to_repeat(finding, attempts, same)
     passes = (a for a in reversed(attempts) if a.outcome.status == Status.PASS and not a.step.span)
     passing = next((a for a in passes if a.step.value == finding.passes_at and finding.axis), None)
@@ -30,7 +31,6 @@ def case_of(state: RunState, variant: int, finding: Finding) -> Case | None:
     needed = clearance_of(finding)
     return Case(
         variant=variant,
-        signature=failure.signature,
         failure=failure,
         failing=_saved(state, cause).model_copy(update={"only": lines}),
         passing=passing and _saved(state, passing),

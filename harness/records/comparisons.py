@@ -5,8 +5,8 @@ from math import inf
 from typing import Any
 
 from harness.base.errors import ExitStatus
-from harness.base.terms import Conclusion
-from harness.probe.failure import Likeness, compare_failures
+from harness.base.terms import Conclusion, Likeness
+from harness.probe.bug import Bug
 from harness.records.cases import clearance_of
 from harness.records.expectations import expected_failing_points, expects_failure, relevant_to, unaccounted
 from harness.records.result import Comparison, Finding, Result
@@ -31,7 +31,7 @@ def against(finding: Finding, expectations: Sequence[Expectation]) -> Comparison
     if (
         not finding.failure
         or unaccounted(finding, relevant)
-        or not all(each.matches(finding.failure) for each in patterns)
+        or not all(Bug(finding.failure).fits(each) for each in patterns)
     ):
         return Comparison.DIFFERENT_FAILURE
     return Comparison.NOT_TESTED if finding.conclusion == Conclusion.INCONCLUSIVE else Comparison.BOUNDARY_MOVED
@@ -71,7 +71,7 @@ def since(before: Finding, now: Finding) -> Comparison:
 
 def has_same_failure(a: Finding, b: Finding) -> bool:
     """Return True if two findings are about one bug, as far as their logs tell."""
-    differs = a.failure and b.failure and compare_failures(a.failure, b.failure) == Likeness.DIFFERENT
+    differs = a.failure and b.failure and Bug(a.failure).likeness(b.failure) == Likeness.DIFFERENT
     return _signatures(a)[:1] == _signatures(b)[:1] and not differs
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from harness.base.terms import Conclusion
+from harness.probe.bug import Bug
 from harness.records.result import Finding, OtherFailure
 from harness.scenario.schema import Expectation, Range
 
@@ -29,7 +30,7 @@ def relevant_to(variant: Mapping[str, Any], expectations: Sequence[Expectation])
 def unaccounted(finding: Finding, relevant: Sequence[Expectation]) -> list[OtherFailure]:
     """Return the finding's other failures that no expectation allows."""
     allowed = [pattern for item in relevant for pattern in item.other_failures]
-    return [other for other in finding.other_failures if not any(pattern.matches(other) for pattern in allowed)]
+    return [other for other in finding.other_failures if not any(Bug(other).fits(pattern) for pattern in allowed)]
 
 
 def expects_failure(item: Expectation) -> bool:
@@ -64,7 +65,7 @@ def _differences(finding: Finding, expected: Expectation) -> list[str]:
             found.append(f"{name} is {_shown(got)}, not {_shown(wanted)}")
     if "failure" in expected.model_fields_set:
         pattern, failure = expected.failure, finding.failure
-        if (pattern is None) != (failure is None) or (pattern and not pattern.matches(failure)):
+        if (pattern is None) != (failure is None) or (pattern and failure and not Bug(failure).fits(pattern)):
             wanted = pattern and pattern.model_dump(exclude_none=True)
             found.append(f"the failure is {failure.signature if failure else 'none'}, not {_shown(wanted)}")
     return found

@@ -11,6 +11,7 @@ from statistics import median
 from typing import Any
 
 from harness.base.terms import Conclusion
+from harness.probe.bug import group_of
 from harness.probe.failure import Failure
 from harness.probe.measures import measures, total
 from harness.probe.outcome import Outcome, Status
@@ -153,11 +154,12 @@ def _other_failures(
     blamed = {failure.index: failure.value for failure in evidence.all_failures}
     groups: dict[str, list[tuple[Failure, int | None]]] = defaultdict(list)
     for index, attempt in enumerate(attempts):
-        # A boot that fails says nothing about the request that was to follow, so no value is blamed.
-        met = [(failure, attempt.step.position) for failure in attempt.outcome.passed_over]
-        for failure, position in [*met, *([(attempt.failure, blamed.get(index))] if attempt.failure else ())]:
-            if failure.signature != signature:
-                groups[failure.signature].append((failure, position))
+        for failure in attempt.outcome.passed_over:
+            firsts = [(name, members[0][0]) for name, members in groups.items()]
+            groups[group_of(failure, firsts)].append((failure, attempt.step.position))
+        if attempt.failure and attempt.group != signature:
+            # A boot that fails says nothing about the request that was to follow, so no value is blamed.
+            groups[attempt.group].append((attempt.failure, blamed.get(index)))
     found = []
     for group in groups.values():
         positions = sorted({position for _, position in group if position is not None})

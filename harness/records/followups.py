@@ -7,7 +7,8 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from harness.base.errors import ExitStatus
-from harness.probe.failure import Failure, Likeness
+from harness.base.terms import Likeness
+from harness.probe.failure import Failure
 from harness.probe.measures import Measures
 
 

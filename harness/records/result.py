@@ -8,7 +8,8 @@ from pydantic import BaseModel, Field
 
 from harness.base.errors import ExitStatus
 from harness.base.terms import Conclusion, Kind, Variation
-from harness.probe.failure import Failure, may_be_one_bug
+from harness.probe.bug import Bug
+from harness.probe.failure import Failure
 from harness.probe.measures import Measures
 from harness.records.events import FORMAT
 from harness.records.followups import Diagnosis, Effect, Minimized, Reduction, Shrunk
@@ -213,7 +214,6 @@ class Case(BaseModel, frozen=True):
     """How to see a finding's failure again."""
 
     variant: int
-    signature: str
     failure: Failure
     failing: SavedProbe
     passing: SavedProbe | None
@@ -264,4 +264,4 @@ class Result(BaseModel, frozen=True):
     def shows_reduced_bug(self) -> bool:
         """True if `reduce` made the scenario, and the run has a failure like the one that was reduced."""
         known, seen = self.reduction and self.reduction.failure, self.findings[0].failure
-        return bool(known and seen and may_be_one_bug(known, seen))
+        return bool(known and seen and Bug(known).may_be(seen))

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from harness.base.terms import Kind, Symptom
+from harness.probe.bug import group_of
 from harness.probe.failure import Failure
 from harness.probe.measures import Counts, total
 from harness.probe.outcome import Outcome, Status
@@ -19,6 +20,8 @@ from harness.runtime.node.host import Host
 from harness.runtime.traits import TRAITS
 from harness.search import hints
 from harness.search.model import Hint, Observation, Score
+
+_MOST_COMPARED = 200  # failures of a search with which a new one is compared. A scan can have many thousands
 
 
 @dataclass
@@ -54,6 +57,7 @@ class Attempt:
     boot_seconds: float = 0
     pointer: Hint | None = None
     at: float = 0  # when it ended, in seconds of the run
+    group: str = ""  # of a failure in a search: the same for all that may be one bug
 
     @property
     def failure(self) -> Failure | None:
@@ -82,7 +86,7 @@ class Attempt:
             trouble=outcome.lasting and not outcome.refused,
             absent=outcome.absent,
             at_boot=self.probe is None,
-            signature=failure.signature if failure else "",
+            signature=self.group,
             wanted=outcome.wanted,
             served=outcome.first_token_seconds is not None or bool(failure and failure.symptom == Symptom.HOST_RESET),
             fatal=not outcome.server_survives,
@@ -218,9 +222,16 @@ class RunState:
                 self.boots[event.boot].pending = False
         if attempt.step.traffic and event.outcome.status in {Status.PASS, Status.REJECTED}:
             return attempt  # a hunt sends too many to keep
+        if attempt.failure and not attempt.step.followup:
+            attempt = replace(attempt, group=self._group_of(attempt.step.variant, attempt.failure))
         self.attempts.append(attempt)
         self.attempts_like(attempt.step).append(attempt)
         return attempt
+
+    def _group_of(self, variant: int, failure: Failure) -> str:
+        """Return the group of a new failure in a variant's search."""
+        earlier = [(each.group, each.failure) for each in self.evidence[variant] if each.failure]
+        return group_of(failure, earlier[:_MOST_COMPARED])
 
     def _resume(self, event: events.Resumed) -> None:
         """Forget what was untestable in unfinished work, since its cause may be gone now."""

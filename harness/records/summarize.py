@@ -6,6 +6,7 @@ from pathlib import Path
 
 from harness.base.errors import ExitStatus, UsageError
 from harness.base.terms import Conclusion
+from harness.probe.bug import Bug
 from harness.probe.measures import measures
 from harness.records import journal
 from harness.records.cases import case_of
@@ -71,7 +72,9 @@ def _with_environment_and_outcome(state: RunState, finding: Finding) -> Finding:
     outcome = Comparison.SKIPPED if state.ended and state.ended.skipped and not boot else against(finding, expected)
     bug = state.started.scenario.get("known")
     is_alone = bug and finding.failure and finding.as_expected is None and not finding.other_failures
-    known = bool(is_alone and (bug is True or FailurePattern.model_validate(bug).matches(finding.failure)))
+    known = bool(
+        is_alone and finding.failure and (bug is True or Bug(finding.failure).fits(FailurePattern.model_validate(bug)))
+    )
     return finding.model_copy(update={"environment": boot and boot.environment, "outcome": outcome, "known": known})
 
 

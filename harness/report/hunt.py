@@ -8,8 +8,9 @@ from urllib.parse import quote as quote_url
 from harness.base import privacy
 from harness.base.errors import UsageError
 from harness.base.files import write_file
+from harness.base.terms import Likeness
 from harness.base.text import Quote, count_of, show_duration, show_settings, show_value
-from harness.probe.failure import Likeness, compare_failures
+from harness.probe.bug import Bug
 from harness.records.hunt import BUGS, HUNT_FILE, UNCONFIRMED, Coverage, Fate, Find, Hunt, Span
 from harness.records.result import Comparison
 from harness.records.summarize import load_result
@@ -92,7 +93,7 @@ def about_bug(hunt: Hunt, find: Find, quote: Quote) -> Iterator[str]:
         yield f"The hunt then kept out {_traffic(find, quote)}."
     for again in (each for each in hunt.finds if each.fate == Fate.REPEAT and each.bug == find.bug):
         if again.trigger and again.trigger != find.trigger:
-            is_same = compare_failures(find.failure, again.failure) == Likeness.SAME
+            is_same = Bug(find.failure).likeness(again.failure) == Likeness.SAME
             what = "It" if is_same else "A failure that the logs cannot tell from it"
             yield f"{what} also came in boot {again.boot}, so the hunt kept out {_traffic(again, quote)}."
     seen_with = dict.fromkeys(show_settings(each.variant) for each in hunt.finds if each.bug == find.bug)

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator
 
+from harness.base.terms import Likeness
 from harness.base.text import Quote, count_of, show_duration
-from harness.probe.failure import Likeness, compare_failures
+from harness.probe.bug import Bug
 from harness.records.followups import Effect, Reduction, Setting, Size
 from harness.records.result import Result
 from harness.report.tables import Table
@@ -37,7 +38,7 @@ def remarks(result: Result, quote: Quote) -> Iterator[str]:
     if found.needs_settings:
         yield f"The server needs {_all_of(list(map(quote, found.needs_settings)))}."
     stood = [step.likeness for step in found.steps if step.effect == Effect.SAME_FAILURE]
-    if stood and Likeness.UNKNOWN in (*stood, compare_failures(found.failure, failure)):
+    if stood and Likeness.UNKNOWN in (*stood, Bug(found.failure).likeness(failure)):
         what = "device faults" if failure.is_device_fault else "failures"
         yield f"The logs cannot tell two such {what} apart, so this may be another bug than that of the larger case."
     if not found.complete:

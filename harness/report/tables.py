@@ -6,9 +6,8 @@ from itertools import groupby
 from statistics import median
 from typing import Any
 
-from harness.base.terms import Conclusion, Kind
+from harness.base.terms import Conclusion, Kind, Likeness
 from harness.base.text import Quote, count_of, show_settings, show_value
-from harness.probe.failure import Likeness
 from harness.probe.measures import Measures
 from harness.records.followups import Effect, Minimized, Setting
 from harness.records.result import Finding, Result, ValueRow

@@ -4,8 +4,9 @@ import json
 from collections.abc import Iterable, Iterator
 
 from harness.base.privacy import Mask
+from harness.base.terms import Likeness
 from harness.base.text import Quote, count_of, show_duration, show_settings, show_value
-from harness.probe.failure import Likeness, one_line
+from harness.probe.failure import one_line
 from harness.records.followups import Effect, Proof, Retest, Ruling, Verification
 from harness.records.result import Result
 from harness.report import facts, tables, wording

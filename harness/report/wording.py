@@ -4,9 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from harness.base.terms import Conclusion, Kind, Symptom, Variation
+from harness.base.terms import Conclusion, Kind, Likeness, Symptom, Variation
 from harness.base.text import Quote, count_of, show_duration, show_settings, show_value
-from harness.probe.failure import Failure, Likeness, one_line
+from harness.probe.failure import Failure, one_line
 from harness.records import sides
 from harness.records.followups import Effect, Retest, Setting
 from harness.records.result import Finding, Result

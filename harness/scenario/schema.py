@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
 
-from harness.base.terms import DEVICE_FAULTS, Conclusion, Kind, Symptom
+from harness.base.terms import Conclusion, Kind, Symptom
 from harness.base.text import nearest, unknown
 from harness.scenario import versions
 from harness.scenario.container import Container
@@ -214,14 +214,6 @@ class FailurePattern(Section):
     exception: Text | None = None
     function: Text | None = None
     message: Text | None = None
-
-    def matches(self, failure: Any) -> bool:
-        """Return True if the failure agrees with every field that is given. Any device fault matches another's kind."""
-        exact = all(getattr(self, name) in (None, getattr(failure, name)) for name in ("symptom", "function"))
-        same_kind = self.kind in (None, failure.kind) or (self.kind in DEVICE_FAULTS and failure.is_device_fault)
-        raised = failure.exception or ""
-        same_class = self.exception in (None, raised, raised.rpartition(".")[2])
-        return exact and same_kind and same_class and (self.message or "") in failure.message
 
 
 def _pattern_or_switch(value: Any) -> Any:

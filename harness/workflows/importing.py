@@ -7,7 +7,8 @@ from typing import IO
 
 from harness.base.errors import UsageError
 from harness.base.terms import Kind, Symptom
-from harness.probe.failure import Cause, ScheduledRequest
+from harness.probe.bug import Bug
+from harness.probe.failure import Cause, Failure, ScheduledRequest
 from harness.probe.logs.reader import read_log
 from harness.probe.logs.reading import Reading
 from harness.scenario.importer.convert import Imported, convert
@@ -44,15 +45,11 @@ def _reported(reading: Reading) -> Reported:
 
 
 def _look_for(cause: Cause) -> dict[str, str]:
-    """Describe a failure by what stays the same on another machine. Its message may hold sizes and addresses."""
-    if cause.kind == Kind.HANG:
-        return {"symptom": Symptom.HANG.value}
+    """Return the `look_for` of a pasted failure, or nothing if its log does not show a cause."""
     if cause.kind in _TOO_VAGUE:
         return {}
-    placed = {"exception": cause.exception, "function": cause.function}
-    if cause.kind == Kind.PYTHON_EXCEPTION:
-        return {name: value for name, value in placed.items() if value}
-    return {"kind": cause.kind.value}
+    failure = Failure(**dict(cause), symptom=Symptom.HANG if cause.kind == Kind.HANG else Symptom.CRASH)
+    return Bug(failure).as_pattern().model_dump(exclude_none=True)
 
 
 def _prompt_length(request: ScheduledRequest) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.base.terms import Symptom
-from harness.probe.failure import compare_failures, may_be_one_bug
+from harness.probe.bug import Bug
 from harness.probe.outcome import Status
 from harness.records.followups import Effect, Retest
 from harness.records.result import Case, SavedProbe
@@ -83,8 +83,8 @@ class Retester:
         """Compare how the last of the attempts ended with the case's own failure."""
         last = attempts[-1]
         failure, detail = last.failure, last.outcome.detail
-        likeness = failure and compare_failures(self.case.failure, failure)
-        if failure and may_be_one_bug(self.case.failure, failure):
+        likeness = failure and Bug(self.case.failure).likeness(failure)
+        if failure and Bug(self.case.failure).may_be(failure):
             effect = Effect.SAME_FAILURE
         elif failure and (failure.symptom != Symptom.BOOT or self.case.at_boot):
             effect = Effect.OTHER_FAILURE

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 
 import harness
-from harness.probe.failure import Failure, Gauges, Likeness, compare_failures, may_be_one_bug
+from harness.base.terms import Likeness
+from harness.probe.bug import Bug, group_of
+from harness.probe.failure import Failure, Gauges
 from harness.scenario.schema import FailurePattern
 
 SAME, DIFFERENT, UNKNOWN = Likeness.SAME, Likeness.DIFFERENT, Likeness.UNKNOWN
@@ -59,6 +61,14 @@ def bare(kind, symptom="crash", **fields):
     return Failure(symptom=symptom, kind=kind, **fields)
 
 
+def logged(line):
+    return bare("unknown", "request-error", message=f"{line} (HTTP 500: Internal server error)", excerpt=line)
+
+
+def replied(words):
+    return bare("unknown", "request-error", message=words)
+
+
 ILLEGAL = "torch.AcceleratorError: CUDA error: an illegal memory access was encountered"
 CUBLAS = "RuntimeError: CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasGemmEx(handle)`"
 QUEUE_ABORT = ":0:rocdevice.cpp :3020: 58 us: Callback: Queue 0x7f45 aborting with error : HSA_STATUS_ERROR_"
@@ -90,7 +100,7 @@ def test_a_device_fault_keeps_its_kind_and_shares_the_signature_of_its_family(lo
     assert (found.kind, found.asynchronous, found.steady) == (kind, True, False)
     assert found.signature == raised(ILLEGAL).signature
     for member in ("illegal-memory-access", "device-side-assert", "gpu-fault"):
-        assert FailurePattern(kind=member).matches(found)
+        assert Bug(found).fits(FailurePattern(kind=member))
 
 
 @pytest.mark.parametrize(("log", "kind"), OTHER_ERRORS.items(), ids=range(len(OTHER_ERRORS)))
@@ -98,12 +108,12 @@ def test_other_errors_of_a_device_are_not_in_the_family(log, kind):
     found = failure(log)
     assert found.kind == kind
     assert found.signature != raised(ILLEGAL).signature
-    assert not FailurePattern(kind="gpu-fault").matches(found)
+    assert not Bug(found).fits(FailurePattern(kind="gpu-fault"))
 
 
 def test_the_other_fields_of_a_pattern_still_narrow_the_family():
     pattern = FailurePattern(kind="illegal-memory-access", function="linear")
-    assert (pattern.matches(raised(CUBLAS, "linear")), pattern.matches(raised(CUBLAS, "attend"))) == (True, False)
+    assert (Bug(raised(CUBLAS, "linear")).fits(pattern), Bug(raised(CUBLAS, "attend")).fits(pattern)) == (True, False)
 
 
 @pytest.mark.parametrize(
@@ -118,8 +128,8 @@ def test_the_other_fields_of_a_pattern_still_narrow_the_family():
 )
 def test_a_device_fault_from_an_older_release_is_in_the_family(saved):
     today = raised(ILLEGAL, "attend", asynchronous=False)
-    assert (saved.signature, compare_failures(saved, today), saved.steady) == (today.signature, UNKNOWN, False)
-    assert FailurePattern(kind="gpu-fault").matches(saved)
+    assert (saved.signature, Bug(saved).likeness(today), saved.steady) == (today.signature, UNKNOWN, False)
+    assert Bug(saved).fits(FailurePattern(kind="gpu-fault"))
 
 
 @pytest.mark.parametrize(
@@ -152,6 +162,8 @@ def test_an_assert_that_a_library_reports_in_its_own_words_is_not_placed_in_that
 TOP_K = "mask = logits.topk(k).values.gather(1, index)"
 K_TOO_LARGE = raised("RuntimeError: selected index k out of range", "top_k", TOP_K)
 K_ZERO = raised("RuntimeError: index -1 is out of bounds for dimension 1 with size 0", "top_k", TOP_K)
+LAYER_KEY = "KeyError: 'model.layers.27.self_attn.attn'"
+FSM = "Failed to advance FSM for request {} for tokens 17. Please file an issue."
 BOUNDS = "index out of bounds: 0 <= tmp{} < {}"
 
 # Two failures, whether a search takes them for one bug, and what the finer comparison says.
@@ -196,7 +208,28 @@ PAIRS = {
     "a device fault and no memory": (raised(ILLEGAL), bare("out-of-memory"), False, DIFFERENT),
     "a device fault and an exception": (raised(ILLEGAL), K_ZERO, False, DIFFERENT),
     "a device fault and a dead worker": (raised(ILLEGAL), bare("worker-died"), False, UNKNOWN),
-    "no memory, twice": (bare("out-of-memory", function="f"), bare("out-of-memory", function="g"), True, SAME),
+    "no memory, twice": (bare("out-of-memory", function="f"), bare("out-of-memory", function="f"), True, SAME),
+    "no memory elsewhere": (bare("out-of-memory", function="f"), bare("out-of-memory", function="g"), True, UNKNOWN),
+    "two requests' keys": (raised("KeyError: 'cmpl-8f3a-0'"), raised("KeyError: 'chatcmpl-dcba'"), True, SAME),
+    "a request's key and a layer's": (raised("KeyError: 'cmpl-8f3a-0'"), raised(LAYER_KEY), True, UNKNOWN),
+    "two keys on two lines": (raised("KeyError: 'cmpl-8f3a-0'"), raised(LAYER_KEY, "forward", "a[n]"), True, DIFFERENT),
+    "two models' forward": (
+        raised("IndexError: no"),
+        failure(traceback("IndexError: no").replace("layer.py", "gpt2.py")),
+        True,
+        DIFFERENT,
+    ),
+    "one logged error, two requests": (logged(FSM.format("cmpl-8f3a")), logged(FSM.format("cmpl-dcba")), True, SAME),
+    "two logged errors": (logged(FSM.format("cmpl-8f3a")), logged("No grammar for cmpl-8f3a"), True, DIFFERENT),
+    "one reply, streamed or not": (
+        replied("HTTP 500: no block 7"),
+        replied("an error event in the stream: no block 9"),
+        True,
+        SAME,
+    ),
+    "two replies": (replied("HTTP 500: no block"), replied("HTTP 500: no grammar"), True, DIFFERENT),
+    "a reply that says nothing": (*[replied("HTTP 500: Internal server error")] * 2, True, UNKNOWN),
+    "two lost connections": (*[replied("the connection was lost")] * 2, True, UNKNOWN),
     "two bare segfaults": (bare("segfault"), bare("segfault"), True, UNKNOWN),
     "segfaults in two places": (bare("segfault", function="f"), bare("segfault", function="g"), True, DIFFERENT),
     "two silent deaths": (bare("unknown"), bare("unknown"), True, UNKNOWN),
@@ -215,7 +248,7 @@ PAIRS = {
 @pytest.mark.parametrize(("a", "b", "one_signature", "likeness"), PAIRS.values(), ids=PAIRS)
 def test_two_failures_compare_as_the_table_says(a, b, one_signature, likeness):
     assert (a.signature == b.signature) == one_signature
-    assert compare_failures(a, b) == compare_failures(b, a) == likeness
+    assert Bug(a).likeness(b) == Bug(b).likeness(a) == likeness
 
 
 @pytest.mark.parametrize("pair", PAIRS)
@@ -223,7 +256,7 @@ def test_a_failure_that_was_saved_without_the_newer_fields_is_still_the_same_bug
     today = PAIRS[pair][0]
     saved = Failure.model_validate(today.model_dump(mode="json", exclude={"kernel", "gauges"}))
     assert saved.signature == today.signature
-    assert compare_failures(saved, today) != DIFFERENT
+    assert Bug(saved).likeness(today) != DIFFERENT
 
 
 def test_only_failures_that_python_decides_are_steady():
@@ -234,19 +267,48 @@ def test_only_failures_that_python_decides_are_steady():
 
 
 def test_the_kind_hang_names_a_live_hang_whatever_it_is_saved_as():
-    hung, dead = (Failure(symptom=symptom, kind="unknown") for symptom in ("hang", "crash"))
-    assert (hung.has_kind("hang"), hung.has_kind("unknown"), dead.has_kind("hang")) == (True, True, False)
-    assert Failure(symptom="crash", kind="gpu-fault").has_kind("illegal-memory-access")
+    hung, dead = (Bug(Failure(symptom=symptom, kind="unknown")) for symptom in ("hang", "crash"))
+    as_hang, as_unknown = FailurePattern(kind="hang"), FailurePattern(kind="unknown")
+    assert (hung.fits(as_hang), hung.fits(as_unknown), dead.fits(as_hang)) == (True, True, False)
+
+
+@pytest.mark.parametrize("pair", PAIRS)
+def test_a_bug_fits_its_own_pattern(pair):
+    bug = Bug(PAIRS[pair][0])
+    assert bug.fits(bug.as_pattern())
+
+
+@pytest.mark.parametrize(
+    ("pair", "elsewhere", "in_the_same_place"),
+    [
+        ("one kernel", True, True),
+        ("one untrusted frame", False, True),
+        ("an edited line in PyTorch's words", False, True),
+        ("a device fault and a dead worker", False, False),
+        ("two kernels", False, False),
+    ],
+)
+def test_where_the_logs_cannot_tell_only_the_place_shows_the_same_bug(pair, elsewhere, in_the_same_place):
+    a, b, *_ = PAIRS[pair]
+    assert [Bug(a).is_shown_in(b, same_place=each) for each in (False, True)] == [elsewhere, in_the_same_place]
+
+
+def test_a_search_keeps_apart_what_a_detail_tells_apart():
+    earlier = []
+    for each in (raised(ILLEGAL), sanitized("rope(int)"), sanitized("attend(int)"), sanitized("attend(int)")):
+        earlier.append((group_of(each, earlier), each))
+    bare_fault, rope, attend, again = (group for group, _ in earlier)
+    assert bare_fault == rope != attend == again
 
 
 def test_a_torch_check_in_a_helper_may_be_that_of_its_caller():
     outer = traceback("RuntimeError: index 9 is out of bounds", "apply", "y = x.gather(k)")
     helper = '  File "/venv/site-packages/vllm/layer.py", line 9, in apply_only\n    y = x.topk(k)\n'
     inner = outer.replace("RuntimeError: index 9 is out of bounds", helper + "RuntimeError: k out of range")
-    assert (compare_failures(failure(outer), failure(inner)), may_be_one_bug(failure(inner), failure(outer))) == (
+    assert (Bug(failure(outer)).likeness(failure(inner)), Bug(failure(inner)).may_be(failure(outer))) == (
         UNKNOWN,
         True,
     )
     sibling = traceback("RuntimeError: k out of range", "apply_only", "y = x.topk(k)")
     elsewhere, other_class = inner.replace('layer.py", line 9', 'other.py", line 9'), inner.replace("Runtime", "Index")
-    assert [may_be_one_bug(failure(outer), failure(each)) for each in (sibling, elsewhere, other_class)] == [False] * 3
+    assert [Bug(failure(outer)).may_be(failure(each)) for each in (sibling, elsewhere, other_class)] == [False] * 3

@@ -3,6 +3,7 @@
 import pytest
 
 import harness
+from harness.probe.bug import Bug
 from harness.scenario import examples
 from tests.support import boundary, command
 
@@ -29,7 +30,7 @@ def test_the_demo_finds_the_boundary_that_the_scenario_expects(cpu, tmp_path, na
     result = harness.load_result(tmp_path / "run")
     (finding,), (expected,) = result.findings, harness.load_scenario(examples.find(f"cpu-{name}")).expect
     assert boundary(finding) == ("boundary", expected.passes_at, expected.fails_at, True)
-    assert expected.failure.matches(finding.failure)
+    assert Bug(finding.failure).fits(expected.failure)
     assert finding.other_failures == []
     assert matches in finding.matches if matches else finding.matches is None
     if most_boots:

@@ -59,7 +59,9 @@ def test_a_saved_run_opens_with_the_result_that_it_had(folder, monkeypatch):
     assert all(now.startswith(before.rstrip()) for now, before in rows)
 
 
-@pytest.mark.parametrize("folder", [*FINISHED, *(release / "unfinished" for release in RELEASES)], ids=lambda folder: folder.name)
+@pytest.mark.parametrize(
+    "folder", [*FINISHED, *(release / "unfinished" for release in RELEASES)], ids=lambda folder: folder.name
+)
 def test_a_saved_run_renders_in_every_format(folder):
     result = harness.load_result(folder)
     finding = result.findings[0]

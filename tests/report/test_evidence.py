@@ -3,8 +3,7 @@
 import pytest
 
 import harness
-from harness.base.terms import Conclusion, Variation
-from harness.probe.failure import Likeness
+from harness.base.terms import Conclusion, Likeness, Variation
 from harness.records.comparisons import since
 from harness.records.expectations import expected_failing_points, judged
 from harness.records.followups import Effect, Retest

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from harness.base import folders
-from harness.base.terms import Conclusion, Symptom
-from harness.probe.failure import Failure, Likeness, compare_failures, may_be_one_bug
+from harness.base.terms import Conclusion, Likeness, Symptom
+from harness.probe.bug import Bug
+from harness.probe.failure import Failure
 from harness.records import events
 from harness.records.followups import Effect, Reduction
 from harness.records.hunt import Fate, Find, Span, Trigger
@@ -14,7 +15,7 @@ from harness.records.result import Case, Finding, Lag, SavedProbe
 from harness.runner.runner import Runner
 from harness.scenario import axes
 from harness.scenario.load import as_data
-from harness.scenario.schema import FailurePattern, Scenario
+from harness.scenario.schema import Scenario
 from harness.scenario.speculative import K
 from harness.workflows.hunt import triggers
 from harness.workflows.hunt.log import parts_in
@@ -43,9 +44,9 @@ def as_repeat(find: Find, earlier: Sequence[Find]) -> Find | None:
     """
     repeat = None
     for old in reversed(earlier):
-        if not (old.bug and may_be_one_bug(old.failure, find.failure)):
+        if not (old.bug and Bug(old.failure).may_be(find.failure)):
             continue
-        is_same = compare_failures(old.failure, find.failure) == Likeness.SAME
+        is_same = Bug(old.failure).likeness(find.failure) == Likeness.SAME
         if is_same and (old.trigger is None or sum(each.bug == old.bug for each in earlier) >= _MOST_TRIGGERS):
             repeat = find.model_copy(update={"fate": Fate.REPEAT, "bug": old.bug})
         wider = old.trigger and triggers.widened(old.trigger, parts_in(find.traffic))
@@ -88,7 +89,7 @@ class Triage:
             return self.find.model_copy(update={"fate": Fate.NOT_REPRODUCED, "retried_on": len(tried)})
         trigger, first = self._trigger(), self.find.failure
         self.find = self.find.model_copy(update={"failure": reducer.failure_after()})
-        alike = [old for old in earlier if old.bug and may_be_one_bug(old.failure, self.find.failure)]
+        alike = [old for old in earlier if old.bug and Bug(old.failure).may_be(self.find.failure)]
         if same := next((old for old in alike if self._is_one_bug(old, trigger)), None):
             return self.find.model_copy(update={"fate": Fate.REPEAT, "bug": same.bug, "trigger": trigger})
         name = _name(self.find.failure, {old.bug for old in earlier})
@@ -102,9 +103,7 @@ class Triage:
         probe = SavedProbe(position=0, value=None, seed=step.seed)
         sent = {"failing": probe, "passing": None, "history": (), "tolerated": (), "tokens": (), "lag": Lag()}
         times = {"trials": _TRIALS, "boots": 1 if failure.steady else _BOOTS_IF_UNSTEADY, "conclusive": True}
-        return Case.model_validate(
-            {"variant": step.variant, "signature": failure.signature, "failure": failure} | sent | times | once
-        )
+        return Case.model_validate({"variant": step.variant, "failure": failure} | sent | times | once)
 
     def _reproduce(self, reducer: Reducer) -> None:
         """Send the probe to a new server or, if it passes there, the last probes of its boot. Then reduce it."""
@@ -137,9 +136,9 @@ class Triage:
 
     def _fails_up_to(self, name: str, value: int, most: int) -> bool:
         """Return True if the largest value fails too. If that could be another bug, so must one halfway there."""
-        failure = self.find.failure
-        is_telling = compare_failures(failure, failure) == Likeness.SAME
-        for each in (most,) if is_telling else dict.fromkeys(((value + most + 1) // 2, most)):
+        for each in (
+            (most,) if Bug(self.find.failure).is_recognisable else dict.fromkeys(((value + most + 1) // 2, most))
+        ):
             if not ((larger := self._with(name, each)) and self._reducer.also_fails(f"{name} {each}", larger)):
                 return False
         return True
@@ -174,7 +173,7 @@ class Triage:
 
     def _is_one_bug(self, old: Find, trigger: Trigger | None) -> bool:
         """Return True if the logs show an earlier bug to be this one or, where they cannot tell, its trigger does."""
-        return compare_failures(old.failure, self.find.failure) == Likeness.SAME or _looks_alike(old.trigger, trigger)
+        return Bug(old.failure).is_shown_in(self.find.failure, same_place=_looks_alike(old.trigger, trigger))
 
     def _scenario(self, name: str) -> Scenario:
         """Return the scenario that bisects the first number that the failure needs, or else k."""
@@ -192,7 +191,7 @@ class Triage:
             timeouts=old.timeouts,
             repeats=max(old.repeats, min(_REPEATS_BY_CHANCE, self._reducer.free_tries) if by_chance else 0),
             ladder=ladders[0] if ladders else {},
-            look_for=_pattern(self.find.failure),
+            look_for=Bug(self.find.failure).as_pattern(),
             **dict(point),
         )
 
@@ -223,9 +222,9 @@ def _of_batch(parts: Sequence[Settings]) -> Trigger:
 def is_known(find: Find, earlier: Sequence[Find]) -> bool:
     """Return True if the logs show an earlier find to be this one or, where they cannot tell, the same traffic does."""
     return any(
-        compare_failures(old.failure, find.failure) == Likeness.SAME or _overlap(old.trigger, find.trigger)
+        Bug(old.failure).likeness(find.failure) == Likeness.SAME or _overlap(old.trigger, find.trigger)
         for old in earlier
-        if may_be_one_bug(old.failure, find.failure)
+        if Bug(old.failure).may_be(find.failure)
     )
 
 
@@ -262,15 +261,6 @@ def with_boundary(trigger: Trigger | None, finding: Finding, scenario: Scenario)
         others = {name: span for name, span in sizes.items() if name not in {"prompt_tokens", "max_tokens"}}
         sizes = others | {"length": Span(low=prompt.low + scenario.request.generated)}
     return trigger.model_copy(update={"sizes": sizes})
-
-
-def _pattern(failure: Failure) -> FailurePattern:
-    """Return the `look_for` that keeps a bug's run on this failure."""
-    if failure.is_device_fault:
-        return FailurePattern(kind=failure.kind)
-    if failure.exception:
-        return FailurePattern(exception=failure.exception, function=failure.function)
-    return FailurePattern(symptom=failure.symptom)
 
 
 def _name(failure: Failure, taken: set[str | None]) -> str:

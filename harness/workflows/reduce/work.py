@@ -7,6 +7,7 @@ from statistics import median
 from typing import Any
 
 from harness.base.terms import Symptom
+from harness.probe.bug import Bug
 from harness.records.followups import Reduction
 from harness.records.result import Case, Finding
 from harness.records.state import RunState
@@ -101,7 +102,7 @@ class Work:
             if all(side in rungs for side in sides):
                 ladder[case.axis].sort(key=rungs.index)
         kept = {name: getattr(old, name) for name in ("issue", "timeouts")}
-        if old.look_for and old.look_for.matches(self._reducer.failure_after(stage.trials)):
+        if old.look_for and Bug(self._reducer.failure_after(stage.trials)).fits(old.look_for):
             kept["look_for"] = old.look_for
         return Scenario(
             name=f"{old.name.removesuffix('-reduced')}-reduced",

@@ -12,9 +12,8 @@ from pathlib import Path
 from harness.base.errors import UsageError
 from harness.base.files import write_file
 from harness.base.folders import slug
-from harness.base.terms import Kind, Symptom
 from harness.base.text import show_settings
-from harness.probe.failure import Failure
+from harness.probe.bug import Bug
 from harness.records.result import Case, Finding
 from harness.records.suite import Bisection
 from harness.records.summarize import load_result
@@ -24,7 +23,7 @@ from harness.runner.options import Options
 from harness.runner.runner import redactor_for
 from harness.scenario import axes, versions
 from harness.scenario.load import to_yaml
-from harness.scenario.schema import FailurePattern, Scenario
+from harness.scenario.schema import Scenario
 from harness.workflows.suite.tasks import Task
 
 
@@ -78,7 +77,7 @@ def _ladder_scenario(scenario: Scenario, finding: Finding, case: Case, good: str
     point = axes.point_at(failing, {versions.AXIS: bad}).fitted(case.failing.max_model_len)
     # On the CPU a release has a build, and most commits have none.
     by_releases = point.server.is_for_cpu and versions.is_release(good) and versions.is_release(bad)
-    is_named = scenario.look_for and scenario.look_for.matches(case.failure)
+    is_named = scenario.look_for and Bug(case.failure).fits(scenario.look_for)
     return Scenario(
         name=f"{scenario.name}-bisected",
         issue=scenario.issue,
@@ -86,18 +85,8 @@ def _ladder_scenario(scenario: Scenario, finding: Finding, case: Case, good: str
         timeouts=scenario.timeouts,
         ladder={versions.AXIS: versions.parse_ladder([good, bad] if by_releases else [f"{good}..{bad}"])},
         repeats=max(scenario.repeats, len(case.history) + (case.trials if case.by_chance else 1)),
-        look_for=scenario.look_for if is_named else _pattern_for(case.failure),
+        look_for=scenario.look_for if is_named else Bug(case.failure).as_pattern(),
         **dict(point),
-    )
-
-
-def _pattern_for(failure: Failure) -> FailurePattern:
-    """Describe a failure by what is unlikely to change from one commit to the next."""
-    has_kind = failure.kind not in {Kind.UNKNOWN, Kind.NONE}
-    return FailurePattern(
-        symptom=failure.symptom if failure.symptom == Symptom.BOOT or not has_kind else None,
-        kind=failure.kind if has_kind else None,
-        exception=failure.exception if failure.kind == Kind.PYTHON_EXCEPTION else None,
     )
 
 
