@@ -6,6 +6,7 @@ import psutil
 import pytest
 from hypothesis import settings
 
+from harness.runtime import inherited
 from tests import nvml
 from tests.nodes import Nodes
 from tests.real.engine import REFUSED
@@ -34,6 +35,7 @@ def _apart_from_the_user(request, tmp_path, monkeypatch):
         "GITHUB_STEP_SUMMARY",
         "SLURM_JOB_ID",
         "SLURM_JOB_NODELIST",
+        *inherited.saved(),
     ):
         monkeypatch.delenv(name, raising=False)
     if not is_real(request):

@@ -8,7 +8,17 @@ import typer
 import harness
 from harness.base.errors import ExitStatus
 from harness.base.text import show_settings, show_value
-from harness.cli.shared import AsJson, Launcher, RuntimeName, ScenarioFile, Settings, apply_site, load, option
+from harness.cli.shared import (
+    AsJson,
+    Launcher,
+    RuntimeName,
+    ScenarioFile,
+    Settings,
+    apply_site,
+    load,
+    option,
+    require_honoured,
+)
 from harness.cli.terminal import out
 
 
@@ -41,6 +51,7 @@ def check(
 ) -> None:
     """Validate a scenario, show the exact launch, and warn of limits that do not fit. Starts nothing."""
     site = apply_site()
+    require_honoured(settings, runtime)
     found = harness.check(load(scenario, settings), runtime=runtime, launcher=launcher or site.launcher)
     out(found.model_dump_json(indent=2) if as_json else render_check(found))
     if strict and found.warnings:

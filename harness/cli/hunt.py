@@ -41,6 +41,7 @@ def hunt(
 
     scenario, seconds = shared.load(file, settings), shared.parse_option("--max-time", parse_duration, max_time)
     attach = shared.attach_for(runtime, url, container, restart_command, log_command)
+    shared.require_honoured(settings, attach or runtime)
     if attach and not yes:
         shared.confirm_probing(container or url)
     with progress_display() as show:

@@ -69,6 +69,7 @@ def run(
     from harness.workflows.suite.selection import parse_shard
 
     attach = shared.attach_for(runtime, url, container, restart_command, log_command)
+    shared.require_honoured(settings, attach or runtime)
     assignments = [*(settings or ()), "scan=true"] if scan else settings
     # A parameter that is named after a field of Options is passed on as it is, unless it is converted below.
     options = {field.name: context.params[field.name] for field in fields(Options) if field.name in context.params}

@@ -86,6 +86,15 @@ def attach_for(runtime: str | None, *given: str | None) -> "harness.Attach | Non
     return harness.Attach(*given) if any(given) else None
 
 
+def require_honoured(assignments: list[str] | None, runtime: "str | harness.Attach | None") -> None:
+    """Raise UsageError if `--set` chooses a vLLM that the chosen runtime would not run."""
+    chosen = {name.removeprefix("server.") for name, value in parse_settings(assignments).items() if value is not None}
+    if runtime == "process" and "image" in chosen:
+        raise UsageError("--set image chooses a container, and --runtime process runs none; give only one")
+    if isinstance(runtime, harness.Attach) and (unusable := sorted(chosen & {"vllm", "image", "venv", "patch"})):
+        raise UsageError(f"--set {unusable[0]} cannot change a server that crashladder did not start")
+
+
 def confirm_probing(server: str | None) -> None:
     """Ask before probing a server that the user started. Raises UsageError unless the user agrees."""
     warning = Redactor().text(f"The probes may kill the server at {server}, and any requests that it is serving.")

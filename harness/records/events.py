@@ -35,6 +35,7 @@ class Started(_Event, frozen=True):
     private: tuple[str, ...] = ()  # fingerprints of what a report must mask
     files: dict[str, str] = {}  # the SHA-256 of each patch, and of whatever else the scenario reads
     masked_request: bool | None = None  # a secret was masked in what it sends; early journals do not say
+    inherited: tuple[str, ...] | None = None  # those of `server.env` that came from the shell; early runs saved none
     verifying: dict[str, Any] | None = (
         None  # the run that is verified or reduced, or a hunt's seed, where this is no search
     )

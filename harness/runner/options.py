@@ -11,7 +11,7 @@ from harness.models.configs import Configs
 from harness.probe.spec import require_readable
 from harness.records.result import Finding
 from harness.runner.site import load_site
-from harness.runtime import registry
+from harness.runtime import inherited, registry
 from harness.runtime.attached import Attach
 from harness.runtime.builds.catalog import Catalog
 from harness.runtime.cluster.roster import Candidate, candidates
@@ -45,7 +45,9 @@ class Options:
     max_time: float | None = None
     max_boots: int | None = None
     shares: bool = False  # those two are what a hunt has given to one bug, and no options of the user's
+    inherits: bool = True  # the shell's variables of vLLM join the launch. A saved run is repeated without them
     # A suite sets these.
+    nightly: bool = False  # a failure that is known or expected passes, so no rung may be left to hide another
     pins: dict[str, str] = field(default_factory=dict)  # what each image's tag stands for; a run adds `nightly`
     earlier: tuple[Finding, ...] = ()  # what the last run of the scenario found
     skip: str | None = None  # why the scenario is not to be run
@@ -102,13 +104,20 @@ class Job:
 
     def __init__(self, scenario: Scenario, options: Options, verifying: dict[str, Any] | None = None) -> None:
         require_readable(scenario)
+        self.runtime = options.runtime_for(scenario)
+        shell = inherited.saved() if self.runtime.traits.inherits_variables else {}
+        own = scenario.server.env
+        self.inherited = {name: value for name, value in shell.items() if options.inherits and name not in own}
+        server = scenario.server.model_copy(update={"env": own | self.inherited})
+        scenario = scenario.model_copy(update={"server": server})
         self.scenario = scenario.model_copy(update={"expect": ()}) if options.git_bisect else scenario
         self.expect = scenario.expect  # even where it does not set the exit status
         self.options, self.verifying, self.configs = options, verifying, Configs()
-        self.runtime = options.runtime_for(scenario)
         self.catalog = options.catalog_for(self.runtime)
         if scenario.checks.control and self.runtime.ignores(("server", "speculative")):
             raise UsageError("checks.control needs a second server without speculation, which crashladder must start")
         self.notes = registry.ignored_settings(scenario, self.runtime)
+        if self.inherited:
+            self.notes.append(f"the launch has these variables from the shell: {', '.join(self.inherited)}")
         self.gpus, self.reason_to_skip = options.gpus_for(scenario), options.reason_to_skip(scenario)
         self.other_hosts = () if self.reason_to_skip else self.runtime.other_hosts

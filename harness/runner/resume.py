@@ -41,6 +41,7 @@ def begin_or_resume(job: Job, journal: Journal, slots: Slots, hardware: Hardware
         hardware=hardware,
         files=input_files.hashes(input_files.files_of(scenario)),
         masked_request=masks_a_request(scenario, journal.redactor),
+        inherited=tuple(job.inherited),
         verifying=mask(job.verifying),
         private=privacy.fingerprints(*job.other_hosts),
     )
@@ -83,6 +84,11 @@ def _require_same_run(state: RunState, now: events.Started) -> None:
         {"runtime": start.runtime, "verifying": start.verifying, **as_data(Scenario.model_validate(start.scenario))}
         for start in (before, now)
     )
+    if before.inherited is None:  # its servers had the shell's variables too, though it did not save them
+        given = {
+            name: value for name, value in new["server"].pop("env", {}).items() if name not in (now.inherited or ())
+        }
+        new["server"] |= {"env": given} if given else {}
     edited = [f"{file} has been edited" for file, digest in before.files.items() if now.files.get(file) != digest]
     if before.masked_request and not now.masked_request:
         edited.append("its request has a mask where it had a secret")

@@ -16,6 +16,7 @@ from harness.base.files import require_path
 from harness.base.terms import Say
 from harness.models import hub
 from harness.models.downloads import Downloads
+from harness.runtime import inherited
 from harness.runtime.builds.build import Build
 from harness.runtime.builds.compile_cache import CompileCache
 from harness.runtime.launch import Launch
@@ -80,7 +81,7 @@ class ProcessRuntime:
         try:
             done = subprocess.run(
                 self.wrapped(server, words, variables),
-                env=os.environ | variables | {"PATH": search_path(server)},
+                env=inherited.passed_on() | variables | {"PATH": search_path(server)},
                 # Run in /, so that Python does not import a vLLM checkout in the working folder by mistake.
                 cwd=None if "-m" in server.command else "/",
                 stdin=subprocess.DEVNULL,
@@ -195,7 +196,7 @@ class ServerProcess:
             | {MARK: boot.mark}
         )
         words = runtime.wrapped(server, words, variables)
-        env = os.environ | variables | {"PATH": search_path(server)}
+        env = inherited.passed_on() | variables | {"PATH": search_path(server)}
         self._processes.begin()
         try:
             # In a session of its own, a Ctrl-C reaches only crashladder, which then stops it in order.

@@ -12,9 +12,12 @@ from harness.runtime.protocol import LocalRuntime, Runtime
 from harness.runtime.traits import DOCKER, PROCESS
 from harness.scenario import axes, gpu_count, versions
 from harness.scenario.schema import Scenario, Server
-from harness.scenario.serve import WITHOUT_RAY
 
 CHOICES = (DOCKER.name, PROCESS.name)  # what --runtime takes
+_NO_RAY = (
+    "crashladder cannot start Ray over several nodes. Set args.distributed-executor-backend to mp, which tests another "
+    "configuration, or start the server yourself and give --url with --restart-command"
+)
 
 
 def choose(
@@ -27,13 +30,19 @@ def choose(
     """Return the runtime that was asked for. `roster` gives the nodes, if a server needs several."""
     if isinstance(asked, Attach):
         return AttachedRuntime(asked)
-    local = _local(scenario, asked, launcher, pins)
+    servers = axes.servers(scenario)
+    if not asked and any(server.image and server.venv for server in servers):
+        raise UsageError("server.image and server.venv each say which vLLM to run; keep one, or choose with --runtime")
+    if any((server.nodes or 1) > 1 and server.args.get("distributed-executor-backend") == "ray" for server in servers):
+        raise UsageError(_NO_RAY)
+    local = _local(scenario, servers, asked, launcher, pins)
     return ClusterRuntime(local, roster, pins) if gpu_count.nodes(scenario) > 1 else local
 
 
-def _local(scenario: Scenario, asked: str | None, launcher: str | None, pins: Mapping[str, str]) -> LocalRuntime:
+def _local(
+    scenario: Scenario, servers: list[Server], asked: str | None, launcher: str | None, pins: Mapping[str, str]
+) -> LocalRuntime:
     """Return the runtime for this machine. By default an image runs in the launcher, or else in Docker."""
-    servers = axes.servers(scenario)
     if asked == PROCESS.name or not (asked or _prefers_images(scenario, servers)):
         return ProcessRuntime()
     if not any(server.image or server.vllm for server in servers):
@@ -72,6 +81,4 @@ def ignored_settings(scenario: Scenario, runtime: Runtime) -> list[str]:
     given = scenario.server.model_dump(exclude_defaults=True)
     given = axes.without_displaced(given, dict.fromkeys(axes.varied(scenario), True))
     unused = [f"server.{key}" for key in Server.model_fields if key in given and runtime.ignores(("server", key))]
-    notes = [f"the {name} runtime ignores {', '.join(unused)}"] if unused else []
-    uses_ray = isinstance(runtime, ClusterRuntime) and scenario.server.args.get("distributed-executor-backend") == "ray"
-    return [*notes, WITHOUT_RAY] if uses_ray else notes
+    return [f"the {name} runtime ignores {', '.join(unused)}"] if unused else []

@@ -34,7 +34,7 @@ from harness.scenario.workload import Checks, Request, Seconds, Workload, fitted
 
 DEFAULT_COMMAND = ("vllm", "serve")
 # Each of these keys says which vLLM to run. Setting one takes the place of those listed for it.
-DISPLACES = {"vllm": ("image", "venv"), "image": ("vllm",), "venv": ("vllm",)}
+DISPLACES = {"vllm": ("image", "venv"), "image": ("vllm", "venv"), "venv": ("vllm", "image")}
 
 # The flags that have a key of their own under `server`.
 OWN_KEYS = {

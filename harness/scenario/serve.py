@@ -8,7 +8,6 @@ from harness.scenario.schema import OWN_KEYS, Server
 
 # vLLM reports usage to its makers unless it is told not to.
 NO_USAGE_STATS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
-WITHOUT_RAY = "over several nodes the server runs with vLLM's --nnodes in place of Ray, so a bug of Ray's will not show"
 
 
 def flags(server: Server) -> list[str]:

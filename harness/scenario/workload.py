@@ -123,7 +123,8 @@ class Request(Section):
         """Refuse the settings that a literal prompt or a range of lengths would ignore."""
         others = [key for key in ("messages", "prompt_tokens", "text", "ask", "shared_prefix") if getattr(self, key)]
         if self.prompt and others:
-            raise MistakeError(f"a literal prompt is sent as it is, so it takes no {others[0]}", others[0])
+            cause = f"a literal prompt is sent as it is, so it takes no {others[0]}"
+            raise MistakeError(f"{cause}; to generate one, remove it or add --set prompt=null", others[0])
         if self.prompt and (self.api == "chat" or self.turns > 1):
             raise MistakeError("the chat API takes messages, and no prompt", "prompt")
         if self.repeat_prompt and isinstance(self.prompt_tokens, Lengths):

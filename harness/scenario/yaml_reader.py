@@ -34,6 +34,7 @@ _TEXT_KEY = re.compile(
 _SENT_AS_WRITTEN = {"messages", "extra_body"}
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 # No length or count is this large, so a longer run of groups is several numbers.
+_LONGEST_TYPED_LIST = 16  # a longer one without spaces is JSON, such as the token ids of a prompt
 _LARGEST_JOINED = 10**8
 
 
@@ -288,8 +289,8 @@ def _joined(run: Sequence[Node]) -> ScalarNode:
 def _join_thousands(items: Sequence[Node]) -> Sequence[Node]:
     """Join the list items that are one number with thousands separators. Raise ValueError if that is ambiguous.
 
-    YAML reads `[8,000, 131,072]` as four numbers, but the nodes still show which commas had no space after them. A
-    leading zero, or the ascending order of the result, decides between the two readings.
+    YAML reads `[8,000, 131,072]` as four numbers, but the nodes still show which commas had no space after them.
+    Only a group with a leading zero proves that they are separators.
     """
     runs: list[list[Node]] = []
     for item in items:
@@ -301,12 +302,11 @@ def _join_thousands(items: Sequence[Node]) -> Sequence[Node]:
         return items
 
     together = [_joined(run) if len(run) > 1 else run[0] for run in runs]
-    spaced = any(b.start_mark.index > a.end_mark.index + 1 for a, b in pairwise(items))
-    leading_zero = any(node.value.startswith("0") for run in runs for node in run[1:])
-    if not leading_zero and (not spaced or _ascending(items)):
+    if any(node.value.startswith("0") for run in runs for node in run[1:]):
+        if max(_numbers(together)) < _LARGEST_JOINED:
+            return together
+    elif not _may_have_thousands(items):
         return items
-    if max(_numbers(together)) < _LARGEST_JOINED and (leading_zero or _ascending(together)):
-        return together
     example = next(_joined(run).value for run in runs if len(run) > 1)
     raise ValueError(
         f"{example} could be one number or several; drop the thousands separators, "
@@ -319,5 +319,9 @@ def _numbers(nodes: Sequence[Node]) -> list[int]:
     return [int(text) for text in digits if text.isdecimal() and len(text) < 100]
 
 
-def _ascending(nodes: Sequence[Node]) -> bool:
-    return all(a < b for a, b in pairwise(_numbers(nodes)))
+def _may_have_thousands(items: Sequence[Node]) -> bool:
+    """Return True if a list has spaces after only some commas, or two items that read as a length, such as 32,768."""
+    if any(b.start_mark.index > a.end_mark.index + 1 for a, b in pairwise(items)):
+        return True
+    pairs = (int(a.value + b.value) for a, b in pairwise(items) if _continues_number(a, b))
+    return len(items) <= _LONGEST_TYPED_LIST and any(number % 1024 == 0 for number in pairs)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from harness.base.redact import Redactor
 from harness.records.exactness import differences
 from harness.records.result import Finding, Result
 from harness.records.state import RunState
-from harness.runner.options import Job
+from harness.runner.options import Job, Options
 from harness.runtime.node.host import Host
 from harness.runtime.protocol import Runtime
 from harness.runtime.traits import TRAITS
@@ -61,6 +62,14 @@ def same_runtime(result: Result, launcher: str | None) -> str | None:
     if traits.needs_launcher and not launcher:
         raise UsageError("that run used a launcher; give it with --launcher")
     return None if traits.runs_image and launcher else traits.name
+
+
+def with_its_variables(options: Options, run: RunState) -> Options:
+    """Return options with which servers get the run's variables of vLLM, and those of this shell only if it has none.
+
+    An early run did not save what it inherited, so the shell is all that there is to go by.
+    """
+    return replace(options, inherits=run.started.inherited is None)
 
 
 def pinned_build(finding: Finding, result: Result) -> dict[str, Any]:

@@ -192,9 +192,14 @@ def test_verify_and_reduce_work_and_the_reduced_case_needs_one_node(rig, nodes):
     assert (small.shows_reduced_bug, small.settings["server"].get("nodes")) == (True, None)
 
 
-def test_a_ray_launch_is_imported_and_run_without_ray_and_says_so(rig, nodes):
+def test_a_ray_launch_is_imported_without_ray_and_says_so():
     Path("paste").write_text("vllm serve org/model -tp 2 --nnodes 2 --distributed-executor-backend ray")
-    assert "in place of Ray" in command("import", "paste").stderr
-    result = rig.run(server=SERVER | {"args": {"distributed-executor-backend": "ray"}}, ladder=None)
-    assert {flag(boot, "--distributed-executor-backend") for boot in rig.seen("boot")} == {"mp"}
-    assert any("in place of Ray" in note for note in result.notes)
+    done = command("import", "paste")
+    assert ("in place of Ray" in done.stderr, "distributed-executor-backend:" in done.stdout) == (True, False)
+
+
+@pytest.mark.parametrize("backends", [["ray"], ["mp", "ray"]])
+def test_ray_over_several_nodes_is_refused_and_never_swapped(rig, nodes, backends):
+    with pytest.raises(harness.UsageError, match="cannot start Ray"):
+        rig.run(server=SERVER, ladder=None, matrix={"server.args.distributed-executor-backend": backends})
+    assert rig.seen("boot") == []

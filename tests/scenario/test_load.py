@@ -108,7 +108,10 @@ def test_typed_another_way_it_is_the_same_scenario(text):
         ("prompt_tokens", "promt_tokens", 17, "did you mean 'prompt_tokens'?"),
         ("120000", "lots", 17, "expected a whole number"),
         ("120000", "120.000", 17, "ambiguous"),
-        ("[8000, 120000, 131072]", "[8,000,120,000]", 17, "one number or several"),
+        *(
+            ("[8000, 120000, 131072]", typed, 17, "one number or several")
+            for typed in ("[8,000,120,000]", "[16, 32,768]", "[512, 32,768]", "[32,768]", "[16,32,768]", "[1, 2,500]")
+        ),
         ("[8000, 120000, 131072]", "[]", 17, "needs between 1 and"),
         ("131072]", "131072]\n  max_tokens: [1]", 18, "exactly one axis"),
         ("timeouts: {boot: 1200}", "matrix: {request.prompt_tokens: [1]}", 18, "varied twice"),

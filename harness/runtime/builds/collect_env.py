@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from contextlib import suppress
 
 from harness.base.errors import UntestableError
@@ -11,6 +10,7 @@ from harness.base.redact import Redactor
 from harness.base.terms import Say
 from harness.models import hub
 from harness.models.configs import Configs
+from harness.runtime import inherited
 from harness.runtime.builds import patches
 from harness.runtime.builds.catalog import Catalog
 from harness.runtime.environment import Environment, ModelFacts
@@ -33,6 +33,7 @@ commit += " with local changes" if commit and git("status", "--porcelain", "-uno
 times = [os.stat(p).st_mtime for p in [root, *site.getsitepackages()] if os.path.exists(p)]
 print(json.dumps({"commit": commit, "installed": [root, times]}))
 """
+_PRINTED = ("VLLM_", "CUDA", "NCCL", "TORCH")
 _LONGEST = 20_000  # characters of collect_env; a machine with eight GPUs gives about half that
 
 
@@ -87,4 +88,4 @@ def ask(
 
 def _inherited() -> dict[str, str]:
     """Return the variables that collect_env prints and that a server inherits from crashladder."""
-    return {name: value for name, value in os.environ.items() if name.startswith(("VLLM_", "CUDA", "NCCL", "TORCH"))}
+    return {name: value for name, value in inherited.passed_on().items() if name.startswith(_PRINTED)}

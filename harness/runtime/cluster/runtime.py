@@ -3,7 +3,6 @@
 The head is a server of the wrapped runtime, on this machine. The other members get the same launch, headless.
 """
 
-import os
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +14,7 @@ from pathlib import Path, PurePosixPath
 from harness.base.errors import UntestableError
 from harness.base.terms import Say
 from harness.models import hub
+from harness.runtime import inherited
 from harness.runtime.builds.build import Build
 from harness.runtime.builds.compile_cache import CompileCache
 from harness.runtime.cluster import sameness
@@ -169,7 +169,8 @@ class ClusterRuntime:
 
 def _inherited(server: Server) -> dict[str, str]:
     """Return those of this process's variables that the head inherits, and in which ranks must not differ."""
-    return {name: value for name, value in os.environ.items() if _SHARED.fullmatch(name) and name not in server.env}
+    shell = inherited.passed_on()
+    return {name: value for name, value in shell.items() if _SHARED.fullmatch(name) and name not in server.env}
 
 
 def _read_only(mount: str, folder: Path | None) -> str:
@@ -181,7 +182,6 @@ def _placed(server: Server, rank: int, where: Sequence[str], env: Mapping[str, s
     """Return the settings of one member. `where` has the head's address, and the node's address and interface."""
     head, address, interface = where
     args = {flag: value for flag, value in server.args.items() if not (rank and flag in _NOT_FOR_WORKERS)}
-    args |= {"distributed-executor-backend": "mp"} if args.get("distributed-executor-backend") == "ray" else {}
     args |= {"nnodes": server.nodes, "node-rank": rank, "master-addr": head}
     args |= ({"master-port": port} if port else {}) | ({"headless": True} if rank else {})
     variables = server.env | {"VLLM_HOST_IP": address} | dict.fromkeys(_INTERFACES, interface) | dict(env)

@@ -268,7 +268,8 @@ class ContainerSpec:
             for value in as_list(given or ())
         ]
         env: dict[str, str | None] = {"HF_TOKEN": None} if uses_hub and "HF_TOKEN" not in self.server.env else {}
-        where = {"port": str(self.port), "image": self.server.image or ""}
+        # A tag may have moved by the time that someone repeats this. Before the image is looked up, it is all there is.
+        where = {"port": str(self.port), "image": self.image.digest or self.image.id or self.server.image or ""}
         return Launch(command=tuple(self.words()), env=self.server.env | env, options=tuple(options), **where)
 
 

@@ -5,7 +5,6 @@ import re
 from typing import Any
 
 from harness.scenario.importer.launch import PastedLaunch
-from harness.scenario.serve import WITHOUT_RAY
 from harness.scenario.values import dig
 
 # These say where one node stands among the others. A scenario describes the whole server.
@@ -13,6 +12,7 @@ _PLACEMENT = re.compile(
     r"nnodes|node-rank|headless|master-(?:addr|port)|data-parallel-(?:size-local|address|rpc-port|start-rank)"
 )
 _SIZES = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
+_WITHOUT_RAY = "over several nodes the server runs with --nnodes in place of Ray, so a bug of Ray's will not show"
 _CLUSTER = re.compile(r"ray start\b[^\n]{0,200}--address|run_cluster\.sh|multi-node-serving|LeaderWorkerSet|RayCluster")
 _RAY = re.compile(r"\bray start\b|run_cluster\.sh|multi-node-serving|RayCluster")
 _SLURM = re.compile(r"(?m)^#SBATCH +(?:--nodes[= ]|-N ?)(\d{1,4})\b")
@@ -53,7 +53,8 @@ def settle(text: str, launch: PastedLaunch, flags: dict[str, Any]) -> None:
     if launch.nodes > 1:
         launch.cautions.append(f"this server spans {launch.nodes} nodes; remove server.nodes to run it on one")
         if flags.get("distributed-executor-backend") == "ray" or ("nnodes" not in flags and _RAY.search(text)):
-            launch.cautions.append(WITHOUT_RAY)
+            flags.pop("distributed-executor-backend", None)
+            launch.cautions.append(_WITHOUT_RAY)
         if placement := [name for name in flags if _PLACEMENT.fullmatch(name)]:
             launch.left_out.append(f"{', '.join(f'--{name}' for name in placement)}: server.nodes stands for them")
             for name in placement:

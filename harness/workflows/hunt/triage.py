@@ -136,9 +136,8 @@ class Triage:
 
     def _fails_up_to(self, name: str, value: int, most: int) -> bool:
         """Return True if the largest value fails too. If that could be another bug, so must one halfway there."""
-        for each in (
-            (most,) if Bug(self.find.failure).is_recognisable else dict.fromkeys(((value + most + 1) // 2, most))
-        ):
+        halfway = () if Bug(self.find.failure).is_recognisable else ((value + most + 1) // 2,)
+        for each in dict.fromkeys((*halfway, most)):
             if not ((larger := self._with(name, each)) and self._reducer.also_fails(f"{name} {each}", larger)):
                 return False
         return True

@@ -62,6 +62,7 @@ def reduce(
     scenario = load_with(source / "scenario.yaml", None, default_variables())
     runtime = source_run.same_runtime(result, launcher)
     options = Options(runtime=runtime, launcher=launcher, gpus=gpus, risk_host_reset=risk_host_reset, servers=servers)
+    options = source_run.with_its_variables(options, state)
     job = Job(scenario, options, {"run": result.started, "reducing": case.variant})
     if confirm and (preview := source_run.preview(source, state, job)):
         confirm(preview)
@@ -81,7 +82,8 @@ def reduce(
     for stage in work.stages():
         smaller = work.scenario(stage)
         earlier_boots = _make_room(folder, smaller)
-        narrow = replace(options, max_boots=boots, tolerance=_gap(stage), earlier=(_as_found(finding, stage),))
+        hint = (_as_found(finding, stage),)
+        narrow = replace(options, max_boots=boots, tolerance=_gap(stage), earlier=hint, inherits=False)
         found = run_with(smaller, narrow, folder, resume=True, on_progress=on_progress, reduction=work.reduction(stage))
         boots -= found.boots - earlier_boots
         if found.shows_reduced_bug or not found.finished or boots < _boots_to_confirm(finding, case):

@@ -1,6 +1,5 @@
 """The pass that drops the server's flags and variables, and `--minimize`, which adds the usual controls to it."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -11,6 +10,7 @@ from harness.base.text import show_value
 from harness.probe.logs.resolved import has_one_runner
 from harness.records.followups import Effect, Minimized, Retest, Setting
 from harness.records.result import Finding
+from harness.runtime import inherited
 from harness.runtime.node import memory_cap
 from harness.scenario import axes
 from harness.scenario.load import to_yaml
@@ -145,10 +145,12 @@ def _why_kept(item: Item, server: Server, retester: Retester) -> str | None:
         return "kept, since it says where the server listens, or how it gets its models"
     if name in _CHOOSES_DEVICE and job.gpus is not None:
         return "kept, since the server might otherwise take a GPU that it was not given"
+    if name == "VLLM_TARGET_DEVICE":
+        return "kept, since it says which device the server runs on"
     gpus = retester.runner.gpus
     if memory_cap.SETS_A_CAP.search(name) and (not gpus or any(gpu.unified for gpu in gpus)):
         return "kept, since the server would otherwise take nearly all of the host's memory"
-    if item[0] == "env" and name in os.environ and job.runtime.traits.inherits_variables:
+    if item[0] == "env" and name in inherited.passed_on() and job.runtime.traits.inherits_variables:
         return "your own environment sets it too, so the server would inherit it"
     return None
 

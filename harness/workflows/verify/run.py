@@ -70,6 +70,7 @@ def verify(
         servers=servers,
         risk_host_reset=risk_host_reset,
     )
+    options = source_run.with_its_variables(options, state)
     job = Job(
         scenario, options, {"run": result.started, **asked, "files": input_files.hashes(input_files.files_of(changed))}
     )

@@ -1,0 +1,31 @@
+"""The variables of the shell that change what vLLM does. They are part of a launch, and so are saved with it.
+
+A run copies them into its scenario's `server.env` when it begins, and a server gets them from there alone. So a saved
+scenario means the same in every shell, and a variable that `reduce` drops is really gone.
+"""
+
+import os
+import re
+
+from harness.base.redact import is_secret
+from harness.scenario.serve import NO_USAGE_STATS
+
+_OF_THE_STACK = re.compile(r"(?:VLLM|CUDA|CUBLAS|CUDNN|NCCL|(?:PY)?TORCH[A-Z]*|TRITON|FLASHINFER)_\w+")
+# These say where this host keeps things, or which of its GPUs may be used. They would be wrong on any other.
+_OF_THE_HOST = re.compile(r"\w+_(?:DIR|ROOT|HOME|PATH)|CUDA_VISIBLE_DEVICES")
+
+
+def saved() -> dict[str, str]:
+    """Return the variables of this process that belong in a server's launch."""
+    return {name: value for name, value in sorted(os.environ.items()) if is_saved(name, value)}
+
+
+def passed_on() -> dict[str, str]:
+    """Return the other variables of this process, which a server inherits as they are."""
+    return {name: value for name, value in os.environ.items() if not is_saved(name, value)}
+
+
+def is_saved(name: str, value: str) -> bool:
+    """Return True if a variable of the shell belongs in a server's launch."""
+    is_left_out = _OF_THE_HOST.fullmatch(name) or name in NO_USAGE_STATS or is_secret(name, value)
+    return bool(_OF_THE_STACK.fullmatch(name)) and not is_left_out
