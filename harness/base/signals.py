@@ -1,4 +1,4 @@
-"""Turns stop signals into KeyboardInterrupt, and delays them during clean-up."""
+"""Turns stop signals into KeyboardInterrupt and a time limit into TimeIsUp, and delays both during clean-up."""
 
 import signal
 import sys
@@ -8,14 +8,19 @@ from contextlib import contextmanager
 from types import FrameType
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_TIME_IS_UP = signal.SIGVTALRM  # pytest-timeout has SIGALRM, and submitit has SIGUSR2
+
+
+class TimeIsUp(BaseException):
+    """A time limit has passed. It is no Exception, so that no library takes it for an error of its own."""
 
 
 @contextmanager
-def _handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
-    """Handle the stop signals with `handler` during the block. Do nothing outside the main thread."""
+def _handled_by(handler: Callable[[int, FrameType | None], None], *numbers: int) -> Iterator[None]:
+    """Handle these signals with `handler` during the block. Do nothing outside the main thread."""
     previous = {}
     if threading.current_thread() is threading.main_thread():
-        for number in _STOP_SIGNALS:
+        for number in numbers:
             # Under nohup the user has asked for the run to outlive the connection.
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 previous[number] = signal.signal(number, handler)
@@ -48,7 +53,7 @@ def interruptible() -> Iterator[None]:
         timers[-1].start()
 
     earlier, timers = sys.unraisablehook, list[threading.Timer]()
-    with _handled_by(interrupt):
+    with _handled_by(interrupt, *_STOP_SIGNALS):
         sys.unraisablehook = unraisable
         try:
             yield
@@ -60,11 +65,37 @@ def interruptible() -> Iterator[None]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Delay stop signals until the block has ended."""
+    """Delay stop signals and the time limit until the block has ended."""
     received: list[int] = []
     try:
-        with _handled_by(lambda number, frame: received.append(number)):
+        with _handled_by(lambda number, frame: received.append(number), *_STOP_SIGNALS, _TIME_IS_UP):
             yield
     finally:
         if received:
-            signal.raise_signal(received[0])
+            signal.raise_signal(min(received, key=lambda number: number == _TIME_IS_UP))
+
+
+@contextmanager
+def time_limit(seconds: float | None) -> Iterator[None]:
+    """Raise TimeIsUp in the block after so long, whatever it is waiting for. Do nothing outside the main thread."""
+    if seconds is None or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    inside = True
+
+    def time_is_up(number: int, frame: FrameType | None) -> None:
+        if inside:
+            raise TimeIsUp
+
+    timer = threading.Timer(
+        min(seconds, threading.TIMEOUT_MAX), signal.pthread_kill, (threading.get_ident(), _TIME_IS_UP)
+    )
+    timer.daemon = True
+    with _handled_by(time_is_up, _TIME_IS_UP):
+        timer.start()
+        try:
+            yield
+        finally:
+            inside = False
+            timer.cancel()
+            timer.join()

@@ -14,7 +14,6 @@ from harness.scenario.speculative import K
 from harness.scenario.values import dig
 
 _FALLBACK_LENGTH = 2048  # what vLLM serves when the config gives no length
-_LARGEST_CONFIG = 16 * 1024 * 1024
 
 
 @dataclass(frozen=True)
@@ -132,7 +131,10 @@ def _read_config(file: Path) -> dict[str, Any]:
     """Read a config.json. Raise UntestableError if it cannot be read or is not a JSON object."""
     try:
         with file.open("rb") as opened:
-            config = json.loads(opened.read(_LARGEST_CONFIG))
+            text = opened.read(hub.LARGEST_CONFIG + 1)
+        if len(text) > hub.LARGEST_CONFIG:
+            raise UntestableError(f"{file} is over {hub.LARGEST_CONFIG >> 20} MiB")
+        config = json.loads(text)
     except OSError as error:
         raise UntestableError(f"{file}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:

@@ -1,10 +1,13 @@
 """Talks to the Hugging Face Hub, with the login, the endpoint and the cache that a server would use."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from threading import Thread
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from harness.base.errors import UntestableError
 from harness.base.files import require_path
@@ -13,6 +16,10 @@ from harness.scenario.schema import Server
 
 if TYPE_CHECKING:
     from huggingface_hub import HfApi
+
+LARGEST_CONFIG = 16 * 2**20
+_MOST_SECONDS = 60  # for a listing or a config
+_Answer = TypeVar("_Answer")
 
 
 def models(server: Server) -> Iterator[tuple[str, str | None]]:
@@ -81,13 +88,17 @@ def config_file(server: Server, model: str, revision: str | None) -> Path:
     def get(*, offline: bool) -> Path:
         folder = cache if "download-dir" in server.args else mirror.writable_cache(cache, model)
         with disable_progress_bars():
-            api = _api(server)
-            return Path(
-                api.hf_hub_download(model, "config.json", revision=revision, cache_dir=folder, local_files_only=offline)
+            download: Any = partial(
+                _api(server).hf_hub_download, model, "config.json", revision=revision, cache_dir=folder
             )
+            if not offline and (download(dry_run=True).file_size or 0) > LARGEST_CONFIG:
+                raise UntestableError(f"its config.json is over {LARGEST_CONFIG >> 20} MiB")
+            return Path(download(local_files_only=offline))
 
     try:
-        return get(offline=is_offline(server))
+        return _in_time(partial(get, offline=is_offline(server)))
+    except UntestableError:
+        raise
     except errors.GatedRepoError:
         raise UntestableError("it is gated; accept its terms, then run `hf auth login`") from None
     except errors.LocalEntryNotFoundError:
@@ -115,9 +126,9 @@ def listing(server: Server, model: str, revision: str | None) -> dict[str, int] 
 
     api = _api(server)
     try:
-        info = api.model_info(model, revision=revision, files_metadata=True, timeout=30)
+        info = _in_time(lambda: api.model_info(model, revision=revision, files_metadata=True, timeout=30))
         if info.gated:
-            api.auth_check(model)
+            _in_time(lambda: api.auth_check(model))
     except errors.GatedRepoError:
         raise UntestableError(
             f"{model} is gated: accept its terms at https://huggingface.co/{model}, then run `hf auth login`"
@@ -152,6 +163,20 @@ def cached_snapshot(server: Server, model: str, revision: str | None, cache: Pat
     except OSError:
         return None
     return Path(found)
+
+
+def _in_time(ask: Callable[[], _Answer]) -> _Answer:
+    """Return the Hub's answer, or raise TimeoutError. Its library limits only each read, and not the whole."""
+    done = Future[_Answer]()
+
+    def work() -> None:
+        try:
+            done.set_result(ask())
+        except Exception as error:
+            done.set_exception(error)
+
+    Thread(target=work, daemon=True).start()
+    return done.result(_MOST_SECONDS)
 
 
 def _api(server: Server) -> "HfApi":

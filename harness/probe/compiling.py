@@ -64,8 +64,7 @@ class CompileWatch:
         """Return a sign of compiling from the new part of the log, or None."""
         end = self._log.size
         start, self._offset = max(self._offset, end - _LOG_TAIL), end
-        with self._log.path.open("rb") as file:
-            file.seek(start)
+        with self._log.open_at(start) as file:
             found = list(_LOGGED.finditer(file.read(end - start).decode(errors="replace")))
         for match in found:
             if match.lastgroup:

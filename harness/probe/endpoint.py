@@ -29,6 +29,7 @@ _PROGRESS_METRICS = ("vllm:generation_tokens", "vllm:prompt_tokens", *_CACHE_USA
 _RUNNING, _WAITING = "vllm:num_requests_running", "vllm:num_requests_waiting"
 _WANTED_METRICS = (_START_TIME, _RUNNING, _WAITING, *_PROGRESS_METRICS, *COUNTERS)
 _MIN_DISTINCT_TOKENS = 8
+_SERVER_IS_GONE = {502, 503}
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,12 @@ class Metrics:
     progress: tuple[float, ...] = ()  # changes whenever the engine makes a step
     counts: Counts = field(default_factory=dict)
     gauges: Gauges | None = None  # absent with --disable-log-stats
+
+    @property
+    def work(self) -> float | None:
+        """A number that grows with each request and never falls while the server lives, or None without counters."""
+        counted = [self.counts[name] for name in ("generated", "first_tokens") if name in self.counts]
+        return sum(counted) if counted else None
 
 
 @dataclass(frozen=True)
@@ -81,6 +88,17 @@ class Endpoint:
             return "silent"
         except httpx.HTTPError:
             return "refused"
+
+    def gateway_error(self) -> int | None:
+        """Return the status with which a gateway says that the server behind it is gone, or None if it is not.
+
+        vLLM lists its models for as long as it is up, and never answers that route with one of these.
+        """
+        with suppress(httpx.HTTPError):
+            status = self._fetch("/v1/models").status_code
+            if status in _SERVER_IS_GONE and self._fetch("/v1/models").status_code in _SERVER_IS_GONE:
+                return status
+        return None
 
     def metrics(self) -> Metrics:
         """Read /metrics. Return an empty reading if that fails."""

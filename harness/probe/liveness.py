@@ -2,12 +2,15 @@
 
 A dead engine's server exits with status 0, a hung one answers /health with 200, a streamed crash is an
 HTTP 200, and a restart policy can bring a container back before anybody has looked.
+
+A server that is not ours may be one of several replicas at one address. Then a reading from another process is no
+restart. It is one only if a process that was seen before never answers again.
 """
 
 import signal
 from dataclasses import dataclass, field
 
-from harness.probe.endpoint import Endpoint
+from harness.probe.endpoint import Endpoint, Metrics
 from harness.probe.failure import Gauges
 from harness.probe.measures import Counts
 from harness.runtime.protocol import Instance, ProcessState
@@ -15,6 +18,9 @@ from harness.runtime.protocol import Instance, ProcessState
 _ASKED_TO_STOP = {-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP}
 # Process start times are worked out from the host's clock, and vary a little.
 _START_TOLERANCE = 0.005
+_READINGS_EACH = 16  # of /metrics, for each replica. A fair balancer leaves one out less than once in 100,000 times
+_MOST_REPLICAS = 32
+OUT_OF_MEMORY = "the container was killed for exceeding its memory limit"
 _MAY_BE_ALIVE = {200, "silent"}  # a busy server may not answer /health in time
 
 
@@ -24,13 +30,38 @@ class Liveness:
 
     instance: Instance
     endpoint: Endpoint
-    started: float | None = None
+    starts: list[float] = field(default_factory=list)  # of the processes that answer at this address
+    has_replicas: bool = False
     state: ProcessState = field(default_factory=lambda: ProcessState(running=True))
     progress: tuple[float, ...] = ()
     counts: Counts = field(default_factory=dict)
     gauges: Gauges | None = None  # at the latest look
     restarted: bool = False
     signs: dict[str, str] = field(default_factory=dict)
+    _most_work: float | None = None  # the highest that its counters have been. A new process counts from 0
+
+    def begin(self, first: Metrics) -> None:
+        """Note which processes answer, now that the server is up. `first` is a reading of its metrics."""
+        more = () if self.instance.is_ours or first == Metrics() else range(_READINGS_EACH)
+        for metrics in (first, *(self.endpoint.metrics() for _ in more)):
+            self.has_replicas |= self._is_another_process(metrics)
+            self._note_process(metrics)
+
+    @property
+    def started(self) -> float | None:
+        """When the server's process started, if that is known."""
+        return self.starts[0] if self.starts else None
+
+    @property
+    def shows_restarts(self) -> bool:
+        """True if a restart would leave a sign, even if no request or health check met it."""
+        has_counters = self._most_work is not None and not self.has_replicas
+        return self.instance.is_watched or bool(self.starts) or has_counters
+
+    def note_restart(self, sign: str) -> None:
+        """Note that the server has been restarted, and what shows it."""
+        self.restarted = True
+        self.signs.setdefault("restart", sign)
 
     def look_at_process(self) -> bool:
         """Check the server's process or container. Return True if any sign so far says that the server died."""
@@ -38,7 +69,7 @@ class Liveness:
         if not state.running or self.state.running:
             self.state = state
         if state.oom_killed and not state.running:
-            self.signs["memory"] = "the container was killed for using too much memory"
+            self.signs["memory"] = OUT_OF_MEMORY
         if state.node:
             ended = "lost a process" if state.exit_code is None else _describe_exit(state.exit_code)
             self.signs["node"] = f"the member on node {state.node} {ended}"
@@ -47,8 +78,7 @@ class Liveness:
         if state.removed:
             self.signs["removed"] = "the container was removed"
         if state.restarts:
-            self.restarted = True
-            self.signs["restarts"] = "the container was restarted"
+            self.note_restart("the container was restarted")
         return bool(self.signs)
 
     def look(self) -> bool:
@@ -60,13 +90,57 @@ class Liveness:
         if health not in _MAY_BE_ALIVE:
             said = "refused the connection" if health == "refused" else f"answered {health}"
             self.signs.setdefault("health", f"/health {said}")
+        elif health == 200 and not self.instance.is_ours and (status := self.endpoint.gateway_error()):
+            self.signs.setdefault("health", f"a gateway answers /health, and gives {status} for the server behind it")
         elif health == 200:
-            metrics = self.endpoint.metrics()
-            self.progress, self.counts, self.gauges = metrics.progress, metrics.counts, metrics.gauges
-            if differs(self.started, metrics.started):
-                self.restarted = True
-                self.signs["started"] = "the server's process start time changed"
+            self._read_metrics()
         return self.look_at_process()
+
+    def _read_metrics(self) -> None:
+        """Read /metrics, and note a restart if they are those of a new process."""
+        metrics = self.endpoint.metrics()
+        if not self.restarted and self._is_another_process(metrics):
+            if self._earlier_processes_answer():
+                self.has_replicas = True
+            elif self.starts:
+                self.note_restart("the server's process start time changed")
+            else:
+                self.note_restart("the server's counters began again from 0")
+        self._note_process(metrics)
+        if self.has_replicas:  # two readings may be of two servers, so their difference means nothing
+            metrics = Metrics()
+        self.progress, self.counts, self.gauges = metrics.progress, metrics.counts, metrics.gauges
+
+    def _is_another_process(self, metrics: Metrics) -> bool:
+        """Return True if a reading cannot be from any process that has been seen."""
+        if self.starts:
+            return all(differs(each, metrics.started) for each in self.starts)
+        if self.instance.is_ours or metrics.work is None:
+            return False
+        return metrics.work < (self._most_work or 0)
+
+    def _earlier_processes_answer(self) -> bool:
+        """Return True if every process that has been seen at this address still answers there."""
+        if self.instance.is_ours:
+            return False
+        missing = self.starts
+        for _ in range(_READINGS_EACH * max(len(self.starts) + 1, 4)):
+            metrics = self.endpoint.metrics()
+            if metrics == Metrics():  # it is going down again, and each reading may take seconds
+                return False
+            if self.starts:
+                missing = [each for each in missing if metrics.started is None or differs(each, metrics.started)]
+            if not missing and (self.starts or not self._is_another_process(metrics)):
+                return True
+        return False
+
+    def _note_process(self, metrics: Metrics) -> None:
+        """Remember the process that gave a reading."""
+        is_new = all(differs(each, metrics.started) for each in self.starts)
+        if metrics.started is not None and is_new and len(self.starts) < _MOST_REPLICAS:
+            self.starts.append(metrics.started)
+        if metrics.work is not None:
+            self._most_work = max(metrics.work, self._most_work or 0)
 
     @property
     def stopped_from_outside(self) -> bool:

@@ -24,6 +24,9 @@ class Outcome(BaseModel, frozen=True):
     refused: bool = False  # untestable, because vLLM declined its configuration
     absent: bool = False  # untestable, because its build of vLLM has no wheel
     killed: bool = False  # the server died of a SIGKILL, with nothing in its log
+    died: bool = False  # untestable, because the server died in a way that is not blamed on vLLM
+    stopped: bool = False  # and it died because something else told it to stop
+    dropped: bool = False  # the connection was lost, and the server stayed up
     answered: bool = False  # every request was served in full, whatever came after
     seconds: float = 0
     first_token_seconds: float | None = None
@@ -37,6 +40,7 @@ class Outcome(BaseModel, frozen=True):
     unsent: tuple[tuple[int, int], ...] = ()  # the ranges of a replay's lines that were not reached
     replayed: frozenset[str] = Field(default=frozenset(), exclude=True)  # the requests of a replay that have ended
     stopped_early: bool = False  # a reply that was free to end before max_tokens did
+    flaw: str | None = None  # of the first generated reply: how it is no text, "" if it is, or None if it is too short
     outputs: dict[str, Output] = {}  # of a control, by request
 
     @classmethod
@@ -46,6 +50,16 @@ class Outcome(BaseModel, frozen=True):
     @classmethod
     def untestable(cls, detail: str, *, lasting: bool = False) -> "Outcome":
         return cls(status=Status.UNTESTABLE, detail=detail, lasting=lasting)
+
+    @classmethod
+    def death(cls, detail: str, *, stopped: bool = False) -> "Outcome":
+        """Return the outcome for a server that died, or was `stopped`, through no fault of vLLM that can be shown."""
+        return cls(status=Status.UNTESTABLE, detail=detail, died=True, stopped=stopped)
+
+    @property
+    def ended_server(self) -> bool:
+        """True if the server died or hung, whoever is to blame."""
+        return self.died or bool(self.failure and self.failure.fatal)
 
     @property
     def server_survives(self) -> bool:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from harness.base.terms import Kind, Symptom
 from harness.probe.failure import Cause, Failure, Gauges
-from harness.probe.liveness import Liveness
-from harness.probe.logs.kinds import PEER_FAILURES
+from harness.probe.liveness import OUT_OF_MEMORY, Liveness
+from harness.probe.logs.kinds import DEATH_NOTICE, PEER_FAILURES
 from harness.probe.logs.reader import read_log
 from harness.probe.logs.reading import Reading
 from harness.probe.outcome import Outcome
@@ -36,19 +36,28 @@ class Postmortem:
     def read(self) -> Reading:
         """Read the log from `since` to its present end."""
         self.liveness.instance.sync_log()
-        with self.log.path.open("rb") as file:
-            file.seek(self.since)
+        with self.log.open_at(self.since) as file:
             return read_log(file, booting=self.booting)
+
+    def shows_death(self) -> bool:
+        """Return True if the log says that the engine died. It is quick where the log has no such notice."""
+        self.liveness.instance.sync_log()
+        with self.log.open_at(self.since) as file:
+            return bool(DEATH_NOTICE.search(file.read())) and self.read().fatal
 
     def of_death(self, *seen: str) -> Outcome:
         """Return the outcome for a server that has died. `seen` is what the client noticed."""
         reading = self._wait_for_log()
         liveness, cause, killed = self.liveness, reading.cause_of_death(), False
+        if reading.finished:
+            liveness.note_restart("the log shows that the server started again")
+        if liveness.state.oom_killed and cause.kind in _VAGUE:  # the log knows only that a process is gone
+            cause = Cause(kind=Kind.OUT_OF_MEMORY, message=OUT_OF_MEMORY, excerpt=cause.excerpt)
         if liveness.state.node and cause.kind in _OF_A_PEER and not self.booting:
             return self._of_silent_member(cause, *seen)
         if cause.kind == Kind.NONE or (cause.kind == Kind.HOST_ERROR and not self._died_of_its_log(reading)):
             if reading.signalled or liveness.stopped_from_outside:
-                return Outcome.untestable("something else stopped the server")
+                return Outcome.death("something else stopped the server", stopped=True)
             if self.booting and (liveness.state.exit_code in _NOT_A_PROGRAM or "exec format" in self._last_line()):
                 return Outcome.untestable(f"the command cannot be run: {self._last_line()}", lasting=True)
             cause, killed = self._cause_without_log(), liveness.killed
@@ -58,7 +67,7 @@ class Postmortem:
     def _of_silent_member(self, cause: Cause, *seen: str) -> Outcome:
         """Return the outcome when a member on another node has ended, and the logs show only that it was missed."""
         if self.liveness.stopped_from_outside:
-            return Outcome.untestable(f"something else stopped the server on node {self.liveness.state.node}")
+            return Outcome.death(f"something else stopped the server on node {self.liveness.state.node}", stopped=True)
         own = self._cause_without_log()
         if own.kind == Kind.UNKNOWN:  # it may have been killed, which counts only the second time
             message = f"{self.liveness.signs['node']}, and no log says why"
@@ -69,7 +78,7 @@ class Postmortem:
         """Return the outcome for a server that is up and makes no progress."""
         reading = self.read()
         if reading.signalled:
-            return Outcome.untestable("something else told the server to stop")
+            return Outcome.death("something else told the server to stop", stopped=True)
         if reading.fatal:
             return self.failure(Symptom.HANG, reading.cause_of_death(), seen, stacks=stacks)
         gauges = self.liveness.gauges
@@ -116,14 +125,14 @@ class Postmortem:
         if liveness.killed:
             return Cause(kind=Kind.UNKNOWN, message=_KILLED)
         kinds = {-signal.SIGSEGV: Kind.SEGFAULT, -signal.SIGABRT: Kind.NATIVE_ABORT}
-        kind = Kind.OUT_OF_MEMORY if liveness.state.oom_killed else kinds.get(liveness.state.exit_code or 0)
-        sign = next(iter(liveness.signs.values()), "the server died")
+        kind = kinds.get(liveness.state.exit_code or 0)
+        # How the process ended says more than that its port was closed.
+        sign = liveness.signs.get("exit") or next(iter(liveness.signs.values()), "the server died")
         excerpt = self._last_line() if self.booting else ""
         return Cause(kind=kind or Kind.UNKNOWN, message=f"{sign}, and no log says why", excerpt=excerpt)
 
     def _last_line(self) -> str:
-        with self.log.path.open("rb") as file:
-            file.seek(max(0, self.log.size - 500))
+        with self.log.open_at(max(0, self.log.size - 500)) as file:
             return file.read().decode(errors="replace").strip().rpartition("\n")[2]
 
 

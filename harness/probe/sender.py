@@ -49,6 +49,11 @@ class Load:
         """Return True if some request in flight has had no output yet."""
         return any(not reply.heard for reply in self.player.in_flight.copy())
 
+    def tokens_to_come(self, limit: int | None) -> int:
+        """Return the most tokens that any request in flight may still generate, on a server with this length limit."""
+        left = (min(reply.wanted, limit or reply.wanted) - reply.generated for reply in self.player.in_flight.copy())
+        return max([0, *left])
+
     def in_flight(self) -> tuple[int, tuple[InFlight, ...]]:
         """Return how many requests were in flight at the failure, and the first few. The one that failed is first."""
         replies = self.player.at_failure or sorted(self.player.in_flight.copy(), key=lambda reply: reply.name)

@@ -9,6 +9,9 @@ _SLOWEST_TOKENS_PER_SECOND = 200
 # Attention makes a prefill's time grow faster than its length, though not yet as its square.
 _GROWTH = 1.5
 _MARGIN = 2
+_SLOWEST_DECODE = 5  # tokens a second, for a request whose tokens are not streamed as they come
+# Where only the probe's requests move the counters, they may be this much slower again, as on a CPU.
+_WHEN_ALONE = 20
 
 
 @dataclass
@@ -38,6 +41,36 @@ class Prefills:
         if counted:
             return max(self.allowance(length) for length, _ in prompts)
         return sum(self.allowance(length) * count for length, count in prompts)
+
+
+@dataclass
+class Patience:
+    """For how long a server's counters may stand in for progress of the probe's own requests.
+
+    Counters also move for other clients, and for a request that is computed again and again.
+    """
+
+    prefill: float  # the seconds that the probe's prompts are expected to take
+    prompt_tokens: int
+    generated_before: float | None  # the server's count when the probe began, if it may have other clients
+    _generated: float = 0  # since then
+    _others_served_at: float = -math.inf
+
+    def note_generated(self, count: float, wanted: int, at: float) -> None:
+        """Record the server's count of generated tokens. What the probe has not `wanted` went to other clients."""
+        generated = 0 if self.generated_before is None else count - self.generated_before
+        if generated > max(wanted, self._generated):
+            self._generated, self._others_served_at = generated, at
+
+    def others_served_since(self, at: float) -> bool:
+        """Return True if another client has been served since that time."""
+        return self._others_served_at > at
+
+    def seconds(self, output_tokens: int, *, prefilling: bool) -> float:
+        """Return how long requests may show nothing themselves, with so many tokens still to generate."""
+        reading = max(self.prefill, self.prompt_tokens / _SLOWEST_TOKENS_PER_SECOND) if prefilling else 0
+        seconds = reading + output_tokens / _SLOWEST_DECODE
+        return seconds if self.others_served_since(-math.inf) else seconds * _WHEN_ALONE
 
 
 @dataclass

@@ -1,6 +1,7 @@
 """The HTTP transport of probes, through the `openai` client."""
 
 import errno
+import re
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from typing import Any
@@ -13,7 +14,9 @@ from harness.probe.traffic import Data
 from harness.probe.traffic.forms import MALFORMED
 from harness.probe.traffic.trouble import DROPPED, SHORT, TroubleError, refusal
 
-_LARGEST_REPLY = 2**30
+_EVENT_ENDS = re.compile(rb"\n\r?\n")
+_LARGEST_STREAM = 2**30
+_LARGEST_BODY = 128 * 2**20  # or one event of a stream. JSON that is full of log-probabilities takes 15 times as much
 
 
 class Client:
@@ -65,12 +68,18 @@ class Client:
 async def _bound_size(response: Any) -> None:
     """Make a response raise TroubleError once it is larger than any reply, so that an endless one fills no memory."""
     unbounded = response.aiter_bytes
+    is_stream = response.is_success and "event-stream" in response.headers.get("content-type", "")
 
     async def bounded(*arguments: Any) -> AsyncGenerator[bytes, None]:
         async with aclosing(unbounded(*arguments)) as chunks:
+            whole = part = 0  # the bytes so far, and those of them that will be parsed together
             async for chunk in chunks:
-                if response.num_bytes_downloaded > _LARGEST_REPLY:
-                    raise TroubleError(SHORT, f"the reply is over {_LARGEST_REPLY >> 20} MiB")
+                whole, part = whole + len(chunk), part + len(chunk)
+                if part > _LARGEST_BODY or whole > _LARGEST_STREAM:
+                    most = _LARGEST_BODY if part > _LARGEST_BODY else _LARGEST_STREAM
+                    raise TroubleError(SHORT, f"the reply is over {most >> 20} MiB")
+                if is_stream and (ends := _EVENT_ENDS.search(chunk)):
+                    part = len(chunk) - ends.end()
                 yield chunk
 
     response.aiter_bytes = bounded

@@ -35,11 +35,21 @@ class Circumstances:
     log_error: str | None = None  # why the server's log could not be written, if it could not
     gpus_by_uuid: bool = False
     killed_before: bool = False  # the same point has already ended in a SIGKILL
+    dropped_before: bool = False  # this run has already lost a connection to a server that stayed up
     xids: tuple[int, ...] = ()
 
 
 def triage(outcome: Outcome, seen: Circumstances) -> Outcome:
-    """Return the outcome to record for a probe or a boot."""
+    """Return the outcome to record for a probe or a boot. A death that is excused is still a death."""
+    judged, failure = _judged(outcome, seen), outcome.failure
+    is_excused_death = failure and failure.fatal and failure.symptom != Symptom.BOOT and not judged.failure
+    # The memory guard is crashladder's own doing, and a vLLM that needs indexes has only met a spelling it lacks.
+    if is_excused_death and not seen.memory_guard and judged != NEEDS_INDEXES:
+        return judged.model_copy(update={"died": True})
+    return judged
+
+
+def _judged(outcome: Outcome, seen: Circumstances) -> Outcome:
     if seen.node_reset and seen.unsent:
         return Outcome.untestable(f"{Symptom.HOST_RESET}: {seen.node_reset}, while no request was running")
     if seen.node_reset:  # whatever the others made of its silence
@@ -75,6 +85,8 @@ def _excuse(outcome: Outcome, failure: Failure, seen: Circumstances) -> Outcome 
         return NEEDS_INDEXES
     if outcome.killed and not seen.killed_before:  # one SIGKILL may be anybody's, but two are the point's doing
         return Outcome(status=Status.UNTESTABLE, detail=failure.message, killed=True)
+    if outcome.dropped and not seen.dropped_before:  # and one lost connection may be the network's doing
+        return Outcome(status=Status.UNTESTABLE, detail=f"{failure.message}, though the server stayed up", dropped=True)
     if failure.kind != Kind.HOST_ERROR and (codes := _ECC_XIDS.intersection(seen.xids)):
         return _host_error(failure.model_copy(update={"message": f"Xid {min(codes)}", "cure": host.ECC_CURE}))
     return None

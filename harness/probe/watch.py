@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from harness.probe.liveness import Liveness, differs
 from harness.probe.measures import difference
 from harness.probe.outcome import Outcome, Status
 from harness.probe.postmortem import FatalErrorWatch, Postmortem
-from harness.probe.stall import Prefills, Silence
+from harness.probe.stall import Patience, Prefills, Silence
 from harness.probe.traffic.checks import check_counters
 from harness.probe.traffic.trouble import ERROR, REJECTED, SHORT, WRONG, TroubleError
 from harness.runtime.log import Log
@@ -32,6 +32,8 @@ _LOG_POLL = 5.0
 _LONGEST_BETWEEN_LOOKS = 2.0  # seconds between health checks during a probe
 # After a worker's segfault, /health has been seen to stay 200 for 2.7 s.
 _STILL_ALIVE = 3.5
+_ADVICE = "to go on after a failure, give --restart-command"
+_BAD_GATEWAY = "HTTP 502"  # vLLM never gives it, so a proxy has lost its connection
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Predecessor:
     """A server at the same address that must be gone before another counts as up."""
 
     started: float | None
+    serves_others: bool = False  # it left a probe waiting, and works for other clients, so nothing will restart it
 
 
 @dataclass(frozen=True)
@@ -48,11 +51,13 @@ class _Stall:
     seconds: float
     stacks: str = ""
     compiling: str | None = None  # the sign that the server still compiles, if it does
+    beside_others: bool = False  # other clients were served meanwhile
 
     def outcome(self, postmortem: Postmortem) -> Outcome:
         """Return a hang, or `untestable` for a server that is still compiling."""
         if self.compiling is None:
-            return postmortem.of_hang(f"no progress for {self.seconds:.0f} s, while the server stayed up", self.stacks)
+            meanwhile = "other clients were served" if self.beside_others else "the server stayed up"
+            return postmortem.of_hang(f"no progress for {self.seconds:.0f} s, while {meanwhile}", self.stacks)
         detail = f"the server was still compiling after {self.seconds:.0f} s ({self.compiling})"
         return Outcome.untestable(f"{detail}; if it is only slow, raise timeouts.boot", lasting=True)
 
@@ -68,6 +73,7 @@ class Watch:
         self.liveness = Liveness(instance, self._endpoint)
         self.served: Served | None = None
         self.found_dead = False  # a member had ended before the last probe, which was therefore not sent
+        self.serves_others = False  # it served other clients while the last probe hung
         self._log_start = 0  # the offset from which the log can explain the next failure
 
     def close(self) -> None:
@@ -83,15 +89,18 @@ class Watch:
         postmortem = Postmortem(self.liveness, self._log, 0, tick, booting=True)
         began = log_read = time.monotonic()
         start_failed = False
+        if predecessor and predecessor.serves_others:
+            return Outcome.untestable(f"the server still serves others, and is not restarted; {_ADVICE}", lasting=True)
         while not self.liveness.look_at_process():
-            health = self._endpoint.health() if self._instance.is_listening() else None
+            health = self._health_while_booting()
             if health == 404 and not self._instance.is_ours:
                 return Outcome.untestable(f"{self._instance.url}/health is a 404, so that is not vLLM", lasting=True)
             if health == 200:
-                started = self._endpoint.metrics().started
-                is_new = predecessor is None or differs(predecessor.started, started)
+                metrics = self._endpoint.metrics()
+                is_new = predecessor is None or differs(predecessor.started, metrics.started)
                 if is_new and (served := self._endpoint.describe()):
-                    self.served, self.liveness.started = served, started
+                    self.served = served
+                    self.liveness.begin(metrics)
                     self._instance.sync_log()
                     self._log_start = self._log.size
                     return None
@@ -113,11 +122,17 @@ class Watch:
             raise PortTakenError(outcome.failure.message)
         return outcome
 
+    def _health_while_booting(self) -> int | str | None:
+        """Return what /health says, or None if the server is not there yet, whatever a gateway says for it."""
+        health = self._endpoint.health() if self._instance.is_listening() else None
+        return None if health == 200 and not self._instance.is_ours and self._endpoint.gateway_error() else health
+
     def _boot_timeout_outcome(self, postmortem: Postmortem) -> Outcome:
         """Return the outcome of a boot that timed out. It is a failure only if the log has a fatal error."""
         waited = f"{self._timeouts.boot:g} s"
         if not self._instance.is_ours:
-            return Outcome.untestable(f"no new server answered at {self._instance.url} in {waited}", lasting=True)
+            detail = f"no new server answered at {self._instance.url} in {waited}; {_ADVICE}"
+            return Outcome.untestable(detail, lasting=True)
         if (reading := postmortem.read()).fatal:
             return postmortem.failure(Symptom.BOOT, reading.cause(), f"it was not serving after {waited}")
         detail = f"the server was not serving after {waited}; if it is only slow, raise timeouts.boot"
@@ -158,10 +173,13 @@ class Watch:
         try:
             prefill = prefills.allowance_for(prompts, counted=bool(before))
             silence = Silence(self._timeouts.stall, prefill, player.started)
-            stall = self._wait_for_load(load, silence, postmortem, compiles)
+            generated = None if self._instance.is_ours else before.get("generated")
+            patience = Patience(prefill, sum(length * count for length, count in prompts), generated)
+            stall = self._wait_for_load(load, silence, patience, postmortem, compiles)
+            self.serves_others = bool(stall) and patience.others_served_since(silence.since)
             seconds, (at_once, in_flight) = time.monotonic() - player.started, load.in_flight()
             if stall:
-                outcome = stall.outcome(postmortem)
+                outcome = replace(stall, beside_others=self.serves_others).outcome(postmortem)
             else:
                 load.close()
                 outcome = self._outcome_of_reply(load, postmortem, offset, hangs_up=hangs_up)
@@ -201,12 +219,23 @@ class Watch:
                 "replayed": frozenset(player.replayed),
                 "unsent": _ranges(player.unsent),
                 "stopped_early": player.stopped_early,
+                "flaw": player.flaw,
                 "outputs": {name: Output.of(answer) for name, answer in player.outputs.items()},
             }
         )
 
+    def _counters_are_telling(self, load: "Load", patience: Patience, now: float) -> bool:
+        """Return True while a change in the server's counters may still be work on this probe's requests."""
+        assert self.served is not None
+        player = load.player
+        if not player.in_flight:  # a script's requests show only in the counters
+            return True
+        patience.note_generated(self.liveness.counts.get("generated", 0), player.wanted, now)
+        to_come = load.tokens_to_come(self.served.max_model_len)
+        return now - player.heard_at < patience.seconds(to_come, prefilling=load.is_prefilling)
+
     def _wait_for_load(
-        self, load: "Load", silence: Silence, postmortem: Postmortem, compiles: CompileWatch
+        self, load: "Load", silence: Silence, patience: Patience, postmortem: Postmortem, compiles: CompileWatch
     ) -> _Stall | None:
         """Wait until the load ends or the server dies, and return None. If it stalls instead, return how."""
         looked = load.player.started
@@ -221,7 +250,8 @@ class Watch:
                 break
             looked, worked = time.monotonic(), silence.since
             silence.note_activity(load.waiting_since(looked))
-            silence.note_counters(self.liveness.progress, looked)
+            if self._counters_are_telling(load, patience, looked):
+                silence.note_counters(self.liveness.progress, looked)
             if silence.since > worked:
                 if not load.is_resting:
                     errors.note_progress()
@@ -265,8 +295,9 @@ class Watch:
             return postmortem.of_death("the request got no answer") if dead else Outcome.untestable("no reply")
         ending, detail = (trouble.ending, trouble.detail) if trouble else (None, "")
         if ending == REJECTED and dead:
-            return Outcome.untestable(f"the server was gone after it rejected the request ({detail})")
-        if not dead and ending in {None, REJECTED, SHORT, WRONG}:
+            return Outcome.death(f"the server was gone after it rejected the request ({detail})")
+        # Behind a proxy that tries again, a request can kill the engine and still be answered.
+        if not dead and ending in {None, REJECTED, SHORT, WRONG} and not postmortem.shows_death():
             return _outcome_on_live_server(trouble) if trouble else Outcome(status=Status.PASS)
 
         deadline = time.monotonic() + _STILL_ALIVE
@@ -281,11 +312,11 @@ class Watch:
 
         postmortem.since = offset
         cause = postmortem.read().cause()
-        if cause.kind == Kind.NONE and ending != ERROR:
-            return Outcome.untestable(f"{detail}, though the server stayed up")
+        dropped = cause.kind == Kind.NONE and (ending != ERROR or detail.startswith(_BAD_GATEWAY))
         if cause.kind == Kind.NONE:
             cause = Cause(kind=Kind.UNKNOWN, message=detail)
-        return postmortem.failure(Symptom.REQUEST_ERROR, cause, detail, "the engine stayed up")
+        outcome = postmortem.failure(Symptom.REQUEST_ERROR, cause, detail, "the engine stayed up")
+        return outcome.model_copy(update={"dropped": dropped})
 
 
 def _ranges(numbers: Set[int]) -> tuple[tuple[int, int], ...]:

@@ -135,6 +135,8 @@ class Ready(_Event, frozen=True):
     handle: dict[str, Any]
     resolved: dict[str, Any]  # what the server made of its settings
     tokens: tuple[int, ...] = ()  # the ids that prompts are drawn from
+    model: str | None = None  # the one that a server lists, if crashladder did not start it
+    shows_restarts: bool = True  # something would show it if this server were restarted
 
 
 class NotReady(_Event, frozen=True):

@@ -40,6 +40,8 @@ class BootRecord:
     seconds: float = 0  # that it took to come up; 0 if it never did
     resolved: dict[str, Any] = field(default_factory=dict)
     tokens: tuple[int, ...] = ()
+    model: str | None = None
+    shows_restarts: bool = True
     environment: Environment | None = None
     has_collect_env: bool = False
     pending: bool = True  # it has neither come up nor failed to
@@ -205,6 +207,7 @@ class RunState:
             case events.Ready():
                 boot.seconds, boot.handle, boot.resolved = event.seconds, event.handle, event.resolved
                 boot.tokens, boot.pending = event.tokens, False
+                boot.model, boot.shows_restarts = event.model, event.shows_restarts
             case events.EnvironmentCollected():
                 boot.environment, boot.has_collect_env = event.environment, True
             case events.Stopped():

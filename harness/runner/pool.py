@@ -14,6 +14,7 @@ from harness.base.errors import UntestableError
 from harness.base.signals import uninterrupted
 from harness.base.terms import Kind
 from harness.probe.failure import one_line
+from harness.probe.logs.kinds import DEATH_NOTICE
 from harness.probe.logs.resolved import resolved_settings
 from harness.probe.outcome import Outcome, Status
 from harness.probe.triage import NEEDS_INDEXES, Circumstances, triage
@@ -35,6 +36,7 @@ from harness.scenario.schema import Server
 from harness.search.foresight import arrange
 
 _SPARE_WAIT = 5  # seconds for a stopped server's memory to be freed, after which a spare is left out
+_REPLICAS = "several replicas share this address, and each probe reaches only one; to bisect, give the URL of one"
 _REBOOT_SECONDS = 600  # for which a silent node is waited for, to see whether it has rebooted
 
 
@@ -111,7 +113,8 @@ class ServerPool:
         if self.live and self._had_company and (self.live.guard.complaint or outcome.killed):
             self.size = 1
             self._go_alone("a server was killed beside others, perhaps for lack of the host's memory")
-            return Outcome.untestable(self.live.guard.complaint or "the server was killed")
+            complaint = self.live.guard.complaint
+            return Outcome.untestable(complaint) if complaint else Outcome.death("the server was killed")
         live, scenario, earlier = self.live, self._job.scenario, self._state.attempts_like(step)
         news = self._news(outcome)
         circumstances = Circumstances(
@@ -127,6 +130,7 @@ class ServerPool:
             gpus_by_uuid=bool(self._slots.gpus) and not self._gpus_by_index,
             killed_before=outcome.killed
             and any(a.outcome.killed and (a.step.position == step.position or a.failure) for a in earlier),
+            dropped_before=outcome.dropped and any(attempt.outcome.dropped for attempt in self._state.attempts),
             xids=tuple(dict.fromkeys((*live.lease.xids(), *news.xids))) if live and outcome.failure else (),
         )
         judged = triage(outcome, circumstances)
@@ -263,7 +267,7 @@ class ServerPool:
         capped = memory_cap.capped(prepared, lease.gpus)
         if capped != prepared and memory_cap.NOTE not in self._state.notes:
             recorder.record(events.Noted(text=memory_cap.NOTE))
-        log = Log(recorder.folder / "logs" / f"boot-{number}" / "server.log", recorder.redactor)
+        log = Log(recorder.folder / "logs" / f"boot-{number}" / "server.log", recorder.redactor, keeps=DEATH_NOTICE)
         floor = host.default_floor() if job.options.min_free_memory is None else job.options.min_free_memory
         boot = Boot(number, mark, log, self.gpu_ids(settings, lease), floor)
         # An interrupt between starting a server and keeping hold of it would leave it running.
@@ -292,12 +296,30 @@ class ServerPool:
         said = {"vllm": served.version, "max_model_len": served.max_model_len, "block_size": served.block_size}
         resolved = {key: value for key, value in said.items() if value} | resolved_settings(live.log.path)
         ready = events.Ready(
-            boot=live.number, seconds=live.boot_seconds, handle=handle, resolved=resolved, tokens=served.tokens
+            boot=live.number,
+            seconds=live.boot_seconds,
+            handle=handle,
+            resolved=resolved,
+            tokens=served.tokens,
+            model=None if live.instance.is_ours else served.model,
+            shows_restarts=live.watch.liveness.shows_restarts,
         )
         self._recorder.record(ready)
+        if live.watch.liveness.has_replicas and _REPLICAS not in self._state.notes:
+            self._recorder.record(events.Noted(text=_REPLICAS))
         self._predecessor, self._last_failed = None, False
         if not (self._job.verifying or set(axes.VERSION_AXES) & set(axes.varied(self._job.scenario))):
             self._require_same_build(live.number)
+        if not (live.instance.is_ours or any(map(axes.needs_boot, axes.varied(self._job.scenario)))):
+            self._require_same_server(live.number)
+
+    def _require_same_server(self, number: int) -> None:
+        """End the run if a server that is not ours has come back as another, which would share the first's bracket."""
+        first, now = next(boot for boot in self._state.boots.values() if boot.seconds), self._state.boots[number]
+        limits = (boot.resolved.get("max_model_len") for boot in (first, now))
+        for what, (old, new) in {"model": (first.model, now.model), "max_model_len": limits}.items():
+            if old and new and old != new:
+                raise UntestableError(f"the server came back as another: its {what} was {old}, and is now {new}")
 
     def _require_same_build(self, number: int) -> None:
         """End the run if vLLM is not the one of its first boot, since two builds must not share a bracket."""

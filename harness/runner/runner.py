@@ -12,7 +12,7 @@ from typing import Any
 
 from harness.base.errors import UntestableError
 from harness.base.redact import Redactor
-from harness.base.signals import interruptible
+from harness.base.signals import TimeIsUp, interruptible, time_limit
 from harness.models import hub
 from harness.probe.outcome import Outcome
 from harness.probe.replay import past_other_errors
@@ -35,6 +35,7 @@ from harness.scenario.schema import Point, Scenario, Server
 from harness.search import prices
 
 SHARE_USED = "its share of the hunt's time or boots was used up"
+_GRACE = 2.0  # seconds past --max-time, in which a step that is nearly done can end in good order
 
 
 class _LimitReachedError(Exception):
@@ -164,8 +165,13 @@ class Runner:
             return events.Ended(reason=self._slots.missing)
         if fewer := self._slots.why_fewer:
             self.record(events.Noted(text=fewer))
+        # Waits for a server check the time themselves. This ends any other: for the Hub, an install or a flooded log.
+        most = self.job.options.max_time
         try:
-            work()
+            with time_limit(None if most is None else max(self._began + most - time.monotonic(), 0) + _GRACE):
+                work()
+        except TimeIsUp:
+            raise self._limit_reached("--max-time", f"of {most:g} s") from None
         finally:
             self._pool.close()
         # The next run on these GPUs takes the memory that they hold when it starts for their idle level.

@@ -16,7 +16,7 @@ from harness.runtime.protocol import Boot, Instance, PortTakenError
 from harness.scenario import serve
 from harness.scenario.schema import Server
 
-_POLL = 0.1
+_POLL, _REMOTE_POLL = 0.1, 0.25
 
 
 class LiveServer:
@@ -71,9 +71,12 @@ class LiveServer:
     def leave_idle(self, seconds: float) -> None:
         """Send nothing for this long, or until the server dies."""
         deadline = time.monotonic() + seconds
-        while (left := deadline - time.monotonic()) > 0 and not self.watch.liveness.look_at_process():
+        liveness = self.watch.liveness
+        # Of a server that is not ours, only its routes may show that it went and came back.
+        has_died = liveness.look_at_process if self.instance.is_ours else liveness.look
+        while (left := deadline - time.monotonic()) > 0 and not has_died():
             self._tick()
-            time.sleep(min(left, _POLL))
+            time.sleep(min(left, _POLL if self.instance.is_ours else _REMOTE_POLL))
 
     def awaited_restart(self, *, can_restart: bool, failed: bool) -> Predecessor | None:
         """Return this server if the next boot must wait for it to go, as one that is not ours keeps answering."""
@@ -82,7 +85,7 @@ class LiveServer:
             return None
         # Without a start time to compare, a restart command has to be trusted.
         awaited = liveness.started is not None if can_restart else failed
-        return Predecessor(liveness.started) if awaited else None
+        return Predecessor(liveness.started, self.watch.serves_others and not can_restart) if awaited else None
 
     def stop(self) -> None:
         """End the server. Raises UntestableError if it cannot be removed."""

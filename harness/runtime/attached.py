@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from harness.base.errors import UntestableError, UsageError
 from harness.base.terms import Say
 from harness.runtime.launch import Launch
+from harness.runtime.log import KEPT_BYTES
 from harness.runtime.node.ports import LOOPBACK
 from harness.runtime.protocol import Boot, Handle, NodeNews, ProcessState
 from harness.runtime.traits import ATTACHED
@@ -84,7 +85,6 @@ class AttachedServer:
     """The `Instance` for one boot of a server that the user started."""
 
     is_ours = False
-    comes_back = False  # it may be restarted, but the next boot waits for that
 
     def __init__(
         self, attach: Attach, server: Server, boot: Boot, described: str, *, first: bool, restart: bool
@@ -100,6 +100,8 @@ class AttachedServer:
             from harness.runtime.docker.runtime import AttachedContainer  # the Docker SDK is slow to import
 
             self._container = AttachedContainer(attach.container)
+        self.is_watched = bool(attach.container or attach.log_command)
+        self.comes_back = bool(self._container and self._container.comes_back)
         # Later on, the log may be out of reach only because the server is being restarted.
         self._seen = self._read_log(must_work=first and not restart)
         if restart and attach.restart_command:
@@ -143,7 +145,11 @@ class AttachedServer:
                 self._output.seek(0)
                 said = self._output.read()[-500:].decode(errors="replace").strip()
                 raise UntestableError(f"the restart command ended with status {code}: {said}")
-        return self._container is None or self._container.find_again()
+        if self._container is None or self._container.find_again():
+            return True
+        if self._restarting is None:
+            self._container.require_return()
+        return False
 
     def sync_log(self) -> None:
         """Append the new lines of the server's log to this boot's log."""
@@ -171,23 +177,32 @@ class AttachedServer:
     def _read_log(self, must_work: bool = False) -> bytes:
         """Return the complete lines of the log so far, from the log command or else from the container."""
         if command := self._attach.log_command:
-            try:
-                done = subprocess.run(
-                    command,
-                    shell=True,
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    timeout=_LOG_COMMAND_SECONDS,
-                    check=False,
-                )
-            except subprocess.TimeoutExpired:
-                raise UntestableError("the log command did not end; it must print the log, not follow it") from None
-            if done.returncode in {126, 127} or (done.returncode and must_work):
-                said = done.stdout[-500:].decode(errors="replace").strip()
-                raise UntestableError(f"the log command ended with status {done.returncode}: {said}")
-            return done.stdout[: done.stdout.rfind(b"\n") + 1]
+            status, printed = _last_output(command)
+            if status in {126, 127} or (status and must_work):
+                said = printed[-500:].decode(errors="replace").strip()
+                raise UntestableError(f"the log command ended with status {status}: {said}")
+            return printed[: printed.rfind(b"\n") + 1]
         return self._container.log() if self._container else b""
+
+
+def _last_output(command: str) -> tuple[int, bytes]:
+    """Run the log command. Return its status, and the lines at the end of its output."""
+    with tempfile.TemporaryFile() as output:
+        try:
+            done = subprocess.run(
+                command,
+                shell=True,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                timeout=_LOG_COMMAND_SECONDS,
+                check=False,
+            )
+        except subprocess.TimeoutExpired:
+            raise UntestableError("the log command did not end; it must print the log, not follow it") from None
+        if output.seek(max(output.seek(0, os.SEEK_END) - KEPT_BYTES, 0)):
+            output.readline()
+        return done.returncode, output.read()
 
 
 def _new_lines(before: bytes, now: bytes) -> bytes:

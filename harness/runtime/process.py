@@ -168,7 +168,7 @@ class ProcessRuntime:
 class ServerProcess:
     """The `Instance` for one boot as a process tree."""
 
-    is_ours = True
+    is_ours = is_watched = True
     untouched = True
     comes_back = False
 

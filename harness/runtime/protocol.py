@@ -57,6 +57,7 @@ class Instance(Protocol):
 
     launch: Launch | str  # text for the reader, if crashladder did not start the server
     is_ours: bool  # crashladder started it
+    is_watched: bool  # its process, its container or its log can be read
     untouched: bool  # nothing has been sent to it yet
     comes_back: bool  # something restarts it after it dies
 

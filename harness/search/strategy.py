@@ -65,6 +65,8 @@ def _give_up(evidence: Evidence) -> Verdict | None:
                 return Verdict(Conclusion.INCONCLUSIVE, reason="a different failure stops the server at boot")
             failure = Failed(last.value, index, last.signature, fresh=True, seed=last.seed, cause=index)
             return Verdict(Conclusion.ALWAYS_FAILS, confirmed=True, failure=failure, failures=2, trials=2, boots=(2, 2))
+    if troubles and not evidence.problem.can_restart and troubles[0].trouble:  # another wait would end as that one did
+        return replace(verdicts.cut_short(evidence, "the server did not come back"), blocked=True)
     lost = sum(map(is_trouble, observations[-_RECENT:]))
     if len(troubles) >= MOST_WASTED or (troubles and lost >= 2 * MOST_WASTED):
         return replace(verdicts.cut_short(evidence, "the server was lost too often"), blocked=True)

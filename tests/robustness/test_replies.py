@@ -125,7 +125,7 @@ def test_damaged_replies(server, api):
     ids=range(8),
 )
 def test_a_reply_that_breaks_the_api_is_no_evidence(server, monkeypatch, route, reply, status, detail):
-    monkeypatch.setattr("harness.probe.transport._LARGEST_REPLY", 2**20)
+    monkeypatch.setattr("harness.probe.transport._LARGEST_BODY", 2**20)
     server.replies[route] = reply
     outcome = probe(server)
     assert (outcome.status, detail in outcome.detail) == (status, True), outcome

@@ -79,6 +79,8 @@ FATAL = re.compile(
     r"EngineCore (?:encountered a fatal error|hit an exception)|WorkerProc hit an exception"
     r"|(?:EngineCore|WorkerProc) failed to start|^Process (?:EngineCore|Vllm|Spawn)\S*:$"
 )
+# The same notices in a log's raw bytes, and the API server's. It is quick, and only finds where to read.
+DEATH_NOTICE = re.compile(rb"Engine(?:Core (?:encountered|hit|failed)|DeadError)|WorkerProc (?:hit|failed)")
 # vLLM inspects a model's class in a subprocess. It logs that process's traceback, and then raises only this.
 INSPECTION_FAILED = "failed to be inspected"
 # The line with which Python announces a traceback that the process outlives.

@@ -1,7 +1,10 @@
 """The reader of captured requests in JSON Lines: bare bodies, or the OpenAI batch format."""
 
+import functools
 import json
+import os
 import re
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -9,6 +12,7 @@ from harness.base.decoding import file_text, require_sendable
 from harness.probe.traffic import Data
 
 _LARGEST_REPLAY_MIB = 256
+_MOST_REQUESTS = 100_000
 
 
 def read_captured(file: str) -> "dict[int, Data]":
@@ -16,11 +20,20 @@ def read_captured(file: str) -> "dict[int, Data]":
 
     Raises OSError, or ValueError with the line and the cause.
     """
-    found = {}
+    status = Path(os.path.expanduser(file)).stat()  # noqa: PTH111 (no error for an unknown user)
+    return _read(file, (status.st_ino, status.st_mtime_ns, status.st_size))
+
+
+@functools.lru_cache(maxsize=4)
+def _read(file: str, version: Any) -> "dict[int, Data]":
+    """Read one `version` of a file once, since every probe sends from it."""
+    found: dict[int, Data] = {}
     # Not splitlines(), which would also split at a separator inside a JSON string.
     for number, line in enumerate(file_text(file, "a replay", _LARGEST_REPLAY_MIB).split("\n"), 1):
         try:
             if line.strip():
+                if len(found) == _MOST_REQUESTS:
+                    raise ValueError(f"a replay may have at most {_MOST_REQUESTS:,} requests; keep the last ones")
                 found[number] = _captured_request(json.loads(line))
         except json.JSONDecodeError as error:
             raise ValueError(f"{file}:{number}: each line must be one JSON object; {error.msg}") from None

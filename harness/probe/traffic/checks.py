@@ -29,18 +29,29 @@ def is_too_short_to_judge(reply: Reply) -> bool:
     return reply.finish == "length" and reply.generated < _MIN_TOKENS
 
 
-def check_degenerate(reply: Reply) -> None:
-    """Check that the output is text, is not blank, and does not end in a loop."""
-    text = reply.text
-    if is_too_short_to_judge(reply):
-        raise TroubleError(SHORT, f"the check for degenerate output needs at least {_MIN_TOKENS} output tokens")
+def flaw_in(text: str, tokens: int) -> str:
+    """Say how the text of so many tokens is degenerate: it ends in a loop, is blank or is no text. Return "" if not."""
     # The text is matched backwards, so a loop is found even if its last repeat was cut off.
     loop = _LOOP.match(text[::-1])
     shortest = min(max(_SHORTEST_LOOP, len(text) // 2), len(text))
-    if loop and reply.generated >= _MIN_TOKENS and len(loop[0]) >= shortest:
-        raise _wrong_output("degenerate-output", f"the output ends by repeating {loop[1][::-1]!r}", reply)
+    if loop and tokens >= _MIN_TOKENS and len(loop[0]) >= shortest:
+        return f"ends by repeating {loop[1][::-1]!r}"
     if not text.strip() or len(re.findall(r"[\ufffd\x00-\x08\x0e-\x1f]", text)) > len(text) / 4:
-        raise _wrong_output("degenerate-output", "the output is blank, or is not text", reply)
+        return "is blank, or is not text"
+    return ""
+
+
+def flaw_of(reply: Reply) -> "str | None":
+    """Return the flaw at the end of a reply, or None if it has too few tokens to tell."""
+    return None if reply.generated < _MIN_TOKENS else flaw_in(reply.tail, reply.generated)
+
+
+def check_degenerate(reply: Reply) -> None:
+    """Check that the output is text, is not blank, and does not end in a loop."""
+    if is_too_short_to_judge(reply):
+        raise TroubleError(SHORT, f"the check for degenerate output needs at least {_MIN_TOKENS} output tokens")
+    if flaw := flaw_in(reply.text, reply.generated):
+        raise _wrong_output("degenerate-output", f"the output {flaw}", reply)
 
 
 def check_control(reply: Reply, reference: Mapping[str, Any]) -> None:

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from harness.probe.traffic import Data
 from harness.probe.traffic.captured import read_captured
-from harness.probe.traffic.checks import check_control, check_degenerate, check_needle, is_too_short_to_judge
+from harness.probe.traffic.checks import check_control, check_degenerate, check_needle, flaw_of, is_too_short_to_judge
 from harness.probe.traffic.compose import Composer, prompt_length
 from harness.probe.traffic.reply import Reply
 from harness.probe.traffic.script import run_script
@@ -43,8 +43,8 @@ class Transport(Protocol):
         """Post a request, and yield the events of its stream, or its one body if it is not streamed."""
 
 
-def _most_events(body: Data) -> int:
-    """Return a number of events that no stream for this request reaches. Some APIs send several for one token."""
+def _most_tokens(body: Data) -> "tuple[int, int]":
+    """Return the most tokens of each sequence that a request generates, and the number of its sequences."""
 
     def given(*names: str) -> int:
         return max((value for name in names if type(value := body.get(name)) is int), default=0)
@@ -52,7 +52,7 @@ def _most_events(body: Data) -> int:
     prompts = body.get("prompt")
     batch = len(prompts) if isinstance(prompts, list) and prompts and type(prompts[0]) is not int else 1
     tokens = given("max_tokens", "max_completion_tokens", "max_output_tokens") or _LONGEST_OUTPUT
-    return (4 * tokens + 64) * batch * (given("n") or 1)
+    return tokens, batch * (given("n") or 1)
 
 
 class Player:
@@ -74,6 +74,8 @@ class Player:
         self.replayed: set[str] = set()  # the names of those that it served or rejected
         self.unsent: set[int] = set()  # the lines of a replay that have not been sent yet
         self.stopped_early = False
+        self.flaw: str | None = None  # of the first generated request's reply
+        self.wanted = 0  # the most tokens that the requests sent so far can generate
         self.sent = self.canaries = self.generated = self.prompt_tokens = 0
         self.asking = self.scripts = 0  # the tokenizer calls and the scripts that are in progress
         self.stride = 1  # the most tokens that arrived at once
@@ -171,6 +173,8 @@ class Player:
                     raise TroubleError(SHORT, "the reply ended before the client could hang up")
                 reply.require_whole(body)
                 self.stopped_early |= reply.generated < body.get("max_tokens", 0)
+                if self.sent == 1:
+                    self.flaw = flaw_of(reply)
                 self._check_output(reply, None if turn else code, compared and not turn)
             if turn + 1 < shape["turns"]:
                 asked = await self.composer.follow_up(shape, f"{name}/{turn}")
@@ -272,15 +276,19 @@ class Player:
         self.sent += 1
         self.heard_at = self.heard_at if self.in_flight else began
         self.in_flight.add(reply)
-        left = _most_events(body)
+        reply.wanted, sequences = _most_tokens(body)
+        self.wanted += reply.wanted * sequences
+        left = (4 * reply.wanted + 64) * sequences  # some APIs send several events for one token
         try:
             async for event in events:
-                before, left = reply.generated, left - 1
+                before, moves, left = reply.generated, reply.moves, left - 1
                 if left < 0:
                     raise TroubleError(SHORT, "the stream went on far past the tokens that were asked for")
                 if reply.add(event):
+                    self.first_token = self.first_token or time.monotonic() - began
+                # Other APIs have events of their own, which are not read, and so each is taken for progress.
+                if reply.moves > moves or not route.endswith("completions"):
                     self.heard_at = time.monotonic()
-                    self.first_token = self.first_token or self.heard_at - began
                 self.generated += reply.generated - before
                 self.stride = max(self.stride, reply.generated - before)
                 if hang_up_after is not None and reply.generated >= hang_up_after and not reply.finish:

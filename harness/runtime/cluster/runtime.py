@@ -193,7 +193,8 @@ def _placed(server: Server, rank: int, where: Sequence[str], env: Mapping[str, s
 class Members:
     """The `Instance` for one boot over several nodes. It has ended once any member has."""
 
-    is_ours, untouched, comes_back = True, True, False
+    is_ours = is_watched = untouched = True
+    comes_back = False
 
     def __init__(self, head: Instance, workers: Sequence[Worker], launch: Launch | str, mark: str) -> None:
         self._head, self._workers, self._mark, self.launch, self.url = head, workers, mark, launch, head.url

@@ -28,6 +28,7 @@ from harness.runtime.protocol import Boot, Handle, NodeNews, ProcessState
 from harness.runtime.traits import DOCKER
 from harness.scenario.schema import Server
 
+_BRING_BACK = {"always", "unless-stopped"}  # a dead engine exits with status 0, which `on-failure` does not restart
 _DUMP_ALL = "for p in /proc/[0-9]*; do timeout 10 py-spy dump --nonblocking --pid ${p#/proc/}; done 2>/dev/null"
 
 
@@ -119,7 +120,7 @@ class DockerRuntime:
 class ServerContainer:
     """The `Instance` for one boot in a container."""
 
-    is_ours = True
+    is_ours = is_watched = True
     untouched = True
 
     def __init__(self, client: docker.DockerClient, spec: ContainerSpec, boot: Boot) -> None:
@@ -127,8 +128,7 @@ class ServerContainer:
         self._boot = boot
         self.url = f"http://{ports.LOOPBACK}:{spec.port}"
         self.launch: Launch | str = spec.launch()
-        # A dead engine exits with status 0, so `on-failure` does not bring it back.
-        self.comes_back = spec.server.container.restart in {"always", "unless-stopped"}
+        self.comes_back = spec.server.container.restart in _BRING_BACK
 
         written = _make_caches(spec)
         with daemon.explained("start the container"):
@@ -207,6 +207,24 @@ class AttachedContainer:
             self._container = found = daemon.connect().containers.get(self._name)
         self._restarts, self._started = found.attrs["RestartCount"], found.attrs["State"]["StartedAt"]
         return bool(found.status == "running")
+
+    @property
+    def comes_back(self) -> bool:
+        """True if its restart policy restarts it after its engine has died."""
+        return self._policy in _BRING_BACK
+
+    def require_return(self) -> None:
+        """Raise UntestableError if it has ended, and has a restart policy that leaves it so."""
+        state = self._container.attrs["State"]
+        if self._policy == "on-failure" and state["Status"] == "exited" and state["ExitCode"] == 0:
+            raise UntestableError(
+                f"the container {self._name} exited with status 0, so its policy on-failure will not restart it; "
+                f"give --restart-command 'docker restart {self._name}'"
+            )
+
+    @property
+    def _policy(self) -> str:
+        return str((self._container.attrs["HostConfig"].get("RestartPolicy") or {}).get("Name"))
 
     def state(self) -> ProcessState:
         """Return the container's state, with the restarts since it was last looked up."""
