@@ -19,10 +19,10 @@ if TYPE_CHECKING:
     from harness.records.hunt import Hunt as Hunt
     from harness.records.result import Finding as Finding, Result as Result
     from harness.records.suite import Suite as Suite
-    from harness.records.summarize import load_result as load_result
     from harness.report.folder import render as render
     from harness.report.history import compare as compare, history as history
     from harness.runner.progress import Progress as Progress
+    from harness.runs.summarize import load_result as load_result
     from harness.runtime.attached import Attach as Attach
     from harness.scenario.importer.convert import Imported as Imported
     from harness.scenario.load import load_scenario as load_scenario
@@ -43,7 +43,7 @@ _HOMES = {
     "records.hunt": ("Hunt",),
     "records.result": ("Finding", "Result"),
     "records.suite": ("Suite",),
-    "records.summarize": ("load_result",),
+    "runs.summarize": ("load_result",),
     "report.folder": ("render",),
     "report.history": ("compare", "history"),
     "runner.progress": ("Progress",),

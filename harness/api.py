@@ -3,12 +3,15 @@
 import os
 from collections.abc import Callable
 
+from harness.models.configs import Configs
+from harness.probe.spec import require_readable
 from harness.records.hunt import Hunt
 from harness.records.result import Result
-from harness.runner.options import Job, Options
+from harness.runner.options import Options
 from harness.runner.progress import Progress
 from harness.runner.runner import redactor_for
 from harness.runtime.attached import Attach
+from harness.runtime.registry import ignored_settings
 from harness.scenario.schema import Hunting, Scenario
 from harness.workflows.check import Check, check_scenario
 from harness.workflows.hunt.run import hunt_with
@@ -95,6 +98,9 @@ def hunt(
 
 def check(scenario: Scenario, *, runtime: str | None = None, launcher: str | None = None) -> Check:
     """Return the launches, the models' limits, and warnings of what will not fit, without starting anything."""
-    job = Job(scenario, Options(runtime=runtime, launcher=launcher))
-    found = check_scenario(job.scenario, job.runtime, job.catalog, job.configs, redactor_for(scenario))
-    return found.model_copy(update={"notes": [*job.notes, *found.notes]})
+    require_readable(scenario)
+    options = Options(runtime=runtime, launcher=launcher)
+    chosen = options.runtime_for(scenario)
+    notes, launched = ignored_settings(scenario, chosen), options.with_variables(scenario, chosen)
+    found = check_scenario(launched, chosen, options.catalog_for(chosen), Configs(), redactor_for(scenario))
+    return found.model_copy(update={"notes": [*notes, *found.notes]})

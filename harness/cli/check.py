@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 import harness
-from harness.base.errors import ExitStatus
 from harness.base.text import show_settings, show_value
 from harness.cli.shared import (
     AsJson,
@@ -46,7 +45,7 @@ def check(
     runtime: RuntimeName = None,
     settings: Settings = None,
     launcher: Launcher = None,
-    strict: Annotated[bool, option("Exit with 1 if there is a warning.", None, "--strict")] = False,
+    strict: Annotated[bool, option("Exit with 1 on a warning, and 125 without a config.", None, "--strict")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Validate a scenario, show the exact launch, and warn of limits that do not fit. Starts nothing."""
@@ -54,5 +53,7 @@ def check(
     require_honoured(settings, runtime)
     found = harness.check(load(scenario, settings), runtime=runtime, launcher=launcher or site.launcher)
     out(found.model_dump_json(indent=2) if as_json else render_check(found))
-    if strict and found.warnings:
-        raise typer.Exit(ExitStatus.FAILED)
+    if strict:
+        from harness.rulings.status import exit_status, of_check
+
+        raise typer.Exit(exit_status(of_check(len(found.warnings), len(found.unread))))

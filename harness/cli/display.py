@@ -4,7 +4,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,6 @@ from rich.text import Text
 from harness.base.text import count_of, show_duration
 from harness.cli import terminal
 from harness.records.hunt import Hunt
-from harness.records.past_runs import known_finds, read_hunts, read_records
 from harness.records.result import Result
 from harness.records.suite import Suite
 from harness.report import hunt as hunt_report, morning
@@ -24,10 +22,11 @@ from harness.report.remarks import closing
 from harness.report.suite import lines_of, totals
 from harness.runner.options import Options
 from harness.runner.progress import Progress, Show
+from harness.runs.past_runs import hunts_of, read_hunts, read_records
 from harness.scenario.schema import Scenario
 from harness.workflows.hunt.block import hunt_as_written
 from harness.workflows.run import run_with
-from harness.workflows.suite.run import earlier_findings
+from harness.workflows.suite.run import with_history
 
 _QUIET_SECONDS = 20  # between plain lines about one download
 
@@ -39,7 +38,7 @@ def run_and_print(
     options = Options(**given)
     if history:
         past = [each for each in read_records([history], []) if each.folder.resolve() != (folder and folder.resolve())]
-        options = replace(options, earlier=earlier_findings(scenario, past, options))
+        options = with_history(options, scenario, past)
     with progress_display() as show:
         result = run_with(scenario, options, folder, resume=resume, on_progress=show)
     terminal.out("\n" + closing(result))
@@ -50,9 +49,9 @@ def hunt_and_print(
     scenario: Scenario, folder: Path | None, *, resume: bool = False, history: Path | None = None, **given: Any
 ) -> Hunt:
     """Hunt on one scenario with its progress shown, and print what it found. `given` are fields of Options."""
-    known = known_finds(read_hunts([history] if history else [], []), scenario.name, folder)
+    earlier = hunts_of(read_hunts([history], []), scenario.name, folder) if history else None
     with progress_display() as show:
-        hunt = hunt_as_written(scenario, Options(**given), folder, resume=resume, on_progress=show, known=known)
+        hunt = hunt_as_written(scenario, Options(**given), folder, resume=resume, on_progress=show, earlier=earlier)
     terminal.out("\n" + hunt_report.closing(hunt))
     return hunt
 

@@ -69,7 +69,7 @@ class ScenarioItem(pytest.Item):
             failed, said = bool(result.exit_status), hunt.closing(result)
         else:
             result = harness.run(scenario, out=folder, gpus=site.gpus, launcher=site.launcher, servers=site.servers)
-            failed = bool(result.exit_status) or any(finding.outcome != "as-expected" for finding in result.findings)
+            failed = bool(result.exit_status)
             outcomes = ", ".join(dict.fromkeys(f.outcome.words for f in result.findings if f.outcome))
             said = f"{outcomes}\n{remarks.closing(result)}"
         self.user_properties.append(("run", str(folder)))

@@ -30,6 +30,7 @@ def reduce(
     site = apply_site()
     from harness.cli.display import progress_display
     from harness.report.remarks import closing
+    from harness.rulings.status import exit_status, of_reduction
 
     with progress_display() as show:
         result = harness.reduce(
@@ -47,6 +48,4 @@ def reduce(
     out("\n" + closing(result))
     if result.reduction and not result.reduction.complete:
         out(f"To reduce it further, repeat the command with: --resume --out {result.folder}")
-    if result.exit_status == ExitStatus.INTERRUPTED:
-        raise typer.Exit(result.exit_status)
-    raise typer.Exit(ExitStatus.OK if result.shows_reduced_bug and not result.write_error else ExitStatus.UNTESTABLE)
+    raise typer.Exit(exit_status(of_reduction(result), interrupted=result.exit_status == ExitStatus.INTERRUPTED))

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import harness
-from harness.base.errors import UsageError
+from harness.base.errors import ExitStatus, UsageError
 from harness.cli import shared
 from harness.cli.shared import Gpus, Launcher, MaxTime, Out, RuntimeName, Settings, Tags, option, parse_option
 
@@ -62,7 +62,7 @@ def run(
     site = shared.apply_site()
     from harness.base import folders
     from harness.cli import display
-    from harness.records.comparisons import for_git_bisect
+    from harness.rulings.status import exit_status, of_git_bisect
     from harness.runner.options import Options
     from harness.scenario.container import parse_bytes
     from harness.scenario.values import parse_count, parse_duration
@@ -98,7 +98,10 @@ def run(
             # The commits that were tried before show how often the failure comes.
             folder, resume, history = folders.new(scenario.name, parent), False, history or parent
         result = display.run_and_print(scenario, folder, resume=resume, history=history, **options)
-        raise typer.Exit(for_git_bisect(result) if git_bisect else result.exit_status)
+        interrupted = result.exit_status == ExitStatus.INTERRUPTED
+        raise typer.Exit(
+            exit_status(of_git_bisect(result), interrupted=interrupted) if git_bisect else result.exit_status
+        )
     if git_bisect:
         raise UsageError("--git-bisect takes one scenario")
     with display.progress_display() as show:

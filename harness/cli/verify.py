@@ -27,6 +27,7 @@ def verify(
     settings: Annotated[list[str] | None, option("The change, such as patch=fix.diff.", "AXIS=VALUE", "--set")] = None,
     folder: Out = None,
     resume: Annotated[bool, option("Continue the one in --out, or else the latest.", None, "--resume")] = False,
+    accept_rejection: Annotated[bool, option("A clear 4xx counts as fixed.", None, "--accept-rejection")] = False,
     max_time: MaxTime = None,
     gpus: Gpus = None,
     servers: Servers = None,
@@ -54,6 +55,7 @@ def verify(
             resume=resume,
             max_time=parse_option("--max-time", parse_duration, max_time),
             risk_host_reset=yes,
+            accept_rejection=accept_rejection,
             on_progress=show,
             confirm=partial(confirm_other_machine, yes=yes),
         )

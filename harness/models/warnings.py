@@ -10,7 +10,7 @@ from harness.models.limits import ModelLimits
 from harness.models.rules import Rule, allows_long, sums
 from harness.scenario import lengths
 from harness.scenario.schema import Point
-from harness.scenario.workload import leaves
+from harness.scenario.workload import Checks, leaves
 
 
 class ConfigWarning(BaseModel, frozen=True):
@@ -30,6 +30,13 @@ def config_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarnin
     yield from _length_warnings(point, limits)
     yield from _below_one_warnings(point, limits.served)
     yield from _k_warnings(point, limits)
+    is_random = point.request.prompt_tokens and not point.request.text and point.checks == Checks()
+    if is_random and not point.request.ignore_eos:
+        yield ConfigWarning(
+            code="ends-early",
+            message="With ignore_eos off, a reply to random tokens may end before max_tokens, and so pass by luck.",
+            ways_out=("remove request.ignore_eos",),
+        )
     if point.server.draft and re.search(r"position|seq_len|max_length", str(point.server.draft_config)):
         yield ConfigWarning(
             code="config-override",

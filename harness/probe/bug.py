@@ -70,6 +70,11 @@ class Bug:
         """True if its log has a detail by which it can be told from other bugs of its kind."""
         return self.likeness(self.failure) == Likeness.SAME
 
+    def has_changed_in(self, other: Failure) -> bool:
+        """Return True if another failure may be this bug, but lacks or alters a detail by which it is recognised."""
+        is_doubtful = self.is_recognisable and self.likeness(other) == Likeness.UNKNOWN
+        return is_doubtful and not _are_two_branches(self.failure, other)
+
     def fits(self, pattern: FailurePattern) -> bool:
         """Return True if the failure agrees with every field that a scenario's pattern gives."""
         failure, raised = self.failure, self.failure.exception or ""

@@ -22,6 +22,7 @@ class Outcome(BaseModel, frozen=True):
     wanted: bool = True  # the failure is the one in `look_for`, or there is no `look_for`
     lasting: bool = False  # untestable, and another try would end the same way
     refused: bool = False  # untestable, because vLLM declined its configuration
+    refusal: int | None = None  # rejected, with this HTTP status. A reply that was cut short has none
     absent: bool = False  # untestable, because its build of vLLM has no wheel
     killed: bool = False  # the server died of a SIGKILL, with nothing in its log
     died: bool = False  # untestable, because the server died in a way that is not blamed on vLLM

@@ -328,6 +328,6 @@ def _ranges(numbers: Set[int]) -> tuple[tuple[int, int], ...]:
 def _outcome_on_live_server(trouble: TroubleError) -> Outcome:
     """Return a failure if the output was wrong, and a rejection if the request was refused or cut short."""
     if trouble.ending != WRONG:
-        return Outcome(status=Status.REJECTED, detail=trouble.detail)
+        return Outcome(status=Status.REJECTED, detail=trouble.detail, refusal=trouble.status)
     fields = {"message": trouble.detail, "excerpt": trouble.excerpt}
     return Outcome.failed(Failure.model_validate({"symptom": Symptom.WRONG_OUTPUT, "kind": trouble.kind, **fields}))

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from harness.base.terms import Conclusion, Kind, Symptom, Variation
 from harness.probe.bug import Bug
+from harness.probe.failure import Failure
 from harness.probe.outcome import Status
 from harness.records.exactness import has_masked_request
 from harness.records.result import Case, Finding, Lag, SavedProbe
@@ -47,6 +48,14 @@ def case_of(state: RunState, variant: int, finding: Finding) -> Case | None:
         masked=has_masked_request(state.started),
         tokens=state.boots[cause.boot].tokens if cause.boot else (),
     )
+
+
+def single_case(variant: int, failure: Failure, probe: SavedProbe, *, trials: int = 1, boots: int = 1) -> Case:
+    """Return the case of one probe, where no search has shown how its failure comes."""
+    no = dict.fromkeys(("by_chance", "at_boot", "needs_fresh", "accumulates"), False)
+    sent = {"failing": probe, "passing": None, "history": (), "tolerated": (), "tokens": (), "lag": Lag()}
+    times = {"trials": trials, "boots": boots, "conclusive": True}
+    return Case.model_validate({"variant": variant, "failure": failure} | sent | times | no)
 
 
 def probes_to_repeat(finding: Finding, attempts: Sequence[Attempt], failed: Sequence[Attempt]) -> list[Attempt]:

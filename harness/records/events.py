@@ -73,6 +73,7 @@ class Planned(_Event, frozen=True):
     arithmetic: dict[int, str] = {}  # for each of the problem's limits, the sum that exceeds it
     generated: int = 0  # max_tokens and k, where the axis is the prompt's length
     k: int = 0
+    longest: int | None = None  # the largest value that the server takes, on an axis of lengths
     counts_requests: bool = False  # the axis is the number of requests in the probe
 
     def value(self, position: int | None) -> Any:

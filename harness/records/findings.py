@@ -7,16 +7,18 @@ same answer even if its own search would conclude otherwise.
 """
 
 from collections import Counter, defaultdict
+from dataclasses import replace
 from statistics import median
 from typing import Any
 
 from harness.base.terms import Conclusion
 from harness.probe.bug import group_of
 from harness.probe.failure import Failure
-from harness.probe.measures import measures, total
+from harness.probe.measures import Counts, measures, total
 from harness.probe.outcome import Outcome, Status
+from harness.records.deaths import deaths_in
 from harness.records.events import Planned
-from harness.records.result import Finding, Lag, OtherFailure, Rate, ValueRow
+from harness.records.result import Death, Finding, Lag, OtherFailure, Rate, ValueRow
 from harness.records.state import Attempt, RunState
 from harness.search import verdicts
 from harness.search.blame import NEXT_PROBE
@@ -24,6 +26,8 @@ from harness.search.evidence import Evidence
 from harness.search.model import Verdict
 
 ASSUMPTION = "the fault has a single edge"
+_DIED = "the server died, and it was not shown that the host was to blame"
+_DRAFTING = ("generated", "first_tokens", "drafts", "drafted", "accepted")
 
 
 def unfinished_finding(state: RunState, variant: int, reason: str) -> Finding:
@@ -40,7 +44,10 @@ def finding_of(state: RunState, variant: int, verdict: Verdict) -> Finding:
     plan, attempts, evidence = state.plans[variant], state.evidence[variant], _evidence(state, variant)
     shown = attempts[verdict.failure.index] if verdict.failure else None
     signature = verdict.failure.signature if verdict.failure else None
-    rows, axis = _value_rows(plan, attempts, evidence, signature), state.started.axis
+    deaths = deaths_in(state.searched(variant))
+    rows, axis = _value_rows(plan, attempts, evidence, signature, deaths), state.started.axis
+    if verdict.conclusion == Conclusion.NO_FAILURE and not all(death.cleared for death in deaths):
+        verdict = replace(verdict, conclusion=Conclusion.INCONCLUSIVE, reason=_DIED)
     reach = evidence.timeline.reach
     # The search's confidence rests on a single edge, which scattered failures disprove.
     confidence = None if verdict.conclusion == Conclusion.SCATTERED else verdict.confidence
@@ -65,6 +72,9 @@ def finding_of(state: RunState, variant: int, verdict: Verdict) -> Finding:
         tested=rows,
         untested=[row.value for row in rows if row.note and axis],
         not_tried=[plan.value(rung) for rung in plan.problem.rungs if rung not in tried and axis],
+        too_long=_too_long(plan, evidence),
+        deaths=deaths,
+        shows_restarts=all(state.boots[each.boot].shows_restarts for each in attempts if each.boot),
         **bracket_fields(plan, verdict),
         **_boot_fields(state, attempts, shown),
     )
@@ -91,6 +101,19 @@ def bracket_fields(plan: Planned, verdict: Verdict) -> dict[str, Any]:
     return fields | {"matches": matches, "gap": gap, "small_values_fail": fails < passes}
 
 
+def _too_long(plan: Planned, evidence: Evidence) -> list[int]:
+    """Return the rungs that are longer than the server takes, if the longest that it does take has answered."""
+    longest = plan.longest
+    if longest is None or not (evidence.passes[longest] or evidence.fails[longest]):
+        return []
+    return [rung for rung in plan.problem.rungs if rung > longest]
+
+
+def drafting_counts(counts: Counts) -> Counts:
+    """Return those of a server's counts that show how it drafts."""
+    return {name: counts[name] for name in _DRAFTING if name in counts}
+
+
 def _boot_fields(state: RunState, attempts: list[Attempt], shown: Attempt | None) -> dict[str, Any]:
     """Return the boot that shows the failure, or else the last one, with its launch and resolved settings."""
     boots = [state.boots[attempt.boot] for attempt in attempts if attempt.boot]
@@ -114,7 +137,9 @@ def _reason(verdict: Verdict, attempts: list[Attempt]) -> str | None:
     return verdict.reason
 
 
-def _value_rows(plan: Planned, attempts: list[Attempt], evidence: Evidence, signature: str | None) -> list[ValueRow]:
+def _value_rows(
+    plan: Planned, attempts: list[Attempt], evidence: Evidence, signature: str | None, deaths: list[Death]
+) -> list[ValueRow]:
     """Return a row for each value that was probed. `signature` is that of the finding's own failure."""
     passes: dict[int, list[Outcome]] = defaultdict(list)
     for index in evidence.passed:
@@ -125,6 +150,10 @@ def _value_rows(plan: Planned, attempts: list[Attempt], evidence: Evidence, sign
     own = Counter(f.value for f in evidence.all_failures if f.signature == signature)
     others = Counter(f.value for f in evidence.all_failures if f.signature != signature)
     restarts = Counter(f.value for f in evidence.all_failures if not attempts[f.index].outcome.server_survives)
+    restarts.update(position for death in deaths if (position := plan.position(death.value)) is not None)
+    # On an axis of max_tokens, a reply that the model ended is sent again. It says nothing against the server.
+    rejected = (a for a in attempts if a.outcome.status == Status.REJECTED and not a.outcome.stopped_early)
+    unserved = Counter(a.step.position for a in rejected if not a.step.span)
     notes = {a.step.position: f"the server rejected {a.outcome.rejected[-1]}" for a in attempts if a.outcome.rejected}
     notes |= {a.step.position: a.outcome.detail for a in attempts if a.outcome.detail and not a.step.span}
     return [
@@ -139,11 +168,14 @@ def _value_rows(plan: Planned, attempts: list[Attempt], evidence: Evidence, sign
             note="" if passes[position] or own[position] or others[position] else notes.get(position, ""),
             measures=measures(total(outcome.counted for outcome in passes[position] or wrong[position])),
             drafts=int(sum(outcome.counted.get("drafts", 0) for outcome in passes[position])),
+            drafting=drafting_counts(total(outcome.counted for outcome in passes[position])),
+            unserved=unserved[position],
+            ended_early=sum(outcome.stopped_early for outcome in passes[position]),
             passing_boots=evidence.boots_passed(position),
             failing_boots=len({attempts[f.index].boot for f in evidence.failures if f.value == position}),
             rejected=max((len(outcome.rejected) for outcome in passes[position]), default=0),
         )
-        for position in sorted({*passes, *own, *others, *notes})
+        for position in sorted({*passes, *own, *others, *notes, *restarts})
     ]
 
 

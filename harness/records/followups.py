@@ -30,6 +30,7 @@ class Retest(BaseModel, frozen=True):
     boots: int = 1  # on how many boots it was sent
     likeness: Likeness | None = None  # whether its failure is the known one, as far as the logs show
     refused_at_boot: bool = False  # vLLM declined the configuration
+    refusal: int | None = None  # the HTTP status with which it was rejected
     failure: Failure | None = None
     detail: str = ""
     boot: int | None = None
@@ -57,6 +58,7 @@ class Minimized(BaseModel, frozen=True):
     controls: list[Setting]
     settings: list[Setting]
     scenario: str  # the smallest that still fails, as YAML
+    complete: bool = True  # False if a limit ended the run first
 
 
 class Shrunk(BaseModel, frozen=True):
@@ -105,7 +107,64 @@ class Ruling(StrEnum):
     REFUSED_AT_BOOT = "refused-at-boot"
     DRAFTING_COLLAPSED = "drafting-collapsed"
     NOT_REPRODUCED = "not-reproduced"
+    GARBAGE = "garbage-output"
+    NOTHING_CHANGED = "nothing-changed"
     NOT_TESTED = "not-tested"
+
+
+class Why(StrEnum):
+    """What stands in the way of a claim. The comments name the fields of `Reason` that each has."""
+
+    OBSTACLE = "obstacle"  # detail
+    BEFORE = "before"  # tried: the request without the change
+    NOT_SERVED = "not-served"  # at, role, tried
+    NOT_SENT = "not-sent"  # at
+    NOTHING_SERVED = "nothing-served"
+    TOO_FEW_PASSES = "too-few-passes"  # numbers: passes, boots, and as many `needed_`
+    TOO_RARE = "too-rare"
+    LOWER_LIMIT = "lower-limit"  # numbers: before, after
+    NOTHING_DIFFERS = "nothing-differs"
+    GARBAGE = "garbage"  # at, detail: the flaw; numbers: replies, beside, alike
+    SPECULATION_OFF = "speculation-off"
+    NO_COUNTERS = "no-counters"
+    NOTHING_DRAFTED = "nothing-drafted"  # at
+    FEWER_DRAFTS = "fewer-drafts"  # at; numbers: found, expected, generated
+    FEWER_ACCEPTED = "fewer-accepted"  # the same
+    DEATH = "death"  # detail; numbers: deaths
+    UNSEEN_RESTARTS = "unseen-restarts"
+    UNTESTED_VALUES = "untested-values"  # values, detail
+    REJECTED_LINES = "rejected-lines"  # numbers: lines
+    RETURNED = "returned"
+    ANOTHER_BUG = "another-bug"  # tried: the failure that is the known one
+    WORSE = "worse"  # at: where the known bug began
+    RAN_BEFORE = "ran-before"  # detail: why it is skipped
+
+
+class Role(StrEnum):
+    """Why a request is sent after a change."""
+
+    FAILING = "failing"  # it failed before
+    OTHER_PROMPTS = "other-prompts"  # of the failing request's shape
+    LADDER = "ladder"  # a rung, or the passing side
+    NEAR = "near"  # past the edge, and between the rungs
+    FITS = "fits"  # the longest under a lowered limit, or a plain request, where rejections are accepted
+    LONGER_REPLY = "longer-reply"  # to see the drafting
+    REPLY = "reply"  # to see the output. The run may never have sent such a request, so only the same bug counts
+    AFTER_A_WAIT = "after-a-wait"  # to see a late death
+    BEYOND = "beyond"  # past the rungs, where only the same bug counts
+
+
+class Reason(BaseModel, frozen=True):
+    """Why something is not shown, as data. `report/reasons.py` words it."""
+
+    why: Why
+    ruling: Ruling = Ruling.NOT_TESTED  # where the claim is that of a fix
+    at: dict[str, Any] = {}  # the settings of the request that shows it
+    role: Role | None = None
+    tried: Retest | None = None
+    values: list[Any] = []
+    numbers: dict[str, float] = {}
+    detail: str = ""
 
 
 class ProofRow(BaseModel, frozen=True):
@@ -115,6 +174,9 @@ class ProofRow(BaseModel, frozen=True):
     before: Retest | None
     after: Retest | None
     measures: Measures = Measures()  # after
+    role: Role = Role.LADDER
+    at: dict[str, Any] = {}  # the axis with its value, and whatever else differs from the scenario's request
+    may_be_rejected: bool = False  # a clear 4xx counts as served here
 
 
 class Proof(BaseModel, frozen=True):
@@ -126,6 +188,8 @@ class Proof(BaseModel, frozen=True):
     reason: str
     rows: list[ProofRow]
     note: str = ""
+    objection: Reason | None = None  # `reason`, as data
+    differences: list[str] = []  # what is known to have changed
 
 
 class Verification(BaseModel, frozen=True):

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from harness.base.errors import ExitStatus
+from harness.base.terms import Symptom
 from harness.probe.failure import Failure
 from harness.records.followups import Reduction
 
@@ -63,7 +64,8 @@ class Find(BaseModel, frozen=True):
     bug: str | None = None  # the name of its folder under `bugs`
     trigger: Trigger | None = None
     like: str | None = None  # another bug that the logs cannot tell it from
-    known: bool = False  # an earlier night met it too
+    known: bool = False  # the scenario's `known` names this one bug, so it does not fail a night
+    met_before: bool = False  # an earlier night met it too
     retried_on: int = 0  # of one that was not reproduced: how many new servers it was sent to
     scenario: dict[str, Any] | None = None
     reduction: Reduction | None = None
@@ -73,7 +75,7 @@ class Find(BaseModel, frozen=True):
     @property
     def came_once(self) -> bool:
         """True if it was tried on new servers, and failed on none."""
-        return self.fate == Fate.NOT_REPRODUCED and not self.boots
+        return self.fate == Fate.NOT_REPRODUCED and (not self.boots or self.failure.symptom == Symptom.BOOT)
 
 
 class Coverage(BaseModel, frozen=True):
@@ -88,6 +90,7 @@ class Coverage(BaseModel, frozen=True):
     edges: list[str] = []
     rejected_features: dict[str, str] = {}  # each with the server's reason
     unreached_features: list[str] = []  # those with a goal that was not reached
+    unserved: dict[str, str] = {}  # the features that fit the server, and were refused or cut short, each with how
     trouble: str | None = None  # why the server could not be hunted on
 
 

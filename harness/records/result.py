@@ -12,7 +12,7 @@ from harness.probe.bug import Bug
 from harness.probe.failure import Failure
 from harness.probe.measures import Measures
 from harness.records.events import FORMAT
-from harness.records.followups import Diagnosis, Effect, Minimized, Reduction, Shrunk
+from harness.records.followups import Diagnosis, Effect, Minimized, Reason, Reduction, Shrunk
 from harness.runtime.builds.build import Build
 from harness.runtime.environment import Environment, Hardware
 from harness.runtime.launch import Launch
@@ -30,6 +30,7 @@ class Comparison(StrEnum):
     KNOWN = "known"  # only in a suite: the scenario's bug is open, and nothing has moved
     ACCEPTANCE_FELL = "acceptance-fell"  # this and the next only against earlier runs
     SLOWER = "slower"
+    DRAFTING_STOPPED = "drafting-stopped"  # only in a suite
     NOT_TESTED = "not-tested"
     SKIPPED = "skipped"  # the machine lacks what the scenario needs
 
@@ -65,7 +66,7 @@ class ValueRow(BaseModel, frozen=True):
     passes: int
     failures: int
     other_failures: int
-    restarts: int  # failures that cost the server its life
+    restarts: int  # how often the server died or hung here, whoever is to blame
     seconds: float | None  # the median of its passes
     note: str  # why it could not be tested
     measures: Measures = Measures()  # over its passes
@@ -73,6 +74,18 @@ class ValueRow(BaseModel, frozen=True):
     passing_boots: int = 0  # on how many boots it passed; 0 in runs saved before boots were counted
     failing_boots: int = 0
     drafts: int | None = None  # behind its acceptance; early runs do not say
+    drafting: dict[str, float] = {}  # how the counters that show drafting grew over its passes
+    unserved: int = 0  # its probes that were rejected, empty or cut short
+    ended_early: int = 0  # its passes whose reply ended before max_tokens
+
+
+class Death(BaseModel, frozen=True):
+    """A death of the server that is not blamed on vLLM: a problem of the host, a kill, or a stop from outside."""
+
+    boot: int | None
+    value: Any
+    detail: str
+    cleared: bool  # it was told to stop, or another server lived through all that this one was sent
 
 
 class Turn(BaseModel, frozen=True):
@@ -127,7 +140,12 @@ class Finding(BaseModel, frozen=True):
     shrunk: Shrunk | None = None
     without_speculation: Effect | None = None  # of wrong output: what the failing request did then
     minimized: Minimized | None = None
-    fix_doubt: str | None = None  # why a run without a failure does not show that a known one is fixed
+    fix_doubt: str | None = None  # why the run does not show that a known failure is fixed
+    objection: Reason | None = None  # that doubt, as data
+    too_long: list[Any] = []  # rungs that the server cannot take, for which the longest that fits has answered
+    deaths: list[Death] = []
+    shows_restarts: bool = True  # False for a server that is not ours, and gives no sign of a restart
+    dropped: str | None = None  # the follow-ups that a limit cut short or kept from starting, and that limit
     outcome: Comparison | None = None
     known: bool = False  # the scenario calls its bug known, and this failure is that bug
     as_expected: bool | None = None
@@ -143,7 +161,8 @@ class Finding(BaseModel, frozen=True):
         ran = self.environment or Environment()
         # Python files that are laid over a wheel still report that wheel's version.
         version = None if ran.laid_over else self.resolved.get("vllm")
-        return Build(version=version, commit=ran.commit, image=ran.image, digest=ran.digest)
+        patches = tuple(f"{file.rpartition('/')[2]} ({digest[:8]})" for file, digest in ran.patches.items())
+        return Build(version=version, commit=ran.commit, image=ran.image, digest=ran.digest, patches=patches)
 
     @property
     def may_be_the_model(self) -> bool:

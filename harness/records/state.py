@@ -149,6 +149,10 @@ class RunState:
                 found -= {each.request for each in outcome.failure.in_flight}
         return found
 
+    def searched(self, variant: int) -> list[Attempt]:
+        """Return every attempt of a variant's search, also those that a resume has dropped from its evidence."""
+        return [each for each in self.attempts if each.step.variant == variant and not each.step.followup]
+
     def attempts_like(self, step: events.Step) -> list[Attempt]:
         """Return the attempts of the search or the follow-up sequence that a step belongs to."""
         return self.sequences[step.sequence] if step.followup else self.evidence[step.variant]

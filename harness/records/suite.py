@@ -7,18 +7,36 @@ from pydantic import BaseModel, Field
 from harness.base.errors import ExitStatus
 from harness.base.terms import Conclusion
 from harness.records.events import FORMAT
+from harness.records.falls import Fall
+from harness.records.followups import Reason
 from harness.records.hunt import Hunt
-from harness.records.result import Comparison, Result, Turn
-from harness.records.trends import Trend
+from harness.records.result import Comparison, Finding, Result, Turn
+from harness.runtime.builds.build import Build
 
-_WORST_FIRST = (
-    ExitStatus.INTERRUPTED,
-    ExitStatus.INTERNAL_ERROR,
-    ExitStatus.FAILED,
-    ExitStatus.USAGE,
-    ExitStatus.UNTESTABLE,
-    ExitStatus.OK,
-)
+
+class Streak(BaseModel, frozen=True):
+    """The runs in a row that have had one failure."""
+
+    since: str  # when the first of them started
+    runs: int = 1
+    first_bad: Build
+    last_good: Build | None = None
+    suspects: tuple[Build, Build] | None = None  # between these, the value that fails now stopped passing
+    folders: tuple[Path, ...] = Field(default=(), exclude=True)  # of the runs since then
+
+
+class Trend(BaseModel, frozen=True):
+    """One finding, in the light of those before it."""
+
+    change: Comparison | None = None  # since the last run that gave an answer, if there was one
+    is_answer: bool = False
+    lost_answer: bool = False  # the run before it gave one
+    falls: list[Fall] = []
+    still_low: list[Fall] = []  # these fell in an earlier run
+    streak: Streak | None = None  # also for a run without an answer, in the midst of one
+    edits: list[str] = []  # what differs in the scenario since the last run that gave an answer
+    reason: Reason | None = None  # why the night is red, where its own run does not show that
+    before: Finding | None = Field(default=None, exclude=True, repr=False)
 
 
 class Bisection(BaseModel, frozen=True):
@@ -60,14 +78,3 @@ class Suite(BaseModel, frozen=True):
     exit_status: ExitStatus
     notes: list[str] = []
     folder: Path = Field(exclude=True)
-
-
-def worst(statuses: list[ExitStatus]) -> ExitStatus:
-    """Return the most serious of the exit statuses."""
-    return min(statuses, key=_WORST_FIRST.index, default=ExitStatus.OK)
-
-
-def status_of(entries: list[Entry]) -> ExitStatus:
-    """Return a suite's exit status. Skipped scenarios are ignored, unless all of them were skipped."""
-    counted = [entry for entry in entries if entry.trouble or set(entry.outcomes) != {Comparison.SKIPPED}]
-    return worst([entry.exit_status for entry in counted or entries])

@@ -40,7 +40,8 @@ def remarks(finding: Finding, quote: Quote) -> Iterator[str]:
     yield sentence(turn, quote, confirmed=finding.confirmed)
     if turn.kind == "unanswered":
         skipped = f", after {count_of(len(turn.skipped), 'build')} without a wheel," if turn.skipped else ""
-        yield f"The next{skipped} is {named(turn.after, quote)}. It gave no answer, which is no proof of a fix."
+        why = "It serves the request" if finding.fix_doubt else "It gave no answer"
+        yield f"The next{skipped} is {named(turn.after, quote)}. {why}, which is no proof of a fix."
     yield from other_packages(turn, quote)
 
 

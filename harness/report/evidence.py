@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from harness.base.terms import Conclusion, Variation
 from harness.base.text import Quote, count_of, show_duration
 from harness.records import sides
-from harness.records.result import Comparison, Finding
+from harness.records.result import Finding
 from harness.report.wording import has_numeric_edge, quoted_value, quoted_values
 
 
@@ -110,8 +110,6 @@ def boots_without_failure(finding: Finding, quote: Quote) -> Iterator[str]:
 
 
 def fix_doubt(finding: Finding, quote: Quote) -> Iterator[str]:
-    """Say why a run without a failure does not show that there is none, or that a known one is fixed."""
+    """Say why a run does not show that a known failure is fixed."""
     if finding.fix_doubt:
         yield f"The known failure did not come, but it is not shown to be fixed: {quote(finding.fix_doubt)}."
-    elif finding.outcome == Comparison.NOT_TESTED and finding.conclusion == Conclusion.NO_FAILURE:
-        yield "Some requests that matter were not served in full, so this run does not rule out a failure."

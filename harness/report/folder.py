@@ -15,6 +15,7 @@ from harness.report.html import render_page
 from harness.report.markdown import render_markdown
 from harness.report.regression.module import render_test
 from harness.report.repro.script import render_repro
+from harness.rulings.status import exit_status
 
 _FORMATS: dict[str, Callable[[Result], str]] = {
     "md": render_markdown,
@@ -55,7 +56,7 @@ def save(result: Result) -> Result:
         write_file(result.folder / "chart.png", chart := render_chart(result))
         write_file(result.folder / "report.html", render_page(result, chart))
     except UntestableError as error:
-        status = result.exit_status or ExitStatus.UNTESTABLE
+        status = exit_status([result.exit_status, ExitStatus.UNTESTABLE])
         notes = [*result.notes, str(error)]
         return result.model_copy(update={"notes": notes, "write_error": str(error), "exit_status": status})
     return result

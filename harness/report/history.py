@@ -14,12 +14,13 @@ import pandas as pd
 from harness.base.errors import UsageError
 from harness.base.text import show_settings
 from harness.probe.measures import Measures
-from harness.records.comparisons import is_an_answer, refused_rungs, since
 from harness.records.falls import falls
-from harness.records.past_runs import PastFinding, read_records
 from harness.records.result import Comparison
-from harness.records.trends import follow
 from harness.report import wording
+from harness.rulings.comparisons import is_an_answer, since
+from harness.rulings.coverage import gaps
+from harness.runs.past_runs import PastFinding, read_records
+from harness.runs.trends import follow
 
 _COMPARED = {"acceptance": "acceptance_rate", "tokens_per_second": "tokens_per_second", "ttft": "ttft_seconds"}
 _COMPARISON = [
@@ -97,7 +98,7 @@ def _history_rows(series: Sequence[PastFinding]) -> Iterator[dict[str, Any]]:
     """Yield the rows of one series, each with its change since the last conclusive run."""
     for record, trend in zip(series, follow(series), strict=True):
         finding, facts, streak = record.finding, record.finding.environment, trend.streak
-        is_known = trend.is_answer and (finding.saw_failure or not refused_rungs(finding))
+        is_known = trend.is_answer and (finding.saw_failure or not gaps(finding))
         lowest = next((row for row in finding.tested if row.passes), None)
         yield {
             "date": record.started,

@@ -6,17 +6,17 @@ from contextlib import suppress
 from urllib.parse import quote as quote_url
 
 from harness.base import privacy
-from harness.base.errors import UsageError
+from harness.base.errors import ExitStatus, UsageError
 from harness.base.files import write_file
-from harness.base.terms import Likeness
+from harness.base.terms import Likeness, Symptom
 from harness.base.text import Quote, count_of, show_duration, show_settings, show_value
 from harness.probe.bug import Bug
 from harness.records.hunt import BUGS, HUNT_FILE, UNCONFIRMED, Coverage, Fate, Find, Hunt, Span
 from harness.records.result import Comparison
-from harness.records.summarize import load_result
 from harness.report import junit, reduced, wording
 from harness.report.markup import block, bullets, code, folded, table
 from harness.report.tables import Table
+from harness.runs.summarize import load_result
 
 _MOST_STRAYS = 20
 _NAMED_WITH_VALUE = ("api", "stream", "ignore_eos")  # the name alone does not say which way they are set
@@ -36,8 +36,7 @@ def headline(hunt: Hunt) -> str:
     known = sum(find.known for find in hunt.bugs)
     said = [count_of(len(hunt.bugs), "bug") if hunt.bugs else "", f"{known} known" if known else ""]
     said += [f"{count_of(len(finds), 'failure')} {title.lower()}" for title, finds in _strays(hunt).items()]
-    was_tested = hunt.finds or any(each.covered for each in hunt.coverage)
-    return ", ".join(filter(None, said)) or ("no bug" if was_tested else "not tested")
+    return ", ".join(filter(None, said)) or ("no bug" if hunt.exit_status == ExitStatus.OK else "not tested")
 
 
 def _strays(hunt: Hunt) -> dict[str, list[Find]]:
@@ -73,7 +72,7 @@ def lines_of(hunt: Hunt) -> list[junit.Line]:
     lines = [line(find.bug or "", outcome(find), " ".join(about_bug(hunt, find, str))) for find in hunt.bugs]
     lines += [line(f"failure {find.number}", outcome(find), about_stray(find, str)) for find in hunt.strays]
     for each in hunt.coverage:
-        untested = each.trouble or not (each.covered or hunt.finds)
+        untested = each.trouble or each.unserved or not (each.covered or hunt.finds)
         tested = Comparison.SKIPPED if hunt.skipped else Comparison.NOT_TESTED if untested else Comparison.AS_EXPECTED
         said = hunt.stopped_because if hunt.skipped else about_coverage(each, str)
         lines.append(line(f"hunt {show_settings(each.variant)}".strip(), tested, said or ""))
@@ -89,10 +88,12 @@ def about_bug(hunt: Hunt, find: Find, quote: Quote) -> Iterator[str]:
         if not result.finished:
             command = f"crashladder run {BUGS}/{find.bug}/scenario.yaml --resume --out {BUGS}/{find.bug}"
             yield f"To finish it, in the hunt's folder: {quote(command)}."
-    if find.trigger:
+    if find.trigger and find.failure.fatal:
         yield f"The hunt then kept out {_traffic(find, quote)}."
+    elif find.trigger:
+        yield f"It comes for {_traffic(find, quote)}. It costs no boot, so the hunt went on sending them."
     for again in (each for each in hunt.finds if each.fate == Fate.REPEAT and each.bug == find.bug):
-        if again.trigger and again.trigger != find.trigger:
+        if again.trigger and again.trigger != find.trigger and again.failure.fatal:
             is_same = Bug(find.failure).likeness(again.failure) == Likeness.SAME
             what = "It" if is_same else "A failure that the logs cannot tell from it"
             yield f"{what} also came in boot {again.boot}, so the hunt kept out {_traffic(again, quote)}."
@@ -127,10 +128,10 @@ def _values(span: Span) -> str:
 def about_stray(find: Find, quote: Quote) -> str:
     """Describe a failure that was not shown to be a bug, and say how far it was tried."""
     if find.came_once:
-        fate = f"It did not come again on {count_of(find.retried_on, 'new server')}"
-    elif find.fate == Fate.REDUCED:
+        fate = f"It did not come again on {count_of(find.retried_on or find.boots, 'new server')}"
+    elif find.fate == Fate.REDUCED and find.failure.symptom != Symptom.BOOT:
         fate = f"It came again, and the hunt ended before it was bisected in {quote(f'{BUGS}/{find.bug}')}"
-    elif find.boots:
+    elif find.boots and find.failure.symptom != Symptom.BOOT:
         fate = f"It came again, but not in the run of its reduced case, which is in {quote(UNCONFIRMED)}"
     else:
         fate = "The hunt ended before it was reproduced and reduced"
@@ -152,15 +153,17 @@ def about_coverage(coverage: Coverage, quote: Quote) -> str:
     variant = f"With {quote(show_settings(coverage.variant))}: " if coverage.variant else ""
     counts = {
         "rejected or cut short": coverage.rejected,
-        "kept out after a failure": coverage.kept_out,
+        "failed, or kept out after a failure": coverage.kept_out,
         "not reached": coverage.not_reached,
     }
     others = ", ".join(f"{number} {fate}" for fate, number in counts.items() if number)
     said = f"Covered {coverage.covered} of {coverage.covered + sum(counts.values())} combinations of options and edges"
     said = said + (f" ({others})." if others else ".") if coverage.covered or others else ""
-    return variant + " ".join(
-        filter(None, (said, coverage.trouble and f"Not tested further: {quote(coverage.trouble)}."))
-    )
+    sentences = [said, coverage.trouble and f"Not tested in full: {quote(coverage.trouble)}."]
+    if coverage.unserved:
+        names, why = wording.listed(list(map(quote, coverage.unserved))), next(iter(coverage.unserved.values()))
+        sentences.append(f"Not served, though they fit the server: {names} ({quote(why)}).")
+    return variant + " ".join(filter(None, sentences))
 
 
 def _effort(hunt: Hunt) -> str:

@@ -8,12 +8,13 @@ from harness.base.terms import Conclusion
 from harness.base.text import Quote, count_of, show_settings
 from harness.records.falls import Fall
 from harness.records.result import Comparison, Finding, Result
-from harness.records.suite import Bisection, Suite
-from harness.records.trends import Streak, Trend
+from harness.records.suite import Bisection, Streak, Suite, Trend
 from harness.report import builds, facts, wording
 from harness.report.markup import block, bullets, code
+from harness.report.reasons import worded
 
 _IN_HEADLINE = 3
+_LONGEST_EDIT = 160
 _WHAT_MOVED = {  # the worst first
     Comparison.REGRESSED: "{} regressed",
     Comparison.DIFFERENT_FAILURE: "{} fails in another way",
@@ -52,31 +53,47 @@ class _Item:
     def is_news(self) -> bool:
         return bool(self.move or self.trend.falls or self.trend.lost_answer)
 
+    @property
+    def is_red(self) -> bool:
+        """True if it fails the night in a way that only the earlier nights show."""
+        return self.trend.reason is not None
+
 
 def lead(suite: Suite, quote: Quote) -> str:
     """Say in one line what is new, or that nothing is. Return "" for a first run that was as expected."""
     items = _items(suite)
     news = [phrase for item in items for phrase in _news(item, quote)]
-    hunts = (entry for entry in suite.entries if entry.hunt and Comparison.REGRESSED in entry.outcomes)
-    if news := [*news, *(f"the hunt on {quote(entry.scenario)} met a new failure" for entry in hunts)]:
+    for entry in (entry for entry in suite.entries if entry.hunt and Comparison.REGRESSED in entry.outcomes):
+        finds = (*entry.hunt.bugs, *entry.hunt.strays) if entry.hunt else ()
+        is_new = any(not (find.known or find.met_before) for find in finds)
+        news.append(f"the hunt on {quote(entry.scenario)} {'met a new failure' if is_new else 'still fails'}")
+    if news:
         return _joined(news, "change")
-    if not any(item.trend.before and item.trend.is_answer for item in items):
+    if not any((item.trend.before and item.trend.is_answer) or item.is_red for item in items):
         return ""
     untested = sum(entry.outcomes.count(Comparison.NOT_TESTED) for entry in suite.entries)
     start = f"{untested} not tested, and nothing new in the rest" if untested else "nothing new"
+    if not untested and any(item.outcome == Comparison.DRAFTING_STOPPED and not item.trend.still_low for item in items):
+        start = ""  # it may be new tonight
     still = [
         f"{item.name(quote)} still fails, since {item.trend.streak.since[:10]}"
         for item in items
         if item.trend.streak and item.outcome in _WHAT_MOVED
     ]
-    still += [f"{item.name(quote)} is still below its usual figures" for item in items if item.trend.still_low]
+    for item in items:
+        if item.trend.still_low:
+            still.append(f"{item.name(quote)} is still below its usual figures")
+        elif item.outcome == Comparison.DRAFTING_STOPPED:
+            still.append(f"the drafting of {item.name(quote)} has stopped")
     return "; ".join(filter(None, [start, _joined(still, "problem")]))
 
 
 def sections(suite: Suite, links: bool) -> Iterator[str]:
     """Yield the paragraphs on each change, and then those on each failure or fall that is not new."""
     items = _items(suite)
-    old = [item for item in items if (item.finding.saw_failure or item.trend.still_low) and not item.is_news]
+    old = [
+        item for item in items if (item.finding.saw_failure or item.trend.still_low or item.is_red) and not item.is_news
+    ]
     old.sort(key=lambda item: item.outcome not in _WHAT_MOVED)
     for heading, group in (
         ("What changed", [item for item in items if item.is_news]),
@@ -135,17 +152,24 @@ def _fall(fall: Fall, name: str) -> str:
     return f"{words.format(name)} from {fall.before:{form}} to {now}{unit}"
 
 
+def _brief(finding: Finding) -> str:
+    """Return a finding's answer in a few words, which say what the numbers are."""
+    if finding.conclusion == Conclusion.BOUNDARY and finding.failure:
+        passes, fails = (wording.quoted_value(each, code) for each in (finding.passes_at, finding.fails_at))
+        what = finding.failure.exception or finding.failure.symptom
+        return f"{code(finding.axis or '')} {passes} passes and {fails} fails, with {code(what)}"
+    return code(wording.brief(finding))
+
+
 def _about(item: _Item, links: bool) -> Iterator[str]:
     """Yield a variant's heading, what is known of its history, and the command that bisects it."""
     finding, trend, bisection = item.finding, item.trend, item.bisection
     state = item.move or (trend.change if trend.falls else None) or item.outcome
     yield f"### {item.name(code)}: {'still failing' if state in _WHAT_MOVED and not item.move else state.words}"
-    was = (
-        f" The last run had {code(wording.brief(trend.before))}."
-        if (item.move or trend.lost_answer) and trend.before
-        else ""
-    )
-    lines = [f"Tonight: {code(wording.brief(finding))}.{was}"]
+    was = f" The last run had {_brief(trend.before)}." if (item.move or trend.lost_answer) and trend.before else ""
+    lines = [f"Tonight: {_brief(finding)}.{was}"]
+    lines += [f"But {worded(trend.reason, code)}."] if trend.reason else []
+    lines += _edits(trend.edits) if item.is_news else ()
     lines += [code(finding.reason)] if trend.lost_answer and finding.reason else []
     for fall in (*trend.falls, *trend.still_low):
         at = f", at {code(finding.axis)} {wording.quoted_value(fall.value, code)}" if finding.axis else ""
@@ -154,13 +178,20 @@ def _about(item: _Item, links: bool) -> Iterator[str]:
         now = f", and is now {code(finding.build.name)}" if finding.build.name else ""
         lines.append(f"The build was {code(trend.before.build.name)}{now}.")
     if finding.saw_failure and trend.streak:
-        lines += _since(trend.streak, has_command=bisection is not None)
+        lines += _since(trend.streak, has_command=bisection is not None, is_edited=bool(trend.edits))
     lines += _bisected(bisection, links) if bisection else ()
     yield bullets([*lines, *facts.issue_of(item.result, code)])
     yield block(bisection.command, "sh") if bisection else ""
 
 
-def _since(streak: Streak, *, has_command: bool) -> Iterator[str]:
+def _edits(edits: list[str]) -> Iterator[str]:
+    """Say what has changed in the scenario since the last run, if anything has."""
+    if edits:
+        shown = [code(each if len(each) <= _LONGEST_EDIT else each[:_LONGEST_EDIT] + "...") for each in edits]
+        yield f"Changed since the last run: {wording.listed(shown)}."
+
+
+def _since(streak: Streak, *, has_command: bool, is_edited: bool) -> Iterator[str]:
     """Say since when a failure has been there, which build last passed, and why it cannot be bisected if it cannot."""
     when = "tonight" if streak.runs == 1 else f"{streak.since[:10]}, in {count_of(streak.runs, 'run')}"
     good, bad = (
@@ -172,7 +203,10 @@ def _since(streak: Streak, *, has_command: bool) -> Iterator[str]:
     if streak.last_good and not streak.suspects:
         yield "The last good run did not try this value on this hardware, so the bug may be older."
     elif streak.suspects and streak.suspects[0] == streak.suspects[1] and streak.suspects[0].name:
-        yield "The build is the same, so look at the scenario, the models or the host."
+        is_explained = is_edited or streak.runs > 1
+        yield "The build is the same" + (
+            "." if is_explained else ", and so is the scenario. Look at the models or the host."
+        )
     elif streak.suspects and not all(build.revision for build in streak.suspects):
         yield "It cannot be bisected, because one of those builds does not say which commit it is."
 

@@ -40,7 +40,7 @@ def remarks(result: Result, quote: Quote) -> Iterator[str]:
     stood = [step.likeness for step in found.steps if step.effect == Effect.SAME_FAILURE]
     if stood and Likeness.UNKNOWN in (*stood, Bug(found.failure).likeness(failure)):
         what = "device faults" if failure.is_device_fault else "failures"
-        yield f"The logs cannot tell two such {what} apart, so this may be another bug than that of the larger case."
+        yield f"The logs cannot tell two such {what} apart, so a step stood only if it kept where the failure begins."
     if not found.complete:
         yield "Not every step was tried, so a smaller case may fail too."
 

@@ -9,14 +9,14 @@ from itertools import groupby
 from harness.base.terms import Conclusion, Symptom
 from harness.base.text import Quote, count_of, show_settings
 from harness.probe.failure import Failure
-from harness.records.followups import Effect
+from harness.records.followups import Effect, Why
 from harness.records.result import Comparison, Finding, Result
 from harness.report import builds, evidence, facts, reduced, traffic
 from harness.report.causes import ASYNCHRONOUS, describe_core_dump
+from harness.report.reasons import how_it_fails, worded
 from harness.report.wording import (
     effort,
     failure_sentence,
-    how_it_fails,
     listed,
     needed_settings,
     quoted_value,
@@ -24,6 +24,7 @@ from harness.report.wording import (
     root_error,
     verdict,
 )
+from harness.rulings.coverage import gaps
 from harness.scenario import axes, versions
 from harness.search.chance import rate_missed
 
@@ -48,7 +49,7 @@ def closing(result: Result) -> str:
     saved = f"Error: {result.write_error}." if result.write_error else f"Report: {result.folder / 'report.md'}"
     last = [f"{effort(result)}. {saved}"]
     # A search that stopped at its own limit has a finding, whose reason says that it can be resumed.
-    if not result.finished or any("--resume" in (finding.reason or "") for finding in result.findings):
+    if not result.finished or any(each.dropped or "--resume" in (each.reason or "") for each in result.findings):
         last.append(f"To continue, repeat the command with: --resume --out {result.folder}")
     return "\n\n".join([*paragraphs, "\n".join(last)])
 
@@ -73,7 +74,7 @@ def remarks_for_anyone(finding: Finding, quote: Quote = str) -> list[str]:
         ]
         rules += [_sequence, evidence.lag, _asynchronous, _diagnosis, _traffic, _model, _aftermath]
         rules += [evidence.boots_of_each_side, evidence.confidence]
-    rules += [_other_failures, _coverage, evidence.boots_without_failure]
+    rules += [_other_failures, _deaths, _coverage, _short_replies, evidence.boots_without_failure]
     return [remark for rule in rules for remark in rule(finding, quote)]
 
 
@@ -87,7 +88,7 @@ def _advice(finding: Finding) -> Iterator[str]:
     if finding.failure and finding.failure.asynchronous and not finding.diagnosis:
         yield "If the frame is innocent, --diagnose looks for the true one."
     if finding.conclusion == Conclusion.NO_FAILURE:
-        yield "Raise repeats to catch a rarer failure."
+        yield "Raise repeats to catch a rarer failure, and timeouts.linger to catch a later death."
 
 
 def _has_values_between_ranges(finding: Finding) -> bool:
@@ -113,7 +114,11 @@ def _boundary(finding: Finding, quote: Quote) -> Iterator[str]:
         yield f"The search was asked to stop once the two values were at most {finding.tolerance} apart."
     if finding.turn:
         return
-    if finding.axis in axes.VERSION_AXES and finding.conclusion == Conclusion.BOUNDARY and not finding.gap:
+    if (
+        finding.axis in axes.VERSION_AXES
+        and finding.conclusion == Conclusion.BOUNDARY
+        and not (finding.gap or finding.fix_doubt)
+    ):
         change, first = ("fixed", finding.passes_at) if finding.small_values_fail else ("broken", finding.fails_at)
         yield f"It is first {change} in {quoted_value(first, quote)}."
     elif finding.small_values_fail:
@@ -213,7 +218,7 @@ def _aftermath(finding: Finding, quote: Quote) -> Iterator[str]:
     if finding.failure and finding.failure.xids:
         yield f"The GPU's driver reported Xid {', '.join(map(str, finding.failure.xids))}."
     if finding.failure and finding.failure.restarted:
-        yield "The server came back by itself afterwards; that still counts as a crash."
+        yield "The server was restarted afterwards; that still counts as a crash."
 
 
 def _other_failures(finding: Finding, quote: Quote) -> Iterator[str]:
@@ -225,13 +230,29 @@ def _other_failures(finding: Finding, quote: Quote) -> Iterator[str]:
         yield f"A different failure{where}, seen {count_of(other.count, 'time')}. {failure_sentence(other, quote)}"
 
 
+def _deaths(finding: Finding, quote: Quote) -> Iterator[str]:
+    """Name each way in which the server died without vLLM being blamed."""
+    for detail, same in groupby(sorted(finding.deaths, key=lambda death: death.detail), lambda death: death.detail):
+        times = count_of(len(list(same)), "time")
+        yield f"The server died {times} in a way that is not blamed on vLLM: {quote(detail)}."
+
+
+def _short_replies(finding: Finding, quote: Quote) -> Iterator[str]:
+    """Say which passes had a reply that the model ended early, and so did not reach as far as they might."""
+    if values := [row.value for row in finding.tested if row.ended_early]:
+        where = f" at {quoted_values(values, quote)}" if finding.axis else ""
+        yield f"Replies{where} ended before {quote('max_tokens')}, so a failure further on could have been missed."
+
+
 def _coverage(finding: Finding, quote: Quote) -> Iterator[str]:
     """Say what was not tested, and how rare a failure could have been missed."""
-    if finding.untested and any(row.passes or row.failures for row in finding.tested):
-        note = next(row.note for row in finding.tested if row.note)
-        yield f"Could not be tested: {quoted_values(finding.untested, quote)} ({quote(note)})."
-    if rejected := max((row.rejected for row in finding.tested), default=0):
-        yield f"The server rejected {rejected} of the replayed requests, so those were not exercised."
+    if finding.conclusion != Conclusion.NO_FAILURE and any(row.passes or row.failures for row in finding.tested):
+        yield from (f"Not all was tested: {worded(gap, quote)}." for gap in gaps(finding) if gap.why != Why.DEATH)
+    between = [row for row in finding.tested if row.value in finding.untested and not row.rung]
+    if between:
+        yield f"Could not be tested: {quoted_values([row.value for row in between], quote)} ({quote(between[0].note)})."
+    if finding.too_long:
+        yield f"Longer than the server takes: {quoted_values(finding.too_long, quote)}. The longest that fits was sent."
     if finding.unsent:
         ranges = listed([str(first) if first == last else f"{first} to {last}" for first, last in finding.unsent])
         yield f"These lines of the recorded requests come after the failure, and were never sent: {ranges}."

@@ -6,20 +6,22 @@ from dataclasses import replace
 from urllib.parse import quote
 
 from harness.base import privacy
-from harness.base.text import count_of, show_duration, show_settings, show_value
-from harness.records.comparisons import refused_rungs
+from harness.base.text import count_of, show_duration, show_settings
 from harness.records.hunt import BUGS, Hunt
 from harness.records.result import Comparison, Result
 from harness.records.suite import Entry, Suite
 from harness.report import evidence, facts, hunt as hunt_report, junit, morning, wording
 from harness.report.markup import bullets, code, table
+from harness.report.reasons import worded
 from harness.report.remarks import against_expect
 from harness.report.tables import Table
+from harness.rulings.coverage import gaps
 
 _HEADINGS = {
     Comparison.REGRESSED: "Regressed",
     Comparison.DIFFERENT_FAILURE: "A different failure",
     Comparison.BOUNDARY_MOVED: "Boundary moved",
+    Comparison.DRAFTING_STOPPED: "Drafting stopped",
     Comparison.FIXED: "Fixed",
     Comparison.NOT_TESTED: "Not tested",
     Comparison.KNOWN: "Known",
@@ -38,7 +40,10 @@ def totals(suite: Suite) -> str:
 def lines_of(entry: Entry) -> list[junit.Line]:
     """Return a line for each variant of a scenario or each find of its hunt, and one for an error that stopped it."""
     of_run = junit.lines_of(entry.result) if entry.result else []
-    lines = [replace(line, outcome=outcome) for line, outcome in zip(of_run, entry.outcomes, strict=False)]
+    lines = []
+    for line, outcome, trend in zip(of_run, entry.outcomes, entry.trends, strict=False):
+        why = privacy.masked_here(f" But {worded(trend.reason)}.") if trend.reason else ""
+        lines.append(replace(line, outcome=outcome, verdict=line.verdict + why))
     lines += hunt_report.lines_of(entry.hunt) if entry.hunt else []
     if entry.trouble or not lines:
         trouble = privacy.masked_here(entry.trouble)
@@ -83,7 +88,7 @@ def _linked(name: str, folder: str | None, file: str) -> str:
 def _about_the_hunt(hunt: Hunt, folder: str | None) -> Iterator[str]:
     """Yield a line for each failure that a hunt met, the new ones first, and then what it covered."""
     for find in sorted((*hunt.bugs, *hunt.strays), key=lambda find: find.known):
-        new = "" if find.known else "**New.** "
+        new = "" if find.known else "**Not dealt with.** " if find.met_before else "**New.** "
         if find in hunt.bugs:
             report = _linked(find.bug or "", folder, f"{BUGS}/{find.bug}/report.md")
             yield f"{report}: {new}{' '.join(hunt_report.about_bug(hunt, find, code))}"
@@ -121,11 +126,12 @@ def _rows(entry: Entry, links: bool) -> Iterator[tuple[Comparison, list[str]]]:
     if result is None:
         yield Comparison.NOT_TESTED, [name, code(entry.trouble), "", ""]
         return
-    for finding, outcome, change in zip(result.findings, entry.outcomes, entry.changes, strict=True):
+    for finding, outcome, trend in zip(result.findings, entry.outcomes, entry.trends, strict=True):
         said = [code(finding.reason or "") if result.skipped else wording.verdict(finding, code)]
         said += [wording.failure_sentence(each, code) for each in (finding.failure, *finding.other_failures) if each]
-        if refused := refused_rungs(finding):
-            said.append(f"Could not be tested: {code(', '.join(map(show_value, refused)))}.")
+        if finding.saw_failure:  # otherwise the verdict names them
+            said += [f"Not all was tested: {worded(gap, code)}." for gap in gaps(finding)]
+        said += [f"But {worded(trend.reason, code)}."] if trend.reason else []
         said += against_expect(finding, code) if outcome != Comparison.AS_EXPECTED else []
         said += evidence.fix_doubt(finding, code)
         said += [code(entry.trouble)] if entry.trouble else []
@@ -133,7 +139,7 @@ def _rows(entry: Entry, links: bool) -> Iterator[tuple[Comparison, list[str]]]:
         cells = [
             f"{name} {code(show_settings(finding.variant))}".strip(),
             " ".join(said),
-            change.words if change else "",
+            trend.change.words if trend.change else "",
             "" if result.skipped else str(len(boots) if len(result.findings) > 1 else result.boots),
         ]
         yield outcome, [facts.mask_for(result).text(cell) for cell in cells]

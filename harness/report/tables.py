@@ -11,7 +11,8 @@ from harness.base.text import Quote, count_of, show_settings, show_value
 from harness.probe.measures import Measures
 from harness.records.followups import Effect, Minimized, Setting
 from harness.records.result import Finding, Result, ValueRow
-from harness.report.wording import CANNOT_TELL, root_error, times_served
+from harness.report.reasons import CANNOT_TELL, times_served
+from harness.report.wording import root_error
 
 _MOST_ROWS = 600
 _FINER = {"Seconds", "Mean length", "By position"}  # columns that only the HTML page has room for
@@ -105,8 +106,6 @@ def what_differs(full: Table) -> tuple[Table | None, dict[str, str]]:
     The finer measures are left out. The table is None if nothing differs.
     """
     columns = {name: [row[n] for row in full.rows] for n, name in enumerate(full.header) if n and name not in _FINER}
-    if columns.get("Restarts") == columns.get("Failed") and set(columns.get("Failed", ())) != {"0"}:
-        del columns["Restarts"]
     if set(columns.get("Cache hits", ())) <= {"", "0"}:
         columns.pop("Cache hits", None)
     filled = {name: list(filter(None, cells)) for name, cells in columns.items()}
@@ -134,14 +133,14 @@ def _row(alike: Sequence[ValueRow], finding: Finding, quote: Quote) -> list[str]
     if not isinstance(alike[0].value, int | float):
         values = quote(values) if finding.axis else "as given"
     times = [row.seconds for row in alike if row.seconds is not None]
-    outcomes = {_outcome(row, finding, quote) for row in alike}
+    outcomes, restarts = {_outcome(row, finding, quote) for row in alike}, sum(row.restarts for row in alike)
     return [
         values,
         outcomes.pop() if len(outcomes) == 1 else "mixed",
         str(sum(row.passes for row in alike)),
         str(sum(row.failures + row.other_failures for row in alike)),
         _boots(alike[0]) if len(alike) == 1 else "",
-        str(sum(row.restarts for row in alike)),
+        str(restarts) if restarts or finding.shows_restarts else "",
         f"{median(times):.2f}" if times else "",
         *(show(alike[0].measures) if len(alike) == 1 else "" for show in _MEASURES.values()),
     ]

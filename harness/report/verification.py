@@ -1,19 +1,24 @@
 """`verify.md`: one table for the pull request."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 
 from harness.base.privacy import Mask
 from harness.base.terms import Likeness
 from harness.base.text import Quote, count_of, show_duration, show_settings, show_value
 from harness.probe.failure import one_line
-from harness.records.followups import Effect, Proof, Retest, Ruling, Verification
+from harness.records.followups import Effect, Proof, ProofRow, Retest, Role, Ruling, Verification
 from harness.records.result import Result
-from harness.report import facts, tables, wording
+from harness.report import facts, reasons, tables
 from harness.report.markup import bullets, code, table
 from harness.report.wording import boots_used
+from harness.rulings.fix import is_accepted_rejection
 from harness.runtime.traits import TRAITS
+from harness.search.chance import rate_missed
 
+_LONGEST_REASON, _LONGEST_CELL = 240, 80
+_ONLY_TO_LOOK = {Role.LONGER_REPLY, Role.REPLY, Role.AFTER_A_WAIT}
 _RULINGS = {
     Ruling.STILL_FAILS: "Still fails",
     Ruling.MOVED: "Not fixed, the boundary only moved",
@@ -21,6 +26,8 @@ _RULINGS = {
     Ruling.REFUSED: "Not shown to be fixed, requests are refused",
     Ruling.REFUSED_AT_BOOT: "Not shown to be fixed, the configuration is refused at boot",
     Ruling.DRAFTING_COLLAPSED: "Not shown to be fixed, draft acceptance collapsed",
+    Ruling.GARBAGE: "Not shown to be fixed, the replies are garbage",
+    Ruling.NOTHING_CHANGED: "Not shown to be fixed, nothing is known to have changed",
     Ruling.NOT_REPRODUCED: "Not shown, the failure did not happen",
     Ruling.NOT_TESTED: "Not tested",
 }
@@ -32,16 +39,40 @@ def ruling(proof: Proof, quote: Quote = str) -> str:
     if proof.ruling == Ruling.UNHARMED:
         return f"{whose}It passed before, and still does."
     if proof.ruling != Ruling.FIXED:
-        return f"{whose}{_RULINGS[proof.ruling]}: {quote(proof.reason.rstrip('.'))}."
-    after = proof.rows[0].after or Retest(effect=Effect.SERVED)
+        reason = proof.reason if len(proof.reason) <= _LONGEST_REASON else proof.reason[:_LONGEST_REASON] + "..."
+        return f"{whose}{_RULINGS[proof.ruling]}: {quote(reason.rstrip('.'))}."
+    first, *others = proof.rows
+    after = first.after or Retest(effect=Effect.SERVED)
+    if is_accepted_rejection(first):
+        fits = [row for row in others if row.after and row.after.effect == Effect.SERVED][-1]
+        served = quote(show_settings(fits.at)) if fits.at else "a plain request"
+        rejected = f"the request that failed is rejected with HTTP {after.refusal}"
+        return f"{whose}Fixed by rejection: {rejected}, the server lives, and {served} is served."
     served, boots = count_of(after.served, "time"), f", on {after.boots} boots" if after.boots > 1 else ""
-    rest = ", and the rest of the ladder passes" if len(proof.rows) > 1 else ""
+    rest = ", and the rest of the ladder passes" if any(row.role == Role.LADDER for row in others) else ""
     return f"{whose}Fixed: the request that failed before the change is served in full {served} after it{boots}{rest}."
 
 
 def notes_of(found: Verification) -> list[str]:
     """Return the distinct notes of a verification's variants."""
-    return list(dict.fromkeys(proof.note for proof in found.proofs if proof.note))
+    return list(dict.fromkeys(note for proof in found.proofs for note in _notes(proof) if note))
+
+
+def _notes(proof: Proof) -> Iterator[str]:
+    """Yield what a fix leaves open: how rare a failure could have been missed, and other bugs past the rungs."""
+    yield proof.note
+    if proof.ruling != Ruling.FIXED:
+        return
+    own = [row.after for row in proof.rows if row.after and row.role in {Role.FAILING, Role.OTHER_PROMPTS}]
+    if passes := sum(each.served for each in own):
+        yield (
+            f"with {count_of(passes, 'request')} served at the failing value, a failure that comes up to "
+            f"{rate_missed(passes):.0%} of the time could have been missed (at 95% confidence)"
+        )
+    for row in proof.rows:
+        if row.after and row.after.failure:
+            where = f"at {show_settings(row.at)}, " if row.at else ""
+            yield f"{where}past what the run tried, there is another failure: {one_line(row.after.failure)}"
 
 
 def render_verification(found: Verification, run: Result, private: Iterable[str]) -> str:
@@ -58,21 +89,38 @@ def render_verification(found: Verification, run: Result, private: Iterable[str]
 def _paragraphs(found: Verification, run: Result) -> Iterator[str]:
     """Yield the paragraphs of `verify.md`: the rulings, the table, and its context."""
     yield from (f"**{ruling(proof, code)}**" for proof in found.proofs)
-    rows = [
-        [
-            code(show_settings(proof.variant)),
-            code(show_settings({proof.axis: row.value})) if proof.axis else "as given",
-            _cell(row.before),
-            _cell(row.after),
-            tables.number(row.measures.acceptance_rate, ".1%"),
-        ]
-        for proof in found.proofs
-        for row in proof.rows
-    ]
+    rows = [_cells(proof, alike) for proof in found.proofs for alike in _grouped(proof.rows)]
     if rows:
         header = ["Variant", "Request", "Before", "After", "Acceptance after"]
         yield table(tables.Table(header, rows).without_empty_columns())
     yield bullets(_context(found, run))
+
+
+def _grouped(rows: Sequence[ProofRow]) -> Iterator[list[ProofRow]]:
+    """Yield the rows that share a line of the table: values past the edge that were all served, or all rejected.
+
+    The requests that only served to look at the server get no line, unless something went wrong with them.
+    """
+
+    def key(row: ProofRow) -> object:
+        is_quiet = row.after and not row.after.failure and row.role in {Role.NEAR, Role.BEYOND, Role.OTHER_PROMPTS}
+        return (row.role, row.after.effect, list(row.at), bool(row.before)) if is_quiet and row.after else id(row)
+
+    shown = (row for row in rows if row.role not in _ONLY_TO_LOOK or not row.after or row.after.effect != Effect.SERVED)
+    for _, alike in groupby(shown, key):
+        yield list(alike)
+
+
+def _cells(proof: Proof, alike: Sequence[ProofRow]) -> list[str]:
+    """Return one line of the table."""
+    first, last = alike[0], alike[-1]
+    request, after = code(show_settings(first.at)) or "as given", _cell(first.after)
+    if first.at != last.at:
+        request += f" to {code(show_settings(last.at))} ({count_of(len(alike), 'value')})"
+        after = "served" if first.after and first.after.effect == Effect.SERVED else after
+    request += ", other prompts" if first.role == Role.OTHER_PROMPTS else ""
+    acceptance = tables.number(last.measures.acceptance_rate, ".1%")
+    return [code(show_settings(proof.variant)), request, _cell(first.before), after, acceptance]
 
 
 def _context(found: Verification, run: Result) -> Iterator[str]:
@@ -82,7 +130,8 @@ def _context(found: Verification, run: Result) -> Iterator[str]:
         was = "" if old in (None, [], {}) else f", from {code(show_value(old))}"
         yield f"Change: {code(show_settings({name: new}))}{was}"
     if not found.changes:
-        yield "No change was named, so the run itself is the “before”."
+        differs = ", ".join(dict.fromkeys(name for proof in found.proofs for name in proof.differences))
+        yield f"No change was named, so the run itself is the “before”. Changed since: {differs or 'nothing known'}"
     for file, digest in found.files.items():
         yield f"{code(file)} has the SHA-256 {code(digest)}"
     yield from sorted({f"The failure: {one_line(each.failure, code)}" for each in run.findings if each.failure})
@@ -90,7 +139,13 @@ def _context(found: Verification, run: Result) -> Iterator[str]:
     yield f"Scenario {code(found.scenario)}{versions}" + (f", on {code(run.hardware.label)}" if run.hardware else "")
     yield f"{boots_used(found.boots, found.unused_spares)} in {show_duration(found.wall_seconds)}"
     yield from (f"Warning: {code(warning)}" for warning in found.warnings)
-    yield from (f"Note: {note}" for note in notes_of(found))
+    if any(proof.ruling == Ruling.FIXED and _has_drafted(proof) for proof in found.proofs):
+        yield "The server still drafts, and its acceptance has not collapsed"
+    yield from (f"Note: {code(note)}" for note in notes_of(found))
+
+
+def _has_drafted(proof: Proof) -> bool:
+    return any(row.measures.acceptance_rate is not None for row in proof.rows)
 
 
 def _cell(tried: Retest | None) -> str:
@@ -100,8 +155,9 @@ def _cell(tried: Retest | None) -> str:
     if tried.refused_at_boot:
         return f"refused at boot: {code(tried.detail)}"
     if tried.effect in {Effect.REFUSED, Effect.UNTESTED}:
-        return f"{'refused' if tried.effect == Effect.REFUSED else 'not tested'}: {code(tried.detail)}"
-    said = {Effect.SERVED: wording.times_served(tried), Effect.SAME_FAILURE: "**FAILS**"}
+        detail = tried.detail if len(tried.detail) <= _LONGEST_CELL else tried.detail[:_LONGEST_CELL] + "..."
+        return f"{'refused' if tried.effect == Effect.REFUSED else 'not tested'}: {code(detail)}"
+    said = {Effect.SERVED: reasons.times_served(tried), Effect.SAME_FAILURE: "**FAILS**"}
     detail = f" ({tried.detail})" if tried.boot is None and tried.detail else ""
-    doubt = f" ({wording.CANNOT_TELL})" if tried.likeness == Likeness.UNKNOWN else ""
+    doubt = f" ({reasons.CANNOT_TELL})" if tried.likeness == Likeness.UNKNOWN else ""
     return said.get(tried.effect, "a different failure") + detail + doubt

@@ -4,13 +4,15 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from harness.base.terms import Conclusion, Kind, Likeness, Symptom, Variation
+from harness.base.terms import Conclusion, Kind, Symptom, Variation
 from harness.base.text import Quote, count_of, show_duration, show_settings, show_value
-from harness.probe.failure import Failure, one_line
+from harness.probe.failure import Failure
 from harness.records import sides
-from harness.records.followups import Effect, Retest, Setting
+from harness.records.followups import Effect, Setting
 from harness.records.result import Finding, Result
 from harness.report import options
+from harness.report.reasons import worded
+from harness.rulings.coverage import gaps, shows_no_failure
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
 
@@ -19,7 +21,6 @@ _LONGEST_NAME = 80  # in a title
 _MOST_IN_TITLE = 6  # of the model, its settings and the request's options
 _LONGEST_MESSAGE = 300  # in a sentence
 RESETS_THE_HOST = "WARNING: this request reset the machine that it was run on."
-CANNOT_TELL = "the logs do not show whether it is the same bug"
 _SYMPTOMS = {
     Symptom.CRASH: "The engine dies",
     Symptom.HANG: "The engine hangs",
@@ -31,7 +32,12 @@ _SYMPTOMS = {
 
 
 def verdict(finding: Finding, quote: Quote = str) -> str:
-    """Return a finding's answer in one sentence."""
+    """Return a finding's answer in one sentence, and in another any work that a limit dropped."""
+    dropped = f" Not finished: {quote(finding.dropped)}; --resume goes on." if finding.dropped else ""
+    return _answer(finding, quote) + dropped
+
+
+def _answer(finding: Finding, quote: Quote) -> str:
     name = f"{quote(finding.axis)} " if finding.axis else ""
     passes, fails = (quoted_value(item, quote) for item in (finding.passes_at, finding.fails_at))
     bracketed = finding.passes_at is not None and finding.fails_at is not None
@@ -64,7 +70,12 @@ def verdict(finding: Finding, quote: Quote = str) -> str:
         case Conclusion.NO_FAILURE:
             passed = [row.value for row in finding.tested if row.passes]
             where = f" of {name}{_span(passed[0], passed[-1], quote)}" if finding.axis else ""
-            return f"No failure in {count_of(rate.trials, 'trial')}{where}."
+            trials = f"{count_of(rate.trials, 'trial')}{where}"
+            if missing := "; ".join(worded(gap, quote) for gap in gaps(finding)):
+                return f"Not shown: {trials} passed, but {missing}."
+            return (
+                f"Not shown: {trials} passed, but that is no fix." if finding.fix_doubt else f"No failure in {trials}."
+            )
     return f"Inconclusive: {quote((finding.reason or '').rstrip('.'))}.{_so_far(finding, quote)}"
 
 
@@ -105,7 +116,7 @@ def brief(finding: Finding) -> str:
     """Return a finding's answer in a few words, for a table or a chart."""
     failure = finding.failure or next(iter(finding.other_failures), None)
     if failure is None:
-        return "no failure" if finding.conclusion == Conclusion.NO_FAILURE else "no answer"
+        return "no failure" if shows_no_failure(finding) else "no answer"
     what = failure.exception if failure.kind == Kind.PYTHON_EXCEPTION else failure.kind
     edge = f"{show_value(finding.passes_at)} / {show_value(finding.fails_at)}"
     far = "..." if finding.always_fails_from is None else show_value(finding.always_fails_from)
@@ -130,10 +141,9 @@ def title(result: Result, quote: Quote = str) -> str:
     """Return a title for a bug report: the error, the value at which it starts, the model, and unusual options."""
     finding = main_finding(result)
     if finding is None or finding.failure is None:
-        if any(each.saw_failure or each.conclusion != Conclusion.NO_FAILURE for each in result.findings):
-            return f"{quote(result.scenario)}: no answer"
-        partly = " in what could be tested" if any(each.untested for each in result.findings) else ""
-        return f"{quote(result.scenario)}: no failure{partly}"
+        return (
+            f"{quote(result.scenario)}: {'no failure' if all(map(shows_no_failure, result.findings)) else 'no answer'}"
+        )
     kernel = finding.failure.kernel or (finding.diagnosis.kernel if finding.diagnosis else None)
     words = _what_happens(finding.failure.model_copy(update={"kernel": kernel}), quote)
     at = {finding.axis: finding.fails_at} if finding.axis and any(row.failures for row in finding.tested) else {}
@@ -175,7 +185,8 @@ def has_numeric_edge(finding: Finding) -> bool:
 def effort(result: Result) -> str:
     """Return the number of boots and probes, and the time that they took."""
     boots, probes = boots_used(result.boots, result.unused_spares), count_of(result.probes, "probe")
-    return f"{boots} and {probes} in {show_duration(result.wall_seconds)}"
+    reducing = f", after {count_of(result.reduction.boots, 'boot')} to reduce it" if result.reduction else ""
+    return f"{boots} and {probes} in {show_duration(result.wall_seconds)}{reducing}"
 
 
 def boots_used(boots: int, unused_spares: int) -> str:
@@ -194,29 +205,6 @@ def root_error(failure: Failure, quote: Quote = str, room: int = _LONGEST_MESSAG
     message = failure.message if len(failure.message) <= room else failure.message[:room].rstrip() + "..."
     raised = ": ".join(part for part in (failure.exception, message) if part) or failure.kind.replace("-", " ")
     return quote(raised) + (f" in {quote(failure.function)}" if failure.function else "")
-
-
-def how_it_fails(effect: Effect) -> str:
-    """Say whether a repeated request failed as before, or differently."""
-    return "it fails the same way" if effect == Effect.SAME_FAILURE else "it fails in another way"
-
-
-def times_served(tried: Retest) -> str:
-    """Say how often a repeated request was served, and on how many boots if those were counted."""
-    boots = f" on {count_of(tried.boots, 'boot')}" if tried.boots else ""
-    return f"served {count_of(tried.served, 'time')}{boots}"
-
-
-def happened(tried: Retest) -> str:
-    """Say what happened when a request was sent again."""
-    if tried.failure and tried.effect != Effect.UNTESTED:
-        doubt = f", though {CANNOT_TELL}" if tried.likeness == Likeness.UNKNOWN else ""
-        return f"{how_it_fails(tried.effect)}{doubt}: {one_line(tried.failure)}"
-    if tried.effect == Effect.SERVED:
-        return f"the request was {times_served(tried)}"
-    if tried.refused_at_boot:
-        return tried.detail
-    return f"it {'is refused' if tried.effect == Effect.REFUSED else 'could not be tested'}: {tried.detail}"
 
 
 def quoted_value(item: Any, quote: Quote) -> str:

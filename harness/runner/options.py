@@ -50,6 +50,7 @@ class Options:
     nightly: bool = False  # a failure that is known or expected passes, so no rung may be left to hide another
     pins: dict[str, str] = field(default_factory=dict)  # what each image's tag stands for; a run adds `nightly`
     earlier: tuple[Finding, ...] = ()  # what the last run of the scenario found
+    earlier_scenario: dict[str, Any] | None = None  # as that run saved it
     skip: str | None = None  # why the scenario is not to be run
 
     def __post_init__(self) -> None:
@@ -72,6 +73,13 @@ class Options:
 
     def runtime_for(self, scenario: Scenario) -> Runtime:
         return registry.choose(scenario, self.runtime, self.launcher, self.pins, cache(partial(roster_for, scenario)))
+
+    def with_variables(self, scenario: Scenario, runtime: Runtime) -> Scenario:
+        """Return the scenario with the shell's variables of vLLM that its server is to inherit."""
+        own = scenario.server.env
+        shell = inherited.saved() if self.inherits and runtime.traits.inherits_variables else {}
+        env = own | {name: value for name, value in shell.items() if name not in own}
+        return scenario.model_copy(update={"server": scenario.server.model_copy(update={"env": env})})
 
     def catalog_for(self, runtime: Runtime) -> Catalog:
         own = {"checkout": str(Path(self.checkout).absolute())} if self.checkout else {}
@@ -105,11 +113,8 @@ class Job:
     def __init__(self, scenario: Scenario, options: Options, verifying: dict[str, Any] | None = None) -> None:
         require_readable(scenario)
         self.runtime = options.runtime_for(scenario)
-        shell = inherited.saved() if self.runtime.traits.inherits_variables else {}
-        own = scenario.server.env
-        self.inherited = {name: value for name, value in shell.items() if options.inherits and name not in own}
-        server = scenario.server.model_copy(update={"env": own | self.inherited})
-        scenario = scenario.model_copy(update={"server": server})
+        own, scenario = scenario.server.env, options.with_variables(scenario, self.runtime)
+        self.inherited = [name for name in scenario.server.env if name not in own]
         self.scenario = scenario.model_copy(update={"expect": ()}) if options.git_bisect else scenario
         self.expect = scenario.expect  # even where it does not set the exit status
         self.options, self.verifying, self.configs = options, verifying, Configs()

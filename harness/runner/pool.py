@@ -264,6 +264,7 @@ class ServerPool:
     def _launch(self, settings: Server, number: int, mark: str, lease: Lease, *, spare: bool) -> LiveServer:
         job, recorder = self._job, self._recorder
         prepared = self.preparer.prepared(settings)
+        installed = self.preparer.installed(settings) if job.runtime.traits.starts_server else None
         capped = memory_cap.capped(prepared, lease.gpus)
         if capped != prepared and memory_cap.NOTE not in self._state.notes:
             recorder.record(events.Noted(text=memory_cap.NOTE))
@@ -284,6 +285,7 @@ class ServerPool:
         live.fresh |= self._last_failed
         handle, launch = instance.handle(), instance.launch
         known = collect_env.from_settings(settings, handle, job.configs, job.catalog) if instance.is_ours else None
+        known = known and known.model_copy(update={"installed": installed})
         data = None if isinstance(launch, str) else launch.masked(recorder.redactor)
         line = str(data or launch)
         recorder.record(events.Launched(boot=number, launch=line, launch_data=data, handle=handle, environment=known))

@@ -160,4 +160,6 @@ class Narrator:
 def _describe(outcome: Outcome) -> str:
     if outcome.failure:
         return f"{outcome.failure.symptom.upper()}, {one_line(outcome.failure)}"
+    if outcome.status == Status.PASS and outcome.stopped_early:
+        return f"pass, but a reply ended early, with {outcome.generated_tokens} tokens in all"
     return f"{outcome.status}: {outcome.detail}" if outcome.detail else outcome.status

@@ -38,7 +38,7 @@ SHARE_USED = "its share of the hunt's time or boots was used up"
 _GRACE = 2.0  # seconds past --max-time, in which a step that is nearly done can end in good order
 
 
-class _LimitReachedError(Exception):
+class LimitReachedError(Exception):
     """--max-time or --max-boots ends the run."""
 
 
@@ -147,8 +147,8 @@ class Runner:
         except SystemExit:  # as when Slurm requeues a job that is out of time
             ended = events.Ended(interrupted=True, reason="the run was told to exit")
             raise
-        except (_LimitReachedError, UntestableError) as error:
-            ended = events.Ended(reason=str(error), at_limit=isinstance(error, _LimitReachedError))
+        except (LimitReachedError, UntestableError) as error:
+            ended = events.Ended(reason=str(error), at_limit=isinstance(error, LimitReachedError))
         except OSError as error:
             ended = events.Ended(reason=f"an error on this host stopped the run: {error}")
         finally:
@@ -205,10 +205,10 @@ class Runner:
         if most is not None and time.monotonic() - self._began > most:
             raise self._limit_reached("--max-time", f"of {most:g} s")
 
-    def _limit_reached(self, option: str, amount: str) -> _LimitReachedError:
+    def _limit_reached(self, option: str, amount: str) -> LimitReachedError:
         """Return the error for a limit. A workflow gives its parts what is left, which is not what the user typed."""
         said = f"{option} was reached" if self.job.verifying else f"{option} {amount} was reached"
-        return _LimitReachedError(SHARE_USED if self.job.options.shares else said)
+        return LimitReachedError(SHARE_USED if self.job.options.shares else said)
 
 
 @contextmanager

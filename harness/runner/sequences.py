@@ -72,12 +72,24 @@ def _send_once(runner: Runner, sequence: ProbeSequence, key: str, *, fresh: bool
     # A control needs a server of its own, so all of them go before the first probe.
     references = [None if sequence.is_control else control_reference(runner, variant, *p) for p in sequence.probes]
     for (saved, point), reference in zip(sequence.probes, references, strict=True):
-        where = {"variant": variant, "position": saved.position, "value": saved.value, "seed": saved.seed}
+        where = {
+            "variant": variant,
+            "position": saved.position,
+            "value": _value(runner, saved, point),
+            "seed": saved.seed,
+        }
         step = events.Step(**where, purpose=Purpose.REPEAT, idle=saved.idle, followup=sequence.label, sequence=key)
         attempts.append(runner.attempt(point, step, reference, fresh=fresh and not attempts))
         if attempts[-1].outcome.status != Status.PASS:
             break
     return attempts
+
+
+def _value(runner: Runner, saved: SavedProbe, point: Point) -> Any:
+    """Return the value of the axis that is really sent. A step of `reduce` may have changed that of the saved probe."""
+    axis = runner.job.scenario.axis
+    sent = axes.lookup(point, axis) if axis and type(saved.value) is int else None
+    return sent if type(sent) is int else saved.value
 
 
 def _key(runner: Runner, sequence: ProbeSequence) -> str:

@@ -54,6 +54,7 @@ class Environment(BaseModel, frozen=True):
     models: tuple[ModelFacts, ...] = ()
     patches: dict[str, str] = {}  # each with its SHA-256
     diffs: dict[str, str] = {}  # the text of each patch, for repro.sh. Early runs do not have it
+    installed: str | None = None  # a digest of the files that it runs from. Early runs do not have it
     collect_env: str | None = None  # the output of `python -m vllm.collect_env`
 
 

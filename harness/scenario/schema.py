@@ -216,9 +216,14 @@ class FailurePattern(Section):
     message: Text | None = None
 
 
-def _pattern_or_switch(value: Any) -> Any:
-    if not isinstance(value := from_json(value), dict | FailurePattern):
-        return parse_switch(value)
+def _patterns_or_switch(value: Any) -> Any:
+    """Read `known`: a pattern, a list of patterns, or a switch."""
+    if isinstance(value := from_json(value), list):
+        return [_named_pattern(each) for each in value]
+    return _named_pattern(value) if isinstance(value, dict | FailurePattern) else parse_switch(value)
+
+
+def _named_pattern(value: Any) -> FailurePattern:
     if not any(dict(pattern := FailurePattern.model_validate(value)).values()):
         raise ValueError("describes no failure; give at least one key, as in look_for")
     return pattern
@@ -322,8 +327,8 @@ class Scenario(Point):
     scan: Switch = False
     repeats: Positive = 2
     look_for: FailurePattern | None = None
-    # Its bug is open, so a suite fails only when the result moves. True stands for the failure in `look_for`.
-    known: Annotated[Any, BeforeValidator(_pattern_or_switch)] = False
+    # The bugs that are open, which do not fail a suite. True stands for the failure in `look_for`.
+    known: Annotated[Any, BeforeValidator(_patterns_or_switch)] = False
     timeouts: Timeouts = Timeouts()
     expect: Annotated[tuple[Expectation, ...], BeforeValidator(as_list)] = ()
     hunt: Annotated[Hunting | None, BeforeValidator(_block_or_switch)] = None
@@ -340,3 +345,8 @@ class Scenario(Point):
     def axis(self) -> str | None:
         """Return the name of the setting that the ladder varies, or None without a ladder."""
         return next(iter(self.ladder), None)
+
+    @property
+    def known_bugs(self) -> list[FailurePattern]:
+        """Return a pattern for each bug that `known` names."""
+        return [each for each in as_list(self.look_for if self.known is True else self.known or []) if each]

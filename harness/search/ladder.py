@@ -61,6 +61,13 @@ def climb(evidence: Evidence) -> Trial | None:
     return None
 
 
+def rest_of_rungs(evidence: Evidence) -> Trial | None:
+    """Where every rung is asked for, try those that the boundary did not need. Another bug may show only there."""
+    rungs = reversed(evidence.problem.rungs) if evidence.problem.every_rung else ()
+    met = {failure.value for failure in evidence.all_failures}
+    return next((Trial(rung, Purpose.RUNG) for rung in rungs if evidence.untried(rung) and rung not in met), None)
+
+
 def clear_known_failure(evidence: Evidence) -> Trial | None:
     """Where an earlier run failed and nothing has now, pass there as often and on as many boots as its rate needs."""
     known = evidence.problem.known

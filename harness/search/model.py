@@ -49,6 +49,7 @@ class Problem:
     accumulates: bool = False  # a value is an amount of traffic, so each probe needs a server of its own
     versions: bool = False  # the values are builds, in order. The search starts from the first rung and the last
     first_failure: bool = False  # stop there
+    every_rung: bool = False  # also the rungs that cannot change the boundary, where another failure may be
     last_boundary: Hint | None = None  # what the last run found
     reaches: tuple[int, ...] = ()  # of a length: how far past it a request may read
     can_sweep: bool = False  # generating more tokens reaches the positions that a longer prompt would

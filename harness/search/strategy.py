@@ -34,6 +34,7 @@ def decide(problem: Problem, observations: Sequence[Observation], live: bool) ->
         or ladder.around_blocked_end(evidence)
         or ladder.clear_known_failure(evidence)
         or _pin_down(evidence)
+        or ladder.rest_of_rungs(evidence)
         or verdicts.conclude(evidence)
     )
     if isinstance(step, Trial):
@@ -120,7 +121,7 @@ def _close_edges(evidence: Evidence) -> Trial | None:
         passing = further or (
             Trial(answer.fails_at, Purpose.REPEAT) if evidence.example and evidence.example.fatal else passing
         )
-    return (
+    trial = (
         extent.on_a_boot_that_fails(evidence, runs)
         or passing
         or confirm.repeat_on_live_server(evidence, expected)
@@ -128,6 +129,8 @@ def _close_edges(evidence: Evidence) -> Trial | None:
         or (None if confirm.is_probable(evidence, expected) else noisy.most_telling(evidence, answer))
         or _for_failing_side(evidence, answer)
     )
+    is_leaving = trial is None or trial.fresh
+    return (confirm.whole_edge(evidence, answer) if is_leaving else None) or trial
 
 
 def _weigh_noise(evidence: Evidence) -> Trial | Verdict | None:

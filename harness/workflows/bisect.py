@@ -8,6 +8,7 @@ from harness.models.matches import all_sums, match
 from harness.models.rules import Sum
 from harness.probe.outcome import Status
 from harness.records import events
+from harness.records.deaths import deaths_in
 from harness.records.findings import finding_of, unfinished_finding
 from harness.records.result import Finding, SavedProbe
 from harness.records.state import Attempt, BootRecord
@@ -42,10 +43,15 @@ def bisect(runner: Runner, planned: events.Planned, then: events.Planned | None 
     spare = spare_boots_used(planned.problem, state.observations(variant)) + max(
         planned.problem.spare_boots, runner.job.options.max_boots or 0
     )
+    has_replayed = False
     while True:
         seen = state.observations(variant)
         live = bool(seen) and seen[-1].boot == runner.live_boot
         trial = decide(replace(planned.problem, spare_boots=spare, wait=runner.wait_after_failure()), seen, live)
+        if isinstance(trial, Verdict) and trial.conclusion == Conclusion.NO_FAILURE and not has_replayed:
+            has_replayed = _replay_dead_server(runner, planned)
+            if has_replayed:
+                continue
         if isinstance(trial, Verdict):
             return _with_match(runner, planned, trial, finding_of(state, variant, trial))
         point = point_at(runner.job.scenario, planned, trial.value, trial.span)
@@ -62,6 +68,20 @@ def bisect(runner: Runner, planned: events.Planned, then: events.Planned | None 
             attempt = runner.attempt(point, step, reference, fresh=trial.fresh)
             if planned.problem.scan and not point.checks.control:
                 _scan_on(runner, planned, attempt, scan.following(Evidence(planned.problem, seen, live), trial))
+
+
+def _replay_dead_server(runner: Runner, planned: events.Planned) -> bool:
+    """If one server died and the host was blamed, send all that it got to another. Return True if there was one."""
+    attempts = runner.state.searched(planned.variant)
+    deaths = [death for death in deaths_in(attempts) if not death.cleared]
+    if len(deaths) != 1 or planned.problem.accumulates or runner.job.scenario.checks.control:
+        return False
+    for old in (each.step for each in attempts if each.boot == deaths[0].boot):
+        step = old.model_copy(update={"purpose": Purpose.REPEAT, "idle": 0})
+        attempt = runner.attempt(point_at(runner.job.scenario, planned, step.position), step, None, fresh=False)
+        if not attempt.outcome.server_survives:
+            break
+    return True
 
 
 def _servers_ahead(runner: Runner, planned: events.Planned, trial: Trial, then: events.Planned | None) -> list[Server]:

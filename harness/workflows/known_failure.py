@@ -8,8 +8,8 @@ run because its last build is thought to fail, so that build is held to the same
 from harness.base.terms import Conclusion, Kind, Symptom
 from harness.records.cases import clearance_of
 from harness.records.events import Planned
-from harness.records.expectations import expected_failing_points, expects_failure, relevant_to
 from harness.records.result import Finding
+from harness.rulings.expectations import expected_failing_points, expects_failure, relevant_to
 from harness.runner.options import Job
 from harness.scenario import axes, versions
 from harness.scenario.schema import FailurePattern

@@ -15,8 +15,8 @@ from harness.base.terms import Conclusion
 from harness.models.matches import crossings
 from harness.probe import spec
 from harness.records.events import Planned
-from harness.records.expectations import expected_failing_points, relevant_to
 from harness.records.result import Finding
+from harness.rulings.expectations import expected_failing_points, expects_failure, relevant_to
 from harness.runner.options import Job
 from harness.runtime.builds.catalog import Span
 from harness.scenario import axes, lengths
@@ -53,6 +53,7 @@ def plan(job: Job, variant: int, resolved: Mapping[str, Any] | None = None, buil
         variant=variant,
         problem=_problem(job, base, range(rungs[0], rungs[-1] + 1) if scenario.scan else rungs),
         provisional=(by_length or by_load) and resolved is None,
+        longest=longest,
         counts_requests=axis == "requests" and not (base.workload.steps or base.workload.mix or base.request.turns > 1),
     )
     planned = _with_prompt_reach(planned, base) if axis == "prompt_tokens" else planned
@@ -99,9 +100,15 @@ def _problem(job: Job, base: Point, rungs: Iterable[int]) -> Problem:
         accumulates=axes.accumulates(scenario.axis) and job.runtime.can_restart,
         versions=scenario.axis in axes.VERSION_AXES and not scenario.scan,
         first_failure=options.git_bisect,
+        every_rung=options.nightly and scenario.axis not in axes.VERSION_AXES and _accepts_a_failure(scenario),
         seeded=not (base.request.is_literal or base.workload.replay or base.checks.control),
         linger=scenario.timeouts.linger,
     )
+
+
+def _accepts_a_failure(scenario: Scenario) -> bool:
+    """Return True if a night is green although something fails."""
+    return bool(scenario.known) or any(map(expects_failure, scenario.expect))
 
 
 def _with_prompt_reach(planned: Planned, base: Point) -> Planned:

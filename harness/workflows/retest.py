@@ -40,18 +40,20 @@ class Retester:
         round: int = 0,
         then: Sequence[Server] = (),
         should_fail: bool = False,
+        linger: float = 0,
     ) -> Retest:
         """Send the failing probe until it fails, or has been served so often and on so many boots that it is no luck.
 
         With fewer `boots` than the case calls for, `served` is only a guess. A retest that the journal has is sent
         again only in another `round`. `then` are the servers that may be wanted afterwards.
-        For one that `should_fail`, no second server boots ahead.
+        For one that `should_fail`, no second server boots ahead. Each server must outlive its passes by `linger`.
         """
         case = self.case
         # A pass stands only once the server has outlived it by as long as its error takes to surface.
-        witnesses = (
-            [] if case.accumulates else [case.failing.model_copy(update={"idle": case.lag.seconds})] * case.lag.requests
-        )
+        witnesses = [case.failing.model_copy(update={"idle": case.lag.seconds})] * case.lag.requests
+        witnesses[0] = case.failing.model_copy(update={"idle": max(case.lag.seconds, linger)})
+        if case.accumulates:  # a witness would add to the traffic
+            witnesses = []
         probes, served = [*case.history, *[case.failing] * case.trials, *witnesses], 0
         for number in range(boots := boots or case.boots):
             own = [self.point(case.failing, changes).server] * (0 if should_fail else boots - number - 1)
@@ -103,6 +105,7 @@ class Retester:
             failure=failure,
             likeness=likeness,
             refused_at_boot=last.outcome.refused,
+            refusal=last.outcome.refusal,
             detail=detail,
             boot=last.boot,
             fresh=attempts[0].fresh,

@@ -7,18 +7,18 @@ from itertools import zip_longest
 from harness.base import folders
 from harness.base.errors import UsageError
 from harness.base.files import write_file
-from harness.base.signals import uninterrupted
+from harness.base.signals import TimeIsUp, uninterrupted
 from harness.records import events, journal
 from harness.records.cases import case_of
 from harness.records.exactness import MASKED
-from harness.records.expectations import judged
 from harness.records.followups import Reduction
 from harness.records.result import Finding, Result
-from harness.records.summarize import summarize
 from harness.report.folder import FILES, save
+from harness.rulings.expectations import judged
 from harness.runner.options import Job, Options
 from harness.runner.progress import Show
-from harness.runner.runner import Runner, open_runner
+from harness.runner.runner import LimitReachedError, Runner, open_runner
+from harness.runs.summarize import summarize
 from harness.scenario.load import to_yaml
 from harness.scenario.schema import Scenario
 from harness.workflows.bisect import bisect
@@ -28,9 +28,9 @@ from harness.workflows.diagnose import diagnose
 from harness.workflows.model_baseline import against_model_baseline
 from harness.workflows.plan import plan, point_at
 from harness.workflows.reduce.replay import shrink
-from harness.workflows.reduce.settings import minimize
+from harness.workflows.reduce.settings import Minimizer
 from harness.workflows.retest import Retester
-from harness.workflows.verify.nightly import doubt_about_fix
+from harness.workflows.verify.gone import with_fix_tried
 
 
 def run_with(
@@ -66,9 +66,7 @@ def _run_all(runner: Runner) -> None:
     job, state = runner.job, runner.state
     _record_warnings(runner)
     _bisect_all(runner)
-    for variant in list(state.findings):
-        if job.options.risk_host_reset or not state.has_reset_host(variant):
-            _follow_up(runner, variant)
+    _follow_up_all(runner)
     for finding in state.findings.values():
         if finding.boot and not job.options.git_bisect:
             step = (boot := state.boots[finding.boot]).step
@@ -107,10 +105,38 @@ def _bisect_all(runner: Runner) -> None:
         finding = with_turn(runner, planned, bisect(runner, planned, then))
         if case := case_of(state, planned.variant, finding):
             finding = against_model_baseline(Retester(runner, case), finding)
-        doubt = doubt_about_fix(runner, planned.variant, finding)
-        _record(runner, planned.variant, judged(finding, job.scenario.expect), fix_doubt=doubt)
+        _record(runner, planned.variant, judged(with_fix_tried(runner, planned.variant, finding), job.scenario.expect))
         if finding.failure and job.options.git_bisect:
             break
+
+
+def _follow_up_all(runner: Runner) -> None:
+    """Follow up each variant. If a limit ends the run first, each finding says what was dropped."""
+    state = runner.state
+    left = [each for each in state.findings if runner.job.options.risk_host_reset or not state.has_reset_host(each)]
+    try:
+        while left:
+            _follow_up(runner, left[0])
+            if (finding := state.findings[left[0]]).dropped:
+                _record(runner, left[0], finding, dropped=None)
+            left.pop(0)
+    except (LimitReachedError, TimeIsUp) as error:
+        limit = str(error) or "--max-time was reached"
+        for variant in left:
+            if undone := _follow_ups_left(runner, state.findings[variant]):
+                _record(runner, variant, state.findings[variant], dropped=f"{' and '.join(undone)}, since {limit}")
+        raise
+
+
+def _follow_ups_left(runner: Runner, finding: Finding) -> list[str]:
+    """Name the follow-ups that a finding is to have, and lacks."""
+    options, replays = runner.job.options, runner.job.scenario.workload.replay
+    is_left = {
+        "shrinking the replay": replays and not finding.shrunk,
+        "--diagnose": options.diagnose and not finding.diagnosis,
+        "--minimize": options.minimize and not (finding.minimized and finding.minimized.complete),
+    }
+    return [name for name, left in is_left.items() if left and finding.failure]
 
 
 def _follow_up(runner: Runner, variant: int) -> None:
@@ -126,14 +152,19 @@ def _follow_up(runner: Runner, variant: int) -> None:
     if options.diagnose:
         _add(runner, variant, "diagnosis", lambda: diagnose(retester, failure))
     if options.minimize:
-        _add(runner, variant, "minimized", lambda: minimize(retester, finding))
+        minimizer = Minimizer(retester, finding)
+        try:
+            _add(runner, variant, "minimized", minimizer.run)
+        except (LimitReachedError, TimeIsUp):  # its boots have been paid for
+            _record(runner, variant, runner.state.findings[variant], minimized=minimizer.so_far())
+            raise
 
 
 def _add(runner: Runner, variant: int, field: str, follow_up: Callable[[], object]) -> None:
     """Run a follow-up and journal its answer. An answer that is saved already stands, unless new probes were sent."""
     sent, finding = len(runner.state.attempts), runner.state.findings[variant]
     answer = follow_up()
-    if getattr(finding, field) is None or len(runner.state.attempts) > sent:
+    if getattr(finding, field) is None or finding.dropped or len(runner.state.attempts) > sent:
         _record(runner, variant, finding, **{field: answer})
 
 

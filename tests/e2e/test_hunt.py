@@ -53,7 +53,8 @@ def test_five_planted_bugs_give_five_reduced_and_bisected_runs(rig):
         ("min_tokens", "response_format"): (None, None, None),
         ("bad_words",): ("prompt_tokens", 16, 17),
     }
-    assert (found.exit_status, len(found.finds), found.boots) == (1, 5, len(rig.seen("boot")))
+    assert (found.exit_status, len(found.bugs), found.boots) == (1, 5, len(rig.seen("boot")))
+    assert sum(find.failure.fatal for find in found.finds) == 4, "a bug that costs a boot is met once"
     assert (found.coverage[0].not_reached, found.coverage[0].kept_out > 0) == (0, True)
     assert sorted(folder.name for folder in (rig.out / "bugs").iterdir()) == sorted(runs(found))
     assert ElementTree.parse(rig.out / "junit.xml").getroot().get("failures") == "5"

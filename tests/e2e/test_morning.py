@@ -80,15 +80,20 @@ def test_the_pages_command_finishes_what_the_night_had_no_time_for(nightly):
 
 def test_a_known_bug_is_green_until_it_moves(rig):
     faults = [{"when": "env['EDGE'] == '1'", "log": "memory"}, "prompt >= int(env['EDGE'])"]
-    rig.add("open", *faults, known=True, ladder={"prompt_tokens": [118, 120]}, look_for={"exception": "IndexError"})
-    nights = [night(n, settings={"env.EDGE": edge})[0] for n, edge in enumerate((120, 120, 119, 119, 999, 999, 119, 1))]
+    rig.add("open", *faults, known=True, ladder={"prompt_tokens": [118, 121]}, look_for={"exception": "IndexError"})
+    edges = (120, 120, 119, 119, 121, 121, 999, 9999, 9999, 121, 121, 1)
+    nights = [night(f"{n:02}", settings={"env.EDGE": edge})[0] for n, edge in enumerate(edges)]
     assert [(suite.entries[0].outcomes[0], suite.exit_status) for suite in nights] == [
         ("known", 0),
         ("known", 0),
+        ("boundary-moved", 1),  # it has spread
         ("boundary-moved", 1),
+        ("boundary-moved", 1),  # it has drawn back, which is news for one night
         ("known", 0),
+        ("boundary-moved", 1),  # it has only moved past the rungs
         ("fixed", 1),
         ("as-expected", 0),
+        ("regressed", 1),
         ("regressed", 1),
         ("different-failure", 1),
     ]
@@ -126,7 +131,10 @@ def test_a_new_dependency_is_not_blamed_on_a_commit(rig, tmp_path, monkeypatch, 
 
 def test_each_collapse_is_news_once_and_stays_on_the_page(rig):
     rig.add("drafts", server=DRAFT, ladder=None)
-    pages = [night(n, settings={"env.STANDIN_ACCEPTED": accepted})[1] for n, accepted in enumerate((6, 0, 6, 0, 0))]
+    suites, pages = zip(
+        *(night(n, settings={"env.STANDIN_ACCEPTED": each}) for n, each in enumerate((6, 0, 6, 0, 0))), strict=True
+    )
+    assert [suite.exit_status for suite in suites] == [0, 1, 0, 1, 1]
     fell, low = "acceptance of `drafts` fell from 40% to 0%", "nothing new; `drafts` is still below its usual figures"
     assert list(map(headline, pages[1:])) == [fell, "nothing new", fell, low]
 

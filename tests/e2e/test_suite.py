@@ -46,7 +46,7 @@ def test_three_nights_healthy_regressed_fixed(rig):
     assert "## Regressed" in (regressed.folder / "summary.md").read_text()
 
     assert healthy.entries[0].result.boots == 1
-    assert healthy.entries[1].result.boots > regressed.entries[1].result.boots == 2, "last night is the hint"
+    assert healthy.entries[1].result.boots > regressed.entries[1].result.boots == 4, "the hint, and two rungs above"
     assert [entry.result.boots for entry in fixed.entries] == [1, 1]
     assert 117 in [row.value for row in fixed.entries[0].result.findings[0].tested if row.passes]
 
@@ -193,7 +193,7 @@ def test_a_night_that_refuses_the_crashing_request_is_neither_green_nor_a_baseli
     _, refusing, again = (night(n, settings={"env.MODE": mode}) for n, mode in enumerate(("crash", "refuse", "crash")))
     assert (refusing.exit_status, junit(refusing)["guard"]) == (125, ("error", "not-tested"))
     page = (refusing.folder / "summary.md").read_text()
-    assert ("Could not be tested: `120`" in page, "could not be read" in page) == (True, False)
+    assert ("`120` could not be tested" in page, "could not be read" in page) == (True, False)
     assert (again.entries[0].changes, again.entries[0].result.boots) == (["unchanged"], 2)
     assert list(harness.compare("results")["change"]) == ["unchanged"]
     assert command("run", "suite/guard.yaml", "--set", "env.MODE=refuse", "--git-bisect").returncode == 125

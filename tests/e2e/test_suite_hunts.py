@@ -39,28 +39,42 @@ def totals(suite):
     return suite.exit_status, *(int(root.get(name)) for name in ("failures", "errors", "skipped"))
 
 
-def test_a_bug_turns_the_first_night_red_and_is_known_on_the_second(rig):
+def test_a_bug_is_red_every_night_until_it_is_named_as_known(rig):
     rig.add("hunted", BUG, hunt=True, **SHORT)
     rig.add("plain")
-    first, second = night(1), night(2)
-    assert (totals(first), totals(second)) == ((1, 1, 0, 0), (0, 0, 0, 0))
+    first, again = night(0), night(1)
+    rig.add("hunted", BUG, hunt=True, known={"exception": "IndexError"}, **SHORT)
+    second = night(2)
+    assert (totals(first), totals(again), totals(second)) == ((1, 1, 0, 0), (1, 1, 0, 0), (0, 0, 0, 0))
     assert [suite.entries[0].outcomes for suite in (first, second)] == [["regressed"], ["as-expected"]]
     assert first.entries[0].hunt.seed != second.entries[0].hunt.seed
     assert ("**New.**" in text(first, "summary.md"), "Known." in text(second, "junit.xml")) == (True, True)
+    assert "**Not dealt with.**" in text(again, "summary.md")
     summary = text(second, "summary.md")
     assert ("Known." in summary, "New." in summary, "Covered " in summary) == (True, False, True)
     links = re.findall(r"\]\((.*?)\)", summary)
     assert [(second.folder / link).is_file() for link in links] == [True] * 3
 
     (second.folder / "hunted/hunt.json").unlink()  # as if it had been killed
-    assert list(harness.history("results")["scenario"]) == ["plain", "plain"]
+    assert list(harness.history("results")["scenario"]) == ["plain"] * 3
     alone = command("run", "suite/hunted.yaml", "--history", "results", "--out", "alone")
     assert (alone.returncode, "1 bug, 1 known" in alone.stdout) == (0, True), alone.stderr
 
 
+def test_a_known_bug_that_a_whole_hunt_did_not_meet_is_red_once_it_is_back(rig):
+    rig.add("hunted", f"{BUG} and env['OPEN'] == '1'", hunt=True, known={"exception": "IndexError"}, **SHORT)
+    assert [night(n, settings={"env.OPEN": each}).exit_status for n, each in enumerate("1011")] == [0, 0, 1, 1]
+
+
+def test_a_hunt_that_ran_before_and_is_skipped_is_not_tested(rig):
+    rig.add("hunted", hunt=True, **SHORT)
+    rig.add("plain")
+    assert [night(n, settings=each).exit_status for n, each in enumerate([{}, {"needs.gpus": 64}])] == [0, 125]
+
+
 def test_workers_hunt_within_the_suites_limits_and_know_the_history(rig):
     rig.add("a", "True", hunt={"max_boots": 9, "seed": 0}, **SHORT)
-    rig.add("b", "True", hunt={"max_boots": 1}, **SHORT)
+    rig.add("b", "True", hunt={"max_boots": 1}, known={"exception": "IndexError"}, **SHORT)
     harness.run_suite(["suite/b.yaml"], out="elsewhere")
     suite = night(1, jobs=2, max_boots=1, history="elsewhere")
     assert [(entry.hunt.boots, entry.hunt.finds[0].known) for entry in suite.entries] == [(1, False), (1, True)]

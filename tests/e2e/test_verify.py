@@ -57,7 +57,7 @@ def test_nothing_is_fixed_that_did_not_fail_before(rig, monkeypatch):
     rig.run(BUG, ladder=LADDER)
     monkeypatch.setenv("EDGE", "9000")
     assert verify(rig, {"env.OTHER": 1})[1:] == ("not-reproduced", 125)
-    assert verify(rig, {})[1:] == ("fixed", 0), "changed in place, the run itself is the before"
+    assert verify(rig, {})[1:] == ("nothing-changed", 125), "the shell is no part of the launch"
 
 
 def test_a_failure_that_comes_by_chance_gets_more_trials(rig):
@@ -144,7 +144,8 @@ def test_a_config_is_overridden_in_a_copy_that_shares_the_weights(rig, tmp_path)
     (draft / "weights").write_text("heavy")
     server = {"speculative": DRAFT["speculative"] | {"model": str(draft)}}
     rig.run(
-        "prompt + max_tokens + k > config(draft['model'])['max_position_embeddings']",
+        # As in vLLM, a draft's positions stop at max_model_len.
+        "min(prompt + max_tokens + k, 8192) > config(draft['model'])['max_position_embeddings']",
         server=server,
         ladder={"prompt_tokens": [120, 121]},
     )
@@ -177,7 +178,7 @@ def test_a_patch_goes_on_top_of_the_one_that_the_run_had(rig, package):
     harness.run(harness.load_scenario(rig.file, {"patch": "pr.diff", "prompt_tokens": [118, 119]}), out="pr")
     assert [harness.verify("pr", {"patch": patch}).proofs[0].ruling for patch in ("idle.diff", None)] == [
         "still-fails",
-        "fixed",
+        "boundary-moved",  # back to 120, which is past this run's rungs
     ]
 
 

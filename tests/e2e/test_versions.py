@@ -23,7 +23,7 @@ def test_a_list_of_versions_is_bisected_for_a_regression_or_a_fix(rig, fault, pa
     (finding,) = result.findings
     assert (finding.conclusion, finding.passes_at[-2], finding.fails_at[-2]) == ("boundary", str(passes), str(fails))
     assert (finding.confirmed, finding.failure.symptom) == (True, "crash")
-    assert result.boots <= 10
+    assert result.boots <= 10 + finding.small_values_fail, "a fix is tried around the edge, on a boot of its own"
     assert said in harness.render(result)
 
 

@@ -129,5 +129,5 @@ def test_the_follow_ups_of_a_saved_run_are_not_sent_again(rig, copied, name, opt
 def test_a_saved_run_can_be_verified_and_a_saved_verification_resumed(rig, copied):
     run, saved = copied("resumed"), copied("verify")
     assert harness.verify(run, {"env.CURED": 1}, out=saved, resume=True).proofs[0].ruling == "fixed"
-    assert rig.seen("boot") == []
+    assert ["CURED" in boot["env"] for boot in rig.seen("boot")] == [True], "only what is new is sent, after the change"
     assert harness.verify(run, {"env.IDLE": 1}).proofs[0].ruling == "still-fails"

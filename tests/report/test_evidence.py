@@ -4,13 +4,13 @@ import pytest
 
 import harness
 from harness.base.terms import Conclusion, Likeness, Variation
-from harness.records.comparisons import since
-from harness.records.expectations import expected_failing_points, judged
 from harness.records.followups import Effect, Retest
 from harness.records.result import Finding, Rate, ValueRow
 from harness.report import chart, tables, wording
 from harness.report.remarks import closing, remarks
 from harness.report.verification import render_verification
+from harness.rulings.comparisons import since
+from harness.rulings.expectations import expected_failing_points, judged
 from harness.scenario.schema import Expectation
 from tests.support import ROOT
 

@@ -19,9 +19,10 @@ class TroubleError(Exception):
     `ending` is one of the constants above. For wrong output, `kind` names the check and `excerpt` shows the output.
     """
 
-    def __init__(self, ending: str, detail: str, kind: str = "", excerpt: str = "") -> None:
+    def __init__(self, ending: str, detail: str, kind: str = "", excerpt: str = "", status: Any = None) -> None:
         super().__init__(detail)
         self.ending, self.detail, self.kind, self.excerpt = ending, detail, kind, excerpt
+        self.status = status if type(status) is int else None  # of the HTTP error, if it was one
 
 
 def refusal(status: Any, body: Any, label: str) -> TroubleError:
@@ -30,4 +31,4 @@ def refusal(status: Any, body: Any, label: str) -> TroubleError:
     text = " ".join(str(message or "").split())[:300]
     is_full = status == 503 and any(words in text for words in _QUEUE_IS_FULL)
     ending = REJECTED if is_full or (isinstance(status, int) and status < 500) else ERROR
-    return TroubleError(ending, f"{label}: {text}" if text else label)
+    return TroubleError(ending, f"{label}: {text}" if text else label, status=status)

@@ -21,6 +21,7 @@ class Build(BaseModel, frozen=True):
     image: str | None = None
     digest: str | None = None  # the registry's, or else the image's id
     program: str | None = None  # its path, where that is all that is known before it boots
+    patches: tuple[str, ...] = ()  # each by its name, and the start of its SHA-256
 
     @classmethod
     def named(cls, name: str) -> "Build":
@@ -29,7 +30,11 @@ class Build(BaseModel, frozen=True):
 
     @property
     def name(self) -> str:
-        """The most exact name for a reader: its image, its commit or its version."""
+        """The most exact name for a reader: its image, its commit or its version, and then its patches."""
+        return " + ".join(filter(None, [self._stock_name, *self.patches]))
+
+    @property
+    def _stock_name(self) -> str:
         if self.image:
             digest = (self.digest or "").rpartition("sha256:")[2][:_SHORT]
             return f"{self.image}@{digest}" if digest and "@" not in self.image else self.image

@@ -7,7 +7,7 @@ from harness.base.terms import Say
 from harness.models import hub
 from harness.models.overlay import changed_copy
 from harness.models.sources import sources
-from harness.runtime.builds import patches
+from harness.runtime.builds import installed, patches
 from harness.runtime.builds.catalog import Catalog
 from harness.runtime.protocol import Runtime
 from harness.scenario import gpu_count
@@ -21,6 +21,7 @@ class Preparer:
         self._obstacles: dict[str, str | None] = {}
         self._absent: set[str | None] = set()
         self._fetched: set[str] = set()
+        self._installed: dict[str, str] = {}
         self._patched: dict[str, tuple[Path, str]] = {}
 
     def obstacle(self, server: Server) -> str | None:
@@ -52,6 +53,13 @@ class Preparer:
     def is_ready(self, server: Server) -> bool:
         """Return True if a server can boot. An image or a model that was not needed so far is not fetched."""
         return _build(server) in self._fetched and self.obstacle(server) is None
+
+    def installed(self, server: Server) -> str:
+        """Return the digest of the files that a server runs from, as they were before its build's first boot."""
+        key = repr((server.vllm, server.venv, server.command, server.env.get("PYTHONPATH"), server.container.volumes))
+        if key not in self._installed:
+            self._installed[key] = installed.digest(self._catalog.located(server), self._runtime)
+        return self._installed[key]
 
     def prepared(self, server: Server) -> Server:
         """Return the server pointed at its build, its patched vLLM and its changed models. Call `obstacle` first."""

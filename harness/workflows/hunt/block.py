@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from harness.base.errors import UsageError
-from harness.records.hunt import Find, Hunt
-from harness.records.past_runs import load_hunt
+from harness.records.hunt import Hunt
 from harness.runner.options import Options
 from harness.runner.progress import Show
+from harness.runs.past_runs import load_hunt
 from harness.scenario.schema import Hunting, Scenario
 from harness.workflows.hunt.run import hunt_with
 
@@ -23,9 +23,9 @@ def hunt_as_written(
     *,
     resume: bool,
     on_progress: Show | None,
-    known: Sequence[Find] = (),
+    earlier: Sequence[Hunt] | None = None,
 ) -> Hunt:
-    """Hunt as a scenario's block says. `known` is what its earlier hunts found.
+    """Hunt as a scenario's block says. `earlier` is as for `hunt_with`.
 
     The block's limits are for the whole hunt in `out`. So a suite that is resumed does not repeat a finished hunt.
     """
@@ -35,7 +35,7 @@ def hunt_as_written(
         max_time=_limit(options.max_time, block.max_time, seconds),
         max_boots=_limit(options.max_boots, block.max_boots, boots),
     )
-    return hunt_with(scenario, limited, out, seed=block.seed, resume=resume, on_progress=on_progress, earlier=known)
+    return hunt_with(scenario, limited, out, seed=block.seed, resume=resume, on_progress=on_progress, earlier=earlier)
 
 
 def _spent(folder: Path | None) -> tuple[float, int]:

@@ -37,19 +37,35 @@ class Known:
     doubted: set[Goal] = field(default_factory=set)  # they were in a rejected probe, so each is tried alone
     rejected: dict[Goal, str] = field(default_factory=dict)  # when tried alone, with the server's reason
     lost: set[Goal] = field(default_factory=set)  # their probe failed, and no trigger explains that
-    triggers: list[Trigger] = field(default_factory=list)
+    cut_short: set[Goal] = field(default_factory=set)  # of the rejected: those that got no refusal, and too little
+    triggers: list[Trigger] = field(default_factory=list)  # of failures that cost a boot, which are kept out
+    # A failure that the server survives is not kept out, since the same option may kill it at another length.
+    harmless: list[Trigger] = field(default_factory=list)
 
     def note_served(self, features: Features) -> None:
         self.covered |= goals_of(features) if features else set()
 
-    def note_rejected(self, features: Features, reason: str) -> None:
-        goals = goals_of(features) if features else set()
-        if alone := next((goal for goal in goals if sorted(map(sorted, features)) == Space.alone(goal)), None):
+    def note_rejected(self, features: Features, reason: str, *, is_refusal: bool = True) -> None:
+        if (alone := self._sole_goal(features)) is not None:
             self.rejected[alone] = reason
-        elif goals == {()}:
-            self.rejected[()] = reason
-        else:
+            self.cut_short |= set() if is_refusal else {alone}
+
+    def note_survived(self, features: Features) -> None:
+        """Note a probe that got a known error, which the server survived."""
+        if (alone := self._sole_goal(features)) is not None:
+            self.lost.add(alone)
+
+    def _sole_goal(self, features: Features) -> Goal | None:
+        """Return the goal that a probe which was not served tried alone. If there is none, doubt all of its goals."""
+        goals = goals_of(features) if features else set()
+        alone = next((goal for goal in goals if sorted(map(sorted, features)) == Space.alone(goal)), None)
+        if alone is None:
             self.doubted |= goals - self.covered
+        return alone
+
+    def gets_an_error(self, parts: Sequence[Settings]) -> bool:
+        """Return True if a probe is expected to get an error that the server survives."""
+        return any(triggers.matches(each, parts) for each in self.harmless)
 
     def keeps_out(self, parts: Sequence[Settings]) -> bool:
         return any(triggers.matches(each, parts) for each in self.triggers)
@@ -75,7 +91,9 @@ def covering(space: Space, seed: int, known: Known) -> Iterator[Probe]:
     """Yield probes until no goal is open. The caller notes what became of each before it asks for the next."""
     for goal in space.goals:
         while known.is_open(goal) and sendable(space, known, features := space.alone(goal)):
-            if goal and goal not in known.doubted and not (len(goal) == 1 and goal[0] in space.edges):
+            # Nothing else is covered by a probe that is not served.
+            goes_alone = goal in known.doubted or known.gets_an_error(space.smallest(goal))
+            if goal and not goes_alone and not (len(goal) == 1 and goal[0] in space.edges):
                 _fill(space, known, features, random.Random(f"{seed}/{goal}"), pairs=len(goal) > 1)
             yield Probe(features, space.parts(features) or [])
 
@@ -103,7 +121,7 @@ def _fill(space: Space, known: Known, features: list[list[str]], rng: random.Ran
             )
             larger = [*features[:index], [*own, name], *features[index + 1 :]]
             fits = all(map(known.is_safe, together + beside)) and any(map(known.is_open, wanted))
-            if fits and sendable(space, known, larger):
+            if fits and (parts := sendable(space, known, larger)) and not known.gets_an_error(parts):
                 features[:] = larger
         if len(features) <= index:
             return

@@ -9,7 +9,9 @@ from harness.base.terms import Symptom
 from harness.base.text import count_of
 from harness.probe.outcome import Status
 from harness.records import events, journal
+from harness.records.followups import Reason, Why
 from harness.records.hunt import Coverage, Fate, Find
+from harness.report.reasons import worded
 from harness.runner.runner import Runner
 from harness.scenario import axes
 from harness.search.model import MOST_WASTED, Purpose
@@ -17,7 +19,7 @@ from harness.workflows.hunt import generator
 from harness.workflows.hunt.edges import Limits
 from harness.workflows.hunt.generator import Probe
 from harness.workflows.hunt.log import Log
-from harness.workflows.hunt.space import PLAIN, Space, names_in, traffic_of
+from harness.workflows.hunt.space import PLAIN, Goal, Space, names_in, traffic_of
 from harness.workflows.hunt.triage import Triage, as_repeat
 
 # The most boots that each part of a triage gets, and the most of the boots and the time that are left.
@@ -94,7 +96,7 @@ class Hunter:
             and space
             and (parts := generator.sendable(space, self._known(variant), [[]]))
         ):
-            self._send(variant, Probe([], parts))
+            self._send(variant, Probe([], parts), idle=self._runner.job.scenario.timeouts.linger)
         return self._triage()
 
     def _probes(self, variant: int, *, at_random: bool) -> Iterator[Probe]:
@@ -153,9 +155,9 @@ class Hunter:
         sent = {"traffic": traffic_of(probe.parts), "features": probe.features}
         return events.Step(**where, **sent, purpose=Purpose.REPEAT, followup="hunting", sequence="hunt")
 
-    def _send(self, variant: int, probe: Probe) -> tuple[Status, str, bool]:
+    def _send(self, variant: int, probe: Probe, idle: float = 0) -> tuple[Status, str, bool]:
         """Send one probe. Return how it ended, why, and whether its server cannot be had at all."""
-        space, step = self._space(variant), self._step(variant, probe)
+        space, step = self._space(variant), self._step(variant, probe).model_copy(update={"idle": idle})
         assert space is not None
         attempt = self._runner.attempt(space.point(probe.parts), step, None, fresh=False)
         outcome, sent = attempt.outcome, attempt.probe is not None
@@ -198,6 +200,7 @@ class Hunter:
         if PLAIN in known.rejected:
             why = self.log.known[variant, True].rejected.get(PLAIN) or known.rejected[PLAIN]
             trouble = f"the server rejects even a short request: {why}"
+        trouble = trouble or self._doubt_about_deaths(variant)
         rest = [goal for goal in space.goals if goal not in known.covered]
         tried = [goal for goal in rest if not known.is_rejected(goal)]
         left = [goal for goal in tried if known.is_open(goal) and not known.keeps_out(space.smallest(goal))]
@@ -213,5 +216,26 @@ class Hunter:
             unreached_features=list(
                 dict.fromkeys(name for goal in left for name in names_in(goal) if name in space.edges or len(goal) == 1)
             ),
+            unserved={goal[0]: why for goal, why in known.rejected.items() if _should_be_served(goal, space, known)},
             trouble=trouble,
         )
+
+    def _doubt_about_deaths(self, variant: int) -> str | None:
+        """Say so if a variant's server died and the host was blamed, or if a death could have gone unseen."""
+        state = self._runner.state
+        own = (each.outcome for each in state.attempts if each.step.variant == variant)
+        if deaths := [outcome for outcome in own if outcome.died and not outcome.stopped]:
+            return worded(Reason(why=Why.DEATH, numbers={"deaths": len(deaths)}, detail=deaths[0].detail))
+        is_blind = not all(boot.shows_restarts for boot in state.boots.values())
+        return worded(Reason(why=Why.UNSEEN_RESTARTS)) if is_blind else None
+
+
+def _should_be_served(goal: Goal, space: Space, known: generator.Known) -> bool:
+    """Return True if a rejected goal is a plain length that fits, or an option whose reply was cut short.
+
+    A server may refuse an option that it does not support, and a cache hit or a hang-up may not come about.
+    """
+    if len(goal) != 1:
+        return False
+    edge = space.edges.get(goal[0])
+    return not edge.more if edge else goal in known.cut_short

@@ -62,7 +62,7 @@ class Log:
         elif outcome.status == Status.PASS:
             known.note_served(step.features)
         elif sent and (outcome.status == Status.REJECTED or outcome.lasting):
-            known.note_rejected(step.features, outcome.detail)
+            known.note_rejected(step.features, outcome.detail, is_refusal=outcome.refusal is not None)
             self._recent.pop()
 
     def update(self, find: Find) -> None:
@@ -73,8 +73,15 @@ class Log:
         self.triaged.add(find.number)
         step = self.steps.pop(find.number)[-1]
         known = self._known_at(step)
-        known.triggers += [find.trigger] if find.trigger else []
-        if step.features and not (find.trigger and triggers.matches(find.trigger, parts_in(find.traffic))):
+        is_explained = find.trigger and triggers.matches(find.trigger, parts_in(find.traffic))
+        # An error that every request gets leaves nothing to hunt for.
+        is_harmless = find.trigger and not find.failure.fatal and (any(find.trigger.options) or find.trigger.sizes)
+        kept = known.harmless if is_harmless else known.triggers
+        if find.trigger and find.trigger not in kept:
+            kept.append(find.trigger)
+        if is_explained and is_harmless:
+            known.note_survived(step.features)
+        elif step.features and not is_explained:
             goals = goals_of(step.features) - known.covered
             # A failure that did not come again gets one more chance to show which goal it needs.
             known.lost |= goals & known.doubted

@@ -9,7 +9,9 @@ import shutil
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 from harness.base import folders
 from harness.base.errors import ExitStatus, UsageError
@@ -19,14 +21,17 @@ from harness.records import events, journal
 from harness.records.hunt import BUGS, HUNT_FILE, UNCONFIRMED, Fate, Find, Hunt
 from harness.records.result import Finding
 from harness.report import hunt as report
+from harness.rulings import known
+from harness.rulings.status import exit_status, of_hunt
 from harness.runner.options import Job, Options
 from harness.runner.progress import Show
 from harness.runner.runner import SHARE_USED, Runner, open_runner
+from harness.runs.past_runs import scenario_in
 from harness.scenario import axes, versions
-from harness.scenario.schema import Scenario
+from harness.scenario.schema import FailurePattern, Scenario
 from harness.scenario.workload import Workload
 from harness.workflows.hunt.hunter import TO_BISECT, Budget, Hunter
-from harness.workflows.hunt.triage import is_known, with_boundary
+from harness.workflows.hunt.triage import with_boundary
 from harness.workflows.run import run_with
 
 _FILES = (HUNT_FILE, "summary.md", "junit.xml", BUGS, "logs")
@@ -40,9 +45,12 @@ def hunt_with(
     seed: int | None,
     resume: bool,
     on_progress: Show | None,
-    earlier: Sequence[Find] = (),
+    earlier: Sequence[Hunt] | None = None,
 ) -> Hunt:
-    """Hunt in the folder `out`, or in a new one. A failure that is among the `earlier` finds is marked as known."""
+    """Hunt in the folder `out`, or in a new one.
+
+    `earlier` are the hunts of the nights before, oldest first. Without a history, no bug counts as known.
+    """
     hunted, notes = _launch_alone(scenario)
     options = replace(options, servers=1)  # a spare would idle for most of a hunt
     Job(hunted, options)  # a mistake is reported before a folder is made
@@ -64,7 +72,7 @@ def hunt_with(
             finally:
                 with uninterrupted():
                     hunter.read_journal()  # an interrupt may have come before it heard how the last probe ended
-                    found = report.save(_result(runner, hunter, seed, earlier))
+                    found = report.save(_result(runner, hunter, seed, scenario.known_bugs, earlier))
         budget.boots = None if budget.boots is None else budget.boots - (len(runner.state.boots) - boots)
         waiting = hunter.log.waiting
         if not waiting or waiting.fate != Fate.REDUCED or found.stopped_because:
@@ -96,6 +104,7 @@ def _launch_alone(scenario: Scenario) -> tuple[Scenario, list[str]]:
     if given := sorted(scenario.request.model_fields_set):
         notes.append(f"the scenario's request sets {', '.join(given)}, so the hunt varies only the rest")
     left_out = {"ladder": {}, "scan": False, "workload": Workload(), "expect": (), "look_for": None, "hunt": None}
+    left_out |= {"known": scenario.known_bugs} if scenario.known is True else {}  # it stood for look_for
     return scenario.model_copy(update={"server": point["server"], **left_out}), notes
 
 
@@ -121,7 +130,7 @@ def _run_bug(
     boots, seconds = budget.share(*TO_BISECT)
     own, hint = folder / BUGS / str(find.bug), _edge_hint(scenario)
     before = len(list(own.glob("logs/boot-*")))
-    limited = replace(options, max_boots=boots, max_time=seconds, earlier=hint, shares=True)
+    limited = replace(options, max_boots=boots, max_time=seconds, earlier=hint, shares=True, nightly=False)
     result = run_with(scenario, limited, own, resume=True, on_progress=show, reduction=find.reduction)
     budget.boots = None if budget.boots is None else budget.boots - (result.boots - before)
     if result.exit_status == ExitStatus.INTERRUPTED:
@@ -150,15 +159,32 @@ def _edge_hint(scenario: Scenario) -> tuple[Finding, ...]:
     return (Finding.model_validate({"variant": {}, "axis": scenario.axis} | edge),)
 
 
-def _result(runner: Runner, hunter: Hunter, seed: int, earlier: Sequence[Find]) -> Hunt:
+def _marked(
+    finds: Sequence[Find], scenario: dict[str, Any], patterns: Sequence[FailurePattern], earlier: Sequence[Hunt]
+) -> list[Find]:
+    """Return the finds, each with whether it is known and whether an earlier night met it."""
+
+    def says_the_same(hunt: Hunt) -> bool:
+        return (scenario_in(hunt.folder) or scenario).get("known") == scenario.get("known")
+
+    since_written = list(takewhile(says_the_same, reversed(earlier)))[::-1]
+    numbers, old = known.known_finds(finds, patterns, since_written), [find for hunt in earlier for find in hunt.finds]
+    old = [find for find in old if find.fate != Fate.REPEAT]
+    met = {find.number for find in finds if any(known.is_one_bug(each, find) for each in old)}
+    return [
+        each.model_copy(update={"known": each.number in numbers, "met_before": each.number in met}) for each in finds
+    ]
+
+
+def _result(
+    runner: Runner, hunter: Hunter, seed: int, patterns: Sequence[FailurePattern], earlier: Sequence[Hunt] | None
+) -> Hunt:
     state, ended = runner.state, runner.state.ended or events.Ended()
-    finds = [find.model_copy(update={"known": is_known(find, earlier)}) for find in hunter.log.finds.values()]
+    finds = list(hunter.log.finds.values())
+    if earlier is not None:
+        finds = _marked(finds, state.started.scenario, patterns, earlier)
     coverage = [hunter.coverage(variant) for variant in range(len(hunter.log.variants))]
-    status = ExitStatus.OK
-    if any(each.trouble or not each.covered for each in coverage) or (ended.reason and not ended.at_limit):
-        status = ExitStatus.UNTESTABLE
-    if any(not find.known for find in finds if find.fate != Fate.REPEAT):
-        status = ExitStatus.FAILED
+    verdicts = of_hunt(finds, coverage, gave_up=bool(ended.reason and not ended.at_limit))
     found = Hunt(
         scenario=state.started.scenario["name"],
         seed=seed,
@@ -172,7 +198,7 @@ def _result(runner: Runner, hunter: Hunter, seed: int, earlier: Sequence[Find]) 
         notes=state.notes,
         stopped_because=ended.reason,
         skipped=ended.skipped,
-        exit_status=ExitStatus.INTERRUPTED if ended.interrupted else status,
+        exit_status=exit_status(verdicts, interrupted=ended.interrupted),
         folder=runner.folder,
     )
     return Hunt.model_validate(runner.redactor.data(found.model_dump(mode="json")) | {"folder": runner.folder})

@@ -9,9 +9,10 @@ from harness.base.terms import Conclusion, Likeness, Symptom
 from harness.probe.bug import Bug
 from harness.probe.failure import Failure
 from harness.records import events
+from harness.records.cases import single_case
 from harness.records.followups import Effect, Reduction
 from harness.records.hunt import Fate, Find, Span, Trigger
-from harness.records.result import Case, Finding, Lag, SavedProbe
+from harness.records.result import Case, Finding, SavedProbe
 from harness.runner.runner import Runner
 from harness.scenario import axes
 from harness.scenario.load import as_data
@@ -80,7 +81,9 @@ class Triage:
             else 0
         )
         tries = free_tries(seconds_each * (_TRIALS + 1), self.runner.state.boot_seconds)
-        self._reducer = reducer = Reducer(Retester(self.runner, self._case()), self._first, free_tries=tries)
+        self._reducer = reducer = Reducer(
+            Retester(self.runner, self._case()), self._first, free_tries=tries, checks_between=1
+        )
         self._reproduced = self.find.failure.symptom == Symptom.BOOT
         passes = [] if self._reproduced else [self._reproduce, self._look_around]
         complete = reducer.run(passes, boots, seconds)
@@ -99,11 +102,10 @@ class Triage:
 
     def _case(self) -> Case:
         failure, step = self.find.failure, self.steps[-1]
-        once = dict.fromkeys(("by_chance", "at_boot", "needs_fresh", "accumulates"), False)
         probe = SavedProbe(position=0, value=None, seed=step.seed)
-        sent = {"failing": probe, "passing": None, "history": (), "tolerated": (), "tokens": (), "lag": Lag()}
-        times = {"trials": _TRIALS, "boots": 1 if failure.steady else _BOOTS_IF_UNSTEADY, "conclusive": True}
-        return Case.model_validate({"variant": step.variant, "failure": failure} | sent | times | once)
+        return single_case(
+            step.variant, failure, probe, trials=_TRIALS, boots=1 if failure.steady else _BOOTS_IF_UNSTEADY
+        )
 
     def _reproduce(self, reducer: Reducer) -> None:
         """Send the probe to a new server or, if it passes there, the last probes of its boot. Then reduce it."""
@@ -216,23 +218,6 @@ def _of_batch(parts: Sequence[Settings]) -> Trigger:
     lengths = {name: Span(low=ranked[0][name]) for name in ("prompt_tokens", "max_tokens") if ranked[0][name] > 1}
     options = [sorted(triggers.options_in(part)) for part in ranked[:_MOST_PARTS_NAMED]]
     return Trigger(options=options, sizes={"concurrency": Span(low=len(parts)), **lengths})
-
-
-def is_known(find: Find, earlier: Sequence[Find]) -> bool:
-    """Return True if the logs show an earlier find to be this one or, where they cannot tell, the same traffic does."""
-    return any(
-        Bug(old.failure).likeness(find.failure) == Likeness.SAME or _overlap(old.trigger, find.trigger)
-        for old in earlier
-        if Bug(old.failure).may_be(find.failure)
-    )
-
-
-def _overlap(one: Trigger | None, other: Trigger | None) -> bool:
-    """Return True if two triggers have the same options and numbers, and some request has both."""
-    if not (one and other and one.options == other.options and one.sizes.keys() == other.sizes.keys()):
-        return False
-    pairs = ((span, other.sizes[name]) for name, span in one.sizes.items())
-    return all(ours.holds(theirs.low) or theirs.holds(ours.low) for ours, theirs in pairs)
 
 
 def _looks_alike(one: Trigger | None, other: Trigger | None) -> bool:

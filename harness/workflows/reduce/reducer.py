@@ -1,6 +1,7 @@
 """The reducer: the best case so far, the one test of a step, and the order in which steps are tried.
 
-A step stands if its case fails as the same bug, and its passing side still passes. What a trial costs decides the
+A step stands if its case fails as the same bug, and its passing side still passes. Where neither the log nor a passing
+side shows that it is the same bug, `sameness.py` has the cases that must. What a trial costs decides the
 order. A change to the server costs a boot whether it stands or not, so `together` takes many at once, and halves them
 only if the failure goes. A change to the traffic costs a boot only if it kills the server, so `smallest` and `fewest`
 start from the smallest case and work upward, and the first failure is the answer.
@@ -9,18 +10,22 @@ start from the smallest case and work upward, and the first failure is the answe
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import combinations
 from math import comb
 from typing import Any, TypeVar
 
 from harness.base.errors import UntestableError
+from harness.base.terms import Likeness
 from harness.base.text import show_value
+from harness.probe.bug import Bug
 from harness.probe.failure import Failure, one_line
 from harness.records.followups import Effect, Retest, Setting
 from harness.runner.runner import OutOfBootsError
 from harness.scenario import axes
 from harness.scenario.schema import Point, Server
 from harness.search.shrink import fewest_that_fail
+from harness.workflows.reduce import sameness
 from harness.workflows.reduce.candidate import Candidate, Step, Try
 from harness.workflows.retest import Retester
 
@@ -44,11 +49,13 @@ class Reducer:
     boots: int = 1  # on how many a change to the server is tried before it is given up
     free_tries: int = 0  # how many passing trials cost less than a boot
     adjust: Callable[[Candidate, Candidate], Candidate] = lambda best, candidate: candidate
+    checks_between: int = 2  # the most sizes in between that are tried, at a boot each
     round: int = 0  # tells apart trials of the traffic that are repeated on another server
     tried: list[tuple[Candidate, Setting]] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
         self._always_fresh, self._next_fresh = self.retester.case.needs_fresh, False
+        self._has_met_a_gap = False  # a smaller case failed, and one between it and the best was served
         self._failing_boots: set[int | None] = set()
         self._next: list[Server] = []  # the servers that may be wanted after the present step, on either outcome
 
@@ -106,11 +113,12 @@ class Reducer:
     def smallest(self, tries: Iterable[Try]) -> None:
         """Keep the first of these cases that stands. They go from the smallest to the largest."""
         valid = [(label, candidate) for label, candidate in tries if candidate and candidate != self.best]
+        self._has_met_a_gap = False
         for number, each in enumerate(valid):
             if self._always_fresh or number >= self.free_tries:
                 bisect_left(valid[number:], True, key=lambda each: self.stands(*each))
                 return
-            if self.stands(*each):
+            if self.stands(*each) or self._has_met_a_gap:  # the next ones may have that other bug too, at a boot each
                 return
 
     def fewest(self, items: Sequence[_Item], keeping: Callable[[Sequence[_Item]], Try]) -> Sequence[_Item]:
@@ -178,13 +186,48 @@ class Reducer:
             if objection := self._objection(label, candidate, passing, fresh=fresh):
                 return objection
             passing, fresh = None, False
-        if new_server:
+        if new_server and not candidate.passing and (milder := self._milder(candidate)):
+            if objection := self._objection(label, candidate, milder, fresh=True):
+                return objection
+            found = self._send(label, candidate.point, fresh=self._always_fresh, boots=boots or self.boots)
+        elif new_server:
             found = self._send(label, candidate.point, fresh=fresh or not candidate.passing, boots=boots or self.boots)
         else:
             found = self._send_traffic(label, candidate, fresh=fresh)
         if passing and found.effect == Effect.SAME_FAILURE:
             return self._objection(label, candidate, passing, fresh=True) or found
-        return found
+        is_in_doubt = found.effect == Effect.SAME_FAILURE and found.likeness != Likeness.SAME and not candidate.passing
+        return (self._doubt(label, candidate, found) if is_in_doubt else None) or found
+
+    def _doubt(self, label: str, candidate: Candidate, found: Retest) -> Retest | None:
+        """Return why a failure that only looks the same cannot stand, or None if the values in between fail too."""
+        other = found.model_copy(update={"effect": Effect.OTHER_FAILURE})
+        if found.failure and Bug(self.retester.case.failure).has_changed_in(found.failure):
+            return other
+        for each in sameness.between(self.best, candidate)[: self.checks_between]:
+            if not self.also_fails(f"{label}, a size in between", each):
+                self._has_met_a_gap = True
+                return other.model_copy(update={"failure": None, "detail": "a size in between does not fail so"})
+        return None
+
+    def _milder(self, candidate: Candidate) -> Point | None:
+        """Return traffic that a changed server must still serve, where the log cannot tell this bug from another."""
+        case = self.retester.case
+        if case.at_boot or Bug(case.failure).is_recognisable or not self._served_at_first:
+            return None
+        return self._served_at_first.model_copy(update={"server": candidate.point.server})
+
+    @cached_property
+    def _served_at_first(self) -> Point | None:
+        """The most of the milder traffic that the best server serves, when a step first changes it. It takes a boot."""
+        served = None
+        for number, point in enumerate(sameness.milder(self.best)):
+            probes, changes = [self.retester.case.failing], self._changes(point)
+            sent = self.retester.send("a milder request", probes, changes, fresh=number == 0)
+            if self.retester.judge(sent, 0).effect != Effect.SERVED:
+                break
+            served = point
+        return served
 
     def _send_traffic(self, label: str, candidate: Candidate, *, fresh: bool) -> Retest:
         """Send other traffic to the same server. If the failure may need many requests, earlier ones must not count."""
@@ -217,7 +260,8 @@ class Reducer:
         )
         found = retester.judge(sent, 0)
         if found.effect == Effect.SAME_FAILURE:
-            detail = f"{candidate.axis} {show_value(candidate.passes_at)}, which passed before, then fails too"
+            what = f"{candidate.axis} {show_value(candidate.passes_at)}" if candidate.axis else "a milder request"
+            detail = f"{what}, which passed before, then fails too"
             return found.model_copy(update={"effect": Effect.OTHER_FAILURE, "failure": None, "detail": detail})
         return None if found.effect == Effect.SERVED else found
 

@@ -15,12 +15,12 @@ from harness.base.errors import UntestableError, UsageError
 from harness.records import journal
 from harness.records.exactness import MASKED, has_masked_request
 from harness.records.result import Case, Finding, Result
-from harness.records.summarize import load_run
 from harness.report.folder import FILES
 from harness.report.wording import main_finding
 from harness.runner.options import Job, Options
 from harness.runner.progress import Progress
 from harness.runner.runner import open_runner, redactor_for
+from harness.runs.summarize import load_run
 from harness.scenario import axes
 from harness.scenario.load import default_variables, load_with, to_yaml
 from harness.scenario.schema import Scenario

@@ -47,28 +47,52 @@ def start_of(retester: Retester) -> Candidate:
     return Candidate(failing, axis, axes.lookup(retester.point(case.passing, {}), axis))
 
 
-def minimize(retester: Retester, finding: Finding) -> Minimized:
-    """Find which of the server's settings the failure needs, and what the usual workarounds do to it."""
-    reducer = Reducer(retester, start := start_of(retester))
-    server, found = start.point.server, dict[Item, Retest]()
-    controls = {name: retester.retest(name, changes) for name, changes in _controls(server, finding)}
-    for item in _items(server):
-        if reason := _why_kept(item, server, retester):
-            found[item] = Retest(effect=Effect.UNTESTED, detail=reason)
-    # Where a control is the same as leaving a setting out, it has answered for that too.
-    for name, item in (("no speculation", ("speculative",)), ("TP 1", ("tensor_parallel_size",))):
-        if name in controls and controls[name].effect != Effect.SAME_FAILURE:
-            found[item] = controls[name]
-    found |= _drop(reducer, [item for item in _items(server) if item not in found], retester.case.boots)
-    # A setting inside another has gone with it.
-    rest = found.get(("speculative",), Retest(effect=Effect.UNTESTED))
-    varied = Retest(effect=Effect.UNTESTED, detail="kept, since the ladder varies it, or another setting needs it")
-    gone = {item: rest for item in _items(server) if item not in _items(reducer.best.point.server)}
-    return Minimized(
-        controls=[Setting(name=name, **dict(each)) for name, each in controls.items()],
-        settings=[Setting(name=_name(it, server), **dict((gone | found).get(it, varied))) for it in _items(server)],
-        scenario=_smallest(retester, reducer.best.point),
-    )
+class Minimizer:
+    """Finds which of the server's settings a failure needs, and what the usual workarounds do to it."""
+
+    def __init__(self, retester: Retester, finding: Finding) -> None:
+        self._retester, self._finding = retester, finding
+        self._reducer = Reducer(retester, start_of(retester))
+        self._server = self._reducer.best.point.server
+        self._controls: dict[str, Retest] = {}
+        self._found: dict[Item, Retest] = {}
+
+    def run(self) -> Minimized:
+        """Try every control and every setting."""
+        retester, server, found = self._retester, self._server, self._found
+        for item in _items(server):
+            if reason := _why_kept(item, server, retester):
+                found[item] = Retest(effect=Effect.UNTESTED, detail=reason)
+        for name, changes in _controls(server, self._finding):
+            self._controls[name] = retester.retest(name, changes)
+        # Where a control is the same as leaving a setting out, it has answered for that too.
+        for name, item in (("no speculation", ("speculative",)), ("TP 1", ("tensor_parallel_size",))):
+            if name in self._controls and self._controls[name].effect != Effect.SAME_FAILURE:
+                found[item] = self._controls[name]
+        found |= _drop(self._reducer, [item for item in _items(server) if item not in found], retester.case.boots)
+        # A setting inside another has gone with it.
+        inside = found.get(("speculative",), Retest(effect=Effect.UNTESTED))
+        return self._result(inside, "kept, since the ladder varies it, or another setting needs it", complete=True)
+
+    def so_far(self) -> Minimized:
+        """Return what is known when a limit has ended the run."""
+        tried = {each.name: each for _, each in self._reducer.tried}
+        for item in _items(self._server):
+            if alone := tried.get(f"without {_name(item, self._server)}"):
+                self._found.setdefault(item, Retest(**{name: it for name, it in alone if name != "name"}))
+        return self._result(Retest(effect=Effect.SAME_FAILURE), "the run reached its limit first", complete=False)
+
+    def _result(self, of_gone: Retest, why_kept: str, *, complete: bool) -> Minimized:
+        """Return the table. A setting that has no trial of its own gets `of_gone` or `why_kept`."""
+        server, smallest = self._server, self._reducer.best.point
+        found = {item: of_gone for item in _items(server) if item not in _items(smallest.server)} | self._found
+        kept = Retest(effect=Effect.UNTESTED, detail=why_kept)
+        return Minimized(
+            controls=[Setting(name=name, **dict(each)) for name, each in self._controls.items()],
+            settings=[Setting(name=_name(item, server), **dict(found.get(item, kept))) for item in _items(server)],
+            scenario=_smallest(self._retester, smallest),
+            complete=complete,
+        )
 
 
 def drop_settings(reducer: Reducer, original: Server, also: Step, needs: list[str]) -> None:
@@ -145,8 +169,6 @@ def _why_kept(item: Item, server: Server, retester: Retester) -> str | None:
         return "kept, since it says where the server listens, or how it gets its models"
     if name in _CHOOSES_DEVICE and job.gpus is not None:
         return "kept, since the server might otherwise take a GPU that it was not given"
-    if name == "VLLM_TARGET_DEVICE":
-        return "kept, since it says which device the server runs on"
     gpus = retester.runner.gpus
     if memory_cap.SETS_A_CAP.search(name) and (not gpus or any(gpu.unified for gpu in gpus)):
         return "kept, since the server would otherwise take nearly all of the host's memory"

@@ -32,7 +32,7 @@ def _bytes_of(server: Server, source: Source) -> int | None:
     """Return the size of the files that a server reads from a source, or None if neither the Hub nor a folder says."""
     with suppress(UntestableError, OSError):
         if source.repo and not hub.is_offline(server) and (listed := downloads.sizes(server, source)):
-            return sum(listed.values())
+            return sum(listed.values()) or None  # a mirror of the Hub may give no sizes
         folder: Path = config_path(server, source.name, source.revision).parent
         names = [file.name for file in folder.iterdir() if file.is_file()]
         return sum((folder / name).stat().st_size for name in needed_files(server, source, names))

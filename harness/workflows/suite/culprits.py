@@ -15,12 +15,11 @@ from harness.base.folders import slug
 from harness.base.text import show_settings
 from harness.probe.bug import Bug
 from harness.records.result import Case, Finding
-from harness.records.suite import Bisection
-from harness.records.summarize import load_result
-from harness.records.trends import Streak
+from harness.records.suite import Bisection, Streak
 from harness.report import wording
 from harness.runner.options import Options
 from harness.runner.runner import redactor_for
+from harness.runs.summarize import load_result
 from harness.scenario import axes, versions
 from harness.scenario.load import to_yaml
 from harness.scenario.schema import Scenario
@@ -67,7 +66,9 @@ def inquiry_for(
     folder = next((each for each in earlier if _has_answer(each) or _text_of(each) == text), folder)
     if folder not in earlier:
         write_file(Path(f"{folder}.yaml"), text)
-    own = replace(options, pins={}, earlier=(), max_boots=None, tolerance=1, diagnose=False, minimize=False)
+    own = replace(
+        options, pins={}, earlier=(), nightly=False, max_boots=None, tolerance=1, diagnose=False, minimize=False
+    )
     return Inquiry(Task(ladder, folder, own), suite)
 
 

@@ -17,15 +17,16 @@ from harness.base.errors import ExitStatus, UntestableError, UsageError
 from harness.base.files import write_file
 from harness.base.signals import interruptible, uninterrupted
 from harness.base.text import show_duration
-from harness.records import past_runs
 from harness.records.hunt import Hunt
-from harness.records.past_runs import PastFinding
-from harness.records.result import Comparison, Finding, Result
-from harness.records.suite import Entry, Suite, status_of
+from harness.records.result import Comparison, Result
+from harness.records.suite import Entry, Suite
 from harness.report.suite import lines_of, render_junit, render_summary
+from harness.rulings.status import exit_status
 from harness.runner.options import Options
 from harness.runner.progress import Progress, Show
 from harness.runner.site import Slurm, load_site
+from harness.runs import past_runs
+from harness.runs.past_runs import PastFinding
 from harness.runtime.docker import digests
 from harness.runtime.environment import Hardware
 from harness.runtime.node import allocation
@@ -34,7 +35,7 @@ from harness.scenario.schema import Scenario
 from harness.workflows.suite import tasks
 from harness.workflows.suite.culprits import Inquiry, inquiry_for
 from harness.workflows.suite.ending import Ending
-from harness.workflows.suite.entries import hunt_entry, run_entry
+from harness.workflows.suite.entries import hunt_entry, run_entry, verdict_of
 from harness.workflows.suite.selection import SuiteFile, select
 from harness.workflows.suite.slurm import on_cluster, require_slurm
 from harness.workflows.suite.tasks import Task
@@ -97,12 +98,17 @@ def run_suite(
     return suite
 
 
-def earlier_findings(scenario: Scenario, past: Sequence[PastFinding], options: Options) -> tuple[Finding, ...]:
-    """Return the scenario's latest findings, preferring those from the hardware that it will get here."""
-    gpus = (options.gpus_for(scenario) or [])[: gpu_count.demand(scenario).gpus]
+def with_history(
+    options: Options, scenario: Scenario, past: Sequence[PastFinding], *, on_cluster: bool = False
+) -> Options:
+    """Return options with the scenario's latest findings, preferring those from the hardware that it will get here."""
+    gpus = ((Options() if on_cluster else options).gpus_for(scenario) or [])[: gpu_count.demand(scenario).gpus]
     if options.git_bisect:  # a good commit says nothing of the failure, and a whole search says the most
         past = sorted((each for each in past if each.finding.failure), key=lambda each: each.finding.confirmed)
-    return tuple(past_runs.latest(past, scenario.name, Hardware.of(gpus).label))
+    last = past_runs.latest(past, scenario.name, Hardware.of(gpus).label)
+    failed = next((each.settings for each in last if each.finding.saw_failure), None)
+    earlier = tuple(each.finding for each in last)
+    return replace(options, earlier=earlier, earlier_scenario=failed, nightly=not options.git_bisect)
 
 
 class _SuiteRun:
@@ -119,7 +125,7 @@ class _SuiteRun:
         self._inquiries: dict[tuple[str, int], Inquiry] = {}  # by the scenario's folder and the variant
         self._started = datetime.now(UTC).isoformat(timespec="seconds")
         self._pins: dict[str, str] = {}
-        self.interrupted = False
+        self.interrupted = self._on_cluster = False
         with suppress(OSError, ValueError, KeyError, TypeError):
             before = json.loads((folder / past_runs.SUITE_FILE).read_text())
             self._started, self._pins = str(before["started"]), dict(before["pins"])
@@ -136,7 +142,7 @@ class _SuiteRun:
 
     def run(self, jobs: int, cluster: Slurm | None) -> None:
         """Run every scenario that can run, and save the summary after each."""
-        todo = []
+        todo, self._on_cluster = [], cluster is not None
         for file in self._files.values():
             try:
                 todo.append(self._task(file, on_cluster=cluster is not None))
@@ -192,7 +198,7 @@ class _SuiteRun:
             started=self._started,
             pins=self._pins,
             entries=entries,
-            exit_status=ExitStatus.INTERRUPTED if self.interrupted else status_of(entries),
+            exit_status=exit_status(map(verdict_of, entries), interrupted=self.interrupted),
             notes=self._notes,
             folder=self._folder,
         )
@@ -208,10 +214,9 @@ class _SuiteRun:
             raise UsageError(file.error)
         if on_cluster or not options.reason_to_skip(scenario):
             self._pin_image(scenario, by_engine=not on_cluster)
-        earlier = earlier_findings(scenario, self._past, Options() if on_cluster else options)
+        options = with_history(replace(options, pins=self._pins), scenario, self._past, on_cluster=on_cluster)
         folder = self._folder.absolute() / file.folder
-        known = past_runs.known_finds(self._hunts, scenario.name, folder)
-        return Task(scenario, folder, replace(options, pins=self._pins, earlier=earlier), known)
+        return Task(scenario, folder, options, past_runs.hunts_of(self._hunts, scenario.name, folder))
 
     def _pin_image(self, scenario: Scenario, *, by_engine: bool) -> None:
         """Resolve the image's tag or `nightly` once, so that all scenarios use the same build even if it moves."""
@@ -240,9 +245,10 @@ class _SuiteRun:
         if file.scenario and ending.status != ExitStatus.USAGE:
             with suppress(UsageError):
                 saved = tasks.saved_by(file.scenario, self._folder / file.folder)
-        entry = (
-            hunt_entry(file, ending, saved) if isinstance(saved, Hunt) else run_entry(file, ending, saved, self._past)
-        )
+        if isinstance(saved, Hunt):
+            entry = hunt_entry(file, ending, saved, past_runs.hunts_of(self._hunts, saved.scenario, saved.folder))
+        else:
+            entry = run_entry(file, ending, saved, self._past, on_cluster=self._on_cluster)
         if entry.result and file.scenario:
             entry = self._with_inquiries(entry, file.scenario, entry.result)
         self._entries[file.folder] = entry

@@ -16,12 +16,12 @@ from subprocess import DEVNULL, Popen
 from harness.base.errors import ExitStatus
 from harness.base.signals import interruptible, uninterrupted
 from harness.records import journal
-from harness.records.hunt import Find, Hunt
-from harness.records.past_runs import load_hunt
+from harness.records.hunt import Hunt
 from harness.records.result import Result
-from harness.records.summarize import load_result
 from harness.runner.options import Options
 from harness.runner.progress import Progress, Show
+from harness.runs.past_runs import load_hunt
+from harness.runs.summarize import load_result
 from harness.scenario.schema import Scenario
 from harness.workflows.hunt.block import hunt_as_written
 from harness.workflows.run import run_with
@@ -37,7 +37,7 @@ class Task:
     scenario: Scenario
     folder: Path
     options: Options
-    known: tuple[Find, ...] = ()  # what the scenario's earlier hunts found
+    earlier_hunts: tuple[Hunt, ...] = ()
 
     def perform(self, show: Show | None) -> Ending:
         """Run the scenario, or resume the run in its folder. Return errors as an Ending, so the suite continues."""
@@ -55,7 +55,7 @@ class Task:
     def _run_or_hunt(self, show: Show | None) -> Result | Hunt:
         if self.scenario.hunt:
             return hunt_as_written(
-                self.scenario, self.options, self.folder, resume=True, on_progress=show, known=self.known
+                self.scenario, self.options, self.folder, resume=True, on_progress=show, earlier=self.earlier_hunts
             )
         return run_with(self.scenario, self.options, self.folder, resume=True, on_progress=show)
 

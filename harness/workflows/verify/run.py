@@ -7,20 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from harness.base import folders
-from harness.base.errors import ExitStatus, UntestableError, UsageError
+from harness.base.errors import UntestableError, UsageError
 from harness.base.files import write_file
 from harness.base.signals import uninterrupted
 from harness.records import events, journal
-from harness.records.comparisons import is_clean
 from harness.records.exactness import MASKED, has_masked_request
 from harness.records.followups import Proof, Ruling, Verification
 from harness.records.result import Case, Result
 from harness.records.state import RunState
-from harness.records.summarize import load_run
 from harness.report.verification import render_verification
+from harness.rulings.coverage import is_clean
+from harness.rulings.status import exit_status
 from harness.runner.options import Job, Options
 from harness.runner.progress import Progress
 from harness.runner.runner import Runner, open_runner
+from harness.runs.summarize import load_run
 from harness.scenario import axes, gpu_count, input_files
 from harness.scenario.load import default_variables, load_with
 from harness.scenario.schema import Point, Scenario
@@ -30,7 +31,6 @@ from harness.workflows.retest import Retester
 from harness.workflows.verify.finding import Verifier
 
 _FILES = ("verify.md", "verify.json", "logs")
-_STILL_FAILS = {Ruling.STILL_FAILS, Ruling.MOVED, Ruling.DIFFERENT_FAILURE}
 
 
 def verify(
@@ -43,12 +43,14 @@ def verify(
     resume: bool = False,
     max_time: float | None = None,
     risk_host_reset: bool = False,
+    accept_rejection: bool = False,
     servers: int = 1,
     on_progress: Callable[[Progress], None] | None = None,
     confirm: Callable[[str], None] | None = None,
 ) -> Verification:
     """Check whether `settings` fix the failures in a run folder. Without any, vLLM must have changed in place.
 
+    With `accept_rejection`, a clear 4xx in place of the failure counts as a fix, if what fits is still served.
     If the run is from another machine, `confirm` first gets a text that says what will run, and may raise to stop it.
     """
     folder = Path(run)
@@ -81,7 +83,7 @@ def verify(
     written = folders.for_run(f"verify-{scenario.name}", out, resume, journal.NAME, _FILES)
     proofs: dict[int, Proof] = {}
     with open_runner(written, job, on_progress) as runner:
-        runner.execute(lambda: _prove_all(runner, result, state, changes, proofs))
+        runner.execute(lambda: _prove_all(runner, result, state, changes, proofs, accept_rejection))
         with uninterrupted():
             warnings = check_scenario(changed, job.runtime, job.catalog, job.configs, runner.redactor).warnings
             found = _verification(runner, result, proofs, [w.message for w in warnings if w.code == "config-override"])
@@ -91,7 +93,12 @@ def verify(
 
 
 def _prove_all(
-    runner: Runner, result: Result, run: RunState, changes: dict[str, Any], proofs: dict[int, Proof]
+    runner: Runner,
+    result: Result,
+    run: RunState,
+    changes: dict[str, Any],
+    proofs: dict[int, Proof],
+    accept_rejection: bool,
 ) -> None:
     """Fill `proofs` for the variants that failed and, if all of those are fixed, for the ones that passed."""
     if has_masked_request(run.started):
@@ -101,7 +108,8 @@ def _prove_all(
 
     def verifier(case: Case) -> Verifier:
         finding = result.findings[case.variant]
-        return Verifier(Retester(runner, case), run, finding, source_run.pinned_build(finding, result), changes)
+        original = source_run.pinned_build(finding, result)
+        return Verifier(Retester(runner, case), run, finding, original, changes, accept_rejection)
 
     cases = [case for case in result.cases if case]
     for case in cases:
@@ -160,9 +168,6 @@ def _verification(runner: Runner, result: Result, proven: dict[int, Proof], warn
             proofs.append(
                 Proof(variant=finding.variant, axis=finding.axis, ruling=Ruling.NOT_TESTED, reason=reason, rows=[])
             )
-    rulings = {proof.ruling for proof in proofs}
-    status = ExitStatus.OK if rulings <= {Ruling.FIXED, Ruling.UNHARMED} else ExitStatus.UNTESTABLE
-    status = ExitStatus.FAILED if rulings & _STILL_FAILS else status
     return Verification(
         scenario=result.scenario,
         changes=asked["changes"],
@@ -173,6 +178,6 @@ def _verification(runner: Runner, result: Result, proven: dict[int, Proof], warn
         boots=len(state.boots),
         unused_spares=len(state.spares),
         wall_seconds=round(state.elapsed, 1),
-        exit_status=ExitStatus.INTERRUPTED if ended.interrupted else status,
+        exit_status=exit_status((proof.ruling for proof in proofs), interrupted=ended.interrupted),
         folder=runner.folder,
     )

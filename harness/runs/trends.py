@@ -2,40 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
-from pydantic import BaseModel, Field
-
-from harness.records.comparisons import has_same_failure, is_an_answer, since
+from harness.records.exactness import differences
 from harness.records.falls import RECENT, Fall, falls
-from harness.records.past_runs import PastFinding
 from harness.records.result import Comparison, Finding
-from harness.runtime.builds.build import Build
+from harness.records.suite import Streak, Trend
+from harness.rulings.comparisons import has_same_failure, is_an_answer, since
+from harness.runs.past_runs import PastFinding
 
 _LOW_RUNS = 7  # after so many, a low figure is the usual one
-
-
-class Streak(BaseModel, frozen=True):
-    """The runs in a row that have had one failure."""
-
-    since: str  # when the first of them started
-    runs: int = 1
-    first_bad: Build
-    last_good: Build | None = None
-    suspects: tuple[Build, Build] | None = None  # between these, the value that fails now stopped passing
-    folders: tuple[Path, ...] = Field(default=(), exclude=True)  # of the runs since then
-
-
-class Trend(BaseModel, frozen=True):
-    """One finding, in the light of those before it."""
-
-    change: Comparison | None = None  # since the last run that gave an answer, if there was one
-    is_answer: bool = False
-    lost_answer: bool = False  # the run before it gave one
-    falls: list[Fall] = []
-    still_low: list[Fall] = []  # these fell in an earlier run
-    streak: Streak | None = None  # also for a run without an answer, in the midst of one
-    before: Finding | None = Field(default=None, exclude=True, repr=False)
 
 
 def follow(series: Sequence[PastFinding]) -> Iterator[Trend]:
@@ -84,10 +59,26 @@ class _Level:
 
 def trend_of(record: PastFinding, past: Sequence[PastFinding]) -> Trend:
     """Return the trend at a new finding. Runs on other hardware count only if none on its own gave an answer."""
-    own = [each for each in past if each.subject == record.subject and each.started <= record.started]
+    own = runs_before(record, past)
     alike = [each for each in own if each.hardware == record.hardware and is_an_answer(each.finding, None)]
     *_, trend = follow([*(alike or own), record])
-    return trend
+    last = next((each for each in own if each.finding is trend.before), None)
+    return trend.model_copy(update={"edits": _edits(last, record)}) if last else trend
+
+
+def runs_before(record: PastFinding, past: Sequence[PastFinding]) -> list[PastFinding]:
+    """Return the earlier findings of the same search, oldest first."""
+    return [each for each in past if each.subject == record.subject and each.started <= record.started]
+
+
+def _edits(before: PastFinding, now: PastFinding) -> list[str]:
+    """Describe what differs between the scenarios of two runs, and say if vLLM's installed files do."""
+    edits = list(differences(before.settings, now.settings)) if before.settings and now.settings else []
+    old, new = (each.finding.environment for each in (before, now))
+    is_one_build = before.finding.build == now.finding.build
+    if is_one_build and old and new and old.installed and new.installed and old.installed != new.installed:
+        edits.append("vLLM's installed files, or the packages beside it")
+    return edits
 
 
 def _continued(

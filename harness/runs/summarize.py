@@ -4,19 +4,19 @@ import json
 import os
 from pathlib import Path
 
-from harness.base.errors import ExitStatus, UsageError
-from harness.base.terms import Conclusion
-from harness.probe.bug import Bug
+from harness.base.errors import UsageError
 from harness.probe.measures import measures
 from harness.records import journal
 from harness.records.cases import case_of
-from harness.records.comparisons import against
 from harness.records.events import Step
 from harness.records.findings import unfinished_finding
 from harness.records.followups import Reduction
 from harness.records.result import BootRow, Comparison, Finding, ProbeRow, Result
 from harness.records.state import Attempt, RunState
-from harness.scenario.schema import Expectation, FailurePattern
+from harness.rulings import status
+from harness.rulings.comparisons import against
+from harness.rulings.known import are_named
+from harness.scenario.schema import Scenario
 
 
 def summarize(state: RunState, folder: Path) -> Result:
@@ -31,15 +31,16 @@ def summarize(state: RunState, folder: Path) -> Result:
         state.findings.get(variant) or unfinished_finding(state, variant, reason or "")
         for variant in range(len(started.variants))
     ]
-    findings = [_with_environment_and_outcome(state, finding) for finding in findings]
+    scenario = Scenario.model_validate(started.scenario)
+    findings = [_with_environment_and_outcome(state, scenario, finding) for finding in findings]
     return Result(
         scenario=started.scenario["name"],
-        boots=len(state.boots),
+        boots=sum(state.traits.starts_server or bool(boot.seconds) for boot in state.boots.values()),
         unused_spares=len(state.spares),
         probes=state.probes,
         wall_seconds=round(state.elapsed, 1),
         findings=findings,
-        exit_status=ExitStatus.INTERRUPTED if ended and ended.interrupted else _exit_status(findings),
+        exit_status=status.exit_status(status.of_findings(findings), interrupted=bool(ended and ended.interrupted)),
         finished=len(state.findings) == len(findings),
         skipped=bool(ended and ended.skipped),
         stopped_because=reason,
@@ -66,27 +67,13 @@ def _with_boot_time(state: RunState) -> Reduction | None:
     return found.model_copy(update={"after": found.after.model_copy(update={"boot_seconds": state.boot_seconds})})
 
 
-def _with_environment_and_outcome(state: RunState, finding: Finding) -> Finding:
+def _with_environment_and_outcome(state: RunState, scenario: Scenario, finding: Finding) -> Finding:
     boot = state.boots.get(finding.boot or 0)
-    expected = [Expectation.model_validate(item) for item in state.started.scenario.get("expect", ())]
-    outcome = Comparison.SKIPPED if state.ended and state.ended.skipped and not boot else against(finding, expected)
-    bug = state.started.scenario.get("known")
-    is_alone = bug and finding.failure and finding.as_expected is None and not finding.other_failures
-    known = bool(
-        is_alone and finding.failure and (bug is True or Bug(finding.failure).fits(FailurePattern.model_validate(bug)))
-    )
+    is_skipped = state.ended and state.ended.skipped and not boot
+    outcome = Comparison.SKIPPED if is_skipped else against(finding, scenario.expect)
+    failures = [each for each in (finding.failure, *finding.other_failures) if each]
+    known = bool(finding.failure and finding.as_expected is None and are_named(failures, scenario.known_bugs))
     return finding.model_copy(update={"environment": boot and boot.environment, "outcome": outcome, "known": known})
-
-
-def _exit_status(findings: list[Finding]) -> ExitStatus:
-    # A failure counts unless an expectation has accounted for it.
-    if any(finding.saw_failure if finding.as_expected is None else not finding.as_expected for finding in findings):
-        return ExitStatus.FAILED
-    untested = any(f.conclusion == Conclusion.INCONCLUSIVE and not f.as_expected for f in findings)
-    untested |= any(
-        finding.as_expected and finding.outcome == Comparison.NOT_TESTED and finding.untested for finding in findings
-    )
-    return ExitStatus.UNTESTABLE if untested else ExitStatus.OK
 
 
 def _probe_row(state: RunState, attempt: Attempt) -> ProbeRow:
@@ -108,7 +95,7 @@ def _probe_row(state: RunState, attempt: Attempt) -> ProbeRow:
         kind=failure.kind if failure else None,
         exception=failure.exception if failure else None,
         detail=failure.message if failure else outcome.detail,
-        restarts=int(bool(failure and failure.fatal)),
+        restarts=int(outcome.ended_server),
         measures=measures(outcome.counted),
         signature=failure.signature if failure else "",
         variant_index=step.variant,

@@ -3,20 +3,22 @@
 import json
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from harness.base.decoding import file_text, require_text
 from harness.base.errors import UsageError
 from harness.base.terms import Conclusion
 from harness.records import journal
-from harness.records.comparisons import is_an_answer
 from harness.records.consistency import require_time
 from harness.records.events import FORMAT, Started
-from harness.records.hunt import BUGS, HUNT_FILE, Find, Hunt
+from harness.records.hunt import BUGS, HUNT_FILE, Hunt
 from harness.records.result import Comparison, Finding, Result
-from harness.records.summarize import load_result
+from harness.rulings.comparisons import is_an_answer
+from harness.runs.summarize import load_result
 from harness.runtime.environment import Hardware
 
 SUITE_FILE = "suite.json"
@@ -36,6 +38,7 @@ class PastFinding:
     boots: int
     seconds: float
     folder: Path
+    cpu: str = ""
 
     def __post_init__(self) -> None:
         """Raise ValueError or TypeError for what no run has saved."""
@@ -45,8 +48,13 @@ class PastFinding:
 
     @classmethod
     def of(cls, result: Result, finding: Finding) -> "PastFinding":
-        hardware = result.hardware.label if result.hardware else ""
-        return cls(result.started, result.scenario, hardware, finding, result.boots, result.wall_seconds, result.folder)
+        hardware, cost = result.hardware or Hardware(), (result.boots, result.wall_seconds)
+        return cls(result.started, result.scenario, hardware.label, finding, *cost, result.folder, hardware.cpu)
+
+    @cached_property
+    def settings(self) -> dict[str, Any] | None:
+        """The scenario as it ran, or None if only the result was kept."""
+        return scenario_in(self.folder)
 
     @property
     def subject(self) -> tuple[str, str, str]:
@@ -90,20 +98,29 @@ def load_hunt(folder: Path) -> Hunt:
         raise UsageError(f"{HUNT_FILE}: {error}") from None
 
 
-def known_finds(hunts: Iterable[Hunt], scenario: str, folder: Path | None) -> tuple[Find, ...]:
-    """Return what the hunts of a scenario found, apart from the hunt in `folder`."""
+def scenario_in(folder: Path) -> dict[str, Any] | None:
+    """Return the scenario with which the journal in a folder begins, or None if there is none to read."""
+    with suppress(*_DAMAGED):
+        first = next(journal.each_event(folder), None)
+        return first.scenario if isinstance(first, Started) else None
+    return None
+
+
+def hunts_of(hunts: Iterable[Hunt], scenario: str, folder: Path | None) -> tuple[Hunt, ...]:
+    """Return the hunts of a scenario, oldest first, apart from the one in `folder`."""
     own = folder and folder.resolve()
     others = (hunt for hunt in hunts if hunt.scenario == scenario and hunt.folder.resolve() != own)
-    return tuple(find for hunt in others for find in hunt.finds)
+    return tuple(sorted(others, key=lambda hunt: (hunt.started, hunt.folder.stat().st_mtime)))
 
 
-def latest(records: Iterable[PastFinding], scenario: str, hardware: str) -> list[Finding]:
+def latest(records: Iterable[PastFinding], scenario: str, hardware: str) -> list[PastFinding]:
     """Return the last conclusive finding of each variant of a scenario, preferring those from this hardware."""
     own = sorted((record for record in records if record.scenario == scenario), key=lambda r: r.hardware == hardware)
-    last: dict[object, Finding] = {}
+    last: dict[object, PastFinding] = {}
     for record in own:
-        if is_an_answer(record.finding, last.get(record.subject)):
-            last[record.subject] = record.finding
+        before = last.get(record.subject)
+        if is_an_answer(record.finding, before.finding if before else None):
+            last[record.subject] = record
     return list(last.values())
 
 
@@ -149,11 +166,9 @@ def _run_findings(folder: Path, names: list[str]) -> Iterator[PastFinding]:
         data = load_result(folder).model_dump(mode="json")
     if data["format"] > FORMAT:
         raise UsageError(f"it has format {data['format']}; upgrade crashladder")
-    hardware = Hardware.model_validate(data.get("hardware") or {}).label
+    hardware, cost = Hardware.model_validate(data.get("hardware") or {}), (data["boots"], data["wall_seconds"])
     for finding in map(Finding.model_validate, data["findings"]):
-        yield PastFinding(
-            data["started"], data["scenario"], hardware, finding, data["boots"], data["wall_seconds"], folder
-        )
+        yield PastFinding(data["started"], data["scenario"], hardware.label, finding, *cost, folder, hardware.cpu)
 
 
 def _never_ran(folder: Path, names: list[str]) -> Iterator[PastFinding]:

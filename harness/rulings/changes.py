@@ -1,0 +1,46 @@
+"""What is known to differ between two servers, as they ran. If nothing does, a failure that has gone was luck."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from harness.runtime.environment import Environment
+from harness.scenario.schema import Server
+
+_NAME_A_BUILD = {"vllm", "image"}
+
+
+@dataclass(frozen=True)
+class Ran:
+    """What is known of a server that ran."""
+
+    environment: Environment | None
+    resolved: Mapping[str, Any]
+    settings: Server | None = None
+
+
+def differences(before: Ran, after: Ran) -> list[str]:
+    """Name each setting, and each part of the build, that differs. What either side does not know is no difference."""
+    old, new = before.environment or Environment(), after.environment or Environment()
+    parts: list[tuple[str, object, object]] = [
+        ("version", before.resolved.get("vllm"), after.resolved.get("vllm")),
+        ("image", old.digest, new.digest),
+        ("commit", old.vllm and old.commit, new.vllm and new.commit),  # that of a checkout shows in its files
+        ("installed files", old.installed, new.installed),
+    ]
+    for one, other in zip(old.models, new.models, strict=False):
+        parts += [(f"{one.role} model", one.revision, other.revision), (f"{one.role} model", one.limit, other.limit)]
+    found = _settings(before, after) + [name for name, was, now in parts if was and now and was != now]
+    if before.environment and after.environment and list(old.patches.values()) != list(new.patches.values()):
+        found.append("patch")
+    return list(dict.fromkeys(found))
+
+
+def _settings(before: Ran, after: Ran) -> list[str]:
+    """Name the settings that differ. A patch goes by its content, and two names may be those of one build."""
+    if before.settings is None or after.settings is None:
+        return []
+    old, new = before.environment or Environment(), after.environment or Environment()
+    is_one_build = (old.digest and old.digest == new.digest) or (old.commit and old.commit == new.commit)
+    ignored = {"patch", *(_NAME_A_BUILD if is_one_build else ())}
+    return [name for name, value in before.settings if name not in ignored and value != getattr(after.settings, name)]

@@ -1,0 +1,141 @@
+"""Compares a finding with `expect` or with an earlier run."""
+
+from collections.abc import Sequence
+from math import inf
+from typing import Any
+
+from harness.base.terms import Conclusion
+from harness.probe.bug import Bug
+from harness.probe.failure import Failure
+from harness.records.cases import clearance_of
+from harness.records.followups import Ruling
+from harness.records.result import Comparison, Finding
+from harness.records.sides import inside_band
+from harness.rulings.coverage import gaps, is_clean, shows_no_failure
+from harness.rulings.expectations import expected_failing_points, expects_failure, relevant_to, unaccounted
+from harness.rulings.fix import evidence_in, rule_on_fix
+from harness.scenario.schema import Expectation
+from harness.search.chance import Clearance
+
+_ONE_PASS = Clearance(boots=1, passes=1)
+# A failure that was seen while a fix was tried, away from the search's own values.
+_SEEN_AFTER_ALL = {
+    Ruling.STILL_FAILS: Comparison.BOUNDARY_MOVED,
+    Ruling.MOVED: Comparison.BOUNDARY_MOVED,
+    Ruling.DIFFERENT_FAILURE: Comparison.DIFFERENT_FAILURE,
+}
+
+
+def against(finding: Finding, expectations: Sequence[Expectation]) -> Comparison:
+    """Compare a finding with `expect`. A scenario that expects nothing is expected not to fail."""
+    relevant = relevant_to(finding.variant, expectations)
+    if finding.as_expected and not (is_clean(finding) and finding.fix_doubt):
+        asks_for_no_answer = any(item.conclusion == Conclusion.INCONCLUSIVE for item in relevant)
+        is_whole = finding.conclusion != Conclusion.INCONCLUSIVE and not gaps(finding)
+        return Comparison.AS_EXPECTED if is_whole or asks_for_no_answer else Comparison.NOT_TESTED
+    if not any(map(expects_failure, relevant)):
+        if finding.saw_failure:
+            return Comparison.REGRESSED
+        return Comparison.AS_EXPECTED if shows_no_failure(finding) and not relevant else _not_fixed(finding)
+    if not finding.saw_failure:
+        return _fixed(finding, expected_failing_points(relevant), _ONE_PASS)
+    patterns = [item.failure for item in relevant if item.failure]
+    if not finding.failure or unaccounted(finding, relevant) or not all(map(Bug(finding.failure).fits, patterns)):
+        return Comparison.DIFFERENT_FAILURE
+    return Comparison.NOT_TESTED if finding.conclusion == Conclusion.INCONCLUSIVE else Comparison.BOUNDARY_MOVED
+
+
+def is_an_answer(finding: Finding, last: Finding | None) -> bool:
+    """Return True if a finding replaces `last` as the one that later runs are compared with."""
+    if finding.saw_failure:
+        return True
+    return is_clean(finding) and (last is None or since(last, finding) in {Comparison.FIXED, Comparison.UNCHANGED})
+
+
+def since(before: Finding, now: Finding) -> Comparison:
+    """Compare a finding with the one of an earlier run."""
+    if now.outcome == Comparison.SKIPPED and is_telling(before):
+        return Comparison.SKIPPED
+    if not is_telling(before) or not is_telling(now):
+        return Comparison.NOT_TESTED
+    if not before.saw_failure:
+        return Comparison.REGRESSED if now.saw_failure else Comparison.UNCHANGED
+    if not now.saw_failure:
+        return _fixed(now, failing_values(before), passes_to_clear(before))
+    # A search that follows a hint tries fewer values, so a failure that it did not meet may still be there.
+    if not has_same_failure(before, now) or not all(_was_seen(each, before) for each in now.other_failures):
+        return Comparison.DIFFERENT_FAILURE
+    if Conclusion.INCONCLUSIVE in (before.conclusion, now.conclusion):
+        return Comparison.UNCHANGED if before.conclusion == now.conclusion else Comparison.NOT_TESTED
+    return Comparison.UNCHANGED if same_place(before, now) else Comparison.BOUNDARY_MOVED
+
+
+def has_same_failure(a: Finding, b: Finding) -> bool:
+    """Return True if two findings may be about one bug."""
+    one, other = (each.failure or next(iter(each.other_failures), None) for each in (a, b))
+    if one is None or other is None:
+        return one is other
+    return Bug(one).may_be(other) or Bug(one).is_shown_in(other, same_place=same_place(a, b))
+
+
+def is_telling(finding: Finding) -> bool:
+    """Return True if the run showed either a failure or that there is none."""
+    return finding.saw_failure or is_clean(finding)
+
+
+def failing_values(finding: Finding) -> list[Any]:
+    """Return the values that must be served before a finding's failure counts as gone."""
+    if finding.failure:
+        values = [finding.fails_at if finding.always_fails_from is None else finding.always_fails_from]
+    else:
+        values = [value for other in finding.other_failures for value in other.values]
+    return [value for value in values if value is not None]
+
+
+def passes_to_clear(finding: Finding) -> Clearance:
+    """Return the passes that a later run needs there. One is enough for a failure that never varied."""
+    needed, rate = clearance_of(finding), finding.failure_rate
+    return _ONE_PASS if needed.boots == 1 and rate.failures == rate.trials else needed
+
+
+def _fixed(finding: Finding, failing: Sequence[Any], needed: Clearance) -> Comparison:
+    """Rule on a failure that has not come. Its run has ruled on the rest, such as whether anything differs."""
+    is_fixed = shows_no_failure(finding) and not rule_on_fix(evidence_in(finding, failing, needed, differs=True))
+    return Comparison.FIXED if is_fixed else _not_fixed(finding)
+
+
+def _not_fixed(finding: Finding) -> Comparison:
+    """Return the outcome of a search without a failure, which has not shown that there is none."""
+    ruling = finding.objection.ruling if finding.objection else Ruling.NOT_TESTED
+    return _SEEN_AFTER_ALL.get(ruling, Comparison.NOT_TESTED)
+
+
+def _was_seen(failure: Failure, finding: Finding) -> bool:
+    return any(Bug(each).may_be(failure) for each in (finding.failure, *finding.other_failures) if each)
+
+
+def same_place(a: Finding, b: Finding) -> bool:
+    """Return True if two findings put the edge in the same place. Bands and wide brackets need only overlap."""
+    ends = (a.passes_at, a.fails_at, b.passes_at, b.fails_at)
+    if a.small_values_fail != b.small_values_fail:
+        return False
+    if all(type(end) is int for end in ends):
+        (low_a, high_a), (low_b, high_b) = _edge_range(a), _edge_range(b)
+        return max(low_a, low_b) < min(high_a, high_b)
+    return ends[:2] == ends[2:] or a.fails_at in _band_values(b) or b.fails_at in _band_values(a)
+
+
+def _edge_range(finding: Finding) -> list[float]:
+    """Return the two numbers between which a finding's edge lies, the lower first."""
+    far = finding.always_fails_from if finding.conclusion == Conclusion.BAND else finding.fails_at
+    if far is None:  # a band in which every value has passed at some time
+        far = -inf if finding.small_values_fail else inf
+    return sorted([finding.passes_at, far])
+
+
+def _band_values(finding: Finding) -> list[Any]:
+    """Return the tested values at which a band's edge can be. Any other finding has none."""
+    if finding.conclusion != Conclusion.BAND:
+        return []
+    far = [] if finding.always_fails_from is None else [finding.always_fails_from]
+    return [*(row.value for row in inside_band(finding)), *far]

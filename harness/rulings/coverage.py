@@ -1,0 +1,38 @@
+"""What a run has left untested. While anything is, it has not shown that there is no failure, or no other."""
+
+from typing import Any
+
+from harness.base.terms import Conclusion
+from harness.records.followups import Reason, Why
+from harness.records.result import Finding
+
+
+def gaps(finding: Finding) -> list[Reason]:
+    """Return what keeps a finding from being green, apart from its failures and a search that did not finish."""
+    found = []
+    if values := unserved_values(finding):
+        detail = next((row.note for row in finding.tested if row.value in values and row.note), "")
+        found.append(Reason(why=Why.UNTESTED_VALUES, values=values if finding.axis else [], detail=detail))
+    if lines := max((row.rejected for row in finding.tested), default=0):
+        found.append(Reason(why=Why.REJECTED_LINES, numbers={"lines": lines}))
+    if deaths := [death for death in finding.deaths if not death.cleared]:
+        found.append(Reason(why=Why.DEATH, numbers={"deaths": len(deaths)}, detail=deaths[0].detail))
+    if not finding.shows_restarts and finding.conclusion == Conclusion.NO_FAILURE:
+        found.append(Reason(why=Why.UNSEEN_RESTARTS))
+    return found
+
+
+def unserved_values(finding: Finding) -> list[Any]:
+    """Return the rungs that were refused, empty or cut short, always or at times. One that is too long is not."""
+    unserved = (row for row in finding.tested if row.rung and (row.value in finding.untested or row.unserved))
+    return [row.value for row in unserved if row.value not in finding.too_long]
+
+
+def is_clean(finding: Finding) -> bool:
+    """Return True if the search finished and saw no failure of any kind."""
+    return finding.conclusion == Conclusion.NO_FAILURE and not finding.saw_failure
+
+
+def shows_no_failure(finding: Finding) -> bool:
+    """Return True if the search saw no failure, and left nothing untested."""
+    return is_clean(finding) and not gaps(finding) and not finding.fix_doubt

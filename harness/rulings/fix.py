@@ -1,0 +1,124 @@
+"""The one ruling on a fix, for `verify`, for a night on which a failure has gone, and for a ladder over builds.
+
+A change is a fix only if nothing was seen against it and nothing is missing. Callers gather what they can into
+`Evidence`. They may stop as soon as there is an `objection`, and must then ask `rule_on_fix`.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.base.terms import Likeness
+from harness.records.followups import Effect, ProofRow, Reason, Retest, Role, Ruling, Why
+from harness.records.result import Death, Finding
+from harness.rulings.drafting import Drafting, collapse
+from harness.rulings.replies import Replies, garbage
+from harness.search.chance import Clearance
+
+_CLEAR_REFUSALS = {400, 413, 422}  # they say that the request is wrong. A 404 or a 429 says that the server is
+_RULINGS = {
+    Effect.SAME_FAILURE: Ruling.MOVED,
+    Effect.OTHER_FAILURE: Ruling.DIFFERENT_FAILURE,
+    Effect.REFUSED: Ruling.REFUSED,
+    Effect.UNTESTED: Ruling.NOT_TESTED,
+}
+_THE_SAME_REQUEST = {Role.FAILING, Role.OTHER_PROMPTS}
+
+
+@dataclass
+class Evidence:
+    """What is known of a change. By default nothing is, and so nothing is fixed."""
+
+    needed: Clearance  # the passes of each failing request that would not be luck
+    differs: bool = False  # the build, its installed files, a patch or a setting is known to have changed
+    before: Retest | None = None  # the failing request without the change, if it was sent again
+    rows: list[ProofRow] = field(default_factory=list)
+    limits: tuple[int, int] = (0, 0)  # the server's max_model_len before and after; 0 if it is not known
+    accept_rejection: bool = False
+    drafting: list[Drafting] = field(default_factory=list)
+    replies: list[Replies] = field(default_factory=list)
+    deaths: Sequence[Death] = ()  # after the change
+
+
+def rule_on_fix(evidence: Evidence) -> Reason | None:
+    """Return why a change is not shown to be a fix, or None if it is one."""
+    return objection(evidence) or next(_missing(evidence), None)
+
+
+def objection(evidence: Evidence) -> Reason | None:
+    """Return the first thing that was seen against a change, or None if there is none so far."""
+    return next(filter(None, _objections(evidence)), None)
+
+
+def _objections(evidence: Evidence) -> Iterator[Reason | None]:
+    before = evidence.before
+    if before and before.effect != Effect.SAME_FAILURE:
+        ruling = Ruling.NOT_TESTED if before.effect == Effect.UNTESTED else Ruling.NOT_REPRODUCED
+        yield Reason(why=Why.BEFORE, ruling=ruling, tried=before)
+    yield from map(_against_row, evidence.rows)
+    old, new = evidence.limits
+    if 0 < new < old and not evidence.accept_rejection:
+        yield Reason(why=Why.LOWER_LIMIT, ruling=Ruling.REFUSED, numbers={"before": old, "after": new})
+    yield from map(collapse, evidence.drafting)
+    yield from map(garbage, evidence.replies)
+    if deaths := [death for death in evidence.deaths if not death.cleared]:
+        yield Reason(why=Why.DEATH, numbers={"deaths": len(deaths)}, detail=deaths[0].detail)
+
+
+def _against_row(row: ProofRow) -> Reason | None:
+    """Return what one request shows against a change, or None if it shows nothing."""
+    after = row.after
+    if after is None or after.effect == Effect.SERVED or is_accepted_rejection(row):
+        return None
+    ruling = Ruling.REFUSED_AT_BOOT if after.refused_at_boot else _RULINGS[after.effect]
+    if row.role in {Role.BEYOND, Role.REPLY}:
+        # The run never went there, so another bug or a refusal may have been there all along.
+        if not after.failure or after.likeness == Likeness.DIFFERENT:
+            return None
+        ruling = Ruling.MOVED if after.effect != Effect.UNTESTED else ruling
+    elif row.role in _THE_SAME_REQUEST and after.effect == Effect.SAME_FAILURE:
+        ruling = Ruling.STILL_FAILS
+    return Reason(why=Why.NOT_SERVED, ruling=ruling, at=row.at, role=row.role, tried=after)
+
+
+def is_accepted_rejection(row: ProofRow) -> bool:
+    """Return True if a request got a clear 4xx, and the user has said that this is the fix."""
+    after = row.after
+    return bool(row.may_be_rejected and after and after.effect == Effect.REFUSED and after.refusal in _CLEAR_REFUSALS)
+
+
+def _missing(evidence: Evidence) -> Iterator[Reason]:
+    """Yield each piece of evidence that a fix needs, and that is not there."""
+    needed, failing = evidence.needed, [row for row in evidence.rows if row.role == Role.FAILING]
+    if not any(row.after and row.after.effect == Effect.SERVED for row in evidence.rows):
+        yield Reason(why=Why.NOTHING_SERVED)
+    if not failing:
+        yield Reason(why=Why.NOT_SENT)
+    for row in failing:
+        if row.after is None:
+            yield Reason(why=Why.NOT_SENT, at=row.at)
+        elif is_accepted_rejection(row):
+            continue
+        elif not needed.sufficient:
+            yield Reason(why=Why.TOO_RARE)
+        elif row.after.boots < needed.boots or row.after.served < needed.boots * needed.passes:
+            wanted = {"needed_passes": needed.boots * needed.passes, "needed_boots": needed.boots}
+            numbers = {"passes": row.after.served, "boots": row.after.boots, **wanted}
+            yield Reason(why=Why.TOO_FEW_PASSES, at=row.at, numbers=numbers)
+    if not evidence.differs:
+        yield Reason(why=Why.NOTHING_DIFFERS, ruling=Ruling.NOTHING_CHANGED)
+
+
+def evidence_in(finding: Finding, failing: Sequence[Any], needed: Clearance, *, differs: bool) -> Evidence:
+    """Return what a search's own passes show of a failure that was at these values, or else at every rung."""
+    rows = {repr(row.value): row for row in finding.tested}
+    evidence = Evidence(needed, differs, deaths=finding.deaths)
+    for value in failing or [row.value for row in finding.tested if row.rung and row.value not in finding.too_long]:
+        row, after = rows.get(repr(value)), None
+        if row and (row.rejected or row.unserved or not row.passes):
+            after = Retest(effect=Effect.REFUSED, detail=row.note or "not all of it was served")
+        elif row:
+            after = Retest(effect=Effect.SERVED, served=row.passes, boots=max(row.passing_boots, 1))
+        at = {finding.axis: value} if finding.axis else {}
+        evidence.rows.append(ProofRow(value=value, before=None, after=after, role=Role.FAILING, at=at))
+    return evidence

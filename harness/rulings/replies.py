@@ -1,0 +1,60 @@
+"""Whether replies have turned to garbage, as they may when a bad read no longer faults.
+
+A healthy model also loops on random tokens. So a flaw counts only beside other replies that do not have it: those of
+the passing side, or those from before the change. With 6 prompts on each side, a healthy model that loops on half of
+all prompts is taken for garbage about twice in 1,000 times.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from harness.records.followups import Reason, Ruling, Why
+
+PROMPTS = 6  # on each side
+_TOKEN_ZERO = "ends by repeating '!'"  # in most vocabularies, and what greedy sampling makes of NaN
+
+
+@dataclass(frozen=True)
+class Replies:
+    """The flaw of each reply at one point, and of those that they are compared with. A sound reply has ""."""
+
+    seen: Sequence[str]  # each to another prompt
+    beside: Sequence[str]
+    is_far: bool = False  # their prompts are much longer, and a healthy model may loop more on those
+    is_literal: bool = False  # there is only one prompt
+    at: Mapping[str, Any] = field(default_factory=dict)
+
+
+def stand_out(replies: Replies) -> bool:
+    """Return True if every reply so far has a flaw that the replies beside them hardly have."""
+    seen, beside = replies.seen, replies.beside
+    if not seen or not all(seen) or len(beside) < 2:
+        return False
+    allowed = len(beside) // PROMPTS
+    is_one_flaw = len(set(seen)) == 1 and (not replies.is_literal or seen[0] == _TOKEN_ZERO)
+    if is_one_flaw and beside.count(seen[0]) <= allowed:
+        return True
+    is_comparable = len(beside) >= PROMPTS and not replies.is_far
+    return is_comparable and sum(map(bool, beside)) <= (0 if replies.is_literal else allowed)
+
+
+def side_to_sample(replies: Replies, before: Sequence[str]) -> Literal["seen", "beside"] | None:
+    """Return the side on which one more reply could still decide, or None. `before` are the old server's."""
+    if not replies.seen:
+        return "seen"
+    is_full = len(replies.seen) >= (1 if replies.is_literal else PROMPTS)
+    missing = PROMPTS - len(replies.beside)
+    may_stand_out = stand_out(replace(replies, beside=[*replies.beside, *[""] * missing]))
+    if may_stand_out and missing and (is_full or len(replies.beside) <= len(replies.seen)):
+        return "beside"
+    return "seen" if not is_full and (may_stand_out or stand_out(replace(replies, beside=before))) else None
+
+
+def garbage(replies: Replies) -> Reason | None:
+    """Return the objection to some replies, or None if they are no worse than those beside them."""
+    if not stand_out(replies) or (len(replies.seen) < PROMPTS and not replies.is_literal):
+        return None
+    flaw = replies.seen[0]
+    numbers = {"replies": len(replies.seen), "beside": len(replies.beside), "alike": replies.beside.count(flaw)}
+    return Reason(why=Why.GARBAGE, ruling=Ruling.GARBAGE, at=dict(replies.at), detail=flaw, numbers=numbers)

@@ -1,0 +1,93 @@
+"""The one way from outcomes to an exit status. 0 is earned: an outcome that no table has, or none at all, is 125."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from harness.base.errors import ExitStatus
+from harness.records.followups import Ruling
+from harness.records.hunt import Coverage, Fate, Find
+from harness.records.result import Comparison, Finding, Result
+from harness.rulings.coverage import shows_no_failure
+
+Verdict = Comparison | Ruling | ExitStatus
+
+# Two tables, since a fix is what `verify` hopes for, and what a scenario that expects the failure does not.
+_OF_A_COMPARISON = {
+    Comparison.AS_EXPECTED: ExitStatus.OK,
+    Comparison.KNOWN: ExitStatus.OK,
+    Comparison.REGRESSED: ExitStatus.FAILED,
+    Comparison.FIXED: ExitStatus.FAILED,
+    Comparison.BOUNDARY_MOVED: ExitStatus.FAILED,
+    Comparison.DIFFERENT_FAILURE: ExitStatus.FAILED,
+    Comparison.DRAFTING_STOPPED: ExitStatus.FAILED,
+}
+_OF_A_RULING = {
+    Ruling.FIXED: ExitStatus.OK,
+    Ruling.UNHARMED: ExitStatus.OK,
+    Ruling.STILL_FAILS: ExitStatus.FAILED,
+    Ruling.MOVED: ExitStatus.FAILED,
+    Ruling.DIFFERENT_FAILURE: ExitStatus.FAILED,
+}
+_WORST_FIRST = (
+    ExitStatus.INTERRUPTED,
+    ExitStatus.INTERNAL_ERROR,
+    ExitStatus.FAILED,
+    ExitStatus.USAGE,
+    ExitStatus.UNTESTABLE,
+    ExitStatus.OK,
+)
+
+
+def exit_status(verdicts: Iterable[Verdict], *, interrupted: bool = False) -> ExitStatus:
+    """Return the status of the worst verdict. What was skipped does not count, unless nothing else does."""
+    statuses = [_status_of(each) for each in verdicts if each is not Comparison.SKIPPED]
+    if interrupted:
+        return ExitStatus.INTERRUPTED
+    return min(statuses, key=_WORST_FIRST.index, default=ExitStatus.UNTESTABLE)
+
+
+def _status_of(verdict: Verdict) -> ExitStatus:
+    if isinstance(verdict, ExitStatus):
+        return verdict
+    found = _OF_A_RULING.get(verdict) if isinstance(verdict, Ruling) else _OF_A_COMPARISON.get(verdict)
+    return ExitStatus.UNTESTABLE if found is None else found
+
+
+def of_findings(findings: Sequence[Finding]) -> Iterator[Verdict]:
+    """Yield the verdicts of a run. A broken `expect` fails, even where the run could not show what holds instead."""
+    for finding in findings:
+        yield finding.outcome or Comparison.NOT_TESTED
+        if finding.as_expected is False:
+            yield ExitStatus.FAILED
+        if finding.dropped:
+            yield Comparison.NOT_TESTED
+
+
+def of_git_bisect(result: Result) -> Iterator[Verdict]:
+    """Yield the verdicts for `git bisect run`: bad on the failure, good if all was exercised, and else skip."""
+    for finding in result.findings:
+        if finding.failure:
+            yield Comparison.REGRESSED
+        else:
+            yield Comparison.AS_EXPECTED if shows_no_failure(finding) else Comparison.NOT_TESTED
+
+
+def of_reduction(result: Result) -> Iterator[Verdict]:
+    """Yield the verdict of `reduce`, which is to hand over a smaller case of the same bug."""
+    is_handed_over = result.shows_reduced_bug and not result.write_error
+    yield Comparison.AS_EXPECTED if is_handed_over else Comparison.NOT_TESTED
+
+
+def of_hunt(finds: Sequence[Find], coverage: Sequence[Coverage], *, gave_up: bool) -> Iterator[Comparison]:
+    """Yield the verdicts of a hunt. One that reaches its own limit has not given up."""
+    if any(not find.known for find in finds if find.fate != Fate.REPEAT):
+        yield Comparison.REGRESSED
+    for each in coverage:
+        is_tested = each.covered and not (each.trouble or each.unserved or gave_up)
+        yield Comparison.AS_EXPECTED if is_tested else Comparison.NOT_TESTED
+
+
+def of_check(warnings: int, unread_configs: int) -> Iterator[Verdict]:
+    """Yield the verdicts of `check --strict`. A config that could not be read may hold what it would warn of."""
+    yield ExitStatus.FAILED if warnings else ExitStatus.OK
+    if unread_configs:
+        yield Comparison.NOT_TESTED

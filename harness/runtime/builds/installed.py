@@ -1,0 +1,65 @@
+"""A digest of the files that a server runs from, which shows whether vLLM was changed in place."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from harness.base.errors import UntestableError
+from harness.runtime.process import search_path
+from harness.runtime.protocol import Runtime
+from harness.scenario.schema import Server
+
+# Finds vLLM and the other installed packages without importing them.
+_LOCATE = """
+import glob, importlib.util, json, os, sys
+spec = importlib.util.find_spec("vllm")
+packages = [os.path.basename(each) for path in sys.path for each in glob.glob(os.path.join(path, "*.dist-info"))]
+print(json.dumps([list(spec.submodule_search_locations or ()) if spec else [], sorted(packages)]))
+"""
+_LARGEST_READ = 2**20  # a larger file is compiled code, which goes by its size and its time
+
+
+def digest(server: Server, runtime: Runtime) -> str:
+    """Return a digest of vLLM's files on this host, and of the other packages' versions. An image has its own."""
+    packages: list[str] = []
+    if runtime.traits.runs_image:
+        sources = [Path(volume.source) for volume in server.container.volumes if volume.is_path]
+        roots = [each if each.name == "vllm" or each.suffix == ".py" else each / "vllm" for each in sources]
+        roots = [each for each in roots if each.suffix == ".py" or os.path.exists(each / "__init__.py")]  # noqa: PTH110
+    else:
+        roots = list(_named_by(server))
+        with suppress(UntestableError, ValueError, IndexError):  # behind a wrapper, its Python is not known
+            folders, packages = json.loads(runtime.python(server, ["-c", _LOCATE]).splitlines()[-1])
+            roots += map(Path, folders)
+    found = hashlib.sha256(" ".join(packages).encode())
+    for root in dict.fromkeys(roots):
+        for file in _files_under(root):
+            with suppress(OSError):
+                status = file.stat()
+                is_small = status.st_size <= _LARGEST_READ
+                content = file.read_bytes() if is_small else f"{status.st_size} {status.st_mtime_ns}".encode()
+                found.update(os.fsencode(file.relative_to(root)) + content)
+    return found.hexdigest()[:16]
+
+
+def _named_by(server: Server) -> Iterator[Path]:
+    """Yield the files that a server's command names, and any vLLM on its PYTHONPATH."""
+    for word in server.command:
+        if found := shutil.which(word, mode=os.F_OK, path=search_path(server)):
+            yield Path(found)
+    for folder in (os.environ | server.env).get("PYTHONPATH", "").split(os.pathsep):
+        if folder:
+            yield Path(folder, "vllm")
+
+
+def _files_under(root: Path) -> list[Path]:
+    """Return a file, or the ordinary files in a folder, without those that Python writes by itself."""
+    found = [root]
+    for folder, inner, names in os.walk(root):
+        inner[:] = [name for name in inner if name != "__pycache__" and not name.startswith(".")]
+        found += [Path(folder, name) for name in names if not name.startswith(".")]
+    return sorted(filter(os.path.isfile, found))
