@@ -7,6 +7,9 @@ STANDIN_FAULTS   JSON list of {"when": EXPRESSION, "do": ACTION, "log": ERROR}. 
                  cached (prompt tokens that hit the prefix cache), in_flight, body, text and the
                  functions of SETTINGS below. The action "compile" also takes a "sign" of compiling to give, the
                  number of "steps" on STANDIN_CLOCK that it lasts, and an action to do "then".
+                 The action "answer, then die" takes the seconds "after" which it does.
+STANDIN_NO_START_TIME  /metrics has none, as with several API servers
+STANDIN_FLOOD    MiB of warnings that it logs before it answers a request
 STANDIN_DECODE   tokens a second, streamed one by one; without it, they come at once
 STANDIN_RECORD   a file that gets one JSON line for each boot and each generation request
 STANDIN_PREFILL  prompt tokens a second on STANDIN_CLOCK; without it, prefill takes no time
@@ -54,8 +57,12 @@ ERRORS = {
     "ecc": ("forward", "torch.AcceleratorError: CUDA error: uncorrectable ECC error encountered"),
     "peer": ("all_reduce", "RuntimeError: Connection closed by peer [10.0.0.2]:4000"),
     "no output": ("update_from_output", "KeyError: 'cmpl-1'"),
+    "index elsewhere": ("gather_logits", "IndexError: index out of range in self"),
+    "no layer": ("update_from_output", "KeyError: 'model.layers.27.self_attn.attn'"),
+    "disk": ("allocate", "OSError: [Errno 28] No space left on device"),
     "refusal": ("create_engine_config", "ValueError: this configuration is not supported"),
 }
+LINES = {"refusal": "raise ValueError(", "no layer": "layers[name]"}
 CORE_DUMPS = {"illegal": "WARP_ILLEGAL_ADDRESS (14)", "assert": "WARP_ASSERT (12)"}
 AT_BOOT = {"die at boot", "never serve"}
 WORKERS = []
@@ -256,7 +263,7 @@ def log_error(name, notice="EngineCore encountered a fatal error.", process="Eng
         name = "assert"
     function, error = (text.format(pid=os.getpid()) for text in ERRORS[name])
     frame = f'  File "{SITE}/vllm/model.py", line {os.getpid() % 999 + 1}, in {function}'
-    source = "raise ValueError(" if name == "refusal" else "step()"
+    source = LINES.get(name, "step()")
     say(process, "ERROR", f"{notice}\nTraceback (most recent call last):\n{frame}\n    {source}\n{error}")
 
 
@@ -361,7 +368,7 @@ class Handler(socketserver.StreamRequestHandler):
         elif self.path == "/v1/models":
             self.reply(200, {"data": [{"id": NAME, "max_model_len": LIMIT}]})
         elif self.path == "/metrics":
-            gauges = {"process_start_time_seconds": Engine.started}
+            gauges = {} if "STANDIN_NO_START_TIME" in os.environ else {"process_start_time_seconds": Engine.started}
             if "disable-log-stats" not in FLAGS:
                 gauges |= {f"vllm:{name}": value for name, value in Engine.counters.items()}
                 gauges["vllm:kv_cache_usage_perc"] = Engine.usage
@@ -438,6 +445,14 @@ class Handler(socketserver.StreamRequestHandler):
             self.send_events(self.error(400, "A token id is out of vocabulary."), "[DONE]")
             return
         self.prefill(prompt)
+        for _ in range(int(os.environ.get("STANDIN_FLOOD", 0))):
+            os.write(1, b"WARNING 01-02 03:04:05 [gpu.py:1] CUDA graph of size 8 was not found in the cache\n" * 12_800)
+        if fault["do"] == "drop":
+            return
+        wanted = {"say nothing": 0, "stop early": 2}.get(fault["do"], wanted)
+        while fault["do"] == "send empty chunks":
+            self.send_events(self.chunk(body, prompt, 0))
+            time.sleep(0.2)
         if fault["do"] == "compile":
             compile_kernels(fault["sign"], fault["steps"])
             fault["do"] = fault.get("then")
@@ -450,7 +465,7 @@ class Handler(socketserver.StreamRequestHandler):
         Engine.in_flight.discard(self)  # before the reply, or the client's next request could count this one
         self.finish_reply(body, error, prompt, wanted)
         if fault["do"] == "answer, then die":
-            time.sleep(0.001)
+            time.sleep(fault.get("after", 0.001))
             die(fault["log"])
 
     def prefill(self, prompt):
@@ -492,6 +507,11 @@ class Handler(socketserver.StreamRequestHandler):
         if action == "error":
             log_error(fault["log"], "Error in completion stream generator.", "APIServer")
             return "Internal server error"
+        if action == "fail the grammar":
+            request = f"cmpl-{time.time_ns():x}"
+            say("EngineCore", "ERROR", f"Failed to advance FSM for request {request} for tokens {prompt}.")
+            say("APIServer", "ERROR", f"Request {request} failed with an internal error during generation")
+            return "Internal server error"
         if action == "exit":
             os._exit(0)
         if action in {"SIGKILL", "SIGTERM", "SIGSEGV"}:
@@ -501,7 +521,7 @@ class Handler(socketserver.StreamRequestHandler):
             Engine.started += 1
             return "Internal server error"
         Engine.stuck = action == "answer, then hang"
-        Engine.dead = action == "answer, then die"
+        Engine.dead = action == "answer, then die" and "after" not in fault
         return None
 
     def run_off_the_table(self, body, prompt, wanted):
@@ -540,7 +560,8 @@ class Handler(socketserver.StreamRequestHandler):
         self.wfile.write("".join(f"data: {line}\n\n" for line in lines).encode())
 
     def finish_reply(self, body, error, prompt, generated):
-        last = self.error(500, error) if error else self.chunk(body, prompt, generated, "length")
+        reason = "stop" if self.fault["do"] in {"say nothing", "stop early"} else "length"
+        last = self.error(500, error) if error else self.chunk(body, prompt, generated, reason)
         if not body.get("stream"):
             self.reply(500 if error else 200, last)
         else:

@@ -61,6 +61,7 @@ class Narrator:
         self._state, self._redactor, self._show = state, redactor, show
         self._now = Progress(boots=len(state.boots), elapsed=state.elapsed)
         self._variant: int | None = None
+        self._last_pass: object = None
         self._estimated_at: dict[int, int] = {}  # by variant: how many attempts it had
         self._began = time.monotonic() - state.elapsed
 
@@ -116,9 +117,13 @@ class Narrator:
         )
         if is_routine or (step.purpose == Purpose.WITNESS and outcome.status == Status.PASS):
             return
+        # A follow-up may send one request dozens of times, and only its first pass is news.
+        shown, self._last_pass = self._last_pass, (attempt.boot, step.sequence, step.value, step.idle)
+        if step.followup and outcome.status == Status.PASS and shown == self._last_pass:
+            return
         self._update_estimate(attempt)
         why = step.followup or ("replaying" if step.replay is not None else _WHY[step.purpose])
-        idle = f" after {show_duration(step.idle)} idle" if step.idle else ""
+        idle = f", {show_duration(step.idle)} later" if step.idle else ""
         self._emit(f"  {self._point(step)} ({why}{idle}, {show_duration(outcome.seconds)}): {_describe(outcome)}")
 
     def _point(self, step: events.Step) -> str:

@@ -4,6 +4,7 @@ import os
 import shlex
 import signal
 import subprocess
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,6 +15,7 @@ import pytest
 import harness
 from harness.runtime.node.ports import free_port, listeners
 from tests.forked import command
+from tests.gateway import gateway
 from tests.support import AROUND_113, AT_120, STANDIN, boundary, is_alive, until
 
 
@@ -31,9 +33,11 @@ class Theirs:
     def serve(self, flags="tiny/model"):
         return f"{shlex.join(STANDIN)} {flags} --host 127.0.0.1 --port {self.port} >>{self.log} 2>&1"
 
-    def start(self, *faults, lives=1):
-        script = f"for life in $(seq {lives}); do {self.serve()} & echo $! >{self.pidfile}; wait; done"
-        self.shell = subprocess.Popen(["sh", "-c", script], env=os.environ | self.rig.env(*faults))
+    def start(self, *faults, lives=1, flags="tiny/model", pause=0, **env):
+        """`flags` may use $life, which counts from 1. `pause` is the seconds between two lives."""
+        life = f"LIFE=$life {self.serve(flags)} & echo $! >{self.pidfile}; wait" + f"; sleep {pause}" * bool(pause)
+        script = f"for life in $(seq {lives}); do {life}; done"
+        self.shell = subprocess.Popen(["sh", "-c", script], env=os.environ | self.rig.env(*faults) | env)
         until(lambda: listeners(self.port))
 
     def restart_command(self, *faults, flags="tiny/model"):
@@ -144,3 +148,83 @@ def test_a_restart_command_that_fails_is_named(rig, theirs):
     theirs.start("prompt >= 120")
     attach = harness.Attach(theirs.url, restart_command="echo no such host; exit 3")
     assert "status 3: no such host" in rig.find(options={"runtime": attach}, ladder=AT_120).reason
+
+
+def attached(rig, url, log=None, **blocks):
+    attach = harness.Attach(url, log_command=log and f"cat {log}")
+    return rig.run(options={"runtime": attach}, **{"ladder": AT_120} | blocks)
+
+
+@pytest.mark.parametrize("evidence", ["the log", "the counters"])
+def test_a_death_behind_a_proxy_that_tries_again_is_seen_without_a_start_time(rig, theirs, evidence):
+    flags = "tiny/model" + " --disable-log-stats" * (evidence == "the log")
+    theirs.start("n == 3", lives=9, flags=flags, STANDIN_NO_START_TIME="1")
+    with gateway(theirs.url, retries=True) as url:
+        result = attached(rig, url, evidence == "the log" and theirs.log, timeouts={"boot": 5}, ladder=None, repeats=3)
+    assert (result.exit_status, result.findings[0].failure.restarted) == (1, True)
+
+
+def test_a_death_and_a_return_within_linger_are_seen(rig, theirs):
+    late = {"when": "n == 3 and env['LIFE'] == '1'", "do": "answer, then die", "after": 0.3}
+    theirs.start(late, lives=2, STANDIN_NO_START_TIME="1")
+    assert attached(rig, theirs.url, timeouts={"linger": 2, "boot": 2}, ladder=None, repeats=3).exit_status == 1
+
+
+def test_where_no_restart_can_be_seen_none_is_ruled_out(rig, theirs):
+    theirs.start(flags="tiny/model --disable-log-stats", STANDIN_NO_START_TIME="1")
+    result = attached(rig, theirs.url)
+    assert (result.exit_status, "Restarts" in harness.render(result)) == (125, False)
+    rig.out = rig.out.with_name("with-log")
+    assert attached(rig, theirs.url, theirs.log).exit_status == 0
+
+
+def test_healthy_replicas_are_no_crash(rig, theirs):
+    others = [Theirs(rig), Theirs(rig)]
+    try:
+        for each in (theirs, *others):
+            each.start()
+        with gateway(theirs.url, *(each.url for each in others)) as url:
+            result = attached(rig, url)
+    finally:
+        for each in others:
+            each.stop()
+    assert (result.findings[0].conclusion, result.exit_status) == ("no-failure", 0)
+    assert any("several replicas" in note for note in result.notes)
+
+
+def test_a_gateway_that_answers_health_itself_hides_no_death(rig, theirs):
+    theirs.start("prompt >= 113", lives=9, pause=0.5)
+    with gateway(theirs.url, own_health=True) as url:
+        (finding,) = attached(rig, url, ladder=AROUND_113).findings
+    assert (boundary(finding), finding.failure.symptom) == (("boundary", 112, 113, True), "crash")
+
+
+def test_a_server_that_comes_back_as_another_ends_the_run(rig, theirs):
+    theirs.start("prompt >= 120", lives=2, flags="tiny/model-$life")
+    (finding,) = attached(rig, theirs.url).findings
+    assert (finding.confirmed, "came back as another" in finding.reason) == (False, True)
+
+
+def test_a_server_that_does_not_return_is_waited_for_once(rig, theirs):
+    theirs.start("prompt >= 120")
+    result = attached(rig, theirs.url, timeouts={"boot": 1})
+    assert (result.boots, len(result.boot_log), "--restart-command" in result.findings[0].reason) == (1, 2, True)
+
+
+def test_a_request_that_starves_while_others_are_served_is_a_hang(rig, theirs):
+    theirs.start({"when": "prompt == 120", "do": "never schedule"})
+    done = threading.Event()
+
+    def other_client():
+        for _ in range(600):
+            httpx.post(f"{theirs.url}/v1/completions", json={"prompt": "hi", "max_tokens": 9}, trust_env=False)
+            if done.wait(0.1):
+                return
+
+    (thread := threading.Thread(target=other_client)).start()
+    try:
+        (finding,) = attached(rig, theirs.url, request={"max_tokens": 2}, timeouts={"stall": 1}).findings
+    finally:
+        done.set()
+        thread.join()
+    assert (finding.failure.symptom, "other clients were served" in finding.failure.message) == ("hang", True)

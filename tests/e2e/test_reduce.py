@@ -169,3 +169,36 @@ def test_what_cannot_be_reduced_is_refused_and_nothing_is_overwritten(rig):
         with pytest.raises(harness.UsageError, match=said):
             harness.reduce(rig.out, out=healthy, resume=resume)
     assert (healthy / "journal.jsonl").read_text() == before
+
+
+@pytest.mark.parametrize("length", [1500, 4000])
+def test_a_shorter_request_with_a_look_alike_is_not_handed_over(reduce, length):
+    faults = [{"when": when, "log": "illegal"} for when in ("prompt >= 1500", "prompt == 1")]
+    result, small = reduce(*faults, ladder=None, request={"prompt_tokens": length})
+    assert (result.shows_reduced_bug, small.request.prompt_tokens >= 1500) == (True, True)
+
+
+@pytest.mark.parametrize(
+    ("own", "other", "since"), [("no output", "no layer", 1), ("illegal", "illegal", 1), ("illegal", "illegal", 600)]
+)
+def test_a_smaller_server_with_a_look_alike_is_not_handed_over(reduce, own, other, since):
+    faults = [
+        {"when": f"flags.get('load-format') == 'dummy' and prompt >= {since}", "log": other},
+        {"when": "prompt >= 1500", "log": own},
+    ]
+    result, small = reduce(*faults, ladder=None, request={"prompt_tokens": 1500}, server={"model": model("big")})
+    assert (result.shows_reduced_bug, small.request.prompt_tokens, "load-format" in small.server.args) == (
+        True,
+        1500,
+        False,
+    )
+
+
+def test_progress_shows_the_length_that_is_sent(rig):
+    draft = {"method": "dflash", "model": model("draft", max_position_embeddings=4096), "num_speculative_tokens": 15}
+    server = {"model": model("target"), "speculative": draft}
+    rig.run(OVERRUN, server=server, ladder={"prompt_tokens": [4017, 4018]})
+    lines = []
+    small = harness.reduce(rig.out, max_boots=4, on_progress=lambda progress: lines.append(progress.line or ""))
+    crashes = [line.split()[1] for line in lines if "CRASH" in line]
+    assert set(crashes) == {str(small.findings[0].fails_at)} != {"4018"}

@@ -285,3 +285,16 @@ def test_midpoint_halves_the_bracket_and_takes_no_hints():
 def test_the_search_leans_toward_the_cheaper_outcome():
     assert best_risk(1, 1) == pytest.approx(0.5, abs=1e-3)
     assert best_risk(1, 2) == pytest.approx((3 - 5**0.5) / 2, abs=1e-3)
+
+
+def test_a_device_faults_exact_edge_is_seen_whole_on_two_boots():
+    """The edge is drawn anew on each boot. Some boots fail at 506, and one that passes 505 would pass 506 too."""
+    problem = Problem((256, 1024), limits=(506,), linger=8)
+    for edges in ([506, 400, 700], [300, 506, 700, 700], [506, 506]):
+        search = simulate(
+            problem,
+            lambda value, server, edges=edges: "bug" if value >= edges[server.boot % len(edges) - 1] else None,
+            steady=False,
+        )
+        if (search.verdict.conclusion, search.verdict.confirmed) == ("boundary", True):
+            assert edges == [506, 506]

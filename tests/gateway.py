@@ -1,0 +1,58 @@
+"""A proxy in front of some stand-ins, as a gateway or a load balancer would be."""
+
+import itertools
+import threading
+import time
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+
+_TRIES = 100
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        body = self.rfile.read(int(self.headers.get("content-length", 0)))
+        reply = httpx.Response(200) if self.path == "/health" and self.server.own_health else self.forward(body)
+        for _ in range(_TRIES if self.server.retries else 0):
+            if reply.status_code < 500 and b"EngineCore" not in reply.content:
+                break
+            time.sleep(0.05)
+            reply = self.forward(body)
+        with suppress(OSError):
+            self.send_response(reply.status_code)
+            self.send_header("Content-Type", reply.headers.get("content-type", "text/plain"))
+            self.end_headers()
+            self.wfile.write(reply.content)
+
+    def do_POST(self):
+        self.do_GET()
+
+    def forward(self, body):
+        try:
+            reply = self.server.client.request(self.command, next(self.server.urls) + self.path, content=body)
+        except httpx.HTTPError:
+            return httpx.Response(502)
+        return httpx.Response(502) if self.server.own_health and b"EngineCore" in reply.content else reply
+
+
+@contextmanager
+def gateway(*urls, own_health=False, retries=False):
+    """Yield the URL of a proxy. It may answer /health itself and hide errors behind a 502, or try requests again."""
+    with (
+        ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server,
+        httpx.Client(trust_env=False, verify=False) as client,
+    ):
+        server.urls, server.own_health, server.retries, server.client = (
+            itertools.cycle(urls),
+            own_health,
+            retries,
+            client,
+        )
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
