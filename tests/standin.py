@@ -211,6 +211,11 @@ def compile_kernels(sign, steps):
         say("Worker", "INFO", "[aiter] finish build [module_gemm], cost 200s")
 
 
+def flood_the_log():
+    for _ in range(int(os.environ.get("STANDIN_FLOOD", 0))):
+        os.write(1, b"WARNING 01-02 03:04:05 [gpu.py:1] CUDA graph of size 8 was not found in the cache\n" * 12_800)
+
+
 def give_sign(sign):
     """Give a sign of compiling that must be repeated in each step."""
     if sign in COMPILE_LINES:
@@ -445,8 +450,7 @@ class Handler(socketserver.StreamRequestHandler):
             self.send_events(self.error(400, "A token id is out of vocabulary."), "[DONE]")
             return
         self.prefill(prompt)
-        for _ in range(int(os.environ.get("STANDIN_FLOOD", 0))):
-            os.write(1, b"WARNING 01-02 03:04:05 [gpu.py:1] CUDA graph of size 8 was not found in the cache\n" * 12_800)
+        flood_the_log()
         if fault["do"] == "drop":
             return
         wanted = {"say nothing": 0, "stop early": 2}.get(fault["do"], wanted)

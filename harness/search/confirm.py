@@ -23,7 +23,6 @@ _MOST_LIVE_PASSES = 16
 _LUCK = 0.002
 _MANY_BUILDS = 8
 _ANOTHER_BOOT = -1
-_WHOLE_BOOTS = 2
 
 
 def is_confirmed(evidence: Evidence, answer: Answer) -> bool:
@@ -100,14 +99,11 @@ def whole_edge(evidence: Evidence, answer: Answer) -> Trial | None:
     """Return the side of an exact edge that the live server has not been sent, now that it is to be left anyway.
 
     A device fault's edge may be drawn anew on each boot. Passes on one boot and failures on another then look like an
-    exact edge by chance. Both sides on each of two boots do not.
+    exact edge by chance. Both sides on one boot, and again on the next, do not.
     """
     problem, passes_at = evidence.problem, answer.passes_at
-    if evidence.steady or passes_at is None or problem.needs_boot or not evidence.live or not problem.can_restart:
-        return None
-    failed = {evidence.observations[each.index].boot for each in evidence.failures if each.value == answer.fails_at}
-    passed = {seen.boot for seen in evidence.passes_by_value[passes_at]}
-    if len(failed & passed) >= _WHOLE_BOOTS or not (evidence.example and evidence.example.fatal):
+    is_device_like = evidence.example and evidence.example.fatal and not evidence.steady
+    if not is_device_like or passes_at is None or problem.needs_boot or not (evidence.live and problem.can_restart):
         return None
     value = answer.fails_at if evidence.passes_on_live_boot(passes_at) else passes_at
     return Trial(value, Purpose.RECHECK) if is_open(evidence, value) else None

@@ -74,7 +74,7 @@ def test_a_fix_of_k_is_tried_with_longer_prompts(rig):
 
 
 def test_the_longest_is_left_out_on_unified_memory(rig, gpus):
-    gpus.add("GB10", memory=None)
+    gpus.install("GB10")
     rig.run(BUG, ladder=LADDER)
     assert command("verify", rig.out, "--set", "env.CHANGED=1").returncode == 0
     assert 1500 < max(request["prompt"] for request in rig.seen("request")) < 2000

@@ -177,3 +177,9 @@ def test_a_hunt_invents_no_recurrence(hunt):
     once = "not __import__('os').path.exists('once') and open('once', 'w')"
     found, page = hunt({"when": once, "do": "die at boot", "log": "peer"})
     assert ("It came again" in page, "It did not come again" in page, found.bugs) == (False, True, [])
+
+
+@pytest.mark.parametrize("when", ["n > 20", "20 < n < 30"])
+def test_a_hunt_does_not_take_a_server_that_refuses_everything_for_one_that_lacks_options(hunt, when):
+    found, page = hunt({"when": when, "do": "reject"})
+    assert (found.exit_status, "stopped serving" in page) == (125, True)

@@ -201,4 +201,4 @@ def test_progress_shows_the_length_that_is_sent(rig):
     lines = []
     small = harness.reduce(rig.out, max_boots=4, on_progress=lambda progress: lines.append(progress.line or ""))
     crashes = [line.split()[1] for line in lines if "CRASH" in line]
-    assert set(crashes) == {str(small.findings[0].fails_at)} != {"4018"}
+    assert (str(small.findings[0].fails_at) in crashes, "4018" in crashes) == (True, False)

@@ -1,5 +1,6 @@
 """The search against simulated servers: the answer is true, and the boots are counted."""
 
+import random
 from dataclasses import replace
 from statistics import median
 
@@ -287,14 +288,14 @@ def test_the_search_leans_toward_the_cheaper_outcome():
     assert best_risk(1, 2) == pytest.approx((3 - 5**0.5) / 2, abs=1e-3)
 
 
-def test_a_device_faults_exact_edge_is_seen_whole_on_two_boots():
-    """The edge is drawn anew on each boot. Some boots fail at 506, and one that passes 505 would pass 506 too."""
-    problem = Problem((256, 1024), limits=(506,), linger=8)
-    for edges in ([506, 400, 700], [300, 506, 700, 700], [506, 506]):
-        search = simulate(
-            problem,
-            lambda value, server, edges=edges: "bug" if value >= edges[server.boot % len(edges) - 1] else None,
-            steady=False,
-        )
-        if (search.verdict.conclusion, search.verdict.confirmed) == ("boundary", True):
-            assert edges == [506, 506]
+@pytest.mark.parametrize("seed", [9, 11, 23])
+def test_a_server_that_has_passed_one_side_of_a_device_faults_edge_is_sent_the_other(seed):
+    """The edge is drawn anew on each boot. With these draws, passes and failures of different boots look exact."""
+    dice = random.Random(seed)
+    fault = from_edges([dice.randint(500, 512) for _ in range(99)])
+    search = simulate(Problem((256, 1024), linger=8), fault, replace(H200, boot=2), steady=False)
+    assert search.verdict.conclusion == "band"
+
+
+def from_edges(edges):
+    return lambda value, server: "bug" if value >= edges[server.boot] else None

@@ -41,6 +41,7 @@ class Known:
     triggers: list[Trigger] = field(default_factory=list)  # of failures that cost a boot, which are kept out
     # A failure that the server survives is not kept out, since the same option may kill it at another length.
     harmless: list[Trigger] = field(default_factory=list)
+    stopped_serving: str | None = None  # how it rejected a plain request, which it had served before
 
     def note_served(self, features: Features) -> None:
         self.covered |= goals_of(features) if features else set()

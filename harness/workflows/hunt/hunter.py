@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from harness.base.errors import UntestableError
 from harness.base.terms import Symptom
@@ -84,20 +85,24 @@ class Hunter:
             if wasted >= MOST_WASTED or lasting:
                 self._trouble[variant] = detail
                 return True
+            # A rejection says something of a request only if the server still takes others.
+            if status == Status.REJECTED and PLAIN in self._known(variant).covered:
+                self._send_witness(variant)
             if not self._triage():
                 return False
+            if self._known(variant).stopped_serving:
+                return True
             if ends and time.monotonic() > ends:
                 break
-        space = self._space(variant)
-        # A request can be answered, and kill the engine afterwards.
-        if (
-            sent
-            and self._runner.live_boot
-            and space
-            and (parts := generator.sendable(space, self._known(variant), [[]]))
-        ):
-            self._send(variant, Probe([], parts), idle=self._runner.job.scenario.timeouts.linger)
+        if sent:  # a request can be answered, and kill the engine afterwards
+            self._send_witness(variant, idle=self._runner.job.scenario.timeouts.linger)
         return self._triage()
+
+    def _send_witness(self, variant: int, idle: float = 0) -> None:
+        """Send a plain request to the live server, to see that it still serves."""
+        space = self._space(variant)
+        if self._runner.live_boot and space and (parts := generator.sendable(space, self._known(variant), [[]])):
+            self._send(variant, Probe([], parts), purpose=Purpose.WITNESS, idle=idle)
 
     def _probes(self, variant: int, *, at_random: bool) -> Iterator[Probe]:
         if variant in self._trouble or not self._boot_for_limits(variant):
@@ -155,9 +160,12 @@ class Hunter:
         sent = {"traffic": traffic_of(probe.parts), "features": probe.features}
         return events.Step(**where, **sent, purpose=Purpose.REPEAT, followup="hunting", sequence="hunt")
 
-    def _send(self, variant: int, probe: Probe, idle: float = 0) -> tuple[Status, str, bool]:
-        """Send one probe. Return how it ended, why, and whether its server cannot be had at all."""
-        space, step = self._space(variant), self._step(variant, probe).model_copy(update={"idle": idle})
+    def _send(self, variant: int, probe: Probe, **how: Any) -> tuple[Status, str, bool]:
+        """Send one probe. Return how it ended, why, and whether its server cannot be had at all.
+
+        `how` are fields of its step.
+        """
+        space, step = self._space(variant), self._step(variant, probe).model_copy(update=how)
         assert space is not None
         attempt = self._runner.attempt(space.point(probe.parts), step, None, fresh=False)
         outcome, sent = attempt.outcome, attempt.probe is not None
@@ -200,6 +208,8 @@ class Hunter:
         if PLAIN in known.rejected:
             why = self.log.known[variant, True].rejected.get(PLAIN) or known.rejected[PLAIN]
             trouble = f"the server rejects even a short request: {why}"
+        if known.stopped_serving:
+            trouble = f"the server stopped serving even a short request: {known.stopped_serving}"
         trouble = trouble or self._doubt_about_deaths(variant)
         rest = [goal for goal in space.goals if goal not in known.covered]
         tried = [goal for goal in rest if not known.is_rejected(goal)]

@@ -7,9 +7,10 @@ from typing import Any
 from harness.probe.outcome import Outcome, Status
 from harness.records import events
 from harness.records.hunt import Fate, Find
+from harness.search.model import Purpose
 from harness.workflows.hunt import triggers
 from harness.workflows.hunt.generator import Known
-from harness.workflows.hunt.space import goals_of
+from harness.workflows.hunt.space import PLAIN, goals_of
 
 _REMEMBERED = 40  # probes before a failure, which it may need
 
@@ -62,6 +63,8 @@ class Log:
         elif outcome.status == Status.PASS:
             known.note_served(step.features)
         elif sent and (outcome.status == Status.REJECTED or outcome.lasting):
+            if step.purpose == Purpose.WITNESS and PLAIN in known.covered:
+                known.stopped_serving = outcome.detail
             known.note_rejected(step.features, outcome.detail, is_refusal=outcome.refusal is not None)
             self._recent.pop()
 
