@@ -205,10 +205,39 @@ def test_a_container_that_is_not_ours_is_bisected_and_left_running(engine):
         restart_policy={"Name": "unless-stopped"},
         detach=True,
     )
-    (finding,) = run(engine, file, "--container", theirs.name, "--yes").findings
+    result = run(engine, file, "--container", theirs.name, "--yes")
+    (finding,) = result.findings
+    assert (finding.failure.restarted, "The server was restarted" in harness.render(result)) == (True, True)
     assert (*boundary(finding), finding.failure.exception) == ("boundary", 100, 101, True, "IndexError")
     until(lambda: theirs.reload() or (theirs.status == "running" and theirs.attrs["RestartCount"] >= 2))
     theirs.remove(force=True)
+
+
+def test_a_container_that_its_policy_will_not_restart_is_not_waited_for(engine):
+    theirs = engine.client.containers.run(
+        "planted",
+        ["tiny/model", "--host", "0.0.0.0", "--port", "8000"],
+        environment={"STANDIN_FAULTS": json.dumps([{"when": "prompt >= 101"}])},
+        ports={"8000/tcp": ("127.0.0.1", None)},
+        restart_policy={"Name": "on-failure"},
+        detach=True,
+    )
+    result = run(engine, planted(engine), "--container", theirs.name, "--yes")
+    theirs.remove(force=True)
+    assert (result.boots, "on-failure will not restart it" in result.findings[0].reason) == (1, True)
+
+
+def test_a_memory_limit_leads_the_title(engine):
+    greedy = planted(
+        engine, "prompt >= 101 and not bytearray(b'x') * 2**29", server={"container": {"mem_limit": "100m"}}
+    )
+    assert "killed for exceeding its memory limit" in harness.render(run(engine, greedy)).partition("\n")[0]
+
+
+def test_the_launch_and_the_script_name_the_image_that_ran_and_not_its_tag(engine):
+    result = run(engine, planted(engine, "prompt >= 101"))
+    image = engine.client.images.get("planted").id
+    assert (image in result.findings[0].launch, image in harness.render(result, "sh")) == (True, True)
 
 
 @AS_USER

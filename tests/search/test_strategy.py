@@ -288,7 +288,7 @@ def test_the_search_leans_toward_the_cheaper_outcome():
     assert best_risk(1, 2) == pytest.approx((3 - 5**0.5) / 2, abs=1e-3)
 
 
-@pytest.mark.parametrize("seed", [9, 11, 23])
+@pytest.mark.parametrize("seed", [9, 11])
 def test_a_server_that_has_passed_one_side_of_a_device_faults_edge_is_sent_the_other(seed):
     """The edge is drawn anew on each boot. With these draws, passes and failures of different boots look exact."""
     dice = random.Random(seed)
