@@ -119,6 +119,7 @@ class Why(StrEnum):
     BEFORE = "before"  # tried: the request without the change
     NOT_SERVED = "not-served"  # at, role, tried
     NOT_SENT = "not-sent"  # at
+    OTHER_TRAFFIC = "other-traffic"
     NOTHING_SERVED = "nothing-served"
     TOO_FEW_PASSES = "too-few-passes"  # numbers: passes, boots, and as many `needed_`
     TOO_RARE = "too-rare"
@@ -151,6 +152,7 @@ class Role(StrEnum):
     LONGER_REPLY = "longer-reply"  # to see the drafting
     REPLY = "reply"  # to see the output. The run may never have sent such a request, so only the same bug counts
     AFTER_A_WAIT = "after-a-wait"  # to see a late death
+    NEXT = "next"  # the first length past the edge, if it is past the rungs too. Only another bug may keep it unserved
     BEYOND = "beyond"  # past the rungs, where only the same bug counts
 
 

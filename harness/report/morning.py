@@ -9,9 +9,9 @@ from harness.base.text import Quote, count_of, show_settings
 from harness.records.falls import Fall
 from harness.records.result import Comparison, Finding, Result
 from harness.records.suite import Bisection, Streak, Suite, Trend
-from harness.report import builds, facts, wording
+from harness.report import builds, evidence, facts, wording
 from harness.report.markup import block, bullets, code
-from harness.report.reasons import worded
+from harness.report.reasons import but
 
 _IN_HEADLINE = 3
 _LONGEST_EDIT = 160
@@ -168,7 +168,8 @@ def _about(item: _Item, links: bool) -> Iterator[str]:
     yield f"### {item.name(code)}: {'still failing' if state in _WHAT_MOVED and not item.move else state.words}"
     was = f" The last run had {_brief(trend.before)}." if (item.move or trend.lost_answer) and trend.before else ""
     lines = [f"Tonight: {_brief(finding)}.{was}"]
-    lines += [f"But {worded(trend.reason, code)}."] if trend.reason else []
+    lines += [but(trend.reason, code)] if trend.reason else []
+    lines += evidence.fix_doubt(finding, code)
     lines += _edits(trend.edits) if item.is_news else ()
     lines += [code(finding.reason)] if trend.lost_answer and finding.reason else []
     for fall in (*trend.falls, *trend.still_low):
@@ -176,6 +177,7 @@ def _about(item: _Item, links: bool) -> Iterator[str]:
         lines.append(f"On the same hardware, {_fall(fall, 'its requests')}{at}.")
     if (trend.falls or trend.lost_answer) and trend.before and trend.before.build.name:
         now = f", and is now {code(finding.build.name)}" if finding.build.name else ""
+        now = ", and still is" if finding.build.name == trend.before.build.name else now
         lines.append(f"The build was {code(trend.before.build.name)}{now}.")
     if finding.saw_failure and trend.streak:
         lines += _since(trend.streak, has_command=bisection is not None, is_edited=bool(trend.edits))

@@ -13,6 +13,7 @@ _TO_ACCEPT = "To accept it, change `known` or add `expect`"
 _WORDS = {
     Why.OBSTACLE: "{detail}",
     Why.NOT_SENT: "{at}the request that failed was not sent",
+    Why.OTHER_TRAFFIC: "the traffic has been edited, so the request that failed was not sent",
     Why.NOTHING_SERVED: "no request was served",
     Why.TOO_FEW_PASSES: (
         "the request passed {passes:g} of {needed_passes:g} times needed, on {boots:g} of {needed_boots:g} boots"
@@ -69,6 +70,11 @@ def worded(reason: Reason, quote: Quote = str) -> str:
     return _WORDS[reason.why].format(at=at, detail=detail, **reason.numbers)
 
 
+def but(reason: Reason, quote: Quote = str) -> str:
+    """Return a reason as a sentence that follows good news."""
+    return f"But {worded(reason, quote).removeprefix(_SERVED_BUT)}."
+
+
 def how_it_fails(effect: Effect) -> str:
     """Say whether a repeated request failed as before, or differently."""
     return "it fails the same way" if effect == Effect.SAME_FAILURE else "it fails in another way"
@@ -84,7 +90,8 @@ def happened(tried: Retest) -> str:
     """Say what happened when a request was sent again."""
     if tried.failure and tried.effect != Effect.UNTESTED:
         doubt = f", though {CANNOT_TELL}" if tried.likeness == Likeness.UNKNOWN else ""
-        return f"{how_it_fails(tried.effect)}{doubt}: {one_line(tried.failure)}"
+        how = "it fails" if doubt and tried.effect == Effect.OTHER_FAILURE else how_it_fails(tried.effect)
+        return f"{how}{doubt}: {one_line(tried.failure)}"
     if tried.effect == Effect.SERVED:
         return f"the request was {times_served(tried)}"
     if tried.refused_at_boot:

@@ -12,11 +12,12 @@ from harness.records.result import Comparison, Result
 from harness.records.suite import Entry, Suite
 from harness.report import evidence, facts, hunt as hunt_report, junit, morning, wording
 from harness.report.markup import bullets, code, table
-from harness.report.reasons import worded
+from harness.report.reasons import but, worded
 from harness.report.remarks import against_expect
 from harness.report.tables import Table
 from harness.rulings.coverage import gaps
 
+_IF_INTENDED = "If that is intended, write `expect: {conclusion: no-failure}`."
 _HEADINGS = {
     Comparison.REGRESSED: "Regressed",
     Comparison.DIFFERENT_FAILURE: "A different failure",
@@ -42,7 +43,7 @@ def lines_of(entry: Entry) -> list[junit.Line]:
     of_run = junit.lines_of(entry.result) if entry.result else []
     lines = []
     for line, outcome, trend in zip(of_run, entry.outcomes, entry.trends, strict=False):
-        why = privacy.masked_here(f" But {worded(trend.reason)}.") if trend.reason else ""
+        why = privacy.masked_here(f" {but(trend.reason)}") if trend.reason else ""
         lines.append(replace(line, outcome=outcome, verdict=line.verdict + why))
     lines += hunt_report.lines_of(entry.hunt) if entry.hunt else []
     if entry.trouble or not lines:
@@ -131,9 +132,10 @@ def _rows(entry: Entry, links: bool) -> Iterator[tuple[Comparison, list[str]]]:
         said += [wording.failure_sentence(each, code) for each in (finding.failure, *finding.other_failures) if each]
         if finding.saw_failure:  # otherwise the verdict names them
             said += [f"Not all was tested: {worded(gap, code)}." for gap in gaps(finding)]
-        said += [f"But {worded(trend.reason, code)}."] if trend.reason else []
+        said += [but(trend.reason, code)] if trend.reason else []
         said += against_expect(finding, code) if outcome != Comparison.AS_EXPECTED else []
         said += evidence.fix_doubt(finding, code)
+        said += [_IF_INTENDED] if finding.fix_doubt and trend.before and trend.before.saw_failure else []
         said += [code(entry.trouble)] if entry.trouble else []
         boots = {probe.boot for probe in result.probe_log if probe.variant_index == result.findings.index(finding)}
         cells = [

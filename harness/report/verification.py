@@ -103,8 +103,9 @@ def _grouped(rows: Sequence[ProofRow]) -> Iterator[list[ProofRow]]:
     """
 
     def key(row: ProofRow) -> object:
-        is_quiet = row.after and not row.after.failure and row.role in {Role.NEAR, Role.BEYOND, Role.OTHER_PROMPTS}
-        return (row.role, row.after.effect, list(row.at), bool(row.before)) if is_quiet and row.after else id(row)
+        role = Role.BEYOND if row.role == Role.NEXT else row.role
+        is_quiet = row.after and not row.after.failure and role in {Role.NEAR, Role.BEYOND, Role.OTHER_PROMPTS}
+        return (role, row.after.effect, list(row.at), bool(row.before)) if is_quiet and row.after else id(row)
 
     shown = (row for row in rows if row.role not in _ONLY_TO_LOOK or not row.after or row.after.effect != Effect.SERVED)
     for _, alike in groupby(shown, key):

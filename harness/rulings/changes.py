@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from harness.base.terms import Conclusion
 from harness.runtime.environment import Environment
 from harness.scenario.schema import Server
+from harness.scenario.values import dig
 
 _NAME_A_BUILD = {"vllm", "image"}
 
@@ -44,3 +46,23 @@ def _settings(before: Ran, after: Ran) -> list[str]:
     is_one_build = (old.digest and old.digest == new.digest) or (old.commit and old.commit == new.commit)
     ignored = {"patch", *(_NAME_A_BUILD if is_one_build else ())}
     return [name for name, value in before.settings if name not in ignored and value != getattr(after.settings, name)]
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where a scenario ran, and what it said then. What is not known is empty."""
+
+    hardware: str
+    scenario: Mapping[str, Any] | None
+
+
+def must_be_fixed(failed: Setting, now: Setting) -> bool:
+    """Return True if a run that does not meet an earlier failure has to show a fix, and may claim one.
+
+    It need not on other hardware. Nor once someone has dealt with it, by writing that no failure is expected.
+    """
+    if failed.hardware and now.hardware and failed.hardware != now.hardware:
+        return False
+    old, new = (dig(each.scenario, "expect") or [] for each in (failed, now))
+    is_explicit = any(dig(item, "conclusion") == Conclusion.NO_FAILURE for item in (*old, *new))
+    return not (failed.scenario and now.scenario and old != new and is_explicit)

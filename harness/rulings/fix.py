@@ -22,6 +22,7 @@ _RULINGS = {
     Effect.REFUSED: Ruling.REFUSED,
     Effect.UNTESTED: Ruling.NOT_TESTED,
 }
+_NEVER_SENT = {Role.NEXT, Role.BEYOND, Role.REPLY}
 _THE_SAME_REQUEST = {Role.FAILING, Role.OTHER_PROMPTS}
 
 
@@ -71,11 +72,11 @@ def _against_row(row: ProofRow) -> Reason | None:
     if after is None or after.effect == Effect.SERVED or is_accepted_rejection(row):
         return None
     ruling = Ruling.REFUSED_AT_BOOT if after.refused_at_boot else _RULINGS[after.effect]
-    if row.role in {Role.BEYOND, Role.REPLY}:
+    if row.role in _NEVER_SENT and (after.failure or row.role != Role.NEXT):
         # The run never went there, so another bug or a refusal may have been there all along.
         if not after.failure or after.likeness == Likeness.DIFFERENT:
             return None
-        ruling = Ruling.MOVED if after.effect != Effect.UNTESTED else ruling
+        ruling = ruling if after.effect == Effect.SAME_FAILURE else Ruling.NOT_TESTED
     elif row.role in _THE_SAME_REQUEST and after.effect == Effect.SAME_FAILURE:
         ruling = Ruling.STILL_FAILS
     return Reason(why=Why.NOT_SERVED, ruling=ruling, at=row.at, role=row.role, tried=after)
@@ -90,8 +91,6 @@ def is_accepted_rejection(row: ProofRow) -> bool:
 def _missing(evidence: Evidence) -> Iterator[Reason]:
     """Yield each piece of evidence that a fix needs, and that is not there."""
     needed, failing = evidence.needed, [row for row in evidence.rows if row.role == Role.FAILING]
-    if not any(row.after and row.after.effect == Effect.SERVED for row in evidence.rows):
-        yield Reason(why=Why.NOTHING_SERVED)
     if not failing:
         yield Reason(why=Why.NOT_SENT)
     for row in failing:
@@ -105,6 +104,8 @@ def _missing(evidence: Evidence) -> Iterator[Reason]:
             wanted = {"needed_passes": needed.boots * needed.passes, "needed_boots": needed.boots}
             numbers = {"passes": row.after.served, "boots": row.after.boots, **wanted}
             yield Reason(why=Why.TOO_FEW_PASSES, at=row.at, numbers=numbers)
+    if not any(row.after and row.after.effect == Effect.SERVED for row in evidence.rows):
+        yield Reason(why=Why.NOTHING_SERVED)
     if not evidence.differs:
         yield Reason(why=Why.NOTHING_DIFFERS, ruling=Ruling.NOTHING_CHANGED)
 

@@ -51,6 +51,7 @@ class Options:
     pins: dict[str, str] = field(default_factory=dict)  # what each image's tag stands for; a run adds `nightly`
     earlier: tuple[Finding, ...] = ()  # what the last run of the scenario found
     earlier_scenario: dict[str, Any] | None = None  # as that run saved it
+    earlier_hardware: str = ""  # on which that run failed
     skip: str | None = None  # why the scenario is not to be run
 
     def __post_init__(self) -> None:

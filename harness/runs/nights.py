@@ -19,7 +19,7 @@ from harness.scenario.speculative import always_drafts
 from harness.scenario.values import dig
 
 # Other traffic has another boundary, and other text another acceptance.
-_TRAFFIC = (("request",), ("workload",), ("checks",))
+_TRAFFIC = (("request",), ("workload",))
 _OF_A_BUG = (("known",), ("look_for",), ("expect",), *_TRAFFIC)
 _OF_DRAFTING = (("server", "model"), ("server", "speculative"), ("variants",), *_TRAFFIC)
 _GREEN = {Comparison.AS_EXPECTED, Comparison.KNOWN}

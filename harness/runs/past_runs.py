@@ -17,7 +17,9 @@ from harness.records.consistency import require_time
 from harness.records.events import FORMAT, Started
 from harness.records.hunt import BUGS, HUNT_FILE, Hunt
 from harness.records.result import Comparison, Finding, Result
+from harness.rulings.changes import Setting, must_be_fixed
 from harness.rulings.comparisons import is_an_answer
+from harness.rulings.coverage import is_clean
 from harness.runs.summarize import load_result
 from harness.runtime.environment import Hardware
 
@@ -55,6 +57,12 @@ class PastFinding:
     def settings(self) -> dict[str, Any] | None:
         """The scenario as it ran, or None if only the result was kept."""
         return scenario_in(self.folder)
+
+    def is_left_behind_by(self, later: "PastFinding") -> bool:
+        """Return True if this is a failure that a later, clean run did not have to show fixed, and so has not."""
+        if not (self.finding.saw_failure and is_clean(later.finding)):
+            return False
+        return not must_be_fixed(Setting(self.hardware, self.settings), Setting(later.hardware, later.settings))
 
     @property
     def subject(self) -> tuple[str, str, str]:
@@ -119,7 +127,7 @@ def latest(records: Iterable[PastFinding], scenario: str, hardware: str) -> list
     last: dict[object, PastFinding] = {}
     for record in own:
         before = last.get(record.subject)
-        if is_an_answer(record.finding, before.finding if before else None):
+        if is_an_answer(record.finding, before.finding if before and not before.is_left_behind_by(record) else None):
             last[record.subject] = record
     return list(last.values())
 

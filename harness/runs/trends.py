@@ -21,7 +21,7 @@ def follow(series: Sequence[PastFinding]) -> Iterator[Trend]:
     levels: dict[str, _Level] = defaultdict(_Level)  # by hardware
     had_answer = False
     for record in series:
-        now, before = record.finding, last.finding if last else None
+        now, before = record.finding, last.finding if last and not last.is_left_behind_by(record) else None
         change, fallen, low = before and since(before, now), list[Fall](), list[Fall]()
         if is_answer := is_an_answer(now, before):
             fallen, low = levels[record.hardware].add(now) if record.hardware else (fallen, low)

@@ -33,6 +33,9 @@ FALSE_FIXES = {
     "garbage": (after("prompt >= 1500", do="babble"), "garbage-output"),
     "garbage on both sides": (after("True", do="babble"), "garbage-output"),
     "an empty reply": (after("prompt >= 1500", do="say nothing"), "refused"),
+    "empty replies from just past the top rung": (after("prompt > 1500", do="say nothing"), "refused"),
+    "rejections from just past the top rung": (after("prompt > 1500", do="reject"), "refused"),
+    "garbage from just past the top rung": (after("prompt > 1500", do="babble"), "garbage-output"),
     "a leak": (after("n == 9", log="disk"), "not-tested"),
 }
 
@@ -42,6 +45,11 @@ def test_a_false_fix_is_found_on_the_server_that_is_up(rig, fault, ruling):
     found, _ = verify(rig, fault, timeouts={"linger": 1 if "after" in fault else 0})
     assert (found.proofs[0].ruling, found.exit_status != 0) == (ruling, True)
     assert found.boots == 2 or ruling == "not-tested"
+
+
+def test_a_death_beyond_the_rungs_that_cannot_be_told_from_the_bug_is_not_a_moved_boundary(rig):
+    found, page = verify(rig, after("prompt > 8000", log="peer"))
+    assert (found.proofs[0].ruling, found.exit_status, "in another way" in page) == ("not-tested", 125, False)
 
 
 def test_garbage_is_seen_where_the_request_generates_one_token(rig):

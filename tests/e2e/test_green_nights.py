@@ -107,6 +107,42 @@ def test_drafting_that_has_stopped_stays_red_until_the_scenario_changes(rig, max
     assert all("nothing new\n" not in (suite.folder / "summary.md").read_text() for suite in suites[1:-1])
 
 
+def test_another_check_does_not_accept_drafting_that_has_stopped(rig):
+    rig.add("drafts", server={"speculative": {"method": "ngram", "num_speculative_tokens": 3}}, ladder=None)
+    stopped = {"env.STANDIN_ACCEPTED": "None"}
+    assert statuses({}, stopped, stopped | {"checks.degenerate": True}) == [0, 1, 1]
+
+
+@pytest.mark.parametrize("prompt", [{"prompt": "x" * 120}, {"prompt_tokens": {"min": 110, "max": 124}}])
+def test_drafting_is_measured_where_a_longer_reply_does_not_fit(rig, prompt):
+    server = {"max_model_len": 128, "speculative": {"method": "ngram", "num_speculative_tokens": 3}}
+    rig.add("drafts", server=server, ladder=None, request={"prompt_tokens": None, "max_tokens": 4} | prompt)
+    assert statuses({}, {}, {"env.STANDIN_ACCEPTED": "None"}) == [0, 0, 1]
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [{"speculative": None}, {"env.NEW": 1, "max_tokens": 70}, {"ladder.prompt_tokens": [10, 20]}],
+    ids=["no speculation", "other traffic", "a lower ladder"],
+)
+def test_an_edit_that_avoids_a_failure_is_no_fix_and_expect_accepts_it(rig, edit):
+    rig.add("guard", "k and prompt >= 120 and max_tokens != 70", server=DRAFT, ladder=AT_120)
+    accepted = edit | {"expect": {"conclusion": "no-failure"}}
+    suites = nights({}, edit, edit, accepted, accepted)
+    pages = [(suite.folder / "summary.md").read_text() for suite in suites]
+    assert [suite.exit_status for suite in suites] == [1, 125, 125, 0, 0]
+    assert ("`expect: {conclusion: no-failure}`" in pages[2], "is fixed" in "".join(pages)) == (True, False)
+
+
+def test_a_failure_on_other_hardware_is_neither_fixed_nor_held_against_this_one(rig, monkeypatch):
+    rig.add("guard", "prompt >= 120 and not __import__('os').path.exists('sound')", ladder=AT_120)
+    assert statuses({}) == [1]
+    monkeypatch.setattr("harness.runtime.environment._cpu_name", lambda: "another processor")
+    Path("sound").touch()
+    (suite,) = nights({})
+    assert (suite.exit_status, "is fixed" in (suite.folder / "summary.md").read_text()) == (0, False)
+
+
 def test_a_scenario_that_ran_and_is_skipped_is_not_tested(rig):
     rig.add("guard", ladder=None)
     rig.add("elsewhere", ladder=None, needs={"gpus": 64})
@@ -119,7 +155,7 @@ def test_a_failure_that_goes_while_nothing_changes_is_not_fixed(rig):
     rig.add("guard", "prompt >= 120 and not __import__('os').path.exists('lucky')", ladder=AT_120)
     assert statuses({}) == [1]
     Path("lucky").touch()
-    assert statuses({}, {}, {"env.STANDIN_VERSION": "0.30.0"}) == [125, 125, 0]
+    assert statuses({}, {"description": "reworded"}, {"env.STANDIN_VERSION": "0.30.0"}) == [125, 125, 0]
 
 
 def test_the_page_says_what_changed_patches_included(rig, tmp_path):

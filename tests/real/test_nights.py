@@ -20,7 +20,7 @@ def test_two_releases_fail_alike_and_compare_says_so():
     assert frame["result_after"]["cpu-short-draft-k"] == "11 / 12 IndexError"
     assert frame["result_after"]["cpu-speculative-length-refusal"] == "256 / 257 config-error"
     assert set(frame["change"]) == {"unchanged"}
-    assert harness.load_result("results/0.32.0/cpu-short-draft").boots == 2
+    assert harness.load_result("results/0.32.0/cpu-short-draft").boots == 3  # the edge twice, and the rung above it
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,6 @@ def test_a_job_hunts_and_is_told_what_the_night_before_found(rig):
         words = [*cluster.enter, *CRASHLADDER, "run", "suite", "--slurm", "--out", "results/2"]
         subprocess.run(words, timeout=300, check=False)
     entries = json.loads(Path("results/2/suite.json").read_text())["entries"]
-    assert [entry["outcomes"] for entry in entries] == [["not-tested"], ["skipped"], ["as-expected"]]
+    assert [entry["outcomes"] for entry in entries] == [["regressed"], ["skipped"], ["as-expected"]]
     assert [find["known"] for find in json.loads(Path("results/2/hunted/hunt.json").read_text())["finds"]] == [True]
     assert ["SLURM_JOB_ID" in boot["env"] for boot in rig.seen("boot")] == [False, True, True]

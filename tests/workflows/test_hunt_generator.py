@@ -113,3 +113,10 @@ def test_a_trigger_grows_no_more_than_its_repeats_show(hits, kept_out, sent):
     for length in hits:
         trigger = triggers.widened(trigger, [{"prompt_tokens": length}])
     assert [each for each in kept_out + sent if triggers.matches(trigger, [{"prompt_tokens": each}])] == kept_out
+
+
+def test_the_pairs_of_a_request_that_gets_an_error_come_last(monkeypatch):
+    known = generator.Known()
+    monkeypatch.setattr(known, "gets_an_error", lambda parts: any("logprobs" in fields(part) for part in parts or ()))
+    has_it = [any("logprobs" in fields(part) for part in probe) for probe in cover(space(), known=known)]
+    assert has_it == sorted(has_it) != [False] * len(has_it)

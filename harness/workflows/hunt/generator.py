@@ -90,13 +90,24 @@ def sendable(space: Space, known: Known, features: Features, shapes: Sequence[Ed
 
 def covering(space: Space, seed: int, known: Known) -> Iterator[Probe]:
     """Yield probes until no goal is open. The caller notes what became of each before it asks for the next."""
-    for goal in space.goals:
+    for goal in _errors_last(space, known):
         while known.is_open(goal) and sendable(space, known, features := space.alone(goal)):
             # Nothing else is covered by a probe that is not served.
             goes_alone = goal in known.doubted or known.gets_an_error(space.smallest(goal))
             if goal and not goes_alone and not (len(goal) == 1 and goal[0] in space.edges):
                 _fill(space, known, features, random.Random(f"{seed}/{goal}"), pairs=len(goal) > 1)
             yield Probe(features, space.parts(features) or [])
+
+
+def _errors_last(space: Space, known: Known) -> Iterator[Goal]:
+    """Yield each goal. Those that are known to get an error come last, since each needs a probe and a wait."""
+    late = []
+    for goal in space.goals:
+        if known.is_open(goal) and known.gets_an_error(space.smallest(goal)):
+            late.append(goal)
+        else:
+            yield goal
+    yield from late
 
 
 def _fill(space: Space, known: Known, features: list[list[str]], rng: random.Random, *, pairs: bool) -> None:

@@ -106,9 +106,9 @@ def with_history(
     if options.git_bisect:  # a good commit says nothing of the failure, and a whole search says the most
         past = sorted((each for each in past if each.finding.failure), key=lambda each: each.finding.confirmed)
     last = past_runs.latest(past, scenario.name, Hardware.of(gpus).label)
-    failed = next((each.settings for each in last if each.finding.saw_failure), None)
-    earlier = tuple(each.finding for each in last)
-    return replace(options, earlier=earlier, earlier_scenario=failed, nightly=not options.git_bisect)
+    options = replace(options, earlier=tuple(each.finding for each in last), nightly=not options.git_bisect)
+    failed = next((each for each in last if each.finding.saw_failure), None)
+    return replace(options, earlier_scenario=failed.settings, earlier_hardware=failed.hardware) if failed else options
 
 
 class _SuiteRun:

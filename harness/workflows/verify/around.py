@@ -7,6 +7,7 @@ past the edge and the longest that fits, and its drafting and its replies are lo
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from harness.probe.measures import Counts
 from harness.records.followups import Effect, Role
 from harness.rulings import drafting, replies
 from harness.scenario.speculative import always_drafts
@@ -60,7 +61,9 @@ def try_around(trial: FixTrial, edge: Edge) -> None:
         _look_at_output(trial, edge, failing if is_served else farthest, farthest)
         if len(trial.served) > 1 or trial.retester.case.accumulates:
             trial.send(Role.AFTER_A_WAIT, [farthest], wait=True)
-    _send_beyond(trial, [shot for shot in past if not edge.is_inside(shot)])
+    beyond = [shot for shot in past if not edge.is_inside(shot)]
+    longer = next((shot for shot in past if shots.has_other_length(shot, failing)), None)
+    _send_beyond(trial, edge, beyond, None if any(map(edge.is_inside, past)) else longer)
 
 
 def send_rung(trial: FixTrial, shot: Shot, *, may_be_rejected: bool, wait: bool = False) -> None:
@@ -80,13 +83,19 @@ def _send_what_fits(trial: FixTrial, failing: Shot) -> None:
         trial.send(Role.FITS, [trial.shots.plain(failing)])
 
 
-def _send_beyond(trial: FixTrial, shots: Sequence[Shot]) -> None:
-    """Send requests past the rungs, up to the first that ends the server, and then wait for a late death."""
+def _send_beyond(trial: FixTrial, edge: Edge, shots: Sequence[Shot], nearest: Shot | None) -> None:
+    """Send requests past the rungs, up to the first that ends the server, and then wait for a late death.
+
+    `nearest` is the one of them that must show that the edge has not just moved by a token and gone silent.
+    """
     for shot in shots:
-        is_served = trial.send(Role.BEYOND, [shot], may_be_rejected=True, wait=shot is shots[-1])
+        role = Role.NEXT if shot is nearest else Role.BEYOND
+        is_served = trial.send(role, [shot], may_be_rejected=True, wait=shot is shots[-1])
         after = trial.evidence.rows[-1].after
         if after and (after.effect == Effect.UNTESTED or (after.failure and after.failure.fatal)):
             return
+        if shot is nearest and is_served:
+            _look_at_output(trial, edge, shot, shot)
         if shot is shots[-1] and not is_served and trial.served:
             trial.send(Role.BEYOND, [trial.served[-1]], wait=True)
 
@@ -107,11 +116,21 @@ def look_at_drafting(trial: FixTrial, shot: Shot) -> None:
         return
     draft, counts = trial.shots.point(shot).server.draft, trial.counts_at(shot)
     if draft and not drafting.can_tell(counts):
-        longer = _with_longer_reply(trial, shot)
-        trial.send(Role.LONGER_REPLY, [longer])
-        counts = trial.counts_at(longer)
+        counts = measure_drafting(trial, shot, _with_longer_reply(trial, shot))
     seen = drafting.Drafting(trial.before.counts, counts, always_drafts(draft), not draft, trial.shots.at(shot))
     trial.evidence.drafting.append(seen)
+
+
+def measure_drafting(trial: FixTrial, shot: Shot, longer: Shot, prompts: int = 1) -> Counts:
+    """Return the counters of a request with a `longer` reply, or those of a plain one if that reply does not fit."""
+
+    def send(role: Role, first: Shot) -> bool:
+        return trial.send(role, [first, *(trial.new_prompt(first) for _ in range(prompts - 1))])
+
+    has_room = trial.shots.length(shot) is not None  # only a prompt of one generated length can give way
+    if not send(Role.LONGER_REPLY if has_room else Role.REPLY, longer) and not has_room:
+        send(Role.LONGER_REPLY, longer := trial.shots.plain(shot))
+    return trial.counts_at(longer)
 
 
 def _with_longer_reply(trial: FixTrial, shot: Shot) -> Shot:

@@ -4,16 +4,16 @@ from dataclasses import replace
 
 from harness.base.terms import Conclusion, Kind, Symptom
 from harness.probe.failure import Failure
-from harness.probe.measures import Counts, total
+from harness.probe.measures import total
 from harness.probe.outcome import Status
 from harness.records.cases import case_of, single_case
 from harness.records.findings import drafting_counts
-from harness.records.followups import Reason, Role
+from harness.records.followups import Reason, Role, Why
 from harness.records.result import Finding, SavedProbe
 from harness.records.state import counts_of
 from harness.report import reasons
 from harness.rulings import drafting, fix
-from harness.rulings.changes import Ran, differences
+from harness.rulings.changes import Ran, Setting, differences, must_be_fixed
 from harness.rulings.comparisons import failing_values
 from harness.rulings.coverage import is_clean
 from harness.rulings.expectations import expected_failing_points, expects_failure, relevant_to
@@ -40,10 +40,17 @@ def with_fix_tried(runner: Runner, variant: int, finding: Finding) -> Finding:
     if not is_clean(finding):
         return finding
     same = (old for old in job.options.earlier if (old.variant, old.axis) == (finding.variant, finding.axis))
-    last = next((old for old in same if old.saw_failure), None)
+    last = next((old for old in same if old.saw_failure and _still_stands(runner)), None)
     if last or any(map(expects_failure, relevant_to(finding.variant, job.scenario.expect))):
         finding = _doubted(finding, _on_later_night(runner, variant, finding, last))
     return _with_drafting(runner, variant, finding) if job.options.nightly and not finding.objection else finding
+
+
+def _still_stands(runner: Runner) -> bool:
+    """Return True if this run must show that the failure of the last one is fixed."""
+    options, state = runner.job.options, runner.state
+    tonight = Setting(state.hardware.label if state.hardware else "", state.started.scenario)
+    return must_be_fixed(Setting(options.earlier_hardware, options.earlier_scenario), tonight)
 
 
 def _doubted(finding: Finding, objection: Reason | None) -> Finding:
@@ -63,6 +70,8 @@ def _on_later_night(runner: Runner, variant: int, finding: Finding, last: Findin
     evidence = fix.evidence_in(finding, values, needed, differs=last is None or _differs(runner, last, finding))
     if reason := fix.rule_on_fix(evidence):
         return reason
+    if last and _is_edited(runner, "request", "workload"):
+        return Reason(why=Why.OTHER_TRAFFIC)
     is_small_side = bool(last and last.small_values_fail)
     value = evidence.rows[0 if is_small_side else -1].value
     failing = Shot(SavedProbe(position=plan.position(value) or 0, value=value, seed=0))
@@ -76,11 +85,16 @@ def _on_later_night(runner: Runner, variant: int, finding: Finding, last: Findin
     return _tried_around(FixTrial(shots, evidence, Before(counts, (), speculated), _LABEL), edge)
 
 
+def _is_edited(runner: Runner, *keys: str) -> bool:
+    """Return True if any of these blocks of the scenario is known to have changed since the last run."""
+    earlier, now = runner.job.options.earlier_scenario, runner.state.started.scenario
+    return earlier is not None and any(earlier.get(key) != now.get(key) for key in keys)
+
+
 def _differs(runner: Runner, last: Finding, now: Finding) -> bool:
-    """Return True if the scenario or the build is known to have changed since the last run."""
-    boot, earlier = runner.state.boots.get(now.boot or 0), runner.job.options.earlier_scenario
-    is_edited = earlier is not None and earlier != runner.state.started.scenario
-    return is_edited or bool(
+    """Return True if the server's settings or its build are known to have changed since the last run."""
+    boot = runner.state.boots.get(now.boot or 0)
+    return _is_edited(runner, "server") or bool(
         boot and differences(Ran(last.environment, last.resolved), Ran(boot.environment, boot.resolved))
     )
 
@@ -129,8 +143,6 @@ def _with_drafting(runner: Runner, variant: int, finding: Finding) -> Finding:
     if not shots.point(shot).server.draft or not any(row.drafting for row in finding.tested):
         return finding
     trial = FixTrial(shots, fix.Evidence(Clearance(1, 1)), Before(), "measuring the drafting")
-    longer = shots.longer_reply(shot, may_grow=False)
-    trial.send(Role.LONGER_REPLY, [longer, trial.new_prompt(longer)])
-    measured: Counts = drafting_counts(trial.counts_at(longer))
+    measured = drafting_counts(around.measure_drafting(trial, shot, shots.longer_reply(shot, may_grow=False), 2))
     rows = [row.model_copy(update={"drafting": measured}) if row.value == step.value else row for row in finding.tested]
     return _doubted(finding.model_copy(update={"tested": rows}), fix.objection(trial.evidence))

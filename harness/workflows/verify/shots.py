@@ -63,6 +63,10 @@ class Shots:
         is_mixed = workload.steps or workload.mix or workload.replay or workload.script or point.request.turns > 1
         return None if is_mixed else point.request.length
 
+    def has_other_length(self, shot: Shot, other: Shot) -> bool:
+        """Return True if two shots differ in the length of the prompt or of the reply."""
+        return any(self.at(shot).get(name) != self.at(other).get(name) for name in axes.LENGTH_AXES)
+
     def with_prompt(self, shot: Shot, length: int) -> Shot:
         """Return a shot with a prompt of another length."""
         if self.axis == "prompt_tokens":
