@@ -98,5 +98,6 @@ def test_a_job_hunts_and_is_told_what_the_night_before_found(rig):
         subprocess.run(words, timeout=300, check=False)
     entries = json.loads(Path("results/2/suite.json").read_text())["entries"]
     assert [entry["outcomes"] for entry in entries] == [["regressed"], ["skipped"], ["as-expected"]]
-    assert [find["known"] for find in json.loads(Path("results/2/hunted/hunt.json").read_text())["finds"]] == [True]
+    (find,) = json.loads(Path("results/2/hunted/hunt.json").read_text())["finds"]
+    assert (find["met_before"], find["known"]) == (True, False)
     assert ["SLURM_JOB_ID" in boot["env"] for boot in rig.seen("boot")] == [False, True, True]

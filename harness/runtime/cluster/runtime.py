@@ -104,6 +104,10 @@ class ClusterRuntime:
         own = {rank: node.env for rank, node in self._nodes.items()}
         placed = (_placed(server, rank, where, own.get(rank, {})) for rank in range(server.nodes or 1))
         head, *workers = map(self.head.describe, placed)
+        for index, worker in enumerate(workers):
+            # An image that is in no registry has only an id, and each node that built it has another.
+            if (found := self._images.get((index + 1, server.image or ""))) and "@" not in (worker.image or ""):
+                workers[index] = worker.model_copy(update={"image": found[0]})
         return head.model_copy(update={"workers": tuple(workers)})
 
     def start(self, server: Server, boot: Boot) -> Instance:
