@@ -114,6 +114,8 @@ class Job:
     def __init__(self, scenario: Scenario, options: Options, verifying: dict[str, Any] | None = None) -> None:
         require_readable(scenario)
         self.runtime = options.runtime_for(scenario)
+        if obstacle := registry.cannot_start(scenario, self.runtime):
+            raise UsageError(obstacle)
         own, scenario = scenario.server.env, options.with_variables(scenario, self.runtime)
         self.inherited = [name for name in scenario.server.env if name not in own]
         self.scenario = scenario.model_copy(update={"expect": ()}) if options.git_bisect else scenario

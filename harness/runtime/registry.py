@@ -33,10 +33,15 @@ def choose(
     servers = axes.servers(scenario)
     if not asked and any(server.image and server.venv for server in servers):
         raise UsageError("server.image and server.venv each say which vLLM to run; keep one, or choose with --runtime")
-    if any((server.nodes or 1) > 1 and server.args.get("distributed-executor-backend") == "ray" for server in servers):
-        raise UsageError(_NO_RAY)
     local = _local(scenario, servers, asked, launcher, pins)
     return ClusterRuntime(local, roster, pins) if gpu_count.nodes(scenario) > 1 else local
+
+
+def cannot_start(scenario: Scenario, runtime: Runtime) -> str | None:
+    """Return why a runtime cannot start a scenario's servers as they are written, or None if it can."""
+    spread = (server for server in axes.servers(scenario) if (server.nodes or 1) > 1)
+    needs_ray = any(server.args.get("distributed-executor-backend") == "ray" for server in spread)
+    return _NO_RAY if needs_ray and isinstance(runtime, ClusterRuntime) else None
 
 
 def _local(

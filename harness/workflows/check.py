@@ -8,6 +8,7 @@ from harness.base.files import cache_root
 from harness.base.redact import Redactor
 from harness.models.configs import Configs
 from harness.models.warnings import ConfigWarning, config_warnings
+from harness.runtime import registry
 from harness.runtime.builds.catalog import Catalog
 from harness.runtime.node import gpus, memory_cap
 from harness.runtime.protocol import Runtime
@@ -72,6 +73,8 @@ def check_scenario(
         )
     if not all(map(catalog.is_installed, axes.servers(scenario))):
         notes.append(f"a run installs vLLM into {cache_root()}")
+    if obstacle := registry.cannot_start(scenario, runtime):
+        notes.append(f"a run would be refused: {obstacle}")
     if scenario.hunt:
         notes.append("this scenario hunts, so it chooses its own traffic and has no ladder")
     found = {"launches": launches, "warnings": list(dict.fromkeys(warnings.values())), "unread": configs.unread}

@@ -192,10 +192,12 @@ def test_verify_and_reduce_work_and_the_reduced_case_needs_one_node(rig, nodes):
     assert (small.shows_reduced_bug, small.settings["server"].get("nodes")) == (True, None)
 
 
-def test_a_ray_launch_is_imported_without_ray_and_says_so():
+def test_a_ray_launch_is_imported_as_it_is_and_check_says_that_it_cannot_run():
     Path("paste").write_text("vllm serve org/model -tp 2 --nnodes 2 --distributed-executor-backend ray")
     done = command("import", "paste")
-    assert ("in place of Ray" in done.stderr, "distributed-executor-backend:" in done.stdout) == (True, False)
+    assert ("in place of Ray" in done.stderr, "distributed-executor-backend: ray" in done.stdout) == (True, True)
+    Path("ray.yaml").write_text(done.stdout)
+    assert "a run would be refused" in harness.check(harness.load_scenario("ray.yaml")).notes[-1]
 
 
 @pytest.mark.parametrize("backends", [["ray"], ["mp", "ray"]])

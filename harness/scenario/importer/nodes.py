@@ -13,6 +13,7 @@ _PLACEMENT = re.compile(
 )
 _SIZES = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
 _WITHOUT_RAY = "over several nodes the server runs with --nnodes in place of Ray, so a bug of Ray's will not show"
+_NEEDS_RAY = "a run cannot start Ray over several nodes; give --url, or write mp to run with --nnodes in place of Ray"
 _CLUSTER = re.compile(r"ray start\b[^\n]{0,200}--address|run_cluster\.sh|multi-node-serving|LeaderWorkerSet|RayCluster")
 _RAY = re.compile(r"\bray start\b|run_cluster\.sh|multi-node-serving|RayCluster")
 _SLURM = re.compile(r"(?m)^#SBATCH +(?:--nodes[= ]|-N ?)(\d{1,4})\b")
@@ -52,8 +53,9 @@ def settle(text: str, launch: PastedLaunch, flags: dict[str, Any]) -> None:
     )
     if launch.nodes > 1:
         launch.cautions.append(f"this server spans {launch.nodes} nodes; remove server.nodes to run it on one")
-        if flags.get("distributed-executor-backend") == "ray" or ("nnodes" not in flags and _RAY.search(text)):
-            flags.pop("distributed-executor-backend", None)
+        if flags.get("distributed-executor-backend") == "ray":
+            launch.cautions.append(_NEEDS_RAY)
+        elif "nnodes" not in flags and _RAY.search(text):
             launch.cautions.append(_WITHOUT_RAY)
         if placement := [name for name in flags if _PLACEMENT.fullmatch(name)]:
             launch.left_out.append(f"{', '.join(f'--{name}' for name in placement)}: server.nodes stands for them")
