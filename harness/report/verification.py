@@ -50,6 +50,8 @@ def ruling(proof: Proof, quote: Quote = str) -> str:
         return f"{whose}Fixed by rejection: {rejected}, the server lives, and {served} is served."
     served, boots = count_of(after.served, "time"), f", on {after.boots} boots" if after.boots > 1 else ""
     rest = ", and the rest of the ladder passes" if any(row.role == Role.LADDER for row in others) else ""
+    if rejected_row := next(filter(is_accepted_rejection, others), None):
+        rest = f", and {quote(show_settings(rejected_row.at))} is rejected, as you have accepted"
     return f"{whose}Fixed: the request that failed before the change is served in full {served} after it{boots}{rest}."
 
 

@@ -107,6 +107,12 @@ def test_a_rejection_is_a_fix_if_it_is_accepted_and_what_fits_is_served(rig, fau
     ).returncode
 
 
+def test_a_rung_that_is_rejected_is_not_said_to_pass(rig):
+    blocks = {"ladder": {"prompt_tokens": [1499, 1500, 4000]}, "settings": {"max_model_len": 2000}}
+    title = verify(rig, accept_rejection=True, **blocks)[1].partition("\n")[0]
+    assert title.endswith("after it, and `prompt_tokens=4000` is rejected, as you have accepted.**")
+
+
 def test_in_place_only_a_change_of_the_installed_files_can_be_a_fix(rig, tmp_path):
     package = tmp_path / "site" / "vllm"
     package.mkdir(parents=True)
