@@ -1,5 +1,6 @@
 """What a run has left untested. While anything is, it has not shown that there is no failure, or no other."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from harness.base.terms import Conclusion
@@ -15,11 +16,16 @@ def gaps(finding: Finding) -> list[Reason]:
         found.append(Reason(why=Why.UNTESTED_VALUES, values=values if finding.axis else [], detail=detail))
     if lines := max((row.rejected for row in finding.tested), default=0):
         found.append(Reason(why=Why.REJECTED_LINES, numbers={"lines": lines}))
-    if deaths := [death for death in finding.deaths if not death.cleared]:
-        found.append(Reason(why=Why.DEATH, numbers={"deaths": len(deaths)}, detail=deaths[0].detail))
+    if died := doubt_from_deaths([death.detail for death in finding.deaths if not death.cleared]):
+        found.append(died)
     if not finding.shows_restarts and finding.conclusion == Conclusion.NO_FAILURE:
         found.append(Reason(why=Why.UNSEEN_RESTARTS))
     return found
+
+
+def doubt_from_deaths(details: Sequence[str]) -> Reason | None:
+    """Return the doubt that some deaths of the server leave, given how each came about. Return None for no death."""
+    return Reason(why=Why.DEATH, numbers={"deaths": len(details)}, detail=details[0]) if details else None
 
 
 def unserved_values(finding: Finding) -> list[Any]:

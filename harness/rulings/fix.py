@@ -11,6 +11,7 @@ from typing import Any
 from harness.base.terms import Likeness
 from harness.records.followups import Effect, ProofRow, Reason, Retest, Role, Ruling, Why
 from harness.records.result import Death, Finding
+from harness.rulings.coverage import doubt_from_deaths
 from harness.rulings.drafting import Drafting, collapse
 from harness.rulings.replies import Replies, garbage
 from harness.search.chance import Clearance
@@ -62,8 +63,7 @@ def _objections(evidence: Evidence) -> Iterator[Reason | None]:
         yield Reason(why=Why.LOWER_LIMIT, ruling=Ruling.REFUSED, numbers={"before": old, "after": new})
     yield from map(collapse, evidence.drafting)
     yield from map(garbage, evidence.replies)
-    if deaths := [death for death in evidence.deaths if not death.cleared]:
-        yield Reason(why=Why.DEATH, numbers={"deaths": len(deaths)}, detail=deaths[0].detail)
+    yield doubt_from_deaths([death.detail for death in evidence.deaths if not death.cleared])
 
 
 def _against_row(row: ProofRow) -> Reason | None:

@@ -13,6 +13,7 @@ from harness.records import events, journal
 from harness.records.followups import Reason, Why
 from harness.records.hunt import Coverage, Fate, Find
 from harness.report.reasons import worded
+from harness.rulings.coverage import doubt_from_deaths
 from harness.runner.runner import Runner
 from harness.scenario import axes
 from harness.search.model import MOST_WASTED, Purpose
@@ -234,8 +235,8 @@ class Hunter:
         """Say so if a variant's server died and the host was blamed, or if a death could have gone unseen."""
         state = self._runner.state
         own = (each.outcome for each in state.attempts if each.step.variant == variant)
-        if deaths := [outcome for outcome in own if outcome.died and not outcome.stopped]:
-            return worded(Reason(why=Why.DEATH, numbers={"deaths": len(deaths)}, detail=deaths[0].detail))
+        if died := doubt_from_deaths([outcome.detail for outcome in own if outcome.died and not outcome.stopped]):
+            return worded(died)
         is_blind = not all(boot.shows_restarts for boot in state.boots.values())
         return worded(Reason(why=Why.UNSEEN_RESTARTS)) if is_blind else None
 
