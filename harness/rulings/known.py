@@ -65,10 +65,8 @@ def _state_after(nights: Sequence[Finding]) -> tuple[Finding | None, bool]:
             is_gone |= is_an_answer(night, first) and not gaps(night)
         elif not night.known:
             continue
-        elif (
-            first is None
-            or (first.conclusion == Conclusion.INCONCLUSIVE and not another_bug(first, night))
-            or (_is_milder(first, night) and not another_bug(first, night))
+        elif first is None or (
+            (first.conclusion == Conclusion.INCONCLUSIVE or _is_milder(first, night)) and not another_bug(first, night)
         ):
             first = night
     return first, is_gone

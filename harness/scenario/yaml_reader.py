@@ -33,8 +33,8 @@ _TEXT_KEY = re.compile(
 )
 _SENT_AS_WRITTEN = {"messages", "extra_body"}
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
-# No length or count is this large, so a longer run of groups is several numbers.
 _LONGEST_TYPED_LIST = 16  # a longer one without spaces is JSON, such as the token ids of a prompt
+# No length or count is this large, so a longer run of groups is several numbers.
 _LARGEST_JOINED = 10**8
 
 
