@@ -49,3 +49,8 @@ def unknown(what: str, word: str, names: Iterable[str]) -> str:
     close = nearest(word, names)
     advice = f"did you mean {close!r}?" if close else f"the choices are {', '.join(names)}"
     return f"unknown {what} {word!r}; {advice}"
+
+
+def shortened(text: str, most: int) -> str:
+    """Return the first `most` characters of a text, with three dots if it had more."""
+    return text if len(text) <= most else text[:most] + "..."

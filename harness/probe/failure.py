@@ -8,7 +8,7 @@ import re
 from pydantic import BaseModel
 
 from harness.base.terms import DEVICE_FAULTS, Kind, Symptom
-from harness.base.text import Quote
+from harness.base.text import Quote, shortened
 from harness.probe.logs import kinds
 
 _MESSAGE_LENGTH = 300
@@ -175,7 +175,7 @@ def telling_line(cause: Cause) -> str | None:
 
 def one_line(cause: Cause, quote: Quote = str) -> str:
     """Describe a cause in one line: its exception, message, function and kind."""
-    message = cause.message if len(cause.message) <= _MESSAGE_LENGTH else cause.message[:_MESSAGE_LENGTH] + "..."
+    message = shortened(cause.message, _MESSAGE_LENGTH)
     raised = ": ".join(part for part in (cause.exception, message) if part)
     place = f" in {quote(cause.function)}" if cause.function else ""
     return f"{quote(raised)}{place} ({cause.kind})".lstrip()

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+from harness.base.text import shortened
 from harness.report.tables import Table
 
 _LONGEST_CODE = 1000
@@ -20,7 +21,7 @@ def showable(text: str) -> str:
 def code(text: str) -> str:
     """Return text as inline code on one line, shortened if it is very long."""
     text = " ".join(showable(text).split())
-    text = text if len(text) <= _LONGEST_CODE else text[:_LONGEST_CODE] + "..."
+    text = shortened(text, _LONGEST_CODE)
     fence = "`" * (_longest_fence(text) + 1)
     pad = " " if "`" in (text[:1], text[-1:]) else ""
     return f"{fence}{pad}{text}{pad}{fence}" if text else ""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from urllib.parse import quote as in_url
 
 from harness.base.terms import Conclusion
-from harness.base.text import Quote, count_of, show_settings
+from harness.base.text import Quote, count_of, shortened, show_settings
 from harness.records.falls import Fall
 from harness.records.result import Comparison, Finding, Result
 from harness.records.suite import Bisection, Streak, Suite, Trend
@@ -189,7 +189,7 @@ def _about(item: _Item, links: bool) -> Iterator[str]:
 def _edits(edits: list[str]) -> Iterator[str]:
     """Say what has changed in the scenario since the last run, if anything has."""
     if edits:
-        shown = [code(each if len(each) <= _LONGEST_EDIT else each[:_LONGEST_EDIT] + "...") for each in edits]
+        shown = [code(shortened(each, _LONGEST_EDIT)) for each in edits]
         yield f"Changed since the last run: {wording.listed(shown)}."
 
 

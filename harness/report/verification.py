@@ -6,7 +6,7 @@ from itertools import groupby
 
 from harness.base.privacy import Mask
 from harness.base.terms import Likeness
-from harness.base.text import Quote, count_of, show_duration, show_settings, show_value
+from harness.base.text import Quote, count_of, shortened, show_duration, show_settings, show_value
 from harness.probe.failure import one_line
 from harness.records.followups import Effect, Proof, ProofRow, Retest, Role, Ruling, Verification
 from harness.records.result import Result
@@ -39,7 +39,7 @@ def ruling(proof: Proof, quote: Quote = str) -> str:
     if proof.ruling == Ruling.UNHARMED:
         return f"{whose}It passed before, and still does."
     if proof.ruling != Ruling.FIXED:
-        reason = proof.reason if len(proof.reason) <= _LONGEST_REASON else proof.reason[:_LONGEST_REASON] + "..."
+        reason = shortened(proof.reason, _LONGEST_REASON)
         return f"{whose}{_RULINGS[proof.ruling]}: {quote(reason.rstrip('.'))}."
     first, *others = proof.rows
     after = first.after or Retest(effect=Effect.SERVED)
@@ -158,7 +158,7 @@ def _cell(tried: Retest | None) -> str:
     if tried.refused_at_boot:
         return f"refused at boot: {code(tried.detail)}"
     if tried.effect in {Effect.REFUSED, Effect.UNTESTED}:
-        detail = tried.detail if len(tried.detail) <= _LONGEST_CELL else tried.detail[:_LONGEST_CELL] + "..."
+        detail = shortened(tried.detail, _LONGEST_CELL)
         return f"{'refused' if tried.effect == Effect.REFUSED else 'not tested'}: {code(detail)}"
     said = {Effect.SERVED: reasons.times_served(tried), Effect.SAME_FAILURE: "**FAILS**"}
     detail = f" ({tried.detail})" if tried.boot is None and tried.detail else ""

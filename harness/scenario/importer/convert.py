@@ -14,6 +14,7 @@ from ruamel.yaml.comments import CommentedSeq
 from harness.base.decoding import text_stream
 from harness.base.errors import UsageError
 from harness.base.redact import MASK, Redactor, is_secret
+from harness.base.text import shortened
 from harness.scenario.axes import map_text
 from harness.scenario.importer import environment, legacy_flags
 from harness.scenario.importer.choose import choose
@@ -117,7 +118,7 @@ def _printable_notes(notes: Iterable[str], redactor: Redactor) -> tuple[str, ...
         text = redactor.text(text)[: 4 * _LONGEST_NOTE].replace(OPEN, "").replace(CLOSE, "")
         text = re.sub(r"(--[\w-]+(?= )|\b[\w-]+(?==))([ =])([^\s`-][^\s`]*)", masked, text)
         text = "".join(char if char.isprintable() else " " for char in text)
-        shown.append(text if len(text) <= _LONGEST_NOTE else text[:_LONGEST_NOTE] + "...")
+        shown.append(shortened(text, _LONGEST_NOTE))
     return tuple(dict.fromkeys(shown))
 
 
