@@ -26,6 +26,7 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = self.path.partition("?")[0]
         self.server.asked.append(path)
+        self.server.tokens.add(self.headers["Authorization"])
         repo = FILES | next((files for name, files in self.server.repos.items() if name in path), {})
         files = [
             {"rfilename": name, "path": name, "type": "file", "size": len(data), "oid": "b" * 40}
@@ -61,6 +62,7 @@ class Hub(BaseHTTPRequestHandler):
 def listen(port=0):
     server = ThreadingHTTPServer(("127.0.0.1", port), Hub)
     server.asked, server.down, server.repos = [], False, {"org/speculator": SPECULATOR}
+    server.tokens = set()
     return server
 
 

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 LARGEST_CONFIG = 16 * 2**20
 _MOST_SECONDS = 60  # for a listing or a config
+_ENDPOINT, _DEFAULT_ENDPOINT = "HF_ENDPOINT", "https://huggingface.co"
+_TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 _Answer = TypeVar("_Answer")
 
 
@@ -37,12 +39,30 @@ def require_local(server: Server) -> None:
         require_path(model, "the model")
 
 
-def token(server: Server | None = None) -> str | None:
-    """Return the Hugging Face token that the server's settings give, or else the user's own."""
-    env = server.env if server else {}
-    given = server.args.get("hf-token") if server else None
-    own = given if isinstance(given, str) else env.get("HF_TOKEN") or env.get("HUGGING_FACE_HUB_TOKEN")
-    return own or login()[0]
+def token(server: Server) -> str | None:
+    """Return the token for a server's Hub: the one in its settings, or else the user's login if it is their Hub."""
+    given = server.args.get("hf-token")
+    named = given if isinstance(given, str) else next(filter(None, map(server.env.get, _TOKEN_VARIABLES)), None)
+    return named or (login()[0] if uses_own_hub(server) else None)
+
+
+def uses_own_hub(server: Server) -> bool:
+    """Return True unless the scenario points its server at another Hub than the user's shell does."""
+    if any(_ENDPOINT in word for word in (*server.command, *(server.container.entrypoint or ()))):
+        return False
+    own = os.environ.get(_ENDPOINT) or _DEFAULT_ENDPOINT
+    return server.env.get(_ENDPOINT, own).rstrip("/") == own.rstrip("/")
+
+
+def without_login(server: Server) -> dict[str, str]:
+    """Return the variables that keep the user's login from a server that talks to another Hub.
+
+    The server could otherwise inherit the token, or read its file. What the scenario sets by name is left alone.
+    """
+    if uses_own_hub(server):
+        return {}
+    blank = dict.fromkeys(_TOKEN_VARIABLES, "") | {"HF_TOKEN_PATH": os.devnull}
+    return {name: value for name, value in blank.items() if name not in server.env}
 
 
 def login() -> tuple[str | None, str | None]:
@@ -100,7 +120,7 @@ def config_file(server: Server, model: str, revision: str | None) -> Path:
     except UntestableError:
         raise
     except errors.GatedRepoError:
-        raise UntestableError("it is gated; accept its terms, then run `hf auth login`") from None
+        raise UntestableError(f"it is gated; accept its terms, then {_how_to_log_in(server)}") from None
     except errors.LocalEntryNotFoundError:
         raise UntestableError("it is not in the cache, and the Hub is offline or does not provide it") from None
     except Exception as error:
@@ -131,7 +151,7 @@ def listing(server: Server, model: str, revision: str | None) -> dict[str, int] 
             _in_time(lambda: api.auth_check(model))
     except errors.GatedRepoError:
         raise UntestableError(
-            f"{model} is gated: accept its terms at https://huggingface.co/{model}, then run `hf auth login`"
+            f"{model} is gated: accept its terms at https://huggingface.co/{model}, then {_how_to_log_in(server)}"
         ) from None
     except errors.RevisionNotFoundError:
         raise UntestableError(f"{model} has no revision {revision}") from None
@@ -140,7 +160,7 @@ def listing(server: Server, model: str, revision: str | None) -> dict[str, int] 
         if status in {401, 403, 404} or isinstance(error, errors.HFValidationError):
             raise UntestableError(
                 f"the model {model} is not a folder beside the scenario, and the Hub does not provide it; "
-                "check its name, or run `hf auth login` if it is private"
+                f"check its name, or {_how_to_log_in(server)} if it is private"
             ) from None
         return None
     return {file.rfilename: file.size or 0 for file in info.siblings or ()}
@@ -165,6 +185,13 @@ def cached_snapshot(server: Server, model: str, revision: str | None, cache: Pat
     return Path(found)
 
 
+def _how_to_log_in(server: Server) -> str:
+    """Say how a server's Hub gets a token."""
+    if uses_own_hub(server):
+        return "run `hf auth login`"
+    return f"give the scenario's {_ENDPOINT} a token with `HF_TOKEN: ${{HF_TOKEN}}` in server.env"
+
+
 def _in_time(ask: Callable[[], _Answer]) -> _Answer:
     """Return the Hub's answer, or raise TimeoutError. Its library limits only each read, and not the whole."""
     done = Future[_Answer]()
@@ -184,4 +211,4 @@ def _api(server: Server) -> "HfApi":
     from huggingface_hub import HfApi
 
     # With None for a token, the library would look for one again.
-    return HfApi(endpoint=server.env.get("HF_ENDPOINT"), token=token(server) or False)
+    return HfApi(endpoint=server.env.get(_ENDPOINT), token=token(server) or False)

@@ -228,4 +228,4 @@ def open_runner(folder: Path, job: Job, show: Show | None) -> Iterator[Runner]:
 
 def redactor_for(scenario: Scenario) -> Redactor:
     """Return a redactor for every secret in the scenario, the environment and the Hub login."""
-    return Redactor([*os.environ.items(), *named_values(scenario), ("HF_TOKEN", hub.token() or "")])
+    return Redactor([*os.environ.items(), *named_values(scenario), ("HF_TOKEN", hub.login()[0] or "")])

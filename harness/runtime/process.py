@@ -77,7 +77,7 @@ class ProcessRuntime:
         self, server: Server, words: list[str], seconds: float | None, gpus: tuple[str, ...] | None = None
     ) -> str:
         """Run a command in the server's environment and return its output. Raises UntestableError."""
-        variables = serve.environment(server) | visible_variables(gpus)
+        variables = serve.environment(server) | hub.without_login(server) | visible_variables(gpus)
         try:
             done = subprocess.run(
                 self.wrapped(server, words, variables),
@@ -109,7 +109,7 @@ class ProcessRuntime:
         """Return the variables with which the server finds what was fetched."""
         # vLLM would fail on a token file that it cannot read, even for a public model.
         no_login = {"HF_TOKEN_PATH": os.devnull} if hub.login()[1] else {}
-        return no_login | self.downloads.variables(server, self.model_cache(server))
+        return no_login | hub.without_login(server) | self.downloads.variables(server, self.model_cache(server))
 
     # LauncherRuntime overrides the methods below.
 

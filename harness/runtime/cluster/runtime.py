@@ -147,6 +147,7 @@ class ClusterRuntime:
     def _start_worker(self, server: Server, rank: int, boot: Boot) -> Worker:
         node, launch, variables = self.node(rank), self.head.describe(server), dict(serve.NO_USAGE_STATS)
         variables |= {"HF_HUB_OFFLINE": "1"} if hub.is_offline(server) or self.head.downloads.offline else {}
+        variables |= hub.without_login(server)
         variables |= {"HF_TOKEN": token} if (token := hub.token(server)) else {}
         models = self.head.model_cache(server)
         if isinstance(self.head, ProcessRuntime):

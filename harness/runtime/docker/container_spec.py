@@ -170,7 +170,7 @@ class ContainerSpec:
         """Return the container's variables."""
         server, (inside, cache) = self.server, self.hub_cache()
         env = network.variables(on_host_network=self.on_host_network) | {"HF_HUB_CACHE": inside}
-        env |= {"HF_TOKEN": token} if (token := hub.token(server)) else {}
+        env |= self._login_variables()
         env |= serve.environment(server) | self.downloads.variables(server, cache)
         env |= self.compile_cache().variables(server, _GRAPHS, _KERNELS)
         if self.given is None:
@@ -179,6 +179,16 @@ class ContainerSpec:
         env = {name: value for name, value in env.items() if not (self.given and name in _CHOOSE_GPUS)}
         env["NVIDIA_VISIBLE_DEVICES"] = ",".join(self.given) or "void"  # NVIDIA's runtime would give it every GPU
         return env | (visible_variables(self.given) if self._sees_other_gpus() else {})
+
+    def _login_variables(self) -> dict[str, str]:
+        """Return the variables that give the container a token for its Hub, or keep the user's login from it."""
+        # An image can name a Hub of its own, which counts unless the shell or the scenario names one.
+        of_image = {} if "HF_ENDPOINT" in os.environ else self.image.env
+        server = self.server
+        if "HF_ENDPOINT" in of_image:
+            server = server.model_copy(update={"env": {"HF_ENDPOINT": of_image["HF_ENDPOINT"]} | server.env})
+        token = hub.token(server)
+        return hub.without_login(server) | ({"HF_TOKEN": token} if token else {})
 
     def _sees_other_gpus(self) -> bool:
         """Return True if the container can open GPUs that it was not given, and CUDA can be told to leave them."""
@@ -267,7 +277,8 @@ class ContainerSpec:
             for flag, given in flags.items()
             for value in as_list(given or ())
         ]
-        env: dict[str, str | None] = {"HF_TOKEN": None} if uses_hub and "HF_TOKEN" not in self.server.env else {}
+        takes_login = uses_hub and hub.uses_own_hub(self.server) and "HF_TOKEN" not in self.server.env
+        env: dict[str, str | None] = {"HF_TOKEN": None} if takes_login else {}
         # A tag may have moved by the time that someone repeats this. Before the image is looked up, it is all there is.
         where = {"port": str(self.port), "image": self.image.digest or self.image.id or self.server.image or ""}
         return Launch(command=tuple(self.words()), env=self.server.env | env, options=tuple(options), **where)

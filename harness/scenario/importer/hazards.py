@@ -40,7 +40,7 @@ def hazards(server: dict[str, Any]) -> Iterator[str]:
         if _LOADS_CODE.fullmatch(plain):
             yield f"{name} can make the server load code that its author chooses"
         elif _REDIRECTS.fullmatch(plain):
-            yield f"{name} sends requests, perhaps with your Hugging Face token, to a host that its author chooses"
+            yield f"{name} sends requests to a host that its author chooses"
         elif plain == "allowed-local-media-path":
             yield f"{name} lets requests read local files"
 
