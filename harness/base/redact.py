@@ -1,9 +1,10 @@
-"""Masks tokens, keys and passwords in everything that is written or shown.
+"""Masks tokens, keys and passwords in everything that is written or shown. What may be posted is narrower still.
 
 A saved scenario must send what the run sent, so masking changes as little as it can. There are three kinds of secret:
 
 - A known secret is the value of a variable or a flag with a secret's name. It becomes a reference such as
-  `${HF_TOKEN}` wherever it stands. If it could be an ordinary word, it is masked only next to that name.
+  `${HF_TOKEN}` wherever it stands. If it could be an ordinary word, it is masked in all that a server prints, and
+  elsewhere only next to that name.
 - A well-known shape of token is masked wherever it stands.
 - Any value next to a secret's name is masked in a log or a message, but not in what the user gave: a prompt may well
   speak of passwords.
@@ -12,25 +13,25 @@ A saved scenario must send what the run sent, so masking changes as little as it
 import json
 import re
 from collections.abc import Iterable, Iterator
-from functools import cache
-from itertools import count
-from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from harness.base.credentials import SECRET_WORDS, SHORTEST_SECRET, is_secret, unused_reference, variable_for
+from harness.base.vocabulary import is_common_word
+
 MASK = "***"
 
-_SECRET_WORDS = "token|key|apikey|secret|password|passwd|credentials?|authorization"
-_SECRET_NAME = re.compile(rf"(?:^|[-_])(?:{_SECRET_WORDS})(?:_\d+)?$|(?:^|[-_])(?:secret|password)[-_]", re.I)
-_SECRET_VARIABLE = re.compile(r"(?:^|_)(?:TOKENS?|KEYS?|SECRETS|PASS|PASSPHRASE|AUTH|HEADERS|COOKIES?)(?:_|$)")
-# Names such as eos_token and sort_key look like the names of secrets, but are not.
-_HARMLESS_NAME = re.compile(
-    r"(?:bos|eos|pad|unk|sep|cls|mask|image|video|audio|start|stop|from|page|sort|cache|partition|per)[-_](?:token|key)$"
-    r"|_(?:path|file|dir|sock)$",
-    re.I,
-)
-_SHORTEST_SECRET = 6
 _WORD_OR_NUMBER = re.compile(r"[A-Z]?[a-z]{1,14}|[A-Z]{1,14}|[a-z]{1,8}_[a-z]{1,8}|\d{1,7}")
+_LOOPBACK = "127.0.0.1"
+# The fields of a record that hold one of crashladder's own terms. A mask there would damage the record.
+_TERMS = frozenset(
+    "event axis kind symptom status purpose conclusion outcome effect likeness ruling why role fate".split()  # noqa: SIM905
+)
+_FIELD = re.compile(r"[a-z_]+")
+_SERVERS_WORDS = {"message", "excerpt", "detail", "signals", "stacks"}  # the fields of an outcome that quote a server
+_SHORTEST_IN_QUOTES, _SHORTEST_ALONE, _SHORTEST_ANYWHERE = 3, 4, 8  # a shorter value would match by chance
+
+Pattern = tuple[str, re.Pattern[str], str]  # a text, where to mask it, and its reference
 
 # Each pattern begins with fixed text, which lets `re` skip through a log quickly. Its group is the secret.
 _TOKENS = [
@@ -47,7 +48,7 @@ _TOKENS = [
 _URL_PASSWORD = re.compile(r"://[^/\s:@]{0,256}:(?!\$\{)([^/\s@]{1,1024})@")
 _URL_PARAMETERS = [
     re.compile(
-        rf"{start}(?i:(?:(?:access|api|auth|client|x-amz|x-amz-security|x-goog)[-_])?(?:{_SECRET_WORDS}|sig|signature))=([\w.~%+/=-]+)"
+        rf"{start}(?i:(?:(?:access|api|auth|client|x-amz|x-amz-security|x-goog)[-_])?(?:{SECRET_WORDS}|sig|signature))=([\w.~%+/=-]+)"
     )
     for start in (r"\?", "&")
 ]
@@ -73,15 +74,6 @@ _NAMED = [
 _NAMED.append(re.compile(r"""authorization['"]?[=:] ?['"]?(?:basic|bearer) (?!\$\{)([\w.~+/=-]+)"""))
 
 
-def is_secret(name: str, value: str) -> bool:
-    """Return True if the variable or flag `name`, with this value, holds a credential."""
-    if _HARMLESS_NAME.search(name):
-        return False
-    # The looser names also fit settings such as MAX_TOKENS, whose values are numbers or short words.
-    could_be = len(value) >= _SHORTEST_SECRET and not re.fullmatch(r"[\d.,]+[kKmM]?", value)
-    return bool(_SECRET_NAME.search(name) or (could_be and _SECRET_VARIABLE.search(name)))
-
-
 def secrets_inside(setting: str) -> Iterator[tuple[str, str]]:
     """Yield a name and a value for each secret that is part of a server's setting, such as a password in a URL."""
     named = (match.group("flag", "name", "value") for match in _NAME_AND_VALUE.finditer(setting))
@@ -99,19 +91,33 @@ class Redactor:
     def __init__(self, settings: Iterable[tuple[str, str]] = ()) -> None:
         references: dict[str, str] = {}  # by value
         self._pairs: dict[tuple[str, str], str] = {}  # the reference for each variable's name and value
-        self._patterns: list[tuple[str, re.Pattern[str], str]] = []  # a text, where to mask it, and its reference
+        self._patterns: list[Pattern] = []
+        self._in_output: list[Pattern] = []  # for the secrets that could be ordinary words
         for name, value in settings:
             if not (value and is_secret(name, value)) or value.startswith("${"):
                 continue
-            variable, is_ordinary = _variable(name), _is_ordinary(value)
+            variable, is_ordinary = variable_for(name), _is_ordinary(value)
             # One word may well be the value of two variables that have nothing to do with each other.
             identity = f"{variable}={value}" if is_ordinary else value
-            reference = references.setdefault(identity, _unused_reference(variable, set(references.values())))
+            reference = references.setdefault(identity, unused_reference(variable, set(references.values())))
             if (variable, value) not in self._pairs:
                 self._pairs[variable, value] = reference
                 places = [(value, _next_to(variable, value))] if is_ordinary else _anywhere(value)
                 self._patterns += [(form, re.compile(pattern), reference) for form, pattern in places]
+                self._in_output += echoes_of(value, reference) if is_ordinary else []
         self._patterns.sort(key=lambda each: -len(each[0]))
+
+    def output(self, text: str) -> str:
+        """Mask what a server has printed or answered."""
+        return replaced(self.text(text), self._in_output)
+
+    def outcome(self, data: Any, name: str = "") -> Any:
+        """Mask what a server has said in the outcome of a probe, which is given as JSON-like data."""
+        if isinstance(data, dict):
+            return {key: self.outcome(value, key) for key, value in data.items()}
+        if isinstance(data, list):
+            return [self.outcome(item, name) for item in data]
+        return replaced(data, self._in_output) if name in _SERVERS_WORDS and isinstance(data, str) else data
 
     def text(self, text: str) -> str:
         """Mask a log or a message."""
@@ -123,19 +129,44 @@ class Redactor:
     def data(self, data: Any, name: str = "") -> Any:
         """Mask a copy of JSON-like data that the user gave. `name` is the key or the flag that holds it."""
         if isinstance(data, dict):
-            return {self.data(key): self.data(value, str(key)) for key, value in data.items()}
+            return {self._key(key): self.data(value, str(key)) for key, value in data.items()}
         if isinstance(data, list | tuple):
             return [self.data(item, flag) for flag, item in with_flags(data, name)]
-        if self._pairs and name and (reference := self._pairs.get((_variable(name), str(data)))):
+        if self._pairs and name and (reference := self._pairs.get((variable_for(name), str(data)))):
             return reference
-        return self._exactly(data) if isinstance(data, str) else data
+        return self._exactly(data) if isinstance(data, str) and name not in _TERMS else data
+
+    def _key(self, key: Any) -> Any:
+        return key if _FIELD.fullmatch(str(key)) else self.data(key)
 
     def _exactly(self, text: str) -> str:
         """Mask only the known secrets and the well-known shapes of tokens."""
-        for form, pattern, reference in self._patterns:
-            if form in text:
-                text = pattern.sub(rf"\g<1>{reference}", text)
+        text = replaced(text, self._patterns)
         return _masked(text, list(_token_spans(text)))
+
+
+def echoes_of(value: str, reference: str) -> list[Pattern]:
+    """Return the patterns that find a value in a server's output.
+
+    A word that any log may have, such as `error`, gets none. The log must stay readable, and a mask would give it away.
+    """
+    if len(value) < _SHORTEST_IN_QUOTES or value == _LOOPBACK or is_common_word(value):
+        return []
+    if len(value) >= _SHORTEST_ANYWHERE:
+        places = _anywhere(value)
+    elif len(value) >= (SHORTEST_SECRET if value.isdigit() else _SHORTEST_ALONE):
+        places = [(value, rf"()(?<![^\W_])(?<!\$\{{){re.escape(value)}(?![^\W_])")]
+    else:
+        places = [(value, rf"""(['"]){re.escape(value)}(?=['"])""")]
+    return [(form, re.compile(pattern), reference) for form, pattern in places]
+
+
+def replaced(text: str, patterns: Iterable[Pattern]) -> str:
+    """Return a text with each pattern's reference in place of what it finds."""
+    for form, pattern, reference in patterns:
+        if form in text:
+            text = pattern.sub(rf"\g<1>{reference}", text)
+    return text
 
 
 def with_flags(items: Iterable[Any], name: str) -> Iterator[tuple[str, Any]]:
@@ -148,7 +179,7 @@ def with_flags(items: Iterable[Any], name: str) -> Iterator[tuple[str, Any]]:
 
 def _token_spans(text: str) -> Iterator[tuple[int, int]]:
     """Yield the place of each token that its shape gives away."""
-    if len(text) < 2 * _SHORTEST_SECRET:
+    if len(text) < 2 * SHORTEST_SECRET:
         return
     yield from (match.span(1) for pattern in _TOKENS for match in pattern.finditer(text))
     for pattern in (_BEARER, _URL_PASSWORD, *_URL_PARAMETERS):
@@ -165,35 +196,17 @@ def _masked(text: str, spans: list[tuple[int, int]]) -> str:
 
 
 def _is_word(value: str) -> bool:
-    return len(value) < _SHORTEST_SECRET or bool(_WORD_OR_NUMBER.fullmatch(value))
+    return len(value) < SHORTEST_SECRET or bool(_WORD_OR_NUMBER.fullmatch(value))
 
 
-@cache
 def _is_ordinary(value: str) -> bool:
-    """Return True if a value could be a word or a number in any text, or is one of crashladder's own terms."""
-    return _is_word(value) or (value in _own_source() and bool(re.search(rf"\b{re.escape(value)}\b", _own_source())))
-
-
-@cache
-def _own_source() -> str:
-    """Return crashladder's source, which has every key and term that it saves. Nothing in it can be a secret."""
-    return "".join(file.read_text("utf-8") for file in Path(__file__).parent.parent.rglob("*.py"))
-
-
-def _variable(name: str) -> str:
-    """Return the variable that stands for a flag or a setting: API_KEY for `--api-key` or `args.api-key`."""
-    return re.sub(r"\W", "_", name.rpartition(".")[2].lstrip("-")).upper()
-
-
-def _unused_reference(variable: str, taken: set[str]) -> str:
-    """Return `${NAME}`, or `${NAME_2}` if that stands for another secret."""
-    references = (f"${{{variable}}}" if number == 1 else f"${{{variable}_{number}}}" for number in count(1))
-    return next(reference for reference in references if reference not in taken)
+    """Return True if a value could stand in any scenario or launch without being a secret."""
+    return _is_word(value) or value == _LOOPBACK
 
 
 def _next_to(variable: str, value: str) -> str:
     """Return a pattern for a value that follows its name. The group is what comes before the value."""
-    name = variable.replace("_", "[-_]")
+    name = variable.replace("_", "[-_]?")
     before = rf"""(?i:--{name} |(?<![\w]){name}(?:['"]?=|['"]: ?))\[?['"]?"""
     in_url = r"|://[^/\s:@]{0,256}:" if variable == "PASSWORD" else ""
     return rf"({before}{in_url}){re.escape(value)}(?!\w)"
@@ -206,4 +219,4 @@ def _anywhere(value: str) -> list[tuple[str, str]]:
     encoded = (json.dumps(value)[1:-1], repr(value)[1:-1], quote(value, safe="", errors="replace"))
     lines = (line for line in value.splitlines() if not _is_ordinary(line.strip()))
     forms = dict.fromkeys((value, *encoded, value.replace("'", "'\"'\"'"), *lines))
-    return [(form, f"(){re.escape(form)}") for form in forms]
+    return [(form, rf"()(?<!\$\{{){re.escape(form)}") for form in forms]

@@ -101,6 +101,8 @@ class Journal:
         """Write an event to disk, and return it as it was written: with its time, and without secrets."""
         record = event.model_dump(mode="json", by_alias=True) | {"at": round(self.elapsed, 3)}
         record = {"event": event.event} | self.redactor.data(record)
+        if "outcome" in record:
+            record["outcome"] = self.redactor.outcome(record["outcome"])
         masked = EVENT.validate_python(record)
         line = b"\n" * self._unterminated + json.dumps(record).encode() + b"\n"
         try:

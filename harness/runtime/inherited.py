@@ -7,7 +7,7 @@ scenario means the same in every shell, and a variable that `reduce` drops is re
 import os
 import re
 
-from harness.base.redact import is_secret
+from harness.base.credentials import is_secret
 from harness.scenario.serve import NO_USAGE_STATS
 
 _OF_THE_STACK = re.compile(r"(?:VLLM|CUDA|CUBLAS|CUDNN|NCCL|(?:PY)?TORCH[A-Z]*|TRITON|FLASHINFER)_\w+")

@@ -5,9 +5,9 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
+from harness.base.credentials import is_secret
 from harness.base.errors import UntestableError, UsageError
 from harness.base.files import require_path
-from harness.base.redact import is_secret
 from harness.base.terms import Say
 from harness.runtime.builds.build import Build
 from harness.runtime.launch import Launch

@@ -66,7 +66,7 @@ class Log:
         self._partial = data[end:]
         if not end:
             return
-        masked = self._redactor.text(data[:end].decode(errors="replace")).encode()
+        masked = self._redactor.output(data[:end].decode(errors="replace")).encode()
         for log in filter(None, (self, self._whole)):
             log._append(masked)
 

@@ -42,5 +42,30 @@ def test_a_secret_that_is_an_ordinary_word_is_masked_only_next_to_its_name():
     assert redactor.text("I forgot my password: please help") == "I forgot my password: please help"
 
 
+@pytest.mark.parametrize(
+    ("secret", "printed", "masked"),
+    [
+        ("correcthorse", "bad key correcthorse; Bearercorrecthorse", "bad key ${API_KEY}; Bearer${API_KEY}"),
+        ("hunter", "hunter, but no hunters", "${API_KEY}, but no hunters"),
+        ("123456", "pin 123456 of 91234567", "pin ${API_KEY} of 91234567"),
+        ("8192", "got '8192', limit 8192", "got '${API_KEY}', limit 8192"),
+        ("vllm", 'File "/lib/vllm/x.py"', 'File "/lib/vllm/x.py"'),
+    ],
+)
+def test_a_weak_secret_is_masked_in_what_a_server_prints(secret, printed, masked):
+    assert Redactor([("api-key", secret)]).output(printed) == masked
+
+
+@pytest.mark.parametrize(
+    "name", ["PGPASSWORD", "REDIS_PWD", "GITLAB_PAT", "secretKey", "AccountKey", "SENTRY_DSN", "SLACK_WEBHOOK_URL"]
+)
+def test_a_secrets_name_may_be_spelt_in_any_way(name):
+    assert "abcd3fgh" not in Redactor([(name, "abcd3fgh")]).text("it is abcd3fgh")
+
+
+def test_the_working_folder_is_no_password():
+    assert Redactor([("PWD", "/srv/run1"), ("OLDPWD", "/srv/run1")]).output("/srv/run1") == "/srv/run1"
+
+
 def test_a_token_is_masked_as_a_key_too():
     assert Redactor().data({"hf_" + "Zq" * 17: 1}) == {"***": 1}

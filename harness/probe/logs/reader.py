@@ -68,7 +68,7 @@ def explain(log: str | os.PathLike[str] | IO[bytes]) -> Cause:
     reading = _read(chain([start], blocks))
     cause = Cause(message="the log is empty") if reading.empty else reading.explanation()
     redactor = Redactor(os.environ.items())
-    return cause.model_copy(update={name: redactor.text(getattr(cause, name)) for name in ("message", "excerpt")})
+    return cause.model_copy(update={name: redactor.output(getattr(cause, name)) for name in ("message", "excerpt")})
 
 
 def _is_json_array(start: str) -> bool:

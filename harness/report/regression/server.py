@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from harness.base.credentials import is_secret
 from harness.base.privacy import Mask
-from harness.base.redact import is_secret
 from harness.models import hub
 from harness.report.regression.source import Code, Slot, call, code
 from harness.report.repro.origins import CACHE_VARIABLES, SETTINGS_FILES, WEIGHTS_FILES, folder_name, origin_of

@@ -6,8 +6,8 @@ import shlex
 from collections.abc import Sequence
 from itertools import pairwise
 
+from harness.base.credentials import is_secret
 from harness.base.privacy import Mask
-from harness.base.redact import is_secret
 from harness.runtime.launch import ASSIGNMENT, PLACES
 
 _HOME = "\0HOME\0"

@@ -75,7 +75,7 @@ def ask(
     except OSError:
         say("asking vLLM for its environment")
         try:
-            printed = redactor.text(runtime.python(server, ["-m", "vllm.collect_env"], gpus))
+            printed = redactor.output(runtime.python(server, ["-m", "vllm.collect_env"], gpus))
         except UntestableError as error:
             text = f"collect_env failed: {error}"
         else:

@@ -9,8 +9,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
+from harness.base.credentials import is_secret
 from harness.base.files import cache_root, short_hash
-from harness.base.redact import is_secret
 from harness.runtime.builds.build import Build
 from harness.scenario.schema import Server
 from harness.scenario.serve import flags

@@ -10,8 +10,8 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
+from harness.base.credentials import is_secret
 from harness.base.errors import UntestableError
-from harness.base.redact import is_secret
 from harness.runtime.cluster.roster import Facts, Node
 from harness.runtime.launch import Launch
 from harness.runtime.log import Log

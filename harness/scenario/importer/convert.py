@@ -11,9 +11,10 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.comments import CommentedSeq
 
+from harness.base.credentials import is_secret
 from harness.base.decoding import text_stream
 from harness.base.errors import UsageError
-from harness.base.redact import MASK, Redactor, is_secret
+from harness.base.redact import MASK, Redactor
 from harness.base.text import shortened
 from harness.scenario.axes import map_text
 from harness.scenario.importer import environment, legacy_flags

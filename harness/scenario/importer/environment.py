@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from harness.base.redact import MASK, is_secret
+from harness.base.credentials import is_secret
+from harness.base.redact import MASK
 from harness.scenario.importer import captions
 from harness.scenario.importer.launch import Paste, PastedLaunch
 

@@ -8,8 +8,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from harness.base.credentials import is_secret
 from harness.base.errors import UsageError
-from harness.base.redact import Redactor, is_secret
+from harness.base.redact import Redactor
 from harness.scenario.axes import map_text
 from harness.scenario.importer.launch import UNRESOLVED, PastedLaunch, unresolved
 from harness.scenario.importer.shell import PLACEHOLDER

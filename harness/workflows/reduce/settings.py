@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from harness.base.redact import is_secret
+from harness.base.credentials import is_secret
 from harness.base.text import show_value
 from harness.probe.logs.resolved import has_one_runner
 from harness.records.followups import Effect, Minimized, Retest, Setting
