@@ -15,12 +15,12 @@ if TYPE_CHECKING:
     )
     from harness.probe.failure import Cause as Cause, Failure as Failure
     from harness.probe.logs.reader import explain as explain
+    from harness.public.files import render as render
+    from harness.public.history import compare as compare, history as history
     from harness.records.followups import Verification as Verification
     from harness.records.hunt import Hunt as Hunt
     from harness.records.result import Finding as Finding, Result as Result
     from harness.records.suite import Suite as Suite
-    from harness.report.folder import render as render
-    from harness.report.history import compare as compare, history as history
     from harness.runner.progress import Progress as Progress
     from harness.runs.summarize import load_result as load_result
     from harness.runtime.attached import Attach as Attach
@@ -44,8 +44,8 @@ _HOMES = {
     "records.result": ("Finding", "Result"),
     "records.suite": ("Suite",),
     "runs.summarize": ("load_result",),
-    "report.folder": ("render",),
-    "report.history": ("compare", "history"),
+    "public.files": ("render",),
+    "public.history": ("compare", "history"),
     "runner.progress": ("Progress",),
     "runtime.attached": ("Attach",),
     "scenario.importer.convert": ("Imported",),

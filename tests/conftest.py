@@ -47,7 +47,7 @@ def _apart_from_the_user(request, tmp_path, monkeypatch):
 def _quick_charts(request, monkeypatch):
     """Draw charts only in tests marked `charts`. Drawing takes longer than a whole run against the stand-in."""
     if not request.node.get_closest_marker("charts"):
-        monkeypatch.setattr("harness.report.folder.render_chart", lambda result: b"")
+        monkeypatch.setattr("harness.public.files.render_chart", lambda result: b"")
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ STANDIN_FAULTS   JSON list of {"when": EXPRESSION, "do": ACTION, "log": ERROR}. 
                  functions of SETTINGS below. The action "compile" also takes a "sign" of compiling to give, the
                  number of "steps" on STANDIN_CLOCK that it lasts, and an action to do "then".
                  The action "answer, then die" takes the seconds "after" which it does.
+STANDIN_ENGINE   a module whose Engine().step(prompt, body) works on each request. Its exception kills the server
 STANDIN_NO_START_TIME  /metrics has none, as with several API servers
 STANDIN_FLOOD    MiB of warnings that it logs before it answers a request
 STANDIN_DECODE   tokens a second, streamed one by one; without it, they come at once
@@ -148,6 +149,7 @@ class Engine:
     barriers = {}  # noqa: RUF012
     looked = threading.Event()
     pid = None
+    real = None
     lock = threading.Lock()
 
 
@@ -317,6 +319,18 @@ def die(error):
         shut_down(after=0.3)
 
 
+def take_a_real_step(prompt, body):
+    if Engine.dead or not Engine.real:
+        return
+    try:
+        Engine.real.step(prompt, body)
+    except Exception:
+        traceback = __import__("traceback").format_exc().rstrip()
+        traceback = re.sub(r'File "[^"]*/tests/', f'File "{SITE}/vllm/', traceback)
+        say("EngineCore", "ERROR", f"EngineCore encountered a fatal error.\n{traceback}")
+        die(None)
+
+
 def on_sigterm(number, frame):
     say("APIServer", "INFO", "[shutdown] API server: shutdown triggered")
     os.kill(Engine.pid, signal.SIGKILL)
@@ -432,7 +446,7 @@ class Handler(socketserver.StreamRequestHandler):
         text, in_flight = data[:20_000].decode(errors="replace"), len(Engine.in_flight)
         received = {"path": self.path, "age": time.time() - Engine.started, "head": tokens[:BLOCK], "tail": text[-40:]}
         record(event="request", **seen, **received, in_flight=in_flight, body=options)
-        self.sizes = seen
+        self.sizes, self.body = seen, body
         self.fault = fault = planted(False, **seen, in_flight=in_flight, body=body, text=text)
         self.output = output_for(text, wanted or 1, fault["do"])
 
@@ -495,6 +509,7 @@ class Handler(socketserver.StreamRequestHandler):
         if not Engine.dead and (trouble := ask_workers(self.sizes)):
             log_error(trouble)
             die(None)
+        take_a_real_step(prompt, self.body)
         if action == "never schedule":
             Engine.waiting += 1
         if action in {"hang", "never schedule"} or Engine.stuck:
@@ -656,6 +671,8 @@ def main():
     if "headless" in FLAGS:
         work()
     accept_workers()
+    if module := os.environ.get("STANDIN_ENGINE"):
+        Engine.real = __import__(module, fromlist=["Engine"]).Engine()
     resolved = f"num_spec_tokens={SETTINGS['k']}, enable_prefix_caching={SETTINGS['caching']}"
     say("EngineCore", "INFO", f"Initializing a V1 LLM engine (v0.29.0) with config: {resolved}")
     server = Server((FLAGS["host"], int(FLAGS["port"])), Handler)

@@ -121,9 +121,16 @@ def command(*arguments, **options):
     return subprocess.run([*CRASHLADDER, *map(str, arguments)], capture_output=True, text=True, check=False, **options)
 
 
+def standin_variables(folder):
+    """Return the stand-in's variables in a run. They are not vLLM's, so a report asks its reader to set them."""
+    variables = journal(Path(folder))[0]["scenario"]["server"]["env"] if journal(Path(folder)) else {}
+    return {name: str(value) for name, value in variables.items() if name.startswith("STANDIN_")}
+
+
 def repro(folder, *arguments, prefix=(), **variables):
     """Runs a run's repro.sh with the system's own Python, which has nothing of ours."""
-    env = {"PATH": os.defpath + ":/usr/local/bin", "HOME": str(Path.home()), "TMPDIR": str(Path.cwd())} | variables
+    env = {"PATH": os.defpath + ":/usr/local/bin", "HOME": str(Path.home()), "TMPDIR": str(Path.cwd())}
+    env |= standin_variables(folder) | variables
     if not shutil.which("python3", path=env["PATH"]):
         env["PATH"] += f":{sys.base_prefix}/bin"
     words = [*prefix, Path(folder, "repro.sh").absolute(), *arguments]
@@ -146,7 +153,7 @@ def pasted_launch(launch, log, seconds=60):
             return httpx.get(f"http://127.0.0.1:{port}/health", trust_env=False).is_success
 
     with log.open("w") as file:
-        env = os.environ | {"VLLM_NO_USAGE_STATS": "1", "TMPDIR": "/tmp"}
+        env = os.environ | {"VLLM_NO_USAGE_STATS": "1", "TMPDIR": "/tmp"} | standin_variables("run")
         shell = subprocess.Popen(["bash", "-c", launch], env=env, stdout=file, stderr=file, start_new_session=True)
     try:
         until(is_up, seconds)

@@ -13,12 +13,14 @@ import platformdirs
 from harness.base.errors import UntestableError
 
 CACHE_VARIABLE = "CRASHLADDER_CACHE"
+OWNER_ONLY = 0o600
 
 
-def write_file(path: Path, content: str | bytes, *, executable: bool = False) -> None:
+def write_file(path: Path, content: str | bytes, *, executable: bool = False, owner_only: bool = False) -> None:
     """Write a file atomically, so that no reader sees only a part of it. Raise UntestableError if that fails."""
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     try:
+        partial.touch(OWNER_ONLY if owner_only else 0o666)
         partial.write_bytes(content if isinstance(content, bytes) else content.encode(errors="replace"))
         if executable:
             partial.chmod(partial.stat().st_mode | 0o111)

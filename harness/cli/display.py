@@ -14,6 +14,8 @@ from rich.text import Text
 
 from harness.base.text import count_of, show_duration
 from harness.cli import terminal
+from harness.public.files import with_short_home
+from harness.public.views import public_hunt, public_suite
 from harness.records.hunt import Hunt
 from harness.records.result import Result
 from harness.records.suite import Suite
@@ -41,7 +43,7 @@ def run_and_print(
         options = with_history(options, scenario, past)
     with progress_display() as show:
         result = run_with(scenario, options, folder, resume=resume, on_progress=show)
-    terminal.out("\n" + closing(result))
+    terminal.out("\n" + closing(result, str(result.folder)))
     return result
 
 
@@ -52,19 +54,26 @@ def hunt_and_print(
     earlier = hunts_of(read_hunts([history], []), scenario.name, folder) if history else None
     with progress_display() as show:
         hunt = hunt_as_written(scenario, Options(**given), folder, resume=resume, on_progress=show, earlier=earlier)
-    terminal.out("\n" + hunt_report.closing(hunt))
+    print_hunt(hunt)
     return hunt
+
+
+def print_hunt(hunt: Hunt) -> None:
+    """Print what a hunt found."""
+    terminal.out("\n" + with_short_home(hunt_report.closing(public_hunt(hunt), str(hunt.folder))))
 
 
 def print_suite(suite: Suite) -> None:
     """Print one line for each variant of each scenario, and then what is new and the totals."""
     terminal.out("")
-    for entry in suite.entries:
+    view = public_suite(suite)
+    for entry in view.entries:
         for line in lines_of(entry):
-            terminal.out(f"{line.outcome.words:17}  {line.scenario} {line.variant}".rstrip() + f": {line.verdict}")
-    if lead := morning.lead(suite, str):
-        terminal.out(f"\nTonight: {lead}.")
-    terminal.out(f"\n{totals(suite).capitalize()}. Summary: {suite.folder / 'summary.md'}")
+            name = f"{line.outcome.words:17}  {line.scenario} {line.variant}".rstrip()
+            terminal.out(with_short_home(f"{name}: {line.verdict}"))
+    if lead := morning.lead(view, str):
+        terminal.out(with_short_home(f"\nTonight: {lead}."))
+    terminal.out(f"\n{totals(view).capitalize()}. Summary: {suite.folder / 'summary.md'}")
 
 
 @contextmanager

@@ -7,7 +7,6 @@ import typer
 import harness
 from harness.cli import shared
 from harness.cli.shared import Gpus, Launcher, Out, RuntimeName, ScenarioFile, Settings, option
-from harness.cli.terminal import out
 
 
 def hunt(
@@ -35,8 +34,7 @@ def hunt(
     Exit status: 0 nothing found; 1 found; 2 bad usage or scenario; 125 could not be tested; 130 interrupted.
     """
     site = shared.apply_site()
-    from harness.cli.display import progress_display
-    from harness.report.hunt import closing
+    from harness.cli.display import print_hunt, progress_display
     from harness.scenario.values import parse_duration
 
     scenario, seconds = shared.load(file, settings), shared.parse_option("--max-time", parse_duration, max_time)
@@ -58,5 +56,5 @@ def hunt(
             risk_host_reset=yes,
             on_progress=show,
         )
-    out("\n" + closing(found))
+    print_hunt(found)
     raise typer.Exit(found.exit_status)

@@ -55,6 +55,7 @@ class ScenarioItem(pytest.Item):
         from harness.base import folders
         from harness.base.errors import ExitStatus
         from harness.cli.shared import apply_site, load
+        from harness.public import views
         from harness.report import hunt, remarks
         from harness.runner.options import Options
         from harness.workflows.hunt.block import hunt_as_written
@@ -66,12 +67,12 @@ class ScenarioItem(pytest.Item):
         if scenario.hunt:
             options = Options(gpus=site.gpus, launcher=site.launcher)
             result = hunt_as_written(scenario, options, folder, resume=False, on_progress=None)
-            failed, said = bool(result.exit_status), hunt.closing(result)
+            failed, said = bool(result.exit_status), hunt.closing(views.public_hunt(result), str(folder))
         else:
             result = harness.run(scenario, out=folder, gpus=site.gpus, launcher=site.launcher, servers=site.servers)
             failed = bool(result.exit_status)
             outcomes = ", ".join(dict.fromkeys(f.outcome.words for f in result.findings if f.outcome))
-            said = f"{outcomes}\n{remarks.closing(result)}"
+            said = f"{outcomes}\n{remarks.closing(views.public_result(result), str(folder))}"
         self.user_properties.append(("run", str(folder)))
         if result.skipped:
             pytest.skip(result.stopped_because or "")

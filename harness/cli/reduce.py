@@ -45,7 +45,7 @@ def reduce(
             on_progress=show,
             confirm=partial(confirm_other_machine, yes=yes),
         )
-    out("\n" + closing(result))
+    out("\n" + closing(result, str(result.folder)))
     if result.reduction and not result.reduction.complete:
         out(f"To reduce it further, repeat the command with: --resume --out {result.folder}")
     raise typer.Exit(exit_status(of_reduction(result), interrupted=result.exit_status == ExitStatus.INTERRUPTED))

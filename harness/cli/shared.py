@@ -128,9 +128,10 @@ def warnings_shown() -> Iterator[None]:
 
 def print_frame(frame: "DataFrame", format: str, markdown: Callable[["DataFrame"], str]) -> None:
     """Print a history or a comparison as Markdown, CSV or JSON."""
+    from harness.public.history import with_public_folders
     from harness.report.history_views import as_csv, as_json
 
     formats = {"md": markdown, "csv": as_csv, "json": as_json}
     if format not in formats:
         raise UsageError(unknown("format", format, formats))
-    out(formats[format](frame).rstrip("\n"))
+    out(formats[format](with_public_folders(frame)).rstrip("\n"))

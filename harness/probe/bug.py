@@ -65,6 +65,11 @@ class Bug:
             return same_place and self.failure.category == other.category
         return likeness == Likeness.SAME
 
+    def is_raised_like(self, other: Failure) -> bool:
+        """Return True if another failure is the same exception from the same line. Its message may quote other text."""
+        own, others = ((each.exception, each.function, each.raising_line) for each in (self.failure, other))
+        return self.failure.kind in TOLD_APART_BY_PLACE and None not in own and own == others
+
     @property
     def is_recognisable(self) -> bool:
         """True if its log has a detail by which it can be told from other bugs of its kind."""

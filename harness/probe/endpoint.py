@@ -1,7 +1,8 @@
-"""A client for the routes of a server that generate nothing: health, metrics, models and version."""
+"""A client for the routes of a server that generate nothing: health, metrics, models, version and tokenizer."""
 
 import re
 from collections import defaultdict
+from collections.abc import Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -122,7 +123,7 @@ class Endpoint:
 
         Raise UntestableError if its list of models is not one.
         """
-        match self._request_json("/v1/models").get("data"):
+        match self.request_json("/v1/models").get("data"):
             case [{"id": str(name)} as listed, *_]:
                 model, limit = as_text(name), listed.get("max_model_len")
             case None | []:
@@ -130,8 +131,8 @@ class Endpoint:
             case _:
                 raise UntestableError(f"{self.url}/v1/models names no model, so that is not vLLM")
         sample = {"model": model, "prompt": prompts.SAMPLE_TEXT, "add_special_tokens": False}
-        tokens = self._request_json("/tokenize", sample).get("tokens")
-        version = self._request_json("/version").get("version")
+        tokens = self.request_json("/tokenize", sample).get("tokens")
+        version = self.request_json("/version").get("version")
         usable = isinstance(tokens, list) and all(map(_is_count, tokens)) and len(set(tokens)) >= _MIN_DISTINCT_TOKENS
         return Served(
             model,
@@ -150,7 +151,7 @@ class Endpoint:
         found = re.search(r'^vllm:cache_config_info\{.*\bblock_size="(\d{1,9})"', text, re.MULTILINE)
         return int(found[1]) if found else None
 
-    def _request_json(self, path: str, body: Any = None) -> dict[str, Any]:
+    def request_json(self, path: str, body: Any = None) -> dict[str, Any]:
         """Send a request and return its JSON object, or an empty one if it fails."""
         try:
             reply = self._fetch(path, body, 6 * _TIMEOUT)
@@ -188,6 +189,28 @@ class Endpoint:
             raise httpx.ReadTimeout("the reply did not end in time") from None
         finally:
             done.cancel()
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """A server's tokenizer. Its methods raise UntestableError if it gives no answer."""
+
+    endpoint: Endpoint
+    served: Served
+
+    def tokenize(self, fields: Mapping[str, Any]) -> list[int]:
+        """Return the tokens of the `prompt` or the `messages` in these fields of a request."""
+        tokens = self.endpoint.request_json("/tokenize", {"model": self.served.model, **fields}).get("tokens")
+        if not (isinstance(tokens, list) and all(map(_is_count, tokens))):
+            raise UntestableError("the server's /tokenize gave no tokens")
+        return tokens
+
+    def detokenize(self, ids: list[int]) -> str:
+        """Return the text of some tokens."""
+        text = self.endpoint.request_json("/detokenize", {"model": self.served.model, "tokens": ids}).get("prompt")
+        if not isinstance(text, str):
+            raise UntestableError("the server's /detokenize gave no text")
+        return as_text(text)
 
 
 def _is_count(value: Any) -> bool:

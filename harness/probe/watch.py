@@ -10,7 +10,7 @@ from harness.base.terms import Kind, Symptom
 from harness.probe import spec
 from harness.probe.compiling import CompileWatch, compiling_in
 from harness.probe.control import Output
-from harness.probe.endpoint import Endpoint, Served
+from harness.probe.endpoint import Endpoint, Served, Tokenizer
 from harness.probe.failure import Cause, Failure
 from harness.probe.liveness import Liveness, differs
 from harness.probe.measures import difference
@@ -79,6 +79,11 @@ class Watch:
     def close(self) -> None:
         """Close the HTTP client. The server keeps running."""
         self._endpoint.close()
+
+    def tokenizer(self) -> Tokenizer:
+        """Return the tokenizer of the server, which must be up."""
+        assert self.served is not None
+        return Tokenizer(self._endpoint, self.served)
 
     def until_ready(self, predecessor: Predecessor | None, tick: Callable[[], None]) -> Outcome | None:
         """Wait until the server serves and return None, or return the outcome of a boot that failed.

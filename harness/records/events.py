@@ -12,6 +12,8 @@ from harness.records.hunt import Find
 from harness.runtime.environment import Environment, Hardware
 from harness.runtime.launch import Launch
 from harness.runtime.node.host import Host
+from harness.runtime.traits import TRAITS
+from harness.scenario.input_files import names_a_replay
 from harness.search.model import Problem, Purpose
 
 FORMAT = 1
@@ -39,6 +41,11 @@ class Started(_Event, frozen=True):
     verifying: dict[str, Any] | None = (
         None  # the run that is verified or reduced, or a hunt's seed, where this is no search
     )
+
+    @property
+    def may_quote_others(self) -> bool:
+        """True if the server gets requests that the user did not type: those of a replay, or of its other clients."""
+        return names_a_replay([self.scenario, self.verifying]) or not TRAITS[self.runtime].starts_server
 
 
 class Resumed(_Event, frozen=True):

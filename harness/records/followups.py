@@ -11,6 +11,9 @@ from harness.base.terms import Likeness
 from harness.probe.failure import Failure
 from harness.probe.measures import Measures
 
+TRIALS = "trials"  # the folder, in that of a reduced run, with the journal of the steps
+_CAPTURED_WRITTEN_OUT = "the requests written out"  # a step of `reduce` in early runs
+
 
 class Effect(StrEnum):
     """What a failing request did when it was sent again."""
@@ -61,6 +64,16 @@ class Minimized(BaseModel, frozen=True):
     complete: bool = True  # False if a limit ended the run first
 
 
+class Generated(Retest, frozen=True):
+    """What became of a replay's failing requests with generated text, and without their identifying fields."""
+
+    requests: list[dict[str, Any]] = []  # each with its `route` and `body`
+
+    @property
+    def fails_alike(self) -> bool:
+        return self.effect == Effect.SAME_FAILURE
+
+
 class Shrunk(BaseModel, frozen=True):
     """The fewest requests of a replay that still cause its failure."""
 
@@ -69,6 +82,7 @@ class Shrunk(BaseModel, frozen=True):
     requests: list[dict[str, Any]]  # each with its `route` and `body`
     smallest: bool = True  # no single one can go; otherwise its boots ran out
     masked: bool = False  # something in them looked like a secret, so they are not what was sent
+    generated: Generated | None = None  # None if that was not tried
 
 
 class Size(BaseModel, frozen=True):
@@ -95,6 +109,11 @@ class Reduction(BaseModel, frozen=True):
     boots: int  # that the trials took
     complete: bool  # False if the boots ran out first
     hunted: bool = False  # a hunt met the failure, and only its traffic was reduced
+
+    @property
+    def has_captured_requests(self) -> bool:
+        """True if an early release has written captured requests into the reduced scenario."""
+        return any(step.name == _CAPTURED_WRITTEN_OUT and step.effect == Effect.SAME_FAILURE for step in self.steps)
 
 
 class Ruling(StrEnum):

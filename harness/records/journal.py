@@ -10,6 +10,7 @@ from pathlib import Path
 
 from harness.base.decoding import require_text
 from harness.base.errors import UntestableError, UsageError
+from harness.base.files import OWNER_ONLY
 from harness.base.redact import Redactor
 from harness.records.consistency import Consistency
 from harness.records.events import EVENT, FORMAT, Event, Started
@@ -56,6 +57,14 @@ def _parse(path: Path) -> Iterator[tuple[Event, bytes]]:
             except ValueError as error:
                 raise UsageError(f"{path}:{number}: this journal is damaged: {error}") from None
             yield event, line
+
+
+def holds_captured_text(folder: Path) -> bool:
+    """Return True if the journal and the logs in a folder may quote other people's requests."""
+    with suppress(UsageError):
+        first = next(each_event(folder), None)
+        return isinstance(first, Started) and first.may_quote_others
+    return False
 
 
 def is_locked(folder: Path) -> bool:
@@ -118,6 +127,11 @@ class Journal:
         self._size += len(line)
         self._unterminated = False
         return masked
+
+    def keep_to_its_owner(self) -> None:
+        """Let nobody else read the journal."""
+        with suppress(OSError):  # some file systems have no modes
+            os.fchmod(self._file.fileno(), OWNER_ONLY)
 
     def close(self) -> None:
         self._file.close()

@@ -207,6 +207,7 @@ class BootRow(BaseModel, frozen=True):
     outcome: str
     failed: bool
     launch: Launch | None
+    environment: Environment | None
 
 
 class SavedProbe(BaseModel, frozen=True):

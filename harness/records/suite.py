@@ -1,6 +1,7 @@
 """The result of a suite. `suite.json` holds a `Suite`."""
 
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, Field
 
@@ -36,6 +37,9 @@ class Trend(BaseModel, frozen=True):
     streak: Streak | None = None  # also for a run without an answer, in the midst of one
     edits: list[str] = []  # what differs in the scenario since the last run that gave an answer
     reason: Reason | None = None  # why the night is red, where its own run does not show that
+    scenarios: tuple[dict[str, Any], dict[str, Any]] | None = Field(
+        default=None, exclude=True, repr=False
+    )  # of `edits`
     before: Finding | None = Field(default=None, exclude=True, repr=False)
 
 

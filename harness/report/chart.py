@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from harness.base.terms import Conclusion
 from harness.base.text import count_of, show_value
 from harness.records import sides
-from harness.records.result import Finding, Result
-from harness.report import facts, wording
+from harness.records.result import Finding
+from harness.report import wording
 from harness.report.chart_sums import Bar, draw_sums, failing_bar, passing_bar
 from harness.report.figures import DIFFERENT, FAILS, PASSES, SOMETIMES, Label, Mark, legend, png, shortened
 from harness.report.stretches import Scale, edge_ends, length_limits, presumed, scale_of, stretches, value_mark
@@ -20,6 +20,7 @@ from harness.report.stretches import Scale, edge_ends, length_limits, presumed, 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+from harness.report.view import HOME, PublicResult
 
 _MOST_VARIANTS = 64
 _FEW_VALUES = 8  # each of so few gets a tick
@@ -31,12 +32,12 @@ _GREY = "#444444"
 _LINES = ("o-", "s--", "^-.", "D:", "v-", "P--")
 
 
-def render_chart(result: Result) -> bytes:
+def render_chart(result: PublicResult) -> bytes:
     """Return the chart of a run as a PNG."""
-    mask, findings, scale = facts.mask_for(result), result.findings[:_MOST_VARIANTS], scale_of(result)
+    findings, scale = result.findings[:_MOST_VARIANTS], scale_of(result)
 
     def label(item: Any, width: int) -> str:
-        return shortened(mask.text(show_value(item)), width)
+        return shortened(show_value(item).replace(HOME, "~"), width)
 
     named = [(_row_name(finding, findings, label), finding) for finding in findings]
     accepting = [(name, finding) for name, finding in named if _acceptance(finding)][:_MOST_LINES]
@@ -63,7 +64,7 @@ def render_chart(result: Result) -> bytes:
     return png(draw, 9.5, sum(heights.values()) + 0.6 * len(heights) + 0.6 + 0.2 * heading.count("\n"))
 
 
-def _heading(result: Result, label: Label) -> str:
+def _heading(result: PublicResult, label: Label) -> str:
     """Return the verdict or the number of variants, and below it the failure."""
     findings = result.findings
     said = wording.verdict(findings[0]) if len(findings) == 1 else count_of(len(findings), "variant")

@@ -6,11 +6,12 @@ from typing import Any
 
 from harness.base.text import show_value
 from harness.probe.measures import Measures
-from harness.records.result import ProbeRow, Result
+from harness.records.result import ProbeRow
 from harness.report.markup import showable
+from harness.report.view import PublicResult
 
 
-def render_csv(result: Result) -> str:
+def render_csv(result: PublicResult) -> str:
     """Return `probes.csv`."""
     own = [name for name, field in ProbeRow.model_fields.items() if not field.exclude and name != "measures"]
     text = io.StringIO()

@@ -21,7 +21,6 @@ _FEATURES = [
     )
 ]
 _OUTSIDE_FRAMES = 3  # lines to keep before the frames, and after them
-_OWN_REQUEST = re.compile(r'"(?:GET /(?:health|metrics|version|v1/models)|POST /(?:de)?tokenize) HTTP/')
 _SETTINGS = re.compile(r"non-default args|with config: ")
 _LOG_LINES = 20
 _LONGEST_LOG_LINE = 3000
@@ -78,8 +77,8 @@ def _both_ends(lines: list[str]) -> list[str]:
 
 
 def log_before(log: str, failure: Failure) -> str:
-    """Return vLLM's settings and the last lines up to a failure, without its traceback or crashladder's own polling."""
-    lines = [line for line in log.splitlines() if line.strip() and not _OWN_REQUEST.search(line)]
+    """Return vLLM's settings and the last lines up to a failure, without its traceback."""
+    lines = [line for line in log.splitlines() if line.strip()]
     quoted = [text for line in failure.excerpt.splitlines() if len(text := line.strip()) > 1]
     end = next((n for n, line in enumerate(lines) if quoted and line.rstrip().endswith(quoted[-1])), None)
     if end is not None:

@@ -2,41 +2,34 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
-from harness.base.privacy import Mask
 from harness.base.text import Quote, count_of, show_duration, show_settings
 from harness.records.result import Finding, Result
 from harness.report.repro import copies, shell
 from harness.report.repro.standalone import Standalone, standalone
+from harness.report.view import PublicLog, PublicResult
 from harness.report.wording import boots_used
-from harness.runtime.traits import TRAITS
 from harness.scenario.workload import FOR_GENERATION, Request
 
 _PLAIN_URL = re.compile(r"https://[A-Za-z0-9./#-]{1,200}")  # safe to leave unquoted, so that it becomes a link
 
 
-def mask_for(result: Result) -> Mask:
-    """Return the mask that hides a run's secrets, host names and home folders."""
-    return Mask(result.private, in_container=TRAITS[result.runtime].runs_image)
-
-
-def standalone_launch(result: Result, finding: Finding) -> Standalone | None:
+def standalone_launch(result: PublicResult, finding: Finding) -> Standalone | None:
     """Return the launch that a finding shows, as its reader can run it, or None if the server was not ours."""
     launch = next((boot.launch for boot in result.boot_log if boot.boot == finding.boot), None)
     return standalone(launch, result, finding) if launch else None
 
 
-def launch_of(result: Result, finding: Finding, width: int = 0, *, with_copies: bool = True) -> str:
+def launch_of(result: PublicResult, finding: Finding, width: int = 0, *, with_copies: bool = True) -> str:
     """Return the launch that a finding shows, in lines of `width`, or the user's own command if it was not ours.
 
     With `with_copies`, the commands that make its changed models and its patched vLLM come first.
     """
     if not (alone := standalone_launch(result, finding)):
         return finding.launch or ""
-    mask = mask_for(result)
-    first = copies.pasted(alone, mask) if with_copies else []
-    each = [shell.joined(shell.portable(one.words(), mask), width) for one in (alone.launch, *alone.launch.workers)]
+    names = result.references
+    first = copies.pasted(alone, names) if with_copies else []
+    each = [shell.joined(shell.portable(one.words(), names), width) for one in (alone.launch, *alone.launch.workers)]
     return "\n".join([*first, *(each if len(each) == 1 else (f"# on node {n}\n{one}" for n, one in enumerate(each)))])
 
 
@@ -66,7 +59,7 @@ def each_probe(result: Result, finding: Finding) -> str:
     return show_settings({name: value for name, value in fixed.items() if name not in left_out})
 
 
-def about_the_run(result: Result, quote: Quote) -> Iterator[str]:
+def about_the_run(result: PublicResult, quote: Quote) -> Iterator[str]:
     """Yield the last lines of a report: the scenario, the effort, the version, and any warnings and notes."""
     description = result.settings.get("description")
     yield f"Scenario {quote(result.scenario)}" + ("" if description is None else f": {quote(description)}")
@@ -78,32 +71,17 @@ def about_the_run(result: Result, quote: Quote) -> Iterator[str]:
     yield from (f"Note: {quote(note)}" for note in result.notes)
 
 
-def issue_of(result: Result, quote: Quote) -> Iterator[str]:
+def issue_of(result: PublicResult, quote: Quote) -> Iterator[str]:
     """Yield the line that links to the scenario's issue, if it has one."""
     if (issue := result.settings.get("issue")) is not None:
         yield f"Issue: {issue if _PLAIN_URL.fullmatch(issue) else quote(issue)}"
 
 
-def vllm_versions(results: Iterable[Result]) -> list[str]:
+def vllm_versions(results: Iterable[PublicResult]) -> list[str]:
     """Return the versions of vLLM that the servers of these runs reported."""
     return sorted({each.resolved["vllm"] for result in results for each in result.findings if "vllm" in each.resolved})
 
 
-def read_log(folder: Path, boot: int | None, room: int) -> str:
-    """Return about `room` bytes of a boot's log, from its start and its end. Return "" if it cannot be read."""
-    file = folder / "logs" / f"boot-{boot}" / "server.log"
-    try:
-        # In a folder from somebody else, a link could lead to any file of ours.
-        if not file.resolve().is_relative_to(folder.resolve()):
-            return ""
-        with file.open("rb") as opened:
-            size = file.stat().st_size
-            if size <= room:
-                return opened.read(room).decode(errors="replace")
-            head = opened.read(room // 4).rpartition(b"\n")[0]
-            opened.seek(size - room * 3 // 4)
-            tail = opened.read(room).partition(b"\n")[2]
-    except OSError:
-        return ""
-    gap = b"\n[... %d bytes left out ...]\n" % (size - len(head) - len(tail))
-    return (head + gap + tail).decode(errors="replace")
+def left_out(log: PublicLog) -> str:
+    """Say how many lines of a log are not posted, and why."""
+    return f"Left out of it as possibly private, such as logged requests: {count_of(log.left_out, 'line')}."

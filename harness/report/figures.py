@@ -35,7 +35,7 @@ STRAY = Mark("a stray failure", "v", "#f0c36d", "#8a5a00")
 DIFFERENT = Mark("a different failure", "^", "#333333", "#333333")
 UNTESTED = Mark("not tested", "s", "#dddddd", "#888888")
 
-Label = Callable[[Any, int], str]  # turns a value into masked text of at most that width
+Label = Callable[[Any, int], str]  # turns a value into text of at most that width
 
 
 def png(draw: "Callable[[Figure], None]", width: float, height: float) -> bytes:

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from harness.base.privacy import masked_here
 from harness.base.text import show_value
 from harness.records.result import Comparison
 from harness.report import figures
@@ -54,7 +53,7 @@ def history_page(frame: pd.DataFrame, last: int) -> str:
         if len(shown) < len(rows):
             notes.append(f"{len(rows) - len(shown)} earlier runs changed nothing.")
         paragraphs.append(bullets(notes))
-    return masked_here("\n\n".join(filter(None, paragraphs)))
+    return "\n\n".join(filter(None, paragraphs))
 
 
 def comparison_page(frame: pd.DataFrame) -> str:
@@ -85,7 +84,7 @@ def comparison_page(frame: pd.DataFrame) -> str:
     text = table(Table(["Scenario", "Change", *columns, "Measured at", *figures], cells).without_empty_columns())
     if any(row["hardware_before"] not in (None, row["hardware_after"]) and row["hardware_after"] for row in rows):
         text += "\n\nAcceptance and speed are compared only on like hardware."
-    return masked_here(text)
+    return text
 
 
 def history_chart(frame: pd.DataFrame) -> bytes:
@@ -102,10 +101,10 @@ def history_chart(frame: pd.DataFrame) -> bytes:
                 style: Any = mark.style | ({"markersize": 4} if len(rows) > 60 else {})
                 panel.plot(times, [y] * len(times), **style)
             for n, row in enumerate([row for row in rows if row["change"] in _CHANGES][-4:]):
-                said = figures.shortened(masked_here(f"{row['result']}, {row['build']}"), 44)
+                said = figures.shortened(f"{row['result']}, {row['build']}", 44)
                 where: Any = {"xytext": (0, -15 if n % 2 else 9), "textcoords": "offset points", "ha": "center"}
                 panel.annotate(said, (row["date"], y), fontsize=8, **where)
-        panel.set_yticks(range(len(series)), [figures.shortened(masked_here(_name(rows[0])), 52) for rows in series])
+        panel.set_yticks(range(len(series)), [figures.shortened(_name(rows[0]), 52) for rows in series])
         panel.set(ylim=(len(series) - 0.4, -0.6), xmargin=0.15)
         panel.xaxis.set_major_formatter(dates.ConciseDateFormatter(panel.xaxis.get_major_locator()))  # type: ignore[no-untyped-call]
         panel.grid(axis="y", color="#e4e4e4")

@@ -2,36 +2,30 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from urllib.parse import quote as quote_url
 
-from harness.base import privacy
-from harness.base.errors import ExitStatus, UsageError
-from harness.base.files import write_file
+from harness.base.errors import ExitStatus
 from harness.base.terms import Likeness, Symptom
 from harness.base.text import Quote, count_of, show_duration, show_settings, show_value
 from harness.probe.bug import Bug
-from harness.records.hunt import BUGS, HUNT_FILE, UNCONFIRMED, Coverage, Fate, Find, Hunt, Span
+from harness.records.hunt import BUGS, HUNT_FILE, UNCONFIRMED, Coverage, Fate, Find, Span
 from harness.records.result import Comparison
 from harness.report import junit, reduced, wording
 from harness.report.markup import block, bullets, code, folded, table
 from harness.report.tables import Table
-from harness.runs.summarize import load_result
+from harness.report.view import PublicHunt
 
 _MOST_STRAYS = 20
 _NAMED_WITH_VALUE = ("api", "stream", "ignore_eos")  # the name alone does not say which way they are set
 _NAMES = {"length": "prompt and output"}
 
 
-def save(hunt: Hunt) -> Hunt:
-    """Write a hunt's files, and return it."""
-    write_file(hunt.folder / HUNT_FILE, hunt.model_dump_json(indent=2) + "\n")
-    write_file(hunt.folder / "summary.md", privacy.masked_here("\n\n".join(filter(None, _paragraphs(hunt)))) + "\n")
-    write_file(hunt.folder / "junit.xml", junit.render_junit([lines_of(hunt)]))
-    return hunt
+def render_summary(hunt: PublicHunt) -> str:
+    """Return a hunt's `summary.md`."""
+    return "\n\n".join(filter(None, _paragraphs(hunt))) + "\n"
 
 
-def headline(hunt: Hunt) -> str:
+def headline(hunt: PublicHunt) -> str:
     """Say how many bugs a hunt found, how many of them are known, and how many other failures it met."""
     known = sum(find.known for find in hunt.bugs)
     said = [count_of(len(hunt.bugs), "bug") if hunt.bugs else "", f"{known} known" if known else ""]
@@ -39,32 +33,32 @@ def headline(hunt: Hunt) -> str:
     return ", ".join(filter(None, said)) or ("no bug" if hunt.exit_status == ExitStatus.OK else "not tested")
 
 
-def _strays(hunt: Hunt) -> dict[str, list[Find]]:
+def _strays(hunt: PublicHunt) -> dict[str, list[Find]]:
     """Return the failures that were not shown to be a bug, under their headings."""
     titles = {"Not confirmed": False, "Not reproduced": True}
     found = {title: [find for find in hunt.strays if find.came_once == once] for title, once in titles.items()}
     return {title: finds for title, finds in found.items() if finds}
 
 
-def closing(hunt: Hunt) -> str:
-    """Return what the terminal says at the end of a hunt."""
+def closing(hunt: PublicHunt, folder: str) -> str:
+    """Return what the terminal says at the end of a hunt, which is in `folder`."""
     if hunt.skipped:
         return f"Skipped: {hunt.stopped_because}."
     lines = [f"{headline(hunt).capitalize()}."]
     lines += [f"- {BUGS}/{find.bug}: {' '.join(about_bug(hunt, find, str))}" for find in hunt.bugs]
     lines += [f"- {about_stray(find, str)}" for find in hunt.strays[:_MOST_STRAYS]]
     lines += [*_security(hunt), "", *(about_coverage(each, str) for each in hunt.coverage)]
-    lines.append(f"{_effort(hunt)}. Summary: {hunt.folder / 'summary.md'}")
+    lines.append(f"{_effort(hunt)}. Summary: {folder}/summary.md")
     if hunt.stopped_because and (hunt.strays or any(each.not_reached or not each.covered for each in hunt.coverage)):
-        lines.append(f"It stopped because {hunt.stopped_because}. To continue, add: --resume --out {hunt.folder}")
+        lines.append(f"It stopped because {hunt.stopped_because}. To continue, add: --resume --out {folder}")
     return "\n".join(lines)
 
 
-def lines_of(hunt: Hunt) -> list[junit.Line]:
+def lines_of(hunt: PublicHunt) -> list[junit.Line]:
     """Return a line for each bug and each other failure, and one for each server that was hunted on."""
 
     def line(name: str, outcome: Comparison, text: str) -> junit.Line:
-        return junit.Line(hunt.scenario, privacy.masked_here(name), outcome, privacy.masked_here(text))
+        return junit.Line(hunt.scenario, name, outcome, text)
 
     def outcome(find: Find) -> Comparison:
         return Comparison.AS_EXPECTED if find.known else Comparison.REGRESSED
@@ -79,11 +73,10 @@ def lines_of(hunt: Hunt) -> list[junit.Line]:
     return lines
 
 
-def about_bug(hunt: Hunt, find: Find, quote: Quote) -> Iterator[str]:
+def about_bug(hunt: PublicHunt, find: Find, quote: Quote) -> Iterator[str]:
     """Yield the sentences that describe a bug: its error, what sets it off, and the verdict of its run."""
     yield ("Known. " if find.known else "") + wording.failure_sentence(find.failure, quote)
-    with suppress(UsageError):  # its folder has been removed
-        result = load_result(hunt.folder / BUGS / str(find.bug))
+    if result := hunt.runs.get(str(find.bug)):
         yield wording.verdict(result.findings[0], quote)
         if not result.finished:
             command = f"crashladder run {BUGS}/{find.bug}/scenario.yaml --resume --out {BUGS}/{find.bug}"
@@ -139,13 +132,10 @@ def about_stray(find: Find, quote: Quote) -> str:
     return f"{known}{wording.failure_sentence(find.failure, quote)} {fate}. Its log is that of boot {find.boot}."
 
 
-def _security(hunt: Hunt) -> Iterator[str]:
+def _security(hunt: PublicHunt) -> Iterator[str]:
     """Point to vLLM's security policy if any bug stops the server with one request."""
-    for find in hunt.bugs:
-        with suppress(UsageError):
-            if reduced.needs_private_report(load_result(hunt.folder / BUGS / str(find.bug))):
-                yield reduced.SECURITY
-                return
+    if any(map(reduced.needs_private_report, hunt.runs.values())):
+        yield reduced.SECURITY
 
 
 def about_coverage(coverage: Coverage, quote: Quote) -> str:
@@ -166,12 +156,12 @@ def about_coverage(coverage: Coverage, quote: Quote) -> str:
     return variant + " ".join(filter(None, sentences))
 
 
-def _effort(hunt: Hunt) -> str:
+def _effort(hunt: PublicHunt) -> str:
     spent = f"{count_of(hunt.requests, 'request')} and {count_of(hunt.boots, 'boot')}"
     return f"{spent} in {show_duration(hunt.wall_seconds)}, with seed {hunt.seed}"
 
 
-def _paragraphs(hunt: Hunt) -> Iterator[str]:
+def _paragraphs(hunt: PublicHunt) -> Iterator[str]:
     yield f"# Hunt on {code(hunt.scenario)}: {headline(hunt)}"
     yield from _security(hunt)
     if hunt.bugs:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from xml.etree import ElementTree
 
 from harness.base.text import show_settings
-from harness.records.result import Comparison, Result
-from harness.report import facts, wording
+from harness.records.result import Comparison
+from harness.report import wording
 from harness.report.markup import showable
 from harness.report.remarks import remarks
+from harness.report.view import PublicResult
 
 _TAGS = {
     Comparison.AS_EXPECTED: None,
@@ -20,7 +21,7 @@ _TAGS = {
 
 @dataclass(frozen=True)
 class Line:
-    """The outcome of one variant of one scenario, with private text masked."""
+    """The outcome of one variant of one scenario."""
 
     scenario: str
     variant: str
@@ -30,16 +31,16 @@ class Line:
     seconds: float = 0
 
 
-def lines_of(result: Result) -> list[Line]:
+def lines_of(result: PublicResult) -> list[Line]:
     """Return a line for each variant of a run."""
-    mask, share = facts.mask_for(result).text, result.wall_seconds / len(result.findings)
+    share = result.wall_seconds / len(result.findings)
     lines = []
     for finding in result.findings:
         failure = [wording.failure_sentence(finding.failure)] if finding.failure else []
-        details = mask("\n".join([*failure, *remarks(finding)]))
-        verdict = mask((finding.reason or "") if result.skipped else wording.verdict(finding))
+        details = "\n".join([*failure, *remarks(finding)])
+        verdict = (finding.reason or "") if result.skipped else wording.verdict(finding)
         outcome = finding.outcome or Comparison.NOT_TESTED
-        lines.append(Line(result.scenario, mask(show_settings(finding.variant)), outcome, verdict, details, share))
+        lines.append(Line(result.scenario, show_settings(finding.variant), outcome, verdict, details, share))
     return lines
 
 

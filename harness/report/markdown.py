@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 
 from harness.base.text import show_settings
 from harness.probe.failure import Failure
-from harness.records.result import Finding, Result
+from harness.records.result import Finding
 from harness.report import causes, excerpt, facts, reduced, steps, tables, wording
 from harness.report.markup import block, bullets, clipped, code, folded, lines_in_view, table, without_html
 from harness.report.remarks import against_expect, remarks_for_anyone
+from harness.report.view import PublicLog, PublicResult
 
 LONGEST = 65_000  # GitHub takes 65,536 characters, and the poster wants a few of their own
 MOST_LINES = 80  # in view
-_LOG_BYTES = 4_000_000  # that are searched for the failure
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,11 @@ _SMALLER = [{"block": 8000, "variants": 8}, {"variants": 2}, {"block": 3000, "va
 _SHORTER = [{"rows": 7, "width": 160}, {"rows": 5, "frames": 3}, {"width": 100_000}, {"rows": 2, "frames": 2}]
 
 
-def render_markdown(result: Result) -> str:
+def render_markdown(result: PublicResult) -> str:
     """Return `report.md`, with as much detail as leaves it short and fits in a GitHub issue."""
-    mask, budget, smaller, shorter = facts.mask_for(result), _Budget(), iter(_SMALLER), iter(_SHORTER)
+    budget, smaller, shorter = _Budget(), iter(_SMALLER), iter(_SHORTER)
     while True:
-        paragraphs = [mask.text(without_html(each)) for each in _paragraphs(result, budget) if each]
+        paragraphs = [without_html(each) for each in _paragraphs(result, budget) if each]
         cuts = next(smaller, {}) if _length(paragraphs) > LONGEST else {}
         if lines_in_view(paragraphs) > MOST_LINES:
             cuts = cuts | next(shorter, {})
@@ -56,7 +56,7 @@ def _length(paragraphs: list[str]) -> int:
     return sum(len(text.encode("utf-16-le", "replace")) // 2 + text.count("\n") + 4 for text in paragraphs)
 
 
-def _paragraphs(result: Result, budget: _Budget) -> Iterator[str]:
+def _paragraphs(result: PublicResult, budget: _Budget) -> Iterator[str]:
     """Yield the paragraphs of the report. Empty ones are dropped by the caller."""
     ranked = sorted(result.findings, key=lambda finding: not finding.saw_failure)
     main = wording.main_finding(result) or ranked[0]
@@ -85,7 +85,7 @@ def _summary(finding: Finding) -> str:
     return f"{code(show_settings(finding.variant))}: {wording.verdict(finding, code)}{what}"
 
 
-def _answer(finding: Finding, result: Result, budget: _Budget) -> Iterator[str]:
+def _answer(finding: Finding, result: PublicResult, budget: _Budget) -> Iterator[str]:
     """Yield a finding's verdict and error, what must be known beside them, and its table."""
     variant = f"With {code(show_settings(finding.variant))}: " if finding.variant else ""
     error = f" {wording.failure_sentence(finding.failure, code)}" if finding.failure else ""
@@ -133,7 +133,7 @@ def _circumstances(failure: Failure) -> str:
     return " ".join([*seen, *causes.describe_scheduled(failure.scheduled)])
 
 
-def _build(result: Result, finding: Finding) -> str:
+def _build(result: PublicResult, finding: Finding) -> str:
     """Return one line with vLLM's version, its image and the hardware, as far as those are known."""
     rows = {row[0]: row[1] for row in tables.environment(result, finding, code).rows}
     return "; ".join(
@@ -143,12 +143,15 @@ def _build(result: Result, finding: Finding) -> str:
     )
 
 
-def _details(main: Finding, others: list[Finding], result: Result, budget: _Budget) -> Iterator[str]:
+def _details(main: Finding, others: list[Finding], result: PublicResult, budget: _Budget) -> Iterator[str]:
     """Yield the folds at the end of the report."""
     room = budget.block
     if main.failure:
-        log = excerpt.log_before(facts.read_log(result.folder, main.boot, _LOG_BYTES), main.failure)
-        before = ["The server's log up to the error:", block(clipped(log, room))] if log else []
+        whole = result.logs.get(main.boot or 0, PublicLog())
+        log = excerpt.log_before(whole.text, main.failure)
+        before = (
+            [f"The server's log up to the error. {facts.left_out(whole)}", block(clipped(log, room))] if log else []
+        )
         yield folded("The whole traceback, and the log", *_in_full(main.failure, room), *before)
     trials = ["### How it was reduced", table(reduced.trials(result.reduction, code))] if result.reduction else []
     yield folded("What else was tried", *trials, *_follow_ups(main, room), *_variants(others, result, budget))
@@ -177,7 +180,7 @@ def _follow_ups(finding: Finding, room: int) -> Iterator[str]:
         yield from _in_full(other, room // 2)
 
 
-def _variants(findings: list[Finding], result: Result, budget: _Budget) -> Iterator[str]:
+def _variants(findings: list[Finding], result: PublicResult, budget: _Budget) -> Iterator[str]:
     """Yield the answer for each of these variants, with the telling frames of its failure."""
     for finding in findings:
         yield f"### {code(show_settings(finding.variant))}"
@@ -186,7 +189,7 @@ def _variants(findings: list[Finding], result: Result, budget: _Budget) -> Itera
             yield block(clipped("\n".join(lines), budget.block // 4))
 
 
-def _environments(findings: list[Finding], result: Result, room: int) -> Iterator[str]:
+def _environments(findings: list[Finding], result: PublicResult, room: int) -> Iterator[str]:
     """Yield each distinct environment of these findings, and each distinct output of `collect_env`."""
     distinct = tables.distinct_environments(findings)
     shown: set[str | None] = {None}

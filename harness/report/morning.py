@@ -7,11 +7,12 @@ from urllib.parse import quote as in_url
 from harness.base.terms import Conclusion
 from harness.base.text import Quote, count_of, shortened, show_settings
 from harness.records.falls import Fall
-from harness.records.result import Comparison, Finding, Result
-from harness.records.suite import Bisection, Streak, Suite, Trend
+from harness.records.result import Comparison, Finding
+from harness.records.suite import Bisection, Streak, Trend
 from harness.report import builds, evidence, facts, wording
 from harness.report.markup import block, bullets, code
 from harness.report.reasons import but
+from harness.report.view import PublicResult, PublicSuite
 
 _IN_HEADLINE = 3
 _LONGEST_EDIT = 160
@@ -32,16 +33,14 @@ _FIGURES = {  # how each fell, the form of its number, and its unit
 class _Item:
     """One variant of one scenario."""
 
-    result: Result
+    result: PublicResult
     finding: Finding
     outcome: Comparison
     trend: Trend
     bisection: Bisection | None
 
     def name(self, quote: Quote) -> str:
-        return facts.mask_for(self.result).text(
-            quote(f"{self.result.scenario} {show_settings(self.finding.variant)}".strip())
-        )
+        return quote(f"{self.result.scenario} {show_settings(self.finding.variant)}".strip())
 
     @property
     def move(self) -> Comparison | None:
@@ -59,7 +58,7 @@ class _Item:
         return self.trend.reason is not None
 
 
-def lead(suite: Suite, quote: Quote) -> str:
+def lead(suite: PublicSuite, quote: Quote) -> str:
     """Say in one line what is new, or that nothing is. Return "" for a first run that was as expected."""
     items = _items(suite)
     news = [phrase for item in items for phrase in _news(item, quote)]
@@ -88,7 +87,7 @@ def lead(suite: Suite, quote: Quote) -> str:
     return "; ".join(filter(None, [start, _joined(still, "problem")]))
 
 
-def sections(suite: Suite, links: bool) -> Iterator[str]:
+def sections(suite: PublicSuite, links: bool) -> Iterator[str]:
     """Yield the paragraphs on each change, and then those on each failure or fall that is not new."""
     items = _items(suite)
     old = [
@@ -101,10 +100,10 @@ def sections(suite: Suite, links: bool) -> Iterator[str]:
     ):
         yield f"## {heading}" if group else ""
         for item in group:
-            yield from map(facts.mask_for(item.result).text, _about(item, links))
+            yield from _about(item, links)
 
 
-def _items(suite: Suite) -> list[_Item]:
+def _items(suite: PublicSuite) -> list[_Item]:
     """Return each variant that has a run, with the worst change first."""
     found = [
         _Item(entry.result, finding, entry.outcomes[index], entry.trends[index], entry.bisections.get(index))

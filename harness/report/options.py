@@ -1,6 +1,7 @@
 """The options of a request, such as `top_k`, as a report names them."""
 
 from harness.base.text import count_of, show_value
+from harness.probe.lookalike import is_free_of_text
 from harness.probe.traffic import Data
 from harness.records.result import Finding
 from harness.scenario.schema import Point
@@ -14,9 +15,13 @@ _HANG_UP = "hang_up_after"  # no field of a body, but what the client does
 
 
 def named(body: Data) -> list[str]:
-    """Return the options in a request's body as `name=value`, or by name alone if the value is long."""
-    shown = {name: show_value(value) for name, value in body.items() if name not in _NO_OPTIONS}
-    return [name if len(value) > _LONGEST_VALUE else f"{name}={value}" for name, value in shown.items()]
+    """Return the options in a request's body as `name=value`, or by name alone if the value is long or has text."""
+    return [_option(name, value) for name, value in body.items() if name not in _NO_OPTIONS]
+
+
+def _option(name: str, value: object) -> str:
+    shown = show_value(value)
+    return f"{name}={shown}" if len(shown) <= _LONGEST_VALUE and is_free_of_text(value) else name
 
 
 def unusual(body: Data) -> list[str]:
@@ -29,7 +34,8 @@ def unusual(body: Data) -> list[str]:
 def of_failing_request(finding: Finding, point: Point) -> Data:
     """Return the options that every request at a finding's failing point has, as far as they are known."""
     if finding.shrunk:
-        bodies = [body for each in finding.shrunk.requests if isinstance(body := each.get("body"), dict)]
+        requests = finding.shrunk.generated.requests if finding.shrunk.generated else []
+        bodies = [body for each in requests if isinstance(body := each.get("body"), dict)]
     else:
         bodies = [
             {} if workload.replay or workload.script else _options_of(request)

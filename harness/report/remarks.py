@@ -9,7 +9,7 @@ from itertools import groupby
 from harness.base.terms import Conclusion, Symptom
 from harness.base.text import Quote, count_of, show_settings
 from harness.probe.failure import Failure
-from harness.records.followups import Effect, Why
+from harness.records.followups import Effect, Generated, Why
 from harness.records.result import Comparison, Finding, Result
 from harness.report import builds, evidence, facts, reduced, traffic
 from harness.report.causes import ASYNCHRONOUS, describe_core_dump
@@ -31,8 +31,8 @@ from harness.search.chance import rate_missed
 _MOST_IN_FLIGHT = 4
 
 
-def closing(result: Result) -> str:
-    """Return what the terminal says at the end of a run: each verdict with its remarks, and the report's path."""
+def closing(result: Result, folder: str) -> str:
+    """Return what the terminal says at the end of the run in `folder`: each verdict, its remarks, and the report."""
     if result.skipped:
         return f"Skipped: {result.stopped_because}."
     paragraphs = []
@@ -46,11 +46,11 @@ def closing(result: Result) -> str:
         paragraphs.append(
             "\n".join([*(f"- {each}" for each in reduced.remarks(result, str)), *reduced.lines(result.reduction)])
         )
-    saved = f"Error: {result.write_error}." if result.write_error else f"Report: {result.folder / 'report.md'}"
+    saved = f"Error: {result.write_error}." if result.write_error else f"Report: {folder}/report.md"
     last = [f"{effort(result)}. {saved}"]
     # A search that stopped at its own limit has a finding, whose reason says that it can be resumed.
     if not result.finished or any(each.dropped or "--resume" in (each.reason or "") for each in result.findings):
-        last.append(f"To continue, repeat the command with: --resume --out {result.folder}")
+        last.append(f"To continue, repeat the command with: --resume --out {folder}")
     return "\n\n".join([*paragraphs, "\n".join(last)])
 
 
@@ -190,11 +190,23 @@ def _traffic(finding: Finding, quote: Quote) -> Iterator[str]:
             yield f"It failed once {sent} had been sent, with {failure.at_once} in flight: {which}."
     if shrunk := finding.shrunk:
         lines = f"{'that on line' if len(shrunk.lines) == 1 else 'those on lines'} {quoted_values(shrunk.lines, quote)}"
-        yield f"Of {count_of(shrunk.of, 'recorded request')}, it takes only {lines}, saved in shrunk.jsonl."
+        yield f"Of {count_of(shrunk.of, 'recorded request')}, it takes only {lines}."
+        yield _with_generated_text(shrunk.generated)
         if not shrunk.smallest:
             yield "Not every smaller set was tried, so fewer requests may be enough."
-        if shrunk.masked:
-            yield "Text that looks like a secret is masked there, so repro.sh reads the original file."
+        if shrunk.masked and not (shrunk.generated and shrunk.generated.fails_alike):
+            yield "Text that looks like a secret is masked in shrunk.jsonl, so repro.sh reads the original file."
+
+
+def _with_generated_text(generated: Generated | None) -> str:
+    """Say whether a replay's failure needs the recorded text, and where that is kept."""
+    if generated and generated.fails_alike:
+        return "It fails alike with generated text and no identifying fields, so the recorded text is not posted."
+    if generated is None or generated.effect == Effect.UNTESTED:
+        found = "It was not tried with generated text"
+    else:
+        found = "It needs the recorded text or fields, since it does not fail alike with generated ones"
+    return f"{found}. Those are private: they are in shrunk.jsonl, beside the report, and are not for posting."
 
 
 def _is_one_of_several(failure: Failure) -> bool:

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 
 from harness.base.terms import Symptom
 from harness.base.text import count_of
-from harness.records.result import Case, Finding, Result
+from harness.records.result import Case, Finding
 from harness.report import builds, facts, options, traffic, wording
 from harness.report.markup import block, clipped, code, folded
-from harness.report.repro import pasted, shell
+from harness.report.repro import copies, pasted, shell
 from harness.report.repro.client import may_not_repeat
 from harness.report.repro.script import render_repro
 from harness.report.repro.sent import Sent, sent_by
 from harness.report.repro.single import Single
+from harness.report.view import PublicResult
 from harness.runtime.launch import HEAD_ADDRESS, NODE_ADDRESS, NODE_INTERFACE
 from harness.runtime.node import memory_cap
 from harness.runtime.traits import TRAITS
@@ -23,18 +24,17 @@ _ON_NODES = (
     f"Run each command on its node, with `{HEAD_ADDRESS}` set to the IP address of node 0, and `{NODE_ADDRESS}` and "
     f"`{NODE_INTERFACE}` to the node's own. Requests go to node 0."
 )
-_MASKED_NAMES = "Here `HOST` and `~` stand for masked names: put your own in their place."
 
 
-def _failing(result: Result, finding: Finding) -> tuple[Case, Sent] | None:
+def _failing(result: PublicResult, finding: Finding) -> tuple[Case, Sent] | None:
     """Return a finding's case and the traffic that failed, or None if it has no failure."""
     case = next((case for each, case in zip(result.findings, result.cases, strict=False) if each is finding), None)
     if case is None:
         return None
-    return case, sent_by(case.failing, Scenario.model_validate(result.settings), finding, case, facts.mask_for(result))
+    return case, sent_by(case.failing, Scenario.model_validate(result.settings), finding, case)
 
 
-def options_sent(result: Result, finding: Finding) -> Iterator[str]:
+def options_sent(result: PublicResult, finding: Finding) -> Iterator[str]:
     """Name the unusual options of the failing request. That they were sent is known, and not that they are needed."""
     if not (found := _failing(result, finding)) or found[0].at_boot:
         return
@@ -43,40 +43,38 @@ def options_sent(result: Result, finding: Finding) -> Iterator[str]:
         yield f"The request has {names}. Which of its options the failure needs was not tested."
 
 
-def launch(result: Result, finding: Finding, width: int, room: int) -> Iterator[str]:
+def launch(result: PublicResult, finding: Finding, width: int, room: int) -> Iterator[str]:
     """Yield the section with the command that starts the server, and what its reader must supply."""
     if not finding.launch:
         return
     command = facts.launch_of(result, finding, width)
     bare = facts.launch_of(result, finding, width, with_copies=False)
     notes = list(builds.how_to_install(finding, code))
-    if copies := wording.listed(list(facts.copies_in_launch(finding, code))):
+    if made := wording.listed(list(facts.copies_in_launch(finding, code))):
         if command.count("\n") - bare.count("\n") <= _MOST_PREPARING_LINES and len(command) <= room:
-            notes.append(f"Its first lines make a copy of {copies}.")
+            notes.append(f"Its first lines make a copy of {made}.")
         else:
             command = bare
-            notes.append(f"It needs a copy of {copies}, under `$WORK`. {_who_makes_copies(result, finding)}")
+            notes.append(f"It needs a copy of {made}, under `$WORK`. {_who_makes_copies(result, finding)}")
     if NODE_ADDRESS in command:
         notes.append(_ON_NODES)
     if memory_cap.NOTE in result.notes:
         notes.append(f"Note: {memory_cap.NOTE.partition(';')[0]}.")
-    if secrets := shell.secrets_in(command):
-        notes.append(f"Set {wording.listed(list(map(code, secrets)))} first, in each shell that you use.")
-    if facts.mask_for(result).text(command) != command:
-        notes.append(_MASKED_NAMES)
+    if secrets := shell.secrets_in(copies.without_patches(command)):
+        notes.append(f"Set {', '.join(map(code, secrets))} first, in each shell that you use.")
     yield "## Launch"
     yield block(clipped(command, room), "sh")
     yield " ".join(notes)
 
 
-def _who_makes_copies(result: Result, finding: Finding) -> str:
+def _who_makes_copies(result: PublicResult, finding: Finding) -> str:
     """Say where the commands are that are too long for the report."""
     if _failing(result, finding):
         return "`repro.sh` makes that and starts the server, so run it in place of this launch."
     return "`report.html` has the commands that make that."
 
 
-def request(result: Result, finding: Finding, room: int) -> Iterator[str]:
+def request(result: PublicResult, finding: Finding, room: int) -> Iterator[str]:
     """Yield the section on what was sent: a command for one request, and otherwise a description and `repro.sh`."""
     if not (found := _failing(result, finding)):
         if finding.tested:
@@ -86,28 +84,26 @@ def request(result: Result, finding: Finding, room: int) -> Iterator[str]:
     if case.at_boot:
         yield "It needs no request: the server fails as it starts."
         return
-    mask = facts.mask_for(result)
     yield "## Request"
     single = None if case.history else sent.single
-    command = single and pasted.command(sent, single, mask)
+    command = single and pasted.command(sent, single, result.references)
     if single and command and len(command) <= room:
-        masked = [_MASKED_NAMES] if mask.text(command) != command else []
-        yield " ".join([*_about_one(sent, single, result), *_cautions(case), *masked, *_repeats(finding, case)])
+        yield " ".join([*_about_one(sent, single, result), *_cautions(case), *_repeats(finding, case)])
         yield block(command, "sh")
         return
     earlier = f", after {count_of(len(case.history), 'earlier trial')} on the same server" if case.history else ""
     script = render_repro(result)
     said = [f"It fails when it is sent {traffic.described(sent.probe['part'], code)}{earlier}.", *_cautions(case)]
     said.append("`repro.sh` sends exactly that, and says whether it failed. It needs only bash and Python.")
+    if sent.reads_captured_requests:
+        said.append("It also needs that file, which is private and is no part of this report.")
     if len(script) > room:
         said.append("It is too long to quote, so it comes as a separate file.")
-    elif mask.text(script) != script:
-        said.append(_MASKED_NAMES)
     yield " ".join(said)
     yield folded("repro.sh", block(script, "sh")) if len(script) <= room else ""
 
 
-def _about_one(sent: Sent, single: Single, result: Result) -> Iterator[str]:
+def _about_one(sent: Sent, single: Single, result: PublicResult) -> Iterator[str]:
     """Say how to use the command for one request, and what its code builds."""
     if TRAITS[result.runtime].starts_server:
         yield "Once the server is up, paste this into another shell."
@@ -118,6 +114,8 @@ def _about_one(sent: Sent, single: Single, result: Result) -> Iterator[str]:
         yield f"It sends the request that failed, with a generated prompt of exactly {length}."
         if (text := sent.probe["part"]["shape"]["text"]) not in BUILT_IN_TEXTS:
             yield f"It needs the file {code(text)}."
+    elif sent.probe["part"]["captured"]:
+        yield "It sends the request that failed, with generated text in place of the recorded one."
     else:
         yield "It sends the request that failed."
 

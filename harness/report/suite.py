@@ -5,16 +5,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from urllib.parse import quote
 
-from harness.base import privacy
 from harness.base.text import count_of, show_duration, show_settings
-from harness.records.hunt import BUGS, Hunt
-from harness.records.result import Comparison, Result
-from harness.records.suite import Entry, Suite
+from harness.records.hunt import BUGS
+from harness.records.result import Comparison
 from harness.report import evidence, facts, hunt as hunt_report, junit, morning, wording
 from harness.report.markup import bullets, code, table
 from harness.report.reasons import but, worded
 from harness.report.remarks import against_expect
 from harness.report.tables import Table
+from harness.report.view import PublicEntry, PublicHunt, PublicResult, PublicSuite
 from harness.rulings.coverage import gaps
 
 _IF_INTENDED = "If that is intended, write `expect: {conclusion: no-failure}`."
@@ -31,38 +30,37 @@ _HEADINGS = {
 }
 
 
-def totals(suite: Suite) -> str:
+def totals(suite: PublicSuite) -> str:
     """Return the number of variants with each outcome, the worst first."""
     counts = Counter(outcome for entry in suite.entries for outcome in entry.outcomes)
     said = ", ".join(f"{counts[outcome]} {outcome.words}" for outcome in _HEADINGS if counts[outcome])
     return said or "no scenario was selected"
 
 
-def lines_of(entry: Entry) -> list[junit.Line]:
+def lines_of(entry: PublicEntry) -> list[junit.Line]:
     """Return a line for each variant of a scenario or each find of its hunt, and one for an error that stopped it."""
     of_run = junit.lines_of(entry.result) if entry.result else []
     lines = []
     for line, outcome, trend in zip(of_run, entry.outcomes, entry.trends, strict=False):
-        why = privacy.masked_here(f" {but(trend.reason)}") if trend.reason else ""
+        why = f" {but(trend.reason)}" if trend.reason else ""
         lines.append(replace(line, outcome=outcome, verdict=line.verdict + why))
     lines += hunt_report.lines_of(entry.hunt) if entry.hunt else []
     if entry.trouble or not lines:
-        trouble = privacy.masked_here(entry.trouble)
-        lines.append(junit.Line(entry.scenario, "(the run)" if lines else "", Comparison.NOT_TESTED, trouble))
+        lines.append(junit.Line(entry.scenario, "(the run)" if lines else "", Comparison.NOT_TESTED, entry.trouble))
     return lines
 
 
-def render_junit(suite: Suite) -> str:
+def render_junit(suite: PublicSuite) -> str:
     """Return a suite's `junit.xml`."""
     return junit.render_junit([lines_of(entry) for entry in suite.entries])
 
 
-def render_summary(suite: Suite, *, links: bool = True) -> str:
+def render_summary(suite: PublicSuite, *, links: bool = True) -> str:
     """Return `summary.md`. With `links`, each scenario's name links to its report."""
-    return privacy.masked_here("\n\n".join(filter(None, _paragraphs(suite, links)))) + "\n"
+    return "\n\n".join(filter(None, _paragraphs(suite, links))) + "\n"
 
 
-def _paragraphs(suite: Suite, links: bool) -> Iterator[str]:
+def _paragraphs(suite: PublicSuite, links: bool) -> Iterator[str]:
     """Yield the paragraphs of the summary: what changed, a table for each outcome, and facts about the run."""
     lead = morning.lead(suite, code)
     yield f"# crashladder: {lead or totals(suite)}"
@@ -86,7 +84,7 @@ def _linked(name: str, folder: str | None, file: str) -> str:
     return f"[{code(name)}]({quote(f'{folder}/{file}')})" if folder else code(name)
 
 
-def _about_the_hunt(hunt: Hunt, folder: str | None) -> Iterator[str]:
+def _about_the_hunt(hunt: PublicHunt, folder: str | None) -> Iterator[str]:
     """Yield a line for each failure that a hunt met, the new ones first, and then what it covered."""
     for find in sorted((*hunt.bugs, *hunt.strays), key=lambda find: find.known):
         new = "" if find.known else "**Not dealt with.** " if find.met_before else "**New.** "
@@ -99,11 +97,11 @@ def _about_the_hunt(hunt: Hunt, folder: str | None) -> Iterator[str]:
     yield f"{count_of(hunt.requests, 'request')}, with seed {hunt.seed}"
 
 
-def _about_the_suite(suite: Suite) -> Iterator[str]:
+def _about_the_suite(suite: PublicSuite) -> Iterator[str]:
     """Yield the last lines of the summary: the effort, the builds, the hardware and any notes."""
     results = [entry.result for entry in suite.entries if entry.result and not entry.result.skipped]
     hunts = [entry.hunt for entry in suite.entries if entry.hunt]
-    work: list[Result | Hunt] = [*results, *hunts]
+    work: list[PublicResult | PublicHunt] = [*results, *hunts]
     boots, spent = sum(each.boots for each in work), sum(each.wall_seconds for each in work)
     yield f"{count_of(boots, 'boot')} in {show_duration(spent)}, from {suite.started}"
     yield from (f"{code(tag)} was pinned to {code(pin)}" for tag, pin in suite.pins.items())
@@ -115,7 +113,7 @@ def _about_the_suite(suite: Suite) -> Iterator[str]:
     yield from (f"Note: {code(note)}" for note in suite.notes)
 
 
-def _rows(entry: Entry, links: bool) -> Iterator[tuple[Comparison, list[str]]]:
+def _rows(entry: PublicEntry, links: bool) -> Iterator[tuple[Comparison, list[str]]]:
     """Yield the outcome and the table cells of each variant of a scenario."""
     folder, result = entry.folder if links else None, entry.result
     if hunt := entry.hunt:
@@ -144,4 +142,4 @@ def _rows(entry: Entry, links: bool) -> Iterator[tuple[Comparison, list[str]]]:
             trend.change.words if trend.change else "",
             "" if result.skipped else str(len(boots) if len(result.findings) > 1 else result.boots),
         ]
-        yield outcome, [facts.mask_for(result).text(cell) for cell in cells]
+        yield outcome, cells

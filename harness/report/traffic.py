@@ -34,7 +34,9 @@ def _leaf(part: Data, quote: Quote) -> str:
         pace += f", {part['rate']} a second"
     elif part["concurrency"] > 1:
         pace += f", {part['concurrency']} at a time"
-    if part["replay"] or part["captured"]:
+    if part["captured"]:
+        return f"{count_of(len(part['captured']), 'request')} like the recorded ones, with generated text{pace}"
+    if part["replay"]:
         lines = listed(list(map(str, part["only"])))
         which = f"line{'s' if len(part['only']) > 1 else ''} {lines} of " if lines else ""
         return f"{which}a file of recorded requests{pace}"

@@ -1,20 +1,18 @@
 """`verify.md`: one table for the pull request."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from harness.base.privacy import Mask
 from harness.base.terms import Likeness
 from harness.base.text import Quote, count_of, shortened, show_duration, show_settings, show_value
 from harness.probe.failure import one_line
 from harness.records.followups import Effect, Proof, ProofRow, Retest, Role, Ruling, Verification
-from harness.records.result import Result
 from harness.report import facts, reasons, tables
 from harness.report.markup import bullets, code, table
+from harness.report.view import PublicResult, PublicVerification
 from harness.report.wording import boots_used
 from harness.rulings.fix import is_accepted_rejection
-from harness.runtime.traits import TRAITS
 from harness.search.chance import rate_missed
 
 _LONGEST_REASON, _LONGEST_CELL = 240, 80
@@ -77,18 +75,17 @@ def _notes(proof: Proof) -> Iterator[str]:
             yield f"{where}past what the run tried, there is another failure: {one_line(row.after.failure)}"
 
 
-def render_verification(found: Verification, run: Result, private: Iterable[str]) -> str:
-    """Return `verify.md`, with the run's private text and the text in `private` masked."""
-    mask = Mask({*run.private, *private}, in_container=TRAITS[run.runtime].runs_image)
-    text = "\n\n".join(_paragraphs(found, run))
+def render_verification(found: PublicVerification) -> str:
+    """Return `verify.md`."""
+    text = "\n\n".join(_paragraphs(found, found.run))
     # A folder on this machine means nothing to the reader of a pull request.
     for file in sorted({*found.files, *(found.replaced.get("patch") or ())}, key=len, reverse=True):
         for written in (file, json.dumps(file)[1:-1]):
             text = text.replace(written, written.rpartition("/")[2])
-    return mask.text(text) + "\n"
+    return text + "\n"
 
 
-def _paragraphs(found: Verification, run: Result) -> Iterator[str]:
+def _paragraphs(found: Verification, run: PublicResult) -> Iterator[str]:
     """Yield the paragraphs of `verify.md`: the rulings, the table, and its context."""
     yield from (f"**{ruling(proof, code)}**" for proof in found.proofs)
     rows = [_cells(proof, alike) for proof in found.proofs for alike in _grouped(proof.rows)]
@@ -126,7 +123,7 @@ def _cells(proof: Proof, alike: Sequence[ProofRow]) -> list[str]:
     return [code(show_settings(proof.variant)), request, _cell(first.before), after, acceptance]
 
 
-def _context(found: Verification, run: Result) -> Iterator[str]:
+def _context(found: Verification, run: PublicResult) -> Iterator[str]:
     """Yield the lines under the table: the change, the failure, the build, the effort, and any warnings."""
     for name, new in found.changes.items():
         old = found.replaced.get(name)

@@ -7,6 +7,7 @@ from typing import Any
 from harness.base.terms import Conclusion, Kind, Symptom, Variation
 from harness.base.text import Quote, count_of, show_duration, show_settings, show_value
 from harness.probe.failure import Failure
+from harness.probe.lookalike import is_free_of_text
 from harness.records import sides
 from harness.records.followups import Effect, Setting
 from harness.records.result import Finding, Result
@@ -14,12 +15,14 @@ from harness.report import options
 from harness.report.reasons import worded
 from harness.rulings.coverage import gaps, shows_no_failure
 from harness.scenario import axes
+from harness.scenario.load import request_texts
 from harness.scenario.schema import Scenario
 
 _MOST_LISTED = 12
 _LONGEST_NAME = 80  # in a title
 _MOST_IN_TITLE = 6  # of the model, its settings and the request's options
 _LONGEST_MESSAGE = 300  # in a sentence
+_SHORTEST_QUOTED, _QUOTED_BY = 4, 12  # characters at the start of a text, by which a message is seen to quote it
 RESETS_THE_HOST = "WARNING: this request reset the machine that it was run on."
 _SYMPTOMS = {
     Symptom.CRASH: "The engine dies",
@@ -145,20 +148,42 @@ def title(result: Result, quote: Quote = str) -> str:
             f"{quote(result.scenario)}: {'no failure' if all(map(shows_no_failure, result.findings)) else 'no answer'}"
         )
     kernel = finding.failure.kernel or (finding.diagnosis.kernel if finding.diagnosis else None)
-    words = _what_happens(finding.failure.model_copy(update={"kernel": kernel}), quote)
+    message = _without_request_texts(finding.failure.message, result)
+    words = _what_happens(finding.failure.model_copy(update={"kernel": kernel, "message": message}), quote)
     at = {finding.axis: finding.fails_at} if finding.axis and any(row.failures for row in finding.tested) else {}
     for axis, where in at.items():
         is_threshold = has_numeric_edge(finding) and sides.fails_beyond(finding)
         edge = "up to" if finding.small_values_fail else "from"
-        words += f" {edge if is_threshold else 'at'} {quote(axis)} {quoted_value(where, quote)}"
+        if _has_request_text(axis, where):
+            words += f" for one value of {quote(axis)}"
+        else:
+            words += f" {edge if is_threshold else 'at'} {quote(axis)} {quoted_value(where, quote)}"
     point = axes.point_at(Scenario.model_validate(result.settings), finding.variant | at)
-    varied = [show_settings({name: item}) for name, item in finding.variant.items() if name != "model"]
+    varied = [
+        name if _has_request_text(name, item) else show_settings({name: item})
+        for name, item in finding.variant.items()
+        if name != "model"
+    ]
     needed = [each.name for each in needed_settings(finding) if each.name != "speculative"]
     sent = options.unusual(options.of_failing_request(finding, point))
     named = [(point.server.draft or {}).get("method"), *varied, *needed, *sent]
     context = [short_model_name(point.server.model), *dict.fromkeys(filter(None, named))][:_MOST_IN_TITLE]
     tag = "[Perhaps the model]" if finding.may_be_the_model else "[Bug]"
     return f"{tag}: {words} ({', '.join(quote(part[:_LONGEST_NAME]) for part in context if part)})"
+
+
+def _has_request_text(name: str, value: Any) -> bool:
+    """Return True if the value of a setting is, or holds, free text of a request."""
+    return not all(map(is_free_of_text, request_texts({name: value})))
+
+
+def _without_request_texts(message: str, result: Result) -> str:
+    """Return an error's message up to where it quotes free text of one of the scenario's requests."""
+    texts: list[str] = []
+    axes.map_text(request_texts(result.settings), texts.append)
+    openings = (text.strip()[:_QUOTED_BY] for text in texts if not is_free_of_text(text))
+    starts = [message.find(each) for each in openings if len(each) >= _SHORTEST_QUOTED and each in message]
+    return message[: min(starts)].rstrip(" '\"[") + "..." if starts else message
 
 
 def _what_happens(failure: Failure, quote: Quote) -> str:

@@ -268,7 +268,11 @@ class ServerPool:
         capped = memory_cap.capped(prepared, lease.gpus)
         if capped != prepared and memory_cap.NOTE not in self._state.notes:
             recorder.record(events.Noted(text=memory_cap.NOTE))
-        log = Log(recorder.folder / "logs" / f"boot-{number}" / "server.log", recorder.redactor, keeps=DEATH_NOTICE)
+        path, is_private = (
+            recorder.folder / "logs" / f"boot-{number}" / "server.log",
+            self._state.started.may_quote_others,
+        )
+        log = Log(path, recorder.redactor, keeps=DEATH_NOTICE, owner_only=is_private)
         floor = host.default_floor() if job.options.min_free_memory is None else job.options.min_free_memory
         boot = Boot(number, mark, log, self.gpu_ids(settings, lease), floor)
         # An interrupt between starting a server and keeping hold of it would leave it running.

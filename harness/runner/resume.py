@@ -4,7 +4,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 
-from harness.base import privacy
+from harness.base import fingerprints
 from harness.base.errors import UntestableError, UsageError
 from harness.base.terms import Kind, Symptom
 from harness.probe.failure import Failure
@@ -43,8 +43,10 @@ def begin_or_resume(job: Job, journal: Journal, slots: Slots, hardware: Hardware
         masked_request=masks_a_request(scenario, journal.redactor),
         inherited=tuple(job.inherited),
         verifying=mask(job.verifying),
-        private=privacy.fingerprints(*job.other_hosts),
+        private=fingerprints.of_this_host(*job.other_hosts),
     )
+    if started.may_quote_others:
+        journal.keep_to_its_owner()
     recorder = Recorder(journal, RunState(journal.earlier or [journal.append(started)]), show)
     cleared = False
     if journal.earlier:

@@ -14,6 +14,7 @@ from harness.base.errors import UntestableError
 from harness.base.redact import Redactor
 from harness.base.signals import TimeIsUp, interruptible, time_limit
 from harness.models import hub
+from harness.probe.endpoint import Tokenizer
 from harness.probe.outcome import Outcome
 from harness.probe.replay import past_other_errors
 from harness.probe.stall import Prefills
@@ -127,6 +128,11 @@ class Runner:
         """Get a server for a step without probing it, to read its limits. Return None if it does not come up."""
         live = self._server_for(settings, step, fresh=fresh)
         return None if isinstance(live, Attempt) else self.state.boots[live.number]
+
+    def tokenizer(self, settings: Server, step: events.Step) -> Tokenizer | None:
+        """Return the tokenizer of a fresh server, which stays fresh for the next probe. None if none comes up."""
+        live = self._server_for(settings, step, fresh=True)
+        return None if isinstance(live, Attempt) else live.watch.tokenizer()
 
     def collect_environment(self, boot: BootRecord, settings: Server) -> None:
         """Stop the live server, and record what the vLLM of an earlier boot says of its environment."""

@@ -106,12 +106,18 @@ def load_hunt(folder: Path) -> Hunt:
         raise UsageError(f"{HUNT_FILE}: {error}") from None
 
 
-def scenario_in(folder: Path) -> dict[str, Any] | None:
-    """Return the scenario with which the journal in a folder begins, or None if there is none to read."""
+def start_of(folder: Path) -> Started | None:
+    """Return the event with which the journal in a folder begins, or None if there is none to read."""
     with suppress(*_DAMAGED):
         first = next(journal.each_event(folder), None)
-        return first.scenario if isinstance(first, Started) else None
+        return first if isinstance(first, Started) else None
     return None
+
+
+def scenario_in(folder: Path) -> dict[str, Any] | None:
+    """Return the scenario of the run in a folder, or None if its journal cannot be read."""
+    started = start_of(folder)
+    return started.scenario if started else None
 
 
 def hunts_of(hunts: Iterable[Hunt], scenario: str, folder: Path | None) -> tuple[Hunt, ...]:

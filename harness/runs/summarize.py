@@ -124,6 +124,7 @@ def _boot_rows(state: RunState) -> list[BootRow]:
                 outcome=f"{failure.symptom}: {failure.kind}" if failure else lost or "served to the end",
                 failed=bool(failure),
                 launch=boot.launch,
+                environment=boot.environment,
             )
         )
     return found
@@ -138,3 +139,23 @@ def load_run(folder: Path) -> tuple[RunState, Result]:
     """Return the state and the result of a saved run. Raises UsageError if its journal is damaged."""
     state = RunState(journal.read_events(folder))
     return state, summarize(state, folder)
+
+
+def read_log(folder: Path, boot: int | None, room: int) -> str:
+    """Return about `room` bytes of a boot's log, from its start and its end. Return "" if it cannot be read."""
+    file = folder / "logs" / f"boot-{boot}" / "server.log"
+    try:
+        # In a folder from somebody else, a link could lead to any file of ours.
+        if not file.resolve().is_relative_to(folder.resolve()):
+            return ""
+        with file.open("rb") as opened:
+            size = file.stat().st_size
+            if size <= room:
+                return opened.read(room).decode(errors="replace")
+            head = opened.read(room // 4).rpartition(b"\n")[0]
+            opened.seek(size - room * 3 // 4)
+            tail = opened.read(room).partition(b"\n")[2]
+    except OSError:
+        return ""
+    gap = b"\n[... %d bytes left out ...]\n" % (size - len(head) - len(tail))
+    return (head + gap + tail).decode(errors="replace")

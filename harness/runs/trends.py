@@ -63,7 +63,10 @@ def trend_of(record: PastFinding, past: Sequence[PastFinding]) -> Trend:
     alike = [each for each in own if each.hardware == record.hardware and is_an_answer(each.finding, None)]
     *_, trend = follow([*(alike or own), record])
     last = next((each for each in own if each.finding is trend.before), None)
-    return trend.model_copy(update={"edits": _edits(last, record)}) if last else trend
+    if last is None:
+        return trend
+    scenarios = (last.settings, record.settings) if last.settings and record.settings else None
+    return trend.model_copy(update={"edits": _edits(last, record), "scenarios": scenarios})
 
 
 def runs_before(record: PastFinding, past: Sequence[PastFinding]) -> list[PastFinding]:

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
+from harness.base.files import OWNER_ONLY
 from harness.base.redact import Redactor
 
 _LONGEST_LINE = 1024 * 1024
@@ -22,10 +23,18 @@ class Log:
     """One boot's log file. Secrets are masked before anything is written to it."""
 
     def __init__(
-        self, path: Path, redactor: Redactor, whole: "Log | None" = None, keeps: re.Pattern[bytes] | None = None
+        self,
+        path: Path,
+        redactor: Redactor,
+        whole: "Log | None" = None,
+        keeps: re.Pattern[bytes] | None = None,
+        *,
+        owner_only: bool = False,
     ) -> None:
         """`whole` also gets every line. `keeps` matches the sign of a failure, which no cut removes."""
         path.parent.mkdir(parents=True, exist_ok=True)
+        self._owner_only = owner_only
+        self._create(path)
         self.path = path
         self.size = 0
         self.grew_at = time.monotonic()
@@ -42,7 +51,9 @@ class Log:
 
     def part(self, name: str) -> "Log":
         """Return a log beside this one, for one member of the server. This one gets its lines too, as they come."""
-        self._parts.append(Log(self.path.with_name(name), self._redactor, self, self._keeps))
+        self._parts.append(
+            Log(self.path.with_name(name), self._redactor, self, self._keeps, owner_only=self._owner_only)
+        )
         return self._parts[-1]
 
     def open_at(self, offset: int) -> IO[bytes]:
@@ -82,6 +93,9 @@ class Log:
                 self.error = error  # the output is still read, or the server would block and seem hung
         self.grew_at = time.monotonic()
 
+    def _create(self, path: Path) -> None:
+        path.touch(OWNER_ONLY if self._owner_only else 0o666)
+
     def _cut(self) -> None:
         """Replace the file by one without its middle. A reader that has the old file open still sees that."""
         with self.path.open("rb") as file:
@@ -94,6 +108,7 @@ class Log:
         self._end_offset = self.size - len(end)
         notice = f"\n[crashladder cut {(self._end_offset - len(start)) >> 20} MiB of this log here]\n".encode()
         shorter = self.path.with_suffix(".cut")
+        self._create(shorter)
         shorter.write_bytes(start + notice + self._failure + end)
         shorter.replace(self.path)
         self._file.close()

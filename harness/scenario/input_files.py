@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
@@ -18,6 +19,14 @@ def files_of(scenario: Scenario) -> list[str]:
     words = (word for _, workload in sending for word in workload.script or ())
     scripts = [word for word in words if word.startswith("/") and "/bin/" not in word]  # not its interpreter
     return patches + [file for file in read if file and file not in BUILT_IN_TEXTS] + scripts
+
+
+def names_a_replay(data: Any) -> bool:
+    """Return True if a scenario's data, or some of its settings, name a file of captured requests anywhere."""
+    if isinstance(data, list):
+        return any(map(names_a_replay, data))
+    items = data.items() if isinstance(data, dict) else ()
+    return any((value and str(key).rpartition(".")[2] == "replay") or names_a_replay(value) for key, value in items)
 
 
 def all_leaves(scenario: Scenario) -> Iterator[tuple[Request, Workload]]:

@@ -3,7 +3,7 @@
 import io
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -126,11 +126,17 @@ def _named_values(data: Any, name: str = "") -> Iterator[tuple[str, str]]:
 
 def to_yaml(scenario: Scenario, redactor: Redactor) -> str:
     """Return YAML that loads as the same scenario. Secrets become references to variables."""
+    text = data_as_yaml(redactor.data(escaped(as_data(scenario))))
+    return (_MASKED if masks_a_request(scenario, redactor) else "") + text
+
+
+def data_as_yaml(data: Mapping[str, Any]) -> str:
+    """Return a scenario's data as YAML."""
     yaml = YAML()
     yaml.width = 2**30  # the library does not fold every string so that it reads back the same
     text = io.StringIO()
-    yaml.dump(quoted(redactor.data(escaped(as_data(scenario)))), text)
-    return (_MASKED if masks_a_request(scenario, redactor) else "") + text.getvalue()
+    yaml.dump(quoted(data), text)
+    return text.getvalue()
 
 
 def masks_a_request(scenario: Scenario, redactor: Redactor) -> bool:
@@ -147,6 +153,18 @@ def request_texts(data: Any) -> list[Any]:
     return [
         each for key, value in items for each in (request_texts(value) if _SENT.isdisjoint(key.split(".")) else [value])
     ]
+
+
+def map_request_texts(data: Any, change: Callable[[Any], Any]) -> Any:
+    """Return a copy of a scenario's data with `change` applied to each of its `request_texts`."""
+    if isinstance(data, list):
+        return [map_request_texts(item, change) for item in data]
+    if not isinstance(data, dict):
+        return data
+    return {
+        key: map_request_texts(value, change) if _SENT.isdisjoint(key.split(".")) else change(value)
+        for key, value in data.items()
+    }
 
 
 def escaped(data: Any) -> Any:

@@ -8,12 +8,12 @@ from harness.base import folders
 from harness.base.errors import UsageError
 from harness.base.files import write_file
 from harness.base.signals import TimeIsUp, uninterrupted
+from harness.public.files import FILES, save_run
 from harness.records import events, journal
 from harness.records.cases import case_of
 from harness.records.exactness import MASKED
 from harness.records.followups import Reduction
 from harness.records.result import Finding, Result
-from harness.report.folder import FILES, save
 from harness.rulings.expectations import judged
 from harness.runner.options import Job, Options
 from harness.runner.progress import Show
@@ -25,6 +25,7 @@ from harness.workflows.bisect import bisect
 from harness.workflows.builds import builds_of_ladder, with_turn
 from harness.workflows.check import check_scenario
 from harness.workflows.diagnose import diagnose
+from harness.workflows.generated import try_generated
 from harness.workflows.model_baseline import against_model_baseline
 from harness.workflows.plan import plan, point_at
 from harness.workflows.reduce.replay import shrink
@@ -58,7 +59,7 @@ def run_with(
             runner.execute(lambda: _run_all(runner))
         finally:
             with uninterrupted():
-                result = save(summarize(runner.state, folder))
+                result = save_run(summarize(runner.state, folder))
     return result
 
 
@@ -133,6 +134,7 @@ def _follow_ups_left(runner: Runner, finding: Finding) -> list[str]:
     options, replays = runner.job.options, runner.job.scenario.workload.replay
     is_left = {
         "shrinking the replay": replays and not finding.shrunk,
+        "trying generated text": finding.shrunk and not finding.shrunk.generated,
         "--diagnose": options.diagnose and not finding.diagnosis,
         "--minimize": options.minimize and not (finding.minimized and finding.minimized.complete),
     }
@@ -140,7 +142,7 @@ def _follow_ups_left(runner: Runner, finding: Finding) -> list[str]:
 
 
 def _follow_up(runner: Runner, variant: int) -> None:
-    """Shrink the replay of a variant that failed, then do --diagnose and --minimize."""
+    """Shrink the replay of a variant that failed and try it with generated text, then do --diagnose and --minimize."""
     options, finding = runner.job.options, runner.state.findings[variant]
     case, failure = case_of(runner.state, variant, finding), finding.failure
     if case is None or failure is None:
@@ -149,6 +151,9 @@ def _follow_up(runner: Runner, variant: int) -> None:
     if retester.point(case.failing, {}).workload.replay and not (finding.shrunk or case.at_boot or options.git_bisect):
         finding = _record(runner, variant, finding, shrunk=shrink(retester))
         retester = Retester(runner, case_of(runner.state, variant, finding) or case)
+    if (shrunk := finding.shrunk) and not shrunk.generated:
+        shrunk = shrunk.model_copy(update={"generated": try_generated(retester)})
+        finding = _record(runner, variant, finding, shrunk=shrunk)
     if options.diagnose:
         _add(runner, variant, "diagnosis", lambda: diagnose(retester, failure))
     if options.minimize:

@@ -14,7 +14,7 @@ BLOCKING = "env.get('CUDA_LAUNCH_BLOCKING') == '1' and 'enforce-eager' in flags"
 def test_diagnose_gives_the_true_frame_and_the_kernel_for_a_boot_each(rig):
     faults = [{"when": f"prompt >= 120 and {BLOCKING}", "log": "index"}, {"when": "prompt >= 120", "log": "illegal"}]
     plain = rig.run(*faults, ladder=AT_120)
-    assert "--diagnose looks for the true one" in closing(plain)
+    assert "--diagnose looks for the true one" in closing(plain, "run")
     for _ in range(2):
         result = rig.run(*faults, options={"resume": True, "diagnose": True}, ladder=AT_120)
         assert result.boots == plain.boots + 2

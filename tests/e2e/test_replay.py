@@ -27,7 +27,7 @@ def test_a_replay_shrinks_to_its_one_killer(rig):
         "text == 'kill' and 'FIX' not in env",
         **capture((37, "kill")),
     )
-    assert (result.findings[0].shrunk.lines, result.boots) == ([37], 3)
+    assert (result.findings[0].shrunk.lines, result.boots) == ([37], 4)
     assert json.loads((rig.out / "shrunk.jsonl").read_text())["body"]["prompt"] == "kill"
     assert {request["body"]["model"] for request in rig.seen("request")} == {"tiny/model"}
     assert [harness.verify(rig.out, {f"env.{name}": 1}).proofs[0].ruling for name in ("FIX", "REFUSE")] == [
@@ -35,7 +35,7 @@ def test_a_replay_shrinks_to_its_one_killer(rig):
         "refused",
     ]
     Path("captured.jsonl").unlink()
-    assert rig.repro().returncode == 1, "the script carries the request"
+    assert rig.repro().returncode == 1, "the script reads the request from the file beside it"
 
 
 def test_a_replay_that_needs_two_requests_keeps_both_and_resumes(rig):
@@ -78,7 +78,7 @@ def test_a_replay_goes_on_past_an_error_that_is_not_looked_for(rig):
     blocks = capture((7, "err"), (20, "kill"), (30, "kill"))
     result = rig.run(ERRS, "text == 'kill'", look_for={"symptom": "crash"}, **blocks)
     (finding,) = result.findings
-    assert (finding.confirmed, finding.shrunk.lines, finding.unsent, result.boots) == (True, [20], [(21, 50)], 3)
+    assert (finding.confirmed, finding.shrunk.lines, finding.unsent, result.boots) == (True, [20], [(21, 50)], 4)
     assert [(other.symptom, other.in_flight[0].request) for other in finding.other_failures] == [
         ("request-error", "line 7")
     ]

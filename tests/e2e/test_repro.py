@@ -60,11 +60,12 @@ def test_each_kind_of_failure_is_repeated(rig, fault, blocks):
 
 
 def test_a_secret_comes_from_the_readers_own_environment(rig):
-    rig.run("prompt >= 120", server={"args": {"api-key": "only-mine"}}, env={"MY_TEXT": "$${PATH}"}, ladder=AT_120)
+    env = {"VLLM_TEXT": "$${PATH}", "TEAM": "only-mine too"}
+    rig.run("prompt >= 120", server={"args": {"api-key": "only-mine"}}, env=env, ladder=AT_120)
     assert "only-mine" not in (rig.out / "repro.sh").read_text()
-    assert rig.repro().stdout == "set API_KEY; its value is not in this file\n"
-    assert rig.repro(API_KEY="the reader's").returncode == 1
-    assert rig.seen("boot")[-1]["env"]["MY_TEXT"] == "${PATH}"
+    assert rig.repro().stdout == "first set what this file leaves out: API_KEY TEAM\n"
+    assert rig.repro(API_KEY="the reader's", TEAM="theirs").returncode == 1
+    assert [rig.seen("boot")[-1]["env"][name] for name in ("VLLM_TEXT", "TEAM")] == ["${PATH}", "theirs"]
 
 
 def test_a_run_without_a_failure_has_no_script(rig):

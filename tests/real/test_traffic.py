@@ -48,7 +48,7 @@ def test_a_replay_of_50_requests_shrinks_to_its_one_killer(cpu):
     scenario = harness.load_scenario(examples.find("cpu-short-draft"), {"prompt_tokens": 1, "replay": "captured.jsonl"})
     result = harness.run(scenario, out="run")
     (finding,) = result.findings
-    assert (finding.shrunk.lines, finding.failure.exception, result.boots) == ([37], "IndexError", 3)
+    assert (finding.shrunk.lines, finding.failure.exception, result.boots) == ([37], "IndexError", 4)
     done = repro("run", TMPDIR="/tmp")
     assert done.returncode == 1, done.stdout + done.stderr
 

@@ -10,7 +10,6 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings, strategies as st
 
 import harness
-from harness.base.privacy import Mask
 from harness.records import events
 from harness.records.exactness import has_masked_request
 from harness.records.journal import Journal, read_events
@@ -83,7 +82,7 @@ def test_prompts_flags_and_variables_come_back(prompt, key, value):
         journal.append(events.Started(**about, scenario=as_data(scenario), axis=None, variants=[{}]))
     assert read_events(Path())[0].scenario == as_data(scenario)
 
-    words = shell.joined(["printf", "%s\\0", *shell.portable(serve.flags(scenario.server), Mask(()))])
+    words = shell.joined(["printf", "%s\\0", *shell.portable(serve.flags(scenario.server), ())])
     assert subprocess.check_output(["bash", "-c", words]).decode().split("\0") == ["--chat-template", value, ""]
 
 

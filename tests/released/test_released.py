@@ -1,7 +1,9 @@
 """What was released keeps working: the saved formats, the public API, the commands, and runs saved by users."""
 
+import csv
 import json
 import platform
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import harness
+from tests.public.marks import rendered
 from tests.released.interface import describe
 from tests.released.save import install_standin
 from tests.support import ROOT, boundary, journal
@@ -56,7 +59,9 @@ def test_a_saved_run_opens_with_the_result_that_it_had(folder, monkeypatch):
     assert as_far_as_saved(json.loads(harness.render(result, "json")), saved) == saved
     assert harness.load_scenario(folder / "scenario.yaml").name == result.scenario
     rows = zip(harness.render(result, "csv").splitlines(), (folder / "probes.csv").open(), strict=True)
-    assert all(now.startswith(before.rstrip()) for now, before in rows)
+    for now, before in rows:
+        (now, before), faults = csv.reader([now, before]), r"(?<=STANDIN_FAULTS=)\[.*\]"
+        assert now[: len(before)] == [re.sub(faults, "${STANDIN_FAULTS}", each) for each in before]
 
 
 @pytest.mark.parametrize(
@@ -75,6 +80,8 @@ def test_a_saved_run_renders_in_every_format(folder):
 
 
 def launches(script):
+    """Return the launches in a script, with the stand-in's faults hidden as any variable is that is not listed."""
+    script = re.sub(r"STANDIN_FAULTS='.*'", 'STANDIN_FAULTS="${STANDIN_FAULTS}"', script)
     return [text.partition(" ||\n")[0] for text in script.split("\nstart ")[1:]]
 
 
@@ -131,3 +138,12 @@ def test_a_saved_run_can_be_verified_and_a_saved_verification_resumed(rig, copie
     assert harness.verify(run, {"env.CURED": 1}, out=saved, resume=True).proofs[0].ruling == "fixed"
     assert ["CURED" in boot["env"] for boot in rig.seen("boot")] == [True], "only what is new is sent, after the change"
     assert harness.verify(run, {"env.IDLE": 1}).proofs[0].ruling == "still-fails"
+
+
+@pytest.mark.parametrize("name", ["replay", "reduced"])
+def test_the_requests_of_a_saved_replay_are_no_longer_posted(name):
+    folder = LATEST / name
+    assert "request 4" in (folder / "repro.sh").read_text()
+    outputs = rendered(harness.load_result(folder))
+    assert len(outputs) > 4
+    assert [name for name, text in outputs.items() if re.search(r"request \d", text)] == []

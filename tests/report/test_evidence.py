@@ -4,6 +4,7 @@ import pytest
 
 import harness
 from harness.base.terms import Conclusion, Likeness, Variation
+from harness.public.views import public_verification
 from harness.records.followups import Effect, Retest
 from harness.records.result import Finding, Rate, ValueRow
 from harness.report import chart, tables, wording
@@ -80,7 +81,7 @@ def test_a_band_by_warmth_gives_the_fresh_edge():
 
 def test_a_search_that_reached_its_limit_says_what_it_knows_and_how_to_go_on():
     stopped = BAND.model_copy(update={"conclusion": Conclusion.INCONCLUSIVE, "reason": "a limit; --resume goes on"})
-    said = closing(as_run(stopped))
+    said = closing(as_run(stopped), str(RUN.folder))
     assert "So far, nothing was seen to fail up to prompt_tokens 100" in said
     assert said.endswith(f"--resume --out {RUN.folder}")
 
@@ -141,7 +142,7 @@ def test_verify_md_gives_boots_and_doubts_and_no_folder_of_a_patch():
     patch = "/srv/patches/fix.diff"
     changed = {"changes": {"patch": [patch]}, "files": {patch: "0"}}
     found = saved.model_copy(update=changed | {"proofs": [saved.proofs[0].model_copy(update={"rows": rows})]})
-    text = render_verification(found, RUN, ())
+    text = render_verification(public_verification(found, RUN, ()))
     assert "**FAILS** (the logs do not show whether it is the same bug) | served 12 times on 3 boots" in text
     assert ("fix.diff" in text, "/srv" in text) == (True, False)
 

@@ -93,8 +93,9 @@ def test_the_title_has_the_options_and_the_table_only_what_differs(rig):
     assert re.findall(r"\b(?:probe|rung|ladder|finding|scenario|journal)s?\b", report) == []
 
 
-def test_a_long_launch_and_many_values_still_fit_in_80_lines(rig):
-    env = {f"MY_SETTING_{n}": "x" * 70 for n in range(60)}
+@pytest.mark.parametrize("start", ["VLLM", "MY"])
+def test_a_long_launch_and_many_values_still_fit_in_80_lines(rig, start):
+    env = {f"{start}_SETTING_{n}": "x" * 70 for n in range(60)}
     result = rig.run("prompt % 2", env=env, ladder={"prompt_tokens": list(range(100, 116))})
     assert len(in_view(harness.render(result)).splitlines()) <= 80
     assert len(harness.render(result, "sh").splitlines()) <= 150

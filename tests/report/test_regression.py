@@ -16,7 +16,7 @@ import harness
 from harness.report.regression.source import statement
 from tests.forked import command
 from tests.hub import COMMIT, fill_cache
-from tests.support import AT_120, DRAFT, ROOT, STANDIN
+from tests.support import AT_120, DRAFT, ROOT, STANDIN, standin_variables
 
 RUFF = [sys.executable, "-m", "ruff"]
 VLLMS_RULES = ["--select", "E,F,UP,B,ISC,SIM,I,G", "--ignore", "E731,B905,B007,UP032"]
@@ -47,7 +47,7 @@ CASES = {
         ONE,
     ),
     "a mix": ("prompt == 70", {"ladder": None, "workload": MIX}, ONE),
-    "a shrunk replay": ("text == 'kill'", {"ladder": None, "workload": {"replay": "captured.jsonl"}}, ONE),
+    "a shrunk replay": ("prompt == 4", {"ladder": None, "workload": {"replay": "captured.jsonl"}}, ONE),
 }
 
 
@@ -68,7 +68,8 @@ def exported(result):
 
 def outcomes(rig, *, cured=False, **variables):
     env = {"REMOTE_COMMAND": json.dumps(STANDIN), "REMOTE_ENV": json.dumps({"STANDIN_FAULTS": "[]"} if cured else {})}
-    env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": "", "no_proxy": "127.0.0.1"} | variables
+    env |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTHONPATH": "", "no_proxy": "127.0.0.1"}
+    env |= standin_variables(rig.out) | variables
     words = [sys.executable, "-m", "pytest", "-v", "--basetemp=../temp", "tests/test_it.py"]
     done = subprocess.run(words, cwd="repo", env=os.environ | env, capture_output=True, text=True, check=False)
     for boot in rig.seen("boot"):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import shutil
 import socket
 import subprocess
@@ -92,11 +93,11 @@ def test_the_environment_is_asked_of_the_servers_own_python_once(rig, tmp_path):
 
 
 def test_a_huge_run_still_fits_in_an_issue(rig):
-    result = rig.run("prompt >= 120", description="😀" * 70_000, env={"MY_LONG": "y" * 70_000}, ladder=AT_120)
+    result = rig.run("prompt >= 120", description="😀" * 70_000, env={"VLLM_LONG": "y" * 70_000}, ladder=AT_120)
     (finding,) = result.findings
     finding = finding.model_copy(update={"failure": finding.failure.model_copy(update={"excerpt": "x\n" * 10**5})})
     for copies in (1, 256):
-        variants = [finding.model_copy(update={"variant": {"server.env.X": f"{n}" * 90}}) for n in range(copies)]
+        variants = [finding.model_copy(update={"variant": {"server.env.VLLM_X": f"{n}" * 90}}) for n in range(copies)]
         report = harness.render(result.model_copy(update={"findings": variants, "cases": result.cases * copies}))
         assert len(report.replace("\n", "\r\n").encode("utf-16-le")) // 2 < 65_536
         assert "119 passes and 120 fails" in report
@@ -127,7 +128,7 @@ def test_a_moved_folder_renders_the_same_and_masks_the_machine_that_ran_it(rig, 
 
 @pytest.fixture
 def hostile(rig):
-    blocks = {"name": HOSTILE, "description": HOSTILE, "issue": HOSTILE, "env": {"MY_TEXT": HOSTILE}}
+    blocks = {"name": HOSTILE, "description": HOSTILE, "issue": HOSTILE, "env": {"VLLM_TEXT": HOSTILE}}
     ladder = {"server.args.backend": ["a", HOSTILE]}
     return rig.run("flags['backend'] != 'a'", ladder=ladder, server={"model": "tiny/<b>"}, **blocks)
 
@@ -139,7 +140,7 @@ def test_text_stays_text_in_markdown_csv_and_the_shell(rig, hostile):
     assert page.count("<details>") == page.count("</details>")
     assert rows(hostile)[-1]["value"].startswith("'=1+1")
     assert rig.repro().returncode == 1
-    assert rig.seen("boot")[-1]["env"]["MY_TEXT"] == HOSTILE
+    assert rig.seen("boot")[-1]["env"]["VLLM_TEXT"] == HOSTILE
     assert not Path("pwned").exists()
 
 
@@ -164,7 +165,7 @@ def test_the_page_works_in_a_browser_without_a_network(rig, hostile):
         assert page.locator("tr.edge td:nth-child(2)").all_inner_texts() == ["passes", "FAILS"]
         assert page.locator("#timeline tbody tr").count() == hostile.boots
         assert page.locator("#log-2").is_hidden()
-        page.get_by_text("Boot 2", exact=True).click()
+        page.get_by_text(re.compile(r"^Boot 2\b")).click()
         assert "IndexError: index out of range in self" in page.locator("#log-2").inner_text()
         browser.close()
 

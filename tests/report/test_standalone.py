@@ -27,7 +27,7 @@ def move_away(rig, *folders):
         shutil.rmtree(folder, ignore_errors=True)
     script = harness.render(harness.load_result(rig.out), "sh")
     (rig.out / "repro.sh").write_text(script)
-    assert (copies.own_lines(script) <= 150, str(Path("cache").absolute()) in script) == (True, False)
+    assert (copies.without_patches(script).count("\n") <= 150, str(Path("cache").absolute()) in script) == (True, False)
     return script
 
 

@@ -14,7 +14,7 @@ FIELDS = {"completions": "prompt", "chat": "messages", "embeddings": "input"}  #
 _FITTING_ATTEMPTS = 12
 _PADS = (" a", " the", ".")  # each is one token in most vocabularies
 # The fields of a chat request that change its length in tokens.
-_TEMPLATE_FIELDS = ("tools", "chat_template", "chat_template_kwargs", "add_generation_prompt", "add_special_tokens")
+TEMPLATE_FIELDS = ("tools", "chat_template", "chat_template_kwargs", "add_generation_prompt", "add_special_tokens")
 
 
 def prompt_length(shape: Data, seed: int, name: str) -> "int | None":
@@ -133,7 +133,7 @@ class Composer:
 
     async def _chat_length(self, shape: Data, messages: list[Data]) -> int:
         """Return the length of the messages in tokens, with the chat template applied."""
-        fields = {key: value for key, value in shape["body"].items() if key in _TEMPLATE_FIELDS}
+        fields = {key: value for key, value in shape["body"].items() if key in TEMPLATE_FIELDS}
         # A chat request passes these to its template too, but /tokenize has no fields for them.
         kwargs = {key: shape["body"][key] for key in ("documents", "reasoning_effort") if key in shape["body"]}
         if "reasoning_effort" in kwargs:

@@ -10,8 +10,8 @@ from typing import Any
 from harness.base.errors import UsageError
 from harness.base.terms import Conclusion, Symptom, Variation
 from harness.probe.traffic import prompts
-from harness.records.result import Case, Finding, Result
-from harness.report import facts, wording
+from harness.records.result import Case, Finding
+from harness.report import wording
 from harness.report.markup import showable
 from harness.report.regression import traffic
 from harness.report.regression.parameters import Parameters, TooDifferentError
@@ -22,6 +22,7 @@ from harness.report.repro.client import longest_silence, times_to_send
 from harness.report.repro.script import main_case
 from harness.report.repro.sent import Sent, sent_by
 from harness.report.templating import TEMPLATES
+from harness.report.view import PublicResult
 from harness.runtime.traits import TRAITS
 from harness.scenario.axes import VERSION_AXES
 from harness.scenario.schema import Scenario
@@ -67,11 +68,11 @@ class _Test:
     parameters: dict[str, tuple[Any, Any]] = field(default_factory=dict)
 
 
-def render_test(result: Result) -> str:
+def render_test(result: PublicResult) -> str:
     """Return a test of a run's main finding for vLLM's repository. Raises UsageError if no short one can be made."""
     finding, case = main_case(result)
     try:
-        _require_exportable(result, case)
+        _require_exportable(result, finding, case)
         writer = _Writer(result, finding, case)
         for layout in _LAYOUTS:
             if (lines := (text := writer.text(layout)).count("\n")) <= MOST_LINES:
@@ -79,17 +80,19 @@ def render_test(result: Result) -> str:
         raise DoesNotFitError(f"it would have {lines} lines")
     except DoesNotFitError as error:
         raise UsageError(
-            f"the run in {result.folder} does not fit in a test of {MOST_LINES} lines: {error}. "
+            f"the run does not fit in a test of {MOST_LINES} lines: {error}. "
             "`crashladder reduce` may find a simpler case, and repro.sh repeats this one as it is"
         ) from None
 
 
-def _require_exportable(result: Result, case: Case) -> None:
+def _require_exportable(result: PublicResult, finding: Finding, case: Case) -> None:
     """Raise DoesNotFitError for a failure that no test of this kind can show."""
     if not TRAITS[result.runtime].starts_server:
         raise DoesNotFitError("it used a server that was already running, whose launch is not known")
     if case.failure.symptom == Symptom.WRONG_OUTPUT:
         raise DoesNotFitError("its failure is wrong output, and the test checks only that requests are served")
+    if finding.shrunk and not finding.shrunk.requests:
+        raise DoesNotFitError("its requests are private, and it was not seen to fail with generated text")
     if case.masked:
         raise DoesNotFitError("a secret in its request was masked")
 
@@ -97,12 +100,13 @@ def _require_exportable(result: Result, case: Case) -> None:
 class _Writer:
     """Writes the test for one case."""
 
-    def __init__(self, result: Result, finding: Finding, case: Case) -> None:
+    def __init__(self, result: PublicResult, finding: Finding, case: Case) -> None:
         self._result, self._finding, self._case = result, finding, case
-        self._scenario, self._mask = Scenario.model_validate(result.settings), facts.mask_for(result)
-        sent = [sent_by(saved, self._scenario, finding, case, self._mask) for saved in (*case.history, case.failing)]
-        other = None if finding.axis in VERSION_AXES else case.passing  # a test runs on one build
-        passing = other and sent_by(other, self._scenario, finding, case, self._mask)
+        self._scenario, self._to_set = Scenario.model_validate(result.settings), set[str]()
+        sent = [sent_by(saved, self._scenario, finding, case) for saved in (*case.history, case.failing)]
+        # A test runs on one build, and the passing side of a shrunk replay is the whole of it.
+        other = None if finding.axis in VERSION_AXES or finding.shrunk else case.passing
+        passing = other and sent_by(other, self._scenario, finding, case)
         self._sent, alone = sent, self._side(sent, counted=False)
         both = (self._with_passing(passing, counted=counted) for counted in (False, True) if passing)
         self._test = next(filter(None, both), alone)
@@ -112,10 +116,12 @@ class _Writer:
         last = sent[-1]
         if (last.point.server.nodes or 1) > 1:
             raise DoesNotFitError("its server spans several nodes")
-        fixture = Fixture(last.point.server, self._finding.environment, self._mask)
+        fixture = Fixture(last.point.server, self._finding.environment, self._result.references)
         probes = [] if self._case.at_boot else [each.probe for each in sent]
         calls = [each for probe in probes for each in traffic.calls(probe["part"], probe["seed"], counted=counted)]
-        return _Test(fixture.statements(last.saved.launch), calls, fixture.local)
+        statements = fixture.statements(last.saved.launch)
+        self._to_set |= fixture.to_set
+        return _Test(statements, calls, fixture.local)
 
     def _with_passing(self, sent: Sent, *, counted: bool) -> _Test | None:
         """Return the test of both sides, or None if the passing side needs other code, as a whole replay does."""
@@ -214,7 +220,9 @@ class _Writer:
             said.append(f"That vLLM had {wording.listed([file.rpartition('/')[2] for file in patches])} applied.")
         if local := [f"{variable} to the folder {name!r}" for variable, name in test.local.items()]:
             said.append(f"Set {' and '.join(local)}.")
-        return (" ".join(showable(self._mask.text(each)).split()) for each in said)
+        if self._to_set:
+            said.append(f"Set {', '.join(sorted(self._to_set))}, whose values are not in this file.")
+        return (" ".join(showable(each).split()) for each in said)
 
 
 def _ids(case: Case) -> bytes | list[int]:

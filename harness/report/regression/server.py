@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from harness.base.credentials import is_secret
-from harness.base.privacy import Mask
+from harness.base.credentials import REFERENCE, is_secret
 from harness.models import hub
 from harness.report.regression.source import Code, Slot, call, code
 from harness.report.repro.origins import CACHE_VARIABLES, SETTINGS_FILES, WEIGHTS_FILES, folder_name, origin_of
+from harness.report.repro.shell import Names
+from harness.report.view import HOME
 from harness.runtime.environment import Environment
 from harness.runtime.launch import Launch
 from harness.scenario import serve
@@ -21,14 +22,14 @@ _LEFT_OUT = {"api-key", "hf-token", "download-dir", "seed"}
 _VARIABLES = {"target": "model", "draft": "draft"}  # of the fixture, for the copies
 _NO_STATS = {"VLLM_NO_USAGE_STATS": "1"}
 _MEMORY_SHARE = "gpu-memory-utilization"
-_REFERENCE = re.compile(r"\$\{[A-Z_][A-Z0-9_]*\}")
 
 
 class Fixture:
     """Builds the statements that start one server."""
 
-    def __init__(self, server: Server, made: Environment | None, mask: Mask) -> None:
-        self._server, self._mask = server, mask
+    def __init__(self, server: Server, made: Environment | None, names: Names) -> None:
+        self._server, self._names = server, names
+        self.to_set: set[str] = set()  # the variables that stand for hidden values
         self._revisions = {model.name: model.revision for model in made.models} if made else {}
         self._statements: Statements = {}
         self.local: dict[str, str] = {}  # for each model that is not on the Hub: its variable, and its folder's name
@@ -57,7 +58,10 @@ class Fixture:
         return self._statements | {"model": self._statements.get("model", model), "args": words, "env": env | _NO_STATS}
 
     def _is_passed_on(self, name: str, value: str) -> bool:
-        """Return True if the test sets a variable. The others belong to the author's machine."""
+        """Return True if the test sets a variable. The others belong to the author's machine, or to the reader's."""
+        if value == f"${{{name}}}" and name in self._names:
+            self.to_set.add(name)
+            return False
         return name not in (*CACHE_VARIABLES, "PATH", "PYTHONPATH") and not is_secret(name, value)
 
     def _flag(self, flag: str, value: Any) -> list[Any]:
@@ -83,14 +87,17 @@ class Fixture:
         return self._text(value) if isinstance(value, str) else value
 
     def _text(self, text: str) -> str | Code:
-        """Return text, or code that fills in the reader's own home folder and secrets."""
-        portable = self._mask.homes(text, "${HOME}", only_own=True)
-        return call("os.path.expandvars", Slot("text", portable)) if _REFERENCE.search(portable) else text
+        """Return text, or code that fills in the reader's own home folder and the hidden values."""
+        hidden = self._names.intersection(REFERENCE.findall(text))
+        self.to_set |= hidden
+        if not hidden and HOME not in text:
+            return text
+        return call("os.path.expandvars", Slot("text", text.replace(HOME, "${HOME}")))
 
     def _model(self, role: str, name: str, revision: str | None, changes: dict[str, Any]) -> tuple[Any, str | None]:
         """Return how the arguments name a model, and its revision. If it is changed, add its copy."""
         origin = origin_of(name, revision)
-        given: Any = origin.name
+        given: Any = self._text(origin.name) if origin.on_hub or not name.startswith("/") else None
         if name.startswith("/") and not origin.on_hub:
             variable = f"{role.upper()}_DIR"
             self.local[variable] = folder_name(origin)

@@ -47,10 +47,13 @@ def longest_silence(finding: Finding, probes: Sequence[Sent], stall: float) -> i
     return int(stall + max(Prefills().allowance_for(load, counted=counted) for load in loads))
 
 
-def client_source(finding: Finding, case: Case, failing: Sequence[Sent], passing: Sent | None, stall: float) -> str:
+def client_source(
+    finding: Finding, case: Case, failing: Sequence[Sent], passing: Sent | None, stall: float, read: Sequence[str]
+) -> str:
     """Return the client's code: a short client for single requests, and otherwise all of `harness.probe.traffic`.
 
     `failing` has the probes that must come first, and then the one that fails. `stall` is the silence that is a hang.
+    `read` are the variables that stand for hidden values in the probes' paths and scripts.
     """
     failing_times, passing_times = times_to_send(finding, case)
     sides = {"failing": (failing, failing_times)}
@@ -72,6 +75,7 @@ def client_source(finding: Finding, case: Case, failing: Sequence[Sent], passing
         kind=case.failure.kind,
         hangs_up=any(each.single and each.single.hang_up_after is not None for each in everything),
         code="" if short else _inline_modules(*_ALL_MODULES),
+        read=list(read),
         counters=COUNTERS,
         tokens=list(case.tokens or FALLBACK_TOKENS),
         sides={name: repr((list(map(as_data, probes)), times)) for name, (probes, times) in sides.items()},

@@ -8,7 +8,6 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from harness.base.privacy import Mask
 from harness.report.repro import shell
 from harness.report.repro.origins import SETTINGS_FILES, SPARE_COPIES, WEIGHTS_FILES
 from harness.report.repro.standalone import COPIES, ModelCopy, Standalone
@@ -40,13 +39,13 @@ if file.is_file()):
 (shutil.copyfile if bytes(file) in named else os.symlink)(root / file, copy / file)"""
 
 
-def pasted(launch: Standalone, mask: Mask) -> list[str]:
+def pasted(launch: Standalone, names: shell.Names) -> list[str]:
     """Return the commands that a person pastes before a launch."""
-    found = commands([launch], mask, in_script=False)
+    found = commands([launch], names, in_script=False)
     return [f"WORK=$(mktemp -d); {found[0]}", *found[1:]] if found else []
 
 
-def commands(launches: Sequence[Standalone], mask: Mask, *, in_script: bool) -> list[str]:
+def commands(launches: Sequence[Standalone], names: shell.Names, *, in_script: bool) -> list[str]:
     """Return the commands that make the copies of these launches in `$WORK`, each copy once.
 
     With `in_script` they are for `repro.sh`, which has chosen the `$VLLM` to run and has the function `unprepared`.
@@ -58,18 +57,18 @@ def commands(launches: Sequence[Standalone], mask: Mask, *, in_script: bool) -> 
         if each.python:
             python = _for_script(each.python, each.launch) if in_script else each.python
             for copy in each.models:
-                models[copy.folder] = _run(python, "COPY_MODEL", _arguments(copy), mask) + ending
+                models[copy.folder] = _run(python, "COPY_MODEL", _arguments(copy), names) + ending
             if each.diffs:
-                patched[each.patched] = list(_patching(each, python, mask, ending))
+                patched[each.patched] = list(_patching(each, python, names, ending))
     found = [f"COPY_MODEL='{_COPY_MODEL}'", *models.values()] if models else []
     if patched:
         found += [f"COPY_VLLM='{_COPY_VLLM}'", *(command for each in patched.values() for command in each)]
     return [f"mkdir -m 777 {shell.quoted(COPIES)}", *found] if found else []
 
 
-def own_lines(script: str) -> int:
-    """Count the lines of a script, without the text of its patches."""
-    return _PATCH_TEXT.sub("\n", script).count("\n")
+def without_patches(script: str) -> str:
+    """Return a script without the text of its patches."""
+    return _PATCH_TEXT.sub("\n", script)
 
 
 def without_blank_lines(script: str) -> str:
@@ -85,10 +84,10 @@ def _for_script(python: Launch, server: Launch) -> Launch:
     return python.model_copy(update={"command": (program, *python.command[1:])})
 
 
-def _run(python: Launch, program: str, arguments: Sequence[str], mask: Mask) -> str:
+def _run(python: Launch, program: str, arguments: Sequence[str], names: shell.Names) -> str:
     """Return the command that runs the Python program which the shell variable `program` holds."""
     words = [*python.words(), "-c", shell.variable(program), *arguments]
-    return shell.joined(shell.portable(words, mask), _ONE_LINE)
+    return shell.joined(shell.portable(words, names), _ONE_LINE)
 
 
 def _arguments(copy: ModelCopy) -> list[str]:
@@ -98,12 +97,12 @@ def _arguments(copy: ModelCopy) -> list[str]:
     return [copy.folder, copy.origin.name, json.dumps(copy.changes), *hub]
 
 
-def _patching(launch: Standalone, python: Launch, mask: Mask, ending: str) -> Iterator[str]:
+def _patching(launch: Standalone, python: Launch, names: shell.Names, ending: str) -> Iterator[str]:
     """Yield the commands that write a launch's patches, copy vLLM, and apply them to the copy."""
     files = [f"{launch.patched}.{number}.diff" for number in range(1, len(launch.diffs) + 1)]
     for file, (original, text) in zip(files, launch.diffs, strict=True):
         if text is None:
-            yield shell.joined(shell.portable(["cp", original, file], mask), _ONE_LINE) + ending
+            yield shell.joined(shell.portable(["cp", original, file], names), _ONE_LINE) + ending
             continue
         end = _END
         while end in text:
@@ -113,4 +112,4 @@ def _patching(launch: Standalone, python: Launch, mask: Mask, ending: str) -> It
         yield f"cat >{shell.quoted(file)} <<'{end}'\n{lines}\n{end}"
     # Inside some other repository, git would skip every path and report no error.
     git = [f"GIT_CEILING_DIRECTORIES={COPIES}", "git", "-C", launch.patched, "apply", "--include=vllm/*", *files]
-    yield f"{_run(python, 'COPY_VLLM', [launch.patched, *files], mask)} && {shell.joined(git, _ONE_LINE)}{ending}"
+    yield f"{_run(python, 'COPY_VLLM', [launch.patched, *files], names)} && {shell.joined(git, _ONE_LINE)}{ending}"

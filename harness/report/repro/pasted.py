@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 
-from harness.base.privacy import Mask
 from harness.report.repro import shell
 from harness.report.repro.origins import origin_of
 from harness.report.repro.sent import Sent
@@ -17,25 +16,25 @@ _HANGS_UP = """\
             return b"".join(reply.readline() for _ in range({lines})).decode()"""
 
 
-def command(sent: Sent, single: Single, mask: Mask) -> str:
+def command(sent: Sent, single: Single, names: shell.Names) -> str:
     """Return the command that sends a probe's one request to its launch, with that launch's port, model and key."""
     launch, key = sent.saved.launch, serve.api_key(sent.point.server)
     port = int(launch.port) if launch and launch.port.isdecimal() and len(launch.port) < 6 else DEFAULT_PORT
-    name = _served_name(sent, mask)
+    name = _served_name(sent, names)
     model = {"model": name} if name else {}
-    header = shell.quoted(shell.portable([f"Bearer {key}"], mask)[0]) if key else ""
+    header = shell.quoted(shell.portable([f"Bearer {key}"], names)[0]) if key else ""
     return "\n".join((_python if single.code else _curl)(single, port, model, header))
 
 
-def _served_name(sent: Sent, mask: Mask) -> str | None:
+def _served_name(sent: Sent, names: shell.Names) -> str | None:
     """Return the name under which a launch serves its model, or None if that is not sure on the reader's machine.
 
     vLLM gives a request that names no model to the one that it serves.
     """
     server, launch = sent.point.server, sent.saved.launch
-    names = server.args.get("served-model-name") or (None if "config" in server.args else server.model)
-    name = names[0] if isinstance(names, list) else names
-    if launch is None or name not in launch.command or shell.portable([name], mask) != [mask.text(name)]:
+    served = server.args.get("served-model-name") or (None if "config" in server.args else server.model)
+    name = served[0] if isinstance(served, list) else served
+    if launch is None or name not in launch.command or shell.portable([name], names) != [name]:
         return None
     return None if origin_of(str(name)).name != name else str(name)
 

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 from math import ceil
 
 from harness.base.errors import UsageError
-from harness.base.privacy import Mask
 from harness.base.terms import Conclusion, Kind, Symptom
 from harness.base.text import show_value
 from harness.probe.failure import Failure
-from harness.records.result import Case, Finding, Result, SavedProbe
+from harness.records.result import Case, Finding, SavedProbe
 from harness.report import facts, wording
 from harness.report.markup import showable
 from harness.report.repro import copies, mounts, shell
 from harness.report.repro.client import client_source, is_short, may_not_repeat
-from harness.report.repro.sent import sent_by
+from harness.report.repro.sent import REQUESTS, sent_by, shrunk_file
 from harness.report.repro.standalone import Standalone, standalone
 from harness.report.templating import TEMPLATES
+from harness.report.view import PublicResult
 from harness.runtime.cluster.shell import SSH_OPTIONS
 from harness.runtime.launch import Launch
 from harness.runtime.traits import TRAITS
@@ -39,66 +39,78 @@ class _Side:
     workers: tuple[str, ...] = ()  # the launches on the other nodes
 
 
-def main_case(result: Result) -> tuple[Finding, Case]:
+def main_case(result: PublicResult) -> tuple[Finding, Case]:
     """Return a run's main finding and its case. Raises UsageError if the run has no failure."""
     finding = wording.main_finding(result)
     case = result.cases[result.findings.index(finding)] if finding else None
     if finding is None or finding.failure is None or case is None:
-        raise UsageError(f"the run in {result.folder} has no failure to repeat")
+        raise UsageError("the run has no failure to repeat")
     # Its reader has one vLLM, so the other side of a ladder over builds could not pass.
     is_another_program = finding.axis in {"vllm", "venv"} and not TRAITS[result.runtime].runs_image
     return finding, case.model_copy(update={"passing": None}) if is_another_program else case
 
 
-def render_repro(result: Result) -> str:
+def render_repro(result: PublicResult) -> str:
     """Return `repro.sh` for a run's main finding. Raises UsageError if the run has no failure."""
     finding, case = main_case(result)
-    scenario, mask = Scenario.model_validate(result.settings), facts.mask_for(result)
-    failing = [sent_by(saved, scenario, finding, case, mask) for saved in (*case.history, case.failing)]
-    passing = sent_by(case.passing, scenario, finding, case, mask) if case.passing else None
+    scenario = Scenario.model_validate(result.settings)
+    failing = [sent_by(saved, scenario, finding, case) for saved in (*case.history, case.failing)]
+    if finding.shrunk:  # its passing side is the whole replay, which is private
+        case = case.model_copy(update={"passing": None})
+    passing = sent_by(case.passing, scenario, finding, case) if case.passing else None
     if passing and is_short(case, failing) and not passing.single:
-        # Such as a whole replay, of which one request fails. The script would need its file, and be five times as long.
+        # The script would be five times as long.
         passing, case = None, case.model_copy(update={"passing": None})
-    client = client_source(finding, case, failing, passing, scenario.timeouts.stall)
+    read = sorted({name for each in (*failing, passing) if each for name in each.references(result.references)})
+    client = client_source(finding, case, failing, passing, scenario.timeouts.stall, read)
     for width in _WIDTHS:
-        script = _script(result, finding, case, client, int(scenario.timeouts.boot), width)
-        if copies.own_lines(script) <= _MOST_LINES or not is_short(case, failing) or scenario.server.nodes:
+        script = _script(result, finding, case, client, read, int(scenario.timeouts.boot), width)
+        if (
+            copies.without_patches(script).count("\n") <= _MOST_LINES
+            or not is_short(case, failing)
+            or scenario.server.nodes
+        ):
             return script
     return copies.without_blank_lines(script)
 
 
-def _script(result: Result, finding: Finding, case: Case, client: str, boot_seconds: int, width: int) -> str:
-    """Return the shell script around a client. `width` is that of a launch's lines."""
-    traits, mask = TRAITS[result.runtime], facts.mask_for(result)
+def _script(
+    result: PublicResult, finding: Finding, case: Case, client: str, read: list[str], boot_seconds: int, width: int
+) -> str:
+    """Return the shell script around a client that reads the variables `read`. `width` is that of a launch's lines."""
+    traits, names = TRAITS[result.runtime], result.references
     separate_boots = case.needs_fresh or axes.needs_boot(finding.axis)
 
     needed: list[Standalone] = []
 
     def side(saved: SavedProbe, starts: bool) -> _Side:
         label = f"{finding.axis} {show_value(saved.value)}" if finding.axis else "the request"
-        label = shlex.quote(_one_line(mask.text(label)))
+        label = shlex.quote(_one_line(label))
         if not (starts and saved.launch):
             return _Side(label, None)
         needed.append(standalone(saved.launch, result, finding, beside=needed))
         members = (needed[-1].launch, *needed[-1].launch.workers)
-        head, *workers = (_start_command(each, mask, width, own_cache=separate_boots) for each in members)
+        head, *workers = (_start_command(each, names, width, own_cache=separate_boots) for each in members)
         return _Side(label, head, tuple(workers))
 
     failing = side(case.failing, separate_boots or not case.passing)
     passing = case.passing and side(case.passing, True)
-    program = shell.portable(case.failing.launch.command, mask)[0] if case.failing.launch else ""
+    program = shell.portable(case.failing.launch.command, names)[0] if case.failing.launch else ""
     sides = {name: each for name, each in (("passing", passing), ("failing", failing)) if each}
     launches = "".join("".join((each.launch or "", *each.workers)) for each in sides.values())
+    preparing = copies.commands(needed, names, in_script=True)
+    to_set = {*shell.secrets_in(launches + copies.without_patches("\n".join(preparing)) + shell.quoted(program)), *read}
     return TEMPLATES.get_template("repro.sh.j2").render(
-        copies=copies.commands(needed, mask, in_script=True),
+        copies=preparing,
         mounts_cache=cache if (cache := shell.quoted(mounts.READERS_CACHE)) in launches else "",
         needs_git=any(each.diffs for each in needed),
-        about=[_one_line(mask.text(line)) for line in _header(result, finding)],
+        about=[_one_line(line) for line in _header(result, finding)],
         runtime=traits,
         masked=case.masked,
         program=shell.quoted(program),
         program_name=shlex.quote(program.rpartition("/")[2]),
-        secrets=shell.secrets_in(launches),
+        secrets=sorted(to_set - {REQUESTS}),
+        private_file=shrunk_file(result, finding) if REQUESTS in read else "",
         client=client,
         sides=sides,
         ssh_options=" ".join(f"-o {each}" for each in SSH_OPTIONS),
@@ -116,7 +128,7 @@ def _script(result: Result, finding: Finding, case: Case, client: str, boot_seco
     )
 
 
-def _header(result: Result, finding: Finding) -> Iterator[str]:
+def _header(result: PublicResult, finding: Finding) -> Iterator[str]:
     """Yield the comments at the top of the script: the title, the copies that it makes, and the verdict."""
     yield wording.title(result)
     if changed := list(facts.copies_in_launch(finding)):
@@ -133,23 +145,25 @@ def _one_line(text: str) -> str:
     return " ".join(showable(text).split())[:300]
 
 
-def _start_command(launch: Launch, mask: Mask, width: int, *, own_cache: bool) -> str:
+def _start_command(launch: Launch, names: shell.Names, width: int, *, own_cache: bool) -> str:
     """Return the launch on the script's own port, without usage statistics, in a form that the script can stop."""
     launch, env = launch.on_port(shell.variable("PORT")), launch.env | NO_USAGE_STATS
     if launch.image is not None:
         # A restart policy would hide the crash.
         options = [("--name", shell.variable("NAME")), *(each for each in launch.options if each[0] != "--restart")]
         launch = launch.model_copy(update={"options": options, "env": env})
-        return shell.joined(shell.portable(launch.words(), mask), width)
+        return shell.joined(shell.portable(launch.words(), names), width)
     if own_cache:  # vLLM leaves k out of its cache key, so two launches must not share compiled code
         env["VLLM_CACHE_ROOT"] = f"{shell.variable('WORK')}/cache-{shell.variable('STARTS')}"
     launch = launch.model_copy(update={"command": (shell.variable("VLLM"), *launch.command[1:]), "env": env})
-    return shell.joined(["env", *shell.portable(launch.words(), mask)], width)
+    return shell.joined(["env", *shell.portable(launch.words(), names)], width)
 
 
 def _log_marker(failure: Failure) -> str:
     """Return text that the log has whenever this failure happens, or "" if there is none."""
     if failure.kind == Kind.UNKNOWN or failure.symptom == Symptom.WRONG_OUTPUT or not failure.excerpt:
         return ""
-    steady = max(re.split(r"\S*[\d/'\"]\S*|\n", showable(failure.message)), key=len).strip()[:80]
+    steady = max(
+        re.split(r"\S*(?:[\d/'\"~]|\$\{|\*\*\*|\[private]|HOST)\S*|\n", showable(failure.message)), key=len
+    ).strip()[:80]
     return steady if steady and steady in failure.excerpt else (failure.exception or "").rpartition(".")[2]

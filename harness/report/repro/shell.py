@@ -1,4 +1,4 @@
-"""Writes a launch as shell text, in which nothing expands but the home folder and secrets."""
+"""Writes a launch as shell text, in which nothing expands but the home folder and hidden values."""
 
 import json
 import re
@@ -6,11 +6,12 @@ import shlex
 from collections.abc import Sequence
 from itertools import pairwise
 
-from harness.base.credentials import is_secret
-from harness.base.privacy import Mask
+from harness.base.credentials import REFERENCE
+from harness.report.view import HOME
 from harness.runtime.launch import ASSIGNMENT, PLACES
 
-_HOME = "\0HOME\0"
+Names = frozenset[str]  # of the variables that stand for hidden values. Any other `${NAME}` is text
+
 _NO_SECRETS = {"HOME", "PORT", "WORK", "VLLM", "NAME", "STARTS", "COPY_MODEL", "COPY_VLLM", *PLACES}
 _TAKES_A_PAIR = {"-e", "--env"}
 
@@ -25,14 +26,13 @@ def json_with_variables(value: object) -> str:
     return json.dumps(value).replace(json.dumps(variable("WORK"))[1:-1], variable("WORK"))
 
 
-def portable(words: Sequence[str], mask: Mask) -> list[str]:
-    """Return the words with variables in place of the home folder, of secrets and of a node's addresses."""
+def portable(words: Sequence[str], names: Names) -> list[str]:
+    """Return the words with variables in place of the home folder, of hidden values and of a node's addresses."""
 
-    def secret(match: re.Match[str]) -> str:
-        return variable(match[1]) if is_secret(match[1], "a value") or match[1] in PLACES else match[0]
+    def expanded(match: re.Match[str]) -> str:
+        return variable(match[1]) if match[1] in names or match[1] in PLACES else match[0]
 
-    masked = (mask.homes(word, _HOME, only_own=True) for word in words)
-    return [re.sub(r"\$\{([A-Z_][A-Z0-9_]*)\}", secret, word) for word in masked]
+    return [REFERENCE.sub(expanded, word).replace(HOME, variable("HOME")) for word in words]
 
 
 def joined(words: Sequence[str], width: int = 0) -> str:
@@ -54,7 +54,7 @@ def joined(words: Sequence[str], width: int = 0) -> str:
 
 
 def secrets_in(command: str) -> list[str]:
-    """Return the variables that stand for secrets in a command that `joined` has written."""
+    """Return the variables that stand for hidden values in a command that `joined` has written."""
     return sorted(set(re.findall(r'"\$\{(\w+)\}"', command)) - _NO_SECRETS)
 
 

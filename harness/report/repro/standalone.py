@@ -10,9 +10,6 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from harness.base.errors import UsageError
-from harness.records import events
-from harness.records.journal import read_events
 from harness.records.result import Finding, Result
 from harness.report.repro import mounts, shell
 from harness.report.repro.origins import CACHE_VARIABLES, Origin, folder_name, origin_of
@@ -75,14 +72,11 @@ def _rewritten(
 
 
 def _environment_of(launch: Launch, result: Result, finding: Finding) -> Environment:
-    """Return the models and patches of a launch. A result has them only for the boot that its finding shows."""
+    """Return the models and patches of a launch. On an axis of the server, each boot may have others."""
     shown = any(boot.launch == launch and boot.boot == finding.boot for boot in result.boot_log)
-    if not shown and axes.needs_boot(finding.axis):
-        with suppress(UsageError):
-            for event in read_events(result.folder):
-                if isinstance(event, events.Launched) and event.launch_data == launch and event.environment:
-                    return event.environment
-    return finding.environment or Environment()
+    alike = (boot.environment for boot in result.boot_log if boot.launch == launch and boot.environment)
+    own = next(alike, None) if not shown and axes.needs_boot(finding.axis) else None
+    return own or finding.environment or Environment()
 
 
 class _Rewriter:

@@ -17,10 +17,10 @@ from harness.base import folders
 from harness.base.errors import ExitStatus, UsageError
 from harness.base.signals import uninterrupted
 from harness.base.terms import Conclusion
+from harness.public.files import save_hunt
 from harness.records import events, journal
 from harness.records.hunt import BUGS, HUNT_FILE, UNCONFIRMED, Fate, Find, Hunt
 from harness.records.result import Finding
-from harness.report import hunt as report
 from harness.rulings import known
 from harness.rulings.status import exit_status, of_hunt
 from harness.runner.options import Job, Options
@@ -72,17 +72,17 @@ def hunt_with(
             finally:
                 with uninterrupted():
                     hunter.read_journal()  # an interrupt may have come before it heard how the last probe ended
-                    found = report.save(_result(runner, hunter, seed, scenario.known_bugs, earlier))
+                    found = save_hunt(_result(runner, hunter, seed, scenario.known_bugs, earlier))
         budget.boots = None if budget.boots is None else budget.boots - (len(runner.state.boots) - boots)
         waiting = hunter.log.waiting
         if not waiting or waiting.fate != Fate.REDUCED or found.stopped_because:
             return found
         if 0 in (budget.boots, budget.seconds):
             limit = "--max-boots" if budget.boots == 0 else "--max-time"
-            return report.save(found.model_copy(update={"stopped_because": f"{limit} was reached"}))
+            return save_hunt(found.model_copy(update={"stopped_because": f"{limit} was reached"}))
         if not (settled := _run_bug(waiting, hunted, folder, options, budget, on_progress)):
             stopped = {"stopped_because": "the hunt was interrupted", "exit_status": ExitStatus.INTERRUPTED}
-            return report.save(found.model_copy(update=stopped))
+            return save_hunt(found.model_copy(update=stopped))
 
 
 def _launch_alone(scenario: Scenario) -> tuple[Scenario, list[str]]:

@@ -43,11 +43,17 @@ def fewest_lines(reducer: Reducer) -> None:
     fewest_that_fail(list(_lines(reducer.best)), fails)
 
 
-def write_out(reducer: Reducer) -> None:
-    """Turn a few replayed requests into the scenario's own, whose options can then be dropped."""
+def write_out(reducer: Reducer, shrunk: Shrunk | None) -> None:
+    """Turn a few replayed requests into the scenario's own, whose options can then be dropped.
+
+    A scenario is for posting, so it gets their lookalikes. A failure that needs the real text stays a replay.
+    """
     best = reducer.best
-    requests = list(_lines(best).values())
-    if not 0 < len(requests) <= _MOST_WRITTEN_OUT or reducer.retester.runner.redactor.data(requests) != requests:
+    if not (shrunk and shrunk.generated and shrunk.generated.fails_alike):
+        return
+    generated = dict(zip(shrunk.lines, shrunk.generated.requests, strict=True))
+    requests = [generated[line] for line in _lines(best)]
+    if not 0 < len(requests) <= _MOST_WRITTEN_OUT:
         return
     found = [from_body(0, api, each["body"]) for each in requests if (api := api_of(each["route"]))]
     if len(found) < len(requests) or any(each.left_out for each in found):
@@ -57,7 +63,7 @@ def write_out(reducer: Reducer) -> None:
     else:
         how = "mix" if best.point.workload.concurrency > 1 else "steps"
         request, workload = {}, {how: [each.request | each.workload for each in found]}
-    reducer.attempt("the requests written out", best.changed({("request",): request, ("workload",): workload}))
+    reducer.attempt("generated requests written out", best.changed({("request",): request, ("workload",): workload}))
 
 
 def _lines(candidate: Candidate) -> dict[int, Any]:

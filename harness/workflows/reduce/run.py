@@ -12,10 +12,11 @@ from pathlib import Path
 
 from harness.base import folders
 from harness.base.errors import UntestableError, UsageError
+from harness.public.files import FILES
 from harness.records import journal
 from harness.records.exactness import MASKED, has_masked_request
+from harness.records.followups import TRIALS
 from harness.records.result import Case, Finding, Result
-from harness.report.folder import FILES
 from harness.report.wording import main_finding
 from harness.runner.options import Job, Options
 from harness.runner.progress import Progress
@@ -29,7 +30,6 @@ from harness.workflows.reduce.work import Stage, Work
 from harness.workflows.run import run_with
 
 MOST_BOOTS = 30
-_TRIALS = "trials"
 
 
 def reduce(
@@ -67,7 +67,7 @@ def reduce(
     if confirm and (preview := source_run.preview(source, state, job)):
         confirm(preview)
     folder = _folder(scenario, out, resume)
-    with open_runner(folder / _TRIALS, job, on_progress) as runner:
+    with open_runner(folder / TRIALS, job, on_progress) as runner:
         work, before = (
             Work(runner, state, finding, case, source_run.pinned_build(finding, result)),
             len(runner.state.boots),
@@ -93,17 +93,18 @@ def reduce(
 
 def _folder(scenario: Scenario, out: str | os.PathLike[str] | None, resume: bool) -> Path:
     """Return the folder for the result, with one for the trials inside it."""
-    folder = folders.for_run(f"{scenario.name}-reduced", out, resume, journal.NAME, (*FILES, _TRIALS))
-    if (folder / journal.NAME).stat().st_size and not (folder / _TRIALS).is_dir():
+    folder = folders.for_run(f"{scenario.name}-reduced", out, resume, journal.NAME, (*FILES, TRIALS))
+    if (folder / journal.NAME).stat().st_size and not (folder / TRIALS).is_dir():
         raise UsageError(f"{folder} holds a run that reduce did not make; change --out")
-    folders.for_run(_TRIALS, folder / _TRIALS, resume, journal.NAME, ())
+    folders.for_run(TRIALS, folder / TRIALS, resume, journal.NAME, ())
     return folder
 
 
 def _boots_to_confirm(finding: Finding, case: Case) -> int:
     """Return how many boots are kept back for the last run: two failures, and more if a pass needs its own."""
     passing_side = bool(case.passing) and (case.needs_fresh or axes.needs_boot(finding.axis))
-    return 2 + 2 * passing_side + 2 * (case.boots > 1)
+    stays_a_replay = bool(finding.shrunk and not (finding.shrunk.generated and finding.shrunk.generated.fails_alike))
+    return 2 + 2 * passing_side + 2 * (case.boots > 1) + stays_a_replay
 
 
 def _make_room(folder: Path, scenario: Scenario) -> int:
@@ -113,7 +114,7 @@ def _make_room(folder: Path, scenario: Scenario) -> int:
     saved = folder / "scenario.yaml"
     if saved.is_file() and saved.read_bytes() == to_yaml(scenario, redactor_for(scenario)).encode():
         return load_run(folder)[1].boots
-    aside = folders.new("run", folder / _TRIALS)
+    aside = folders.new("run", folder / TRIALS)
     for name in (journal.NAME, *FILES, "shrunk.jsonl"):
         if (folder / name).exists():
             shutil.move(folder / name, aside)

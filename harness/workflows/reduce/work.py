@@ -76,7 +76,7 @@ class Work:
             return
         if not (self._finding.shrunk and self._finding.shrunk.smallest):
             replay.fewest_lines(reducer)
-        replay.write_out(reducer)
+        replay.write_out(reducer, self._finding.shrunk)
         traffic.reduce_traffic(reducer, self._needs_options)
 
     def _server(self, reducer: Reducer) -> None:

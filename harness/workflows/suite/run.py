@@ -14,13 +14,14 @@ from typing import Any
 
 from harness.base import folders
 from harness.base.errors import ExitStatus, UntestableError, UsageError
-from harness.base.files import write_file
 from harness.base.signals import interruptible, uninterrupted
 from harness.base.text import show_duration
+from harness.public.files import save_suite, summary_without_links
+from harness.public.views import public_entry
 from harness.records.hunt import Hunt
 from harness.records.result import Comparison, Result
 from harness.records.suite import Entry, Suite
-from harness.report.suite import lines_of, render_junit, render_summary
+from harness.report.suite import lines_of
 from harness.rulings.status import exit_status
 from harness.runner.options import Options
 from harness.runner.progress import Progress, Show
@@ -92,7 +93,7 @@ def run_suite(
     if page := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with Path(page).open("a", encoding="utf-8") as file:
-                file.write("\n" + render_summary(suite, links=False))
+                file.write("\n" + summary_without_links(suite))
         except OSError as error:
             warnings.warn(f"cannot write {page}: {error.strerror}", stacklevel=2)
     return suite
@@ -202,9 +203,7 @@ class _SuiteRun:
             notes=self._notes,
             folder=self._folder,
         )
-        write_file(self._folder / past_runs.SUITE_FILE, suite.model_dump_json(indent=2) + "\n")
-        write_file(self._folder / "summary.md", render_summary(suite))
-        write_file(self._folder / "junit.xml", render_junit(suite))
+        save_suite(suite)
         return suite
 
     def _task(self, file: SuiteFile, *, on_cluster: bool) -> Task:
@@ -252,7 +251,7 @@ class _SuiteRun:
         if entry.result and file.scenario:
             entry = self._with_inquiries(entry, file.scenario, entry.result)
         self._entries[file.folder] = entry
-        for line in lines_of(entry):
+        for line in lines_of(public_entry(entry)):
             name = f"{file.folder} {line.variant}".strip()
             self._show(Progress(activity="between scenarios", line=f"{name}: {line.outcome.words}. {line.verdict}"))
 

@@ -8,14 +8,13 @@ from typing import Any
 
 from harness.base import folders
 from harness.base.errors import UntestableError, UsageError
-from harness.base.files import write_file
 from harness.base.signals import uninterrupted
+from harness.public.files import save_verification
 from harness.records import events, journal
 from harness.records.exactness import MASKED, has_masked_request
 from harness.records.followups import Proof, Ruling, Verification
 from harness.records.result import Case, Result
 from harness.records.state import RunState
-from harness.report.verification import render_verification
 from harness.rulings.coverage import is_clean
 from harness.rulings.status import exit_status
 from harness.runner.options import Job, Options
@@ -87,8 +86,7 @@ def verify(
         with uninterrupted():
             warnings = check_scenario(changed, job.runtime, job.catalog, job.configs, runner.redactor).warnings
             found = _verification(runner, result, proofs, [w.message for w in warnings if w.code == "config-override"])
-            write_file(written / "verify.json", found.model_dump_json(indent=2) + "\n")
-            write_file(written / "verify.md", render_verification(found, result, runner.state.private))
+            save_verification(found, result, runner.state.private)
     return found
 
 

@@ -14,6 +14,9 @@ import pandas as pd
 from harness.base.errors import UsageError
 from harness.base.text import show_settings
 from harness.probe.measures import Measures
+from harness.public.door import Door
+from harness.public.files import with_short_home
+from harness.public.views import public_record
 from harness.records.falls import falls
 from harness.records.result import Comparison
 from harness.report import wording
@@ -52,6 +55,15 @@ def compare(*folders: str | os.PathLike[str]) -> pd.DataFrame:
     return _frame([_comparison_row(before, after) for before, after in pairs], _COMPARISON)
 
 
+def with_public_folders(frame: pd.DataFrame) -> pd.DataFrame:
+    """Return a frame for posting. The folders, which a program needs as they are, are all that is private in one."""
+    door = Door({})
+    folders = (name for name in frame.columns if name.startswith("folder"))
+    return frame.assign(
+        **{name: frame[name].map(lambda it: with_short_home(door.text(it)), na_action="ignore") for name in folders}
+    )
+
+
 def _read(folders: Sequence[str | os.PathLike[str]]) -> list[PastFinding]:
     """Return the findings under the folders. Warn of damaged runs, and raise UsageError if there is no run."""
     unread: list[str] = []
@@ -65,6 +77,7 @@ def _read(folders: Sequence[str | os.PathLike[str]]) -> list[PastFinding]:
 
 def _frame(rows: list[dict[str, Any]], columns: list[str]) -> pd.DataFrame:
     """Return rows as a frame with nullable types, so that a column of integers with blanks stays integer."""
+    rows = [{name: with_short_home(it) if isinstance(it, str) else it for name, it in row.items()} for row in rows]
     frame = pd.DataFrame(rows, columns=columns, dtype=object)
     figures = [name for name in columns if name.startswith(tuple(_COMPARED))]
     return frame.astype(dict.fromkeys(figures, "Float64")).convert_dtypes()
@@ -96,7 +109,9 @@ def _last_answer(series: Sequence[PastFinding]) -> PastFinding | None:
 
 def _history_rows(series: Sequence[PastFinding]) -> Iterator[dict[str, Any]]:
     """Yield the rows of one series, each with its change since the last conclusive run."""
-    for record, trend in zip(series, follow(series), strict=True):
+    shown = list(map(public_record, series))
+    builds = {old.finding.build.name: new.finding.build.name for old, new in zip(series, shown, strict=True)}
+    for record, trend in zip(shown, follow(series), strict=True):
         finding, facts, streak = record.finding, record.finding.environment, trend.streak
         is_known = trend.is_answer and (finding.saw_failure or not gaps(finding))
         lowest = next((row for row in finding.tested if row.passes), None)
@@ -118,8 +133,8 @@ def _history_rows(series: Sequence[PastFinding]) -> Iterator[dict[str, Any]]:
             "result": wording.brief(finding),
             "outcome": finding.outcome and str(Comparison.KNOWN if finding.known else finding.outcome),
             "change": trend.change and str(trend.change),
-            "last_good": streak.last_good.name if streak and streak.last_good else None,
-            "first_bad": streak and streak.first_bad.name,
+            "last_good": builds[streak.last_good.name] if streak and streak.last_good else None,
+            "first_bad": streak and builds[streak.first_bad.name],
             "measured_at": lowest and lowest.value,
             **{name: getattr(lowest.measures if lowest else Measures(), key) for name, key in _COMPARED.items()},
             "boots": record.boots,
@@ -141,24 +156,21 @@ def _pair_up(
 
 def _comparison_row(before: PastFinding | None, after: PastFinding | None) -> dict[str, Any]:
     """Return the row for two findings. Measures are from the last value that passed in both, on equal hardware."""
-    either = after or before
-    assert either is not None
-    row: dict[str, Any] = {"scenario": either.scenario, "variant": show_settings(either.finding.variant)}
+    row: dict[str, Any] = {}
     row["change"] = str(since(before.finding, after.finding) if before and after else Comparison.NOT_TESTED)
     for side, record in (("before", before), ("after", after)):
         if record:
-            said = {
-                "build": record.finding.build.name,
-                "hardware": record.hardware,
-                "result": wording.brief(record.finding),
-            }
-            row |= {f"{name}_{side}": text for name, text in (said | {"folder": str(record.folder)}).items()}
+            shown = public_record(record)
+            row |= {"scenario": shown.scenario, "variant": show_settings(shown.finding.variant)}
+            said = {"build": shown.finding.build.name, "result": wording.brief(shown.finding)}
+            said |= {"hardware": shown.hardware, "folder": str(shown.folder)}
+            row |= {f"{name}_{side}": text for name, text in said.items()}
     if before and after and before.hardware and before.hardware == after.hardware:
         if row["change"] == Comparison.UNCHANGED and (fallen := falls([before.finding], after.finding)):
             row["change"] = str(fallen[0].change)
         shared = [(a, b) for a in before.finding.tested for b in after.finding.tested if a.value == b.value]
         if pair := next(((a, b) for a, b in reversed(shared) if a.passes and b.passes), None):
-            row["measured_at"] = pair[0].value
+            row["measured_at"] = shown.finding.tested[after.finding.tested.index(pair[1])].value
             for side, tested in zip(("before", "after"), pair, strict=True):
                 row |= {f"{name}_{side}": getattr(tested.measures, key) for name, key in _COMPARED.items()}
     return row

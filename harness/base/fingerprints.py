@@ -1,0 +1,67 @@
+"""Fingerprints of what is private about a host: its name, the user's home folder, and the values in the shell.
+
+A run records only these hashes. So another machine can hide the same things when it renders the run's folder.
+"""
+
+import hashlib
+import ipaddress
+import os
+import re
+import socket
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+
+from harness.base.credentials import is_secret
+from harness.base.listed import is_listed_variable
+from harness.base.vocabulary import is_common
+
+NAME = re.compile(r"[A-Za-z0-9]+(?:[._-][A-Za-z0-9]+)*")  # a word, or several that are joined
+SHORTEST_ODD = 8  # characters; a shorter piece of a value would turn up by chance
+_PLAIN = re.compile(r"[A-Z]?[a-z]{1,12}|[A-Z]{1,12}|[\d._-]+|[0-9a-f]{40}")  # a word, a number or a commit
+_MOST_OF_THE_SHELL = 500
+
+
+def of_this_host(*other_hosts: str) -> tuple[str, ...]:
+    """Return the fingerprints of this machine's name, this user's home folder, the shell's values and `other_hosts`."""
+    hosts = {host.lower() for host in (socket.gethostname(), *other_hosts) if not is_loopback(host)}
+    hosts |= {host.partition(".")[0] for host in hosts if not host[:1].isdigit()}
+    homes = {str(Path.home()), str(Path.home().resolve())} - {"/"}
+    homes |= {f"~{Path(home).name}" for home in homes}
+    values = sorted(set(_pieces_of_the_shell()))[:_MOST_OF_THE_SHELL]
+    return tuple(sorted([*map(of_place, (hosts | homes) - {""}), *map(of_value, values)]))
+
+
+@lru_cache(maxsize=8192)
+def of_place(name: str) -> str:
+    """Return the fingerprint of a host's name or of a home folder."""
+    return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:12]
+
+
+def of_value(piece: str) -> str:
+    """Return the fingerprint of a piece of a variable's value. It differs from that of a host with the same name."""
+    return of_place(f"={piece}")
+
+
+def is_odd(piece: str) -> bool:
+    """Return True if a piece of text is so unlike a word or a number that it can be recognised anywhere."""
+    return len(piece) >= SHORTEST_ODD and not _PLAIN.fullmatch(piece) and not is_common(piece)
+
+
+def is_loopback(host: str) -> bool:
+    """Return True for a name or an address that leads only to the machine that uses it."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified
+
+
+def _pieces_of_the_shell() -> Iterator[str]:
+    """Yield the odd pieces of the variables that a server inherits, and that no report may show.
+
+    Secrets are left out: they are masked before anything is saved, and a hash would help to guess a weak one.
+    """
+    for name, value in os.environ.items():
+        if not (is_listed_variable(name) or is_secret(name, value) or value.startswith("/")):
+            yield from filter(is_odd, NAME.findall(value))

@@ -1,0 +1,188 @@
+"""Requests that look like captured ones to a server, and hold none of their text.
+
+A lookalike has the same route, options, messages, tools and schemas, and texts with the same numbers of tokens. It is
+built from what is listed here, so a field that is not, such as `user` or `metadata`, is left out.
+"""
+
+import json
+import operator
+import random
+from collections import defaultdict, deque
+from collections.abc import Callable
+from itertools import takewhile
+from typing import Any
+
+from harness.probe.endpoint import Tokenizer
+from harness.probe.traffic import Data, prompts
+from harness.probe.traffic.compose import TEMPLATE_FIELDS
+from harness.probe.traffic.texts import source_text
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# The fields of a request whose numbers and switches are kept.
+_OPTIONS = _names(
+    "max_tokens max_completion_tokens max_output_tokens min_tokens n best_of temperature top_p top_k min_p seed stream"
+    " stream_options presence_penalty frequency_penalty repetition_penalty length_penalty use_beam_search ignore_eos"
+    " logprobs top_logprobs prompt_logprobs logprob_token_ids logit_bias stop_token_ids allowed_token_ids echo priority"
+    " include_stop_str_in_output skip_special_tokens spaces_between_special_tokens truncate_prompt_tokens dimensions"
+    " add_special_tokens add_generation_prompt continue_final_message parallel_tool_calls return_token_ids top_n store"
+    " return_tokens_as_token_ids include_reasoning reasoning_effort thinking_token_budget encoding_format normalize"
+)
+_TEXTS = _names(
+    "prompt input content text instructions system suffix query documents text_1 text_2 description title output"
+    " reasoning reasoning_content thinking"
+)
+_STRUCTURES = _names(
+    "messages tools tool_choice response_format structured_outputs chat_template_kwargs stop stop_sequences bad_words"
+    " guided_json guided_choice guided_regex"
+)
+# The numbers under these keys of a schema or of a block are kept.
+_BOUNDS = _names("minimum maximum minItems maxItems minLength maxLength index budget_tokens")
+# The keys and the values that the APIs and JSON Schema define.
+_TERMS = (
+    _OPTIONS
+    | _TEXTS
+    | _BOUNDS
+    | _names(
+        "role name type id function arguments parameters tool_calls tool_call_id call_id tool_use_id input_schema"
+        " strict schema json_schema json json_object choice regex format effort enable_thinking include_usage image_url"
+        " url continuous_usage_stats properties required items prefixItems additionalProperties enum const default"
+        " anyOf oneOf allOf pattern $ref $defs definitions # user assistant developer tool input_text output_text"
+        " message tool_use tool_result function_call function_call_output object array string integer number boolean"
+        " null auto any none minimal low medium high enabled disabled float base64"
+    )
+)
+_FITTING_ATTEMPTS = 8
+_SHARED_FROM = 8  # tokens. A shorter common start fills no block of the prefix cache
+_COMPARED = 8  # earlier texts with the same start
+
+
+def is_free_of_text(value: Any) -> bool:
+    """Return True if JSON-like data has only numbers, switches, and the terms that the APIs define."""
+    return bool(blanked(value, "") == value)
+
+
+def blanked(value: Any, stand_in: str) -> Any:
+    """Return JSON-like data with `stand_in` for each text that is no term, and without the keys that are none."""
+    if isinstance(value, dict):
+        kept = {key: each for key, each in value.items() if key in _TERMS | _STRUCTURES or str(key).isdecimal()}
+        return {key: blanked(each, stand_in) for key, each in kept.items()}
+    if isinstance(value, list):
+        return [blanked(each, stand_in) for each in value]
+    return stand_in if isinstance(value, str) and value not in _TERMS else value
+
+
+class Lookalikes:
+    """Builds the lookalikes of some requests. What those share, such as a system prompt, these share too."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer, self._token_ids = tokenizer, tokenizer.served.tokens
+        self._aliases: dict[str, str] = {}
+        self._texts: dict[str, str] = {}
+        self._earlier: dict[tuple[int, ...], deque[tuple[list[int], list[int]]]] = defaultdict(
+            lambda: deque(maxlen=_COMPARED)
+        )
+        self._prose: list[int] = []
+        self._random = random.Random(0)
+
+    def of(self, request: Data) -> Data:
+        """Return the lookalike of a request, which has a `route` and a `body`."""
+        captured = request["body"]
+        body = {name: value for name, value in captured.items() if name in _OPTIONS and is_free_of_text(value)}
+        body |= {name: self._rewritten(value, name) for name, value in captured.items() if name in _TEXTS | _STRUCTURES}
+        if request["route"].endswith("chat/completions"):
+            self._fit_chat(body, captured)
+        return {"route": request["route"], "body": body}
+
+    def _rewritten(self, value: Any, key: str) -> Any:
+        """Return the lookalike of the value under a key."""
+        if isinstance(value, dict):
+            return {self._name(inner): self._rewritten(each, inner) for inner, each in value.items()}
+        if isinstance(value, list) and value and key in _TEXTS and all(type(each) is int for each in value):
+            return self._like(value, lambda length: prompts.prompt(length, str(self._random.random()), self._token_ids))
+        if isinstance(value, list):
+            return [self._rewritten(each, key) for each in value]
+        if isinstance(value, str):
+            return self._string(value, key)
+        return value if value is None or isinstance(value, bool) or key in _BOUNDS else 1
+
+    def _string(self, text: str, key: str) -> str:
+        if key in _TEXTS:
+            return self._text(text)
+        if key == "$ref":
+            return "/".join(map(self._name, text.split("/")))
+        if key == "arguments":
+            try:
+                return json.dumps(self._rewritten(json.loads(text), ""))
+            except (ValueError, RecursionError):
+                return self._text(text)
+        return self._name(text)
+
+    def _name(self, name: str) -> str:
+        """Return a term as it is, and for any other name a made-up one that is the same each time."""
+        return name if name in _TERMS or not name else self._aliases.setdefault(name, f"name{len(self._aliases) + 1}")
+
+    def _text(self, text: str) -> str:
+        """Return prose with as many tokens as a text has."""
+        if text not in self._texts:
+            ids = self._like(self._tokens(text), self._next_prose)
+            self._texts[text] = self._resized(self._tokenizer.detokenize(ids), len(ids)) if ids else ""
+        return self._texts[text]
+
+    def _like(self, ids: list[int], draw: Callable[[int], list[int]]) -> list[int]:
+        """Return as many other tokens. They start like those for an earlier text for as long as the texts do."""
+        alike, start = self._earlier[tuple(ids[:_SHARED_FROM])], list[int]()
+        for captured, generated in alike:
+            shared = sum(takewhile(bool, map(operator.eq, captured, ids)))
+            start = max(start, generated[:shared], key=len)
+        found = start + (draw(len(ids) - len(start)) if len(ids) > len(start) else [])
+        alike.append((ids, found))
+        return found
+
+    def _next_prose(self, length: int) -> list[int]:
+        self._prose = self._prose or self._tokens(source_text("natural", 0))
+        start = self._random.randrange(len(self._prose))
+        return (self._prose * ((start + length) // len(self._prose) + 1))[start : start + length]
+
+    def _tokens(self, text: str) -> list[int]:
+        return self._tokenizer.tokenize({"prompt": text, "add_special_tokens": False}) if text else []
+
+    def _resized(self, text: str, length: int) -> str:
+        """Return a text with `length` tokens. One does not always tokenize back to the ids that it was made from."""
+        for _ in range(_FITTING_ATTEMPTS):
+            ids = self._tokens(text)
+            if len(ids) == length:
+                break
+            text = self._tokenizer.detokenize(ids[:length]) if len(ids) > length else text + " a" * (length - len(ids))
+        return text
+
+    def _fit_chat(self, body: Data, captured: Data) -> None:
+        """Resize a chat's last text until the whole, with its template and tools, is as long as the captured one."""
+        if not (places := _places_of_text(body.get("messages"))):
+            return
+        holder, key = places[-1]
+        wanted = self._chat_length(captured)
+        for _ in range(_FITTING_ATTEMPTS):
+            if not (missing := wanted - self._chat_length(body)):
+                return
+            holder[key] = self._resized(holder[key], max(len(self._tokens(holder[key])) + missing, 1))
+
+    def _chat_length(self, body: Data) -> int:
+        return len(self._tokenizer.tokenize({key: body[key] for key in ("messages", *TEMPLATE_FIELDS) if key in body}))
+
+
+def _places_of_text(messages: Any) -> list[tuple[Data, str]]:
+    """Return each message or part of one that has a text, with the key under which it has it."""
+    found = []
+    for message in messages if isinstance(messages, list) else ():
+        content = message.get("content") if isinstance(message, dict) else None
+        if isinstance(content, str):
+            found.append((message, "content"))
+        elif isinstance(content, list):
+            found += [
+                (part, "text") for part in content if isinstance(part, dict) and isinstance(part.get("text"), str)
+            ]
+    return found

@@ -1,0 +1,55 @@
+"""Cuts a server's words where they may begin to quote a captured request.
+
+Nobody knows what a captured request holds, and an error can quote any part of it. So a message is posted only as far
+as each of its words is one that errors are made of, or a name from the code that raised it.
+"""
+
+import re
+from collections.abc import Container, Iterable
+
+from harness.base.credentials import REFERENCE
+from harness.base.vocabulary import is_common
+from harness.report.view import WITHHELD
+
+_TOKEN = re.compile(
+    rf"""(?P<safe>{REFERENCE.pattern}|(?<=[a-z])'[st]\b|0x[0-9a-f]+\b)|(?P<quote>['"`])(?:(?P<quoted>[\w.]+)(?P=quote))?"""
+    r"|(?P<number>\d[\d.,]*\d|\d)(?:-?[A-Za-z]{1,3})?\b|(?P<word>\w+)|(?P<foreign>[^ -~]|[@\\])"
+)
+_LONGEST_NUMBER = 7  # characters; enough for a size or an index, and too few for a telephone or an account
+_MOST_NUMBERS = 2  # in a row. More may be the token ids of a prompt
+# The failed check of a kernel. All of it comes from compiled code.
+_ASSERTION = re.compile(r"[\w./:<>,&*()\[\] -]*: block: \[[\d,]+\], thread: \[[\d,]+\] Assertion `[^`]*` failed\.?")
+# After one of these, a sentence of crashladder's may go on with a server's words.
+_QUOTATION = re.compile(r""": |(?<![A-Za-z])['"]""")
+_RECOGNISED_BY = 20  # characters at the start of a message
+
+
+def safe_start(message: str, names: Container[str] = ()) -> str:
+    """Return a server's message as far as it is known to be safe. `names` are those in the code that raised it."""
+    if _ASSERTION.fullmatch(message):
+        return message
+    numbers = 0
+    for token in _TOKEN.finditer(message):
+        numbers = numbers + 1 if token["number"] else 0
+        if numbers > _MOST_NUMBERS or not _is_safe(token, names):
+            # What follows a colon is often quoted whole, and may start with common words.
+            start = message[: token.start()]
+            return (start[: start.rfind(": ") + 2] if ": " in start else start) + WITHHELD
+    return message
+
+
+def safe_sentence(sentence: str, messages: Iterable[str]) -> str:
+    """Return a sentence of crashladder's own, which may end by quoting a server, or one of its known `messages`."""
+    starts = [sentence.find(each[:_RECOGNISED_BY]) for each in messages if each[:_RECOGNISED_BY] in sentence]
+    if quotation := _QUOTATION.search(sentence):
+        starts.append(quotation.start())
+    start = min(starts, default=len(sentence))
+    return sentence[:start] + safe_start(sentence[start:])
+
+
+def _is_safe(token: re.Match[str], names: Container[str]) -> bool:
+    if token["number"]:
+        return len(token["number"]) <= _LONGEST_NUMBER
+    if word := token["word"] or token["quoted"]:
+        return word in names or is_common(word)
+    return bool(token["safe"])

@@ -1,0 +1,228 @@
+"""Copies any record of one run with the public form of each of its values.
+
+A field that no rule here names is taken for text that may quote a server. So a new field is safe until it is listed.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from enum import Enum
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from harness.base import fingerprints
+from harness.base.terms import Symptom
+from harness.probe.failure import Failure
+from harness.public import captured, log_lines
+from harness.public.hidden import Hidden
+from harness.public.places import Places
+from harness.public.printed import without_unlisted_arguments, without_unlisted_variables
+from harness.public.settings import Settings
+from harness.records.events import Started
+from harness.records.followups import Reduction, Shrunk
+from harness.report.view import PublicLog
+from harness.runtime.environment import ModelFacts
+from harness.runtime.launch import Launch
+from harness.runtime.traits import TRAITS, Traits
+from harness.scenario.input_files import names_a_replay
+from harness.scenario.load import data_as_yaml
+
+_Record = TypeVar("_Record", bound=BaseModel)
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# crashladder's own terms and numbers, names from vLLM's code, and what it generated itself.
+_AS_THEY_ARE = _names(
+    "axis runtime started since role figure exception function kernel tolerated request chat_fit reference traffic"
+    " trigger commit laid_over installed kind symptom conclusion"
+)
+_ON_THE_AXIS = _names("value values passes_at fails_at always_fails_from")
+_LISTS_ON_THE_AXIS = _names("values history stray_failures untested not_tried too_long")
+_SETTINGS = _names("variant at changes replaced")
+_BY_FILE = _names("patches diffs files")  # a patch's text is the user's to post, and must apply as it is
+# Text that was typed, or that was made before any request. It cannot quote one.
+_LABELS = _names(
+    "scenario name description issue tags purpose warnings matches assumption dropped subject packages version vllm"
+    " program patches cpu gpus driver machine cure stacks resolved needs_options needs_settings differences command"
+    " folder bug like options edges unreached_features look_for known expect"
+)
+_MESSAGES = _names("message signature")  # these start with a server's words
+
+
+class Door:
+    """Makes the public form of the records of one run, hunt or verification."""
+
+    def __init__(self, scenario: Mapping[str, Any], private: Iterable[str] = (), runtime: str = "process") -> None:
+        """`scenario` is the data of the one that ran, and `private` has the fingerprints that its run recorded."""
+        private = {*private, *fingerprints.of_this_host()}
+        self._traits: Traits = TRAITS[runtime]
+        places = Places(private, in_container=self._traits.runs_image)
+        self._hidden = Hidden(private, places)
+        self.settings = Settings(self._hidden, places)
+        self._axis: str | None = next(iter(scenario.get("ladder") or ()), None)
+        self._messages: set[str] = set()  # of failures that were cut short
+        self._cached = lru_cache(maxsize=4096)(self._hidden.text)
+        self._learnt = 0
+        self._first: Started | None = None
+        # A server that is not ours may have other clients.
+        self.captured = names_a_replay(scenario) or not self._traits.starts_server
+        self.scenario = self.public_scenario(scenario)
+
+    @property
+    def references(self) -> frozenset[str]:
+        """The names of the variables that stand for hidden values."""
+        return frozenset(self._hidden.names)
+
+    def public_scenario(self, scenario: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the public form of a scenario's data. What it hides is hidden in all later text too."""
+        self._hidden.show(scenario.get("name", ""))  # though a variable of the shell may have it too
+        found = self.settings.scenario(scenario)
+        return found | {key: self._value(key, found[key], cut=False) for key in _LABELS & found.keys()}
+
+    def copy(self, record: _Record, *, cut: bool | None = None) -> _Record:
+        """Return the public form of a record. `cut` says whether it may quote captured requests, as the run's may."""
+        cut = self.captured if cut is None else cut
+        self._axis = getattr(record, "axis", self._axis)
+        match record:
+            case Launch():
+                return self.settings.launch(record)  # type: ignore[return-value]
+            case Shrunk():
+                return self._shrunk(record)  # type: ignore[return-value]
+            case ModelFacts():
+                own = {"name": self.settings.path(record.name), "changes": self.settings.option((), record.changes)}
+                return record.model_copy(update=own)
+            case Reduction():
+                return self._reduction(record)  # type: ignore[return-value]
+            case Failure():
+                cut = cut and not (record.symptom == Symptom.BOOT and self._traits.starts_server)
+        fields = self._fields(record, cut=cut)
+        if cut and isinstance(record, Failure):
+            names = log_lines.names_in_code(record.excerpt)
+            fields["message"] = self.text(captured.safe_start(record.message, names))
+        return record.model_copy(update=fields)
+
+    def reduced_from(self, first: Started) -> None:
+        """Learn the scenario that a reduction began with. Its steps and their errors have values that it dropped."""
+        self.public_scenario(first.scenario)
+        self._first = first
+
+    def expect_quotes(self, failures: Iterable[Failure | None]) -> None:
+        """Note failures whose messages other sentences may quote."""
+        self._messages.update(failure.message for failure in failures if failure and failure.message)
+
+    def text(self, text: str) -> str:
+        """Return a text without hidden values, addresses, host names and home folders."""
+        if self._learnt != len(self._hidden.names):
+            self._learnt = len(self._hidden.names)
+            self._cached.cache_clear()
+        return self._cached(text)
+
+    def sentence(self, text: str, *, cut: bool) -> str:
+        """Return the public form of a sentence that may end by quoting a server."""
+        return self.text(captured.safe_sentence(text, self._messages) if cut else text)
+
+    def log(self, log: str) -> PublicLog:
+        """Return the lines of a server's log that may be posted."""
+        listed = log_lines.public_log(log, captured=self.captured, from_its_start=self._traits.starts_server)
+        text = without_unlisted_arguments(self._hidden.whole(listed.text), self._hidden)
+        return listed.model_copy(update={"text": self._hidden.text(text)})
+
+    def _fields(self, record: BaseModel, *, cut: bool) -> dict[str, Any]:
+        return {name: self._value(name, value, cut=cut) for name, value in record}
+
+    def _value(self, name: str, value: Any, *, cut: bool) -> Any:
+        """Return the public form of the value of a field, or of a part of it."""
+        if isinstance(value, BaseModel):
+            return self.copy(value, cut=cut)
+        if isinstance(value, Path):
+            return Path()
+        if not value or isinstance(value, Enum | int | float) or name in _AS_THEY_ARE:
+            return value
+        if (own := self._by_name(name, value)) is not None:
+            return own
+        if isinstance(value, dict):
+            keeps_its_name = name in _LABELS
+            return {
+                key: self._value(name if keeps_its_name and key not in _AS_THEY_ARE else key, each, cut=cut)
+                for key, each in value.items()
+            }
+        if isinstance(value, list | tuple | frozenset):
+            return type(value)(self._value(name, each, cut=cut) for each in value)
+        return self._text(name, str(value), cut=cut and name not in _LABELS)
+
+    def _by_name(self, name: str, value: Any) -> Any:
+        """Return the public form of a field that holds settings, or None for any other."""
+        settings, axis = self.settings, self._axis or ""
+        match value:
+            case [BaseModel(), *_]:
+                return None
+            case list() if name in _LISTS_ON_THE_AXIS:
+                return [settings.value(axis, each) for each in value]
+            case list() if name == "failing_ranges":
+                return [tuple(settings.value(axis, end) for end in ends) for ends in value]
+            case _ if name in _ON_THE_AXIS:
+                return settings.value(axis, value)
+            case dict() if name in _SETTINGS:
+                return settings.named(value)
+            case dict() if name in _BY_FILE:
+                return {settings.path(file): content for file, content in value.items()}
+            case dict() if name == "scenario":
+                return self.public_scenario(value)
+        return None
+
+    def _text(self, name: str, text: str, *, cut: bool) -> str:
+        """Return the public form of a field that holds text."""
+        match name:
+            case "variant":
+                return json.dumps(self.settings.named(json.loads(text)))
+            case "launch" if not text.startswith("#"):
+                return self.text(self.settings.shell_text(text))
+            case "launch":
+                return self.text(text)
+            case "image" | "digest":
+                return self.settings.image(text)
+            case "collect_env":
+                return without_unlisted_variables(text, self.settings, self.text)
+            case "scenario" if "\n" in text:
+                return self._scenario_file(text)
+            case "scenario":
+                self._hidden.show(text)
+            case "excerpt":
+                return self.text(log_lines.safe_excerpt(text) if cut else text)
+        if cut and name in _MESSAGES:
+            return self.text(captured.safe_start(text))
+        return self.sentence(text, cut=cut)
+
+    def _scenario_file(self, text: str) -> str:
+        with suppress(YAMLError, AttributeError):
+            return data_as_yaml(self.public_scenario(YAML(typ="safe").load(re.sub(r"\$\$\{", "${", text))))
+        return ""
+
+    def _reduction(self, reduction: Reduction) -> Reduction:
+        """Return the steps to a reduced case. If the first case is not known, any word in them may be private."""
+        is_known = bool(self._first or reduction.hunted)
+        if not is_known:
+            steps = [each.model_copy(update={"name": captured.safe_start(each.name)}) for each in reduction.steps]
+            reduction = reduction.model_copy(update={"steps": steps})
+        cut = self.captured or not is_known or bool(self._first and self._first.may_quote_others)
+        return reduction.model_copy(update=self._fields(reduction, cut=cut))
+
+    def _shrunk(self, shrunk: Shrunk) -> Shrunk:
+        """Return a shrunk replay with the generated requests in place of the captured ones, or with none."""
+        generated = shrunk.generated
+        if generated is None:
+            return shrunk.model_copy(update={"requests": []})
+        # Our own server was new, and was sent nothing but the generated requests.
+        public = self.copy(generated.model_copy(update={"requests": []}), cut=not self._traits.starts_server)
+        public = public.model_copy(update={"requests": generated.requests})
+        requests = generated.requests if generated.fails_alike else []
+        return shrunk.model_copy(update={"requests": requests, "generated": public})

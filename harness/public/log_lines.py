@@ -1,0 +1,157 @@
+"""The lines of a log that may be posted: tracebacks, vLLM's own lines on its start and its failure, and native errors.
+
+Any other line is left out and counted. That includes each logged request, and whatever a wrapper or a plugin prints.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import groupby
+
+from harness.base.text import count_of
+from harness.probe.logs import kinds
+from harness.probe.logs.prefixes import Prefixes, Stripped
+from harness.public.captured import safe_start
+from harness.report.markup import showable
+from harness.report.view import WITHHELD, PublicLog
+
+_REQUEST = re.compile(
+    r"(?:Received|Added|Aborted|Finished) request|Request \S+ details|Generated response|(?:request|response)_body"
+    r'|"(?:GET|POST|PUT|DELETE|HEAD|OPTIONS) .* HTTP/|\bprompt(?:_token_ids)?: [\'"\[]'
+)
+_SERVER_ERROR = re.compile(r'\S+ - "POST /[a-z1/_]+ HTTP/[\d.]+" 5\d\d[\w -]*')
+_CUT = re.compile(r"\[(?:\.\.\. \d+ bytes left out \.\.\.|crashladder cut \d+ MiB of this log here)\]")
+_TRACEBACK = re.compile(
+    r"[\s|+]*(?:(?:Exception Group )?Traceback \(most recent call last\):|The above exception was the direct cause of"
+    r" the following exception:|During handling of the above exception, another exception occurred:|\.\.\.)"
+)
+_FRAME = re.compile(r'(\s*File ")([^"]*)(", line \d+,? in [\w<>.]+)')
+_INSTALLED = re.compile(r".*?(?=/(?:site|dist)-packages/|/vllm/|/lib/python3[\d.]*/[a-z_]+[/.])|(?=<[\w. ]+>$)")
+_NATIVE_FRAME = re.compile(r"frame #\d+: |Exception raised from |\[[\d:.]+\] coredump: |========= |.* NCCL WARN ")
+_EXCEPTION = re.compile(r"([A-Za-z_][\w.]*)(?:$|: (.*))")
+_ERROR = re.compile(r"[\w.]+(?:Error|Exception): ")
+_FAILURE_LEVELS = {"WARNING", "ERROR", "CRITICAL"}
+_OF_THE_ENGINE = re.compile(
+    r"\[shutdown\] |Shutting down|Waiting for application|Application shutdown|Finished server process|Parent process"
+    r"|No available shared memory broadcast block|Engine \d+: Avg prompt throughput|SpecDecoding metrics|Dumping "
+)
+# vLLM's statistics and the steps of its shutdown, which have no room for a request's text.
+_ROUTINE = re.compile(r"(?:Engine \d+: Avg prompt throughput:|SpecDecoding metrics:|\[shutdown\]) [\w\s.,:%/=-]*")
+_MOST_MESSAGE_LINES = 12  # after an exception's first
+
+
+@dataclass
+class _Writer:
+    """Where one process is in its output."""
+
+    in_frame: bool = False  # the next indented lines are code, and the next other one is the exception
+    message_lines: int = 0  # how many more lines may belong to the exception's message
+    names: set[str] = field(default_factory=set)  # in the code of the present traceback
+
+
+def public_log(log: str, *, captured: bool, from_its_start: bool) -> PublicLog:
+    """Return the listed lines of a log, with a count in place of each stretch of others.
+
+    `captured` says that the server got captured requests, and `from_its_start` that the log begins with its boot.
+    """
+    raw = [line for line in showable(log).split("\n") if line.strip()]
+    kept, left_out = [], 0
+    lines = _Lister(captured=captured, starting=from_its_start).listed(raw)
+    for is_left_out, stretch in groupby(lines, lambda line: line is None):
+        if is_left_out:
+            left_out += (number := len(list(stretch)))
+            kept.append(f"[{count_of(number, 'line')} left out]")
+        else:
+            kept += filter(None, stretch)
+    return PublicLog(text="\n".join(kept), left_out=left_out)
+
+
+def safe_excerpt(excerpt: str) -> str:
+    """Return the traceback of a server that got captured requests, without what may quote them."""
+    lister, kept = _Lister(captured=True, starting=False), []
+    for line in excerpt.split("\n"):
+        kept.append(line.strip() and (lister.listed_text(Stripped(line, "", "", "", "ERROR")) or WITHHELD))
+    return "\n".join(line for line, _ in groupby(kept))
+
+
+def names_in_code(excerpt: str) -> set[str]:
+    """Return the names in the lines of code that a traceback shows."""
+    lister = _Lister(captured=True, starting=False)
+    for line in excerpt.split("\n"):
+        lister.listed_text(Stripped(line, "", "", "", "ERROR"))
+    return lister.writers[""].names
+
+
+class _Lister:
+    """Goes through one log in order, and says of each line what may be posted."""
+
+    def __init__(self, *, captured: bool, starting: bool) -> None:
+        self._captured, self._starting = captured, starting
+        self.writers: dict[str, _Writer] = defaultdict(_Writer)
+
+    def listed(self, raw: list[str]) -> Iterable[str | None]:
+        """Yield each line as it may be posted, or None. Another logger's prefix is dropped, as it may name a host."""
+        for whole, line in zip(raw, self._stripped(raw), strict=True):
+            prefix = f"{line.tags} {line.level} ".lstrip() if line.origin else whole.removesuffix(line.text)
+            text = self.listed_text(line)
+            yield None if text in {None, WITHHELD} else f"{prefix}{text}"
+
+    def _stripped(self, raw: list[str]) -> Iterator[Stripped]:
+        for whole, line in zip(raw, Prefixes().strip(raw), strict=True):
+            yield Stripped(whole, "", "", "", "") if _CUT.fullmatch(whole) else line
+
+    def listed_text(self, line: Stripped) -> str | None:
+        """Return the text of a line as it may be posted, or None if the line is left out."""
+        text, writer = line.text, self.writers[line.tags]
+        if kinds.READY in text or _CUT.fullmatch(text):
+            self._starting = False
+            return self._safe(text, writer) if kinds.READY in text else text
+        if (traced := self._of_a_traceback(text, writer)) is not None:
+            return traced
+        if _REQUEST.search(text):
+            self._starting = False
+            return text if _SERVER_ERROR.fullmatch(text) else None
+        if self._starting and (line.level not in {"", "DEBUG"} or kinds.USAGE.search(text)):
+            return text
+        if line.level and _ROUTINE.fullmatch(text):
+            return text
+        if any(pattern.search(text) for pattern in (kinds.NATIVE, kinds.FATAL)) or _NATIVE_FRAME.match(text):
+            return self._safe(text, writer)
+        if line.level and _OF_THE_ENGINE.match(text):
+            return self._safe(text, writer)
+        writer.message_lines -= 1
+        is_message = writer.message_lines >= 0 and not line.level
+        # Such a line may be the middle of a quoted prompt, so no part of it is posted unless all of it is safe.
+        return text if (is_message or line.level in _FAILURE_LEVELS) and self._safe(text, writer) == text else None
+
+    def _of_a_traceback(self, text: str, writer: _Writer) -> str | None:
+        """Return the public form of a line that belongs to a traceback, or None for any other line."""
+        was_in_frame, writer.in_frame = writer.in_frame, False
+        if _TRACEBACK.fullmatch(text):
+            return text
+        if frame := _FRAME.fullmatch(text):
+            # A prompt may hold a traceback of its own, so then only the frames of installed packages are posted.
+            folder = _INSTALLED.match(frame[2])
+            if self._may_quote and not folder:
+                return None
+            writer.in_frame = True
+            return frame[1] + frame[2][folder.end() :] + frame[3] if folder and self._may_quote else text
+        if was_in_frame and text.startswith("    "):
+            writer.in_frame = True
+            writer.names.update(re.findall(r"\w+", text))
+            return text
+        # An exception that was only the cause of another has no frames.
+        is_a_cause = not self._may_quote and _ERROR.match(text)
+        if (was_in_frame or is_a_cause) and (raised := _EXCEPTION.fullmatch(text)):
+            writer.message_lines = _MOST_MESSAGE_LINES
+            return f"{raised[1]}: {self._safe(raised[2], writer)}" if raised[2] else text
+        return None
+
+    @property
+    def _may_quote(self) -> bool:
+        """True if the server may have got a captured request by now."""
+        return self._captured and not self._starting
+
+    def _safe(self, text: str, writer: _Writer) -> str:
+        return safe_start(text, writer.names) if self._may_quote else text

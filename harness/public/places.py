@@ -1,0 +1,115 @@
+"""Finds the text that says where a run took place: addresses, host names and home folders."""
+
+import re
+from collections.abc import Callable, Iterable
+
+from harness.base import fingerprints
+from harness.base.fingerprints import NAME, is_loopback
+from harness.report.view import HOME
+
+HOST = "HOST"
+_DEEPEST_HOME = 64  # folders; a bound keeps a huge path in a log from taking long
+_PATH = re.compile(r"(?:(?:/|%2F)[\w.@+-]+)+")
+_END_OF_A_PATH = re.compile(r"(?<=\.\.\.)[\w@+-]*(?:/[\w.@+-]+)+")  # what is left of one that was shortened
+_ANYONES_HOME = re.compile(rf"(?!{HOME}$)(/(?:home|Users))/(?!vllm$)[^/]+")  # vllm is the user in the official image
+_USERS_CACHE = re.compile(r"(?<=torchinductor_)[\w.-]+")
+
+# Sites that anyone may use. Each includes its subdomains.
+_PUBLIC = re.compile(
+    r"(?:^|\.)(?:vllm\.ai|huggingface\.co|hf\.co|github\.com|githubusercontent\.com|pytorch\.org|nvidia\.com|amd\.com"
+    r"|python\.org|pydantic\.dev|ray\.io|docs\.[\w-]+\.(?:org|io)|docker\.(?:io|com)|nvcr\.io|ghcr\.io|quay\.io"
+    r"|public\.ecr\.aws|redhat\.io|json-schema\.org)$"
+)
+_BYTE = r"(?:25[0-5]|2[0-4]\d|1?\d?\d)"
+_HEX = "[0-9a-fA-F]"
+# The group of each pattern is a host.
+_HOSTS = [
+    re.compile(pattern)
+    for pattern in (
+        r"(?<![\w+-])(?!(?:docker|file|ipc|unix|inproc|hf)://)[a-z][a-z0-9+]{0,20}://(?:[^/\s@]{1,300}@)?([\w.-]+)",
+        # A version such as 12.4.5.8 looks the same, but follows `==` or the word version.
+        rf"(?<![A-Za-z0-9.])(?<!\w==)(?<![Vv]ersion )(?<![Vv]ersion: )((?:{_BYTE}\.){{3}}{_BYTE})(?![A-Za-z0-9]|\.\d)",
+        # Only the ranges that are in use, since `x[1::2]` and `c10::add` would be valid addresses too.
+        rf"(?<![\w.])(?<!\w:)((?=[23fF]{_HEX}{{3}}:)(?=[\w:]{{0,40}}::|(?:{_HEX}{{1,4}}:){{7}})[0-9a-fA-F:]{{5,45}}(?<!\w:))",
+        r"(?<![\w.-])([A-Za-z][\w.-]{0,252})(?=:\d+:\d+ \[\d+\] )",  # NCCL starts each line with it
+        r"\b(ip-\d{1,3}(?:-\d{1,3}){3})\b",
+        r"""(?i:\b(?:host|hostname|nodename|node_name|fqdn))['"]?(?:=|: | ?(?=['"]))['"]?(?!None\b)([A-Za-z][\w.-]*)""",
+        r"""(?i:\b(?:host|hostname|node|resolve|connect(?:ion|ing)? to)) ['"(]{0,2}([A-Za-z][\w.-]*[\d.][\w.-]*\w)""",
+        r"""(?<![\w./-])(?!(?:rank|cuda|line|pid|port|code|errno|size|torch\.\w+):)([a-z][a-z0-9-]*[\d-][a-z0-9-]*)(?=:\d{4,5}\b)""",
+        r"(?<![\w./-])(?!(?:self|threading|torch|vllm|os|np)\.)((?:[A-Za-z0-9-]{1,63}\.){1,8}"
+        r"(?:com|net|org|io|ai|edu|gov|cloud|internal|intranet|local|localdomain|lan|corp|svc|invalid|example|cn|de|uk))"
+        r"(?![\w(-]|\.\w)",
+    )
+]
+_MAILBOX = re.compile(r"(?<![\w.+-])[\w.+-]{1,64}@(?=[\w-]+\.[A-Za-z])")
+_URL_PATH = re.compile(rf"(https?://(?:[^/\s@]{{1,300}}@)?\[?{HOST}\]?(?::\d+)?)/(?!v1/|health\b)[^\s'\")\]>]+")
+_AS_HOST_BEFORE = re.compile(r"(?i)(?://|@|\b(?:host|node|on)(?:name)?\W{1,3})$")
+
+
+def is_public(host: str) -> bool:
+    """Return True for loopback, and for a site that anyone may use."""
+    return host == HOST or is_loopback(host) or bool(_PUBLIC.search(host.lower()))
+
+
+class Places:
+    """Hides addresses and host names by their form, and the names and folders whose fingerprints are in `private`."""
+
+    def __init__(self, private: Iterable[str], *, in_container: bool = False) -> None:
+        # In a container /root is the image's own folder, and the launch needs it as it is.
+        self._private = set(private) - ({fingerprints.of_place("/root")} if in_container else set())
+
+    def text(self, text: str) -> str:
+        """Hide every place in a log or a message. The path of a URL goes with its host, as it may hold a secret."""
+        text = _END_OF_A_PATH.sub(self._from_the_home_on, text)
+        text = _MAILBOX.sub("USER@", _USERS_CACHE.sub("USER", self.homes(text, lambda root, user: "~")))
+        return _URL_PATH.sub(r"\1/...", self.hosts(text, lambda host: HOST))
+
+    def own_home(self, text: str) -> str:
+        """Replace the user's home folder with HOME."""
+        return self.homes(text, lambda root, user: f"{root}/{user}")
+
+    def homes(self, text: str, for_others: Callable[[str, str], str]) -> str:
+        """Replace the user's home folder with HOME. For anyone else's, call `for_others` with its root and its name."""
+
+        def mask(match: re.Match[str]) -> str:
+            path = match[0].replace("%2F", "/")
+            parts = path.split("/")
+            # Directly after a word, as in org/root, a single component is not enough to identify a home folder.
+            after_word = re.match(r"[\w.~}-]", text[match.start() - 1 : match.start()]) and "/." not in match[0]
+            for depth in range(3 if after_word else 2, min(len(parts), _DEEPEST_HOME) + 1):
+                folder = "/".join(parts[:depth])
+                if fingerprints.of_place(folder) in self._private:
+                    return HOME + path[len(folder) :]
+                if other := _ANYONES_HOME.fullmatch(folder):
+                    return for_others(other[1], parts[depth - 1]) + path[len(folder) :]
+            return match[0]
+
+        return _PATH.sub(mask, text)
+
+    def hosts(self, text: str, stand_in: Callable[[str], str]) -> str:
+        """Replace each address and host name, unless it is public, with what `stand_in` returns for it."""
+
+        def by_form(match: re.Match[str]) -> str:
+            if is_public(match[1]):
+                return match[0]
+            return match[0][: match.start(1) - match.start()] + stand_in(match[1])
+
+        for pattern in _HOSTS:
+            text = pattern.sub(by_form, text)
+        return NAME.sub(lambda match: stand_in(match[0]) if self._is_known_host(match) else match[0], text)
+
+    def _from_the_home_on(self, match: re.Match[str]) -> str:
+        """Return the end of a path, with `~` for all up to the name of the user's home folder if it has that."""
+        parts = match[0].split("/")
+        at = next((n for n, part in enumerate(parts) if fingerprints.of_place(f"~{part}") in self._private), None)
+        return match[0] if at is None else "/".join(["~", *parts[at + 1 :]])
+
+    def _is_known_host(self, match: re.Match[str]) -> bool:
+        """Return True if the matched word is the name of one of the run's hosts."""
+        name, text = match[0].lower(), match.string
+        first = name.partition(".")[0]
+        if self._private.isdisjoint((fingerprints.of_place(name), fingerprints.of_place(first))):
+            return False
+        # A host may be called `vllm` or `spark`. Such a word is hidden only where it is used as a host name.
+        before, after = text[max(match.start() - 12, 0) : match.start()], text[match.end() : match.end() + 8]
+        return bool(not first.isalpha() or _AS_HOST_BEFORE.search(before) or re.match(r"]?:\d\d", after))

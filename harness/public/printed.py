@@ -1,0 +1,63 @@
+"""The settings that a server prints of itself. It may have got them from a config file, an image or the shell."""
+
+import re
+from collections.abc import Callable
+
+from harness.base.credentials import suggests_secret
+from harness.base.fingerprints import is_loopback, is_odd
+from harness.base.listed import is_listed_option
+from harness.base.redact import MASK
+from harness.base.vocabulary import is_common
+from harness.public.hidden import Hidden
+from harness.public.settings import Settings
+
+_ARGUMENTS = re.compile(r"(?m)(?:non-default args: |args: Namespace\().*")
+# In the `repr` of vLLM's arguments: a name, or else a text or a number that belongs to the last name.
+_NAME_OR_VALUE = re.compile(
+    r"""'(?P<key>[^']*)': |(?P<field>\w+)=|(?P<quote>['"])(?P<text>(?:\\.|(?!(?P=quote)).)*+)(?P=quote)?"""
+    r"|(?<![\w.])(?P<number>\d{4,})"
+)
+_VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)")
+_VARIABLES_HEADING = "Environment Variables"
+
+
+def without_unlisted_arguments(log: str, hidden: Hidden) -> str:
+    """Return a log in which vLLM's list of its arguments has only the values that a launch would show."""
+    return _ARGUMENTS.sub(lambda line: _arguments(line[0], hidden), log)
+
+
+def _arguments(line: str, hidden: Hidden) -> str:
+    name = ""
+
+    def public(match: re.Match[str]) -> str:
+        nonlocal name
+        name = match["key"] or match["field"] or name
+        value = match["text"] or match["number"]
+        return match[0].replace(value, _argument(name, value, hidden)) if value else match[0]
+
+    return _NAME_OR_VALUE.sub(public, line)
+
+
+def _argument(name: str, value: str, hidden: Hidden) -> str:
+    """Return the public form of one value. One that can be recognised is then hidden in all other text too."""
+    if value.startswith(("${", MASK)) or is_listed_option(name):
+        return value
+    if suggests_secret(name):
+        return hidden.hide(name, value)
+    if value.replace(".", "", 1).isdecimal() or hidden.is_shown(value) or is_common(value) or is_loopback(value):
+        return value
+    return hidden.hide(name, value) if is_odd(value) else MASK
+
+
+def without_unlisted_variables(printed: str, settings: Settings, scrubbed: Callable[[str], str]) -> str:
+    """Return the public form of what `python -m vllm.collect_env` has printed."""
+    facts, heading, variables = printed.partition(_VARIABLES_HEADING)
+    # conda lists a version such as 12.4.5.8 in a column of its own, where it looks like an address.
+    lines = [re.sub(r"^(\[conda\] \S+) +(?=\d)", r"\1==", line) for line in facts.split("\n")]
+    lines[-1] += heading
+    for line in variables.split("\n")[1:]:
+        if variable := _VARIABLE.fullmatch(line):
+            lines.append(f"{variable[1]}={settings.variable(variable[1], variable[2])}")
+        elif not line.strip("= "):
+            lines.append(line)
+    return scrubbed("\n".join(lines))

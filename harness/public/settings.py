@@ -1,0 +1,206 @@
+"""Decides, for each value of a scenario or a launch, whether it is shown or stands as `${NAME}`."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from harness.base.credentials import is_secret, suggests_secret
+from harness.base.fingerprints import NAME, is_loopback, is_odd
+from harness.base.listed import is_listed_option, is_listed_variable
+from harness.base.redact import secrets_inside
+from harness.base.vocabulary import is_common, parts_of
+from harness.public.hidden import Hidden
+from harness.public.places import Places, is_public
+from harness.runtime.launch import ASSIGNMENT, PLACES, Launch
+from harness.scenario import axes
+from harness.scenario.schema import Point
+
+_SWITCH = re.compile(r"(?i)|[01]|true|false|yes|no|on|off|none|null|auto")
+_NUMBER = re.compile(r"-?\d{1,13}(?:\.\d{1,12})?(?:e-?\d{1,3})?(?:[kKmMgGtT](?:i?[bB])?)?|\d{1,4}(?:[,-]\d{1,4})+")
+_MOST_COMMON_PARTS = 3  # in a value such as full_attention. A longer one may be a passphrase
+_FREE_FORM = re.compile(r"extra[-_]config|additional[-_]config")  # the names in these mean whatever a plugin wants
+_REGISTRY = re.compile(r"(?:docker://)?([\w-]+(?:\.[\w-]+)+|[\w-]+(?=:\d+/))(?::\d+)?/")
+_PROGRAM = re.compile(r"env|exec|vllm|serve|python[\d.]*|[;&|()<>]+")  # one of these ends the values of a flag
+_TAKES_A_VARIABLE = {"", "--env", "--export"}
+_OF_CRASHLADDER = re.compile(r"CRASHLADDER_\w+")
+
+
+class Settings:
+    """Makes the public form of settings. It notes in `hidden` what it has shown and what it has hidden."""
+
+    def __init__(self, hidden: Hidden, places: Places) -> None:
+        self._hidden, self._places = hidden, places
+        self.variable = cache(self._variable)  # each boot of a run has the same ones
+
+    def scenario(self, data: Mapping[str, Any]) -> dict[str, Any]:
+        """Return a scenario's data with the public form of its blocks, its ladder and its matrix."""
+        found = {key: self._at((key,), value) if key in Point.model_fields else value for key, value in data.items()}
+        for key in {"ladder", "matrix"} & found.keys():
+            found[key] = {name: [self.value(name, each) for each in its] for name, its in data[key].items()}
+        if "variants" in found:
+            found["variants"] = {name: self.named(its) for name, its in data["variants"].items()}
+        return found
+
+    def named(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the public form of settings that are named as for `--set`."""
+        return {name: self.value(name, value) for name, value in settings.items()}
+
+    def value(self, name: str, value: Any) -> Any:
+        """Return the public form of one setting's value."""
+        try:
+            return self._at(axes.path_of(name), value)
+        except ValueError:  # a damaged run, or one of a later release
+            return self.option((name,), value)
+
+    def launch(self, launch: Launch) -> Launch:
+        """Return the public form of a launch."""
+        changes = {
+            "env": {name: value and self.variable(name, value) for name, value in launch.env.items()},
+            "image": launch.image and self.image(launch.image),
+            "command": tuple(self.words(launch.command)),
+            "options": tuple(tuple(map(self.path, option)) for option in launch.options),
+            "workers": tuple(map(self.launch, launch.workers)),
+        }
+        return launch.model_copy(update=changes)
+
+    def _variable(self, name: str, value: str) -> str:
+        """Return the public form of a variable's value."""
+        return str(self._text(name, value, listed=is_listed_variable(name), sensitive=suggests_secret(name)))
+
+    def option(self, keys: Sequence[str], value: Any) -> Any:
+        """Return the public form of a flag's value, or of a part of it. `keys` lead from the flag to that part."""
+        if isinstance(value, dict):
+            return {key: self.option((*keys, str(key)), each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.option(keys, each) for each in value]
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(data := _json_in(value), dict | list):
+            return self._hidden.show(value if (public := self.option(keys, data)) == data else json.dumps(public))
+        *above, name = (part for key in keys for part in key.split("."))
+        listed = is_listed_option(name) and not any(map(_FREE_FORM.search, above))
+        sensitive = any(suggests_secret(each) and not is_listed_option(each) for each in (*above, name))
+        return self._text(name, value, listed=listed, sensitive=sensitive)
+
+    def words(self, words: Sequence[str]) -> Iterator[str]:
+        """Yield the public form of each word of a command."""
+        flag = ""
+        for word in words:
+            name, equals, value = word.partition("=")
+            if re.fullmatch(r"--\w[\w.+-]*", name):
+                flag = "" if equals else name
+                yield f"{name}={self._after(name, value)}" if equals else word
+                continue
+            if re.fullmatch(r"-[A-Za-z]{1,2}\d?", word) or (_PROGRAM.fullmatch(word) and not is_secret(flag, word)):
+                flag = ""
+            yield self._after(flag, word)
+            if word == "ssh" or flag == "--hostname":
+                flag = "--hostname" if word == "ssh" else ""
+
+    def shell_text(self, text: str) -> str:
+        """Return the public form of one or more commands for a shell."""
+        lexer = shlex.shlex(text, posix=True, punctuation_chars=True)
+        lexer.whitespace_split, lexer.commenters = True, ""
+        try:
+            words = list(lexer)
+        except ValueError:  # a quote is not closed
+            words = text.split()
+        public = list(self.words(words)) if words != [text] else [self.path(text)]
+        if public == words:
+            return text
+        if shlex.join(words) == text:
+            return shlex.join(public)
+        return self.path(self._hidden.whole(text))
+
+    def path(self, value: str) -> str:
+        """Return a value that is shown, such as a path or a model's name, without any home folder or host name."""
+        value = self._places.homes(value, lambda root, user: f"{root}/{self._hidden.hide('OTHER_USER', user)}")
+        return self._hidden.show(self._places.hosts(value, lambda host: self._hidden.hide("HOST", host)))
+
+    def image(self, image: str) -> str:
+        """Return an image's name, without the host of a private registry."""
+        if (found := _REGISTRY.match(image)) and not is_public(found[1]):
+            image = image.replace(found[1], self._hidden.hide("REGISTRY", found[1]), 1)
+        return self.path(image)
+
+    def _at(self, keys: tuple[str, ...], value: Any) -> Any:
+        """Return the public form of the value at a place in a scenario."""
+        match keys, value:
+            case ("server", "args" | "speculative" | "target_config" | "draft_config", *inner), _:
+                return self.option(inner or keys[1:], value)
+            case (*_, "prompt" | "messages" | "extra_body" | "ask"), _ if keys[0] != "server":
+                return value  # the user typed it, and it must be sent as it is
+            case (_, "extra_body", *_), _:
+                return value
+            case _, dict():
+                return {key: self._at((*keys, key), each) for key, each in value.items()}
+            case ("server", "env", name), str() | int() | float():
+                return value if (public := self.variable(name, str(value))) == str(value) else public
+            case (*_, "command" | "entrypoint" | "script"), list() | tuple():
+                return list(self.words(value))
+            case (*_, "command" | "entrypoint" | "script"), str():
+                return self.shell_text(value)
+            case _, list() | tuple():
+                return [self._at(keys, each) for each in value]
+            case ("server", "image"), str():
+                return self.image(value)
+            case _, str():
+                return self.path(value)
+        return value
+
+    def _after(self, flag: str, word: str) -> str:
+        """Return the public form of a word that follows a long flag, or that follows none if `flag` is empty."""
+        if known := self._hidden.reference_for(flag, word):
+            return known
+        if flag in _TAKES_A_VARIABLE and ASSIGNMENT.match(word):
+            name, _, value = word.partition("=")
+            return f"{name}={self.shell_text(value) if _OF_CRASHLADDER.fullmatch(name) else self.variable(name, value)}"
+        if self._hidden.is_shown(word) and not suggests_secret(flag):
+            return word
+        if word.startswith("docker://") or flag.endswith("image"):
+            return self.image(word)
+        if flag:
+            is_path = word.startswith("/") and not suggests_secret(flag)
+            return self.path(word) if is_path else str(self.option((flag,), word))
+        if re.search(r"\s", word):
+            return self.shell_text(word)
+        is_name = "/" in word or not any(is_odd(part) for part in re.split(r"[\W_]", word))
+        return self.path(word) if is_name and not self._is_private_url(word) else self._hidden.hide("ARGUMENT", word)
+
+    def _text(self, name: str, value: Any, *, listed: bool, sensitive: bool) -> Any:
+        """Return a single value if it may be shown, and otherwise its reference."""
+        text = str(value)
+        if _SWITCH.fullmatch(text) or text in {f"${{{place}}}" for place in PLACES}:
+            return value
+        if sensitive or is_secret(name, text):
+            return self._hidden.hide(name, text)
+        if _NUMBER.fullmatch(text) or is_loopback(text) or _is_keyword(text) or self._hidden.is_shown(text):
+            return value
+        if not listed or self._is_private_url(text) or self._has_a_secret(text):
+            return self._hidden.hide(name, text)
+        return self.path(text)
+
+    def _is_private_url(self, text: str) -> bool:
+        """Return True if a value is an address, or has a URL that is not public."""
+        has_host = self._places.hosts(text, lambda host: "") != text
+        return has_host and ("://" in text or "/" not in text)
+
+    def _has_a_secret(self, text: str) -> bool:
+        """Return True if a value holds a credential that was not masked when its run was saved."""
+        return any(not secret.startswith("${") for _, secret in secrets_inside(text))
+
+
+def _is_keyword(text: str) -> bool:
+    """Return True for a value such as `auto` or `full_attention`, which chooses between a few ways."""
+    return bool(NAME.fullmatch(text)) and is_common(text) and len(parts_of(text)) <= _MOST_COMMON_PARTS
+
+
+def _json_in(value: Any) -> Any:
+    """Return the JSON object or list that a text holds, or None."""
+    try:
+        return json.loads(value) if isinstance(value, str) and value.startswith(("{", "[")) else None
+    except (ValueError, RecursionError):
+        return None

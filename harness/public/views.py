@@ -1,0 +1,180 @@
+"""Makes the public view of a run, a verification, a hunt, a suite, or a finding in a history."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel
+
+from harness.base.errors import UsageError
+from harness.probe import lookalike
+from harness.probe.failure import Failure
+from harness.public.door import Door
+from harness.records.exactness import differences
+from harness.records.followups import TRIALS, Verification
+from harness.records.hunt import BUGS, Hunt
+from harness.records.result import Case, Finding, Result
+from harness.records.suite import Entry, Suite, Trend
+from harness.report.view import (
+    WITHHELD,
+    PublicEntry,
+    PublicHunt,
+    PublicResult,
+    PublicSuite,
+    PublicVerification,
+)
+from harness.runs.past_runs import PastFinding, start_of
+from harness.runs.summarize import load_result, read_log
+from harness.scenario.input_files import names_a_replay
+from harness.scenario.load import map_request_texts
+
+_View = TypeVar("_View", bound=BaseModel)
+_LOG_BYTES = 4_000_000  # that are read of a log that shows an answer, and of all the other logs together
+_LOG_BYTES_PER_BOOT = 400_000
+
+
+def public_result(result: Result, *, with_logs: bool = False) -> PublicResult:
+    """Return the public view of a run."""
+    door = _door_of(result)
+    # The logs go first: a server may print settings that the scenario does not have, which are then hidden elsewhere.
+    logs = {boot: door.log(text) for boot, text in _logs(result)} if with_logs else {}
+    return _view_of(result, door).model_copy(update={"logs": logs})
+
+
+def public_verification(found: Verification, run: Result, private: Iterable[str]) -> PublicVerification:
+    """Return the public view of a run's verification. `private` has the fingerprints that it recorded itself."""
+    door = _door_of(run, private)
+    door.captured |= names_a_replay(found.changes)
+    door.settings.named(found.changes)
+    tried = (each for proof in found.proofs for row in proof.rows for each in (row.before, row.after))
+    door.expect_quotes(each.failure for each in tried if each)
+    return _view(PublicVerification, door.copy(found), run=_view_of(run, door))
+
+
+def public_hunt(hunt: Hunt) -> PublicHunt:
+    """Return the public view of a hunt, with those of its bugs' runs."""
+    return _hunt_view(hunt, _door_at(hunt.folder))
+
+
+def public_suite(suite: Suite) -> PublicSuite:
+    """Return the public view of a suite."""
+    door = Door({})
+    pins = {door.settings.image(tag): door.settings.image(pin) for tag, pin in suite.pins.items()}
+    own = door.copy(suite.model_copy(update={"entries": [], "pins": {}}))
+    return _view(PublicSuite, own, entries=list(map(public_entry, suite.entries)), pins=pins)
+
+
+def public_record(record: PastFinding) -> PastFinding:
+    """Return the public view of a finding in a history. It keeps its folder, which says what it is a view of."""
+    door = _door_at(record.folder)
+    if record.finding.launch and record.settings is None:  # only its result was kept
+        door.settings.shell_text(record.finding.launch)
+        door.captured |= record.finding.shrunk is not None
+    brief = record.finding.model_copy(update={"launch": None, "minimized": None, "shrunk": None, "diagnosis": None})
+    if facts := brief.environment:
+        brief = brief.model_copy(update={"environment": facts.model_copy(update={"collect_env": None})})
+    return replace(record, scenario=door.text(record.scenario), finding=door.copy(brief))
+
+
+def _view(kind: type[_View], copied: BaseModel, **own: Any) -> _View:
+    """Return a view with the fields of a record that has come through a door, and with its `own`."""
+    return kind.model_construct(**dict(copied) | own)
+
+
+def _door_of(result: Result, private: Iterable[str] = ()) -> Door:
+    """Return the door for a run, once it has learnt what the run's launches hide."""
+    door = Door(result.settings, {*result.private, *private}, result.runtime)
+    for boot in result.boot_log:
+        if boot.launch:
+            door.copy(boot.launch)
+    for finding in result.findings:
+        door.settings.named(finding.variant)
+    if result.reduction and (first := start_of(result.folder / TRIALS)):
+        door.reduced_from(first)
+    door.expect_quotes(failure for finding in result.findings for failure in _failures_of(finding))
+    return door
+
+
+def _door_at(folder: Path) -> Door:
+    """Return the door for the run or the hunt in a folder, from the start of its journal."""
+    started = start_of(folder)
+    return Door(started.scenario, started.private, started.runtime) if started else Door({})
+
+
+def _failures_of(finding: Finding) -> list[Failure | None]:
+    return [finding.failure, *finding.other_failures]
+
+
+def _logs(result: Result) -> Iterator[tuple[int, str]]:
+    """Yield each boot of a run with as much of its log as a report has room for."""
+    room = min(_LOG_BYTES // max(result.boots, 1), _LOG_BYTES_PER_BOOT)
+    shown = next((finding.boot for finding in result.findings if finding.failure), None)
+    for boot in result.boot_log:
+        yield boot.boot, read_log(result.folder, boot.boot, _LOG_BYTES if boot.boot == shown else room)
+
+
+def _view_of(result: Result, door: Door) -> PublicResult:
+    """Return a run as it comes through its door, without logs."""
+    launches = {boot.boot: boot.launch for boot in result.boot_log}
+    # A launch that is there as data is worded from that.
+    findings = [
+        each.model_copy(update={"launch": None}) if launches.get(each.boot or 0) else each for each in result.findings
+    ]
+    copied = door.copy(result.model_copy(update={"findings": findings, "settings": {}, "private": frozenset()}))
+    launches = {boot.boot: boot.launch for boot in copied.boot_log}
+    findings, cases = [], []
+    for finding, case in zip(copied.findings, copied.cases, strict=True):
+        if launch := launches.get(finding.boot or 0):
+            finding = finding.model_copy(update={"launch": str(launch)})
+        finding, case = _as_generated(finding, case)
+        findings.append(finding)
+        cases.append(case)
+    settings = door.scenario
+    if result.reduction and result.reduction.has_captured_requests:
+        settings = map_request_texts(settings, lambda given: lookalike.blanked(given, WITHHELD))
+        cases = [case and case.model_copy(update={"masked": settings != door.scenario}) for case in cases]
+    return _view(PublicResult, copied, findings=findings, cases=cases, settings=settings, references=door.references)
+
+
+def _as_generated(finding: Finding, case: Case | None) -> tuple[Finding, Case | None]:
+    """Return a replay's finding and case with the error that generated text gave, which need not be cut short."""
+    generated = finding.shrunk and finding.shrunk.generated
+    if not (generated and generated.fails_alike and generated.failure and finding.failure and case):
+        return finding, case
+    words = {name: getattr(generated.failure, name) for name in ("message", "excerpt", "signals", "stacks")}
+    failure = finding.failure.model_copy(update=words)
+    return finding.model_copy(update={"failure": failure}), case.model_copy(update={"failure": failure})
+
+
+def _hunt_view(hunt: Hunt, door: Door) -> PublicHunt:
+    runs = {}
+    for find in hunt.bugs:
+        with suppress(UsageError):  # its folder has been removed
+            runs[door.text(str(find.bug))] = public_result(load_result(hunt.folder / BUGS / str(find.bug)))
+    door.expect_quotes(find.failure for find in hunt.finds)
+    return _view(PublicHunt, door.copy(hunt), runs=runs)
+
+
+def public_entry(entry: Entry) -> PublicEntry:
+    """Return the public view of one scenario of a suite."""
+    result, hunt = entry.result, entry.hunt
+    door = _door_of(result) if result else _door_at(hunt.folder) if hunt else Door({})
+    trends = [_trend_view(trend, door) for trend in entry.trends]
+    own = door.copy(entry.model_copy(update={"result": None, "hunt": None, "trends": []}))
+    run, hunted = result and _view_of(result, door), hunt and _hunt_view(hunt, door)
+    return _view(PublicEntry, own, result=run, hunt=hunted, trends=trends)
+
+
+def _trend_view(trend: Trend, door: Door) -> Trend:
+    """Return a trend whose edits are those between the public forms of the two scenarios."""
+    edits: list[Any] = trend.edits
+    cut = door.captured
+    if trend.scenarios:
+        before, now = trend.scenarios
+        others = [each for each in trend.edits if each not in set(differences(before, now))]
+        edits = [*differences(door.public_scenario(before), door.public_scenario(now)), *others]
+        cut = cut or names_a_replay(before)
+    bare = trend.model_copy(update={"edits": [], "scenarios": None})
+    return door.copy(bare, cut=cut).model_copy(update={"edits": edits})

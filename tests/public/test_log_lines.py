@@ -1,0 +1,51 @@
+"""Which lines of a log are posted."""
+
+import pytest
+
+import harness
+from harness.public.captured import safe_start
+from harness.public.door import Door
+from tests.support import ROOT
+
+REPLAY = {"workload": {"replay": "chats.jsonl"}}
+REAL_LOGS = sorted((ROOT / "tests/probe/logs/real").glob("*.log"))
+PREFIX = "(APIServer pid=7) INFO 01-02 03:04:05 [logger.py:1] "
+
+
+@pytest.mark.parametrize("file", REAL_LOGS, ids=lambda file: file.stem)
+@pytest.mark.parametrize("scenario", [{}, REPLAY], ids=["typed", "replayed"])
+def test_the_public_lines_of_a_real_log_show_the_same_failure(file, scenario, tmp_path):
+    (public := tmp_path / "public.log").write_text(Door(scenario).log(file.read_text()).text)
+    whole, posted = harness.explain(file), harness.explain(public)
+    assert (whole is None) == (posted is None)
+    if whole:
+        assert (posted.exception, posted.function) == (whole.exception, whole.function)
+
+
+def test_logged_requests_and_unknown_lines_are_left_out_and_counted():
+    lines = [
+        f"{PREFIX}Loading weights took 2.1 seconds",
+        "hello from a wrapper",
+        "INFO:     Application startup complete.",
+        f"{PREFIX}Received request cmpl-1: prompt: 'my name is",
+        "Ada', params: SamplingParams(n=1)",
+        'INFO:     127.0.0.1:1 - "POST /v1/completions HTTP/1.1" 200 OK',
+    ]
+    log = Door({}).log("\n".join(lines))
+    assert log.text.split("\n") == [lines[0], "[1 line left out]", lines[2], "[3 lines left out]"]
+    assert log.left_out == 4
+
+
+@pytest.mark.parametrize(
+    ("message", "posted"),
+    [
+        ("index out of range in self", None),
+        ("CUDA error: an illegal memory access was encountered", None),
+        ("index 512 is out of bounds for dimension 0 with size 512", None),
+        ("invalid value: the cat of Ada", "invalid value: [private]"),
+        ("no such account 4111111111111111", "no such [private]"),
+        ("invalid token ids [9906, 856, 836, 374]", "invalid token ids [9906, 856, [private]"),
+    ],
+)
+def test_a_message_that_may_quote_a_request_ends_at_its_first_unknown_word(message, posted):
+    assert safe_start(message) == (posted or message)
