@@ -54,3 +54,8 @@ def unknown(what: str, word: str, names: Iterable[str]) -> str:
 def shortened(text: str, most: int) -> str:
     """Return the first `most` characters of a text, with three dots if it had more."""
     return text if len(text) <= most else text[:most] + "..."
+
+
+def word_set(words: str) -> frozenset[str]:
+    """Return the words of a text. A long list of names is easier to read that way."""
+    return frozenset(words.split())

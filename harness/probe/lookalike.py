@@ -12,18 +12,14 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any
 
+from harness.base.text import word_set
 from harness.probe.endpoint import Tokenizer
 from harness.probe.traffic import Data, prompts
 from harness.probe.traffic.compose import TEMPLATE_FIELDS
 from harness.probe.traffic.texts import source_text
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 # The fields of a request whose numbers and switches are kept.
-_OPTIONS = _names(
+_OPTIONS = word_set(
     "max_tokens max_completion_tokens max_output_tokens min_tokens n best_of temperature top_p top_k min_p seed stream"
     " stream_options presence_penalty frequency_penalty repetition_penalty length_penalty use_beam_search ignore_eos"
     " logprobs top_logprobs prompt_logprobs logprob_token_ids logit_bias stop_token_ids allowed_token_ids echo priority"
@@ -31,22 +27,22 @@ _OPTIONS = _names(
     " add_special_tokens add_generation_prompt continue_final_message parallel_tool_calls return_token_ids top_n store"
     " return_tokens_as_token_ids include_reasoning reasoning_effort thinking_token_budget encoding_format normalize"
 )
-_TEXTS = _names(
+_TEXTS = word_set(
     "prompt input content text instructions system suffix query documents text_1 text_2 description title output"
     " reasoning reasoning_content thinking"
 )
-_STRUCTURES = _names(
+_STRUCTURES = word_set(
     "messages tools tool_choice response_format structured_outputs chat_template_kwargs stop stop_sequences bad_words"
     " guided_json guided_choice guided_regex"
 )
 # The numbers under these keys of a schema or of a block are kept.
-_BOUNDS = _names("minimum maximum minItems maxItems minLength maxLength index budget_tokens")
+_BOUNDS = word_set("minimum maximum minItems maxItems minLength maxLength index budget_tokens")
 # The keys and the values that the APIs and JSON Schema define.
 _TERMS = (
     _OPTIONS
     | _TEXTS
     | _BOUNDS
-    | _names(
+    | word_set(
         "role name type id function arguments parameters tool_calls tool_call_id call_id tool_use_id input_schema"
         " strict schema json_schema json json_object choice regex format effort enable_thinking include_usage image_url"
         " url continuous_usage_stats properties required items prefixItems additionalProperties enum const default"

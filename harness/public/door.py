@@ -18,6 +18,7 @@ from ruamel.yaml.error import YAMLError
 
 from harness.base import fingerprints
 from harness.base.terms import Symptom
+from harness.base.text import word_set
 from harness.probe.failure import Failure
 from harness.public import captured, log_lines
 from harness.public.hidden import Hidden
@@ -36,26 +37,22 @@ from harness.scenario.load import data_as_yaml
 _Record = TypeVar("_Record", bound=BaseModel)
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 # crashladder's own terms and numbers, names from vLLM's code, and what it generated itself.
-_AS_THEY_ARE = _names(
+_AS_THEY_ARE = word_set(
     "axis runtime started since role figure exception function kernel tolerated request chat_fit reference traffic"
     " trigger commit laid_over installed kind symptom conclusion"
 )
-_ON_THE_AXIS = _names("value values passes_at fails_at always_fails_from")
-_LISTS_ON_THE_AXIS = _names("values history stray_failures untested not_tried too_long")
-_SETTINGS = _names("variant at changes replaced")
-_BY_FILE = _names("patches diffs files")  # a patch's text is the user's to post, and must apply as it is
+_ON_THE_AXIS = word_set("value values passes_at fails_at always_fails_from")
+_LISTS_ON_THE_AXIS = word_set("values history stray_failures untested not_tried too_long")
+_SETTINGS = word_set("variant at changes replaced")
+_BY_FILE = word_set("patches diffs files")  # a patch's text is the user's to post, and must apply as it is
 # Text that was typed, or that was made before any request. It cannot quote one.
-_LABELS = _names(
+_LABELS = word_set(
     "scenario name description issue tags purpose warnings matches assumption dropped subject packages version vllm"
     " program patches cpu gpus driver machine cure stacks resolved needs_options needs_settings differences command"
     " folder bug like options edges unreached_features look_for known expect"
 )
-_MESSAGES = _names("message signature")  # these start with a server's words
+_MESSAGES = word_set("message signature")  # these start with a server's words
 
 
 class Door:

@@ -16,7 +16,7 @@ from harness.base.text import show_settings
 from harness.probe.measures import Measures
 from harness.public.door import Door
 from harness.public.files import with_short_home
-from harness.public.views import public_record
+from harness.public.views import public_records
 from harness.records.falls import falls
 from harness.records.result import Comparison
 from harness.report import wording
@@ -109,7 +109,7 @@ def _last_answer(series: Sequence[PastFinding]) -> PastFinding | None:
 
 def _history_rows(series: Sequence[PastFinding]) -> Iterator[dict[str, Any]]:
     """Yield the rows of one series, each with its change since the last conclusive run."""
-    shown = list(map(public_record, series))
+    shown = list(public_records(series))
     builds = {old.finding.build.name: new.finding.build.name for old, new in zip(series, shown, strict=True)}
     for record, trend in zip(shown, follow(series), strict=True):
         finding, facts, streak = record.finding, record.finding.environment, trend.streak
@@ -160,7 +160,7 @@ def _comparison_row(before: PastFinding | None, after: PastFinding | None) -> di
     row["change"] = str(since(before.finding, after.finding) if before and after else Comparison.NOT_TESTED)
     for side, record in (("before", before), ("after", after)):
         if record:
-            shown = public_record(record)
+            (shown,) = public_records([record])
             row |= {"scenario": shown.scenario, "variant": show_settings(shown.finding.variant)}
             said = {"build": shown.finding.build.name, "result": wording.brief(shown.finding)}
             said |= {"hardware": shown.hardware, "folder": str(shown.folder)}

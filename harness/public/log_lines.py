@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import groupby
 
 from harness.base.text import count_of
@@ -67,6 +68,7 @@ def public_log(log: str, *, captured: bool, from_its_start: bool) -> PublicLog:
     return PublicLog(text="\n".join(kept), left_out=left_out)
 
 
+@lru_cache(maxsize=64)  # many probes and many nights have the same one
 def safe_excerpt(excerpt: str) -> str:
     """Return the traceback of a server that got captured requests, without what may quote them."""
     lister, kept = _Lister(captured=True, starting=False), []
@@ -75,12 +77,13 @@ def safe_excerpt(excerpt: str) -> str:
     return "\n".join(line for line, _ in groupby(kept))
 
 
-def names_in_code(excerpt: str) -> set[str]:
+@lru_cache(maxsize=64)
+def names_in_code(excerpt: str) -> frozenset[str]:
     """Return the names in the lines of code that a traceback shows."""
     lister = _Lister(captured=True, starting=False)
     for line in excerpt.split("\n"):
         lister.listed_text(Stripped(line, "", "", "", "ERROR"))
-    return lister.writers[""].names
+    return frozenset(lister.writers[""].names)
 
 
 class _Lister:

@@ -1,5 +1,6 @@
 """Makes the public view of a run, a verification, a hunt, a suite, or a finding in a history."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +13,7 @@ from harness.base.errors import UsageError
 from harness.probe import lookalike
 from harness.probe.failure import Failure
 from harness.public.door import Door
+from harness.records.events import Started
 from harness.records.exactness import differences
 from harness.records.followups import TRIALS, Verification
 from harness.records.hunt import BUGS, Hunt
@@ -31,6 +33,7 @@ from harness.scenario.input_files import names_a_replay
 from harness.scenario.load import map_request_texts
 
 _View = TypeVar("_View", bound=BaseModel)
+_NOT_IN_A_TABLE = ("launch", "minimized", "shrunk", "diagnosis")
 _LOG_BYTES = 4_000_000  # that are read of a log that shows an answer, and of all the other logs together
 _LOG_BYTES_PER_BOOT = 400_000
 
@@ -66,16 +69,18 @@ def public_suite(suite: Suite) -> PublicSuite:
     return _view(PublicSuite, own, entries=list(map(public_entry, suite.entries)), pins=pins)
 
 
-def public_record(record: PastFinding) -> PastFinding:
-    """Return the public view of a finding in a history. It keeps its folder, which says what it is a view of."""
-    door = _door_at(record.folder)
-    if record.finding.launch and record.settings is None:  # only its result was kept
-        door.settings.shell_text(record.finding.launch)
-        door.captured |= record.finding.shrunk is not None
-    brief = record.finding.model_copy(update={"launch": None, "minimized": None, "shrunk": None, "diagnosis": None})
-    if facts := brief.environment:
-        brief = brief.model_copy(update={"environment": facts.model_copy(update={"collect_env": None})})
-    return replace(record, scenario=door.text(record.scenario), finding=door.copy(brief))
+def public_records(records: Iterable[PastFinding]) -> Iterator[PastFinding]:
+    """Yield the public view of each finding in a history, as far as a table shows it. Each keeps its folder."""
+    doors: dict[str, Door] = {}  # a year of nights has few scenarios
+    for record in records:
+        started, finding = start_of(record.folder), record.finding
+        launch = re.sub(r"--port \d+", "", finding.launch or "")
+        key = started.model_dump_json(include={"scenario", "private", "runtime"}) if started else launch
+        if key not in doors:
+            doors[key] = _door_from(started) if started else _door_of_a_launch(launch)
+        facts = finding.environment and finding.environment.model_copy(update={"collect_env": None, "models": []})
+        brief = finding.model_copy(update=dict.fromkeys(_NOT_IN_A_TABLE) | {"environment": facts})
+        yield replace(record, scenario=doors[key].settings.path(record.scenario), finding=doors[key].copy(brief))
 
 
 def _view(kind: type[_View], copied: BaseModel, **own: Any) -> _View:
@@ -100,7 +105,19 @@ def _door_of(result: Result, private: Iterable[str] = ()) -> Door:
 def _door_at(folder: Path) -> Door:
     """Return the door for the run or the hunt in a folder, from the start of its journal."""
     started = start_of(folder)
-    return Door(started.scenario, started.private, started.runtime) if started else Door({})
+    return _door_from(started) if started else _door_of_a_launch("")
+
+
+def _door_from(started: Started) -> Door:
+    return Door(started.scenario, started.private, started.runtime)
+
+
+def _door_of_a_launch(launch: str) -> Door:
+    """Return the door for a run whose journal is gone. It may have been a replay."""
+    door = Door({})
+    door.settings.shell_text(launch)
+    door.captured = True
+    return door
 
 
 def _failures_of(finding: Finding) -> list[Failure | None]:

@@ -24,7 +24,7 @@ def test_no_chat_and_no_secret_is_posted_from_a_server_that_logs_requests(cpu):
     result = harness.run(harness.load_scenario(examples.find("cpu-short-draft"), LOGGING | given), out="run")
     (finding,) = result.findings
     assert (finding.shrunk.lines, finding.shrunk.generated.fails_alike) == ([8], True)
-    logged = {place for place, _ in marks.found_in({"log": min(Path("run/logs").iterdir()).read_text()})}
+    logged = {place for place, _ in marks.found_in({"log": Path("run/logs/boot-1/server.log").read_text()})}
     assert {"a chat", "a telephone", "a system prompt", "a request's id", "a plugin's key"} <= logged
 
     outputs = for_posting("run")
