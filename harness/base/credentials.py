@@ -23,14 +23,15 @@ _HARMLESS_NAME = re.compile(
 _WORKING_FOLDERS = {"PWD", "OLDPWD"}
 _SECRET_VARIABLE = re.compile(r"(?:^|_)(?:TOKENS?|KEYS?|SECRETS|PASS|PASSPHRASE|AUTH|HEADERS|COOKIES?)(?:_|$)")
 _SENSITIVE = re.compile(
-    r"\w*(?:token|key|pass|pwd)|keys|secrets|auth\w*|cred\w*|cookies?|pin|otp|totp|salt|session|sig|signature|cert"
+    r"\w*(?:token|key|pass|pwd?)|keys|secrets|auth\w*|cred\w*|cookies?|pin|otp|totp|salt|session|sig|signature|cert"
     r"|licen[cs]e|private|account|code|bearer|jwt"
 )
 # Beside one of these, a word such as `token` names what is counted or switched.
 _MEASURE = re.compile(
     r"max|min|num|size|len|length|count|total|per|threshold|budget|limit|timeout|ttl|heads|dim|index|prob|factor"
-    r"|(?:en|dis)able|use|memory|config|revision"
+    r"|(?:en|dis)able|use|memory|revision"
 )
+_OF_A_MODEL = re.compile(r"token_id|pass_config")
 # A shell sets these by itself, or repro.sh does.
 _RESERVED = re.compile(
     r"HOME|PWD|OLDPWD|PATH|USER|LOGNAME|E?UID|GROUPS|HOSTNAME|SHELL|TERM|LANG|IFS|RANDOM|SECONDS|TMPDIR|BASH\w*|\d\w*"
@@ -52,7 +53,7 @@ def suggests_secret(name: str) -> bool:
     """Return True if a name might belong to a credential. It says so of more names than `is_secret` does."""
     parts = parts_of(name)
     words = "_".join(parts)
-    if _HARMLESS_NAME.search(words) or "token_id" in words or any(map(_MEASURE.fullmatch, parts)):
+    if _HARMLESS_NAME.search(words) or _OF_A_MODEL.search(words) or any(map(_MEASURE.fullmatch, parts)):
         return is_secret(name, "")
     return is_secret(name, "") or any(map(_SENSITIVE.fullmatch, parts))
 

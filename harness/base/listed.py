@@ -10,6 +10,7 @@ _VARIABLES = re.compile(
     r"(?:VLLM|CUDA|CUBLAS|CUBLASLT|CUDNN|CUTE|NVCC|NVIDIA|NVSHMEM|NCCL|RCCL|GLOO|UCX|(?:PY)?TORCH[A-Z]*|ATEN|TRITON"
     r"|FLASHINFER|FLASH_ATTN|FLASH_ATTENTION|DG_JIT|ROCM|ROCR|HIP|HSA|AITER|MIOPEN|XLA|OMP|GOMP|KMP|MKL|DNNL|ONEDNN"
     r"|OPENBLAS|MALLOC|HF_HUB|HF_XET|TRANSFORMERS|TOKENIZERS|SAFETENSORS|TIKTOKEN|LC)_\w+"
+    r"|(?:HCCL|CCL|FI|OMPI_MCA)_\w+|\w+_SOCKET_IFNAME|GPU_ARCHS"
     r"|PYTHON[A-Z]+|PATH|LD_PRELOAD|LD_LIBRARY_PATH|HOME|HF_HOME|HUGGINGFACE_HUB_CACHE|XDG_CACHE_HOME|TMPDIR"
     r"|CC|CXX|LANG|TZ"
 )
@@ -25,6 +26,7 @@ _OPTIONS = frozenset(
     max_model_len performance_mode O middleware logits_processors io_processor_plugin worker_cls worker_extension_cls
     scheduler_cls scheduling_policy uvicorn_log_level log_config_file show_hidden_metrics_for_version jit_monitor_mode
     collect_detailed_traces per_request_spec_decode_metrics host numa_bind_cpus device_ids
+    disable_access_log_for_endpoints
 
     chat_template chat_template_content_format response_role tool_call_parser tool_parser_plugin reasoning_parser
     reasoning_parser_plugin reasoning_start_str reasoning_end_str reasoning_effort cohere_format fingerprint_mode
@@ -57,6 +59,16 @@ _OPTIONS = frozenset(
     """.split()  # noqa: SIM905
 )
 
+# These describe a model or its compiling, whatever keys they have.
+_CONFIGS = {
+    "hf_overrides",
+    "target_config",
+    "draft_config",
+    "rope_scaling",
+    "quantization_config",
+    "compilation_config",
+}
+
 
 def is_listed_variable(name: str) -> bool:
     """Return True for a variable of vLLM, CUDA, NCCL, PyTorch, Triton or their like. It may still be a credential."""
@@ -66,3 +78,8 @@ def is_listed_variable(name: str) -> bool:
 def is_listed_option(name: str) -> bool:
     """Return True for a flag or a key of a config, with dashes or underscores, whose text may be posted."""
     return name.lstrip("-").replace("-", "_") in _OPTIONS
+
+
+def is_listed_config(name: str) -> bool:
+    """Return True for a flag or a block in which the text under any key may be posted."""
+    return name.lstrip("-").replace("-", "_") in _CONFIGS

@@ -88,6 +88,8 @@ class Lookalikes:
         """Return the lookalike of a request, which has a `route` and a `body`."""
         captured = request["body"]
         body = {name: value for name, value in captured.items() if name in _OPTIONS and is_free_of_text(value)}
+        if body.get("seed"):  # a client may derive it from its user
+            body["seed"] = 1
         body |= {name: self._rewritten(value, name) for name, value in captured.items() if name in _TEXTS | _STRUCTURES}
         if request["route"].endswith("chat/completions"):
             self._fit_chat(body, captured)

@@ -12,15 +12,22 @@ from harness.base.vocabulary import is_common
 from harness.report.view import WITHHELD
 
 _TOKEN = re.compile(
-    rf"""(?P<safe>{REFERENCE.pattern}|(?<=[a-z])'[st]\b|0x[0-9a-f]+\b)|(?P<quote>['"`])(?:(?P<quoted>[\w.]+)(?P=quote))?"""
+    rf"""(?P<safe>{REFERENCE.pattern}|(?<=[a-z])'[st]\b|0x[0-9a-f]{{1,12}}\b)|(?P<quote>['"`])(?:(?P<quoted>[\w.]+)(?P=quote))?"""
     r"|(?P<number>\d[\d.,]*\d|\d)(?:-?[A-Za-z]{1,3})?\b|(?P<word>\w+)|(?P<foreign>[^ -~]|[@\\])"
 )
+_LONGEST_ANYWHERE = 3
 _LONGEST_NUMBER = 7  # characters; enough for a size or an index, and too few for a telephone or an account
+# A number of more than three digits may be someone's code, unless it stands where a size or an index does.
+_BEFORE_A_SIZE = re.compile(
+    r"(?:[=<>\[(]|\d,|\b(?:size|index|length|len|dimension|shape|than|got|expected|line|for)) ?$"
+)
+_AFTER_A_SIZE = re.compile(r"\)? ?(?:[KMG]i?B|bytes|tokens|ms|s|seconds|milliseconds|elements|blocks|is out of)\b")
 _MOST_NUMBERS = 2  # in a row. More may be the token ids of a prompt
 # The failed check of a kernel. All of it comes from compiled code.
 _ASSERTION = re.compile(r"[\w./:<>,&*()\[\] -]*: block: \[[\d,]+\], thread: \[[\d,]+\] Assertion `[^`]*` failed\.?")
 # After one of these, a sentence of crashladder's may go on with a server's words.
 _QUOTATION = re.compile(r""": |(?<![A-Za-z])['"]""")
+_QUOTED = re.compile(r"""(?<!\w)(['"])(?:\\.|(?!\1).)*+\1""")
 _RECOGNISED_BY = 20  # characters at the start of a message
 
 
@@ -47,9 +54,16 @@ def safe_sentence(sentence: str, messages: Iterable[str]) -> str:
     return sentence[:start] + safe_start(sentence[start:])
 
 
+def without_quotations(sentence: str) -> str:
+    """Return a sentence of crashladder's own without the values that it quotes, unless they are common words."""
+    return _QUOTED.sub(lambda quoted: quoted[0] if is_common(quoted[0]) else WITHHELD, sentence)
+
+
 def _is_safe(token: re.Match[str], names: Container[str]) -> bool:
     if token["number"]:
-        return len(token["number"]) <= _LONGEST_NUMBER
+        digits, text, start = len(token["number"]), token.string, token.start()
+        is_size = _BEFORE_A_SIZE.search(text[max(start - 12, 0) : start]) or _AFTER_A_SIZE.match(text, start + digits)
+        return digits <= (_LONGEST_NUMBER if is_size else _LONGEST_ANYWHERE)
     if word := token["word"] or token["quoted"]:
         return word in names or is_common(word)
     return bool(token["safe"])

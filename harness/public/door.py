@@ -1,6 +1,6 @@
 """Copies any record of one run with the public form of each of its values.
 
-A field that no rule here names is taken for text that may quote a server. So a new field is safe until it is listed.
+The rules go by the name of a field. One with any other name is taken for text that may quote a server.
 """
 
 import json
@@ -27,11 +27,11 @@ from harness.public.printed import without_unlisted_arguments, without_unlisted_
 from harness.public.settings import Settings
 from harness.records.events import Started
 from harness.records.followups import Reduction, Shrunk
-from harness.report.view import PublicLog
+from harness.report.view import WITHHELD, PublicLog
 from harness.runtime.environment import ModelFacts
 from harness.runtime.launch import Launch
 from harness.runtime.traits import TRAITS, Traits
-from harness.scenario.input_files import names_a_replay
+from harness.scenario.input_files import sends_unknown_text
 from harness.scenario.load import data_as_yaml
 
 _Record = TypeVar("_Record", bound=BaseModel)
@@ -71,7 +71,7 @@ class Door:
         self._learnt = 0
         self._first: Started | None = None
         # A server that is not ours may have other clients.
-        self.captured = names_a_replay(scenario) or not self._traits.starts_server
+        self.captured = sends_unknown_text(scenario) or not self._traits.starts_server
         self.scenario = self.public_scenario(scenario)
 
     @property
@@ -105,6 +105,11 @@ class Door:
         if cut and isinstance(record, Failure):
             names = log_lines.names_in_code(record.excerpt)
             fields["message"] = self.text(captured.safe_start(record.message, names))
+            # They may come from a traceback that a customer has pasted.
+            if record.exception and not log_lines.is_public_exception(record.exception):
+                fields["exception"] = WITHHELD
+            if record.function and record.function not in log_lines.safe_excerpt(record.excerpt):
+                fields["function"] = None
         return record.model_copy(update=fields)
 
     def reduced_from(self, first: Started) -> None:
@@ -114,7 +119,9 @@ class Door:
 
     def expect_quotes(self, failures: Iterable[Failure | None]) -> None:
         """Note failures whose messages other sentences may quote."""
-        self._messages.update(failure.message for failure in failures if failure and failure.message)
+        for failure in filter(None, failures):
+            self._messages.update(filter(None, [failure.message]))
+            self._hidden.show(failure.function or "")  # though a branch or a job in the shell may be named after it
 
     def text(self, text: str) -> str:
         """Return a text without hidden values, addresses, host names and home folders."""

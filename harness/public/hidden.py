@@ -72,7 +72,8 @@ class Hidden:
         self._all_shown, self._stretches = "\n".join(self._shown), {}
         patterns = []
         for (_, value), reference in self._references.items():
-            for whole in {value, self._places.own_home(value), *_hosts_in(value)}:
+            forms = {value, value.upper(), value.lower(), self._places.own_home(value), *_hosts_in(value)}
+            for whole in sorted(forms) if value not in self._all_shown else ():
                 patterns += echoes_of(whole, reference) if whole not in self._all_shown else []
             for piece in _RUN.findall(REFERENCE.sub(" ", value)):
                 if is_odd(piece) and piece not in self._all_shown:

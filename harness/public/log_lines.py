@@ -3,6 +3,7 @@
 Any other line is left out and counted. That includes each logged request, and whatever a wrapper or a plugin prints.
 """
 
+import builtins
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -11,6 +12,7 @@ from functools import lru_cache
 from itertools import groupby
 
 from harness.base.text import count_of
+from harness.base.vocabulary import is_common
 from harness.probe.logs import kinds
 from harness.probe.logs.prefixes import Prefixes, Stripped
 from harness.public.captured import safe_start
@@ -19,7 +21,7 @@ from harness.report.view import WITHHELD, PublicLog
 
 _REQUEST = re.compile(
     r"(?:Received|Added|Aborted|Finished) request|Request \S+ details|Generated response|(?:request|response)_body"
-    r'|"(?:GET|POST|PUT|DELETE|HEAD|OPTIONS) .* HTTP/|\bprompt(?:_token_ids)?: [\'"\[]'
+    r'|"(?:GET|POST|PUT|DELETE|HEAD|OPTIONS) \S+ HTTP/|\bprompt(?:_token_ids)?: [\'"\[]'
 )
 _SERVER_ERROR = re.compile(r'\S+ - "POST /[a-z1/_]+ HTTP/[\d.]+" 5\d\d[\w -]*')
 _CUT = re.compile(r"\[(?:\.\.\. \d+ bytes left out \.\.\.|crashladder cut \d+ MiB of this log here)\]")
@@ -28,8 +30,22 @@ _TRACEBACK = re.compile(
     r" the following exception:|During handling of the above exception, another exception occurred:|\.\.\.)"
 )
 _FRAME = re.compile(r'(\s*File ")([^"]*)(", line \d+,? in [\w<>.]+)')
-_INSTALLED = re.compile(r".*?(?=/(?:site|dist)-packages/|/vllm/|/lib/python3[\d.]*/[a-z_]+[/.])|(?=<[\w. ]+>$)")
-_NATIVE_FRAME = re.compile(r"frame #\d+: |Exception raised from |\[[\d:.]+\] coredump: |========= |.* NCCL WARN ")
+# The start of the path of a file whose code is public. A customer may paste a traceback through any other.
+_PACKAGES = (
+    r"vllm|torch|triton|transformers|tokenizers|huggingface_hub|flashinfer|deep_gemm|xgrammar|outlines|llguidance|numpy"
+    r"|mistral_common|openai_harmony|jinja2|pydantic|msgspec|starlette|fastapi|uvicorn|uvloop|anyio|zmq|ray|PIL"
+)
+_PUBLIC_CODE = re.compile(
+    rf".*?(?=/(?:site|dist)-packages/(?:{_PACKAGES})\w*/|/lib/python3[\d.]*/[a-z_]+[/.]"
+    r"|/vllm/(?:v1|engine|entrypoints|model_executor|compilation|distributed|attention|multimodal|lora|utils)/)"
+    r"|(?=<(?:frozen [\w.]+|unknown)>$)"
+)
+_PUBLIC_EXCEPTION = re.compile(rf"(?:{_PACKAGES})\w*\.")
+_NATIVE_FRAME = re.compile(
+    r"frame #\d+: |Exception raised from |\[[\d:.]+\] coredump: |========= |.{0,200} NCCL WARN "
+    r'|\s*File "<unknown>", line 0, in |(?:\[rank\d+\]:)?\[[EWF]\d* (?:[\d:.]+ )?\w+\.\w+:\d+\] '
+)
+_SERVING = re.compile(rf"{kinds.READY}|Starting vLLM (?:API )?server")
 _EXCEPTION = re.compile(r"([A-Za-z_][\w.]*)(?:$|: (.*))")
 _ERROR = re.compile(r"[\w.]+(?:Error|Exception): ")
 _FAILURE_LEVELS = {"WARNING", "ERROR", "CRITICAL"}
@@ -58,7 +74,9 @@ def public_log(log: str, *, captured: bool, from_its_start: bool) -> PublicLog:
     """
     raw = [line for line in showable(log).split("\n") if line.strip()]
     kept, left_out = [], 0
-    lines = _Lister(captured=captured, starting=from_its_start).listed(raw)
+    # With its logging turned down, a server does not say where its start ends and the requests begin.
+    starting = from_its_start and (not captured or bool(_SERVING.search(log)))
+    lines = _Lister(captured=captured, starting=starting).listed(raw)
     for is_left_out, stretch in groupby(lines, lambda line: line is None):
         if is_left_out:
             left_out += (number := len(list(stretch)))
@@ -86,6 +104,11 @@ def names_in_code(excerpt: str) -> frozenset[str]:
     return frozenset(lister.writers[""].names)
 
 
+def is_public_exception(name: str) -> bool:
+    """Return True for an exception of Python or of a public package."""
+    return hasattr(builtins, name) or is_common(name) or bool(_PUBLIC_EXCEPTION.match(name))
+
+
 class _Lister:
     """Goes through one log in order, and says of each line what may be posted."""
 
@@ -107,9 +130,12 @@ class _Lister:
     def listed_text(self, line: Stripped) -> str | None:
         """Return the text of a line as it may be posted, or None if the line is left out."""
         text, writer = line.text, self.writers[line.tags]
-        if kinds.READY in text or _CUT.fullmatch(text):
+        if _CUT.fullmatch(text):
             self._starting = False
-            return self._safe(text, writer) if kinds.READY in text else text
+            return text
+        if _SERVING.search(text):
+            said, self._starting = self._safe(text, writer), False
+            return said
         if (traced := self._of_a_traceback(text, writer)) is not None:
             return traced
         if _REQUEST.search(text):
@@ -134,8 +160,8 @@ class _Lister:
         if _TRACEBACK.fullmatch(text):
             return text
         if frame := _FRAME.fullmatch(text):
-            # A prompt may hold a traceback of its own, so then only the frames of installed packages are posted.
-            folder = _INSTALLED.match(frame[2])
+            # A prompt may hold a traceback of its own, so then only the frames of public packages are posted.
+            folder = _PUBLIC_CODE.match(frame[2])
             if self._may_quote and not folder:
                 return None
             writer.in_frame = True
@@ -147,6 +173,8 @@ class _Lister:
         # An exception that was only the cause of another has no frames.
         is_a_cause = not self._may_quote and _ERROR.match(text)
         if (was_in_frame or is_a_cause) and (raised := _EXCEPTION.fullmatch(text)):
+            if self._may_quote and not is_public_exception(raised[1]):
+                return None
             writer.message_lines = _MOST_MESSAGE_LINES
             return f"{raised[1]}: {self._safe(raised[2], writer)}" if raised[2] else text
         return None

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 
 from harness.base import fingerprints
 from harness.base.fingerprints import NAME, is_loopback
+from harness.base.vocabulary import is_common
 from harness.report.view import HOME
 
 HOST = "HOST"
@@ -22,22 +23,27 @@ _PUBLIC = re.compile(
 )
 _BYTE = r"(?:25[0-5]|2[0-4]\d|1?\d?\d)"
 _HEX = "[0-9a-fA-F]"
+_BEFORE_A_PORT = r"(?<![\w./:-])([A-Za-z][A-Za-z0-9-]{0,62})(?=:\d{4,5}\b)"
+_OF_CODE = re.compile(r"(?:self|cls|args|config|envs|model|threading|torch|vllm|os|np)\.(?!.*\.(?:svc|local|corp)\b)")
 # The group of each pattern is a host.
 _HOSTS = [
     re.compile(pattern)
     for pattern in (
         r"(?<![\w+-])(?!(?:docker|file|ipc|unix|inproc|hf)://)[a-z][a-z0-9+]{0,20}://(?:[^/\s@]{1,300}@)?([\w.-]+)",
-        # A version such as 12.4.5.8 looks the same, but follows `==` or the word version.
-        rf"(?<![A-Za-z0-9.])(?<!\w==)(?<![Vv]ersion )(?<![Vv]ersion: )((?:{_BYTE}\.){{3}}{_BYTE})(?![A-Za-z0-9]|\.\d)",
-        # Only the ranges that are in use, since `x[1::2]` and `c10::add` would be valid addresses too.
-        rf"(?<![\w.])(?<!\w:)((?=[23fF]{_HEX}{{3}}:)(?=[\w:]{{0,40}}::|(?:{_HEX}{{1,4}}:){{7}})[0-9a-fA-F:]{{5,45}}(?<!\w:))",
+        # A version looks the same. It starts with 0, or follows `==`, the word version, or a name as in cudnn-9.1.2.3.
+        r"(?<![A-Za-z0-9.])(?<!\w==)(?<![Vv]ersion )(?<![Vv]ersion: )(?!0\.)"
+        rf"(?:(?<![A-Za-z][-_])|(?=1(?:0|00|72|92)\.))((?:{_BYTE}\.){{3}}{_BYTE})(?![A-Za-z0-9]|\.\d)",
+        # `x[1::2]` and `c10::add` would be valid too, so an address has four groups or starts with a range in use.
+        rf"(?<![\w.])(?<!\w:)((?=[23fF]{_HEX}{{3}}:|(?:{_HEX}{{1,4}}::?){{3}}{_HEX})"
+        rf"(?=[\w:]{{0,40}}::|(?:{_HEX}{{1,4}}:){{7}})[0-9a-fA-F:]{{5,45}}(?<!\w:))",
         r"(?<![\w.-])([A-Za-z][\w.-]{0,252})(?=:\d+:\d+ \[\d+\] )",  # NCCL starts each line with it
         r"\b(ip-\d{1,3}(?:-\d{1,3}){3})\b",
         r"""(?i:\b(?:host|hostname|nodename|node_name|fqdn))['"]?(?:=|: | ?(?=['"]))['"]?(?!None\b)([A-Za-z][\w.-]*)""",
         r"""(?i:\b(?:host|hostname|node|resolve|connect(?:ion|ing)? to)) ['"(]{0,2}([A-Za-z][\w.-]*[\d.][\w.-]*\w)""",
-        r"""(?<![\w./-])(?!(?:rank|cuda|line|pid|port|code|errno|size|torch\.\w+):)([a-z][a-z0-9-]*[\d-][a-z0-9-]*)(?=:\d{4,5}\b)""",
-        r"(?<![\w./-])(?!(?:self|threading|torch|vllm|os|np)\.)((?:[A-Za-z0-9-]{1,63}\.){1,8}"
-        r"(?:com|net|org|io|ai|edu|gov|cloud|internal|intranet|local|localdomain|lan|corp|svc|invalid|example|cn|de|uk))"
+        _BEFORE_A_PORT,
+        r"(?<![\w./-])((?:[A-Za-z0-9-]{1,63}\.){1,8}"
+        r"(?:com|net|org|io|ai|edu|gov|cloud|internal|intranet|local|localdomain|lan|corp|svc|invalid|example"
+        r"|co|dev|app|cn|de|uk|fr|jp|kr|eu|us))"
         r"(?![\w(-]|\.\w)",
     )
 ]
@@ -90,7 +96,8 @@ class Places:
         """Replace each address and host name, unless it is public, with what `stand_in` returns for it."""
 
         def by_form(match: re.Match[str]) -> str:
-            if is_public(match[1]):
+            is_label = match.re.pattern == _BEFORE_A_PORT and is_common(match[1])  # such as size:1024
+            if is_public(match[1]) or _OF_CODE.match(match[1]) or is_label:
                 return match[0]
             return match[0][: match.start(1) - match.start()] + stand_in(match[1])
 

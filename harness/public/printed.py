@@ -14,7 +14,7 @@ from harness.public.settings import Settings
 _ARGUMENTS = re.compile(r"(?m)(?:non-default args: |args: Namespace\().*")
 # In the `repr` of vLLM's arguments: a name, or else a text or a number that belongs to the last name.
 _NAME_OR_VALUE = re.compile(
-    r"""'(?P<key>[^']*)': |(?P<field>\w+)=|(?P<quote>['"])(?P<text>(?:\\.|(?!(?P=quote)).)*+)(?P=quote)?"""
+    r"""'(?P<key>[^']*)': |(?<!\w)(?P<field>\w++)=|(?P<quote>['"])(?P<text>(?:\\.|(?!(?P=quote)).)*+)(?P=quote)?"""
     r"|(?<![\w.])(?P<number>\d{4,})"
 )
 _VARIABLE = re.compile(r"([A-Za-z_]\w*)=(.*)")

@@ -8,8 +8,8 @@ from functools import cache
 from typing import Any
 
 from harness.base.credentials import is_secret, suggests_secret
-from harness.base.fingerprints import NAME, is_loopback, is_odd
-from harness.base.listed import is_listed_option, is_listed_variable
+from harness.base.fingerprints import NAME, is_loopback
+from harness.base.listed import is_listed_config, is_listed_option, is_listed_variable
 from harness.base.redact import secrets_inside
 from harness.base.vocabulary import is_common, parts_of
 from harness.public.hidden import Hidden
@@ -20,11 +20,17 @@ from harness.scenario.schema import Point
 
 _SWITCH = re.compile(r"(?i)|[01]|true|false|yes|no|on|off|none|null|auto")
 _NUMBER = re.compile(r"-?\d{1,13}(?:\.\d{1,12})?(?:e-?\d{1,3})?(?:[kKmMgGtT](?:i?[bB])?)?|\d{1,4}(?:[,-]\d{1,4})+")
+_ANY_ADDRESS = re.compile(r"tcp://\*:\d+")
 _MOST_COMMON_PARTS = 3  # in a value such as full_attention. A longer one may be a passphrase
 _FREE_FORM = re.compile(r"extra[-_]config|additional[-_]config")  # the names in these mean whatever a plugin wants
 _REGISTRY = re.compile(r"(?:docker://)?([\w-]+(?:\.[\w-]+)+|[\w-]+(?=:\d+/))(?::\d+)?/")
-_PROGRAM = re.compile(r"env|exec|vllm|serve|python[\d.]*|[;&|()<>]+")  # one of these ends the values of a flag
-_TAKES_A_VARIABLE = {"", "--env", "--export"}
+_LONG_FLAG, _SHORT_FLAG = re.compile(r"--\w[\w.+-]*"), re.compile(r"--|-[A-Za-z]{1,3}\d?")
+_LONG_FORMS = {"-q": "--quantization", "-e": "--env"}
+# These are no values, wherever they stand.
+_BEFORE_A_PROGRAM = re.compile(r"env|exec|run|sudo|nohup|time|[;&|(]+")
+_PROGRAM = re.compile(rf"{_BEFORE_A_PROGRAM.pattern}|vllm(?:\.[a-z_.]+)?|serve|bench|python[\d.]*|(?:ba)?sh|[;&|()<>]+")
+_FILE = re.compile(r"[\w.-]+\.(?:py|sh|sif|ya?ml|jsonl?|txt|log)|\{\w+\}")  # or a place that crashladder fills in
+_TAKES_A_VARIABLE = re.compile(r"|-\w+|--env|--export")
 _OF_CRASHLADDER = re.compile(r"CRASHLADDER_\w+")
 
 
@@ -73,7 +79,7 @@ class Settings:
     def option(self, keys: Sequence[str], value: Any) -> Any:
         """Return the public form of a flag's value, or of a part of it. `keys` lead from the flag to that part."""
         if isinstance(value, dict):
-            return {key: self.option((*keys, str(key)), each) for key, each in value.items()}
+            return {self._key(key): self.option((*keys, str(key)), each) for key, each in value.items()}
         if isinstance(value, list | tuple):
             return [self.option(keys, each) for each in value]
         if value is None or isinstance(value, bool):
@@ -81,24 +87,33 @@ class Settings:
         if isinstance(data := _json_in(value), dict | list):
             return self._hidden.show(value if (public := self.option(keys, data)) == data else json.dumps(public))
         *above, name = (part for key in keys for part in key.split("."))
-        listed = is_listed_option(name) and not any(map(_FREE_FORM.search, above))
+        listed = (is_listed_option(name) or any(map(is_listed_config, above))) and not any(
+            map(_FREE_FORM.search, above)
+        )
         sensitive = any(suggests_secret(each) and not is_listed_option(each) for each in (*above, name))
         return self._text(name, value, listed=listed, sensitive=sensitive)
 
     def words(self, words: Sequence[str]) -> Iterator[str]:
         """Yield the public form of each word of a command."""
-        flag = ""
+        flag, is_program = "", True
         for word in words:
             name, equals, value = word.partition("=")
-            if re.fullmatch(r"--\w[\w.+-]*", name):
-                flag = "" if equals else name
-                yield f"{name}={self._after(name, value)}" if equals else word
-                continue
-            if re.fullmatch(r"-[A-Za-z]{1,2}\d?", word) or (_PROGRAM.fullmatch(word) and not is_secret(flag, word)):
+            if _LONG_FLAG.fullmatch(name) and equals:
+                yield f"{name}={self._after(name, value)}"
                 flag = ""
-            yield self._after(flag, word)
-            if word == "ssh" or flag == "--hostname":
-                flag = "--hostname" if word == "ssh" else ""
+            elif _LONG_FLAG.fullmatch(word) or _SHORT_FLAG.fullmatch(word):
+                yield word
+                flag = _LONG_FORMS.get(word, word)
+            elif _PROGRAM.fullmatch(word) and not is_secret(flag, word):
+                yield word
+                flag, is_program = "", bool(_BEFORE_A_PROGRAM.fullmatch(word))
+            elif is_program and not flag and NAME.fullmatch(word):
+                yield self.path(word)
+                is_program = False
+            else:
+                yield self._after(flag, word)
+                is_program = is_program and bool(ASSIGNMENT.match(word))
+                flag = flag if flag.startswith("--") else ""  # a long flag may have several values
 
     def shell_text(self, text: str) -> str:
         """Return the public form of one or more commands for a shell."""
@@ -129,8 +144,8 @@ class Settings:
     def _at(self, keys: tuple[str, ...], value: Any) -> Any:
         """Return the public form of the value at a place in a scenario."""
         match keys, value:
-            case ("server", "args" | "speculative" | "target_config" | "draft_config", *inner), _:
-                return self.option(inner or keys[1:], value)
+            case ("server", "args" | "speculative" | "target_config" | "draft_config", *_), _:
+                return self.option(keys[1:], value)
             case (*_, "prompt" | "messages" | "extra_body" | "ask"), _ if keys[0] != "server":
                 return value  # the user typed it, and it must be sent as it is
             case (_, "extra_body", *_), _:
@@ -152,23 +167,29 @@ class Settings:
         return value
 
     def _after(self, flag: str, word: str) -> str:
-        """Return the public form of a word that follows a long flag, or that follows none if `flag` is empty."""
+        """Return the public form of a word that follows a flag, or that follows none if `flag` is empty."""
         if known := self._hidden.reference_for(flag, word):
             return known
-        if flag in _TAKES_A_VARIABLE and ASSIGNMENT.match(word):
+        if _TAKES_A_VARIABLE.fullmatch(flag) and ASSIGNMENT.match(word):
             name, _, value = word.partition("=")
             return f"{name}={self.shell_text(value) if _OF_CRASHLADDER.fullmatch(name) else self.variable(name, value)}"
         if self._hidden.is_shown(word) and not suggests_secret(flag):
             return word
         if word.startswith("docker://") or flag.endswith("image"):
             return self.image(word)
-        if flag:
+        if flag.startswith("--"):
             is_path = word.startswith("/") and not suggests_secret(flag)
             return self.path(word) if is_path else str(self.option((flag,), word))
         if re.search(r"\s", word):
             return self.shell_text(word)
-        is_name = "/" in word or not any(is_odd(part) for part in re.split(r"[\W_]", word))
-        return self.path(word) if is_name and not self._is_private_url(word) else self._hidden.hide("ARGUMENT", word)
+        is_file = "/" in word or bool(_FILE.fullmatch(word))
+        return str(self._text("ARGUMENT", word, listed=is_file, sensitive=False))
+
+    def _key(self, key: Any) -> Any:
+        """Return the public form of a key. That of a table may be a value, such as an address or a path."""
+        if not isinstance(key, str) or self._places.text(key) == key:
+            return key
+        return self._hidden.hide("ENTRY", key)
 
     def _text(self, name: str, value: Any, *, listed: bool, sensitive: bool) -> Any:
         """Return a single value if it may be shown, and otherwise its reference."""
@@ -177,7 +198,13 @@ class Settings:
             return value
         if sensitive or is_secret(name, text):
             return self._hidden.hide(name, text)
-        if _NUMBER.fullmatch(text) or is_loopback(text) or _is_keyword(text) or self._hidden.is_shown(text):
+        if (
+            _NUMBER.fullmatch(text)
+            or is_loopback(text)
+            or _ANY_ADDRESS.fullmatch(text)
+            or _is_keyword(text)
+            or self._hidden.is_shown(text)
+        ):
             return value
         if not listed or self._is_private_url(text) or self._has_a_secret(text):
             return self._hidden.hide(name, text)

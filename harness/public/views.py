@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from harness.base.errors import UsageError
 from harness.probe import lookalike
 from harness.probe.failure import Failure
+from harness.public import captured
 from harness.public.door import Door
 from harness.records.events import Started
 from harness.records.exactness import differences
@@ -29,7 +30,7 @@ from harness.report.view import (
 )
 from harness.runs.past_runs import PastFinding, start_of
 from harness.runs.summarize import load_result, read_log
-from harness.scenario.input_files import names_a_replay
+from harness.scenario.input_files import sends_unknown_text
 from harness.scenario.load import map_request_texts
 
 _View = TypeVar("_View", bound=BaseModel)
@@ -49,7 +50,7 @@ def public_result(result: Result, *, with_logs: bool = False) -> PublicResult:
 def public_verification(found: Verification, run: Result, private: Iterable[str]) -> PublicVerification:
     """Return the public view of a run's verification. `private` has the fingerprints that it recorded itself."""
     door = _door_of(run, private)
-    door.captured |= names_a_replay(found.changes)
+    door.captured |= sends_unknown_text(found.changes)
     door.settings.named(found.changes)
     tried = (each for proof in found.proofs for row in proof.rows for each in (row.before, row.after))
     door.expect_quotes(each.failure for each in tried if each)
@@ -178,6 +179,8 @@ def public_entry(entry: Entry) -> PublicEntry:
     """Return the public view of one scenario of a suite."""
     result, hunt = entry.result, entry.hunt
     door = _door_of(result) if result else _door_at(hunt.folder) if hunt else Door({})
+    if not (result or hunt):  # no door knows the values of a scenario that could not be read
+        entry = entry.model_copy(update={"trouble": captured.without_quotations(entry.trouble)})
     trends = [_trend_view(trend, door) for trend in entry.trends]
     own = door.copy(entry.model_copy(update={"result": None, "hunt": None, "trends": []}))
     run, hunted = result and _view_of(result, door), hunt and _hunt_view(hunt, door)
@@ -192,6 +195,6 @@ def _trend_view(trend: Trend, door: Door) -> Trend:
         before, now = trend.scenarios
         others = [each for each in trend.edits if each not in set(differences(before, now))]
         edits = [*differences(door.public_scenario(before), door.public_scenario(now)), *others]
-        cut = cut or names_a_replay(before)
+        cut = cut or sends_unknown_text(before)
     bare = trend.model_copy(update={"edits": [], "scenarios": None})
     return door.copy(bare, cut=cut).model_copy(update={"edits": edits})

@@ -13,7 +13,7 @@ from harness.runtime.environment import Environment, Hardware
 from harness.runtime.launch import Launch
 from harness.runtime.node.host import Host
 from harness.runtime.traits import TRAITS
-from harness.scenario.input_files import names_a_replay
+from harness.scenario.input_files import sends_unknown_text
 from harness.search.model import Problem, Purpose
 
 FORMAT = 1
@@ -44,8 +44,8 @@ class Started(_Event, frozen=True):
 
     @property
     def may_quote_others(self) -> bool:
-        """True if the server gets requests that the user did not type: those of a replay, or of its other clients."""
-        return names_a_replay([self.scenario, self.verifying]) or not TRAITS[self.runtime].starts_server
+        """True if the server gets requests that the user did not type: from a replay, a script or other clients."""
+        return sends_unknown_text([self.scenario, self.verifying]) or not TRAITS[self.runtime].starts_server
 
 
 class Resumed(_Event, frozen=True):

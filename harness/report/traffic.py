@@ -8,6 +8,7 @@ from harness.probe.failure import InFlight
 from harness.probe.traffic import Data, compose
 from harness.probe.traffic.play import ROUTES
 from harness.report import options
+from harness.report.repro.sent import REQUESTS
 from harness.report.wording import listed
 
 _MOST_PARTS = 6
@@ -36,6 +37,8 @@ def _leaf(part: Data, quote: Quote) -> str:
         pace += f", {part['concurrency']} at a time"
     if part["captured"]:
         return f"{count_of(len(part['captured']), 'request')} like the recorded ones, with generated text{pace}"
+    if part["replay"] == f"${{{REQUESTS}}}":
+        return f"the recorded requests in shrunk.jsonl{pace}"
     if part["replay"]:
         lines = listed(list(map(str, part["only"])))
         which = f"line{'s' if len(part['only']) > 1 else ''} {lines} of " if lines else ""

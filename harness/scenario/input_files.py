@@ -21,12 +21,15 @@ def files_of(scenario: Scenario) -> list[str]:
     return patches + [file for file in read if file and file not in BUILT_IN_TEXTS] + scripts
 
 
-def names_a_replay(data: Any) -> bool:
-    """Return True if a scenario's data, or some of its settings, name a file of captured requests anywhere."""
+def sends_unknown_text(data: Any) -> bool:
+    """Return True if a scenario's data, or some of its settings, have a replay or a script anywhere."""
     if isinstance(data, list):
-        return any(map(names_a_replay, data))
+        return any(map(sends_unknown_text, data))
     items = data.items() if isinstance(data, dict) else ()
-    return any((value and str(key).rpartition(".")[2] == "replay") or names_a_replay(value) for key, value in items)
+    return any(
+        (value and str(key).rpartition(".")[2] in {"replay", "script"}) or sends_unknown_text(value)
+        for key, value in items
+    )
 
 
 def all_leaves(scenario: Scenario) -> Iterator[tuple[Request, Workload]]:

@@ -44,8 +44,40 @@ def test_logged_requests_and_unknown_lines_are_left_out_and_counted():
         ("index 512 is out of bounds for dimension 0 with size 512", None),
         ("invalid value: the cat of Ada", "invalid value: [private]"),
         ("no such account 4111111111111111", "no such [private]"),
+        (f"invalid key 0x{'4c' * 32}", "invalid key [private]"),
+        ("invalid code 482913", "invalid code [private]"),
+        ("maximum context length is 8192 tokens", None),
         ("invalid token ids [9906, 856, 836, 374]", "invalid token ids [9906, 856, [private]"),
     ],
 )
 def test_a_message_that_may_quote_a_request_ends_at_its_first_unknown_word(message, posted):
     assert safe_start(message) == (posted or message)
+
+
+@pytest.mark.parametrize("start", [[], [f"{PREFIX}Starting vLLM server on http://127.0.0.1:8000"]])
+def test_no_request_is_posted_from_a_server_whose_access_log_is_off(start):
+    dump = "Dumping scheduler output for model execution: SchedulerOutput(req_id=order-of-ada, stop=['Ada:'])"
+    log = Door(REPLAY).log("\n".join([*start, f"{PREFIX.replace('INFO', 'ERROR')}{dump}"]))
+    assert "ada" not in log.text.lower()
+
+
+@pytest.mark.parametrize("file", ["/srv/acme/vllm/billing.py", "/usr/lib/python3/site-packages/acme/billing.py"])
+def test_a_traceback_that_a_customer_has_pasted_is_not_posted(file):
+    pasted = [f'  File "{file}", line 12, in charge', '    db.connect("hunter2")', "acme.PayrollError: no"]
+    log = Door(REPLAY).log("\n".join(f"{PREFIX.replace('INFO', 'WARNING')}{line}" for line in pasted))
+    assert (log.text, log.left_out) == ("[3 lines left out]", 3)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "[rank0]:[E102 03:04:05.1 ProcessGroupNCCL.cpp:2271] failure detected by watchdog at work sequence id: 7",
+        '  File "<unknown>", line 0, in swap_blocks_batch(at::Tensor const&, long)',
+    ],
+)
+def test_a_native_error_is_posted(line):
+    assert Door({}).log(f"Application startup complete\n{line}").text.endswith(line)
+
+
+def test_the_requests_of_a_script_count_as_captured():
+    assert Door({"workload": {"steps": [{"script": ["./load.sh"]}]}}).captured

@@ -25,6 +25,7 @@ def settings():
         "CUDA_VISIBLE_DEVICES=0,1",
         "VLLM_MAX_TOKENS_PER_EXPERT_FP4_MOE=163840",
         "VLLM_HOST_IP=127.0.0.1",
+        "TP_SOCKET_IFNAME=eth0",
         "MY_PLUGIN_THREADS=16",
         "MY_PLUGIN_DEBUG=true",
     ],
@@ -43,6 +44,8 @@ def test_a_variable_that_is_known_to_be_safe_is_shown(settings, assignment):
         "VLLM_HOST_IP=10.0.0.7",
         "MASTER_ADDR=spark-2",
         "VLLM_PLUGIN_STORE=s3://acme-models/x",
+        "DB_PW=482913",
+        "VLLM_LICENSE_CONFIG=heron",
         "CARD=4111111111111111",
     ],
 )
@@ -58,6 +61,46 @@ def test_a_command_keeps_its_listed_flags_and_the_numbers_in_free_form_settings(
         return [*shlex.split(words), "--kv-transfer-config", config]
 
     assert list(settings.words(command("heron", "osprey", "kestrel"))) == command("${TEAM}", "${MODEL}", "${STORE}")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sshpass -p heron ssh -o BatchMode=yes -l osprey kestrel vllm serve",
+        "srun -A heron -w osprey --partition=kestrel vllm serve",
+        "./wrap.sh heron osprey",
+        "bash -c 'login -p heron && exec vllm serve'",
+    ],
+)
+def test_no_word_that_a_wrapper_is_given_is_shown(settings, command):
+    shown = shlex.join(settings.words(shlex.split(command)))
+    assert [word for word in ("heron", "osprey", "kestrel") if word in shown] == []
+    assert shown.startswith(command.split()[0])
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "python3 -u -m vllm.entrypoints.openai.api_server -tp 2 -q awq -O3",
+        "uv run nsys profile -o /tmp/out vllm serve org/model",
+        "apptainer exec --nv /images/vllm.sif vllm serve",
+        "bash -c 'ulimit -n 4096 && exec vllm serve'",
+        "python bench.py {url} 8",
+    ],
+)
+def test_an_ordinary_command_is_shown_whole(settings, command):
+    assert list(settings.words(shlex.split(command))) == shlex.split(command)
+
+
+def test_a_key_that_is_a_place_is_hidden_and_a_models_config_is_shown(settings):
+    table = {"ada@acme.com": 1, "10.9.8.7": 2, "layers.0": 3}
+    assert settings.value("args.additional-config", table) == {"${ENTRY}": 1, "${ENTRY_2}": 2, "layers.0": 3}
+    for name in ("args.hf-overrides", "target_config"):
+        assert settings.value(name, {"attn_implementation": "sdpa"}) == {"attn_implementation": "sdpa"}
+
+
+def test_a_hidden_value_is_hidden_in_another_case_too():
+    assert Door({"server": {"env": {"TEAM": "heron"}}}).text("no HERON here") == "no ${TEAM} here"
 
 
 def test_two_values_under_one_name_get_two_variables(settings):

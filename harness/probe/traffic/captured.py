@@ -59,5 +59,5 @@ def _captured_request(record: Any) -> Data:
     known = re.search(r"(?:^|/)((?:chat/)?completions|embeddings|responses|messages|score|rerank)/?$", route)
     method = str(record.get("method", "POST"))
     if not known or method.upper() != "POST":
-        raise ValueError(f"only a POST that runs the model can be replayed, and this is {method!r} for {route}")
+        raise ValueError("only a POST that runs the model can be replayed, such as one to /v1/chat/completions")
     return {"route": f"/v1/{known[1]}", "body": body}
