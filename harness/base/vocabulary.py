@@ -36,8 +36,8 @@ _WORDS = frozenset(
     negative never new next no node non none not nothing now null num number numpy nvidia object occurred of off offset
     on once one only op operand operands operation operator or os other out output outputs over overflow parallel
     parameter parameters parse parser pass past peer pending permission pid pipe please point pool pooling port position
-    positional positions positive prefill prefix probability probe proc process processes processing progress prompt
-    prompts py python quantization query queue raise raised range rank ray reached read reading reason reasoning
+    positional positions positive prefill prefix probability probe proc process processes processing profile progress
+    prompt prompts py python quantization query queue raise raised range rank ray reached read reading reason reasoning
     rebooted received recent refused rejected remote replay reply report reported req reqs request requested requests
     required requires reserved reset response restart restarted result return returned root rope rotary row rows rpc run
     runner running runtime s same sample sampler sampling says scalar scheduled scheduler schema script seconds see seen

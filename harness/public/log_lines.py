@@ -46,6 +46,7 @@ _NATIVE_FRAME = re.compile(
     r'|\s*File "<unknown>", line 0, in |(?:\[rank\d+\]:)?\[[EWF]\d* (?:[\d:.]+ )?\w+\.\w+:\d+\] '
 )
 _SERVING = re.compile(rf"{kinds.READY}|Starting vLLM (?:API )?server")
+_ARGUMENTS = "] non-default args: "  # a server that logs these also logs that it starts to serve
 _EXCEPTION = re.compile(r"([A-Za-z_][\w.]*)(?:$|: (.*))")
 _ERROR = re.compile(r"[\w.]+(?:Error|Exception): ")
 _FAILURE_LEVELS = {"WARNING", "ERROR", "CRITICAL"}
@@ -75,7 +76,7 @@ def public_log(log: str, *, captured: bool, from_its_start: bool) -> PublicLog:
     raw = [line for line in showable(log).split("\n") if line.strip()]
     kept, left_out = [], 0
     # With its logging turned down, a server does not say where its start ends and the requests begin.
-    starting = from_its_start and (not captured or bool(_SERVING.search(log)))
+    starting = from_its_start and (not captured or bool(_SERVING.search(log)) or _ARGUMENTS in log)
     lines = _Lister(captured=captured, starting=starting).listed(raw)
     for is_left_out, stretch in groupby(lines, lambda line: line is None):
         if is_left_out:

@@ -74,6 +74,7 @@ def test_a_traceback_that_a_customer_has_pasted_is_not_posted(file):
         "[rank0]:[E102 03:04:05.1 ProcessGroupNCCL.cpp:2271] failure detected by watchdog at work sequence id: 7",
         '  File "<unknown>", line 0, in swap_blocks_batch(at::Tensor const&, long)',
     ],
+    ids=["nccl", "frame"],  # pytest puts the id in a variable, and the values of the shell are hidden
 )
 def test_a_native_error_is_posted(line):
     assert Door({}).log(f"Application startup complete\n{line}").text.endswith(line)
