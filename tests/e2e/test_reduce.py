@@ -117,7 +117,8 @@ def test_a_replay_ends_as_one_request_that_needs_no_file(reduce):
     lines = [{"prompt": "a"}, {"prompt": "kill", "temperature": 1, **OPTIONS}, {"prompt": "b"}]
     Path("captured.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     _, small = reduce("'top_k' in body", workload={"replay": "captured.jsonl"}, ladder=None)
-    assert (small.workload.replay, small.request.prompt, small.request.extra_body) == (None, "kill", {"top_k": 5})
+    assert (small.workload.replay, small.request.extra_body) == (None, {"top_k": 5})
+    assert (len(small.request.prompt), small.request.prompt == "kill") == (4, False), "it has generated text"
 
 
 def test_a_check_of_the_output_keeps_real_weights(reduce):
