@@ -7,7 +7,7 @@ BISECT ?=
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo nightly test test-real test-long lint bench cpu-image
+.PHONY: install demo nightly test test-real test-docker-29 test-long lint bench facts cpu-image
 
 install: $(READY)
 
@@ -32,6 +32,9 @@ test-real: $(READY)
 	$(BIN)/crashladder demo --setup-only
 	$(BIN)/pytest --quiet -m 'real and not long' --timeout 900 --numprocesses 2 --dist loadgroup -rs
 
+test-docker-29: $(READY)
+	CRASHLADDER_DOCKER_29=1 $(BIN)/pytest --quiet -m 'real and not long' --timeout 900 -rs tests/real/test_docker.py -k 'not (k_is_bisected or pasted_compose or tp_2)'
+
 test-long: $(READY)
 	$(BIN)/pytest --quiet -m long --timeout 3600 --numprocesses 2 -rs
 
@@ -54,6 +57,9 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.hunt --healthy
 	$(BIN)/python -m benchmarks.real_speed
 	$(BIN)/python -m benchmarks.hunt --real
+
+facts: $(READY)
+	$(BIN)/python -m harness.releases $(if $(RELEASE),--release $(RELEASE)) $(if $(SOURCE),--source $(SOURCE))
 
 cpu-image:
 	docker build -t crashladder-cpu -f docker/Dockerfile.cpu .

@@ -1,7 +1,7 @@
 """The sizes of a server's batch and KV cache, and the sums that compare a workload with them.
 
 Nothing has to fail at these sizes. But beyond each one vLLM takes another path through its code, so bugs often start
-there. The arithmetic follows the scheduler of vLLM 0.29.
+there. The arithmetic follows vLLM's scheduler.
 """
 
 from collections.abc import Iterator, Mapping
@@ -11,6 +11,7 @@ from typing import Any
 
 from harness.models.configs import ServerLimits
 from harness.models.rules import Rule, Sum, Terms
+from harness.releases.facts import Behaviour
 from harness.scenario.schema import Point, Server
 from harness.scenario.values import dig
 from harness.scenario.workload import Request, leaves
@@ -116,6 +117,8 @@ def _tokens_held(request: Request, limits: ServerLimits) -> Terms:
 
 def _drafting_slots(server: Server, limits: ServerLimits) -> int:
     """Return how much of the token budget the scheduler keeps back for the draft, for each request."""
+    if limits.method in {"dflash", "dspark"} and limits.build.surely_does(Behaviour.DRAFTS_APART):
+        return 0
     if limits.method == "dflash":
         return limits.k
     parallel = limits.method == "dspark" or (server.draft or {}).get("parallel_drafting")

@@ -1,7 +1,6 @@
 """Finds a server's model configs, on disk or on the Hub, and derives its limits from them."""
 
 import json
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,11 @@ from typing import Any
 from harness.base.errors import UntestableError
 from harness.models import hub
 from harness.models.limits import ModelLimits, model_limits, overridden
+from harness.releases import builds
+from harness.releases.builds import KnownBuild
+from harness.releases.facts import Behaviour
+from harness.releases.history import ROPE_KEYS
+from harness.scenario.release import build_of
 from harness.scenario.schema import Server
 from harness.scenario.speculative import K
 from harness.scenario.values import dig
@@ -25,6 +29,14 @@ class ServerLimits:
     served: int | None  # the server's max_model_len
     k: int  # the number of speculative tokens, or 0
     method: str | None  # the speculative method
+    build: KnownBuild
+
+    @property
+    def short_draft(self) -> int | None:
+        """The draft's positions, if the server may feed it more than that."""
+        length = self.draft.length if self.draft else None
+        is_shorter = length and (self.served is None or length < self.served)
+        return length if is_shorter and not self.build.surely_does(Behaviour.FITS_SHORT_DRAFT) else None
 
 
 @dataclass
@@ -41,9 +53,10 @@ class Configs:
         target = own and overridden(overridden(own, server.target_config), _hf_overrides(server))
         return target, overridden(drafts[0], server.draft_config) if drafts and drafts[0] else None
 
-    def limits(self, server: Server) -> ServerLimits:
-        """Return the limits of a server, with its config changes and --hf-overrides applied."""
-        version = _vllm_version(server)
+    def limits(self, server: Server, version: str | None = None) -> ServerLimits:
+        """Return the limits of a server, with its changes and --hf-overrides. `version` is what it reports once up."""
+        reported = builds.of_version(version)
+        build = reported if reported.is_identified else build_of(server)
         own, *drafts = (self._config(server, model, revision) for model, revision in hub.models(server))
         own = own and overridden(own, server.target_config)
         drafts = [draft and overridden(draft, server.draft_config) for draft in drafts]
@@ -53,16 +66,18 @@ class Configs:
             drafts, speculative = [own], _implied_speculative(own) | speculative
             own = self._config(server, name, None) if (name := _verifier_in(own)) else None
         elif str(speculative.get("method")).endswith("mtp") and not drafts:
-            drafts = [own]  # the draft is part of the target, but --hf-overrides never reach a draft
+            drafts = [own]  # the draft is part of the target
+        if drafts and drafts[0] and build.facts.does(Behaviour.ROPE_REACHES_DRAFT):  # no other override ever does
+            drafts = [overridden(drafts[0], _rope_keys(_hf_overrides(server)))]
 
         no_window = bool(server.args.get("disable-sliding-window"))
         changed = own and overridden(own, _hf_overrides(server))
-        target = model_limits(changed, version, without_sliding_window=no_window) if changed else None
-        draft = model_limits(drafts[0], version) if drafts and drafts[0] else None
+        target = model_limits(changed, build.facts, without_sliding_window=no_window) if changed else None
+        draft = model_limits(drafts[0], build.facts) if drafts and drafts[0] else None
         asked = server.max_model_len or server.args.get("max-model-len")
         default = (target.default_length or _FALLBACK_LENGTH) if target else None
         served = asked if isinstance(asked, int) and asked > 0 else default
-        return ServerLimits(target, draft, served, speculative.get(K) or 0, speculative.get("method"))
+        return ServerLimits(target, draft, served, speculative.get(K) or 0, speculative.get("method"), build)
 
     def _config(self, server: Server, model: str, revision: str | None) -> dict[str, Any] | None:
         """Return a model's config, reading it at most once. If that fails, record why and return None."""
@@ -114,10 +129,15 @@ def _hf_overrides(server: Server) -> Any:
     return dotted or server.args.get("hf-overrides")
 
 
-def _vllm_version(server: Server) -> tuple[int, int] | None:
-    """Return vLLM's (major, minor) version from its release or its image's tag, or None if neither gives it."""
-    match = re.search(r"(?::v|^)(0)\.(\d+)\.\d", server.vllm or server.image or "")
-    return (int(match[1]), int(match[2])) if match else None
+def _rope_keys(overrides: Any) -> dict[str, Any]:
+    """Return the part of --hf-overrides that is about RoPE, also inside nested configs."""
+    found = {}
+    for key, value in overrides.items() if isinstance(overrides, dict) else ():
+        if key in ROPE_KEYS:
+            found[key] = value
+        elif key.endswith("_config") and (inner := _rope_keys(value)):
+            found[key] = inner
+    return found
 
 
 def config_path(server: Server, model: str, revision: str | None) -> Path:

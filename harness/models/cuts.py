@@ -12,6 +12,7 @@ from typing import Any
 from harness.models import layers, taps
 from harness.models.limits import model_limits, overridden
 from harness.models.sections import nested, resized, section, size, text_section
+from harness.releases import facts
 
 _EXPERT_KEYS = ("num_experts", "n_routed_experts", "num_local_experts", "moe_num_experts")
 _PER_TOKEN_KEYS = (
@@ -75,19 +76,19 @@ def expert_cuts(target: dict[str, Any], draft: dict[str, Any] | None, ranks: int
 
 
 def position_cut(config: dict[str, Any], positions: int) -> dict[str, Any] | None:
-    """Return the overrides that make `positions` the model's limit, or None if there are none."""
+    """Return the overrides that make `positions` the model's limit in every release, or None if there are none."""
     path, text = text_section(config)
     # The first proposal leaves RoPE as it is. The second is for a model whose limit is multiplied by RoPE's factor.
-    plain = resized(text, tuple(key for key in text if model_limits({key: 1}).length), positions)
+    plain = resized(text, tuple(key for key in text if model_limits({key: 1}, facts.newest()).length), positions)
     if (size(text, _ORIGINAL) or 0) > positions:
         plain[_ORIGINAL] = positions
     for changes in (plain, _scaled_positions(text, plain, positions)):
         overrides = nested(path, changes)
         try:
-            limits = model_limits(overridden(config, overrides))
+            derived = {model_limits(overridden(config, overrides), each) for each in facts.shipped().values()}
         except (OverflowError, TypeError, ValueError):  # RoPE settings that are not finite, or of the wrong type
             return None
-        if overrides and limits.length == positions and (limits.default_length or 0) <= positions:
+        if overrides and all(each.length == positions >= (each.default_length or 0) for each in derived):
             return overrides
     return None
 

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from harness.releases.facts import Behaviour, Facts
+
 _LENGTH_KEYS = (
     "max_position_embeddings",
     "n_positions",
@@ -14,7 +16,7 @@ _LENGTH_KEYS = (
     "seq_len",
 )
 _UNSCALED_ROPE = {"su", "longrope", "llama3"}
-_YARN_IS_UNSCALED_FROM = (0, 33)
+_YARN = {"yarn", "deepseek_yarn", "deepseek_llama_scaling"}
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,8 @@ class ModelLimits:
     block_size: int | None  # of a DFlash draft
 
 
-def model_limits(
-    config: dict[str, Any], version: tuple[int, int] | None = None, *, without_sliding_window: bool = False
-) -> ModelLimits:
-    """Return the limits in a config. `version` is vLLM's; if it is None, the rules of 0.20 to 0.32 apply."""
+def model_limits(config: dict[str, Any], release: Facts, *, without_sliding_window: bool = False) -> ModelLimits:
+    """Return the limits that a release of vLLM derives from a config."""
     # A checkpoint in the speculators format keeps its dimensions under the second key.
     text = _section(config, "text_config") or _section(config, "transformer_layer_config") or config
     given = {key: length for key in _LENGTH_KEYS if (length := _positive_int(text, key))}
@@ -52,7 +52,7 @@ def model_limits(
             original = _positive_int(rope, "original_max_position_embeddings")
             if kind == "longrope":
                 default = _positive_int(text, "original_max_position_embeddings") or original
-            if kind in _UNSCALED_ROPE or (kind == "yarn" and version and version >= _YARN_IS_UNSCALED_FROM):
+            if kind in _UNSCALED_ROPE or (kind in _YARN and release.does(Behaviour.YARN_IS_UNSCALED)):
                 continue
             factor = rope["factor"] if isinstance(rope.get("factor"), int | float) else factor
             if kind == "yarn" and original:

@@ -22,7 +22,7 @@ _BLOCKS = {Rule.SEQUENCE_BLOCK, Rule.PROMPT_BLOCK}
 
 def all_sums(configs: Configs, point: Point, resolved: Mapping[str, Any]) -> list[Sum]:
     """Return the sums of the models' limits, and then those of the sizes that the server has `resolved`."""
-    limits = configs.limits(point.server)
+    limits = configs.limits(point.server, resolved.get("vllm"))
     return [*sums(point, limits), *capacity_sums(point, limits, capacity_of(point.server, limits, resolved))]
 
 

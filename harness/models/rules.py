@@ -63,11 +63,11 @@ def sums(point: Point, limits: ServerLimits) -> Iterator[Sum]:
     target = limits.target.length if limits.target else None
     draft = limits.draft.length if limits.draft else None
 
-    if prompt and draft and (served is None or draft < served):
+    if prompt and (short := limits.short_draft):
         # Drafting follows every step, the last one too, and reads k positions ahead.
         ahead = ((prompt, "prompt"), (generated, "generated"), (limits.k, "speculative"))
-        yield Sum(Rule.DRAFT_OVERRUN, ahead, draft, "the draft's {} positions")
-        yield Sum(Rule.DRAFT_PROMPT_OVERRUN, ahead[:1], draft, "the draft's {} positions")
+        yield Sum(Rule.DRAFT_OVERRUN, ahead, short, "the draft's {} positions")
+        yield Sum(Rule.DRAFT_PROMPT_OVERRUN, ahead[:1], short, "the draft's {} positions")
     if target and served and not allows_long(point.server):
         yield Sum(Rule.TARGET_LENGTH, ((served, "max_model_len"),), target, "the target's limit of {}")
     elif prompt and target and served and target < served:

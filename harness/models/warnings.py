@@ -8,6 +8,8 @@ from pydantic import BaseModel
 from harness.models.configs import ServerLimits
 from harness.models.limits import ModelLimits
 from harness.models.rules import Rule, allows_long, sums
+from harness.releases import facts
+from harness.releases.facts import Behaviour
 from harness.scenario import lengths
 from harness.scenario.schema import Point
 from harness.scenario.workload import Checks, leaves
@@ -59,18 +61,19 @@ def _length_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarni
     """Yield warnings about lengths that overrun a model, or that vLLM will refuse."""
     request, served = point.request, limits.served
     target = limits.target.length if limits.target else None
-    draft = limits.draft.length if limits.draft else None
-    if draft and served and draft < served:
+    if served and (draft := limits.short_draft):
+        guarded = facts.first_that(Behaviour.FITS_SHORT_DRAFT).release
         first = max(draft - request.generated - limits.k + 1, 1)
         yield ConfigWarning(
             code=Rule.DRAFT_OVERRUN,
             message=f"The draft has {draft} positions, and the target serves {served}. With {request.generated} "
-            f"generated and k {limits.k}, the draft would first overrun at {first} prompt tokens. Before vLLM 0.33, "
-            "the V2 model runner has no guard against that (vLLM #57941); a GPU may only fault further on.",
+            f"generated and k {limits.k}, the draft would first overrun at {first} prompt tokens. "
+            f"Before vLLM {guarded}, the V2 model runner has no guard against that (vLLM #57941); "
+            "a GPU may only fault further on.",
             ways_out=(
                 f"set server.max_model_len to {draft} or less",
                 "send long requests to a server without speculation",
-                "use vLLM 0.33 or later",
+                f"use vLLM {guarded} or later",
                 "raise max_position_embeddings in server.draft_config, which is not safe for every draft",
             ),
             first_length=first,

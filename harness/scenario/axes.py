@@ -7,7 +7,8 @@ from typing import Any
 from harness.base.text import unknown
 from harness.scenario import lengths, versions
 from harness.scenario.container import Container
-from harness.scenario.schema import DISPLACES, OWN_KEYS, Point, Scenario, Server, flag_name
+from harness.scenario.flag_names import flag_name
+from harness.scenario.schema import DISPLACES, OWN_KEYS, Point, Scenario, Server
 from harness.scenario.speculative import K
 from harness.scenario.values import from_json
 from harness.scenario.workload import Checks, Request, Workload
@@ -83,7 +84,7 @@ def _path_inside(path: Path, rest: list[str]) -> Path:
     first = flag_name(rest[0]) if key == "args" else rest[0].replace("-", "_")
     if key == "container" and first not in Container.model_fields:
         raise ValueError(Container.advice.get(first) or Container.unknown_key(first))
-    if key == "args" and first in OWN_KEYS and not first.startswith("no-"):
+    if key == "args" and first in OWN_KEYS:
         return path_of(".".join([OWN_KEYS[first], *rest[1:]]))
     return (*path, first, *rest[1:])
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from harness.base.errors import ScenarioError
 from harness.scenario.axes import without_displaced
-from harness.scenario.schema import flag_name
+from harness.scenario.flag_names import flag_name
 from harness.scenario.values import from_json
 from harness.scenario.yaml_reader import Document, Location, read_document
 

@@ -10,6 +10,7 @@ from harness.base.terms import Conclusion, Kind, Symptom
 from harness.base.text import nearest, unknown
 from harness.scenario import versions
 from harness.scenario.container import Container
+from harness.scenario.flag_names import flag_name, turned_round
 from harness.scenario.lengths import Lengths
 from harness.scenario.needs import Machine
 from harness.scenario.section import MistakeError, Section, first_cause, mistake_at
@@ -44,26 +45,10 @@ OWN_KEYS = {
     "data-parallel-size": "data_parallel_size",
     "max-model-len": "max_model_len",
     "enable-prefix-caching": "prefix_caching",
-    "no-enable-prefix-caching": "prefix_caching",
     "speculative-config": "speculative",
-}
-SHORT_FLAGS = {
-    "tp": "tensor-parallel-size",
-    "pp": "pipeline-parallel-size",
-    "dp": "data-parallel-size",
-    "ep": "enable-expert-parallel",
-    "q": "quantization",
-    "sc": "speculative-config",
-    "cc": "compilation-config",
 }
 _MIN_NEEDLE_TOKENS = 24  # a chat model first repeats the question, and may use a token for each digit of the code
 _LENGTH_ADVICE = "speculative_max_model_len would abort start-up; write max_model_len inside speculative"
-
-
-def flag_name(typed: str) -> str:
-    """Return a flag's standard name: `block-size` for `--block_size`. A config key after a dot is unchanged."""
-    flag, dot, rest = typed.lstrip("-").partition(".")
-    return SHORT_FLAGS.get(flag, flag.replace("_", "-")) + dot + rest
 
 
 def _one_of(what: str, choices: Iterable[str]) -> AfterValidator:
@@ -112,9 +97,20 @@ class Server(Section):
         """Return the message for an unknown key, which says where the key may belong."""
         if key in Container.model_fields:
             return f"{key} goes under server.container"
-        if close := OWN_KEYS.get(flag_name(key)) or nearest(key, cls.model_fields, 0.7):
+        if close := OWN_KEYS.get(turned_round(flag_name(key)) or flag_name(key)) or nearest(key, cls.model_fields, 0.7):
             return f"unknown key {key!r}; did you mean {close!r}?"
         return f"unknown key {key!r}; any other flag of vLLM goes under server.args"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_disabled_caching(cls, data: Any) -> Any:
+        """Read --disable-prefix-caching as `prefix_caching: false`, which a matrix or `--set` then replaces."""
+        if not (isinstance(data, dict) and isinstance(args := data.get("args"), dict)):
+            return data
+        others = {k: v for k, v in args.items() if not (flag_name(str(k)) == "disable-prefix-caching" and v is True)}
+        if len(others) < len(args) and data.get("prefix_caching") is None:
+            return data | {"args": others, "prefix_caching": False}
+        return data | {"args": others}
 
     @field_validator("max_model_len", mode="before")
     @classmethod
@@ -142,7 +138,11 @@ class Server(Section):
                 if not re.fullmatch(r"\w[\w.+-]*", flag):
                     raise ValueError(f"{typed!r} is not the name of a flag; write `name: value`")
                 speculative = flag == "speculative-config"
-                flags[flag] = tidy_speculative(value) if speculative else tidy_option(flag, value)
+                value = tidy_speculative(value) if speculative else tidy_option(flag, value)
+                # A switch has one name here, so that setting it replaces each other spelling of it.
+                if (real := turned_round(flag)) and isinstance(value, bool):
+                    flag, value = real, not value
+                flags[flag] = value
         return {flag: value for flag, value in flags.items() if value is not None}
 
     @field_validator("env", mode="before")
@@ -213,6 +213,7 @@ class FailurePattern(Section):
     kind: Annotated[str, _one_of("kind", (kind for kind in Kind if kind != Kind.NONE))] | None = None
     exception: Text | None = None
     function: Text | None = None
+    file: Text | None = None
     message: Text | None = None
 
 
@@ -350,3 +351,9 @@ class Scenario(Point):
     def known_bugs(self) -> list[FailurePattern]:
         """Return a pattern for each bug that `known` names."""
         return [each for each in as_list(self.look_for if self.known is True else self.known or []) if each]
+
+    @property
+    def named_kinds(self) -> set[str | None]:
+        """Return the kinds of failure that the scenario looks for, expects or knows of."""
+        patterns = (self.look_for, *self.known_bugs, *(each.failure for each in self.expect))
+        return {each.kind for each in patterns if each}

@@ -12,10 +12,20 @@ NO_USAGE_STATS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 
 def flags(server: Server) -> list[str]:
     """Return the flags of `vllm serve` for a server, without the model, host and port."""
-    settings = {flag: getattr(server, key) for flag, key in OWN_KEYS.items() if not flag.startswith(("model", "no-"))}
+    return [word for flag, value in _settings(server).items() for word in _flag_words(flag, value)]
+
+
+def flag_names(server: Server) -> list[str]:
+    """Return the name of each long flag as the launch spells it, without its dashes and any key after a dot."""
+    first_words = (_flag_words(flag, value)[0] for flag, value in _settings(server).items())
+    return list(dict.fromkeys(word[2:].partition(".")[0] for word in first_words if word.startswith("--")))
+
+
+def _settings(server: Server) -> dict[str, Any]:
+    """Return the value of each flag."""
+    settings = {flag: getattr(server, key) for flag, key in OWN_KEYS.items() if flag != "model"}
     settings["speculative-config"] = server.draft
-    given = {flag: value for flag, value in settings.items() if value is not None} | server.args
-    return [word for flag, value in given.items() for word in _flag_words(flag, value)]
+    return {flag: value for flag, value in settings.items() if value is not None} | server.args
 
 
 def _flag_words(flag: str, value: Any) -> list[str]:
@@ -23,8 +33,7 @@ def _flag_words(flag: str, value: Any) -> list[str]:
     if flag == "O":
         return [f"-O{value}"]
     if isinstance(value, bool) and "." not in flag:
-        opposite = flag.removeprefix("no-") if flag.startswith("no-") else f"no-{flag}"
-        return [f"--{flag if value else opposite}"]
+        return [f"--{flag}" if value else f"--no-{flag}"]
     several = isinstance(value, list) and not any(isinstance(item, dict | list) for item in value)
     values = value if several else [value]
     return [f"--{flag}", *(item if isinstance(item, str) else json.dumps(item) for item in values)]

@@ -4,6 +4,7 @@ import pytest
 
 from harness.models.cuts import Cut, expert_cuts, layer_cuts, position_cut, shape_of
 from harness.models.limits import model_limits, overridden
+from harness.releases import facts
 from tests.models import families
 from tests.models.families import SERVERS
 
@@ -91,9 +92,10 @@ TWO_KEYS = {"seq_length": 8192, "max_position_embeddings": 32768, "model_max_len
 
 @pytest.mark.parametrize("config", [*(server[0] for server in SERVERS.values()), families.DFLASH, LINEAR, TWO_KEYS])
 @pytest.mark.parametrize("positions", [512, 501])
-@pytest.mark.parametrize("version", [None, (0, 33)])
+@pytest.mark.parametrize("version", ["0.29.0", "0.36.0"])
 def test_the_limit_becomes_the_one_asked_for(config, positions, version):
-    assert model_limits(overridden(config, position_cut(config, positions)), version).length == positions
+    cut = overridden(config, position_cut(config, positions))
+    assert model_limits(cut, facts.shipped()[version]).length == positions
 
 
 def test_a_config_without_a_limit_cannot_be_given_one():

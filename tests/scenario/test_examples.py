@@ -10,14 +10,14 @@ import zipfile
 import pytest
 
 import harness
-from harness.scenario import axes, examples, serve
+from harness.releases import facts
+from harness.releases.facts import Sort
+from harness.scenario import axes, examples, release, serve
 from harness.scenario.speculative import tidy_speculative
-from tests.scenario.vllm_releases import releases
 from tests.standin import parse_flags
 from tests.support import ROOT, corpus
 
-RELEASES = releases()
-NEWEST = list(RELEASES)[-1]
+NEWEST = facts.newest().release
 # The class that each family of checkpoints needs, by its name. The first match counts.
 CLASSES = {
     "DFlash2": "DFlash2DraftModel",
@@ -71,13 +71,9 @@ def test_the_launches_have_every_flag_of_the_pasted_reports(file):
     assert {name: shipped.get(name) for name in reported} == reported
 
 
-def names_used(server):
-    draft = server.draft or {}
-    names = {word[2:].removeprefix("no-") for word in serve.flags(server) if word.startswith("--")}
-    names |= {f"key:{key}" for key in draft} | ({f"method:{draft['method']}"} if draft else set())
-    for model in filter(None, (server.model, draft.get("model")) if server.image else ()):
-        names.add("class:" + next(name for family, name in CLASSES.items() if re.search(family, model)))
-    return names
+def classes_used(server):
+    models = filter(None, (server.model, (server.draft or {}).get("model")) if server.image else ())
+    return {next(name for family, name in CLASSES.items() if re.search(family, model)) for model in models}
 
 
 @pytest.mark.parametrize("name", examples.shipped())
@@ -88,17 +84,19 @@ def test_a_scenario_fits_its_own_release_and_if_it_runs_nightly_the_newest(name)
         tag[1] if tag else scenario.server.vllm or UNTAGGED[name],
         *([NEWEST] if {"gpu", "hunt"} & {*scenario.tags} else []),
     ]
-    used = set().union(*map(names_used, axes.servers(scenario)))
-    assert [(version, name) for version in versions for name in used - RELEASES[version]] == []
+    for server in axes.servers(scenario):
+        on = [server.model_copy(update={"vllm": version, "image": None}) for version in versions]
+        assert [complaint for each in on for complaint in release.refused(each)] == []
+        assert list(release.ignored(on[0])) == []
+        assert all(classes_used(server) <= facts.shipped()[version][Sort.MODEL_CLASS] for version in versions)
     assert NEWEST not in versions or scenario.server.env.get("VLLM_USE_V2_MODEL_RUNNER", "1") == "1"
 
 
 def test_no_speculative_key_or_method_of_a_release_is_taken_for_a_typo():
-    names = [name.partition(":") for name in set().union(*RELEASES.values())]
-    configs = [{"method": name} for sort, _, name in names if sort == "method"]
+    configs = [{"method": name} for name in facts.ever(Sort.SPECULATIVE_METHOD)]
     # vLLM has the key tensor_parallel_size only in order to refuse it, and fills in the others by itself.
     internal = re.compile(r"tensor_parallel_size|(?:target|draft)_(?:model|parallel)_config|resolved_.*")
-    configs += [{name: None} for sort, _, name in names if sort == "key" and not internal.fullmatch(name)]
+    configs += [{name: None} for name in facts.ever(Sort.SPECULATIVE_KEY) if not internal.fullmatch(name)]
     assert list(map(tidy_speculative, configs)) == configs
 
 

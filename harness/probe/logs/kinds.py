@@ -110,7 +110,7 @@ GRAVE_CUES = (
 # vLLM refuses a setting by raising one of these exceptions while it starts, as it does in these functions.
 _REFUSAL_EXCEPTIONS = {"ValueError", "ValidationError", "NotImplementedError"}
 _STARTUP_FRAMES = re.compile(
-    r"create_engine_config|__post_init__|build_async_engine_client|get_kv_cache_configs?\b"
+    r"create_engine_config|__post_init__|build_async_engine_client|get_kv_cache_config(?:s|_from_groups)?\b"
     r"|_initialize_kv_caches|check_enough_kv_cache_memory|load_model|init_device|parse_args|setup_server"
 )
 # An error in a package that does not read settings or checkpoints is about vLLM's call to it, not about the user's.

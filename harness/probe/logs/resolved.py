@@ -4,6 +4,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from harness.releases import builds, facts
+from harness.releases.facts import Behaviour
+
 _START_UP_BYTES = 4 * 1024 * 1024
 _NUMBER = r"\d{1,12}\b"  # a longer one is no size
 _ENGINE_CONFIG = re.compile(r"Initializing a V1 LLM engine (?:\(v([^)\s]{1,100})\))?.*")
@@ -19,7 +22,11 @@ _ANYWHERE = {
     "block_size": rf"Setting (?:attention|kv cache) block size to ({_NUMBER})",
 }
 _POOL = r"[A-Z]PU KV cache size: (\d[\d,]{0,15}) tokens"
-_ONE_RUNNER_FROM = (0, 34)
+# What a server does otherwise than its image would by default, and the words with which it says so.
+_UNUSUAL = {
+    ("flashinfer", "off"): "FlashInfer kernels are disabled",
+    ("frontend", "Rust"): "Launching Rust frontend",
+}
 
 
 def resolved_settings(log: Path) -> dict[str, Any]:
@@ -37,13 +44,7 @@ def resolved_settings(log: Path) -> dict[str, Any]:
         found["kv_cache_tokens"] = min(int(tokens.replace(",", "")) for tokens in pools)
     if engines and (runner := _model_runner(engines[-1][1] or "", text)):
         found["model_runner"] = runner
-    return found
-
-
-def has_one_runner(version: str) -> bool:
-    """Return True if this version of vLLM is known to have only the V2 model runner."""
-    release = re.match(r"(\d{1,4})\.(\d{1,4})", version)
-    return release is not None and (int(release[1]), int(release[2])) >= _ONE_RUNNER_FROM
+    return found | dict(setting for setting, words in _UNUSUAL.items() if words in text)
 
 
 def _numbers(patterns: dict[str, str], text: str) -> dict[str, int]:
@@ -54,7 +55,9 @@ def _numbers(patterns: dict[str, str], text: str) -> dict[str, int]:
 
 def _model_runner(version: str, log: str) -> str | None:
     """Return the model runner, or None if the log does not tell. vLLM names V2 only while it also has V1."""
-    if "Using V2 Model Runner" in log or has_one_runner(version):
+    build = builds.of_version(version)
+    if "Using V2 Model Runner" in log or build.surely_does(Behaviour.ONE_RUNNER):
         return "V2"
-    # V1 was removed at some commit after 0.33. A build from a checkout without tags calls itself 0.1.
-    return None if re.fullmatch(r"0\.(?:33|1)\..*dev.*|", version) else "V1"
+    # A build between two releases may already be like the second.
+    following = facts.after(build.facts) if "dev" in version else build.facts
+    return "V1" if build.is_identified and following and not following.does(Behaviour.ONE_RUNNER) else None

@@ -5,24 +5,10 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from harness.scenario.flag_names import flag_name, turned_round
 from harness.scenario.importer.launch import UNRESOLVED, PastedLaunch
-from harness.scenario.schema import flag_name
 
 _FLAG = re.compile(r"(--?[A-Za-z][\w.+-]*)(?:(=|\s+)(.*))?", re.S)
-_ALIASES = {
-    "n": "nnodes",
-    "r": "node-rank",
-    "ac": "attention-config",
-    "dcp": "decode-context-parallel-size",
-    "pcp": "prefill-context-parallel-size",
-    "dpl": "data-parallel-size-local",
-    "dpa": "data-parallel-address",
-    "dpp": "data-parallel-rpc-port",
-    "dpb": "data-parallel-backend",
-    "dpr": "data-parallel-start-rank",
-    "dpn": "data-parallel-rank",
-    "asc": "api-server-count",
-}
 # vLLM accepts any unambiguous abbreviation. These are the shortest ones of the flags that matter here.
 _ABBREVIATED = {
     "tensor-parallel-size": "tensor",
@@ -30,6 +16,7 @@ _ABBREVIATED = {
     "max-model-len": "max-model",
     "enable-prefix-caching": "enable-prefix",
     "no-enable-prefix-caching": "no-enable-prefix",
+    "disable-prefix-caching": "disable-prefix",
     "speculative-config": "speculative-c",
     "trust-remote-code": "trust-rem",
     "api-key": "api-k",
@@ -58,8 +45,8 @@ def read(launch: PastedLaunch) -> tuple[dict[str, Any], list[str]]:
         if _SWITCH.fullmatch(name) and (is_boolean or name not in attached):
             count = int(is_boolean)
             value: Any = _BOOLEANS[values[0].lower()] if count else True
-            if name.startswith("no-"):
-                name, value = name.removeprefix("no-"), not value
+            if real := turned_round(name):
+                name, value = real, not value
         else:
             typed = [_read_value(name, word, launch) for word in values[:count]]
             value = typed if len(typed) > 1 else typed[0] if typed else True
@@ -92,9 +79,9 @@ def from_mapping(settings: dict[str, Any]) -> dict[str, Any]:
         name = flag_name(key)
         if "." in name:
             _set_dotted(flags, name, value)
-        elif name.startswith("no-") and str(value).lower() in _BOOLEANS:
+        elif (real := turned_round(name)) and str(value).lower() in _BOOLEANS:
             if _BOOLEANS[str(value).lower()]:
-                flags[name.removeprefix("no-")] = False
+                flags[real] = False
         elif value is not None:
             flags[name] = value
     return flags
@@ -142,7 +129,7 @@ def full_name(typed: str) -> str:
     for whole, shortest in _ABBREVIATED.items():
         if whole.startswith(flag) and flag.startswith(shortest):
             flag = whole
-    return ("compilation-config" if flag == "O" and dot else _ALIASES.get(flag, flag)) + dot + rest
+    return ("compilation-config" if flag == "O" and dot else flag) + dot + rest
 
 
 def _read_value(name: str, word: str, launch: PastedLaunch) -> Any:

@@ -5,6 +5,7 @@ import re
 import warnings
 from typing import Any
 
+from harness.releases.history import PRINTED_DEFAULTS
 from harness.scenario.importer.flags import from_mapping
 from harness.scenario.importer.launch import Paste, PastedLaunch, unresolved
 
@@ -12,19 +13,6 @@ _LINE = re.compile(r"non-default args: *(?=\{)")
 _LONGEST = 50_000
 _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|<(\w+)\.(\w+): ([^<>]*)>|<[^<>]*>|[{}]""")
 _WORDS = {"null": None, "true": True, "false": False}
-# vLLM prints a whole config where one key was given. These are the defaults, as of 0.29.0, that are not empty.
-_DEFAULTS = {
-    "compile_cache_save_format": "binary",
-    "backend": "inductor",
-    "compile_mm_encoder": False,
-    "cudagraph_mm_encoder": False,
-    "encoder_cudagraph_max_vision_items_per_batch": 0,
-    "inductor_compile_config": {"enable_auto_functionalized_v2": False},
-    "cudagraph_num_of_warmups": 0,
-    "cudagraph_copy_inputs": False,
-    "cudagraph_specialize_lora": True,
-    "dynamic_shapes_config": {"type": "backed", "evaluate_guards": False, "assume_32_bit_indexing": False},
-}
 
 
 def read(text: str, paste: Paste) -> None:
@@ -97,7 +85,7 @@ def _launch_from_args(line: int, data: dict[str, Any]) -> PastedLaunch:
     if tag := flags.pop("model-tag", None):
         flags["model"] = tag
     if isinstance(whole := flags.get("compilation-config"), dict):
-        kept = {key: value for key, value in _without_empty(whole).items() if _DEFAULTS.get(key) != value}
+        kept = {key: value for key, value in _without_empty(whole).items() if PRINTED_DEFAULTS.get(key) != value}
         flags["compilation-config"] = kept or None
         if kept != whole:
             launch.left_out.append("the keys of compilation-config that are empty, or have vLLM's default")

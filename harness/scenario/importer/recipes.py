@@ -4,11 +4,11 @@ import re
 import shlex
 from typing import Any
 
+from harness.scenario.flag_names import flag_name
 from harness.scenario.importer import nodes
 from harness.scenario.importer.launch import PastedLaunch, unresolved
 from harness.scenario.importer.script import Script
 from harness.scenario.importer.text import written
-from harness.scenario.schema import flag_name
 from harness.scenario.values import as_list
 
 _BRACES = re.compile(r"(?P<shell>\$?)\{(?:config\.)?(?P<name>[A-Za-z_][\w.-]*)\}|\{\{|[{}]")

@@ -7,9 +7,10 @@ from typing import Any
 
 from harness.base.credentials import is_secret
 from harness.base.text import show_value
-from harness.probe.logs.resolved import has_one_runner
 from harness.records.followups import Effect, Minimized, Retest, Setting
 from harness.records.result import Finding
+from harness.releases import builds
+from harness.releases.facts import Behaviour
 from harness.runtime import inherited
 from harness.runtime.node import memory_cap
 from harness.scenario import axes
@@ -143,7 +144,7 @@ def _controls(server: Server, finding: Finding) -> Iterator[tuple[str, dict[str,
         yield "TP 1", {"tensor_parallel_size": None, "speculative": draft or None}
     if server.args.get("enforce-eager") is not True:
         yield "eager mode", {"server.args.enforce-eager": True, "server.args.no-enforce-eager": None}
-    if has_one_runner(str(finding.resolved.get("vllm"))):
+    if builds.of_version(finding.resolved.get("vllm")).surely_does(Behaviour.ONE_RUNNER):
         return
     for runner, value in (("V1", "0"), ("V2", "1")):
         if server.env.get(_RUNNER) != value and finding.resolved.get("model_runner") != runner:

@@ -2,14 +2,14 @@
 
 import pytest
 
+from harness.releases import facts
 from tests.scenario.importer.test_import import imported, server
-from tests.scenario.vllm_releases import releases
 
 
 @pytest.mark.parametrize(("flag", "value"), [("mamba-cache-mode", "all"), ("disable-cascade-attn", "")])
 def test_a_flag_that_the_newest_release_lacks_is_kept_with_a_caution(flag, value):
-    assert (flag in releases()["0.34.0"], flag in releases()["0.35.0"]) == (True, False)
-    paste, caution = f"vllm serve org/m --{flag} {value}", f"0.35 and later refuse --{flag}"
+    assert [facts.shipped()[each].has(facts.Sort.FLAG, flag) for each in ("0.34.0", "0.35.0")] == [True, False]
+    paste, caution = f"vllm serve org/m --{flag} {value}", f"0.35.0 and later refuse --{flag}"
     assert server(paste)["args"] == {flag: value or True}
     assert any(caution in each for each in imported(paste).cautions)
     pinned = imported(f"docker run vllm/vllm-openai:v0.29.0 org/m --{flag} {value}")

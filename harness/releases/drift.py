@@ -1,0 +1,113 @@
+"""Finds what crashladder relies on, and a release of vLLM no longer has."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.version import Version
+
+from harness.releases import facts
+from harness.releases.facts import Facts, Sort
+from harness.releases.source import Source
+
+_PACKAGE = Path(__file__).parent.parent
+# How a name of each sort stands in our own code and scenarios.
+_MENTIONS = {
+    Sort.FLAG: r"""(?:--|["'.]|^ +)(?=([a-z][a-z\d]*(?:-[a-z\d]+)+)(?![\w-]))""",
+    Sort.VARIABLE: r"\b(VLLM_[A-Z\d_]+)",
+    Sort.METRIC: r"\b(vllm:\w+?)(?:_total|_sum|_count)?\b",
+    Sort.ROUTE: r"""["'](/[a-z][\w/]*)""",
+    Sort.SPECULATIVE_METHOD: r"""(?:method: |["'])(\w+)""",
+}
+# These tables list names so as to recognise them in any release, and so rely on none.
+_MERE_LISTS = ("releases/", "base/listed.py", "base/vocabulary.py", "scenario/importer/")
+
+# The words of vLLM's own by which a log is read.
+LOG_LINES = (
+    "EngineCore encountered a fatal error",
+    "EngineCore encountered an issue",
+    "EngineCore failed to start",
+    "WorkerProc hit an exception",
+    "WorkerProc failed to start",
+    "Engine core initialization failed",
+    "WorkerProc initialization failed",
+    "Worker failed with error",
+    "died unexpectedly",
+    "RPC call to ",
+    "shutdown triggered",
+    "failed to be inspected",
+    "Dumping input data",
+    "Dumping scheduler output",
+    "non-default args:",
+    "Starting vLLM server",
+    "Initializing a V1 LLM engine",
+    "KV cache size",
+    "Setting attention block size to",
+    "enabled with max_num_batched_tokens=",
+    "num_spec_tokens=",
+    "enable_prefix_caching=",
+    "Using V2 Model Runner",
+    "No available shared memory broadcast block",
+    "Avg prompt throughput",
+    "Avg generation throughput",
+    "KV cache usage",
+    "SpecDecoding metrics",
+    "Dynamo bytecode transform",
+    "Compiling a graph for",
+    "User-specified max_model_len",
+    "No available memory for the cache blocks",
+    "Free memory on device",
+    "Failed to infer device type",
+    "FlashInfer kernels are disabled",
+    "Launching Rust frontend",
+    "Dumped stack to",
+)
+# The functions and classes by which a traceback is read, and those that an exported test calls.
+FUNCTIONS = (
+    "run_busy_loop",
+    "create_engine_config",
+    "build_async_engine_client",
+    "get_kv_cache_config_from_groups",
+    "_initialize_kv_caches",
+    "load_model",
+    "init_device",
+    "setup_server",
+    "capture_model",
+    "EngineDeadError",
+    "EngineGenerateError",
+    "RemoteOpenAIServer",
+    "url_for",
+)
+# What a release may lack, since crashladder reads something else in its place.
+_ONLY_IN_OLDER = {"Using V2 Model Runner"}
+
+
+@dataclass(frozen=True)
+class Gone:
+    """One thing that crashladder relies on, and that a release lacks."""
+
+    sort: str
+    name: str
+    is_news: bool  # False if it is known to be gone, and is kept for the releases that have it
+
+
+def gone_in(source: Source, release: Facts) -> Iterator[Gone]:
+    """Yield each flag, variable, metric, route, method, log line and function of ours that a release has lost."""
+    earlier = [each for each in facts.shipped().values() if Version(each.release) < Version(release.release)]
+    ours = own_text()
+    for sort, mention in _MENTIONS.items():
+        for name in sorted(set(re.findall(mention, ours, re.MULTILINE)) - release[sort]):
+            if any(each.has(sort, name) for each in earlier):
+                yield Gone(sort, name, is_news=earlier[-1].has(sort, name))
+    # A long message is written as several strings in a row.
+    text = re.sub(r'"\s*\n\s*f?"', "", "\n".join(source.matching(r".*\.py")))
+    yield from (Gone("log line", each, each not in _ONLY_IN_OLDER) for each in LOG_LINES if each not in text)
+    defined = set(re.findall(r"(?:def|class) (\w+)", text))
+    yield from (Gone("function", each, is_news=True) for each in FUNCTIONS if each not in defined)
+
+
+def own_text() -> str:
+    """Return crashladder's code and its shipped scenarios."""
+    files = [*_PACKAGE.rglob("*.py"), *_PACKAGE.rglob("*.j2"), *_PACKAGE.parent.glob("scenarios/*.yaml")]
+    return "\n".join(file.read_text() for file in files if not any(each in file.as_posix() for each in _MERE_LISTS))

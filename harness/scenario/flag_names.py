@@ -1,0 +1,19 @@
+"""The spellings of vLLM's flags."""
+
+from harness.releases import facts
+from harness.releases.facts import Sort
+
+
+def flag_name(typed: str) -> str:
+    """Return a flag's standard name: `block-size` for `--block_size`. A config key after a dot is unchanged."""
+    flag, dot, rest = typed.lstrip("-").partition(".")
+    return facts.short_flags().get(flag, flag.replace("_", "-")) + dot + rest
+
+
+def turned_round(flag: str) -> str | None:
+    """Return the switch that this spelling turns off, such as `enable-x` for `disable-x`, or None if there is none."""
+    if flag in facts.ever(Sort.FLAG) or "." in flag:
+        return None
+    if flag.startswith("no-"):
+        return flag.removeprefix("no-")
+    return inverse if (inverse := facts.inverse(flag)) in facts.ever(Sort.SWITCH) else None
