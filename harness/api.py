@@ -13,7 +13,7 @@ from harness.runner.runner import redactor_for
 from harness.runtime.attached import Attach
 from harness.runtime.registry import ignored_settings
 from harness.scenario.schema import Hunting, Scenario
-from harness.workflows.check import Check, check_scenario
+from harness.workflows.check import Check, check_scenario, require_known_flags
 from harness.workflows.hunt.run import hunt_with
 from harness.workflows.run import run_with
 
@@ -29,6 +29,7 @@ def run(
     strategy: str = "priced",
     tolerance: int = 1,
     config_hints: bool = True,
+    every_rung: bool = False,
     max_time: float | None = None,
     max_boots: int | None = None,
     min_free_memory: int | None = None,
@@ -52,6 +53,7 @@ def run(
         strategy=strategy,
         tolerance=tolerance,
         config_hints=config_hints,
+        every_rung=every_rung,
         diagnose=diagnose,
         minimize=minimize,
         servers=servers,
@@ -97,10 +99,14 @@ def hunt(
 
 
 def check(scenario: Scenario, *, runtime: str | None = None, launcher: str | None = None) -> Check:
-    """Return the launches, the models' limits, and warnings of what will not fit, without starting anything."""
+    """Return the launches, the models' limits, and warnings of what will not fit, without starting anything.
+
+    Raises ScenarioError for a flag that a stock release is sure to refuse.
+    """
     require_readable(scenario)
     options = Options(runtime=runtime, launcher=launcher)
     chosen = options.runtime_for(scenario)
+    require_known_flags(scenario, chosen)
     notes, launched = ignored_settings(scenario, chosen), options.with_variables(scenario, chosen)
     found = check_scenario(launched, chosen, options.catalog_for(chosen), Configs(), redactor_for(scenario))
     return found.model_copy(update={"notes": [*notes, *found.notes]})

@@ -69,10 +69,10 @@ class Project:
         head = f"commit refs/heads/main\ncommitter t <t@example.invalid> {1_700_000_000 + number} +0000\n"
         return head + data(f"Change {number} (#{1000 + number})") + files
 
-    def publish(self, number, name=None):
+    def publish(self, number, name=None, more=()):
         """Put a commit's wheel in the index, and list it under that commit or under `name`."""
         commit = self.commits[number]
-        file = self._wheel(number, f"0.33.1.dev{number}+g{commit[:9]}", self.index / commit)
+        file = self._wheel(number, f"0.33.1.dev{number}+g{commit[:9]}", self.index / commit, more)
         listing = self.index / (name or commit) / "vllm"
         listing.mkdir(parents=True, exist_ok=True)
         own = {"filename": file.name, "path": quote(os.path.relpath(file, listing))}
@@ -80,7 +80,7 @@ class Project:
         wheels = [other, own | {"platform_tag": f"linux_{platform.machine()}"}]
         (listing / "metadata.json").write_text(json.dumps([{"package_name": "vllm"} | each for each in wheels]))
 
-    def _wheel(self, number, version, folder):
+    def _wheel(self, number, version, folder, more=()):
         folder.mkdir(parents=True, exist_ok=True)
         tree, info, tag = self.trees[number], f"vllm-{version}.dist-info", f"py3-none-linux_{platform.machine()}"
         files = {path: text for path, text in tree.items() if path.startswith("vllm/")} | {
@@ -91,19 +91,19 @@ class Project:
             f"{info}/entry_points.txt": "[console_scripts]\nvllm = vllm.cli:main\n",
             f"{info}/RECORD": "",
         }
-        return _write_wheel(folder / f"vllm-{version}-{tag}.whl", files)
+        return _write_wheel(folder / f"vllm-{version}-{tag}.whl", files | dict(more))
 
-    def publish_dependency(self, version):
+    def publish_dependency(self, version, name="dep"):
         """Put a release of the package `dep` in the index. Expressions see it as `__import__('dep').VERSION`."""
-        (folder := self.index / "simple" / "dep").mkdir(parents=True, exist_ok=True)
-        info = f"dep-{version}.dist-info"
+        (folder := self.index / "simple" / name).mkdir(parents=True, exist_ok=True)
+        info = f"{name}-{version}.dist-info"
         files = {
-            "dep.py": f"VERSION = {version}",
-            f"{info}/METADATA": f"Metadata-Version: 2.1\nName: dep\nVersion: {version}\n",
+            f"{name}.py": f"VERSION = {version}",
+            f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n",
             f"{info}/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
             f"{info}/RECORD": "",
         }
-        _write_wheel(folder / f"dep-{version}-py3-none-any.whl", files)
+        _write_wheel(folder / f"{name}-{version}-py3-none-any.whl", files)
 
     def use(self, monkeypatch, **keys):
         """Write a site file that names this project for everything, so that nothing else is asked."""

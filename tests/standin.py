@@ -176,7 +176,17 @@ def skip_time(seconds):
         file.write("." * round(seconds * CLOCK_BYTES_PER_SECOND))
 
 
+def dump_stacks(folder):
+    path = f"{folder}/VLLM_STACK_DUMP_for_engine_0_{os.getpid()}.log"
+    with open(path, "a") as file:
+        file.write(">>> Call stack dump #1\n\n--- thread 2 ---\n  idle\n--- (Main)thread 1 ---\n")
+        file.write(f'  File "{SITE}/vllm/v1/engine/core.py", line 9, in stuck_step\n\n{"=" * 64}\n')
+    say("EngineCore", "INFO", f"[Watchdog]Dumped stack to {path} due to feed timeout")
+
+
 def hang():
+    if "watchdog-config" in FLAGS:
+        dump_stacks(json.loads(FLAGS["watchdog-config"])["dump_dir"])
     Engine.hanging = True
     time.sleep(600)
 
@@ -382,6 +392,9 @@ class Handler(socketserver.StreamRequestHandler):
         if self.path == "/health":
             self.note_the_look()
             self.reply(503 if Engine.dead else 200)
+        elif self.path.startswith("/health_generate") and os.environ.get("STANDIN_VERSION", "") >= "0.35":
+            record(event="health_generate")
+            self.reply(*((503, {"reason": "probe_timeout"}) if Engine.hanging else (200,)))
         elif self.path == "/version":
             self.reply(200, {"version": os.environ.get("STANDIN_VERSION", "0.29.0")})
         elif self.path == "/v1/models":

@@ -18,7 +18,8 @@ def import_(
 ) -> None:
     """Print the scenario for a pasted launch. Nothing in it is executed.
 
-    It may be a command, a script, a recipe, a compose, Kubernetes or --config file, a log, or an issue with one.
+    It may be a command, a script, a recipe, a compose, Kubernetes or --config file, a log, what `docker inspect`
+    prints, or an issue with one.
     """
     imported = harness.import_launch(sys.stdin.buffer if str(file) == "-" else file, line=line)
     out(imported.yaml, end="")

@@ -14,14 +14,13 @@ from harness.cli.shared import Gpus, Launcher, MaxTime, Out, RuntimeName, Settin
 
 def run(
     context: typer.Context,
-    paths: Annotated[
-        list[Path], typer.Argument(metavar="SCENARIO...", help="YAML files, folders of them, or names of examples.")
-    ],
+    paths: shared.Scenarios,
     runtime: RuntimeName = None,
     folder: Out = None,
     settings: Settings = None,
     resume: Annotated[bool, option("Continue the run in --out, or else the latest.", None, "--resume")] = False,
     scan: Annotated[bool, option("Try every value from the first rung to the last.", None, "--scan")] = False,
+    every_rung: Annotated[bool, option("Also try the rungs that were not needed.", None, "--every-rung")] = False,
     strategy: Annotated[str, option("midpoint is the baseline: no prices, no hints.", "priced|midpoint")] = "priced",
     tolerance: Annotated[str, option("Stop at a bracket this wide, such as 1k.", "N")] = "1",
     no_hints: Annotated[bool, option("Take no hints from the models' configs.", None, "--no-config-hints")] = False,

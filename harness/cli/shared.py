@@ -27,6 +27,9 @@ def option(help: str, metavar: str | None = None, *names: str) -> Any:
 
 
 ScenarioFile = Annotated[Path, typer.Argument(metavar="SCENARIO", help="A YAML file, or the name of an example.")]
+Scenarios = Annotated[
+    list[Path], typer.Argument(metavar="SCENARIO...", help="YAML files, folders of them, or names of examples.")
+]
 RuntimeName = Annotated[str | None, option("The default is docker if there is an image.", "docker|process")]
 Out = Annotated[Path | None, option("The run folder. The default is a new one under results/.", "DIR", "--out")]
 Settings = Annotated[list[str] | None, option("Change a setting. Repeatable.", "AXIS=VALUE", "--set")]

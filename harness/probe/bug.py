@@ -18,6 +18,7 @@ from harness.scenario.schema import FailurePattern
 _UNEXPLAINED = {Kind.UNKNOWN, *kinds.PEER_FAILURES}
 # The driver's codes for broken hardware or firmware: ECC, row remapping, NVLink, a GPU off the bus, and GSP.
 _HARDWARE_XIDS = {48, 63, 64, 74, 79, 92, 94, 95, 119, 120}
+_IN_EVERY_CLASS = re.compile(r"forward|__\w+__")
 _FRAMES = re.compile(r'File "[^"\n]*?([^/"\n]+)", line \d+, in (\S+)')  # each file's name and function
 _QUOTED = re.compile(r"""(?<!\w)(?:'[^']*'|"[^"]*")""")
 _NAME = re.compile(r"\b(?![a-f]{4,}\b)[A-Za-z_]+\b")  # a word that is no part of a number or a hash
@@ -86,6 +87,7 @@ class Bug:
         return (
             pattern.symptom in (None, failure.symptom)
             and pattern.function in (None, failure.function)
+            and (pattern.file is None or f"/{failure.file or _file_of(failure)}".endswith(f"/{pattern.file}"))
             and pattern.exception in (None, raised, raised.rpartition(".")[2])
             and (pattern.message or "") in failure.message
             and self._has_kind(pattern.kind)
@@ -103,7 +105,10 @@ class Bug:
         if failure.kind in {Kind.UNKNOWN, Kind.NONE, Kind.HANG}:
             return FailurePattern(symptom=failure.symptom)
         if failure.kind == Kind.PYTHON_EXCEPTION:
-            return FailurePattern(exception=failure.exception, function=failure.function)
+            # Files are renamed more often than functions, so one is named only where the function says nothing.
+            is_vague = _IN_EVERY_CLASS.fullmatch(failure.function or "")
+            file = failure.file.rpartition("/")[2] if is_vague and failure.file else None
+            return FailurePattern(exception=failure.exception, function=failure.function, file=file)
         return FailurePattern(kind=failure.kind)
 
 

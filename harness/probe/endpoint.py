@@ -90,6 +90,22 @@ class Endpoint:
         except httpx.HTTPError:
             return "refused"
 
+    def engine_answer(self) -> str | None:
+        """Ask a hung server's engine itself, and say what it answered. Return None if this vLLM has no route for that.
+
+        An idle engine answers by running the model, which could hide a bug. So no healthy server is asked.
+        """
+        try:
+            reply = self._fetch(f"/health_generate?timeout_s={_TIMEOUT / 2:g}")
+        except httpx.HTTPError:
+            return None
+        if reply.status_code == 200:
+            return "/health_generate answered 200, so the engine's loop still runs"
+        if reply.status_code != 503:
+            return None
+        is_stuck = "probe_timeout" in reply.text
+        return "/health_generate answered 503" + (", since the engine's loop does not answer" if is_stuck else "")
+
     def gateway_error(self) -> int | None:
         """Return the status with which a gateway says that the server behind it is gone, or None if it is not.
 

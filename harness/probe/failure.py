@@ -74,6 +74,8 @@ class Cause(BaseModel, frozen=True):
     kind: Kind = Kind.NONE
     exception: str | None = None
     function: str | None = None  # the innermost frame in vLLM
+    file: str | None = None  # of that frame, such as vllm/v1/engine/core.py. Early runs have neither it nor the line
+    line: int | None = None
     kernel: str | None = None  # the one that faulted, where the log names it
     message: str = ""
     asynchronous: bool = False  # CUDA reported it at some later call, so `function` may not be the cause
@@ -177,5 +179,12 @@ def one_line(cause: Cause, quote: Quote = str) -> str:
     """Describe a cause in one line: its exception, message, function and kind."""
     message = shortened(cause.message, _MESSAGE_LENGTH)
     raised = ": ".join(part for part in (cause.exception, message) if part)
-    place = f" in {quote(cause.function)}" if cause.function else ""
-    return f"{quote(raised)}{place} ({cause.kind})".lstrip()
+    return f"{quote(raised)}{where_raised(cause, quote)} ({cause.kind})".lstrip()
+
+
+def where_raised(cause: Cause, quote: Quote = str) -> str:
+    """Return words such as " in forward of gpt2.py:233", or "" if no frame is known."""
+    if not cause.function:
+        return ""
+    file = (cause.file or "").rpartition("/")[2] + (f":{cause.line}" if cause.line else "")
+    return f" in {quote(cause.function)}" + (f" of {quote(file)}" if cause.file else "")

@@ -74,16 +74,16 @@ class Postmortem:
             own = Cause(kind=Kind.WORKER_DIED, message=message, excerpt=cause.excerpt)
         return self.failure(Symptom.CRASH, own, *seen).model_copy(update={"killed": own.kind == Kind.WORKER_DIED})
 
-    def of_hang(self, seen: str, stacks: str) -> Outcome:
-        """Return the outcome for a server that is up and makes no progress."""
+    def of_hang(self, seen: str, stacks: str, asked: str | None = None) -> Outcome:
+        """Return the outcome for a server that is up and makes no progress. `asked` is what its engine answered."""
         reading = self.read()
         if reading.signalled:
             return Outcome.death("something else told the server to stop", stopped=True)
         if reading.fatal:
-            return self.failure(Symptom.HANG, reading.cause_of_death(), seen, stacks=stacks)
+            return self.failure(Symptom.HANG, reading.cause_of_death(), seen, asked or "", stacks=stacks)
         gauges = self.liveness.gauges
         cause = Cause(kind=Kind.UNKNOWN, message=f"{seen}: {gauges.describe()}" if gauges else seen)
-        return self.failure(Symptom.HANG, cause, seen, stacks=stacks, gauges=gauges)
+        return self.failure(Symptom.HANG, cause, seen, asked or "", stacks=stacks, gauges=gauges)
 
     def failure(
         self, symptom: Symptom, cause: Cause, *seen: str, stacks: str = "", gauges: Gauges | None = None

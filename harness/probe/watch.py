@@ -10,6 +10,7 @@ from harness.base.terms import Kind, Symptom
 from harness.probe import spec
 from harness.probe.compiling import CompileWatch, compiling_in
 from harness.probe.control import Output
+from harness.probe.dumps import dumped_stacks
 from harness.probe.endpoint import Endpoint, Served, Tokenizer
 from harness.probe.failure import Cause, Failure
 from harness.probe.liveness import Liveness, differs
@@ -20,6 +21,7 @@ from harness.probe.stall import Patience, Prefills, Silence
 from harness.probe.traffic.checks import check_counters
 from harness.probe.traffic.trouble import ERROR, REJECTED, SHORT, WRONG, TroubleError
 from harness.runtime.log import Log
+from harness.runtime.node.stacks import NO_STACKS
 from harness.runtime.protocol import Instance, PortTakenError
 from harness.scenario.schema import Point, Timeouts
 from harness.scenario.workload import leaves
@@ -52,12 +54,15 @@ class _Stall:
     stacks: str = ""
     compiling: str | None = None  # the sign that the server still compiles, if it does
     beside_others: bool = False  # other clients were served meanwhile
+    asked: str | None = None  # what the engine itself answered
 
     def outcome(self, postmortem: Postmortem) -> Outcome:
         """Return a hang, or `untestable` for a server that is still compiling."""
         if self.compiling is None:
             meanwhile = "other clients were served" if self.beside_others else "the server stayed up"
-            return postmortem.of_hang(f"no progress for {self.seconds:.0f} s, while {meanwhile}", self.stacks)
+            return postmortem.of_hang(
+                f"no progress for {self.seconds:.0f} s, while {meanwhile}", self.stacks, self.asked
+            )
         detail = f"the server was still compiling after {self.seconds:.0f} s ({self.compiling})"
         return Outcome.untestable(f"{detail}; if it is only slow, raise timeouts.boot", lasting=True)
 
@@ -75,6 +80,7 @@ class Watch:
         self.found_dead = False  # a member had ended before the last probe, which was therefore not sent
         self.serves_others = False  # it served other clients while the last probe hung
         self._log_start = 0  # the offset from which the log can explain the next failure
+        self._probe_start = 0  # the log's size when the latest probe began
 
     def close(self) -> None:
         """Close the HTTP client. The server keeps running."""
@@ -170,6 +176,7 @@ class Watch:
         if self.found_dead:
             return postmortem.of_death("the request was not sent")
         offset, before, probe = self._log.size, self._endpoint.metrics().counts, spec.probe_of(point, seed, reference)
+        self._probe_start = offset
         prompts = spec.prefill_load(point, self.served.max_model_len)
         compiles = CompileWatch(self._instance, self._log)  # before the request, which may log a build at once
         load = Load(self._endpoint, self.served, probe | {"skipped": skipped})
@@ -184,7 +191,8 @@ class Watch:
             self.serves_others = bool(stall) and patience.others_served_since(silence.since)
             seconds, (at_once, in_flight) = time.monotonic() - player.started, load.in_flight()
             if stall:
-                outcome = replace(stall, beside_others=self.serves_others).outcome(postmortem)
+                asked = None if stall.compiling else self._endpoint.engine_answer()
+                outcome = replace(stall, beside_others=self.serves_others, asked=asked).outcome(postmortem)
             else:
                 load.close()
                 outcome = self._outcome_of_reply(load, postmortem, offset, hangs_up=hangs_up)
@@ -277,10 +285,10 @@ class Watch:
         self._instance.sync_log()
         seconds = now - silence.since
         if errors.is_stuck(now):
-            return _Stall(seconds, self._instance.stacks())
+            return _Stall(seconds, self._stacks())
         sign = compiles.look()
         if sign is None and silence.is_hang(now, prefilling):
-            stacks = self._instance.stacks()  # too slow to read at each look
+            stacks = self._stacks()  # too slow to read at each look
             sign = compiling_in(stacks)
             if sign is None:
                 return _Stall(seconds, stacks)
@@ -289,6 +297,13 @@ class Watch:
         # Compiling is what a boot spends its time on, so it gets the same limit.
         too_long = seconds > max(self._timeouts.boot, silence.allowance(prefilling))
         return _Stall(seconds, compiling=sign) if sign and too_long else None
+
+    def _stacks(self) -> str:
+        """Return the server's stacks from py-spy or, if that gets none, those that vLLM wrote during this probe."""
+        found = self._instance.stacks()
+        if found and not found.startswith(NO_STACKS):
+            return found
+        return dumped_stacks(self._instance, self._log, self._probe_start) or found
 
     def _outcome_of_reply(self, load: "Load", postmortem: Postmortem, offset: int, *, hangs_up: bool) -> Outcome:
         """Return the outcome of a load that ended without a hang. `offset` is the log's size when the probe began.

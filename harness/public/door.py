@@ -109,7 +109,7 @@ class Door:
             if record.exception and not log_lines.is_public_exception(record.exception):
                 fields["exception"] = WITHHELD
             if record.function and record.function not in log_lines.safe_excerpt(record.excerpt):
-                fields["function"] = None
+                fields |= dict.fromkeys(("function", "file", "line"))
         return record.model_copy(update=fields)
 
     def reduced_from(self, first: Started) -> None:

@@ -35,6 +35,7 @@ from harness.scenario.load import map_request_texts
 
 _View = TypeVar("_View", bound=BaseModel)
 _NOT_IN_A_TABLE = ("launch", "minimized", "shrunk", "diagnosis")
+_NOT_IN_A_BUILD: dict[str, Any] = {"collect_env": None, "models": [], "container": None}
 _LOG_BYTES = 4_000_000  # that are read of a log that shows an answer, and of all the other logs together
 _LOG_BYTES_PER_BOOT = 400_000
 
@@ -79,7 +80,7 @@ def public_records(records: Iterable[PastFinding]) -> Iterator[PastFinding]:
         key = started.model_dump_json(include={"scenario", "private", "runtime"}) if started else launch
         if key not in doors:
             doors[key] = _door_from(started) if started else _door_of_a_launch(launch)
-        facts = finding.environment and finding.environment.model_copy(update={"collect_env": None, "models": []})
+        facts = finding.environment and finding.environment.model_copy(update=_NOT_IN_A_BUILD)
         brief = finding.model_copy(update=dict.fromkeys(_NOT_IN_A_TABLE) | {"environment": facts})
         yield replace(record, scenario=doors[key].settings.path(record.scenario), finding=doors[key].copy(brief))
 
@@ -93,8 +94,8 @@ def _door_of(result: Result, private: Iterable[str] = ()) -> Door:
     """Return the door for a run, once it has learnt what the run's launches hide."""
     door = Door(result.settings, {*result.private, *private}, result.runtime)
     for boot in result.boot_log:
-        if boot.launch:
-            door.copy(boot.launch)
+        if launch := boot.launch or (boot.environment and boot.environment.container):
+            door.copy(launch)
     for finding in result.findings:
         door.settings.named(finding.variant)
     if result.reduction and (first := start_of(result.folder / TRIALS)):

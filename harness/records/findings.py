@@ -7,6 +7,7 @@ same answer even if its own search would conclude otherwise.
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 from typing import Any
@@ -20,6 +21,7 @@ from harness.records.deaths import deaths_in
 from harness.records.events import Planned
 from harness.records.result import Death, Finding, Lag, OtherFailure, Rate, ValueRow
 from harness.records.state import Attempt, RunState
+from harness.runtime.node.stacks import NO_STACKS
 from harness.search import verdicts
 from harness.search.blame import NEXT_PROBE
 from harness.search.evidence import Evidence
@@ -58,7 +60,7 @@ def finding_of(state: RunState, variant: int, verdict: Verdict) -> Finding:
         conclusion=verdict.conclusion,
         confirmed=verdict.confirmed,
         reason=_reason(verdict, attempts),
-        failure=shown and shown.failure,
+        failure=_with_stacks(shown.failure if shown else None, attempts),
         failure_rate=Rate(failures=verdict.failures, trials=verdict.trials),
         boot_rate=Rate(failures=verdict.boots[0], trials=verdict.boots[1]),
         passing_boots=verdict.passing_boots,
@@ -198,3 +200,12 @@ def _other_failures(
         fields: dict[str, Any] = dict(group[0][0])
         found.append(OtherFailure(**fields, values=[plan.value(p) for p in positions], count=len(group)))
     return found
+
+
+def _with_stacks(failure: Failure | None, attempts: Sequence[Attempt]) -> Failure | None:
+    """Return a hang with the stacks of its first boot that had any. Only later boots may be known to write them."""
+    if failure is None or not failure.stacks.startswith(NO_STACKS):
+        return failure
+    alike = (each.failure.stacks for each in attempts if each.failure and each.failure.signature == failure.signature)
+    stacks = next((each for each in alike if each and not each.startswith(NO_STACKS)), failure.stacks)
+    return failure.model_copy(update={"stacks": stacks})

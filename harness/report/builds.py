@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from harness.base.terms import Conclusion
 from harness.base.text import Quote, count_of
-from harness.records.result import Finding, Turn
+from harness.records.result import Finding, Result, Turn
+from harness.releases.builds import of_image
 from harness.runtime.builds.build import WHEELS, Build
 from harness.scenario import versions
 
@@ -66,3 +67,24 @@ def next_step(finding: Finding) -> Iterator[str]:
     """Say how to go on from two releases to the commits between them."""
     if (turn := finding.turn) and turn.before.version and turn.after.version:
         yield f"To find the commit, run it again with: --set vllm={turn.before.version}..{turn.after.version}"
+
+
+def after_images(result: Result) -> Iterator[str]:
+    """Say how to go on from two images to the commits between them, or why that cannot be done."""
+    ran = {boot.environment.image: boot.environment.commit for boot in result.boot_log if boot.environment}
+    for finding in result.findings:
+        if finding.axis != "image" or finding.conclusion != Conclusion.BOUNDARY:
+            continue
+        sides = [finding.passes_at, finding.fails_at][:: -1 if finding.small_values_fail else 1]
+        older, newer = (ran.get(image) or _release_in(image) for image in sides)
+        if older and newer and older != newer:
+            yield f"To find the commit, run it again with: --set vllm={older}..{newer}"
+        elif older and newer:
+            yield "Both images have the same commit of vLLM, so look at what else they hold."
+        else:
+            yield f"The commit cannot be bisected, because {sides[bool(older)]} does not say which one it has."
+
+
+def _release_in(image: str) -> str | None:
+    build = of_image(image)
+    return build.facts.release if build.is_stock else None

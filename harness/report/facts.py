@@ -5,10 +5,11 @@ from collections.abc import Iterable, Iterator
 
 from harness.base.text import Quote, count_of, show_duration, show_settings
 from harness.records.result import Finding, Result
-from harness.report.repro import copies, shell
+from harness.report.repro import copies, mounts, shell
 from harness.report.repro.standalone import Standalone, standalone
 from harness.report.view import PublicLog, PublicResult
 from harness.report.wording import boots_used
+from harness.runtime.launch import Launch
 from harness.scenario.workload import FOR_GENERATION, Request
 
 _PLAIN_URL = re.compile(r"https://[A-Za-z0-9./#-]{1,200}")  # safe to leave unquoted, so that it becomes a link
@@ -25,12 +26,28 @@ def launch_of(result: PublicResult, finding: Finding, width: int = 0, *, with_co
 
     With `with_copies`, the commands that make its changed models and its patched vLLM come first.
     """
-    if not (alone := standalone_launch(result, finding)):
-        return finding.launch or ""
     names = result.references
+    if not (alone := standalone_launch(result, finding)):
+        theirs = finding.environment and finding.environment.container
+        return "\n".join([finding.launch or "", *([_pasted(theirs, names, width)] if theirs else [])])
     first = copies.pasted(alone, names) if with_copies else []
-    each = [shell.joined(shell.portable(one.words(), names), width) for one in (alone.launch, *alone.launch.workers)]
+    each = [_pasted(one, names, width) for one in (alone.launch, *alone.launch.workers)]
     return "\n".join([*first, *(each if len(each) == 1 else (f"# on node {n}\n{one}" for n, one in enumerate(each)))])
+
+
+def _pasted(launch: Launch, names: shell.Names, width: int) -> str:
+    """Return a launch for a terminal. Its container goes when it ends, and no restart policy hides the crash."""
+    if launch.image is not None:
+        options = (("--rm",), *(each for each in launch.options if each[0] != "--restart"))
+        launch = launch.model_copy(update={"options": options})
+    return shell.joined(shell.portable(launch.words(), names), width)
+
+
+def mounted(result: PublicResult, finding: Finding) -> list[str]:
+    """Return the folders and files of the host that a finding's launch mounts, quoted for the shell."""
+    alone = standalone_launch(result, finding)
+    launch = alone.launch if alone else finding.environment and finding.environment.container
+    return mounts.sources([launch], result.references).needed if launch else []
 
 
 def copies_in_launch(finding: Finding, quote: Quote = str) -> Iterator[str]:

@@ -101,8 +101,8 @@ def history_chart(frame: pd.DataFrame) -> bytes:
                 style: Any = mark.style | ({"markersize": 4} if len(rows) > 60 else {})
                 panel.plot(times, [y] * len(times), **style)
             for n, row in enumerate([row for row in rows if row["change"] in _CHANGES][-4:]):
-                said = figures.shortened(f"{row['result']}, {row['build']}", 44)
-                where: Any = {"xytext": (0, -15 if n % 2 else 9), "textcoords": "offset points", "ha": "center"}
+                said = "\n".join(figures.shortened(str(row[part] or ""), 40) for part in ("result", "build"))
+                where: Any = {"xytext": (0, -23 if n % 2 else 7), "textcoords": "offset points", "ha": "center"}
                 panel.annotate(said, (row["date"], y), fontsize=8, **where)
         panel.set_yticks(range(len(series)), [figures.shortened(_name(rows[0]), 52) for rows in series])
         panel.set(ylim=(len(series) - 0.4, -0.6), xmargin=0.15)
@@ -110,7 +110,7 @@ def history_chart(frame: pd.DataFrame) -> bytes:
         panel.grid(axis="y", color="#e4e4e4")
         figures.legend(figure, list(marks.values()))
 
-    return figures.png(draw, 11, 1.4 + 0.62 * len(series))
+    return figures.png(draw, 11, 1.4 + 0.8 * len(series))
 
 
 def _rows(frame: pd.DataFrame) -> list[Row]:

@@ -6,7 +6,7 @@ import re
 from markupsafe import Markup, escape
 
 from harness.base.text import show_duration, show_settings
-from harness.report import facts, reduced, tables, wording
+from harness.report import facts, matrix, reduced, tables, wording
 from harness.report.markup import showable
 from harness.report.remarks import remarks
 from harness.report.repro.script import render_repro
@@ -36,6 +36,7 @@ def render_page(result: PublicResult, chart: bytes) -> str:
         steps=search_order(result),
         most_steps=MOST_STEPS,
         facts=facts,
+        matrix=matrix,
         tables=tables,
         reduced=reduced,
         wording=wording,

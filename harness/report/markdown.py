@@ -5,14 +5,16 @@ Its reader has never heard of crashladder. What that reader needs first is in vi
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 from harness.base.text import show_settings
 from harness.probe.failure import Failure
 from harness.records.result import Finding
-from harness.report import causes, excerpt, facts, reduced, steps, tables, wording
+from harness.report import causes, excerpt, facts, matrix, reduced, steps, tables, wording
 from harness.report.markup import block, bullets, clipped, code, folded, lines_in_view, table, without_html
 from harness.report.remarks import against_expect, remarks_for_anyone
 from harness.report.view import PublicLog, PublicResult
+from harness.rulings.matrix import are_alike
 
 LONGEST = 65_000  # GitHub takes 65,536 characters, and the poster wants a few of their own
 MOST_LINES = 80  # in view
@@ -23,6 +25,7 @@ class _Budget:
     """How much detail a report has."""
 
     rows: int = 12  # of a table or a list
+    matrix: int = 24  # rows of a matrix's table that is in view. A longer one is folded, and loses none
     frames: int = 4  # of the traceback that is in view
     width: int = 110  # of a launch's lines
     block: int = 16_000  # characters for each log, script, launch or request
@@ -31,7 +34,12 @@ class _Budget:
 
 # The cuts that are made in turn until a report fits in a GitHub issue, and those until it has few enough lines in view.
 _SMALLER = [{"block": 8000, "variants": 8}, {"variants": 2}, {"block": 3000, "variants": 0}]
-_SHORTER = [{"rows": 7, "width": 160}, {"rows": 5, "frames": 3}, {"width": 100_000}, {"rows": 2, "frames": 2}]
+_SHORTER = [
+    {"rows": 7, "width": 160},
+    {"rows": 5, "frames": 3},
+    {"width": 100_000},
+    {"rows": 2, "frames": 2, "matrix": 8},
+]
 
 
 def render_markdown(result: PublicResult) -> str:
@@ -62,13 +70,18 @@ def _paragraphs(result: PublicResult, budget: _Budget) -> Iterator[str]:
     main = wording.main_finding(result) or ranked[0]
     others = [finding for finding in ranked if finding is not main]
     yield f"# {wording.title(result, code)}"
-    yield from _answer(main, result, budget)
+    grid = matrix.table(result, code)
+    if grid:
+        yield from _verdict(main, matrix.conditions(result, main), result, budget, list(matrix.remarks(result, code)))
+        yield table(grid) if len(grid.rows) <= budget.matrix else folded("Every variant at every value", table(grid))
+    else:
+        yield from _answer(main, result, budget)
     if result.reduction and not result.reduction.hunted:
         yield table(reduced.before_and_after(result.reduction))
-    if others:
-        lines = list(map(_summary, others[: budget.rows]))
-        if len(others) > budget.rows:
-            lines[-1] = f"{len(others) - budget.rows + 1} more, which `report.html` has"
+    if differing := [each for each in others if not _adds_nothing(each, main)]:
+        lines = list(map(_summary, differing[: budget.rows]))
+        if len(differing) > budget.rows:
+            lines[-1] = f"{len(differing) - budget.rows + 1} more, which `report.html` has"
         yield f"With other settings:\n{bullets(lines)}"
     yield from steps.launch(result, main, budget.width, budget.block)
     yield from steps.request(result, main, budget.block)
@@ -79,6 +92,11 @@ def _paragraphs(result: PublicResult, budget: _Budget) -> Iterator[str]:
     yield from _details(main, others[: budget.variants], result, budget)
 
 
+def _adds_nothing(finding: Finding, main: Finding) -> bool:
+    """Return True if a variant has the main finding's answer, and nothing else happened to it."""
+    return bool(are_alike(finding, main)) and not (finding.other_failures or finding.deaths)
+
+
 def _summary(finding: Finding) -> str:
     """Return one line for a variant."""
     what = f" {wording.root_error(finding.failure, code)}" if finding.failure else ""
@@ -86,21 +104,30 @@ def _summary(finding: Finding) -> str:
 
 
 def _answer(finding: Finding, result: PublicResult, budget: _Budget) -> Iterator[str]:
-    """Yield a finding's verdict and error, what must be known beside them, and its table."""
-    variant = f"With {code(show_settings(finding.variant))}: " if finding.variant else ""
+    """Yield a finding's verdict and its table."""
+    yield from _verdict(finding, finding.variant, result, budget, [])
+    yield from _results(finding, result, budget)
+
+
+def _verdict(
+    finding: Finding, settings: dict[str, Any], result: PublicResult, budget: _Budget, more: list[str]
+) -> Iterator[str]:
+    """Yield a finding's verdict and error, with the settings that it holds for, and what must be known beside them."""
+    variant = f"With {code(show_settings(settings))}: " if settings else ""
     error = f" {wording.failure_sentence(finding.failure, code)}" if finding.failure else ""
-    yield f"{variant}**{wording.verdict(finding, code)}**{error}"
+    yield " ".join([f"{variant}**{wording.verdict(finding, code)}**{error}", *more])
     about = reduced.remarks(result, code) if result.reduction else steps.options_sent(result, finding)
     said = [*about, *remarks_for_anyone(finding, code)]
     # A remark is never left out. If there are many, they share lines.
     per_line = -(-len(said) // budget.rows) or 1
     yield bullets(" ".join(said[start : start + per_line]) for start in range(0, len(said), per_line))
-    if finding.tested:
-        yield from _results(tables.results(result, finding, code, budget.rows), finding)
 
 
-def _results(full: tables.Table, finding: Finding) -> Iterator[str]:
+def _results(finding: Finding, result: PublicResult, budget: _Budget) -> Iterator[str]:
     """Yield the table of what differs between the values, or else their names, and then what they share."""
+    if not finding.tested:
+        return
+    full = tables.results(result, finding, code, budget.rows)
     differing, same = tables.what_differs(full)
     news = tables.beyond_the_verdict(same, finding, len(full.rows))
     figures = "; ".join(_figure(name, value) for name, value in news.items())
@@ -154,7 +181,11 @@ def _details(main: Finding, others: list[Finding], result: PublicResult, budget:
         )
         yield folded("The whole traceback, and the log", *_in_full(main.failure, room), *before)
     trials = ["### How it was reduced", table(reduced.trials(result.reduction, code))] if result.reduction else []
-    yield folded("What else was tried", *trials, *_follow_ups(main, room), *_variants(others, result, budget))
+    variants = (
+        [f"### {code(show_settings(main.variant))}", *_results(main, result, budget)] if result.findings[1:] else []
+    )
+    variants += _variants(others, result, budget)
+    yield folded("What else was tried", *trials, *_follow_ups(main, room), *variants)
     about = bullets([*facts.about_the_run(result, code), *against_expect(main, code)])
     yield folded("The whole environment", *_environments([main, *others], result, room), about)
 

@@ -11,7 +11,7 @@ from harness.base.text import Quote, count_of, show_settings
 from harness.probe.failure import Failure
 from harness.records.followups import Effect, Generated, Why
 from harness.records.result import Comparison, Finding, Result
-from harness.report import builds, evidence, facts, reduced, traffic
+from harness.report import builds, evidence, facts, matrix, reduced, traffic
 from harness.report.causes import ASYNCHRONOUS, describe_core_dump
 from harness.report.reasons import how_it_fails, worded
 from harness.report.wording import (
@@ -42,6 +42,7 @@ def closing(result: Result, folder: str) -> str:
         if finding.axis == versions.AXIS:  # `--set` may have chosen the request
             lines.append(f"Each probe had {facts.each_probe(result, finding)}.")
         paragraphs.append("\n".join([*lines, *(f"- {remark}" for remark in remarks(finding))]))
+    paragraphs += [*matrix.remarks(result, str), *builds.after_images(result)]
     if result.reduction:
         paragraphs.append(
             "\n".join([*(f"- {each}" for each in reduced.remarks(result, str)), *reduced.lines(result.reduction)])
@@ -81,6 +82,8 @@ def remarks_for_anyone(finding: Finding, quote: Quote = str) -> list[str]:
 def _advice(finding: Finding) -> Iterator[str]:
     """Say which option or key of crashladder would tell more."""
     yield from builds.next_step(finding)
+    if finding.not_tried and finding.failure and finding.conclusion != Conclusion.INCONCLUSIVE:
+        yield "--every-rung also tries the rungs that the search did not need."
     if _has_values_between_ranges(finding):
         yield "--scan tries every value."
     if finding.history and finding.axis and finding.other_failures:

@@ -56,6 +56,8 @@ def launch(result: PublicResult, finding: Finding, width: int, room: int) -> Ite
         else:
             command = bare
             notes.append(f"It needs a copy of {made}, under `$WORK`. {_who_makes_copies(result, finding)}")
+    if paths := facts.mounted(result, finding):
+        notes.append(f"It mounts {wording.listed(list(map(code, paths)))}, which must exist first.")
     if NODE_ADDRESS in command:
         notes.append(_ON_NODES)
     if memory_cap.NOTE in result.notes:

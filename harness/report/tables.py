@@ -89,8 +89,8 @@ def _groups(finding: Finding, most: int) -> list[list[ValueRow]]:
     """
     boundary = edge_values(finding)
     keys: list[Callable[[ValueRow], object]] = [
-        lambda row: (repr(row.value) if row.rung or row.value in boundary else None, _outcome(row, finding, str)),
-        lambda row: (repr(row.value) if row.value in boundary else None, _outcome(row, finding, str)),
+        lambda row: (repr(row.value) if row.rung or row.value in boundary else None, outcome_of(row, finding, str)),
+        lambda row: (repr(row.value) if row.value in boundary else None, outcome_of(row, finding, str)),
         lambda row: repr(row.value) if row.value in boundary else None,
     ]
     for key in keys:
@@ -133,7 +133,7 @@ def _row(alike: Sequence[ValueRow], finding: Finding, quote: Quote) -> list[str]
     if not isinstance(alike[0].value, int | float):
         values = quote(values) if finding.axis else "as given"
     times = [row.seconds for row in alike if row.seconds is not None]
-    outcomes, restarts = {_outcome(row, finding, quote) for row in alike}, sum(row.restarts for row in alike)
+    outcomes, restarts = {outcome_of(row, finding, quote) for row in alike}, sum(row.restarts for row in alike)
     return [
         values,
         outcomes.pop() if len(outcomes) == 1 else "mixed",
@@ -152,7 +152,7 @@ def _boots(row: ValueRow) -> str:
     return ", ".join(f"{verb} on {boots}" for verb, boots in counts.items() if boots)
 
 
-def _outcome(row: ValueRow, finding: Finding, quote: Quote) -> str:
+def outcome_of(row: ValueRow, finding: Finding, quote: Quote) -> str:
     """Return the Result cell for one value."""
     if strays := finding.stray_failures.count(row.value):
         said = count_of(strays, "stray failure")

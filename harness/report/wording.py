@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.base.terms import Conclusion, Kind, Symptom, Variation
 from harness.base.text import Quote, count_of, show_duration, show_settings, show_value
-from harness.probe.failure import Failure
+from harness.probe.failure import Failure, where_raised
 from harness.probe.lookalike import is_free_of_text
 from harness.records import sides
 from harness.records.followups import Effect, Setting
@@ -14,6 +14,7 @@ from harness.records.result import Finding, Result
 from harness.report import options
 from harness.report.reasons import worded
 from harness.rulings.coverage import gaps, shows_no_failure
+from harness.rulings.matrix import are_alike, matters
 from harness.scenario import axes
 from harness.scenario.load import request_texts
 from harness.scenario.schema import Scenario
@@ -162,14 +163,22 @@ def title(result: Result, quote: Quote = str) -> str:
     varied = [
         name if _has_request_text(name, item) else show_settings({name: item})
         for name, item in finding.variant.items()
-        if name != "model"
+        if name != "model" and matters(result.findings, name)
     ]
     needed = [each.name for each in needed_settings(finding) if each.name != "speculative"]
     sent = options.unusual(options.of_failing_request(finding, point))
-    named = [(point.server.draft or {}).get("method"), *varied, *needed, *sent]
+    named = [_method(result, finding, at), *varied, *needed, *sent]
     context = [short_model_name(point.server.model), *dict.fromkeys(filter(None, named))][:_MOST_IN_TITLE]
     tag = "[Perhaps the model]" if finding.may_be_the_model else "[Bug]"
     return f"{tag}: {words} ({', '.join(quote(part[:_LONGEST_NAME]) for part in context if part)})"
+
+
+def _method(result: Result, finding: Finding, at: dict[str, Any]) -> str | None:
+    """Return the speculative method of a finding, unless a variant with another method has the same answer."""
+    scenario = Scenario.model_validate(result.settings)
+    alike = [each for each in result.findings if each is finding or are_alike(each, finding)]
+    methods = {(axes.point_at(scenario, each.variant | at).server.draft or {}).get("method") for each in alike}
+    return methods.pop() if len(methods) == 1 else None
 
 
 def _has_request_text(name: str, value: Any) -> bool:
@@ -193,7 +202,8 @@ def _what_happens(failure: Failure, quote: Quote) -> str:
         return symptom
     # The frame of an asynchronous error may be innocent, and the kernel says more than any frame.
     place = failure.kernel or (None if failure.asynchronous else failure.function)
-    shown = failure.model_copy(update={"function": place and place[:_LONGEST_NAME]})
+    file = None if failure.kernel else failure.file
+    shown = failure.model_copy(update={"function": place and place[:_LONGEST_NAME], "file": file, "line": None})
     return f"{symptom} with {root_error(shown, quote, _LONGEST_NAME)}"
 
 
@@ -229,7 +239,7 @@ def root_error(failure: Failure, quote: Quote = str, room: int = _LONGEST_MESSAG
     """Return a failure's exception, at most `room` characters of its message, and the function that raised it."""
     message = failure.message if len(failure.message) <= room else failure.message[:room].rstrip() + "..."
     raised = ": ".join(part for part in (failure.exception, message) if part) or failure.kind.replace("-", " ")
-    return quote(raised) + (f" in {quote(failure.function)}" if failure.function else "")
+    return quote(raised) + where_raised(failure, quote)
 
 
 def quoted_value(item: Any, quote: Quote) -> str:

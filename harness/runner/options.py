@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.base.errors import UsageError
+from harness.base.terms import Kind
 from harness.base.text import unknown
 from harness.models.configs import Configs
 from harness.probe.spec import require_readable
@@ -35,6 +36,7 @@ class Options:
     strategy: str = "priced"
     tolerance: int = 1
     config_hints: bool = True
+    every_rung: bool = False
     diagnose: bool = False
     minimize: bool = False
     git_bisect: bool = False
@@ -129,3 +131,7 @@ class Job:
             self.notes.append(f"the launch has these variables from the shell: {', '.join(self.inherited)}")
         self.gpus, self.reason_to_skip = options.gpus_for(scenario), options.reason_to_skip(scenario)
         self.other_hosts = () if self.reason_to_skip else self.runtime.other_hosts
+
+    def asks_for(self, kind: Kind) -> bool:
+        """Return True if the scenario looks for a failure of this kind, or expects one."""
+        return kind in self.scenario.model_copy(update={"expect": self.expect}).named_kinds

@@ -21,18 +21,23 @@ from harness.probe.triage import NEEDS_INDEXES, Circumstances, triage
 from harness.probe.watch import Predecessor
 from harness.records import events
 from harness.records.state import Attempt
+from harness.releases import facts
 from harness.runner.options import Job
 from harness.runner.recorder import Recorder
 from harness.runner.server import LiveServer
 from harness.runner.slots import Slots
+from harness.runtime import own_flags
+from harness.runtime.attached import AttachedServer
 from harness.runtime.builds import collect_env
 from harness.runtime.builds.prepare import Preparer
 from harness.runtime.log import Log
 from harness.runtime.node import host, memory_cap
 from harness.runtime.node.lease import Lease
 from harness.runtime.protocol import Boot, NodeNews, PortTakenError
-from harness.scenario import axes, gpu_count
+from harness.runtime.registry import as_run
+from harness.scenario import axes, gpu_count, release, time_limits
 from harness.scenario.schema import Server
+from harness.scenario.versions import NIGHTLY
 from harness.search.foresight import arrange
 
 _SPARE_WAIT = 5  # seconds for a stopped server's memory to be freed, after which a spare is left out
@@ -76,6 +81,9 @@ class ServerPool:
         """
         self.stop()
         self._last_used.clear()
+        if refusal := self._certain_refusal(settings):
+            outcome = Outcome(status=Status.UNTESTABLE, detail=refusal, lasting=True, refused=True)
+            return self._recorder.record_outcome(events.NotReady(boot=None, step=step, outcome=outcome))
         if obstacle := self.preparer.obstacle(settings):
             outcome = Outcome.untestable(obstacle, lasting=True).model_copy(
                 update={"absent": self.preparer.is_absent(settings)}
@@ -92,15 +100,37 @@ class ServerPool:
             number, seconds = live.number, live.boot_seconds
         else:
             (number, trouble), seconds = live, round(time.monotonic() - began, 3)
-        outcome = self._in_its_company(trouble, self.triage(trouble, step))
+        outcome = self._in_its_company(trouble, self._unless_broken(settings, self.triage(trouble, step)))
         not_ready = events.NotReady(boot=number, step=step, outcome=outcome.model_copy(update={"seconds": seconds}))
         attempt = self._recorder.record_outcome(not_ready)
         self.stop()
         return attempt
 
+    def _unless_broken(self, settings: Server, outcome: Outcome) -> Outcome:
+        """Return a failed boot as `untestable` if its environment is broken, and `look_for` does not ask for that."""
+        is_asked_for = self._job.scenario.look_for and outcome.wanted
+        if not (outcome.failure and self.live and self.live.instance.is_ours) or is_asked_for:
+            return outcome
+        defect = self.preparer.defect(settings, self.gpu_ids(settings, self.live.lease))
+        return Outcome.untestable(defect, lasting=True) if defect else outcome
+
+    def _dump_after(self, settings: Server) -> int | None:
+        """Return after how many seconds of a stuck step vLLM is to write its stacks, if it surely has that flag."""
+        named = as_run(settings, self._job.runtime)
+        is_today = named.vllm == NIGHTLY and release.build_of(named).facts.takes(own_flags.WATCHDOG)
+        version = self.preparer.version(settings) or release.certain_version(named)
+        can_dump = is_today or facts.surely_has(version, own_flags.WATCHDOG)
+        return max(int(self._job.scenario.timeouts.stall / 2), 1) if can_dump else None
+
+    def _certain_refusal(self, settings: Server) -> str | None:
+        """Return why vLLM is sure to refuse a server's flags, unless a refusal is what the scenario is about."""
+        if self._job.asks_for(Kind.CONFIG_ERROR):
+            return None
+        return release.certain_refusal(as_run(settings, self._job.runtime))
+
     def keep_spares(self, expected: Sequence[Server], step: events.Step) -> None:
         """Start as many of these servers as there is room for, and stop other spares to make that room."""
-        wanted = [each for each in expected if self.preparer.is_ready(each)]
+        wanted = [each for each in expected if self.preparer.is_ready(each) and not self._certain_refusal(each)]
         unwanted, missing = arrange([each.settings for each in self.spares], wanted, self.room)
         self._stop_spares([self.spares[index] for index in unwanted])
         for settings in missing:
@@ -274,11 +304,11 @@ class ServerPool:
         )
         log = Log(path, recorder.redactor, keeps=DEATH_NOTICE, owner_only=is_private)
         floor = host.default_floor() if job.options.min_free_memory is None else job.options.min_free_memory
-        boot = Boot(number, mark, log, self.gpu_ids(settings, lease), floor)
+        boot = Boot(number, mark, log, self.gpu_ids(settings, lease), floor, self._dump_after(settings))
         # An interrupt between starting a server and keeping hold of it would leave it running.
         with uninterrupted(), ExitStack() as undo:
             undo.callback(log.close)
-            instance = job.runtime.start(capped, boot)
+            instance = job.runtime.start(time_limits.extended(capped, job.scenario), boot)
             undo.callback(instance.stop)
             live = LiveServer(job, settings, instance, boot, lease, self._tick)
             if spare:
@@ -288,8 +318,11 @@ class ServerPool:
             undo.pop_all()
         live.fresh |= self._last_failed
         handle, launch = instance.handle(), instance.launch
-        known = collect_env.from_settings(settings, handle, job.configs, job.catalog) if instance.is_ours else None
-        known = known and known.model_copy(update={"installed": installed})
+        if isinstance(instance, AttachedServer):
+            known = instance.environment(recorder.redactor)
+        else:
+            known = collect_env.from_settings(settings, handle, job.configs, job.catalog)
+            known = known.model_copy(update={"installed": installed})
         data = None if isinstance(launch, str) else launch.masked(recorder.redactor)
         line = str(data or launch)
         recorder.record(events.Launched(boot=number, launch=line, launch_data=data, handle=handle, environment=known))
@@ -311,6 +344,7 @@ class ServerPool:
             shows_restarts=live.watch.liveness.shows_restarts,
         )
         self._recorder.record(ready)
+        self.preparer.note_served(live.settings, served.version)
         if live.watch.liveness.has_replicas and _REPLICAS not in self._state.notes:
             self._recorder.record(events.Noted(text=_REPLICAS))
         self._predecessor, self._last_failed = None, False

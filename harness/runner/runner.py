@@ -55,7 +55,7 @@ class Runner:
         self._recorder, self._slots = recorder, slots
         self._pool, self._expected = ServerPool(job, recorder, slots, self._check_time), list[Server]()
         self.gpus, self.record, self.obstacle = slots.gpus, recorder.record, self._pool.preparer.obstacle
-        self.say, self._prefills = recorder.say, Prefills()
+        self.say, self.advise, self._prefills = recorder.say, recorder.advise, Prefills()
         self._began, self._boots_before = time.monotonic(), len(self.state.boots)
         self._last_boot: int | None = None  # the number of the last one that `at_most` allows
         self._last_second = math.inf
@@ -138,7 +138,8 @@ class Runner:
         """Stop the live server, and record what the vLLM of an earlier boot says of its environment."""
         pool, recorder = self._pool, self._recorder
         pool.close()
-        if boot.environment and not boot.has_collect_env and self.obstacle(settings) is None:
+        is_ours = self.job.runtime.traits.starts_server
+        if is_ours and boot.environment and not boot.has_collect_env and self.obstacle(settings) is None:
             server, gpu_ids = pool.preparer.prepared(settings), pool.gpu_ids(settings, self._slots.leases[0])
             found = collect_env.ask(self.job.runtime, server, gpu_ids, boot.environment, self.redactor, recorder.say)
             self.record(events.EnvironmentCollected(boot=boot.number, environment=found))

@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from harness.base.errors import UntestableError, UsageError
+from harness.base.redact import Redactor
 from harness.base.terms import Say
+from harness.runtime.environment import Environment
 from harness.runtime.launch import Launch
 from harness.runtime.log import KEPT_BYTES
 from harness.runtime.node.ports import LOOPBACK
@@ -131,6 +133,10 @@ class AttachedServer:
         """Return an empty handle, because there is nothing to remove after a `kill -9`."""
         return {}
 
+    def environment(self, redactor: Redactor) -> Environment | None:
+        """Return the image and the launch of the container, if there is one."""
+        return self._container.environment(redactor) if self._container else None
+
     def state(self) -> ProcessState:
         """Return the container's state. Without a container, the server counts as running."""
         # Until the server has been up, it is only being waited for, so it does not count as dead.
@@ -161,6 +167,10 @@ class AttachedServer:
     def stacks(self) -> str:
         """Return the container's stacks, or "" if there is no container."""
         return self._container.stacks() if self._container else ""
+
+    def read_file(self, path: str) -> str:
+        """Return the text of a file in the container, or "" if there is no container."""
+        return self._container.read_file(path) if self._container else ""
 
     def news(self, seconds: float, waiting: Callable[[str], None]) -> NodeNews:
         """Return no news, since crashladder has started nothing on another node."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from harness.runtime.launch import Launch
 from harness.runtime.node.gpus import Gpu
 
 
@@ -48,13 +49,14 @@ class Environment(BaseModel, frozen=True):
 
     image: str | None = None
     digest: str | None = None  # the registry's, or else the image's id
-    commit: str | None = None  # of a source checkout, or of what `vllm` named
+    commit: str | None = None  # of a source checkout, of what `vllm` named, or in an image's label
     vllm: str | None = None  # the scenario's, if crashladder got the build
     laid_over: str | None = None  # the commit whose wheel has been given this commit's Python files
     models: tuple[ModelFacts, ...] = ()
     patches: dict[str, str] = {}  # each with its SHA-256
     diffs: dict[str, str] = {}  # the text of each patch, for repro.sh. Early runs do not have it
     installed: str | None = None  # a digest of the files that it runs from. Early runs do not have it
+    container: Launch | None = None  # of a server that crashladder did not start, as `docker inspect` has it
     collect_env: str | None = None  # the output of `python -m vllm.collect_env`
 
 

@@ -16,7 +16,7 @@ from harness.base.files import require_path
 from harness.base.terms import Say
 from harness.models import hub
 from harness.models.downloads import Downloads
-from harness.runtime import inherited
+from harness.runtime import inherited, own_flags
 from harness.runtime.builds.build import Build
 from harness.runtime.builds.compile_cache import CompileCache
 from harness.runtime.launch import Launch
@@ -179,7 +179,6 @@ class ServerProcess:
         self._processes = BootProcesses(boot.mark, {})
         self.url = f"http://{ports.LOOPBACK}:{self._port}"
         program, self._identity = runtime.program(server), runtime.identity(server)
-        words = serve.command_line(server, ports.LOOPBACK, self._port)
         self.launch: Launch | str = runtime.launch(server, self._port)
 
         cache = CompileCache.of(server, runtime.build(server))
@@ -195,6 +194,7 @@ class ServerProcess:
             | visible_variables(boot.gpus)
             | {MARK: boot.mark}
         )
+        words = serve.command_line(own_flags.added(server, boot, str(temp)), ports.LOOPBACK, self._port)
         words = runtime.wrapped(server, words, variables)
         env = inherited.passed_on() | variables | {"PATH": search_path(server)}
         self._processes.begin()
@@ -244,6 +244,13 @@ class ServerProcess:
     def stacks(self) -> str:
         """Return the stacks of the boot's processes."""
         return dump_stacks(self._processes.members())
+
+    def read_file(self, path: str) -> str:
+        """Return the text of a file on this host."""
+        try:
+            return Path(path).read_text(errors="replace") if Path(path).is_file() else ""
+        except OSError:
+            return ""
 
     def kill(self) -> None:
         """Kill the boot's processes at once."""

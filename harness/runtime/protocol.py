@@ -50,6 +50,7 @@ class Boot:
     log: Log
     gpus: tuple[str, ...] | None = None  # where they are chosen for it, and not left to its own settings
     memory_floor: int = 0  # bytes of a host's memory below which the server is stopped
+    dump_after: int | None = None  # seconds of one step after which vLLM is to write its stacks, if it can
 
 
 class Instance(Protocol):
@@ -80,6 +81,9 @@ class Instance(Protocol):
 
     def stacks(self) -> str:
         """Return the stack of each of the server's Python processes, or why py-spy cannot get them."""
+
+    def read_file(self, path: str) -> str:
+        """Return the text of a file that the server has written, or "" if it cannot be read."""
 
     def kill(self) -> None:
         """End the server at once, from any thread, if the runtime started it."""

@@ -11,7 +11,7 @@ from harness.runtime.process import ProcessRuntime
 from harness.runtime.protocol import LocalRuntime, Runtime
 from harness.runtime.traits import DOCKER, PROCESS
 from harness.scenario import axes, gpu_count, versions
-from harness.scenario.schema import Scenario, Server
+from harness.scenario.schema import DISPLACES, Scenario, Server
 
 CHOICES = (DOCKER.name, PROCESS.name)  # what --runtime takes
 _NO_RAY = (
@@ -64,6 +64,11 @@ def _prefers_images(scenario: Scenario, servers: list[Server]) -> bool:
     names = [*scenario.ladder.get(versions.AXIS, ()), *(server.vllm for server in servers if server.vllm)]
     needs_wheels = versions.is_by_commits(names) or any(server.is_for_cpu or server.venv for server in servers)
     return any(server.image for server in servers) or bool(names and not needs_wheels)
+
+
+def as_run(server: Server, runtime: Runtime) -> Server:
+    """Return the server without any name of a build that the runtime ignores."""
+    return server.model_copy(update={key: None for key in DISPLACES if runtime.ignores(("server", key))})
 
 
 def clear_orphans(runtime: Runtime) -> list[str]:

@@ -1,5 +1,6 @@
 """The `container` block, which uses the keys and forms of Docker Compose."""
 
+import os
 import re
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, ClassVar, Self
@@ -46,6 +47,17 @@ class Volume(Section):
     def is_path(self) -> bool:
         """Return True if the source is a path on the host, and not a named volume."""
         return "/" in self.source or self.source.startswith((".", "~"))
+
+    @property
+    def is_cache(self) -> bool:
+        """Return True for a folder that the server fills by itself, and that may therefore start empty."""
+        names = f"{PurePosixPath(self.source).name} {self.target}".lower()
+        return self.is_path and "cache" in names and "ro" not in self.mode.split(",")
+
+    @property
+    def is_missing(self) -> bool:
+        """Return True if the server needs what the source holds, and the host has no such path."""
+        return self.is_path and not self.is_cache and not os.path.exists(self.source)  # noqa: PTH110
 
 
 class Ulimit(Section):

@@ -1,6 +1,7 @@
 """Works out how many GPUs a scenario uses, and which ones it names."""
 
 import math
+import re
 from dataclasses import dataclass
 
 from harness.scenario.axes import servers
@@ -57,4 +58,14 @@ def _server_demand(server: Server) -> Demand:
     picks = asked.removeprefix("device=") if asked.startswith("device=") else visible
     hidden = "config" in server.args or server.command[-2:] != DEFAULT_COMMAND
     count = max(ranks(server) // (server.nodes or 1), int(asked) if asked.isdecimal() else 1)
-    return Demand(count, tuple(picks.split(",")) if picks else (), open_ended=hidden and ranks(server) == count == 1)
+    return Demand(
+        count, _chosen(server, picks.split(",") if picks else []), open_ended=hidden and ranks(server) == count == 1
+    )
+
+
+def _chosen(server: Server, visible: list[str]) -> tuple[str, ...]:
+    """Return the GPUs that a server chooses. The numbers in --device-ids count within those that are visible."""
+    ids = re.findall(r"[\w/-]+", str(server.args.get("device-ids", "")))
+    if not ids:
+        return tuple(visible)
+    return tuple(visible[int(each)] if each.isdecimal() and int(each) < len(visible) else each for each in ids)

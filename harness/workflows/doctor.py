@@ -22,6 +22,7 @@ from harness.runtime.cluster.roster import Candidate, candidates
 from harness.runtime.cluster.runtime import ClusterRuntime
 from harness.runtime.docker import containers, daemon
 from harness.runtime.docker.container_spec import ImageConfig
+from harness.runtime.docker.engine import Engine
 from harness.runtime.node import allocation
 from harness.runtime.node.gpus import Gpu, trouble
 from harness.runtime.node.lease import Lease
@@ -148,12 +149,13 @@ def _check_docker(builds: list[_Build], *, has_gpus: bool) -> Iterator[Item]:
         client = daemon.connect()
         with daemon.explained("describe itself"):
             info = client.info()
-        left = containers.left_behind(client)
+        engine, left = Engine.of(client), containers.left_behind(client)
     except UntestableError as error:
         found, _, fix = str(error).partition("; ")
         yield Item("problem" if builds else "warning", "engine", found, f"{fix}, or --launcher".lstrip(", or"))
         return
-    yield Item("ok", "engine", f"Docker {info['ServerVersion']}")
+    yield Item("ok", "engine", engine.name)
+    yield from _check_engine(engine, builds)
     yield _check_disk("images", Path(info["DockerRootDir"]), "remove old images with `docker image prune`")
     for container, is_ours in left.items():
         remove = f"`docker rm -f {container.name}`"
@@ -167,6 +169,16 @@ def _check_docker(builds: list[_Build], *, has_gpus: bool) -> Iterator[Item]:
         yield Item("warning", "GPUs in a container", "not checked", "name an image with --image, or a scenario")
     for build in builds:
         yield from _check_image(client, build)
+
+
+def _check_engine(engine: Engine, builds: list[_Build]) -> Iterator[Item]:
+    """Name what the engine cannot do. It is a problem if a scenario needs that, and otherwise a warning."""
+    needed = {
+        engine.cannot_run(each.server, with_gpus=bool(each.gpus) or each.server.container.gpus not in {None, "none"})
+        for each in builds
+    }
+    for limit in filter(None, [engine.no_gpus, engine.no_host_network]):
+        yield Item("problem" if limit in needed else "warning", "engine", *limit.partition("; ")[::2])
 
 
 def _check_image(client: docker.DockerClient, build: _Build) -> Iterator[Item]:
@@ -220,8 +232,8 @@ def _check_start(build: _Build) -> Iterator[Item]:
         yield Item(
             state, build.name, f"{found.python} finds no vllm", "install vLLM there, or name a build that has it"
         )
-    elif found.cuda_error:
-        yield Item("problem", build.name, f"CUDA does not start: {found.cuda_error}", _CUDA)
+    elif found.defect:
+        yield Item("problem", build.name, found.defect, _CUDA if found.cuda_error else "install it again")
     else:
         tried = ", ".join(str(gpu.index) for gpu in lease.gpus)
         yield Item("ok", build.name, f"has vLLM, and CUDA starts on GPU {tried}" if tried else "has vLLM")

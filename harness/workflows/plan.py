@@ -88,6 +88,7 @@ def _longest_served(base: Point, axis: str, served_length: int) -> int:
 
 def _problem(job: Job, base: Point, rungs: Iterable[int]) -> Problem:
     scenario, options = job.scenario, job.options
+    may_hide_another = options.nightly and scenario.axis not in axes.VERSION_AXES and _accepts_a_failure(scenario)
     return Problem(
         tuple(rungs),
         needs_boot=axes.needs_boot(scenario.axis),
@@ -100,7 +101,7 @@ def _problem(job: Job, base: Point, rungs: Iterable[int]) -> Problem:
         accumulates=axes.accumulates(scenario.axis) and job.runtime.can_restart,
         versions=scenario.axis in axes.VERSION_AXES and not scenario.scan,
         first_failure=options.git_bisect,
-        every_rung=options.nightly and scenario.axis not in axes.VERSION_AXES and _accepts_a_failure(scenario),
+        every_rung=options.every_rung or may_hide_another,
         seeded=not (base.request.is_literal or base.workload.replay or base.checks.control),
         linger=scenario.timeouts.linger,
     )

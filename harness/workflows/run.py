@@ -23,7 +23,7 @@ from harness.scenario.load import to_yaml
 from harness.scenario.schema import Scenario
 from harness.workflows.bisect import bisect
 from harness.workflows.builds import builds_of_ladder, with_turn
-from harness.workflows.check import check_scenario
+from harness.workflows.check import UNKNOWN_FLAG, check_scenario
 from harness.workflows.diagnose import diagnose
 from harness.workflows.generated import try_generated
 from harness.workflows.model_baseline import against_model_baseline
@@ -83,17 +83,20 @@ def _record_warnings(runner: Runner) -> None:
     for note in job.notes + unread + masked:
         runner.record(events.Noted(text=note))
     for warning in check.warnings:
-        runner.record(events.Noted(text=str(warning), warning=True))
+        if warning.code == UNKNOWN_FLAG:  # a report has the server's own answer
+            runner.advise(str(warning))
+        else:
+            runner.record(events.Noted(text=str(warning), warning=True))
 
 
 def _bisect_all(runner: Runner) -> None:
-    """Bisect each variant that has no answer yet, or one with a wider bracket than is now asked for."""
+    """Bisect each variant that has no answer yet, or less of one than is now asked for."""
     job, state = runner.job, runner.state
     builds = builds_of_ladder(runner)
     plans = [
         plan(job, variant, builds=builds)
         for variant in range(len(state.started.variants))
-        if not state.is_settled(variant) or state.findings[variant].tolerance > job.options.tolerance
+        if not state.is_settled(variant) or _asks_for_more(job.options, state.findings[variant])
     ]
     # Download everything now, so that nothing is found missing hours in. Of a list of versions, most are never needed.
     for planned in plans:
@@ -109,6 +112,10 @@ def _bisect_all(runner: Runner) -> None:
         _record(runner, planned.variant, judged(with_fix_tried(runner, planned.variant, finding), job.scenario.expect))
         if finding.failure and job.options.git_bisect:
             break
+
+
+def _asks_for_more(options: Options, finding: Finding) -> bool:
+    return finding.tolerance > options.tolerance or (options.every_rung and bool(finding.not_tried))
 
 
 def _follow_up_all(runner: Runner) -> None:

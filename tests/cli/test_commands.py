@@ -79,7 +79,7 @@ def test_our_own_bug_is_neither_0_nor_1_and_stops_the_server(rig, crashladder, m
 
 
 def test_the_demo_says_where_it_cannot_run(crashladder, monkeypatch):
-    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    monkeypatch.setattr(platform, "machine", lambda: "ppc64le")
     status, _, errors = crashladder("demo")
     assert status == 125
     assert "x86-64" in errors

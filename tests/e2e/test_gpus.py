@@ -13,6 +13,7 @@ import harness
 from harness.runtime.node.gpus import Gpu
 from harness.runtime.process import ProcessRuntime
 from tests.forked import background, command
+from tests.standin import parse_flags
 from tests.support import journal, until
 
 ONE = {"needs": {"gpus": 1}, "ladder": None}
@@ -28,14 +29,19 @@ def given(rig):
         (None, ["--gpus", "3,2"], {"tensor_parallel_size": 2}, [3, 2]),
         ("1,3", [], {"tensor_parallel_size": 2}, [1, 3]),
         ("2,3", [], {"container": {"gpus": "device=1"}}, [3]),
+        (None, [], {"tensor_parallel_size": 2, "args": {"device-ids": "2,3"}}, [2, 3]),
+        (None, [], {"env": {"CUDA_VISIBLE_DEVICES": "1,3"}, "args": {"device-ids": 1}}, [3]),
     ],
 )
 def test_only_the_given_gpus_are_used_and_by_uuid(rig, gpus, monkeypatch, allocation, arguments, server, chosen):
     uuids = gpus.install(*["H200"] * 4)
     if allocation:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", allocation)
-    assert command("run", rig.write(server=server, **ONE), "--out", rig.out, *arguments).returncode == 0
+    file = rig.write(env=server.pop("env", {}), server=server, **ONE)
+    assert command("run", file, "--out", rig.out, *arguments).returncode == 0
     assert given(rig) == [",".join(uuids[index] for index in chosen)]
+    within_those = ",".join(map(str, range(len(chosen))))
+    assert parse_flags(rig.seen("boot")[0]["argv"]).get("device-ids", within_those) == within_those
     report = (rig.out / "report.md").read_text()
     assert f"{len(chosen)} x NVIDIA H200" in report
     assert "580.82.09" in report

@@ -7,8 +7,10 @@ from xml.etree import ElementTree
 import pytest
 
 import harness
+from harness.releases import complaints, facts
 from harness.workflows.hunt import options
 from tests.forked import command
+from tests.standin import parse_flags
 from tests.support import DRAFT, boundary, journal
 
 SMALL = {"max_model_len": 300, "args": {"max-num-seqs": 2}}
@@ -189,3 +191,18 @@ def test_it_asks_before_it_hunts_on_a_server_that_it_did_not_start(rig):
 def test_what_a_hunt_cannot_do_is_refused(rig, blocks, said):
     with pytest.raises(harness.UsageError, match=said):
         hunt(rig, **blocks)
+
+
+@pytest.mark.parametrize("version", ["0.20.1", "0.36.0"])
+def test_each_launch_of_a_hunt_and_of_minimize_fits_the_release(rig, version):
+    server, env = SMALL | DRAFT | {"tensor_parallel_size": 2}, {"STANDIN_VERSION": version}
+    assert hunt(rig, "prompt >= 110", server=server, env=env, request=NARROW).bugs
+    scenario = harness.load_scenario(rig.write("prompt >= 120", server=server, env=env))
+    harness.run(scenario, out="minimized", minimize=True, diagnose=True)
+    release, boots = facts.shipped()[version], rig.seen("boot")
+    assert len({json.dumps(boot["argv"][:-2]) for boot in boots}) > 4
+    for boot in boots:
+        flags = parse_flags(boot["argv"])
+        assert [flag for flag in flags if not release.takes(flag)] == []
+        assert list(complaints.about_speculative(json.loads(flags.get("speculative-config", "{}")), release)) == []
+        assert list(complaints.about_refused_variables(boot["env"], release)) == []

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from harness.probe.failure import Gauges
+from tests.support import AT_120
 
 pytestmark = pytest.mark.usefixtures("clock")
 
@@ -95,3 +96,14 @@ def test_a_hang_without_gauges_claims_nothing_about_them(rig):
     failure = rig.find(fault, server=server, timeouts={"stall": STALL}, **ONE_RUNG).failure
     assert (failure.gauges, failure.steady) == (None, False)
     assert failure.message.endswith("while the server stayed up")
+
+
+@pytest.mark.parametrize(("version", "has_both"), [("0.29.0", False), ("0.33.0.dev9", False), ("0.36.0", True)])
+def test_a_release_that_can_is_asked_for_its_own_stacks_and_for_its_engines_health(rig, stack, version, has_both):
+    stack.with_name("py-spy").write_text("#!/bin/sh\necho Permission denied >&2; exit 1\n")
+    finding = rig.find({"when": "prompt >= 120", "do": "hang"}, env={"STANDIN_VERSION": version}, ladder=AT_120)
+    assert ("in stuck_step" in finding.failure.stacks, "idle" in finding.failure.stacks) == (has_both, False)
+    assert any("the engine's loop does not answer" in each for each in finding.failure.signals) == has_both
+    assert "watchdog" not in finding.launch
+    hangs = sum(row.failures for row in finding.tested)
+    assert len(rig.seen("health_generate")) == hangs * has_both, "a healthy server is never asked"

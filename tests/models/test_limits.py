@@ -6,7 +6,11 @@ from pathlib import Path
 import pytest
 
 import harness
+from harness.models.configs import Configs
 from harness.models.limits import model_limits
+from harness.models.matches import crossings
+from harness.releases import facts
+from harness.scenario.schema import Point
 from tests.forked import command
 
 TARGET = {"max_position_embeddings": 8192, "num_attention_heads": 12, "num_key_value_heads": 4}
@@ -30,18 +34,19 @@ YARN = {
         ({"max_position_embeddings": 64, "model_type": "gemma3_text", "rope_scaling": {"factor": 8}}, None, 64, 64),
         ({"max_position_embeddings": 64, "rope_parameters": {"full": {"factor": 2}, "sliding": {}}}, None, 128, 128),
         ({"max_seq_len": 64, "original_max_position_embeddings": 8, "rope_scaling": {"type": "longrope"}}, None, 64, 8),
-        (YARN, (0, 29), 131072, 131072),
-        (YARN, (0, 33), 40960, 40960),
+        (YARN, "0.29.0", 131072, 131072),
+        (YARN, "0.30.0", 40960, 40960),
         ({"max_position_embeddings": "many", "rope_scaling": 3, "text_config": []}, None, None, None),
     ],
 )
 def test_lengths_are_derived_as_vllm_derives_them(config, version, length, default):
-    limits = model_limits(config, version)
+    limits = model_limits(config, facts.of_version(version) or facts.newest())
     assert (limits.length, limits.default_length) == (length, default)
 
 
 def test_the_sliding_window_counts_only_when_it_is_disabled():
-    assert model_limits({"max_position_embeddings": 64, "sliding_window": 8}, without_sliding_window=True).length == 8
+    config = {"max_position_embeddings": 64, "sliding_window": 8}
+    assert model_limits(config, facts.newest(), without_sliding_window=True).length == 8
 
 
 def models(target=TARGET, draft=DRAFT, k=15):
@@ -132,3 +137,42 @@ def test_offline_it_says_what_it_could_not_read(rig):
 def test_a_length_that_leaves_no_prompt_gets_a_warning(rig, length):
     file = rig.write(server=models() | {"max_model_len": 400}, request={"prompt_tokens": length}, ladder=None)
     assert [each.code for each in harness.check(harness.load_scenario(file)).warnings] == ["below-one-token"]
+
+
+def check_on(vllm, server, **blocks):
+    Path("on.yaml").write_text(json.dumps({"server": server | {"vllm": vllm}, "request": {"max_tokens": 1}} | blocks))
+    return harness.check(harness.load_scenario("on.yaml"))
+
+
+@pytest.mark.parametrize(
+    ("vllm", "limit"), [("0.29.0", 131072), ("0.30.0", 40960), ("nightly", 40960), ("abc1234", 40960)]
+)
+def test_nightly_and_a_commit_get_the_newest_rule_for_yarn(vllm, limit):
+    assert check_on(vllm, {"model": models(YARN)["model"]}).launches[0].target_limit == limit
+
+
+@pytest.mark.parametrize(("vllm", "codes"), [("0.32.0", ["draft-overrun"]), ("0.36.0", []), ("nightly", [])])
+def test_a_short_draft_overruns_only_before_its_guard(vllm, codes):
+    assert [each.code for each in check_on(vllm, models()).warnings] == codes
+
+
+@pytest.mark.parametrize(("vllm", "limit"), [("0.34.0", 512), ("0.35.0", 1024)])
+def test_only_the_rope_keys_of_the_overrides_reach_a_draft(vllm, limit):
+    overrides = {"rope_parameters": {"rope_type": "linear", "factor": 2}, "max_position_embeddings": 9000}
+    assert check_on(vllm, models() | {"args": {"hf-overrides": overrides}}).launches[0].draft_limit == limit
+
+
+@pytest.mark.parametrize(("version", "last_that_fits"), [("0.32.0", 1009), ("0.36.0", 1024)])
+def test_dflash_keeps_back_some_of_the_budget_only_in_older_releases(version, last_that_fits):
+    server = models(draft=TARGET) | {"args": {"max-num-batched-tokens": 1024}}
+
+    def at(length):
+        return Point.model_validate({"server": server, "request": {"prompt_tokens": length}})
+
+    assert list(crossings(Configs(), at, [900, 1100], {"vllm": version})) == [last_that_fits + 1]
+
+
+def test_a_ladder_over_k_is_warned_of_the_first_k_that_overruns():
+    blocks = {"request": {"prompt_tokens": 500, "max_tokens": 1}, "ladder": {"num_speculative_tokens": [5, 15]}}
+    (warning,) = check_on("0.29.0", models(), **blocks).warnings
+    assert "k 12, the draft would first overrun at 500 prompt tokens" in warning.message

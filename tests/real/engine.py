@@ -9,7 +9,7 @@ import tarfile
 import tempfile
 import time
 import uuid
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import pytest
@@ -17,6 +17,7 @@ from filelock import FileLock
 
 import docker
 from harness.base.files import cache_root
+from tests import docker29
 from tests.real.users import USER
 from tests.support import ROOT
 
@@ -62,13 +63,18 @@ def private_engine():
     if made.returncode:
         pytest.skip(f"{REFUSED}: {made.stderr.strip()}")
     folder = Path(tempfile.mkdtemp(prefix="engine-"))
-    engine, daemon = Engine(folder, namespace), None
+    engine, daemon, stack = Engine(folder, namespace), None, ExitStack()
+    real = folder / "real.sock" if os.environ.get("CRASHLADDER_DOCKER_29") else engine.socket
     try:
         subprocess.run([*engine.enter, "ip", "link", "set", "lo", "up"], check=True)
         places = [f"--{name}={folder / name}" for name in ("data-root", "exec-root", "pidfile")]
         with (folder / "log").open("w") as log:
-            daemon = subprocess.Popen([*engine.enter, "dockerd", f"--host={engine.address}", *places], stderr=log)
-        engine.client = _connect(engine.address, daemon, folder / "log")
+            options = [f"--host=unix://{real}", *places, *os.environ.get("CRASHLADDER_DOCKERD_OPTIONS", "").split()]
+            daemon = subprocess.Popen([*engine.enter, "dockerd", *options], stderr=log)
+        engine.client = _connect(f"unix://{real}", daemon, folder / "log")
+        if real != engine.socket:
+            stack.enter_context(docker29.in_front_of(real, engine.socket))
+            engine.socket.chmod(0o660)
         os.chown(engine.socket, -1, USER)  # as the docker group; the folder around it stays closed
         engine.client.api.import_image_from_file(str(base_system()), repository=BASE)
         yield engine
@@ -76,6 +82,7 @@ def private_engine():
         if engine.client:
             for container in engine.client.containers.list(all=True):
                 container.remove(force=True)
+        stack.close()
         if daemon:
             daemon.terminate()
             daemon.wait()

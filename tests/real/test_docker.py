@@ -14,7 +14,7 @@ from tests.hub import COMMIT, fill_cache
 from tests.project import Project
 from tests.real.pastes import pasted_compose
 from tests.real.users import USER
-from tests.support import CRASHLADDER, ROOT, boundary, command, diff, journal, repro, until
+from tests.support import CRASHLADDER, ROOT, boundary, command, commands_in, diff, journal, repro, until
 
 pytestmark = [pytest.mark.real, pytest.mark.xdist_group("docker")]
 
@@ -200,7 +200,8 @@ def test_a_container_that_is_not_ours_is_bisected_and_left_running(engine):
     theirs = engine.client.containers.run(
         "planted",
         ["tiny/model", "--host", "0.0.0.0", "--port", "8000"],
-        environment={"STANDIN_FAULTS": json.dumps([{"when": "prompt >= 101"}])},
+        environment={"STANDIN_FAULTS": json.dumps([{"when": "prompt >= 101"}])}
+        | {"VLLM_LOGGING_LEVEL": "INFO", "TEAM": "heron", "MY_PASSWORD": "osprey9"},
         ports={"8000/tcp": ("127.0.0.1", None)},
         restart_policy={"Name": "unless-stopped"},
         detach=True,
@@ -210,7 +211,18 @@ def test_a_container_that_is_not_ours_is_bisected_and_left_running(engine):
     assert (finding.failure.restarted, "The server was restarted" in harness.render(result)) == (True, True)
     assert (*boundary(finding), finding.failure.exception) == ("boundary", 100, 101, True, "IndexError")
     until(lambda: theirs.reload() or (theirs.status == "running" and theirs.attrs["RestartCount"] >= 2))
+    inspected = json.dumps([engine.client.api.inspect_container(theirs.id)], indent=4)
     theirs.remove(force=True)
+    report, image = harness.render(result), engine.client.images.get("planted").id
+    launch = commands_in(report)[0]
+    assert ("serve tiny/model" in launch, image in launch, "Image: `planted`" in report) == (True, True, True)
+    assert ("VLLM_LOGGING_LEVEL=INFO" in launch, 'TEAM="${TEAM}"' in launch, "PATH=" in launch) == (True, True, False)
+    posted = [Path("run", name).read_text() for name in ("report.md", "report.html", "repro.sh")]
+    assert [each for each in posted if "heron" in each or "osprey9" in each] == []
+    assert "osprey9" not in Path("run/journal.jsonl").read_text()
+    Path("again.yaml").write_text(command("import", "-", input=inspected).stdout)
+    again = harness.load_scenario("again.yaml").server
+    assert (again.image, again.model, again.env["TEAM"]) == ("planted", "tiny/model", "heron")
 
 
 def test_a_container_that_its_policy_will_not_restart_is_not_waited_for(engine):
@@ -374,3 +386,50 @@ def test_releases_and_nightly_are_images_and_verify_takes_one_by_name(engine, tm
     assert (boundary(finding), finding.environment.image) == (("boundary", "0.1.0", "0.2.0", True), "mirror:v0.2.0")
     assert repro("run", prefix=engine.enter, DOCKER_HOST=engine.address).returncode == 1
     assert command_in(engine, "verify", "run", "--set", "vllm=nightly").returncode == 0
+
+
+@AS_USER
+def test_a_missing_cache_is_made_for_the_user_and_the_script_makes_nothing_for_root(engine, tmp_path):
+    Path("data").mkdir()
+    container = {"volumes": ["./home/vllm-cache:/root/.cache/vllm", "./data:/data:ro"], "restart": "always"}
+    result = run(engine, planted(engine, "prompt >= 101", server={"container": container}))
+    assert (result.exit_status, Path("home/vllm-cache").stat().st_uid) == (1, USER)
+    launch = commands_in(harness.render(result))[0]
+    assert ("--rm" in launch, "--restart" in launch) == (True, False)
+    Path("data").rmdir()
+    done = repro("run", prefix=engine.enter, DOCKER_HOST=engine.address)
+    assert (done.returncode, f"needs {tmp_path}/data" in done.stdout, Path("data").exists()) == (125, True, False)
+
+
+@AS_ROOT
+def test_the_error_of_collect_env_is_kept_and_an_image_loses_its_check_of_gpu_syncs(engine):
+    package = "/usr/lib/python3/dist-packages/vllm"
+    script = "print('Collecting environment information...'); import pip"
+    broken = f'RUN mkdir -p {package} && touch {package}/__init__.py && echo "{script}" >{package}/collect_env.py'
+    image = (*OFFICIAL, broken, "ENV VLLM_GPU_SYNC_CHECK=error")
+    (finding,) = run(engine, planted(engine, "'VLLM_GPU_SYNC_CHECK' in env", image=image)).findings
+    assert (finding.conclusion, "No module named 'pip'" in finding.environment.collect_env) == ("no-failure", True)
+
+
+@AS_ROOT
+def test_an_image_that_regressed_gets_its_bisect_command(engine):
+    commits, file = ["a1" * 20, "b2" * 20], planted(engine, "'BAD' in env")
+    for night, commit in enumerate(commits):
+        label = f"LABEL org.opencontainers.image.revision={commit}"
+        for tag in ("mine:nightly", f"mine:{night}"):
+            engine.build(tag, *OFFICIAL, label, *["ENV BAD=1"] * night)
+        command_in(engine, "run", file, "--set", "image=mine:nightly", "--shard", "1/1", "--out", f"results/{night}")
+    summary = Path("results/1/summary.md").read_text()
+    assert ("crashladder run results/1/planted/bisect.yaml" in summary, "nightly@" in summary) == (True, False)
+    assert harness.load_scenario("results/1/planted/bisect.yaml").ladder == {"vllm": ["..".join(commits)]}
+    file = planted(engine, "'BAD' in env", ladder={"image": ["mine:0", "mine:1"]})
+    assert f"--set vllm={'..'.join(commits)}" in command_in(engine, "run", file).stdout
+    assert harness.load_scenario(file, {"vllm": "..".join(commits)}).ladder == {"vllm": ["..".join(commits)]}
+
+
+@AS_USER
+def test_a_hang_has_vllms_own_stacks_where_py_spy_may_not_look(engine):
+    file = planted(
+        engine, {"when": "True", "do": "hang"}, image=(*OFFICIAL, "ENV STANDIN_VERSION=0.36.0"), timeouts={"stall": 2}
+    )
+    assert "in stuck_step" in run(engine, file).findings[0].failure.stacks

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import os
 import re
 import shutil
@@ -9,12 +10,12 @@ import subprocess
 import tarfile
 from pathlib import Path
 
-import httpx
 import pytest
 from uv import find_uv_bin
 
 import harness
-from harness.base.files import made_once
+from harness.base.files import cache_root, made_once
+from harness.releases.__main__ import download
 from harness.runtime.builds import community
 from harness.scenario import examples
 from harness.workflows import demo
@@ -22,7 +23,7 @@ from tests.hub import COMMIT, fill_cache
 from tests.real.conftest import SMOL
 from tests.real.test_docker import OFFICIAL, planted, run
 from tests.real.test_fixes import patch
-from tests.support import diff, repro
+from tests.support import command, diff, repro
 
 SDIST_SHA256 = {
     "0.29.0": "c03feb07943ecae9e69e7dc424d7c5569ecf8d1292513aef2a4de67af381cd97",
@@ -110,10 +111,7 @@ def vllms_tests(version):
     """Return a folder with the `tests` package of vLLM's source distribution, and with pytest."""
 
     def build(folder):
-        index = os.environ.get("PIP_INDEX_URL", "https://pypi.org/simple").rstrip("/")
-        page = httpx.get(f"{index}/vllm/", follow_redirects=True)
-        link = re.search(rf'href="([^"#]*vllm-{version}\.tar\.gz)', page.text)[1]
-        data = httpx.get(page.url.join(link), follow_redirects=True, timeout=300).content
+        data = download(version, Path.cwd()).read_bytes()
         assert hashlib.sha256(data).hexdigest() == SDIST_SHA256[version]
         with tarfile.open(fileobj=io.BytesIO(data)) as archive:
             for member in archive:
@@ -156,3 +154,28 @@ def test_the_exported_test_of_the_embedding_hang_fails_before_its_fix_and_passes
     Path("test_hang.py").write_text(harness.render(harness.run(scenario, out="run"), "pytest"))
     ended = [run_in_vllms_repository("test_hang.py", each, TARGET_DIR=f"{cpu}/models/target") for each in SDIST_SHA256]
     assert ended == [["PASSED", "FAILED"], ["PASSED", "PASSED"]]
+
+
+@pytest.mark.long
+def test_the_exported_test_of_a_hub_model_fails_before_a_fix_and_passes_after(cpu, monkeypatch, tmp_path):
+    """Its launch needs a variable, and vLLM's helper reads the model's config before it starts the server."""
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    monkeypatch.setenv("HF_HUB_CACHE", str(cache_root() / "tests" / "hub"))
+    base = harness.load_scenario(examples.find("cpu-overlong-max-model-len")).server
+    env = {name: value for name, value in base.env.items() if name != "HF_HUB_OFFLINE"}
+    server = {"vllm": "0.29.0", "model": "distilbert/distilgpt2", "max_model_len": 2048, "args": base.args, "env": env}
+    blocks = {"server": server, "request": {"max_tokens": 1}, "ladder": {"prompt_tokens": [1024, 1025]}}
+    Path("hub.yaml").write_text(json.dumps(blocks))
+    assert command("run", "hub.yaml", "--out", "run").returncode == 1
+    Path("test_hub.py").write_text(harness.render(harness.load_result("run"), "pytest"))
+    assert run_in_vllms_repository("test_hub.py", "0.29.0") == ["PASSED", "FAILED"]
+
+    # The fix keeps each position within the table.
+    installed = next(community.venv_of("0.29.0").glob("lib/*/site-packages/vllm"))
+    shutil.copytree(installed, tmp_path / "fixed/vllm", copy_function=os.symlink)
+    model = tmp_path / "fixed/vllm/model_executor/models/gpt2.py"
+    source = model.read_text()
+    model.unlink()
+    model.write_text(source.replace("self.wpe(position_ids)", "self.wpe(position_ids.clamp(max=1023))"))
+    fixed = f"{vllms_tests('0.29.0')}:{tmp_path}/fixed"
+    assert run_in_vllms_repository("test_hub.py", "0.29.0", PYTHONPATH=fixed) == ["PASSED", "PASSED"]

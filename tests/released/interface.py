@@ -94,4 +94,6 @@ def commands():
                 many = parameter.multiple or parameter.nargs == -1
                 takes = "nothing" if getattr(parameter, "is_flag", False) else "values" if many else "a value"
                 yield f"{path} takes {takes}"
+                if many and not flag.startswith("-"):  # an argument that takes several still takes one
+                    yield f"{path} takes a value"
                 yield f"{path} is required" if parameter.required else f"{path} defaults to {parameter.default!r}"

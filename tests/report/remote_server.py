@@ -15,6 +15,8 @@ class RemoteOpenAIServer:
     def __init__(self, model, args, *, env_dict=None, seed=0, max_wait_seconds=480):
         assert not {"--port", "--host", "--seed"} & set(args)
         assert all(isinstance(word, str) for word in (model, *args, *env_dict.values()))
+        # The real one builds a Hub model's config here, with this process's variables.
+        assert all(os.environ.get(name) == value for name, value in env_dict.items())
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = free.getsockname()[1]
         words = [model, *args, "--seed", str(seed), "--host", "127.0.0.1", "--port", str(self.port)]

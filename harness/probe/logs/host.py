@@ -72,6 +72,16 @@ _PROBLEMS = (
         r"|CUDA driver initialization failed|CUDA unknown error - this may be due to an incorrectly set up",
         "the server cannot use any GPU: check that `nvidia-smi` works where it runs, and run `crashladder doctor`",
     ),
+    Problem(
+        r"(?:Import|OS)Error: \S{1,300}\.so[\d.]*: (?:cannot open shared object file|undefined symbol|version `GLIBC)"
+        r"|Torch not compiled with CUDA enabled",
+        "the install is broken: its PyTorch must be the one that its vLLM was built for, with the same CUDA",
+    ),
+    Problem(
+        r"FlashInfer top-p/top-k sampling unavailable"
+        r"|flashinfer-(?:cubin|jit-cache) version \(.{1,40}\) does not match",
+        "FlashInfer cannot run in this install: run `vllm download-kernels` there, and check that it suits this GPU",
+    ),
     Problem(UUID_ERROR, "this vLLM cannot read a GPU's UUID: give indexes in CUDA_VISIBLE_DEVICES"),
     Problem(
         r"Could not find nvcc|nvcc: (?:command )?not found|No such file or directory: '(?:[^']*/)?(?:nvcc|ninja)'",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from harness.probe.logs import kinds
 from harness.probe.logs.lines import Line
 
-_FRAME = re.compile(r'(?:[^"]*File ")?(?P<file>[^"]+)", line \d+,? in (?P<function>[^\s`]+)')
+_FRAME = re.compile(r'(?:[^"]*File ")?(?P<file>[^"]+)", line (?P<line>\d{1,9}),? in (?P<function>[^\s`]+)')
 # A file of vLLM, installed or in a checkout. Other packages have folders named vllm too, for their integrations.
 _VLLM_FILE = re.compile(r"-packages/vllm/|^(?!.*(?:-packages|integrations?)/)(?:.*/)?vllm/.*\.py$")
 _RAISED = re.compile(r"\s*((?:[A-Za-z_]\w*\.)*[A-Z_]\w*|socket\.gaierror)(?::\s?(.*))?$")
@@ -32,6 +32,7 @@ class Raised:
 
     functions: deque[str] = field(default_factory=lambda: deque(maxlen=_EXCERPT_LINES))
     function: str | None = None  # of the innermost frame in vLLM
+    place: tuple[str | None, int | None] = (None, None)  # that frame's file, from vLLM's top folder, and its line
     file: str = ""  # of the innermost frame
     source: str = ""  # the line of code in that frame
     exception: str | None = None
@@ -77,7 +78,7 @@ class Incident:
         if frame := _FRAME.match(text):
             # Fault handlers print the innermost frame first.
             if raised.function is None and _VLLM_FILE.search(frame["file"]):
-                raised.function = frame["function"]
+                raised.function, raised.place = frame["function"], _place_of(frame)
             return len(self.lines) < _EXCERPT_LINES // 4
         if _FAULT_DETAIL.search(text):
             return len(self.lines) < _EXCERPT_LINES // 4
@@ -95,7 +96,7 @@ class Incident:
             raised.functions.append(frame["function"])
             raised.file, raised.source = frame["file"], ""
             if _VLLM_FILE.search(frame["file"]):
-                raised.function = frame["function"]
+                raised.function, raised.place = frame["function"], _place_of(frame)
                 self.fatal = self.fatal or raised.function in kinds.ENGINE_LOOPS
         elif (match := _RAISED.match(text)) and _names_exception(match[1], indented=text[0].isspace()):
             raised.exception, raised.message = match[1], [] if match[2] is None else [match[2][:_LINE_LENGTH]]
@@ -153,3 +154,8 @@ def open_incident(line: Line, notice: str) -> Incident | None:
         incident.lines.append(text[:_LINE_LENGTH])
         return incident
     return None
+
+
+def _place_of(frame: re.Match[str]) -> tuple[str, int]:
+    """Return the file of a frame in vLLM, without the folders above the package, and its line."""
+    return "vllm/" + f"/{frame['file']}".rpartition("/vllm/")[2], int(frame["line"])

@@ -36,10 +36,13 @@ def root_cause(logged: Sequence[Incident], *, booting: bool, dead: bool) -> Caus
     excerpt = root.lines if detailed is root else [*root.lines, *detailed.lines]
     # An exception that words the fault differently from the kernel's own report comes from some later call.
     innocent = _is_echo(detailed) or kind_of(detailed, booting) != kind
+    file, line = (None, None) if innocent else first.place
     return Cause(
         kind=kind,
         exception=raised.exception,
         function=None if innocent else first.function,
+        file=file,
+        line=line,
         message=_message(raised),
         asynchronous=kinds.is_asynchronous(kind, f"{root.text}\n{detailed.text}"),
         excerpt="\n".join(excerpt).strip("\n"),
@@ -163,10 +166,13 @@ def _is_starting(incident: Incident, booting: bool) -> bool:
 def _host_error(incident: Incident, problem: host.Problem) -> Cause:
     """Return the cause for a problem of the host, in the words of the exception that shows it."""
     raised = next(raised for raised in incident.chain if re.search(problem.wording, raised.text))
+    in_vllm = next((each for each in incident.chain if each.function), raised)
     return Cause(
         kind=Kind.HOST_ERROR,
         exception=raised.exception,
-        function=next((each.function for each in incident.chain if each.function), None),
+        function=in_vllm.function,
+        file=in_vllm.place[0],
+        line=in_vllm.place[1],
         message=next((line for line in raised.message if re.search(problem.wording, line)), _message(raised)),
         excerpt="\n".join(incident.lines).strip("\n"),
         cure=problem.cure,

@@ -41,6 +41,7 @@ _IMPORTS = {
     "from bisect import bisect_left": "bisect_left(",
     "from concurrent.futures import ThreadPoolExecutor": "ThreadPoolExecutor(",
     "from functools import partial": "partial(",
+    "from unittest.mock import patch": "patch.dict(",
     "from uuid import uuid4": "uuid4(",
 }
 _STRING = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|#.*""")

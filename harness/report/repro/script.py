@@ -102,7 +102,7 @@ def _script(
     to_set = {*shell.secrets_in(launches + copies.without_patches("\n".join(preparing)) + shell.quoted(program)), *read}
     return TEMPLATES.get_template("repro.sh.j2").render(
         copies=preparing,
-        mounts_cache=cache if (cache := shell.quoted(mounts.READERS_CACHE)) in launches else "",
+        mounted=mounts.sources((each.launch for each in needed), names),
         needs_git=any(each.diffs for each in needed),
         about=[_one_line(line) for line in _header(result, finding)],
         runtime=traits,

@@ -37,7 +37,7 @@ class Build(BaseModel, frozen=True):
     def _stock_name(self) -> str:
         if self.image:
             digest = (self.digest or "").rpartition("sha256:")[2][:_SHORT]
-            return f"{self.image}@{digest}" if digest and "@" not in self.image else self.image
+            return f"{self.image} ({digest})" if digest and "@" not in self.image else self.image
         is_in_version = self.commit and f"+g{self.commit[:7]}" in (self.version or "")
         return " at ".join(filter(None, [self.version, None if is_in_version else (self.commit or "")[:_SHORT]]))
 
@@ -49,6 +49,10 @@ class Build(BaseModel, frozen=True):
     @property
     def revision(self) -> str | None:
         """The value of `server.vllm` that has the same source, or None if it does not say which commit it is."""
+        # An image that is built on another keeps that one's label, whichever vLLM is installed over it.
+        in_version = re.search(r"\+g([0-9a-f]{7,40})", self.version or "")
+        if self.image and in_version and not (self.commit or "").startswith(in_version[1]):
+            return in_version[1]
         with suppress(ValueError):
             return versions.parse(self.commit or re.sub(r"\+(?:cpu|cu\d+)$", "", self.version or ""))
         return None

@@ -56,7 +56,10 @@ class Catalog:
             return server
         if self._traits.runs_image:
             image = self._mirrors.image(self._commits.get(server.vllm, server.vllm), self._variant(server))
-            return server.model_copy(update={"vllm": None, "image": image})
+            # A launcher cannot unset what an image of vLLM's CI sets, but a warning ends no server.
+            is_of_ci = self._mirrors.commit_images and versions.is_commit(server.vllm) and self._traits.needs_launcher
+            env = {"VLLM_GPU_SYNC_CHECK": "warn"} | server.env if is_of_ci else server.env
+            return server.model_copy(update={"vllm": None, "image": image, "env": env})
         return with_host_paths(server).model_copy(update={"vllm": None, "venv": str(self._venv(server).folder)})
 
     def is_installed(self, server: Server) -> bool:
@@ -67,6 +70,8 @@ class Catalog:
         """Settle which build the server's `vllm` means, and install it if it is a wheel. Raises UntestableError."""
         if not (server.vllm and self._traits.starts_server):
             return
+        if missing := self.missing_image(server):
+            raise UntestableError(missing)
         if server.vllm == NIGHTLY:
             self.pin_nightly(server, say)
         elif versions.is_commit(server.vllm) and len(server.vllm) < _FULL:
@@ -75,6 +80,11 @@ class Catalog:
             hub.require_local(with_host_paths(server))  # before an install, which takes minutes
             self._install(self._venv(server), say)
 
+    def missing_image(self, server: Server) -> str | None:
+        """Say so if the server needs an image that vLLM does not publish."""
+        needs_one = server.vllm and self._traits.runs_image
+        return self._mirrors.missing_image(server.vllm or "", self._variant(server)) if needs_one else None
+
     def pin_nightly(self, server: Server, say: Say, *, by_engine: bool = True) -> None:
         """Find today's `nightly`, unless it is pinned already. Raises UntestableError."""
         if (key := self._nightly_key(server)) in self._pins:
@@ -82,6 +92,8 @@ class Catalog:
         if not self._traits.runs_image:
             self._pins[key] = self._nightly_commit(self._variant(server))
             return
+        if missing := self.missing_image(server):
+            raise UntestableError(missing)
         from harness.runtime.docker import digests  # the Docker SDK is slow to import
 
         if self._traits.uses_docker and by_engine:
@@ -155,11 +167,22 @@ class Catalog:
         return " ".join(filter(None, ["vllm", NIGHTLY, variant]))
 
     def _nightly_commit(self, variant: str | None) -> str:
-        """Return the commit of the latest wheel, which lies in that commit's folder."""
-        url = find_wheel(self._mirrors.wheels, NIGHTLY, variant)
-        if not (match := re.search(rf"/([0-9a-f]{{{_FULL}}})/[^/]+$", url or "")):
+        """Return the commit of the latest wheel. Raises MissingBuildError if its variant has been left behind."""
+        if not (commit := self._listed_as_nightly(variant)):
             raise MissingBuildError(f"{self._mirrors.wheels} has no nightly wheel of a commit for this machine")
-        return match[1]
+        # The index keeps the last wheel of a variant that is no longer built.
+        if variant and (latest := self._listed_as_nightly(None)) not in {None, commit}:
+            raise MissingBuildError(
+                f"the {variant} variant of nightly has stayed at {commit[:12]}, and nightly is at {str(latest)[:12]}; "
+                f"choose a variant that vLLM still builds, or test that old commit with vllm: {commit[:12]}"
+            )
+        return commit
+
+    def _listed_as_nightly(self, variant: str | None) -> str | None:
+        """Return the commit in whose folder the index's latest wheel lies."""
+        url = find_wheel(self._mirrors.wheels, NIGHTLY, variant)
+        match = re.search(rf"/([0-9a-f]{{{_FULL}}})/[^/]+$", url or "")
+        return match[1] if match else None
 
     def _venv(self, server: Server) -> Venv:
         name = server.vllm or ""

@@ -56,7 +56,8 @@ def from_settings(server: Server, handle: Handle, configs: Configs, catalog: Cat
         patches=input_files.hashes(server.patch),
         diffs=patches.texts(server),
     )
-    return known.model_copy(update=catalog.facts(server))
+    named = catalog.facts(server)
+    return known.model_copy(update=named | {"commit": named.get("commit") or handle.get("commit")})
 
 
 def ask(

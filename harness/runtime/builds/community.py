@@ -44,14 +44,14 @@ def install(venv: Path, version: str, variables: dict[str, str], say: Say) -> No
 
 def missing_requirement() -> str | None:
     """Return why the build cannot run on this machine, or None if it can."""
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
-        return f"it is for Linux on x86-64, and this is {sys.platform} on {platform.machine()}"
+    if sys.platform != "linux" or platform.machine() not in wheels.SHA256[wheels.VERSION]:
+        return f"it is for Linux on x86-64 or aarch64, and this is {sys.platform} on {platform.machine()}"
     if sys.version_info >= (3, 15):
         return "it needs Python 3.11 to 3.14; install crashladder with one of those"
     library, version = platform.libc_ver()
     if library != "glibc" or tuple(map(int, version.split(".")[:2])) < (2, 28):
         return "it needs glibc 2.28 or later"
-    if "avx2" not in Path("/proc/cpuinfo").read_text():
+    if platform.machine() == "x86_64" and "avx2" not in Path("/proc/cpuinfo").read_text():
         return "it needs a processor with AVX2"
     try:
         ctypes.CDLL("libnuma.so.1")

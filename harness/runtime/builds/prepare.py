@@ -1,5 +1,6 @@
 """Gets a server ready to boot: fetches what it needs, and makes the patched vLLM and the changed model configs."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from harness.base.errors import MissingBuildError, OutOfReachError, UntestableError
@@ -9,6 +10,7 @@ from harness.models.overlay import changed_copy
 from harness.models.sources import sources
 from harness.runtime.builds import installed, patches
 from harness.runtime.builds.catalog import Catalog
+from harness.runtime.builds.trial_start import try_start
 from harness.runtime.protocol import Runtime
 from harness.scenario import gpu_count
 from harness.scenario.container import Volume
@@ -22,6 +24,8 @@ class Preparer:
         self._absent: set[str | None] = set()
         self._fetched: set[str] = set()
         self._installed: dict[str, str] = {}
+        self._defects: dict[str, str | None] = {}  # of each environment that has been tried
+        self._versions: dict[str, str | None] = {}  # that each has reported
         self._patched: dict[str, tuple[Path, str]] = {}
 
     def obstacle(self, server: Server) -> str | None:
@@ -44,7 +48,25 @@ class Preparer:
             except UntestableError as error:
                 self._obstacles[needs] = str(error)
                 self._absent |= {server.vllm} if isinstance(error, MissingBuildError) else set()
-        return self._obstacles[needs]
+        return self._obstacles[needs] or self._defects.get(_environment(server))
+
+    def note_served(self, server: Server, version: str | None) -> None:
+        """Note that a server came up, which shows that its environment works."""
+        self._defects[_environment(server)], self._versions[_environment(server)] = None, version
+
+    def version(self, server: Server) -> str | None:
+        """Return the version that a server's environment has reported, or None if it has not served yet."""
+        return self._versions.get(_environment(server))
+
+    def defect(self, server: Server, gpus: tuple[str, ...] | None) -> str | None:
+        """Try a server's environment once, unless it has served. Return why it is broken, or None if it is not."""
+        if (key := _environment(server)) not in self._defects:
+            self._defects[key] = None
+            self._say("trying the install")
+            with suppress(UntestableError):  # behind a wrapper, its Python is not known
+                if found := try_start(self._runtime, self.prepared(server), gpus).defect:
+                    self._defects[key] = f"the install or the host is broken, since {found}; run `crashladder doctor`"
+        return self._defects[key]
 
     def is_absent(self, server: Server) -> bool:
         """Return True if the server's obstacle is that its vLLM has no wheel."""
@@ -85,6 +107,11 @@ class Preparer:
             raise UntestableError("the server's Python would not load the patched vLLM; is it run from its checkout?")
         self._patched[key] = folder, search_path
         return altered
+
+
+def _environment(server: Server) -> str:
+    """Return a key for the files that a server runs from, and the variables that may decide whether they load."""
+    return repr((server.vllm, server.image, server.venv, server.command, server.patch, server.container, server.env))
 
 
 def _build(server: Server) -> str:

@@ -1,4 +1,4 @@
-"""Asks a server's own Python whether it has vLLM, and starts CUDA in it, without loading a model."""
+"""Asks a server's own Python whether its vLLM can be imported, and starts CUDA in it, without loading a model."""
 
 import json
 from dataclasses import dataclass
@@ -8,15 +8,26 @@ from harness.runtime.protocol import Runtime
 from harness.scenario.schema import Server
 
 # Its argument is the number of GPUs to try. Only running a kernel shows a build that lacks the GPU's architecture.
+# vLLM is imported in another process, since a library for another processor ends that with a signal.
 _SCRIPT = """
-import importlib.util, json, sys
-found = {"python": sys.executable, "has_vllm": importlib.util.find_spec("vllm") is not None}
+import importlib.util, json, os, subprocess, sys
+spec = importlib.util.find_spec("vllm")
+found = {"python": sys.executable, "has_vllm": spec is not None}
 try:
-    for index in range(int(sys.argv[1]) if found["has_vllm"] else 0):
+    for index in range(int(sys.argv[1]) if spec else 0):
         import torch
         torch.ones(1, device="cuda:%d" % index).add(1).item()
 except Exception as error:
     found["cuda_error"] = "%s: %s" % (type(error).__name__, str(error).strip().partition("\\n")[0])
+if spec and spec.origin:
+    inner = ("_custom_ops", "entrypoints.cli.serve")
+    has = lambda name: os.path.exists(os.path.join(os.path.dirname(spec.origin), name.replace(".", "/") + ".py"))
+    code = "import " + ", ".join(["vllm"] + ["vllm." + name for name in inner if has(name)])
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, errors="replace")
+    if done.returncode < 0:
+        found["import_error"] = "it was ended by signal %d" % -done.returncode
+    elif done.returncode:
+        found["import_error"] = done.stderr.strip().rpartition("\\n")[2][:300] or "status %d" % done.returncode
 print("\\n" + json.dumps(found))
 """
 
@@ -28,11 +39,19 @@ class TrialStart:
     python: str
     has_vllm: bool
     cuda_error: str | None = None
+    import_error: str | None = None
+
+    @property
+    def defect(self) -> str | None:
+        """What is wrong with the install or the host, if anything is."""
+        if self.cuda_error:
+            return f"CUDA does not start: {self.cuda_error}"
+        return self.import_error and f"vLLM cannot be imported: {self.import_error}"
 
 
-def try_start(runtime: Runtime, server: Server, gpus: tuple[str, ...]) -> TrialStart:
-    """Look for vLLM, and run a kernel on each of these GPUs. Raises UntestableError if the Python cannot be run."""
-    printed = runtime.python(server, ["-c", _SCRIPT, str(len(gpus))], gpus)
+def try_start(runtime: Runtime, server: Server, gpus: tuple[str, ...] | None) -> TrialStart:
+    """Import vLLM, and run a kernel on each of these GPUs. Raises UntestableError if the Python cannot be run."""
+    printed = runtime.python(server, ["-c", _SCRIPT, str(len(gpus or ()))], gpus)
     try:
         return TrialStart(**json.loads(printed.splitlines()[-1]))
     except (ValueError, IndexError, TypeError):

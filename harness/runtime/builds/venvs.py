@@ -15,13 +15,16 @@ from filelock import FileLock
 from harness.base.errors import UntestableError
 from harness.base.files import cache_root, short_hash
 from harness.base.terms import Say
-from harness.runtime.builds import community, wheels
+from harness.releases import facts
+from harness.runtime.builds import community, kernels, wheels
 from harness.runtime.builds.build import Build
 from harness.runtime.builds.mirrors import CPU
 
 KIND, DOWNLOADS = "builds", "downloads"  # folders in the cache
 _COMPLETE = ".complete-"  # and the build's name. The file holds the commit that the build was laid over, if any
 _LONGEST_REASON = 600
+_RECIPE = 2  # raise this when an install gains a step, so that those without it are not used
+_EARLY_ARM_CUDA = "cu129"  # of the wheels for aarch64 from before a release stated its CUDA
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,16 @@ class Venv:
         return self.variant == CPU and self.build.version in community.RELEASES
 
     @property
+    def torch_backend(self) -> str | None:
+        """Which of PyTorch's own indexes to use, or None for the ordinary index of packages."""
+        if self.index or self.variant:
+            return None if self.index else self.variant
+        release = facts.of_version(self.build.version)
+        # For aarch64, the ordinary index has a PyTorch with CUDA only since CUDA 13.
+        cuda = release and (release.default("cuda") or _EARLY_ARM_CUDA)
+        return cuda if cuda and cuda.startswith("cu12") and platform.machine() == "aarch64" else None
+
+    @property
     def folder(self) -> Path:
         if self.is_community_build:
             return community.venv_of(self.build.key)
@@ -47,6 +60,7 @@ class Venv:
             self.variant,
             self.index,
             self.day,
+            _RECIPE,
             platform.machine(),
             sys.base_prefix,
             sys.version_info[:2],
@@ -90,9 +104,12 @@ class Venv:
             if self.is_community_build:
                 return community.install(self.folder, self.build.key, variables, say)
             say(f"installing vLLM {self.build.name}")
-            torch = ["--torch-backend", self.variant] if self.variant and not self.index else []
+            torch = ["--torch-backend", self.torch_backend] if self.torch_backend else []
             try:
                 wheels.install(self.folder, [*torch, requirement], variables)
+                if command := kernels.command_for(self.folder):
+                    say("downloading FlashInfer's kernels")
+                    kernels.download(self.folder, command, variables)
             except wheels.InstallError as error:
                 why = str(error)[:_LONGEST_REASON]
                 raise UntestableError(f"vLLM {self.build.name} could not be installed: {why}") from None

@@ -37,10 +37,12 @@ unpack() {
   [ -d "$1" ]
 }
 
-# Print the id, the user and the layers of an image, which is pulled if it is not here.
+# Print what Docker says of an image, as JSON. If it is here under none of these names, pull it by the last.
 describe_image() {
-  docker image inspect -- "$1" >/dev/null 2>&1 || docker pull --quiet -- "$1" >/dev/null || return
-  docker image inspect --format '{{.Id}}|{{.Config.User}}|{{.RootFS.Layers}}' -- "$1"
+  local name
+  for name; do docker image inspect -- "$name" >/dev/null 2>&1 && break; done ||
+    docker pull --quiet -- "$name" >/dev/null || return
+  docker image inspect -- "$name"
 }
 
 # Print the pid, the parent and the name of each live process in these sessions.

@@ -233,6 +233,10 @@ class Members:
         others = ((rank, each.stacks(self._mark)) for rank, each in enumerate(self._workers, 1))
         return "\n\n".join([self._head.stacks(), *(f"On node {rank}:\n{text}" for rank, text in others if text)])
 
+    def read_file(self, path: str) -> str:
+        """Return the text of a file on the head."""
+        return self._head.read_file(path)
+
     def kill(self) -> None:
         """End every member at once."""
         self._head.kill()

@@ -5,10 +5,12 @@ Every path is the same on each node. Most checks run one command on both, and co
 
 import base64
 import io
+import json
 import os
 import tarfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from harness.base.errors import UntestableError
 from harness.base.files import cache_root
@@ -52,14 +54,23 @@ def same_image(head: Node, node: Node, image: str) -> tuple[str, str]:
     """Return the id and the user of an image on a node. Raise UntestableError unless it has the head's layers."""
     copy = f"copy it with `docker save {image} | ssh {node.shell.name} docker load`"
     try:
-        ours, theirs = (
-            each.shell.run("describe_image", image, seconds=None).strip().split("|") for each in (head, node)
-        )
+        ours = _inspected(head, image)
+        # An image's id means nothing to a registry, and two kinds of image store give one image different ids.
+        theirs = _inspected(node, image, *(ours.get("RepoDigests") or ())[:1])
     except UntestableError as error:
         raise UntestableError(f"cannot get {image} {error}; {copy}") from None
-    if ours[-1] != theirs[-1]:
+    if ours["RootFS"]["Layers"] != theirs["RootFS"]["Layers"]:
         raise UntestableError(f"{image} is another image on {node.shell.name} than here; {copy}")
-    return theirs[0], theirs[1]
+    return theirs["Id"], theirs["Config"].get("User") or ""
+
+
+def _inspected(node: Node, *names: str) -> dict[str, Any]:
+    """Return what a node's Docker says of an image. Raises UntestableError if it cannot get it."""
+    printed = node.shell.run("describe_image", *names, seconds=None)
+    try:
+        return dict(json.loads(printed)[0])
+    except (ValueError, LookupError):
+        raise UntestableError(f"on {node.shell.name}: its docker did not describe the image") from None
 
 
 def require_weights(head: Node, node: Node, server: Server, cache: Path | None) -> None:

@@ -16,11 +16,11 @@ from harness.models.downloads import Downloads
 from harness.models.sources import sources
 from harness.runtime.builds.build import Build
 from harness.runtime.builds.compile_cache import CompileCache
-from harness.runtime.docker import local_files, network
+from harness.runtime.docker import daemon, local_files, network
 from harness.runtime.launch import Launch
 from harness.runtime.node.gpus import visible_variables
 from harness.runtime.node.ports import LOOPBACK
-from harness.scenario import gpu_count, serve
+from harness.scenario import gpu_count, serve, versions
 from harness.scenario.schema import DEFAULT_COMMAND, Server
 from harness.scenario.values import as_list
 
@@ -30,6 +30,8 @@ _KERNELS = PurePosixPath("/var/cache/crashladder-kernels")
 _WRAPPERS = {"nvidia_entrypoint.sh", "tini", "dumb-init", "env"}
 _GPU_DEVICE = re.compile(r"/dev/nvidia\d|nvidia\.com/gpu")
 _CHOOSE_GPUS = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES")
+# The images of vLLM's own CI raise an error at a GPU sync, which no release does.
+_ONLY_FOR_TESTS = ("VLLM_GPU_SYNC_CHECK",)
 _PLAIN_KEYS = ("runtime", "mem_limit", "user", "working_dir", "privileged", "init")
 _LIST_KEYS = ("cap_add", "security_opt", "devices", "group_add")
 
@@ -44,6 +46,7 @@ class ImageConfig:
     user: str = ""
     env: dict[str, str] = field(default_factory=dict)
     digest: str | None = None  # its digest in the registry that it came from
+    commit: str | None = None  # of vLLM, from which it was built
 
     @classmethod
     def of(cls, attrs: dict[str, Any]) -> "ImageConfig":
@@ -51,8 +54,8 @@ class ImageConfig:
         config = attrs.get("Config") or {}
         env = dict(item.partition("=")[::2] for item in config.get("Env") or ())
         entrypoint, cmd = (tuple(config.get(key) or ()) for key in ("Entrypoint", "Cmd"))
-        digest = next(iter(attrs.get("RepoDigests") or ()), None)
-        return cls(attrs["Id"], entrypoint, cmd, config.get("User") or "", env, digest)
+        digest, commit = daemon.registry_digest(attrs), _commit_in(config.get("Labels") or {}, env)
+        return cls(attrs["Id"], entrypoint, cmd, config.get("User") or "", env, digest, commit)
 
     @property
     def needs_gpu(self) -> bool:
@@ -180,6 +183,10 @@ class ContainerSpec:
         env["NVIDIA_VISIBLE_DEVICES"] = ",".join(self.given) or "void"  # NVIDIA's runtime would give it every GPU
         return env | (visible_variables(self.given) if self._sees_other_gpus() else {})
 
+    def _unset(self) -> dict[str, None]:
+        """Return the image's variables that the container is not to have. Docker unsets a name without a value."""
+        return {name: None for name in _ONLY_FOR_TESTS if name in self.image.env and name not in self.server.env}
+
     def _login_variables(self) -> dict[str, str]:
         """Return the variables that give the container a token for its Hub, or keep the user's login from it."""
         # An image can name a Hub of its own, which counts unless the shell or the scenario names one.
@@ -206,7 +213,7 @@ class ContainerSpec:
             "image": self.image.id,
             "entrypoint": words[:1],
             "command": words[1:],
-            "environment": self._environment(),
+            "environment": self._environment() | self._unset(),
             "volumes": self.volumes([*caches, *network.mounts()]),
             "network_mode": container.network_mode,
             "ports": None if self.on_host_network else {f"{self.port}/tcp": (LOOPBACK, self.port)},
@@ -281,7 +288,17 @@ class ContainerSpec:
         env: dict[str, str | None] = {"HF_TOKEN": None} if takes_login else {}
         # A tag may have moved by the time that someone repeats this. Before the image is looked up, it is all there is.
         where = {"port": str(self.port), "image": self.image.digest or self.image.id or self.server.image or ""}
-        return Launch(command=tuple(self.words()), env=self.server.env | env, options=tuple(options), **where)
+        return Launch(
+            command=tuple(self.words()), env=self.server.env | env | self._unset(), options=tuple(options), **where
+        )
+
+
+def _commit_in(labels: dict[str, str], env: dict[str, str]) -> str | None:
+    """Return the commit of vLLM that an image names. The standard label may be about another project."""
+    source = labels.get("org.opencontainers.image.source", "vllm").removesuffix(".git")
+    standard = labels.get("org.opencontainers.image.revision") if source.endswith("vllm") else None
+    named = (labels.get("ai.vllm.build.commit"), env.get("VLLM_BUILD_COMMIT"), standard)
+    return next((each for each in named if each and versions.is_commit(each)), None)
 
 
 def _host_shm_size() -> int:

@@ -1,6 +1,8 @@
 """Creates and removes crashladder's containers. Labels say who started each, so a later run can find its orphans."""
 
+import io
 import os
+import tarfile
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ import docker
 from harness.base.errors import UntestableError
 from harness.base.signals import uninterrupted
 from harness.runtime.docker import daemon
+from harness.runtime.docker.engine import Engine
 from harness.runtime.docker.ownership import Written
 from harness.runtime.node.host import Host
 from harness.runtime.node.processes import birth
@@ -67,7 +70,9 @@ def run_once(client: docker.DockerClient, options: dict[str, Any], written: Writ
             cleanup.callback(remove, container)
         container.start()
         if container.wait(timeout=PYTHON_SECONDS)["StatusCode"]:
-            raise UntestableError(container.logs().decode(errors="replace").strip().rpartition("\n")[2])
+            # Python writes the rest of its ordinary output as it ends, after the error.
+            said = container.logs(stdout=False).strip() or container.logs().strip()
+            raise UntestableError(said.decode(errors="replace").rpartition("\n")[2])
         return container.logs(stderr=False).decode(errors="replace")
 
 
@@ -82,16 +87,13 @@ def remove(container: Container) -> None:
     with suppress(UntestableError, ValidationError):
         written = Written.model_validate_json(container.labels.get(_WRITTEN, "{}"))
         assert container.client
-        hand_over(container.client, written, container.attrs["Image"], container.attrs["Config"]["User"])
+        hand_over(container.client, written, container.attrs["Image"], container.attrs["Config"].get("User") or "")
 
 
 def hand_over(client: docker.DockerClient, written: Written, image: str, user: str) -> None:
     """Make what `user` of an image wrote in these folders this user's to delete. Raises UntestableError."""
-    if written.folders:
-        with daemon.explained("describe itself"):
-            rootless = "name=rootless" in (client.info().get("SecurityOptions") or ())
-        if options := written.options(image, user, rootless=rootless):
-            run_once(client, options)
+    if written.folders and (options := written.options(image, user, rootless=Engine.of(client).is_rootless)):
+        run_once(client, options)
 
 
 def of_boot(client: docker.DockerClient, mark: str) -> list[Container]:
@@ -126,3 +128,13 @@ def clear_orphans(client: docker.DockerClient) -> list[str]:
 
 def _labelled(client: docker.DockerClient, label: str) -> list[Container]:
     return list(client.containers.list(all=True, filters={"label": label}, ignore_removed=True))
+
+
+def read_file(container: Container, path: str) -> str:
+    """Return the text of a file in a container, or "" if it cannot be read."""
+    with suppress(docker.errors.DockerException, OSError, tarfile.TarError):
+        chunks, _ = container.get_archive(path)
+        with tarfile.open(fileobj=io.BytesIO(b"".join(chunks))) as archive:
+            if (member := archive.next()) and member.isfile() and (file := archive.extractfile(member)):
+                return file.read().decode(errors="replace")
+    return ""

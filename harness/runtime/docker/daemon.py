@@ -23,6 +23,7 @@ NO_GPU_DRIVER = (
     "or set server.container.gpus to none for an image that needs no GPU"
 )
 _SOCKET = "unix:///var/run/docker.sock"
+_NO_SUCH_REPOSITORY = re.compile(r"pull access denied|repository does not exist|manifest unknown|: not found")
 _INSTEAD = "or use --runtime process"
 _TIMEOUT = 180  # seconds; removing a container that holds a GPU's memory is slow
 
@@ -69,12 +70,35 @@ def get_image(
     client: docker.DockerClient, name: str, platform: str | None, say: Say, *, refresh: bool = False
 ) -> Image:
     """Return an image, and pull it if it is missing. With `refresh`, pull it again if it came from a registry."""
-    why = "which is not on this machine"
+    here = None
     with explained(f"look for the image {name}"), suppress(docker.errors.NotFound):
-        image = client.images.get(name)
-        if not (refresh and image.attrs.get("RepoDigests")):
-            return image
-        why = "whose copy on this machine may be stale"
+        here = client.images.get(name)
+    if here and not (refresh and registry_digest(here.attrs)):
+        return here
+    why = "whose copy on this machine may be stale" if here else "which is not on this machine"
+    try:
+        return _pull(client, name, platform, say, why)
+    except UntestableError as error:
+        if here and _may_be_built_here(here.attrs) and _NO_SUCH_REPOSITORY.search(str(error)):
+            say(f"no registry has {name}, so it is taken to have been built here")
+            return here
+        raise
+
+
+def registry_digest(attrs: dict[str, Any]) -> str | None:
+    """Return an image's name and digest in the registry that it came from, or None if it came from none."""
+    origin = attrs.get("Identity") or {}
+    is_built_here = origin.get("Build") and not origin.get("Pull")
+    return None if is_built_here else next(iter(attrs.get("RepoDigests") or ()), None)
+
+
+def _may_be_built_here(attrs: dict[str, Any]) -> bool:
+    """Return True if an image's digest may be its own id. The containerd store lists that for a local build too."""
+    is_own_id = any(each.endswith(f"@{attrs['Id']}") for each in attrs.get("RepoDigests") or ())
+    return is_own_id and not (attrs.get("Identity") or {}).get("Pull")
+
+
+def _pull(client: docker.DockerClient, name: str, platform: str | None, say: Say, why: str) -> Image:
     with explained(f"pull the image {name}, {why}"):
         say(f"pulling {name}")
         repository, tag = parse_repository_tag(name)

@@ -15,17 +15,22 @@ from docker.models.containers import Container
 import docker
 from harness.base.errors import UntestableError
 from harness.base.files import require_path
+from harness.base.redact import Redactor
 from harness.base.terms import Say
 from harness.models import hub
 from harness.models.downloads import Downloads
+from harness.runtime import own_flags
 from harness.runtime.docker import containers, daemon
 from harness.runtime.docker.container_spec import ContainerSpec, ImageConfig
+from harness.runtime.docker.engine import Engine
 from harness.runtime.docker.ownership import Written
+from harness.runtime.environment import Environment
 from harness.runtime.launch import Launch
 from harness.runtime.node import ports
 from harness.runtime.node.stacks import NO_STACKS, dump_stacks
 from harness.runtime.protocol import Boot, Handle, NodeNews, ProcessState
 from harness.runtime.traits import DOCKER
+from harness.scenario.inspected import Inspected
 from harness.scenario.schema import Server
 
 _BRING_BACK = {"always", "unless-stopped"}  # a dead engine exits with status 0, which `on-failure` does not restart
@@ -58,6 +63,9 @@ class DockerRuntime:
         image = _require_image_and_volumes(server)
         for model, _ in hub.models(server):  # before a pull, which takes minutes
             require_path(str(server.container.host_path(model) or ""), f"the model {model}, as")
+        with_gpus = self._spec(server, port=0).gpus is not None
+        if refusal := Engine.of(self._client).cannot_run(server, with_gpus=with_gpus):
+            raise UntestableError(refusal)
         self._get_image(image, server.container.platform, say)
         spec = self._spec(server, port=0)
         chosen = server.container.gpus or server.container.runtime
@@ -130,9 +138,9 @@ class ServerContainer:
         self.launch: Launch | str = spec.launch()
         self.comes_back = spec.server.container.restart in _BRING_BACK
 
-        written = _make_caches(spec)
+        written, started = _make_caches(spec), replace(spec, server=own_flags.added(spec.server, boot, "/tmp"))
         with daemon.explained("start the container"):
-            self._container = containers.create(client, spec.options(), written, boot.mark)
+            self._container = containers.create(client, started.options(), written, boot.mark)
             try:
                 self._container.start()
                 boot.log.follow(self._container.logs(stream=True, follow=True))
@@ -142,7 +150,8 @@ class ServerContainer:
 
     def handle(self) -> Handle:
         """Return the ids of the container and its image, for the journal."""
-        return {"container": self._container.id, "image": self._spec.image.id, "digest": self._spec.image.digest}
+        image = self._spec.image
+        return {"container": self._container.id, "image": image.id, "digest": image.digest, "commit": image.commit}
 
     def state(self) -> ProcessState:
         """Return the container's state."""
@@ -182,6 +191,10 @@ class ServerContainer:
                 dumps = str(inside.decode(errors="replace")).strip()
                 return dumps if dumps.startswith("Process ") else found  # the engine's refusal is output too
         return found
+
+    def read_file(self, path: str) -> str:
+        """Return the text of a file in the container."""
+        return containers.read_file(self._container, path)
 
     def kill(self) -> None:
         """Kill the container, ignoring errors."""
@@ -234,6 +247,27 @@ class AttachedContainer:
         """Return the stacks of the container's processes."""
         return _stacks(self._container)
 
+    def read_file(self, path: str) -> str:
+        """Return the text of a file in the container."""
+        return containers.read_file(self._container, path)
+
+    def environment(self, redactor: Redactor) -> Environment:
+        """Return the container's image, and the launch that would make such a container."""
+        attrs, image = self._container.attrs, ImageConfig(id=self._container.attrs["Image"])
+        with suppress(docker.errors.DockerException, OSError):  # the image may have been removed since
+            image = ImageConfig.of(daemon.connect().images.get(image.id).attrs)
+        found, exact = Inspected.of(attrs), image.digest or image.id
+        port = found.port
+        published = () if ("--network", "host") in found.options else (("-p", f"{ports.LOOPBACK}:{port}:{port}"),)
+        launch = Launch(
+            command=(*found.entrypoint, *found.command),
+            port=port,
+            env={name: value for name, value in found.env.items() if image.env.get(name) != value},
+            image=exact,
+            options=(*found.options, *published),
+        )
+        return Environment(image=found.image, digest=exact, commit=image.commit, container=launch.masked(redactor))
+
     def log(self) -> bytes:
         """Return what the container has printed since this boot began."""
         with daemon.explained("read the container's log"):
@@ -242,8 +276,7 @@ class AttachedContainer:
     def published_url(self) -> str:
         """Return the URL at which this host reaches the server. Raises UntestableError if its port is not published."""
         attrs = self._container.attrs
-        flag = re.search(r"--port[= ]+(\d+)", " ".join([attrs["Path"], *attrs["Args"]]))
-        port = flag[1] if flag else "8000"
+        port = Inspected.of(attrs).port
         if attrs["HostConfig"]["NetworkMode"] == "host":
             return f"http://{ports.LOOPBACK}:{port}"
         published = attrs["NetworkSettings"]["Ports"] or attrs["HostConfig"]["PortBindings"] or {}
@@ -258,6 +291,9 @@ def _require_image_and_volumes(server: Server) -> str:
     if server.image is None:
         raise UntestableError("the docker runtime needs server.image")
     for volume in server.container.volumes:
+        if volume.is_cache:  # as compose does, but for this user and not for root
+            with suppress(OSError):
+                Path(volume.source).mkdir(parents=True, exist_ok=True)
         if volume.is_path:
             require_path(volume.source, "the volume")
     return server.image

@@ -1,7 +1,7 @@
 """The cap on a server's memory, where the GPU shares the host's.
 
-Without one, vLLM takes 90% of the GPU's memory or more, and from 0.34 all of it. On a DGX Spark that is the host's
-memory, and running out of it freezes the machine.
+Without one, vLLM takes 90% of the GPU's memory or more. On a DGX Spark that is the host's memory, and
+running out of it freezes the machine.
 """
 
 import re

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.base.errors import UsageError
-from harness.scenario.importer import captions, engineline, flags, logline, manifests, mentions, nodes, offline
+from harness.scenario.importer import captions, engineline, flags, inspect, logline, manifests, mentions, nodes, offline
 from harness.scenario.importer.launch import UNRESOLVED, Paste, PastedLaunch
 from harness.scenario.importer.script import Script
 from harness.scenario.importer.server import texts
@@ -91,7 +91,7 @@ def _find_candidates(text: str, paste: Paste) -> list[Candidate]:
     """Return the launches that name a model, in the order of their lines. Raise UsageError if there is none."""
     script = Script(paste)
     earlier: list[Block] = []
-    for block in blocks(text):
+    for block in blocks(inspect.read(text, script)):
         script.read("\n".join(manifests.read(block, script)), block.line, block.continued)
         offline.read(block, earlier, script)
         earlier.append(block)

@@ -87,6 +87,8 @@ def _read_option(name: str, value: str, launch: PastedLaunch) -> None:
         container["gpus"] = chosen if chosen == "all" else earlier + chosen
     elif name == "gpus":
         container[key] = re.sub(r",?\b(capabilities|driver)=.*|^count=", "", re.sub(r"""["'\s]""", "", value))
+    elif name == "env-file":
+        launch.cautions.append(f"the variables in {value} were not read; add them, or import `docker inspect NAME`")
     elif name == "ulimit":
         limit, _, both = value.partition("=")
         soft, _, hard = both.partition(":")

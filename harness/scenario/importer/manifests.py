@@ -209,7 +209,12 @@ def _read_compose(service: dict[str, Any], launch: PastedLaunch, script: Script)
         launch.container["gpus"] = chosen
     if memory := dig(resources, "limits", "memory"):
         launch.container["mem_limit"] = memory
-    others = [key for key in service if key not in _HANDLED and key not in launch.container]
+    if service.get("env_file"):
+        launch.cautions.append(
+            "the variables in its env_file were not read, and the server may not start without them; "
+            "import what `docker compose config` prints, which has them"
+        )
+    others = [key for key in service if key not in {*_HANDLED, "env_file"} and key not in launch.container]
     if dig(resources, "limits", "cpus"):
         others.append("deploy.resources.limits.cpus")
     if service.get("pid") == "host":

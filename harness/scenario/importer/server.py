@@ -66,6 +66,8 @@ class Builder:
         server["nodes"] = self._kept("the number of nodes", "nodes", launch.nodes) if launch.nodes > 1 else None
         if ours := [f"--{flag}" for flag in flags if _NETWORK_FLAGS.fullmatch(flag)]:
             launch.left_out.append(f"{', '.join(ours)}: crashladder serves plain HTTP on a free loopback port")
+        if flags.pop("device-ids", None) is not None:
+            launch.left_out.append("--device-ids: it names the reporter's GPUs, and crashladder assigns this machine's")
         for flag, key in OWN_KEYS.items():
             if (value := flags.pop(flag, None)) is not None:
                 by_key = key == "speculative" and isinstance(value, dict)

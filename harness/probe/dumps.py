@@ -1,0 +1,23 @@
+"""The stacks that vLLM's own watchdog writes when a step takes too long. They need neither root nor py-spy."""
+
+import re
+
+from harness.runtime.log import Log
+from harness.runtime.protocol import Instance
+
+_ANNOUNCED = re.compile(r"Dumped stack to (\S*/VLLM_STACK_DUMP_for_(\w+)_(\d+)\.log) due to feed timeout")
+_MAIN_THREAD = re.compile(r"(?ms)^--- \(Main\)thread \d+ ---\n(.*?)(?=^--- |^={8}|\Z)")
+_LOG_TAIL = 1024 * 1024
+_LINES = 40  # of each process, from its innermost frame
+
+
+def dumped_stacks(instance: Instance, log: Log, since: int) -> str:
+    """Return the main thread of each process whose dump the log announces after an offset, or "" if there is none."""
+    with log.open_at(max(since, log.size - _LOG_TAIL)) as file:
+        announced = dict.fromkeys(_ANNOUNCED.findall(file.read().decode(errors="replace")))
+    found = []
+    for path, name, pid in announced:
+        if dumps := _MAIN_THREAD.findall(instance.read_file(path)):
+            frames = dumps[-1].rstrip().splitlines()[-_LINES:]
+            found.append("\n".join([f"{name} (pid {pid}), as vLLM's watchdog wrote it", *frames]))
+    return "\n\n".join(found)

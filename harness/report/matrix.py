@@ -1,0 +1,89 @@
+"""The one table of a run with a matrix, and the words for which of its settings made a difference."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from harness.base.text import Quote, show_settings, show_value
+from harness.records.result import Finding, Result
+from harness.report import wording
+from harness.report.tables import Table, edge_values, outcome_of
+from harness.rulings.matrix import matters
+
+
+@dataclass(frozen=True)
+class _Grid:
+    corner: str
+    rows: list[str]
+    columns: list[str]
+    cells: list[list[str]]
+
+    def turned(self, corner: str) -> "_Grid":
+        return _Grid(corner, self.columns, self.rows, [list(each) for each in zip(*self.cells, strict=True)])
+
+    def table(self) -> Table:
+        return Table([self.corner, *self.columns], [[a, *b] for a, b in zip(self.rows, self.cells, strict=True)])
+
+
+_MOST_COLUMNS = 6  # a table with more variants than that has a row for each
+
+
+def table(result: Result, quote: Quote) -> Table | None:
+    """Return the table of every variant at every rung and at each one's boundary, or None without a matrix."""
+    findings = result.findings
+    if len(findings) < 2:
+        return None
+    if not (axis := findings[0].axis):
+        return _without_ladder(findings, quote).table()
+    values = _values(findings)
+    names = [quote(show_settings(each.variant)) for each in findings]
+    cells = [[_cell(each, value, quote) for each in findings] for value in values]
+    grid = _Grid(quote(axis), [wording.quoted_value(value, quote) for value in values], names, cells)
+    is_too_wide = len(findings) > max(_MOST_COLUMNS, len(values))
+    return (grid.turned(quote(axis)) if is_too_wide else grid).table()
+
+
+def _without_ladder(findings: Sequence[Finding], quote: Quote) -> _Grid:
+    """Return a row for each value of the matrix's first setting, and a column for each combination of the others."""
+    first, *others = findings[0].variant
+    cells: dict[str, dict[str, str]] = {}
+    for each in findings:
+        column = quote(show_settings({name: each.variant[name] for name in others})) if others else "Result"
+        cells.setdefault(wording.quoted_value(each.variant[first], quote), {})[column] = _cell(each, None, quote)
+    columns = list(next(iter(cells.values())))
+    return _Grid(quote(first), list(cells), columns, [list(row.values()) for row in cells.values()])
+
+
+def _values(findings: Sequence[Finding]) -> list[Any]:
+    """Return each rung, tried or not, and each side of a boundary."""
+    named = (
+        value
+        for each in findings
+        for value in (*(row.value for row in each.tested if row.rung), *each.not_tried, *edge_values(each))
+    )
+    values = list({show_value(value): value for value in named if value is not None}.values())
+    return sorted(values) if all(isinstance(value, int | float) for value in values) else values
+
+
+def _cell(finding: Finding, value: Any, quote: Quote) -> str:
+    """Return what happened to one variant at one value, with the number of its trials."""
+    row = next((row for row in finding.tested if row.value == value), None)
+    if row is None:
+        return "not tried"
+    failed, outcome = row.failures + row.other_failures, outcome_of(row, finding, quote)
+    trials = failed + row.passes
+    return f"{outcome} ({failed or row.passes} of {trials})" if trials else outcome
+
+
+def remarks(result: Result, quote: Quote) -> Iterator[str]:
+    """Name each setting of the matrix that made no difference."""
+    for setting in result.findings[0].variant:
+        if matters(result.findings, setting) is False:
+            values = {show_value(each.variant[setting]): None for each in result.findings}
+            listed = wording.listed(list(map(quote, values)))
+            yield f"{quote(setting)} makes no difference: the answer is the same for each of {listed}."
+
+
+def conditions(result: Result, finding: Finding) -> dict[str, Any]:
+    """Return the settings of a finding's variant, without those that made no difference."""
+    return {name: value for name, value in finding.variant.items() if matters(result.findings, name) is not False}

@@ -1,0 +1,92 @@
+"""Reads what `docker inspect` says of a container as the parts of a `docker run`."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+Option = tuple[str, ...]  # a flag of `docker run`, with its value if it takes one
+
+# The option for each key, and the values that Docker fills in by itself.
+_OF_THE_HOST: dict[str, tuple[str, tuple[object, ...]]] = {
+    "IpcMode": ("--ipc", ("private", "shareable")),
+    "PidMode": ("--pid", ()),
+    "ShmSize": ("--shm-size", (64 * 2**20,)),
+    "Runtime": ("--runtime", ("runc", "crun", "oci")),
+    "Memory": ("--memory", ()),
+    "CpusetCpus": ("--cpuset-cpus", ()),
+    "Privileged": ("--privileged", ()),
+    "ReadonlyRootfs": ("--read-only", ()),
+    "Init": ("--init", ()),
+    "CapAdd": ("--cap-add", ()),
+    "SecurityOpt": ("--security-opt", ("label=disable",)),  # which comes with --privileged and --ipc host
+    "GroupAdd": ("--group-add", ()),
+}
+_OF_THE_PROCESS: dict[str, tuple[str, tuple[object, ...]]] = {"User": ("--user", ()), "WorkingDir": ("--workdir", ())}
+
+
+@dataclass(frozen=True)
+class Inspected:
+    """One container. Docker 29 leaves out each key that is empty."""
+
+    image: str
+    options: tuple[Option, ...]
+    env: dict[str, str]  # with those of its image
+    entrypoint: tuple[str, ...]
+    command: tuple[str, ...]
+
+    @classmethod
+    def of(cls, container: Mapping[str, Any]) -> "Inspected":
+        config, host = container["Config"], container.get("HostConfig") or {}
+        options = (
+            *_gpus(host),
+            *_plain(host, _OF_THE_HOST),
+            *_plain(config, _OF_THE_PROCESS),
+            *_others(host),
+            *_mounts(container),
+        )
+        env = dict(each.partition("=")[::2] for each in config.get("Env") or () if "=" in each)
+        entrypoint, command = (tuple(map(str, config.get(key) or ())) for key in ("Entrypoint", "Cmd"))
+        return cls(str(config["Image"]), options, env, entrypoint, command)
+
+    @property
+    def port(self) -> str:
+        """The port on which its server listens."""
+        flag = re.search(r"--port[= ]+(\d+)", " ".join([*self.entrypoint, *self.command]))
+        return flag[1] if flag else "8000"
+
+
+def _plain(given: Mapping[str, Any], table: Mapping[str, tuple[str, tuple[object, ...]]]) -> Iterator[Option]:
+    for key, (flag, defaults) in table.items():
+        values = given[key] if isinstance(given.get(key), list) else [given.get(key)]
+        for value in (each for each in values if each and each not in defaults):
+            yield (flag,) if value is True else (flag, str(value))
+
+
+def _gpus(host: Mapping[str, Any]) -> Iterator[Option]:
+    for request in host.get("DeviceRequests") or ():
+        ids, count = request.get("DeviceIDs") or (), request.get("Count")
+        if request.get("Driver") == "cdi":
+            yield from (("--device", each) for each in ids)
+        elif ids:
+            yield "--gpus", f'"device={",".join(ids)}"' if ids[1:] else f"device={ids[0]}"
+        else:
+            yield "--gpus", str(count) if count and count > 0 else "all"
+
+
+def _others(host: Mapping[str, Any]) -> Iterator[Option]:
+    """Yield the options whose values have a form of their own. Any network but the host's is only that machine's."""
+    if host.get("NetworkMode") == "host":
+        yield "--network", "host"
+    if host.get("NanoCpus"):
+        yield "--cpus", f"{host['NanoCpus'] / 1e9:g}"
+    yield from (("--ulimit", "{Name}={Soft}:{Hard}".format(**each)) for each in host.get("Ulimits") or ())
+    yield from (("--device", each["PathOnHost"]) for each in host.get("Devices") or ())
+    yield from (("--tmpfs", f"{path}:{how}".rstrip(":")) for path, how in (host.get("Tmpfs") or {}).items())
+
+
+def _mounts(container: Mapping[str, Any]) -> Iterator[Option]:
+    for mount in sorted(container.get("Mounts") or (), key=lambda each: str(each["Destination"])):
+        source = mount.get("Name") or mount.get("Source")
+        if source and not re.fullmatch(r"[0-9a-f]{64}", source):  # Docker names an image's own volumes so
+            yield "-v", f"{source}:{mount['Destination']}" + ("" if mount.get("RW") else ":ro")
