@@ -17,7 +17,15 @@ def dumped_stacks(instance: Instance, log: Log, since: int) -> str:
         announced = dict.fromkeys(_ANNOUNCED.findall(file.read().decode(errors="replace")))
     found = []
     for path, name, pid in announced:
-        if dumps := _MAIN_THREAD.findall(instance.read_file(path)):
-            frames = dumps[-1].rstrip().splitlines()[-_LINES:]
+        if frames := _main_thread(instance.read_file(path).rpartition(">>> Call stack dump")[2]):
             found.append("\n".join([f"{name} (pid {pid}), as vLLM's watchdog wrote it", *frames]))
     return "\n\n".join(found)
+
+
+def _main_thread(dump: str) -> list[str]:
+    """Return the innermost frames of a dump's main thread."""
+    if marked := _MAIN_THREAD.search(dump):
+        return marked[1].rstrip().splitlines()[-_LINES:]
+    # Earlier releases use Python's fault handler, which puts the main thread last and its innermost frame first.
+    last = dump.rpartition("(most recent call first):")[2]
+    return [line for line in last.splitlines() if line.startswith("  File ")][:_LINES]

@@ -62,7 +62,7 @@ class Door:
         """`scenario` is the data of the one that ran, and `private` has the fingerprints that its run recorded."""
         private = {*private, *fingerprints.of_this_host()}
         self._traits: Traits = TRAITS[runtime]
-        places = Places(private, in_container=self._traits.runs_image)
+        places = Places(private, in_container=self._traits.runs_image or not self._traits.starts_server)
         self._hidden = Hidden(private, places)
         self.settings = Settings(self._hidden, places)
         self._axis: str | None = next(iter(scenario.get("ladder") or ()), None)

@@ -20,6 +20,7 @@ from harness.scenario.schema import Point
 
 _SWITCH = re.compile(r"(?i)|[01]|true|false|yes|no|on|off|none|null|auto")
 _NUMBER = re.compile(r"-?\d{1,13}(?:\.\d{1,12})?(?:e-?\d{1,3})?(?:[kKmMgGtT](?:i?[bB])?)?|\d{1,4}(?:[,-]\d{1,4})+")
+_OF_THE_SHELL = re.compile(r"\$[A-Z_]+|\$\{[A-Z_]+\}")  # a variable that a script names
 _ANY_ADDRESS = re.compile(r"tcp://\*:\d+")
 _MOST_COMMON_PARTS = 3  # in a value such as full_attention. A longer one may be a passphrase
 _FREE_FORM = re.compile(r"extra[-_]config|additional[-_]config")  # the names in these mean whatever a plugin wants
@@ -200,6 +201,7 @@ class Settings:
             return self._hidden.hide(name, text)
         if (
             _NUMBER.fullmatch(text)
+            or _OF_THE_SHELL.fullmatch(text)
             or is_loopback(text)
             or _ANY_ADDRESS.fullmatch(text)
             or _is_keyword(text)

@@ -208,6 +208,7 @@ class BootRow(BaseModel, frozen=True):
     failed: bool
     launch: Launch | None
     environment: Environment | None
+    version: str | None = None  # of vLLM
 
 
 class SavedProbe(BaseModel, frozen=True):

@@ -7,7 +7,7 @@ from harness.releases import facts
 from harness.releases.facts import Behaviour, Facts
 
 _OFFICIAL = re.compile(r"(?:docker://)?(?:docker\.io/)?vllm/vllm-openai(?:-cpu|-rocm)?:(?P<tag>[\w.-]+)(?:@.*)?")
-_RELEASE_TAG = re.compile(r":v(0\.\d{1,3}\.\d{1,3}(?:\.\d|\.post\d|rc\d{1,2})?)\b")
+_RELEASE_TAG = re.compile(r"vllm[^:]*:v(0\.\d{1,3}\.\d{1,3}(?:\.\d|\.post\d|rc\d{1,2})?)\b")
 _OF_TODAY = re.compile(r"(?:\w+-)?nightly.*|latest.*")
 
 
@@ -17,7 +17,6 @@ class KnownBuild:
 
     facts: Facts  # of its release, of the last one before it, or else of the newest
     is_stock: bool = False  # it is exactly that release, as vLLM's makers publish it
-    names_a_release: bool = False
     is_identified: bool = False  # if not, it may be of any age
 
     def surely_does(self, behaviour: Behaviour) -> bool:
@@ -32,14 +31,14 @@ def unknown() -> KnownBuild:
 def of_name(name: str) -> KnownBuild:
     """Return the build for a release, for `nightly` or for a commit."""
     if "." in name and (found := facts.of_version(name)):
-        return KnownBuild(found, is_stock=found.release == name, names_a_release=True, is_identified=True)
+        return KnownBuild(found, is_stock=found.release == name, is_identified=True)
     return KnownBuild(facts.newest(), is_identified=True)
 
 
 def of_version(version: str | None) -> KnownBuild:
     """Return the build that calls itself by a version. It may be a fork, or have plugins."""
     found = facts.of_version(version)
-    return KnownBuild(found, names_a_release=True, is_identified=True) if found else unknown()
+    return KnownBuild(found, is_identified=True) if found else unknown()
 
 
 def of_image(image: str | None) -> KnownBuild:

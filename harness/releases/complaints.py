@@ -21,6 +21,9 @@ class Complaint:
     message: str
     ways_out: tuple[str, ...]
 
+    def __str__(self) -> str:
+        return f"{self.message}; {' or '.join(self.ways_out)}"
+
 
 def about_flag(flag: str, release: Facts) -> Complaint | None:
     """Return what is wrong with a flag, as it is spelt without its dashes, or None if the release takes it."""

@@ -14,7 +14,7 @@ from harness.releases.source import Source
 _PACKAGE = Path(__file__).parent.parent
 # How a name of each sort stands in our own code and scenarios.
 _MENTIONS = {
-    Sort.FLAG: r"""(?:--|["'.]|^ +)(?=([a-z][a-z\d]*(?:-[a-z\d]+)+)(?![\w-]))""",
+    Sort.FLAG: r"""(?:--|["'.]|^ +)(?=([a-z][a-z\d]*(?:-[a-z\d]+)*)(?![\w-]))""",
     Sort.VARIABLE: r"\b(VLLM_[A-Z\d_]+)",
     Sort.METRIC: r"\b(vllm:\w+?)(?:_total|_sum|_count)?\b",
     Sort.ROUTE: r"""["'](/[a-z][\w/]*)""",
@@ -62,6 +62,9 @@ LOG_LINES = (
     "FlashInfer kernels are disabled",
     "Launching Rust frontend",
     "Dumped stack to",
+    "feed timeout",
+    "top-p/top-k sampling unavailable",
+    "probe_timeout",
 )
 # The functions and classes by which a traceback is read, and those that an exported test calls.
 FUNCTIONS = (
@@ -98,8 +101,15 @@ def gone_in(source: Source, release: Facts) -> Iterator[Gone]:
     ours = own_text()
     for sort, mention in _MENTIONS.items():
         for name in sorted(set(re.findall(mention, ours, re.MULTILINE)) - release[sort]):
-            if any(each.has(sort, name) for each in earlier):
-                yield Gone(sort, name, is_news=earlier[-1].has(sort, name))
+            is_news = bool(earlier) and earlier[-1].has(sort, name)
+            # A plain word such as `task` may stand in our code for something else than the flag that it once was.
+            if is_news or (
+                any(each.has(sort, name) for each in earlier) and not (sort == Sort.FLAG and name.isalpha())
+            ):
+                yield Gone(sort, name, is_news)
+    for sort in (Sort.BEHAVIOUR, Sort.DEFAULT):  # their signs in `derive.py` may have been reworded
+        was, now = ({name.partition("=")[0] for name in each[sort]} for each in ([release, *earlier][-1], release))
+        yield from (Gone(sort, name, is_news=True) for name in sorted(was - now))
     # A long message is written as several strings in a row.
     text = re.sub(r'"\s*\n\s*f?"', "", "\n".join(source.matching(r".*\.py")))
     yield from (Gone("log line", each, each not in _ONLY_IN_OLDER) for each in LOG_LINES if each not in text)

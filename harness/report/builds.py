@@ -71,7 +71,11 @@ def next_step(finding: Finding) -> Iterator[str]:
 
 def after_images(result: Result) -> Iterator[str]:
     """Say how to go on from two images to the commits between them, or why that cannot be done."""
-    ran = {boot.environment.image: boot.environment.commit for boot in result.boot_log if boot.environment}
+    ran = {
+        its.image: Build(version=boot.version, commit=its.commit, image=its.image).revision
+        for boot in result.boot_log
+        if (its := boot.environment)
+    }
     for finding in result.findings:
         if finding.axis != "image" or finding.conclusion != Conclusion.BOUNDARY:
             continue
@@ -80,7 +84,7 @@ def after_images(result: Result) -> Iterator[str]:
         if older and newer and older != newer:
             yield f"To find the commit, run it again with: --set vllm={older}..{newer}"
         elif older and newer:
-            yield "Both images have the same commit of vLLM, so look at what else they hold."
+            yield "Both images name the same commit of vLLM, so look at what else they hold."
         else:
             yield f"The commit cannot be bisected, because {sides[bool(older)]} does not say which one it has."
 

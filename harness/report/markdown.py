@@ -5,6 +5,7 @@ Its reader has never heard of crashladder. What that reader needs first is in vi
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any
 
 from harness.base.text import show_settings
@@ -74,6 +75,7 @@ def _paragraphs(result: PublicResult, budget: _Budget) -> Iterator[str]:
     if grid:
         yield from _verdict(main, matrix.conditions(result, main), result, budget, list(matrix.remarks(result, code)))
         yield table(grid) if len(grid.rows) <= budget.matrix else folded("Every variant at every value", table(grid))
+        yield " ".join(islice(matrix.named_variants(result, code), budget.matrix))
     else:
         yield from _answer(main, result, budget)
     if result.reduction and not result.reduction.hunted:

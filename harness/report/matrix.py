@@ -9,6 +9,7 @@ from harness.records.result import Finding, Result
 from harness.report import wording
 from harness.report.tables import Table, edge_values, outcome_of
 from harness.rulings.matrix import matters
+from harness.scenario.axes import VARIANT
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def table(result: Result, quote: Quote) -> Table | None:
         return None
     if not (axis := findings[0].axis):
         return _without_ladder(findings, quote).table()
-    values = _values(findings)
+    values = _values(findings, result.settings["ladder"][axis])
     names = [quote(show_settings(each.variant)) for each in findings]
     cells = [[_cell(each, value, quote) for each in findings] for value in values]
     grid = _Grid(quote(axis), [wording.quoted_value(value, quote) for value in values], names, cells)
@@ -54,13 +55,12 @@ def _without_ladder(findings: Sequence[Finding], quote: Quote) -> _Grid:
     return _Grid(quote(first), list(cells), columns, [list(row.values()) for row in cells.values()])
 
 
-def _values(findings: Sequence[Finding]) -> list[Any]:
-    """Return each rung, tried or not, and each side of a boundary."""
-    named = (
-        value
-        for each in findings
-        for value in (*(row.value for row in each.tested if row.rung), *each.not_tried, *edge_values(each))
-    )
+def _values(findings: Sequence[Finding], ladder: Sequence[Any]) -> list[Any]:
+    """Return each rung, tried or not, each side of a boundary, and the ends of each range that fails."""
+    named = [rung for rung in ladder if isinstance(rung, int)]  # a scan does not mark them among its values
+    for each in findings:
+        named += [*(row.value for row in each.tested if row.rung), *each.not_tried, *edge_values(each)]
+        named += [end for ends in each.failing_ranges for end in ends]
     values = list({show_value(value): value for value in named if value is not None}.values())
     return sorted(values) if all(isinstance(value, int | float) for value in values) else values
 
@@ -81,7 +81,17 @@ def remarks(result: Result, quote: Quote) -> Iterator[str]:
         if matters(result.findings, setting) is False:
             values = {show_value(each.variant[setting]): None for each in result.findings}
             listed = wording.listed(list(map(quote, values)))
-            yield f"{quote(setting)} makes no difference: the answer is the same for each of {listed}."
+            subject = "The variant" if setting == VARIANT else quote(setting)
+            yield f"{subject} makes no difference: the answer is the same for each of {listed}."
+
+
+def named_variants(result: Result, quote: Quote) -> Iterator[str]:
+    """Say which settings each named variant stands for."""
+    for name in result.settings.get("matrix", {}).get(VARIANT, ()):
+        settings = result.settings["variants"].get(name) or {}
+        yield f"The variant {quote(name)} " + (
+            f"has {quote(show_settings(settings))}." if settings else "changes nothing."
+        )
 
 
 def conditions(result: Result, finding: Finding) -> dict[str, Any]:

@@ -211,7 +211,7 @@ def _since(streak: Streak, *, has_command: bool, is_edited: bool) -> Iterator[st
     elif streak.suspects and not all(build.revision for build in streak.suspects):
         yield "It cannot be bisected, because one of those builds does not say which commit it is."
     elif streak.suspects and streak.suspects[0].revision == streak.suspects[1].revision:
-        yield "Both builds have the same commit of vLLM, so there is nothing to bisect. Look at what else they hold."
+        yield "Both builds name the same commit of vLLM, so there is nothing to bisect. Look at what else they hold."
 
 
 def _bisected(bisection: Bisection, links: bool) -> Iterator[str]:

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from harness.base.terms import Conclusion, Likeness
+from harness.base.terms import Conclusion, Likeness, Symptom
 from harness.probe.bug import Bug
 from harness.records.result import Finding
 from harness.rulings.coverage import shows_no_failure
 
-_EXACT = {Conclusion.BOUNDARY, Conclusion.ALWAYS_FAILS}  # the others have ends that vary from run to run
+_STEADY = {Conclusion.BOUNDARY, Conclusion.ALWAYS_FAILS}  # the others have ends that vary from run to run
 
 
 def matters(findings: Sequence[Finding], setting: str) -> bool | None:
@@ -28,29 +28,35 @@ def matters(findings: Sequence[Finding], setting: str) -> bool | None:
 
 def are_alike(one: Finding, other: Finding) -> bool | None:
     """Return True if two variants have the same answer, False if they differ, and None if neither is shown."""
-    clean = [shows_no_failure(each) for each in (one, other)]
-    if all(clean):
+    clean = [each for each in (one, other) if shows_no_failure(each)]
+    if len(clean) == 2:
         return True
-    if any(clean) and (one.failure or other.failure):
-        return False
+    if clean:
+        rest = other if clean[0] is one else one
+        fails_at_boot = rest.failure and rest.failure.symptom == Symptom.BOOT
+        return False if fails_at_boot or _passes_where_fails(clean[0], rest) else None
     if not (one.failure and other.failure):
         return None
     if one.failure != other.failure and Bug(one.failure).likeness(other.failure) == Likeness.DIFFERENT:
         return False
-    if not (_is_exact(one) and _is_exact(other)):
+    if not all(each.confirmed and each.conclusion in _STEADY for each in (one, other)):
         return None
-    if (one.conclusion, one.passes_at, one.fails_at) == (other.conclusion, other.passes_at, other.fails_at):
-        return True
-    is_wide = any(each.tolerance > 1 or each.gap for each in (one, other))
-    return None if is_wide and not (_passes_where_fails(one, other) or _passes_where_fails(other, one)) else False
+    if _passes_where_fails(one, other) or _passes_where_fails(other, one):
+        return False
+    ends = [(each.conclusion, each.passes_at, each.fails_at) for each in (one, other)]
+    return True if _is_exact(one) and _is_exact(other) and ends[0] == ends[1] else None
 
 
 def _passes_where_fails(one: Finding, other: Finding) -> bool:
-    """Return True if the two brackets do not overlap, with that of `one` further on."""
-    if not (isinstance(one.passes_at, int) and isinstance(other.fails_at, int)):
+    """Return True if `one` passed at a value at which `other` failed, or beyond the boundary of `other`."""
+    passed = [row.value for row in one.tested if row.passes and not row.failures]
+    if any(row.value in passed for row in other.tested if row.failures):
+        return True
+    if other.conclusion not in _STEADY or not isinstance(edge := other.fails_at, int | float):
         return False
-    return one.passes_at <= other.fails_at if other.small_values_fail else one.passes_at >= other.fails_at
+    numbers = (value for value in passed if isinstance(value, int | float))
+    return any(value <= edge if other.small_values_fail else value >= edge for value in numbers)
 
 
 def _is_exact(finding: Finding) -> bool:
-    return finding.confirmed and finding.conclusion in _EXACT
+    return finding.confirmed and finding.conclusion in _STEADY and finding.tolerance == 1 and not finding.gap

@@ -28,6 +28,7 @@ from harness.runner.progress import Show
 from harness.runner.recorder import Recorder
 from harness.runner.server import LiveServer
 from harness.runner.slots import Slots
+from harness.runtime import registry
 from harness.runtime.builds import caches, collect_env
 from harness.runtime.environment import Hardware
 from harness.runtime.node import gpus
@@ -224,7 +225,7 @@ def open_runner(folder: Path, job: Job, show: Show | None) -> Iterator[Runner]:
     with (
         interruptible(),
         caches.in_use(),
-        closing(Journal(folder, redactor_for(job.scenario))) as journal,
+        closing(Journal(folder, redactor_for(job.scenario, registry.values_of_its_own(job.runtime)))) as journal,
         closing(Slots(job)) as slots,
     ):
         slots.take(show)
@@ -233,6 +234,6 @@ def open_runner(folder: Path, job: Job, show: Show | None) -> Iterator[Runner]:
         yield Runner(job, resume.begin_or_resume(job, journal, slots, hardware, show), slots)
 
 
-def redactor_for(scenario: Scenario) -> Redactor:
-    """Return a redactor for every secret in the scenario, the environment and the Hub login."""
-    return Redactor([*os.environ.items(), *named_values(scenario), ("HF_TOKEN", hub.login()[0] or "")])
+def redactor_for(scenario: Scenario, others: Iterable[tuple[str, str]] = ()) -> Redactor:
+    """Return a redactor for every secret in the scenario, the environment, the Hub login and some other settings."""
+    return Redactor([*os.environ.items(), *named_values(scenario), ("HF_TOKEN", hub.login()[0] or ""), *others])

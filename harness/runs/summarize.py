@@ -125,6 +125,7 @@ def _boot_rows(state: RunState) -> list[BootRow]:
                 failed=bool(failure),
                 launch=boot.launch,
                 environment=boot.environment,
+                version=boot.resolved.get("vllm"),
             )
         )
     return found

@@ -61,6 +61,17 @@ class AttachedRuntime:
         not_flags = {"vllm", "image", "container", "venv", "command", "env", "patch", "target_config", "draft_config"}
         return setting[0] == "server" and (setting[1] in not_flags or not self.takes_flags)
 
+    def named_values(self) -> list[tuple[str, str]]:
+        """Return the variables and flags of the container, if there is one and it can be found."""
+        if not self._attach.container:
+            return []
+        from harness.runtime.docker.runtime import AttachedContainer  # the Docker SDK is slow to import
+
+        try:
+            return list(AttachedContainer(self._attach.container).inspected.named_values())
+        except UntestableError:  # the first boot says why
+            return []
+
     def prepare(self, server: Server, say: Say) -> None:
         """Do nothing, because the user's server has its models already."""
 

@@ -71,6 +71,11 @@ def as_run(server: Server, runtime: Runtime) -> Server:
     return server.model_copy(update={key: None for key in DISPLACES if runtime.ignores(("server", key))})
 
 
+def values_of_its_own(runtime: Runtime) -> list[tuple[str, str]]:
+    """Return the names and values that a server was given by someone else, so that its secrets can be masked."""
+    return runtime.named_values() if isinstance(runtime, AttachedRuntime) else []
+
+
 def clear_orphans(runtime: Runtime) -> list[str]:
     """Remove the containers that this user's dead runs have left, and return their names. Raises UntestableError."""
     if not runtime.traits.uses_docker:

@@ -7,10 +7,11 @@ from typing import Any
 from harness.base.text import unknown
 from harness.scenario import lengths, versions
 from harness.scenario.container import Container
-from harness.scenario.flag_names import flag_name
+from harness.scenario.flag_names import flag_name, turned_round
 from harness.scenario.schema import DISPLACES, OWN_KEYS, Point, Scenario, Server
+from harness.scenario.section import MistakeError
 from harness.scenario.speculative import K
-from harness.scenario.values import from_json
+from harness.scenario.values import dig, from_json, parse_switch
 from harness.scenario.workload import Checks, Request, Workload
 
 Path = tuple[str, ...]
@@ -125,6 +126,10 @@ def has_values_between(name: str, rungs: list[Any]) -> bool:
 
 def assign(data: dict[str, Any], path: Path, value: Any) -> dict[str, Any]:
     """Return a copy of `data` with `value` at `path`. An existing key with another spelling is reused."""
+    if (real := _turned_round(path)) and value is not None:
+        return assign(data, real, not parse_switch(value))
+    if path == ("server", "prefix_caching") and (spelt := _caching_in_args(data)):
+        data = assign(data, ("server", "args", spelt), None)
     key, rest = path[0], path[1:]
     typed = next((old for old in data if old == key or flag_name(old) == flag_name(key)), key)
     if rest:
@@ -142,6 +147,25 @@ def assign(data: dict[str, Any], path: Path, value: Any) -> dict[str, Any]:
     return {**data, typed: value}
 
 
+def _turned_round(path: Path) -> Path | None:
+    """Return the path of the switch that a flag such as `no-x` turns off, or None for any other setting."""
+    real = turned_round(path[-1]) if path[:-1] == ("server", "args") else None
+    return path_of(f"server.args.{real}") if real else None
+
+
+def _caching_in_args(data: dict[str, Any]) -> str | None:
+    """Return the key with which a scenario's `args` say --disable-prefix-caching, or None if they do not."""
+    args = dig(data, "server", "args")
+    keys = args if isinstance(args, dict) else ()
+    return next((key for key in keys if flag_name(str(key)) == "disable-prefix-caching" and args[key]), None)
+
+
+def require_one_word_on_caching(data: dict[str, Any]) -> None:
+    """Raise MistakeError if a file has both `prefix_caching` and --disable-prefix-caching."""
+    if (spelt := _caching_in_args(data)) and data["server"].get("prefix_caching") is not None:
+        raise MistakeError("server.prefix_caching sets this too; keep that one", "server", "args", spelt)
+
+
 def without_displaced(server: dict[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
     """Return a `server` block without the keys that name another vLLM than its `new` keys do."""
     displaced = {other for key, value in new.items() if value is not None for other in DISPLACES.get(key, ())}
@@ -150,6 +174,9 @@ def without_displaced(server: dict[str, Any], new: Mapping[str, Any]) -> dict[st
 
 def lookup(point: Point, name: str) -> Any:
     """Return the value of the setting `name` at a point, as JSON-like data."""
+    if real := _turned_round(path_of(name)):
+        switch = lookup(point, ".".join(real))
+        return None if switch is None else not switch
     value: Any = point.model_dump(mode="json")
     for key in path_of(name):
         value = dict(enumerate(value)).get(int(key)) if isinstance(value, list) else (value or {}).get(key)

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from harness.base.redact import secrets_inside
+
 Option = tuple[str, ...]  # a flag of `docker run`, with its value if it takes one
 
 # The option for each key, and the values that Docker fills in by itself.
@@ -49,6 +51,20 @@ class Inspected:
         entrypoint, command = (tuple(map(str, config.get(key) or ())) for key in ("Entrypoint", "Cmd"))
         return cls(str(config["Image"]), options, env, entrypoint, command)
 
+    def named_values(self) -> Iterator[tuple[str, str]]:
+        """Yield each value of a variable or a flag with its name, also those inside a script or a URL."""
+        words = [*self.entrypoint, *self.command]
+        yield from self.env.items()
+        for text in (*self.env.values(), *words):
+            yield from secrets_inside(text)
+        flag = ""
+        for word in (piece for each in words for piece in (each.split() if " --" in each else [each])):
+            if word.startswith("-"):
+                flag = word
+            elif flag:  # one such as --api-key takes several values
+                yield flag, word.strip("'\"")
+            flag = "" if word in {"&&", ";", "|"} or "=" in flag else flag
+
     @property
     def port(self) -> str:
         """The port on which its server listens."""
@@ -78,6 +94,8 @@ def _others(host: Mapping[str, Any]) -> Iterator[Option]:
     """Yield the options whose values have a form of their own. Any network but the host's is only that machine's."""
     if host.get("NetworkMode") == "host":
         yield "--network", "host"
+    if (policy := (host.get("RestartPolicy") or {}).get("Name")) not in {None, "", "no"}:
+        yield "--restart", policy
     if host.get("NanoCpus"):
         yield "--cpus", f"{host['NanoCpus'] / 1e9:g}"
     yield from (("--ulimit", "{Name}={Soft}:{Hard}".format(**each)) for each in host.get("Ulimits") or ())

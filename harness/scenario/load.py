@@ -52,6 +52,7 @@ def load_with(file: Path, settings: Mapping[str, Any] | None, variables: Mapping
     for name, value in (settings or {}).items():
         overrides.apply(document, name, local_paths.as_typed(name, value, file.absolute().parent))
     try:
+        axes.require_one_word_on_caching(document.data)
         scenario = validate.settle(written := Scenario.model_validate(document.data))
     except ValidationError as error:
         raise refusal(document, causes(error)) from None

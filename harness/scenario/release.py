@@ -43,7 +43,7 @@ def refused(server: Server) -> list[Complaint]:
 def certain_refusal(server: Server) -> str | None:
     """Return why a stock release is sure to refuse the server's launch, or None if it may take it."""
     found = refused(server) if build_of(server).is_stock else []
-    return "\n".join(f"{each.message}; {' or '.join(each.ways_out)}" for each in found) or None
+    return "\n".join(map(str, found)) or None
 
 
 def ignored(server: Server) -> Iterator[Complaint]:

@@ -96,9 +96,7 @@ def _read_variants(scenario: Scenario) -> dict[str, dict[str, Any]]:
 def _read_name(typed: str, *location: str | int) -> str:
     """Return the standard name of a setting. Raise MistakeError at `location` if there is no such setting."""
     with mistake_at(*location):
-        if (name := axes.short_name(typed)) == "server.args.disable-prefix-caching":
-            raise ValueError("vary prefix_caching in its place")
-        return name
+        return axes.short_name(typed)
 
 
 def _read_value(scenario: Scenario, name: str, value: Any, *location: str | int) -> Any:

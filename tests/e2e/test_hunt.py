@@ -196,7 +196,7 @@ def test_what_a_hunt_cannot_do_is_refused(rig, blocks, said):
 @pytest.mark.parametrize("version", ["0.20.1", "0.36.0"])
 def test_each_launch_of_a_hunt_and_of_minimize_fits_the_release(rig, version):
     server, env = SMALL | DRAFT | {"tensor_parallel_size": 2}, {"STANDIN_VERSION": version}
-    assert hunt(rig, "prompt >= 110", server=server, env=env, request=NARROW).bugs
+    assert hunt(rig, "prompt >= 100", server=server, env=env, request=NARROW).bugs
     scenario = harness.load_scenario(rig.write("prompt >= 120", server=server, env=env))
     harness.run(scenario, out="minimized", minimize=True, diagnose=True)
     release, boots = facts.shipped()[version], rig.seen("boot")

@@ -199,9 +199,9 @@ def test_a_container_that_is_not_ours_is_bisected_and_left_running(engine):
     file = planted(engine)
     theirs = engine.client.containers.run(
         "planted",
-        ["tiny/model", "--host", "0.0.0.0", "--port", "8000"],
+        ["tiny/model", "--hf-token", "osprey5", "--host", "0.0.0.0", "--port", "8000"],
         environment={"STANDIN_FAULTS": json.dumps([{"when": "prompt >= 101"}])}
-        | {"VLLM_LOGGING_LEVEL": "INFO", "TEAM": "heron", "MY_PASSWORD": "osprey9"},
+        | {"VLLM_LOGGING_LEVEL": "INFO", "TEAM": "heron", "MY_PASSWORD": "osprey9", "DB": "pg://u:osprey7@db/x"},
         ports={"8000/tcp": ("127.0.0.1", None)},
         restart_policy={"Name": "unless-stopped"},
         detach=True,
@@ -218,8 +218,8 @@ def test_a_container_that_is_not_ours_is_bisected_and_left_running(engine):
     assert ("serve tiny/model" in launch, image in launch, "Image: `planted`" in report) == (True, True, True)
     assert ("VLLM_LOGGING_LEVEL=INFO" in launch, 'TEAM="${TEAM}"' in launch, "PATH=" in launch) == (True, True, False)
     posted = [Path("run", name).read_text() for name in ("report.md", "report.html", "repro.sh")]
-    assert [each for each in posted if "heron" in each or "osprey9" in each] == []
-    assert "osprey9" not in Path("run/journal.jsonl").read_text()
+    assert [each for each in posted if "heron" in each or "osprey" in each] == []
+    assert [file for file in Path("run").rglob("*") if file.is_file() and b"osprey" in file.read_bytes()] == []
     Path("again.yaml").write_text(command("import", "-", input=inspected).stdout)
     again = harness.load_scenario("again.yaml").server
     assert (again.image, again.model, again.env["TEAM"]) == ("planted", "tiny/model", "heron")

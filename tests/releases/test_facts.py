@@ -84,6 +84,7 @@ def test_a_new_release_is_saved_and_what_it_has_lost_is_listed(monkeypatch, tmp_
     assert (new[Sort.SPECULATIVE_METHOD], new[Sort.SHORT_FLAG]) == ({"ngram", "eagle"}, {"bs=block-size"})
     listed = capsys.readouterr().out.splitlines()
     lost = ["flag max-model-len", "metric vllm:prefix_cache_hits", "route /tokenize", "function run_busy_loop"]
+    lost += ["flag nnodes", "behaviour drafts-apart", "default cuda"]
     lost += ["log line WorkerProc hit an exception", "variable VLLM_ALLOW_LONG_MAX_MODEL_LEN"]
     assert {f"GONE: {each}" for each in lost} <= set(listed)
     assert "gone earlier: metric vllm:gpu_prefix_cache_hits" in listed

@@ -96,6 +96,32 @@ def test_another_spelling_of_a_switch_does_not_defeat_a_matrix(args, axis, flag)
     assert list(map(serve.flags, axes.servers(scenario))) == [[f"--{flag}"], [f"--no-{flag}"]]
 
 
+@pytest.mark.parametrize("own", [{}, {"prefix_caching": True, "args": {"enable-chunked-prefill": True}}])
+@pytest.mark.parametrize("typed", ["no-enable-prefix-caching", "disable-prefix-caching", "disable-chunked-prefill"])
+def test_a_matrix_or_a_setting_may_use_the_spelling_that_turns_a_switch_off(typed, own):
+    real = "enable-" + typed.removeprefix("no-").partition("-")[2]
+    scenario = harness.load_scenario(write(blocks={"matrix": {f"args.{typed}": [True, False]}}, **own))
+    servers = [*axes.servers(scenario), harness.load_scenario(write(**own), {f"args.{typed}": "true"}).server]
+    found = [[word for word in serve.flags(each) if word.endswith(real)] for each in servers]
+    assert found == [[f"--no-{real}"], [f"--{real}"], [f"--no-{real}"]]
+
+
+def test_a_file_may_not_turn_caching_both_on_and_off_though_a_setting_replaces_the_flag():
+    off = {"disable-prefix-caching": True}
+    assert harness.load_scenario(write(args=off), {"prefix_caching": True}).server.prefix_caching is True
+    with pytest.raises(harness.ScenarioError, match="prefix_caching sets this too"):
+        harness.load_scenario(write(args=off, prefix_caching=True))
+
+
+def test_import_turns_a_flag_round_whose_opposite_has_replaced_it():
+    found = imported("vllm serve org/m --disable-log-requests --disable-prefix-caching")
+    assert ("enable-log-requests: false" in found.yaml, found.left_out) == (True, ())
+
+
+def test_import_names_what_a_stock_image_is_sure_to_refuse():
+    assert "refuse --swap-space" in str(imported("docker run vllm/vllm-openai:v0.36.0 org/m --swap-space 4").cautions)
+
+
 def test_import_reads_the_new_spelling_and_keeps_a_flag_that_is_really_called_disable():
     found = imported_server("vllm serve org/m --disable-prefix-caching --disable-chunked-prefill --disable-log-stats")
     assert found["prefix_caching"] is False

@@ -53,3 +53,22 @@ def test_every_rung_can_be_added_to_a_finished_run(rig):
     assert in_view(result)[2][-3:-1] == [["200", "not tried", "not tried"], ["300", "not tried", "not tried"]]
     assert command("run", rig.file, "--out", rig.out, "--resume", "--every-rung").returncode == 1
     assert in_view(harness.load_result(rig.out))[2][-3:-1] == [["200", "FAILS", "FAILS"], ["300", "FAILS", "FAILS"]]
+
+
+def test_a_wide_bracket_does_not_show_that_a_setting_makes_no_difference(rig):
+    blocks = {"ladder": {"prompt_tokens": [100, 200]}, "matrix": {"prefix_caching": [True, False]}}
+    result = rig.run("prompt >= (130 if caching else 140)", options={"tolerance": 60}, **blocks)
+    assert "no difference" not in harness.render(result)
+
+
+def test_a_variant_that_never_got_as_far_is_no_difference(rig):
+    result = rig.run("prompt >= 300", ladder={"prompt_tokens": [100, "max"]}, matrix={"max_model_len": [256, 512]})
+    assert "max_model_len" not in in_view(result)[0]
+
+
+def test_a_scans_table_has_its_rungs_and_the_ends_of_what_fails(rig):
+    matrix = {"variant": {"plain": {}, "short": {"max_tokens": 1}}}
+    result = rig.run("prompt in (103, 104)", ladder={"prompt_tokens": [100, 108]}, scan=True, matrix=matrix)
+    cells = {row[0]: row[1] for row in in_view(result)[2]}
+    assert [cells[each] for each in ("100", "103", "104", "108")] == ["passes", "FAILS", "FAILS", "passes"]
+    assert "The variant `short` has `max_tokens=1`." in harness.render(result)

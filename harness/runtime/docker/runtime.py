@@ -34,6 +34,7 @@ from harness.scenario.inspected import Inspected
 from harness.scenario.schema import Server
 
 _BRING_BACK = {"always", "unless-stopped"}  # a dead engine exits with status 0, which `on-failure` does not restart
+_COMMENT = re.compile(r"(?m)^[ \t]*# .*\n")  # a line of a script for `bash -c`
 _DUMP_ALL = "for p in /proc/[0-9]*; do timeout 10 py-spy dump --nonblocking --pid ${p#/proc/}; done 2>/dev/null"
 
 
@@ -222,6 +223,10 @@ class AttachedContainer:
         return bool(found.status == "running")
 
     @property
+    def inspected(self) -> Inspected:
+        return Inspected.of(self._container.attrs)
+
+    @property
     def comes_back(self) -> bool:
         """True if its restart policy restarts it after its engine has died."""
         return self._policy in _BRING_BACK
@@ -253,14 +258,14 @@ class AttachedContainer:
 
     def environment(self, redactor: Redactor) -> Environment:
         """Return the container's image, and the launch that would make such a container."""
-        attrs, image = self._container.attrs, ImageConfig(id=self._container.attrs["Image"])
+        image = ImageConfig(id=self._container.attrs["Image"])
         with suppress(docker.errors.DockerException, OSError):  # the image may have been removed since
             image = ImageConfig.of(daemon.connect().images.get(image.id).attrs)
-        found, exact = Inspected.of(attrs), image.digest or image.id
+        found, exact = self.inspected, image.digest or image.id
         port = found.port
         published = () if ("--network", "host") in found.options else (("-p", f"{ports.LOOPBACK}:{port}:{port}"),)
         launch = Launch(
-            command=(*found.entrypoint, *found.command),
+            command=tuple(_COMMENT.sub("", word) for word in (*found.entrypoint, *found.command)),
             port=port,
             env={name: value for name, value in found.env.items() if image.env.get(name) != value},
             image=exact,
@@ -276,7 +281,7 @@ class AttachedContainer:
     def published_url(self) -> str:
         """Return the URL at which this host reaches the server. Raises UntestableError if its port is not published."""
         attrs = self._container.attrs
-        port = Inspected.of(attrs).port
+        port = self.inspected.port
         if attrs["HostConfig"]["NetworkMode"] == "host":
             return f"http://{ports.LOOPBACK}:{port}"
         published = attrs["NetworkSettings"]["Ports"] or attrs["HostConfig"]["PortBindings"] or {}

@@ -170,5 +170,6 @@ def _no_launch_message(text: str, paste: Paste, read: list[Candidate]) -> str:
         return "there is no launch of a server here, only a benchmark; add the `vllm serve ...` that it was sent to"
     return (
         "there is no launch here; expected `vllm serve`, `docker run`, a script with `LLM(...)`, a recipe, "
-        "a compose, Kubernetes or --config file, or a log's `non-default args` or `with config:` line"
+        "a compose, Kubernetes or --config file, what `docker inspect` prints, "
+        "or a log's `non-default args` or `with config:` line"
     )

@@ -11,11 +11,13 @@ from harness.scenario.importer.script import Script
 from harness.scenario.inspected import Inspected
 from harness.scenario.schema import DEFAULT_COMMAND
 
-_START = re.compile(r'\{\s*+"Id": ?"')
+_START = re.compile(r'\{\s*+"(?:Id": ?"(?:sha256:)?[0-9a-f]{64}"|AppArmorProfile")')  # the second is with sorted keys
 # vLLM's images set these. Nothing in the output tells them from those that were given to the container.
 _OF_THE_IMAGE = re.compile(
-    r"PATH|LD_LIBRARY_PATH|DEBIAN_FRONTEND|LANG|NVARCH|NV_\w+|NVIDIA_(?:REQUIRE|DRIVER|PRODUCT)_\w+|NVIDIA_VISIBLE_DEVICES"
-    r"|(?:CUDA|NCCL|PYTHON)_VERSION|UV_\w+|TORCH_CUDA_ARCH_LIST|VLLM_(?:BUILD_\w+|IMAGE_TAG|USAGE_SOURCE)"
+    r"(?:PATH|DEBIAN_FRONTEND|LANG|NVARCH|NV_\w+|NVIDIA_(?:REQUIRE|DRIVER|PRODUCT)_\w+|(?:CUDA|NCCL|PYTHON)_VERSION"
+    r"|UV_\w+|TORCH_CUDA_ARCH_LIST|VLLM_(?:BUILD_\w+|IMAGE_TAG|USAGE_SOURCE))=.*"
+    r"|NVIDIA_VISIBLE_DEVICES=all|LD_LIBRARY_PATH=(?:/usr/local/(?:nvidia|cuda)[^:]*+:?)*+",
+    re.DOTALL,
 )
 
 
@@ -25,7 +27,7 @@ def read(text: str, script: Script) -> str:
         line = text.count("\n", 0, start) + 1
         try:
             _read_container(Inspected.of(data), PastedLaunch(line), script)
-        except (KeyError, TypeError, AttributeError):
+        except (KeyError, TypeError, AttributeError, OverflowError):
             script.paste.problems.append(f"line {line}: this is no container; give `docker inspect` a container's name")
         text = text[:start] + re.sub(r"[^\n]", " ", text[start:end]) + text[end:]
     return text
@@ -48,7 +50,7 @@ def _objects(text: str, script: Script) -> Iterator[tuple[int, int, Any]]:
 
 def _read_container(found: Inspected, launch: PastedLaunch, script: Script) -> None:
     dockerrun.read([*(word for option in found.options for word in option), found.image], launch, {})
-    launch.env = {name: value for name, value in found.env.items() if not _OF_THE_IMAGE.fullmatch(name)}
+    launch.env = {name: value for name, value in found.env.items() if not _OF_THE_IMAGE.fullmatch(f"{name}={value}")}
     if of_the_image := [name for name in found.env if name not in launch.env]:
         launch.left_out.append(f"what the image is taken to set: {', '.join(of_the_image)}")
     if found.entrypoint in {(), DEFAULT_COMMAND}:

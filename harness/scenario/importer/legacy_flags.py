@@ -45,11 +45,15 @@ def _drop_long_removed(flags: dict[str, Any], launch: PastedLaunch) -> None:
     """Drop the flags that no recent release has, and say what replaces them."""
     recent = list(facts.shipped().values())[-_RECENT_RELEASES:]
     for flag in list(flags):
-        if flag in facts.ever(Sort.FLAG) and not any(flag in each.spellings for each in recent):
-            del flags[flag]
-            launch.left_out.append(f"--{flag}: current vLLM no longer has it")
-            if flag in SUCCESSORS:
-                launch.cautions.append(f"--{flag} changes how the model runs; write it with --{SUCCESSORS[flag]}")
+        if flag not in facts.ever(Sort.FLAG) or any(each.has(Sort.FLAG, flag) for each in recent):
+            continue
+        value = flags.pop(flag)
+        if (opposite := facts.inverse(flag)) and recent[-1].has(Sort.SWITCH, opposite):
+            flags[opposite] = not value
+            continue
+        launch.left_out.append(f"--{flag}: current vLLM no longer has it")
+        if flag in SUCCESSORS:
+            launch.cautions.append(f"--{flag} changes how the model runs; write it with --{SUCCESSORS[flag]}")
 
 
 def _about_removed(flags: dict[str, Any], build: KnownBuild) -> list[str]:
@@ -57,4 +61,4 @@ def _about_removed(flags: dict[str, Any], build: KnownBuild) -> list[str]:
     found = [about_flag(flag, build.facts) for flag in flags if flag in facts.ever(Sort.FLAG)]
     if isinstance(draft := flags.get("speculative-config"), dict):
         found += about_speculative(draft, build.facts)
-    return [f"{each.message}; {' or '.join(each.ways_out)}" for each in found if each and not build.names_a_release]
+    return [str(each) for each in found if each]

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from harness.releases import facts
 from harness.scenario.importer import captions, flags
 from harness.scenario.importer.launch import PastedLaunch
 
@@ -33,7 +34,8 @@ def reconcile(lines: list[str], launch: PastedLaunch, given: dict[str, Any], oth
     missing: dict[str, str] = {}
     for number, flag in _found(_ENGINE_FLAG, lines):
         name = flags.full_name(flag).removeprefix("no-")
-        if len(missing) < _MOST and name not in given and name not in noted and not _LOG_LINE.search(lines[number - 1]):
+        is_given = name in given or facts.inverse(name) in given
+        if len(missing) < _MOST and not is_given and name not in noted and not _LOG_LINE.search(lines[number - 1]):
             missing.setdefault(name, f"{flag} (line {number})")
     for number, command in _found(_RUNS_RECIPE, lines):
         if options := flags.named_in(command):

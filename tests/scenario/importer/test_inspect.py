@@ -10,6 +10,7 @@ from tests.scenario.importer.test_import import imported, server
 CONTAINER = {
     "Id": "ab" * 32,
     "Path": "vllm",
+    "AppArmorProfile": "",
     "Args": ["serve", "/models/m"],
     "HostConfig": {
         "NetworkMode": "spark_default",
@@ -32,7 +33,7 @@ CONTAINER = {
 @pytest.mark.parametrize("form", ["{}", "It dies.\n```json\n{}\n```\n", "$ docker inspect vllm\n{}"])
 @pytest.mark.parametrize("indent", [4, None])
 def test_a_running_container_is_a_launch(form, indent):
-    paste = form.format(json.dumps([CONTAINER], indent=indent))
+    paste = form.format(json.dumps([CONTAINER], indent=indent, sort_keys=bool(indent)))
     found = server(paste)
     assert (found["image"], found["model"], found["tensor_parallel_size"]) == (
         CONTAINER["Config"]["Image"],
@@ -56,7 +57,10 @@ def test_a_shell_command_in_it_is_read():
 
 @pytest.mark.parametrize(
     ("text", "said"),
-    [(json.dumps(CONTAINER)[:200], "cut short"), (json.dumps({"Id": "sha256:1", "Config": {}}), "no container")],
+    [
+        (json.dumps(CONTAINER)[:200], "cut short"),
+        (json.dumps({"Id": "sha256:" + "1" * 64, "Config": {}}), "no container"),
+    ],
 )
 def test_what_is_no_whole_container_is_refused(text, said):
     with pytest.raises(harness.UsageError, match=said):
