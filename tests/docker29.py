@@ -1,6 +1,6 @@
 """Docker 29's replies, made from those of any engine, or given by a test.
 
-From API 1.52, Docker leaves out the keys of a config that are empty. New installs use the containerd image store,
+From API 1.52, Docker leaves out the keys of an image's config that are empty. New installs use the containerd image store,
 which lists an image's own id as the digest of a local build.
 """
 
@@ -13,14 +13,14 @@ from contextlib import contextmanager, suppress
 from itertools import takewhile
 
 VERSION = "29.1.0"
-_REWRITTEN = re.compile(r"GET (?:/v[\d.]+)?/(?:(images|containers)/\S+/json|(info))[? ]")
+_REWRITTEN = re.compile(r"GET (?:/v[\d.]+)?/(?:(images)/\S+/json|(info))[? ]")
 
 
 def as_in_29(sort, reply):
     if sort == "info":
         return reply | {"ServerVersion": VERSION}
     found = reply | {"Config": {key: value for key, value in reply["Config"].items() if value}}
-    if sort == "images" and not reply.get("RepoDigests"):
+    if not reply.get("RepoDigests"):
         found["RepoDigests"] = [f"{tag.rpartition(':')[0]}@{reply['Id']}" for tag in reply.get("RepoTags") or ()]
     return {key: value for key, value in found.items() if key not in {"ContainerConfig", "Container", "DockerVersion"}}
 

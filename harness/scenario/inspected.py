@@ -29,7 +29,7 @@ _OF_THE_PROCESS: dict[str, tuple[str, tuple[object, ...]]] = {"User": ("--user",
 
 @dataclass(frozen=True)
 class Inspected:
-    """One container. Docker 29 leaves out each key that is empty."""
+    """One container."""
 
     image: str
     options: tuple[Option, ...]

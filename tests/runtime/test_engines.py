@@ -21,7 +21,7 @@ from tests import docker29
 from tests.forked import command
 
 ID, COMMIT = "sha256:" + "a" * 64, "c0ffee" + "1" * 34
-IMAGE = {"Id": ID, "RepoTags": ["my-vllm:latest"], "Config": {"User": ""}, "RootFS": {"Layers": ["sha256:1"]}}
+IMAGE = {"Id": ID, "RepoTags": ["me/my-vllm:latest"], "Config": {"User": ""}, "RootFS": {"Layers": ["sha256:1"]}}
 DENIED = (404, {"message": "pull access denied for my-vllm, repository does not exist or may require 'docker login'"})
 # The `docker` of two nodes. The head has the image. The other must pull it, which it cannot do by an id.
 CLIENT = """#!/bin/bash
@@ -49,6 +49,7 @@ def engine(monkeypatch):
     ("image", "pull", "is_used"),
     [
         (docker29.as_in_29("images", IMAGE), DENIED, True),
+        (docker29.as_in_29("images", IMAGE | {"RepoTags": ["my-vllm:latest"]}), (500, {}), True),
         (docker29.as_in_29("images", IMAGE) | {"Identity": {"Build": [{"Ref": "x"}]}}, (500, {}), True),
         (docker29.as_in_29("images", IMAGE), (500, {"message": "dial tcp: i/o timeout"}), False),
         (docker29.as_in_29("images", IMAGE) | {"Identity": {"Pull": [{"Repository": "x"}]}}, DENIED, False),

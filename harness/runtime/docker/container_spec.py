@@ -204,11 +204,11 @@ class ContainerSpec:
         by_uuid = not any(name.isdecimal() for name in self.given or ())
         return container.privileged or (by_uuid and any(map(_GPU_DEVICE.match, container.devices)))
 
-    def options(self) -> dict[str, Any]:
-        """Return the arguments for the SDK's `containers.create`."""
+    def options(self, words: list[str] | None = None) -> dict[str, Any]:
+        """Return the arguments for the SDK's `containers.create`. `words` replace the command."""
         container, compiled = self.server.container, self.compile_cache()
         caches = [f"{compiled.graphs}:{_GRAPHS}:rw", f"{compiled.kernels}:{_KERNELS}:rw", *self._model_cache_mounts()]
-        words = self.words()
+        words = words or self.words()
         options: dict[str, Any] = {
             "image": self.image.id,
             "entrypoint": words[:1],
@@ -239,8 +239,7 @@ class ContainerSpec:
         """Return the options for the same container, to run its Python once in place of the server."""
         python = next((word for word in self.words()[:1] if PurePosixPath(word).name.startswith("python")), "python3")
         words = [*(self.image.entrypoint if self._image_has_wrapper() else ()), python, *arguments]
-        options = {key: value for key, value in self.options().items() if key not in {"ports", "restart_policy"}}
-        return options | {"entrypoint": words[:1], "command": words[1:]}
+        return {key: value for key, value in self.options(words).items() if key not in {"ports", "restart_policy"}}
 
     def _shared_memory(self) -> dict[str, Any]:
         """Return the options that give the container a large enough /dev/shm."""

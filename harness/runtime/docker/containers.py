@@ -87,7 +87,7 @@ def remove(container: Container) -> None:
     with suppress(UntestableError, ValidationError):
         written = Written.model_validate_json(container.labels.get(_WRITTEN, "{}"))
         assert container.client
-        hand_over(container.client, written, container.attrs["Image"], container.attrs["Config"].get("User") or "")
+        hand_over(container.client, written, container.attrs["Image"], container.attrs["Config"]["User"])
 
 
 def hand_over(client: docker.DockerClient, written: Written, image: str, user: str) -> None:

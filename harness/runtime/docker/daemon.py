@@ -87,9 +87,11 @@ def get_image(
 
 def registry_digest(attrs: dict[str, Any]) -> str | None:
     """Return an image's name and digest in the registry that it came from, or None if it came from none."""
-    origin = attrs.get("Identity") or {}
-    is_built_here = origin.get("Build") and not origin.get("Pull")
-    return None if is_built_here else next(iter(attrs.get("RepoDigests") or ()), None)
+    digests = attrs.get("RepoDigests") or ()
+    if _may_be_built_here(attrs):
+        # A name without a namespace would be that of one of Docker's own images, and vLLM is none of those.
+        digests = () if (attrs.get("Identity") or {}).get("Build") else [each for each in digests if "/" in each]
+    return next(iter(digests), None)
 
 
 def _may_be_built_here(attrs: dict[str, Any]) -> bool:

@@ -139,9 +139,9 @@ class ServerContainer:
         self.launch: Launch | str = spec.launch()
         self.comes_back = spec.server.container.restart in _BRING_BACK
 
-        written, started = _make_caches(spec), replace(spec, server=own_flags.added(spec.server, boot, "/tmp"))
+        written, words = _make_caches(spec), replace(spec, server=own_flags.added(spec.server, boot, "/tmp")).words()
         with daemon.explained("start the container"):
-            self._container = containers.create(client, started.options(), written, boot.mark)
+            self._container = containers.create(client, spec.options(words), written, boot.mark)
             try:
                 self._container.start()
                 boot.log.follow(self._container.logs(stream=True, follow=True))
