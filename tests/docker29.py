@@ -1,7 +1,7 @@
 """Docker 29's replies, made from those of any engine, or given by a test.
 
-From API 1.52, Docker leaves out the keys of an image's config that are empty. New installs use the containerd image store,
-which lists an image's own id as the digest of a local build.
+From API 1.52, Docker leaves out the keys of an image's config that are empty. New installs use the containerd image
+store, which lists an image's own id as the digest of a local build.
 """
 
 import json

@@ -183,8 +183,9 @@ def one_line(cause: Cause, quote: Quote = str) -> str:
 
 
 def where_raised(cause: Cause, quote: Quote = str) -> str:
-    """Return words such as " in forward of gpt2.py:233", or "" if no frame is known."""
+    """Return words such as " in forward of models/gpt2.py:233", or "" if no frame is known."""
     if not cause.function:
         return ""
-    file = (cause.file or "").rpartition("/")[2] + (f":{cause.line}" if cause.line else "")
+    # Many of vLLM's files are called base.py or utils.py, so the folder is named too.
+    file = "/".join((cause.file or "").split("/")[-2:]) + (f":{cause.line}" if cause.line else "")
     return f" in {quote(cause.function)}" + (f" of {quote(file)}" if cause.file else "")

@@ -61,7 +61,7 @@ def test_a_missing_counter_is_blank(rig, server, first_token):
 def test_the_report_is_in_the_order_of_a_bug_report(rig):
     report = harness.render(rig.run("prompt >= 120", server=DRAFT, ladder=AT_120))
     error = "`IndexError: index out of range in self` in `forward_static`"
-    assert report.startswith(f"# [Bug]: Engine dies with {error} of `model.py` at `prompt_tokens` 120")
+    assert report.startswith(f"# [Bug]: Engine dies with {error} of `vllm/model.py` at `prompt_tokens` 120")
     parts = ["**Boundary", "| Result |", "## Launch", "## Request", "## Error", "## Environment", "<summary>The whole"]
     places = [report.index(part) for part in parts]
     assert places == sorted(places)

@@ -11,7 +11,8 @@ from harness.scenario.importer.script import Script
 from harness.scenario.inspected import Inspected
 from harness.scenario.schema import DEFAULT_COMMAND
 
-_START = re.compile(r'\{\s*+"(?:Id": ?"(?:sha256:)?[0-9a-f]{64}"|AppArmorProfile")')  # the second is with sorted keys
+_START = re.compile(r'\{\s*+"Id": ?"(?:sha256:)?[0-9a-f]{64}"')
+_ANY_START = re.compile(r'\{\s*+"[A-Z]\w*+":')  # a tool such as jq may have put the keys in another order
 # vLLM's images set these. Nothing in the output tells them from those that were given to the container.
 _OF_THE_IMAGE = re.compile(
     r"(?:PATH|DEBIAN_FRONTEND|LANG|NVARCH|NV_\w+|NVIDIA_(?:REQUIRE|DRIVER|PRODUCT)_\w+|(?:CUDA|NCCL|PYTHON)_VERSION"
@@ -35,16 +36,17 @@ def read(text: str, script: Script) -> str:
 
 def _objects(text: str, script: Script) -> Iterator[tuple[int, int, Any]]:
     """Yield the start, the end and the data of each JSON object that has the keys of Docker's."""
-    position = 0
-    while found := _START.search(text, position):
-        script.paste.spend(5000)
+    position, start = 0, _ANY_START if '"HostConfig"' in text else _START
+    while found := start.search(text, position):
+        script.paste.spend(1000)
         try:
             data, position = json.JSONDecoder().raw_decode(text, found.start())
         except ValueError:
             line, position = text.count("\n", 0, found.start()) + 1, found.end()
-            script.paste.problems.append(f"line {line}: this output of `docker inspect` is cut short or changed")
+            if _START.match(text, found.start()):
+                script.paste.problems.append(f"line {line}: this output of `docker inspect` is cut short or changed")
             continue
-        if "Config" in data:
+        if {"Id", "Config"} <= data.keys():
             yield found.start(), position, data
 
 

@@ -22,7 +22,7 @@ IndexError: index out of range in self
 
 def test_explain_names_the_file_and_the_line():
     Path("server.log").write_text(LOG)
-    assert "in forward of gpt2.py:233" in command("explain", "server.log").stdout
+    assert "in forward of models/gpt2.py:233" in command("explain", "server.log").stdout
     found = json.loads(command("explain", "server.log", "--json").stdout)
     assert (found["file"], found["line"]) == ("vllm/model_executor/models/gpt2.py", 233)
 

@@ -10,7 +10,6 @@ from tests.scenario.importer.test_import import imported, server
 CONTAINER = {
     "Id": "ab" * 32,
     "Path": "vllm",
-    "AppArmorProfile": "",
     "Args": ["serve", "/models/m"],
     "HostConfig": {
         "NetworkMode": "spark_default",
