@@ -57,13 +57,20 @@ ERRORS = {
     "driver": ("init_device", "RuntimeError: The NVIDIA driver on your system is too old (found version 12040)."),
     "ecc": ("forward", "torch.AcceleratorError: CUDA error: uncorrectable ECC error encountered"),
     "peer": ("all_reduce", "RuntimeError: Connection closed by peer [10.0.0.2]:4000"),
+    "bad k": ("apply_top_k_only", "RuntimeError: selected index k out of range"),
+    "bad index": ("apply_top_k_only", "RuntimeError: index -1 is out of bounds for dimension 1"),
     "no output": ("update_from_output", "KeyError: 'cmpl-1'"),
     "index elsewhere": ("gather_logits", "IndexError: index out of range in self"),
     "no layer": ("update_from_output", "KeyError: 'model.layers.27.self_attn.attn'"),
     "disk": ("allocate", "OSError: [Errno 28] No space left on device"),
     "refusal": ("create_engine_config", "ValueError: this configuration is not supported"),
 }
-LINES = {"refusal": "raise ValueError(", "no layer": "layers[name]"}
+LINES = {
+    "bad k": "logits.topk(k)",
+    "bad index": "logits.topk(k)",
+    "refusal": "raise ValueError(",
+    "no layer": "layers[name]",
+}
 CORE_DUMPS = {"illegal": "WARP_ILLEGAL_ADDRESS (14)", "assert": "WARP_ASSERT (12)"}
 AT_BOOT = {"die at boot", "never serve"}
 WORKERS = []

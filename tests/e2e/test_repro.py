@@ -1,5 +1,7 @@
 """`repro.sh`, run against the stand-in by a Python that has nothing of ours."""
 
+import json
+
 import pytest
 
 import harness
@@ -80,3 +82,9 @@ def test_a_failure_that_logs_nothing_is_known_by_its_symptom(rig, first, then):
     faults = [{"when": "'OTHER' in env", "do": then}, {"when": "True", "do": first}]
     rig.run(*faults, ladder=None, timeouts={"stall": 1})
     assert (rig.repro().returncode, rig.repro(OTHER="1").returncode) == (1, 125)
+
+
+@pytest.mark.parametrize(("log", "status"), [("bad index", 1), ("peer", 125)])
+def test_the_script_knows_a_runtime_error_by_its_line_too(rig, log, status):
+    rig.run({"when": "prompt >= 120", "log": "bad k"}, ladder={"prompt_tokens": [119, 120]})
+    assert rig.repro(STANDIN_FAULTS=json.dumps([{"when": "prompt >= 120", "log": log}])).returncode == status

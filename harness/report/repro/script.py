@@ -9,7 +9,7 @@ from math import ceil
 from harness.base.errors import UsageError
 from harness.base.terms import Conclusion, Kind, Symptom
 from harness.base.text import show_value
-from harness.probe.failure import Failure
+from harness.probe.failure import Failure, telling_line
 from harness.records.result import Case, Finding, SavedProbe
 from harness.report import facts, wording
 from harness.report.markup import showable
@@ -124,7 +124,7 @@ def _script(
         boot_seconds=boot_seconds,
         at_boot=case.at_boot,
         symptom=case.failure.symptom,
-        log_marker=shlex.quote(words) if traits.starts_server and (words := _log_marker(case.failure)) else "",
+        log_marker=shell.quoted(words) if traits.starts_server and (words := _log_marker(case.failure)) else "",
     )
 
 
@@ -160,10 +160,13 @@ def _start_command(launch: Launch, names: shell.Names, width: int, *, own_cache:
 
 
 def _log_marker(failure: Failure) -> str:
-    """Return text that the log has whenever this failure happens, or "" if there is none."""
+    """Return lines of which the log has at least one whenever this failure happens, or "" if there are none."""
     if failure.kind == Kind.UNKNOWN or failure.symptom == Symptom.WRONG_OUTPUT or not failure.excerpt:
         return ""
     steady = max(
         re.split(r"\S*(?:[\d/'\"~]|\$\{|\*\*\*|\[private]|HOST)\S*|\n", showable(failure.message)), key=len
     ).strip()[:80]
-    return steady if steady and steady in failure.excerpt else (failure.exception or "").rpartition(".")[2]
+    words = steady if steady and steady in failure.excerpt else (failure.exception or "").rpartition(".")[2]
+    # Bad data decides which of PyTorch's checks fails first, so the same line may raise in other words.
+    line = telling_line(failure) if failure.exception == "RuntimeError" and not failure.is_device_fault else None
+    return "\n".join(filter(None, [words, showable(line or "")]))
