@@ -15,12 +15,12 @@ from pathlib import Path
 from statistics import median
 
 import harness
+from harness.commands import demo
+from harness.commands.hunt import generator
+from harness.commands.hunt.edges import Limits
+from harness.commands.hunt.space import Space
 from harness.scenario import examples
 from harness.scenario.schema import Point
-from harness.workflows import demo
-from harness.workflows.hunt import generator
-from harness.workflows.hunt.edges import Limits
-from harness.workflows.hunt.space import Space
 from tests.support import Rig
 
 SEEDS, REAL_SEEDS = range(50), (1, 2, 3)

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import harness
+from harness.commands import demo
 from harness.models import tiny
-from harness.workflows import demo
 
 # The draft's positions, and k. Only the first limit is a round number.
 DRAFTS = ((512, 15), (700, 7), (900, 3))

@@ -6,8 +6,8 @@ from dataclasses import replace
 from math import inf
 from statistics import fmean
 
+from harness.records.problem import Problem
 from harness.search.foresight import Neighbours
-from harness.search.model import Problem
 from tests.simulation import H200, PROBLEM, Fleet, simulate, threshold
 
 BLIND, PREDICTED = "Only pass or fail is known", "The configs predict it"

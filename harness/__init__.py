@@ -13,10 +13,16 @@ if TYPE_CHECKING:
         ScenarioError as ScenarioError,
         UsageError as UsageError,
     )
-    from harness.probe.failure import Cause as Cause, Failure as Failure
-    from harness.probe.logs.reader import explain as explain
+    from harness.commands.check import Check as Check
+    from harness.commands.importing import import_launch as import_launch
+    from harness.commands.reduce.run import reduce as reduce
+    from harness.commands.suite.run import run_suite as run_suite
+    from harness.commands.verify.run import verify as verify
+    from harness.importer.convert import Imported as Imported
+    from harness.logs.reader import explain as explain
     from harness.public.files import render as render
     from harness.public.history import compare as compare, history as history
+    from harness.records.failure import Cause as Cause, Failure as Failure
     from harness.records.followups import Verification as Verification
     from harness.records.hunt import Hunt as Hunt
     from harness.records.result import Finding as Finding, Result as Result
@@ -24,21 +30,15 @@ if TYPE_CHECKING:
     from harness.runner.progress import Progress as Progress
     from harness.runs.summarize import load_result as load_result
     from harness.runtime.attached import Attach as Attach
-    from harness.scenario.importer.convert import Imported as Imported
     from harness.scenario.load import load_scenario as load_scenario
     from harness.scenario.schema import Scenario as Scenario
-    from harness.workflows.check import Check as Check
-    from harness.workflows.importing import import_launch as import_launch
-    from harness.workflows.reduce.run import reduce as reduce
-    from harness.workflows.suite.run import run_suite as run_suite
-    from harness.workflows.verify.run import verify as verify
 
 # Loaded on first use, so that `crashladder --help` does not wait for the HTTP and Docker clients.
 _HOMES = {
     "api": ("check", "hunt", "run"),
     "base.errors": ("CrashladderError", "ScenarioError", "UsageError"),
-    "probe.failure": ("Cause", "Failure"),
-    "probe.logs.reader": ("explain",),
+    "records.failure": ("Cause", "Failure"),
+    "logs.reader": ("explain",),
     "records.followups": ("Verification",),
     "records.hunt": ("Hunt",),
     "records.result": ("Finding", "Result"),
@@ -48,14 +48,14 @@ _HOMES = {
     "public.history": ("compare", "history"),
     "runner.progress": ("Progress",),
     "runtime.attached": ("Attach",),
-    "scenario.importer.convert": ("Imported",),
+    "importer.convert": ("Imported",),
     "scenario.load": ("load_scenario",),
     "scenario.schema": ("Scenario",),
-    "workflows.check": ("Check",),
-    "workflows.importing": ("import_launch",),
-    "workflows.reduce.run": ("reduce",),
-    "workflows.suite.run": ("run_suite",),
-    "workflows.verify.run": ("verify",),
+    "commands.check": ("Check",),
+    "commands.importing": ("import_launch",),
+    "commands.reduce.run": ("reduce",),
+    "commands.suite.run": ("run_suite",),
+    "commands.verify.run": ("verify",),
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)
 

@@ -3,6 +3,9 @@
 import os
 from collections.abc import Callable
 
+from harness.commands.check import Check, check_scenario, require_known_flags
+from harness.commands.hunt.run import hunt_with
+from harness.commands.run import run_with
 from harness.models.configs import Configs
 from harness.probe.spec import require_readable
 from harness.records.hunt import Hunt
@@ -13,9 +16,6 @@ from harness.runner.runner import redactor_for
 from harness.runtime.attached import Attach
 from harness.runtime.registry import ignored_settings
 from harness.scenario.schema import Hunting, Scenario
-from harness.workflows.check import Check, check_scenario, require_known_flags
-from harness.workflows.hunt.run import hunt_with
-from harness.workflows.run import run_with
 
 
 def run(

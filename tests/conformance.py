@@ -9,8 +9,8 @@ import httpx
 
 import harness
 from harness.base.redact import Redactor
+from harness.records.launch import Launch
 from harness.runner.options import Options
-from harness.runtime.launch import Launch
 from harness.runtime.log import Log
 from harness.runtime.protocol import Boot, NodeNews
 from tests.support import until

@@ -9,7 +9,7 @@ import httpx
 import psutil
 
 import harness
-from harness.probe.measures import COUNTERS
+from harness.records.measures import COUNTERS
 from harness.runtime.node.ports import free_port, listeners
 from harness.scenario import serve
 from tests.support import until

@@ -7,10 +7,11 @@ import random
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 
-from harness.probe.failure import Failure
-from harness.records.cases import clearance_of
+from harness.journal.cases import clearance_of
+from harness.records.failure import Failure
+from harness.records.problem import KnownFailure, Problem
 from harness.records.result import Finding, Rate
-from harness.search.model import KnownFailure, Problem, Verdict, spare_boots_for
+from harness.search.model import Verdict, spare_boots_for
 from tests.simulation import DIES_AT_BOOT, PROBLEM, Fault, Late, simulate
 
 LENGTH = replace(PROBLEM, linger=8)

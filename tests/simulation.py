@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from math import inf
 from types import SimpleNamespace
 
+from harness.records.problem import Problem
 from harness.search import foresight, hints, prices
-from harness.search.model import Observation, Problem, Score, Verdict
+from harness.search.model import Score, ScoredProbe, Verdict
 from harness.search.strategy import decide
 
 
@@ -101,7 +102,7 @@ class Fleet:
 @dataclass
 class Search:
     verdict: Verdict | None = None
-    observations: list[Observation] = field(default_factory=list)
+    observations: list[ScoredProbe] = field(default_factory=list)
     boots: int = 0
     seconds: float = 0
 
@@ -181,7 +182,7 @@ def simulate(
         if shows and outcome == Score.FAIL:
             pointer, length, generated = shows(step)
         seconds = length / hardware.prefill + generated / hardware.decode
-        seen = Observation(
+        seen = ScoredProbe(
             step.value,
             step.purpose,
             outcome,

@@ -18,7 +18,7 @@ def cache(
 ) -> None:
     """List the builds of vLLM, the compiled code and the models that crashladder keeps, or delete them."""
     apply_site()
-    from harness.runtime.builds import caches
+    from harness.builds import caches
     from harness.scenario.values import parse_duration
 
     if image and not prune:

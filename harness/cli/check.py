@@ -82,7 +82,7 @@ def _check_each(
     paths: list[Path], settings: list[str] | None, examine: Callable[["harness.Scenario"], "harness.Check"]
 ) -> tuple[list["harness.Check"], list[str]]:
     """Return the check of each valid scenario of a suite, and the mistakes of the others."""
-    from harness.workflows.suite.selection import select
+    from harness.commands.suite.selection import select
 
     checks, mistakes = [], []
     for file in select(paths, parse_settings(settings), (), (), (1, 1)):

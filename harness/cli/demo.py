@@ -24,7 +24,7 @@ def demo(
     """Reproduce and bisect vLLM #57941, or another real bug, on real vLLM on the CPU, setting up what it needs."""
     apply_site()
     from harness.cli.display import hunt_and_print, run_and_print
-    from harness.workflows import demo
+    from harness.commands import demo
 
     source = context.get_parameter_source("version")
     chosen = [] if source and source.name == "DEFAULT" else [f"vllm={version}"]

@@ -14,6 +14,9 @@ from rich.text import Text
 
 from harness.base.text import count_of, show_duration
 from harness.cli import terminal
+from harness.commands.hunt.block import hunt_as_written
+from harness.commands.run import run_with
+from harness.commands.suite.run import with_history
 from harness.public.files import with_short_home
 from harness.public.views import public_hunt, public_suite
 from harness.records.hunt import Hunt
@@ -26,9 +29,6 @@ from harness.runner.options import Options
 from harness.runner.progress import Progress, Show
 from harness.runs.past_runs import hunts_of, read_hunts, read_records
 from harness.scenario.schema import Scenario
-from harness.workflows.hunt.block import hunt_as_written
-from harness.workflows.run import run_with
-from harness.workflows.suite.run import with_history
 
 _QUIET_SECONDS = 20  # between plain lines about one download
 

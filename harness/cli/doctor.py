@@ -20,9 +20,9 @@ def doctor(
 ) -> None:
     """Check the engine, the GPUs, images, disks and tokens, and say how to fix each. Exits with 1 on a problem."""
     site = apply_site()
+    from harness.commands.doctor import check_machine
+    from harness.commands.suite.selection import select
     from harness.runner.options import Options
-    from harness.workflows.doctor import check_machine
-    from harness.workflows.suite.selection import select
 
     files = select(paths, parse_settings(settings), tags or (), skip=(), shard=(1, 1)) if paths else []
     status = ExitStatus.OK

@@ -26,7 +26,7 @@ from harness.cli import (
     verify,
 )
 from harness.cli.terminal import err, out
-from harness.workflows.suite.ending import Ending
+from harness.commands.suite.ending import Ending
 
 _BUG = "This is a bug in crashladder, not a finding about vLLM. Use --resume to continue a run."
 

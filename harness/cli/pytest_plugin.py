@@ -55,10 +55,10 @@ class ScenarioItem(pytest.Item):
         from harness.base import folders
         from harness.base.errors import ExitStatus
         from harness.cli.shared import apply_site, load
+        from harness.commands.hunt.block import hunt_as_written
         from harness.public import views
         from harness.report import hunt, remarks
         from harness.runner.options import Options
-        from harness.workflows.hunt.block import hunt_as_written
 
         site = apply_site()
         scenario = load(self.path, self.config.getoption("crashladder_set"))

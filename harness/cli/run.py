@@ -61,11 +61,11 @@ def run(
     site = shared.apply_site()
     from harness.base import folders
     from harness.cli import display
+    from harness.commands.suite.selection import parse_shard
     from harness.rulings.status import exit_status, of_git_bisect
     from harness.runner.options import Options
     from harness.scenario.container import parse_bytes
     from harness.scenario.values import parse_count, parse_duration
-    from harness.workflows.suite.selection import parse_shard
 
     attach = shared.attach_for(runtime, url, container, restart_command, log_command)
     shared.require_honoured(settings, attach or runtime)

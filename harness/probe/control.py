@@ -4,25 +4,15 @@ from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
-from pydantic import BaseModel
-
 from harness.probe.traffic.reply import Reply
+from harness.records.outcome import Output
 
 _WIDEST_TIE = 4.0  # in log-probability; a token further below the best is not recorded
 
 
-class Output(BaseModel, frozen=True):
-    """The tokens that the control generated for one request, with the likely alternatives to each."""
-
-    ids: tuple[int, ...]
-    near: tuple[
-        dict[int, float], ...
-    ]  # at each position, how far each likely token's log-probability is below the best
-
-    @classmethod
-    def of(cls, reply: Reply) -> "Output":
-        """Take the tokens and their alternatives from a reply."""
-        return cls(ids=tuple(reply.token_ids), near=tuple(_gaps(options or {}) for options in reply.alternatives))
+def output_of(reply: Reply) -> Output:
+    """Take the tokens and their alternatives from a reply."""
+    return Output(ids=tuple(reply.token_ids), near=tuple(_gaps(options or {}) for options in reply.alternatives))
 
 
 def _gaps(logprobs: Mapping[str, float]) -> dict[int, float]:

@@ -14,10 +14,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from harness.base.errors import UntestableError
-from harness.probe.failure import Gauges
-from harness.probe.measures import COUNTERS, Counts
 from harness.probe.traffic import prompts
 from harness.probe.traffic.forms import as_text
+from harness.records.failure import Gauges
+from harness.records.measures import COUNTERS, Counts
 from harness.runtime.protocol import Instance
 
 _TIMEOUT = 5.0

@@ -11,8 +11,8 @@ import signal
 from dataclasses import dataclass, field
 
 from harness.probe.endpoint import Endpoint, Metrics
-from harness.probe.failure import Gauges
-from harness.probe.measures import Counts
+from harness.records.failure import Gauges
+from harness.records.measures import Counts
 from harness.runtime.protocol import Instance, ProcessState
 
 _ASKED_TO_STOP = {-signal.SIGTERM, -signal.SIGINT, -signal.SIGHUP}

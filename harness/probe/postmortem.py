@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from harness.base.terms import Kind, Symptom
-from harness.probe.failure import Cause, Failure, Gauges
+from harness.logs.kinds import DEATH_NOTICE, PEER_FAILURES
+from harness.logs.reader import read_log
+from harness.logs.reading import Reading
 from harness.probe.liveness import OUT_OF_MEMORY, Liveness
-from harness.probe.logs.kinds import DEATH_NOTICE, PEER_FAILURES
-from harness.probe.logs.reader import read_log
-from harness.probe.logs.reading import Reading
-from harness.probe.outcome import Outcome
+from harness.records.failure import Cause, Failure, Gauges
+from harness.records.outcome import Outcome
 from harness.runtime.log import Log
 
 # vLLM's watchdog takes up to 5 s to notice a dead engine, and logs the cause then.

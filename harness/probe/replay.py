@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Set
 
-from harness.probe.failure import Failure
-from harness.probe.outcome import Outcome, Status
+from harness.records.failure import Failure
+from harness.records.outcome import Outcome, Status
 
 
 def past_other_errors(send: Callable[[Set[str]], Outcome]) -> Outcome:

@@ -8,11 +8,11 @@ from contextlib import suppress
 from typing import Any
 
 from harness.probe.endpoint import Endpoint, Served
-from harness.probe.failure import InFlight
 from harness.probe.traffic.forms import as_text
 from harness.probe.traffic.play import Player
 from harness.probe.traffic.trouble import TroubleError
 from harness.probe.transport import Client
+from harness.records.failure import InFlight
 
 _MAX_LISTED = 64
 _OPEN_FILES = 65_536

@@ -10,10 +10,10 @@ import re
 from dataclasses import dataclass
 
 from harness.base.terms import Kind, Symptom
-from harness.probe.bug import Bug
-from harness.probe.failure import Failure
-from harness.probe.logs import host
-from harness.probe.outcome import Outcome, Status
+from harness.logs import host
+from harness.records.bug import Bug
+from harness.records.failure import Failure
+from harness.records.outcome import Outcome, Status
 from harness.scenario.schema import FailurePattern
 
 NEEDS_INDEXES = Outcome.untestable("this vLLM cannot read a GPU's UUID, so it gets indexes from now on")

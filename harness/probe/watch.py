@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 from harness.base.terms import Kind, Symptom
 from harness.probe import spec
 from harness.probe.compiling import CompileWatch, compiling_in
-from harness.probe.control import Output
+from harness.probe.control import output_of
 from harness.probe.dumps import dumped_stacks
 from harness.probe.endpoint import Endpoint, Served, Tokenizer
-from harness.probe.failure import Cause, Failure
 from harness.probe.liveness import Liveness, differs
-from harness.probe.measures import difference
-from harness.probe.outcome import Outcome, Status
 from harness.probe.postmortem import FatalErrorWatch, Postmortem
 from harness.probe.stall import Patience, Prefills, Silence
 from harness.probe.traffic.checks import check_counters
 from harness.probe.traffic.trouble import ERROR, REJECTED, SHORT, WRONG, TroubleError
+from harness.records.failure import Cause, Failure
+from harness.records.measures import difference
+from harness.records.outcome import Outcome, Status
 from harness.runtime.log import Log
 from harness.runtime.node.stacks import NO_STACKS
 from harness.runtime.protocol import Instance, PortTakenError
@@ -233,7 +233,7 @@ class Watch:
                 "unsent": _ranges(player.unsent),
                 "stopped_early": player.stopped_early,
                 "flaw": player.flaw,
-                "outputs": {name: Output.of(answer) for name, answer in player.outputs.items()},
+                "outputs": {name: output_of(answer) for name, answer in player.outputs.items()},
             }
         )
 

@@ -19,18 +19,18 @@ from ruamel.yaml.error import YAMLError
 from harness.base import fingerprints
 from harness.base.terms import Symptom
 from harness.base.text import word_set
-from harness.probe.failure import Failure
 from harness.public import captured, log_lines
 from harness.public.hidden import Hidden
 from harness.public.places import Places
 from harness.public.printed import without_unlisted_arguments, without_unlisted_variables
 from harness.public.settings import Settings
+from harness.records.environment import ModelFacts
 from harness.records.events import Started
+from harness.records.failure import Failure
 from harness.records.followups import Reduction, Shrunk
+from harness.records.launch import Launch
+from harness.records.traits import TRAITS, Traits
 from harness.report.view import WITHHELD, PublicLog
-from harness.runtime.environment import ModelFacts
-from harness.runtime.launch import Launch
-from harness.runtime.traits import TRAITS, Traits
 from harness.scenario.input_files import sends_unknown_text
 from harness.scenario.load import data_as_yaml
 

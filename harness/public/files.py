@@ -7,10 +7,10 @@ from pathlib import Path
 from harness.base.errors import ExitStatus, UntestableError, UsageError
 from harness.base.files import write_file
 from harness.base.text import unknown
+from harness.journal.journal import holds_captured_text
 from harness.public import views
 from harness.records.followups import Shrunk, Verification
 from harness.records.hunt import HUNT_FILE, Hunt
-from harness.records.journal import holds_captured_text
 from harness.records.result import Result
 from harness.records.suite import Suite
 from harness.report import hunt as hunt_report, junit, suite as suite_report

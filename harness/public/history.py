@@ -13,11 +13,11 @@ import pandas as pd
 
 from harness.base.errors import UsageError
 from harness.base.text import show_settings
-from harness.probe.measures import Measures
 from harness.public.door import Door
 from harness.public.files import with_short_home
 from harness.public.views import public_records
 from harness.records.falls import falls
+from harness.records.measures import Measures
 from harness.records.result import Comparison
 from harness.report import wording
 from harness.rulings.comparisons import is_an_answer, since

@@ -13,8 +13,8 @@ from itertools import groupby
 
 from harness.base.text import count_of
 from harness.base.vocabulary import is_common
-from harness.probe.logs import kinds
-from harness.probe.logs.prefixes import Prefixes, Stripped
+from harness.logs import kinds
+from harness.logs.prefixes import Prefixes, Stripped
 from harness.public.captured import safe_start
 from harness.report.markup import showable
 from harness.report.view import WITHHELD, PublicLog

@@ -14,7 +14,7 @@ from harness.base.redact import secrets_inside
 from harness.base.vocabulary import is_common, parts_of
 from harness.public.hidden import Hidden
 from harness.public.places import Places, is_public
-from harness.runtime.launch import ASSIGNMENT, PLACES, Launch
+from harness.records.launch import ASSIGNMENT, PLACES, Launch
 from harness.scenario import axes
 from harness.scenario.schema import Point
 

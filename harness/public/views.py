@@ -11,11 +11,11 @@ from pydantic import BaseModel
 
 from harness.base.errors import UsageError
 from harness.probe import lookalike
-from harness.probe.failure import Failure
 from harness.public import captured
 from harness.public.door import Door
 from harness.records.events import Started
 from harness.records.exactness import differences
+from harness.records.failure import Failure
 from harness.records.followups import TRIALS, Verification
 from harness.records.hunt import BUGS, Hunt
 from harness.records.result import Case, Finding, Result

@@ -1,1 +1,1 @@
-"""What a run saves, and the state, findings and result that are rebuilt from it."""
+"""Every type that is saved: the events of a journal, and the results."""

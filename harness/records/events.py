@@ -6,15 +6,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from harness.probe.outcome import Outcome
+from harness.records.environment import Environment, Hardware, Host
 from harness.records.followups import Reduction
 from harness.records.hunt import Find
-from harness.runtime.environment import Environment, Hardware
-from harness.runtime.launch import Launch
-from harness.runtime.node.host import Host
-from harness.runtime.traits import TRAITS
+from harness.records.launch import Launch
+from harness.records.outcome import Outcome
+from harness.records.problem import Problem, Purpose
+from harness.records.traits import TRAITS
 from harness.scenario.input_files import sends_unknown_text
-from harness.search.model import Problem, Purpose
 
 FORMAT = 1
 
@@ -92,7 +91,7 @@ class Planned(_Event, frozen=True):
         return self.listed.index(value) if value in self.listed else None
 
 
-class Step(BaseModel, frozen=True, populate_by_name=True):
+class Probe(BaseModel, frozen=True, populate_by_name=True):
     """What a probe is to send, and why. A boot records the step that it was started for."""
 
     variant: int
@@ -115,7 +114,7 @@ class Booting(_Event, frozen=True):
     event: Literal["booting"] = "booting"
     boot: int
     mark: str
-    step: Step
+    step: Probe
     spare: bool = False  # it was started ahead of need, and is no part of the run until it is `Taken`
 
 
@@ -124,7 +123,7 @@ class Taken(_Event, frozen=True):
 
     event: Literal["taken"] = "taken"
     boot: int
-    step: Step
+    step: Probe
 
 
 class Launched(_Event, frozen=True):
@@ -150,7 +149,7 @@ class Ready(_Event, frozen=True):
 class NotReady(_Event, frozen=True):
     event: Literal["not-ready"] = "not-ready"
     boot: int | None  # None where it was plain beforehand that a boot could not work
-    step: Step
+    step: Probe
     outcome: Outcome
 
 
@@ -181,7 +180,7 @@ class ProbeSent(_Event, frozen=True):
     probe: int
     boot: int
     fresh: bool
-    step: Step
+    step: Probe
 
 
 class ProbeEnded(_Event, frozen=True):

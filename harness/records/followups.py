@@ -8,8 +8,8 @@ from pydantic import BaseModel, Field
 
 from harness.base.errors import ExitStatus
 from harness.base.terms import Likeness
-from harness.probe.failure import Failure
-from harness.probe.measures import Measures
+from harness.records.failure import Failure
+from harness.records.measures import Measures
 
 TRIALS = "trials"  # the folder, in that of a reduced run, with the journal of the steps
 _CAPTURED_WRITTEN_OUT = "the requests written out"  # a step of `reduce` in early runs

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from harness.base.errors import ExitStatus
 from harness.base.terms import Symptom
-from harness.probe.failure import Failure
+from harness.records.failure import Failure
 from harness.records.followups import Reduction
 
 HUNT_FILE = "hunt.json"

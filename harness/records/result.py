@@ -8,14 +8,14 @@ from pydantic import BaseModel, Field
 
 from harness.base.errors import ExitStatus
 from harness.base.terms import Conclusion, Kind, Variation
-from harness.probe.bug import Bug
-from harness.probe.failure import Failure
-from harness.probe.measures import Measures
+from harness.records.bug import Bug
+from harness.records.build import Build
+from harness.records.environment import Environment, Hardware
 from harness.records.events import FORMAT
+from harness.records.failure import Failure
 from harness.records.followups import Diagnosis, Effect, Minimized, Reason, Reduction, Shrunk
-from harness.runtime.builds.build import Build
-from harness.runtime.environment import Environment, Hardware
-from harness.runtime.launch import Launch
+from harness.records.launch import Launch
+from harness.records.measures import Measures
 
 
 class Comparison(StrEnum):

@@ -7,12 +7,12 @@ from pydantic import BaseModel, Field
 
 from harness.base.errors import ExitStatus
 from harness.base.terms import Conclusion
+from harness.records.build import Build
 from harness.records.events import FORMAT
 from harness.records.falls import Fall
 from harness.records.followups import Reason
 from harness.records.hunt import Hunt
 from harness.records.result import Comparison, Finding, Result, Turn
-from harness.runtime.builds.build import Build
 
 
 class Streak(BaseModel, frozen=True):

@@ -21,7 +21,7 @@ _MENTIONS = {
     Sort.SPECULATIVE_METHOD: r"""(?:method: |["'])(\w+)""",
 }
 # These tables list names so as to recognise them in any release, and so rely on none.
-_MERE_LISTS = ("releases/", "base/listed.py", "base/vocabulary.py", "scenario/importer/")
+_MERE_LISTS = ("releases/", "base/listed.py", "base/vocabulary.py", "importer/")
 
 # The words of vLLM's own by which a log is read.
 LOG_LINES = (

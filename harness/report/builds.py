@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from harness.base.terms import Conclusion
 from harness.base.text import Quote, count_of
+from harness.records.build import WHEELS, Build
 from harness.records.result import Finding, Result, Turn
 from harness.releases.builds import of_image
-from harness.runtime.builds.build import WHEELS, Build
 from harness.scenario import versions
 
 _MOST_NAMED = 8

@@ -5,7 +5,7 @@ import io
 from typing import Any
 
 from harness.base.text import show_value
-from harness.probe.measures import Measures
+from harness.records.measures import Measures
 from harness.records.result import ProbeRow
 from harness.report.markup import showable
 from harness.report.view import PublicResult

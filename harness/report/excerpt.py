@@ -3,7 +3,7 @@
 import re
 from itertools import pairwise
 
-from harness.probe.failure import Failure
+from harness.records.failure import Failure
 
 _HEADER = "Traceback (most recent call last):"
 _FRAME = re.compile(r'\s*File "([^"]*)", line \d+, in ')

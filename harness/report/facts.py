@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterable, Iterator
 
 from harness.base.text import Quote, count_of, show_duration, show_settings
+from harness.records.launch import Launch
 from harness.records.result import Finding, Result
 from harness.report.repro import copies, mounts, shell
 from harness.report.repro.standalone import Standalone, standalone
 from harness.report.view import PublicLog, PublicResult
 from harness.report.wording import boots_used
-from harness.runtime.launch import Launch
 from harness.scenario.workload import FOR_GENERATION, Request
 
 _PLAIN_URL = re.compile(r"https://[A-Za-z0-9./#-]{1,200}")  # safe to leave unquoted, so that it becomes a link

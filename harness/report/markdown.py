@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from harness.base.text import show_settings
-from harness.probe.failure import Failure
+from harness.records.failure import Failure
 from harness.records.result import Finding
 from harness.report import causes, excerpt, facts, matrix, reduced, steps, tables, wording
 from harness.report.markup import block, bullets, clipped, code, folded, lines_in_view, table, without_html

@@ -2,7 +2,7 @@
 
 from harness.base.terms import Likeness
 from harness.base.text import Quote, count_of, show_value
-from harness.probe.failure import one_line
+from harness.records.failure import one_line
 from harness.records.followups import Effect, Reason, Retest, Role, Why
 
 CANNOT_TELL = "the logs do not show whether it is the same bug"

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from harness.base.terms import Conclusion, Symptom
 from harness.base.text import Quote, count_of, show_settings
-from harness.probe.failure import Failure
+from harness.records.failure import Failure
 from harness.records.followups import Effect, Generated, Why
 from harness.records.result import Comparison, Finding, Result
 from harness.report import builds, evidence, facts, matrix, reduced, traffic

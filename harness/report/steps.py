@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 from harness.base.terms import Symptom
 from harness.base.text import count_of
+from harness.records.launch import HEAD_ADDRESS, NODE_ADDRESS, NODE_INTERFACE
 from harness.records.result import Case, Finding
+from harness.records.traits import TRAITS
 from harness.report import builds, facts, options, traffic, wording
 from harness.report.markup import block, clipped, code, folded
 from harness.report.repro import copies, pasted, shell
@@ -13,9 +15,7 @@ from harness.report.repro.script import render_repro
 from harness.report.repro.sent import Sent, sent_by
 from harness.report.repro.single import Single
 from harness.report.view import PublicResult
-from harness.runtime.launch import HEAD_ADDRESS, NODE_ADDRESS, NODE_INTERFACE
 from harness.runtime.node import memory_cap
-from harness.runtime.traits import TRAITS
 from harness.scenario.schema import Scenario
 from harness.scenario.workload import BUILT_IN_TEXTS
 

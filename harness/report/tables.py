@@ -8,8 +8,8 @@ from typing import Any
 
 from harness.base.terms import Conclusion, Kind, Likeness
 from harness.base.text import Quote, count_of, show_settings, show_value
-from harness.probe.measures import Measures
 from harness.records.followups import Effect, Minimized, Setting
+from harness.records.measures import Measures
 from harness.records.result import Finding, Result, ValueRow
 from harness.report.reasons import CANNOT_TELL, times_served
 from harness.report.wording import root_error

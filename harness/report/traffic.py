@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.base.text import Quote, count_of, show_duration
-from harness.probe.failure import InFlight
 from harness.probe.traffic import Data, compose
 from harness.probe.traffic.play import ROUTES
+from harness.records.failure import InFlight
 from harness.report import options
 from harness.report.repro.sent import REQUESTS
 from harness.report.wording import listed

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.base.terms import Conclusion
-from harness.runtime.environment import Environment
+from harness.records.environment import Environment
 from harness.scenario.schema import Server
 from harness.scenario.values import dig
 

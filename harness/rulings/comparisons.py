@@ -5,9 +5,9 @@ from math import inf
 from typing import Any
 
 from harness.base.terms import Conclusion
-from harness.probe.bug import Bug
-from harness.probe.failure import Failure
-from harness.records.cases import clearance_of
+from harness.journal.cases import clearance_of
+from harness.records.bug import Bug
+from harness.records.failure import Failure
 from harness.records.followups import Ruling
 from harness.records.result import Comparison, Finding
 from harness.records.sides import inside_band

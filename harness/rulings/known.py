@@ -7,8 +7,8 @@ Anything worse is red on every night, until someone deals with it by changing wh
 from collections.abc import Sequence
 
 from harness.base.terms import Conclusion
-from harness.probe.bug import Bug
-from harness.probe.failure import Failure
+from harness.records.bug import Bug
+from harness.records.failure import Failure
 from harness.records.followups import Effect, Reason, Retest, Why
 from harness.records.hunt import Find, Hunt, Trigger
 from harness.records.result import Comparison, Finding

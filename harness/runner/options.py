@@ -8,13 +8,13 @@ from typing import Any
 from harness.base.errors import UsageError
 from harness.base.terms import Kind
 from harness.base.text import unknown
+from harness.builds.catalog import Catalog
 from harness.models.configs import Configs
 from harness.probe.spec import require_readable
 from harness.records.result import Finding
 from harness.runner.site import load_site
 from harness.runtime import inherited, registry
 from harness.runtime.attached import Attach
-from harness.runtime.builds.catalog import Catalog
 from harness.runtime.cluster.roster import Candidate, candidates
 from harness.runtime.node import allocation
 from harness.runtime.node.gpus import Gpu

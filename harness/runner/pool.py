@@ -13,14 +13,16 @@ from contextlib import ExitStack, suppress
 from harness.base.errors import UntestableError
 from harness.base.signals import uninterrupted
 from harness.base.terms import Kind
-from harness.probe.failure import one_line
-from harness.probe.logs.kinds import DEATH_NOTICE
-from harness.probe.logs.resolved import resolved_settings
-from harness.probe.outcome import Outcome, Status
+from harness.builds import collect_env
+from harness.builds.prepare import Preparer
+from harness.journal.state import EndedProbe
+from harness.logs.kinds import DEATH_NOTICE
+from harness.logs.resolved import resolved_settings
 from harness.probe.triage import NEEDS_INDEXES, Circumstances, triage
 from harness.probe.watch import Predecessor
 from harness.records import events
-from harness.records.state import Attempt
+from harness.records.failure import one_line
+from harness.records.outcome import Outcome, Status
 from harness.releases import facts
 from harness.runner.options import Job
 from harness.runner.recorder import Recorder
@@ -28,8 +30,6 @@ from harness.runner.server import LiveServer
 from harness.runner.slots import Slots
 from harness.runtime import own_flags
 from harness.runtime.attached import AttachedServer
-from harness.runtime.builds import collect_env
-from harness.runtime.builds.prepare import Preparer
 from harness.runtime.log import Log
 from harness.runtime.node import host, memory_cap
 from harness.runtime.node.lease import Lease
@@ -74,7 +74,7 @@ class ServerPool:
             return live
         return None
 
-    def boot(self, settings: Server, step: events.Step, expected: Sequence[Server]) -> LiveServer | Attempt:
+    def boot(self, settings: Server, step: events.Probe, expected: Sequence[Server]) -> LiveServer | EndedProbe:
         """Replace the live server. If the new one does not come up, return the attempt that says why.
 
         `expected` are the servers that may be wanted after it.
@@ -128,7 +128,7 @@ class ServerPool:
             return None
         return release.certain_refusal(as_run(settings, self._job.runtime))
 
-    def keep_spares(self, expected: Sequence[Server], step: events.Step) -> None:
+    def keep_spares(self, expected: Sequence[Server], step: events.Probe) -> None:
         """Start as many of these servers as there is room for, and stop other spares to make that room."""
         wanted = [each for each in expected if self.preparer.is_ready(each) and not self._certain_refusal(each)]
         unwanted, missing = arrange([each.settings for each in self.spares], wanted, self.room)
@@ -138,7 +138,7 @@ class ServerPool:
                 self._start(settings, step, lease, spare=True)
         self._had_company |= bool(self.spares)
 
-    def triage(self, outcome: Outcome, step: events.Step) -> Outcome:
+    def triage(self, outcome: Outcome, step: events.Probe) -> Outcome:
         """Judge an outcome of the live server in the light of what happened on the host meanwhile."""
         if self.live and self._had_company and (self.live.guard.complaint or outcome.killed):
             self.size = 1
@@ -228,7 +228,7 @@ class ServerPool:
         with suppress(UntestableError):
             self._recorder.record(said)
 
-    def _take_spare(self, settings: Server, step: events.Step) -> LiveServer | None:
+    def _take_spare(self, settings: Server, step: events.Probe) -> LiveServer | None:
         """Make the oldest spare with these settings the live server. If there is none, make room for a new one."""
         self._stop_spares([each for each in self.spares if each.settings == settings and each.died_unused])
         found = next((each for each in self.spares if each.settings == settings), None)
@@ -280,7 +280,7 @@ class ServerPool:
         return lease
 
     def _start(
-        self, settings: Server, step: events.Step, lease: Lease, *, spare: bool
+        self, settings: Server, step: events.Probe, lease: Lease, *, spare: bool
     ) -> LiveServer | tuple[int, Outcome]:
         """Start a server on a lease's GPUs. If it cannot be started, return its number and the reason."""
         lease.xids()  # drops those from before this boot

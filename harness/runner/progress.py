@@ -7,15 +7,15 @@ from statistics import fmean
 
 from harness.base.redact import Redactor
 from harness.base.text import show_duration, show_settings, show_value
-from harness.probe.failure import one_line
-from harness.probe.outcome import Outcome, Status
+from harness.journal.state import EndedProbe, RunState
 from harness.records import events
+from harness.records.failure import one_line
 from harness.records.hunt import Fate
-from harness.records.state import Attempt, RunState
+from harness.records.outcome import Outcome, Status
+from harness.records.problem import Purpose
 from harness.scenario import axes
 from harness.search.estimate import estimate
 from harness.search.evidence import Evidence
-from harness.search.model import Purpose
 
 _WHY = {
     Purpose.RUNG: "rung",
@@ -69,7 +69,7 @@ class Narrator:
         """Show what is going on now, in place of the last activity."""
         self._emit(None, self._redactor.text(activity))
 
-    def tell(self, event: events.Event, attempt: Attempt | None) -> None:
+    def tell(self, event: events.Event, attempt: EndedProbe | None) -> None:
         """Show an event that has just been recorded. `attempt` is the one that it ended, if any."""
         if self._show is None:
             return
@@ -110,7 +110,7 @@ class Narrator:
         activity += f" ({event.step.followup})" if event.step.followup else ""
         self._emit(f"boot {event.boot}: {activity}", activity)
 
-    def _show_probe(self, attempt: Attempt) -> None:
+    def _show_probe(self, attempt: EndedProbe) -> None:
         step, outcome = attempt.step, attempt.outcome
         is_routine = outcome.status in {Status.PASS, Status.REJECTED} and "hunting" in (
             self._state.started.verifying or {}
@@ -126,11 +126,11 @@ class Narrator:
         idle = f", {show_duration(step.idle)} later" if step.idle else ""
         self._emit(f"  {self._point(step)} ({why}{idle}, {show_duration(outcome.seconds)}): {_describe(outcome)}")
 
-    def _point(self, step: events.Step) -> str:
+    def _point(self, step: events.Probe) -> str:
         axis = self._state.started.axis
         return f"{axis} {show_value(step.value)}" if axis else "the request"
 
-    def _update_estimate(self, last: Attempt) -> None:
+    def _update_estimate(self, last: EndedProbe) -> None:
         """Work out the bracket, and the boots and time that are left."""
         step = last.step
         if step.followup:

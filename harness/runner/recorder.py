@@ -1,9 +1,9 @@
 """Writes each event to the journal, then adds it to the run's state, then shows it as progress."""
 
 from harness.base.signals import uninterrupted
+from harness.journal.journal import Journal
+from harness.journal.state import EndedProbe, RunState
 from harness.records import events
-from harness.records.journal import Journal
-from harness.records.state import Attempt, RunState
 from harness.runner.progress import Narrator, Show
 
 
@@ -13,7 +13,7 @@ class Recorder:
         self.state, self.redactor, self.folder = state, journal.redactor, journal.path.parent
         self.say, self.advise = self._narrator.say, self._narrator.advise
 
-    def record(self, event: events.Event) -> Attempt | None:
+    def record(self, event: events.Event) -> EndedProbe | None:
         """Record an event. The state gets it as it was written, with its secrets masked."""
         with uninterrupted():
             written = self._journal.append(event)
@@ -21,7 +21,7 @@ class Recorder:
         self._narrator.tell(written, attempt)
         return attempt
 
-    def record_outcome(self, event: events.ProbeEnded | events.NotReady) -> Attempt:
+    def record_outcome(self, event: events.ProbeEnded | events.NotReady) -> EndedProbe:
         """Record how a probe or a failed boot ended, and return its attempt."""
         attempt = self.record(event)
         assert attempt is not None

@@ -7,20 +7,20 @@ from importlib.metadata import version
 from harness.base import fingerprints
 from harness.base.errors import UntestableError, UsageError
 from harness.base.terms import Kind, Symptom
-from harness.probe.failure import Failure
-from harness.probe.outcome import Outcome
+from harness.journal.journal import Journal
+from harness.journal.state import RunState
 from harness.probe.triage import Circumstances, triage
 from harness.records import events
+from harness.records.environment import Hardware, Host
 from harness.records.exactness import differences
-from harness.records.journal import Journal
-from harness.records.state import RunState
+from harness.records.failure import Failure
+from harness.records.outcome import Outcome
 from harness.runner.options import Job
 from harness.runner.progress import Show
 from harness.runner.recorder import Recorder
 from harness.runner.slots import Slots
 from harness.runtime import registry
-from harness.runtime.environment import Hardware
-from harness.runtime.node.host import Host
+from harness.runtime.node.host import this_host
 from harness.scenario import axes, input_files
 from harness.scenario.load import as_data, masks_a_request
 from harness.scenario.schema import Scenario
@@ -33,7 +33,7 @@ def begin_or_resume(job: Job, journal: Journal, slots: Slots, hardware: Hardware
     started = events.Started(
         version=version("crashladder"),
         time=datetime.now(UTC).isoformat(timespec="seconds"),
-        host=Host.this(),
+        host=this_host(),
         runtime=job.runtime.traits.name,
         scenario=mask(as_data(scenario)),
         axis=scenario.axis,

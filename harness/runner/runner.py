@@ -13,14 +13,15 @@ from typing import Any
 from harness.base.errors import UntestableError
 from harness.base.redact import Redactor
 from harness.base.signals import TimeIsUp, interruptible, time_limit
+from harness.builds import caches, collect_env
+from harness.journal.journal import Journal
+from harness.journal.state import BootRecord, EndedProbe
 from harness.models import hub
 from harness.probe.endpoint import Tokenizer
-from harness.probe.outcome import Outcome
 from harness.probe.replay import past_other_errors
 from harness.probe.stall import Prefills
 from harness.records import events
-from harness.records.journal import Journal
-from harness.records.state import Attempt, BootRecord
+from harness.records.outcome import Outcome
 from harness.runner import resume
 from harness.runner.options import Job
 from harness.runner.pool import ServerPool
@@ -29,9 +30,8 @@ from harness.runner.recorder import Recorder
 from harness.runner.server import LiveServer
 from harness.runner.slots import Slots
 from harness.runtime import registry
-from harness.runtime.builds import caches, collect_env
-from harness.runtime.environment import Hardware
 from harness.runtime.node import gpus
+from harness.runtime.node.host import hardware_with
 from harness.scenario.load import named_values
 from harness.scenario.schema import Point, Scenario, Server
 from harness.search import prices
@@ -92,14 +92,16 @@ class Runner:
         took = next((boot.seconds for boot in reversed(self.state.boots.values()) if boot.seconds), 0)
         return prices.wait_with_spares(took, [time.monotonic() - each.began for each in alike], self._pool.size)
 
-    def attempt(self, point: Point, step: events.Step, reference: Mapping[str, Any] | None, *, fresh: bool) -> Attempt:
+    def attempt(
+        self, point: Point, step: events.Probe, reference: Mapping[str, Any] | None, *, fresh: bool
+    ) -> EndedProbe:
         """Get a server for the point, journal the probe, send it, and return how it ended.
 
         If no server comes up, that is the attempt's outcome. `reference` is what a control gave for this point, and
         `fresh` asks for a server that has served nothing.
         """
         live = self._server_for(point.server, step, fresh=fresh)
-        if isinstance(live, Attempt):
+        if isinstance(live, EndedProbe):
             return live
         number = self.state.probes + 1
         self.record(events.ProbeSent(probe=number, boot=live.number, fresh=live.fresh, step=step))
@@ -125,15 +127,15 @@ class Runner:
             self._pool.stop(failed=bool(outcome.failure))
         return attempt
 
-    def start_server(self, settings: Server, step: events.Step, *, fresh: bool) -> BootRecord | None:
+    def start_server(self, settings: Server, step: events.Probe, *, fresh: bool) -> BootRecord | None:
         """Get a server for a step without probing it, to read its limits. Return None if it does not come up."""
         live = self._server_for(settings, step, fresh=fresh)
-        return None if isinstance(live, Attempt) else self.state.boots[live.number]
+        return None if isinstance(live, EndedProbe) else self.state.boots[live.number]
 
-    def tokenizer(self, settings: Server, step: events.Step) -> Tokenizer | None:
+    def tokenizer(self, settings: Server, step: events.Probe) -> Tokenizer | None:
         """Return the tokenizer of a fresh server, which stays fresh for the next probe. None if none comes up."""
         live = self._server_for(settings, step, fresh=True)
-        return None if isinstance(live, Attempt) else live.watch.tokenizer()
+        return None if isinstance(live, EndedProbe) else live.watch.tokenizer()
 
     def collect_environment(self, boot: BootRecord, settings: Server) -> None:
         """Stop the live server, and record what the vLLM of an earlier boot says of its environment."""
@@ -187,7 +189,7 @@ class Runner:
             self._pool.until_freed()
         return events.Ended()
 
-    def _server_for(self, settings: Server, step: events.Step, *, fresh: bool) -> LiveServer | Attempt:
+    def _server_for(self, settings: Server, step: events.Probe, *, fresh: bool) -> LiveServer | EndedProbe:
         self._check_time()
         if time.monotonic() > self._last_second:
             raise OutOfBootsError
@@ -230,7 +232,7 @@ def open_runner(folder: Path, job: Job, show: Show | None) -> Iterator[Runner]:
     ):
         slots.take(show)
         is_elsewhere = job.other_hosts and not job.runtime.traits.starts_server
-        hardware = None if slots.missing or is_elsewhere else Hardware.of(slots.gpus)
+        hardware = None if slots.missing or is_elsewhere else hardware_with(slots.gpus)
         yield Runner(job, resume.begin_or_resume(job, journal, slots, hardware, show), slots)
 
 

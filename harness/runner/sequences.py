@@ -11,16 +11,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.base.errors import UntestableError
+from harness.journal.state import EndedProbe
 from harness.probe import control
-from harness.probe.failure import one_line
-from harness.probe.outcome import Outcome, Status
 from harness.records import events
+from harness.records.failure import one_line
+from harness.records.outcome import Outcome, Status
+from harness.records.problem import Purpose
 from harness.records.result import SavedProbe
-from harness.records.state import Attempt
 from harness.runner.runner import Runner
 from harness.scenario import axes
 from harness.scenario.schema import Point
-from harness.search.model import MOST_WASTED, Purpose, by_boot
+from harness.search.model import MOST_WASTED, by_boot
 
 
 @dataclass(frozen=True)
@@ -33,14 +34,14 @@ class ProbeSequence:
     is_control: bool = False
 
 
-def send(runner: Runner, sequence: ProbeSequence) -> list[Attempt]:
+def send(runner: Runner, sequence: ProbeSequence) -> list[EndedProbe]:
     """Send the probes up to the first that does not pass, and return their attempts. A lost server is tried again."""
     key = _key(runner, sequence)
     tries = by_boot(runner.state.sequences[key])
     while not (tries and _is_complete(tries[-1], sequence)):
         if len(tries) >= MOST_WASTED:
             last = tries[-1][-1]
-            return [Attempt(last.step, Outcome.untestable(last.outcome.detail or "the server was lost"), last.boot)]
+            return [EndedProbe(last.step, Outcome.untestable(last.outcome.detail or "the server was lost"), last.boot)]
         tries.append(_send_once(runner, sequence, key, fresh=sequence.fresh or bool(tries)))
     return tries[-1]
 
@@ -67,8 +68,8 @@ def control_reference(runner: Runner, variant: int, saved: SavedProbe, point: Po
     return {}
 
 
-def _send_once(runner: Runner, sequence: ProbeSequence, key: str, *, fresh: bool) -> list[Attempt]:
-    variant, attempts = sequence.variant, list[Attempt]()
+def _send_once(runner: Runner, sequence: ProbeSequence, key: str, *, fresh: bool) -> list[EndedProbe]:
+    variant, attempts = sequence.variant, list[EndedProbe]()
     # A control needs a server of its own, so all of them go before the first probe.
     references = [None if sequence.is_control else control_reference(runner, variant, *p) for p in sequence.probes]
     for (saved, point), reference in zip(sequence.probes, references, strict=True):
@@ -78,7 +79,7 @@ def _send_once(runner: Runner, sequence: ProbeSequence, key: str, *, fresh: bool
             "value": _value(runner, saved, point),
             "seed": saved.seed,
         }
-        step = events.Step(**where, purpose=Purpose.REPEAT, idle=saved.idle, followup=sequence.label, sequence=key)
+        step = events.Probe(**where, purpose=Purpose.REPEAT, idle=saved.idle, followup=sequence.label, sequence=key)
         attempts.append(runner.attempt(point, step, reference, fresh=fresh and not attempts))
         if attempts[-1].outcome.status != Status.PASS:
             break
@@ -99,7 +100,7 @@ def _key(runner: Runner, sequence: ProbeSequence) -> str:
     return hashlib.sha256(json.dumps(masked, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _is_complete(attempts: Sequence[Attempt], sequence: ProbeSequence) -> bool:
+def _is_complete(attempts: Sequence[EndedProbe], sequence: ProbeSequence) -> bool:
     """Return True if every probe passed, or the last one ended in a way that another try would not change."""
     last = attempts[-1].outcome
     if last.status == Status.PASS:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from harness.base.errors import UntestableError
-from harness.probe.outcome import Outcome
 from harness.probe.watch import Predecessor, Watch
+from harness.records.outcome import Outcome
 from harness.runner.options import Job
 from harness.runtime.node import host
 from harness.runtime.node.lease import Lease

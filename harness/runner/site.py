@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from harness.base.errors import UsageError
 from harness.base.files import CACHE_VARIABLE
-from harness.runtime.builds.mirrors import Mirrors
+from harness.builds.mirrors import Mirrors
 from harness.runtime.cluster.roster import SiteNode
 from harness.scenario.load import refusal
 from harness.scenario.needs import Machine

@@ -12,8 +12,9 @@ from typing import Any
 from harness.base.decoding import file_text, require_text
 from harness.base.errors import UsageError
 from harness.base.terms import Conclusion
-from harness.records import journal
-from harness.records.consistency import require_time
+from harness.journal import journal
+from harness.journal.consistency import require_time
+from harness.records.environment import Hardware
 from harness.records.events import FORMAT, Started
 from harness.records.hunt import BUGS, HUNT_FILE, Hunt
 from harness.records.result import Comparison, Finding, Result
@@ -21,7 +22,6 @@ from harness.rulings.changes import Setting, must_be_fixed
 from harness.rulings.comparisons import is_an_answer
 from harness.rulings.coverage import is_clean
 from harness.runs.summarize import load_result
-from harness.runtime.environment import Hardware
 
 SUITE_FILE = "suite.json"
 _LARGEST_MIB = 256

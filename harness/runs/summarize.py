@@ -5,14 +5,14 @@ import os
 from pathlib import Path
 
 from harness.base.errors import UsageError
-from harness.probe.measures import measures
-from harness.records import journal
-from harness.records.cases import case_of
-from harness.records.events import Step
-from harness.records.findings import unfinished_finding
+from harness.journal import journal
+from harness.journal.cases import case_of
+from harness.journal.findings import unfinished_finding
+from harness.journal.state import EndedProbe, RunState
+from harness.records.events import Probe
 from harness.records.followups import Reduction
+from harness.records.measures import measures
 from harness.records.result import BootRow, Comparison, Finding, ProbeRow, Result
-from harness.records.state import Attempt, RunState
 from harness.rulings import status
 from harness.rulings.comparisons import against
 from harness.rulings.known import are_named
@@ -76,7 +76,7 @@ def _with_environment_and_outcome(state: RunState, scenario: Scenario, finding: 
     return finding.model_copy(update={"environment": boot and boot.environment, "outcome": outcome, "known": known})
 
 
-def _probe_row(state: RunState, attempt: Attempt) -> ProbeRow:
+def _probe_row(state: RunState, attempt: EndedProbe) -> ProbeRow:
     outcome, failure, step = attempt.outcome, attempt.outcome.failure, attempt.step
     variant = state.started.variants[step.variant]
     return ProbeRow(
@@ -103,7 +103,7 @@ def _probe_row(state: RunState, attempt: Attempt) -> ProbeRow:
     )
 
 
-def _purpose(step: Step) -> str:
+def _purpose(step: Probe) -> str:
     return step.followup or ("replay" if step.replay is not None else step.purpose)
 
 

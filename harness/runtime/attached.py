@@ -13,12 +13,12 @@ from urllib.parse import urlsplit
 from harness.base.errors import UntestableError, UsageError
 from harness.base.redact import Redactor
 from harness.base.terms import Say
-from harness.runtime.environment import Environment
-from harness.runtime.launch import Launch
+from harness.records.environment import Environment
+from harness.records.launch import Launch
+from harness.records.traits import ATTACHED
 from harness.runtime.log import KEPT_BYTES
 from harness.runtime.node.ports import LOOPBACK
 from harness.runtime.protocol import Boot, Handle, NodeNews, ProcessState
-from harness.runtime.traits import ATTACHED
 from harness.scenario import serve
 from harness.scenario.schema import Server
 

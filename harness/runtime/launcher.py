@@ -9,12 +9,12 @@ from harness.base.credentials import is_secret
 from harness.base.errors import UntestableError, UsageError
 from harness.base.files import require_path
 from harness.base.terms import Say
-from harness.runtime.builds.build import Build
-from harness.runtime.launch import Launch
+from harness.records.build import Build
+from harness.records.launch import Launch
+from harness.records.traits import LAUNCHER
 from harness.runtime.node.ports import LOOPBACK
 from harness.runtime.process import ProcessRuntime
 from harness.runtime.protocol import Handle
-from harness.runtime.traits import LAUNCHER
 from harness.scenario import serve
 from harness.scenario.local_paths import with_host_paths
 from harness.scenario.schema import Server

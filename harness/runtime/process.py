@@ -16,16 +16,16 @@ from harness.base.files import require_path
 from harness.base.terms import Say
 from harness.models import hub
 from harness.models.downloads import Downloads
+from harness.records.build import Build
+from harness.records.launch import Launch
+from harness.records.traits import PROCESS
 from harness.runtime import inherited, own_flags
-from harness.runtime.builds.build import Build
-from harness.runtime.builds.compile_cache import CompileCache
-from harness.runtime.launch import Launch
+from harness.runtime.compile_cache import CompileCache
 from harness.runtime.node import ports
 from harness.runtime.node.gpus import visible_variables
 from harness.runtime.node.processes import MARK, BootProcesses, open_files
 from harness.runtime.node.stacks import dump_stacks
 from harness.runtime.protocol import PYTHON_SECONDS, Boot, Handle, NodeNews, ProcessState
-from harness.runtime.traits import PROCESS
 from harness.scenario import serve
 from harness.scenario.schema import Server
 

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 
 from harness.base.terms import Say
 from harness.models.downloads import Downloads
-from harness.runtime.launch import Launch
+from harness.records.launch import Launch
+from harness.records.traits import Traits
 from harness.runtime.log import Log
-from harness.runtime.traits import Traits
 from harness.scenario.schema import Server
 
 Handle = dict[str, Any]  # what the journal keeps of a server, to clear it away after a `kill -9`

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Mapping
 
 from harness.base.errors import UsageError
+from harness.records.traits import DOCKER, PROCESS
 from harness.runtime.attached import ARGS_VARIABLE, Attach, AttachedRuntime
 from harness.runtime.cluster.roster import Candidate
 from harness.runtime.cluster.runtime import ClusterRuntime
 from harness.runtime.launcher import LauncherRuntime
 from harness.runtime.process import ProcessRuntime
 from harness.runtime.protocol import LocalRuntime, Runtime
-from harness.runtime.traits import DOCKER, PROCESS
 from harness.scenario import axes, gpu_count, versions
 from harness.scenario.schema import DISPLACES, Scenario, Server
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from harness.base.terms import Variation
+from harness.records.problem import Purpose
 from harness.search import ends, hints, shape
 from harness.search.evidence import Evidence
 from harness.search.explanations import Prior, Sample
-from harness.search.model import Purpose
 from harness.search.posterior import Posterior
 
 CONFIDENCE = 0.99  # nothing is confirmed below this

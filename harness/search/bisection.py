@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from itertools import pairwise
 
+from harness.records.problem import Hint, Purpose
 from harness.search import hints, prices
 from harness.search.evidence import Evidence
-from harness.search.model import Hint, Purpose, Trial
+from harness.search.model import NextProbe
 from harness.search.shape import Edge
 
 # Between two values that cannot be tested, others are tried only while few have been lost this way, or
@@ -14,7 +15,7 @@ _FEW_BLOCKED = 8
 _SHORT_STRETCH = 16
 
 
-def narrow(evidence: Evidence, edge: Edge) -> Trial | None:
+def narrow(evidence: Evidence, edge: Edge) -> NextProbe | None:
     """Return the next trial between the two sides of an edge, or None if it is closed."""
     value = value_between(evidence, edge.passes_at, edge.fails_at)
     if value is None:
@@ -23,7 +24,7 @@ def narrow(evidence: Evidence, edge: Edge) -> Trial | None:
         hint = next(iter(hints.in_play(evidence, edge.passes_at, edge.fails_at)), None)
         if trial := _follow(evidence, edge, hint) if hint else hints.sweep(evidence, edge.passes_at, edge.fails_at):
             return trial
-    return Trial(value, Purpose.BISECT)
+    return NextProbe(value, Purpose.BISECT)
 
 
 def value_between(evidence: Evidence, passes_at: int, fails_at: int) -> int | None:
@@ -50,15 +51,15 @@ def middle_build(evidence: Evidence, gaps: Iterable[tuple[int, int]]) -> int | N
     return builds[len(builds) // 2] if builds else None
 
 
-def _follow(evidence: Evidence, edge: Edge, hint: Hint) -> Trial | None:
+def _follow(evidence: Evidence, edge: Edge, hint: Hint) -> NextProbe | None:
     """Try a hint's passing end first, since that costs nothing if it is right, and then the stretch that it names."""
     start, end = max(hint.above, edge.passes_at), min(hint.at_most, edge.fails_at)
     if trial := hints.sweep(evidence, start, end):
         return trial
     if edge.passes_at < start:
-        return Trial(start, Purpose.HINT)
+        return NextProbe(start, Purpose.HINT)
     value = min(start + _step(evidence, start, end - start), end, edge.fails_at - 1)
-    return Trial(value, Purpose.HINT) if value > start else None
+    return NextProbe(value, Purpose.HINT) if value > start else None
 
 
 def _step(evidence: Evidence, start: int, width: int) -> int:

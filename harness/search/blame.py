@@ -19,7 +19,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from harness.search.model import Failed, Observation, Problem, Purpose, Score
+from harness.records.problem import Problem, Purpose
+from harness.search.model import Failed, Score, ScoredProbe
 
 MOST_LAG = 4  # requests
 
@@ -38,7 +39,7 @@ NEXT_PROBE = Reach()
 class Timeline:
     """The observations in the order of each boot. Boots may overlap, so neighbours in the list may be unrelated."""
 
-    def __init__(self, problem: Problem, observations: Sequence[Observation], reach: Reach = NEXT_PROBE) -> None:
+    def __init__(self, problem: Problem, observations: Sequence[ScoredProbe], reach: Reach = NEXT_PROBE) -> None:
         self.problem, self.observations, self.reach = problem, observations, reach
         self.pass_before: dict[int, int] = {}  # the index of the one before on the same boot, if that passed
         self.standing: set[int] = set()  # the passes that their server outlived by the whole reach
@@ -133,7 +134,7 @@ def _next_probe_causes(timeline: Timeline, failed: list[int]) -> dict[int, int]:
     return {index: timeline.pass_before[index] if is_late(index) else index for index in failed}
 
 
-def _got_nothing(seen: Observation) -> bool:
+def _got_nothing(seen: ScoredProbe) -> bool:
     return seen.fatal and not seen.served
 
 

@@ -9,11 +9,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from harness.base.terms import Variation
+from harness.records.problem import Purpose
 from harness.search import bisection
 from harness.search.answer import CONFIDENCE, Answer, best_answer
 from harness.search.evidence import Evidence
 from harness.search.explanations import Sample
-from harness.search.model import Purpose, Trial
+from harness.search.model import NextProbe
 from harness.search.noisy import is_open
 
 # Each try costs a boot. Ten find a failure that comes 3 times in 10, 97% of the time.
@@ -53,7 +54,7 @@ def boots_to_pass(evidence: Evidence) -> int:
     return 5 if evidence.problem.versions and rungs[-1] - rungs[0] >= _MANY_BUILDS else 3
 
 
-def passing_side(evidence: Evidence, answer: Answer) -> Iterator[Trial]:
+def passing_side(evidence: Evidence, answer: Answer) -> Iterator[NextProbe]:
     """Yield the trials that the passing side still needs, the first to send first."""
     problem, value = evidence.problem, answer.passes_at
     if value is None:
@@ -62,14 +63,14 @@ def passing_side(evidence: Evidence, answer: Answer) -> Iterator[Trial]:
         value = _next_fresh(evidence, value, answer.direction)
     boots = boots_to_pass(evidence) if problem.needs_boot or problem.accumulates else 2 if answer.is_band else 1
     if not evidence.passed_fresh(value):
-        yield Trial(value, Purpose.CONFIRM, fresh=True)
+        yield NextProbe(value, Purpose.CONFIRM, fresh=True)
     if evidence.passes[value] < problem.repeats:
-        yield Trial(value, Purpose.REPEAT, fresh=evidence.per_boot)
+        yield NextProbe(value, Purpose.REPEAT, fresh=evidence.per_boot)
     if evidence.boots_passed(value) < boots:
-        yield Trial(value, Purpose.CONFIRM, fresh=bool(evidence.passes_on_live_boot(value)))
+        yield NextProbe(value, Purpose.CONFIRM, fresh=bool(evidence.passes_on_live_boot(value)))
 
 
-def failing_side(evidence: Evidence, answer: Answer) -> Iterator[Trial]:
+def failing_side(evidence: Evidence, answer: Answer) -> Iterator[NextProbe]:
     """Yield the trials that the failing side still needs.
 
     An exact edge must fail twice at its own value, once on a fresh server. Where failures vary, a fresh server may
@@ -85,9 +86,9 @@ def failing_side(evidence: Evidence, answer: Answer) -> Iterator[Trial]:
     seed = again.seed if answer.variation else None
     if not any(failure.fresh for failure in (past if answer.variation else own)):
         first = farthest if answer.variation else again
-        yield Trial(first.value, Purpose.CONFIRM, fresh=True, seed=first.seed if answer.variation else None)
+        yield NextProbe(first.value, Purpose.CONFIRM, fresh=True, seed=first.seed if answer.variation else None)
     if len(boots) < 2:
-        yield Trial(
+        yield NextProbe(
             again.value,
             Purpose.CONFIRM,
             fresh=answer.variation != Variation.CHANCE or (evidence.last is not None and evidence.last.boot in boots),
@@ -95,7 +96,7 @@ def failing_side(evidence: Evidence, answer: Answer) -> Iterator[Trial]:
         )
 
 
-def whole_edge(evidence: Evidence, answer: Answer) -> Trial | None:
+def whole_edge(evidence: Evidence, answer: Answer) -> NextProbe | None:
     """Return the side of an exact edge that the live server has not been sent, now that it is to be left anyway.
 
     A device fault's edge may be drawn anew on each boot. Passes on one boot and failures on another then look like an
@@ -106,10 +107,10 @@ def whole_edge(evidence: Evidence, answer: Answer) -> Trial | None:
     if not is_device_like or passes_at is None or problem.needs_boot or not (evidence.live and problem.can_restart):
         return None
     value = answer.fails_at if evidence.passes_on_live_boot(passes_at) else passes_at
-    return Trial(value, Purpose.RECHECK) if is_open(evidence, value) else None
+    return NextProbe(value, Purpose.RECHECK) if is_open(evidence, value) else None
 
 
-def sendable(evidence: Evidence, answer: Answer, trials: Iterator[Trial]) -> Trial | None:
+def sendable(evidence: Evidence, answer: Answer, trials: Iterator[NextProbe]) -> NextProbe | None:
     """Return the first of the trials that has not been tried too often.
 
     A server that cannot be restarted is fresh only after it has died, so the failing value goes to it first.
@@ -130,7 +131,7 @@ def once_reproduced(evidence: Evidence, answer: Answer) -> Answer:
     return best_answer(evidence, [Sample(answer.fails_at, _ANOTHER_BOOT, True, True)])
 
 
-def repeat_on_live_server(evidence: Evidence, answer: Answer, luck: float = _LUCK) -> Trial | None:
+def repeat_on_live_server(evidence: Evidence, answer: Answer, luck: float = _LUCK) -> NextProbe | None:
     """Return a trial that repeats the passing value on the live server, or None if it has passed often enough."""
     value = answer.passes_at
     if (
@@ -141,10 +142,10 @@ def repeat_on_live_server(evidence: Evidence, answer: Answer, luck: float = _LUC
     ):
         return None
     doubtful = evidence.passes[value] < _MOST_LIVE_PASSES and answer.posterior.of_luck(value) > luck
-    return Trial(value, Purpose.REPEAT) if doubtful or evidence.passes[value] < evidence.problem.repeats else None
+    return NextProbe(value, Purpose.REPEAT) if doubtful or evidence.passes[value] < evidence.problem.repeats else None
 
 
-def before_failing(evidence: Evidence, trial: Trial) -> Trial:
+def before_failing(evidence: Evidence, trial: NextProbe) -> NextProbe:
     """Return the trial or, if its failure would leave only the confirmation, a repeat of the value below it first."""
     passes_at = max((value for value in evidence.passing_values if value < trial.value), default=None)
     if passes_at is None or evidence.last is None or evidence.mixed or not evidence.is_live_at(trial.value):

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.base.terms import Conclusion
+from harness.records.problem import Purpose
 from harness.search.answer import Answer
 from harness.search.evidence import Evidence
-from harness.search.model import MOST_WASTED, Failed, Observation, Purpose, Score, Trial, Verdict, by_boot
+from harness.search.model import MOST_WASTED, Failed, NextProbe, Score, ScoredProbe, Verdict, by_boot
 
 # Chance does all of this about once in 200 times, at the rate that suits it best.
 _REPLAYS = 3
@@ -21,7 +22,7 @@ _PASSES_ALONE = 10
 _MANY_FAILURES = 8
 
 
-def check(evidence: Evidence, answer: Answer) -> Trial | Verdict | None:
+def check(evidence: Evidence, answer: Answer) -> NextProbe | Verdict | None:
     """Return the next probe or the verdict, or None if the failure does not need earlier traffic."""
     if not evidence.problem.can_restart or any(failure.fresh for failure in evidence.failures):
         return None
@@ -29,7 +30,7 @@ def check(evidence: Evidence, answer: Answer) -> Trial | Verdict | None:
     highest = max(evidence.failures, key=lambda failure: failure.value)
     if not _fresh_passes(evidence, highest):
         worth_a_boot = _is_suspected(evidence, answer) and not evidence.live and highest.value not in evidence.blocked
-        return Trial(highest.value, Purpose.CONFIRM, fresh=True, seed=highest.seed) if worth_a_boot else None
+        return NextProbe(highest.value, Purpose.CONFIRM, fresh=True, seed=highest.seed) if worth_a_boot else None
     failure = _suspect(evidence)
     if failure is None:
         return None
@@ -41,21 +42,23 @@ def check(evidence: Evidence, answer: Answer) -> Trial | Verdict | None:
         return None
     weak = not replays and not _passed_in(history, failure) and failure.value not in evidence.blocked
     if weak and evidence.passes[failure.value] < min(_PASSES_ALONE, len(history)):
-        return Trial(failure.value, Purpose.REPEAT)
+        return NextProbe(failure.value, Purpose.REPEAT)
 
     if not _fresh_passes(evidence, failure) and failure.value not in evidence.blocked:
-        return Trial(failure.value, Purpose.CONFIRM, fresh=True, seed=failure.seed)
+        return NextProbe(failure.value, Purpose.CONFIRM, fresh=True, seed=failure.seed)
     complete = sum(len(replay) == len(history) and replay[-1].outcome == Score.FAIL for replay in replays)
     if complete < _REPLAYS:
         under_way = replays and evidence.live and replays[-1][-1] is evidence.last
         step = len(replays[-1]) if under_way and len(replays[-1]) < len(history) else 0
         if not step and len(replays) - complete >= MOST_WASTED:
             return None
-        return Trial(history[step].value, history[step].purpose, not step, history[step].seed, key, history[step].span)
+        return NextProbe(
+            history[step].value, history[step].purpose, not step, history[step].seed, key, history[step].span
+        )
 
     if _fresh_passes(evidence, failure) < _FRESH_PASSES:
         hopeless = failure.value in evidence.blocked
-        return None if hopeless else Trial(failure.value, Purpose.CONFIRM, fresh=True, seed=failure.seed)
+        return None if hopeless else NextProbe(failure.value, Purpose.CONFIRM, fresh=True, seed=failure.seed)
     return Verdict(
         Conclusion.CUMULATIVE,
         fails_at=history[-1].value,
@@ -96,18 +99,18 @@ def _suspect(evidence: Evidence) -> Failed | None:
     return chosen[0] if chosen else min(known, key=rank, default=None)
 
 
-def _passed_in(history: Sequence[Observation], failure: Failed) -> bool:
+def _passed_in(history: Sequence[ScoredProbe], failure: Failed) -> bool:
     """Return True if the failing value had passed earlier in the same history."""
     return any(seen.value == failure.value for seen in history[: -2 if failure.late else -1])
 
 
-def _history(evidence: Evidence, failure: Failed) -> list[Observation]:
+def _history(evidence: Evidence, failure: Failed) -> list[ScoredProbe]:
     """Return everything that the server ran, up to and including the probe that it failed in."""
     boot = evidence.observations[failure.index].boot
     return [seen for seen in evidence.observations[: failure.index + 1] if seen.boot == boot]
 
 
-def _differs(replay: Sequence[Observation], history: Sequence[Observation]) -> bool:
+def _differs(replay: Sequence[ScoredProbe], history: Sequence[ScoredProbe]) -> bool:
     """Return True if a replay ended otherwise than the history at some step."""
     return any(
         again.outcome != Score.LOST and (again.outcome, again.signature) != (first.outcome, first.signature)

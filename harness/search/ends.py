@@ -4,15 +4,16 @@ An end that has no wheel gives way to the build next to it, since looking for a 
 not start is likely to be one of many, so the last build that does is found by bisection.
 """
 
+from harness.records.problem import Purpose
 from harness.search import shape
 from harness.search.bisection import middle_build
 from harness.search.evidence import Evidence
-from harness.search.model import Purpose, Trial
+from harness.search.model import NextProbe
 
 _MOST_ABSENT = 100  # in a row at an end. Some variants have one wheel a day, and a day has about 64 commits
 
 
-def find(evidence: Evidence) -> Trial | None:
+def find(evidence: Evidence) -> NextProbe | None:
     """Return the next build to try, or None once two builds disagree or the outermost ones have answered."""
     if not evidence.problem.versions or shape.edges(shape.runs(evidence)):
         return None
@@ -20,7 +21,7 @@ def find(evidence: Evidence) -> Trial | None:
     for side in (builds[:_MOST_ABSENT], builds[::-1][:_MOST_ABSENT]):
         end = next((value for value in side if value not in evidence.absent), None)
         if end is not None and evidence.untried(end):
-            return Trial(end, Purpose.RUNG)
+            return NextProbe(end, Purpose.RUNG)
     answered, broken = evidence.passing_values | evidence.failing_values, evidence.blocked - evidence.absent
     if answered:
         above, below = first_without_answer(evidence, 1), first_without_answer(evidence, -1)
@@ -28,7 +29,7 @@ def find(evidence: Evidence) -> Trial | None:
     else:  # one in the middle shows whether any starts
         gaps = [(min(broken), max(broken))] if len(broken) == 2 else []
     value = middle_build(evidence, gaps)
-    return None if value is None else Trial(value, Purpose.BISECT)
+    return None if value is None else NextProbe(value, Purpose.BISECT)
 
 
 def first_without_answer(evidence: Evidence, step: int) -> int | None:

@@ -4,8 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 
+from harness.records.problem import Problem, Purpose
 from harness.search.blame import Timeline, blame, late_reading
-from harness.search.model import MOST_WASTED, Failed, Observation, Problem, Purpose, Score
+from harness.search.model import MOST_WASTED, Failed, Score, ScoredProbe
 
 # A failure seen once and then not in this many tries is too rare to bisect: under 10%, at 95% confidence.
 ONE_OFF_PASSES = 30
@@ -13,7 +14,7 @@ ONE_OFF_BOOTS = 3
 
 
 class Evidence:
-    def __init__(self, problem: Problem, observations: Sequence[Observation], live: bool) -> None:
+    def __init__(self, problem: Problem, observations: Sequence[ScoredProbe], live: bool) -> None:
         """`live` says that the server of the last observation is still up."""
         self.problem, self.observations = problem, observations
         self.last = observations[-1] if observations else None
@@ -30,7 +31,7 @@ class Evidence:
         own = (failure.index for failure in self.all_failures if not failure.late)
         counted.update(timeline.pass_before[index] for index in own if index in timeline.pass_before)
         self.passed = sorted(index for index in counted if not observations[index].span)
-        self.passes_by_value: dict[int, list[Observation]] = {}
+        self.passes_by_value: dict[int, list[ScoredProbe]] = {}
         for index in self.passed:
             self.passes_by_value.setdefault(observations[index].value, []).append(observations[index])
         self.signature = self._subject()
@@ -107,7 +108,7 @@ class Evidence:
         return never | {value for value, count in wasted.items() if count >= MOST_WASTED}
 
     @cached_property
-    def served(self) -> list[Observation]:
+    def served(self) -> list[ScoredProbe]:
         """Every probe of the axis that was answered, whether or not its pass stands. They show what one costs."""
         return [seen for seen in self.observations if seen.outcome == Score.PASS and not seen.span]
 

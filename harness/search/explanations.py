@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.base.terms import Variation
-from harness.search.model import Hint
+from harness.records.problem import Hint
 
 Array = NDArray[np.float64]
 

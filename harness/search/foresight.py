@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from harness.records.problem import Problem, Purpose
 from harness.search import shape
 from harness.search.estimate import estimate
 from harness.search.evidence import Evidence
-from harness.search.model import Observation, Problem, Purpose, Score, Trial, Verdict
+from harness.search.model import NextProbe, Score, ScoredProbe, Verdict
 from harness.search.strategy import decide
 
 _Server = TypeVar("_Server")
@@ -22,7 +23,7 @@ _LATER = 0.9  # a server counts this much less for each boot that comes before i
 _LEAST_WEIGHT = 0.1  # below this, a server is not worth its GPUs
 _MOST_STEPS = 600  # calls of the search for one guess
 _IMAGINED_BOOT = 10**6  # above any real boot's number
-_UNSEEN = Observation(0, Purpose.RUNG, Score.PASS, boot=0, fresh=True, seed=0, seconds=1, boot_seconds=100, served=True)
+_UNSEEN = ScoredProbe(0, Purpose.RUNG, Score.PASS, boot=0, fresh=True, seed=0, seconds=1, boot_seconds=100, served=True)
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Neighbours:
 
 
 def ahead(
-    problem: Problem, observations: Sequence[Observation], trial: Trial, count: int, others: Neighbours
+    problem: Problem, observations: Sequence[ScoredProbe], trial: NextProbe, count: int, others: Neighbours
 ) -> list[tuple[int, bool]]:
     """Return up to `count` servers to have after the one for `trial`, the most wanted first.
 
@@ -46,7 +47,7 @@ def ahead(
     else:
         found = [(1.0, trial.value, False)] * _alike(problem, observations, trial, count)
         ends = float(len(found) < count)
-    if others.then and ends and count and isinstance(first := decide(others.then, (), live=False), Trial):
+    if others.then and ends and count and isinstance(first := decide(others.then, (), live=False), NextProbe):
         later = ahead(others.then, (), first, count - 1, Neighbours(others.edges))
         values = [first.value, *(value for value, _ in later)]
         found += [(ends * _LATER ** (count + place), value, True) for place, value in enumerate(values)]
@@ -65,7 +66,7 @@ def arrange(have: Sequence[_Server], wanted: Sequence[_Server], room: int) -> tu
     return unwanted[: max(len(have) + len(missing) - room, 0)], missing
 
 
-def _alike(problem: Problem, observations: Sequence[Observation], trial: Trial, most: int) -> int:
+def _alike(problem: Problem, observations: Sequence[ScoredProbe], trial: NextProbe, most: int) -> int:
     """Return how many more servers a search along a request axis is likely to use."""
     evidence = Evidence(problem, observations, live=True)
     if not evidence.failures or evidence.mixed or problem.accumulates:
@@ -84,15 +85,15 @@ def _alike(problem: Problem, observations: Sequence[Observation], trial: Trial, 
 class _Branch:
     """One course that the search may take."""
 
-    observations: tuple[Observation, ...]
-    trial: Trial
+    observations: tuple[ScoredProbe, ...]
+    trial: NextProbe
     edges: dict[int, float]  # the first failing values that lead here, with their weights
     servers: tuple[int, ...] = ()  # the value of each boot after the first
 
 
 class _Foresight:
     def __init__(
-        self, problem: Problem, observations: Sequence[Observation], trial: Trial, depth: int, likely: Sequence[int]
+        self, problem: Problem, observations: Sequence[ScoredProbe], trial: NextProbe, depth: int, likely: Sequence[int]
     ) -> None:
         self._problem, self._depth = problem, depth
         self._evidence = evidence = Evidence(problem, observations, live=False)
@@ -144,7 +145,7 @@ class _Foresight:
             return evidence.fails[value] > evidence.boots_passed(value)
         return (value - edge) * self._direction >= 0
 
-    def _imagined(self, branch: _Branch, *, fails: bool) -> Observation:
+    def _imagined(self, branch: _Branch, *, fails: bool) -> ScoredProbe:
         """Return an observation of a branch's trial, like the real ones so far."""
         trial, evidence, before = branch.trial, self._evidence, branch.observations
         boot = _IMAGINED_BOOT + len(branch.servers)

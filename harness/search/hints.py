@@ -6,9 +6,10 @@ In order of trust: the last run's boundary; the configs' limits; the step that a
 from collections.abc import Iterable
 from math import inf
 
+from harness.records.problem import Hint, Purpose
 from harness.search import prices
 from harness.search.evidence import Evidence
-from harness.search.model import Hint, Purpose, Trial
+from harness.search.model import NextProbe
 
 # A sweep costs a boot if it works. It is tried when it would take no longer than this many boots:
 _SWEEP_IF_SHOWN = 2.0  # where a crash has shown that the fault depends on position
@@ -44,7 +45,7 @@ def explains(evidence: Evidence, fails_at: int) -> bool:
     return any(hint.above < fails_at <= hint.at_most for hint in predictions(evidence))
 
 
-def sweep(evidence: Evidence, start: int, end: int) -> Trial | None:
+def sweep(evidence: Evidence, start: int, end: int) -> NextProbe | None:
     """Return one request that decodes from one length up to another to see where it dies, if that is affordable."""
     problem = evidence.problem
     paces = [seen.token_seconds for seen in evidence.observations if seen.token_seconds]
@@ -54,7 +55,7 @@ def sweep(evidence: Evidence, start: int, end: int) -> Trial | None:
         return None
     affordable = (_SWEEP_IF_SHOWN if _pointers(evidence) else _SWEEP_ON_SPEC) * evidence.boot_seconds
     seconds = prices.pass_seconds(evidence, start) + (end - start) * min(paces[-3:])  # one may be noise
-    return Trial(start, Purpose.SWEEP, span=end - start) if seconds <= affordable else None
+    return NextProbe(start, Purpose.SWEEP, span=end - start) if seconds <= affordable else None
 
 
 def _standing(evidence: Evidence, hints: Iterable[Hint]) -> list[Hint]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from harness.records.problem import Purpose
 from harness.search import confirm, hints, prices, shape
 from harness.search.evidence import Evidence
-from harness.search.model import Purpose, Trial
+from harness.search.model import NextProbe
 from harness.search.noisy import is_open
 
 # These cover all but an eighth of the stretch between a passing rung and one that vLLM refuses.
@@ -13,7 +14,7 @@ _TRIES_BELOW_REFUSAL = 3
 _LEAST_PASSES, _MOST_PASSES, _CHEAP = 4, 12, 0.1  # the last is in boots, for all of them
 
 
-def while_it_is_up(evidence: Evidence) -> Trial | None:
+def while_it_is_up(evidence: Evidence) -> NextProbe | None:
     """Where each value has its own server, collect its passes now instead of booting it again later."""
     last = evidence.last
     if not (evidence.problem.needs_boot and evidence.live and last) or evidence.per_boot or evidence.fails[last.value]:
@@ -27,48 +28,48 @@ def while_it_is_up(evidence: Evidence) -> Trial | None:
         else min(max(affordable, _LEAST_PASSES), _MOST_PASSES)
     )
     more = 0 < evidence.passes_on_live_boot(last.value) < max(wanted, evidence.problem.repeats)
-    return Trial(last.value, Purpose.REPEAT) if more and is_open(evidence, last.value) else None
+    return NextProbe(last.value, Purpose.REPEAT) if more and is_open(evidence, last.value) else None
 
 
-def try_limit(evidence: Evidence) -> Trial | None:
+def try_limit(evidence: Evidence) -> NextProbe | None:
     """Try a predicted edge on the first server: the value below it while fresh, the lower rungs, then the edge."""
     usable = (hint for hint in hints.in_play(evidence) if not evidence.blocked & {hint.above, hint.at_most})
     hint = None if evidence.all_failures else next(usable, None)
     if hint is None:
         return None
     if not evidence.passes[hint.above]:
-        return Trial(hint.above, Purpose.HINT)
+        return NextProbe(hint.above, Purpose.HINT)
     free = () if evidence.problem.needs_boot or evidence.problem.accumulates else evidence.problem.rungs
     lower = next((rung for rung in free if rung < hint.above and evidence.untried(rung)), None)
     if lower is not None:
-        return Trial(lower, Purpose.RUNG)
-    return confirm.before_failing(evidence, Trial(hint.at_most, Purpose.HINT))
+        return NextProbe(lower, Purpose.RUNG)
+    return confirm.before_failing(evidence, NextProbe(hint.at_most, Purpose.HINT))
 
 
-def climb(evidence: Evidence) -> Trial | None:
+def climb(evidence: Evidence) -> NextProbe | None:
     """Try rungs until one fails that has never passed. Without such a one, give every rung its repeats."""
     problem = evidence.problem
     for rung in _versions_to_try(evidence) if problem.versions else _rungs_to_try(evidence):
         if evidence.untried(rung):
-            trial = Trial(rung, Purpose.RUNG)
+            trial = NextProbe(rung, Purpose.RUNG)
             return trial if problem.scan or evidence.failures else confirm.before_failing(evidence, trial)
     if evidence.wanted and not problem.scan:
         return None
     clean = (rung for rung in problem.rungs if not evidence.fails[rung] and rung not in evidence.blocked)
     least = min(clean, key=evidence.passes.__getitem__, default=None)
     if least is not None and evidence.passes[least] < problem.repeats:
-        return Trial(least, Purpose.REPEAT, fresh=evidence.per_boot)
+        return NextProbe(least, Purpose.REPEAT, fresh=evidence.per_boot)
     return None
 
 
-def rest_of_rungs(evidence: Evidence) -> Trial | None:
+def rest_of_rungs(evidence: Evidence) -> NextProbe | None:
     """Where every rung is asked for, try those that the boundary did not need. Another bug may show only there."""
     rungs = reversed(evidence.problem.rungs) if evidence.problem.every_rung else ()
     met = {failure.value for failure in evidence.all_failures}
-    return next((Trial(rung, Purpose.RUNG) for rung in rungs if evidence.untried(rung) and rung not in met), None)
+    return next((NextProbe(rung, Purpose.RUNG) for rung in rungs if evidence.untried(rung) and rung not in met), None)
 
 
-def clear_known_failure(evidence: Evidence) -> Trial | None:
+def clear_known_failure(evidence: Evidence) -> NextProbe | None:
     """Where an earlier run failed and nothing has now, pass there as often and on as many boots as its rate needs."""
     known = evidence.problem.known
     if known is None or evidence.wanted or known.value in evidence.blocked:
@@ -78,10 +79,10 @@ def clear_known_failure(evidence: Evidence) -> Trial | None:
     full = {seen.boot for seen in passes if sum(each.boot == seen.boot for each in passes) >= wanted}
     if len(full) >= (known.boots if evidence.problem.can_restart else 1):
         return None
-    return Trial(known.value, Purpose.REPEAT, fresh=here >= wanted)
+    return NextProbe(known.value, Purpose.REPEAT, fresh=here >= wanted)
 
 
-def around_blocked_end(evidence: Evidence) -> Trial | None:
+def around_blocked_end(evidence: Evidence) -> NextProbe | None:
     """Try values next to an end rung that cannot answer, or all up to the next rung would stay unseen."""
     rungs, answered = evidence.problem.rungs, evidence.passing_values | evidence.failing_values
     if not answered or evidence.problem.scan or evidence.problem.versions:
@@ -97,7 +98,7 @@ def around_blocked_end(evidence: Evidence) -> Trial | None:
         worth_it = evidence.problem.needs_boot and len(tries) < _TRIES_BELOW_REFUSAL and not evidence.troubled
         ends = [value for value in evidence.blocked if value > known and worth_it]
     end = min(ends, key=lambda value: abs(value - known), default=known)
-    return Trial((known + end) // 2, Purpose.BISECT) if abs(known - end) > 1 else None
+    return NextProbe((known + end) // 2, Purpose.BISECT) if abs(known - end) > 1 else None
 
 
 def _rungs_to_try(evidence: Evidence) -> Sequence[int]:

@@ -3,10 +3,11 @@
 from math import ceil, inf, log
 
 from harness.base.terms import Variation
+from harness.records.problem import Purpose
 from harness.search import chance, prices
 from harness.search.answer import Answer
 from harness.search.evidence import ONE_OFF_BOOTS, ONE_OFF_PASSES, Evidence
-from harness.search.model import Purpose, Trial
+from harness.search.model import NextProbe
 
 _LEAST_WORTH = 1e-4  # nats for each boot; a probe that tells less is not sent
 _ONE_PROBE = log(2)  # the most that one probe can tell
@@ -18,7 +19,7 @@ _MOST_PROMPT_REPEATS = 30
 _FOOT_DOUBT, _FOOT_RISK = 0.15, 0.4
 
 
-def most_telling(evidence: Evidence, answer: Answer) -> Trial | None:
+def most_telling(evidence: Evidence, answer: Answer) -> NextProbe | None:
     """Return the probe that is expected to tell the most about the answer for each boot that it costs."""
     problem, posterior = evidence.problem, answer.posterior
     known = {answer.fails_at, answer.passes_at or answer.fails_at, problem.rungs[0], problem.rungs[-1]}
@@ -26,7 +27,7 @@ def most_telling(evidence: Evidence, answer: Answer) -> Trial | None:
     values = sorted(
         value for value in posterior.candidates() | evidence.failing_values | known if is_open(evidence, value)
     )
-    options: list[tuple[float, Trial]] = []
+    options: list[tuple[float, NextProbe]] = []
     on_live = [value for value in values if evidence.is_live_at(value) and not evidence.per_boot]
     on_fresh = values if problem.can_restart or not evidence.live else []
     pass_price = prices.pass_in_boots(evidence, answer.fails_at, discount=_PASS_DISCOUNT)
@@ -39,12 +40,12 @@ def most_telling(evidence: Evidence, answer: Answer) -> Trial | None:
         tries = _TRIES_A_BOOT if problem.needs_boot and not (live or evidence.per_boot) else 1
         for value, risk, worth in zip(chosen, *posterior.forecast(chosen, live=live, tries=tries), strict=True):
             purpose = Purpose.BISECT if evidence.untried(value) else Purpose.REPEAT
-            options.append((worth / (price + risk if kills else price), Trial(value, purpose, fresh=not live)))
+            options.append((worth / (price + risk if kills else price), NextProbe(value, purpose, fresh=not live)))
     worth, trial = max(options, key=lambda option: option[0], default=(0, None))
     return trial if worth > _LEAST_WORTH else None
 
 
-def foot_of_band(evidence: Evidence, answer: Answer) -> Trial | None:
+def foot_of_band(evidence: Evidence, answer: Answer) -> NextProbe | None:
     """Climb to a band's passing side from below, boot after boot, until it is unlikely to lie far inside the band."""
     value, posterior = answer.passes_at, answer.posterior
     if value is None or not answer.is_band or answer.variation == Variation.WARMTH or not is_open(evidence, value):
@@ -56,8 +57,8 @@ def foot_of_band(evidence: Evidence, answer: Answer) -> Trial | None:
     if answer.variation == Variation.BOOT:
         passed = [v * answer.direction for v in evidence.passing_values if evidence.passes_on_live_boot(v)]
         left = [v for v in stairs if v * answer.direction > max(passed, default=-inf)]
-        return Trial((left or stairs)[0], Purpose.REPEAT, fresh=not left)
-    return Trial(value if evidence.live else stairs[0], Purpose.REPEAT)
+        return NextProbe((left or stairs)[0], Purpose.REPEAT, fresh=not left)
+    return NextProbe(value if evidence.live else stairs[0], Purpose.REPEAT)
 
 
 def is_open(evidence: Evidence, value: int) -> bool:
@@ -67,17 +68,17 @@ def is_open(evidence: Evidence, value: int) -> bool:
     return problem.rungs[0] <= value <= problem.rungs[-1] and value not in evidence.blocked and repeatable
 
 
-def second_failure(evidence: Evidence) -> Trial | None:
+def second_failure(evidence: Evidence) -> NextProbe | None:
     """Repeat the value of a failure that has been seen only once, over several boots if its kind calls for that."""
     value = evidence.failures[0].value
     if len(evidence.failures) > 1 or not is_open(evidence, value):
         return None
     share = max(ONE_OFF_PASSES, evidence.problem.repeats) / ONE_OFF_BOOTS
     used_up = not evidence.steady and evidence.passes_on_live_boot(value) >= share
-    return Trial(value, Purpose.REPEAT, fresh=evidence.per_boot or used_up)
+    return NextProbe(value, Purpose.REPEAT, fresh=evidence.per_boot or used_up)
 
 
-def same_prompt(evidence: Evidence, answer: Answer) -> Trial | None:
+def same_prompt(evidence: Evidence, answer: Answer) -> NextProbe | None:
     """Send a prompt that passed at a failing value again. If it keeps passing, the prompt is what decides."""
     planned = _prompt_test(evidence, answer)
     return planned[0] if planned and evidence.tries(Purpose.SAME_PROMPT) < planned[1] else None
@@ -89,7 +90,7 @@ def variation_of(evidence: Evidence, answer: Answer) -> Variation | None:
     return Variation.PROMPT if planned and evidence.tries(Purpose.SAME_PROMPT) >= planned[1] else answer.variation
 
 
-def _prompt_test(evidence: Evidence, answer: Answer) -> tuple[Trial, int] | None:
+def _prompt_test(evidence: Evidence, answer: Answer) -> tuple[NextProbe, int] | None:
     """Return the passing probe to repeat and how often, or None if the prompt cannot be what decides."""
     seen, failed = evidence.observations, {(failure.value, failure.seed) for failure in evidence.failures}
     passes = [seen[i] for i in evidence.passed if (seen[i].value - answer.fails_at) * answer.direction >= 0]
@@ -106,4 +107,4 @@ def _prompt_test(evidence: Evidence, answer: Answer) -> tuple[Trial, int] | None
     rate = min(float(answer.posterior.forecast([chosen.value], live=False)[0][0]), 0.9)
     repeats = ceil(log(_PROMPT_LUCK) / log(1 - rate))
     usable = repeats <= _MOST_PROMPT_REPEATS and is_open(evidence, chosen.value)
-    return (Trial(chosen.value, Purpose.SAME_PROMPT, seed=chosen.seed), repeats) if usable else None
+    return (NextProbe(chosen.value, Purpose.SAME_PROMPT, seed=chosen.seed), repeats) if usable else None

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.base.terms import Variation
+from harness.records.problem import Hint
 from harness.search.explanations import Array, Band, Counts, Prior, Sample, Steps, clipped
-from harness.search.model import Hint
 
 _QUANTILES = np.array([0.005, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9])
 _NARROW = 32

@@ -1,11 +1,12 @@
 """Plans the rest of a scan at once, since deciding each of its thousands of probes afresh would take ever longer."""
 
+from harness.records.problem import Purpose
 from harness.search.blame import NEXT_PROBE
 from harness.search.evidence import Evidence
-from harness.search.model import Purpose, Trial
+from harness.search.model import NextProbe
 
 
-def following(evidence: Evidence, trial: Trial) -> list[Trial]:
+def following(evidence: Evidence, trial: NextProbe) -> list[NextProbe]:
     """Return the trials that the search would ask for after this one, for as long as each passes."""
     problem, anchor = evidence.problem, evidence.anchor
     on_one_server = problem.scan and evidence.is_live_at(trial.value) and not (problem.needs_boot or trial.fresh)
@@ -21,5 +22,5 @@ def following(evidence: Evidence, trial: Trial) -> list[Trial]:
         return []
     if values[:1] != [trial.value] or anchor in values:
         return []
-    witness = [] if evidence.kills_at_once else [Trial(anchor, Purpose.WITNESS)]
-    return [each for value in values[1:] for each in (*witness, Trial(value, trial.purpose))]
+    witness = [] if evidence.kills_at_once else [NextProbe(anchor, Purpose.WITNESS)]
+    return [each for value in values[1:] for each in (*witness, NextProbe(value, trial.purpose))]

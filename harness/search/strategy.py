@@ -9,17 +9,18 @@ from dataclasses import replace
 from itertools import takewhile
 
 from harness.base.terms import Conclusion
+from harness.records.problem import Problem, Purpose
 from harness.search import bisection, confirm, cumulative, ends, extent, hints, ladder, noisy, shape, verdicts, witness
 from harness.search.answer import Answer, best_answer
 from harness.search.evidence import Evidence
-from harness.search.model import MOST_WASTED, Failed, Observation, Problem, Purpose, Score, Trial, Verdict
+from harness.search.model import MOST_WASTED, Failed, NextProbe, Score, ScoredProbe, Verdict
 
 # Trouble that comes and goes is counted over this many observations.
 _RECENT = 20
 _PROBES_A_BOOT = 40  # bounds a search whose probes never cost a boot
 
 
-def decide(problem: Problem, observations: Sequence[Observation], live: bool) -> Trial | Verdict:
+def decide(problem: Problem, observations: Sequence[ScoredProbe], live: bool) -> NextProbe | Verdict:
     """Return the next trial, or the verdict. `live` says that the last observation's server is still up."""
     evidence = Evidence(problem, observations, live)
     if trial := witness.owed(evidence):
@@ -37,7 +38,7 @@ def decide(problem: Problem, observations: Sequence[Observation], live: bool) ->
         or ladder.rest_of_rungs(evidence)
         or verdicts.conclude(evidence)
     )
-    if isinstance(step, Trial):
+    if isinstance(step, NextProbe):
         step = _out_of_budget(evidence, step) or replace(step, fresh=step.fresh or problem.accumulates)
     return witness.before(evidence, step) or step
 
@@ -53,7 +54,7 @@ def _give_up(evidence: Evidence) -> Verdict | None:
     shared = not evidence.problem.needs_boot
     observations = evidence.observations
 
-    def is_trouble(seen: Observation) -> bool:
+    def is_trouble(seen: ScoredProbe) -> bool:
         return seen.outcome == Score.LOST or (shared and seen.at_boot)
 
     troubles = list(takewhile(is_trouble, reversed(observations)))
@@ -74,7 +75,7 @@ def _give_up(evidence: Evidence) -> Verdict | None:
     return None
 
 
-def _out_of_budget(evidence: Evidence, trial: Trial) -> Verdict | None:
+def _out_of_budget(evidence: Evidence, trial: NextProbe) -> Verdict | None:
     """Stop once the search has spent its spare boots, which are those that its rungs did not need."""
     problem = evidence.problem
     if not evidence.failures or trial.purpose == Purpose.RUNG:
@@ -88,7 +89,7 @@ def _out_of_budget(evidence: Evidence, trial: Trial) -> Verdict | None:
     return verdicts.cut_short(evidence, reason) if spent else None
 
 
-def spare_boots_used(problem: Problem, observations: Sequence[Observation]) -> int:
+def spare_boots_used(problem: Problem, observations: Sequence[ScoredProbe]) -> int:
     """Return how many boots a search has used beyond those that its rungs needed."""
     own_boot = problem.needs_boot or problem.accumulates
     rungs = {
@@ -97,13 +98,13 @@ def spare_boots_used(problem: Problem, observations: Sequence[Observation]) -> i
     return len({seen.boot for seen in observations} - rungs)
 
 
-def _pin_down(evidence: Evidence) -> Trial | Verdict | None:
+def _pin_down(evidence: Evidence) -> NextProbe | Verdict | None:
     if not evidence.failures:
         return None
     return _weigh_noise(evidence) if evidence.mixed else _close_edges(evidence)
 
 
-def _close_edges(evidence: Evidence) -> Trial | None:
+def _close_edges(evidence: Evidence) -> NextProbe | None:
     """Bisect every edge, check how far the failing values reach, and confirm the first edge."""
     runs = shape.runs(evidence)
     edges = shape.edges(runs)
@@ -119,7 +120,7 @@ def _close_edges(evidence: Evidence) -> Trial | None:
     if passing and passing.fresh and evidence.live and not evidence.problem.needs_boot:
         # This server is about to be stopped anyway, so a failure on it costs nothing.
         passing = further or (
-            Trial(answer.fails_at, Purpose.REPEAT) if evidence.example and evidence.example.fatal else passing
+            NextProbe(answer.fails_at, Purpose.REPEAT) if evidence.example and evidence.example.fatal else passing
         )
     trial = (
         extent.on_a_boot_that_fails(evidence, runs)
@@ -133,7 +134,7 @@ def _close_edges(evidence: Evidence) -> Trial | None:
     return (confirm.whole_edge(evidence, answer) if is_leaving else None) or trial
 
 
-def _weigh_noise(evidence: Evidence) -> Trial | Verdict | None:
+def _weigh_noise(evidence: Evidence) -> NextProbe | Verdict | None:
     """Tell the explanations apart until one answer is probable, and then confirm it."""
     if not evidence.wanted and len(evidence.failures) > 1:
         return None
@@ -152,9 +153,9 @@ def _weigh_noise(evidence: Evidence) -> Trial | Verdict | None:
     )
 
 
-def _for_passing_side(evidence: Evidence, answer: Answer) -> Trial | None:
+def _for_passing_side(evidence: Evidence, answer: Answer) -> NextProbe | None:
     return confirm.sendable(evidence, answer, confirm.passing_side(evidence, answer))
 
 
-def _for_failing_side(evidence: Evidence, answer: Answer) -> Trial | None:
+def _for_failing_side(evidence: Evidence, answer: Answer) -> NextProbe | None:
     return confirm.sendable(evidence, answer, confirm.failing_side(evidence, answer))

@@ -1,10 +1,11 @@
 """Probes that only check on the server, so that a failure which shows late is blamed on the right probe."""
 
+from harness.records.problem import Purpose
 from harness.search import prices
 from harness.search.answer import best_answer
 from harness.search.blame import MOST_LAG, NEXT_PROBE, Reach, Timeline, is_one_edge
 from harness.search.evidence import Evidence
-from harness.search.model import Purpose, Score, Trial, Verdict
+from harness.search.model import NextProbe, Score, Verdict
 from harness.search.shape import Edge
 
 _CHEAP = 0.2  # boots, for one pass
@@ -12,7 +13,7 @@ _LUCK = 0.03
 _UNLIKELY_RUN = 50  # passes alone narrow a true bracket by this factor once in as many times
 
 
-def owed(evidence: Evidence) -> Trial | None:
+def owed(evidence: Evidence) -> NextProbe | None:
     """Return the next witness of a pass that is still within a longer reach, before anything else is decided."""
     timeline = evidence.timeline
     if not evidence.live or evidence.last is None or evidence.last.outcome != Score.PASS:
@@ -22,7 +23,7 @@ def owed(evidence: Evidence) -> Trial | None:
     return _witness(evidence) if _tests_lag(evidence) else None
 
 
-def before(evidence: Evidence, step: Trial | Verdict) -> Trial | None:
+def before(evidence: Evidence, step: NextProbe | Verdict) -> NextProbe | None:
     """Return the witness that must follow the last pass before this step is taken, if one must.
 
     Until something has failed, a server is also left idle for a while before it is given up, since an engine can die
@@ -36,7 +37,7 @@ def before(evidence: Evidence, step: Trial | Verdict) -> Trial | None:
         return _witness(evidence, idle=problem.linger)
     if last.purpose == Purpose.WITNESS:
         return None
-    if isinstance(step, Trial) and not leaves:
+    if isinstance(step, NextProbe) and not leaves:
         same = (step.value, step.span) == (last.value, last.span)
         # Where a failure shows in its own probe, any next probe does for a witness.
         if same or step.replay is not None or evidence.kills_at_once:
@@ -44,7 +45,7 @@ def before(evidence: Evidence, step: Trial | Verdict) -> Trial | None:
     return _witness(evidence)
 
 
-def recheck(evidence: Evidence, edge: Edge, trial: Trial | None) -> Trial | None:
+def recheck(evidence: Evidence, edge: Edge, trial: NextProbe | None) -> NextProbe | None:
     """Try a side of an open edge again before `trial` narrows it, where there is reason to doubt that side.
 
     An edge that moves, a lucky pass, a stray failure or an error that surfaces late then shows before more boots are
@@ -66,13 +67,13 @@ def recheck(evidence: Evidence, edge: Edge, trial: Trial | None) -> Trial | None
     if bisected:
         shrunk = abs(edge.fails_at - bisected[0]) / abs(edge.fails_at - edge.passes_at)
         unlikely = shrunk > _UNLIKELY_RUN and evidence.fails[edge.fails_at] == 1 and not evidence.steady
-        return Trial(edge.fails_at, Purpose.RECHECK) if unlikely else trial
+        return NextProbe(edge.fails_at, Purpose.RECHECK) if unlikely else trial
     if prices.pass_in_boots(evidence, edge.passes_at) > _CHEAP:
         return trial
     is_first = not (on_this_boot or evidence.steady or evidence.passed_fresh(edge.passes_at))
     answer = best_answer(evidence)
     maybe_luck = answer.passes_at == edge.passes_at and answer.posterior.of_luck(edge.passes_at) > _LUCK
-    return Trial(edge.passes_at, Purpose.RECHECK) if is_first or maybe_luck else trial
+    return NextProbe(edge.passes_at, Purpose.RECHECK) if is_first or maybe_luck else trial
 
 
 def _tests_lag(evidence: Evidence) -> bool:
@@ -84,7 +85,7 @@ def _tests_lag(evidence: Evidence) -> bool:
     return is_one_edge(Timeline(evidence.problem, seen, Reach(MOST_LAG)), evidence.failures)
 
 
-def _witness(evidence: Evidence, idle: float = 0) -> Trial:
+def _witness(evidence: Evidence, idle: float = 0) -> NextProbe:
     assert evidence.last is not None
     anchor = None if evidence.problem.needs_boot else evidence.anchor
-    return Trial(evidence.last.value if anchor is None else anchor, Purpose.WITNESS, idle=idle)
+    return NextProbe(evidence.last.value if anchor is None else anchor, Purpose.WITNESS, idle=idle)

@@ -15,7 +15,7 @@ from harness.probe.traffic.captured import read_captured
 from harness.probe.traffic.texts import source_text
 from tests.support import ROOT
 
-LOG = (ROOT / "tests/probe/logs/real/short-draft-index-error.log").read_text()
+LOG = (ROOT / "tests/logs/real/short-draft-index-error.log").read_text()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import harness
-from harness.workflows.hunt import options
+from harness.commands.hunt import options
 from tests.forked import command
 from tests.support import AT_120, DRAFT, STANDIN, diff
 
@@ -137,7 +137,7 @@ def test_an_edit_that_avoids_a_failure_is_no_fix_and_expect_accepts_it(rig, edit
 def test_a_failure_on_other_hardware_is_neither_fixed_nor_held_against_this_one(rig, monkeypatch):
     rig.add("guard", "prompt >= 120 and not __import__('os').path.exists('sound')", ladder=AT_120)
     assert statuses({}) == [1]
-    monkeypatch.setattr("harness.runtime.environment._cpu_name", lambda: "another processor")
+    monkeypatch.setattr("harness.records.environment._cpu_name", lambda: "another processor")
     Path("sound").touch()
     (suite,) = nights({})
     assert (suite.exit_status, "is fixed" in (suite.folder / "summary.md").read_text()) == (0, False)

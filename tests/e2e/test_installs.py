@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 
 import harness
-from harness.probe.logs.resolved import resolved_settings
-from harness.runtime.builds import community, wheels
-from harness.runtime.builds.build import Build
-from harness.runtime.builds.mirrors import Mirrors
-from harness.runtime.builds.venvs import Venv
+from harness.builds import community, wheels
+from harness.builds.mirrors import Mirrors
+from harness.builds.venvs import Venv
+from harness.logs.resolved import resolved_settings
+from harness.records.build import Build
 from tests.project import SERVER, WHEELS, Project, installed
 from tests.support import boundary
 

@@ -59,7 +59,7 @@ def test_a_replay_does_not_pass_by_rejecting_its_killer(rig):
 
 
 def test_shrinking_stops_at_its_budget_with_the_best_so_far(rig, monkeypatch):
-    monkeypatch.setattr("harness.workflows.reduce.replay.MOST_BOOTS", 4)
+    monkeypatch.setattr("harness.commands.reduce.replay.MOST_BOOTS", 4)
     result = rig.run("n >= 9", **capture())
     assert (result.findings[0].shrunk.lines, result.findings[0].shrunk.smallest) == (list(range(1, 10)), False)
     assert result.boots <= 7

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.probe.failure import Gauges
+from harness.records.failure import Gauges
 from tests.support import AT_120
 
 pytestmark = pytest.mark.usefixtures("clock")

@@ -10,7 +10,8 @@ import subprocess
 import pytest
 
 import harness
-from harness.runtime.node.host import Host
+from harness.records.environment import Host
+from harness.runtime.node.host import this_host
 from tests import support
 from tests.forked import background, command
 from tests.support import AT_120, CRASHLADDER, boundary, journal, until
@@ -93,7 +94,7 @@ def test_a_probe_in_flight_when_the_host_rebooted_is_not_repeated_without_consen
     killed_midway(rig)
     in_flight = rig.seen("request")[-1]["prompt"]
     sent = len(rig.seen("request"))
-    rebooted = Host(machine=Host.this().machine, boot="another")
+    rebooted = Host(machine=this_host().machine, boot="another")
     monkeypatch.setattr(Host, "this", lambda: rebooted)
 
     for _ in range(2):

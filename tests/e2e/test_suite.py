@@ -10,8 +10,8 @@ from xml.etree import ElementTree
 import pytest
 
 import harness
+from harness.commands.suite import selection
 from harness.report import history_views
-from harness.workflows.suite import selection
 from tests.forked import background, command
 from tests.support import AT_120, DRAFT, is_alive, until
 

@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 import pytest
 
 import harness
+from harness.commands.hunt import options
 from harness.scenario.load import as_data
-from harness.workflows.hunt import options
 from tests.forked import command
 
 # Few options and edges fit these settings, so that a whole hunt is short.

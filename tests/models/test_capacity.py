@@ -3,10 +3,10 @@
 import pytest
 
 import harness
+from harness.commands.plan import plan
 from harness.models.matches import all_sums, match
 from harness.runner.options import Job, Options
 from harness.scenario import axes
-from harness.workflows.plan import plan
 
 GPU = {
     "max_model_len": 32_768,

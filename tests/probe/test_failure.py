@@ -7,8 +7,8 @@ import pytest
 
 import harness
 from harness.base.terms import Likeness
-from harness.probe.bug import Bug, group_of
-from harness.probe.failure import Failure, Gauges
+from harness.records.bug import Bug, group_of
+from harness.records.failure import Failure, Gauges
 from harness.scenario.schema import FailurePattern
 
 SAME, DIFFERENT, UNKNOWN = Likeness.SAME, Likeness.DIFFERENT, Likeness.UNKNOWN
@@ -49,7 +49,7 @@ def dumped(symbol):
 
 
 def real(name):
-    return failure((Path(__file__).parent / "logs/real" / name).read_text().partition("\n\n")[2])
+    return failure((Path(__file__).parent.parent / "logs/real" / name).read_text().partition("\n\n")[2])
 
 
 def hang(running=None, waiting=0):

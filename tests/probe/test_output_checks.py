@@ -2,10 +2,11 @@
 
 import pytest
 
-from harness.probe.control import Output, reference
+from harness.probe.control import reference
 from harness.probe.traffic.checks import check_degenerate
 from harness.probe.traffic.reply import Reply
 from harness.probe.traffic.trouble import TroubleError
+from harness.records.outcome import Output
 
 
 def test_the_controls_own_wobble_widens_a_tie():

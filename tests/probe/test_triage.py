@@ -2,9 +2,9 @@
 
 import pytest
 
-from harness.probe.failure import Failure
-from harness.probe.outcome import Outcome
 from harness.probe.triage import Circumstances, triage
+from harness.records.failure import Failure
+from harness.records.outcome import Outcome
 from harness.scenario.schema import FailurePattern
 
 

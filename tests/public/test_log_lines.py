@@ -8,7 +8,7 @@ from harness.public.door import Door
 from tests.support import ROOT
 
 REPLAY = {"workload": {"replay": "chats.jsonl"}}
-REAL_LOGS = sorted((ROOT / "tests/probe/logs/real").glob("*.log"))
+REAL_LOGS = sorted((ROOT / "tests/logs/real").glob("*.log"))
 PREFIX = "(APIServer pid=7) INFO 01-02 03:04:05 [logger.py:1] "
 
 

@@ -8,8 +8,8 @@ import pytest
 import harness
 from harness.base.errors import UntestableError
 from harness.base.files import cache_root, cpu_rig
+from harness.commands import demo
 from harness.scenario import examples
-from harness.workflows import demo
 from tests.hub import fill_cache
 from tests.real.engine import REFUSED, private_engine
 from tests.real.users import USER, as_user

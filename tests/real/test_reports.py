@@ -11,7 +11,7 @@ from tests.support import ROOT, command, commands_in, paste, pasted_launch, unti
 
 @pytest.mark.long
 def test_an_issue_gives_a_report_whose_commands_crash_vllm(cpu):
-    traceback = harness.explain(ROOT / "tests/probe/logs/real/top-k-too-large.log").excerpt
+    traceback = harness.explain(ROOT / "tests/logs/real/top-k-too-large.log").excerpt
     Path("issue.md").write_text(top_k_issue(cpu, traceback))
     Path("crash.yaml").write_text(command("import", "issue.md").stdout)
     done = command("run", "crash.yaml", "--out", "run", "--set", f"venv={cpu}/venv")

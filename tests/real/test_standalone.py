@@ -15,10 +15,10 @@ from uv import find_uv_bin
 
 import harness
 from harness.base.files import cache_root, made_once
+from harness.builds import community
+from harness.commands import demo
 from harness.releases.__main__ import download
-from harness.runtime.builds import community
 from harness.scenario import examples
-from harness.workflows import demo
 from tests.hub import COMMIT, fill_cache
 from tests.real.conftest import SMOL
 from tests.real.test_docker import OFFICIAL, planted, run

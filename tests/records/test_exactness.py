@@ -10,12 +10,12 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings, strategies as st
 
 import harness
+from harness.journal.journal import Journal, read_events
 from harness.records import events
 from harness.records.exactness import has_masked_request
-from harness.records.journal import Journal, read_events
 from harness.report.repro import shell
 from harness.runner.runner import redactor_for
-from harness.runtime.node.host import Host
+from harness.runtime.node.host import this_host
 from harness.scenario import serve
 from harness.scenario.load import as_data, escaped, masks_a_request, to_yaml
 
@@ -77,7 +77,7 @@ def test_prompts_flags_and_variables_come_back(prompt, key, value):
     assert not masks_a_request(scenario, redactor)
 
     Path("journal.jsonl").unlink(missing_ok=True)
-    about = {"version": "1", "time": "2026-01-01T00:00:00+00:00", "host": Host.this(), "runtime": "process"}
+    about = {"version": "1", "time": "2026-01-01T00:00:00+00:00", "host": this_host(), "runtime": "process"}
     with closing(Journal(Path(), redactor)) as journal:
         journal.append(events.Started(**about, scenario=as_data(scenario), axis=None, variants=[{}]))
     assert read_events(Path())[0].scenario == as_data(scenario)

@@ -4,15 +4,16 @@ from dataclasses import astuple
 
 import pytest
 
-from harness.probe.failure import Failure
-from harness.probe.outcome import Outcome
+from harness.journal.cases import clearance_of, probes_to_repeat
+from harness.journal.findings import bracket_fields
+from harness.journal.state import EndedProbe, RunState
 from harness.records import events
-from harness.records.cases import clearance_of, probes_to_repeat
-from harness.records.findings import bracket_fields
+from harness.records.environment import Host
+from harness.records.failure import Failure
+from harness.records.outcome import Outcome
+from harness.records.problem import Problem
 from harness.records.result import Finding, Rate
-from harness.records.state import Attempt, RunState
-from harness.runtime.node.host import Host
-from harness.search.model import Problem, Verdict
+from harness.search.model import Verdict
 
 PASS, CRASH = Outcome(status="pass"), Outcome.failed(Failure(symptom="crash", kind="segfault"))
 PLAN = events.Planned(variant=0, problem=Problem((100, 900)), arithmetic={500: "500 > 499"})
@@ -20,7 +21,7 @@ HOST = Host(machine="a", boot="b")
 
 
 def step(value):
-    return events.Step(variant=0, position=value, value=value, purpose="rung", seed=value)
+    return events.Probe(variant=0, position=value, value=value, purpose="rung", seed=value)
 
 
 def state_after(*later):
@@ -71,7 +72,7 @@ def test_what_may_be_said_of_a_bracket(verdict, matches, gap, small_values_fail)
 )
 def test_the_probes_that_a_case_repeats(fields, values):
     probes = [(200, PASS, 1), (900, PASS, 1), (700, PASS, 2), (100, CRASH, 1)]
-    attempts = [Attempt(step(value), outcome, boot) for value, outcome, boot in probes]
+    attempts = [EndedProbe(step(value), outcome, boot) for value, outcome, boot in probes]
     finding = Finding(**{"variant": {}, "axis": "prompt_tokens", "conclusion": "boundary", "boot": 1} | fields)
     assert [attempt.step.value for attempt in probes_to_repeat(finding, attempts, attempts[-1:])] == values
 

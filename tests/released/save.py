@@ -12,7 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import harness
-from harness.runtime.node.host import Host
+from harness.records.environment import Host
 from tests.released.interface import describe
 from tests.support import DRAFT, STANDIN
 

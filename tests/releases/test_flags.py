@@ -8,7 +8,7 @@ import pytest
 import harness
 from harness.scenario import axes, serve
 from tests.forked import command
-from tests.scenario.importer.test_import import imported, server as imported_server
+from tests.importer.test_import import imported, server as imported_server
 from tests.support import DRAFT
 
 

@@ -5,7 +5,7 @@ from matplotlib.image import imread
 
 import harness
 from harness.models.rules import Rule, Sum
-from harness.probe.measures import Measures
+from harness.records.measures import Measures
 from harness.report import chart, figures
 from harness.report.chart_sums import failing_bar, passing_bar
 from harness.report.figures import FAILS, PASSES

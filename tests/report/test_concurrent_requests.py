@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.probe.failure import ScheduledRequest
+from harness.records.failure import ScheduledRequest
 from harness.report.causes import describe_scheduled
 from harness.report.facts import each_probe
 

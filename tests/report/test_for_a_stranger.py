@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import harness
-from harness.probe.failure import Failure
+from harness.records.failure import Failure
 from harness.report import excerpt
 from tests.support import AT_120, DRAFT, ROOT, commands_in, paste, pasted_launch, until
 
@@ -115,7 +115,7 @@ def test_a_load_is_described_and_comes_with_its_script(rig):
     ],
 )
 def test_the_excerpt_keeps_the_frame_of_the_feature(log, frames):
-    failure = Failure(**dict(harness.explain(ROOT / "tests/probe/logs/real" / f"{log}.log")), symptom="crash")
+    failure = Failure(**dict(harness.explain(ROOT / "tests/logs/real" / f"{log}.log")), symptom="crash")
     lines = excerpt.short_traceback(failure, 4)
     assert ([frame for frame in frames if frame not in "\n".join(lines)], len(lines) <= 14) == ([], True)
     assert lines[-1].startswith(failure.exception)

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import harness
+from harness.records.launch import Launch
 from harness.report.repro import copies
 from harness.report.repro.serve_line import taken_apart
-from harness.runtime.launch import Launch
 from tests import hub
 from tests.support import AT_120, DRAFT, STANDIN, commands_in, diff, paste, pasted_launch
 

@@ -13,9 +13,9 @@ import pytest
 from harness.base.errors import UntestableError
 from harness.base.redact import Redactor
 from harness.probe.endpoint import Endpoint, Metrics
-from harness.probe.outcome import Outcome
 from harness.probe.stall import Prefills
 from harness.probe.watch import Watch
+from harness.records.outcome import Outcome
 from harness.runtime.log import Log
 from harness.runtime.protocol import ProcessState
 from harness.scenario.schema import Point, Timeouts

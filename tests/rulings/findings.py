@@ -1,6 +1,6 @@
 """Findings for the tables of the rulings."""
 
-from harness.probe.failure import Failure
+from harness.records.failure import Failure
 from harness.records.result import Finding, ValueRow
 
 DEVICE = Failure(symptom="crash", kind="illegal-memory-access", asynchronous=True)

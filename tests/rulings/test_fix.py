@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness.records.environment import Environment
 from harness.records.followups import ProofRow, Reason, Retest, Why
 from harness.records.result import Death
 from harness.report.reasons import worded
@@ -9,7 +10,6 @@ from harness.rulings.changes import Ran, differences
 from harness.rulings.drafting import Drafting
 from harness.rulings.fix import Evidence, rule_on_fix
 from harness.rulings.replies import Replies
-from harness.runtime.environment import Environment
 from harness.scenario.schema import Server
 from harness.search.chance import Clearance
 from tests.rulings.findings import RAISED

@@ -4,10 +4,10 @@ import os
 import shutil
 
 from harness.base.files import cache_root, cpu_rig
+from harness.builds import caches
 from harness.models import mirror
-from harness.runtime.builds import caches
-from harness.runtime.builds.build import Build
-from harness.runtime.builds.compile_cache import CompileCache
+from harness.records.build import Build
+from harness.runtime.compile_cache import CompileCache
 from harness.scenario.schema import Server
 from tests.forked import command
 from tests.hub import fill_cache

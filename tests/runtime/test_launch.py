@@ -3,7 +3,7 @@
 import pytest
 
 from harness.base.redact import Redactor
-from harness.runtime.launch import Launch, from_shell_line
+from harness.records.launch import Launch, from_shell_line
 
 COMMAND = ("vllm", "serve", "m", "--max-model-len", "8123", "--port", "8123")
 PROCESS = Launch(command=COMMAND, port="8123", env={"A": "two words", "EMPTY": ""})

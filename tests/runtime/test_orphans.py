@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness.records.environment import Host
 from harness.runtime.docker.containers import Starter, left_behind
-from harness.runtime.node.host import Host
 
 THIS = Starter.this()
 BEFORE_A_RESET = Host(machine=THIS.host.machine, boot="earlier")

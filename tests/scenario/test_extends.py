@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from harness import ScenarioError, load_scenario
-from harness.workflows.suite.selection import select
+from harness.commands.suite.selection import select
 
 BASE = """\
 name: base

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 import harness
+from harness.builds.mirrors import Mirrors
 from harness.runner.options import Options
-from harness.runtime.builds.mirrors import Mirrors
 from harness.scenario import axes, examples
 from harness.scenario.overrides import parse_assignments
 

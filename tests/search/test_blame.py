@@ -3,8 +3,9 @@
 import pytest
 from hypothesis import given, strategies as st
 
+from harness.records.problem import Problem, Purpose
 from harness.search.blame import Timeline, blame
-from harness.search.model import Observation, Problem, Purpose, Score
+from harness.search.model import Score, ScoredProbe
 
 ENDINGS = {"": (Score.PASS, True), "!": (Score.FAIL, False), "~": (Score.FAIL, True)}
 
@@ -20,7 +21,7 @@ def boots(text):
 def probe(word, boot, fresh):
     outcome, served = ENDINGS[word.lstrip("w0123456789")]
     purpose = Purpose.WITNESS if word.startswith("w") else Purpose.BISECT
-    return Observation(int(word.strip("w!~")), purpose, outcome, boot, fresh, seed=0, served=served)
+    return ScoredProbe(int(word.strip("w!~")), purpose, outcome, boot, fresh, seed=0, served=served)
 
 
 def blamed(observations):

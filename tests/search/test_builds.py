@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from harness.search.model import Problem
+from harness.records.problem import Problem
 from tests.simulation import ABSENT, DIES_AT_BOOT, REFUSE, simulate
 
 

@@ -7,8 +7,8 @@ from statistics import median
 
 import pytest
 
+from harness.records.problem import KnownFailure, Problem
 from harness.search.answer import CONFIDENCE
-from harness.search.model import KnownFailure, Problem
 from tests.fault_models import LENGTH, MODELS, K, bug, grade, is_cleared, run
 from tests.simulation import Late, simulate, threshold
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 from hypothesis import given, settings, strategies as st
 
+from harness.records.problem import Problem, Purpose
 from harness.search.evidence import Evidence
 from harness.search.foresight import Neighbours, ahead, arrange
-from harness.search.model import Problem, Purpose, Trial
+from harness.search.model import NextProbe
 from harness.search.strategy import decide
 from tests import fault_models
 from tests.simulation import H200, PROBLEM, Fleet, Late, simulate
@@ -39,7 +40,7 @@ def test_the_numbers_of_the_boots_do_not_change_a_verdict(name, seed):
 
 
 def test_the_first_spares_of_a_server_axis_are_the_top_rung_the_middle_and_one_side_of_it():
-    top, middle, side = (value for value, _ in ahead(K, (), Trial(1, Purpose.RUNG), 3, Neighbours()))
+    top, middle, side = (value for value, _ in ahead(K, (), NextProbe(1, Purpose.RUNG), 3, Neighbours()))
     assert (top, middle, side in {4, 5, 11, 12}) == (15, 8, True)
 
 

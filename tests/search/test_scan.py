@@ -2,9 +2,10 @@
 
 import pytest
 
+from harness.records.problem import Problem
 from harness.search import scan
 from harness.search.evidence import Evidence
-from harness.search.model import Problem, Score, Trial
+from harness.search.model import NextProbe, Score
 from tests.simulation import REJECT, simulate
 
 FAULTS = {
@@ -20,7 +21,7 @@ def test_the_plan_is_what_the_search_asks_for(fault):
     seen, longest = simulate(problem, FAULTS[fault]).observations, 0
     for index, now in enumerate(seen):
         evidence = Evidence(problem, seen[:index], live=not now.fresh)
-        planned = scan.following(evidence, Trial(now.value, now.purpose, fresh=now.fresh))
+        planned = scan.following(evidence, NextProbe(now.value, now.purpose, fresh=now.fresh))
         for before, trial, sent in zip(seen[index:], planned, seen[index + 1 :], strict=False):
             if before.outcome != Score.PASS:
                 break

@@ -7,7 +7,8 @@ from statistics import median
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from harness.search.model import Problem, Score
+from harness.records.problem import Problem
+from harness.search.model import Score
 from harness.search.prices import best_risk
 from tests.simulation import (
     DIES_AT_BOOT,

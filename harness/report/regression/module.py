@@ -11,6 +11,7 @@ from harness.base.errors import UsageError
 from harness.base.terms import Conclusion, Symptom, Variation
 from harness.probe.traffic import prompts
 from harness.records.result import Case, Finding
+from harness.records.traits import TRAITS
 from harness.report import wording
 from harness.report.markup import showable
 from harness.report.regression import traffic
@@ -23,7 +24,6 @@ from harness.report.repro.script import main_case
 from harness.report.repro.sent import Sent, sent_by
 from harness.report.templating import TEMPLATES
 from harness.report.view import PublicResult
-from harness.runtime.traits import TRAITS
 from harness.scenario.axes import VERSION_AXES
 from harness.scenario.schema import Scenario
 

@@ -6,12 +6,12 @@ from typing import Any
 
 from harness.base.credentials import REFERENCE, is_secret
 from harness.models import hub
+from harness.records.environment import Environment
+from harness.records.launch import Launch
 from harness.report.regression.source import Code, Slot, call, code
 from harness.report.repro.origins import CACHE_VARIABLES, SETTINGS_FILES, WEIGHTS_FILES, folder_name, origin_of
 from harness.report.repro.shell import Names
 from harness.report.view import HOME
-from harness.runtime.environment import Environment
-from harness.runtime.launch import Launch
 from harness.scenario import serve
 from harness.scenario.schema import Server
 

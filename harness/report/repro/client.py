@@ -9,9 +9,9 @@ from typing import Any
 
 from harness.base.terms import Kind
 from harness.probe import spec
-from harness.probe.measures import COUNTERS
 from harness.probe.stall import Prefills
 from harness.probe.traffic.prompts import FALLBACK_TOKENS
+from harness.records.measures import COUNTERS
 from harness.records.result import Case, Finding
 from harness.report.repro.sent import Sent
 from harness.report.templating import TEMPLATES

@@ -1,6 +1,6 @@
 """The shell commands that make a launch's changed models and its patched vLLM, without crashladder.
 
-They do what `harness.models.overlay` and `harness.runtime.builds.patches` do for a run. They run the server's own
+They do what `harness.models.overlay` and `harness.builds.patches` do for a run. They run the server's own
 Python, which in a container is another user. So anyone may write to the copies, inside a `$WORK` that is private.
 """
 
@@ -8,10 +8,10 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
+from harness.records.launch import Launch
 from harness.report.repro import shell
 from harness.report.repro.origins import SETTINGS_FILES, SPARE_COPIES, WEIGHTS_FILES
 from harness.report.repro.standalone import COPIES, ModelCopy, Standalone
-from harness.runtime.launch import Launch
 
 _ONE_LINE = 100_000  # a width
 _END = "END_OF_PATCH"

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
+from harness.records.launch import Launch
 from harness.report.repro import shell
-from harness.runtime.launch import Launch
 from harness.scenario.container import Volume
 
 Options = tuple[tuple[str, ...], ...]

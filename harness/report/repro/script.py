@@ -9,8 +9,10 @@ from math import ceil
 from harness.base.errors import UsageError
 from harness.base.terms import Conclusion, Kind, Symptom
 from harness.base.text import show_value
-from harness.probe.failure import Failure, telling_line
+from harness.records.failure import Failure, telling_line
+from harness.records.launch import Launch
 from harness.records.result import Case, Finding, SavedProbe
+from harness.records.traits import TRAITS
 from harness.report import facts, wording
 from harness.report.markup import showable
 from harness.report.repro import copies, mounts, shell
@@ -20,8 +22,6 @@ from harness.report.repro.standalone import Standalone, standalone
 from harness.report.templating import TEMPLATES
 from harness.report.view import PublicResult
 from harness.runtime.cluster.shell import SSH_OPTIONS
-from harness.runtime.launch import Launch
-from harness.runtime.traits import TRAITS
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
 from harness.scenario.serve import NO_USAGE_STATS

@@ -4,7 +4,7 @@ import shlex
 from dataclasses import dataclass
 from itertools import takewhile
 
-from harness.runtime.launch import ASSIGNMENT, Launch
+from harness.records.launch import ASSIGNMENT, Launch
 
 
 @dataclass

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 from harness.base.credentials import REFERENCE
+from harness.records.launch import ASSIGNMENT, PLACES
 from harness.report.view import HOME
-from harness.runtime.launch import ASSIGNMENT, PLACES
 
 Names = frozenset[str]  # of the variables that stand for hidden values. Any other `${NAME}` is text
 

@@ -10,13 +10,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from harness.records.environment import Environment, ModelFacts
+from harness.records.launch import Launch
 from harness.records.result import Finding, Result
+from harness.records.traits import TRAITS
 from harness.report.repro import mounts, shell
 from harness.report.repro.origins import CACHE_VARIABLES, Origin, folder_name, origin_of
 from harness.report.repro.serve_line import ServeLine, taken_apart
-from harness.runtime.environment import Environment, ModelFacts
-from harness.runtime.launch import Launch
-from harness.runtime.traits import TRAITS
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
 

@@ -14,13 +14,13 @@ from pathlib import Path, PurePosixPath
 from harness.base.errors import UntestableError
 from harness.base.terms import Say
 from harness.models import hub
+from harness.records.build import Build
+from harness.records.launch import HEAD_ADDRESS, NODE_ADDRESS, NODE_INTERFACE, Launch
 from harness.runtime import inherited
-from harness.runtime.builds.build import Build
-from harness.runtime.builds.compile_cache import CompileCache
 from harness.runtime.cluster import sameness
 from harness.runtime.cluster.roster import Candidate, Node
 from harness.runtime.cluster.worker import Worker, mark_on_nodes, script
-from harness.runtime.launch import HEAD_ADDRESS, NODE_ADDRESS, NODE_INTERFACE, Launch
+from harness.runtime.compile_cache import CompileCache
 from harness.runtime.node import ports
 from harness.runtime.process import ProcessRuntime, search_path
 from harness.runtime.protocol import Boot, Handle, Instance, LocalRuntime, NodeNews, ProcessState

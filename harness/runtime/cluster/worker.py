@@ -12,8 +12,8 @@ from functools import partial
 
 from harness.base.credentials import is_secret
 from harness.base.errors import UntestableError
+from harness.records.launch import Launch
 from harness.runtime.cluster.roster import Facts, Node
-from harness.runtime.launch import Launch
 from harness.runtime.log import Log
 from harness.runtime.node.gpus import visible_variables
 from harness.runtime.protocol import Boot, NodeNews, ProcessState

@@ -14,10 +14,10 @@ from docker.types import DeviceRequest, Ulimit
 from harness.models import hub
 from harness.models.downloads import Downloads
 from harness.models.sources import sources
-from harness.runtime.builds.build import Build
-from harness.runtime.builds.compile_cache import CompileCache
+from harness.records.build import Build
+from harness.records.launch import Launch
+from harness.runtime.compile_cache import CompileCache
 from harness.runtime.docker import daemon, local_files, network
-from harness.runtime.launch import Launch
 from harness.runtime.node.gpus import visible_variables
 from harness.runtime.node.ports import LOOPBACK
 from harness.scenario import gpu_count, serve, versions

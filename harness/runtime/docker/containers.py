@@ -14,10 +14,11 @@ from pydantic import BaseModel, ValidationError
 import docker
 from harness.base.errors import UntestableError
 from harness.base.signals import uninterrupted
+from harness.records.environment import Host
 from harness.runtime.docker import daemon
 from harness.runtime.docker.engine import Engine
 from harness.runtime.docker.ownership import Written
-from harness.runtime.node.host import Host
+from harness.runtime.node.host import this_host
 from harness.runtime.node.processes import birth
 from harness.runtime.protocol import PYTHON_SECONDS
 
@@ -39,7 +40,7 @@ class Starter(BaseModel, frozen=True):
         namespace = 0
         with suppress(OSError):
             namespace = Path("/proc/self/ns/pid").stat().st_ino
-        return cls(user=os.geteuid(), host=Host.this(), namespace=namespace, pid=os.getpid(), born=birth(os.getpid()))
+        return cls(user=os.geteuid(), host=this_host(), namespace=namespace, pid=os.getpid(), born=birth(os.getpid()))
 
     def has_ended(self, asker: "Starter") -> bool:
         """Return True only if the process `asker` can be sure that this one has ended."""

@@ -19,17 +19,17 @@ from harness.base.redact import Redactor
 from harness.base.terms import Say
 from harness.models import hub
 from harness.models.downloads import Downloads
+from harness.records.environment import Environment
+from harness.records.launch import Launch
+from harness.records.traits import DOCKER
 from harness.runtime import own_flags
 from harness.runtime.docker import containers, daemon
 from harness.runtime.docker.container_spec import ContainerSpec, ImageConfig
 from harness.runtime.docker.engine import Engine
 from harness.runtime.docker.ownership import Written
-from harness.runtime.environment import Environment
-from harness.runtime.launch import Launch
 from harness.runtime.node import ports
 from harness.runtime.node.stacks import NO_STACKS, dump_stacks
 from harness.runtime.protocol import Boot, Handle, NodeNews, ProcessState
-from harness.runtime.traits import DOCKER
 from harness.scenario.inspected import Inspected
 from harness.scenario.schema import Server
 

@@ -1,33 +1,32 @@
 """The machine itself: which one it is, whether it has rebooted, and whether it is running out of memory."""
 
 import hashlib
+import platform
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
-from pydantic import BaseModel
+
+from harness.records.environment import Hardware, Host
+from harness.runtime.node.gpus import Gpu
 
 _GUARD_INTERVAL = 0.05  # seconds; a long prefill can allocate gigabytes in a second
 
 
-class Host(BaseModel, frozen=True):
-    """The identity of a machine and of its current boot. Both are hashes, so a run folder does not name the machine."""
+def this_host() -> Host:
+    """Return the identity of this machine."""
+    machine = _read_or_empty("/etc/machine-id") + socket.gethostname()
+    boot = _read_or_empty("/proc/sys/kernel/random/boot_id") or str(round(psutil.boot_time() / 60))
+    return Host(machine=_digest(machine), boot=_digest(boot))
 
-    machine: str
-    boot: str
 
-    @classmethod
-    def this(cls) -> "Host":
-        """Return the identity of this machine."""
-        machine = _read_or_empty("/etc/machine-id") + socket.gethostname()
-        boot = _read_or_empty("/proc/sys/kernel/random/boot_id") or str(round(psutil.boot_time() / 60))
-        return cls(machine=_digest(machine), boot=_digest(boot))
-
-    def rebooted_since(self, earlier: "Host") -> bool:
-        """Return True if `earlier` is the same machine before a reboot."""
-        return self.machine == earlier.machine and self.boot != earlier.boot
+def hardware_with(gpus: Sequence[Gpu]) -> Hardware:
+    """Describe this machine with the given GPUs."""
+    names = tuple(gpu.name for gpu in gpus)
+    return Hardware(machine=platform.machine(), cpu=_cpu_name(), gpus=names, driver=gpus[0].driver if gpus else "")
 
 
 class MemoryGuard:
@@ -74,3 +73,11 @@ def _read_or_empty(path: str) -> str:
 
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return ""

@@ -1,0 +1,59 @@
+"""A ladder over `vllm`: the builds that it has, and the two between which its failure begins or ends."""
+
+from datetime import datetime
+
+from harness.base.terms import Conclusion
+from harness.base.text import count_of
+from harness.builds.catalog import Span
+from harness.commands.plan import point_at
+from harness.records import events
+from harness.records.result import Finding, Turn
+from harness.runner.runner import Runner
+from harness.scenario import axes, versions
+from harness.search import ends
+from harness.search.evidence import Evidence
+
+
+def builds_of_ladder(runner: Runner) -> Span | None:
+    """Return every release or commit of the scenario's ladder, or None if it varies something else."""
+    job = runner.job
+    if job.scenario.axis != versions.AXIS:
+        return None
+    job.catalog.compare_as_of(datetime.fromisoformat(runner.state.started.time))
+    # The journal goes by positions in this list, so it must not follow a branch that has moved since.
+    if saved := next(iter(runner.state.plans.values()), None):
+        return Span(saved.listed or [], saved.problem.rungs)
+    span = job.catalog.between(job.scenario.ladder[versions.AXIS], axes.servers(job.scenario)[0], runner.say)
+    if span.note:
+        runner.record(events.Noted(text=span.note))
+    first, last = (job.catalog.described(name).name for name in (span.names[0], span.names[-1]))
+    runner.say(f"the ladder has {count_of(len(span.names), 'build')}, from {first} to {last}")
+    return span
+
+
+def with_turn(runner: Runner, planned: events.Planned, finding: Finding) -> Finding:
+    """Add the builds on each side of the place where a ladder over `vllm` changes, if the search has found one."""
+    if finding.axis != versions.AXIS or not (sides := _sides(runner, planned, finding)):
+        return finding
+    job, (before, after) = runner.job, sorted(sides)
+    builds = [job.catalog.described(planned.value(position)) for position in range(before, after + 1)]
+    servers = (point_at(job.scenario, planned, position).server for position in (before, after))
+    turn = Turn(
+        kind="unanswered" if finding.passes_at is None else "fixed" if finding.small_values_fail else "broken",
+        before=builds[0],
+        after=builds[-1],
+        skipped=builds[1:-1],
+        packages=job.catalog.other_differences(*servers),
+    )
+    return finding.model_copy(update={"turn": turn})
+
+
+def _sides(runner: Runner, planned: events.Planned, finding: Finding) -> tuple[int, int] | None:
+    """Return the positions of the failing build and of the nearest one that passes, or that no longer starts."""
+    fails, passes = planned.position(finding.fails_at), planned.position(finding.passes_at)
+    if fails is None or finding.conclusion not in {Conclusion.BOUNDARY, Conclusion.FLAKY, Conclusion.ALWAYS_FAILS}:
+        return None
+    if passes is None and finding.conclusion == Conclusion.ALWAYS_FAILS:
+        evidence = Evidence(planned.problem, runner.state.observations(planned.variant), live=False)
+        passes = ends.first_without_answer(evidence, 1)
+    return None if passes is None else (fails, passes)

@@ -1,0 +1,125 @@
+"""`crashladder check`: everything that can be said of a scenario without starting it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import BaseModel
+
+from harness.base.errors import ScenarioError
+from harness.base.files import cache_root
+from harness.base.redact import Redactor
+from harness.builds.catalog import Catalog
+from harness.models.configs import Configs
+from harness.models.matches import crossings
+from harness.models.warnings import ConfigWarning, config_warnings
+from harness.runtime import registry
+from harness.runtime.node import gpus, memory_cap
+from harness.runtime.protocol import Runtime
+from harness.runtime.registry import as_run
+from harness.scenario import axes, release, time_limits
+from harness.scenario.schema import Scenario, Server
+from harness.scenario.speculative import K
+
+
+class CheckedLaunch(BaseModel, frozen=True):
+    """One variant's server at the last rung, with its limits."""
+
+    variant: dict[str, Any]
+    command: str
+    served_limit: int | None
+    target_limit: int | None
+    draft_limit: int | None
+    derived_from: dict[str, str]  # the config keys behind the last two
+
+
+class Check(BaseModel, frozen=True):
+    """What `crashladder check` found."""
+
+    scenario: str
+    ladder: dict[str, list[Any]]
+    launches: list[CheckedLaunch]
+    warnings: list[ConfigWarning]
+    unread: dict[str, str]  # for each model whose config could not be read, why
+    notes: list[str]
+
+
+UNKNOWN_FLAG = "unknown-flag"  # the code of a warning that a server's start settles
+
+
+def require_known_flags(scenario: Scenario, runtime: Runtime) -> None:
+    """Raise ScenarioError if a stock release is sure to refuse one of the scenario's launches."""
+    refusals = (release.certain_refusal(as_run(server, runtime)) for server in axes.servers(scenario))
+    if lines := dict.fromkeys(line for each in refusals if each for line in each.splitlines()):
+        raise ScenarioError("\n".join(f"{scenario.name}: {line}" for line in lines))
+
+
+def _release_warnings(server: Server) -> Iterator[ConfigWarning]:
+    """Yield a warning for each flag that the server's vLLM may refuse, and for each variable that it ignores."""
+    doubt = "" if release.build_of(server).is_stock else " This build may differ from that release."
+    for code, found in ((UNKNOWN_FLAG, release.refused(server)), ("unknown-variable", release.ignored(server))):
+        for each in found:
+            yield ConfigWarning(code=code, message=f"{each.message}.{doubt}", ways_out=each.ways_out)
+
+
+def check_scenario(
+    scenario: Scenario, runtime: Runtime, catalog: Catalog, configs: Configs, redactor: Redactor
+) -> Check:
+    """Return each variant's launch and limits, and the warnings from the models' configs at every rung."""
+    launches, axis, here = [], scenario.axis, gpus.discover()
+    notes = []
+    warnings: dict[object, ConfigWarning] = {}
+    for index, variant in enumerate(axes.variants(scenario)):
+        for rung in _rungs(scenario, variant, configs):
+            point = axes.point_at(scenario, variant | rung)
+            limits = configs.limits(named := as_run(point.server, runtime))
+            for warning in (*_release_warnings(named), *config_warnings(point, limits)):
+                # An overrun is named once for each variant, and any other warning once for each wording.
+                is_overrun = warning.first_length is not None and axis is not None
+                warnings.setdefault((index, warning.code) if is_overrun else warning.message, warning)
+        models = {"target": limits.target, "draft": limits.draft}
+        server = memory_cap.capped(point.server, here)
+        if server != point.server:
+            notes = [memory_cap.NOTE]
+        launch = runtime.describe(catalog.located(time_limits.extended(server, scenario)))
+        launches.append(
+            CheckedLaunch(
+                variant=variant,
+                command=launch if isinstance(launch, str) else str(launch.masked(redactor)),
+                served_limit=limits.served,
+                target_limit=limits.target and limits.target.length,
+                draft_limit=limits.draft and limits.draft.length,
+                derived_from={name: model.source for name, model in models.items() if model and model.source},
+            )
+        )
+    if not all(map(catalog.is_installed, axes.servers(scenario))):
+        notes.append(f"a run installs vLLM into {cache_root()}")
+    notes += [f"a run would be refused: {each}" for each in _obstacles(scenario, runtime, catalog)]
+    if scenario.hunt:
+        notes.append("this scenario hunts, so it chooses its own traffic and has no ladder")
+    found = {"launches": launches, "warnings": list(dict.fromkeys(warnings.values())), "unread": configs.unread}
+    check = Check.model_validate({"scenario": scenario.name, "ladder": scenario.ladder, "notes": notes, **found})
+    return Check.model_validate(redactor.data(check.model_dump(mode="json")))
+
+
+def _rungs(scenario: Scenario, variant: dict[str, Any], configs: Configs) -> list[dict[str, Any]]:
+    """Return the settings of each rung. On a ladder over k, each k at which a limit is first exceeded leads them."""
+    axis = scenario.axis
+    if axis is None:
+        return [{}]
+    rungs, values = [rung or {axis: 1} for rung in axes.fixed_rungs(scenario)], scenario.ladder[axis]
+    if axis == "prompt_tokens":
+        return rungs + [{axis: rung} for rung in values if axes.is_relative_rung(axis, rung)]
+    if axis == K and axes.has_values_between(axis, values):
+        firsts = crossings(configs, lambda k: axes.point_at(scenario, variant | {K: k}), values, None)
+        return [{K: k} for k in firsts] + rungs
+    return rungs
+
+
+def _obstacles(scenario: Scenario, runtime: Runtime, catalog: Catalog) -> list[str]:
+    """Return what is already known to keep a run from starting its servers."""
+    servers = axes.servers(scenario)
+    found = [registry.cannot_start(scenario, runtime), *map(catalog.missing_image, servers)]
+    if runtime.traits.uses_docker:
+        volumes = (volume for server in servers for volume in server.container.volumes)
+        found += [f"the volume {each.source} does not exist" for each in volumes if each.is_missing]
+    return list(dict.fromkeys(filter(None, found)))

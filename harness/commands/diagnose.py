@@ -1,0 +1,74 @@
+"""`--diagnose`: repeats a failure with blocking launches for its true frame, and with a core dump for its kernel.
+
+Blocking launches come first, because an assert in eager mode often names its kernel too, which saves the second boot.
+One boot cannot do both: a core dump aborts the process before Python prints a traceback.
+"""
+
+import re
+
+from harness.base.terms import DEVICE_FAULTS, Kind
+from harness.commands.retest import Retester
+from harness.records.failure import Failure
+from harness.records.followups import Diagnosis, Effect, Retest
+
+# A CUDA graph replays its kernels as one launch, so blocking alone would still name the wrong frame.
+_SYNCHRONOUS = {
+    "server.env.CUDA_LAUNCH_BLOCKING": "1",
+    "server.args.enforce-eager": True,
+    "server.args.no-enforce-eager": None,
+}
+_CORE_DUMP = {"CUDA_ENABLE_COREDUMP_ON_EXCEPTION": "1", "CUDA_COREDUMP_SHOW_PROGRESS": "1"}
+_LEFT_OUT = ("nonrelocated_elf_images", "global_memory", "shared_memory", "local_memory", "constbank_memory")
+# Only the progress lines are read. The scenario's own values for these variables are kept.
+_DISCARDED_DUMP = {
+    "CUDA_COREDUMP_GENERATION_FLAGS": ",".join(f"skip_{part}" for part in _LEFT_OUT),
+    "CUDA_COREDUMP_FILE": "| cat > /dev/null",
+}
+_ROCM = re.compile(r"HIP error|HIPBLAS_|HSA_STATUS_|(?:fault|Exception) by GPU")
+_MOST_BOOTS = 3  # for each attempt, and spent only while the failure stays away
+
+# Without compiled code, a kernel's bounds check becomes one of these.
+_RELATED = {*DEVICE_FAULTS, Kind.NATIVE_ABORT, Kind.PYTHON_EXCEPTION}
+
+
+def diagnose(retester: Retester, original: Failure) -> Diagnosis:
+    """Look for the true frame of a failure, and then for its kernel if it is a CUDA fault that no log has named."""
+    found = _with_blocking_launches(retester, original)
+    if original.kernel or found.kernel or not _is_cuda_fault(original):
+        return found
+    dump = _with_core_dump(retester)
+    kernel = dump.failure.kernel if dump.failure and dump.effect == Effect.SAME_FAILURE else None
+    return found.model_copy(update={"core_dump": dump, "kernel": kernel})
+
+
+def _with_blocking_launches(retester: Retester, original: Failure) -> Diagnosis:
+    """Send the failing probe to a server with blocking launches and eager mode, and compare the two failures."""
+    case = retester.case
+    found = retester.retest("diagnosis", _SYNCHRONOUS, boots=min(case.boots, _MOST_BOOTS))
+    failure = found.failure
+    related = bool(failure and (found.effect == Effect.SAME_FAILURE or {original.kind, failure.kind} <= _RELATED))
+    related = related and found.effect != Effect.UNTESTED
+    return Diagnosis(
+        **dict(found) | {"failure": failure and failure.model_copy(update={"asynchronous": False})},
+        true_frame=related and bool(failure and failure.function),
+        kernel=failure.kernel if failure and related else None,
+        was_eager=retester.point(case.failing, {}).server.args.get("enforce-eager") is True,
+        conclusive=case.boots <= _MOST_BOOTS,
+    )
+
+
+def _with_core_dump(retester: Retester) -> Retest:
+    """Send the failing probe to a server that differs only in making a core dump when a kernel faults."""
+    server = retester.point(retester.case.failing, {}).server
+    variables = _CORE_DUMP | {name: value for name, value in _DISCARDED_DUMP.items() if name not in server.env}
+    changes: dict[str, object] = {f"server.env.{name}": value for name, value in variables.items()}
+    if (server.image or server.vllm) and "core" not in server.container.ulimits:
+        changes["server.container.ulimits.core"] = (
+            0  # Docker often sets no limit on the aborted process's own core file
+        )
+    return retester.retest("core dump", changes, boots=min(retester.case.boots, _MOST_BOOTS))
+
+
+def _is_cuda_fault(failure: Failure) -> bool:
+    """Return True if a kernel faulted, unless the log shows that it ran on a CPU or on an AMD GPU."""
+    return failure.is_device_fault and failure.asynchronous and not _ROCM.search(failure.message)

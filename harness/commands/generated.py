@@ -1,0 +1,45 @@
+"""Tries a replay's failing requests with generated text. If they fail alike, a report can post them."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from harness.base.errors import UntestableError
+from harness.commands.retest import Retester
+from harness.probe.lookalike import Lookalikes
+from harness.probe.traffic import Data
+from harness.probe.traffic.captured import read_captured
+from harness.records.bug import Bug
+from harness.records.events import Probe
+from harness.records.followups import Effect, Generated
+from harness.records.problem import Purpose
+
+_LABEL = "generated text"
+
+
+def try_generated(retester: Retester) -> Generated:
+    """Send the lookalikes of the requests that a case replays to a fresh server, and return what became of them."""
+    runner, case = retester.runner, retester.case
+    point = retester.point(case.failing, {})
+    where = {name: getattr(case.failing, name) for name in ("position", "value", "seed")}
+    step = Probe(variant=case.variant, purpose=Purpose.REPEAT, followup=_LABEL, **where)
+    if not (tokenizer := runner.tokenizer(point.server, step)):
+        return Generated(effect=Effect.UNTESTED, detail="the server did not come up")
+    captured, lookalikes = read_captured(point.workload.replay or ""), Lookalikes(tokenizer)
+    try:
+        requests = {line: lookalikes.of(captured[line]) for line in point.workload.only or captured}
+    except UntestableError as error:
+        return Generated(effect=Effect.UNTESTED, detail=str(error))
+    with tempfile.TemporaryDirectory(prefix="crashladder-") as folder:
+        file = Path(folder, "generated.jsonl")
+        file.write_text(_on_their_lines(requests), encoding="utf-8")
+        found = retester.retest(_LABEL, {"replay": str(file)}, should_fail=True)
+    if found.failure and Bug(case.failure).is_raised_like(found.failure):
+        found = found.model_copy(update={"effect": Effect.SAME_FAILURE})
+    return Generated(**dict(found), requests=list(requests.values()))
+
+
+def _on_their_lines(requests: dict[int, Data]) -> str:
+    """Return a replay that has each request on the line of its original, since a case names them by their lines."""
+    records = {line: json.dumps({"url": each["route"], "body": each["body"]}) for line, each in requests.items()}
+    return "\n".join(records.get(line, "") for line in range(1, max(records) + 1))

@@ -1,0 +1,55 @@
+"""Runs a scenario that has a `hunt` block, within the block's limits and those of the command."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeVar
+
+from harness.base.errors import UsageError
+from harness.commands.hunt.run import hunt_with
+from harness.records.hunt import Hunt
+from harness.runner.options import Options
+from harness.runner.progress import Show
+from harness.runs.past_runs import load_hunt
+from harness.scenario.schema import Hunting, Scenario
+
+_Amount = TypeVar("_Amount", int, float)
+
+
+def hunt_as_written(
+    scenario: Scenario,
+    options: Options,
+    out: Path | None,
+    *,
+    resume: bool,
+    on_progress: Show | None,
+    earlier: Sequence[Hunt] | None = None,
+) -> Hunt:
+    """Hunt as a scenario's block says. `earlier` is as for `hunt_with`.
+
+    The block's limits are for the whole hunt in `out`. So a suite that is resumed does not repeat a finished hunt.
+    """
+    block, (seconds, boots) = scenario.hunt or Hunting(), _spent(out)
+    limited = replace(
+        options,
+        max_time=_limit(options.max_time, block.max_time, seconds),
+        max_boots=_limit(options.max_boots, block.max_boots, boots),
+    )
+    return hunt_with(scenario, limited, out, seed=block.seed, resume=resume, on_progress=on_progress, earlier=earlier)
+
+
+def _spent(folder: Path | None) -> tuple[float, int]:
+    """Return the seconds and the boots that the hunt in a folder has taken so far."""
+    try:
+        saved = folder and load_hunt(folder)
+    except UsageError:
+        saved = None
+    return (saved.wall_seconds, saved.boots) if saved else (0.0, 0)
+
+
+def _limit(of_command: _Amount | None, of_block: _Amount | None, spent: _Amount) -> _Amount | None:
+    """Return the command's limit or what is left of the block's, whichever is less. None is no limit."""
+    if of_block is None:
+        return of_command
+    left = max(of_block - spent, 0)
+    return left if of_command is None else min(left, of_command)

@@ -1,0 +1,205 @@
+"""`crashladder hunt`: hunts until a failure is reduced, gives that an ordinary run of its own, and hunts on.
+
+The hunt's journal is closed during such a run, so that only one of the two holds the GPUs.
+"""
+
+import os
+import random
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from harness.base import folders
+from harness.base.errors import ExitStatus, UsageError
+from harness.base.signals import uninterrupted
+from harness.base.terms import Conclusion
+from harness.commands.hunt.hunter import TO_BISECT, Budget, Hunter
+from harness.commands.hunt.triage import with_boundary
+from harness.commands.run import run_with
+from harness.journal import journal
+from harness.public.files import save_hunt
+from harness.records import events
+from harness.records.hunt import BUGS, HUNT_FILE, UNCONFIRMED, Fate, Find, Hunt
+from harness.records.result import Finding
+from harness.rulings import known
+from harness.rulings.status import exit_status, of_hunt
+from harness.runner.options import Job, Options
+from harness.runner.progress import Show
+from harness.runner.runner import SHARE_USED, Runner, open_runner
+from harness.runs.past_runs import scenario_in
+from harness.scenario import axes, versions
+from harness.scenario.schema import FailurePattern, Scenario
+from harness.scenario.workload import Workload
+
+_FILES = (HUNT_FILE, "summary.md", "junit.xml", BUGS, "logs")
+
+
+def hunt_with(
+    scenario: Scenario,
+    options: Options,
+    out: str | os.PathLike[str] | None,
+    *,
+    seed: int | None,
+    resume: bool,
+    on_progress: Show | None,
+    earlier: Sequence[Hunt] | None = None,
+) -> Hunt:
+    """Hunt in the folder `out`, or in a new one.
+
+    `earlier` are the hunts of the nights before, oldest first. Without a history, no bug counts as known.
+    """
+    hunted, notes = _launch_alone(scenario)
+    options = replace(options, servers=1)  # a spare would idle for most of a hunt
+    Job(hunted, options)  # a mistake is reported before a folder is made
+    folder = folders.for_run(f"hunt-{scenario.name}", out, resume, journal.NAME, _FILES)
+    seed = _seed_for(folder, seed)
+    budget = Budget(None if options.max_time is None else time.monotonic() + options.max_time, options.max_boots)
+    given, settled = frozenset(scenario.request.model_fields_set), None
+    while True:
+        job = Job(hunted, replace(options, max_time=budget.seconds, max_boots=budget.boots), {"hunting": seed})
+        with open_runner(folder, job, on_progress) as runner:
+            hunter, boots = Hunter(runner, seed, given, budget), len(runner.state.boots)
+            for note in [*job.notes, *notes]:
+                if note not in runner.state.notes:
+                    runner.record(events.Noted(text=note))
+            if settled:
+                hunter.record(settled)
+            try:
+                runner.execute(hunter.hunt)
+            finally:
+                with uninterrupted():
+                    hunter.read_journal()  # an interrupt may have come before it heard how the last probe ended
+                    found = save_hunt(_result(runner, hunter, seed, scenario.known_bugs, earlier))
+        budget.boots = None if budget.boots is None else budget.boots - (len(runner.state.boots) - boots)
+        waiting = hunter.log.waiting
+        if not waiting or waiting.fate != Fate.REDUCED or found.stopped_because:
+            return found
+        if 0 in (budget.boots, budget.seconds):
+            limit = "--max-boots" if budget.boots == 0 else "--max-time"
+            return save_hunt(found.model_copy(update={"stopped_because": f"{limit} was reached"}))
+        if not (settled := _run_bug(waiting, hunted, folder, options, budget, on_progress)):
+            stopped = {"stopped_because": "the hunt was interrupted", "exit_status": ExitStatus.INTERRUPTED}
+            return save_hunt(found.model_copy(update=stopped))
+
+
+def _launch_alone(scenario: Scenario) -> tuple[Scenario, list[str]]:
+    """Return a scenario without what a hunt chooses for itself, and a note on each thing that was left out."""
+    if scenario.checks.control or scenario.checks.script:
+        raise UsageError("a hunt has no script, and a control would take two boots for each probe; remove that check")
+    if unfit := next(
+        (name for name in axes.varied(scenario) if name != scenario.axis and not axes.needs_boot(name)), None
+    ):
+        raise UsageError(f"a hunt's matrix varies the server, and {unfit} is a setting of the traffic")
+    axis, notes, point = scenario.axis, [], dict(scenario)
+    if axis == versions.AXIS and versions.is_range(scenario.ladder[axis][0]):
+        raise UsageError("a hunt runs one build, and this ladder has a range of them; name one with --set vllm=COMMIT")
+    if axis and axes.needs_boot(axis):
+        point["server"] = axes.point_at(scenario, axes.fixed_rungs(scenario)[-1]).server
+        notes.append(f"a hunt has no ladder, so {axis} has the value of its last rung")
+    elif axis or scenario.workload != Workload():
+        notes.append("a hunt chooses its own traffic, so the scenario's ladder and workload are not used")
+    if given := sorted(scenario.request.model_fields_set):
+        notes.append(f"the scenario's request sets {', '.join(given)}, so the hunt varies only the rest")
+    left_out = {"ladder": {}, "scan": False, "workload": Workload(), "expect": (), "look_for": None, "hunt": None}
+    left_out |= {"known": scenario.known_bugs} if scenario.known is True else {}  # it stood for look_for
+    return scenario.model_copy(update={"server": point["server"], **left_out}), notes
+
+
+def _seed_for(folder: Path, seed: int | None) -> int:
+    """Return the seed that was asked for, or else that of the hunt in the folder, or else a new one."""
+    saved = next(journal.each_event(folder), None)
+    if isinstance(saved, events.Started):
+        if "hunting" not in (saved.verifying or {}):
+            raise UsageError(f"{folder} holds a run, and no hunt; change --out")
+        if seed not in {None, own := (saved.verifying or {})["hunting"]}:
+            raise UsageError(f"the hunt in {folder} has the seed {own}, and cannot go on with another")
+        return int(own)
+    return random.SystemRandom().randrange(10**6) if seed is None else seed
+
+
+def _run_bug(
+    find: Find, hunted: Scenario, folder: Path, options: Options, budget: Budget, show: Show | None
+) -> Find | None:
+    """Bisect and confirm a reduced failure in its own folder, and return what became of it. None is an interrupt."""
+    # The journal has the scenario with its secrets masked, so the server comes from the hunt's own.
+    server = axes.point_at(hunted, find.variant).server
+    scenario = Scenario.model_validate((find.scenario or {}) | {"server": server})
+    boots, seconds = budget.share(*TO_BISECT)
+    own, hint = folder / BUGS / str(find.bug), _edge_hint(scenario)
+    before = len(list(own.glob("logs/boot-*")))
+    limited = replace(options, max_boots=boots, max_time=seconds, earlier=hint, shares=True, nightly=False)
+    result = run_with(scenario, limited, own, resume=True, on_progress=show, reduction=find.reduction)
+    budget.boots = None if budget.boots is None else budget.boots - (result.boots - before)
+    if result.exit_status == ExitStatus.INTERRUPTED:
+        return None
+    spent = {"boots": result.boots, "seconds": result.wall_seconds}
+    if result.stopped_because == SHARE_USED and not result.shows_reduced_bug:  # it gets another share
+        return find.model_copy(update=spent)
+    done = {"scenario": None, "reduction": None, **spent}
+    if result.shows_reduced_bug:
+        trigger = with_boundary(find.trigger, result.findings[0], scenario)
+        return find.model_copy(update=done | {"fate": Fate.BUG, "trigger": trigger})
+    (folder / UNCONFIRMED).mkdir(exist_ok=True)
+    shutil.move(own, folder / UNCONFIRMED / f"{find.number}-{find.bug}")
+    fate = Fate.NOT_REPRODUCED if result.finished else Fate.NOT_TRIED
+    return find.model_copy(
+        update=done | {"fate": fate, "bug": None, "trigger": None if result.finished else find.trigger}
+    )
+
+
+def _edge_hint(scenario: Scenario) -> tuple[Finding, ...]:
+    """Return a hint that a boundary lies just below the failing length. A hunt meets an edge from its short side."""
+    if scenario.axis != "prompt_tokens":
+        return ()
+    fails = scenario.ladder["prompt_tokens"][-1]
+    edge = {"conclusion": Conclusion.BOUNDARY, "passes_at": fails - 1, "fails_at": fails, "confirmed": True}
+    return (Finding.model_validate({"variant": {}, "axis": scenario.axis} | edge),)
+
+
+def _marked(
+    finds: Sequence[Find], scenario: dict[str, Any], patterns: Sequence[FailurePattern], earlier: Sequence[Hunt]
+) -> list[Find]:
+    """Return the finds, each with whether it is known and whether an earlier night met it."""
+
+    def says_the_same(hunt: Hunt) -> bool:
+        return (scenario_in(hunt.folder) or scenario).get("known") == scenario.get("known")
+
+    since_written = list(takewhile(says_the_same, reversed(earlier)))[::-1]
+    numbers, old = known.known_finds(finds, patterns, since_written), [find for hunt in earlier for find in hunt.finds]
+    old = [find for find in old if find.fate != Fate.REPEAT]
+    met = {find.number for find in finds if any(known.is_one_bug(each, find) for each in old)}
+    return [
+        each.model_copy(update={"known": each.number in numbers, "met_before": each.number in met}) for each in finds
+    ]
+
+
+def _result(
+    runner: Runner, hunter: Hunter, seed: int, patterns: Sequence[FailurePattern], earlier: Sequence[Hunt] | None
+) -> Hunt:
+    state, ended = runner.state, runner.state.ended or events.Ended()
+    finds = list(hunter.log.finds.values())
+    if earlier is not None:
+        finds = _marked(finds, state.started.scenario, patterns, earlier)
+    coverage = [hunter.coverage(variant) for variant in range(len(hunter.log.variants))]
+    verdicts = of_hunt(finds, coverage, gave_up=bool(ended.reason and not ended.at_limit))
+    found = Hunt(
+        scenario=state.started.scenario["name"],
+        seed=seed,
+        started=state.started.time,
+        requests=hunter.log.requests,
+        boots=len(state.boots) + sum(find.boots for find in finds),
+        wall_seconds=round(state.elapsed + sum(find.seconds for find in finds), 1),
+        vllm=next((boot.resolved["vllm"] for boot in state.boots.values() if "vllm" in boot.resolved), None),
+        finds=[find.model_copy(update={"scenario": None, "reduction": None}) for find in finds],
+        coverage=coverage,
+        notes=state.notes,
+        stopped_because=ended.reason,
+        skipped=ended.skipped,
+        exit_status=exit_status(verdicts, interrupted=ended.interrupted),
+        folder=runner.folder,
+    )
+    return Hunt.model_validate(runner.redactor.data(found.model_dump(mode="json")) | {"folder": runner.folder})

@@ -1,0 +1,61 @@
+"""What a run must show before it may call a known failure gone, as a nightly run or `--git-bisect` does.
+
+The last run that failed gives the rate. Without one, `expect` or `look_for` may say that the failure is of a kind that
+varies. `--git-bisect` assumes that it varies, unless it is named as one that does not. A ladder over `vllm` is
+run because its last build is thought to fail, so that build is held to the same rule.
+"""
+
+from harness.base.terms import Conclusion, Kind, Symptom
+from harness.journal.cases import clearance_of
+from harness.records.events import Planned
+from harness.records.problem import KnownFailure
+from harness.records.result import Finding
+from harness.rulings.expectations import expected_failing_points, expects_failure, relevant_to
+from harness.runner.options import Job
+from harness.scenario import axes, versions
+from harness.scenario.schema import FailurePattern
+from harness.search.chance import Clearance, clearance
+
+_STEADY_KINDS = {Kind.PYTHON_EXCEPTION, Kind.CONFIG_ERROR}
+_DEVICE_EXCEPTIONS = ("AcceleratorError", "RuntimeError", "OutOfMemoryError", "DistBackendError")
+_SOME_REQUESTS = (3, 7)  # failures and passes
+
+
+def known_failure(planned: Planned, job: Job, last: Finding | None) -> KnownFailure | None:
+    """Return where a failure is known to have been and the passes that clear it, or None if `repeats` are enough."""
+    expected = [
+        item for item in relevant_to(axes.variants(job.scenario)[planned.variant], job.expect) if expects_failure(item)
+    ]
+    rungs = planned.problem.rungs
+    needed: Clearance | None
+    if last and last.failure:
+        needed, values = clearance_of(last), [last.always_fails_from, last.fails_at]
+    elif expected or job.options.git_bisect or job.scenario.axis == versions.AXIS:
+        patterns = [job.scenario.look_for, *(item.failure for item in expected)]
+        conclusions = {item.conclusion for item in expected}
+        needed, values = _assumed(patterns, conclusions, job), expected_failing_points(expected)
+    else:
+        return None
+    positions = (planned.position(value) for value in values)
+    position = next((each for each in positions if each is not None and rungs[0] <= each <= rungs[-1]), rungs[-1])
+    return KnownFailure(position, needed.boots, needed.passes, needed.sufficient) if needed else None
+
+
+def _assumed(patterns: list[FailurePattern | None], conclusions: set[str | None], job: Job) -> Clearance | None:
+    """Return the clearance for a failure whose rate has not been measured."""
+    said = {_may_vary(pattern) for pattern in patterns if pattern} - {None}
+    may_vary = any(said) if said else job.gpus or job.options.git_bisect
+    if may_vary or Conclusion.BAND in conclusions:
+        return clearance((2, 0), (2, 0), steady=False)
+    if Conclusion.FLAKY in conclusions or job.options.git_bisect:
+        return clearance(_SOME_REQUESTS, (1, 0), steady=True)
+    return None
+
+
+def _may_vary(pattern: FailurePattern) -> bool | None:
+    """Return whether a pattern's failure may differ from boot to boot, or None if the pattern does not say."""
+    if pattern.kind:
+        return pattern.kind not in _STEADY_KINDS
+    if pattern.symptom == Symptom.HANG:
+        return True
+    return pattern.exception.endswith(_DEVICE_EXCEPTIONS) if pattern.exception else None

@@ -1,0 +1,45 @@
+"""Keeps a model's own weakness from being blamed on vLLM, by trying a failed output check in easier conditions."""
+
+import json
+
+from harness.base.terms import Conclusion, Kind
+from harness.commands.retest import Changes, Retester
+from harness.records.followups import Effect
+from harness.records.result import Finding
+from harness.scenario.schema import Point
+from harness.scenario.workload import Workload
+
+_EASY_TOKENS = 200  # room for a template, a needle and the question
+_A_WEAK_MODEL_FAILS = {Kind.NEEDLE_MISSED, Kind.DEGENERATE_OUTPUT, Kind.LOW_ACCEPTANCE}
+
+
+def against_model_baseline(retester: Retester, finding: Finding) -> Finding:
+    """Note what the failing probe does without speculation. If the model never passes the check, blame nothing."""
+    failure, failing = finding.failure, retester.case.failing
+    if failure is None or failure.kind not in _A_WEAK_MODEL_FAILS:
+        return finding
+    point, ours = retester.point(failing, {}), retester.runner.job.runtime.traits.starts_server
+    can_drop_draft = bool(point.server.draft) and failure.kind != Kind.LOW_ACCEPTANCE and ours
+    plain: Changes = {"speculative": None, "draft_config": {}, "checks.control": False} if can_drop_draft else {}
+
+    def effect(label: str, changes: Changes) -> Effect:
+        return retester.judge(retester.send(label, [failing], {**plain, **changes}, fresh=False), 0).effect
+
+    without = effect("without speculation", {}) if can_drop_draft else None
+    has_passed = finding.passes_at is not None or without == Effect.SERVED
+    if has_passed or (easiest := effect("one short request", _one_short_request(point))) == Effect.SERVED:
+        return finding.model_copy(update={"without_speculation": without})
+    how = "one short request without speculation" if can_drop_draft else "one short request"
+    seen = "does not pass" if easiest == Effect.SAME_FAILURE else "could not be seen to pass"
+    reason = f"the model {seen} this check even on {how}, so nothing is blamed: {failure.message}"
+    rows = [row.model_copy(update={"failures": 0, "note": "" if row.passes else "too weak"}) for row in finding.tested]
+    kept = finding.model_dump(include={"variant", "axis", "other_failures", "boot", "launch", "resolved"})
+    return Finding(conclusion=Conclusion.INCONCLUSIVE, reason=reason, tested=rows, **kept)
+
+
+def _one_short_request(point: Point) -> Changes:
+    """Return the changes that make a point one request with the shortest prompt that holds its check."""
+    fixed = len(point.request.ask.encode()) + len(json.dumps(point.request.extra_body))  # no token is under a byte
+    short = {} if point.request.is_literal else {"prompt_tokens": _EASY_TOKENS + fixed}
+    alone = {"shared_prefix": 0, "repeat_prompt": False, "turns": 1, "hang_up_after": None}
+    return {**short, **alone, **{f"workload.{key}": value for key, value in Workload()}}

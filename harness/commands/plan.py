@@ -1,0 +1,147 @@
+"""Turns a scenario's ladder into a problem for the search.
+
+The search sees only whole numbers, called positions. On an axis of whole numbers a position is the value itself, and
+the search may try any number between the rungs. On any other axis it is an index into the list of values. A plan
+settles three things: the rungs, what a probe on this axis costs, and the hints. Hints choose probes, and never stand
+in for a pass or a failure.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from harness.base.terms import Conclusion
+from harness.builds.catalog import Span
+from harness.commands.known_failure import known_failure
+from harness.models.matches import crossings
+from harness.probe import spec
+from harness.records.events import Planned
+from harness.records.problem import Hint, Problem
+from harness.records.result import Finding
+from harness.rulings.expectations import expected_failing_points, expects_failure, relevant_to
+from harness.runner.options import Job
+from harness.scenario import axes, lengths
+from harness.scenario.schema import Point, Scenario
+from harness.scenario.speculative import K
+from harness.search.model import spare_boots_for
+
+
+def plan(job: Job, variant: int, resolved: Mapping[str, Any] | None = None, builds: Span | None = None) -> Planned:
+    """Plan the search of one variant.
+
+    `resolved` is what a live server says of its settings. An axis of lengths or of concurrency is planned
+    provisionally without that, and again once the first server is up. `builds` are those of a ladder over `vllm`.
+    """
+    scenario, axis, settings = job.scenario, job.scenario.axis, axes.variants(job.scenario)[variant]
+    base, values = axes.point_at(scenario, settings), scenario.ladder[axis] if axis else [None]
+    last = next((old for old in job.options.earlier if (old.variant, old.axis) == (settings, axis)), None)
+    if builds:  # those between the rungs are not installed unless the rungs disagree
+        problem = _problem(job, base, range(len(builds.names)) if scenario.scan else builds.rungs)
+        problem = replace(problem, tolerance=1, spare_boots=spare_boots_for(len(builds.names)))
+        return _with_earlier(Planned(variant=variant, problem=problem, listed=builds.names), job, last)
+    if not (axis and axes.has_values_between(axis, values)):
+        problem = replace(_problem(job, base, range(len(values))), tolerance=1)
+        return _with_earlier(Planned(variant=variant, problem=problem, listed=values), job, last)
+
+    by_length = axis in axes.LENGTH_AXES and not base.request.is_literal and not scenario.scan
+    by_load = axis.endswith("concurrency") and not (scenario.scan or base.checks.control)
+    served_length = (resolved or {}).get("max_model_len")
+    longest = _longest_served(base, axis, served_length) if by_length and served_length else None
+    known = expected_failing_points(relevant_to(settings, scenario.expect))
+    rungs = numeric_rungs(values, longest, [last.fails_at, last.always_fails_from, *known] if last else known)
+    planned = Planned(
+        variant=variant,
+        problem=_problem(job, base, range(rungs[0], rungs[-1] + 1) if scenario.scan else rungs),
+        provisional=(by_length or by_load) and resolved is None,
+        longest=longest,
+        counts_requests=axis == "requests" and not (base.workload.steps or base.workload.mix or base.request.turns > 1),
+    )
+    planned = _with_prompt_reach(planned, base) if axis == "prompt_tokens" else planned
+    return _with_earlier(_with_limits(planned, job, resolved) if job.options.config_hints else planned, job, last)
+
+
+def numeric_rungs(values: list[Any], longest: int | None, known_failing: Iterable[Any]) -> list[int]:
+    """Return the rungs of an axis of whole numbers, in order.
+
+    `longest` is the largest value that the server takes, and `max` and `max-N` count from it. It also stands for rungs
+    that are too long, or nothing above the last rung that fits would be seen. A value that is known to have failed
+    becomes a rung, so that it must be served before the bug counts as fixed.
+    """
+    rungs = {lengths.number(value, longest or 0) for value in values if longest or isinstance(value, int)}
+    if longest and min(rungs) < longest < max(rungs):
+        rungs.add(longest)
+    rungs = rungs or {1}  # until `max` has a number, any value will do to boot with
+    return sorted(rungs | {value for value in known_failing if type(value) is int and min(rungs) < value < max(rungs)})
+
+
+def point_at(scenario: Scenario, planned: Planned, position: int, span: int = 0) -> Point:
+    """Return the point at a position of a planned search, with `span` more output tokens for a sweep."""
+    varied = {scenario.axis: planned.value(position)} if scenario.axis else {}
+    longer = {"max_tokens": planned.generated + span} if span else {}
+    return axes.point_at(scenario, axes.variants(scenario)[planned.variant] | varied | longer)
+
+
+def _longest_served(base: Point, axis: str, served_length: int) -> int:
+    rest = base.request.generated if axis == "prompt_tokens" else base.request.longest or 0
+    return max(served_length - rest, 1)
+
+
+def _problem(job: Job, base: Point, rungs: Iterable[int]) -> Problem:
+    scenario, options = job.scenario, job.options
+    may_hide_another = options.nightly and scenario.axis not in axes.VERSION_AXES and _accepts_a_failure(scenario)
+    return Problem(
+        tuple(rungs),
+        needs_boot=axes.needs_boot(scenario.axis),
+        repeats=scenario.repeats,
+        scan=scenario.scan,
+        can_restart=job.runtime.can_restart,
+        tolerance=options.tolerance,
+        # A control is asked in advance for the values to come, and only midpoint bisection makes those known.
+        midpoint=options.strategy == "midpoint" or base.checks.control,
+        accumulates=axes.accumulates(scenario.axis) and job.runtime.can_restart,
+        versions=scenario.axis in axes.VERSION_AXES and not scenario.scan,
+        first_failure=options.git_bisect,
+        every_rung=options.every_rung or may_hide_another,
+        seeded=not (base.request.is_literal or base.workload.replay or base.checks.control),
+        linger=scenario.timeouts.linger,
+    )
+
+
+def _accepts_a_failure(scenario: Scenario) -> bool:
+    """Return True if a night is green although something fails."""
+    return bool(scenario.known) or any(map(expects_failure, scenario.expect))
+
+
+def _with_prompt_reach(planned: Planned, base: Point) -> Planned:
+    """Add how far past its prompt a request reads, which relates a prompt's length to a position in the model."""
+    generated, k = base.request.generated, (base.server.draft or {}).get(K) or 0
+    # A request reads up to its last token but one, and a draft k beyond the last. Round numbers are also
+    # tried as plain lengths, since limits are often written as `length >= 4096`.
+    reaches = (generated + k if k else max(generated - 1, 0), 1, 0)
+    can_sweep = not base.request.ends_by_itself and spec.is_plain(base)
+    problem = replace(planned.problem, reaches=reaches, can_sweep=can_sweep)
+    return planned.model_copy(update={"problem": problem, "generated": generated, "k": k})
+
+
+def _with_limits(planned: Planned, job: Job, resolved: Mapping[str, Any] | None) -> Planned:
+    """Add the values at which a limit of the models, or of the live server, is first exceeded."""
+    found = crossings(job.configs, partial(point_at, job.scenario, planned), planned.problem.rungs, resolved)
+    problem, arithmetic = replace(planned.problem, limits=tuple(found)), {at: str(each) for at, each in found.items()}
+    return planned.model_copy(update={"problem": problem, "arithmetic": arithmetic})
+
+
+def _with_earlier(planned: Planned, job: Job, last: Finding | None) -> Planned:
+    """Add what is known from before: the last boundary as a hint, and what would show the failure to be gone."""
+    problem = replace(planned.problem, known=known_failure(planned, job, last))
+    return _with_last_boundary(planned.model_copy(update={"problem": problem}), last)
+
+
+def _with_last_boundary(planned: Planned, last: Finding | None) -> Planned:
+    """Add the last run's answer, if it was a plain, confirmed boundary within these rungs."""
+    if not (last and last.conclusion == Conclusion.BOUNDARY and last.confirmed):
+        return planned
+    passes, fails, problem = planned.position(last.passes_at), planned.position(last.fails_at), planned.problem
+    if passes is None or fails is None or not problem.rungs[0] <= passes < fails <= problem.rungs[-1]:
+        return planned
+    return planned.model_copy(update={"problem": replace(problem, last_boundary=Hint(passes, fails))})

@@ -1,0 +1,134 @@
+"""`crashladder reduce`: makes a run's case as small as it can, and confirms the result in an ordinary run.
+
+The trials have a journal of their own, in the folder `trials` inside that run's.
+"""
+
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from harness.base import folders
+from harness.base.errors import UntestableError, UsageError
+from harness.commands import source_run
+from harness.commands.reduce.work import Stage, Work
+from harness.commands.run import run_with
+from harness.journal import journal
+from harness.public.files import FILES
+from harness.records.exactness import MASKED, has_masked_request
+from harness.records.followups import TRIALS
+from harness.records.result import Case, Finding, Result
+from harness.report.wording import main_finding
+from harness.runner.options import Job, Options
+from harness.runner.progress import Progress
+from harness.runner.runner import open_runner, redactor_for
+from harness.runs.summarize import load_run
+from harness.scenario import axes
+from harness.scenario.load import default_variables, load_with, to_yaml
+from harness.scenario.schema import Scenario
+
+MOST_BOOTS = 30
+
+
+def reduce(
+    run: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str] | None = None,
+    max_boots: int | None = None,
+    launcher: str | None = None,
+    gpus: str | None = None,
+    resume: bool = False,
+    risk_host_reset: bool = False,
+    servers: int = 1,
+    on_progress: Callable[[Progress], None] | None = None,
+    confirm: Callable[[str], None] | None = None,
+) -> Result:
+    """Reduce the failure in a run folder, and return the run of the smallest case that fails the same way.
+
+    `max_boots` includes that run's own boots. `confirm` is as for `verify`.
+    """
+    source, boots = Path(run), MOST_BOOTS if max_boots is None else max_boots
+    state, result = load_run(source)
+    if not (finding := main_finding(result)) or not (case := result.cases[result.findings.index(finding)]):
+        raise UsageError(f"the run in {source} has no failure to reduce")
+    if has_masked_request(state.started):
+        raise UntestableError(MASKED)
+    if boots < (least := 1 if resume else _boots_to_confirm(finding, case) + 1):
+        raise UsageError(f"--max-boots must be at least {least}, to try one smaller case and confirm it")
+    source_run.require_as_it_ran(source, state)
+    source_run.require_repeatable(result, state, risk_host_reset=risk_host_reset)
+    scenario = load_with(source / "scenario.yaml", None, default_variables())
+    runtime = source_run.same_runtime(result, launcher)
+    options = Options(runtime=runtime, launcher=launcher, gpus=gpus, risk_host_reset=risk_host_reset, servers=servers)
+    options = source_run.with_its_variables(options, state)
+    job = Job(scenario, options, {"run": result.started, "reducing": case.variant})
+    if confirm and (preview := source_run.preview(source, state, job)):
+        confirm(preview)
+    folder = _folder(scenario, out, resume)
+    with open_runner(folder / TRIALS, job, on_progress) as runner:
+        work, before = (
+            Work(runner, state, finding, case, source_run.pinned_build(finding, result)),
+            len(runner.state.boots),
+        )
+        runner.execute(partial(work.reduce, max(boots - _boots_to_confirm(finding, case), 0)))
+    if (ended := runner.state.ended) and ended.interrupted:
+        raise KeyboardInterrupt
+    if ended and ended.reason:
+        raise UntestableError(f"{ended.reason}. To go on, repeat the command with: --resume --out {folder}")
+    boots -= len(runner.state.boots) - before
+    # A step that stood by luck, or through earlier traffic, shows here. Then a larger case is confirmed in its place.
+    for stage in work.stages():
+        smaller = work.scenario(stage)
+        earlier_boots = _make_room(folder, smaller)
+        hint = (_as_found(finding, stage),)
+        narrow = replace(options, max_boots=boots, tolerance=_gap(stage), earlier=hint, inherits=False)
+        found = run_with(smaller, narrow, folder, resume=True, on_progress=on_progress, reduction=work.reduction(stage))
+        boots -= found.boots - earlier_boots
+        if found.shows_reduced_bug or not found.finished or boots < _boots_to_confirm(finding, case):
+            break
+    return found
+
+
+def _folder(scenario: Scenario, out: str | os.PathLike[str] | None, resume: bool) -> Path:
+    """Return the folder for the result, with one for the trials inside it."""
+    folder = folders.for_run(f"{scenario.name}-reduced", out, resume, journal.NAME, (*FILES, TRIALS))
+    if (folder / journal.NAME).stat().st_size and not (folder / TRIALS).is_dir():
+        raise UsageError(f"{folder} holds a run that reduce did not make; change --out")
+    folders.for_run(TRIALS, folder / TRIALS, resume, journal.NAME, ())
+    return folder
+
+
+def _boots_to_confirm(finding: Finding, case: Case) -> int:
+    """Return how many boots are kept back for the last run: two failures, and more if a pass needs its own."""
+    passing_side = bool(case.passing) and (case.needs_fresh or axes.needs_boot(finding.axis))
+    stays_a_replay = bool(finding.shrunk and not (finding.shrunk.generated and finding.shrunk.generated.fails_alike))
+    return 2 + 2 * passing_side + 2 * (case.boots > 1) + stays_a_replay
+
+
+def _make_room(folder: Path, scenario: Scenario) -> int:
+    """Move a run of another scenario into the folder of the trials. Return the boots of the run that stays."""
+    if not (folder / journal.NAME).stat().st_size:
+        return 0
+    saved = folder / "scenario.yaml"
+    if saved.is_file() and saved.read_bytes() == to_yaml(scenario, redactor_for(scenario)).encode():
+        return load_run(folder)[1].boots
+    aside = folders.new("run", folder / TRIALS)
+    for name in (journal.NAME, *FILES, "shrunk.jsonl"):
+        if (folder / name).exists():
+            shutil.move(folder / name, aside)
+    return 0
+
+
+def _gap(stage: Stage) -> int:
+    """Return how far apart the two sides of a case are. The last run confirms them, and does not bisect between."""
+    sides = stage.case.passes_at, stage.case.fails_at
+    return abs(sides[0] - sides[1]) if all(type(side) is int for side in sides) else 1
+
+
+def _as_found(finding: Finding, stage: Stage) -> Finding:
+    """Return the run's finding as that of the smaller case. It tells the search where to look, and how often."""
+    case = stage.case
+    sides = {"axis": case.axis, "passes_at": case.passes_at, "fails_at": case.fails_at, "always_fails_from": None}
+    return finding.model_copy(update={"variant": {}, **sides})

@@ -1,0 +1,118 @@
+"""Tries a known failure again with other settings. Diagnosing, reducing and verifying are built on it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from harness.base.terms import Symptom
+from harness.journal.state import EndedProbe, counts_of
+from harness.records.bug import Bug
+from harness.records.followups import Effect, Retest
+from harness.records.outcome import Status
+from harness.records.result import Case, SavedProbe
+from harness.runner import sequences
+from harness.runner.runner import Runner
+from harness.scenario import axes
+from harness.scenario.schema import Point, Server
+from harness.search.chance import MOST_BOOTS
+
+Changes = Mapping[str, Any]  # settings, named as for --set
+
+
+@dataclass
+class Retester:
+    runner: Runner
+    case: Case
+
+    def point(self, saved: SavedProbe, changes: Changes) -> Point:
+        """Return the point of a saved probe, with some settings changed."""
+        scenario = self.runner.job.scenario
+        settings = axes.variants(scenario)[self.case.variant] | saved.settings(scenario.axis)
+        return axes.point_at(axes.point_at(scenario, settings), changes).fitted(saved.max_model_len)
+
+    def retest(
+        self,
+        label: str,
+        changes: Changes,
+        boots: int | None = None,
+        *,
+        fresh: bool = True,
+        round: int = 0,
+        then: Sequence[Server] = (),
+        should_fail: bool = False,
+        linger: float = 0,
+    ) -> Retest:
+        """Send the failing probe until it fails, or has been served so often and on so many boots that it is no luck.
+
+        With fewer `boots` than the case calls for, `served` is only a guess. A retest that the journal has is sent
+        again only in another `round`. `then` are the servers that may be wanted afterwards.
+        For one that `should_fail`, no second server boots ahead. Each server must outlive its passes by `linger`.
+        """
+        case = self.case
+        # A pass stands only once the server has outlived it by as long as its error takes to surface.
+        witnesses = [case.failing.model_copy(update={"idle": case.lag.seconds})] * case.lag.requests
+        witnesses[0] = case.failing.model_copy(update={"idle": max(case.lag.seconds, linger)})
+        if case.accumulates:  # a witness would add to the traffic
+            witnesses = []
+        probes, served = [*case.history, *[case.failing] * case.trials, *witnesses], 0
+        for number in range(boots := boots or case.boots):
+            own = [self.point(case.failing, changes).server] * (0 if should_fail else boots - number - 1)
+            self.runner.expect([*own, *then])
+            attempts = self.send(
+                label,
+                probes,
+                changes,
+                fresh=fresh or case.needs_fresh or number > 0,
+                repetition=round * MOST_BOOTS + number,
+            )
+            if attempts[-1].outcome.status != Status.PASS:
+                return self.judge(attempts, served + max(len(attempts) - len(case.history) - 1, 0), number + 1)
+            served += case.trials
+        found = self.judge(attempts, served, number + 1)
+        if found.effect == Effect.SERVED and not case.conclusive:
+            detail = f"it was served {served} times, but the failure is too rare to tell whether that is luck"
+            return found.model_copy(update={"effect": Effect.UNTESTED, "detail": detail})
+        return found
+
+    def send(
+        self, label: str, probes: Sequence[SavedProbe], changes: Changes, *, fresh: bool, repetition: int = 0
+    ) -> list[EndedProbe]:
+        """Send saved probes to one server with changed settings, up to the first that does not pass."""
+        points = [(saved, self.point(saved, changes)) for saved in probes]
+        return sequences.send(self.runner, sequences.ProbeSequence(label, self.case.variant, points, fresh, repetition))
+
+    def judge(self, attempts: Sequence[EndedProbe], served: int, boots: int = 1) -> Retest:
+        """Compare how the last of the attempts ended with the case's own failure."""
+        last = attempts[-1]
+        failure, detail = last.failure, last.outcome.detail
+        likeness = failure and Bug(self.case.failure).likeness(failure)
+        if failure and Bug(self.case.failure).may_be(failure):
+            effect = Effect.SAME_FAILURE
+        elif failure and (failure.symptom != Symptom.BOOT or self.case.at_boot):
+            effect = Effect.OTHER_FAILURE
+        elif failure:
+            effect, detail = Effect.UNTESTED, f"the server died at boot: {failure.message}"
+        elif last.outcome.status != Status.PASS:
+            effect = Effect.REFUSED if last.outcome.status == Status.REJECTED else Effect.UNTESTED
+        elif rejected := set(last.outcome.rejected) - set(self.case.tolerated):
+            effect, detail = Effect.REFUSED, f"the server rejected {min(rejected)} of the replay"
+        else:
+            effect = Effect.SERVED
+        return Retest(
+            effect=effect,
+            served=served,
+            boots=boots,
+            failure=failure,
+            likeness=likeness,
+            refused_at_boot=last.outcome.refused,
+            refusal=last.outcome.refusal,
+            detail=detail,
+            boot=last.boot,
+            fresh=attempts[0].fresh,
+            counted=counts_of(attempts),
+        )
+
+    def run_controls(self, probes: Sequence[SavedProbe], changes: Changes) -> None:
+        """Run the control for all the probes now, so that they share one boot of it."""
+        for saved in probes:
+            sequences.control_reference(self.runner, self.case.variant, saved, self.point(saved, changes))

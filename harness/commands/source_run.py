@@ -1,0 +1,103 @@
+"""The run that `verify` or `reduce` starts from: whether it can be repeated as it was, and how."""
+
+import os
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from harness.base.errors import UsageError
+from harness.base.redact import Redactor
+from harness.importer.hazards import hazards
+from harness.journal.state import RunState
+from harness.records.exactness import differences
+from harness.records.result import Finding, Result
+from harness.records.traits import TRAITS
+from harness.runner.options import Job, Options
+from harness.runtime.node.host import this_host
+from harness.runtime.protocol import Runtime
+from harness.scenario import axes, input_files
+from harness.scenario.load import as_data, load_with
+from harness.scenario.schema import Scenario, Server
+
+Confirm = Callable[[str], None]  # shows what is about to run, and may raise to refuse it
+
+
+class Unfilled(dict[str, str]):
+    """Variables that each stand for their own `${NAME}`, as in a journal. It keeps those that were asked for."""
+
+    def get(self, name: str, default: object = None) -> str:
+        return self.setdefault(name, f"${{{name}}}")
+
+
+def require_as_it_ran(folder: Path, run: RunState) -> None:
+    """Raise UsageError if a run folder's scenario.yaml is not the scenario in its journal."""
+    file = folder / "scenario.yaml"
+    ran, saved = as_data(Scenario.model_validate(run.started.scenario)), as_data(load_with(file, None, Unfilled()))
+    # Moving a folder can turn a model's name into the path of a folder beside it, and that counts as a change too.
+    if changes := list(differences(ran, saved)):
+        raise UsageError(
+            f"{file} is not the scenario that ran, so its failure cannot be repeated; undo:\n  "
+            + Redactor(os.environ.items()).text("\n  ".join(changes))
+        )
+
+
+def require_repeatable(
+    result: Result, run: RunState, *, risk_host_reset: bool, may_change: Collection[str] = ()
+) -> None:
+    """Raise UsageError if a file that the run read has been edited, or if its failure reset the host."""
+    now = input_files.hashes(run.started.files)
+    for file, digest in run.started.files.items():
+        if now.get(file, digest) != digest and file not in may_change:
+            raise UsageError(f"{file} has been edited since the run, so its failure cannot be repeated as it was")
+    if not risk_host_reset and any(each.failure and each.failure.symptom == "host-reset" for each in result.findings):
+        raise UsageError("that failure reset the host, and this repeats it; add --yes to go ahead")
+
+
+def same_runtime(result: Result, launcher: str | None) -> str | None:
+    """Return the --runtime with which servers start as they did in the run. A launcher needs none."""
+    traits = TRAITS[result.runtime]
+    if not traits.starts_server:
+        raise UsageError("that run probed a server that crashladder did not start, so it cannot start one like it")
+    if traits.needs_launcher and not launcher:
+        raise UsageError("that run used a launcher; give it with --launcher")
+    return None if traits.runs_image and launcher else traits.name
+
+
+def with_its_variables(options: Options, run: RunState) -> Options:
+    """Return options with which servers get the run's variables of vLLM, and those of this shell only if it has none.
+
+    An early run did not save what it inherited, so the shell is all that there is to go by.
+    """
+    return replace(options, inherits=run.started.inherited is None)
+
+
+def pinned_build(finding: Finding, result: Result) -> dict[str, Any]:
+    """Return the setting that pins the run's build by digest or commit, since `nightly` or a tag may have moved."""
+    facts = finding.environment
+    if facts is None or finding.axis in {"image", "vllm"}:
+        return {}
+    if facts.digest and TRAITS[result.runtime].uses_docker:
+        return {"image": facts.digest}
+    return {"vllm": facts.commit} if facts.vllm and facts.commit else {}
+
+
+def preview(folder: Path, run: RunState, job: Job) -> str | None:
+    """Say what a run folder from another machine would run here. Return None for a run of this machine."""
+    if run.started.host.machine == this_host().machine:
+        return None
+    scenario = load_with(folder / "scenario.yaml", None, read := Unfilled())
+    servers, leaves = axes.servers(scenario), input_files.all_leaves(scenario)
+    cautions = [text for server in servers for text in _hazards(server, job.runtime)]
+    cautions += [f"its workload runs a program here: {' '.join(each.script)}" for _, each in leaves if each.script]
+    cautions += [f"it reads your file {file}" for file in input_files.files_of(scenario)]
+    cautions += [f"it reads your variable {name}" for name in read]
+    launches = (f"  {job.runtime.describe(job.catalog.located(server))}" for server in servers)
+    lines = ["This run is from another machine. It starts:", *launches, *(f"caution: {each}" for each in cautions)]
+    return "\n".join(dict.fromkeys(lines))
+
+
+def _hazards(server: Server, runtime: Runtime) -> list[str]:
+    """Return the cautions of `import` for those settings of a server that the runtime uses."""
+    given = server.model_dump(mode="json", exclude_defaults=True)
+    return list(hazards({key: value for key, value in given.items() if not runtime.ignores(("server", key))}))

@@ -1,0 +1,111 @@
+"""Turns a suite's failure into a ladder over `vllm`, from the last good build to the first bad one.
+
+The scenario is saved in the failure's run folder, and its run goes beside it. Later nights take both up again.
+"""
+
+import os
+import shlex
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from harness.base.errors import UsageError
+from harness.base.files import write_file
+from harness.base.folders import slug
+from harness.base.text import show_settings
+from harness.commands.suite.tasks import Task
+from harness.records.bug import Bug
+from harness.records.result import Case, Finding
+from harness.records.suite import Bisection, Streak
+from harness.report import wording
+from harness.runner.options import Options
+from harness.runner.runner import redactor_for
+from harness.runs.summarize import load_result
+from harness.scenario import axes, versions
+from harness.scenario.load import to_yaml
+from harness.scenario.schema import Scenario
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    """The search for the commit behind one failure. It may not have begun."""
+
+    task: Task
+    suite: Path
+
+    def bisection(self, trouble: str = "") -> Bisection:
+        """Return the command that runs it, and what its run has found so far."""
+        folder, options = _from_here(self.task.folder), self.task.options
+        given = {"--runtime": options.runtime, "--checkout": options.checkout, "--gpus": options.gpus}
+        flags = [word for flag, value in given.items() if value for word in (flag, str(value))]
+        command = shlex.join(["crashladder", "run", f"{folder}.yaml", "--out", str(folder), "--resume", *flags])
+        if not (finding := _found_in(self.task.folder)):
+            return Bisection(command=command, verdict=trouble)
+        return Bisection(
+            command=command,
+            folder=os.path.relpath(self.task.folder, self.suite),
+            verdict=trouble or wording.verdict(finding),
+            conclusion=finding.conclusion,
+            turn=finding.turn,
+            confirmed=finding.confirmed,
+            finished=finding.reason is None,
+        )
+
+
+def inquiry_for(
+    scenario: Scenario, finding: Finding, case: Case, streak: Streak, options: Options, suite: Path
+) -> Inquiry | None:
+    """Return the search for a failure's commit, with its scenario saved, or None if no two builds bracket it."""
+    good, bad = (build.revision for build in streak.suspects) if streak.suspects else (None, None)
+    if not (good and bad) or good.startswith(bad) or bad.startswith(good) or finding.axis in axes.VERSION_AXES:
+        return None
+    ladder = _ladder_scenario(scenario, finding, case, good, bad)
+    text = to_yaml(ladder, redactor_for(ladder))
+    name = "-".join(["bisect", *([f"{slug(show_settings(finding.variant))}"] if finding.variant else [])])
+    *earlier, folder = (run.absolute() / name for run in streak.folders)
+    folder = next((each for each in earlier if _has_answer(each) or _text_of(each) == text), folder)
+    if folder not in earlier:
+        write_file(Path(f"{folder}.yaml"), text)
+    own = replace(
+        options, pins={}, earlier=(), nightly=False, max_boots=None, tolerance=1, diagnose=False, minimize=False
+    )
+    return Inquiry(Task(ladder, folder, own), suite)
+
+
+def _ladder_scenario(scenario: Scenario, finding: Finding, case: Case, good: str, bad: str) -> Scenario:
+    """Return the scenario that sends the failing probe to the builds between two."""
+    failing = axes.point_at(scenario, finding.variant | case.failing.settings(finding.axis))
+    point = axes.point_at(failing, {versions.AXIS: bad}).fitted(case.failing.max_model_len)
+    # On the CPU a release has a build, and most commits have none.
+    by_releases = point.server.is_for_cpu and versions.is_release(good) and versions.is_release(bad)
+    is_named = scenario.look_for and Bug(case.failure).fits(scenario.look_for)
+    return Scenario(
+        name=f"{scenario.name}-bisected",
+        issue=scenario.issue,
+        needs=scenario.needs,
+        timeouts=scenario.timeouts,
+        ladder={versions.AXIS: versions.parse_ladder([good, bad] if by_releases else [f"{good}..{bad}"])},
+        repeats=max(scenario.repeats, len(case.history) + (case.trials if case.by_chance else 1)),
+        look_for=scenario.look_for if is_named else Bug(case.failure).as_pattern(),
+        **dict(point),
+    )
+
+
+def _found_in(folder: Path) -> Finding | None:
+    with suppress(UsageError):
+        return load_result(folder).findings[0]
+    return None
+
+
+def _has_answer(folder: Path) -> bool:
+    return bool((finding := _found_in(folder)) and finding.turn and finding.turn.kind == "broken")
+
+
+def _text_of(folder: Path) -> str | None:
+    with suppress(OSError, ValueError):
+        return Path(f"{folder}.yaml").read_text()
+    return None
+
+
+def _from_here(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path

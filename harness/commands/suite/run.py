@@ -1,0 +1,270 @@
+"""Runs many scenarios. An error in one is reported, never counts as a pass, and does not stop the rest."""
+
+import json
+import os
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from harness.base import folders
+from harness.base.errors import ExitStatus, UntestableError, UsageError
+from harness.base.signals import interruptible, uninterrupted
+from harness.base.text import show_duration
+from harness.commands.suite import tasks
+from harness.commands.suite.culprits import Inquiry, inquiry_for
+from harness.commands.suite.ending import Ending
+from harness.commands.suite.entries import hunt_entry, run_entry, verdict_of
+from harness.commands.suite.selection import SuiteFile, select
+from harness.commands.suite.slurm import on_cluster, require_slurm
+from harness.commands.suite.tasks import Task
+from harness.public.files import save_suite, summary_without_links
+from harness.public.views import public_entry
+from harness.records.hunt import Hunt
+from harness.records.result import Comparison, Result
+from harness.records.suite import Entry, Suite
+from harness.report.suite import lines_of
+from harness.rulings.status import exit_status
+from harness.runner.options import Options
+from harness.runner.progress import Progress, Show
+from harness.runner.site import Slurm, load_site
+from harness.runs import past_runs
+from harness.runs.past_runs import PastFinding
+from harness.runtime.docker import digests
+from harness.runtime.node import allocation
+from harness.runtime.node.host import hardware_with
+from harness.scenario import axes, gpu_count, versions
+from harness.scenario.schema import Scenario
+
+PathLike = str | os.PathLike[str]
+
+
+def run_suite(
+    paths: Sequence[PathLike],
+    *,
+    out: PathLike | None = None,
+    settings: Mapping[str, Any] | None = None,
+    tags: Sequence[str] = (),
+    skip_tags: Sequence[str] = (),
+    shard: tuple[int, int] = (1, 1),
+    jobs: int = 1,
+    slurm: bool = False,
+    history: PathLike | None = None,
+    bisect_time: float | None = None,
+    resume: bool = False,
+    on_progress: Callable[[Progress], None] | None = None,
+    **options: Any,
+) -> Suite:
+    """Run scenario files and folders of them. `options` are those of `run`, and apply to each scenario.
+
+    Afterwards, for up to `bisect_time` seconds, it looks for the commit behind each failure that once passed.
+    """
+    shared = Options(**options)
+    if not 1 <= shard[0] <= shard[1] or jobs < 1:
+        raise UsageError("a shard is (I, N) with I from 1 to N, and jobs is at least 1")
+    if shared.attached:
+        raise UsageError("a suite starts its own servers; probe a running one with one scenario at a time")
+    if slurm:
+        require_slurm()
+    else:
+        allocation.allowed(shared.gpus)
+    files = select([Path(path) for path in paths], settings or {}, tags, skip_tags, shard)
+    if history and not Path(history).is_dir():
+        raise UsageError(f"the history {history} is not a folder; make it, or correct its name")
+    folder = folders.for_run("suite", out, resume, past_runs.SUITE_FILE, ("summary.md", "junit.xml"))
+    suite_run = _SuiteRun(files, folder, shared, on_progress or (lambda progress: None), "image" in (settings or {}))
+    with interruptible(), folders.locked(folder):
+        try:
+            suite_run.load_history(history)
+            suite_run.run(jobs, cluster := load_site().slurm if slurm else None)
+            suite_run.bisect(bisect_time or 0, cluster)
+        except KeyboardInterrupt:
+            suite_run.interrupted = True
+            suite_run.end_unfinished(Ending(ExitStatus.INTERRUPTED, "the suite was interrupted"))
+        except UntestableError as error:
+            suite_run.end_unfinished(Ending.of(error))
+        with uninterrupted():
+            suite = suite_run.save()
+    if page := os.environ.get("GITHUB_STEP_SUMMARY"):
+        try:
+            with Path(page).open("a", encoding="utf-8") as file:
+                file.write("\n" + summary_without_links(suite))
+        except OSError as error:
+            warnings.warn(f"cannot write {page}: {error.strerror}", stacklevel=2)
+    return suite
+
+
+def with_history(
+    options: Options, scenario: Scenario, past: Sequence[PastFinding], *, on_cluster: bool = False
+) -> Options:
+    """Return options with the scenario's latest findings, preferring those from the hardware that it will get here."""
+    gpus = ((Options() if on_cluster else options).gpus_for(scenario) or [])[: gpu_count.demand(scenario).gpus]
+    if options.git_bisect:  # a good commit says nothing of the failure, and a whole search says the most
+        past = sorted((each for each in past if each.finding.failure), key=lambda each: each.finding.confirmed)
+    last = past_runs.latest(past, scenario.name, hardware_with(gpus).label)
+    options = replace(options, earlier=tuple(each.finding for each in last), nightly=not options.git_bisect)
+    failed = next((each for each in last if each.finding.saw_failure), None)
+    return replace(options, earlier_scenario=failed.settings, earlier_hardware=failed.hardware) if failed else options
+
+
+class _SuiteRun:
+    """One run of a suite: its pinned images, its history, and the entries of the scenarios that have ended."""
+
+    def __init__(self, files: list[SuiteFile], folder: Path, options: Options, show: Show, pull: bool) -> None:
+        self._files = {file.folder: file for file in files}
+        self._folder, self._options, self._show = folder, options, show
+        self._pull = pull  # the image was named for this run, so an older local copy of its tag must not be used
+        self._past: list[PastFinding] = []
+        self._hunts: list[Hunt] = []
+        self._notes: list[str] = []
+        self._entries: dict[str, Entry] = {}
+        self._inquiries: dict[tuple[str, int], Inquiry] = {}  # by the scenario's folder and the variant
+        self._started = datetime.now(UTC).isoformat(timespec="seconds")
+        self._pins: dict[str, str] = {}
+        self.interrupted = self._on_cluster = False
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            before = json.loads((folder / past_runs.SUITE_FILE).read_text())
+            self._started, self._pins = str(before["started"]), dict(before["pins"])
+
+    def load_history(self, history: PathLike | None) -> None:
+        """Read earlier findings and hunts from `history`, or else from the suites in the same parent folder."""
+        beside = (file.parent for file in self._folder.absolute().parent.glob(f"*/{past_runs.SUITE_FILE}"))
+        roots = [Path(history)] if history else list(beside)
+        found = past_runs.read_records(roots, self._notes)
+        self._past = [record for record in found if not record.folder.resolve().is_relative_to(self._folder.resolve())]
+        if any(file.hunts for file in self._files.values()):
+            # When an old suite is resumed, the nights after it must not make its bugs known.
+            self._hunts = [hunt for hunt in past_runs.read_hunts(roots, self._notes) if hunt.started <= self._started]
+
+    def run(self, jobs: int, cluster: Slurm | None) -> None:
+        """Run every scenario that can run, and save the summary after each."""
+        todo, self._on_cluster = [], cluster is not None
+        for file in self._files.values():
+            try:
+                todo.append(self._task(file, on_cluster=cluster is not None))
+            except Exception as error:
+                self._record(file, Ending.of(error))
+        self.save()
+
+        def done(task: Task, ending: Ending) -> None:
+            self._record(self._files[task.folder.name], ending)
+            with uninterrupted():
+                self.save()
+
+        self._perform(todo, jobs, cluster, done)
+
+    def bisect(self, seconds: float, cluster: Slurm | None) -> None:
+        """Look for the commit behind each failure, tonight's first, until the time is up."""
+
+        def done(entry: Entry, index: int, inquiry: Inquiry, task: Task, ending: Ending) -> None:
+            with uninterrupted():
+                entry.bisections[index] = inquiry.bisection(ending.trouble)
+                self.save()
+
+        deadline = time.monotonic() + seconds
+        for name, index in sorted(
+            self._inquiries, key=lambda key: self._entries[key[0]].changes[key[1]] == Comparison.UNCHANGED
+        ):
+            entry, inquiry = self._entries[name], self._inquiries[name, index]
+            if entry.bisections[index].finished or (left := deadline - time.monotonic()) <= 0:
+                continue
+            self._show(Progress(line=f"{name}: looking for the commit, for up to {show_duration(left)}"))
+            task = replace(inquiry.task, options=replace(inquiry.task.options, max_time=round(left, 1) or left))
+            self._perform([task], 1, cluster, partial(done, entry, index, inquiry))
+
+    def _perform(self, todo: list[Task], jobs: int, cluster: Slurm | None, done: tasks.Done) -> None:
+        if cluster:
+            on_cluster(todo, cluster, self._folder / ".slurm", self._show, done)
+        elif jobs > 1:
+            tasks.run_in_parallel(todo, jobs, self._show, done)
+        else:
+            tasks.run_in_series(todo, self._show, done)
+
+    def end_unfinished(self, ending: Ending) -> None:
+        """Record `ending` for every scenario that has not ended yet."""
+        for file in self._files.values():
+            if file.folder not in self._entries:
+                self._record(file, ending)
+
+    def save(self) -> Suite:
+        """Write suite.json, summary.md and junit.xml as they stand, so that they survive a power cut."""
+        waiting = Ending(ExitStatus.UNTESTABLE, "it has not been run yet")
+        entries = [self._entries.get(name) or run_entry(file, waiting, None, ()) for name, file in self._files.items()]
+        suite = Suite(
+            started=self._started,
+            pins=self._pins,
+            entries=entries,
+            exit_status=exit_status(map(verdict_of, entries), interrupted=self.interrupted),
+            notes=self._notes,
+            folder=self._folder,
+        )
+        save_suite(suite)
+        return suite
+
+    def _task(self, file: SuiteFile, *, on_cluster: bool) -> Task:
+        """Return the task for a file, with its image pinned. Raises UsageError or UntestableError."""
+        scenario, options = file.scenario, self._options
+        if scenario is None:
+            raise UsageError(file.error)
+        if on_cluster or not options.reason_to_skip(scenario):
+            self._pin_image(scenario, by_engine=not on_cluster)
+        options = with_history(replace(options, pins=self._pins), scenario, self._past, on_cluster=on_cluster)
+        folder = self._folder.absolute() / file.folder
+        return Task(scenario, folder, options, past_runs.hunts_of(self._hunts, scenario.name, folder))
+
+    def _pin_image(self, scenario: Scenario, *, by_engine: bool) -> None:
+        """Resolve the image's tag or `nightly` once, so that all scenarios use the same build even if it moves."""
+
+        def say(activity: str) -> None:
+            self._show(Progress(activity=activity))
+
+        options = replace(self._options, pins=self._pins)
+        runtime = options.runtime_for(scenario)
+        named = [] if versions.is_by_commits(scenario.ladder.get(versions.AXIS, ())) else axes.servers(scenario)
+        for server in (server for server in named if server.vllm == versions.NIGHTLY):
+            options.catalog_for(runtime).pin_nightly(server, say, by_engine=by_engine)
+        traits, image = runtime.traits, scenario.server.image
+        varied = not {"image", "vllm"}.isdisjoint(axes.varied(scenario))
+        if not traits.runs_image or not image or varied or image in self._pins or digests.is_fixed(image):
+            return
+        if traits.uses_docker and by_engine:
+            self._pins[image] = digests.by_engine(image, scenario.server.container.platform, say, refresh=self._pull)
+        elif self._pull:
+            self._pins[image] = digests.by_registry(image)
+
+    def _record(self, file: SuiteFile, ending: Ending) -> None:
+        """Store the entry of a scenario that has ended, and show its verdicts."""
+        saved = None
+        # After a usage error, a run in the folder belongs to another scenario.
+        if file.scenario and ending.status != ExitStatus.USAGE:
+            with suppress(UsageError):
+                saved = tasks.saved_by(file.scenario, self._folder / file.folder)
+        if isinstance(saved, Hunt):
+            entry = hunt_entry(file, ending, saved, past_runs.hunts_of(self._hunts, saved.scenario, saved.folder))
+        else:
+            entry = run_entry(file, ending, saved, self._past, on_cluster=self._on_cluster)
+        if entry.result and file.scenario:
+            entry = self._with_inquiries(entry, file.scenario, entry.result)
+        self._entries[file.folder] = entry
+        for line in lines_of(public_entry(entry)):
+            name = f"{file.folder} {line.variant}".strip()
+            self._show(Progress(activity="between scenarios", line=f"{name}: {line.outcome.words}. {line.verdict}"))
+
+    def _with_inquiries(self, entry: Entry, scenario: Scenario, result: Result) -> Entry:
+        """Prepare the search for the commit behind each of an entry's failures, and add its command."""
+        bisections = {}
+        for index, (finding, case, trend) in enumerate(zip(result.findings, result.cases, entry.trends, strict=True)):
+            with suppress(UntestableError):  # a full disk must not cost the summary
+                found = (
+                    case
+                    and trend.streak
+                    and inquiry_for(scenario, finding, case, trend.streak, self._options, self._folder)
+                )
+                if found:
+                    self._inquiries[result.folder.name, index], bisections[index] = found, found.bisection()
+        return entry.model_copy(update={"bisections": bisections})

@@ -1,0 +1,182 @@
+"""`crashladder verify`: a run's failures, before and after a change, in a folder of their own."""
+
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from harness.base import folders
+from harness.base.errors import UntestableError, UsageError
+from harness.base.signals import uninterrupted
+from harness.commands import source_run
+from harness.commands.check import check_scenario
+from harness.commands.retest import Retester
+from harness.commands.verify.finding import Verifier
+from harness.journal import journal
+from harness.journal.state import RunState
+from harness.public.files import save_verification
+from harness.records import events
+from harness.records.exactness import MASKED, has_masked_request
+from harness.records.followups import Proof, Ruling, Verification
+from harness.records.result import Case, Result
+from harness.rulings.coverage import is_clean
+from harness.rulings.status import exit_status
+from harness.runner.options import Job, Options
+from harness.runner.progress import Progress
+from harness.runner.runner import Runner, open_runner
+from harness.runs.summarize import load_run
+from harness.scenario import axes, gpu_count, input_files
+from harness.scenario.load import default_variables, load_with
+from harness.scenario.schema import Point, Scenario
+
+_FILES = ("verify.md", "verify.json", "logs")
+
+
+def verify(
+    run: str | os.PathLike[str],
+    settings: Mapping[str, Any] | None = None,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    launcher: str | None = None,
+    gpus: str | None = None,
+    resume: bool = False,
+    max_time: float | None = None,
+    risk_host_reset: bool = False,
+    accept_rejection: bool = False,
+    servers: int = 1,
+    on_progress: Callable[[Progress], None] | None = None,
+    confirm: Callable[[str], None] | None = None,
+) -> Verification:
+    """Check whether `settings` fix the failures in a run folder. Without any, vLLM must have changed in place.
+
+    With `accept_rejection`, a clear 4xx in place of the failure counts as a fix, if what fits is still served.
+    If the run is from another machine, `confirm` first gets a text that says what will run, and may raise to stop it.
+    """
+    folder = Path(run)
+    state, result = load_run(folder)
+    source_run.require_as_it_ran(folder, state)
+    # A masked request is never sent, so its secret need not be set.
+    variables = source_run.Unfilled() if has_masked_request(state.started) else default_variables()
+    load = partial(load_with, folder / "scenario.yaml", variables=variables)
+    scenario, changed, changes = _scenarios(load, settings or {})
+    _require_provable(result, state, scenario, changes, risk_host_reset)
+    if (gpus_after := gpu_count.demand(changed).gpus) > gpu_count.demand(scenario).gpus:
+        scenario = scenario.model_copy(update={"needs": scenario.needs.model_copy(update={"gpus": gpus_after})})
+    asked = {"changes": changes, "replaced": {name: axes.lookup(scenario, name) for name in changes}}
+    options = Options(
+        runtime=source_run.same_runtime(result, launcher),
+        launcher=launcher,
+        gpus=gpus,
+        max_time=max_time,
+        servers=servers,
+        risk_host_reset=risk_host_reset,
+    )
+    options = source_run.with_its_variables(options, state)
+    job = Job(
+        scenario, options, {"run": result.started, **asked, "files": input_files.hashes(input_files.files_of(changed))}
+    )
+    if ignored := [name for name in changes if job.runtime.ignores(axes.path_of(name))]:
+        raise UsageError(f"the run used the {result.runtime} runtime, which ignores {ignored[0]}")
+    if confirm and (preview := source_run.preview(folder, state, job)):
+        confirm(preview)
+    written = folders.for_run(f"verify-{scenario.name}", out, resume, journal.NAME, _FILES)
+    proofs: dict[int, Proof] = {}
+    with open_runner(written, job, on_progress) as runner:
+        runner.execute(lambda: _prove_all(runner, result, state, changes, proofs, accept_rejection))
+        with uninterrupted():
+            warnings = check_scenario(changed, job.runtime, job.catalog, job.configs, runner.redactor).warnings
+            found = _verification(runner, result, proofs, [w.message for w in warnings if w.code == "config-override"])
+            save_verification(found, result, runner.state.private)
+    return found
+
+
+def _prove_all(
+    runner: Runner,
+    result: Result,
+    run: RunState,
+    changes: dict[str, Any],
+    proofs: dict[int, Proof],
+    accept_rejection: bool,
+) -> None:
+    """Fill `proofs` for the variants that failed and, if all of those are fixed, for the ones that passed."""
+    if has_masked_request(run.started):
+        raise UntestableError(MASKED)
+    if not changes and result.hardware and result.hardware != runner.state.hardware:
+        raise UntestableError("this machine or its driver is not the run's, so name the change with --set")
+
+    def verifier(case: Case) -> Verifier:
+        finding = result.findings[case.variant]
+        original = source_run.pinned_build(finding, result)
+        return Verifier(Retester(runner, case), run, finding, original, changes, accept_rejection)
+
+    cases = [case for case in result.cases if case]
+    for case in cases:
+        proofs[case.variant] = verifier(case).prove_fixed()
+    if all(proof.ruling == Ruling.FIXED for proof in proofs.values()):
+        for variant, finding in enumerate(result.findings):
+            if is_clean(finding):
+                proofs[variant] = verifier(cases[0].model_copy(update={"variant": variant})).prove_unharmed()
+
+
+def _scenarios(load: Callable[..., Scenario], settings: Mapping[str, Any]) -> tuple[Scenario, Scenario, dict[str, Any]]:
+    """Return the scenario as it ran, the scenario after the change, and the change. Timeouts apply to both."""
+    both = {
+        name: value for name, value in settings.items() if name.partition(".")[0] in {"timeouts", "needs", "repeats"}
+    }
+    changed = load(settings)
+    changes = {}
+    for typed in settings.keys() - both.keys():
+        if typed.partition(".")[0] in Scenario.model_fields.keys() - Point.model_fields or not axes.needs_boot(typed):
+            raise UsageError(f"--set {typed}: verify repeats the run's own requests, so only the server can change")
+        if (name := axes.short_name(typed)) in axes.varied(changed):
+            raise UsageError(f"--set {typed}: give one value to verify")
+        changes[name] = axes.lookup(changed, name)
+    scenario = load(both)
+    if scenario.axis in changes and scenario.axis not in axes.VERSION_AXES:
+        raise UsageError(f"--set {scenario.axis} would send another request than the one that failed")
+    if changes.get("patch"):  # on top of those that the run had; null removes them
+        changes["patch"] = list(dict.fromkeys([*scenario.server.patch, *changes["patch"]]))
+        changed = load({**settings, "patch": changes["patch"]})
+    return scenario, changed, dict(sorted(changes.items()))
+
+
+def _require_provable(
+    result: Result, run: RunState, scenario: Scenario, changes: dict[str, Any], risk_host_reset: bool
+) -> None:
+    """Raise UsageError unless the run has a failure that can be repeated as it was."""
+    failures = [finding.failure for finding in result.findings if finding.failure]
+    if not failures:
+        raise UsageError(f"the run in {result.folder} has no failure to verify a fix for")
+    if not changes and not all(finding.confirmed for finding in result.findings if finding.failure):
+        raise UsageError("without --set the run itself must show the failure, and it is not confirmed there")
+    # Without --set, an edited patch is the change.
+    edited = () if changes else scenario.server.patch
+    source_run.require_repeatable(result, run, risk_host_reset=risk_host_reset, may_change=edited)
+
+
+def _verification(runner: Runner, result: Result, proven: dict[int, Proof], warnings: list[str]) -> Verification:
+    """Return the verification, with `not-tested` for each variant that was not reached."""
+    state = runner.state
+    ended, asked = state.ended or events.Ended(), state.started.verifying or {}
+    proofs = list(proven.values())
+    for variant, finding in enumerate(result.findings):
+        # One that passed is left out only where another is not fixed anyway.
+        if variant not in proven and (ended.reason or not is_clean(finding)):
+            reason = ended.reason or "the run has no answer for this variant"
+            proofs.append(
+                Proof(variant=finding.variant, axis=finding.axis, ruling=Ruling.NOT_TESTED, reason=reason, rows=[])
+            )
+    return Verification(
+        scenario=result.scenario,
+        changes=asked["changes"],
+        replaced=asked["replaced"],
+        files=asked["files"],
+        proofs=[Proof.model_validate(runner.redactor.data(proof.model_dump(mode="json"))) for proof in proofs],
+        warnings=warnings,
+        boots=len(state.boots),
+        unused_spares=len(state.spares),
+        wall_seconds=round(state.elapsed, 1),
+        exit_status=exit_status((proof.ruling for proof in proofs), interrupted=ended.interrupted),
+        folder=runner.folder,
+    )

@@ -1,0 +1,147 @@
+"""The requests with which a fix is tried: around the old edge, with a longer reply, and as plain as can be."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from harness.commands.retest import Changes, Retester
+from harness.records.result import SavedProbe
+from harness.rulings.drafting import GAUGE_TOKENS
+from harness.scenario import axes
+from harness.scenario.schema import Point
+from harness.scenario.workload import Request
+
+# A false fix often moves the edge by a token, by a draft's length or by some blocks.
+_STEPS = (1, 16, 256)
+_ALIGNED = (16, 128, 1024)  # an edge may also be left at whole blocks, or at whole chunks
+_FARTHEST = 16  # times the failing length. Past that only the longest prompt is sent
+_PLAIN_PROMPT = 16
+
+
+@dataclass(frozen=True)
+class Shot:
+    """A saved probe, with the settings of its traffic that differ from the scenario's."""
+
+    saved: SavedProbe
+    extra: Changes = field(default_factory=dict)
+
+    def with_probe(self, **fields: Any) -> "Shot":
+        """Return the same request with another `seed`, and so another prompt, or with `idle` seconds before it."""
+        return Shot(self.saved.model_copy(update=fields), self.extra)
+
+    @property
+    def lengths(self) -> dict[str, Any]:
+        """The extra settings that tell a reader which request this is."""
+        names = {name.removeprefix("request."): value for name, value in self.extra.items()}
+        return {name: names[name] for name in axes.LENGTH_AXES if name in names}
+
+
+@dataclass
+class Shots:
+    """Makes requests from one another, for a server with some `changes`."""
+
+    retester: Retester
+    changes: Changes
+    limit: int = 0  # the server's max_model_len, or 0 if that is not known
+
+    @property
+    def axis(self) -> str | None:
+        return self.retester.runner.job.scenario.axis
+
+    def point(self, shot: Shot) -> Point:
+        """Return what a shot sends, and to which server."""
+        return self.retester.point(shot.saved, {**self.changes, **shot.extra})
+
+    def at(self, shot: Shot) -> dict[str, Any]:
+        """Return the settings that name a shot in a table."""
+        return ({self.axis: shot.saved.value} if self.axis else {}) | shot.lengths
+
+    def length(self, shot: Shot) -> int | None:
+        """Return the length of a shot's prompts, or None unless all are generated with one length."""
+        point = self.point(shot)
+        workload = point.workload
+        is_mixed = workload.steps or workload.mix or workload.replay or workload.script or point.request.turns > 1
+        return None if is_mixed else point.request.length
+
+    def has_other_length(self, shot: Shot, other: Shot) -> bool:
+        """Return True if two shots differ in the length of the prompt or of the reply."""
+        return any(self.at(shot).get(name) != self.at(other).get(name) for name in axes.LENGTH_AXES)
+
+    def with_prompt(self, shot: Shot, length: int) -> Shot:
+        """Return a shot with a prompt of another length."""
+        if self.axis == "prompt_tokens":
+            return Shot(SavedProbe(position=length, value=length, seed=length), shot.extra)
+        return Shot(shot.saved, {**shot.extra, "prompt_tokens": length})
+
+    def longest(self, shot: Shot) -> Shot | None:
+        """Return a shot with the longest prompt that fits, or None if its prompt cannot be made so."""
+        length = self.limit - self.point(shot).request.generated
+        return self.with_prompt(shot, length) if length > 0 and self.length(shot) else None
+
+    def longer_reply(self, shot: Shot, *, may_grow: bool) -> Shot:
+        """Return a shot with enough output to see drafting and garbage. Unless it `may_grow`, its prompt gives way."""
+        generated, length = self.point(shot).request.generated, self.length(shot)
+        if not 0 < generated < GAUGE_TOKENS:
+            return shot
+        longer = Shot(shot.saved, {**shot.extra, "max_tokens": GAUGE_TOKENS, "checks.control": False})
+        if length is None:
+            return longer
+        room = (self.limit or length + GAUGE_TOKENS) if may_grow else length + generated
+        return longer if length + GAUGE_TOKENS <= room else self.with_prompt(longer, max(room - GAUGE_TOKENS, 1))
+
+    def plain(self, shot: Shot) -> Shot:
+        """Return one short request with no options, for the same server."""
+        point = self.point(shot)
+        kind: dict[str, Any] = {"max_tokens": GAUGE_TOKENS} if point.request.generated else {"api": "embeddings"}
+        plain = Point(server=point.server, request=Request(prompt_tokens=_PLAIN_PROMPT, **kind))
+        blocks = plain.model_dump(mode="json", exclude={"server"}).items()
+        return Shot(shot.saved, {f"{block}.{key}": value for block, keys in blocks for key, value in keys.items()})
+
+    def past_the_edge(self, shot: Shot, direction: int, *, many: bool) -> list[Shot]:
+        """Return the requests beyond one that failed, the nearest first. `direction` is -1 if small values fail.
+
+        They go along the axis or, if that takes boots, along the prompt's length. `many` says that passes are cheap.
+        """
+        return [each for each in self._past_the_edge(shot, direction, many=many) if self._is_valid(each)]
+
+    def _past_the_edge(self, shot: Shot, direction: int, *, many: bool) -> Iterator[Shot]:
+        point, value, length = self.point(shot), shot.saved.value, self.length(shot)
+        if not point.request.ignore_eos:  # the reply may have ended before it met the bug
+            yield Shot(shot.saved, {"ignore_eos": True})
+        # The longest request can take more memory than the host has, where that is the GPU's too.
+        goes_far = point.workload.is_one_request and not any(gpu.unified for gpu in self.retester.runner.gpus)
+        lengths = [length or 0]
+        if self.axis and not axes.needs_boot(self.axis) and type(value) is int:
+            values = _values_past(value, direction, self._largest(point, self.axis, value, goes_far), many=many)
+            lengths += values if self.axis == "prompt_tokens" else []
+            yield from (Shot(SavedProbe(position=each, value=each, seed=each)) for each in values)
+        elif length:
+            lengths += _values_past(length, 1, self._largest(point, "prompt_tokens", length, goes_far), many=many)
+            yield from (self.with_prompt(shot, each) for each in lengths[1:])
+        if goes_far and self.limit - point.request.generated > max(lengths) and (longest := self.longest(shot)):
+            yield longest
+
+    def _largest(self, point: Point, name: str, value: int, goes_far: bool) -> int:
+        """Return the largest value of a setting that fits, and is worth its time."""
+        if name not in axes.LENGTH_AXES:
+            return 2 * value
+        rest = point.request.generated if name == "prompt_tokens" else point.request.longest or 0
+        # Generating takes far longer than reading a prompt.
+        worth_it = (_FARTHEST if goes_far and name == "prompt_tokens" else 1) * value + _STEPS[-1]
+        return min(self.limit - rest, worth_it) if self.limit else value + _STEPS[-1]
+
+    def _is_valid(self, shot: Shot) -> bool:
+        try:
+            self.point(shot)
+        except ValueError:
+            return False
+        return True
+
+
+def _values_past(value: int, direction: int, largest: int, *, many: bool) -> list[int]:
+    """Return some values from 1 to `largest` on one side of a value, the nearest first."""
+    steps = [1 << power for power in range(max(largest, value).bit_length())] if many else list(_STEPS)
+    values = {value + direction * step for step in steps}
+    if many and direction > 0:
+        values |= {(value // size + 1) * size for size in _ALIGNED}
+    return sorted((each for each in values if 0 < each <= largest), reverse=direction < 0)

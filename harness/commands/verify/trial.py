@@ -1,0 +1,127 @@
+"""Sends requests to a changed server, and adds what became of them to the evidence on a fix.
+
+Nothing is sent once there is an objection.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+from harness.commands.verify.shots import Shot, Shots
+from harness.journal.deaths import deaths_in
+from harness.journal.state import EndedProbe
+from harness.records.followups import Effect, ProofRow, Retest, Role
+from harness.records.measures import Counts, measures, total
+from harness.records.outcome import Status
+from harness.rulings import fix
+from harness.runner import sequences
+
+_LEAST_FREE_SECONDS, _FREE_SHARE = 5, 0.25  # the second is of a boot
+_NEW = 10**6  # no search has used a seed this large, and no retest a repetition
+
+
+@dataclass(frozen=True)
+class Before:
+    """What the server did before the change."""
+
+    counts: Counts = field(default_factory=dict)
+    flaws: Sequence[str] = ()  # of its replies, each to another prompt
+    speculated: bool = False
+
+
+class FixTrial:
+    def __init__(self, shots: Shots, evidence: fix.Evidence, before: Before, label: str) -> None:
+        """`label` names its probes in the journal, and in progress lines."""
+        self.shots, self.evidence, self.before, self._label = shots, evidence, before, label
+        self.retester, self._runner = shots.retester, shots.retester.runner
+        self.served: list[Shot] = []
+        self._seeds, self._sends = count(_NEW), count(_NEW)
+        self._attempts: dict[str, list[EndedProbe]] = defaultdict(list)  # by point
+        self._counts: dict[str, list[Counts]] = defaultdict(list)
+
+    @property
+    def is_open(self) -> bool:
+        """True while nothing has been seen against the fix."""
+        return fix.objection(self.evidence) is None
+
+    def new_prompt(self, shot: Shot) -> Shot:
+        """Return a request with a prompt that has not been sent."""
+        return shot.with_probe(seed=next(self._seeds))
+
+    def send(self, role: Role, shots: Sequence[Shot], *, may_be_rejected: bool = False, wait: bool = False) -> bool:
+        """Send one request, once for each shot, and add the outcome as one row. Return True if all were served.
+
+        With `wait`, the server is then left alone for `linger`, and must still serve.
+        """
+        if not self.is_open:
+            return False
+        attempts = self.attempt([*shots, self._witness(shots[0])] if wait else shots)
+        self._attempts[self._key(shots[0])] += attempts[: len(shots)]
+        passes = sum(each.outcome.status == Status.PASS for each in attempts[: len(shots)])
+        after = self.retester.judge(attempts, passes)
+        counted = total(each.outcome.counted for each in attempts[: len(shots)])
+        return self.add(role, shots[0], after.model_copy(update={"counted": counted}), may_be_rejected=may_be_rejected)
+
+    def attempt(self, shots: Sequence[Shot]) -> list[EndedProbe]:
+        """Send some shots to the live server, up to the first that does not pass. This adds no evidence."""
+        label = "".join([self._label, *(f", {name} {value}" for name, value in shots[0].lengths.items())])
+        probes = [(shot.saved, self.shots.point(shot)) for shot in shots]
+        variant = self.retester.case.variant
+        return sequences.send(self._runner, sequences.ProbeSequence(label, variant, probes, False, next(self._sends)))
+
+    def add(self, role: Role, shot: Shot, after: Retest, *, may_be_rejected: bool = False) -> bool:
+        """Add what became of a request to the evidence. Return True if it was served."""
+        state, variant = self._runner.state, self.retester.case.variant
+        row = ProofRow(
+            value=shot.saved.value,
+            before=None,
+            after=after,
+            measures=measures(after.counted),
+            role=role,
+            at=self.shots.at(shot),
+            may_be_rejected=may_be_rejected and self.evidence.accept_rejection,
+        )
+        self.evidence.rows.append(row)
+        own = [a for a in state.attempts if a.step.variant == variant and a.step.followup.startswith(self._label)]
+        self.evidence.deaths = deaths_in(own)
+        if boot := state.boots.get(after.boot or 0):
+            self.shots.limit = boot.resolved.get("max_model_len", self.shots.limit)
+        if after.effect == Effect.SERVED:
+            self.served.append(shot)
+            self._counts[self._key(shot)].append(after.counted)
+        return after.effect == Effect.SERVED
+
+    def counts_at(self, shot: Shot) -> Counts:
+        """Return how much the server's counters grew while it served a request."""
+        return total(self._counts[self._key(shot)])
+
+    def flaws_at(self, shot: Shot) -> list[str]:
+        """Return the flaws of the replies to a request."""
+        return flaws_in(self._attempts[self._key(shot)])
+
+    def free_passes(self, shot: Shot) -> int:
+        """Return how many passes of a request that has been served take little time, beside a boot."""
+        state, where = self._runner.state, (self.retester.case.variant, shot.saved.value)
+        there = (each for each in state.attempts if (each.step.variant, each.step.value) == where)
+        # Only the first ones count, so that a trial which is resumed makes the same choice.
+        seconds = [each.outcome.seconds for each in there if each.outcome.status == Status.PASS][:2]
+        first_boot = next((boot.seconds for boot in state.boots.values() if boot.seconds), 0)
+        return int(max(_LEAST_FREE_SECONDS, _FREE_SHARE * first_boot) / max(min(seconds), 0.01)) if seconds else 0
+
+    def _witness(self, shot: Shot) -> Shot:
+        """Return the shortest request that a shot's server has served, to be sent after `linger`."""
+        server = self.shots.point(shot).server
+        alike = [each for each in (*self.served, shot) if self.shots.point(each).server == server]
+        shortest = min(alike, key=lambda each: self.shots.length(each) or 0)
+        return shortest.with_probe(idle=self._runner.job.scenario.timeouts.linger)
+
+    def _key(self, shot: Shot) -> str:
+        return repr((shot.saved.value, shot.extra))
+
+
+def flaws_in(attempts: Iterable[EndedProbe]) -> list[str]:
+    """Return the flaw of each reply that is long enough to tell, once for each prompt."""
+    passes = (each for each in attempts if each.outcome.status == Status.PASS)
+    by_prompt = {(each.step.position, each.step.seed): each.outcome.flaw for each in passes}
+    return [flaw for flaw in by_prompt.values() if flaw is not None]

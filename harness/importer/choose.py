@@ -1,0 +1,175 @@
+"""Finds every launch in a paste, and chooses one."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from harness.base.errors import UsageError
+from harness.importer import captions, engineline, flags, inspect, logline, manifests, mentions, nodes, offline
+from harness.importer.launch import UNRESOLVED, Paste, PastedLaunch
+from harness.importer.script import Script
+from harness.importer.server import texts
+from harness.importer.text import Block, blocks
+
+_UNIMPORTANT_FLAGS = re.compile(r"host|port|api-key|hf-token|served-model-name|download-dir|ssl-.*")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A launch in the paste, with its parsed flags and the `stray` words that belong to no flag."""
+
+    launch: PastedLaunch
+    flags: dict[str, Any]
+    stray: list[str]
+
+    @property
+    def is_prose(self) -> bool:
+        """Return True if this is only a sentence, such as "vllm serve crashes on long prompts"."""
+        bare = len(self.flags) == 1 and "/" not in str(self.flags.get("model"))
+        return bare and bool(self.stray or self.launch.doubtful)
+
+    @property
+    def is_incomplete(self) -> bool:
+        """Return True if flags, or an important value, come from a variable that the paste does not set."""
+        values = [value for name, value in self.flags.items() if not _UNIMPORTANT_FLAGS.fullmatch(name)]
+        return any(UNRESOLVED.search(text) for _, text in texts([self.stray, values]))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Return the flags, variables and image by name, for comparing two launches."""
+        named = {f"--{name}": value for name, value in self.flags.items()} | self.launch.env
+        return named | ({"the image": self.launch.image} if self.launch.image else {})
+
+    def sort_key(self, claim: captions.Claim, has_log: bool) -> tuple[bool, ...]:
+        """Return the reasons not to import this launch, the strongest first. The lowest key is chosen."""
+        return (
+            self.launch.doubtful and len(self.flags) == 1 and claim != "crashes",  # a mere mention
+            self.launch.untaken,
+            "headless" in self.flags,
+            claim == "works",
+            has_log and self.is_incomplete,
+            self.launch.doubtful,
+            len(self.stray) > 2,
+            bool(UNRESOLVED.search(str(self.flags["model"]))),
+            self.launch.logged,  # a command has the image and the variables too, which a log lacks
+            claim != "crashes",
+            not self.launch.words,
+            self.is_incomplete,
+        )
+
+
+def choose(text: str, paste: Paste, line: int | None = None) -> Candidate:
+    """Return the launch that starts on `line`, or else the one most likely to show the bug.
+
+    Add a note to it about each other launch. Raise UsageError if the paste has none.
+    """
+    named = _find_candidates(text, paste)
+    if not (wanted := [each for each in named if line in (None, each.launch.line)]):
+        starts = ", ".join(str(each.launch.line) for each in named)
+        raise UsageError(f"no launch starts on line {line}; choose from {starts}")
+    lines = text.split("\n")
+    claim = {each.launch.line: captions.claim_about(lines, min(each.launch.line, len(lines))) for each in wanted}
+    has_log = any(each.launch.logged for each in named)
+    best = min(wanted, key=lambda each: each.sort_key(claim[each.launch.line], has_log))
+    launch, others = best.launch, [each for each in named if each is not best]
+    if best.stray:
+        launch.left_out.append(f"words that belong to no flag: {' '.join(best.stray)}")
+    if claim[launch.line] == "works":
+        launch.cautions.append(f"the paste seems to say that the launch on line {launch.line} works")
+    if launch.untaken:
+        launch.cautions.append("the launch is in a branch that the script's defaults do not take")
+    _note_others(best, others)
+    launch.left_out += paste.left_out + paste.problems
+    mentions.reconcile(lines, launch, best.flags, [each.launch for each in others])
+    nodes.settle(text, launch, best.flags)
+    nodes.note_pair(launch, best.flags, [each.flags for each in others])
+    return best
+
+
+def _find_candidates(text: str, paste: Paste) -> list[Candidate]:
+    """Return the launches that name a model, in the order of their lines. Raise UsageError if there is none."""
+    script = Script(paste)
+    earlier: list[Block] = []
+    for block in blocks(inspect.read(text, script)):
+        script.read("\n".join(manifests.read(block, script)), block.line, block.continued)
+        offline.read(block, earlier, script)
+        earlier.append(block)
+    logline.read(text, paste)
+    read = [_read_candidate(launch, paste) for launch in paste.launches]
+    read += [Candidate(config, dict(config.flags), []) for config in paste.configs]
+    named = [each for each in read if each.flags.get("model") not in (None, "", True) and not each.is_prose]
+    if all(each.is_incomplete or each.launch.doubtful for each in named):  # the engine's line is the last resort
+        named += [Candidate(launch, dict(launch.flags), []) for launch in engineline.read(text, paste)]
+    if not named:
+        raise UsageError(_no_launch_message(text, paste, read))
+    return sorted(named, key=lambda each: each.launch.line)
+
+
+def _note_others(chosen: Candidate, others: list[Candidate]) -> None:
+    """Note how each other launch differs from the chosen one. A repetition of it, or its own log, needs no note."""
+    launch = chosen.launch
+    differing = [(each.launch, difference) for each in others if (difference := _difference(chosen, each))]
+    if any(not other.untaken for other, _ in differing):
+        count = len(differing) + 1
+        launch.cautions.append(f"of {count} launches, line {launch.line} was imported; --line N chooses another")
+    for other, difference in differing:
+        where = ", in a branch that the defaults do not take," if other.untaken else ""
+        launch.left_out.append(f"the launch on line {other.line}{where} {difference}")
+
+
+def _difference(chosen: Candidate, other: Candidate) -> str:
+    """Describe how another launch differs from the chosen one, by the names of the settings."""
+    ours, theirs = chosen.settings, other.settings
+    names = {
+        "adds": [name for name in theirs if name not in ours] + list(filter(UNRESOLVED.search, other.stray)),
+        "changes": [name for name in theirs if str(ours.get(name, theirs[name])) != str(theirs[name])],
+        "lacks": [name for name in ours if name not in theirs and not other.launch.logged],  # a log omits defaults
+    }
+    return "; ".join(f"{verb} {', '.join(found)}" for verb, found in names.items() if found)
+
+
+def _read_candidate(launch: PastedLaunch, paste: Paste) -> Candidate:
+    """Parse the flags of a launch, and merge in its --config file if the paste has it."""
+    given, stray = flags.read(launch)
+    if (file := given.pop("config", None)) is not None:
+        if any(word.startswith("--config=") for word in launch.words):
+            launch.left_out.append(f"--config={file}: vLLM loads the file only when a space follows --config")
+        elif paste.configs:
+            config = paste.configs.pop(0)
+            launch.flags = config.flags
+            launch.cautions.append(f"the YAML on line {config.line} was read as {file}")
+            launch.cautions += config.cautions
+            launch.left_out += [*config.left_out, *_overridden_notes(config.flags, given)]
+        elif "model" in given:
+            launch.left_out.append(f"--config {file}: the file is not in the paste; add it below the command")
+        else:
+            paste.problems.append(f"line {launch.line}: the model is in {file}; add that file below the command")
+    return Candidate(launch, launch.flags | given, stray)
+
+
+def _overridden_notes(config: dict[str, Any], given: dict[str, Any]) -> Iterator[str]:
+    """Yield a note for each setting in the config file that the command overrides."""
+    for name, value in config.items():
+        if given.get(name, value) != value:
+            whole = ", all of whose keys the command replaces" if isinstance(given[name], dict) else ""
+            yield f"the config file's {name}{whole}: the command wins, as in vLLM"
+
+
+def _no_launch_message(text: str, paste: Paste, read: list[Candidate]) -> str:
+    """Return the message that explains why no launch could be imported."""
+    if paste.problems:
+        return paste.problems[0]
+    if unnamed := [each for each in read if not each.is_prose]:
+        return f"line {unnamed[0].launch.line}: this launch names no model; add one"
+    if not text.strip():
+        return "there is no launch here: the input is empty"
+    if re.search(r"run-recipe\.(?:sh|py)|sparkrun run", text):
+        return "there is no launch here, only the name of a recipe; paste the recipe's YAML file"
+    if "vllm bench" in text:
+        return "there is no launch of a server here, only a benchmark; add the `vllm serve ...` that it was sent to"
+    return (
+        "there is no launch here; expected `vllm serve`, `docker run`, a script with `LLM(...)`, a recipe, "
+        "a compose, Kubernetes or --config file, what `docker inspect` prints, "
+        "or a log's `non-default args` or `with config:` line"
+    )

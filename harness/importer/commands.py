@@ -1,0 +1,65 @@
+"""Recognises vLLM's server, or a script that may hold it, among the words of a command."""
+
+import json
+import re
+import shlex
+from contextlib import suppress
+from pathlib import PurePosixPath
+
+from harness.importer.launch import UNRESOLVED
+from harness.importer.shell import ASSIGNMENT
+
+LAUNCH = re.compile(
+    r"""(?:vllm|\$\{?VLLM\w{0,20}\}?)["', \t\\]+serve\b"""
+    r"""|vllm[./]entrypoints[./]|\b(?:docker|podman|nerdctl)\b.{0,80}?\brun\b"""
+)
+ENGINE_FLAG = re.compile(
+    r"--(?:max.model.len|tensor.parallel.size|gpu.memory.util|speculative.(?:config|model)|enforce.eager|max.num.)"
+)
+SHELLS = {"sh", "bash", "zsh", "dash", "ash"}
+
+
+def embedded(line: str) -> str | None:
+    """Return as shell text the launch inside a sentence's backticks or in a JSON list, or None if there is none."""
+    spans = [span for span in re.findall(r"`+([^`]+)`", line) if LAUNCH.search(span) or ASSIGNMENT.search(span)]
+    if any(map(LAUNCH.search, spans)):
+        return "; ".join(spans)
+    with suppress(ValueError, TypeError, RecursionError):
+        return shlex.join(json.loads(line)) if line.startswith("[") else None
+    return None
+
+
+def server_at(words: list[str], at: int) -> list[str] | None:
+    """Return the words that start vLLM's server, such as `vllm serve`, if they begin at index `at`, or else None."""
+    name, rest = PurePosixPath(words[at]).name, words[at + 1 : at + 6]
+    if (name == "vllm" or UNRESOLVED.fullmatch(name)) and rest[:1] == ["serve"]:
+        return words[at : at + 2]
+    if at == 0 and words[0].startswith("--") and _are_server_flags(words):
+        return []
+    if re.fullmatch(r"python[\d.]*", name) or UNRESOLVED.fullmatch(name):
+        for count, word in enumerate(rest, 2):
+            if re.search(r"vllm[./]entrypoints[./](openai[./])?api_server(\.py)?$", word):
+                return words[at : at + count]
+            if word == "vllm.entrypoints.cli.main" and rest[count - 1 : count] == ["serve"]:
+                return words[at : at + count + 1]
+            if not word.startswith("-"):
+                break
+    return None
+
+
+def _are_server_flags(words: list[str]) -> bool:
+    """Return True if flags with no program before them start with the model, or have it and a flag of the engine."""
+    names_model = [word.partition("=")[0] == "--model" for word in words]
+    return names_model[0] or (any(names_model) and any(map(ENGINE_FLAG.match, words)))
+
+
+def script_at(words: list[str], at: int) -> list[str] | None:
+    """Return the script and its arguments that a shell, ssh or a similar program gets at index `at`, or else None."""
+    if PurePosixPath(words[at]).name in SHELLS:
+        for index, word in enumerate(words[at + 1 : at + 6], at + 2):
+            if re.fullmatch(r"-[a-z]*c[a-z]*", word) and (rest := words[index:]):
+                return rest if re.search(r"\s", rest[0]) else [shlex.join(rest)]
+    # The image's own entrypoint may be the shell.
+    if at == 0 and words[0] in {"-c", "-lc"} and len(words) > 1:
+        return words[1:]
+    return [words[at]] if " " in words[at] and LAUNCH.search(words[at]) and not ASSIGNMENT.match(words[at]) else None

@@ -1,0 +1,90 @@
+"""Decides the conditions of a shell script from its variables alone. Nothing is executed."""
+
+import operator
+import re
+from collections.abc import Collection
+from fnmatch import fnmatchcase
+from functools import reduce
+
+from harness.importer.launch import UNRESOLVED
+
+Verdict = bool | None  # None if the paste does not decide it
+
+TESTS = {"[", "[[", "test", "!", "true", "false", ":", "grep", "pgrep", "command", "which", "type"}
+
+_COMPARISONS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+# Only "one of these words" and "digits" are matched, since a stranger's expression could take any length of time.
+_SIMPLE_EXPRESSION = re.compile(r"\^(?:\([\w|]+\)|\[0-9\][*+])\$")
+_LONGEST = 200  # words of a test, or characters of a text or a pattern to match
+
+
+def negated(verdict: Verdict) -> Verdict:
+    """Return the opposite verdict. An undecided one stays undecided."""
+    return None if verdict is None else not verdict
+
+
+def both(first: Verdict, second: Verdict) -> Verdict:
+    """Return the verdict of `first && second`."""
+    return False if False in (first, second) else first and second
+
+
+def either(first: Verdict, second: Verdict) -> Verdict:
+    """Return the verdict of `first || second`."""
+    return negated(both(negated(first), negated(second)))
+
+
+def by_default(word: str, undecided: Collection[str]) -> str:
+    """Return a word as it is when the user sets no variable. Keep the markers of commands and of `undecided` names."""
+    return UNRESOLVED.sub(lambda match: "" if match[1] and match[1] not in undecided else match[0], word)
+
+
+def succeeds(words: list[str]) -> Verdict:
+    """Return whether a command such as `[ "$N" -gt 0 ]` succeeds. Return None for a command that is no such test."""
+    match words if len(words) <= _LONGEST else []:
+        case ["!", *rest]:
+            return negated(succeeds(rest))
+        case ["true" | ":" | "false" as word]:
+            return word != "false"
+        case ["[", *rest, "]"] | ["[[", *rest, "]]"] | ["test", *rest]:
+            return _holds(rest)
+    return None
+
+
+def matches(text: str, pattern: str) -> Verdict:
+    """Return whether a text matches a pattern of `case` or of `[[ ... == ... ]]`."""
+    if pattern == "*":
+        return True
+    if UNRESOLVED.search(text + pattern) or max(len(text), len(pattern)) > _LONGEST:
+        return None
+    return fnmatchcase(text, pattern)
+
+
+def _holds(words: list[str]) -> Verdict:
+    """Decide the words between the brackets of a test."""
+    if "(" in words:
+        return None
+    for signs, join in ((("||", "-o"), either), (("&&", "-a"), both)):
+        if cuts := [at for at, word in enumerate(words) if word in signs]:
+            edges = zip([-1, *cuts], [*cuts, len(words)], strict=True)
+            return reduce(join, (_holds(words[start + 1 : end]) for start, end in edges))
+    if words[:1] == ["!"]:
+        return negated(_holds(words[1:]))
+    return None if any(map(UNRESOLVED.search, words)) else _compare(words)
+
+
+def _compare(words: list[str]) -> Verdict:
+    """Decide one comparison. Return None for one that looks at the machine, such as `-f FILE`."""
+    match words:
+        case ["-n", text] | [text]:
+            return bool(text) and text != "-n"
+        case ["-z", text]:
+            return not text
+        case [text, "=" | "==", pattern]:
+            return matches(text, pattern)
+        case [text, "!=", pattern]:
+            return negated(matches(text, pattern))
+        case [text, "=~", expression] if _SIMPLE_EXPRESSION.fullmatch(expression):
+            return bool(re.match(expression, text))
+        case [left, sign, right] if sign in _COMPARISONS and re.fullmatch(r"-?\d{1,18} -?\d{1,18}", f"{left} {right}"):
+            return bool(_COMPARISONS[sign](int(left), int(right)))
+    return None

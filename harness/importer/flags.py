@@ -1,0 +1,180 @@
+"""Reads the words after `vllm serve` as vLLM's own parser does."""
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from harness.importer.launch import UNRESOLVED, PastedLaunch
+from harness.scenario.flag_names import flag_name, turned_round
+
+_FLAG = re.compile(r"(--?[A-Za-z][\w.+-]*)(?:(=|\s+)(.*))?", re.S)
+# vLLM accepts any unambiguous abbreviation. These are the shortest ones of the flags that matter here.
+_ABBREVIATED = {
+    "tensor-parallel-size": "tensor",
+    "pipeline-parallel-size": "pipeline",
+    "max-model-len": "max-model",
+    "enable-prefix-caching": "enable-prefix",
+    "no-enable-prefix-caching": "no-enable-prefix",
+    "disable-prefix-caching": "disable-prefix",
+    "speculative-config": "speculative-c",
+    "trust-remote-code": "trust-rem",
+    "api-key": "api-k",
+}
+_SWITCH = re.compile(
+    r"(?:enable|disable|enforce|trust|use|skip|no|async)-[^.]*(?<!-endpoints)|headless|language-model-only"
+)
+_SEVERAL = re.compile(r"served-model-name|api-key|middleware|.*(?:modules|sizes|s-processors|domains|patterns|ids)")
+_TEXT = re.compile(r".*(?:model|name|revision|tokenizer|key|token|dir|path|template)")
+_STRUCTURED = re.compile(r"[^.]*(?:config|overrides|kwargs|per-prompt|scaling)")
+_BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
+
+
+def read(launch: PastedLaunch) -> tuple[dict[str, Any], list[str]]:
+    """Return the flags of a launch, with the model among them, and the words that belong to no flag."""
+    flags: dict[str, Any] = {}
+    dotted: dict[str, Any] = {}
+    stray: list[str] = []
+    attached = {full_name(word.partition("=")[0]) for word in launch.words if re.match(r"--[\w-]+=.", word)}
+    for name, values in _group_by_flag(launch.words):
+        if name is None:
+            stray += values
+            continue
+        count = len(values) if _SEVERAL.fullmatch(name) and "." not in name else 1
+        is_boolean = bool(values) and values[0].lower() in _BOOLEANS
+        if _SWITCH.fullmatch(name) and (is_boolean or name not in attached):
+            count = int(is_boolean)
+            value: Any = _BOOLEANS[values[0].lower()] if count else True
+            if real := turned_round(name):
+                name, value = real, not value
+        else:
+            typed = [_read_value(name, word, launch) for word in values[:count]]
+            value = typed if len(typed) > 1 else typed[0] if typed else True
+        stray += values[count:]
+        if "." in name:
+            _set_dotted(dotted, name, value)
+            continue
+        if flags.get(name, value) != value:
+            launch.left_out.append(f"an earlier --{name}: the last one counts, as in vLLM")
+        flags[name] = value
+    if launch.words[-1:] and name and not values and not _SWITCH.fullmatch(name):
+        launch.cautions.append(f"--{name} ends the launch with no value and was read as a switch; it may be cut short")
+    for name in dotted.keys() & flags.keys():
+        launch.left_out.append(f"the whole value of --{name}: its dotted keys replace it, as in vLLM")
+    # An unknown variable may stand for more flags, so a path after it is the likelier model.
+    if stray[1:] and UNRESOLVED.fullmatch(stray[0]) and "/" in stray[1]:
+        stray[:2] = stray[1], stray[0]
+    first = launch.words[:1] == stray[:1] and not any(UNRESOLVED.fullmatch(word) for word in stray[:1])
+    if stray and (first or "model" not in flags):
+        if flags.get("model", stray[0]) != stray[0]:
+            launch.left_out.append(f"--model {flags['model']}: the model is named twice")
+        flags["model"] = stray.pop(0)
+    return flags | dotted, stray
+
+
+def from_mapping(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the flags that the keys of a config file, or the arguments of an engine, stand for."""
+    flags: dict[str, Any] = {}
+    for key, value in settings.items():
+        name = flag_name(key)
+        if "." in name:
+            _set_dotted(flags, name, value)
+        elif (real := turned_round(name)) and str(value).lower() in _BOOLEANS:
+            if _BOOLEANS[str(value).lower()]:
+                flags[real] = False
+        elif value is not None:
+            flags[name] = value
+    return flags
+
+
+def named_in(text: str) -> str:
+    """List the names of the flags in a text. Leave out their values, which may be secrets."""
+    return ", ".join(re.findall(r"(?<![\w-])(?:--[A-Za-z][\w.-]*\w|-(?:[tpd]p|[sc]c|O\d)\b)", text))
+
+
+def is_sentence(text: str) -> bool:
+    """Return True if ordinary words follow a complete flag, as in "--enforce-eager makes it go away"."""
+    text = re.sub(r"""(?<!\w)'[^']*+'|"[^"]*+"|\{.*|\s(?:[#;&|>]|\S*vllm\S*).*""", " 0", text)
+    for name, values in _group_by_flag(text.split())[1:]:
+        usual = 0 if _SWITCH.fullmatch(name or "") else 1
+        taken = len(values) if _SEVERAL.fullmatch(name or "") else usual
+        if any(re.fullmatch(r"[A-Za-z']+[.,:!?]?", word) and word.lower() not in _BOOLEANS for word in values[taken:]):
+            return True
+    return False
+
+
+def _group_by_flag(words: list[str]) -> list[tuple[str | None, list[str]]]:
+    """Pair each flag with the words that follow it. The words before the first flag are paired with None."""
+    groups: list[tuple[str | None, list[str]]] = [(None, [])]
+    for word in words:
+        if level := re.fullmatch(r"-O=?(\d|\{.*)", word, re.S):
+            word = f"-O={level[1]}"
+        if match := _FLAG.fullmatch(word.strip()):
+            value = match[3]
+            if match[2] and match[2] != "=":  # a flag and its value in one item of a list
+                value = re.sub(r"(?s)^'(.*)'$", r"\1", value)
+            groups.append((full_name(match[1]), [value] if match[2] else []))
+        elif word.strip() or groups[-1][0]:
+            groups[-1][1].append(word)
+    # In older releases of vLLM, -O takes the whole compilation config.
+    return [
+        ("compilation-config" if name == "O" and "".join(values).startswith("{") else name, values)
+        for name, values in groups
+    ]
+
+
+def full_name(typed: str) -> str:
+    """Return the full name of a flag, with aliases and abbreviations expanded."""
+    flag, dot, rest = flag_name(typed).partition(".")
+    for whole, shortest in _ABBREVIATED.items():
+        if whole.startswith(flag) and flag.startswith(shortest):
+            flag = whole
+    return ("compilation-config" if flag == "O" and dot else flag) + dot + rest
+
+
+def _read_value(name: str, word: str, launch: PastedLaunch) -> Any:
+    """Read a flag's value as a number or JSON where the flag allows that, or else as text."""
+    if _STRUCTURED.fullmatch(name) and word.lstrip("' \n").startswith("{"):
+        return _read_json(name, word, launch)
+    if not _TEXT.fullmatch(name):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(word)
+            # A list would be passed on as several words, and 131.072 may be a count.
+            ambiguous = isinstance(value, float) and not re.fullmatch(r"\d{1,2}\.\d+", word)
+            if "." in name or (isinstance(value, int | float | dict) and not isinstance(value, bool) and not ambiguous):
+                return value
+    return _BOOLEANS[word.lower()] if "." in name and word in {"True", "False"} else word
+
+
+def _read_json(name: str, word: str, launch: PastedLaunch) -> Any:
+    """Parse a flag's JSON value, and repair common damage from pasting. Return the text unchanged if that fails."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(word)
+
+    def quoted(match: re.Match[str]) -> str:
+        text = match[0].strip("'")
+        known = {"True": "true", "False": "false", "None": "null"}.get(text, text)
+        return known if re.fullmatch(r'(?s)".*|true|false|null|-?[\d.]+', known) else json.dumps(text)
+
+    # Repair Python's quotes, quotes that a shell has removed, a trailing comma, or a variable in place of a number.
+    mended = re.sub(r""""(?:[^"\\]|\\.)*+"|'[^']*+'|[^\s{}\[\]:,]++""", quoted, word.strip().strip("'"))
+    with suppress(ValueError, RecursionError):
+        value = json.loads(re.sub(r",\s*+(?=[}\]])", "", mended.replace("\\\n", "")))
+        if not UNRESOLVED.search(word):
+            launch.cautions.append(f"--{name} is not valid JSON as pasted; check how it was read")
+        return value
+    return word
+
+
+def _set_dotted(into: dict[str, Any], name: str, value: Any) -> None:
+    """Store the value of a dotted flag in nested mappings. A name that ends in `+` adds to a list, as in vLLM."""
+    *path, last = name.split(".", 16)
+    for key in path:
+        if not isinstance(into.get(key), dict):
+            into[key] = {}
+        into = into[key]
+    if last.endswith("+"):
+        earlier = into.get(last := last[:-1])
+        added = value.split(",") if isinstance(value, str) else [value]
+        value = earlier + added if isinstance(earlier, list) else added
+    into[last] = value

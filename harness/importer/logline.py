@@ -1,0 +1,94 @@
+"""Reads a launch from the `non-default args` line of vLLM's log, which is a Python repr."""
+
+import ast
+import re
+import warnings
+from typing import Any
+
+from harness.importer.flags import from_mapping
+from harness.importer.launch import Paste, PastedLaunch, unresolved
+from harness.releases.history import PRINTED_DEFAULTS
+
+_LINE = re.compile(r"non-default args: *(?=\{)")
+_LONGEST = 50_000
+_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|<(\w+)\.(\w+): ([^<>]*)>|<[^<>]*>|[{}]""")
+_WORDS = {"null": None, "true": True, "false": False}
+
+
+def read(text: str, paste: Paste) -> None:
+    """Add a launch to `paste` for each distinct `non-default args` line in the text."""
+    seen: set[str] = set()
+    for match in _LINE.finditer(text):
+        paste.spend(1000)
+        line = text.count("\n", 0, match.start()) + 1
+        try:
+            source = _leading_mapping(text[match.end() : match.end() + _LONGEST])
+            if source in seen:
+                continue
+            seen.add(source)
+            paste.spend(len(source))
+            with warnings.catch_warnings(action="ignore"):
+                data = _to_data(ast.parse(source, mode="eval").body)
+            paste.launches.append(_launch_from_args(line, dict(data)))
+        except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+            paste.problems.append(f"line {line}: the `non-default args` are cut short or damaged")
+
+
+def _leading_mapping(text: str) -> str:
+    """Return the mapping at the start of the text as Python source. Undo line wrapping, and replace `<...>` reprs."""
+    text = text.replace("\n", "")
+    parts, at, level = [], 0, 0
+    for token in _TOKEN.finditer(text):
+        word = token[0]
+        if token[1]:
+            word = repr(token[2]) if token[1] == "CUDAGraphMode" else token[3]
+        elif word.startswith("<"):
+            word = repr(unresolved())
+        parts += [text[at : token.start()], word]
+        at, level = token.end(), level + {"{": 1, "}": -1}.get(word, 0)
+        if not level:
+            return "".join(parts)
+    raise ValueError
+
+
+def _to_data(node: ast.expr | None) -> Any:
+    """Convert a parsed expression into plain data without running it. Mark what cannot be converted as unresolved."""
+    match node:
+        case ast.Dict(keys, values):
+            return {str(_to_data(key)): _to_data(value) for key, value in zip(keys, values, strict=True)}
+        case ast.List(items) | ast.Tuple(items) | ast.Set(items):
+            return [_to_data(item) for item in items]
+        case ast.Call(ast.Name("PosixPath"), [path]):
+            return _to_data(path)
+        case ast.Call(_, [], keywords):
+            return _without_empty({str(keyword.arg): _to_data(keyword.value) for keyword in keywords})
+        case ast.Constant(str() | int() | float() | None as value):
+            return value
+        case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
+            return -number
+        case ast.Name(name) if name in _WORDS:
+            return _WORDS[name]
+        case ast.Attribute(ast.Name("torch"), dtype):
+            return dtype
+    return unresolved()
+
+
+def _without_empty(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if value not in (None, "", [], {})}
+
+
+def _launch_from_args(line: int, data: dict[str, Any]) -> PastedLaunch:
+    """Build a launch from the logged arguments, without the defaults that vLLM prints among them."""
+    launch = PastedLaunch(line, flags=from_mapping(data), logged=True)
+    flags = launch.flags
+    launch.left_out.append("the variables: a log does not give them")
+    if tag := flags.pop("model-tag", None):
+        flags["model"] = tag
+    if isinstance(whole := flags.get("compilation-config"), dict):
+        kept = {key: value for key, value in _without_empty(whole).items() if PRINTED_DEFAULTS.get(key) != value}
+        flags["compilation-config"] = kept or None
+        if kept != whole:
+            launch.left_out.append("the keys of compilation-config that are empty, or have vLLM's default")
+    if isinstance(loras := flags.get("lora-modules"), list) and all(isinstance(lora, dict) for lora in loras):
+        flags["lora-modules"] = [f"{lora.get('name')}={lora.get('path')}" for lora in loras]
+    return launch

@@ -1,0 +1,253 @@
+"""Finds the YAML in a paste. Reads compose files and Kubernetes manifests, and passes on recipes and config files."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from harness.base.errors import ScenarioError
+from harness.importer import configfile, recipes
+from harness.importer.flags import named_in
+from harness.importer.launch import DOLLAR, PastedLaunch, unresolved
+from harness.importer.script import Script
+from harness.importer.shell import Scanner, UnreadableError, value_of
+from harness.importer.text import Block, written
+from harness.scenario.axes import map_text
+from harness.scenario.container import Container
+from harness.scenario.values import as_list, dig
+from harness.scenario.yaml_reader import Document, Location, parse_document
+
+_KEY = re.compile(r"""\s*+(?:- +)?["']?[a-z][\w.-]*+["']? ?:(?:\s|$)|\{\s*(?:$|"(?:services|apiVersion)")""")
+_ITEM = re.compile(r"""\s*+- +["']?--model\b""")  # a list of arguments that has lost its key
+_MANIFEST = re.compile(
+    r"""(?m)^[ \t{-]*+["']?(?:services|containers?|command|args|entrypoint|env|environment|recipe_version)["']? ?:"""
+)
+_HELM = re.compile(
+    r"(?m)^[ \t-]*+(?:servingEngineSpec|modelArtifacts|modelCommand|modelURL|vllmConfig):|\{\{-? *\.Values\."
+    r"|^image:\s*\n(?:[ \t]++#.*\n)*+[ \t]++repository:"
+)
+_FOLDED = re.compile(r"""([ -]*(?=[\w])|\s*(?=-))(?:[\w-]+:|-) +(?:&\w+ +)?(?:>[-+\d]*\s*(?:#.*)?|"[^"]*|'[^']*)""")
+_COMMENT = re.compile(r"""((?:[^'"#]|"[^"]*+"|'[^']*+'|(?<=\S)#)*+)#(.*)""")
+_COMMAND = ("command", "args", "entrypoint")
+_HANDLED = {"image", "command", "args", "entrypoint", "environment", "env", "deploy", "resources", "securityContext"}
+
+
+def read(block: Block, script: Script) -> list[str]:
+    """Record the launches in a block's YAML. Return the block's lines, with that YAML replaced by empty lines."""
+    lines = list(block.lines)
+    for start, end in _yaml_regions(lines):
+        kept, comments = _take_folded_comments(lines[start:end])
+        text, line, before = "\n".join(kept), block.line + start, len(script.paste.launches)
+        if _ITEM.match(text):
+            text, line = f"args:\n{text}", line - 1
+        if _HELM.search(text):
+            script.paste.problems.append(f"line {line}: this is for a Helm chart; import what `helm template` prints")
+            used = True
+        else:
+            used = _read_region(text, line, block, script)
+        for launch in script.paste.launches[before:]:
+            launch.left_out += [
+                f"line {block.line + start + index}, {named_in(comment) or 'some text'}: it was read as a comment, "
+                "though YAML has none inside a folded text"
+                for index, comment in comments.items()
+            ]
+        if used:
+            lines[start:end] = [""] * (end - start)
+    return lines
+
+
+def _read_region(text: str, line: int, block: Block, script: Script) -> bool:
+    """Record what a run of lines holds, or why it cannot be read. Return True if the lines are not to be read again."""
+    is_code = text.partition("\n")[0].rstrip().endswith(",")  # the entries of an object in JSON or another language
+    if is_code or not (_MANIFEST.search(text) or configfile.KEY.search(text)):
+        return False
+    script.paste.spend(2 * len(text) + 1000)
+    if not re.search(r"(?m)^ ", text):  # among spaces, the width of a tab would be a guess
+        text = re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
+    try:
+        # The scenario reader has its own rule for `$`, so it must not see one.
+        return _read_document(parse_document(text.replace("$", DOLLAR) + "\n", "", {}), line, block, script)
+    except (ScenarioError, UnreadableError) as error:
+        cause = re.fullmatch(r"(?::(\d+): )?(.*)", str(error), re.S)
+        assert cause
+        if re.search(r"(?m)^[ \t]*+(services|containers|args|command): *+([\[>|]|$)", text):
+            script.paste.problems.append(f"line {line + int(cause[1] or 1) - 1}: {cause[2]}")
+            return True
+        if "vllm serve" not in text and configfile.KEY.search(text) and not re.search(r"(?m)^\s*+messages:", text):
+            script.paste.problems.append(f"line {line}: this is not YAML: {cause[2]}")
+        return False
+
+
+def _take_folded_comments(lines: list[str]) -> tuple[list[str], dict[int, str]]:
+    """Remove comments from text that YAML folds into one line, where a comment would hide everything after it.
+
+    Return the remaining lines, and the comments by the index of their line.
+    """
+    kept: list[str] = []
+    comments: dict[int, str] = {}
+    margin = None
+    for index, line in enumerate(lines):
+        if margin is not None and line[: margin + 1].strip():
+            margin = None
+        if margin is None:
+            kept += [""] * (index - len(kept))  # later lines keep their numbers
+            margin = len(opener[1]) if (opener := _FOLDED.fullmatch(line)) else None
+        elif comment := _COMMENT.fullmatch(line):
+            line, comments[index] = comment[1].rstrip(), comment[2]
+            if not line:
+                continue
+        kept.append(line)
+    return kept, comments
+
+
+def _yaml_regions(lines: list[str]) -> Iterator[tuple[int, int]]:
+    """Yield the start and end of each run of lines that looks like YAML. Prose or commands may surround it."""
+    start, margin = None, 0
+    for index, line in enumerate([*lines, "---"]):
+        text = line.lstrip()
+        indent = len(line) - len(text)
+        if start is not None and text and not text.startswith("#"):
+            goes_on = indent == margin and (_KEY.match(line) or text.startswith(("- ", "]", "}")))
+            if indent <= margin and not goes_on:
+                yield start, index
+                start = None
+        if start is None and (_KEY.match(line) or _ITEM.match(line)):
+            start, margin = index, indent
+
+
+def _read_document(document: Document, line: int, block: Block, script: Script) -> bool:
+    """Record the recipe, the containers or the --config file in a YAML document. Return True if it was one."""
+
+    def restored(data: Any, compose: bool = False) -> Any:
+        """Put each `$` back into the data, and fill in the variables that compose or a here-document would."""
+
+        def restore(text: str) -> str:
+            script.paste.spend(len(text))
+            text = text.replace(DOLLAR, "$")
+            fill = compose or block.expands
+            return Scanner(text, script.variables, script.paste).interpolated(compose) if fill else text
+
+        return map_text(data, restore)
+
+    data = document.data
+    if isinstance(data, dict) and recipes.is_recipe(data):
+        recipes.read(restored(data), line, script)
+        return True
+    if isinstance(data, dict) and data.keys() & {"env", "environment"} and not data.keys() & {*_COMMAND, "model"}:
+        fragment = PastedLaunch(line)
+        _read_variables(restored(data.get("env") or data.get("environment")), fragment, script)
+        script.paste.fragments.append(fragment)
+        return False
+    services = list(_find_services(data, ()))
+    for location, service in services:
+        launch = PastedLaunch(line + int(document.place(location)[1:] or 1) - 1)
+        if "containers" in location or service.keys() & {"args", "env", "volumeMounts"}:
+            script.run_container(launch, *_read_kubernetes(restored(service), launch, script))
+        else:
+            script.run_container(launch, *_read_compose(restored(service, compose=True), launch, script))
+    return bool(services) or (isinstance(data, dict) and configfile.read(restored(data), line, script.paste))
+
+
+def _read_variables(variables: Any, launch: PastedLaunch, script: Script) -> None:
+    """Read a container's variables: a mapping, a list of NAME=value, or Kubernetes' list of names and values."""
+    pairs: list[tuple[str, Any]] = list(variables.items()) if isinstance(variables, dict) else []
+    for item in variables if isinstance(variables, list) else ():
+        if isinstance(item, dict):
+            pairs.append((written(item.get("name")), None if "valueFrom" in item else written(item.get("value"))))
+        else:
+            name, equals, value = written(item).partition("=")
+            pairs.append((name, value if equals else None))
+    missing = []
+    for name, value in pairs:
+        if value is not None:
+            launch.env[name] = _with_references(written(value), launch, script)
+        elif name in script.variables:
+            launch.env[name] = value_of(name, script.variables)
+        else:
+            missing.append(name)
+    if missing:
+        launch.left_out.append(f"{', '.join(missing)}, since the paste does not give the value")
+
+
+def _with_references(text: str, launch: PastedLaunch, script: Script) -> str:
+    """Fill in each `$(NAME)`, with which Kubernetes refers to a variable of the container."""
+
+    def value(match: re.Match[str]) -> str:
+        found = launch.env.get(match[1], unresolved(match[1]))
+        script.paste.spend(len(found))
+        return found
+
+    return re.sub(r"(?<!\$)\$\(([A-Z_][A-Z\d_]*)\)", value, text)
+
+
+def _find_services(data: Any, location: Location) -> Iterator[tuple[Location, dict[str, Any]]]:
+    """Yield each mapping that describes a container, with its location."""
+    if isinstance(data, dict) and data.keys() & {*_COMMAND, "image"} and "model" not in data:
+        yield location, data
+    elif isinstance(data, dict | list):
+        for key, item in data.items() if isinstance(data, dict) else enumerate(data):
+            if not str(key).startswith(("x-", "initContainers")):
+                yield from _find_services(item, (*location, key))
+
+
+def _command_words(value: Any, script: Script) -> list[str]:
+    """Return the words of a command that is written as a string or as a list."""
+    if isinstance(value, str):
+        return Scanner(value, {}, script.paste, literal=True).words()
+    return [written(word) for word in as_list(value or [])]
+
+
+def _read_compose(service: dict[str, Any], launch: PastedLaunch, script: Script) -> tuple[list[str] | None, list[str]]:
+    """Read a compose service into `launch`. Return its entrypoint, if one is set, and its command."""
+    launch.image = written(service.get("image")) or None
+    _read_variables(service.get("environment"), launch, script)
+    launch.container = {key: value for key, value in service.items() if key in Container.model_fields.keys() - _HANDLED}
+    resources = dig(service, "deploy", "resources")
+    devices = service["gpus"] if isinstance(service.get("gpus"), list) else dig(resources, "reservations", "devices")
+    for device in as_list(devices or []):
+        ids, count = dig(device, "device_ids"), dig(device, "count")
+        chosen = "device=" + ",".join(map(written, as_list(ids))) if ids else "all" if count in (None, -1) else count
+        launch.container["gpus"] = chosen
+    if memory := dig(resources, "limits", "memory"):
+        launch.container["mem_limit"] = memory
+    if service.get("env_file"):
+        launch.cautions.append(
+            "the variables in its env_file were not read, and the server may not start without them; "
+            "import what `docker compose config` prints, which has them"
+        )
+    others = [key for key in service if key not in {*_HANDLED, "env_file"} and key not in launch.container]
+    if dig(resources, "limits", "cpus"):
+        others.append("deploy.resources.limits.cpus")
+    if service.get("pid") == "host":
+        launch.cautions.append("the paste shares the host's processes (pid: host); the scenario does not")
+    if others:
+        launch.left_out.append(f"the service's {', '.join(others)}: a scenario has no such setting")
+    entrypoint = None if service.get("entrypoint") is None else _command_words(service["entrypoint"], script)
+    command = service.get("command")
+    # What is meant for `bash -c` is a script, though compose would split it.
+    whole = isinstance(command, str) and (entrypoint or [""])[-1] in {"-c", "-lc"} and command[:1] not in "\"'"
+    return entrypoint, [str(command)] if whole else _command_words(command, script)
+
+
+def _read_kubernetes(spec: dict[str, Any], launch: PastedLaunch, script: Script) -> tuple[list[str] | None, list[str]]:
+    """Read a Kubernetes container into `launch`. Return its `command`, if one is set, and its `args`."""
+    launch.image = written(spec.get("image")) or None
+    _read_variables(spec.get("env"), launch, script)
+    for kind in ("requests", "limits"):
+        if count := dig(spec, "resources", kind, "nvidia.com/gpu"):
+            launch.container["gpus"] = count
+    if memory := dig(spec, "resources", "limits", "memory"):
+        launch.container["mem_limit"] = memory
+    granted = {
+        "privileged": dig(spec, "securityContext", "privileged"),
+        "cap_add": dig(spec, "securityContext", "capabilities", "add"),
+        "user": dig(spec, "securityContext", "runAsUser"),
+        "working_dir": spec.get("workingDir"),
+    }
+    launch.container |= {key: value for key, value in granted.items() if value is not None}
+    if others := [key for key in spec if key not in _HANDLED | {"name", "workingDir"}]:
+        launch.left_out.append(f"the container's {', '.join(others)}, and the pod's own settings")
+    command, args = (
+        [_with_references(word, launch, script) for word in _command_words(spec.get(key), script)]
+        for key in ("command", "args")
+    )
+    return command or None, args

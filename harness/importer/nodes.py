@@ -1,0 +1,82 @@
+"""Works out over how many nodes a pasted launch runs, and whether it is one half of a prefill and decode pair."""
+
+import math
+import re
+from typing import Any
+
+from harness.importer.launch import PastedLaunch
+from harness.scenario.values import dig
+
+# These say where one node stands among the others. A scenario describes the whole server.
+_PLACEMENT = re.compile(
+    r"nnodes|node-rank|headless|master-(?:addr|port)|data-parallel-(?:size-local|address|rpc-port|start-rank)"
+)
+_SIZES = ("tensor-parallel-size", "pipeline-parallel-size", "data-parallel-size")
+_WITHOUT_RAY = "over several nodes the server runs with --nnodes in place of Ray, so a bug of Ray's will not show"
+_NEEDS_RAY = "a run cannot start Ray over several nodes; give --url, or write mp to run with --nnodes in place of Ray"
+_CLUSTER = re.compile(r"ray start\b[^\n]{0,200}--address|run_cluster\.sh|multi-node-serving|LeaderWorkerSet|RayCluster")
+_RAY = re.compile(r"\bray start\b|run_cluster\.sh|multi-node-serving|RayCluster")
+_SLURM = re.compile(r"(?m)^#SBATCH +(?:--nodes[= ]|-N ?)(\d{1,4})\b")
+
+
+def of_recipe(recipe: dict[str, Any]) -> tuple[int, bool]:
+    """Return the least number of nodes that a recipe asks for, and whether each of its GPUs is a node."""
+    least = recipe.get("min_nodes")
+    if not isinstance(least, int):
+        least = 2 if recipe.get("cluster_only") or recipe.get("mode") == "cluster" else 1
+    return least, not (recipe.get("solo_only") or recipe.get("mode") == "solo" or recipe.get("max_nodes") == 1)
+
+
+def read_wrapper(words: list[str], launch: PastedLaunch) -> None:
+    """Take the nodes, and any image, from the options of a launcher such as `srun` or launch-cluster.sh."""
+    text = " ".join(words)
+    if count := re.search(r"(?:srun|salloc|sbatch) .*?(?<= )(?:--nodes[= ]|-N ?)(\d{1,4})\b", text[:1000]):
+        launch.nodes = int(count[1])
+    elif hosts := re.search(r" (?:--nodes|--hosts|-n|-H)[= ]([\w.@-]+(?:, ?[\w.@-]+)+)", text):
+        launch.nodes = hosts[1].count(",") + 1
+    elif "launch-cluster.sh" in text:
+        launch.one_gpu_each = "--solo" not in words
+    if "launch-cluster.sh" in text and "-t" in words[:-1]:
+        launch.image, launch.container = words[words.index("-t") + 1], {"entrypoint": []}
+
+
+def settle(text: str, launch: PastedLaunch, flags: dict[str, Any]) -> None:
+    """Set `launch.nodes` for the whole server, and take out the flags that place one of its nodes."""
+    whole, local = _count(flags, "data-parallel-size"), _count(flags, "data-parallel-size-local")
+    gpus = math.prod(_count(flags, name) or 1 for name in _SIZES)
+    slurm = _SLURM.search(text)
+    launch.nodes = _count(flags, "nnodes") or max(
+        launch.nodes,
+        gpus if launch.one_gpu_each else 1,
+        whole // local if local else 1,
+        int(slurm[1]) if slurm and gpus > 1 else 1,
+    )
+    if launch.nodes > 1:
+        launch.cautions.append(f"this server spans {launch.nodes} nodes; remove server.nodes to run it on one")
+        if flags.get("distributed-executor-backend") == "ray":
+            launch.cautions.append(_NEEDS_RAY)
+        elif "nnodes" not in flags and _RAY.search(text):
+            launch.cautions.append(_WITHOUT_RAY)
+        if placement := [name for name in flags if _PLACEMENT.fullmatch(name)]:
+            launch.left_out.append(f"{', '.join(f'--{name}' for name in placement)}: server.nodes stands for them")
+            for name in placement:
+                del flags[name]
+    elif "headless" in flags or flags.get("nnodes", 1) != 1 or (gpus > 1 and _CLUSTER.search(text)):
+        launch.cautions.append("this server seems to span several nodes, but not how many; set server.nodes")
+
+
+def note_pair(launch: PastedLaunch, flags: dict[str, Any], others: list[dict[str, Any]]) -> None:
+    """Warn if the launch passes its KV cache to or from another server. `others` has the other launches' flags."""
+    config = flags.get("kv-transfer-config")
+    has_partner = any(each.get("kv-transfer-config") and each.get("port") != flags.get("port") for each in others)
+    is_half = dig(config, "kv_role") in ("kv_producer", "kv_consumer") or dig(config, "kv_connector") == "NixlConnector"
+    if config and (has_partner or is_half):
+        launch.cautions.append(
+            "this is one half of a prefill and decode pair; crashladder starts neither the other half nor the proxy"
+        )
+
+
+def _count(flags: dict[str, Any], name: str) -> int:
+    """Return the value of a flag that is a whole number above zero, or else 0."""
+    value = str(flags.get(name))
+    return int(value) if re.fullmatch(r"[0-9]{1,6}", value) else 0

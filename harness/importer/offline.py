@@ -1,0 +1,58 @@
+"""Finds the engines that a pasted Python script creates with `LLM(...)` or `EngineArgs(...)`. It is never run."""
+
+import ast
+import re
+from functools import partial
+
+from harness.importer import flags
+from harness.importer.launch import unresolved
+from harness.importer.python import statements
+from harness.importer.python.scope import MORE, Scope, name_of
+from harness.importer.python.walker import Walker, walk
+from harness.importer.script import Script
+from harness.importer.text import Block
+
+_ENGINES = {"LLM", "EngineArgs", "AsyncEngineArgs"}
+_CALL = re.compile(r"\b(?:LLM|(?:Async)?EngineArgs)\(")
+_LONGEST_VALUE = 4000  # characters; a longer one is a prompt, and no setting
+_OF_A_CLIENT = {"base_url", "api_base", "api_key", "temperature"}  # other libraries have a class LLM too
+
+
+def read(block: Block, earlier: list[Block], script: Script) -> None:
+    """Record a launch for each engine that the code in a block creates. `earlier` blocks may set its variables."""
+    if not statements.mentions(block, _CALL):
+        return
+    setup = [each for each in statements.setup_among(earlier) if not statements.mentions(each, _CALL)]
+    program = statements.parse([*setup, block], script.paste)
+    script.paste.problems += [
+        f"line {number}: this Python call is cut short or damaged"
+        for number, line in program.damaged.items()
+        if re.search(rf"= ?(?:\w+\.)?{_CALL.pattern}", line)
+    ]
+    walk(program.statements, Scope(script.paste, _LONGEST_VALUE), partial(_record, script))
+
+
+def _record(script: Script, call: ast.Call, walker: Walker) -> None:
+    """Record the launch that the arguments of `LLM(...)` stand for. Ignore any other call."""
+    if name_of(call.func) not in _ENGINES:
+        return
+    given = dict(zip(("model",), map(walker.scope.value, call.args), strict=False)) | walker.scope.keywords(call)
+    if given.keys() & _OF_A_CLIENT:
+        return
+    launch = script.new_launch(call.lineno)
+    launch.env |= walker.env
+    launch.untaken = walker.untaken
+    script.paste.named += walker.env.items()
+    if given.pop(MORE, None) is not None or call.args[1:]:
+        launch.cautions.append(f"line {call.lineno} passes further arguments, which the paste does not give")
+        launch.doubtful = not given
+        given.setdefault("model", unresolved("model"))
+    if given.pop("disable_log_stats", False):
+        launch.left_out.append("disable_log_stats: crashladder reads the server's statistics")
+    if isinstance(given.get("compilation_config"), int):
+        given["O"] = given.pop("compilation_config")
+    launch.flags = flags.from_mapping(given)
+    launch.cautions.append("the paste runs vLLM offline; a server's defaults for the size of a batch may differ")
+    if launch not in script.paste.launches:
+        script.paste.launches.append(launch)
+    script.paste.spend(1000)

@@ -1,0 +1,204 @@
+"""Works out the value of an expression at one point of a script, from the variables that are set by then."""
+
+import ast
+import json
+import operator
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from harness.importer.launch import UNRESOLVED, Paste, unresolved
+
+_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Sub: operator.sub,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Pow: lambda a, b: a ** operator.index(min(b, 64)),
+    ast.LShift: lambda a, b: a << min(b, 64),
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Is: operator.eq,
+    ast.IsNot: operator.ne,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+}
+_UNARY: dict[type, Callable[[Any], Any]] = {ast.USub: operator.neg, ast.Not: operator.not_}
+_CONVERSIONS: dict[str, Callable[[Any], Any]] = {
+    "int": int,
+    "float": float,
+    "str": str,
+    "Path": str,
+    "loads": json.loads,
+    "list": list,
+    "len": len,
+}
+# A call of one of these is as good as the mapping of its keywords.
+_RECORDS = re.compile(r"dict|[A-Z]\w*(?:Config|Params|Prompt)")
+_LARGEST_NUMBER = 2**63
+MORE = "**"  # the key under which a mapping has the marker for keys that the paste does not give
+
+
+def is_known(value: Any) -> bool:
+    """Return False if a value is text that holds the marker for something that the paste does not give."""
+    return not (isinstance(value, str) and UNRESOLVED.search(value))
+
+
+def is_all_known(value: Any) -> bool:
+    """Return True if the paste gives a value, and every key and item inside it."""
+    if isinstance(value, dict | list):
+        return all(map(is_all_known, [*value, *value.values()] if isinstance(value, dict) else value))
+    return is_known(value)
+
+
+def name_of(node: ast.expr) -> str:
+    """Return the last name in an expression such as `vllm.LLM`, or an empty text if it is no name."""
+    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+
+
+def _sum(left: Any, right: Any) -> Any:
+    """Add two values. A text keeps its known part, such as the route of a URL, unless neither side has one."""
+    if all(isinstance(side, str) and UNRESOLVED.fullmatch(side) for side in (left, right)):
+        raise ValueError
+    return left + right
+
+
+@dataclass
+class Scope:
+    """The variables of a script, and the defaults of its command-line options, at one point of it."""
+
+    paste: Paste
+    longest: int  # characters, of a value that is made by repetition
+    names: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def value(self, node: ast.expr) -> Any:
+        """Return the value of an expression as plain data, with a marker for each part that the paste does not give."""
+        found = unresolved(name_of(node))
+        with suppress(ArithmeticError, LookupError, TypeError, ValueError):
+            data = self._data(node)
+            found = found if isinstance(data, int | float) and not abs(data) < _LARGEST_NUMBER else data
+        self.paste.spend(len(str(found)) // 10 + 1)
+        return found
+
+    def truth(self, node: ast.expr) -> bool | None:
+        """Return whether a condition holds, or None if the paste does not decide it."""
+        value = self.value(node)
+        return bool(value) if is_known(value) else None
+
+    def keywords(self, call: ast.Call) -> dict[str, Any]:
+        """Return the keyword arguments of a call, with those from `**` among them."""
+        return self._mapping([(each.arg, each.value) for each in call.keywords])
+
+    def _mapping(self, items: list[tuple[str | None, ast.expr]]) -> dict[str, Any]:
+        """Return the values by their keys. A key of None stands for `**`."""
+        found: dict[str, Any] = {}
+        for key, node in items:
+            value = self.value(node)
+            found |= {key: value} if key is not None else value if isinstance(value, dict) else {MORE: value}
+        return found
+
+    def _known(self, node: ast.expr) -> Any:
+        """Return the value of an expression. Raise ValueError if the paste does not give it."""
+        if not is_known(value := self.value(node)):
+            raise ValueError
+        return value
+
+    def _data(self, node: ast.expr) -> Any:
+        """Return the value of a literal or a name. Pass any other expression on."""
+        match node:
+            case ast.Constant(str() | int() | float() | None as value):
+                return value
+            case ast.List(items) | ast.Tuple(items):
+                return [self.value(item) for item in items]
+            case ast.Dict(keys, values):
+                names = [str(self.value(key)) if key else None for key in keys]
+                return self._mapping(list(zip(names, values, strict=True)))
+            case ast.JoinedStr(parts):
+                return "".join(str(self.value(part)) for part in parts)
+            case ast.Name(name):
+                return self.names[name]
+            case ast.Attribute(ast.Name("torch" | "CUDAGraphMode" | "AttentionBackendEnum"), member):
+                return member
+            case ast.Attribute(ast.Name(owner), name) if isinstance(self.names.get(owner), dict):
+                return self.names[owner][name]
+            case ast.Attribute(ast.Name(owner), name):
+                return self.names[f"{owner}.{name}"] if f"{owner}.{name}" in self.names else self.options[name]
+            case ast.Call():
+                return self._result(node)
+        return self._computed(node)
+
+    def _computed(self, node: ast.expr) -> Any:
+        """Return the value of an operation. Raise ValueError if it is not supported."""
+        match node:
+            case ast.FormattedValue(inner, -1, None):
+                return self.value(inner)
+            case ast.Subscript(container, index):
+                return self._known(container)[self._known(index)]
+            case ast.IfExp(test, then, otherwise):
+                return self.value(then if self._known(test) else otherwise)
+            case ast.BoolOp(sign, [first, second]):
+                return self.value(first if bool(self._known(first)) == isinstance(sign, ast.Or) else second)
+            case ast.UnaryOp(sign, operand):
+                return _UNARY[type(sign)](self._known(operand))
+            case ast.BinOp(left, ast.Add(), right):
+                return _sum(self.value(left), self.value(right))
+            case ast.BinOp(left, ast.BitOr(), right):
+                return self._union(left, right)
+            case ast.BinOp(left, ast.Mult(), right):
+                return self._product(self._known(left), self._known(right))
+            case ast.ListComp(item, [ast.comprehension(ast.Name(name), source, [])]):
+                return self._comprehension(item, name, self._known(source))
+            case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
+                sides = self._known(left), self._known(right)
+                are_numbers = all(isinstance(side, int | float) for side in sides)
+                if are_numbers or not isinstance(sign, ast.Pow | ast.LShift):
+                    return _OPERATORS[type(sign)](*sides)
+        raise ValueError
+
+    def _result(self, call: ast.Call) -> Any:
+        """Return the result of a conversion, a class that only holds settings, or a look-up with a default."""
+        name = name_of(call.func)
+        match call.args:
+            case [] if _RECORDS.fullmatch(name):
+                return self.keywords(call)
+            case [only] if name == "dumps":  # a body or a config, which is wanted as data
+                return self.value(only)
+            case [] | [ast.Constant("utf-8" | "utf8")] if name == "encode" and isinstance(call.func, ast.Attribute):
+                return self._known(call.func.value)
+            case [_, *_] if name == "range":
+                numbers = range(*map(self._known, call.args))
+                return list(numbers) if len(numbers) * 8 <= self.longest else unresolved()
+            case [only] if name in _CONVERSIONS:
+                return _CONVERSIONS[name](self._known(only))
+            case [_, default] if re.fullmatch(r"(?:os\.)?(?:getenv|environ\.get)", ast.unparse(call.func)):
+                return self.value(default)
+        raise ValueError
+
+    def _union(self, left: ast.expr, right: ast.expr) -> dict[str, Any]:
+        """Return the value of `left | right`. Raise ValueError if neither is a mapping that the paste gives."""
+        merged = self._mapping([(None, left), (None, right)])
+        if merged.keys() == {MORE}:
+            raise ValueError
+        return merged
+
+    def _product(self, left: Any, right: Any) -> Any:
+        """Multiply two numbers, or repeat a text or a list. Raise ValueError if the result would be too long."""
+        for repeated, times in ((left, right), (right, left)):
+            if isinstance(repeated, str | list) and len(str(repeated)) * operator.index(times) > self.longest:
+                raise ValueError
+        return left * right
+
+    def _comprehension(self, item: ast.expr, name: str, steps: list[Any]) -> list[Any]:
+        """Return the value of `[item for name in steps]`. Raise ValueError if it would be too long."""
+        self.paste.spend(len(self.names))
+        inner, items, size = replace(self, names=dict(self.names)), [], 0
+        for step in steps:
+            inner.names[name] = step
+            items.append(inner.value(item))
+            if (size := size + len(str(items[-1]))) > self.longest:
+                raise ValueError
+        return items

@@ -1,0 +1,104 @@
+"""Reads a recipe of spark-vllm-docker or sparkrun: an image, variables, and a command with `{name}` placeholders."""
+
+import re
+import shlex
+from typing import Any
+
+from harness.importer import nodes
+from harness.importer.launch import PastedLaunch, unresolved
+from harness.importer.script import Script
+from harness.importer.text import written
+from harness.scenario.flag_names import flag_name
+from harness.scenario.values import as_list
+
+_BRACES = re.compile(r"(?P<shell>\$?)\{(?:config\.)?(?P<name>[A-Za-z_][\w.-]*)\}|\{\{|[{}]")
+_READ = {"model", "model_revision", "container", "runtime", "defaults", "env", "command", "mods", "build_args"}
+_ABOUT_NODES = {"mode", "min_nodes", "max_nodes", "solo_only", "cluster_only"}
+_DESCRIPTIVE = {"recipe_version", "sparkrun_version", "runtime_version", "name", "description", "metadata", "benchmark"}
+_MAX_NESTING = 3  # of defaults that refer to other defaults
+
+
+def is_recipe(data: dict[str, Any]) -> bool:
+    """Return True if a YAML document has the keys of a recipe."""
+    if "recipe_version" in data or {"defaults", "command"} <= data.keys():
+        return True
+    return "model" in data and isinstance(data.get("container"), str) and bool(data.keys() & {"defaults", "command"})
+
+
+def read(recipe: dict[str, Any], line: int, script: Script) -> None:
+    """Record the launch of a recipe that starts on `line`, or why it has none."""
+    paste = script.paste
+    if not re.search(r"vllm", runtime := written(recipe.get("runtime") or "vllm")):
+        paste.problems.append(f"line {line}: this recipe is for {runtime}, and not for vLLM")
+        return
+    defaults, env = (value if isinstance(value := recipe.get(key), dict) else {} for key in ("defaults", "env"))
+    template = _Template({key: recipe[key] for key in ("model", "model_revision") if key in recipe} | defaults, script)
+    launch = PastedLaunch(line, image=written(recipe.get("container")) or None)
+    launch.env = {name: template.filled(written(value)) for name, value in env.items()}
+    command = template.filled(written(recipe.get("command")) or _command_from(defaults, template.values))
+    if unused := [name for name in template.values if name not in template.used | {"model", "host", "port"}]:
+        launch.left_out.append(f"the recipe's {', '.join(unused)}: not used by its command")
+    _note_other_keys(recipe, launch)
+    if recipe.get("solo_only") and "tensor_parallel" in template.used and str(defaults.get("tensor_parallel")) != "1":
+        launch.cautions.append("on one node, run-recipe.sh sets tensor_parallel to 1 unless it is given --tp; check it")
+    before = len(paste.launches)
+    script.run_container(launch, [] if launch.image else None, ["bash", "-c", command])
+    if len(paste.launches) == before:
+        paste.problems.append(f"line {line}: the command of this recipe starts no vLLM server")
+    for found in paste.launches[before:]:
+        found.line = line
+        found.nodes, found.one_gpu_each = nodes.of_recipe(recipe)
+
+
+class _Template:
+    """Fills in the placeholders of a recipe, and remembers which of its values were used."""
+
+    def __init__(self, values: dict[str, Any], script: Script) -> None:
+        self.values, self.paste = values, script.paste
+        self.used: set[str] = set()
+
+    def filled(self, text: str, depth: int = 0) -> str:
+        """Return a text with each `{name}` filled in. The braces of JSON may be written singly or doubled."""
+        self.paste.spend(len(text) + 10)
+        parts, at, closers = [], 0, []
+        while match := _BRACES.search(text, at):
+            parts.append(text[at : match.start()])
+            at = match.end()
+            if name := match["name"]:
+                is_variable = match["shell"] and name not in self.values
+                parts.append(match[0] if is_variable else match["shell"] + self._value(name, depth))
+                continue
+            parts.append(match[0][0])
+            if match[0] != "}":
+                closers.append("}" * len(match[0]))
+            elif closers and closers.pop() == "}}" and text.startswith("}", at):
+                at += 1
+        return "".join(parts) + text[at:]
+
+    def _value(self, name: str, depth: int) -> str:
+        self.used.add(name)
+        if self.values.get(name) is None or depth > _MAX_NESTING:
+            return unresolved(re.sub(r"\W", "_", name))
+        return self.filled(written(self.values[name]), depth + 1)
+
+
+def _command_from(defaults: dict[str, Any], values: dict[str, Any]) -> str:
+    """Return the command of a recipe that has none, with a flag for each of its defaults."""
+    words = ["vllm serve '{model}'", *(["--revision '{model_revision}'"] if "model_revision" in values else [])]
+    for name in defaults:
+        flag = re.sub(r"(?<!expert)-parallel$", "-parallel-size", flag_name(name))
+        words.append(f"{shlex.quote(f'--{flag}')}='{{{name}}}'")
+    return " ".join(words)
+
+
+def _note_other_keys(recipe: dict[str, Any], launch: PastedLaunch) -> None:
+    """Note the parts of a recipe that change what runs, and that a scenario cannot hold."""
+    if mods := recipe.get("mods"):
+        names = ", ".join(map(written, as_list(mods)))
+        launch.cautions.append(
+            f"the recipe changes vLLM with {names}; the scenario does not, so use an image with them"
+        )
+    if recipe.get("build_args"):
+        launch.left_out.append("the recipe's build_args: build its image first")
+    if others := [key for key, value in recipe.items() if value and key not in _READ | _ABOUT_NODES | _DESCRIPTIVE]:
+        launch.left_out.append(f"the recipe's {', '.join(others)}: a scenario has no such setting")

@@ -1,0 +1,116 @@
+"""The case behind a finding: what to send, and how often, to see its failure again.
+
+Three rules make a case. The first picks the probe that caused the failure, which is not always the one that showed it.
+The second says whether each try needs a boot of its own. The third says how many passes, on how many boots, would
+show that the failure is gone, which depends on how often it was seen to happen.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from harness.base.terms import Conclusion, Kind, Symptom, Variation
+from harness.journal.state import EndedProbe, RunState
+from harness.records.bug import Bug
+from harness.records.exactness import has_masked_request
+from harness.records.failure import Failure
+from harness.records.outcome import Status
+from harness.records.result import Case, Finding, Lag, SavedProbe
+from harness.scenario import axes
+from harness.search.chance import Clearance, clearance
+
+
+def case_of(state: RunState, variant: int, finding: Finding) -> Case | None:
+    """Return the case of a finding, or None if it has no failure."""
+    failure, attempts, rate = finding.failure, state.evidence[variant], finding.failure_rate
+    if failure is None:
+        return None
+    same = [attempt for attempt in attempts if attempt.failure and Bug(failure).may_be(attempt.failure)]
+    *history, cause = probes_to_repeat(finding, attempts, same)
+    passes = (a for a in reversed(attempts) if a.outcome.status == Status.PASS and not a.step.span)
+    passing = next((a for a in passes if a.step.value == finding.passes_at and finding.axis), None)
+    lines = tuple(finding.shrunk.lines) if finding.shrunk else ()
+    needed = clearance_of(finding)
+    return Case(
+        variant=variant,
+        failure=failure,
+        failing=_saved(state, cause).model_copy(update={"only": lines}),
+        passing=passing and _saved(state, passing),
+        history=tuple(_saved(state, attempt) for attempt in history),
+        trials=needed.passes,
+        boots=needed.boots,
+        conclusive=needed.sufficient,
+        lag=finding.lag or Lag(),
+        by_chance=rate.failures < rate.trials,
+        at_boot=failure.symptom == Symptom.BOOT,
+        tolerated=tuple(sorted(state.always_rejected(variant) | _passed_over(attempts))),
+        accumulates=_accumulates(finding),
+        needs_fresh=_needs_a_boot_each(finding) or finding.variation == Variation.WARMTH,
+        masked=has_masked_request(state.started),
+        tokens=state.boots[cause.boot].tokens if cause.boot else (),
+    )
+
+
+def single_case(variant: int, failure: Failure, probe: SavedProbe, *, trials: int = 1, boots: int = 1) -> Case:
+    """Return the case of one probe, where no search has shown how its failure comes."""
+    no = dict.fromkeys(("by_chance", "at_boot", "needs_fresh", "accumulates"), False)
+    sent = {"failing": probe, "passing": None, "history": (), "tolerated": (), "tokens": (), "lag": Lag()}
+    times = {"trials": trials, "boots": boots, "conclusive": True}
+    return Case.model_validate({"variant": variant, "failure": failure} | sent | times | no)
+
+
+def probes_to_repeat(
+    finding: Finding, attempts: Sequence[EndedProbe], failed: Sequence[EndedProbe]
+) -> list[EndedProbe]:
+    """Return the probe that caused the failure, preceded by all earlier ones of its boot if it is cumulative."""
+    value = finding.fails_at if finding.always_fails_from is None else finding.always_fails_from
+    shown = max(failed, key=lambda a: (a.boot == finding.boot, not a.step.span, a.step.value == value))
+    earlier = [attempt for attempt in attempts[: attempts.index(shown)] if attempt.boot == shown.boot]
+    if finding.conclusion == Conclusion.CUMULATIVE:
+        return [*earlier, shown]
+    only_found_it_dead = finding.answered_first and (finding.lag or not shown.outcome.answered)
+    blamed = [attempt for attempt in earlier if attempt.step.value == value] or earlier
+    return blamed[-1:] if earlier and only_found_it_dead else [shown]
+
+
+def clearance_of(finding: Finding) -> Clearance:
+    """Return the passes, and the boots, that would show a finding's failure to be gone."""
+    failure, requests, boots = finding.failure, finding.failure_rate, finding.boot_rate
+    if failure is None or failure.kind == Kind.CONFIG_ERROR:  # a refusal does not come by chance
+        return Clearance(1, 1)
+    by_request = (max(requests.failures, 1), requests.trials - requests.failures)
+    by_boot = (max(boots.failures, 1), boots.trials - boots.failures)
+    steady = failure.steady and finding.variation not in {Variation.BOOT, Variation.WARMTH}
+    if _needs_a_boot_each(finding):
+        needed = clearance((2, 0), by_request, steady=False) if by_request[1] or not steady else Clearance(2, 1)
+        return replace(needed, passes=1)
+    # A boot that has the fault shows it at once, whatever the immune ones passed.
+    return clearance((by_request[0], 0) if finding.variation == Variation.BOOT else by_request, by_boot, steady=steady)
+
+
+def _needs_a_boot_each(finding: Finding) -> bool:
+    """Return True if a server can show the failure only once: as it starts, or after some amount of traffic."""
+    at_boot = bool(finding.failure and finding.failure.symptom == Symptom.BOOT)
+    return at_boot or _accumulates(finding) or finding.conclusion == Conclusion.CUMULATIVE
+
+
+def _accumulates(finding: Finding) -> bool:
+    return axes.accumulates(finding.axis) or bool(finding.shrunk and len(finding.shrunk.lines) > 1)
+
+
+def _passed_over(attempts: Sequence[EndedProbe]) -> set[str]:
+    """Return the requests of a replay whose errors were not the one that is looked for."""
+    return {failure.in_flight[0].request for attempt in attempts for failure in attempt.outcome.passed_over}
+
+
+def _saved(state: RunState, attempt: EndedProbe) -> SavedProbe:
+    step, boot = attempt.step, state.boots.get(attempt.boot or 0)
+    return SavedProbe(
+        position=step.position,
+        value=step.value,
+        seed=step.seed,
+        max_tokens=state.plans[step.variant].generated + step.span if step.span else None,
+        launch=boot.launch if boot else None,
+        max_model_len=boot.resolved.get("max_model_len") if boot else None,
+        chat_fit=attempt.outcome.chat_fit,
+        reference=state.references.get((step.variant, step.position)),
+    )

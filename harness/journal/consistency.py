@@ -1,0 +1,121 @@
+"""Checks that the events of a journal fit together, as those of an edited or a stranger's journal may not."""
+
+import re
+from datetime import datetime
+from typing import Any
+
+from harness.records import events
+from harness.records.launch import from_shell_line
+from harness.records.outcome import Outcome
+from harness.records.result import Finding
+from harness.records.traits import TRAITS
+from harness.scenario import axes
+from harness.scenario.schema import Scenario
+from harness.scenario.section import first_cause
+
+_OTHER_SCENARIO = "it is of another scenario"
+_MEASURED = {"at", "seconds", "outcome", "problem", "resolved", "tested", "confidence", "lag", "failure_rate"}
+_LARGEST = 2**64
+
+
+def require_time(text: Any) -> None:
+    """Raise ValueError unless this is a time as runs save it."""
+    is_time = isinstance(text, str) and re.fullmatch(r"2[01]\d\d-\d\d-\d\dT[\d:.]+(Z|[+-]\d\d:\d\d)", text)
+    if not (is_time and datetime.fromisoformat(text)):
+        raise ValueError("the time of its start is not a time")
+
+
+class Consistency:
+    """What the events so far have introduced, and later ones may therefore refer to."""
+
+    def __init__(self) -> None:
+        self._boots: set[int] = set()
+        self._spares: set[int] = set()
+        self._planned: set[int] = set()
+        self._in_flight: dict[int, events.Probe] = {}
+        self._failures: set[tuple[int, str]] = set()  # the variant and the signature of each that a search has met
+
+    def admit(self, event: events.Event) -> None:
+        """Take the next event. Raise ValueError, with the cause, if it does not fit the earlier ones."""
+        try:
+            self._check_references(event)
+            self._note(event)
+        except (ValueError, IndexError) as error:
+            raise ValueError(first_cause(error)) from None
+
+    def _check_references(self, event: events.Event) -> None:
+        if isinstance(event, events.Started):
+            self._start(event)
+        if isinstance(event, events.Booting):
+            (self._spares if event.spare else self._boots).add(event.boot)
+        if isinstance(event, events.Taken):
+            _require(event.boot in self._spares, "its boot is no spare")
+            self._spares.remove(event.boot)
+            self._boots.add(event.boot)
+        spares = self._spares if isinstance(event, events.Booting | events.Launched | events.Stopped) else ()
+        step = getattr(event, "step", None)
+        _require(getattr(event, "boot", None) in (None, *self._boots, *spares), "its boot never began")
+        _require(0 <= getattr(step or event, "variant", 0) < len(self._variants), "there is no such variant")
+        _require(not step or bool(step.followup) or step.variant in self._planned, "its search was never planned")
+        _require(_has_sane_numbers(event.model_dump(include=_MEASURED)), "a number in it is out of range")
+
+    def _note(self, event: events.Event) -> None:
+        match event:
+            case events.Planned():
+                self._planned.add(event.variant)
+            case events.Launched() if self._traits.starts_server and not event.launch_data:
+                from_shell_line(event.launch, docker=self._traits.uses_docker)
+            case events.Ready():
+                _check_resolved(event.resolved)
+            case events.ProbeSent():
+                self._in_flight[event.probe] = event.step
+            case events.ProbeEnded():
+                _require(event.probe in self._in_flight, "its probe was never sent")
+                self._note_outcome(self._in_flight.pop(event.probe), event.outcome)
+            case events.NotReady():
+                self._note_outcome(event.step, event.outcome)
+            case events.Concluded():
+                self._check_finding(event.variant, Finding.model_validate(event.finding))
+
+    def _start(self, event: events.Started) -> None:
+        self._scenario, self._variants = Scenario.model_validate(event.scenario), event.variants
+        require_time(event.time)
+        _require(event.runtime in TRAITS, "its runtime is unknown; upgrade crashladder")
+        _require({"server", "request"} <= event.scenario.keys(), _OTHER_SCENARIO)
+        self._traits = TRAITS[event.runtime]
+        said = event.scenario["name"], event.axis, event.variants
+        _require(said == (self._scenario.name, self._scenario.axis, axes.variants(self._scenario)), _OTHER_SCENARIO)
+
+    def _note_outcome(self, step: events.Probe, outcome: Outcome) -> None:
+        if outcome.failure and not step.followup:
+            self._failures.add((step.variant, outcome.failure.signature))
+            self._check_point(step.variant, step.value)
+
+    def _check_finding(self, variant: int, finding: Finding) -> None:
+        _require((finding.axis, finding.variant) == (self._scenario.axis, self._variants[variant]), _OTHER_SCENARIO)
+        _require(not finding.failure or (variant, finding.failure.signature) in self._failures, "no probe failed so")
+        _require(_has_sane_numbers(finding.model_dump(include=_MEASURED)), "a number in it is out of range")
+        _check_resolved(finding.resolved)
+        for value in (finding.passes_at, finding.fails_at):
+            self._check_point(variant, value)
+
+    def _check_point(self, variant: int, value: Any) -> None:
+        axis = self._scenario.axis
+        axes.point_at(self._scenario, self._variants[variant] | ({axis: value} if axis and value is not None else {}))
+
+
+def _check_resolved(resolved: dict[str, Any]) -> None:
+    sizes = (value for name, value in resolved.items() if name.endswith(("_len", "_size", "_tokens")))
+    _require(all(type(size) is int for size in sizes), "a size of its server is not a number")
+
+
+def _has_sane_numbers(data: Any) -> bool:
+    """Return False if the data holds NaN, or a number that no run can have measured."""
+    if isinstance(data, dict | list | tuple):
+        return all(map(_has_sane_numbers, data.values() if isinstance(data, dict) else data))
+    return not isinstance(data, int | float) or abs(data) < _LARGEST
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise ValueError(otherwise)

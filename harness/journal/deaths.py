@@ -1,0 +1,33 @@
+"""The deaths of a server that are not blamed on vLLM, and whether each has been shown not to be its fault."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from harness.journal.state import EndedProbe
+from harness.records.outcome import Status
+from harness.records.result import Death
+from harness.search.model import by_boot
+
+
+def deaths_in(attempts: Sequence[EndedProbe]) -> list[Death]:
+    """Return the excused deaths among some attempts.
+
+    A full disk or a kill looks like the host's doing, but so does a leak in vLLM. Another try on a new server does not
+    tell them apart, unless that server lives through all that the dead one was sent.
+    """
+    if not any(attempt.outcome.died for attempt in attempts):
+        return []
+    boots = by_boot(attempts)
+    passed = [_traffic([each for each in boot if each.outcome.status == Status.PASS]) for boot in boots]
+    found = []
+    for boot in boots:
+        if (last := boot[-1]).outcome.died:
+            sent = _traffic([each for each in boot if each.outcome.status != Status.REJECTED])
+            cleared = last.outcome.stopped or any(sent <= other for other in passed)
+            found.append(Death(boot=last.boot, value=last.step.value, detail=last.outcome.detail, cleared=cleared))
+    return found
+
+
+def _traffic(attempts: Sequence[EndedProbe]) -> Counter[tuple[int, int]]:
+    """Count how often each point was sent."""
+    return Counter((attempt.step.variant, attempt.step.position) for attempt in attempts)

@@ -1,0 +1,161 @@
+"""Incidents, which group the lines of a log: Python tracebacks, and faults that native code reports."""
+
+import re
+from collections import deque
+from dataclasses import dataclass, field
+
+from harness.logs import kinds
+from harness.logs.lines import Line
+
+_FRAME = re.compile(r'(?:[^"]*File ")?(?P<file>[^"]+)", line (?P<line>\d{1,9}),? in (?P<function>[^\s`]+)')
+# A file of vLLM, installed or in a checkout. Other packages have folders named vllm too, for their integrations.
+_VLLM_FILE = re.compile(r"-packages/vllm/|^(?!.*(?:-packages|integrations?)/)(?:.*/)?vllm/.*\.py$")
+_RAISED = re.compile(r"\s*((?:[A-Za-z_]\w*\.)*[A-Z_]\w*|socket\.gaierror)(?::\s?(.*))?$")
+_EXCEPTION_NAME = re.compile(r"(?:Error|Exception|Interrupt|Exit|Timeout|Group)$")
+# Any other exception has a module or a name of several words, unlike the "OS: Ubuntu" that may follow a cut-off paste.
+_CLASS_NAME = re.compile(r"\.|[a-z][A-Z]")
+_CHAINED = re.compile(r"\s*(?:During handling of the above|The above exception was the direct cause)")
+_THROWN = re.compile(r"after throwing an instance of '([^']+)'")
+# The lines with which a CUDA core dump and compute-sanitizer say where a kernel faulted.
+_FAULT_DETAIL = re.compile(
+    r"coredump:\s+(?:- |Stack trace|#\d)|^=========\s+(?:at |by thread|Address |Access |and is |Device Frame)"
+)
+_DUMP_CLOCK = re.compile(r"^\[[\d:.]+\] (?=coredump: )")
+_EXCERPT_LINES = 200
+_DETAIL_LINES = 6
+_LINE_LENGTH = 1000
+
+
+@dataclass
+class Raised:
+    """One exception in a chain of exceptions, with its traceback."""
+
+    functions: deque[str] = field(default_factory=lambda: deque(maxlen=_EXCERPT_LINES))
+    function: str | None = None  # of the innermost frame in vLLM
+    place: tuple[str | None, int | None] = (None, None)  # that frame's file, from vLLM's top folder, and its line
+    file: str = ""  # of the innermost frame
+    source: str = ""  # the line of code in that frame
+    exception: str | None = None
+    message: list[str] = field(default_factory=list)  # empty if not even a colon follows the exception's name
+
+    @property
+    def text(self) -> str:
+        """Return the exception's name and its whole message."""
+        return f"{self.exception or ''}: " + "\n".join(self.message)
+
+
+@dataclass
+class Incident:
+    """One traceback or native fault, as one process wrote it."""
+
+    process: str
+    level: str
+    fatal: bool  # vLLM announced it as fatal, or it left the engine's loop, or it is a native fault
+    starting: bool  # vLLM announced it as a failure to start
+    native: bool = False  # it is reported by a line of its own, not by a Python traceback
+    survived: bool = False  # it ended only a thread or a finalizer
+    late: bool = False  # the server was already on its way down
+    chain: list[Raised] = field(default_factory=lambda: [Raised()])
+    lines: deque[str] = field(default_factory=lambda: deque(maxlen=_EXCERPT_LINES))
+
+    @property
+    def text(self) -> str:
+        """Return the names and messages of all the exceptions in the chain."""
+        return "\n".join(raised.text for raised in self.chain)
+
+    def take(self, line: Line) -> bool:
+        """Add the next line of the same writer if it belongs to this incident. Return True if it does."""
+        if line.level != self.level and (line.level or self.chain[-1].exception):
+            return False
+        taken = self._take_native(line.text) if self.native else self._take_python(line.text)
+        if taken and (line.text or not self.lines or self.lines[-1]):
+            self.lines.append(line.text[:_LINE_LENGTH])
+        return taken
+
+    def _take_native(self, text: str) -> bool:
+        """Read a line that follows a native fault. Return True if it is part of the fault's report."""
+        raised = self.chain[0]
+        if frame := _FRAME.match(text):
+            # Fault handlers print the innermost frame first.
+            if raised.function is None and _VLLM_FILE.search(frame["file"]):
+                raised.function, raised.place = frame["function"], _place_of(frame)
+            return len(self.lines) < _EXCERPT_LINES // 4
+        if _FAULT_DETAIL.search(text):
+            return len(self.lines) < _EXCERPT_LINES // 4
+        if text.lstrip().startswith("what():") and "terminate called" in raised.message[0]:
+            raised.message = [text.partition("what():")[2].strip()]
+            return True
+        return not text or text.startswith(("Current thread", "Stack (most"))
+
+    def _take_python(self, text: str) -> bool:
+        """Read a line of a traceback: a frame, its source code, or the exception. Return False if it has ended."""
+        raised = self.chain[-1]
+        if raised.exception:
+            return self._take_after_exception(raised, text)
+        if frame := _FRAME.match(text):
+            raised.functions.append(frame["function"])
+            raised.file, raised.source = frame["file"], ""
+            if _VLLM_FILE.search(frame["file"]):
+                raised.function, raised.place = frame["function"], _place_of(frame)
+                self.fatal = self.fatal or raised.function in kinds.ENGINE_LOOPS
+        elif (match := _RAISED.match(text)) and _names_exception(match[1], indented=text[0].isspace()):
+            raised.exception, raised.message = match[1], [] if match[2] is None else [match[2][:_LINE_LENGTH]]
+        elif kinds.NATIVE.search(text) and not text[0].isspace():
+            return False
+        elif not raised.source and text[:1].isspace():
+            raised.source = text.strip()
+        return True
+
+    def _take_after_exception(self, raised: Raised, text: str) -> bool:
+        """Read a line that follows an exception. Return True if it continues the message or the chain."""
+        if _CHAINED.match(text):
+            self.chain = [*self.chain[:_DETAIL_LINES], Raised()]
+            return True
+        if not text:
+            return True
+        if not 0 < len(raised.message) < _DETAIL_LINES or _starts_traceback(text) or kinds.FATAL.search(text):
+            return False
+        # A line without a prefix may come from any process, so it counts only if it reads like part of a message.
+        continued = self.level or text[0].isspace() or not raised.message[0] or "CUDA" in raised.text
+        if continued or "validation error" in raised.text:
+            raised.message.append(text.strip()[:_LINE_LENGTH])
+            return True
+        return False
+
+
+def _names_exception(name: str, *, indented: bool) -> bool:
+    """Return True if the name at the start of a line in a traceback is that of its exception."""
+    return bool(_EXCEPTION_NAME.search(name) or (not indented and _CLASS_NAME.search(name)))
+
+
+def _starts_traceback(text: str) -> bool:
+    """Return True if a traceback could start at this line. Pastes often lack its first line, or all but its last."""
+    if "Traceback (most recent call last)" in text or _FRAME.match(text):
+        return True
+    match = _RAISED.match(text)
+    return bool(match and _EXCEPTION_NAME.search(match[1]) and match[1] not in {"Error", "Timeout"})
+
+
+def open_incident(line: Line, notice: str) -> Incident | None:
+    """Return the incident that starts at this line, or None. `notice` is its writer's fatal notice, if it gave one."""
+    text = line.text
+    incident = Incident(line.process, line.level, bool(notice), bool(kinds.STARTING.search(notice)))
+    if _starts_traceback(text):
+        incident.take(line)
+        return incident
+    # Warnings quote faults that were handled. But a killed engine leaves only the API server's warning that it exited.
+    quoted = line.level in kinds.HARMLESS_LEVELS and "exited unexpectedly" not in text
+    fault = None if quoted or text.startswith("    ") else kinds.NATIVE.search(text) or kinds.USAGE.search(text)
+    if fault and not line.is_prose(fault.start()):
+        thrown = _THROWN.search(text)
+        message = _DUMP_CLOCK.sub("", text.strip()).removeprefix("what():").strip()[:_LINE_LENGTH]
+        incident.chain = [Raised(exception=thrown[1] if thrown else None, message=[message])]
+        incident.fatal = incident.native = True
+        incident.lines.append(text[:_LINE_LENGTH])
+        return incident
+    return None
+
+
+def _place_of(frame: re.Match[str]) -> tuple[str, int]:
+    """Return the file of a frame in vLLM, without the folders above the package, and its line."""
+    return "vllm/" + f"/{frame['file']}".rpartition("/vllm/")[2], int(frame["line"])

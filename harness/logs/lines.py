@@ -1,0 +1,156 @@
+"""The parser of log lines, which strips colours and prefixes, and notes which process wrote each line."""
+
+import json
+import re
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from harness.logs.pastes import is_prose, unwrapped
+from harness.logs.prefixes import LEVELS, Prefixes
+
+_COLOUR = re.compile(r"(?:\x1b|\^\[|\\x1b|\\u001b|\\033|\ufffd|\u241b)\[[0-9;?]*[A-Za-z]|\[[0-9;]{1,9}m|\ufeff")
+# A terminal's carriage return, the right edge of a pager's box, and Ray's count of equal lines.
+_SUFFIX = re.compile(r"(?:\^M|│| \[repeated \d+x across cluster\])$")
+_RANK_PREFIXES = re.compile(r"(?:\((?:Worker|EngineCore)\w* pid=\d+\) )+")
+_MAX_RANKS = 64
+_MAX_ORIGINS = 1000
+_JSON_TEXT = ("log", "message", "msg", "exc_info", "exception", "stack_info")
+_LOGFMT_START = re.compile(r"(?<!\S)(?:time|ts|level)=")
+_LOGFMT_FIELD = re.compile(r'([\w.-]++)=("(?:[^"\\]|\\.)*+"|[^\s"]*+)\s*+')
+_LOGFMT = re.compile(rf"(?:{_LOGFMT_FIELD.pattern})+")
+_JSON_PROCESS = ("vllm_process_name", "processName", "process_name")
+
+
+class Line(NamedTuple):
+    """The text of one log line without its prefixes, and what those prefixes said."""
+
+    text: str
+    writer: str  # differs between processes whose lines are interleaved
+    process: str  # such as EngineCore or Worker_TP1; empty where the line does not say
+    level: str
+
+    def is_prose(self, start: int) -> bool:
+        """Return True if a person wrote this line about the error whose words begin at `start`."""
+        return not (self.level or self.process) and is_prose(self.text, start)
+
+
+class Untangler:
+    """A repair for logs in which ranks have written in the middle of one another's lines.
+
+    With unbuffered output, vLLM writes a prefix and its text separately, so two ranks can produce `(A) (B) text of A`
+    and then a bare `text of B`. The texts come in the order of their prefixes.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: deque[str] = deque(maxlen=_MAX_RANKS)
+
+    def untangle(self, raw: str) -> str:
+        """Return a raw line with the prefix of the rank that wrote it. Call this on each line, in order."""
+        if not self._waiting and ") (" not in raw:
+            return raw
+        if match := _RANK_PREFIXES.search(raw):
+            prefixes = re.findall(r"\(.*?\) ", match[0])
+            # A process can also carry its parent's prefix, or an older name of its own.
+            pids = {prefix.rpartition("=")[2] for prefix in prefixes}
+            roles = {prefix[:4] for prefix in prefixes}
+            if len(pids) < len(prefixes) or len(roles) > 1:
+                return raw
+            self._waiting.extend(prefixes)
+            return raw[: match.start()] + self._waiting.popleft() + raw[match.end() :]
+        if self._waiting and " pid=" not in raw:
+            start = found.start() if (found := re.search(rf"(?:{LEVELS}) \d\d-", raw)) else 0
+            return raw[:start] + self._waiting.popleft() + raw[start:]
+        return raw
+
+
+class LineParser:
+    """The parser of one log's lines."""
+
+    def __init__(self) -> None:
+        self._untangler, self._prefixes = Untangler(), Prefixes()
+        self._origins: set[str] = (
+            set()
+        )  # those that several lines share. Any other, such as a line number, names no writer
+
+    def parse(self, text: str, margin: int = 0) -> Iterator[Line]:
+        """Yield the lines of the next part of the log. `margin` is the indentation that all its lines have."""
+        lines = (_logfmt_as_json(_plain(raw)).removeprefix(" " * margin) for raw in text.split("\n") if raw)
+        return self._parse([self._untangler.untangle(line) for line in lines], Line("", "", "", ""))
+
+    def _parse(self, raw: Sequence[str], outer: Line) -> Iterator[Line]:
+        """Yield these lines, and each line in those that are JSON records. `outer` gives the defaults."""
+        stripped = self._prefixes.strip([line.rstrip() for line in raw])
+        if (whole := unwrapped(raw, stripped)) is not raw:
+            stripped = self._prefixes.strip([line.rstrip() for line in whole])
+        if len(self._origins) < _MAX_ORIGINS:
+            self._origins.update(origin for origin, count in Counter(s.origin for s in stripped).items() if count > 1)
+        lines = (
+            Line(
+                each.text,
+                outer.writer + (each.origin if each.origin in self._origins else "") + each.tags,
+                each.process or outer.process,
+                each.level or outer.level,
+            )
+            for each in stripped
+        )
+        for record, group in groupby(map(_unpacked, lines), key=itemgetter(0)):
+            inner = [line for _, its in group for line in its]
+            yield from self._parse([_plain(line.text) for line in inner], record) if record else inner
+
+
+def _unpacked(line: Line) -> tuple[Line | None, list[Line]]:
+    """Return what a JSON record says of its writer, and the lines in it. For any other line, return None and itself."""
+    record = _json_record(line.text)
+    if record is None:
+        return None, [line]
+    process = _field(record, *_JSON_PROCESS) or line.process
+    writer = line.writer + process + _field(record, "process", "pid")
+    outer = Line("", writer, process, (_field(record, "levelname", "level") or line.level).upper())
+    values = (value if isinstance(value, list) else [value] for value in map(record.get, _JSON_TEXT))
+    parts = (part for value in values for inner in value for part in _as_text(inner).splitlines())
+    return outer, [outer._replace(text=part) for part in parts]
+
+
+def _logfmt_as_json(line: str) -> str:
+    """Rewrite a record such as `level=error msg="..." model=m` as a JSON record. Return any other line unchanged."""
+    start = _LOGFMT_START.search(line) if "msg=" in line or "message=" in line else None
+    if not (start and _LOGFMT.fullmatch(line, start.start())):
+        return line
+    try:
+        fields = _LOGFMT_FIELD.findall(line, start.start())
+        record = {name: json.loads(text, strict=False) if text[:1] == '"' else text for name, text in fields}
+    except ValueError:
+        return line
+    if record.get("level", "").lower() == "info":  # at this level, wrappers relay all that vLLM prints
+        del record["level"]
+    return line[: start.start()] + json.dumps(record)
+
+
+def _plain(raw: str) -> str:
+    """Return a line without its colours, and without what was added at its end."""
+    text = _COLOUR.sub("", raw)
+    return text[: added.start()].rstrip() if (added := _SUFFIX.search(text)) else text
+
+
+def _field(record: dict[str, Any], *keys: str) -> str:
+    """Return the text of the first of these keys that a record has, or an empty string."""
+    return next(filter(None, (_as_text(record.get(key)) for key in keys)), "")
+
+
+def _as_text(value: Any) -> str:
+    """Return a JSON string or number as text, and anything else as none. JSON can hold half of a surrogate pair."""
+    return str(value).encode(errors="replace").decode() if isinstance(value, str | int) else ""
+
+
+def _json_record(text: str) -> dict[str, Any] | None:
+    """Return the line as a JSON log record, or None if it is not one."""
+    if not (text.startswith('{"') and text.endswith("}")):
+        return None
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return record if any(key in record for key in _JSON_TEXT) else None

@@ -1,0 +1,224 @@
+"""The one owner of "is this the same bug?", for searches, `look_for`, `known`, `expect`, `reduce`, hunts and history.
+
+The logs give one of three answers: the same, different, or they cannot tell. "The same" is a claim, so it needs a
+detail that agrees and none that differs. Where the logs cannot tell, the caller must bring other evidence: that both
+failures begin at the same place.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from harness.base.terms import DEVICE_FAULTS, Kind, Likeness, Symptom
+from harness.logs import kinds
+from harness.records.failure import REQUEST_ID, TOLD_APART_BY_PLACE, Failure, steady_words, telling_line
+from harness.scenario.schema import FailurePattern
+
+# These say that something stopped, and not why.
+_UNEXPLAINED = {Kind.UNKNOWN, *kinds.PEER_FAILURES}
+# The driver's codes for broken hardware or firmware: ECC, row remapping, NVLink, a GPU off the bus, and GSP.
+_HARDWARE_XIDS = {48, 63, 64, 74, 79, 92, 94, 95, 119, 120}
+_IN_EVERY_CLASS = re.compile(r"forward|__\w+__")
+_FRAMES = re.compile(r'File "[^"\n]*?([^/"\n]+)", line \d+, in (\S+)')  # each file's name and function
+_QUOTED = re.compile(r"""(?<!\w)(?:'[^']*'|"[^"]*")""")
+_NAME = re.compile(r"\b(?![a-f]{4,}\b)[A-Za-z_]+\b")  # a word that is no part of a number or a hash
+_HOW_IT_WAS_SENT = re.compile(r"^(?:HTTP \d+|an error event in the stream):? ?")
+# Any error of a request can end in these words.
+_SAYS_NOTHING = re.compile(r"(?i)|internal server error\W*|the request ended with finish_reason error")
+_COMPARED_WORDS = 24  # a long message is cut, and where depends on the lengths of its numbers
+
+
+@dataclass(frozen=True)
+class Bug:
+    """The bug behind a failure. Other failures may come from other settings, builds or releases of vLLM."""
+
+    failure: Failure
+
+    def likeness(self, other: Failure) -> Likeness:
+        """Say what the logs show of whether another failure is this bug."""
+        own = self.failure
+        if own.kind in _UNEXPLAINED or other.kind in _UNEXPLAINED:
+            return _compare_unexplained(own, other)
+        if own.category != other.category:
+            return Likeness.DIFFERENT
+        if own.is_device_fault:
+            return _compare_device_faults(own, other)
+        if own.kind in TOLD_APART_BY_PLACE:
+            return _compare_exceptions(own, other)
+        if own.kind == Kind.SEGFAULT:
+            return _compare_detail(own.function, other.function)
+        if own.kind == Kind.OUT_OF_MEMORY and own.function != other.function:
+            return Likeness.UNKNOWN  # memory runs out for whoever asks last
+        return Likeness.SAME
+
+    def may_be(self, other: Failure) -> bool:
+        """Return True if another failure looks like this bug, and no detail tells them apart."""
+        looks_alike = self.failure.signature == other.signature or _are_two_branches(self.failure, other)
+        return looks_alike and self.likeness(other) != Likeness.DIFFERENT
+
+    def is_shown_in(self, other: Failure, *, same_place: bool) -> bool:
+        """Return True if there is evidence that another failure is this bug.
+
+        `same_place` says that both begin at the same value, or need the same traffic.
+        """
+        likeness = self.likeness(other)
+        if likeness == Likeness.UNKNOWN:
+            return same_place and self.failure.category == other.category
+        return likeness == Likeness.SAME
+
+    def is_raised_like(self, other: Failure) -> bool:
+        """Return True if another failure is the same exception from the same line. Its message may quote other text."""
+        own, others = ((each.exception, each.function, each.raising_line) for each in (self.failure, other))
+        return self.failure.kind in TOLD_APART_BY_PLACE and None not in own and own == others
+
+    @property
+    def is_recognisable(self) -> bool:
+        """True if its log has a detail by which it can be told from other bugs of its kind."""
+        return self.likeness(self.failure) == Likeness.SAME
+
+    def has_changed_in(self, other: Failure) -> bool:
+        """Return True if another failure may be this bug, but lacks or alters a detail by which it is recognised."""
+        is_doubtful = self.is_recognisable and self.likeness(other) == Likeness.UNKNOWN
+        return is_doubtful and not _are_two_branches(self.failure, other)
+
+    def fits(self, pattern: FailurePattern) -> bool:
+        """Return True if the failure agrees with every field that a scenario's pattern gives."""
+        failure, raised = self.failure, self.failure.exception or ""
+        return (
+            pattern.symptom in (None, failure.symptom)
+            and pattern.function in (None, failure.function)
+            and (pattern.file is None or f"/{failure.file or _file_of(failure)}".endswith(f"/{pattern.file}"))
+            and pattern.exception in (None, raised, raised.rpartition(".")[2])
+            and (pattern.message or "") in failure.message
+            and self._has_kind(pattern.kind)
+        )
+
+    def _has_kind(self, kind: str | None) -> bool:
+        """Any device fault has the kind of any other, and `hang` is any failure with that symptom."""
+        if kind == Kind.HANG:
+            return self.failure.symptom == Symptom.HANG
+        return kind in (None, self.failure.kind) or (kind in DEVICE_FAULTS and self.failure.is_device_fault)
+
+    def as_pattern(self) -> FailurePattern:
+        """Describe the bug by what stays the same on another machine. Its message may hold sizes and addresses."""
+        failure = self.failure
+        if failure.kind in {Kind.UNKNOWN, Kind.NONE, Kind.HANG}:
+            return FailurePattern(symptom=failure.symptom)
+        if failure.kind == Kind.PYTHON_EXCEPTION:
+            # Files are renamed more often than functions, so one is named only where the function says nothing.
+            is_vague = _IN_EVERY_CLASS.fullmatch(failure.function or "")
+            file = failure.file.rpartition("/")[2] if is_vague and failure.file else None
+            return FailurePattern(exception=failure.exception, function=failure.function, file=file)
+        return FailurePattern(kind=failure.kind)
+
+
+def group_of(failure: Failure, earlier: Sequence[tuple[str, Failure]]) -> str:
+    """Return the group of a failure in one search, given the `earlier` failures with their groups.
+
+    It joins the first group of which every member may be the same bug. A search bisects one group at a time.
+    """
+    refused = {group for group, member in earlier if not Bug(member).may_be(failure)}
+    own = f"{failure.signature} {len(earlier)}"
+    return next((group for group, _ in earlier if group not in refused), own)
+
+
+def _are_two_branches(a: Failure, b: Failure) -> bool:
+    """Return True if PyTorch raised one failure in a function, and the other in a helper that this function calls.
+
+    The same bad tensor then meets another check, because a request's options chose another branch.
+    """
+    if a.category != b.category or not all(each.exception == "RuntimeError" and telling_line(each) for each in (a, b)):
+        return False
+    one, other = (_FRAMES.findall(each.excerpt)[-2:] for each in (a, b))
+    if len(one) < 2 or len(other) < 2 or (one[1][1], other[1][1]) != (a.function, b.function):
+        return False
+    return bool(one[1][0] == other[1][0] and (one[0] == other[1] or other[0] == one[1]))
+
+
+def _compare_unexplained(a: Failure, b: Failure) -> Likeness:
+    """Compare two failures of which at least one does not show its cause."""
+    if a.gauges and b.gauges and a.gauges.never_scheduled and b.gauges.never_scheduled:
+        return Likeness.SAME
+    if a.category == b.category and a.symptom == Symptom.REQUEST_ERROR:
+        return _compare_request_errors(a, b)
+    if a.effect == b.effect:
+        # Gauges that read 0 and 0 are stale, and do not show where the engine stopped.
+        shown = {each.gauges.never_scheduled for each in (a, b) if each.gauges and not each.gauges.idle}
+        return Likeness.DIFFERENT if len(shown) > 1 else Likeness.UNKNOWN
+    # With several ranks, a hang ends in a crash if one of vLLM's own timeouts comes first.
+    timed_out = {a.effect, b.effect} == {Symptom.HANG, Symptom.CRASH} and {a.kind, b.kind} <= _UNEXPLAINED
+    return Likeness.UNKNOWN if timed_out else Likeness.DIFFERENT
+
+
+def _compare_request_errors(a: Failure, b: Failure) -> Likeness:
+    """Compare two errors that have no traceback, by the words of their ERROR line or else of their reply."""
+    if bool(a.excerpt) != bool(b.excerpt):  # only one of them was logged
+        return Likeness.UNKNOWN
+    messages = [_HOW_IT_WAS_SENT.sub("", each.message) for each in (a, b)]
+    if any(_SAYS_NOTHING.fullmatch(message) for message in messages):
+        return Likeness.UNKNOWN
+    # A lost connection has other words in a stream, and any bug can cause one.
+    if not (a.excerpt or all(_HOW_IT_WAS_SENT.match(each.message) for each in (a, b))):
+        return Likeness.UNKNOWN
+    one, other = (steady_words(message)[:_COMPARED_WORDS] for message in messages)
+    return Likeness.SAME if one == other else Likeness.DIFFERENT
+
+
+def _compare_device_faults(a: Failure, b: Failure) -> Likeness:
+    """Compare two device faults by the details that both have. One that differs outweighs any that agree."""
+    details = {
+        _compare_assertions(a.assertion, b.assertion),
+        _compare_detail(a.kernel, b.kernel),
+        _compare_detail(_trusted_frame(a), _trusted_frame(b)),
+    }
+    # One bad read can give Xid 13, 31 or 43, and so can any other. Only the hardware's own codes tell faults apart.
+    if a.xids and b.xids and _HARDWARE_XIDS.isdisjoint(a.xids) != _HARDWARE_XIDS.isdisjoint(b.xids):
+        details.add(Likeness.DIFFERENT)
+    return next((each for each in (Likeness.DIFFERENT, Likeness.SAME) if each in details), Likeness.UNKNOWN)
+
+
+def _compare_assertions(a: str | None, b: str | None) -> Likeness:
+    """Compare two failed conditions. Another bound may be another table, or the same table with another size."""
+    if a and b and a != b and re.sub(r"\d+L?", "", a) == re.sub(r"\d+L?", "", b):
+        return Likeness.UNKNOWN
+    return _compare_detail(a, b)
+
+
+def _trusted_frame(failure: Failure) -> str | None:
+    """Return the function that launched the faulting kernel, or None if the traceback may show a later call."""
+    return failure.function if failure.kind in DEVICE_FAULTS and not failure.asynchronous else None
+
+
+def _compare_exceptions(a: Failure, b: Failure) -> Likeness:
+    """Compare two exceptions. If only one of the line and the message differs, an edit of vLLM may be the reason."""
+    if (a.exception, a.function) != (b.exception, b.function):
+        return Likeness.UNKNOWN if _are_two_branches(a, b) else Likeness.DIFFERENT
+    if _compare_detail(_file_of(a), _file_of(b)) == Likeness.DIFFERENT:  # every model has a `forward`
+        return Likeness.DIFFERENT
+    same_message = _gist(a.message) == _gist(b.message)
+    if _compare_detail(a.raising_line, b.raising_line) == Likeness.DIFFERENT:
+        return Likeness.UNKNOWN if same_message else Likeness.DIFFERENT
+    same_line = _compare_detail(telling_line(a), telling_line(b)) == Likeness.SAME
+    # PyTorch raises RuntimeError for every check in its native code, and bad data decides which fails first.
+    if same_message or (same_line and a.exception == "RuntimeError"):
+        return Likeness.SAME
+    return Likeness.UNKNOWN if same_line or a.wording == b.wording else Likeness.DIFFERENT
+
+
+def _file_of(failure: Failure) -> str | None:
+    """Return the name of the file that has the failure's function, or None if its traceback does not show that."""
+    files = [file for file, function in _FRAMES.findall(failure.excerpt) if function == failure.function]
+    return files[-1] if files else None
+
+
+def _gist(message: str) -> tuple[list[str], list[str]]:
+    """Return a message's own words, and the names that it quotes. A KeyError has nothing but the quoted name."""
+    quoted = " ".join(_QUOTED.findall(REQUEST_ID.sub(" ", message)))
+    return steady_words(message)[:_COMPARED_WORDS], _NAME.findall(quoted)[:_COMPARED_WORDS]
+
+
+def _compare_detail(a: str | None, b: str | None) -> Likeness:
+    """Compare a detail that either log may lack."""
+    if a is None or b is None:
+        return Likeness.UNKNOWN
+    return Likeness.SAME if a == b else Likeness.DIFFERENT

@@ -1,0 +1,60 @@
+"""What a server ran on and what it was built from, for the reader of a report."""
+
+from collections import Counter
+from typing import Any
+
+from pydantic import BaseModel
+
+from harness.records.launch import Launch
+
+
+class Host(BaseModel, frozen=True):
+    """The identity of a machine and of its current boot. Both are hashes, so a run folder does not name the machine."""
+
+    machine: str
+    boot: str
+
+    def rebooted_since(self, earlier: "Host") -> bool:
+        """Return True if `earlier` is the same machine before a reboot."""
+        return self.machine == earlier.machine and self.boot != earlier.boot
+
+
+class Hardware(BaseModel, frozen=True):
+    """The processor and the GPUs that a run used."""
+
+    machine: str = ""  # x86_64 or aarch64
+    cpu: str = ""
+    gpus: tuple[str, ...] = ()
+    driver: str = ""
+
+    @property
+    def label(self) -> str:
+        """Return a short name for the hardware. Speeds are compared only between runs with the same label."""
+        gpus = ", ".join(f"{number} x {name}" for name, number in sorted(Counter(self.gpus).items()))
+        return gpus or self.cpu or self.machine
+
+
+class ModelFacts(BaseModel, frozen=True):
+    """A model that a server loaded."""
+
+    role: str  # target or draft
+    name: str
+    revision: str | None = None
+    limit: int | None = None
+    changes: dict[str, Any] = {}  # to its config
+
+
+class Environment(BaseModel, frozen=True):
+    """The build of vLLM that ran, with its models and patches."""
+
+    image: str | None = None
+    digest: str | None = None  # the registry's, or else the image's id
+    commit: str | None = None  # of a source checkout, of what `vllm` named, or in an image's label
+    vllm: str | None = None  # the scenario's, if crashladder got the build
+    laid_over: str | None = None  # the commit whose wheel has been given this commit's Python files
+    models: tuple[ModelFacts, ...] = ()
+    patches: dict[str, str] = {}  # each with its SHA-256
+    diffs: dict[str, str] = {}  # the text of each patch, for repro.sh. Early runs do not have it
+    installed: str | None = None  # a digest of the files that it runs from. Early runs do not have it
+    container: Launch | None = None  # of a server that crashladder did not start, as `docker inspect` has it
+    collect_env: str | None = None  # the output of `python -m vllm.collect_env`

@@ -1,0 +1,191 @@
+"""A failure: its cause in the log, and what was seen from outside the server.
+
+`bug.py` says whether two failures are the same bug.
+"""
+
+import re
+
+from pydantic import BaseModel
+
+from harness.base.terms import DEVICE_FAULTS, Kind, Symptom
+from harness.base.text import Quote, shortened
+from harness.logs import kinds
+
+_MESSAGE_LENGTH = 300
+# For the other kinds, the frame and the wording depend on who noticed the fault first.
+TOLD_APART_BY_PLACE = {Kind.PYTHON_EXCEPTION, Kind.CONFIG_ERROR, Kind.HOST_ERROR, Kind.NATIVE_ABORT}
+# The parts of a message that differ between two crashes of one bug: quotes, brackets, numbers and paths.
+_VARYING = re.compile(r"""'[^']*'|"[^"]*"|\[[^\]]*\]|\([^)]*\)|\{[^}]*\}|\S*[\d/]\S*|-?\b(?i:nan|inf)\b\S*""")
+REQUEST_ID = re.compile(r"\b(?:\w*cmpl|embd|pool|resp|req)[-_](?:[\w-]*\d[\w-]*|[a-f]{4,}\b)")
+# A frame of a traceback with its code, followed by no other frame before the exception's unindented line.
+_LAST_FRAME = re.compile(r'", line \d+,? in .*\n( +(?!File ")\S.*)\n(?: +(?!File ")\S.*\n)*[A-Za-z_]')
+# The failed check of a GPU kernel, or of a compiled CPU kernel.
+_ASSERTION = re.compile(r"\] Assertion `(.*)` failed|kernel, .*?(index out of bounds.*)")
+_GENERATED_NAME = re.compile(r"\btmp\d+")  # Inductor numbers its variables afresh for each graph
+
+
+class ScheduledRequest(BaseModel, frozen=True):
+    """One request in the step that the engine died in, from vLLM's scheduler dump."""
+
+    computed_tokens: int
+    scheduled_tokens: int | None = None
+    generated_tokens: int = 0
+    prompt_tokens: int | None = None
+
+
+class InFlight(BaseModel, frozen=True):
+    """A request that had been sent and had not ended."""
+
+    request: str  # its part and number, or its line in a replay
+    prompt_tokens: int | None
+    generated_tokens: int
+
+
+class Gauges(BaseModel, frozen=True):
+    """The state of vLLM's scheduler in /metrics. vLLM updates it after each step, so a stuck step leaves it stale."""
+
+    running: int
+    waiting: int
+    kv_cache_usage: float | None = None  # from 0 to 1
+
+    @property
+    def never_scheduled(self) -> bool:
+        """Return True if requests wait while none runs."""
+        return self.running == 0 and self.waiting > 0
+
+    @property
+    def idle(self) -> bool:
+        """Return True if the gauges show no request at all."""
+        return self.running == 0 and self.waiting == 0
+
+    def describe(self) -> str:
+        """Say what the gauges show of a request that makes no progress, with their numbers."""
+        numbers = f"{self.running} running, {self.waiting} waiting"
+        if self.kv_cache_usage is not None:
+            numbers += f", KV cache {self.kv_cache_usage:.0%} used"
+        if self.never_scheduled:
+            return f"never scheduled ({numbers})"
+        return f"stuck in its first step, or before it ({numbers})" if self.idle else f"stuck in a step ({numbers})"
+
+
+class Cause(BaseModel, frozen=True):
+    """The first real failure in a log."""
+
+    kind: Kind = Kind.NONE
+    exception: str | None = None
+    function: str | None = None  # the innermost frame in vLLM
+    file: str | None = None  # of that frame, such as vllm/v1/engine/core.py. Early runs have neither it nor the line
+    line: int | None = None
+    kernel: str | None = None  # the one that faulted, where the log names it
+    message: str = ""
+    asynchronous: bool = False  # CUDA reported it at some later call, so `function` may not be the cause
+    scheduled: tuple[ScheduledRequest, ...] = ()
+    excerpt: str = ""
+    cure: str | None = None  # of a `host-error`
+
+    @property
+    def is_device_fault(self) -> bool:
+        """Return True if a kernel faulted, in whichever words that was reported."""
+        # Runs that were saved before the kind `gpu-fault` existed have such a fault under one of these two kinds.
+        if self.kind in {Kind.PYTHON_EXCEPTION, Kind.NATIVE_ABORT}:
+            return self.asynchronous or kinds.kind_by_wording(self.message) in DEVICE_FAULTS
+        return self.kind in DEVICE_FAULTS
+
+    @property
+    def assertion(self) -> str | None:
+        """Return the condition that failed in a device assert, or None if the log does not give it."""
+        found = _ASSERTION.search(self.excerpt) if self.is_device_fault else None
+        return _GENERATED_NAME.sub("tmp", found[1] or found[2]) if found else None
+
+    @property
+    def raising_line(self) -> str | None:
+        """Return the line of code that raised the exception, or None if the traceback does not show it."""
+        found = _LAST_FRAME.search(self.excerpt)
+        return found[1].strip() if found else None
+
+    @property
+    def wording(self) -> str:
+        """Return the first words of the message, without the parts that differ between two crashes of one bug."""
+        return " ".join(steady_words(self.message)[:8])
+
+
+class Failure(Cause, frozen=True):
+    """A cause, together with what was seen from outside the server."""
+
+    symptom: Symptom
+    signals: tuple[str, ...] = ()  # each sign of the failure, in words
+    restarted: bool = False
+    stacks: str = ""  # the stack of each process of a hung server
+    xids: tuple[int, ...] = ()  # the error codes that the GPU's driver reported meanwhile
+    sent: int = 0  # how many requests the probe had sent by then
+    at_once: int = 0  # of those, how many were in flight
+    in_flight: tuple[InFlight, ...] = ()  # the first few of those in flight
+    hangs_up: bool = False  # a client of the probe closes its stream before the reply ends
+    gauges: Gauges | None = None  # of a hung server whose log does not explain the hang
+
+    @property
+    def signature(self) -> str:
+        """Return a text that is equal for failures that look like one bug, whatever their pids and lengths."""
+        if self.is_device_fault or self.kind not in TOLD_APART_BY_PLACE:
+            return self.category
+        # PyTorch raises RuntimeError for every check in its native code, and bad data decides which check fails first.
+        # So the line is steadier than the wording. Other exceptions keep their wording when vLLM's source is edited.
+        line = telling_line(self) if self.exception == "RuntimeError" else None
+        parts = [self.category, self.exception, self.function, line or self.wording]
+        return " ".join(part for part in parts if part)
+
+    @property
+    def effect(self) -> Symptom:
+        """Return the symptom, counting a hang that the log explains as a crash."""
+        # One fault can kill the server or leave it stuck, depending on which rank meets it first.
+        return Symptom.CRASH if self.symptom == Symptom.HANG and self.kind != Kind.UNKNOWN else self.symptom
+
+    @property
+    def category(self) -> str:
+        """Return the effect and the kind, with one name for all device faults."""
+        return f"{self.effect} {'device-fault' if self.is_device_fault else self.kind}"
+
+    @property
+    def fatal(self) -> bool:
+        """Return True if the failure leaves the server unable to serve."""
+        return self.symptom not in {Symptom.REQUEST_ERROR, Symptom.WRONG_OUTPUT}
+
+    @property
+    def steady(self) -> bool:
+        """Return True if this sort of failure rarely differs from boot to boot.
+
+        Python code and vLLM's scheduler do the same on each boot. Device faults, aborts, memory use and the timing
+        between ranks depend on where things were allocated and on what else the host does.
+        """
+        if self.symptom == Symptom.WRONG_OUTPUT or self.kind == Kind.CONFIG_ERROR:
+            return True
+        if self.kind == Kind.PYTHON_EXCEPTION:
+            return not self.is_device_fault
+        return self.gauges is not None and self.gauges.never_scheduled
+
+
+def steady_words(message: str) -> list[str]:
+    """Return the words of a message, without the parts that differ between two crashes of one bug."""
+    return _VARYING.sub(" ", REQUEST_ID.sub(" ", message[:_MESSAGE_LENGTH])).split()
+
+
+def telling_line(cause: Cause) -> str | None:
+    """Return the raising line, unless it is a `raise` statement, which often shows no more than `raise ValueError(`."""
+    line = cause.raising_line
+    return None if line is None or line.startswith("raise ") else line
+
+
+def one_line(cause: Cause, quote: Quote = str) -> str:
+    """Describe a cause in one line: its exception, message, function and kind."""
+    message = shortened(cause.message, _MESSAGE_LENGTH)
+    raised = ": ".join(part for part in (cause.exception, message) if part)
+    return f"{quote(raised)}{where_raised(cause, quote)} ({cause.kind})".lstrip()
+
+
+def where_raised(cause: Cause, quote: Quote = str) -> str:
+    """Return words such as " in forward of models/gpt2.py:233", or "" if no frame is known."""
+    if not cause.function:
+        return ""
+    # Many of vLLM's files are called base.py or utils.py, so the folder is named too.
+    file = "/".join((cause.file or "").split("/")[-2:]) + (f":{cause.line}" if cause.line else "")
+    return f" in {quote(cause.function)}" + (f" of {quote(file)}" if cause.file else "")

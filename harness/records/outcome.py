@@ -1,0 +1,73 @@
+"""How a probe, or a boot, ended."""
+
+from enum import StrEnum
+
+from pydantic import BaseModel, Field
+
+from harness.records.failure import Failure
+
+
+class Status(StrEnum):
+    PASS = "pass"
+    FAILURE = "failure"
+    REJECTED = "rejected"  # the server is fine, but the point was not exercised
+    UNTESTABLE = "untestable"  # the harness, the host or the configuration stood in the way
+
+
+class Output(BaseModel, frozen=True):
+    """The tokens that the control generated for one request, with the likely alternatives to each."""
+
+    ids: tuple[int, ...]
+    near: tuple[dict[int, float], ...]  # at each position, how far each likely token's score is below the best
+
+
+class Outcome(BaseModel, frozen=True):
+    status: Status
+    detail: str = ""
+    failure: Failure | None = None
+    wanted: bool = True  # the failure is the one in `look_for`, or there is no `look_for`
+    lasting: bool = False  # untestable, and another try would end the same way
+    refused: bool = False  # untestable, because vLLM declined its configuration
+    refusal: int | None = None  # rejected, with this HTTP status. A reply that was cut short has none
+    absent: bool = False  # untestable, because its build of vLLM has no wheel
+    killed: bool = False  # the server died of a SIGKILL, with nothing in its log
+    died: bool = False  # untestable, because the server died in a way that is not blamed on vLLM
+    stopped: bool = False  # and it died because something else told it to stop
+    dropped: bool = False  # the connection was lost, and the server stayed up
+    answered: bool = False  # every request was served in full, whatever came after
+    seconds: float = 0
+    first_token_seconds: float | None = None
+    prompt_tokens: int | None = None
+    chat_fit: tuple[int, str] | None = None  # of one generated chat prompt: its content's tokens, and its padding
+    generated_tokens: int | None = None  # up to the failure, if there was one
+    stride: int = 1  # the most tokens that arrived at once
+    counted: dict[str, float] = {}  # how much each of vLLM's counters grew
+    rejected: tuple[str, ...] = ()  # requests of a replay that the server would not take
+    passed_over: tuple[Failure, ...] = ()  # errors of a replay's requests, which are not the one that is looked for
+    unsent: tuple[tuple[int, int], ...] = ()  # the ranges of a replay's lines that were not reached
+    replayed: frozenset[str] = Field(default=frozenset(), exclude=True)  # the requests of a replay that have ended
+    stopped_early: bool = False  # a reply that was free to end before max_tokens did
+    flaw: str | None = None  # of the first generated reply: how it is no text, "" if it is, or None if it is too short
+    outputs: dict[str, Output] = {}  # of a control, by request
+
+    @classmethod
+    def failed(cls, failure: Failure) -> "Outcome":
+        return cls(status=Status.FAILURE, failure=failure)
+
+    @classmethod
+    def untestable(cls, detail: str, *, lasting: bool = False) -> "Outcome":
+        return cls(status=Status.UNTESTABLE, detail=detail, lasting=lasting)
+
+    @classmethod
+    def death(cls, detail: str, *, stopped: bool = False) -> "Outcome":
+        """Return the outcome for a server that died, or was `stopped`, through no fault of vLLM that can be shown."""
+        return cls(status=Status.UNTESTABLE, detail=detail, died=True, stopped=stopped)
+
+    @property
+    def ended_server(self) -> bool:
+        """True if the server died or hung, whoever is to blame."""
+        return self.died or bool(self.failure and self.failure.fatal)
+
+    @property
+    def server_survives(self) -> bool:
+        return not self.failure.fatal if self.failure else self.status != Status.UNTESTABLE

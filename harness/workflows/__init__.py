@@ -1,1 +1,0 @@
-"""What a user asks for. A workflow decides what to try next, and the runner tries it."""
