@@ -72,22 +72,37 @@ class Request(Section):
     """The `request` block: the prompt and the options of each request."""
 
     prompt_tokens: Length = None
+    """The prompt's exact length, with any chat template: 100 unless set. Also `max`, `max-3` or `{min: 1, max: 4k}`."""
     prompt: Annotated[str | list[int] | None, BeforeValidator(_read_prompt)] = None
+    """A literal prompt, as text or token ids."""
     messages: Annotated[list[dict[str, Any]] | None, BeforeValidator(from_json)] = None
+    """A literal chat request."""
     max_tokens: Positive = 64
+    """How many tokens to generate."""
     temperature: Annotated[float, Field(ge=0)] | None = 0
+    """`null` uses the server's default."""
     ignore_eos: Switch = True
+    """With `false`, a reply that the model ends early counts too."""
     api: Literal["completions", "chat", "embeddings"] | None = None
     stream: Switch = True
+    """Whether the reply is streamed."""
     extra_body: Options = {}
+    """Any other field of the request, such as `logprobs`, `response_format` or `tools`."""
     text: Annotated[Text, Field(min_length=1)] | None = None
     ask: Text = ""
+    """Text that ends a generated prompt, and counts towards its length."""
     shared_prefix: Count = 0
+    """How many tokens at the start are the same in every request of a probe."""
     repeat_prompt: Switch = False
+    """Send the same prompt in every request of a probe."""
     prefixes: Positive = 1
+    """How many different shared prefixes the requests use in turn."""
     turns: Positive = 1
+    """The turns of a conversation. Each adds the last reply and a new message."""
     turn_tokens: Positive = 32
+    """About how long each new message is."""
     hang_up_after: Count | None = None
+    """Close the stream after this many tokens."""
 
     @classmethod
     def unknown_key(cls, key: str) -> str:
@@ -174,15 +189,25 @@ class Workload(Section):
     """The `workload` block: how many requests a probe sends, and when."""
 
     requests: Positive = 1
+    """How many requests to send. At least `concurrency` are sent."""
     concurrency: Annotated[Positive, Field(le=MAX_CONCURRENCY)] = 1
+    """How many requests are in flight at once."""
     duration: Annotated[Seconds, Field(gt=0)] | None = None
+    """Keep starting requests for this long, instead of `requests`."""
     rate: Annotated[int | float, Field(gt=0), AfterValidator(_int_if_whole)] | None = None
+    """Requests per second, with seeded Poisson gaps, instead of `concurrency`."""
     idle: Seconds = 0
+    """How long to wait before the first request."""
     steps: list[dict[str, Any]] = []
+    """Parts that run in order."""
     mix: list[dict[str, Any]] = []
+    """Parts that run at the same time."""
     replay: Text | None = None
+    """A JSON Lines file of captured requests."""
     only: Annotated[tuple[Positive, ...], BeforeValidator(as_list)] = ()
+    """Which lines of the replay to send."""
     script: Annotated[Words, Field(min_length=1)] | None = None
+    """A program that sends its own requests."""
 
     @field_validator("steps", "mix")
     @classmethod
