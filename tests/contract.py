@@ -10,7 +10,7 @@ import psutil
 
 import harness
 from harness.records.measures import COUNTERS
-from harness.runtime.node.ports import free_port, listeners
+from harness.runtime.machine.ports import free_port, listeners
 from harness.scenario import serve
 from tests.support import until
 

@@ -14,7 +14,7 @@ from harness.models import hub
 from harness.models.configs import Configs
 from harness.records.environment import Environment, ModelFacts
 from harness.runtime import inherited
-from harness.runtime.node.host import this_host
+from harness.runtime.machine.host import this_host
 from harness.runtime.protocol import Handle, Runtime
 from harness.scenario import input_files
 from harness.scenario.schema import Server

@@ -13,7 +13,7 @@ from harness.models.configs import Configs
 from harness.models.matches import crossings
 from harness.models.warnings import ConfigWarning, config_warnings
 from harness.runtime import registry
-from harness.runtime.node import gpus, memory_cap
+from harness.runtime.machine import gpus, memory_cap
 from harness.runtime.protocol import Runtime
 from harness.runtime.registry import as_run
 from harness.scenario import axes, release, time_limits

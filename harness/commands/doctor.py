@@ -24,9 +24,9 @@ from harness.runtime.cluster.runtime import ClusterRuntime
 from harness.runtime.docker import containers, daemon
 from harness.runtime.docker.container_spec import ImageConfig
 from harness.runtime.docker.engine import Engine
-from harness.runtime.node import allocation
-from harness.runtime.node.gpus import Gpu, trouble
-from harness.runtime.node.lease import Lease
+from harness.runtime.machine import allocation
+from harness.runtime.machine.gpus import Gpu, trouble
+from harness.runtime.machine.lease import Lease
 from harness.runtime.process import ProcessRuntime
 from harness.runtime.protocol import Runtime
 from harness.scenario import axes, gpu_count

@@ -14,7 +14,7 @@ from harness.records.exactness import differences
 from harness.records.result import Finding, Result
 from harness.records.traits import TRAITS
 from harness.runner.options import Job, Options
-from harness.runtime.node.host import this_host
+from harness.runtime.machine.host import this_host
 from harness.runtime.protocol import Runtime
 from harness.scenario import axes, input_files
 from harness.scenario.load import as_data, load_with

@@ -21,7 +21,7 @@ from harness.records.failure import Failure
 from harness.records.measures import Counts, measures, total
 from harness.records.outcome import Outcome, Status
 from harness.records.result import Death, Finding, Lag, OtherFailure, Rate, ValueRow
-from harness.runtime.node.stacks import NO_STACKS
+from harness.runtime.machine.stacks import NO_STACKS
 from harness.search import verdicts
 from harness.search.blame import NEXT_PROBE
 from harness.search.evidence import Evidence

@@ -21,7 +21,7 @@ from harness.records.failure import Cause, Failure
 from harness.records.measures import difference
 from harness.records.outcome import Outcome, Status
 from harness.runtime.log import Log
-from harness.runtime.node.stacks import NO_STACKS
+from harness.runtime.machine.stacks import NO_STACKS
 from harness.runtime.protocol import Instance, PortTakenError
 from harness.scenario.schema import Point, Timeouts
 from harness.scenario.workload import leaves

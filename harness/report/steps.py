@@ -15,7 +15,7 @@ from harness.report.repro.script import render_repro
 from harness.report.repro.sent import Sent, sent_by
 from harness.report.repro.single import Single
 from harness.report.view import PublicResult
-from harness.runtime.node import memory_cap
+from harness.runtime.machine import memory_cap
 from harness.scenario.schema import Scenario
 from harness.scenario.workload import BUILT_IN_TEXTS
 

@@ -16,8 +16,8 @@ from harness.runner.site import load_site
 from harness.runtime import inherited, registry
 from harness.runtime.attached import Attach
 from harness.runtime.cluster.roster import Candidate, candidates
-from harness.runtime.node import allocation
-from harness.runtime.node.gpus import Gpu
+from harness.runtime.machine import allocation
+from harness.runtime.machine.gpus import Gpu
 from harness.runtime.protocol import Runtime
 from harness.scenario import gpu_count
 from harness.scenario.schema import Scenario

@@ -31,8 +31,8 @@ from harness.runner.slots import Slots
 from harness.runtime import own_flags
 from harness.runtime.attached import AttachedServer
 from harness.runtime.log import Log
-from harness.runtime.node import host, memory_cap
-from harness.runtime.node.lease import Lease
+from harness.runtime.machine import host, memory_cap
+from harness.runtime.machine.lease import Lease
 from harness.runtime.protocol import Boot, NodeNews, PortTakenError
 from harness.runtime.registry import as_run
 from harness.scenario import axes, gpu_count, release, time_limits

@@ -20,7 +20,7 @@ from harness.runner.progress import Show
 from harness.runner.recorder import Recorder
 from harness.runner.slots import Slots
 from harness.runtime import registry
-from harness.runtime.node.host import this_host
+from harness.runtime.machine.host import this_host
 from harness.scenario import axes, input_files
 from harness.scenario.load import as_data, masks_a_request
 from harness.scenario.schema import Scenario

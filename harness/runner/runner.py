@@ -30,8 +30,8 @@ from harness.runner.recorder import Recorder
 from harness.runner.server import LiveServer
 from harness.runner.slots import Slots
 from harness.runtime import registry
-from harness.runtime.node import gpus
-from harness.runtime.node.host import hardware_with
+from harness.runtime.machine import gpus
+from harness.runtime.machine.host import hardware_with
 from harness.scenario.load import named_values
 from harness.scenario.schema import Point, Scenario, Server
 from harness.search import prices

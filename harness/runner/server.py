@@ -10,8 +10,8 @@ from harness.base.errors import UntestableError
 from harness.probe.watch import Predecessor, Watch
 from harness.records.outcome import Outcome
 from harness.runner.options import Job
-from harness.runtime.node import host
-from harness.runtime.node.lease import Lease
+from harness.runtime.machine import host
+from harness.runtime.machine.lease import Lease
 from harness.runtime.protocol import Boot, Instance, PortTakenError
 from harness.scenario import serve
 from harness.scenario.schema import Server

@@ -6,9 +6,9 @@ from contextlib import suppress
 from harness.base.text import count_of
 from harness.runner.options import Job
 from harness.runner.progress import Progress, Show
-from harness.runtime.node import allocation, gpus, lease
-from harness.runtime.node.gpus import Gpu
-from harness.runtime.node.lease import Lease
+from harness.runtime.machine import allocation, gpus, lease
+from harness.runtime.machine.gpus import Gpu
+from harness.runtime.machine.lease import Lease
 from harness.scenario import gpu_count
 
 _MOST_ADVISED = 4  # more servers than this gain little

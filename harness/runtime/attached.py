@@ -17,7 +17,7 @@ from harness.records.environment import Environment
 from harness.records.launch import Launch
 from harness.records.traits import ATTACHED
 from harness.runtime.log import KEPT_BYTES
-from harness.runtime.node.ports import LOOPBACK
+from harness.runtime.machine.ports import LOOPBACK
 from harness.runtime.protocol import Boot, Handle, NodeNews, ProcessState
 from harness.scenario import serve
 from harness.scenario.schema import Server

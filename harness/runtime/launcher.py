@@ -12,7 +12,7 @@ from harness.base.terms import Say
 from harness.records.build import Build
 from harness.records.launch import Launch
 from harness.records.traits import LAUNCHER
-from harness.runtime.node.ports import LOOPBACK
+from harness.runtime.machine.ports import LOOPBACK
 from harness.runtime.process import ProcessRuntime
 from harness.runtime.protocol import Handle
 from harness.scenario import serve

@@ -21,10 +21,10 @@ from harness.records.launch import Launch
 from harness.records.traits import PROCESS
 from harness.runtime import inherited, own_flags
 from harness.runtime.compile_cache import CompileCache
-from harness.runtime.node import ports
-from harness.runtime.node.gpus import visible_variables
-from harness.runtime.node.processes import MARK, BootProcesses, open_files
-from harness.runtime.node.stacks import dump_stacks
+from harness.runtime.machine import ports
+from harness.runtime.machine.gpus import visible_variables
+from harness.runtime.machine.processes import MARK, BootProcesses, open_files
+from harness.runtime.machine.stacks import dump_stacks
 from harness.runtime.protocol import PYTHON_SECONDS, Boot, Handle, NodeNews, ProcessState
 from harness.scenario import serve
 from harness.scenario.schema import Server

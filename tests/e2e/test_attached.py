@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import harness
-from harness.runtime.node.ports import free_port, listeners
+from harness.runtime.machine.ports import free_port, listeners
 from tests.forked import command
 from tests.gateway import gateway
 from tests.support import AROUND_113, AT_120, STANDIN, boundary, is_alive, until

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import harness
-from harness.runtime.node.gpus import Gpu
+from harness.runtime.machine.gpus import Gpu
 from harness.runtime.process import ProcessRuntime
 from tests.forked import background, command
 from tests.standin import parse_flags
@@ -143,8 +143,8 @@ def test_max_time_while_waiting_for_gpus_ends_in_a_result(rig, monkeypatch):
         raise AssertionError("it went on waiting")
 
     gpu = Gpu(0, "GPU-a", "NVIDIA H200", 2**37, False, "sm_90", "580")
-    monkeypatch.setattr("harness.runtime.node.allocation.discover", lambda: [gpu])
-    monkeypatch.setattr("harness.runtime.node.lease.Lease.take", held_by_others)
+    monkeypatch.setattr("harness.runtime.machine.allocation.discover", lambda: [gpu])
+    monkeypatch.setattr("harness.runtime.machine.lease.Lease.take", held_by_others)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     result = rig.run(**ONE, options={"max_time": 1e-9})
     assert (result.exit_status, result.boots) == (125, 0)
@@ -173,7 +173,7 @@ def test_the_memory_of_a_resumed_runs_orphan_is_not_taken_for_the_idle_level(rig
     first.wait()
     Path("go").touch()
     monkeypatch.setattr(ProcessRuntime, "clear", lambda *arguments: clear(*arguments) and used.write_text("0"))
-    monkeypatch.setattr("harness.runtime.node.lease._SETTLE", 0)
+    monkeypatch.setattr("harness.runtime.machine.lease._SETTLE", 0)
     resumed = background("run", rig.file, "--out", rig.out, "--resume")
     until(lambda: "GPU 0 still holds 100.0 GiB" in resumed.stderr)
     used.write_text("0")

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from harness.runtime.node import ports
+from harness.runtime.machine import ports
 from tests.support import boundary
 
 NARROW = {"ladder": {"prompt_tokens": [100, 101]}, "timeouts": {"stall": 30}}

@@ -165,7 +165,7 @@ def test_a_node_gets_free_gpus_of_its_own_and_only_their_xids_count(rig, nodes, 
 
 
 def test_the_memory_guard_runs_on_each_node(rig, nodes, monkeypatch):
-    monkeypatch.setattr("harness.runtime.node.host._GUARD_INTERVAL", 600)  # so the head's own does not act
+    monkeypatch.setattr("harness.runtime.machine.host._GUARD_INTERVAL", 600)  # so the head's own does not act
     result = rig.run(server=SERVER, options={"min_free_memory": 2**50})
     for boot in workers(rig):  # it may have been killed between making its segment and mapping it
         Path(boot["segment"]).unlink(missing_ok=True)

@@ -11,7 +11,7 @@ import pytest
 
 import harness
 from harness.records.environment import Host
-from harness.runtime.node.host import this_host
+from harness.runtime.machine.host import this_host
 from tests import support
 from tests.forked import background, command
 from tests.support import AT_120, CRASHLADDER, boundary, journal, until

@@ -15,7 +15,7 @@ from harness.records import events
 from harness.records.exactness import has_masked_request
 from harness.report.repro import shell
 from harness.runner.runner import redactor_for
-from harness.runtime.node.host import this_host
+from harness.runtime.machine.host import this_host
 from harness.scenario import serve
 from harness.scenario.load import as_data, escaped, masks_a_request, to_yaml
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import harness
-from harness.runtime.node import memory_cap
-from harness.runtime.node.gpus import Gpu
+from harness.runtime.machine import memory_cap
+from harness.runtime.machine.gpus import Gpu
 from harness.scenario.schema import Server
 from tests.forked import command
 

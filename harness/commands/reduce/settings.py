@@ -15,7 +15,7 @@ from harness.records.result import Finding
 from harness.releases import builds
 from harness.releases.facts import Behaviour
 from harness.runtime import inherited
-from harness.runtime.node import memory_cap
+from harness.runtime.machine import memory_cap
 from harness.scenario import axes
 from harness.scenario.load import to_yaml
 from harness.scenario.schema import OWN_KEYS, Point, Scenario, Server

@@ -36,8 +36,8 @@ from harness.runner.site import Slurm, load_site
 from harness.runs import past_runs
 from harness.runs.past_runs import PastFinding
 from harness.runtime.docker import digests
-from harness.runtime.node import allocation
-from harness.runtime.node.host import hardware_with
+from harness.runtime.machine import allocation
+from harness.runtime.machine.host import hardware_with
 from harness.scenario import axes, gpu_count, versions
 from harness.scenario.schema import Scenario
 

@@ -21,7 +21,7 @@ from harness.runtime.cluster import sameness
 from harness.runtime.cluster.roster import Candidate, Node
 from harness.runtime.cluster.worker import Worker, mark_on_nodes, script
 from harness.runtime.compile_cache import CompileCache
-from harness.runtime.node import ports
+from harness.runtime.machine import ports
 from harness.runtime.process import ProcessRuntime, search_path
 from harness.runtime.protocol import Boot, Handle, Instance, LocalRuntime, NodeNews, ProcessState
 from harness.scenario import gpu_count, serve

@@ -15,7 +15,7 @@ from harness.base.errors import UntestableError
 from harness.records.launch import Launch
 from harness.runtime.cluster.roster import Facts, Node
 from harness.runtime.log import Log
-from harness.runtime.node.gpus import visible_variables
+from harness.runtime.machine.gpus import visible_variables
 from harness.runtime.protocol import Boot, NodeNews, ProcessState
 
 _NEWS = "crashladder: "

@@ -18,8 +18,8 @@ from harness.records.build import Build
 from harness.records.launch import Launch
 from harness.runtime.compile_cache import CompileCache
 from harness.runtime.docker import daemon, local_files, network
-from harness.runtime.node.gpus import visible_variables
-from harness.runtime.node.ports import LOOPBACK
+from harness.runtime.machine.gpus import visible_variables
+from harness.runtime.machine.ports import LOOPBACK
 from harness.scenario import gpu_count, serve, versions
 from harness.scenario.schema import DEFAULT_COMMAND, Server
 from harness.scenario.values import as_list

@@ -18,8 +18,8 @@ from harness.records.environment import Host
 from harness.runtime.docker import daemon
 from harness.runtime.docker.engine import Engine
 from harness.runtime.docker.ownership import Written
-from harness.runtime.node.host import this_host
-from harness.runtime.node.processes import birth
+from harness.runtime.machine.host import this_host
+from harness.runtime.machine.processes import birth
 from harness.runtime.protocol import PYTHON_SECONDS
 
 _BOOT, _STARTER, _WRITTEN = "crashladder.boot", "crashladder.starter", "crashladder.written"

@@ -27,8 +27,8 @@ from harness.runtime.docker import containers, daemon
 from harness.runtime.docker.container_spec import ContainerSpec, ImageConfig
 from harness.runtime.docker.engine import Engine
 from harness.runtime.docker.ownership import Written
-from harness.runtime.node import ports
-from harness.runtime.node.stacks import NO_STACKS, dump_stacks
+from harness.runtime.machine import ports
+from harness.runtime.machine.stacks import NO_STACKS, dump_stacks
 from harness.runtime.protocol import Boot, Handle, NodeNews, ProcessState
 from harness.scenario.inspected import Inspected
 from harness.scenario.schema import Server

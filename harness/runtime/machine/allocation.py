@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import psutil
 
 from harness.base.errors import UsageError
-from harness.runtime.node.gpus import Gpu, discover
+from harness.runtime.machine.gpus import Gpu, discover
 from harness.scenario.needs import Machine, architecture_name
 
 

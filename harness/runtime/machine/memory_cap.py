@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from harness.runtime.node.gpus import Gpu
+from harness.runtime.machine.gpus import Gpu
 from harness.scenario.gpu_count import uses_gpus
 from harness.scenario.schema import Server
 

@@ -13,7 +13,7 @@ import pynvml
 
 from harness.base.errors import UntestableError
 from harness.base.terms import Say
-from harness.runtime.node.gpus import Gpu, nvml
+from harness.runtime.machine.gpus import Gpu, nvml
 
 # All users and jobs of the machine must lock in one place. TMPDIR would not do, because a job may have its own.
 _LOCKS = "/tmp"

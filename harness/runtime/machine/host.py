@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from harness.records.environment import Hardware, Host
-from harness.runtime.node.gpus import Gpu
+from harness.runtime.machine.gpus import Gpu
 
 _GUARD_INTERVAL = 0.05  # seconds; a long prefill can allocate gigabytes in a second
 

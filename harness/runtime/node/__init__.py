@@ -1,1 +1,0 @@
-"""One machine: its GPUs, memory, ports and processes."""
