@@ -18,13 +18,20 @@ CPU = "cpu"
 
 
 class Mirrors(Section):
-    checkout: Place | None = None  # a clone of vLLM that is only read
-    repository: Place = PROJECT  # cloned if there is no checkout
-    wheels: Place = WHEELS  # or a folder in its layout
-    packages: Place | None = None  # an index for releases and dependencies, in place of uv's own
+    checkout: Place | None = None
+    """Your clone of vLLM, which is only read. Unless set, a bare clone is made in the cache."""
+    repository: Place = PROJECT
+    """What is cloned, and asked for its tags."""
+    wheels: Place = WHEELS
+    """A URL or a folder in the layout `COMMIT/[VARIANT/]vllm/metadata.json`."""
+    packages: Place | None = None
+    """The index for releases and dependencies, in place of that of `uv` or `PIP_INDEX_URL`."""
     images: Place = "vllm/vllm-openai"
-    commit_images: Place | None = None  # a repository whose tags are commits, as that of vLLM's CI
-    variant: Annotated[Text, Field(pattern=r"^[a-z]+\d*$")] | None = None  # such as cu132
+    """The repository of the images."""
+    commit_images: Place | None = None
+    """A repository whose tags are commits, such as vLLM's `vllm-ci-postmerge-repo`."""
+    variant: Annotated[Text, Field(pattern=r"^[a-z]+\d*$")] | None = None
+    """Wheels, images and PyTorch for one CUDA, such as `cu132`."""
 
     def anchored(self, folder: Path) -> "Mirrors":
         """Return the block with its local paths made absolute, starting from `folder`."""

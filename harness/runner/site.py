@@ -22,27 +22,46 @@ SITE_VARIABLE = "CRASHLADDER_SITE"
 
 class Slurm(Section):
     partition: Text | None = None
-    time: Duration = 4 * 3600  # for one job; one that runs out is requeued, and goes on
+    """Where jobs are submitted."""
+    time: Duration = 4 * 3600
+    """The limit for one job, or the partition's if that is less."""
     cpus: Positive | None = None
-    options: dict[str, Any] = {}  # any other of sbatch's, by its long name
-    setup: Texts = ()  # shell lines that each job runs first
-    features: dict[str, Machine] = {}  # what a node with each feature has
-    interface: Text | None = None  # over which the members of one server talk, if not the one that Slurm uses
-    node_wait: Duration = 600  # how long a job waits while every node that fits it is down
+    """Processors for one job. Unless set, 8 for each GPU."""
+    options: dict[str, Any] = {}
+    """Any other option of `sbatch`, by its long name."""
+    setup: Texts = ()
+    """Shell lines that each job runs first."""
+    features: dict[str, Machine] = {}
+    """What a node with each feature has, in the keys of `needs`."""
+    interface: Text | None = None
+    """The network of a server over several nodes, if it is not the one that Slurm uses."""
+    node_wait: Duration = 600
+    """How long a job waits while it is held, or every node that fits is down."""
 
 
 class Site(Section):
     cache: Text | None = None
+    """Sets `CRASHLADDER_CACHE`."""
     hf_home: Text | None = None
+    """Sets `HF_HOME`."""
     env: dict[str, Text] = {}
+    """More variables, for crashladder and its servers."""
     history: Text | None = None
+    """As `--history`, for suites and the command `history`."""
     launcher: Text | None = None
+    """As `--launcher`."""
     gpus: Text | None = None
+    """As `--gpus`."""
     jobs: Positive = 1
+    """As `--jobs`."""
     servers: Positive = 1
+    """As `--servers`."""
     nodes: tuple[SiteNode, ...] = ()
+    """The machines that one server may span."""
     slurm: Slurm = Slurm()
+    """What `--slurm` asks for."""
     vllm: Mirrors = Mirrors()
+    """Where builds come from."""
 
     advice = {"partition": "partition goes under slurm"}
 

@@ -76,15 +76,21 @@ class Container(Section):
     """The options of the container in which the server runs."""
 
     gpus: Text | None = None
+    """`all`, `none`, a count or `device=0,1`, counted among the GPUs that the run may use."""
     runtime: Text | None = None
     ipc: Text | None = None
+    """Even with `host`, the container has its own `/dev/shm`, unless a volume shares the host's."""
     shm_size: Bytes | None = None
+    """Unless set, it is as large as the host's."""
     mem_limit: Bytes | None = None
     ulimits: dict[str, Ulimit] = {}
     volumes: Annotated[tuple[Volume, ...], BeforeValidator(as_list)] = ()
+    """Each must exist, unless it is writable and has `cache` in its name or target."""
     restart: Text | None = None
+    """A restart by this policy still counts as a crash."""
     network_mode: Text | None = None
     entrypoint: Words | None = None
+    """Set it if the image's own entrypoint is not recognised."""
     user: Text | None = None
     working_dir: Text | None = None
     platform: Text | None = None

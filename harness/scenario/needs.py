@@ -27,10 +27,15 @@ class Machine(Section):
     """The hardware that a scenario needs, or that a node has."""
 
     gpus: Count | None = None
-    gpu: Text | None = None  # a part of its name
-    gpu_memory: Bytes | None = None  # of each GPU
+    """At least this many GPUs on each node. Unless set, it follows from the parallel sizes."""
+    gpu: Text | None = None
+    """A part of the GPU's name, such as `H200`."""
+    gpu_memory: Bytes | None = None
+    """The memory of each GPU, as advertised: up to 7% less is accepted."""
     host_memory: Bytes | None = None
-    architecture: Texts = ()  # of the processor, the GPUs, or both
+    """The same for the host."""
+    architecture: Texts = ()
+    """Processors (`x86_64`, `aarch64`), GPU capabilities (`sm_90`), or both. One of each sort is enough."""
 
     advice = {"memory": "write gpu_memory, for each GPU, or host_memory", "arch": "the key is architecture"}
 

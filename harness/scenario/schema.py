@@ -68,23 +68,41 @@ class Server(Section):
     """The `server` block: which vLLM to start, with which model, flags and variables."""
 
     vllm: Annotated[str | None, BeforeValidator(versions.parse)] = None
+    """A release, `nightly` or a commit, which crashladder gets."""
     image: Text | None = None
+    """An image that has vLLM."""
     container: Container = Container()
+    """The options of its container."""
     venv: Text | None = None
+    """A virtual environment that has vLLM."""
     command: Annotated[Words, Field(min_length=1)] = DEFAULT_COMMAND
+    """What starts the server. The model, the flags, `--host` and `--port` are appended."""
     model: Annotated[Text, Field(min_length=1)]
+    """A name on the Hugging Face Hub, or a folder."""
     tensor_parallel_size: Positive | None = None
+    """As in vLLM."""
     pipeline_parallel_size: Positive | None = None
+    """As in vLLM."""
     data_parallel_size: Positive | None = None
+    """As in vLLM."""
     nodes: Positive | None = None
+    """How many of the site's nodes the server spans."""
     max_model_len: int | str | None = None
+    """A length, or `auto`."""
     prefix_caching: Switch | None = None
+    """`true` or `false`. Unless set, vLLM's own default applies, and the report names it."""
     speculative: Annotated[dict[str, Any] | None, BeforeValidator(tidy_speculative)] = None
+    """vLLM's `--speculative-config`. `null`, or `num_speculative_tokens: 0`, turns speculation off."""
     target_config: Options = {}
+    """Keys to change in a copy of the model's `config.json`."""
     draft_config: Options = {}
+    """The same for the draft."""
     patch: Annotated[Texts, BeforeValidator(lambda files: files or ())] = ()
+    """One or more diffs to apply to a copy of vLLM."""
     args: dict[str, Any] = {}
+    """Any other flag. `false` gives `--no-flag`, `null` nothing, a list several values, and a mapping JSON."""
     env: dict[str, Text] = {}
+    """Variables, as a mapping or a list of `NAME=value`. Usage statistics are always off."""
 
     advice: ClassVar = {
         "speculative_max_model_len": _LENGTH_ADVICE,
@@ -184,16 +202,22 @@ class Timeouts(Section):
     """The `timeouts` block: the seconds allowed for a boot and for a probe that makes no progress."""
 
     boot: Duration = 1200
+    """How long a server may take to start, downloads aside, and a probe to compile."""
     stall: Duration = 120
-    linger: Seconds = 8  # how long a server that has not failed is still watched after its last reply
+    """How long a server may be silent, beyond the expected prefill, before that is a hang."""
+    linger: Seconds = 8
+    """How long a server is still watched after its last reply, until something has failed."""
 
 
 class Hunting(Section):
     """The `hunt` block, which makes a scenario hunt in place of a run."""
 
     max_time: Duration | None = None
+    """How long to hunt. Unless set, until every pair is covered."""
     max_boots: Positive | None = None
-    seed: Count | None = None  # None gives each hunt a new one
+    """The most boots."""
+    seed: Count | None = None
+    """Unless set, each hunt gets a new one."""
 
 
 def _block_or_switch(value: Any) -> Any:
@@ -210,11 +234,17 @@ class FailurePattern(Section):
     """A description of a failure, as written under `look_for` or `expect`."""
 
     symptom: Annotated[str, _one_of("symptom", Symptom)] | None = None
+    """Such as `crash` or `hang`."""
     kind: Annotated[str, _one_of("kind", (kind for kind in Kind if kind != Kind.NONE))] | None = None
+    """Such as `illegal-memory-access`."""
     exception: Text | None = None
+    """The exception's name."""
     function: Text | None = None
+    """The innermost function in vLLM."""
     file: Text | None = None
+    """The end of that function's path."""
     message: Text | None = None
+    """A part of the message."""
 
 
 def _patterns_or_switch(value: Any) -> Any:
@@ -245,22 +275,34 @@ class Expectation(Section):
     """The finding that a scenario expects. Only the fields that are written are compared."""
 
     variant: Annotated[dict[str, Any], BeforeValidator(lambda it: {"variant": it} if isinstance(it, str) else it)] = {}
+    """Which variant this is about. For a matrix, `expect` may be a list."""
     conclusion: Annotated[str, _one_of("conclusion", Conclusion)] | None = None
+    """Such as `boundary` or `no-failure`."""
     passes_at: Annotated[Any, BeforeValidator(_value_or_range)] = None
+    """A value, or `{min: 120k, max: 150k}`."""
     fails_at: Annotated[Any, BeforeValidator(_value_or_range)] = None
-    always_fails_from: Annotated[Any, BeforeValidator(_value_or_range)] = None  # of a band
+    """Likewise."""
+    always_fails_from: Annotated[Any, BeforeValidator(_value_or_range)] = None
+    """Likewise, for a band."""
     confirmed: Switch | None = None
+    """Whether the answer is confirmed."""
     failure: FailurePattern | None = None
-    other_failures: Annotated[tuple[FailurePattern, ...], BeforeValidator(as_list)] = ()  # also allowed
+    """A pattern, as in `look_for`."""
+    other_failures: Annotated[tuple[FailurePattern, ...], BeforeValidator(as_list)] = ()
+    """Patterns of failures that may also happen."""
 
 
 class Point(Section):
     """One value for every setting."""
 
     server: Server
+    """Which vLLM to start, and how."""
     request: Request = Request()
+    """What each request is."""
     workload: Workload = Workload()
+    """How many requests a probe sends, and when."""
     checks: Checks = Checks()
+    """What the output must pass."""
 
     @model_validator(mode="after")
     def _check_workload(self) -> Self:
@@ -318,21 +360,35 @@ class Scenario(Point):
     """A scenario that has been read and checked. Get one from `load_scenario`."""
 
     name: Annotated[Text, Field(min_length=1)]
+    """Matches a run to earlier ones. Unless set, it is the file's name."""
     issue: Text | None = None
+    """A link to the report."""
     description: Text | None = None
+    """One line."""
     tags: Texts = ()
+    """Labels that select scenarios in a suite."""
     needs: Machine = Machine()
+    """What the machine must have. Otherwise the scenario is skipped."""
     ladder: dict[str, Values] = {}
+    """The setting to bisect, and values to try. Without it, the scenario is tried as written."""
     matrix: dict[str, Values] = {}
-    variants: dict[str, dict[str, Any]] = {}  # the settings that each name under matrix.variant stands for
+    """More settings and their values. Each combination gets a search of its own."""
+    variants: dict[str, dict[str, Any]] = {}
+    """The settings that each name under `matrix.variant` stands for. It is filled in from there."""
     scan: Switch = False
+    """Try every value from the ladder's first to its last."""
     repeats: Positive = 2
+    """How many times a value must pass, at least, to count as passing."""
     look_for: FailurePattern | None = None
-    # The bugs that are open, which do not fail a suite. True stands for the failure in `look_for`.
+    """The failure to bisect."""
     known: Annotated[Any, BeforeValidator(_patterns_or_switch)] = False
+    """Open bugs, which do not fail a suite: patterns, or `true` for the one in `look_for`."""
     timeouts: Timeouts = Timeouts()
+    """How long to wait."""
     expect: Annotated[tuple[Expectation, ...], BeforeValidator(as_list)] = ()
+    """The result that gives status 0. Only the keys that are written are compared."""
     hunt: Annotated[Hunting | None, BeforeValidator(_block_or_switch)] = None
+    """Hunt in place of a run: `true`, or these limits."""
 
     @classmethod
     def unknown_key(cls, key: str) -> str:

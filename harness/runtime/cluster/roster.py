@@ -22,9 +22,12 @@ from harness.scenario.values import Text
 class SiteNode(Section):
     """A node in the site file."""
 
-    ssh: Text | None = None  # what `ssh` takes to reach it. Without this, it is the machine that crashladder runs on
-    interface: Text  # over which the members talk
+    ssh: Text | None = None
+    """What `ssh` takes to reach it without a password. Leave it out for this machine."""
+    interface: Text
+    """The network interface that the server uses. It needs an IPv4 address."""
     env: dict[str, Text] = Field(default_factory=dict)
+    """Variables for this node alone, such as `CUDA_VISIBLE_DEVICES`."""
 
 
 @dataclass(frozen=True)
