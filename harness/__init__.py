@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     )
     from harness.commands.check import Check as Check
     from harness.commands.importing import import_launch as import_launch
-    from harness.commands.reduce.run import reduce as reduce
-    from harness.commands.suite.run import run_suite as run_suite
-    from harness.commands.verify.run import verify as verify
+    from harness.commands.reduce.command import reduce as reduce
+    from harness.commands.suite.command import run_suite as run_suite
+    from harness.commands.verify.command import verify as verify
     from harness.importer.convert import Imported as Imported
     from harness.logs.reader import explain as explain
     from harness.public.files import render as render
@@ -53,9 +53,9 @@ _HOMES = {
     "scenario.schema": ("Scenario",),
     "commands.check": ("Check",),
     "commands.importing": ("import_launch",),
-    "commands.reduce.run": ("reduce",),
-    "commands.suite.run": ("run_suite",),
-    "commands.verify.run": ("verify",),
+    "commands.reduce.command": ("reduce",),
+    "commands.suite.command": ("run_suite",),
+    "commands.verify.command": ("verify",),
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)
 

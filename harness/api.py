@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable
 
 from harness.commands.check import Check, check_scenario, require_known_flags
-from harness.commands.hunt.run import hunt_with
-from harness.commands.run import run_with
+from harness.commands.hunt.command import hunt_with
+from harness.commands.run.command import run_with
 from harness.models.configs import Configs
 from harness.probe.spec import require_readable
 from harness.records.hunt import Hunt

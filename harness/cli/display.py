@@ -15,8 +15,8 @@ from rich.text import Text
 from harness.base.text import count_of, show_duration
 from harness.cli import terminal
 from harness.commands.hunt.block import hunt_as_written
-from harness.commands.run import run_with
-from harness.commands.suite.run import with_history
+from harness.commands.run.command import run_with
+from harness.commands.suite.command import with_history
 from harness.public.files import with_short_home
 from harness.public.views import public_hunt, public_suite
 from harness.records.hunt import Hunt

@@ -1,1 +1,4 @@
-"""What a user asks for. A command decides what to try next, and the runner tries it."""
+"""The commands, which decide what to try next. Each has one module, or one folder that starts at `command.py`.
+
+`shared/` has what several of them use. They reach servers and the journal only through `runner/runner.py`.
+"""

@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 from harness.base.terms import Kind, Symptom
-from harness.commands.diagnose import diagnose
+from harness.commands.run.diagnose import diagnose
 from harness.records.failure import Failure
 from harness.records.followups import Effect, Retest
 from harness.scenario.axes import point_at

@@ -3,7 +3,7 @@
 import pytest
 
 import harness
-from harness.commands.plan import numeric_rungs, plan
+from harness.commands.run.plan import numeric_rungs, plan
 from harness.records.problem import Hint
 from harness.runner.options import Job, Options
 from tests.support import DRAFT

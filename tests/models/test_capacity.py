@@ -3,7 +3,7 @@
 import pytest
 
 import harness
-from harness.commands.plan import plan
+from harness.commands.run.plan import plan
 from harness.models.matches import all_sums, match
 from harness.runner.options import Job, Options
 from harness.scenario import axes

@@ -2,5 +2,5 @@
 
 `options.py` and `edges.py` say what can be sent, `space.py` which combinations there are to cover, and `generator.py`
 in what order. `hunter.py` sends them. `triage.py` turns a failure into a scenario, and `triggers.py` keeps it out from
-then on. `run.py` is the command.
+then on. `command.py` is the command.
 """

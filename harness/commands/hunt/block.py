@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from harness.base.errors import UsageError
-from harness.commands.hunt.run import hunt_with
+from harness.commands.hunt.command import hunt_with
 from harness.records.hunt import Hunt
 from harness.runner.options import Options
 from harness.runner.progress import Show

@@ -14,7 +14,7 @@ from harness.commands.reduce import traffic
 from harness.commands.reduce.candidate import Candidate
 from harness.commands.reduce.reducer import Reducer, free_tries
 from harness.commands.reduce.size import size_of
-from harness.commands.retest import Retester
+from harness.commands.shared.retest import Retester
 from harness.journal.cases import single_case
 from harness.records import events
 from harness.records.bug import Bug

@@ -6,7 +6,7 @@ from typing import Any
 from harness.base.text import count_of
 from harness.commands.reduce.candidate import Candidate
 from harness.commands.reduce.reducer import Reducer
-from harness.commands.retest import Retester
+from harness.commands.shared.retest import Retester
 from harness.importer.requests.found import api_of, from_body
 from harness.probe.traffic.captured import read_captured
 from harness.records.followups import Shrunk

@@ -9,7 +9,7 @@ from harness.base.credentials import is_secret
 from harness.base.text import show_value
 from harness.commands.reduce.candidate import Candidate, Step, Try
 from harness.commands.reduce.reducer import Reducer
-from harness.commands.retest import Retester
+from harness.commands.shared.retest import Retester
 from harness.records.followups import Effect, Minimized, Retest, Setting
 from harness.records.result import Finding
 from harness.releases import builds

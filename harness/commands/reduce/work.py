@@ -13,7 +13,7 @@ from harness.commands.reduce.limits import LimitSteps
 from harness.commands.reduce.model import ModelSteps, lower_k
 from harness.commands.reduce.reducer import Reducer, free_tries
 from harness.commands.reduce.size import size_of
-from harness.commands.retest import Retester
+from harness.commands.shared.retest import Retester
 from harness.journal.state import RunState
 from harness.records.bug import Bug
 from harness.records.followups import Reduction

@@ -16,7 +16,7 @@ from subprocess import DEVNULL, Popen
 from harness.base.errors import ExitStatus
 from harness.base.signals import interruptible, uninterrupted
 from harness.commands.hunt.block import hunt_as_written
-from harness.commands.run import run_with
+from harness.commands.run.command import run_with
 from harness.commands.suite.ending import Ending
 from harness.journal import journal
 from harness.records.hunt import Hunt

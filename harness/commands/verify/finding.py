@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from harness.commands.retest import Retester
+from harness.commands.shared.retest import Retester
 from harness.commands.verify import around
 from harness.commands.verify.shots import Shot, Shots
 from harness.commands.verify.trial import Before, FixTrial, flaws_in

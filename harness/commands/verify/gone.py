@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from harness.base.terms import Conclusion, Kind, Symptom
-from harness.commands.retest import Retester
+from harness.commands.shared.retest import Retester
 from harness.commands.verify import around
 from harness.commands.verify.shots import Shot, Shots
 from harness.commands.verify.trial import Before, FixTrial

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from harness.commands.retest import Changes, Retester
+from harness.commands.shared.retest import Changes, Retester
 from harness.records.result import SavedProbe
 from harness.rulings.drafting import GAUGE_TOKENS
 from harness.scenario import axes

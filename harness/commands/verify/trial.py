@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
+from harness.commands.shared import sequences
 from harness.commands.verify.shots import Shot, Shots
 from harness.journal.deaths import deaths_in
 from harness.journal.state import EndedProbe
@@ -15,7 +16,6 @@ from harness.records.followups import Effect, ProofRow, Retest, Role
 from harness.records.measures import Counts, measures, total
 from harness.records.outcome import Status
 from harness.rulings import fix
-from harness.runner import sequences
 
 _LEAST_FREE_SECONDS, _FREE_SHARE = 5, 0.25  # the second is of a boot
 _NEW = 10**6  # no search has used a seed this large, and no retest a repetition

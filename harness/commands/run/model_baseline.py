@@ -3,7 +3,7 @@
 import json
 
 from harness.base.terms import Conclusion, Kind
-from harness.commands.retest import Changes, Retester
+from harness.commands.shared.retest import Changes, Retester
 from harness.records.followups import Effect
 from harness.records.result import Finding
 from harness.scenario.schema import Point

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from harness.base.errors import UntestableError
 from harness.base.terms import Conclusion
-from harness.commands.plan import plan, point_at
+from harness.commands.run.plan import plan, point_at
+from harness.commands.shared.sequences import control_reference
 from harness.journal.deaths import deaths_in
 from harness.journal.findings import finding_of, unfinished_finding
 from harness.journal.state import BootRecord, EndedProbe
@@ -15,7 +16,6 @@ from harness.records.outcome import Status
 from harness.records.problem import Purpose
 from harness.records.result import Finding, SavedProbe
 from harness.runner.runner import Runner
-from harness.runner.sequences import control_reference
 from harness.scenario import lengths
 from harness.scenario.schema import Server
 from harness.search import scan, shape

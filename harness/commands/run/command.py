@@ -8,16 +8,16 @@ from harness.base import folders
 from harness.base.errors import UsageError
 from harness.base.files import write_file
 from harness.base.signals import TimeIsUp, uninterrupted
-from harness.commands.bisect import bisect
-from harness.commands.builds import builds_of_ladder, with_turn
 from harness.commands.check import UNKNOWN_FLAG, check_scenario
-from harness.commands.diagnose import diagnose
-from harness.commands.generated import try_generated
-from harness.commands.model_baseline import against_model_baseline
-from harness.commands.plan import plan, point_at
 from harness.commands.reduce.replay import shrink
 from harness.commands.reduce.settings import Minimizer
-from harness.commands.retest import Retester
+from harness.commands.run.bisect import bisect
+from harness.commands.run.builds import builds_of_ladder, with_turn
+from harness.commands.run.diagnose import diagnose
+from harness.commands.run.generated import try_generated
+from harness.commands.run.model_baseline import against_model_baseline
+from harness.commands.run.plan import plan, point_at
+from harness.commands.shared.retest import Retester
 from harness.commands.verify.gone import with_fix_tried
 from harness.journal import journal
 from harness.journal.cases import case_of

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from harness.base import folders
 from harness.base.errors import UntestableError, UsageError
-from harness.commands import source_run
 from harness.commands.reduce.work import Stage, Work
-from harness.commands.run import run_with
+from harness.commands.run.command import run_with
+from harness.commands.shared import source_run
 from harness.journal import journal
 from harness.public.files import FILES
 from harness.records.exactness import MASKED, has_masked_request

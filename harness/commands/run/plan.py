@@ -13,7 +13,7 @@ from typing import Any
 
 from harness.base.terms import Conclusion
 from harness.builds.catalog import Span
-from harness.commands.known_failure import known_failure
+from harness.commands.run.known_failure import known_failure
 from harness.models.matches import crossings
 from harness.probe import spec
 from harness.records.events import Planned

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from harness.base.terms import Symptom
+from harness.commands.shared import sequences
 from harness.journal.state import EndedProbe, counts_of
 from harness.records.bug import Bug
 from harness.records.followups import Effect, Retest
 from harness.records.outcome import Status
 from harness.records.result import Case, SavedProbe
-from harness.runner import sequences
 from harness.runner.runner import Runner
 from harness.scenario import axes
 from harness.scenario.schema import Point, Server

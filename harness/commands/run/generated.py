@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from harness.base.errors import UntestableError
-from harness.commands.retest import Retester
+from harness.commands.shared.retest import Retester
 from harness.probe.lookalike import Lookalikes
 from harness.probe.traffic import Data
 from harness.probe.traffic.captured import read_captured

@@ -9,9 +9,9 @@ from typing import Any
 from harness.base import folders
 from harness.base.errors import UntestableError, UsageError
 from harness.base.signals import uninterrupted
-from harness.commands import source_run
 from harness.commands.check import check_scenario
-from harness.commands.retest import Retester
+from harness.commands.shared import source_run
+from harness.commands.shared.retest import Retester
 from harness.commands.verify.finding import Verifier
 from harness.journal import journal
 from harness.journal.state import RunState

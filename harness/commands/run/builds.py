@@ -5,7 +5,7 @@ from datetime import datetime
 from harness.base.terms import Conclusion
 from harness.base.text import count_of
 from harness.builds.catalog import Span
-from harness.commands.plan import point_at
+from harness.commands.run.plan import point_at
 from harness.records import events
 from harness.records.result import Finding, Turn
 from harness.runner.runner import Runner

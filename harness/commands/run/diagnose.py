@@ -7,7 +7,7 @@ One boot cannot do both: a core dump aborts the process before Python prints a t
 import re
 
 from harness.base.terms import DEVICE_FAULTS, Kind
-from harness.commands.retest import Retester
+from harness.commands.shared.retest import Retester
 from harness.records.failure import Failure
 from harness.records.followups import Diagnosis, Effect, Retest
 

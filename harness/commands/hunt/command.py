@@ -19,7 +19,7 @@ from harness.base.signals import uninterrupted
 from harness.base.terms import Conclusion
 from harness.commands.hunt.hunter import TO_BISECT, Budget, Hunter
 from harness.commands.hunt.triage import with_boundary
-from harness.commands.run import run_with
+from harness.commands.run.command import run_with
 from harness.journal import journal
 from harness.public.files import save_hunt
 from harness.records import events

@@ -1,0 +1,1 @@
+"""What several commands use: repeating a known failure, and starting from a saved run."""
