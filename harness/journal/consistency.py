@@ -5,7 +5,6 @@ from datetime import datetime
 from typing import Any
 
 from harness.records import events
-from harness.records.launch import from_shell_line
 from harness.records.outcome import Outcome
 from harness.records.result import Finding
 from harness.records.traits import TRAITS
@@ -63,8 +62,6 @@ class Consistency:
         match event:
             case events.Planned():
                 self._planned.add(event.variant)
-            case events.Launched() if self._traits.starts_server and not event.launch_data:
-                from_shell_line(event.launch, docker=self._traits.uses_docker)
             case events.Ready():
                 _check_resolved(event.resolved)
             case events.ProbeSent():
@@ -82,7 +79,6 @@ class Consistency:
         require_time(event.time)
         _require(event.runtime in TRAITS, "its runtime is unknown; upgrade crashladder")
         _require({"server", "request"} <= event.scenario.keys(), _OTHER_SCENARIO)
-        self._traits = TRAITS[event.runtime]
         said = event.scenario["name"], event.axis, event.variants
         _require(said == (self._scenario.name, self._scenario.axis, axes.variants(self._scenario)), _OTHER_SCENARIO)
 

@@ -13,7 +13,8 @@ from harness.base.errors import UntestableError, UsageError
 from harness.base.files import OWNER_ONLY
 from harness.base.redact import Redactor
 from harness.journal.consistency import Consistency
-from harness.records.events import EVENT, FORMAT, Event, Started
+from harness.journal.upgrade import Line, NewerFormatError, upgrade
+from harness.records.events import EVENT, Event, Started
 
 NAME = "journal.jsonl"
 _LARGEST_MIB = 1024  # about a million probes
@@ -39,16 +40,19 @@ def _parse(path: Path) -> Iterator[tuple[Event, bytes]]:
     if path.stat().st_size > _LARGEST_MIB * 2**20 or not path.is_file():
         raise UsageError(f"{path} is not a journal: one is an ordinary file of at most {_LARGEST_MIB} MiB")
     so_far = Consistency()
+    first: Line = {}
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
                 require_text(record := json.loads(line))
-                if number == 1 and record["format"] > FORMAT:
-                    raise UsageError(f"{path} has format {record['format']}; upgrade crashladder to read it")
+                first = first or record
+                upgrade(record, first)
                 event = EVENT.validate_python(record)
                 if isinstance(event, Started) != (number == 1):
                     raise ValueError
-            except (ValueError, KeyError, TypeError, RecursionError):
+            except NewerFormatError as error:
+                raise UsageError(f"{path} {error}") from None
+            except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
                 if not file.read(1):
                     return
                 raise UsageError(f"{path}:{number}: this line is damaged, and it is not the last one") from None
@@ -108,7 +112,7 @@ class Journal:
 
     def append(self, event: Event) -> Event:
         """Write an event to disk, and return it as it was written: with its time, and without secrets."""
-        record = event.model_dump(mode="json", by_alias=True) | {"at": round(self.elapsed, 3)}
+        record = event.model_dump(mode="json") | {"at": round(self.elapsed, 3)}
         record = {"event": event.event} | self.redactor.data(record)
         if "outcome" in record:
             record["outcome"] = self.redactor.outcome(record["outcome"])

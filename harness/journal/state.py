@@ -12,7 +12,7 @@ from harness.records.bug import group_of
 from harness.records.environment import Environment, Host
 from harness.records.failure import Failure
 from harness.records.followups import Reduction
-from harness.records.launch import Launch, from_shell_line
+from harness.records.launch import Launch
 from harness.records.measures import Counts, total
 from harness.records.outcome import Outcome, Status
 from harness.records.problem import Hint
@@ -206,8 +206,7 @@ class RunState:
         match event:
             case events.Launched():
                 boot.shell_line, boot.handle, boot.environment = event.launch, event.handle, event.environment
-                if self.traits.starts_server:
-                    boot.launch = event.launch_data or from_shell_line(event.launch, docker=self.traits.uses_docker)
+                boot.launch = event.launch_data
             case events.Ready():
                 boot.seconds, boot.handle, boot.resolved = event.seconds, event.handle, event.resolved
                 boot.tokens, boot.pending = event.tokens, False

@@ -1,5 +1,7 @@
-"""What a journal records. Saved runs must open in every later release: a new field needs a default, and a
-renamed one an alias.
+"""What a journal records, in today's format.
+
+Saved runs must open in every later release. So a new field needs a default, and any other change needs a step in
+`journal/upgrade.py`.
 """
 
 from typing import Annotated, Any, Literal
@@ -15,16 +17,16 @@ from harness.records.problem import Problem, Purpose
 from harness.records.traits import TRAITS
 from harness.scenario.input_files import sends_unknown_text
 
-FORMAT = 1
+FORMAT = 2  # of the journal. The first change after a release that needs a step raises it
 
 
 class _Event(BaseModel, frozen=True):
+    format: int = FORMAT
     at: float = 0  # seconds of the run's own time, not counting the pause before a resume
 
 
 class Started(_Event, frozen=True):
     event: Literal["started"] = "started"
-    format: int = FORMAT
     version: str
     time: str
     host: Host
@@ -91,7 +93,7 @@ class Planned(_Event, frozen=True):
         return self.listed.index(value) if value in self.listed else None
 
 
-class Probe(BaseModel, frozen=True, populate_by_name=True):
+class Probe(BaseModel, frozen=True):
     """What a probe is to send, and why. A boot records the step that it was started for."""
 
     variant: int
@@ -102,8 +104,8 @@ class Probe(BaseModel, frozen=True, populate_by_name=True):
     replay: int | None = None
     span: int = 0
     idle: float = 0  # seconds to leave the server alone first
-    followup: str = Field(default="", alias="aside")  # the label of the follow-up; empty in a search
-    sequence: str = Field(default="", alias="trial")  # the same for all probes of one follow-up sequence
+    followup: str = ""  # the label of the follow-up; empty in a search
+    sequence: str = ""  # the same for all probes of one follow-up sequence
     traffic: dict[str, Any] | None = None  # of a hunt: the `request` and `workload` blocks that it made up
     features: list[list[str]] = []  # of a hunt: the options and the edge of each of its requests
 
@@ -130,7 +132,7 @@ class Launched(_Event, frozen=True):
     event: Literal["launched"] = "launched"
     boot: int
     launch: str  # as a shell line
-    launch_data: Launch | None = None  # absent from early journals, and where the server is not ours
+    launch_data: Launch | None = None  # None where the server is not ours
     handle: dict[str, Any]
     environment: Environment | None = None
 

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-from itertools import pairwise, takewhile
 from typing import Self
 
 from pydantic import BaseModel
@@ -51,26 +50,3 @@ class Launch(BaseModel, frozen=True):
         """Mask the secrets that only their flag or variable gives away, such as a short `--api-key`."""
         own = {"command": tuple(redactor.data(self.command)), "env": redactor.data(self.env)}
         return self.model_copy(update=own | {"workers": tuple(each.masked(redactor) for each in self.workers)})
-
-
-def from_shell_line(line: str, *, docker: bool) -> Launch:
-    """Read the launch of a journal that has it only as a shell line, as the first release wrote them."""
-    words = shlex.split(line)
-    port = words[-1].rpartition(" ")[2]
-    if not docker:
-        variables = list(takewhile(ASSIGNMENT.match, words))
-        return Launch(command=tuple(words[len(variables) :]), port=port, env=_variables(variables))
-    end = words.index("--entrypoint")
-    starts = [place for place in range(2, end + 1) if words[place].startswith("-")]
-    options = [tuple(words[start:after]) for start, after in pairwise(starts)]
-    return Launch(
-        command=(words[end + 1], *words[end + 3 :]),
-        port=port,
-        env=_variables([option[1] for option in options if option[0] == "-e"]),
-        image=words[end + 2],
-        options=tuple(option for option in options if option[0] != "-e"),
-    )
-
-
-def _variables(words: list[str]) -> dict[str, str | None]:
-    return {name: value if equals else None for name, equals, value in (word.partition("=") for word in words)}

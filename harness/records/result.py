@@ -11,11 +11,12 @@ from harness.base.terms import Conclusion, Kind, Variation
 from harness.records.bug import Bug
 from harness.records.build import Build
 from harness.records.environment import Environment, Hardware
-from harness.records.events import FORMAT
 from harness.records.failure import Failure
 from harness.records.followups import Diagnosis, Effect, Minimized, Reason, Reduction, Shrunk
 from harness.records.launch import Launch
 from harness.records.measures import Measures
+
+RESULT_FORMAT = 1  # of `result.json` and `suite.json`, which are public. The journal counts its own
 
 
 class Comparison(StrEnum):
@@ -255,7 +256,7 @@ class Case(BaseModel, frozen=True):
 class Result(BaseModel, frozen=True):
     """A whole run: its findings, what it cost and how it ended."""
 
-    format: int = FORMAT
+    format: int = RESULT_FORMAT
     scenario: str
     boots: int
     unused_spares: int = 0  # servers that were started beside those, and never probed

@@ -8,11 +8,10 @@ from pydantic import BaseModel, Field
 from harness.base.errors import ExitStatus
 from harness.base.terms import Conclusion
 from harness.records.build import Build
-from harness.records.events import FORMAT
 from harness.records.falls import Fall
 from harness.records.followups import Reason
 from harness.records.hunt import Hunt
-from harness.records.result import Comparison, Finding, Result, Turn
+from harness.records.result import RESULT_FORMAT, Comparison, Finding, Result, Turn
 
 
 class Streak(BaseModel, frozen=True):
@@ -75,7 +74,7 @@ class Entry(BaseModel, frozen=True):
 class Suite(BaseModel, frozen=True):
     """The result of a suite: an entry for each scenario, and the exit status of the whole."""
 
-    format: int = FORMAT
+    format: int = RESULT_FORMAT
     started: str
     pins: dict[str, str]  # the digest or id that each image's tag was pinned to
     entries: list[Entry]

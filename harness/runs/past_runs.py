@@ -15,9 +15,9 @@ from harness.base.terms import Conclusion
 from harness.journal import journal
 from harness.journal.consistency import require_time
 from harness.records.environment import Hardware
-from harness.records.events import FORMAT, Started
+from harness.records.events import Started
 from harness.records.hunt import BUGS, HUNT_FILE, Hunt
-from harness.records.result import Comparison, Finding, Result
+from harness.records.result import RESULT_FORMAT, Comparison, Finding, Result
 from harness.rulings.changes import Setting, must_be_fixed
 from harness.rulings.comparisons import is_an_answer
 from harness.rulings.coverage import is_clean
@@ -178,7 +178,7 @@ def _run_findings(folder: Path, names: list[str]) -> Iterator[PastFinding]:
         require_text(data := json.loads(file_text(str(folder / "result.json"), "a result", _LARGEST_MIB)))
     except (FileNotFoundError, ValueError):  # it was killed before it could write one
         data = load_result(folder).model_dump(mode="json")
-    if data["format"] > FORMAT:
+    if data["format"] > RESULT_FORMAT:
         raise UsageError(f"it has format {data['format']}; upgrade crashladder")
     hardware, cost = Hardware.model_validate(data.get("hardware") or {}), (data["boots"], data["wall_seconds"])
     for finding in map(Finding.model_validate, data["findings"]):

@@ -30,7 +30,8 @@ def subject(line):
 @pytest.mark.parametrize("snapshot", ["formats.txt", "api.txt", "commands.txt"])
 @pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 def test_nothing_released_has_changed_and_nothing_new_is_required(release, snapshot):
-    released, now = set((release / snapshot).read_text().splitlines()), set(describe()[snapshot])
+    lines, now = (release / snapshot).read_text().splitlines(), set(describe()[snapshot])
+    released = {line for line in lines if not line.startswith("event:")}  # test_upgrade.py holds the events
     assert released - now == set()
     owners = set(map(subject, released))
     required = [line for line in now - released if line.endswith(" is required")]

@@ -1,20 +1,12 @@
 """A launch as data."""
 
-import pytest
-
 from harness.base.redact import Redactor
-from harness.records.launch import Launch, from_shell_line
+from harness.records.launch import Launch
 
 COMMAND = ("vllm", "serve", "m", "--max-model-len", "8123", "--port", "8123")
-PROCESS = Launch(command=COMMAND, port="8123", env={"A": "two words", "EMPTY": ""})
 OPTIONS = (("--init",), ("-p", "127.0.0.1:8123:8123"), ("--ulimit", "memlock=-1:-1"))
 DOCKER = Launch(command=COMMAND, port="8123", env={"A": "b=c", "HF_TOKEN": None}, image="i", options=OPTIONS)
 IN_A_SHELL = DOCKER.model_copy(update={"command": ("bash", "-c", "exec vllm serve m --port 8123")})
-
-
-@pytest.mark.parametrize("launch", [PROCESS, DOCKER, IN_A_SHELL])
-def test_the_shell_line_of_an_early_journal_is_read_back_whole(launch):
-    assert from_shell_line(str(launch), docker=launch.image is not None) == launch
 
 
 def test_another_port_changes_nothing_else():

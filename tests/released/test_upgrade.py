@@ -1,0 +1,106 @@
+"""Every event that a release could write is upgraded with nothing lost.
+
+The proof is that the old line can be written again from the upgraded event. So a step in `journal/upgrade.py` that
+moves or reshapes a field has its reverse in `as_format_1`.
+"""
+
+import copy
+import json
+import shlex
+import shutil
+
+import pytest
+
+import harness
+from harness.journal.journal import read_events
+from harness.journal.upgrade import upgrade
+from harness.records.events import EVENT, FORMAT
+from tests.released.shapes import Shapes
+from tests.released.test_released import FORMAT_1, RELEASES, as_far_as_saved
+from tests.support import journal
+
+# Values for the fields that cannot hold just any value of their type, by the end of their path.
+SAMPLES = {
+    "started.format": [1],
+    "launched.launch": ["A=1 vllm serve model --port 8000"],
+    "chat_fit": [[5, "padding"]],
+    "unsent": [[[3, 9]]],
+}
+# Where one of these is None in an old line, the upgrade works it out. The tests further down check how.
+WORKED_OUT = {"launch_data"}
+SHAPES = {release.name: Shapes(release / "formats.txt", SAMPLES) for release in RELEASES}
+
+
+def as_format_1(line):
+    """Turn today's line back into the one that format 1 had."""
+    line["format"] = 1
+    if probe := line.get("step"):
+        probe["aside"], probe["trial"] = probe.pop("followup"), probe.pop("sequence")
+    return line
+
+
+def upgraded(line, runtime="process"):
+    line = copy.deepcopy(line)
+    upgrade(line, {"runtime": runtime})
+    return EVENT.validate_python(line)
+
+
+@pytest.mark.parametrize(
+    ("release", "event"), [(name, path) for name, each in SHAPES.items() for path in each.shapes if "." not in path]
+)
+def test_every_shape_of_a_released_event_is_upgraded_with_nothing_lost(release, event):
+    shapes = SHAPES[release]
+    for line in shapes.lines(event):
+        old = shapes.with_defaults(event, line)
+        old = {name: value for name, value in old.items() if value is not None or name not in WORKED_OUT}
+        drop_unsaved(old)
+        assert as_far_as_saved(as_format_1(upgraded(line).model_dump(mode="json")), old) == old
+
+
+def drop_unsaved(data):
+    """Take out the fields that a snapshot lists, and that no release ever wrote to a journal."""
+    if isinstance(data, dict):
+        data.pop("replayed", None)
+        if "effect" in data:
+            data.pop("counted", None)
+            data.pop("fresh", None)
+    for inner in data.values() if isinstance(data, dict) else data if isinstance(data, list) else ():
+        drop_unsaved(inner)
+
+
+SERVE = ["vllm", "serve", "m", "--max-model-len", "8123", "--port", "8123"]
+DOCKER_RUN = "docker run --init -p 127.0.0.1:8123:8123 --ulimit memlock=-1:-1 -e A=b=c -e HF_TOKEN --entrypoint"
+OPTIONS = [["--init"], ["-p", "127.0.0.1:8123:8123"], ["--ulimit", "memlock=-1:-1"]]
+IN_DOCKER = {"env": {"A": "b=c", "HF_TOKEN": None}, "image": "i", "options": OPTIONS}
+IN_A_SHELL = ["bash", "-c", "exec vllm serve m --port 8123"]
+
+
+@pytest.mark.parametrize(
+    ("runtime", "text", "launch"),
+    [
+        ("process", f"A='two words' EMPTY='' {shlex.join(SERVE)}", {"env": {"A": "two words", "EMPTY": ""}}),
+        ("docker", f"{DOCKER_RUN} vllm i {shlex.join(SERVE[1:])}", IN_DOCKER),
+        ("docker", f"{DOCKER_RUN} bash i {shlex.join(IN_A_SHELL[1:])}", IN_DOCKER | {"command": IN_A_SHELL}),
+    ],
+)
+def test_the_shell_line_of_an_early_journal_is_read_back_whole(runtime, text, launch):
+    line = {"event": "launched", "boot": 1, "launch": text, "handle": {}}
+    as_data = line | {"launch_data": {"command": SERVE, "port": "8123"} | launch}
+    assert upgraded(line, runtime) == upgraded(as_data, runtime)
+
+
+def test_a_line_that_a_later_release_added_is_refused_even_as_the_last(tmp_path):
+    folder = shutil.copytree(FORMAT_1 / "unfinished", tmp_path / "run")
+    with (folder / "journal.jsonl").open("a") as file:
+        print(json.dumps({"event": "unheard-of", "format": FORMAT + 1}), file=file)
+    with pytest.raises(harness.UsageError, match=f"has format {FORMAT + 1}; upgrade crashladder to read it"):
+        harness.load_result(folder)
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+def test_a_journal_reads_the_same_wherever_its_old_lines_end_and_new_ones_begin(release, tmp_path):
+    old, events = journal(release / "minimize"), read_events(release / "minimize")
+    new = [event.model_dump(mode="json") for event in events]
+    for count in (0, 1, len(old) // 2):
+        (tmp_path / "journal.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in old[:count] + new[count:]))
+        assert read_events(tmp_path) == events
