@@ -4,7 +4,11 @@ from enum import IntEnum
 
 
 class CrashladderError(Exception):
-    """An error whose message is meant for the user."""
+    """An error whose message is meant for the user: the problem, and then its cure if one is known."""
+
+    def __init__(self, problem: str = "", cure: str = "") -> None:
+        super().__init__(f"{problem}; {cure}" if cure else problem)
+        self.problem, self.cure = problem, cure
 
 
 class UsageError(CrashladderError):

@@ -11,7 +11,6 @@ from dataclasses import replace
 from harness.base.terms import Conclusion, Kind, Symptom, Variation
 from harness.journal.state import EndedProbe, RunState
 from harness.records.bug import Bug
-from harness.records.exactness import has_masked_request
 from harness.records.failure import Failure
 from harness.records.outcome import Status
 from harness.records.result import Case, Finding, Lag, SavedProbe
@@ -45,7 +44,7 @@ def case_of(state: RunState, variant: int, finding: Finding) -> Case | None:
         tolerated=tuple(sorted(state.always_rejected(variant) | _passed_over(attempts))),
         accumulates=_accumulates(finding),
         needs_fresh=_needs_a_boot_each(finding) or finding.variation == Variation.WARMTH,
-        masked=has_masked_request(state.started),
+        masked=state.started.masked_request,
         tokens=state.boots[cause.boot].tokens if cause.boot else (),
     )
 

@@ -117,6 +117,7 @@ class RunState:
         self.findings: dict[int, Finding] = {}  # by variant
         self.ended: events.Ended | None = None
         self.reduction: Reduction | None = None
+        self.quotes_others = False  # `reduce` wrote captured requests into the scenario
         for event in rest:
             self.add(event)
 
@@ -188,7 +189,7 @@ class RunState:
             case events.Noted() if event.text not in (*self.warnings, *self.notes):
                 (self.warnings if event.warning else self.notes).append(event.text)
             case events.Reduced():
-                self.reduction = event.reduction
+                self.reduction, self.quotes_others = event.reduction, event.quotes_others
             case events.Resumed():
                 self._resume(event)
             case events.Ended():

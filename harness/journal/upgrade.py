@@ -6,18 +6,24 @@ To change what is saved, change the type in `records/`, and add a step here that
 field with a default needs no step. `tests/released/test_upgrade.py` shows that the steps lose nothing.
 """
 
+import json
 import re
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import pairwise, takewhile
 from typing import Any
 
+from harness.base.terms import DEVICE_FAULTS, Kind
+from harness.logs import kinds
 from harness.records.events import FORMAT
+from harness.scenario.load import request_texts
 
 Line = dict[str, Any]  # a line of a journal as JSON, before it is checked
 Step = Callable[[Line, Line], None]  # changes a line in place. It is also given the journal's first line, upgraded
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+# After a name or between words, and so not Markdown's emphasis or rule.
+_EARLY_MASK = re.compile(r"""[ =:'"\[]\*\*\*(?![\w*])""")
 
 
 class NewerFormatError(Exception):
@@ -36,6 +42,14 @@ def upgrade(line: Line, first: Line) -> None:
         for step in _STEPS[older]:
             step(line, first)
     line["format"] = FORMAT
+
+
+def upgrade_finding(finding: dict[str, Any]) -> None:
+    """Bring a finding up to date, in place. Those in `result.json` need that too, and do not say their age."""
+    for failure in _failures_in(finding):
+        _recognise_a_device_fault(failure)
+    for row in finding.get("tested", ()):
+        _count_the_drafting(row)
 
 
 def _name_the_follow_up(line: Line, _first: Line) -> None:
@@ -78,6 +92,56 @@ def _variables(words: list[str]) -> dict[str, str | None]:
     return {name: value if equals else None for name, equals, value in (word.partition("=") for word in words)}
 
 
+def _look_for_a_mask(line: Line, _first: Line) -> None:
+    """The first release did not say whether it had masked a secret in the request. The mask itself shows that."""
+    if line["event"] == "started" and line.get("masked_request") is None:
+        line["masked_request"] = bool(_EARLY_MASK.search(json.dumps(request_texts(line["scenario"]))))
+
+
+def _look_for_captured_requests(line: Line, _first: Line) -> None:
+    """`reduce` once had a step that wrote the requests of a replay into the scenario."""
+    if line["event"] == "reduced":
+        stood = [step["name"] for step in line["reduction"]["steps"] if step["effect"] == "same-failure"]
+        line["quotes_others"] = "the requests written out" in stood
+
+
+def _upgrade_failures_and_findings(line: Line, _first: Line) -> None:
+    if line["event"] == "finding":
+        upgrade_finding(line["finding"])
+    else:
+        for failure in _failures_in(line):
+            _recognise_a_device_fault(failure)
+
+
+def _failures_in(data: Any) -> Iterator[dict[str, Any]]:
+    """Yield each failure at any depth of some JSON."""
+    if isinstance(data, dict) and {"symptom", "excerpt"} <= data.keys():
+        yield data
+    elif isinstance(data, dict | list):
+        for inner in data.values() if isinstance(data, dict) else data:
+            yield from _failures_in(inner)
+
+
+def _recognise_a_device_fault(failure: dict[str, Any]) -> None:
+    """Before the kind `gpu-fault` existed, some device faults were saved as exceptions or aborts."""
+    if failure.get("kind") not in {Kind.PYTHON_EXCEPTION, Kind.NATIVE_ABORT}:
+        return
+    message = failure.get("message", "")
+    kind = kinds.kind_by_wording(message)
+    if kind and kinds.is_asynchronous(kind, message):
+        failure["asynchronous"] = True  # which is enough, so it keeps the kind that its report gave
+    elif kind in DEVICE_FAULTS:
+        failure["kind"] = kind
+
+
+def _count_the_drafting(row: dict[str, Any]) -> None:
+    """A tested value once had only its drafts and their accepted length, from which the other counts follow."""
+    drafts, length = row.get("drafts"), row.get("measures", {}).get("acceptance_length")
+    if drafts and length and not row.get("drafting"):
+        tokens = drafts * length
+        row["drafting"] = {"generated": tokens, "drafts": drafts, "drafted": drafts, "accepted": tokens - drafts}
+
+
 def _rename(fields: dict[str, Any], old: str, new: str) -> None:
     if old in fields:
         fields[new] = fields.pop(old)
@@ -88,5 +152,8 @@ _STEPS: dict[int, list[Step]] = {
     1: [
         _name_the_follow_up,
         _read_the_shell_line,
+        _look_for_a_mask,
+        _look_for_captured_requests,
+        _upgrade_failures_and_findings,
     ],
 }

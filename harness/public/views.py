@@ -151,7 +151,7 @@ def _view_of(result: Result, door: Door) -> PublicResult:
         findings.append(finding)
         cases.append(case)
     settings = door.scenario
-    if result.reduction and result.reduction.has_captured_requests:
+    if result.quotes_others:
         settings = map_request_texts(settings, lambda given: lookalike.blanked(given, WITHHELD))
         cases = [case and case.model_copy(update={"masked": settings != door.scenario}) for case in cases]
     return _view(PublicResult, copied, findings=findings, cases=cases, settings=settings, references=door.references)

@@ -37,8 +37,8 @@ class Started(_Event, frozen=True):
     hardware: Hardware | None = None  # unknown where the server is on another host
     private: tuple[str, ...] = ()  # fingerprints of what a report must mask
     files: dict[str, str] = {}  # the SHA-256 of each patch, and of whatever else the scenario reads
-    masked_request: bool | None = None  # a secret was masked in what it sends; early journals do not say
-    inherited: tuple[str, ...] | None = None  # those of `server.env` that came from the shell; early runs saved none
+    masked_request: bool = False  # a secret was masked in what it sends, so that cannot be sent again
+    inherited: tuple[str, ...] | None = None  # those of `server.env` that came from the shell; None if not known
     verifying: dict[str, Any] | None = (
         None  # the run that is verified or reduced, or a hunt's seed, where this is no search
     )
@@ -68,6 +68,7 @@ class Reduced(_Event, frozen=True):
 
     event: Literal["reduced"] = "reduced"
     reduction: Reduction
+    quotes_others: bool = False  # captured requests were written into that scenario, so its texts are not for posting
 
 
 class Planned(_Event, frozen=True):

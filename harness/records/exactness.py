@@ -1,22 +1,16 @@
 """Whether a run folder still holds what was sent. If it does not, repeating it proves nothing."""
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
 from harness.records.events import Started
-from harness.scenario.load import request_texts
 
 MASKED = "a secret in the scenario's request was masked when the run was saved, so that request cannot be sent again"
-# After a name or between words, and so not Markdown's emphasis or rule.
-_EARLY_MASK = re.compile(r"""[ =:'"\[]\*\*\*(?![\w*])""")
 
 
 def has_masked_request(started: Started) -> bool:
-    """Return True if a saved run's request is not the one that it sent. Early runs do not say, but show the mask."""
-    if started.masked_request is None:
-        return bool(_EARLY_MASK.search(json.dumps(request_texts(started.scenario))))
+    """Return True if a saved run's request is not the one that it sent."""
     return started.masked_request
 
 

@@ -9,7 +9,6 @@ from pydantic import BaseModel
 
 from harness.base.terms import DEVICE_FAULTS, Kind, Symptom
 from harness.base.text import Quote, shortened
-from harness.logs import kinds
 
 _MESSAGE_LENGTH = 300
 # For the other kinds, the frame and the wording depend on who noticed the fault first.
@@ -74,7 +73,7 @@ class Cause(BaseModel, frozen=True):
     kind: Kind = Kind.NONE
     exception: str | None = None
     function: str | None = None  # the innermost frame in vLLM
-    file: str | None = None  # of that frame, such as vllm/v1/engine/core.py. Early runs have neither it nor the line
+    file: str | None = None  # of that frame, such as vllm/v1/engine/core.py
     line: int | None = None
     kernel: str | None = None  # the one that faulted, where the log names it
     message: str = ""
@@ -86,10 +85,7 @@ class Cause(BaseModel, frozen=True):
     @property
     def is_device_fault(self) -> bool:
         """Return True if a kernel faulted, in whichever words that was reported."""
-        # Runs that were saved before the kind `gpu-fault` existed have such a fault under one of these two kinds.
-        if self.kind in {Kind.PYTHON_EXCEPTION, Kind.NATIVE_ABORT}:
-            return self.asynchronous or kinds.kind_by_wording(self.message) in DEVICE_FAULTS
-        return self.kind in DEVICE_FAULTS
+        return self.asynchronous or self.kind in DEVICE_FAULTS
 
     @property
     def assertion(self) -> str | None:

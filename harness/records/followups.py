@@ -12,7 +12,6 @@ from harness.records.failure import Failure
 from harness.records.measures import Measures
 
 TRIALS = "trials"  # the folder, in that of a reduced run, with the journal of the steps
-_CAPTURED_WRITTEN_OUT = "the requests written out"  # a step of `reduce` in early runs
 
 
 class Effect(StrEnum):
@@ -109,11 +108,6 @@ class Reduction(BaseModel, frozen=True):
     boots: int  # that the trials took
     complete: bool  # False if the boots ran out first
     hunted: bool = False  # a hunt met the failure, and only its traffic was reduced
-
-    @property
-    def has_captured_requests(self) -> bool:
-        """True if an early release has written captured requests into the reduced scenario."""
-        return any(step.name == _CAPTURED_WRITTEN_OUT and step.effect == Effect.SAME_FAILURE for step in self.steps)
 
 
 class Ruling(StrEnum):

@@ -72,9 +72,9 @@ class ValueRow(BaseModel, frozen=True):
     note: str  # why it could not be tested
     measures: Measures = Measures()  # over its passes
     rejected: int = 0  # the most requests of a replay that were refused in one pass
-    passing_boots: int = 0  # on how many boots it passed; 0 in runs saved before boots were counted
+    passing_boots: int = 0  # on how many boots it passed; 0 if they were not counted
     failing_boots: int = 0
-    drafts: int | None = None  # behind its acceptance; early runs do not say
+    drafts: int | None = None  # behind its acceptance; None if they were not counted
     drafting: dict[str, float] = {}  # how the counters that show drafting grew over its passes
     unserved: int = 0  # its probes that were rejected, empty or cut short
     ended_early: int = 0  # its passes whose reply ended before max_tokens
@@ -275,6 +275,7 @@ class Result(BaseModel, frozen=True):
     warnings: list[str] = []  # from the models' configs
     reduction: Reduction | None = None  # if `reduce` made its scenario
     folder: Path = Field(exclude=True)
+    quotes_others: bool = Field(default=False, exclude=True)  # captured requests were written into its scenario
     write_error: str | None = Field(default=None, exclude=True)  # why one of its files could not be written
     settings: dict[str, Any] = Field(exclude=True, repr=False)  # the scenario as it was run
     probe_log: list[ProbeRow] = Field(exclude=True, repr=False)

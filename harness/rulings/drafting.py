@@ -52,8 +52,5 @@ def collapse(seen: Drafting) -> Reason | None:
 
 
 def counts_in(row: ValueRow) -> Mapping[str, float]:
-    """Return the counts that show a value's drafting. An early run saved only its drafts and their length."""
-    if row.drafting or not (row.drafts and row.measures.acceptance_length):
-        return row.drafting
-    tokens = row.drafts * row.measures.acceptance_length
-    return {"generated": tokens, "drafts": row.drafts, "drafted": row.drafts, "accepted": tokens - row.drafts}
+    """Return the counts that show a value's drafting."""
+    return row.drafting

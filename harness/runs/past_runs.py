@@ -14,6 +14,7 @@ from harness.base.errors import UsageError
 from harness.base.terms import Conclusion
 from harness.journal import journal
 from harness.journal.consistency import require_time
+from harness.journal.upgrade import upgrade_finding
 from harness.records.environment import Hardware
 from harness.records.events import Started
 from harness.records.hunt import BUGS, HUNT_FILE, Hunt
@@ -25,7 +26,7 @@ from harness.runs.summarize import load_result
 
 SUITE_FILE = "suite.json"
 _LARGEST_MIB = 256
-_DAMAGED = (OSError, ValueError, KeyError, TypeError, RecursionError, UsageError)
+_DAMAGED = (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError, UsageError)
 _UNTESTED = Finding(variant={}, axis=None, conclusion=Conclusion.INCONCLUSIVE, outcome=Comparison.NOT_TESTED)
 
 
@@ -181,7 +182,9 @@ def _run_findings(folder: Path, names: list[str]) -> Iterator[PastFinding]:
     if data["format"] > RESULT_FORMAT:
         raise UsageError(f"it has format {data['format']}; upgrade crashladder")
     hardware, cost = Hardware.model_validate(data.get("hardware") or {}), (data["boots"], data["wall_seconds"])
-    for finding in map(Finding.model_validate, data["findings"]):
+    for saved in data["findings"]:
+        upgrade_finding(saved)
+        finding = Finding.model_validate(saved)
         yield PastFinding(data["started"], data["scenario"], hardware.label, finding, *cost, folder, hardware.cpu)
 
 

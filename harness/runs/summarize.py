@@ -57,6 +57,7 @@ def summarize(state: RunState, folder: Path) -> Result:
         private=frozenset(state.private),
         hardware=state.hardware,
         reduction=_with_boot_time(state),
+        quotes_others=state.quotes_others,
     )
 
 

@@ -7,6 +7,7 @@ import pytest
 
 import harness
 from harness.base.terms import Likeness
+from harness.journal.upgrade import upgrade_finding
 from harness.records.bug import Bug, group_of
 from harness.records.failure import Failure, Gauges
 from harness.scenario.schema import FailurePattern
@@ -127,6 +128,10 @@ def test_the_other_fields_of_a_pattern_still_narrow_the_family():
     ids=range(4),
 )
 def test_a_device_fault_from_an_older_release_is_in_the_family(saved):
+    finding, kind = {"failure": saved.model_dump(mode="json")}, saved.kind
+    upgrade_finding(finding)
+    saved = Failure(**finding["failure"])
+    assert saved.kind == kind
     today = raised(ILLEGAL, "attend", asynchronous=False)
     assert (saved.signature, Bug(saved).likeness(today), saved.steady) == (today.signature, UNKNOWN, False)
     assert Bug(saved).fits(FailurePattern(kind="gpu-fault"))

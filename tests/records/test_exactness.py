@@ -12,7 +12,6 @@ from hypothesis import HealthCheck, example, given, settings, strategies as st
 import harness
 from harness.journal.journal import Journal, read_events
 from harness.records import events
-from harness.records.exactness import has_masked_request
 from harness.report.repro import shell
 from harness.runner.runner import redactor_for
 from harness.runtime.machine.host import this_host
@@ -117,11 +116,3 @@ def test_a_secret_in_the_launch_is_saved_as_a_variable(server, secret, monkeypat
 def test_two_secrets_with_one_name_get_two_variables():
     scenario = loaded({"server": {"model": "m", "args": {"api-key": ["first", "second"]}}})
     assert "--api-key '${API_KEY}' '${API_KEY_2}'" in str(harness.check(scenario).launches[0].command)
-
-
-@pytest.mark.parametrize(
-    ("content", "masked"), [("my password: *** help", True), ("use ***", True), ("It is ***so***.\n***\nNext", False)]
-)
-def test_a_run_of_the_first_release_shows_its_mask(content, masked):
-    started = events.Started.model_construct(scenario={"request": {"messages": [{"content": content}]}})
-    assert has_masked_request(started) == masked

@@ -13,7 +13,7 @@ import pytest
 
 import harness
 from harness.journal.journal import read_events
-from harness.journal.upgrade import upgrade
+from harness.journal.upgrade import upgrade, upgrade_finding
 from harness.records.events import EVENT, FORMAT
 from tests.released.shapes import Shapes
 from tests.released.test_released import FORMAT_1, RELEASES, as_far_as_saved
@@ -27,7 +27,7 @@ SAMPLES = {
     "unsent": [[[3, 9]]],
 }
 # Where one of these is None in an old line, the upgrade works it out. The tests further down check how.
-WORKED_OUT = {"launch_data"}
+WORKED_OUT = {"launch_data", "masked_request"}
 SHAPES = {release.name: Shapes(release / "formats.txt", SAMPLES) for release in RELEASES}
 
 
@@ -87,6 +87,30 @@ def test_the_shell_line_of_an_early_journal_is_read_back_whole(runtime, text, la
     line = {"event": "launched", "boot": 1, "launch": text, "handle": {}}
     as_data = line | {"launch_data": {"command": SERVE, "port": "8123"} | launch}
     assert upgraded(line, runtime) == upgraded(as_data, runtime)
+
+
+@pytest.mark.parametrize(
+    ("content", "masked"), [("my password: *** help", True), ("use ***", True), ("It is ***so***.\n***\nNext", False)]
+)
+def test_a_run_of_the_first_release_shows_its_mask(content, masked):
+    started = journal(FORMAT_1 / "matrix")[0] | {"scenario": {"request": {"messages": [{"content": content}]}}}
+    assert upgraded(started).masked_request == masked
+
+
+def test_an_old_failure_is_a_device_fault_by_its_wording():
+    def is_device_fault(message):
+        failure = {"symptom": "crash", "kind": "python-exception", "message": message, "excerpt": ""}
+        line = {"event": "outcome", "probe": 1, "outcome": {"status": "failure", "failure": failure}}
+        return upgraded(line).outcome.failure.is_device_fault
+
+    messages = ["CUBLAS_STATUS_EXECUTION_FAILED", "kernel, a.cpp:7, index out of bounds: 0 <= tmp4", "bad shape"]
+    assert list(map(is_device_fault, messages)) == [True, True, False]
+
+
+def test_an_old_row_gets_the_counts_that_follow_from_its_drafts():
+    finding = {"tested": [{"drafts": 10, "measures": {"acceptance_length": 2.5}}]}
+    upgrade_finding(finding)
+    assert finding["tested"][0]["drafting"] == {"generated": 25, "drafts": 10, "drafted": 10, "accepted": 15}
 
 
 def test_a_line_that_a_later_release_added_is_refused_even_as_the_last(tmp_path):
