@@ -1,1 +1,5 @@
-"""Executes probes: gets a server for each, journals it, keeps to the run's limits, and resumes."""
+"""Decides which server gets a probe, and journals what happens.
+
+Commands use `runner.py`, and the values that they give it: `options.py`, `budget.py`, `progress.py` and `site.py`.
+The other modules are private to this package, and import-linter checks that.
+"""

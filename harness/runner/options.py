@@ -46,7 +46,6 @@ class Options:
     # These two count from the start of the command, so a resumed run gets them afresh.
     max_time: float | None = None
     max_boots: int | None = None
-    shares: bool = False  # those two are what a hunt has given to one bug, and no options of the user's
     inherits: bool = True  # the shell's variables of vLLM join the launch. A saved run is repeated without them
     # A suite sets these.
     nightly: bool = False  # a failure that is known or expected passes, so no rung may be left to hide another

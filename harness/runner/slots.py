@@ -28,15 +28,15 @@ class Slots:
         """The GPUs of one server."""
         return self.leases[0].gpus
 
-    def take(self, show: Show | None) -> None:
-        """Wait until no other run holds the GPUs that the job needs, and lease them."""
+    def take(self, show: Show | None, most_seconds: float | None) -> None:
+        """Wait, for at most so long, until no other run holds the GPUs that the job needs, and lease them."""
         job, asked = self._job, self._job.options.servers
         if job.reason_to_skip:
             return
         if job.gpus and self._demand.gpus:
             self.missing = "other runs held the GPUs until --max-time was reached"
             with suppress(TimeoutError):
-                self._take_first(show)
+                self._take_first(show, most_seconds)
                 self.missing = None
         obstacle = self._obstacle()
         while len(self.leases) < asked and not (obstacle or self.missing):
@@ -60,13 +60,13 @@ class Slots:
         for each in self.leases:
             each.close()
 
-    def _take_first(self, show: Show | None) -> None:
+    def _take_first(self, show: Show | None, most_seconds: float | None) -> None:
         job, began = self._job, time.monotonic()
         fitting = allocation.fitting(job.scenario.needs, job.gpus or ())
         count = len(fitting) if self._demand.open_ended else self._demand.gpus
 
         def waiting() -> None:
-            if job.options.max_time is not None and time.monotonic() - began > job.options.max_time:
+            if most_seconds is not None and time.monotonic() - began > most_seconds:
                 raise TimeoutError
             if show:
                 show(Progress(activity=f"waiting for {count_of(count, 'GPU')}: other runs hold them"))

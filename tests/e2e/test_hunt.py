@@ -9,6 +9,7 @@ import pytest
 import harness
 from harness.commands.hunt import options
 from harness.releases import complaints, facts
+from harness.runner.budget import Share
 from tests.forked import command
 from tests.standin import parse_flags
 from tests.support import DRAFT, boundary, journal
@@ -133,7 +134,7 @@ def test_a_boot_without_the_fault_neither_makes_options_needed_nor_hides_the_bug
 
 
 def test_a_triage_that_is_cut_short_keeps_out_only_what_failed_and_still_bisects(rig, monkeypatch):
-    monkeypatch.setattr("harness.commands.hunt.hunter._TO_REDUCE", (1, 1))
+    monkeypatch.setattr("harness.commands.hunt.hunter._TO_REDUCE", Share(most_boots=1))
     found = hunt(rig, "prompt == 48", request=NARROW | {"prompt_tokens": {"min": 40, "max": 70}})
     (result,) = runs(found).values()
     assert (result.reduction.complete, boundary(result.findings[0])) == (False, ("boundary", 47, 48, True))

@@ -6,7 +6,6 @@ The hunt's journal is closed during such a run, so that only one of the two hold
 import os
 import random
 import shutil
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -17,7 +16,7 @@ from harness.base import folders
 from harness.base.errors import ExitStatus, UsageError
 from harness.base.signals import uninterrupted
 from harness.base.terms import Conclusion
-from harness.commands.hunt.hunter import TO_BISECT, Budget, Hunter
+from harness.commands.hunt.hunter import Hunter
 from harness.commands.hunt.triage import with_boundary
 from harness.commands.run.command import run_with
 from harness.journal import journal
@@ -27,15 +26,17 @@ from harness.records.hunt import BUGS, HUNT_FILE, UNCONFIRMED, Fate, Find, Hunt
 from harness.records.result import Finding
 from harness.rulings import known
 from harness.rulings.status import exit_status, of_hunt
+from harness.runner.budget import SHARE_USED, Budget, Share
 from harness.runner.options import Job, Options
 from harness.runner.progress import Show
-from harness.runner.runner import SHARE_USED, Runner, open_runner
+from harness.runner.runner import Runner, open_runner
 from harness.runs.past_runs import scenario_in
 from harness.scenario import axes, versions
 from harness.scenario.schema import FailurePattern, Scenario
 from harness.scenario.workload import Workload
 
 _FILES = (HUNT_FILE, "summary.md", "junit.xml", BUGS, "logs")
+_TO_BISECT = Share(most_boots=8, part=2 / 3)  # for one bug. The rest is left to hunt on
 
 
 def hunt_with(
@@ -57,12 +58,12 @@ def hunt_with(
     Job(hunted, options)  # a mistake is reported before a folder is made
     folder = folders.for_run(f"hunt-{scenario.name}", out, resume, journal.NAME, _FILES)
     seed = _seed_for(folder, seed)
-    budget = Budget(None if options.max_time is None else time.monotonic() + options.max_time, options.max_boots)
+    budget = Budget(options.max_boots, options.max_time)
     given, settled = frozenset(scenario.request.model_fields_set), None
     while True:
-        job = Job(hunted, replace(options, max_time=budget.seconds, max_boots=budget.boots), {"hunting": seed})
-        with open_runner(folder, job, on_progress) as runner:
-            hunter, boots = Hunter(runner, seed, given, budget), len(runner.state.boots)
+        job = Job(hunted, options, {"hunting": seed})
+        with open_runner(folder, job, on_progress, budget) as runner:
+            hunter = Hunter(runner, job, folder, seed, given)
             for note in [*job.notes, *notes]:
                 if note not in runner.state.notes:
                     runner.record(events.Noted(text=note))
@@ -73,13 +74,12 @@ def hunt_with(
             finally:
                 with uninterrupted():
                     hunter.read_journal()  # an interrupt may have come before it heard how the last probe ended
-                    found = save_hunt(_result(runner, hunter, seed, scenario.known_bugs, earlier))
-        budget.boots = None if budget.boots is None else budget.boots - (len(runner.state.boots) - boots)
+                    found = save_hunt(_result(runner, folder, hunter, seed, scenario.known_bugs, earlier))
         waiting = hunter.log.waiting
         if not waiting or waiting.fate != Fate.REDUCED or found.stopped_because:
             return found
-        if 0 in (budget.boots, budget.seconds):
-            limit = "--max-boots" if budget.boots == 0 else "--max-time"
+        if 0 in (budget.boots_left, budget.seconds_left):
+            limit = "--max-boots" if budget.boots_left == 0 else "--max-time"
             return save_hunt(found.model_copy(update={"stopped_because": f"{limit} was reached"}))
         if not (settled := _run_bug(waiting, hunted, folder, options, budget, on_progress)):
             stopped = {"stopped_because": "the hunt was interrupted", "exit_status": ExitStatus.INTERRUPTED}
@@ -128,12 +128,10 @@ def _run_bug(
     # The journal has the scenario with its secrets masked, so the server comes from the hunt's own.
     server = axes.point_at(hunted, find.variant).server
     scenario = Scenario.model_validate((find.scenario or {}) | {"server": server})
-    boots, seconds = budget.share(*TO_BISECT)
     own, hint = folder / BUGS / str(find.bug), _edge_hint(scenario)
-    before = len(list(own.glob("logs/boot-*")))
-    limited = replace(options, max_boots=boots, max_time=seconds, earlier=hint, shares=True, nightly=False)
-    result = run_with(scenario, limited, own, resume=True, on_progress=show, reduction=find.reduction)
-    budget.boots = None if budget.boots is None else budget.boots - (result.boots - before)
+    hinted = replace(options, earlier=hint, nightly=False)
+    with budget.lend(_TO_BISECT) as share:
+        result = run_with(scenario, hinted, own, resume=True, on_progress=show, reduction=find.reduction, budget=share)
     if result.exit_status == ExitStatus.INTERRUPTED:
         return None
     spent = {"boots": result.boots, "seconds": result.wall_seconds}
@@ -178,7 +176,12 @@ def _marked(
 
 
 def _result(
-    runner: Runner, hunter: Hunter, seed: int, patterns: Sequence[FailurePattern], earlier: Sequence[Hunt] | None
+    runner: Runner,
+    folder: Path,
+    hunter: Hunter,
+    seed: int,
+    patterns: Sequence[FailurePattern],
+    earlier: Sequence[Hunt] | None,
 ) -> Hunt:
     state, ended = runner.state, runner.state.ended or events.Ended()
     finds = list(hunter.log.finds.values())
@@ -200,6 +203,6 @@ def _result(
         stopped_because=ended.reason,
         skipped=ended.skipped,
         exit_status=exit_status(verdicts, interrupted=ended.interrupted),
-        folder=runner.folder,
+        folder=folder,
     )
-    return Hunt.model_validate(runner.redactor.data(found.model_dump(mode="json")) | {"folder": runner.folder})
+    return Hunt.model_validate(runner.redactor.data(found.model_dump(mode="json")) | {"folder": folder})

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from harness.base.errors import UntestableError
@@ -22,45 +22,28 @@ from harness.records.outcome import Status
 from harness.records.problem import Purpose
 from harness.report.reasons import worded
 from harness.rulings.coverage import doubt_from_deaths
+from harness.runner.budget import Share
+from harness.runner.options import Job
 from harness.runner.runner import Runner
 from harness.scenario import axes
 from harness.search.model import MOST_WASTED
 
-# The most boots that each part of a triage gets, and the most of the boots and the time that are left.
-_TO_REDUCE, TO_BISECT = (7, 1 / 3), (8, 2 / 3)
+_TO_REDUCE = Share(most_boots=7, part=1 / 3)  # for one failure. Bisecting it needs the larger part
 _COUNTING_SECONDS = 1  # between two counts of the coverage
 
 
-@dataclass
-class Budget:
-    """What is left of --max-time and --max-boots."""
-
-    ends: float | None  # on the monotonic clock
-    boots: int | None
-
-    @property
-    def seconds(self) -> float | None:
-        return None if self.ends is None else max(self.ends - time.monotonic(), 0)
-
-    def share(self, most_boots: int, part: float, used: int = 0) -> tuple[int, float | None]:
-        """Return the boots and the seconds for one part of a triage, once `used` more boots are gone."""
-        left = None if self.boots is None else self.boots - used
-        boots = most_boots if left is None else min(most_boots, left, max(int(left * part), 2))
-        return boots, None if self.seconds is None else self.seconds * part
-
-
 class Hunter:
-    def __init__(self, runner: Runner, seed: int, given: frozenset[str], budget: Budget) -> None:
+    def __init__(self, runner: Runner, job: Job, folder: Path, seed: int, given: frozenset[str]) -> None:
         """`given` has the keys that the scenario's `request` sets."""
-        self._runner, self._seed, self._given, self._budget = runner, seed, given, budget
-        self._boots_before, self._counted_at = len(runner.state.boots), 0.0
+        self._runner, self._job, self._folder = runner, job, folder
+        self._seed, self._given, self._counted_at = seed, given, 0.0
         self.read_journal()
         self._spaces: dict[tuple[int, bool], Space] = {}
         self._trouble: dict[int, str] = {}
 
     def read_journal(self) -> None:
         """Start again from what the journal has."""
-        self.log = Log(journal.each_event(self._runner.folder), axes.variants(self._runner.job.scenario))
+        self.log = Log(journal.each_event(self._folder), axes.variants(self._job.scenario))
 
     def record(self, find: Find) -> None:
         """Journal what has become of a failure."""
@@ -69,10 +52,10 @@ class Hunter:
 
     def hunt(self) -> None:
         """Cover each variant and then, if there is a time limit, send random traffic to each until it is reached."""
-        variants = range(len(self.log.variants))
-        for at_random in (False, True) if self._budget.ends else (False,):
+        budget, variants = self._runner.budget, range(len(self.log.variants))
+        for at_random in (False, True) if budget.seconds_left is not None else (False,):
             for variant in variants:
-                left = self._budget.seconds
+                left = budget.seconds_left
                 ends = None if left is None else time.monotonic() + left / (len(variants) - variant)
                 if not self._hunt_on(variant, ends, at_random=at_random):
                     return
@@ -98,7 +81,7 @@ class Hunter:
             if ends and time.monotonic() > ends:
                 break
         if sent:  # a request can be answered, and kill the engine afterwards
-            self._send_witness(variant, idle=self._runner.job.scenario.timeouts.linger)
+            self._send_witness(variant, idle=self._job.scenario.timeouts.linger)
         return self._triage()
 
     def _send_witness(self, variant: int, idle: float = 0) -> None:
@@ -124,7 +107,7 @@ class Hunter:
                 break
             step = self._step(variant, GeneratedProbe([], [{}]))
             if not runner.start_server(
-                axes.point_at(runner.job.scenario, self.log.variants[variant]).server, step, fresh=False
+                axes.point_at(self._job.scenario, self.log.variants[variant]).server, step, fresh=False
             ):
                 failed = runner.state.attempts[-1]
                 self.log.add(step, failed.outcome, failed.boot, sent=False)
@@ -137,7 +120,7 @@ class Hunter:
 
     def _space(self, variant: int) -> Space | None:
         """Return what can be sent to a variant, or None if no server of it has come up."""
-        job, boots = self._runner.job, self._runner.state.boots.values()
+        job, boots = self._job, self._runner.state.boots.values()
         point = (
             axes.point_at(job.scenario, self.log.variants[variant]) if not self._spaces.get((variant, True)) else None
         )
@@ -170,7 +153,7 @@ class Hunter:
         """
         space, step = self._space(variant), self._step(variant, probe).model_copy(update=how)
         assert space is not None
-        attempt = self._runner.attempt(space.point(probe.parts), step, None, fresh=False)
+        attempt = self._runner.send(space.point(probe.parts), step, None, fresh=False)
         outcome, sent = attempt.outcome, attempt.probe is not None
         self.log.add(step, outcome, attempt.boot, sent=sent)
         if time.monotonic() - self._counted_at > _COUNTING_SECONDS:
@@ -183,23 +166,19 @@ class Hunter:
 
     def _triage(self) -> bool:
         """Triage the failures that are waiting. Return False if one of them now needs a run of its own."""
-        runner = self._runner
         while (find := self.log.waiting) and find.fate != Fate.REDUCED:
             earlier, steps = (
                 [each for each in self.log.finds.values() if each.number < find.number],
                 self.log.steps[find.number],
             )
-            if find.failure.symptom == Symptom.HOST_RESET and not runner.job.options.risk_host_reset:
+            if find.failure.symptom == Symptom.HOST_RESET and not self._job.options.risk_host_reset:
                 raise UntestableError(
                     "the host rebooted during the hunt, and going on may reboot it again; --resume --yes goes on"
                 )
             space = self._space(steps[-1].variant)
             largest = {"prompt_tokens": space.limits.served, "concurrency": space.largest_batch} if space else {}
-            used = len(runner.state.boots) - self._boots_before
-            boots, seconds = self._budget.share(*_TO_REDUCE, used)
-            # If these are the hunt's last boots, its own limit ends the triage, and --resume goes on with it.
-            most = None if self._budget.boots == used + boots else boots
-            self.record(as_repeat(find, earlier) or Triage(runner, find, steps, largest).run(earlier, most, seconds))
+            triage = Triage(self._runner, self._job, find, steps, largest)
+            self.record(as_repeat(find, earlier) or triage.run(earlier, _TO_REDUCE))
         return self.log.waiting is None
 
     def coverage(self, variant: int) -> Coverage:

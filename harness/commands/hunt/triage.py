@@ -22,6 +22,8 @@ from harness.records.failure import Failure
 from harness.records.followups import Effect, Reduction
 from harness.records.hunt import Fate, Find, Span, Trigger
 from harness.records.result import Case, Finding, SavedProbe
+from harness.runner.budget import Share
+from harness.runner.options import Job
 from harness.runner.runner import Runner
 from harness.scenario import axes
 from harness.scenario.load import as_data
@@ -62,6 +64,7 @@ class Triage:
     """Reduces the traffic of one failure. It does not change the server, so that the trigger holds for this hunt."""
 
     runner: Runner
+    job: Job
     find: Find
     steps: Sequence[events.Probe]  # the last ones of the failure's boot
     largest: dict[str, int]  # the most of each number that the server takes
@@ -70,9 +73,9 @@ class Triage:
     _open_ended: set[str] = field(default_factory=set)
     _looked_around: bool = False  # so a number that has no lower value is not needed
 
-    def run(self, earlier: Sequence[Find], boots: int | None, seconds: float | None) -> Find:
+    def run(self, earlier: Sequence[Find], share: Share) -> Find:
         """Return the find with its scenario, or as a repeat, or as not reproduced."""
-        scenario, step = self.runner.job.scenario, self.steps[-1]
+        scenario, step = self.job.scenario, self.steps[-1]
         self._base = axes.point_at(scenario, self.find.variant)
         self._first = Candidate(point_with(self._base, self.find.traffic))
         seconds_each = (
@@ -82,11 +85,11 @@ class Triage:
         )
         tries = free_tries(seconds_each * (_TRIALS + 1), self.runner.state.boot_seconds)
         self._reducer = reducer = Reducer(
-            Retester(self.runner, self._case()), self._first, free_tries=tries, checks_between=1
+            self.runner, Retester(self.runner, scenario, self._case()), self._first, free_tries=tries, checks_between=1
         )
         self._reproduced = self.find.failure.symptom == Symptom.BOOT
         passes = [] if self._reproduced else [self._reproduce, self._look_around]
-        complete = reducer.run(passes, boots, seconds)
+        complete = reducer.run(passes, share)
         if not self._reproduced:
             tried = {a.boot for a in self.runner.state.attempts if a.probe and (a.boot or 0) > (self.find.boot or 0)}
             return self.find.model_copy(update={"fate": Fate.NOT_REPRODUCED, "retried_on": len(tried)})
@@ -178,11 +181,11 @@ class Triage:
 
     def _scenario(self, name: str) -> Scenario:
         """Return the scenario that bisects the first number that the failure needs, or else k."""
-        old, point = self.runner.job.scenario, self._reducer.best.point
+        old, point = self.job.scenario, self._reducer.best.point
         ladders = [{name: [self._lower[name], value]} for name, value in self._numbers() if name in self._lower]
         if not self._looked_around:
             ladders += [{name: [1, value]} for name, value in self._numbers()]
-        if (k := (point.server.draft or {}).get(K)) and not self.runner.job.options.attached:
+        if (k := (point.server.draft or {}).get(K)) and not self.job.options.attached:
             ladders.append({K: [0, k]})
         sampled = any(part.get("temperature") for part in triggers.parts_of(point))
         by_chance = sampled or any(step.served for step in self._reducer.steps() if step.effect == Effect.SAME_FAILURE)
@@ -197,7 +200,7 @@ class Triage:
         )
 
     def _reduction(self, first: Failure, *, complete: bool) -> Reduction:
-        size = size_of(self._reducer.best, self.runner.job.configs)
+        size = size_of(self._reducer.best, self.job.configs)
         steps = self._reducer.steps()
         return Reduction(
             failure=first,

@@ -21,6 +21,7 @@ from harness.records.exactness import MASKED, has_masked_request
 from harness.records.followups import TRIALS
 from harness.records.result import Case, Finding, Result
 from harness.report.wording import main_finding
+from harness.runner.budget import Budget, Share
 from harness.runner.options import Job, Options
 from harness.runner.progress import Progress
 from harness.runner.runner import open_runner, redactor_for
@@ -67,26 +68,30 @@ def reduce(
     if confirm and (preview := source_run.preview(source, state, job)):
         confirm(preview)
     folder = _folder(scenario, out, resume)
-    with open_runner(folder / TRIALS, job, on_progress) as runner:
-        work, before = (
-            Work(runner, state, finding, case, source_run.pinned_build(finding, result)),
-            len(runner.state.boots),
-        )
-        runner.execute(partial(work.reduce, max(boots - _boots_to_confirm(finding, case), 0)))
+    budget, to_confirm = Budget(boots), _boots_to_confirm(finding, case)
+    with open_runner(folder / TRIALS, job, on_progress, budget) as runner:
+        work = Work(runner, job, state, finding, case, source_run.pinned_build(finding, result))
+        runner.execute(partial(work.reduce, Share(boots_kept=to_confirm)))
     if (ended := runner.state.ended) and ended.interrupted:
         raise KeyboardInterrupt
     if ended and ended.reason:
         raise UntestableError(f"{ended.reason}. To go on, repeat the command with: --resume --out {folder}")
-    boots -= len(runner.state.boots) - before
     # A step that stood by luck, or through earlier traffic, shows here. Then a larger case is confirmed in its place.
     for stage in work.stages():
         smaller = work.scenario(stage)
-        earlier_boots = _make_room(folder, smaller)
+        _make_room(folder, smaller)
         hint = (_as_found(finding, stage),)
-        narrow = replace(options, max_boots=boots, tolerance=_gap(stage), earlier=hint, inherits=False)
-        found = run_with(smaller, narrow, folder, resume=True, on_progress=on_progress, reduction=work.reduction(stage))
-        boots -= found.boots - earlier_boots
-        if found.shows_reduced_bug or not found.finished or boots < _boots_to_confirm(finding, case):
+        narrow = replace(options, tolerance=_gap(stage), earlier=hint, inherits=False)
+        found = run_with(
+            smaller,
+            narrow,
+            folder,
+            resume=True,
+            on_progress=on_progress,
+            reduction=work.reduction(stage),
+            budget=budget,
+        )
+        if found.shows_reduced_bug or not found.finished or (budget.boots_left or 0) < to_confirm:
             break
     return found
 
@@ -107,18 +112,17 @@ def _boots_to_confirm(finding: Finding, case: Case) -> int:
     return 2 + 2 * passing_side + 2 * (case.boots > 1) + stays_a_replay
 
 
-def _make_room(folder: Path, scenario: Scenario) -> int:
-    """Move a run of another scenario into the folder of the trials. Return the boots of the run that stays."""
+def _make_room(folder: Path, scenario: Scenario) -> None:
+    """If the folder holds a run of another scenario, move that into the folder of the trials."""
     if not (folder / journal.NAME).stat().st_size:
-        return 0
+        return
     saved = folder / "scenario.yaml"
     if saved.is_file() and saved.read_bytes() == to_yaml(scenario, redactor_for(scenario)).encode():
-        return load_run(folder)[1].boots
+        return
     aside = folders.new("run", folder / TRIALS)
     for name in (journal.NAME, *FILES, "shrunk.jsonl"):
         if (folder / name).exists():
             shutil.move(folder / name, aside)
-    return 0
 
 
 def _gap(stage: Stage) -> int:

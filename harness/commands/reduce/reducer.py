@@ -9,7 +9,7 @@ start from the smallest case and work upward, and the first failure is the answe
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import combinations
 from math import comb
@@ -24,7 +24,8 @@ from harness.commands.shared.retest import Retester
 from harness.records.bug import Bug
 from harness.records.failure import Failure, one_line
 from harness.records.followups import Effect, Retest, Setting
-from harness.runner.runner import OutOfBootsError
+from harness.runner.budget import Share, ShareUsedError
+from harness.runner.runner import Runner
 from harness.scenario import axes
 from harness.scenario.schema import Point, Server
 from harness.search.shrink import fewest_that_fail
@@ -43,6 +44,7 @@ def free_tries(trial_seconds: float, boot_seconds: float | None) -> int:
 
 @dataclass
 class Reducer:
+    _runner: Runner
     retester: Retester
     best: Candidate
     proven: bool = True  # the case has been seen to fail in this folder
@@ -59,15 +61,13 @@ class Reducer:
         self._failing_boots: set[int | None] = set()
         self._next: list[Server] = []  # the servers that may be wanted after the present step, on either outcome
 
-    def run(
-        self, passes: Iterable[Callable[["Reducer"], object]], most_boots: int | None, seconds: float | None = None
-    ) -> bool:
-        """Run the passes in order. Return False if they needed more than so many boots or seconds."""
+    def run(self, passes: Iterable[Callable[["Reducer"], object]], share: Share) -> bool:
+        """Run the passes in order. Return False if they needed more than this share of the budget."""
         try:
-            with self.retester.runner.at_most(most_boots, seconds):
+            with self._runner.budget.lend(share):
                 for each in passes:
                     each(self)
-        except OutOfBootsError:
+        except ShareUsedError:
             return False
         return True
 
@@ -103,7 +103,7 @@ class Reducer:
                     break
             return {group[0]: found}
         halves = group[: len(group) // 2], group[len(group) // 2 :]
-        if self.retester.runner.room:
+        if self._runner.room:
             self._next = [_all_of(half, self.best)[0].point.server for half in halves]
         if (found := self.attempt(_joined(list(labels.values())), candidate)).effect == Effect.SAME_FAILURE:
             return dict.fromkeys(group, found)
@@ -151,7 +151,7 @@ class Reducer:
 
     def fails_again(self, candidate: Candidate, times: int, boots: int) -> bool:
         """Send a case to new servers, so many times to each. If it fails as the same bug, it is the best case."""
-        retester = replace(self.retester, case=self.retester.case.model_copy(update={"trials": times}))
+        retester = self.retester.with_case(trials=times)
         found = self._send("on a new server", candidate.point, fresh=True, boots=boots, retester=retester)
         self.best = candidate if found.effect == Effect.SAME_FAILURE else self.best
         return found.effect == Effect.SAME_FAILURE
@@ -182,7 +182,7 @@ class Reducer:
         if passing and axes.needs_boot(candidate.axis):
             self._next = [passing.server, *self._next]
         if passing and not (self._always_fresh or axes.needs_boot(candidate.axis)):
-            self.retester.runner.expect(self._next)
+            self._runner.expect(self._next)
             if objection := self._objection(label, candidate, passing, fresh=fresh):
                 return objection
             passing, fresh = None, False
@@ -234,8 +234,7 @@ class Reducer:
         if self.best.is_one_request:
             return self._send(label, candidate.point, fresh=fresh, boots=1)
         case = self.retester.case
-        once = case.model_copy(update={"trials": case.trials if case.by_chance else 1, "accumulates": True})
-        retester = replace(self.retester, case=once)
+        retester = self.retester.with_case(trials=case.trials if case.by_chance else 1, accumulates=True)
         found = self._send(label, candidate.point, fresh=fresh, boots=1, retester=retester)
         if found.effect == Effect.SAME_FAILURE and not found.fresh:
             found = self._send(label, candidate.point, fresh=True, boots=1, retester=retester)
@@ -244,7 +243,7 @@ class Reducer:
 
     def _send(self, label: str, point: Point, *, fresh: bool, boots: int, retester: Retester | None = None) -> Retest:
         # Other traffic may kill any number of servers like the best one.
-        alike = self.retester.runner.room if point.server == self.best.point.server else 0
+        alike = self._runner.room if point.server == self.best.point.server else 0
         then, self._next = [*self._next, *[point.server] * alike], []
         retester, changes = retester or self.retester, self._changes(point)
         found = retester.retest(label, changes, boots, fresh=fresh, round=self.round, then=then)

@@ -10,20 +10,22 @@ from harness.commands.shared.retest import Retester
 from harness.importer.requests.found import api_of, from_body
 from harness.probe.traffic.captured import read_captured
 from harness.records.followups import Shrunk
+from harness.runner.budget import Share
+from harness.runner.runner import Runner
 from harness.search.shrink import fewest_that_fail
 
 MOST_BOOTS = 20  # a failure at the n-th request, whichever they are, would take n
 _MOST_WRITTEN_OUT = 8
 
 
-def shrink(retester: Retester) -> Shrunk:
+def shrink(runner: Runner, retester: Retester) -> Shrunk:
     """Return the fewest lines of a run's replay that cause its failure. Its passing side keeps them all."""
     start = Candidate(retester.point(retester.case.failing, {}))
-    reducer = Reducer(retester, start)
-    smallest = reducer.run([fewest_lines], MOST_BOOTS)
+    reducer = Reducer(runner, retester, start)
+    smallest = reducer.run([fewest_lines], Share(MOST_BOOTS))
     kept = _lines(reducer.best)
     requests = list(kept.values())
-    masked = retester.runner.redactor.data(requests) != requests
+    masked = runner.redactor.data(requests) != requests
     return Shrunk(lines=list(kept), of=len(_lines(start)), requests=requests, smallest=smallest, masked=masked)
 
 

@@ -14,6 +14,8 @@ from harness.records.followups import Effect, Minimized, Retest, Setting
 from harness.records.result import Finding
 from harness.releases import builds
 from harness.releases.facts import Behaviour
+from harness.runner.options import Job
+from harness.runner.runner import Runner
 from harness.runtime import inherited
 from harness.runtime.machine import memory_cap
 from harness.scenario import axes
@@ -41,7 +43,7 @@ _HELPFUL = re.compile(
 
 def start_of(retester: Retester) -> Candidate:
     """Return a run's case as the reducer's first candidate."""
-    case, axis = retester.case, retester.runner.job.scenario.axis
+    case, axis = retester.case, retester.scenario.axis
     failing = retester.point(case.failing, {})
     if axis is None or case.passing is None or case.history:
         return Candidate(failing)
@@ -51,9 +53,10 @@ def start_of(retester: Retester) -> Candidate:
 class Minimizer:
     """Finds which of the server's settings a failure needs, and what the usual workarounds do to it."""
 
-    def __init__(self, retester: Retester, finding: Finding) -> None:
+    def __init__(self, runner: Runner, job: Job, retester: Retester, finding: Finding) -> None:
+        self._runner, self._job = runner, job
         self._retester, self._finding = retester, finding
-        self._reducer = Reducer(retester, start_of(retester))
+        self._reducer = Reducer(runner, retester, start_of(retester))
         self._server = self._reducer.best.point.server
         self._controls: dict[str, Retest] = {}
         self._found: dict[Item, Retest] = {}
@@ -62,7 +65,7 @@ class Minimizer:
         """Try every control and every setting."""
         retester, server, found = self._retester, self._server, self._found
         for item in _items(server):
-            if reason := _why_kept(item, server, retester):
+            if reason := _why_kept(item, server, self._runner, self._job):
                 found[item] = Retest(effect=Effect.UNTESTED, detail=reason)
         for name, changes in _controls(server, self._finding):
             self._controls[name] = retester.retest(name, changes)
@@ -91,12 +94,12 @@ class Minimizer:
         return Minimized(
             controls=[Setting(name=name, **dict(each)) for name, each in self._controls.items()],
             settings=[Setting(name=_name(item, server), **dict(found.get(item, kept))) for item in _items(server)],
-            scenario=_smallest(self._retester, smallest),
+            scenario=to_yaml(_smallest(self._retester, smallest), self._runner.redactor),
             complete=complete,
         )
 
 
-def drop_settings(reducer: Reducer, original: Server, also: Step, needs: list[str]) -> None:
+def drop_settings(runner: Runner, job: Job, reducer: Reducer, original: Server, also: Step, needs: list[str]) -> None:
     """Drop the settings that neither the failure nor an earlier step needs, and add the failure's to `needs`.
 
     The step `also` is taken with the first group, which saves it a boot of its own.
@@ -106,9 +109,7 @@ def drop_settings(reducer: Reducer, original: Server, also: Step, needs: list[st
     unchanged = [
         item for item in unchanged if item == ("speculative",) or _value(item, server) == _value(item, original)
     ]
-    items = [
-        item for item in unchanged if not (_HELPFUL.fullmatch(item[-1]) or _why_kept(item, server, reducer.retester))
-    ]
+    items = [item for item in unchanged if not (_HELPFUL.fullmatch(item[-1]) or _why_kept(item, server, runner, job))]
     try:
         _drop(reducer, items, None, also)
     finally:  # also when the boots have run out
@@ -163,14 +164,14 @@ def _items(server: Server) -> list[Item]:
     ]
 
 
-def _why_kept(item: Item, server: Server, retester: Retester) -> str | None:
+def _why_kept(item: Item, server: Server, runner: Runner, job: Job) -> str | None:
     """Return why it is not safe or not possible to try without a setting, or None if it is."""
-    name, job = item[-1], retester.runner.job
+    name = item[-1]
     if _KEPT.fullmatch(name) or is_secret(name, str(_value(item, server))):
         return "kept, since it says where the server listens, or how it gets its models"
     if name in _CHOOSES_DEVICE and job.gpus is not None:
         return "kept, since the server might otherwise take a GPU that it was not given"
-    gpus = retester.runner.gpus
+    gpus = runner.gpus
     if memory_cap.SETS_A_CAP.search(name) and (not gpus or any(gpu.unified for gpu in gpus)):
         return "kept, since the server would otherwise take nearly all of the host's memory"
     if item[0] == "env" and name in inherited.passed_on() and job.runtime.traits.inherits_variables:
@@ -192,10 +193,9 @@ def _name(item: Item, server: Server) -> str:
     return name if item == ("speculative",) else f"{name}={show_value(value)}"
 
 
-def _smallest(retester: Retester, point: Point) -> str:
-    """Return, as YAML, the scenario that sends the failing point."""
-    scenario, case = retester.runner.job.scenario, retester.case
+def _smallest(retester: Retester, point: Point) -> Scenario:
+    """Return the scenario that sends the failing point."""
+    scenario, case = retester.scenario, retester.case
     repeats = max(scenario.repeats, len(case.history) + 1, case.trials if case.by_chance else 0)
     kept = {name: getattr(scenario, name) for name in ("issue", "look_for", "timeouts", "needs")}
-    smallest = Scenario(name=f"{scenario.name}-minimal", repeats=repeats, **kept, **dict(point))
-    return to_yaml(smallest, retester.runner.redactor)
+    return Scenario(name=f"{scenario.name}-minimal", repeats=repeats, **kept, **dict(point))

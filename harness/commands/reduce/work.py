@@ -18,6 +18,8 @@ from harness.journal.state import RunState
 from harness.records.bug import Bug
 from harness.records.followups import Reduction
 from harness.records.result import Case, Finding
+from harness.runner.budget import Share
+from harness.runner.options import Job
 from harness.runner.runner import Runner
 from harness.scenario import axes, gpu_count
 from harness.scenario.needs import Machine
@@ -35,20 +37,22 @@ class Stage:
 
 
 class Work:
-    def __init__(self, runner: Runner, run: RunState, finding: Finding, case: Case, pins: Mapping[str, Any]) -> None:
+    def __init__(
+        self, runner: Runner, job: Job, run: RunState, finding: Finding, case: Case, pins: Mapping[str, Any]
+    ) -> None:
         """`run` is the one that found the failure, and `pins` are settings that keep its build of vLLM."""
-        self._runner, self._run, self._finding, self._case = runner, run, finding, case
-        retester = Retester(runner, case)
+        self._runner, self._job = runner, job
+        self._run, self._finding, self._case = run, finding, case
+        retester = Retester(runner, job.scenario, case)
         first = settings.start_of(retester)
         if case.history:
             first = Candidate(_with_history(retester))
-            retester = Retester(
-                runner, case.model_copy(update={"history": (), "accumulates": True, "by_chance": False})
-            )
+            retester = retester.with_case(history=(), accumulates=True, by_chance=False)
         self._first = replace(first, point=axes.point_at(first.point, pins))
-        self._limits = LimitSteps(runner.job.configs, finding.resolved)
+        self._limits = LimitSteps(job.configs, finding.resolved)
         some_immune = finding.boot_rate.failures < finding.boot_rate.trials
         self._reducer = Reducer(
+            runner,
             retester,
             self._first,
             proven=False,
@@ -59,15 +63,13 @@ class Work:
         self._stages, self._complete = [Stage(self._first, 0)], False
         self._needs_options, self._needs_settings = list[str](), list[str]()
 
-    def reduce(self, most_boots: int) -> None:
+    def reduce(self, share: Share) -> None:
         """Run the passes. The model goes first, since it makes every later boot cheaper."""
-        self._complete = self._reducer.run([self._model, self._traffic, self._server], most_boots)
+        self._complete = self._reducer.run([self._model, self._traffic, self._server], share)
         self._end_stage()
 
     def _model(self, reducer: Reducer) -> None:
-        model = ModelSteps(
-            self._runner.job.configs, self._case.failure.symptom == Symptom.WRONG_OUTPUT, self._farthest()
-        )
+        model = ModelSteps(self._job.configs, self._case.failure.symptom == Symptom.WRONG_OUTPUT, self._farthest())
         reducer.together([*model.steps(), self._limits.at_the_edge, self._limits.fit_length])
         self._end_stage()
 
@@ -81,7 +83,9 @@ class Work:
 
     def _server(self, reducer: Reducer) -> None:
         reducer.together([self._limits.further_off])
-        settings.drop_settings(reducer, self._first.point.server, self._limits.fit_length, self._needs_settings)
+        settings.drop_settings(
+            self._runner, self._job, reducer, self._first.point.server, self._limits.fit_length, self._needs_settings
+        )
         reducer.together([lower_k])
 
     def _end_stage(self) -> None:
@@ -94,7 +98,7 @@ class Work:
 
     def scenario(self, stage: Stage) -> Scenario:
         """Return the scenario that sends a case: both its sides, and as often as its failure calls for."""
-        old, case = self._runner.job.scenario, stage.case
+        old, case = self._job.scenario, stage.case
         ladder = {}
         if case.axis:
             rungs, sides = old.ladder[case.axis], [case.passes_at, case.fails_at]
@@ -115,7 +119,7 @@ class Work:
 
     def reduction(self, stage: Stage) -> Reduction:
         """Return the record of how a case was reached."""
-        configs, is_best = self._runner.job.configs, stage == self._stages[-1]
+        configs, is_best = self._job.configs, stage == self._stages[-1]
         return Reduction(
             failure=self._case.failure,
             before=size_of(self._first, configs).model_copy(update={"boot_seconds": self._run.boot_seconds}),
@@ -130,7 +134,7 @@ class Work:
 
     def _needs(self, point: Point) -> Machine:
         """Return the hardware that a case needs. What the original asked for does not hold for a smaller server."""
-        needs, first = self._runner.job.scenario.needs, self._first.point.server
+        needs, first = self._job.scenario.needs, self._first.point.server
         if point.server.args.get("load-format") != first.args.get("load-format"):
             needs = needs.model_copy(update={"gpu": None, "gpu_memory": None, "host_memory": None})
         if needs.gpus and gpu_count.ranks(point.server) < gpu_count.ranks(first):

@@ -6,17 +6,18 @@ from harness.base.terms import Conclusion
 from harness.base.text import count_of
 from harness.builds.catalog import Span
 from harness.commands.run.plan import point_at
+from harness.journal.state import RunState
 from harness.records import events
 from harness.records.result import Finding, Turn
+from harness.runner.options import Job
 from harness.runner.runner import Runner
 from harness.scenario import axes, versions
 from harness.search import ends
 from harness.search.evidence import Evidence
 
 
-def builds_of_ladder(runner: Runner) -> Span | None:
+def builds_of_ladder(runner: Runner, job: Job) -> Span | None:
     """Return every release or commit of the scenario's ladder, or None if it varies something else."""
-    job = runner.job
     if job.scenario.axis != versions.AXIS:
         return None
     job.catalog.compare_as_of(datetime.fromisoformat(runner.state.started.time))
@@ -31,11 +32,11 @@ def builds_of_ladder(runner: Runner) -> Span | None:
     return span
 
 
-def with_turn(runner: Runner, planned: events.Planned, finding: Finding) -> Finding:
+def with_turn(state: RunState, job: Job, planned: events.Planned, finding: Finding) -> Finding:
     """Add the builds on each side of the place where a ladder over `vllm` changes, if the search has found one."""
-    if finding.axis != versions.AXIS or not (sides := _sides(runner, planned, finding)):
+    if finding.axis != versions.AXIS or not (sides := _sides(state, planned, finding)):
         return finding
-    job, (before, after) = runner.job, sorted(sides)
+    before, after = sorted(sides)
     builds = [job.catalog.described(planned.value(position)) for position in range(before, after + 1)]
     servers = (point_at(job.scenario, planned, position).server for position in (before, after))
     turn = Turn(
@@ -48,12 +49,12 @@ def with_turn(runner: Runner, planned: events.Planned, finding: Finding) -> Find
     return finding.model_copy(update={"turn": turn})
 
 
-def _sides(runner: Runner, planned: events.Planned, finding: Finding) -> tuple[int, int] | None:
+def _sides(state: RunState, planned: events.Planned, finding: Finding) -> tuple[int, int] | None:
     """Return the positions of the failing build and of the nearest one that passes, or that no longer starts."""
     fails, passes = planned.position(finding.fails_at), planned.position(finding.passes_at)
     if fails is None or finding.conclusion not in {Conclusion.BOUNDARY, Conclusion.FLAKY, Conclusion.ALWAYS_FAILS}:
         return None
     if passes is None and finding.conclusion == Conclusion.ALWAYS_FAILS:
-        evidence = Evidence(planned.problem, runner.state.observations(planned.variant), live=False)
+        evidence = Evidence(planned.problem, state.observations(planned.variant), live=False)
         passes = ends.first_without_answer(evidence, 1)
     return None if passes is None else (fails, passes)

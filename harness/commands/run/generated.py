@@ -13,13 +13,14 @@ from harness.records.bug import Bug
 from harness.records.events import Probe
 from harness.records.followups import Effect, Generated
 from harness.records.problem import Purpose
+from harness.runner.runner import Runner
 
 _LABEL = "generated text"
 
 
-def try_generated(retester: Retester) -> Generated:
+def try_generated(runner: Runner, retester: Retester) -> Generated:
     """Send the lookalikes of the requests that a case replays to a fresh server, and return what became of them."""
-    runner, case = retester.runner, retester.case
+    case = retester.case
     point = retester.point(case.failing, {})
     where = {name: getattr(case.failing, name) for name in ("position", "value", "seed")}
     step = Probe(variant=case.variant, purpose=Purpose.REPEAT, followup=_LABEL, **where)

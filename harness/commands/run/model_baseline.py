@@ -6,6 +6,7 @@ from harness.base.terms import Conclusion, Kind
 from harness.commands.shared.retest import Changes, Retester
 from harness.records.followups import Effect
 from harness.records.result import Finding
+from harness.runner.options import Job
 from harness.scenario.schema import Point
 from harness.scenario.workload import Workload
 
@@ -13,12 +14,12 @@ _EASY_TOKENS = 200  # room for a template, a needle and the question
 _A_WEAK_MODEL_FAILS = {Kind.NEEDLE_MISSED, Kind.DEGENERATE_OUTPUT, Kind.LOW_ACCEPTANCE}
 
 
-def against_model_baseline(retester: Retester, finding: Finding) -> Finding:
+def against_model_baseline(job: Job, retester: Retester, finding: Finding) -> Finding:
     """Note what the failing probe does without speculation. If the model never passes the check, blame nothing."""
     failure, failing = finding.failure, retester.case.failing
     if failure is None or failure.kind not in _A_WEAK_MODEL_FAILS:
         return finding
-    point, ours = retester.point(failing, {}), retester.runner.job.runtime.traits.starts_server
+    point, ours = retester.point(failing, {}), job.runtime.traits.starts_server
     can_drop_draft = bool(point.server.draft) and failure.kind != Kind.LOW_ACCEPTANCE and ours
     plain: Changes = {"speculative": None, "draft_config": {}, "checks.control": False} if can_drop_draft else {}
 

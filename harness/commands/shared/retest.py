@@ -13,7 +13,7 @@ from harness.records.outcome import Status
 from harness.records.result import Case, SavedProbe
 from harness.runner.runner import Runner
 from harness.scenario import axes
-from harness.scenario.schema import Point, Server
+from harness.scenario.schema import Point, Scenario, Server
 from harness.search.chance import MOST_BOOTS
 
 Changes = Mapping[str, Any]  # settings, named as for --set
@@ -21,12 +21,19 @@ Changes = Mapping[str, Any]  # settings, named as for --set
 
 @dataclass
 class Retester:
-    runner: Runner
+    """Sends the probes of a saved case again, and compares what happens with the case's failure."""
+
+    _runner: Runner
+    scenario: Scenario
     case: Case
+
+    def with_case(self, **fields: Any) -> "Retester":
+        """Return a retester whose case has other values in these fields."""
+        return Retester(self._runner, self.scenario, self.case.model_copy(update=fields))
 
     def point(self, saved: SavedProbe, changes: Changes) -> Point:
         """Return the point of a saved probe, with some settings changed."""
-        scenario = self.runner.job.scenario
+        scenario = self.scenario
         settings = axes.variants(scenario)[self.case.variant] | saved.settings(scenario.axis)
         return axes.point_at(axes.point_at(scenario, settings), changes).fitted(saved.max_model_len)
 
@@ -57,7 +64,7 @@ class Retester:
         probes, served = [*case.history, *[case.failing] * case.trials, *witnesses], 0
         for number in range(boots := boots or case.boots):
             own = [self.point(case.failing, changes).server] * (0 if should_fail else boots - number - 1)
-            self.runner.expect([*own, *then])
+            self._runner.expect([*own, *then])
             attempts = self.send(
                 label,
                 probes,
@@ -79,7 +86,9 @@ class Retester:
     ) -> list[EndedProbe]:
         """Send saved probes to one server with changed settings, up to the first that does not pass."""
         points = [(saved, self.point(saved, changes)) for saved in probes]
-        return sequences.send(self.runner, sequences.ProbeSequence(label, self.case.variant, points, fresh, repetition))
+        return sequences.send(
+            self._runner, sequences.ProbeSequence(label, self.case.variant, points, fresh, repetition)
+        )
 
     def judge(self, attempts: Sequence[EndedProbe], served: int, boots: int = 1) -> Retest:
         """Compare how the last of the attempts ended with the case's own failure."""
@@ -115,4 +124,4 @@ class Retester:
     def run_controls(self, probes: Sequence[SavedProbe], changes: Changes) -> None:
         """Run the control for all the probes now, so that they share one boot of it."""
         for saved in probes:
-            sequences.control_reference(self.runner, self.case.variant, saved, self.point(saved, changes))
+            sequences.control_reference(self._runner, self.case.variant, saved, self.point(saved, changes))

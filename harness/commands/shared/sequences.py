@@ -80,7 +80,7 @@ def _send_once(runner: Runner, sequence: ProbeSequence, key: str, *, fresh: bool
             "seed": saved.seed,
         }
         step = events.Probe(**where, purpose=Purpose.REPEAT, idle=saved.idle, followup=sequence.label, sequence=key)
-        attempts.append(runner.attempt(point, step, reference, fresh=fresh and not attempts))
+        attempts.append(runner.send(point, step, reference, fresh=fresh and not attempts))
         if attempts[-1].outcome.status != Status.PASS:
             break
     return attempts
@@ -88,7 +88,7 @@ def _send_once(runner: Runner, sequence: ProbeSequence, key: str, *, fresh: bool
 
 def _value(runner: Runner, saved: SavedProbe, point: Point) -> Any:
     """Return the value of the axis that is really sent. A step of `reduce` may have changed that of the saved probe."""
-    axis = runner.job.scenario.axis
+    axis = runner.state.started.axis
     sent = axes.lookup(point, axis) if axis and type(saved.value) is int else None
     return sent if type(sent) is int else saved.value
 

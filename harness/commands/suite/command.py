@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -30,6 +29,7 @@ from harness.records.result import Comparison, Result
 from harness.records.suite import Entry, Suite
 from harness.report.suite import lines_of
 from harness.rulings.status import exit_status
+from harness.runner.budget import Budget
 from harness.runner.options import Options
 from harness.runner.progress import Progress, Show
 from harness.runner.site import Slurm, load_site
@@ -166,12 +166,12 @@ class _SuiteRun:
                 entry.bisections[index] = inquiry.bisection(ending.trouble)
                 self.save()
 
-        deadline = time.monotonic() + seconds
+        budget = Budget(seconds=seconds)
         for name, index in sorted(
             self._inquiries, key=lambda key: self._entries[key[0]].changes[key[1]] == Comparison.UNCHANGED
         ):
             entry, inquiry = self._entries[name], self._inquiries[name, index]
-            if entry.bisections[index].finished or (left := deadline - time.monotonic()) <= 0:
+            if entry.bisections[index].finished or not (left := budget.seconds_left):
                 continue
             self._show(Progress(line=f"{name}: looking for the commit, for up to {show_duration(left)}"))
             task = replace(inquiry.task, options=replace(inquiry.task.options, max_time=round(left, 1) or left))

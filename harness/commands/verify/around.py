@@ -70,7 +70,7 @@ def send_rung(trial: FixTrial, shot: Shot, *, may_be_rejected: bool, wait: bool 
     """Send a rung `repeats` times. One that is too long for a lowered limit may be rejected, whatever its side."""
     request, limit = trial.shots.point(shot).request, trial.shots.limit
     is_too_long = 0 < limit < (request.longest or 0) + request.generated
-    prompts = [shot, *(trial.new_prompt(shot) for _ in range(trial.retester.runner.job.scenario.repeats - 1))]
+    prompts = [shot, *(trial.new_prompt(shot) for _ in range(trial.retester.scenario.repeats - 1))]
     trial.send(Role.LADDER, prompts, may_be_rejected=may_be_rejected or is_too_long, wait=wait)
 
 

@@ -83,16 +83,19 @@ def verify(
     written = folders.for_run(f"verify-{scenario.name}", out, resume, journal.NAME, _FILES)
     proofs: dict[int, Proof] = {}
     with open_runner(written, job, on_progress) as runner:
-        runner.execute(lambda: _prove_all(runner, result, state, changes, proofs, accept_rejection))
+        runner.execute(lambda: _prove_all(runner, job, result, state, changes, proofs, accept_rejection))
         with uninterrupted():
             warnings = check_scenario(changed, job.runtime, job.catalog, job.configs, runner.redactor).warnings
-            found = _verification(runner, result, proofs, [w.message for w in warnings if w.code == "config-override"])
+            found = _verification(
+                runner, written, result, proofs, [w.message for w in warnings if w.code == "config-override"]
+            )
             save_verification(found, result, runner.state.private)
     return found
 
 
 def _prove_all(
     runner: Runner,
+    job: Job,
     result: Result,
     run: RunState,
     changes: dict[str, Any],
@@ -108,7 +111,7 @@ def _prove_all(
     def verifier(case: Case) -> Verifier:
         finding = result.findings[case.variant]
         original = source_run.pinned_build(finding, result)
-        return Verifier(Retester(runner, case), run, finding, original, changes, accept_rejection)
+        return Verifier(runner, Retester(runner, job.scenario, case), run, finding, original, changes, accept_rejection)
 
     cases = [case for case in result.cases if case]
     for case in cases:
@@ -155,7 +158,9 @@ def _require_provable(
     source_run.require_repeatable(result, run, risk_host_reset=risk_host_reset, may_change=edited)
 
 
-def _verification(runner: Runner, result: Result, proven: dict[int, Proof], warnings: list[str]) -> Verification:
+def _verification(
+    runner: Runner, folder: Path, result: Result, proven: dict[int, Proof], warnings: list[str]
+) -> Verification:
     """Return the verification, with `not-tested` for each variant that was not reached."""
     state = runner.state
     ended, asked = state.ended or events.Ended(), state.started.verifying or {}
@@ -178,5 +183,5 @@ def _verification(runner: Runner, result: Result, proven: dict[int, Proof], warn
         unused_spares=len(state.spares),
         wall_seconds=round(state.elapsed, 1),
         exit_status=exit_status((proof.ruling for proof in proofs), interrupted=ended.interrupted),
-        folder=runner.folder,
+        folder=folder,
     )

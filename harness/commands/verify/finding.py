@@ -16,6 +16,7 @@ from harness.records.result import Finding, SavedProbe
 from harness.report import reasons
 from harness.rulings import drafting, fix
 from harness.rulings.changes import Ran, differences
+from harness.runner.runner import Runner
 from harness.scenario import axes
 from harness.scenario.schema import Server
 from harness.search.chance import Clearance
@@ -26,6 +27,7 @@ _GAUGES = 2  # requests to the old server, where the run's own replies are too s
 
 @dataclass
 class Verifier:
+    runner: Runner
     retester: Retester
     run: RunState  # the one that found the failure
     finding: Finding
@@ -39,17 +41,17 @@ class Verifier:
         self._evidence = fix.Evidence(needed, accept_rejection=self.accept_rejection)
         self._changed = {**self.original, **self.changes} if self.changes else {}
         self._limit = int(self.finding.resolved.get("max_model_len", 0))  # of the run's server; 0 if it is not known
-        self._shots = Shots(self.retester, self._changed, self._limit)
+        self._shots = Shots(self.retester, self.runner.gpus, self._changed, self._limit)
         self._by_boot = axes.needs_boot(self.finding.axis)
         self._differences: list[str] = []
 
     def prove_fixed(self) -> Proof:
         """Rule on a variant that failed in the run."""
         failing = Shot(self.retester.case.failing)
-        if obstacle := self.retester.runner.obstacle(self._shots.point(failing).server):
+        if obstacle := self.runner.obstacle(self._shots.point(failing).server):
             return self._proof(Reason(why=Why.OBSTACLE, detail=obstacle))
         self._evidence.before, before = self._before()
-        trial = FixTrial(self._shots, self._evidence, before, "after")
+        trial = FixTrial(self.runner, self._shots, self._evidence, before, "after")
         if trial.is_open:
             self._send_failing(trial, failing)
         else:
@@ -63,9 +65,9 @@ class Verifier:
 
     def prove_unharmed(self) -> Proof:
         """Rule on a variant that passed in the run, since a change may move the crash there."""
-        trial, rungs = FixTrial(self._shots, self._evidence, Before(), "after"), self._rungs()
+        trial, rungs = FixTrial(self.runner, self._shots, self._evidence, Before(), "after"), self._rungs()
         for place, shot in enumerate(rungs):
-            self.retester.runner.expect(self._servers_for(rungs[place + 1 :]))
+            self.runner.expect(self._servers_for(rungs[place + 1 :]))
             around.send_rung(trial, shot, may_be_rejected=False, wait=self._by_boot or shot is rungs[-1])
         return self._proof(fix.objection(self._evidence), Ruling.UNHARMED)
 
@@ -80,7 +82,7 @@ class Verifier:
         then = [*after, *self._servers_for(self._rungs())]
         reproduce = partial(retester.retest, "before", self.original, then=then, should_fail=True)
         if gauges := self._gauges(passes):
-            retester.runner.expect(then)
+            self.runner.expect(then)
             passes = retester.send("longer reply before", gauges, self.original, fresh=True)
             # The server is up, and the run has shown that the failure needs no fresh one.
             if (found := reproduce(fresh=False)).effect == Effect.SAME_FAILURE:
@@ -106,9 +108,9 @@ class Verifier:
 
     def _send_failing(self, trial: FixTrial, failing: Shot) -> None:
         """Send the failing request after the change, and note what is known to differ on that server."""
-        retester, runner, rungs = self.retester, self.retester.runner, self._rungs()
+        retester, runner, rungs = self.retester, self.runner, self._rungs()
         retester.run_controls([shot.saved for shot in (failing, *rungs)], self._changed)
-        linger = runner.job.scenario.timeouts.linger
+        linger = retester.scenario.timeouts.linger
         after = retester.retest("after", self._changed, then=self._servers_for(rungs), linger=linger)
         trial.add(Role.FAILING, failing, after, may_be_rejected=True)
         if boot := runner.state.boots.get(after.boot or 0):
@@ -123,7 +125,7 @@ class Verifier:
     def _old_server(self) -> Ran:
         """Return the server that failed before the change: the one just booted, or else the run's."""
         retester, before = self.retester, self._evidence.before
-        old = retester.runner.state.boots.get((before and before.boot) or 0) or self.finding
+        old = self.runner.state.boots.get((before and before.boot) or 0) or self.finding
         settings = retester.point(retester.case.failing, self.original).server if self.changes else None
         return Ran(old.environment, old.resolved, settings)
 
@@ -143,7 +145,7 @@ class Verifier:
         past = [shot for shot in rungs if shot.saved.position * direction > edge]
         farthest = max(past, key=lambda shot: shot.saved.position * direction, default=None)
         for place, shot in enumerate(rungs):
-            self.retester.runner.expect(self._servers_for(rungs[place + 1 :]))
+            self.runner.expect(self._servers_for(rungs[place + 1 :]))
             around.send_rung(trial, shot, may_be_rejected=shot in past, wait=True)
             if shot is farthest and shot in trial.served and self.retester.point(shot.saved, {}).server.draft:
                 around.look_at_drafting(trial, shot)

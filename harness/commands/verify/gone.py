@@ -21,6 +21,7 @@ from harness.rulings.changes import Ran, Setting, differences, must_be_fixed
 from harness.rulings.comparisons import failing_values
 from harness.rulings.coverage import is_clean
 from harness.rulings.expectations import expected_failing_points, expects_failure, relevant_to
+from harness.runner.options import Job
 from harness.runner.runner import Runner
 from harness.scenario import axes
 from harness.search.chance import Clearance
@@ -30,25 +31,24 @@ _LABEL = "trying the fix"
 _ANY_CRASH = Failure(symptom=Symptom.CRASH, kind=Kind.UNKNOWN)
 
 
-def with_fix_tried(runner: Runner, variant: int, finding: Finding) -> Finding:
+def with_fix_tried(runner: Runner, job: Job, variant: int, finding: Finding) -> Finding:
     """Return a finding with the doubt, if there is one, about any fix that it would otherwise claim."""
-    job = runner.job
     if job.options.git_bisect:
         return finding
     if finding.axis in axes.VERSION_AXES and finding.small_values_fail and finding.conclusion == Conclusion.BOUNDARY:
-        return _doubted(finding, _in_later_build(runner, variant, finding))
+        return _doubted(finding, _in_later_build(runner, job, variant, finding))
     if not is_clean(finding):
         return finding
     same = (old for old in job.options.earlier if (old.variant, old.axis) == (finding.variant, finding.axis))
-    last = next((old for old in same if old.saw_failure and _still_stands(runner)), None)
+    last = next((old for old in same if old.saw_failure and _still_stands(runner, job)), None)
     if last or any(map(expects_failure, relevant_to(finding.variant, job.scenario.expect))):
-        finding = _doubted(finding, _on_later_night(runner, variant, finding, last))
-    return _with_drafting(runner, variant, finding) if job.options.nightly and not finding.objection else finding
+        finding = _doubted(finding, _on_later_night(runner, job, variant, finding, last))
+    return _with_drafting(runner, job, variant, finding) if job.options.nightly and not finding.objection else finding
 
 
-def _still_stands(runner: Runner) -> bool:
+def _still_stands(runner: Runner, job: Job) -> bool:
     """Return True if this run must show that the failure of the last one is fixed."""
-    options, state = runner.job.options, runner.state
+    options, state = job.options, runner.state
     tonight = Setting(state.hardware.label if state.hardware else "", state.started.scenario)
     return must_be_fixed(Setting(options.earlier_hardware, options.earlier_scenario), tonight)
 
@@ -61,45 +61,45 @@ def _doubted(finding: Finding, objection: Reason | None) -> Finding:
     return finding.model_copy(update={"objection": objection, "fix_doubt": reasons.worded(objection), "turn": turn})
 
 
-def _on_later_night(runner: Runner, variant: int, finding: Finding, last: Finding | None) -> Reason | None:
+def _on_later_night(runner: Runner, job: Job, variant: int, finding: Finding, last: Finding | None) -> Reason | None:
     """Rule on the failure of the last run, or the one in `expect`, which this run has not met."""
-    job, plan = runner.job, runner.state.plans[variant]
+    plan = runner.state.plans[variant]
     expected = expected_failing_points(relevant_to(finding.variant, job.scenario.expect))
     values, known = (failing_values(last) if last else expected)[:1], plan.problem.known
     needed = Clearance(known.boots, 1 if plan.problem.accumulates else known.passes) if known else Clearance(1, 1)
-    evidence = fix.evidence_in(finding, values, needed, differs=last is None or _differs(runner, last, finding))
+    evidence = fix.evidence_in(finding, values, needed, differs=last is None or _differs(runner, job, last, finding))
     if reason := fix.rule_on_fix(evidence):
         return reason
-    if last and _is_edited(runner, "request", "workload"):
+    if last and _is_edited(runner, job, "request", "workload"):
         return Reason(why=Why.OTHER_TRAFFIC)
     is_small_side = bool(last and last.small_values_fail)
     value = evidence.rows[0 if is_small_side else -1].value
     failing = Shot(SavedProbe(position=plan.position(value) or 0, value=value, seed=0))
     failure = (last.failure or last.other_failures[0]) if last else _ANY_CRASH
-    shots = _shots(runner, variant, finding, failure, failing)
+    shots = _shots(runner, job, variant, finding, failure, failing)
     evidence.limits = (last.resolved.get("max_model_len", 0) if last else 0), shots.limit
     counts = total(drafting.counts_in(row) for row in last.tested) if last else {}
     speculated = "--speculative-config" in (last.launch or "") if last else bool(shots.point(failing).server.draft)
     span = None if plan.listed or axes.needs_boot(finding.axis) else (plan.problem.rungs[0], plan.problem.rungs[-1])
     edge = around.Edge(failing, span=span, direction=-1 if is_small_side else 1)
-    return _tried_around(FixTrial(shots, evidence, Before(counts, (), speculated), _LABEL), edge)
+    return _tried_around(FixTrial(runner, shots, evidence, Before(counts, (), speculated), _LABEL), edge)
 
 
-def _is_edited(runner: Runner, *keys: str) -> bool:
+def _is_edited(runner: Runner, job: Job, *keys: str) -> bool:
     """Return True if any of these blocks of the scenario is known to have changed since the last run."""
-    earlier, now = runner.job.options.earlier_scenario, runner.state.started.scenario
+    earlier, now = job.options.earlier_scenario, runner.state.started.scenario
     return earlier is not None and any(earlier.get(key) != now.get(key) for key in keys)
 
 
-def _differs(runner: Runner, last: Finding, now: Finding) -> bool:
+def _differs(runner: Runner, job: Job, last: Finding, now: Finding) -> bool:
     """Return True if the server's settings or its build are known to have changed since the last run."""
     boot = runner.state.boots.get(now.boot or 0)
-    return _is_edited(runner, "server") or bool(
+    return _is_edited(runner, job, "server") or bool(
         boot and differences(Ran(last.environment, last.resolved), Ran(boot.environment, boot.resolved))
     )
 
 
-def _in_later_build(runner: Runner, variant: int, finding: Finding) -> Reason | None:
+def _in_later_build(runner: Runner, job: Job, variant: int, finding: Finding) -> Reason | None:
     """Rule on the first build of a ladder that serves the request, where the one before it fails."""
     case = case_of(runner.state, variant, finding)
     if case is None or case.passing is None:
@@ -107,9 +107,9 @@ def _in_later_build(runner: Runner, variant: int, finding: Finding) -> Reason | 
     # The search has confirmed both sides, on as many boots as the failure needs.
     evidence = fix.evidence_in(finding, [finding.passes_at], Clearance(1, 1), differs=True)
     fixed, broken = Shot(case.passing), Shot(case.failing)
-    shots = _shots(runner, variant, finding, case.failure, fixed)
+    shots = _shots(runner, job, variant, finding, case.failure, fixed)
     evidence.limits = case.failing.max_model_len or 0, case.passing.max_model_len or 0
-    trial = FixTrial(shots, evidence, Before(speculated=bool(shots.point(broken).server.draft)), _LABEL)
+    trial = FixTrial(runner, shots, evidence, Before(speculated=bool(shots.point(broken).server.draft)), _LABEL)
     if (reason := _tried_around(trial, around.Edge(fixed))) or case.at_boot:
         return reason
     # Only the broken build can show whether it is usual that no draft is accepted. That is worth its boot.
@@ -119,9 +119,9 @@ def _in_later_build(runner: Runner, variant: int, finding: Finding) -> Reason | 
     return fix.rule_on_fix(evidence)
 
 
-def _shots(runner: Runner, variant: int, finding: Finding, failure: Failure, failing: Shot) -> Shots:
+def _shots(runner: Runner, job: Job, variant: int, finding: Finding, failure: Failure, failing: Shot) -> Shots:
     case = single_case(variant, failure, failing.saved)
-    return Shots(Retester(runner, case), {}, finding.resolved.get("max_model_len", 0))
+    return Shots(Retester(runner, job.scenario, case), runner.gpus, {}, finding.resolved.get("max_model_len", 0))
 
 
 def _tried_around(trial: FixTrial, edge: around.Edge) -> Reason | None:
@@ -131,7 +131,7 @@ def _tried_around(trial: FixTrial, edge: around.Edge) -> Reason | None:
     return fix.rule_on_fix(trial.evidence)
 
 
-def _with_drafting(runner: Runner, variant: int, finding: Finding) -> Finding:
+def _with_drafting(runner: Runner, job: Job, variant: int, finding: Finding) -> Finding:
     """Measure the drafting of a night whose own replies are too short to show it, so that later nights can compare."""
     passes = [a for a in runner.state.evidence[variant] if a.outcome.status == Status.PASS and not a.step.span]
     live = [attempt.step for attempt in passes if attempt.boot == runner.live_boot]
@@ -139,10 +139,10 @@ def _with_drafting(runner: Runner, variant: int, finding: Finding) -> Finding:
         return finding
     step = max(live, key=lambda each: each.position)
     shot = Shot(SavedProbe(position=step.position, value=step.value, seed=step.seed))
-    shots = _shots(runner, variant, finding, _ANY_CRASH, shot)
+    shots = _shots(runner, job, variant, finding, _ANY_CRASH, shot)
     if not shots.point(shot).server.draft or not any(row.drafting for row in finding.tested):
         return finding
-    trial = FixTrial(shots, fix.Evidence(Clearance(1, 1)), Before(), "measuring the drafting")
+    trial = FixTrial(runner, shots, fix.Evidence(Clearance(1, 1)), Before(), "measuring the drafting")
     measured = drafting_counts(around.measure_drafting(trial, shot, shots.longer_reply(shot, may_grow=False), 2))
     rows = [row.model_copy(update={"drafting": measured}) if row.value == step.value else row for row in finding.tested]
     return _doubted(finding.model_copy(update={"tested": rows}), fix.objection(trial.evidence))

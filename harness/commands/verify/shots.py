@@ -1,12 +1,13 @@
 """The requests with which a fix is tried: around the old edge, with a longer reply, and as plain as can be."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from harness.commands.shared.retest import Changes, Retester
 from harness.records.result import SavedProbe
 from harness.rulings.drafting import GAUGE_TOKENS
+from harness.runtime.machine.gpus import Gpu
 from harness.scenario import axes
 from harness.scenario.schema import Point
 from harness.scenario.workload import Request
@@ -41,12 +42,13 @@ class Shots:
     """Makes requests from one another, for a server with some `changes`."""
 
     retester: Retester
+    gpus: Sequence[Gpu]  # of the server
     changes: Changes
     limit: int = 0  # the server's max_model_len, or 0 if that is not known
 
     @property
     def axis(self) -> str | None:
-        return self.retester.runner.job.scenario.axis
+        return self.retester.scenario.axis
 
     def point(self, shot: Shot) -> Point:
         """Return what a shot sends, and to which server."""
@@ -109,7 +111,7 @@ class Shots:
         if not point.request.ignore_eos:  # the reply may have ended before it met the bug
             yield Shot(shot.saved, {"ignore_eos": True})
         # The longest request can take more memory than the host has, where that is the GPU's too.
-        goes_far = point.workload.is_one_request and not any(gpu.unified for gpu in self.retester.runner.gpus)
+        goes_far = point.workload.is_one_request and not any(gpu.unified for gpu in self.gpus)
         lengths = [length or 0]
         if self.axis and not axes.needs_boot(self.axis) and type(value) is int:
             values = _values_past(value, direction, self._largest(point, self.axis, value, goes_far), many=many)

@@ -16,6 +16,7 @@ from harness.records.followups import Effect, ProofRow, Retest, Role
 from harness.records.measures import Counts, measures, total
 from harness.records.outcome import Status
 from harness.rulings import fix
+from harness.runner.runner import Runner
 
 _LEAST_FREE_SECONDS, _FREE_SHARE = 5, 0.25  # the second is of a boot
 _NEW = 10**6  # no search has used a seed this large, and no retest a repetition
@@ -31,10 +32,10 @@ class Before:
 
 
 class FixTrial:
-    def __init__(self, shots: Shots, evidence: fix.Evidence, before: Before, label: str) -> None:
+    def __init__(self, runner: Runner, shots: Shots, evidence: fix.Evidence, before: Before, label: str) -> None:
         """`label` names its probes in the journal, and in progress lines."""
         self.shots, self.evidence, self.before, self._label = shots, evidence, before, label
-        self.retester, self._runner = shots.retester, shots.retester.runner
+        self.retester, self._runner = shots.retester, runner
         self.served: list[Shot] = []
         self._seeds, self._sends = count(_NEW), count(_NEW)
         self._attempts: dict[str, list[EndedProbe]] = defaultdict(list)  # by point
@@ -114,7 +115,7 @@ class FixTrial:
         server = self.shots.point(shot).server
         alike = [each for each in (*self.served, shot) if self.shots.point(each).server == server]
         shortest = min(alike, key=lambda each: self.shots.length(each) or 0)
-        return shortest.with_probe(idle=self._runner.job.scenario.timeouts.linger)
+        return shortest.with_probe(idle=self.retester.scenario.timeouts.linger)
 
     def _key(self, shot: Shot) -> str:
         return repr((shot.saved.value, shot.extra))

@@ -1,0 +1,111 @@
+"""The boots and the time that a command may spend, and the shares of them that it lends to parts of its work."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+SHARE_USED = "its share of the hunt's time or boots was used up"
+_LEAST_PART = 2  # boots. With fewer, a failure cannot be seen twice
+
+
+class LimitReachedError(Exception):
+    """The budget of a run is spent, which ends the run."""
+
+
+class ShareUsedError(Exception):
+    """The share that is lent to a part of a run is spent. The run itself goes on."""
+
+
+@dataclass(frozen=True)
+class Share:
+    """How much of a budget to lend."""
+
+    most_boots: int | None = None
+    part: float = 1  # of the boots and of the time that are left
+    boots_kept: int = 0  # for the work that comes after
+
+
+class Budget:
+    """So many boots, and so many seconds from now. None is no limit.
+
+    Its errors name the options --max-boots and --max-time. With `as_typed`, they also give the amount.
+    """
+
+    def __init__(self, boots: int | None = None, seconds: float | None = None, *, as_typed: bool = False) -> None:
+        self.boots, self._seconds, self._as_typed = boots, seconds, as_typed
+        self._began, self._spent = time.monotonic(), 0
+        self._lender: Budget | None = None  # whose share this is
+        self._lent: Budget | None = None  # the share that is lent now
+
+    @property
+    def boots_left(self) -> int | None:
+        return None if self.boots is None else max(self.boots - self._spent, 0)
+
+    @property
+    def seconds_left(self) -> float | None:
+        return None if self._seconds is None else max(self._began + self._seconds - time.monotonic(), 0)
+
+    @property
+    def usable_boots(self) -> int | None:
+        """The boots that may be spent now, which are those of the share while one is lent."""
+        return self._lent.usable_boots if self._lent else self.boots_left
+
+    @contextmanager
+    def lend(self, share: Share) -> Iterator["Budget"]:
+        """Lend a share for the block. Boots that are spent meanwhile count against both.
+
+        A run on this budget raises ShareUsedError once the share is spent. The share can also be given to another run,
+        as that run's whole budget.
+        """
+        seconds = self.seconds_left
+        lent = Budget(self._boots_for(share), None if seconds is None else seconds * share.part)
+        lent._lender, self._lent = self, lent
+        try:
+            yield lent
+        finally:
+            self._lent = None
+
+    def spend(self, boots: int) -> None:
+        """Count boots against this budget, the one that lent it, and the share that it has lent."""
+        whole = self
+        while whole._lender:
+            whole = whole._lender
+        budget: Budget | None = whole
+        while budget:
+            budget._spent += boots
+            budget = budget._lent
+
+    def require_time(self) -> None:
+        """Raise LimitReachedError if the time is up."""
+        if self.seconds_left == 0:
+            raise self.out_of_time()
+
+    def require_probe(self) -> None:
+        """Raise an error unless there is time to begin a probe. A share lets a probe that has begun run to its end."""
+        self.require_time()
+        if self._lent and self._lent.seconds_left == 0:
+            raise ShareUsedError
+
+    def require_boot(self) -> None:
+        """Raise an error unless there is a boot left."""
+        if self.boots_left == 0:
+            raise self._limit_reached("--max-boots", str(self.boots))
+        if self.usable_boots == 0:
+            raise ShareUsedError
+
+    def out_of_time(self) -> LimitReachedError:
+        """Return the error which says that the time is up."""
+        return self._limit_reached("--max-time", f"of {self._seconds or 0:g} s")
+
+    def _boots_for(self, share: Share) -> int | None:
+        if self.boots_left is None:
+            return share.most_boots
+        free = max(self.boots_left - share.boots_kept, 0)
+        boots = min(free, max(int(free * share.part), _LEAST_PART))
+        return boots if share.most_boots is None else min(boots, share.most_boots)
+
+    def _limit_reached(self, option: str, amount: str) -> LimitReachedError:
+        if self._lender:
+            return LimitReachedError(SHARE_USED)
+        return LimitReachedError(f"{option} {amount} was reached" if self._as_typed else f"{option} was reached")
