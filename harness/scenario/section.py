@@ -47,8 +47,9 @@ class Section(BaseModel):
         if not isinstance(data, dict):
             return data
         tidy = {str(key).replace("-", "_"): value for key, value in data.items()}
+        fields = cls.model_fields
         for key in tidy:
-            if key not in cls.model_fields:
+            if key not in fields:
                 raise MistakeError(cls.advice.get(key) or cls.unknown_key(key), key)
         return tidy
 

@@ -1,11 +1,13 @@
 """Loopback ports, and who listens on them."""
 
 import socket
+from collections.abc import Iterator
 from pathlib import Path
 
 from harness.runtime.protocol import PortTakenError
 
 LOOPBACK = "127.0.0.1"
+_TABLES = (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))
 _LISTENING = "0A"  # a socket's state in /proc/net/tcp
 
 
@@ -18,13 +20,23 @@ def free_port() -> int:
 
 def listeners(port: int) -> set[str]:
     """Return the sockets that listen on a port, named as the links in /proc/PID/fd name them."""
-    found = set()
-    for table in map(Path, ("/proc/net/tcp", "/proc/net/tcp6")):
-        for row in table.read_text().splitlines()[1:] if table.exists() else ():
-            fields = row.split()
-            if fields[3] == _LISTENING and fields[1].endswith(f":{port:04X}"):
-                found.add(f"socket:[{fields[9]}]")
-    return found
+    sockets = (each for table in _TABLES if table.exists() for each in _listening_in(table))
+    return {f"socket:[{inode}]" for address, inode in sockets if address.endswith(f":{port:04X}")}
+
+
+def _listening_in(table: Path) -> Iterator[tuple[str, str]]:
+    """Yield the address and the inode of each listening socket in one of the kernel's tables.
+
+    Each probe leaves closed connections in the table for a minute, so it can have tens of thousands of rows.
+    Those have no inode and come after every listener, so the reading stops at the first of them.
+    """
+    with table.open() as rows:
+        for fields in map(str.split, rows):
+            address, state, inode = fields[1], fields[3], fields[9]
+            if state == _LISTENING:
+                yield address, inode
+            elif inode == "0":
+                return
 
 
 def require_own(port: int, listening: set[str], own: set[str]) -> None:
