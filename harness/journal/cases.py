@@ -7,6 +7,7 @@ show that the failure is gone, which depends on how often it was seen to happen.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from harness.base.terms import Conclusion, Kind, Symptom, Variation
 from harness.journal.state import EndedProbe, RunState
@@ -25,8 +26,7 @@ def case_of(state: RunState, variant: int, finding: Finding) -> Case | None:
         return None
     same = [attempt for attempt in attempts if attempt.failure and Bug(failure).may_be(attempt.failure)]
     *history, cause = probes_to_repeat(finding, attempts, same)
-    passes = (a for a in reversed(attempts) if a.outcome.status == Status.PASS and not a.step.span)
-    passing = next((a for a in passes if a.step.value == finding.passes_at and finding.axis), None)
+    passing = _last_pass(attempts, finding.passes_at) if finding.axis else None
     lines = tuple(finding.shrunk.lines) if finding.shrunk else ()
     needed = clearance_of(finding)
     return Case(
@@ -49,12 +49,31 @@ def case_of(state: RunState, variant: int, finding: Finding) -> Case | None:
     )
 
 
+def _last_pass(attempts: Sequence[EndedProbe], value: Any) -> EndedProbe | None:
+    """Return the last probe that passed at exactly this value. A sweep over many values does not count."""
+    passes = (each for each in reversed(attempts) if each.outcome.status == Status.PASS and not each.step.span)
+    return next((each for each in passes if each.step.value == value), None)
+
+
 def single_case(variant: int, failure: Failure, probe: SavedProbe, *, trials: int = 1, boots: int = 1) -> Case:
     """Return the case of one probe, where no search has shown how its failure comes."""
-    no = dict.fromkeys(("by_chance", "at_boot", "needs_fresh", "accumulates"), False)
-    sent = {"failing": probe, "passing": None, "history": (), "tolerated": (), "tokens": (), "lag": Lag()}
-    times = {"trials": trials, "boots": boots, "conclusive": True}
-    return Case.model_validate({"variant": variant, "failure": failure} | sent | times | no)
+    return Case(
+        variant=variant,
+        failure=failure,
+        failing=probe,
+        passing=None,
+        history=(),
+        trials=trials,
+        boots=boots,
+        conclusive=True,
+        lag=Lag(),
+        by_chance=False,
+        at_boot=False,
+        needs_fresh=False,
+        tolerated=(),
+        accumulates=False,
+        tokens=(),
+    )
 
 
 def probes_to_repeat(
@@ -62,7 +81,12 @@ def probes_to_repeat(
 ) -> list[EndedProbe]:
     """Return the probe that caused the failure, preceded by all earlier ones of its boot if it is cumulative."""
     value = finding.fails_at if finding.always_fails_from is None else finding.always_fails_from
-    shown = max(failed, key=lambda a: (a.boot == finding.boot, not a.step.span, a.step.value == value))
+
+    def preference(each: EndedProbe) -> tuple[bool, bool, bool]:
+        """Prefer a failure on the finding's boot, then one that was no sweep, then one at the failing value."""
+        return each.boot == finding.boot, not each.step.span, each.step.value == value
+
+    shown = max(failed, key=preference)
     earlier = [attempt for attempt in attempts[: attempts.index(shown)] if attempt.boot == shown.boot]
     if finding.conclusion == Conclusion.CUMULATIVE:
         return [*earlier, shown]
@@ -76,14 +100,17 @@ def clearance_of(finding: Finding) -> Clearance:
     failure, requests, boots = finding.failure, finding.failure_rate, finding.boot_rate
     if failure is None or failure.kind == Kind.CONFIG_ERROR:  # a refusal does not come by chance
         return Clearance(1, 1)
+    # Each is a count of failures and of passes.
     by_request = (max(requests.failures, 1), requests.trials - requests.failures)
     by_boot = (max(boots.failures, 1), boots.trials - boots.failures)
     steady = failure.steady and finding.variation not in {Variation.BOOT, Variation.WARMTH}
     if _needs_a_boot_each(finding):
-        needed = clearance((2, 0), by_request, steady=False) if by_request[1] or not steady else Clearance(2, 1)
-        return replace(needed, passes=1)
-    # A boot that has the fault shows it at once, whatever the immune ones passed.
-    return clearance((by_request[0], 0) if finding.variation == Variation.BOOT else by_request, by_boot, steady=steady)
+        if steady and requests.trials == requests.failures:
+            return Clearance(boots=2, passes=1)
+        return replace(clearance((2, 0), by_request, steady=False), passes=1)
+    if finding.variation == Variation.BOOT:  # one that has the fault shows it at once, whatever the others passed
+        by_request = (by_request[0], 0)
+    return clearance(by_request, by_boot, steady=steady)
 
 
 def _needs_a_boot_each(finding: Finding) -> bool:

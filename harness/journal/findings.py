@@ -6,21 +6,23 @@ failures that are not the one in the verdict. A finding is journalled as it was 
 same answer even if its own search would conclude otherwise.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from statistics import median
 from typing import Any
 
 from harness.base.terms import Conclusion
 from harness.journal.deaths import deaths_in
-from harness.journal.state import EndedProbe, RunState
+from harness.journal.rows import (
+    drafting_counts as drafting_counts,
+    value_rows,
+)
+from harness.journal.state import BootRecord, EndedProbe, RunState
 from harness.records.bug import group_of
 from harness.records.events import Planned
 from harness.records.failure import Failure
-from harness.records.measures import Counts, measures, total
-from harness.records.outcome import Outcome, Status
-from harness.records.result import Death, Finding, Lag, OtherFailure, Rate, ValueRow
+from harness.records.outcome import Status
+from harness.records.result import Death, Finding, Lag, OtherFailure, Outline, Rate
 from harness.runtime.machine.stacks import NO_STACKS
 from harness.search import verdicts
 from harness.search.blame import NEXT_PROBE
@@ -29,7 +31,6 @@ from harness.search.model import Verdict
 
 ASSUMPTION = "the fault has a single edge"
 _DIED = "the server died, and it was not shown that the host was to blame"
-_DRAFTING = ("generated", "first_tokens", "drafts", "drafted", "accepted")
 
 
 def unfinished_finding(state: RunState, variant: int, reason: str) -> Finding:
@@ -47,60 +48,95 @@ def finding_of(state: RunState, variant: int, verdict: Verdict) -> Finding:
     shown = attempts[verdict.failure.index] if verdict.failure else None
     signature = verdict.failure.signature if verdict.failure else None
     deaths = deaths_in(state.searched(variant))
-    rows, axis = _value_rows(plan, attempts, evidence, signature, deaths), state.started.axis
-    if verdict.conclusion == Conclusion.NO_FAILURE and not all(death.cleared for death in deaths):
-        verdict = replace(verdict, conclusion=Conclusion.INCONCLUSIVE, reason=_DIED)
-    reach = evidence.timeline.reach
-    # The search's confidence rests on a single edge, which scattered failures disprove.
-    confidence = None if verdict.conclusion == Conclusion.SCATTERED else verdict.confidence
-    tried = {attempt.step.position for attempt in attempts if not attempt.step.span}
+    verdict = _in_the_light_of(deaths, verdict)
+    rows, axis = value_rows(plan, attempts, evidence, signature, deaths), state.started.axis
+    confidence, boot = _confidence(verdict), _boot_to_show(state, attempts, shown)
     return Finding(
-        variant=state.started.variants[variant],
-        axis=axis,
-        conclusion=verdict.conclusion,
-        confirmed=verdict.confirmed,
+        **dict(outline(state.started.variants[variant], axis, plan, verdict)),
         reason=_reason(verdict, attempts),
-        failure=_with_stacks(shown.failure if shown else None, attempts),
+        failure=_with_stacks(shown.failure, attempts) if shown else None,
         failure_rate=Rate(failures=verdict.failures, trials=verdict.trials),
         boot_rate=Rate(failures=verdict.boots[0], trials=verdict.boots[1]),
         passing_boots=verdict.passing_boots,
         variation=verdict.variation,
-        lag=None if reach == NEXT_PROBE else Lag(requests=reach.probes, seconds=reach.seconds),
-        answered_first=bool(verdict.failure and shown and (verdict.failure.late or shown.outcome.answered)),
-        confidence=confidence and int(confidence * 10_000) / 10_000,
+        lag=_lag(evidence),
+        answered_first=_was_answered_first(verdict, attempts),
+        confidence=confidence,
         assumption=ASSUMPTION if confidence else None,
         other_failures=_other_failures(plan, attempts, evidence, signature),
         unsent=list(shown.outcome.unsent) if shown else [],
         tested=rows,
-        untested=[row.value for row in rows if row.note and axis],
-        not_tried=[plan.value(rung) for rung in plan.problem.rungs if rung not in tried and axis],
+        untested=[row.value for row in rows if row.note] if axis else [],
+        not_tried=_rungs_not_tried(plan, attempts) if axis else [],
         too_long=_too_long(plan, evidence),
         deaths=deaths,
-        shows_restarts=all(state.boots[each.boot].shows_restarts for each in attempts if each.boot),
-        **bracket_fields(plan, verdict),
-        **_boot_fields(state, attempts, shown),
+        shows_restarts=all(each.shows_restarts for each in _boots_of(state, attempts)),
+        boot=boot.number if boot else None,
+        launch=boot.shell_line if boot and boot.shell_line else None,
+        resolved=_resolved(boot, _boots_of(state, attempts)),
     )
 
 
-def bracket_fields(plan: Planned, verdict: Verdict) -> dict[str, Any]:
-    """Return the fields of a finding that say where it fails. Only a finished bracket can match a limit."""
+def outline(settings: dict[str, Any], axis: str | None, plan: Planned, verdict: Verdict) -> Outline:
+    """Say in the axis's values where the variant with these settings fails."""
     passes, fails, tolerance = verdict.passes_at, verdict.fails_at, plan.problem.tolerance
-    fields = {
-        "passes_at": plan.value(passes),
-        "fails_at": plan.value(fails),
-        "always_fails_from": plan.value(verdict.always_fails_from),
-        "stray_failures": [plan.value(position) for position in verdict.strays],
-        "tolerance": tolerance,
-        "failing_ranges": [(plan.value(first), plan.value(last)) for first, last in verdict.failing_ranges],
-        "period": verdict.period if plan.listed is None else None,
-        "history": [plan.value(position) for position in verdict.history],
-    }
-    if passes is None or fails is None:
-        return fields
-    inside = (arithmetic for limit, arithmetic in plan.arithmetic.items() if passes < limit <= fails)
-    matches = None if verdict.conclusion == Conclusion.INCONCLUSIVE else next(inside, None)
-    gap = abs(fails - passes) > tolerance and verdict.conclusion != Conclusion.BAND
-    return fields | {"matches": matches, "gap": gap, "small_values_fail": fails < passes}
+    distance = 0 if passes is None or fails is None else fails - passes
+    return Outline(
+        variant=settings,
+        axis=axis,
+        conclusion=verdict.conclusion,
+        passes_at=plan.value(passes),
+        fails_at=plan.value(fails),
+        confirmed=verdict.confirmed,
+        always_fails_from=plan.value(verdict.always_fails_from),
+        stray_failures=[plan.value(position) for position in verdict.strays],
+        failing_ranges=[(plan.value(first), plan.value(last)) for first, last in verdict.failing_ranges],
+        matches=_limit_in_bracket(plan, verdict),
+        tolerance=tolerance,
+        gap=abs(distance) > tolerance and verdict.conclusion != Conclusion.BAND,
+        small_values_fail=distance < 0,
+        period=verdict.period if plan.listed is None else None,
+        history=[plan.value(position) for position in verdict.history],
+    )
+
+
+def _limit_in_bracket(plan: Planned, verdict: Verdict) -> str | None:
+    """Return the sum of a limit that the failing side is the first to exceed. Only a finished bracket can match one."""
+    passes, fails = verdict.passes_at, verdict.fails_at
+    if passes is None or fails is None or verdict.conclusion == Conclusion.INCONCLUSIVE:
+        return None
+    return next((arithmetic for limit, arithmetic in plan.arithmetic.items() if passes < limit <= fails), None)
+
+
+def _in_the_light_of(deaths: Sequence[Death], verdict: Verdict) -> Verdict:
+    """Take back a verdict of no failure if a server died, and it was not shown that the host was to blame."""
+    if verdict.conclusion == Conclusion.NO_FAILURE and not all(death.cleared for death in deaths):
+        return replace(verdict, conclusion=Conclusion.INCONCLUSIVE, reason=_DIED)
+    return verdict
+
+
+def _confidence(verdict: Verdict) -> float | None:
+    """Return the search's confidence, rounded down. It rests on a single edge, which scattered failures disprove."""
+    if verdict.confidence is None or verdict.conclusion == Conclusion.SCATTERED:
+        return None
+    return int(verdict.confidence * 10_000) / 10_000
+
+
+def _lag(evidence: Evidence) -> Lag | None:
+    """Return how late an error may surface, or None if it does so by the next probe."""
+    reach = evidence.timeline.reach
+    return None if reach == NEXT_PROBE else Lag(requests=reach.probes, seconds=reach.seconds)
+
+
+def _was_answered_first(verdict: Verdict, attempts: Sequence[EndedProbe]) -> bool:
+    """Return True if the request that is blamed got its whole reply before the failure showed."""
+    failure = verdict.failure
+    return failure is not None and (failure.late or attempts[failure.index].outcome.answered)
+
+
+def _rungs_not_tried(plan: Planned, attempts: Sequence[EndedProbe]) -> list[Any]:
+    tried = {attempt.step.position for attempt in attempts if not attempt.step.span}
+    return [plan.value(rung) for rung in plan.problem.rungs if rung not in tried]
 
 
 def _too_long(plan: Planned, evidence: Evidence) -> list[int]:
@@ -111,20 +147,21 @@ def _too_long(plan: Planned, evidence: Evidence) -> list[int]:
     return [rung for rung in plan.problem.rungs if rung > longest]
 
 
-def drafting_counts(counts: Counts) -> Counts:
-    """Return those of a server's counts that show how it drafts."""
-    return {name: counts[name] for name in _DRAFTING if name in counts}
+def _boots_of(state: RunState, attempts: Sequence[EndedProbe]) -> list[BootRecord]:
+    return [state.boots[attempt.boot] for attempt in attempts if attempt.boot]
 
 
-def _boot_fields(state: RunState, attempts: list[EndedProbe], shown: EndedProbe | None) -> dict[str, Any]:
-    """Return the boot that shows the failure, or else the last one, with its launch and resolved settings."""
-    boots = [state.boots[attempt.boot] for attempt in attempts if attempt.boot]
-    if not boots:
-        return {}
-    boot = state.boots[shown.boot] if shown and shown.boot else boots[-1]
-    # A server that died at boot has resolved nothing, so the last one that served stands in.
-    resolved = boot.resolved or next((each.resolved for each in reversed(boots) if each.resolved), {})
-    return {"boot": boot.number, "launch": boot.shell_line or None, "resolved": resolved}
+def _boot_to_show(state: RunState, attempts: Sequence[EndedProbe], shown: EndedProbe | None) -> BootRecord | None:
+    """Return the boot of the probe that shows the failure, or else the last one."""
+    if shown and shown.boot:
+        return state.boots[shown.boot]
+    boots = _boots_of(state, attempts)
+    return boots[-1] if boots else None
+
+
+def _resolved(shown: BootRecord | None, boots: Sequence[BootRecord]) -> dict[str, Any]:
+    """Return what a server made of its settings. For one that died at boot, the last one that served stands in."""
+    return next((boot.resolved for boot in (shown, *reversed(boots)) if boot and boot.resolved), {})
 
 
 def _evidence(state: RunState, variant: int) -> Evidence:
@@ -137,48 +174,6 @@ def _reason(verdict: Verdict, attempts: list[EndedProbe]) -> str | None:
     if verdict.reason and verdict.blocked and last and last.status in {Status.REJECTED, Status.UNTESTABLE}:
         return f"{verdict.reason}: {last.detail}"
     return verdict.reason
-
-
-def _value_rows(
-    plan: Planned, attempts: list[EndedProbe], evidence: Evidence, signature: str | None, deaths: list[Death]
-) -> list[ValueRow]:
-    """Return a row for each value that was probed. `signature` is that of the finding's own failure."""
-    passes: dict[int, list[Outcome]] = defaultdict(list)
-    for index in evidence.passed:
-        passes[attempts[index].step.position].append(attempts[index].outcome)
-    wrong: dict[int, list[Outcome]] = defaultdict(list)  # a server that lives has counters
-    for failure in evidence.all_failures:
-        wrong[failure.value].append(attempts[failure.index].outcome)
-    own = Counter(f.value for f in evidence.all_failures if f.signature == signature)
-    others = Counter(f.value for f in evidence.all_failures if f.signature != signature)
-    restarts = Counter(f.value for f in evidence.all_failures if not attempts[f.index].outcome.server_survives)
-    restarts.update(position for death in deaths if (position := plan.position(death.value)) is not None)
-    # On an axis of max_tokens, a reply that the model ended is sent again. It says nothing against the server.
-    rejected = (a for a in attempts if a.outcome.status == Status.REJECTED and not a.outcome.stopped_early)
-    unserved = Counter(a.step.position for a in rejected if not a.step.span)
-    notes = {a.step.position: f"the server rejected {a.outcome.rejected[-1]}" for a in attempts if a.outcome.rejected}
-    notes |= {a.step.position: a.outcome.detail for a in attempts if a.outcome.detail and not a.step.span}
-    return [
-        ValueRow(
-            value=plan.value(position),
-            rung=position in plan.problem.rungs and not plan.problem.scan,
-            passes=evidence.passes[position],
-            failures=own[position],
-            other_failures=others[position],
-            restarts=restarts[position],
-            seconds=round(median(outcome.seconds for outcome in passes[position]), 3) if passes[position] else None,
-            note="" if passes[position] or own[position] or others[position] else notes.get(position, ""),
-            measures=measures(total(outcome.counted for outcome in passes[position] or wrong[position])),
-            drafts=int(sum(outcome.counted.get("drafts", 0) for outcome in passes[position])),
-            drafting=drafting_counts(total(outcome.counted for outcome in passes[position])),
-            unserved=unserved[position],
-            ended_early=sum(outcome.stopped_early for outcome in passes[position]),
-            passing_boots=evidence.boots_passed(position),
-            failing_boots=len({attempts[f.index].boot for f in evidence.failures if f.value == position}),
-            rejected=max((len(outcome.rejected) for outcome in passes[position]), default=0),
-        )
-        for position in sorted({*passes, *own, *others, *notes, *restarts})
-    ]
 
 
 def _other_failures(

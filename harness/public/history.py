@@ -16,12 +16,12 @@ from harness.base.text import show_settings
 from harness.public.door import Door
 from harness.public.files import with_short_home
 from harness.public.views import public_records
-from harness.records.falls import falls
 from harness.records.measures import Measures
 from harness.records.result import Comparison
 from harness.report import wording
 from harness.rulings.comparisons import is_an_answer, since
 from harness.rulings.coverage import gaps
+from harness.rulings.falls import falls
 from harness.runs.past_runs import PastFinding, read_records
 from harness.runs.trends import follow
 

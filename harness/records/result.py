@@ -99,8 +99,8 @@ class Turn(BaseModel, frozen=True):
     packages: list[str] = []  # what else differs between the two environments
 
 
-class Finding(BaseModel, frozen=True):
-    """The answer for one combination of the matrix."""
+class Outline(BaseModel, frozen=True):
+    """Where on the axis a variant fails."""
 
     variant: dict[str, Any]
     axis: str | None
@@ -108,53 +108,73 @@ class Finding(BaseModel, frozen=True):
     passes_at: Any = None
     fails_at: Any = None
     confirmed: bool = False
-    failure: Failure | None = None
-    failure_rate: Rate = Rate(failures=0, trials=0)
-    boot_rate: Rate = Rate(failures=0, trials=0)  # the same in boots: those that failed, of those that could have
-    passing_boots: int = 0  # on how many boots passes_at passed; with no failure, the fewest of any value
     always_fails_from: Any = None  # of a band: the first value from which nothing passed
-    variation: Variation | None = None  # what makes one value pass at one time and fail at another
     stray_failures: list[Any] = []  # the value of each failure that looks the same, and came on the passing side
-    lag: Lag | None = None
-    other_failures: list[OtherFailure] = []
     failing_ranges: list[tuple[Any, Any]] = []
-    unsent: list[tuple[int, int]] = []  # the ranges of a replay's lines that came after its failure
-    untested: list[Any] = []  # tried, and refused or rejected
-    reason: str | None = None
-    confidence: float | None = None
-    assumption: str | None = None  # what the confidence rests on
     matches: str | None = None  # the limit that fails_at is the first to exceed; a match, not a proof
     tolerance: int = 1
     gap: bool = False  # values between passes_at and fails_at gave no answer
     small_values_fail: bool = False
     period: int | None = None
     history: list[Any] = []  # of a cumulative failure: every probe of the server, the failing one last
+
+
+class SearchResult(Outline, frozen=True):
+    """What the search of one variant found, with the evidence."""
+
+    reason: str | None = None  # why it did not come to its end
+    failure: Failure | None = None
+    failure_rate: Rate = Rate(failures=0, trials=0)
+    boot_rate: Rate = Rate(failures=0, trials=0)  # the same in boots: those that failed, of those that could have
+    passing_boots: int = 0  # on how many boots passes_at passed; with no failure, the fewest of any value
+    variation: Variation | None = None  # what makes one value pass at one time and fail at another
+    lag: Lag | None = None
     answered_first: bool = False  # the failing request got its reply, and the server then died or stuck
-    not_tried: list[Any] = []  # rungs that could not change the answer, or were not reached
+    confidence: float | None = None
+    assumption: str | None = None  # what the confidence rests on
+    other_failures: list[OtherFailure] = []
+    unsent: list[tuple[int, int]] = []  # the ranges of a replay's lines that came after its failure
     tested: list[ValueRow] = []
-    boot: int | None = None  # whose launch and log show the failure, or else the last that served
-    launch: str | None = None
-    resolved: dict[str, Any] = {}  # what the server made of its settings
-    environment: Environment | None = None
-    turn: Turn | None = None
-    diagnosis: Diagnosis | None = None
-    shrunk: Shrunk | None = None
-    without_speculation: Effect | None = None  # of wrong output: what the failing request did then
-    minimized: Minimized | None = None
-    fix_doubt: str | None = None  # why the run does not show that a known failure is fixed
-    objection: Reason | None = None  # that doubt, as data
+    untested: list[Any] = []  # tried, and refused or rejected
+    not_tried: list[Any] = []  # rungs that could not change the answer, or were not reached
     too_long: list[Any] = []  # rungs that the server cannot take, for which the longest that fits has answered
     deaths: list[Death] = []
     shows_restarts: bool = True  # False for a server that is not ours, and gives no sign of a restart
-    dropped: str | None = None  # the follow-ups that a limit cut short or kept from starting, and that limit
-    outcome: Comparison | None = None
-    known: bool = False  # the scenario calls its bug known, and this failure is that bug
-    as_expected: bool | None = None
-    unexpected: list[str] = []
+    boot: int | None = None  # whose launch and log show the failure, or else the last that served
+    launch: str | None = None
+    resolved: dict[str, Any] = {}  # what the server made of its settings
 
     @property
     def saw_failure(self) -> bool:
         return bool(self.failure or self.other_failures)
+
+
+class CrossChecks(BaseModel, frozen=True):
+    """What every run checks once a search has ended."""
+
+    turn: Turn | None = None
+    without_speculation: Effect | None = None  # of wrong output: what the failing request did then
+    objection: Reason | None = None  # why the run does not show that a known failure is fixed
+    fix_doubt: str | None = None  # that objection, in words
+    as_expected: bool | None = None  # None if `expect` says nothing of it, or the search could not run
+    unexpected: list[str] = []
+
+
+class FollowUps(BaseModel, frozen=True):
+    """What became of a failure when it was tried again in other ways. Each is None until it has been done."""
+
+    diagnosis: Diagnosis | None = None
+    shrunk: Shrunk | None = None
+    minimized: Minimized | None = None
+
+
+class Finding(FollowUps, CrossChecks, SearchResult, frozen=True):
+    """The answer for one combination of the matrix: the fields of all its parts, side by side."""
+
+    environment: Environment | None = None
+    dropped: str | None = None  # the follow-ups that a limit cut short or kept from starting, and that limit
+    outcome: Comparison | None = None
+    known: bool = False  # the scenario calls its bug known, and this failure is that bug
 
     @property
     def build(self) -> Build:

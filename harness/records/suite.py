@@ -1,17 +1,29 @@
 """The result of a suite. `suite.json` holds a `Suite`."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
 from harness.base.errors import ExitStatus
 from harness.base.terms import Conclusion
 from harness.records.build import Build
-from harness.records.falls import Fall
 from harness.records.followups import Reason
 from harness.records.hunt import Hunt
 from harness.records.result import RESULT_FORMAT, Comparison, Finding, Result, Turn
+
+
+class Fall(BaseModel, frozen=True):
+    """A figure that is far worse than in each of the last few runs."""
+
+    figure: Literal["acceptance_rate", "tokens_per_second", "ttft_seconds"]
+    value: Any  # of the axis, at which it was measured
+    before: float  # in the last of those runs
+    now: float | None  # None if nothing is drafted any more
+
+    @property
+    def change(self) -> Comparison:
+        return Comparison.ACCEPTANCE_FELL if self.figure == "acceptance_rate" else Comparison.SLOWER
 
 
 class Streak(BaseModel, frozen=True):

@@ -6,9 +6,8 @@ from urllib.parse import quote as in_url
 
 from harness.base.terms import Conclusion
 from harness.base.text import Quote, count_of, shortened, show_settings
-from harness.records.falls import Fall
 from harness.records.result import Comparison, Finding
-from harness.records.suite import Bisection, Streak, Trend
+from harness.records.suite import Bisection, Fall, Streak, Trend
 from harness.report import builds, evidence, facts, wording
 from harness.report.markup import block, bullets, code
 from harness.report.reasons import but

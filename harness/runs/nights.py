@@ -10,7 +10,7 @@ from typing import Any
 
 from harness.records.followups import Reason, Ruling, Why
 from harness.records.measures import total
-from harness.records.result import Comparison, Finding
+from harness.records.result import Comparison, Finding, ValueRow
 from harness.rulings import drafting, known
 from harness.rulings.comparisons import is_telling
 from harness.runs.past_runs import PastFinding
@@ -29,18 +29,33 @@ def rule_on(record: PastFinding, past: Sequence[PastFinding], *, on_cluster: boo
     """Return a finding's outcome in a suite, and the reason if only the earlier nights show it."""
     now, earlier = record.finding, runs_before(record, past)
     if now.outcome == Comparison.SKIPPED:
-        # Another kind of machine may share the history, and never have had what the scenario needs.
-        ran_here = any(is_telling(each.finding) and (on_cluster or each.cpu == record.cpu) for each in earlier)
-        lost = Comparison.NOT_TESTED, Reason(why=Why.RAN_BEFORE, detail=now.reason or "")
-        return lost if ran_here else (Comparison.SKIPPED, None)
+        return _of_a_skip(record, earlier, on_cluster=on_cluster)
+    if _is_fixed_by_not_drafting(now):
+        return Comparison.DRAFTING_STOPPED, None
     alike = [each for each in earlier if each.hardware == record.hardware]
     outcome, reason = _of_its_bug(record, _since_last_edit(alike, record, _OF_A_BUG))
-    is_doubted = now.as_expected is None and now.objection and now.objection.ruling == Ruling.DRAFTING_COLLAPSED
-    if is_doubted and now.objection and now.objection.why != Why.SPECULATION_OFF:
-        return Comparison.DRAFTING_STOPPED, None
     if outcome in _GREEN and (stopped := _lost_drafting(record, _since_last_edit(alike, record, _OF_DRAFTING))):
-        return (Comparison.NOT_TESTED if stopped.ruling == Ruling.NOT_TESTED else Comparison.DRAFTING_STOPPED), stopped
+        outcome = Comparison.NOT_TESTED if stopped.ruling == Ruling.NOT_TESTED else Comparison.DRAFTING_STOPPED
+        return outcome, stopped
     return outcome, reason
+
+
+def _of_a_skip(record: PastFinding, earlier: Sequence[PastFinding], *, on_cluster: bool) -> known.Ruled:
+    """Count a skipped scenario as not tested if it used to run here.
+
+    Another kind of machine may share the history, and never have had what the scenario needs.
+    """
+    if any(is_telling(each.finding) and (on_cluster or each.cpu == record.cpu) for each in earlier):
+        return Comparison.NOT_TESTED, Reason(why=Why.RAN_BEFORE, detail=record.finding.reason or "")
+    return Comparison.SKIPPED, None
+
+
+def _is_fixed_by_not_drafting(finding: Finding) -> bool:
+    """Return True if a known failure has gone along with the drafting, though speculation is still on."""
+    objection = finding.objection
+    if objection is None or finding.as_expected is not None:
+        return False
+    return objection.ruling == Ruling.DRAFTING_COLLAPSED and objection.why != Why.SPECULATION_OFF
 
 
 def _of_its_bug(record: PastFinding, earlier: Sequence[Finding]) -> known.Ruled:
@@ -56,24 +71,31 @@ def _of_its_bug(record: PastFinding, earlier: Sequence[Finding]) -> known.Ruled:
 def _lost_drafting(record: PastFinding, earlier: Sequence[Finding]) -> Reason | None:
     """Return how drafting has collapsed since the last night on which it was sound, or None if it has not."""
     draft = dig(record.settings, "server", "speculative")
+    drafted = [each for each in earlier if any(row.drafting for row in each.tested)]
     sound: Finding | None = None
-    for finding in (*(each for each in earlier if any(map(drafting.counts_in, each.tested))), record.finding):
-        reason = next(filter(None, map(drafting.collapse, _draftings(sound, finding, draft))), None)
-        sound = sound if reason else finding
+    for finding in (*drafted, record.finding):
+        collapses = map(drafting.collapse, _draftings(sound, finding, draft))
+        reason = next(filter(None, collapses), None)
+        if reason is None:
+            sound = finding
     return reason
 
 
 def _draftings(before: Finding | None, now: Finding, draft: Any) -> Iterator[drafting.Drafting]:
     """Yield the drafting of two nights at each value that both served, and then at all values together."""
-    old = {repr(row.value): drafting.counts_in(row) for row in before.tested if row.passes} if before else {}
-    rows = [row for row in now.tested if row.passes]
+    old = {repr(row.value): row.drafting for row in _served(before)}
+    rows = _served(now)
     for row in rows:
-        at = {now.axis: row.value} if now.axis else {}
-        if "drafts" in old.get(repr(row.value), ()) and drafting.can_tell(old[repr(row.value)]):
-            yield drafting.Drafting(old[repr(row.value)], drafting.counts_in(row), at=at)
-    counts = total(map(drafting.counts_in, rows))
-    if rows and ("drafts" in counts or any("drafts" in each for each in old.values())):
-        yield drafting.Drafting(total(old.values()), counts, bool(draft) and always_drafts(draft))
+        was = old.get(repr(row.value), {})
+        if "drafts" in was and drafting.can_tell(was):
+            yield drafting.Drafting(was, row.drafting, at={now.axis: row.value} if now.axis else {})
+    all_before, all_now = total(old.values()), total(row.drafting for row in rows)
+    if rows and ("drafts" in all_now or "drafts" in all_before):
+        yield drafting.Drafting(all_before, all_now, bool(draft) and always_drafts(draft))
+
+
+def _served(finding: Finding | None) -> list[ValueRow]:
+    return [row for row in finding.tested if row.passes] if finding else []
 
 
 def _since_last_edit(

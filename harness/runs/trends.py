@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from harness.records.exactness import differences
-from harness.records.falls import RECENT, Fall, falls
 from harness.records.result import Comparison, Finding
-from harness.records.suite import Streak, Trend
+from harness.records.suite import Fall, Streak, Trend
 from harness.rulings.comparisons import has_same_failure, is_an_answer, since
+from harness.rulings.falls import RECENT, falls
 from harness.runs.past_runs import PastFinding
 
 _LOW_RUNS = 7  # after so many, a low figure is the usual one
@@ -21,12 +21,15 @@ def follow(series: Sequence[PastFinding]) -> Iterator[Trend]:
     levels: dict[str, _Level] = defaultdict(_Level)  # by hardware
     had_answer = False
     for record in series:
-        now, before = record.finding, last.finding if last and not last.is_left_behind_by(record) else None
-        change, fallen, low = before and since(before, now), list[Fall](), list[Fall]()
-        if is_answer := is_an_answer(now, before):
-            fallen, low = levels[record.hardware].add(now) if record.hardware else (fallen, low)
-            streak = _continued(streak, record, last, last_good) if now.saw_failure else None
-            last, last_good = record, last_good if now.saw_failure else record
+        now = record.finding
+        before = last.finding if last and not last.is_left_behind_by(record) else None
+        change = since(before, now) if before else None
+        is_answer = is_an_answer(now, before)
+        fallen, low = levels[record.hardware].add(now) if is_answer and record.hardware else ([], [])
+        if is_answer and now.saw_failure:
+            streak, last = _continued(streak, record, last, last_good), record
+        elif is_answer:
+            streak, last, last_good = None, record, record
         yield Trend(
             change=fallen[0].change if fallen and change == Comparison.UNCHANGED else change,
             is_answer=is_answer,
@@ -52,8 +55,10 @@ class _Level:
         known = {fall.figure for last in self._low[-1:] for fall in falls(self._usual, last)}
         known -= {fall.figure for fall in falls(self._low, now)}
         self._low.append(now)
-        if not low or len(self._low) >= _LOW_RUNS:
-            self._usual, self._low = self._low if low else [*self._usual[-RECENT:], now], []
+        if not low:
+            self._usual, self._low = [*self._usual[-RECENT:], now], []
+        elif len(self._low) >= _LOW_RUNS:
+            self._usual, self._low = self._low, []
         return [fall for fall in low if fall.figure not in known], [fall for fall in low if fall.figure in known]
 
 

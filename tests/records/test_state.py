@@ -5,7 +5,7 @@ from dataclasses import astuple
 import pytest
 
 from harness.journal.cases import clearance_of, probes_to_repeat
-from harness.journal.findings import bracket_fields
+from harness.journal.findings import outline
 from harness.journal.state import EndedProbe, RunState
 from harness.records import events
 from harness.records.environment import Host
@@ -62,7 +62,7 @@ def test_resuming_forgets_only_what_was_untestable():
     ],
 )
 def test_what_may_be_said_of_a_bracket(verdict, matches, gap, small_values_fail):
-    finding = Finding(variant={}, axis="prompt_tokens", conclusion=verdict.conclusion, **bracket_fields(PLAN, verdict))
+    finding = outline({}, "prompt_tokens", PLAN, verdict)
     assert (finding.matches, finding.gap, finding.small_values_fail) == (matches, gap, small_values_fail)
 
 

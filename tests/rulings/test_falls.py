@@ -2,8 +2,8 @@
 
 import pytest
 
-from harness.records.falls import falls
 from harness.records.result import Finding, ValueRow
+from harness.rulings.falls import falls
 
 
 def finding(drafts=50, seconds=2.0, value=100, **measures):

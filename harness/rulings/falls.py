@@ -4,11 +4,9 @@ A figure has fallen if it is far worse than in each of the last few runs. So one
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Literal
 
-from pydantic import BaseModel
-
-from harness.records.result import Comparison, Finding, ValueRow
+from harness.records.result import Finding, ValueRow
+from harness.records.suite import Fall
 
 RECENT = 3  # runs
 _FEWEST_DRAFTS = 8  # fewer could all be rejected by chance
@@ -18,32 +16,26 @@ _FIRST_TOKEN_TIMES, _FIRST_TOKEN_SECONDS = 2, 1  # it must grow by this factor, 
 _SHORTEST_TIMED = 0.1  # seconds of a probe; the speed of a shorter one is mostly noise
 
 
-class Fall(BaseModel, frozen=True):
-    figure: Literal["acceptance_rate", "tokens_per_second", "ttft_seconds"]
-    value: Any  # of the axis, at which it was measured
-    before: float  # in the last of those runs
-    now: float | None  # None if nothing is drafted any more
-
-    @property
-    def change(self) -> Comparison:
-        return Comparison.ACCEPTANCE_FELL if self.figure == "acceptance_rate" else Comparison.SLOWER
-
-
 def falls(earlier: Sequence[Finding], now: Finding) -> list[Fall]:
     """Return each figure that has fallen since the earlier findings, at the largest value where it has."""
     passed = [[row for row in finding.tested if row.passes] for finding in earlier[-RECENT:]]
     found: dict[str, Fall] = {}
     for row in (row for row in now.tested if row.passes):
         if before := [old for rows in passed for old in rows if old.value == row.value]:
-            found |= {fall.figure: fall for fall in (*_acceptance(before, row), *_speed(before, row))}
+            found |= {
+                fall.figure: fall
+                for fall in (*_acceptance(before, row), *_speed(before, row), *_first_token(before, row))
+            }
     return sorted(found.values(), key=lambda fall: fall.figure)
 
 
 def _acceptance(before: list[ValueRow], row: ValueRow) -> Iterator[Fall]:
-    rates, rate = [old.measures.acceptance_rate or 0 for old in before], row.measures.acceptance_rate
-    stopped_drafting = rate is None and row.measures.tokens_per_second is not None
-    is_telling = _has_enough_drafts(before[-1]) and (stopped_drafting or (rate is not None and _has_enough_drafts(row)))
-    if is_telling and (rate or 0) <= min(min(rates) * _ACCEPTANCE_KEPT, min(rates) - _ACCEPTANCE_LOST):
+    rates = [old.measures.acceptance_rate or 0 for old in before]
+    rate = row.measures.acceptance_rate
+    # With no rate, a server that has generated tokens has stopped drafting.
+    is_measured = row.measures.tokens_per_second is not None if rate is None else _has_enough_drafts(row)
+    fallen = min(min(rates) * _ACCEPTANCE_KEPT, min(rates) - _ACCEPTANCE_LOST)
+    if is_measured and _has_enough_drafts(before[-1]) and (rate or 0) <= fallen:
         yield Fall(figure="acceptance_rate", value=row.value, before=rates[-1], now=rate)
 
 
@@ -52,10 +44,15 @@ def _has_enough_drafts(row: ValueRow) -> bool:
 
 
 def _speed(before: list[ValueRow], row: ValueRow) -> Iterator[Fall]:
-    speeds, speed = [each for old in before if (each := old.measures.tokens_per_second)], row.measures.tokens_per_second
-    waits, wait = [each for old in before if (each := old.measures.ttft_seconds)], row.measures.ttft_seconds
-    is_timed = (row.seconds or 0) - (wait or 0) >= _SHORTEST_TIMED
+    speeds = [old.measures.tokens_per_second for old in before if old.measures.tokens_per_second]
+    speed = row.measures.tokens_per_second
+    is_timed = (row.seconds or 0) - (row.measures.ttft_seconds or 0) >= _SHORTEST_TIMED
     if speeds and speed and is_timed and speed <= min(speeds) * _SPEED_KEPT:
         yield Fall(figure="tokens_per_second", value=row.value, before=speeds[-1], now=speed)
+
+
+def _first_token(before: list[ValueRow], row: ValueRow) -> Iterator[Fall]:
+    waits = [old.measures.ttft_seconds for old in before if old.measures.ttft_seconds]
+    wait = row.measures.ttft_seconds
     if waits and wait and wait >= max(max(waits) * _FIRST_TOKEN_TIMES, max(waits) + _FIRST_TOKEN_SECONDS):
         yield Fall(figure="ttft_seconds", value=row.value, before=waits[-1], now=wait)
