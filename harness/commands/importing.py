@@ -10,9 +10,9 @@ from harness.base.terms import Kind, Symptom
 from harness.importer.convert import Imported, convert
 from harness.importer.requests.choose import Reported
 from harness.importer.text import MAX_BYTES
+from harness.logs.bug import Bug
 from harness.logs.reader import read_log
 from harness.logs.reading import Reading
-from harness.records.bug import Bug
 from harness.records.failure import Cause, Failure, ScheduledRequest
 
 # These say that something stopped, and the same bug may show in another way here.

@@ -11,7 +11,7 @@ from typing import Any
 
 from harness.base.terms import Conclusion, Kind, Symptom, Variation
 from harness.journal.state import EndedProbe, RunState
-from harness.records.bug import Bug
+from harness.logs.bug import Bug
 from harness.records.failure import Failure
 from harness.records.outcome import Status
 from harness.records.result import Case, Finding, Lag, SavedProbe

@@ -18,7 +18,7 @@ from harness.journal.rows import (
     value_rows,
 )
 from harness.journal.state import BootRecord, EndedProbe, RunState
-from harness.records.bug import group_of
+from harness.logs.bug import group_of
 from harness.records.events import Planned
 from harness.records.failure import Failure
 from harness.records.outcome import Status

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from harness.base.terms import Kind, Symptom
+from harness.logs.bug import group_of
 from harness.records import events
-from harness.records.bug import group_of
 from harness.records.environment import Environment, Host
 from harness.records.failure import Failure
 from harness.records.followups import Reduction

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from harness.base.terms import Kind, Symptom
 from harness.logs import host
-from harness.records.bug import Bug
+from harness.logs.bug import Bug
 from harness.records.failure import Failure
 from harness.records.outcome import Outcome, Status
 from harness.scenario.schema import FailurePattern

@@ -1,6 +1,6 @@
 """A failure: its cause in the log, and what was seen from outside the server.
 
-`bug.py` says whether two failures are the same bug.
+`logs/bug.py` says whether two failures are the same bug.
 """
 
 import re

@@ -8,7 +8,6 @@ from pydantic import BaseModel, Field
 
 from harness.base.errors import ExitStatus
 from harness.base.terms import Conclusion, Kind, Variation
-from harness.records.bug import Bug
 from harness.records.build import Build
 from harness.records.environment import Environment, Hardware
 from harness.records.failure import Failure
@@ -294,6 +293,7 @@ class Result(BaseModel, frozen=True):
     notes: list[str] = []
     warnings: list[str] = []  # from the models' configs
     reduction: Reduction | None = None  # if `reduce` made its scenario
+    shows_reduced_bug: bool = Field(default=False, exclude=True)  # and its failure is like the one that was reduced
     folder: Path = Field(exclude=True)
     quotes_others: bool = Field(default=False, exclude=True)  # captured requests were written into its scenario
     write_error: str | None = Field(default=None, exclude=True)  # why one of its files could not be written
@@ -302,9 +302,3 @@ class Result(BaseModel, frozen=True):
     boot_log: list[BootRow] = Field(exclude=True, repr=False)
     cases: list[Case | None] = Field(exclude=True, repr=False)  # one for each finding
     private: frozenset[str] = Field(exclude=True, repr=False)
-
-    @property
-    def shows_reduced_bug(self) -> bool:
-        """True if `reduce` made the scenario, and the run has a failure like the one that was reduced."""
-        known, seen = self.reduction and self.reduction.failure, self.findings[0].failure
-        return bool(known and seen and Bug(known).may_be(seen))

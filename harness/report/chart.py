@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 from harness.base.terms import Conclusion
 from harness.base.text import count_of, show_value
-from harness.records import sides
 from harness.records.result import Finding
 from harness.report import wording
 from harness.report.chart_sums import Bar, draw_sums, failing_bar, passing_bar
 from harness.report.figures import DIFFERENT, FAILS, PASSES, SOMETIMES, Label, Mark, legend, png, shortened
 from harness.report.stretches import Scale, edge_ends, length_limits, presumed, scale_of, stretches, value_mark
+from harness.rulings import sides
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 from harness.base.terms import Conclusion, Variation
 from harness.base.text import Quote, count_of, show_duration
-from harness.records import sides
 from harness.records.result import Finding
 from harness.report.wording import has_numeric_edge, quoted_value, quoted_values
+from harness.rulings import sides
 
 
 def extent(finding: Finding, quote: Quote) -> Iterator[str]:

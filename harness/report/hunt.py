@@ -7,7 +7,7 @@ from urllib.parse import quote as quote_url
 from harness.base.errors import ExitStatus
 from harness.base.terms import Likeness, Symptom
 from harness.base.text import Quote, count_of, show_duration, show_settings, show_value
-from harness.records.bug import Bug
+from harness.logs.bug import Bug
 from harness.records.hunt import BUGS, HUNT_FILE, UNCONFIRMED, Coverage, Fate, Find, Span
 from harness.records.result import Comparison
 from harness.report import junit, reduced, wording

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from harness.base.terms import Likeness
 from harness.base.text import Quote, count_of, show_duration
-from harness.records.bug import Bug
+from harness.logs.bug import Bug
 from harness.records.followups import Effect, Reduction, Setting, Size
 from harness.records.result import Result
 from harness.report.tables import Table

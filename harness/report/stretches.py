@@ -7,9 +7,9 @@ from math import isfinite, log
 from typing import Any
 
 from harness.base.terms import Conclusion
-from harness.records import sides
 from harness.records.result import Finding, Result, ValueRow
 from harness.report.figures import DIFFERENT, FAILS, PASSES, SOMETIMES, STRAY, UNTESTED, Mark
+from harness.rulings import sides
 from harness.scenario.axes import LENGTH_AXES
 
 _WIDE = 32  # if the largest value is this many times the smallest, the axis is logarithmic

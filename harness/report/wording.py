@@ -7,12 +7,12 @@ from typing import Any
 from harness.base.terms import Conclusion, Kind, Symptom, Variation
 from harness.base.text import Quote, count_of, show_duration, show_settings, show_value
 from harness.probe.lookalike import is_free_of_text
-from harness.records import sides
 from harness.records.failure import Failure, where_raised
 from harness.records.followups import Effect, Setting
 from harness.records.result import Finding, Result
 from harness.report import options
 from harness.report.reasons import worded
+from harness.rulings import sides
 from harness.rulings.coverage import gaps, shows_no_failure
 from harness.rulings.matrix import are_alike, matters
 from harness.scenario import axes

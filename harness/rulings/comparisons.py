@@ -6,14 +6,14 @@ from typing import Any
 
 from harness.base.terms import Conclusion
 from harness.journal.cases import clearance_of
-from harness.records.bug import Bug
+from harness.logs.bug import Bug
 from harness.records.failure import Failure
 from harness.records.followups import Ruling
 from harness.records.result import Comparison, Finding
-from harness.records.sides import inside_band
 from harness.rulings.coverage import gaps, is_clean, shows_no_failure
 from harness.rulings.expectations import expected_failing_points, expects_failure, relevant_to, unaccounted
 from harness.rulings.fix import evidence_in, rule_on_fix
+from harness.rulings.sides import inside_band
 from harness.scenario.schema import Expectation
 from harness.search.chance import Clearance
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from harness.base.terms import Conclusion
-from harness.records.bug import Bug
+from harness.logs.bug import Bug
 from harness.records.result import Finding, OtherFailure
 from harness.scenario.schema import Expectation, Range
 

@@ -7,7 +7,7 @@ Anything worse is red on every night, until someone deals with it by changing wh
 from collections.abc import Sequence
 
 from harness.base.terms import Conclusion
-from harness.records.bug import Bug
+from harness.logs.bug import Bug
 from harness.records.failure import Failure
 from harness.records.followups import Effect, Reason, Retest, Why
 from harness.records.hunt import Find, Hunt, Trigger

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from harness.base.terms import Conclusion, Likeness, Symptom
-from harness.records.bug import Bug
+from harness.logs.bug import Bug
 from harness.records.result import Finding
 from harness.rulings.coverage import shows_no_failure
 

@@ -9,6 +9,7 @@ from harness.journal import journal
 from harness.journal.cases import case_of
 from harness.journal.findings import unfinished_finding
 from harness.journal.state import EndedProbe, RunState
+from harness.logs.bug import Bug
 from harness.records.events import Probe
 from harness.records.followups import Reduction
 from harness.records.measures import measures
@@ -57,6 +58,7 @@ def summarize(state: RunState, folder: Path) -> Result:
         private=frozenset(state.private),
         hardware=state.hardware,
         reduction=_with_boot_time(state),
+        shows_reduced_bug=_shows_reduced_bug(state.reduction, findings[0]),
         quotes_others=state.quotes_others,
     )
 
@@ -66,6 +68,10 @@ def _with_boot_time(state: RunState) -> Reduction | None:
     if not (found := state.reduction):
         return None
     return found.model_copy(update={"after": found.after.model_copy(update={"boot_seconds": state.boot_seconds})})
+
+
+def _shows_reduced_bug(reduction: Reduction | None, finding: Finding) -> bool:
+    return bool(reduction and finding.failure and Bug(reduction.failure).may_be(finding.failure))
 
 
 def _with_environment_and_outcome(state: RunState, scenario: Scenario, finding: Finding) -> Finding:

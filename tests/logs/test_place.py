@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 import harness
-from harness.records.bug import Bug
+from harness.logs.bug import Bug
 from harness.records.failure import Failure
 from harness.scenario.schema import FailurePattern
 from tests.forked import command

@@ -8,7 +8,7 @@ import pytest
 import harness
 from harness.base.terms import Likeness
 from harness.journal.upgrade import upgrade_finding
-from harness.records.bug import Bug, group_of
+from harness.logs.bug import Bug, group_of
 from harness.records.failure import Failure, Gauges
 from harness.scenario.schema import FailurePattern
 

@@ -3,7 +3,7 @@
 import pytest
 
 import harness
-from harness.records.bug import Bug
+from harness.logs.bug import Bug
 from harness.scenario import examples
 from tests.support import boundary, command
 

@@ -16,8 +16,8 @@ from harness.commands.reduce.reducer import Reducer, free_tries
 from harness.commands.reduce.size import size_of
 from harness.commands.shared.retest import Retester
 from harness.journal.cases import single_case
+from harness.logs.bug import Bug
 from harness.records import events
-from harness.records.bug import Bug
 from harness.records.failure import Failure
 from harness.records.followups import Effect, Reduction
 from harness.records.hunt import Fate, Find, Span, Trigger

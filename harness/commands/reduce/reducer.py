@@ -21,7 +21,7 @@ from harness.base.text import show_value
 from harness.commands.reduce import sameness
 from harness.commands.reduce.candidate import Candidate, Step, Try
 from harness.commands.shared.retest import Retester
-from harness.records.bug import Bug
+from harness.logs.bug import Bug
 from harness.records.failure import Failure, one_line
 from harness.records.followups import Effect, Retest, Setting
 from harness.runner.budget import Share, ShareUsedError

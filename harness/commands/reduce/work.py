@@ -15,7 +15,7 @@ from harness.commands.reduce.reducer import Reducer, free_tries
 from harness.commands.reduce.size import size_of
 from harness.commands.shared.retest import Retester
 from harness.journal.state import RunState
-from harness.records.bug import Bug
+from harness.logs.bug import Bug
 from harness.records.followups import Reduction
 from harness.records.result import Case, Finding
 from harness.runner.budget import Share

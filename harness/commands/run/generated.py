@@ -6,10 +6,10 @@ from pathlib import Path
 
 from harness.base.errors import UntestableError
 from harness.commands.shared.retest import Retester
+from harness.logs.bug import Bug
 from harness.probe.lookalike import Lookalikes
 from harness.probe.traffic import Data
 from harness.probe.traffic.captured import read_captured
-from harness.records.bug import Bug
 from harness.records.events import Probe
 from harness.records.followups import Effect, Generated
 from harness.records.problem import Purpose

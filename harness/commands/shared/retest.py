@@ -7,7 +7,7 @@ from typing import Any
 from harness.base.terms import Symptom
 from harness.commands.shared import sequences
 from harness.journal.state import EndedProbe, counts_of
-from harness.records.bug import Bug
+from harness.logs.bug import Bug
 from harness.records.followups import Effect, Retest
 from harness.records.outcome import Status
 from harness.records.result import Case, SavedProbe

@@ -14,7 +14,7 @@ from harness.base.files import write_file
 from harness.base.folders import slug
 from harness.base.text import show_settings
 from harness.commands.suite.tasks import Task
-from harness.records.bug import Bug
+from harness.logs.bug import Bug
 from harness.records.result import Case, Finding
 from harness.records.suite import Bisection, Streak
 from harness.report import wording
