@@ -20,9 +20,9 @@ def conform(scenario, **options):
     """Start the stand-in with a runtime, and end it in each way that the runner may."""
     runtime, server = Options(**options).runtime_for(scenario), scenario.server
     runtime.prepare(server, lambda activity: None)
-    assert isinstance(runtime.describe(server), Launch) == runtime.traits.starts_server
+    assert isinstance(runtime.describe(server), Launch) == runtime.starts_server
     assert not runtime.clear(uuid.uuid4().hex, {}), "a boot that never began has left nothing"
-    for ending in ("stop", "kill", "clear") if runtime.traits.starts_server else ("stop",):
+    for ending in ("stop", "kill", "clear") if runtime.starts_server else ("stop",):
         with tempfile.TemporaryDirectory() as folder:
             boot = Boot(1, uuid.uuid4().hex, Log(Path(folder, "server.log"), Redactor()))
             instance = runtime.start(server, boot)
@@ -44,7 +44,7 @@ def conform(scenario, **options):
 
 def _serves(instance, boot, runtime):
     until(lambda: instance.is_listening() and _is_healthy(instance))
-    assert (instance.state().running, instance.is_ours) == (True, runtime.traits.starts_server)
+    assert (instance.state().running, instance.is_ours) == (True, runtime.starts_server)
     assert (instance.url.startswith("http://127.0.0.1:"), instance.news(1, print)) == (True, NodeNews())
     if instance.is_ours:
         until(lambda: b"startup complete" in boot.log.path.read_bytes())

@@ -16,7 +16,7 @@ from harness.builds.venvs import Venv
 from harness.models import hub
 from harness.records.build import Build
 from harness.records.environment import Environment
-from harness.records.traits import Traits
+from harness.runtime.protocol import Runtime
 from harness.scenario import versions
 from harness.scenario.local_paths import with_host_paths
 from harness.scenario.schema import Server
@@ -37,13 +37,13 @@ class Span:
 
 
 class Catalog:
-    def __init__(self, mirrors: Mirrors, traits: Traits, pins: MutableMapping[str, str]) -> None:
+    """Names and orders vLLM's builds. Its subclasses also get them; by itself it suits a runtime that takes none."""
+
+    def __init__(self, mirrors: Mirrors, runtime: Runtime, pins: MutableMapping[str, str]) -> None:
         """`pins` has what each name that moves stands for. `nightly` is added to it when it is first needed."""
-        self._mirrors, self._traits, self._pins = mirrors, traits, pins
+        self._mirrors, self._runtime, self._pins = mirrors, runtime, pins
         self._repository = Repository(mirrors)
         self._commits: dict[str, str] = {}  # all the digits of each short one
-        self._wheels: dict[Venv, str | None] = {}  # the URL of each that was looked up
-        self._used: list[Venv] = []
         self._compared_at: datetime | None = None
 
     def compare_as_of(self, moment: datetime) -> None:
@@ -52,54 +52,21 @@ class Catalog:
 
     def located(self, server: Server) -> Server:
         """Return the server with an image or an environment in place of `vllm`. Nothing is fetched."""
-        if not (server.vllm and self._traits.starts_server):
-            return server
-        if self._traits.runs_image:
-            image = self._mirrors.image(self._commits.get(server.vllm, server.vllm), self._variant(server))
-            # A launcher cannot unset what an image of vLLM's CI sets, but a warning ends no server.
-            is_of_ci = self._mirrors.commit_images and versions.is_commit(server.vllm) and self._traits.needs_launcher
-            env = {"VLLM_GPU_SYNC_CHECK": "warn"} | server.env if is_of_ci else server.env
-            return server.model_copy(update={"vllm": None, "image": image, "env": env})
-        return with_host_paths(server).model_copy(update={"vllm": None, "venv": str(self._venv(server).folder)})
+        return server
 
     def is_installed(self, server: Server) -> bool:
         """Return False if the server's vLLM is a wheel that a run has yet to install."""
-        return not server.vllm or self._traits.runs_image or self._venv(server).is_complete
+        return True
 
     def fetch(self, server: Server, say: Say) -> None:
-        """Settle which build the server's `vllm` means, and install it if it is a wheel. Raises UntestableError."""
-        if not (server.vllm and self._traits.starts_server):
-            return
-        if missing := self.missing_image(server):
-            raise UntestableError(missing)
-        if server.vllm == NIGHTLY:
-            self.pin_nightly(server, say)
-        elif versions.is_commit(server.vllm) and len(server.vllm) < _FULL:
-            self._commits[server.vllm] = self._repository.commit(server.vllm, say)
-        if not self._traits.runs_image:
-            hub.require_local(with_host_paths(server))  # before an install, which takes minutes
-            self._install(self._venv(server), say)
+        """Decide which build the server's `vllm` means, and install it if it is a wheel. Raises UntestableError."""
 
     def missing_image(self, server: Server) -> str | None:
         """Say so if the server needs an image that vLLM does not publish."""
-        needs_one = server.vllm and self._traits.runs_image
-        return self._mirrors.missing_image(server.vllm or "", self._variant(server)) if needs_one else None
+        return None
 
     def pin_nightly(self, server: Server, say: Say, *, by_engine: bool = True) -> None:
         """Find today's `nightly`, unless it is pinned already. Raises UntestableError."""
-        if (key := self._nightly_key(server)) in self._pins:
-            return
-        if not self._traits.runs_image:
-            self._pins[key] = self._nightly_commit(self._variant(server))
-            return
-        if missing := self.missing_image(server):
-            raise UntestableError(missing)
-        from harness.runtime.docker import digests  # the Docker SDK is slow to import
-
-        if self._traits.uses_docker and by_engine:
-            self._pins[key] = digests.by_engine(key, server.container.platform, say, refresh=True)
-        else:
-            self._pins[key] = digests.by_registry(key)
 
     def keep_nightly(self, server: Server, ran: Environment) -> None:
         """Pin `nightly` to what an earlier boot of the same run had."""
@@ -108,24 +75,16 @@ class Catalog:
 
     def facts(self, server: Server) -> dict[str, str | None]:
         """Return the fields of an `Environment` that say which build the server's `vllm` was."""
-        if not server.vllm:
-            return {}
-        venv = self._venv(server)
-        laid_over = None if self._traits.runs_image else venv.laid_over
-        return {"vllm": server.vllm, "commit": venv.build.commit, "laid_over": laid_over}
+        return {}
+
+    def other_differences(self, before: Server, after: Server) -> list[str]:
+        """Name the packages beside vLLM that differ between two installed builds."""
+        return []
 
     def described(self, name: str) -> Build:
         """Return the build for a value of a ladder, with its subject if it is a commit."""
         build = Build.named(name)
         return build.model_copy(update={"subject": self._repository.subject(name)}) if build.commit else build
-
-    def other_differences(self, before: Server, after: Server) -> list[str]:
-        """Name the packages beside vLLM that differ between two installed builds."""
-        old, new = (self._venv(server).packages() for server in (before, after))
-        if self._traits.runs_image or not (self.is_installed(before) and self.is_installed(after)):
-            return []
-        differing = (name for name in sorted(old | new) if old.get(name) != new.get(name))
-        return [f"{name} {old.get(name, 'absent')} to {new.get(name, 'absent')}" for name in differing]
 
     def between(self, rungs: Sequence[str], server: Server, say: Say) -> Span:
         """Return every release or commit from a ladder's first rung to its last. Raises UntestableError."""
@@ -141,30 +100,38 @@ class Catalog:
         if len(self._repository.first_parents(ends[0], ends[-1])) == 1:  # the newer one came first
             ends.reverse()
         commits = self._repository.first_parents(ends[0], ends[-1])
-        if stray := next((end for end in ends[1:] if end not in commits), None):
-            raise UntestableError(f"{named[stray]} does not lie between {named[ends[0]]} and {named[ends[-1]]}")
+        if outside := next((end for end in ends[1:] if end not in commits), None):
+            raise UntestableError(f"{named[outside]} does not lie between {named[ends[0]]} and {named[ends[-1]]}")
         branched = f"{named[ends[0]]} is on another branch, so the ladder starts at {commits[0][:12]}, where they part"
         return Span(commits, sorted({0, *map(commits.index, ends[1:])}), branched if commits[0] != ends[0] else None)
 
     def _releases(self, rungs: Sequence[str], server: Server) -> list[str]:
         if len(rungs) == 1:
             return list(rungs)
-        has_all = self._variant(server) == CPU and not self._traits.runs_image and {*rungs} <= {*community.RELEASES}
-        known = community.RELEASES if has_all else self._repository.releases()
+        known = self._known_releases(rungs, server)
         if lacking := [name for name in rungs if name != NIGHTLY and "rc" not in name and name not in known]:
             where = self._mirrors.checkout or self._mirrors.repository
             raise UntestableError(f"{where} has no tag v{lacking[0]}; correct the release, or fetch the tags")
         ordered = sorted({*known, *rungs}, key=versions.release_order)
         return ordered[ordered.index(rungs[0]) : ordered.index(rungs[-1]) + 1]
 
+    def _known_releases(self, rungs: Sequence[str], server: Server) -> Sequence[str]:
+        """Return the releases that a ladder with these rungs may use."""
+        return self._repository.releases()
+
     def _variant(self, server: Server) -> str | None:
         return CPU if server.is_for_cpu else self._mirrors.variant
 
+    def _make_exact(self, name: str, server: Server, say: Say) -> None:
+        """Find what `nightly` or a short commit stands for."""
+        if name == NIGHTLY:
+            self.pin_nightly(server, say)
+        elif versions.is_commit(name) and len(name) < _FULL:
+            self._commits[name] = self._repository.commit(name, say)
+
     def _nightly_key(self, server: Server) -> str:
-        variant = self._variant(server)
-        if self._traits.runs_image:
-            return self._mirrors.image(NIGHTLY, variant)
-        return " ".join(filter(None, ["vllm", NIGHTLY, variant]))
+        """Return the name under which the server's `nightly` is pinned."""
+        return " ".join(filter(None, ["vllm", NIGHTLY, self._variant(server)]))
 
     def _nightly_commit(self, variant: str | None) -> str:
         """Return the commit of the latest wheel. Raises MissingBuildError if its variant has been left behind."""
@@ -184,9 +151,94 @@ class Catalog:
         match = re.search(rf"/([0-9a-f]{{{_FULL}}})/[^/]+$", url or "")
         return match[1] if match else None
 
+
+class ImageCatalog(Catalog):
+    """Gets each build as one of vLLM's published images."""
+
+    def located(self, server: Server) -> Server:
+        if not server.vllm:
+            return server
+        image = self._mirrors.image(self._commits.get(server.vllm, server.vllm), self._variant(server))
+        is_of_ci = self._mirrors.commit_images and versions.is_commit(server.vllm)
+        env = self._runtime.variables_for_ci_image() | server.env if is_of_ci else server.env
+        return server.model_copy(update={"vllm": None, "image": image, "env": env})
+
+    def fetch(self, server: Server, say: Say) -> None:
+        if server.vllm:
+            self._require_published(server)
+            self._make_exact(server.vllm, server, say)
+
+    def missing_image(self, server: Server) -> str | None:
+        return self._mirrors.missing_image(server.vllm, self._variant(server)) if server.vllm else None
+
+    def pin_nightly(self, server: Server, say: Say, *, by_engine: bool = True) -> None:
+        if (tag := self._nightly_key(server)) in self._pins:
+            return
+        self._require_published(server)
+        if exact := self._runtime.pin_image(tag, server.container.platform, say, refresh=True, here=by_engine):
+            self._pins[tag] = exact
+
+    def facts(self, server: Server) -> dict[str, str | None]:
+        if not server.vllm:
+            return {}
+        return {"vllm": server.vllm, "commit": Build.named(self._commits.get(server.vllm, server.vllm)).commit}
+
+    def _require_published(self, server: Server) -> None:
+        if missing := self.missing_image(server):
+            raise UntestableError(missing)
+
+    def _nightly_key(self, server: Server) -> str:
+        return self._mirrors.image(NIGHTLY, self._variant(server))
+
+
+class WheelCatalog(Catalog):
+    """Gets each build as a virtual environment in crashladder's cache."""
+
+    def __init__(self, mirrors: Mirrors, runtime: Runtime, pins: MutableMapping[str, str]) -> None:
+        super().__init__(mirrors, runtime, pins)
+        self._wheels: dict[Venv, str | None] = {}  # the URL of each that was looked up
+        self._used: list[Venv] = []
+
+    def located(self, server: Server) -> Server:
+        if not server.vllm:
+            return server
+        return with_host_paths(server).model_copy(update={"vllm": None, "venv": str(self._venv(server).folder)})
+
+    def is_installed(self, server: Server) -> bool:
+        return not server.vllm or self._venv(server).is_complete
+
+    def fetch(self, server: Server, say: Say) -> None:
+        if server.vllm:
+            self._make_exact(server.vllm, server, say)
+            hub.require_local(with_host_paths(server))  # before an install, which takes minutes
+            self._install(self._venv(server), say)
+
+    def pin_nightly(self, server: Server, say: Say, *, by_engine: bool = True) -> None:
+        if (key := self._nightly_key(server)) not in self._pins:
+            self._pins[key] = self._nightly_commit(self._variant(server))
+
+    def facts(self, server: Server) -> dict[str, str | None]:
+        if not server.vllm:
+            return {}
+        venv = self._venv(server)
+        return {"vllm": server.vllm, "commit": venv.build.commit, "laid_over": venv.laid_over}
+
+    def other_differences(self, before: Server, after: Server) -> list[str]:
+        if not (self.is_installed(before) and self.is_installed(after)):
+            return []
+        old, new = (self._venv(server).packages() for server in (before, after))
+        differing = (name for name in sorted(old | new) if old.get(name) != new.get(name))
+        return [f"{name} {old.get(name, 'absent')} to {new.get(name, 'absent')}" for name in differing]
+
+    def _known_releases(self, rungs: Sequence[str], server: Server) -> Sequence[str]:
+        """Return the community's CPU builds if they have every rung, and otherwise all of vLLM's releases."""
+        if self._variant(server) == CPU and {*rungs} <= {*community.RELEASES}:
+            return list(community.RELEASES)
+        return self._repository.releases()
+
     def _venv(self, server: Server) -> Venv:
         name = server.vllm or ""
-        if name == NIGHTLY and not self._traits.runs_image:
+        if name == NIGHTLY:
             name = self._pins.get(self._nightly_key(server), name)
         return self._place_of(Build.named(self._commits.get(name, name)), self._variant(server))
 
@@ -242,3 +294,10 @@ class Catalog:
                 say(f"laying {venv.build.name} over {base.build.name}, from which it differs only in Python")
                 venv.lay_over(base, files)
         return venv.is_complete
+
+
+def catalog_for(runtime: Runtime, mirrors: Mirrors, pins: MutableMapping[str, str]) -> Catalog:
+    """Return the catalog that gets builds in the form which a runtime takes."""
+    if runtime.ignores(("server", "vllm")):
+        return Catalog(mirrors, runtime, pins)
+    return ImageCatalog(mirrors, runtime, pins) if runtime.takes_image else WheelCatalog(mirrors, runtime, pins)

@@ -26,7 +26,7 @@ _LARGEST_READ = 2**20  # a larger file is compiled code, which goes by its size 
 def digest(server: Server, runtime: Runtime) -> str:
     """Return a digest of vLLM's files on this host, and of the other packages' versions. An image has its own."""
     packages: list[str] = []
-    if runtime.traits.runs_image:
+    if runtime.takes_image:
         sources = [Path(volume.source) for volume in server.container.volumes if volume.is_path]
         roots = [each if each.name == "vllm" or each.suffix == ".py" else each / "vllm" for each in sources]
         roots = [each for each in roots if each.suffix == ".py" or os.path.exists(each / "__init__.py")]  # noqa: PTH110

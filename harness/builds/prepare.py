@@ -7,11 +7,11 @@ from harness.base.errors import MissingBuildError, OutOfReachError, UntestableEr
 from harness.base.terms import Say
 from harness.builds import installed, patches
 from harness.builds.catalog import Catalog
-from harness.builds.trial_start import try_start
 from harness.models import hub
 from harness.models.overlay import changed_copy
 from harness.models.sources import sources
 from harness.runtime.protocol import Runtime
+from harness.runtime.trial_start import try_start
 from harness.scenario import gpu_count
 from harness.scenario.container import Volume
 from harness.scenario.schema import Server
@@ -64,7 +64,7 @@ class Preparer:
             self._defects[key] = None
             self._say("trying the install")
             with suppress(UntestableError):  # behind a wrapper, its Python is not known
-                if found := try_start(self._runtime, self.prepared(server), gpus).defect:
+                if found := try_start(self._runtime.python, self.prepared(server), gpus).defect:
                     self._defects[key] = f"the install or the host is broken, since {found}; run `crashladder doctor`"
         return self._defects[key]
 

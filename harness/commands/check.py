@@ -12,7 +12,6 @@ from harness.builds.catalog import Catalog
 from harness.models.configs import Configs
 from harness.models.matches import crossings
 from harness.models.warnings import ConfigWarning, config_warnings
-from harness.runtime import registry
 from harness.runtime.machine import gpus, memory_cap
 from harness.runtime.protocol import Runtime
 from harness.runtime.registry import as_run
@@ -118,8 +117,6 @@ def _rungs(scenario: Scenario, variant: dict[str, Any], configs: Configs) -> lis
 def _obstacles(scenario: Scenario, runtime: Runtime, catalog: Catalog) -> list[str]:
     """Return what is already known to keep a run from starting its servers."""
     servers = axes.servers(scenario)
-    found = [registry.cannot_start(scenario, runtime), *map(catalog.missing_image, servers)]
-    if runtime.traits.uses_docker:
-        volumes = (volume for server in servers for volume in server.container.volumes)
-        found += [f"the volume {each.source} does not exist" for each in volumes if each.is_missing]
+    found = [*map(runtime.refusal, servers), *map(catalog.missing_image, servers)]
+    found += [each for server in servers for each in runtime.obstacles(server)]
     return list(dict.fromkeys(filter(None, found)))

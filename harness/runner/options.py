@@ -8,7 +8,7 @@ from typing import Any
 from harness.base.errors import UsageError
 from harness.base.terms import Kind
 from harness.base.text import unknown
-from harness.builds.catalog import Catalog
+from harness.builds.catalog import Catalog, catalog_for
 from harness.models.configs import Configs
 from harness.probe.spec import require_readable
 from harness.records.result import Finding
@@ -19,7 +19,7 @@ from harness.runtime.cluster.roster import Candidate, candidates
 from harness.runtime.machine import allocation
 from harness.runtime.machine.gpus import Gpu
 from harness.runtime.protocol import Runtime
-from harness.scenario import gpu_count
+from harness.scenario import axes, gpu_count
 from harness.scenario.schema import Scenario
 
 _STRATEGIES = ("priced", "midpoint")
@@ -62,8 +62,8 @@ class Options:
             raise UsageError("the tolerance is the width of the final bracket, and must be at least 1")
         if self.servers < 1:
             raise UsageError("the number of servers must be at least 1")
-        if isinstance(self.runtime, str) and self.runtime not in registry.CHOICES:
-            raise UsageError(unknown("runtime", self.runtime, registry.CHOICES))
+        if isinstance(self.runtime, str) and self.runtime not in registry.RUNTIMES:
+            raise UsageError(unknown("runtime", self.runtime, registry.RUNTIMES))
         if self.checkout and not Path(self.checkout).is_dir():
             raise UsageError(f"the checkout {self.checkout} is not a folder")
         if self.attached and (self.diagnose or self.minimize):
@@ -79,13 +79,13 @@ class Options:
     def with_variables(self, scenario: Scenario, runtime: Runtime) -> Scenario:
         """Return the scenario with the shell's variables of vLLM that its server is to inherit."""
         own = scenario.server.env
-        shell = inherited.saved() if self.inherits and runtime.traits.inherits_variables else {}
+        shell = inherited.saved(runtime.shell_variables()) if self.inherits else {}
         env = own | {name: value for name, value in shell.items() if name not in own}
         return scenario.model_copy(update={"server": scenario.server.model_copy(update={"env": env})})
 
     def catalog_for(self, runtime: Runtime) -> Catalog:
         own = {"checkout": str(Path(self.checkout).absolute())} if self.checkout else {}
-        return Catalog(load_site().vllm.model_copy(update=own), runtime.traits, self.pins)
+        return catalog_for(runtime, load_site().vllm.model_copy(update=own), self.pins)
 
     def gpus_for(self, scenario: Scenario) -> list[Gpu] | None:
         """Return the GPUs that this run may use, or None if it does not assign GPUs."""
@@ -115,8 +115,9 @@ class Job:
     def __init__(self, scenario: Scenario, options: Options, verifying: dict[str, Any] | None = None) -> None:
         require_readable(scenario)
         self.runtime = options.runtime_for(scenario)
-        if obstacle := registry.cannot_start(scenario, self.runtime):
-            raise UsageError(obstacle)
+        for server in axes.servers(scenario):
+            if refusal := self.runtime.refusal(server):
+                raise UsageError(refusal)
         own, scenario = scenario.server.env, options.with_variables(scenario, self.runtime)
         self.inherited = [name for name in scenario.server.env if name not in own]
         self.scenario = scenario.model_copy(update={"expect": ()}) if options.git_bisect else scenario

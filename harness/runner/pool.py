@@ -29,7 +29,6 @@ from harness.runner.recorder import Recorder
 from harness.runner.server import LiveServer
 from harness.runner.slots import Slots
 from harness.runtime import own_flags
-from harness.runtime.attached import AttachedServer
 from harness.runtime.log import Log
 from harness.runtime.machine import host, memory_cap
 from harness.runtime.machine.lease import Lease
@@ -294,7 +293,7 @@ class ServerPool:
     def _launch(self, settings: Server, number: int, mark: str, lease: Lease, *, spare: bool) -> LiveServer:
         job, recorder = self._job, self._recorder
         prepared = self.preparer.prepared(settings)
-        installed = self.preparer.installed(settings) if job.runtime.traits.starts_server else None
+        installed = self.preparer.installed(settings) if job.runtime.starts_server else None
         capped = memory_cap.capped(prepared, lease.gpus)
         if capped != prepared and memory_cap.NOTE not in self._state.notes:
             recorder.record(events.Noted(text=memory_cap.NOTE))
@@ -318,9 +317,8 @@ class ServerPool:
             undo.pop_all()
         live.fresh |= self._last_failed
         handle, launch = instance.handle(), instance.launch
-        if isinstance(instance, AttachedServer):
-            known = instance.environment(recorder.redactor)
-        else:
+        known = instance.environment(recorder.redactor)
+        if job.runtime.starts_server:
             known = collect_env.from_settings(settings, handle, job.configs, job.catalog)
             known = known.model_copy(update={"installed": installed})
         data = None if isinstance(launch, str) else launch.masked(recorder.redactor)

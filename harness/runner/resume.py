@@ -19,7 +19,6 @@ from harness.runner.options import Job
 from harness.runner.progress import Show
 from harness.runner.recorder import Recorder
 from harness.runner.slots import Slots
-from harness.runtime import registry
 from harness.runtime.machine.host import this_host
 from harness.scenario import axes, input_files
 from harness.scenario.load import as_data, masks_a_request
@@ -34,7 +33,7 @@ def begin_or_resume(job: Job, journal: Journal, slots: Slots, hardware: Hardware
         version=version("crashladder"),
         time=datetime.now(UTC).isoformat(timespec="seconds"),
         host=this_host(),
-        runtime=job.runtime.traits.name,
+        runtime=job.runtime.name,
         scenario=mask(as_data(scenario)),
         axis=scenario.axis,
         variants=mask(axes.variants(scenario)),
@@ -71,9 +70,9 @@ def _clear_other_runs(job: Job, recorder: Recorder) -> bool:
     """Remove what this user's dead runs have left running, as a host reset does. Return True if there was any."""
     names: list[str] = []
     with suppress(UntestableError):  # the first boot reports an engine that does not answer
-        names = [] if job.reason_to_skip else registry.clear_orphans(job.runtime)
+        names = [] if job.reason_to_skip else job.runtime.clear_orphans()
     for name in names:
-        recorder.record(events.Noted(text=f"removed the container {name}, which an earlier run had left"))
+        recorder.record(events.Noted(text=f"removed {name}, which an earlier run had left"))
     return bool(names)
 
 

@@ -40,7 +40,6 @@ from harness.runner.progress import Show
 from harness.runner.recorder import Recorder
 from harness.runner.server import LiveServer
 from harness.runner.slots import Slots
-from harness.runtime import registry
 from harness.runtime.machine import gpus
 from harness.runtime.machine.gpus import Gpu
 from harness.runtime.machine.host import hardware_with
@@ -155,7 +154,7 @@ class Runner:
         """Stop the live server, and record what the vLLM of an earlier boot says of its environment."""
         pool, recorder = self._pool, self._recorder
         pool.close()
-        is_ours = self._job.runtime.traits.starts_server
+        is_ours = self._job.runtime.starts_server
         if is_ours and boot.environment and not boot.has_collect_env and self.obstacle(settings) is None:
             server, gpu_ids = pool.preparer.prepared(settings), pool.gpu_ids(settings, self._slots.leases[0])
             found = collect_env.ask(self._job.runtime, server, gpu_ids, boot.environment, self.redactor, recorder.say)
@@ -233,11 +232,11 @@ def open_runner(folder: Path, job: Job, show: Show | None, budget: Budget | None
     with (
         interruptible(),
         caches.in_use(),
-        closing(Journal(folder, redactor_for(job.scenario, registry.values_of_its_own(job.runtime)))) as journal,
+        closing(Journal(folder, redactor_for(job.scenario, job.runtime.named_values()))) as journal,
         closing(Slots(job)) as slots,
     ):
         slots.take(show, budget.seconds_left if budget else job.options.max_time)
-        is_elsewhere = job.other_hosts and not job.runtime.traits.starts_server
+        is_elsewhere = job.other_hosts and not job.runtime.starts_server
         hardware = None if slots.missing or is_elsewhere else hardware_with(slots.gpus)
         recorder = resume.begin_or_resume(job, journal, slots, hardware, show)
         budget = budget or Budget(job.options.max_boots, job.options.max_time, as_typed=not job.verifying)

@@ -84,7 +84,7 @@ class Slots:
         """Return why this scenario can have only one server at a time, or None if it can have more."""
         job, demand = self._job, self._demand
         reasons = {
-            "crashladder does not start this server": not job.runtime.traits.starts_server,
+            "crashladder does not start this server": not job.runtime.starts_server,
             "each spans several nodes": gpu_count.nodes(job.scenario) > 1,
             "the GPU shares the host's memory": any(gpu.unified for gpu in self.gpus),
             "the scenario names its GPUs": bool(demand.picks and self.gpus),

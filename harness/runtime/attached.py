@@ -6,19 +6,15 @@ import shlex
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from harness.base.errors import UntestableError, UsageError
 from harness.base.redact import Redactor
-from harness.base.terms import Say
 from harness.records.environment import Environment
-from harness.records.launch import Launch
-from harness.records.traits import ATTACHED
 from harness.runtime.log import KEPT_BYTES
 from harness.runtime.machine.ports import LOOPBACK
-from harness.runtime.protocol import Boot, Handle, NodeNews, ProcessState
+from harness.runtime.protocol import Boot, Instance, ProcessState, Runtime
 from harness.scenario import serve
 from harness.scenario.schema import Server
 
@@ -42,24 +38,31 @@ class Attach:
             _base_url(self.url)
 
 
-class AttachedRuntime:
+class AttachedRuntime(Runtime):
     """The `Runtime` for a running server. It starts nothing but the user's restart command."""
 
-    traits = ATTACHED
+    name = "attached"
+    ignored = ("vllm", "image", "container", "venv", "command", "env", "patch", "target_config", "draft_config")
+    starts_server = False
+    how_to_vary = f"only a --restart-command that uses ${ARGS_VARIABLE} can change its flags"
 
     def __init__(self, attach: Attach) -> None:
+        super().__init__(pins={})
         self._attach = attach
         self._used_before = False
         self.can_restart = attach.restart_command is not None
         # Only a restart command that takes our flags can change how the server runs.
         self.takes_flags = ARGS_VARIABLE in (attach.restart_command or "")
-        host = urlsplit(_base_url(attach.url)).hostname if attach.url else None
-        self.other_hosts: tuple[str, ...] = (host,) if host and host not in {"localhost", LOOPBACK, "::1"} else ()
+
+    @property
+    def other_hosts(self) -> tuple[str, ...]:
+        """The host in the server's URL, unless that is this machine."""
+        host = urlsplit(_base_url(self._attach.url)).hostname if self._attach.url else None
+        return (host,) if host and host not in {"localhost", LOOPBACK, "::1"} else ()
 
     def ignores(self, setting: tuple[str, ...]) -> bool:
         """Return True for every server setting, except for flags if the restart command takes them."""
-        not_flags = {"vllm", "image", "container", "venv", "command", "env", "patch", "target_config", "draft_config"}
-        return setting[0] == "server" and (setting[1] in not_flags or not self.takes_flags)
+        return super().ignores(setting) if self.takes_flags else setting[0] == "server"
 
     def named_values(self) -> list[tuple[str, str]]:
         """Return the variables and flags of the container, if there is one and it can be found."""
@@ -72,9 +75,6 @@ class AttachedRuntime:
         except UntestableError:  # the first boot says why
             return []
 
-    def prepare(self, server: Server, say: Say) -> None:
-        """Do nothing, because the user's server has its models already."""
-
     def describe(self, server: Server) -> str:
         """Return a comment that names the server, in place of a launch."""
         return f"# not started by crashladder: {self._attach.container or self._attach.url}"
@@ -85,16 +85,8 @@ class AttachedRuntime:
         first, self._used_before = not self._used_before, True
         return AttachedServer(self._attach, server, boot, self.describe(server), first=first, restart=restart)
 
-    def python(self, server: Server, arguments: Sequence[str], gpus: tuple[str, ...] | None = None) -> str:
-        """Raise UntestableError, because nothing may be run in the user's server."""
-        raise UntestableError("nothing is run in a server that crashladder did not start")
 
-    def clear(self, mark: str, handle: Handle) -> bool:
-        """Return False, because nothing was started that could be left over."""
-        return False
-
-
-class AttachedServer:
+class AttachedServer(Instance):
     """The `Instance` for one boot of a server that the user started."""
 
     is_ours = False
@@ -107,7 +99,7 @@ class AttachedServer:
         self._up = False
         self._restarting: subprocess.Popen[bytes] | None = None
         self.untouched = restart
-        self.launch: Launch | str = described
+        self.launch = described
         self._container = None
         if attach.container:
             from harness.runtime.docker.runtime import AttachedContainer  # the Docker SDK is slow to import
@@ -139,10 +131,6 @@ class AttachedServer:
             return _base_url(self._attach.url)
         assert self._container is not None
         return self._container.published_url()
-
-    def handle(self) -> Handle:
-        """Return an empty handle, because there is nothing to remove after a `kill -9`."""
-        return {}
 
     def environment(self, redactor: Redactor) -> Environment | None:
         """Return the image and the launch of the container, if there is one."""
@@ -182,10 +170,6 @@ class AttachedServer:
     def read_file(self, path: str) -> str:
         """Return the text of a file in the container, or "" if there is no container."""
         return self._container.read_file(path) if self._container else ""
-
-    def news(self, seconds: float, waiting: Callable[[str], None]) -> NodeNews:
-        """Return no news, since crashladder has started nothing on another node."""
-        return NodeNews()
 
     def kill(self) -> None:
         """Do nothing, because only the user may end this server."""

@@ -6,6 +6,7 @@ scenario means the same in every shell, and a variable that `reduce` drops is re
 
 import os
 import re
+from collections.abc import Mapping
 
 from harness.base.credentials import is_secret
 from harness.scenario.serve import NO_USAGE_STATS
@@ -15,14 +16,14 @@ _OF_THE_STACK = re.compile(r"(?:VLLM|CUDA|CUBLAS|CUDNN|NCCL|(?:PY)?TORCH[A-Z]*|T
 _OF_THE_HOST = re.compile(r"\w+_(?:DIR|ROOT|HOME|PATH)|CUDA_VISIBLE_DEVICES")
 
 
-def saved() -> dict[str, str]:
-    """Return the variables of this process that belong in a server's launch."""
-    return {name: value for name, value in sorted(os.environ.items()) if is_saved(name, value)}
+def saved(shell: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Return the variables of a shell that belong in a server's launch."""
+    return {name: value for name, value in sorted(shell.items()) if is_saved(name, value)}
 
 
-def passed_on() -> dict[str, str]:
-    """Return the other variables of this process, which a server inherits as they are."""
-    return {name: value for name, value in os.environ.items() if not is_saved(name, value)}
+def passed_on(shell: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """Return the other variables of a shell, which a server inherits as they are."""
+    return {name: value for name, value in shell.items() if not is_saved(name, value)}
 
 
 def is_saved(name: str, value: str) -> bool:

@@ -2,7 +2,7 @@
 
 import shlex
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from harness.base.credentials import is_secret
@@ -11,7 +11,7 @@ from harness.base.files import require_path
 from harness.base.terms import Say
 from harness.records.build import Build
 from harness.records.launch import Launch
-from harness.records.traits import LAUNCHER
+from harness.runtime.checkup import BuildToCheck, Item
 from harness.runtime.machine.ports import LOOPBACK
 from harness.runtime.process import ProcessRuntime
 from harness.runtime.protocol import Handle
@@ -25,21 +25,33 @@ _NEED_A_SCHEME = {"apptainer", "singularity"}
 class LauncherRuntime(ProcessRuntime):
     """The `Runtime` that starts each server as a process, inside the launcher's command."""
 
-    traits = LAUNCHER
+    name = "launcher"
+    ignored = ("venv", "container")
 
     def __init__(self, launcher: str, pins: Mapping[str, str]) -> None:
-        super().__init__()
+        super().__init__(pins)
         try:
             self._words = shlex.split(launcher)
         except ValueError as error:
             raise UsageError(f"--launcher: {error}") from None
         if "{image}" not in launcher:
             raise UsageError("--launcher needs {image} where the image goes: 'apptainer exec --nv {image}'")
-        self._pins = pins
 
-    def ignores(self, setting: tuple[str, ...]) -> bool:
-        """Return True for `server.venv` and `server.container`."""
-        return setting[:2] in {("server", "venv"), ("server", "container")}
+    def variables_for_ci_image(self) -> dict[str, str]:
+        """Make a GPU sync a warning, which ends no server. A launcher cannot unset what the image sets."""
+        return {"VLLM_GPU_SYNC_CHECK": "warn"}
+
+    def check_machine(self, builds: Sequence[BuildToCheck], *, has_gpus: bool) -> Iterator[Item]:
+        """Check that the launcher exists, and try each image that is a file."""
+        if found := shutil.which(self._words[0]):
+            yield Item("ok", "launcher", found)
+        else:
+            yield Item("problem", "launcher", f"{self._words[0]} is not on the PATH", "install it, or load its module")
+        for build in builds:
+            if build.name.startswith("/"):
+                yield from super().check_machine([build], has_gpus=has_gpus)
+            else:
+                yield Item("warning", build.name, "was not checked, because the launcher would fetch it")
 
     def prepare(self, server: Server, say: Say) -> None:
         """Fetch the models, and check that the launcher can run the image."""
@@ -90,7 +102,7 @@ class LauncherRuntime(ProcessRuntime):
 
     def _image(self, server: Server) -> str:
         """Return the pinned image, with `docker://` in front if the launcher needs it."""
-        image = self._pins.get(server.image or "", server.image or "")
+        image = self.pins.get(server.image or "", server.image or "")
         if image.startswith("/") or "://" in image:
             return image
         bare = "{image}" in self._words and Path(self._words[0]).name in _NEED_A_SCHEME

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -15,36 +15,43 @@ from harness.base.errors import UntestableError
 from harness.base.files import require_path
 from harness.base.terms import Say
 from harness.models import hub
-from harness.models.downloads import Downloads
 from harness.records.build import Build
 from harness.records.launch import Launch
-from harness.records.traits import PROCESS
 from harness.runtime import inherited, own_flags
+from harness.runtime.checkup import BuildToCheck, Item, State, check_start
 from harness.runtime.compile_cache import CompileCache
 from harness.runtime.machine import ports
 from harness.runtime.machine.gpus import visible_variables
 from harness.runtime.machine.processes import MARK, BootProcesses, open_files
 from harness.runtime.machine.stacks import dump_stacks
-from harness.runtime.protocol import PYTHON_SECONDS, Boot, Handle, NodeNews, ProcessState
+from harness.runtime.protocol import PYTHON_SECONDS, Boot, Handle, Instance, LocalRuntime, ProcessState
 from harness.scenario import serve
 from harness.scenario.schema import Server
 
 _SCAN_SECONDS = 1.0  # between scans for new processes and shared-memory segments
 
 
-class ProcessRuntime:
+class ProcessRuntime(LocalRuntime):
     """The `Runtime` that starts each server as a child process."""
 
-    traits = PROCESS
-    can_restart = True
-    other_hosts: tuple[str, ...] = ()
+    name = "process"
 
-    def __init__(self) -> None:
-        self.downloads = Downloads()
+    def shell_variables(self) -> Mapping[str, str]:
+        """Return all of crashladder's own variables, which a child process inherits."""
+        return os.environ
 
-    def ignores(self, setting: tuple[str, ...]) -> bool:
-        """Return True for `server.image` and `server.container`."""
-        return setting[:2] in {("server", "image"), ("server", "container")}
+    def check_machine(self, builds: Sequence[BuildToCheck], *, has_gpus: bool) -> Iterator[Item]:
+        """Check that the program of each build exists, and then try its Python."""
+        for build in builds:
+            state: State = "problem"
+            try:
+                self.program(build.server)
+                state = "warning"  # a wrapper hides the Python, and may well work
+                self.interpreter(build.server)
+            except (UntestableError, OSError) as error:
+                yield Item.of_error(build.name, error, state)
+            else:
+                yield from check_start(build, self.python)
 
     def prepare(self, server: Server, say: Say) -> None:
         """Check that the program and any local models exist, and fetch the other models."""
@@ -165,21 +172,16 @@ class ProcessRuntime:
         raise UntestableError(f"cannot tell which Python {program} runs; set server.venv")
 
 
-class ServerProcess:
+class ServerProcess(Instance):
     """The `Instance` for one boot as a process tree."""
-
-    is_ours = is_watched = True
-    untouched = True
-    comes_back = False
 
     def __init__(self, runtime: ProcessRuntime, server: Server, boot: Boot) -> None:
         self._port = ports.free_port()
         self._boot = boot
         self._scanned_at = 0.0
         self._processes = BootProcesses(boot.mark, {})
-        self.url = f"http://{ports.LOOPBACK}:{self._port}"
         program, self._identity = runtime.program(server), runtime.identity(server)
-        self.launch: Launch | str = runtime.launch(server, self._port)
+        self.launch = runtime.launch(server, self._port)
 
         cache = CompileCache.of(server, runtime.build(server))
         cache.make()
@@ -215,6 +217,10 @@ class ServerProcess:
         assert self._process.stdout is not None
         boot.log.follow(iter(partial(os.read, self._process.stdout.fileno(), 65536), b""))
 
+    @property
+    def url(self) -> str:
+        return f"http://{ports.LOOPBACK}:{self._port}"
+
     def handle(self) -> Handle:
         """Return what identifies the boot's processes and its image, for the journal."""
         return self._processes.handle() | self._identity
@@ -233,13 +239,6 @@ class ServerProcess:
         if listening:
             ports.require_own(self._port, listening, open_files(self._processes.members()))
         return bool(listening)
-
-    def sync_log(self) -> None:
-        """Do nothing, because the log is followed as it is written."""
-
-    def news(self, seconds: float, waiting: Callable[[str], None]) -> NodeNews:
-        """Return no news, since crashladder has started nothing on another node."""
-        return NodeNews()
 
     def stacks(self) -> str:
         """Return the stacks of the boot's processes."""

@@ -1,14 +1,23 @@
-"""What the runner needs from a way of running vLLM."""
+"""A runtime is a way of running vLLM, and an instance is one boot of a server in it.
 
-from collections.abc import Callable, Sequence
+To add a runtime, subclass `Runtime` and `Instance` in one module, and list it in `registry.RUNTIMES`. Only the abstract
+methods must be written. The others have defaults that suit a server on this machine. `tests/conformance.py` tries one.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+from harness.base.errors import UntestableError
+from harness.base.redact import Redactor
 from harness.base.terms import Say
 from harness.models.downloads import Downloads
+from harness.records.environment import Environment
 from harness.records.launch import Launch
-from harness.records.traits import Traits
+from harness.runtime import digests
+from harness.runtime.checkup import BuildToCheck, Item, check_start
 from harness.runtime.log import Log
 from harness.scenario.schema import Server
 
@@ -53,80 +62,168 @@ class Boot:
     dump_after: int | None = None  # seconds of one step after which vLLM is to write its stacks, if it can
 
 
-class Instance(Protocol):
+class Instance(ABC):
     """One boot of a server."""
 
     launch: Launch | str  # text for the reader, if crashladder did not start the server
-    is_ours: bool  # crashladder started it
-    is_watched: bool  # its process, its container or its log can be read
-    untouched: bool  # nothing has been sent to it yet
-    comes_back: bool  # something restarts it after it dies
+    is_ours = True  # crashladder started it, so it has no other clients, and no gateway or replica at its address
+    is_watched = True  # its process, its container or its log can be read
+    untouched = True  # nothing has been sent to it yet
+    comes_back = False  # something restarts it after it dies
 
     @property
-    def url(self) -> str: ...
+    @abstractmethod
+    def url(self) -> str:
+        """Where requests go, such as `http://127.0.0.1:8000`."""
 
-    def handle(self) -> Handle:
-        """Return what the journal must keep in order to remove this server after a `kill -9`."""
+    @abstractmethod
+    def state(self) -> ProcessState:
+        """Return whether the server is running, and how it ended if it is not."""
 
-    def state(self) -> ProcessState: ...
-
-    def is_listening(self) -> bool:
-        """Return True once this server, and nothing else, listens at `url`. May raise PortTakenError."""
-
-    def sync_log(self) -> None:
-        """Bring the log up to date, where it does not arrive by itself."""
-
-    def news(self, seconds: float, waiting: Callable[[str], None]) -> NodeNews:
-        """Ask any other nodes what has happened to them. Wait so long, calling `waiting`, for one that is silent."""
-
-    def stacks(self) -> str:
-        """Return the stack of each of the server's Python processes, or why py-spy cannot get them."""
-
-    def read_file(self, path: str) -> str:
-        """Return the text of a file that the server has written, or "" if it cannot be read."""
-
+    @abstractmethod
     def kill(self) -> None:
         """End the server at once, from any thread, if the runtime started it."""
 
     def stop(self) -> None:
         """End and remove all that the runtime started. Safe to call twice."""
+        self.kill()
+
+    def is_listening(self) -> bool:
+        """Return False while anything but this server might answer at `url`. May raise PortTakenError."""
+        return True
+
+    def handle(self) -> Handle:
+        """Return what the journal must keep, so that `Runtime.clear` can remove this server after a `kill -9`."""
+        return {}
+
+    def sync_log(self) -> None:
+        """Bring the boot's log up to date, where it does not arrive by itself."""
+        return
+
+    def news(self, seconds: float, waiting: Callable[[str], None]) -> NodeNews:
+        """Ask any other nodes what has happened to them. Wait so long, calling `waiting`, for one that is silent."""
+        return NodeNews()
+
+    def stacks(self) -> str:
+        """Return the stack of each of the server's Python processes, or why py-spy cannot get them."""
+        return ""
+
+    def read_file(self, path: str) -> str:
+        """Return the text of a file that the server has written, or "" if it cannot be read."""
+        return ""
+
+    def environment(self, redactor: Redactor) -> Environment | None:
+        """Return what can be seen of the image and the launch of a server that crashladder did not start."""
+        return None
 
 
-class Runtime(Protocol):
+class Runtime(ABC):
     """A way of running vLLM."""
 
-    traits: Traits
-    can_restart: bool
+    name: str  # as `--runtime` takes it, and as reports show it
+    ignored: tuple[str, ...] = ("image", "container")  # the keys of `server` that have no effect in it
+    starts_server = True  # crashladder starts the server, and so chooses its settings and its GPUs
+    can_restart = True
+    how_to_vary = ""  # advice for a scenario that varies a setting which the runtime ignores
 
-    @property
-    def other_hosts(self) -> tuple[str, ...]:
-        """The machines other than this one on which the server runs."""
+    def __init__(self, pins: Mapping[str, str]) -> None:
+        """`pins` has the exact image that each tag stands for in this run, where that has been settled."""
+        self.pins = pins
 
-    def ignores(self, setting: tuple[str, ...]) -> bool:
-        """Return True if a setting, given by its path, has no effect in this runtime."""
-
-    def prepare(self, server: Server, say: Say) -> None:
-        """Check and fetch what a boot needs. Raises UntestableError."""
-
+    @abstractmethod
     def describe(self, server: Server) -> Launch | str:
-        """Return the launch of a server, without starting or fetching anything."""
+        """Return the launch with which a person can start a server, without starting or fetching anything."""
 
+    @abstractmethod
     def start(self, server: Server, boot: Boot) -> Instance:
         """Start a server, without waiting for it to come up. Raises UntestableError or PortTakenError."""
 
+    def prepare(self, server: Server, say: Say) -> None:
+        """Check and fetch what a boot needs. Raises UntestableError."""
+        return
+
     def python(self, server: Server, arguments: Sequence[str], gpus: tuple[str, ...] | None = None) -> str:
         """Run the server's own Python with these arguments, and return what it prints. Raises UntestableError."""
+        raise UntestableError(f"the {self.name} runtime cannot run a server's Python")
+
+    # What a server gets.
+
+    def ignores(self, setting: tuple[str, ...]) -> bool:
+        """Return True if a setting, given by its path such as `("server", "image")`, has no effect in this runtime."""
+        return setting[0] == "server" and setting[1] in self.ignored
+
+    @property
+    def takes_image(self) -> bool:
+        """True if the server has the files of `server.image`, and not those of this machine."""
+        return not self.ignores(("server", "image"))
+
+    def pin_image(self, image: str, platform: str | None, say: Say, *, refresh: bool, here: bool) -> str | None:
+        """Return a name for an image that stays the same when its tag moves, or None to go on using the tag.
+
+        `refresh` asks for the latest one. `here` says that only this machine will run it. Raises UntestableError.
+        """
+        return digests.by_registry(image) if refresh else None
+
+    def variables_for_ci_image(self) -> dict[str, str]:
+        """Return the variables with which an image of vLLM's own CI behaves as a release does."""
+        return {}
+
+    def shell_variables(self) -> Mapping[str, str]:
+        """Return those of crashladder's own variables that reach a server."""
+        return {}
+
+    # What a report must mask.
+
+    @property
+    def other_hosts(self) -> tuple[str, ...]:
+        """The names and addresses of the machines other than this one on which the server runs."""
+        return ()
+
+    def named_values(self) -> list[tuple[str, str]]:
+        """Return the flags and variables that someone else gave the server, since they may hold secrets."""
+        return []
+
+    # What earlier runs have left.
 
     def clear(self, mark: str, handle: Handle) -> bool:
-        """Remove what is left of an earlier run's boot. Return True if there was anything."""
+        """Remove what is left of one boot of a run that is resumed. Return True if there was anything."""
+        return False
+
+    def clear_orphans(self) -> list[str]:
+        """Remove what this user's dead runs have left, and say what each thing was. Raises UntestableError."""
+        return []
+
+    # What stands in the way of a run.
+
+    def refusal(self, server: Server) -> str | None:
+        """Return why the runtime could not start a server as it is written on any machine, or None if it could."""
+        return None
+
+    def obstacles(self, server: Server) -> list[str]:
+        """Return what this machine lacks for a server, for `check`, which starts and fetches nothing."""
+        return []
+
+    def check_machine(self, builds: Sequence[BuildToCheck], *, has_gpus: bool) -> Iterator[Item]:
+        """Yield the lines of `doctor` on what the runtime needs of this machine, and on each of these builds."""
+        for build in builds:
+            yield from check_start(build, self.python)
+
+    def check_other_hosts(self, scenario_name: str, servers: Sequence[Server]) -> Iterator[Item]:
+        """Yield the lines of `doctor` on the other machines that a scenario's servers run on."""
+        yield from ()
 
 
-class LocalRuntime(Runtime, Protocol):
+class LocalRuntime(Runtime):
     """A runtime that starts a server on this machine, and so can start the head of one on several."""
 
-    downloads: Downloads
+    def __init__(self, pins: Mapping[str, str]) -> None:
+        super().__init__(pins)
+        self.downloads = Downloads()
 
-    def describe(self, server: Server) -> Launch: ...
+    @abstractmethod
+    def describe(self, server: Server) -> Launch:
+        """Return the launch with which a person can start a server, without starting or fetching anything."""
 
+    @abstractmethod
     def model_cache(self, server: Server) -> Path | None:
         """Return the folder of this host in which the server finds the Hub's models, or None if it has its own."""

@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 import harness
-from harness.runtime.docker import digests
+from harness.runtime import digests
 
 
 def test_a_tag_is_pinned_through_its_registry_where_there_is_no_engine():

@@ -14,8 +14,8 @@ from harness.base.errors import UntestableError
 from harness.runner.site import load_site
 from harness.runtime.cluster import sameness
 from harness.runtime.cluster.roster import candidates
-from harness.runtime.docker import digests
 from harness.runtime.docker.container_spec import ContainerSpec, ImageConfig
+from harness.runtime.docker.runtime import DockerRuntime
 from harness.scenario.schema import Server
 from tests import docker29
 from tests.forked import command
@@ -59,10 +59,10 @@ def engine(monkeypatch):
 def test_a_night_takes_an_image_that_was_built_here_and_no_stale_one(engine, image, pull, is_used):
     engine({"GET /images/": (200, image), "POST /images/create": pull})
     if is_used:
-        assert digests.by_engine("my-vllm", None, print, refresh=True) == ID
+        assert DockerRuntime({}).pin_image("my-vllm", None, print, refresh=True, here=True) == ID
     else:
         with pytest.raises(UntestableError, match="may be stale"):
-            digests.by_engine("my-vllm", None, print, refresh=True)
+            DockerRuntime({}).pin_image("my-vllm", None, print, refresh=True, here=True)
 
 
 def test_another_node_pulls_by_the_registrys_digest_an_image_that_names_no_user(nodes, tmp_path, monkeypatch):

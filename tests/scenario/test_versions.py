@@ -112,7 +112,7 @@ def test_a_ladder_over_vllm_keeps_the_request_that_fails(name, example, others, 
     ],
 )
 def test_a_release_is_an_image_and_a_commit_is_a_wheel(settings, runtime):
-    assert Options().runtime_for(load("server: {model: m, image: x}", *settings)).traits.name == runtime
+    assert Options().runtime_for(load("server: {model: m, image: x}", *settings)).name == runtime
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,7 @@ def _why_kept(item: Item, server: Server, runner: Runner, job: Job) -> str | Non
     gpus = runner.gpus
     if memory_cap.SETS_A_CAP.search(name) and (not gpus or any(gpu.unified for gpu in gpus)):
         return "kept, since the server would otherwise take nearly all of the host's memory"
-    if item[0] == "env" and name in inherited.passed_on() and job.runtime.traits.inherits_variables:
+    if item[0] == "env" and name in inherited.passed_on(job.runtime.shell_variables()):
         return "your own environment sets it too, so the server would inherit it"
     return None
 

@@ -19,7 +19,7 @@ def against_model_baseline(job: Job, retester: Retester, finding: Finding) -> Fi
     failure, failing = finding.failure, retester.case.failing
     if failure is None or failure.kind not in _A_WEAK_MODEL_FAILS:
         return finding
-    point, ours = retester.point(failing, {}), job.runtime.traits.starts_server
+    point, ours = retester.point(failing, {}), job.runtime.starts_server
     can_drop_draft = bool(point.server.draft) and failure.kind != Kind.LOW_ACCEPTANCE and ours
     plain: Changes = {"speculative": None, "draft_config": {}, "checks.control": False} if can_drop_draft else {}
 

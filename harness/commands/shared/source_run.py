@@ -14,6 +14,7 @@ from harness.records.exactness import differences
 from harness.records.result import Finding, Result
 from harness.records.traits import TRAITS
 from harness.runner.options import Job, Options
+from harness.runtime import registry
 from harness.runtime.machine.host import this_host
 from harness.runtime.protocol import Runtime
 from harness.scenario import axes, input_files
@@ -59,9 +60,7 @@ def same_runtime(result: Result, launcher: str | None) -> str | None:
     traits = TRAITS[result.runtime]
     if not traits.starts_server:
         raise UsageError("that run probed a server that crashladder did not start, so it cannot start one like it")
-    if traits.needs_launcher and not launcher:
-        raise UsageError("that run used a launcher; give it with --launcher")
-    return None if traits.runs_image and launcher else traits.name
+    return registry.to_repeat(result.runtime, launcher)
 
 
 def with_its_variables(options: Options, run: RunState) -> Options:

@@ -35,7 +35,7 @@ from harness.runner.progress import Progress, Show
 from harness.runner.site import Slurm, load_site
 from harness.runs import past_runs
 from harness.runs.past_runs import PastFinding
-from harness.runtime.docker import digests
+from harness.runtime import digests
 from harness.runtime.machine import allocation
 from harness.runtime.machine.host import hardware_with
 from harness.scenario import axes, gpu_count, versions
@@ -228,14 +228,12 @@ class _SuiteRun:
         named = [] if versions.is_by_commits(scenario.ladder.get(versions.AXIS, ())) else axes.servers(scenario)
         for server in (server for server in named if server.vllm == versions.NIGHTLY):
             options.catalog_for(runtime).pin_nightly(server, say, by_engine=by_engine)
-        traits, image = runtime.traits, scenario.server.image
+        image, platform = scenario.server.image, scenario.server.container.platform
         varied = not {"image", "vllm"}.isdisjoint(axes.varied(scenario))
-        if not traits.runs_image or not image or varied or image in self._pins or digests.is_fixed(image):
+        if not runtime.takes_image or not image or varied or image in self._pins or digests.is_fixed(image):
             return
-        if traits.uses_docker and by_engine:
-            self._pins[image] = digests.by_engine(image, scenario.server.container.platform, say, refresh=self._pull)
-        elif self._pull:
-            self._pins[image] = digests.by_registry(image)
+        if exact := runtime.pin_image(image, platform, say, refresh=self._pull, here=by_engine):
+            self._pins[image] = exact
 
     def _record(self, file: SuiteFile, ending: Ending) -> None:
         """Store the entry of a scenario that has ended, and show its verdicts."""

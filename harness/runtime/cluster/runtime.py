@@ -5,25 +5,26 @@ The head is a server of the wrapped runtime, on this machine. The other members 
 
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-from harness.base.errors import UntestableError
+from harness.base.errors import UntestableError, UsageError
 from harness.base.terms import Say
 from harness.models import hub
 from harness.records.build import Build
 from harness.records.launch import HEAD_ADDRESS, NODE_ADDRESS, NODE_INTERFACE, Launch
 from harness.runtime import inherited
+from harness.runtime.checkup import BuildToCheck, Item
 from harness.runtime.cluster import sameness
 from harness.runtime.cluster.roster import Candidate, Node
 from harness.runtime.cluster.worker import Worker, mark_on_nodes, script
 from harness.runtime.compile_cache import CompileCache
 from harness.runtime.machine import ports
 from harness.runtime.process import ProcessRuntime, search_path
-from harness.runtime.protocol import Boot, Handle, Instance, LocalRuntime, NodeNews, ProcessState
+from harness.runtime.protocol import Boot, Handle, Instance, LocalRuntime, NodeNews, ProcessState, Runtime
 from harness.scenario import gpu_count, serve
 from harness.scenario.schema import Server
 
@@ -32,19 +33,23 @@ _SHARED = re.compile(
     r"(?:VLLM|NCCL|GLOO|UCX|OMP|HF|TRITON|FLASHINFER|CUBLAS|CUDA(?!_VISIBLE)|(?:PY)?TORCH[A-Z]*)_\w+"
     r"|LD_LIBRARY_PATH|PYTHONPATH"
 )
+_NO_RAY = (
+    "crashladder cannot start Ray over several nodes. Set args.distributed-executor-backend to mp, which tests another "
+    "configuration, or start the server yourself and give --url with --restart-command"
+)
 _KINDS_OF_NEWS = ("memory_guard", "reset", "lost")
 _NOT_FOR_WORKERS = ("api-server-count", "api-key")
 _COMPILED = "crashladder-compile", PurePosixPath("/var/cache/crashladder")  # a Docker volume on the node, and its place
 
 
-class ClusterRuntime:
+class ClusterRuntime(Runtime):
     """The `Runtime` for a scenario in which some server has `nodes`. Any other server goes to the wrapped runtime."""
 
-    can_restart = True
-
-    def __init__(self, head: LocalRuntime, roster: Callable[[], list[Candidate]], pins: Mapping[str, str]) -> None:
+    def __init__(self, head: LocalRuntime, roster: Callable[[], list[Candidate]]) -> None:
         """`roster` is called only once a node is needed, so that a launch can be shown on any machine."""
-        self.head, self.traits, self.roster, self._pins = head, head.traits, roster, pins
+        super().__init__(head.pins)
+        self.head, self.roster = head, roster
+        self.name, self.ignored = head.name, head.ignored
         self._nodes: dict[int, Node] = {}  # by rank
         self._images: dict[tuple[int, str | None], tuple[str, str]] = {}  # the id and the user on each node
         self._uncleared: set[tuple[int, str]] = set()  # the rank and the mark of each member that may still run
@@ -64,9 +69,40 @@ class ClusterRuntime:
             self._nodes[rank] = self.roster()[rank].reach()
         return self._nodes[rank]
 
-    def ignores(self, setting: tuple[str, ...]) -> bool:
-        """Return True if the wrapped runtime ignores a setting."""
-        return self.head.ignores(setting)
+    def pin_image(self, image: str, platform: str | None, say: Say, *, refresh: bool, here: bool) -> str | None:
+        return self.head.pin_image(image, platform, say, refresh=refresh, here=here)
+
+    def variables_for_ci_image(self) -> dict[str, str]:
+        return self.head.variables_for_ci_image()
+
+    def shell_variables(self) -> Mapping[str, str]:
+        return self.head.shell_variables()
+
+    def clear_orphans(self) -> list[str]:
+        return self.head.clear_orphans()
+
+    def obstacles(self, server: Server) -> list[str]:
+        return self.head.obstacles(server)
+
+    def check_machine(self, builds: Sequence[BuildToCheck], *, has_gpus: bool) -> Iterator[Item]:
+        return self.head.check_machine(builds, has_gpus=has_gpus)
+
+    def refusal(self, server: Server) -> str | None:
+        """Refuse Ray over several nodes, since the members are started with vLLM's own `--nnodes`."""
+        needs_ray = server.args.get("distributed-executor-backend") == "ray"
+        return _NO_RAY if needs_ray and (server.nodes or 1) > 1 else None
+
+    def check_other_hosts(self, scenario_name: str, servers: Sequence[Server]) -> Iterator[Item]:
+        """Check that each node has the build and the weights of each of these servers."""
+        what = f"nodes of {scenario_name}"
+        try:
+            for server in servers:
+                for rank in range(1, server.nodes or 1):
+                    self.check(server, rank)
+        except (UntestableError, UsageError) as error:
+            yield Item.of_error(what, error)
+        else:
+            yield Item("ok", what, "have the build and the files that are here")
 
     def python(self, server: Server, arguments: Sequence[str], gpus: tuple[str, ...] | None = None) -> str:
         """Run the server's Python on the head."""
@@ -93,7 +129,7 @@ class ClusterRuntime:
         if isinstance(self.head, ProcessRuntime):
             sameness.require_same_python(head, node, server, self.head)
         elif (rank, image := server.image or "") not in self._images:
-            self._images[rank, image] = sameness.same_image(head, node, self._pins.get(image, image))
+            self._images[rank, image] = sameness.same_image(head, node, self.pins.get(image, image))
         sameness.require_weights(head, node, server, self.head.model_cache(server))
 
     def describe(self, server: Server) -> Launch:
@@ -139,7 +175,7 @@ class ClusterRuntime:
 
     def _clear_on(self, rank: int, mark: str) -> bool:
         self._uncleared.add((rank, mark))
-        kind = "docker" if self.traits.uses_docker else "process"
+        kind = "process" if isinstance(self.head, ProcessRuntime) else "docker"
         found = self.roster()[rank].shell.run("clear_boot", mark_on_nodes(mark), kind)
         self._uncleared.remove((rank, mark))
         return "found" in found
@@ -195,14 +231,15 @@ def _placed(server: Server, rank: int, where: Sequence[str], env: Mapping[str, s
     return server.model_copy(update={"args": args, "env": variables, "container": container})
 
 
-class Members:
+class Members(Instance):
     """The `Instance` for one boot over several nodes. It has ended once any member has."""
 
-    is_ours = is_watched = untouched = True
-    comes_back = False
-
     def __init__(self, head: Instance, workers: Sequence[Worker], launch: Launch | str, mark: str) -> None:
-        self._head, self._workers, self._mark, self.launch, self.url = head, workers, mark, launch, head.url
+        self._head, self._workers, self._mark, self.launch = head, workers, mark, launch
+
+    @property
+    def url(self) -> str:
+        return self._head.url
 
     def handle(self) -> Handle:
         """Return the head's handle. The others are found by the boot's mark."""
@@ -211,9 +248,6 @@ class Members:
     def is_listening(self) -> bool:
         """Return True once the head listens."""
         return self._head.is_listening()
-
-    def sync_log(self) -> None:
-        """Do nothing, because each log is followed as it is written."""
 
     def state(self) -> ProcessState:
         """Return the state of the member that has ended. One that a signal ended may have taken the head with it."""

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -18,18 +18,18 @@ from harness.base.files import require_path
 from harness.base.redact import Redactor
 from harness.base.terms import Say
 from harness.models import hub
-from harness.models.downloads import Downloads
 from harness.records.environment import Environment
 from harness.records.launch import Launch
-from harness.records.traits import DOCKER
 from harness.runtime import own_flags
+from harness.runtime.checkup import BuildToCheck, Item
 from harness.runtime.docker import containers, daemon
+from harness.runtime.docker.checkup import check_docker
 from harness.runtime.docker.container_spec import ContainerSpec, ImageConfig
 from harness.runtime.docker.engine import Engine
 from harness.runtime.docker.ownership import Written
 from harness.runtime.machine import ports
 from harness.runtime.machine.stacks import NO_STACKS, dump_stacks
-from harness.runtime.protocol import Boot, Handle, NodeNews, ProcessState
+from harness.runtime.protocol import Boot, Handle, Instance, LocalRuntime, ProcessState
 from harness.scenario.inspected import Inspected
 from harness.scenario.schema import Server
 
@@ -38,26 +38,34 @@ _COMMENT = re.compile(r"(?m)^[ \t]*# .*\n")  # a line of a script for `bash -c`
 _DUMP_ALL = "for p in /proc/[0-9]*; do timeout 10 py-spy dump --nonblocking --pid ${p#/proc/}; done 2>/dev/null"
 
 
-class DockerRuntime:
+class DockerRuntime(LocalRuntime):
     """The `Runtime` that starts each server in a new container."""
 
-    traits = DOCKER
-    can_restart = True
-    other_hosts: tuple[str, ...] = ()
+    name = "docker"
+    ignored = ("venv",)
 
     def __init__(self, pins: Mapping[str, str]) -> None:
-        self._pins = pins
+        super().__init__(pins)
         # Each image is looked up once and then used by id, so a tag that moves during the run changes nothing.
         self._images: dict[str | None, ImageConfig] = {}
-        self.downloads = Downloads()
 
     @cached_property
     def _client(self) -> docker.DockerClient:
         return daemon.connect()
 
-    def ignores(self, setting: tuple[str, ...]) -> bool:
-        """Return True for `server.venv`."""
-        return setting[:2] == ("server", "venv")
+    def pin_image(self, image: str, platform: str | None, say: Say, *, refresh: bool, here: bool) -> str | None:
+        """Return the id of the image in this engine. Other machines cannot pull by an id, so they get a digest."""
+        if not here:
+            return super().pin_image(image, platform, say, refresh=refresh, here=here)
+        return str(daemon.get_image(self._client, image, platform, say, refresh=refresh).id)
+
+    def obstacles(self, server: Server) -> list[str]:
+        """Name each volume that does not exist."""
+        return [f"the volume {each.source} does not exist" for each in server.container.volumes if each.is_missing]
+
+    def check_machine(self, builds: Sequence[BuildToCheck], *, has_gpus: bool) -> Iterator[Item]:
+        """Check the engine and each image."""
+        return check_docker(builds, self.python, has_gpus=has_gpus)
 
     def prepare(self, server: Server, say: Say) -> None:
         """Get the image and the models, and check the volumes, the architecture and the GPU driver."""
@@ -84,7 +92,7 @@ class DockerRuntime:
     def _get_image(self, image: str, platform: str | None, say: Say) -> None:
         """Look the image up or pull it, once."""
         if image not in self._images:
-            found = daemon.get_image(self._client, self._pins.get(image, image), platform, say)
+            found = daemon.get_image(self._client, self.pins.get(image, image), platform, say)
             self._images[image] = ImageConfig.of(found.attrs)
             daemon.require_architecture(found, image, platform)
 
@@ -121,22 +129,22 @@ class DockerRuntime:
                 containers.remove(container)
         return bool(found)
 
+    def clear_orphans(self) -> list[str]:
+        """Remove the containers that this user's dead runs have left."""
+        return [f"the container {name}" for name in containers.clear_orphans(self._client)]
+
     def _spec(self, server: Server, port: int) -> ContainerSpec:
         image = self._images.get(server.image, ImageConfig())
         return ContainerSpec(server, image, port, daemon.host_has_gpu(), downloads=self.downloads)
 
 
-class ServerContainer:
+class ServerContainer(Instance):
     """The `Instance` for one boot in a container."""
-
-    is_ours = is_watched = True
-    untouched = True
 
     def __init__(self, client: docker.DockerClient, spec: ContainerSpec, boot: Boot) -> None:
         self._spec = spec
         self._boot = boot
-        self.url = f"http://{ports.LOOPBACK}:{spec.port}"
-        self.launch: Launch | str = spec.launch()
+        self.launch = spec.launch()
         self.comes_back = spec.server.container.restart in _BRING_BACK
 
         written, words = _make_caches(spec), replace(spec, server=own_flags.added(spec.server, boot, "/tmp")).words()
@@ -148,6 +156,10 @@ class ServerContainer:
             except BaseException:
                 containers.remove(self._container)
                 raise
+
+    @property
+    def url(self) -> str:
+        return f"http://{ports.LOOPBACK}:{self._spec.port}"
 
     def handle(self) -> Handle:
         """Return the ids of the container and its image, for the journal."""
@@ -174,13 +186,6 @@ class ServerContainer:
             # An image without a shell: a sole listener is ours once our own log says that it listens.
             return len(listening) == 1 and b"startup complete" in self._boot.log.path.read_bytes()
         return False
-
-    def sync_log(self) -> None:
-        """Do nothing, because the log is followed as it is written."""
-
-    def news(self, seconds: float, waiting: Callable[[str], None]) -> NodeNews:
-        """Return no news, since crashladder has started nothing on another node."""
-        return NodeNews()
 
     def stacks(self) -> str:
         """Return the server's stacks, taken from the host or else from inside the container."""

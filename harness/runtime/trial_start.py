@@ -1,11 +1,13 @@
 """Asks a server's own Python whether its vLLM can be imported, and starts CUDA in it, without loading a model."""
 
 import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from harness.base.errors import UntestableError
-from harness.runtime.protocol import Runtime
 from harness.scenario.schema import Server
+
+RunPython = Callable[[Server, Sequence[str], tuple[str, ...] | None], str]  # a runtime's `python` method
 
 # Its argument is the number of GPUs to try. Only running a kernel shows a build that lacks the GPU's architecture.
 # vLLM is imported in another process, since a library for another processor ends that with a signal.
@@ -49,9 +51,9 @@ class TrialStart:
         return self.import_error and f"vLLM cannot be imported: {self.import_error}"
 
 
-def try_start(runtime: Runtime, server: Server, gpus: tuple[str, ...] | None) -> TrialStart:
+def try_start(python: RunPython, server: Server, gpus: tuple[str, ...] | None) -> TrialStart:
     """Import vLLM, and run a kernel on each of these GPUs. Raises UntestableError if the Python cannot be run."""
-    printed = runtime.python(server, ["-c", _SCRIPT, str(len(gpus or ()))], gpus)
+    printed = python(server, ["-c", _SCRIPT, str(len(gpus or ()))], gpus)
     try:
         return TrialStart(**json.loads(printed.splitlines()[-1]))
     except (ValueError, IndexError, TypeError):

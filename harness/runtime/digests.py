@@ -1,12 +1,10 @@
-"""Resolves an image's tag to an id or a digest, so that a whole suite uses the same image on every node."""
+"""Resolves an image's tag to a digest, so that a whole suite uses the same image on every node."""
 
 import re
 
 import httpx
 
 from harness.base.errors import UntestableError
-from harness.base.terms import Say
-from harness.runtime.docker import daemon
 
 _DOCKER_HUB = "registry-1.docker.io"
 _MANIFESTS = (
@@ -20,11 +18,6 @@ _MANIFESTS = (
 def is_fixed(image: str) -> bool:
     """Return True if the name is a digest, an id, a file or a URL, which needs no pinning."""
     return "@" in image or image.startswith(("/", "sha256:")) or "://" in image.removeprefix("docker://")
-
-
-def by_engine(image: str, platform: str | None, say: Say, *, refresh: bool) -> str:
-    """Return the id of the image on this machine. With `refresh`, pull it again if it came from a registry."""
-    return str(daemon.get_image(daemon.connect(), image, platform, say, refresh=refresh).id)
 
 
 def by_registry(image: str) -> str:
