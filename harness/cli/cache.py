@@ -7,16 +7,20 @@ from typing import Annotated
 from harness.base.errors import UsageError
 from harness.base.files import cache_root
 from harness.base.text import count_of
-from harness.cli.shared import apply_site, option, parse_option
+from harness.cli.options import MAIN
+from harness.cli.shared import apply_site, parse_option
 from harness.cli.terminal import out
+
+UnusedFor = Annotated[str | None, MAIN.option("--unused-for", "TIME", "Only what was unused this long, such as 7d.")]
+Image = Annotated[str | None, MAIN.option("--image", "NAME", "An image in which to take over root's files.")]
 
 
 def cache(
-    prune: Annotated[bool, option("Delete what is listed.", None, "--prune")] = False,
-    unused_for: Annotated[str | None, option("Only what no run has used for this long, such as 7d.", "TIME")] = None,
-    image: Annotated[str | None, option("An image in which to take over root's files.", "NAME")] = None,
+    prune: Annotated[bool, MAIN.switch("--prune", "Delete what is listed.")] = False,
+    unused_for: UnusedFor = None,
+    image: Image = None,
 ) -> None:
-    """List the builds of vLLM, the compiled code and the models that crashladder keeps, or delete them."""
+    """List or delete the cached builds, compiled code and model mirrors."""
     apply_site()
     from harness.builds import caches
     from harness.scenario.values import parse_duration

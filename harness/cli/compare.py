@@ -6,14 +6,18 @@ from typing import Annotated
 import typer
 
 import harness
-from harness.cli.shared import FrameFormat, print_frame, warnings_shown
+from harness.cli.options import FrameFormat
+from harness.cli.shared import print_frame, warnings_shown
 
 
 def compare(
     folders: Annotated[list[Path], typer.Argument(help="Runs, or folders with runs, the older first.")],
     format: FrameFormat = "md",
 ) -> None:
-    """Show what differs between sets of runs. Of one folder, between the last two runs of each scenario."""
+    """Show what differs between sets of runs.
+
+    Given one folder, it compares the last two runs of each scenario.
+    """
     from harness.report import history_views
 
     with warnings_shown():

@@ -6,19 +6,23 @@ from typing import Annotated
 import typer
 
 from harness.base.errors import ExitStatus
-from harness.cli.shared import Gpus, Launcher, Settings, Tags, apply_site, option, parse_settings
+from harness.cli.options import MAIN, Gpus, Launcher, Settings, Tags
+from harness.cli.shared import apply_site, parse_settings
 from harness.cli.terminal import out
 
 
 def doctor(
     paths: Annotated[list[Path] | None, typer.Argument(metavar="[SCENARIO]...", help="Also check these.")] = None,
-    image: Annotated[str | None, option("An image to check.", "NAME")] = None,
+    image: Annotated[str | None, MAIN.option("--image", "NAME", "An image to check.")] = None,
     settings: Settings = None,
-    tags: Tags = None,
     gpus: Gpus = None,
     launcher: Launcher = None,
+    tags: Tags = None,
 ) -> None:
-    """Check the engine, the GPUs, images, disks and tokens, and say how to fix each. Exits with 1 on a problem."""
+    """Check this machine, and say how to fix each problem.
+
+    It checks Docker, the GPUs, images, other nodes, disks and logins. Exit status: 1 on a problem.
+    """
     site = apply_site()
     from harness.commands.doctor import check_machine
     from harness.commands.suite.selection import select

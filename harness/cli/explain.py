@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import harness
-from harness.cli.shared import AsJson
+from harness.cli.options import AsJson
 from harness.cli.terminal import out
 
 

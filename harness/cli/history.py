@@ -8,17 +8,18 @@ import typer
 import harness
 from harness.base.errors import UsageError
 from harness.base.text import unknown
-from harness.cli.shared import FrameFormat, apply_site, option, print_frame, warnings_shown
+from harness.cli.options import MAIN, FrameFormat
+from harness.cli.shared import apply_site, print_frame, warnings_shown
 
 
 def history(
     folders: Annotated[list[Path] | None, typer.Argument(help="Folders with runs. The default is results/.")] = None,
-    scenario: Annotated[str | None, option("Only this scenario.", "NAME")] = None,
-    last: Annotated[int, typer.Option(min=1, metavar="N", help="Show this many runs of each, and all changes.")] = 10,
-    chart: Annotated[Path | None, option("Also draw it into this PNG.", "FILE")] = None,
+    scenario: Annotated[str | None, MAIN.option("--scenario", "NAME", "Only this scenario.")] = None,
+    last: Annotated[int, MAIN.option("--last", "N", "Show this many runs of each, and all changes.", min=1)] = 10,
+    chart: Annotated[Path | None, MAIN.option("--chart", "FILE", "Also draw it into this PNG.")] = None,
     format: FrameFormat = "md",
 ) -> None:
-    """Show how each scenario went, by date, build and hardware, with the last good and first bad build."""
+    """Show each scenario over time, with its last good and first bad build."""
     from harness.base.files import write_file
     from harness.report import history_views
 

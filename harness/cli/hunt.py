@@ -5,43 +5,47 @@ from typing import Annotated
 import typer
 
 import harness
-from harness.cli import shared
-from harness.cli.shared import Gpus, Launcher, Out, RuntimeName, ScenarioFile, Settings, option
+from harness.cli import options as common, shared
+from harness.cli.options import LIMITS, MAIN
+
+Seed = Annotated[int | None, MAIN.option("--seed", "N", "The same seed and server give the same traffic.")]
+HuntTime = Annotated[
+    str | None, LIMITS.option("--max-time", "TIME", "Hunt this long, and not only until every pair is covered.")
+]
 
 
 def hunt(
-    file: ScenarioFile,
-    folder: Out = None,
-    seed: Annotated[int | None, option("The default is a new one.", "N")] = None,
-    max_time: Annotated[
-        str | None, option("Hunt this long. Without it, stop once all pairs are covered.", "TIME")
-    ] = None,
-    max_boots: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many boots.")] = None,
-    resume: Annotated[bool, option("Continue the hunt in --out, or else the latest.", None, "--resume")] = False,
-    settings: Settings = None,
-    runtime: RuntimeName = None,
-    gpus: Gpus = None,
-    launcher: Launcher = None,
-    url: shared.Url = None,
-    container: shared.Container = None,
-    restart_command: shared.RestartCommand = None,
-    log_command: shared.LogCommand = None,
-    yes: shared.Yes = False,
+    file: common.ScenarioFile,
+    folder: common.Out = None,
+    settings: common.Settings = None,
+    seed: Seed = None,
+    resume: common.Resume = False,
+    yes: common.Yes = False,
+    max_time: HuntTime = None,
+    max_boots: common.MaxBoots = None,
+    runtime: common.RuntimeName = None,
+    gpus: common.Gpus = None,
+    launcher: common.Launcher = None,
+    url: common.Url = None,
+    container: common.Container = None,
+    restart_command: common.RestartCommand = None,
+    log_command: common.LogCommand = None,
 ) -> None:
-    """Hunt for crashes with ordinary requests, and write a reduced, bisected report for each bug.
+    """Look for new crashes, and write a report for each.
 
-    \b
+    It sends ordinary requests, and reduces and bisects each bug that they meet.
+
     Exit status: 0 nothing found; 1 found; 2 bad usage or scenario; 125 could not be tested; 130 interrupted.
     """
     site = shared.apply_site()
     from harness.cli.display import print_hunt, progress_display
     from harness.scenario.values import parse_duration
 
-    scenario, seconds = shared.load(file, settings), shared.parse_option("--max-time", parse_duration, max_time)
+    scenario = shared.load(file, settings)
+    seconds = shared.parse_option("--max-time", parse_duration, max_time)
     attach = shared.attach_for(runtime, url, container, restart_command, log_command)
     shared.require_honoured(settings, attach or runtime)
-    if attach and not yes:
-        shared.confirm_probing(container or url)
+    shared.confirm_probing(attach, yes=yes)
     with progress_display() as show:
         found = harness.hunt(
             scenario,

@@ -7,19 +7,20 @@ from typing import Annotated
 import typer
 
 import harness
+from harness.cli.options import MAIN
 from harness.cli.terminal import err, out
+
+Line = Annotated[int | None, MAIN.option("--line", "N", "Of several launches, take the one on this line.", min=1)]
 
 
 def import_(
     file: Annotated[Path, typer.Argument(help="What a reporter pasted, or - for standard input.", allow_dash=True)],
-    line: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Of several launches, take the one that starts on this line.")
-    ] = None,
+    line: Line = None,
 ) -> None:
-    """Print the scenario for a pasted launch. Nothing in it is executed.
+    """Turn a pasted launch into a scenario.
 
     It may be a command, a script, a recipe, a compose, Kubernetes or --config file, a log, what `docker inspect`
-    prints, or an issue with one.
+    prints, or an issue with one. Nothing in it is executed.
     """
     imported = harness.import_launch(sys.stdin.buffer if str(file) == "-" else file, line=line)
     out(imported.yaml, end="")

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -34,7 +35,7 @@ app = typer.Typer(
     help="Reproduce a vLLM crash, and bisect it to the prompt length or k at which the engine dies.",
     no_args_is_help=True,
     add_completion=False,
-    rich_markup_mode=None,
+    rich_markup_mode="markdown",
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
@@ -48,7 +49,7 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-_VERSION = typer.Option("--version", callback=_print_version, help="Print the version.")
+_VERSION = typer.Option("--version", metavar="", callback=_print_version, help="Print the version.")
 
 
 @app.callback()
@@ -56,26 +57,15 @@ def _global_options(version: Annotated[bool, _VERSION] = False) -> None:
     """Declare the options that come before a command."""
 
 
-_COMMANDS = (
-    run.run,
-    hunt.hunt,
-    reduce.reduce,
-    verify.verify,
-    demo.demo,
-    examples.examples,
-    check.check,
-    explain.explain,
-)
-for command in (
-    *_COMMANDS,
-    import_.import_,
-    report.report,
-    history.history,
-    compare.compare,
-    doctor.doctor,
-    cache.cache,
-):
-    app.command(command.__name__.rstrip("_"))(command)
+_PANELS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Start here": (demo.demo, examples.examples, doctor.doctor),
+    "From a report to a fix": (import_.import_, check.check, run.run, reduce.reduce, report.report, verify.verify),
+    "Watch for new failures": (hunt.hunt, history.history, compare.compare),
+    "Tools": (explain.explain, cache.cache),
+}
+for panel, commands in _PANELS.items():
+    for command in commands:
+        app.command(command.__name__.rstrip("_"), rich_help_panel=panel)(command)
 
 
 def main() -> NoReturn:

@@ -15,7 +15,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     """Add the --crashladder options."""
     group = parser.getgroup("crashladder")
     group.addoption("--crashladder", action="store_true", help="Collect YAML files as crashladder scenarios.")
-    group.addoption("--crashladder-set", action="append", default=[], metavar="AXIS=VALUE", help="Change a setting.")
+    group.addoption("--crashladder-set", action="append", default=[], metavar="KEY=VALUE", help="Change a setting.")
     group.addoption("--crashladder-out", metavar="DIR", help="Where run folders go. The default is results/.")
     parser.addini("crashladder_files", "Glob patterns of the scenario files for --crashladder.", type="args")
 
@@ -67,10 +67,9 @@ class ScenarioItem(pytest.Item):
         if scenario.hunt:
             options = Options(gpus=site.gpus, launcher=site.launcher)
             result = hunt_as_written(scenario, options, folder, resume=False, on_progress=None)
-            failed, said = bool(result.exit_status), hunt.closing(views.public_hunt(result), str(folder))
+            said = hunt.closing(views.public_hunt(result), str(folder))
         else:
             result = harness.run(scenario, out=folder, gpus=site.gpus, launcher=site.launcher, servers=site.servers)
-            failed = bool(result.exit_status)
             outcomes = ", ".join(dict.fromkeys(f.outcome.words for f in result.findings if f.outcome))
             said = f"{outcomes}\n{remarks.closing(views.public_result(result), str(folder))}"
         self.user_properties.append(("run", str(folder)))
@@ -78,7 +77,7 @@ class ScenarioItem(pytest.Item):
             pytest.skip(result.stopped_because or "")
         if result.exit_status == ExitStatus.INTERRUPTED:
             raise KeyboardInterrupt
-        if failed:
+        if result.exit_status:
             pytest.fail(said, pytrace=False)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:

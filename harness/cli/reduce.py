@@ -1,30 +1,31 @@
 """`crashladder reduce`."""
 
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import harness
 from harness.base.errors import ExitStatus
-from harness.cli.shared import Gpus, Launcher, Out, Servers, apply_site, confirm_other_machine, option
+from harness.cli.options import LIMITS, FailedRun, Gpus, Launcher, Out, Resume, Servers, Yes
+from harness.cli.shared import apply_site, confirm_other_machine
 from harness.cli.terminal import out
+
+MaxBoots = Annotated[int | None, LIMITS.option("--max-boots", "N", "The most boots in all. The default is 30.")]
 
 
 def reduce(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run that found a failure.")],
+    run: FailedRun,
     folder: Out = None,
-    max_boots: Annotated[int | None, option("Boot at most this many servers in all. The default is 30.", "N")] = None,
-    resume: Annotated[bool, option("Continue the one in --out, or else the latest.", None, "--resume")] = False,
+    resume: Resume = False,
+    yes: Yes = False,
+    max_boots: MaxBoots = None,
     gpus: Gpus = None,
     servers: Servers = None,
     launcher: Launcher = None,
-    yes: Annotated[bool, option("Agree to another machine's run, or to a host reset.", None, "--yes", "-y")] = False,
 ) -> None:
-    """Reduce a run's failure to the smallest model, server and request that still have it.
+    """Find the smallest model, server and request that still fail.
 
-    \b
     Exit status: 0 the smaller case fails as the same bug; 125 that was not shown.
     """
     site = apply_site()

@@ -1,113 +1,124 @@
 """`crashladder run`."""
 
-from dataclasses import fields
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import harness
 from harness.base.errors import ExitStatus, UsageError
-from harness.cli import shared
-from harness.cli.shared import Gpus, Launcher, MaxTime, Out, RuntimeName, Settings, Tags, option, parse_option
+from harness.cli import options as common, shared
+from harness.cli.options import AFTER, LIMITS, SEARCH, SUITES
+from harness.cli.shared import parse_option
+
+MinFreeMemory = Annotated[
+    str | None,
+    LIMITS.option("--min-free-memory", "SIZE", "Stop the server if the host has less, such as 4g. 0 is off."),
+]
+Scan = Annotated[bool, SEARCH.switch("--scan", "Try every value from the ladder's first to its last.")]
+EveryRung = Annotated[bool, SEARCH.switch("--every-rung", "Also try the ladder's values that were not needed.")]
+Tolerance = Annotated[str, SEARCH.option("--tolerance", "N", "Stop when pass and fail are this close, such as 1k.")]
+Strategy = Annotated[str, SEARCH.option("--strategy", "NAME", "priced, or midpoint for plain bisection.")]
+NoHints = Annotated[bool, SEARCH.switch("--no-config-hints", "Do not try or name the models' and server's limits.")]
+Checkout = Annotated[Path | None, SEARCH.option("--checkout", "DIR", "Your clone of vLLM, to bisect its commits.")]
+GitBisect = Annotated[bool, SEARCH.switch("--git-bisect", "Exit as `git bisect run` wants, at the first failure.")]
+Diagnose = Annotated[bool, AFTER.switch("--diagnose", "Name the frame and the kernel of a CUDA fault.")]
+Minimize = Annotated[bool, AFTER.switch("--minimize", "Find which flags the failure needs. `reduce` does more.")]
+SkipTags = Annotated[list[str] | None, SUITES.option("--skip-tag", "TAG", "Leave out scenarios with this tag.")]
+Shard = Annotated[str | None, SUITES.option("--shard", "I/N", "Run every N-th file, starting with the I-th.")]
+Jobs = Annotated[int | None, SUITES.option("--jobs", "N", "Run this many scenarios at once, on different GPUs.", min=1)]
+Slurm = Annotated[bool, SUITES.switch("--slurm", "Run each scenario as a Slurm job.")]
+History = Annotated[
+    Path | None, SUITES.option("--history", "DIR", "Earlier runs. By default a suite uses the suites beside it.")
+]
+BisectTime = Annotated[
+    str | None, SUITES.option("--bisect-time", "TIME", "Afterwards, bisect regressions to a commit for this long.")
+]
 
 
 def run(
-    context: typer.Context,
-    paths: shared.Scenarios,
-    runtime: RuntimeName = None,
-    folder: Out = None,
-    settings: Settings = None,
-    resume: Annotated[bool, option("Continue the run in --out, or else the latest.", None, "--resume")] = False,
-    scan: Annotated[bool, option("Try every value from the first rung to the last.", None, "--scan")] = False,
-    every_rung: Annotated[bool, option("Also try the rungs that were not needed.", None, "--every-rung")] = False,
-    strategy: Annotated[str, option("midpoint is the baseline: no prices, no hints.", "priced|midpoint")] = "priced",
-    tolerance: Annotated[str, option("Stop at a bracket this wide, such as 1k.", "N")] = "1",
-    no_hints: Annotated[bool, option("Take no hints from the models' configs.", None, "--no-config-hints")] = False,
-    diagnose: Annotated[bool, option("Name the frame and the kernel of a CUDA fault.", None, "--diagnose")] = False,
-    minimize: Annotated[bool, option("Find which flags and variables the failure needs.", None, "--minimize")] = False,
-    git_bisect: Annotated[
-        bool, option("Exit as `git bisect run` wants, at the first failure.", None, "--git-bisect")
-    ] = False,
-    max_time: MaxTime = None,
-    max_boots: Annotated[int | None, typer.Option(min=1, metavar="N", help="Stop after this many boots.")] = None,
-    min_free_memory: Annotated[str | None, option("Stop the server if less RAM is free; 0 is off.", "SIZE")] = None,
-    gpus: Gpus = None,
-    servers: shared.Servers = None,
-    launcher: Launcher = None,
-    checkout: Annotated[Path | None, option("A clone of vLLM, for a ladder over its commits.", "DIR")] = None,
-    bisect_time: Annotated[str | None, option("After a suite, bisect its regressions for this long.", "TIME")] = None,
-    tags: Tags = None,
-    skip_tags: Annotated[list[str] | None, option("Leave out scenarios with this tag.", "TAG", "--skip-tag")] = None,
-    shard: Annotated[str | None, option("Run the I-th of N parts of the suite.", "I/N")] = None,
-    jobs: Annotated[int | None, typer.Option(min=1, metavar="N", help="Run this many scenarios side by side.")] = None,
-    slurm: Annotated[bool, option("Run each scenario as a Slurm job.", None, "--slurm")] = False,
-    history: Annotated[Path | None, option("Earlier runs, for hints. A suite uses its siblings.", "DIR")] = None,
-    url: shared.Url = None,
-    container: shared.Container = None,
-    restart_command: shared.RestartCommand = None,
-    log_command: shared.LogCommand = None,
-    yes: shared.Yes = False,
+    paths: common.Scenarios,
+    folder: common.Out = None,
+    settings: common.Settings = None,
+    resume: common.Resume = False,
+    yes: common.Yes = False,
+    max_time: common.MaxTime = None,
+    max_boots: common.MaxBoots = None,
+    min_free_memory: MinFreeMemory = None,
+    runtime: common.RuntimeName = None,
+    gpus: common.Gpus = None,
+    servers: common.Servers = None,
+    launcher: common.Launcher = None,
+    scan: Scan = False,
+    every_rung: EveryRung = False,
+    tolerance: Tolerance = "1",
+    strategy: Strategy = "priced",
+    no_hints: NoHints = False,
+    checkout: Checkout = None,
+    git_bisect: GitBisect = False,
+    diagnose: Diagnose = False,
+    minimize: Minimize = False,
+    url: common.Url = None,
+    container: common.Container = None,
+    restart_command: common.RestartCommand = None,
+    log_command: common.LogCommand = None,
+    tags: common.Tags = None,
+    skip_tags: SkipTags = None,
+    shard: Shard = None,
+    jobs: Jobs = None,
+    slurm: Slurm = False,
+    history: History = None,
+    bisect_time: BisectTime = None,
 ) -> None:
-    """Climb a scenario's ladder, bisect the failure, and write the report.
+    """Find where a scenario starts to fail, and write the report.
 
     Several scenarios, or a folder, are a suite, which also gets summary.md and junit.xml.
     A scenario with a `hunt` block hunts instead.
 
-    \b
     Exit status: 0 nothing failed; 1 a failure was seen; 2 bad usage or scenario;
     125 could not be tested; 130 interrupted. With `expect`, 0 is as expected and 1 is not.
     """
     site = shared.apply_site()
-    from harness.base import folders
     from harness.cli import display
     from harness.commands.suite.selection import parse_shard
-    from harness.rulings.status import exit_status, of_git_bisect
-    from harness.runner.options import Options
     from harness.scenario.container import parse_bytes
     from harness.scenario.values import parse_count, parse_duration
 
     attach = shared.attach_for(runtime, url, container, restart_command, log_command)
     shared.require_honoured(settings, attach or runtime)
-    assignments = [*(settings or ()), "scan=true"] if scan else settings
-    # A parameter that is named after a field of Options is passed on as it is, unless it is converted below.
-    options = {field.name: context.params[field.name] for field in fields(Options) if field.name in context.params}
-    options |= {
+    if scan:
+        settings = [*(settings or ()), "scan=true"]
+    site_gpus = None if slurm else site.gpus  # Slurm gives a job its GPUs
+    options: dict[str, Any] = {
         "runtime": attach or runtime,
         "launcher": launcher or site.launcher,
-        "gpus": gpus or (None if slurm else site.gpus),
+        "gpus": gpus or site_gpus,
         "servers": servers or site.servers,
+        "checkout": checkout,
+        "strategy": strategy,
         "tolerance": parse_option("--tolerance", parse_count, tolerance),
         "config_hints": not no_hints,
+        "every_rung": every_rung,
+        "diagnose": diagnose,
+        "minimize": minimize,
         "max_time": parse_option("--max-time", parse_duration, max_time),
+        "max_boots": max_boots,
         "min_free_memory": parse_option("--min-free-memory", parse_bytes, min_free_memory),
         "risk_host_reset": yes,
     }
-    if len(paths) == 1 and not (paths[0].is_dir() or tags or skip_tags or shard or slurm or bisect_time):
-        scenario = shared.load(paths[0], assignments)
-        if git_bisect and scenario.hunt:
-            raise UsageError("--git-bisect cannot hunt; give it the scenario.yaml of one of the hunt's bugs")
-        if attach and not yes:
-            shared.confirm_probing(container or url)
-        if scenario.hunt:
-            hunt = display.hunt_and_print(scenario, folder, resume=resume, history=history, **options)
-            raise typer.Exit(hunt.exit_status)
-        if git_bisect:  # each commit gets a run folder of its own
-            parent = folder or folders.RESULTS
-            # The commits that were tried before show how often the failure comes.
-            folder, resume, history = folders.new(scenario.name, parent), False, history or parent
-        result = display.run_and_print(scenario, folder, resume=resume, history=history, **options)
-        interrupted = result.exit_status == ExitStatus.INTERRUPTED
-        raise typer.Exit(
-            exit_status(of_git_bisect(result), interrupted=interrupted) if git_bisect else result.exit_status
-        )
+    is_suite = any((len(paths) > 1, paths[0].is_dir(), tags, skip_tags, shard, slurm, bisect_time))
+    if not is_suite:
+        scenario = shared.load(paths[0], settings)
+        if git_bisect:
+            raise typer.Exit(_judge_commit(scenario, folder, history, options))
+        raise typer.Exit(_run_one(scenario, folder, history, options, resume=resume))
     if git_bisect:
         raise UsageError("--git-bisect takes one scenario")
     with display.progress_display() as show:
         suite = harness.run_suite(
             paths,
             out=folder,
-            settings=shared.parse_settings(assignments),
+            settings=shared.parse_settings(settings),
             tags=_split_commas(tags),
             skip_tags=_split_commas(skip_tags),
             shard=parse_option("--shard", parse_shard, shard) or (1, 1),
@@ -123,5 +134,36 @@ def run(
     raise typer.Exit(suite.exit_status)
 
 
+def _run_one(
+    scenario: "harness.Scenario", folder: Path | None, history: Path | None, options: dict[str, Any], *, resume: bool
+) -> int:
+    """Run one scenario, or hunt on it if it has a `hunt` block. Return the exit status."""
+    from harness.cli import display
+
+    shared.confirm_probing(options["runtime"], yes=options["risk_host_reset"])
+    start = display.hunt_and_print if scenario.hunt else display.run_and_print
+    return start(scenario, folder, resume=resume, history=history, **options).exit_status
+
+
+def _judge_commit(
+    scenario: "harness.Scenario", parent: Path | None, history: Path | None, options: dict[str, Any]
+) -> int:
+    """Run a scenario for `git bisect run`, in a new folder under `parent`. Return the status that git wants."""
+    from harness.base import folders
+    from harness.cli import display
+    from harness.rulings.status import exit_status, of_git_bisect
+
+    if scenario.hunt:
+        raise UsageError("--git-bisect cannot hunt; give it the scenario.yaml of one of the hunt's bugs")
+    shared.confirm_probing(options["runtime"], yes=options["risk_host_reset"])
+    parent = parent or folders.RESULTS
+    history = history or parent  # the commits that were tried before show how often the failure comes
+    result = display.run_and_print(
+        scenario, folders.new(scenario.name, parent), history=history, git_bisect=True, **options
+    )
+    return exit_status(of_git_bisect(result), interrupted=result.exit_status == ExitStatus.INTERRUPTED)
+
+
 def _split_commas(given: list[str] | None) -> list[str]:
+    """Return the words of an option that may be repeated, and may hold several words between commas."""
     return [word.strip() for each in given or () for word in each.split(",")]

@@ -1,11 +1,11 @@
-"""Options and helpers that several commands use. `--help` loads this module, so it imports little."""
+"""Helpers that several commands use. `--help` loads this module, so it imports little."""
 
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -19,34 +19,6 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
     from harness.runner.site import Site
-
-
-def option(help: str, metavar: str | None = None, *names: str) -> Any:
-    """Declare an option whose help does not show its default."""
-    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
-
-
-ScenarioFile = Annotated[Path, typer.Argument(metavar="SCENARIO", help="A YAML file, or the name of an example.")]
-Scenarios = Annotated[
-    list[Path], typer.Argument(metavar="SCENARIO...", help="YAML files, folders of them, or names of examples.")
-]
-RuntimeName = Annotated[str | None, option("The default is docker if there is an image.", "docker|process")]
-Out = Annotated[Path | None, option("The run folder. The default is a new one under results/.", "DIR", "--out")]
-Settings = Annotated[list[str] | None, option("Change a setting. Repeatable.", "AXIS=VALUE", "--set")]
-AsJson = Annotated[bool, option("Print JSON.", None, "--json")]
-Launcher = Annotated[str | None, option("Run images with this, not Docker: 'apptainer exec --nv {image}'.", "CMD")]
-MaxTime = Annotated[str | None, option("Stop after this long, such as 90m.", "TIME")]
-FrameFormat = Annotated[str, typer.Option(metavar="md|csv|json", help="What to print.")]
-Gpus = Annotated[str | None, option("Use only these GPUs, by index or UUID.", "0,1")]
-Servers = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="Keep this many servers up or booting, to wait less for each.")
-]
-Url = Annotated[str | None, option("Probe the server that is running here.", "URL")]
-Container = Annotated[str | None, option("Probe the server in this running container.", "NAME")]
-RestartCommand = Annotated[str | None, option("A shell command that restarts that server.", "CMD")]
-LogCommand = Annotated[str | None, option("A shell command that prints its log.", "CMD")]
-Yes = Annotated[bool, option("Agree to probes that may kill that server, or reset this host.", None, "--yes", "-y")]
-Tags = Annotated[list[str] | None, option("Only scenarios with this tag. Repeatable.", "TAG", "--tag")]
 
 
 def apply_site() -> "Site":
@@ -98,8 +70,11 @@ def require_honoured(assignments: list[str] | None, runtime: "str | harness.Atta
         raise UsageError(f"--set {unusable[0]} cannot change a server that crashladder did not start")
 
 
-def confirm_probing(server: str | None) -> None:
+def confirm_probing(runtime: "str | harness.Attach | None", *, yes: bool) -> None:
     """Ask before probing a server that the user started. Raises UsageError unless the user agrees."""
+    if yes or not isinstance(runtime, harness.Attach):
+        return
+    server = runtime.container or runtime.url
     warning = Redactor().text(f"The probes may kill the server at {server}, and any requests that it is serving.")
     if not sys.stdin.isatty():
         raise UsageError(f"{warning} Add --yes to go ahead.")

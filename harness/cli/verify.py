@@ -1,42 +1,35 @@
 """`crashladder verify`."""
 
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import harness
-from harness.cli.shared import (
-    Gpus,
-    Launcher,
-    MaxTime,
-    Out,
-    Servers,
-    apply_site,
-    confirm_other_machine,
-    option,
-    parse_option,
-    parse_settings,
-)
+from harness.cli.options import MAIN, FailedRun, Gpus, Launcher, MaxTime, Out, Resume, Servers, Yes
+from harness.cli.shared import apply_site, confirm_other_machine, parse_option, parse_settings
 from harness.cli.terminal import out
+
+Change = Annotated[list[str] | None, MAIN.option("--set", "KEY=VALUE", "The change, such as patch=fix.diff.")]
+AcceptRejection = Annotated[bool, MAIN.switch("--accept-rejection", "An HTTP 400, 413 or 422 counts as fixed.")]
 
 
 def verify(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run that found a failure.")],
-    settings: Annotated[list[str] | None, option("The change, such as patch=fix.diff.", "AXIS=VALUE", "--set")] = None,
+    run: FailedRun,
+    settings: Change = None,
     folder: Out = None,
-    resume: Annotated[bool, option("Continue the one in --out, or else the latest.", None, "--resume")] = False,
-    accept_rejection: Annotated[bool, option("A clear 4xx counts as fixed.", None, "--accept-rejection")] = False,
+    resume: Resume = False,
+    accept_rejection: AcceptRejection = False,
+    yes: Yes = False,
     max_time: MaxTime = None,
     gpus: Gpus = None,
     servers: Servers = None,
     launcher: Launcher = None,
-    yes: Annotated[bool, option("Agree to another machine's run, or to a host reset.", None, "--yes", "-y")] = False,
 ) -> None:
-    """Replay a run's failing request before and after a change, and write the table for the pull request.
+    """Test whether a change fixes a run's failure.
 
-    \b
+    It sends the failing request before and after the change, and writes the table for the pull request.
+
     Exit status: 0 fixed; 1 still fails; 125 not shown either way.
     """
     site = apply_site()
@@ -59,6 +52,10 @@ def verify(
             on_progress=show,
             confirm=partial(confirm_other_machine, yes=yes),
         )
-    out("\n".join(["", *map(ruling, found.proofs), *(f"- {each}" for each in (*found.warnings, *notes_of(found)))]))
+    out("")
+    for proof in found.proofs:
+        out(ruling(proof))
+    for remark in (*found.warnings, *notes_of(found)):
+        out(f"- {remark}")
     out(f"\nFor the pull request: {found.folder / 'verify.md'}")
     raise typer.Exit(found.exit_status)

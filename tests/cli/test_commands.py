@@ -117,6 +117,13 @@ def test_help_loads_no_heavy_library():
     assert not loaded & {"openai", "pandas", "docker", "httpx", "pydantic", "huggingface_hub"}
 
 
+def test_help_groups_the_commands_and_the_options(crashladder):
+    commands = crashladder("--help")[1]
+    assert commands.index("From a report to a fix") < commands.index("reduce") < commands.index("Watch for new")
+    options = crashladder("run", "--help")[1]
+    assert options.index("--out") < options.index("Suites") < options.index("--shard")
+
+
 def test_the_report_command_renders_a_saved_run():
     shown = command("report", ROOT / "results/example", "--format", "csv")
     assert (shown.returncode, "497" in shown.stdout) == (0, True), shown.stderr
