@@ -33,6 +33,7 @@ class Limits:
 
     @classmethod
     def of(cls, server: Server, configs: Configs, resolved: Mapping[str, Any]) -> "Limits":
+        """Work out the limits from a server's settings, its models' configs, and what it said as it came up."""
         known = configs.limits(server)
         sizes = capacity_of(server, known, resolved)
         return cls(
@@ -59,9 +60,9 @@ class Edge:
     @property
     def name(self) -> str:
         settings = {"prompt_tokens": self.prompt, "max_tokens": self.output, **dict(self.more)}
-        return " ".join(
-            f"{key}={value}" for key, value in settings.items() if value not in {None, 0} or key == "hang_up_after"
-        )
+        # A client can hang up after 0 tokens. Elsewhere 0 means that the setting plays no part.
+        shown = {key: value for key, value in settings.items() if value or key == "hang_up_after"}
+        return " ".join(f"{key}={value}" for key, value in shown.items())
 
     @property
     def settings(self) -> Settings:
@@ -94,9 +95,10 @@ def _prompts(limits: Limits) -> list[int]:
     """Return the lengths on each limit and either side of it, and those from which a draft reads up to it."""
     found = {1, 2} | {length + offset for length in _lengths(limits) for offset in (-1, 0, 1)}
     if limits.k:
-        ends = (each for each in (limits.served, limits.draft) if each)
-        found |= {end - limits.k - offset for end in ends for offset in (SHORT_OUTPUT, 1, 0)}
-        found |= {limits.budget + limits.k + 1, limits.budget - limits.k} if limits.budget else set()
+        for end in filter(None, (limits.served, limits.draft)):
+            found |= {end - limits.k - offset for offset in (SHORT_OUTPUT, 1, 0)}
+        if limits.budget:
+            found |= {limits.budget + limits.k + 1, limits.budget - limits.k}
     return sorted(length for length in found if length > 0)
 
 
@@ -110,10 +112,13 @@ def _outputs(limits: Limits) -> Iterator[Edge]:
 
 def _batch_sizes(limits: Limits) -> list[int]:
     """Return the numbers of requests at once: between the captured sizes, past the largest, and past the most."""
-    most = limits.most_running
-    sizes = {*_BATCHES, *((most, most + 1) if most else ())}
-    sizes |= {limits.largest_graph // (limits.k + 1) + 1} if limits.largest_graph else set()
-    return sorted(size for size in sizes if 1 < size <= min(most + 1 if most else _LARGEST_BATCH, _LARGEST_BATCH))
+    sizes, largest = set(_BATCHES), _LARGEST_BATCH
+    if most := limits.most_running:
+        sizes |= {most, most + 1}
+        largest = min(most + 1, _LARGEST_BATCH)
+    if limits.largest_graph:
+        sizes.add(limits.largest_graph // (limits.k + 1) + 1)
+    return sorted(size for size in sizes if 1 < size <= largest)
 
 
 def _cache_hits(limits: Limits, output: int) -> Iterator[Edge]:
@@ -135,8 +140,10 @@ def _hang_ups(limits: Limits) -> Iterator[Edge]:
 
 def _preemption(limits: Limits) -> Iterator[Edge]:
     """Yield requests whose prompts fit in the KV cache together, and whose outputs do not."""
-    if limits.pool:
-        count = max(limits.pool // (limits.served - limits.block) + 1, 2) if limits.served > limits.block else 0
-        share = limits.pool // max(count, 1) // limits.block * limits.block
-        if 0 < count <= min(limits.most_running or _LARGEST_BATCH, _LARGEST_BATCH) and share > 2 * _ACROSS:
-            yield Edge(share - _ACROSS, limits.block + 2 * _ACROSS, (("concurrency", count),))
+    if not limits.pool or limits.served <= limits.block:
+        return
+    count = max(limits.pool // (limits.served - limits.block) + 1, 2)
+    tokens_each = limits.pool // count // limits.block * limits.block  # in whole blocks
+    can_all_run = count <= min(limits.most_running or _LARGEST_BATCH, _LARGEST_BATCH)
+    if can_all_run and tokens_each > 2 * _ACROSS:
+        yield Edge(tokens_each - _ACROSS, limits.block + 2 * _ACROSS, (("concurrency", count),))

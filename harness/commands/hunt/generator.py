@@ -14,12 +14,15 @@ from itertools import count
 from harness.commands.hunt import triggers
 from harness.commands.hunt.edges import Edge
 from harness.commands.hunt.options import Settings
-from harness.commands.hunt.space import BESIDE, Features, Goal, Space, goals_of, names_in
+from harness.commands.hunt.space import BESIDE, PLAIN, Features, Goal, Space, goals_of, names_in, pair_of
 from harness.records.hunt import Trigger
 
 _MOST_IN_A_REQUEST = 8  # options. Real clients send no more, and each one lengthens a reduction
 _MOST_IN_A_NEIGHBOUR = 4  # in each request of a batch, where the point is that they differ
 _LONGEST_RANDOM_OUTPUT = 256
+_SINGLE_CHANCE = 0.5  # that a random probe is one request, and no batch
+_EDGE_CHANCE = _CROWD_CHANCE = 0.3  # that a random request lies on an edge, or is sent many times at once
+_ASSUMED_MOST_RUNNING = 32  # for a server that does not say
 _MOST_MISSES = 2000  # random probes in a row that cannot be sent, after which nothing is left to send
 
 
@@ -44,12 +47,16 @@ class Known:
     stopped_serving: str | None = None  # how it rejected a plain request, which it had served before
 
     def note_served(self, features: Features) -> None:
-        self.covered |= goals_of(features) if features else set()
+        """Note a probe that was served. A random one has no features, and covers nothing."""
+        if features:
+            self.covered |= goals_of(features)
 
     def note_rejected(self, features: Features, reason: str, *, is_refusal: bool = True) -> None:
+        """Note a probe that the server rejected, or, if it is no refusal, answered with too few tokens."""
         if (alone := self._sole_goal(features)) is not None:
             self.rejected[alone] = reason
-            self.cut_short |= set() if is_refusal else {alone}
+            if not is_refusal:
+                self.cut_short.add(alone)
 
     def note_survived(self, features: Features) -> None:
         """Note a probe that got a known error, which the server survived."""
@@ -69,12 +76,16 @@ class Known:
         return any(triggers.matches(each, parts) for each in self.harmless)
 
     def keeps_out(self, parts: Sequence[Settings]) -> bool:
+        """Return True if a probe would set off a known failure that costs a boot."""
         return any(triggers.matches(each, parts) for each in self.triggers)
 
     def is_rejected(self, goal: Goal) -> bool:
-        return any(each in self.rejected for each in (goal, (), *((name,) for name in names_in(goal))))
+        """Return True if the server has rejected this goal, one of its features, or even a plain request."""
+        singles = [(name,) for name in names_in(goal)]
+        return any(each in self.rejected for each in (goal, PLAIN, *singles))
 
     def is_open(self, goal: Goal) -> bool:
+        """Return True if a goal is still to be tried."""
         return not (goal in self.covered or goal in self.lost or self.is_rejected(goal))
 
     def is_safe(self, goal: Goal) -> bool:
@@ -92,11 +103,21 @@ def covering(space: Space, seed: int, known: Known) -> Iterator[GeneratedProbe]:
     """Yield probes until no goal is open. The caller notes what became of each before it asks for the next."""
     for goal in _errors_last(space, known):
         while known.is_open(goal) and sendable(space, known, features := space.alone(goal)):
-            # Nothing else is covered by a probe that is not served.
-            goes_alone = goal in known.doubted or known.gets_an_error(space.smallest(goal))
-            if goal and not goes_alone and not (len(goal) == 1 and goal[0] in space.edges):
-                _fill(space, known, features, random.Random(f"{seed}/{goal}"), pairs=len(goal) > 1)
+            if _has_room_for_more(space, known, goal):
+                rng = random.Random(f"{seed}/{goal}")
+                features = _filled(space, known, features, rng, wants_pairs=len(goal) > 1)
             yield GeneratedProbe(features, space.parts(features) or [])
+
+
+def _has_room_for_more(space: Space, known: Known, goal: Goal) -> bool:
+    """Return True if the probe for a goal may take on other options.
+
+    The plain request and each edge are first tried bare. So is a goal that may not be served, since a probe which is
+    not served covers nothing.
+    """
+    is_bare_edge = len(goal) == 1 and goal[0] in space.edges
+    may_not_be_served = goal in known.doubted or known.gets_an_error(space.smallest(goal))
+    return not (goal == PLAIN or is_bare_edge or may_not_be_served)
 
 
 def _errors_last(space: Space, known: Known) -> Iterator[Goal]:
@@ -110,33 +131,55 @@ def _errors_last(space: Space, known: Known) -> Iterator[Goal]:
     yield from late
 
 
-def _fill(space: Space, known: Known, features: list[list[str]], rng: random.Random, *, pairs: bool) -> None:
-    """Add each option that covers an open goal. If the probe is a batch, add requests too."""
+def _filled(space: Space, known: Known, features: Features, rng: random.Random, *, wants_pairs: bool) -> Features:
+    """Return a probe with each further option that covers an open goal. A batch gets further requests too."""
     is_batch = len(features) > 1
-    most = _MOST_IN_A_NEIGHBOUR if is_batch else _MOST_IN_A_REQUEST
+    most_options = _MOST_IN_A_NEIGHBOUR if is_batch else _MOST_IN_A_REQUEST
     edge = [name for name in features[0] if name in space.edges]
     for index in range(space.most_in_a_batch if is_batch else 1):
-        for name in rng.sample(sorted(space.options), len(space.options)):
+        for option in rng.sample(sorted(space.options), len(space.options)):
+            before, after = features[:index], features[index + 1 :]
             own = features[index] if index < len(features) else []
-            if len(own) - len(edge) >= most or any(name in each for each in features):
+            if len(own) - len(edge) >= most_options or any(option in request for request in features):
                 continue
-            together = [(name,), *(tuple(sorted((name, other))) for other in own)]
-            beside = [(BESIDE, *sorted((name, other))) for each in features if each is not own for other in each]
-            wanted = (
-                beside
-                if is_batch
-                else [tuple(sorted((name, *edge)))]
-                if edge
-                else together[1:]
-                if pairs
-                else together[:1]
-            )
-            larger = [*features[:index], [*own, name], *features[index + 1 :]]
-            fits = all(map(known.is_safe, together + beside)) and any(map(known.is_open, wanted))
-            if fits and (parts := sendable(space, known, larger)) and not known.gets_an_error(parts):
-                features[:] = larger
-        if len(features) <= index:
-            return
+            new = _NewGoals.of(option, own, [*before, *after])
+            larger = [*before, [*own, option], *after]
+            if any(map(known.is_open, new.wanted(edge, wants_pairs))) and _should_serve(space, known, larger, new):
+                features = larger
+        if len(features) <= index:  # no option was left for a further request
+            break
+    return features
+
+
+@dataclass(frozen=True)
+class _NewGoals:
+    """The goals that one more option adds to a probe."""
+
+    option: str
+    together: list[Goal]  # with each feature of its own request
+    beside: list[Goal]  # with each feature of the other requests
+
+    @classmethod
+    def of(cls, option: str, own: Sequence[str], other_requests: Features) -> "_NewGoals":
+        together = [pair_of(option, name) for name in own]
+        beside = [(BESIDE, *pair_of(option, name)) for request in other_requests for name in request]
+        return cls(option, together, beside)
+
+    def wanted(self, edge: Sequence[str], wants_pairs: bool) -> list[Goal]:
+        """Return those for whose sake the option is added. They are of the kind that the probe was begun for."""
+        if self.beside:
+            return self.beside
+        if edge:
+            return [pair_of(self.option, edge[0])]
+        return self.together if wants_pairs else [(self.option,)]
+
+
+def _should_serve(space: Space, known: Known, features: Features, new: _NewGoals) -> bool:
+    """Return True if a probe with some new goals can be sent, and nothing suggests a rejection or an error."""
+    if not all(map(known.is_safe, [(new.option,), *new.together, *new.beside])):
+        return False
+    parts = sendable(space, known, features)
+    return parts is not None and not known.gets_an_error(parts)
 
 
 def at_random(space: Space, seed: str, known: Known, *, uniform: bool = False) -> Iterator[GeneratedProbe]:
@@ -147,35 +190,40 @@ def at_random(space: Space, seed: str, known: Known, *, uniform: bool = False) -
     misses = 0
     for number in count():
         rng = random.Random(f"{seed}/{number}")
-        size = 1 if rng.random() < 0.5 else rng.randint(1, space.most_in_a_batch)
+        size = 1 if rng.random() < _SINGLE_CHANCE else rng.randint(1, space.most_in_a_batch)
         shapes = [_random_edge(space, rng, alone=size == 1, uniform=uniform) for _ in range(size)]
         features = [_random_options(space, known, shape, rng) for shape in shapes]
-        misses = 0 if (parts := sendable(space, known, features, shapes)) else misses + 1
-        if parts:
+        if parts := sendable(space, known, features, shapes):
+            misses = 0
             yield GeneratedProbe([], parts)
-        elif misses > _MOST_MISSES:
-            return
+        else:
+            misses += 1
+            if misses > _MOST_MISSES:
+                return
 
 
 def _random_edge(space: Space, rng: random.Random, *, alone: bool, uniform: bool) -> Edge:
+    """Return random lengths for a request. Only one that is `alone` in its probe may be sent many times."""
     limits, edges = space.limits, list(space.edges.values())
-    if not uniform and edges and rng.random() < 0.3:
+    if not uniform and edges and rng.random() < _EDGE_CHANCE:
         edge = rng.choice(edges)
         return edge if alone or not edge.more else Edge(edge.prompt, edge.output)
 
     def draw(most: int) -> int:
+        """Return a number from 1 to `most`. Unless it is `uniform`, each order of magnitude is as likely."""
         return rng.randint(1, most) if uniform else round(most ** rng.random())
 
     output = draw(min(_LONGEST_RANDOM_OUTPUT, max(limits.served // 2, 1))) if space.generates else 0
     prompt = space.random_prompt(output, draw)
-    crowd = draw(limits.most_running or 32) if alone and rng.random() < 0.3 else 1
+    crowd = draw(limits.most_running or _ASSUMED_MOST_RUNNING) if alone and rng.random() < _CROWD_CHANCE else 1
     return Edge(prompt, output, (("concurrency", crowd),) if crowd > 1 else ())
 
 
 def _random_options(space: Space, known: Known, shape: Edge, rng: random.Random) -> list[str]:
+    """Return some random options that go together in a request of this shape, and set off no known bug."""
     chosen: list[str] = []
     for name in rng.sample(sorted(space.options), min(rng.randint(0, _MOST_IN_A_REQUEST), len(space.options))):
-        goals = [(name,), *(tuple(sorted((name, other))) for other in chosen)]
+        goals = [(name,), *(pair_of(name, other) for other in chosen)]
         if all(map(known.is_safe, goals)) and sendable(space, known, [[*chosen, name]], [shape]):
             chosen.append(name)
     return chosen

@@ -15,6 +15,7 @@ from harness.commands.hunt.edges import SHORT_OUTPUT, Edge, Limits, edges
 from harness.commands.hunt.options import Option, Settings, merged
 from harness.scenario.lengths import Lengths, number
 from harness.scenario.schema import Point
+from harness.scenario.workload import Request
 
 Goal = tuple[str, ...]
 Features = Sequence[Sequence[str]]  # of each request of a probe
@@ -25,6 +26,11 @@ _SHORT_PROMPT, _BATCH_OUTPUT = 32, 32
 _CHECKED_PROMPT, _CHECKED_OUTPUT = 200, 32  # a check of the output needs room for its question and its answer
 _MOST_IN_A_BATCH = 8
 _DECODE_PRICE = 20  # a generated token takes about as long as so many of a prompt
+
+
+def pair_of(one: str, other: str) -> Goal:
+    """Return the goal of two features in one request."""
+    return tuple(sorted((one, other)))
 
 
 def goals_of(features: Features) -> set[Goal]:
@@ -44,22 +50,13 @@ class Space:
         """`given` has the keys that the scenario's `request` sets."""
         self.limits, self.generates, self._point = limits, generates, point
         self._checked = bool(point.checks.model_dump(exclude_defaults=True))
-        fixed = point.request.model_dump(mode="json", include=set(given))
-        fixed = {key: value for key, value in fixed.items() if value is not None or key == "temperature"}
-        self._fixed = {key: value for key, value in fixed.items() if key not in {"prompt_tokens", "max_tokens"}}
-        self._fixed |= {} if generates else {"api": "embeddings"}
-        self._fixed |= (
-            {"api": "chat"}
-            if point.request.messages
-            else {"api": "completions"}
-            if point.request.prompt and generates
-            else {}
-        )
-        self._output = fixed.get("max_tokens")
-        known = (self._fitted(each) for each in (options.GENERATION if generates else options.EMBEDDINGS))
-        self.options = {each.name: each for each in known if each}
-        shapes = (self._allowed(each) for each in edges(limits, generates=generates))
-        self.edges = {each.name: each for each in shapes if each and self._request([], each) is not None}
+        self._fixed = _fixed_settings(point.request, given, generates=generates)
+        self._fixed.pop("prompt_tokens", None)  # the scenario's own may be a range
+        self._fixed_output = self._fixed.pop("max_tokens", None)
+        fitted = map(self._fitted, options.GENERATION if generates else options.EMBEDDINGS)
+        self.options = {option.name: option for option in fitted if option}
+        allowed = map(self._allowed, edges(limits, generates=generates))
+        self.edges = {edge.name: edge for edge in allowed if edge and self._request([], edge) is not None}
         self.most_in_a_batch = min(limits.most_running or _MOST_IN_A_BATCH, _MOST_IN_A_BATCH)
         self.largest_batch = max((each.settings.get("concurrency", 1) for each in self.edges.values()), default=1)
         self.smallest = cache(lambda goal: self.parts(self.alone(goal)) or [])  # the requests that cover one goal
@@ -68,15 +65,16 @@ class Space:
     def goals(self) -> list[Goal]:
         """All the goals: each feature alone and then the pairs, the cheapest first."""
         singles = [(name,) for name in (*self.options, *self.edges)]
-        pairs = [tuple(sorted(pair)) for pair in (*combinations(self.options, 2), *product(self.options, self.edges))]
+        pairs = [pair_of(*pair) for pair in (*combinations(self.options, 2), *product(self.options, self.edges))]
         beside = [(BESIDE, *sorted(pair)) for pair in combinations(self.options, 2) if self.most_in_a_batch > 1]
         return [PLAIN, *self._by_price(singles), *self._by_price([*pairs, *beside])]
 
     def _by_price(self, goals: Sequence[Goal]) -> list[Goal]:
+        """Return those of the goals that some probe can cover, the cheapest first."""
         return sorted((goal for goal in goals if self.smallest(goal)), key=self.price)
 
     @staticmethod
-    def alone(goal: Goal) -> list[list[str]]:
+    def alone(goal: Goal) -> Features:
         """Return the smallest probe that covers a goal."""
         return [[name] for name in goal[1:]] if goal[:1] == (BESIDE,) else [list(goal)]
 
@@ -125,13 +123,14 @@ class Space:
 
     def _allowed(self, edge: Edge) -> Edge | None:
         """Return an edge under the scenario's own lengths, or None if they rule it out."""
-        request, output = self._point.request, self._output or edge.output
+        request, output = self._point.request, self._fixed_output or edge.output
         if request.is_literal:
             return None if edge.prompt else replace(edge, output=output)
         low, high = self._prompt_range(output)
         return replace(edge, output=output) if edge.prompt is None or low <= edge.prompt <= high else None
 
     def _prompt_range(self, output: int) -> tuple[int, int]:
+        """Return the shortest and the longest prompt that the scenario allows, and that leave room for an output."""
         given, longest = self._point.request.prompt_tokens, self.limits.served - output
         if given is None:
             return 1, longest
@@ -140,27 +139,53 @@ class Space:
 
     def _request(self, chosen: Sequence[Option], edge: Edge) -> Settings | None:
         """Return the settings of one request, or None if its options and its edge do not go together."""
-        groups = [each.group for each in chosen if each.group]
-        found = merged(self._fixed, edge.settings, *(each.settings for each in chosen))
-        output = self._output or max(edge.output, _CHECKED_OUTPUT if self._checked else 0) if self.generates else 0
-        too_short = any(output < each.least_output for each in chosen) and self.generates
-        if found is None or len(groups) > len(set(groups)) or too_short or output <= found.get("hang_up_after", -1):
+        settings = merged(self._fixed, edge.settings, *(option.settings for option in chosen))
+        groups = [option.group for option in chosen if option.group]
+        if settings is None or len(groups) > len(set(groups)):
             return None
-        if self._checked and "hang_up_after" in found:
-            return None
-        found |= {"max_tokens": output} if self.generates else {}
+        output = self._output_for(edge)
+        if "hang_up_after" in settings and (self._checked or output <= settings["hang_up_after"]):
+            return None  # a check needs the whole reply, and a client can only leave one that has not ended
+        if self.generates:
+            if any(output < option.least_output for option in chosen):
+                return None
+            settings["max_tokens"] = output
         if self._point.request.is_literal:
-            return found
-        low, high = self._prompt_range(output)
-        least = max([low, _CHECKED_PROMPT if self._checked else 1, *(each.least_prompt for each in chosen)])
-        least = max(least, self._least_for_api())
-        prompt = edge.prompt or max(min(_SHORT_PROMPT, high), least)
-        return found | {"prompt_tokens": prompt} if least <= prompt <= high else None
+            return settings
+        prompt = self._prompt_for(chosen, edge, output)
+        return None if prompt is None else settings | {"prompt_tokens": prompt}
 
-    def _least_for_api(self) -> int:
-        """Return the shortest prompt that the scenario's own choice of API allows."""
-        is_open = self._point.request.prompt_tokens is None
-        return options.TEMPLATE if is_open and self._fixed.get("api") == "chat" else 1
+    def _output_for(self, edge: Edge) -> int:
+        """Return how many tokens a request on an edge generates."""
+        if not self.generates:
+            return 0
+        return self._fixed_output or max(edge.output, _CHECKED_OUTPUT if self._checked else 0)
+
+    def _prompt_for(self, chosen: Sequence[Option], edge: Edge, output: int) -> int | None:
+        """Return the edge's length of prompt, or else a short one. Return None if it cannot hold what it must."""
+        low, high = self._prompt_range(output)
+        needed = [low, 1, *(option.least_prompt for option in chosen)]
+        if self._checked:
+            needed.append(_CHECKED_PROMPT)
+        if self._fixed.get("api") == "chat" and self._point.request.prompt_tokens is None:
+            needed.append(options.TEMPLATE)
+        least = max(needed)
+        prompt = edge.prompt or max(min(_SHORT_PROMPT, high), least)
+        return prompt if least <= prompt <= high else None
+
+
+def _fixed_settings(request: Request, given: Iterable[str], *, generates: bool) -> Settings:
+    """Return what every request of a hunt has: the `given` keys of the scenario's request, and the API they imply."""
+    own = request.model_dump(mode="json", include=set(given))
+    # A temperature of None is a choice too: it leaves that to the server.
+    fixed = {key: value for key, value in own.items() if value is not None or key == "temperature"}
+    if request.messages:
+        fixed["api"] = "chat"
+    elif not generates:
+        fixed["api"] = "embeddings"
+    elif request.prompt:
+        fixed["api"] = "completions"
+    return fixed
 
 
 def traffic_of(parts: Sequence[Settings]) -> dict[str, Any]:

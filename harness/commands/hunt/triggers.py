@@ -65,13 +65,14 @@ def widened(trigger: Trigger, parts: Sequence[Settings]) -> Trigger | None:
 
 def _with_its_options(trigger: Trigger, parts: Sequence[Settings]) -> Iterator[Settings]:
     """Yield each request that has the options of the trigger's first, while others have those of the rest."""
-    has = [options_in(part) for part in parts]
+    options = [options_in(part) for part in parts]
     first, *others = trigger.options
     for index, part in enumerate(parts):
-        rest = [each for number, each in enumerate(has) if number != index or part.get("concurrency", 1) > 1]
-        if has[index].issuperset(first) and any(
-            all(map(set.issuperset, chosen, others)) for chosen in permutations(rest, len(others))
-        ):
+        if not options[index].issuperset(first):
+            continue
+        # A request that is sent several times at once is its own neighbour.
+        neighbours = options if part.get("concurrency", 1) > 1 else [*options[:index], *options[index + 1 :]]
+        if any(all(map(set.issuperset, chosen, others)) for chosen in permutations(neighbours, len(others))):
             yield part
 
 
@@ -87,6 +88,7 @@ def _grown(span: Span, value: int) -> Span:
         return span.model_copy(update={"seen": seen, "period": period})
     if span.distance(value) > max(_ONE_WINDOW, span.high - span.low):
         return span.model_copy(update={"seen": seen})
+    # The range is likely to go on past the value, so it grows by as much again.
     return span.model_copy(
         update={"seen": seen, "low": min(span.low, value), "high": max(span.high, 2 * value - span.low)}
     )

@@ -56,14 +56,17 @@ def inquiry_for(
     scenario: Scenario, finding: Finding, case: Case, streak: Streak, options: Options, suite: Path
 ) -> Inquiry | None:
     """Return the search for a failure's commit, with its scenario saved, or None if no two builds bracket it."""
-    good, bad = (build.revision for build in streak.suspects) if streak.suspects else (None, None)
-    if not (good and bad) or good.startswith(bad) or bad.startswith(good) or finding.axis in axes.VERSION_AXES:
+    if not streak.suspects or finding.axis in axes.VERSION_AXES:
+        return None
+    good, bad = (build.revision for build in streak.suspects)
+    if not (good and bad) or good.startswith(bad) or bad.startswith(good):  # a commit's hash may be shortened
         return None
     ladder = _ladder_scenario(scenario, finding, case, good, bad)
     text = to_yaml(ladder, redactor_for(ladder))
-    name = "-".join(["bisect", *([f"{slug(show_settings(finding.variant))}"] if finding.variant else [])])
-    *earlier, folder = (run.absolute() / name for run in streak.folders)
-    folder = next((each for each in earlier if _has_answer(each) or _text_of(each) == text), folder)
+    name = f"bisect-{slug(show_settings(finding.variant))}" if finding.variant else "bisect"
+    *earlier, tonight = (run.absolute() / name for run in streak.folders)
+    # An earlier night's search is taken up again if it has an answer, or asks the same question.
+    folder = next((each for each in earlier if _has_answer(each) or _text_of(each) == text), tonight)
     if folder not in earlier:
         write_file(Path(f"{folder}.yaml"), text)
     own = replace(
@@ -92,16 +95,20 @@ def _ladder_scenario(scenario: Scenario, finding: Finding, case: Case, good: str
 
 
 def _found_in(folder: Path) -> Finding | None:
+    """Return the finding of the run in a folder, or None if it holds no run."""
     with suppress(UsageError):
         return load_result(folder).findings[0]
     return None
 
 
 def _has_answer(folder: Path) -> bool:
-    return bool((finding := _found_in(folder)) and finding.turn and finding.turn.kind == "broken")
+    """Return True if the run in a folder has found the build that broke the scenario."""
+    finding = _found_in(folder)
+    return bool(finding and finding.turn and finding.turn.kind == "broken")
 
 
 def _text_of(folder: Path) -> str | None:
+    """Return the scenario that is saved beside a folder, if there is one."""
     with suppress(OSError, ValueError):
         return Path(f"{folder}.yaml").read_text()
     return None

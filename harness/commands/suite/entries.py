@@ -22,12 +22,12 @@ def run_entry(
     """Return the entry of a scenario that ran, or that was to run."""
     ruled: list[Finding] = []  # each with its outcome in the suite
     trends: list[Trend] = []
-    for finding in result.findings if result else ():
-        assert result is not None
-        record = PastFinding.of(result, finding)
-        outcome, reason = nights.rule_on(record, past, on_cluster=on_cluster)
-        ruled.append(finding.model_copy(update={"outcome": outcome}))
-        trends.append(trend_of(record, past).model_copy(update={"reason": reason}))
+    if result:
+        for finding in result.findings:
+            record = PastFinding.of(result, finding)
+            outcome, reason = nights.rule_on(record, past, on_cluster=on_cluster)
+            ruled.append(finding.model_copy(update={"outcome": outcome}))
+            trends.append(trend_of(record, past).model_copy(update={"reason": reason}))
     verdicts = list(of_findings(ruled))
     # A run that something else interrupted, such as a lost node, is unfinished. The suite was not interrupted.
     if result is None or result.exit_status == ExitStatus.INTERRUPTED:

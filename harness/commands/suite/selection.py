@@ -5,6 +5,7 @@ import re
 import stat
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -47,19 +48,10 @@ def select(
 
     A file that cannot be loaded has no known tags. It is always kept, so that its error is reported.
     """
-    found = {os.path.realpath(file): file for path in paths for file in _yaml_files(path)}
-    if not found:
-        raise UsageError(f"there is no .yaml or .yml file in {', '.join(map(str, paths))}")
-    bases = {
-        os.path.realpath(base) for file in found.values() for base in extends.mere_bases(file, default_variables())
-    }
     files: list[SuiteFile] = []
-    for path in (file for real, file in found.items() if real not in bases or file in paths):
+    for path in _scenario_paths(paths):
         files.append(_load(path, settings, taken={file.folder.lower() for file in files}))
-
-    known = {tag for file in files if file.scenario for tag in file.scenario.tags}
-    if (misspelt := [tag for tag in tags if tag not in known]) and all(file.scenario for file in files):
-        raise UsageError(unknown("tag", misspelt[0], sorted(known)) if known else "no scenario here has tags")
+    _require_known_tags(files, tags)
 
     def is_wanted(file: SuiteFile) -> bool:
         if file.scenario is None:
@@ -70,7 +62,31 @@ def select(
     if not any(map(is_wanted, files)):
         raise UsageError("those tags leave no scenario to run")
     # Shards go by a file's position, so that machines agree even if one of them cannot load it.
-    return list(filter(is_wanted, files[shard[0] - 1 :: shard[1]]))
+    number, shards = shard
+    return list(filter(is_wanted, files[number - 1 :: shards]))
+
+
+def _scenario_paths(paths: Sequence[Path]) -> list[Path]:
+    """Return each YAML file at or under the paths, once. One that is only a base of others must be named itself."""
+    found = {os.path.realpath(file): file for path in paths for file in _yaml_files(path)}
+    if not found:
+        raise UsageError(f"there is no .yaml or .yml file in {', '.join(map(str, paths))}")
+    bases: set[str] = set()
+    for file in found.values():
+        bases.update(map(os.path.realpath, extends.mere_bases(file, default_variables())))
+    return [file for real, file in found.items() if real not in bases or file in paths]
+
+
+def _require_known_tags(files: Sequence[SuiteFile], tags: Sequence[str]) -> None:
+    """Raise UsageError for a tag that no scenario has, unless a file that could not be loaded may have it."""
+    known: set[str] = set()
+    for file in files:
+        if file.scenario is None:
+            return
+        known.update(file.scenario.tags)
+    for tag in tags:
+        if tag not in known:
+            raise UsageError(unknown("tag", tag, sorted(known)) if known else "no scenario here has tags")
 
 
 def _load(path: Path, settings: Mapping[str, Any], taken: set[str]) -> SuiteFile:
@@ -80,7 +96,8 @@ def _load(path: Path, settings: Mapping[str, Any], taken: set[str]) -> SuiteFile
     except Exception as refusal:  # even a bug of ours that one file meets must not stop the others
         scenario, error = None, Ending.of(refusal).trouble
     stem = slug(scenario.name if scenario else path.stem)
-    suffix = next(each for each in ("", *(f"-{n + 2}" for n in range(len(taken)))) if stem.lower() + each not in taken)
+    suffixes = chain([""], (f"-{number}" for number in count(2)))
+    suffix = next(each for each in suffixes if stem.lower() + each not in taken)
     if scenario and suffix:  # history is kept by name, so two scenarios must not share one
         scenario = scenario.model_copy(update={"name": scenario.name + suffix})
     return SuiteFile(scenario.name if scenario else path.stem, stem + suffix, scenario, error)
@@ -92,9 +109,11 @@ def _yaml_files(path: Path) -> Iterator[Path]:
         yield path if os.path.lexists(path) else examples.shipped().get(str(path), path)
         return
     for folder, inner, names in os.walk(path):
-        is_run = journal.NAME in names  # its scenario.yaml is a saved copy, not a scenario to run
-        inner[:] = [] if is_run else sorted(name for name in inner if not name.startswith("."))
-        for name in [] if is_run else sorted(names):
+        if journal.NAME in names:  # a run's scenario.yaml is a saved copy, not a scenario to run
+            inner.clear()
+            continue
+        inner[:] = sorted(name for name in inner if not name.startswith("."))
+        for name in sorted(names):
             is_pipe = stat.S_ISFIFO(os.lstat(Path(folder, name)).st_mode)  # opening one would wait for a writer
             if name.lower().endswith((".yaml", ".yml")) and not name.startswith(".") and not is_pipe:
                 yield Path(folder, name)

@@ -41,6 +41,10 @@ class SlurmNode:
     cpus: int
     longest: float = math.inf  # seconds that its partition allows a job
 
+    def share_for(self, gpus: int) -> float:
+        """Return the part of this node that goes with so many of its GPUs."""
+        return gpus / max(self.has.gpus or 0, gpus)
+
 
 class _Listed(NamedTuple):
     """What squeue says about a job."""
@@ -65,6 +69,14 @@ class _Job:
     state: str = ""
     nodes: list[str] = field(default_factory=list)  # the nodes that it has been started on
     waiting_since: float | None = None  # for a node that is down, for a block to be lifted, or for its own result
+
+    @property
+    def name(self) -> str:
+        return f"job {self.handle.job_id}"
+
+    def lost_nodes(self, nodes: dict[str, SlurmNode]) -> str:
+        """Name the nodes that the job has been started on, and that are down now."""
+        return ", ".join(dict.fromkeys(name for name in self.nodes if name in nodes and nodes[name].down))
 
 
 @dataclass(frozen=True)
@@ -102,14 +114,16 @@ def on_cluster(tasks: Sequence[Task], site: Slurm, folder: Path, show: Show, don
         for task in tasks:
             with uninterrupted():
                 found = _submit(task, site, nodes, folder)
-                jobs += [found] if isinstance(found, _Job) else []
+                if isinstance(found, _Job):
+                    jobs.append(found)
             if isinstance(found, Ending):
                 done(task, found)
         answered_at = time.monotonic()
         while jobs:
             time.sleep(_POLL_SECONDS)
             try:
-                queue, nodes, answered_at = _queue(), _nodes(site), time.monotonic()
+                queue, nodes = _queue(), _nodes(site)
+                answered_at = time.monotonic()
             except UntestableError:
                 if time.monotonic() - answered_at > site.node_wait:
                     raise
@@ -129,19 +143,15 @@ def _submit(task: Task, site: Slurm, nodes: dict[str, SlurmNode], folder: Path) 
     """Submit a task to the nodes that fit it. Return an Ending if none fits, or if Slurm refuses the job."""
     import submitit
 
-    needs = gpu_count.needs_of(task.scenario)
-    lacking = {name: list(needs.lacking(node.has)) for name, node in nodes.items()}
-    fits = [name for name in nodes if not lacking[name]]
-    if len(fits) < (count := gpu_count.nodes(task.scenario)):
-        nearest = min(lacking.values(), key=len, default=["a node"])
-        why = f"it needs {count} nodes, and {len(fits)} fit" if fits else f"no node fits: it needs {'; '.join(nearest)}"
+    needs, count = gpu_count.needs_of(task.scenario), gpu_count.nodes(task.scenario)
+    fits = [name for name, node in nodes.items() if not list(needs.lacking(node.has))]
+    if len(fits) < count:
+        why = f"it needs {count} nodes, and {len(fits)} fit" if fits else _why_none_fits(needs, nodes)
         return replace(task, options=replace(task.options, skip=why)).perform(None)
-    # Prefer nodes that are known to fit to nodes whose hardware is not described.
-    best = sorted(_known_matches(needs, nodes[name].has) for name in fits)[-count]
-    fits = [name for name in fits if _known_matches(needs, nodes[name].has) >= best]
-    if needs.gpus and count == 1:  # the GPUs of as many spare servers as any of these nodes has room for
-        servers = min(task.options.servers, *((nodes[name].has.gpus or 0) // needs.gpus for name in fits))
-        needs = needs.model_copy(update={"gpus": needs.gpus * max(servers, 1)})
+    fits = _best_described(fits, count, needs, nodes)
+    chosen = [nodes[name] for name in fits]
+    if count == 1:
+        needs = _with_spares(needs, task.options.servers, chosen)
 
     executor = submitit.SlurmExecutor(folder, max_num_timeout=3)
     given = {
@@ -157,12 +167,34 @@ def _submit(task: Task, site: Slurm, nodes: dict[str, SlurmNode], folder: Path) 
         stderr_to_stdout=True,
         additional_parameters={"requeue": True} | site.options,
         **{name: value for name, value in given.items() if value},
-        **resources(needs, site, [nodes[name] for name in fits]),
+        **resources(needs, site, chosen),
     )
     try:
         return _Job(task, executor.submit(_Work(task)), fits)
     except submitit.core.utils.FailedJobError as error:
         return Ending(ExitStatus.UNTESTABLE, f"Slurm refused the job: {' '.join(str(error).split())}")
+
+
+def _why_none_fits(needs: Machine, nodes: dict[str, SlurmNode]) -> str:
+    """Say what the node that comes nearest to the needs still lacks."""
+    lacking = [list(needs.lacking(node.has)) for node in nodes.values()]
+    nearest = min(lacking, key=len, default=["a node"])
+    return f"no node fits: it needs {'; '.join(nearest)}"
+
+
+def _best_described(fits: list[str], count: int, needs: Machine, nodes: dict[str, SlurmNode]) -> list[str]:
+    """Return at least `count` of the nodes that fit. One that is known to fit goes before one that is not described."""
+    scores = {name: _known_matches(needs, nodes[name].has) for name in fits}
+    least = sorted(scores.values())[-count]
+    return [name for name in fits if scores[name] >= least]
+
+
+def _with_spares(needs: Machine, servers: int, nodes: Sequence[SlurmNode]) -> Machine:
+    """Return the needs with the GPUs of up to so many servers, as far as each of the nodes has room for them."""
+    if not needs.gpus:
+        return needs
+    room = min((node.has.gpus or 0) // needs.gpus for node in nodes)
+    return needs.model_copy(update={"gpus": needs.gpus * max(min(servers, room), 1)})
 
 
 def resources(needs: Machine, site: Slurm, nodes: Sequence[SlurmNode]) -> dict[str, Any]:
@@ -173,16 +205,29 @@ def resources(needs: Machine, site: Slurm, nodes: Sequence[SlurmNode]) -> dict[s
     gpus, options = needs.gpus or 1, {name.replace("_", "-") for name in site.options}
     seconds = site.time if "time" in site.model_fields_set else min(site.time, *(node.longest for node in nodes))
     asked: dict[str, Any] = {"time": math.ceil(seconds / 60)}
-    shares = [(node, gpus / max(node.has.gpus or 0, gpus)) for node in nodes]
-    if not options & {"cpus-per-task", "cpus-per-gpu"}:
-        cpus = (min(max(int(node.cpus * share), gpus + 2), node.cpus) for node, share in shares)
-        asked["cpus_per_task"] = site.cpus or min(_CPUS * gpus, *cpus)
-    sizes = [(node.has.host_memory, share) for node, share in shares if node.has.host_memory]
-    if not options & {"mem", "mem-per-cpu", "mem-per-gpu"} and sizes:
-        enough = max(_MEMORY, needs.gpu_memory or 0) * gpus  # a GPU may share the host's memory
-        wanted = needs.host_memory or min(enough, *(size * share * _USABLE for size, share in sizes))
-        asked["mem"] = f"{int(min(wanted, *(size for size, _ in sizes))) >> 20}M"
+    if options.isdisjoint({"cpus-per-task", "cpus-per-gpu"}):
+        asked["cpus_per_task"] = site.cpus or _processors(gpus, nodes)
+    if options.isdisjoint({"mem", "mem-per-cpu", "mem-per-gpu"}) and (memory := _memory(needs, nodes)):
+        asked["mem"] = f"{memory // 2**20}M"
     return asked
+
+
+def _processors(gpus: int, nodes: Sequence[SlurmNode]) -> int:
+    """Return the processors for a job with so many GPUs: its share of the smallest node, up to what vLLM can use."""
+    least = gpus + 2  # for the workers, the engine and the API server
+    shares = [min(max(int(node.cpus * node.share_for(gpus)), least), node.cpus) for node in nodes]
+    return min(_CPUS * gpus, *shares)
+
+
+def _memory(needs: Machine, nodes: Sequence[SlurmNode]) -> int | None:
+    """Return the bytes of host memory for a job, or None if Slurm tracks the memory of none of the nodes."""
+    gpus = needs.gpus or 1
+    sizes = [(node.has.host_memory, node.share_for(gpus)) for node in nodes if node.has.host_memory]
+    if not sizes:
+        return None
+    enough = max(_MEMORY, needs.gpu_memory or 0) * gpus  # a GPU may share the host's memory
+    wanted = needs.host_memory or min(enough, *(size * share * _USABLE for size, share in sizes))
+    return int(min(wanted, *(size for size, _ in sizes)))
 
 
 def _known_matches(needs: Machine, has: Machine) -> int:
@@ -193,48 +238,65 @@ def _known_matches(needs: Machine, has: Machine) -> int:
 
 def _check_job(job: _Job, listed: _Listed, nodes: dict[str, SlurmNode], site: Slurm, show: Show) -> Ending | None:
     """Show a change in a job's state. Return its Ending if it ended or waited too long, and otherwise None."""
-    (state, node, reason), now, name = listed, time.monotonic(), f"job {job.handle.job_id}"
-    if state != job.state:
-        # A short start may be over between two looks, and is then seen only as it ends.
-        is_new_start = state == "RUNNING" or (state == "COMPLETING" and job.state != "RUNNING")
-        job.state, job.waiting_since = state, None
-        job.nodes += [node] if is_new_start else []
-        said = f"{name} is running on {node}" if state == "RUNNING" else f"{name} is {state.lower()}"
-        show(Progress(activity="waiting for Slurm", line=f"{job.task.folder.name}: {said}" if state else None))
-    lost = ", ".join(dict.fromkeys(node for node in job.nodes if node in nodes and nodes[node].down))
-
+    if listed.state != job.state:
+        _note_new_state(job, listed, show)
+    is_active = job.state in _ACTIVE
     all_down = all(nodes[node].down for node in job.fits if node in nodes)
-    if state in _ACTIVE and not (all_down or listed.is_blocked):
+    if is_active and not (all_down or listed.is_blocked):
         job.waiting_since = None
         return None
-    if state not in _ACTIVE and job.handle.paths.result_pickle.exists():
-        return _read_ending(job, name, lost)
-    job.waiting_since = job.waiting_since or now
-    if state == "RUNNING" or now - job.waiting_since < (site.node_wait if state in _ACTIVE else _SHARED_DISK_LAG):
+    if not is_active and job.handle.paths.result_pickle.exists():
+        return _read_ending(job, job.lost_nodes(nodes))
+    job.waiting_since = job.waiting_since or time.monotonic()
+    patience = site.node_wait if is_active else _SHARED_DISK_LAG
+    if job.state == "RUNNING" or time.monotonic() - job.waiting_since < patience:
         return None
+    return Ending(ExitStatus.UNTESTABLE, _why_given_up(job, listed, job.lost_nodes(nodes), all_down=all_down))
+
+
+def _note_new_state(job: _Job, listed: _Listed, show: Show) -> None:
+    """Keep and show the state that a job has just come to, and the node if it has been started on one."""
+    state = listed.state
+    # A short start may be over between two looks, and is then seen only as it ends.
+    if state == "RUNNING" or (state == "COMPLETING" and job.state != "RUNNING"):
+        job.nodes.append(listed.node)
+    job.state, job.waiting_since = state, None
+    doing = f"running on {listed.node}" if state == "RUNNING" else state.lower()
+    line = f"{job.task.folder.name}: {job.name} is {doing}" if state else None
+    show(Progress(activity="waiting for Slurm", line=line))
+
+
+def _why_given_up(job: _Job, listed: _Listed, lost: str, *, all_down: bool) -> str:
+    """Say why a job has no result. `lost` names its nodes that went down, and `all_down` is of all that fit it."""
     if listed.is_blocked and not all_down:
         advice = "check slurm.partition, time, cpus and options in the site file"
-        return Ending(ExitStatus.UNTESTABLE, f"{name} cannot start, and Slurm's reason is {reason}; {advice}")
-    if lost or state in _ACTIVE:
-        what = f"its node {lost} was lost" if lost else f"{', '.join(job.fits)} stayed down"
-        return Ending(ExitStatus.UNTESTABLE, f"{what}, and no other node took {name}")
-    return Ending(ExitStatus.UNTESTABLE, f"{name} ended as {state or 'unknown'}; see {job.handle.paths.stdout}")
+        return f"{job.name} cannot start, and Slurm's reason is {listed.reason}; {advice}"
+    if lost:
+        return f"its node {lost} was lost, and no other node took {job.name}"
+    if job.state in _ACTIVE:
+        return f"{', '.join(job.fits)} stayed down, and no other node took {job.name}"
+    return f"{job.name} ended as {job.state or 'unknown'}; see {job.handle.paths.stdout}"
 
 
-def _read_ending(job: _Job, name: str, lost: str) -> Ending:
+def _read_ending(job: _Job, lost: str) -> Ending:
     """Return the Ending that a finished job wrote. `lost` names its nodes that went down."""
     from submitit.core.utils import pickle_load
 
     # Not job.result(): it asks sacct, which fails on a cluster without accounting.
     how, ending = pickle_load(job.handle.paths.result_pickle)
     if how != "success":
-        return Ending(ExitStatus.UNTESTABLE, f"{name} failed: {str(ending).strip().splitlines()[-1]}")
+        return Ending(ExitStatus.UNTESTABLE, f"{job.name} failed: {str(ending).strip().splitlines()[-1]}")
     if ending.status == ExitStatus.INTERRUPTED:
-        return Ending(ExitStatus.UNTESTABLE, f"{name} was stopped, and ended as {job.state or 'unknown'}")
+        return Ending(ExitStatus.UNTESTABLE, f"{job.name} was stopped, and ended as {job.state or 'unknown'}")
     if not ending.status and saved_by(job.task.scenario, job.task.folder).skipped:
-        return Ending(ExitStatus.UNTESTABLE, f"{name} got a node that does not fit it; describe that in slurm.features")
-    again = f"{name} was requeued, and went on" if len(job.nodes) > 1 else ""
-    return Ending(ending.status, ending.trouble, f"its node {lost} was lost; {again}" if lost and again else again)
+        return Ending(
+            ExitStatus.UNTESTABLE, f"{job.name} got a node that does not fit it; describe that in slurm.features"
+        )
+    note = ""
+    if len(job.nodes) > 1:
+        again = f"{job.name} was requeued, and went on"
+        note = f"its node {lost} was lost; {again}" if lost else again
+    return Ending(ending.status, ending.trouble, note)
 
 
 def _clean_up(job: _Job) -> None:
@@ -257,20 +319,28 @@ def _nodes(site: Slurm) -> dict[str, SlurmNode]:
     wanted = site.partition or site.options.get("partition")
     for name, partition, gres, megabytes, state, cpus, limit, features in rows:
         is_ours = partition.rstrip("*") in wanted.split(",") if wanted else partition.endswith("*")
-        if not is_ours:
-            continue
-        gpus = re.findall(r"\bgpu:(?:([^:,(]+):)?(\d+)", gres)
-        has: dict[str, Any] = {"gpus": sum(int(count) for _, count in gpus), "host_memory": int(megabytes) << 20}
-        has["architecture"] = tuple(filter(None, map(architecture_name, features.split(","))))
-        for feature in features.split(","):
-            has |= site.features.get(feature, Machine()).model_dump(exclude_defaults=True)
-        # Where Slurm does not track memory, it lists 1 MB.
-        has["host_memory"] = has["host_memory"] if has["host_memory"] > 2**30 else None
-        found[name] = SlurmNode(Machine.model_validate(has), bool(_DOWN.search(state)), int(cpus), _seconds(limit))
+        if is_ours:
+            has = _hardware(gres, int(megabytes), features.split(","), site)
+            found[name] = SlurmNode(has, bool(_DOWN.search(state)), int(cpus), _seconds(limit))
     if not found:
         where = f"the partition {wanted}" if wanted else "its default partition"
         raise UntestableError(f"Slurm lists no node in {where}")
     return found
+
+
+def _hardware(gres: str, megabytes: int, features: Sequence[str], site: Slurm) -> Machine:
+    """Return what a node has, from what sinfo lists for it and what the site file says of its features."""
+    gpu_counts = re.findall(r"\bgpu:(?:[^:,(]+:)?(\d+)", gres)
+    has: dict[str, Any] = {
+        "gpus": sum(map(int, gpu_counts)),
+        "host_memory": megabytes * 2**20,
+        "architecture": tuple(filter(None, map(architecture_name, features))),
+    }
+    for feature in features:
+        has |= site.features.get(feature, Machine()).model_dump(exclude_defaults=True)
+    if has["host_memory"] <= 2**30:  # where Slurm does not track memory, it lists 1 MB
+        has["host_memory"] = None
+    return Machine.model_validate(has)
 
 
 def _seconds(limit: str) -> float:
