@@ -1,11 +1,14 @@
 import gc
 import signal
+import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 from hypothesis import settings
 
+from harness.base import timing
 from harness.runtime import inherited
 from tests import nvml
 from tests.nodes import Nodes
@@ -14,6 +17,9 @@ from tests.support import Clock, Rig, processes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
+
+# The stand-in logs and dies before it replies.
+SHORT_WAITS = timing.Waits(poll=0.06, still_alive=0.3, for_log=1, quiet=0.06)
 
 
 def is_real(request):
@@ -51,12 +57,9 @@ def _quick_charts(request, monkeypatch):
 
 
 @pytest.fixture
-def _short_waits(monkeypatch):
-    """Shorten the waits that are sized for real vLLM. The stand-in logs and dies before it replies."""
-    monkeypatch.setattr("harness.probe.watch._POLL", 0.06)
-    monkeypatch.setattr("harness.probe.watch._STILL_ALIVE", 0.3)
-    monkeypatch.setattr("harness.probe.postmortem._QUIET", 0.06)
-    monkeypatch.setattr("harness.probe.postmortem._LOG_WAIT", 1.0)
+def _short_waits():
+    with timing.given(timing.Timing(time, SHORT_WAITS)):
+        yield
 
 
 @pytest.fixture
@@ -67,14 +70,12 @@ def _only_new_processes(monkeypatch):
 
 
 @pytest.fixture
-def clock(tmp_path, monkeypatch):
+def clock(_short_waits, tmp_path, monkeypatch):
     """Give the watcher a clock on which the stand-in's hangs and prefills take minutes, and no real time."""
     clock = Clock(tmp_path / "clock")
     monkeypatch.setenv("STANDIN_CLOCK", str(clock.file))
-    monkeypatch.setattr("harness.probe.watch.time", clock)
-    monkeypatch.setattr("harness.probe.traffic.play.time", clock)
-    monkeypatch.setattr("harness.probe.watch._LONGEST_BETWEEN_LOOKS", 0.03)
-    return clock
+    with timing.given(timing.Timing(clock, replace(SHORT_WAITS, between_looks=0.03))):
+        yield clock
 
 
 @pytest.fixture(scope="session")

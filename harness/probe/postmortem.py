@@ -1,10 +1,10 @@
 """Finds out why a server died or hung, from its log and its exit status."""
 
 import signal
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from harness.base import timing
 from harness.base.terms import Kind, Symptom
 from harness.logs.kinds import DEATH_NOTICE, PEER_FAILURES
 from harness.logs.reader import read_log
@@ -14,10 +14,7 @@ from harness.records.failure import Cause, Failure, Gauges
 from harness.records.outcome import Outcome
 from harness.runtime.log import Log
 
-# vLLM's watchdog takes up to 5 s to notice a dead engine, and logs the cause then.
-_LOG_WAIT = 6.0
-_QUIET = 0.2
-_RESTART_WAIT = 30.0
+_RESTART_WAIT = 30.0  # seconds for a container's restart policy to act
 _VAGUE = {Kind.NONE, Kind.UNKNOWN, Kind.WORKER_DIED}
 _OF_A_PEER = _VAGUE | PEER_FAILURES
 _NOT_A_PROGRAM = {126, 127}
@@ -100,20 +97,20 @@ class Postmortem:
 
     def _wait_for_log(self) -> Reading:
         """Wait until the log names a cause or the server is gone, and until a restart policy has acted."""
-        liveness, began = self.liveness, time.monotonic()
+        liveness, began, waits = self.liveness, timing.now(), timing.waits()
         while True:
             liveness.look_at_process()
             gone = not liveness.state.running or liveness.restarted
             if gone:
-                self.log.drain(_QUIET)
-            reading, now = self.read(), time.monotonic()
+                self.log.drain(waits.quiet)
+            reading, now = self.read(), timing.now()
             told = reading.signalled or reading.cause_of_death().kind not in _VAGUE
-            settled = gone or (told and now - self.log.grew_at >= _QUIET)
+            settled = gone or (told and now - self.log.grew_at >= waits.quiet)
             awaited = liveness.instance.comes_back and not liveness.restarted and not liveness.state.removed
-            if (settled and not awaited) or now - began > (_RESTART_WAIT if awaited else _LOG_WAIT):
+            if (settled and not awaited) or now - began > (_RESTART_WAIT if awaited else waits.for_log):
                 return reading
             self.tick()
-            time.sleep(_QUIET / 2)
+            timing.sleep(waits.quiet / 2)
 
     def _died_of_its_log(self, reading: Reading) -> bool:
         """Return True if the logged error is fatal, or ended a boot. Otherwise the server may have outlived it."""
@@ -158,4 +155,4 @@ class FatalErrorWatch:
         if self._seen_at is None and size > self._size_read:
             self._size_read = size
             self._seen_at = now if self._postmortem.read().fatal else None
-        return self._seen_at is not None and now - self._seen_at > _LOG_WAIT
+        return self._seen_at is not None and now - self._seen_at > timing.waits().for_log

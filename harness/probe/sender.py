@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from harness.base import timing
 from harness.probe.endpoint import Endpoint, Served
 from harness.probe.traffic.forms import as_text
 from harness.probe.traffic.play import Player
@@ -25,7 +26,7 @@ class Load:
         _allow_many_connections()
         server = {"url": endpoint.url, "api_key": endpoint.api_key, "model": served.model, "tokens": served.tokens}
         self._client = Client(endpoint)
-        self.player = Player(self._client, server, probe)
+        self.player = Player(self._client, server, probe, timing.now)
         self.done = threading.Event()
         self.served = False
         self.trouble: TroubleError | None = None

@@ -1,11 +1,11 @@
 """The watcher of one boot. It waits until the server serves, then sends each probe and reports its outcome."""
 
-import time
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from harness.base import timing
 from harness.base.terms import Kind, Symptom
 from harness.probe import spec
 from harness.probe.compiling import CompileWatch, compiling_in
@@ -29,11 +29,7 @@ from harness.scenario.workload import leaves
 if TYPE_CHECKING:
     from harness.probe.sender import Load
 
-_POLL = 0.1
-_LOG_POLL = 5.0
-_LONGEST_BETWEEN_LOOKS = 2.0  # seconds between health checks during a probe
-# After a worker's segfault, /health has been seen to stay 200 for 2.7 s.
-_STILL_ALIVE = 3.5
+_LOG_POLL = 5.0  # seconds between readings of a booting server's log
 _ADVICE = "to go on after a failure, give --restart-command"
 _BAD_GATEWAY = "HTTP 502"  # vLLM never gives it, so a proxy has lost its connection
 
@@ -98,7 +94,7 @@ class Watch:
         """
         import_module("harness.probe.sender")  # load its slow HTTP client while the server boots
         postmortem = Postmortem(self.liveness, self._log, 0, tick, booting=True)
-        began = log_read = time.monotonic()
+        began = log_read = timing.now()
         start_failed = False
         if predecessor and predecessor.serves_others:
             return Outcome.untestable(f"the server still serves others, and is not restarted; {_ADVICE}", lasting=True)
@@ -117,7 +113,7 @@ class Watch:
                     return None
             else:
                 predecessor = None
-            now = time.monotonic()
+            now = timing.now()
             if now - began > self._timeouts.boot:
                 return self._boot_timeout_outcome(postmortem)
             # A failed start can hang in its own shutdown. It gets one more round to exit by itself.
@@ -126,7 +122,7 @@ class Watch:
                     break
                 start_failed, log_read = postmortem.read().failed_to_start, now
             tick()
-            time.sleep(_POLL)
+            timing.sleep(timing.waits().poll)
 
         outcome = postmortem.of_death()
         if outcome.failure and "ddress already in use" in outcome.failure.message:
@@ -189,7 +185,7 @@ class Watch:
             patience = Patience(prefill, sum(length * count for length, count in prompts), generated)
             stall = self._wait_for_load(load, silence, patience, postmortem, compiles)
             self.serves_others = bool(stall) and patience.others_served_since(silence.since)
-            seconds, (at_once, in_flight) = time.monotonic() - player.started, load.in_flight()
+            seconds, (at_once, in_flight) = timing.now() - player.started, load.in_flight()
             if stall:
                 asked = None if stall.compiling else self._endpoint.engine_answer()
                 outcome = replace(stall, beside_others=self.serves_others, asked=asked).outcome(postmortem)
@@ -254,14 +250,14 @@ class Watch:
         looked = load.player.started
         errors = FatalErrorWatch(postmortem)
         silence.note_counters(self.liveness.progress, looked)
-        while not load.done.wait(_POLL):
+        while not load.done.wait(timing.waits().poll):
             self._tick()
-            if time.monotonic() - looked < min(self._timeouts.stall / 4, _LONGEST_BETWEEN_LOOKS):
+            if timing.now() - looked < min(self._timeouts.stall / 4, timing.waits().between_looks):
                 continue
             if self.liveness.look():
                 load.done.wait(1)  # the server is dead, but its error reply may still be on the way
                 break
-            looked, worked = time.monotonic(), silence.since
+            looked, worked = timing.now(), silence.since
             silence.note_activity(load.waiting_since(looked))
             if self._counters_are_telling(load, patience, looked):
                 silence.note_counters(self.liveness.progress, looked)
@@ -320,10 +316,10 @@ class Watch:
         if not dead and ending in {None, REJECTED, SHORT, WRONG} and not postmortem.shows_death():
             return _outcome_on_live_server(trouble) if trouble else Outcome(status=Status.PASS)
 
-        deadline = time.monotonic() + _STILL_ALIVE
-        while not dead and time.monotonic() < deadline:
+        deadline = timing.now() + timing.waits().still_alive
+        while not dead and timing.now() < deadline:
             self._tick()
-            time.sleep(2 * _POLL)
+            timing.sleep(2 * timing.waits().poll)
             dead = self.liveness.look()
         # An API server can outlive its engine and go on saying that it is healthy.
         if dead or postmortem.read().fatal or "EngineCore encountered an issue" in detail:

@@ -6,11 +6,11 @@ failure in what was cut. Offsets count every byte that was written, so they stay
 
 import re
 import threading
-import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
 
+from harness.base import timing
 from harness.base.files import OWNER_ONLY
 from harness.base.redact import Redactor
 
@@ -37,7 +37,7 @@ class Log:
         self._create(path)
         self.path = path
         self.size = 0
-        self.grew_at = time.monotonic()
+        self.grew_at = timing.now()
         self.error: OSError | None = None
         self._file = path.open("wb", buffering=0)
         self._redactor = redactor
@@ -91,7 +91,7 @@ class Log:
                     self._cut()
             except OSError as error:
                 self.error = error  # the output is still read, or the server would block and seem hung
-        self.grew_at = time.monotonic()
+        self.grew_at = timing.now()
 
     def _create(self, path: Path) -> None:
         path.touch(OWNER_ONLY if self._owner_only else 0o666)

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import repeat
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from harness.base import timing
 from harness.base.errors import UntestableError
 from harness.base.redact import Redactor
 from harness.probe.endpoint import Endpoint, Metrics
@@ -61,10 +63,9 @@ class Handler(BaseHTTPRequestHandler):
 
 
 @pytest.fixture
-def server(monkeypatch):
-    monkeypatch.setattr("harness.probe.watch._STILL_ALIVE", 0)
-    monkeypatch.setattr("harness.probe.postmortem._LOG_WAIT", 0)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
+def server():
+    no_waits = timing.Timing(time, timing.Waits(poll=0.01, still_alive=0, for_log=0))
+    with timing.given(no_waits), ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
         http.replies = GOOD | {"/metrics": METRICS}
         http.instance = SimpleNamespace(
             url=f"http://127.0.0.1:{http.server_port}",

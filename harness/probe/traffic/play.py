@@ -9,7 +9,7 @@ import itertools
 import random
 import time
 import uuid
-from collections.abc import AsyncGenerator, Coroutine, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine, Mapping
 from typing import Any, Protocol
 
 from harness.probe.traffic import Data
@@ -58,11 +58,18 @@ def _most_tokens(body: Data) -> "tuple[int, int]":
 class Player:
     """The sender of one probe's workload, which also checks the replies and counts what happened."""
 
-    def __init__(self, transport: Transport, server: Mapping[str, Any], probe: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        server: Mapping[str, Any],
+        probe: Mapping[str, Any],
+        now: "Callable[[], float]" = time.monotonic,
+    ) -> None:
         """Prepare a probe, as `harness.probe.spec.probe_of` makes it.
 
         `server` has `url`, `model`, `api_key` and `tokens`. `probe` has `part`, `seed` and `wants`, and may have
         `reference`, `tolerated`, and `skipped` for the requests of a replay that have been dealt with.
+        `now` is the watcher's clock, on which replies are timed. Requests are paced in real time.
         """
         self.transport, self.server, self.probe, self.wants = transport, server, probe, probe["wants"]
         self.composer = Composer(self._ask, server["model"], server["tokens"], probe["seed"])
@@ -79,7 +86,8 @@ class Player:
         self.sent = self.canaries = self.generated = self.prompt_tokens = 0
         self.asking = self.scripts = 0  # the tokenizer calls and the scripts that are in progress
         self.stride = 1  # the most tokens that arrived at once
-        self.started = self.heard_at = time.monotonic()
+        self.now = now
+        self.started = self.heard_at = now()
         self.first_token: float | None = None
         self.tasks: set[asyncio.Task[None]] = set()
 
@@ -268,11 +276,11 @@ class Player:
         try:
             return await self.transport.ask(route, body)
         finally:
-            self.asking, self.heard_at = self.asking - 1, time.monotonic()
+            self.asking, self.heard_at = self.asking - 1, self.now()
 
     async def _send(self, route: str, body: Data, reply: Reply, hang_up_after: "int | None" = None) -> bool:
         """Send one request and gather its reply. Return False if the client hung up, after `hang_up_after` tokens."""
-        began, events = time.monotonic(), self.transport.events(route, body)
+        began, events = self.now(), self.transport.events(route, body)
         self.sent += 1
         self.heard_at = self.heard_at if self.in_flight else began
         self.in_flight.add(reply)
@@ -285,10 +293,10 @@ class Player:
                 if left < 0:
                     raise TroubleError(SHORT, "the stream went on far past the tokens that were asked for")
                 if reply.add(event):
-                    self.first_token = self.first_token or time.monotonic() - began
+                    self.first_token = self.first_token or self.now() - began
                 # Other APIs have events of their own, which are not read, and so each is taken for progress.
                 if reply.moves > moves or not route.endswith("completions"):
-                    self.heard_at = time.monotonic()
+                    self.heard_at = self.now()
                 self.generated += reply.generated - before
                 self.stride = max(self.stride, reply.generated - before)
                 if hang_up_after is not None and reply.generated >= hang_up_after and not reply.finish:
