@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 from contextlib import suppress
 
 SSH = """#!/bin/sh
@@ -11,11 +12,18 @@ echo "$$ $*" >>{folder}/calls
 [ -e {folder}/down ] && echo 'ssh: connect to host spark-2 port 22: No route to host' >&2 && exit 255
 echo 'a login script says hello'
 unset CUDA_VISIBLE_DEVICES NCCL_DEBUG
-for command; do :; done
-[ "$command" = true ] && exit
+while [ "${{1#-}}" != "$1" ]; do [ "$1" = -o ] && shift; shift; done
+shift
 exec 3<&0
-PATH={folder}/there:$PATH bash -s <&3 &
+PATH={folder}/there:$PATH sh -c "$*" <&3 &
 wait $!
+"""
+# A python3 for which some paths lead to other files. It is called as `python3 -I -S -c CODE NAME`.
+PYTHON = """#!{python} -IS
+import io, sys
+opened = io.open
+io.open = lambda path, *more, **named: opened({swapped}.get(str(path), path), *more, **named)
+exec(sys.argv[-2])
 """
 SERVER = {"nodes": 2, "tensor_parallel_size": 2}
 
@@ -24,6 +32,7 @@ class Nodes:
     def __init__(self, folder, monkeypatch):
         self.folder = folder
         self.program("ssh", SSH.format(folder=folder), there=False)
+        self.program("python3", f'exec {os.environ.get("CRASHLADDER_NODE_PYTHON", sys.executable)} "$@"')
         worker = {"ssh": "me@spark-2", "interface": "lo", "env": {"NCCL_IB_HCA": "roce1"}}
         (folder / "site.yaml").write_text(json.dumps({"nodes": [worker, {"interface": "lo"}]}))
         monkeypatch.setenv("CRASHLADDER_SITE", str(folder / "site.yaml"))
@@ -49,4 +58,11 @@ class Nodes:
             os.kill(int(self.calls[-1].split()[0]), signal.SIGKILL)
 
     def reboot(self):
-        self.program("cat", 'case $1 in */boot_id) echo another ;; *) exec /bin/cat "$@" ;; esac')
+        self.differ("/proc/sys/kernel/random/boot_id", "another")
+
+    def differ(self, path, text):
+        """Give one file another text on the second node, or with None make it missing there."""
+        other = self.folder / "other-file"
+        if text is not None:
+            other.write_text(text)
+        self.program("python3", PYTHON.format(python=sys.executable, swapped={str(path): str(other)}))

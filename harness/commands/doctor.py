@@ -123,14 +123,14 @@ def _check_site_nodes() -> Iterator[Item]:
 
 
 def _check_node(candidate: Candidate) -> Iterator[Item]:
-    what = f"node {candidate.shell.name}"
+    what = f"node {candidate.host.name}"
     try:
         node = candidate.reach()
     except (UntestableError, UsageError) as error:
         yield Item.of_error(what, error)
         return
     yield Item("ok", what, f"{node.address} on {node.interface}; {', '.join(node.facts.gpus) or 'no GPU'}")
-    if node.shell.prefix and node.facts.gpus and node.facts.xids is None:
+    if not node.host.is_local and node.facts.gpus and node.facts.xids is None:
         yield Item("warning", what, "its Xids cannot be read", "add your user to the group adm there")
 
 

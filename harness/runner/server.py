@@ -10,11 +10,11 @@ from harness.base.errors import UntestableError
 from harness.probe.watch import Predecessor, Watch
 from harness.records.outcome import Outcome
 from harness.runner.options import Job
-from harness.runtime.machine import host
 from harness.runtime.machine.lease import Lease
 from harness.runtime.protocol import Boot, Instance, PortTakenError
 from harness.scenario import serve
 from harness.scenario.schema import Server
+from harness.standalone.supervisor.memory import MemoryGuard
 
 _POLL, _REMOTE_POLL = 0.1, 0.25
 
@@ -33,7 +33,7 @@ class LiveServer:
         self.fresh = instance.untouched  # it has served no probe
         key = serve.api_key(settings) or os.environ.get("VLLM_API_KEY")
         self.watch = Watch(instance, boot.log, key, job.scenario.timeouts, tick)
-        self.guard = host.MemoryGuard(boot.memory_floor if instance.is_ours else 0, instance.kill)
+        self.guard = MemoryGuard(boot.memory_floor if instance.is_ours else 0, instance.kill)
 
     def watch_boot(self, predecessor: Predecessor | None) -> None:
         """Watch the server come up, in a thread of its own."""

@@ -8,7 +8,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 
 from harness.base.errors import UntestableError
@@ -22,11 +21,13 @@ from harness.runtime.checkup import BuildToCheck, Item, State, check_start
 from harness.runtime.compile_cache import CompileCache
 from harness.runtime.machine import ports
 from harness.runtime.machine.gpus import visible_variables
-from harness.runtime.machine.processes import MARK, BootProcesses, open_files
-from harness.runtime.machine.stacks import dump_stacks
+from harness.runtime.machine.host import as_untestable
 from harness.runtime.protocol import PYTHON_SECONDS, Boot, Handle, Instance, LocalRuntime, ProcessState
 from harness.scenario import serve
 from harness.scenario.schema import Server
+from harness.standalone.supervisor.member import Footprint, Member
+from harness.standalone.supervisor.processes import MARK, open_files
+from harness.standalone.supervisor.stacks import dump_stacks
 
 _SCAN_SECONDS = 1.0  # between scans for new processes and shared-memory segments
 
@@ -76,9 +77,7 @@ class ProcessRuntime(LocalRuntime):
 
     def clear(self, mark: str, handle: Handle) -> bool:
         """End an earlier boot's processes and delete its temporary folder. Return True if anything was left."""
-        found = BootProcesses(mark, handle).end()
-        shutil.rmtree(_temp_folder(mark), ignore_errors=True)
-        return found
+        return Footprint(mark, _temp_folder(mark), handle).clear()
 
     def run_once(
         self, server: Server, words: list[str], seconds: float | None, gpus: tuple[str, ...] | None = None
@@ -179,7 +178,6 @@ class ServerProcess(Instance):
         self._port = ports.free_port()
         self._boot = boot
         self._scanned_at = 0.0
-        self._processes = BootProcesses(boot.mark, {})
         program, self._identity = runtime.program(server), runtime.identity(server)
         self.launch = runtime.launch(server, self._port)
 
@@ -187,7 +185,6 @@ class ServerProcess(Instance):
         cache.make()
         # vLLM leaves its sockets in the temporary folder when it is killed.
         temp = _temp_folder(boot.mark)
-        temp.mkdir(mode=0o700)
         variables = (
             {"TMPDIR": str(temp)}
             | serve.environment(server)
@@ -199,23 +196,9 @@ class ServerProcess(Instance):
         words = serve.command_line(own_flags.added(server, boot, str(temp)), ports.LOOPBACK, self._port)
         words = runtime.wrapped(server, words, variables)
         env = inherited.passed_on() | variables | {"PATH": search_path(server)}
-        self._processes.begin()
-        try:
-            # In a session of its own, a Ctrl-C reaches only crashladder, which then stops it in order.
-            self._process = subprocess.Popen(
-                [program, *words[1:]],
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
-        except (OSError, ValueError) as error:
-            temp.rmdir()
-            raise UntestableError(f"cannot start {program}: {error}") from None
-        self._processes.adopt(self._process.pid)
-        assert self._process.stdout is not None
-        boot.log.follow(iter(partial(os.read, self._process.stdout.fileno(), 65536), b""))
+        with as_untestable():
+            self._member = Member(boot.mark, temp, [program, *words[1:]], env)
+        boot.log.follow(self._member.output())
 
     @property
     def url(self) -> str:
@@ -223,26 +206,26 @@ class ServerProcess(Instance):
 
     def handle(self) -> Handle:
         """Return what identifies the boot's processes and its image, for the journal."""
-        return self._processes.handle() | self._identity
+        return self._member.footprint.handle() | self._identity
 
     def state(self) -> ProcessState:
         """Return the main process's state, and keep track of any new child processes."""
         if time.monotonic() - self._scanned_at > _SCAN_SECONDS:
-            self._processes.members()
+            self._member.footprint.scan()
             self._scanned_at = time.monotonic()
-        code = self._process.poll()
+        code = self._member.exit_code()
         return ProcessState(running=code is None, exit_code=code)
 
     def is_listening(self) -> bool:
         """Return True if one of the boot's processes holds the port. Raises PortTakenError if another does."""
         listening = ports.listeners(self._port)
         if listening:
-            ports.require_own(self._port, listening, open_files(self._processes.members()))
+            ports.require_own(self._port, listening, open_files(self._member.footprint.scan()))
         return bool(listening)
 
     def stacks(self) -> str:
         """Return the stacks of the boot's processes."""
-        return dump_stacks(self._processes.members())
+        return dump_stacks(self._member.footprint.scan())
 
     def read_file(self, path: str) -> str:
         """Return the text of a file on this host."""
@@ -253,16 +236,13 @@ class ServerProcess(Instance):
 
     def kill(self) -> None:
         """Kill the boot's processes at once."""
-        self._processes.kill()
+        self._member.kill()
 
     def stop(self) -> None:
-        """End the boot's processes, read the rest of the log, and delete the temporary folder."""
-        self._processes.end()
-        self._process.poll()
+        """End the boot's processes, delete what they made, and read the rest of the log."""
+        self._member.stop()
         self._boot.log.drain(1)
-        if self._process.stdout:
-            self._process.stdout.close()
-        shutil.rmtree(_temp_folder(self._boot.mark), ignore_errors=True)
+        self._member.close()
 
 
 def _temp_folder(mark: str) -> Path:

@@ -118,9 +118,10 @@ def test_a_stranger_on_the_port_is_never_taken_for_our_server(rig, monkeypatch):
 def test_the_memory_guard_stops_the_server_and_blames_nobody(rig, monkeypatch):
     def memory():
         swollen = any(request["prompt"] == 101 for request in rig.seen("request")[-1:]) and len(rig.seen("boot")) == 1
-        return SimpleNamespace(total=100 * 2**30, available=(1 if swollen else 50) * 2**30)
+        return (1 if swollen else 50) * 2**30
 
-    monkeypatch.setattr(psutil, "virtual_memory", memory)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=100 * 2**30))
+    monkeypatch.setattr("harness.standalone.supervisor.memory.available_memory", memory)
     finding = rig.find(fault("hang"), ladder=NARROW["ladder"], timeouts={"stall": "24h"})
     assert (finding.failure, finding.untested) == (None, [101])
     assert finding.conclusion == "inconclusive"

@@ -123,19 +123,32 @@ def test_a_node_that_does_not_answer_is_found_before_the_first_boot(rig, nodes):
     assert (doctor.returncode, "`ssh me@spark-2 true` must work" in doctor.stdout) == (1, True)
 
 
-@pytest.mark.parametrize(
-    ("program", "text", "said"),
-    [
-        ("stat", 'case "$*" in *safetensors) exit 1 ;; esac; exec /usr/bin/stat "$@"', "lacks"),
-        ("sha256sum", "echo other", "has another build"),
-        ("ip", "echo '1: eth9 inet 10.0.0.2/24'", "set `interface` to one of: eth9"),
-    ],
-)
-def test_a_node_that_differs_from_the_head_is_named_by_run_and_doctor(rig, nodes, tmp_path, program, text, said):
+NEEDS_PYTHON = "spark-2 needs Python 3.9 or later"
+OLD_PYTHON = f"#!{sys.executable} -IS\nimport sys; sys.version_info = (3, 6, 8); exec(sys.argv[-2])"
+DIFFERENCES = {
+    "no weights": (lambda nodes: nodes.differ(Path("model/model.safetensors").absolute(), None), "lacks"),
+    "other weights": (
+        lambda nodes: nodes.differ(Path("model/model.safetensors").absolute(), "Weights"),
+        "has another /",
+    ),
+    "build": (lambda nodes: nodes.differ(nodes.folder / "here/wrapper", "other"), "has another build"),
+    "interface": (
+        lambda nodes: nodes.program("ip", "echo '1: eth9 inet 10.0.0.2/24'"),
+        "set `interface` to one of: eth9",
+    ),
+    "no Python": (lambda nodes: nodes.program("python3", "echo 'sh: python3: not found' >&2; exit 127"), NEEDS_PYTHON),
+    "old Python": (lambda nodes: nodes.program("python3", OLD_PYTHON), NEEDS_PYTHON),
+}
+
+
+@pytest.mark.parametrize(("make_it_differ", "said"), DIFFERENCES.values(), ids=DIFFERENCES)
+def test_a_node_that_differs_from_the_head_is_named_by_run_and_doctor(rig, nodes, tmp_path, make_it_differ, said):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/model.safetensors").write_text("weights")
-    nodes.program(program, text)
-    done = command("run", rig.write(server=SERVER | {"model": str(tmp_path / "model")}), "--out", rig.out)
+    nodes.program("wrapper", 'exec "$@"', there=False)
+    make_it_differ(nodes)
+    server = SERVER | {"model": str(tmp_path / "model"), "command": ["wrapper", *STANDIN]}
+    done = command("run", rig.write(server=server), "--out", rig.out)
     assert (done.returncode, rig.seen("boot"), said in done.stdout) == (125, [], True), done.stdout
     assert said in command("doctor", rig.file).stdout
 
@@ -165,7 +178,7 @@ def test_a_node_gets_free_gpus_of_its_own_and_only_their_xids_count(rig, nodes, 
 
 
 def test_the_memory_guard_runs_on_each_node(rig, nodes, monkeypatch):
-    monkeypatch.setattr("harness.runtime.machine.host._GUARD_INTERVAL", 600)  # so the head's own does not act
+    monkeypatch.setattr("harness.standalone.supervisor.memory._GUARD_INTERVAL", 600)  # so the head's own does not act
     result = rig.run(server=SERVER, options={"min_free_memory": 2**50})
     for boot in workers(rig):  # it may have been killed between making its segment and mapping it
         Path(boot["segment"]).unlink(missing_ok=True)

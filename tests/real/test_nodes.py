@@ -93,7 +93,7 @@ def test_nothing_is_left_on_either_host_after_a_signal_and_a_resume(hosts, serve
     until(lambda: events("probe"))
     (running,) = psutil.Process(outer.pid).children()
     if number == signal.SIGKILL:  # and the member's own supervisor too, as if the node had not noticed
-        for each in hosts[1].processes("bash -s"):
+        for each in hosts[1].processes("crashladder-supervisor"):
             each.kill()
     running.send_signal(number)
     outer.wait()

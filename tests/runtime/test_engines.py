@@ -17,6 +17,7 @@ from harness.runtime.cluster.roster import candidates
 from harness.runtime.docker.container_spec import ContainerSpec, ImageConfig
 from harness.runtime.docker.runtime import DockerRuntime
 from harness.scenario.schema import Server
+from harness.standalone.supervisor.containers import describe_image
 from tests import docker29
 from tests.forked import command
 
@@ -74,9 +75,9 @@ def test_another_node_pulls_by_the_registrys_digest_an_image_that_names_no_user(
     monkeypatch.setenv("PATH", f"{client.parent}:{os.environ['PATH']}")
     head, other = (each.reach() for each in candidates(load_site().nodes, None, 2))
     Path("is-head").touch()
-    asked_head = head.shell.run("describe_image", ID)
+    asked_head = head.host.call(describe_image, [ID])
     Path("is-head").unlink()
-    head = SimpleNamespace(shell=SimpleNamespace(run=lambda *words, seconds: asked_head))
+    head = SimpleNamespace(host=SimpleNamespace(call=lambda *arguments, seconds: asked_head))
     assert sameness.same_image(head, other, ID) == (ID, "")
     assert Path("pulled").read_text() == f"{digest}\n"
 

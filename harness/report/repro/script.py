@@ -21,7 +21,7 @@ from harness.report.repro.sent import REQUESTS, sent_by, shrunk_file
 from harness.report.repro.standalone import Standalone, standalone
 from harness.report.templating import TEMPLATES
 from harness.report.view import PublicResult
-from harness.runtime.cluster.shell import SSH_OPTIONS
+from harness.runtime.cluster.host import SSH_OPTIONS
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
 from harness.scenario.serve import NO_USAGE_STATS

@@ -4,19 +4,20 @@ import os
 import re
 import socket
 import subprocess
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Self
 
 import psutil
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 from harness.base.errors import UntestableError, UsageError
 from harness.base.text import count_of
-from harness.runtime.cluster.shell import Shell
+from harness.runtime.cluster.host import Host
 from harness.scenario.section import Section
 from harness.scenario.values import Text
+from harness.standalone.supervisor.facts import facts
 
 
 class SiteNode(Section):
@@ -30,8 +31,7 @@ class SiteNode(Section):
     """Variables for this node alone, such as `CUDA_VISIBLE_DEVICES`."""
 
 
-@dataclass(frozen=True)
-class Facts:
+class Facts(BaseModel, frozen=True):
     """What a node says of itself."""
 
     name: str
@@ -41,40 +41,38 @@ class Facts:
     xids: tuple[str, ...] | None  # the kernel's lines, or None if this user may not read them
 
     @classmethod
-    def of(cls, shell: Shell) -> "Facts":
-        said = defaultdict[str, list[str]](list)
-        for line in shell.run("facts", seconds=45).splitlines():
-            said[line.partition(" ")[0]].append(line.partition(" ")[2])
-        addresses = tuple(each.partition(" ")[::2] for each in said["address"])
-        xids = tuple(said["xid"]) if said["kernel-log"] else None
-        return cls("".join(said["name"]), "".join(said["boot"]), addresses, tuple(said["gpu"]), xids)
+    def of(cls, host: Host) -> Self:
+        """Ask a node. Raises UntestableError."""
+        return cls.model_validate(host.call(facts, seconds=45))
 
 
 @dataclass(frozen=True)
 class Candidate:
     """A node that has not been asked yet. It has an interface, or else a host name that leads to one."""
 
-    shell: Shell
+    host: Host
     interface: str | None
-    host: str = ""
+    host_name: str = ""
     env: Mapping[str, str] = field(default_factory=dict)
 
     def reach(self) -> "Node":
         """Ask the node for its address. Raises UntestableError."""
-        facts, wanted = Facts.of(self.shell), _addresses_of(self.host)
-        for interface, address in facts.addresses:
+        said, wanted = Facts.of(self.host), _addresses_of(self.host_name)
+        for interface, address in said.addresses:
             if interface == self.interface or (self.interface is None and address in wanted):
-                return Node(self.shell, interface, address, self.env, facts)
-        has = ", ".join(dict.fromkeys(interface for interface, _ in facts.addresses)) or "none; is `ip` installed?"
+                return Node(self.host, interface, address, self.env, said)
+        has = ", ".join(dict.fromkeys(interface for interface, _ in said.addresses)) or "none; is `ip` installed?"
         lacks = f"the interface {self.interface}" if self.interface else "the network that Slurm uses"
-        raise UntestableError(f"{self.shell.name} has no IPv4 address on {lacks}; set `interface` to one of: {has}")
+        raise UntestableError(
+            f"{self.host.name} has no IPv4 address on {lacks}", cure=f"set `interface` to one of: {has}"
+        )
 
 
 @dataclass(frozen=True)
 class Node:
     """A node that has answered."""
 
-    shell: Shell
+    host: Host
     interface: str
     address: str
     env: Mapping[str, str]
@@ -91,16 +89,16 @@ def candidates(listed: Sequence[SiteNode], slurm_interface: str | None, count: i
             f"server.nodes is {count}, and {has}; list them under `nodes` in the site file, use --slurm, "
             "or --set nodes=1 if this machine has all the GPUs"
         )
-    here = [each for each in found if not each.shell.prefix]
+    here = [each for each in found if each.host.is_local]
     if len(here) != 1:
         advice = "start it with `srun --nodes=1 --ntasks=1`" if in_job else "leave out `ssh` for that one, and no other"
         raise UsageError(f"crashladder must run on exactly one of the nodes, which is then the head; {advice}")
-    return [*here, *(each for each in found if each.shell.prefix)][:count]
+    return [*here, *(each for each in found if not each.host.is_local)][:count]
 
 
 def _candidate(node: SiteNode) -> Candidate:
-    shell = Shell.over_ssh(node.ssh) if node.ssh and not _leads_here(node.ssh) else Shell("this machine")
-    return Candidate(shell, node.interface, env=node.env)
+    host = Host.over_ssh(node.ssh) if node.ssh and not _leads_here(node.ssh) else Host("this machine")
+    return Candidate(host, node.interface, env=node.env)
 
 
 def _leads_here(address: str) -> bool:
@@ -118,9 +116,9 @@ def _of_slurm_job(interface: str | None) -> list[Candidate]:
         return []
     found = []
     for name in _output("scontrol", "show", "hostnames", listed).split():
-        shell = Shell(name) if name == os.environ.get("SLURMD_NODENAME") else Shell.in_allocation(name)
-        host = re.search(r"NodeAddr=(\S+)", _output("scontrol", "show", "node", name))
-        found.append(Candidate(shell, interface, host[1] if host else name))
+        host = Host(name) if name == os.environ.get("SLURMD_NODENAME") else Host.in_allocation(name)
+        address = re.search(r"NodeAddr=(\S+)", _output("scontrol", "show", "node", name))
+        found.append(Candidate(host, interface, address[1] if address else name))
     return found
 
 

@@ -20,7 +20,7 @@ from harness.runtime import inherited
 from harness.runtime.checkup import BuildToCheck, Item
 from harness.runtime.cluster import sameness
 from harness.runtime.cluster.roster import Candidate, Node
-from harness.runtime.cluster.worker import Worker, mark_on_nodes, script
+from harness.runtime.cluster.worker import Worker, clear_on, order_for
 from harness.runtime.compile_cache import CompileCache
 from harness.runtime.machine import ports
 from harness.runtime.process import ProcessRuntime, search_path
@@ -57,7 +57,7 @@ class ClusterRuntime(Runtime):
     @property
     def other_hosts(self) -> tuple[str, ...]:
         """The names and addresses of the nodes, which a report must mask."""
-        names = [each.shell.name for each in self.roster() if each.shell.prefix]
+        names = [each.host.name for each in self.roster() if not each.host.is_local]
         with suppress(UntestableError):
             for node in map(self.node, range(len(self.roster()))):
                 names += [node.facts.name, node.address]
@@ -125,7 +125,7 @@ class ClusterRuntime(Runtime):
         head, node = self.node(0), self.node(rank)
         if gpu_count.uses_gpus(server) and not set(head.facts.gpus) <= set(node.facts.gpus):
             has = ", ".join(node.facts.gpus) or "no GPU"
-            raise UntestableError(f"{node.shell.name} has {has}, and this machine has {head.facts.gpus[0]}")
+            raise UntestableError(f"{node.host.name} has {has}, and this machine has {head.facts.gpus[0]}")
         if isinstance(self.head, ProcessRuntime):
             sameness.require_same_python(head, node, server, self.head)
         elif (rank, image := server.image or "") not in self._images:
@@ -165,7 +165,7 @@ class ClusterRuntime(Runtime):
                 undo.callback(workers[-1].stop)
             head = self.head.start(placed(0), replace(boot, log=boot.log.part("node-0.log")))
             undo.pop_all()
-        return Members(head, workers, self.describe(server), boot.mark)
+        return Members(head, workers, self.describe(server))
 
     def clear(self, mark: str, handle: Handle) -> bool:
         """Remove what an earlier run's boot has left on any node. Return True if there was anything."""
@@ -175,10 +175,9 @@ class ClusterRuntime(Runtime):
 
     def _clear_on(self, rank: int, mark: str) -> bool:
         self._uncleared.add((rank, mark))
-        kind = "process" if isinstance(self.head, ProcessRuntime) else "docker"
-        found = self.roster()[rank].shell.run("clear_boot", mark_on_nodes(mark), kind)
+        found = clear_on(self.roster()[rank].host, mark, in_docker=not isinstance(self.head, ProcessRuntime))
         self._uncleared.remove((rank, mark))
-        return "found" in found
+        return found
 
     def _start_worker(self, server: Server, rank: int, boot: Boot) -> Worker:
         node, launch, variables = self.node(rank), self.head.describe(server), dict(serve.NO_USAGE_STATS)
@@ -204,8 +203,8 @@ class ClusterRuntime(Runtime):
                 variables |= cache.variables(server, *folders)
                 launch = launch.model_copy(update={"options": (*launch.options, ("-v", f"{volume}:{place}"))})
         sameness.supply(node, paths, [models] if models and str(models) in paths else [])
-        text, log = script(launch, variables, boot), boot.log.part(f"node-{rank}.log")
-        return Worker(node, rank, text, log, partial(self._clear_on, rank, boot.mark))
+        order, log = order_for(launch, variables, boot), boot.log.part(f"node-{rank}.log")
+        return Worker(node.host, rank, order, log, partial(self._clear_on, rank, boot.mark))
 
 
 def _inherited(server: Server) -> dict[str, str]:
@@ -234,8 +233,8 @@ def _placed(server: Server, rank: int, where: Sequence[str], env: Mapping[str, s
 class Members(Instance):
     """The `Instance` for one boot over several nodes. It has ended once any member has."""
 
-    def __init__(self, head: Instance, workers: Sequence[Worker], launch: Launch | str, mark: str) -> None:
-        self._head, self._workers, self._mark, self.launch = head, workers, mark, launch
+    def __init__(self, head: Instance, workers: Sequence[Worker], launch: Launch | str) -> None:
+        self._head, self._workers, self.launch = head, workers, launch
 
     @property
     def url(self) -> str:
@@ -264,7 +263,7 @@ class Members(Instance):
 
     def stacks(self) -> str:
         """Return the head's stacks, and then those of each node that gives any."""
-        others = ((rank, each.stacks(self._mark)) for rank, each in enumerate(self._workers, 1))
+        others = ((rank, each.stacks()) for rank, each in enumerate(self._workers, 1))
         return "\n\n".join([self._head.stacks(), *(f"On node {rank}:\n{text}" for rank, text in others if text)])
 
     def read_file(self, path: str) -> str:

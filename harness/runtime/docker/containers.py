@@ -19,8 +19,8 @@ from harness.runtime.docker import daemon
 from harness.runtime.docker.engine import Engine
 from harness.runtime.docker.ownership import Written
 from harness.runtime.machine.host import this_host
-from harness.runtime.machine.processes import birth
 from harness.runtime.protocol import PYTHON_SECONDS
+from harness.standalone.supervisor.processes import birth
 
 _BOOT, _STARTER, _WRITTEN = "crashladder.boot", "crashladder.starter", "crashladder.written"
 

@@ -28,10 +28,10 @@ from harness.runtime.docker.container_spec import ContainerSpec, ImageConfig
 from harness.runtime.docker.engine import Engine
 from harness.runtime.docker.ownership import Written
 from harness.runtime.machine import ports
-from harness.runtime.machine.stacks import NO_STACKS, dump_stacks
 from harness.runtime.protocol import Boot, Handle, Instance, LocalRuntime, ProcessState
 from harness.scenario.inspected import Inspected
 from harness.scenario.schema import Server
+from harness.standalone.supervisor.stacks import NO_STACKS, dump_stacks
 
 _BRING_BACK = {"always", "unless-stopped"}  # a dead engine exits with status 0, which `on-failure` does not restart
 _COMMENT = re.compile(r"(?m)^[ \t]*# .*\n")  # a line of a script for `bash -c`

@@ -1,19 +1,18 @@
-"""The machine itself: which one it is, whether it has rebooted, and whether it is running out of memory."""
+"""The machine itself: which one it is, whether it has rebooted, and how much of its memory must stay free."""
 
 import hashlib
 import platform
 import socket
-import threading
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
+from harness.base.errors import UntestableError
 from harness.records.environment import Hardware, Host
 from harness.runtime.machine.gpus import Gpu
-
-_GUARD_INTERVAL = 0.05  # seconds; a long prefill can allocate gigabytes in a second
+from harness.standalone.supervisor.errors import SupervisorError
 
 
 def this_host() -> Host:
@@ -29,34 +28,13 @@ def hardware_with(gpus: Sequence[Gpu]) -> Hardware:
     return Hardware(machine=platform.machine(), cpu=_cpu_name(), gpus=names, driver=gpus[0].driver if gpus else "")
 
 
-class MemoryGuard:
-    """A thread that calls `stop` once if the host's available memory falls below `floor` bytes.
-
-    Where the GPU shares the host's memory, as on DGX Spark, running out freezes or resets the machine instead of
-    killing a process.
-    """
-
-    def __init__(self, floor: int, stop: Callable[[], None]) -> None:
-        self.complaint: str | None = None
-        self._done = threading.Event()
-        self._thread = threading.Thread(target=self._watch, args=(floor, stop), daemon=True)
-        self._thread.start()
-
-    def _watch(self, floor: int, stop: Callable[[], None]) -> None:
-        """Poll the available memory until the guard is closed or trips. A floor of 0 turns the guard off."""
-        while floor and not self._done.wait(_GUARD_INTERVAL):
-            if (available := psutil.virtual_memory().available) < floor:
-                self.complaint = (
-                    f"the memory guard stopped the server with {available / 2**30:.1f} GiB of the host's "
-                    f"memory left (--min-free-memory is {floor / 2**30:.1f} GiB)"
-                )
-                stop()
-                return
-
-    def close(self) -> None:
-        """Stop watching the memory."""
-        self._done.set()
-        self._thread.join()
+@contextmanager
+def as_untestable() -> Iterator[None]:
+    """Turn an error of the supervisor in the block into UntestableError."""
+    try:
+        yield
+    except SupervisorError as error:
+        raise UntestableError(str(error)) from None
 
 
 def default_floor() -> int:

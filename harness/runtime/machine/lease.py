@@ -1,8 +1,5 @@
 """The reservation of GPUs for one run."""
 
-import fcntl
-import os
-import re
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -14,9 +11,9 @@ import pynvml
 from harness.base.errors import UntestableError
 from harness.base.terms import Say
 from harness.runtime.machine.gpus import Gpu, nvml
+from harness.runtime.machine.host import as_untestable
+from harness.standalone.supervisor import gpu_locks
 
-# All users and jobs of the machine must lock in one place. TMPDIR would not do, because a job may have its own.
-_LOCKS = "/tmp"
 _POLL = 0.25
 _FREED_WITHIN = 120.0
 _SETTLE = 1.0  # seconds in which a GPU that is giving memory back shows it
@@ -38,24 +35,15 @@ class Lease:
         self._events: Any = None
 
     def take(self, candidates: Sequence[Gpu], count: int, waiting: Callable[[], None]) -> None:
-        """Lock `count` of the candidates, and call `waiting` repeatedly until that many are free.
+        """Lock `count` of the candidates, and call `waiting` repeatedly until that many are free."""
 
-        It locks all of them or none, so that two runs never each hold half of what they need.
-        """
+        def used_memory() -> dict[str, int]:
+            return {gpu.uuid: _used_memory(gpu) for gpu in candidates}
+
         self._held.enter_context(nvml())
-        while True:
-            with ExitStack() as locks:
-                taken: list[Gpu] = []
-                # The emptiest first, in whole GiB, so that idle GPUs keep their order.
-                for gpu in sorted(candidates, key=lambda gpu: _used_memory(gpu) >> 30):
-                    if len(taken) < count and _try_lock(gpu, locks):
-                        taken.append(gpu)
-                if len(taken) == count:
-                    self._held.push(locks.pop_all())
-                    break
-            waiting()
-            time.sleep(_POLL * (1 + os.getpid() % 7 / 7))  # so that two waiting runs do not retry in step
-        self.gpus = [gpu for gpu in candidates if gpu in taken]
+        with as_untestable():
+            taken = gpu_locks.take(count, used_memory, waiting, self._held)
+        self.gpus = [gpu for gpu in candidates if gpu.uuid in taken]
         self._used_at_start = {gpu: _used_memory(gpu) for gpu in self.gpus}
         self._listen_for_xids()
 
@@ -71,7 +59,8 @@ class Lease:
 
     def take_free(self, candidates: Sequence[Gpu]) -> None:
         """Lock those of the candidates that no run holds, without waiting for the others."""
-        self.gpus = [gpu for gpu in candidates if _try_lock(gpu, self._held)]
+        with as_untestable():
+            self.gpus = [gpu for gpu in candidates if gpu_locks.try_lock(gpu.uuid, self._held)]
 
     def measure_again(self) -> None:
         """Take a new starting level for each GPU, once its memory use has stopped falling.
@@ -146,23 +135,3 @@ def _used_memory(gpu: Gpu) -> int:
     with suppress(pynvml.NVMLError):
         return int(pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)).used)
     return 0
-
-
-def _try_lock(gpu: Gpu, locks: ExitStack) -> bool:
-    """Lock a GPU until `locks` is closed. Return False if another run holds it."""
-    name = re.sub(r"[^\w-]", "_", gpu.uuid)
-    path = f"{_LOCKS}/crashladder-{name}.lock"
-    try:
-        # Another user's file in /tmp can be opened, but not with O_CREAT.
-        with suppress(FileExistsError):
-            made = os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY)
-            os.fchmod(made, 0o644)
-            os.close(made)
-        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
-        locks.callback(os.close, descriptor)
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    except OSError as error:
-        raise UntestableError(f"cannot lock {path}, which keeps two runs off one GPU: {error.strerror}") from None
-    return True
