@@ -14,12 +14,12 @@ from harness.journal.state import EndedProbe, RunState
 from harness.logs.bug import Bug
 from harness.records.failure import Failure
 from harness.records.outcome import Status
-from harness.records.result import Case, Finding, Lag, SavedProbe
+from harness.records.result import Case, Finding, FollowUps, Lag, SavedProbe, SearchResult
 from harness.scenario import axes
 from harness.search.chance import Clearance, clearance
 
 
-def case_of(state: RunState, variant: int, finding: Finding) -> Case | None:
+def case_of(state: RunState, variant: int, finding: SearchResult) -> Case | None:
     """Return the case of a finding, or None if it has no failure."""
     failure, attempts, rate = finding.failure, state.evidence[variant], finding.failure_rate
     if failure is None:
@@ -27,8 +27,8 @@ def case_of(state: RunState, variant: int, finding: Finding) -> Case | None:
     same = [attempt for attempt in attempts if attempt.failure and Bug(failure).may_be(attempt.failure)]
     *history, cause = probes_to_repeat(finding, attempts, same)
     passing = _last_pass(attempts, finding.passes_at) if finding.axis else None
-    lines = tuple(finding.shrunk.lines) if finding.shrunk else ()
-    needed = clearance_of(finding)
+    lines = _shrunk_lines(state.findings[variant].follow_ups) if variant in state.findings else ()
+    needed = _clearance(finding, lines)
     return Case(
         variant=variant,
         failure=failure,
@@ -42,8 +42,8 @@ def case_of(state: RunState, variant: int, finding: Finding) -> Case | None:
         by_chance=rate.failures < rate.trials,
         at_boot=failure.symptom == Symptom.BOOT,
         tolerated=tuple(sorted(state.always_rejected(variant) | _passed_over(attempts))),
-        accumulates=_accumulates(finding),
-        needs_fresh=_needs_a_boot_each(finding) or finding.variation == Variation.WARMTH,
+        accumulates=_accumulates(finding, lines),
+        needs_fresh=_needs_a_boot_each(finding, lines) or finding.variation == Variation.WARMTH,
         masked=state.started.masked_request,
         tokens=state.boots[cause.boot].tokens if cause.boot else (),
     )
@@ -77,7 +77,7 @@ def single_case(variant: int, failure: Failure, probe: SavedProbe, *, trials: in
 
 
 def probes_to_repeat(
-    finding: Finding, attempts: Sequence[EndedProbe], failed: Sequence[EndedProbe]
+    finding: SearchResult, attempts: Sequence[EndedProbe], failed: Sequence[EndedProbe]
 ) -> list[EndedProbe]:
     """Return the probe that caused the failure, preceded by all earlier ones of its boot if it is cumulative."""
     value = finding.fails_at if finding.always_fails_from is None else finding.always_fails_from
@@ -97,6 +97,16 @@ def probes_to_repeat(
 
 def clearance_of(finding: Finding) -> Clearance:
     """Return the passes, and the boots, that would show a finding's failure to be gone."""
+    return _clearance(finding, _shrunk_lines(finding))
+
+
+def _shrunk_lines(follow_ups: FollowUps) -> tuple[int, ...]:
+    """Return the lines that a replay has been shrunk to, or none if it has not."""
+    return tuple(follow_ups.shrunk.lines) if follow_ups.shrunk else ()
+
+
+def _clearance(finding: SearchResult, lines: Sequence[int]) -> Clearance:
+    """Return what would clear a search's failure. `lines` are those that its replay was shrunk to."""
     failure, requests, boots = finding.failure, finding.failure_rate, finding.boot_rate
     if failure is None or failure.kind == Kind.CONFIG_ERROR:  # a refusal does not come by chance
         return Clearance(1, 1)
@@ -104,7 +114,7 @@ def clearance_of(finding: Finding) -> Clearance:
     by_request = (max(requests.failures, 1), requests.trials - requests.failures)
     by_boot = (max(boots.failures, 1), boots.trials - boots.failures)
     steady = failure.steady and finding.variation not in {Variation.BOOT, Variation.WARMTH}
-    if _needs_a_boot_each(finding):
+    if _needs_a_boot_each(finding, lines):
         if steady and requests.trials == requests.failures:
             return Clearance(boots=2, passes=1)
         return replace(clearance((2, 0), by_request, steady=False), passes=1)
@@ -113,14 +123,15 @@ def clearance_of(finding: Finding) -> Clearance:
     return clearance(by_request, by_boot, steady=steady)
 
 
-def _needs_a_boot_each(finding: Finding) -> bool:
+def _needs_a_boot_each(finding: SearchResult, lines: Sequence[int]) -> bool:
     """Return True if a server can show the failure only once: as it starts, or after some amount of traffic."""
     at_boot = bool(finding.failure and finding.failure.symptom == Symptom.BOOT)
-    return at_boot or _accumulates(finding) or finding.conclusion == Conclusion.CUMULATIVE
+    return at_boot or _accumulates(finding, lines) or finding.conclusion == Conclusion.CUMULATIVE
 
 
-def _accumulates(finding: Finding) -> bool:
-    return axes.accumulates(finding.axis) or bool(finding.shrunk and len(finding.shrunk.lines) > 1)
+def _accumulates(finding: SearchResult, lines: Sequence[int]) -> bool:
+    """Return True if the amount of traffic matters: by the axis, or because a shrunk replay takes several lines."""
+    return axes.accumulates(finding.axis) or len(lines) > 1
 
 
 def _passed_over(attempts: Sequence[EndedProbe]) -> set[str]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from harness.records import events
 from harness.records.outcome import Outcome
-from harness.records.result import Finding
+from harness.records.result import SearchResult
 from harness.records.traits import TRAITS
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
@@ -72,7 +72,7 @@ class Consistency:
             case events.NotReady():
                 self._note_outcome(event.step, event.outcome)
             case events.Concluded():
-                self._check_finding(event.variant, Finding.model_validate(event.finding))
+                self._check_finding(event.variant, event.result)
 
     def _start(self, event: events.Started) -> None:
         self._scenario, self._variants = Scenario.model_validate(event.scenario), event.variants
@@ -87,7 +87,7 @@ class Consistency:
             self._failures.add((step.variant, outcome.failure.signature))
             self._check_point(step.variant, step.value)
 
-    def _check_finding(self, variant: int, finding: Finding) -> None:
+    def _check_finding(self, variant: int, finding: SearchResult) -> None:
         _require((finding.axis, finding.variant) == (self._scenario.axis, self._variants[variant]), _OTHER_SCENARIO)
         _require(not finding.failure or (variant, finding.failure.signature) in self._failures, "no probe failed so")
         _require(_has_sane_numbers(finding.model_dump(include=_MEASURED)), "a number in it is out of range")

@@ -1,9 +1,6 @@
 """Puts the search's verdict into the scenario's terms, with the evidence behind it.
 
-The verdict speaks of positions, and a finding of values. Its fields fall into groups, each with one rule: what the
-bracket is and what may be said of it, which boot shows the answer, a row for each value that was probed, and the
-failures that are not the one in the verdict. A finding is journalled as it was made, so a later release shows the
-same answer even if its own search would conclude otherwise.
+The verdict speaks of positions on the axis, and the result of its values. The result is the main part of a finding.
 """
 
 from collections import defaultdict
@@ -13,16 +10,13 @@ from typing import Any
 
 from harness.base.terms import Conclusion
 from harness.journal.deaths import deaths_in
-from harness.journal.rows import (
-    drafting_counts as drafting_counts,
-    value_rows,
-)
+from harness.journal.rows import value_rows
 from harness.journal.state import BootRecord, EndedProbe, RunState
 from harness.logs.bug import group_of
 from harness.records.events import Planned
 from harness.records.failure import Failure
 from harness.records.outcome import Status
-from harness.records.result import Death, Finding, Lag, OtherFailure, Outline, Rate
+from harness.records.result import Death, Lag, OtherFailure, Outline, Rate, SearchResult
 from harness.runtime.machine.stacks import NO_STACKS
 from harness.search import verdicts
 from harness.search.blame import NEXT_PROBE
@@ -33,17 +27,17 @@ ASSUMPTION = "the fault has a single edge"
 _DIED = "the server died, and it was not shown that the host was to blame"
 
 
-def unfinished_finding(state: RunState, variant: int, reason: str) -> Finding:
-    """Return the bracket so far, as an inconclusive finding with this reason."""
+def unfinished_result(state: RunState, variant: int, reason: str) -> SearchResult:
+    """Return the bracket so far, as an inconclusive result with this reason."""
     if variant not in state.plans:
         started = state.started
         settings = started.variants[variant]
-        return Finding(variant=settings, axis=started.axis, conclusion=Conclusion.INCONCLUSIVE, reason=reason)
-    return finding_of(state, variant, verdicts.cut_short(_evidence(state, variant), reason))
+        return SearchResult(variant=settings, axis=started.axis, conclusion=Conclusion.INCONCLUSIVE, reason=reason)
+    return result_of(state, variant, verdicts.cut_short(_evidence(state, variant), reason))
 
 
-def finding_of(state: RunState, variant: int, verdict: Verdict) -> Finding:
-    """Return the finding for a variant's verdict."""
+def result_of(state: RunState, variant: int, verdict: Verdict) -> SearchResult:
+    """Return a variant's verdict in the axis's values, with the evidence behind it."""
     plan, attempts, evidence = state.plans[variant], state.evidence[variant], _evidence(state, variant)
     shown = attempts[verdict.failure.index] if verdict.failure else None
     signature = verdict.failure.signature if verdict.failure else None
@@ -51,7 +45,7 @@ def finding_of(state: RunState, variant: int, verdict: Verdict) -> Finding:
     verdict = _in_the_light_of(deaths, verdict)
     rows, axis = value_rows(plan, attempts, evidence, signature, deaths), state.started.axis
     confidence, boot = _confidence(verdict), _boot_to_show(state, attempts, shown)
-    return Finding(
+    return SearchResult(
         **dict(outline(state.started.variants[variant], axis, plan, verdict)),
         reason=_reason(verdict, attempts),
         failure=_with_stacks(shown.failure, attempts) if shown else None,

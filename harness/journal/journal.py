@@ -30,13 +30,14 @@ def read_events(folder: Path) -> list[Event]:
 def each_event(folder: Path) -> Iterator[Event]:
     """Yield the events of a run folder without keeping them. Raises UsageError if they are damaged."""
     try:
-        yield from (event for event, _ in _parse(folder / NAME))
+        for events, _ in _parse(folder / NAME):
+            yield from events
     except OSError as error:
         raise UsageError(f"{folder} is not a run folder: {NAME}: {error.strerror}") from None
 
 
-def _parse(path: Path) -> Iterator[tuple[Event, bytes]]:
-    """Yield each event with its line. A last line that was torn is left out. Raises OSError or UsageError."""
+def _parse(path: Path) -> Iterator[tuple[list[Event], bytes]]:
+    """Yield each line with its events. A last line that was torn is left out. Raises OSError or UsageError."""
     if path.stat().st_size > _LARGEST_MIB * 2**20 or not path.is_file():
         raise UsageError(f"{path} is not a journal: one is an ordinary file of at most {_LARGEST_MIB} MiB")
     so_far = Consistency()
@@ -46,9 +47,8 @@ def _parse(path: Path) -> Iterator[tuple[Event, bytes]]:
             try:
                 require_text(record := json.loads(line))
                 first = first or record
-                upgrade(record, first)
-                event = EVENT.validate_python(record)
-                if isinstance(event, Started) != (number == 1):
+                events = [EVENT.validate_python(each) for each in upgrade(record, first)]
+                if isinstance(events[0], Started) != (number == 1):
                     raise ValueError
             except NewerFormatError as error:
                 raise UsageError(f"{path} {error}") from None
@@ -57,10 +57,11 @@ def _parse(path: Path) -> Iterator[tuple[Event, bytes]]:
                     return
                 raise UsageError(f"{path}:{number}: this line is damaged, and it is not the last one") from None
             try:
-                so_far.admit(event)
+                for event in events:
+                    so_far.admit(event)
             except ValueError as error:
                 raise UsageError(f"{path}:{number}: this journal is damaged: {error}") from None
-            yield event, line
+            yield events, line
 
 
 def holds_captured_text(folder: Path) -> bool:
@@ -97,8 +98,8 @@ class Journal:
                 pass  # some network file systems have no locks
             self.earlier: list[Event] = []
             self._size, self._unterminated = 0, False
-            for event, line in _parse(self.path):
-                self.earlier.append(event)
+            for events, line in _parse(self.path):
+                self.earlier += events
                 self._size, self._unterminated = self._size + len(line), not line.endswith(b"\n")
         except BaseException:
             self._file.close()

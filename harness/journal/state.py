@@ -16,7 +16,7 @@ from harness.records.launch import Launch
 from harness.records.measures import Counts, total
 from harness.records.outcome import Outcome, Status
 from harness.records.problem import Hint
-from harness.records.result import Finding
+from harness.records.result import CrossChecks, FollowUps, SearchResult
 from harness.records.traits import TRAITS
 from harness.search import hints
 from harness.search.model import Score, ScoredProbe
@@ -97,6 +97,23 @@ class EndedProbe:
         )
 
 
+@dataclass
+class FindingParts:
+    """What the journal has of one variant's finding. `runs/summarize.py` puts the parts together."""
+
+    result: SearchResult
+    checks: CrossChecks = field(default_factory=CrossChecks)
+    follow_ups: FollowUps = field(default_factory=FollowUps)
+    dropped: str | None = None
+
+    def add(self, event: events.FollowedUp | events.Dropped) -> None:
+        if isinstance(event, events.Dropped):
+            self.dropped = event.what
+        else:
+            done = {name: result for name, result in event.results if result is not None}
+            self.follow_ups = self.follow_ups.model_copy(update=done)
+
+
 class RunState:
     def __init__(self, journal: Iterable[events.Event]) -> None:
         first, *rest = journal
@@ -114,7 +131,7 @@ class RunState:
         self.references: dict[tuple[int, int], dict[str, Any]] = {}  # a control's output, by variant and position
         self.probes = 0
         self.in_flight: dict[int, events.ProbeSent] = {}  # by the probe's number
-        self.findings: dict[int, Finding] = {}  # by variant
+        self.findings: dict[int, FindingParts] = {}  # by variant
         self.ended: events.Ended | None = None
         self.reduction: Reduction | None = None
         self.quotes_others = False  # `reduce` wrote captured requests into the scenario
@@ -160,7 +177,7 @@ class RunState:
 
     def is_settled(self, variant: int) -> bool:
         """Return True if the variant has a finding from a search that came to its end."""
-        return variant in self.findings and self.findings[variant].reason is None
+        return variant in self.findings and self.findings[variant].result.reason is None
 
     def has_reset_host(self, variant: int) -> bool:
         """Return True if the host rebooted during any probe of the variant."""
@@ -179,13 +196,10 @@ class RunState:
                 self._add_boot(event)
             case events.Launched() | events.Ready() | events.EnvironmentCollected() | events.Stopped():
                 self._update_boot(self.boots.get(event.boot) or self.spares[event.boot], event)
-            case events.Planned():
-                self.plans[event.variant] = event
-                self.findings.pop(event.variant, None)
+            case events.Planned() | events.Concluded() | events.FollowedUp() | events.Dropped():
+                self._update_search(event)
             case events.Compared():
                 self.references[event.variant, event.position] = event.reference
-            case events.Concluded():
-                self.findings[event.variant] = Finding.model_validate(event.finding)
             case events.Noted() if event.text not in (*self.warnings, *self.notes):
                 (self.warnings if event.warning else self.notes).append(event.text)
             case events.Reduced():
@@ -195,6 +209,15 @@ class RunState:
             case events.Ended():
                 self.ended = event
         return None
+
+    def _update_search(self, event: events.Planned | events.Concluded | events.FollowedUp | events.Dropped) -> None:
+        if isinstance(event, events.Planned):
+            self.plans[event.variant] = event
+            self.findings.pop(event.variant, None)
+        elif isinstance(event, events.Concluded):
+            self.findings[event.variant] = FindingParts(event.result, event.checks)
+        elif event.variant in self.findings:
+            self.findings[event.variant].add(event)
 
     def _add_boot(self, event: events.Booting | events.Taken) -> None:
         if isinstance(event, events.Taken):

@@ -19,7 +19,8 @@ from harness.records.events import FORMAT
 from harness.scenario.load import request_texts
 
 Line = dict[str, Any]  # a line of a journal as JSON, before it is checked
-Step = Callable[[Line, Line], None]  # changes a line in place. It is also given the journal's first line, upgraded
+# Changes a line in place, and may return new lines to follow it. It is also given the journal's first line, upgraded.
+Step = Callable[[Line, Line], list[Line] | None]
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 # After a name or between words, and so not Markdown's emphasis or rule.
@@ -30,18 +31,21 @@ class NewerFormatError(Exception):
     """A later release of crashladder wrote this line."""
 
 
-def upgrade(line: Line, first: Line) -> None:
-    """Bring a line to today's format, in place. `first` is the first line of its journal.
+def upgrade(line: Line, first: Line) -> list[Line]:
+    """Bring a line to today's format, in place. Return it, and any that were split off. `first` began its journal.
 
     Raises NewerFormatError. A damaged line may raise ValueError, LookupError, TypeError or AttributeError.
     """
     saved = line.get("format", 1)
     if saved > FORMAT:
         raise NewerFormatError(f"has format {saved}; upgrade crashladder to read it")
+    lines = [line]
     for older in range(saved, FORMAT):
         for step in _STEPS[older]:
-            step(line, first)
+            for added in step(line, first) or ():
+                lines += upgrade(added | {"format": older + 1, "at": line.get("at", 0)}, first)
     line["format"] = FORMAT
+    return lines
 
 
 def upgrade_finding(finding: dict[str, Any]) -> None:
@@ -113,6 +117,24 @@ def _upgrade_failures_and_findings(line: Line, _first: Line) -> None:
             _recognise_a_device_fault(failure)
 
 
+def _split_the_finding(line: Line, _first: Line) -> list[Line]:
+    """A whole finding was written again after each follow-up."""
+    if line["event"] != "finding":
+        return []
+    finding, variant = line.pop("finding"), line["variant"]
+    line["checks"] = _take(finding, "turn without_speculation objection fix_doubt as_expected unexpected")
+    follow_ups, dropped = _take(finding, "diagnosis shrunk minimized"), finding.pop("dropped", None)
+    line["result"] = finding
+    return [
+        {"event": "followed-up", "variant": variant, "results": follow_ups},
+        {"event": "dropped", "variant": variant, "what": dropped},
+    ]
+
+
+def _take(fields: dict[str, Any], names: str) -> dict[str, Any]:
+    return {name: fields.pop(name) for name in names.split() if name in fields}
+
+
 def _failures_in(data: Any) -> Iterator[dict[str, Any]]:
     """Yield each failure at any depth of some JSON."""
     if isinstance(data, dict) and {"symptom", "excerpt"} <= data.keys():
@@ -155,5 +177,6 @@ _STEPS: dict[int, list[Step]] = {
         _look_for_a_mask,
         _look_for_captured_requests,
         _upgrade_failures_and_findings,
+        _split_the_finding,
     ],
 }

@@ -14,6 +14,7 @@ from harness.records.hunt import Find
 from harness.records.launch import Launch
 from harness.records.outcome import Outcome
 from harness.records.problem import Problem, Purpose
+from harness.records.result import CrossChecks, FollowUps, SearchResult
 from harness.records.traits import TRAITS
 from harness.scenario.input_files import sends_unknown_text
 
@@ -193,9 +194,28 @@ class ProbeEnded(_Event, frozen=True):
 
 
 class Concluded(_Event, frozen=True):
+    """A search has ended. Later releases show what it found, even if their own search would conclude otherwise."""
+
     event: Literal["finding"] = "finding"
     variant: int
-    finding: dict[str, Any]
+    result: SearchResult
+    checks: CrossChecks
+
+
+class FollowedUp(_Event, frozen=True):
+    """A follow-up of a variant's failure has ended. The results of the others stand."""
+
+    event: Literal["followed-up"] = "followed-up"
+    variant: int
+    results: FollowUps
+
+
+class Dropped(_Event, frozen=True):
+    """A limit has cut a variant's follow-ups short, or a resumed run has made up for that."""
+
+    event: Literal["dropped"] = "dropped"
+    variant: int
+    what: str | None  # those follow-ups and that limit, or None once they are done
 
 
 class Triaged(_Event, frozen=True):
@@ -230,6 +250,8 @@ Event = (
     | ProbeSent
     | ProbeEnded
     | Concluded
+    | FollowedUp
+    | Dropped
     | Triaged
     | Ended
 )

@@ -1,9 +1,14 @@
 """Words what became of a request that was sent again, and the reasons for which a ruling says "not shown"."""
 
+import json
+from typing import Any
+
 from harness.base.terms import Likeness
 from harness.base.text import Quote, count_of, show_value
 from harness.records.failure import one_line
 from harness.records.followups import Effect, Reason, Retest, Role, Why
+from harness.rulings.expectations import Mismatch
+from harness.scenario.schema import FailurePattern, Range
 
 CANNOT_TELL = "the logs do not show whether it is the same bug"
 _MOST_LISTED = 12
@@ -73,6 +78,25 @@ def worded(reason: Reason, quote: Quote = str) -> str:
 def but(reason: Reason, quote: Quote = str) -> str:
     """Return a reason as a sentence that follows good news."""
     return f"But {worded(reason, quote).removeprefix(_SERVED_BUT)}."
+
+
+def unexpected(mismatch: Mismatch) -> str:
+    """Say how a finding differs from `expect`, as a clause."""
+    if mismatch.key == "other_failures":
+        return f"it also fails with {mismatch.found}"
+    if mismatch.key == "failure":
+        return f"the failure is {mismatch.found or 'none'}, not {_as_written(mismatch.wanted)}"
+    return f"{mismatch.key} is {_as_written(mismatch.found)}, not {_as_written(mismatch.wanted)}"
+
+
+def _as_written(value: Any) -> str:
+    """Show a value of `expect`, or the one that was found in its place."""
+    if isinstance(value, Range):
+        ends = (("at least", value.min), ("at most", value.max))
+        return " and ".join(f"{word} {end}" for word, end in ends if end is not None)
+    if isinstance(value, FailurePattern):
+        return json.dumps(value.model_dump(exclude_none=True))
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def how_it_fails(effect: Effect) -> str:

@@ -5,10 +5,10 @@ from typing import Any
 
 from harness.base.terms import Conclusion
 from harness.records.followups import Reason, Why
-from harness.records.result import Finding
+from harness.records.result import Finding, SearchResult
 
 
-def gaps(finding: Finding) -> list[Reason]:
+def gaps(finding: SearchResult) -> list[Reason]:
     """Return what keeps a finding from being green, apart from its failures and a search that did not finish."""
     found = []
     if values := unserved_values(finding):
@@ -28,13 +28,13 @@ def doubt_from_deaths(details: Sequence[str]) -> Reason | None:
     return Reason(why=Why.DEATH, numbers={"deaths": len(details)}, detail=details[0]) if details else None
 
 
-def unserved_values(finding: Finding) -> list[Any]:
+def unserved_values(finding: SearchResult) -> list[Any]:
     """Return the rungs that were refused, empty or cut short, always or at times. One that is too long is not."""
     unserved = (row for row in finding.tested if row.rung and (row.value in finding.untested or row.unserved))
     return [row.value for row in unserved if row.value not in finding.too_long]
 
 
-def is_clean(finding: Finding) -> bool:
+def is_clean(finding: SearchResult) -> bool:
     """Return True if the search finished and saw no failure of any kind."""
     return finding.conclusion == Conclusion.NO_FAILURE and not finding.saw_failure
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from harness.records.followups import Reason, Ruling, Why
-from harness.records.result import ValueRow
 
 GAUGE_TOKENS = 32  # a request that generates fewer says too little of its drafts
 # Acceptance differs from prompt to prompt, and with length, but not by this much.
@@ -49,8 +48,3 @@ def collapse(seen: Drafting) -> Reason | None:
             return collapsed(why, found=found, expected=expected, generated=after["generated"])
     must_draft = before.get("drafted") if can_tell(before) else seen.always_drafts
     return collapsed(Why.NOTHING_DRAFTED) if must_draft and not after.get("drafted") else None
-
-
-def counts_in(row: ValueRow) -> Mapping[str, float]:
-    """Return the counts that show a value's drafting."""
-    return row.drafting

@@ -1,25 +1,32 @@
 """Compares a finding with what the scenario expects."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from harness.base.terms import Conclusion
 from harness.logs.bug import Bug
-from harness.records.result import Finding, OtherFailure
+from harness.records.result import OtherFailure, SearchResult
 from harness.scenario.schema import Expectation, Range
 
 
-def judged(finding: Finding, expectations: Sequence[Expectation]) -> Finding:
-    """Return the finding with `as_expected` and `unexpected` filled in."""
+@dataclass(frozen=True)
+class Mismatch:
+    """One key of `expect` that a search's result does not meet. `report/reasons.py` words it."""
+
+    key: str
+    found: Any  # of a failure, its signature
+    wanted: Any = None
+
+
+def mismatches(finding: SearchResult, expectations: Sequence[Expectation]) -> list[Mismatch] | None:
+    """Return all that is not as expected. Return None if nothing is expected, or if the search could not run."""
     relevant = relevant_to(finding.variant, expectations)
     untested = finding.conclusion == Conclusion.INCONCLUSIVE and not finding.saw_failure
-    differences = [difference for item in relevant for difference in _differences(finding, item)]
-    differences += [f"it also fails with {other.signature}" for other in unaccounted(finding, relevant)]
-    # A search that could not run has met no expectation and broken none.
     if not relevant or (untested and not any(item.conclusion == finding.conclusion for item in relevant)):
-        return finding
-    return finding.model_copy(update={"as_expected": not differences, "unexpected": differences})
+        return None
+    others = [Mismatch("other_failures", other.signature) for other in unaccounted(finding, relevant)]
+    return [each for item in relevant for each in _mismatches_with(item, finding)] + others
 
 
 def relevant_to(variant: Mapping[str, Any], expectations: Sequence[Expectation]) -> list[Expectation]:
@@ -27,7 +34,7 @@ def relevant_to(variant: Mapping[str, Any], expectations: Sequence[Expectation])
     return [item for item in expectations if all(variant.get(name) == value for name, value in item.variant.items())]
 
 
-def unaccounted(finding: Finding, relevant: Sequence[Expectation]) -> list[OtherFailure]:
+def unaccounted(finding: SearchResult, relevant: Sequence[Expectation]) -> list[OtherFailure]:
     """Return the finding's other failures that no expectation allows."""
     allowed = [pattern for item in relevant for pattern in item.other_failures]
     return [other for other in finding.other_failures if not any(Bug(other).fits(pattern) for pattern in allowed)]
@@ -56,19 +63,16 @@ def _far_end(point: Any, item: Expectation) -> Any:
     return point.min if small_fail else point.max
 
 
-def _differences(finding: Finding, expected: Expectation) -> list[str]:
-    """Return a sentence for each field in which the finding is not as expected."""
-    found = []
+def _mismatches_with(expected: Expectation, finding: SearchResult) -> Iterator[Mismatch]:
     for name in ("conclusion", "passes_at", "fails_at", "always_fails_from", "confirmed"):
         wanted, got = getattr(expected, name), getattr(finding, name)
         if name in expected.model_fields_set and not _meets(got, wanted):
-            found.append(f"{name} is {_shown(got)}, not {_shown(wanted)}")
+            yield Mismatch(name, got, wanted)
     if "failure" in expected.model_fields_set:
         pattern, failure = expected.failure, finding.failure
-        if (pattern is None) != (failure is None) or (pattern and failure and not Bug(failure).fits(pattern)):
-            wanted = pattern and pattern.model_dump(exclude_none=True)
-            found.append(f"the failure is {failure.signature if failure else 'none'}, not {_shown(wanted)}")
-    return found
+        fits = Bug(failure).fits(pattern) if failure and pattern else failure is None and pattern is None
+        if not fits:
+            yield Mismatch("failure", failure.signature if failure else None, pattern)
 
 
 def _meets(got: Any, wanted: Any) -> bool:
@@ -77,10 +81,3 @@ def _meets(got: Any, wanted: Any) -> bool:
     if not isinstance(got, int | float):
         return False
     return (wanted.min is None or wanted.min <= got) and (wanted.max is None or got <= wanted.max)
-
-
-def _shown(value: Any) -> str:
-    if isinstance(value, Range):
-        ends = (("at least", value.min), ("at most", value.max))
-        return " and ".join(f"{word} {end}" for word, end in ends if end is not None)
-    return value if isinstance(value, str) else json.dumps(value)

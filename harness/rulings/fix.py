@@ -10,7 +10,7 @@ from typing import Any
 
 from harness.base.terms import Likeness
 from harness.records.followups import Effect, ProofRow, Reason, Retest, Role, Ruling, Why
-from harness.records.result import Death, Finding
+from harness.records.result import Death, SearchResult
 from harness.rulings.coverage import doubt_from_deaths
 from harness.rulings.drafting import Drafting, collapse
 from harness.rulings.replies import Replies, garbage
@@ -110,7 +110,7 @@ def _missing(evidence: Evidence) -> Iterator[Reason]:
         yield Reason(why=Why.NOTHING_DIFFERS, ruling=Ruling.NOTHING_CHANGED)
 
 
-def evidence_in(finding: Finding, failing: Sequence[Any], needed: Clearance, *, differs: bool) -> Evidence:
+def evidence_in(finding: SearchResult, failing: Sequence[Any], needed: Clearance, *, differs: bool) -> Evidence:
     """Return what a search's own passes show of a failure that was at these values, or else at every rung."""
     rows = {repr(row.value): row for row in finding.tested}
     evidence = Evidence(needed, differs, deaths=finding.deaths)

@@ -7,8 +7,8 @@ from pathlib import Path
 from harness.base.errors import UsageError
 from harness.journal import journal
 from harness.journal.cases import case_of
-from harness.journal.findings import unfinished_finding
-from harness.journal.state import EndedProbe, RunState
+from harness.journal.findings import unfinished_result
+from harness.journal.state import EndedProbe, FindingParts, RunState
 from harness.logs.bug import Bug
 from harness.records.events import Probe
 from harness.records.followups import Reduction
@@ -28,12 +28,9 @@ def summarize(state: RunState, folder: Path) -> Result:
     if started.verifying:
         raise UsageError(f"{folder} holds a verification or the trials of a reduction, and no run")
     reason = ended.reason if ended else "the run has not finished"
-    findings = [
-        state.findings.get(variant) or unfinished_finding(state, variant, reason or "")
-        for variant in range(len(started.variants))
-    ]
     scenario = Scenario.model_validate(started.scenario)
-    findings = [_with_environment_and_outcome(state, scenario, finding) for finding in findings]
+    parts = (_parts_so_far(state, variant, reason or "") for variant in range(len(started.variants)))
+    findings = [_finding(state, scenario, each) for each in parts]
     return Result(
         scenario=started.scenario["name"],
         boots=sum(state.traits.starts_server or bool(boot.seconds) for boot in state.boots.values()),
@@ -74,13 +71,26 @@ def _shows_reduced_bug(reduction: Reduction | None, finding: Finding) -> bool:
     return bool(reduction and finding.failure and Bug(reduction.failure).may_be(finding.failure))
 
 
-def _with_environment_and_outcome(state: RunState, scenario: Scenario, finding: Finding) -> Finding:
-    boot = state.boots.get(finding.boot or 0)
+def _parts_so_far(state: RunState, variant: int, reason: str) -> FindingParts:
+    """Return the parts of a variant's finding. `reason` says why the run has ended, in case its search has not."""
+    return state.findings.get(variant) or FindingParts(unfinished_result(state, variant, reason))
+
+
+def _finding(state: RunState, scenario: Scenario, parts: FindingParts) -> Finding:
+    """Put a finding together, and compare it with what the scenario expects."""
+    result, boot = parts.result, state.boots.get(parts.result.boot or 0)
+    failures = [result.failure, *result.other_failures] if result.failure else []
+    finding = Finding(
+        **dict(result),
+        **dict(parts.checks),
+        **dict(parts.follow_ups),
+        dropped=parts.dropped,
+        environment=boot.environment if boot else None,
+        known=bool(failures) and parts.checks.as_expected is None and are_named(failures, scenario.known_bugs),
+    )
     is_skipped = state.ended and state.ended.skipped and not boot
     outcome = Comparison.SKIPPED if is_skipped else against(finding, scenario.expect)
-    failures = [each for each in (finding.failure, *finding.other_failures) if each]
-    known = bool(finding.failure and finding.as_expected is None and are_named(failures, scenario.known_bugs))
-    return finding.model_copy(update={"environment": boot and boot.environment, "outcome": outcome, "known": known})
+    return finding.model_copy(update={"outcome": outcome})
 
 
 def _probe_row(state: RunState, attempt: EndedProbe) -> ProbeRow:

@@ -25,7 +25,8 @@ class Shapes:
 
     def __init__(self, snapshot, samples):
         self.samples, self.shapes = samples, defaultdict(Shape)
-        for line in snapshot.read_text().splitlines():
+        # An event's finding was saved without a type, but it was the one that a result has.
+        for line in snapshot.read_text().replace("Result.findings[]", "event:finding.finding").splitlines():
             if line.startswith("event:"):
                 self._read(*line.removeprefix("event:").split(" ", 1))
         self.shapes = dict(self.shapes)

@@ -25,24 +25,38 @@ SAMPLES = {
     "launched.launch": ["A=1 vllm serve model --port 8000"],
     "chat_fit": [[5, "padding"]],
     "unsent": [[[3, 9]]],
+    "failing_ranges": [[[3, 9]]],
 }
 # Where one of these is None in an old line, the upgrade works it out. The tests further down check how.
 WORKED_OUT = {"launch_data", "masked_request"}
 SHAPES = {release.name: Shapes(release / "formats.txt", SAMPLES) for release in RELEASES}
 
 
-def as_format_1(line):
-    """Turn today's line back into the one that format 1 had."""
+def as_format_1(line, *split_off):
+    """Turn today's line, and those that were split off it, back into the one that format 1 had."""
+    if line["event"] == "finding":
+        followed_up, dropped = split_off
+        assert (
+            (followed_up["variant"], followed_up["at"])
+            == (dropped["variant"], dropped["at"])
+            == (line["variant"], line["at"])
+        )
+        line["finding"] = (
+            line.pop("result") | line.pop("checks") | followed_up["results"] | {"dropped": dropped["what"]}
+        )
     line["format"] = 1
     if probe := line.get("step"):
         probe["aside"], probe["trial"] = probe.pop("followup"), probe.pop("sequence")
     return line
 
 
+def all_upgraded(line, runtime="process"):
+    return [EVENT.validate_python(each) for each in upgrade(copy.deepcopy(line), {"runtime": runtime})]
+
+
 def upgraded(line, runtime="process"):
-    line = copy.deepcopy(line)
-    upgrade(line, {"runtime": runtime})
-    return EVENT.validate_python(line)
+    [event] = all_upgraded(line, runtime)
+    return event
 
 
 @pytest.mark.parametrize(
@@ -54,13 +68,17 @@ def test_every_shape_of_a_released_event_is_upgraded_with_nothing_lost(release, 
         old = shapes.with_defaults(event, line)
         old = {name: value for name, value in old.items() if value is not None or name not in WORKED_OUT}
         drop_unsaved(old)
-        assert as_far_as_saved(as_format_1(upgraded(line).model_dump(mode="json")), old) == old
+        now = [each.model_dump(mode="json") for each in all_upgraded(line)]
+        assert as_far_as_saved(as_format_1(*now), old) == old
 
 
 def drop_unsaved(data):
     """Take out the fields that a snapshot lists, and that no release ever wrote to a journal."""
     if isinstance(data, dict):
         data.pop("replayed", None)
+        if "conclusion" in data:  # these were added to a finding as its result was made
+            for name in ("environment", "outcome", "known"):
+                data.pop(name, None)
         if "effect" in data:
             data.pop("counted", None)
             data.pop("fresh", None)
@@ -124,7 +142,7 @@ def test_a_line_that_a_later_release_added_is_refused_even_as_the_last(tmp_path)
 @pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 def test_a_journal_reads_the_same_wherever_its_old_lines_end_and_new_ones_begin(release, tmp_path):
     old, events = journal(release / "minimize"), read_events(release / "minimize")
-    new = [event.model_dump(mode="json") for event in events]
     for count in (0, 1, len(old) // 2):
-        (tmp_path / "journal.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in old[:count] + new[count:]))
+        new = [event.model_dump(mode="json") for line in old[count:] for event in all_upgraded(line)]
+        (tmp_path / "journal.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in old[:count] + new))
         assert read_events(tmp_path) == events

@@ -8,10 +8,11 @@ from harness.public.views import public_verification
 from harness.records.followups import Effect, Retest
 from harness.records.result import Finding, Rate, ValueRow
 from harness.report import chart, tables, wording
+from harness.report.reasons import unexpected
 from harness.report.remarks import closing, remarks
 from harness.report.verification import render_verification
 from harness.rulings.comparisons import since
-from harness.rulings.expectations import expected_failing_points, judged
+from harness.rulings.expectations import expected_failing_points, mismatches
 from harness.scenario.schema import Expectation
 from tests.support import ROOT
 
@@ -127,9 +128,10 @@ def test_an_edge_that_overlaps_a_band_has_not_moved(now, change):
 
 def test_a_band_can_be_expected():
     wide = Expectation(conclusion="band", fails_at=110, always_fails_from={"min": 120, "max": 140})
-    assert judged(BAND, [wide]).as_expected
+    assert mismatches(BAND, [wide]) == []
     assert expected_failing_points([wide]) == [140, 110]
-    assert judged(BAND, [Expectation(always_fails_from=120)]).unexpected == ["always_fails_from is 130, not 120"]
+    [mismatch] = mismatches(BAND, [Expectation(always_fails_from=120)])
+    assert unexpected(mismatch) == "always_fails_from is 130, not 120"
 
 
 def test_verify_md_gives_boots_and_doubts_and_no_folder_of_a_patch():

@@ -7,14 +7,14 @@ from harness.base.terms import Conclusion
 from harness.commands.run.plan import plan, point_at
 from harness.commands.shared.sequences import control_reference
 from harness.journal.deaths import deaths_in
-from harness.journal.findings import finding_of, unfinished_finding
+from harness.journal.findings import result_of, unfinished_result
 from harness.journal.state import BootRecord, EndedProbe
 from harness.models.matches import all_sums, match
 from harness.models.rules import Sum
 from harness.records import events
 from harness.records.outcome import Status
 from harness.records.problem import Purpose
-from harness.records.result import Finding, SavedProbe
+from harness.records.result import SavedProbe, SearchResult
 from harness.runner.options import Job
 from harness.runner.runner import Runner
 from harness.scenario import lengths
@@ -28,15 +28,15 @@ from harness.search.strategy import decide, spare_boots_used
 _CONTROL_DEPTH = 5  # steps of bisection for each boot of the control, which then answers for 31 values
 
 
-def bisect(runner: Runner, job: Job, planned: events.Planned, then: events.Planned | None = None) -> Finding:
-    """Search a planned variant to its end, going on from whatever the journal has, and return the finding.
+def bisect(runner: Runner, job: Job, planned: events.Planned, then: events.Planned | None = None) -> SearchResult:
+    """Search a planned variant to its end, going on from whatever the journal has, and return what it found.
 
     `then` is the search that follows, whose first servers may boot meanwhile.
     """
     state, variant = runner.state, planned.variant
     if state.has_reset_host(variant) and not job.options.risk_host_reset:
         reason = "the host rebooted during a trial, and going on may reboot it again; --resume --yes goes on"
-        return unfinished_finding(state, variant, reason)
+        return unfinished_result(state, variant, reason)
     probed = [state.boots[attempt.boot] for attempt in state.evidence[variant] if attempt.boot and attempt.probe]
     if planned.provisional and probed:  # a resumed search keeps the rungs that it had
         planned = _plan_with_served_limit(job, variant, probed[0])
@@ -55,7 +55,7 @@ def bisect(runner: Runner, job: Job, planned: events.Planned, then: events.Plann
             if has_replayed:
                 continue
         if isinstance(trial, Verdict):
-            return _with_match(runner, job, planned, trial, finding_of(state, variant, trial))
+            return _with_match(runner, job, planned, trial, result_of(state, variant, trial))
         point = point_at(job.scenario, planned, trial.value, trial.span)
         step, reference = _step(planned, trial, len(state.attempts)), state.references.get((variant, trial.value))
         needs_server = trial.fresh or not live or (planned.problem.needs_boot and trial.value != seen[-1].value)
@@ -91,7 +91,7 @@ def _servers_ahead(
 ) -> list[Server]:
     """Return the servers that may be wanted after the one for a trial."""
     state = runner.state
-    found = (planned.position(finding.fails_at) for finding in state.findings.values())
+    found = (planned.position(parts.result.fails_at) for parts in state.findings.values())
     others = Neighbours(tuple(each for each in found if each is not None), then.problem if then else None)
     wanted = ahead(planned.problem, state.observations(planned.variant), trial, runner.room, others)
     return [point_at(job.scenario, then if then and later else planned, value).server for value, later in wanted]
@@ -123,7 +123,9 @@ def _plan_with_served_limit(job: Job, variant: int, boot: BootRecord) -> events.
     return plan(job, variant, boot.resolved)
 
 
-def _with_match(runner: Runner, job: Job, planned: events.Planned, verdict: Verdict, finding: Finding) -> Finding:
+def _with_match(
+    runner: Runner, job: Job, planned: events.Planned, verdict: Verdict, finding: SearchResult
+) -> SearchResult:
     """Name the limit that an exact boundary lies at, where that limit was not one of the hints."""
     state, passes, fails = runner.state, verdict.passes_at, verdict.fails_at
     if finding.matches or finding.conclusion == Conclusion.INCONCLUSIVE or not job.options.config_hints:

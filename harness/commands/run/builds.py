@@ -1,6 +1,7 @@
 """A ladder over `vllm`: the builds that it has, and the two between which its failure begins or ends."""
 
 from datetime import datetime
+from typing import Literal
 
 from harness.base.terms import Conclusion
 from harness.base.text import count_of
@@ -8,7 +9,7 @@ from harness.builds.catalog import Span
 from harness.commands.run.plan import point_at
 from harness.journal.state import RunState
 from harness.records import events
-from harness.records.result import Finding, Turn
+from harness.records.result import SearchResult, Turn
 from harness.runner.options import Job
 from harness.runner.runner import Runner
 from harness.scenario import axes, versions
@@ -32,24 +33,30 @@ def builds_of_ladder(runner: Runner, job: Job) -> Span | None:
     return span
 
 
-def with_turn(state: RunState, job: Job, planned: events.Planned, finding: Finding) -> Finding:
-    """Add the builds on each side of the place where a ladder over `vllm` changes, if the search has found one."""
+def turn_of(
+    state: RunState, job: Job, planned: events.Planned, finding: SearchResult, *, is_doubted: bool
+) -> Turn | None:
+    """Return the builds on each side of the place where a ladder over `vllm` changes, if the search has found one.
+
+    `is_doubted` says that the later build is not shown to have a fix.
+    """
     if finding.axis != versions.AXIS or not (sides := _sides(state, planned, finding)):
-        return finding
+        return None
     before, after = sorted(sides)
     builds = [job.catalog.described(planned.value(position)) for position in range(before, after + 1)]
     servers = (point_at(job.scenario, planned, position).server for position in (before, after))
-    turn = Turn(
-        kind="unanswered" if finding.passes_at is None else "fixed" if finding.small_values_fail else "broken",
+    is_answered = finding.passes_at is not None and not is_doubted
+    change: Literal["fixed", "broken"] = "fixed" if finding.small_values_fail else "broken"
+    return Turn(
+        kind=change if is_answered else "unanswered",
         before=builds[0],
         after=builds[-1],
         skipped=builds[1:-1],
         packages=job.catalog.other_differences(*servers),
     )
-    return finding.model_copy(update={"turn": turn})
 
 
-def _sides(state: RunState, planned: events.Planned, finding: Finding) -> tuple[int, int] | None:
+def _sides(state: RunState, planned: events.Planned, finding: SearchResult) -> tuple[int, int] | None:
     """Return the positions of the failing build and of the nearest one that passes, or that no longer starts."""
     fails, passes = planned.position(finding.fails_at), planned.position(finding.passes_at)
     if fails is None or finding.conclusion not in {Conclusion.BOUNDARY, Conclusion.FLAKY, Conclusion.ALWAYS_FAILS}:

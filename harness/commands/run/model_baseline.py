@@ -5,7 +5,7 @@ import json
 from harness.base.terms import Conclusion, Kind
 from harness.commands.shared.retest import Changes, Retester
 from harness.records.followups import Effect
-from harness.records.result import Finding
+from harness.records.result import SearchResult
 from harness.runner.options import Job
 from harness.scenario.schema import Point
 from harness.scenario.workload import Workload
@@ -14,11 +14,14 @@ _EASY_TOKENS = 200  # room for a template, a needle and the question
 _A_WEAK_MODEL_FAILS = {Kind.NEEDLE_MISSED, Kind.DEGENERATE_OUTPUT, Kind.LOW_ACCEPTANCE}
 
 
-def against_model_baseline(job: Job, retester: Retester, finding: Finding) -> Finding:
-    """Note what the failing probe does without speculation. If the model never passes the check, blame nothing."""
+def against_model_baseline(job: Job, retester: Retester, finding: SearchResult) -> tuple[SearchResult, Effect | None]:
+    """Return a search's result, and what its failing probe does without speculation if that was tried.
+
+    If the model never passes the check, the result is one that blames nothing.
+    """
     failure, failing = finding.failure, retester.case.failing
     if failure is None or failure.kind not in _A_WEAK_MODEL_FAILS:
-        return finding
+        return finding, None
     point, ours = retester.point(failing, {}), job.runtime.starts_server
     can_drop_draft = bool(point.server.draft) and failure.kind != Kind.LOW_ACCEPTANCE and ours
     plain: Changes = {"speculative": None, "draft_config": {}, "checks.control": False} if can_drop_draft else {}
@@ -29,13 +32,13 @@ def against_model_baseline(job: Job, retester: Retester, finding: Finding) -> Fi
     without = effect("without speculation", {}) if can_drop_draft else None
     has_passed = finding.passes_at is not None or without == Effect.SERVED
     if has_passed or (easiest := effect("one short request", _one_short_request(point))) == Effect.SERVED:
-        return finding.model_copy(update={"without_speculation": without})
+        return finding, without
     how = "one short request without speculation" if can_drop_draft else "one short request"
     seen = "does not pass" if easiest == Effect.SAME_FAILURE else "could not be seen to pass"
     reason = f"the model {seen} this check even on {how}, so nothing is blamed: {failure.message}"
     rows = [row.model_copy(update={"failures": 0, "note": "" if row.passes else "too weak"}) for row in finding.tested]
     kept = finding.model_dump(include={"variant", "axis", "other_failures", "boot", "launch", "resolved"})
-    return Finding(conclusion=Conclusion.INCONCLUSIVE, reason=reason, tested=rows, **kept)
+    return SearchResult(conclusion=Conclusion.INCONCLUSIVE, reason=reason, tested=rows, **kept), None
 
 
 def _one_short_request(point: Point) -> Changes:

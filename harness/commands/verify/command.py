@@ -17,7 +17,7 @@ from harness.journal import journal
 from harness.journal.state import RunState
 from harness.public.files import save_verification
 from harness.records import events
-from harness.records.exactness import MASKED, has_masked_request
+from harness.records.exactness import MASKED
 from harness.records.followups import Proof, Ruling, Verification
 from harness.records.result import Case, Result
 from harness.rulings.coverage import is_clean
@@ -57,7 +57,7 @@ def verify(
     state, result = load_run(folder)
     source_run.require_as_it_ran(folder, state)
     # A masked request is never sent, so its secret need not be set.
-    variables = source_run.Unfilled() if has_masked_request(state.started) else default_variables()
+    variables = source_run.Unfilled() if state.started.masked_request else default_variables()
     load = partial(load_with, folder / "scenario.yaml", variables=variables)
     scenario, changed, changes = _scenarios(load, settings or {})
     _require_provable(result, state, scenario, changes, risk_host_reset)
@@ -103,7 +103,7 @@ def _prove_all(
     accept_rejection: bool,
 ) -> None:
     """Fill `proofs` for the variants that failed and, if all of those are fixed, for the ones that passed."""
-    if has_masked_request(run.started):
+    if run.started.masked_request:
         raise UntestableError(MASKED)
     if not changes and result.hardware and result.hardware != runner.state.hardware:
         raise UntestableError("this machine or its driver is not the run's, so name the change with --set")

@@ -1,6 +1,7 @@
 """Tries the fix where a search finds a failure gone: on a later night, or from some build of a ladder on."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from harness.base.terms import Conclusion, Kind, Symptom
 from harness.commands.shared.retest import Retester
@@ -8,14 +9,13 @@ from harness.commands.verify import around
 from harness.commands.verify.shots import Shot, Shots
 from harness.commands.verify.trial import Before, FixTrial
 from harness.journal.cases import case_of, single_case
-from harness.journal.findings import drafting_counts
+from harness.journal.rows import drafting_counts
 from harness.journal.state import counts_of
 from harness.records.failure import Failure
 from harness.records.followups import Reason, Role, Why
 from harness.records.measures import total
 from harness.records.outcome import Status
-from harness.records.result import Finding, SavedProbe
-from harness.report import reasons
+from harness.records.result import Finding, SavedProbe, SearchResult
 from harness.rulings import drafting, fix
 from harness.rulings.changes import Ran, Setting, differences, must_be_fixed
 from harness.rulings.comparisons import failing_values
@@ -31,19 +31,25 @@ _LABEL = "trying the fix"
 _ANY_CRASH = Failure(symptom=Symptom.CRASH, kind=Kind.UNKNOWN)
 
 
-def with_fix_tried(runner: Runner, job: Job, variant: int, finding: Finding) -> Finding:
-    """Return a finding with the doubt, if there is one, about any fix that it would otherwise claim."""
+class FixTried(NamedTuple):
+    result: SearchResult  # the search's, with the drafting if that had to be measured
+    objection: Reason | None = None  # to any fix that the result would otherwise claim
+
+
+def try_fix(runner: Runner, job: Job, variant: int, finding: SearchResult) -> FixTried:
+    """Try the fix, if a search's result shows a failure to be gone."""
     if job.options.git_bisect:
-        return finding
+        return FixTried(finding)
     if finding.axis in axes.VERSION_AXES and finding.small_values_fail and finding.conclusion == Conclusion.BOUNDARY:
-        return _doubted(finding, _in_later_build(runner, job, variant, finding))
+        return FixTried(finding, _in_later_build(runner, job, variant, finding))
     if not is_clean(finding):
-        return finding
+        return FixTried(finding)
     same = (old for old in job.options.earlier if (old.variant, old.axis) == (finding.variant, finding.axis))
     last = next((old for old in same if old.saw_failure and _still_stands(runner, job)), None)
-    if last or any(map(expects_failure, relevant_to(finding.variant, job.scenario.expect))):
-        finding = _doubted(finding, _on_later_night(runner, job, variant, finding, last))
-    return _with_drafting(runner, job, variant, finding) if job.options.nightly and not finding.objection else finding
+    should_have_failed = last or any(map(expects_failure, relevant_to(finding.variant, job.scenario.expect)))
+    if should_have_failed and (objection := _on_later_night(runner, job, variant, finding, last)):
+        return FixTried(finding, objection)
+    return _with_drafting(runner, job, variant, finding) if job.options.nightly else FixTried(finding)
 
 
 def _still_stands(runner: Runner, job: Job) -> bool:
@@ -53,15 +59,9 @@ def _still_stands(runner: Runner, job: Job) -> bool:
     return must_be_fixed(Setting(options.earlier_hardware, options.earlier_scenario), tonight)
 
 
-def _doubted(finding: Finding, objection: Reason | None) -> Finding:
-    if objection is None:
-        return finding
-    # The build after the edge did not get as far as the one before it.
-    turn = finding.turn and finding.turn.model_copy(update={"kind": "unanswered"})
-    return finding.model_copy(update={"objection": objection, "fix_doubt": reasons.worded(objection), "turn": turn})
-
-
-def _on_later_night(runner: Runner, job: Job, variant: int, finding: Finding, last: Finding | None) -> Reason | None:
+def _on_later_night(
+    runner: Runner, job: Job, variant: int, finding: SearchResult, last: Finding | None
+) -> Reason | None:
     """Rule on the failure of the last run, or the one in `expect`, which this run has not met."""
     plan = runner.state.plans[variant]
     expected = expected_failing_points(relevant_to(finding.variant, job.scenario.expect))
@@ -78,7 +78,7 @@ def _on_later_night(runner: Runner, job: Job, variant: int, finding: Finding, la
     failure = (last.failure or last.other_failures[0]) if last else _ANY_CRASH
     shots = _shots(runner, job, variant, finding, failure, failing)
     evidence.limits = (last.resolved.get("max_model_len", 0) if last else 0), shots.limit
-    counts = total(drafting.counts_in(row) for row in last.tested) if last else {}
+    counts = total(row.drafting for row in last.tested) if last else {}
     speculated = "--speculative-config" in (last.launch or "") if last else bool(shots.point(failing).server.draft)
     span = None if plan.listed or axes.needs_boot(finding.axis) else (plan.problem.rungs[0], plan.problem.rungs[-1])
     edge = around.Edge(failing, span=span, direction=-1 if is_small_side else 1)
@@ -91,7 +91,7 @@ def _is_edited(runner: Runner, job: Job, *keys: str) -> bool:
     return earlier is not None and any(earlier.get(key) != now.get(key) for key in keys)
 
 
-def _differs(runner: Runner, job: Job, last: Finding, now: Finding) -> bool:
+def _differs(runner: Runner, job: Job, last: Finding, now: SearchResult) -> bool:
     """Return True if the server's settings or its build are known to have changed since the last run."""
     boot = runner.state.boots.get(now.boot or 0)
     return _is_edited(runner, job, "server") or bool(
@@ -99,7 +99,7 @@ def _differs(runner: Runner, job: Job, last: Finding, now: Finding) -> bool:
     )
 
 
-def _in_later_build(runner: Runner, job: Job, variant: int, finding: Finding) -> Reason | None:
+def _in_later_build(runner: Runner, job: Job, variant: int, finding: SearchResult) -> Reason | None:
     """Rule on the first build of a ladder that serves the request, where the one before it fails."""
     case = case_of(runner.state, variant, finding)
     if case is None or case.passing is None:
@@ -119,7 +119,7 @@ def _in_later_build(runner: Runner, job: Job, variant: int, finding: Finding) ->
     return fix.rule_on_fix(evidence)
 
 
-def _shots(runner: Runner, job: Job, variant: int, finding: Finding, failure: Failure, failing: Shot) -> Shots:
+def _shots(runner: Runner, job: Job, variant: int, finding: SearchResult, failure: Failure, failing: Shot) -> Shots:
     case = single_case(variant, failure, failing.saved)
     return Shots(Retester(runner, job.scenario, case), runner.gpus, {}, finding.resolved.get("max_model_len", 0))
 
@@ -131,18 +131,18 @@ def _tried_around(trial: FixTrial, edge: around.Edge) -> Reason | None:
     return fix.rule_on_fix(trial.evidence)
 
 
-def _with_drafting(runner: Runner, job: Job, variant: int, finding: Finding) -> Finding:
+def _with_drafting(runner: Runner, job: Job, variant: int, finding: SearchResult) -> FixTried:
     """Measure the drafting of a night whose own replies are too short to show it, so that later nights can compare."""
     passes = [a for a in runner.state.evidence[variant] if a.outcome.status == Status.PASS and not a.step.span]
     live = [attempt.step for attempt in passes if attempt.boot == runner.live_boot]
     if not live or any(drafting.can_tell(row.drafting) for row in finding.tested):
-        return finding
+        return FixTried(finding)
     step = max(live, key=lambda each: each.position)
     shot = Shot(SavedProbe(position=step.position, value=step.value, seed=step.seed))
     shots = _shots(runner, job, variant, finding, _ANY_CRASH, shot)
     if not shots.point(shot).server.draft or not any(row.drafting for row in finding.tested):
-        return finding
+        return FixTried(finding)
     trial = FixTrial(runner, shots, fix.Evidence(Clearance(1, 1)), Before(), "measuring the drafting")
     measured = drafting_counts(around.measure_drafting(trial, shot, shots.longer_reply(shot, may_grow=False), 2))
     rows = [row.model_copy(update={"drafting": measured}) if row.value == step.value else row for row in finding.tested]
-    return _doubted(finding.model_copy(update={"tested": rows}), fix.objection(trial.evidence))
+    return FixTried(finding.model_copy(update={"tested": rows}), fix.objection(trial.evidence))
