@@ -32,9 +32,9 @@ def for_run(name: str, out: str | os.PathLike[str] | None, resume: bool, marker:
         folder.mkdir(parents=True, exist_ok=True)
         if (folder / marker).exists():
             if not resume:
-                raise UsageError(f"{folder} holds a run already; add --resume to continue it, or change --out")
+                raise UsageError(f"{folder} holds a run already", cure="add --resume to continue it, or change --out")
         elif clash := [name for name in written if (folder / name).exists()]:
-            raise UsageError(f"a run in {folder} would overwrite its {clash[0]}; change --out")
+            raise UsageError(f"a run in {folder} would overwrite its {clash[0]}", cure="change --out")
         (folder / marker).touch()
     except OSError as error:
         raise UsageError(f"cannot use {error.filename} for the run: {error.strerror}") from None
@@ -73,5 +73,5 @@ def _latest(stem: str, marker: str) -> Path:
     marked = RESULTS.glob(f"{stem}-*/{marker}")
     runs = [file for file in marked if re.fullmatch(r"-\d{8}-\d{6}(-\d+)?", file.parent.name[len(stem) :])]
     if not runs:
-        raise UsageError(f"there is no run of {stem} under {RESULTS}/ to resume; name its folder with --out")
+        raise UsageError(f"there is no run of {stem} under {RESULTS}/ to resume", cure="name its folder with --out")
     return max(runs, key=lambda file: file.stat().st_mtime).parent

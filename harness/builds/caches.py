@@ -66,13 +66,13 @@ def prune(unwanted: Sequence[Entry], image: str | None) -> None:
         try:
             fcntl.flock(held.enter_context(_lock_file()), fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise UntestableError(f"a run is using {cache_root()}; prune it when the run has ended") from None
+            raise UntestableError(f"a run is using {cache_root()}", cure="prune it when the run has ended") from None
         except OSError as error:
             raise UntestableError(f"cannot lock {cache_root()}: {error.strerror}") from None
         if left := _delete([entry.path for entry in unwanted]):
             _take_over(left, image)
         if left := _delete(left):
-            raise UntestableError(f"{left[0]} has files of another user; delete it as root")
+            raise UntestableError(f"{left[0]} has files of another user", cure="delete it as root")
 
 
 def _delete(folders: list[Path]) -> list[Path]:
@@ -94,7 +94,9 @@ def _take_over(folders: list[Path], image: str | None) -> None:
         known = (each for each in client.images.list() if short_hash(each.id) in builds or "vllm" in str(each.tags))
         image = image or next((each.id for each in known), None)
     if image is None:
-        raise UntestableError(f"{folders[0]} has files of another user; name any image that has a shell with --image")
+        raise UntestableError(
+            f"{folders[0]} has files of another user", cure="name any image that has a shell with --image"
+        )
     containers.hand_over(client, Written(folders=tuple(folders)), image, user="0")
 
 

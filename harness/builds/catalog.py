@@ -111,7 +111,7 @@ class Catalog:
         known = self._known_releases(rungs, server)
         if lacking := [name for name in rungs if name != NIGHTLY and "rc" not in name and name not in known]:
             where = self._mirrors.checkout or self._mirrors.repository
-            raise UntestableError(f"{where} has no tag v{lacking[0]}; correct the release, or fetch the tags")
+            raise UntestableError(f"{where} has no tag v{lacking[0]}", cure="correct the release, or fetch the tags")
         ordered = sorted({*known, *rungs}, key=versions.release_order)
         return ordered[ordered.index(rungs[0]) : ordered.index(rungs[-1]) + 1]
 
@@ -140,8 +140,8 @@ class Catalog:
         # The index keeps the last wheel of a variant that is no longer built.
         if variant and (latest := self._listed_as_nightly(None)) not in {None, commit}:
             raise MissingBuildError(
-                f"the {variant} variant of nightly has stayed at {commit[:12]}, and nightly is at {str(latest)[:12]}; "
-                f"choose a variant that vLLM still builds, or test that old commit with vllm: {commit[:12]}"
+                f"the {variant} variant of nightly has stayed at {commit[:12]}, and nightly is at {str(latest)[:12]}",
+                cure=f"choose a variant that vLLM still builds, or test that old commit with vllm: {commit[:12]}",
             )
         return commit
 

@@ -28,11 +28,11 @@ def find_wheel(index: str, name: str, variant: str | None) -> str | None:
         ]
         return urljoin(listing, paths[0]) if paths else None
     except httpx.HTTPStatusError as error:
-        raise OutOfReachError(f"{listing} answered {error.response.status_code}; {_CURE}") from None
+        raise OutOfReachError(f"{listing} answered {error.response.status_code}", cure=_CURE) from None
     except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
-        raise OutOfReachError(f"cannot read {listing}: {error}; {_CURE}") from None
+        raise OutOfReachError(f"cannot read {listing}: {error}", cure=_CURE) from None
     except (ValueError, KeyError, TypeError, AttributeError):
-        raise OutOfReachError(f"{listing} is not a list of vLLM's wheels; {_CURE}") from None
+        raise OutOfReachError(f"{listing} is not a list of vLLM's wheels", cure=_CURE) from None
 
 
 def _from_server(listing: str) -> Any:

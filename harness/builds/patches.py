@@ -101,10 +101,14 @@ def _touched_paths(file: str, diff: bytes) -> list[str]:
         listed = "".join(_git_apply(file, diff, Path(nowhere), "--numstat", "-z", *way) for way in ([], ["--reverse"]))
     paths = [entry.rpartition("\t")[2] for entry in listed.split("\0") if entry]
     if compiled := [path for path in paths if path.startswith(_COMPILED)]:
-        raise UntestableError(f"the patch {file} changes {compiled[0]}, which needs a build; use a built image or venv")
+        raise UntestableError(
+            f"the patch {file} changes {compiled[0]}, which needs a build", cure="use a built image or venv"
+        )
     ours = [path for path in paths if path.startswith(f"{_PACKAGE}/") and ".." not in path.split("/")]
     if not ours:
-        raise UntestableError(f"the patch {file} changes nothing under vllm/; make it with `git diff` in vLLM's root")
+        raise UntestableError(
+            f"the patch {file} changes nothing under vllm/", cure="make it with `git diff` in vLLM's root"
+        )
     return ours
 
 

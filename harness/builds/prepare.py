@@ -104,7 +104,9 @@ class Preparer:
         folder, search_path = self._patched.get(key) or patches.patched(server, self._runtime)
         altered = _mounting(server, folder).model_copy(update={"env": server.env | {"PYTHONPATH": search_path}})
         if key not in self._patched and patches.look(altered, self._runtime)["root"] != str(folder):
-            raise UntestableError("the server's Python would not load the patched vLLM; is it run from its checkout?")
+            raise UntestableError(
+                "the server's Python would not load the patched vLLM", cure="is it run from its checkout?"
+            )
         self._patched[key] = folder, search_path
         return altered
 

@@ -33,7 +33,7 @@ class Repository:
         try:
             listed = _git(None, "ls-remote", "--tags", "--refs", "--", self._checkout or self._remote).decode()
         except UntestableError as error:
-            raise OutOfReachError(f"cannot list vLLM's releases: {error}; {_CURE}") from None
+            raise OutOfReachError(f"cannot list vLLM's releases: {error}", cure=_CURE) from None
         names = (line.rpartition("refs/tags/v")[2] for line in listed.splitlines())
         return [name for name in names if versions.is_release(name) and "rc" not in name]
 
@@ -47,7 +47,9 @@ class Repository:
             return found
         if self._checkout:
             self._read("rev-parse", "--git-dir")  # says why, if it is no repository
-            raise UntestableError(f"{self.folder} has no commit {revision}; correct it, or `git fetch --tags` there")
+            raise UntestableError(
+                f"{self.folder} has no commit {revision}", cure="correct it, or `git fetch --tags` there"
+            )
         raise UntestableError(f"{self._remote} has no commit {revision}")
 
     def has(self, revision: str) -> str | None:
@@ -63,7 +65,7 @@ class Repository:
             return [new]
         if len(oldest := lines[0].split()) < 2:
             raise UntestableError(
-                f"{self.folder} has no history between them; if it is shallow, `git fetch --unshallow`"
+                f"{self.folder} has no history between them", cure="if it is shallow, `git fetch --unshallow`"
             )
         return [oldest[1], *(line.split()[0] for line in lines)]
 
@@ -101,7 +103,7 @@ class Repository:
             with FileLock(made_once(KIND, self._identity, clone) / "crashladder.lock"):
                 self._read("fetch", "--quiet", "--force", "--tags", "origin", "refs/heads/*:refs/heads/*")
         except UntestableError as error:
-            raise OutOfReachError(f"cannot fetch {self._remote}: {error}; {_CURE}") from None
+            raise OutOfReachError(f"cannot fetch {self._remote}: {error}", cure=_CURE) from None
         self.folder.touch()  # its time says when it was last used
         self._is_current = True
 

@@ -154,7 +154,7 @@ def _judge_commit(
     from harness.rulings.status import exit_status, of_git_bisect
 
     if scenario.hunt:
-        raise UsageError("--git-bisect cannot hunt; give it the scenario.yaml of one of the hunt's bugs")
+        raise UsageError("--git-bisect cannot hunt", cure="give it the scenario.yaml of one of the hunt's bugs")
     shared.confirm_probing(options["runtime"], yes=options["risk_host_reset"])
     parent = parent or folders.RESULTS
     history = history or parent  # the commits that were tried before show how often the failure comes

@@ -57,7 +57,7 @@ def parse_option(flag: str, parse: Any, text: str | None) -> Any:
 def attach_for(runtime: str | None, *given: str | None) -> "harness.Attach | None":
     """Return the running server that --url, --container and their two commands name, or None if none is given."""
     if any(given) and runtime:
-        raise UsageError("--runtime starts a server, and --url or --container probes one; give only one")
+        raise UsageError("--runtime starts a server, and --url or --container probes one", cure="give only one")
     return harness.Attach(*given) if any(given) else None
 
 
@@ -65,7 +65,7 @@ def require_honoured(assignments: list[str] | None, runtime: "str | harness.Atta
     """Raise UsageError if `--set` chooses a vLLM that the chosen runtime would not run."""
     chosen = {name.removeprefix("server.") for name, value in parse_settings(assignments).items() if value is not None}
     if runtime == "process" and "image" in chosen:
-        raise UsageError("--set image chooses a container, and --runtime process runs none; give only one")
+        raise UsageError("--set image chooses a container, and --runtime process runs none", cure="give only one")
     if isinstance(runtime, harness.Attach) and (unusable := sorted(chosen & {"vllm", "image", "venv", "patch"})):
         raise UsageError(f"--set {unusable[0]} cannot change a server that crashladder did not start")
 

@@ -70,4 +70,6 @@ class Paste:
         """Count work against the budget. Raise UsageError when it runs out, so that no paste takes too long."""
         self.budget -= characters
         if self.budget < 0:
-            raise UsageError("this holds too many commands, or its variables expand too far; paste only the launch")
+            raise UsageError(
+                "this holds too many commands, or its variables expand too far", cure="paste only the launch"
+            )

@@ -127,7 +127,7 @@ class Journal:
             os.fsync(self._file.fileno())
         except OSError as error:
             raise UntestableError(
-                f"cannot write {self.path}: {error.strerror}; once it can be written, --resume goes on from here"
+                f"cannot write {self.path}: {error.strerror}", cure="once it can be written, --resume goes on from here"
             ) from None
         self._size += len(line)
         self._unterminated = False

@@ -64,7 +64,7 @@ def explain(log: str | os.PathLike[str] | IO[bytes]) -> Cause:
     if start.count("\ufffd") + start.lstrip("\0").count("\0") > len(start) * _UNREADABLE_SHARE:
         raise UsageError(f"{NOT_TEXT}. A compressed log can be piped in: zcat LOG | crashladder explain -")
     if _is_json_array(start):
-        raise UsageError("this is a JSON array; give its entries one to a line, as `jq -r '.[]'` prints them")
+        raise UsageError("this is a JSON array", cure="give its entries one to a line, as `jq -r '.[]'` prints them")
     reading = _read(chain([start], blocks))
     cause = Cause(message="the log is empty") if reading.empty else reading.explanation()
     redactor = Redactor(os.environ.items())

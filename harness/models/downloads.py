@@ -91,8 +91,8 @@ def _require_cached(server: Server, source: Source, cache: Path) -> None:
     snapshot = hub.cached_snapshot(server, source.repo, source.revision, cache)
     if not snapshot or (has_weights(server, source) and not any(is_weights(file.name) for file in snapshot.rglob("*"))):
         raise UntestableError(
-            f"the Hub cannot be reached, and {cache} does not have {source.name}; set HTTPS_PROXY, "
-            f"or run `hf download {source.repo}` on a machine that shares the cache"
+            f"the Hub cannot be reached, and {cache} does not have {source.name}",
+            cure=f"set HTTPS_PROXY, or run `hf download {source.repo}` on a machine that shares the cache",
         )
 
 

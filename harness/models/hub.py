@@ -120,7 +120,7 @@ def config_file(server: Server, model: str, revision: str | None) -> Path:
     except UntestableError:
         raise
     except errors.GatedRepoError:
-        raise UntestableError(f"it is gated; accept its terms, then {_how_to_log_in(server)}") from None
+        raise UntestableError("it is gated", cure=f"accept its terms, then {_how_to_log_in(server)}") from None
     except errors.LocalEntryNotFoundError:
         raise UntestableError("it is not in the cache, and the Hub is offline or does not provide it") from None
     except Exception as error:
@@ -159,8 +159,8 @@ def listing(server: Server, model: str, revision: str | None) -> dict[str, int] 
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status in {401, 403, 404} or isinstance(error, errors.HFValidationError):
             raise UntestableError(
-                f"the model {model} is not a folder beside the scenario, and the Hub does not provide it; "
-                f"check its name, or {_how_to_log_in(server)} if it is private"
+                f"the model {model} is not a folder beside the scenario, and the Hub does not provide it",
+                cure=f"check its name, or {_how_to_log_in(server)} if it is private",
             ) from None
         return None
     return {file.rfilename: file.size or 0 for file in info.siblings or ()}

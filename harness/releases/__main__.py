@@ -20,7 +20,7 @@ def download(release: str | None, folder: Path) -> Path:
         archives = [each for each in index.get_project_page("vllm").packages if each.package_type == "sdist"]
         wanted = [each for each in archives if release in {None, each.version} and not each.is_yanked]
         if not wanted:
-            raise UsageError(f"the index has no source archive of vLLM {release}; give a checkout as SOURCE")
+            raise UsageError(f"the index has no source archive of vLLM {release}", cure="give a checkout as SOURCE")
         newest = max(wanted, key=lambda each: Version(each.version or "0"))
         index.download_package(newest, folder / newest.filename)
     return folder / newest.filename

@@ -24,7 +24,7 @@ class Source:
         if stated := re.search(r"(?m)^Version: ([\d.]+(?:post\d+)?)(?:\+\w+)?$", files.get("PKG-INFO", "")):
             release = stated[1]
         if not release:
-            raise UsageError(f"{place} does not say which release it is; give that too")
+            raise UsageError(f"{place} does not say which release it is", cure="give that too")
         return cls(release, files)
 
     def matching(self, paths: str) -> list[str]:

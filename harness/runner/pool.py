@@ -365,4 +365,6 @@ class ServerPool:
         before, now = ((b.resolved.get("vllm"), b.handle.get("image")) for b in (first, self._state.boots[number]))
         for old, new in zip(before, now, strict=True):
             if old and new and old != new:
-                raise UntestableError(f"vLLM has changed since this run began, from {old} to {new}; start a new run")
+                raise UntestableError(
+                    f"vLLM has changed since this run began, from {old} to {new}", cure="start a new run"
+                )

@@ -79,7 +79,9 @@ def _clear_other_runs(job: Job, recorder: Recorder) -> bool:
 def _require_same_run(state: RunState, now: events.Started) -> None:
     before, was, hardware = state.started, state.hardware, now.hardware
     if state.boots and was and hardware and (was.machine, was.gpus) != (hardware.machine, hardware.gpus):
-        raise UsageError(f"this run began on {was.label}, and cannot go on with {hardware.label}; start a new run")
+        raise UsageError(
+            f"this run began on {was.label}, and cannot go on with {hardware.label}", cure="start a new run"
+        )
     # Loading a scenario again fills in the settings that have been added since it was saved.
     old, new = (
         {"runtime": start.runtime, "verifying": start.verifying, **as_data(Scenario.model_validate(start.scenario))}

@@ -134,7 +134,7 @@ class Runner:
         ended = self._recorder.record_outcome(events.ProbeEnded(probe=number, outcome=outcome))
         if live.log.error:
             raise UntestableError(
-                f"cannot write {live.log.path}: {live.log.error.strerror}; --resume goes on from here"
+                f"cannot write {live.log.path}: {live.log.error.strerror}", cure="--resume goes on from here"
             )
         if not outcome.server_survives:
             self._pool.stop(failed=bool(outcome.failure))
@@ -206,7 +206,9 @@ class Runner:
         """Return the live server if it will do, and otherwise boot one. If that fails, return how the probe ended."""
         self.budget.require_probe()
         if self._pool.reset and not self._job.options.risk_host_reset:
-            raise UntestableError(f"{self._pool.reset}, and going on may reboot it again; --resume --yes goes on")
+            raise UntestableError(
+                f"{self._pool.reset}, and going on may reboot it again", cure="--resume --yes goes on"
+            )
         expected = self._expected
         self._expected = []
         if live := self._pool.reusable(settings, fresh=fresh):

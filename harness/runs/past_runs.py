@@ -180,7 +180,7 @@ def _run_findings(folder: Path, names: list[str]) -> Iterator[PastFinding]:
     except (FileNotFoundError, ValueError):  # it was killed before it could write one
         data = load_result(folder).model_dump(mode="json")
     if data["format"] > RESULT_FORMAT:
-        raise UsageError(f"it has format {data['format']}; upgrade crashladder")
+        raise UsageError(f"it has format {data['format']}", cure="upgrade crashladder")
     hardware, cost = Hardware.model_validate(data.get("hardware") or {}), (data["boots"], data["wall_seconds"])
     for saved in data["findings"]:
         upgrade_finding(saved)

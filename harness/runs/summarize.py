@@ -24,7 +24,7 @@ def summarize(state: RunState, folder: Path) -> Result:
     """Return the result of a run. A variant without a finding gets the bracket so far."""
     started, ended = state.started, state.ended
     if "hunting" in (started.verifying or {}):
-        raise UsageError(f"{folder} holds a hunt, and no run; each of its bugs has a run in {folder / 'bugs'}")
+        raise UsageError(f"{folder} holds a hunt, and no run", cure=f"each of its bugs has a run in {folder / 'bugs'}")
     if started.verifying:
         raise UsageError(f"{folder} holds a verification or the trials of a reduction, and no run")
     reason = ended.reason if ended else "the run has not finished"

@@ -204,7 +204,7 @@ def _last_output(command: str) -> tuple[int, bytes]:
                 check=False,
             )
         except subprocess.TimeoutExpired:
-            raise UntestableError("the log command did not end; it must print the log, not follow it") from None
+            raise UntestableError("the log command did not end", cure="it must print the log, not follow it") from None
         if output.seek(max(output.seek(0, os.SEEK_END) - KEPT_BYTES, 0)):
             output.readline()
         return done.returncode, output.read()

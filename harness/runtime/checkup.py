@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from harness.base.errors import UntestableError
+from harness.base.errors import CrashladderError, UntestableError
 from harness.models import mirror
 from harness.runtime.machine.gpus import Gpu
 from harness.runtime.machine.lease import Lease
@@ -36,8 +36,9 @@ class Item:
     @classmethod
     def of_error(cls, what: str, error: Exception, state: State = "problem") -> "Item":
         """Return the line for a check that raised an error."""
-        found, _, fix = str(error).partition("; ")
-        return cls(state, what, found, fix)
+        if isinstance(error, CrashladderError):
+            return cls(state, what, error.problem, error.cure)
+        return cls(state, what, str(error))
 
 
 @dataclass(frozen=True)

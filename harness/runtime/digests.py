@@ -42,4 +42,6 @@ def by_registry(image: str) -> str:
             return f"{name}@{reply.raise_for_status().headers['Docker-Content-Digest']}"
     except (httpx.HTTPError, httpx.InvalidURL, KeyError, ValueError) as error:
         why = f"it answered {error.response.status_code}" if isinstance(error, httpx.HTTPStatusError) else repr(error)
-        raise UntestableError(f"{host} gave no digest for {image} ({why}); name the image by its digest") from None
+        raise UntestableError(
+            f"{host} gave no digest for {image} ({why})", cure="name the image by its digest"
+        ) from None

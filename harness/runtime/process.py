@@ -135,8 +135,8 @@ class ProcessRuntime(LocalRuntime):
         if server.venv or "/" in name:
             raise UntestableError(f"the command {name} is not a program in {server.venv or 'that place'}")
         raise UntestableError(
-            f"the command {name} was not found; set server.venv to the environment that has vLLM, "
-            "or server.image to run it in Docker"
+            f"the command {name} was not found",
+            cure="set server.venv to the environment that has vLLM, or server.image to run it in Docker",
         )
 
     def build(self, server: Server) -> Build:
@@ -168,7 +168,7 @@ class ProcessRuntime(LocalRuntime):
             return os.fsdecode(shebang[1])
         if server.venv or (program.name == "vllm" and program.with_name("python").exists()):
             return f"{server.venv}/bin/python" if server.venv else str(program.with_name("python"))
-        raise UntestableError(f"cannot tell which Python {program} runs; set server.venv")
+        raise UntestableError(f"cannot tell which Python {program} runs", cure="set server.venv")
 
 
 class ServerProcess(Instance):

@@ -51,7 +51,7 @@ def for_images(launcher: str | None, pins: Mapping[str, str]) -> Runtime:
 def to_repeat(used: str, launcher: str | None) -> str | None:
     """Return the `--runtime` that starts servers as a run that `used` this runtime did. A launcher needs none."""
     if used == LauncherRuntime.name and not launcher:
-        raise UsageError("that run used a launcher; give it with --launcher")
+        raise UsageError("that run used a launcher", cure="give it with --launcher")
     return None if launcher and used in {"docker", LauncherRuntime.name} else used
 
 
@@ -63,7 +63,9 @@ def _named(name: str, pins: Mapping[str, str]) -> Runtime:
 def _default(scenario: Scenario, servers: list[Server], launcher: str | None, pins: Mapping[str, str]) -> Runtime:
     """Return the runtime for a scenario when none is asked for."""
     if any(server.image and server.venv for server in servers):
-        raise UsageError("server.image and server.venv each say which vLLM to run; keep one, or choose with --runtime")
+        raise UsageError(
+            "server.image and server.venv each say which vLLM to run", cure="keep one, or choose with --runtime"
+        )
     return for_images(launcher, pins) if _prefers_images(scenario, servers) else _named("process", pins)
 
 
@@ -85,7 +87,7 @@ def ignored_settings(scenario: Scenario, runtime: Runtime) -> list[str]:
     for setting in axes.varied(scenario):
         if runtime.ignores(axes.path_of(setting)):
             cause = f"{setting} cannot be varied, because the {name} runtime ignores it"
-            raise UsageError(f"{cause}; {runtime.how_to_vary}" if runtime.how_to_vary else cause)
+            raise UsageError(cause, cure=runtime.how_to_vary)
     given = scenario.server.model_dump(exclude_defaults=True)
     given = axes.without_displaced(given, dict.fromkeys(axes.varied(scenario), True))
     unused = [f"server.{key}" for key in Server.model_fields if key in given and runtime.ignores(("server", key))]

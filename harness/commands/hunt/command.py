@@ -89,14 +89,18 @@ def hunt_with(
 def _launch_alone(scenario: Scenario) -> tuple[Scenario, list[str]]:
     """Return a scenario without what a hunt chooses for itself, and a note on each thing that was left out."""
     if scenario.checks.control or scenario.checks.script:
-        raise UsageError("a hunt has no script, and a control would take two boots for each probe; remove that check")
+        raise UsageError(
+            "a hunt has no script, and a control would take two boots for each probe", cure="remove that check"
+        )
     if unfit := next(
         (name for name in axes.varied(scenario) if name != scenario.axis and not axes.needs_boot(name)), None
     ):
         raise UsageError(f"a hunt's matrix varies the server, and {unfit} is a setting of the traffic")
     axis, notes, point = scenario.axis, [], dict(scenario)
     if axis == versions.AXIS and versions.is_range(scenario.ladder[axis][0]):
-        raise UsageError("a hunt runs one build, and this ladder has a range of them; name one with --set vllm=COMMIT")
+        raise UsageError(
+            "a hunt runs one build, and this ladder has a range of them", cure="name one with --set vllm=COMMIT"
+        )
     if axis and axes.needs_boot(axis):
         point["server"] = axes.point_at(scenario, axes.fixed_rungs(scenario)[-1]).server
         notes.append(f"a hunt has no ladder, so {axis} has the value of its last rung")
@@ -114,7 +118,7 @@ def _seed_for(folder: Path, seed: int | None) -> int:
     saved = next(journal.each_event(folder), None)
     if isinstance(saved, events.Started):
         if "hunting" not in (saved.verifying or {}):
-            raise UsageError(f"{folder} holds a run, and no hunt; change --out")
+            raise UsageError(f"{folder} holds a run, and no hunt", cure="change --out")
         if seed not in {None, own := (saved.verifying or {})["hunting"]}:
             raise UsageError(f"the hunt in {folder} has the seed {own}, and cannot go on with another")
         return int(own)

@@ -49,7 +49,9 @@ def run_with(
     in the options.
     """
     if scenario.hunt:
-        raise UsageError(f"{scenario.name} has a hunt block; give it to harness.hunt, or set hunt=false to run it")
+        raise UsageError(
+            f"{scenario.name} has a hunt block", cure="give it to harness.hunt, or set hunt=false to run it"
+        )
     job = Job(scenario, options)
     folder = folders.for_run(scenario.name, out, resume, journal.NAME, FILES)
     with open_runner(folder, job, on_progress, budget) as runner:

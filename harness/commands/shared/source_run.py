@@ -52,7 +52,7 @@ def require_repeatable(
         if now.get(file, digest) != digest and file not in may_change:
             raise UsageError(f"{file} has been edited since the run, so its failure cannot be repeated as it was")
     if not risk_host_reset and any(each.failure and each.failure.symptom == "host-reset" for each in result.findings):
-        raise UsageError("that failure reset the host, and this repeats it; add --yes to go ahead")
+        raise UsageError("that failure reset the host, and this repeats it", cure="add --yes to go ahead")
 
 
 def same_runtime(result: Result, launcher: str | None) -> str | None:

@@ -68,14 +68,14 @@ def run_suite(
     if not 1 <= shard[0] <= shard[1] or jobs < 1:
         raise UsageError("a shard is (I, N) with I from 1 to N, and jobs is at least 1")
     if shared.attached:
-        raise UsageError("a suite starts its own servers; probe a running one with one scenario at a time")
+        raise UsageError("a suite starts its own servers", cure="probe a running one with one scenario at a time")
     if slurm:
         require_slurm()
     else:
         allocation.allowed(shared.gpus)
     files = select([Path(path) for path in paths], settings or {}, tags, skip_tags, shard)
     if history and not Path(history).is_dir():
-        raise UsageError(f"the history {history} is not a folder; make it, or correct its name")
+        raise UsageError(f"the history {history} is not a folder", cure="make it, or correct its name")
     folder = folders.for_run("suite", out, resume, past_runs.SUITE_FILE, ("summary.md", "junit.xml"))
     suite_run = _SuiteRun(files, folder, shared, on_progress or (lambda progress: None), "image" in (settings or {}))
     with interruptible(), folders.locked(folder):

@@ -86,13 +86,14 @@ def candidates(listed: Sequence[SiteNode], slurm_interface: str | None, count: i
     if len(found) < count:
         has = f"{'this Slurm job has' if in_job else 'the site file lists'} {count_of(len(found), 'node')}"
         raise UsageError(
-            f"server.nodes is {count}, and {has}; list them under `nodes` in the site file, use --slurm, "
-            "or --set nodes=1 if this machine has all the GPUs"
+            f"server.nodes is {count}, and {has}",
+            cure="list them under `nodes` in the site file, use --slurm, "
+            "or --set nodes=1 if this machine has all the GPUs",
         )
     here = [each for each in found if each.host.is_local]
     if len(here) != 1:
         advice = "start it with `srun --nodes=1 --ntasks=1`" if in_job else "leave out `ssh` for that one, and no other"
-        raise UsageError(f"crashladder must run on exactly one of the nodes, which is then the head; {advice}")
+        raise UsageError("crashladder must run on exactly one of the nodes, which is then the head", cure=advice)
     return [*here, *(each for each in found if not each.host.is_local)][:count]
 
 

@@ -61,7 +61,7 @@ def _check_engine(engine: Engine, builds: Sequence[BuildToCheck]) -> Iterator[It
         for each in builds
     }
     for limit in filter(None, [engine.no_gpus, engine.no_host_network]):
-        yield Item("problem" if limit in needed else "warning", "engine", *limit.partition("; ")[::2])
+        yield Item("problem" if limit in needed else "warning", "engine", limit.problem, limit.cure)
 
 
 def _check_image(client: docker.DockerClient, build: BuildToCheck, python: RunPython) -> Iterator[Item]:

@@ -33,17 +33,17 @@ def connect() -> docker.DockerClient:
     address = os.environ.get("DOCKER_HOST") or ContextAPI.kwargs_from_context().get("base_url") or _SOCKET
     if not re.match(r"(http\+)?unix:|\w+://(localhost|127\.[\d.]+|\[::1\])[:/]", address) or "ssh:" in address:
         raise UntestableError(
-            f"the Docker engine at {address} is remote, and crashladder reaches servers only over loopback; "
-            "run crashladder on that machine, or unset DOCKER_HOST and use the default context"
+            f"the Docker engine at {address} is remote, and crashladder reaches servers only over loopback",
+            cure="run crashladder on that machine, or unset DOCKER_HOST and use the default context",
         )
     try:
         return docker.from_env(timeout=_TIMEOUT)
     except docker.errors.DockerException as error:
         if "Permission denied" in str(error):
             raise UntestableError(
-                f"no permission to use the Docker engine at {address}; join the docker group, {_INSTEAD}"
+                f"no permission to use the Docker engine at {address}", cure=f"join the docker group, {_INSTEAD}"
             ) from None
-        raise UntestableError(f"no Docker engine answers at {address}; start one, {_INSTEAD}") from None
+        raise UntestableError(f"no Docker engine answers at {address}", cure=f"start one, {_INSTEAD}") from None
 
 
 @contextmanager
@@ -57,11 +57,12 @@ def explained(doing: str) -> Iterator[None]:
             raise PortTakenError(said) from None
         if re.search(r"could not select device driver|nvidia-container|libnvidia-ml|CDI device", said):
             raise UntestableError(f"{NO_GPU_DRIVER} (Docker said: {said})") from None
+        cure = ""
         if "rlimit" in said:
-            said += "; this engine's own limits are below those in server.container.ulimits"
+            cure = "this engine's own limits are below those in server.container.ulimits"
         if "executable file not found" in said:
-            said += "; check server.command against the image"
-        raise UntestableError(f"Docker could not {doing}: {said}") from None
+            cure = "check server.command against the image"
+        raise UntestableError(f"Docker could not {doing}: {said}", cure=cure) from None
     except (docker.errors.DockerException, OSError) as error:
         raise UntestableError(f"the Docker engine stopped answering while asked to {doing}: {error}") from None
 

@@ -74,7 +74,7 @@ class DockerRuntime(LocalRuntime):
             require_path(str(server.container.host_path(model) or ""), f"the model {model}, as")
         with_gpus = self._spec(server, port=0).gpus is not None
         if refusal := Engine.of(self._client).cannot_run(server, with_gpus=with_gpus):
-            raise UntestableError(refusal)
+            raise UntestableError(refusal.problem, cure=refusal.cure)
         self._get_image(image, server.container.platform, say)
         spec = self._spec(server, port=0)
         chosen = server.container.gpus or server.container.runtime
@@ -241,8 +241,8 @@ class AttachedContainer:
         state = self._container.attrs["State"]
         if self._policy == "on-failure" and state["Status"] == "exited" and state["ExitCode"] == 0:
             raise UntestableError(
-                f"the container {self._name} exited with status 0, so its policy on-failure will not restart it; "
-                f"give --restart-command 'docker restart {self._name}'"
+                f"the container {self._name} exited with status 0, so its policy on-failure will not restart it",
+                cure=f"give --restart-command 'docker restart {self._name}'",
             )
 
     @property
@@ -291,7 +291,9 @@ class AttachedContainer:
             return f"http://{ports.LOOPBACK}:{port}"
         published = attrs["NetworkSettings"]["Ports"] or attrs["HostConfig"]["PortBindings"] or {}
         if not (bindings := published.get(f"{port}/tcp")):
-            raise UntestableError(f"the container {self._container.name} does not publish port {port}; give --url too")
+            raise UntestableError(
+                f"the container {self._container.name} does not publish port {port}", cure="give --url too"
+            )
         address = bindings[0]["HostIp"]
         return f"http://{ports.LOOPBACK if address in {'', '0.0.0.0', '::'} else address}:{bindings[0]['HostPort']}"
 

@@ -19,7 +19,7 @@ def allowed(choice: str | None) -> list[Gpu] | None:
     present = discover()
     if not present:
         if choice not in (None, "all", "none"):
-            raise UsageError(f"--gpus {choice}: NVML finds no GPU on this machine; see `crashladder doctor`")
+            raise UsageError(f"--gpus {choice}: NVML finds no GPU on this machine", cure="see `crashladder doctor`")
         return None
     # A Slurm job that was given no GPU has no such variable.
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", "" if "SLURM_JOB_ID" in os.environ else None)
@@ -31,7 +31,7 @@ def allowed(choice: str | None) -> list[Gpu] | None:
         gpu = _find_gpu(word, present)
         if gpu is None or gpu not in given:
             listed = ", ".join(str(each.index) for each in given) or "none"
-            raise UsageError(f"--gpus: {word!r} is not a GPU that this job may use; it may use {listed}")
+            raise UsageError(f"--gpus: {word!r} is not a GPU that this job may use", cure=f"it may use {listed}")
         chosen.append(gpu)
     return list(dict.fromkeys(chosen))
 

@@ -85,7 +85,7 @@ class Lease:
         deadline = time.monotonic() + _FREED_WITHIN
         while held := self._still_held():
             if time.monotonic() > deadline:
-                raise UntestableError(f"{held}, after {_FREED_WITHIN:.0f} s; run nvidia-smi to see what uses it")
+                raise UntestableError(f"{held}, after {_FREED_WITHIN:.0f} s", cure="run nvidia-smi to see what uses it")
             say(f"waiting for memory: {held}")
             tick()
             time.sleep(_POLL)
