@@ -27,9 +27,7 @@ def digest(server: Server, runtime: Runtime) -> str:
     """Return a digest of vLLM's files on this host, and of the other packages' versions. An image has its own."""
     packages: list[str] = []
     if runtime.takes_image:
-        sources = [Path(volume.source) for volume in server.container.volumes if volume.is_path]
-        roots = [each if each.name == "vllm" or each.suffix == ".py" else each / "vllm" for each in sources]
-        roots = [each for each in roots if each.suffix == ".py" or os.path.exists(each / "__init__.py")]  # noqa: PTH110
+        roots = list(_mounted_over_the_image(server))
     else:
         roots = list(_named_by(server))
         with suppress(UntestableError, ValueError, IndexError):  # behind a wrapper, its Python is not known
@@ -44,6 +42,16 @@ def digest(server: Server, runtime: Runtime) -> str:
                 content = file.read_bytes() if is_small else f"{status.st_size} {status.st_mtime_ns}".encode()
                 found.update(os.fsencode(file.relative_to(root)) + content)
     return found.hexdigest()[:16]
+
+
+def _mounted_over_the_image(server: Server) -> Iterator[Path]:
+    """Yield each Python file and each vLLM package that a volume brings into a container."""
+    for source in (Path(volume.source) for volume in server.container.volumes if volume.is_path):
+        package = source if source.name == "vllm" else source / "vllm"
+        if source.suffix == ".py":
+            yield source
+        elif os.path.exists(package / "__init__.py"):  # noqa: PTH110 (no error on a folder that cannot be read)
+            yield package
 
 
 def _named_by(server: Server) -> Iterator[Path]:

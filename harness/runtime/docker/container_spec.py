@@ -218,6 +218,7 @@ class ContainerSpec:
             "network_mode": container.network_mode,
             "ports": None if self.on_host_network else {f"{self.port}/tcp": (LOOPBACK, self.port)},
             "ipc_mode": container.ipc,
+            "device_requests": self._gpu_requests(),
             "ulimits": [Ulimit(name=name, **limit.model_dump()) for name, limit in container.ulimits.items()],
             "log_config": {"type": "json-file", "config": {}},  # the engine's default may not be readable
             **{key: getattr(container, key) for key in _PLAIN_KEYS},
@@ -227,13 +228,17 @@ class ContainerSpec:
         if container.restart:
             policy, _, tries = container.restart.partition(":")
             options["restart_policy"] = {"Name": policy, "MaximumRetryCount": int(tries or 0)}
-        if self.given:
-            options["device_requests"] = [DeviceRequest(device_ids=list(self.given), capabilities=[["gpu"]])]
-        elif self.given is None and (gpus := self.gpus):
-            ids = gpus.removeprefix("device=").split(",") if gpus.startswith("device=") else []
-            count = 0 if ids else -1 if gpus == "all" else int(gpus)
-            options["device_requests"] = [DeviceRequest(count=count, device_ids=ids, capabilities=[["gpu"]])]
         return {key: value for key, value in options.items() if value}
+
+    def _gpu_requests(self) -> list[DeviceRequest]:
+        """Return the request for the GPUs that were chosen for the container, or else for those that it asks for."""
+        if self.given is not None:
+            return [DeviceRequest(device_ids=list(self.given), capabilities=[["gpu"]])] if self.given else []
+        if not (gpus := self.gpus):
+            return []
+        if gpus.startswith("device="):
+            return [DeviceRequest(device_ids=gpus.removeprefix("device=").split(","), capabilities=[["gpu"]])]
+        return [DeviceRequest(count=-1 if gpus == "all" else int(gpus), capabilities=[["gpu"]])]
 
     def python_options(self, arguments: Sequence[str]) -> dict[str, Any]:
         """Return the options for the same container, to run its Python once in place of the server."""
