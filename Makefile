@@ -7,7 +7,7 @@ BISECT ?=
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: install demo nightly test test-real test-docker-29 test-long lint bench facts cpu-image
+.PHONY: install demo nightly test test-real test-docker-29 test-long lint bench docs facts cpu-image
 
 install: $(READY)
 
@@ -57,6 +57,9 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.hunt --healthy
 	$(BIN)/python -m benchmarks.real_speed
 	$(BIN)/python -m benchmarks.hunt --real
+
+docs: $(READY)
+	$(BIN)/python -m docs.generate
 
 facts: $(READY)
 	$(BIN)/python -m harness.releases $(if $(RELEASE),--release $(RELEASE)) $(if $(SOURCE),--source $(SOURCE))

@@ -78,18 +78,14 @@ def read_records(folders: Iterable[Path], unread: list[str]) -> list[PastFinding
     folder is given: each hunt reduces a bug in its own way, so two runs of one name are not the same search.
     """
     found: dict[object, PastFinding] = {}
-    for folder, names in _walk(map(_where_its_runs_are, folders)):
+    roots = [root / BUGS if any(root.glob(HUNT_FILE)) and (root / BUGS).is_dir() else root for root in folders]
+    for folder, names in _walk(roots):
         with _noting_damage(folder, unread):
             for record in _run_findings(folder, names) if _is_run(names) else _never_ran(folder, names):
-                same_in_a_copy = record.started, record.subject, record.hardware, record.seconds, record.finding.launch
-                found.setdefault(same_in_a_copy, record)
+                found.setdefault(
+                    (record.started, record.subject, record.hardware, record.seconds, record.finding.launch), record
+                )
     return sorted(found.values(), key=lambda record: (record.started, record.folder.stat().st_mtime))
-
-
-def _where_its_runs_are(folder: Path) -> Path:
-    """Return the folder of a hunt's bugs, or any other folder itself."""
-    is_hunt = any(folder.glob(HUNT_FILE)) and (folder / BUGS).is_dir()
-    return folder / BUGS if is_hunt else folder
 
 
 def read_hunts(folders: Iterable[Path], unread: list[str]) -> list[Hunt]:
@@ -134,13 +130,11 @@ def hunts_of(hunts: Iterable[Hunt], scenario: str, folder: Path | None) -> tuple
 
 def latest(records: Iterable[PastFinding], scenario: str, hardware: str) -> list[PastFinding]:
     """Return the last conclusive finding of each variant of a scenario, preferring those from this hardware."""
-    own = [record for record in records if record.scenario == scenario]
-    own.sort(key=lambda record: record.hardware == hardware)  # so that those from this hardware come last
+    own = sorted((record for record in records if record.scenario == scenario), key=lambda r: r.hardware == hardware)
     last: dict[object, PastFinding] = {}
     for record in own:
         before = last.get(record.subject)
-        still_stands = before.finding if before and not before.is_left_behind_by(record) else None
-        if is_an_answer(record.finding, still_stands):
+        if is_an_answer(record.finding, before.finding if before and not before.is_left_behind_by(record) else None):
             last[record.subject] = record
     return list(last.values())
 
@@ -179,9 +173,7 @@ def _has_no_findings(folder: Path) -> bool:
 
 def _run_findings(folder: Path, names: list[str]) -> Iterator[PastFinding]:
     """Yield the findings of the run in a folder that holds the files `names`. A verification or a hunt has none."""
-    if "verify.json" in names or HUNT_FILE in names:
-        return
-    if "result.json" not in names and _has_no_findings(folder):
+    if "verify.json" in names or HUNT_FILE in names or ("result.json" not in names and _has_no_findings(folder)):
         return
     try:
         require_text(data := json.loads(file_text(str(folder / "result.json"), "a result", _LARGEST_MIB)))
