@@ -1,7 +1,7 @@
 """The boots and the time that a command may spend, and the shares of them that it lends to parts of its work."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -51,6 +51,10 @@ class Budget:
         """The boots that may be spent now, which are those of the share while one is lent."""
         return self._lent.usable_boots if self._lent else self.boots_left
 
+    def has_boots(self, boots: int) -> bool:
+        """Return True if at least so many boots are left."""
+        return self.boots_left is None or self.boots_left >= boots
+
     @contextmanager
     def lend(self, share: Share) -> Iterator["Budget"]:
         """Lend a share for the block. Boots that are spent meanwhile count against both.
@@ -65,6 +69,15 @@ class Budget:
             yield lent
         finally:
             self._lent = None
+
+    def finishes_within(self, share: Share, work: Callable[[], object]) -> bool:
+        """Do a part of a run on a share. Return False if the share was spent first, which ends only that part."""
+        try:
+            with self.lend(share):
+                work()
+        except ShareUsedError:
+            return False
+        return True
 
     def spend(self, boots: int) -> None:
         """Count boots against this budget, the one that lent it, and the share that it has lent."""

@@ -67,7 +67,8 @@ def test_a_spent_share_ends_only_a_part_of_the_lenders_run_but_all_of_its_own(sp
             boot(budget)
         with pytest.raises(LimitReachedError, match=SHARE_USED):
             boot(share)
-    boot(budget)
+    assert not budget.finishes_within(spent, lambda: boot(budget))
+    assert budget.finishes_within(Share(), lambda: boot(budget))
 
 
 def boot(budget):

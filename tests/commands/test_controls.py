@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from harness.commands.reduce.settings import _controls
+from harness.commands.run.minimize import _controls
 from harness.scenario.schema import Server
 
 

@@ -1,7 +1,7 @@
 """Sends a hunt's probes to each variant's server, until one failure needs a run of its own or the hunt is over."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +9,14 @@ from harness.base.errors import UntestableError
 from harness.base.terms import Symptom
 from harness.base.text import count_of
 from harness.commands.hunt import generator
+from harness.commands.hunt.coverage import coverage_of
 from harness.commands.hunt.edges import Limits
 from harness.commands.hunt.generator import GeneratedProbe
 from harness.commands.hunt.log import Log
-from harness.commands.hunt.space import PLAIN, Goal, Space, names_in, traffic_of
+from harness.commands.hunt.space import PLAIN, Space, traffic_of
 from harness.commands.hunt.triage import Triage, as_repeat
 from harness.journal import journal
+from harness.journal.state import EndedProbe
 from harness.records import events
 from harness.records.followups import Reason, Why
 from harness.records.hunt import Coverage, Fate, Find
@@ -29,10 +31,14 @@ from harness.scenario import axes
 from harness.search.model import MOST_WASTED
 
 _TO_REDUCE = Share(most_boots=7, part=1 / 3)  # for one failure. Bisecting it needs the larger part
+_SEEDS_APART = 1_000_003  # so that two hunts share no prompt in their first million probes
+_KEYS_OF_EMBEDDINGS = {"prompt_tokens", "prompt", "text", "extra_body"}  # of `request`; the rest ask for text
 _COUNTING_SECONDS = 1  # between two counts of the coverage
 
 
 class Hunter:
+    """Hunts for as long as the hunt's journal is open, which is until a bug needs a run of its own."""
+
     def __init__(self, runner: Runner, job: Job, folder: Path, seed: int, given: frozenset[str]) -> None:
         """`given` has the keys that the scenario's `request` sets."""
         self._runner, self._job, self._folder = runner, job, folder
@@ -62,14 +68,16 @@ class Hunter:
 
     def _hunt_on(self, variant: int, ends: float | None, *, at_random: bool) -> bool:
         """Send probes to one variant until `ends`. Return False if a failure is waiting for a run of its own."""
-        wasted, sent = 0, False
+        wasted, has_sent = 0, False  # `wasted` counts the probes in a row that got no answer
         if not self._triage():
             return False
         for probe in self._probes(variant, at_random=at_random):
-            status, detail, lasting = self._send(variant, probe)
-            wasted, sent = wasted + 1 if status == Status.UNTESTABLE else 0, True
-            if wasted >= MOST_WASTED or lasting:
-                self._trouble[variant] = detail
+            ended, has_sent = self._send(variant, probe), True
+            status = _status_of(ended)
+            wasted = wasted + 1 if status == Status.UNTESTABLE else 0
+            cannot_boot = ended.probe is None and ended.outcome.lasting
+            if wasted >= MOST_WASTED or cannot_boot:
+                self._trouble[variant] = ended.outcome.detail
                 return True
             # A rejection says something of a request only if the server still takes others.
             if status == Status.REJECTED and PLAIN in self._known(variant).covered:
@@ -80,7 +88,7 @@ class Hunter:
                 return True
             if ends and time.monotonic() > ends:
                 break
-        if sent:  # a request can be answered, and kill the engine afterwards
+        if has_sent:  # a request can be answered, and kill the engine afterwards
             self._send_witness(variant, idle=self._job.scenario.timeouts.linger)
         return self._triage()
 
@@ -91,8 +99,10 @@ class Hunter:
             self._send(variant, GeneratedProbe([], parts), purpose=Purpose.WITNESS, idle=idle)
 
     def _probes(self, variant: int, *, at_random: bool) -> Iterator[GeneratedProbe]:
+        """Yield the probes that cover a variant's goals and then, if asked, random ones."""
         if variant in self._trouble or not self._boot_for_limits(variant):
             return
+        # A server that turns out to generate no text is then covered with embeddings.
         for generates in (True, False):
             if (space := self._space(variant)) and space.generates == generates:
                 yield from generator.covering(space, self._seed, self._known(variant))
@@ -101,16 +111,14 @@ class Hunter:
 
     def _boot_for_limits(self, variant: int) -> bool:
         """Boot a variant's server if its limits are not known yet. Return False if it does not come up."""
-        runner = self._runner
+        server = axes.point_at(self._job.scenario, self.log.variants[variant]).server
         for _ in range(MOST_WASTED):
             if self._space(variant) or self.log.waiting or self.log.known[variant, True].triggers:
                 break
-            step = self._step(variant, GeneratedProbe([], [{}]))
-            if not runner.start_server(
-                axes.point_at(self._job.scenario, self.log.variants[variant]).server, step, fresh=False
-            ):
-                failed = runner.state.attempts[-1]
-                self.log.add(step, failed.outcome, failed.boot, sent=False)
+            probe = self._for_journal(variant, GeneratedProbe([], [{}]))
+            if not self._runner.start_server(server, probe, fresh=False):
+                failed = self._runner.state.attempts[-1]
+                self.log.add(probe, failed.outcome, failed.boot, sent=False)
                 self._trouble[variant] = failed.failure.message if failed.failure else failed.outcome.detail
                 if failed.outcome.lasting:
                     break
@@ -120,97 +128,98 @@ class Hunter:
 
     def _space(self, variant: int) -> Space | None:
         """Return what can be sent to a variant, or None if no server of it has come up."""
-        job, boots = self._job, self._runner.state.boots.values()
-        point = (
-            axes.point_at(job.scenario, self.log.variants[variant]) if not self._spaces.get((variant, True)) else None
-        )
-        boot = next((each for each in boots if each.seconds and each.step.variant == variant), None)
-        if point and boot:
-            limits = Limits.of(point.server, job.configs, boot.resolved)
-            for generates in (True, False):
-                self._spaces[variant, generates] = Space(limits, point, self._given, generates=generates)
-        request = job.scenario.request
-        asks_for_text = (
-            bool(self._given - {"prompt_tokens", "prompt", "text", "extra_body"})
-            or job.scenario.checks != type(job.scenario.checks)()
-        )
-        refused = PLAIN in self.log.known[variant, True].rejected and not asks_for_text
-        return self._spaces.get((variant, not (refused or request.api == "embeddings")))
+        key = variant, self._generates(variant)
+        if key not in self._spaces:
+            boots = self._runner.state.boots.values()
+            boot = next((each for each in boots if each.seconds and each.step.variant == variant), None)
+            if boot is None:
+                return None
+            point = axes.point_at(self._job.scenario, self.log.variants[variant])
+            limits = Limits.of(point.server, self._job.configs, boot.resolved)
+            self._spaces[key] = Space(limits, point, self._given, generates=key[1])
+        return self._spaces[key]
+
+    def _generates(self, variant: int) -> bool:
+        """Return False if a variant gets embeddings: because the scenario says so, or its server rejects text."""
+        scenario = self._job.scenario
+        if scenario.request.api == "embeddings":
+            return False
+        has_checks = scenario.checks != type(scenario.checks)()
+        asks_for_text = has_checks or not self._given <= _KEYS_OF_EMBEDDINGS
+        return asks_for_text or PLAIN not in self.log.known[variant, True].rejected
 
     def _known(self, variant: int) -> generator.Known:
+        """Return what the probes so far have shown of a variant's server."""
         space = self._space(variant)
         return self.log.known[variant, space.generates if space else True]
 
-    def _step(self, variant: int, probe: GeneratedProbe) -> events.Probe:
-        where = {"variant": variant, "position": 0, "value": None, "seed": self._seed * 1_000_003 + self.log.probes}
-        sent = {"traffic": traffic_of(probe.parts), "features": probe.features}
-        return events.Probe(**where, **sent, purpose=Purpose.REPEAT, followup="hunting", sequence="hunt")
+    def _for_journal(self, variant: int, probe: GeneratedProbe) -> events.Probe:
+        """Return a generated probe as the journal has it, with a seed that no other probe of this hunt has."""
+        return events.Probe(
+            variant=variant,
+            position=0,
+            value=None,
+            seed=self._seed * _SEEDS_APART + self.log.probes,
+            traffic=traffic_of(probe.parts),
+            features=probe.features,
+            purpose=Purpose.REPEAT,
+            followup="hunting",
+            sequence="hunt",
+        )
 
-    def _send(self, variant: int, probe: GeneratedProbe, **how: Any) -> tuple[Status, str, bool]:
-        """Send one probe. Return how it ended, why, and whether its server cannot be had at all.
-
-        `how` are fields of its step.
-        """
-        space, step = self._space(variant), self._step(variant, probe).model_copy(update=how)
+    def _send(self, variant: int, generated: GeneratedProbe, **fields: Any) -> EndedProbe:
+        """Send one probe, and note how it ended. `fields` are changed in the journal's probe."""
+        space = self._space(variant)
         assert space is not None
-        attempt = self._runner.send(space.point(probe.parts), step, None, fresh=False)
-        outcome, sent = attempt.outcome, attempt.probe is not None
-        self.log.add(step, outcome, attempt.boot, sent=sent)
+        probe = self._for_journal(variant, generated).model_copy(update=fields)
+        ended = self._runner.send(space.point(generated.parts), probe, None, fresh=False)
+        self.log.add(probe, ended.outcome, ended.boot, sent=ended.probe is not None)
         if time.monotonic() - self._counted_at > _COUNTING_SECONDS:
-            self._counted_at, so_far = time.monotonic(), self.coverage(variant)
-            bugs = sum(find.fate == Fate.BUG for find in self.log.finds.values())
-            covered = f"{count_of(so_far.covered, 'combination')} covered and {so_far.not_reached} to go"
-            self._runner.say(f"hunting: {covered}, {count_of(self.log.requests, 'request')}, {count_of(bugs, 'bug')}")
-        status = Status.REJECTED if sent and outcome.lasting else outcome.status
-        return status, outcome.detail, outcome.lasting and not sent
+            self._counted_at = time.monotonic()
+            self._show_coverage(variant)
+        return ended
+
+    def _show_coverage(self, variant: int) -> None:
+        so_far = self.coverage(variant)
+        bugs = sum(find.fate == Fate.BUG for find in self.log.finds.values())
+        covered = f"{count_of(so_far.covered, 'combination')} covered and {so_far.not_reached} to go"
+        self._runner.say(f"hunting: {covered}, {count_of(self.log.requests, 'request')}, {count_of(bugs, 'bug')}")
 
     def _triage(self) -> bool:
         """Triage the failures that are waiting. Return False if one of them now needs a run of its own."""
         while (find := self.log.waiting) and find.fate != Fate.REDUCED:
-            earlier, steps = (
-                [each for each in self.log.finds.values() if each.number < find.number],
-                self.log.steps[find.number],
-            )
             if find.failure.symptom == Symptom.HOST_RESET and not self._job.options.risk_host_reset:
                 raise UntestableError(
                     "the host rebooted during the hunt, and going on may reboot it again; --resume --yes goes on"
                 )
-            space = self._space(steps[-1].variant)
-            largest = {"prompt_tokens": space.limits.served, "concurrency": space.largest_batch} if space else {}
-            triage = Triage(self._runner, self._job, find, steps, largest)
-            self.record(as_repeat(find, earlier) or triage.run(earlier, _TO_REDUCE))
+            earlier = [each for each in self.log.finds.values() if each.number < find.number]
+            self.record(as_repeat(find, earlier) or self._reduce(find, earlier))
         return self.log.waiting is None
+
+    def _reduce(self, find: Find, earlier: Sequence[Find]) -> Find:
+        """Reduce a failure on a share of the budget, and return what became of it."""
+        recent = self.log.steps[find.number]
+        space = self._space(recent[-1].variant)
+        largest = {"prompt_tokens": space.limits.served, "concurrency": space.largest_batch} if space else {}
+        return Triage(self._runner, self._job, find, recent, largest).run(earlier, _TO_REDUCE)
 
     def coverage(self, variant: int) -> Coverage:
         """Return what has become of a variant's goals."""
-        space, known, settings = self._space(variant), self._known(variant), self.log.variants[variant]
-        trouble = self._trouble.get(variant)
+        space, settings = self._space(variant), self.log.variants[variant]
         if space is None:
-            return Coverage(variant=settings, trouble=trouble or "the hunt ended before its server was up")
+            trouble = self._trouble.get(variant) or "the hunt ended before its server was up"
+            return Coverage(variant=settings, trouble=trouble)
+        return coverage_of(space, self._known(variant), settings, self._why_incomplete(variant))
+
+    def _why_incomplete(self, variant: int) -> str | None:
+        """Return why a variant's server could not be hunted on properly, or None if it could."""
+        known = self._known(variant)
+        if known.stopped_serving:
+            return f"the server stopped serving even a short request: {known.stopped_serving}"
         if PLAIN in known.rejected:
             why = self.log.known[variant, True].rejected.get(PLAIN) or known.rejected[PLAIN]
-            trouble = f"the server rejects even a short request: {why}"
-        if known.stopped_serving:
-            trouble = f"the server stopped serving even a short request: {known.stopped_serving}"
-        trouble = trouble or self._doubt_about_deaths(variant)
-        rest = [goal for goal in space.goals if goal not in known.covered]
-        tried = [goal for goal in rest if not known.is_rejected(goal)]
-        left = [goal for goal in tried if known.is_open(goal) and not known.keeps_out(space.smallest(goal))]
-        return Coverage(
-            variant=settings,
-            covered=len(space.goals) - len(rest),
-            rejected=len(rest) - len(tried),
-            kept_out=len(tried) - len(left),
-            not_reached=len(left),
-            options=[name for name in space.options if (name,) in known.covered],
-            edges=[name for name in space.edges if (name,) in known.covered],
-            rejected_features={goal[0]: why for goal, why in known.rejected.items() if len(goal) == 1},
-            unreached_features=list(
-                dict.fromkeys(name for goal in left for name in names_in(goal) if name in space.edges or len(goal) == 1)
-            ),
-            unserved={goal[0]: why for goal, why in known.rejected.items() if _should_be_served(goal, space, known)},
-            trouble=trouble,
-        )
+            return f"the server rejects even a short request: {why}"
+        return self._trouble.get(variant) or self._doubt_about_deaths(variant)
 
     def _doubt_about_deaths(self, variant: int) -> str | None:
         """Say so if a variant's server died and the host was blamed, or if a death could have gone unseen."""
@@ -222,12 +231,6 @@ class Hunter:
         return worded(Reason(why=Why.UNSEEN_RESTARTS)) if is_blind else None
 
 
-def _should_be_served(goal: Goal, space: Space, known: generator.Known) -> bool:
-    """Return True if a rejected goal is a plain length that fits, or an option whose reply was cut short.
-
-    A server may refuse an option that it does not support, and a cache hit or a hang-up may not come about.
-    """
-    if len(goal) != 1:
-        return False
-    edge = space.edges.get(goal[0])
-    return not edge.more if edge else goal in known.cut_short
+def _status_of(ended: EndedProbe) -> Status:
+    """Return how a probe ended. One that was sent, and can never be tested, counts as rejected."""
+    return Status.REJECTED if ended.probe is not None and ended.outcome.lasting else ended.outcome.status

@@ -1,7 +1,7 @@
 """Triage: whether a failure is a known bug and, if not, the smallest traffic that has it and the number to bisect."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from itertools import chain, count
 from typing import Any
 
 from harness.base import folders
@@ -14,6 +14,8 @@ from harness.commands.reduce import traffic
 from harness.commands.reduce.candidate import Candidate
 from harness.commands.reduce.reducer import Reducer, free_tries
 from harness.commands.reduce.size import size_of
+from harness.commands.reduce.tester import Tester
+from harness.commands.shared.derived import scenario_for
 from harness.commands.shared.retest import Retester
 from harness.journal.cases import single_case
 from harness.logs.bug import Bug
@@ -21,21 +23,22 @@ from harness.records import events
 from harness.records.failure import Failure
 from harness.records.followups import Effect, Reduction
 from harness.records.hunt import Fate, Find, Span, Trigger
-from harness.records.result import Case, Finding, SavedProbe
+from harness.records.result import Finding, SavedProbe
 from harness.runner.budget import Share
 from harness.runner.options import Job
 from harness.runner.runner import Runner
 from harness.scenario import axes
 from harness.scenario.load import as_data
-from harness.scenario.schema import Scenario
+from harness.scenario.schema import Point, Scenario
 from harness.scenario.speculative import K
 
-_TRIALS = 2  # times that a try is sent, so that a failure which comes by chance is less often missed
+_TIMES = 2  # that each case is sent, so that a failure which comes by chance is less often missed
 _REPEATS_BY_CHANCE = 30  # in the run of a failure that may depend on what is sampled
 _TRIES_TO_REPRODUCE = 10
 _BOOTS_IF_UNSTEADY = 3  # on which a failure that may differ from boot to boot is sought
 _PLACES = {"concurrency": "workload", "prompt_tokens": "request", "max_tokens": "request", "requests": "workload"}
 _MOST_PARTS_NAMED = 3
+_LONGEST_NAME = 60
 _MOST_TRIGGERS = 3  # of one bug. After that, it is not worth the boots to reduce it again
 _EACH_UP_TO = 8  # the reducer has tried every number up to this
 
@@ -59,160 +62,205 @@ def as_repeat(find: Find, earlier: Sequence[Find]) -> Find | None:
     return repeat
 
 
-@dataclass
 class Triage:
     """Reduces the traffic of one failure. It does not change the server, so that the trigger holds for this hunt."""
 
-    runner: Runner
-    job: Job
-    find: Find
-    steps: Sequence[events.Probe]  # the last ones of the failure's boot
-    largest: dict[str, int]  # the most of each number that the server takes
-    _needs: list[str] = field(default_factory=list)
-    _lower: dict[str, int] = field(default_factory=dict)  # a value of each number at which the case is served
-    _open_ended: set[str] = field(default_factory=set)
-    _looked_around: bool = False  # so a number that has no lower value is not needed
+    def __init__(
+        self, runner: Runner, job: Job, find: Find, recent: Sequence[events.Probe], largest: dict[str, int]
+    ) -> None:
+        """`recent` are the last probes of the failure's boot. `largest` is the most of each number that is served."""
+        self._runner, self._job, self._find, self._recent, self._largest = runner, job, find, recent, largest
+        self._base = axes.point_at(job.scenario, find.variant)
+        self._first = Candidate(point_with(self._base, find.traffic))
+        self._boots = 1 if find.failure.steady else _BOOTS_IF_UNSTEADY
+        saved = SavedProbe(position=0, value=None, seed=recent[-1].seed)
+        case = single_case(recent[-1].variant, find.failure, saved, trials=_TIMES, boots=self._boots)
+        self._tester = Tester(runner, Retester(runner, job.scenario, case), self._first, checks_between=1)
+        self._free_tries = self._count_free_tries()
+        self._reproduced = find.failure.symptom == Symptom.BOOT
+        self._needs_options: list[str] = []
+        self._served_at: dict[str, int] = {}  # for each number that the failure needs, a lower value that is served
+        self._lower_values_tried = False  # for every number, so one that is not in `_served_at` is not needed
+        self._open_ended: set[str] = set()  # the numbers whose larger values fail too
 
     def run(self, earlier: Sequence[Find], share: Share) -> Find:
-        """Return the find with its scenario, or as a repeat, or as not reproduced."""
-        scenario, step = self.job.scenario, self.steps[-1]
-        self._base = axes.point_at(scenario, self.find.variant)
-        self._first = Candidate(point_with(self._base, self.find.traffic))
-        seconds_each = (
-            self.runner.state.sequences[step.sequence][-1].outcome.seconds
-            if self.find.failure.symptom != Symptom.HANG
-            else 0
-        )
-        tries = free_tries(seconds_each * (_TRIALS + 1), self.runner.state.boot_seconds)
-        self._reducer = reducer = Reducer(
-            self.runner, Retester(self.runner, scenario, self._case()), self._first, free_tries=tries, checks_between=1
-        )
-        self._reproduced = self.find.failure.symptom == Symptom.BOOT
-        passes = [] if self._reproduced else [self._reproduce, self._look_around]
-        complete = reducer.run(passes, share)
+        """Return the find with its scenario, or as a repeat of an earlier one, or as not reproduced."""
+        complete = self._reproduced or self._runner.budget.finishes_within(share, self._reduce)
         if not self._reproduced:
-            tried = {a.boot for a in self.runner.state.attempts if a.probe and (a.boot or 0) > (self.find.boot or 0)}
-            return self.find.model_copy(update={"fate": Fate.NOT_REPRODUCED, "retried_on": len(tried)})
-        trigger, first = self._trigger(), self.find.failure
-        self.find = self.find.model_copy(update={"failure": reducer.failure_after()})
-        alike = [old for old in earlier if old.bug and Bug(old.failure).may_be(self.find.failure)]
-        if same := next((old for old in alike if self._is_one_bug(old, trigger)), None):
-            return self.find.model_copy(update={"fate": Fate.REPEAT, "bug": same.bug, "trigger": trigger})
-        name = _name(self.find.failure, {old.bug for old in earlier})
-        found = {"fate": Fate.REDUCED, "bug": name, "trigger": trigger, "like": alike[0].bug if alike else None}
-        made = {"scenario": as_data(self._scenario(name)), "reduction": self._reduction(first, complete=complete)}
-        return self.find.model_copy(update=found | made)
+            return self._find.model_copy(update={"fate": Fate.NOT_REPRODUCED, "retried_on": self._later_boots()})
+        failure, trigger = self._tester.failure_after(), self._trigger()
+        find = self._find.model_copy(update={"failure": failure, "trigger": trigger})
+        alike = [old for old in earlier if old.bug and Bug(old.failure).may_be(failure)]
+        for old in alike:
+            # Where the logs cannot tell whether it is the same bug, the triggers do.
+            if Bug(old.failure).is_shown_in(failure, same_place=_needs_of(old.trigger) == _needs_of(trigger)):
+                return find.model_copy(update={"fate": Fate.REPEAT, "bug": old.bug})
+        name = _name(failure, {old.bug for old in earlier})
+        new_bug = {
+            "fate": Fate.REDUCED,
+            "bug": name,
+            "like": alike[0].bug if alike else None,
+            "scenario": as_data(self._scenario(name, failure)),
+            "reduction": self._reduction(complete=complete),
+        }
+        return find.model_copy(update=new_bug)
 
-    def _case(self) -> Case:
-        failure, step = self.find.failure, self.steps[-1]
-        probe = SavedProbe(position=0, value=None, seed=step.seed)
-        return single_case(
-            step.variant, failure, probe, trials=_TRIALS, boots=1 if failure.steady else _BOOTS_IF_UNSTEADY
-        )
+    def _count_free_tries(self) -> int:
+        """Return how many cases are worth trying one by one, going by the time that the failing probe took."""
+        state = self._runner.state
+        seconds = 0.0  # a hang lasts until its timeout, which says nothing of a pass
+        if self._find.failure.symptom != Symptom.HANG:
+            seconds = state.sequences[self._recent[-1].sequence][-1].outcome.seconds
+        return free_tries(seconds * (_TIMES + 1), state.boot_seconds)
 
-    def _reproduce(self, reducer: Reducer) -> None:
-        """Send the probe to a new server or, if it passes there, the last probes of its boot. Then reduce it."""
-        times = min(_TRIES_TO_REPRODUCE, reducer.free_tries) or 1
-        self._reproduced = reducer.fails_again(self._first, times, reducer.retester.case.boots)
-        if not self._reproduced and len(self.steps) > 1:
-            steps = [each["workload"] | each["request"] for step in self.steps if (each := step.traffic)]
-            self._reproduced = reducer.fails_again(
-                Candidate(point_with(self._base, {"workload": {"steps": steps}})), 1, 1
-            )
-        if self._reproduced:
-            # The options go first, since one such as chat can stand in the way of a shorter prompt.
-            traffic.fewer_parts(reducer)
-            traffic.fewer_options(reducer)
-            traffic.reduce_traffic(reducer, self._needs)
+    def _later_boots(self) -> int:
+        """Count the boots after the failure's own that have been sent a probe."""
+        probed = {each.boot or 0 for each in self._runner.state.attempts if each.probe}
+        return sum(boot > (self._find.boot or 0) for boot in probed)
 
-    def _look_around(self, reducer: Reducer) -> None:
-        """Find which numbers the failure needs, and whether the first of them fails at its largest too."""
+    def _reduce(self) -> None:
+        """See the failure again, make its traffic smaller, and find out which of its numbers matter."""
+        self._reproduced = self._fails_again()
         if not self._reproduced:
             return
-        for name, value in self._numbers():
-            lower = value - 1 if value <= _EACH_UP_TO else 1 << (value - 1).bit_length() - 1
-            if reducer.attempt(f"{name} {lower}", self._with(name, lower)).effect == Effect.SERVED:
-                self._lower[name] = lower
-        self._looked_around = True
-        for name, value in self._numbers():
-            most = self.largest.get(name, 0) - (reducer.best.point.request.generated if name == "prompt_tokens" else 0)
-            if name == "max_tokens" or (name in self._lower and most > value and self._fails_up_to(name, value, most)):
+        reducer = Reducer(self._tester, self._free_tries)
+        # The options go first, since one such as chat can stand in the way of a shorter prompt.
+        traffic.fewer_parts(reducer)
+        traffic.fewer_options(reducer)
+        self._needs_options = traffic.reduce_traffic(reducer)
+        self._try_lower_values()
+        self._try_larger_values()
+
+    def _fails_again(self) -> bool:
+        """Send the failing probe to a new server. If it passes there, send all the last probes of its boot."""
+        times = min(_TRIES_TO_REPRODUCE, self._free_tries) or 1
+        if self._tester.fails_again(self._first, times, self._boots):
+            return True
+        if len(self._recent) == 1:
+            return False
+        steps = [probe.traffic["workload"] | probe.traffic["request"] for probe in self._recent if probe.traffic]
+        all_of_them = Candidate(point_with(self._base, {"workload": {"steps": steps}}))
+        return self._tester.fails_again(all_of_them, times=1, boots=1)
+
+    def _try_lower_values(self) -> None:
+        """Find which numbers the failure needs, by trying each a little lower."""
+        for name, value in _numbers(self._tester.best.point).items():
+            lower = _next_lower(value)
+            if self._tester.test(f"{name} {lower}", self._with(name, lower)).effect == Effect.SERVED:
+                self._served_at[name] = lower
+        self._lower_values_tried = True
+
+    def _try_larger_values(self) -> None:
+        """Find which of the numbers that the failure needs also fail at their largest."""
+        point = self._tester.best.point
+        for name, value in _numbers(point).items():
+            most = self._largest.get(name, 0)
+            if name == "prompt_tokens":
+                most -= point.request.generated
+            is_worth_trying = name in self._served_at and most > value
+            # A longer reply passes through the one that fails, so it needs no test.
+            if name == "max_tokens" or (is_worth_trying and self._fails_up_to(name, value, most)):
                 self._open_ended.add(name)
 
     def _fails_up_to(self, name: str, value: int, most: int) -> bool:
-        """Return True if the largest value fails too. If that could be another bug, so must one halfway there."""
-        halfway = () if Bug(self.find.failure).is_recognisable else ((value + most + 1) // 2,)
-        for each in dict.fromkeys((*halfway, most)):
-            if not ((larger := self._with(name, each)) and self._reducer.also_fails(f"{name} {each}", larger)):
+        """Return True if a number's largest value fails too. If that could be another bug, so must one halfway."""
+        is_recognisable = Bug(self._find.failure).is_recognisable
+        values = [most] if is_recognisable else [(value + most + 1) // 2, most]
+        for each in dict.fromkeys(values):
+            larger = self._with(name, each)
+            if not (larger and self._tester.also_fails(f"{name} {each}", larger)):
                 return False
         return True
 
-    def _numbers(self) -> Iterator[tuple[str, int]]:
-        """Yield each number above 1 of a case that has one part."""
-        best = self._reducer.best
-        request, workload = best.point.request, best.point.workload
-        given = {"concurrency": workload.concurrency, "prompt_tokens": request.length, "max_tokens": request.generated}
-        given["requests"] = workload.requests if workload.requests > workload.concurrency else 1
-        if not (workload.steps or workload.mix):
-            yield from ((name, value) for name, value in given.items() if value and value > 1)
-
     def _with(self, name: str, value: int) -> Candidate | None:
-        return self._reducer.best.changed({(_PLACES[name], name): value})
+        """Return the best case with another value of one number, or None if that is not valid."""
+        return self._tester.best.changed({(_PLACES[name], name): value})
 
     def _trigger(self) -> Trigger | None:
         """Return what sets the bug off, or None if that is only the amount of traffic."""
-        best = self._reducer.best
-        parts, spans = triggers.parts_of(best.point), dict[str, Span]()
-        options = [sorted(triggers.options_in(part)) for part in parts]
-        for name, value in self._numbers():
-            # A number is taken to be needed until it is shown not to be, or the trigger would hide other bugs.
-            if (name in self._lower or not self._looked_around) and name != "requests":
-                low = self._lower.get(name, value - 1) + 1 if name == "max_tokens" else value
-                spans[name] = Span(low=low, high=None if name in self._open_ended else value)
-        if best.point.workload.mix:
+        point = self._tester.best.point
+        parts = triggers.parts_of(point)
+        if point.workload.mix:
             return _of_batch(parts)
-        if best.point.workload.steps or "requests" in self._lower:
-            return Trigger(options=options[-1:], sizes=spans) if options[-1] or spans else None
-        return Trigger(options=options, sizes=spans)
+        options, sizes = [sorted(triggers.options_in(part)) for part in parts], self._failing_sizes()
+        if point.workload.steps or "requests" in self._served_at:  # it takes many requests, and the last one fails
+            return Trigger(options=options[-1:], sizes=sizes) if options[-1] or sizes else None
+        return Trigger(options=options, sizes=sizes)
 
-    def _is_one_bug(self, old: Find, trigger: Trigger | None) -> bool:
-        """Return True if the logs show an earlier bug to be this one or, where they cannot tell, its trigger does."""
-        return Bug(old.failure).is_shown_in(self.find.failure, same_place=_looks_alike(old.trigger, trigger))
+    def _failing_sizes(self) -> dict[str, Span]:
+        """Return the values that are taken to fail, for each number of one request that the failure needs."""
+        sizes = {}
+        for name, value in _numbers(self._tester.best.point).items():
+            # A number is taken to be needed until it is shown not to be, or the trigger would hide other bugs.
+            is_needed = name in self._served_at or not self._lower_values_tried
+            if name == "requests" or not is_needed:
+                continue
+            low = value
+            if name == "max_tokens" and name in self._served_at:  # any reply longer than the one that was served
+                low = self._served_at[name] + 1
+            sizes[name] = Span(low=low, high=None if name in self._open_ended else value)
+        return sizes
 
-    def _scenario(self, name: str) -> Scenario:
-        """Return the scenario that bisects the first number that the failure needs, or else k."""
-        old, point = self.job.scenario, self._reducer.best.point
-        ladders = [{name: [self._lower[name], value]} for name, value in self._numbers() if name in self._lower]
-        if not self._looked_around:
-            ladders += [{name: [1, value]} for name, value in self._numbers()]
-        if (k := (point.server.draft or {}).get(K)) and not self.job.options.attached:
-            ladders.append({K: [0, k]})
-        sampled = any(part.get("temperature") for part in triggers.parts_of(point))
-        by_chance = sampled or any(step.served for step in self._reducer.steps() if step.effect == Effect.SAME_FAILURE)
-        return Scenario(
-            name=f"{old.name}-{name}",
-            needs=old.needs,
-            timeouts=old.timeouts,
-            repeats=max(old.repeats, min(_REPEATS_BY_CHANCE, self._reducer.free_tries) if by_chance else 0),
-            ladder=ladders[0] if ladders else {},
-            look_for=Bug(self.find.failure).as_pattern(),
-            **dict(point),
+    def _scenario(self, name: str, failure: Failure) -> Scenario:
+        """Return the scenario for the bug's own run, which bisects the smallest case."""
+        old, point = self._job.scenario, self._tester.best.point
+        is_sampled = any(part.get("temperature") for part in triggers.parts_of(point))
+        failed_after_a_pass = any(step.served for step in self._tester.steps() if step.effect == Effect.SAME_FAILURE)
+        return scenario_for(
+            point,
+            old,
+            f"{old.name}-{name}",
+            least_repeats=min(_REPEATS_BY_CHANCE, self._free_tries) if is_sampled or failed_after_a_pass else 0,
+            ladder=self._ladder(point),
+            look_for=Bug(failure).as_pattern(),
+            issue=None,  # nobody has reported this bug
         )
 
-    def _reduction(self, first: Failure, *, complete: bool) -> Reduction:
-        size = size_of(self._reducer.best, self.job.configs)
-        steps = self._reducer.steps()
+    def _ladder(self, point: Point) -> dict[str, list[int]]:
+        """Return the ladder over the first number that the failure needs or may need, or else over k, or else none."""
+        numbers = _numbers(point)
+        for name, value in numbers.items():
+            if name in self._served_at:
+                return {name: [self._served_at[name], value]}
+        if numbers and not self._lower_values_tried:
+            name = next(iter(numbers))
+            return {name: [1, numbers[name]]}
+        k = (point.server.draft or {}).get(K)
+        return {K: [0, k]} if k and not self._job.options.attached else {}
+
+    def _reduction(self, *, complete: bool) -> Reduction:
+        """Return the record of how the smallest case was reached."""
+        size = size_of(self._tester.best, self._job.configs)
+        steps = self._tester.steps()
         return Reduction(
-            failure=first,
+            failure=self._find.failure,
             before=size.model_copy(update={"prompt_tokens": self._first.longest_prompt}),
             after=size,
             steps=steps,
-            needs_options=self._needs,
+            needs_options=self._needs_options,
             needs_settings=[],
             boots=len({step.boot for step in steps}),
             complete=complete,
             hunted=True,
         )
+
+
+def _numbers(point: Point) -> dict[str, int]:
+    """Return each count and length above 1 of a point's traffic. Traffic with several parts has none."""
+    request, workload = point.request, point.workload
+    if workload.steps or workload.mix:
+        return {}
+    numbers = {"concurrency": workload.concurrency, "prompt_tokens": request.length, "max_tokens": request.generated}
+    if workload.requests > workload.concurrency:
+        numbers["requests"] = workload.requests
+    return {name: value for name, value in numbers.items() if value and value > 1}
+
+
+def _next_lower(value: int) -> int:
+    """Return the next value below this one that the reducer tries: one less if it is small, else a power of two."""
+    if value <= _EACH_UP_TO:
+        return value - 1
+    return 1 << ((value - 1).bit_length() - 1)
 
 
 def _of_batch(parts: Sequence[Settings]) -> Trigger:
@@ -223,13 +271,11 @@ def _of_batch(parts: Sequence[Settings]) -> Trigger:
     return Trigger(options=options, sizes={"concurrency": Span(low=len(parts)), **lengths})
 
 
-def _looks_alike(one: Trigger | None, other: Trigger | None) -> bool:
-    """Return True if two triggers need the same options, and the same kinds of numbers."""
-
-    def shape(trigger: Trigger | None) -> Any:
-        return trigger and (trigger.options, {"prompt_tokens" if name == "length" else name for name in trigger.sizes})
-
-    return bool(shape(one) == shape(other))
+def _needs_of(trigger: Trigger | None) -> tuple[Any, set[str]] | None:
+    """Return the options and the kinds of numbers that a trigger names, without the numbers' values."""
+    if trigger is None:
+        return None
+    return trigger.options, {"prompt_tokens" if name == "length" else name for name in trigger.sizes}
 
 
 def with_boundary(trigger: Trigger | None, finding: Finding, scenario: Scenario) -> Trigger | None:
@@ -252,7 +298,9 @@ def with_boundary(trigger: Trigger | None, finding: Finding, scenario: Scenario)
 
 def _name(failure: Failure, taken: set[str | None]) -> str:
     """Return a name for a bug's folder, such as `indexerror-in-forward`."""
-    what = failure.kind if failure.is_device_fault else (failure.exception or "").rpartition(".")[2] or failure.symptom
+    exception = (failure.exception or "").rpartition(".")[2]
+    what = failure.kind if failure.is_device_fault else exception or failure.symptom
     place = f"-in-{failure.function}" if failure.function and not failure.asynchronous else ""
-    stem = folders.slug(f"{what}{place}".lower())[:60]
-    return next(name for name in (stem, *(f"{stem}-{n}" for n in range(2, len(taken) + 3))) if name not in taken)
+    stem = folders.slug(f"{what}{place}".lower())[:_LONGEST_NAME]
+    names = chain([stem], (f"{stem}-{number}" for number in count(2)))
+    return next(name for name in names if name not in taken)

@@ -1,5 +1,7 @@
-"""Makes a failing case smaller.
+"""Makes a failing case smaller. `--minimize`, the shrinking of a replay and a hunt's triage use the same parts.
 
-`reducer.py` holds the best case so far and tests each step. The passes propose the steps: `model.py`, `limits.py`,
-`traffic.py`, `replay.py` and `settings.py`. `command.py` is the command, which runs them all.
+- The passes propose smaller cases: `model.py`, `limits.py`, `traffic.py`, `replay.py` and `settings.py`.
+- `reducer.py` chooses the order in which a pass's cases are tried.
+- `tester.py` tests one case, and decides on which boots.
+- `work.py` lists the passes of `crashladder reduce`, and `command.py` is that command.
 """

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from harness.commands.shared.retest import Retester
 from harness.scenario import axes
 from harness.scenario.schema import Point
 from harness.scenario.workload import leaves
@@ -80,6 +81,15 @@ Try = tuple[str, Candidate | None]  # a label, and the case, which is None if it
 Step = Callable[[Candidate], Iterable[Try]]  # yields the ways to take one step from a case, the boldest first
 
 
+def first_candidate(retester: Retester) -> Candidate:
+    """Return the case that a run has found, with its passing side if it has one."""
+    case, axis = retester.case, retester.scenario.axis
+    failing = retester.point(case.failing, {})
+    if axis is None or case.passing is None or case.history:
+        return Candidate(failing)
+    return Candidate(failing, axis, axes.lookup(retester.point(case.passing, {}), axis))
+
+
 def traffic_places(data: Mapping[str, Any]) -> Iterator[tuple[Place, Any]]:
     """Yield each setting of the request, of the workload and of its parts, with its place in a point's data."""
 
@@ -96,6 +106,7 @@ def traffic_places(data: Mapping[str, Any]) -> Iterator[tuple[Place, Any]]:
 
 
 def _reach(data: Any, place: Iterable[str | int]) -> Any:
+    """Return the value that these keys lead to in nested data."""
     for key in place:
         data = data[key]
     return data

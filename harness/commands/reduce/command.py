@@ -1,6 +1,6 @@
 """`crashladder reduce`: makes a run's case as small as it can, and confirms the result in an ordinary run.
 
-The trials have a journal of their own, in the folder `trials` inside that run's.
+The smaller cases that it tries have a journal of their own, in the folder `trials` inside that run's.
 """
 
 import os
@@ -17,6 +17,7 @@ from harness.commands.run.command import run_with
 from harness.commands.shared import source_run
 from harness.journal import journal
 from harness.public.files import FILES
+from harness.records.events import Ended
 from harness.records.exactness import MASKED, has_masked_request
 from harness.records.followups import TRIALS
 from harness.records.result import Case, Finding, Result
@@ -50,13 +51,14 @@ def reduce(
 
     `max_boots` includes that run's own boots. `confirm` is as for `verify`.
     """
-    source, boots = Path(run), MOST_BOOTS if max_boots is None else max_boots
+    source, budget = Path(run), Budget(MOST_BOOTS if max_boots is None else max_boots)
     state, result = load_run(source)
-    if not (finding := main_finding(result)) or not (case := result.cases[result.findings.index(finding)]):
-        raise UsageError(f"the run in {source} has no failure to reduce")
+    finding, case = _failure_to_reduce(source, result)
     if has_masked_request(state.started):
         raise UntestableError(MASKED)
-    if boots < (least := 1 if resume else _boots_to_confirm(finding, case) + 1):
+    to_confirm = _boots_to_confirm(finding, case)
+    least = 1 if resume else to_confirm + 1
+    if not budget.has_boots(least):
         raise UsageError(f"--max-boots must be at least {least}, to try one smaller case and confirm it")
     source_run.require_as_it_ran(source, state)
     source_run.require_repeatable(result, state, risk_host_reset=risk_host_reset)
@@ -68,32 +70,45 @@ def reduce(
     if confirm and (preview := source_run.preview(source, state, job)):
         confirm(preview)
     folder = _folder(scenario, out, resume)
-    budget, to_confirm = Budget(boots), _boots_to_confirm(finding, case)
     with open_runner(folder / TRIALS, job, on_progress, budget) as runner:
         work = Work(runner, job, state, finding, case, source_run.pinned_build(finding, result))
         runner.execute(partial(work.reduce, Share(boots_kept=to_confirm)))
-    if (ended := runner.state.ended) and ended.interrupted:
-        raise KeyboardInterrupt
-    if ended and ended.reason:
-        raise UntestableError(f"{ended.reason}. To go on, repeat the command with: --resume --out {folder}")
+    _require_finished(runner.state.ended, folder)
     # A step that stood by luck, or through earlier traffic, shows here. Then a larger case is confirmed in its place.
     for stage in work.stages():
         smaller = work.scenario(stage)
         _make_room(folder, smaller)
         hint = (_as_found(finding, stage),)
-        narrow = replace(options, tolerance=_gap(stage), earlier=hint, inherits=False)
+        confirming = replace(options, tolerance=_gap(stage), earlier=hint, inherits=False)
         found = run_with(
             smaller,
-            narrow,
+            confirming,
             folder,
             resume=True,
             on_progress=on_progress,
             reduction=work.reduction(stage),
             budget=budget,
         )
-        if found.shows_reduced_bug or not found.finished or (budget.boots_left or 0) < to_confirm:
+        if found.shows_reduced_bug or not found.finished or not budget.has_boots(to_confirm):
             break
     return found
+
+
+def _failure_to_reduce(source: Path, result: Result) -> tuple[Finding, Case]:
+    """Return the finding that a run's report leads with, and its case. Raises UsageError if it has no failure."""
+    finding = main_finding(result)
+    case = result.cases[result.findings.index(finding)] if finding else None
+    if not (finding and case):
+        raise UsageError(f"the run in {source} has no failure to reduce")
+    return finding, case
+
+
+def _require_finished(ended: Ended | None, folder: Path) -> None:
+    """Raise an error if the passes were interrupted, or could not go on."""
+    if ended and ended.interrupted:
+        raise KeyboardInterrupt
+    if ended and ended.reason:
+        raise UntestableError(f"{ended.reason}. To go on, repeat the command with: --resume --out {folder}")
 
 
 def _folder(scenario: Scenario, out: str | os.PathLike[str] | None, resume: bool) -> Path:
@@ -107,9 +122,14 @@ def _folder(scenario: Scenario, out: str | os.PathLike[str] | None, resume: bool
 
 def _boots_to_confirm(finding: Finding, case: Case) -> int:
     """Return how many boots are kept back for the last run: two failures, and more if a pass needs its own."""
-    passing_side = bool(case.passing) and (case.needs_fresh or axes.needs_boot(finding.axis))
-    stays_a_replay = bool(finding.shrunk and not (finding.shrunk.generated and finding.shrunk.generated.fails_alike))
-    return 2 + 2 * passing_side + 2 * (case.boots > 1) + stays_a_replay
+    boots = 2
+    if case.passing and (case.needs_fresh or axes.needs_boot(finding.axis)):
+        boots += 2
+    if case.boots > 1:  # some boots may not have the fault
+        boots += 2
+    if finding.shrunk and not (finding.shrunk.generated and finding.shrunk.generated.fails_alike):
+        boots += 1  # it stays a replay, which that run shrinks again
+    return boots
 
 
 def _make_room(folder: Path, scenario: Scenario) -> None:
@@ -127,8 +147,8 @@ def _make_room(folder: Path, scenario: Scenario) -> None:
 
 def _gap(stage: Stage) -> int:
     """Return how far apart the two sides of a case are. The last run confirms them, and does not bisect between."""
-    sides = stage.case.passes_at, stage.case.fails_at
-    return abs(sides[0] - sides[1]) if all(type(side) is int for side in sides) else 1
+    passes, fails = stage.case.passes_at, stage.case.fails_at
+    return abs(passes - fails) if type(passes) is int and type(fails) is int else 1
 
 
 def _as_found(finding: Finding, stage: Stage) -> Finding:

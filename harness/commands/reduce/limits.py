@@ -43,7 +43,7 @@ class LimitSteps:
         reaches = [_reach(point) for point in (candidate.point, candidate.passing) if point]
         served = self._limits(candidate.point.server).get("served")
         if served and all(reaches):
-            length = max(1 << max(reaches).bit_length(), _SMALL_LIMITS[0])
+            length = max(2 ** max(reaches).bit_length(), _SMALL_LIMITS[0])
             if length < served:
                 yield f"max_model_len {length}", candidate.changed({("server", "max_model_len"): length})
 
@@ -55,46 +55,51 @@ class LimitSteps:
         if old.axis not in axes.LENGTH_AXES or not old.passing or abs(new.fails_at - new.passes_at) != 1:
             return new
         before = match(self._sums(old.passing), self._sums(old.point))
-        after = before and next((each for each in self._sums(new.point) if each.rule == before.rule), None)
-        if not (before and after and before.total == before.limit + 1):
+        if not before or before.total != before.limit + 1:  # the failing side was not the first past a limit
+            return new
+        after = next((each for each in self._sums(new.point) if each.rule == before.rule), None)
+        # Dropping a setting can raise a limit, and a longer request is no reduction.
+        if not after or after.limit > before.limit:
             return new
         shift = after.limit + 1 - after.total
-        # Dropping a setting can raise a limit, and a longer request is no reduction.
-        moved = new.between(new.passes_at + shift, new.fails_at + shift) if after.limit <= before.limit else None
-        return moved or new
+        return new.between(new.passes_at + shift, new.fails_at + shift) or new
 
     def _sums(self, point: Point) -> list[Sum]:
         """Return a point's sums. Of the run's server, only the sizes that no step changes are used."""
-        kept = {"block_size", *(() if _BUDGET in point.server.args else ("max_num_batched_tokens",))}
+        kept = ["block_size"] if _BUDGET in point.server.args else ["block_size", "max_num_batched_tokens"]
         return all_sums(self.configs, point, {name: self.resolved.get(name) for name in kept})
 
     def _limits(self, server: Server) -> dict[str, int]:
         """Return the limits that a request can reach, by name."""
-        known = self.configs.limits(server)
-        served = known.served or self.resolved.get("max_model_len")
-        inner = {
-            "draft": known.draft and "model" in (server.draft or {}) and known.draft.length,
-            "target": known.target and known.target.length,
-            "speculative": (server.draft or {}).get("max_model_len"),
+        known, draft = self.configs.limits(server), server.draft or {}
+        sizes = {
+            "draft": known.draft.length if known.draft and "model" in draft else None,
+            "target": known.target.length if known.target else None,
+            "speculative": draft.get("max_model_len"),
             "budget": server.args.get(_BUDGET) or self.resolved.get("max_num_batched_tokens"),
         }
-        below = {name: size for name, size in inner.items() if type(size) is int and (not served or size < served)}
-        return below | ({"served": served} if served else {})
+        limits = {name: size for name, size in sizes.items() if type(size) is int}
+        if served := known.served or self.resolved.get("max_model_len"):  # no request reaches a limit above this
+            return {name: size for name, size in limits.items() if size < served} | {"served": served}
+        return limits
 
     def _scaled_down(self, candidate: Candidate, *, near: bool) -> Iterator[Try]:
+        """Yield the case scaled so that the limit nearest to its request, the anchor, is a small one.
+
+        With `near` this is done only if the request just reaches the anchor, and otherwise only if it does not.
+        """
         reach, limits = _reach(candidate.point), self._limits(candidate.point.server)
         if not (reach and limits and candidate.longest_prompt):
             return
         anchor = min(limits.values(), key=lambda limit: abs(log(limit / reach)))
-        if (abs(anchor - reach) <= _NEAR) != near or anchor > 2 * reach:
+        is_near = abs(anchor - reach) <= _NEAR
+        if is_near != near or anchor > 2 * reach:
             return
         for small in (each for each in _SMALL_LIMITS if each < anchor):
             scale = _Scale(anchor, small)
             settings = self._limit_settings(candidate.point.server, limits, scale)
-            yield (
-                f"a limit of {small} for {anchor}",
-                (settings and _scaled(candidate, settings, scale, near=near)) or None,
-            )
+            scaled = _scaled(candidate, settings, scale, near=near) if settings else None
+            yield f"a limit of {small} for {anchor}", scaled
 
     def _limit_settings(self, server: Server, limits: dict[str, int], scale: "_Scale") -> dict[Place, Any] | None:
         """Return the settings that scale the anchor and the limits above it. Return None if one cannot be set."""
@@ -142,7 +147,7 @@ def _scaled(candidate: Candidate, settings: dict[Place, Any], scale: _Scale, *, 
     if not (scaled := Candidate(candidate.point).changed(settings | lengths)):
         return None
     fails_at, passes_at = scale(candidate.fails_at), scale(candidate.passes_at)
-    if passes_at <= fails_at and not (near and passes_at < fails_at):
+    if passes_at == fails_at or (passes_at < fails_at and not near):
         passes_at = min(fails_at, scale.small) // 2  # the edge does not scale exactly, so it gets a wide berth
     return replace(scaled, axis=axis).between(passes_at, fails_at)
 

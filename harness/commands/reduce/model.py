@@ -34,11 +34,13 @@ class ModelSteps:
         """
         if self.judges_output or has_dummy_weights(candidate.point.server):
             return
-        yield "dummy weights", (dummy := candidate.changed({("server", "args", "load-format"): "dummy"}, [("checks",)]))
+        dummy = candidate.changed({("server", "args", "load-format"): "dummy"}, [("checks",)])
+        yield "dummy weights", dummy
         if dummy and self.farthest not in {None, dummy.fails_at}:
             yield f"dummy weights at {dummy.axis} {self.farthest}", dummy.between(dummy.passes_at, self.farthest or 0)
 
     def _fewer_layers(self, candidate: Candidate) -> Iterator[Try]:
+        """Cut layers from the models' configs. Real weights would not fit a cut model."""
         server = candidate.point.server
         target, draft = self.configs.of(server)
         if target and has_dummy_weights(server):
@@ -47,6 +49,7 @@ class ModelSteps:
                 yield cut.label, candidate.changed(overriding(server, cut.target, cut.draft))
 
     def _fewer_experts(self, candidate: Candidate) -> Iterator[Try]:
+        """Cut experts from the models' configs. Real weights would not fit a cut model."""
         server = candidate.point.server
         target, draft = self.configs.of(server)
         if target and has_dummy_weights(server):
@@ -78,10 +81,14 @@ def overriding(server: Server, target: dict[str, Any], draft: dict[str, Any]) ->
 def _fewer_ranks(key: str, candidate: Candidate) -> Iterator[Try]:
     """Lower one kind of parallelism to 1, or else to 2. What depends on its size goes with it."""
     server = candidate.point.server
-    gone: list[Place] = [("server", "container", "gpus")] if (server.container.gpus or "").isdecimal() else []
+    gone: list[Place] = []
+    if (server.container.gpus or "").isdecimal():
+        gone.append(("server", "container", "gpus"))
     if key == "tensor_parallel_size":
-        gone += [("server", "speculative", name) for name in server.draft or () if name == f"draft_{key}"]
-        gone += [("server", "args", flag) for flag in server.args if flag == "decode-context-parallel-size"]
+        if "draft_tensor_parallel_size" in (server.draft or {}):
+            gone.append(("server", "speculative", "draft_tensor_parallel_size"))
+        if "decode-context-parallel-size" in server.args:
+            gone.append(("server", "args", "decode-context-parallel-size"))
     for size in (1, 2):
         if size < (getattr(server, key) or 1):
             yield f"{_PARALLEL[key]} {size}", candidate.changed({("server", key): size if size > 1 else None}, gone)

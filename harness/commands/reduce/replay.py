@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from harness.base.text import count_of
-from harness.commands.reduce.candidate import Candidate
+from harness.commands.reduce.candidate import Candidate, Place
 from harness.commands.reduce.reducer import Reducer
+from harness.commands.reduce.tester import Tester
 from harness.commands.shared.retest import Retester
 from harness.importer.requests.found import api_of, from_body
 from harness.probe.traffic.captured import read_captured
@@ -21,8 +22,8 @@ _MOST_WRITTEN_OUT = 8
 def shrink(runner: Runner, retester: Retester) -> Shrunk:
     """Return the fewest lines of a run's replay that cause its failure. Its passing side keeps them all."""
     start = Candidate(retester.point(retester.case.failing, {}))
-    reducer = Reducer(runner, retester, start)
-    smallest = reducer.run([fewest_lines], Share(MOST_BOOTS))
+    reducer = Reducer(Tester(runner, retester, start))
+    smallest = runner.budget.finishes_within(Share(MOST_BOOTS), lambda: fewest_lines(reducer))
     kept = _lines(reducer.best)
     requests = list(kept.values())
     masked = runner.redactor.data(requests) != requests
@@ -31,7 +32,7 @@ def shrink(runner: Runner, retester: Retester) -> Shrunk:
 
 def fewest_lines(reducer: Reducer) -> None:
     """Keep the fewest lines of the replay. The requests that were in flight at the failure are tried first."""
-    start, failure = reducer.best, reducer.retester.case.failure
+    start, failure = reducer.best, reducer.failure
     lines = list(_lines(start))
 
     def fails(some: Sequence[int]) -> bool:
@@ -57,15 +58,23 @@ def write_out(reducer: Reducer, shrunk: Shrunk | None) -> None:
     requests = [generated[line] for line in _lines(best)]
     if not 0 < len(requests) <= _MOST_WRITTEN_OUT:
         return
-    found = [from_body(0, api, each["body"]) for each in requests if (api := api_of(each["route"]))]
-    if len(found) < len(requests) or any(each.left_out for each in found):
-        return
-    if len(found) == 1:
-        request, workload = found[0].request, found[0].workload
-    else:
-        how = "mix" if best.point.workload.concurrency > 1 else "steps"
-        request, workload = {}, {how: [each.request | each.workload for each in found]}
-    reducer.attempt("generated requests written out", best.changed({("request",): request, ("workload",): workload}))
+    if blocks := _as_blocks(requests, at_once=best.point.workload.concurrency > 1):
+        reducer.stands("generated requests written out", best.changed(blocks))
+
+
+def _as_blocks(requests: Sequence[Any], *, at_once: bool) -> dict[Place, Any] | None:
+    """Return the `request` and `workload` that send these captured requests, or None if they cannot say it all."""
+    parts = []
+    for request in requests:
+        api = api_of(request["route"])
+        part = from_body(0, api, request["body"]) if api else None
+        if part is None or part.left_out:
+            return None
+        parts.append(part)
+    if len(parts) == 1:
+        return {("request",): parts[0].request, ("workload",): parts[0].workload}
+    how = "mix" if at_once else "steps"
+    return {("request",): {}, ("workload",): {how: [part.request | part.workload for part in parts]}}
 
 
 def _lines(candidate: Candidate) -> dict[int, Any]:

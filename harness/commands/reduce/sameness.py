@@ -5,6 +5,7 @@ smaller server has this one, it still serves what the original served.
 """
 
 from collections.abc import Iterator
+from math import sqrt
 from typing import Any
 
 from harness.commands.reduce.candidate import Candidate, Place, traffic_places
@@ -20,12 +21,12 @@ def between(larger: Candidate, smaller: Candidate) -> list[Candidate]:
     """Return cases whose sizes lie between those of two, the one nearer to the smaller first."""
     old, new = _sizes(larger), _sizes(smaller)
     lowered = {place: (new[place], size) for place, size in old.items() if new.get(place, size) < size - 1}
-    near = {place: max(round((low * high) ** 0.5), low + 1) for place, (low, high) in lowered.items()}
-    # A second value costs a boot, and only a prompt's length has room for two bugs to lie far apart.
-    far = {place: (low + 2 * high) // 3 for place, (low, high) in lowered.items()}
-    wanted = [near, far] if any(str(place[-1]).startswith("prompt") for place in lowered) else [near]
-    found = (smaller.changed({place: _cut(larger, place, size) for place, size in each.items()}) for each in wanted)
-    return [each for each in found if each and each != smaller]
+    wanted = [{place: max(round(sqrt(low * high)), low + 1) for place, (low, high) in lowered.items()}]
+    # A second case costs a boot, and only a prompt's length has room for two bugs to lie far apart.
+    if any(map(_is_prompt, lowered)):
+        wanted.append({place: (low + 2 * high) // 3 for place, (low, high) in lowered.items()})
+    cases = (smaller.changed(_cut(larger, sizes)) for sizes in wanted)
+    return [case for case in cases if case and case != smaller]
 
 
 def milder(candidate: Candidate) -> Iterator[Point]:
@@ -33,11 +34,18 @@ def milder(candidate: Candidate) -> Iterator[Point]:
     point = candidate.point
     if point.request.generated:
         yield Point(server=point.server, request=_PLAIN)
-    prompts = {place: size for place, size in _sizes(candidate).items() if str(place[-1]).startswith("prompt")}
-    for share in _SHARES if prompts and not point.workload.replay else ():
-        sizes = {place: _cut(candidate, place, max(int(size * share), 1)) for place, size in prompts.items()}
-        if (shorter := candidate.changed(sizes)) and shorter != candidate:
+    prompts = {place: size for place, size in _sizes(candidate).items() if _is_prompt(place)}
+    if not prompts or point.workload.replay:
+        return
+    for share in _SHARES:
+        sizes = {place: max(int(size * share), 1) for place, size in prompts.items()}
+        shorter = candidate.changed(_cut(candidate, sizes))
+        if shorter and shorter != candidate:
             yield shorter.point
+
+
+def _is_prompt(place: Place) -> bool:
+    return place[-1] in {"prompt", "prompt_tokens"}
 
 
 def _sizes(candidate: Candidate) -> dict[Place, int]:
@@ -48,6 +56,6 @@ def _sizes(candidate: Candidate) -> dict[Place, int]:
     return {place: size for place, size in sizes.items() if type(size) is int}
 
 
-def _cut(candidate: Candidate, place: Place, size: int) -> Any:
-    """Return the value that gives a place this size."""
-    return candidate.at(place)[:size] if place[-1] == "prompt" else size
+def _cut(candidate: Candidate, sizes: dict[Place, int]) -> dict[Place, Any]:
+    """Return the values that give each place its size. A literal prompt is cut short."""
+    return {place: candidate.at(place)[:size] if place[-1] == "prompt" else size for place, size in sizes.items()}

@@ -12,41 +12,50 @@ from harness.scenario.workload import parts_of
 _SIZES = ("requests", "duration", "concurrency", "prompt_tokens", "max_tokens", "turns", "shared_prefix", "prompt")
 _NO_OPTIONS = {*_SIZES, "messages", "replay", "only", "script"} - {"shared_prefix"}
 _LONG_LITERAL = 500  # characters. A shorter prompt is easier to read than a generated one
-_EACH_UP_TO = 8  # every number up to this is tried, and then each power of two
-_MOST_ROUNDS = 3  # of the passes, each on another server, where some servers do not have the fault
+_CAPS = (*range(1, 8), *(2**power for power in range(3, 27)))  # each number up to 8, and then the powers of two
 
 
-def reduce_traffic(reducer: Reducer, needs: list[str]) -> None:
-    """Run the passes over the traffic, and fill `needs` with the options without which the request is served."""
-    for _ in range(_MOST_ROUNDS):
-        fewer_parts(reducer)
-        _smaller_numbers(reducer)
-        fewer_options(reducer)
-        can_fail = reducer.shows_failure()
-        needs[:] = dict.fromkeys(_name(place) for place in _options(reducer) if _is_needed(reducer, place))
-        if can_fail:
-            return
+def reduce_traffic(reducer: Reducer) -> list[str]:
+    """Run the passes over the traffic. Return the names of the options without which the request is served."""
+    reducer.until_trusted(_all_passes)
+    cures = [candidate for candidate, _ in reducer.cures()]
+    needed = [place for place in _options(reducer) if reducer.best.changed({}, [place]) in cures]
+    return list(dict.fromkeys(map(_name, needed)))
+
+
+def _all_passes(reducer: Reducer) -> None:
+    fewer_parts(reducer)
+    _smaller_numbers(reducer)
+    fewer_options(reducer)
 
 
 def fewer_parts(reducer: Reducer) -> None:
     """Keep the fewest parts of `steps` or `mix`. A single part becomes the workload itself."""
     start = reducer.best
-    request, workload = start.point.request, start.point.workload
-    place, parts = ("workload", "steps" if workload.steps else "mix"), workload.steps or workload.mix
+    workload = start.point.workload
+    place = ("workload", "steps" if workload.steps else "mix")
+    parts = workload.steps or workload.mix
     if not parts or start.is_on_axis(place):  # an axis names its part by number
         return
 
     def keeping(kept: Sequence[int]) -> Try:
         label = f"{len(kept)} of {count_of(len(parts), 'part')}"
-        some = start.changed({place: [parts[number] for number in kept]}) if kept else None
-        if some and len(kept) == 1:
-            blocks = (block.model_dump(mode="json") for block in next(parts_of(request, some.point.workload)))
-            return label, start.changed(dict(zip([("request",), ("workload",)], blocks, strict=True))) or some
-        return label, some
+        smaller = start.changed({place: [parts[number] for number in kept]}) if kept else None
+        if smaller and len(kept) == 1:
+            return label, _without_nesting(smaller) or smaller
+        return label, smaller
 
     reducer.fewest(range(len(parts)), keeping)
-    if reducer.best != start:
+    if reducer.best != start:  # a part may have parts of its own
         fewer_parts(reducer)
+
+
+def _without_nesting(candidate: Candidate) -> Candidate | None:
+    """Return a case whose workload has one part, with that part's settings as its own request and workload."""
+    request, workload = next(parts_of(candidate.point.request, candidate.point.workload))
+    return candidate.changed(
+        {("request",): request.model_dump(mode="json"), ("workload",): workload.model_dump(mode="json")}
+    )
 
 
 def _smaller_numbers(reducer: Reducer) -> None:
@@ -71,14 +80,16 @@ def _sizes(candidate: Candidate) -> dict[Place, float]:
             value = len(value) if len(str(value)) > _LONG_LITERAL else None
         elif place == ("request", "prompt_tokens"):
             value = request.longest
-        if size := value["max"] if isinstance(value, dict) else value:
-            found[place] = size
+        elif isinstance(value, dict):  # a range of lengths
+            value = value["max"]
+        if value:
+            found[place] = value
     return found
 
 
 def _capped(candidate: Candidate, sizes: dict[Place, float]) -> Iterator[Try]:
     """Yield the case with these sizes at most 1, at most 2, and so on."""
-    for most in (*range(1, _EACH_UP_TO), *(_EACH_UP_TO << shift for shift in range(24))):
+    for most in _CAPS:
         if not (over := [place for place, size in sizes.items() if size > most]):
             return
         values = {place: candidate.at(place)[:most] if place[-1] == "prompt" else most for place in over}
@@ -104,19 +115,20 @@ def _options(reducer: Reducer) -> list[Place]:
     for place, value in traffic_places(given):
         if place[-1] == "extra_body":
             found += [(*place, key) for key in value]
-        elif (place[-1] in {"prompt", "messages"} and len(str(value)) > _LONG_LITERAL) or (
-            place[-1] not in _NO_OPTIONS and (place[-1] != "api" or value == "chat")
-        ):
+        elif _is_option(_name(place), value):
             found.append(place)
-    if reducer.retester.case.failure.symptom != Symptom.WRONG_OUTPUT:
+    if reducer.failure.symptom != Symptom.WRONG_OUTPUT:
         found += [("checks", name) for name in given.get("checks", ())]
     return [place for place in found if not best.is_on_axis(place)]
 
 
-def _is_needed(reducer: Reducer, place: Place) -> bool:
-    """Return True if the best case was seen to be served without this one option."""
-    without = reducer.best.changed({}, [place])
-    return any(candidate == without and reducer.is_cured(found) for candidate, found in reducer.tried)
+def _is_option(key: str, value: Any) -> bool:
+    """Return True if a setting of the traffic is worth trying without. Counts and lengths are lowered instead."""
+    if key in {"prompt", "messages"}:
+        return len(str(value)) > _LONG_LITERAL  # without it, the prompt is generated
+    if key == "api":
+        return bool(value == "chat")
+    return key not in _NO_OPTIONS
 
 
 def _name(place: Place) -> str:

@@ -1,6 +1,6 @@
 """The work of `crashladder reduce`: its first case, its passes in order, and the scenario that they end with."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 from statistics import median
@@ -8,11 +8,13 @@ from typing import Any
 
 from harness.base.terms import Symptom
 from harness.commands.reduce import replay, settings, traffic
-from harness.commands.reduce.candidate import Candidate
+from harness.commands.reduce.candidate import Candidate, first_candidate
 from harness.commands.reduce.limits import LimitSteps
 from harness.commands.reduce.model import ModelSteps, lower_k
 from harness.commands.reduce.reducer import Reducer, free_tries
 from harness.commands.reduce.size import size_of
+from harness.commands.reduce.tester import Tester
+from harness.commands.shared.derived import scenario_for
 from harness.commands.shared.retest import Retester
 from harness.journal.state import RunState
 from harness.logs.bug import Bug
@@ -30,13 +32,15 @@ _MOST_BOOTS_FOR_A_STEP = 3  # where some boots do not have the fault
 
 @dataclass(frozen=True)
 class Stage:
-    """The best case after so many trials."""
+    """The best case after so many tests."""
 
     case: Candidate
-    trials: int
+    tests: int
 
 
 class Work:
+    """Reduces one finding of a saved run."""
+
     def __init__(
         self, runner: Runner, job: Job, run: RunState, finding: Finding, case: Case, pins: Mapping[str, Any]
     ) -> None:
@@ -44,52 +48,58 @@ class Work:
         self._runner, self._job = runner, job
         self._run, self._finding, self._case = run, finding, case
         retester = Retester(runner, job.scenario, case)
-        first = settings.start_of(retester)
+        first = first_candidate(retester)
         if case.history:
             first = Candidate(_with_history(retester))
             retester = retester.with_case(history=(), accumulates=True, by_chance=False)
         self._first = replace(first, point=axes.point_at(first.point, pins))
         self._limits = LimitSteps(job.configs, finding.resolved)
-        some_immune = finding.boot_rate.failures < finding.boot_rate.trials
-        self._reducer = Reducer(
-            runner,
-            retester,
-            self._first,
-            proven=False,
-            boots=min(case.boots, _MOST_BOOTS_FOR_A_STEP) if some_immune else 1,
-            free_tries=self._free_tries(),
-            adjust=self._limits.follow_edge,
-        )
-        self._stages, self._complete = [Stage(self._first, 0)], False
-        self._needs_options, self._needs_settings = list[str](), list[str]()
+        some_boots_pass = finding.boot_rate.failures < finding.boot_rate.trials
+        boots = min(case.boots, _MOST_BOOTS_FOR_A_STEP) if some_boots_pass else 1
+        self._tester = Tester(runner, retester, self._first, proven=False, boots=boots, adjust=self._limits.follow_edge)
+        self._reducer = Reducer(self._tester, self._free_tries())
+        self._stages = [Stage(self._first, 0)]
+        self._complete = False
+        self._needs_options: list[str] = []
+        self._needs_settings: list[str] = []
 
     def reduce(self, share: Share) -> None:
-        """Run the passes. The model goes first, since it makes every later boot cheaper."""
-        self._complete = self._reducer.run([self._model, self._traffic, self._server], share)
+        """Run the passes, as far as a share of the budget goes."""
+        self._complete = self._runner.budget.finishes_within(share, self._all_passes)
         self._end_stage()
 
-    def _model(self, reducer: Reducer) -> None:
-        model = ModelSteps(self._job.configs, self._case.failure.symptom == Symptom.WRONG_OUTPUT, self._farthest())
-        reducer.together([*model.steps(), self._limits.at_the_edge, self._limits.fit_length])
+    def _all_passes(self) -> None:
+        self._smaller_model()  # first, since it makes every later boot cheaper
         self._end_stage()
+        if not self._case.at_boot:
+            self._less_traffic()
+        self._reducer.together([self._limits.further_off])
+        self._fewer_settings()
+        self._reducer.together([lower_k])
 
-    def _traffic(self, reducer: Reducer) -> None:
-        if self._case.at_boot:
-            return
-        if not (self._finding.shrunk and self._finding.shrunk.smallest):
-            replay.fewest_lines(reducer)
-        replay.write_out(reducer, self._finding.shrunk)
-        traffic.reduce_traffic(reducer, self._needs_options)
+    def _smaller_model(self) -> None:
+        judges_output = self._case.failure.symptom == Symptom.WRONG_OUTPUT
+        model = ModelSteps(self._job.configs, judges_output, self._farthest())
+        self._reducer.together([*model.steps(), self._limits.at_the_edge, self._limits.fit_length])
 
-    def _server(self, reducer: Reducer) -> None:
-        reducer.together([self._limits.further_off])
-        settings.drop_settings(
-            self._runner, self._job, reducer, self._first.point.server, self._limits.fit_length, self._needs_settings
-        )
-        reducer.together([lower_k])
+    def _less_traffic(self) -> None:
+        shrunk = self._finding.shrunk  # what the run itself has made of a replay
+        if not (shrunk and shrunk.smallest):
+            replay.fewest_lines(self._reducer)
+        replay.write_out(self._reducer, shrunk)
+        self._needs_options = traffic.reduce_traffic(self._reducer)
+
+    def _fewer_settings(self) -> None:
+        candidates = settings.worth_dropping(self._first.point.server, self._reducer.best.point.server)
+        safe = [each for each in candidates if not settings.why_kept(each, self._job, self._runner.gpus)]
+        try:
+            settings.drop(self._reducer, safe, self._limits.fit_length)
+        finally:  # also when the boots have run out
+            self._needs_settings = settings.needed(self._reducer, safe)
 
     def _end_stage(self) -> None:
-        stage = Stage(self._reducer.best, len(self._reducer.tried))
+        """Keep the best case so far, to fall back on if a later one is not confirmed."""
+        stage = Stage(self._tester.best, len(self._tester.tried))
         self._stages = [*(each for each in self._stages if each.case != stage.case), stage]
 
     def stages(self) -> list[Stage]:
@@ -99,23 +109,23 @@ class Work:
     def scenario(self, stage: Stage) -> Scenario:
         """Return the scenario that sends a case: both its sides, and as often as its failure calls for."""
         old, case = self._job.scenario, stage.case
-        ladder = {}
-        if case.axis:
-            rungs, sides = old.ladder[case.axis], [case.passes_at, case.fails_at]
-            ladder = {case.axis: sides[::-1] if self._finding.small_values_fail else sides}
-            if all(side in rungs for side in sides):
-                ladder[case.axis].sort(key=rungs.index)
-        kept = {name: getattr(old, name) for name in ("issue", "timeouts")}
-        if old.look_for and Bug(self._reducer.failure_after(stage.trials)).fits(old.look_for):
-            kept["look_for"] = old.look_for
-        return Scenario(
-            name=f"{old.name.removesuffix('-reduced')}-reduced",
+        still_fits = old.look_for and Bug(self._tester.failure_after(stage.tests)).fits(old.look_for)
+        return scenario_for(
+            case.point,
+            old,
+            f"{old.name.removesuffix('-reduced')}-reduced",
+            least_repeats=self._case.trials if self._case.by_chance else 0,
             needs=self._needs(case.point),
-            ladder=ladder,
-            repeats=max(old.repeats, self._case.trials if self._case.by_chance else 0),
-            **kept,
-            **dict(case.point),
+            ladder={case.axis: self._rungs(case, old.ladder[case.axis])} if case.axis else {},
+            look_for=old.look_for if still_fits else None,
         )
+
+    def _rungs(self, case: Candidate, old_rungs: list[Any]) -> list[Any]:
+        """Return the two sides of a case: in the old ladder's order if it has both, and else the smaller first."""
+        sides = [case.passes_at, case.fails_at]
+        if all(side in old_rungs for side in sides):
+            return sorted(sides, key=old_rungs.index)
+        return sides[::-1] if self._finding.small_values_fail else sides
 
     def reduction(self, stage: Stage) -> Reduction:
         """Return the record of how a case was reached."""
@@ -124,7 +134,7 @@ class Work:
             failure=self._case.failure,
             before=size_of(self._first, configs).model_copy(update={"boot_seconds": self._run.boot_seconds}),
             after=size_of(stage.case, configs),
-            steps=self._reducer.steps()[: stage.trials],
+            steps=self._tester.steps()[: stage.tests],
             needs_options=self._needs_options if is_best else [],
             needs_settings=self._needs_settings if is_best else [],
             boots=len(self._runner.state.boots),
@@ -143,14 +153,16 @@ class Work:
 
     def _farthest(self) -> int | None:
         """Return the ladder's last rung on the failing side, where the axis is a number in the traffic."""
-        rungs = self._run.plans[self._case.variant].problem.rungs
-        if not self._first.axis or axes.needs_boot(self._first.axis) or self._run.plans[self._case.variant].listed:
+        plan = self._run.plans[self._case.variant]
+        if not self._first.axis or axes.needs_boot(self._first.axis) or plan.listed:
             return None
+        rungs = plan.problem.rungs
         return rungs[0] if self._finding.small_values_fail else rungs[-1]
 
     def _free_tries(self) -> int:
-        attempts = self._run.evidence[self._case.variant]
-        seconds = median(attempt.outcome.seconds for attempt in attempts) * (self._case.trials + 2)
+        """Return how many tests that pass are worth trying one by one, going by the times in the run."""
+        probes_in_a_test = self._case.trials + 2  # with its passing side, and one to see that the server lives
+        seconds = probes_in_a_test * median(each.outcome.seconds for each in self._run.evidence[self._case.variant])
         return free_tries(seconds, self._run.boot_seconds)
 
 
@@ -158,18 +170,12 @@ def _with_history(retester: Retester) -> Point:
     """Return one point that sends all the probes of a cumulative failure in order."""
     case = retester.case
     points = [retester.point(saved, {}) for saved in (*case.history, case.failing)]
-
-    def parts() -> Iterator[dict[str, Any]]:
-        for point, same in groupby(points):
-            part = {
-                name: it
-                for block in (point.request, point.workload)
-                for name, it in block.model_dump(mode="json", exclude_defaults=True).items()
-            }
-            times = len(list(same))
-            yield from [part | {"requests": times}] if point.workload.is_one_request else [part] * times
-
-    steps = list(parts())
+    steps: list[dict[str, Any]] = []
+    for point, same in groupby(points):
+        request = point.request.model_dump(mode="json", exclude_defaults=True)
+        step = request | point.workload.model_dump(mode="json", exclude_defaults=True)
+        times = len(list(same))
+        steps += [step | {"requests": times}] if point.workload.is_one_request else [step] * times
     blocks: dict[str, Any] = {"request": {}, "workload": {"steps": steps}}
     if len(steps) == 1 and points[-1].workload.is_one_request:
         blocks = {"workload": {"requests": len(points)}}

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from harness.base.signals import TimeIsUp
 from harness.commands.reduce.replay import shrink
-from harness.commands.reduce.settings import Minimizer
 from harness.commands.run.diagnose import diagnose
 from harness.commands.run.generated import try_generated
+from harness.commands.run.minimize import Minimizer
 from harness.commands.shared.retest import Retester
 from harness.journal.cases import case_of
 from harness.records import events

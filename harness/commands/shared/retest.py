@@ -56,30 +56,31 @@ class Retester:
         For one that `should_fail`, no second server boots ahead. Each server must outlive its passes by `linger`.
         """
         case = self.case
-        # A pass stands only once the server has outlived it by as long as its error takes to surface.
-        witnesses = [case.failing.model_copy(update={"idle": case.lag.seconds})] * case.lag.requests
-        witnesses[0] = case.failing.model_copy(update={"idle": max(case.lag.seconds, linger)})
-        if case.accumulates:  # a witness would add to the traffic
-            witnesses = []
-        probes, served = [*case.history, *[case.failing] * case.trials, *witnesses], 0
-        for number in range(boots := boots or case.boots):
-            own = [self.point(case.failing, changes).server] * (0 if should_fail else boots - number - 1)
-            self._runner.expect([*own, *then])
-            attempts = self.send(
-                label,
-                probes,
-                changes,
-                fresh=fresh or case.needs_fresh or number > 0,
-                repetition=round * MOST_BOOTS + number,
-            )
-            if attempts[-1].outcome.status != Status.PASS:
-                return self.judge(attempts, served + max(len(attempts) - len(case.history) - 1, 0), number + 1)
+        boots, served = boots or case.boots, 0
+        probes = [*case.history, *[case.failing] * case.trials, *self._witnesses(linger)]
+        server = self.point(case.failing, changes).server
+        for number in range(boots):
+            boots_to_come = 0 if should_fail else boots - number - 1
+            self._runner.expect([*[server] * boots_to_come, *then])
+            needs_fresh = fresh or case.needs_fresh or number > 0
+            ended = self.send(label, probes, changes, fresh=needs_fresh, repetition=round * MOST_BOOTS + number)
+            if ended[-1].outcome.status != Status.PASS:
+                passes = max(len(ended) - len(case.history) - 1, 0)
+                return self.judge(ended, served + passes, number + 1)
             served += case.trials
-        found = self.judge(attempts, served, number + 1)
+        found = self.judge(ended, served, boots)
         if found.effect == Effect.SERVED and not case.conclusive:
             detail = f"it was served {served} times, but the failure is too rare to tell whether that is luck"
             return found.model_copy(update={"effect": Effect.UNTESTED, "detail": detail})
         return found
+
+    def _witnesses(self, linger: float) -> list[SavedProbe]:
+        """Return the probes which show that a server has outlived its passes by as long as the error may take."""
+        case = self.case
+        if case.accumulates:  # they would add to the traffic
+            return []
+        waits = [max(case.lag.seconds, linger)] + [case.lag.seconds] * (case.lag.requests - 1)
+        return [case.failing.model_copy(update={"idle": seconds}) for seconds in waits]
 
     def send(
         self, label: str, probes: Sequence[SavedProbe], changes: Changes, *, fresh: bool, repetition: int = 0
@@ -90,9 +91,9 @@ class Retester:
             self._runner, sequences.ProbeSequence(label, self.case.variant, points, fresh, repetition)
         )
 
-    def judge(self, attempts: Sequence[EndedProbe], served: int, boots: int = 1) -> Retest:
-        """Compare how the last of the attempts ended with the case's own failure."""
-        last = attempts[-1]
+    def judge(self, ended: Sequence[EndedProbe], served: int, boots: int = 1) -> Retest:
+        """Compare how the last probe ended with the case's own failure. `served` and `boots` are for the record."""
+        last = ended[-1]
         failure, detail = last.failure, last.outcome.detail
         likeness = failure and Bug(self.case.failure).likeness(failure)
         if failure and Bug(self.case.failure).may_be(failure):
@@ -117,8 +118,8 @@ class Retester:
             refusal=last.outcome.refusal,
             detail=detail,
             boot=last.boot,
-            fresh=attempts[0].fresh,
-            counted=counts_of(attempts),
+            fresh=ended[0].fresh,
+            counted=counts_of(ended),
         )
 
     def run_controls(self, probes: Sequence[SavedProbe], changes: Changes) -> None:

@@ -13,6 +13,7 @@ from harness.base.errors import UsageError
 from harness.base.files import write_file
 from harness.base.folders import slug
 from harness.base.text import show_settings
+from harness.commands.shared.derived import scenario_for
 from harness.commands.suite.tasks import Task
 from harness.logs.bug import Bug
 from harness.records.result import Case, Finding
@@ -82,15 +83,13 @@ def _ladder_scenario(scenario: Scenario, finding: Finding, case: Case, good: str
     # On the CPU a release has a build, and most commits have none.
     by_releases = point.server.is_for_cpu and versions.is_release(good) and versions.is_release(bad)
     is_named = scenario.look_for and Bug(case.failure).fits(scenario.look_for)
-    return Scenario(
-        name=f"{scenario.name}-bisected",
-        issue=scenario.issue,
-        needs=scenario.needs,
-        timeouts=scenario.timeouts,
+    return scenario_for(
+        point,
+        scenario,
+        f"{scenario.name}-bisected",
+        least_repeats=len(case.history) + (case.trials if case.by_chance else 1),
         ladder={versions.AXIS: versions.parse_ladder([good, bad] if by_releases else [f"{good}..{bad}"])},
-        repeats=max(scenario.repeats, len(case.history) + (case.trials if case.by_chance else 1)),
         look_for=scenario.look_for if is_named else Bug(case.failure).as_pattern(),
-        **dict(point),
     )
 
 
