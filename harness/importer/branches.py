@@ -1,6 +1,6 @@
 """Follows `if`, `case`, `&&`, `||`, loops and functions in a pasted script.
 
-Every branch is read, so that a launch in it is found. What a branch leaves behind depends on its verdict:
+Every branch is read, so that a launch in it is found. What a branch leaves behind depends on whether it is taken:
 
 - The defaults take it: its changes stay.
 - The defaults do not take it: its changes are undone.
@@ -8,16 +8,17 @@ Every branch is read, so that a launch in it is found. What a branch leaves behi
 """
 
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Protocol
 
 from harness.importer import conditions, flags
-from harness.importer.conditions import Verdict, both, either, negated
+from harness.importer.conditions import Truth, both, either, negated
 from harness.importer.launch import Paste, PastedLaunch, unresolved
 from harness.importer.shell import Variables
 
 _OPENERS = {"if", "elif", "while", "until", "for"}
 _CLOSERS = {"fi", "esac", "done", "}"}
-_BODY_RUNS: dict[str, Verdict] = {"function": None, "unused function": False}
+_BODY_RUNS: dict[str, Truth] = {"function": None, "unused function": False}
 _JOINS = {"&&": both, "||": either}
 
 
@@ -37,7 +38,7 @@ class Shell(Protocol):
 class _Before:
     """The state of the shell at the start of a branch that may not be taken."""
 
-    verdict: Verdict
+    is_taken: Truth
     variables: Variables
     exported: list[str]
     context: PastedLaunch
@@ -48,7 +49,7 @@ class _Construct:
     """An `if`, `case`, loop or group that is still open, or the command after a `&&` or `||`."""
 
     end: str  # the word that closes it, or the `&&` or `||`
-    taken: Verdict = False  # whether one of its branches so far was taken
+    taken: Truth = False  # whether one of its branches so far was taken
     before: _Before | None = None
     subject: str = ""  # of a `case`
     patterns: list[str] | None = None  # of a `case`, while those of its next branch are being read
@@ -61,7 +62,7 @@ class Branches:
     shell: Shell
     constructs: list[_Construct] = field(default_factory=list)
     opener: str = ""  # the keyword whose `then`, `do` or `{` is awaited
-    status: Verdict = True  # whether the last command, or list of commands, succeeded
+    status: Truth = True  # whether the last command, or list of commands, succeeded
 
     def follow(self, words: list[str], separator: str, line: int) -> None:
         """Interpret a keyword or a command, which `separator` ends."""
@@ -102,13 +103,14 @@ class Branches:
         if separator == ")":
             found = [conditions.matches(case.subject, self._by_default(pattern)) for pattern in case.patterns]
             case.patterns = None
-            self._enter(case, True if True in found else None if None in found else False)
+            self._enter(case, reduce(either, found) if found else False)
 
     def _follow_keyword(self, words: list[str]) -> bool:
         """Apply a keyword. Return False if the words are an ordinary command."""
         word = words[0]
         if word == "for" and "in" in words[2:3]:
-            self.opener, self.status = word, None if words[3:] else False
+            self.opener = word
+            self.status = None if words[3:] else False
         elif len(words) > 1:
             return False
         elif word in {"then", "do", "{"}:
@@ -128,7 +130,8 @@ class Branches:
 
     def _start_body(self, word: str) -> None:
         """Apply `then`, `do` or `{`. Without the keyword that goes before it, `then` or `do` is prose."""
-        opener, self.opener = self.opener, ""
+        opener = self.opener
+        self.opener = ""
         if word == "{":
             self._open("}", _BODY_RUNS.get(opener, True))
         elif word == "do" and opener:
@@ -138,10 +141,11 @@ class Branches:
         elif opener:
             self._open("fi", self.status)
 
-    def _finish(self, succeeded: Verdict) -> None:
+    def _finish(self, succeeded: Truth) -> None:
         """Record the result of a command, joined with that of the list that it belongs to."""
-        if self.constructs and (last := self.constructs[-1]).end in _JOINS:
-            self._leave(self.constructs.pop())
+        if self.constructs and self.constructs[-1].end in _JOINS:
+            last = self.constructs.pop()
+            self._leave(last)
             succeeded = _JOINS[last.end](last.taken if last.end == "&&" else negated(last.taken), succeeded)
         self.status = succeeded
 
@@ -153,33 +157,36 @@ class Branches:
             self._leave(self.constructs.pop())
         return self.constructs[-1]
 
-    def _open(self, end: str, holds: Verdict) -> None:
+    def _open(self, end: str, holds: Truth) -> None:
         self.constructs.append(_Construct(end))
         self._enter(self.constructs[-1], holds)
 
-    def _enter(self, construct: _Construct, holds: Verdict) -> None:
-        """Start the next branch of a construct. `holds` is the verdict on its own condition."""
+    def _enter(self, construct: _Construct, holds: Truth) -> None:
+        """Start the next branch of a construct. `holds` says whether its own condition is true."""
         shell = self.shell
-        verdict = both(negated(construct.taken), holds)
+        is_taken = both(negated(construct.taken), holds)
         construct.taken = either(construct.taken, holds)
-        if not verdict:
+        if not is_taken:
             shell.paste.spend(len(shell.variables) + len(shell.exported) + len(shell.context.left_out))
-            construct.before = _Before(verdict, dict(shell.variables), list(shell.exported), shell.context)
-        if verdict is False:
+            construct.before = _Before(is_taken, dict(shell.variables), list(shell.exported), shell.context)
+        if is_taken is False:
             shell.context = replace(shell.context, untaken=True, left_out=list(shell.context.left_out))
 
     def _leave(self, construct: _Construct) -> None:
         """End the current branch of a construct. Undo its changes, unless it was certainly taken."""
-        shell, before, construct.before = self.shell, construct.before, None
+        shell = self.shell
+        before = construct.before
+        construct.before = None
         if before is None:
             return
         for name, value in list(shell.variables.items()):
-            if value != (old := before.variables.get(name)):
-                self._undo(name, old, before.verdict)
-        if before.verdict is False:
+            old = before.variables.get(name)
+            if value != old:
+                self._undo(name, old, before.is_taken)
+        if before.is_taken is False:
             shell.exported, shell.context = before.exported, before.context
 
-    def _undo(self, name: str, old: list[str] | None, verdict: Verdict) -> None:
+    def _undo(self, name: str, old: list[str] | None, is_taken: Truth) -> None:
         """Take back a branch's change to a variable, and keep a note for when the variable is used."""
         shell = self.shell
         earlier, new = " ".join(old or ()).split(), " ".join(shell.variables.pop(name)).split()
@@ -187,7 +194,7 @@ class Branches:
         only_adds = old is not None and new[: len(earlier)] == earlier
         added = flags.named_in(" ".join(new[len(earlier) :] if only_adds else new))
         what = f"what a branch puts in {name}" + (f" ({added})" if added else "")
-        if verdict is None:
+        if is_taken is None:
             old = old if only_adds else [unresolved(name)]
             shell.paste.undecided.add(name)
             shell.paste.undone[name] = f"{what}: the paste does not say whether that branch is taken"

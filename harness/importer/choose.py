@@ -17,23 +17,23 @@ _UNIMPORTANT_FLAGS = re.compile(r"host|port|api-key|hf-token|served-model-name|d
 
 @dataclass(frozen=True)
 class Candidate:
-    """A launch in the paste, with its parsed flags and the `stray` words that belong to no flag."""
+    """A launch in the paste, with its parsed flags and the `loose` words that belong to no flag."""
 
     launch: PastedLaunch
     flags: dict[str, Any]
-    stray: list[str]
+    loose: list[str]
 
     @property
     def is_prose(self) -> bool:
         """Return True if this is only a sentence, such as "vllm serve crashes on long prompts"."""
         bare = len(self.flags) == 1 and "/" not in str(self.flags.get("model"))
-        return bare and bool(self.stray or self.launch.doubtful)
+        return bare and bool(self.loose or self.launch.doubtful)
 
     @property
     def is_incomplete(self) -> bool:
         """Return True if flags, or an important value, come from a variable that the paste does not set."""
         values = [value for name, value in self.flags.items() if not _UNIMPORTANT_FLAGS.fullmatch(name)]
-        return any(UNRESOLVED.search(text) for _, text in texts([self.stray, values]))
+        return any(UNRESOLVED.search(text) for _, text in texts([self.loose, values]))
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -50,7 +50,7 @@ class Candidate:
             claim == "works",
             has_log and self.is_incomplete,
             self.launch.doubtful,
-            len(self.stray) > 2,
+            len(self.loose) > 2,
             bool(UNRESOLVED.search(str(self.flags["model"]))),
             self.launch.logged,  # a command has the image and the variables too, which a log lacks
             claim != "crashes",
@@ -72,9 +72,10 @@ def choose(text: str, paste: Paste, line: int | None = None) -> Candidate:
     claim = {each.launch.line: captions.claim_about(lines, min(each.launch.line, len(lines))) for each in wanted}
     has_log = any(each.launch.logged for each in named)
     best = min(wanted, key=lambda each: each.sort_key(claim[each.launch.line], has_log))
-    launch, others = best.launch, [each for each in named if each is not best]
-    if best.stray:
-        launch.left_out.append(f"words that belong to no flag: {' '.join(best.stray)}")
+    launch = best.launch
+    others = [each for each in named if each is not best]
+    if best.loose:
+        launch.left_out.append(f"words that belong to no flag: {' '.join(best.loose)}")
     if claim[launch.line] == "works":
         launch.cautions.append(f"the paste seems to say that the launch on line {launch.line} works")
     if launch.untaken:
@@ -82,7 +83,7 @@ def choose(text: str, paste: Paste, line: int | None = None) -> Candidate:
     _note_others(best, others)
     launch.left_out += paste.left_out + paste.problems
     mentions.reconcile(lines, launch, best.flags, [each.launch for each in others])
-    nodes.settle(text, launch, best.flags)
+    nodes.set_count(text, launch, best.flags)
     nodes.note_pair(launch, best.flags, [each.flags for each in others])
     return best
 
@@ -109,7 +110,8 @@ def _find_candidates(text: str, paste: Paste) -> list[Candidate]:
 def _note_others(chosen: Candidate, others: list[Candidate]) -> None:
     """Note how each other launch differs from the chosen one. A repetition of it, or its own log, needs no note."""
     launch = chosen.launch
-    differing = [(each.launch, difference) for each in others if (difference := _difference(chosen, each))]
+    compared = [(each.launch, _difference(chosen, each)) for each in others]
+    differing = [(other, difference) for other, difference in compared if difference]
     if any(not other.untaken for other, _ in differing):
         count = len(differing) + 1
         launch.cautions.append(f"of {count} launches, line {launch.line} was imported; --line N chooses another")
@@ -120,9 +122,10 @@ def _note_others(chosen: Candidate, others: list[Candidate]) -> None:
 
 def _difference(chosen: Candidate, other: Candidate) -> str:
     """Describe how another launch differs from the chosen one, by the names of the settings."""
-    ours, theirs = chosen.settings, other.settings
+    ours = chosen.settings
+    theirs = other.settings
     names = {
-        "adds": [name for name in theirs if name not in ours] + list(filter(UNRESOLVED.search, other.stray)),
+        "adds": [name for name in theirs if name not in ours] + list(filter(UNRESOLVED.search, other.loose)),
         "changes": [name for name in theirs if str(ours.get(name, theirs[name])) != str(theirs[name])],
         "lacks": [name for name in ours if name not in theirs and not other.launch.logged],  # a log omits defaults
     }
@@ -131,7 +134,7 @@ def _difference(chosen: Candidate, other: Candidate) -> str:
 
 def _read_candidate(launch: PastedLaunch, paste: Paste) -> Candidate:
     """Parse the flags of a launch, and merge in its --config file if the paste has it."""
-    given, stray = flags.read(launch)
+    given, loose = flags.read(launch)
     if (file := given.pop("config", None)) is not None:
         if any(word.startswith("--config=") for word in launch.words):
             launch.left_out.append(f"--config={file}: vLLM loads the file only when a space follows --config")
@@ -145,7 +148,7 @@ def _read_candidate(launch: PastedLaunch, paste: Paste) -> Candidate:
             launch.left_out.append(f"--config {file}: the file is not in the paste; add it below the command")
         else:
             paste.problems.append(f"line {launch.line}: the model is in {file}; add that file below the command")
-    return Candidate(launch, launch.flags | given, stray)
+    return Candidate(launch, launch.flags | given, loose)
 
 
 def _overridden_notes(config: dict[str, Any], given: dict[str, Any]) -> Iterator[str]:

@@ -31,7 +31,8 @@ def embedded(line: str) -> str | None:
 
 def server_at(words: list[str], at: int) -> list[str] | None:
     """Return the words that start vLLM's server, such as `vllm serve`, if they begin at index `at`, or else None."""
-    name, rest = PurePosixPath(words[at]).name, words[at + 1 : at + 6]
+    name = PurePosixPath(words[at]).name
+    rest = words[at + 1 : at + 6]
     if (name == "vllm" or UNRESOLVED.fullmatch(name)) and rest[:1] == ["serve"]:
         return words[at : at + 2]
     if at == 0 and words[0].startswith("--") and _are_server_flags(words):

@@ -8,7 +8,7 @@ from functools import reduce
 
 from harness.importer.launch import UNRESOLVED
 
-Verdict = bool | None  # None if the paste does not decide it
+Truth = bool | None  # None if the paste does not decide it
 
 TESTS = {"[", "[[", "test", "!", "true", "false", ":", "grep", "pgrep", "command", "which", "type"}
 
@@ -18,18 +18,18 @@ _SIMPLE_EXPRESSION = re.compile(r"\^(?:\([\w|]+\)|\[0-9\][*+])\$")
 _LONGEST = 200  # words of a test, or characters of a text or a pattern to match
 
 
-def negated(verdict: Verdict) -> Verdict:
-    """Return the opposite verdict. An undecided one stays undecided."""
-    return None if verdict is None else not verdict
+def negated(truth: Truth) -> Truth:
+    """Return the opposite of a condition's truth. None, for undecided, stays None."""
+    return None if truth is None else not truth
 
 
-def both(first: Verdict, second: Verdict) -> Verdict:
-    """Return the verdict of `first && second`."""
+def both(first: Truth, second: Truth) -> Truth:
+    """Return whether `first && second` holds, or None if that depends on a side that is undecided."""
     return False if False in (first, second) else first and second
 
 
-def either(first: Verdict, second: Verdict) -> Verdict:
-    """Return the verdict of `first || second`."""
+def either(first: Truth, second: Truth) -> Truth:
+    """Return whether `first || second` holds, or None if that depends on a side that is undecided."""
     return negated(both(negated(first), negated(second)))
 
 
@@ -38,7 +38,7 @@ def by_default(word: str, undecided: Collection[str]) -> str:
     return UNRESOLVED.sub(lambda match: "" if match[1] and match[1] not in undecided else match[0], word)
 
 
-def succeeds(words: list[str]) -> Verdict:
+def succeeds(words: list[str]) -> Truth:
     """Return whether a command such as `[ "$N" -gt 0 ]` succeeds. Return None for a command that is no such test."""
     match words if len(words) <= _LONGEST else []:
         case ["!", *rest]:
@@ -50,7 +50,7 @@ def succeeds(words: list[str]) -> Verdict:
     return None
 
 
-def matches(text: str, pattern: str) -> Verdict:
+def matches(text: str, pattern: str) -> Truth:
     """Return whether a text matches a pattern of `case` or of `[[ ... == ... ]]`."""
     if pattern == "*":
         return True
@@ -59,7 +59,7 @@ def matches(text: str, pattern: str) -> Verdict:
     return fnmatchcase(text, pattern)
 
 
-def _holds(words: list[str]) -> Verdict:
+def _holds(words: list[str]) -> Truth:
     """Decide the words between the brackets of a test."""
     if "(" in words:
         return None
@@ -72,7 +72,7 @@ def _holds(words: list[str]) -> Verdict:
     return None if any(map(UNRESOLVED.search, words)) else _compare(words)
 
 
-def _compare(words: list[str]) -> Verdict:
+def _compare(words: list[str]) -> Truth:
     """Decide one comparison. Return None for one that looks at the machine, such as `-f FILE`."""
     match words:
         case ["-n", text] | [text]:

@@ -58,10 +58,7 @@ def _convert(raw: bytes, reported: Reported, paste: Paste, line: int | None) -> 
     chosen = choose(text, paste, line)
     launch, flags = chosen.launch, chosen.flags
     environment.reconcile(text, launch, paste)
-    secrets = {pair for pair in (*paste.named, *texts(flags)) if is_secret(*pair) and not UNRESOLVED.search(pair[1])}
-    if len(secrets) > _MOST_SECRETS:
-        raise UsageError("this holds too many secrets; paste only the launch")
-    redactor = Redactor(sorted(secrets))
+    redactor = _redactor_for([*paste.named, *texts(flags)])
     legacy_flags.update(flags, launch)
     server = Builder(launch, redactor).server(flags)
     with text_stream(io.BytesIO(raw), "replace") as as_pasted:
@@ -83,14 +80,25 @@ def _convert(raw: bytes, reported: Reported, paste: Paste, line: int | None) -> 
     return Imported(header + body, left_out, cautions)
 
 
+def _redactor_for(named_values: list[tuple[str, str]]) -> Redactor:
+    """Return a redactor that masks the secrets among these values. Raise UsageError if there are too many."""
+    secrets = {(name, value) for name, value in named_values if is_secret(name, value) and not UNRESOLVED.search(value)}
+    if len(secrets) > _MOST_SECRETS:
+        raise UsageError("this holds too many secrets; paste only the launch")
+    return Redactor(sorted(secrets))
+
+
 def _dump(data: dict[str, Any]) -> str:
     """Return the data as YAML, with each unresolved variable written as `${NAME}`."""
 
     def written(references: str) -> str:
-        yaml, text = YAML(), io.StringIO()
+        """Return the data as YAML. `references` is what replaces each unresolved variable, with its name as group 1."""
+        yaml = YAML()
+        text = io.StringIO()
         yaml.width = 2**20
         yaml.indent(sequence=4, offset=2)
-        yaml.dump(_inline_lists(quoted(map_text(escaped(data), lambda value: UNRESOLVED.sub(references, value)))), text)
+        filled = map_text(escaped(data), lambda value: UNRESOLVED.sub(references, value))
+        yaml.dump(_inline_lists(quoted(filled)), text)
         return text.getvalue()
 
     parse_document(written(r"\1"), "the imported scenario", {})  # checks the size limits of a scenario file

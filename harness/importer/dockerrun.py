@@ -1,6 +1,7 @@
 """Converts the options of `docker run` into a scenario's `container` settings."""
 
 import re
+from collections import deque
 from pathlib import PurePosixPath
 
 from harness.importer.launch import UNRESOLVED, PastedLaunch, unresolved
@@ -36,57 +37,83 @@ def options_start(words: list[str], at: int) -> int | None:
 
 def read(words: list[str], launch: PastedLaunch, variables: Variables) -> tuple[list[str] | None, list[str]]:
     """Read the options and the image into `launch`. Return the entrypoint, if one is set, and the command."""
-    rest, entrypoint, ours, modes = words[::-1], None, [], ""
-    while rest:
-        word = rest.pop()
-        # A variable or an ellipsis is the image only if none of Docker's own arguments follows it.
-        is_more = (word == "..." or UNRESOLVED.fullmatch(word)) and rest and _DOCKER_ARGUMENT.match(rest[-1])
-        if is_more or (rest and _MORE_OPTIONS.fullmatch(word)):
-            launch.left_out.append(f"{word}, among the options of docker run")
-            continue
-        if not word.startswith("-"):
-            launch.image = word
-            break
-        name, equals, value = word.lstrip("-").partition("=")
-        if short := re.fullmatch(r"-[dit]*([evpuwmh])=?(.*)", word, re.S):
-            name, equals, value = short[1], short[2], short[2]
-        if not equals:
-            value = "true" if _SWITCHES.fullmatch(name) or not rest else rest.pop()
-        name = _SHORT.get(name, name)
-        if name == "entrypoint":
+    options, command = _split(words, launch)
+    entrypoint = None
+    chosen_by_us = []
+    modes = ""
+    for name, value in options:
+        if name is None:
+            launch.left_out.append(f"{value}, among the options of docker run")
+        elif name == "entrypoint":
             entrypoint = re.findall(r'"([^"]*)"', value) if value.startswith("[") else value.split()
         elif name == "env":
             variable, equals, text = value.partition("=")
             launch.env[variable] = text if equals else value_of(variable, variables)
         elif name in {"name", "publish"}:
-            ours.append(f"--{name} {value}")
-            launch.name = value if name == "name" else launch.name
+            chosen_by_us.append(f"--{name} {value}")
         elif re.fullmatch(r"[dit]+|detach|interactive", name):
             modes += {"interactive": "i", "detach": "d"}.get(name, name)
         elif not _IGNORED.fullmatch(name):
             _read_option(name, value, launch)
+    launch.name = dict(options).get("name", launch.name)
     launch.interactive = "i" in modes and "d" not in modes
-    if ours:
-        launch.left_out.append(f"{', '.join(ours)}: crashladder chooses the container's name and port")
-    return entrypoint, rest[::-1]
+    if chosen_by_us:
+        launch.left_out.append(f"{', '.join(chosen_by_us)}: crashladder chooses the container's name and port")
+    return entrypoint, command
+
+
+def _split(words: list[str], launch: PastedLaunch) -> tuple[list[tuple[str | None, str]], list[str]]:
+    """Return the options before the image, as long names and values, and the command after it. Set `launch.image`.
+
+    A word that stands for options which the paste does not give, such as `$ARGS`, has None for a name.
+    """
+    options: list[tuple[str | None, str]] = []
+    rest = deque(words)
+    while rest:
+        word = rest.popleft()
+        if rest and _stands_for_options(word, following=rest[0]):
+            options.append((None, word))
+        elif word.startswith("-"):
+            options.append(_take_option(word, rest))
+        else:
+            launch.image = word
+            break
+    return options, list(rest)
+
+
+def _stands_for_options(word: str, following: str) -> bool:
+    """Return True if a word is a variable or an ellipsis in the place of more options, and so is not the image."""
+    if _MORE_OPTIONS.fullmatch(word):
+        return True
+    is_unknown = word == "..." or UNRESOLVED.fullmatch(word)
+    return bool(is_unknown and _DOCKER_ARGUMENT.match(following))
+
+
+def _take_option(word: str, rest: deque[str]) -> tuple[str, str]:
+    """Return the long name and the value of an option. A value that is a word of its own is taken from `rest`."""
+    if short := re.fullmatch(r"-[dit]*([evpuwmh])=?(.*)", word, re.S):
+        name, value = short.groups()
+        has_value = bool(value)
+    else:
+        name, _, value = word.lstrip("-").partition("=")
+        has_value = "=" in word
+    if not has_value:
+        value = "true" if _SWITCHES.fullmatch(name) or not rest else rest.popleft()
+    return _SHORT.get(name, name), value
 
 
 def _read_option(name: str, value: str, launch: PastedLaunch) -> None:
-    """Store one option in the launch's container settings, or note that it is left out."""
-    key, container = _KEYS.get(name, name.replace("-", "_")), launch.container
-    if name == "mount":
-        parts = dict(part.partition("=")[::2] for part in value.split(","))
-        source = parts.get("source") or parts.get("src")
-        target = parts.get("target") or parts.get("dst") or parts.get("destination")
-        read_only = parts.get("readonly", parts.get("ro")) in {"", "true", "1"}
-        if source and target:
-            key, value = "volumes", f"{source}:{target}:ro" if read_only else f"{source}:{target}"
-    if name == "device" and value.startswith("nvidia.com/gpu="):
-        chosen = value.partition("=")[2]
-        earlier = f"{container['gpus']}," if "gpus" in container else "device="
-        container["gpus"] = chosen if chosen == "all" else earlier + chosen
+    """Store one option of `docker run` in the launch's container settings, or note that it is left out."""
+    key = _KEYS.get(name, name.replace("-", "_"))
+    container = launch.container
+    volume = _volume_of_mount(value) if name == "mount" else None
+    if volume:
+        container.setdefault("volumes", []).append(volume)
+    elif name == "device" and value.startswith("nvidia.com/gpu="):
+        container["gpus"] = _with_gpu(container.get("gpus"), value.partition("=")[2])
     elif name == "gpus":
-        container[key] = re.sub(r",?\b(capabilities|driver)=.*|^count=", "", re.sub(r"""["'\s]""", "", value))
+        unquoted = re.sub(r"""["'\s]""", "", value)
+        container[key] = re.sub(r",?\b(capabilities|driver)=.*|^count=", "", unquoted)
     elif name == "env-file":
         launch.cautions.append(f"the variables in {value} were not read; add them, or import `docker inspect NAME`")
     elif name == "ulimit":
@@ -100,3 +127,21 @@ def _read_option(name: str, value: str, launch: PastedLaunch) -> None:
     else:
         shown = "" if value == "true" else f" {value}"
         launch.left_out.append(f"docker run --{name}{shown}: a scenario has no such setting")
+
+
+def _with_gpu(gpus: str | None, added: str) -> str:
+    """Return the value of `--gpus` with one more device, or with "all". `gpus` is its value so far, if it has one."""
+    if added == "all":
+        return added
+    return f"device={added}" if gpus is None else f"{gpus},{added}"
+
+
+def _volume_of_mount(mount: str) -> str | None:
+    """Rewrite the value of `--mount` as SOURCE:TARGET[:ro]. Return None if it lacks the source or the target."""
+    parts = dict(part.partition("=")[::2] for part in mount.split(","))
+    source = parts.get("source") or parts.get("src")
+    target = parts.get("target") or parts.get("dst") or parts.get("destination")
+    if not (source and target):
+        return None
+    is_read_only = parts.get("readonly", parts.get("ro")) in {"", "true", "1"}
+    return f"{source}:{target}:ro" if is_read_only else f"{source}:{target}"

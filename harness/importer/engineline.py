@@ -62,7 +62,8 @@ def _launch_from(source: str, line: int) -> PastedLaunch:
         path = found.get("model") or found.get("draft_model")
         method = found.get("method")
         if path in ("[ngram]", "ngram", "suffix"):
-            method, path = method or path.strip("[]"), None
+            method = method or path.strip("[]")
+            path = None
         same = path == model and method != "draft_model"  # the target's own layers draft
         given["speculative_config"] = {
             "method": method,

@@ -31,45 +31,71 @@ _BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "
 
 
 def read(launch: PastedLaunch) -> tuple[dict[str, Any], list[str]]:
-    """Return the flags of a launch, with the model among them, and the words that belong to no flag."""
+    """Return the flags of a launch, with the model among them, and the loose words, which belong to no flag."""
     flags: dict[str, Any] = {}
     dotted: dict[str, Any] = {}
-    stray: list[str] = []
-    attached = {full_name(word.partition("=")[0]) for word in launch.words if re.match(r"--[\w-]+=.", word)}
-    for name, values in _group_by_flag(launch.words):
+    loose: list[str] = []
+    with_equals = {full_name(word.partition("=")[0]) for word in launch.words if re.match(r"--[\w-]+=.", word)}
+    for name, words in _group_by_flag(launch.words):
         if name is None:
-            stray += values
+            loose += words
             continue
-        count = len(values) if _SEVERAL.fullmatch(name) and "." not in name else 1
-        is_boolean = bool(values) and values[0].lower() in _BOOLEANS
-        if _SWITCH.fullmatch(name) and (is_boolean or name not in attached):
-            count = int(is_boolean)
-            value: Any = _BOOLEANS[values[0].lower()] if count else True
-            if real := turned_round(name):
-                name, value = real, not value
-        else:
-            typed = [_read_value(name, word, launch) for word in values[:count]]
-            value = typed if len(typed) > 1 else typed[0] if typed else True
-        stray += values[count:]
+        name, value, unused = _read_flag(name, words, launch, has_equals=name in with_equals)
+        loose += unused
         if "." in name:
             _set_dotted(dotted, name, value)
             continue
         if flags.get(name, value) != value:
             launch.left_out.append(f"an earlier --{name}: the last one counts, as in vLLM")
         flags[name] = value
-    if launch.words[-1:] and name and not values and not _SWITCH.fullmatch(name):
+    last_lacks_value = name and not words and not _SWITCH.fullmatch(name)
+    if last_lacks_value:
         launch.cautions.append(f"--{name} ends the launch with no value and was read as a switch; it may be cut short")
     for name in dotted.keys() & flags.keys():
         launch.left_out.append(f"the whole value of --{name}: its dotted keys replace it, as in vLLM")
+    _take_model(loose, flags, launch)
+    return flags | dotted, loose
+
+
+def _read_flag(name: str, words: list[str], launch: PastedLaunch, has_equals: bool) -> tuple[str, Any, list[str]]:
+    """Read a flag's value from the words after it. Return its name, its value and the words that it does not take.
+
+    `has_equals` says that it is written as `--name=value`, so that it has a value even if it looks like a switch.
+    """
+    if _SWITCH.fullmatch(name):
+        if words and words[0].lower() in _BOOLEANS:
+            return *_positive_switch(name, _BOOLEANS[words[0].lower()]), words[1:]
+        if not has_equals:
+            return *_positive_switch(name, True), words
+    if not words:
+        return name, True, []
+    takes_several = _SEVERAL.fullmatch(name) and "." not in name
+    if takes_several and len(words) > 1:
+        return name, [_read_value(name, word, launch) for word in words], []
+    return name, _read_value(name, words[0], launch), words[1:]
+
+
+def _positive_switch(name: str, is_on: bool) -> tuple[str, bool]:
+    """Return a switch's name and value. One that turns another off, as `--no-x` does, becomes that other one."""
+    if positive := turned_round(name):
+        return positive, not is_on
+    return name, is_on
+
+
+def _take_model(loose: list[str], flags: dict[str, Any], launch: PastedLaunch) -> None:
+    """Move the first of the words that belong to no flag into `flags` as the model, if that is what it is."""
+    if not loose:
+        return
     # An unknown variable may stand for more flags, so a path after it is the likelier model.
-    if stray[1:] and UNRESOLVED.fullmatch(stray[0]) and "/" in stray[1]:
-        stray[:2] = stray[1], stray[0]
-    first = launch.words[:1] == stray[:1] and not any(UNRESOLVED.fullmatch(word) for word in stray[:1])
-    if stray and (first or "model" not in flags):
-        if flags.get("model", stray[0]) != stray[0]:
-            launch.left_out.append(f"--model {flags['model']}: the model is named twice")
-        flags["model"] = stray.pop(0)
-    return flags | dotted, stray
+    if len(loose) > 1 and UNRESOLVED.fullmatch(loose[0]) and "/" in loose[1]:
+        loose[0], loose[1] = loose[1], loose[0]
+    follows_serve = launch.words[0] == loose[0] and not UNRESOLVED.fullmatch(loose[0])
+    if "model" in flags and not follows_serve:
+        return
+    model = loose.pop(0)
+    if flags.get("model", model) != model:
+        launch.left_out.append(f"--model {flags['model']}: the model is named twice")
+    flags["model"] = model
 
 
 def from_mapping(settings: dict[str, Any]) -> dict[str, Any]:
@@ -152,6 +178,7 @@ def _read_json(name: str, word: str, launch: PastedLaunch) -> Any:
         return json.loads(word)
 
     def quoted(match: re.Match[str]) -> str:
+        """Rewrite one word as JSON: translate Python's constants, and put any other bare text in double quotes."""
         text = match[0].strip("'")
         known = {"True": "true", "False": "false", "None": "null"}.get(text, text)
         return known if re.fullmatch(r'(?s)".*|true|false|null|-?[\d.]+', known) else json.dumps(text)
@@ -174,7 +201,8 @@ def _set_dotted(into: dict[str, Any], name: str, value: Any) -> None:
             into[key] = {}
         into = into[key]
     if last.endswith("+"):
-        earlier = into.get(last := last[:-1])
+        last = last.removesuffix("+")
+        earlier = into.get(last)
         added = value.split(",") if isinstance(value, str) else [value]
         value = earlier + added if isinstance(earlier, list) else added
     into[last] = value

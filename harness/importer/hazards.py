@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from harness.importer.server import texts
@@ -35,7 +35,12 @@ def hazards(server: dict[str, Any]) -> Iterator[str]:
         yield "trust-remote-code runs Python code from the model's repository"
     if draft.get("method") == "custom_class":
         yield "the speculative method custom_class loads code that its author chooses"
-    for name in settings:
+    yield from _setting_hazards(settings)
+
+
+def _setting_hazards(names: Iterable[str]) -> Iterator[str]:
+    """Yield a warning for each flag or variable that loads code, sends requests elsewhere or reads local files."""
+    for name in names:
         plain = name.replace("_", "-")
         if _LOADS_CODE.fullmatch(plain):
             yield f"{name} can make the server load code that its author chooses"
@@ -46,6 +51,7 @@ def hazards(server: dict[str, Any]) -> Iterator[str]:
 
 
 def _container_hazards(container: Container) -> Iterator[str]:
+    """Yield a warning for each setting of a container that opens this host to it."""
     if container.privileged:
         yield "privileged mode gives the container full control of this host"
     for key in ("cap_add", "security_opt", "devices"):
@@ -57,6 +63,7 @@ def _container_hazards(container: Container) -> Iterator[str]:
 
 
 def _volume_hazard(volume: Volume) -> str | None:
+    """Return a warning if a volume shows private files of this host or can be written to, or else None."""
     source = re.sub("^//", "/", posixpath.normpath(volume.source))
     if re.search(r"(docker|podman|containerd)\.sock$", source):
         return f"the volume {source} is the Docker socket, which gives the container full control of this host"

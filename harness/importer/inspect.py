@@ -36,13 +36,15 @@ def read(text: str, script: Script) -> str:
 
 def _objects(text: str, script: Script) -> Iterator[tuple[int, int, Any]]:
     """Yield the start, the end and the data of each JSON object that has the keys of Docker's."""
-    position, start = 0, _ANY_START if '"HostConfig"' in text else _START
+    position = 0
+    start = _ANY_START if '"HostConfig"' in text else _START
     while found := start.search(text, position):
         script.paste.spend(1000)
         try:
             data, position = json.JSONDecoder().raw_decode(text, found.start())
         except ValueError:
-            line, position = text.count("\n", 0, found.start()) + 1, found.end()
+            line = text.count("\n", 0, found.start()) + 1
+            position = found.end()
             if _START.match(text, found.start()):
                 script.paste.problems.append(f"line {line}: this output of `docker inspect` is cut short or changed")
             continue
@@ -51,6 +53,7 @@ def _objects(text: str, script: Script) -> Iterator[tuple[int, int, Any]]:
 
 
 def _read_container(found: Inspected, launch: PastedLaunch, script: Script) -> None:
+    """Fill in `launch` from an inspected container, without its image's own variables, and record it."""
     dockerrun.read([*(word for option in found.options for word in option), found.image], launch, {})
     launch.env = {name: value for name, value in found.env.items() if not _OF_THE_IMAGE.fullmatch(f"{name}={value}")}
     if of_the_image := [name for name in found.env if name not in launch.env]:

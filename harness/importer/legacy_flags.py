@@ -25,6 +25,7 @@ def update(flags: dict[str, Any], launch: PastedLaunch) -> None:
 
 
 def _merge_speculative(flags: dict[str, Any], launch: PastedLaunch, release: Facts) -> None:
+    """Move the separate speculative flags of old releases into --speculative-config, whose own keys win."""
     separate = {key: flags.pop(flag) for flag, key in SEPARATE_SPECULATIVE.items() if flag in flags}
     if separate.get("model") in ("[ngram]", "ngram", ["ngram"]):
         del separate["model"]
@@ -59,6 +60,7 @@ def _drop_long_removed(flags: dict[str, Any], launch: PastedLaunch) -> None:
 def _about_removed(flags: dict[str, Any], build: KnownBuild) -> list[str]:
     """Return a caution for each flag and speculative method that an earlier release had, and this build lacks."""
     found = [about_flag(flag, build.facts) for flag in flags if flag in facts.ever(Sort.FLAG)]
-    if isinstance(draft := flags.get("speculative-config"), dict):
+    draft = flags.get("speculative-config")
+    if isinstance(draft, dict):
         found += about_speculative(draft, build.facts)
     return [str(each) for each in found if each]

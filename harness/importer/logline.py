@@ -37,7 +37,9 @@ def read(text: str, paste: Paste) -> None:
 def _leading_mapping(text: str) -> str:
     """Return the mapping at the start of the text as Python source. Undo line wrapping, and replace `<...>` reprs."""
     text = text.replace("\n", "")
-    parts, at, level = [], 0, 0
+    parts = []
+    at = 0
+    level = 0
     for token in _TOKEN.finditer(text):
         word = token[0]
         if token[1]:
@@ -45,7 +47,8 @@ def _leading_mapping(text: str) -> str:
         elif word.startswith("<"):
             word = repr(unresolved())
         parts += [text[at : token.start()], word]
-        at, level = token.end(), level + {"{": 1, "}": -1}.get(word, 0)
+        at = token.end()
+        level = level + {"{": 1, "}": -1}.get(word, 0)
         if not level:
             return "".join(parts)
     raise ValueError
@@ -84,11 +87,13 @@ def _launch_from_args(line: int, data: dict[str, Any]) -> PastedLaunch:
     launch.left_out.append("the variables: a log does not give them")
     if tag := flags.pop("model-tag", None):
         flags["model"] = tag
-    if isinstance(whole := flags.get("compilation-config"), dict):
+    whole = flags.get("compilation-config")
+    if isinstance(whole, dict):
         kept = {key: value for key, value in _without_empty(whole).items() if PRINTED_DEFAULTS.get(key) != value}
         flags["compilation-config"] = kept or None
         if kept != whole:
             launch.left_out.append("the keys of compilation-config that are empty, or have vLLM's default")
-    if isinstance(loras := flags.get("lora-modules"), list) and all(isinstance(lora, dict) for lora in loras):
+    loras = flags.get("lora-modules")
+    if isinstance(loras, list) and all(isinstance(lora, dict) for lora in loras):
         flags["lora-modules"] = [f"{lora.get('name')}={lora.get('path')}" for lora in loras]
     return launch

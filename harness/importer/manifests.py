@@ -36,9 +36,12 @@ def read(block: Block, script: Script) -> list[str]:
     lines = list(block.lines)
     for start, end in _yaml_regions(lines):
         kept, comments = _take_folded_comments(lines[start:end])
-        text, line, before = "\n".join(kept), block.line + start, len(script.paste.launches)
+        text = "\n".join(kept)
+        line = block.line + start
+        before = len(script.paste.launches)
         if _ITEM.match(text):
-            text, line = f"args:\n{text}", line - 1
+            text = f"args:\n{text}"
+            line = line - 1
         if _HELM.search(text):
             script.paste.problems.append(f"line {line}: this is for a Helm chart; import what `helm template` prints")
             used = True
@@ -90,9 +93,11 @@ def _take_folded_comments(lines: list[str]) -> tuple[list[str], dict[int, str]]:
             margin = None
         if margin is None:
             kept += [""] * (index - len(kept))  # later lines keep their numbers
-            margin = len(opener[1]) if (opener := _FOLDED.fullmatch(line)) else None
+            if opener := _FOLDED.fullmatch(line):
+                margin = len(opener[1])
         elif comment := _COMMENT.fullmatch(line):
-            line, comments[index] = comment[1].rstrip(), comment[2]
+            line = comment[1].rstrip()
+            comments[index] = comment[2]
             if not line:
                 continue
         kept.append(line)
@@ -101,7 +106,8 @@ def _take_folded_comments(lines: list[str]) -> tuple[list[str], dict[int, str]]:
 
 def _yaml_regions(lines: list[str]) -> Iterator[tuple[int, int]]:
     """Yield the start and end of each run of lines that looks like YAML. Prose or commands may surround it."""
-    start, margin = None, 0
+    start = None
+    margin = 0
     for index, line in enumerate([*lines, "---"]):
         text = line.lstrip()
         indent = len(line) - len(text)
@@ -111,7 +117,8 @@ def _yaml_regions(lines: list[str]) -> Iterator[tuple[int, int]]:
                 yield start, index
                 start = None
         if start is None and (_KEY.match(line) or _ITEM.match(line)):
-            start, margin = index, indent
+            start = index
+            margin = indent
 
 
 def _read_document(document: Document, line: int, block: Block, script: Script) -> bool:
@@ -121,6 +128,7 @@ def _read_document(document: Document, line: int, block: Block, script: Script) 
         """Put each `$` back into the data, and fill in the variables that compose or a here-document would."""
 
         def restore(text: str) -> str:
+            """Put each `$` back into one text, and fill in its variables if compose or a here-document would."""
             script.paste.spend(len(text))
             text = text.replace(DOLLAR, "$")
             fill = compose or block.expands
@@ -172,6 +180,7 @@ def _with_references(text: str, launch: PastedLaunch, script: Script) -> str:
     """Fill in each `$(NAME)`, with which Kubernetes refers to a variable of the container."""
 
     def value(match: re.Match[str]) -> str:
+        """Return the value of the container's variable that a `$(NAME)` names, or a marker if it has none."""
         found = launch.env.get(match[1], unresolved(match[1]))
         script.paste.spend(len(found))
         return found
@@ -201,31 +210,46 @@ def _read_compose(service: dict[str, Any], launch: PastedLaunch, script: Script)
     launch.image = written(service.get("image")) or None
     _read_variables(service.get("environment"), launch, script)
     launch.container = {key: value for key, value in service.items() if key in Container.model_fields.keys() - _HANDLED}
+    launch.container |= _compose_resources(service)
+    _note_unread_keys(service, launch)
+    entrypoint = None if service.get("entrypoint") is None else _command_words(service["entrypoint"], script)
+    command = service.get("command")
+    runs_a_script = entrypoint and entrypoint[-1] in {"-c", "-lc"}
+    if runs_a_script and isinstance(command, str) and command[:1] not in "\"'":
+        return entrypoint, [command]  # it is meant for `bash -c` as a whole, though compose would split it
+    return entrypoint, _command_words(command, script)
+
+
+def _compose_resources(service: dict[str, Any]) -> dict[str, Any]:
+    """Return the container settings `gpus` and `mem_limit`, as far as a compose service reserves or limits them."""
+    settings: dict[str, Any] = {}
     resources = dig(service, "deploy", "resources")
     devices = service["gpus"] if isinstance(service.get("gpus"), list) else dig(resources, "reservations", "devices")
     for device in as_list(devices or []):
-        ids, count = dig(device, "device_ids"), dig(device, "count")
-        chosen = "device=" + ",".join(map(written, as_list(ids))) if ids else "all" if count in (None, -1) else count
-        launch.container["gpus"] = chosen
+        if ids := dig(device, "device_ids"):
+            settings["gpus"] = "device=" + ",".join(map(written, as_list(ids)))
+        else:
+            count = dig(device, "count")
+            settings["gpus"] = "all" if count in (None, -1) else count
     if memory := dig(resources, "limits", "memory"):
-        launch.container["mem_limit"] = memory
+        settings["mem_limit"] = memory
+    return settings
+
+
+def _note_unread_keys(service: dict[str, Any], launch: PastedLaunch) -> None:
+    """Add a note to the launch for the keys of a compose service that its scenario will lack."""
     if service.get("env_file"):
         launch.cautions.append(
             "the variables in its env_file were not read, and the server may not start without them; "
             "import what `docker compose config` prints, which has them"
         )
-    others = [key for key in service if key not in {*_HANDLED, "env_file"} and key not in launch.container]
-    if dig(resources, "limits", "cpus"):
-        others.append("deploy.resources.limits.cpus")
     if service.get("pid") == "host":
         launch.cautions.append("the paste shares the host's processes (pid: host); the scenario does not")
+    others = [key for key in service if key not in {*_HANDLED, "env_file"} and key not in launch.container]
+    if dig(service, "deploy", "resources", "limits", "cpus"):
+        others.append("deploy.resources.limits.cpus")
     if others:
         launch.left_out.append(f"the service's {', '.join(others)}: a scenario has no such setting")
-    entrypoint = None if service.get("entrypoint") is None else _command_words(service["entrypoint"], script)
-    command = service.get("command")
-    # What is meant for `bash -c` is a script, though compose would split it.
-    whole = isinstance(command, str) and (entrypoint or [""])[-1] in {"-c", "-lc"} and command[:1] not in "\"'"
-    return entrypoint, [str(command)] if whole else _command_words(command, script)
 
 
 def _read_kubernetes(spec: dict[str, Any], launch: PastedLaunch, script: Script) -> tuple[list[str] | None, list[str]]:

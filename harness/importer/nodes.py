@@ -37,32 +37,45 @@ def read_wrapper(words: list[str], launch: PastedLaunch) -> None:
     elif "launch-cluster.sh" in text:
         launch.one_gpu_each = "--solo" not in words
     if "launch-cluster.sh" in text and "-t" in words[:-1]:
-        launch.image, launch.container = words[words.index("-t") + 1], {"entrypoint": []}
+        launch.image = words[words.index("-t") + 1]
+        launch.container = {"entrypoint": []}
 
 
-def settle(text: str, launch: PastedLaunch, flags: dict[str, Any]) -> None:
+def set_count(text: str, launch: PastedLaunch, flags: dict[str, Any]) -> None:
     """Set `launch.nodes` for the whole server, and take out the flags that place one of its nodes."""
-    whole, local = _count(flags, "data-parallel-size"), _count(flags, "data-parallel-size-local")
     gpus = math.prod(_count(flags, name) or 1 for name in _SIZES)
-    slurm = _SLURM.search(text)
-    launch.nodes = _count(flags, "nnodes") or max(
-        launch.nodes,
-        gpus if launch.one_gpu_each else 1,
-        whole // local if local else 1,
-        int(slurm[1]) if slurm and gpus > 1 else 1,
-    )
+    launch.nodes = _count(flags, "nnodes") or _implied_count(text, launch, flags, gpus)
     if launch.nodes > 1:
         launch.cautions.append(f"this server spans {launch.nodes} nodes; remove server.nodes to run it on one")
         if flags.get("distributed-executor-backend") == "ray":
             launch.cautions.append(_NEEDS_RAY)
         elif "nnodes" not in flags and _RAY.search(text):
             launch.cautions.append(_WITHOUT_RAY)
-        if placement := [name for name in flags if _PLACEMENT.fullmatch(name)]:
-            launch.left_out.append(f"{', '.join(f'--{name}' for name in placement)}: server.nodes stands for them")
-            for name in placement:
-                del flags[name]
+        _remove_placement(flags, launch)
     elif "headless" in flags or flags.get("nnodes", 1) != 1 or (gpus > 1 and _CLUSTER.search(text)):
         launch.cautions.append("this server seems to span several nodes, but not how many; set server.nodes")
+
+
+def _implied_count(text: str, launch: PastedLaunch, flags: dict[str, Any], gpus: int) -> int:
+    """Return the most nodes that the launcher, the data-parallel sizes or an #SBATCH line in the paste imply."""
+    counts = [launch.nodes, 1]
+    if launch.one_gpu_each:
+        counts.append(gpus)
+    if ranks_per_node := _count(flags, "data-parallel-size-local"):
+        counts.append(_count(flags, "data-parallel-size") // ranks_per_node)
+    slurm = _SLURM.search(text)
+    if slurm and gpus > 1:
+        counts.append(int(slurm[1]))
+    return max(counts)
+
+
+def _remove_placement(flags: dict[str, Any], launch: PastedLaunch) -> None:
+    """Remove the flags that say where one node stands among the others, such as --node-rank, and note that."""
+    placement = [name for name in flags if _PLACEMENT.fullmatch(name)]
+    for name in placement:
+        del flags[name]
+    if placement:
+        launch.left_out.append(f"{', '.join(f'--{name}' for name in placement)}: server.nodes stands for them")
 
 
 def note_pair(launch: PastedLaunch, flags: dict[str, Any], others: list[dict[str, Any]]) -> None:

@@ -28,19 +28,12 @@ def is_recipe(data: dict[str, Any]) -> bool:
 def read(recipe: dict[str, Any], line: int, script: Script) -> None:
     """Record the launch of a recipe that starts on `line`, or why it has none."""
     paste = script.paste
-    if not re.search(r"vllm", runtime := written(recipe.get("runtime") or "vllm")):
+    runtime = written(recipe.get("runtime") or "vllm")
+    if "vllm" not in runtime:
         paste.problems.append(f"line {line}: this recipe is for {runtime}, and not for vLLM")
         return
-    defaults, env = (value if isinstance(value := recipe.get(key), dict) else {} for key in ("defaults", "env"))
-    template = _Template({key: recipe[key] for key in ("model", "model_revision") if key in recipe} | defaults, script)
     launch = PastedLaunch(line, image=written(recipe.get("container")) or None)
-    launch.env = {name: template.filled(written(value)) for name, value in env.items()}
-    command = template.filled(written(recipe.get("command")) or _command_from(defaults, template.values))
-    if unused := [name for name in template.values if name not in template.used | {"model", "host", "port"}]:
-        launch.left_out.append(f"the recipe's {', '.join(unused)}: not used by its command")
-    _note_other_keys(recipe, launch)
-    if recipe.get("solo_only") and "tensor_parallel" in template.used and str(defaults.get("tensor_parallel")) != "1":
-        launch.cautions.append("on one node, run-recipe.sh sets tensor_parallel to 1 unless it is given --tp; check it")
+    command = _fill_in(recipe, launch, script)
     before = len(paste.launches)
     script.run_container(launch, [] if launch.image else None, ["bash", "-c", command])
     if len(paste.launches) == before:
@@ -50,17 +43,41 @@ def read(recipe: dict[str, Any], line: int, script: Script) -> None:
         found.nodes, found.one_gpu_each = nodes.of_recipe(recipe)
 
 
+def _fill_in(recipe: dict[str, Any], launch: PastedLaunch, script: Script) -> str:
+    """Return a recipe's command with its placeholders filled in. Give `launch` its variables, and notes on the rest."""
+    defaults = _mapping_at(recipe, "defaults")
+    model = {key: recipe[key] for key in ("model", "model_revision") if key in recipe}
+    template = _Template(model | defaults, script)
+    launch.env = {name: template.filled(written(value)) for name, value in _mapping_at(recipe, "env").items()}
+    command = template.filled(written(recipe.get("command")) or _command_from(defaults, template.values))
+    if unused := [name for name in template.values if name not in template.used | {"model", "host", "port"}]:
+        launch.left_out.append(f"the recipe's {', '.join(unused)}: not used by its command")
+    _note_other_keys(recipe, launch)
+    if recipe.get("solo_only") and "tensor_parallel" in template.used and str(defaults.get("tensor_parallel")) != "1":
+        launch.cautions.append("on one node, run-recipe.sh sets tensor_parallel to 1 unless it is given --tp; check it")
+    return command
+
+
+def _mapping_at(recipe: dict[str, Any], key: str) -> dict[str, Any]:
+    """Return the mapping under a key of a recipe, or an empty one if something else is there."""
+    value = recipe.get(key)
+    return value if isinstance(value, dict) else {}
+
+
 class _Template:
     """Fills in the placeholders of a recipe, and remembers which of its values were used."""
 
     def __init__(self, values: dict[str, Any], script: Script) -> None:
-        self.values, self.paste = values, script.paste
+        self.values = values
+        self.paste = script.paste
         self.used: set[str] = set()
 
     def filled(self, text: str, depth: int = 0) -> str:
         """Return a text with each `{name}` filled in. The braces of JSON may be written singly or doubled."""
         self.paste.spend(len(text) + 10)
-        parts, at, closers = [], 0, []
+        parts = []
+        at = 0
+        closers = []
         while match := _BRACES.search(text, at):
             parts.append(text[at : match.start()])
             at = match.end()
@@ -76,6 +93,7 @@ class _Template:
         return "".join(parts) + text[at:]
 
     def _value(self, name: str, depth: int) -> str:
+        """Return the text for the placeholder `{name}`, or a marker if it has no value or is nested too deeply."""
         self.used.add(name)
         if self.values.get(name) is None or depth > _MAX_NESTING:
             return unresolved(re.sub(r"\W", "_", name))

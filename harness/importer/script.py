@@ -1,6 +1,7 @@
 """Finds the launches in pasted shell text, and tracks the variables, folder and container of each."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import PurePosixPath
@@ -111,20 +112,19 @@ class Script:
             if launch or ASSIGNMENT.match(source) or LAUNCH.search(text, start, scanner.at):
                 self.paste.problems.append(f"line {line}: {error}")
             return end + 1
+        is_comment = script is not self
         for found in self.paste.launches[before:]:
             found.left_out += wrapping.nearby_flag_notes(text, at, scanner.at)
-            if scanner.joined:
-                found.cautions.append("lines with no backslash before them were read as part of the launch")
-            if script is not self:
-                found.cautions.append(f"line {line} starts with #, which was read as a prompt")
-        return scanner.at if script is self or source.endswith("\\") else end + 1
+            found.cautions += _guesses_made(line, joined=scanner.joined, is_comment=is_comment)
+        return end + 1 if is_comment and not source.endswith("\\") else scanner.at
 
     def _subshell(self, doubtful: bool = False) -> "Script":
         """Return a copy of this shell, whose changes do not affect the original."""
         self.paste.spend(len(self.variables) + len(self.context.left_out) + 20)
         context = self.new_launch(self.context.line)
         context.doubtful |= doubtful
-        variables, exported = dict(self.variables), list(self.exported)
+        variables = dict(self.variables)
+        exported = list(self.exported)
         return replace(self, variables=variables, exported=exported, context=context, depth=self.depth + 1)
 
     def new_launch(self, line: int) -> PastedLaunch:
@@ -147,8 +147,7 @@ class Script:
         """Apply a command that only changes the shell, such as `export` or `cd`. Return False for any other."""
         first, *rest = words
         if first in DECLARATIONS or all(map(ASSIGNMENT.match, words)):
-            for word in rest if first in DECLARATIONS else words:
-                self._assign(word, self.export_all or first == "export" or "-x" in rest)
+            self._assign_all(words)
         elif first == "unset":
             self.variables.update({name: [] for name in rest})
             self.exported = [name for name in self.exported if name not in rest]
@@ -161,6 +160,13 @@ class Script:
         else:
             return False
         return True
+
+    def _assign_all(self, words: list[str]) -> None:
+        """Apply a command that is only assignments, perhaps after a word such as `export` or `declare -x`."""
+        first, *rest = words
+        exports = self.export_all or first == "export" or "-x" in rest
+        for word in rest if first in DECLARATIONS else words:
+            self._assign(word, exports)
 
     def _change_arguments(self, words: list[str]) -> bool:
         """Apply `set -- ...` or `shift` to the script's own arguments. Return False for any other command."""
@@ -181,7 +187,8 @@ class Script:
 
     def _enter(self, container: PastedLaunch | None) -> None:
         """Move this shell into a container, or back to the host if `container` is None."""
-        self.inside, self.exported = container, []
+        self.inside = container
+        self.exported = []
         self.context = replace(self.context, venv=None, folder=None)
         self.variables |= {name: [value] for name, value in container.env.items()} if container else {}
 
@@ -198,7 +205,8 @@ class Script:
         script = self if _is_interactive_shell(command) else self._subshell()
         found = known[-1]
         self.paste.named += given.env.items()
-        env, container = found.env | given.env, found.container | given.container
+        env = found.env | given.env
+        container = found.container | given.container
         script._enter(replace(found, env=env, container=container, left_out=found.left_out + given.left_out))
         script.run(command, line)
         return True
@@ -276,16 +284,14 @@ class Script:
             launch.cautions.append("the paste runs vLLM's demonstration server; the scenario runs the OpenAI one")
             command = []
         if host := self.inside:
-            launch.image, launch.env = host.image, host.env | launch.env
+            launch.image = host.image
+            launch.env = host.env | launch.env
             launch.container = host.container | {"entrypoint": []}
             launch.left_out += host.left_out
             launch.cautions += [*host.cautions, f"the launch was taken to run in the container of line {host.line}"]
             self.paste.problems[:] = [each for each in self.paste.problems if each != _no_server_message(host)]
         if self.contained or self.inside:
-            if command and launch.venv and "/" not in command[0]:
-                command = [f"{launch.venv}/bin/{command[0]}", *command[1:]]
-            launch.container = launch.container | ({"working_dir": launch.folder} if launch.folder else {})
-            launch.command, launch.venv, launch.folder = command or None, None, None
+            _set_container_command(launch, command)
         elif program.parent.name == "bin" and program.parent.parent.as_posix() not in {"/", "/usr", "/usr/local"}:
             launch.venv = self._from_folder(str(program.parent.parent))
         elif command and "/" in command[0]:
@@ -295,7 +301,8 @@ class Script:
     def run_container(self, launch: PastedLaunch, entrypoint: list[str] | None, command: list[str]) -> None:
         """Interpret a container's entrypoint and command. Record its launch if it runs vLLM's server."""
         self.paste.named += launch.env.items()
-        if (engine := _OTHER_ENGINE.search(launch.image or "")) and "vllm" not in str(launch.image):
+        engine = _OTHER_ENGINE.search(launch.image or "")
+        if engine and "vllm" not in str(launch.image):
             self.paste.problems.append(f"line {launch.line}: this container runs {engine[0]}, and not vLLM")
             return
         variables = {"HOME": [unresolved()]} | {name: [value] for name, value in launch.env.items()}
@@ -309,13 +316,24 @@ class Script:
                     _keep_entrypoint(each, entrypoint, words)
             return
         launch.left_out[:] = [note for note in launch.left_out if not note.startswith("the command `")]
-        if launch.image and (PurePosixPath(words[0]).name in _WAITS if words else "vllm-openai" not in launch.image):
+        self._remember_if_idle(launch, words)
+        if _seems_to_be_vllm(launch.image, words):
+            inner._record_arguments(launch, words, entrypoint)
+
+    def _remember_if_idle(self, launch: PastedLaunch, words: list[str]) -> None:
+        """Remember a container whose command `words` only waits, since a later command may be typed into it."""
+        if not launch.image:
+            return
+        # Without a command, only vLLM's own image starts a server.
+        waits = PurePosixPath(words[0]).name in _WAITS if words else "vllm-openai" not in launch.image
+        if waits:
             launch.interactive &= not words or _is_interactive_shell(words)
             self.paste.idle.append(launch)
-        is_vllm = "vllm" in (launch.image or "").lower() or any(map(ENGINE_FLAG.match, words))
-        if not (is_vllm or (launch.image is None and any(word.startswith("--model") for word in words))):
-            return
-        if not words or (PurePosixPath(words[0]).name in _NOT_SERVING and not any(map(ENGINE_FLAG.match, words))):
+
+    def _record_arguments(self, launch: PastedLaunch, words: list[str], entrypoint: list[str] | None) -> None:
+        """Record a container whose command lacks `vllm serve`: its `words` are taken as the model and the flags."""
+        has_engine_flag = any(map(ENGINE_FLAG.match, words))
+        if not words or (PurePosixPath(words[0]).name in _NOT_SERVING and not has_engine_flag):
             self.paste.problems.append(_no_server_message(launch))
             return
         # What comes before the model is a program that takes vLLM's flags.
@@ -327,7 +345,36 @@ class Script:
             launch.cautions.append(f"`{' '.join(program)}` is taken to accept the model and flags of `vllm serve`")
         elif words[0] in _NOT_SERVING:
             return
-        inner._record(program, words[count:], launch.line)
+        self._record(program, words[count:], launch.line)
+
+
+def _seems_to_be_vllm(image: str | None, words: list[str]) -> bool:
+    """Return True if a container's image, or the flags in its command, suggest that it is meant to run vLLM."""
+    if any(map(ENGINE_FLAG.match, words)):
+        return True
+    if image is None:
+        return any(word.startswith("--model") for word in words)
+    return "vllm" in image.lower()
+
+
+def _set_container_command(launch: PastedLaunch, command: list[str]) -> None:
+    """Set the command of a launch in a container. Its venv becomes part of that, and its folder the `working_dir`."""
+    if command and launch.venv and "/" not in command[0]:
+        command = [f"{launch.venv}/bin/{command[0]}", *command[1:]]
+    launch.command = command or None
+    launch.container = dict(launch.container)  # other launches may share it
+    if launch.folder:
+        launch.container["working_dir"] = launch.folder
+    launch.venv = None
+    launch.folder = None
+
+
+def _guesses_made(line: int, joined: bool, is_comment: bool) -> Iterator[str]:
+    """Yield a caution if a launch was joined from lines with no backslash, or was read from a comment."""
+    if joined:
+        yield "lines with no backslash before them were read as part of the launch"
+    if is_comment:
+        yield f"line {line} starts with #, which was read as a prompt"
 
 
 def _is_interactive_shell(command: list[str]) -> bool:

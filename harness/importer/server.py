@@ -41,6 +41,17 @@ def texts(data: Any, name: str = "") -> Iterator[tuple[str, str]]:
         yield "" if is_word else name, str(data)
 
 
+def _why_unusable(key: str, value: Any) -> str | None:
+    """Return a note if a container's setting cannot be used in a scenario, or else None."""
+    if key == "network_mode" and value not in _NETWORKS:
+        return f"the network {value}: it exists only on the reporter's machine"
+    if key == "restart":
+        return "the restart policy: crashladder boots the server again by itself"
+    if key == "gpus" and str(value) == "0":
+        return "gpus 0: it may mean none or the first; write none or device=0"
+    return None
+
+
 @dataclass
 class Builder:
     """Builds the `server` block of one launch, and adds a note to the launch for each setting that it leaves out."""
@@ -53,29 +64,52 @@ class Builder:
         launch = self.launch
         flags = map_text(flags, self._resolve)
         model = self._required("model", str(flags.pop("model")))
-        server: dict[str, Any] = {"image": launch.image and self._required("image", launch.image)}
         draft_texts = [text for _, text in texts(flags.get("speculative-config"))]
-        server["container"] = self._kept_container([model, *draft_texts])
-        if launch.venv:
-            server["venv"] = self._kept("the virtual environment", "venv", self._with_tilde(launch.venv))
-        if launch.command and tuple(launch.command) != DEFAULT_COMMAND:
-            server["command"] = self._kept("the command", "command", [self._resolve(word) for word in launch.command])
+        server = self._how_it_starts([model, *draft_texts])
         server["model"] = model
         if launch.folder and not re.match(r"[/~.]", model) and not UNRESOLVED.match(model):
             launch.cautions.append(f"the launch runs in {launch.folder}; if {model} is a folder there, write its path")
-        server["nodes"] = self._kept("the number of nodes", "nodes", launch.nodes) if launch.nodes > 1 else None
-        if ours := [f"--{flag}" for flag in flags if _NETWORK_FLAGS.fullmatch(flag)]:
-            launch.left_out.append(f"{', '.join(ours)}: crashladder serves plain HTTP on a free loopback port")
-        if flags.pop("device-ids", None) is not None:
-            launch.left_out.append("--device-ids: it names the reporter's GPUs, and crashladder assigns this machine's")
-        for flag, key in OWN_KEYS.items():
-            if (value := flags.pop(flag, None)) is not None:
-                by_key = key == "speculative" and isinstance(value, dict)
-                server[key] = self._kept_speculative(value) if by_key else self._kept(f"--{flag}", key, value)
-        args = {flag: value for flag, value in flags.items() if not _NETWORK_FLAGS.fullmatch(flag)}
-        server["args"] = self._kept_entries("--", "args", args)
+        if launch.nodes > 1:
+            server["nodes"] = self._kept("the number of nodes", "nodes", launch.nodes)
+        self._remove_host_flags(flags)
+        server |= self._take_own_keys(flags)
+        server["args"] = self._kept_entries("--", "args", flags)
         server["env"] = self._kept_entries("", "env", {name: self._env_value(name) for name in launch.env})
         return {key: value for key, value in server.items() if value is not None and value != {}}
+
+    def _how_it_starts(self, models: list[str]) -> dict[str, Any]:
+        """Return the keys `image`, `container`, `venv` and `command`. A volume may have to provide one of `models`."""
+        launch = self.launch
+        keys: dict[str, Any] = {"image": launch.image and self._required("image", launch.image)}
+        keys["container"] = self._kept_container(models)
+        if launch.venv:
+            keys["venv"] = self._kept("the virtual environment", "venv", self._with_tilde(launch.venv))
+        if launch.command and tuple(launch.command) != DEFAULT_COMMAND:
+            keys["command"] = self._kept("the command", "command", [self._resolve(word) for word in launch.command])
+        return keys
+
+    def _remove_host_flags(self, flags: dict[str, Any]) -> None:
+        """Remove the flags that choose the address and the GPUs, which crashladder does itself, and note them."""
+        network = [flag for flag in flags if _NETWORK_FLAGS.fullmatch(flag)]
+        for flag in network:
+            del flags[flag]
+        left_out = self.launch.left_out
+        if network:
+            names = ", ".join(f"--{flag}" for flag in network)
+            left_out.append(f"{names}: crashladder serves plain HTTP on a free loopback port")
+        if flags.pop("device-ids", None) is not None:
+            left_out.append("--device-ids: it names the reporter's GPUs, and crashladder assigns this machine's")
+
+    def _take_own_keys(self, flags: dict[str, Any]) -> dict[str, Any]:
+        """Remove the flags that have a key of their own in the `server` block, and return their values by that key."""
+        keys: dict[str, Any] = {}
+        for flag, key in OWN_KEYS.items():
+            value = flags.pop(flag, None)
+            if key == "speculative" and isinstance(value, dict):
+                keys[key] = self._kept_speculative(value)
+            elif value is not None:
+                keys[key] = self._kept(f"--{flag}", key, value)
+        return keys
 
     def _with_tilde(self, text: str) -> str:
         """Write a leading $HOME as ~."""
@@ -117,20 +151,27 @@ class Builder:
 
     def _reason_to_omit(self, what: str, value: Any) -> str | None:
         """Return why a value must be left out, such as that it holds a secret, or None if it can be kept."""
-        found = list(texts(value, what.lstrip("-")))
-        names = [name for _, text in found for name in UNRESOLVED.findall(text)]
-        is_credential = any(is_secret(name, "") for name, _ in found)
-        if is_credential and (names or not all(text for _, text in found)):
+        named_texts = list(texts(value, what.lstrip("-")))
+        variables = [name for _, text in named_texts for name in UNRESOLVED.findall(text)]
+        is_credential = any(is_secret(name, "") for name, _ in named_texts)
+        is_empty = any(not text for _, text in named_texts)
+        if is_credential and (variables or is_empty):
             return "it is for a secret"  # even an empty one would hide the user's own
-        for name in filter(str.isidentifier, names):
+        if not variables:
+            return self._flaw_in(named_texts)
+        for name in filter(str.isidentifier, variables):
             self.launch.cautions.append(f"{what} refers to your variable {name}, which was not read")
-        if names:
-            return "the paste does not give its value" + (", and no command in it is run" if "" in names else "")
-        if any(text and (is_secret(name, text) or self.redactor.text(text) != text) for name, text in found):
+        if "" in variables:  # the output of a command
+            return "the paste does not give its value, and no command in it is run"
+        return "the paste does not give its value"
+
+    def _flaw_in(self, named_texts: list[tuple[str, str]]) -> str | None:
+        """Say so if one of the texts is a secret, a placeholder or damaged. Each is paired with its key."""
+        if any(text and (is_secret(name, text) or self.redactor.text(text) != text) for name, text in named_texts):
             return "it holds a secret"
-        if any(_PLACEHOLDER.search(text) for name, text in found if not _HOLDS_MARKUP.search(name)):
+        if any(_PLACEHOLDER.search(text) for name, text in named_texts if not _HOLDS_MARKUP.search(name)):
             return "its value is a placeholder"
-        if any("\ufffd" in text for _, text in found):
+        if any("\ufffd" in text for _, text in named_texts):
             return "it is not UTF-8 text"
         return None
 
@@ -173,12 +214,8 @@ class Builder:
             if key == "volumes":
                 volumes = (self._kept_volume(volume, models) for volume in as_list(value or []))
                 kept[key] = [volume for volume in volumes if volume]
-            elif key == "network_mode" and value not in _NETWORKS:
-                self.launch.left_out.append(f"the network {value}: it exists only on the reporter's machine")
-            elif key == "restart":
-                self.launch.left_out.append("the restart policy: crashladder boots the server again by itself")
-            elif key == "gpus" and str(value) == "0":
-                self.launch.left_out.append("gpus 0: it may mean none or the first; write none or device=0")
+            elif note := _why_unusable(key, value):
+                self.launch.left_out.append(note)
             elif checked := self._checked(f"container.{key}", {key: value}, lambda entry: {"container": entry}):
                 parsed = getattr(checked.container, key)
                 kept[key] = parsed if isinstance(parsed, bool) else value

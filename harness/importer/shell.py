@@ -117,7 +117,8 @@ class Scanner:
     def _test_words(self, before: list[str]) -> list[str] | None:
         """Read the next word inside `[[ ]]`, or a whole `(( ))` as the test that it stands for. Else return None."""
         if "[[" in before[:2] and before[-1] != "]]":
-            return [sign] if (sign := self._take(_IN_TEST)) else self._word(split=False)
+            sign = self._take(_IN_TEST)
+            return [sign] if sign else self._word(split=False)
         if not before and self.text.startswith("((", self.at):
             number = _calculate(self._expanded(self._bracketed("(", ")")), self.variables)
             return ["test", unresolved() if number is None else str(number), "-ne", "0"]
@@ -225,7 +226,8 @@ class Scanner:
 
     def _up_to(self, closer: str) -> str:
         """Advance past a quoted text that ends at `closer`, and return it without its quotes."""
-        start, end = self.at + 1, self.text.find(closer, self.at + 1)
+        start = self.at + 1
+        end = self.text.find(closer, self.at + 1)
         if end < 0:
             raise UnreadableError("a quote is never closed")
         self.at = end + 1
@@ -233,7 +235,8 @@ class Scanner:
 
     def _bracketed(self, opener: str, closer: str) -> str:
         """Advance past a pair of matching brackets, and return the text between them."""
-        start, level = self.at + 1, 0
+        start = self.at + 1
+        level = 0
         for match in re.compile(f"[\\{opener}\\{closer}]").finditer(self.text, self.at):
             level += 1 if match[0] == opener else -1
             if not level:
@@ -243,7 +246,8 @@ class Scanner:
 
     def _double_quoted(self) -> list[str]:
         """Read a text in double quotes, and return its fields. An array in it may expand to none or to several."""
-        fields, vanished = [""], False
+        fields = [""]
+        vanished = False
         self.at += 1
         while self.at < len(self.text):
             if self._take(re.compile('"')):
@@ -270,7 +274,8 @@ class Scanner:
             values = self._parameter(self._bracketed("{", "}"))
         else:
             self.at += 1
-            values = self._parameter(name) if (name := self._take(_NAME)) else ["$"]
+            name = self._take(_NAME)
+            values = self._parameter(name) if name else ["$"]
         self.paste.spend(sum(len(value) + 1 for value in values))
         return values
 
@@ -285,21 +290,31 @@ class Scanner:
         """Return the values of `${text}`, which may have an index or a default."""
         if count := re.fullmatch(r"#(?:(\w+)\[[@*]\])?", text):
             return [str(len(self.variables.get(count[1] or "@", [])))]
-        if not (match := _PARAMETER.fullmatch(text)):
+        match = _PARAMETER.fullmatch(text)
+        if not match:
             return [unresolved()]
         name, index, colon, sign, other, lower = match.groups()
         values = self._values(name, index)
         if values and lower:
-            values = [value if UNRESOLVED.search(value) else value.lower() for value in values]
-        missing = values is None or bool(colon and (not any(values) or UNRESOLVED.fullmatch(values[0])))
-        if sign == "+" and missing:
-            return [""]
-        if sign == "+" or (missing and sign in {"-", "="}):
-            quote = other[:1] if other[:1] in {'"', "'"} and other.endswith(other[0]) else ""
-            values = [other[1:-1] if quote == "'" else self._expanded(other[1:-1] if quote else other)]
+            values = _lowered(values)
+        is_missing = _is_missing(values, empty_too=bool(colon))
+        if sign == "+":  # ${A:+other}
+            return [""] if is_missing else [self._alternative(other)]
+        if is_missing and sign in {"-", "="}:  # ${A:-other}, or ${A:=other}, which also sets A
+            values = [self._alternative(other)]
             if sign == "=":
                 self.variables[name] = values
-        return ["." if name == "PWD" else unresolved(name)] if values is None else values
+        if values is not None:
+            return values
+        return ["." if name == "PWD" else unresolved(name)]
+
+    def _alternative(self, text: str) -> str:
+        """Return the `text` of `${A:-text}` without its quotes. Variables are filled in, except in single quotes."""
+        if text.startswith("'") and text.endswith("'"):
+            return text[1:-1]
+        if text.startswith('"') and text.endswith('"'):
+            text = text[1:-1]
+        return self._expanded(text)
 
     def _values(self, name: str, index: str | None) -> list[str] | None:
         """Return the values of a variable, an array or an argument of the script, or None if it is not set."""
@@ -310,6 +325,18 @@ class Scanner:
         if not values or "@" in (index, name):
             return values
         return [" ".join(values)] if "*" in (index, name) else values[int(index or 0) :][:1]
+
+
+def _lowered(values: list[str]) -> list[str]:
+    """Return the values in lower case, except those that hold the marker of an unresolved variable."""
+    return [value if UNRESOLVED.search(value) else value.lower() for value in values]
+
+
+def _is_missing(values: list[str] | None, empty_too: bool) -> bool:
+    """Return True if a variable is not set or, with `empty_too`, if its value is empty or unknown."""
+    if values is None:
+        return True
+    return empty_too and (not any(values) or bool(UNRESOLVED.fullmatch(values[0])))
 
 
 def value_of(name: str, variables: Variables) -> str:
@@ -326,6 +353,7 @@ def _calculate(text: str, variables: Variables) -> int | None:
     """Evaluate the whole-number arithmetic of `$((...))`. Return None if it is not supported or overflows."""
 
     def value(node: ast.expr) -> int:
+        """Evaluate one node of the arithmetic. Raise an error if it is not supported or overflows."""
         match node:
             case ast.Constant(int(number)):
                 result = number

@@ -63,16 +63,19 @@ def written(value: Any) -> str:
 
 def blocks(text: str) -> Iterator[Block]:
     """Cut the text into blocks at code fences and around here-documents."""
-    block, closer = Block(1, []), None
+    block = Block(1, [])
+    closer = None
     for number, line in enumerate(unquoted(text.split("\n")), 1):
         if line.strip() == closer or FENCE.fullmatch(line):
             yield replace(block, continued=line.strip() == closer)
-            block, closer = Block(number + 1, []), None
+            block = Block(number + 1, [])
+            closer = None
             continue
         block.lines.append(_TAG.sub("", line).removesuffix("```") if "```" not in line[:-3] else line)
         if closer is None and (opened := _HEREDOC.search(line)):
             yield replace(block, continued=True)
-            block, closer = Block(number + 1, [], expands=not opened[1]), opened[2]
+            block = Block(number + 1, [], expands=not opened[1])
+            closer = opened[2]
     yield block
 
 

@@ -29,27 +29,51 @@ def continuation(words: list[str], text: str, at: int) -> tuple[int, bool] | Non
 
     The second item is True if the break is in the middle of the last of `words`, the command so far.
     """
-    word = words[-1]
-    if match := _MORE_FLAGS.match(text, at):
-        line, after = f"{text[match.end() : match.end() + _NEAR]}\n".split("\n")[:2]
-        continued = line.rstrip().endswith("\\")
-        if "\n\n" in match[0] and re.fullmatch(r"[a-z]+ [a-z ]+\.?", after):  # a paragraph of its own
-            line += f" {after}"
-        return (match.end(), False) if continued or not flags.is_sentence(line) else None
-    in_docker = "run" in words[1:3] and not {"docker", "podman"}.isdisjoint(words[:2])
-    follows_image = in_docker and re.search(r"vllm[\w-]{0,40}:", word) and not {"-it", "-ti"} & set(words[:200])
-    if follows_image and (match := _SERVE_LINE.match(text, at)):
-        return match.end(), False
+    if more_flags := _MORE_FLAGS.match(text, at):
+        return None if _starts_a_sentence(text, more_flags) else (more_flags.end(), False)
+    serve = _SERVE_LINE.match(text, at)
+    if serve and _ends_with_image(words):
+        return serve.end(), False
     if _OTHER_COMMAND.match(text, at):
         return None
-    lacks_model = word == "serve" or (in_docker and not any(each.startswith("--model") for each in words[-200:]))
-    if lacks_model and (match := _NAME_LINE.match(text, at)):
-        return match.end(), False
-    if _BROKEN_FLAG.fullmatch(word) and (match := _REST_OF_FLAG.match(text, at)):
-        return match.end(), True
-    if _NEEDS_VALUE.fullmatch(word) and (match := _VALUE.match(text, at)):
-        return match.end(), False
+    missing_parts = (
+        (_lacks_model(words), _NAME_LINE),
+        (_BROKEN_FLAG.fullmatch(words[-1]), _REST_OF_FLAG),
+        (_NEEDS_VALUE.fullmatch(words[-1]), _VALUE),
+    )
+    for is_missing, part in missing_parts:
+        match = part.match(text, at) if is_missing else None
+        if match:
+            return match.end(), part is _REST_OF_FLAG
     return None
+
+
+def _starts_a_sentence(text: str, line_break: re.Match[str]) -> bool:
+    """Return True if the flag after a line break is the start of prose, as in "--enforce-eager makes it go away"."""
+    start = line_break.end()
+    line, next_line = f"{text[start : start + _NEAR]}\n".split("\n")[:2]
+    if line.rstrip().endswith("\\"):
+        return False
+    is_wrapped_paragraph = "\n\n" in line_break[0] and re.fullmatch(r"[a-z]+ [a-z ]+\.?", next_line)
+    return flags.is_sentence(f"{line} {next_line}" if is_wrapped_paragraph else line)
+
+
+def _is_docker_run(words: list[str]) -> bool:
+    """Return True if a command is `docker run` or `podman run`, perhaps after `sudo`."""
+    return "run" in words[1:3] and not {"docker", "podman"}.isdisjoint(words[:2])
+
+
+def _ends_with_image(words: list[str]) -> bool:
+    """Return True if a command is a `docker run` that is not interactive, and whose last word is an image of vLLM."""
+    is_interactive = {"-it", "-ti"} & set(words[:200])
+    return _is_docker_run(words) and not is_interactive and bool(re.search(r"vllm[\w-]{0,40}:", words[-1]))
+
+
+def _lacks_model(words: list[str]) -> bool:
+    """Return True if a command ends with `serve`, or is a `docker run` with no --model so far."""
+    if words[-1] == "serve":
+        return True
+    return _is_docker_run(words) and not any(word.startswith("--model") for word in words[-200:])
 
 
 def nearby_flag_notes(text: str, start: int, end: int) -> Iterator[str]:
@@ -61,5 +85,6 @@ def nearby_flag_notes(text: str, start: int, end: int) -> Iterator[str]:
         for line in lines:
             if not line.strip() or _OTHER_COMMAND.match(line) or "vllm serve" in line:
                 break
-            if not _OWN_LINE.match(line) and (names := flags.named_in(line)):
+            names = flags.named_in(line)
+            if names and not _OWN_LINE.match(line):
                 yield f"a line next to the launch, with {names}: it may or may not be part of it"

@@ -83,7 +83,8 @@ class Bug:
 
     def fits(self, pattern: FailurePattern) -> bool:
         """Return True if the failure agrees with every field that a scenario's pattern gives."""
-        failure, raised = self.failure, self.failure.exception or ""
+        failure = self.failure
+        raised = self.failure.exception or ""
         return (
             pattern.symptom in (None, failure.symptom)
             and pattern.function in (None, failure.function)

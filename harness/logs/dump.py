@@ -24,7 +24,8 @@ def scheduled_requests(text: str) -> tuple[ScheduledRequest, ...]:
     scheduled = {entry[1]: int(entry[2]) for entry in entries if entry}
     found = []
     for part in new.split("req_id=")[1:]:
-        request, done = _NEW_REQUEST.match(part), re.search(rf"num_computed_tokens=({_COUNT})", part)
+        request = _NEW_REQUEST.match(part)
+        done = re.search(rf"num_computed_tokens=({_COUNT})", part)
         if request and done:
             sizes = {"prompt_tokens": int(request[2]), "scheduled_tokens": scheduled.get(request[1])}
             found.append(ScheduledRequest(computed_tokens=int(done[1]), **sizes))
@@ -45,9 +46,14 @@ def sampling_params(text: str) -> tuple[dict[str, str], ...]:
 
 def _keywords(text: str) -> dict[str, str]:
     """Return the keyword arguments of a call, from the text after its bracket. One that is cut off is left out."""
-    found, depth, start = {}, 0, 0
+    found = {}
+    depth = 0
+    start = 0
     for piece in _PIECE.finditer(text):
-        depth += (piece[0] in "([{") - (piece[0] in ")]}")
+        if piece[0] in "([{":
+            depth += 1
+        elif piece[0] in ")]}":
+            depth -= 1
         if depth < 0 or (depth == 0 and piece[0] == ","):
             name, _, value = text[start : piece.start()].strip().partition("=")
             if name.isidentifier():

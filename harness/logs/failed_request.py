@@ -21,7 +21,7 @@ class FailedRequest:
 
     def __init__(self) -> None:
         self.line = ""  # the first that shows a failed request
-        self.unsettled = False  # a request has failed, and none has been served since
+        self.unexplained = False  # a request has failed, and none has been served since
         self.explained: Cause | None = None
         self._errors: deque[str] = deque(maxlen=_REMEMBERED)
         self._recent = 0  # how many of those came since the server last served a request
@@ -32,19 +32,21 @@ class FailedRequest:
             self._errors.append(line.text)
             self._recent += 1
         if self.explained is None and _FAILED.search(line.text):
-            self.line, self.unsettled = self.line or line.text, True
+            self.line = self.line or line.text
+            self.unexplained = True
 
-    def settle(self, raised: Cause | None) -> None:
+    def note_serving(self, raised: Cause | None) -> None:
         """Note that the server is serving. `raised` is the exception that it has logged since it last served."""
-        if self.unsettled and raised and _is_rejection(raised) and "stream generator" in self.line:
+        if self.unexplained and raised and _is_rejection(raised) and "stream generator" in self.line:
             self.line = ""
-        elif self.unsettled:
+        elif self.unexplained:
             self.explained = raised or self.cause()
-        self.unsettled, self._recent = False, 0
+        self.unexplained = False
+        self._recent = 0
 
     def cause(self) -> Cause | None:
         """Return the cause, or None. Without a traceback it is the first ERROR line about that request."""
-        if not self.unsettled or not self._recent:
+        if not self.unexplained or not self._recent:
             return self.explained
         lines = list(self._errors)[-self._recent :]
         if named := _REQUEST_ID.search(lines[-1]):

@@ -78,7 +78,8 @@ class Incident:
         if frame := _FRAME.match(text):
             # Fault handlers print the innermost frame first.
             if raised.function is None and _VLLM_FILE.search(frame["file"]):
-                raised.function, raised.place = frame["function"], _place_of(frame)
+                raised.function = frame["function"]
+                raised.place = _place_of(frame)
             return len(self.lines) < _EXCERPT_LINES // 4
         if _FAULT_DETAIL.search(text):
             return len(self.lines) < _EXCERPT_LINES // 4
@@ -94,12 +95,15 @@ class Incident:
             return self._take_after_exception(raised, text)
         if frame := _FRAME.match(text):
             raised.functions.append(frame["function"])
-            raised.file, raised.source = frame["file"], ""
+            raised.file = frame["file"]
+            raised.source = ""
             if _VLLM_FILE.search(frame["file"]):
-                raised.function, raised.place = frame["function"], _place_of(frame)
+                raised.function = frame["function"]
+                raised.place = _place_of(frame)
                 self.fatal = self.fatal or raised.function in kinds.ENGINE_LOOPS
         elif (match := _RAISED.match(text)) and _names_exception(match[1], indented=text[0].isspace()):
-            raised.exception, raised.message = match[1], [] if match[2] is None else [match[2][:_LINE_LENGTH]]
+            raised.exception = match[1]
+            raised.message = [] if match[2] is None else [match[2][:_LINE_LENGTH]]
         elif kinds.NATIVE.search(text) and not text[0].isspace():
             return False
         elif not raised.source and text[:1].isspace():

@@ -31,7 +31,8 @@ def _demangle(symbol: str) -> str:
     if prefix is None:
         return symbol
     # Each namespace, and then the function, is written as a length and that many characters.
-    name, position = symbol, prefix.end()
+    name = symbol
+    position = prefix.end()
     while length := _LENGTH.match(symbol, position):
         position = length.end() + int(length[0])
         name = symbol[length.end() : position]

@@ -9,7 +9,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from harness.logs.pastes import is_prose, unwrapped
-from harness.logs.prefixes import LEVELS, Prefixes
+from harness.logs.prefixes import LEVELS, Prefixes, Stripped
 
 _COLOUR = re.compile(r"(?:\x1b|\^\[|\\x1b|\\u001b|\\033|\ufffd|\u241b)\[[0-9;?]*[A-Za-z]|\[[0-9;]{1,9}m|\ufeff")
 # A terminal's carriage return, the right edge of a pager's box, and Ray's count of equal lines.
@@ -61,7 +61,8 @@ class Untangler:
             self._waiting.extend(prefixes)
             return raw[: match.start()] + self._waiting.popleft() + raw[match.end() :]
         if self._waiting and " pid=" not in raw:
-            start = found.start() if (found := re.search(rf"(?:{LEVELS}) \d\d-", raw)) else 0
+            level = re.search(rf"(?:{LEVELS}) \d\d-", raw)
+            start = level.start() if level else 0
             return raw[:start] + self._waiting.popleft() + raw[start:]
         return raw
 
@@ -70,10 +71,10 @@ class LineParser:
     """The parser of one log's lines."""
 
     def __init__(self) -> None:
-        self._untangler, self._prefixes = Untangler(), Prefixes()
-        self._origins: set[str] = (
-            set()
-        )  # those that several lines share. Any other, such as a line number, names no writer
+        self._untangler = Untangler()
+        self._prefixes = Prefixes()
+        # The prefixes of other loggers that several lines share. Any other, such as a line number, names no writer.
+        self._origins: set[str] = set()
 
     def parse(self, text: str, margin: int = 0) -> Iterator[Line]:
         """Yield the lines of the next part of the log. `margin` is the indentation that all its lines have."""
@@ -81,24 +82,31 @@ class LineParser:
         return self._parse([self._untangler.untangle(line) for line in lines], Line("", "", "", ""))
 
     def _parse(self, raw: Sequence[str], outer: Line) -> Iterator[Line]:
-        """Yield these lines, and each line in those that are JSON records. `outer` gives the defaults."""
+        """Yield these lines, with each JSON record replaced by the lines in it. `outer` gives the defaults."""
+        lines = (self._attributed(each, outer) for each in self._stripped(raw))
+        for record, group in groupby(map(_unpacked, lines), key=itemgetter(0)):
+            inner = [line for _, its_lines in group for line in its_lines]
+            if record:
+                yield from self._parse([_plain(line.text) for line in inner], record)
+            else:
+                yield from inner
+
+    def _stripped(self, raw: Sequence[str]) -> list[Stripped]:
+        """Return the lines without their prefixes, and whole if a terminal broke them. Learn the shared prefixes."""
         stripped = self._prefixes.strip([line.rstrip() for line in raw])
-        if (whole := unwrapped(raw, stripped)) is not raw:
+        whole = unwrapped(raw, stripped)
+        if whole is not raw:
             stripped = self._prefixes.strip([line.rstrip() for line in whole])
         if len(self._origins) < _MAX_ORIGINS:
-            self._origins.update(origin for origin, count in Counter(s.origin for s in stripped).items() if count > 1)
-        lines = (
-            Line(
-                each.text,
-                outer.writer + (each.origin if each.origin in self._origins else "") + each.tags,
-                each.process or outer.process,
-                each.level or outer.level,
-            )
-            for each in stripped
-        )
-        for record, group in groupby(map(_unpacked, lines), key=itemgetter(0)):
-            inner = [line for _, its in group for line in its]
-            yield from self._parse([_plain(line.text) for line in inner], record) if record else inner
+            counts = Counter(line.origin for line in stripped)
+            self._origins.update(origin for origin, count in counts.items() if count > 1)
+        return stripped
+
+    def _attributed(self, line: Stripped, outer: Line) -> Line:
+        """Return a line with its writer, process and level. What its prefixes do not say comes from `outer`."""
+        origin = line.origin if line.origin in self._origins else ""
+        writer = outer.writer + origin + line.tags
+        return Line(line.text, writer, line.process or outer.process, line.level or outer.level)
 
 
 def _unpacked(line: Line) -> tuple[Line | None, list[Line]]:
@@ -132,7 +140,8 @@ def _logfmt_as_json(line: str) -> str:
 def _plain(raw: str) -> str:
     """Return a line without its colours, and without what was added at its end."""
     text = _COLOUR.sub("", raw)
-    return text[: added.start()].rstrip() if (added := _SUFFIX.search(text)) else text
+    added = _SUFFIX.search(text)
+    return text[: added.start()].rstrip() if added else text
 
 
 def _field(record: dict[str, Any], *keys: str) -> str:

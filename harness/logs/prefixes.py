@@ -72,14 +72,17 @@ class Prefixes:
         return stripped
 
     def _strip_line(self, text: str) -> Stripped:
+        """Take vLLM's tags and each learnt prefix off the start of a line, and return the rest with what they said."""
         tags = origin = process = level = ""
         for _ in range(_MOST_LAYERS):
             if match := _OWN.match(text):
-                process, level = match["process"] or process, match["level"] or match["uvicorn"] or level
+                process = match["process"] or process
+                level = match["level"] or match["uvicorn"] or level
                 tags += match[0].strip() if "pid=" in match[0] else ""
             elif match := next(filter(None, (pattern.match(text) for pattern in self._patterns)), None):
                 origin += " ".join(_TIME.sub("0", match[0]).split())
-                level = named[0] if (named := _FOREIGN_LEVEL.search(match[0])) else level
+                if named := _FOREIGN_LEVEL.search(match[0]):
+                    level = named[0]
             else:
                 break
             text = text[match.end() :]
@@ -135,7 +138,9 @@ def _shape(prefix: str, gap: int) -> tuple[str, str]:
 
 def _exact_part(part: str) -> str:
     """Return the pattern for a number, a run of spaces or one other character."""
-    return rf"{_NUMBER}+" if part[0].isdecimal() else r"\s++" if part.isspace() else re.escape(part)
+    if part[0].isdecimal():
+        return rf"{_NUMBER}+"
+    return r"\s++" if part.isspace() else re.escape(part)
 
 
 def _loose_part(part: str) -> str:

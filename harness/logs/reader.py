@@ -30,25 +30,40 @@ def read_log(stream: IO[bytes], *, booting: bool = False) -> Reading:
 
 
 def _read(blocks: Iterable[str], *, booting: bool = False) -> Reading:
+    """Read the blocks of a log in order, until a little past its first fatal failure. Skip text that cannot matter."""
     reading = Reading(booting=booting)
-    parser, aftermath, margin = LineParser(), 0, None
+    parser = LineParser()
+    aftermath = 0  # characters since the engine died
+    margin = None  # a log pasted as a block of code is indented throughout
     for number, block in enumerate(filter(None, blocks)):
-        if margin is None:  # a log pasted as a block of code is indented throughout
-            margin = min((len(indent) for indent in re.findall(r"(?m)^ *(?=\S)", block)), default=None)
+        if margin is None:
+            margin = _indentation(block)
         reading.empty = margin is None
         block, cues = _relevant_part(block, reading)
         if not cues and not reading.pending:
             continue
         # A paste fits in the first block. It is read whole, since its lines show one another's prefixes and width.
-        for piece in _pieces(block) if number else [block]:
-            if reading.needs(piece) or any(cue in piece for cue in cues):
-                for line in parser.parse(piece, margin or 0):
-                    reading.feed(line)
+        pieces = [block] if number == 0 else _pieces(block)
+        for piece in _needed(pieces, cues, reading):
+            for line in parser.parse(piece, margin or 0):
+                reading.feed(line)
         if reading.fatal:
             aftermath += len(block)
         if reading.finished or aftermath > _AFTERMATH:
             break
     return reading
+
+
+def _indentation(text: str) -> int | None:
+    """Return how many spaces all the lines of a text start with, or None if the text is blank."""
+    return min(map(len, re.findall(r"(?m)^ *(?=\S)", text)), default=None)
+
+
+def _needed(pieces: Iterable[str], cues: list[str], reading: Reading) -> Iterator[str]:
+    """Yield each piece of text that has one of the cues, or that the reading needs when its turn comes."""
+    for piece in pieces:
+        if reading.needs(piece) or any(cue in piece for cue in cues):
+            yield piece
 
 
 def explain(log: str | os.PathLike[str] | IO[bytes]) -> Cause:
@@ -101,7 +116,7 @@ def _relevant_part(block: str, reading: Reading) -> tuple[str, list[str]]:
     grave = [cue for cue in wanted if cue in block]
     served = SERVED.match(block, max(block.rfind('"POST '), 0))
     if served and not (
-        grave or reading.fatal or reading.signalled or reading.stall.suspected or reading.request.unsettled
+        grave or reading.fatal or reading.signalled or reading.stall.suspected or reading.request.unexplained
     ):
         block = block[block.rfind("\n", 0, served.start()) + 1 :]
     return block, grave + [cue for cue in MILD_CUES if cue in block]

@@ -51,7 +51,7 @@ class Reading:
     @property
     def pending(self) -> bool:
         """Return True if later lines can change the cause even though they contain no error."""
-        return bool(self.incidents) or self.signalled or self.stall.suspected or self.request.unsettled
+        return bool(self.incidents) or self.signalled or self.stall.suspected or self.request.unexplained
 
     def needs(self, text: str) -> bool:
         """Return True if this text must be read even though it contains no error."""
@@ -59,7 +59,7 @@ class Reading:
             return kinds.READY in text
         if self.stall.needs(text) or (self.incidents and self._open):
             return True
-        return bool(self.incidents or self.request.unsettled) and ("POST " in text or kinds.READY in text)
+        return bool(self.incidents or self.request.unexplained) and ("POST " in text or kinds.READY in text)
 
     def feed(self, line: Line) -> None:
         """Read the next line of the log."""
@@ -87,22 +87,30 @@ class Reading:
             return
         if dump.MARKER in line.text:
             if not self.scheduled:
-                self.scheduled, self.sampling = dump.scheduled_requests(whole), dump.sampling_params(whole)
+                self.scheduled = dump.scheduled_requests(whole)
+                self.sampling = dump.sampling_params(whole)
             return
         self.kernel = self.kernel or kernel_in(line.text)
         if kinds.SURVIVED.match(line.text) and len(self._surviving) < _MAX_WRITERS:
             self._surviving.add(line.writer)
             self._open.pop(line.writer, None)
-        if (incident := self._open.pop(line.writer, None)) and incident.take(line):
+        incident = self._open.pop(line.writer, None)
+        if incident and incident.take(line):
             self._open[line.writer] = incident
-        elif (notice := kinds.FATAL.search(line.text)) and not line.is_prose(notice.start()):
-            self._notice = self._notice or line.text
-            if len(self._notice_by_writer) < _MAX_WRITERS:
-                self._notice_by_writer[line.writer] = line.text
-        else:
+        elif not self._note_fatal_notice(line):
             self.request.feed(line)
             self._open_incident(line)
         self._stopping = self._stopping or bool(kinds.STOPPING.search(line.text))
+
+    def _note_fatal_notice(self, line: Line) -> bool:
+        """Remember a line with which vLLM announces a fatal error. Return False for any other line."""
+        notice = kinds.FATAL.search(line.text)
+        if not notice or line.is_prose(notice.start()):
+            return False
+        self._notice = self._notice or line.text
+        if len(self._notice_by_writer) < _MAX_WRITERS:
+            self._notice_by_writer[line.writer] = line.text
+        return True
 
     def _open_incident(self, line: Line) -> None:
         """Start the incident that begins at this line, if one does."""
@@ -135,7 +143,7 @@ class Reading:
     def _outlive_errors(self) -> None:
         """Forget the incidents that the server has survived, apart from the cause of a failed request."""
         survived, self.incidents = self.incidents[self._pasted :], self.incidents[: self._pasted]
-        self.request.settle(root_cause(survived, booting=False, dead=False) if self.request.unsettled else None)
+        self.request.note_serving(root_cause(survived, booting=False, dead=False) if self.request.unexplained else None)
         self._open.clear()
 
     def _keep(self, incident: Incident) -> None:
@@ -173,7 +181,8 @@ class Reading:
         """
         cause = self.cause()
         stopped = self.cause_of_death().kind not in {Kind.NONE, Kind.UNKNOWN} or self.fatal
-        if not stopped and (hang := self.stall.cause()):
+        hang = self.stall.cause()
+        if hang and not stopped:
             return hang
         if cause.kind == Kind.NONE and self.request.line:
             return Cause(kind=Kind.UNKNOWN, message="a request failed, and no log says why", excerpt=self.request.line)

@@ -1,7 +1,7 @@
 """The choice of the first real failure among the incidents of a log."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
 from harness.base.terms import DEVICE_FAULTS, Kind
@@ -26,27 +26,37 @@ def root_cause(logged: Sequence[Incident], *, booting: bool, dead: bool) -> Caus
     if problem := _host_problem(root, booting):
         return _host_error(root, problem)
     kind = kind_of(root, booting)
-    # A kernel's own report comes first, but only the exception that it led to has a traceback.
-    detailed = root
-    if root.native and kind in _OWN_FAULTS and root.chain[0].exception is None:
-        family = DEVICE_FAULTS if kind in DEVICE_FAULTS else {kind}
-        detailed = next((i for i in incidents if not i.native and kind_of(i) in family and not _is_echo(i)), root)
+    detailed = _with_traceback(root, kind, incidents)
     first = detailed.chain[0]
-    raised = next((r for r in detailed.chain if kinds.kind_by_wording(r.text) == kind), first)
+    raised = next((each for each in detailed.chain if kinds.kind_by_wording(each.text) == kind), first)
     excerpt = root.lines if detailed is root else [*root.lines, *detailed.lines]
     # An exception that words the fault differently from the kernel's own report comes from some later call.
-    innocent = _is_echo(detailed) or kind_of(detailed, booting) != kind
-    file, line = (None, None) if innocent else first.place
+    shows_the_place = not _is_echo(detailed) and kind_of(detailed, booting) == kind
+    file, line = first.place if shows_the_place else (None, None)
     return Cause(
         kind=kind,
         exception=raised.exception,
-        function=None if innocent else first.function,
+        function=first.function if shows_the_place else None,
         file=file,
         line=line,
         message=_message(raised),
         asynchronous=kinds.is_asynchronous(kind, f"{root.text}\n{detailed.text}"),
         excerpt="\n".join(excerpt).strip("\n"),
     )
+
+
+def _with_traceback(root: Incident, kind: Kind, incidents: list[Incident]) -> Incident:
+    """Return the Python exception that a native fault of this kind led to, or else `root` itself.
+
+    A kernel's own report comes first in the log, but only that exception has a traceback.
+    """
+    if not (root.native and kind in _OWN_FAULTS and root.chain[0].exception is None):
+        return root
+    family = DEVICE_FAULTS if kind in DEVICE_FAULTS else {kind}
+    for incident in incidents:
+        if not incident.native and kind_of(incident) in family and not _is_echo(incident):
+            return incident
+    return root
 
 
 def _may_be_the_cause(incident: Incident, booting: bool, dead: bool, echoed: bool) -> bool:
@@ -65,53 +75,87 @@ def _may_be_the_cause(incident: Incident, booting: bool, dead: bool, echoed: boo
 
 
 def _root(incidents: list[Incident], booting: bool) -> Incident:
-    """Choose the incident that caused the others.
+    """Choose the incident that caused the others. As a rule, that is the first fatal one.
 
-    Echoes count only if there is nothing else. The root is the first fatal incident, unless that only reports that
-    another process stopped. Then the root is the last exception before it outside the API server, or else a later
-    fault that started in its own process. A broken GPU also explains a vaguer fault that another rank reported first.
-    A worker's error explains the engine's: the engine trips over the missing output, and may be heard first.
+    An echo, which only reports that another process has died, counts only if there is nothing else.
     """
-    own = _telling([i for i in incidents if not _is_echo(i)])
-    fatal = [i for i in own if is_fatal(i)]
+    own = _most_informative([incident for incident in incidents if not _is_echo(incident)])
+    fatal = [incident for incident in own if is_fatal(incident)]
     if not fatal:
         return _last_exception(own, booting) or (own or incidents)[0]
-    first = kind_of(fatal[0], booting)
-    broken = [i for i in fatal if (problem := _host_problem(i, booting)) and problem.breaks_gpu]
-    if broken and first in {Kind.GPU_FAULT, *kinds.PEER_FAILURES}:
-        return broken[0]
-    if first == Kind.PYTHON_EXCEPTION and fatal[0].process.startswith("EngineCore"):
-        in_workers = (i for i in fatal if i.process.startswith("Worker") and not i.late)
-        return next((i for i in in_workers if kind_of(i) not in kinds.PEER_FAILURES), fatal[0])
-    if first not in kinds.PEER_FAILURES:
-        return fatal[0]
-    earlier = takewhile(lambda incident: incident is not fatal[0], own)
-    if engine_errors := [i for i in earlier if i.chain[0].exception and not i.process.startswith("API")]:
-        return engine_errors[-1]
-    return next((i for i in fatal if kind_of(i) in _OWN_FAULTS), fatal[0])
+    first = fatal[0]
+    kind = kind_of(first, booting)
+    broken_gpu = _first_broken_gpu(fatal, booting)
+    if broken_gpu and kind in {Kind.GPU_FAULT, *kinds.PEER_FAILURES}:
+        return broken_gpu  # it explains the vaguer fault that another rank reported first
+    if kind == Kind.PYTHON_EXCEPTION and first.process.startswith("EngineCore"):
+        # The engine trips over the missing output of a worker that has failed, and may be heard first.
+        return _first_worker_error(fatal) or first
+    if kind in kinds.PEER_FAILURES:
+        return _why_peer_stopped(own, fatal) or first
+    return first
 
 
-def _telling(incidents: list[Incident]) -> list[Incident]:
+def _first_broken_gpu(incidents: list[Incident], booting: bool) -> Incident | None:
+    """Return the first incident that shows a GPU to be broken, such as by an ECC error, or None."""
+    for incident in incidents:
+        problem = _host_problem(incident, booting)
+        if problem and problem.breaks_gpu:
+            return incident
+    return None
+
+
+def _first_worker_error(incidents: list[Incident]) -> Incident | None:
+    """Return the first error of a worker that is its own, and that came before the shutdown, or None."""
+    for incident in incidents:
+        if incident.process.startswith("Worker") and not incident.late and kind_of(incident) not in kinds.PEER_FAILURES:
+            return incident
+    return None
+
+
+def _why_peer_stopped(incidents: list[Incident], fatal: list[Incident]) -> Incident | None:
+    """Return the incident that explains the first `fatal` one, which only says that another process stopped.
+
+    That is the last exception before it outside the API server, or else a later fault that began in its own process.
+    """
+    earlier = list(takewhile(lambda incident: incident is not fatal[0], incidents))
+    for incident in reversed(earlier):
+        if incident.chain[0].exception and not incident.process.startswith("API"):
+            return incident
+    return next((incident for incident in fatal if kind_of(incident) in _OWN_FAULTS), None)
+
+
+def _most_informative(incidents: list[Incident]) -> list[Incident]:
     """Leave out the incidents that say less than another does.
 
     Those are a traceback that is cut off before or in its exception, an exception that is quoted without its
     traceback, and an exception from the clean-up that follows a failure.
     """
-    whole = [i for i in incidents if i.native or i.chain[0].exception]
-    whole = [i for at, i in enumerate(whole) if not _is_cut_off_echo(i, whole[:at])]
-    causes = [i for i in whole if not i.survived and kind_of(i) not in kinds.PEER_FAILURES]
+    whole = _not_cut_off(incidents)
+    causes = [each for each in whole if not each.survived and kind_of(each) not in kinds.PEER_FAILURES]
     if not causes:
-        return [i for i in incidents if i in whole or i.chain[0].functions]
+        return [each for each in incidents if each in whole or each.chain[0].functions]
     if not causes[0].late:
-        whole = [i for i in whole if not i.late or kind_of(i) in _OWN_FAULTS]
-    traced = [raised.text for i in whole for raised in i.chain if raised.functions]
-    return [i for i in whole if i.native or i.chain[0].functions or not _is_quoted(i.chain[0], traced)]
+        whole = [each for each in whole if not each.late or kind_of(each) in _OWN_FAULTS]
+    traced = _with_frames(whole)
+    return [each for each in whole if not _is_only_quoted(each, traced)]
+
+
+def _not_cut_off(incidents: list[Incident]) -> list[Incident]:
+    """Return the native faults, and the tracebacks that reach their exception and do not break off within it."""
+    named = [incident for incident in incidents if incident.native or incident.chain[0].exception]
+    return [incident for at, incident in enumerate(named) if not _is_cut_off_echo(incident, named[:at])]
+
+
+def _with_frames(incidents: Iterable[Incident]) -> list[Raised]:
+    """Return the exceptions of these incidents that have a traceback."""
+    return [raised for incident in incidents for raised in incident.chain if raised.functions]
 
 
 def _is_cut_off_echo(incident: Incident, earlier: list[Incident]) -> bool:
     """Return True if an exception that follows a whole traceback is only the start of that one, or of an echo."""
     raised = incident.chain[0]
-    traced = [each for other in earlier if not other.survived for each in other.chain if each.functions]
+    traced = _with_frames(other for other in earlier if not other.survived)
     if incident.native or len(incident.chain) > 1 or not traced:
         return False
     start = raised.text.rstrip(": \n")
@@ -122,9 +166,13 @@ def _is_cut_off_echo(incident: Incident, earlier: list[Incident]) -> bool:
     return any(text.startswith(start) and text != start for text in texts)
 
 
-def _is_quoted(raised: Raised, texts: list[str]) -> bool:
-    """Return True if the first line of an exception starts one of these texts."""
-    return any(text.startswith(raised.text.partition("\n")[0]) for text in texts)
+def _is_only_quoted(incident: Incident, traced: list[Raised]) -> bool:
+    """Return True if an incident is an exception with no traceback, whose first line starts one of the `traced`."""
+    raised = incident.chain[0]
+    if incident.native or raised.functions:
+        return False
+    first_line = raised.text.partition("\n")[0]
+    return any(other.text.startswith(first_line) for other in traced)
 
 
 def _weight(incident: Incident) -> tuple[bool, ...]:
@@ -186,7 +234,10 @@ def _is_echo(incident: Incident) -> bool:
 
 def is_fatal(incident: Incident) -> bool:
     """Return True if the engine cannot have survived the incident."""
-    if incident.fatal or "EngineDeadError" in (text := incident.text):
+    if incident.fatal:
+        return True
+    text = incident.text
+    if "EngineDeadError" in text:
         return True
     return kinds.is_asynchronous(kinds.kind_by_wording(text) or Kind.UNKNOWN, text)
 

@@ -55,7 +55,8 @@ class Stall:
     def cause(self) -> Cause | None:
         """Return the hang in which the log ends, or None. One sign is not enough, since compiling gives it too."""
         minutes = max(self._minutes.values(), default=0)
-        if minutes + bool(self._still) < 2 and self._still < _STILL_REPORTS:
+        has_both_signs = minutes > 0 and self._still > 0
+        if not (has_both_signs or minutes >= 2 or self._still >= _STILL_REPORTS):
             return None
         signs = []
         if report := self._report:
@@ -70,17 +71,18 @@ class Stall:
 
     def _read_report(self, report: re.Match[str]) -> None:
         """Read one of vLLM's periodic reports. A long prefill gives no tokens either, but it fills the KV cache."""
-        moving, busy = (
-            any(report[name].strip("0.") for name in names)
-            for names in (("prompt", "generation"), ("running", "waiting"))
-        )
+        moving = re.search("[1-9]", report["prompt"] + report["generation"])
+        busy = re.search("[1-9]", report["running"] + report["waiting"])
         if moving or (self._report and (not busy or report["cache"] != self._report["cache"])):
             self._forget()
         if busy and not moving:
-            self._still, self._report = self._still + 1, report
+            self._still = self._still + 1
+            self._report = report
             self._lines.append(report.string)
 
     def _forget(self) -> None:
+        """Forget every sign of a hang, since the engine has made progress."""
         self._lines.clear()
         self._minutes.clear()
-        self._still, self._report = 0, None
+        self._still = 0
+        self._report = None

@@ -56,7 +56,10 @@ def is_all_known(value: Any) -> bool:
 
 def name_of(node: ast.expr) -> str:
     """Return the last name in an expression such as `vllm.LLM`, or an empty text if it is no name."""
-    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+    match node:
+        case ast.Name(name) | ast.Attribute(attr=name):
+            return name
+    return ""
 
 
 def _sum(left: Any, right: Any) -> Any:
@@ -64,6 +67,14 @@ def _sum(left: Any, right: Any) -> Any:
     if all(isinstance(side, str) and UNRESOLVED.fullmatch(side) for side in (left, right)):
         raise ValueError
     return left + right
+
+
+def _apply(sign: ast.AST, left: Any, right: Any) -> Any:
+    """Apply an operator to two values. Raise ValueError for a power or a shift of anything but numbers."""
+    are_numbers = isinstance(left, int | float) and isinstance(right, int | float)
+    if isinstance(sign, ast.Pow | ast.LShift) and not are_numbers:
+        raise ValueError
+    return _OPERATORS[type(sign)](left, right)
 
 
 @dataclass
@@ -98,12 +109,18 @@ class Scope:
         found: dict[str, Any] = {}
         for key, node in items:
             value = self.value(node)
-            found |= {key: value} if key is not None else value if isinstance(value, dict) else {MORE: value}
+            if key is not None:
+                found[key] = value
+            elif isinstance(value, dict):
+                found |= value
+            else:
+                found[MORE] = value
         return found
 
     def _known(self, node: ast.expr) -> Any:
         """Return the value of an expression. Raise ValueError if the paste does not give it."""
-        if not is_known(value := self.value(node)):
+        value = self.value(node)
+        if not is_known(value):
             raise ValueError
         return value
 
@@ -153,10 +170,7 @@ class Scope:
             case ast.ListComp(item, [ast.comprehension(ast.Name(name), source, [])]):
                 return self._comprehension(item, name, self._known(source))
             case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
-                sides = self._known(left), self._known(right)
-                are_numbers = all(isinstance(side, int | float) for side in sides)
-                if are_numbers or not isinstance(sign, ast.Pow | ast.LShift):
-                    return _OPERATORS[type(sign)](*sides)
+                return _apply(sign, self._known(left), self._known(right))
         raise ValueError
 
     def _result(self, call: ast.Call) -> Any:
@@ -195,10 +209,13 @@ class Scope:
     def _comprehension(self, item: ast.expr, name: str, steps: list[Any]) -> list[Any]:
         """Return the value of `[item for name in steps]`. Raise ValueError if it would be too long."""
         self.paste.spend(len(self.names))
-        inner, items, size = replace(self, names=dict(self.names)), [], 0
+        inner = replace(self, names=dict(self.names))
+        items = []
+        size = 0
         for step in steps:
             inner.names[name] = step
             items.append(inner.value(item))
-            if (size := size + len(str(items[-1]))) > self.longest:
+            size += len(str(items[-1]))
+            if size > self.longest:
                 raise ValueError
         return items

@@ -29,6 +29,13 @@ class Program:
     damaged: dict[int, str] = field(default_factory=dict)
 
 
+def _code_in(line: str) -> str:
+    """Return the Python in a line: what `python -c` is given, or else the line without an interpreter's prompt."""
+    if one_liner := _ONE_LINER.fullmatch(line[:2000]):
+        return one_liner[2]
+    return _PROMPT.sub("", line)
+
+
 def mentions(block: Block, cue: re.Pattern[str]) -> bool:
     """Return True if a line of the block has the cue."""
     return any(map(cue.search, block.lines))
@@ -53,7 +60,7 @@ def parse(blocks: list[Block], paste: Paste) -> Program:
 
 def _attempts(block: Block, paste: Paste) -> Iterator[tuple[int, str, ast.Module | None]]:
     """Yield the number, the first line and the tree of each statement in a block. A damaged one has no tree."""
-    lines = [code[2] if (code := _ONE_LINER.fullmatch(line[:2000])) else _PROMPT.sub("", line) for line in block.lines]
+    lines = [_code_in(line) for line in block.lines]
     at = 0
     while at < len(lines):
         end = at + 1

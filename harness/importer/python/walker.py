@@ -168,17 +168,23 @@ class Walker:
         elif isinstance(earlier, list | dict):
             self._assign(owner, None, known=False)
 
+    def _declare_option(self, call: ast.Call) -> None:
+        """Remember the default of the command-line option that a call of argparse's `add_argument` declares."""
+        given = self.scope.keywords(call)
+        spellings = (str(self.scope.value(each)) for each in call.args)
+        option = given.get("dest") or max(spellings, key=len, default="")
+        if given.get("action") == "store_true" or "default" in given:
+            self.scope.options[str(option).lstrip("-").replace("-", "_")] = given.get("default", False)
+
     def _call(self, call: ast.Call) -> None:
         """Interpret a call that declares an option, changes a mapping or a list, or enters a function."""
-        name, value = name_of(call.func), self.scope.value
+        name = name_of(call.func)
+        value = self.scope.value
         match call:
             case ast.Call(ast.Attribute(owner), items) if name in _CHANGES_ITS_OWNER:
                 self._change(owner, name, list(map(value, items)))
-            case ast.Call(ast.Attribute(_, "add_argument"), options):
-                given = self.scope.keywords(call)
-                option = given.get("dest") or max((str(value(each)) for each in options), key=len, default="")
-                if given.get("action") == "store_true" or "default" in given:
-                    self.scope.options[str(option).lstrip("-").replace("-", "_")] = given.get("default", False)
+            case ast.Call(ast.Attribute(_, "add_argument")):
+                self._declare_option(call)
             case ast.Call(ast.Attribute(owner, "setdefault"), [key, default]):
                 earlier = self.env if name_of(owner) == "environ" else value(owner)
                 if isinstance(earlier, dict) and str(value(key)) not in earlier:
@@ -199,10 +205,12 @@ def _is_opaque(value: Any) -> bool:
 
 def _undecided(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
     """Return a marker for each value that a branch has changed. Of a mapping, mark only the keys that changed."""
-    changed = {name: value for name, value in after.items() if name not in before or before[name] != value}
-    return {
-        name: before[name] | _undecided(before[name], value)
-        if isinstance(before.get(name), dict) and isinstance(value, dict)
-        else unresolved(re.sub(r"\W", "_", name))
-        for name, value in changed.items()
-    }
+    marked: dict[str, Any] = {}
+    for name, value in after.items():
+        if name in before and before[name] == value:
+            continue
+        if isinstance(before.get(name), dict) and isinstance(value, dict):
+            marked[name] = before[name] | _undecided(before[name], value)
+        else:
+            marked[name] = unresolved(re.sub(r"\W", "_", name))
+    return marked

@@ -54,6 +54,7 @@ def choose(as_pasted: str, tidied: str) -> tuple[FoundRequest | None, list[str]]
 
 
 def _passed_over(other: FoundRequest, chosen: FoundRequest) -> str:
+    """Return the note which says that another request of the paste was not imported."""
     if other.line == chosen.line:
         return f"the other requests that line {chosen.line} sends; the first was imported"
     return f"the request on line {other.line}; line {chosen.line} was imported"
@@ -67,6 +68,7 @@ def address_adapter(found: FoundRequest, lora_modules: Any) -> None:
 
 
 def _is_valid(found: FoundRequest, problems: list[str]) -> bool:
+    """Return True if a scenario can hold the request. If it cannot, add the reason to `problems`."""
     try:
         Point.model_validate({"server": {"model": "m"}, "request": found.request, "workload": found.workload})
     except ValidationError as error:
@@ -77,8 +79,11 @@ def _is_valid(found: FoundRequest, problems: list[str]) -> bool:
 
 def failure_cautions(reported: Reported, text: str) -> list[str]:
     """Return the caution on the paste's failure, or one that says that it names an error which is not looked for."""
-    if reported.caution or reported.look_for or not (error := _ERROR.search(text)):
-        return [reported.caution] if reported.caution else []
+    if reported.caution:
+        return [reported.caution]
+    error = _ERROR.search(text)
+    if reported.look_for or not error:
+        return []
     line = text.count("\n", 0, error.start()) + 1
     return [f"the {error[1]} on line {line} does not say where vLLM failed, so any failure counts; set look_for"]
 
@@ -107,7 +112,8 @@ def blocks(
 
 def _ladder(found: FoundRequest | None, reported: Reported, limit: int) -> tuple[str, dict[str, Any]]:
     """Return a ladder that includes what the reporter sent. One literal request has none, and is only reproduced."""
-    if found and (most := found.workload.get("concurrency", 1)) > 1:
+    most = found.workload.get("concurrency", 1) if found else 1
+    if most > 1:
         return "From one request at a time to the reporter's load.", {"ladder": {"concurrency": [1, most]}}
     if found and found.is_literal:
         return "", {}

@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -12,9 +13,9 @@ from harness.importer.requests.found import (
     MANY_TIMES,
     UNKNOWN,
     FoundRequest,
+    api_among,
     api_of,
     from_body,
-    refuse_other_route,
 )
 
 # A command starts near the start of a line, or in the backticks of a sentence.
@@ -49,7 +50,8 @@ def read(text: str, problems: list[str]) -> Iterator[FoundRequest]:
     """Yield the request of each command. Add to `problems` each one that sends a request and cannot be read."""
     for pattern, reader in ((_CURL, _curl), (_BENCH, _bench)):
         for start in list(pattern.finditer(text))[:_MOST_COMMANDS]:
-            line, rest = text.count("\n", 0, start.start()) + 1, text[start.end(1) :][:_LONGEST_COMMAND]
+            line = text.count("\n", 0, start.start()) + 1
+            rest = text[start.end(1) :][:_LONGEST_COMMAND]
             try:
                 if found := reader(line, rest):
                     if _is_repeated(text[max(0, start.start(1) - _NEAR) : start.start(1)]):
@@ -66,7 +68,12 @@ def _is_repeated(before: str) -> bool:
     """Return True if the text before a command leaves it inside a loop, or passes it to a program such as xargs."""
     depth = 0
     for keyword, fence in _LOOP.findall(before):
-        depth = 0 if fence else max(0, depth + (1 if keyword == "do" else -1))
+        if fence:
+            depth = 0
+        elif keyword == "do":
+            depth += 1
+        else:
+            depth = max(0, depth - 1)
     return depth > 0 or bool(_FANS_OUT.search(before.rpartition("\n")[2]))
 
 
@@ -80,97 +87,157 @@ def _split(rest: str) -> tuple[list[str], str]:
 def _curl(line: int, rest: str) -> FoundRequest | None:
     """Return the request of a curl command, or None if it runs no model. Raise ValueError if it cannot be read."""
     words, written = _split(rest)
-    words = [part for word in words for part in re.sub(r"^(--[a-z-]+)=|^(-d)(?=[{@])", "\\1\\2\0", word).split("\0", 1)]
-    urls = [word for word in words if re.fullmatch(r"\S*/[\w/?=&.-]+", word)]
-    api = next(filter(None, map(api_of, urls)), None)
-    if api is None:
-        for url in urls:
-            refuse_other_route(url)
+    words = [part for word in words for part in _flag_and_value(word)]
+    api = api_among([word for word in words if re.fullmatch(r"\S*/[\w/?=&.-]+", word)])
     data = next((word for flag, word in pairwise(words) if flag in _DATA_FLAGS), None)
-    if api is None and not (data and re.search(r'"(?:messages|prompt)"', data)):
+    if api is None and not re.search(r'"(?:messages|prompt)"', data or ""):
         return None
-    expands = bool(_EXPANSION.search(re.sub(r"'[^']*'", "", written)))
-    if (data is None or data == "@-" or data.startswith("$(cat")) and (
-        heredoc := _HEREDOC.search(rest[: len(written) + 100_000])
-    ):
-        data, expands = heredoc[3], not heredoc[1]
+    body = _curl_body(data, written, rest)
+    if api is None:
+        api = "chat" if "messages" in body else "completions"
+    return from_body(line, api, body)
+
+
+def _flag_and_value(word: str) -> list[str]:
+    """Split a word such as `--data=x` or `-d{...}` into curl's flag and its value. Return any other word alone."""
+    return re.sub(r"^(--[a-z-]+)=|^(-d)(?=[{@])", "\\1\\2\0", word).split("\0", 1)
+
+
+def _curl_body(data: str | None, command: str, rest: str) -> dict[str, Any]:
+    """Parse the body of a curl command: `data`, the value of its -d, or a here-document in the `rest` of the paste.
+
+    Raise ValueError if the body is in a file or a variable.
+    """
+    outside_single_quotes = re.sub(r"'[^']*'", "", command)
+    expands = bool(_EXPANSION.search(outside_single_quotes))
+    reads_input = data is None or data == "@-" or data.startswith("$(cat")
+    heredoc = _HEREDOC.search(rest[: len(command) + 100_000]) if reads_input else None
+    if heredoc:
+        quote, _, data = heredoc.groups()
+        expands = not quote
     if data is None or data.startswith(("@", "$")):
         raise ValueError("its body is not in the command")
-    body = _parse_body(data, expands=expands)
-    return from_body(line, api or ("chat" if "messages" in body else "completions"), body)
+    return _parse_body(data, expands=expands)
 
 
 def _parse_body(data: str, *, expands: bool) -> dict[str, Any]:
     """Parse a JSON body. If the shell `expands` variables in it, a value that holds one is unknown."""
 
     def known(value: Any) -> Any:
-        if isinstance(value, dict | list):
-            return {k: known(v) for k, v in value.items()} if isinstance(value, dict) else list(map(known, value))
+        """Return the value with a marker in place of each text in which the shell would fill in a variable."""
+        if isinstance(value, dict):
+            return {key: known(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [known(item) for item in value]
         return UNKNOWN if expands and isinstance(value, str) and _EXPANSION.search(value) else value
 
     # People leave a comma before a closing bracket, or put a variable in place of a number.
     mended = re.sub(r""""(?:[^"\\]|\\.)*+"|,\s*+(?=[}\]])|\$\{?\w+\}?""", _mend, data, flags=re.S)
     with suppress(json.JSONDecodeError):
-        if isinstance(body := json.loads(mended, strict=False), dict):
+        body = json.loads(mended, strict=False)
+        if isinstance(body, dict):
             return dict(known(body))
     raise ValueError("its body is not valid JSON")
 
 
 def _mend(match: re.Match[str]) -> str:
+    """Return what replaces a piece of JSON: a string stays, a last comma goes, and a variable gets quotes."""
     return {'"': match[0], ",": "", "$": f'"{match[0]}"'}[match[0][0]]
 
 
 def _bench(line: int, rest: str) -> FoundRequest | None:
     """Return the load of a benchmark command, with the benchmark's own defaults. Raise ValueError for a bad number."""
-    words = [part for word in _split(rest)[0] for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    after = pairwise([*words, "--"])
-    flags = {flag[2:].replace("_", "-"): value for flag, value in after if flag.startswith("--")}
-    if not flags:
-        return None
-    found = FoundRequest(line)
+    words: list[str] = []
+    for word in _split(rest)[0]:
+        words += word.split("=", 1) if word.startswith("--") else [word]
+    flags = {flag[2:].replace("_", "-"): value for flag, value in pairwise([*words, "--"]) if flag.startswith("--")}
+    return _Benchmark(flags, FoundRequest(line)).read() if flags else None
 
-    def number(default: float | None, *names: str) -> Any:
-        given = [(name, flags.pop(name)) for name in names if name in flags]
-        if given and not re.fullmatch(r"-?\d{1,9}(\.\d+)?|inf", given[0][1]):
-            found.left_out.append(f"--{given[0][0]} of the benchmark: its value is not written as a number")
+
+@dataclass
+class _Benchmark:
+    """Fills in `found` from the flags of `vllm bench serve`. A flag is taken out of `flags` when it is read."""
+
+    flags: dict[str, str]
+    found: FoundRequest
+
+    def read(self) -> FoundRequest:
+        """Return the benchmark's request and workload, with a note on the flags that a scenario has no use for."""
+        found = self.found
+        dataset = self.flags.pop("dataset-name", "random")
+        if dataset != "random":
+            found.cautions.append(
+                f"the benchmark's {dataset} prompts are replaced by generated ones; set their lengths"
+            )
+        found.request = self._request()
+        total = self._number(1000, "num-prompts")
+        most = self._number(None, "max-concurrency")
+        rate = self._number(None, "request-rate")
+        if rate and not most:
+            found.workload = {"requests": total, "rate": rate}
+        else:
+            found.workload = {"requests": total, "concurrency": min(most or total, total)}
+        unused = [f"--{name}" for name in self.flags if not _BENCH_IGNORED.fullmatch(name)]
+        if rate and most:
+            unused.append("--request-rate")
+        if unused:
+            found.left_out.append(f"of the benchmark on line {found.line}: {', '.join(unused)}")
+        return found
+
+    def _request(self) -> dict[str, Any]:
+        """Return the scenario's `request` block: the API, the lengths and the sampling that the benchmark uses."""
+        length = self._number(1024, "random-input-len", "input-len")
+        prefix = self._number(0, "random-prefix-len")
+        ratio = self._number(0, "random-range-ratio")
+        shortest = int(length * (1 - ratio)) + prefix
+        longest = int(length * (1 + ratio)) + prefix
+        output = self._number(128, "random-output-len", "output-len", "sharegpt-output-len", "hf-output-len")
+        api = self._api()
+        given = {
+            "api": None if api == "completions" else api,
+            "prompt_tokens": shortest if shortest == longest else {"min": max(shortest, 1), "max": longest},
+            "shared_prefix": prefix,
+            "max_tokens": None if api == "embeddings" else output,
+        }
+        request = {name: value for name, value in given.items() if value}
+        extra = self._extra_body()
+        if api != "embeddings":
+            request["temperature"] = self._number(None, "temperature")
+        if extra:
+            request["extra_body"] = extra
+        self.found.cautions += _varied_output(request.get("max_tokens"), ratio)
+        return request
+
+    def _api(self) -> str:
+        """Return the API that the benchmark's endpoint names, or else the one that its backend uses."""
+        endpoint = self.flags.pop("endpoint", "")
+        backend = self.flags.pop("backend", self.flags.pop("endpoint-type", ""))
+        by_backend = {"openai-chat": "chat", "openai-embeddings": "embeddings"}
+        return api_of(endpoint) or by_backend.get(backend, "completions")
+
+    def _extra_body(self) -> dict[str, Any]:
+        """Return the fields that the benchmark adds to each request: its sampling flags, and its --extra-body."""
+        given = sorted(_BENCH_SAMPLING & self.flags.keys())
+        sampling = {name.replace("-", "_"): self._number(None, name) for name in given}
+        return sampling | _parse_body(self.flags.pop("extra-body", "{}"), expands=False)
+
+    def _number(self, default: float | None, *names: str) -> Any:
+        """Return the number of the first of these flags that is given, or `default` if it has no finite one."""
+        given = [(name, self.flags.pop(name)) for name in names if name in self.flags]
+        if not given:
             return default
-        return default if not given or given[0][1] == "inf" else json.loads(given[0][1])
-
-    if (dataset := flags.pop("dataset-name", "random")) != "random":
-        found.cautions.append(f"the benchmark's {dataset} prompts are replaced by generated ones; set their lengths")
-    length, prefix = number(1024, "random-input-len", "input-len"), number(0, "random-prefix-len")
-    ratio = number(0, "random-range-ratio")
-    ends = [int(length * (1 + sign * ratio)) + prefix for sign in (-1, 1)]
-    route = flags.pop("endpoint", ""), flags.pop("backend", flags.pop("endpoint-type", ""))
-    api = api_of(route[0]) or {"openai-chat": "chat", "openai-embeddings": "embeddings"}.get(route[1], "completions")
-    request = {
-        "api": None if api == "completions" else api,
-        "prompt_tokens": ends[0] if ends[0] == ends[1] else {"min": max(ends[0], 1), "max": ends[1]},
-        "shared_prefix": prefix or None,
-        "max_tokens": number(128, "random-output-len", "output-len", "sharegpt-output-len", "hf-output-len"),
-    }
-    extra = {name.replace("-", "_"): number(None, name) for name in sorted(_BENCH_SAMPLING & flags.keys())}
-    extra |= _parse_body(flags.pop("extra-body", "{}"), expands=False)
-    found.request = {
-        name: value for name, value in request.items() if value and (name, api) != ("max_tokens", "embeddings")
-    }
-    found.request |= {} if api == "embeddings" else {"temperature": number(None, "temperature")}
-    found.request |= {"extra_body": extra} if extra else {}
-    found.cautions += _varied_output(found.request.get("max_tokens"), ratio)
-    total, most, rate = number(1000, "num-prompts"), number(None, "max-concurrency"), number(None, "request-rate")
-    found.workload = {"requests": total} | (
-        {"rate": rate} if rate and not most else {"concurrency": min(most or total, total)}
-    )
-    unused = [f"--{name}" for name in flags if not _BENCH_IGNORED.fullmatch(name)]
-    if rate and most:
-        unused.append("--request-rate")
-    found.left_out += [f"of the benchmark on line {line}: {', '.join(unused)}"] if unused else []
-    return found
+        name, text = given[0]
+        if re.fullmatch(r"-?\d{1,9}(\.\d+)?", text):
+            return json.loads(text)
+        if text != "inf":
+            self.found.left_out.append(f"--{name} of the benchmark: its value is not written as a number")
+        return default
 
 
 def _varied_output(tokens: int | None, ratio: float) -> list[str]:
     """Return a caution if the benchmark draws each reply's length from a range, which a scenario cannot do."""
     if not (tokens and ratio):
         return []
-    low, high = max(round(tokens * (1 - ratio)), 1), round(tokens * (1 + ratio))
+    low = max(round(tokens * (1 - ratio)), 1)
+    high = round(tokens * (1 + ratio))
     return [f"--random-range-ratio also varies the output from about {low} to {high} tokens; here each gets {tokens}"]

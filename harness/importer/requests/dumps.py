@@ -7,7 +7,7 @@ from harness.importer.requests.choose import Reported
 from harness.importer.requests.found import FoundRequest
 
 _BEYOND = 16  # tokens to generate past the point at which the reporter's engine died
-_MOST_TOKENS = 1024  # a larger max_tokens is usually the server's "as many as fit", and makes every trial slow
+_MOST_TOKENS = 1024  # a larger max_tokens is usually the server's "as many as fit", and makes every probe slow
 _NUMBER = re.compile(r"-?\d{1,19}(\.\d{1,20})?(e-\d\d)?")
 _CARRIED = {
     *("n", "temperature", "top_p", "top_k", "min_p", "seed", "min_tokens", "logprobs", "prompt_logprobs"),
@@ -28,23 +28,38 @@ def request_of(reported: Reported, sent: FoundRequest | None) -> tuple[dict[str,
 
     If the paste has a request of its own, that is used instead, and the notes name what only the dump has.
     """
-    first, *others = [_not_default(each) for each in reported.sampling] or [{}]
+    dumped = [_not_default(params) for params in reported.sampling]
     if sent or not reported.lengths:
-        given = sent.request | sent.request.get("extra_body", {}) if sent else {}
-        lacking = [name for each in (first, *others) for name in each if given.get(name) is None]
-        return {}, _note("the request that was imported does not set", [n for n in lacking if n != "max_tokens"])
-    numbers = {name: _number(text) for name, text in first.items() if _NUMBER.fullmatch(text)}
+        return {}, _note("the request that was imported does not set", _not_set_by(sent, dumped))
+    first, *others = dumped or [{}]
+    request, notes = _from_params(first, reported)
+    differing = [name for other in others for name in other | first if other.get(name) != first.get(name)]
+    return request, notes + _note("the first request was imported, and others differ in", differing)
+
+
+def _not_set_by(sent: FoundRequest | None, dumped: list[dict[str, str]]) -> list[str]:
+    """Return the names of the dumped SamplingParams, except max_tokens, that the paste's own request does not set."""
+    given = sent.request | sent.request.get("extra_body", {}) if sent else {}
+    names = [name for params in dumped for name in params]
+    return [name for name in names if name != "max_tokens" and given.get(name) is None]
+
+
+def _from_params(params: dict[str, str], reported: Reported) -> tuple[dict[str, Any], list[str]]:
+    """Return the `request` block for one request's SamplingParams, and notes on those that it lacks or changes."""
+    numbers = {name: _number(text) for name, text in params.items() if _NUMBER.fullmatch(text)}
     extra = {name: value for name, value in numbers.items() if name in _CARRIED}
     asked = numbers.get("max_tokens", 0)
     request: dict[str, Any] = {"max_tokens": _reply_length(int(asked), int(extra.get("min_tokens", 0)), reported)}
-    if (temperature := extra.pop("temperature", 0)) > 0:
+    temperature = extra.pop("temperature", 0)
+    if temperature > 0:
         request["temperature"] = temperature
-    request |= {"extra_body": extra} if extra else {}
-    notes = _note("these cannot be carried over", [n for n in first if n not in {*extra, "temperature", "max_tokens"}])
+    if extra:
+        request["extra_body"] = extra
+    carried = {*extra, "temperature", "max_tokens"}
+    notes = _note("these cannot be carried over", [name for name in params if name not in carried])
     if asked and asked != request["max_tokens"]:
         notes.append(f"of the scheduler's dump, max_tokens {asked}; the request gets {request['max_tokens']}")
-    differing = [name for each in others for name in each | first if each.get(name) != first.get(name)]
-    return request, notes + _note("the first request was imported, and others differ in", differing)
+    return request, notes
 
 
 def _reply_length(asked: int, least: int, reported: Reported) -> int:
@@ -55,6 +70,7 @@ def _reply_length(asked: int, least: int, reported: Reported) -> int:
 
 
 def _not_default(params: dict[str, str]) -> dict[str, str]:
+    """Return the SamplingParams that differ from vLLM's defaults and change what the engine does."""
     return {
         name: text
         for name, text in params.items()
@@ -67,6 +83,7 @@ def _number(text: str) -> float:
 
 
 def _note(what: str, names: list[str]) -> list[str]:
-    return (
-        [f"of the SamplingParams in the scheduler's dump, {what}: {', '.join(dict.fromkeys(names))}"] if names else []
-    )
+    """Return one note that says `what` of the SamplingParams with these names, or none if there are no names."""
+    if not names:
+        return []
+    return [f"of the SamplingParams in the scheduler's dump, {what}: {', '.join(dict.fromkeys(names))}"]

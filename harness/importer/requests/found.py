@@ -45,55 +45,90 @@ def from_body(line: int, api: str, body: dict[str, Any]) -> FoundRequest:
     """
     found = FoundRequest(line, model=body.get("model"))
     given = {name: value for name, value in body.items() if name not in _DROPPED and value is not None}
-    _take_prompt(found, api, given.pop({"chat": "messages", "embeddings": "input"}.get(api, "prompt"), UNKNOWN))
-    if unknown := [name for name, value in given.items() if not is_all_known(value)]:
-        names = ", ".join("its further arguments" if name == MORE else name for name in unknown)
-        found.left_out.append(f"of the request on line {line}, {names}: the paste does not give the value")
-    given = {name: value for name, value in given.items() if name not in unknown}
+    prompt_key = {"chat": "messages", "embeddings": "input"}.get(api, "prompt")
+    _take_prompt(found, api, given.pop(prompt_key, UNKNOWN))
+    _remove_unknown(given, found)
     if api != "embeddings":
-        tokens = given.pop("max_completion_tokens", given.pop("max_tokens", None))
-        if tokens is None and (api == "chat" or body.get("max_tokens", UNKNOWN) is None):
-            tokens = _UNLIMITED_TOKENS
-            found.cautions.append(f"the request sets no max_tokens, and gets {tokens}; raise it for a long reply")
-        elif tokens == 0:
-            tokens = 1
-            found.cautions.append("the request's max_tokens 0 became 1; only a replay can send 0")
-        found.request["max_tokens"] = _COMPLETION_TOKENS if tokens is None else tokens
+        asked = given.pop("max_completion_tokens", given.pop("max_tokens", None))
+        is_null = "max_tokens" in body and body["max_tokens"] is None
+        _set_max_tokens(found, asked, unlimited_if_unset=api == "chat" or is_null)
         defaults = {"temperature": None, "ignore_eos": False, "stream": False}
         found.request |= {name: given.pop(name, default) for name, default in defaults.items()}
-    found.request |= {"extra_body": given} if given else {}
+    if given:
+        found.request["extra_body"] = given
     return found
+
+
+def _remove_unknown(fields: dict[str, Any], found: FoundRequest) -> None:
+    """Remove the fields of a body whose values the paste does not give, and note them in `found`."""
+    unknown = [name for name, value in fields.items() if not is_all_known(value)]
+    for name in unknown:
+        del fields[name]
+    if unknown:
+        names = ", ".join("its further arguments" if name == MORE else name for name in unknown)
+        found.left_out.append(f"of the request on line {found.line}, {names}: the paste does not give the value")
+
+
+def _set_max_tokens(found: FoundRequest, asked: Any, unlimited_if_unset: bool) -> None:
+    """Set the request's max_tokens to what was asked. Replace "no limit" and 0, which a scenario cannot send."""
+    if asked is None and unlimited_if_unset:
+        tokens = _UNLIMITED_TOKENS
+        found.cautions.append(f"the request sets no max_tokens, and gets {tokens}; raise it for a long reply")
+    elif asked is None:
+        tokens = _COMPLETION_TOKENS
+    elif asked == 0:
+        tokens = 1
+        found.cautions.append("the request's max_tokens 0 became 1; only a replay can send 0")
+    else:
+        tokens = asked
+    found.request["max_tokens"] = tokens
 
 
 def _take_prompt(found: FoundRequest, api: str, prompt: Any) -> None:
     """Set the prompt or the messages. Several prompts become requests that are sent together."""
     key = "messages" if api == "chat" else "prompt"
-    is_batch = (
-        isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], list if api == "chat" else str | list)
-    )
-    if is_batch and UNRESOLVED.fullmatch(str(prompt[0])):  # these may be the token ids of one prompt
-        is_batch = False
-    prompts = prompt if is_batch else [prompt]
+    prompts = prompt if _is_batch(prompt, api) else [prompt]
     distinct = list({repr(each): each for each in prompts}.values())
-    usable = (
-        is_all_known(prompt)
-        and all(distinct)
-        and len(distinct) <= _MOST_PARTS
-        and len(repr(distinct)) <= _LONGEST_LITERAL
-    )
-    if api == "embeddings" or (api == "chat" and not usable):
+    why_not = _why_unusable(distinct)
+    if api == "embeddings" or (api == "chat" and why_not):
         found.request["api"] = api
-    if not usable:
-        why = "it is too long" if is_all_known(prompt) and all(distinct) else "the paste does not give it"
-        found.left_out.append(f"the prompt of the request on line {found.line}, since {why}; one is generated")
-    if usable and len(distinct) > 1:
-        counts = (prompts.count(each) for each in distinct)
-        found.workload["mix"] = [
-            {key: each, "concurrency": count} for each, count in zip(distinct, counts, strict=True)
-        ]
+    if why_not:
+        found.left_out.append(f"the prompt of the request on line {found.line}, since {why_not}; one is generated")
+    elif len(distinct) == 1:
+        found.request[key] = distinct[0]
+    else:
+        found.workload["mix"] = [{key: each, "concurrency": prompts.count(each)} for each in distinct]
         return
-    found.request |= {key: distinct[0]} if usable else {}
-    found.workload |= {"concurrency": len(prompts)} if len(prompts) > 1 else {}
+    if len(prompts) > 1:
+        found.workload["concurrency"] = len(prompts)
+
+
+def _is_batch(prompt: Any, api: str) -> bool:
+    """Return True if a body's prompt is a list of prompts, and not one list of messages or of token ids."""
+    if not (isinstance(prompt, list) and prompt):
+        return False
+    if UNRESOLVED.fullmatch(str(prompt[0])):  # this may be a token id
+        return False
+    return isinstance(prompt[0], list if api == "chat" else str | list)
+
+
+def _why_unusable(prompts: list[Any]) -> str | None:
+    """Return why these prompts cannot be written into a scenario, or None if they can."""
+    if not (all(prompts) and is_all_known(prompts)):
+        return "the paste does not give it"
+    if len(prompts) > _MOST_PARTS or len(repr(prompts)) > _LONGEST_LITERAL:
+        return "it is too long"
+    return None
+
+
+def api_among(urls: list[str]) -> str | None:
+    """Return the first API that one of the URLs names, or None. Raise ValueError if they name only unusable routes."""
+    for url in urls:
+        if api := api_of(url):
+            return api
+    for url in urls:
+        refuse_other_route(url)
+    return None
 
 
 def refuse_other_route(url: str) -> None:

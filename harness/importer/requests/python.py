@@ -14,6 +14,7 @@ from harness.importer.requests.found import (
     MANY_TIMES,
     UNKNOWN,
     FoundRequest,
+    api_among,
     api_of,
     from_body,
     refuse_other_route,
@@ -140,35 +141,43 @@ def _client_request(call: ast.Call, route: str, scope: Scope) -> FoundRequest | 
 
 def _http_request(call: ast.Call, scope: Scope) -> FoundRequest | None:
     """Return the request of a call of an HTTP library, such as `requests.post`."""
-    given, placed = scope.keywords(call), list(map(scope.value, call.args))
+    given = scope.keywords(call)
+    placed = list(map(scope.value, call.args))
     urls = [each for each in (*placed, given.get("url")) if isinstance(each, str)]
     body = given.get("json", given.get("data", next((each for each in placed if isinstance(each, dict)), None)))
-    api = next(filter(None, map(api_of, urls)), None)
-    if api is None:
-        for url in urls:
-            refuse_other_route(url)
+    api = api_among(urls)
     if not isinstance(body, dict):
         if api:
             raise ValueError("its body is not in the paste")
         return None
-    api = api or ("chat" if "messages" in body else "completions" if "prompt" in body else None)
-    return from_body(call.lineno, api, body) if api else None
+    if api:
+        return from_body(call.lineno, api, body)
+    if body.keys() & {"messages", "prompt"}:
+        return from_body(call.lineno, "chat" if "messages" in body else "completions", body)
+    return None
 
 
 def _offline_request(line: int, method: str, given: dict[str, Any]) -> FoundRequest:
     """Return the request that a server would get in place of a call of a method of `LLM` with these arguments."""
     api, key = _OFFLINE[method]
     prompts = next((given[name] for name in _PROMPT_KEYS if given.get(name)), UNKNOWN)
-    sampling = given.get("sampling_params") or {}
-    if isinstance(sampling, list) and all(each == sampling[0] for each in sampling):
-        sampling = sampling[0]
-    body = dict(sampling) if isinstance(sampling, dict) else {"sampling_params": UNKNOWN}
-    if "guided_decoding" in body:  # the older name, which a server ignores
-        body["structured_outputs"] = body.pop("guided_decoding")
+    body = _sampling_fields(given.get("sampling_params") or {})
     others = {name: given[name] for name in given if name not in {*_PROMPT_KEYS, *_NOT_OF_THE_REQUEST}}
     body |= others if api == "chat" else dict.fromkeys(others, UNKNOWN)
     defaults = {} if api == "embeddings" else _OFFLINE_DEFAULTS
     return from_body(line, api, defaults | body | {key: prompts if api == "chat" else _plain(prompts)})
+
+
+def _sampling_fields(sampling: Any) -> dict[str, Any]:
+    """Return the fields of a body that stand for a call's SamplingParams, or for a list of equal ones."""
+    if isinstance(sampling, list) and all(each == sampling[0] for each in sampling):
+        sampling = sampling[0]
+    if not isinstance(sampling, dict):
+        return {"sampling_params": UNKNOWN}
+    fields = dict(sampling)
+    if "guided_decoding" in fields:  # the older name, which a server ignores
+        fields["structured_outputs"] = fields.pop("guided_decoding")
+    return fields
 
 
 def _plain(prompts: Any) -> Any:
