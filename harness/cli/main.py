@@ -29,7 +29,7 @@ from harness.cli import (
 from harness.cli.terminal import err, out
 from harness.commands.suite.ending import Ending
 
-_BUG = "This is a bug in crashladder, not a finding about vLLM. Use --resume to continue a run."
+_BUG = "This is a bug in crashladder, and says nothing about vLLM. Use --resume to continue a run."
 
 app = typer.Typer(
     help="Reproduce a vLLM crash, and bisect it to the prompt length or k at which the engine dies.",

@@ -226,7 +226,7 @@ def effort(result: Result) -> str:
 
 def boots_used(boots: int, unused_spares: int) -> str:
     """Return a number of boots, and that of the spare servers that were started in vain."""
-    return count_of(boots, "boot") + (f" (and {count_of(unused_spares, 'unused spare')})" if unused_spares else "")
+    return count_of(boots, "boot") + (f" (and {count_of(unused_spares, 'unused server')})" if unused_spares else "")
 
 
 def failure_sentence(failure: Failure, quote: Quote = str) -> str:

@@ -42,7 +42,7 @@ def test_on_a_server_axis_the_spares_have_the_next_values_and_the_unused_are_no_
     launched = {event["boot"]: event["launch"] for event in journal(rig.out) if event["event"] == "launched"}
     assert all(f'"num_speculative_tokens": {row.value}}}' in launched[row.boot] for row in result.probe_log)
     assert {row.value for row in finding.tested} == {row.value for row in result.probe_log}
-    assert f"{result.boots} boots (and {result.unused_spares} unused spare" in harness.render(result)
+    assert f"{result.boots} boots (and {result.unused_spares} unused server" in harness.render(result)
     assert harness.load_result(rig.out).unused_spares == result.unused_spares
 
 

@@ -103,7 +103,7 @@ def _launch_alone(scenario: Scenario) -> tuple[Scenario, list[str]]:
         )
     if axis and axes.needs_boot(axis):
         point["server"] = axes.point_at(scenario, axes.fixed_rungs(scenario)[-1]).server
-        notes.append(f"a hunt has no ladder, so {axis} has the value of its last rung")
+        notes.append(f"a hunt has no ladder, so {axis} has the last value that the scenario lists")
     elif axis or scenario.workload != Workload():
         notes.append("a hunt chooses its own traffic, so the scenario's ladder and workload are not used")
     if given := sorted(scenario.request.model_fields_set):

@@ -80,7 +80,7 @@ def _run_all(runner: Runner, job: Job) -> None:
 def _record_warnings(runner: Runner, job: Job) -> None:
     """Journal what `crashladder check` would say."""
     check = check_scenario(job.scenario, job.runtime, job.catalog, job.configs, runner.redactor)
-    unread = [f"no hints from {model}, whose config could not be read: {why}" for model, why in check.unread.items()]
+    unread = [f"could not read the limits in the config of {model}: {why}" for model, why in check.unread.items()]
     masked = [MASKED] if runner.state.started.masked_request else []
     for note in job.notes + unread + masked:
         runner.record(events.Noted(text=note))
