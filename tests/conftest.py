@@ -1,6 +1,5 @@
 import gc
 import signal
-import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,17 +8,20 @@ import pytest
 from hypothesis import settings
 
 from harness.base import timing
-from harness.runtime import inherited
+from harness.runtime import inherited, registry
 from tests import nvml
+from tests.clock import Clock
+from tests.memory import MemoryRuntime
 from tests.nodes import Nodes
 from tests.real.engine import REFUSED
-from tests.support import Clock, Rig, processes
+from tests.support import Rig, processes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
 
 # The stand-in logs and dies before it replies.
-SHORT_WAITS = timing.Waits(poll=0.06, still_alive=0.3, for_log=1, quiet=0.06)
+SHORT_WAITS = timing.Waits(poll=0.03, between_looks=0.5, still_alive=0.15, for_log=1, quiet=0.06)
+IN_MEMORY = {"test_run", "test_verify", "test_false_fixes", "test_varying_faults", "test_output_checks"}
 
 
 def is_real(request):
@@ -57,9 +59,14 @@ def _quick_charts(request, monkeypatch):
 
 
 @pytest.fixture
-def _short_waits():
-    with timing.given(timing.Timing(time, SHORT_WAITS)):
-        yield
+def _simulated(request, monkeypatch):
+    """Give crashladder a clock and short waits. Unless the test is marked `processes`, serve the stand-in in memory."""
+    clock = Clock()
+    if request.path.stem in IN_MEMORY and not request.node.get_closest_marker("processes"):
+        monkeypatch.setitem(registry.RUNTIMES, "process", "tests.memory:MemoryRuntime")
+        monkeypatch.setattr(MemoryRuntime, "clock", clock)
+    with timing.given(timing.Timing(clock, SHORT_WAITS)):
+        yield clock
 
 
 @pytest.fixture
@@ -70,9 +77,11 @@ def _only_new_processes(monkeypatch):
 
 
 @pytest.fixture
-def clock(_short_waits, tmp_path, monkeypatch):
-    """Give the watcher a clock on which the stand-in's hangs and prefills take minutes, and no real time."""
-    clock = Clock(tmp_path / "clock")
+def clock(_simulated, tmp_path, monkeypatch):
+    """Let a stand-in's process, or a script, skip time too. Its hangs and prefills take minutes, and no real time."""
+    clock = _simulated
+    clock.file = tmp_path / "clock"
+    clock.file.touch()
     monkeypatch.setenv("STANDIN_CLOCK", str(clock.file))
     with timing.given(timing.Timing(clock, replace(SHORT_WAITS, between_looks=0.03))):
         yield clock
@@ -104,15 +113,18 @@ def nodes(tmp_path, monkeypatch):
 @pytest.fixture
 def rig(request, tmp_path):
     if not is_real(request):
-        request.getfixturevalue("_short_waits")
+        request.getfixturevalue("_simulated")
         request.getfixturevalue("_only_new_processes")
     rig = Rig(tmp_path)
     yield rig
     assert rig.leftovers() == []
 
 
-def pytest_configure():
+def pytest_configure(config):
     """Under nohup, keep the commands that the tests start from ignoring SIGHUP too. A handler is not inherited."""
+    config.addinivalue_line(
+        "markers", "processes: starts the stand-in as a process, where other tests serve it in memory"
+    )
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda number, frame: None)
 

@@ -1,14 +1,16 @@
 """A stand-in for `vllm serve`, with planted faults. Standard library only, so that it runs in any image.
 
-tests/contract.py holds it to what real vLLM does. It reads these variables:
+`StandIn` is its behaviour, and `Process` is what it asks of the machine. tests/memory.py gives it another host, on
+which it needs no process. tests/contract.py holds it to what real vLLM does. It reads these variables:
 
 STANDIN_FAULTS   JSON list of {"when": EXPRESSION, "do": ACTION, "log": ERROR}. The expression sees prompt,
                  max_tokens, k, caching, draft, flags, env, n (this server's requests so far, this one included),
                  cached (prompt tokens that hit the prefix cache), in_flight, body, text and the
-                 functions of SETTINGS below. The action "compile" also takes a "sign" of compiling to give, the
-                 number of "steps" on STANDIN_CLOCK that it lasts, and an action to do "then".
+                 functions of `StandIn.settings`.
+                 The action "compile" also takes a "sign" of compiling to give, the number of "steps" on STANDIN_CLOCK
+                 that it lasts, and an action to do "then".
                  The action "answer, then die" takes the seconds "after" which it does.
-STANDIN_ENGINE   a module whose Engine().step(prompt, body) works on each request. Its exception kills the server
+STANDIN_ENGINE   a module whose Engine(standin).step(prompt, body) works on each request. Its exception kills the server
 STANDIN_NO_START_TIME  /metrics has none, as with several API servers
 STANDIN_FLOOD    MiB of warnings that it logs before it answers a request
 STANDIN_DECODE   tokens a second, streamed one by one; without it, they come at once
@@ -25,10 +27,10 @@ STANDIN_QUIET_DUMP  a CUDA core dump prints no progress lines, as if the driver 
 STANDIN_HANG_UP  after streaming so many tokens, it waits for the client to hang up
 STANDIN_WORKER   with --nnodes, an expression over prompt and max_tokens: what a headless member does with a request.
                  It is "raise", "die" or anything false
-STANDIN_CLOCK    a file whose size is the time that tests.support.Clock has skipped. A hang or a prefill
+STANDIN_CLOCK    a file whose size is the time that tests.clock.Clock has skipped. A hang or a prefill
                  adds to it, one step for each time that the client asks for /health
 
-The tests boot it a thousand times, and importing pathlib, subprocess and http.server would double a boot's cost.
+The tests boot it hundreds of times, and importing pathlib, subprocess and http.server would double a boot's cost.
 """
 
 # ruff: noqa: PTH108, PTH110, PTH123
@@ -73,13 +75,19 @@ LINES = {
 }
 CORE_DUMPS = {"illegal": "WARP_ILLEGAL_ADDRESS (14)", "assert": "WARP_ASSERT (12)"}
 AT_BOOT = {"die at boot", "never serve"}
-WORKERS = []
+ENDINGS = {"exit": 0, "SIGKILL": -signal.SIGKILL, "SIGTERM": -signal.SIGTERM, "SIGSEGV": -signal.SIGSEGV}
 BLOCK = 16
 CHUNK = 1024
-CLOCK = os.environ.get("STANDIN_CLOCK")
 CLOCK_BYTES_PER_SECOND = 10
 HANG_STEP = 10  # seconds on that clock
 PREFILL_STEPS = 10
+FOR_EVER = 600  # seconds
+COUNTERS = [
+    "generation_tokens_total",
+    *(f"time_to_first_token_seconds_{part}" for part in ("sum", "count")),
+    "request_decode_time_seconds_sum",
+    *(f"prefix_cache_{part}_total" for part in ("queries", "hits")),
+]
 COMPILE_LINES = {
     "log": "Triton kernel JIT compilation during inference: _fwd_kernel. This causes a latency spike",
     "waiting": "No available shared memory broadcast block found in 60 seconds (e.g. compilation).",
@@ -114,141 +122,9 @@ def probed(journal):
     return [event["step"]["value"] for event in events if event["event"] == "probe"][-1]
 
 
-FLAGS = parse_flags(sys.argv[2:] if sys.argv[1:2] == ["serve"] else sys.argv[1:])
-DRAFT = json.loads(FLAGS.get("speculative-config", "{}"))
-LIMIT = int(FLAGS.get("max-model-len", 8192))
-NAME = FLAGS.get("served-model-name", FLAGS.get("model"))
-POOLING = FLAGS.get("runner") == "pooling"  # it serves only embeddings
-SETTINGS = {
-    "k": DRAFT.get("num_speculative_tokens", 0),
-    "caching": "no-enable-prefix-caching" not in FLAGS,
-    "draft": DRAFT,
-    "flags": FLAGS,
-    "env": os.environ,
-    "vllm": __import__("vllm") if "STANDIN_IMPORTS" in os.environ else None,
-    "config": lambda model: json.loads(read(f"{model}/config.json")),
-    "probed": probed,
-}
-
-COUNTERS = [
-    "generation_tokens_total",
-    *(f"time_to_first_token_seconds_{part}" for part in ("sum", "count")),
-    "request_decode_time_seconds_sum",
-    *(f"prefix_cache_{part}_total" for part in ("queries", "hits")),
-]
-DRAFT_COUNTERS = [
-    *(f"spec_decode_num_{part}_total" for part in ("drafts", "draft_tokens", "accepted_tokens")),
-    *(f'spec_decode_num_accepted_tokens_per_pos_total{{position="{n}"}}' for n in range(SETTINGS["k"])),
-]
-
-
-class Engine:
-    started = time.time()
-    requests = 0
-    in_flight = set()  # noqa: RUF012
-    counters = Counter(dict.fromkeys(COUNTERS + DRAFT_COUNTERS * bool(DRAFT), 0))  # noqa: RUF012
-    usage = 0.0
-    waiting = 0
-    dead = False
-    stuck = False
-    prompts = {}  # noqa: RUF012
-    hanging = False
-    barriers = {}  # noqa: RUF012
-    looked = threading.Event()
-    pid = None
-    real = None
-    lock = threading.Lock()
-
-
-def say(process, level, text):
-    lines = [f"({process} pid={os.getpid()}) {level} 01-02 03:04:05 [core.py:1] {line}\n" for line in text.split("\n")]
-    os.write(1, "".join(lines).encode())
-
-
-def record(**fields):
-    if path := os.environ.get("STANDIN_RECORD"):
-        with open(path, "a") as file:
-            file.write(json.dumps({"pid": os.getpid(), **fields}) + "\n")
-
-
-def planted(at_boot, **request):
-    for fault in json.loads(os.environ.get("STANDIN_FAULTS", "[]")):
-        if (fault.get("do") in AT_BOOT) == at_boot and eval(fault["when"], SETTINGS | request):
-            return {"do": "crash", "log": "index"} | fault
-    return {"do": None}
-
-
-def skip_time(seconds):
-    with open(CLOCK, "a") as file:
-        file.write("." * round(seconds * CLOCK_BYTES_PER_SECOND))
-
-
-def dump_stacks(folder):
-    path = f"{folder}/VLLM_STACK_DUMP_for_engine_0_{os.getpid()}.log"
-    with open(path, "a") as file:
-        file.write(">>> Call stack dump #1\n\n--- thread 2 ---\n  idle\n--- (Main)thread 1 ---\n")
-        file.write(f'  File "{SITE}/vllm/v1/engine/core.py", line 9, in stuck_step\n\n{"=" * 64}\n')
-    say("EngineCore", "INFO", f"[Watchdog]Dumped stack to {path} due to feed timeout")
-
-
-def hang():
-    if "watchdog-config" in FLAGS:
-        dump_stacks(json.loads(FLAGS["watchdog-config"])["dump_dir"])
-    Engine.hanging = True
-    time.sleep(600)
-
-
-def pass_a_step(seconds):
-    """Skip so many seconds, and wait until the client has looked at the server."""
-    skip_time(seconds)
-    Engine.looked.clear()
-    Engine.looked.wait()
-
-
 def rename_process(name):
     with open("/proc/self/comm", "w") as file:
         file.write(name)
-
-
-def compile_kernels(sign, steps):
-    """Do no work for so many steps, and give one sign of compiling meanwhile."""
-    if sign == "build":
-        say("Worker", "INFO", "[aiter] start build [module_gemm]")
-    if sign == "reading":
-        rename_process("VLLM::Worker")
-    compiler = os.fork() if sign == "compiler" else None
-    if compiler == 0:
-        rename_process("nvcc")
-        time.sleep(600)
-        os._exit(0)
-    for _ in range(steps):
-        give_sign(sign)
-        pass_a_step(HANG_STEP)
-    if compiler:
-        os.kill(compiler, signal.SIGKILL)  # it stays a zombie, which is no sign
-    if sign == "build":
-        say("Worker", "INFO", "[aiter] finish build [module_gemm], cost 200s")
-
-
-def flood_the_log():
-    for _ in range(int(os.environ.get("STANDIN_FLOOD", 0))):
-        os.write(1, b"WARNING 01-02 03:04:05 [gpu.py:1] CUDA graph of size 8 was not found in the cache\n" * 12_800)
-
-
-def give_sign(sign):
-    """Give a sign of compiling that must be repeated in each step."""
-    if sign in COMPILE_LINES:
-        say("Worker", "WARNING", COMPILE_LINES[sign])
-    if sign == "cache":
-        os.makedirs(f"{os.environ['TRITON_CACHE_DIR']}/{time.time_ns()}")  # noqa: PTH103
-    if sign == "reading":
-        with open("/dev/zero", "rb") as file:
-            file.read(2**20)
-
-
-def barrier_for(request):
-    size = eval(os.environ.get("STANDIN_GATHER", "1"), SETTINGS | request)
-    return Engine.barriers.setdefault(size, threading.Barrier(size))
 
 
 def tokens_of(body):
@@ -270,92 +146,345 @@ def output_for(text, wanted, action):
     return changes.get(action, ids)
 
 
-def count(request):
-    """The first token takes 0.25 s, and the rest come at 50 a second. Each draft has as many accepted."""
-    generated, k = request["max_tokens"], SETTINGS["k"]
-    grown = [generated, 0.25, 1, (generated - 1) / 50, request["prompt"] * SETTINGS["caching"], request["cached"]]
-    accepted = eval(os.environ.get("STANDIN_ACCEPTED", "k // 2"), SETTINGS | request)
-    drafts = 0 if accepted is None else (generated - 1) // (accepted + 1)
-    grown += [drafts, drafts * k, drafts * (accepted or 0), *(drafts * (n < (accepted or 0)) for n in range(k))]
-    with Engine.lock:
-        Engine.counters.update(dict(zip(Engine.counters, grown, strict=False)))
-
-
-def log_error(name, notice="EngineCore encountered a fatal error.", process="EngineCore"):
-    if name == "named assert":
-        os.write(2, b"Indexing.cu:9: select_rows: block: [0,0,0], thread: [1,0,0] Assertion `row < rows` failed.\n")
-        name = "assert"
-    function, error = (text.format(pid=os.getpid()) for text in ERRORS[name])
-    frame = f'  File "{SITE}/vllm/model.py", line {os.getpid() % 999 + 1}, in {function}'
-    source = LINES.get(name, "step()")
-    say(process, "ERROR", f"{notice}\nTraceback (most recent call last):\n{frame}\n    {source}\n{error}")
-
-
-def log_dump(computed, scheduled, generated):
-    cached = f"req_ids=['cmpl-1'],num_computed_tokens=[{computed}],num_output_tokens=[{generated}]"
-    dump = f"scheduled_cached_reqs=CachedRequestData({cached}), num_scheduled_tokens={{cmpl-1: {scheduled}}}"
-    say("EngineCore", "ERROR", f"Dumping scheduler output for model execution: SchedulerOutput({dump})")
-
-
-def shut_down(after):
-    """As vLLM does, with status 0."""
-
-    def leave():
-        os.kill(Engine.pid, signal.SIGKILL)
-        os._exit(0)
-
-    threading.Timer(after, leave).start()
-
-
-def dump_core(error):
-    """As CUDA's driver does: it reports on the bare stderr and aborts the worker, which then logs no traceback."""
-    frames = ["__assertfail"] * (error == "assert") + ["_ZN4vllm13gather_kernelIfEEvPT_PKli"]
-    lines = [
-        "SM 1/2 has finished state collection",
-        f"Detected an exception of type CUDBG_EXCEPTION_{CORE_DUMPS[error]}",
-        "  - Device: 0",
-        "Stack trace (lane masks: active 0xFFFFFFFF, valid 0xFFFFFFFF):",
-        *(f"  #{number}\t0x7f00aa10\t{frame}" for number, frame in enumerate(frames)),
-        "SM 2/2 has finished state collection",
+def draft_counters(k):
+    return [
+        *(f"spec_decode_num_{part}_total" for part in ("drafts", "draft_tokens", "accepted_tokens")),
+        *(f'spec_decode_num_accepted_tokens_per_pos_total{{position="{n}"}}' for n in range(k)),
     ]
-    if os.environ.get("CUDA_COREDUMP_SHOW_PROGRESS") == "1" and "STANDIN_QUIET_DUMP" not in os.environ:
-        os.write(2, "".join(f"[03:04:05.000006] coredump: {line}\n" for line in lines).encode())
-    if not (path := os.environ.get("CUDA_COREDUMP_FILE", "core.nvcudmp")).startswith("|"):
-        open(path, "w").close()
-    say("EngineCore", "ERROR", "Worker proc VllmWorker-0 died unexpectedly, shutting down executor.")
 
 
-def die(error):
-    if error in CORE_DUMPS and os.environ.get("CUDA_ENABLE_COREDUMP_ON_EXCEPTION") == "1":
-        dump_core(error)
-    elif error:
-        log_error(error)
-    say("APIServer", "ERROR", f"vllm.v1.engine.exceptions.EngineDeadError: {DEAD}")
-    Engine.dead = True
-    if not os.environ.get("VLLM_KEEP_ALIVE_ON_ENGINE_DEATH"):
-        shut_down(after=0.3)
+class Process:
+    """The host of a stand-in that is a process of its own, with a second one for its engine."""
+
+    def __init__(self):
+        self.pid = os.getpid()
+        self.clock_file = os.environ.get("STANDIN_CLOCK")
+        self.can_skip_time = bool(self.clock_file)
+        self.segment = f"/dev/shm/{os.environ.get('STANDIN_SEGMENT', 'standin')}-{self.pid}-{time.time_ns()}"
+        self.engine = None
+
+    def start_engine(self, *, headless):
+        """Fork an engine process that, like vLLM's, outlives a killed parent and leaves its segment behind."""
+        with open(self.segment, "w+b") as file:
+            file.truncate(64)
+            with mmap.mmap(file.fileno(), 64):
+                if pid := os.fork():
+                    self.engine = pid
+                    return
+                os.close(1)
+                if headless:
+                    rename_process("VLLM::Worker")
+                time.sleep(FOR_EVER)
+                os._exit(0)
+
+    def describe(self):
+        """Return what a test needs in order to see whether anything is left of this boot."""
+        both = [(pid, state_and_birth(pid)[1]) for pid in (self.pid, self.engine)]
+        return {"engine": self.engine, "processes": both, "segment": self.segment}
+
+    def write(self, descriptor, data):
+        os.write(descriptor, data)
+
+    def sleep(self, seconds):
+        time.sleep(seconds)
+
+    def later(self, seconds, action):
+        threading.Timer(seconds, action).start()
+
+    def skip_time(self, seconds):
+        with open(self.clock_file, "a") as file:
+            file.write("." * round(seconds * CLOCK_BYTES_PER_SECOND))
+
+    def take_a_requests_time(self):
+        """Do nothing, since real time passes by itself."""
+
+    def end(self, status):
+        """End abruptly, and leave the engine behind. A negative status is a signal."""
+        if status >= 0:
+            os._exit(status)
+        os.kill(self.pid, -status)
+
+    def leave(self, status):
+        """End in good order, together with the engine."""
+        os.kill(self.engine, signal.SIGKILL)
+        if status:
+            os.unlink(self.segment)
+        os._exit(status)
 
 
-def take_a_real_step(prompt, body):
-    if Engine.dead or not Engine.real:
-        return
-    try:
-        Engine.real.step(prompt, body)
-    except Exception:
-        traceback = __import__("traceback").format_exc().rstrip()
-        traceback = re.sub(r'File "[^"]*/tests/', f'File "{SITE}/vllm/', traceback)
-        say("EngineCore", "ERROR", f"EngineCore encountered a fatal error.\n{traceback}")
-        die(None)
+class StandIn:
+    """One boot: its settings, the state of its engine, and what it logs."""
 
+    def __init__(self, argv, env, host):
+        self.argv, self.env, self.host = argv, env, host
+        self.flags = flags = parse_flags(argv[1:] if argv[:1] == ["serve"] else argv)
+        draft = json.loads(flags.get("speculative-config", "{}"))
+        self.k = draft.get("num_speculative_tokens", 0)
+        self.caching = "no-enable-prefix-caching" not in flags
+        self.limit = int(flags.get("max-model-len", 8192))
+        self.pooling = flags.get("runner") == "pooling"  # it serves only embeddings
+        self.settings = {
+            "k": self.k,
+            "caching": self.caching,
+            "draft": draft,
+            "flags": flags,
+            "env": env,
+            "vllm": __import__("vllm") if "STANDIN_IMPORTS" in env else None,
+            "config": lambda model: json.loads(read(f"{model}/config.json")),
+            "probed": probed,
+            "die_after": lambda seconds, error: host.later(seconds, lambda: self.die(error)),
+        }
+        self.started = time.time()
+        self.counters = Counter(dict.fromkeys(COUNTERS + draft_counters(self.k) * bool(draft), 0))
+        self.requests = self.waiting = 0
+        self.usage = 0.0
+        self.dead = self.stuck = self.hanging = False
+        self.in_flight, self.prompts, self.barriers, self.workers = set(), {}, {}, []
+        self.real = None
+        self.looked, self.lock = threading.Event(), threading.Lock()
 
-def on_sigterm(number, frame):
-    say("APIServer", "INFO", "[shutdown] API server: shutdown triggered")
-    os.kill(Engine.pid, signal.SIGKILL)
-    os._exit(0)
+    def begin(self, **boot):
+        """Record the boot, and log its first lines."""
+        self.record(event="boot", argv=self.argv, env=dict(self.env), **boot)
+        self.say("APIServer", "INFO", f"non-default args: {self.flags}")
+        shown = [value for name, value in self.env.items() if name.startswith(("HF_", "MY_"))]
+        self.say("APIServer", "INFO", "variables: " + " ".join(shown))
+
+    def survives_boot(self):
+        """Act on any fault that is planted in the boot. Return True if there is none."""
+        fault = self.planted(at_boot=True)
+        if fault["do"] == "die at boot":
+            self.log_error(fault["log"], "EngineCore failed to start.")
+            self.host.leave(1)
+        return not fault["do"]
+
+    def load_engine(self):
+        if module := self.env.get("STANDIN_ENGINE"):
+            self.real = __import__(module, fromlist=["Engine"]).Engine(self)
+        resolved = f"num_spec_tokens={self.k}, enable_prefix_caching={self.caching}"
+        self.say("EngineCore", "INFO", f"Initializing a V1 LLM engine (v0.29.0) with config: {resolved}")
+
+    def say_it_serves(self):
+        self.host.write(1, b"INFO:     Application startup complete.\n")
+
+    def say(self, process, level, text):
+        prefix = f"({process} pid={self.host.pid}) {level} 01-02 03:04:05 [core.py:1]"
+        self.host.write(1, "".join(f"{prefix} {line}\n" for line in text.split("\n")).encode())
+
+    def record(self, **fields):
+        if path := self.env.get("STANDIN_RECORD"):
+            with open(path, "a") as file:
+                file.write(json.dumps({"pid": self.host.pid, **fields}) + "\n")
+
+    def evaluate(self, variable, default, request):
+        """Return the value for a request of the expression in one of the variables."""
+        return eval(self.env.get(variable, default), self.settings | request)
+
+    def planted(self, *, at_boot, **request):
+        for fault in json.loads(self.env.get("STANDIN_FAULTS", "[]")):
+            if (fault.get("do") in AT_BOOT) == at_boot and eval(fault["when"], self.settings | request):
+                return {"do": "crash", "log": "index"} | fault
+        return {"do": None}
+
+    def barrier_for(self, request):
+        size = self.evaluate("STANDIN_GATHER", "1", request)
+        return self.barriers.setdefault(size, threading.Barrier(size))
+
+    def count(self, request):
+        """The first token takes 0.25 s, and the rest come at 50 a second. Each draft has as many accepted."""
+        generated, k = request["max_tokens"], self.k
+        grown = [generated, 0.25, 1, (generated - 1) / 50, request["prompt"] * self.caching, request["cached"]]
+        accepted = self.evaluate("STANDIN_ACCEPTED", "k // 2", request)
+        drafts = 0 if accepted is None else (generated - 1) // (accepted + 1)
+        grown += [drafts, drafts * k, drafts * (accepted or 0), *(drafts * (n < (accepted or 0)) for n in range(k))]
+        with self.lock:
+            self.counters.update(dict(zip(self.counters, grown, strict=False)))
+
+    def metrics(self):
+        gauges = {} if "STANDIN_NO_START_TIME" in self.env else {"process_start_time_seconds": self.started}
+        if "disable-log-stats" not in self.flags:
+            gauges |= {f"vllm:{name}": value for name, value in self.counters.items()}
+            gauges["vllm:kv_cache_usage_perc"] = self.usage
+            gauges["vllm:num_requests_running"] = len(self.in_flight) - self.waiting
+            gauges["vllm:num_requests_waiting"] = self.waiting
+            gauges['vllm:num_requests_waiting_by_reason{reason="capacity"}'] = self.waiting
+        return "".join(f"{name} {value}\n" for name, value in gauges.items())
+
+    # Being slow.
+
+    def note_the_look(self):
+        """The client has asked for /health, so the next step of a hang or a prefill may pass."""
+        if "STANDIN_CLOCK" in self.env:
+            self.record(event="look")
+        self.looked.set()
+        if self.hanging and self.host.can_skip_time:
+            self.host.skip_time(HANG_STEP)
+
+    def pass_a_step(self, seconds):
+        """Skip so many seconds, and wait until the client has looked at the server."""
+        self.looked.clear()
+        self.host.skip_time(seconds)
+        while not self.looked.wait(1):
+            self.host.sleep(0)  # a host that has ended stops the thread here
+
+    def hang(self):
+        if "watchdog-config" in self.flags:
+            self.dump_stacks(json.loads(self.flags["watchdog-config"])["dump_dir"])
+        with self.lock:
+            is_first, self.hanging = not self.hanging, True
+        if is_first and self.host.can_skip_time:
+            self.host.skip_time(HANG_STEP)
+        self.host.sleep(FOR_EVER)
+
+    def dump_stacks(self, folder):
+        path = f"{folder}/VLLM_STACK_DUMP_for_engine_0_{self.host.pid}.log"
+        with open(path, "a") as file:
+            file.write(">>> Call stack dump #1\n\n--- thread 2 ---\n  idle\n--- (Main)thread 1 ---\n")
+            file.write(f'  File "{SITE}/vllm/v1/engine/core.py", line 9, in stuck_step\n\n{"=" * 64}\n')
+        self.say("EngineCore", "INFO", f"[Watchdog]Dumped stack to {path} due to feed timeout")
+
+    def prefill(self, prompt):
+        if speed := float(self.env.get("STANDIN_PREFILL", 0)):
+            for step in range(PREFILL_STEPS):
+                self.usage = (step + 1) / PREFILL_STEPS
+                self.pass_a_step(prompt / speed / PREFILL_STEPS)
+            self.usage = 0
+
+    def compile_kernels(self, sign, steps):
+        """Do no work for so many steps, and give one sign of compiling meanwhile. Only a process can give them all."""
+        assert isinstance(self.host, Process)
+        if sign == "build":
+            self.say("Worker", "INFO", "[aiter] start build [module_gemm]")
+        if sign == "reading":
+            rename_process("VLLM::Worker")
+        compiler = os.fork() if sign == "compiler" else None
+        if compiler == 0:
+            rename_process("nvcc")
+            time.sleep(FOR_EVER)
+            os._exit(0)
+        for _ in range(steps):
+            self.give_sign(sign)
+            self.pass_a_step(HANG_STEP)
+        if compiler:
+            os.kill(compiler, signal.SIGKILL)  # it stays a zombie, which is no sign
+        if sign == "build":
+            self.say("Worker", "INFO", "[aiter] finish build [module_gemm], cost 200s")
+
+    def give_sign(self, sign):
+        """Give a sign of compiling that must be repeated in each step."""
+        if sign in COMPILE_LINES:
+            self.say("Worker", "WARNING", COMPILE_LINES[sign])
+        if sign == "cache":
+            os.makedirs(f"{self.env['TRITON_CACHE_DIR']}/{time.time_ns()}")  # noqa: PTH103
+        if sign == "reading":
+            with open("/dev/zero", "rb") as file:
+                file.read(2**20)
+
+    def flood_the_log(self):
+        line = b"WARNING 01-02 03:04:05 [gpu.py:1] CUDA graph of size 8 was not found in the cache\n"
+        for _ in range(int(self.env.get("STANDIN_FLOOD", 0))):
+            self.host.write(1, line * 12_800)
+
+    # Failing.
+
+    def log_error(self, name, notice="EngineCore encountered a fatal error.", process="EngineCore"):
+        if name == "named assert":
+            where = b"Indexing.cu:9: select_rows: block: [0,0,0], thread: [1,0,0]"
+            self.host.write(2, where + b" Assertion `row < rows` failed.\n")
+            name = "assert"
+        function, error = (text.format(pid=self.host.pid) for text in ERRORS[name])
+        frame = f'  File "{SITE}/vllm/model.py", line {self.host.pid % 999 + 1}, in {function}'
+        source = LINES.get(name, "step()")
+        self.say(process, "ERROR", f"{notice}\nTraceback (most recent call last):\n{frame}\n    {source}\n{error}")
+
+    def log_dump(self, computed, scheduled, generated):
+        cached = f"req_ids=['cmpl-1'],num_computed_tokens=[{computed}],num_output_tokens=[{generated}]"
+        dump = f"scheduled_cached_reqs=CachedRequestData({cached}), num_scheduled_tokens={{cmpl-1: {scheduled}}}"
+        self.say("EngineCore", "ERROR", f"Dumping scheduler output for model execution: SchedulerOutput({dump})")
+
+    def dump_core(self, error):
+        """As CUDA's driver does: it reports on the bare stderr and aborts the worker, which then logs no traceback."""
+        frames = ["__assertfail"] * (error == "assert") + ["_ZN4vllm13gather_kernelIfEEvPT_PKli"]
+        lines = [
+            "SM 1/2 has finished state collection",
+            f"Detected an exception of type CUDBG_EXCEPTION_{CORE_DUMPS[error]}",
+            "  - Device: 0",
+            "Stack trace (lane masks: active 0xFFFFFFFF, valid 0xFFFFFFFF):",
+            *(f"  #{number}\t0x7f00aa10\t{frame}" for number, frame in enumerate(frames)),
+            "SM 2/2 has finished state collection",
+        ]
+        if self.env.get("CUDA_COREDUMP_SHOW_PROGRESS") == "1" and "STANDIN_QUIET_DUMP" not in self.env:
+            self.host.write(2, "".join(f"[03:04:05.000006] coredump: {line}\n" for line in lines).encode())
+        if not (path := self.env.get("CUDA_COREDUMP_FILE", "core.nvcudmp")).startswith("|"):
+            open(path, "w").close()
+        self.say("EngineCore", "ERROR", "Worker proc VllmWorker-0 died unexpectedly, shutting down executor.")
+
+    def die(self, error):
+        """The engine dies. A moment later the server ends, and as in vLLM its status is 0."""
+        if error in CORE_DUMPS and self.env.get("CUDA_ENABLE_COREDUMP_ON_EXCEPTION") == "1":
+            self.dump_core(error)
+        elif error:
+            self.log_error(error)
+        self.say("APIServer", "ERROR", f"vllm.v1.engine.exceptions.EngineDeadError: {DEAD}")
+        self.dead = True
+        if not self.env.get("VLLM_KEEP_ALIVE_ON_ENGINE_DEATH"):
+            self.host.later(0.3, lambda: self.host.leave(0))
+
+    def take_a_real_step(self, prompt, body):
+        if self.dead or not self.real:
+            return
+        try:
+            self.real.step(prompt, body)
+        except Exception:
+            traceback = __import__("traceback").format_exc().rstrip()
+            traceback = re.sub(r'File "[^"]*/tests/', f'File "{SITE}/vllm/', traceback)
+            self.say("EngineCore", "ERROR", f"EngineCore encountered a fatal error.\n{traceback}")
+            self.die(None)
+
+    def on_sigterm(self, number, frame):
+        self.say("APIServer", "INFO", "[shutdown] API server: shutdown triggered")
+        self.host.leave(0)
+
+    # Several nodes.
+
+    def master(self):
+        return self.flags["master-addr"], int(self.flags.get("master-port", 29501))
+
+    def accept_workers(self):
+        if others := int(self.flags.get("nnodes", 1)) - 1:
+            with socket.create_server(self.master()) as listener:
+                self.workers.extend(listener.accept()[0].makefile("rw") for _ in range(others))
+
+    def ask_workers(self, request):
+        """Return the name of the error that the head meets. As in vLLM, only a request shows that a worker is gone."""
+        for worker in self.workers:
+            try:
+                with self.lock:
+                    print(json.dumps(request), file=worker, flush=True)
+                    answer = worker.readline()
+            except OSError:
+                answer = ""
+            if answer != "ok\n":
+                return "no output" if answer else "peer"
+        return None
+
+    def work(self):
+        """Be a headless member. As in vLLM, it outlives the head."""
+        while (head := socket.socket()).connect_ex(self.master()):
+            time.sleep(0.02)
+        for line in (stream := head.makefile("rw")):
+            action = self.evaluate("STANDIN_WORKER", "0", json.loads(line))
+            if action == "die":
+                self.host.end(-signal.SIGKILL)
+            print("failed" if action else "ok", file=stream, flush=True)
+            if action:
+                time.sleep(0.02)  # so the head's error is heard first
+                self.log_error("type", "WorkerProc hit an exception.", "Worker_PP1")
+        time.sleep(FOR_EVER)
 
 
 class Handler(socketserver.StreamRequestHandler):
-    """One HTTP/1.0 request. The connection closes after the reply."""
+    """One HTTP/1.0 request. The connection closes after the reply. `server` is the `StandIn`."""
 
     disable_nagle_algorithm = True
 
@@ -371,9 +500,8 @@ class Handler(socketserver.StreamRequestHandler):
         getattr(self, f"do_{method}")()
 
     def send_head(self, status, *headers):
-        os.write(
-            1, f'(APIServer pid={os.getpid()}) INFO:     127.0.0.1:1 - "{self.request_line}" {status} -\n'.encode()
-        )
+        line = f'(APIServer pid={self.server.host.pid}) INFO:     127.0.0.1:1 - "{self.request_line}" {status} -\n'
+        self.server.host.write(1, line.encode())
         self.wfile.write("\r\n".join([f"HTTP/1.0 {status} -", *headers, "", ""]).encode())
 
     def reply(self, status, body=None):
@@ -387,95 +515,86 @@ class Handler(socketserver.StreamRequestHandler):
         return {"error": {"message": message, "type": kind, "param": None, "code": status}}
 
     def allowed(self):
-        key = FLAGS.get("api-key") or os.environ.get("VLLM_API_KEY")
+        key = self.server.flags.get("api-key") or self.server.env.get("VLLM_API_KEY")
         if key and self.path.startswith("/v1") and self.headers.get("authorization") != f"Bearer {key}":
             self.reply(401, {"error": "Unauthorized"})
             return False
         return True
 
     def do_GET(self):
+        vllm = self.server
         if not self.allowed():
             return
         if self.path == "/health":
-            self.note_the_look()
-            self.reply(503 if Engine.dead else 200)
-        elif self.path.startswith("/health_generate") and os.environ.get("STANDIN_VERSION", "") >= "0.35":
-            record(event="health_generate")
-            self.reply(*((503, {"reason": "probe_timeout"}) if Engine.hanging else (200,)))
+            vllm.note_the_look()
+            self.reply(503 if vllm.dead else 200)
+        elif self.path.startswith("/health_generate") and vllm.env.get("STANDIN_VERSION", "") >= "0.35":
+            vllm.record(event="health_generate")
+            self.reply(*((503, {"reason": "probe_timeout"}) if vllm.hanging else (200,)))
         elif self.path == "/version":
-            self.reply(200, {"version": os.environ.get("STANDIN_VERSION", "0.29.0")})
+            self.reply(200, {"version": vllm.env.get("STANDIN_VERSION", "0.29.0")})
         elif self.path == "/v1/models":
-            self.reply(200, {"data": [{"id": NAME, "max_model_len": LIMIT}]})
+            name = vllm.flags.get("served-model-name", vllm.flags.get("model"))
+            self.reply(200, {"data": [{"id": name, "max_model_len": vllm.limit}]})
         elif self.path == "/metrics":
-            gauges = {} if "STANDIN_NO_START_TIME" in os.environ else {"process_start_time_seconds": Engine.started}
-            if "disable-log-stats" not in FLAGS:
-                gauges |= {f"vllm:{name}": value for name, value in Engine.counters.items()}
-                gauges["vllm:kv_cache_usage_perc"] = Engine.usage
-                gauges["vllm:num_requests_running"] = len(Engine.in_flight) - Engine.waiting
-                gauges["vllm:num_requests_waiting"] = Engine.waiting
-                gauges['vllm:num_requests_waiting_by_reason{reason="capacity"}'] = Engine.waiting
-            self.reply(200, "".join(f"{name} {value}\n" for name, value in gauges.items()))
+            self.reply(200, vllm.metrics())
         else:
             self.reply(404, {"detail": "Not Found"})
 
-    def note_the_look(self):
-        if CLOCK:
-            record(event="look")
-            Engine.looked.set()
-            if Engine.hanging:
-                skip_time(HANG_STEP)
-
     def do_POST(self):
+        vllm = self.server
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         if not self.allowed():
             return
         if self.path == "/tokenize":
             tokens = tokens_of(body)
-            self.reply(200, {"count": len(tokens), "tokens": tokens, "max_model_len": LIMIT})
+            self.reply(200, {"count": len(tokens), "tokens": tokens, "max_model_len": vllm.limit})
             return
         if self.path == "/detokenize":
             self.reply(200, {"prompt": bytes(body["tokens"]).decode(errors="replace")})
             return
-        if POOLING and self.path != "/v1/embeddings":
+        if vllm.pooling and self.path != "/v1/embeddings":
             self.reply(404, {"detail": "Not Found"})
             return
         self.fault = {"do": None}
-        Engine.in_flight.add(self)
+        vllm.in_flight.add(self)
         try:
             self.generate(body)
         except (BrokenPipeError, ConnectionResetError):
-            record(event="hung up")
+            vllm.record(event="hung up")
             if self.fault["do"] == "crash on a hang-up":
-                die(self.fault["log"])
+                vllm.die(self.fault["log"])
         finally:
-            Engine.in_flight.discard(self)
+            vllm.in_flight.discard(self)
 
     def generate(self, body):
+        vllm = self.server
         tokens = tokens_of(body)
-        prompt, wanted = len(tokens), 0 if POOLING else body.get("max_tokens", 16)
+        prompt, wanted = len(tokens), 0 if vllm.pooling else body.get("max_tokens", 16)
         block, data = (body.get("cache_salt"), *tokens[:BLOCK]), bytes(tokens) if max(tokens) < 256 else b""
-        with Engine.lock:
-            Engine.requests += 1
-            common = len(os.path.commonprefix([Engine.prompts.get(block, b""), data]))  # noqa: RUF071
-            cached = common // BLOCK * BLOCK * SETTINGS["caching"]
-            Engine.prompts[block] = data
-            seen = {"prompt": prompt, "max_tokens": wanted, "n": Engine.requests, "cached": cached}
+        with vllm.lock:
+            vllm.requests += 1
+            common = len(os.path.commonprefix([vllm.prompts.get(block, b""), data]))  # noqa: RUF071
+            cached = common // BLOCK * BLOCK * vllm.caching
+            vllm.prompts[block] = data
+            seen = {"prompt": prompt, "max_tokens": wanted, "n": vllm.requests, "cached": cached}
         options = {key: value for key, value in body.items() if key != "prompt"}
-        barrier = barrier_for(seen)
+        vllm.host.take_a_requests_time()
+        barrier = vllm.barrier_for(seen)
         barrier.wait()
-        text, in_flight = data[:20_000].decode(errors="replace"), len(Engine.in_flight)
-        received = {"path": self.path, "age": time.time() - Engine.started, "head": tokens[:BLOCK], "tail": text[-40:]}
-        record(event="request", **seen, **received, in_flight=in_flight, body=options)
+        text, in_flight = data[:20_000].decode(errors="replace"), len(vllm.in_flight)
+        received = {"path": self.path, "age": time.time() - vllm.started, "head": tokens[:BLOCK], "tail": text[-40:]}
+        vllm.record(event="request", **seen, **received, in_flight=in_flight, body=options)
         self.sizes, self.body = seen, body
-        self.fault = fault = planted(False, **seen, in_flight=in_flight, body=body, text=text)
+        self.fault = fault = vllm.planted(at_boot=False, **seen, in_flight=in_flight, body=body, text=text)
         self.output = output_for(text, wanted or 1, fault["do"])
 
-        if os.environ.get("STANDIN_SHORTEN") and prompt < LIMIT:
-            wanted = min(wanted, LIMIT - prompt)
-        if prompt + wanted > LIMIT or fault["do"] == "reject":
-            self.reply(400, self.error(400, f"This model's maximum context length is {LIMIT} tokens."))
+        if vllm.env.get("STANDIN_SHORTEN") and prompt < vllm.limit:
+            wanted = min(wanted, vllm.limit - prompt)
+        if prompt + wanted > vllm.limit or fault["do"] == "reject":
+            self.reply(400, self.error(400, f"This model's maximum context length is {vllm.limit} tokens."))
             return
-        if Engine.dead:
+        if vllm.dead:
             self.reply(500, self.error(500, DEAD))
             return
         if body.get("stream"):
@@ -483,104 +602,97 @@ class Handler(socketserver.StreamRequestHandler):
         if max(tokens) >= 260:
             self.send_events(self.error(400, "A token id is out of vocabulary."), "[DONE]")
             return
-        self.prefill(prompt)
-        flood_the_log()
+        vllm.prefill(prompt)
+        vllm.flood_the_log()
         if fault["do"] == "drop":
             return
         wanted = {"say nothing": 0, "stop early": 2}.get(fault["do"], wanted)
         while fault["do"] == "send empty chunks":
             self.send_events(self.chunk(body, prompt, 0))
-            time.sleep(0.2)
+            vllm.host.sleep(0.2)
         if fault["do"] == "compile":
-            compile_kernels(fault["sign"], fault["steps"])
+            vllm.compile_kernels(fault["sign"], fault["steps"])
             fault["do"] = fault.get("then")
         error = self.misbehave(fault, prompt) or self.run_off_the_table(body, prompt, wanted)
         if not error:
             barrier.wait()  # if one of the gathered requests has failed, the others get no reply
         if not error and body.get("stream"):
             self.decode(body, prompt, wanted)
-        count(seen | {"max_tokens": wanted or 1})
-        Engine.in_flight.discard(self)  # before the reply, or the client's next request could count this one
-        self.finish_reply(body, error, prompt, wanted)
+        vllm.count(seen | {"max_tokens": wanted or 1})
+        vllm.in_flight.discard(self)  # before the reply, or the client's next request could count this one
         if fault["do"] == "answer, then die":
-            time.sleep(fault.get("after", 0.001))
-            die(fault["log"])
-
-    def prefill(self, prompt):
-        if speed := float(os.environ.get("STANDIN_PREFILL", 0)):
-            for step in range(PREFILL_STEPS):
-                Engine.usage = (step + 1) / PREFILL_STEPS
-                pass_a_step(prompt / speed / PREFILL_STEPS)
-            Engine.usage = 0
+            vllm.host.later(fault.get("after", 0.001), lambda: vllm.die(fault["log"]))
+        self.finish_reply(body, error, prompt, wanted)
 
     def decode(self, body, prompt, wanted):
-        if tokens := int(os.environ.get("STANDIN_HANG_UP", 0)):
+        vllm = self.server
+        if tokens := int(vllm.env.get("STANDIN_HANG_UP", 0)):
             self.send_events(*(self.chunk(body, prompt, generated) for generated in range(1, tokens + 1)))
             self.rfile.read()
             raise BrokenPipeError
-        if speed := float(os.environ.get("STANDIN_DECODE", 0)):
+        if speed := float(vllm.env.get("STANDIN_DECODE", 0)):
             for generated in range(1, wanted):
-                time.sleep(1 / speed)
+                vllm.host.sleep(1 / speed)
                 self.send_events(self.chunk(body, prompt, generated))
 
     def misbehave(self, fault, prompt):
         """The error to answer with, if any."""
+        vllm = self.server
         action = fault["do"]
-        if not Engine.dead and (trouble := ask_workers(self.sizes)):
-            log_error(trouble)
-            die(None)
-        take_a_real_step(prompt, self.body)
+        if not vllm.dead and (trouble := vllm.ask_workers(self.sizes)):
+            vllm.log_error(trouble)
+            vllm.die(None)
+        vllm.take_a_real_step(prompt, self.body)
         if action == "never schedule":
-            Engine.waiting += 1
-        if action in {"hang", "never schedule"} or Engine.stuck:
-            hang()
-        if Engine.dead:
+            vllm.waiting += 1
+        if action in {"hang", "never schedule"} or vllm.stuck:
+            vllm.hang()
+        if vllm.dead:
             return DEAD
         if action == "crash":
-            log_dump(0, prompt, 0)
-            die(fault["log"])
+            vllm.log_dump(0, prompt, 0)
+            vllm.die(fault["log"])
             return DEAD
         if action == "die, and stay healthy":
-            log_error(fault["log"])
-            hang()
+            vllm.log_error(fault["log"])
+            vllm.hang()
         if action == "error":
-            log_error(fault["log"], "Error in completion stream generator.", "APIServer")
+            vllm.log_error(fault["log"], "Error in completion stream generator.", "APIServer")
             return "Internal server error"
         if action == "fail the grammar":
             request = f"cmpl-{time.time_ns():x}"
-            say("EngineCore", "ERROR", f"Failed to advance FSM for request {request} for tokens {prompt}.")
-            say("APIServer", "ERROR", f"Request {request} failed with an internal error during generation")
+            vllm.say("EngineCore", "ERROR", f"Failed to advance FSM for request {request} for tokens {prompt}.")
+            vllm.say("APIServer", "ERROR", f"Request {request} failed with an internal error during generation")
             return "Internal server error"
-        if action == "exit":
-            os._exit(0)
-        if action in {"SIGKILL", "SIGTERM", "SIGSEGV"}:
-            os.kill(os.getpid(), getattr(signal, action))
-            time.sleep(600)
+        if action in ENDINGS:
+            vllm.host.end(ENDINGS[action])
+            vllm.host.sleep(FOR_EVER)
         if action == "restart":  # as a supervisor would, too quickly for /health to show it
-            Engine.started += 1
+            vllm.started += 1
             return "Internal server error"
-        Engine.stuck = action == "answer, then hang"
-        Engine.dead = action == "answer, then die" and "after" not in fault
+        vllm.stuck = action == "answer, then hang"
+        vllm.dead = action == "answer, then die" and "after" not in fault
         return None
 
     def run_off_the_table(self, body, prompt, wanted):
         """Dies in the very step that first reads past STANDIN_POSITIONS, as a short draft does."""
-        room = int(os.environ.get("STANDIN_POSITIONS", 2**62)) - SETTINGS["k"] - prompt
+        vllm = self.server
+        room = int(vllm.env.get("STANDIN_POSITIONS", 2**62)) - vllm.k - prompt
         if room >= wanted:
             return None
         if room < 1:
-            computed = min(prompt + room + SETTINGS["k"], prompt - 1) // CHUNK * CHUNK
-            log_dump(computed, min(CHUNK, prompt - computed), 0)
+            computed = min(prompt + room + vllm.k, prompt - 1) // CHUNK * CHUNK
+            vllm.log_dump(computed, min(CHUNK, prompt - computed), 0)
         else:
             self.send_events(*(self.chunk(body, prompt, count) for count in range(1, room + 1)))
-            log_dump(prompt + room - 1, 1 + SETTINGS["k"], room)
-        die("index")
+            vllm.log_dump(prompt + room - 1, 1 + vllm.k, room)
+        vllm.die("index")
         return DEAD
 
     streamed = 0
 
     def chunk(self, body, prompt, generated, finish=None):
-        if POOLING:
+        if self.server.pooling:
             return {"data": [{"embedding": [0.5]}], "usage": {"prompt_tokens": prompt, "completion_tokens": 0}}
         ids, self.streamed = self.output[self.streamed : generated], generated
         said = bytes(ids).decode()
@@ -607,97 +719,34 @@ class Handler(socketserver.StreamRequestHandler):
             self.send_events(last, *([] if error else [last | {"choices": []}]), "[DONE]")
 
 
-class Server(socketserver.ThreadingTCPServer):
-    daemon_threads = True
-    request_queue_size = 1024
-
-    def server_bind(self):
-        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        self.socket.bind(self.server_address)
-
-
-def master():
-    return FLAGS["master-addr"], int(FLAGS.get("master-port", 29501))
-
-
-def accept_workers():
-    if others := int(FLAGS.get("nnodes", 1)) - 1:
-        with socket.create_server(master()) as listener:
-            WORKERS.extend(listener.accept()[0].makefile("rw") for _ in range(others))
-
-
-def ask_workers(request):
-    """Return the name of the error that the head meets. As in vLLM, only a request shows that a worker is gone."""
-    for worker in WORKERS:
+def answer(connection, vllm):
+    """Serve the one request of a connection, and close it."""
+    with connection:
         try:
-            with Engine.lock:
-                print(json.dumps(request), file=worker, flush=True)
-                answer = worker.readline()
+            Handler(connection, None, vllm)
+            connection.shutdown(socket.SHUT_WR)
         except OSError:
-            answer = ""
-        if answer != "ok\n":
-            return "no output" if answer else "peer"
-    return None
-
-
-def work():
-    """Be a headless member. As in vLLM, it outlives the head."""
-    while (head := socket.socket()).connect_ex(master()):
-        time.sleep(0.02)
-    for line in (stream := head.makefile("rw")):
-        action = eval(os.environ.get("STANDIN_WORKER", "0"), SETTINGS | json.loads(line))
-        if action == "die":
-            os.kill(os.getpid(), signal.SIGKILL)
-        print("failed" if action else "ok", file=stream, flush=True)
-        if action:
-            time.sleep(0.02)  # so the head's error is heard first
-            log_error("type", "WorkerProc hit an exception.", "Worker_PP1")
-    time.sleep(600)
-
-
-def start_engine(segment):
-    """Fork an engine process that, like vLLM's, outlives a killed parent and leaves its segment behind."""
-    with open(segment, "w+b") as file:
-        file.truncate(64)
-        with mmap.mmap(file.fileno(), 64):
-            if pid := os.fork():
-                return pid
-            os.close(1)
-            if "headless" in FLAGS:
-                rename_process("VLLM::Worker")
-            time.sleep(600)
-            os._exit(0)
+            pass  # the client has gone
 
 
 def main():
-    segment = f"/dev/shm/{os.environ.get('STANDIN_SEGMENT', 'standin')}-{os.getpid()}-{time.time_ns()}"
-    Engine.pid = start_engine(segment)
-    signal.signal(signal.SIGTERM, on_sigterm)
-    both = [(pid, state_and_birth(pid)[1]) for pid in (os.getpid(), Engine.pid)]
-    record(event="boot", argv=sys.argv[1:], env=dict(os.environ), engine=Engine.pid, processes=both, segment=segment)
-    say("APIServer", "INFO", f"non-default args: {FLAGS}")
-    say("APIServer", "INFO", "variables: " + " ".join(v for k, v in os.environ.items() if k.startswith(("HF_", "MY_"))))
+    host = Process()
+    vllm = StandIn(sys.argv[1:], os.environ, host)
+    host.start_engine(headless="headless" in vllm.flags)
+    signal.signal(signal.SIGTERM, vllm.on_sigterm)
+    vllm.begin(**host.describe())
     while not os.path.exists(os.environ.get("STANDIN_WAIT_FOR", "/")):
         time.sleep(0.02)
-    fault = planted(True)
-    if fault["do"] == "never serve":
-        time.sleep(600)
-    if fault["do"]:
-        log_error(fault["log"], "EngineCore failed to start.")
-        os.kill(Engine.pid, signal.SIGKILL)
-        os.unlink(segment)
-        sys.exit(1)
-    if "headless" in FLAGS:
-        work()
-    accept_workers()
-    if module := os.environ.get("STANDIN_ENGINE"):
-        Engine.real = __import__(module, fromlist=["Engine"]).Engine()
-    resolved = f"num_spec_tokens={SETTINGS['k']}, enable_prefix_caching={SETTINGS['caching']}"
-    say("EngineCore", "INFO", f"Initializing a V1 LLM engine (v0.29.0) with config: {resolved}")
-    server = Server((FLAGS["host"], int(FLAGS["port"])), Handler)
-    os.write(1, b"INFO:     Application startup complete.\n")
-    server.serve_forever()
+    if not vllm.survives_boot():
+        time.sleep(FOR_EVER)
+    if "headless" in vllm.flags:
+        vllm.work()
+    vllm.accept_workers()
+    vllm.load_engine()
+    listener = socket.create_server((vllm.flags["host"], int(vllm.flags["port"])), backlog=1024, reuse_port=True)
+    vllm.say_it_serves()
+    while True:
+        threading.Thread(target=answer, args=(listener.accept()[0], vllm), daemon=True).start()
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from pathlib import Path
 import httpx
 
 import harness
-from tests.standin import CLOCK_BYTES_PER_SECOND, state_and_birth
+from tests.standin import state_and_birth
 
 ROOT = Path(__file__).parent.parent
 # The stand-in is compiled once, and not at every boot.
@@ -82,23 +82,6 @@ class Rig:
 
     def leftovers(self):
         return self.running() + [boot["segment"] for boot in self.seen("boot") if Path(boot["segment"]).exists()]
-
-
-class Clock:
-    """Stands for the `time` module. It is real time plus the time that a test or the stand-in has skipped."""
-
-    sleep = staticmethod(time.sleep)
-
-    def __init__(self, file):
-        self.file = file
-        file.touch()
-
-    def monotonic(self):
-        return time.monotonic() + self.file.stat().st_size / CLOCK_BYTES_PER_SECOND
-
-    def skip(self, seconds):
-        with self.file.open("a") as file:
-            file.write("." * seconds * CLOCK_BYTES_PER_SECOND)
 
 
 def is_alive(pid, born=None):

@@ -3,11 +3,11 @@
 import fcntl
 import json
 import os
-import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from harness.base import timing
 from harness.base.decoding import require_text
 from harness.base.errors import UntestableError, UsageError
 from harness.base.files import OWNER_ONLY
@@ -104,12 +104,12 @@ class Journal:
         except BaseException:
             self._file.close()
             raise
-        self._began = time.monotonic() - (self.earlier[-1].at if self.earlier else 0)
+        self._began = timing.now() - (self.earlier[-1].at if self.earlier else 0)
         _sync_folder(folder)
 
     @property
     def elapsed(self) -> float:
-        return time.monotonic() - self._began
+        return timing.now() - self._began
 
     def append(self, event: Event) -> Event:
         """Write an event to disk, and return it as it was written: with its time, and without secrets."""

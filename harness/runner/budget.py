@@ -1,9 +1,10 @@
 """The boots and the time that a command may spend, and the shares of them that it lends to parts of its work."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+
+from harness.base import timing
 
 SHARE_USED = "its share of the hunt's time or boots was used up"
 _LEAST_PART = 2  # boots. With fewer, a failure cannot be seen twice
@@ -34,7 +35,7 @@ class Budget:
 
     def __init__(self, boots: int | None = None, seconds: float | None = None, *, as_typed: bool = False) -> None:
         self.boots, self._seconds, self._as_typed = boots, seconds, as_typed
-        self._began, self._spent = time.monotonic(), 0
+        self._began, self._spent = timing.now(), 0
         self._lender: Budget | None = None  # whose share this is
         self._lent: Budget | None = None  # the share that is lent now
 
@@ -44,7 +45,7 @@ class Budget:
 
     @property
     def seconds_left(self) -> float | None:
-        return None if self._seconds is None else max(self._began + self._seconds - time.monotonic(), 0)
+        return None if self._seconds is None else max(self._began + self._seconds - timing.now(), 0)
 
     @property
     def usable_boots(self) -> int | None:

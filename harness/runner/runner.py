@@ -12,7 +12,6 @@ scenario or the options: a command passes those to its own parts.
 """
 
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -20,6 +19,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from harness.base import timing
 from harness.base.errors import UntestableError
 from harness.base.redact import Redactor
 from harness.base.signals import TimeIsUp, interruptible, time_limit
@@ -103,7 +103,7 @@ class Runner:
         live = self._pool.live
         alike = [each for each in self._pool.spares if not live or each.settings == live.settings]
         took = next((boot.seconds for boot in reversed(self.state.boots.values()) if boot.seconds), 0)
-        return prices.wait_with_spares(took, [time.monotonic() - each.began for each in alike], self._pool.size)
+        return prices.wait_with_spares(took, [timing.now() - each.began for each in alike], self._pool.size)
 
     def send(
         self, point: Point, probe: events.Probe, reference: Mapping[str, Any] | None, *, fresh: bool

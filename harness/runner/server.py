@@ -2,10 +2,10 @@
 
 import os
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
+from harness.base import timing
 from harness.base.errors import UntestableError
 from harness.probe.watch import Predecessor, Watch
 from harness.records.outcome import Outcome
@@ -25,7 +25,7 @@ class LiveServer:
     ) -> None:
         """`settings` are the scenario's, before any patch or changed config was prepared."""
         self.number, self.log, self.settings, self.instance = boot.number, boot.log, settings, instance
-        self.lease, self._tick, self.began = lease, tick, time.monotonic()
+        self.lease, self._tick, self.began = lease, tick, timing.now()
         self.boot_seconds = 0.0  # until it came up, or failed to
         self._stopping = threading.Event()
         self._thread = ThreadPoolExecutor(1)
@@ -48,7 +48,7 @@ class LiveServer:
             except (PortTakenError, UntestableError) as error:
                 return Outcome.untestable(str(error), lasting=isinstance(error, UntestableError))
             finally:
-                self.boot_seconds = round(time.monotonic() - self.began, 3)
+                self.boot_seconds = round(timing.now() - self.began, 3)
 
         self._booted = self._thread.submit(watch)
 
@@ -70,13 +70,13 @@ class LiveServer:
 
     def leave_idle(self, seconds: float) -> None:
         """Send nothing for this long, or until the server dies."""
-        deadline = time.monotonic() + seconds
+        deadline = timing.now() + seconds
         liveness = self.watch.liveness
         # Of a server that is not ours, only its routes may show that it went and came back.
         has_died = liveness.look_at_process if self.instance.is_ours else liveness.look
-        while (left := deadline - time.monotonic()) > 0 and not has_died():
+        while (left := deadline - timing.now()) > 0 and not has_died():
             self._tick()
-            time.sleep(min(left, _POLL if self.instance.is_ours else _REMOTE_POLL))
+            timing.sleep(min(left, _POLL if self.instance.is_ours else _REMOTE_POLL))
 
     def awaited_restart(self, *, can_restart: bool, failed: bool) -> Predecessor | None:
         """Return this server if the next boot must wait for it to go, as one that is not ours keeps answering."""

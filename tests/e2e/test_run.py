@@ -40,6 +40,7 @@ def test_the_run_folder_has_every_file_and_renders_again(rig):
     assert harness.load_scenario(rig.out / "scenario.yaml") == harness.load_scenario(rig.file)
 
 
+@pytest.mark.processes
 def test_k_is_bisected_with_one_boot_for_each_value_and_a_second_for_each_side(rig):
     finding = rig.find("k >= 6", server=DRAFT, ladder=K_LADDER)
     assert boundary(finding) == ("boundary", 5, 6, True)

@@ -34,7 +34,7 @@ def test_a_threshold_that_moves_by_boot_is_a_band_that_repro_sh_repeats(rig):
 
 def test_an_engine_that_dies_a_moment_after_its_reply_is_found_and_repeated(rig):
     # The expression plants no fault of its own: it starts a timer that kills the engine.
-    timer = "__import__('threading').Timer(0.7, __import__('__main__').die, ['illegal']).start()"
+    timer = "die_after(0.7, 'illegal')"
     result = rig.run(f"prompt >= 120 and {timer}", ladder=AT_120, timeouts={"linger": 2})
     assert boundary(result.findings[0]) == ("boundary", 119, 120, True)
     assert "Its error surfaces later" in harness.render(result)
