@@ -1,13 +1,14 @@
 """Tries the fix where a search finds a failure gone: on a later night, or from some build of a ladder on."""
 
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from harness.base.terms import Conclusion, Kind, Symptom
 from harness.commands.shared.retest import Retester
 from harness.commands.verify import around
-from harness.commands.verify.shots import Shot, Shots
-from harness.commands.verify.trial import Before, FixTrial
+from harness.commands.verify.probes import FixProbe, ProbeMaker
+from harness.commands.verify.tester import Before, FixTester
 from harness.journal.cases import case_of, single_case
 from harness.journal.rows import drafting_counts
 from harness.journal.state import counts_of
@@ -36,113 +37,151 @@ class FixTried(NamedTuple):
     objection: Reason | None = None  # to any fix that the result would otherwise claim
 
 
-def try_fix(runner: Runner, job: Job, variant: int, finding: SearchResult) -> FixTried:
+def try_fix(runner: Runner, job: Job, variant: int, result: SearchResult) -> FixTried:
     """Try the fix, if a search's result shows a failure to be gone."""
     if job.options.git_bisect:
-        return FixTried(finding)
-    if finding.axis in axes.VERSION_AXES and finding.small_values_fail and finding.conclusion == Conclusion.BOUNDARY:
-        return FixTried(finding, _in_later_build(runner, job, variant, finding))
-    if not is_clean(finding):
-        return FixTried(finding)
-    same = (old for old in job.options.earlier if (old.variant, old.axis) == (finding.variant, finding.axis))
-    last = next((old for old in same if old.saw_failure and _still_stands(runner, job)), None)
-    should_have_failed = last or any(map(expects_failure, relevant_to(finding.variant, job.scenario.expect)))
-    if should_have_failed and (objection := _on_later_night(runner, job, variant, finding, last)):
-        return FixTried(finding, objection)
-    return _with_drafting(runner, job, variant, finding) if job.options.nightly else FixTried(finding)
+        return FixTried(result)
+    gone = _Gone(runner, job, variant, result)
+    if result.axis in axes.VERSION_AXES and result.small_values_fail and result.conclusion == Conclusion.BOUNDARY:
+        return FixTried(result, gone.in_later_build())
+    if not is_clean(result):
+        return FixTried(result)
+    if objection := gone.on_later_night():
+        return FixTried(result, objection)
+    return gone.with_drafting() if job.options.nightly else FixTried(result)
 
 
-def _still_stands(runner: Runner, job: Job) -> bool:
-    """Return True if this run must show that the failure of the last one is fixed."""
-    options, state = job.options, runner.state
-    tonight = Setting(state.hardware.label if state.hardware else "", state.started.scenario)
-    return must_be_fixed(Setting(options.earlier_hardware, options.earlier_scenario), tonight)
+@dataclass
+class _Gone:
+    """The result of one variant's search, in which a failure may seem to be gone."""
+
+    runner: Runner
+    job: Job
+    variant: int
+    result: SearchResult
+
+    def on_later_night(self) -> Reason | None:
+        """Return the objection, if any, to calling the last run's failure fixed, or else the one in `expect`."""
+        if last := self._last_failure():
+            return self._since_last_run(last)
+        expected = relevant_to(self.result.variant, self.job.scenario.expect)
+        if not any(map(expects_failure, expected)):
+            return None
+        evidence = self._evidence_at(expected_failing_points(expected), differs=True)
+        if objection := fix.rule_on_fix(evidence):
+            return objection
+        edge = self._old_edge(evidence, small_values_fail=False)
+        maker = self._maker(_ANY_CRASH, edge.failing)
+        evidence.limits = 0, maker.limit
+        before = Before(speculated=bool(maker.point(edge.failing).server.draft))
+        return _try_around(FixTester(self.runner, maker, evidence, before, _LABEL), edge)
+
+    def _since_last_run(self, last: Finding) -> Reason | None:
+        """Return the objection, if any, to calling the failure of the last run fixed."""
+        evidence = self._evidence_at(failing_values(last), differs=self._server_differs_from(last))
+        if objection := fix.rule_on_fix(evidence):
+            return objection
+        if self._is_edited("request") or self._is_edited("workload"):
+            return Reason(why=Why.OTHER_TRAFFIC)
+        edge = self._old_edge(evidence, small_values_fail=last.small_values_fail)
+        maker = self._maker(last.failure or last.other_failures[0], edge.failing)
+        evidence.limits = last.resolved.get("max_model_len", 0), maker.limit
+        speculated = "--speculative-config" in (last.launch or "")
+        before = Before(total(row.drafting for row in last.tested), speculated=speculated)
+        return _try_around(FixTester(self.runner, maker, evidence, before, _LABEL), edge)
+
+    def in_later_build(self) -> Reason | None:
+        """Return the objection, if any, to calling a build fixed that serves a request which the one before fails."""
+        case = case_of(self.runner.state, self.variant, self.result)
+        if case is None or case.passing is None:
+            return None
+        # The search has confirmed both sides, on as many boots as the failure needs.
+        evidence = fix.evidence_in(self.result, [self.result.passes_at], Clearance(1, 1), differs=True)
+        evidence.limits = case.failing.max_model_len or 0, case.passing.max_model_len or 0
+        fixed, broken = FixProbe(case.passing), FixProbe(case.failing)
+        maker = self._maker(case.failure, fixed)
+        before = Before(speculated=bool(maker.point(broken).server.draft))
+        tester = FixTester(self.runner, maker, evidence, before, _LABEL)
+        objection = _try_around(tester, around.OldEdge(fixed))
+        if objection or case.at_boot:
+            return objection
+        # Only the broken build can show whether it is usual that no draft is accepted. That is worth its boot.
+        if any(drafting.can_tell(each.after) and not each.after.get("accepted") for each in evidence.drafting):
+            counts = counts_of(tester.send_only([maker.plain(broken)] * 2))
+            evidence.drafting = [replace(each, before=counts) for each in evidence.drafting]
+        return fix.rule_on_fix(evidence)
+
+    def with_drafting(self) -> FixTried:
+        """Measure the drafting of a night whose own replies are too short to show it, for later nights to compare."""
+        rows = self.result.tested
+        is_too_little = any(row.drafting for row in rows) and not any(drafting.can_tell(row.drafting) for row in rows)
+        probe = self._largest_live_pass()
+        if probe is None or not is_too_little:
+            return FixTried(self.result)
+        maker = self._maker(_ANY_CRASH, probe)
+        if not maker.point(probe).server.draft:
+            return FixTried(self.result)
+        tester = FixTester(self.runner, maker, fix.Evidence(Clearance(1, 1)), Before(), "measuring the drafting")
+        counts = around.measure_drafting(tester, probe, maker.longer_reply(probe, may_grow=False), prompts=2)
+        measured = {"drafting": drafting_counts(counts)}
+        rows = [row.model_copy(update=measured) if row.value == probe.saved.value else row for row in rows]
+        return FixTried(self.result.model_copy(update={"tested": rows}), fix.objection(tester.evidence))
+
+    def _largest_live_pass(self) -> FixProbe | None:
+        """Return the probe at the largest value that the server which is still up has passed."""
+        on_live = [each for each in self.runner.state.evidence[self.variant] if each.boot == self.runner.live_boot]
+        passes = [each.step for each in on_live if each.outcome.status == Status.PASS and not each.step.span]
+        if not passes:
+            return None
+        largest = max(passes, key=lambda each: each.position)
+        return FixProbe(SavedProbe(position=largest.position, value=largest.value, seed=largest.seed))
+
+    def _last_failure(self) -> Finding | None:
+        """Return the last run's finding for this variant, if it has a failure that this run must show to be fixed."""
+        options, state = self.job.options, self.runner.state
+        same = [old for old in options.earlier if (old.variant, old.axis) == (self.result.variant, self.result.axis)]
+        last = next((old for old in same if old.saw_failure), None)
+        then = Setting(options.earlier_hardware, options.earlier_scenario)
+        tonight = Setting(state.hardware.label if state.hardware else "", state.started.scenario)
+        return last if last and must_be_fixed(then, tonight) else None
+
+    def _is_edited(self, block: str) -> bool:
+        """Return True if a block of the scenario is known to have changed since the last run."""
+        earlier = self.job.options.earlier_scenario
+        return earlier is not None and earlier.get(block) != self.runner.state.started.scenario.get(block)
+
+    def _server_differs_from(self, last: Finding) -> bool:
+        """Return True if the server's settings or its build are known to have changed since the last run."""
+        if self._is_edited("server"):
+            return True
+        boot = self.runner.state.boots.get(self.result.boot or 0)
+        return bool(boot and differences(Ran(last.environment, last.resolved), Ran(boot.environment, boot.resolved)))
+
+    def _evidence_at(self, old_failing_values: Sequence[Any], *, differs: bool) -> fix.Evidence:
+        """Return what the search itself has shown at the first value that used to fail."""
+        problem = self.runner.state.plans[self.variant].problem
+        needed = Clearance(1, 1)
+        if known := problem.known:
+            needed = Clearance(known.boots, 1 if problem.accumulates else known.passes)
+        return fix.evidence_in(self.result, old_failing_values[:1], needed, differs=differs)
+
+    def _old_edge(self, evidence: fix.Evidence, *, small_values_fail: bool) -> around.OldEdge:
+        """Return where the failure used to be: at the value in the evidence that lies deepest on its side."""
+        plan = self.runner.state.plans[self.variant]
+        value = evidence.rows[0 if small_values_fail else -1].value
+        failing = FixProbe(SavedProbe(position=plan.position(value) or 0, value=value, seed=0))
+        rungs = plan.problem.rungs
+        span = None if plan.listed or axes.needs_boot(self.result.axis) else (rungs[0], rungs[-1])
+        return around.OldEdge(failing, span=span, direction=-1 if small_values_fail else 1)
+
+    def _maker(self, failure: Failure, failing: FixProbe) -> ProbeMaker:
+        """Return a maker of probes for this run's own server, where one probe used to have this failure."""
+        retester = Retester(self.runner, self.job.scenario, single_case(self.variant, failure, failing.saved))
+        return ProbeMaker(retester, self.runner.gpus, {}, self.result.resolved.get("max_model_len", 0))
 
 
-def _on_later_night(
-    runner: Runner, job: Job, variant: int, finding: SearchResult, last: Finding | None
-) -> Reason | None:
-    """Rule on the failure of the last run, or the one in `expect`, which this run has not met."""
-    plan = runner.state.plans[variant]
-    expected = expected_failing_points(relevant_to(finding.variant, job.scenario.expect))
-    values, known = (failing_values(last) if last else expected)[:1], plan.problem.known
-    needed = Clearance(known.boots, 1 if plan.problem.accumulates else known.passes) if known else Clearance(1, 1)
-    evidence = fix.evidence_in(finding, values, needed, differs=last is None or _differs(runner, job, last, finding))
-    if reason := fix.rule_on_fix(evidence):
-        return reason
-    if last and _is_edited(runner, job, "request", "workload"):
-        return Reason(why=Why.OTHER_TRAFFIC)
-    is_small_side = bool(last and last.small_values_fail)
-    value = evidence.rows[0 if is_small_side else -1].value
-    failing = Shot(SavedProbe(position=plan.position(value) or 0, value=value, seed=0))
-    failure = (last.failure or last.other_failures[0]) if last else _ANY_CRASH
-    shots = _shots(runner, job, variant, finding, failure, failing)
-    evidence.limits = (last.resolved.get("max_model_len", 0) if last else 0), shots.limit
-    counts = total(row.drafting for row in last.tested) if last else {}
-    speculated = "--speculative-config" in (last.launch or "") if last else bool(shots.point(failing).server.draft)
-    span = None if plan.listed or axes.needs_boot(finding.axis) else (plan.problem.rungs[0], plan.problem.rungs[-1])
-    edge = around.Edge(failing, span=span, direction=-1 if is_small_side else 1)
-    return _tried_around(FixTrial(runner, shots, evidence, Before(counts, (), speculated), _LABEL), edge)
-
-
-def _is_edited(runner: Runner, job: Job, *keys: str) -> bool:
-    """Return True if any of these blocks of the scenario is known to have changed since the last run."""
-    earlier, now = job.options.earlier_scenario, runner.state.started.scenario
-    return earlier is not None and any(earlier.get(key) != now.get(key) for key in keys)
-
-
-def _differs(runner: Runner, job: Job, last: Finding, now: SearchResult) -> bool:
-    """Return True if the server's settings or its build are known to have changed since the last run."""
-    boot = runner.state.boots.get(now.boot or 0)
-    return _is_edited(runner, job, "server") or bool(
-        boot and differences(Ran(last.environment, last.resolved), Ran(boot.environment, boot.resolved))
-    )
-
-
-def _in_later_build(runner: Runner, job: Job, variant: int, finding: SearchResult) -> Reason | None:
-    """Rule on the first build of a ladder that serves the request, where the one before it fails."""
-    case = case_of(runner.state, variant, finding)
-    if case is None or case.passing is None:
-        return None
-    # The search has confirmed both sides, on as many boots as the failure needs.
-    evidence = fix.evidence_in(finding, [finding.passes_at], Clearance(1, 1), differs=True)
-    fixed, broken = Shot(case.passing), Shot(case.failing)
-    shots = _shots(runner, job, variant, finding, case.failure, fixed)
-    evidence.limits = case.failing.max_model_len or 0, case.passing.max_model_len or 0
-    trial = FixTrial(runner, shots, evidence, Before(speculated=bool(shots.point(broken).server.draft)), _LABEL)
-    if (reason := _tried_around(trial, around.Edge(fixed))) or case.at_boot:
-        return reason
-    # Only the broken build can show whether it is usual that no draft is accepted. That is worth its boot.
-    if any(drafting.can_tell(each.after) and not each.after.get("accepted") for each in evidence.drafting):
-        before = counts_of(trial.attempt([shots.plain(broken)] * 2))
-        evidence.drafting = [replace(each, before=before) for each in evidence.drafting]
-    return fix.rule_on_fix(evidence)
-
-
-def _shots(runner: Runner, job: Job, variant: int, finding: SearchResult, failure: Failure, failing: Shot) -> Shots:
-    case = single_case(variant, failure, failing.saved)
-    return Shots(Retester(runner, job.scenario, case), runner.gpus, {}, finding.resolved.get("max_model_len", 0))
-
-
-def _tried_around(trial: FixTrial, edge: around.Edge) -> Reason | None:
-    """Send the request that used to fail once more, and then all around it. Return the ruling."""
-    if trial.send(Role.OTHER_PROMPTS, [edge.failing], wait=True):
-        around.try_around(trial, edge)
-    return fix.rule_on_fix(trial.evidence)
-
-
-def _with_drafting(runner: Runner, job: Job, variant: int, finding: SearchResult) -> FixTried:
-    """Measure the drafting of a night whose own replies are too short to show it, so that later nights can compare."""
-    passes = [a for a in runner.state.evidence[variant] if a.outcome.status == Status.PASS and not a.step.span]
-    live = [attempt.step for attempt in passes if attempt.boot == runner.live_boot]
-    if not live or any(drafting.can_tell(row.drafting) for row in finding.tested):
-        return FixTried(finding)
-    step = max(live, key=lambda each: each.position)
-    shot = Shot(SavedProbe(position=step.position, value=step.value, seed=step.seed))
-    shots = _shots(runner, job, variant, finding, _ANY_CRASH, shot)
-    if not shots.point(shot).server.draft or not any(row.drafting for row in finding.tested):
-        return FixTried(finding)
-    trial = FixTrial(runner, shots, fix.Evidence(Clearance(1, 1)), Before(), "measuring the drafting")
-    measured = drafting_counts(around.measure_drafting(trial, shot, shots.longer_reply(shot, may_grow=False), 2))
-    rows = [row.model_copy(update={"drafting": measured}) if row.value == step.value else row for row in finding.tested]
-    return FixTried(finding.model_copy(update={"tested": rows}), fix.objection(trial.evidence))
+def _try_around(tester: FixTester, edge: around.OldEdge) -> Reason | None:
+    """Send the request that used to fail once more, and then all around it. Return the objection, if any."""
+    if tester.send(Role.OTHER_PROMPTS, [edge.failing], wait=True):
+        around.try_around(tester, edge)
+    return fix.rule_on_fix(tester.evidence)

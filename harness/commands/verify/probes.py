@@ -1,6 +1,6 @@
 """The requests with which a fix is tried: around the old edge, with a longer reply, and as plain as can be."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,15 +20,15 @@ _PLAIN_PROMPT = 16
 
 
 @dataclass(frozen=True)
-class Shot:
+class FixProbe:
     """A saved probe, with the settings of its traffic that differ from the scenario's."""
 
     saved: SavedProbe
     extra: Changes = field(default_factory=dict)
 
-    def with_probe(self, **fields: Any) -> "Shot":
+    def with_fields(self, **fields: Any) -> "FixProbe":
         """Return the same request with another `seed`, and so another prompt, or with `idle` seconds before it."""
-        return Shot(self.saved.model_copy(update=fields), self.extra)
+        return FixProbe(self.saved.model_copy(update=fields), self.extra)
 
     @property
     def lengths(self) -> dict[str, Any]:
@@ -38,7 +38,7 @@ class Shot:
 
 
 @dataclass
-class Shots:
+class ProbeMaker:
     """Makes requests from one another, for a server with some `changes`."""
 
     retester: Retester
@@ -50,78 +50,87 @@ class Shots:
     def axis(self) -> str | None:
         return self.retester.scenario.axis
 
-    def point(self, shot: Shot) -> Point:
-        """Return what a shot sends, and to which server."""
-        return self.retester.point(shot.saved, {**self.changes, **shot.extra})
+    def point(self, probe: FixProbe) -> Point:
+        """Return what a probe sends, and to which server."""
+        return self.retester.point(probe.saved, {**self.changes, **probe.extra})
 
-    def at(self, shot: Shot) -> dict[str, Any]:
-        """Return the settings that name a shot in a table."""
-        return ({self.axis: shot.saved.value} if self.axis else {}) | shot.lengths
+    def at(self, probe: FixProbe) -> dict[str, Any]:
+        """Return the settings that name a probe in a table."""
+        return ({self.axis: probe.saved.value} if self.axis else {}) | probe.lengths
 
-    def length(self, shot: Shot) -> int | None:
-        """Return the length of a shot's prompts, or None unless all are generated with one length."""
-        point = self.point(shot)
+    def length(self, probe: FixProbe) -> int | None:
+        """Return the length of a probe's prompts, or None unless all are generated with one length."""
+        point = self.point(probe)
         workload = point.workload
         is_mixed = workload.steps or workload.mix or workload.replay or workload.script or point.request.turns > 1
         return None if is_mixed else point.request.length
 
-    def has_other_length(self, shot: Shot, other: Shot) -> bool:
-        """Return True if two shots differ in the length of the prompt or of the reply."""
-        return any(self.at(shot).get(name) != self.at(other).get(name) for name in axes.LENGTH_AXES)
+    def has_other_length(self, probe: FixProbe, other: FixProbe) -> bool:
+        """Return True if two probes differ in the length of the prompt or of the reply."""
+        return any(self.at(probe).get(name) != self.at(other).get(name) for name in axes.LENGTH_AXES)
 
-    def with_prompt(self, shot: Shot, length: int) -> Shot:
-        """Return a shot with a prompt of another length."""
+    def with_prompt(self, probe: FixProbe, length: int) -> FixProbe:
+        """Return a probe with a prompt of another length."""
         if self.axis == "prompt_tokens":
-            return Shot(SavedProbe(position=length, value=length, seed=length), shot.extra)
-        return Shot(shot.saved, {**shot.extra, "prompt_tokens": length})
+            return FixProbe(SavedProbe(position=length, value=length, seed=length), probe.extra)
+        return FixProbe(probe.saved, {**probe.extra, "prompt_tokens": length})
 
-    def longest(self, shot: Shot) -> Shot | None:
-        """Return a shot with the longest prompt that fits, or None if its prompt cannot be made so."""
-        length = self.limit - self.point(shot).request.generated
-        return self.with_prompt(shot, length) if length > 0 and self.length(shot) else None
+    def longest(self, probe: FixProbe) -> FixProbe | None:
+        """Return a probe with the longest prompt that fits, or None if its prompt cannot be made so."""
+        length = self.limit - self.point(probe).request.generated
+        return self.with_prompt(probe, length) if length > 0 and self.length(probe) else None
 
-    def longer_reply(self, shot: Shot, *, may_grow: bool) -> Shot:
-        """Return a shot with enough output to see drafting and garbage. Unless it `may_grow`, its prompt gives way."""
-        generated, length = self.point(shot).request.generated, self.length(shot)
+    def longer_reply(self, probe: FixProbe, *, may_grow: bool) -> FixProbe:
+        """Return a probe with enough output to see drafting and garbage. Unless it `may_grow`, its prompt gives way."""
+        generated, length = self.point(probe).request.generated, self.length(probe)
         if not 0 < generated < GAUGE_TOKENS:
-            return shot
-        longer = Shot(shot.saved, {**shot.extra, "max_tokens": GAUGE_TOKENS, "checks.control": False})
+            return probe
+        longer = FixProbe(probe.saved, {**probe.extra, "max_tokens": GAUGE_TOKENS, "checks.control": False})
         if length is None:
             return longer
-        room = (self.limit or length + GAUGE_TOKENS) if may_grow else length + generated
-        return longer if length + GAUGE_TOKENS <= room else self.with_prompt(longer, max(room - GAUGE_TOKENS, 1))
+        room = self.limit if may_grow else length + generated  # 0 if it is not known
+        if not room or length + GAUGE_TOKENS <= room:
+            return longer
+        return self.with_prompt(longer, max(room - GAUGE_TOKENS, 1))
 
-    def plain(self, shot: Shot) -> Shot:
+    def plain(self, probe: FixProbe) -> FixProbe:
         """Return one short request with no options, for the same server."""
-        point = self.point(shot)
+        point = self.point(probe)
         kind: dict[str, Any] = {"max_tokens": GAUGE_TOKENS} if point.request.generated else {"api": "embeddings"}
         plain = Point(server=point.server, request=Request(prompt_tokens=_PLAIN_PROMPT, **kind))
         blocks = plain.model_dump(mode="json", exclude={"server"}).items()
-        return Shot(shot.saved, {f"{block}.{key}": value for block, keys in blocks for key, value in keys.items()})
+        return FixProbe(probe.saved, {f"{block}.{key}": value for block, keys in blocks for key, value in keys.items()})
 
-    def past_the_edge(self, shot: Shot, direction: int, *, many: bool) -> list[Shot]:
+    def past_the_edge(self, probe: FixProbe, direction: int, *, many: bool) -> list[FixProbe]:
         """Return the requests beyond one that failed, the nearest first. `direction` is -1 if small values fail.
 
         They go along the axis or, if that takes boots, along the prompt's length. `many` says that passes are cheap.
         """
-        return [each for each in self._past_the_edge(shot, direction, many=many) if self._is_valid(each)]
-
-    def _past_the_edge(self, shot: Shot, direction: int, *, many: bool) -> Iterator[Shot]:
-        point, value, length = self.point(shot), shot.saved.value, self.length(shot)
+        point, found = self.point(probe), []
         if not point.request.ignore_eos:  # the reply may have ended before it met the bug
-            yield Shot(shot.saved, {"ignore_eos": True})
+            found.append(FixProbe(probe.saved, {"ignore_eos": True}))
         # The longest request can take more memory than the host has, where that is the GPU's too.
         goes_far = point.workload.is_one_request and not any(gpu.unified for gpu in self.gpus)
-        lengths = [length or 0]
+        further, longest_so_far = self._further_values(probe, direction, goes_far=goes_far, many=many)
+        found += further
+        fits_longer = self.limit - point.request.generated > longest_so_far
+        if goes_far and fits_longer and (longest := self.longest(probe)):
+            found.append(longest)
+        return list(filter(self._is_valid, found))
+
+    def _further_values(
+        self, probe: FixProbe, direction: int, *, goes_far: bool, many: bool
+    ) -> tuple[list[FixProbe], int]:
+        """Return probes further along the axis, or else with longer prompts, and the longest prompt so far."""
+        point, value, length = self.point(probe), probe.saved.value, self.length(probe) or 0
         if self.axis and not axes.needs_boot(self.axis) and type(value) is int:
             values = _values_past(value, direction, self._largest(point, self.axis, value, goes_far), many=many)
-            lengths += values if self.axis == "prompt_tokens" else []
-            yield from (Shot(SavedProbe(position=each, value=each, seed=each)) for each in values)
-        elif length:
-            lengths += _values_past(length, 1, self._largest(point, "prompt_tokens", length, goes_far), many=many)
-            yield from (self.with_prompt(shot, each) for each in lengths[1:])
-        if goes_far and self.limit - point.request.generated > max(lengths) and (longest := self.longest(shot)):
-            yield longest
+            probes = [FixProbe(SavedProbe(position=each, value=each, seed=each)) for each in values]
+            return probes, max([length, *values]) if self.axis == "prompt_tokens" else length
+        if not length:
+            return [], 0
+        lengths = _values_past(length, 1, self._largest(point, "prompt_tokens", length, goes_far), many=many)
+        return [self.with_prompt(probe, each) for each in lengths], max([length, *lengths])
 
     def _largest(self, point: Point, name: str, value: int, goes_far: bool) -> int:
         """Return the largest value of a setting that fits, and is worth its time."""
@@ -132,9 +141,10 @@ class Shots:
         worth_it = (_FARTHEST if goes_far and name == "prompt_tokens" else 1) * value + _STEPS[-1]
         return min(self.limit - rest, worth_it) if self.limit else value + _STEPS[-1]
 
-    def _is_valid(self, shot: Shot) -> bool:
+    def _is_valid(self, probe: FixProbe) -> bool:
+        """Return True if a scenario could have the settings of a probe."""
         try:
-            self.point(shot)
+            self.point(probe)
         except ValueError:
             return False
         return True
@@ -142,7 +152,7 @@ class Shots:
 
 def _values_past(value: int, direction: int, largest: int, *, many: bool) -> list[int]:
     """Return some values from 1 to `largest` on one side of a value, the nearest first."""
-    steps = [1 << power for power in range(max(largest, value).bit_length())] if many else list(_STEPS)
+    steps = [2**power for power in range(max(largest, value).bit_length())] if many else list(_STEPS)
     values = {value + direction * step for step in steps}
     if many and direction > 0:
         values |= {(value // size + 1) * size for size in _ALIGNED}

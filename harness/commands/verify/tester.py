@@ -1,0 +1,136 @@
+"""Sends requests to a changed server, and adds what became of them to the evidence on a fix.
+
+Nothing is sent once there is an objection.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+from harness.commands.shared import sequences
+from harness.commands.verify.probes import FixProbe, ProbeMaker
+from harness.journal.deaths import deaths_in
+from harness.journal.state import EndedProbe
+from harness.records.followups import Effect, ProofRow, Retest, Role
+from harness.records.measures import Counts, measures, total
+from harness.records.outcome import Status
+from harness.rulings import fix
+from harness.runner.runner import Runner
+
+_LEAST_FREE_SECONDS, _FREE_SHARE = 5, 0.25  # the second is of a boot
+_NEW = 10**6  # no search has used a seed this large, and no retest a repetition
+
+
+@dataclass(frozen=True)
+class Before:
+    """What the server did before the change."""
+
+    counts: Counts = field(default_factory=dict)
+    flaws: Sequence[str] = ()  # of its replies, each to another prompt
+    speculated: bool = False
+
+
+class FixTester:
+    """Tests one fix. `evidence` grows with each request that is sent."""
+
+    def __init__(self, runner: Runner, maker: ProbeMaker, evidence: fix.Evidence, before: Before, label: str) -> None:
+        """`label` names its probes in the journal, and in progress lines."""
+        self.maker, self.evidence, self.before, self._label = maker, evidence, before, label
+        self.retester, self._runner = maker.retester, runner
+        self.served: list[FixProbe] = []
+        self._seeds, self._sends = count(_NEW), count(_NEW)
+        self._ended: dict[str, list[EndedProbe]] = defaultdict(list)  # by point
+        self._counts: dict[str, list[Counts]] = defaultdict(list)
+
+    @property
+    def is_open(self) -> bool:
+        """True while nothing has been seen against the fix."""
+        return fix.objection(self.evidence) is None
+
+    def new_prompt(self, probe: FixProbe) -> FixProbe:
+        """Return a request with a prompt that has not been sent."""
+        return probe.with_fields(seed=next(self._seeds))
+
+    def send(
+        self, role: Role, probes: Sequence[FixProbe], *, may_be_rejected: bool = False, wait: bool = False
+    ) -> bool:
+        """Send one request, once for each probe, and add the outcome as one row. Return True if all were served.
+
+        With `wait`, the server is then left alone for `linger`, and must still serve.
+        """
+        if not self.is_open:
+            return False
+        ended = self.send_only([*probes, self._witness(probes[0])] if wait else probes)
+        own = ended[: len(probes)]  # without the witness
+        self._ended[self._key(probes[0])] += own
+        after = self.retester.judge(ended, served=sum(each.outcome.status == Status.PASS for each in own))
+        counted = total(each.outcome.counted for each in own)
+        return self.add(role, probes[0], after.model_copy(update={"counted": counted}), may_be_rejected=may_be_rejected)
+
+    def send_only(self, probes: Sequence[FixProbe]) -> list[EndedProbe]:
+        """Send some probes to the live server, up to the first that does not pass. This adds no evidence."""
+        label = "".join([self._label, *(f", {name} {value}" for name, value in probes[0].lengths.items())])
+        points = [(probe.saved, self.maker.point(probe)) for probe in probes]
+        variant = self.retester.case.variant
+        return sequences.send(self._runner, sequences.ProbeSequence(label, variant, points, False, next(self._sends)))
+
+    def add(self, role: Role, probe: FixProbe, after: Retest, *, may_be_rejected: bool = False) -> bool:
+        """Add what became of a request to the evidence. Return True if it was served."""
+        state, variant = self._runner.state, self.retester.case.variant
+        row = ProofRow(
+            value=probe.saved.value,
+            before=None,
+            after=after,
+            measures=measures(after.counted),
+            role=role,
+            at=self.maker.at(probe),
+            may_be_rejected=may_be_rejected and self.evidence.accept_rejection,
+        )
+        self.evidence.rows.append(row)
+        own = [a for a in state.attempts if a.step.variant == variant and a.step.followup.startswith(self._label)]
+        self.evidence.deaths = deaths_in(own)
+        if boot := state.boots.get(after.boot or 0):
+            self.maker.limit = boot.resolved.get("max_model_len", self.maker.limit)
+        if after.effect == Effect.SERVED:
+            self.served.append(probe)
+            self._counts[self._key(probe)].append(after.counted)
+        return after.effect == Effect.SERVED
+
+    def counts_at(self, probe: FixProbe) -> Counts:
+        """Return how much the server's counters grew while it served a request."""
+        return total(self._counts[self._key(probe)])
+
+    def flaws_at(self, probe: FixProbe) -> list[str]:
+        """Return the flaws of the replies to a request."""
+        return flaws_in(self._ended[self._key(probe)])
+
+    def free_passes(self, probe: FixProbe) -> int:
+        """Return how many passes of a request that has been served take little time, beside a boot."""
+        state, where = self._runner.state, (self.retester.case.variant, probe.saved.value)
+        there = (each for each in state.attempts if (each.step.variant, each.step.value) == where)
+        # Only the first ones count, so that a run which is resumed makes the same choice.
+        seconds = [each.outcome.seconds for each in there if each.outcome.status == Status.PASS][:2]
+        if not seconds:
+            return 0
+        first_boot = next((boot.seconds for boot in state.boots.values() if boot.seconds), 0)
+        free_seconds = max(_LEAST_FREE_SECONDS, _FREE_SHARE * first_boot)
+        return int(free_seconds / max(min(seconds), 0.01))
+
+    def _witness(self, probe: FixProbe) -> FixProbe:
+        """Return the shortest request that a probe's server has served, to be sent after `linger`."""
+        server = self.maker.point(probe).server
+        alike = [each for each in (*self.served, probe) if self.maker.point(each).server == server]
+        shortest = min(alike, key=lambda each: self.maker.length(each) or 0)
+        return shortest.with_fields(idle=self.retester.scenario.timeouts.linger)
+
+    def _key(self, probe: FixProbe) -> str:
+        """Return a key that is the same for probes which differ only in their prompt's seed."""
+        return repr((probe.saved.value, probe.extra))
+
+
+def flaws_in(ended: Iterable[EndedProbe]) -> list[str]:
+    """Return the flaw of each reply that is long enough to tell, once for each prompt."""
+    passes = (each for each in ended if each.outcome.status == Status.PASS)
+    by_prompt = {(each.step.position, each.step.seed): each.outcome.flaw for each in passes}
+    return [flaw for flaw in by_prompt.values() if flaw is not None]
