@@ -7,7 +7,6 @@ from harness.commands.check import Check, check_scenario, require_known_flags
 from harness.commands.hunt.command import hunt_with
 from harness.commands.run.command import run_with
 from harness.models.configs import Configs
-from harness.probe.spec import require_readable
 from harness.records.hunt import Hunt
 from harness.records.result import Result
 from harness.runner.options import Options
@@ -16,6 +15,7 @@ from harness.runner.runner import redactor_for
 from harness.runtime.attached import Attach
 from harness.runtime.registry import ignored_settings
 from harness.scenario.schema import Hunting, Scenario
+from harness.traffic.input_files import require_readable
 
 
 def run(

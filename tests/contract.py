@@ -9,9 +9,9 @@ import httpx
 import psutil
 
 import harness
-from harness.records.measures import COUNTERS
 from harness.runtime.machine.ports import free_port, listeners
 from harness.scenario import serve
+from harness.standalone.replayer.counters import COUNTERS
 from tests.support import until
 
 LIMIT = 8192

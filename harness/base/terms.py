@@ -18,7 +18,7 @@ class Symptom(StrEnum):
 
 
 class Kind(StrEnum):
-    """The cause of a failure, as read from the log or from a failed check."""
+    """The cause of a failure, as read from the log. Each check on the output names a kind of its own."""
 
     ILLEGAL_MEMORY_ACCESS = "illegal-memory-access"
     DEVICE_SIDE_ASSERT = "device-side-assert"
@@ -33,11 +33,6 @@ class Kind(StrEnum):
     HANG = "hang"  # only of a log. A run saves a hang as its symptom, with the kind that the log gives, or `unknown`
     CONFIG_ERROR = "config-error"
     HOST_ERROR = "host-error"
-    NEEDLE_MISSED = "needle-missed"
-    DEGENERATE_OUTPUT = "degenerate-output"
-    LOW_ACCEPTANCE = "low-acceptance"
-    DIFFERS_FROM_CONTROL = "differs-from-control"
-    SCRIPT_FAILED = "script-failed"
     UNKNOWN = "unknown"
     NONE = "none"
 

@@ -14,6 +14,7 @@ from harness.journal.state import EndedProbe, RunState
 from harness.logs.bug import Bug
 from harness.records.failure import Failure
 from harness.records.outcome import Status
+from harness.records.requests import RequestId
 from harness.records.result import Case, Finding, FollowUps, Lag, SavedProbe, SearchResult
 from harness.scenario import axes
 from harness.search.chance import Clearance, clearance
@@ -41,7 +42,7 @@ def case_of(state: RunState, variant: int, finding: SearchResult) -> Case | None
         lag=finding.lag or Lag(),
         by_chance=rate.failures < rate.trials,
         at_boot=failure.symptom == Symptom.BOOT,
-        tolerated=tuple(sorted(state.always_rejected(variant) | _passed_over(attempts))),
+        tolerated=tuple(sorted(state.always_rejected(variant) | _passed_over(attempts), key=str)),
         accumulates=_accumulates(finding, lines),
         needs_fresh=_needs_a_boot_each(finding, lines) or finding.variation == Variation.WARMTH,
         masked=state.started.masked_request,
@@ -134,9 +135,9 @@ def _accumulates(finding: SearchResult, lines: Sequence[int]) -> bool:
     return axes.accumulates(finding.axis) or len(lines) > 1
 
 
-def _passed_over(attempts: Sequence[EndedProbe]) -> set[str]:
+def _passed_over(attempts: Sequence[EndedProbe]) -> set[RequestId]:
     """Return the requests of a replay whose errors were not the one that is looked for."""
-    return {failure.in_flight[0].request for attempt in attempts for failure in attempt.outcome.passed_over}
+    return {failure.in_flight[0].which for attempt in attempts for failure in attempt.outcome.passed_over}
 
 
 def _saved(state: RunState, attempt: EndedProbe) -> SavedProbe:
@@ -148,6 +149,6 @@ def _saved(state: RunState, attempt: EndedProbe) -> SavedProbe:
         max_tokens=state.plans[step.variant].generated + step.span if step.span else None,
         launch=boot.launch if boot else None,
         max_model_len=boot.resolved.get("max_model_len") if boot else None,
-        chat_fit=attempt.outcome.chat_fit,
+        prompt=attempt.outcome.prompt,
         reference=state.references.get((step.variant, step.position)),
     )

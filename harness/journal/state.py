@@ -16,6 +16,7 @@ from harness.records.launch import Launch
 from harness.records.measures import Counts, total
 from harness.records.outcome import Outcome, Status
 from harness.records.problem import Hint
+from harness.records.requests import RequestId
 from harness.records.result import CrossChecks, FollowUps, SearchResult
 from harness.records.traits import TRAITS
 from harness.search import hints
@@ -156,7 +157,7 @@ class RunState:
             for attempt in self.evidence[variant]
         ]
 
-    def always_rejected(self, variant: int) -> set[str]:
+    def always_rejected(self, variant: int) -> set[RequestId]:
         """Return the requests of a replay that the server has rejected, and was never seen to accept."""
         outcomes = [attempt.outcome for attempt in self.evidence[variant]]
         found = {name for outcome in outcomes for name in outcome.rejected}
@@ -164,7 +165,7 @@ class RunState:
             if outcome.status == Status.PASS:
                 found &= set(outcome.rejected)
             elif outcome.failure:
-                found -= {each.request for each in outcome.failure.in_flight}
+                found -= {each.which for each in outcome.failure.in_flight}
         return found
 
     def searched(self, variant: int) -> list[EndedProbe]:

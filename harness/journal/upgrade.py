@@ -51,7 +51,7 @@ def upgrade(line: Line, first: Line) -> list[Line]:
 def upgrade_finding(finding: dict[str, Any]) -> None:
     """Bring a finding up to date, in place. Those in `result.json` need that too, and do not say their age."""
     for failure in _failures_in(finding):
-        _recognise_a_device_fault(failure)
+        _upgrade_failure(failure)
     for row in finding.get("tested", ()):
         _count_the_drafting(row)
 
@@ -114,7 +114,7 @@ def _upgrade_failures_and_findings(line: Line, _first: Line) -> None:
         upgrade_finding(line["finding"])
     else:
         for failure in _failures_in(line):
-            _recognise_a_device_fault(failure)
+            _upgrade_failure(failure)
 
 
 def _split_the_finding(line: Line, _first: Line) -> list[Line]:
@@ -133,6 +133,27 @@ def _split_the_finding(line: Line, _first: Line) -> list[Line]:
 
 def _take(fields: dict[str, Any], names: str) -> dict[str, Any]:
     return {name: fields.pop(name) for name in names.split() if name in fields}
+
+
+def _identify_the_requests(line: Line, _first: Line) -> None:
+    """The requests of a replay that the server rejected were saved by their names."""
+    if outcome := line.get("outcome"):
+        outcome["rejected"] = list(map(_request_named, outcome.get("rejected", ())))
+
+
+def _request_named(name: str) -> dict[str, Any]:
+    """Read a name such as `1:0:7`, `7, turn 2` or `1:line 12`."""
+    *part, own = name.split(":")
+    found = re.fullmatch(r"line (?P<line>\d+)|(?P<number>\d+)(?:, turn (?P<turn>\d+))?", own)
+    numbers = {key: int(digits) for key, digits in found.groupdict().items() if digits} if found else {}
+    return {"part": list(map(int, part)), **numbers}
+
+
+def _upgrade_failure(failure: dict[str, Any]) -> None:
+    """Bring a failure up to date, in place. Its requests in flight once had only their names."""
+    _recognise_a_device_fault(failure)
+    for each in failure.get("in_flight", ()):
+        each.setdefault("which", _request_named(each["request"]))
 
 
 def _failures_in(data: Any) -> Iterator[dict[str, Any]]:
@@ -175,6 +196,7 @@ _STEPS: dict[int, list[Step]] = {
         _name_the_follow_up,
         _read_the_shell_line,
         _look_for_a_mask,
+        _identify_the_requests,
         _look_for_captured_requests,
         _upgrade_failures_and_findings,
         _split_the_finding,

@@ -12,7 +12,8 @@ from harness.releases import facts
 from harness.releases.facts import Behaviour
 from harness.scenario import lengths
 from harness.scenario.schema import Point
-from harness.scenario.workload import Checks, leaves
+from harness.scenario.workload import leaves
+from harness.traffic.checks import Checks
 
 
 class ConfigWarning(BaseModel, frozen=True):

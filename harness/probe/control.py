@@ -1,18 +1,37 @@
 """The reference that output is compared with. It comes from the control: the same server without speculation."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
-from harness.probe.traffic.reply import Reply
+from harness.probe.reply import as_text, well_formed
 from harness.records.outcome import Output
+from harness.standalone.replayer.replay import Data
 
 _WIDEST_TIE = 4.0  # in log-probability; a token further below the best is not recorded
+_COMPARED = 8  # requests at each end of a part
 
 
-def output_of(reply: Reply) -> Output:
-    """Take the tokens and their alternatives from a reply."""
-    return Output(ids=tuple(reply.token_ids), near=tuple(_gaps(options or {}) for options in reply.alternatives))
+def is_compared(number: int, requests: int) -> bool:
+    """Return True if the control keeps its output for the request with this number, of a part's `requests`."""
+    return number < _COMPARED or number >= requests - _COMPARED
+
+
+def output_of(token_ids: Sequence[int], events: Iterable[Data]) -> Output:
+    """Return the tokens of a reply's first choice, with the alternatives to each that its events give."""
+    with well_formed():
+        choices = (choice for event in events for choice in event.get("choices") or () if not choice.get("index"))
+        listed = [options for choice in choices for options in _alternatives(choice.get("logprobs") or {})]
+        near = [_gaps({as_text(token): float(score) for token, score in options.items()}) for options in listed]
+    return Output(ids=tuple(token_ids), near=tuple(near))
+
+
+def _alternatives(logprobs: Data) -> Iterator[Data]:
+    """Yield the likeliest tokens at each position with their scores, from the `logprobs` of a completion or a chat."""
+    for options in logprobs.get("top_logprobs") or ():
+        yield options or {}
+    for entry in logprobs.get("content") or ():
+        yield {each["token"]: each["logprob"] for each in entry.get("top_logprobs") or ()}
 
 
 def _gaps(logprobs: Mapping[str, float]) -> dict[int, float]:

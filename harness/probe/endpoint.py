@@ -14,11 +14,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from harness.base.errors import UntestableError
-from harness.probe.traffic import prompts
-from harness.probe.traffic.forms import as_text
+from harness.probe.reply import as_text
 from harness.records.failure import Gauges
-from harness.records.measures import COUNTERS, Counts
+from harness.records.measures import Counts
 from harness.runtime.protocol import Instance
+from harness.standalone.replayer.counters import COUNTERS
+from harness.traffic.content.synthetic import FALLBACK_TOKENS, SAMPLE_TEXT
 
 _TIMEOUT = 5.0
 _LARGEST_REPLY = 64 * 2**20
@@ -56,7 +57,7 @@ class Served:
     model: str
     max_model_len: int | None = None
     version: str | None = None
-    tokens: tuple[int, ...] = field(default=prompts.FALLBACK_TOKENS, repr=False)  # ids to build prompts from
+    tokens: tuple[int, ...] = field(default=FALLBACK_TOKENS, repr=False)  # ids to build prompts from
     block_size: int | None = None  # of the KV cache, in tokens
 
 
@@ -146,7 +147,7 @@ class Endpoint:
                 return None
             case _:
                 raise UntestableError(f"{self.url}/v1/models names no model, so that is not vLLM")
-        sample = {"model": model, "prompt": prompts.SAMPLE_TEXT, "add_special_tokens": False}
+        sample = {"model": model, "prompt": SAMPLE_TEXT, "add_special_tokens": False}
         tokens = self.request_json("/tokenize", sample).get("tokens")
         version = self.request_json("/version").get("version")
         usable = isinstance(tokens, list) and all(map(_is_count, tokens)) and len(set(tokens)) >= _MIN_DISTINCT_TOKENS
@@ -154,7 +155,7 @@ class Endpoint:
             model,
             limit if _is_count(limit) else None,
             as_text(version) if isinstance(version, str) else None,
-            tuple(tokens or ()) if usable else prompts.FALLBACK_TOKENS,
+            tuple(tokens or ()) if usable else FALLBACK_TOKENS,
             self._block_size(),
         )
 

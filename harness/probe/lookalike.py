@@ -14,9 +14,10 @@ from typing import Any
 
 from harness.base.text import word_set
 from harness.probe.endpoint import Tokenizer
-from harness.probe.traffic import Data, prompts
-from harness.probe.traffic.compose import TEMPLATE_FIELDS
-from harness.probe.traffic.texts import source_text
+from harness.standalone.replayer.replay import Data
+from harness.standalone.replayer.texts import prose
+from harness.traffic.content.synthetic import random_ids
+from harness.traffic.plan import TEMPLATE_FIELDS
 
 # The fields of a request whose numbers and switches are kept.
 _OPTIONS = word_set(
@@ -100,7 +101,7 @@ class Lookalikes:
         if isinstance(value, dict):
             return {self._name(inner): self._rewritten(each, inner) for inner, each in value.items()}
         if isinstance(value, list) and value and key in _TEXTS and all(type(each) is int for each in value):
-            return self._like(value, lambda length: prompts.prompt(length, str(self._random.random()), self._token_ids))
+            return self._like(value, lambda length: random_ids(self._token_ids, length, str(self._random.random())))
         if isinstance(value, list):
             return [self._rewritten(each, key) for each in value]
         if isinstance(value, str):
@@ -141,7 +142,7 @@ class Lookalikes:
         return found
 
     def _next_prose(self, length: int) -> list[int]:
-        self._prose = self._prose or self._tokens(source_text("natural", 0))
+        self._prose = self._prose or self._tokens(prose())
         start = self._random.randrange(len(self._prose))
         return (self._prose * ((start + length) // len(self._prose) + 1))[start : start + length]
 

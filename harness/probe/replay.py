@@ -4,16 +4,17 @@ from collections.abc import Callable, Set
 
 from harness.records.failure import Failure
 from harness.records.outcome import Outcome, Status
+from harness.records.requests import RequestId
 
 
-def past_other_errors(send: Callable[[Set[str]], Outcome]) -> Outcome:
+def past_other_errors(send: Callable[[Set[RequestId]], Outcome]) -> Outcome:
     """Send a probe, and then the rest of it for as long as a line of its replay ends it with another error.
 
-    `send` takes the names of the requests to leave out, and returns an outcome that has been triaged.
+    `send` takes the requests to leave out, and returns an outcome that has been triaged.
     """
-    rounds, skipped = [send(frozenset())], set[str]()
-    while (name := _line_to_pass_over(rounds[-1])) and name not in skipped:
-        skipped |= {name, *rounds[-1].replayed}
+    rounds, skipped = [send(frozenset())], set[RequestId]()
+    while (request := _line_to_pass_over(rounds[-1])) and request not in skipped:
+        skipped |= {request, *rounds[-1].replayed}
         rounds.append(send(frozenset(skipped)))
     *earlier, last = rounds
     if not earlier:
@@ -26,15 +27,16 @@ def past_other_errors(send: Callable[[Set[str]], Outcome]) -> Outcome:
         update={
             "passed_over": tuple(failures),
             "failure": last.failure and last.failure.model_copy(update={"sent": sent}),
-            "rejected": tuple(sorted({name for each in rounds for name in each.rejected})),
+            "rejected": tuple(sorted({request for each in rounds for request in each.rejected}, key=str)),
             "seconds": round(sum(each.seconds for each in rounds), 4),
         }
     )
 
 
-def _line_to_pass_over(outcome: Outcome) -> str | None:
+def _line_to_pass_over(outcome: Outcome) -> RequestId | None:
     """Return the replayed request that got an error which is not looked for, if the server has survived it."""
     failure = outcome.failure
     if failure is None or outcome.wanted or failure.fatal or not failure.in_flight:
         return None
-    return name if "line " in (name := failure.in_flight[0].request) else None
+    failed = failure.in_flight[0].which
+    return None if failed.line is None else failed

@@ -3,17 +3,20 @@
 import asyncio
 import resource
 import threading
-from collections.abc import Mapping
+from collections.abc import Set
 from contextlib import suppress
-from typing import Any
 
 from harness.base import timing
-from harness.probe.endpoint import Endpoint, Served
-from harness.probe.traffic.forms import as_text
-from harness.probe.traffic.play import Player
-from harness.probe.traffic.trouble import TroubleError
+from harness.probe.endpoint import Endpoint
+from harness.probe.exchanges import Exchanges
+from harness.probe.player import Player
+from harness.probe.reply import Request, as_text
 from harness.probe.transport import Client
-from harness.records.failure import InFlight
+from harness.records.failure import Failure, InFlight
+from harness.records.outcome import Outcome
+from harness.records.requests import RequestId
+from harness.standalone.replayer.replay import TroubleError
+from harness.traffic.parts import Generated, Traffic, leaves_of
 
 _MAX_LISTED = 64
 _OPEN_FILES = 65_536
@@ -22,11 +25,13 @@ _OPEN_FILES = 65_536
 class Load:
     """One workload that is being sent in a thread of its own. It stops at the first request that is not served."""
 
-    def __init__(self, endpoint: Endpoint, served: Served, probe: Mapping[str, Any]) -> None:
+    def __init__(self, endpoint: Endpoint, model: str, traffic: Traffic, skipped: Set[RequestId]) -> None:
         _allow_many_connections()
-        server = {"url": endpoint.url, "api_key": endpoint.api_key, "model": served.model, "tokens": served.tokens}
         self._client = Client(endpoint)
-        self.player = Player(self._client, server, probe, timing.now)
+        self.exchanges = Exchanges(self._client, model)
+        self.player = Player(self.exchanges, endpoint, traffic, skipped)
+        self.hangs_up = any(isinstance(part, Generated) and part.hang_up_after for part in leaves_of(traffic.part))
+        self._seconds, self._flying = 0.0, list[Request]()
         self.done = threading.Event()
         self.served = False
         self.trouble: TroubleError | None = None
@@ -39,37 +44,74 @@ class Load:
     @property
     def is_resting(self) -> bool:
         """Return True if no reply is awaited, so that the server's silence is no sign of a hang."""
-        return not (self.player.in_flight or self.player.asking or self.player.scripts)
+        return not (self.exchanges.in_flight or self.exchanges.tokenizing or self.player.scripts)
 
     def waiting_since(self, now: float) -> float:
         """Return the time since which the server has left the load waiting, which is `now` if it is resting."""
-        return now if self.is_resting else self.player.heard_at
+        return now if self.is_resting else self.exchanges.heard_at
 
     @property
     def is_prefilling(self) -> bool:
         """Return True if some request in flight has had no output yet."""
-        return any(not reply.heard for reply in self.player.in_flight.copy())
+        return any(not request.heard for request in self.exchanges.in_flight.copy())
 
     def tokens_to_come(self, limit: int | None) -> int:
         """Return the most tokens that any request in flight may still generate, on a server with this length limit."""
-        left = (min(reply.wanted, limit or reply.wanted) - reply.generated for reply in self.player.in_flight.copy())
-        return max([0, *left])
+        flying = self.exchanges.in_flight.copy()
+        return max([0, *(min(each.wanted, limit or each.wanted) - each.reply.generated for each in flying)])
 
-    def in_flight(self) -> tuple[int, tuple[InFlight, ...]]:
-        """Return how many requests were in flight at the failure, and the first few. The one that failed is first."""
-        replies = self.player.at_failure or sorted(self.player.in_flight.copy(), key=lambda reply: reply.name)
-        rows = [InFlight(request=a.name, prompt_tokens=a.prompt_tokens, generated_tokens=a.generated) for a in replies]
-        return len(replies), tuple(rows[:_MAX_LISTED])
+    def note_end(self) -> None:
+        """Note how long the probe has taken, and what is in flight, before anything is cancelled."""
+        self._seconds = timing.now() - self.exchanges.started
+        self._flying = self.exchanges.at_failure or sorted(
+            self.exchanges.in_flight.copy(), key=lambda each: each.reply.name
+        )
+
+    def recorded_in(self, outcome: Outcome) -> Outcome:
+        """Return an outcome with what was sent and received."""
+        exchanges, player = self.exchanges, self.player
+        failed_on_a_live_server = outcome.failure and outcome.server_survives
+        seen = {
+            "failure": outcome.failure and self._with_requests(outcome.failure),
+            "seconds": round(self._seconds, 4),
+            "answered": self.served and not failed_on_a_live_server,
+            "first_token_seconds": exchanges.first_token and round(exchanges.first_token, 4),
+            "prompt_tokens": exchanges.prompt_tokens or None,
+            "generated_tokens": exchanges.generated or None,
+            "stride": exchanges.stride,
+            "prompt": player.saved_prompt,
+            "rejected": tuple(sorted(player.rejected, key=str)),
+            "replayed": frozenset(player.replayed),
+            "unsent": _ranges(player.unsent),
+            "stopped_early": player.stopped_early,
+            "flaw": player.flaw,
+            "outputs": player.outputs,
+        }
+        return outcome.model_copy(update=seen)
+
+    def _with_requests(self, failure: Failure) -> Failure:
+        """Return a failure with how many requests had been sent, and those in flight. The one that failed is first."""
+        listed = tuple(
+            InFlight(
+                request=str(each.which),
+                which=each.which,
+                prompt_tokens=each.prompt_tokens,
+                generated_tokens=each.reply.generated,
+            )
+            for each in self._flying[:_MAX_LISTED]
+        )
+        counts = {"sent": self.exchanges.sent - self.exchanges.canaries, "at_once": len(self._flying)}
+        return failure.model_copy(update=counts | {"in_flight": listed, "hangs_up": self.hangs_up})
 
     def challenge(self) -> bool:
         """Send a tiny request if only a script is running, and return True if one was sent.
 
         A script may be silent for reasons of its own. The request shows whether the server has hung.
         """
-        if not self.player.scripts or self.player.in_flight:
+        if not self.player.scripts or self.exchanges.in_flight:
             return False
         with suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(lambda: self.player.spawn(self.player.canary()))
+            self._loop.call_soon_threadsafe(lambda: self.player.spawn(self.exchanges.canary()))
         return True
 
     def close(self) -> None:
@@ -97,6 +139,12 @@ class Load:
             self._loop.run_until_complete(self._client.close())
             self._loop.run_until_complete(self._loop.shutdown_asyncgens())
             self._loop.close()
+
+
+def _ranges(numbers: Set[int]) -> tuple[tuple[int, int], ...]:
+    """Return the first and the last of each run of consecutive numbers."""
+    firsts, lasts = (sorted(each for each in numbers if each + step not in numbers) for step in (-1, 1))
+    return tuple(zip(firsts, lasts, strict=True))
 
 
 def _allow_many_connections() -> None:

@@ -10,9 +10,8 @@ import openai
 
 from harness.base.errors import UntestableError
 from harness.probe.endpoint import Endpoint
-from harness.probe.traffic import Data
-from harness.probe.traffic.forms import MALFORMED
-from harness.probe.traffic.trouble import DROPPED, SHORT, TroubleError, refusal
+from harness.probe.reply import MALFORMED
+from harness.standalone.replayer.replay import DROPPED, SHORT, Data, TroubleError, refusal
 
 _EVENT_ENDS = re.compile(rb"\n\r?\n")
 _LARGEST_STREAM = 2**30
@@ -20,7 +19,7 @@ _LARGEST_BODY = 128 * 2**20  # or one event of a stream. JSON that is full of lo
 
 
 class Client:
-    """A `Transport` for one server, with no retries and no timeout."""
+    """The client of one server, with no retries and no timeout. It raises TroubleError for what is not served."""
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._client = openai.AsyncOpenAI(

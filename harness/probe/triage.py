@@ -15,6 +15,7 @@ from harness.logs.bug import Bug
 from harness.records.failure import Failure
 from harness.records.outcome import Outcome, Status
 from harness.scenario.schema import FailurePattern
+from harness.traffic.checks import check_that_finds
 
 NEEDS_INDEXES = Outcome.untestable("this vLLM cannot read a GPU's UUID, so it gets indexes from now on")
 # The driver's codes for an uncorrectable error in the GPU's memory. A program can provoke the other hardware codes.
@@ -103,6 +104,8 @@ def _as_named(failure: Failure, pattern: FailurePattern) -> Failure | None:
 
     Scenarios from before the kind `host-error` name such an error as another kind, and their saved runs have it so.
     """
+    if check_that_finds(pattern.kind or ""):
+        return None
     text = f"{failure.exception}: {failure.message}"
     by_words = any(words and host.is_named_by(words, text) for words in (pattern.exception, pattern.message))
     was_refusal = bool(host.ONCE_REFUSALS.search(f"{text}\n{failure.excerpt}"))

@@ -1,30 +1,31 @@
 """The watcher of one boot. It waits until the server serves, then sends each probe and reports its outcome."""
 
 from collections.abc import Callable, Mapping, Set
+from contextlib import closing
 from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from harness.base import timing
 from harness.base.terms import Kind, Symptom
-from harness.probe import spec
 from harness.probe.compiling import CompileWatch, compiling_in
-from harness.probe.control import output_of
 from harness.probe.dumps import dumped_stacks
 from harness.probe.endpoint import Endpoint, Served, Tokenizer
 from harness.probe.liveness import Liveness, differs
 from harness.probe.postmortem import FatalErrorWatch, Postmortem
 from harness.probe.stall import Patience, Prefills, Silence
-from harness.probe.traffic.checks import check_counters
-from harness.probe.traffic.trouble import ERROR, REJECTED, SHORT, WRONG, TroubleError
 from harness.records.failure import Cause, Failure
-from harness.records.measures import difference
+from harness.records.measures import Counts, difference
 from harness.records.outcome import Outcome, Status
+from harness.records.requests import RequestId
 from harness.runtime.log import Log
 from harness.runtime.machine.stacks import NO_STACKS
 from harness.runtime.protocol import Instance, PortTakenError
 from harness.scenario.schema import Point, Timeouts
-from harness.scenario.workload import leaves
+from harness.standalone.replayer.replay import ERROR, REJECTED, SHORT, WRONG, TroubleError
+from harness.traffic.parts import Traffic, WrongOutputError, require_right
+from harness.traffic.plan import traffic_of
+from harness.traffic.prefills import prefill_load, shows_a_prefill
 
 if TYPE_CHECKING:
     from harness.probe.sender import Load
@@ -151,16 +152,14 @@ class Watch:
         seed: int,
         prefills: Prefills,
         reference: Mapping[str, Any] | None,
-        skipped: Set[str] = frozenset(),
+        skipped: Set[RequestId] = frozenset(),
     ) -> Outcome:
         """Send the traffic of one point, watch the server meanwhile, and return the outcome.
 
         `reference` is the control's output to compare with. It is None if there is nothing to compare,
-        and empty if the control gave no usable output. `prefills` learns from a probe that passes. `skipped` names
+        and empty if the control gave no usable output. `prefills` learns from a probe that passes. `skipped` are
         requests of a replay that are not to be sent.
         """
-        from harness.probe.sender import Load
-
         assert self.served is not None
         point = point.fitted(self.served.max_model_len)
         if point.needs_limit:
@@ -171,83 +170,64 @@ class Watch:
         self.found_dead = self.liveness.look_at_process() and bool(self.liveness.state.node)
         if self.found_dead:
             return postmortem.of_death("the request was not sent")
-        offset, before, probe = self._log.size, self._endpoint.metrics().counts, spec.probe_of(point, seed, reference)
-        self._probe_start = offset
-        prompts = spec.prefill_load(point, self.served.max_model_len)
-        compiles = CompileWatch(self._instance, self._log)  # before the request, which may log a build at once
-        load = Load(self._endpoint, self.served, probe | {"skipped": skipped})
-        player = load.player
-        hangs_up = any(request.hang_up_after for request, _ in leaves(point.request, point.workload))
-        try:
-            prefill = prefills.allowance_for(prompts, counted=bool(before))
-            silence = Silence(self._timeouts.stall, prefill, player.started)
-            generated = None if self._instance.is_ours else before.get("generated")
-            patience = Patience(prefill, sum(length * count for length, count in prompts), generated)
-            stall = self._wait_for_load(load, silence, patience, postmortem, compiles)
-            self.serves_others = bool(stall) and patience.others_served_since(silence.since)
-            seconds, (at_once, in_flight) = timing.now() - player.started, load.in_flight()
-            if stall:
-                asked = None if stall.compiling else self._endpoint.engine_answer()
-                outcome = replace(stall, beside_others=self.serves_others, asked=asked).outcome(postmortem)
-            else:
-                load.close()
-                outcome = self._outcome_of_reply(load, postmortem, offset, hangs_up=hangs_up)
-        finally:
-            load.close()
-
+        self._probe_start, before = self._log.size, self._endpoint.metrics().counts
+        traffic = traffic_of(point, seed, self.served.tokens, reference)
+        outcome, load = self._send(point, traffic, skipped, prefills, postmortem, before)
         counted = difference(before, self.liveness.counts) if outcome.server_survives else {}
         if outcome.status == Status.PASS:
-            try:
-                check_counters(counted, probe["wants"], player.canaries)
-            except TroubleError as trouble:
-                outcome = _outcome_on_live_server(trouble)
+            outcome = _outcome_of_counters(traffic, counted | {"canaries": load.exchanges.canaries})
         if outcome.status == Status.PASS and reference == {}:
             outcome = Outcome.untestable("the control failed, or gave nothing steady to compare with", lasting=True)
-        times_a_prefill = spec.shows_a_prefill(point) and not silence.compiled
-        if outcome.status == Status.PASS and player.first_token and times_a_prefill:
-            prefills.learn(prompts[0][0], player.first_token)
-        self._log_start = offset if outcome.status == Status.PASS else self._log.size
-        traffic = {
-            "sent": player.sent - player.canaries,
-            "at_once": at_once,
-            "in_flight": in_flight,
-            "hangs_up": hangs_up,
-        }
-        return outcome.model_copy(
-            update={
-                "failure": outcome.failure and outcome.failure.model_copy(update=traffic),
-                "answered": load.served and not (outcome.failure and outcome.server_survives),
-                "seconds": round(seconds, 4),
-                "first_token_seconds": player.first_token and round(player.first_token, 4),
-                "prompt_tokens": player.prompt_tokens or None,
-                "chat_fit": player.composer.chat_fit if player.sent == 1 else None,
-                "stride": player.stride,
-                "counted": counted,
-                "generated_tokens": player.generated or None,
-                "rejected": tuple(sorted(player.rejected)),
-                "replayed": frozenset(player.replayed),
-                "unsent": _ranges(player.unsent),
-                "stopped_early": player.stopped_early,
-                "flaw": player.flaw,
-                "outputs": {name: output_of(answer) for name, answer in player.outputs.items()},
-            }
-        )
+        self._log_start = self._probe_start if outcome.status == Status.PASS else self._log.size
+        return load.recorded_in(outcome).model_copy(update={"counted": counted})
+
+    def _send(
+        self,
+        point: Point,
+        traffic: Traffic,
+        skipped: Set[RequestId],
+        prefills: Prefills,
+        postmortem: Postmortem,
+        counters: Counts,
+    ) -> tuple[Outcome, "Load"]:
+        """Send a point's traffic until it ends or stalls. `counters` are the server's from just before."""
+        from harness.probe.sender import Load
+
+        assert self.served is not None
+        prompts = prefill_load(point, self.served.max_model_len)
+        prefill = prefills.allowance_for(prompts, counted=bool(counters))
+        generated = None if self._instance.is_ours else counters.get("generated")
+        patience = Patience(prefill, sum(length * count for length, count in prompts), generated)
+        compiles = CompileWatch(self._instance, self._log)  # before the request, which may log a build at once
+        with closing(Load(self._endpoint, self.served.model, traffic, skipped)) as load:
+            silence = Silence(self._timeouts.stall, prefill, load.exchanges.started)
+            stall = self._wait_for_load(load, silence, patience, postmortem, compiles)
+            self.serves_others = bool(stall) and patience.others_served_since(silence.since)
+            load.note_end()
+            if stall:
+                asked = None if stall.compiling else self._endpoint.engine_answer()
+                return replace(stall, beside_others=self.serves_others, asked=asked).outcome(postmortem), load
+        outcome = self._outcome_of_reply(load, postmortem, self._probe_start)
+        first_token = load.exchanges.first_token
+        if outcome.status == Status.PASS and first_token and shows_a_prefill(point) and not silence.compiled:
+            prefills.learn(prompts[0][0], first_token)
+        return outcome, load
 
     def _counters_are_telling(self, load: "Load", patience: Patience, now: float) -> bool:
         """Return True while a change in the server's counters may still be work on this probe's requests."""
         assert self.served is not None
-        player = load.player
-        if not player.in_flight:  # a script's requests show only in the counters
+        exchanges = load.exchanges
+        if not exchanges.in_flight:  # a script's requests show only in the counters
             return True
-        patience.note_generated(self.liveness.counts.get("generated", 0), player.wanted, now)
+        patience.note_generated(self.liveness.counts.get("generated", 0), exchanges.wanted, now)
         to_come = load.tokens_to_come(self.served.max_model_len)
-        return now - player.heard_at < patience.seconds(to_come, prefilling=load.is_prefilling)
+        return now - exchanges.heard_at < patience.seconds(to_come, prefilling=load.is_prefilling)
 
     def _wait_for_load(
         self, load: "Load", silence: Silence, patience: Patience, postmortem: Postmortem, compiles: CompileWatch
     ) -> _Stall | None:
         """Wait until the load ends or the server dies, and return None. If it stalls instead, return how."""
-        looked = load.player.started
+        looked = load.exchanges.started
         errors = FatalErrorWatch(postmortem)
         silence.note_counters(self.liveness.progress, looked)
         while not load.done.wait(timing.waits().poll):
@@ -301,7 +281,7 @@ class Watch:
             return found
         return dumped_stacks(self._instance, self._log, self._probe_start) or found
 
-    def _outcome_of_reply(self, load: "Load", postmortem: Postmortem, offset: int, *, hangs_up: bool) -> Outcome:
+    def _outcome_of_reply(self, load: "Load", postmortem: Postmortem, offset: int) -> Outcome:
         """Return the outcome of a load that ended without a hang. `offset` is the log's size when the probe began.
 
         After an error or a lost connection, wait a few seconds to tell a crash from an error in one request.
@@ -323,7 +303,7 @@ class Watch:
             dead = self.liveness.look()
         # An API server can outlive its engine and go on saying that it is healthy.
         if dead or postmortem.read().fatal or "EngineCore encountered an issue" in detail:
-            ended = "no error before it hung up" if hangs_up else "the request was answered in full"
+            ended = "no error before it hung up" if load.hangs_up else "the request was answered in full"
             return postmortem.of_death(detail or ended)
 
         postmortem.since = offset
@@ -335,15 +315,18 @@ class Watch:
         return outcome.model_copy(update={"dropped": dropped})
 
 
-def _ranges(numbers: Set[int]) -> tuple[tuple[int, int], ...]:
-    """Return the first and the last of each run of consecutive numbers."""
-    firsts, lasts = (sorted(each for each in numbers if each + step not in numbers) for step in (-1, 1))
-    return tuple(zip(firsts, lasts, strict=True))
+def _outcome_of_counters(traffic: Traffic, grown: Counts) -> Outcome:
+    """Return the outcome of a probe that was served, given how much the server's counters grew meanwhile."""
+    try:
+        require_right(traffic.counter_judges, grown)
+    except TroubleError as trouble:
+        return _outcome_on_live_server(trouble)
+    return Outcome(status=Status.PASS)
 
 
 def _outcome_on_live_server(trouble: TroubleError) -> Outcome:
     """Return a failure if the output was wrong, and a rejection if the request was refused or cut short."""
-    if trouble.ending != WRONG:
+    if not isinstance(trouble, WrongOutputError):
         return Outcome(status=Status.REJECTED, detail=trouble.detail, refusal=trouble.status)
-    fields = {"message": trouble.detail, "excerpt": trouble.excerpt}
-    return Outcome.failed(Failure.model_validate({"symptom": Symptom.WRONG_OUTPUT, "kind": trouble.kind, **fields}))
+    fields = {"kind": trouble.kind, "message": trouble.detail, "excerpt": trouble.excerpt}
+    return Outcome.failed(Failure.model_validate({"symptom": Symptom.WRONG_OUTPUT, **fields}))

@@ -39,7 +39,7 @@ _Record = TypeVar("_Record", bound=BaseModel)
 
 # crashladder's own terms and numbers, names from vLLM's code, and what it generated itself.
 _AS_THEY_ARE = word_set(
-    "axis runtime started since role figure exception function kernel tolerated request chat_fit reference traffic"
+    "axis runtime started since role figure exception function kernel request prompt reference traffic"
     " trigger commit laid_over installed kind symptom conclusion"
 )
 _ON_THE_AXIS = word_set("value values passes_at fails_at always_fails_from")

@@ -19,8 +19,9 @@ from harness.report.csv import render_csv
 from harness.report.html import render_page
 from harness.report.markdown import render_markdown
 from harness.report.regression.module import render_test
+from harness.report.repro.case import shrunk_file
+from harness.report.repro.program import render_replay
 from harness.report.repro.script import render_repro
-from harness.report.repro.sent import shrunk_file
 from harness.report.verification import render_verification
 from harness.report.view import HOME, PublicResult
 from harness.rulings.status import exit_status
@@ -34,7 +35,17 @@ FORMATS: dict[str, Callable[[PublicResult], str]] = {
     "sh": render_repro,
     "pytest": render_test,
 }
-FILES = ("scenario.yaml", "report.md", "result.json", "logs", "probes.csv", "report.html", "chart.png", "repro.sh")
+FILES = (
+    "scenario.yaml",
+    "report.md",
+    "result.json",
+    "logs",
+    "probes.csv",
+    "report.html",
+    "chart.png",
+    "repro.sh",
+    "replay.py",
+)
 
 
 def render(result: Result, format: str = "md") -> str:
@@ -72,6 +83,7 @@ def save_run(result: Result) -> Result:
         _write_public(folder / "probes.csv", render_csv(view))
         if any(view.cases):
             _write_public(folder / "repro.sh", render_repro(view), executable=True)
+            _write_public(folder / "replay.py", render_replay(view))
         write_file(folder / "chart.png", chart := render_chart(view))
         _write_public(folder / "report.html", render_page(view, chart))
     except UntestableError as error:

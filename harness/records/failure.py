@@ -9,6 +9,8 @@ from pydantic import BaseModel
 
 from harness.base.terms import DEVICE_FAULTS, Kind, Symptom
 from harness.base.text import Quote, shortened
+from harness.records.requests import RequestId
+from harness.traffic.checks import CheckKind
 
 _MESSAGE_LENGTH = 300
 # For the other kinds, the frame and the wording depend on who noticed the fault first.
@@ -35,7 +37,8 @@ class ScheduledRequest(BaseModel, frozen=True):
 class InFlight(BaseModel, frozen=True):
     """A request that had been sent and had not ended."""
 
-    request: str  # its part and number, or its line in a replay
+    request: str  # `which`, as text
+    which: RequestId = RequestId()
     prompt_tokens: int | None
     generated_tokens: int
 
@@ -70,7 +73,7 @@ class Gauges(BaseModel, frozen=True):
 class Cause(BaseModel, frozen=True):
     """The first real failure in a log."""
 
-    kind: Kind = Kind.NONE
+    kind: Kind | CheckKind = Kind.NONE
     exception: str | None = None
     function: str | None = None  # the innermost frame in vLLM
     file: str | None = None  # of that frame, such as vllm/v1/engine/core.py

@@ -8,22 +8,6 @@ from pydantic import BaseModel
 
 Counts = dict[str, float]
 
-# Each is summed over the server's engines. The one for each draft position gets that position appended.
-COUNTERS = {
-    "vllm:generation_tokens_total": "generated",
-    "vllm:time_to_first_token_seconds_sum": "first_token_seconds",
-    "vllm:time_to_first_token_seconds_count": "first_tokens",
-    "vllm:request_decode_time_seconds_sum": "decode_seconds",
-    "vllm:spec_decode_num_drafts_total": "drafts",
-    "vllm:spec_decode_num_draft_tokens_total": "drafted",
-    "vllm:spec_decode_num_accepted_tokens_total": "accepted",
-    "vllm:spec_decode_num_accepted_tokens_per_pos_total": "accepted_at_",
-    "vllm:prefix_cache_queries_total": "cache_queries",
-    "vllm:prefix_cache_hits_total": "cache_hits",
-    "vllm:gpu_prefix_cache_queries_total": "old_cache_queries",
-    "vllm:gpu_prefix_cache_hits_total": "old_cache_hits",
-}
-
 
 class Measures(BaseModel, frozen=True):
     """Speed, acceptance and cache figures. Each is None if the server lacks its counter, or that counted nothing."""

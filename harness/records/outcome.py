@@ -1,10 +1,12 @@
 """How a probe, or a boot, ended."""
 
 from enum import StrEnum
+from typing import Any
 
 from pydantic import BaseModel, Field
 
 from harness.records.failure import Failure
+from harness.records.requests import RequestId
 
 
 class Status(StrEnum):
@@ -38,14 +40,16 @@ class Outcome(BaseModel, frozen=True):
     seconds: float = 0
     first_token_seconds: float | None = None
     prompt_tokens: int | None = None
-    chat_fit: tuple[int, str] | None = None  # of one generated chat prompt: its content's tokens, and its padding
+    prompt: Any = None  # of a single request, if it is short and only the server's tokenizer could build it
     generated_tokens: int | None = None  # up to the failure, if there was one
     stride: int = 1  # the most tokens that arrived at once
     counted: dict[str, float] = {}  # how much each of vLLM's counters grew
-    rejected: tuple[str, ...] = ()  # requests of a replay that the server would not take
+    rejected: tuple[RequestId, ...] = ()  # requests of a replay that the server would not take
     passed_over: tuple[Failure, ...] = ()  # errors of a replay's requests, which are not the one that is looked for
     unsent: tuple[tuple[int, int], ...] = ()  # the ranges of a replay's lines that were not reached
-    replayed: frozenset[str] = Field(default=frozenset(), exclude=True)  # the requests of a replay that have ended
+    replayed: frozenset[RequestId] = Field(
+        default=frozenset(), exclude=True
+    )  # the requests of a replay that have ended
     stopped_early: bool = False  # a reply that was free to end before max_tokens did
     flaw: str | None = None  # of the first generated reply: how it is no text, "" if it is, or None if it is too short
     outputs: dict[str, Output] = {}  # of a control, by request

@@ -7,13 +7,15 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from harness.base.errors import ExitStatus
-from harness.base.terms import Conclusion, Kind, Variation
+from harness.base.terms import Conclusion, Variation
 from harness.records.build import Build
 from harness.records.environment import Environment, Hardware
 from harness.records.failure import Failure
 from harness.records.followups import Diagnosis, Effect, Minimized, Reason, Reduction, Shrunk
 from harness.records.launch import Launch
 from harness.records.measures import Measures
+from harness.records.requests import RequestId
+from harness.traffic.checks import check_that_finds
 
 RESULT_FORMAT = 1  # of `result.json` and `suite.json`, which are public. The journal counts its own
 
@@ -187,8 +189,11 @@ class Finding(FollowUps, CrossChecks, SearchResult, frozen=True):
     @property
     def may_be_the_model(self) -> bool:
         """True if a weak model could give this wrong output, and speculation has not been shown to cause it."""
-        judged = self.failure and self.failure.kind in {Kind.NEEDLE_MISSED, Kind.DEGENERATE_OUTPUT}
-        return bool(judged) and self.without_speculation != Effect.SERVED
+        check = self.failure and check_that_finds(self.failure.kind)
+        return (
+            bool(check and check.a_weak_model_fails and not check.needs_draft)
+            and self.without_speculation != Effect.SERVED
+        )
 
 
 class ProbeRow(BaseModel, frozen=True):
@@ -240,7 +245,7 @@ class SavedProbe(BaseModel, frozen=True):
     max_tokens: int | None = None  # where it was not the scenario's
     launch: Launch | None = None  # of the server that it was sent to, if crashladder started that
     max_model_len: int | None = None  # of that server, from which a length of `max-N` was counted
-    chat_fit: tuple[int, str] | None = None  # as in its outcome; with it, its chat prompt can be built again
+    prompt: Any = None  # as in its outcome
     idle: float = 0  # seconds to leave the server alone first
     only: tuple[int, ...] = ()  # the lines that its replay was shrunk to
     reference: dict[str, Any] | None = None  # the control's output, which its own had to match
@@ -266,7 +271,7 @@ class Case(BaseModel, frozen=True):
     by_chance: bool
     at_boot: bool
     needs_fresh: bool  # each trial needs a boot of its own
-    tolerated: tuple[str, ...]  # the requests of its replay that were always rejected
+    tolerated: tuple[RequestId, ...]  # the requests of its replay that were always rejected
     accumulates: bool  # the amount of traffic is what matters, so nothing may be sent twice
     tokens: tuple[int, ...]  # the ids that its prompts were drawn from
     masked: bool = False  # a secret in the request was masked, so the saved one is not the one that failed

@@ -11,6 +11,7 @@ from harness.report.repro.standalone import Standalone, standalone
 from harness.report.view import PublicLog, PublicResult
 from harness.report.wording import boots_used
 from harness.scenario.workload import FOR_GENERATION, Request
+from harness.traffic.apis import APIS
 
 _PLAIN_URL = re.compile(r"https://[A-Za-z0-9./#-]{1,200}")  # safe to leave unquoted, so that it becomes a link
 
@@ -67,7 +68,7 @@ def each_probe(result: Result, finding: Finding) -> str:
     left_out = {finding.axis}
     if fixed.get("replay"):  # its requests have their own options
         left_out.update(Request.model_fields, ["requests"])
-    if fixed.get("api") == "embeddings":
+    if fixed.get("api") in APIS and not APIS[fixed["api"]].generates:
         left_out.update(FOR_GENERATION)
     # The default of one request gives way to a concurrency or a duration.
     sends_more = finding.axis in {"concurrency", "duration"} or fixed.get("concurrency", 1) > 1 or fixed.get("duration")

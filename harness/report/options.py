@@ -2,10 +2,10 @@
 
 from harness.base.text import count_of, show_value
 from harness.probe.lookalike import is_free_of_text
-from harness.probe.traffic import Data
 from harness.records.result import Finding
 from harness.scenario.schema import Point
 from harness.scenario.workload import Request, leaves
+from harness.standalone.replayer.replay import Data
 
 # These fields are the request's content, or say only how its reply travels.
 _NO_OPTIONS = {"model", "prompt", "messages", "input", "cache_salt", "stream", "stream_options"}

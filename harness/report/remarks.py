@@ -214,7 +214,7 @@ def _with_generated_text(generated: Generated | None) -> str:
 
 def _is_one_of_several(failure: Failure) -> bool:
     """Return True if a failure's request must be named, since others were sent or recorded with it."""
-    return bool(failure.in_flight) and (failure.sent > 1 or "line " in failure.in_flight[0].request)
+    return bool(failure.in_flight) and (failure.sent > 1 or failure.in_flight[0].which.line is not None)
 
 
 def _model(finding: Finding, quote: Quote) -> Iterator[str]:

@@ -10,14 +10,11 @@ from harness.records.traits import TRAITS
 from harness.report import builds, facts, options, traffic, wording
 from harness.report.markup import block, clipped, code, folded
 from harness.report.repro import copies, pasted, shell
-from harness.report.repro.client import may_not_repeat
+from harness.report.repro.case import Repeat, repeat_of
 from harness.report.repro.script import render_repro
-from harness.report.repro.sent import Sent, sent_by
-from harness.report.repro.single import Single
 from harness.report.view import PublicResult
 from harness.runtime.machine import memory_cap
-from harness.scenario.schema import Scenario
-from harness.scenario.workload import BUILT_IN_TEXTS
+from harness.traffic.parts import Generated
 
 _MOST_PREPARING_LINES = 12  # before the launch: enough for two changed models, and too few for a patch
 _ON_NODES = (
@@ -26,19 +23,11 @@ _ON_NODES = (
 )
 
 
-def _failing(result: PublicResult, finding: Finding) -> tuple[Case, Sent] | None:
-    """Return a finding's case and the traffic that failed, or None if it has no failure."""
-    case = next((case for each, case in zip(result.findings, result.cases, strict=False) if each is finding), None)
-    if case is None:
-        return None
-    return case, sent_by(case.failing, Scenario.model_validate(result.settings), finding, case)
-
-
 def options_sent(result: PublicResult, finding: Finding) -> Iterator[str]:
     """Name the unusual options of the failing request. That they were sent is known, and not that they are needed."""
-    if not (found := _failing(result, finding)) or found[0].at_boot:
+    if not (repeat := repeat_of(result, finding)) or repeat.case.at_boot:
         return
-    if sent := options.unusual(options.of_failing_request(finding, found[1].point)):
+    if sent := options.unusual(options.of_failing_request(finding, repeat.point(repeat.case.failing))):
         names = wording.listed(list(map(code, sent)))
         yield f"The request has {names}. Which of its options the failure needs was not tested."
 
@@ -71,33 +60,44 @@ def launch(result: PublicResult, finding: Finding, width: int, room: int) -> Ite
 
 def _who_makes_copies(result: PublicResult, finding: Finding) -> str:
     """Say where the commands are that are too long for the report."""
-    if _failing(result, finding):
+    if repeat_of(result, finding):
         return "`repro.sh` makes that and starts the server, so run it in place of this launch."
     return "`report.html` has the commands that make that."
 
 
 def request(result: PublicResult, finding: Finding, room: int) -> Iterator[str]:
     """Yield the section on what was sent: a command for one request, and otherwise a description and `repro.sh`."""
-    if not (found := _failing(result, finding)):
+    if not (repeat := repeat_of(result, finding)):
         if finding.tested:
             yield f"The requests had {code(facts.each_probe(result, finding))}."
         return
-    case, sent = found
-    if case.at_boot:
+    if repeat.case.at_boot:
         yield "It needs no request: the server fails as it starts."
         return
     yield "## Request"
-    single = None if case.history else sent.single
-    command = single and pasted.command(sent, single, result.references)
-    if single and command and len(command) <= room:
-        yield " ".join([*_about_one(sent, single, result), *_cautions(case), *_repeats(finding, case)])
-        yield block(command, "sh")
+    command = pasted.command(repeat)
+    if command is None or not command.is_short:
+        room *= 2  # the replayer has about as much as a log
+    if command is None or len(command.text) > room:
+        yield from _with_the_script(repeat, room)
         return
+    yield " ".join([*_about_one(repeat), *_cautions(repeat.case), *_repeats(repeat)])
+    quoted = block(command.text, "sh")
+    yield (
+        quoted
+        if command.is_short
+        else folded("The command, which builds the prompt with the server's tokenizer", quoted)
+    )
+
+
+def _with_the_script(repeat: Repeat, room: int) -> Iterator[str]:
+    """Yield a description of the traffic that failed, and `repro.sh` if it fits in `room` characters."""
+    case, script = repeat.case, render_repro(repeat.result)
     earlier = f", after {count_of(len(case.history), 'earlier trial')} on the same server" if case.history else ""
-    script = render_repro(result)
-    said = [f"It fails when it is sent {traffic.described(sent.probe['part'], code)}{earlier}.", *_cautions(case)]
+    described = traffic.described(repeat.traffic(case.failing).part, code)
+    said = [f"It fails when it is sent {described}{earlier}.", *_cautions(case)]
     said.append("`repro.sh` sends exactly that, and says whether it failed. It needs only bash and Python.")
-    if sent.reads_captured_requests:
+    if repeat.reads_captured_requests:
         said.append("It also needs that file, which is private and is no part of this report.")
     if len(script) > room:
         said.append("It is too long to quote, so it comes as a separate file.")
@@ -105,19 +105,19 @@ def request(result: PublicResult, finding: Finding, room: int) -> Iterator[str]:
     yield folded("repro.sh", block(script, "sh")) if len(script) <= room else ""
 
 
-def _about_one(sent: Sent, single: Single, result: PublicResult) -> Iterator[str]:
-    """Say how to use the command for one request, and what its code builds."""
-    if TRAITS[result.runtime].starts_server:
+def _about_one(repeat: Repeat) -> Iterator[str]:
+    """Say how to use the command for one request, and what prompt it sends."""
+    if TRAITS[repeat.result.runtime].starts_server:
         yield "Once the server is up, paste this into another shell."
     else:
         yield f"Put your server's address in place of `127.0.0.1:{pasted.DEFAULT_PORT}`, and paste this into a shell."
-    if single.length:
-        length = count_of(single.length, "token")
-        yield f"It sends the request that failed, with a generated prompt of exactly {length}."
-        if (text := sent.probe["part"]["shape"]["text"]) not in BUILT_IN_TEXTS:
-            yield f"It needs the file {code(text)}."
-    elif sent.probe["part"]["captured"]:
+    part = repeat.traffic(repeat.case.failing).part
+    if not isinstance(part, Generated):
         yield "It sends the request that failed, with generated text in place of the recorded one."
+    elif length := part.first_length:
+        yield f"It sends the request that failed, with a generated prompt of exactly {count_of(length, 'token')}."
+        if part.prompt.file:
+            yield f"It needs the file {code(part.prompt.file)}."
     else:
         yield "It sends the request that failed."
 
@@ -130,9 +130,9 @@ def _cautions(case: Case) -> Iterator[str]:
         yield wording.RESETS_THE_HOST
 
 
-def _repeats(finding: Finding, case: Case) -> Iterator[str]:
+def _repeats(repeat: Repeat) -> Iterator[str]:
     """Say if sending the request once may not show the failure."""
-    if finding.answered_first:
+    if repeat.finding.answered_first:
         yield "If it is answered, send it again: the failure shows after the reply."
-    if may_not_repeat(finding, case):
+    if repeat.may_not_repeat:
         yield "One try may miss the failure, so repeat it, also on a new server."

@@ -6,13 +6,14 @@ from itertools import groupby
 from statistics import median
 from typing import Any
 
-from harness.base.terms import Conclusion, Kind, Likeness
+from harness.base.terms import Conclusion, Likeness
 from harness.base.text import Quote, count_of, show_settings, show_value
 from harness.records.followups import Effect, Minimized, Setting
 from harness.records.measures import Measures
 from harness.records.result import Finding, Result, ValueRow
 from harness.report.reasons import CANNOT_TELL, times_served
 from harness.report.wording import root_error
+from harness.traffic.checks.needle import Needle
 
 _MOST_ROWS = 600
 _FINER = {"Seconds", "Mean length", "By position"}  # columns that only the HTML page has room for
@@ -72,7 +73,7 @@ def results(result: Result, finding: Finding, quote: Quote, most_rows: int = _MO
     header = [name, "Result", "Passed", "Failed", "Boots", "Restarts", "Seconds", *_MEASURES]
     rows = [_row(alike, finding, quote) for alike in groups]
     if result.settings.get("checks", {}).get("needle"):
-        missed = bool(finding.failure and finding.failure.kind == Kind.NEEDLE_MISSED)
+        missed = bool(finding.failure and finding.failure.kind == Needle.kind)
         header.append("Needle")
         for row, alike in zip(rows, groups, strict=True):
             failed, passed = any(each.failures for each in alike), any(each.passes for each in alike)

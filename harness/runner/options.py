@@ -10,7 +10,6 @@ from harness.base.terms import Kind
 from harness.base.text import unknown
 from harness.builds.catalog import Catalog, catalog_for
 from harness.models.configs import Configs
-from harness.probe.spec import require_readable
 from harness.records.result import Finding
 from harness.runner.site import load_site
 from harness.runtime import inherited, registry
@@ -21,6 +20,7 @@ from harness.runtime.machine.gpus import Gpu
 from harness.runtime.protocol import Runtime
 from harness.scenario import axes, gpu_count
 from harness.scenario.schema import Scenario
+from harness.traffic.input_files import require_readable
 
 _STRATEGIES = ("priced", "midpoint")
 

@@ -12,7 +12,8 @@ from harness.scenario.schema import DISPLACES, OWN_KEYS, Point, Scenario, Server
 from harness.scenario.section import MistakeError
 from harness.scenario.speculative import K
 from harness.scenario.values import dig, from_json, parse_switch
-from harness.scenario.workload import Checks, Request, Workload
+from harness.scenario.workload import Request, Workload
+from harness.traffic.checks import Checks
 
 Path = tuple[str, ...]
 

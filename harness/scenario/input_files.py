@@ -8,7 +8,8 @@ from typing import Any
 
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
-from harness.scenario.workload import BUILT_IN_TEXTS, Request, Workload, leaves
+from harness.scenario.workload import Request, Workload, leaves
+from harness.traffic.content import CONTENTS
 
 
 def files_of(scenario: Scenario) -> list[str]:
@@ -18,7 +19,7 @@ def files_of(scenario: Scenario) -> list[str]:
     read = (file for request, workload in sending for file in (request.text, workload.replay))
     words = (word for _, workload in sending for word in workload.script or ())
     scripts = [word for word in words if word.startswith("/") and "/bin/" not in word]  # not its interpreter
-    return patches + [file for file in read if file and file not in BUILT_IN_TEXTS] + scripts
+    return patches + [file for file in read if file and file not in CONTENTS] + scripts
 
 
 def sends_unknown_text(data: Any) -> bool:

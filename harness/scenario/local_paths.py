@@ -8,8 +8,8 @@ from typing import Any
 
 from harness.scenario import axes
 from harness.scenario.schema import Scenario, Server
-from harness.scenario.workload import BUILT_IN_TEXTS
 from harness.scenario.yaml_reader import Location
+from harness.traffic.content import CONTENTS
 
 
 def anchor(scenario: Scenario, folder_of: Callable[[Location], Path]) -> Scenario:
@@ -74,7 +74,7 @@ def _absolute(value: Any, path: axes.Path, folder_of: Callable[[Location], Path]
 def _is_local_path(text: str, path: axes.Path, folder: Path) -> bool:
     """Return True if `text`, as the value of the setting at `path`, names a file or folder on this host."""
     if path[0] in {"request", "workload"} and not {"messages", "extra_body"} & set(path):
-        is_file = path[-1] == "replay" or (path[-1] == "text" and text not in BUILT_IN_TEXTS)
+        is_file = path[-1] == "replay" or (path[-1] == "text" and text not in CONTENTS)
         return is_file or (path[-1] == "script" and _is_local_path(text, ("server", "command"), folder))
     if path[0] != "server" or path[1] in {"target_config", "draft_config"}:
         return False

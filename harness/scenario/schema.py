@@ -14,7 +14,7 @@ from harness.scenario.flag_names import flag_name, turned_round
 from harness.scenario.lengths import Lengths
 from harness.scenario.needs import Machine
 from harness.scenario.section import MistakeError, Section, first_cause, mistake_at
-from harness.scenario.speculative import K, tidy_speculative
+from harness.scenario.speculative import K, always_drafts, tidy_speculative
 from harness.scenario.values import (
     Count,
     Duration,
@@ -31,7 +31,9 @@ from harness.scenario.values import (
     parse_switch,
     tidy_option,
 )
-from harness.scenario.workload import Checks, Request, Seconds, Workload, fitted_parts, leaves
+from harness.scenario.workload import Request, Seconds, Workload, fitted_parts, leaves
+from harness.traffic.checks import CHECK_KINDS, Checks
+from harness.traffic.checks.check import Setting
 
 DEFAULT_COMMAND = ("vllm", "serve")
 # Each of these keys says which vLLM to run. Setting one takes the place of those listed for it.
@@ -47,7 +49,7 @@ OWN_KEYS = {
     "enable-prefix-caching": "prefix_caching",
     "speculative-config": "speculative",
 }
-_MIN_NEEDLE_TOKENS = 24  # a chat model first repeats the question, and may use a token for each digit of the code
+
 _LENGTH_ADVICE = "speculative_max_model_len would abort start-up; write max_model_len inside speculative"
 
 
@@ -235,7 +237,7 @@ class FailurePattern(Section):
 
     symptom: Annotated[str, _one_of("symptom", Symptom)] | None = None
     """Such as `crash` or `hang`."""
-    kind: Annotated[str, _one_of("kind", (kind for kind in Kind if kind != Kind.NONE))] | None = None
+    kind: Annotated[str, _one_of("kind", (kind for kind in (*Kind, *CHECK_KINDS) if kind != Kind.NONE))] | None = None
     """Such as `illegal-memory-access`."""
     exception: Text | None = None
     """The exception's name."""
@@ -314,24 +316,16 @@ class Point(Section):
             raise MistakeError(f"with a part's inherited settings: {first_cause(error)}", "workload", where) from None
         if not sending:
             raise MistakeError("every part only waits; add one that sends a request, such as {}", "workload")
-        generated = [request for request, workload in sending if not (workload.replay or workload.script)]
-        fully_read = [request for request in generated if request.hang_up_after is None]
-        if self.checks.needle and all(request.is_literal for request in fully_read):
-            raise MistakeError("a needle is hidden in a generated prompt whose reply is read", "checks", "needle")
-        if self.checks.needle and max(request.max_tokens for request in fully_read) < _MIN_NEEDLE_TOKENS:
-            raise MistakeError(f"the answer needs max_tokens of at least {_MIN_NEEDLE_TOKENS}", "checks", "needle")
-        if self.checks.control and any(workload.duration for _, workload in sending):
-            raise MistakeError(
-                "a control must get the same requests, so give their number and no duration", "checks", "control"
-            )
-        if self.checks.degenerate and not fully_read and not any(workload.replay for _, workload in sending):
-            raise MistakeError("no reply is read, so none can be checked", "checks", "degenerate")
-        greedy = all(request.extra_body.get("temperature", request.temperature) == 0 for request in fully_read)
-        if self.checks.control and not (fully_read and greedy):
-            raise MistakeError("a control needs crashladder's own requests, at temperature 0", "checks", "control")
-        if self.checks.script and not any(workload.script for _, workload in sending):
-            raise MistakeError("there is no workload.script to check", "checks", "script")
+        for check in self.checks.turned_on():
+            if mistake := check.mistake(self.setting):
+                raise MistakeError(mistake, "checks", check.name)
         return self
+
+    @property
+    def setting(self) -> Setting:
+        """Return what a check may depend on."""
+        sending, draft = list(leaves(self.request, self.workload)), self.server.draft
+        return Setting(self.checks, sending, has_draft=bool(draft), always_drafts=always_drafts(draft))
 
     @property
     def needs_limit(self) -> bool:

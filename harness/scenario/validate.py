@@ -169,7 +169,7 @@ def _check_effect(scenario: Scenario) -> None:
         if sent[0] == sent[1] and path[-1] not in {"idle", "steps", "mix"}:
             block = "ladder" if name in scenario.ladder else "matrix"
             raise MistakeError(f"{name} changes nothing in what this workload sends", block, name)
-    needs_draft = scenario.checks.control or scenario.checks.min_acceptance
+    needs_draft = any(check.needs_draft for check in scenario.checks.turned_on())
     if needs_draft and not any(server.draft for server in axes.servers(scenario)):
         raise MistakeError("this check needs a server that speculates", "checks")
 

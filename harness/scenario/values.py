@@ -114,6 +114,12 @@ def shown(value: Any) -> str:
     return text if len(text) <= 60 else text[:57] + "..."
 
 
+def _parse_percent(value: Any) -> Any:
+    """Return 0.3 for "30%", and any other value as it is."""
+    return float(value.removesuffix("%")) / 100 if isinstance(value, str) and value.endswith("%") else value
+
+
+Share = Annotated[float, BeforeValidator(_parse_percent), Field(ge=0, le=1)]
 Count = Annotated[int, BeforeValidator(parse_count), Field(ge=0)]
 Positive = Annotated[int, BeforeValidator(parse_count), Field(ge=1)]
 Switch = Annotated[bool, BeforeValidator(parse_switch)]

@@ -1,10 +1,10 @@
-"""The `request`, `workload` and `checks` blocks: what a probe sends, and how the replies are checked.
+"""The `request` and `workload` blocks, which say what a probe sends.
 
 A workload may consist of parts, listed under `steps` or `mix`. Each part is a request and a workload itself.
 """
 
 from collections.abc import Iterator
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, field_validator, model_validator
 
@@ -24,15 +24,16 @@ from harness.scenario.values import (
     from_json,
     parse_duration,
 )
+from harness.traffic.apis import APIS
+from harness.traffic.apis.api import Api
 
 DEFAULT_PROMPT_TOKENS = 100
 MAX_CONCURRENCY = 16_384
-BUILT_IN_TEXTS = ("synthetic", "natural")
 
 # These request fields decide where a reply ends. Ignoring that end would change the meaning of the request.
 _END_THE_OUTPUT = ("response_format", "structured_outputs", "tools", "stop", "guided_")
 _OWN_FIELDS = {"prompt": "prompt", "max_completion_tokens": "max_tokens"}
-# These settings mean nothing to the embeddings API.
+# These settings mean nothing to an API that generates nothing.
 FOR_GENERATION = ("messages", "max_tokens", "temperature", "ignore_eos", "stream", "turns", "hang_up_after")
 # A part that sets the key on the left does not inherit the keys on the right.
 _DISPLACES = {
@@ -53,10 +54,6 @@ def _int_if_whole(number: float) -> float:
     return int(number) if number == int(number) else number
 
 
-def _parse_percent(value: Any) -> Any:
-    return float(value.removesuffix("%")) / 100 if isinstance(value, str) and value.endswith("%") else value
-
-
 def _read_prompt(value: Any) -> Any:
     is_ids = isinstance(value, list) and all(type(item) is int for item in value)
     if value is not None and not ((is_ids and value) or (isinstance(value := as_text(value), str) and value)):
@@ -65,7 +62,10 @@ def _read_prompt(value: Any) -> Any:
 
 
 Seconds = Annotated[int | float, BeforeValidator(parse_duration), Field(ge=0), AfterValidator(_int_if_whole)]
-Share = Annotated[float, BeforeValidator(_parse_percent), Field(ge=0, le=1)]
+if TYPE_CHECKING:
+    ApiName = str
+else:
+    ApiName = Literal[*APIS]
 
 
 class Request(Section):
@@ -83,12 +83,14 @@ class Request(Section):
     """`null` uses the server's default."""
     ignore_eos: Switch = True
     """With `false`, a reply that the model ends early counts too."""
-    api: Literal["completions", "chat", "embeddings"] | None = None
+    api: ApiName | None = None
+    """The API that it goes to. Unless set, that is `chat` for messages and turns, and otherwise `completions`."""
     stream: Switch = True
     """Whether the reply is streamed."""
     extra_body: Options = {}
     """Any other field of the request, such as `logprobs`, `response_format` or `tools`."""
     text: Annotated[Text, Field(min_length=1)] | None = None
+    """What fills a generated prompt: `synthetic` (random), `natural` (prose), `repeated` (one token) or a file."""
     ask: Text = ""
     """Text that ends a generated prompt, and counts towards its length."""
     shared_prefix: Count = 0
@@ -107,6 +109,8 @@ class Request(Section):
     @classmethod
     def unknown_key(cls, key: str) -> str:
         """Return the message for an unknown key, which says where the key may belong."""
+        from harness.traffic.checks import Checks  # they import this module
+
         if key in Workload.model_fields or key in Checks.model_fields:
             return f"{key} goes under {'workload' if key in Workload.model_fields else 'checks'}"
         advice = super().unknown_key(key)
@@ -122,7 +126,7 @@ class Request(Section):
         for index, message in enumerate(self.messages or ()):
             if "role" not in message:
                 raise MistakeError("a message needs a role", "messages", index)
-        if self.api == "completions" and (self.messages or self.turns > 1):
+        if self.goes_to.generates and self.goes_to.takes != "messages" and (self.messages or self.turns > 1):
             raise MistakeError("messages and turns need the chat API", "api")
         if self.messages and self.shared_prefix:
             raise MistakeError("literal messages can only be shared whole, with repeat_prompt", "shared_prefix")
@@ -140,28 +144,37 @@ class Request(Section):
         if self.prompt and others:
             cause = f"a literal prompt is sent as it is, so it takes no {others[0]}"
             raise MistakeError(f"{cause}; to generate one, remove it or add --set prompt=null", others[0])
-        if self.prompt and (self.api == "chat" or self.turns > 1):
-            raise MistakeError("the chat API takes messages, and no prompt", "prompt")
+        if self.prompt and self.goes_to.takes == "messages":
+            raise MistakeError(f"the {self.goes_to.name} API takes messages, and no prompt", "prompt")
         if self.repeat_prompt and isinstance(self.prompt_tokens, Lengths):
             raise MistakeError("a prompt that is repeated has one length; use shared_prefix", "repeat_prompt")
         return self
 
     @model_validator(mode="after")
-    def _check_embedding(self) -> Self:
-        """Refuse the settings that a request for an embedding would ignore."""
-        if self.api != "embeddings":
-            return self
-        for key in FOR_GENERATION:
+    def _check_api(self) -> Self:
+        """Refuse the settings that the request's API would ignore."""
+        api = self.goes_to
+        for key in () if api.generates else FOR_GENERATION:
             if getattr(self, key) != Request.model_fields[key].default:
-                raise MistakeError(f"the embeddings API generates nothing, so it takes no {key}", key)
-        if "input" in self.extra_body:
-            raise MistakeError("set this with request.prompt or prompt_tokens", "extra_body", "input")
+                raise MistakeError(f"the {api.name} API generates nothing, so it takes no {key}", key)
+        if api.prompt_field in self.extra_body:
+            raise MistakeError("set this with request.prompt or prompt_tokens", "extra_body", api.prompt_field)
         return self
 
     @property
+    def goes_to(self) -> Api:
+        """Return the API that the request goes to."""
+        return APIS[self.api or ("chat" if self.messages or self.turns > 1 else "completions")]
+
+    @property
     def generated(self) -> int:
-        """Return the most tokens that the request generates, which is 0 for an embedding."""
-        return 0 if self.api == "embeddings" else self.max_tokens
+        """Return the most tokens that the request generates."""
+        return self.max_tokens if self.goes_to.generates else 0
+
+    @property
+    def shared_tokens(self) -> int:
+        """Return how many tokens at the start of the prompt are shared with other requests."""
+        return (self.length or 1) if self.repeat_prompt else self.shared_prefix
 
     @property
     def length(self) -> int | None:
@@ -247,20 +260,6 @@ class Workload(Section):
         return self == Workload()
 
 
-class Checks(Section):
-    """The `checks` block: the optional tests for wrong output."""
-
-    needle: Switch = False
-    needle_depth: Share = 0.5
-    degenerate: Switch = False
-    min_acceptance: Share | None = None
-    control: Switch = False
-    tie_margin: Annotated[float, Field(ge=0, le=3)] = 0.5  # of log-probability; bfloat16 logits differ by about 0.2
-    script: Switch = False
-
-    advice: ClassVar = {"acceptance": "the key is min_acceptance"}
-
-
 def _tidy_part(part: dict[str, Any]) -> dict[str, Any]:
     """Check one part, and return it as a flat mapping. Its keys may be nested under `request` and `workload`."""
     flat: dict[str, Any] = {}
@@ -324,6 +323,6 @@ def effective(request: Request, workload: Workload) -> dict[str, Any]:
         "rate": workload.requests == 1 and not (workload.duration or workload.replay or workload.script),
         "turn_tokens": request.turns == 1,
         "prefixes": not (request.shared_prefix or request.repeat_prompt),
-        **dict.fromkeys(FOR_GENERATION, request.api == "embeddings"),
+        **dict.fromkeys(FOR_GENERATION, not request.goes_to.generates),
     }
     return {key: value for key, value in settings.items() if not unused.get(key)}

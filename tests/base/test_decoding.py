@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import harness
-from harness.probe.traffic.captured import read_captured
-from harness.probe.traffic.texts import source_text
+from harness.standalone.replayer.prompts import start_of_file
+from harness.traffic.input_files import read_captured, require_text_file
 from tests.support import ROOT
 
 LOG = (ROOT / "tests/logs/real/short-draft-index-error.log").read_text()
@@ -21,7 +21,7 @@ LOG = (ROOT / "tests/logs/real/short-draft-index-error.log").read_text()
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_texts_and_replays_in_any_encoding(encoding):
     Path("file").write_bytes('{"prompt": "café"}\r\n'.encode(encoding))
-    assert source_text("file", 10) == '{"prompt": "café"}\n'
+    assert start_of_file("file", 10) == '{"prompt": "café"}\n'
     assert read_captured("file")[1]["body"] == {"prompt": "café"}
 
 
@@ -39,7 +39,7 @@ def test_a_replay_that_cannot_be_sent_is_refused(content, said):
         read_captured("file")
 
 
-@pytest.mark.parametrize("read", [read_captured, lambda file: source_text(file, 10)])
+@pytest.mark.parametrize("read", [read_captured, require_text_file])
 def test_a_huge_or_endless_file_is_refused_unread(read):
     Path("huge").touch()
     os.truncate("huge", 2**30)

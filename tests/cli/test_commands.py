@@ -71,7 +71,7 @@ def test_a_missing_or_remote_engine_is_status_125(crashladder, monkeypatch, addr
 
 
 def test_our_own_bug_is_neither_0_nor_1_and_stops_the_server(rig, crashladder, monkeypatch):
-    monkeypatch.setattr("harness.probe.traffic.compose.prompt", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("harness.probe.player.cache_salt", lambda *arguments: 1 / 0)
     status, _, errors = crashladder("run", rig.write(), "--out", rig.out)
     assert status == 70
     assert "a bug in crashladder" in errors

@@ -41,7 +41,7 @@ def test_the_small_request_after_a_script_is_an_embedding(rig):
         ({"request": EMBEDDINGS | {"turns": 2}}, "takes no turns"),
         ({"request": EMBEDDINGS | {"extra_body": {"input": "a"}}}, "set this with request.prompt or prompt_tokens"),
         ({"request": EMBEDDINGS, "ladder": {"max_tokens": [1, 8]}}, "takes no max_tokens"),
-        ({"request": EMBEDDINGS, "checks": {"degenerate": True}}, "an embedding has none"),
+        ({"request": EMBEDDINGS, "checks": {"degenerate": True}}, "the embeddings API has none"),
     ],
 )
 def test_settings_for_generated_text_are_refused(rig, blocks, message):

@@ -3,10 +3,10 @@
 import pytest
 
 from harness.probe.control import reference
-from harness.probe.traffic.checks import check_degenerate
-from harness.probe.traffic.reply import Reply
-from harness.probe.traffic.trouble import TroubleError
 from harness.records.outcome import Output
+from harness.standalone.replayer.replay import Reply
+from harness.traffic.apis.chat import read_chat
+from harness.traffic.checks.degenerate import FEWEST_TOKENS, judge_degenerate
 
 
 def test_the_controls_own_wobble_widens_a_tie():
@@ -27,19 +27,16 @@ def test_the_controls_own_wobble_widens_a_tie():
     ],
 )
 def test_degenerate_output_is_told_from_prose(text, is_degenerate):
-    answer = Reply("0", None, True)
-    answer.text, answer.generated = text, 16
-    try:
-        check_degenerate(answer)
-    except TroubleError:
-        assert is_degenerate
-    else:
-        assert not is_degenerate
+    assert bool(judge_degenerate(Reply(text=text, generated=16), FEWEST_TOKENS)) == is_degenerate
 
 
 def test_a_tool_call_is_output():
-    answer = Reply("0", None, True)
+    answer = Reply()
     call = {"function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
-    answer.add({"choices": [{"message": {"role": "assistant", "tool_calls": [call]}, "finish_reason": "tool_calls"}]})
-    check_degenerate(answer)
+    answer.add(
+        read_chat(
+            {"choices": [{"message": {"role": "assistant", "tool_calls": [call]}, "finish_reason": "tool_calls"}]}
+        )
+    )
+    assert judge_degenerate(answer, FEWEST_TOKENS) is None
     assert answer.text == 'weather{"city": "Oslo"}'

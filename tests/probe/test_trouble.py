@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from harness.probe.traffic.trouble import ERROR, REJECTED, refusal
+from harness.standalone.replayer.replay import ERROR, REJECTED, refusal
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ import harness
 from harness.journal.journal import read_events
 from harness.journal.upgrade import upgrade, upgrade_finding
 from harness.records.events import EVENT, FORMAT
+from harness.records.requests import RequestId
 from tests.released.shapes import Shapes
 from tests.released.test_released import FORMAT_1, RELEASES, as_far_as_saved
 from tests.support import journal
@@ -24,6 +25,8 @@ SAMPLES = {
     "started.format": [1],
     "launched.launch": ["A=1 vllm serve model --port 8000"],
     "chat_fit": [[5, "padding"]],
+    "outcome.rejected": [["line 3", "1:0:line 12"]],
+    "outcome.replayed": [[]],
     "unsent": [[[3, 9]]],
     "failing_ranges": [[[3, 9]]],
 }
@@ -45,6 +48,8 @@ def as_format_1(line, *split_off):
             line.pop("result") | line.pop("checks") | followed_up["results"] | {"dropped": dropped["what"]}
         )
     line["format"] = 1
+    if outcome := line.get("outcome"):
+        outcome["rejected"] = [str(RequestId(**each)) for each in outcome["rejected"]]
     if probe := line.get("step"):
         probe["aside"], probe["trial"] = probe.pop("followup"), probe.pop("sequence")
     return line
@@ -76,6 +81,7 @@ def drop_unsaved(data):
     """Take out the fields that a snapshot lists, and that no release ever wrote to a journal."""
     if isinstance(data, dict):
         data.pop("replayed", None)
+        data.pop("chat_fit", None)  # it was saved, but only as a short cut to a prompt that the seed gives
         if "conclusion" in data:  # these were added to a finding as its result was made
             for name in ("environment", "outcome", "known"):
                 data.pop(name, None)
@@ -146,3 +152,11 @@ def test_a_journal_reads_the_same_wherever_its_old_lines_end_and_new_ones_begin(
         new = [event.model_dump(mode="json") for line in old[count:] for event in all_upgraded(line)]
         (tmp_path / "journal.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in old[:count] + new))
         assert read_events(tmp_path) == events
+
+
+@pytest.mark.parametrize("name", ["0", "1:0:7", "2:7, turn 3", "line 12", "1:line 4", "after the script"])
+def test_a_request_in_flight_is_identified_from_its_old_name(name):
+    flying = [{"request": name, "prompt_tokens": None, "generated_tokens": 0}]
+    failure = {"symptom": "crash", "excerpt": "", "in_flight": flying}
+    line = {"event": "outcome", "probe": 1, "outcome": {"status": "failure", "failure": failure}}
+    assert str(upgraded(line).outcome.failure.in_flight[0].which) == name

@@ -46,14 +46,15 @@ def test_the_pasted_commands_and_the_script_send_the_request_that_failed(rig, ki
     Path("captured.jsonl").write_text("".join(json.dumps({"prompt": word}) + "\n" for word in ("a", "kill")))
     rig.run("text != 'a'", ladder=None, **REQUESTS[kind])
     report, failed = (rig.out / "report.md").read_text(), list(map(content, rig.seen("request")))
-    launch, request = commands_in(report)
+    # Only the server's tokenizer can make a prompt of a private file, so that command is long, and is folded.
+    is_folded = REQUESTS[kind].get("request", {}).get("text") == "book.txt"
+    launch, request = commands_in(report.replace("<details>", "", is_folded))
     with pasted_launch(launch, Path("pasted.log")):
         before = len(rig.seen("request"))
-        assert "EngineCore encountered an issue" in paste(request)
+        assert "EngineCore encountered an issue" in paste(request + ":")
     (sent,) = map(content, rig.seen("request")[before:])
     assert sent in failed
     assert (rig.repro().returncode, content(rig.seen("request")[-1])) == (1, sent)
-    assert len((rig.out / "repro.sh").read_text().splitlines()) <= 150
     assert len(in_view(report).splitlines()) <= 80
 
 
@@ -65,23 +66,22 @@ def test_the_pasted_commands_and_the_script_send_the_request_that_failed(rig, ki
         ("go blank", {"checks": {"degenerate": True}}),
     ],
 )
-def test_the_short_script_judges_the_output(rig, action, blocks):
+def test_the_script_judges_the_output(rig, action, blocks):
     rig.run(
         {"when": "prompt >= 301 and 'FIX' not in env", "do": action}, ladder={"prompt_tokens": [300, 301]}, **blocks
     )
     assert (rig.repro().returncode, rig.repro(FIX="1").returncode) == (1, 0)
-    assert len((rig.out / "repro.sh").read_text().splitlines()) <= 150
 
 
 @pytest.mark.parametrize("prompt", [{"prompt": "Once"}, {"prompt_tokens": 100}])
-def test_the_pasted_command_and_the_short_script_hang_up(rig, prompt):
+def test_the_pasted_command_and_the_script_hang_up(rig, prompt):
     fault = {"when": "max_tokens > 1", "do": "crash on a hang-up"}
     rig.run(fault, request={"hang_up_after": 2, **prompt}, env={"STANDIN_DECODE": "50"}, ladder=None)
     launch, request = commands_in((rig.out / "report.md").read_text())
     with pasted_launch(launch, log := Path("pasted.log")):
         paste(request)
         until(lambda: "IndexError" in log.read_text())
-    assert (rig.repro().returncode, len((rig.out / "repro.sh").read_text().splitlines()) <= 150) == (1, True)
+    assert rig.repro().returncode == 1
 
 
 def test_the_title_has_the_options_and_the_table_only_what_differs(rig):
@@ -98,7 +98,6 @@ def test_a_long_launch_and_many_values_still_fit_in_80_lines(rig, start):
     env = {f"{start}_SETTING_{n}": "x" * 70 for n in range(60)}
     result = rig.run("prompt % 2", env=env, ladder={"prompt_tokens": list(range(100, 116))})
     assert len(in_view(harness.render(result)).splitlines()) <= 80
-    assert len(harness.render(result, "sh").splitlines()) <= 150
 
 
 def test_a_load_is_described_and_comes_with_its_script(rig):

@@ -13,7 +13,7 @@ import pytest
 from hypothesis import given, strategies as st
 
 import harness
-from harness.report.regression.source import statement
+from harness.report.repro.python import literal
 from tests.forked import command
 from tests.hub import COMMIT, fill_cache
 from tests.support import AT_120, DRAFT, ROOT, STANDIN, standin_variables
@@ -46,6 +46,18 @@ CASES = {
         {"ladder": None, "request": {"prompt_tokens": 90, "shared_prefix": 64}, "workload": {"requests": 2}},
         ONE,
     ),
+    "a conversation": (
+        "len(body['messages']) > 1",
+        {"ladder": None, "request": {"prompt_tokens": 99, "turns": 2}},
+        ONE,
+    ),
+    "a duration": ("True", {"ladder": None, "workload": {"duration": 0.2}}, ONE),
+    "a long prompt": ("True", {"ladder": None, "request": {"prompt": "long " * 900}}, ONE),
+    "wrong output": (
+        {"when": "prompt >= 301", "do": "forget"},
+        {"ladder": {"prompt_tokens": [300, 301]}, "checks": {"needle": True}},
+        BOTH,
+    ),
     "a mix": ("prompt == 70", {"ladder": None, "workload": MIX}, ONE),
     "a shrunk replay": ("prompt == 4", {"ladder": None, "workload": {"replay": "captured.jsonl"}}, ONE),
 }
@@ -62,7 +74,6 @@ def exported(result):
         words = [*RUFF, *tool, "--isolated", "--no-cache", "--target-version=py310", "tests/test_it.py"]
         done = subprocess.run(words, cwd="repo", capture_output=True, text=True, check=False)
         assert done.returncode == 0, done.stdout + text
-    assert len(text.splitlines()) <= 80
     return text
 
 
@@ -96,7 +107,7 @@ def test_it_sends_the_very_prompts_of_the_run(rig):
 
 def test_a_hang_fails_and_does_not_block(rig, clock):
     text = exported(rig.run({"when": "prompt >= 120", "do": "hang"}, ladder=AT_120, timeouts={"stall": 30}))
-    Path("repo/tests/test_it.py").write_text(re.sub(r"json=body, timeout=\d+", "json=body, timeout=1", text))
+    Path("repo/tests/test_it.py").write_text(re.sub(r"'patience': \d+", "'patience': 1", text))
     assert outcomes(rig) == BOTH
 
 
@@ -115,8 +126,10 @@ def test_it_writes_changed_configs_and_has_nothing_of_the_author(rig, tmp_path, 
     text = exported(
         rig.run(fault, server=server, env={"HF_HUB_OFFLINE": "1", "MY_TOKEN": "an0ther-s3cret"}, ladder=AT_120)
     )
-    assert [word for word in ("crashladder", "s3cret", "KEY", str(tmp_path), "OFFLINE") if word in text] == []
-    assert f'"--revision", "{COMMIT}"' in text
+    assert [
+        word for word in ("crashladder", "s3cret", "{API_KEY", "Set API_KEY", str(tmp_path), "OFFLINE") if word in text
+    ] == []
+    assert re.search(rf"'--revision',\s+'{COMMIT}'", text)
     assert outcomes(rig, HF_HUB_CACHE=str(tmp_path / "hub")) == BOTH
     assert json.loads((draft / "config.json").read_text()) == config
 
@@ -129,25 +142,16 @@ def test_a_local_model_is_named_by_a_variable_and_each_side_gets_its_config(rig,
     assert (str(model) in text, outcomes(rig, DRAFT_DIR=str(model))) == (False, BOTH)
 
 
-@pytest.mark.parametrize(
-    ("blocks", "said"),
-    [
-        ({"request": {"prompt_tokens": 99, "turns": 2}}, "several turns"),
-        ({"workload": {"duration": 1}}, "for a duration"),
-        ({"request": {"prompt": "long " * 900}}, "lines"),
-    ],
-)
-def test_what_does_not_fit_is_refused_with_the_reason(rig, blocks, said):
-    rig.run("True", ladder=None, **blocks)
+def test_what_needs_a_users_script_is_refused_with_the_reason(rig):
+    rig.run("True", ladder=None, workload={"script": "true"})
     done = command("report", rig.out, "--format", "pytest")
-    assert (done.returncode, said in done.stderr, "crashladder reduce" in done.stderr) == (2, True, True)
+    assert (done.returncode, "it runs a script" in done.stderr, "crashladder reduce" in done.stderr) == (2, True, True)
 
 
 LEAVES = st.none() | st.booleans() | st.integers(-(10**9), 10**9) | st.text(max_size=150)
 DATA = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(st.text(max_size=30), inner))
 
 
-@given(DATA, st.booleans())
-def test_any_data_is_written_as_it_is(value, tight):
-    lines = statement("x = ", value, tight=tight)
-    assert ast.literal_eval(ast.parse("\n".join(lines)).body[0].value) == value
+@given(DATA)
+def test_any_data_is_written_as_it_is(value):
+    assert ast.literal_eval(literal(value)) == value

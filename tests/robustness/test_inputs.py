@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import harness
-from harness.probe.spec import require_readable
 from harness.scenario.load import as_data
+from harness.traffic.input_files import require_readable
 from tests.robustness.mutation import damaged_data, damaged_text, seeds
 from tests.support import ROOT
 

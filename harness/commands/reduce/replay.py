@@ -9,11 +9,11 @@ from harness.commands.reduce.reducer import Reducer
 from harness.commands.reduce.tester import Tester
 from harness.commands.shared.retest import Retester
 from harness.importer.requests.found import api_of, from_body
-from harness.probe.traffic.captured import read_captured
 from harness.records.followups import Shrunk
 from harness.runner.budget import Share
 from harness.runner.runner import Runner
 from harness.search.shrink import fewest_that_fail
+from harness.traffic.input_files import read_captured
 
 MOST_BOOTS = 20  # a failure at the n-th request, whichever they are, would take n
 _MOST_WRITTEN_OUT = 8
@@ -39,8 +39,8 @@ def fewest_lines(reducer: Reducer) -> None:
         label = f"{len(some)} of {count_of(len(lines), 'request')}"
         return reducer.stands(label, start.changed({("workload", "only"): list(some)}))
 
-    in_flight = {each.request.rpartition(" ")[2] for each in failure.in_flight}
-    for guess in ([line for line in lines if str(line) in in_flight], lines[: failure.sent]):
+    in_flight = {each.which.line for each in failure.in_flight}
+    for guess in ([line for line in lines if line in in_flight], lines[: failure.sent]):
         if 0 < len(guess) < len(lines) and fails(guess):
             break
     fewest_that_fail(list(_lines(reducer.best)), fails)

@@ -8,12 +8,12 @@ from harness.base.errors import UntestableError
 from harness.commands.shared.retest import Retester
 from harness.logs.bug import Bug
 from harness.probe.lookalike import Lookalikes
-from harness.probe.traffic import Data
-from harness.probe.traffic.captured import read_captured
 from harness.records.events import Probe
 from harness.records.followups import Effect, Generated
 from harness.records.problem import Purpose
 from harness.runner.runner import Runner
+from harness.standalone.replayer.replay import Data
+from harness.traffic.input_files import read_captured
 
 _LABEL = "generated text"
 

@@ -2,16 +2,16 @@
 
 import json
 
-from harness.base.terms import Conclusion, Kind
+from harness.base.terms import Conclusion
 from harness.commands.shared.retest import Changes, Retester
 from harness.records.followups import Effect
 from harness.records.result import SearchResult
 from harness.runner.options import Job
 from harness.scenario.schema import Point
 from harness.scenario.workload import Workload
+from harness.traffic.checks import check_that_finds
 
 _EASY_TOKENS = 200  # room for a template, a needle and the question
-_A_WEAK_MODEL_FAILS = {Kind.NEEDLE_MISSED, Kind.DEGENERATE_OUTPUT, Kind.LOW_ACCEPTANCE}
 
 
 def against_model_baseline(job: Job, retester: Retester, finding: SearchResult) -> tuple[SearchResult, Effect | None]:
@@ -20,10 +20,11 @@ def against_model_baseline(job: Job, retester: Retester, finding: SearchResult) 
     If the model never passes the check, the result is one that blames nothing.
     """
     failure, failing = finding.failure, retester.case.failing
-    if failure is None or failure.kind not in _A_WEAK_MODEL_FAILS:
+    check = failure and check_that_finds(failure.kind)
+    if not (failure and check and check.a_weak_model_fails):
         return finding, None
     point, ours = retester.point(failing, {}), job.runtime.starts_server
-    can_drop_draft = bool(point.server.draft) and failure.kind != Kind.LOW_ACCEPTANCE and ours
+    can_drop_draft = bool(point.server.draft) and not check.needs_draft and ours
     plain: Changes = {"speculative": None, "draft_config": {}, "checks.control": False} if can_drop_draft else {}
 
     def effect(label: str, changes: Changes) -> Effect:

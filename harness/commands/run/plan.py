@@ -15,13 +15,13 @@ from harness.base.terms import Conclusion
 from harness.builds.catalog import Span
 from harness.commands.run.known_failure import known_failure
 from harness.models.matches import crossings
-from harness.probe import spec
 from harness.records.events import Planned
 from harness.records.problem import Hint, Problem
 from harness.records.result import Finding
 from harness.rulings.expectations import expected_failing_points, expects_failure, relevant_to
 from harness.runner.options import Job
 from harness.scenario import axes, lengths
+from harness.scenario.lengths import Lengths
 from harness.scenario.schema import Point, Scenario
 from harness.scenario.speculative import K
 from harness.search.model import spare_boots_for
@@ -119,9 +119,18 @@ def _with_prompt_reach(planned: Planned, base: Point) -> Planned:
     # A request reads up to its last token but one, and a draft k beyond the last. Round numbers are also
     # tried as plain lengths, since limits are often written as `length >= 4096`.
     reaches = (generated + k if k else max(generated - 1, 0), 1, 0)
-    can_sweep = not base.request.ends_by_itself and spec.is_plain(base)
+    can_sweep = not base.request.ends_by_itself and _is_plain(base)
     problem = replace(planned.problem, reaches=reaches, can_sweep=can_sweep)
     return planned.model_copy(update={"problem": problem, "generated": generated, "k": k})
+
+
+def _is_plain(point: Point) -> bool:
+    """Return True if the point sends one streamed request of token ids or literal messages, with no checks."""
+    basics = {"prompt_tokens", "messages", "max_tokens", "temperature", "ignore_eos", "extra_body"}
+    unusual = point.request.model_dump(exclude_defaults=True).keys() - basics
+    if unusual or isinstance(point.request.prompt_tokens, Lengths):
+        return False
+    return point.workload.is_one_request and not point.checks.model_dump(exclude_defaults=True)
 
 
 def _with_limits(planned: Planned, job: Job, resolved: Mapping[str, Any] | None) -> Planned:

@@ -105,7 +105,7 @@ class Retester:
         elif last.outcome.status != Status.PASS:
             effect = Effect.REFUSED if last.outcome.status == Status.REJECTED else Effect.UNTESTED
         elif rejected := set(last.outcome.rejected) - set(self.case.tolerated):
-            effect, detail = Effect.REFUSED, f"the server rejected {min(rejected)} of the replay"
+            effect, detail = Effect.REFUSED, f"the server rejected {min(map(str, rejected))} of the replay"
         else:
             effect = Effect.SERVED
         return Retest(

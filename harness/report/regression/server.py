@@ -8,14 +8,14 @@ from harness.base.credentials import REFERENCE, is_secret
 from harness.models import hub
 from harness.records.environment import Environment
 from harness.records.launch import Launch
-from harness.report.regression.source import Code, Slot, call, code
 from harness.report.repro.origins import CACHE_VARIABLES, SETTINGS_FILES, WEIGHTS_FILES, folder_name, origin_of
+from harness.report.repro.python import Code, literal
 from harness.report.repro.shell import Names
 from harness.report.view import HOME
 from harness.scenario import serve
 from harness.scenario.schema import Server
 
-Statements = dict[str, Any]  # each variable of the fixture, in order, with its value
+_WIDTH = 72  # of a value, after its name and its indent
 
 # The test's own machine has its secrets and its cache, and RemoteOpenAIServer takes the seed by itself.
 _LEFT_OUT = {"api-key", "hf-token", "download-dir", "seed"}
@@ -31,10 +31,11 @@ class Fixture:
         self._server, self._names = server, names
         self.to_set: set[str] = set()  # the variables that stand for hidden values
         self._revisions = {model.name: model.revision for model in made.models} if made else {}
-        self._statements: Statements = {}
+        self.copies: dict[str, Code] = {}  # for each changed model: its variable, and the call that makes it
+        self.downloads = False  # a copy starts from the Hub's files
         self.local: dict[str, str] = {}  # for each model that is not on the Hub: its variable, and its folder's name
 
-    def statements(self, launch: Launch | None) -> Statements:
+    def source(self, launch: Launch | None) -> str:
         """Return the statements that set `model`, `args` and `env`. `launch` is how the run started this server."""
         server, args = self._server, {k: v for k, v in self._server.args.items() if k not in _LEFT_OUT}
         (target, revision), *drafts = hub.models(server)
@@ -55,7 +56,8 @@ class Fixture:
         for flag, value in ({"speculative-config": draft} | args).items():
             words += self._flag(flag, value)
         env = {name: self._text(value) for name, value in server.env.items() if self._is_passed_on(name, value)}
-        return self._statements | {"model": self._statements.get("model", model), "args": words, "env": env | _NO_STATS}
+        values = self.copies | {"model": self.copies.get("model", model), "args": words, "env": env | _NO_STATS}
+        return "\n".join(_assignment(name, value) for name, value in values.items())
 
     def _is_passed_on(self, name: str, value: str) -> bool:
         """Return True if the test sets a variable. The others belong to the author's machine, or to the reader's."""
@@ -71,7 +73,7 @@ class Fixture:
         if isinstance(value, Code):
             return [f"--{flag}", value]
         if isinstance(value, dict):
-            return [f"--{flag}", call("json.dumps", Slot(flag, self._data(value)))]
+            return [f"--{flag}", Code(f"json.dumps({self._data(value)!r})")]
         bare = Server(model="none").model_copy(update={"args": {flag: value}})
         return list(self._words(bare))
 
@@ -92,7 +94,7 @@ class Fixture:
         self.to_set |= hidden
         if not hidden and HOME not in text:
             return text
-        return call("os.path.expandvars", Slot("text", text.replace(HOME, "${HOME}")))
+        return Code(f"os.path.expandvars({text.replace(HOME, '${HOME}')!r})")
 
     def _model(self, role: str, name: str, revision: str | None, changes: dict[str, Any]) -> tuple[Any, str | None]:
         """Return how the arguments name a model, and its revision. If it is changed, add its copy."""
@@ -101,18 +103,24 @@ class Fixture:
         if name.startswith("/") and not origin.on_hub:
             variable = f"{role.upper()}_DIR"
             self.local[variable] = folder_name(origin)
-            given = code(f'os.path.abspath(os.environ["{variable}"])')
+            given = Code(f'os.path.abspath(os.environ["{variable}"])')
         if not changes:
             return given, origin.revision
         if origin.on_hub:
             has_weights = self._server.args.get("load-format") != "dummy"
             files = [*SETTINGS_FILES, *(WEIGHTS_FILES if has_weights else ())]
             pinned = self._revisions.get(name) or origin.revision
-            given = call("snapshot_download", Slot(role, origin.name), revision=pinned, allow_patterns=files)
-        change = code("lambda config: ", Slot("changes", _merged("config", changes)))
-        copy = call("copy_model", Slot(role, given), Slot("name", folder_name(origin)), Slot("change", change))
-        self._statements[_VARIABLES[role]] = copy
-        return code(_VARIABLES[role]), None
+            given = Code(f"snapshot_download({origin.name!r}, revision={pinned!r}, allow_patterns={files!r})")
+            self.downloads = True
+        change = f"lambda config: {_merged('config', changes)}"
+        self.copies[_VARIABLES[role]] = Code(f"copy_model({given!r}, {folder_name(origin)!r}, {change})")
+        return Code(_VARIABLES[role]), None
+
+
+def _assignment(name: str, value: Any) -> str:
+    """Return the statement that sets a variable, with the later lines of its value under the first."""
+    start = f"{name} = "
+    return start + literal(value, _WIDTH).replace("\n", "\n" + " " * len(start))
 
 
 def _merged(config: str, changes: dict[str, Any]) -> Code:
@@ -121,4 +129,4 @@ def _merged(config: str, changes: dict[str, Any]) -> Code:
     for key, value in changes.items():
         if re.fullmatch(r"\w*_config", key, re.ASCII) and isinstance(value, dict):
             values[key] = _merged(f'({config}.get("{key}") or {{}})', value)
-    return code(f"{config}~| ", Slot("changes", values))
+    return Code(f"{config} | {values!r}")

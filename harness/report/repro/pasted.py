@@ -1,76 +1,93 @@
-"""The command that sends one request when it is pasted into a shell: a curl, or a few lines of Python."""
+"""The command that sends one request when it is pasted into a shell."""
 
+import inspect
 import json
-from collections.abc import Iterator
+import re
+from dataclasses import dataclass
 
-from harness.report.repro import shell
+from harness.records.result import SavedProbe
+from harness.report.repro import python, shell
+from harness.report.repro.bodies import one_prompt
+from harness.report.repro.case import Repeat
 from harness.report.repro.origins import origin_of
-from harness.report.repro.sent import Sent
-from harness.report.repro.single import Single
+from harness.report.repro.program import program_of
 from harness.scenario import serve
+from harness.standalone.replayer.captured import salted
+from harness.standalone.replayer.replay import Data
+from harness.traffic.parts import Captured, Generated
 
 DEFAULT_PORT = 8000  # vLLM's, for a server that crashladder did not start
-_HANGS_UP = """\
-    if body.get("stream"):  # it hangs up after a few tokens
-        with server.getresponse() as reply:
-            return b"".join(reply.readline() for _ in range({lines})).decode()"""
+_SALT = "repro"  # stands for the random cache_salt that each request had
+_LINES_PER_TOKEN = 2  # of a stream
 
 
-def command(sent: Sent, single: Single, names: shell.Names) -> str:
-    """Return the command that sends a probe's one request to its launch, with that launch's port, model and key."""
-    launch, key = sent.saved.launch, serve.api_key(sent.point.server)
-    port = int(launch.port) if launch and launch.port.isdecimal() and len(launch.port) < 6 else DEFAULT_PORT
-    name = _served_name(sent, names)
-    model = {"model": name} if name else {}
-    header = shell.quoted(shell.portable([f"Bearer {key}"], names)[0]) if key else ""
-    return "\n".join((_python if single.code else _curl)(single, port, model, header))
+@dataclass(frozen=True)
+class Command:
+    """A command for a shell."""
+
+    text: str
+    is_short: bool = True  # False if it has the whole replayer in it
 
 
-def _served_name(sent: Sent, names: shell.Names) -> str | None:
-    """Return the name under which a launch serves its model, or None if that is not sure on the reader's machine.
+def command(repeat: Repeat) -> Command | None:
+    """Return the command that sends a case's failing request to its launch. Return None if it has more than one."""
+    probe, names = repeat.case.failing, repeat.result.references
+    part = repeat.traffic(probe).part
+    if repeat.case.history or part.idle:
+        return None
+    key = serve.api_key(repeat.point(probe).server)
+    key = key and shell.portable([key], names)[0]
+    model = {"model": name} if (name := _served_name(repeat)) else {}
+    if isinstance(part, Captured) and (request := _only_request(part)):
+        body = {name: value for name, value in salted(request, _SALT).items() if name != "model"}
+        return Command(_curl(_url(probe) + request["route"], model | body, key, None))
+    if not (isinstance(part, Generated) and part.is_one_request):
+        return None
+    prompt = one_prompt(part, probe)
+    if part.prompt.longest and prompt is None:  # only the server's tokenizer can build it
+        start = f"VLLM_API_KEY={shell.quoted(key)} " if key else ""
+        source = program_of(repeat.without_passing()).source
+        return Command(f"{start}python3 - {_url(probe)} <<'END_OF_CLIENT'\n{source}END_OF_CLIENT", is_short=False)
+    body = model | ({part.prompt.key: prompt} if prompt else {}) | {"cache_salt": _SALT} | part.body
+    return Command(_curl(_url(probe) + part.api.route, body, key, part.hang_up_after))
+
+
+def _only_request(part: Captured) -> Data | None:
+    """Return the request that a replay was shrunk to, or None if it has several, is private, or is damaged."""
+    match list(part.captured.values()):
+        case [{"route": str(route), "body": dict()} as request] if not part.duration:
+            return request if re.fullmatch(r"/v1/[a-z/]+", route) else None
+    return None
+
+
+def _url(probe: SavedProbe) -> str:
+    """Return the address of the server that a probe's launch starts."""
+    port = probe.launch.port if probe.launch else ""
+    return f"http://127.0.0.1:{port if port.isdecimal() and len(port) < 6 else DEFAULT_PORT}"
+
+
+def _served_name(repeat: Repeat) -> str | None:
+    """Return the name under which a case's launch serves its model, or None if that is not sure on another machine.
 
     vLLM gives a request that names no model to the one that it serves.
     """
-    server, launch = sent.point.server, sent.saved.launch
+    server, launch = repeat.point(repeat.case.failing).server, repeat.case.failing.launch
     served = server.args.get("served-model-name") or (None if "config" in server.args else server.model)
     name = served[0] if isinstance(served, list) else served
-    if launch is None or name not in launch.command or shell.portable([name], names) != [name]:
+    if launch is None or name not in launch.command or shell.portable([name], repeat.result.references) != [name]:
         return None
     return None if origin_of(str(name)).name != name else str(name)
 
 
-def _curl(single: Single, port: int, model: dict[str, str], bearer: str) -> Iterator[str]:
-    """Yield the lines of a curl. `bearer` is the value of the Authorization header, quoted for the shell, or ""."""
-    body = json.dumps(model | single.body, ensure_ascii=False)
-    body = body if body.isprintable() else json.dumps(model | single.body)
-    key = f" -H Authorization:{bearer}" if bearer else ""
-    leaves = single.hang_up_after is not None
-    curl = "curl -N" if leaves else "curl"
-    yield f"{curl} http://127.0.0.1:{port}{single.route} -H 'Content-Type: application/json'{key} \\"
-    yield f"  -d {shell.quoted(body)}" + (f" | head -n {_lines_read(single)}" if leaves else "")
-
-
-def _lines_read(single: Single) -> int:
-    """Return how many lines of its stream a client reads before it hangs up. A token's event has two."""
-    return 2 * max(single.hang_up_after or 0, 1)
-
-
-def _python(single: Single, port: int, model: dict[str, str], bearer: str) -> Iterator[str]:
-    """Yield the lines of a command that builds the prompt with Python's standard library, and sends the request."""
-    key = ', "Authorization": sys.argv[1]' if bearer else ""
-    modules = ["http.client", "json", "os", "random", "sys"]
-    lines = [
-        "def post(route, body):",
-        f'    server = http.client.HTTPConnection("127.0.0.1", {port})',
-        *(f"    body[{field!a}] = {name!a}" for field, name in model.items()),
-        f'    server.request("POST", route, json.dumps(body), {{"Content-Type": "application/json"{key}}})',
-        *(() if single.hang_up_after is None else (_HANGS_UP.format(lines=_lines_read(single)),)),
-        "    return server.getresponse().read().decode()",
-        f"{', '.join(single.given)} = {', '.join(map(ascii, single.given.values()))}",
-        *single.code,
-        f"print(post({single.route!a}, {{{single.key!a}: prompt, {ascii(single.body)[1:]}))",
-    ]
-    yield f"python3 - {bearer}".rstrip() + " <<'EOF'"
-    yield "import " + ", ".join(name for name in modules if any(f"{name}." in line for line in lines))
-    yield from lines
-    yield "EOF"
+def _curl(url: str, body: Data, key: str | None, hang_up_after: int | None) -> str:
+    """Return a curl that posts a body. If the body has code in it, Python prints it for curl."""
+    curl = f"curl {url} -H 'Content-Type: application/json'"
+    if key:
+        curl += f" -H {shell.quoted(f'Authorization: Bearer {key}')}"
+    hang_up = "" if hang_up_after is None else f" -N | head -n {_LINES_PER_TOKEN * max(hang_up_after, 1)}"
+    if not any(isinstance(value, python.Code) for value in body.values()):
+        text = json.dumps(body, ensure_ascii=False)
+        return f"{curl} \\\n  -d {shell.quoted(text if text.isprintable() else json.dumps(body))}{hang_up}"
+    functions = "".join(map(inspect.getsource, dict.fromkeys(python.functions_in(body))))
+    imports = "import json, random" if functions else "import json"
+    return f"python3 - <<'EOF' | {curl} -d @-{hang_up}\n{imports}\n{functions}print(json.dumps({body!a}))\nEOF"

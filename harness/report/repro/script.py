@@ -6,28 +6,23 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import ceil
 
-from harness.base.errors import UsageError
 from harness.base.terms import Conclusion, Kind, Symptom
 from harness.base.text import show_value
 from harness.records.failure import Failure, telling_line
 from harness.records.launch import Launch
-from harness.records.result import Case, Finding, SavedProbe
+from harness.records.result import Finding, SavedProbe
 from harness.records.traits import TRAITS
 from harness.report import facts, wording
 from harness.report.markup import showable
 from harness.report.repro import copies, mounts, shell
-from harness.report.repro.client import client_source, is_short, may_not_repeat
-from harness.report.repro.sent import REQUESTS, sent_by, shrunk_file
+from harness.report.repro.case import REQUESTS, main_repeat, shrunk_file
+from harness.report.repro.program import program_of
 from harness.report.repro.standalone import Standalone, standalone
 from harness.report.templating import TEMPLATES
 from harness.report.view import PublicResult
 from harness.runtime.cluster.host import SSH_OPTIONS
 from harness.scenario import axes
-from harness.scenario.schema import Scenario
 from harness.scenario.serve import NO_USAGE_STATS
-
-_MOST_LINES = 150  # for one request
-_WIDTHS = (0, 120, 100_000)  # of a launch's lines. They grow until the script is short enough
 
 
 @dataclass(frozen=True)
@@ -39,46 +34,14 @@ class _Side:
     workers: tuple[str, ...] = ()  # the launches on the other nodes
 
 
-def main_case(result: PublicResult) -> tuple[Finding, Case]:
-    """Return a run's main finding and its case. Raises UsageError if the run has no failure."""
-    finding = wording.main_finding(result)
-    case = result.cases[result.findings.index(finding)] if finding else None
-    if finding is None or finding.failure is None or case is None:
-        raise UsageError("the run has no failure to repeat")
-    # Its reader has one vLLM, so the other side of a ladder over builds could not pass.
-    is_another_program = finding.axis in {"vllm", "venv"} and not TRAITS[result.runtime].runs_image
-    return finding, case.model_copy(update={"passing": None}) if is_another_program else case
-
-
 def render_repro(result: PublicResult) -> str:
     """Return `repro.sh` for a run's main finding. Raises UsageError if the run has no failure."""
-    finding, case = main_case(result)
-    scenario = Scenario.model_validate(result.settings)
-    failing = [sent_by(saved, scenario, finding, case) for saved in (*case.history, case.failing)]
-    if finding.shrunk:  # its passing side is the whole replay, which is private
-        case = case.model_copy(update={"passing": None})
-    passing = sent_by(case.passing, scenario, finding, case) if case.passing else None
-    if passing and is_short(case, failing) and not passing.single:
-        # The script would be five times as long.
-        passing, case = None, case.model_copy(update={"passing": None})
-    read = sorted({name for each in (*failing, passing) if each for name in each.references(result.references)})
-    client = client_source(finding, case, failing, passing, scenario.timeouts.stall, read)
-    for width in _WIDTHS:
-        script = _script(result, finding, case, client, read, int(scenario.timeouts.boot), width)
-        if (
-            copies.without_patches(script).count("\n") <= _MOST_LINES
-            or not is_short(case, failing)
-            or scenario.server.nodes
-        ):
-            return script
-    return copies.without_blank_lines(script)
-
-
-def _script(
-    result: PublicResult, finding: Finding, case: Case, client: str, read: list[str], boot_seconds: int, width: int
-) -> str:
-    """Return the shell script around a client that reads the variables `read`. `width` is that of a launch's lines."""
-    traits, names = TRAITS[result.runtime], result.references
+    repeat, traits, names = main_repeat(result), TRAITS[result.runtime], result.references
+    # Its reader has one vLLM, so the other side of a ladder over builds could not pass.
+    if repeat.finding.axis in {"vllm", "venv"} and not traits.runs_image:
+        repeat = repeat.without_passing()
+    finding, case, client = repeat.finding, repeat.case, program_of(repeat)
+    read = client.variables
     separate_boots = case.needs_fresh or axes.needs_boot(finding.axis)
 
     needed: list[Standalone] = []
@@ -90,7 +53,7 @@ def _script(
             return _Side(label, None)
         needed.append(standalone(saved.launch, result, finding, beside=needed))
         members = (needed[-1].launch, *needed[-1].launch.workers)
-        head, *workers = (_start_command(each, names, width, own_cache=separate_boots) for each in members)
+        head, *workers = (_start_command(each, names, own_cache=separate_boots) for each in members)
         return _Side(label, head, tuple(workers))
 
     failing = side(case.failing, separate_boots or not case.passing)
@@ -111,17 +74,17 @@ def _script(
         program_name=shlex.quote(program.rpartition("/")[2]),
         secrets=sorted(to_set - {REQUESTS}),
         private_file=shrunk_file(result, finding) if REQUESTS in read else "",
-        client=client,
+        client=client.source,
         sides=sides,
         ssh_options=" ".join(f"-o {each}" for each in SSH_OPTIONS),
         nodes=max(1 + len(each.workers) for each in sides.values()),
         passing=passing,
         failing=failing,
-        boots=case.boots if may_not_repeat(finding, case) and traits.starts_server else 1,
+        boots=case.boots if repeat.may_not_repeat and traits.starts_server else 1,
         is_band=finding.conclusion == Conclusion.BAND or finding.always_fails_from is not None,
         idle_seconds=ceil(case.lag.seconds),
         accumulates=case.accumulates,
-        boot_seconds=boot_seconds,
+        boot_seconds=int(repeat.scenario.timeouts.boot),
         at_boot=case.at_boot,
         symptom=case.failure.symptom,
         log_marker=shell.quoted(words) if traits.starts_server and (words := _log_marker(case.failure)) else "",
@@ -145,18 +108,18 @@ def _one_line(text: str) -> str:
     return " ".join(showable(text).split())[:300]
 
 
-def _start_command(launch: Launch, names: shell.Names, width: int, *, own_cache: bool) -> str:
+def _start_command(launch: Launch, names: shell.Names, *, own_cache: bool) -> str:
     """Return the launch on the script's own port, without usage statistics, in a form that the script can stop."""
     launch, env = launch.on_port(shell.variable("PORT")), launch.env | NO_USAGE_STATS
     if launch.image is not None:
         # A restart policy would hide the crash.
         options = [("--name", shell.variable("NAME")), *(each for each in launch.options if each[0] != "--restart")]
         launch = launch.model_copy(update={"options": options, "env": env})
-        return shell.joined(shell.portable(launch.words(), names), width)
+        return shell.joined(shell.portable(launch.words(), names))
     if own_cache:  # vLLM leaves k out of its cache key, so two launches must not share compiled code
         env["VLLM_CACHE_ROOT"] = f"{shell.variable('WORK')}/cache-{shell.variable('STARTS')}"
     launch = launch.model_copy(update={"command": (shell.variable("VLLM"), *launch.command[1:]), "env": env})
-    return shell.joined(["env", *shell.portable(launch.words(), names)], width)
+    return shell.joined(["env", *shell.portable(launch.words(), names)])
 
 
 def _log_marker(failure: Failure) -> str:

@@ -1,0 +1,233 @@
+"""Plays the traffic of one probe: sends each part in its turn and at its pace, and has the replies judged."""
+
+import asyncio
+import itertools
+import json
+import random
+import time
+import uuid
+from collections.abc import Callable, Coroutine, Iterable, Set
+from typing import Any
+
+from harness.probe.control import is_compared, output_of
+from harness.probe.endpoint import Endpoint
+from harness.probe.exchanges import Exchanges
+from harness.probe.reply import Request
+from harness.records.outcome import Output
+from harness.records.requests import RequestId
+from harness.standalone.replayer.captured import salted
+from harness.standalone.replayer.prompts import Composer
+from harness.standalone.replayer.replay import MOST_IN_FLIGHT, REJECTED, SHORT, Data, TroubleError, cache_salt
+from harness.standalone.replayer.scripts import require_success, run_script
+from harness.traffic.checks.degenerate import flaw_in
+from harness.traffic.input_files import read_captured
+from harness.traffic.parts import (
+    LONGEST_WRITTEN_OUT,
+    Captured,
+    Generated,
+    Leaf,
+    Mix,
+    Part,
+    Script,
+    Steps,
+    Traffic,
+    WrongOutputError,
+    part_name,
+    require_right,
+)
+
+_AFTER_HANGING_UP = 0.5  # seconds for the server to notice
+_EXCERPT_LENGTH = 600
+
+
+class Player:
+    """The sender of one probe. It stops at the first request that is not served."""
+
+    def __init__(self, exchanges: Exchanges, endpoint: Endpoint, traffic: Traffic, skipped: Set[RequestId]) -> None:
+        """`skipped` are the requests of a replay that have been dealt with."""
+        self._exchanges, self._endpoint, self._traffic, self._skipped = exchanges, endpoint, traffic, skipped
+        self._composer = Composer(exchanges.ask_tokenizer, exchanges.model)
+        self._salt = uuid.uuid4().hex  # so that no probe finds another's prompts in the prefix cache
+        self._tasks: set[asyncio.Task[None]] = set()
+        self.scripts = 0  # that are running
+        self.outputs: dict[str, Output] = {}  # by the name of each request, if this probe is the control
+        self.rejected: set[RequestId] = set()  # the replayed requests that the server rejected
+        self.replayed: set[RequestId] = set()  # those that it served or rejected
+        self.unsent: set[int] = set()  # the lines of a replay that have not been sent yet
+        self.stopped_early = False  # a generated request's reply ended before its max_tokens
+        self.flaw: str | None = None  # of the first generated request's reply, as `flaw_in` gives it
+        self.saved_prompt: Any = None  # of a single request, if it is worth saving
+
+    async def run(self) -> None:
+        """Send all of the traffic. At the first error, cancel everything in flight and raise that error."""
+        self._over: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        whole = self.spawn(self._play(self._traffic.part))
+        whole.add_done_callback(lambda _: None if self._over.done() else self._over.set_result(None))
+        try:
+            await self._over
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Start `work` in the background. If it raises an error, `run` ends with that error."""
+
+        def ended(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            error = None if task.cancelled() else task.exception()
+            if error and not self._over.done():
+                self._over.set_exception(error)
+
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(ended)
+        return task
+
+    async def _play(self, part: Part) -> None:
+        """Wait for a part's idle time, and then send the part."""
+        await asyncio.sleep(part.idle)
+        match part:
+            case Steps():
+                for inner in part.parts:
+                    await self._play(inner)
+            case Mix():
+                await asyncio.gather(*[self.spawn(self._play(inner)) for inner in part.parts])
+            case Script():
+                await self._play_script(part)
+            case Captured():
+                await self._play_captured(part)
+            case Generated():
+                await self._play_generated(part)
+
+    async def _paced(
+        self, part: Leaf, numbers: Iterable[int], send: Callable[[int], Coroutine[Any, Any, None]]
+    ) -> None:
+        """Call `send` with each number, at the part's concurrency or at its rate, until its duration is over."""
+        gaps, due = random.Random(self._traffic.pace_seed(part)), time.monotonic()
+        deadline = due + (part.duration or float("inf"))
+        slots = asyncio.Semaphore(MOST_IN_FLIGHT if part.rate else part.concurrency)
+        running: set[asyncio.Task[None]] = set()
+        for number in numbers:
+            if part.rate:
+                await asyncio.sleep(min(due, deadline) - time.monotonic())
+                due += gaps.expovariate(part.rate)
+            await slots.acquire()
+            if time.monotonic() >= deadline or self._over.done():
+                break
+            task = self.spawn(send(number))
+            running.add(task)
+            task.add_done_callback(running.discard)
+            task.add_done_callback(lambda _: slots.release())
+        await asyncio.gather(*running)
+
+    async def _play_generated(self, part: Generated) -> None:
+        """Build and send the requests of a part that the scenario describes."""
+
+        async def opening(number: int) -> Data:
+            return await self._composer.opening(part.prompt, f"{part_name(part.place)}{number}", number)
+
+        async def send(number: int) -> None:
+            await self._converse(part, number, ready.pop(number) if number in ready else await opening(number))
+
+        # The first requests are built beforehand, so that they reach the server together.
+        ready = {number: await opening(number) for number in range(part.concurrency)}
+        if part is self._traffic.part and part.saves_its_prompt:
+            prompt = ready[0][part.prompt.key]
+            self.saved_prompt = prompt if len(json.dumps(prompt)) <= LONGEST_WRITTEN_OUT else None
+        await self._paced(part, itertools.count() if part.duration else range(part.requests), send)
+        if part.hang_up_after is not None:
+            await asyncio.sleep(_AFTER_HANGING_UP)
+
+    async def _converse(self, part: Generated, number: int, opening: Data) -> None:
+        """Send a generated request, and then any further turns of its conversation."""
+        which, prompt = RequestId(part=part.place, number=number), part.prompt
+        name, keeps_output = str(which), bool(part.judges or prompt.turns > 1)
+        salt = cache_salt(self._salt, name, number, part.shared_salts)
+        body = {"model": self._exchanges.model, "cache_salt": salt, **part.body, **opening}
+        is_kept_by_control = self._traffic.is_control and is_compared(number, part.requests)
+        request = Request(which, prompt.length(name), keeps_output=keeps_output or is_kept_by_control)
+        request.reply.code = prompt.code(name, number)
+        request.events = [] if is_kept_by_control else None
+        await self._send_generated(part, body, request)
+        for turn in range(1, prompt.turns):
+            body = body | await self._composer.next_turn(prompt, body[prompt.key], request.reply, f"{name}/{turn - 1}")
+            request = Request(RequestId(part=part.place, number=number, turn=turn + 1), keeps_output=True)
+            await self._send_generated(part, body, request)
+
+    async def _send_generated(self, part: Generated, body: Data, request: Request) -> None:
+        """Send one request of a part. Unless its client hangs up, see that it is served in full, and judge it."""
+        reply = request.reply
+        if not await self._exchanges.send(part.api.route, body, request, part.hang_up_after):
+            return
+        if part.hang_up_after is not None:
+            raise TroubleError(SHORT, "the reply ended before the client could hang up")
+        reply.require_whole(body, request.prompt_tokens)
+        self.stopped_early |= reply.generated < body.get("max_tokens", 0)
+        if self._exchanges.sent == 1:
+            self.flaw = flaw_in(request.tail, reply.generated)
+        if request.events is not None:
+            self.outputs[reply.name] = output_of(reply.token_ids, request.events)
+        self._judge(part, request)
+
+    def _judge(self, part: Leaf, request: Request) -> None:
+        """Raise WrongOutputError if a reply fails one of its part's checks, or TroubleError if one cannot tell."""
+        excerpt = f"The output of request {request.which}:\n{request.reply.text[:_EXCERPT_LENGTH]}"
+        try:
+            require_right(part.judges, request.reply, excerpt)
+        except WrongOutputError:
+            self._exchanges.note_failure(request)
+            raise
+
+    async def _play_captured(self, part: Captured) -> None:
+        """Replay captured requests. Some may always have been rejected, so that is an error only if all are."""
+        captured = read_captured(part.file)
+        lines = part.only or list(captured)
+        if len(lines) < part.concurrency and not (part.duration or part.only):
+            raise TroubleError(SHORT, f"{len(lines)} requests cannot be sent {part.concurrency} at once")
+        skipped = {each.line for each in self._skipped if each.part == part.place}
+        left = [line for line in lines if line not in skipped]
+        rejections: dict[int, TroubleError] = {}
+
+        async def send(line: int) -> None:
+            self.unsent.discard(line)
+            which = RequestId(part=part.place, line=line)
+            if rejection := await self._send_captured(part, captured[line], which):
+                rejections[line] = rejection
+                self.rejected.add(which)
+            if not part.duration:
+                self.replayed.add(which)
+
+        self.unsent.update(left)
+        await self._paced(part, itertools.cycle(left) if part.duration else left, send)
+        if set(lines) <= set(rejections):
+            raise rejections[lines[0]]
+
+    async def _send_captured(self, part: Captured, captured: Data, which: RequestId) -> TroubleError | None:
+        """Send one captured request and judge its reply. Return the server's rejection of it, if there is one."""
+        request = Request(which, keeps_output=bool(part.judges))
+        body = salted(captured, self._salt) | {"model": self._exchanges.model}
+        try:
+            await self._exchanges.send(captured["route"], body, request)
+        except TroubleError as trouble:
+            if trouble.ending != REJECTED:
+                raise
+            self._exchanges.at_failure = []
+            return trouble
+        try:
+            if request.reply.finish:
+                self._judge(part, request)
+        except TroubleError as trouble:
+            if trouble.ending != SHORT:  # a reply that is too short to judge says nothing of the others
+                raise
+        return None
+
+    async def _play_script(self, part: Script) -> None:
+        """Run a part's script, and then check that the engine is alive and that the script succeeded."""
+        settings = {"url": self._endpoint.url, "model": self._exchanges.model, **part.settings}
+        self.scripts += 1
+        printed = await run_script(part.words, settings, self._endpoint.api_key or "none", part.path)
+        self.scripts -= 1
+        await self._exchanges.canary()  # a script can end with status 0 although it has killed the engine
+        require_right(part.judges, printed, printed.text)
+        require_success(printed)

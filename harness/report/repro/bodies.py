@@ -1,0 +1,128 @@
+"""The traffic of a saved probe, as the data that the replayer takes."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+from harness.base.credentials import REFERENCE
+from harness.records.result import SavedProbe
+from harness.report.repro.case import REQUESTS, Repeat
+from harness.report.repro.python import Code, named
+from harness.standalone.replayer.captured import play_captured
+from harness.standalone.replayer.counters import judge_counters
+from harness.standalone.replayer.prompts import Prompt, play_generated
+from harness.standalone.replayer.replay import Data
+from harness.standalone.replayer.scripts import play_script
+from harness.traffic.apis import APIS
+from harness.traffic.apis.api import Api
+from harness.traffic.parts import Captured, Generated, Judge, Leaf, Mix, Part, Script, Steps, part_name
+
+_MOST_IDS_WRITTEN_OUT = 64  # the call that draws more lists about as many
+
+
+class Bodies:
+    """Writes the probes of one case as data."""
+
+    def __init__(self, repeat: Repeat) -> None:
+        self._repeat = repeat
+        self.variables: set[str] = set()  # those that the reader must set, for the paths and scripts written so far
+
+    def side(self, probes: Iterable[SavedProbe], times: int) -> Data:
+        """Return the arguments of `replay` that send these probes, the last of them so many times."""
+        return {"probes": list(map(self.probe, probes)), "times": times, "patience": self._repeat.longest_silence}
+
+    def probe(self, probe: SavedProbe) -> Data:
+        """Return the traffic of one probe."""
+        traffic = self._repeat.traffic(probe)
+        data = self._part(traffic.part, probe)
+        if judges := self._judges(traffic.counter_judges):
+            data |= {"judge_counters": named(judge_counters), "counter_judges": judges}
+        return data
+
+    def _part(self, part: Part, probe: SavedProbe) -> Data:
+        """Return one part of a probe, with those inside it."""
+        idle = {"idle": part.idle} if part.idle else {}
+        match part:
+            case Steps():
+                return idle | {"steps": [self._part(inner, probe) for inner in part.parts]}
+            case Mix():
+                return idle | {"mix": [self._part(inner, probe) for inner in part.parts]}
+            case Generated():
+                return idle | self._generated(part, probe) | self._pace_and_judges(part, probe)
+            case Captured():
+                return idle | self._captured(part) | self._pace_and_judges(part, probe)
+            case Script():
+                words = list(map(self._with_variables, part.words))
+                own = {"play": named(play_script), "script": words, "settings": part.settings}
+                return idle | own | self._pace_and_judges(part, probe)
+
+    def _pace_and_judges(self, part: Leaf, probe: SavedProbe) -> Data:
+        """Return how much a part sends and how it is judged, as far as that is not the default."""
+        found: Data = {"name": part_name(part.place), "judges": self._judges(part.judges)}
+        found |= {"rate": part.rate, "duration": part.duration}
+        found |= {name: count for name in ("requests", "concurrency") if (count := getattr(part, name)) > 1}
+        if part.rate:
+            found["pace_seed"] = self._repeat.traffic(probe).pace_seed(part)
+        return {name: value for name, value in found.items() if value}
+
+    def _judges(self, judges: Iterable[Judge]) -> list[tuple[Code, Any]]:
+        """Return the judges that an export needs: that of the case's failure, and those that find no failure."""
+        needed = (judge for judge in judges if judge.kind in {None, self._repeat.case.failure.kind})
+        return [(named(judge.function), judge.wanted) for judge in needed]
+
+    def _captured(self, part: Captured) -> Data:
+        """Return a replay: its requests if they may be posted, and otherwise the name of their file."""
+        routes = {each.get("route") for each in part.captured.values()} or {api.route for api in APIS.values()}
+        found: Data = {"play": named(play_captured)}
+        found |= {"captured": dict(part.captured)} if part.captured else {"file": self._with_variables(part.file)}
+        found |= {"only": list(part.only), "tolerated": self._repeat.tolerated_lines(part)}
+        return found | {"apis": {api.route: _how_to_read(api) for api in APIS.values() if api.route in routes}}
+
+    def _with_variables(self, text: str) -> str | Code:
+        """Return a path or a word of a script, or the code that fills in the hidden values that it has."""
+        code = repr(text)
+        hidden = {*self._repeat.result.references, REQUESTS}.intersection(REFERENCE.findall(text))
+        for name in sorted(hidden):
+            code += f".replace('${{{name}}}', os.environ['{name}'])"
+        self.variables |= hidden
+        return Code(code) if hidden else text
+
+    def _generated(self, part: Generated, probe: SavedProbe) -> Data:
+        """Return generated requests: with their prompt in the body if they have only one, or else with its recipe."""
+        found: Data = {"route": part.api.route, "body": part.body, **_how_to_read(part.api)}
+        if (prompt := one_prompt(part, probe)) is not None:
+            found["body"] = {part.prompt.key: prompt, **part.body}
+            found |= {"prompt_tokens": part.first_length, "code": part.prompt.code(part.first_name, 0)}
+        elif part.prompt.longest or part.prompt.turns > 1:
+            found |= {"play": named(play_generated), "prompt": self._recipe(part.prompt)}
+        found |= {"prefixes": part.shared_salts or None, "hang_up_after": part.hang_up_after}
+        return {key: value for key, value in found.items() if value is not None}
+
+    def _recipe(self, prompt: Prompt) -> Data:
+        """Return the arguments that make a recipe again."""
+        bare = dataclasses.asdict(Prompt(key="", form="", seed=-1))
+        given = {name: value for name, value in vars(prompt).items() if value != bare[name]}
+        given |= {name: named(value) for name, value in given.items() if callable(value)}
+        return given | ({"file": self._with_variables(prompt.file)} if prompt.file else {})
+
+
+def one_prompt(part: Generated, probe: SavedProbe) -> Any:
+    """Return the generated prompt of a part that sends one, as a value or as code. Return None if it is not known."""
+    if part.saves_its_prompt and not part.place:
+        return probe.prompt
+    prompt, length = part.prompt, part.first_length
+    if not (part.is_one_request and length and prompt.draw) or part.needs_tokenizer:
+        return None
+    stretches = [(count, seed) for count, seed, _ in prompt.stretches(length, part.first_name, 0) if count]
+    ids = [token for count, seed in stretches for token in prompt.draw(prompt.ids, count, seed)]
+    if len(set(ids)) == 1:
+        return Code(f"[{ids[0]}] * {length}")
+    if length <= _MOST_IDS_WRITTEN_OUT:
+        return ids
+    calls = (f"{prompt.draw.__name__}({list(prompt.ids)}, {count}, {seed!r})" for count, seed in stretches)
+    return Code(" + ".join(calls), (prompt.draw,))
+
+
+def _how_to_read(api: Api) -> Data:
+    """Return what the replayer needs to read an API's replies."""
+    return {"read": named(api.read)} | ({} if api.generates else {"generates": False})

@@ -1,0 +1,34 @@
+"""`replay.py`: the requests of a case, with the replayer that sends them. `repro.sh` has it inside."""
+
+from dataclasses import dataclass
+
+from harness.report.repro import python
+from harness.report.repro.bodies import Bodies
+from harness.report.repro.case import Repeat, main_repeat
+from harness.report.templating import TEMPLATES
+from harness.report.view import PublicResult
+
+
+@dataclass(frozen=True)
+class Program:
+    """A Python program that takes a server's URL, and then `passing` or `failing`."""
+
+    source: str
+    variables: list[str]  # that it reads, and that its reader must set
+
+
+def program_of(repeat: Repeat) -> Program:
+    """Return the program that sends either side of a case."""
+    bodies, passing = Bodies(repeat), repeat.case.passing
+    sides = {"failing": bodies.side(repeat.failing, repeat.failing_times)}
+    if passing:
+        sides["passing"] = bodies.side([passing], repeat.passing_times)
+    imports, definitions = python.with_replayer(python.functions_in(sides))
+    template = TEMPLATES.get_template("replay.py.j2")
+    source = template.render(imports=imports, sides=python.literal(sides, 112), definitions=definitions)
+    return Program(source, sorted(bodies.variables))
+
+
+def render_replay(result: PublicResult) -> str:
+    """Return `replay.py` for a run's main finding. Raises UsageError if the run has no failure."""
+    return program_of(main_repeat(result)).source

@@ -1,0 +1,67 @@
+"""Replays captured requests, from JSON Lines of bare bodies or in the OpenAI batch format."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import re
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from harness.standalone.replayer.replay import ERROR, REJECTED, SHORT, Data, Replayer, Reply, TroubleError
+
+
+def captured_request(record: Any) -> Data:
+    """Return the `route` and `body` of one line's record. Raise ValueError if it cannot be replayed."""
+    body = record.get("body", record) if isinstance(record, dict) else None
+    body = json.loads(body) if isinstance(body, str) else body
+    if not isinstance(body, dict):
+        raise ValueError("expected a request's body, or an object with `url` and `body`")
+    # Only the path is kept: a captured host is never contacted.
+    route = urlsplit(str(record.get("url") or record.get("path") or "")).path
+    if not route:
+        if not {"messages", "prompt"} & set(body):
+            raise ValueError("this request has no `messages`, `prompt` or `url`")
+        route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    known = re.search(r"(?:^|/)((?:chat/)?completions|embeddings|responses|messages|score|rerank)/?$", route)
+    if not known or str(record.get("method", "POST")).upper() != "POST":
+        raise ValueError("only a POST that runs the model can be replayed, such as one to /v1/chat/completions")
+    return {"route": f"/v1/{known[1]}", "body": body}
+
+
+def salted(request: Data, salt: str) -> Data:
+    """Return a captured body with a cache_salt that starts with `salt`, where its route takes one."""
+    body = dict(request["body"])
+    if request["route"].endswith(("completions", "responses")):
+        body["cache_salt"] = salt + str(body.get("cache_salt") or "")
+    return body
+
+
+def play_captured(replayer: Replayer, part: Data) -> None:
+    """Send a part's `captured` requests, or those of its `file`. The `tolerated` lines may fail, as they always did."""
+
+    def send(line: int) -> None:
+        route, reply = captured[line]["route"], Reply()
+        how = {"route": route, **part["apis"].get(route, {"read": lambda event: [], "generates": False})}
+        try:
+            replayer.send(how, salted(captured[line], replayer.salt), reply)
+        except TroubleError as trouble:
+            if line not in part.get("tolerated", ()) or trouble.ending not in (REJECTED, ERROR):
+                raise
+        try:
+            replayer.judge(part if reply.finish else {}, reply)
+        except TroubleError as trouble:
+            if trouble.ending != SHORT:  # a reply that is too short to judge says nothing of the others
+                raise
+
+    captured = part.get("captured") or requests_in(part["file"])
+    lines = part.get("only") or list(captured)
+    replayer.paced(part, send, itertools.cycle(lines) if "duration" in part else lines)
+
+
+def requests_in(name: str) -> dict[int, Data]:
+    """Return the `route` and `body` of each request in a file, by the number of its line."""
+    file = Path(name).expanduser()
+    with file.open(encoding=json.detect_encoding(file.read_bytes())) as lines:
+        return {number: captured_request(json.loads(line)) for number, line in enumerate(lines, 1) if line.strip()}

@@ -1,0 +1,1 @@
+"""What a probe sends, as data. `apis/`, `checks/` and `content/` have one file for each of their kind."""

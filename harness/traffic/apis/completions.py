@@ -1,0 +1,16 @@
+"""The completions API."""
+
+from harness.standalone.replayer.replay import Data, Piece
+from harness.traffic.apis.api import Api
+
+
+def read_completion(event: Data) -> list[Piece]:
+    """Return the usage and the choices in one event of a completion."""
+    pieces = [Piece(is_output=False, usage=event.get("usage"))]
+    for choice in event.get("choices") or ():
+        text, finish, ids = choice.get("text") or "", choice.get("finish_reason"), choice.get("token_ids") or ()
+        pieces.append(Piece(finish not in ("abort", "error"), choice.get("index") or 0, text, text, ids, finish))
+    return pieces
+
+
+API = Api("completions", "/v1/completions", "prompt", takes="ids", read=read_completion)

@@ -1,0 +1,148 @@
+"""Turns a point's `request`, `workload` and `checks` into the traffic of a probe."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from harness.scenario.lengths import Lengths
+from harness.scenario.schema import Point
+from harness.scenario.workload import Request, Workload, only_waits, parts_of
+from harness.standalone.replayer.counters import require_cache_hits, require_script_sent
+from harness.standalone.replayer.prompts import Prompt
+from harness.standalone.replayer.replay import Data
+from harness.traffic.checks.check import Setting
+from harness.traffic.content import CONTENTS
+from harness.traffic.parts import Captured, Generated, Judge, Mix, Part, Script, Steps, Traffic
+
+# The fields of a chat request that change its length in tokens.
+TEMPLATE_FIELDS = ("tools", "chat_template", "chat_template_kwargs", "add_generation_prompt", "add_special_tokens")
+
+
+def traffic_of(point: Point, seed: int, ids: Sequence[int], reference: Mapping[str, Any] | None = None) -> Traffic:
+    """Return what one probe of a point sends. `ids` are ordinary token ids of the server's model.
+
+    If the point compares its output with a control and no `reference` is given, the probe is that control.
+    """
+    setting = replace(point.setting, reference=reference)
+    # The control's output is reused for every probe of a point, so they must all have the same seed.
+    seed = 0 if point.checks.control else seed
+    part = _Planner(point, setting, seed, ids).part(point.request, point.workload, ())
+    is_control = point.checks.control and reference is None
+    return Traffic(part, seed, tuple(_counter_judges(point, setting)), is_control)
+
+
+def _counter_judges(point: Point, setting: Setting) -> Iterator[Judge]:
+    """Yield the judges of the server's counters: first those that show whether the probe tested what it should."""
+    shared = max(min(request.shared_tokens, _lengths(request)[0] or 1) for request, _ in setting.sending)
+    if shared and point.server.prefix_caching is not False:
+        yield Judge(require_cache_hits, shared)
+    if any(workload.script for _, workload in setting.sending):
+        yield Judge(require_script_sent)
+    for check in point.checks.turned_on():
+        if judge := check.for_counters(setting):
+            yield judge
+
+
+@dataclass(frozen=True)
+class _Planner:
+    """Makes the parts of one probe."""
+
+    point: Point
+    setting: Setting
+    seed: int
+    ids: Sequence[int]
+
+    def part(self, request: Request, workload: Workload, place: tuple[int, ...]) -> Part:
+        """Return the part for a workload, with those inside it. `place` is where it is in the whole."""
+        if given := workload.steps or workload.mix:
+            inner = tuple(
+                Steps(idle=blocks[1].idle) if only_waits(typed) else self.part(*blocks, (*place, index))
+                for index, (typed, blocks) in enumerate(zip(given, parts_of(request, workload), strict=True))
+            )
+            return Steps(idle=workload.idle, parts=inner) if workload.steps else Mix(idle=workload.idle, parts=inner)
+        pace = {"requests": workload.total} | workload.model_dump(include={"concurrency", "rate", "duration"})
+        leaf: Data = {"place": place, "idle": workload.idle, **pace}
+        if workload.script:
+            return self._script(request, workload.script, pace, leaf)
+        if workload.replay:
+            return self._captured(Captured(file=workload.replay, only=workload.only, **leaf))
+        return self._generated(request, leaf)
+
+    def _script(self, request: Request, words: Sequence[str], pace: Data, leaf: Data) -> Script:
+        """Return the part for a script, which is told the seed, the request's lengths and the `pace`."""
+        settings = {"seed": self.seed, "prompt_tokens": request.longest, "max_tokens": request.generated or None} | pace
+        venv = self.point.server.venv
+        part = Script(words=tuple(words), settings=settings, path=(f"{venv}/bin",) if venv else (), **leaf)
+        for check in self.point.checks.turned_on():
+            part = check.for_script(part)
+        return part
+
+    def _captured(self, part: Captured) -> Captured:
+        """Return the part for a replay, as the scenario's checks change it."""
+        for check in self.point.checks.turned_on():
+            part = check.for_captured(part)
+        return part
+
+    def _generated(self, request: Request, leaf: Data) -> Generated:
+        """Return the part for the requests that the scenario describes, as its checks change it."""
+        api, body, prompt = request.goes_to, _body(request), self._prompt(request)
+        part = Generated(
+            api=api, body=body, prompt=prompt, hang_up_after=request.hang_up_after, asks=bool(request.ask), **leaf
+        )
+        for check in self.point.checks.turned_on():
+            part = check.for_generated(part, self.setting)
+        return part
+
+    def _prompt(self, request: Request) -> Prompt:
+        """Return the recipe for a request's prompt."""
+        api, (shortest, longest) = request.goes_to, _lengths(request)
+        ending = f"\n\n{request.ask}" if request.ask else ""
+        prompt = Prompt(api.prompt_field, api.takes, self.seed, shortest, longest, ending=ending)
+        if request.shared_tokens:
+            prompt = replace(prompt, shared=request.shared_tokens, prefixes=request.prefixes)
+        if api.takes == "messages":
+            prompt = replace(prompt, template=_template_fields(request.extra_body))
+        if request.turns > 1:
+            prompt = replace(prompt, turns=request.turns, turn_tokens=request.turn_tokens, turn_ending=ending)
+        return self._filled(prompt, request.text)
+
+    def _filled(self, prompt: Prompt, name: str | None) -> Prompt:
+        """Return a recipe with what fills its prompts: the content or the file with this name, or the default."""
+        if name is None:
+            name = "natural" if any(check.needs_prose for check in self.point.checks.turned_on()) else "synthetic"
+        if not (content := CONTENTS.get(name)):
+            return replace(prompt, file=name)
+        if content.draw and prompt.form == "ids":
+            return replace(prompt, draw=content.draw, ids=self.ids)
+        return replace(prompt, text=content.text)
+
+
+def _lengths(request: Request) -> tuple[int, int]:
+    """Return the fewest and the most tokens of a request's prompt. Both are 0 if it is literal."""
+    given, longest = request.prompt_tokens, request.longest or 0
+    return given.min if isinstance(given, Lengths) and isinstance(given.min, int) else longest, longest
+
+
+def _body(request: Request) -> Data:
+    """Return the fields of a request's body, without its model, and with its prompt only if that is literal."""
+    api, literal = request.goes_to, request.messages or request.prompt
+    body: Data = {api.prompt_field: literal} if literal else {}
+    if api.generates:
+        body |= {"max_tokens": request.max_tokens, "ignore_eos": not request.ends_by_itself}
+        if request.stream:
+            body |= {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+        if request.temperature is not None:
+            body["temperature"] = request.temperature
+    return body | request.extra_body
+
+
+def _template_fields(body: Data) -> Data:
+    """Return the fields with which /tokenize applies the chat template as a request with this body would."""
+    fields = {key: value for key, value in body.items() if key in TEMPLATE_FIELDS}
+    # A chat request passes these to its template too, but /tokenize has no fields for them.
+    passed: Data = {key: body[key] for key in ("documents", "reasoning_effort") if key in body}
+    if "reasoning_effort" in passed:
+        passed["enable_thinking"] = passed["reasoning_effort"] != "none"
+    if passed:
+        fields["chat_template_kwargs"] = passed | fields.get("chat_template_kwargs", {})
+    return fields
