@@ -58,7 +58,8 @@ def made_once(kind: str, identity: object, build: Callable[[Path], None]) -> Pat
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            (partial := Path(scratch, folder.name)).mkdir()
+            partial = Path(scratch, folder.name)
+            partial.mkdir()
             build(partial)
             with suppress(OSError):  # another run has built the same folder meanwhile
                 partial.rename(folder)

@@ -96,7 +96,8 @@ class Redactor:
         for name, value in settings:
             if not (value and is_secret(name, value)) or value.startswith("${"):
                 continue
-            variable, is_ordinary = variable_for(name), _is_ordinary(value)
+            variable = variable_for(name)
+            is_ordinary = _is_ordinary(value)
             # One word may well be the value of two variables that have nothing to do with each other.
             identity = f"{variable}={value}" if is_ordinary else value
             reference = references.setdefault(identity, unused_reference(variable, set(references.values())))
@@ -172,9 +173,11 @@ def replaced(text: str, patterns: Iterable[Pattern]) -> str:
 def with_flags(items: Iterable[Any], name: str) -> Iterator[tuple[str, Any]]:
     """Yield each item of a list with the last flag before it, or with `name` if there is none."""
     for item in items:
-        is_flag = isinstance(item, str) and item.startswith("--")
-        yield ("" if is_flag else name), item
-        name = ("" if "=" in item else item) if is_flag else name
+        if isinstance(item, str) and item.startswith("--"):
+            yield "", item
+            name = "" if "=" in item else item  # with `=`, the flag has its value already
+        else:
+            yield name, item
 
 
 def _token_spans(text: str) -> Iterator[tuple[int, int]]:
@@ -188,7 +191,8 @@ def _token_spans(text: str) -> Iterator[tuple[int, int]]:
 
 def _masked(text: str, spans: list[tuple[int, int]]) -> str:
     """Replace these parts of a text with the mask. They may overlap."""
-    kept, done = [], 0
+    kept = []
+    done = 0
     for start, end in sorted(spans):
         kept += [text[done:start], MASK] if start >= done else []
         done = max(done, end)

@@ -37,6 +37,7 @@ def interruptible() -> Iterator[None]:
     stopping = False
 
     def interrupt(number: int, frame: FrameType | None) -> None:
+        """Handle a stop signal: raise KeyboardInterrupt, unless an earlier signal has done so."""
         nonlocal stopping
         if not stopping:
             stopping = True
@@ -52,7 +53,8 @@ def interruptible() -> Iterator[None]:
         timers.append(threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)))
         timers[-1].start()
 
-    earlier, timers = sys.unraisablehook, list[threading.Timer]()
+    earlier = sys.unraisablehook
+    timers = list[threading.Timer]()
     with _handled_by(interrupt, *_STOP_SIGNALS):
         sys.unraisablehook = unraisable
         try:

@@ -87,7 +87,9 @@ def _decode_sums(running: int, k: int, slots: int, capacity: Capacity) -> Iterat
 
 def _cache_sums(request: Request, running: int, limits: ServerLimits, capacity: Capacity) -> Iterator[Sum]:
     """Yield the sums for the room that a request takes in the KV cache."""
-    block, served, held = capacity.block_size, capacity.max_model_len, _tokens_held(request, limits)
+    block = capacity.block_size
+    served = capacity.max_model_len
+    held = _tokens_held(request, limits)
     shares_blocks = running > 1 and (request.shared_prefix or request.repeat_prompt)
     if block and capacity.blocks and not shares_blocks:
         # No request can use the null block, and none is given room beyond max_model_len.

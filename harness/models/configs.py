@@ -17,6 +17,8 @@ from harness.scenario.schema import Server
 from harness.scenario.speculative import K
 from harness.scenario.values import dig
 
+Config = dict[str, Any]  # what a model's config.json holds
+
 _FALLBACK_LENGTH = 2048  # what vLLM serves when the config gives no length
 
 
@@ -57,27 +59,33 @@ class Configs:
         """Return the limits of a server, with its changes and --hf-overrides. `version` is what it reports once up."""
         reported = builds.of_version(version)
         build = reported if reported.is_identified else build_of(server)
-        own, *drafts = (self._config(server, model, revision) for model, revision in hub.models(server))
+        target_config, draft_config, speculative = self._as_vllm_pairs_them(server)
+        target = draft = None
+        if target_config:
+            no_window = bool(server.args.get("disable-sliding-window"))
+            changed = overridden(target_config, _hf_overrides(server))
+            target = model_limits(changed, build.facts, without_sliding_window=no_window)
+        if draft_config:
+            if build.facts.does(Behaviour.ROPE_REACHES_DRAFT):  # no other override ever does
+                draft_config = overridden(draft_config, _rope_keys(_hf_overrides(server)))
+            draft = model_limits(draft_config, build.facts)
+        served = _served_length(server, target)
+        return ServerLimits(target, draft, served, speculative.get(K) or 0, speculative.get("method"), build)
+
+    def _as_vllm_pairs_them(self, server: Server) -> tuple[Config | None, Config | None, dict[str, Any]]:
+        """Return the target's config, the draft's config and the speculative settings, before --hf-overrides."""
+        own, *named = (self._config(server, model, revision) for model, revision in hub.models(server))
         own = own and overridden(own, server.target_config)
-        drafts = [draft and overridden(draft, server.draft_config) for draft in drafts]
         speculative = server.draft or {}
         if own and own.get("speculators_config"):
             # A checkpoint in the speculators format is the draft, and names its own target.
-            drafts, speculative = [own], _implied_speculative(own) | speculative
-            own = self._config(server, name, None) if (name := _verifier_in(own)) else None
-        elif str(speculative.get("method")).endswith("mtp") and not drafts:
-            drafts = [own]  # the draft is part of the target
-        if drafts and drafts[0] and build.facts.does(Behaviour.ROPE_REACHES_DRAFT):  # no other override ever does
-            drafts = [overridden(drafts[0], _rope_keys(_hf_overrides(server)))]
-
-        no_window = bool(server.args.get("disable-sliding-window"))
-        changed = own and overridden(own, _hf_overrides(server))
-        target = model_limits(changed, build.facts, without_sliding_window=no_window) if changed else None
-        draft = model_limits(drafts[0], build.facts) if drafts and drafts[0] else None
-        asked = server.max_model_len or server.args.get("max-model-len")
-        default = (target.default_length or _FALLBACK_LENGTH) if target else None
-        served = asked if isinstance(asked, int) and asked > 0 else default
-        return ServerLimits(target, draft, served, speculative.get(K) or 0, speculative.get("method"), build)
+            name = _verifier_in(own)
+            target = self._config(server, name, None) if name else None
+            return target, own, _implied_speculative(own) | speculative
+        if named:
+            return own, named[0] and overridden(named[0], server.draft_config), speculative
+        is_part_of_target = str(speculative.get("method")).endswith("mtp")
+        return own, own if is_part_of_target else None, speculative
 
     def _config(self, server: Server, model: str, revision: str | None) -> dict[str, Any] | None:
         """Return a model's config, reading it at most once. If that fails, record why and return None."""
@@ -93,6 +101,14 @@ class Configs:
         return self._read[model, revision]
 
 
+def _served_length(server: Server, target: ModelLimits | None) -> int | None:
+    """Return the max_model_len that a server is given, or else its default. Return None if neither is known."""
+    asked = server.max_model_len or server.args.get("max-model-len")
+    if isinstance(asked, int) and asked > 0:
+        return asked
+    return (target.default_length or _FALLBACK_LENGTH) if target else None
+
+
 def verifier(server: Server) -> str | None:
     """Return the target that the server's model names, if that model is a draft in the speculators format."""
     try:
@@ -103,6 +119,7 @@ def verifier(server: Server) -> str | None:
 
 
 def _verifier_in(config: dict[str, Any]) -> str | None:
+    """Return the name of the target in the config of a draft in the speculators format, or None."""
     name = dig(config, "speculators_config", "verifier", "name_or_path")
     return name if isinstance(name, str) else None
 

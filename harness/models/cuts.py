@@ -50,9 +50,12 @@ def layer_cuts(target: dict[str, Any], draft: dict[str, Any] | None, method: str
     draft = draft or {}
     possible = [kept for kept in layers.possible_counts(text, stages) if kept >= taps.fewest_layers(draft, method)]
     counts = _bold_and_mild(possible, layers.layer_count(text) or 0)
-    if taps.has_taps(draft, method):
+    has_taps = taps.has_taps(draft, method)
+    is_whole_model = draft and not has_taps and method in (None, "draft_model")
+    own = layer_cuts(draft, None, None) if is_whole_model else []
+    if has_taps:
         drafts = [taps.moved_taps(draft, method, kept) if draft else {} for kept in counts]
-    elif method in (None, "draft_model") and (own := layer_cuts(draft, None, None) if draft else []):
+    elif own:
         if not counts:
             return [Cut({}, cut.target, f"{cut.label} in the draft") for cut in own]
         drafts = [own[0].target, own[-1].target]

@@ -1,6 +1,6 @@
 """Fetches what a server loads before any boot is timed, and tells the server where to find it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, wait
 from pathlib import Path
 from threading import Thread
@@ -39,9 +39,7 @@ class Downloads:
             elif may_go_offline:
                 _require_cached(server, source, folder)
                 say(f"the Hub cannot be reached, so vLLM will load {source.name} from the cache")
-        # The server may also fetch a model that the launch does not name.
-        writable = mirror.can_write(cache) and all(mirror.can_write(cache, str(source.repo)) for source in wanted)
-        if cache in self._mirrored or (may_mirror and not writable):
+        if cache in self._mirrored or (may_mirror and not _is_writable(cache, wanted)):
             self._mirrored.add(cache)
             mirror.update(cache)
 
@@ -51,7 +49,9 @@ class Downloads:
 
     def variables(self, server: Server, cache: Path | None) -> dict[str, str]:
         """Return the variables with which a server finds what was fetched. They override the scenario's own."""
-        found = {"HF_HUB_CACHE": str(folder)} if (folder := self.mirror(cache)) else {}
+        found = {}
+        if folder := self.mirror(cache):
+            found["HF_HUB_CACHE"] = str(folder)
         # Unless it is told that it is offline, vLLM asks the Hub for optional files, and fails if it gets no answer.
         if self.offline and not _has_own_proxy(server):
             found["HF_HUB_OFFLINE"] = "1"
@@ -80,6 +80,12 @@ def _checked(server: Server, source: Source, say: Say) -> dict[str, int] | None:
     return sizes(server, source)
 
 
+def _is_writable(cache: Path, wanted: Iterable[Source]) -> bool:
+    """Return True if this user can write to a cache, and to the folder of each wanted model in it."""
+    # The cache itself counts, since the server may also fetch a model that the launch does not name.
+    return mirror.can_write(cache) and all(mirror.can_write(cache, str(source.repo)) for source in wanted)
+
+
 def _has_own_proxy(server: Server) -> bool:
     """Return True if the scenario gives the server a proxy, through which it may reach a Hub that we cannot."""
     return any(name.lower() in {"https_proxy", "all_proxy"} for name in server.env)
@@ -103,6 +109,7 @@ def _download(server: Server, source: Source, files: dict[str, int], cache: Path
     done: Future[None] = Future()
 
     def download() -> None:
+        """Download the files, and put the end or the error into the future `done`."""
         try:
             hub.download(server, repo, source.revision, list(files), cache)
             done.set_result(None)
@@ -110,7 +117,8 @@ def _download(server: Server, source: Source, files: dict[str, int], cache: Path
             done.set_exception(error)
 
     Thread(target=download, daemon=True).start()
-    blobs, total = cache / mirror.repo_folder(repo) / "blobs", sum(files.values())
+    blobs = cache / mirror.repo_folder(repo) / "blobs"
+    total = sum(files.values())
     while not wait([done], timeout=0.5).done:
         say(f"fetching {source.name}: {min(_bytes_on_disk(blobs), total) / 1e9:.1f} of {total / 1e9:.1f} GB")
     if error := done.exception():
@@ -118,6 +126,7 @@ def _download(server: Server, source: Source, files: dict[str, int], cache: Path
 
 
 def _bytes_on_disk(folder: Path) -> int:
+    """Return the disk space that the files in a folder take, or 0 if they change while they are counted."""
     try:
         return sum(file.stat().st_blocks * 512 for file in folder.iterdir())
     except OSError:  # a file was renamed as it finished

@@ -106,6 +106,7 @@ def config_file(server: Server, model: str, revision: str | None) -> Path:
     cache = _cache_on_host(server)
 
     def get(*, offline: bool) -> Path:
+        """Return the path of the model's config.json in the cache. Unless `offline`, check its size and download it."""
         folder = cache if "download-dir" in server.args else mirror.writable_cache(cache, model)
         with disable_progress_bars():
             download: Any = partial(
@@ -197,6 +198,7 @@ def _in_time(ask: Callable[[], _Answer]) -> _Answer:
     done = Future[_Answer]()
 
     def work() -> None:
+        """Ask the Hub, and put the answer or the error into the future `done`."""
         try:
             done.set_result(ask())
         except Exception as error:

@@ -47,7 +47,7 @@ _MOST_KINDS = 4  # a per-layer list with more distinct values holds measures, no
 
 def layer_count(text: dict[str, Any]) -> int | None:
     """Return the number of layers, or None if the config does not say."""
-    patterns = (len(value) for key in _PATTERN_KEYS if isinstance(value := text.get(key), list | str))
+    patterns = (len(text[key]) for key in _PATTERN_KEYS if isinstance(text.get(key), list | str))
     count = size(text, *_COUNT_KEYS) or next(patterns, 0)
     return count if 0 < count <= _MOST_LAYERS else None
 
@@ -59,7 +59,8 @@ def possible_counts(text: dict[str, Any], stages: int) -> list[int]:
         return []
     columns = list(_kinds(text, count))
     period = _period(text, count)
-    step, shared = period * stages, _shared_layers(text, count)
+    step = period * stages
+    shared = _shared_layers(text, count)
     return [
         kept
         for kept in range(step, count, step)
@@ -72,15 +73,25 @@ def first_layers(text: dict[str, Any], kept: int) -> dict[str, Any]:
     count = layer_count(text) or kept
     changes = resized(text, _COUNT_KEYS, kept)
     changes |= {key: values[:kept] for key, values in _per_layer(text, count).items()}
-    changes |= {key: [i for i in listed if i < kept] for key in _INDEX_KEYS if (listed := indexes(text.get(key)))}
+    changes |= _shortened_indexes(text, kept)
     changes |= {key: min(text[key], kept) for key in ("max_window_layers", *_DENSE_KEYS) if size(text, key)}
     changes |= resized(text, (_SHARED_KV,), _shared_layers(text, count))
     if size(text, "moe_layer_end_index"):
         changes["moe_layer_end_index"] = min(text["moe_layer_end_index"], kept - 1)
-    if linear := section(text, "linear_attn_config"):
-        lists = {key: [i for i in indexes(linear[key]) if i <= kept] for key in _LINEAR_INDEX_KEYS if key in linear}
-        changes["linear_attn_config"] = linear | lists
+
     return {key: value for key, value in changes.items() if value != text[key]}
+
+
+def _shortened_indexes(text: dict[str, Any], kept: int) -> dict[str, Any]:
+    """Return the settings that list layers by their index, without the layers after the first `kept`."""
+    changes: dict[str, Any] = {}
+    for key in _INDEX_KEYS:
+        if listed := indexes(text.get(key)):
+            changes[key] = [index for index in listed if index < kept]
+    if linear := section(text, "linear_attn_config"):  # its layers count from 1
+        lists = {key: [n for n in indexes(linear[key]) if n <= kept] for key in _LINEAR_INDEX_KEYS if key in linear}
+        changes["linear_attn_config"] = linear | lists
+    return changes
 
 
 def _per_layer(text: dict[str, Any], count: int) -> dict[str, list[Any] | str]:
@@ -120,7 +131,7 @@ def _kinds(text: dict[str, Any], count: int) -> Iterator[list[str]]:
 
 def _period(text: dict[str, Any], count: int) -> int:
     """Return the number of layers after which all of the model's regular patterns repeat."""
-    periods = [period for key in _PERIOD_KEYS if (period := size(text, key))]
+    periods = [size(text, key) or 1 for key in _PERIOD_KEYS]
     if not text.get("layer_types"):
         family = str(text.get("model_type"))
         periods.append(next((period for name, period in _DEFAULT_PERIODS.items() if family.startswith(name)), 1))
@@ -144,5 +155,6 @@ def _keeps_kinds(kinds: list[str], kept: int, stages: int, shared: int) -> bool:
 
 
 def _by_stage(kinds: list[str], stages: int) -> list[set[str]]:
+    """Return the kinds of layer in each stage of a pipeline, given the kind of every layer."""
     count = len(kinds)
     return [set(kinds[count * stage // stages : count * (stage + 1) // stages]) for stage in range(stages)]

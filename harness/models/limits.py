@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from harness.models.sections import section
 from harness.releases.facts import Behaviour, Facts
 
 _LENGTH_KEYS = (
@@ -15,6 +16,7 @@ _LENGTH_KEYS = (
     "max_seq_length",
     "seq_len",
 )
+_ORIGINAL = "original_max_position_embeddings"
 _UNSCALED_ROPE = {"su", "longrope", "llama3"}
 _YARN = {"yarn", "deepseek_yarn", "deepseek_llama_scaling"}
 
@@ -35,32 +37,16 @@ class ModelLimits:
 def model_limits(config: dict[str, Any], release: Facts, *, without_sliding_window: bool = False) -> ModelLimits:
     """Return the limits that a release of vLLM derives from a config."""
     # A checkpoint in the speculators format keeps its dimensions under the second key.
-    text = _section(config, "text_config") or _section(config, "transformer_layer_config") or config
-    given = {key: length for key in _LENGTH_KEYS if (length := _positive_int(text, key))}
-    shortest = min(given, key=given.__getitem__, default="")
-    source = "model_max_length" if _positive_int(text, "model_max_length") else shortest
+    text = section(config, "text_config") or section(config, "transformer_layer_config") or config
+    source = _length_key(text, without_sliding_window)
     length = _positive_int(text, source)
-    window = _positive_int(text, "sliding_window")
-    if without_sliding_window and window and window < (length or window + 1):
-        source, length = "sliding_window", window
-
     default = None
-    if length and "gemma3" not in str(text.get("model_type", config.get("model_type"))):
-        factor = 1.0
-        for rope in _rope_settings(text):
-            kind = rope.get("rope_type", rope.get("type"))
-            original = _positive_int(rope, "original_max_position_embeddings")
-            if kind == "longrope":
-                default = _positive_int(text, "original_max_position_embeddings") or original
-            if kind in _UNSCALED_ROPE or (kind in _YARN and release.does(Behaviour.YARN_IS_UNSCALED)):
-                continue
-            factor = rope["factor"] if isinstance(rope.get("factor"), int | float) else factor
-            if kind == "yarn" and original:
-                source, length = "original_max_position_embeddings", original
-        if factor != 1:
-            source, length = f"{source} {length} times the RoPE factor {factor:g}", int(length * factor)
-
+    ignores_rope = "gemma3" in str(text.get("model_type", config.get("model_type")))
+    if length and not ignores_rope:
+        length, source = _scaled_by_rope(length, source, text, release)
+        default = _longrope_default(text)
     heads = _positive_int(text, "num_attention_heads") or _positive_int(text, "n_head")
+    block_size = _positive_int(config, "block_size") or _positive_int(section(config, "dflash_config"), "block_size")
     return ModelLimits(
         length=length,
         default_length=default or length,
@@ -68,30 +54,65 @@ def model_limits(config: dict[str, Any], release: Facts, *, without_sliding_wind
         heads=heads,
         kv_heads=_positive_int(text, "num_key_value_heads") or heads,
         n_predict=_positive_int(config, "n_predict") or _positive_int(text, "n_predict"),
-        block_size=_positive_int(config, "block_size")
-        or _positive_int(_section(config, "dflash_config"), "block_size"),
+        block_size=block_size,
     )
+
+
+def _length_key(text: dict[str, Any], without_sliding_window: bool) -> str:
+    """Return the key of a config from which vLLM takes the model's length, or an empty text if it has none."""
+    if _positive_int(text, "model_max_length"):
+        keys = ["model_max_length"]
+    else:
+        keys = [key for key in _LENGTH_KEYS if _positive_int(text, key)]
+    if without_sliding_window and _positive_int(text, "sliding_window"):
+        keys.append("sliding_window")
+    return min(keys, key=lambda key: int(text[key]), default="")
+
+
+def _scaled_by_rope(length: int, source: str, text: dict[str, Any], release: Facts) -> tuple[int, str]:
+    """Return a model's length after the RoPE scaling in its config, and words for how that follows from `source`."""
+    factor = 1.0
+    for rope in _rope_settings(text):
+        kind = _rope_type(rope)
+        if kind in _UNSCALED_ROPE or (kind in _YARN and release.does(Behaviour.YARN_IS_UNSCALED)):
+            continue
+        if isinstance(rope.get("factor"), int | float):
+            factor = rope["factor"]
+        original = _positive_int(rope, _ORIGINAL)
+        if kind == "yarn" and original:
+            length = original
+            source = _ORIGINAL
+    if factor == 1:
+        return length, source
+    return int(length * factor), f"{source} {length} times the RoPE factor {factor:g}"
+
+
+def _longrope_default(text: dict[str, Any]) -> int | None:
+    """Return the original length of a model with LongRoPE, which vLLM serves by default. For any other, return None."""
+    for rope in reversed(_rope_settings(text)):
+        if _rope_type(rope) == "longrope":
+            return _positive_int(text, _ORIGINAL) or _positive_int(rope, _ORIGINAL)
+    return None
+
+
+def _rope_type(rope: dict[str, Any]) -> Any:
+    """Return the type of one set of RoPE settings, which older configs keep under another key."""
+    return rope.get("rope_type", rope.get("type"))
 
 
 def overridden(config: dict[str, Any], overrides: Any) -> dict[str, Any]:
     """Return a config with `overrides` applied as --hf-overrides are: merge nested configs, replace the rest."""
     merged = dict(config)
     for key, value in overrides.items() if isinstance(overrides, dict) else ():
-        nested = key.endswith("_config") and isinstance(value, dict) and _section(config, key)
+        nested = key.endswith("_config") and isinstance(value, dict) and section(config, key)
         merged[key] = overridden(config[key], value) if nested else value
     return merged
 
 
 def _rope_settings(text: dict[str, Any]) -> list[dict[str, Any]]:
     """Return the RoPE settings of a config. Some models have one set for each type of layer."""
-    rope = _section(text, "rope_scaling") or _section(text, "rope_parameters")
+    rope = section(text, "rope_scaling") or section(text, "rope_parameters")
     return [inner for inner in rope.values() if isinstance(inner, dict)] or [rope]
-
-
-def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
-    """Return the mapping under `key`, or {} if there is none."""
-    value = config.get(key)
-    return value if isinstance(value, dict) else {}
 
 
 def _positive_int(config: dict[str, Any], key: str) -> int | None:

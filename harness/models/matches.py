@@ -37,6 +37,7 @@ def crossings(
 
     @cache
     def exceeded(value: int) -> dict[Rule, Sum]:
+        """Return, by rule, the sums that are over their limit at one value of the axis."""
         point = point_at(value)
         found = sums(point, configs.limits(point.server)) if resolved is None else all_sums(configs, point, resolved)
         return {each.rule: each for each in found if each.exceeded and each.rule not in _NEVER_HINTS}

@@ -25,7 +25,8 @@ def mirror_of(cache: Path) -> Path:
 
 def can_write(cache: Path, repo: str = "not/cached") -> bool:
     """Return True if this user can download any file of a model into `cache`. By default that is a new model."""
-    locks, files = cache / ".locks" / repo_folder(repo), cache / repo_folder(repo)
+    locks = cache / ".locks" / repo_folder(repo)
+    files = cache / repo_folder(repo)
     inner = [folder for name in ("blobs", "refs", "snapshots") for folder in (files / name, *_list(files / name, "*/"))]
     folders = {nearest_existing(folder) for folder in (locks, *inner)}
     return all(folder.is_dir() and os.access(folder, os.W_OK | os.X_OK) for folder in folders) and all(

@@ -29,6 +29,7 @@ def changed_copy(server: Server, model: str, revision: str | None, changes: dict
     name = model.rstrip("/").rpartition("/")[2]  # vLLM guesses a draft's method from its name
 
     def build(folder: Path) -> None:
+        """Write the changed config.json, and the links to the other files, into a new folder inside `folder`."""
         (folder / name).mkdir()
         (folder / name / "config.json").write_text(json.dumps(config, indent=2))
         for link, original in links.items():

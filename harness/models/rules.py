@@ -59,24 +59,43 @@ class Sum:
 
 def sums(point: Point, limits: ServerLimits) -> Iterator[Sum]:
     """Yield the sums that apply to a point. The one most likely to explain a boundary comes first."""
-    prompt, generated, served = point.request.length, point.request.generated, limits.served
-    target = limits.target.length if limits.target else None
-    draft = limits.draft.length if limits.draft else None
+    yield from _draft_sums(point, limits)
+    yield from _target_sums(point, limits)
+    yield from _speculative_length_sums(point, limits)
 
-    if prompt and (short := limits.short_draft):
+
+def _draft_sums(point: Point, limits: ServerLimits) -> Iterator[Sum]:
+    """Yield the sums by which a request would read past the positions of a draft that is shorter than the target."""
+    prompt = point.request.length
+    positions = limits.short_draft
+    if prompt and positions:
         # Drafting follows every step, the last one too, and reads k positions ahead.
-        ahead = ((prompt, "prompt"), (generated, "generated"), (limits.k, "speculative"))
-        yield Sum(Rule.DRAFT_OVERRUN, ahead, short, "the draft's {} positions")
-        yield Sum(Rule.DRAFT_PROMPT_OVERRUN, ahead[:1], short, "the draft's {} positions")
-    if target and served and not allows_long(point.server):
-        yield Sum(Rule.TARGET_LENGTH, ((served, "max_model_len"),), target, "the target's limit of {}")
-    elif prompt and target and served and target < served:
+        ahead = ((prompt, "prompt"), (point.request.generated, "generated"), (limits.k, "speculative"))
+        yield Sum(Rule.DRAFT_OVERRUN, ahead, positions, "the draft's {} positions")
+        yield Sum(Rule.DRAFT_PROMPT_OVERRUN, ahead[:1], positions, "the draft's {} positions")
+
+
+def _target_sums(point: Point, limits: ServerLimits) -> Iterator[Sum]:
+    """Yield vLLM's check of max_model_len against the target or, if that is off, the sum for an overrun."""
+    positions = limits.target.length if limits.target else None
+    if not (positions and limits.served):
+        return
+    prompt = point.request.length
+    if not allows_long(point.server):
+        yield Sum(Rule.TARGET_LENGTH, ((limits.served, "max_model_len"),), positions, "the target's limit of {}")
+    elif prompt and positions < limits.served:
         # The last token is never fed back in.
-        read = ((prompt, "prompt"), (max(generated - 1, 0), "generated before the last"))
-        yield Sum(Rule.TARGET_OVERRUN, read, target, "the target's {} positions")
-    ceilings = [(n, name) for n, name in ((draft, "the draft's"), (served, "the target's")) if n]
-    if ceilings and (asked := (point.server.draft or {}).get("max_model_len")):
-        limit, whose = min(ceilings)
+        read = ((prompt, "prompt"), (max(point.request.generated - 1, 0), "generated before the last"))
+        yield Sum(Rule.TARGET_OVERRUN, read, positions, "the target's {} positions")
+
+
+def _speculative_length_sums(point: Point, limits: ServerLimits) -> Iterator[Sum]:
+    """Yield vLLM's check of the speculative max_model_len, if one is set, against the shorter of the two models."""
+    asked = (point.server.draft or {}).get("max_model_len")
+    lengths = {"the draft's": limits.draft.length if limits.draft else None, "the target's": limits.served}
+    known = [(length, whose) for whose, length in lengths.items() if length]
+    if asked and known:
+        limit, whose = min(known)
         yield Sum(Rule.SPECULATIVE_LENGTH, ((asked, "speculative max_model_len"),), limit, whose + " limit of {}")
 
 

@@ -9,8 +9,12 @@ _DEEPEST = 2  # thinker_config.text_config
 def text_section(config: dict[str, Any]) -> tuple[tuple[str, ...], dict[str, Any]]:
     """Return the keys that lead to the language model's settings, and those settings."""
     path: tuple[str, ...] = ()
-    while len(path) < _DEEPEST and (key := next((key for key in _TEXT_KEYS if section(config, key)), None)):
-        path, config = (*path, key), config[key]
+    while len(path) < _DEEPEST:
+        key = next((key for key in _TEXT_KEYS if section(config, key)), None)
+        if key is None:
+            break
+        path += (key,)
+        config = config[key]
     return path, config
 
 
@@ -29,7 +33,10 @@ def section(config: dict[str, Any], key: str) -> dict[str, Any]:
 
 def size(config: dict[str, Any], *keys: str) -> int | None:
     """Return the first positive integer under any of the keys, or None if there is none."""
-    return next((value for key in keys if type(value := config.get(key)) is int and 0 < value < 2**53), None)
+    for value in map(config.get, keys):
+        if type(value) is int and 0 < value < 2**53:
+            return value
+    return None
 
 
 def resized(config: dict[str, Any], keys: tuple[str, ...], value: int) -> dict[str, Any]:

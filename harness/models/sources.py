@@ -43,7 +43,8 @@ def sources(server: Server) -> list[Source]:
     """Return the models, the tokenizer and the LoRA adapters that a server's launch names."""
     found = [Source(model, revision) for model, revision in hub.models(server)]
     for flag, revision_flag in (("tokenizer", "tokenizer-revision"), ("hf-config-path", "revision")):
-        if isinstance(name := server.args.get(flag), str):
+        name = server.args.get(flag)
+        if isinstance(name, str):
             revision = server.args.get(revision_flag) or (found[0].revision if name == server.model else None)
             found.append(Source(name, revision and str(revision), "settings"))
     return found + [Source(name, role="adapter") for name in _adapters(server)]

@@ -35,6 +35,7 @@ def moved_taps(draft: dict[str, Any], method: str | None, layers: int) -> dict[s
     eagle3 = _is_eagle3(draft, method)
 
     def moved(settings: dict[str, Any]) -> dict[str, Any]:
+        """Return new values for the keys of one part of the draft's config that list or count its taps."""
         # EAGLE-3's taps are not shifted, because many models cannot give the state after their last layer.
         changes: dict[str, Any] = {
             key: [tap + (0 if eagle3 else offset) for tap in taps]
@@ -46,18 +47,24 @@ def moved_taps(draft: dict[str, Any], method: str | None, layers: int) -> dict[s
         return changes
 
     changes = moved(draft)
-    changes |= {key: draft[key] | inner for key in _SECTIONS if (inner := moved(section(draft, key)))}
+    for key in _SECTIONS:
+        if inner := moved(section(draft, key)):
+            changes[key] = draft[key] | inner
     if eagle3:
         changes[_EAGLE] = taps  # vLLM's default taps are distinct only from 7 layers on
     return changes
 
 
 def _is_eagle3(draft: dict[str, Any], method: str | None) -> bool:
+    """Return True if the speculative method is EAGLE-3 or, without a method, if the draft's config says so."""
     names = method or f"{draft.get('speculators_model_type')} {draft.get('architectures')}"
     return "eagle3" in names.lower()
 
 
 def _tap_count(draft: dict[str, Any]) -> int | None:
-    places = [draft, *(section(draft, key) for key in _SECTIONS)]
-    named = (len(taps) for place in places for key in _OFFSETS if (taps := indexes(place.get(key))))
-    return next(named, None) or size(draft, "num_aux_hidden_states")
+    """Return how many of the target's layers a draft reads hidden states from, or None if its config does not say."""
+    for place in (draft, *(section(draft, key) for key in _SECTIONS)):
+        for key in _OFFSETS:
+            if taps := indexes(place.get(key)):
+                return len(taps)
+    return size(draft, "num_aux_hidden_states")

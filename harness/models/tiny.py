@@ -66,6 +66,7 @@ def _write_prefix_lm(folder: Path) -> None:
 
 
 def _config(architecture: str, layers: int, positions: int) -> dict[str, Any]:
+    """Return the config.json of a tiny Qwen3 model with this architecture, depth and number of positions."""
     return {
         "architectures": [architecture],
         "model_type": "qwen3",

@@ -39,6 +39,7 @@ def add(source: Source) -> int:
 
 
 def main() -> int:
+    """Add the facts of one release, from a download or from --source. Return the exit status."""
     parser = argparse.ArgumentParser(prog="make facts", description=__doc__)
     parser.add_argument("--release", help="such as 0.36.0; the default is the newest")
     parser.add_argument("--source", type=Path, help="an archive or a checkout, in place of a download")

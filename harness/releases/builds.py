@@ -43,7 +43,8 @@ def of_version(version: str | None) -> KnownBuild:
 
 def of_image(image: str | None) -> KnownBuild:
     """Return the build in an image, as far as its name tells."""
-    official, release = _OFFICIAL.fullmatch(image or ""), _RELEASE_TAG.search(image or "")
+    official = _OFFICIAL.fullmatch(image or "")
+    release = _RELEASE_TAG.search(image or "")
     if release:
         return of_name(release[1]) if official else of_version(release[1])
     return of_name("nightly") if official and _OF_TODAY.fullmatch(official["tag"]) else unknown()

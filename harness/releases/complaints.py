@@ -29,7 +29,8 @@ def about_flag(flag: str, release: Facts) -> Complaint | None:
     """Return what is wrong with a flag, as it is spelt without its dashes, or None if the release takes it."""
     if release.takes(flag):
         return None
-    if release.has(Sort.FLAG, positive := flag.removeprefix("no-")):
+    positive = flag.removeprefix("no-")
+    if release.has(Sort.FLAG, positive):
         return Complaint(f"vLLM {release.release} has no way to turn --{positive} off", ("remove it",))
     if positive in facts.ever(Sort.FLAG):
         successor = (f"use --{SUCCESSORS[positive]}",) if positive in SUCCESSORS else ()
@@ -41,10 +42,12 @@ def about_flag(flag: str, release: Facts) -> Complaint | None:
 def about_speculative(config: Mapping[str, Any], release: Facts) -> Iterator[Complaint]:
     """Yield what is wrong with the method and the keys of a speculative config."""
     named = [("key", Sort.SPECULATIVE_KEY, key) for key in config]
-    if isinstance(method := config.get("method"), str):
+    method = config.get("method")
+    if isinstance(method, str):
         named.append(("method", Sort.SPECULATIVE_METHOD, method))
     for noun, sort, name in named:
-        real, what = release[sort], f"speculative {noun} {name}"
+        real = release[sort]
+        what = f"speculative {noun} {name}"
         if not real or name in real:  # the source of an early release does not list them
             continue
         if name in facts.ever(sort):

@@ -46,6 +46,7 @@ def facts_in(source: Source) -> Facts:
 
 
 def _behaviours(source: Source) -> Iterator[Behaviour]:
+    """Yield each behaviour whose sign is in a release's source."""
     yield from (behaviour for behaviour, sign in _SIGNS.items() if source.found(*sign))
     if "vllm/v1/worker/gpu/model_runner.py" in source.files and not source.found("VLLM_USE_V2_MODEL_RUNNER", _ENVS):
         yield Behaviour.ONE_RUNNER
@@ -61,16 +62,12 @@ def _defaults(source: Source) -> Iterator[str]:
 
 def _flags(source: Source, configs: list[ast.Module]) -> Iterator[Name]:
     """Yield the flags of `vllm serve`, with their short forms and whether they are switches."""
-    engine, server = ([ast.parse(text) for text in source.matching(each)] for each in (_ENGINE_FLAGS, _SERVER_FLAGS))
+    engine = [ast.parse(text) for text in source.matching(_ENGINE_FLAGS)]
+    server = [ast.parse(text) for text in source.matching(_SERVER_FLAGS)]
     booleans = {name for name, hint in _fields(configs, r"\w+") if _is_boolean(hint)}
-    for call in (node for tree in (*engine, *server) for node in ast.walk(tree) if _adds_an_argument(node)):
-        assert isinstance(call, ast.Call)
-        spelt = [each.value for each in call.args if isinstance(each, ast.Constant) and isinstance(each.value, str)]
-        flags = [each[2:] for each in spelt if each.startswith("--")]
-        yield from ((Sort.FLAG, flag) for flag in flags)
-        yield from ((Sort.SWITCH, flag) for flag in flags if _is_switch(call, booleans))
-        short = (each[1:] for each in spelt if re.fullmatch(r"-[a-z]+", each))
-        yield from ((Sort.SHORT_FLAG, f"{each}={flags[0]}") for each in short)
+    for tree in engine + server:
+        for call in _add_argument_calls(tree):
+            yield from _added_by(call, booleans)
     # Each field of these classes becomes a flag.
     for field, hint in _fields(server, r"\w*FrontendArgs"):
         yield Sort.FLAG, field.replace("_", "-")
@@ -78,8 +75,25 @@ def _flags(source: Source, configs: list[ast.Module]) -> Iterator[Name]:
             yield Sort.SWITCH, field.replace("_", "-")
 
 
-def _adds_an_argument(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "add_argument"
+def _add_argument_calls(tree: ast.Module) -> Iterator[ast.Call]:
+    """Yield each call of a parser's `add_argument` in a module."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(ast.Attribute(attr="add_argument")):
+                yield node
+
+
+def _added_by(call: ast.Call, booleans: set[str]) -> Iterator[Name]:
+    """Yield the long and short flags that one `add_argument` adds. `booleans` has the configs' boolean fields."""
+    spellings = [each.value for each in call.args if isinstance(each, ast.Constant) and isinstance(each.value, str)]
+    flags = [spelling[2:] for spelling in spellings if spelling.startswith("--")]
+    for flag in flags:
+        yield Sort.FLAG, flag
+        if _is_switch(call, booleans):
+            yield Sort.SWITCH, flag
+    for spelling in spellings:
+        if re.fullmatch(r"-[a-z]+", spelling):
+            yield Sort.SHORT_FLAG, f"{spelling[1:]}={flags[0]}"
 
 
 def _is_switch(call: ast.Call, booleans: set[str]) -> bool:

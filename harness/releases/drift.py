@@ -98,23 +98,35 @@ class Gone:
 def gone_in(source: Source, release: Facts) -> Iterator[Gone]:
     """Yield each flag, variable, metric, route, method, log line and function of ours that a release has lost."""
     earlier = [each for each in facts.shipped().values() if Version(each.release) < Version(release.release)]
-    ours = own_text()
-    for sort, mention in _MENTIONS.items():
-        for name in sorted(set(re.findall(mention, ours, re.MULTILINE)) - release[sort]):
-            is_news = bool(earlier) and earlier[-1].has(sort, name)
-            # A plain word such as `task` may stand in our code for something else than the flag that it once was.
-            if is_news or (
-                any(each.has(sort, name) for each in earlier) and not (sort == Sort.FLAG and name.isalpha())
-            ):
-                yield Gone(sort, name, is_news)
-    for sort in (Sort.BEHAVIOUR, Sort.DEFAULT):  # their signs in `derive.py` may have been reworded
-        was, now = ({name.partition("=")[0] for name in each[sort]} for each in ([release, *earlier][-1], release))
-        yield from (Gone(sort, name, is_news=True) for name in sorted(was - now))
+    if earlier:
+        yield from _lost_names(release, earlier)
+        yield from _lost_signs(release, earlier[-1])
     # A long message is written as several strings in a row.
     text = re.sub(r'"\s*\n\s*f?"', "", "\n".join(source.matching(r".*\.py")))
     yield from (Gone("log line", each, each not in _ONLY_IN_OLDER) for each in LOG_LINES if each not in text)
     defined = set(re.findall(r"(?:def|class) (\w+)", text))
     yield from (Gone("function", each, is_news=True) for each in FUNCTIONS if each not in defined)
+
+
+def _lost_names(release: Facts, earlier: list[Facts]) -> Iterator[Gone]:
+    """Yield each name in crashladder's own code that one of the `earlier` releases had, and that `release` lacks."""
+    ours = own_text()
+    for sort, mention in _MENTIONS.items():
+        for name in sorted(set(re.findall(mention, ours, re.MULTILINE)) - release[sort]):
+            # A plain word such as `task` may stand in our code for something else than the flag that it once was.
+            is_plain_word = sort == Sort.FLAG and name.isalpha()
+            if earlier[-1].has(sort, name):
+                yield Gone(sort, name, is_news=True)
+            elif not is_plain_word and any(each.has(sort, name) for each in earlier):
+                yield Gone(sort, name, is_news=False)
+
+
+def _lost_signs(release: Facts, previous: Facts) -> Iterator[Gone]:
+    """Yield each behaviour and default that only the previous release shows. Its sign may just have been reworded."""
+    for sort in (Sort.BEHAVIOUR, Sort.DEFAULT):
+        before = {name.partition("=")[0] for name in previous[sort]}
+        now = {name.partition("=")[0] for name in release[sort]}
+        yield from (Gone(sort, name, is_news=True) for name in sorted(before - now))
 
 
 def own_text() -> str:

@@ -91,7 +91,8 @@ def inverse(flag: str) -> str | None:
 @cache
 def shipped() -> Mapping[str, Facts]:
     """Return the facts of each release, oldest first."""
-    found, names = {}, frozenset[Name]()
+    found = {}
+    names = frozenset[Name]()
     for line in map(json.loads, FILE.read_text().splitlines()):
         names = (names | _names_in(line["added"])) - _names_in(line["removed"])
         found[line["release"]] = Facts(line["release"], names)
@@ -100,7 +101,8 @@ def shipped() -> Mapping[str, Facts]:
 
 def as_text(releases: Iterable[Facts]) -> str:
     """Return the content of `facts.jsonl` for these releases."""
-    lines, before = [], frozenset[Name]()
+    lines = []
+    before = frozenset[Name]()
     for each in sorted(releases, key=lambda each: Version(each.release)):
         changes = {"added": _by_sort(each.names - before), "removed": _by_sort(before - each.names)}
         lines.append(json.dumps({"release": each.release, **changes}) + "\n")

@@ -42,6 +42,10 @@ def _of_folder(folder: Path) -> dict[str, str]:
 
 
 def _of_archive(archive: Path) -> dict[str, str]:
+    """Return, by path, the text of each file in a source archive that facts are read from.
+
+    Raise UsageError if it is damaged.
+    """
     files = {}
     try:
         with tarfile.open(archive) as opened:

@@ -33,6 +33,7 @@ class Volume(Section):
     @model_validator(mode="wrap")
     @classmethod
     def _read_either_form(cls, data: Any, validate: Any) -> Any:
+        """Read a volume that is written as SOURCE:/TARGET[:MODE], or as compose's mapping."""
         if isinstance(data, str):
             parts = data.split(":")
             if len(parts) not in {2, 3} or not parts[0] or not parts[1].startswith("/"):
@@ -125,6 +126,7 @@ class Container(Section):
     @field_validator("gpus", mode="before")
     @classmethod
     def _read_gpus(cls, value: Any) -> Any:
+        """Return the GPUs as Docker spells them: all, none, a count or device=0,1. A list names devices."""
         if isinstance(value, list):
             value = "device=" + ",".join(map(str, value))
         text = "none" if value is False or value == 0 else as_text(value)
@@ -135,6 +137,7 @@ class Container(Section):
     @field_validator("restart", mode="before")
     @classmethod
     def _read_restart(cls, value: Any) -> Any:
+        """Check a restart policy of Docker's. Return None for "no"."""
         if value is None or value is False or value == "no":
             return None
         if not re.fullmatch(r"always|unless-stopped|on-failure(:\d+)?", str(value)):
@@ -143,6 +146,7 @@ class Container(Section):
 
     @model_validator(mode="after")
     def _check_reachable(self) -> Self:
+        """Refuse a network mode in which this host cannot reach the server."""
         if (self.network_mode or "").split(":")[0] in {"none", "container", "service"}:
             raise ValueError(f"the server cannot be reached with network_mode {self.network_mode}")
         return self

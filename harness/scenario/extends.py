@@ -24,7 +24,8 @@ def read_extended(file: Path, variables: Mapping[str, str], below: tuple[str, ..
         raise ScenarioError(f"{file}:1: a scenario is a mapping, with at least server.model")
     if (name := document.data.pop("extends", None)) is None:
         return document
-    where, chain = document.place(("extends",)), (*below, os.path.realpath(file))
+    where = document.place(("extends",))
+    chain = (*below, os.path.realpath(file))
     if not isinstance(name, str) or "\0" in name:
         raise ScenarioError(f"{where}: extends: expected the name of one file")
     path = file.parent / os.path.expanduser(name)  # noqa: PTH111 (no error for an unknown user)
@@ -39,7 +40,8 @@ def read_extended(file: Path, variables: Mapping[str, str], below: tuple[str, ..
     for key in _REPLACED_WHOLE & document.data.keys():
         base.data.pop(key, None)
         base.remark((key,), document.place((key,)))
-    document.data, document.places = _merged(base.data, document.data, ()), base.places | document.places
+    document.data = _merged(base.data, document.data, ())
+    document.places = base.places | document.places
     document.bases = [path, *base.bases]
     return document
 

@@ -16,4 +16,5 @@ def turned_round(flag: str) -> str | None:
         return None
     if flag.startswith("no-"):
         return flag.removeprefix("no-")
-    return inverse if (inverse := facts.inverse(flag)) in facts.ever(Sort.SWITCH) else None
+    inverse = facts.inverse(flag)
+    return inverse if inverse in facts.ever(Sort.SWITCH) else None

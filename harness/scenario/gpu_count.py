@@ -52,7 +52,8 @@ def ranks(server: Server) -> int:
 
 def _server_demand(server: Server) -> Demand:
     """Return the GPUs that one server needs, from its parallel sizes and its choice of devices."""
-    visible, asked = server.env.get("CUDA_VISIBLE_DEVICES"), server.container.gpus or ""
+    visible = server.env.get("CUDA_VISIBLE_DEVICES")
+    asked = server.container.gpus or ""
     if server.is_for_cpu or visible == "" or asked == "none":
         return Demand(0)
     picks = asked.removeprefix("device=") if asked.startswith("device=") else visible

@@ -39,7 +39,9 @@ class Inspected:
 
     @classmethod
     def of(cls, container: Mapping[str, Any]) -> "Inspected":
-        config, host = container["Config"], container.get("HostConfig") or {}
+        """Read one container from the JSON of `docker inspect`, with its settings as options of `docker run`."""
+        config = container["Config"]
+        host = container.get("HostConfig") or {}
         options = (
             *_gpus(host),
             *_plain(host, _OF_THE_HOST),
@@ -73,6 +75,7 @@ class Inspected:
 
 
 def _plain(given: Mapping[str, Any], table: Mapping[str, tuple[str, tuple[object, ...]]]) -> Iterator[Option]:
+    """Yield an option for each inspected value that is not a default. `table` has each key's flag and defaults."""
     for key, (flag, defaults) in table.items():
         values = given[key] if isinstance(given.get(key), list) else [given.get(key)]
         for value in (each for each in values if each and each not in defaults):
@@ -80,8 +83,10 @@ def _plain(given: Mapping[str, Any], table: Mapping[str, tuple[str, tuple[object
 
 
 def _gpus(host: Mapping[str, Any]) -> Iterator[Option]:
+    """Yield the `--gpus` and `--device` options that stand for the GPUs in an inspected container's HostConfig."""
     for request in host.get("DeviceRequests") or ():
-        ids, count = request.get("DeviceIDs") or (), request.get("Count")
+        ids = request.get("DeviceIDs") or ()
+        count = request.get("Count")
         if request.get("Driver") == "cdi":
             yield from (("--device", each) for each in ids)
         elif ids:
@@ -104,6 +109,7 @@ def _others(host: Mapping[str, Any]) -> Iterator[Option]:
 
 
 def _mounts(container: Mapping[str, Any]) -> Iterator[Option]:
+    """Yield a `-v` option for each mount of an inspected container, except the volumes of its image."""
     for mount in sorted(container.get("Mounts") or (), key=lambda each: str(each["Destination"])):
         source = mount.get("Name") or mount.get("Source")
         if source and not re.fullmatch(r"[0-9a-f]{64}", source):  # Docker names an image's own volumes so

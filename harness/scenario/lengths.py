@@ -34,9 +34,11 @@ def number(value: int | str, longest: int) -> int:
 
 
 def _read_one(value: Any) -> int | str:
+    """Parse one prompt length: a count, `max` or `max-N`. Raise ValueError if it is out of range."""
     if (below := below_longest(value)) is not None:
         return relative(below)
-    if not 1 <= (count := parse_count(value)) <= MAX_PROMPT_TOKENS:
+    count = parse_count(value)
+    if not 1 <= count <= MAX_PROMPT_TOKENS:
         raise ValueError(f"must be from 1 to {MAX_PROMPT_TOKENS}")
     return count
 
@@ -52,12 +54,14 @@ class Lengths(Section):
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
+        """Refuse a range whose ends are the wrong way round. `max` and `max-N` count as larger than any number."""
         if number(self.min, 2 * MAX_PROMPT_TOKENS) > number(self.max, 2 * MAX_PROMPT_TOKENS):
             raise ValueError("min is larger than max")
         return self
 
 
 def _read(value: Any) -> Any:
+    """Parse `prompt_tokens`, which is one length, a range of lengths, or None."""
     value = from_json(value)
     if isinstance(value, dict | Lengths):
         return Lengths.model_validate(value)

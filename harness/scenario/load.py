@@ -53,7 +53,8 @@ def load_with(file: Path, settings: Mapping[str, Any] | None, variables: Mapping
         overrides.apply(document, name, local_paths.as_typed(name, value, file.absolute().parent))
     try:
         axes.require_one_word_on_caching(document.data)
-        scenario = validate.settle(written := Scenario.model_validate(document.data))
+        written = Scenario.model_validate(document.data)
+        scenario = validate.settle(written)
     except ValidationError as error:
         raise refusal(document, causes(error)) from None
     except MistakeError as error:
@@ -113,6 +114,7 @@ def named_values(scenario: Scenario) -> Iterator[tuple[str, str]]:
 
 
 def _named_values(data: Any, name: str = "") -> Iterator[tuple[str, str]]:
+    """Yield each value in the settings as text, with the key or flag that holds it. Skip free text, such as prompts."""
     if isinstance(data, dict):
         for key, value in data.items():
             if _FREE_TEXT.isdisjoint(str(key).split(".")):

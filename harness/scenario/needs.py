@@ -42,6 +42,7 @@ class Machine(Section):
     @field_validator("architecture")
     @classmethod
     def _read_architectures(cls, names: tuple[str, ...]) -> tuple[Any, ...]:
+        """Return the standard name of each architecture. Raise ValueError for an unknown one."""
         for name in names:
             if architecture_name(name) is None:
                 raise ValueError(f"expected x86_64, aarch64 or a GPU's sm_90, not {name!r}; a GPU's name goes in gpu")
@@ -50,6 +51,7 @@ class Machine(Section):
     @field_validator("gpu_memory", "host_memory")
     @classmethod
     def _check_unit(cls, size: int | None) -> int | None:
+        """Refuse a size under 1 MiB, which must have lost its unit."""
         if size is not None and size < 2**20:
             raise ValueError("needs a unit, such as 80g")
         return size
@@ -59,10 +61,15 @@ class Machine(Section):
         """Return True if any field describes a GPU."""
         return bool(self.gpus or self.gpu or self.gpu_memory or any(n.startswith("sm_") for n in self.architecture))
 
+    def _by_sort(self) -> tuple[list[str], list[str]]:
+        """Return the architectures in two lists: those of processors, and those of GPUs."""
+        processors = [name for name in self.architecture if not name.startswith("sm_")]
+        capabilities = [name for name in self.architecture if name.startswith("sm_")]
+        return processors, capabilities
+
     def lacking(self, there: "Machine") -> Iterator[str]:
         """Yield a description of each need that the machine `there` does not meet. Skip what is unknown about it."""
-        for of_gpu in (False, True):
-            wanted, found = ([n for n in m.architecture if n.startswith("sm_") == of_gpu] for m in (self, there))
+        for wanted, found in zip(self._by_sort(), there._by_sort(), strict=True):
             if wanted and found and not set(wanted) & set(found):
                 yield f"{' or '.join(wanted)}, not {found[0]}"
         if self.gpus and there.gpus is not None and there.gpus < self.gpus:

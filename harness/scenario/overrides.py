@@ -54,16 +54,13 @@ def _set(document: Document, path: axes.Path, value: Any, place: str) -> None:
 def _set_axis(document: Document, name: str, value: Any, place: str) -> None:
     """Set a setting that the ladder, the matrix or the named variants may already vary."""
     block = next((block for block in ("ladder", "matrix") if _key_for(document.data.get(block), name)), None)
-    several = isinstance(value, list) and (name not in _LISTS or all(isinstance(v, list) for v in value))
+    several = _is_several(name, value)
     if value is not None:
         _stop_varying_others(document.data, name)
     if name == versions.AXIS and (versions.is_range(value) or (several and not block)):
         _vary(document, "ladder", name, value, place)
     elif name == axes.VARIANT:
-        chosen = as_list(value)
-        _vary(document, "matrix", name, chosen, place)
-        kept = [item for item in as_list(document.data.get("expect") or []) if _variant_of(item) in (None, *chosen)]
-        document.data["expect"] = kept
+        _choose_variants(document, as_list(value), place)
     elif block == "ladder" and axes.is_relative_rung(name, value):
         _vary(document, block, name, [value], place)
     elif block and several:
@@ -71,11 +68,30 @@ def _set_axis(document: Document, name: str, value: Any, place: str) -> None:
     else:
         if block:
             _stop_varying(document.data, block, name, value)
-        named = document.data.get("variants")
-        for settings in named.values() if isinstance(named, dict) else ():
-            if typed := _key_for(settings, name):
-                del settings[typed]
+        _remove_from_variants(document.data, name)
         _set(document, axes.path_of(name), value, place)
+
+
+def _is_several(name: str, value: Any) -> bool:
+    """Return True if `value` is a list of values for the setting `name`, and not one value that is itself a list."""
+    if not isinstance(value, list):
+        return False
+    return name not in _LISTS or all(isinstance(item, list) for item in value)
+
+
+def _choose_variants(document: Document, chosen: list[Any], place: str) -> None:
+    """Keep only these named variants in the matrix, and only the expectations that apply to them."""
+    _vary(document, "matrix", axes.VARIANT, chosen, place)
+    expected = as_list(document.data.get("expect") or [])
+    document.data["expect"] = [item for item in expected if _variant_of(item) in (None, *chosen)]
+
+
+def _remove_from_variants(data: dict[str, Any], name: str) -> None:
+    """Remove the setting `name` from each named variant, however it is spelt there."""
+    named = data.get("variants")
+    for settings in named.values() if isinstance(named, dict) else ():
+        if typed := _key_for(settings, name):
+            del settings[typed]
 
 
 def _stop_varying_others(data: dict[str, Any], name: str) -> None:
@@ -88,11 +104,14 @@ def _stop_varying_others(data: dict[str, Any], name: str) -> None:
 
 def _keep_failing_point(document: Document, place: str) -> None:
     """Fix the ladder's setting where it is expected to fail, or else at its last rung, before `vllm` replaces it."""
-    ladder, expected = document.data.get("ladder"), as_list(document.data.get("expect") or [])
+    ladder = document.data.get("ladder")
+    expected = as_list(document.data.get("expect") or [])
     for typed, rungs in ladder.items() if isinstance(ladder, dict) else ():
-        if (name := axes.short_name(typed)) not in DISPLACES and (value := _failing_value(expected, rungs)) is not None:
+        name = axes.short_name(typed)
+        value = _failing_value(expected, rungs)
+        if name not in DISPLACES and value is not None:
             _set(document, axes.path_of(name), value, place)
-    failures = [failure for item in expected if (failure := dig(item, "failure"))]
+    failures = [item["failure"] for item in expected if dig(item, "failure")]
     if failures and all(each == failures[0] for each in failures) and not document.data.get("look_for"):
         document.data["look_for"] = failures[0]
 
@@ -105,7 +124,10 @@ def _failing_value(expected: list[Any], rungs: Any) -> Any:
         return values[0]
     sides = ((dig(item, "passes_at"), dig(item, "fails_at")) for item in expected)
     small_fail = any(type(passes) is type(fails) is int and fails < passes for passes, fails in sides)
-    return next(iter(as_list(rungs) if small_fail else as_list(rungs)[::-1]), None)
+    ladder = as_list(rungs)
+    if not ladder:
+        return None
+    return ladder[0] if small_fail else ladder[-1]
 
 
 def _variant_of(expectation: Any) -> Any:

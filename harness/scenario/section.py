@@ -41,6 +41,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, data: Any) -> Any:
+        """Return a block with `_` for each `-` in its keys. Raise MistakeError, with advice, for an unknown key."""
         data = from_json(data)
         if data is None:
             return {}
@@ -63,9 +64,11 @@ def causes(error: ValidationError) -> list[tuple[Location, str]]:
     """Return the location and a plain message for each mistake that pydantic found."""
     found = []
     for problem in error.errors():
-        location, context = tuple(problem["loc"]), problem.get("ctx", {})
+        location = tuple(problem["loc"])
+        context = problem.get("ctx", {})
         if "error" in context:
-            location, cause = location + getattr(context["error"], "location", ()), str(context["error"])
+            location = location + getattr(context["error"], "location", ())
+            cause = str(context["error"])
         elif problem["type"] == "missing":
             cause = "this is required"
         elif problem["type"] in _EXPECTED:

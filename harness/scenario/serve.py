@@ -60,4 +60,6 @@ def environment(server: Server) -> dict[str, str]:
 def api_key(server: Server) -> str | None:
     """Return the key that requests to this server must send, or None."""
     key = server.args.get("api-key") or server.env.get("VLLM_API_KEY")
-    return str(key[0] if isinstance(key, list) else key) if key else None
+    if not key:
+        return None
+    return str(key[0] if isinstance(key, list) else key)

@@ -49,22 +49,32 @@ def _read_entry(key: str, value: Any) -> Any:
     """Check and normalise the value of one key. Raise ValueError for a misspelt key or a wrong value."""
     if key in _ADVICE:
         raise ValueError(_ADVICE[key])
-    keys, methods = facts.ever(Sort.SPECULATIVE_KEY), facts.ever(Sort.SPECULATIVE_METHOD)
+    keys = facts.ever(Sort.SPECULATIVE_KEY)
     if key not in keys and (close := nearest(key, keys, _TYPO_SIMILARITY)):
         raise ValueError(f"unknown key {key!r}; did you mean {close!r}?")
     if value is None:
         return None
     if key in {K, "max_model_len", "draft_tensor_parallel_size"}:
-        count, least = parse_count(value), 0 if key == K else 1
+        count = parse_count(value)
+        least = 0 if key == K else 1
         if count < least:
             raise ValueError(f"must be at least {least}")
         return count
-    if key in {"method", "model", "revision"} and not isinstance(value := as_text(value), str):
-        raise ValueError(f"expected text, not {shown(value)}")
+    if key in {"method", "model", "revision"}:
+        value = as_text(value)
+        if not isinstance(value, str):
+            raise ValueError(f"expected text, not {shown(value)}")
     if key == "method":
-        if not re.fullmatch(r"[\w.-]+", value, re.ASCII):
-            raise ValueError(f"{value!r} is not the name of a method")
-        known = value.rstrip("0123456789") in methods or value.endswith("_mtp")
-        if not known and (close := nearest(value, methods, _TYPO_SIMILARITY)):
-            raise ValueError(f"unknown method {value!r}; did you mean {close!r}?")
+        _check_method(value)
     return tidy_option(key, value)
+
+
+def _check_method(name: str) -> None:
+    """Raise ValueError if a speculative method is no name, or is so like a known one that it must be a typo."""
+    if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+        raise ValueError(f"{name!r} is not the name of a method")
+    methods = facts.ever(Sort.SPECULATIVE_METHOD)
+    if name.rstrip("0123456789") in methods or name.endswith("_mtp"):
+        return
+    if close := nearest(name, methods, _TYPO_SIMILARITY):
+        raise ValueError(f"unknown method {name!r}; did you mean {close!r}?")

@@ -16,7 +16,8 @@ _MARGIN = 60  # seconds, so that crashladder's limit comes first
 
 def extended(server: Server, scenario: Scenario) -> Server:
     """Return the server with each limit beyond the scenario's `timeouts`, unless it sets that limit itself."""
-    timeouts, wanted = scenario.timeouts, {}
+    timeouts = scenario.timeouts
+    wanted = {}
     engines = server.data_parallel_size or server.args.get("data-parallel-size")
     if any(isinstance(count, int) and count > 1 for count in (engines, server.args.get("api-server-count"))):
         wanted[_BOOT] = timeouts.boot

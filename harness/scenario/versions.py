@@ -80,6 +80,7 @@ def examples(values: Sequence[str]) -> list[str]:
 
 
 def _standard(name: str) -> str | None:
+    """Return the standard spelling of a release, `nightly` or a commit, or None if `name` is none of those."""
     with suppress(ValueError):
         return parse(name)
     return None

@@ -195,12 +195,7 @@ class _Reader:
 
     def mapping(self, node: MappingNode, location: Location, depth: int) -> dict[str, Any]:
         """Convert a mapping. Apply `<<` merges, and refuse duplicate keys."""
-        pairs: list[tuple[Node, Node]] = []
-        for key, value in node.value:
-            if node.flow_style and pairs and value.value == "" and _continues_number(pairs[-1][1], key):
-                pairs[-1] = (pairs[-1][0], _joined([pairs[-1][1], key]))
-            else:
-                pairs.append((key, value))
+        pairs = _join_thousands_in_pairs(node.value) if node.flow_style else node.value
 
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
@@ -209,10 +204,7 @@ class _Reader:
             if not isinstance(key, ScalarNode):
                 self.refuse(key, "a key must be a plain word")
             if key.value == "<<" and not key.style:
-                for source in value.value if isinstance(value, SequenceNode) else [value]:
-                    if not isinstance(source, MappingNode):
-                        self.refuse(key, "<< merges a mapping, or a list of them")
-                    merged = self.convert(source, location, depth) | merged
+                merged = self.merge(key, value, location, depth) | merged
                 continue
             is_exact = location[-1:] == ("env",) or not _SENT_AS_WRITTEN.isdisjoint(location)
             same = (key.value,) if is_exact else _normalised((key.value,))
@@ -224,6 +216,15 @@ class _Reader:
             self.document.mark((*location, key.value), self.place(key))
             own[self.text(key.value, key)] = self.convert(value, (*location, key.value), depth)
         return merged | own
+
+    def merge(self, key: Node, value: Node, location: Location, depth: int) -> dict[str, Any]:
+        """Convert the value of a `<<` key: one mapping, or a list of them in which the earlier ones win."""
+        merged: dict[str, Any] = {}
+        for source in value.value if isinstance(value, SequenceNode) else [value]:
+            if not isinstance(source, MappingNode):
+                self.refuse(key, "<< merges a mapping, or a list of them")
+            merged = self.convert(source, location, depth) | merged
+        return merged
 
     def scalar(self, node: Any, location: Location) -> Any:
         """Convert a scalar, with its variables filled in. Quoted text always stays text."""
@@ -286,6 +287,18 @@ def _joined(run: Sequence[Node]) -> ScalarNode:
     return ScalarNode(run[0].tag, ",".join(node.value for node in run), run[0].start_mark, run[-1].end_mark)
 
 
+def _join_thousands_in_pairs(pairs: Sequence[tuple[Node, Node]]) -> list[tuple[Node, Node]]:
+    """Mend the numbers in a mapping such as `{a: 8,000}`, where YAML reads `000` as a key without a value."""
+    mended: list[tuple[Node, Node]] = []
+    for key, value in pairs:
+        if mended and value.value == "" and _continues_number(mended[-1][1], key):
+            earlier_key, digits = mended[-1]
+            mended[-1] = (earlier_key, _joined([digits, key]))
+        else:
+            mended.append((key, value))
+    return mended
+
+
 def _join_thousands(items: Sequence[Node]) -> Sequence[Node]:
     """Join the list items that are one number with thousands separators. Raise ValueError if that is ambiguous.
 
@@ -315,6 +328,7 @@ def _join_thousands(items: Sequence[Node]) -> Sequence[Node]:
 
 
 def _numbers(nodes: Sequence[Node]) -> list[int]:
+    """Return the whole numbers among these nodes, read without their thousands separators."""
     digits = (node.value.replace(",", "") for node in nodes if isinstance(node, ScalarNode))
     return [int(text) for text in digits if text.isdecimal() and len(text) < 100]
 
