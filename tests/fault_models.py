@@ -11,7 +11,8 @@ from harness.journal.cases import clearance_of
 from harness.records.failure import Failure
 from harness.records.problem import KnownFailure, Problem
 from harness.records.result import Finding, Rate
-from harness.search.model import Verdict, spare_boots_for
+from harness.search.axes.builds import spare_boots_for
+from harness.search.verdicts import Verdict
 from tests.simulation import DIES_AT_BOOT, PROBLEM, Fault, Late, simulate
 
 LENGTH = replace(PROBLEM, linger=8)
@@ -267,7 +268,7 @@ def is_cleared(planted, verdict):
         conclusion=verdict.conclusion,
         variation=verdict.variation,
         failure=Failure(symptom="crash", kind="illegal-memory-access"),
-        failure_rate=Rate(failures=verdict.failures, trials=verdict.trials),
+        failure_rate=Rate(failures=verdict.failures, trials=verdict.tries),
         boot_rate=Rate(failures=verdict.boots[0], trials=verdict.boots[1]),
     )
     known = KnownFailure(verdict.always_fails_from or verdict.fails_at, *astuple(clearance_of(finding)))

@@ -7,9 +7,12 @@ from math import inf
 from types import SimpleNamespace
 
 from harness.records.problem import Problem
-from harness.search import foresight, hints, prices
-from harness.search.model import Score, ScoredProbe, Verdict
+from harness.search import hints, prices
+from harness.search.ahead import spares
+from harness.search.evidence.tally import read_evidence
+from harness.search.probes import Score, ScoredProbe
 from harness.search.strategy import decide
+from harness.search.verdicts import Verdict
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ class Fleet:
         self.spares = [each for each in self.spares if each is not self.live]
 
     def keep(self, wanted):
-        stop, start = foresight.arrange([each.key for each in self.spares], wanted, self.size - 1)
+        stop, start = spares.arrange([each.key for each in self.spares], wanted, self.size - 1)
         self.spares = [*(each for index, each in enumerate(self.spares) if index not in stop), *map(self.start, start)]
 
     @property
@@ -145,7 +148,7 @@ def simulate(
     first_boot=0,
     fleet=None,
     variant=0,
-    others=foresight.Neighbours(),  # noqa: B008
+    others=spares.Neighbours(),  # noqa: B008
 ):
     """`shows` turns a crashed trial into the hint that it gives, and the tokens prefilled and generated first.
 
@@ -166,7 +169,8 @@ def simulate(
             search.boots += 1
             fleet.take((variant, problem.needs_boot and step.value))
             if fleet.size > 1:
-                wanted = foresight.ahead(problem, search.observations, step, fleet.size - 1, others)
+                evidence = read_evidence(problem, search.observations, live=history is not None)
+                wanted = spares.ahead(evidence, step, fleet.size - 1, others)
                 fleet.keep([(variant + is_next, problem.needs_boot and value) for value, is_next in wanted])
             fleet.spend(fleet.live.left * fleet.pace)
             history, boot_seconds = Server(first_boot + fleet.live.number), fleet.live.seconds

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from harness.journal.state import EndedProbe
 from harness.records.outcome import Status
 from harness.records.result import Death
-from harness.search.model import by_boot
+from harness.search.probes import by_boot
 
 
 def deaths_in(attempts: Sequence[EndedProbe]) -> list[Death]:

@@ -19,9 +19,9 @@ from harness.records.outcome import Status
 from harness.records.result import Death, Lag, OtherFailure, Outline, Rate, SearchResult
 from harness.runtime.machine.stacks import NO_STACKS
 from harness.search import verdicts
-from harness.search.blame import NEXT_PROBE
-from harness.search.evidence import Evidence
-from harness.search.model import Verdict
+from harness.search.evidence.blame import NEXT_PROBE
+from harness.search.evidence.tally import Evidence, read_evidence
+from harness.search.verdicts import Verdict
 
 ASSUMPTION = "the fault has a single edge"
 _DIED = "the server died, and it was not shown that the host was to blame"
@@ -49,7 +49,7 @@ def result_of(state: RunState, variant: int, verdict: Verdict) -> SearchResult:
         **dict(outline(state.started.variants[variant], axis, plan, verdict)),
         reason=_reason(verdict, attempts),
         failure=_with_stacks(shown.failure, attempts) if shown else None,
-        failure_rate=Rate(failures=verdict.failures, trials=verdict.trials),
+        failure_rate=Rate(failures=verdict.failures, trials=verdict.tries),
         boot_rate=Rate(failures=verdict.boots[0], trials=verdict.boots[1]),
         passing_boots=verdict.passing_boots,
         variation=verdict.variation,
@@ -159,7 +159,7 @@ def _resolved(shown: BootRecord | None, boots: Sequence[BootRecord]) -> dict[str
 
 
 def _evidence(state: RunState, variant: int) -> Evidence:
-    return Evidence(state.plans[variant].problem, state.observations(variant), live=False)
+    return read_evidence(state.plans[variant].problem, state.observations(variant), live=False)
 
 
 def _reason(verdict: Verdict, attempts: list[EndedProbe]) -> str | None:

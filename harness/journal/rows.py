@@ -9,7 +9,7 @@ from harness.records.events import Planned
 from harness.records.measures import Counts, measures, total
 from harness.records.outcome import Outcome, Status
 from harness.records.result import Death, ValueRow
-from harness.search.evidence import Evidence
+from harness.search.evidence.tally import Evidence
 
 _DRAFTING = ("generated", "first_tokens", "drafts", "drafted", "accepted")
 

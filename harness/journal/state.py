@@ -20,7 +20,7 @@ from harness.records.requests import RequestId
 from harness.records.result import CrossChecks, FollowUps, SearchResult
 from harness.records.traits import TRAITS
 from harness.search import hints
-from harness.search.model import Score, ScoredProbe
+from harness.search.probes import Score, ScoredProbe
 
 _MOST_COMPARED = 200  # failures of a search with which a new one is compared. A scan can have many thousands
 

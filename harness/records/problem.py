@@ -26,7 +26,7 @@ class KnownFailure:
 
 @dataclass(frozen=True)
 class Problem:
-    """What is to be searched, and how. It is saved in the journal."""
+    """What is to be searched, and how. The search reads it only to build its `Axis` and its `Goal`."""
 
     rungs: tuple[int, ...]  # ascending; they bound the range
     needs_boot: bool = False  # each value needs a server of its own

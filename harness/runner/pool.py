@@ -37,7 +37,7 @@ from harness.runtime.registry import as_run
 from harness.scenario import axes, gpu_count, release, time_limits
 from harness.scenario.schema import Server
 from harness.scenario.versions import NIGHTLY
-from harness.search.foresight import arrange
+from harness.search.ahead.spares import arrange
 
 _SPARE_WAIT = 5  # seconds for a stopped server's memory to be freed, after which a spare is left out
 _REPLICAS = "several replicas share this address, and each probe reaches only one; to bisect, give the URL of one"

@@ -14,8 +14,8 @@ from harness.records.hunt import Fate
 from harness.records.outcome import Outcome, Status
 from harness.records.problem import Purpose
 from harness.scenario import axes
-from harness.search.estimate import estimate
-from harness.search.evidence import Evidence
+from harness.search.ahead.estimate import estimate
+from harness.search.evidence.tally import read_evidence
 
 _WHY = {
     Purpose.RUNG: "rung",
@@ -142,7 +142,7 @@ class Narrator:
         if done - self._estimated_at.get(step.variant, 0) <= done // 20 and done > 100 and not last.failure:
             return
         self._estimated_at[step.variant] = done
-        ahead = estimate(Evidence(plan.problem, state.observations(step.variant), last.outcome.server_survives))
+        ahead = estimate(read_evidence(plan.problem, state.observations(step.variant), last.outcome.server_survives))
         bracket = None
         if ahead.fails_at is not None:
             passes, fails = (show_value(plan.value(end)) for end in (ahead.passes_at, ahead.fails_at))

@@ -49,7 +49,7 @@ def rate_missed(passes: int) -> float:
 
 
 def _log_likelihood(failures: int, passes: int) -> float:
-    """Return the log of the chance of one sequence of trials on the failing side, over all rates."""
+    """Return the log of the chance of one sequence of probes on the failing side, over all rates."""
     if not passes:
         return log(_ALWAYS_FAILS + (1 - _ALWAYS_FAILS) / (failures + 1))
     return log(1 - _ALWAYS_FAILS) + lgamma(failures + 1) + lgamma(passes + 1) - lgamma(failures + passes + 2)

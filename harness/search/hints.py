@@ -3,13 +3,12 @@
 In order of trust: the last run's boundary; the configs' limits; the step that a crash happened in; round numbers.
 """
 
-from collections.abc import Iterable
 from math import inf
 
 from harness.records.problem import Hint, Purpose
 from harness.search import prices
-from harness.search.evidence import Evidence
-from harness.search.model import NextProbe
+from harness.search.evidence.tally import Evidence
+from harness.search.probes import NextProbe
 
 # A sweep costs a boot if it works. It is tried when it would take no longer than this many boots:
 _SWEEP_IF_SHOWN = 2.0  # where a crash has shown that the fault depends on position
@@ -26,18 +25,16 @@ def in_play(evidence: Evidence, passes_at: float | None = None, fails_at: float 
 
     Before any failure, the bracket is everything above the highest pass.
     """
-    if evidence.problem.midpoint or evidence.problem.scan:
+    if not evidence.goal.follows_hints:
         return []
-    passes_at = max(evidence.passing_values, default=-inf) if passes_at is None else passes_at
+    passes_at = max(evidence.values.passing, default=-inf) if passes_at is None else passes_at
     hints = (*predictions(evidence), *_round_numbers(evidence))
-    return [hint for hint in hints if hint.above < fails_at and passes_at < hint.at_most]
+    return [hint for hint in hints if _overlaps(hint, passes_at, fails_at)]
 
 
 def predictions(evidence: Evidence) -> list[Hint]:
     """Return where the last run, the configs' limits and the steps that the engine died in put an edge."""
-    problem = evidence.problem
-    last = [problem.last_boundary] if problem.last_boundary else []
-    return [*last, *(Hint(value - 1, value) for value in sorted(problem.limits)), *_pointers(evidence)]
+    return [*evidence.goal.predictions, *_pointers(evidence)]
 
 
 def explains(evidence: Evidence, fails_at: int) -> bool:
@@ -47,43 +44,41 @@ def explains(evidence: Evidence, fails_at: int) -> bool:
 
 def sweep(evidence: Evidence, start: int, end: int) -> NextProbe | None:
     """Return one request that decodes from one length up to another to see where it dies, if that is affordable."""
-    problem = evidence.problem
-    paces = [seen.token_seconds for seen in evidence.observations if seen.token_seconds]
-    if problem.midpoint or not problem.can_sweep or evidence.mixed or not paces:
+    if not evidence.axis.can_sweep or evidence.values.mixed or end - start <= max(_NARROW, evidence.axis.tolerance):
         return None
-    if end - start <= max(_NARROW, problem.tolerance) or any(seen.span for seen in evidence.observations):
+    paces = [probe.token_seconds for probe in evidence.probes if probe.token_seconds]
+    has_swept = any(probe.span for probe in evidence.probes)
+    if has_swept or not paces:
         return None
     affordable = (_SWEEP_IF_SHOWN if _pointers(evidence) else _SWEEP_ON_SPEC) * evidence.boot_seconds
     seconds = prices.pass_seconds(evidence, start) + (end - start) * min(paces[-3:])  # one may be noise
     return NextProbe(start, Purpose.SWEEP, span=end - start) if seconds <= affordable else None
 
 
-def _standing(evidence: Evidence, hints: Iterable[Hint]) -> list[Hint]:
-    """Return the hints that no pass or failure contradicts."""
-    fails = min(evidence.failing_values, default=inf)
-    passes = max((value for value in evidence.passing_values if value < fails), default=-inf)
-    return [hint for hint in hints if hint.above < fails and passes < hint.at_most]
-
-
 def _pointers(evidence: Evidence) -> list[Hint]:
     """Return the hints from the steps that the engine died in, the narrowest first."""
-    found = [seen.pointer for seen in evidence.observations if seen.pointer and seen.signature == evidence.signature]
+    found = [probe.pointer for probe in evidence.probes if probe.pointer and probe.signature == evidence.signature]
+    if not found:
+        return []
+    fails_at = min(evidence.values.failing, default=inf)
+    passes_at = max((value for value in evidence.values.passing if value < fails_at), default=-inf)
     # If one crash has misled, the fault does not depend on position, and the others will mislead too.
-    trusted = _standing(evidence, found) == found
-    return sorted(found, key=lambda hint: hint.at_most - hint.above) if trusted else []
+    if not all(_overlaps(hint, passes_at, fails_at) for hint in found):
+        return []
+    return sorted(found, key=lambda hint: hint.at_most - hint.above)
+
+
+def _overlaps(hint: Hint, passes_at: float, fails_at: float) -> bool:
+    """Return True if a hint can be right although these two values have passed and failed."""
+    return hint.above < fails_at and passes_at < hint.at_most
 
 
 def _round_numbers(evidence: Evidence) -> list[Hint]:
-    """Return hints at the lengths where a table or buffer whose size is a power of two would run out."""
-    problem = evidence.problem
-    if not evidence.failures or evidence.mixed or not problem.reaches:
+    """Return the round numbers of the axis, once something has failed, if passes are cheap enough to try them."""
+    if not evidence.failures or evidence.values.mixed:
         return []
-    if prices.pass_seconds(evidence, min(evidence.failing_values)) > _ROUND_NUMBER_PASS * evidence.boot_seconds:
-        return []
-    firsts = {
-        2**power + 1 - reach for power in range(5, problem.rungs[-1].bit_length() + 1) for reach in problem.reaches
-    }
-    return [Hint(value - 1, value) for value in sorted(firsts) if value > problem.rungs[0]]
+    pass_seconds = prices.pass_seconds(evidence, min(evidence.values.failing))
+    return evidence.axis.round_numbers() if pass_seconds <= _ROUND_NUMBER_PASS * evidence.boot_seconds else []
 
 
 def from_prefill(prompt: int, computed: int, scheduled: int, max_tokens: int, k: int) -> Hint | None:

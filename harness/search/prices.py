@@ -3,29 +3,23 @@
 from collections.abc import Sequence
 from math import inf
 
-from harness.search.evidence import Evidence
+from harness.search.evidence.tally import Evidence
 
 # Below this, the search would creep up one value at a time to save a fraction of a boot.
 _LEAST_RISK = 0.02
-_UNPRICED_RISK = 0.25
+_UNPRICED_RISK = 0.25  # until a boot and a pass have been timed, a failure is taken to cost about five passes
 _LATER_WAIT = 0.5  # of one server's share of a boot. Tuned with `benchmarks.spares`
 
 
 def risk(evidence: Evidence, value: int) -> float:
     """Return the chance of failing that the next probe, near `value`, should take."""
-    problem = evidence.problem
-    if (
-        problem.midpoint
-        or problem.needs_boot
-        or problem.accumulates
-        or (evidence.example and not evidence.example.fatal)
-    ):
+    if not (evidence.axis.prefers_passes() and evidence.fatal):
         return 0.5
     if not evidence.boot_seconds or not evidence.served:
         return _UNPRICED_RISK
-    passing = pass_seconds(evidence, value) + min(seen.seconds for seen in evidence.served)  # and its witness
-    wait = evidence.boot_seconds if problem.wait is None else problem.wait
-    return best_risk(passing, wait + evidence.observations[evidence.failures[-1].index].seconds)
+    passing = pass_seconds(evidence, value) + min(probe.seconds for probe in evidence.served)  # and its witness
+    wait = evidence.axis.restart_seconds(evidence.boot_seconds)
+    return best_risk(passing, wait + evidence.probes[evidence.failures[-1].index].seconds)
 
 
 def wait_with_spares(boot_seconds: float, ages: Sequence[float], servers: int) -> float | None:
@@ -50,8 +44,8 @@ def pass_seconds(evidence: Evidence, value: int) -> float:
     passes = evidence.served
     if not passes:
         return inf
-    nearest = min(reversed(passes), key=lambda seen: abs(seen.value - value))
-    cheapest = min(passes, key=lambda seen: seen.seconds)
+    nearest = min(reversed(passes), key=lambda probe: abs(probe.value - value))
+    cheapest = min(passes, key=lambda probe: probe.seconds)
     if value <= nearest.value or nearest.value <= 2 * cheapest.value:
         return nearest.seconds
     slope = (nearest.seconds - cheapest.seconds) / (nearest.value - cheapest.value)

@@ -7,7 +7,7 @@ def fewest_that_fail(items: Sequence[int], fails: Callable[[Sequence[int]], bool
     """Return a subsequence that fails, and from which no single item can go. `items` must fail.
 
     It finds the items one by one, from the last, each by bisecting for the shortest start that fails together
-    with those found. One that suffices alone takes log n trials, and a count of requests takes about n.
+    with those found. One that suffices alone takes log n tests, and a count of requests takes about n.
     """
     needed: list[int] = []
     rest = list(items)  # rest + needed fails
@@ -17,6 +17,9 @@ def fewest_that_fail(items: Sequence[int], fails: Callable[[Sequence[int]], bool
             low = high - 1
         while high - low > 1:
             middle = (low + high) // 2
-            low, high = (low, middle) if fails(rest[:middle] + needed) else (middle, high)
+            if fails(rest[:middle] + needed):
+                high = middle
+            else:
+                low = middle
         needed, rest = [rest[high - 1], *needed], rest[: high - 1]
     return needed

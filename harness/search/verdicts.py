@@ -1,45 +1,59 @@
 """What the evidence amounts to, at the end of a search or at any moment before."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from harness.base.terms import Conclusion, Variation
-from harness.search import confirm, noisy, shape
-from harness.search.answer import Answer, best_answer
-from harness.search.evidence import Evidence
-from harness.search.model import Failed, Verdict
+from harness.search.confidence import rules
+from harness.search.confidence.answer import Answer, best_answer
+from harness.search.confidence.prompts import prompt_test
+from harness.search.evidence.blame import Failed
+from harness.search.evidence.tally import Evidence
 
 _RELIABLE = 0.8  # a band's failing end is this likely to fail at least this often
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The search's answer, in positions."""
+
+    conclusion: Conclusion
+    passes_at: int | None = None
+    fails_at: int | None = None
+    confirmed: bool = False
+    failure: Failed | None = None  # the one to show
+    failures: int = 0  # on the failing side
+    tries: int = 0  # on the failing side or, if nothing failed, in all
+    boots: tuple[int, int] = (0, 0)  # on how many the failing side failed, of those on which it could have
+    passing_boots: int = 0
+    always_fails_from: int | None = None  # of a band
+    variation: Variation | None = None
+    strays: tuple[int, ...] = ()  # the value of each failure on the passing side
+    confidence: float | None = None
+    failing_ranges: tuple[tuple[int, int], ...] = ()
+    period: int | None = None
+    history: tuple[int, ...] = ()
+    reason: str | None = None
+    blocked: bool = False  # the reason lies in the last probe
 
 
 def conclude(evidence: Evidence) -> Verdict:
     """Return the verdict on the evidence so far."""
     if not evidence.failures:
-        return _without_subject(evidence)
+        return _seen_only_once(evidence) or _nothing_failed(evidence)
     answer = best_answer(evidence)
     if not evidence.wanted:
         reason = "the failure in look_for was not seen, and a different one hides the values at which it occurs"
         return Verdict(Conclusion.INCONCLUSIVE, passes_at=answer.passes_at, reason=reason)
-    runs = [] if evidence.mixed else shape.runs(evidence)
-    scattered = len(runs) > 2
-    past = [f for f in evidence.failures if (f.value - answer.fails_at) * answer.direction >= 0 or scattered]
-    always_from = _always_fails_from(evidence, answer) if answer.is_band else None
-    shown = max(past, key=lambda failure: (failure.value == (always_from or answer.fails_at), failure.fresh))
-    claims = answer.passes_at is not None and not (evidence.certain and not evidence.mixed)
-    verdict = Verdict(
-        Conclusion.SCATTERED if scattered else _conclusion(evidence, answer),
-        answer.passes_at,
-        answer.fails_at,
-        confirmed=confirm.is_confirmed(evidence, answer),
-        failure=shown,
-        confidence=answer.confidence if claims else None,
-        failing_ranges=tuple((run.values[0], run.values[-1]) for run in runs if run.failing and scattered),
-        period=shape.period(runs),
-        always_fails_from=always_from,
-        variation=noisy.variation_of(evidence, answer),
-        strays=tuple(failure.value for failure in evidence.failures if failure not in past),
-        passing_boots=0 if answer.passes_at is None else evidence.boots_passed(answer.passes_at),
+    values = evidence.values
+    if values.mixed or len(values.edges) < 2:
+        beyond = [failure for failure in evidence.failures if answer.is_on_failing_side(failure.value)]
+        return _verdict_on(evidence, answer, beyond)
+    return replace(
+        _verdict_on(evidence, answer, evidence.failures),
+        conclusion=Conclusion.SCATTERED,
+        failing_ranges=tuple((run.values[0], run.values[-1]) for run in values.runs if run.failing),
+        period=values.period,
     )
-    return _with_rates(evidence, verdict, answer, past)
 
 
 def cut_short(evidence: Evidence, reason: str) -> Verdict:
@@ -47,8 +61,30 @@ def cut_short(evidence: Evidence, reason: str) -> Verdict:
     verdict = conclude(evidence)
     conclusion = verdict.conclusion if verdict.conclusion == Conclusion.SCATTERED else Conclusion.INCONCLUSIVE
     if verdict.conclusion == Conclusion.NO_FAILURE:
-        verdict = replace(verdict, passes_at=max(evidence.passing_values))
+        verdict = replace(verdict, passes_at=max(evidence.values.passing))
     return replace(verdict, conclusion=conclusion, confirmed=False, confidence=None, reason=reason)
+
+
+def _verdict_on(evidence: Evidence, answer: Answer, failures: list[Failed]) -> Verdict:
+    """Return the verdict for an answer. `failures` are those that it accounts for, and any others are strays."""
+    always_from = _always_fails_from(evidence, answer) if answer.is_band else None
+    value_to_show = always_from or answer.fails_at
+    test = prompt_test(evidence, answer)
+    verdict = Verdict(
+        _conclusion(evidence, answer),
+        answer.passes_at,
+        answer.fails_at,
+        confirmed=rules.is_confirmed(evidence, answer),
+        failure=max(failures, key=lambda failure: (failure.value == value_to_show, failure.fresh)),
+        always_fails_from=always_from,
+        variation=Variation.PROMPT if test and test.is_passed else answer.variation,
+        strays=tuple(failure.value for failure in evidence.failures if failure not in failures),
+    )
+    if answer.passes_at is not None:
+        is_plain_refusal = evidence.certain and not evidence.values.mixed  # chance has no part in it
+        confidence = None if is_plain_refusal else answer.confidence
+        verdict = replace(verdict, confidence=confidence, passing_boots=evidence.boots_passed(answer.passes_at))
+    return _with_rates(evidence, verdict, answer, failures)
 
 
 def _conclusion(evidence: Evidence, answer: Answer) -> Conclusion:
@@ -56,51 +92,60 @@ def _conclusion(evidence: Evidence, answer: Answer) -> Conclusion:
     if answer.is_band:
         return Conclusion.BAND
     if answer.passes_at is None:
-        return Conclusion.FLAKY if evidence.mixed else Conclusion.ALWAYS_FAILS
+        return Conclusion.FLAKY if evidence.values.mixed else Conclusion.ALWAYS_FAILS
     return Conclusion.FLAKY if answer.variation == Variation.CHANCE else Conclusion.BOUNDARY
 
 
 def _always_fails_from(evidence: Evidence, answer: Answer) -> int | None:
     """Return the first failing value beyond every pass that is likely to fail again, or else the farthest, if any."""
-    last_pass = max(value * answer.direction for value in evidence.passing_values)
-    beyond = [value for value in evidence.failing_values if value * answer.direction > last_pass]
-    beyond.sort(reverse=answer.direction < 0)
-    reliable = (
-        v for v in beyond if answer.posterior.of_risk_above(v, _RELIABLE) > _RELIABLE * answer.posterior.of_band
+    direction, posterior = answer.direction, answer.posterior
+    last_pass = max(value * direction for value in evidence.values.passing)
+    beyond = sorted(
+        (value for value in evidence.values.failing if value * direction > last_pass), reverse=direction < 0
     )
-    return next(reliable, beyond[-1] if beyond else None)
+    for value in beyond:
+        if posterior.of_risk_above(value, _RELIABLE) > _RELIABLE * posterior.of_band:
+            return value
+    return beyond[-1] if beyond else None
 
 
-def _with_rates(evidence: Evidence, verdict: Verdict, answer: Answer, past: list[Failed]) -> Verdict:
+def _with_rates(evidence: Evidence, verdict: Verdict, answer: Answer, failures: list[Failed]) -> Verdict:
     """Add how often the failing side failed, in probes and in boots. Of an exact edge, only its own value counts."""
-    seen, pooled = evidence.observations, answer.variation is not None or answer.passes_at is None
-    failures = [failure for failure in past if pooled or failure.value == answer.fails_at]
-    values = [
-        value for value in evidence.passing_values if (value - answer.fails_at) * answer.direction >= 0 and pooled
-    ]
-    failed = {seen[failure.index].boot for failure in failures}
-    passed = {each.boot for value in values for each in evidence.passes_by_value[value]}
-    # Under chance, a boot that was left before it failed was not spared.
-    spared = passed - failed if answer.variation == Variation.BOOT or evidence.per_boot else set()
-    trials = len(failures) + sum(evidence.passes[value] for value in values)
-    return replace(verdict, failures=len(failures), trials=trials, boots=(len(failed), len(failed | spared)))
+    if answer.variation is None and answer.passes_at is not None:
+        failures = [failure for failure in failures if failure.value == answer.fails_at]
+        passing = []
+    else:
+        passing = list(filter(answer.is_on_failing_side, evidence.values.passing))
+    failed_boots = evidence.boots_of(failures)
+    boots = set(failed_boots)
+    # Under chance, a boot that was left before it failed was not spared, and does not count.
+    if answer.variation == Variation.BOOT or evidence.per_boot:
+        boots.update(probe.boot for value in passing for probe in evidence.passes_by_value[value])
+    tries = len(failures) + sum(evidence.passes[value] for value in passing)
+    return replace(verdict, failures=len(failures), tries=tries, boots=(len(failed_boots), len(boots)))
 
 
-def _without_subject(evidence: Evidence) -> Verdict:
-    """Return the verdict where nothing failed, or each failure was seen once and never again."""
+def _seen_only_once(evidence: Evidence) -> Verdict | None:
+    """Return the verdict on a failure that never came again, if there was one."""
     for failure in evidence.all_failures:
-        if evidence.observations[failure.index].wanted:
-            trials, boots = 1 + evidence.passes[failure.value], (1, 1 + evidence.boots_passed(failure.value))
+        if evidence.probes[failure.index].wanted:
+            tries, boots = 1 + evidence.passes[failure.value], 1 + evidence.boots_passed(failure.value)
             return Verdict(
-                Conclusion.FLAKY, None, failure.value, failure=failure, failures=1, trials=trials, boots=boots
+                Conclusion.FLAKY, fails_at=failure.value, failure=failure, failures=1, tries=tries, boots=(1, boots)
             )
-    if not evidence.passes:
+    return None
+
+
+def _nothing_failed(evidence: Evidence) -> Verdict:
+    """Return `no-failure` if the passes have earned it."""
+    passing, known = evidence.values.passing, evidence.goal.known
+    if not passing:
         return Verdict(Conclusion.INCONCLUSIVE, reason="no rung was exercised", blocked=True)
-    highest = max(evidence.passing_values)
-    if evidence.troubled:
-        return Verdict(Conclusion.INCONCLUSIVE, highest, reason="nothing failed, but not every rung could be tried")
-    if evidence.problem.known and not evidence.problem.known.sufficient:
+    if evidence.values.troubled:
+        reason = "nothing failed, but not every rung could be tried"
+        return Verdict(Conclusion.INCONCLUSIVE, passes_at=max(passing), reason=reason)
+    if known and not known.sufficient:
         reason = "nothing failed, but the failure of the earlier run is too rare to be ruled out"
-        return Verdict(Conclusion.INCONCLUSIVE, highest, reason=reason)
-    fewest = min(map(evidence.boots_passed, evidence.passing_values))
-    return Verdict(Conclusion.NO_FAILURE, trials=evidence.passes.total(), passing_boots=fewest)
+        return Verdict(Conclusion.INCONCLUSIVE, passes_at=max(passing), reason=reason)
+    fewest_boots = min(map(evidence.boots_passed, passing))
+    return Verdict(Conclusion.NO_FAILURE, tries=evidence.passes.total(), passing_boots=fewest_boots)

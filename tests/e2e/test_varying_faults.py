@@ -94,7 +94,7 @@ def test_a_night_is_not_fixed_if_drafting_is_lost(rig, max_tokens, change, said)
 
 
 def test_an_expected_band_is_not_fixed_on_fewer_boots_than_the_plan_asks_for(rig, monkeypatch):
-    monkeypatch.setattr("harness.search.ladder.clear_known_failure", lambda evidence: None)
+    monkeypatch.setattr("harness.search.phases.find._clear_known_failure", lambda evidence: None)
     finding = rig.find(ladder=AT_120, expect={"conclusion": "band", "always_fails_from": 120})
     assert finding.outcome == "not-tested"
     assert finding.fix_doubt.endswith("on 1 of 3 boots")

@@ -13,7 +13,7 @@ from harness.records.failure import Failure
 from harness.records.outcome import Outcome
 from harness.records.problem import Problem
 from harness.records.result import Finding, Rate
-from harness.search.model import Verdict
+from harness.search.verdicts import Verdict
 
 PASS, CRASH = Outcome(status="pass"), Outcome.failed(Failure(symptom="crash", kind="segfault"))
 PLAN = events.Planned(variant=0, problem=Problem((100, 900)), arithmetic={500: "500 > 499"})

@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given, strategies as st
 
 from harness.records.problem import Problem, Purpose
-from harness.search.blame import Timeline, blame
-from harness.search.model import Score, ScoredProbe
+from harness.search.axes.choose import axis_of
+from harness.search.evidence.blame import Timeline, blame
+from harness.search.probes import Score, ScoredProbe
 
 ENDINGS = {"": (Score.PASS, True), "!": (Score.FAIL, False), "~": (Score.FAIL, True)}
 
@@ -25,7 +26,9 @@ def probe(word, boot, fresh):
 
 
 def blamed(observations):
-    return sorted((failure.value, failure.late) for failure in blame(Timeline(Problem((100, 900)), observations)))
+    return sorted(
+        (failure.value, failure.late) for failure in blame(Timeline(axis_of(Problem((100, 900))), observations))
+    )
 
 
 CASES = {

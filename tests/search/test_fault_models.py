@@ -8,7 +8,7 @@ from statistics import median
 import pytest
 
 from harness.records.problem import KnownFailure, Problem
-from harness.search.answer import CONFIDENCE
+from harness.search.confidence.rules import CONFIDENCE
 from tests.fault_models import LENGTH, MODELS, K, bug, grade, is_cleared, run
 from tests.simulation import Late, simulate, threshold
 

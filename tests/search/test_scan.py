@@ -3,9 +3,9 @@
 import pytest
 
 from harness.records.problem import Problem
-from harness.search import scan
-from harness.search.evidence import Evidence
-from harness.search.model import NextProbe, Score
+from harness.search.ahead import scan
+from harness.search.evidence.tally import read_evidence
+from harness.search.probes import NextProbe, Score
 from tests.simulation import REJECT, simulate
 
 FAULTS = {
@@ -20,11 +20,11 @@ def test_the_plan_is_what_the_search_asks_for(fault):
     problem = Problem(tuple(range(1, 31)), scan=True, repeats=3)
     seen, longest = simulate(problem, FAULTS[fault]).observations, 0
     for index, now in enumerate(seen):
-        evidence = Evidence(problem, seen[:index], live=not now.fresh)
+        evidence = read_evidence(problem, seen[:index], live=not now.fresh)
         planned = scan.following(evidence, NextProbe(now.value, now.purpose, fresh=now.fresh))
-        for before, trial, sent in zip(seen[index:], planned, seen[index + 1 :], strict=False):
+        for before, probe, sent in zip(seen[index:], planned, seen[index + 1 :], strict=False):
             if before.outcome != Score.PASS:
                 break
-            assert (trial.value, trial.purpose) == (sent.value, sent.purpose)
+            assert (probe.value, probe.purpose) == (sent.value, sent.purpose)
         longest = max(longest, len(planned))
     assert longest > 40

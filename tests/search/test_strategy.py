@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from harness.records.problem import Problem
-from harness.search.model import Score
 from harness.search.prices import best_risk
+from harness.search.probes import Score
 from tests.simulation import (
     DIES_AT_BOOT,
     H200,

@@ -28,7 +28,7 @@ from harness.runner.budget import Share
 from harness.runner.options import Job
 from harness.runner.runner import Runner
 from harness.scenario import axes
-from harness.search.model import MOST_WASTED
+from harness.search.probes import MOST_WASTED
 
 _TO_REDUCE = Share(most_boots=7, part=1 / 3)  # for one failure. Bisecting it needs the larger part
 _SEEDS_APART = 1_000_003  # so that two hunts share no prompt in their first million probes

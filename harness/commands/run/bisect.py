@@ -1,5 +1,6 @@
-"""Bisects one variant: asks the search for a trial, has the runner attempt it, and repeats until there is a verdict."""
+"""Bisects one variant: asks the search for a probe, has the runner send it, and repeats until there is a verdict."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.base.errors import UntestableError
@@ -18,14 +19,17 @@ from harness.records.result import SavedProbe, SearchResult
 from harness.runner.options import Job
 from harness.runner.runner import Runner
 from harness.scenario import lengths
-from harness.scenario.schema import Server
-from harness.search import scan, shape
-from harness.search.evidence import Evidence
-from harness.search.foresight import Neighbours, ahead
-from harness.search.model import NextProbe, Verdict
-from harness.search.strategy import decide, spare_boots_used
+from harness.scenario.schema import Point, Server
+from harness.search.ahead import scan
+from harness.search.ahead.midpoints import midpoints
+from harness.search.ahead.spares import Neighbours, ahead
+from harness.search.evidence.tally import Evidence, read_evidence
+from harness.search.phases.stop import spare_boots_used
+from harness.search.probes import NextProbe, ScoredProbe
+from harness.search.strategy import decide
+from harness.search.verdicts import Verdict
 
-_CONTROL_DEPTH = 5  # steps of bisection for each boot of the control, which then answers for 31 values
+_CONTROL_DEPTH = 5  # halvings for each boot of the control, which then answers for 31 values
 
 
 def bisect(runner: Runner, job: Job, planned: events.Planned, then: events.Planned | None = None) -> SearchResult:
@@ -35,88 +39,140 @@ def bisect(runner: Runner, job: Job, planned: events.Planned, then: events.Plann
     """
     state, variant = runner.state, planned.variant
     if state.has_reset_host(variant) and not job.options.risk_host_reset:
-        reason = "the host rebooted during a trial, and going on may reboot it again; --resume --yes goes on"
+        reason = "the host rebooted during a probe, and going on may reboot it again; --resume --yes goes on"
         return unfinished_result(state, variant, reason)
-    probed = [state.boots[attempt.boot] for attempt in state.evidence[variant] if attempt.boot and attempt.probe]
+    probed = [state.boots[each.boot] for each in state.evidence[variant] if each.boot and each.probe]
     if planned.provisional and probed:  # a resumed search keeps the rungs that it had
         planned = _plan_with_served_limit(job, variant, probed[0])
     runner.record(planned)
-    # A resumed search gets its spare boots afresh.
-    spare = spare_boots_used(planned.problem, state.observations(variant)) + max(
-        planned.problem.spare_boots, runner.budget.boots or 0
-    )
-    has_replayed = False
-    while True:
-        seen = state.observations(variant)
-        live = bool(seen) and seen[-1].boot == runner.live_boot
-        trial = decide(replace(planned.problem, spare_boots=spare, wait=runner.wait_after_failure()), seen, live)
-        if isinstance(trial, Verdict) and trial.conclusion == Conclusion.NO_FAILURE and not has_replayed:
-            has_replayed = _replay_dead_server(runner, job, planned)
-            if has_replayed:
-                continue
-        if isinstance(trial, Verdict):
-            return _with_match(runner, job, planned, trial, result_of(state, variant, trial))
-        point = point_at(job.scenario, planned, trial.value, trial.span)
-        step, reference = _step(planned, trial, len(state.attempts)), state.references.get((variant, trial.value))
-        needs_server = trial.fresh or not live or (planned.problem.needs_boot and trial.value != seen[-1].value)
-        if runner.room and needs_server:
-            runner.expect(_servers_ahead(runner, job, planned, trial, then))
-        if planned.provisional:
-            if boot := runner.start_server(point.server, step, fresh=trial.fresh):
-                runner.record(planned := _plan_with_served_limit(job, variant, boot))
+    search = _Search(runner, job, planned, then)
+    verdict = search.run()
+    if verdict.conclusion == Conclusion.NO_FAILURE and search.replay_dead_server():
+        verdict = search.run()
+    return _with_match(runner, job, search.planned, verdict, result_of(state, variant, verdict))
+
+
+class _Search:
+    """Joins the search, which knows only positions, to the runner. All that has been seen is in the journal."""
+
+    def __init__(self, runner: Runner, job: Job, planned: events.Planned, then: events.Planned | None) -> None:
+        self._runner, self._job, self._then = runner, job, then
+        self.planned = planned  # a provisional plan is replaced once the first server is up
+        self._variant = planned.variant
+        # A resumed search gets its spare boots afresh.
+        allowed = max(planned.problem.spare_boots, runner.budget.boots or 0)
+        self._spare_boots = spare_boots_used(self._evidence()) + allowed
+
+    def run(self) -> Verdict:
+        """Send what the search asks for, until it has a verdict."""
+        while True:
+            wait = self._runner.wait_after_failure()
+            problem = replace(self.planned.problem, spare_boots=self._spare_boots, wait=wait)
+            decision = decide(problem, *self._probes_so_far())
+            if isinstance(decision, Verdict):
+                return decision
+            self._carry_out(decision)
+
+    def replay_dead_server(self) -> bool:
+        """If one server died and the host was blamed, send all that it got to another. Return True if there was one."""
+        probes = self._runner.state.searched(self._variant)
+        deaths = [death for death in deaths_in(probes) if not death.cleared]
+        if len(deaths) != 1 or self._evidence().axis.is_always_fresh or self._job.scenario.checks.control:
+            return False
+        for old in (each.step for each in probes if each.boot == deaths[0].boot):
+            again = old.model_copy(update={"purpose": Purpose.REPEAT, "idle": 0})
+            ended = self._runner.send(self._point(again.position), again, None, fresh=False)
+            if not ended.outcome.server_survives:
+                break
+        return True
+
+    def _carry_out(self, probe: NextProbe) -> None:
+        """Send a probe, or else do what must come before it. The search is then asked again."""
+        runner, point = self._runner, self._point(probe.value, probe.span)
+        if runner.room and self._evidence().needs_boot(probe):
+            runner.expect(self._servers_after(probe))
+        reference = runner.state.references.get((self._variant, probe.value))
+        if self.planned.provisional:
+            if boot := runner.start_server(point.server, self._to_journal(probe), fresh=probe.fresh):
+                self.planned = _plan_with_served_limit(self._job, self._variant, boot)
+                runner.record(self.planned)
         elif point.checks.control and reference is None:
-            _run_control(runner, job, planned, trial.value)  # it replaces the server, so the search must choose again
+            self._run_control(probe.value)
+        elif self._job.scenario.scan and not point.checks.control:
+            self._scan_from(probe)
         else:
-            attempt = runner.send(point, step, reference, fresh=trial.fresh)
-            if planned.problem.scan and not point.checks.control:
-                _scan_on(runner, job, planned, attempt, scan.following(Evidence(planned.problem, seen, live), trial))
+            runner.send(point, self._to_journal(probe), reference, fresh=probe.fresh)
+
+    def _scan_from(self, first: NextProbe) -> None:
+        """Send a probe of a scan and those that follow it, until one gives the search something to decide."""
+        following = scan.following(self._evidence(), first)
+        last = self._send(first)
+        for probe in following:
+            is_rejected = last.outcome.status == Status.REJECTED and last.step.purpose != Purpose.WITNESS
+            if last.outcome.status != Status.PASS and not is_rejected:
+                return
+            if not (is_rejected and probe.purpose == Purpose.WITNESS):  # only a pass needs one
+                last = self._send(probe)
+
+    def _run_control(self, needed: int) -> None:
+        """Record the control's output at one position and, while its server is up, at those that may come next."""
+        runner, variant = self._runner, self._variant
+        evidence = read_evidence(self.planned.problem, runner.state.observations(variant), live=False)
+        for position in [needed, *_next_on_same_server(evidence)]:
+            if (variant, position) not in runner.state.references:
+                saved = SavedProbe(position=position, value=self.planned.value(position), seed=0)
+                reference = control_reference(runner, variant, saved, self._point(position))
+                runner.record(events.Compared(variant=variant, position=position, reference=reference or {}))
+
+    def _servers_after(self, probe: NextProbe) -> list[Server]:
+        """Return the servers that may be wanted after the one for a probe."""
+        state, planned, then = self._runner.state, self.planned, self._then
+        found = (planned.position(parts.result.fails_at) for parts in state.findings.values())
+        others = Neighbours(tuple(each for each in found if each is not None), then.problem if then else None)
+        servers = []
+        for spare in ahead(self._evidence(), probe, self._runner.room, others):
+            its_plan = then if then and spare.is_for_next_search else planned
+            servers.append(point_at(self._job.scenario, its_plan, spare.value).server)
+        return servers
+
+    def _probes_so_far(self) -> tuple[list[ScoredProbe], bool]:
+        """Return this search's probes, and whether the server of the last one is still up."""
+        probes = self._runner.state.observations(self._variant)
+        return probes, bool(probes) and probes[-1].boot == self._runner.live_boot
+
+    def _evidence(self) -> Evidence:
+        return read_evidence(self.planned.problem, *self._probes_so_far())
+
+    def _point(self, position: int, span: int = 0) -> Point:
+        return point_at(self._job.scenario, self.planned, position, span)
+
+    def _send(self, probe: NextProbe) -> EndedProbe:
+        return self._runner.send(self._point(probe.value, probe.span), self._to_journal(probe), None, fresh=probe.fresh)
+
+    def _to_journal(self, probe: NextProbe) -> events.Probe:
+        """Return a probe as the journal has it. Unless it repeats a request, it gets a seed that is not yet used."""
+        return events.Probe(
+            variant=self._variant,
+            position=probe.value,
+            value=self.planned.value(probe.value),
+            purpose=probe.purpose,
+            seed=len(self._runner.state.attempts) if probe.seed is None else probe.seed,
+            replay=probe.replay,
+            span=probe.span,
+            idle=probe.idle,
+        )
 
 
-def _replay_dead_server(runner: Runner, job: Job, planned: events.Planned) -> bool:
-    """If one server died and the host was blamed, send all that it got to another. Return True if there was one."""
-    attempts = runner.state.searched(planned.variant)
-    deaths = [death for death in deaths_in(attempts) if not death.cleared]
-    if len(deaths) != 1 or planned.problem.accumulates or job.scenario.checks.control:
-        return False
-    for old in (each.step for each in attempts if each.boot == deaths[0].boot):
-        step = old.model_copy(update={"purpose": Purpose.REPEAT, "idle": 0})
-        attempt = runner.send(point_at(job.scenario, planned, step.position), step, None, fresh=False)
-        if not attempt.outcome.server_survives:
-            break
-    return True
-
-
-def _servers_ahead(
-    runner: Runner, job: Job, planned: events.Planned, trial: NextProbe, then: events.Planned | None
-) -> list[Server]:
-    """Return the servers that may be wanted after the one for a trial."""
-    state = runner.state
-    found = (planned.position(parts.result.fails_at) for parts in state.findings.values())
-    others = Neighbours(tuple(each for each in found if each is not None), then.problem if then else None)
-    wanted = ahead(planned.problem, state.observations(planned.variant), trial, runner.room, others)
-    return [point_at(job.scenario, then if then and later else planned, value).server for value, later in wanted]
-
-
-def _scan_on(runner: Runner, job: Job, planned: events.Planned, last: EndedProbe, trials: list[NextProbe]) -> None:
-    """Send the next trials of a scan, until one gives the search something to decide."""
-    for trial in trials:
-        is_rejected = last.outcome.status == Status.REJECTED and last.step.purpose != Purpose.WITNESS
-        if last.outcome.status != Status.PASS and not is_rejected:
-            return
-        if not (is_rejected and trial.purpose == Purpose.WITNESS):  # only a pass needs one
-            point = point_at(job.scenario, planned, trial.value)
-            last = runner.send(point, _step(planned, trial, len(runner.state.attempts)), None, fresh=False)
-
-
-def _step(planned: events.Planned, trial: NextProbe, unused_seed: int) -> events.Probe:
-    where = {"variant": planned.variant, "position": trial.value, "value": planned.value(trial.value)}
-    seed = unused_seed if trial.seed is None else trial.seed
-    return events.Probe(
-        **where, purpose=trial.purpose, seed=seed, replay=trial.replay, span=trial.span, idle=trial.idle
-    )
+def _next_on_same_server(evidence: Evidence) -> Sequence[int]:
+    """Return the positions that midpoint bisection may soon want, if one control server can answer for them all."""
+    if evidence.axis.sets_up_server:
+        return []
+    brackets = (sorted((edge.passes_at, edge.fails_at)) for edge in evidence.values.edges)
+    return [value for low, high in brackets for value in midpoints(low, high, _CONTROL_DEPTH)] or evidence.axis.rungs
 
 
 def _plan_with_served_limit(job: Job, variant: int, boot: BootRecord) -> events.Planned:
+    """Plan the search again, with the settings that a live server has reported."""
     scenario, limit = job.scenario, boot.resolved.get("max_model_len", 0)
     if not limit and any(map(lengths.is_relative, scenario.ladder[scenario.axis or ""])):
         raise UntestableError("the rung `max` needs the server to report its max_model_len, and it does not")
@@ -142,16 +198,3 @@ def _with_match(
 
     found = match(sums_at(passes), sums_at(fails))
     return finding.model_copy(update={"matches": str(found)}) if found else finding
-
-
-def _run_control(runner: Runner, job: Job, planned: events.Planned, needed: int) -> None:
-    """Record the control's output at one position and, while its server is up, at those that may be wanted next."""
-    problem, variant = planned.problem, planned.variant
-    edges = shape.edges(shape.runs(Evidence(problem, runner.state.observations(variant), live=False)))
-    ends = [sorted((edge.passes_at, edge.fails_at)) for edge in edges]
-    ahead = [value for low, high in ends for value in shape.midpoints(low, high, _CONTROL_DEPTH)] or problem.rungs
-    for position in [needed] if problem.needs_boot else [needed, *ahead]:
-        if (variant, position) not in runner.state.references:
-            saved = SavedProbe(position=position, value=planned.value(position), seed=0)
-            reference = control_reference(runner, variant, saved, point_at(job.scenario, planned, position))
-            runner.record(events.Compared(variant=variant, position=position, reference=reference or {}))

@@ -13,8 +13,7 @@ from harness.records.result import SearchResult, Turn
 from harness.runner.options import Job
 from harness.runner.runner import Runner
 from harness.scenario import axes, versions
-from harness.search import ends
-from harness.search.evidence import Evidence
+from harness.search.evidence.tally import read_evidence
 
 
 def builds_of_ladder(runner: Runner, job: Job) -> Span | None:
@@ -62,6 +61,6 @@ def _sides(state: RunState, planned: events.Planned, finding: SearchResult) -> t
     if fails is None or finding.conclusion not in {Conclusion.BOUNDARY, Conclusion.FLAKY, Conclusion.ALWAYS_FAILS}:
         return None
     if passes is None and finding.conclusion == Conclusion.ALWAYS_FAILS:
-        evidence = Evidence(planned.problem, state.observations(planned.variant), live=False)
-        passes = ends.first_without_answer(evidence, 1)
+        evidence = read_evidence(planned.problem, state.observations(planned.variant), live=False)
+        passes = evidence.values.first_blocked_beyond(1)
     return None if passes is None else (fails, passes)

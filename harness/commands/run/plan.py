@@ -24,7 +24,7 @@ from harness.scenario import axes, lengths
 from harness.scenario.lengths import Lengths
 from harness.scenario.schema import Point, Scenario
 from harness.scenario.speculative import K
-from harness.search.model import spare_boots_for
+from harness.search.axes.builds import spare_boots_for
 
 
 def plan(job: Job, variant: int, resolved: Mapping[str, Any] | None = None, builds: Span | None = None) -> Planned:
@@ -36,29 +36,51 @@ def plan(job: Job, variant: int, resolved: Mapping[str, Any] | None = None, buil
     scenario, axis, settings = job.scenario, job.scenario.axis, axes.variants(job.scenario)[variant]
     base, values = axes.point_at(scenario, settings), scenario.ladder[axis] if axis else [None]
     last = next((old for old in job.options.earlier if (old.variant, old.axis) == (settings, axis)), None)
-    if builds:  # those between the rungs are not installed unless the rungs disagree
-        problem = _problem(job, base, range(len(builds.names)) if scenario.scan else builds.rungs)
-        problem = replace(problem, tolerance=1, spare_boots=spare_boots_for(len(builds.names)))
-        return _with_earlier(Planned(variant=variant, problem=problem, listed=builds.names), job, last)
-    if not (axis and axes.has_values_between(axis, values)):
+    if builds:
+        planned = _plan_builds(job, variant, base, builds)
+    elif axis and axes.has_values_between(axis, values):
+        failed = [*expected_failing_points(relevant_to(settings, scenario.expect))]
+        if last:
+            failed += [last.fails_at, last.always_fails_from]
+        planned = _plan_numbers(job, variant, base, failed, resolved)
+    else:
         problem = replace(_problem(job, base, range(len(values))), tolerance=1)
-        return _with_earlier(Planned(variant=variant, problem=problem, listed=values), job, last)
+        planned = Planned(variant=variant, problem=problem, listed=values)
+    return _with_earlier(planned, job, last)
 
+
+def _plan_builds(job: Job, variant: int, base: Point, builds: Span) -> Planned:
+    """Plan a ladder over builds. Those between the rungs are not installed unless the rungs disagree."""
+    count = len(builds.names)
+    problem = _problem(job, base, range(count) if job.scenario.scan else builds.rungs)
+    problem = replace(problem, tolerance=1, spare_boots=spare_boots_for(count))
+    return Planned(variant=variant, problem=problem, listed=builds.names)
+
+
+def _plan_numbers(
+    job: Job, variant: int, base: Point, failed: list[Any], resolved: Mapping[str, Any] | None
+) -> Planned:
+    """Plan a ladder of whole numbers. `failed` are the values that are known to have failed before."""
+    scenario, axis = job.scenario, job.scenario.axis or ""
     by_length = axis in axes.LENGTH_AXES and not base.request.is_literal and not scenario.scan
     by_load = axis.endswith("concurrency") and not (scenario.scan or base.checks.control)
-    served_length = (resolved or {}).get("max_model_len")
-    longest = _longest_served(base, axis, served_length) if by_length and served_length else None
-    known = expected_failing_points(relevant_to(settings, scenario.expect))
-    rungs = numeric_rungs(values, longest, [last.fails_at, last.always_fails_from, *known] if last else known)
+    longest = _longest_served(base, axis, resolved) if by_length else None
+    rungs = numeric_rungs(scenario.ladder[axis], longest, failed)
     planned = Planned(
         variant=variant,
         problem=_problem(job, base, range(rungs[0], rungs[-1] + 1) if scenario.scan else rungs),
         provisional=(by_length or by_load) and resolved is None,
         longest=longest,
-        counts_requests=axis == "requests" and not (base.workload.steps or base.workload.mix or base.request.turns > 1),
+        counts_requests=axis == "requests" and _sends_single_requests(base),
     )
-    planned = _with_prompt_reach(planned, base) if axis == "prompt_tokens" else planned
-    return _with_earlier(_with_limits(planned, job, resolved) if job.options.config_hints else planned, job, last)
+    if axis == "prompt_tokens":
+        planned = _with_prompt_reach(planned, base)
+    return _with_limits(planned, job, resolved) if job.options.config_hints else planned
+
+
+def _sends_single_requests(point: Point) -> bool:
+    """Return True if the workload's `requests` is the number that the server gets: no parts, and no conversations."""
+    return not (point.workload.steps or point.workload.mix or point.request.turns > 1)
 
 
 def numeric_rungs(values: list[Any], longest: int | None, known_failing: Iterable[Any]) -> list[int]:
@@ -82,12 +104,17 @@ def point_at(scenario: Scenario, planned: Planned, position: int, span: int = 0)
     return axes.point_at(scenario, axes.variants(scenario)[planned.variant] | varied | longer)
 
 
-def _longest_served(base: Point, axis: str, served_length: int) -> int:
+def _longest_served(base: Point, axis: str, resolved: Mapping[str, Any] | None) -> int | None:
+    """Return the largest length on this axis that fits the server's max_model_len, if it has reported one."""
+    served_length: int | None = (resolved or {}).get("max_model_len")
+    if not served_length:
+        return None
     rest = base.request.generated if axis == "prompt_tokens" else base.request.longest or 0
     return max(served_length - rest, 1)
 
 
 def _problem(job: Job, base: Point, rungs: Iterable[int]) -> Problem:
+    """Return the problem for these rungs, without hints."""
     scenario, options = job.scenario, job.options
     may_hide_another = options.nightly and scenario.axis not in axes.VERSION_AXES and _accepts_a_failure(scenario)
     return Problem(

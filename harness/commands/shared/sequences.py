@@ -21,7 +21,7 @@ from harness.records.result import SavedProbe
 from harness.runner.runner import Runner
 from harness.scenario import axes
 from harness.scenario.schema import Point
-from harness.search.model import MOST_WASTED, by_boot
+from harness.search.probes import MOST_WASTED, by_boot
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The ways in which a fault can behave, and how well each explains what was seen.
+"""The ways in which a fault can behave, and how well each explains what was probe.
 
 Every explanation has an edge above which values fail. A *step* has the same edge on every boot, but its failing side
 may fail only by chance, some boots may be immune, and any request may crash as a stray. A *band* has an edge that
@@ -40,10 +40,13 @@ _PREDICTED = 0.5  # the chance that an edge lies where a limit or a crash's posi
 _EVERYWHERE, _NOWHERE = 0.1, 0.05  # the chances that all values fail, and that none does but by a stray
 _TINY = 1e-12  # stands for impossible, so that logarithms stay finite
 _WIDTHS: Array = np.unique(np.round(2 * 1.6 ** np.arange(48)))
-_PLACES = (np.arange(8) + 0.5) / 8  # where bands are sampled, within the places that the samples allow
+_PLACES = (np.arange(8) + 0.5) / 8  # where bands are placed, within the room that the evidence leaves
 
 
-class Sample(NamedTuple):
+ANOTHER_BOOT = -1  # the number of a boot that is only imagined
+
+
+class Try(NamedTuple):
     """A pass or a failure that counts."""
 
     value: int
@@ -54,7 +57,7 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True)
 class Prior:
-    """What is assumed before any sample. Each gap between two rungs is as likely to hold the edge as any other."""
+    """What is assumed before any probe. Each gap between two rungs is as likely to hold the edge as any other."""
 
     rungs: Sequence[int]
     predictions: Sequence[Hint]
@@ -66,16 +69,13 @@ class Prior:
 
 
 class Counts:
-    """The samples as tables: passes and failures by boot and value. The last row is the live boot, or else empty."""
+    """The tries as tables: passes and failures by boot and value. The last row is the live boot, or else empty."""
 
-    def __init__(self, samples: Sequence[Sample], prior: Prior, live_boot: int | None) -> None:
-        """Count the samples over a grid of their values, the ends of the ladder and the predicted edges."""
-        ends = [
-            prior.rungs[0],
-            prior.rungs[-1],
-            *(end for hint in prior.predictions for end in (hint.above, hint.at_most)),
-        ]
-        self.value, boot, fresh, failed = (np.array(column, dtype=float) for column in zip(*samples, strict=True))
+    def __init__(self, tries: Sequence[Try], prior: Prior, live_boot: int | None) -> None:
+        """Count the tries over a grid of their values, the ends of the ladder and the predicted edges."""
+        predicted = [end for hint in prior.predictions for end in (hint.above, hint.at_most)]
+        ends = [prior.rungs[0], prior.rungs[-1], *predicted]
+        self.value, boot, fresh, failed = (np.array(column, dtype=float) for column in zip(*tries, strict=True))
         self.fresh, self.failed = fresh > 0, failed > 0
         self.grid = np.unique(np.concatenate([self.value, ends]))
         boots, rows = np.unique(boot, return_inverse=True)
@@ -86,7 +86,7 @@ class Counts:
         self.bracket = self.bracket_of(True)
 
     def bracket_of(self, chosen: NDArray[np.bool_] | bool) -> tuple[float, float]:
-        """Return the highest pass and the lowest failure among some samples, or the ends of the grid."""
+        """Return the highest pass and the lowest failure among some tries, or the ends of the grid."""
         passes, failures = self.value[chosen & ~self.failed], self.value[chosen & self.failed]
         return passes.max(initial=self.grid[0] - 1), failures.min(initial=self.grid[-1] + 1)
 
@@ -100,13 +100,11 @@ class Steps:
         weight, self.rate, self.immune, stray = _STEPS.T
         self._below = np.maximum(stray, _TINY)
         self._above = np.minimum(self.rate + stray * (1 - self.rate), 1 - _TINY)
-        # The log of how much better each boot's samples fit if the boot has the fault than if it is immune.
+        # The log of how much better each boot's tries fit if the boot has the fault than if it is immune.
         passes, failures = (_from_each_cell(table) for table in (counts.passes, counts.failures))
         per_failure, per_pass = np.log(self._above / self._below), np.log((1 - self._above) / (1 - self._below))
-        fit, some = (
-            np.outer(per_failure, failures.sum(axis=0)) + np.outer(per_pass, passes.sum(axis=0)),
-            self.immune > 0,
-        )
+        fit = np.outer(per_failure, failures.sum(axis=0)) + np.outer(per_pass, passes.sum(axis=0))
+        some = self.immune > 0  # the steps in which some boots are immune
         gain = per_failure[some, None, None] * failures + per_pass[some, None, None] * passes
         immune = self.immune[some, None, None]
         by_boot = np.logaddexp(np.log(1 - immune) + gain, np.log(immune))
@@ -117,13 +115,14 @@ class Steps:
         weight = np.append(weight[0], weight[1:] * (_IF_STEADY if prior.steady else 1))
         self.log_mass: Array = fit + (strays + np.log(weight))[:, None] + np.log(self._cell_prior(prior) + _TINY)
 
-    def chances(self, *, live: bool, tries: int) -> tuple[Array, Array]:
-        """Return, for each step and cell, the chance of a failure in some tries below the edge, and at or above it."""
-        below, above = (1 - (1 - chance[:, None]) ** tries for chance in (self._below, self._above))
+    def chances(self, *, live: bool, repeats: int) -> tuple[Array, Array]:
+        """Return, by step and cell, the chance of a failure in so many repeats, below the edge and from it on."""
+        below, above = (1 - (1 - chance[:, None]) ** repeats for chance in (self._below, self._above))
         has_fault = self._live_has_fault if live else 1 - self.immune[:, None]
         return below, below + has_fault * (above - below)
 
     def _cell_prior(self, prior: Prior) -> Array:
+        """Return the chance, before any probe, that the edge lies in each cell."""
         found = prior.between_rungs(self.highs) - prior.between_rungs(self.lows)
         if prior.predictions:
             inside = [(self.lows >= hint.above) & (self.highs <= hint.at_most) for hint in prior.predictions]
@@ -152,8 +151,8 @@ class Band:
         """Drop all but the chosen bands."""
         self.foot, self.width, self.log_mass = self.foot[chosen], self.width[chosen], self.log_mass[chosen]
 
-    def chances(self, values: Array, *, live: bool, tries: int = 1) -> Array:
-        """Return, for each band and value, the chance of a failure in some tries on one server."""
+    def chances(self, values: Array, *, live: bool, repeats: int = 1) -> Array:
+        """Return, for each band and value, the chance of a failure in so many repeats on one server."""
         if self.variation == Variation.WARMTH:
             edge = self.foot + (self.width if live else 0)
             return (values > edge[:, None]).astype(float)
@@ -161,12 +160,14 @@ class Band:
         if self.variation == Variation.BOOT and live:  # this boot's edge lies within what it has passed and failed
             passed, failed = self._ramp(np.array([self._live_pass, self._live_failure])).T[:, :, None]
             chances = clipped((chances - passed) / (failed - passed + _TINY))
-        return 1 - (1 - chances) ** tries if self.variation == Variation.CHANCE and tries > 1 else chances
+        return 1 - (1 - chances) ** repeats if self.variation == Variation.CHANCE and repeats > 1 else chances
 
     def _ramp(self, values: Array) -> Array:
+        """Return, for each band and value, how far up the band the value lies, from 0 to 1."""
         return clipped((values - self.foot[:, None]) / self.width[:, None])
 
     def _log_fit(self, counts: Counts) -> Array:
+        """Return, for each band, the log of the chance that it would give these passes and failures."""
         if self.variation == Variation.WARMTH:  # its places are only those that fit
             return np.zeros_like(self.foot)
         if self.variation == Variation.BOOT:
@@ -195,7 +196,7 @@ def clipped(chances: Array, margin: float = 0) -> Array:
 
 
 def _from_each_cell(table: Array) -> Array:
-    """Return, for each boot and cell, how many of the counted samples lie at or above that cell's edge."""
+    """Return, for each boot and cell, how many of the counted tries lie at or above that cell's edge."""
     found = np.zeros((len(table), table.shape[1] + 1))
     found[:, :-1] = table[:, ::-1].cumsum(axis=1)[:, ::-1]
     return found
@@ -216,10 +217,8 @@ def _places(counts: Counts, span: float) -> tuple[Array, Array, Array]:
 
 def _warm_places(counts: Counts, span: float) -> tuple[Array, Array, Array]:
     """Return the same for a fresh server whose edge is lower than a warm one's. The width is the difference."""
-    (fresh_pass, fresh_failure), (warm_pass, warm_failure) = (
-        counts.bracket_of(counts.fresh),
-        counts.bracket_of(~counts.fresh),
-    )
+    fresh_pass, fresh_failure = counts.bracket_of(counts.fresh)
+    warm_pass, warm_failure = counts.bracket_of(~counts.fresh)
     warm_room = warm_failure - warm_pass
     if warm_room <= 0 or fresh_failure <= fresh_pass:
         return np.zeros(0), np.zeros(0), np.zeros(0)

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from harness.records.problem import Problem, Purpose
-from harness.search.evidence import Evidence
-from harness.search.foresight import Neighbours, ahead, arrange
-from harness.search.model import NextProbe
+from harness.search.ahead.spares import Neighbours, ahead, arrange
+from harness.search.evidence.tally import read_evidence
+from harness.search.probes import NextProbe
 from harness.search.strategy import decide
 from tests import fault_models
 from tests.simulation import H200, PROBLEM, Fleet, Late, simulate
@@ -25,7 +25,7 @@ def test_no_order_in_which_boots_finish_changes_the_blame_or_the_answer(servers,
     fleet = Fleet(H200, servers, slowdown=lambda: dice.uniform(0.1, 5))
     search = simulate(problem, lambda value, server: answer if value >= first else None, steady=False, fleet=fleet)
     assert (search.verdict.passes_at, search.verdict.fails_at, search.verdict.confirmed) == (first - 1, first, True)
-    assert all(failure.value >= first for failure in Evidence(problem, search.observations, live=False).failures)
+    assert all(failure.value >= first for failure in read_evidence(problem, search.observations, live=False).failures)
 
 
 @settings(max_examples=12)
@@ -40,7 +40,9 @@ def test_the_numbers_of_the_boots_do_not_change_a_verdict(name, seed):
 
 
 def test_the_first_spares_of_a_server_axis_are_the_top_rung_the_middle_and_one_side_of_it():
-    top, middle, side = (value for value, _ in ahead(K, (), NextProbe(1, Purpose.RUNG), 3, Neighbours()))
+    top, middle, side = (
+        value for value, _ in ahead(read_evidence(K, (), live=False), NextProbe(1, Purpose.RUNG), 3, Neighbours())
+    )
     assert (top, middle, side in {4, 5, 11, 12}) == (15, 8, True)
 
 

@@ -1,4 +1,4 @@
-"""What the search is asked, what it is told, and what it answers.
+"""What the search asks for, and what it is told.
 
 Values are whole numbers. An axis of anything else is searched by position in its list.
 """
@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, TypeVar
 
-from harness.base.terms import Conclusion, Variation
-from harness.records.problem import SPARE_BOOTS, Hint, Purpose
+from harness.records.problem import Hint, Purpose
 
 # A value that has given no usable answer this many times is left alone.
 MOST_WASTED = 3
@@ -66,52 +65,6 @@ class ScoredProbe:
     certain: bool = False  # a refusal, which does not happen by chance
     steady: bool = False  # of a kind that rarely differs from boot to boot, such as a Python exception
     pointer: Hint | None = None  # from the step that the engine died in
-
-
-@dataclass(frozen=True)
-class Failed:
-    """A failure, put down to the probe that caused it."""
-
-    value: int
-    index: int  # of the observation that shows it
-    signature: str
-    fresh: bool
-    seed: int
-    cause: int  # the index of the observation that is blamed
-
-    @property
-    def late(self) -> bool:
-        """True if the blamed probe was answered, and the failure showed only afterwards."""
-        return self.cause != self.index
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """The search's answer, in positions."""
-
-    conclusion: Conclusion
-    passes_at: int | None = None
-    fails_at: int | None = None
-    confirmed: bool = False
-    failure: Failed | None = None
-    failures: int = 0
-    trials: int = 0
-    boots: tuple[int, int] = (0, 0)  # on how many the failing side failed, of those on which it could have
-    passing_boots: int = 0
-    always_fails_from: int | None = None  # of a band
-    variation: Variation | None = None
-    strays: tuple[int, ...] = ()  # the value of each failure on the passing side
-    confidence: float | None = None
-    failing_ranges: tuple[tuple[int, int], ...] = ()
-    period: int | None = None
-    history: tuple[int, ...] = ()
-    reason: str | None = None
-    blocked: bool = False  # the reason lies in the last observation
-
-
-def spare_boots_for(builds: int) -> int:
-    """Return the spare boots of a ladder over so many builds. Where boots differ, each halving takes about three."""
-    return SPARE_BOOTS + 3 * builds.bit_length()
 
 
 def by_boot(items: Iterable[_OnABoot]) -> list[list[_OnABoot]]:

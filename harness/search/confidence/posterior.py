@@ -1,4 +1,4 @@
-"""How likely each answer is, given the samples, and which probe would tell the most about it.
+"""How likely each answer is, given the tries, and which probe would tell the most about it.
 
 An answer is a step with its edge at one exact value, a band, or no edge at all. Its probability is the share of all
 explanations that give it, each weighted by its prior and by how well it fits. That probability is the confidence that
@@ -13,24 +13,24 @@ from numpy.typing import NDArray
 
 from harness.base.terms import Variation
 from harness.records.problem import Hint
-from harness.search.explanations import Array, Band, Counts, Prior, Sample, Steps, clipped
+from harness.search.confidence.explanations import Array, Band, Counts, Prior, Steps, Try, clipped
 
 _QUANTILES = np.array([0.005, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.7, 0.9])
-_NARROW = 32
-_NOTHING = 1e-300
+_NARROW = 32  # values. The foot of a ramp this short is found like the edge of a step
+_NOTHING = 1e-300  # keeps a divisor above zero
 _NEGLIGIBLE = 12  # in the log of a probability
 _THROUGH_A_BAND = np.array([0, 0.1, 0.25, 0.5, 0.75, 1])
 
 
 class Posterior:
-    def __init__(self, samples: Sequence[Sample], prior: Prior, live_boot: int | None, direction: int = 1) -> None:
+    def __init__(self, tries: Sequence[Try], prior: Prior, live_boot: int | None, direction: int = 1) -> None:
         """`direction` is -1 for a fault in which the small values fail. All values in and out are the axis's own."""
         self.direction = direction
         if direction < 0:
-            samples = [sample._replace(value=-sample.value) for sample in samples]
+            tries = [each._replace(value=-each.value) for each in tries]
             mirrored = [Hint(-hint.above, -hint.at_most) for hint in prior.predictions if hint.at_most < hint.above]
             prior = Prior([-rung for rung in reversed(prior.rungs)], mirrored, prior.steady)
-        counts = Counts(samples, prior, live_boot)
+        counts = Counts(tries, prior, live_boot)
         self._steps = Steps(counts, prior)
         bands = [Band(kind, counts, prior) for kind in (Variation.BOOT, Variation.CHANCE, Variation.WARMTH)]
         parts: list[Steps | Band] = [self._steps, *bands]
@@ -102,20 +102,20 @@ class Posterior:
                 found.append(np.ceil(band.foot[likeliest] + band.width[likeliest] * _THROUGH_A_BAND))
         return {int(value) * self.direction for value in np.concatenate(found)}
 
-    def forecast(self, values: Sequence[int], *, live: bool, tries: int = 1) -> tuple[Array, Array]:
+    def forecast(self, values: Sequence[int], *, live: bool, repeats: int = 1) -> tuple[Array, Array]:
         """Return, for each value, the chance that it fails, and what that would tell about the answer, in nats.
 
-        The value gets `tries` probes on the live server if `live`, and otherwise on a fresh one.
+        The value gets `repeats` probes on the live server if `live`, and otherwise on a fresh one.
         """
         likely, at = self._likely_cells, np.array(values, dtype=float) * self.direction
         cells, lows, highs = self._cells[likely], self._steps.lows[likely], self._steps.highs[likely]
         # For each cell: the mass that fails at a value below the cell's edge, and at one that is not.
         below, above = (
-            (self._step_mass * each).sum(axis=0)[likely] for each in self._steps.chances(live=live, tries=tries)
+            (self._step_mass * each).sum(axis=0)[likely] for each in self._steps.chances(live=live, repeats=repeats)
         )
         chance, noise = np.zeros_like(at), np.zeros_like(at)
         for band, mass in self._bands:
-            chances = band.chances(at, live=live, tries=tries)
+            chances = band.chances(at, live=live, repeats=repeats)
             narrow = mass * _is_narrow_ramp(band)
             if narrow.any():
                 feet = np.maximum(band.foot, self._steps.lows[0])[:, None]

@@ -1,0 +1,151 @@
+"""What the phases may ask of an axis, with the answers that most kinds share."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from math import gcd
+
+from harness.records.problem import Hint, Problem, Purpose
+from harness.search.evidence.values import Edge, Run, Values
+from harness.search.probes import NextProbe, ScoredProbe
+
+# Between two values that cannot be tested, others are tried only while few have been lost this way, or
+# the whole stretch is short (a draft may take only the multiples of some k).
+_FEW_BLOCKED = 8
+_SHORT_STRETCH = 16
+_SMALLEST_BLOCK = 4  # vLLM's block, tile and chunk sizes are all multiples of this
+
+
+class Axis:
+    """The values of one search, and what it takes to probe them. Unless a kind says otherwise, each costs a boot."""
+
+    shares_server = False  # one server can be sent any value, so only a failure costs a boot
+    sets_up_server = False  # the value is part of the launch, so a boot that fails counts against it
+    is_always_fresh = False  # each probe must be the only one of its server
+    can_sweep = False  # one request can decode across many values
+
+    def __init__(self, problem: Problem) -> None:
+        self.rungs = problem.rungs  # ascending
+        self.lowest, self.highest = problem.rungs[0], problem.rungs[-1]
+        self.tolerance = problem.tolerance  # a bracket this wide is closed
+        self.can_restart = problem.can_restart  # if not, a server is fresh only after it has died
+        self.linger = problem.linger  # seconds after a reply within which an engine may still die of it
+        self.varies_prompts = problem.seeded  # probes with different seeds send different prompts
+
+    # Costs
+
+    def server_for(self, value: int) -> int | None:
+        """Return what names the launch that a value needs. Values with the same answer can use the same server."""
+        return value if self.sets_up_server else None
+
+    def prefers_passes(self) -> bool:
+        """Return True if the search should spend passes to avoid failures."""
+        return False
+
+    def restart_seconds(self, boot_seconds: float) -> float:
+        """Return how long the search waits for another server after a failure."""
+        return boot_seconds
+
+    # Freshness
+
+    def boots_to_pass(self, failure: ScoredProbe) -> int:
+        """Return on how many boots a value must pass to be free of this failure, where no boot holds both sides."""
+        if failure.certain:
+            return 1
+        # A device fault may spare whole boots. If it spares 3 in 10, three in a row come under 3 times in 100.
+        return 2 if failure.steady else 3
+
+    def is_broken_by(self, failure: ScoredProbe) -> bool:
+        """Return True if an unrelated failure, seen once, shows that its value will never answer."""
+        return False
+
+    def doubts_failed_boot(self, *, repeated: bool) -> bool:
+        """Return True if a failure at boot may be noise. `repeated` says that one value had it twice, and no pass."""
+        return not repeated
+
+    # Candidate values
+
+    def rungs_to_try(self, values: Values, failure: ScoredProbe | None) -> Sequence[int]:
+        """Return the rungs that still matter, in the order to try them. `failure` is the one that is searched for."""
+        always_failing = values.failing - values.passing
+        if not (failure and failure.wanted and always_failing):
+            return self.rungs
+        if values.mixed:
+            return self.rungs if always_failing.isdisjoint(self.rungs) else ()
+        edge = values.edges[0] if len(values.edges) == 1 else None
+        if edge is None or edge.direction < 0:
+            return self.rungs
+        # Large values fail. Rungs below the bracket cannot move it, so they are tried only if they cost no boot.
+        below_failure = [rung for rung in self.rungs if rung < edge.fails_at]
+        return [rung for rung in below_failure if rung > edge.passes_at or self.shares_server]
+
+    def around_blocked_end(self, values: Values) -> NextProbe | None:
+        """Return a probe between an end rung that cannot answer and the values that have, or None if none is needed.
+
+        If the lowest value that answered has failed, a passing one may lie just below it.
+        """
+        if not values.failing or min(values.answered) not in values.failing:
+            return None
+        return halfway(min(values.answered), values.first_blocked_beyond(-1))
+
+    def value_between(self, values: Values, passes_at: int, fails_at: int, risk: float = 0.5) -> int | None:
+        """Return the value to try between two, or None if the bracket is closed.
+
+        It lies the share `risk` of the way from the passing side, or halves the widest gap between blocked values.
+        """
+        if abs(fails_at - passes_at) <= self.tolerance:
+            return None
+        blocked = values.blocked_between(passes_at, fails_at)
+        near, far = max(gaps_between(passes_at, blocked, fails_at), key=lambda gap: abs(gap[1] - gap[0]))
+        width = abs(far - near)
+        if width == 1:
+            return None
+        distance = width // 2 if blocked else min(self.distance(width, risk), width - 1)
+        return near + distance if fails_at > passes_at else near - distance
+
+    def distance(self, width: int, risk: float) -> int:
+        """Return how far into a bracket of this width a probe has this chance of failing."""
+        return max(round(width * risk), self.tolerance)
+
+    def round_numbers(self) -> list[Hint]:
+        """Return the places where a table or buffer of a round size would run out."""
+        return []
+
+    def may_fail_before(self, edge: Edge) -> list[int]:
+        """Return the values on the passing side of the only edge that are the likeliest to fail after all."""
+        return []
+
+    def may_pass_beyond(self, edge: Edge) -> list[int]:
+        """Return the values on the failing side of the only edge that are the likeliest to pass after all."""
+        first = edge.fails_at
+        if edge.direction < 0 or first >= self.highest:
+            return []
+        # Bisection that only ever passed suggests a window that a rung hit by luck. Failures on a grid, a period.
+        on_a_rung = first in self.rungs and first - 1 not in self.rungs
+        grid = gcd(*(value - first for value in edge.failing))
+        on_a_grid = grid > 0 and grid % _SMALLEST_BLOCK == 0
+        if self.tolerance == 1 and (on_a_rung or on_a_grid):
+            return [first + 1, self.highest]
+        return [self.highest]
+
+    def surprising_runs(self, values: Values) -> list[Run]:
+        """Return the passing runs that lie above a failure. They show a window, unless they were luck."""
+        return [run for run in values.runs[1:] if not run.failing]
+
+    def direction_without_edge(self, values: Values) -> int:
+        """Return 1 if the lowest failing value is the one to report where none passes, and -1 for the highest."""
+        return 1
+
+
+def halfway(answered: int, blocked: int | None) -> NextProbe | None:
+    """Return a probe halfway from a value that answered to a blocked one, or None if no value lies between."""
+    if blocked is None or abs(answered - blocked) <= 1:
+        return None
+    return NextProbe((answered + blocked) // 2, Purpose.BISECT)
+
+
+def gaps_between(start: int, blocked: list[int], end: int) -> list[tuple[int, int]]:
+    """Return the gaps into which blocked values cut a bracket. Of a long blocked stretch, only those at its ends."""
+    gaps = list(pairwise([start, *blocked, end]))
+    if len(blocked) >= _FEW_BLOCKED and abs(blocked[-1] - blocked[0]) > _SHORT_STRETCH:
+        return [gaps[0], gaps[-1]]
+    return gaps

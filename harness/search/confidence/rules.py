@@ -1,0 +1,98 @@
+"""The rules of confirmation: what an answer must have been seen to do, and the probes that it still lacks.
+
+Its probability must reach the stated level. Beside that, each side must have been seen on a server that had run
+nothing else, the failing side on two boots, and the passing side `repeats` times. Where no boot can hold both sides,
+the passing side needs several boots of its own.
+"""
+
+from collections.abc import Iterator
+
+from harness.base.terms import Variation
+from harness.records.problem import Purpose
+from harness.search.confidence.answer import Answer
+from harness.search.evidence.blame import Failed
+from harness.search.evidence.tally import Evidence
+from harness.search.probes import NextProbe
+
+CONFIDENCE = 0.99  # nothing is confirmed below this
+
+
+def is_confirmed(evidence: Evidence, answer: Answer) -> bool:
+    """Return True if nothing more is needed to confirm the answer."""
+    lacking = [*passing_side_lacks(evidence, answer), *failing_side_lacks(evidence, answer)]
+    return not lacking and is_closed(evidence, answer) and is_probable(evidence, answer)
+
+
+def is_closed(evidence: Evidence, answer: Answer) -> bool:
+    """Return True if no value is left to try between the two sides. A band is not narrowed."""
+    if answer.is_band or answer.passes_at is None:
+        return True
+    return evidence.axis.value_between(evidence.values, answer.passes_at, answer.fails_at) is None
+
+
+def is_probable(evidence: Evidence, answer: Answer) -> bool:
+    """Return True if the answer has reached the stated level, or claims nothing that chance could undo."""
+    if answer.confidence >= CONFIDENCE:
+        return True
+    if evidence.values.mixed:
+        return answer.passes_at is None and len(evidence.axis.rungs) == 1
+    return answer.passes_at is None or evidence.certain
+
+
+def passing_side_lacks(evidence: Evidence, answer: Answer) -> Iterator[NextProbe]:
+    """Yield the probes that the passing side still needs, the first to send first."""
+    value = answer.passes_at
+    if value is None:
+        return
+    if answer.variation == Variation.WARMTH:
+        value = _next_to_try_fresh(evidence, value, answer.direction)
+    if not evidence.passed_fresh(value):
+        yield NextProbe(value, Purpose.CONFIRM, fresh=True)
+    if evidence.passes[value] < evidence.goal.repeats:
+        yield NextProbe(value, Purpose.REPEAT, fresh=evidence.per_boot)
+    if evidence.boots_passed(value) < _boots_to_pass(evidence, answer):
+        yield NextProbe(value, Purpose.CONFIRM, fresh=evidence.passes_on_live_boot(value) > 0)
+
+
+def _boots_to_pass(evidence: Evidence, answer: Answer) -> int:
+    """Return on how many boots the passing side must pass."""
+    if not evidence.axis.shares_server:
+        return evidence.boots_to_pass
+    return 2 if answer.is_band else 1
+
+
+def _next_to_try_fresh(evidence: Evidence, passes_at: int, direction: int) -> int:
+    """Return the middle one of the values that have only passed on a warm server, which bisects for the fresh edge."""
+    side = [value for value in evidence.values.passing if (passes_at - value) * direction >= 0]
+    side.sort(key=lambda value: abs(passes_at - value))
+    only_warm = next((count for count, value in enumerate(side) if evidence.passed_fresh(value)), len(side))
+    return side[only_warm // 2]
+
+
+def failing_side_lacks(evidence: Evidence, answer: Answer) -> Iterator[NextProbe]:
+    """Yield the probes that the failing side still needs: a failure on a fresh server, and one on a second boot.
+
+    An exact edge must fail at its own value, and with a new prompt, which is the stronger test. Where failures vary,
+    a prompt that has failed is the cheaper, and a fresh server may fail at any value: that is enough to show that no
+    earlier traffic is needed.
+    """
+    beyond = [failure for failure in evidence.failures if answer.is_on_failing_side(failure.value)]
+    has_no_exact_edge = answer.is_band or (evidence.values.mixed and answer.passes_at is None)
+    own = [failure for failure in beyond if has_no_exact_edge or failure.value == answer.fails_at]
+    if probe := _on_a_fresh_server(answer, beyond if answer.variation else own):
+        yield probe
+    boots, latest = evidence.boots_of(own), own[-1]
+    if len(boots) < 2:
+        # A failure that comes by chance needs many tries, and any server but the one that had it will do for them.
+        stays = answer.variation == Variation.CHANCE and evidence.probes[-1].boot not in boots
+        yield NextProbe(latest.value, Purpose.CONFIRM, fresh=not stays, seed=latest.seed if answer.variation else None)
+
+
+def _on_a_fresh_server(answer: Answer, failures: list[Failed]) -> NextProbe | None:
+    """Return the probe that should fail on a fresh server, or None if one of these failures was on such a server."""
+    if any(failure.fresh for failure in failures):
+        return None
+    if answer.variation is None:
+        return NextProbe(failures[-1].value, Purpose.CONFIRM, fresh=True)
+    farthest = max(failures, key=lambda failure: failure.value * answer.direction)
+    return NextProbe(farthest.value, Purpose.CONFIRM, fresh=True, seed=farthest.seed)

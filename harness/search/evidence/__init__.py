@@ -1,0 +1,1 @@
+"""What the probes so far prove. Start with `tally.py`."""

@@ -1,0 +1,70 @@
+"""Chooses which failure a search is about, where it has met several."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from harness.search.evidence.blame import Failed, Timeline
+from harness.search.probes import ScoredProbe
+
+# A failure seen once and then not in this many tries is too rare to bisect: under 10%, at 95% confidence.
+ONE_OFF_PASSES = 30
+ONE_OFF_BOOTS = 3
+
+Passes = Mapping[int, Sequence[ScoredProbe]]  # those that count, by value
+
+
+class _Merit(NamedTuple):
+    """Why a failure should be the subject, the weightiest reason first. More is better in each."""
+
+    is_wanted: bool  # it is the one in `look_for`
+    is_no_doubtful_boot: bool
+    firmness: int  # failures that cannot be noise. Two are as good as more
+    is_not_below_passes: bool
+    nearness: int  # to the lowest passing value, as a negative distance
+    failures: int
+
+
+def choose_subject(timeline: Timeline, failures: Sequence[Failed], passes: Passes, repeats: int) -> str | None:
+    """Return the signature of the failure to search for, or None if each was seen once and never again."""
+    groups: dict[str, list[Failed]] = defaultdict(list)
+    for failure in failures:
+        groups[failure.signature].append(failure)
+    candidates = [
+        signature
+        for signature, group in groups.items()
+        if len(group) > 1 or not _never_came_again(timeline, group[0], passes, repeats)
+    ]
+    return max(candidates, key=lambda signature: _merit(timeline, groups[signature], passes), default=None)
+
+
+def _never_came_again(timeline: Timeline, failure: Failed, passes: Passes, repeats: int) -> bool:
+    """Return True if the value of a failure that was seen once has since passed too often for it to be bisected."""
+    axis, shown = timeline.axis, timeline.probes[failure.index]
+    # A spare may be used after a server that started later, so the order of boots is not that of their numbers.
+    earlier_boots = {probe.boot for probe in timeline.probes[: failure.index]} - {shown.boot}
+    since = [probe for probe in passes.get(failure.value, ()) if probe.boot not in earlier_boots]
+    enough_boots = len({probe.boot for probe in since}) >= ONE_OFF_BOOTS or not axis.can_restart
+    if shown.at_boot or axis.is_always_fresh:  # a try is a whole boot
+        return enough_boots
+    return len(since) >= max(ONE_OFF_PASSES, repeats) and (enough_boots or shown.steady)
+
+
+def _merit(timeline: Timeline, group: Sequence[Failed], passes: Passes) -> _Merit:
+    """Return the merit of the failures that have one signature."""
+    axis, shown = timeline.axis, timeline.probes[group[0].index]
+    lowest_pass, highest_pass = min(passes, default=axis.lowest), max(passes, default=axis.lowest)
+    counts = Counter(failure.value for failure in group)
+    never_passed = {value: count for value, count in counts.items() if value not in passes}
+    # A single failure among passing values may be noise.
+    firm = sum(count for value, count in never_passed.items() if count > 1 or not lowest_pass < value < highest_pass)
+    repeated = max(never_passed.values(), default=0) > 1
+    nearest = min((value for value in counts if value >= lowest_pass), default=max(counts))
+    return _Merit(
+        is_wanted=shown.wanted,
+        is_no_doubtful_boot=not (shown.at_boot and axis.doubts_failed_boot(repeated=repeated)),
+        firmness=min(firm, 2),
+        is_not_below_passes=nearest >= lowest_pass,
+        nearness=-abs(nearest - lowest_pass),
+        failures=len(group),
+    )

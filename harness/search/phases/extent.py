@@ -1,0 +1,56 @@
+"""A boundary claims that all smaller values pass and all larger ones fail. These probes test that claim."""
+
+from itertools import pairwise
+
+from harness.records.problem import Purpose
+from harness.search import hints
+from harness.search.evidence.tally import Evidence
+from harness.search.probes import NextProbe
+
+_RUN_PASSES = 4  # a failure that has come twice in two tries gives this many passes in a row under 1% of the time
+
+
+def try_exception(evidence: Evidence) -> NextProbe | None:
+    """Try a value that would show the only edge to be part of a period or a window.
+
+    That can cost a boot, so an edge that lies where it was predicted gets no such probe.
+    """
+    axis, values = evidence.axis, evidence.values
+    if len(values.edges) != 1 or hints.explains(evidence, values.edges[0].fails_at):
+        return None
+    edge = values.edges[0]
+    untried = filter(values.is_untried, [*axis.may_fail_before(edge), *axis.may_pass_beyond(edge)])
+    return next((NextProbe(value, Purpose.BEYOND) for value in untried), None)
+
+
+def repeat_surprising_passes(evidence: Evidence) -> NextProbe | None:
+    """Repeat the passes above a failure, until they are too many to be luck."""
+    axis, passes_needed = evidence.axis, evidence.goal.repeats
+    if not (evidence.per_boot or evidence.certain):
+        passes_needed = max(passes_needed, _RUN_PASSES)
+    # Immune boots would not come at even distances, so the passes between periodic failures need no more boots.
+    may_be_immune = not axis.shares_server and evidence.values.period is None
+    for run in axis.surprising_runs(evidence.values):
+        value = run.values[-1]
+        if not evidence.can_probe(value):
+            continue
+        if may_be_immune and sum(map(evidence.boots_passed, run.values)) < evidence.boots_to_pass:
+            return NextProbe(value, Purpose.REPEAT, fresh=True)
+        if sum(evidence.passes[each] for each in run.values) < passes_needed:
+            return NextProbe(value, Purpose.REPEAT, fresh=evidence.per_boot)
+    return None
+
+
+def fail_where_it_passed(evidence: Evidence) -> NextProbe | None:
+    """Check that the passes above a failure were not all on immune boots, by failing on a boot that gave one."""
+    if evidence.per_boot or not evidence.axis.shares_server:
+        return None
+    failing_boots = evidence.boots_of(evidence.failures)
+    for below, run in pairwise(evidence.values.runs):
+        if run.failing:
+            continue
+        passing_boots = {probe.boot for value in run.values for probe in evidence.passes_by_value[value]}
+        value = below.values[-1] if evidence.live_boot in passing_boots else run.values[0]
+        if passing_boots.isdisjoint(failing_boots) and evidence.can_probe(value):
+            return NextProbe(value, Purpose.REPEAT)
+    return None

@@ -1,0 +1,117 @@
+"""Phase 1: find a first failure, or else enough passes to say that there is none."""
+
+from collections import Counter
+
+from harness.records.problem import Purpose
+from harness.search import hints, prices
+from harness.search.evidence.tally import Evidence
+from harness.search.phases import luck
+from harness.search.probes import NextProbe
+
+# A value that has a server of its own gets this many passes while it is up, and more as long as they are cheap.
+_LEAST_PASSES, _MOST_PASSES = 4, 12
+_CHEAP = 0.1  # boots, for all of those passes together
+
+
+def next_probe(evidence: Evidence) -> NextProbe | None:
+    """Return the next probe of the ladder, or None once the ladder can show no more."""
+    return (
+        _repeat_while_up(evidence)  # now, because any other value would replace this server
+        or _try_prediction(evidence)  # if it is right, the first failure is the boundary
+        or _climb(evidence)
+        or _repeat_rungs(evidence)
+        or evidence.axis.around_blocked_end(evidence.values)
+        or _clear_known_failure(evidence)  # takes several boots, which any failure above makes needless
+    )
+
+
+def _repeat_while_up(evidence: Evidence) -> NextProbe | None:
+    """Where each value has its own server, collect its passes now instead of booting it again later."""
+    if evidence.axis.shares_server or evidence.per_boot or not evidence.live or evidence.last is None:
+        return None
+    value = evidence.last.value
+    if evidence.fails[value] or not evidence.can_probe(value):
+        return None
+    wanted = max(_passes_worth_having(evidence, value), evidence.goal.repeats)
+    return NextProbe(value, Purpose.REPEAT) if 0 < evidence.passes_on_live_boot(value) < wanted else None
+
+
+def _passes_worth_having(evidence: Evidence, value: int) -> int:
+    """Return how many passes to take from a value's own server. The more the failure may vary, the more they tell."""
+    if evidence.certain:
+        return 0
+    if evidence.steady:
+        return _LEAST_PASSES
+    affordable = int(_CHEAP / prices.pass_in_boots(evidence, value, floor=1e-3))
+    return min(max(affordable, _LEAST_PASSES), _MOST_PASSES)
+
+
+def _try_prediction(evidence: Evidence) -> NextProbe | None:
+    """Try a predicted edge on the first server: the value below it while fresh, the lower rungs, then the edge."""
+    if evidence.all_failures:
+        return None
+    values = evidence.values
+    usable = (hint for hint in hints.in_play(evidence) if values.blocked.isdisjoint((hint.above, hint.at_most)))
+    hint = next(usable, None)
+    if hint is None:
+        return None
+    if hint.above not in values.passing:
+        return NextProbe(hint.above, Purpose.HINT)
+    if evidence.axis.shares_server:
+        for rung in evidence.axis.rungs:
+            if rung < hint.above and values.is_untried(rung):
+                return NextProbe(rung, Purpose.RUNG)
+    return luck.repeat_before(evidence, hint.at_most) or NextProbe(hint.at_most, Purpose.HINT)
+
+
+def _climb(evidence: Evidence) -> NextProbe | None:
+    """Try the next of the rungs that still matter. In a scan they all do."""
+    axis, values, is_scan = evidence.axis, evidence.values, evidence.goal.every_value
+    rungs = axis.rungs if is_scan else axis.rungs_to_try(values, evidence.example)
+    rung = next(filter(values.is_untried, rungs), None)
+    if rung is None:
+        return None
+    probe = NextProbe(rung, Purpose.RUNG)
+    if is_scan or evidence.failures:
+        return probe
+    return luck.repeat_before(evidence, rung) or probe
+
+
+def _repeat_rungs(evidence: Evidence) -> NextProbe | None:
+    """Give every passing rung its repeats, in rounds, until the failure shows. A scan goes on after that."""
+    if evidence.wanted and not evidence.goal.every_value:
+        return None
+    rung = min(clean_rungs(evidence), key=lambda rung: evidence.passes[rung], default=None)
+    if rung is None or evidence.passes[rung] >= evidence.goal.repeats:
+        return None
+    return NextProbe(rung, Purpose.REPEAT, fresh=evidence.per_boot)
+
+
+def clean_rungs(evidence: Evidence) -> list[int]:
+    """Return the rungs that can answer and have never failed."""
+    values = evidence.values
+    return [rung for rung in evidence.axis.rungs if rung not in values.failing and rung not in values.blocked]
+
+
+def _clear_known_failure(evidence: Evidence) -> NextProbe | None:
+    """Where an earlier run failed and nothing has now, pass there as often and on as many boots as its rate needs."""
+    axis, known = evidence.axis, evidence.goal.known
+    if known is None or evidence.wanted or known.value in evidence.values.blocked:
+        return None
+    passes_needed = 1 if axis.is_always_fresh else known.passes
+    boots_needed = known.boots if axis.can_restart else 1
+    passes_by_boot = Counter(probe.boot for probe in evidence.passes_by_value.get(known.value, ()))
+    if sum(passes >= passes_needed for passes in passes_by_boot.values()) >= boots_needed:
+        return None
+    return NextProbe(known.value, Purpose.REPEAT, fresh=evidence.passes_on_live_boot(known.value) >= passes_needed)
+
+
+def rest_of_rungs(evidence: Evidence) -> NextProbe | None:
+    """Where every rung is asked for, try those that the boundary did not need. Another bug may show only there."""
+    if not evidence.goal.every_rung:
+        return None
+    failed = {failure.value for failure in evidence.all_failures}
+    for rung in reversed(evidence.axis.rungs):
+        if evidence.values.is_untried(rung) and rung not in failed:
+            return NextProbe(rung, Purpose.RUNG)
+    return None
