@@ -1,10 +1,15 @@
-"""The priced search against midpoint bisection, on a virtual clock. Simulated."""
+"""The priced search against midpoint bisection, on a virtual clock. Simulated.
+
+Its argument is the number of faults. With the default, it fails if a figure is worse than in README.md.
+"""
 
 import random
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import product
 
+from benchmarks.figures import Table, line
 from tests.simulation import H200, MAX_TOKENS, PROBLEM, SPARK, Hardware, K, by_position, simulate, threshold
 
 PREDICTED = "The configs predict the boundary"
@@ -12,13 +17,14 @@ SHOWN = "The fault depends on position, and the crash shows it"
 SHOWN_IN_STRIDES = "The same, with 1 to 6 tokens a decode step"
 BLIND = "Only pass or fail is known"
 MISLED = "The same, with a wrong hint from the configs"
+FAULTS = 500
+TABLE = Table(("Case", "Hardware", "Midpoint", "Priced", "Times faster"), naming=2, at_most=["Priced"])
 
 
 @dataclass(frozen=True)
 class Cost:
     boots: float
     minutes: float
-    most_boots: int
 
 
 def cost(case: str, hardware: Hardware, midpoint: bool, faults: int) -> Cost:
@@ -35,25 +41,27 @@ def cost(case: str, hardware: Hardware, midpoint: bool, faults: int) -> Cost:
         assert (verdict.passes_at, verdict.fails_at, verdict.confirmed) == (first - 1, first, True)
         searches.append(search)
     boots = [search.boots for search in searches]
-    return Cost(sum(boots) / faults, sum(search.seconds for search in searches) / faults / 60, max(boots))
+    return Cost(sum(boots) / faults, sum(search.seconds for search in searches) / faults / 60)
 
 
 def row(case: str, name: str, faults: int) -> str:
     hardware = {"H200": H200, "DGX Spark": SPARK}[name]
     old, new = (cost(case, hardware, midpoint, faults) for midpoint in (True, False))
     cells = [f"{each.boots:.2f} boots, {each.minutes:.1f} min" for each in (old, new)]
-    return f"| {case} | {name} | {' | '.join(cells)} | {old.minutes / new.minutes:.2f} |"
+    return line([case, name, *cells, f"{old.minutes / new.minutes:.2f}"])
 
 
 def main() -> None:
-    faults = int(sys.argv[1]) if len(sys.argv) > 1 else 500
+    faults = int(sys.argv[1]) if len(sys.argv) > 1 else FAULTS
     print(f"Simulated: the mean of {faults} seeded faults. Every answer was exact and confirmed.")
-    print("| Case | Hardware | Midpoint | Priced | Times faster |\n|---|---|---|---|---|")
-    rows = [
-        (case, name) for case in (PREDICTED, SHOWN, SHOWN_IN_STRIDES, BLIND, MISLED) for name in ("H200", "DGX Spark")
-    ]
+    print(TABLE.head())
+    cases = product((PREDICTED, SHOWN, SHOWN_IN_STRIDES, BLIND, MISLED), ("H200", "DGX Spark"))
     with ProcessPoolExecutor() as pool:
-        print(*pool.map(row, *zip(*rows, strict=True), [faults] * len(rows)), sep="\n")
+        futures = [pool.submit(row, case, name, faults) for case, name in cases]
+        rows = [future.result() for future in futures]
+    print(*rows, sep="\n")
+    if faults == FAULTS:
+        TABLE.hold(rows)
 
 
 if __name__ == "__main__":

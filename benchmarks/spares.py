@@ -1,4 +1,7 @@
-"""Several servers against midpoint bisection on one, at the H200's prices, on a virtual clock. Simulated."""
+"""Several servers against midpoint bisection on one, at the H200's prices, on a virtual clock. Simulated.
+
+Its argument is the number of faults. With the default, it fails if a figure is worse than in README.md.
+"""
 
 import random
 import sys
@@ -6,13 +9,17 @@ from dataclasses import replace
 from math import inf
 from statistics import fmean
 
+from benchmarks.figures import Table, line
 from harness.records.problem import Problem
-from harness.search.foresight import Neighbours
+from harness.search.ahead.spares import Neighbours
 from tests.simulation import H200, PROBLEM, Fleet, simulate, threshold
 
 BLIND, PREDICTED = "Only pass or fail is known", "The configs predict it"
 K_ALIKE, K_IN_ONE = "k from 1 to 15, with and without prefix caching; both fail", "The same; only the first fails"
 K = Problem((1, 15), needs_boot=True)
+FAULTS = 100
+COSTS = ("Minutes", "GPU-minutes", "Servers started")
+TABLE = Table(("Case", "Servers", *COSTS, "Times faster"), naming=2, at_most=COSTS)
 
 
 def searches(case, faults):
@@ -43,18 +50,24 @@ def cost(case, servers, faults, *, midpoint=False):
     )
 
 
+def rows_of(case, faults):
+    baseline = cost(case, 1, faults, midpoint=True)
+    yield line([case, "1, midpoint", *(f"{each:.1f}" for each in baseline), ""])
+    for servers in (1, 2, 4):
+        costs = cost(case, servers, faults)
+        yield line(["", servers, *(f"{each:.1f}" for each in costs), f"{baseline[0] / costs[0]:.2f}"])
+
+
 def main():
-    faults = int(sys.argv[1]) if len(sys.argv) > 1 else 100
-    print("| Case | Servers | Minutes | GPU-minutes | Servers started | Times faster |\n|---|---|---|---|---|---|")
+    faults = int(sys.argv[1]) if len(sys.argv) > 1 else FAULTS
+    print(TABLE.head())
+    rows = []
     for case in (BLIND, PREDICTED, K_ALIKE, K_IN_ONE):
-        baseline = cost(case, 1, faults, midpoint=True)
-        print(f"| {case} | 1, midpoint | {baseline[0]:.1f} | {baseline[1]:.1f} | {baseline[2]:.1f} | |")
-        for servers in (1, 2, 4):
-            minutes, held, started = cost(case, servers, faults)
-            print(
-                f"| | {servers} | {minutes:.1f} | {held:.1f} | {started:.1f} | {baseline[0] / minutes:.2f} |",
-                flush=True,
-            )
+        for row in rows_of(case, faults):
+            rows.append(row)
+            print(row, flush=True)
+    if faults == FAULTS:
+        TABLE.hold(rows)
 
 
 if __name__ == "__main__":
