@@ -9,7 +9,7 @@ from harness.base.errors import ScenarioError
 from harness.base.files import cache_root
 from harness.base.redact import Redactor
 from harness.builds.catalog import Catalog
-from harness.models.configs import Configs
+from harness.models.configs import Configs, ServerLimits
 from harness.models.matches import crossings
 from harness.models.warnings import ConfigWarning, config_warnings
 from harness.runtime.machine import gpus, memory_cap
@@ -64,40 +64,55 @@ def check_scenario(
     scenario: Scenario, runtime: Runtime, catalog: Catalog, configs: Configs, redactor: Redactor
 ) -> Check:
     """Return each variant's launch and limits, and the warnings from the models' configs at every rung."""
-    launches, axis, here = [], scenario.axis, gpus.discover()
-    notes = []
+    launches, notes, here = [], [], gpus.discover()
     warnings: dict[object, ConfigWarning] = {}
     for index, variant in enumerate(axes.variants(scenario)):
         for rung in _rungs(scenario, variant, configs):
             point = axes.point_at(scenario, variant | rung)
-            limits = configs.limits(named := as_run(point.server, runtime))
+            named = as_run(point.server, runtime)
+            limits = configs.limits(named)
             for warning in (*_release_warnings(named), *config_warnings(point, limits)):
                 # An overrun is named once for each variant, and any other warning once for each wording.
-                is_overrun = warning.first_length is not None and axis is not None
+                is_overrun = warning.first_length is not None and scenario.axis is not None
                 warnings.setdefault((index, warning.code) if is_overrun else warning.message, warning)
-        models = {"target": limits.target, "draft": limits.draft}
+        # The launch that is shown is that of the last rung.
         server = memory_cap.capped(point.server, here)
         if server != point.server:
             notes = [memory_cap.NOTE]
         launch = runtime.describe(catalog.located(time_limits.extended(server, scenario)))
-        launches.append(
-            CheckedLaunch(
-                variant=variant,
-                command=launch if isinstance(launch, str) else str(launch.masked(redactor)),
-                served_limit=limits.served,
-                target_limit=limits.target and limits.target.length,
-                draft_limit=limits.draft and limits.draft.length,
-                derived_from={name: model.source for name, model in models.items() if model and model.source},
-            )
-        )
-    if not all(map(catalog.is_installed, axes.servers(scenario))):
-        notes.append(f"a run installs vLLM into {cache_root()}")
-    notes += [f"a run would be refused: {each}" for each in _obstacles(scenario, runtime, catalog)]
-    if scenario.hunt:
-        notes.append("this scenario hunts, so it chooses its own traffic and has no ladder")
-    found = {"launches": launches, "warnings": list(dict.fromkeys(warnings.values())), "unread": configs.unread}
-    check = Check.model_validate({"scenario": scenario.name, "ladder": scenario.ladder, "notes": notes, **found})
+        command = launch if isinstance(launch, str) else str(launch.masked(redactor))
+        launches.append(_checked_launch(variant, command, limits))
+    check = Check(
+        scenario=scenario.name,
+        ladder=scenario.ladder,
+        launches=launches,
+        warnings=list(dict.fromkeys(warnings.values())),
+        unread=configs.unread,
+        notes=[*notes, *_notes_on_a_run(scenario, runtime, catalog)],
+    )
     return Check.model_validate(redactor.data(check.model_dump(mode="json")))
+
+
+def _checked_launch(variant: dict[str, Any], command: str, limits: ServerLimits) -> CheckedLaunch:
+    models = {"target": limits.target, "draft": limits.draft}
+    return CheckedLaunch(
+        variant=variant,
+        command=command,
+        served_limit=limits.served,
+        target_limit=limits.target.length if limits.target else None,
+        draft_limit=limits.draft.length if limits.draft else None,
+        derived_from={name: model.source for name, model in models.items() if model and model.source},
+    )
+
+
+def _notes_on_a_run(scenario: Scenario, runtime: Runtime, catalog: Catalog) -> Iterator[str]:
+    """Yield what a user should know before running the scenario."""
+    if not all(map(catalog.is_installed, axes.servers(scenario))):
+        yield f"a run installs vLLM into {cache_root()}"
+    for obstacle in _obstacles(scenario, runtime, catalog):
+        yield f"a run would be refused: {obstacle}"
+    if scenario.hunt:
+        yield "this scenario hunts, so it chooses its own traffic and has no ladder"
 
 
 def _rungs(scenario: Scenario, variant: dict[str, Any], configs: Configs) -> list[dict[str, Any]]:
@@ -105,7 +120,8 @@ def _rungs(scenario: Scenario, variant: dict[str, Any], configs: Configs) -> lis
     axis = scenario.axis
     if axis is None:
         return [{}]
-    rungs, values = [rung or {axis: 1} for rung in axes.fixed_rungs(scenario)], scenario.ladder[axis]
+    values = scenario.ladder[axis]
+    rungs = [rung or {axis: 1} for rung in axes.fixed_rungs(scenario)]  # 1 stands in where no rung is a number yet
     if axis == "prompt_tokens":
         return rungs + [{axis: rung} for rung in values if axes.is_relative_rung(axis, rung)]
     if axis == K and axes.has_values_between(axis, values):

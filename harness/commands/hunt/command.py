@@ -59,7 +59,8 @@ def hunt_with(
     folder = folders.for_run(f"hunt-{scenario.name}", out, resume, journal.NAME, _FILES)
     seed = _seed_for(folder, seed)
     budget = Budget(options.max_boots, options.max_time)
-    given, settled = frozenset(scenario.request.model_fields_set), None
+    given = frozenset(scenario.request.model_fields_set)
+    bisected = None  # the bug whose own run has just ended, which the hunt's journal does not have yet
     while True:
         job = Job(hunted, options, {"hunting": seed})
         with open_runner(folder, job, on_progress, budget) as runner:
@@ -67,8 +68,8 @@ def hunt_with(
             for note in [*job.notes, *notes]:
                 if note not in runner.state.notes:
                     runner.record(events.Noted(text=note))
-            if settled:
-                hunter.record(settled)
+            if bisected:
+                hunter.record(bisected)
             try:
                 runner.execute(hunter.hunt)
             finally:
@@ -81,36 +82,42 @@ def hunt_with(
         if 0 in (budget.boots_left, budget.seconds_left):
             limit = "--max-boots" if budget.boots_left == 0 else "--max-time"
             return save_hunt(found.model_copy(update={"stopped_because": f"{limit} was reached"}))
-        if not (settled := _run_bug(waiting, hunted, folder, options, budget, on_progress)):
+        bisected = _run_bug(waiting, hunted, folder, options, budget, on_progress)
+        if bisected is None:
             stopped = {"stopped_because": "the hunt was interrupted", "exit_status": ExitStatus.INTERRUPTED}
             return save_hunt(found.model_copy(update=stopped))
 
 
 def _launch_alone(scenario: Scenario) -> tuple[Scenario, list[str]]:
     """Return a scenario without what a hunt chooses for itself, and a note on each thing that was left out."""
-    if scenario.checks.control or scenario.checks.script:
-        raise UsageError(
-            "a hunt has no script, and a control would take two boots for each probe", cure="remove that check"
-        )
-    if unfit := next(
-        (name for name in axes.varied(scenario) if name != scenario.axis and not axes.needs_boot(name)), None
-    ):
-        raise UsageError(f"a hunt's matrix varies the server, and {unfit} is a setting of the traffic")
-    axis, notes, point = scenario.axis, [], dict(scenario)
-    if axis == versions.AXIS and versions.is_range(scenario.ladder[axis][0]):
-        raise UsageError(
-            "a hunt runs one build, and this ladder has a range of them", cure="name one with --set vllm=COMMIT"
-        )
+    _require_huntable(scenario)
+    axis, server, notes = scenario.axis, scenario.server, []
     if axis and axes.needs_boot(axis):
-        point["server"] = axes.point_at(scenario, axes.fixed_rungs(scenario)[-1]).server
+        server = axes.point_at(scenario, axes.fixed_rungs(scenario)[-1]).server
         notes.append(f"a hunt has no ladder, so {axis} has the last value that the scenario lists")
     elif axis or scenario.workload != Workload():
         notes.append("a hunt chooses its own traffic, so the scenario's ladder and workload are not used")
     if given := sorted(scenario.request.model_fields_set):
         notes.append(f"the scenario's request sets {', '.join(given)}, so the hunt varies only the rest")
     left_out = {"ladder": {}, "scan": False, "workload": Workload(), "expect": (), "look_for": None, "hunt": None}
-    left_out |= {"known": scenario.known_bugs} if scenario.known is True else {}  # it stood for look_for
-    return scenario.model_copy(update={"server": point["server"], **left_out}), notes
+    if scenario.known is True:  # it stood for look_for
+        left_out["known"] = scenario.known_bugs
+    return scenario.model_copy(update={"server": server, **left_out}), notes
+
+
+def _require_huntable(scenario: Scenario) -> None:
+    """Raise UsageError if a scenario asks for something that a hunt can neither do nor leave out."""
+    if scenario.checks.control or scenario.checks.script:
+        raise UsageError(
+            "a hunt has no script, and a control would take two boots for each probe", cure="remove that check"
+        )
+    for name in axes.varied(scenario):
+        if name != scenario.axis and not axes.needs_boot(name):
+            raise UsageError(f"a hunt's matrix varies the server, and {name} is a setting of the traffic")
+    if scenario.axis == versions.AXIS and versions.is_range(scenario.ladder[versions.AXIS][0]):
+        raise UsageError(
+            "a hunt runs one build, and this ladder has a range of them", cure="name one with --set vllm=COMMIT"
+        )
 
 
 def _seed_for(folder: Path, seed: int | None) -> int:
@@ -147,10 +154,9 @@ def _run_bug(
         return find.model_copy(update=done | {"fate": Fate.BUG, "trigger": trigger})
     (folder / UNCONFIRMED).mkdir(exist_ok=True)
     shutil.move(own, folder / UNCONFIRMED / f"{find.number}-{find.bug}")
-    fate = Fate.NOT_REPRODUCED if result.finished else Fate.NOT_TRIED
-    return find.model_copy(
-        update=done | {"fate": fate, "bug": None, "trigger": None if result.finished else find.trigger}
-    )
+    if result.finished:
+        return find.model_copy(update=done | {"fate": Fate.NOT_REPRODUCED, "bug": None, "trigger": None})
+    return find.model_copy(update=done | {"fate": Fate.NOT_TRIED, "bug": None})
 
 
 def _edge_hint(scenario: Scenario) -> tuple[Finding, ...]:
@@ -170,9 +176,10 @@ def _marked(
     def says_the_same(hunt: Hunt) -> bool:
         return (scenario_in(hunt.folder) or scenario).get("known") == scenario.get("known")
 
+    # The nights since the scenario's `known` was last edited, oldest first.
     since_written = list(takewhile(says_the_same, reversed(earlier)))[::-1]
-    numbers, old = known.known_finds(finds, patterns, since_written), [find for hunt in earlier for find in hunt.finds]
-    old = [find for find in old if find.fate != Fate.REPEAT]
+    numbers = known.known_finds(finds, patterns, since_written)
+    old = [find for hunt in earlier for find in hunt.finds if find.fate != Fate.REPEAT]
     met = {find.number for find in finds if any(known.is_one_bug(each, find) for each in old)}
     return [
         each.model_copy(update={"known": each.number in numbers, "met_before": each.number in met}) for each in finds
@@ -187,6 +194,7 @@ def _result(
     patterns: Sequence[FailurePattern],
     earlier: Sequence[Hunt] | None,
 ) -> Hunt:
+    """Return the hunt as it stands, with its secrets masked. Its boots and time include those of its bugs' runs."""
     state, ended = runner.state, runner.state.ended or events.Ended()
     finds = list(hunter.log.finds.values())
     if earlier is not None:

@@ -67,14 +67,16 @@ def run_with(
 
 
 def _run_all(runner: Runner, job: Job) -> None:
+    """Bisect each variant, follow up its failure, and ask the vLLM behind each finding about its environment."""
     state = runner.state
     _record_warnings(runner, job)
     _bisect_all(runner, job)
     follow_up_all(runner, job)
     for parts in state.findings.values():
         if parts.result.boot and not job.options.git_bisect:
-            step = (boot := state.boots[parts.result.boot]).step
-            runner.collect_environment(boot, point_at(job.scenario, state.plans[step.variant], step.position).server)
+            boot = state.boots[parts.result.boot]
+            point = point_at(job.scenario, state.plans[boot.step.variant], boot.step.position)
+            runner.collect_environment(boot, point.server)
 
 
 def _record_warnings(runner: Runner, job: Job) -> None:
@@ -100,13 +102,8 @@ def _bisect_all(runner: Runner, job: Job) -> None:
         for variant in range(len(state.started.variants))
         if not state.is_settled(variant) or _asks_for_more(job.options, state.findings[variant].result)
     ]
-    # Download everything now, so that nothing is found missing hours in. Of a list of versions, most are never needed.
     for planned in plans:
-        problem = planned.problem
-        for rung in (
-            problem.rungs if planned.listed and problem.needs_boot and not problem.versions else problem.rungs[-1:]
-        ):
-            runner.obstacle(point_at(job.scenario, planned, rung).server)
+        _download_for(runner, job, planned)
     for planned, then in zip_longest(plans, plans[1:]):
         concluded = _cross_checked(runner, job, planned, bisect(runner, job, planned, then))
         runner.record(concluded)
@@ -114,7 +111,17 @@ def _bisect_all(runner: Runner, job: Job) -> None:
             break
 
 
+def _download_for(runner: Runner, job: Job, planned: events.Planned) -> None:
+    """Get what a search's servers need now, so that nothing is found missing hours in."""
+    problem = planned.problem
+    # Listed settings of the server may each need another download. Of a list of versions, most are never needed.
+    needs_each = planned.listed and problem.needs_boot and not problem.versions
+    for rung in problem.rungs if needs_each else problem.rungs[-1:]:
+        runner.obstacle(point_at(job.scenario, planned, rung).server)
+
+
 def _asks_for_more(options: Options, result: SearchResult) -> bool:
+    """Return True if the options ask for a narrower bracket than a saved result has, or for rungs that it skipped."""
     return result.tolerance > options.tolerance or (options.every_rung and bool(result.not_tried))
 
 

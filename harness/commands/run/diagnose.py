@@ -25,7 +25,7 @@ _DISCARDED_DUMP = {
     "CUDA_COREDUMP_FILE": "| cat > /dev/null",
 }
 _ROCM = re.compile(r"HIP error|HIPBLAS_|HSA_STATUS_|(?:fault|Exception) by GPU")
-_MOST_BOOTS = 3  # for each attempt, and spent only while the failure stays away
+_MOST_BOOTS = 3  # for each of the two, and spent only while the failure stays away
 
 # Without compiled code, a kernel's bounds check becomes one of these.
 _RELATED = {*DEVICE_FAULTS, Kind.NATIVE_ABORT, Kind.PYTHON_EXCEPTION}
@@ -46,8 +46,7 @@ def _with_blocking_launches(retester: Retester, original: Failure) -> Diagnosis:
     case = retester.case
     found = retester.retest("diagnosis", _SYNCHRONOUS, boots=min(case.boots, _MOST_BOOTS))
     failure = found.failure
-    related = bool(failure and (found.effect == Effect.SAME_FAILURE or {original.kind, failure.kind} <= _RELATED))
-    related = related and found.effect != Effect.UNTESTED
+    related = _is_related(found, original)
     return Diagnosis(
         **dict(found) | {"failure": failure and failure.model_copy(update={"asynchronous": False})},
         true_frame=related and bool(failure and failure.function),
@@ -57,15 +56,21 @@ def _with_blocking_launches(retester: Retester, original: Failure) -> Diagnosis:
     )
 
 
+def _is_related(found: Retest, original: Failure) -> bool:
+    """Return True if a request failed as it did before, or as the same fault may show in eager mode."""
+    if found.failure is None or found.effect == Effect.UNTESTED:
+        return False
+    return found.effect == Effect.SAME_FAILURE or {original.kind, found.failure.kind} <= _RELATED
+
+
 def _with_core_dump(retester: Retester) -> Retest:
     """Send the failing probe to a server that differs only in making a core dump when a kernel faults."""
     server = retester.point(retester.case.failing, {}).server
     variables = _CORE_DUMP | {name: value for name, value in _DISCARDED_DUMP.items() if name not in server.env}
     changes: dict[str, object] = {f"server.env.{name}": value for name, value in variables.items()}
     if (server.image or server.vllm) and "core" not in server.container.ulimits:
-        changes["server.container.ulimits.core"] = (
-            0  # Docker often sets no limit on the aborted process's own core file
-        )
+        # Docker often sets no limit on the aborted process's own core file.
+        changes["server.container.ulimits.core"] = 0
     return retester.retest("core dump", changes, boots=min(retester.case.boots, _MOST_BOOTS))
 
 

@@ -5,6 +5,9 @@ varies. `--git-bisect` assumes that it varies, unless it is named as one that do
 run because its last build is thought to fail, so that build is held to the same rule.
 """
 
+from collections.abc import Iterable
+from typing import Any
+
 from harness.base.terms import Conclusion, Kind, Symptom
 from harness.journal.cases import clearance_of
 from harness.records.events import Planned
@@ -18,15 +21,14 @@ from harness.search.chance import Clearance, clearance
 
 _STEADY_KINDS = {Kind.PYTHON_EXCEPTION, Kind.CONFIG_ERROR}
 _DEVICE_EXCEPTIONS = ("AcceleratorError", "RuntimeError", "OutOfMemoryError", "DistBackendError")
-_SOME_REQUESTS = (3, 7)  # failures and passes
+# What is taken to have been seen, of requests or of boots: so many failures, and so many passes.
+_SOME_REQUESTS, _BOTH_FAILED, _ONE_FAILED = (3, 7), (2, 0), (1, 0)
 
 
 def known_failure(planned: Planned, job: Job, last: Finding | None) -> KnownFailure | None:
     """Return where a failure is known to have been and the passes that clear it, or None if `repeats` are enough."""
-    expected = [
-        item for item in relevant_to(axes.variants(job.scenario)[planned.variant], job.expect) if expects_failure(item)
-    ]
-    rungs = planned.problem.rungs
+    variant = axes.variants(job.scenario)[planned.variant]
+    expected = [item for item in relevant_to(variant, job.expect) if expects_failure(item)]
     needed: Clearance | None
     if last and last.failure:
         needed, values = clearance_of(last), [last.always_fails_from, last.fails_at]
@@ -36,19 +38,29 @@ def known_failure(planned: Planned, job: Job, last: Finding | None) -> KnownFail
         needed, values = _assumed(patterns, conclusions, job), expected_failing_points(expected)
     else:
         return None
-    positions = (planned.position(value) for value in values)
-    position = next((each for each in positions if each is not None and rungs[0] <= each <= rungs[-1]), rungs[-1])
-    return KnownFailure(position, needed.boots, needed.passes, needed.sufficient) if needed else None
+    if needed is None:
+        return None
+    return KnownFailure(_first_position(planned, values), needed.boots, needed.passes, needed.sufficient)
+
+
+def _first_position(planned: Planned, values: Iterable[Any]) -> int:
+    """Return the position of the first of these values that lies within the ladder, or else that of the last rung."""
+    rungs = planned.problem.rungs
+    for position in map(planned.position, values):
+        if position is not None and rungs[0] <= position <= rungs[-1]:
+            return position
+    return rungs[-1]
 
 
 def _assumed(patterns: list[FailurePattern | None], conclusions: set[str | None], job: Job) -> Clearance | None:
     """Return the clearance for a failure whose rate has not been measured."""
     said = {_may_vary(pattern) for pattern in patterns if pattern} - {None}
-    may_vary = any(said) if said else job.gpus or job.options.git_bisect
+    # Where no pattern says, a failure on a GPU may vary, and --git-bisect cannot afford a wrong `good`.
+    may_vary = any(said) if said else bool(job.gpus or job.options.git_bisect)
     if may_vary or Conclusion.BAND in conclusions:
-        return clearance((2, 0), (2, 0), steady=False)
+        return clearance(_BOTH_FAILED, _BOTH_FAILED, steady=False)
     if Conclusion.FLAKY in conclusions or job.options.git_bisect:
-        return clearance(_SOME_REQUESTS, (1, 0), steady=True)
+        return clearance(_SOME_REQUESTS, _ONE_FAILED, steady=True)
     return None
 
 

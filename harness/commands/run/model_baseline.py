@@ -23,23 +23,30 @@ def against_model_baseline(job: Job, retester: Retester, finding: SearchResult) 
     check = failure and check_that_finds(failure.kind)
     if not (failure and check and check.a_weak_model_fails):
         return finding, None
-    point, ours = retester.point(failing, {}), job.runtime.starts_server
-    can_drop_draft = bool(point.server.draft) and not check.needs_draft and ours
+    point = retester.point(failing, {})
+    can_drop_draft = bool(point.server.draft) and not check.needs_draft and job.runtime.starts_server
     plain: Changes = {"speculative": None, "draft_config": {}, "checks.control": False} if can_drop_draft else {}
 
     def effect(label: str, changes: Changes) -> Effect:
         return retester.judge(retester.send(label, [failing], {**plain, **changes}, fresh=False), 0).effect
 
     without = effect("without speculation", {}) if can_drop_draft else None
-    has_passed = finding.passes_at is not None or without == Effect.SERVED
-    if has_passed or (easiest := effect("one short request", _one_short_request(point))) == Effect.SERVED:
+    if finding.passes_at is not None or without == Effect.SERVED:
+        return finding, without
+    easiest = effect("one short request", _one_short_request(point))
+    if easiest == Effect.SERVED:
         return finding, without
     how = "one short request without speculation" if can_drop_draft else "one short request"
     seen = "does not pass" if easiest == Effect.SAME_FAILURE else "could not be seen to pass"
     reason = f"the model {seen} this check even on {how}, so nothing is blamed: {failure.message}"
-    rows = [row.model_copy(update={"failures": 0, "note": "" if row.passes else "too weak"}) for row in finding.tested]
-    kept = finding.model_dump(include={"variant", "axis", "other_failures", "boot", "launch", "resolved"})
-    return SearchResult(conclusion=Conclusion.INCONCLUSIVE, reason=reason, tested=rows, **kept), None
+    return _blaming_nothing(finding, reason), None
+
+
+def _blaming_nothing(result: SearchResult, reason: str) -> SearchResult:
+    """Return an inconclusive result, in which each value that only failed is marked as too hard for the model."""
+    rows = [row.model_copy(update={"failures": 0, "note": "" if row.passes else "too weak"}) for row in result.tested]
+    kept = result.model_dump(include={"variant", "axis", "other_failures", "boot", "launch", "resolved"})
+    return SearchResult(conclusion=Conclusion.INCONCLUSIVE, reason=reason, tested=rows, **kept)
 
 
 def _one_short_request(point: Point) -> Changes:

@@ -65,14 +65,7 @@ def run_suite(
     Afterwards, for up to `bisect_time` seconds, it looks for the commit behind each failure that once passed.
     """
     shared = Options(**options)
-    if not 1 <= shard[0] <= shard[1] or jobs < 1:
-        raise UsageError("a shard is (I, N) with I from 1 to N, and jobs is at least 1")
-    if shared.attached:
-        raise UsageError("a suite starts its own servers", cure="probe a running one with one scenario at a time")
-    if slurm:
-        require_slurm()
-    else:
-        allocation.allowed(shared.gpus)
+    _require_usable(shared, shard, jobs, slurm=slurm)
     files = select([Path(path) for path in paths], settings or {}, tags, skip_tags, shard)
     if history and not Path(history).is_dir():
         raise UsageError(f"the history {history} is not a folder", cure="make it, or correct its name")
@@ -81,7 +74,8 @@ def run_suite(
     with interruptible(), folders.locked(folder):
         try:
             suite_run.load_history(history)
-            suite_run.run(jobs, cluster := load_site().slurm if slurm else None)
+            cluster = load_site().slurm if slurm else None
+            suite_run.run(jobs, cluster)
             suite_run.bisect(bisect_time or 0, cluster)
         except KeyboardInterrupt:
             suite_run.interrupted = True
@@ -90,22 +84,42 @@ def run_suite(
             suite_run.end_unfinished(Ending.of(error))
         with uninterrupted():
             suite = suite_run.save()
+    _add_to_github_summary(suite)
+    return suite
+
+
+def _require_usable(options: Options, shard: tuple[int, int], jobs: int, *, slurm: bool) -> None:
+    """Raise UsageError if a suite cannot be run with these options on this machine."""
+    number, shards = shard
+    if not 1 <= number <= shards or jobs < 1:
+        raise UsageError("a shard is (I, N) with I from 1 to N, and jobs is at least 1")
+    if options.attached:
+        raise UsageError("a suite starts its own servers", cure="probe a running one with one scenario at a time")
+    if slurm:
+        require_slurm()
+    else:
+        allocation.allowed(options.gpus)
+
+
+def _add_to_github_summary(suite: Suite) -> None:
+    """In a job of GitHub Actions, add the suite's summary to the job's page."""
     if page := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with Path(page).open("a", encoding="utf-8") as file:
                 file.write("\n" + summary_without_links(suite))
         except OSError as error:
-            warnings.warn(f"cannot write {page}: {error.strerror}", stacklevel=2)
-    return suite
+            warnings.warn(f"cannot write {page}: {error.strerror}", stacklevel=3)
 
 
 def with_history(
     options: Options, scenario: Scenario, past: Sequence[PastFinding], *, on_cluster: bool = False
 ) -> Options:
     """Return options with the scenario's latest findings, preferring those from the hardware that it will get here."""
-    gpus = ((Options() if on_cluster else options).gpus_for(scenario) or [])[: gpu_count.demand(scenario).gpus]
+    here = Options() if on_cluster else options  # --gpus says nothing of a cluster's nodes
+    gpus = (here.gpus_for(scenario) or [])[: gpu_count.demand(scenario).gpus]
     if options.git_bisect:  # a good commit says nothing of the failure, and a whole search says the most
-        past = sorted((each for each in past if each.finding.failure), key=lambda each: each.finding.confirmed)
+        failures = [each for each in past if each.finding.failure]
+        past = sorted(failures, key=lambda each: each.finding.confirmed)
     last = past_runs.latest(past, scenario.name, hardware_with(gpus).label)
     options = replace(options, earlier=tuple(each.finding for each in last), nightly=not options.git_bisect)
     failed = next((each for each in last if each.finding.saw_failure), None)
@@ -166,18 +180,22 @@ class _SuiteRun:
                 entry.bisections[index] = inquiry.bisection(ending.trouble)
                 self.save()
 
+        def is_old(key: tuple[str, int]) -> bool:
+            name, index = key
+            return self._entries[name].changes[index] == Comparison.UNCHANGED
+
         budget = Budget(seconds=seconds)
-        for name, index in sorted(
-            self._inquiries, key=lambda key: self._entries[key[0]].changes[key[1]] == Comparison.UNCHANGED
-        ):
+        for name, index in sorted(self._inquiries, key=is_old):
             entry, inquiry = self._entries[name], self._inquiries[name, index]
             if entry.bisections[index].finished or not (left := budget.seconds_left):
                 continue
             self._show(Progress(line=f"{name}: looking for the commit, for up to {show_duration(left)}"))
-            task = replace(inquiry.task, options=replace(inquiry.task.options, max_time=round(left, 1) or left))
+            limited = replace(inquiry.task.options, max_time=round(left, 1) or left)  # a message may show it
+            task = replace(inquiry.task, options=limited)
             self._perform([task], 1, cluster, partial(done, entry, index, inquiry))
 
     def _perform(self, todo: list[Task], jobs: int, cluster: Slurm | None, done: tasks.Done) -> None:
+        """Run tasks on the cluster, in worker processes or in this one, and call `done` as each ends."""
         if cluster:
             on_cluster(todo, cluster, self._folder / ".slurm", self._show, done)
         elif jobs > 1:
@@ -212,12 +230,12 @@ class _SuiteRun:
         if scenario is None:
             raise UsageError(file.error)
         if on_cluster or not options.reason_to_skip(scenario):
-            self._pin_image(scenario, by_engine=not on_cluster)
+            self._pin_builds(scenario, by_engine=not on_cluster)
         options = with_history(replace(options, pins=self._pins), scenario, self._past, on_cluster=on_cluster)
         folder = self._folder.absolute() / file.folder
         return Task(scenario, folder, options, past_runs.hunts_of(self._hunts, scenario.name, folder))
 
-    def _pin_image(self, scenario: Scenario, *, by_engine: bool) -> None:
+    def _pin_builds(self, scenario: Scenario, *, by_engine: bool) -> None:
         """Resolve the image's tag or `nightly` once, so that all scenarios use the same build even if it moves."""
 
         def say(activity: str) -> None:
@@ -225,9 +243,10 @@ class _SuiteRun:
 
         options = replace(self._options, pins=self._pins)
         runtime = options.runtime_for(scenario)
-        named = [] if versions.is_by_commits(scenario.ladder.get(versions.AXIS, ())) else axes.servers(scenario)
-        for server in (server for server in named if server.vllm == versions.NIGHTLY):
-            options.catalog_for(runtime).pin_nightly(server, say, by_engine=by_engine)
+        if not versions.is_by_commits(scenario.ladder.get(versions.AXIS, ())):
+            for server in axes.servers(scenario):
+                if server.vllm == versions.NIGHTLY:
+                    options.catalog_for(runtime).pin_nightly(server, say, by_engine=by_engine)
         image, platform = scenario.server.image, scenario.server.container.platform
         varied = not {"image", "vllm"}.isdisjoint(axes.varied(scenario))
         if not runtime.takes_image or not image or varied or image in self._pins or digests.is_fixed(image):
@@ -257,12 +276,10 @@ class _SuiteRun:
         """Prepare the search for the commit behind each of an entry's failures, and add its command."""
         bisections = {}
         for index, (finding, case, trend) in enumerate(zip(result.findings, result.cases, entry.trends, strict=True)):
+            if not (case and trend.streak):
+                continue
             with suppress(UntestableError):  # a full disk must not cost the summary
-                found = (
-                    case
-                    and trend.streak
-                    and inquiry_for(scenario, finding, case, trend.streak, self._options, self._folder)
-                )
-                if found:
-                    self._inquiries[result.folder.name, index], bisections[index] = found, found.bisection()
+                if inquiry := inquiry_for(scenario, finding, case, trend.streak, self._options, self._folder):
+                    bisections[index] = inquiry.bisection()
+                    self._inquiries[result.folder.name, index] = inquiry
         return entry.model_copy(update={"bisections": bisections})

@@ -31,6 +31,7 @@ from harness.scenario.load import default_variables, load_with
 from harness.scenario.schema import Point, Scenario
 
 _FILES = ("verify.md", "verify.json", "logs")
+_FOR_BOTH_SIDES = {"timeouts", "needs", "repeats"}  # setting these is no part of the change
 
 
 def verify(
@@ -124,13 +125,12 @@ def _prove_all(
 
 def _scenarios(load: Callable[..., Scenario], settings: Mapping[str, Any]) -> tuple[Scenario, Scenario, dict[str, Any]]:
     """Return the scenario as it ran, the scenario after the change, and the change. Timeouts apply to both."""
-    both = {
-        name: value for name, value in settings.items() if name.partition(".")[0] in {"timeouts", "needs", "repeats"}
-    }
+    both = {name: value for name, value in settings.items() if name.partition(".")[0] in _FOR_BOTH_SIDES}
     changed = load(settings)
     changes = {}
     for typed in settings.keys() - both.keys():
-        if typed.partition(".")[0] in Scenario.model_fields.keys() - Point.model_fields or not axes.needs_boot(typed):
+        is_of_the_search = typed.partition(".")[0] in Scenario.model_fields.keys() - Point.model_fields
+        if is_of_the_search or not axes.needs_boot(typed):
             raise UsageError(f"--set {typed}: verify repeats the run's own requests, so only the server can change")
         if (name := axes.short_name(typed)) in axes.varied(changed):
             raise UsageError(f"--set {typed}: give one value to verify")
