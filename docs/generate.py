@@ -6,6 +6,7 @@ A key is described by the docstring under its field, or else by the field's `des
 import ast
 import inspect
 import json
+import textwrap
 from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -21,7 +22,8 @@ from harness.runtime.cluster.roster import SiteNode
 from harness.scenario.container import Container
 from harness.scenario.needs import Machine
 from harness.scenario.schema import Expectation, FailurePattern, Hunting, Scenario, Server, Timeouts
-from harness.scenario.workload import Checks, Request, Workload
+from harness.scenario.workload import Request, Workload
+from harness.traffic.checks import Checks
 
 PAGE = Path(__file__).with_name("reference.md")
 
@@ -117,10 +119,7 @@ def _field_docstrings(schema: type[BaseModel]) -> dict[str, str]:
     for each in reversed(schema.__mro__):
         if not each.__module__.startswith("harness."):
             continue
-        try:
-            (definition,) = ast.parse(inspect.getsource(each)).body
-        except OSError:  # a class that is made from a table has no source
-            continue
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(each))).body
         for statement, following in pairwise(definition.body):
             match statement, following:
                 case ast.AnnAssign(target=ast.Name(id=key)), ast.Expr(value=ast.Constant(value=str(text))):
