@@ -140,9 +140,9 @@ def _nothing_failed(evidence: Evidence) -> Verdict:
     """Return `no-failure` if the passes have earned it."""
     passing, known = evidence.values.passing, evidence.goal.known
     if not passing:
-        return Verdict(Conclusion.INCONCLUSIVE, reason="no rung was exercised", blocked=True)
+        return Verdict(Conclusion.INCONCLUSIVE, reason="no value of the ladder could be tested", blocked=True)
     if evidence.values.troubled:
-        reason = "nothing failed, but not every rung could be tried"
+        reason = "nothing failed, but not every value of the ladder could be tried"
         return Verdict(Conclusion.INCONCLUSIVE, passes_at=max(passing), reason=reason)
     if known and not known.sufficient:
         reason = "nothing failed, but the failure of the earlier run is too rare to be ruled out"

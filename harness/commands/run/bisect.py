@@ -175,7 +175,7 @@ def _plan_with_served_limit(job: Job, variant: int, boot: BootRecord) -> events.
     """Plan the search again, with the settings that a live server has reported."""
     scenario, limit = job.scenario, boot.resolved.get("max_model_len", 0)
     if not limit and any(map(lengths.is_relative, scenario.ladder[scenario.axis or ""])):
-        raise UntestableError("the rung `max` needs the server to report its max_model_len, and it does not")
+        raise UntestableError("the value `max` needs the server to report its max_model_len, and it does not")
     return plan(job, variant, boot.resolved)
 
 
