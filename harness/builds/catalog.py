@@ -91,6 +91,10 @@ class Catalog:
         if not versions.is_by_commits(rungs):
             releases = self._releases(rungs, server)
             return Span(releases, [releases.index(name) for name in rungs])
+        return self._commits_between(rungs, server, say)
+
+    def _commits_between(self, rungs: Sequence[str], server: Server, say: Say) -> Span:
+        """Return every commit from the oldest rung to the newest, along first parents. Raises UntestableError."""
         names = versions.revisions(rungs)
         if all(map(versions.is_release, names)):
             names.sort(key=versions.release_order)

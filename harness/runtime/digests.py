@@ -20,14 +20,20 @@ def is_fixed(image: str) -> bool:
     return "@" in image or image.startswith(("/", "sha256:")) or "://" in image.removeprefix("docker://")
 
 
-def by_registry(image: str) -> str:
-    """Return `name@digest` by asking the registry, without an engine. There is no login: the image must be public."""
-    name, tag = re.fullmatch(r"(.*?)(?::([^/:]+))?", image.removeprefix("docker://")).groups()  # type: ignore[union-attr]
+def _registry_and_path(name: str) -> tuple[str, str]:
+    """Return the host of the registry that has an image, and the image's path there, by Docker's rules for names."""
     host, slash, path = name.partition("/")
     if not slash or not re.search(r"[.:]|^localhost$", host):
         host, path = "docker.io", name
     if host == "docker.io":
-        host, path = _DOCKER_HUB, path if "/" in path else f"library/{path}"
+        return _DOCKER_HUB, path if "/" in path else f"library/{path}"
+    return host, path
+
+
+def by_registry(image: str) -> str:
+    """Return `name@digest` by asking the registry, without an engine. There is no login: the image must be public."""
+    name, tag = re.fullmatch(r"(.*?)(?::([^/:]+))?", image.removeprefix("docker://")).groups()  # type: ignore[union-attr]
+    host, path = _registry_and_path(name)
     scheme = "http" if re.match(r"(localhost|127\.0\.0\.1)(:|$)", host) else "https"
     url, headers = f"{scheme}://{host}/v2/{path}/manifests/{tag or 'latest'}", {"Accept": ", ".join(_MANIFESTS)}
     try:

@@ -40,6 +40,11 @@ class ProcessState:
     node: int = 0  # the rank of the node on which it ended
 
 
+def as_exit_code(status: int) -> int:
+    """Return the exit code for a status from a shell or from Docker, which tell of signal N as 128 + N."""
+    return 128 - status if 128 < status < 160 else status
+
+
 @dataclass(frozen=True)
 class NodeNews:
     """What has happened to the other nodes of a server. Each text says which node, and how."""

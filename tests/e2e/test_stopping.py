@@ -95,7 +95,7 @@ def test_a_probe_in_flight_when_the_host_rebooted_is_not_repeated_without_consen
     in_flight = rig.seen("request")[-1]["prompt"]
     sent = len(rig.seen("request"))
     rebooted = Host(machine=this_host().machine, boot="another")
-    monkeypatch.setattr(Host, "this", lambda: rebooted)
+    monkeypatch.setattr("harness.runner.resume.this_host", lambda: rebooted)
 
     for _ in range(2):
         result = resume(rig)

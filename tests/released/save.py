@@ -92,7 +92,11 @@ def main(target):
     os.environ |= install_standin(WORK / "bin") | {"CRASHLADDER_CACHE": str(WORK / "cache"), "HF_HUB_OFFLINE": "1"}
     os.chdir(WORK)
     try:
-        with mock.patch.object(Host, "this", return_value=Host(machine="elsewhere", boot="first")):
+        elsewhere = mock.Mock(return_value=Host(machine="elsewhere", boot="first"))
+        with (
+            mock.patch("harness.runner.resume.this_host", elsewhere),
+            mock.patch("harness.commands.shared.source_run.this_host", elsewhere),
+        ):
             save_runs()
         shutil.copytree("runs", target, ignore=shutil.ignore_patterns("*.png", "*.html"), dirs_exist_ok=True)
     finally:

@@ -6,6 +6,7 @@ Every path is the same on each node. Most checks make one call on both, and comp
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from harness.base.errors import UntestableError
 from harness.base.files import cache_root
@@ -29,6 +30,15 @@ for file in sorted(root.rglob("*")) if root else ():
 torch = next((each.version for each in importlib.metadata.distributions(name="torch")), "no")
 print(f"vLLM's files hash to {digest.hexdigest()[:12]}, with {torch} torch")
 """
+
+
+class _Model(NamedTuple):
+    """The files of one model that vLLM reads."""
+
+    source: Source
+    on_head: Path  # its folder
+    on_others: Path
+    names: list[str]
 
 
 def require_same_python(head: Node, node: Node, server: Server, runtime: ProcessRuntime) -> None:
@@ -69,7 +79,7 @@ def same_image(head: Node, node: Node, image: str) -> tuple[str, str]:
 
 def require_weights(head: Node, node: Node, server: Server, cache: Path | None) -> None:
     """Raise UntestableError unless a node has each file that the server loads. `cache` is the Hub's, on the host."""
-    for source, ours, theirs, names in _loaded(server, cache):
+    for source, ours, theirs, names in (*_local_models(server), *_hub_models(server, cache)):
         here = head.host.call(files.fingerprints, str(ours), names)
         there = node.host.call(files.fingerprints, str(theirs), names)
         for name, wanted, found in zip(names, here, there, strict=True):
@@ -86,13 +96,17 @@ def _how_to_get(source: Source, cache: Path | None) -> str:
     return "copy it there, to the same path"
 
 
-def _loaded(server: Server, cache: Path | None) -> Iterator[tuple[Source, Path, Path, list[str]]]:
-    """Yield each source that this host has, its folder here and on other nodes, and the files that vLLM reads."""
+def _local_models(server: Server) -> Iterator[_Model]:
+    """Yield each model that the server loads from a path of this host."""
     for source in (each for each in sources(server) if each.name.startswith("/")):
         path = server.container.host_path(source.name) or Path(source.name)
         if path.exists():
             folder, names = (path, _files_in(path)) if path.is_dir() else (path.parent, [path.name])
-            yield source, folder, folder, needed_files(server, source, names)
+            yield _Model(source, folder, folder, needed_files(server, source, names))
+
+
+def _hub_models(server: Server, cache: Path | None) -> Iterator[_Model]:
+    """Yield each model that the server loads from the Hub's cache of this host."""
     if cache is None:
         return
     for source in hub_sources(server):
@@ -103,7 +117,7 @@ def _loaded(server: Server, cache: Path | None) -> Iterator[tuple[Source, Path, 
             branch = f"refs/{source.revision or 'main'}"  # a node that is offline goes by this
             if (ours / repo / branch).exists():
                 names.append(branch)
-            yield source, ours / repo, cache / repo, names
+            yield _Model(source, ours / repo, cache / repo, names)
 
 
 def _files_in(folder: Path) -> list[str]:

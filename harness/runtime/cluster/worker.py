@@ -17,7 +17,7 @@ from harness.runtime.cluster.host import Host
 from harness.runtime.cluster.roster import Facts
 from harness.runtime.log import Log
 from harness.runtime.machine.gpus import visible_variables
-from harness.runtime.protocol import Boot, NodeNews, ProcessState
+from harness.runtime.protocol import Boot, NodeNews, ProcessState, as_exit_code
 from harness.standalone.supervisor import containers, remote
 from harness.standalone.supervisor.gpus import xids_on
 from harness.standalone.supervisor.receiver import ANSWER
@@ -69,16 +69,28 @@ def _in_docker(launch: Launch, env: dict[str, str | None], mark: str, gpus: tupl
     dropped = {"--restart"} if gpus is None else {"--restart", "--gpus"}
     options = [each for each in launch.options if each[0] not in dropped]
     options += [("--name", remote.short_name(mark)), ("--label", f"{containers.LABEL}={mark}")]
-    if ("--ipc", "host") in options:  # as on the head: a killed vLLM would leave segments that only root can remove
+    if ("--ipc", "host") in options and not any(map(_mounts_shared_memory, options)):
+        # As on the head: in the host's /dev/shm, a killed vLLM would leave segments that only root can remove.
         options.append(("--tmpfs", "/dev/shm:rw,exec,nosuid,nodev,mode=1777,size=50%"))
-    if gpus:
-        env = {name: value for name, value in env.items() if name != "CUDA_VISIBLE_DEVICES"}
-        options += [("--gpus", f'"device={each}"') for each in gpus]
+    options += [("--gpus", f'"device={each}"') for each in gpus or ()]
     if gpus is not None:
-        env = env | {"NVIDIA_VISIBLE_DEVICES": ",".join(gpus) or "void"}
-        if ("--privileged",) in options:  # it sees every GPU, whatever it is given
-            env |= visible_variables(gpus)
+        env = _limited_to(gpus, env, is_privileged=("--privileged",) in options)
     return launch.model_copy(update={"options": options, "env": env}).words()
+
+
+def _mounts_shared_memory(option: tuple[str, ...]) -> bool:
+    """Return True if an option of `docker run` mounts a volume at /dev/shm. Docker refuses a second mount there."""
+    return option[0] == "-v" and option[1].split(":")[1].rstrip("/") == "/dev/shm"
+
+
+def _limited_to(gpus: tuple[str, ...], env: dict[str, str | None], *, is_privileged: bool) -> dict[str, str | None]:
+    """Return a container's variables, changed so that it uses these GPUs and no others."""
+    env = env | {"NVIDIA_VISIBLE_DEVICES": ",".join(gpus) or "void"}  # NVIDIA's runtime would give it every GPU
+    if gpus:  # the container numbers its GPUs from 0, so the scenario's own choice would be wrong
+        env.pop("CUDA_VISIBLE_DEVICES", None)
+    if is_privileged:  # it can open every GPU, whatever it is given
+        env |= visible_variables(gpus)
+    return env
 
 
 class Worker:
@@ -112,9 +124,7 @@ class Worker:
         """Return how the member stands. It has ended once any of its ranks has, though its own process may go on."""
         if self._is_connected and not any(kind in self._said for kind in ("exit", "rank_ended", "memory_left")):
             return ProcessState(running=True)
-        code = self._said.get("exit")
-        if code is not None and 128 < code < 160:  # so a shell or Docker tells of a signal
-            code = 128 - code
+        code = as_exit_code(self._said["exit"]) if "exit" in self._said else None
         return ProcessState(running=False, exit_code=code, node=self._rank)
 
     def news(self, seconds: float, waiting: Callable[[str], None]) -> NodeNews:
@@ -130,8 +140,7 @@ class Worker:
         if now is None or why_lost or not self._is_connected:
             why = why_lost or self._noise or "it was closed"
             return NodeNews(lost=f"the connection to {self._name} was lost: {why}")
-        new_lines = [line for line in now.xids or () if line not in (self._before.xids or ())]
-        return NodeNews(xids=xids_on(self._said.get("buses", []), new_lines))
+        return NodeNews(xids=self._new_xids(now))
 
     def stacks(self) -> str:
         """Return the stacks of the member's processes, or "" if the node cannot get them."""
@@ -180,6 +189,11 @@ class Worker:
             if "started" in self._said:
                 self._answered.set()
         self._answered.set()
+
+    def _new_xids(self, now: Facts) -> tuple[int, ...]:
+        """Return the Xids that the node's kernel has logged for the member's GPUs since it started."""
+        new_lines = [line for line in now.xids or () if line not in (self._before.xids or ())]
+        return xids_on(self._said.get("buses", []), new_lines)
 
     def _dockers_refusal(self) -> str | None:
         """Return Docker's own words if it refused to run the member."""

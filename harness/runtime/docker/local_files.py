@@ -14,12 +14,18 @@ _MOST_HOPS = 8  # of one link; a cached file has three at most, and a loop has n
 
 def to_mount(server: Server) -> list[Path]:
     """Return the paths that the launch names and no volume covers. Each is to be mounted at the same path."""
+    needed = [path for named in _named_paths(server) for path in _with_link_targets(named)]
+    uncovered = dict.fromkeys(path for path in needed if not server.container.volume_for(str(path)))
+    return [path for path in uncovered if not any(parent in uncovered for parent in path.parents)]
+
+
+def _named_paths(server: Server) -> Iterator[Path]:
+    """Yield the models and files of this host that the launch names by absolute paths, and that no volume covers."""
+    models = [source.name for source in sources(server)]
     files = [word for word in (*server.command[1:], *serve.flags(server)) if _is_file(word)]
-    named = [text for text in (*(source.name for source in sources(server)), *files) if text.startswith("/")]
-    covered = server.container.volume_for
-    local = [Path(text) for text in named if not covered(text) and os.path.exists(text)]  # noqa: PTH110
-    found = dict.fromkeys(needed for path in local for needed in _with_link_targets(path) if not covered(str(needed)))
-    return [path for path in found if not any(parent in found for parent in path.parents)]
+    for text in (*models, *files):
+        if text.startswith("/") and not server.container.volume_for(text) and os.path.exists(text):  # noqa: PTH110
+            yield Path(text)
 
 
 def _with_link_targets(path: Path) -> Iterator[Path]:

@@ -28,7 +28,7 @@ from harness.runtime.docker.container_spec import ContainerSpec, ImageConfig
 from harness.runtime.docker.engine import Engine
 from harness.runtime.docker.ownership import Written
 from harness.runtime.machine import ports
-from harness.runtime.protocol import Boot, Handle, Instance, LocalRuntime, ProcessState
+from harness.runtime.protocol import Boot, Handle, Instance, LocalRuntime, ProcessState, as_exit_code
 from harness.scenario.inspected import Inspected
 from harness.scenario.schema import Server
 from harness.standalone.supervisor.stacks import NO_STACKS, dump_stacks
@@ -77,9 +77,7 @@ class DockerRuntime(LocalRuntime):
             raise UntestableError(refusal.problem, cure=refusal.cure)
         self._get_image(image, server.container.platform, say)
         spec = self._spec(server, port=0)
-        chosen = server.container.gpus or server.container.runtime
-        if spec.image.needs_gpu and not (spec.has_gpu or spec.for_cpu or chosen):
-            raise UntestableError(f"{server.image} is a CUDA image. {daemon.NO_GPU_DRIVER}")
+        _require_driver(spec)
         for model, _ in hub.models(server):
             if model.startswith("/") and not server.container.volume_for(model) and not Path(model).exists():
                 self._require_in_image(spec, model)
@@ -332,14 +330,21 @@ def _state(container: Container, restarts_before: int, started_before: str | Non
     restarts = container.attrs["RestartCount"] - restarts_before
     if started_before not in (None, state["StartedAt"]):
         restarts = max(restarts, 1)  # the engine does not count a manual restart
-    code = state["ExitCode"]
     return ProcessState(
         running=running,
-        exit_code=None if running else 128 - code if 128 < code < 160 else code,
+        exit_code=None if running else as_exit_code(state["ExitCode"]),
         restarts=max(restarts, 0),
         oom_killed=state["OOMKilled"],
         removed=state["Status"] == "removing",
     )
+
+
+def _require_driver(spec: ContainerSpec) -> None:
+    """Raise UntestableError if a CUDA image would get no GPU, unless the scenario says how it gets one."""
+    container = spec.server.container
+    says_how = container.gpus or container.runtime
+    if spec.image.needs_gpu and not (spec.has_gpu or spec.for_cpu or says_how):
+        raise UntestableError(f"{spec.server.image} is a CUDA image. {daemon.NO_GPU_DRIVER}")
 
 
 def _stacks(container: Container) -> str:

@@ -21,11 +21,11 @@ def allowed(choice: str | None) -> list[Gpu] | None:
         if choice not in (None, "all", "none"):
             raise UsageError(f"--gpus {choice}: NVML finds no GPU on this machine", cure="see `crashladder doctor`")
         return None
-    # A Slurm job that was given no GPU has no such variable.
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "" if "SLURM_JOB_ID" in os.environ else None)
-    given = present if visible is None else [gpu for word in visible.split(",") if (gpu := _find_gpu(word, present))]
-    if choice is None or choice in ("all", "none"):
-        return [] if choice == "none" else given
+    given = _given_to_this_job(present)
+    if choice == "none":
+        return []
+    if choice is None or choice == "all":
+        return given
     chosen = []
     for word in choice.removeprefix("device=").split(","):
         gpu = _find_gpu(word, present)
@@ -56,6 +56,14 @@ def shortfall(needs: Machine, gpus: Sequence[Gpu]) -> str | None:
     if not lacking and len(good := fitting(needs, gpus)) < (needs.gpus or 0):
         lacking = list(needs.lacking(_machine_with(next(gpu for gpu in gpus if gpu not in good))))
     return "it needs " + "; ".join(lacking) if lacking else None
+
+
+def _given_to_this_job(present: list[Gpu]) -> list[Gpu]:
+    """Return those of the GPUs that CUDA_VISIBLE_DEVICES or the Slurm job allows."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return [] if "SLURM_JOB_ID" in os.environ else present  # a job that was given no GPU has no such variable
+    return [gpu for word in visible.split(",") if (gpu := _find_gpu(word, present))]
 
 
 def _machine_with(gpu: Gpu) -> Machine:
