@@ -17,11 +17,11 @@ from harness.records.events import Planned
 from harness.records.failure import Failure
 from harness.records.outcome import Status
 from harness.records.result import Death, Lag, OtherFailure, Outline, Rate, SearchResult
-from harness.runtime.machine.stacks import NO_STACKS
 from harness.search import verdicts
 from harness.search.evidence.blame import NEXT_PROBE
 from harness.search.evidence.tally import Evidence, read_evidence
 from harness.search.verdicts import Verdict
+from harness.standalone.supervisor.stacks import NO_STACKS
 
 ASSUMPTION = "the fault has a single edge"
 _DIED = "the server died, and it was not shown that the host was to blame"
