@@ -43,7 +43,7 @@ def run(name, seed, fleet=None):
 def grade(planted, search):
     """Return `right`, `wrong` (and confirmed), `unseen` if no probe met the fault, or else `unsure`."""
     verdict = search.verdict
-    if not any(seen.signature == "bug" for seen in search.observations):
+    if not any(probe.signature == "bug" for probe in search.probes):
         return "unseen"
     if not verdict.confirmed:
         return "unsure"

@@ -34,6 +34,7 @@ PROBLEM = Problem((8_000, 120_000, 150_000, 260_000, 350_000), reaches=(0, MAX_T
 # What a fault may answer, besides None for a pass and any other word for a crash with that signature.
 REJECT, REFUSE, LOSE, STUCK, DIES_AT_BOOT = "reject", "refuse", "lose", "stuck", "dies at boot"
 ABSENT = "absent"
+SCORES = {None: Score.PASS, LOSE: Score.LOST, REJECT: Score.SKIP, REFUSE: Score.SKIP, ABSENT: Score.SKIP}
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ class Fleet:
 @dataclass
 class Search:
     verdict: Verdict | None = None
-    observations: list[ScoredProbe] = field(default_factory=list)
+    probes: list[ScoredProbe] = field(default_factory=list)
     boots: int = 0
     seconds: float = 0
 
@@ -123,16 +124,16 @@ def by_position(first, hardware, max_tokens=64, k=15, accepted=(1,)):
     limit = first + max_tokens + k - 1
     dice = random.Random(first)
 
-    def shows(trial):
-        if trial.value + 1 + k > limit:
-            computed = min(limit, trial.value - 1) // hardware.chunk * hardware.chunk
-            end = min(computed + hardware.chunk, trial.value)
-            return hints.from_prefill(trial.value, computed, end - computed, max_tokens, k), end, 0
+    def shows(probe):
+        if probe.value + 1 + k > limit:
+            computed = min(limit, probe.value - 1) // hardware.chunk * hardware.chunk
+            end = min(computed + hardware.chunk, probe.value)
+            return hints.from_prefill(probe.value, computed, end - computed, max_tokens, k), end, 0
         generated = 1
-        while trial.value + generated + (step := dice.choice(accepted)) + k <= limit:
-            generated += step
-        pointer = hints.from_decode(trial.value, generated, max(accepted), max_tokens) if trial.span else None
-        return pointer, trial.value, generated
+        while probe.value + generated + (stride := dice.choice(accepted)) + k <= limit:
+            generated += stride
+        pointer = hints.from_decode(probe.value, generated, max(accepted), max_tokens) if probe.span else None
+        return pointer, probe.value, generated
 
     return shows
 
@@ -150,70 +151,79 @@ def simulate(
     variant=0,
     others=spares.Neighbours(),  # noqa: B008
 ):
-    """`shows` turns a crashed trial into the hint that it gives, and the tokens prefilled and generated first.
+    """`shows` turns a crashed probe into the hint that it gives, and the tokens prefilled and generated first.
 
     `steady` says that the failures are Python exceptions, and not device faults. The searches of a matrix share a
     `fleet`, and `others` are its other variants.
     """
     search, fleet = Search(), fleet or Fleet(hardware)
-    history, boot_seconds = None, 0
-    while len(search.observations) < 20_000:
+    server, boot_seconds = None, 0
+    while len(search.probes) < 20_000:
         priced = replace(problem, wait=fleet.wait(boot_seconds)) if fleet.spares else problem
-        step = decide(priced, search.observations, live=history is not None)
-        if isinstance(step, Verdict):
-            search.verdict = step
+        probe = decide(priced, search.probes, live=server is not None)
+        if isinstance(probe, Verdict):
+            search.verdict = probe
             return search
-        other_server = problem.needs_boot and history and history[-1] != step.value
-        booted = history is None or other_server or (step.fresh and problem.can_restart)
+        booted = needs_boot(problem, server, probe)
         if booted:
             search.boots += 1
-            fleet.take((variant, problem.needs_boot and step.value))
+            fleet.take((variant, problem.needs_boot and probe.value))
             if fleet.size > 1:
-                evidence = read_evidence(problem, search.observations, live=history is not None)
-                wanted = spares.ahead(evidence, step, fleet.size - 1, others)
+                evidence = read_evidence(problem, search.probes, live=server is not None)
+                wanted = spares.ahead(evidence, probe, fleet.size - 1, others)
                 fleet.keep([(variant + is_next, problem.needs_boot and value) for value, is_next in wanted])
             fleet.spend(fleet.live.left * fleet.pace)
-            history, boot_seconds = Server(first_boot + fleet.live.number), fleet.live.seconds
+            server, boot_seconds = Server(first_boot + fleet.live.number), fleet.live.seconds
 
-        history.seed = len(search.observations) if step.seed is None else step.seed
-        fleet.spend(step.idle)
-        search.seconds = fleet.now
-        answer = history.answer(fault, step.value + (step.span if shows else 0), search.seconds)
-        outcomes = {None: Score.PASS, LOSE: Score.LOST}
-        outcome = Score.SKIP if answer in (REJECT, REFUSE, ABSENT) else outcomes.get(answer, Score.FAIL)
-        length = 1000 if problem.needs_boot else step.value
-        pointer, generated = None, (max_tokens + step.span) * (outcome == Score.PASS)
-        if shows and outcome == Score.FAIL:
-            pointer, length, generated = shows(step)
-        seconds = length / hardware.prefill + generated / hardware.decode
-        seen = ScoredProbe(
-            step.value,
-            step.purpose,
+        server.seed = len(search.probes) if probe.seed is None else probe.seed
+        fleet.spend(probe.idle)
+        answer = server.answer(fault, probe.value + (probe.span if shows else 0), fleet.now)
+        outcome = SCORES.get(answer, Score.FAIL)
+        pointer, prefilled, generated = work_done(problem, probe, outcome, max_tokens, shows)
+        seconds = prefilled / hardware.prefill + generated / hardware.decode
+        fleet.spend(seconds)
+        scored = ScoredProbe(
+            probe.value,
+            probe.purpose,
             outcome,
             boot=fleet.live.number,
-            fresh=not history,
-            seed=history.seed,
-            replay=step.replay,
-            span=step.span,
-            idle=step.idle,
-            at=search.seconds + seconds,
+            fresh=not server,
+            seed=server.seed,
+            replay=probe.replay,
+            span=probe.span,
+            idle=probe.idle,
+            at=fleet.now,
             seconds=seconds,
             steady=steady,
             token_seconds=(generated > 1) / hardware.decode,
             served=generated > 0,
             pointer=pointer,
-            boot_seconds=boot_seconds * bool(booted),
+            boot_seconds=boot_seconds * booted,
             at_boot=answer in (REFUSE, DIES_AT_BOOT, ABSENT),
             absent=answer == ABSENT,
             signature=answer if outcome == Score.FAIL else "",
             wanted=look_for in (None, answer),
         )
-        search.observations.append(seen)
-        fleet.spend(seconds)
+        search.probes.append(scored)
         search.seconds = fleet.now
-        history.append(step.value)
-        history = history if answer in (None, REJECT) else None
+        server.append(probe.value)
+        if answer not in (None, REJECT):
+            server = None
     raise AssertionError("the search does not end")
+
+
+def needs_boot(problem, server, probe):
+    if server is None or (probe.fresh and problem.can_restart):
+        return True
+    return problem.needs_boot and server[-1] != probe.value
+
+
+def work_done(problem, probe, outcome, max_tokens, shows):
+    """Return the hint that a probe gives, and the tokens that it prefills and generates."""
+    if shows and outcome == Score.FAIL:
+        return shows(probe)
+    prefilled = 1000 if problem.needs_boot else probe.value
+    return None, prefilled, max_tokens + probe.span if outcome == Score.PASS else 0
 
 
 def search_by_chance(rate, seed):

@@ -51,7 +51,7 @@ def conclude(evidence: Evidence) -> Verdict:
     return replace(
         _verdict_on(evidence, answer, evidence.failures),
         conclusion=Conclusion.SCATTERED,
-        failing_ranges=tuple((run.values[0], run.values[-1]) for run in values.runs if run.failing),
+        failing_ranges=tuple((each.values[0], each.values[-1]) for each in values.stretches if each.failing),
         period=values.period,
     )
 

@@ -25,10 +25,8 @@ def probe(word, boot, fresh):
     return ScoredProbe(int(word.strip("w!~")), purpose, outcome, boot, fresh, seed=0, served=served)
 
 
-def blamed(observations):
-    return sorted(
-        (failure.value, failure.late) for failure in blame(Timeline(axis_of(Problem((100, 900))), observations))
-    )
+def blamed(probes):
+    return sorted((failure.value, failure.late) for failure in blame(Timeline(axis_of(Problem((100, 900))), probes)))
 
 
 CASES = {
@@ -46,12 +44,12 @@ CASES = {
 @pytest.mark.parametrize("rule", CASES)
 def test_blame(rule):
     text, expected = CASES[rule]
-    assert blamed([seen for boot in boots(text) for seen in boot]) == expected
+    assert blamed([probe for boot in boots(text) for probe in boot]) == expected
 
 
 @given(st.lists(st.sampled_from(sorted(CASES)), min_size=2, max_size=3), st.randoms())
 def test_no_interleaving_of_boots_changes_the_blame(rules, dice):
     queues = boots(" | ".join(CASES[rule][0] for rule in rules))
-    in_series = [seen for queue in queues for seen in queue]
+    in_series = [probe for queue in queues for probe in queue]
     mixed = [dice.choice([queue for queue in queues if queue]).pop(0) for _ in in_series]
     assert blamed(mixed) == blamed(in_series)

@@ -11,7 +11,7 @@ from tests.simulation import ABSENT, DIES_AT_BOOT, REFUSE, simulate
 def search(fault, count=200, **options):
     """Return the verdict, and the builds that were installed."""
     found = simulate(Problem((0, count - 1), needs_boot=True, versions=True), lambda value, _: fault(value), **options)
-    return found.verdict, {seen.value for seen in found.observations if not seen.absent}
+    return found.verdict, {probe.value for probe in found.probes if not probe.absent}
 
 
 @pytest.mark.parametrize("is_fix", [False, True])

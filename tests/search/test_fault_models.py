@@ -34,16 +34,14 @@ def test_each_fault_gets_its_answer_and_is_not_then_called_gone(name):
 def sides(search):
     """Return on how many boots each side was seen, and whether each was a server's first request."""
     verdict = search.verdict
-    ends = [
-        [seen for seen in search.observations if seen.value == end] for end in (verdict.passes_at, verdict.fails_at)
-    ]
-    return [(len({seen.boot for seen in end}), any(seen.fresh for seen in end)) for end in ends]
+    ends = [[probe for probe in search.probes if probe.value == end] for end in (verdict.passes_at, verdict.fails_at)]
+    return [(len({probe.boot for probe in end}), any(probe.fresh for probe in end)) for end in ends]
 
 
 def test_a_predicted_device_fault_takes_two_boots_with_each_side_fresh_and_the_lower_rungs_tried():
     search = simulate(replace(LENGTH, limits=(200_000,)), threshold(200_000), steady=False)
     assert (search.boots, search.verdict.confirmed, sides(search)) == (2, True, [(1, True), (2, True)])
-    assert {seen.value for seen in search.observations} == {8_000, 120_000, 150_000, 199_999, 200_000}
+    assert {probe.value for probe in search.probes} == {8_000, 120_000, 150_000, 199_999, 200_000}
 
 
 def test_on_a_server_axis_a_device_fault_must_pass_on_three_boots():
@@ -77,7 +75,7 @@ def test_a_search_ends_after_its_spare_boots_and_says_how_to_go_on():
 @pytest.mark.parametrize(("sufficient", "conclusion"), [(True, "no-failure"), (False, "inconclusive")])
 def test_a_known_failure_must_pass_on_as_many_boots_as_its_rate_needs(sufficient, conclusion):
     search = simulate(Problem((100, 120), known=KnownFailure(120, 3, 4, sufficient)), lambda value, server: None)
-    passes = [sum(seen.value == 120 and seen.boot == boot for seen in search.observations) for boot in (1, 2, 3)]
+    passes = [sum(probe.value == 120 and probe.boot == boot for probe in search.probes) for boot in (1, 2, 3)]
     assert (search.boots, min(passes), search.verdict.conclusion) == (3, 4, conclusion)
 
 
@@ -85,7 +83,7 @@ def test_a_known_failure_must_pass_on_as_many_boots_as_its_rate_needs(sufficient
 def test_a_narrow_ramp_costs_no_boots_far_above_it(seed):
     planted, search = run("Accepted drafts blur the edge by up to k", seed)
     assert grade(planted, search) == "right"
-    assert sum(seen.value == LENGTH.rungs[-1] for seen in search.observations) <= 2
+    assert sum(probe.value == LENGTH.rungs[-1] for probe in search.probes) <= 2
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -18,7 +18,7 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 def test_the_plan_is_what_the_search_asks_for(fault):
     problem = Problem(tuple(range(1, 31)), scan=True, repeats=3)
-    seen, longest = simulate(problem, FAULTS[fault]).observations, 0
+    seen, longest = simulate(problem, FAULTS[fault]).probes, 0
     for index, now in enumerate(seen):
         evidence = read_evidence(problem, seen[:index], live=not now.fresh)
         planned = scan.following(evidence, NextProbe(now.value, now.purpose, fresh=now.fresh))

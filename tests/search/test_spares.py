@@ -25,7 +25,7 @@ def test_no_order_in_which_boots_finish_changes_the_blame_or_the_answer(servers,
     fleet = Fleet(H200, servers, slowdown=lambda: dice.uniform(0.1, 5))
     search = simulate(problem, lambda value, server: answer if value >= first else None, steady=False, fleet=fleet)
     assert (search.verdict.passes_at, search.verdict.fails_at, search.verdict.confirmed) == (first - 1, first, True)
-    assert all(failure.value >= first for failure in read_evidence(problem, search.observations, live=False).failures)
+    assert all(failure.value >= first for failure in read_evidence(problem, search.probes, live=False).failures)
 
 
 @settings(max_examples=12)
@@ -33,8 +33,8 @@ def test_no_order_in_which_boots_finish_changes_the_blame_or_the_answer(servers,
 def test_the_numbers_of_the_boots_do_not_change_a_verdict(name, seed):
     planted, search = fault_models.run(name, seed)
     numbers = random.Random(seed).sample(range(1, 1000), search.boots + 1)
-    renumbered = [replace(seen, boot=numbers[seen.boot]) for seen in search.observations]
-    verdict = decide(planted.problem, renumbered, live=search.observations[-1].outcome == "pass")
+    renumbered = [replace(probe, boot=numbers[probe.boot]) for probe in search.probes]
+    verdict = decide(planted.problem, renumbered, live=search.probes[-1].outcome == "pass")
     assert replace(verdict, confidence=None) == replace(search.verdict, confidence=None)
     assert verdict.confidence == pytest.approx(search.verdict.confidence)
 
@@ -44,6 +44,14 @@ def test_the_first_spares_of_a_server_axis_are_the_top_rung_the_middle_and_one_s
         value for value, _ in ahead(read_evidence(K, (), live=False), NextProbe(1, Purpose.RUNG), 3, Neighbours())
     )
     assert (top, middle, side in {4, 5, 11, 12}) == (15, 8, True)
+
+
+def test_the_last_spares_confirm_the_two_sides_and_then_start_the_next_variant():
+    problem = replace(K, limits=(12,))
+    evidence = read_evidence(problem, (), live=False)
+    wanted = ahead(evidence, decide(problem, (), live=False), 6, Neighbours(then=K))
+    assert wanted[:4] == [(12, False), (11, False), (11, False), (12, False)]
+    assert (1, True) in wanted
 
 
 @pytest.mark.parametrize(

@@ -44,19 +44,19 @@ def failing(condition, word="bug"):
 def test_a_threshold_is_found_exactly(first, needs_boot, repeats):
     search = simulate(Problem(RUNGS, needs_boot, repeats), threshold(first))
     assert answer(search) == ("boundary", first - 1, first, True)
-    assert sum(seen.value == first - 1 for seen in search.observations) >= repeats
+    assert sum(probe.value == first - 1 for probe in search.probes) >= repeats
 
 
 @given(inside, st.integers(1, 9))
 def test_on_a_request_axis_only_failures_and_the_confirmation_cost_a_boot(first, repeats):
     search = simulate(Problem(RUNGS, repeats=repeats), threshold(first))
-    assert search.boots <= 1 + sum(seen.outcome == Score.FAIL for seen in search.observations)
+    assert search.boots <= 1 + sum(probe.outcome == Score.FAIL for probe in search.probes)
 
 
 @given(st.integers(2, 16), st.integers(1, 9))
 def test_on_a_server_axis_only_the_two_sides_are_booted_twice(first, repeats):
     search = simulate(Problem((1, 16), needs_boot=True, repeats=repeats), threshold(first))
-    assert search.boots == 2 + len({seen.value for seen in search.observations}) <= 8
+    assert search.boots == 2 + len({probe.value for probe in search.probes}) <= 8
 
 
 @given(st.integers(100, 999), axes)
@@ -116,7 +116,7 @@ def test_a_wide_stretch_that_is_rejected_is_left_as_a_gap():
 
     search = simulate(Problem((1000, 100_000)), fault)
     assert answer(search) == ("boundary", 20_000, 90_001, True)
-    assert len(search.observations) < 200
+    assert len(search.probes) < 200
 
 
 @given(inside, inside)
@@ -204,10 +204,10 @@ def test_a_threshold_that_fails_by_chance_is_found(rate):
     assert median(search.boots for _, search in searches) <= 14
 
 
-def test_a_boot_that_fails_is_a_trial_of_its_own():
+def test_a_boot_that_fails_is_a_try_of_its_own():
     search = simulate(Problem((1, 8), needs_boot=True), failing(lambda value: value >= 5, DIES_AT_BOOT))
     assert answer(search) == ("boundary", 4, 5, True)
-    assert len({seen.boot for seen in search.observations if seen.value == 4}) == 2
+    assert len({probe.boot for probe in search.probes if probe.value == 4}) == 2
 
 
 def test_a_server_that_is_always_lost_ends_the_search():
@@ -244,7 +244,7 @@ def test_a_wrong_hint_never_changes_the_answer(first, hinted, needs_boot):
 def test_a_hint_is_no_evidence():
     search = simulate(PREDICTED, lambda value, history: None)
     assert search.verdict.conclusion == "no-failure"
-    assert {seen.value for seen in search.observations} >= set(RUNGS)
+    assert {probe.value for probe in search.probes} >= set(RUNGS)
     assert simulate(PREDICTED, threshold(0)).verdict.conclusion == "always-fails"
 
 
@@ -280,7 +280,7 @@ def test_a_wide_tolerance_takes_fewer_boots_than_an_exact_search():
 
 def test_midpoint_halves_the_bracket_and_takes_no_hints():
     search = simulate(Problem((256, 1024), midpoint=True, limits=(497,)), threshold(497))
-    assert [seen.value for seen in search.observations if seen.purpose == "bisect"][:3] == [640, 448, 544]
+    assert [probe.value for probe in search.probes if probe.purpose == "bisect"][:3] == [640, 448, 544]
     assert answer(search) == ("boundary", 496, 497, True)
 
 

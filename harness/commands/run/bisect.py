@@ -21,7 +21,6 @@ from harness.runner.runner import Runner
 from harness.scenario import lengths
 from harness.scenario.schema import Point, Server
 from harness.search.ahead import scan
-from harness.search.ahead.midpoints import midpoints
 from harness.search.ahead.spares import Neighbours, ahead
 from harness.search.evidence.tally import Evidence, read_evidence
 from harness.search.phases.stop import spare_boots_used
@@ -168,7 +167,15 @@ def _next_on_same_server(evidence: Evidence) -> Sequence[int]:
     if evidence.axis.sets_up_server:
         return []
     brackets = (sorted((edge.passes_at, edge.fails_at)) for edge in evidence.values.edges)
-    return [value for low, high in brackets for value in midpoints(low, high, _CONTROL_DEPTH)] or evidence.axis.rungs
+    return [value for low, high in brackets for value in _midpoints(low, high, _CONTROL_DEPTH)] or evidence.axis.rungs
+
+
+def _midpoints(low: int, high: int, depth: int) -> list[int]:
+    """Return every value that midpoint bisection may try in its next `depth` probes."""
+    if high - low < 2 or not depth:
+        return []
+    middle = low + round((high - low) / 2)
+    return [middle, *_midpoints(low, middle, depth - 1), *_midpoints(middle, high, depth - 1)]
 
 
 def _plan_with_served_limit(job: Job, variant: int, boot: BootRecord) -> events.Planned:

@@ -5,7 +5,7 @@ from itertools import pairwise
 from math import gcd
 
 from harness.records.problem import Hint, Problem, Purpose
-from harness.search.evidence.values import Edge, Run, Values
+from harness.search.evidence.values import Edge, Stretch, Values
 from harness.search.probes import NextProbe, ScoredProbe
 
 # Between two values that cannot be tested, others are tried only while few have been lost this way, or
@@ -127,9 +127,9 @@ class Axis:
             return [first + 1, self.highest]
         return [self.highest]
 
-    def surprising_runs(self, values: Values) -> list[Run]:
-        """Return the passing runs that lie above a failure. They show a window, unless they were luck."""
-        return [run for run in values.runs[1:] if not run.failing]
+    def surprising_stretches(self, values: Values) -> list[Stretch]:
+        """Return the passing stretches that lie above a failure. They show a window, unless they were luck."""
+        return [stretch for stretch in values.stretches[1:] if not stretch.failing]
 
     def direction_without_edge(self, values: Values) -> int:
         """Return 1 if the lowest failing value is the one to report where none passes, and -1 for the highest."""

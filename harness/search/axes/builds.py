@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from harness.records.problem import SPARE_BOOTS, Purpose
 from harness.search.axes.axis import Axis, gaps_between
-from harness.search.evidence.values import Edge, Run, Values
+from harness.search.evidence.values import Edge, Stretch, Values
 from harness.search.probes import NextProbe, ScoredProbe
 
 _MOST_ABSENT = 100  # in a row at an end. Some variants have one wheel a day, and a day has about 64 commits
@@ -73,9 +73,9 @@ class BuildAxis(Axis):
         """Both ends of the list have been tried already."""
         return []
 
-    def surprising_runs(self, values: Values) -> list[Run]:
+    def surprising_stretches(self, values: Values) -> list[Stretch]:
         """Failures followed only by passes are a fix. Bisection and confirmation give those passes their boots."""
-        return [] if len(values.runs) == 2 else super().surprising_runs(values)
+        return [] if len(values.stretches) == 2 else super().surprising_stretches(values)
 
     def direction_without_edge(self, values: Values) -> int:
         """Where later builds no longer start, the last one that fails is the one to report."""

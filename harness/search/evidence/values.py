@@ -1,4 +1,4 @@
-"""What is known of each value, and the shape that it makes: runs that pass, runs that fail, and edges between them."""
+"""What is known of each value, and the shape that it makes: stretches that pass or fail, and the edges between."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -6,7 +6,7 @@ from itertools import groupby, pairwise
 
 
 @dataclass(frozen=True)
-class Run:
+class Stretch:
     """Tested values, ascending, with no value of the other sort between them."""
 
     values: tuple[int, ...]
@@ -60,26 +60,26 @@ class Values:
         return not self.passing.isdisjoint(self.failing)
 
     @cached_property
-    def runs(self) -> list[Run]:
-        """The runs of passing and of failing values, from the lowest. A value that has done both counts as failing."""
+    def stretches(self) -> list[Stretch]:
+        """The stretches of passing and of failing values, from the lowest. One that has done both counts as failing."""
         groups = groupby(sorted(self.answered), key=lambda value: value in self.failing)
-        return [Run(tuple(values), fails) for fails, values in groups]
+        return [Stretch(tuple(values), fails) for fails, values in groups]
 
     @cached_property
     def edges(self) -> list[Edge]:
-        """The edge between each two neighbouring runs, from the lowest."""
+        """The edge between each two neighbouring stretches, from the lowest."""
         return [
             Edge(low.values[::-1], high.values) if high.failing else Edge(high.values, low.values[::-1])
-            for low, high in pairwise(self.runs)
+            for low, high in pairwise(self.stretches)
         ]
 
     @cached_property
     def period(self) -> int | None:
-        """The distance between failing runs, if three or more are evenly spaced."""
-        if sum(run.failing for run in self.runs) < 3:
+        """The distance between failing stretches, if three or more are evenly spaced."""
+        if sum(stretch.failing for stretch in self.stretches) < 3:
             return None
-        # A run at the low end may have started below the range, so its start says nothing.
-        starts = [run.values[0] for run in self.runs[1:] if run.failing]
+        # A stretch at the low end may have started below the range, so its start says nothing.
+        starts = [stretch.values[0] for stretch in self.stretches[1:] if stretch.failing]
         distances = {later - start for start, later in pairwise(starts)}
         return distances.pop() if len(distances) == 1 else None
 

@@ -7,7 +7,7 @@ from harness.search import hints
 from harness.search.evidence.tally import Evidence
 from harness.search.probes import NextProbe
 
-_RUN_PASSES = 4  # a failure that has come twice in two tries gives this many passes in a row under 1% of the time
+_STRETCH_PASSES = 4  # a failure that has come twice in two tries gives this many passes in a row under 1% of the time
 
 
 def try_exception(evidence: Evidence) -> NextProbe | None:
@@ -27,16 +27,16 @@ def repeat_surprising_passes(evidence: Evidence) -> NextProbe | None:
     """Repeat the passes above a failure, until they are too many to be luck."""
     axis, passes_needed = evidence.axis, evidence.goal.repeats
     if not (evidence.per_boot or evidence.certain):
-        passes_needed = max(passes_needed, _RUN_PASSES)
+        passes_needed = max(passes_needed, _STRETCH_PASSES)
     # Immune boots would not come at even distances, so the passes between periodic failures need no more boots.
     may_be_immune = not axis.shares_server and evidence.values.period is None
-    for run in axis.surprising_runs(evidence.values):
-        value = run.values[-1]
+    for stretch in axis.surprising_stretches(evidence.values):
+        value = stretch.values[-1]
         if not evidence.can_probe(value):
             continue
-        if may_be_immune and sum(map(evidence.boots_passed, run.values)) < evidence.boots_to_pass:
+        if may_be_immune and sum(map(evidence.boots_passed, stretch.values)) < evidence.boots_to_pass:
             return NextProbe(value, Purpose.REPEAT, fresh=True)
-        if sum(evidence.passes[each] for each in run.values) < passes_needed:
+        if sum(evidence.passes[each] for each in stretch.values) < passes_needed:
             return NextProbe(value, Purpose.REPEAT, fresh=evidence.per_boot)
     return None
 
@@ -46,11 +46,11 @@ def fail_where_it_passed(evidence: Evidence) -> NextProbe | None:
     if evidence.per_boot or not evidence.axis.shares_server:
         return None
     failing_boots = evidence.boots_of(evidence.failures)
-    for below, run in pairwise(evidence.values.runs):
-        if run.failing:
+    for below, stretch in pairwise(evidence.values.stretches):
+        if stretch.failing:
             continue
-        passing_boots = {probe.boot for value in run.values for probe in evidence.passes_by_value[value]}
-        value = below.values[-1] if evidence.live_boot in passing_boots else run.values[0]
+        passing_boots = {probe.boot for value in stretch.values for probe in evidence.passes_by_value[value]}
+        value = below.values[-1] if evidence.live_boot in passing_boots else stretch.values[0]
         if passing_boots.isdisjoint(failing_boots) and evidence.can_probe(value):
             return NextProbe(value, Purpose.REPEAT)
     return None
