@@ -30,7 +30,8 @@ class ConfigWarning(BaseModel, frozen=True):
 
 def config_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
     """Yield every warning for one point."""
-    yield from _length_warnings(point, limits)
+    yield from _overrun_warnings(point, limits)
+    yield from _refused_length_warnings(point, limits)
     yield from _below_one_warnings(point, limits.served)
     yield from _k_warnings(point, limits)
     is_random = point.request.prompt_tokens and not point.request.text and point.checks == Checks()
@@ -47,6 +48,11 @@ def config_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarnin
             "that was not trained that far may propose badly there, and one with learned positions cannot be extended.",
             ways_out=("check acceptance at the long rungs", "keep server.max_model_len within the draft's own limit"),
         )
+    yield from _tensor_parallel_warnings(point, limits)
+
+
+def _tensor_parallel_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
+    """Yield warnings about a tensor-parallel size that the target or the draft cannot have."""
     size = point.server.tensor_parallel_size or point.server.args.get("tensor-parallel-size") or 1
     draft_size = (point.server.draft or {}).get("draft_tensor_parallel_size") or size
     if isinstance(size, int):
@@ -58,11 +64,13 @@ def config_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarnin
         yield ConfigWarning(code="tensor-parallel", message=message, ways_out=ways_out)
 
 
-def _length_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
-    """Yield warnings about lengths that overrun a model, or that vLLM will refuse."""
-    request, served = point.request, limits.served
+def _overrun_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
+    """Yield a warning for the draft, and for the target, if the server accepts more tokens than it has positions."""
+    request = point.request
+    served = limits.served
     target = limits.target.length if limits.target else None
-    if served and (draft := limits.short_draft):
+    draft = limits.short_draft
+    if served and draft:
         guarded = facts.first_that(Behaviour.FITS_SHORT_DRAFT).release
         first = max(draft - request.generated - limits.k + 1, 1)
         yield ConfigWarning(
@@ -88,6 +96,12 @@ def _length_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarni
             ways_out=(f"set server.max_model_len to {target} or less", "raise the limit with hf-overrides"),
             first_length=first,
         )
+
+
+def _refused_length_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
+    """Yield warnings about lengths that vLLM will refuse: a server's when it starts, and a request's later."""
+    request = point.request
+    served = limits.served
     for each in sums(point, limits):
         ways_out = {
             Rule.TARGET_LENGTH: (
@@ -119,7 +133,8 @@ def _below_one_warnings(point: Point, served: int | None) -> Iterator[ConfigWarn
     if not served:
         return
     for request, _ in leaves(point.request, point.workload):
-        given, longest = request.prompt_tokens, served - request.generated
+        given = request.prompt_tokens
+        longest = served - request.generated
         for length in (given.min, given.max) if isinstance(given, lengths.Lengths) else (given,):
             if (below := lengths.below_longest(length)) and below >= longest:
                 yield ConfigWarning(
@@ -133,7 +148,8 @@ def _below_one_warnings(point: Point, served: int | None) -> Iterator[ConfigWarn
 def _k_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
     """Yield warnings about a number of speculative tokens that does not fit the draft or the batch size."""
     k, draft = limits.k, limits.draft
-    if draft and (each := draft.n_predict) and k > each and k % each:
+    each = draft.n_predict if draft else None
+    if each and k > each and k % each:
         message = f"vLLM will refuse k {k}: the draft's n_predict is {each}, and a larger k must be a multiple of it."
         yield ConfigWarning(code="k", message=message, ways_out=(f"use k {k - k % each} or {k - k % each + each}",))
     if limits.method != "dflash":

@@ -60,8 +60,15 @@ def without_quotations(sentence: str) -> str:
 
 
 def _is_safe(token: re.Match[str], names: Container[str]) -> bool:
+    """Return True if a piece of a message cannot give away a captured request.
+
+    That is a short number, a common word, one of the `names` in the traceback's code, or what the pattern itself marks
+    as safe.
+    """
     if token["number"]:
-        digits, text, start = len(token["number"]), token.string, token.start()
+        digits = len(token["number"])
+        text = token.string
+        start = token.start()
         is_size = _BEFORE_A_SIZE.search(text[max(start - 12, 0) : start]) or _AFTER_A_SIZE.match(text, start + digits)
         return digits <= (_LONGEST_NUMBER if is_size else _LONGEST_ANYWHERE)
     if word := token["word"] or token["quoted"]:

@@ -84,7 +84,8 @@ def save_run(result: Result) -> Result:
         if any(view.cases):
             _write_public(folder / "repro.sh", render_repro(view), executable=True)
             _write_public(folder / "replay.py", render_replay(view))
-        write_file(folder / "chart.png", chart := render_chart(view))
+        chart = render_chart(view)
+        write_file(folder / "chart.png", chart)
         _write_public(folder / "report.html", render_page(view, chart))
     except UntestableError as error:
         status = exit_status([result.exit_status, ExitStatus.UNTESTABLE])

@@ -69,7 +69,8 @@ class Hidden:
 
     def _prepare(self) -> list[Pattern]:
         """Index the hidden values, and return their patterns. What a shown value holds is public anyway."""
-        self._all_shown, self._stretches = "\n".join(self._shown), {}
+        self._all_shown = "\n".join(self._shown)
+        self._stretches = {}
         patterns = []
         for (_, value), reference in self._references.items():
             forms = {value, value.upper(), value.lower(), self._places.own_home(value), *_hosts_in(value)}
@@ -88,6 +89,11 @@ class Hidden:
         return MASK if self._is_of_the_shell(name) else _RUN.sub(lambda run: self._piece(run[0]), name)
 
     def _piece(self, run: str) -> str:
+        """Return what is posted for one run of characters in a text.
+
+        That is the reference of a hidden value that it shares a stretch with, a mask if it is part of a value from the
+        user's shell, or else the run itself.
+        """
         if len(run) < SHORTEST_ODD:
             return run
         reference = next(filter(None, map(self._stretches.get, _stretches(run))), None) if self._stretches else None

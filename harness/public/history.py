@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from harness.public.door import Door
 from harness.public.files import with_short_home
 from harness.public.views import public_records
 from harness.records.measures import Measures
-from harness.records.result import Comparison
+from harness.records.result import Comparison, Finding
 from harness.report import wording
 from harness.rulings.comparisons import is_an_answer, since
 from harness.rulings.coverage import gaps
@@ -112,9 +112,11 @@ def _history_rows(series: Sequence[PastFinding]) -> Iterator[dict[str, Any]]:
     shown = list(public_records(series))
     builds = {old.finding.build.name: new.finding.build.name for old, new in zip(series, shown, strict=True)}
     for record, trend in zip(shown, follow(series), strict=True):
-        finding, facts, streak = record.finding, record.finding.environment, trend.streak
+        finding = record.finding
+        facts = record.finding.environment
+        streak = trend.streak
         is_known = trend.is_answer and (finding.saw_failure or not gaps(finding))
-        lowest = next((row for row in finding.tested if row.passes), None)
+
         yield {
             "date": record.started,
             "scenario": record.scenario,
@@ -135,12 +137,24 @@ def _history_rows(series: Sequence[PastFinding]) -> Iterator[dict[str, Any]]:
             "change": trend.change and str(trend.change),
             "last_good": builds[streak.last_good.name] if streak and streak.last_good else None,
             "first_bad": streak and builds[streak.first_bad.name],
-            "measured_at": lowest and lowest.value,
-            **{name: getattr(lowest.measures if lowest else Measures(), key) for name, key in _COMPARED.items()},
+            **_lowest_pass(finding),
             "boots": record.boots,
             "wall_seconds": record.seconds,
             "folder": str(record.folder),
         }
+
+
+def _lowest_pass(finding: Finding) -> dict[str, Any]:
+    """Return the columns for the lowest value that passed: `measured_at` and the figures. Without one, all are None."""
+    for row in finding.tested:
+        if row.passes:
+            return {"measured_at": row.value} | _figures(row.measures)
+    return {"measured_at": None} | _figures(Measures())
+
+
+def _figures(measures: Measures, suffix: str = "") -> dict[str, Any]:
+    """Return the acceptance, the speed and the wait for the first token, by their columns with `suffix` added."""
+    return {column + suffix: getattr(measures, name) for column, name in _COMPARED.items()}
 
 
 def _pair_up(
@@ -155,22 +169,40 @@ def _pair_up(
 
 
 def _comparison_row(before: PastFinding | None, after: PastFinding | None) -> dict[str, Any]:
-    """Return the row for two findings. Measures are from the last value that passed in both, on equal hardware."""
-    row: dict[str, Any] = {}
-    row["change"] = str(since(before.finding, after.finding) if before and after else Comparison.NOT_TESTED)
-    for side, record in (("before", before), ("after", after)):
-        if record:
-            (shown,) = public_records([record])
-            row |= {"scenario": shown.scenario, "variant": show_settings(shown.finding.variant)}
-            said = {"build": shown.finding.build.name, "result": wording.brief(shown.finding)}
-            said |= {"hardware": shown.hardware, "folder": str(shown.folder)}
-            row |= {f"{name}_{side}": text for name, text in said.items()}
-    if before and after and before.hardware and before.hardware == after.hardware:
-        if row["change"] == Comparison.UNCHANGED and (fallen := falls([before.finding], after.finding)):
-            row["change"] = str(fallen[0].change)
-        shared = [(a, b) for a in before.finding.tested for b in after.finding.tested if a.value == b.value]
-        if pair := next(((a, b) for a, b in reversed(shared) if a.passes and b.passes), None):
-            row["measured_at"] = shown.finding.tested[after.finding.tested.index(pair[1])].value
-            for side, tested in zip(("before", "after"), pair, strict=True):
-                row |= {f"{name}_{side}": getattr(tested.measures, key) for name, key in _COMPARED.items()}
-    return row
+    """Return the row for two findings, of which one may be missing. Figures are compared only on equal hardware."""
+    row: dict[str, Any] = {"change": str(Comparison.NOT_TESTED)}
+    if before:
+        row |= _side_columns(before, "before")
+    if after:
+        row |= _side_columns(after, "after")
+    if not (before and after):
+        return row
+    change = since(before.finding, after.finding)
+    if before.hardware and before.hardware == after.hardware:
+        row |= _last_shared_pass(before, after)
+        if change == Comparison.UNCHANGED and (fallen := falls([before.finding], after.finding)):
+            change = fallen[0].change
+    return row | {"change": str(change)}
+
+
+def _side_columns(record: PastFinding, side: str) -> dict[str, Any]:
+    """Return the public name of a finding, and the columns that describe it as the `side` "before" or "after"."""
+    (shown,) = public_records([record])
+    return {
+        "scenario": shown.scenario,
+        "variant": show_settings(shown.finding.variant),
+        f"build_{side}": shown.finding.build.name,
+        f"result_{side}": wording.brief(shown.finding),
+        f"hardware_{side}": shown.hardware,
+        f"folder_{side}": str(shown.folder),
+    }
+
+
+def _last_shared_pass(before: PastFinding, after: PastFinding) -> dict[str, Any]:
+    """Return the columns for the last value that passed in both findings: `measured_at`, and each side's figures."""
+    for old, new in reversed(list(product(before.finding.tested, after.finding.tested))):
+        if old.value == new.value and old.passes and new.passes:
+            (shown,) = public_records([after])
+            value = shown.finding.tested[after.finding.tested.index(new)].value
+            return {"measured_at": value} | _figures(old.measures, "_before") | _figures(new.measures, "_after")
+    return {}

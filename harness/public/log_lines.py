@@ -74,13 +74,15 @@ def public_log(log: str, *, captured: bool, from_its_start: bool) -> PublicLog:
     `captured` says that the server got captured requests, and `from_its_start` that the log begins with its boot.
     """
     raw = [line for line in showable(log).split("\n") if line.strip()]
-    kept, left_out = [], 0
+    kept = []
+    left_out = 0
     # With its logging turned down, a server does not say where its start ends and the requests begin.
     starting = from_its_start and (not captured or bool(_SERVING.search(log)) or _ARGUMENTS in log)
     lines = _Lister(captured=captured, starting=starting).listed(raw)
     for is_left_out, stretch in groupby(lines, lambda line: line is None):
         if is_left_out:
-            left_out += (number := len(list(stretch)))
+            number = len(list(stretch))
+            left_out += number
             kept.append(f"[{count_of(number, 'line')} left out]")
         else:
             kept += filter(None, stretch)
@@ -90,7 +92,8 @@ def public_log(log: str, *, captured: bool, from_its_start: bool) -> PublicLog:
 @lru_cache(maxsize=64)  # many probes and many nights have the same one
 def safe_excerpt(excerpt: str) -> str:
     """Return the traceback of a server that got captured requests, without what may quote them."""
-    lister, kept = _Lister(captured=True, starting=False), []
+    lister = _Lister(captured=True, starting=False)
+    kept = []
     for line in excerpt.split("\n"):
         kept.append(line.strip() and (lister.listed_text(Stripped(line, "", "", "", "ERROR")) or WITHHELD))
     return "\n".join(line for line, _ in groupby(kept))
@@ -110,11 +113,19 @@ def is_public_exception(name: str) -> bool:
     return hasattr(builtins, name) or is_common(name) or bool(_PUBLIC_EXCEPTION.match(name))
 
 
+def _public_frame(frame: re.Match[str]) -> str | None:
+    """Return a traceback's `File` line without the folder that its package is in, or None if its code is not public."""
+    start, path, end = frame.groups()
+    folder = _PUBLIC_CODE.match(path)
+    return start + path[folder.end() :] + end if folder else None
+
+
 class _Lister:
     """Goes through one log in order, and says of each line what may be posted."""
 
     def __init__(self, *, captured: bool, starting: bool) -> None:
-        self._captured, self._starting = captured, starting
+        self._captured = captured
+        self._starting = starting
         self.writers: dict[str, _Writer] = defaultdict(_Writer)
 
     def listed(self, raw: list[str]) -> Iterable[str | None]:
@@ -125,30 +136,36 @@ class _Lister:
             yield None if text in {None, WITHHELD} else f"{prefix}{text}"
 
     def _stripped(self, raw: list[str]) -> Iterator[Stripped]:
+        """Yield each line without its prefixes. The mark where a log was cut short stays whole."""
         for whole, line in zip(raw, Prefixes().strip(raw), strict=True):
             yield Stripped(whole, "", "", "", "") if _CUT.fullmatch(whole) else line
 
     def listed_text(self, line: Stripped) -> str | None:
         """Return the text of a line as it may be posted, or None if the line is left out."""
-        text, writer = line.text, self.writers[line.tags]
+        text = line.text
+        writer = self.writers[line.tags]
         if _CUT.fullmatch(text):
             self._starting = False
             return text
         if _SERVING.search(text):
-            said, self._starting = self._safe(text, writer), False
+            said = self._safe(text, writer)
+            self._starting = False
             return said
         if (traced := self._of_a_traceback(text, writer)) is not None:
             return traced
         if _REQUEST.search(text):
             self._starting = False
             return text if _SERVER_ERROR.fullmatch(text) else None
-        if self._starting and (line.level not in {"", "DEBUG"} or kinds.USAGE.search(text)):
+        return self._of_another_line(line, writer)
+
+    def _of_another_line(self, line: Stripped, writer: _Writer) -> str | None:
+        """Return the public form of a line that is of no traceback and no request, or None if it is left out."""
+        text = line.text
+        is_of_the_start = self._starting and (line.level not in {"", "DEBUG"} or kinds.USAGE.search(text))
+        if is_of_the_start or (line.level and _ROUTINE.fullmatch(text)):
             return text
-        if line.level and _ROUTINE.fullmatch(text):
-            return text
-        if any(pattern.search(text) for pattern in (kinds.NATIVE, kinds.FATAL)) or _NATIVE_FRAME.match(text):
-            return self._safe(text, writer)
-        if line.level and _OF_THE_ENGINE.match(text):
+        is_of_a_fault = kinds.NATIVE.search(text) or kinds.FATAL.search(text) or _NATIVE_FRAME.match(text)
+        if is_of_a_fault or (line.level and _OF_THE_ENGINE.match(text)):
             return self._safe(text, writer)
         writer.message_lines -= 1
         is_message = writer.message_lines >= 0 and not line.level
@@ -157,16 +174,15 @@ class _Lister:
 
     def _of_a_traceback(self, text: str, writer: _Writer) -> str | None:
         """Return the public form of a line that belongs to a traceback, or None for any other line."""
-        was_in_frame, writer.in_frame = writer.in_frame, False
+        was_in_frame = writer.in_frame
+        writer.in_frame = False
         if _TRACEBACK.fullmatch(text):
             return text
         if frame := _FRAME.fullmatch(text):
             # A prompt may hold a traceback of its own, so then only the frames of public packages are posted.
-            folder = _PUBLIC_CODE.match(frame[2])
-            if self._may_quote and not folder:
-                return None
-            writer.in_frame = True
-            return frame[1] + frame[2][folder.end() :] + frame[3] if folder and self._may_quote else text
+            public = _public_frame(frame) if self._may_quote else text
+            writer.in_frame = public is not None
+            return public
         if was_in_frame and text.startswith("    "):
             writer.in_frame = True
             writer.names.update(re.findall(r"\w+", text))
@@ -186,4 +202,5 @@ class _Lister:
         return self._captured and not self._starting
 
     def _safe(self, text: str, writer: _Writer) -> str:
+        """Return a text up to where it may quote a captured request. Before any was sent, return all of it."""
         return safe_start(text, writer.names) if self._may_quote else text

@@ -78,6 +78,7 @@ class Places:
         """Replace the user's home folder with HOME. For anyone else's, call `for_others` with its root and its name."""
 
         def mask(match: re.Match[str]) -> str:
+            """Return one path with the home folder at its start replaced, or unchanged if it starts with none."""
             path = match[0].replace("%2F", "/")
             parts = path.split("/")
             # Directly after a word, as in org/root, a single component is not enough to identify a home folder.
@@ -96,6 +97,7 @@ class Places:
         """Replace each address and host name, unless it is public, with what `stand_in` returns for it."""
 
         def by_form(match: re.Match[str]) -> str:
+            """Return a match with a stand-in for its host, unless that is public or is only code or a label."""
             is_label = match.re.pattern == _BEFORE_A_PORT and is_common(match[1])  # such as size:1024
             if is_public(match[1]) or _OF_CODE.match(match[1]) or is_label:
                 return match[0]
@@ -113,7 +115,8 @@ class Places:
 
     def _is_known_host(self, match: re.Match[str]) -> bool:
         """Return True if the matched word is the name of one of the run's hosts."""
-        name, text = match[0].lower(), match.string
+        name = match[0].lower()
+        text = match.string
         first = name.partition(".")[0]
         if self._private.isdisjoint((fingerprints.of_place(name), fingerprints.of_place(first))):
             return False

@@ -27,9 +27,11 @@ def without_unlisted_arguments(log: str, hidden: Hidden) -> str:
 
 
 def _arguments(line: str, hidden: Hidden) -> str:
+    """Return a log line that prints vLLM's arguments, with the public form of each value in it."""
     name = ""
 
     def public(match: re.Match[str]) -> str:
+        """Return a match with the public form of its value. Remember a key, since it names the values after it."""
         nonlocal name
         name = match["key"] or match["field"] or name
         value = match["text"] or match["number"]

@@ -18,9 +18,16 @@ def named(build: Build, quote: Quote) -> str:
     return quote(build.name) + subject + (f" ({build.pull_request})" if build.pull_request else "")
 
 
+def _noun_for(build: Build) -> str:
+    """Return what a sentence calls a build: a commit, a release, or for the nightly just a build."""
+    if build.commit:
+        return "commit"
+    return "build" if build.version == versions.NIGHTLY else "release"
+
+
 def sentence(turn: Turn, quote: Quote, *, confirmed: bool) -> str:
     """Say which build is the first bad or the first fixed one, or the last that was seen to fail."""
-    noun = "commit" if turn.after.commit else "build" if turn.after.version == versions.NIGHTLY else "release"
+    noun = _noun_for(turn.after)
     if turn.kind == "unanswered":
         return f"The last {noun} that was seen to have it is {named(turn.before, quote)}."
     start = f"The first {'bad' if turn.kind == 'broken' else 'fixed'} {noun} {'is' if confirmed else 'may be'}"
@@ -71,24 +78,27 @@ def next_step(finding: Finding) -> Iterator[str]:
 
 def after_images(result: Result) -> Iterator[str]:
     """Say how to go on from two images to the commits between them, or why that cannot be done."""
-    ran = {
-        its.image: Build(version=boot.version, commit=its.commit, image=its.image).revision
-        for boot in result.boot_log
-        if (its := boot.environment)
-    }
+    revisions = {}
+    for boot in result.boot_log:
+        if ran := boot.environment:
+            revisions[ran.image] = Build(version=boot.version, commit=ran.commit, image=ran.image).revision
     for finding in result.findings:
         if finding.axis != "image" or finding.conclusion != Conclusion.BOUNDARY:
             continue
-        sides = [finding.passes_at, finding.fails_at][:: -1 if finding.small_values_fail else 1]
-        older, newer = (ran.get(image) or _release_in(image) for image in sides)
+        images = [finding.passes_at, finding.fails_at]
+        if finding.small_values_fail:
+            images.reverse()
+        older, newer = (revisions.get(image) or _release_in(image) for image in images)
         if older and newer and older != newer:
             yield f"To find the commit, run it again with: --set vllm={older}..{newer}"
         elif older and newer:
             yield "Both images name the same commit of vLLM, so look at what else they hold."
         else:
-            yield f"The commit cannot be bisected, because {sides[bool(older)]} does not say which one it has."
+            unknown = images[1] if older else images[0]
+            yield f"The commit cannot be bisected, because {unknown} does not say which one it has."
 
 
 def _release_in(image: str) -> str | None:
+    """Return the release in one of vLLM's own images, or None for any other image."""
     build = of_image(image)
     return build.facts.release if build.is_stock else None

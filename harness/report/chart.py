@@ -24,6 +24,7 @@ from harness.report.view import HOME, PublicResult
 
 _MOST_VARIANTS = 64
 _FEW_VALUES = 8  # each of so few gets a tick
+_TICK_ROOM = 0.055  # of the axis's width; the labels of closer ticks would overlap
 _MOST_LINES = 6  # of acceptance, and of sums
 _FILL = {PASSES: "#bfe3cc", FAILS: "#f0b3b4", SOMETIMES: "#f8dcb4", DIFFERENT: "#d0d0d0"}
 _PALE = {PASSES: "#eef8f1", FAILS: "#fcecec", SOMETIMES: "#fdf5e9", DIFFERENT: "#f3f3f3"}
@@ -34,14 +35,16 @@ _LINES = ("o-", "s--", "^-.", "D:", "v-", "P--")
 
 def render_chart(result: PublicResult) -> bytes:
     """Return the chart of a run as a PNG."""
-    findings, scale = result.findings[:_MOST_VARIANTS], scale_of(result)
+    findings = result.findings[:_MOST_VARIANTS]
+    scale = scale_of(result)
 
     def label(item: Any, width: int) -> str:
         return shortened(show_value(item).replace(HOME, "~"), width)
 
     named = [(_row_name(finding, findings, label), finding) for finding in findings]
     accepting = [(name, finding) for name, finding in named if _acceptance(finding)][:_MOST_LINES]
-    bars, heading = _bars(named), _heading(result, label)
+    bars = _bars(named)
+    heading = _heading(result, label)
     heights = {
         "axis": 0.3 + 0.75 * len(findings),
         "acceptance": 1.3 if accepting else 0,
@@ -50,6 +53,7 @@ def render_chart(result: PublicResult) -> bytes:
     heights = {name: height for name, height in heights.items() if height}
 
     def draw(figure: "Figure") -> None:
+        """Draw the heading, the panels and the legend on the figure."""
         figure.suptitle(heading, x=0.01, ha="left", fontsize=10.5, fontweight="bold", linespacing=1.4)
         panels = figure.subplot_mosaic([[name] for name in heights], height_ratios=list(heights.values()))
         marks = _draw_rows(panels["axis"], named, scale, label)
@@ -71,7 +75,8 @@ def _heading(result: PublicResult, label: Label) -> str:
     if len(findings) > _MOST_VARIANTS:
         said += f", of which these are the first {_MOST_VARIANTS}"
     lines = textwrap.wrap(f"{label(result.scenario, 50)}: {label(said, 260)}", 100)
-    if (main := wording.main_finding(result)) and main.failure:
+    main = wording.main_finding(result)
+    if main and main.failure:
         raised = ": ".join(filter(None, (main.failure.exception, main.failure.message)))
         lines.append(label(raised or _outcome(main), 100))
     return "\n".join(lines)
@@ -111,7 +116,8 @@ def _draw_rows(panel: "Axes", named: Sequence[tuple[str, Finding]], scale: Scale
 def _draw_stretches(panel: "Axes", y: int, finding: Finding, scale: Scale) -> None:
     """Colour the stretches of one row. Those beyond the values that were tried are paler, and say so."""
     panel.hlines(y, *scale.ends, color="#cccccc", linewidth=1, zorder=0)
-    top, bottom = y - _HALF_HEIGHT, y + _HALF_HEIGHT
+    top = y - _HALF_HEIGHT
+    bottom = y + _HALF_HEIGHT
     for low, high, mark in stretches(finding, scale):
         panel.fill_between([low, high], top, bottom, color=_FILL[mark], linewidth=0)
     for low, high, mark in presumed(finding, scale):
@@ -122,7 +128,7 @@ def _draw_stretches(panel: "Axes", y: int, finding: Finding, scale: Scale) -> No
             )
     if finding.axis is None and finding.tested:
         row = finding.tested[0]
-        said = f"{row.failures} of {count_of(row.failures + row.passes, 'trial')} failed"
+        said = f"{row.failures} of {count_of(row.failures + row.passes, 'probe')} failed"
         _write(panel, said, (scale.place(row.value), top), 0, color=_GREY)
 
 
@@ -143,13 +149,15 @@ def _name_edge(panel: "Axes", y: int, finding: Finding, scale: Scale, label: Lab
         _name_ranges(panel, y, finding, scale)
         return
     passing, failing = map(scale.place, ends)
-    outwards, verb = (1 if passing < failing else -1), "fails"
+    outwards = 1 if passing < failing else -1
+    verb = "fails"
     if finding.conclusion == Conclusion.BAND:
-        low, width = min(passing, failing), abs(failing - passing)
+        low = min(passing, failing)
+        width = abs(failing - passing)
         panel.barh(y, width, 2 * _HALF_HEIGHT, low, color=_FILL[SOMETIMES], hatch="//", edgecolor="white", linewidth=0)
         rows = sides.inside_band(finding)
-        failures, trials = sum(row.failures for row in rows), sum(row.failures + row.passes for row in rows)
-        said = f"band: {failures} of {count_of(trials, 'trial')} failed" if trials else "band"
+        failures, probes = sum(row.failures for row in rows), sum(row.failures + row.passes for row in rows)
+        said = f"band: {failures} of {count_of(probes, 'probe')} failed" if probes else "band"
         _write(panel, said, (low + width / 2, y + _HALF_HEIGHT), 0, below=True, color=_GREY)
         verb = "may fail" if finding.always_fails_from is None else "always fails"
     elif finding.conclusion == Conclusion.FLAKY:
@@ -168,7 +176,8 @@ def _name_ranges(panel: "Axes", y: int, finding: Finding, scale: Scale) -> None:
     """Write each failing range of numbers above a row, as far as there is room."""
     free = 0.0
     for first, last in finding.failing_ranges if scale.numeric else ():
-        text, middle = str(first) if first == last else f"{first} to {last}", (first + last) / 2
+        text = str(first) if first == last else f"{first} to {last}"
+        middle = (first + last) / 2
         half = 0.007 * (len(text) + 1)
         if scale.share(middle) - half > free or not free:
             _write(panel, text, (middle, y - _HALF_HEIGHT), 0, color=FAILS.edge, weight="bold")
@@ -187,13 +196,7 @@ def _set_axis(panel: "Axes", findings: Sequence[Finding], scale: Scale, label: L
     if scale.logarithmic:
         panel.set_xscale("log")
         panel.minorticks_off()
-    rungs = [row.value for finding in findings for row in finding.tested if row.rung]
-    rungs += [*(value for finding in findings for value in finding.not_tried), *scale.values[:1], *scale.values[-1:]]
-    ticks: list[Any] = []
-    for value in scale.values if axis else ():
-        room = scale.share(scale.place(value)) - scale.share(scale.place(ticks[-1])) if ticks else 1
-        if (value in rungs or not scale.numeric or len(scale.values) <= _FEW_VALUES) and room > 0.055:
-            ticks.append(value)
+    ticks = _ticks(findings, scale) if axis else []
     names = [label(value, 28) for value in ticks]
     slanted: Any = {"rotation": 20, "ha": "right"} if max(map(len, names), default=0) * len(names) > 80 else {}
     panel.set_xticks([scale.place(value) for value in ticks], names, **slanted)
@@ -202,9 +205,26 @@ def _set_axis(panel: "Axes", findings: Sequence[Finding], scale: Scale, label: L
     panel.spines["bottom"].set_visible(bool(axis))
 
 
+def _ticks(findings: Sequence[Finding], scale: Scale) -> list[Any]:
+    """Return the values that get a tick, as far as there is room: the rungs and both ends, or all if there are few."""
+    wanted = list(scale.values)
+    if scale.numeric and len(wanted) > _FEW_VALUES:
+        rungs = [wanted[0], wanted[-1]]
+        for finding in findings:
+            rungs += [row.value for row in finding.tested if row.rung]
+            rungs += finding.not_tried
+        wanted = [value for value in wanted if value in rungs]
+    ticks = wanted[:1]
+    for value in wanted[1:]:
+        if scale.share(scale.place(value)) - scale.share(scale.place(ticks[-1])) > _TICK_ROOM:
+            ticks.append(value)
+    return ticks
+
+
 def _draw_limits(panel: "Axes", findings: Sequence[Finding], scale: Scale) -> None:
     """Draw a dashed line through each row at its limits, and list those beyond the axis in the title."""
-    (low, high), beyond = scale.ends, []
+    (low, high) = scale.ends
+    beyond = []
     rows: dict[tuple[int, str], list[int]] = {}
     for y, finding in enumerate(findings):
         for limit, name in _limits(finding).items():
@@ -258,10 +278,14 @@ def _draw_acceptance(panel: "Axes", named: Sequence[tuple[str, Finding]], scale:
 
 def _bars(named: Sequence[tuple[str, Finding]]) -> list[tuple[str, Bar]]:
     """Return the sums to draw, each with its name: both sides of a single edge, or each variant's failing side."""
-    bars = [(name, bar) for name, finding in named if (bar := failing_bar(finding))]
+    bars = []
+    for name, finding in named:
+        if bar := failing_bar(finding):
+            bars.append((name, bar))
     if len(named) != 1 or not bars:
         return bars[:_MOST_LINES]
-    finding, failing = named[0][1], bars[0][1]
+    finding = named[0][1]
+    failing = bars[0][1]
     both = ((f"at {finding.passes_at}", passing_bar(finding, failing)), (f"at {finding.fails_at}", failing))
     return [(name, bar) for name, bar in both if bar]
 

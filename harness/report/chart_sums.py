@@ -58,6 +58,22 @@ def passing_bar(finding: Finding, failing: Bar) -> Bar | None:
     return passing if passing.total <= passing.limit else None
 
 
+def _draw_terms(panel: "Axes", y: int, bar: Bar, shown: float, width: int) -> None:
+    """Draw the terms of a sum end to end in row `y`, with its limit at 0. Label each that has room for it.
+
+    The panel shows the last `shown` units before the limit, and about `width` characters fit in those.
+    """
+    start = -bar.limit
+    for index, (number, name) in enumerate(bar.terms):
+        panel.barh(y, number, 0.56, start, color=_COLOURS[index % len(_COLOURS)], edgecolor="white")
+        left = max(start, -shown)
+        right = min(start + number, 0)
+        room = (right - left) / shown * width
+        if labels := [text for text in (f"{number} {name}", str(number)) if len(text) < room]:
+            panel.text((left + right) / 2, y, labels[0], ha="center", va="center")
+        start += number
+
+
 def draw_sums(panel: "Axes", bars: Sequence[tuple[str, Bar]]) -> None:
     """Draw the end of each named sum against its limit. All the limits lie on one line."""
     shown = max(_LEAST_SHOWN, *(1.6 * (bar.limit - bar.terms[0][0]) for _, bar in bars))
@@ -66,19 +82,13 @@ def draw_sums(panel: "Axes", bars: Sequence[tuple[str, Bar]]) -> None:
     width = _WIDTH - max(len(line) for name, _ in bars for line in name.split("\n"))
     one_limit = len({bar.limit_name for _, bar in bars}) == 1
     for y, (_, bar) in enumerate(bars):
-        start = -bar.limit
-        for index, (number, name) in enumerate(bar.terms):
-            panel.barh(y, number, 0.56, start, color=_COLOURS[index % len(_COLOURS)], edgecolor="white")
-            left, right = max(start, -shown), min(start + number, 0)
-            room = (right - left) / shown * width
-            if fits := next((text for text in (f"{number} {name}", str(number)) if len(text) < room), None):
-                panel.text((left + right) / 2, y, fits, ha="center", va="center")
-            start += number
-        if start > 0:
-            panel.barh(y, start, 0.56, 0, color=FAILS.edge)
-        words = f"{start} too many" if start > 0 else "fits"
+        _draw_terms(panel, y, bar, shown, width)
+        excess = bar.total - bar.limit
+        if excess > 0:
+            panel.barh(y, excess, 0.56, 0, color=FAILS.edge)
+        words = f"{excess} too many" if excess > 0 else "fits"
         said = f"{bar.total}: {words}" if one_limit else f"{words} for {bar.limit}"
-        colour = (FAILS if start > 0 else PASSES).edge
+        colour = (FAILS if excess > 0 else PASSES).edge
         panel.annotate(said, (over, y), (6, 0), textcoords="offset points", va="center", color=colour, weight="bold")
         if bar.limit > shown:
             panel.text(-shown, y, " …", va="center")  # the bar starts further left

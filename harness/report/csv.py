@@ -24,5 +24,9 @@ def render_csv(result: PublicResult) -> str:
 
 def cell(item: Any) -> str:
     """Return a value as a CSV cell that a spreadsheet will not run as a formula."""
-    text = showable(item if isinstance(item, str) else show_value(item)) if item is not None else ""
-    return f"'{text}" if isinstance(item, str) and text.lstrip().startswith(("=", "+", "-", "@")) else text
+    if item is None:
+        return ""
+    if not isinstance(item, str):
+        return showable(show_value(item))
+    text = showable(item)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text

@@ -26,7 +26,7 @@ def extent(finding: Finding, quote: Quote) -> Iterator[str]:
 def variation(finding: Finding, quote: Quote) -> Iterator[str]:
     """Say what makes one value pass at one time and fail at another."""
     boots, requests = finding.boot_rate, finding.failure_rate
-    rate = f"{requests.failures} of {count_of(requests.trials, 'trial')} on the failing side failed"
+    rate = f"{requests.failures} of {count_of(requests.trials, 'probe')} on the failing side failed"
     on_boots = f"it showed on {boots.failures} of {count_of(boots.trials, 'boot')}"
     match finding.variation:
         case Variation.BOOT if finding.conclusion == Conclusion.BAND or finding.always_fails_from is not None:

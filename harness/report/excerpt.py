@@ -38,12 +38,14 @@ def short_traceback(failure: Failure, most_frames: int) -> list[str]:
         return _both_ends(lines)
     kept = _telling([lines[start] for start, _ in frames])[:most_frames]
     before = [line for line in lines[: frames[0][0]] if line.strip() and _HEADER not in line]
-    shown, last = [] if _HEADER in lines[0] else before[:1], -1
+    shown = [] if _HEADER in lines[0] else before[:1]
+    last = -1
     for index in sorted(kept):
         start, end = frames[index]
         if index > last + 1:
             shown.append("  ...")
-        shown, last = shown + lines[start:end][:2], index
+        shown = shown + lines[start:end][:2]
+        last = index
     message = "\n".join(lines[frames[-1][1] :][:_OUTSIDE_FRAMES]).partition("\n\n")[0]
     return shown + message.splitlines()
 
@@ -78,13 +80,23 @@ def _both_ends(lines: list[str]) -> list[str]:
 
 def log_before(log: str, failure: Failure) -> str:
     """Return vLLM's settings and the last lines up to a failure, without its traceback."""
-    lines = [line for line in log.splitlines() if line.strip()]
-    quoted = [text for line in failure.excerpt.splitlines() if len(text := line.strip()) > 1]
-    end = next((n for n, line in enumerate(lines) if quoted and line.rstrip().endswith(quoted[-1])), None)
-    if end is not None:
-        start = next((n for n in range(end, -1, -1) if lines[n].rstrip().endswith(quoted[0])), end)
-        lines = [*lines[:start], *(["..."] if start < end else []), lines[end]]
-    earlier, last = lines[:-_LOG_LINES], lines[-_LOG_LINES:]
-    settings = [line for line in earlier if _SETTINGS.search(line)][:2]
-    shown = [*settings, *(["..."] if earlier else []), *last]
+    lines = _up_to([line for line in log.splitlines() if line.strip()], failure.excerpt)
+    shown = lines[-_LOG_LINES:]
+    if earlier := lines[:-_LOG_LINES]:
+        settings = [line for line in earlier if _SETTINGS.search(line)][:2]
+        shown = [*settings, "...", *shown]
     return "\n".join(line if len(line) <= _LONGEST_LOG_LINE else f"{line[:_LONGEST_LOG_LINE]} ..." for line in shown)
+
+
+def _up_to(lines: list[str], excerpt: str) -> list[str]:
+    """Return a log's lines before an excerpt of it, and the excerpt's last. Return all if it is not in the log."""
+    quoted = [line.strip() for line in excerpt.splitlines() if len(line.strip()) > 1]
+    if not quoted:
+        return lines
+    end = next((n for n, line in enumerate(lines) if line.rstrip().endswith(quoted[-1])), None)
+    if end is None:
+        return lines
+    start = next((n for n in range(end, -1, -1) if lines[n].rstrip().endswith(quoted[0])), end)
+    if start == end:
+        return lines[: end + 1]
+    return [*lines[:start], "...", lines[end]]

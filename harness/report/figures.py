@@ -48,7 +48,8 @@ def png(draw: "Callable[[Figure], None]", width: float, height: float) -> bytes:
         warnings.simplefilter("ignore", UserWarning)  # of glyphs that the font lacks
         figure = Figure(figsize=(width, height), layout="constrained")
         draw(figure)
-        figure.savefig(file := io.BytesIO(), format="png", dpi=110, facecolor="white", metadata={"Software": None})
+        file = io.BytesIO()
+        figure.savefig(file, format="png", dpi=110, facecolor="white", metadata={"Software": None})
     return file.getvalue()
 
 

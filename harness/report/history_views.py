@@ -60,6 +60,7 @@ def comparison_page(frame: pd.DataFrame) -> str:
     """Return a comparison as a Markdown table, with an arrow in each cell that changed."""
 
     def both(row: Row, name: str, form: str) -> str:
+        """Return the cell for a column before and after: one value if they are equal, or both with an arrow."""
         before, after = (row[f"{name}_{side}"] for side in ("before", "after"))
         texts = [number(each, form) if form else code(each or "") for each in (before, after)]
         return texts[0] if texts[0] == texts[1] else " → ".join(text or "none" for text in texts)
@@ -92,9 +93,11 @@ def history_chart(frame: pd.DataFrame) -> bytes:
     series = list(_series(frame))[:_MOST_SERIES]
 
     def draw(figure: "Figure") -> None:
+        """Draw a row of marks for each series, one for each run, and label its last four changes."""
         from matplotlib import dates
 
-        panel, marks = figure.subplots(), {False: figures.PASSES, True: figures.FAILS, None: figures.UNTESTED}
+        panel = figure.subplots()
+        marks = {False: figures.PASSES, True: figures.FAILS, None: figures.UNTESTED}
         for y, rows in enumerate(series):
             for failing, mark in marks.items():
                 times = [row["date"] for row in rows if row["failing"] is failing]

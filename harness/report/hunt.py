@@ -15,7 +15,7 @@ from harness.report.markup import block, bullets, code, folded, table
 from harness.report.tables import Table
 from harness.report.view import PublicHunt
 
-_MOST_STRAYS = 20
+_MOST_UNCONFIRMED = 20
 _NAMED_WITH_VALUE = ("api", "stream", "ignore_eos")  # the name alone does not say which way they are set
 _NAMES = {"length": "prompt and output"}
 
@@ -29,11 +29,11 @@ def headline(hunt: PublicHunt) -> str:
     """Say how many bugs a hunt found, how many of them are known, and how many other failures it met."""
     known = sum(find.known for find in hunt.bugs)
     said = [count_of(len(hunt.bugs), "bug") if hunt.bugs else "", f"{known} known" if known else ""]
-    said += [f"{count_of(len(finds), 'failure')} {title.lower()}" for title, finds in _strays(hunt).items()]
+    said += [f"{count_of(len(finds), 'failure')} {title.lower()}" for title, finds in _unconfirmed(hunt).items()]
     return ", ".join(filter(None, said)) or ("no bug" if hunt.exit_status == ExitStatus.OK else "not tested")
 
 
-def _strays(hunt: PublicHunt) -> dict[str, list[Find]]:
+def _unconfirmed(hunt: PublicHunt) -> dict[str, list[Find]]:
     """Return the failures that were not shown to be a bug, under their headings."""
     titles = {"Not confirmed": False, "Not reproduced": True}
     found = {title: [find for find in hunt.strays if find.came_once == once] for title, once in titles.items()}
@@ -46,7 +46,7 @@ def closing(hunt: PublicHunt, folder: str) -> str:
         return f"Skipped: {hunt.stopped_because}."
     lines = [f"{headline(hunt).capitalize()}."]
     lines += [f"- {BUGS}/{find.bug}: {' '.join(about_bug(hunt, find, str))}" for find in hunt.bugs]
-    lines += [f"- {about_stray(find, str)}" for find in hunt.strays[:_MOST_STRAYS]]
+    lines += [f"- {about_stray(find, str)}" for find in hunt.strays[:_MOST_UNCONFIRMED]]
     lines += [*_security(hunt), "", *(about_coverage(each, str) for each in hunt.coverage)]
     lines.append(f"{_effort(hunt)}. Summary: {folder}/summary.md")
     if hunt.stopped_because and (hunt.strays or any(each.not_reached or not each.covered for each in hunt.coverage)):
@@ -66,8 +66,12 @@ def lines_of(hunt: PublicHunt) -> list[junit.Line]:
     lines = [line(find.bug or "", outcome(find), " ".join(about_bug(hunt, find, str))) for find in hunt.bugs]
     lines += [line(f"failure {find.number}", outcome(find), about_stray(find, str)) for find in hunt.strays]
     for each in hunt.coverage:
-        untested = each.trouble or each.unserved or not (each.covered or hunt.finds)
-        tested = Comparison.SKIPPED if hunt.skipped else Comparison.NOT_TESTED if untested else Comparison.AS_EXPECTED
+        if hunt.skipped:
+            tested = Comparison.SKIPPED
+        elif each.trouble or each.unserved or not (each.covered or hunt.finds):
+            tested = Comparison.NOT_TESTED
+        else:
+            tested = Comparison.AS_EXPECTED
         said = hunt.stopped_because if hunt.skipped else about_coverage(each, str)
         lines.append(line(f"hunt {show_settings(each.variant)}".strip(), tested, said or ""))
     return lines
@@ -85,16 +89,22 @@ def about_bug(hunt: PublicHunt, find: Find, quote: Quote) -> Iterator[str]:
         yield f"The hunt then kept out {_traffic(find, quote)}."
     elif find.trigger:
         yield f"It comes for {_traffic(find, quote)}. It costs no boot, so the hunt went on sending them."
-    for again in (each for each in hunt.finds if each.fate == Fate.REPEAT and each.bug == find.bug):
-        if again.trigger and again.trigger != find.trigger and again.failure.fatal:
-            is_same = Bug(find.failure).likeness(again.failure) == Likeness.SAME
-            what = "It" if is_same else "A failure that the logs cannot tell from it"
-            yield f"{what} also came in boot {again.boot}, so the hunt kept out {_traffic(again, quote)}."
+    yield from _about_repeats(hunt, find, quote)
     seen_with = dict.fromkeys(show_settings(each.variant) for each in hunt.finds if each.bug == find.bug)
     if any(seen_with):
         yield f"Seen with {'; '.join(map(quote, seen_with))}."
     if find.like:
         yield f"The logs cannot tell it from {quote(find.like)}, which other traffic sets off."
+
+
+def _about_repeats(hunt: PublicHunt, find: Find, quote: Quote) -> Iterator[str]:
+    """Yield a sentence for each time that a bug stopped the server again, with other traffic than at first."""
+    repeats = [each for each in hunt.finds if each.fate == Fate.REPEAT and each.bug == find.bug]
+    for again in repeats:
+        if again.trigger and again.trigger != find.trigger and again.failure.fatal:
+            is_same = Bug(find.failure).likeness(again.failure) == Likeness.SAME
+            what = "It" if is_same else "A failure that the logs cannot tell from it"
+            yield f"{what} also came in boot {again.boot}, so the hunt kept out {_traffic(again, quote)}."
 
 
 def _traffic(find: Find, quote: Quote) -> str:
@@ -113,6 +123,7 @@ def _traffic(find: Find, quote: Quote) -> str:
 
 
 def _values(span: Span) -> str:
+    """Word the sizes that set a failure off, as in "16 to 32 or 40 and every 64 from there"."""
     within = f"from {span.low}" if span.high is None else " to ".join(map(str, dict.fromkeys((span.low, span.high))))
     others = [str(value) for value in span.seen if span.distance(value)]
     return " or ".join([within, *others]) + (f" and every {span.period} from there" if span.period else "")
@@ -148,20 +159,41 @@ def about_coverage(coverage: Coverage, quote: Quote) -> str:
     }
     others = ", ".join(f"{number} {fate}" for fate, number in counts.items() if number)
     said = f"Covered {coverage.covered} of {coverage.covered + sum(counts.values())} combinations of options and edges"
-    said = said + (f" ({others})." if others else ".") if coverage.covered or others else ""
-    sentences = [said, coverage.trouble and f"Not tested in full: {quote(coverage.trouble)}."]
+    sentences = []
+    if others:
+        sentences.append(f"{said} ({others}).")
+    elif coverage.covered:
+        sentences.append(f"{said}.")
+    if coverage.trouble:
+        sentences.append(f"Not tested in full: {quote(coverage.trouble)}.")
     if coverage.unserved:
-        names, why = wording.listed(list(map(quote, coverage.unserved))), next(iter(coverage.unserved.values()))
+        names = wording.listed(list(map(quote, coverage.unserved)))
+        why = next(iter(coverage.unserved.values()))
         sentences.append(f"Not served, though they fit the server: {names} ({quote(why)}).")
-    return variant + " ".join(filter(None, sentences))
+    return variant + " ".join(sentences)
 
 
 def _effort(hunt: PublicHunt) -> str:
+    """Say how many requests and boots a hunt took, in what time, and with which seed."""
     spent = f"{count_of(hunt.requests, 'request')} and {count_of(hunt.boots, 'boot')}"
     return f"{spent} in {show_duration(hunt.wall_seconds)}, with seed {hunt.seed}"
 
 
+def _coverage_lists(coverage: Coverage) -> Iterator[str]:
+    """Yield a folded list each for what one server has served, what it has rejected, and what was not reached."""
+    lists = {
+        "Options that were served": coverage.options,
+        "Edges that were served": coverage.edges,
+        "Rejected": [f"{name}: {why[:200]}" for name, why in coverage.rejected_features.items()],
+        "Not reached, alone or with some option": coverage.unreached_features,
+    }
+    for title, names in lists.items():
+        if names:
+            yield folded(f"{title} ({len(names)})", bullets(map(code, names)))
+
+
 def _paragraphs(hunt: PublicHunt) -> Iterator[str]:
+    """Yield the paragraphs of a hunt's summary: its bugs, its other failures, what it covered, and its effort."""
     yield f"# Hunt on {code(hunt.scenario)}: {headline(hunt)}"
     yield from _security(hunt)
     if hunt.bugs:
@@ -172,21 +204,16 @@ def _paragraphs(hunt: PublicHunt) -> Iterator[str]:
             for link, find in zip(links, hunt.bugs, strict=True)
         ]
         yield table(Table(["Report", "What", "First hit by"], rows))
-    for title, finds in _strays(hunt).items():
+    for title, finds in _unconfirmed(hunt).items():
         yield f"## {title}"
-        for find in finds[:_MOST_STRAYS]:
+        for find in finds[:_MOST_UNCONFIRMED]:
             yield about_stray(find, code)
             yield folded("Its traffic", block(json.dumps(find.traffic), "json"))
-        yield f"`{HUNT_FILE}` has the rest." if len(finds) > _MOST_STRAYS else ""
+        yield f"`{HUNT_FILE}` has the rest." if len(finds) > _MOST_UNCONFIRMED else ""
     yield "## Coverage"
     for each in hunt.coverage:
         yield about_coverage(each, code)
-        lists = {"Options that were served": each.options, "Edges that were served": each.edges}
-        lists["Rejected"] = [f"{name}: {why[:200]}" for name, why in each.rejected_features.items()]
-        lists["Not reached, alone or with some option"] = each.unreached_features
-        yield from (
-            folded(f"{title} ({len(names)})", bullets(map(code, names))) for title, names in lists.items() if names
-        )
+        yield from _coverage_lists(each)
     yield "## Run"
     stopped = [f"It stopped because {code(hunt.stopped_because)}"] if hunt.stopped_because else []
     build = [f"vLLM {code(hunt.vllm)}"] if hunt.vllm else []

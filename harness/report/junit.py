@@ -52,7 +52,8 @@ def render_junit(scenarios: Sequence[Sequence[Line]]) -> str:
         suite = ElementTree.SubElement(root, "testsuite", name=name, attrib=_totals(lines))
         for line in lines:
             named = {"classname": name, "name": showable(line.variant) or name, "time": f"{line.seconds:.1f}"}
-            case, text = ElementTree.SubElement(suite, "testcase", named), showable(f"{line.verdict}\n{line.details}")
+            case = ElementTree.SubElement(suite, "testcase", named)
+            text = showable(f"{line.verdict}\n{line.details}")
             if tag := _TAGS.get(line.outcome, "failure"):
                 message = showable(f"{line.outcome.words}: {line.verdict}")
                 ElementTree.SubElement(case, tag, type=line.outcome, message=message).text = text

@@ -45,7 +45,9 @@ _SHORTER = [
 
 def render_markdown(result: PublicResult) -> str:
     """Return `report.md`, with as much detail as leaves it short and fits in a GitHub issue."""
-    budget, smaller, shorter = _Budget(), iter(_SMALLER), iter(_SHORTER)
+    budget = _Budget()
+    smaller = iter(_SMALLER)
+    shorter = iter(_SHORTER)
     while True:
         paragraphs = [without_html(each) for each in _paragraphs(result, budget) if each]
         cuts = next(smaller, {}) if _length(paragraphs) > LONGEST else {}
@@ -150,7 +152,8 @@ def _figure(column: str, value: str) -> str:
 
 def _error(failure: Failure, budget: _Budget) -> Iterator[str]:
     """Yield the telling frames of a failure, and what was seen from outside the server."""
-    lines, seen = excerpt.short_traceback(failure, budget.frames), _circumstances(failure)
+    lines = excerpt.short_traceback(failure, budget.frames)
+    seen = _circumstances(failure)
     yield "## Error" if lines or seen else ""
     yield block(clipped("\n".join(lines), budget.block // 4)) if lines else ""
     yield seen
@@ -182,12 +185,14 @@ def _details(main: Finding, others: list[Finding], result: PublicResult, budget:
             [f"The server's log up to the error. {facts.left_out(whole)}", block(clipped(log, room))] if log else []
         )
         yield folded("The whole traceback, and the log", *_in_full(main.failure, room), *before)
-    trials = ["### How it was reduced", table(reduced.trials(result.reduction, code))] if result.reduction else []
+    reduction = (
+        ["### How it was reduced", table(reduced.steps_tried(result.reduction, code))] if result.reduction else []
+    )
     variants = (
         [f"### {code(show_settings(main.variant))}", *_results(main, result, budget)] if result.findings[1:] else []
     )
     variants += _variants(others, result, budget)
-    yield folded("What else was tried", *trials, *_follow_ups(main, room), *variants)
+    yield folded("What else was tried", *reduction, *_follow_ups(main, room), *variants)
     about = bullets([*facts.about_the_run(result, code), *against_expect(main, code)])
     yield folded("The whole environment", *_environments([main, *others], result, room), about)
 
@@ -229,7 +234,8 @@ def _environments(findings: list[Finding], result: PublicResult, room: int) -> I
     for finding in distinct:
         yield f"With {code(show_settings(finding.variant))}:" if len(distinct) > 1 else ""
         yield table(tables.environment(result, finding, code))
-        if finding.environment and (printed := finding.environment.collect_env) not in shown:
+        printed = finding.environment.collect_env if finding.environment else None
+        if printed not in shown:
             shown.add(printed)
             yield "The output of `python -m vllm.collect_env`:"
             yield block(clipped(printed or "", room))

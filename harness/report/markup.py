@@ -69,7 +69,8 @@ def clipped(text: str, room: int) -> str:
     if len(text) <= room:
         return text
     head, tail = text[: room // 4], text[len(text) - room * 3 // 4 :]
-    head, tail = head.rpartition("\n")[0] or head, tail.partition("\n")[2] or tail
+    head = head.rpartition("\n")[0] or head
+    tail = tail.partition("\n")[2] or tail
     return f"{head}\n[... {len(text) - len(head) - len(tail):,} characters left out ...]\n{tail}"
 
 

@@ -66,13 +66,14 @@ def _values(findings: Sequence[Finding], ladder: Sequence[Any]) -> list[Any]:
 
 
 def _cell(finding: Finding, value: Any, quote: Quote) -> str:
-    """Return what happened to one variant at one value, with the number of its trials."""
+    """Return what happened to one variant at one value, with the number of its probes."""
     row = next((row for row in finding.tested if row.value == value), None)
     if row is None:
         return "not tried"
-    failed, outcome = row.failures + row.other_failures, outcome_of(row, finding, quote)
-    trials = failed + row.passes
-    return f"{outcome} ({failed or row.passes} of {trials})" if trials else outcome
+    failed = row.failures + row.other_failures
+    outcome = outcome_of(row, finding, quote)
+    probes = failed + row.passes
+    return f"{outcome} ({failed or row.passes} of {probes})" if probes else outcome
 
 
 def remarks(result: Result, quote: Quote) -> Iterator[str]:

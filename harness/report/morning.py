@@ -6,6 +6,7 @@ from urllib.parse import quote as in_url
 
 from harness.base.terms import Conclusion
 from harness.base.text import Quote, count_of, shortened, show_settings
+from harness.records.build import Build
 from harness.records.result import Comparison, Finding
 from harness.records.suite import Bisection, Fall, Streak, Trend
 from harness.report import builds, evidence, facts, wording
@@ -61,29 +62,46 @@ def lead(suite: PublicSuite, quote: Quote) -> str:
     """Say in one line what is new, or that nothing is. Return "" for a first run that was as expected."""
     items = _items(suite)
     news = [phrase for item in items for phrase in _news(item, quote)]
-    for entry in (entry for entry in suite.entries if entry.hunt and Comparison.REGRESSED in entry.outcomes):
-        finds = (*entry.hunt.bugs, *entry.hunt.strays) if entry.hunt else ()
-        is_new = any(not (find.known or find.met_before) for find in finds)
-        news.append(f"the hunt on {quote(entry.scenario)} {'met a new failure' if is_new else 'still fails'}")
+    news += _news_of_hunts(suite, quote)
     if news:
         return _joined(news, "change")
-    if not any((item.trend.before and item.trend.is_answer) or item.is_red for item in items):
+    has_history = any((item.trend.before and item.trend.is_answer) or item.is_red for item in items)
+    if not has_history:
         return ""
+    old_problems = _joined(list(_old_problems(items, quote)), "problem")
+    return "; ".join(filter(None, [_nothing_new(suite, items), old_problems]))
+
+
+def _news_of_hunts(suite: PublicSuite, quote: Quote) -> Iterator[str]:
+    """Yield a phrase for each hunt that fails the night, which says whether any of its failures is new."""
+    for entry in suite.entries:
+        if entry.hunt and Comparison.REGRESSED in entry.outcomes:
+            finds = (*entry.hunt.bugs, *entry.hunt.strays)
+            is_new = any(not (find.known or find.met_before) for find in finds)
+            yield f"the hunt on {quote(entry.scenario)} {'met a new failure' if is_new else 'still fails'}"
+
+
+def _nothing_new(suite: PublicSuite, items: list[_Item]) -> str:
+    """Say that nothing is new, and how many variants were not tested. Return "" if something may be new after all."""
     untested = sum(entry.outcomes.count(Comparison.NOT_TESTED) for entry in suite.entries)
-    start = f"{untested} not tested, and nothing new in the rest" if untested else "nothing new"
-    if not untested and any(item.outcome == Comparison.DRAFTING_STOPPED and not item.trend.still_low for item in items):
-        start = ""  # it may be new tonight
-    still = [
-        f"{item.name(quote)} still fails, since {item.trend.streak.since[:10]}"
-        for item in items
-        if item.trend.streak and item.outcome in _WHAT_MOVED
-    ]
+    if untested:
+        return f"{untested} not tested, and nothing new in the rest"
+    may_have_stopped_tonight = any(
+        item.outcome == Comparison.DRAFTING_STOPPED and not item.trend.still_low for item in items
+    )
+    return "" if may_have_stopped_tonight else "nothing new"
+
+
+def _old_problems(items: list[_Item], quote: Quote) -> Iterator[str]:
+    """Yield a phrase for each variant that still fails, and then for each that is still slow or does not draft."""
+    for item in items:
+        if item.trend.streak and item.outcome in _WHAT_MOVED:
+            yield f"{item.name(quote)} still fails, since {item.trend.streak.since[:10]}"
     for item in items:
         if item.trend.still_low:
-            still.append(f"{item.name(quote)} is still below its usual figures")
+            yield f"{item.name(quote)} is still below its usual figures"
         elif item.outcome == Comparison.DRAFTING_STOPPED:
-            still.append(f"the drafting of {item.name(quote)} has stopped")
-    return "; ".join(filter(None, [start, _joined(still, "problem")]))
+            yield f"the drafting of {item.name(quote)} has stopped"
 
 
 def sections(suite: PublicSuite, links: bool) -> Iterator[str]:
@@ -114,13 +132,17 @@ def _items(suite: PublicSuite) -> list[_Item]:
 
 
 def _joined(phrases: list[str], noun: str) -> str:
-    more = len(phrases) - _IN_HEADLINE
-    return "; ".join([*phrases[:_IN_HEADLINE], *([f"and {count_of(more, f'more {noun}')}"] if more > 0 else [])])
+    """Join the first few phrases for a headline, and count the rest, as in "and 2 more changes"."""
+    shown = phrases[:_IN_HEADLINE]
+    if rest := phrases[_IN_HEADLINE:]:
+        shown.append(f"and {count_of(len(rest), f'more {noun}')}")
+    return "; ".join(shown)
 
 
 def _news(item: _Item, quote: Quote) -> Iterator[str]:
     """Yield a phrase for each thing that has changed in a variant."""
-    name, streak = item.name(quote), item.trend.streak
+    name = item.name(quote)
+    streak = item.trend.streak
     if item.move == Comparison.REGRESSED and item.trend.before is None:
         yield f"{name} fails in its first run"
     elif item.move:
@@ -137,14 +159,21 @@ def _where(streak: Streak, bisection: Bisection | None, quote: Quote) -> str:
     if bisection and bisection.conclusion == Conclusion.ALWAYS_FAILS:
         return ", and the last good build now fails too"
     turn = bisection.turn if bisection and bisection.confirmed else None
-    if turn and turn.kind == "broken" and not turn.skipped:
-        subject = f", {quote(turn.after.subject)}" if turn.after.subject else ""
-        return f" in {quote(turn.after.name)}{subject}" + (", or in another package" if turn.packages else "")
-    good, bad = (turn.before, turn.after) if turn and turn.kind == "broken" else streak.suspects
+    if turn is None or turn.kind != "broken":
+        return _between(*streak.suspects, quote)
+    if turn.skipped:
+        return _between(turn.before, turn.after, quote)
+    subject = f", {quote(turn.after.subject)}" if turn.after.subject else ""
+    return f" in {quote(turn.after.name)}{subject}" + (", or in another package" if turn.packages else "")
+
+
+def _between(good: Build, bad: Build, quote: Quote) -> str:
+    """Return " between GOOD and BAD", or "" unless those are two different builds with names."""
     return f" between {quote(good.name)} and {quote(bad.name)}" if good.name and bad.name and good != bad else ""
 
 
 def _fall(fall: Fall, name: str) -> str:
+    """Say how one figure got worse, as in "acceptance of NAME fell from 80% to 20%"."""
     words, form, unit = _FIGURES[fall.figure]
     now = "no drafts" if fall.now is None else f"{fall.now:{form}}"
     return f"{words.format(name)} from {fall.before:{form}} to {now}{unit}"
@@ -161,27 +190,66 @@ def _brief(finding: Finding) -> str:
 
 def _about(item: _Item, links: bool) -> Iterator[str]:
     """Yield a variant's heading, what is known of its history, and the command that bisects it."""
-    finding, trend, bisection = item.finding, item.trend, item.bisection
-    state = item.move or (trend.change if trend.falls else None) or item.outcome
-    yield f"### {item.name(code)}: {'still failing' if state in _WHAT_MOVED and not item.move else state.words}"
-    was = f" The last run had {_brief(trend.before)}." if (item.move or trend.lost_answer) and trend.before else ""
-    lines = [f"Tonight: {_brief(finding)}.{was}"]
-    lines += [but(trend.reason, code)] if trend.reason else []
-    lines += evidence.fix_doubt(finding, code)
-    lines += _edits(trend.edits) if item.is_news else ()
-    lines += [code(finding.reason)] if trend.lost_answer and finding.reason else []
+    trend = item.trend
+    bisection = item.bisection
+    yield f"### {item.name(code)}: {_state(item)}"
+    lines = [*_tonight(item), *_falls(item.finding, trend)]
+    if trend.before and (trend.falls or trend.lost_answer):
+        lines += _change_of_build(trend.before.build, item.finding.build)
+    if item.finding.saw_failure and trend.streak:
+        lines += _since(trend.streak)
+        if bisection is None:
+            lines += _why_not_bisected(trend.streak, is_edited=bool(trend.edits))
+    if bisection:
+        lines += _bisected(bisection, links)
+    yield bullets([*lines, *facts.issue_of(item.result, code)])
+    if bisection:
+        yield block(bisection.command, "sh")
+
+
+def _state(item: _Item) -> str:
+    """Return the words for a variant's heading: what has changed, or else how it stands."""
+    if item.move:
+        return item.move.words
+    change = item.trend.change if item.trend.falls else None
+    state = change or item.outcome
+    return "still failing" if state in _WHAT_MOVED else state.words
+
+
+def _tonight(item: _Item) -> Iterator[str]:
+    """Yield tonight's answer for a variant, the last run's if that differs, and what may explain the difference."""
+    finding = item.finding
+    trend = item.trend
+    if trend.before and (item.move or trend.lost_answer):
+        yield f"Tonight: {_brief(finding)}. The last run had {_brief(trend.before)}."
+    else:
+        yield f"Tonight: {_brief(finding)}."
+    if trend.reason:
+        yield but(trend.reason, code)
+    yield from evidence.fix_doubt(finding, code)
+    if item.is_news:
+        yield from _edits(trend.edits)
+    if trend.lost_answer and finding.reason:
+        yield code(finding.reason)
+
+
+def _falls(finding: Finding, trend: Trend) -> Iterator[str]:
+    """Yield a sentence for each figure, such as the speed, that has got worse tonight or still is."""
     for fall in (*trend.falls, *trend.still_low):
         at = f", at {code(finding.axis)} {wording.quoted_value(fall.value, code)}" if finding.axis else ""
-        lines.append(f"On the same hardware, {_fall(fall, 'its requests')}{at}.")
-    if (trend.falls or trend.lost_answer) and trend.before and trend.before.build.name:
-        now = f", and is now {code(finding.build.name)}" if finding.build.name else ""
-        now = ", and still is" if finding.build.name == trend.before.build.name else now
-        lines.append(f"The build was {code(trend.before.build.name)}{now}.")
-    if finding.saw_failure and trend.streak:
-        lines += _since(trend.streak, has_command=bisection is not None, is_edited=bool(trend.edits))
-    lines += _bisected(bisection, links) if bisection else ()
-    yield bullets([*lines, *facts.issue_of(item.result, code)])
-    yield block(bisection.command, "sh") if bisection else ""
+        yield f"On the same hardware, {_fall(fall, 'its requests')}{at}."
+
+
+def _change_of_build(before: Build, now: Build) -> Iterator[str]:
+    """Say which build the last run had, if that is known, and whether tonight's is another."""
+    if not before.name:
+        return
+    if now.name == before.name:
+        yield f"The build was {code(before.name)}, and still is."
+    elif now.name:
+        yield f"The build was {code(before.name)}, and is now {code(now.name)}."
+    else:
+        yield f"The build was {code(before.name)}."
 
 
 def _edits(edits: list[str]) -> Iterator[str]:
@@ -191,25 +259,31 @@ def _edits(edits: list[str]) -> Iterator[str]:
         yield f"Changed since the last run: {wording.listed(shown)}."
 
 
-def _since(streak: Streak, *, has_command: bool, is_edited: bool) -> Iterator[str]:
-    """Say since when a failure has been there, which build last passed, and why it cannot be bisected if it cannot."""
+def _since(streak: Streak) -> Iterator[str]:
+    """Say since when a failure has been there, and which builds were the last to pass and the first to fail."""
     when = "tonight" if streak.runs == 1 else f"{streak.since[:10]}, in {count_of(streak.runs, 'run')}"
-    good, bad = (
-        code(build.name) or "an unknown build" if build else "" for build in (streak.last_good, streak.first_bad)
-    )
-    yield f"Failing since {when}. " + (f"Last good: {good}. First bad: {bad}." if good else "No earlier run passed.")
-    if has_command:
+    if streak.last_good:
+        good, bad = (code(build.name) or "an unknown build" for build in (streak.last_good, streak.first_bad))
+        yield f"Failing since {when}. Last good: {good}. First bad: {bad}."
+    else:
+        yield f"Failing since {when}. No earlier run passed."
+
+
+def _why_not_bisected(streak: Streak, *, is_edited: bool) -> Iterator[str]:
+    """Say why no commit can be blamed for a failure. `is_edited` says that the scenario changed since the last run."""
+    if not streak.suspects:
+        if streak.last_good:
+            yield "The last good run did not try this value on this hardware, so the bug may be older."
         return
-    if streak.last_good and not streak.suspects:
-        yield "The last good run did not try this value on this hardware, so the bug may be older."
-    elif streak.suspects and streak.suspects[0] == streak.suspects[1] and streak.suspects[0].name:
-        is_explained = is_edited or streak.runs > 1
-        yield "The build is the same" + (
-            "." if is_explained else ", and so is the scenario. Look at the models or the host."
-        )
-    elif streak.suspects and not all(build.revision for build in streak.suspects):
+    good, bad = streak.suspects
+    if good == bad and good.name:
+        if is_edited or streak.runs > 1:
+            yield "The build is the same."
+        else:
+            yield "The build is the same, and so is the scenario. Look at the models or the host."
+    elif not (good.revision and bad.revision):
         yield "It cannot be bisected, because one of those builds does not say which commit it is."
-    elif streak.suspects and streak.suspects[0].revision == streak.suspects[1].revision:
+    elif good.revision == bad.revision:
         yield "Both builds name the same commit of vLLM, so there is nothing to bisect. Look at what else they hold."
 
 

@@ -35,7 +35,7 @@ def of_failing_request(finding: Finding, point: Point) -> Data:
     """Return the options that every request at a finding's failing point has, as far as they are known."""
     if finding.shrunk:
         requests = finding.shrunk.generated.requests if finding.shrunk.generated else []
-        bodies = [body for each in requests if isinstance(body := each.get("body"), dict)]
+        bodies = [each["body"] for each in requests if isinstance(each.get("body"), dict)]
     else:
         bodies = [
             {} if workload.replay or workload.script else _options_of(request)

@@ -57,7 +57,8 @@ def worded(reason: Reason, quote: Quote = str) -> str:
     at = (
         "at " + ", ".join(f"{name} {show_value(value)}" for name, value in reason.at.items()) + " " if reason.at else ""
     )
-    detail, tried = quote(reason.detail), reason.tried
+    detail = quote(reason.detail)
+    tried = reason.tried
     match reason.why:
         case Why.BEFORE if tried:
             return f"before the change, {happened(tried)}"

@@ -1,4 +1,4 @@
-"""What a report says of a case that `reduce` made: what it needs, how much smaller it is, and each trial."""
+"""What a report says of a case that `reduce` made: what it needs, how much smaller it is, and each step."""
 
 from collections.abc import Callable, Iterator
 
@@ -16,7 +16,7 @@ SECURITY = (
     "One ordinary request from any client stops this server, which may be a denial of service. Before you post this, "
     "read vLLM's security policy, which asks for a private report: https://github.com/vllm-project/vllm/security/policy"
 )
-_MOST_TRIALS = 60
+_MOST_STEPS = 60
 _RESULTS = {Effect.SAME_FAILURE: "still fails", Effect.SERVED: "is served", Effect.OTHER_FAILURE: "fails another way"}
 
 
@@ -30,19 +30,25 @@ def remarks(result: Result, quote: Quote) -> Iterator[str]:
         return
     if needs_private_report(result):
         yield SECURITY
-    # A hunt does not know the failure's rate while it reduces, so its few passes may have been luck.
-    if found.needs_options and not (found.hunted and any(case and case.by_chance for case in result.cases)):
-        temperature = result.settings["request"].get("temperature")
-        names = sorted(found.needs_options, key=lambda name: name == "temperature")
-        yield f"The request needs {_all_of([_option(name, temperature, quote) for name in names])}."
-    if found.needs_settings:
-        yield f"The server needs {_all_of(list(map(quote, found.needs_settings)))}."
+    yield from _needs(found, result, quote)
     stood = [step.likeness for step in found.steps if step.effect == Effect.SAME_FAILURE]
     if stood and Likeness.UNKNOWN in (*stood, Bug(found.failure).likeness(failure)):
         what = "device faults" if failure.is_device_fault else "failures"
         yield f"The logs cannot tell two such {what} apart, so a step stood only if it kept where the failure begins."
     if not found.complete:
         yield "Not every step was tried, so a smaller case may fail too."
+
+
+def _needs(found: Reduction, result: Result, quote: Quote) -> Iterator[str]:
+    """Name the request's options and the server's settings without which a reduced case did not fail."""
+    # A hunt does not know the failure's rate while it reduces, so its few passes may have been luck.
+    may_be_luck = found.hunted and any(case and case.by_chance for case in result.cases)
+    if found.needs_options and not may_be_luck:
+        temperature = result.settings["request"].get("temperature")
+        names = sorted(found.needs_options, key=lambda name: name == "temperature")
+        yield f"The request needs {_all_of([_option(name, temperature, quote) for name in names])}."
+    if found.needs_settings:
+        yield f"The server needs {_all_of(list(map(quote, found.needs_settings)))}."
 
 
 def needs_private_report(result: Result) -> bool:
@@ -52,7 +58,8 @@ def needs_private_report(result: Result) -> bool:
 
 def _is_denial(result: Result) -> bool:
     """Return True if a run's failure takes one request, and leaves the server unable to serve."""
-    case, axis = result.cases[0], result.findings[0].axis
+    case = result.cases[0]
+    axis = result.findings[0].axis
     if case is None or case.at_boot or case.history or not case.failure.fatal:
         return False
     workload = axes.point_at(Scenario.model_validate(result.settings), case.failing.settings(axis)).workload
@@ -60,6 +67,7 @@ def _is_denial(result: Result) -> bool:
 
 
 def _all_of(names: list[str]) -> str:
+    """Join names as in "a, b and c"."""
     return " and ".join(filter(None, (listed(names[:-1]), names[-1])))
 
 
@@ -72,6 +80,7 @@ def _gpus(size: Size) -> str:
 
 
 def _bytes(size: Size) -> str:
+    """Return how much a case downloads, in GB, MB or kB, or "" if that is not known."""
     if size.download_bytes is None:
         return ""
     unit, name = next((each for each in ((1e9, "GB"), (1e6, "MB")) if size.download_bytes >= each[0]), (1e3, "kB"))
@@ -106,15 +115,15 @@ def lines(found: Reduction) -> Iterator[str]:
         yield f"  {name}: {before or 'unknown'} -> {after or 'unknown'}"
 
 
-def trials(found: Reduction, quote: Quote) -> Table:
+def steps_tried(found: Reduction, quote: Quote) -> Table:
     """Return the table of the steps that were tried. If there are many, most of those that were served are left out."""
     steps = found.steps
-    if len(steps) > _MOST_TRIALS:
+    if len(steps) > _MOST_STEPS:
         steps = [step for step in steps if step.effect != Effect.SERVED or step.name.startswith("without")]
 
     def result(step: Setting) -> str:
         why = root_error(step.failure, quote) if step.failure else quote(step.detail)
         return ": ".join(filter(None, (_RESULTS.get(step.effect, "could not be tested"), why)))
 
-    stood = frozenset(n for n, step in enumerate(steps[:_MOST_TRIALS]) if step.effect == Effect.SAME_FAILURE)
-    return Table(["Step", "The case then"], [[quote(step.name), result(step)] for step in steps[:_MOST_TRIALS]], stood)
+    stood = frozenset(n for n, step in enumerate(steps[:_MOST_STEPS]) if step.effect == Effect.SAME_FAILURE)
+    return Table(["Step", "The case then"], [[quote(step.name), result(step)] for step in steps[:_MOST_STEPS]], stood)

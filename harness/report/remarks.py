@@ -35,13 +35,7 @@ def closing(result: Result, folder: str) -> str:
     """Return what the terminal says at the end of the run in `folder`: each verdict, its remarks, and the report."""
     if result.skipped:
         return f"Skipped: {result.stopped_because}."
-    paragraphs = []
-    for finding in result.findings:
-        lines = [f"With {show_settings(finding.variant)}:"] if finding.variant else []
-        lines += [verdict(finding), *([failure_sentence(finding.failure)] if finding.failure else [])]
-        if finding.axis == versions.AXIS:  # `--set` may have chosen the request
-            lines.append(f"Each probe had {facts.each_probe(result, finding)}.")
-        paragraphs.append("\n".join([*lines, *(f"- {remark}" for remark in remarks(finding))]))
+    paragraphs = ["\n".join(_closing_lines(result, finding)) for finding in result.findings]
     paragraphs += [*matrix.remarks(result, str), *builds.after_images(result)]
     if result.reduction:
         paragraphs.append(
@@ -109,6 +103,18 @@ def against_expect(finding: Finding, quote: Quote) -> Iterator[str]:
             yield "This is what the scenario expects."
 
 
+def _closing_lines(result: Result, finding: Finding) -> Iterator[str]:
+    """Yield the terminal's lines for one variant: its name, its verdict, its failure and its remarks."""
+    if finding.variant:
+        yield f"With {show_settings(finding.variant)}:"
+    yield verdict(finding)
+    if finding.failure:
+        yield failure_sentence(finding.failure)
+    if finding.axis == versions.AXIS:  # `--set` may have chosen the request
+        yield f"Each probe had {facts.each_probe(result, finding)}."
+    yield from (f"- {remark}" for remark in remarks(finding))
+
+
 def _boundary(finding: Finding, quote: Quote) -> Iterator[str]:
     """Say which side of the boundary fails, how exact the boundary is, and which limit it matches."""
     if finding.matches:
@@ -117,15 +123,17 @@ def _boundary(finding: Finding, quote: Quote) -> Iterator[str]:
         yield f"The search was asked to stop once the two values were at most {finding.tolerance} apart."
     if finding.turn:
         return
-    if (
-        finding.axis in axes.VERSION_AXES
-        and finding.conclusion == Conclusion.BOUNDARY
-        and not (finding.gap or finding.fix_doubt)
-    ):
+    is_exact = finding.conclusion == Conclusion.BOUNDARY and not (finding.gap or finding.fix_doubt)
+    if finding.axis in axes.VERSION_AXES and is_exact:
         change, first = ("fixed", finding.passes_at) if finding.small_values_fail else ("broken", finding.fails_at)
         yield f"It is first {change} in {quoted_value(first, quote)}."
     elif finding.small_values_fail:
         yield "The smaller values are the ones that fail."
+    yield from _inexactness(finding)
+
+
+def _inexactness(finding: Finding) -> Iterator[str]:
+    """Say where values gave no answer or were not tried, so that the failure may begin elsewhere."""
     if finding.gap and finding.conclusion != Conclusion.INCONCLUSIVE:
         yield "The values between the two gave no answer, so the failure may begin anywhere in that gap."
     if _has_values_between_ranges(finding):
@@ -135,7 +143,7 @@ def _boundary(finding: Finding, quote: Quote) -> Iterator[str]:
 
 
 def _sequence(finding: Finding, quote: Quote) -> Iterator[str]:
-    """Say which earlier trials the failure needs, and whether it shows only after the reply."""
+    """Say which earlier probes the failure needs, and whether it shows only after the reply."""
     if finding.history and finding.axis:
         runs = [(item, len(list(same))) for item, same in groupby(finding.history)]
         steps = [quoted_value(item, quote) + (f" ({times} times)" if times > 1 else "") for item, times in runs]
@@ -259,10 +267,8 @@ def _short_replies(finding: Finding, quote: Quote) -> Iterator[str]:
         yield f"Replies{where} ended before {quote('max_tokens')}, so a failure further on could have been missed."
 
 
-def _coverage(finding: Finding, quote: Quote) -> Iterator[str]:
-    """Say what was not tested, and how rare a failure could have been missed."""
-    if finding.conclusion != Conclusion.NO_FAILURE and any(row.passes or row.failures for row in finding.tested):
-        yield from (f"Not all was tested: {worded(gap, quote)}." for gap in gaps(finding) if gap.why != Why.DEATH)
+def _left_untested(finding: Finding, quote: Quote) -> Iterator[str]:
+    """Name the values and the recorded requests that were refused, too long or never sent."""
     between = [row for row in finding.tested if row.value in finding.untested and not row.rung]
     if between:
         yield f"Could not be tested: {quoted_values([row.value for row in between], quote)} ({quote(between[0].note)})."
@@ -273,9 +279,16 @@ def _coverage(finding: Finding, quote: Quote) -> Iterator[str]:
         yield f"These lines of the recorded requests come after the failure, and were never sent: {ranges}."
     if finding.not_tried and any(not row.note for row in finding.tested):
         yield f"Not tried: {quoted_values(finding.not_tried, quote)}."
+
+
+def _coverage(finding: Finding, quote: Quote) -> Iterator[str]:
+    """Say what was not tested, and how rare a failure could have been missed."""
+    if finding.conclusion != Conclusion.NO_FAILURE and any(row.passes or row.failures for row in finding.tested):
+        yield from (f"Not all was tested: {worded(gap, quote)}." for gap in gaps(finding) if gap.why != Why.DEATH)
+    yield from _left_untested(finding, quote)
     if finding.conclusion == Conclusion.NO_FAILURE:
         least = min(row.passes for row in finding.tested if row.passes)
         yield (
-            f"With {count_of(least, 'trial')} of a value, a failure that comes up to {rate_missed(least):.0%} "
+            f"With {count_of(least, 'probe')} of a value, a failure that comes up to {rate_missed(least):.0%} "
             "of the time could have been missed (at 95% confidence)."
         )

@@ -37,7 +37,8 @@ class Scale:
     def ends(self) -> tuple[float, float]:
         """Return the coordinates at which the axis starts and ends."""
         low, high = (self.place(self.values[0]), self.place(self.values[-1])) if self.values else (0, 0)
-        low, high = low - self.half_step, high + self.half_step
+        low = low - self.half_step
+        high = high + self.half_step
         if self.logarithmic:
             factor = (high / low) ** (_MARGIN / 2)
             return low / factor, high * factor
@@ -73,7 +74,9 @@ def value_mark(row: ValueRow, finding: Finding) -> Mark:
         return STRAY
     if row.failures:
         return SOMETIMES if row.passes else FAILS
-    return DIFFERENT if row.other_failures else PASSES if row.passes else UNTESTED
+    if row.other_failures:
+        return DIFFERENT
+    return PASSES if row.passes else UNTESTED
 
 
 def edge_ends(finding: Finding) -> list[Any]:
@@ -97,8 +100,11 @@ def stretches(finding: Finding, scale: Scale) -> list[tuple[float, float, Mark]]
     band = sides.inside_band(finding) if finding.conclusion == Conclusion.BAND else []
 
     def outcome(row: ValueRow) -> Mark | None:
+        """Return the mark of the stretch that a value belongs to, or None if it is untested or inside the band."""
         mark = value_mark(row, finding)
-        return None if row in band or mark == UNTESTED else PASSES if mark == STRAY else mark
+        if row in band or mark == UNTESTED:
+            return None
+        return PASSES if mark == STRAY else mark
 
     found = []
     for mark, alike in groupby(sorted(finding.tested, key=lambda row: scale.place(row.value)), outcome):
@@ -113,7 +119,8 @@ def presumed(finding: Finding, scale: Scale) -> list[tuple[float, float, Mark]]:
     known = stretches(finding, scale)
     if finding.conclusion != Conclusion.BOUNDARY or not known:
         return []
-    low, high = scale.place(scale.values[0]) - scale.half_step, scale.place(scale.values[-1]) + scale.half_step
+    low = scale.place(scale.values[0]) - scale.half_step
+    high = scale.place(scale.values[-1]) + scale.half_step
     outer = ((low, known[0][0], known[0][2]), (known[-1][1], high, known[-1][2]))
     places = [scale.place(row.value) for row in finding.tested]
     return [

@@ -7,7 +7,8 @@ from urllib.parse import quote
 
 from harness.base.text import count_of, show_duration, show_settings
 from harness.records.hunt import BUGS
-from harness.records.result import Comparison
+from harness.records.result import Comparison, Finding
+from harness.records.suite import Trend
 from harness.report import evidence, facts, hunt as hunt_report, junit, morning, wording
 from harness.report.markup import bullets, code, table
 from harness.report.reasons import but, worded
@@ -87,7 +88,9 @@ def _linked(name: str, folder: str | None, file: str) -> str:
 def _about_the_hunt(hunt: PublicHunt, folder: str | None) -> Iterator[str]:
     """Yield a line for each failure that a hunt met, the new ones first, and then what it covered."""
     for find in sorted((*hunt.bugs, *hunt.strays), key=lambda find: find.known):
-        new = "" if find.known else "**Not dealt with.** " if find.met_before else "**New.** "
+        new = ""
+        if not find.known:
+            new = "**Not dealt with.** " if find.met_before else "**New.** "
         if find in hunt.bugs:
             report = _linked(find.bug or "", folder, f"{BUGS}/{find.bug}/report.md")
             yield f"{report}: {new}{' '.join(hunt_report.about_bug(hunt, find, code))}"
@@ -105,41 +108,67 @@ def _about_the_suite(suite: PublicSuite) -> Iterator[str]:
     boots, spent = sum(each.boots for each in work), sum(each.wall_seconds for each in work)
     yield f"{count_of(boots, 'boot')} in {show_duration(spent)}, from {suite.started}"
     yield from (f"{code(tag)} was pinned to {code(pin)}" for tag, pin in suite.pins.items())
-    if versions := dict.fromkeys([*facts.vllm_versions(results), *(hunt.vllm for hunt in hunts if hunt.vllm)]):
-        yield f"vLLM {', '.join(map(code, versions))}"
-    if hardware := sorted({result.hardware.label for result in results if result.hardware}):
-        yield f"On {', '.join(map(code, hardware))}"
+    yield from _what_ran(results, hunts)
     yield from (f"{code(entry.scenario)}: {code(entry.note)}" for entry in suite.entries if entry.note)
     yield from (f"Note: {code(note)}" for note in suite.notes)
 
 
+def _what_ran(results: list[PublicResult], hunts: list[PublicHunt]) -> Iterator[str]:
+    """Yield a line with the versions of vLLM that a suite ran, and one with its hardware, as far as they are known."""
+    versions = dict.fromkeys([*facts.vllm_versions(results), *(hunt.vllm for hunt in hunts if hunt.vllm)])
+    if versions:
+        yield f"vLLM {', '.join(map(code, versions))}"
+    hardware = sorted({result.hardware.label for result in results if result.hardware})
+    if hardware:
+        yield f"On {', '.join(map(code, hardware))}"
+
+
 def _rows(entry: PublicEntry, links: bool) -> Iterator[tuple[Comparison, list[str]]]:
-    """Yield the outcome and the table cells of each variant of a scenario."""
-    folder, result = entry.folder if links else None, entry.result
+    """Yield the outcome and the table cells of each variant of a scenario. A hunt has one row."""
+    folder = entry.folder if links else None
+    trouble = [code(entry.trouble)] if entry.trouble else []
     if hunt := entry.hunt:
         found = code(hunt.stopped_because or "") if hunt.skipped else f"Hunt: {hunt_report.headline(hunt)}."
-        found += f" {code(entry.trouble)}" if entry.trouble else ""
-        yield entry.outcomes[0], [_linked(entry.scenario, folder, "summary.md"), found, "", str(hunt.boots or "")]
+        name = _linked(entry.scenario, folder, "summary.md")
+        yield entry.outcomes[0], [name, " ".join([found, *trouble]), "", str(hunt.boots or "")]
         return
     name = _linked(entry.scenario, folder, "report.md")
+    result = entry.result
     if result is None:
         yield Comparison.NOT_TESTED, [name, code(entry.trouble), "", ""]
         return
     for finding, outcome, trend in zip(result.findings, entry.outcomes, entry.trends, strict=True):
-        said = [code(finding.reason or "") if result.skipped else wording.verdict(finding, code)]
-        said += [wording.failure_sentence(each, code) for each in (finding.failure, *finding.other_failures) if each]
-        if finding.saw_failure:  # otherwise the verdict names them
-            said += [f"Not all was tested: {worded(gap, code)}." for gap in gaps(finding)]
-        said += [but(trend.reason, code)] if trend.reason else []
-        said += against_expect(finding, code) if outcome != Comparison.AS_EXPECTED else []
-        said += evidence.fix_doubt(finding, code)
-        said += [_IF_INTENDED] if finding.fix_doubt and trend.before and trend.before.saw_failure else []
-        said += [code(entry.trouble)] if entry.trouble else []
-        boots = {probe.boot for probe in result.probe_log if probe.variant_index == result.findings.index(finding)}
+        answer = code(finding.reason or "") if result.skipped else wording.verdict(finding, code)
         cells = [
             f"{name} {code(show_settings(finding.variant))}".strip(),
-            " ".join(said),
+            " ".join([answer, *_details(finding, outcome, trend), *trouble]),
             trend.change.words if trend.change else "",
-            "" if result.skipped else str(len(boots) if len(result.findings) > 1 else result.boots),
+            _boots(result, finding),
         ]
         yield outcome, cells
+
+
+def _details(finding: Finding, outcome: Comparison, trend: Trend) -> Iterator[str]:
+    """Yield the sentences after a variant's verdict: its failures, what was not tested, and why it fails the night."""
+    for failure in (finding.failure, *finding.other_failures):
+        if failure:
+            yield wording.failure_sentence(failure, code)
+    if finding.saw_failure:  # otherwise the verdict names them
+        yield from (f"Not all was tested: {worded(gap, code)}." for gap in gaps(finding))
+    if trend.reason:
+        yield but(trend.reason, code)
+    if outcome != Comparison.AS_EXPECTED:
+        yield from against_expect(finding, code)
+    yield from evidence.fix_doubt(finding, code)
+    if finding.fix_doubt and trend.before and trend.before.saw_failure:
+        yield _IF_INTENDED
+
+
+def _boots(result: PublicResult, finding: Finding) -> str:
+    """Return the cell with the number of boots that one variant of a run used. It is empty for a skipped run."""
+    if result.skipped:
+        return ""
+    if len(result.findings) == 1:
+        return str(result.boots)
+    variant = result.findings.index(finding)
+    return str(len({probe.boot for probe in result.probe_log if probe.variant_index == variant}))

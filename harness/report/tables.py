@@ -68,16 +68,15 @@ def edge_values(finding: Finding) -> list[Any]:
 
 def results(result: Result, finding: Finding, quote: Quote, most_rows: int = _MOST_ROWS) -> Table:
     """Return the table of tested values, in at most `most_rows` rows if that leaves room for the boundary's own."""
-    boundary, groups = edge_values(finding), _groups(finding, most_rows)
+    boundary = edge_values(finding)
+    groups = _groups(finding, most_rows)
     name = quote(finding.axis or "") or "Request"
     header = [name, "Result", "Passed", "Failed", "Boots", "Restarts", "Seconds", *_MEASURES]
     rows = [_row(alike, finding, quote) for alike in groups]
     if result.settings.get("checks", {}).get("needle"):
-        missed = bool(finding.failure and finding.failure.kind == Needle.kind)
         header.append("Needle")
         for row, alike in zip(rows, groups, strict=True):
-            failed, passed = any(each.failures for each in alike), any(each.passes for each in alike)
-            row.append("missed" if missed and failed else "found" if passed else "")
+            row.append(_needle_cell(alike, finding))
     bold = frozenset(n for n, alike in enumerate(groups) if alike[0].value in boundary)
     return Table(header, rows, bold).without_empty_columns()
 
@@ -127,14 +126,30 @@ def beyond_the_verdict(same: dict[str, str], finding: Finding, rows: int) -> dic
     return {name: cell for name, cell in same.items() if name not in said and not (name in counts and cell == "0")}
 
 
+def _needle_cell(alike: Sequence[ValueRow], finding: Finding) -> str:
+    """Say whether the replies at these values found the needle. Return "" if they failed in another way."""
+    fails_by_missing = finding.failure and finding.failure.kind == Needle.kind
+    if fails_by_missing and any(row.failures for row in alike):
+        return "missed"
+    return "found" if any(row.passes for row in alike) else ""
+
+
+def _values_cell(alike: Sequence[ValueRow], finding: Finding, quote: Quote) -> str:
+    """Name one value, or the first and the last of several neighbouring ones. Only numbers go unquoted."""
+    values = show_value(alike[0].value)
+    if len(alike) > 1:
+        values = f"{len(alike)} values from {values} to {show_value(alike[-1].value)}"
+    if isinstance(alike[0].value, int | float):
+        return values
+    return quote(values) if finding.axis else "as given"
+
+
 def _row(alike: Sequence[ValueRow], finding: Finding, quote: Quote) -> list[str]:
     """Return the cells for one value, or for neighbouring values with the same outcome."""
-    first, last = (show_value(row.value) for row in (alike[0], alike[-1]))
-    values = first if len(alike) == 1 else f"{len(alike)} values from {first} to {last}"
-    if not isinstance(alike[0].value, int | float):
-        values = quote(values) if finding.axis else "as given"
+    values = _values_cell(alike, finding, quote)
     times = [row.seconds for row in alike if row.seconds is not None]
-    outcomes, restarts = {outcome_of(row, finding, quote) for row in alike}, sum(row.restarts for row in alike)
+    outcomes = {outcome_of(row, finding, quote) for row in alike}
+    restarts = sum(row.restarts for row in alike)
     return [
         values,
         outcomes.pop() if len(outcomes) == 1 else "mixed",
@@ -167,7 +182,9 @@ def outcome_of(row: ValueRow, finding: Finding, quote: Quote) -> str:
 
 def environment(result: Result, finding: Finding, quote: Quote) -> Table:
     """Return the table of the build, the models, the settings in effect and the hardware."""
-    resolved, facts, hardware = dict(finding.resolved), finding.environment, result.hardware
+    resolved = dict(finding.resolved)
+    facts = finding.environment
+    hardware = result.hardware
     rows: list[tuple[str, object]] = [("vLLM", resolved.pop("vllm", None))]
     if facts:
         rows += [("Image", facts.image), ("Digest", facts.digest), ("Source commit", facts.commit)]
@@ -208,6 +225,7 @@ def settings_that_matter(found: Minimized, quote: Quote) -> Table:
     """Return the table of --minimize: what happened without each setting, and under each control."""
 
     def evidence(each: Setting) -> str:
+        """Return the cell that says what was seen without a setting, or under a control."""
         if each.effect == Effect.SERVED:
             return times_served(each)
         if each.failure and each.likeness == Likeness.UNKNOWN and each.effect != Effect.UNTESTED:

@@ -46,7 +46,8 @@ def ruling(proof: Proof, quote: Quote = str) -> str:
         served = quote(show_settings(fits.at)) if fits.at else "a plain request"
         rejected = f"the request that failed is rejected with HTTP {after.refusal}"
         return f"{whose}Fixed by rejection: {rejected}, the server lives, and {served} is served."
-    served, boots = count_of(after.served, "time"), f", on {after.boots} boots" if after.boots > 1 else ""
+    served = count_of(after.served, "time")
+    boots = f", on {after.boots} boots" if after.boots > 1 else ""
     rest = ", and the rest of the ladder passes" if any(row.role == Role.LADDER for row in others) else ""
     if rejected_row := next(filter(is_accepted_rejection, others), None):
         rest = f", and {quote(show_settings(rejected_row.at))} is rejected, as you have accepted"
@@ -102,6 +103,10 @@ def _grouped(rows: Sequence[ProofRow]) -> Iterator[list[ProofRow]]:
     """
 
     def key(row: ProofRow) -> object:
+        """Return what neighbouring rows must have in common to share a line.
+
+        A row that stands alone gets its own id.
+        """
         role = Role.BEYOND if row.role == Role.NEXT else row.role
         is_quiet = row.after and not row.after.failure and role in {Role.NEAR, Role.BEYOND, Role.OTHER_PROMPTS}
         return (role, row.after.effect, list(row.at), bool(row.before)) if is_quiet and row.after else id(row)
@@ -114,7 +119,8 @@ def _grouped(rows: Sequence[ProofRow]) -> Iterator[list[ProofRow]]:
 def _cells(proof: Proof, alike: Sequence[ProofRow]) -> list[str]:
     """Return one line of the table."""
     first, last = alike[0], alike[-1]
-    request, after = code(show_settings(first.at)) or "as given", _cell(first.after)
+    request = code(show_settings(first.at)) or "as given"
+    after = _cell(first.after)
     if first.at != last.at:
         request += f" to {code(show_settings(last.at))} ({count_of(len(alike), 'value')})"
         after = "served" if first.after and first.after.effect == Effect.SERVED else after
@@ -125,6 +131,19 @@ def _cells(proof: Proof, alike: Sequence[ProofRow]) -> list[str]:
 
 def _context(found: Verification, run: PublicResult) -> Iterator[str]:
     """Yield the lines under the table: the change, the failure, the build, the effort, and any warnings."""
+    yield from _change(found)
+    yield from sorted({f"The failure: {one_line(each.failure, code)}" for each in run.findings if each.failure})
+    versions = "".join(f", vLLM {code(version)}" for version in facts.vllm_versions([run]))
+    yield f"Scenario {code(found.scenario)}{versions}" + (f", on {code(run.hardware.label)}" if run.hardware else "")
+    yield f"{boots_used(found.boots, found.unused_spares)} in {show_duration(found.wall_seconds)}"
+    yield from (f"Warning: {code(warning)}" for warning in found.warnings)
+    if any(proof.ruling == Ruling.FIXED and _has_drafted(proof) for proof in found.proofs):
+        yield "The server still drafts, and its acceptance has not collapsed"
+    yield from (f"Note: {code(note)}" for note in notes_of(found))
+
+
+def _change(found: Verification) -> Iterator[str]:
+    """Yield a line for each setting that the fix changes, and one with the digest of each file that it uses."""
     for name, new in found.changes.items():
         old = found.replaced.get(name)
         was = "" if old in (None, [], {}) else f", from {code(show_value(old))}"
@@ -134,14 +153,6 @@ def _context(found: Verification, run: PublicResult) -> Iterator[str]:
         yield f"No change was named, so the run itself is the “before”. Changed since: {differs or 'nothing known'}"
     for file, digest in found.files.items():
         yield f"{code(file)} has the SHA-256 {code(digest)}"
-    yield from sorted({f"The failure: {one_line(each.failure, code)}" for each in run.findings if each.failure})
-    versions = "".join(f", vLLM {code(version)}" for version in facts.vllm_versions([run]))
-    yield f"Scenario {code(found.scenario)}{versions}" + (f", on {code(run.hardware.label)}" if run.hardware else "")
-    yield f"{boots_used(found.boots, found.unused_spares)} in {show_duration(found.wall_seconds)}"
-    yield from (f"Warning: {code(warning)}" for warning in found.warnings)
-    if any(proof.ruling == Ruling.FIXED and _has_drafted(proof) for proof in found.proofs):
-        yield "The server still drafts, and its acceptance has not collapsed"
-    yield from (f"Note: {code(note)}" for note in notes_of(found))
 
 
 def _has_drafted(proof: Proof) -> bool:

@@ -42,45 +42,64 @@ def verdict(finding: Finding, quote: Quote = str) -> str:
 
 
 def _answer(finding: Finding, quote: Quote) -> str:
-    name = f"{quote(finding.axis)} " if finding.axis else ""
-    passes, fails = (quoted_value(item, quote) for item in (finding.passes_at, finding.fails_at))
-    bracketed = finding.passes_at is not None and finding.fails_at is not None
-    edge = f"{name}{passes} passes and {fails} fails"
+    """Return the sentence that starts with a finding's conclusion, such as "Boundary:", and says where it fails."""
+    name = _axis_name(finding, quote)
+    fails = quoted_value(finding.fails_at, quote)
+    edge = f"{name}{quoted_value(finding.passes_at, quote)} passes and {fails} fails"
     sure = "confirmed" if finding.confirmed else "not confirmed"
-    rate = finding.failure_rate
     match finding.conclusion:
         case Conclusion.BOUNDARY:
             return f"Boundary: {edge} ({sure})."
         case Conclusion.BAND if finding.variation == Variation.WARMTH:
-            always = finding.always_fails_from
-            warm = "" if always is None else f"; a warm server fails at {quoted_value(always, quote)}"
-            return f"Band: on a fresh server, {edge}{warm} ({sure})."
+            return f"Band: on a fresh server, {edge}{_when_warm(finding, quote)} ({sure})."
         case Conclusion.BAND:
             return f"Band ({sure}): {_band(finding, quote)}."
         case Conclusion.SCATTERED:
-            ranges = listed([_range(finding, first, last, quote) for first, last in finding.failing_ranges])
-            period = f", with a period of {finding.period}" if finding.period else ""
-            return f"Scattered: {name}fails at {ranges}{period}, and passes at the other values tried."
+            return f"Scattered: {name}fails at {_scattered(finding, quote)}, and passes at the other values tried."
         case Conclusion.ALWAYS_FAILS:
-            where = _all_that_failed(finding, name, fails)
-            return f"Always fails: {where} ({sure})."
+            return f"Always fails: {_all_that_failed(finding, name, fails)} ({sure})."
         case Conclusion.CUMULATIVE:
-            earlier = count_of(len(finding.history) - 1, "earlier trial")
+            earlier = count_of(len(finding.history) - 1, "earlier probe")
             what = f"{name}{fails}" if finding.axis else "the request"
             return f"Cumulative: {what} fails after {earlier}, and not on a fresh server ({sure})."
         case Conclusion.FLAKY:
-            where = f"{edge} by chance" if bracketed else "it fails by chance"
-            return f"Flaky: {where}, in {rate.failures} of {count_of(rate.trials, 'trial')} ({sure})."
+            rate = finding.failure_rate
+            where = "it fails" if None in (finding.passes_at, finding.fails_at) else edge
+            return f"Flaky: {where} by chance, in {rate.failures} of {count_of(rate.trials, 'probe')} ({sure})."
         case Conclusion.NO_FAILURE:
-            passed = [row.value for row in finding.tested if row.passes]
-            where = f" of {name}{_span(passed[0], passed[-1], quote)}" if finding.axis else ""
-            trials = f"{count_of(rate.trials, 'trial')}{where}"
-            if missing := "; ".join(worded(gap, quote) for gap in gaps(finding)):
-                return f"Not shown: {trials} passed, but {missing}."
-            return (
-                f"Not shown: {trials} passed, but that is no fix." if finding.fix_doubt else f"No failure in {trials}."
-            )
+            return _no_failure(finding, quote)
     return f"Inconclusive: {quote((finding.reason or '').rstrip('.'))}.{_so_far(finding, quote)}"
+
+
+def _axis_name(finding: Finding, quote: Quote) -> str:
+    """Return the name of a finding's axis with a space after it, or "" if it has none."""
+    return f"{quote(finding.axis)} " if finding.axis else ""
+
+
+def _when_warm(finding: Finding, quote: Quote) -> str:
+    """Return the clause on where a warm server fails, or "" if there is no value at which it always does."""
+    if finding.always_fails_from is None:
+        return ""
+    return f"; a warm server fails at {quoted_value(finding.always_fails_from, quote)}"
+
+
+def _scattered(finding: Finding, quote: Quote) -> str:
+    """List the ranges of values at which a scattered failure comes, and its period if it has one."""
+    ranges = listed([_range(finding, first, last, quote) for first, last in finding.failing_ranges])
+    return f"{ranges}, with a period of {finding.period}" if finding.period else ranges
+
+
+def _no_failure(finding: Finding, quote: Quote) -> str:
+    """Return the verdict of a search in which nothing failed. It is "Not shown" if those passes prove too little."""
+    probes = count_of(finding.failure_rate.trials, "probe")
+    if finding.axis:
+        passed = [row.value for row in finding.tested if row.passes]
+        probes += f" of {quote(finding.axis)} {_span(passed[0], passed[-1], quote)}"
+    if missing := "; ".join(worded(gap, quote) for gap in gaps(finding)):
+        return f"Not shown: {probes} passed, but {missing}."
+    if finding.fix_doubt:
+        return f"Not shown: {probes} passed, but that is no fix."
+    return f"No failure in {probes}."
 
 
 def _all_that_failed(finding: Finding, name: str, fails: str) -> str:
@@ -95,14 +114,14 @@ def _band(finding: Finding, quote: Quote) -> str:
     up_to, onward = ("down to", "at and below") if finding.small_values_fail else ("up to", "from")
     parts = [f"nothing was seen to fail {up_to} {quote(finding.axis or '')} {quoted_value(finding.passes_at, quote)}"]
     if rows := [row for row in sides.inside_band(finding) if row.failures or row.passes]:
-        failures, trials = sum(row.failures for row in rows), sum(row.failures + row.passes for row in rows)
+        failures, probes = sum(row.failures for row in rows), sum(row.failures + row.passes for row in rows)
         parts.append(
-            f"{failures} of {count_of(trials, 'trial')} failed at {_span(rows[0].value, rows[-1].value, quote)}"
+            f"{failures} of {count_of(probes, 'probe')} failed at {_span(rows[0].value, rows[-1].value, quote)}"
         )
     if finding.always_fails_from is None:
-        parts.append("and there is no value from which every trial failed")
+        parts.append("and there is no value from which every probe failed")
     else:
-        parts.append(f"and every trial failed {onward} {quoted_value(finding.always_fails_from, quote)}")
+        parts.append(f"and every probe failed {onward} {quoted_value(finding.always_fails_from, quote)}")
     return ", ".join(parts)
 
 
@@ -112,8 +131,7 @@ def _so_far(finding: Finding, quote: Quote) -> str:
         return f" So far, {_band(finding, quote)}."
     ends = ((finding.passes_at, "passes"), (finding.fails_at, "fails"))
     known = " and ".join(f"{quoted_value(value, quote)} {verb}" for value, verb in ends if value is not None)
-    name = f"{quote(finding.axis)} " if finding.axis else ""
-    return f" So far, {name}{known}." if known else ""
+    return f" So far, {_axis_name(finding, quote)}{known}." if known else ""
 
 
 def brief(finding: Finding) -> str:
@@ -145,20 +163,35 @@ def title(result: Result, quote: Quote = str) -> str:
     """Return a title for a bug report: the error, the value at which it starts, the model, and unusual options."""
     finding = main_finding(result)
     if finding is None or finding.failure is None:
-        return (
-            f"{quote(result.scenario)}: {'no failure' if all(map(shows_no_failure, result.findings)) else 'no answer'}"
-        )
+        answer = "no failure" if all(map(shows_no_failure, result.findings)) else "no answer"
+        return f"{quote(result.scenario)}: {answer}"
     kernel = finding.failure.kernel or (finding.diagnosis.kernel if finding.diagnosis else None)
     message = _without_request_texts(finding.failure.message, result)
     words = _what_happens(finding.failure.model_copy(update={"kernel": kernel, "message": message}), quote)
-    at = {finding.axis: finding.fails_at} if finding.axis and any(row.failures for row in finding.tested) else {}
-    for axis, where in at.items():
-        is_threshold = has_numeric_edge(finding) and sides.fails_beyond(finding)
-        edge = "up to" if finding.small_values_fail else "from"
-        if _has_request_text(axis, where):
-            words += f" for one value of {quote(axis)}"
-        else:
-            words += f" {edge if is_threshold else 'at'} {quote(axis)} {quoted_value(where, quote)}"
+    at = {}
+    if finding.axis and any(row.failures for row in finding.tested):
+        at[finding.axis] = finding.fails_at
+        words += " " + _where_it_fails(finding, finding.axis, quote)
+    context = ", ".join(quote(part[:_LONGEST_NAME]) for part in _circumstances(result, finding, at) if part)
+    tag = "[Perhaps the model]" if finding.may_be_the_model else "[Bug]"
+    return f"{tag}: {words} ({context})"
+
+
+def _where_it_fails(finding: Finding, axis: str, quote: Quote) -> str:
+    """Word the failing value for a title, as in "from prompt_tokens 513". The text of a request is not quoted."""
+    if _has_request_text(axis, finding.fails_at):
+        return f"for one value of {quote(axis)}"
+    preposition = "at"
+    if has_numeric_edge(finding) and sides.fails_beyond(finding):
+        preposition = "up to" if finding.small_values_fail else "from"
+    return f"{preposition} {quote(axis)} {quoted_value(finding.fails_at, quote)}"
+
+
+def _circumstances(result: Result, finding: Finding, at: dict[str, Any]) -> list[str]:
+    """Return what a title lists in brackets: the model, the settings that matter, and the request's unusual options.
+
+    `at` has the axis's failing value, if there is one.
+    """
     point = axes.point_at(Scenario.model_validate(result.settings), finding.variant | at)
     varied = [
         name if _has_request_text(name, item) else show_settings({name: item})
@@ -168,9 +201,7 @@ def title(result: Result, quote: Quote = str) -> str:
     needed = [each.name for each in needed_settings(finding) if each.name != "speculative"]
     sent = options.unusual(options.of_failing_request(finding, point))
     named = [_method(result, finding, at), *varied, *needed, *sent]
-    context = [short_model_name(point.server.model), *dict.fromkeys(filter(None, named))][:_MOST_IN_TITLE]
-    tag = "[Perhaps the model]" if finding.may_be_the_model else "[Bug]"
-    return f"{tag}: {words} ({', '.join(quote(part[:_LONGEST_NAME]) for part in context if part)})"
+    return [short_model_name(point.server.model), *dict.fromkeys(filter(None, named))][:_MOST_IN_TITLE]
 
 
 def _method(result: Result, finding: Finding, at: dict[str, Any]) -> str | None:
@@ -219,7 +250,8 @@ def has_numeric_edge(finding: Finding) -> bool:
 
 def effort(result: Result) -> str:
     """Return the number of boots and probes, and the time that they took."""
-    boots, probes = boots_used(result.boots, result.unused_spares), count_of(result.probes, "probe")
+    boots = boots_used(result.boots, result.unused_spares)
+    probes = count_of(result.probes, "probe")
     reducing = f", after {count_of(result.reduction.boots, 'boot')} to reduce it" if result.reduction else ""
     return f"{boots} and {probes} in {show_duration(result.wall_seconds)}{reducing}"
 

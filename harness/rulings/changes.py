@@ -23,7 +23,8 @@ class Ran:
 
 def differences(before: Ran, after: Ran) -> list[str]:
     """Name each setting, and each part of the build, that differs. What either side does not know is no difference."""
-    old, new = before.environment or Environment(), after.environment or Environment()
+    old = before.environment or Environment()
+    new = after.environment or Environment()
     parts: list[tuple[str, object, object]] = [
         ("version", before.resolved.get("vllm"), after.resolved.get("vllm")),
         ("image", old.digest, new.digest),
@@ -42,7 +43,8 @@ def _settings(before: Ran, after: Ran) -> list[str]:
     """Name the settings that differ. A patch goes by its content, and two names may be those of one build."""
     if before.settings is None or after.settings is None:
         return []
-    old, new = before.environment or Environment(), after.environment or Environment()
+    old = before.environment or Environment()
+    new = after.environment or Environment()
     is_one_build = (old.digest and old.digest == new.digest) or (old.commit and old.commit == new.commit)
     ignored = {"patch", *(_NAME_A_BUILD if is_one_build else ())}
     return [name for name, value in before.settings if name not in ignored and value != getattr(after.settings, name)]

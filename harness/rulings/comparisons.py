@@ -29,18 +29,24 @@ _SEEN_AFTER_ALL = {
 def against(finding: Finding, expectations: Sequence[Expectation]) -> Comparison:
     """Compare a finding with `expect`. A scenario that expects nothing is expected not to fail."""
     relevant = relevant_to(finding.variant, expectations)
-    if finding.as_expected and not (is_clean(finding) and finding.fix_doubt):
+    is_doubtful_pass = is_clean(finding) and finding.fix_doubt
+    if finding.as_expected and not is_doubtful_pass:
         asks_for_no_answer = any(item.conclusion == Conclusion.INCONCLUSIVE for item in relevant)
         is_whole = finding.conclusion != Conclusion.INCONCLUSIVE and not gaps(finding)
         return Comparison.AS_EXPECTED if is_whole or asks_for_no_answer else Comparison.NOT_TESTED
-    if not any(map(expects_failure, relevant)):
-        if finding.saw_failure:
-            return Comparison.REGRESSED
-        return Comparison.AS_EXPECTED if shows_no_failure(finding) and not relevant else _not_fixed(finding)
+    if any(map(expects_failure, relevant)):
+        return _against_expected_failure(finding, relevant)
+    if finding.saw_failure:
+        return Comparison.REGRESSED
+    return Comparison.AS_EXPECTED if shows_no_failure(finding) and not relevant else _not_fixed(finding)
+
+
+def _against_expected_failure(finding: Finding, expected: list[Expectation]) -> Comparison:
+    """Say how a finding differs from the failure that is expected: it is gone, it is another, or it has moved."""
     if not finding.saw_failure:
-        return _fixed(finding, expected_failing_points(relevant), _ONE_PASS)
-    patterns = [item.failure for item in relevant if item.failure]
-    if not finding.failure or unaccounted(finding, relevant) or not all(map(Bug(finding.failure).fits, patterns)):
+        return _fixed(finding, expected_failing_points(expected), _ONE_PASS)
+    patterns = [item.failure for item in expected if item.failure]
+    if not finding.failure or unaccounted(finding, expected) or not all(map(Bug(finding.failure).fits, patterns)):
         return Comparison.DIFFERENT_FAILURE
     return Comparison.NOT_TESTED if finding.conclusion == Conclusion.INCONCLUSIVE else Comparison.BOUNDARY_MOVED
 
@@ -94,7 +100,8 @@ def failing_values(finding: Finding) -> list[Any]:
 
 def passes_to_clear(finding: Finding) -> Clearance:
     """Return the passes that a later run needs there. One is enough for a failure that never varied."""
-    needed, rate = clearance_of(finding), finding.failure_rate
+    needed = clearance_of(finding)
+    rate = finding.failure_rate
     return _ONE_PASS if needed.boots == 1 and rate.failures == rate.trials else needed
 
 
@@ -111,6 +118,7 @@ def _not_fixed(finding: Finding) -> Comparison:
 
 
 def _was_seen(failure: Failure, finding: Finding) -> bool:
+    """Return True if a failure may be one of those that a finding has met."""
     return any(Bug(each).may_be(failure) for each in (finding.failure, *finding.other_failures) if each)
 
 

@@ -43,7 +43,8 @@ def collapse(seen: Drafting) -> Reason | None:
         return None
     scale = after["generated"] / before["generated"] if can_tell(before) else 0
     for name, why in (("drafts", Why.FEWER_DRAFTS), ("accepted", Why.FEWER_ACCEPTED)):
-        expected, found = before.get(name, 0) * scale, after.get(name, 0)
+        expected = before.get(name, 0) * scale
+        found = after.get(name, 0)
         if expected >= _FEWEST_EXPECTED and found < expected * _COLLAPSED_BELOW:
             return collapsed(why, found=found, expected=expected, generated=after["generated"])
     must_draft = before.get("drafted") if can_tell(before) else seen.always_drafts

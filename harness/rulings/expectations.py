@@ -64,18 +64,21 @@ def _far_end(point: Any, item: Expectation) -> Any:
 
 
 def _mismatches_with(expected: Expectation, finding: SearchResult) -> Iterator[Mismatch]:
+    """Yield each field that one expectation sets and that the finding does not meet."""
     for name in ("conclusion", "passes_at", "fails_at", "always_fails_from", "confirmed"):
         wanted, got = getattr(expected, name), getattr(finding, name)
         if name in expected.model_fields_set and not _meets(got, wanted):
             yield Mismatch(name, got, wanted)
     if "failure" in expected.model_fields_set:
-        pattern, failure = expected.failure, finding.failure
+        pattern = expected.failure
+        failure = finding.failure
         fits = Bug(failure).fits(pattern) if failure and pattern else failure is None and pattern is None
         if not fits:
             yield Mismatch("failure", failure.signature if failure else None, pattern)
 
 
 def _meets(got: Any, wanted: Any) -> bool:
+    """Return True if a value equals the expected one, or lies in the expected range."""
     if not isinstance(wanted, Range):
         return bool(got == wanted)
     if not isinstance(got, int | float):

@@ -30,6 +30,7 @@ def falls(earlier: Sequence[Finding], now: Finding) -> list[Fall]:
 
 
 def _acceptance(before: list[ValueRow], row: ValueRow) -> Iterator[Fall]:
+    """Yield a fall if far fewer drafts are accepted at a value than in any of the earlier runs' rows for it."""
     rates = [old.measures.acceptance_rate or 0 for old in before]
     rate = row.measures.acceptance_rate
     # With no rate, a server that has generated tokens has stopped drafting.
@@ -44,6 +45,7 @@ def _has_enough_drafts(row: ValueRow) -> bool:
 
 
 def _speed(before: list[ValueRow], row: ValueRow) -> Iterator[Fall]:
+    """Yield a fall if tokens come much more slowly at a value than in any of the earlier runs' rows for it."""
     speeds = [old.measures.tokens_per_second for old in before if old.measures.tokens_per_second]
     speed = row.measures.tokens_per_second
     is_timed = (row.seconds or 0) - (row.measures.ttft_seconds or 0) >= _SHORTEST_TIMED
@@ -52,6 +54,7 @@ def _speed(before: list[ValueRow], row: ValueRow) -> Iterator[Fall]:
 
 
 def _first_token(before: list[ValueRow], row: ValueRow) -> Iterator[Fall]:
+    """Yield a fall if the first token takes much longer at a value than in any of the earlier runs' rows for it."""
     waits = [old.measures.ttft_seconds for old in before if old.measures.ttft_seconds]
     wait = row.measures.ttft_seconds
     if waits and wait and wait >= max(max(waits) * _FIRST_TOKEN_TIMES, max(waits) + _FIRST_TOKEN_SECONDS):

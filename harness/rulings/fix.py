@@ -53,6 +53,7 @@ def objection(evidence: Evidence) -> Reason | None:
 
 
 def _objections(evidence: Evidence) -> Iterator[Reason | None]:
+    """Yield the result of each check that can speak against a fix: a reason, or None if it finds nothing."""
     before = evidence.before
     if before and before.effect != Effect.SAME_FAILURE:
         ruling = Ruling.NOT_TESTED if before.effect == Effect.UNTESTED else Ruling.NOT_REPRODUCED
@@ -90,7 +91,8 @@ def is_accepted_rejection(row: ProofRow) -> bool:
 
 def _missing(evidence: Evidence) -> Iterator[Reason]:
     """Yield each piece of evidence that a fix needs, and that is not there."""
-    needed, failing = evidence.needed, [row for row in evidence.rows if row.role == Role.FAILING]
+    needed = evidence.needed
+    failing = [row for row in evidence.rows if row.role == Role.FAILING]
     if not failing:
         yield Reason(why=Why.NOT_SENT)
     for row in failing:
@@ -115,7 +117,8 @@ def evidence_in(finding: SearchResult, failing: Sequence[Any], needed: Clearance
     rows = {repr(row.value): row for row in finding.tested}
     evidence = Evidence(needed, differs, deaths=finding.deaths)
     for value in failing or [row.value for row in finding.tested if row.rung and row.value not in finding.too_long]:
-        row, after = rows.get(repr(value)), None
+        row = rows.get(repr(value))
+        after = None
         if row and (row.rejected or row.unserved or not row.passes):
             after = Retest(effect=Effect.REFUSED, detail=row.note or "not all of it was served")
         elif row:

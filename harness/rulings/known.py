@@ -32,7 +32,10 @@ def rule_on_night(earlier: Sequence[Finding], now: Finding) -> Ruled:
     first, is_gone = _state_after(earlier)
     own = now.outcome or Comparison.NOT_TESTED
     if not now.saw_failure:
-        return (since(first, now) if first and not is_gone and own != Comparison.SKIPPED else own), None
+        may_be_fixed_tonight = not is_gone and own != Comparison.SKIPPED
+        if first and may_be_fixed_tonight:
+            return since(first, now), None
+        return own, None
     if not now.known:
         return Comparison.DIFFERENT_FAILURE, None
     if is_gone:
@@ -42,9 +45,15 @@ def rule_on_night(earlier: Sequence[Finding], now: Finding) -> Ruled:
     if now.conclusion == Conclusion.INCONCLUSIVE or gaps(now):
         return Comparison.NOT_TESTED, None
     if first and not same_place(first, now):
-        at = {first.axis: first.fails_at} if first.axis else {}
-        return Comparison.BOUNDARY_MOVED, None if _is_milder(first, now) else Reason(why=Why.WORSE, at=at)
+        return Comparison.BOUNDARY_MOVED, _why_worse(first, now)
     return Comparison.KNOWN, None
+
+
+def _why_worse(first: Finding, now: Finding) -> Reason | None:
+    """Return the reason to fail the night for a known bug whose edge has moved, or None if it has become milder."""
+    if _is_milder(first, now):
+        return None
+    return Reason(why=Why.WORSE, at={first.axis: first.fails_at} if first.axis else {})
 
 
 def another_bug(first: Finding, now: Finding, *, may_move: bool = False) -> Reason | None:
@@ -59,17 +68,20 @@ def another_bug(first: Finding, now: Finding, *, may_move: bool = False) -> Reas
 
 def _state_after(nights: Sequence[Finding]) -> tuple[Finding | None, bool]:
     """Return the finding that says what is known, and whether some night has shown the bug to be gone."""
-    first, is_gone = None, False
+    first = None
+    is_gone = False
     for night in nights:
         if not night.saw_failure:
             is_gone |= is_an_answer(night, first) and not gaps(night)
-        elif not night.known:
-            continue
-        elif first is None or (
-            (first.conclusion == Conclusion.INCONCLUSIVE or _is_milder(first, night)) and not another_bug(first, night)
-        ):
+        elif night.known and (first is None or _supersedes(night, first)):
             first = night
     return first, is_gone
+
+
+def _supersedes(night: Finding, first: Finding) -> bool:
+    """Return True if a night shows the same bug as `first`, and either shows it milder or `first` had no answer."""
+    says_more = first.conclusion == Conclusion.INCONCLUSIVE or _is_milder(first, night)
+    return says_more and not another_bug(first, night)
 
 
 def _is_milder(before: Finding, now: Finding) -> bool:
@@ -85,7 +97,8 @@ def _is_milder(before: Finding, now: Finding) -> bool:
 
 def known_finds(finds: Sequence[Find], patterns: Sequence[FailurePattern], earlier: Sequence[Hunt]) -> set[int]:
     """Return the numbers of a hunt's finds that are known. `earlier` are the hunts since the patterns were written."""
-    known, all_finds = set[int](), [*(hunt.finds for hunt in earlier), finds]
+    known = set[int]()
+    all_finds = [*(hunt.finds for hunt in earlier), finds]
     for pattern in patterns:
         nights = [[each for each in night if Bug(each.failure).fits(pattern)] for night in all_finds]
         start = next((number for number, night in enumerate(nights) if night), None)

@@ -28,23 +28,27 @@ def matters(findings: Sequence[Finding], setting: str) -> bool | None:
 
 def are_alike(one: Finding, other: Finding) -> bool | None:
     """Return True if two variants have the same answer, False if they differ, and None if neither is shown."""
-    clean = [each for each in (one, other) if shows_no_failure(each)]
-    if len(clean) == 2:
+    if shows_no_failure(one) and shows_no_failure(other):
         return True
-    if clean:
-        rest = other if clean[0] is one else one
-        fails_at_boot = rest.failure and rest.failure.symptom == Symptom.BOOT
-        return False if fails_at_boot or _passes_where_fails(clean[0], rest) else None
-    if not (one.failure and other.failure):
-        return None
-    if one.failure != other.failure and Bug(one.failure).likeness(other.failure) == Likeness.DIFFERENT:
+    if _are_shown_to_differ(one, other):
         return False
-    if not all(each.confirmed and each.conclusion in _STEADY for each in (one, other)):
-        return None
-    if _passes_where_fails(one, other) or _passes_where_fails(other, one):
-        return False
+    both_are_exact = all(each.failure and _is_exact(each) for each in (one, other))
     ends = [(each.conclusion, each.passes_at, each.fails_at) for each in (one, other)]
-    return True if _is_exact(one) and _is_exact(other) and ends[0] == ends[1] else None
+    return True if both_are_exact and ends[0] == ends[1] else None
+
+
+def _are_shown_to_differ(one: Finding, other: Finding) -> bool:
+    """Return True if two variants fail in different ways, or if one of them passes where the other surely fails."""
+    for clean, rest in ((one, other), (other, one)):
+        if shows_no_failure(clean):
+            fails_at_boot = rest.failure is not None and rest.failure.symptom == Symptom.BOOT
+            return fails_at_boot or _passes_where_fails(clean, rest)
+    if not (one.failure and other.failure):
+        return False
+    if one.failure != other.failure and Bug(one.failure).likeness(other.failure) == Likeness.DIFFERENT:
+        return True
+    both_are_firm = all(each.confirmed and each.conclusion in _STEADY for each in (one, other))
+    return both_are_firm and (_passes_where_fails(one, other) or _passes_where_fails(other, one))
 
 
 def _passes_where_fails(one: Finding, other: Finding) -> bool:
@@ -52,11 +56,13 @@ def _passes_where_fails(one: Finding, other: Finding) -> bool:
     passed = [row.value for row in one.tested if row.passes and not row.failures]
     if any(row.value in passed for row in other.tested if row.failures):
         return True
-    if other.conclusion not in _STEADY or not isinstance(edge := other.fails_at, int | float):
+    edge = other.fails_at
+    if other.conclusion not in _STEADY or not isinstance(edge, int | float):
         return False
     numbers = (value for value in passed if isinstance(value, int | float))
     return any(value <= edge if other.small_values_fail else value >= edge for value in numbers)
 
 
 def _is_exact(finding: Finding) -> bool:
+    """Return True if a finding has a confirmed edge that does not vary, with no untested value in it."""
     return finding.confirmed and finding.conclusion in _STEADY and finding.tolerance == 1 and not finding.gap

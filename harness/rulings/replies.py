@@ -48,7 +48,9 @@ def side_to_sample(replies: Replies, before: Sequence[str]) -> Literal["seen", "
     may_stand_out = stand_out(replace(replies, beside=[*replies.beside, *[""] * missing]))
     if may_stand_out and missing and (is_full or len(replies.beside) <= len(replies.seen)):
         return "beside"
-    return "seen" if not is_full and (may_stand_out or stand_out(replace(replies, beside=before))) else None
+    if is_full:
+        return None
+    return "seen" if may_stand_out or stand_out(replace(replies, beside=before)) else None
 
 
 def garbage(replies: Replies) -> Reason | None:

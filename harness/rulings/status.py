@@ -46,6 +46,7 @@ def exit_status(verdicts: Iterable[Verdict], *, interrupted: bool = False) -> Ex
 
 
 def _status_of(verdict: Verdict) -> ExitStatus:
+    """Return the exit status for one ruling or comparison. One that no table knows gives "untestable"."""
     if isinstance(verdict, ExitStatus):
         return verdict
     found = _OF_A_RULING.get(verdict) if isinstance(verdict, Ruling) else _OF_A_COMPARISON.get(verdict)

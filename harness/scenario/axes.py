@@ -47,7 +47,8 @@ def path_of(name: str) -> Path:
     if parts == [VARIANT]:
         return (VARIANT,)
     section = parts.pop(0) if len(parts) > 1 and parts[0] in Point.model_fields else None
-    key, rest = parts[0].replace("-", "_"), parts[1:]
+    key = parts[0].replace("-", "_")
+    rest = parts[1:]
     if section == "checks":
         if key not in Checks.model_fields or rest:
             raise ValueError(unknown("check", ".".join(parts), Checks.model_fields))
@@ -127,25 +128,32 @@ def has_values_between(name: str, rungs: list[Any]) -> bool:
 
 def assign(data: dict[str, Any], path: Path, value: Any) -> dict[str, Any]:
     """Return a copy of `data` with `value` at `path`. An existing key with another spelling is reused."""
-    if (real := _turned_round(path)) and value is not None:
-        return assign(data, real, not parse_switch(value))
+    positive = _turned_round(path)
+    if positive and value is not None:
+        return assign(data, positive, not parse_switch(value))
     if path == ("server", "prefix_caching") and (spelt := _caching_in_args(data)):
         data = assign(data, ("server", "args", spelt), None)
-    key, rest = path[0], path[1:]
+    key = path[0]
     typed = next((old for old in data if old == key or flag_name(old) == flag_name(key)), key)
-    if rest:
-        inner = from_json(data.get(typed))
-        if key == "server" and isinstance(inner, dict):
-            inner = without_displaced(inner, {rest[0]: value})
-        if key in {"steps", "mix"} and rest[0].isdecimal():
-            parts, index = list(inner if isinstance(inner, list) else ()), int(rest[0])
-            if index >= len(parts) or not isinstance(parts[index], dict):
-                raise ValueError(f"{key} has no part {index}; they are counted from 0")
-            parts[index] = assign(parts[index], rest[1:], value)
-            value = parts
-        else:
-            value = assign(inner if isinstance(inner, dict) else {}, rest, value)
+    if len(path) > 1:
+        value = _assign_inside(key, from_json(data.get(typed)), path[1:], value)
     return {**data, typed: value}
+
+
+def _assign_inside(key: str, block: Any, path: Path, value: Any) -> Any:
+    """Return a copy of the block under `key`, with `value` at `path` in it. It is a mapping, or a workload's parts."""
+    if key in {"steps", "mix"} and path[0].isdecimal():
+        parts = list(block) if isinstance(block, list) else []
+        index = int(path[0])
+        if index >= len(parts) or not isinstance(parts[index], dict):
+            raise ValueError(f"{key} has no part {index}; they are counted from 0")
+        parts[index] = assign(parts[index], path[1:], value)
+        return parts
+    if not isinstance(block, dict):
+        block = {}
+    if key == "server":
+        block = without_displaced(block, {path[0]: value})
+    return assign(block, path, value)
 
 
 def _turned_round(path: Path) -> Path | None:

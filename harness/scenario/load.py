@@ -54,7 +54,7 @@ def load_with(file: Path, settings: Mapping[str, Any] | None, variables: Mapping
     try:
         axes.require_one_word_on_caching(document.data)
         written = Scenario.model_validate(document.data)
-        scenario = validate.settle(written)
+        scenario = validate.normalised(written)
     except ValidationError as error:
         raise refusal(document, causes(error)) from None
     except MistakeError as error:

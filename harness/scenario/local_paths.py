@@ -9,7 +9,6 @@ from typing import Any
 from harness.scenario import axes
 from harness.scenario.schema import Scenario, Server
 from harness.scenario.yaml_reader import Location
-from harness.traffic.content import CONTENTS
 
 
 def anchor(scenario: Scenario, folder_of: Callable[[Location], Path]) -> Scenario:
@@ -29,7 +28,8 @@ def anchor(scenario: Scenario, folder_of: Callable[[Location], Path]) -> Scenari
     for item in scenario.expect:
         update: dict[str, Any] = {"variant": anchored(item.variant, "expect")} if item.variant else {}
         for field in ("passes_at", "fails_at", "always_fails_from"):
-            if scenario.axis and isinstance(value := getattr(item, field), str | list):
+            value = getattr(item, field)
+            if scenario.axis and isinstance(value, str | list):
                 update[field] = anchored({scenario.axis: value}, "expect")[scenario.axis]
         expect.append(item.model_copy(update=update))
     return scenario.model_copy(update={**blocks, "expect": tuple(expect), **varied})
@@ -65,7 +65,10 @@ def _absolute(value: Any, path: axes.Path, folder_of: Callable[[Location], Path]
         return {key: _absolute(item, (*path, key), folder_of) for key, item in value.items()}
     if isinstance(value, list):
         return [_absolute(item, path, folder_of) for item in value]
-    if isinstance(value, str) and _is_local_path(value, path, folder := folder_of(path)):
+    if not isinstance(value, str):
+        return value
+    folder = folder_of(path)
+    if _is_local_path(value, path, folder):
         # Not resolve(): a virtual environment's python is a link that must stay one.
         return os.path.normpath(folder / os.path.expanduser(value))  # noqa: PTH111 (no error for an unknown user)
     return value
@@ -73,17 +76,42 @@ def _absolute(value: Any, path: axes.Path, folder_of: Callable[[Location], Path]
 
 def _is_local_path(text: str, path: axes.Path, folder: Path) -> bool:
     """Return True if `text`, as the value of the setting at `path`, names a file or folder on this host."""
-    if path[0] in {"request", "workload"} and not {"messages", "extra_body"} & set(path):
-        is_file = path[-1] == "replay" or (path[-1] == "text" and text not in CONTENTS)
-        return is_file or (path[-1] == "script" and _is_local_path(text, ("server", "command"), folder))
-    if path[0] != "server" or path[1] in {"target_config", "draft_config"}:
+    if path[0] == "server":
+        return _is_local_in_server(text, path, folder)
+    is_sent_as_written = {"messages", "extra_body"} & set(path)
+    if path[0] not in {"request", "workload"} or is_sent_as_written:
         return False
-    if path[1] == "image":
-        return text.startswith(("./", "../", "~/")) or (text.endswith((".sif", ".sqsh")) and "://" not in text)
-    if path[1] == "container":
-        return path[-1] == "source" and ("/" in text or text in {".", "..", "~"})
-    if path[1] in {"venv", "patch"} or text.startswith(("./", "../", "~/")) or text == ".":
+    if path[-1] == "script":
+        return _is_relative(text) or _exists_if_path_like(text, folder)
+    if path[-1] == "text":
+        return text not in CONTENTS
+    return path[-1] == "replay"
+
+
+def _is_local_in_server(text: str, path: axes.Path, folder: Path) -> bool:
+    """Return True if `text`, as the value at `path` in the `server` block, names a file or folder on this host."""
+    match path[1]:
+        case "target_config" | "draft_config":
+            return False
+        case "venv" | "patch":
+            return True
+        case "image":
+            is_image_file = text.endswith((".sif", ".sqsh")) and "://" not in text
+            return is_image_file or text.startswith(("./", "../", "~/"))
+        case "container":
+            return path[-1] == "source" and ("/" in text or text in {".", "..", "~"})
+    if _is_relative(text):
         return True
-    # A bare word in a command or flag is a path only if it looks like one; a model may be any folder.
-    could_be = path[-1] in {"model", "tokenizer"} or (path[1] != "env" and ("/" in text or "." in text))
-    return could_be and bool(text) and os.path.exists(folder / text)  # noqa: PTH110 (no error on long text)
+    if path[-1] in {"model", "tokenizer"}:  # these may be any folder
+        return bool(text) and os.path.exists(folder / text)  # noqa: PTH110 (no error on long text)
+    return path[1] != "env" and _exists_if_path_like(text, folder)
+
+
+def _is_relative(text: str) -> bool:
+    """Return True if a text is plainly a path from the working folder or from the home folder."""
+    return text == "." or text.startswith(("./", "../", "~/"))
+
+
+def _exists_if_path_like(word: str, folder: Path) -> bool:
+    """Return True if a word of a command or a flag looks like a path, and such a file exists in `folder`."""
+    return ("/" in word or "." in word) and os.path.exists(folder / word)  # noqa: PTH110 (no error on long text)

@@ -58,6 +58,7 @@ def _one_of(what: str, choices: Iterable[str]) -> AfterValidator:
     names = [str(choice) for choice in choices]
 
     def check(value: str) -> str:
+        """Return the choice in its standard spelling. Raise ValueError, with the nearest one, if it is unknown."""
         word = value.lower().replace("_", "-")
         if word not in names:
             raise ValueError(unknown(what, value, names))
@@ -125,7 +126,8 @@ class Server(Section):
     @classmethod
     def _read_disabled_caching(cls, data: Any) -> Any:
         """Read --disable-prefix-caching as `prefix_caching: false`, which a matrix or `--set` then replaces."""
-        if not (isinstance(data, dict) and isinstance(args := data.get("args"), dict)):
+        args = data.get("args") if isinstance(data, dict) else None
+        if not isinstance(args, dict):
             return data
         others = {k: v for k, v in args.items() if not (flag_name(str(k)) == "disable-prefix-caching" and v is True)}
         if len(others) < len(args) and data.get("prefix_caching") is None:
@@ -135,6 +137,7 @@ class Server(Section):
     @field_validator("max_model_len", mode="before")
     @classmethod
     def _read_max_model_len(cls, value: Any) -> Any:
+        """Parse a length, or `auto`, which vLLM also spells -1."""
         if value is None or value in ("auto", -1):
             return None if value is None else "auto"
         if (length := parse_count(value)) < 1:
@@ -144,6 +147,7 @@ class Server(Section):
     @field_validator("args", mode="before")
     @classmethod
     def _read_args(cls, args: Any) -> Any:
+        """Return the flags by their standard names, with parsed values. Refuse those that crashladder sets itself."""
         args = from_json(args) or {}
         if not isinstance(args, dict):
             raise ValueError("expected a mapping from each flag to its value, such as `enforce-eager: true`")
@@ -161,13 +165,15 @@ class Server(Section):
                 value = tidy_speculative(value) if speculative else tidy_option(flag, value)
                 # A switch has one name here, so that setting it replaces each other spelling of it.
                 if (real := turned_round(flag)) and isinstance(value, bool):
-                    flag, value = real, not value
+                    flag = real
+                    value = not value
                 flags[flag] = value
         return {flag: value for flag, value in flags.items() if value is not None}
 
     @field_validator("env", mode="before")
     @classmethod
     def _read_env(cls, env: Any) -> Any:
+        """Return the variables as a mapping to texts. They may be written as one, or as a list of NAME=value."""
         env = from_json(env) or {}
         if isinstance(env, list) and all(isinstance(item, str) and "=" in item for item in env):
             env = dict(item.split("=", 1) for item in env)
@@ -180,6 +186,7 @@ class Server(Section):
 
     @model_validator(mode="after")
     def _check_conflicts(self) -> Self:
+        """Refuse two keys that set the same thing, and a draft_config for a draft that has no config."""
         if self.vllm and (self.image or self.venv):
             raise MistakeError(f"server.{'image' if self.image else 'venv'} also says which vLLM; keep one", "vllm")
         for flag in self.args:
@@ -224,7 +231,8 @@ class Hunting(Section):
 
 def _block_or_switch(value: Any) -> Any:
     """Read `true` as an empty block, and `false` as none."""
-    if isinstance(value := from_json(value), dict | Section | None):
+    value = from_json(value)
+    if isinstance(value, dict | Section | None):
         return value
     try:
         return {} if parse_switch(value) else None
@@ -251,13 +259,16 @@ class FailurePattern(Section):
 
 def _patterns_or_switch(value: Any) -> Any:
     """Read `known`: a pattern, a list of patterns, or a switch."""
-    if isinstance(value := from_json(value), list):
+    value = from_json(value)
+    if isinstance(value, list):
         return [_named_pattern(each) for each in value]
     return _named_pattern(value) if isinstance(value, dict | FailurePattern) else parse_switch(value)
 
 
 def _named_pattern(value: Any) -> FailurePattern:
-    if not any(dict(pattern := FailurePattern.model_validate(value)).values()):
+    """Parse the pattern of a known failure. Refuse an empty one, which any failure would match."""
+    pattern = FailurePattern.model_validate(value)
+    if not any(dict(pattern).values()):
         raise ValueError("describes no failure; give at least one key, as in look_for")
     return pattern
 
@@ -324,7 +335,8 @@ class Point(Section):
     @property
     def setting(self) -> Setting:
         """Return what a check may depend on."""
-        sending, draft = list(leaves(self.request, self.workload)), self.server.draft
+        sending = list(leaves(self.request, self.workload))
+        draft = self.server.draft
         return Setting(self.checks, sending, has_draft=bool(draft), always_drafts=always_drafts(draft))
 
     @property

@@ -20,8 +20,11 @@ MAX_EXPANDED = 64 * 2**20  # bytes of settings over all those points; each value
 _VALUE_BYTES = 64
 
 
-def settle(scenario: Scenario) -> Scenario:
-    """Return the scenario with standard names and parsed values in these blocks. Raise MistakeError if one is wrong."""
+def normalised(scenario: Scenario) -> Scenario:
+    """Return the scenario with standard names and parsed values in its ladder, its matrix and its expectations.
+
+    Raise MistakeError if one of them is wrong.
+    """
     if len(scenario.ladder) > 1:
         second = list(scenario.ladder)[1]
         raise MistakeError("a ladder has exactly one axis; put the others under matrix", "ladder", second)
@@ -31,16 +34,7 @@ def settle(scenario: Scenario) -> Scenario:
         )
     _check_size(scenario)
     scenario = scenario.model_copy(update={"variants": _read_variants(scenario)})
-    settled: dict[str, dict[str, list[Any]]] = {"ladder": {}, "matrix": {}}
-    for block, found in settled.items():
-        for typed, values in getattr(scenario, block).items():
-            name = _read_name(typed, block, typed)
-            if any(name in earlier for earlier in settled.values()):
-                raise MistakeError(f"{name} is varied twice; keep one", block, typed)
-            if both := [other for earlier in settled.values() for other in DISPLACES.get(name, ()) if other in earlier]:
-                raise MistakeError(f"{name} and {both[0]} both say which vLLM; vary one", block, typed)
-            found[name] = _read_values(scenario, block, typed, values)
-    scenario = scenario.model_copy(update=settled)
+    scenario = scenario.model_copy(update=_read_axes(scenario))
     for chosen, settings in scenario.variants.items():
         touched = {each for name in settings for each in (name, *DISPLACES.get(name, ()))}
         if twice := touched & {*scenario.ladder, *scenario.matrix}:
@@ -48,8 +42,25 @@ def settle(scenario: Scenario) -> Scenario:
     _check_combinations(scenario)
     _check_scan(scenario)
     _check_effect(scenario)
+    _check_draft(scenario)
     expect = tuple(_read_expectation(scenario, item, index) for index, item in enumerate(scenario.expect))
     return scenario.model_copy(update={"expect": expect})
+
+
+def _read_axes(scenario: Scenario) -> dict[str, dict[str, list[Any]]]:
+    """Return the blocks `ladder` and `matrix` with standard names and parsed values. Refuse to vary a thing twice."""
+    blocks: dict[str, dict[str, list[Any]]] = {"ladder": {}, "matrix": {}}
+    varied: list[str] = []
+    for block, found in blocks.items():
+        for typed, values in getattr(scenario, block).items():
+            name = _read_name(typed, block, typed)
+            if name in varied:
+                raise MistakeError(f"{name} is varied twice; keep one", block, typed)
+            if rivals := [other for other in varied if other in DISPLACES.get(name, ())]:
+                raise MistakeError(f"{name} and {rivals[0]} both say which vLLM; vary one", block, typed)
+            found[name] = _read_values(scenario, block, typed, values)
+            varied.append(name)
+    return blocks
 
 
 def _check_size(scenario: Scenario) -> None:
@@ -71,6 +82,7 @@ def _check_size(scenario: Scenario) -> None:
 
 
 def _size(data: Any) -> int:
+    """Estimate how many bytes of memory JSON-like data takes."""
     if isinstance(data, dict | list | tuple):
         return _VALUE_BYTES + sum(map(_size, data.values() if isinstance(data, dict) else data))
     return max(_VALUE_BYTES, len(str(data)))
@@ -156,12 +168,10 @@ def _check_combinations(scenario: Scenario) -> None:
 
 
 def _check_effect(scenario: Scenario) -> None:
-    """Refuse an axis that changes nothing that is sent, and a check that needs a draft if there is none.
-
-    Either would pass without testing anything.
-    """
+    """Refuse an axis that changes nothing that is sent, since it would pass without testing anything."""
     for name, rungs in (scenario.ladder | scenario.matrix).items():
-        path, values = axes.path_of(name), [rung for rung in rungs if not axes.is_relative_rung(name, rung)]
+        path = axes.path_of(name)
+        values = [rung for rung in rungs if not axes.is_relative_rung(name, rung)]
         if path[0] not in {"request", "workload"} or len(values) < 2:
             continue
         ends = (axes.point_at(scenario, {name: value}) for value in (values[0], values[-1]))
@@ -169,6 +179,10 @@ def _check_effect(scenario: Scenario) -> None:
         if sent[0] == sent[1] and path[-1] not in {"idle", "steps", "mix"}:
             block = "ladder" if name in scenario.ladder else "matrix"
             raise MistakeError(f"{name} changes nothing in what this workload sends", block, name)
+
+
+def _check_draft(scenario: Scenario) -> None:
+    """Refuse a check that needs a draft if no server has one, since it would pass without testing anything."""
     needs_draft = any(check.needs_draft for check in scenario.checks.turned_on())
     if needs_draft and not any(server.draft for server in axes.servers(scenario)):
         raise MistakeError("this check needs a server that speculates", "checks")
@@ -183,7 +197,10 @@ def _check_scan(scenario: Scenario) -> None:
     rungs = scenario.ladder[scenario.axis]
     if axes.is_relative_rung(scenario.axis, rungs[-1]):
         raise MistakeError("a scan needs a number as its last rung, not `max`", "scan")
-    if axes.has_values_between(scenario.axis, rungs) and (size := rungs[-1] - rungs[0] + 1) > MAX_SCAN:
+    if not axes.has_values_between(scenario.axis, rungs):
+        return
+    size = rungs[-1] - rungs[0] + 1
+    if size > MAX_SCAN:
         raise MistakeError(f"this scan has {size:,} values; the limit is {MAX_SCAN:,}", "scan")
 
 
@@ -206,13 +223,16 @@ def _read_expectation(scenario: Scenario, item: Expectation, index: int) -> Expe
             continue
         if scenario.axis is None:
             raise MistakeError(f"{field} needs a ladder", *at, field)
-        if not isinstance(given, Range):
-            update[field] = _read_value(scenario, scenario.axis, given, *at, field)
-            continue
-        ends = {end: _read_value(scenario, scenario.axis, value, *at, field) for end, value in given if value}
-        if not all(type(end) in (int, float) for end in ends.values()):
-            raise MistakeError("a range needs an axis of numbers", *at, field)
-        if ends.get("min", -math.inf) > ends.get("max", math.inf):
-            raise MistakeError("min is larger than max", *at, field)
-        update[field] = Range(min=ends.get("min", given.min), max=ends.get("max", given.max))
+        read = _read_range if isinstance(given, Range) else _read_value
+        update[field] = read(scenario, scenario.axis, given, *at, field)
     return item.model_copy(update=update)
+
+
+def _read_range(scenario: Scenario, name: str, given: Range, *location: str | int) -> Range:
+    """Parse both ends of an expected range as values of the setting `name`. Raise MistakeError if it is no range."""
+    ends = {end: _read_value(scenario, name, value, *location) for end, value in given if value}
+    if not all(type(end) in (int, float) for end in ends.values()):
+        raise MistakeError("a range needs an axis of numbers", *location)
+    if ends.get("min", -math.inf) > ends.get("max", math.inf):
+        raise MistakeError("min is larger than max", *location)
+    return Range(min=ends.get("min", given.min), max=ends.get("max", given.max))

@@ -85,7 +85,8 @@ def from_json(value: Any) -> Any:
     if not (isinstance(value, str) and re.match(r'\s*(\{\s*["\'}]|\[\s*["{])', value)):
         return value
     try:
-        require_text(parsed := json.loads(value))
+        parsed = json.loads(value)
+        require_text(parsed)
         return parsed
     except json.JSONDecodeError as error:
         raise ValueError(f"this is not valid JSON: {error.msg} at character {error.pos + 1}") from None

@@ -48,7 +48,7 @@ BAND = finding(
     always_fails_from=130,
     variation="boot",
     passing_boots=3,
-    boot_rate=Rate(failures=5, trials=6),
+    boot_rate=Rate(failures=5, probes=6),
     confidence=0.995,
     assumption="so",
 )
@@ -56,8 +56,8 @@ BAND = finding(
 
 def test_a_band_gives_both_ends_the_rate_between_and_its_boots():
     assert wording.verdict(BAND) == (
-        "Band (confirmed): nothing was seen to fail up to prompt_tokens 100, 3 of 7 trials failed at 110 to 120, "
-        "and every trial failed from 130."
+        "Band (confirmed): nothing was seen to fail up to prompt_tokens 100, 3 of 7 probes failed at 110 to 120, "
+        "and every probe failed from 130."
     )
     assert remarks(BAND) == [
         "The edge moves from boot to boot: 110 failed on one, and 120 passed on another.",
