@@ -29,7 +29,8 @@ def of_this_host(*other_hosts: str) -> tuple[str, ...]:
     homes = {str(Path.home()), str(Path.home().resolve())} - {"/"}
     homes |= {f"~{Path(home).name}" for home in homes}
     values = sorted(set(_pieces_of_the_shell()))[:_MOST_OF_THE_SHELL]
-    return tuple(sorted([*map(of_place, (hosts | homes) - {""}), *map(of_value, values)]))
+    places = (hosts | homes) - {""}
+    return tuple(sorted([*map(of_place, places), *map(of_value, values)]))
 
 
 @lru_cache(maxsize=8192)

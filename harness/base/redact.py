@@ -94,7 +94,8 @@ class Redactor:
         self._patterns: list[Pattern] = []
         self._in_output: list[Pattern] = []  # for the secrets that could be ordinary words
         for name, value in settings:
-            if not (value and is_secret(name, value)) or value.startswith("${"):
+            is_masked_already = value.startswith("${")
+            if not value or is_masked_already or not is_secret(name, value):
                 continue
             variable = variable_for(name)
             is_ordinary = _is_ordinary(value)
@@ -103,10 +104,17 @@ class Redactor:
             reference = references.setdefault(identity, unused_reference(variable, set(references.values())))
             if (variable, value) not in self._pairs:
                 self._pairs[variable, value] = reference
-                places = [(value, _next_to(variable, value))] if is_ordinary else _anywhere(value)
-                self._patterns += [(form, re.compile(pattern), reference) for form, pattern in places]
-                self._in_output += echoes_of(value, reference) if is_ordinary else []
-        self._patterns.sort(key=lambda each: -len(each[0]))
+                self._add_patterns(variable, value, reference)
+        self._patterns.sort(key=lambda each: -len(each[0]))  # the longest first, since one may hold another
+
+    def _add_patterns(self, variable: str, value: str, reference: str) -> None:
+        """Learn where to mask a secret. One that could be an ordinary word is masked by its name and in output only."""
+        if _is_ordinary(value):
+            places = [(value, _next_to(variable, value))]
+            self._in_output += echoes_of(value, reference)
+        else:
+            places = _anywhere(value)
+        self._patterns += [(form, re.compile(pattern), reference) for form, pattern in places]
 
     def output(self, text: str) -> str:
         """Mask what a server has printed or answered."""
@@ -138,6 +146,7 @@ class Redactor:
         return self._exactly(data) if isinstance(data, str) and name not in _TERMS else data
 
     def _key(self, key: Any) -> Any:
+        """Mask a key of a mapping, unless it looks like the name of a field."""
         return key if _FIELD.fullmatch(str(key)) else self.data(key)
 
     def _exactly(self, text: str) -> str:
@@ -156,14 +165,16 @@ def echoes_of(value: str, reference: str) -> list[Pattern]:
     if len(value) >= _SHORTEST_ANYWHERE:
         places = _anywhere(value)
     elif len(value) >= (SHORTEST_SECRET if value.isdigit() else _SHORTEST_ALONE):
+        # Only as a whole word.
         places = [(value, rf"()(?<![^\W_])(?<!\$\{{){re.escape(value)}(?![^\W_])")]
     else:
+        # Only in quotes.
         places = [(value, rf"""(['"]){re.escape(value)}(?=['"])""")]
     return [(form, re.compile(pattern), reference) for form, pattern in places]
 
 
 def replaced(text: str, patterns: Iterable[Pattern]) -> str:
-    """Return a text with each pattern's reference in place of what it finds."""
+    """Return a text in which each secret that one of the patterns finds is replaced by its `${NAME}`."""
     for form, pattern, reference in patterns:
         if form in text:
             text = pattern.sub(rf"\g<1>{reference}", text)
@@ -194,12 +205,14 @@ def _masked(text: str, spans: list[tuple[int, int]]) -> str:
     kept = []
     done = 0
     for start, end in sorted(spans):
-        kept += [text[done:start], MASK] if start >= done else []
+        if start >= done:
+            kept += [text[done:start], MASK]
         done = max(done, end)
     return "".join([*kept, text[done:]])
 
 
 def _is_word(value: str) -> bool:
+    """Return True if a value is so short, or so like a word or a small number, that any text may hold it."""
     return len(value) < SHORTEST_SECRET or bool(_WORD_OR_NUMBER.fullmatch(value))
 
 

@@ -74,7 +74,8 @@ def uninterrupted() -> Iterator[None]:
             yield
     finally:
         if received:
-            signal.raise_signal(min(received, key=lambda number: number == _TIME_IS_UP))
+            stops = [number for number in received if number != _TIME_IS_UP]
+            signal.raise_signal(stops[0] if stops else _TIME_IS_UP)
 
 
 @contextmanager
@@ -86,6 +87,7 @@ def time_limit(seconds: float | None) -> Iterator[None]:
     inside = True
 
     def time_is_up(number: int, frame: FrameType | None) -> None:
+        """Handle the timer's signal: raise TimeIsUp, unless the block has ended meanwhile."""
         if inside:
             raise TimeIsUp
 

@@ -38,14 +38,21 @@ def server_at(words: list[str], at: int) -> list[str] | None:
     if at == 0 and words[0].startswith("--") and _are_server_flags(words):
         return []
     if re.fullmatch(r"python[\d.]*", name) or UNRESOLVED.fullmatch(name):
-        for count, word in enumerate(rest, 2):
-            if re.search(r"vllm[./]entrypoints[./](openai[./])?api_server(\.py)?$", word):
-                return words[at : at + count]
-            if word == "vllm.entrypoints.cli.main" and rest[count - 1 : count] == ["serve"]:
-                return words[at : at + count + 1]
-            if not word.startswith("-"):
-                break
+        arguments = _server_module(rest)
+        return [words[at], *arguments] if arguments else None
     return None
+
+
+def _server_module(arguments: list[str]) -> list[str]:
+    """Return Python's arguments up to and with the module that runs vLLM's server, or none if it runs another."""
+    for index, word in enumerate(arguments):
+        if re.search(r"vllm[./]entrypoints[./](openai[./])?api_server(\.py)?$", word):
+            return arguments[: index + 1]
+        if arguments[index : index + 2] == ["vllm.entrypoints.cli.main", "serve"]:
+            return arguments[: index + 2]
+        if not word.startswith("-"):
+            break
+    return []
 
 
 def _are_server_flags(words: list[str]) -> bool:
@@ -63,4 +70,5 @@ def script_at(words: list[str], at: int) -> list[str] | None:
     # The image's own entrypoint may be the shell.
     if at == 0 and words[0] in {"-c", "-lc"} and len(words) > 1:
         return words[1:]
-    return [words[at]] if " " in words[at] and LAUNCH.search(words[at]) and not ASSIGNMENT.match(words[at]) else None
+    is_quoted_launch = " " in words[at] and LAUNCH.search(words[at]) and not ASSIGNMENT.match(words[at])
+    return [words[at]] if is_quoted_launch else None

@@ -18,16 +18,22 @@ _NO_FLAG = re.compile(
 _ANNOTATION = re.compile(r"(?:str|int|float|bool|string|Any|[A-Za-z.]+\[.*\])(?: *[|=;].*)?")
 
 
+def _may_be_a_config(given: dict[str, Any]) -> bool:
+    """Return True if a mapping has a typical flag of vLLM, and is neither a scenario nor the fields of a class."""
+    has_flag = any(flag in OWN_KEYS or KEY.match(f"{flag}:") for flag in given)
+    has_type = any(isinstance(value, str) and _ANNOTATION.fullmatch(value[:200]) for value in given.values())
+    return has_flag and not has_type and "server" not in given
+
+
 def read(data: dict[str, Any], line: int, paste: Paste) -> bool:
     """Record a YAML mapping as a --config file. Return False if it is something else."""
     given = flags.from_mapping(data)
-    if "server" in given or not any(flag in OWN_KEYS or KEY.match(f"{flag}:") for flag in given):
+    if not _may_be_a_config(given):
         return False
-    if any(isinstance(value, str) and _ANNOTATION.fullmatch(value[:200]) for value in given.values()):
-        return False  # the fields of a class
     config = PastedLaunch(line, flags={name: value for name, value in given.items() if not _NO_FLAG.fullmatch(name)})
     if others := [name for name in given if name not in config.flags]:
-        if config.flags.keys() <= {"model", "api-key", "seed"} and "/" not in str(given.get("model")):
+        is_of_a_client = config.flags.keys() <= {"model", "api-key", "seed"} and "/" not in str(given.get("model"))
+        if is_of_a_client:
             return False
         config.doubtful = True
         config.left_out.append(f"{', '.join(others)} (line {line} on): vLLM has no such flag")

@@ -140,7 +140,9 @@ def _read_document(document: Document, line: int, block: Block, script: Script) 
     if isinstance(data, dict) and recipes.is_recipe(data):
         recipes.read(restored(data), line, script)
         return True
-    if isinstance(data, dict) and data.keys() & {"env", "environment"} and not data.keys() & {*_COMMAND, "model"}:
+    keys = set(data) if isinstance(data, dict) else set()
+    has_only_variables = keys & {"env", "environment"} and not keys & {*_COMMAND, "model"}
+    if has_only_variables:
         fragment = PastedLaunch(line)
         _read_variables(restored(data.get("env") or data.get("environment")), fragment, script)
         script.paste.fragments.append(fragment)
@@ -148,7 +150,8 @@ def _read_document(document: Document, line: int, block: Block, script: Script) 
     services = list(_find_services(data, ()))
     for location, service in services:
         launch = PastedLaunch(line + int(document.place(location)[1:] or 1) - 1)
-        if "containers" in location or service.keys() & {"args", "env", "volumeMounts"}:
+        is_kubernetes = "containers" in location or service.keys() & {"args", "env", "volumeMounts"}
+        if is_kubernetes:
             script.run_container(launch, *_read_kubernetes(restored(service), launch, script))
         else:
             script.run_container(launch, *_read_compose(restored(service, compose=True), launch, script))

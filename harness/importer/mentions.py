@@ -57,22 +57,19 @@ def _found(pattern: re.Pattern[str], lines: list[str]) -> Iterator[tuple[int, st
 
 
 def _read_images(lines: list[str], launch: PastedLaunch, others: list[PastedLaunch]) -> None:
-    """Use the one image that the paste names and does not say works, if the launch has no vLLM of its own."""
+    """Give a launch that names no vLLM the image that the paste mentions elsewhere, and note any other image.
+
+    That is done only if there is exactly one that belongs to no other launch and is not said to work.
+    """
     named = {image: number for number, image in _found(_IMAGE, lines) if image not in (launch.image or "")}
     # A log is the output of one of the other launches. A command beside them is a different launch.
     taken = set() if launch.logged else {other.image for other in others}
-    likely = [
-        image
-        for image, number in named.items()
-        if image not in taken and captions.claim_in(lines[number - 1][:2000]) != "works"
-    ]
+    free = {image: number for image, number in named.items() if image not in taken}
+    likely = [image for image, number in free.items() if captions.claim_in(lines[number - 1][:2000]) != "works"]
     if len(likely) == 1 and not (launch.image or launch.venv):
         launch.image = likely[0]
-        launch.cautions.append(f"the image is named on line {named.pop(likely[0])}, outside the launch; check it")
+        launch.cautions.append(f"the image is named on line {free.pop(likely[0])}, outside the launch; check it")
     elif launch.logged:
         launch.left_out.append("the image: a log does not give it")
-    launch.left_out += [
-        f"the image {image} (line {number}): named outside the launch"
-        for image, number in named.items()
-        if image not in taken
-    ]
+    for image, number in free.items():
+        launch.left_out.append(f"the image {image} (line {number}): named outside the launch")

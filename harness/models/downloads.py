@@ -1,9 +1,8 @@
 """Fetches what a server loads before any boot is timed, and tells the server where to find it."""
 
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from pathlib import Path
-from threading import Thread
 
 from harness.base.errors import UntestableError
 from harness.base.terms import Say
@@ -106,17 +105,8 @@ def _download(server: Server, source: Source, files: dict[str, int], cache: Path
     """Download a source's `files` in a background thread, and report the progress meanwhile."""
     repo = source.repo
     assert repo
-    done: Future[None] = Future()
 
-    def download() -> None:
-        """Download the files, and put the end or the error into the future `done`."""
-        try:
-            hub.download(server, repo, source.revision, list(files), cache)
-            done.set_result(None)
-        except Exception as error:
-            done.set_exception(error)
-
-    Thread(target=download, daemon=True).start()
+    done = hub.in_background(lambda: hub.download(server, repo, source.revision, list(files), cache))
     blobs = cache / mirror.repo_folder(repo) / "blobs"
     total = sum(files.values())
     while not wait([done], timeout=0.5).done:

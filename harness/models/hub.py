@@ -193,19 +193,24 @@ def _how_to_log_in(server: Server) -> str:
     return f"give the scenario's {_ENDPOINT} a token with `HF_TOKEN: ${{HF_TOKEN}}` in server.env"
 
 
-def _in_time(ask: Callable[[], _Answer]) -> _Answer:
-    """Return the Hub's answer, or raise TimeoutError. Its library limits only each read, and not the whole."""
+def in_background(work: Callable[[], _Answer]) -> Future[_Answer]:
+    """Start `work` in a thread that does not keep the program from ending, and return its future result."""
     done = Future[_Answer]()
 
-    def work() -> None:
-        """Ask the Hub, and put the answer or the error into the future `done`."""
+    def run() -> None:
+        """Put the result or the error into the future."""
         try:
-            done.set_result(ask())
+            done.set_result(work())
         except Exception as error:
             done.set_exception(error)
 
-    Thread(target=work, daemon=True).start()
-    return done.result(_MOST_SECONDS)
+    Thread(target=run, daemon=True).start()
+    return done
+
+
+def _in_time(ask: Callable[[], _Answer]) -> _Answer:
+    """Return the Hub's answer, or raise TimeoutError. Its library limits only each read, and not the whole."""
+    return in_background(ask).result(_MOST_SECONDS)
 
 
 def _api(server: Server) -> "HfApi":

@@ -57,7 +57,7 @@ class Hidden:
         return value in self._shown
 
     def whole(self, text: str) -> str:
-        """Replace each echo of a hidden value that is whole, though perhaps escaped."""
+        """Return a text with `${NAME}` for each hidden value that stands in it in full, though perhaps escaped."""
         if self._patterns is None:
             self._patterns = self._prepare()
         # Home folders go first, since one is no longer recognised once a part of its path is hidden.
@@ -68,14 +68,20 @@ class Hidden:
         return _REFERENCE_OR_NAME.sub(self._without_pieces, self._places.text(self.whole(text)))
 
     def _prepare(self) -> list[Pattern]:
-        """Index the hidden values, and return their patterns. What a shown value holds is public anyway."""
+        """Return the patterns that find the hidden values in a text, and index the recognisable pieces of each.
+
+        Whatever is also part of a shown value is left out, since it is public anyway.
+        """
         self._all_shown = "\n".join(self._shown)
         self._stretches = {}
         patterns = []
         for (_, value), reference in self._references.items():
+            if value in self._all_shown:
+                continue
             forms = {value, value.upper(), value.lower(), self._places.own_home(value), *_hosts_in(value)}
-            for whole in sorted(forms) if value not in self._all_shown else ():
-                patterns += echoes_of(whole, reference) if whole not in self._all_shown else []
+            for form in sorted(forms):
+                if form not in self._all_shown:
+                    patterns += echoes_of(form, reference)
             for piece in _RUN.findall(REFERENCE.sub(" ", value)):
                 if is_odd(piece) and piece not in self._all_shown:
                     self._stretches |= dict.fromkeys(_stretches(piece), reference)
@@ -102,6 +108,7 @@ class Hidden:
         return MASK if self._is_of_the_shell(run) else run
 
     def _is_of_the_shell(self, piece: str) -> bool:
+        """Return True if a piece of text comes from a variable of the user's shell, and is not shown elsewhere."""
         return fingerprints.of_value(piece) in self._private and piece not in self._all_shown
 
 

@@ -103,7 +103,8 @@ def _last_answer(series: Sequence[PastFinding]) -> PastFinding | None:
     """Return the latest conclusive finding of a series."""
     last: PastFinding | None = None
     for record in series:
-        last = record if is_an_answer(record.finding, last.finding if last else None) else last
+        if is_an_answer(record.finding, last.finding if last else None):
+            last = record
     return last
 
 

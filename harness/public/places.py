@@ -108,7 +108,7 @@ class Places:
         return NAME.sub(lambda match: stand_in(match[0]) if self._is_known_host(match) else match[0], text)
 
     def _from_the_home_on(self, match: re.Match[str]) -> str:
-        """Return the end of a path, with `~` for all up to the name of the user's home folder if it has that."""
+        """Hide the user's name in a path that has lost its start: `ome/alice/x` becomes `~/x`."""
         parts = match[0].split("/")
         at = next((n for n, part in enumerate(parts) if fingerprints.of_place(f"~{part}") in self._private), None)
         return match[0] if at is None else "/".join(["~", *parts[at + 1 :]])

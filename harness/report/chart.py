@@ -152,13 +152,7 @@ def _name_edge(panel: "Axes", y: int, finding: Finding, scale: Scale, label: Lab
     outwards = 1 if passing < failing else -1
     verb = "fails"
     if finding.conclusion == Conclusion.BAND:
-        low = min(passing, failing)
-        width = abs(failing - passing)
-        panel.barh(y, width, 2 * _HALF_HEIGHT, low, color=_FILL[SOMETIMES], hatch="//", edgecolor="white", linewidth=0)
-        rows = sides.inside_band(finding)
-        failures, probes = sum(row.failures for row in rows), sum(row.failures + row.passes for row in rows)
-        said = f"band: {failures} of {count_of(probes, 'probe')} failed" if probes else "band"
-        _write(panel, said, (low + width / 2, y + _HALF_HEIGHT), 0, below=True, color=_GREY)
+        _draw_band(panel, y, finding, min(passing, failing), abs(failing - passing))
         verb = "may fail" if finding.always_fails_from is None else "always fails"
     elif finding.conclusion == Conclusion.FLAKY:
         verb = "may fail"
@@ -170,6 +164,16 @@ def _name_edge(panel: "Axes", y: int, finding: Finding, scale: Scale, label: Lab
     for place, text, mark, side in names:
         beside = side if abs(scale.share(passing) - scale.share(failing)) < 0.25 else 0
         _write(panel, text, (place, y - _HALF_HEIGHT), beside, color=mark.edge, weight="bold")
+
+
+def _draw_band(panel: "Axes", y: int, finding: Finding, low: float, width: float) -> None:
+    """Hatch a band that starts at `low` in row `y`, and write below it how many of its probes failed."""
+    panel.barh(y, width, 2 * _HALF_HEIGHT, low, color=_FILL[SOMETIMES], hatch="//", edgecolor="white", linewidth=0)
+    rows = sides.inside_band(finding)
+    failures = sum(row.failures for row in rows)
+    probes = failures + sum(row.passes for row in rows)
+    said = f"band: {failures} of {count_of(probes, 'probe')} failed" if probes else "band"
+    _write(panel, said, (low + width / 2, y + _HALF_HEIGHT), 0, below=True, color=_GREY)
 
 
 def _name_ranges(panel: "Axes", y: int, finding: Finding, scale: Scale) -> None:

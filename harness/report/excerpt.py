@@ -36,7 +36,7 @@ def short_traceback(failure: Failure, most_frames: int) -> list[str]:
     lines = whole_traceback(failure)
     if not (frames := _root_frames(lines, failure.exception)):
         return _both_ends(lines)
-    kept = _telling([lines[start] for start, _ in frames])[:most_frames]
+    kept = _most_informative([lines[start] for start, _ in frames])[:most_frames]
     before = [line for line in lines[: frames[0][0]] if line.strip() and _HEADER not in line]
     shown = [] if _HEADER in lines[0] else before[:1]
     last = -1
@@ -63,12 +63,17 @@ def _root_frames(lines: list[str], exception: str | None) -> list[tuple[int, int
     return next(raising, tracebacks[0] if tracebacks else [])
 
 
-def _telling(frames: list[str]) -> list[int]:
-    """Return the indexes of the frames that say the most, in that order. Of each sort, the innermost is taken."""
-    inward = list(enumerate(frames))[::-1]
-    in_vllm, *features = ([index for index, line in inward if sort.search(line)][:1] for sort in (_VLLM, *_FEATURES))
-    running = [index for found in features for index in found]
-    return list(dict.fromkeys([len(frames) - 1, *running[:1], *in_vllm, *running[1:]]))
+def _most_informative(frames: list[str]) -> list[int]:
+    """Return the indexes of the frames that say the most, in that order.
+
+    Those are the last frame, the innermost frame of each feature that was running, and the innermost one in vLLM.
+    """
+
+    def innermost(pattern: re.Pattern[str]) -> list[int]:
+        return [index for index, line in enumerate(frames) if pattern.search(line)][-1:]
+
+    of_features = [index for feature in _FEATURES for index in innermost(feature)]
+    return list(dict.fromkeys([len(frames) - 1, *of_features[:1], *innermost(_VLLM), *of_features[1:]]))
 
 
 def _both_ends(lines: list[str]) -> list[str]:

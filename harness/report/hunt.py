@@ -46,7 +46,7 @@ def closing(hunt: PublicHunt, folder: str) -> str:
         return f"Skipped: {hunt.stopped_because}."
     lines = [f"{headline(hunt).capitalize()}."]
     lines += [f"- {BUGS}/{find.bug}: {' '.join(about_bug(hunt, find, str))}" for find in hunt.bugs]
-    lines += [f"- {about_stray(find, str)}" for find in hunt.strays[:_MOST_UNCONFIRMED]]
+    lines += [f"- {about_unconfirmed(find, str)}" for find in hunt.strays[:_MOST_UNCONFIRMED]]
     lines += [*_security(hunt), "", *(about_coverage(each, str) for each in hunt.coverage)]
     lines.append(f"{_effort(hunt)}. Summary: {folder}/summary.md")
     if hunt.stopped_because and (hunt.strays or any(each.not_reached or not each.covered for each in hunt.coverage)):
@@ -64,7 +64,7 @@ def lines_of(hunt: PublicHunt) -> list[junit.Line]:
         return Comparison.AS_EXPECTED if find.known else Comparison.REGRESSED
 
     lines = [line(find.bug or "", outcome(find), " ".join(about_bug(hunt, find, str))) for find in hunt.bugs]
-    lines += [line(f"failure {find.number}", outcome(find), about_stray(find, str)) for find in hunt.strays]
+    lines += [line(f"failure {find.number}", outcome(find), about_unconfirmed(find, str)) for find in hunt.strays]
     for each in hunt.coverage:
         if hunt.skipped:
             tested = Comparison.SKIPPED
@@ -108,7 +108,7 @@ def _about_repeats(hunt: PublicHunt, find: Find, quote: Quote) -> Iterator[str]:
 
 
 def _traffic(find: Find, quote: Quote) -> str:
-    """Describe the requests that a find's trigger holds."""
+    """Describe the requests that set a failure off, as in "requests with top_k, prompt_tokens from 513"."""
     assert find.trigger is not None
     parts = find.traffic["workload"].get("mix") or [find.traffic["request"]]
     values = {name: part[name] for part in parts for name in _NAMED_WITH_VALUE if name in part}
@@ -129,7 +129,7 @@ def _values(span: Span) -> str:
     return " or ".join([within, *others]) + (f" and every {span.period} from there" if span.period else "")
 
 
-def about_stray(find: Find, quote: Quote) -> str:
+def about_unconfirmed(find: Find, quote: Quote) -> str:
     """Describe a failure that was not shown to be a bug, and say how far it was tried."""
     if find.came_once:
         fate = f"It did not come again on {count_of(find.retried_on or find.boots, 'new server')}"
@@ -207,7 +207,7 @@ def _paragraphs(hunt: PublicHunt) -> Iterator[str]:
     for title, finds in _unconfirmed(hunt).items():
         yield f"## {title}"
         for find in finds[:_MOST_UNCONFIRMED]:
-            yield about_stray(find, code)
+            yield about_unconfirmed(find, code)
             yield folded("Its traffic", block(json.dumps(find.traffic), "json"))
         yield f"`{HUNT_FILE}` has the rest." if len(finds) > _MOST_UNCONFIRMED else ""
     yield "## Coverage"

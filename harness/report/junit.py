@@ -46,7 +46,8 @@ def lines_of(result: PublicResult) -> list[Line]:
 
 def render_junit(scenarios: Sequence[Sequence[Line]]) -> str:
     """Return the JUnit XML for the lines of each scenario."""
-    root = ElementTree.Element("testsuites", name="crashladder", attrib=_totals([x for s in scenarios for x in s]))
+    all_lines = [line for lines in scenarios for line in lines]
+    root = ElementTree.Element("testsuites", name="crashladder", attrib=_totals(all_lines))
     for lines in scenarios:
         name = showable(lines[0].scenario)
         suite = ElementTree.SubElement(root, "testsuite", name=name, attrib=_totals(lines))

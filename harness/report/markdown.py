@@ -3,6 +3,7 @@
 Its reader has never heard of crashladder. What that reader needs first is in view, and the rest is folded.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -82,11 +83,7 @@ def _paragraphs(result: PublicResult, budget: _Budget) -> Iterator[str]:
         yield from _answer(main, result, budget)
     if result.reduction and not result.reduction.hunted:
         yield table(reduced.before_and_after(result.reduction))
-    if differing := [each for each in others if not _adds_nothing(each, main)]:
-        lines = list(map(_summary, differing[: budget.rows]))
-        if len(differing) > budget.rows:
-            lines[-1] = f"{len(differing) - budget.rows + 1} more, which `report.html` has"
-        yield f"With other settings:\n{bullets(lines)}"
+    yield _other_answers(main, others, budget.rows)
     yield from steps.launch(result, main, budget.width, budget.block)
     yield from steps.request(result, main, budget.block)
     if main.failure:
@@ -94,6 +91,17 @@ def _paragraphs(result: PublicResult, budget: _Budget) -> Iterator[str]:
     yield "## Environment"
     yield _build(result, main)
     yield from _details(main, others[: budget.variants], result, budget)
+
+
+def _other_answers(main: Finding, others: list[Finding], most: int) -> str:
+    """List the variants whose answer differs from the main one, in at most `most` lines. Return "" if none does."""
+    differing = [each for each in others if not _adds_nothing(each, main)]
+    if not differing:
+        return ""
+    lines = [_summary(each) for each in differing[:most]]
+    if len(differing) > most:
+        lines[-1] = f"{len(differing) - most + 1} more, which `report.html` has"
+    return f"With other settings:\n{bullets(lines)}"
 
 
 def _adds_nothing(finding: Finding, main: Finding) -> bool:
@@ -123,7 +131,7 @@ def _verdict(
     about = reduced.remarks(result, code) if result.reduction else steps.options_sent(result, finding)
     said = [*about, *remarks_for_anyone(finding, code)]
     # A remark is never left out. If there are many, they share lines.
-    per_line = -(-len(said) // budget.rows) or 1
+    per_line = max(math.ceil(len(said) / budget.rows), 1)
     yield bullets(" ".join(said[start : start + per_line]) for start in range(0, len(said), per_line))
 
 
@@ -139,9 +147,12 @@ def _results(finding: Finding, result: PublicResult, budget: _Budget) -> Iterato
         yield table(differing)
         yield figures and f"The same in each row that has it. {figures}."
         return
-    tried = [f"Values of {full.header[0]} tried: {wording.listed([row[0] for row in full.rows])}."]
-    each = "The same for each. " if len(full.rows) > 1 else ""
-    yield " ".join([*(tried if finding.axis else ()), *([f"{each}{figures}."] if figures else ())])
+    sentences = []
+    if finding.axis:
+        sentences.append(f"Values of {full.header[0]} tried: {wording.listed([row[0] for row in full.rows])}.")
+    if figures:
+        sentences.append(f"The same for each. {figures}." if len(full.rows) > 1 else f"{figures}.")
+    yield " ".join(sentences)
 
 
 def _figure(column: str, value: str) -> str:
@@ -176,25 +187,29 @@ def _build(result: PublicResult, finding: Finding) -> str:
 
 
 def _details(main: Finding, others: list[Finding], result: PublicResult, budget: _Budget) -> Iterator[str]:
-    """Yield the folds at the end of the report."""
+    """Yield the folded sections at the end of the report: the traceback, what else was tried, and the environment."""
     room = budget.block
     if main.failure:
+        paragraphs = list(_in_full(main.failure, room))
         whole = result.logs.get(main.boot or 0, PublicLog())
-        log = excerpt.log_before(whole.text, main.failure)
-        before = (
-            [f"The server's log up to the error. {facts.left_out(whole)}", block(clipped(log, room))] if log else []
-        )
-        yield folded("The whole traceback, and the log", *_in_full(main.failure, room), *before)
-    reduction = (
-        ["### How it was reduced", table(reduced.steps_tried(result.reduction, code))] if result.reduction else []
-    )
-    variants = (
-        [f"### {code(show_settings(main.variant))}", *_results(main, result, budget)] if result.findings[1:] else []
-    )
-    variants += _variants(others, result, budget)
-    yield folded("What else was tried", *reduction, *_follow_ups(main, room), *variants)
+        if log := excerpt.log_before(whole.text, main.failure):
+            paragraphs += [f"The server's log up to the error. {facts.left_out(whole)}", block(clipped(log, room))]
+        yield folded("The whole traceback, and the log", *paragraphs)
+    yield folded("What else was tried", *_also_tried(main, others, result, budget))
     about = bullets([*facts.about_the_run(result, code), *against_expect(main, code)])
     yield folded("The whole environment", *_environments([main, *others], result, room), about)
+
+
+def _also_tried(main: Finding, others: list[Finding], result: PublicResult, budget: _Budget) -> Iterator[str]:
+    """Yield the steps of a reduction, the follow-ups of the main finding, and each variant's own table."""
+    if result.reduction:
+        yield "### How it was reduced"
+        yield table(reduced.steps_tried(result.reduction, code))
+    yield from _follow_ups(main, budget.block)
+    if len(result.findings) > 1:
+        yield f"### {code(show_settings(main.variant))}"
+        yield from _results(main, result, budget)
+    yield from _variants(others, result, budget)
 
 
 def _in_full(failure: Failure, room: int) -> Iterator[str]:

@@ -20,6 +20,7 @@ class _Grid:
     cells: list[list[str]]
 
     def turned(self, corner: str) -> "_Grid":
+        """Return the grid with its rows and columns swapped."""
         return _Grid(corner, self.columns, self.rows, [list(each) for each in zip(*self.cells, strict=True)])
 
     def table(self) -> Table:
@@ -90,9 +91,10 @@ def named_variants(result: Result, quote: Quote) -> Iterator[str]:
     """Say which settings each named variant stands for."""
     for name in result.settings.get("matrix", {}).get(VARIANT, ()):
         settings = result.settings["variants"].get(name) or {}
-        yield f"The variant {quote(name)} " + (
-            f"has {quote(show_settings(settings))}." if settings else "changes nothing."
-        )
+        if settings:
+            yield f"The variant {quote(name)} has {quote(show_settings(settings))}."
+        else:
+            yield f"The variant {quote(name)} changes nothing."
 
 
 def conditions(result: Result, finding: Finding) -> dict[str, Any]:

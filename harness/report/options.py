@@ -20,6 +20,7 @@ def named(body: Data) -> list[str]:
 
 
 def _option(name: str, value: object) -> str:
+    """Return `name=value`, or only the name if the value is long or holds free text."""
     shown = show_value(value)
     return f"{name}={shown}" if len(shown) <= _LONGEST_VALUE and is_free_of_text(value) else name
 
@@ -46,5 +47,6 @@ def of_failing_request(finding: Finding, point: Point) -> Data:
 
 
 def _options_of(request: Request) -> Data:
+    """Return the options that a scenario's request sends, such as its temperature, and when its client hangs up."""
     hang_up = {_HANG_UP: request.hang_up_after} if request.hang_up_after else {}
     return {"temperature": request.temperature or 0} | request.extra_body | hang_up

@@ -52,11 +52,16 @@ _WORDS = {
 _WHEN = {Role.OTHER_PROMPTS: "with another prompt, ", Role.AFTER_A_WAIT: "some seconds after it was served, "}
 
 
+def _at(settings: dict[str, Any]) -> str:
+    """Return words such as "at prompt_tokens 513 ", with a space at the end, or "" without any settings."""
+    if not settings:
+        return ""
+    return "at " + ", ".join(f"{name} {show_value(value)}" for name, value in settings.items()) + " "
+
+
 def worded(reason: Reason, quote: Quote = str) -> str:
     """Return a reason as a clause."""
-    at = (
-        "at " + ", ".join(f"{name} {show_value(value)}" for name, value in reason.at.items()) + " " if reason.at else ""
-    )
+    at = _at(reason.at)
     detail = quote(reason.detail)
     tried = reason.tried
     match reason.why:

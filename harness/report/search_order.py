@@ -10,7 +10,7 @@ from harness.report.stretches import scale_of
 MOST_STEPS = 200  # of one variant; probes.csv has them all
 
 
-class Step(NamedTuple):
+class PlacedProbe(NamedTuple):
     """One probe, and where it lies along the axis."""
 
     probe: ProbeRow
@@ -19,16 +19,17 @@ class Step(NamedTuple):
     mark: Mark
 
 
-def search_order(result: Result) -> list[list[Step]]:
+def search_order(result: Result) -> list[list[PlacedProbe]]:
     """Return the probes that count as evidence, in the order they were sent, in one list for each finding."""
     scale = scale_of(result)
 
-    def step(probe: ProbeRow, finding: Finding) -> Step:
+    def placed(probe: ProbeRow, finding: Finding) -> PlacedProbe:
+        """Return a probe with its position on the axis, in percent, and the mark for its outcome."""
         percent = round(100 * scale.share(scale.place(probe.value)), 2)
-        return Step(probe, show_value(probe.value), percent, _mark(probe, finding))
+        return PlacedProbe(probe, show_value(probe.value), percent, _mark(probe, finding))
 
     return [
-        [step(probe, finding) for probe in result.probe_log if probe.variant_index == index and not probe.aside]
+        [placed(probe, finding) for probe in result.probe_log if probe.variant_index == index and not probe.aside]
         for index, finding in enumerate(result.findings)
     ]
 

@@ -59,13 +59,19 @@ def scale_of(result: Result) -> Scale:
     if seen and all(type(value) in (int, float) and isfinite(value) for value in seen):
         values = sorted(set(seen))
         periodic = any(finding.period for finding in result.findings)
-        return Scale(values, numeric=True, logarithmic=1 <= values[0] <= values[-1] / _WIDE and not periodic)
-    written: list[Any] = next(iter(result.settings.get("ladder", {}).values()), [])
+        is_wide = 1 <= values[0] <= values[-1] / _WIDE
+        return Scale(values, numeric=True, logarithmic=is_wide and not periodic)
+    rungs: list[Any] = next(iter(result.settings.get("ladder", {}).values()), [])
+    return Scale(_in_order_of(rungs, seen), numeric=False, logarithmic=False)
+
+
+def _in_order_of(rungs: list[Any], seen: list[Any]) -> list[Any]:
+    """Return each seen value once: those that are rungs in the ladder's order, and then the others."""
     ordered: list[Any] = []
-    for value in (*written, *seen):
+    for value in (*rungs, *seen):
         if value in seen and value not in ordered:
             ordered.append(value)
-    return Scale(ordered, numeric=False, logarithmic=False)
+    return ordered
 
 
 def value_mark(row: ValueRow, finding: Finding) -> Mark:
@@ -121,7 +127,9 @@ def presumed(finding: Finding, scale: Scale) -> list[tuple[float, float, Mark]]:
         return []
     low = scale.place(scale.values[0]) - scale.half_step
     high = scale.place(scale.values[-1]) + scale.half_step
-    outer = ((low, known[0][0], known[0][2]), (known[-1][1], high, known[-1][2]))
+    first_start, _, first_mark = known[0]
+    _, last_end, last_mark = known[-1]
+    outer = ((low, first_start, first_mark), (last_end, high, last_mark))
     places = [scale.place(row.value) for row in finding.tested]
     return [
         (start, end, mark) for start, end, mark in outer if start < end and not any(start < at < end for at in places)

@@ -95,7 +95,7 @@ def _about_the_hunt(hunt: PublicHunt, folder: str | None) -> Iterator[str]:
             report = _linked(find.bug or "", folder, f"{BUGS}/{find.bug}/report.md")
             yield f"{report}: {new}{' '.join(hunt_report.about_bug(hunt, find, code))}"
         else:
-            yield f"{new}{hunt_report.about_stray(find, code)}"
+            yield f"{new}{hunt_report.about_unconfirmed(find, code)}"
     yield from (hunt_report.about_coverage(each, code) for each in hunt.coverage)
     yield f"{count_of(hunt.requests, 'request')}, with seed {hunt.seed}"
 

@@ -39,19 +39,24 @@ def ruling(proof: Proof, quote: Quote = str) -> str:
     if proof.ruling != Ruling.FIXED:
         reason = shortened(proof.reason, _LONGEST_REASON)
         return f"{whose}{_RULINGS[proof.ruling]}: {quote(reason.rstrip('.'))}."
+    return whose + _fixed(proof, quote)
+
+
+def _fixed(proof: Proof, quote: Quote) -> str:
+    """Say how a variant is fixed: the request that failed is now served, or it is rejected as the user has accepted."""
     first, *others = proof.rows
     after = first.after or Retest(effect=Effect.SERVED)
     if is_accepted_rejection(first):
         fits = [row for row in others if row.after and row.after.effect == Effect.SERVED][-1]
         served = quote(show_settings(fits.at)) if fits.at else "a plain request"
         rejected = f"the request that failed is rejected with HTTP {after.refusal}"
-        return f"{whose}Fixed by rejection: {rejected}, the server lives, and {served} is served."
+        return f"Fixed by rejection: {rejected}, the server lives, and {served} is served."
     served = count_of(after.served, "time")
     boots = f", on {after.boots} boots" if after.boots > 1 else ""
     rest = ", and the rest of the ladder passes" if any(row.role == Role.LADDER for row in others) else ""
     if rejected_row := next(filter(is_accepted_rejection, others), None):
         rest = f", and {quote(show_settings(rejected_row.at))} is rejected, as you have accepted"
-    return f"{whose}Fixed: the request that failed before the change is served in full {served} after it{boots}{rest}."
+    return f"Fixed: the request that failed before the change is served in full {served} after it{boots}{rest}."
 
 
 def notes_of(found: Verification) -> list[str]:

@@ -99,14 +99,20 @@ def failing_values(finding: Finding) -> list[Any]:
 
 
 def passes_to_clear(finding: Finding) -> Clearance:
-    """Return the passes that a later run needs there. One is enough for a failure that never varied."""
+    """Return how often a later run must pass before this finding's failure counts as gone.
+
+    Once is enough for a failure that never varied.
+    """
     needed = clearance_of(finding)
     rate = finding.failure_rate
     return _ONE_PASS if needed.boots == 1 and rate.failures == rate.trials else needed
 
 
 def _fixed(finding: Finding, failing: Sequence[Any], needed: Clearance) -> Comparison:
-    """Rule on a failure that has not come. Its run has ruled on the rest, such as whether anything differs."""
+    """Return FIXED if a search shows that a failure at the `failing` values is gone, with the `needed` passes.
+
+    Whether the build or a setting has changed is not asked here, since the run has ruled on that.
+    """
     is_fixed = shows_no_failure(finding) and not rule_on_fix(evidence_in(finding, failing, needed, differs=True))
     return Comparison.FIXED if is_fixed else _not_fixed(finding)
 

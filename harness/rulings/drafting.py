@@ -29,10 +29,14 @@ def can_tell(counts: Mapping[str, float]) -> bool:
 
 
 def collapse(seen: Drafting) -> Reason | None:
-    """Return how drafting has collapsed, or why that cannot be ruled out. Return None if it has not."""
+    """Return how a server drafts far less after a change than before, or why that cannot be ruled out.
+
+    Return None if it drafts as it did, or if too few tokens were generated to tell.
+    """
     before, after = seen.before, seen.after
 
     def collapsed(why: Why, **numbers: float) -> Reason:
+        """Return the reason that drafting has collapsed, with the numbers that show it."""
         return Reason(why=why, ruling=Ruling.DRAFTING_COLLAPSED, at=dict(seen.at), numbers=numbers)
 
     if seen.switched_off:

@@ -18,14 +18,13 @@ _SHORTEST_TIMED = 0.1  # seconds of a probe; the speed of a shorter one is mostl
 
 def falls(earlier: Sequence[Finding], now: Finding) -> list[Fall]:
     """Return each figure that has fallen since the earlier findings, at the largest value where it has."""
-    passed = [[row for row in finding.tested if row.passes] for finding in earlier[-RECENT:]]
+    passed = [row for finding in earlier[-RECENT:] for row in finding.tested if row.passes]
     found: dict[str, Fall] = {}
-    for row in (row for row in now.tested if row.passes):
-        if before := [old for rows in passed for old in rows if old.value == row.value]:
-            found |= {
-                fall.figure: fall
-                for fall in (*_acceptance(before, row), *_speed(before, row), *_first_token(before, row))
-            }
+    for row in now.tested:
+        before = [old for old in passed if old.value == row.value]
+        if row.passes and before:
+            for fall in (*_acceptance(before, row), *_speed(before, row), *_first_token(before, row)):
+                found[fall.figure] = fall
     return sorted(found.values(), key=lambda fall: fall.figure)
 
 

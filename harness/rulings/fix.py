@@ -10,7 +10,7 @@ from typing import Any
 
 from harness.base.terms import Likeness
 from harness.records.followups import Effect, ProofRow, Reason, Retest, Role, Ruling, Why
-from harness.records.result import Death, SearchResult
+from harness.records.result import Death, SearchResult, ValueRow
 from harness.rulings.coverage import doubt_from_deaths
 from harness.rulings.drafting import Drafting, collapse
 from harness.rulings.replies import Replies, garbage
@@ -112,17 +112,23 @@ def _missing(evidence: Evidence) -> Iterator[Reason]:
         yield Reason(why=Why.NOTHING_DIFFERS, ruling=Ruling.NOTHING_CHANGED)
 
 
+def _as_retest(row: ValueRow) -> Retest:
+    """Return a search's probes of one value as a retest: served if all of it was, and otherwise refused."""
+    if row.rejected or row.unserved or not row.passes:
+        return Retest(effect=Effect.REFUSED, detail=row.note or "not all of it was served")
+    return Retest(effect=Effect.SERVED, served=row.passes, boots=max(row.passing_boots, 1))
+
+
 def evidence_in(finding: SearchResult, failing: Sequence[Any], needed: Clearance, *, differs: bool) -> Evidence:
-    """Return what a search's own passes show of a failure that was at these values, or else at every rung."""
+    """Return the evidence of a fix that an ordinary search gives, without any probes of its own.
+
+    `failing` has the values that used to fail. If it is empty, every rung counts as one.
+    """
     rows = {repr(row.value): row for row in finding.tested}
     evidence = Evidence(needed, differs, deaths=finding.deaths)
     for value in failing or [row.value for row in finding.tested if row.rung and row.value not in finding.too_long]:
         row = rows.get(repr(value))
-        after = None
-        if row and (row.rejected or row.unserved or not row.passes):
-            after = Retest(effect=Effect.REFUSED, detail=row.note or "not all of it was served")
-        elif row:
-            after = Retest(effect=Effect.SERVED, served=row.passes, boots=max(row.passing_boots, 1))
+        after = _as_retest(row) if row else None
         at = {finding.axis: value} if finding.axis else {}
         evidence.rows.append(ProofRow(value=value, before=None, after=after, role=Role.FAILING, at=at))
     return evidence

@@ -67,7 +67,10 @@ def another_bug(first: Finding, now: Finding, *, may_move: bool = False) -> Reas
 
 
 def _state_after(nights: Sequence[Finding]) -> tuple[Finding | None, bool]:
-    """Return the finding that says what is known, and whether some night has shown the bug to be gone."""
+    """Return the finding that says which bug `known` means and where it begins, and whether it has gone since.
+
+    `nights` are a variant's earlier findings, oldest first.
+    """
     first = None
     is_gone = False
     for night in nights:
@@ -97,17 +100,26 @@ def _is_milder(before: Finding, now: Finding) -> bool:
 
 def known_finds(finds: Sequence[Find], patterns: Sequence[FailurePattern], earlier: Sequence[Hunt]) -> set[int]:
     """Return the numbers of a hunt's finds that are known. `earlier` are the hunts since the patterns were written."""
-    known = set[int]()
-    all_finds = [*(hunt.finds for hunt in earlier), finds]
+    known: set[int] = set()
     for pattern in patterns:
-        nights = [[each for each in night if Bug(each.failure).fits(pattern)] for night in all_finds]
-        start = next((number for number, night in enumerate(nights) if night), None)
-        if start is None:
-            continue
-        first = nights[start][0]
-        if not any(_shows_it_gone(hunt, first) for hunt in earlier[start:]):
-            known |= {each.number for each in nights[-1] if each is first or is_one_bug(first, each)}
+        fitting = [find for find in finds if Bug(find.failure).fits(pattern)]
+        meant = _bug_meant_by(pattern, earlier, fitting)
+        if meant:
+            known |= {find.number for find in fitting if find is meant or is_one_bug(meant, find)}
     return known
+
+
+def _bug_meant_by(pattern: FailurePattern, earlier: Sequence[Hunt], tonight: Sequence[Find]) -> Find | None:
+    """Return the first find that a pattern of `known` ever fitted, or None if a hunt has since shown it to be gone.
+
+    `tonight` has the finds of the present hunt that fit the pattern.
+    """
+    for start, hunt in enumerate(earlier):
+        for find in hunt.finds:
+            if Bug(find.failure).fits(pattern):
+                is_gone = any(_shows_it_gone(later, find) for later in earlier[start:])
+                return None if is_gone else find
+    return tonight[0] if tonight else None
 
 
 def is_one_bug(old: Find, new: Find) -> bool:

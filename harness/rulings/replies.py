@@ -27,7 +27,10 @@ class Replies:
 
 
 def stand_out(replies: Replies) -> bool:
-    """Return True if every reply so far has a flaw that the replies beside them hardly have."""
+    """Return True if every reply at the tested point has a flaw that the replies it is compared with hardly have.
+
+    Either they all have one and the same flaw, or nearly all the replies to comparable prompts are sound.
+    """
     seen, beside = replies.seen, replies.beside
     if not seen or not all(seen) or len(beside) < 2:
         return False
@@ -40,12 +43,17 @@ def stand_out(replies: Replies) -> bool:
 
 
 def side_to_sample(replies: Replies, before: Sequence[str]) -> Literal["seen", "beside"] | None:
-    """Return the side on which one more reply could still decide, or None. `before` are the old server's."""
+    """Return which reply to get next, to tell whether replies are garbage, or None if no more could decide.
+
+    "seen" is one at the tested point, and "beside" one to compare with. `before` has the flaws of the old server's
+    replies.
+    """
     if not replies.seen:
         return "seen"
     is_full = len(replies.seen) >= (1 if replies.is_literal else PROMPTS)
     missing = PROMPTS - len(replies.beside)
-    may_stand_out = stand_out(replace(replies, beside=[*replies.beside, *[""] * missing]))
+    sound_replies = [""] * missing
+    may_stand_out = stand_out(replace(replies, beside=[*replies.beside, *sound_replies]))
     if may_stand_out and missing and (is_full or len(replies.beside) <= len(replies.seen)):
         return "beside"
     if is_full:

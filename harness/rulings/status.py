@@ -8,7 +8,7 @@ from harness.records.hunt import Coverage, Fate, Find
 from harness.records.result import Comparison, Finding, Result
 from harness.rulings.coverage import shows_no_failure
 
-Verdict = Comparison | Ruling | ExitStatus
+Judgement = Comparison | Ruling | ExitStatus
 
 # Two tables, since a fix is what `verify` hopes for, and what a scenario that expects the failure does not.
 _OF_A_COMPARISON = {
@@ -37,24 +37,24 @@ _WORST_FIRST = (
 )
 
 
-def exit_status(verdicts: Iterable[Verdict], *, interrupted: bool = False) -> ExitStatus:
-    """Return the status of the worst verdict. What was skipped does not count, unless nothing else does."""
-    statuses = [_status_of(each) for each in verdicts if each is not Comparison.SKIPPED]
+def exit_status(judgements: Iterable[Judgement], *, interrupted: bool = False) -> ExitStatus:
+    """Return the status of the worst judgement. What was skipped does not count, unless nothing else does."""
+    statuses = [_status_of(each) for each in judgements if each is not Comparison.SKIPPED]
     if interrupted:
         return ExitStatus.INTERRUPTED
     return min(statuses, key=_WORST_FIRST.index, default=ExitStatus.UNTESTABLE)
 
 
-def _status_of(verdict: Verdict) -> ExitStatus:
+def _status_of(judgement: Judgement) -> ExitStatus:
     """Return the exit status for one ruling or comparison. One that no table knows gives "untestable"."""
-    if isinstance(verdict, ExitStatus):
-        return verdict
-    found = _OF_A_RULING.get(verdict) if isinstance(verdict, Ruling) else _OF_A_COMPARISON.get(verdict)
+    if isinstance(judgement, ExitStatus):
+        return judgement
+    found = _OF_A_RULING.get(judgement) if isinstance(judgement, Ruling) else _OF_A_COMPARISON.get(judgement)
     return ExitStatus.UNTESTABLE if found is None else found
 
 
-def of_findings(findings: Sequence[Finding]) -> Iterator[Verdict]:
-    """Yield the verdicts of a run. A broken `expect` fails, even where the run could not show what holds instead."""
+def of_findings(findings: Sequence[Finding]) -> Iterator[Judgement]:
+    """Yield the judgements of a run. A broken `expect` fails, even where the run could not show what holds instead."""
     for finding in findings:
         yield finding.outcome or Comparison.NOT_TESTED
         if finding.as_expected is False:
@@ -63,8 +63,8 @@ def of_findings(findings: Sequence[Finding]) -> Iterator[Verdict]:
             yield Comparison.NOT_TESTED
 
 
-def of_git_bisect(result: Result) -> Iterator[Verdict]:
-    """Yield the verdicts for `git bisect run`: bad on the failure, good if all was exercised, and else skip."""
+def of_git_bisect(result: Result) -> Iterator[Judgement]:
+    """Yield the judgements for `git bisect run`: bad on the failure, good if all was exercised, and else skip."""
     for finding in result.findings:
         if finding.failure:
             yield Comparison.REGRESSED
@@ -72,14 +72,17 @@ def of_git_bisect(result: Result) -> Iterator[Verdict]:
             yield Comparison.AS_EXPECTED if shows_no_failure(finding) else Comparison.NOT_TESTED
 
 
-def of_reduction(result: Result) -> Iterator[Verdict]:
-    """Yield the verdict of `reduce`, which is to hand over a smaller case of the same bug."""
+def of_reduction(result: Result) -> Iterator[Judgement]:
+    """Yield the judgement of `reduce`, which is to hand over a smaller case of the same bug."""
     is_handed_over = result.shows_reduced_bug and not result.write_error
     yield Comparison.AS_EXPECTED if is_handed_over else Comparison.NOT_TESTED
 
 
 def of_hunt(finds: Sequence[Find], coverage: Sequence[Coverage], *, gave_up: bool) -> Iterator[Comparison]:
-    """Yield the verdicts of a hunt. One that reaches its own limit has not given up."""
+    """Yield what decides a hunt's exit status: any bug that is not known, and whether each server was tested.
+
+    A hunt that only reached its own limit has not given up.
+    """
     if any(not find.known for find in finds if find.fate != Fate.REPEAT):
         yield Comparison.REGRESSED
     for each in coverage:
@@ -87,8 +90,8 @@ def of_hunt(finds: Sequence[Find], coverage: Sequence[Coverage], *, gave_up: boo
         yield Comparison.AS_EXPECTED if is_tested else Comparison.NOT_TESTED
 
 
-def of_check(warnings: int, unread_configs: int) -> Iterator[Verdict]:
-    """Yield the verdicts of `check --strict`. A config that could not be read may hold what it would warn of."""
+def of_check(warnings: int, unread_configs: int) -> Iterator[Judgement]:
+    """Yield the judgements of `check --strict`. A config that could not be read may hold what it would warn of."""
     yield ExitStatus.FAILED if warnings else ExitStatus.OK
     if unread_configs:
         yield Comparison.NOT_TESTED

@@ -9,6 +9,7 @@ from typing import Any
 from harness.scenario import axes
 from harness.scenario.schema import Scenario, Server
 from harness.scenario.yaml_reader import Location
+from harness.traffic.content import CONTENTS
 
 
 def anchor(scenario: Scenario, folder_of: Callable[[Location], Path]) -> Scenario:

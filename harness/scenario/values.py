@@ -24,12 +24,13 @@ def parse_count(value: Any) -> int:
     if isinstance(value, float) and value.is_integer():
         return int(value)
     match = _COUNT.fullmatch(value.strip()) if isinstance(value, str) else None
-    if match and len(value) > _LONGEST_NUMBER:
-        raise ValueError(f"{shown(value)} is too large")
-    if match and not match[3] and len(match[2] or "") == len(".000"):
-        raise ValueError(f"{value} is ambiguous; write the number without a dot")
     if match:
-        number = Decimal(re.sub(r"[^\d+-]", "", match[1]) + (match[2] or "")) * _MULTIPLIERS[match[3]]
+        whole, fraction, suffix = match.groups("")
+        if len(value) > _LONGEST_NUMBER:
+            raise ValueError(f"{shown(value)} is too large")
+        if not suffix and len(fraction) == len(".000"):  # the dot may separate thousands
+            raise ValueError(f"{value} is ambiguous; write the number without a dot")
+        number = Decimal(re.sub(r"[^\d+-]", "", whole) + fraction) * _MULTIPLIERS[suffix]
         if number == int(number):
             return int(number)
     raise ValueError(f"expected a whole number such as 4096, 8k (8000) or 8K (8192), not {shown(value)}")

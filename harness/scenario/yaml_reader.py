@@ -235,16 +235,10 @@ class _Reader:
         if re.fullmatch(r"[“”\u2018\u2019].*[“”\u2018\u2019]", node.value):
             self.refuse(node, "these are typographic quotes, which YAML keeps as text; use straight ones")
         # A variable's value is its exact text: 1.10 is not 1.1.
-        if (location[-2:-1] == ("env",) or "env" in key.split(".")[:-1]) and text not in {"null", "~"}:
+        is_variable = location[-2:-1] == ("env",) or "env" in key.split(".")[:-1]
+        if is_variable and text not in {"null", "~"}:
             return text
-        if text.lower() in _WORDS:
-            return _WORDS[text.lower()]
-        if re.fullmatch(r"[+-]?(0|[1-9]\d{0,30})", text):
-            return int(text)
-        # 131.072 may be a count with a European separator, so the field that gets it decides.
-        if _FLOAT.fullmatch(text) and not re.fullmatch(r"[1-9]\d{0,2}\.000", text):
-            return text if _TEXT_KEY.search(key) and repr(float(text)) != text else float(text)
-        return text
+        return _typed(text, key)
 
     def text(self, text: str, node: Node) -> str:
         """Count a key or a value against the limit, and join the two escapes with which JSON writes an emoji."""
@@ -271,6 +265,19 @@ class _Reader:
         if value is None:
             self.refuse(node, f"the variable {name} is not set; export it, or write ${{{name}:-default}}")
         return value
+
+
+def _typed(text: str, key: str) -> Any:
+    """Read unquoted text as None, a boolean or a number, or else leave it. `key` is the key that it stands under."""
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if re.fullmatch(r"[+-]?(0|[1-9]\d{0,30})", text):
+        return int(text)
+    # 131.072 may be a count with a European separator, so the field that gets it decides.
+    if _FLOAT.fullmatch(text) and not re.fullmatch(r"[1-9]\d{0,2}\.000", text):
+        would_change = repr(float(text)) != text  # as the revision 1.10 would become 1.1
+        return text if would_change and _TEXT_KEY.search(key) else float(text)
+    return text
 
 
 def _continues_number(before: Node, after: Node) -> bool:

@@ -48,7 +48,7 @@ BAND = finding(
     always_fails_from=130,
     variation="boot",
     passing_boots=3,
-    boot_rate=Rate(failures=5, probes=6),
+    boot_rate=Rate(failures=5, trials=6),
     confidence=0.995,
     assumption="so",
 )

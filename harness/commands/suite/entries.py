@@ -10,7 +10,7 @@ from harness.records.hunt import Hunt
 from harness.records.result import Comparison, Finding, Result
 from harness.records.suite import Entry, Trend
 from harness.report.reasons import worded
-from harness.rulings.status import Verdict, exit_status, of_findings, of_hunt
+from harness.rulings.status import Judgement, exit_status, of_findings, of_hunt
 from harness.runs import nights
 from harness.runs.past_runs import PastFinding
 from harness.runs.trends import trend_of
@@ -72,13 +72,13 @@ def hunt_entry(file: SuiteFile, ending: Ending, hunt: Hunt, earlier: Sequence[Hu
     )
 
 
-def verdict_of(entry: Entry) -> Verdict:
+def verdict_of(entry: Entry) -> Judgement:
     """Return what an entry counts for in its suite's status."""
     is_skipped = set(entry.outcomes) == {Comparison.SKIPPED} and not entry.trouble
     return Comparison.SKIPPED if is_skipped else entry.exit_status
 
 
-def _of_ending(ending: Ending) -> Iterator[Verdict]:
+def _of_ending(ending: Ending) -> Iterator[Judgement]:
     """Yield the status of a task that went wrong. That one ended well says nothing of what it found."""
     if ending.status:
         yield ending.status
