@@ -3,12 +3,12 @@ import signal
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
 import pytest
 from hypothesis import settings
 
 from harness.base import timing
 from harness.runtime import inherited, registry
+from harness.standalone.supervisor import processes as host_processes
 from tests import nvml
 from tests.clock import Clock
 from tests.memory import MemoryRuntime
@@ -73,7 +73,7 @@ def _simulated(request, monkeypatch):
 def _only_new_processes(monkeypatch):
     """Hide the processes that are older than the test. Each boot would read all of them in /proc several times."""
     older = processes()
-    monkeypatch.setattr(psutil, "pids", lambda: sorted(pid for pid, _ in processes() - older))
+    monkeypatch.setattr(host_processes, "all_pids", lambda: sorted(pid for pid, _ in processes() - older))
 
 
 @pytest.fixture

@@ -1,19 +1,18 @@
 """A client for the routes of a server that generate nothing: health, metrics, models, version and tokenizer."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
-from threading import Thread
 from typing import Any
 
-import httpx
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from harness.base.errors import UntestableError
+from harness.probe.fetch import Fetched, NoReplyError, SilenceError, fetch
 from harness.probe.reply import as_text
 from harness.records.failure import Gauges
 from harness.records.measures import Counts
@@ -22,7 +21,6 @@ from harness.standalone.replayer.counters import COUNTERS
 from harness.traffic.content.synthetic import FALLBACK_TOKENS, SAMPLE_TEXT
 
 _TIMEOUT = 5.0
-_LARGEST_REPLY = 64 * 2**20
 _LARGEST_SAMPLE = 2.0**63
 _START_TIME = "process_start_time_seconds"
 _CACHE_USAGE = ("vllm:kv_cache_usage", "vllm:gpu_cache_usage")
@@ -69,9 +67,6 @@ class Endpoint:
         self.api_key = api_key
         # vLLM closes idle connections, and reusing one at that moment looks like a crash.
         self.headers = {"Connection": "close"}
-        self.verify = self.url.startswith("https")  # loading certificates is slow, and plain HTTP needs none
-        authorised = self.headers | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
-        self._client = httpx.Client(headers=authorised, timeout=_TIMEOUT, trust_env=False, verify=self.verify)
 
     @property
     def url(self) -> str:
@@ -79,16 +74,15 @@ class Endpoint:
         return self._instance.url
 
     def close(self) -> None:
-        """Close the HTTP client."""
-        self._client.close()
+        """Do nothing, since each request has a connection of its own."""
 
     def health(self) -> int | str:
         """Return the HTTP status of /health, or `refused` or `silent`. A hung engine still gives 200."""
         try:
-            return self._fetch("/health").status_code
-        except httpx.TimeoutException:
+            return self._fetch("/health").status
+        except SilenceError:
             return "silent"
-        except httpx.HTTPError:
+        except NoReplyError:
             return "refused"
 
     def engine_answer(self) -> str | None:
@@ -98,11 +92,11 @@ class Endpoint:
         """
         try:
             reply = self._fetch(f"/health_generate?timeout_s={_TIMEOUT / 2:g}")
-        except httpx.HTTPError:
+        except NoReplyError:
             return None
-        if reply.status_code == 200:
+        if reply.status == 200:
             return "/health_generate answered 200, so the engine's loop still runs"
-        if reply.status_code != 503:
+        if reply.status != 503:
             return None
         is_stuck = "probe_timeout" in reply.text
         return "/health_generate answered 503" + (", since the engine's loop does not answer" if is_stuck else "")
@@ -112,9 +106,9 @@ class Endpoint:
 
         vLLM lists its models for as long as it is up, and never answers that route with one of these.
         """
-        with suppress(httpx.HTTPError):
-            status = self._fetch("/v1/models").status_code
-            if status in _SERVER_IS_GONE and self._fetch("/v1/models").status_code in _SERVER_IS_GONE:
+        with suppress(NoReplyError):
+            status = self._fetch("/v1/models").status
+            if status in _SERVER_IS_GONE and self._fetch("/v1/models").status in _SERVER_IS_GONE:
                 return status
         return None
 
@@ -124,7 +118,7 @@ class Endpoint:
             lines = self._fetch("/metrics").text.splitlines()
             wanted = "\n".join(line for line in lines if line.startswith(_WANTED_METRICS))
             samples = [s for family in text_string_to_metric_families(wanted) for s in family.samples]
-        except (httpx.HTTPError, ValueError, IndexError):
+        except (NoReplyError, ValueError, IndexError):
             return Metrics()
         samples = [sample for sample in samples if abs(sample.value) < _LARGEST_SAMPLE]  # and so not NaN
         started = next((sample.value for sample in samples if sample.name == _START_TIME), None)
@@ -163,7 +157,7 @@ class Endpoint:
         """Return the block size of the KV cache, or None if /metrics does not give it."""
         try:
             text = self._fetch("/metrics").text
-        except httpx.HTTPError:
+        except NoReplyError:
             return None
         found = re.search(r'^vllm:cache_config_info\{.*\bblock_size="(\d{1,9})"', text, re.MULTILINE)
         return int(found[1]) if found else None
@@ -172,40 +166,17 @@ class Endpoint:
         """Send a request and return its JSON object, or an empty one if it fails."""
         try:
             reply = self._fetch(path, body, 6 * _TIMEOUT)
-            if reply.status_code in {401, 403} and path == "/v1/models":
+            if reply.status in {401, 403} and path == "/v1/models":
                 raise UntestableError("the server wants an API key that it was not given; set VLLM_API_KEY")
-            found = reply.json() if reply.is_success else {}
-        except (httpx.HTTPError, ValueError, RecursionError):
+            found = json.loads(reply.content) if 200 <= reply.status < 300 else {}
+        except (NoReplyError, ValueError, RecursionError):
             return {}
         return found if isinstance(found, dict) else {}
 
-    def _fetch(self, path: str, body: Any = None, seconds: float | None = None) -> httpx.Response:
-        """Get a route, or post `body` to it. Raise httpx.HTTPError unless the whole reply comes in time.
-
-        httpx limits only each read, so a reply that trickles in is left behind in a thread.
-        """
-        url, seconds, done = self.url + path, seconds or _TIMEOUT, Future[httpx.Response]()
-
-        def read() -> None:
-            try:
-                with self._client.stream("POST" if body else "GET", url, json=body, timeout=seconds) as reply:
-                    content = bytearray()
-                    for chunk in reply.iter_bytes():
-                        content += chunk
-                        if done.cancelled() or len(content) > _LARGEST_REPLY:
-                            raise httpx.ReadTimeout("the reply does not end")
-                done.set_result(httpx.Response(reply.status_code, content=bytes(content)))
-            except Exception as error:
-                with suppress(InvalidStateError):
-                    done.set_exception(error)
-
-        Thread(target=read, daemon=True).start()
-        try:
-            return done.result(seconds)
-        except TimeoutError:
-            raise httpx.ReadTimeout("the reply did not end in time") from None
-        finally:
-            done.cancel()
+    def _fetch(self, path: str, body: Any = None, seconds: float | None = None) -> Fetched:
+        """Get a route, or post `body` to it. Raise NoReplyError unless the whole reply comes in time."""
+        key = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        return fetch(self.url + path, self.headers | key, body, seconds or _TIMEOUT)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from harness.probe.endpoint import Endpoint
 from harness.probe.exchanges import Exchanges
 from harness.probe.player import Player
 from harness.probe.reply import Request, as_text
-from harness.probe.transport import Client
+from harness.probe.transport import client_of
 from harness.records.failure import Failure, InFlight
 from harness.records.outcome import Outcome
 from harness.records.requests import RequestId
@@ -27,7 +27,7 @@ class Load:
 
     def __init__(self, endpoint: Endpoint, model: str, traffic: Traffic, skipped: Set[RequestId]) -> None:
         _allow_many_connections()
-        self._client = Client(endpoint)
+        self._client = client_of(endpoint)
         self.exchanges = Exchanges(self._client, model)
         self.player = Player(self.exchanges, endpoint, traffic, skipped)
         self.hangs_up = any(isinstance(part, Generated) and part.hang_up_after for part in leaves_of(traffic.part))
@@ -136,7 +136,8 @@ class Load:
             self._bug = error
         finally:
             self.done.set()
-            self._loop.run_until_complete(self._client.close())
+            if self.hangs_up or not self.served:
+                self._loop.run_until_complete(self._client.drop_connections())
             self._loop.run_until_complete(self._loop.shutdown_asyncgens())
             self._loop.close()
 

@@ -4,6 +4,7 @@ import errno
 import re
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
+from functools import lru_cache
 from typing import Any
 
 import openai
@@ -22,7 +23,13 @@ class Client:
     """The client of one server, with no retries and no timeout. It raises TroubleError for what is not served."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self._client = openai.AsyncOpenAI(
+        self._endpoint = endpoint
+        self._client = self._new_client()
+
+    def _new_client(self) -> openai.AsyncOpenAI:
+        """Return a client that keeps no connection between requests, and so may serve one event loop after another."""
+        endpoint = self._endpoint
+        return openai.AsyncOpenAI(
             base_url=endpoint.url,
             api_key=endpoint.api_key or "none",
             max_retries=0,  # a retry would kill the restarted server too
@@ -31,21 +38,22 @@ class Client:
             http_client=openai.DefaultAsyncHttpxClient(
                 trust_env=False,
                 follow_redirects=False,
-                verify=endpoint.verify,
+                verify=endpoint.url.startswith("https"),  # loading certificates is slow, and plain HTTP needs none
                 event_hooks={"response": [_bound_size]},
                 limits=type(openai.DEFAULT_CONNECTION_LIMITS)(max_connections=None, max_keepalive_connections=0),
             ),
         )
 
-    async def close(self) -> None:
-        """Close the client's connections."""
+    async def drop_connections(self) -> None:
+        """Close whatever a cancelled request has left open."""
         await self._client.close()
+        self._client = self._new_client()
 
     async def ask(self, route: str, body: Data) -> Data:
         """Post a request that is not streamed, and return the body of its reply."""
         with _as_trouble():
             # The typed methods would inspect each of a million token ids.
-            found = await self._client.post(route, body=body, cast_to=object)
+            found = await self._client.post(self._endpoint.url + route, body=body, cast_to=object)
         if not isinstance(found, dict):
             raise TroubleError(DROPPED, "the reply is not JSON")
         return found
@@ -57,11 +65,17 @@ class Client:
             return
         with _as_trouble():
             stream = await self._client.post(
-                route, body=body, cast_to=object, stream=True, stream_cls=openai.AsyncStream[Any]
+                self._endpoint.url + route, body=body, cast_to=object, stream=True, stream_cls=openai.AsyncStream[Any]
             )
             async with stream:
                 async for event in stream:
                     yield event
+
+
+@lru_cache(maxsize=1)
+def client_of(endpoint: Endpoint) -> Client:
+    """Return the client of the server that is being probed. A new client's first request costs twice as much."""
+    return Client(endpoint)
 
 
 async def _bound_size(response: Any) -> None:

@@ -92,7 +92,6 @@ class LiveServer:
         self._stopping.set()
         self._thread.shutdown()
         self.guard.close()
-        self.watch.close()
         try:
             self.instance.stop()
         finally:

@@ -5,7 +5,9 @@ import shlex
 import signal
 import subprocess
 import threading
+import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
@@ -13,6 +15,7 @@ import psutil
 import pytest
 
 import harness
+from harness.base import timing
 from harness.runtime.machine.ports import free_port, listeners
 from tests.forked import command
 from tests.gateway import gateway
@@ -194,7 +197,8 @@ def test_healthy_replicas_are_no_crash(rig, theirs):
 
 def test_a_gateway_that_answers_health_itself_hides_no_death(rig, theirs):
     theirs.start("prompt >= 113", lives=9, pause=0.5)
-    with gateway(theirs.url, own_health=True) as url:
+    until_it_ends = timing.Timing(time, replace(timing.waits(), still_alive=60))  # only its end shows the death
+    with gateway(theirs.url, own_health=True) as url, timing.given(until_it_ends):
         (finding,) = attached(rig, url, ladder=AROUND_113).findings
     assert (boundary(finding), finding.failure.symptom) == (("boundary", 112, 113, True), "crash")
 

@@ -84,10 +84,8 @@ def server():
 def probe(server, checks=None, **request):
     """Return the outcome of a boot and one probe, as it comes back from a journal."""
     point = Point(server={"model": "m"}, request=REQUEST | request, checks=checks or {})
-    with (
-        closing(Log(Path("log"), Redactor())) as log,
-        closing(Watch(server.instance, log, None, Timeouts(boot="1ms"), lambda: None)) as watch,
-    ):
+    with closing(Log(Path("log"), Redactor())) as log:
+        watch = Watch(server.instance, log, None, Timeouts(boot="1ms"), lambda: None)
         try:
             outcome = watch.until_ready(None, lambda: None) or watch.probe(point, 0, Prefills(), None)
         except UntestableError as error:
@@ -142,6 +140,5 @@ def test_a_reply_that_trickles_in_is_given_up(server, monkeypatch):
             yield "\n"
 
     server.replies["/metrics"] = trickle()
-    with closing(Endpoint(server.instance, None)) as endpoint:
-        assert endpoint.metrics() == Metrics()
+    assert Endpoint(server.instance, None).metrics() == Metrics()
     given_up.set()

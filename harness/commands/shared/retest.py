@@ -1,7 +1,7 @@
 """Tries a known failure again with other settings. Diagnosing, reducing and verifying are built on it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from harness.base.terms import Symptom
@@ -26,6 +26,7 @@ class Retester:
     _runner: Runner
     scenario: Scenario
     case: Case
+    _points: dict[str, Point] = field(default_factory=dict)  # each is asked for often, and is slow to validate
 
     def with_case(self, **fields: Any) -> "Retester":
         """Return a retester whose case has other values in these fields."""
@@ -35,7 +36,10 @@ class Retester:
         """Return the point of a saved probe, with some settings changed."""
         scenario = self.scenario
         settings = axes.variants(scenario)[self.case.variant] | saved.settings(scenario.axis)
-        return axes.point_at(axes.point_at(scenario, settings), changes).fitted(saved.max_model_len)
+        key = repr((settings, changes))
+        if key not in self._points:
+            self._points[key] = axes.point_at(axes.point_at(scenario, settings), changes)
+        return self._points[key].fitted(saved.max_model_len)
 
     def retest(
         self,
