@@ -9,7 +9,7 @@ import httpx
 
 import harness
 from harness.base.redact import Redactor
-from harness.records.launch import Launch
+from harness.records.deployment import Deployment
 from harness.runner.options import Options
 from harness.runtime.log import Log
 from harness.runtime.protocol import Boot, NodeNews
@@ -20,7 +20,7 @@ def conform(scenario, **options):
     """Start the stand-in with a runtime, and end it in each way that the runner may."""
     runtime, server = Options(**options).runtime_for(scenario), scenario.server
     runtime.prepare(server, lambda activity: None)
-    assert isinstance(runtime.describe(server), Launch) == runtime.starts_server
+    assert isinstance(runtime.describe(server), Deployment) == runtime.starts_server
     assert not runtime.clear(uuid.uuid4().hex, {}), "a boot that never began has left nothing"
     for ending in ("stop", "kill", "clear") if runtime.starts_server else ("stop",):
         with tempfile.TemporaryDirectory() as folder:

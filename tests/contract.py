@@ -9,6 +9,7 @@ import httpx
 import psutil
 
 import harness
+from harness.records.launch import Launch
 from harness.runtime.machine.ports import free_port, listeners
 from harness.scenario import serve
 from harness.standalone.replayer.counters import COUNTERS
@@ -22,7 +23,7 @@ def check_contract(server, env, log):
     """`server` has a limit of 8192 tokens, and dies of an IndexError on a prompt of 497."""
     port = free_port()
     with log.open("wb") as output:
-        words = serve.command_line(server, "127.0.0.1", port)
+        words = Launch.of(server, "127.0.0.1", port).command
         process = subprocess.Popen(words, env=env | serve.environment(server), stdout=output, stderr=output)
     family, segments = [], set()
     try:

@@ -16,6 +16,8 @@ from contextlib import suppress
 from itertools import dropwhile
 from pathlib import Path
 
+from harness.records.deployment import Deployment
+from harness.records.launch import Launch
 from harness.runtime import inherited, own_flags
 from harness.runtime.machine.gpus import visible_variables
 from harness.runtime.process import ProcessRuntime
@@ -66,10 +68,10 @@ class MemoryServer(Instance):
         self._ended, self._lock, self._connections = threading.Event(), threading.Lock(), set()
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self._port = self._listener.getsockname()[1]
-        self.launch = runtime.launch(server, self._port)
+        self.deployment = Deployment.of(runtime.launch(server, self._port))
 
         self._folder = tempfile.mkdtemp(prefix="standin-")
-        words = serve.command_line(own_flags.added(server, boot, self._folder), "127.0.0.1", self._port)
+        words = Launch.of(own_flags.added(server, boot, self._folder), "127.0.0.1", self._port).command
         self._vllm = StandIn([*arguments, *words[len(server.command) :]], env, self)
         # In place of a segment of shared memory, this file shows whether the server has been stopped.
         segment = Path(self._folder, "segment")

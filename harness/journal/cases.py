@@ -147,7 +147,7 @@ def _saved(state: RunState, attempt: EndedProbe) -> SavedProbe:
         value=step.value,
         seed=step.seed,
         max_tokens=state.plans[step.variant].generated + step.span if step.span else None,
-        launch=boot.launch if boot else None,
+        deployment=boot.deployment if boot else None,
         max_model_len=boot.resolved.get("max_model_len") if boot else None,
         prompt=attempt.outcome.prompt,
         reference=state.references.get((step.variant, step.position)),

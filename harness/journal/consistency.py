@@ -7,7 +7,6 @@ from typing import Any
 from harness.records import events
 from harness.records.outcome import Outcome
 from harness.records.result import SearchResult
-from harness.records.traits import TRAITS
 from harness.scenario import axes
 from harness.scenario.schema import Scenario
 from harness.scenario.section import first_cause
@@ -77,7 +76,6 @@ class Consistency:
     def _start(self, event: events.Started) -> None:
         self._scenario, self._variants = Scenario.model_validate(event.scenario), event.variants
         require_time(event.time)
-        _require(event.runtime in TRAITS, "its runtime is unknown; upgrade crashladder")
         _require({"server", "request"} <= event.scenario.keys(), _OTHER_SCENARIO)
         said = event.scenario["name"], event.axis, event.variants
         _require(said == (self._scenario.name, self._scenario.axis, axes.variants(self._scenario)), _OTHER_SCENARIO)

@@ -9,16 +9,15 @@ from typing import Any
 from harness.base.terms import Kind, Symptom
 from harness.logs.bug import group_of
 from harness.records import events
+from harness.records.deployment import Deployment
 from harness.records.environment import Environment, Host
 from harness.records.failure import Failure
 from harness.records.followups import Reduction
-from harness.records.launch import Launch
 from harness.records.measures import Counts, total
 from harness.records.outcome import Outcome, Status
 from harness.records.problem import Hint
 from harness.records.requests import RequestId
 from harness.records.result import CrossChecks, FollowUps, SearchResult
-from harness.records.traits import TRAITS
 from harness.search import hints
 from harness.search.probes import Score, ScoredProbe
 
@@ -36,7 +35,7 @@ class BootRecord:
     began: float
     ended: float | None = None  # None until its server has been removed
     shell_line: str = ""
-    launch: Launch | None = None  # None if crashladder did not start the server
+    deployment: Deployment | None = None  # None if crashladder did not start the server
     handle: dict[str, Any] = field(default_factory=dict)
     seconds: float = 0  # that it took to come up; 0 if it never did
     resolved: dict[str, Any] = field(default_factory=dict)
@@ -120,7 +119,7 @@ class RunState:
         first, *rest = journal
         assert isinstance(first, events.Started)
         self.started, self.host, self.hardware, self.elapsed = first, first.host, first.hardware, first.at
-        self.traits, self.private = TRAITS[first.runtime], set(first.private)
+        self.private = set(first.private)
         self.notes: list[str] = []
         self.warnings: list[str] = []
         self.plans: dict[int, events.Planned] = {}  # by variant
@@ -231,7 +230,7 @@ class RunState:
         match event:
             case events.Launched():
                 boot.shell_line, boot.handle, boot.environment = event.launch, event.handle, event.environment
-                boot.launch = event.launch_data
+                boot.deployment = event.deployment
             case events.Ready():
                 boot.seconds, boot.handle, boot.resolved = event.seconds, event.handle, event.resolved
                 boot.tokens, boot.pending = event.tokens, False

@@ -8,12 +8,11 @@ field with a default needs no step. `tests/released/test_upgrade.py` shows that 
 
 import json
 import re
-import shlex
 from collections.abc import Callable, Iterator
-from itertools import pairwise, takewhile
 from typing import Any
 
 from harness.base.terms import DEVICE_FAULTS, Kind
+from harness.journal import old_launches
 from harness.logs import kinds
 from harness.records.events import FORMAT
 from harness.scenario.load import request_texts
@@ -22,7 +21,6 @@ Line = dict[str, Any]  # a line of a journal as JSON, before it is checked
 # Changes a line in place, and may return new lines to follow it. It is also given the journal's first line, upgraded.
 Step = Callable[[Line, Line], list[Line] | None]
 
-_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 # After a name or between words, and so not Markdown's emphasis or rule.
 _EARLY_MASK = re.compile(r"""[ =:'"\[]\*\*\*(?![\w*])""")
 
@@ -63,37 +61,22 @@ def _name_the_follow_up(line: Line, _first: Line) -> None:
         _rename(probe, "trial", "sequence")
 
 
-def _read_the_shell_line(line: Line, first: Line) -> None:
-    """The first release saved a launch only as a shell line."""
-    if line["event"] != "launched" or line.get("launch_data") or first["runtime"] == "attached":
+def _say_how_the_server_ran(line: Line, _first: Line) -> None:
+    """Only the name of the runtime was saved."""
+    if line["event"] == "started":
+        line["attached"] = line["runtime"] == "attached"
+        line["in_image"] = line["runtime"] in ("docker", "launcher")
+
+
+def _take_the_launch_apart(line: Line, first: Line) -> None:
+    """A launch was saved as one command, and by the first release only as a shell line."""
+    if line["event"] != "launched":
         return
-    words = shlex.split(line["launch"])
-    launch = _docker_launch(words) if first["runtime"] == "docker" else _plain_launch(words)
-    line["launch_data"] = launch | {"port": words[-1].rpartition(" ")[2]}
-
-
-def _plain_launch(words: list[str]) -> dict[str, Any]:
-    variables = list(takewhile(_ASSIGNMENT.match, words))
-    return {"command": words[len(variables) :], "env": _variables(variables)}
-
-
-def _docker_launch(words: list[str]) -> dict[str, Any]:
-    """Read `docker run OPTIONS --entrypoint PROGRAM IMAGE ARGUMENTS`."""
-    end = words.index("--entrypoint")
-    starts = [place for place in range(2, end + 1) if words[place].startswith("-")]
-    options = [words[start:after] for start, after in pairwise(starts)]
-    program, image, *arguments = words[end + 1 :]
-    return {
-        "command": [program, *arguments],
-        "env": _variables([option[1] for option in options if option[0] == "-e"]),
-        "image": image,
-        "options": [option for option in options if option[0] != "-e"],
-    }
-
-
-def _variables(words: list[str]) -> dict[str, str | None]:
-    """Read words such as `NAME=value`. A name alone passes on the caller's value, and is saved as None."""
-    return {name: value if equals else None for name, equals, value in (word.partition("=") for word in words)}
+    old, runtime = line.pop("launch_data", None), first["runtime"]
+    if runtime != "attached":
+        old = old or old_launches.from_shell_line(line["launch"], runtime)
+        command = first["scenario"]["server"].get("command") or ["serve"]
+        line["deployment"] = old_launches.as_deployment(old, runtime, command[-1])
 
 
 def _look_for_a_mask(line: Line, _first: Line) -> None:
@@ -194,7 +177,8 @@ def _rename(fields: dict[str, Any], old: str, new: str) -> None:
 _STEPS: dict[int, list[Step]] = {
     1: [
         _name_the_follow_up,
-        _read_the_shell_line,
+        _say_how_the_server_ran,
+        _take_the_launch_apart,
         _look_for_a_mask,
         _identify_the_requests,
         _look_for_captured_requests,

@@ -70,9 +70,9 @@ class Liveness:
             self.state = state
         if state.oom_killed and not state.running:
             self.signs["memory"] = OUT_OF_MEMORY
-        if state.node:
+        if state.member:
             ended = "lost a process" if state.exit_code is None else _describe_exit(state.exit_code)
-            self.signs["node"] = f"the member on node {state.node} {ended}"
+            self.signs["node"] = f"the member {state.member} {ended}"
         elif state.exit_code is not None:
             self.signs.setdefault("exit", f"the server {_describe_exit(state.exit_code)}")
         if state.removed:

@@ -19,8 +19,6 @@ _VAGUE = {Kind.NONE, Kind.UNKNOWN, Kind.WORKER_DIED}
 _OF_A_PEER = _VAGUE | PEER_FAILURES
 _NOT_A_PROGRAM = {126, 127}
 
-_KILLED = "the server was killed by SIGKILL, with nothing in its log"
-
 
 @dataclass
 class Postmortem:
@@ -50,7 +48,7 @@ class Postmortem:
             liveness.note_restart("the log shows that the server started again")
         if liveness.state.oom_killed and cause.kind in _VAGUE:  # the log knows only that a process is gone
             cause = Cause(kind=Kind.OUT_OF_MEMORY, message=OUT_OF_MEMORY, excerpt=cause.excerpt)
-        if liveness.state.node and cause.kind in _OF_A_PEER and not self.booting:
+        if liveness.state.member and cause.kind in _OF_A_PEER and not self.booting:
             return self._of_silent_member(cause, *seen)
         if cause.kind == Kind.NONE or (cause.kind == Kind.HOST_ERROR and not self._died_of_its_log(reading)):
             if reading.signalled or liveness.stopped_from_outside:
@@ -62,9 +60,9 @@ class Postmortem:
         return outcome.model_copy(update={"killed": killed})
 
     def _of_silent_member(self, cause: Cause, *seen: str) -> Outcome:
-        """Return the outcome when a member on another node has ended, and the logs show only that it was missed."""
+        """Return the outcome when any member but the front has ended, and the logs show only that it was missed."""
         if self.liveness.stopped_from_outside:
-            return Outcome.death(f"something else stopped the server on node {self.liveness.state.node}", stopped=True)
+            return Outcome.death(f"something else stopped the member {self.liveness.state.member}", stopped=True)
         own = self._cause_without_log()
         if own.kind == Kind.UNKNOWN:  # it may have been killed, which counts only the second time
             message = f"{self.liveness.signs['node']}, and no log says why"
@@ -120,7 +118,8 @@ class Postmortem:
         """Return what the exit status says of a death that the log does not explain."""
         liveness = self.liveness
         if liveness.killed:
-            return Cause(kind=Kind.UNKNOWN, message=_KILLED)
+            which = f"the member {liveness.state.member}" if liveness.state.member else "the server"
+            return Cause(kind=Kind.UNKNOWN, message=f"{which} was killed by SIGKILL, with nothing in its log")
         kinds = {-signal.SIGSEGV: Kind.SEGFAULT, -signal.SIGABRT: Kind.NATIVE_ABORT}
         kind = kinds.get(liveness.state.exit_code or 0)
         # How the process ended says more than that its port was closed.

@@ -167,7 +167,7 @@ class Watch:
         # The probe before may be the one that killed it, so the log is read from there.
         postmortem = Postmortem(self.liveness, self._log, self._log_start, self._tick)
         # With a member gone, the head stays healthy until a request meets the gap, and would then blame that request.
-        self.found_dead = self.liveness.look_at_process() and bool(self.liveness.state.node)
+        self.found_dead = self.liveness.look_at_process() and bool(self.liveness.state.member)
         if self.found_dead:
             return postmortem.of_death("the request was not sent")
         self._probe_start, before = self._log.size, self._endpoint.metrics().counts

@@ -24,12 +24,12 @@ from harness.public.hidden import Hidden
 from harness.public.places import Places
 from harness.public.printed import without_unlisted_arguments, without_unlisted_variables
 from harness.public.settings import Settings
+from harness.records.deployment import Deployment
 from harness.records.environment import ModelFacts
 from harness.records.events import Started
 from harness.records.failure import Failure
 from harness.records.followups import Reduction, Shrunk
-from harness.records.launch import Launch
-from harness.records.traits import TRAITS, Traits
+from harness.records.launch import SeenContainer
 from harness.report.view import WITHHELD, PublicLog
 from harness.scenario.input_files import sends_unknown_text
 from harness.scenario.load import data_as_yaml
@@ -58,11 +58,18 @@ _MESSAGES = word_set("message signature")  # these start with a server's words
 class Door:
     """Makes the public form of the records of one run, hunt or verification."""
 
-    def __init__(self, scenario: Mapping[str, Any], private: Iterable[str] = (), runtime: str = "process") -> None:
+    def __init__(
+        self,
+        scenario: Mapping[str, Any],
+        private: Iterable[str] = (),
+        *,
+        attached: bool = False,
+        in_image: bool = False,
+    ) -> None:
         """`scenario` is the data of the one that ran, and `private` has the fingerprints that its run recorded."""
         private = {*private, *fingerprints.of_this_host()}
-        self._traits: Traits = TRAITS[runtime]
-        places = Places(private, in_container=self._traits.runs_image or not self._traits.starts_server)
+        self._attached = attached
+        places = Places(private, in_container=in_image or attached)
         self._hidden = Hidden(private, places)
         self.settings = Settings(self._hidden, places)
         self._axis: str | None = next(iter(scenario.get("ladder") or ()), None)
@@ -71,7 +78,7 @@ class Door:
         self._learnt = 0
         self._first: Started | None = None
         # A server that is not ours may have other clients.
-        self.captured = sends_unknown_text(scenario) or not self._traits.starts_server
+        self.captured = sends_unknown_text(scenario) or self._attached
         self.scenario = self.public_scenario(scenario)
 
     @property
@@ -90,7 +97,9 @@ class Door:
         cut = self.captured if cut is None else cut
         self._axis = getattr(record, "axis", self._axis)
         match record:
-            case Launch():
+            case Deployment():
+                return record.with_launches(self.settings.launch)
+            case SeenContainer():
                 return self.settings.launch(record)  # type: ignore[return-value]
             case Shrunk():
                 return self._shrunk(record)  # type: ignore[return-value]
@@ -100,7 +109,7 @@ class Door:
             case Reduction():
                 return self._reduction(record)  # type: ignore[return-value]
             case Failure():
-                cut = cut and not (record.symptom == Symptom.BOOT and self._traits.starts_server)
+                cut = cut and not (record.symptom == Symptom.BOOT and not self._attached)
         fields = self._fields(record, cut=cut)
         if cut and isinstance(record, Failure):
             names = log_lines.names_in_code(record.excerpt)
@@ -136,7 +145,7 @@ class Door:
 
     def log(self, log: str) -> PublicLog:
         """Return the lines of a server's log that may be posted."""
-        listed = log_lines.public_log(log, captured=self.captured, from_its_start=self._traits.starts_server)
+        listed = log_lines.public_log(log, captured=self.captured, from_its_start=not self._attached)
         text = without_unlisted_arguments(self._hidden.whole(listed.text), self._hidden)
         return listed.model_copy(update={"text": self._hidden.text(text)})
 
@@ -226,7 +235,7 @@ class Door:
         if generated is None:
             return shrunk.model_copy(update={"requests": []})
         # Our own server was new, and was sent nothing but the generated requests.
-        public = self.copy(generated.model_copy(update={"requests": []}), cut=not self._traits.starts_server)
+        public = self.copy(generated.model_copy(update={"requests": []}), cut=self._attached)
         public = public.model_copy(update={"requests": generated.requests})
         requests = generated.requests if generated.fails_alike else []
         return shrunk.model_copy(update={"requests": requests, "generated": public})

@@ -5,7 +5,7 @@ import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from harness.base.credentials import is_secret, suggests_secret
 from harness.base.fingerprints import NAME, is_loopback
@@ -14,9 +14,11 @@ from harness.base.redact import secrets_inside
 from harness.base.vocabulary import is_common, parts_of
 from harness.public.hidden import Hidden
 from harness.public.places import Places, is_public
-from harness.records.launch import ASSIGNMENT, PLACES, Launch
+from harness.records.launch import ASSIGNMENT, PLACES, Launch, SeenContainer
 from harness.scenario import axes
 from harness.scenario.schema import Point
+
+_Launched = TypeVar("_Launched", Launch, SeenContainer)
 
 _SWITCH = re.compile(r"(?i)|[01]|true|false|yes|no|on|off|none|null|auto")
 _NUMBER = re.compile(r"-?\d{1,13}(?:\.\d{1,12})?(?:e-?\d{1,3})?(?:[kKmMgGtT](?:i?[bB])?)?|\d{1,4}(?:[,-]\d{1,4})+")
@@ -62,16 +64,10 @@ class Settings:
         except ValueError:  # a damaged run, or one of a later release
             return self.option((name,), value)
 
-    def launch(self, launch: Launch) -> Launch:
+    def launch(self, launch: _Launched) -> _Launched:
         """Return the public form of a launch."""
-        changes = {
-            "env": {name: value and self.variable(name, value) for name, value in launch.env.items()},
-            "image": launch.image and self.image(launch.image),
-            "command": tuple(self.words(launch.command)),
-            "options": tuple(tuple(map(self.path, option)) for option in launch.options),
-            "workers": tuple(map(self.launch, launch.workers)),
-        }
-        return launch.model_copy(update=changes)
+        env = {name: value and self.variable(name, value) for name, value in launch.env.items()}
+        return launch.with_env(env).with_text_masked(self.words, self.image, self.path)
 
     def _variable(self, name: str, value: str) -> str:
         """Return the public form of a variable's value."""

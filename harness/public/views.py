@@ -92,9 +92,9 @@ def _view(kind: type[_View], copied: BaseModel, **own: Any) -> _View:
 
 def _door_of(result: Result, private: Iterable[str] = ()) -> Door:
     """Return the door for a run, once it has learnt what the run's launches hide."""
-    door = Door(result.settings, {*result.private, *private}, result.runtime)
+    door = Door(result.settings, {*result.private, *private}, attached=result.attached, in_image=result.in_image)
     for boot in result.boot_log:
-        if launch := boot.launch or (boot.environment and boot.environment.container):
+        if launch := boot.deployment or (boot.environment and boot.environment.container):
             door.copy(launch)
     for finding in result.findings:
         door.settings.named(finding.variant)
@@ -111,7 +111,7 @@ def _door_at(folder: Path) -> Door:
 
 
 def _door_from(started: Started) -> Door:
-    return Door(started.scenario, started.private, started.runtime)
+    return Door(started.scenario, started.private, attached=started.attached, in_image=started.in_image)
 
 
 def _door_of_a_launch(launch: str) -> Door:
@@ -136,13 +136,13 @@ def _logs(result: Result) -> Iterator[tuple[int, str]]:
 
 def _view_of(result: Result, door: Door) -> PublicResult:
     """Return a run as it comes through its door, without logs."""
-    launches = {boot.boot: boot.launch for boot in result.boot_log}
+    launches = {boot.boot: boot.deployment for boot in result.boot_log}
     # A launch that is there as data is worded from that.
     findings = [
         each.model_copy(update={"launch": None}) if launches.get(each.boot or 0) else each for each in result.findings
     ]
     copied = door.copy(result.model_copy(update={"findings": findings, "settings": {}, "private": frozenset()}))
-    launches = {boot.boot: boot.launch for boot in copied.boot_log}
+    launches = {boot.boot: boot.deployment for boot in copied.boot_log}
     findings, cases = [], []
     for finding, case in zip(copied.findings, copied.cases, strict=True):
         if launch := launches.get(finding.boot or 0):

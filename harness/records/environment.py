@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from harness.records.launch import Launch
+from harness.records.launch import SeenContainer
 
 
 class Host(BaseModel, frozen=True):
@@ -56,5 +56,5 @@ class Environment(BaseModel, frozen=True):
     patches: dict[str, str] = {}  # each with its SHA-256
     diffs: dict[str, str] = {}  # the text of each patch, for repro.sh. Early runs do not have it
     installed: str | None = None  # a digest of the files that it runs from. Early runs do not have it
-    container: Launch | None = None  # of a server that crashladder did not start, as `docker inspect` has it
+    container: SeenContainer | None = None  # of a server that crashladder did not start, as `docker inspect` has it
     collect_env: str | None = None  # the output of `python -m vllm.collect_env`

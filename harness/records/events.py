@@ -8,14 +8,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
+from harness.records.deployment import Deployment
 from harness.records.environment import Environment, Hardware, Host
 from harness.records.followups import Reduction
 from harness.records.hunt import Find
-from harness.records.launch import Launch
 from harness.records.outcome import Outcome
 from harness.records.problem import Problem, Purpose
 from harness.records.result import CrossChecks, FollowUps, SearchResult
-from harness.records.traits import TRAITS
 from harness.scenario.input_files import sends_unknown_text
 
 FORMAT = 2  # of the journal. The first change after a release that needs a step raises it
@@ -31,7 +30,9 @@ class Started(_Event, frozen=True):
     version: str
     time: str
     host: Host
-    runtime: str
+    runtime: str  # its name, for the reader and for starting a server in the same way again
+    attached: bool = False  # crashladder did not start the server
+    in_image: bool = False  # the server had an image's files, and not those of its host
     scenario: dict[str, Any]
     axis: str | None
     variants: list[dict[str, Any]]
@@ -47,7 +48,7 @@ class Started(_Event, frozen=True):
     @property
     def may_quote_others(self) -> bool:
         """True if the server gets requests that the user did not type: from a replay, a script or other clients."""
-        return sends_unknown_text([self.scenario, self.verifying]) or not TRAITS[self.runtime].starts_server
+        return sends_unknown_text([self.scenario, self.verifying]) or self.attached
 
 
 class Resumed(_Event, frozen=True):
@@ -134,7 +135,7 @@ class Launched(_Event, frozen=True):
     event: Literal["launched"] = "launched"
     boot: int
     launch: str  # as a shell line
-    launch_data: Launch | None = None  # None where the server is not ours
+    deployment: Deployment | None = None  # None where the server is not ours
     handle: dict[str, Any]
     environment: Environment | None = None
 

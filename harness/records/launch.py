@@ -1,12 +1,15 @@
-"""The command that starts a server, as data. Reports and `repro.sh` are rendered from it."""
+"""The command that starts a server, with its parts kept apart. Reports and `repro.sh` are rendered from it."""
 
 import re
-import shlex
+from collections.abc import Sequence
 from typing import Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from harness.base.redact import Redactor
+from harness.records.wrappers import ChangeText, ChangeWords, Direct, DockerRun, Variables, Wrapper
+from harness.scenario import serve
+from harness.scenario.schema import Server
 
 ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 # In the saved launch of a member on several nodes, these variables stand for what differs between sites.
@@ -14,39 +17,110 @@ HEAD_ADDRESS, NODE_ADDRESS, NODE_INTERFACE = PLACES = ("HEAD_ADDRESS", "NODE_ADD
 
 
 class Launch(BaseModel, frozen=True):
-    command: tuple[str, ...]  # the program and its arguments; the last one ends with the port
-    port: str
+    program: tuple[str, ...] = Field(min_length=1)  # all that comes before the model, such as `vllm serve`
+    model: str | None = None  # None if the command is not known to serve one
+    flags: tuple[tuple[str, ...], ...] = ()  # each flag, followed by its values
     env: dict[str, str | None] = {}  # None passes on the caller's own value
-    image: str | None = None  # set only if Docker runs the command
-    options: tuple[tuple[str, ...], ...] = ()  # of `docker run`: each flag, with its value if it takes one
-    workers: tuple["Launch", ...] = ()  # of a server on several nodes, whose head this is: one for each other node
+    wrapper: Wrapper = Direct()
 
-    def words(self) -> list[str]:
-        """Return the whole shell command, word by word."""
-        variables = [name if value is None else f"{name}={value}" for name, value in self.env.items()]
-        if self.image is None:
-            return [*variables, *self.command]
-        options = [*self.options, *(("-e", each) for each in variables), ("--entrypoint", self.command[0])]
-        return ["docker", "run", *(word for option in options for word in option), self.image, *self.command[1:]]
+    @classmethod
+    def of(cls, server: Server, host: str, port: int, program: Sequence[str] = ()) -> Self:
+        """Return the launch of a server that listens at this address. `program` replaces `server.command`."""
+        program = program or server.command
+        # The older `python -m vllm.entrypoints.openai.api_server` takes the model only as a flag.
+        if serve.is_api_server_module(program):
+            program = (*program, "--model")
+        flags = (*serve.each_flag(server), ("--host", host), ("--port", str(port)))
+        return cls(program=tuple(program), model=server.model, flags=flags, env=dict(server.env))
+
+    @property
+    def command(self) -> list[str]:
+        """The program, the model and the flags, without the variables and the wrapper."""
+        model = [] if self.model is None else [self.model]
+        return [*self.program, *model, *(word for flag in self.flags for word in flag)]
+
+    @property
+    def port(self) -> str:
+        return self.flag("--port") or ""
+
+    @property
+    def host_program(self) -> str | None:
+        """The program that another machine may have at another path, or None if there is no such program."""
+        return self.wrapper.host_program(self.program)
+
+    def words(self, host_program: str | None = None) -> list[str]:
+        """Return the whole shell command, word by word. `host_program` replaces the saved one."""
+        return self.wrapper.words(self.command, self.env, host_program)
 
     def __str__(self) -> str:
-        if self.workers:
-            each = (self.model_copy(update={"workers": ()}), *self.workers)
-            return "\n".join(f"{launch}  # on node {rank}" for rank, launch in enumerate(each))
-        if self.image is not None:
-            return shlex.join(self.words())
-        variables = [f"{name}={shlex.quote(value or '')}" for name, value in self.env.items()]
-        return " ".join([*variables, shlex.join(self.command)])
+        return self.wrapper.line(self.command, self.env)
+
+    def flag(self, name: str) -> str | None:
+        """Return the first value of a flag such as `--revision`, or None if it has none."""
+        return next((each[1] for each in self.flags if each[:1] == (name,) and each[1:]), None)
+
+    def with_flag(self, name: str, value: str | None) -> Self:
+        """Return the launch with this value for a flag, or without the flag if the value is None."""
+        if value is None:
+            flags = [each for each in self.flags if each[:1] != (name,)]
+        elif self.flag(name) is None:
+            flags = [(name, value), *self.flags]
+        else:
+            flags = [(name, value) if each[:1] == (name,) else each for each in self.flags]
+        return self.model_copy(update={"flags": tuple(flags)})
+
+    def with_env(self, env: Variables) -> Self:
+        """Return the launch with these variables in place of its own."""
+        return self.model_copy(update={"env": dict(env)})
+
+    def inside(self, wrapper: Wrapper) -> Self:
+        """Return the launch with this wrapper in place of its own."""
+        return self.model_copy(update={"wrapper": wrapper})
 
     def on_port(self, port: str) -> Self:
         """Return the same launch with another port."""
-        command = (*self.command[:-1], self.command[-1].removesuffix(self.port) + port)
-        options = tuple(
-            ("-p", each[1].replace(f":{self.port}", f":{port}")) if each[0] == "-p" else each for each in self.options
-        )
-        return self.model_copy(update={"command": command, "options": options, "port": port})
+        return self.with_flag("--port", port).inside(self.wrapper.on_port(self.port, port))
+
+    def with_text_masked(self, words: ChangeWords, image: ChangeText = str, path: ChangeText = str) -> Self:
+        """Return the launch with each command, image and path in it passed through these. Its variables stay."""
+        wrapper = self.wrapper.masked(words, image, path)
+        if self.model is None:
+            program, model = list(words(self.program)), None
+        else:
+            *program, model = words([*self.program, self.model])
+        flags = tuple(tuple(words(each)) for each in self.flags)
+        return self.model_copy(update={"wrapper": wrapper, "program": tuple(program), "model": model, "flags": flags})
 
     def masked(self, redactor: Redactor) -> Self:
         """Mask the secrets that only their flag or variable gives away, such as a short `--api-key`."""
-        own = {"command": tuple(redactor.data(self.command)), "env": redactor.data(self.env)}
-        return self.model_copy(update=own | {"workers": tuple(each.masked(redactor) for each in self.workers)})
+        return self.with_text_masked(redactor.data).with_env(redactor.data(self.env))
+
+
+class SeenContainer(BaseModel, frozen=True):
+    """A container that crashladder did not start. Its command may be any script, so it is not taken apart."""
+
+    command: tuple[str, ...]
+    port: str
+    env: dict[str, str | None] = {}
+    image: str
+    options: tuple[tuple[str, ...], ...] = ()  # of `docker run`
+    workers: tuple[()] = ()  # a field of result.json that is always empty
+
+    @property
+    def launch(self) -> Launch:
+        """The `docker run` that would make such a container."""
+        wrapper = DockerRun(image=self.image, options=self.options)
+        return Launch(program=self.command or ("",), env=self.env, wrapper=wrapper)
+
+    def with_text_masked(self, words: ChangeWords, image: ChangeText = str, path: ChangeText = str) -> Self:
+        """Return the container with its command, image and paths passed through these. Its variables stay."""
+        parts = {
+            "image": image(self.image),
+            "command": tuple(words(self.command)),
+            "options": tuple(tuple(map(path, option)) for option in self.options),
+        }
+        return self.model_copy(update=parts)
+
+    def with_env(self, env: Variables) -> Self:
+        """Return the container with these variables in place of its own."""
+        return self.model_copy(update={"env": dict(env)})

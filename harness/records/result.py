@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from harness.base.errors import ExitStatus
 from harness.base.terms import Conclusion, Variation
 from harness.records.build import Build
+from harness.records.deployment import Deployment
 from harness.records.environment import Environment, Hardware
 from harness.records.failure import Failure
 from harness.records.followups import Diagnosis, Effect, Minimized, Reason, Reduction, Shrunk
@@ -231,7 +232,7 @@ class BootRow(BaseModel, frozen=True):
     ended: float
     outcome: str
     failed: bool
-    launch: Launch | None
+    deployment: Deployment | None  # None if crashladder did not start the server
     environment: Environment | None
     version: str | None = None  # of vLLM
 
@@ -243,12 +244,17 @@ class SavedProbe(BaseModel, frozen=True):
     value: Any
     seed: int
     max_tokens: int | None = None  # where it was not the scenario's
-    launch: Launch | None = None  # of the server that it was sent to, if crashladder started that
+    deployment: Deployment | None = None  # that it was sent to, if crashladder started that
     max_model_len: int | None = None  # of that server, from which a length of `max-N` was counted
     prompt: Any = None  # as in its outcome
     idle: float = 0  # seconds to leave the server alone first
     only: tuple[int, ...] = ()  # the lines that its replay was shrunk to
     reference: dict[str, Any] | None = None  # the control's output, which its own had to match
+
+    @property
+    def launch(self) -> Launch | None:
+        """The launch of the member that took the probe."""
+        return self.deployment.front if self.deployment else None
 
     def settings(self, axis: str | None) -> dict[str, Any]:
         """Return the settings in which this probe differs from its variant."""
@@ -300,6 +306,8 @@ class Result(BaseModel, frozen=True):
     reduction: Reduction | None = None  # if `reduce` made its scenario
     shows_reduced_bug: bool = Field(default=False, exclude=True)  # and its failure is like the one that was reduced
     folder: Path = Field(exclude=True)
+    attached: bool = Field(default=False, exclude=True)  # crashladder did not start the server
+    in_image: bool = Field(default=False, exclude=True)  # the server had an image's files
     quotes_others: bool = Field(default=False, exclude=True)  # captured requests were written into its scenario
     write_error: str | None = Field(default=None, exclude=True)  # why one of its files could not be written
     settings: dict[str, Any] = Field(exclude=True, repr=False)  # the scenario as it was run
@@ -307,3 +315,7 @@ class Result(BaseModel, frozen=True):
     boot_log: list[BootRow] = Field(exclude=True, repr=False)
     cases: list[Case | None] = Field(exclude=True, repr=False)  # one for each finding
     private: frozenset[str] = Field(exclude=True, repr=False)
+
+    def deployment_of(self, finding: Finding) -> Deployment | None:
+        """Return the deployment that a finding shows, or None if crashladder did not start one."""
+        return next((boot.deployment for boot in self.boot_log if boot.boot == finding.boot), None)

@@ -18,8 +18,8 @@ _PLAIN_URL = re.compile(r"https://[A-Za-z0-9./#-]{1,200}")  # safe to leave unqu
 
 def standalone_launch(result: PublicResult, finding: Finding) -> Standalone | None:
     """Return the launch that a finding shows, as its reader can run it, or None if the server was not ours."""
-    launch = next((boot.launch for boot in result.boot_log if boot.boot == finding.boot), None)
-    return standalone(launch, result, finding) if launch else None
+    saved = result.deployment_of(finding)
+    return standalone(saved, result, finding) if saved else None
 
 
 def launch_of(result: PublicResult, finding: Finding, width: int = 0, *, with_copies: bool = True) -> str:
@@ -30,25 +30,29 @@ def launch_of(result: PublicResult, finding: Finding, width: int = 0, *, with_co
     names = result.references
     if not (alone := standalone_launch(result, finding)):
         theirs = finding.environment and finding.environment.container
-        return "\n".join([finding.launch or "", *([_pasted(theirs, names, width)] if theirs else [])])
+        return "\n".join([finding.launch or "", *([_pasted(theirs.launch, names, width)] if theirs else [])])
     first = copies.pasted(alone, names) if with_copies else []
-    each = [_pasted(one, names, width) for one in (alone.launch, *alone.launch.workers)]
-    return "\n".join([*first, *(each if len(each) == 1 else (f"# on node {n}\n{one}" for n, one in enumerate(each)))])
+    members = alone.deployment.members
+    if len(members) == 1:
+        return "\n".join([*first, _pasted(alone.deployment.front, names, width)])
+    return "\n".join([*first, *(f"# {each.title}\n{_pasted(each.launch, names, width)}" for each in members)])
 
 
 def _pasted(launch: Launch, names: shell.Names, width: int) -> str:
     """Return a launch for a terminal. Its container goes when it ends, and no restart policy hides the crash."""
-    if launch.image is not None:
-        options = (("--rm",), *(each for each in launch.options if each[0] != "--restart"))
-        launch = launch.model_copy(update={"options": options})
-    return shell.joined(shell.portable(launch.words(), names), width)
+    words = launch.inside(launch.wrapper.for_terminal()).words()
+    return shell.joined(shell.portable(words, names), width)
 
 
 def mounted(result: PublicResult, finding: Finding) -> list[str]:
     """Return the folders and files of the host that a finding's launch mounts, quoted for the shell."""
-    alone = standalone_launch(result, finding)
-    launch = alone.launch if alone else finding.environment and finding.environment.container
-    return mounts.sources([launch], result.references).needed if launch else []
+    if alone := standalone_launch(result, finding):
+        launches = [member.launch for member in alone.deployment.members]
+    elif finding.environment and finding.environment.container:
+        launches = [finding.environment.container.launch]
+    else:
+        return []
+    return mounts.sources(launches, result.references).needed
 
 
 def copies_in_launch(finding: Finding, quote: Quote = str) -> Iterator[str]:

@@ -6,7 +6,6 @@ from harness.base.terms import Symptom
 from harness.base.text import count_of
 from harness.records.launch import HEAD_ADDRESS, NODE_ADDRESS, NODE_INTERFACE
 from harness.records.result import Case, Finding
-from harness.records.traits import TRAITS
 from harness.report import builds, facts, options, traffic, wording
 from harness.report.markup import block, clipped, code, folded
 from harness.report.repro import copies, pasted, shell
@@ -107,7 +106,7 @@ def _with_the_script(repeat: Repeat, room: int) -> Iterator[str]:
 
 def _about_one(repeat: Repeat) -> Iterator[str]:
     """Say how to use the command for one request, and what prompt it sends."""
-    if TRAITS[repeat.result.runtime].starts_server:
+    if not repeat.result.attached:
         yield "Once the server is up, paste this into another shell."
     else:
         yield f"Put your server's address in place of `127.0.0.1:{pasted.DEFAULT_PORT}`, and paste this into a shell."

@@ -316,14 +316,14 @@ class ServerPool:
                 self.live = live
             undo.pop_all()
         live.fresh |= self._last_failed
-        handle, launch = instance.handle(), instance.launch
+        handle, launch = instance.handle(), instance.deployment
         known = instance.environment(recorder.redactor)
         if job.runtime.starts_server:
             known = collect_env.from_settings(settings, handle, job.configs, job.catalog)
             known = known.model_copy(update={"installed": installed})
         data = None if isinstance(launch, str) else launch.masked(recorder.redactor)
         line = str(data or launch)
-        recorder.record(events.Launched(boot=number, launch=line, launch_data=data, handle=handle, environment=known))
+        recorder.record(events.Launched(boot=number, launch=line, deployment=data, handle=handle, environment=known))
         live.watch_boot(self._predecessor)
         return live
 

@@ -104,7 +104,7 @@ class Narrator:
         if isinstance(event, events.Booting) and event.spare:
             self._emit(f"boot {event.boot}: booting as a spare")
             return
-        doing = "booting" if self._state.traits.starts_server else "waiting for the server"
+        doing = "waiting for the server" if self._state.started.attached else "booting"
         doing = "taking this spare" if isinstance(event, events.Taken) else doing
         activity = f"{doing} with {self._point(event.step)}" if axes.needs_boot(self._state.started.axis) else doing
         activity += f" ({event.step.followup})" if event.step.followup else ""

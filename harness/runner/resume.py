@@ -34,6 +34,8 @@ def begin_or_resume(job: Job, journal: Journal, slots: Slots, hardware: Hardware
         time=datetime.now(UTC).isoformat(timespec="seconds"),
         host=this_host(),
         runtime=job.runtime.name,
+        attached=not job.runtime.starts_server,
+        in_image=job.runtime.takes_image,
         scenario=mask(as_data(scenario)),
         axis=scenario.axis,
         variants=mask(axes.variants(scenario)),

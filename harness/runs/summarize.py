@@ -33,7 +33,7 @@ def summarize(state: RunState, folder: Path) -> Result:
     findings = [_finding(state, scenario, each) for each in parts]
     return Result(
         scenario=started.scenario["name"],
-        boots=sum(state.traits.starts_server or bool(boot.seconds) for boot in state.boots.values()),
+        boots=sum(not started.attached or bool(boot.seconds) for boot in state.boots.values()),
         unused_spares=len(state.spares),
         probes=state.probes,
         wall_seconds=round(state.elapsed, 1),
@@ -44,6 +44,8 @@ def summarize(state: RunState, folder: Path) -> Result:
         stopped_because=reason,
         started=started.time,
         runtime=started.runtime,
+        attached=started.attached,
+        in_image=started.in_image,
         version=started.version,
         notes=state.notes,
         warnings=state.warnings,
@@ -140,7 +142,7 @@ def _boot_rows(state: RunState) -> list[BootRow]:
                 ended=state.elapsed if boot.ended is None else boot.ended,
                 outcome=f"{failure.symptom}: {failure.kind}" if failure else lost or "served to the end",
                 failed=bool(failure),
-                launch=boot.launch,
+                deployment=boot.deployment,
                 environment=boot.environment,
                 version=boot.resolved.get("vllm"),
             )

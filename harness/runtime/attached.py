@@ -99,7 +99,7 @@ class AttachedServer(Instance):
         self._up = False
         self._restarting: subprocess.Popen[bytes] | None = None
         self.untouched = restart
-        self.launch = described
+        self.deployment = described
         self._container = None
         if attach.container:
             from harness.runtime.docker.runtime import AttachedContainer  # the Docker SDK is slow to import
@@ -111,7 +111,7 @@ class AttachedServer(Instance):
         self._seen = self._read_log(must_work=first and not restart)
         if restart and attach.restart_command:
             flags = shlex.join([server.model, *serve.flags(server)])
-            self.launch = f"{ARGS_VARIABLE}={shlex.quote(flags)}; {attach.restart_command}"
+            self.deployment = f"{ARGS_VARIABLE}={shlex.quote(flags)}; {attach.restart_command}"
             # Not a pipe: what the command starts must be able to go on writing after crashladder has gone.
             self._output = tempfile.TemporaryFile()  # noqa: SIM115
             self._restarting = subprocess.Popen(

@@ -11,11 +11,11 @@ from harness.base.files import require_path
 from harness.base.terms import Say
 from harness.records.build import Build
 from harness.records.launch import Launch
+from harness.records.wrappers import Prefix
 from harness.runtime.checkup import BuildToCheck, Item
 from harness.runtime.machine.ports import LOOPBACK
 from harness.runtime.process import ProcessRuntime
 from harness.runtime.protocol import Handle
-from harness.scenario import serve
 from harness.scenario.local_paths import with_host_paths
 from harness.scenario.schema import Server
 
@@ -87,18 +87,18 @@ class LauncherRuntime(ProcessRuntime):
 
     def wrapped(self, server: Server, words: list[str], variables: Mapping[str, str]) -> list[str]:
         """Return the launcher's command that runs `words` in the image with these variables."""
-        # An image's own variables win over inherited ones, so ours are set inside. Secrets stay out of `ps`.
-        inside = [f"{name}={value}" for name, value in variables.items() if not is_secret(name, value)]
-        return [*(word.replace("{image}", self._image(server)) for word in self._words), "env", *inside, *words]
+        return self._prefix(server).words(words, _without_secrets(variables))
 
     def launch(self, server: Server, port: int) -> Launch:
         """Return the launch for a person to repeat, launcher included."""
-        words = self.wrapped(server, serve.command_line(server, LOOPBACK, port), server.env)
-        return Launch(command=tuple(words), port=str(port))
+        return Launch.of(server, LOOPBACK, port).with_env(_without_secrets(server.env)).inside(self._prefix(server))
 
     def interpreter(self, server: Server) -> str:
         """Return the name of the image's Python."""
         return "python3"
+
+    def _prefix(self, server: Server) -> Prefix:
+        return Prefix(launcher=tuple(word.replace("{image}", self._image(server)) for word in self._words))
 
     def _image(self, server: Server) -> str:
         """Return the pinned image, with `docker://` in front if the launcher needs it."""
@@ -107,3 +107,8 @@ class LauncherRuntime(ProcessRuntime):
             return image
         bare = "{image}" in self._words and Path(self._words[0]).name in _NEED_A_SCHEME
         return f"docker://{image}" if bare else image
+
+
+def _without_secrets(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that may stand in a command, which `ps` shows. The server inherits the others."""
+    return {name: value for name, value in variables.items() if not is_secret(name, value)}

@@ -15,6 +15,7 @@ from harness.base.files import require_path
 from harness.base.terms import Say
 from harness.models import hub
 from harness.records.build import Build
+from harness.records.deployment import Deployment
 from harness.records.launch import Launch
 from harness.runtime import inherited, own_flags
 from harness.runtime.checkup import BuildToCheck, Item, State, check_start
@@ -62,9 +63,9 @@ class ProcessRuntime(LocalRuntime):
         hub.require_local(server)
         self.fetch(server, say)
 
-    def describe(self, server: Server) -> Launch:
+    def describe(self, server: Server) -> Deployment:
         """Return the launch, on vLLM's default port."""
-        return self.launch(self.on_host(server), 8000)
+        return Deployment.of(self.launch(self.on_host(server), 8000))
 
     def start(self, server: Server, boot: Boot) -> "ServerProcess":
         """Start the server on a free port."""
@@ -153,9 +154,9 @@ class ProcessRuntime(LocalRuntime):
 
     def launch(self, server: Server, port: int) -> Launch:
         """Return the launch for a person to repeat, without crashladder's own variables."""
-        name, *arguments = serve.command_line(server, ports.LOOPBACK, port)
+        name, *arguments = server.command
         program = shutil.which(name, path=f"{server.venv}/bin") if server.venv else None
-        return Launch(command=(program or name, *arguments), port=str(port), env=dict(server.env))
+        return Launch.of(server, ports.LOOPBACK, port, (program or name, *arguments))
 
     def interpreter(self, server: Server) -> str:
         """Return the Python that runs the server. Any other Python might import another vLLM."""
@@ -179,7 +180,7 @@ class ServerProcess(Instance):
         self._boot = boot
         self._scanned_at = 0.0
         program, self._identity = runtime.program(server), runtime.identity(server)
-        self.launch = runtime.launch(server, self._port)
+        self.deployment = Deployment.of(runtime.launch(server, self._port))
 
         cache = CompileCache.of(server, runtime.build(server))
         cache.make()
@@ -193,7 +194,7 @@ class ServerProcess(Instance):
             | visible_variables(boot.gpus)
             | {MARK: boot.mark}
         )
-        words = serve.command_line(own_flags.added(server, boot, str(temp)), ports.LOOPBACK, self._port)
+        words = Launch.of(own_flags.added(server, boot, str(temp)), ports.LOOPBACK, self._port).command
         words = runtime.wrapped(server, words, variables)
         env = inherited.passed_on() | variables | {"PATH": search_path(server)}
         with as_untestable():

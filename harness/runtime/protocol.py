@@ -14,8 +14,8 @@ from harness.base.errors import UntestableError
 from harness.base.redact import Redactor
 from harness.base.terms import Say
 from harness.models.downloads import Downloads
+from harness.records.deployment import Deployment
 from harness.records.environment import Environment
-from harness.records.launch import Launch
 from harness.runtime import digests
 from harness.runtime.checkup import BuildToCheck, Item, check_start
 from harness.runtime.log import Log
@@ -37,7 +37,7 @@ class ProcessState:
     restarts: int = 0
     oom_killed: bool = False
     removed: bool = False  # by someone else
-    node: int = 0  # the rank of the node on which it ended
+    member: str = ""  # the title of the member that ended, unless that is the one which takes the requests
 
 
 def as_exit_code(status: int) -> int:
@@ -67,10 +67,38 @@ class Boot:
     dump_after: int | None = None  # seconds of one step after which vLLM is to write its stacks, if it can
 
 
-class Instance(ABC):
-    """One boot of a server."""
+class RunningMember(ABC):
+    """One process tree or container that has been started, on any machine."""
 
-    launch: Launch | str  # text for the reader, if crashladder did not start the server
+    @abstractmethod
+    def state(self) -> ProcessState:
+        """Return whether it is running, and how it ended if it is not."""
+
+    @abstractmethod
+    def kill(self) -> None:
+        """End it at once, from any thread, if the runtime started it."""
+
+    def stop(self) -> None:
+        """End and remove all that the runtime started. Safe to call twice."""
+        self.kill()
+
+    def handle(self) -> Handle:
+        """Return what the journal must keep, so that `Runtime.clear` can remove it after a `kill -9`."""
+        return {}
+
+    def news(self, seconds: float, waiting: Callable[[str], None]) -> NodeNews:
+        """Ask any other nodes what has happened to them. Wait so long, calling `waiting`, for one that is silent."""
+        return NodeNews()
+
+    def stacks(self) -> str:
+        """Return the stack of each of its Python processes, or why py-spy cannot get them."""
+        return ""
+
+
+class Instance(RunningMember):
+    """One boot of a server, which takes requests at one URL. Its output goes to the log of its `Boot`."""
+
+    deployment: Deployment | str  # how it was started; or text for the reader, if crashladder did not start it
     is_ours = True  # crashladder started it, so it has no other clients, and no gateway or replica at its address
     is_watched = True  # its process, its container or its log can be read
     untouched = True  # nothing has been sent to it yet
@@ -81,37 +109,12 @@ class Instance(ABC):
     def url(self) -> str:
         """Where requests go, such as `http://127.0.0.1:8000`."""
 
-    @abstractmethod
-    def state(self) -> ProcessState:
-        """Return whether the server is running, and how it ended if it is not."""
-
-    @abstractmethod
-    def kill(self) -> None:
-        """End the server at once, from any thread, if the runtime started it."""
-
-    def stop(self) -> None:
-        """End and remove all that the runtime started. Safe to call twice."""
-        self.kill()
-
     def is_listening(self) -> bool:
         """Return False while anything but this server might answer at `url`. May raise PortTakenError."""
         return True
 
-    def handle(self) -> Handle:
-        """Return what the journal must keep, so that `Runtime.clear` can remove this server after a `kill -9`."""
-        return {}
-
     def sync_log(self) -> None:
         """Bring the boot's log up to date, where it does not arrive by itself."""
-        return
-
-    def news(self, seconds: float, waiting: Callable[[str], None]) -> NodeNews:
-        """Ask any other nodes what has happened to them. Wait so long, calling `waiting`, for one that is silent."""
-        return NodeNews()
-
-    def stacks(self) -> str:
-        """Return the stack of each of the server's Python processes, or why py-spy cannot get them."""
-        return ""
 
     def read_file(self, path: str) -> str:
         """Return the text of a file that the server has written, or "" if it cannot be read."""
@@ -136,8 +139,11 @@ class Runtime(ABC):
         self.pins = pins
 
     @abstractmethod
-    def describe(self, server: Server) -> Launch | str:
-        """Return the launch with which a person can start a server, without starting or fetching anything."""
+    def describe(self, server: Server) -> Deployment | str:
+        """Return how a person starts a server, as in `Deployment.of(Launch.of(server, LOOPBACK, 8000))`.
+
+        Nothing is started or fetched. A runtime that starts no server returns a comment.
+        """
 
     @abstractmethod
     def start(self, server: Server, boot: Boot) -> Instance:
@@ -226,8 +232,8 @@ class LocalRuntime(Runtime):
         self.downloads = Downloads()
 
     @abstractmethod
-    def describe(self, server: Server) -> Launch:
-        """Return the launch with which a person can start a server, without starting or fetching anything."""
+    def describe(self, server: Server) -> Deployment:
+        """Return how a person starts a server, without starting or fetching anything."""
 
     @abstractmethod
     def model_cache(self, server: Server) -> Path | None:

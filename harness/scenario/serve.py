@@ -1,4 +1,4 @@
-"""Builds the `vllm serve` command and environment from a server's settings."""
+"""Builds the flags and the environment of `vllm serve` from a server's settings."""
 
 import json
 from collections.abc import Sequence
@@ -12,7 +12,12 @@ NO_USAGE_STATS = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
 
 def flags(server: Server) -> list[str]:
     """Return the flags of `vllm serve` for a server, without the model, host and port."""
-    return [word for flag, value in _settings(server).items() for word in _flag_words(flag, value)]
+    return [word for flag in each_flag(server) for word in flag]
+
+
+def each_flag(server: Server) -> list[tuple[str, ...]]:
+    """Return those flags one by one, each followed by its values."""
+    return [tuple(_flag_words(flag, value)) for flag, value in _settings(server).items()]
 
 
 def flag_names(server: Server) -> list[str]:
@@ -37,14 +42,6 @@ def _flag_words(flag: str, value: Any) -> list[str]:
     several = isinstance(value, list) and not any(isinstance(item, dict | list) for item in value)
     values = value if several else [value]
     return [f"--{flag}", *(item if isinstance(item, str) else json.dumps(item) for item in values)]
-
-
-def command_line(server: Server, host: str, port: int, command: Sequence[str] | None = None) -> list[str]:
-    """Return the whole command that starts a server. `command`, if given, replaces `server.command`."""
-    command = command or server.command
-    # The older `python -m vllm.entrypoints.openai.api_server` takes the model only as a flag.
-    model = ["--model", server.model] if is_api_server_module(command) else [server.model]
-    return [*command, *model, *flags(server), "--host", host, "--port", str(port)]
 
 
 def is_api_server_module(command: Sequence[str]) -> bool:

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, example, given, settings, strategies as st
 import harness
 from harness.journal.journal import Journal, read_events
 from harness.records import events
+from harness.records.launch import Launch
 from harness.report.repro import shell
 from harness.runner.runner import redactor_for
 from harness.runtime.machine.host import this_host
@@ -109,7 +110,7 @@ def test_a_secret_in_the_launch_is_saved_as_a_variable(server, secret, monkeypat
     monkeypatch.setenv(saved.partition("${")[2].partition("}")[0], secret)
     Path("saved.yaml").write_text(saved)
     again = harness.load_scenario("saved.yaml").server
-    assert serve.command_line(again, "h", 1) == serve.command_line(scenario.server, "h", 1)
+    assert Launch.of(again, "h", 1).command == Launch.of(scenario.server, "h", 1).command
     assert again.env == scenario.server.env
 
 

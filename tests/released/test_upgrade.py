@@ -15,15 +15,26 @@ import harness
 from harness.journal.journal import read_events
 from harness.journal.upgrade import upgrade, upgrade_finding
 from harness.records.events import EVENT, FORMAT
+from harness.records.launch import Launch
 from harness.records.requests import RequestId
 from tests.released.shapes import Shapes
 from tests.released.test_released import FORMAT_1, RELEASES, as_far_as_saved
 from tests.support import journal
 
+OLD = {"command": ["vllm", "serve", "a b", "-O3", "--x", "1", "2", "--port", "80"], "port": "80", "env": {"A": "1"}}
+OLD_IN_DOCKER = OLD | {"image": "i", "options": [["--init"], ["-v", "/a:/b"]]}
+OLD_LAUNCHES = [
+    OLD,
+    OLD_IN_DOCKER,
+    OLD_IN_DOCKER | {"command": ["bash", "-c", "exec vllm serve 'a b' --port 80"]},
+    OLD | {"command": ["unheard-of", "m", "--port", "80"]},
+    OLD | {"workers": [OLD_IN_DOCKER]},
+]
 # Values for the fields that cannot hold just any value of their type, by the end of their path.
 SAMPLES = {
     "started.format": [1],
     "launched.launch": ["A=1 vllm serve model --port 8000"],
+    "launched.launch_data": OLD_LAUNCHES,
     "chat_fit": [[5, "padding"]],
     "outcome.rejected": [["line 3", "1:0:line 12"]],
     "outcome.replayed": [[]],
@@ -47,6 +58,9 @@ def as_format_1(line, *split_off):
         line["finding"] = (
             line.pop("result") | line.pop("checks") | followed_up["results"] | {"dropped": dropped["what"]}
         )
+    if deployment := line.pop("deployment", None):
+        front, *others = (as_one_command(Launch(**member["launch"])) for member in deployment["members"])
+        line["launch_data"] = front | {"workers": others}
     line["format"] = 1
     if outcome := line.get("outcome"):
         outcome["rejected"] = [str(RequestId(**each)) for each in outcome["rejected"]]
@@ -55,8 +69,16 @@ def as_format_1(line, *split_off):
     return line
 
 
-def all_upgraded(line, runtime="process"):
-    return [EVENT.validate_python(each) for each in upgrade(copy.deepcopy(line), {"runtime": runtime})]
+def as_one_command(launch):
+    wrapper = launch.wrapper.model_dump(mode="json")
+    command = launch.wrapper.inside(launch.command) if "image" in wrapper else launch.command
+    docker = {"image": wrapper.get("image"), "options": wrapper.get("options", [])}
+    return {"command": command, "port": launch.port, "env": launch.env} | docker
+
+
+def all_upgraded(line, runtime="process", scenario=None):
+    first = {"runtime": runtime, "scenario": scenario or {"server": {}}}
+    return [EVENT.validate_python(each) for each in upgrade(copy.deepcopy(line), first)]
 
 
 def upgraded(line, runtime="process"):
@@ -114,6 +136,30 @@ def test_the_shell_line_of_an_early_journal_is_read_back_whole(runtime, text, la
 
 
 @pytest.mark.parametrize(
+    ("runtime", "launch", "program"),
+    [
+        ("docker", {"command": ["bash", "-c", "exec vllm serve 'a b' --port 80"], "image": "i"}, ("vllm", "serve")),
+        ("launcher", {"command": shlex.split("env I=i env A=1 vllm serve 'a b' --port 80")}, ("vllm", "serve")),
+        ("process", {"command": shlex.split("python x.py --model 'a b' --port 80")}, ("python", "x.py", "--model")),
+    ],
+)
+def test_an_old_launch_is_taken_apart_and_put_together_as_it_was(runtime, launch, program):
+    line = {"event": "launched", "boot": 1, "launch": "", "handle": {}, "launch_data": launch}
+    found = upgraded(line, runtime).deployment.front
+    assert (found.program, found.model, found.flags) == (program, "a b", (("--port", "80"),))
+    assert found.words()[1 - len(launch["command"]) :] == launch["command"][1:]
+
+
+@pytest.mark.parametrize(
+    ("runtime", "attached", "in_image"),
+    [("process", False, False), ("docker", False, True), ("launcher", False, True), ("attached", True, False)],
+)
+def test_an_old_run_says_how_its_server_ran(runtime, attached, in_image):
+    started = upgraded(journal(FORMAT_1 / "matrix")[0] | {"runtime": runtime})
+    assert (started.attached, started.in_image) == (attached, in_image)
+
+
+@pytest.mark.parametrize(
     ("content", "masked"), [("my password: *** help", True), ("use ***", True), ("It is ***so***.\n***\nNext", False)]
 )
 def test_a_run_of_the_first_release_shows_its_mask(content, masked):
@@ -149,7 +195,8 @@ def test_a_line_that_a_later_release_added_is_refused_even_as_the_last(tmp_path)
 def test_a_journal_reads_the_same_wherever_its_old_lines_end_and_new_ones_begin(release, tmp_path):
     old, events = journal(release / "minimize"), read_events(release / "minimize")
     for count in (0, 1, len(old) // 2):
-        new = [event.model_dump(mode="json") for line in old[count:] for event in all_upgraded(line)]
+        later = (event for line in old[count:] for event in all_upgraded(line, scenario=old[0]["scenario"]))
+        new = [event.model_dump(mode="json") for event in later]
         (tmp_path / "journal.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in old[:count] + new))
         assert read_events(tmp_path) == events
 

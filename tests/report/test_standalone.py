@@ -8,8 +8,6 @@ from pathlib import Path
 import pytest
 
 import harness
-from harness.records.launch import Launch
-from harness.report.repro.serve_line import taken_apart
 from tests import hub
 from tests.support import AT_120, DRAFT, STANDIN, commands_in, diff, paste, pasted_launch
 
@@ -140,9 +138,3 @@ def test_a_launcher_runs_the_python_that_makes_the_copy(rig, draft):
     rig.run(OVER_THE_LIMIT, server=server, ladder=AT_120, options={"launcher": "env IMAGE={image}"})
     assert f"IMAGE=some/image env {sys.executable} -c" in move_away(rig).replace('"${HOME}"', str(Path.home()))
     assert rig.repro().returncode == 1
-
-
-def test_a_launch_inside_a_containers_shell_is_put_together_as_it_was():
-    launch = Launch(command=("bash", "-c", "exec vllm serve 'a b' --port 80"), port="80", image="any")
-    line = taken_apart(launch, "serve", in_launcher=False)
-    assert (line.model, line.joined()) == ("a b", launch)

@@ -5,12 +5,13 @@ from itertools import pairwise
 import pytest
 
 from harness.records.launch import Launch
+from harness.records.wrappers import DockerRun
 from harness.runtime.cluster.worker import order_for
 from harness.runtime.protocol import Boot
 
 
 def order(*options, env=(), gpus=None):
-    launch = Launch(command=("vllm", "serve"), port="8000", image="v", options=options)
+    launch = Launch(program=("vllm", "serve"), wrapper=DockerRun(image="v", options=options))
     return order_for(launch, dict(env), Boot(1, "mark", None, gpus))
 
 

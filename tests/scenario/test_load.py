@@ -10,6 +10,7 @@ from hypothesis import given, settings, strategies as st
 
 from harness import ScenarioError, load_scenario
 from harness.base.redact import Redactor
+from harness.records.launch import Launch
 from harness.scenario import axes, serve
 from harness.scenario.load import to_yaml
 from harness.scenario.overrides import parse_assignments
@@ -195,7 +196,7 @@ def test_an_emoji_as_json_writes_it_and_a_no_break_space_are_sent_as_meant():
 
 def test_the_launch_has_every_flag_in_vllms_spelling():
     server = load(CLEAN, "tensor_parallel_size=2", "args.served-model-name=[a, b]", "args.async-scheduling=off").server
-    assert serve.command_line(server, "127.0.0.1", 1) == [
+    assert Launch.of(server, "127.0.0.1", 1).command == [
         *("vllm", "serve", "org/target", "--tensor-parallel-size", "2", "--max-model-len", "131072"),
         *("--no-enable-prefix-caching", "--speculative-config"),
         '{"method": "dflash", "model": "org/draft", "num_speculative_tokens": 15}',
@@ -286,6 +287,6 @@ def test_no_value_anywhere_causes_anything_but_a_clear_error(name, monkeypatch):
         except ScenarioError as error:
             assert str(error).startswith(("--set", "s.yaml:"))  # noqa: PT017
         else:
-            assert serve.command_line(scenario.server, "127.0.0.1", 1)[-1] == "1"
+            assert Launch.of(scenario.server, "127.0.0.1", 1).command[-1] == "1"
 
     check()

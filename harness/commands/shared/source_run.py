@@ -12,7 +12,6 @@ from harness.importer.hazards import hazards
 from harness.journal.state import RunState
 from harness.records.exactness import differences
 from harness.records.result import Finding, Result
-from harness.records.traits import TRAITS
 from harness.runner.options import Job, Options
 from harness.runtime import registry
 from harness.runtime.machine.host import this_host
@@ -57,8 +56,7 @@ def require_repeatable(
 
 def same_runtime(result: Result, launcher: str | None) -> str | None:
     """Return the --runtime with which servers start as they did in the run. A launcher needs none."""
-    traits = TRAITS[result.runtime]
-    if not traits.starts_server:
+    if result.attached:
         raise UsageError("that run probed a server that crashladder did not start, so it cannot start one like it")
     return registry.to_repeat(result.runtime, launcher)
 
@@ -76,8 +74,9 @@ def pinned_build(finding: Finding, result: Result) -> dict[str, Any]:
     facts = finding.environment
     if facts is None or finding.axis in {"image", "vllm"}:
         return {}
-    if facts.digest and TRAITS[result.runtime].uses_docker:
-        return {"image": facts.digest}
+    ran = result.deployment_of(finding)
+    if ran and (image := ran.front.wrapper.exact_image()):
+        return {"image": image}
     return {"vllm": facts.commit} if facts.vllm and facts.commit else {}
 
 

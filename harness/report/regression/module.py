@@ -7,7 +7,6 @@ from math import ceil
 from harness.base.errors import UsageError
 from harness.base.terms import Conclusion, Variation
 from harness.records.result import SavedProbe
-from harness.records.traits import TRAITS
 from harness.report import wording
 from harness.report.markup import showable
 from harness.report.regression.server import Fixture
@@ -63,7 +62,7 @@ def render_test(result: PublicResult) -> str:
 def _obstacle(repeat: Repeat) -> str | None:
     """Return why no test in vLLM's repository can show a case's failure, or None if one can."""
     failing = repeat.case.failing
-    if not TRAITS[repeat.result.runtime].starts_server:
+    if repeat.result.attached:
         return "it used a server that was already running, whose launch is not known"
     if (repeat.point(failing).server.nodes or 1) > 1:
         return "its server spans several nodes"

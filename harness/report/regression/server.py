@@ -44,8 +44,8 @@ class Fixture:
         if isinstance(name := args.get("tokenizer"), str):
             args["tokenizer"], own = self._model("tokenizer", name, args.get("tokenizer-revision"), {})
             args["tokenizer-revision"] = own or ("main" if revision and origin_of(name).on_hub else None)
-        if launch and f"--{_MEMORY_SHARE}" in launch.command[:-1]:  # the run may have lowered it
-            args[_MEMORY_SHARE] = launch.command[launch.command.index(f"--{_MEMORY_SHARE}") + 1]
+        if launch and (share := launch.flag(f"--{_MEMORY_SHARE}")):  # the run may have lowered it
+            args[_MEMORY_SHARE] = share
         draft = server.draft
         if draft and drafts:
             named, own = self._model("draft", *drafts[0], server.draft_config)

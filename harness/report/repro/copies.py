@@ -55,7 +55,7 @@ def commands(launches: Sequence[Standalone], names: shell.Names, *, in_script: b
     ending = " || unprepared" if in_script else ""
     for each in launches:
         if each.python:
-            python = _for_script(each.python, each.launch) if in_script else each.python
+            python = _for_script(each.python, each.deployment.front) if in_script else each.python.words()
             for copy in each.models:
                 models[copy.folder] = _run(python, "COPY_MODEL", _arguments(copy), names) + ending
             if each.diffs:
@@ -76,17 +76,14 @@ def without_blank_lines(script: str) -> str:
     return re.sub(rf"{_PATCH_TEXT.pattern}|(?<=\n)\n", lambda match: match[0] if match[1] else "", script)
 
 
-def _for_script(python: Launch, server: Launch) -> Launch:
+def _for_script(python: Launch, server: Launch) -> list[str]:
     """Return the server's Python as `repro.sh` finds it, which has put the folder of `$VLLM` first in its PATH."""
-    if python.image is not None:
-        return python
-    program = shell.variable("VLLM") if python.command[0] == server.command[0] else "python3"
-    return python.model_copy(update={"command": (program, *python.command[1:])})
+    return python.words(shell.variable("VLLM") if python.host_program == server.host_program else "python3")
 
 
-def _run(python: Launch, program: str, arguments: Sequence[str], names: shell.Names) -> str:
+def _run(python: Sequence[str], program: str, arguments: Sequence[str], names: shell.Names) -> str:
     """Return the command that runs the Python program which the shell variable `program` holds."""
-    words = [*python.words(), "-c", shell.variable(program), *arguments]
+    words = [*python, "-c", shell.variable(program), *arguments]
     return shell.joined(shell.portable(words, names), _ONE_LINE)
 
 
@@ -97,7 +94,7 @@ def _arguments(copy: ModelCopy) -> list[str]:
     return [copy.folder, copy.origin.name, json.dumps(copy.changes), *hub]
 
 
-def _patching(launch: Standalone, python: Launch, names: shell.Names, ending: str) -> Iterator[str]:
+def _patching(launch: Standalone, python: Sequence[str], names: shell.Names, ending: str) -> Iterator[str]:
     """Yield the commands that write a launch's patches, copy vLLM, and apply them to the copy."""
     files = [f"{launch.patched}.{number}.diff" for number in range(1, len(launch.diffs) + 1)]
     for file, (original, text) in zip(files, launch.diffs, strict=True):

@@ -1,4 +1,4 @@
-"""Changes the `-v` options of a `docker run`, for a reader who has none of the author's caches."""
+"""Changes a launch's mounts, for a reader who has none of the author's caches."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -8,8 +8,6 @@ from pathlib import PurePosixPath
 from harness.records.launch import Launch
 from harness.report.repro import shell
 from harness.scenario.container import Volume
-
-Options = tuple[tuple[str, ...], ...]
 
 _CACHE = re.compile(r"/(?:root|home/[^/]+)/\.cache/huggingface(?:/hub)?/?")
 _READERS_CACHE = f"{shell.variable('HOME')}/.cache/huggingface/hub"
@@ -26,9 +24,9 @@ class Sources:
 
 def sources(launches: Iterable[Launch], names: shell.Names) -> Sources:
     """Return what these launches mount, apart from the copies that are made for them."""
-    given = (option[1] for launch in launches for option in launch.options if option[0] == "-v")
+    given = [mount for launch in launches for mount in launch.wrapper.mounts()]
     found = Sources([], [])
-    for mount in dict.fromkeys(shell.portable(list(given), names)):
+    for mount in dict.fromkeys(shell.portable(given, names)):
         source, target, *mode = [*mount.split(":"), "rw"]
         volume = Volume.model_construct(source=source, target=target, mode=mode[0] if mode else "rw")
         if volume.is_path and not source.startswith(shell.variable("WORK")):
@@ -36,36 +34,38 @@ def sources(launches: Iterable[Launch], names: shell.Names) -> Sources:
     return found
 
 
-def without_unused(options: Options, replaced: Sequence[str], named: Sequence[str]) -> Options:
+def without_unused(mounts: Sequence[str], replaced: Sequence[str], named: Sequence[str]) -> list[str]:
     """Drop the mounts that hold the `replaced` paths and Hub models, unless a `named` word needs them."""
 
     def is_unused(target: str) -> bool:
         repo = re.search(r"/models--([^/]+)/", target)
-        was_needed = (repo and repo[1].replace("--", "/") in replaced) or any(_holds(target, path) for path in replaced)
-        return bool(was_needed) and not any(target in word for word in named)
+        held_a_model = repo is not None and repo[1].replace("--", "/") in replaced
+        held_a_path = any(_holds(target, path) for path in replaced)
+        return (held_a_model or held_a_path) and not any(target in word for word in named)
 
-    return tuple(option for option in options if not is_unused(_target(option)))
+    return [mount for mount in mounts if not is_unused(_target(mount))]
 
 
-def with_folders(options: Options, folders: Sequence[str], mode: str = "") -> Options:
+def with_folders(mounts: Sequence[str], folders: Sequence[str], mode: str = "") -> list[str]:
     """Mount each folder at its own path, unless a mount holds it already."""
+    found = list(mounts)
     for folder in folders:
-        if not any(_holds(_target(option), folder) for option in options):
-            options = (*options, ("-v", f"{folder}:{folder}{mode}"))
-    return options
+        if not any(_holds(_target(mount), folder) for mount in found):
+            found.append(f"{folder}:{folder}{mode}")
+    return found
 
 
-def with_writable_cache(options: Options) -> Options:
+def with_writable_cache(mounts: Sequence[str]) -> list[str]:
     """Let the container download models into a Hub cache of the host."""
-    options = tuple(each for each in options if not (_CACHE.fullmatch(_target(each)) and each[-1].endswith(":ro")))
-    if any(_CACHE.fullmatch(_target(each)) or _holds(_target(each), _ROOTS_CACHE) for each in options):
-        return options
-    return (*options, ("-v", f"{_READERS_CACHE}:{_ROOTS_CACHE}"))
+    kept = [mount for mount in mounts if not (_CACHE.fullmatch(_target(mount)) and mount.endswith(":ro"))]
+    if any(_CACHE.fullmatch(target) or _holds(target, _ROOTS_CACHE) for target in map(_target, kept)):
+        return kept
+    return [*kept, f"{_READERS_CACHE}:{_ROOTS_CACHE}"]
 
 
-def _target(option: tuple[str, ...]) -> str:
-    """Return the path in the container of a `-v` option, and "" for any other option."""
-    return (option[-1].partition(":")[2].partition(":")[0] or option[-1]) if option[0] == "-v" else ""
+def _target(mount: str) -> str:
+    """Return the path of a mount in the container."""
+    return mount.partition(":")[2].partition(":")[0] or mount
 
 
 def _holds(folder: str, path: str) -> bool:

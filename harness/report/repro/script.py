@@ -2,16 +2,15 @@
 
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from math import ceil
 
 from harness.base.terms import Conclusion, Kind, Symptom
 from harness.base.text import show_value
 from harness.records.failure import Failure, telling_line
-from harness.records.launch import Launch
-from harness.records.result import Finding, SavedProbe
-from harness.records.traits import TRAITS
+from harness.records.launch import ASSIGNMENT, Launch
+from harness.records.result import Case, Finding, SavedProbe
 from harness.report import facts, wording
 from harness.report.markup import showable
 from harness.report.repro import copies, mounts, shell
@@ -24,71 +23,93 @@ from harness.runtime.cluster.host import SSH_OPTIONS
 from harness.scenario import axes
 from harness.scenario.serve import NO_USAGE_STATS
 
+_NO_LAUNCH = Launch(program=("vllm",))  # for a script that starts no server
+
 
 @dataclass(frozen=True)
 class _Side:
     """The passing or the failing request of the script."""
 
     label: str  # quoted for the shell
-    launch: str | None  # None if the server that is already running is used
-    workers: tuple[str, ...] = ()  # the launches on the other nodes
+    launch: str | None = None  # None if the server that is already running is used
+    others: tuple[tuple[int, str], ...] = ()  # the node and the launch of each member behind the front one
 
 
 def render_repro(result: PublicResult) -> str:
     """Return `repro.sh` for a run's main finding. Raises UsageError if the run has no failure."""
-    repeat, traits, names = main_repeat(result), TRAITS[result.runtime], result.references
+    repeat = main_repeat(result)
     # Its reader has one vLLM, so the other side of a ladder over builds could not pass.
-    if repeat.finding.axis in {"vllm", "venv"} and not traits.runs_image:
+    if repeat.finding.axis in {"vllm", "venv"} and not result.in_image:
         repeat = repeat.without_passing()
     finding, case, client = repeat.finding, repeat.case, program_of(repeat)
-    read = client.variables
-    separate_boots = case.needs_fresh or axes.needs_boot(finding.axis)
-
-    needed: list[Standalone] = []
-
-    def side(saved: SavedProbe, starts: bool) -> _Side:
-        label = f"{finding.axis} {show_value(saved.value)}" if finding.axis else "the request"
-        label = shlex.quote(_one_line(label))
-        if not (starts and saved.launch):
-            return _Side(label, None)
-        needed.append(standalone(saved.launch, result, finding, beside=needed))
-        members = (needed[-1].launch, *needed[-1].launch.workers)
-        head, *workers = (_start_command(each, names, own_cache=separate_boots) for each in members)
-        return _Side(label, head, tuple(workers))
-
-    failing = side(case.failing, separate_boots or not case.passing)
-    passing = case.passing and side(case.passing, True)
-    program = shell.portable(case.failing.launch.command, names)[0] if case.failing.launch else ""
-    sides = {name: each for name, each in (("passing", passing), ("failing", failing)) if each}
-    launches = "".join("".join((each.launch or "", *each.workers)) for each in sides.values())
-    preparing = copies.commands(needed, names, in_script=True)
-    to_set = {*shell.secrets_in(launches + copies.without_patches("\n".join(preparing)) + shell.quoted(program)), *read}
+    sides, started = _sides(result, finding, case)
+    preparing = copies.commands(started, result.references, in_script=True)
+    front = case.failing.launch or _NO_LAUNCH
+    [program] = shell.portable([front.host_program or ""], result.references)
+    secrets = _hidden_values(sides.values(), preparing, program) | set(client.variables)
+    marker = "" if result.attached else _log_marker(case.failure)
     return TEMPLATES.get_template("repro.sh.j2").render(
-        copies=preparing,
-        mounted=mounts.sources((each.launch for each in needed), names),
-        needs_git=any(each.diffs for each in needed),
         about=[_one_line(line) for line in _header(result, finding)],
-        runtime=traits,
+        # What its reader must supply.
+        needs=front.wrapper.needs(),
+        needs_git=any(each.diffs for each in started),
         masked=case.masked,
-        program=shell.quoted(program),
+        secrets=sorted(secrets - {REQUESTS}),
+        private_file=shrunk_file(result, finding) if REQUESTS in client.variables else "",
+        mounted=mounts.sources((each.deployment.front for each in started), result.references),
+        # How a server is started and stopped.
+        attached=result.attached,
+        program=program and shell.quoted(program),
         program_name=shlex.quote(program.rpartition("/")[2]),
-        secrets=sorted(to_set - {REQUESTS}),
-        private_file=shrunk_file(result, finding) if REQUESTS in read else "",
+        removal=" ".join(map(shell.quoted, front.wrapper.removal(shell.variable("NAME")))),
+        copies=preparing,
+        ssh_options=" ".join(f"-o {each}" for each in SSH_OPTIONS),
+        nodes=max(1 + len(each.others) for each in sides.values()),
+        boot_seconds=int(repeat.scenario.timeouts.boot),
+        boots=case.boots if repeat.may_not_repeat and not result.attached else 1,
+        # What is sent, and what counts as the failure.
         client=client.source,
         sides=sides,
-        ssh_options=" ".join(f"-o {each}" for each in SSH_OPTIONS),
-        nodes=max(1 + len(each.workers) for each in sides.values()),
-        passing=passing,
-        failing=failing,
-        boots=case.boots if repeat.may_not_repeat and traits.starts_server else 1,
+        passing=sides.get("passing"),
+        failing=sides["failing"],
         is_band=finding.conclusion == Conclusion.BAND or finding.always_fails_from is not None,
         idle_seconds=ceil(case.lag.seconds),
         accumulates=case.accumulates,
-        boot_seconds=int(repeat.scenario.timeouts.boot),
         at_boot=case.at_boot,
         symptom=case.failure.symptom,
-        log_marker=shell.quoted(words) if traits.starts_server and (words := _log_marker(case.failure)) else "",
+        log_marker=marker and shell.quoted(marker),
     )
+
+
+def _sides(result: PublicResult, finding: Finding, case: Case) -> tuple[dict[str, _Side], list[Standalone]]:
+    """Return the failing side and any passing one, by those names, and the deployments that they start."""
+    separate_boots = case.needs_fresh or axes.needs_boot(finding.axis)
+    started: list[Standalone] = []
+
+    def side(saved: SavedProbe, *, starts_server: bool) -> _Side:
+        label = f"{finding.axis} {show_value(saved.value)}" if finding.axis else "the request"
+        label = shlex.quote(_one_line(label))
+        if not (starts_server and saved.deployment):
+            return _Side(label)
+        started.append(standalone(saved.deployment, result, finding, beside=started))
+        (_, front), *others = (
+            (member.node, _start_command(member.launch, result.references, own_cache=separate_boots))
+            for member in started[-1].deployment.members
+        )
+        return _Side(label, front, tuple(others))
+
+    failing = side(case.failing, starts_server=separate_boots or not case.passing)
+    if case.passing is None:
+        return {"failing": failing}, started
+    return {"passing": side(case.passing, starts_server=True), "failing": failing}, started
+
+
+def _hidden_values(sides: Iterable[_Side], preparing: Sequence[str], program: str) -> set[str]:
+    """Return the variables that stand for hidden values in the commands which start the servers."""
+    commands = [copies.without_patches("\n".join(preparing)), shell.quoted(program)]
+    for side in sides:
+        commands += [side.launch or "", *(launch for _, launch in side.others)]
+    return set(shell.secrets_in("\n".join(commands)))
 
 
 def _header(result: PublicResult, finding: Finding) -> Iterator[str]:
@@ -110,16 +131,15 @@ def _one_line(text: str) -> str:
 
 def _start_command(launch: Launch, names: shell.Names, *, own_cache: bool) -> str:
     """Return the launch on the script's own port, without usage statistics, in a form that the script can stop."""
-    launch, env = launch.on_port(shell.variable("PORT")), launch.env | NO_USAGE_STATS
-    if launch.image is not None:
-        # A restart policy would hide the crash.
-        options = [("--name", shell.variable("NAME")), *(each for each in launch.options if each[0] != "--restart")]
-        launch = launch.model_copy(update={"options": options, "env": env})
-        return shell.joined(shell.portable(launch.words(), names))
-    if own_cache:  # vLLM leaves k out of its cache key, so two launches must not share compiled code
+    launch = launch.on_port(shell.variable("PORT"))
+    launch = launch.inside(launch.wrapper.for_script(shell.variable("NAME")))
+    env = launch.env | NO_USAGE_STATS
+    # vLLM leaves k out of its cache key, so two launches must not share compiled code. A container starts with none.
+    if own_cache and not launch.wrapper.can_mount:
         env["VLLM_CACHE_ROOT"] = f"{shell.variable('WORK')}/cache-{shell.variable('STARTS')}"
-    launch = launch.model_copy(update={"command": (shell.variable("VLLM"), *launch.command[1:]), "env": env})
-    return shell.joined(["env", *shell.portable(launch.words(), names)])
+    words = shell.portable(launch.with_env(env).words(host_program=shell.variable("VLLM")), names)
+    # `start` runs its arguments, and so would not take a variable in front of them.
+    return shell.joined(["env", *words] if ASSIGNMENT.match(words[0]) else words)
 
 
 def _log_marker(failure: Failure) -> str:

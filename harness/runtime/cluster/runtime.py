@@ -4,10 +4,9 @@ The head is a server of the wrapped runtime, on this machine. The other members 
 """
 
 import re
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePosixPath
 
@@ -15,16 +14,19 @@ from harness.base.errors import UntestableError, UsageError
 from harness.base.terms import Say
 from harness.models import hub
 from harness.records.build import Build
+from harness.records.deployment import Deployment, Member, name_for_node
 from harness.records.launch import HEAD_ADDRESS, NODE_ADDRESS, NODE_INTERFACE, Launch
-from harness.runtime import inherited
+from harness.records.wrappers import DockerRun
+from harness.runtime import deployment, inherited
 from harness.runtime.checkup import BuildToCheck, Item
 from harness.runtime.cluster import sameness
 from harness.runtime.cluster.roster import Candidate, Node
 from harness.runtime.cluster.worker import Worker, clear_on, order_for
 from harness.runtime.compile_cache import CompileCache
+from harness.runtime.deployment import PlannedMember
 from harness.runtime.machine import ports
 from harness.runtime.process import ProcessRuntime, search_path
-from harness.runtime.protocol import Boot, Handle, Instance, LocalRuntime, NodeNews, ProcessState, Runtime
+from harness.runtime.protocol import Boot, Handle, Instance, LocalRuntime, Runtime
 from harness.scenario import gpu_count, serve
 from harness.scenario.schema import Server
 
@@ -37,9 +39,9 @@ _NO_RAY = (
     "crashladder cannot start Ray over several nodes. Set args.distributed-executor-backend to mp, which tests another "
     "configuration, or start the server yourself and give --url with --restart-command"
 )
-_KINDS_OF_NEWS = ("memory_guard", "reset", "lost")
 _NOT_FOR_WORKERS = ("api-server-count", "api-key")
-_COMPILED = "crashladder-compile", PurePosixPath("/var/cache/crashladder")  # a Docker volume on the node, and its place
+_COMPILED_VOLUME = "crashladder-compile"  # a Docker volume on each other node
+_COMPILED = PurePosixPath("/var/cache/crashladder")  # its place in the container
 
 
 class ClusterRuntime(Runtime):
@@ -132,44 +134,40 @@ class ClusterRuntime(Runtime):
             self._images[rank, image] = sameness.same_image(head, node, self.pins.get(image, image))
         sameness.require_weights(head, node, server, self.head.model_cache(server))
 
-    def describe(self, server: Server) -> Launch:
-        """Return the head's launch with those of the others. They have variables in place of addresses."""
+    def describe(self, server: Server) -> Deployment:
+        """Return the launch of each member. They have variables in place of addresses."""
         if (server.nodes or 1) == 1:
             return self.head.describe(server)
-        where = [f"${{{name}}}" for name in (HEAD_ADDRESS, NODE_ADDRESS, NODE_INTERFACE)]
+        places = [f"${{{name}}}" for name in (HEAD_ADDRESS, NODE_ADDRESS, NODE_INTERFACE)]
         own = {rank: node.env for rank, node in self._nodes.items()}
-        placed = (_placed(server, rank, where, own.get(rank, {})) for rank in range(server.nodes or 1))
-        head, *workers = map(self.head.describe, placed)
-        for index, worker in enumerate(workers):
-            # An image that is in no registry has only an id, and each node that built it has another.
-            if (found := self._images.get((index + 1, server.image or ""))) and "@" not in (worker.image or ""):
-                workers[index] = worker.model_copy(update={"image": found[0]})
-        return head.model_copy(update={"workers": tuple(workers)})
+        plan = [_placed(server, rank, places, own.get(rank, {})) for rank in range(server.nodes or 1)]
+        members = deployment.described(plan, self.head).members
+        return Deployment(members=tuple(self._with_its_image(member, server) for member in members))
+
+    def _with_its_image(self, member: Member, server: Server) -> Member:
+        """Name a member's image as its node does. One that is in no registry has another id on each node."""
+        wrapper, found = member.launch.wrapper, self._images.get((member.node, server.image or ""))
+        if not found or not isinstance(wrapper, DockerRun) or "@" in wrapper.image:
+            return member
+        launch = member.launch.inside(wrapper.model_copy(update={"image": found[0]}))
+        return member.model_copy(update={"launch": launch})
 
     def start(self, server: Server, boot: Boot) -> Instance:
-        """Start the workers and then the head, once no member of an earlier boot is left."""
+        """Start a member on each node, once no member of an earlier boot is left."""
         for rank, mark in sorted(self._uncleared):
             self._clear_on(rank, mark)
         if (server.nodes or 1) == 1:
             return self.head.start(server, boot)
-        port = ports.free_port()
-
-        def placed(rank: int) -> Server:
-            node = self.node(rank)
-            return _placed(server, rank, (self.node(0).address, node.address, node.interface), node.env, port)
-
-        with ExitStack() as undo:
-            workers = []
-            for rank in range(1, server.nodes or 1):
-                workers.append(self._start_worker(placed(rank), rank, boot))
-                undo.callback(workers[-1].stop)
-            head = self.head.start(placed(0), replace(boot, log=boot.log.part("node-0.log")))
-            undo.pop_all()
-        return Members(head, workers, self.describe(server))
+        port, nodes = ports.free_port(), [self.node(rank) for rank in range(server.nodes or 1)]
+        plan = [
+            _placed(server, rank, (nodes[0].address, node.address, node.interface), node.env, port)
+            for rank, node in enumerate(nodes)
+        ]
+        return deployment.start(plan, self.describe(server), boot, self.head, self._start_worker)
 
     def clear(self, mark: str, handle: Handle) -> bool:
         """Remove what an earlier run's boot has left on any node. Return True if there was anything."""
-        found = self.head.clear(mark, handle)
+        found = deployment.clear(self.head, mark, handle)
         self._uncleared |= {(rank, mark) for rank in range(1, len(self.roster()))}
         return any([found, *(self._clear_on(rank, mark) for rank in range(1, len(self.roster())))])
 
@@ -179,32 +177,58 @@ class ClusterRuntime(Runtime):
         self._uncleared.remove((rank, mark))
         return found
 
-    def _start_worker(self, server: Server, rank: int, boot: Boot) -> Worker:
-        node, launch, variables = self.node(rank), self.head.describe(server), dict(serve.NO_USAGE_STATS)
-        variables |= {"HF_HUB_OFFLINE": "1"} if hub.is_offline(server) or self.head.downloads.offline else {}
-        variables |= hub.without_login(server)
-        variables |= {"HF_TOKEN": token} if (token := hub.token(server)) else {}
-        models = self.head.model_cache(server)
+    def _start_worker(self, member: PlannedMember, boot: Boot) -> Worker:
+        """Start a member on another node, and give that node the copies which crashladder has made for it."""
+        server, rank = member.server, member.node
+        variables = serve.NO_USAGE_STATS | hub.without_login(server)
+        if hub.is_offline(server) or self.head.downloads.offline:
+            variables["HF_HUB_OFFLINE"] = "1"
+        if token := hub.token(server):
+            variables["HF_TOKEN"] = token
         if isinstance(self.head, ProcessRuntime):
-            cache = CompileCache.of(server, self.head.build(server))
-            variables |= cache.variables(server, cache.graphs, cache.kernels) | {"HF_HUB_CACHE": str(models)}
-            variables = _inherited(server) | {"PATH": search_path(server)} | variables
-            paths = [each.source for each in server.container.volumes if sameness.is_made(Path(each.source))]
-            launch = launch.model_copy(update={"command": (self.head.program(server), *launch.command[1:])})
+            there = _as_process(server, self.head, variables)
         else:
-            image, user = self._images[rank, server.image]
-            paths = [each[1].partition(":")[0] for each in launch.options if each[0] == "-v" and each[1][0] == "/"]
-            # It has the weights, and root is to leave no file among them.
-            options = [(flag, *(_read_only(word, models) for word in rest)) for flag, *rest in launch.options]
-            launch = launch.model_copy(update={"image": image, "options": options})
-            if not (server.container.user or user):  # only root can write to a new volume
-                cache, (volume, place) = CompileCache.of(server, Build(digest=image)), _COMPILED
-                folders = (place / each.relative_to(each.parent.parent) for each in (cache.graphs, cache.kernels))
-                variables |= cache.variables(server, *folders)
-                launch = launch.model_copy(update={"options": (*launch.options, ("-v", f"{volume}:{place}"))})
-        sameness.supply(node, paths, [models] if models and str(models) in paths else [])
-        order, log = order_for(launch, variables, boot), boot.log.part(f"node-{rank}.log")
-        return Worker(node.host, rank, order, log, partial(self._clear_on, rank, boot.mark))
+            there = _as_container(server, self.head, variables, *self._images[rank, server.image])
+        node, models = self.node(rank), self.head.model_cache(server)
+        sameness.supply(node, there.paths, [models] if models and str(models) in there.paths else [])
+        order = order_for(there.launch, there.variables, boot)
+        return Worker(node.host, rank, order, boot.log, partial(self._clear_on, rank, boot.mark))
+
+
+@dataclass(frozen=True)
+class _OnNode:
+    """How a member runs on another node."""
+
+    launch: Launch
+    variables: dict[str, str]  # crashladder's own, beside those of the launch
+    paths: list[str]  # that must exist there
+
+
+def _as_process(server: Server, head: ProcessRuntime, variables: dict[str, str]) -> _OnNode:
+    """Return a member that runs the head's program, with the same caches at the same paths."""
+    launch, cache = head.describe(server).front, CompileCache.of(server, head.build(server))
+    _, *arguments = head.wrapped(server, launch.command, {name: value or "" for name, value in launch.env.items()})
+    caches = cache.variables(server, cache.graphs, cache.kernels) | {"HF_HUB_CACHE": str(head.model_cache(server))}
+    return _OnNode(
+        launch=Launch(program=(head.program(server), *arguments), env=launch.env),
+        variables=_inherited(server) | {"PATH": search_path(server)} | variables | caches,
+        paths=[each.source for each in server.container.volumes if sameness.is_made(Path(each.source))],
+    )
+
+
+def _as_container(server: Server, head: LocalRuntime, variables: dict[str, str], image: str, user: str) -> _OnNode:
+    """Return a member in a container like the head's. `image` and its `user` are as that node has them."""
+    launch, models = head.describe(server).front, head.model_cache(server)
+    paths = [mount.partition(":")[0] for mount in launch.wrapper.mounts() if mount.startswith("/")]
+    # The node has the weights, and root is to leave no file among them.
+    mounts = [_read_only(mount, models) for mount in launch.wrapper.mounts()]
+    if not (server.container.user or user):  # only root can write to a new volume
+        cache = CompileCache.of(server, Build(digest=image))
+        folders = (_COMPILED / each.relative_to(each.parent.parent) for each in (cache.graphs, cache.kernels))
+        variables = variables | cache.variables(server, *folders)
+        mounts.append(f"{_COMPILED_VOLUME}:{_COMPILED}")
+    wrapper = launch.wrapper.with_mounts(mounts).model_copy(update={"image": image})
+    return _OnNode(launch.inside(wrapper), variables, paths)
 
 
 def _inherited(server: Server) -> dict[str, str]:
@@ -218,68 +242,19 @@ def _read_only(mount: str, folder: Path | None) -> str:
     return ":".join([*mount.split(":")[:2], "ro"]) if mount.startswith(f"{folder}:") else mount
 
 
-def _placed(server: Server, rank: int, where: Sequence[str], env: Mapping[str, str], port: int | None = None) -> Server:
-    """Return the settings of one member. `where` has the head's address, and the node's address and interface."""
+def _placed(
+    server: Server, rank: int, where: Sequence[str], env: Mapping[str, str], port: int | None = None
+) -> PlannedMember:
+    """Return the member for one node. `where` has the head's address, and the node's address and interface."""
     head, address, interface = where
     args = {flag: value for flag, value in server.args.items() if not (rank and flag in _NOT_FOR_WORKERS)}
     args |= {"nnodes": server.nodes, "node-rank": rank, "master-addr": head}
-    args |= ({"master-port": port} if port else {}) | ({"headless": True} if rank else {})
+    if port:
+        args["master-port"] = port
+    if rank:
+        args["headless"] = True
     variables = server.env | {"VLLM_HOST_IP": address} | dict.fromkeys(_INTERFACES, interface) | dict(env)
     # A restart would bring back one member without the others.
     container = server.container.model_copy(update={"network_mode": "host", "restart": None})
-    return server.model_copy(update={"args": args, "env": variables, "container": container})
-
-
-class Members(Instance):
-    """The `Instance` for one boot over several nodes. It has ended once any member has."""
-
-    def __init__(self, head: Instance, workers: Sequence[Worker], launch: Launch | str) -> None:
-        self._head, self._workers, self.launch = head, workers, launch
-
-    @property
-    def url(self) -> str:
-        return self._head.url
-
-    def handle(self) -> Handle:
-        """Return the head's handle. The others are found by the boot's mark."""
-        return self._head.handle()
-
-    def is_listening(self) -> bool:
-        """Return True once the head listens."""
-        return self._head.is_listening()
-
-    def state(self) -> ProcessState:
-        """Return the state of the member that has ended. One that a signal ended may have taken the head with it."""
-        head, ended = self._head.state(), [state for each in self._workers if not (state := each.state()).running]
-        signalled = [state for state in ended if (state.exit_code or 0) < 0]
-        return next(iter([*signalled, *(ended if head.running or head.exit_code == 0 else ())]), head)
-
-    def news(self, seconds: float, waiting: Callable[[str], None]) -> NodeNews:
-        """Ask each other node what has happened to it."""
-        deadline = time.monotonic() + seconds
-        found = [each.news(max(deadline - time.monotonic(), 0), waiting) for each in self._workers]
-        first = {name: next(filter(None, (getattr(each, name) for each in found)), None) for name in _KINDS_OF_NEWS}
-        return NodeNews(**first, xids=tuple(code for each in found for code in each.xids))
-
-    def stacks(self) -> str:
-        """Return the head's stacks, and then those of each node that gives any."""
-        others = ((rank, each.stacks()) for rank, each in enumerate(self._workers, 1))
-        return "\n\n".join([self._head.stacks(), *(f"On node {rank}:\n{text}" for rank, text in others if text)])
-
-    def read_file(self, path: str) -> str:
-        """Return the text of a file on the head."""
-        return self._head.read_file(path)
-
-    def kill(self) -> None:
-        """End every member at once."""
-        self._head.kill()
-        for each in self._workers:
-            each.kill()
-
-    def stop(self) -> None:
-        """End and remove every member, even if one of them cannot be reached."""
-        with ExitStack() as stops:
-            for worker in self._workers:
-                worker.kill()
-                stops.callback(worker.stop)
-            self._head.stop()
+    settings = server.model_copy(update={"args": args, "env": variables, "container": container})
+    return PlannedMember(name_for_node(rank), settings, rank)

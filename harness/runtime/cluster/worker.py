@@ -13,11 +13,12 @@ from functools import partial
 from harness.base.credentials import is_secret
 from harness.base.errors import UntestableError
 from harness.records.launch import Launch
+from harness.records.wrappers import DockerRun
 from harness.runtime.cluster.host import Host
 from harness.runtime.cluster.roster import Facts
 from harness.runtime.log import Log
 from harness.runtime.machine.gpus import visible_variables
-from harness.runtime.protocol import Boot, NodeNews, ProcessState, as_exit_code
+from harness.runtime.protocol import Boot, NodeNews, ProcessState, RunningMember, as_exit_code
 from harness.standalone.supervisor import containers, remote
 from harness.standalone.supervisor.gpus import xids_on
 from harness.standalone.supervisor.receiver import ANSWER
@@ -41,17 +42,17 @@ def order_for(launch: Launch, variables: Mapping[str, str], boot: Boot) -> remot
     visible_gpus = env.get("CUDA_VISIBLE_DEVICES")
     # The node chooses as many GPUs as the head has. None leaves them to the server's own settings.
     gpus = (remote.CHOSEN_GPUS,) if boot.gpus else boot.gpus
-    if launch.image is None:
-        words, env = list(launch.command), env | visible_variables(gpus)
+    if not isinstance(launch.wrapper, DockerRun):
+        words, env = launch.command, env | visible_variables(gpus)
     else:
         # A secret goes to `docker run` as a variable, since a list of processes shows its words.
         secrets = {name: value for name, value in env.items() if is_secret(name, value)}
-        words, env = _in_docker(launch, {**env, **dict.fromkeys(secrets)}, mark, gpus), secrets
+        words, env = _in_docker(launch.command, launch.wrapper, {**env, **dict.fromkeys(secrets)}, mark, gpus), secrets
     return remote.Order(
         mark=mark,
         words=words,
         env=env,
-        in_docker=launch.image is not None,
+        in_docker=isinstance(launch.wrapper, DockerRun),
         memory_floor=boot.memory_floor,
         gpu_count=len(boot.gpus or ()),
         gpus_by_index=any(gpu.isdecimal() for gpu in boot.gpus or ()),
@@ -64,10 +65,12 @@ def _mark_on_nodes(mark: str) -> str:
     return f"node-{mark}"
 
 
-def _in_docker(launch: Launch, env: dict[str, str | None], mark: str, gpus: tuple[str, ...] | None) -> list[str]:
+def _in_docker(
+    command: list[str], docker_run: DockerRun, env: dict[str, str | None], mark: str, gpus: tuple[str, ...] | None
+) -> list[str]:
     """Return `docker run` for a member. It is not restarted, since the others would not take it back."""
     dropped = {"--restart"} if gpus is None else {"--restart", "--gpus"}
-    options = [each for each in launch.options if each[0] not in dropped]
+    options = [each for each in docker_run.options if each[0] not in dropped]
     options += [("--name", remote.short_name(mark)), ("--label", f"{containers.LABEL}={mark}")]
     if ("--ipc", "host") in options and not any(map(_mounts_shared_memory, options)):
         # As on the head: in the host's /dev/shm, a killed vLLM would leave segments that only root can remove.
@@ -75,7 +78,7 @@ def _in_docker(launch: Launch, env: dict[str, str | None], mark: str, gpus: tupl
     options += [("--gpus", f'"device={each}"') for each in gpus or ()]
     if gpus is not None:
         env = _limited_to(gpus, env, is_privileged=("--privileged",) in options)
-    return launch.model_copy(update={"options": options, "env": env}).words()
+    return docker_run.model_copy(update={"options": options}).words(command, env)
 
 
 def _mounts_shared_memory(option: tuple[str, ...]) -> bool:
@@ -93,15 +96,12 @@ def _limited_to(gpus: tuple[str, ...], env: dict[str, str | None], *, is_privile
     return env
 
 
-class Worker:
-    """A member that has been started. It ends when its connection does, so it cannot outlive crashladder for long.
-
-    It is watched and stopped by the same methods as an `Instance`: `state`, `news`, `stacks`, `kill` and `stop`.
-    """
+class Worker(RunningMember):
+    """A member that has been started. It ends when its connection does, so it cannot outlive crashladder for long."""
 
     def __init__(self, host: Host, rank: int, order: remote.Order, log: Log, clear: Callable[[], object]) -> None:
         """`clear` removes the member over a new connection. Raises UntestableError if it cannot be started."""
-        self._host, self._rank, self._mark, self._log, self._clear = host, rank, order["mark"], log, clear
+        self._host, self._mark, self._log, self._clear = host, order["mark"], log, clear
         self._name = f"node {rank}"
         self._before = Facts.of(host)
         self._said: remote.News = {}
@@ -125,7 +125,7 @@ class Worker:
         if self._is_connected and not any(kind in self._said for kind in ("exit", "rank_ended", "memory_left")):
             return ProcessState(running=True)
         code = as_exit_code(self._said["exit"]) if "exit" in self._said else None
-        return ProcessState(running=False, exit_code=code, node=self._rank)
+        return ProcessState(running=False, exit_code=code)
 
     def news(self, seconds: float, waiting: Callable[[str], None]) -> NodeNews:
         """Ask the node what has happened to it. If it does not answer, wait so long for it to come back."""

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shlex
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from harness.models.downloads import Downloads
 from harness.models.sources import sources
 from harness.records.build import Build
 from harness.records.launch import Launch
+from harness.records.wrappers import DockerRun
 from harness.runtime.compile_cache import CompileCache
 from harness.runtime.docker import daemon, local_files, network
 from harness.runtime.machine.gpus import visible_variables
@@ -100,17 +100,28 @@ class ContainerSpec:
 
     def words(self) -> list[str]:
         """Return the whole command, entrypoint included."""
+        launch, docker_run = self._bare_launch()
+        return docker_run.inside(launch.command)
+
+    def _bare_launch(self) -> tuple[Launch, DockerRun]:
+        """Return the server's own command, and the `docker run` for it without any options."""
         entrypoint, command = self.server.container.entrypoint, self.server.command
         if entrypoint is None:
             entrypoint = self.image.entrypoint if self._image_has_wrapper() else ()
             if command == DEFAULT_COMMAND and serve.is_api_server_module(self.image.entrypoint):
                 command = self.image.entrypoint  # an older image, which may have no `vllm serve`
+        shell: tuple[str, ...] = ()
+        if entrypoint[-2:] == command or serve.is_api_server_module(entrypoint):
+            program = entrypoint
+        elif entrypoint[-1:] in (("-c",), ("-lc",)):
+            shell, program = entrypoint, command
+        else:
+            program = (*entrypoint, *command)
         # On its own network, the container's other addresses are reached only through the published port.
         host = LOOPBACK if self.on_host_network else "0.0.0.0"
-        if entrypoint[-2:] == command or serve.is_api_server_module(entrypoint):
-            entrypoint, command = (), entrypoint
-        words = serve.command_line(self.server, host, self.port, command)
-        return [*entrypoint, *([f"exec {shlex.join(words)}"] if entrypoint[-1:] in (("-c",), ("-lc",)) else words)]
+        # A tag may have moved by the time that someone repeats this. Before the image is looked up, it is all there is.
+        image = self.image.digest or self.image.id or self.server.image or ""
+        return Launch.of(self.server, host, self.port, program), DockerRun(image=image, shell=shell)
 
     def _image_has_wrapper(self) -> bool:
         """Return True if the image's entrypoint prepares the container and then runs its arguments."""
@@ -259,9 +270,17 @@ class ContainerSpec:
 
     def launch(self) -> Launch:
         """Return the launch for a person to repeat, without crashladder's own caches and labels."""
+        uses_hub = any(source.repo for source in sources(self.server))
+        takes_login = uses_hub and hub.uses_own_hub(self.server) and "HF_TOKEN" not in self.server.env
+        env = self.server.env | ({"HF_TOKEN": None} if takes_login else {}) | self._unset()
+        launch, docker_run = self._bare_launch()
+        options = self._run_options(self.volumes(self._hub_mounts() if uses_hub else ()))
+        return launch.with_env(env).inside(docker_run.model_copy(update={"options": options}))
+
+    def _run_options(self, volumes: list[str]) -> tuple[tuple[str, ...], ...]:
+        """Return the options of `docker run`: each flag, with its value if it takes one."""
         container, gpus = self.server.container, self.gpus
         limits = [f"{name}={limit.soft}:{limit.hard}" for name, limit in container.ulimits.items()]
-        uses_hub = any(source.repo for source in sources(self.server))
         flags: dict[str, Any] = {
             "--gpus": f'"{gpus}"' if gpus and "," in gpus else gpus,
             "--ipc": container.ipc,
@@ -281,19 +300,12 @@ class ContainerSpec:
             "--security-opt": container.security_opt,
             "--device": container.devices,
             "--group-add": container.group_add,
-            "-v": self.volumes(self._hub_mounts() if uses_hub else ()),
+            "-v": volumes,
         }
-        options = [
+        return tuple(
             (flag,) if value is True else (flag, str(value))
             for flag, given in flags.items()
             for value in as_list(given or ())
-        ]
-        takes_login = uses_hub and hub.uses_own_hub(self.server) and "HF_TOKEN" not in self.server.env
-        env: dict[str, str | None] = {"HF_TOKEN": None} if takes_login else {}
-        # A tag may have moved by the time that someone repeats this. Before the image is looked up, it is all there is.
-        where = {"port": str(self.port), "image": self.image.digest or self.image.id or self.server.image or ""}
-        return Launch(
-            command=tuple(self.words()), env=self.server.env | env | self._unset(), options=tuple(options), **where
         )
 
 

@@ -18,8 +18,9 @@ from harness.base.files import require_path
 from harness.base.redact import Redactor
 from harness.base.terms import Say
 from harness.models import hub
+from harness.records.deployment import Deployment
 from harness.records.environment import Environment
-from harness.records.launch import Launch
+from harness.records.launch import SeenContainer
 from harness.runtime import own_flags
 from harness.runtime.checkup import BuildToCheck, Item
 from harness.runtime.docker import containers, daemon
@@ -105,9 +106,9 @@ class DockerRuntime(LocalRuntime):
             finally:
                 containers.remove(container)
 
-    def describe(self, server: Server) -> Launch:
+    def describe(self, server: Server) -> Deployment:
         """Return the `docker run` launch, on vLLM's default port."""
-        return self._spec(server, port=8000).launch()
+        return Deployment.of(self._spec(server, port=8000).launch())
 
     def start(self, server: Server, boot: Boot) -> "ServerContainer":
         """Start a container on a free port, with the boot's GPUs."""
@@ -142,7 +143,7 @@ class ServerContainer(Instance):
     def __init__(self, client: docker.DockerClient, spec: ContainerSpec, boot: Boot) -> None:
         self._spec = spec
         self._boot = boot
-        self.launch = spec.launch()
+        self.deployment = Deployment.of(spec.launch())
         self.comes_back = spec.server.container.restart in _BRING_BACK
 
         written, words = _make_caches(spec), replace(spec, server=own_flags.added(spec.server, boot, "/tmp")).words()
@@ -267,14 +268,15 @@ class AttachedContainer:
         found, exact = self.inspected, image.digest or image.id
         port = found.port
         published = () if ("--network", "host") in found.options else (("-p", f"{ports.LOOPBACK}:{port}:{port}"),)
-        launch = Launch(
+        seen = SeenContainer(
             command=tuple(_COMMENT.sub("", word) for word in (*found.entrypoint, *found.command)),
             port=port,
             env={name: value for name, value in found.env.items() if image.env.get(name) != value},
             image=exact,
             options=(*found.options, *published),
         )
-        return Environment(image=found.image, digest=exact, commit=image.commit, container=launch.masked(redactor))
+        seen = seen.with_text_masked(redactor.data).with_env(redactor.data(seen.env))
+        return Environment(image=found.image, digest=exact, commit=image.commit, container=seen)
 
     def log(self) -> bytes:
         """Return what the container has printed since this boot began."""
