@@ -19,10 +19,10 @@ from harness.records.measures import Counts, difference
 from harness.records.outcome import Outcome, Status
 from harness.records.requests import RequestId
 from harness.runtime.log import Log
-from harness.runtime.machine.stacks import NO_STACKS
 from harness.runtime.protocol import Instance, PortTakenError
 from harness.scenario.schema import Point, Timeouts
 from harness.standalone.replayer.replay import ERROR, REJECTED, SHORT, WRONG, TroubleError
+from harness.standalone.supervisor.stacks import NO_STACKS
 from harness.traffic.parts import Traffic, WrongOutputError, require_right
 from harness.traffic.plan import traffic_of
 from harness.traffic.prefills import prefill_load, shows_a_prefill
