@@ -47,6 +47,7 @@ class Options:
     max_time: float | None = None
     max_boots: int | None = None
     inherits: bool = True  # the shell's variables of vLLM join the launch. A saved run is repeated without them
+    suspected: tuple[int, int] | None = None  # a hint: a value of the axis that should pass, and one that has failed
     # A suite sets these.
     nightly: bool = False  # a failure that is known or expected passes, so no rung may be left to hide another
     pins: dict[str, str] = field(default_factory=dict)  # what each image's tag stands for; a run adds `nightly`

@@ -15,7 +15,6 @@ from typing import Any
 from harness.base import folders
 from harness.base.errors import ExitStatus, UsageError
 from harness.base.signals import uninterrupted
-from harness.base.terms import Conclusion
 from harness.commands.hunt.hunter import Hunter
 from harness.commands.hunt.triage import with_boundary
 from harness.commands.run.command import run_with
@@ -23,7 +22,6 @@ from harness.journal import journal
 from harness.public.files import save_hunt
 from harness.records import events
 from harness.records.hunt import BUGS, HUNT_FILE, UNCONFIRMED, Fate, Find, Hunt
-from harness.records.result import Finding
 from harness.rulings import known
 from harness.rulings.status import exit_status, of_hunt
 from harness.runner.budget import SHARE_USED, Budget, Share
@@ -139,8 +137,8 @@ def _run_bug(
     # The journal has the scenario with its secrets masked, so the server comes from the hunt's own.
     server = axes.point_at(hunted, find.variant).server
     scenario = Scenario.model_validate((find.scenario or {}) | {"server": server})
-    own, hint = folder / BUGS / str(find.bug), _edge_hint(scenario)
-    hinted = replace(options, earlier=hint, nightly=False)
+    own = folder / BUGS / str(find.bug)
+    hinted = replace(options, suspected=_suspected_boundary(scenario), earlier=(), nightly=False)
     with budget.lend(_TO_BISECT) as share:
         result = run_with(scenario, hinted, own, resume=True, on_progress=show, reduction=find.reduction, budget=share)
     if result.exit_status == ExitStatus.INTERRUPTED:
@@ -159,13 +157,12 @@ def _run_bug(
     return find.model_copy(update=done | {"fate": Fate.NOT_TRIED, "bug": None})
 
 
-def _edge_hint(scenario: Scenario) -> tuple[Finding, ...]:
-    """Return a hint that a boundary lies just below the failing length. A hunt meets an edge from its short side."""
+def _suspected_boundary(scenario: Scenario) -> tuple[int, int] | None:
+    """Return the failing length with the one just below it. A hunt meets an edge from its short side."""
     if scenario.axis != "prompt_tokens":
-        return ()
+        return None
     fails = scenario.ladder["prompt_tokens"][-1]
-    edge = {"conclusion": Conclusion.BOUNDARY, "passes_at": fails - 1, "fails_at": fails, "confirmed": True}
-    return (Finding.model_validate({"variant": {}, "axis": scenario.axis} | edge),)
+    return fails - 1, fails
 
 
 def _marked(

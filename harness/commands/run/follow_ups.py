@@ -10,7 +10,7 @@ from harness.commands.run.minimize import Minimizer
 from harness.commands.shared.retest import Retester
 from harness.journal.cases import case_of
 from harness.records import events
-from harness.records.result import Finding, FollowUps
+from harness.records.result import FollowUps
 from harness.runner.budget import LimitReachedError
 from harness.runner.options import Job
 from harness.runner.runner import Runner
@@ -77,7 +77,7 @@ def _follow_up(runner: Runner, job: Job, variant: int) -> None:
         is_saved = parts.follow_ups.diagnosis is not None
         redo(lambda: FollowUps(diagnosis=diagnose(small, small.case.failure)), is_saved=is_saved)
     if options.minimize:
-        minimizer = Minimizer(runner, job, small, Finding(**dict(parts.result)))
+        minimizer = Minimizer(runner, job, small, parts.result)
         try:
             redo(lambda: FollowUps(minimized=minimizer.run()), is_saved=parts.follow_ups.minimized is not None)
         except (LimitReachedError, TimeIsUp):  # its boots have been paid for

@@ -11,7 +11,7 @@ from harness.commands.reduce.tester import Tester
 from harness.commands.shared.derived import scenario_for
 from harness.commands.shared.retest import Retester
 from harness.records.followups import Effect, Minimized, Retest, Setting
-from harness.records.result import Finding
+from harness.records.result import SearchResult
 from harness.releases import builds
 from harness.releases.facts import Behaviour
 from harness.runner.options import Job
@@ -27,7 +27,7 @@ _LEAVES_OUT = {"no speculation": _SPECULATION, "TP 1": ServerSetting(("tensor_pa
 class Minimizer:
     """Finds which of the server's settings a failure needs, and what the usual workarounds do to it."""
 
-    def __init__(self, runner: Runner, job: Job, retester: Retester, finding: Finding) -> None:
+    def __init__(self, runner: Runner, job: Job, retester: Retester, finding: SearchResult) -> None:
         self._runner, self._job, self._retester, self._finding = runner, job, retester, finding
         self._tester = Tester(runner, retester, first_candidate(retester), boots_alone=retester.case.boots)
         self._server = self._tester.best.point.server
@@ -82,7 +82,7 @@ class Minimizer:
         return to_yaml(smallest, self._runner.redactor)
 
 
-def _controls(server: Server, finding: Finding) -> Iterator[tuple[str, dict[str, Any]]]:
+def _controls(server: Server, finding: SearchResult) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield the name and the settings of each usual workaround that would change something on this server."""
     if server.draft:
         yield "no speculation", {"speculative": None}
@@ -98,7 +98,7 @@ def _controls(server: Server, finding: Finding) -> Iterator[tuple[str, dict[str,
     yield from _other_model_runners(server, finding)
 
 
-def _other_model_runners(server: Server, finding: Finding) -> Iterator[tuple[str, dict[str, Any]]]:
+def _other_model_runners(server: Server, finding: SearchResult) -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield the name and the settings of each model runner that vLLM has, and that the server is not known to use."""
     if builds.of_version(finding.resolved.get("vllm")).surely_does(Behaviour.ONE_RUNNER):
         return

@@ -42,6 +42,8 @@ def plan(job: Job, variant: int, resolved: Mapping[str, Any] | None = None, buil
         failed = [*expected_failing_points(relevant_to(settings, scenario.expect))]
         if last:
             failed += [last.fails_at, last.always_fails_from]
+        if job.options.suspected:
+            failed.append(job.options.suspected[1])
         planned = _plan_numbers(job, variant, base, failed, resolved)
     else:
         problem = replace(_problem(job, base, range(len(values))), tolerance=1)
@@ -170,14 +172,15 @@ def _with_limits(planned: Planned, job: Job, resolved: Mapping[str, Any] | None)
 def _with_earlier(planned: Planned, job: Job, last: Finding | None) -> Planned:
     """Add what is known from before: the last boundary as a hint, and what would show the failure to be gone."""
     problem = replace(planned.problem, known=known_failure(planned, job, last))
-    return _with_last_boundary(planned.model_copy(update={"problem": problem}), last)
+    planned = planned.model_copy(update={"problem": problem})
+    if last and last.conclusion == Conclusion.BOUNDARY and last.confirmed:
+        return _with_hint(planned, last.passes_at, last.fails_at)
+    return _with_hint(planned, *job.options.suspected) if job.options.suspected else planned
 
 
-def _with_last_boundary(planned: Planned, last: Finding | None) -> Planned:
-    """Add the last run's answer, if it was a plain, confirmed boundary within these rungs."""
-    if not (last and last.conclusion == Conclusion.BOUNDARY and last.confirmed):
-        return planned
-    passes, fails, problem = planned.position(last.passes_at), planned.position(last.fails_at), planned.problem
+def _with_hint(planned: Planned, passes_at: Any, fails_at: Any) -> Planned:
+    """Add a boundary as the first place to look, if it lies within these rungs and its larger value fails."""
+    passes, fails, problem = planned.position(passes_at), planned.position(fails_at), planned.problem
     if passes is None or fails is None or not problem.rungs[0] <= passes < fails <= problem.rungs[-1]:
         return planned
     return planned.model_copy(update={"problem": replace(problem, last_boundary=Hint(passes, fails))})
