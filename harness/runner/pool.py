@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 from harness.base.errors import UntestableError
 from harness.base.signals import uninterrupted
@@ -24,6 +25,7 @@ from harness.records import events
 from harness.records.failure import one_line
 from harness.records.outcome import Outcome, Status
 from harness.releases import facts
+from harness.runner import same_server
 from harness.runner.options import Job
 from harness.runner.recorder import Recorder
 from harness.runner.server import LiveServer
@@ -57,7 +59,7 @@ class ServerPool:
         self._last_failed = False  # so whatever answers next is a new server, even if it is not ours
         self._gpus_by_index = False
         self._had_company = False  # another server was up or booting while the live one was
-        self._doubted: str | None = None  # how a boot has failed in company, and not alone so far
+        self._doubted: str | None = None  # how a boot has failed beside others, and not alone so far
         self._last_used: list[Lease] = []  # of the servers that have been stopped since the last boot
         self._seen_alone: set[str] = set()
 
@@ -73,37 +75,46 @@ class ServerPool:
             return live
         return None
 
-    def boot(self, settings: Server, step: events.Probe, expected: Sequence[Server]) -> LiveServer | EndedProbe:
-        """Replace the live server. If the new one does not come up, return the attempt that says why.
+    def boot(self, settings: Server, probe: events.Probe, expected: Sequence[Server]) -> LiveServer | EndedProbe:
+        """Replace the live server. If the new one does not come up, return how the probe ended.
 
         `expected` are the servers that may be wanted after it.
         """
         self.stop()
         self._last_used.clear()
-        if refusal := self._certain_refusal(settings):
-            outcome = Outcome(status=Status.UNTESTABLE, detail=refusal, lasting=True, refused=True)
-            return self._recorder.record_outcome(events.NotReady(boot=None, step=step, outcome=outcome))
-        if obstacle := self.preparer.obstacle(settings):
-            outcome = Outcome.untestable(obstacle, lasting=True).model_copy(
-                update={"absent": self.preparer.is_absent(settings)}
-            )
-            return self._recorder.record_outcome(events.NotReady(boot=None, step=step, outcome=outcome))
+        if outcome := self._cannot_start(settings):
+            return self._recorder.record_outcome(events.NotReady(boot=None, step=probe, outcome=outcome))
         began = time.monotonic()
-        live = self._take_spare(settings, step) or self._start(settings, step, self._wait_for_lease(), spare=False)
-        if isinstance(live, LiveServer):
-            self.keep_spares(expected, step)
-            if (trouble := live.until_ready()) is None:
-                self._record_ready(live)
-                self.keep_spares(expected, step)  # in case some GPUs were not free at first
-                return live
-            number, seconds = live.number, live.boot_seconds
-        else:
-            (number, trouble), seconds = live, round(time.monotonic() - began, 3)
-        outcome = self._in_its_company(trouble, self._unless_broken(settings, self.triage(trouble, step)))
-        not_ready = events.NotReady(boot=number, step=step, outcome=outcome.model_copy(update={"seconds": seconds}))
-        attempt = self._recorder.record_outcome(not_ready)
+        live = self._take_spare(settings, probe) or self._start(settings, probe, self._wait_for_lease(), spare=False)
+        if not isinstance(live, LiveServer):
+            number, why = live
+            return self._failed_boot(settings, probe, number, why, round(time.monotonic() - began, 3))
+        self.keep_spares(expected, probe)
+        if trouble := live.until_ready():
+            return self._failed_boot(settings, probe, live.number, trouble, live.boot_seconds)
+        self._record_ready(live)
+        self.keep_spares(expected, probe)  # in case some GPUs were not free at first
+        return live
+
+    def _cannot_start(self, settings: Server) -> Outcome | None:
+        """Download and install what a server needs. Return an outcome if it is not worth a boot, and else None."""
+        if refusal := self._certain_refusal(settings):
+            return Outcome(status=Status.UNTESTABLE, detail=refusal, lasting=True, refused=True)
+        if obstacle := self.preparer.obstacle(settings):
+            outcome = Outcome.untestable(obstacle, lasting=True)
+            return outcome.model_copy(update={"absent": self.preparer.is_absent(settings)})
+        return None
+
+    def _failed_boot(
+        self, settings: Server, probe: events.Probe, number: int, trouble: Outcome, seconds: float
+    ) -> EndedProbe:
+        """Judge and journal a boot that did not come up, and stop what is left of it."""
+        outcome = self.triage(trouble, probe)
+        outcome = self._unless_broken(settings, outcome)
+        outcome = self._unless_crowded(trouble, outcome).model_copy(update={"seconds": seconds})
+        ended = self._recorder.record_outcome(events.NotReady(boot=number, step=probe, outcome=outcome))
         self.stop()
-        return attempt
+        return ended
 
     def _unless_broken(self, settings: Server, outcome: Outcome) -> Outcome:
         """Return a failed boot as `untestable` if its environment is broken, and `look_for` does not ask for that."""
@@ -127,44 +138,57 @@ class ServerPool:
             return None
         return release.certain_refusal(as_run(settings, self._job.runtime))
 
-    def keep_spares(self, expected: Sequence[Server], step: events.Probe) -> None:
+    def keep_spares(self, expected: Sequence[Server], probe: events.Probe) -> None:
         """Start as many of these servers as there is room for, and stop other spares to make that room."""
         wanted = [each for each in expected if self.preparer.is_ready(each) and not self._certain_refusal(each)]
         unwanted, missing = arrange([each.settings for each in self.spares], wanted, self.room)
         self._stop_spares([self.spares[index] for index in unwanted])
         for settings in missing:
             if lease := self._free_lease(_SPARE_WAIT):
-                self._start(settings, step, lease, spare=True)
+                self._start(settings, probe, lease, spare=True)
         self._had_company |= bool(self.spares)
 
-    def triage(self, outcome: Outcome, step: events.Probe) -> Outcome:
+    def triage(self, outcome: Outcome, probe: events.Probe) -> Outcome:
         """Judge an outcome of the live server in the light of what happened on the host meanwhile."""
         if self.live and self._had_company and (self.live.guard.complaint or outcome.killed):
             self.size = 1
             self._go_alone("a server was killed beside others, perhaps for lack of the host's memory")
             complaint = self.live.guard.complaint
             return Outcome.untestable(complaint) if complaint else Outcome.death("the server was killed")
-        live, scenario, earlier = self.live, self._job.scenario, self._state.attempts_like(step)
-        news = self._news(outcome)
-        circumstances = Circumstances(
-            look_for=scenario.look_for,
-            expected=tuple(item.failure for item in self._job.expect if item.failure),
-            varies_output_length=(scenario.axis or "").endswith("max_tokens"),
-            git_bisect=self._job.options.git_bisect,
-            memory_guard=(live.guard.complaint if live else None) or news.memory_guard,
-            node_reset=news.reset,
-            unsent=bool(live and live.watch.found_dead),
-            node_lost=news.lost,
-            log_error=live.log.error.strerror if live and live.log.error else None,
-            gpus_by_uuid=bool(self._slots.gpus) and not self._gpus_by_index,
-            killed_before=outcome.killed
-            and any(a.outcome.killed and (a.step.position == step.position or a.failure) for a in earlier),
-            dropped_before=outcome.dropped and any(attempt.outcome.dropped for attempt in self._state.attempts),
-            xids=tuple(dict.fromkeys((*live.lease.xids(), *news.xids))) if live and outcome.failure else (),
-        )
-        judged = triage(outcome, circumstances)
+        judged = triage(outcome, self._circumstances(outcome, probe))
         self._gpus_by_index |= judged == NEEDS_INDEXES
         return judged
+
+    def _circumstances(self, outcome: Outcome, probe: events.Probe) -> Circumstances:
+        """Gather what else is known of an outcome: from the scenario, earlier probes, the nodes and the live server."""
+        job, live, news = self._job, self.live, self._news(outcome)
+        known = Circumstances(
+            look_for=job.scenario.look_for,
+            expected=tuple(item.failure for item in job.expect if item.failure),
+            varies_output_length=(job.scenario.axis or "").endswith("max_tokens"),
+            git_bisect=job.options.git_bisect,
+            memory_guard=news.memory_guard,
+            node_reset=news.reset,
+            node_lost=news.lost,
+            gpus_by_uuid=bool(self._slots.gpus) and not self._gpus_by_index,
+            killed_before=outcome.killed and self._was_killed_before(probe),
+            dropped_before=outcome.dropped and any(each.outcome.dropped for each in self._state.attempts),
+        )
+        if live is None:
+            return known
+        xids = (*live.lease.xids(), *news.xids) if outcome.failure else ()
+        return replace(
+            known,
+            memory_guard=live.guard.complaint or news.memory_guard,
+            unsent=bool(live.watch.found_dead),
+            log_error=live.log.error.strerror if live.log.error else None,
+            xids=tuple(dict.fromkeys(xids)),
+        )
+
+    def _was_killed_before(self, probe: events.Probe) -> bool:
+        """Return True if the same work has had a server killed at this value, or has counted a kill as a failure."""
+        kills = [each for each in self._state.attempts_like(probe) if each.outcome.killed]
+        return any(each.step.position == probe.position or each.failure for each in kills)
 
     def _news(self, outcome: Outcome) -> NodeNews:
         """Ask the live server's other nodes about an outcome that one of them may explain."""
@@ -217,6 +241,7 @@ class ServerPool:
                 self._end(each)
 
     def _end(self, server: LiveServer) -> None:
+        """Stop a server and journal that, or note that it could not be removed."""
         try:
             server.stop()
         except UntestableError as error:
@@ -227,8 +252,8 @@ class ServerPool:
         with suppress(UntestableError):
             self._recorder.record(said)
 
-    def _take_spare(self, settings: Server, step: events.Probe) -> LiveServer | None:
-        """Make the oldest spare with these settings the live server. If there is none, make room for a new one."""
+    def _take_spare(self, settings: Server, probe: events.Probe) -> LiveServer | None:
+        """Make the oldest living spare with these settings the live server, and return it. None if there is none."""
         self._stop_spares([each for each in self.spares if each.settings == settings and each.died_unused])
         found = next((each for each in self.spares if each.settings == settings), None)
         self._had_company = bool(self.spares)
@@ -236,11 +261,11 @@ class ServerPool:
             with uninterrupted():
                 self.spares.remove(found)
                 self.live = found
-            self._recorder.record(events.Taken(boot=found.number, step=step))
+            self._recorder.record(events.Taken(boot=found.number, step=probe))
         return found
 
-    def _in_its_company(self, trouble: Outcome, judged: Outcome) -> Outcome:
-        """Return the outcome of a failed boot. If it has failed so only in company, the next servers boot alone.
+    def _unless_crowded(self, trouble: Outcome, judged: Outcome) -> Outcome:
+        """Return the outcome of a failed boot. If it has failed so only beside others, the next servers boot alone.
 
         A crash still counts, since it must come again before it is confirmed. What would be believed at once does not.
         """
@@ -248,14 +273,17 @@ class ServerPool:
         if not self._had_company:
             self._seen_alone.add(key)
         if key in self._seen_alone:
-            self._doubted = None if self._doubted == key else self._doubted
+            if self._doubted == key:
+                self._doubted = None
             return judged
-        self._doubted, is_final = key, judged.lasting or (judged.failure and judged.failure.kind == Kind.CONFIG_ERROR)
+        self._doubted = key
+        is_final = judged.lasting or (judged.failure and judged.failure.kind == Kind.CONFIG_ERROR)
         self._go_alone("a boot failed beside others, which may be the reason, unless it fails so alone too")
         what = one_line(trouble.failure) if trouble.failure else trouble.detail
         return Outcome.untestable(f"it is tried again alone: {what}") if is_final else judged
 
     def _go_alone(self, why: str) -> None:
+        """Stop the spares, and note why."""
         self._stop_spares(self.spares)
         self._recorder.record(events.Noted(text=f"went on with one server at a time: {why}"))
 
@@ -279,29 +307,27 @@ class ServerPool:
         return lease
 
     def _start(
-        self, settings: Server, step: events.Probe, lease: Lease, *, spare: bool
+        self, settings: Server, probe: events.Probe, lease: Lease, *, spare: bool
     ) -> LiveServer | tuple[int, Outcome]:
         """Start a server on a lease's GPUs. If it cannot be started, return its number and the reason."""
         lease.xids()  # drops those from before this boot
         number, mark = len(self._state.boots) + len(self._state.spares) + 1, uuid.uuid4().hex
-        self._recorder.record(events.Booting(boot=number, mark=mark, step=step, spare=spare))
+        self._recorder.record(events.Booting(boot=number, mark=mark, step=probe, spare=spare))
         try:
             return self._launch(settings, number, mark, lease, spare=spare)
         except (PortTakenError, UntestableError) as error:
             return number, Outcome.untestable(str(error), lasting=isinstance(error, UntestableError))
 
     def _launch(self, settings: Server, number: int, mark: str, lease: Lease, *, spare: bool) -> LiveServer:
-        job, recorder = self._job, self._recorder
+        """Start a server, keep it as the live one or as a spare, and journal its launch. It is not ready yet."""
+        job = self._job
         prepared = self.preparer.prepared(settings)
         installed = self.preparer.installed(settings) if job.runtime.starts_server else None
         capped = memory_cap.capped(prepared, lease.gpus)
-        if capped != prepared and memory_cap.NOTE not in self._state.notes:
-            recorder.record(events.Noted(text=memory_cap.NOTE))
-        path, is_private = (
-            recorder.folder / "logs" / f"boot-{number}" / "server.log",
-            self._state.started.may_quote_others,
-        )
-        log = Log(path, recorder.redactor, keeps=DEATH_NOTICE, owner_only=is_private)
+        if capped != prepared:
+            self._note_once(memory_cap.NOTE)
+        path = self._recorder.folder / "logs" / f"boot-{number}" / "server.log"
+        log = Log(path, self._recorder.redactor, keeps=DEATH_NOTICE, owner_only=self._state.started.may_quote_others)
         floor = host.default_floor() if job.options.min_free_memory is None else job.options.min_free_memory
         boot = Boot(number, mark, log, self.gpu_ids(settings, lease), floor, self._dump_after(settings))
         # An interrupt between starting a server and keeping hold of it would leave it running.
@@ -316,18 +342,30 @@ class ServerPool:
                 self.live = live
             undo.pop_all()
         live.fresh |= self._last_failed
-        handle, launch = instance.handle(), instance.deployment
-        known = instance.environment(recorder.redactor)
-        if job.runtime.starts_server:
-            known = collect_env.from_settings(settings, handle, job.configs, job.catalog)
-            known = known.model_copy(update={"installed": installed})
-        data = None if isinstance(launch, str) else launch.masked(recorder.redactor)
-        line = str(data or launch)
-        recorder.record(events.Launched(boot=number, launch=line, deployment=data, handle=handle, environment=known))
+        self._record_launch(live, installed)
         live.watch_boot(self._predecessor)
         return live
 
+    def _record_launch(self, live: LiveServer, installed: str | None) -> None:
+        """Journal how a server was started, and what is known of its vLLM before it is up."""
+        job, redactor = self._job, self._recorder.redactor
+        handle, deployment = live.instance.handle(), live.instance.deployment
+        environment = live.instance.environment(redactor)
+        if job.runtime.starts_server:
+            environment = collect_env.from_settings(live.settings, handle, job.configs, job.catalog)
+            environment = environment.model_copy(update={"installed": installed})
+        masked = None if isinstance(deployment, str) else deployment.masked(redactor)
+        line = str(masked or deployment)
+        self._recorder.record(
+            events.Launched(boot=live.number, launch=line, deployment=masked, handle=handle, environment=environment)
+        )
+
+    def _note_once(self, text: str) -> None:
+        if text not in self._state.notes:
+            self._recorder.record(events.Noted(text=text))
+
     def _record_ready(self, live: LiveServer) -> None:
+        """Journal what a server that has come up says of itself. End the run if it is not the server it was."""
         served, handle = live.watch.served, live.instance.handle()
         assert served is not None
         said = {"vllm": served.version, "max_model_len": served.max_model_len, "block_size": served.block_size}
@@ -343,28 +381,16 @@ class ServerPool:
         )
         self._recorder.record(ready)
         self.preparer.note_served(live.settings, served.version)
-        if live.watch.liveness.has_replicas and _REPLICAS not in self._state.notes:
-            self._recorder.record(events.Noted(text=_REPLICAS))
+        if live.watch.liveness.has_replicas:
+            self._note_once(_REPLICAS)
         self._predecessor, self._last_failed = None, False
-        if not (self._job.verifying or set(axes.VERSION_AXES) & set(axes.varied(self._job.scenario))):
-            self._require_same_build(live.number)
-        if not (live.instance.is_ours or any(map(axes.needs_boot, axes.varied(self._job.scenario)))):
-            self._require_same_server(live.number)
+        self._require_same_server(live)
 
-    def _require_same_server(self, number: int) -> None:
-        """End the run if a server that is not ours has come back as another, which would share the first's bracket."""
-        first, now = next(boot for boot in self._state.boots.values() if boot.seconds), self._state.boots[number]
-        limits = (boot.resolved.get("max_model_len") for boot in (first, now))
-        for what, (old, new) in {"model": (first.model, now.model), "max_model_len": limits}.items():
-            if old and new and old != new:
-                raise UntestableError(f"the server came back as another: its {what} was {old}, and is now {new}")
-
-    def _require_same_build(self, number: int) -> None:
-        """End the run if vLLM is not the one of its first boot, since two builds must not share a bracket."""
+    def _require_same_server(self, live: LiveServer) -> None:
+        """Raise UntestableError if a server differs from the run's first in a way that nobody has asked for."""
         first = next(boot for boot in self._state.boots.values() if boot.seconds)
-        before, now = ((b.resolved.get("vllm"), b.handle.get("image")) for b in (first, self._state.boots[number]))
-        for old, new in zip(before, now, strict=True):
-            if old and new and old != new:
-                raise UntestableError(
-                    f"vLLM has changed since this run began, from {old} to {new}", cure="start a new run"
-                )
+        now, varied = self._state.boots[live.number], axes.varied(self._job.scenario)
+        if not self._job.verifying and set(varied).isdisjoint(axes.VERSION_AXES):
+            same_server.require_same_build(first, now)
+        if not live.instance.is_ours and not any(map(axes.needs_boot, varied)):
+            same_server.require_same_model(first, now)

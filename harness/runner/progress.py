@@ -36,6 +36,7 @@ _FATES = {
     Fate.NOT_REPRODUCED: "that failure did not come again",
     Fate.NOT_TRIED: "no boots or time were left to confirm that failure",
 }
+_LONG_SEARCH = 100  # probes. Below this an estimate takes no time to speak of
 
 
 @dataclass(frozen=True)
@@ -61,16 +62,16 @@ class Narrator:
         self._state, self._redactor, self._show = state, redactor, show
         self._now = Progress(boots=len(state.boots), elapsed=state.elapsed)
         self._variant: int | None = None
-        self._last_pass: object = None
-        self._estimated_at: dict[int, int] = {}  # by variant: how many attempts it had
+        self._last_request: object = None
+        self._estimated_at: dict[int, int] = {}  # by variant: how many probes it had
         self._began = time.monotonic() - state.elapsed
 
     def say(self, activity: str) -> None:
         """Show what is going on now, in place of the last activity."""
         self._emit(None, self._redactor.text(activity))
 
-    def tell(self, event: events.Event, attempt: EndedProbe | None) -> None:
-        """Show an event that has just been recorded. `attempt` is the one that it ended, if any."""
+    def tell(self, event: events.Event, ended: EndedProbe | None) -> None:
+        """Show an event that has just been recorded. `ended` is the probe that it ended, if any."""
         if self._show is None:
             return
         variants = self._state.started.variants
@@ -85,14 +86,14 @@ class Narrator:
                 self._show_boot(event)
             case events.Ready():
                 self._emit(f"boot {event.boot}: serving after {show_duration(event.seconds)}")
-            case events.NotReady() if attempt:
-                self._update_estimate(attempt)
+            case events.NotReady() if ended:
+                self._update_estimate(ended)
                 self._emit((f"boot {event.boot}: " if event.boot else "") + _describe(event.outcome))
             case events.ProbeSent() if not event.step.traffic:
                 idle = f" after {show_duration(event.step.idle)} idle" if event.step.idle else ""
                 self._emit(None, f"probing {self._point(event.step)}{idle}")
-            case events.ProbeEnded() if attempt:
-                self._show_probe(attempt)
+            case events.ProbeEnded() if ended:
+                self._show_probe(ended)
             case events.Triaged():
                 self._emit(_FATES[event.find.fate].format(event.find.bug))
 
@@ -104,55 +105,72 @@ class Narrator:
         if isinstance(event, events.Booting) and event.spare:
             self._emit(f"boot {event.boot}: booting as a spare")
             return
-        doing = "waiting for the server" if self._state.started.attached else "booting"
-        doing = "taking this spare" if isinstance(event, events.Taken) else doing
-        activity = f"{doing} with {self._point(event.step)}" if axes.needs_boot(self._state.started.axis) else doing
-        activity += f" ({event.step.followup})" if event.step.followup else ""
+        if isinstance(event, events.Taken):
+            activity = "taking this spare"
+        elif self._state.started.attached:
+            activity = "waiting for the server"
+        else:
+            activity = "booting"
+        if axes.needs_boot(self._state.started.axis):
+            activity += f" with {self._point(event.step)}"
+        if event.step.followup:
+            activity += f" ({event.step.followup})"
         self._emit(f"boot {event.boot}: {activity}", activity)
 
-    def _show_probe(self, attempt: EndedProbe) -> None:
-        step, outcome = attempt.step, attempt.outcome
-        is_routine = outcome.status in {Status.PASS, Status.REJECTED} and "hunting" in (
-            self._state.started.verifying or {}
-        )
-        if is_routine or (step.purpose == Purpose.WITNESS and outcome.status == Status.PASS):
+    def _show_probe(self, ended: EndedProbe) -> None:
+        """Show how a probe ended, unless that is no news."""
+        probe, outcome = ended.step, ended.outcome
+        is_hunt = "hunting" in (self._state.started.verifying or {})
+        if is_hunt and outcome.status in {Status.PASS, Status.REJECTED}:
+            return
+        if probe.purpose == Purpose.WITNESS and outcome.status == Status.PASS:
             return
         # A follow-up may send one request dozens of times, and only its first pass is news.
-        shown, self._last_pass = self._last_pass, (attempt.boot, step.sequence, step.value, step.idle)
-        if step.followup and outcome.status == Status.PASS and shown == self._last_pass:
+        request = (ended.boot, probe.sequence, probe.value, probe.idle)
+        is_repeat = request == self._last_request
+        self._last_request = request
+        if probe.followup and outcome.status == Status.PASS and is_repeat:
             return
-        self._update_estimate(attempt)
-        why = step.followup or ("replaying" if step.replay is not None else _WHY[step.purpose])
-        idle = f", {show_duration(step.idle)} later" if step.idle else ""
-        self._emit(f"  {self._point(step)} ({why}{idle}, {show_duration(outcome.seconds)}): {_describe(outcome)}")
+        self._update_estimate(ended)
+        why = probe.followup or ("replaying" if probe.replay is not None else _WHY[probe.purpose])
+        idle = f", {show_duration(probe.idle)} later" if probe.idle else ""
+        self._emit(f"  {self._point(probe)} ({why}{idle}, {show_duration(outcome.seconds)}): {_describe(outcome)}")
 
-    def _point(self, step: events.Probe) -> str:
+    def _point(self, probe: events.Probe) -> str:
         axis = self._state.started.axis
-        return f"{axis} {show_value(step.value)}" if axis else "the request"
+        return f"{axis} {show_value(probe.value)}" if axis else "the request"
 
     def _update_estimate(self, last: EndedProbe) -> None:
         """Work out the bracket, and the boots and time that are left."""
-        step = last.step
-        if step.followup:
+        probe = last.step
+        if probe.followup:
             self._now = replace(self._now, boots_left=None, seconds_left=None)
             return
-        state, plan = self._state, self._state.plans[step.variant]
+        state, plan = self._state, self._state.plans[probe.variant]
         # An estimate reads all the evidence, so a long search makes one for every twentieth part of it.
-        done = len(state.evidence[step.variant])
-        if done - self._estimated_at.get(step.variant, 0) <= done // 20 and done > 100 and not last.failure:
+        done = len(state.evidence[probe.variant])
+        is_recent = done - self._estimated_at.get(probe.variant, 0) <= done // 20
+        if done > _LONG_SEARCH and is_recent and not last.failure:
             return
-        self._estimated_at[step.variant] = done
-        ahead = estimate(read_evidence(plan.problem, state.observations(step.variant), last.outcome.server_survives))
+        self._estimated_at[probe.variant] = done
+        ahead = estimate(read_evidence(plan.problem, state.observations(probe.variant), last.outcome.server_survives))
         bracket = None
         if ahead.fails_at is not None:
             passes, fails = (show_value(plan.value(end)) for end in (ahead.passes_at, ahead.fails_at))
             bracket = f"{passes} passes, {fails} fails"
-        boots = [boot.seconds for boot in state.boots.values() if boot.seconds]
-        probes = [attempt.outcome.seconds for attempt in state.attempts[-20:] if attempt.probe]
-        left = ahead.boots * boots[-1] + 2 * ahead.probes * fmean(probes) if boots and probes else None
-        self._now = replace(self._now, bracket=bracket, boots_left=ahead.boots, seconds_left=left)
+        seconds = self._seconds_for(ahead.boots, ahead.probes)
+        self._now = replace(self._now, bracket=bracket, boots_left=ahead.boots, seconds_left=seconds)
+
+    def _seconds_for(self, boots: int, probes: int) -> float | None:
+        """Return how long so many boots and probes will take, going by the latest ones. None if there are none."""
+        boot_times = [boot.seconds for boot in self._state.boots.values() if boot.seconds]
+        probe_times = [each.outcome.seconds for each in self._state.attempts[-20:] if each.probe]
+        if not (boot_times and probe_times):
+            return None
+        return boots * boot_times[-1] + 2 * probes * fmean(probe_times)  # a probe may need a witness
 
     def _emit(self, line: str | None, activity: str | None = None) -> None:
+        """Call `on_progress`, with the boots and the time brought up to date."""
         now, boots, elapsed = self._now, len(self._state.boots), time.monotonic() - self._began
         boots_left = now.boots_left and max(now.boots_left - (boots - now.boots), 0)
         self._now = replace(

@@ -17,12 +17,12 @@ class Recorder:
         """Record an event. The state gets it as it was written, with its secrets masked."""
         with uninterrupted():
             written = self._journal.append(event)
-            attempt = self.state.add(written)
-        self._narrator.tell(written, attempt)
-        return attempt
+            ended = self.state.add(written)
+        self._narrator.tell(written, ended)
+        return ended
 
     def record_outcome(self, event: events.ProbeEnded | events.NotReady) -> EndedProbe:
-        """Record how a probe or a failed boot ended, and return its attempt."""
-        attempt = self.record(event)
-        assert attempt is not None
-        return attempt
+        """Record how a probe or a failed boot ended, and return the ended probe."""
+        ended = self.record(event)
+        assert ended is not None
+        return ended

@@ -1,8 +1,10 @@
 """Begins a journal, or takes one up again: the same scenario, no orphans, and an outcome for all that was in flight."""
 
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
+from typing import Any
 
 from harness.base import fingerprints
 from harness.base.errors import UntestableError, UsageError
@@ -79,31 +81,44 @@ def _clear_other_runs(job: Job, recorder: Recorder) -> bool:
 
 
 def _require_same_run(state: RunState, now: events.Started) -> None:
+    """Raise UsageError if the journal's run had other hardware, another scenario or other files than this one."""
     before, was, hardware = state.started, state.hardware, now.hardware
     if state.boots and was and hardware and (was.machine, was.gpus) != (hardware.machine, hardware.gpus):
         raise UsageError(
             f"this run began on {was.label}, and cannot go on with {hardware.label}", cure="start a new run"
         )
-    # Loading a scenario again fills in the settings that have been added since it was saved.
-    old, new = (
-        {"runtime": start.runtime, "verifying": start.verifying, **as_data(Scenario.model_validate(start.scenario))}
-        for start in (before, now)
-    )
-    if before.inherited is None:  # its servers had the shell's variables too, though it did not save them
-        given = {
-            name: value for name, value in new["server"].pop("env", {}).items() if name not in (now.inherited or ())
-        }
-        new["server"] |= {"env": given} if given else {}
-    edited = [f"{file} has been edited" for file, digest in before.files.items() if now.files.get(file) != digest]
-    if before.masked_request and not now.masked_request:
-        edited.append("its request has a mask where it had a secret")
-    if changes := [*differences(old, new), *edited]:
+    if changes := [*_changed_settings(before, now), *_changed_inputs(before, now)]:
         raise UsageError(
             "the scenario has changed since this run began, so its probes no longer count; "
             "start a new run, or undo:\n  " + "\n  ".join(changes)
         )
     if before.variants != now.variants:
         raise UsageError("the scenario has changed since this run began: its matrix is in another order")
+
+
+def _changed_settings(before: events.Started, now: events.Started) -> Iterable[str]:
+    """Name each setting that differs between the start of a run and its resumption."""
+    old, new = _settings_of(before), _settings_of(now)
+    if before.inherited is None:  # its servers had the shell's variables too, though it did not save them
+        variables = new["server"].pop("env", {})
+        if own := {name: value for name, value in variables.items() if name not in (now.inherited or ())}:
+            new["server"]["env"] = own
+    return differences(old, new)
+
+
+def _settings_of(start: events.Started) -> dict[str, Any]:
+    # Loading a scenario again fills in the settings that have been added since it was saved.
+    scenario = as_data(Scenario.model_validate(start.scenario))
+    return {"runtime": start.runtime, "verifying": start.verifying, **scenario}
+
+
+def _changed_inputs(before: events.Started, now: events.Started) -> Iterator[str]:
+    """Name each file that has been edited since a run began, and say if its request has lost a secret."""
+    for file, digest in before.files.items():
+        if now.files.get(file) != digest:
+            yield f"{file} has been edited"
+    if before.masked_request and not now.masked_request:
+        yield "its request has a mask where it had a secret"
 
 
 def _recover(job: Job, recorder: Recorder, host: Host) -> bool:

@@ -23,8 +23,8 @@ def try_generated(runner: Runner, retester: Retester) -> Generated:
     case = retester.case
     point = retester.point(case.failing, {})
     where = {name: getattr(case.failing, name) for name in ("position", "value", "seed")}
-    step = Probe(variant=case.variant, purpose=Purpose.REPEAT, followup=_LABEL, **where)
-    if not (tokenizer := runner.tokenizer(point.server, step)):
+    probe = Probe(variant=case.variant, purpose=Purpose.REPEAT, followup=_LABEL, **where)
+    if not (tokenizer := runner.tokenizer(point.server, probe)):
         return Generated(effect=Effect.UNTESTED, detail="the server did not come up")
     captured, lookalikes = read_captured(point.workload.replay or ""), Lookalikes(tokenizer)
     try:
