@@ -66,6 +66,7 @@ class MemoryServer(Instance):
         self.later, self.skip_time = runtime.clock.later, runtime.clock.skip
         self._log, self._status, self._is_up = boot.log, None, False
         self._ended, self._lock, self._connections = threading.Event(), threading.Lock(), set()
+        self._idle = []  # one item for each thread that waits for a connection
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self._port = self._listener.getsockname()[1]
         self.deployment = Deployment.of(runtime.launch(server, self._port))
@@ -83,21 +84,26 @@ class MemoryServer(Instance):
         if not self._ended.is_set() and self._vllm.survives_boot():
             self._vllm.load_engine()
             self._vllm.say_it_serves()
-            threading.Thread(target=self._accept, daemon=True).start()
+            self._add_thread()
             self._is_up = True
 
-    def _accept(self):
-        with suppress(OSError):  # the server has ended
-            while True:
-                connection, _ = self._listener.accept()
-                self._connections.add(connection)
-                threading.Thread(target=self._answer, args=(connection,), daemon=True).start()
+    def _add_thread(self):
+        self._idle.append(None)
+        threading.Thread(target=self._serve, daemon=True).start()
 
-    def _answer(self, connection):
-        with connection, suppress(threading.BrokenBarrierError):
-            if not self._ended.is_set():
-                answer(connection, self._vllm)
-        self._connections.discard(connection)
+    def _serve(self):
+        """Answer one connection after another, until the server ends. Another thread takes the next if this is busy."""
+        with suppress(OSError, threading.BrokenBarrierError):
+            while True:
+                with self._listener.accept()[0] as connection:
+                    self._idle.pop()
+                    if not self._idle:
+                        self._add_thread()
+                    self._connections.add(connection)
+                    if not self._ended.is_set():
+                        answer(connection, self._vllm)
+                self._connections.discard(connection)
+                self._idle.append(None)
 
     # For crashladder.
 

@@ -73,9 +73,6 @@ class Endpoint:
         """Return the server's current URL. A container that is not ours can restart on another port."""
         return self._instance.url
 
-    def close(self) -> None:
-        """Do nothing, since each request has a connection of its own."""
-
     def health(self) -> int | str:
         """Return the HTTP status of /health, or `refused` or `silent`. A hung engine still gives 200."""
         try:

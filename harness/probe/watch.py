@@ -79,10 +79,6 @@ class Watch:
         self._log_start = 0  # the offset from which the log can explain the next failure
         self._probe_start = 0  # the log's size when the latest probe began
 
-    def close(self) -> None:
-        """Close the HTTP client. The server keeps running."""
-        self._endpoint.close()
-
     def tokenizer(self) -> Tokenizer:
         """Return the tokenizer of the server, which must be up."""
         assert self.served is not None
