@@ -94,6 +94,7 @@ def check_scenario(
 
 
 def _checked_launch(variant: dict[str, Any], command: str, limits: ServerLimits) -> CheckedLaunch:
+    """Return a variant's launch with the limits of its server and its models."""
     models = {"target": limits.target, "draft": limits.draft}
     return CheckedLaunch(
         variant=variant,

@@ -113,6 +113,7 @@ class Budget:
         return self._limit_reached("--max-time", f"of {self._seconds or 0:g} s")
 
     def _boots_for(self, share: Share) -> int | None:
+        """Return the boots of a share: its part of those that are not kept back, up to its own most."""
         if self.boots_left is None:
             return share.most_boots
         free = max(self.boots_left - share.boots_kept, 0)

@@ -121,12 +121,8 @@ class Runner:
         live.fresh = False
         try:
             live.leave_idle(probe.idle)
-            # A workload's script finds its programs in the server's environment.
-            point = (
-                point.model_copy(update={"server": self._job.catalog.located(point.server)})
-                if point.server.vllm
-                else point
-            )
+            if point.server.vllm:  # a workload's script finds its programs in the server's environment
+                point = point.model_copy(update={"server": self._job.catalog.located(point.server)})
             send = partial(live.watch.probe, point, probe.seed, self._prefills, reference)
             outcome = past_other_errors(lambda skipped: self._pool.triage(send(skipped), probe))
         except UntestableError as error:
@@ -156,7 +152,8 @@ class Runner:
         pool.close()
         is_ours = self._job.runtime.starts_server
         if is_ours and boot.environment and not boot.has_collect_env and self.obstacle(settings) is None:
-            server, gpu_ids = pool.preparer.prepared(settings), pool.gpu_ids(settings, self._slots.leases[0])
+            server = pool.preparer.prepared(settings)
+            gpu_ids = pool.gpu_ids(settings, self._slots.leases[0])
             found = collect_env.ask(self._job.runtime, server, gpu_ids, boot.environment, self.redactor, recorder.say)
             self.record(events.EnvironmentCollected(boot=boot.number, environment=found))
 
@@ -180,6 +177,7 @@ class Runner:
                 self.record(ended)
 
     def _work_or_skip(self, work: Callable[[], None]) -> events.Ended:
+        """Do the work within its time, unless this machine cannot run the scenario. Return how that ended."""
         if reason := self._job.reason_to_skip:
             if not self._job.options.skip and (broken := gpus.trouble()):
                 raise UntestableError(f"{reason}, and {broken}")

@@ -73,6 +73,7 @@ class Site(Section):
 
 
 def load_site() -> Site:
+    """Read the site file, with its paths taken from its own folder. Without a file, return the defaults."""
     named = os.environ.get(SITE_VARIABLE)
     file = Path(named or platformdirs.user_config_path("crashladder") / "site.yaml")
     if not named and not os.path.exists(file):  # noqa: PTH110 (no error on a home that may not be read)

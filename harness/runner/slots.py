@@ -61,6 +61,7 @@ class Slots:
             each.close()
 
     def _take_first(self, show: Show | None, most_seconds: float | None) -> None:
+        """Lease the GPUs of the first server. Raises TimeoutError if other runs hold them for longer than this."""
         job, began = self._job, time.monotonic()
         fitting = allocation.fitting(job.scenario.needs, job.gpus or ())
         count = len(fitting) if self._demand.open_ended else self._demand.gpus

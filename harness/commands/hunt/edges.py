@@ -59,6 +59,7 @@ class Edge:
 
     @property
     def name(self) -> str:
+        """The settings as `key=value`, by which goals and reports know this edge."""
         settings = {"prompt_tokens": self.prompt, "max_tokens": self.output, **dict(self.more)}
         # A client can hang up after 0 tokens. Elsewhere 0 means that the setting plays no part.
         shown = {key: value for key, value in settings.items() if value or key == "hang_up_after"}

@@ -91,7 +91,8 @@ class Space:
 
         `shapes` gives each request an edge that is none of the space's own.
         """
-        found, usual = [], Edge(None, _BATCH_OUTPUT if len(features) > 1 else SHORT_OUTPUT)
+        usual = Edge(None, _BATCH_OUTPUT if len(features) > 1 else SHORT_OUTPUT)  # for a request without an edge
+        found = []
         for index, names in enumerate(features):
             own = next((self.edges[name] for name in names if name in self.edges), usual)
             edge = self._allowed(shapes[index]) if shapes else own

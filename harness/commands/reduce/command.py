@@ -51,7 +51,8 @@ def reduce(
 
     `max_boots` includes that run's own boots. `confirm` is as for `verify`.
     """
-    source, budget = Path(run), Budget(MOST_BOOTS if max_boots is None else max_boots)
+    source = Path(run)
+    budget = Budget(MOST_BOOTS if max_boots is None else max_boots)
     state, result = load_run(source)
     finding, case = _failure_to_reduce(source, result)
     if has_masked_request(state.started):

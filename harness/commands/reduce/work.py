@@ -69,6 +69,7 @@ class Work:
         self._end_stage()
 
     def _all_passes(self) -> None:
+        """Make the model smaller, then the traffic, and then the rest of the server."""
         self._smaller_model()  # first, since it makes every later boot cheaper
         self._end_stage()
         if not self._case.at_boot:
@@ -83,6 +84,7 @@ class Work:
         self._reducer.together([*model.steps(), self._limits.at_the_edge, self._limits.fit_length])
 
     def _less_traffic(self) -> None:
+        """Send less: fewer lines of a replay, and then fewer parts, smaller numbers and fewer options."""
         shrunk = self._finding.shrunk  # what the run itself has made of a replay
         if not (shrunk and shrunk.smallest):
             replay.fewest_lines(self._reducer)
@@ -90,6 +92,7 @@ class Work:
         self._needs_options = traffic.reduce_traffic(self._reducer)
 
     def _fewer_settings(self) -> None:
+        """Drop the flags and variables that the failure does not need, and note those that it does."""
         candidates = settings.worth_dropping(self._first.point.server, self._reducer.best.point.server)
         safe = [each for each in candidates if not settings.why_kept(each, self._job, self._runner.gpus)]
         try:

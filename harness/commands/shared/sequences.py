@@ -35,7 +35,7 @@ class ProbeSequence:
 
 
 def send(runner: Runner, sequence: ProbeSequence) -> list[EndedProbe]:
-    """Send the probes up to the first that does not pass, and return their attempts. A lost server is tried again."""
+    """Send the probes up to the first that does not pass, and return how each ended. A lost server is tried again."""
     key = _key(runner, sequence)
     tries = by_boot(runner.state.sequences[key])
     while not (tries and _is_complete(tries[-1], sequence)):
@@ -55,11 +55,11 @@ def control_reference(runner: Runner, variant: int, saved: SavedProbe, point: Po
         return None
     probe = saved.model_copy(update={"seed": 0}), axes.point_at(point, {"speculative": None, "draft_config": {}})
     # It is sent twice, to see how far the control differs from itself.
-    attempts = send(runner, ProbeSequence("control", variant, [probe, probe], fresh=False, is_control=True))
-    last = attempts[-1].outcome
+    ended = send(runner, ProbeSequence("control", variant, [probe, probe], fresh=False, is_control=True))
+    last = ended[-1].outcome
     if last.status == Status.PASS:
-        return control.reference(attempts[0].outcome.outputs, last.outputs, point.checks.tie_margin)
-    if last.status == Status.UNTESTABLE or attempts[-1].probe is None:
+        return control.reference(ended[0].outcome.outputs, last.outputs, point.checks.tie_margin)
+    if last.status == Status.UNTESTABLE or ended[-1].probe is None:
         why = last.failure.message if last.failure else last.detail
         raise UntestableError(f"the control without speculation cannot be run: {why}")
     if last.failure:
@@ -69,21 +69,28 @@ def control_reference(runner: Runner, variant: int, saved: SavedProbe, point: Po
 
 
 def _send_once(runner: Runner, sequence: ProbeSequence, key: str, *, fresh: bool) -> list[EndedProbe]:
-    variant, attempts = sequence.variant, list[EndedProbe]()
+    """Send a sequence to one server, up to the first probe that does not pass. `key` names it in the journal."""
     # A control needs a server of its own, so all of them go before the first probe.
-    references = [None if sequence.is_control else control_reference(runner, variant, *p) for p in sequence.probes]
+    references = [
+        None if sequence.is_control else control_reference(runner, sequence.variant, saved, point)
+        for saved, point in sequence.probes
+    ]
+    ended: list[EndedProbe] = []
     for (saved, point), reference in zip(sequence.probes, references, strict=True):
-        where = {
-            "variant": variant,
-            "position": saved.position,
-            "value": _value(runner, saved, point),
-            "seed": saved.seed,
-        }
-        step = events.Probe(**where, purpose=Purpose.REPEAT, idle=saved.idle, followup=sequence.label, sequence=key)
-        attempts.append(runner.send(point, step, reference, fresh=fresh and not attempts))
-        if attempts[-1].outcome.status != Status.PASS:
+        probe = events.Probe(
+            variant=sequence.variant,
+            position=saved.position,
+            value=_value(runner, saved, point),
+            seed=saved.seed,
+            purpose=Purpose.REPEAT,
+            idle=saved.idle,
+            followup=sequence.label,
+            sequence=key,
+        )
+        ended.append(runner.send(point, probe, reference, fresh=fresh and not ended))
+        if ended[-1].outcome.status != Status.PASS:
             break
-    return attempts
+    return ended
 
 
 def _value(runner: Runner, saved: SavedProbe, point: Point) -> Any:
@@ -100,9 +107,9 @@ def _key(runner: Runner, sequence: ProbeSequence) -> str:
     return hashlib.sha256(json.dumps(masked, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _is_complete(attempts: Sequence[EndedProbe], sequence: ProbeSequence) -> bool:
+def _is_complete(ended: Sequence[EndedProbe], sequence: ProbeSequence) -> bool:
     """Return True if every probe passed, or the last one ended in a way that another try would not change."""
-    last = attempts[-1].outcome
+    last = ended[-1].outcome
     if last.status == Status.PASS:
-        return len(attempts) == len(sequence.probes)
+        return len(ended) == len(sequence.probes)
     return last.status != Status.UNTESTABLE or last.lasting

@@ -33,7 +33,8 @@ class Unfilled(dict[str, str]):
 def require_as_it_ran(folder: Path, run: RunState) -> None:
     """Raise UsageError if a run folder's scenario.yaml is not the scenario in its journal."""
     file = folder / "scenario.yaml"
-    ran, saved = as_data(Scenario.model_validate(run.started.scenario)), as_data(load_with(file, None, Unfilled()))
+    ran = as_data(Scenario.model_validate(run.started.scenario))
+    saved = as_data(load_with(file, None, Unfilled()))
     # Moving a folder can turn a model's name into the path of a folder beside it, and that counts as a change too.
     if changes := list(differences(ran, saved)):
         raise UsageError(

@@ -95,6 +95,7 @@ def run_in_parallel(tasks: Sequence[Task], jobs: int, show: Show, done: Done) ->
     lock, stopping = threading.Lock(), threading.Event()
 
     def supervise(task: Task) -> None:
+        """Start a worker for one task, pass on its progress, and report how it ended."""
         ours, theirs = Pipe()
         with lock, theirs:
             if stopping.is_set():

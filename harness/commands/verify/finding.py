@@ -45,6 +45,7 @@ class Verifier:
         self._limit = int(self.finding.resolved.get("max_model_len", 0))  # of the run's server; 0 if it is not known
         self._maker = ProbeMaker(self.retester, self.runner.gpus, self._changed, self._limit)
         self._by_boot = axes.needs_boot(self.finding.axis)
+        self._direction = -1 if self.finding.small_values_fail else 1  # along the axis, toward the failing side
         self._differences: list[str] = []
 
     def prove_fixed(self) -> Proof:
@@ -67,7 +68,8 @@ class Verifier:
 
     def prove_unharmed(self) -> Proof:
         """Rule on a variant that passed in the run, since a change may move the crash there."""
-        tester, rungs = FixTester(self.runner, self._maker, self._evidence, Before(), "after"), self._rungs()
+        tester = FixTester(self.runner, self._maker, self._evidence, Before(), "after")
+        rungs = self._rungs()
         for place, probe in enumerate(rungs):
             self.runner.expect(self._servers_for(rungs[place + 1 :]))
             around.send_rung(tester, probe, may_be_rejected=False, wait=self._by_boot or probe is rungs[-1])
@@ -137,16 +139,15 @@ class Verifier:
 
     def _edge(self, failing: FixProbe) -> around.OldEdge:
         """Return what the server of the failing request can answer for."""
-        direction = -1 if self.finding.small_values_fail else 1
         if self._by_boot:
             return around.OldEdge(failing)
         plan, passing = self.run.plans[self.retester.case.variant], self.retester.case.passing
         span = None if plan.listed else (plan.problem.rungs[0], plan.problem.rungs[-1])
-        return around.OldEdge(failing, FixProbe(passing) if passing else None, self._rungs(), span, direction)
+        return around.OldEdge(failing, FixProbe(passing) if passing else None, self._rungs(), span, self._direction)
 
     def _other_servers(self, tester: FixTester) -> None:
         """Send each rung of a server axis to its own server. Look at the drafting of the one farthest past the edge."""
-        rungs, direction = self._rungs(), -1 if self.finding.small_values_fail else 1
+        rungs, direction = self._rungs(), self._direction
         edge = self.retester.case.failing.position * direction
         past = [probe for probe in rungs if probe.saved.position * direction > edge]
         farthest = max(past, key=lambda probe: probe.saved.position * direction, default=None)
