@@ -30,10 +30,12 @@ def case_of(state: RunState, variant: int, finding: SearchResult) -> Case | None
     passing = _last_pass(attempts, finding.passes_at) if finding.axis else None
     lines = _shrunk_lines(state.findings[variant].follow_ups) if variant in state.findings else ()
     needed = _clearance(finding, lines)
+    alike = [] if history else [each for each in same if each.step.position == cause.step.position]
     return Case(
         variant=variant,
         failure=failure,
-        failing=_saved(state, cause).model_copy(update={"only": lines}),
+        failing=_saved(state, cause).model_copy(update={"only": lines, "seed": _usual_seed(cause, alike)}),
+        plain_fails=any(each.is_plain for each in alike) and rate.failures == rate.trials,
         passing=passing and _saved(state, passing),
         history=tuple(_saved(state, attempt) for attempt in history),
         trials=needed.passes,
@@ -48,6 +50,15 @@ def case_of(state: RunState, variant: int, finding: SearchResult) -> Case | None
         masked=state.started.masked_request,
         tokens=state.boots[cause.boot].tokens if cause.boot else (),
     )
+
+
+def _usual_seed(cause: EndedProbe, alike: Sequence[EndedProbe]) -> int:
+    """Return the seed of a probe that failed. For one with the plainest prompt, prefer that of another, `alike` it.
+
+    A repeated token makes any model loop, which would mislead whatever reads the replies to a case.
+    """
+    others = [each for each in (cause, *alike) if not each.is_plain]
+    return (others or [cause])[0].step.seed
 
 
 def _last_pass(attempts: Sequence[EndedProbe], value: Any) -> EndedProbe | None:

@@ -20,6 +20,7 @@ from harness.records.requests import RequestId
 from harness.records.result import CrossChecks, FollowUps, SearchResult
 from harness.search import hints
 from harness.search.probes import Score, ScoredProbe
+from harness.traffic.plan import PLAIN_SEED
 
 _MOST_COMPARED = 200  # failures of a search with which a new one is compared. A scan can have many thousands
 
@@ -64,6 +65,11 @@ class EndedProbe:
     @property
     def failure(self) -> Failure | None:
         return self.outcome.failure
+
+    @property
+    def is_plain(self) -> bool:
+        """True if a search sent it with the plainest prompt, to see whether a report can post that."""
+        return self.step.seed == PLAIN_SEED and not self.step.followup
 
     @cached_property
     def observation(self) -> ScoredProbe:
@@ -255,8 +261,16 @@ class RunState:
         if attempt.failure and not attempt.step.followup:
             attempt = replace(attempt, group=self._group_of(attempt.step.variant, attempt.failure))
         self.attempts.append(attempt)
-        self.attempts_like(attempt.step).append(attempt)
+        self.attempts_like(attempt.step).extend(self._counting_with(attempt))
         return attempt
+
+    def _counting_with(self, last: EndedProbe) -> list[EndedProbe]:
+        """Return the probes that become evidence with the last. A plain prompt's passes do only if it then fails."""
+        if not last.is_plain or any(each.is_plain for each in self.attempts_like(last.step)):
+            return [last]
+        if last.outcome.status in {Status.PASS, Status.REJECTED}:
+            return []
+        return [each for each in self.searched(last.step.variant) if each.is_plain and each.boot == last.boot]
 
     def _group_of(self, variant: int, failure: Failure) -> str:
         """Return the group of a new failure in a variant's search."""

@@ -280,6 +280,7 @@ class Case(BaseModel, frozen=True):
     tolerated: tuple[RequestId, ...]  # the requests of its replay that were always rejected
     accumulates: bool  # the amount of traffic is what matters, so nothing may be sent twice
     tokens: tuple[int, ...]  # the ids that its prompts were drawn from
+    plain_fails: bool = False  # the failing probe also fails with a prompt of one token over and over
     masked: bool = False  # a secret in the request was masked, so the saved one is not the one that failed
 
 

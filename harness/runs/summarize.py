@@ -103,7 +103,7 @@ def _probe_row(state: RunState, attempt: EndedProbe) -> ProbeRow:
         boot=attempt.boot or 0,
         variant=json.dumps(variant) if variant else "",
         value=step.value,
-        purpose=_purpose(step),
+        purpose="plain prompt" if attempt.is_plain else _purpose(step),
         fresh=attempt.fresh,
         outcome=outcome.status,
         seconds=outcome.seconds,
@@ -118,7 +118,7 @@ def _probe_row(state: RunState, attempt: EndedProbe) -> ProbeRow:
         measures=measures(outcome.counted),
         signature=failure.signature if failure else "",
         variant_index=step.variant,
-        aside=bool(step.followup or step.span),
+        aside=bool(step.followup or step.span or (attempt.is_plain and attempt not in state.evidence[step.variant])),
     )
 
 

@@ -116,6 +116,11 @@ class Generated(Leaf):
         return bool(prompt.longest) and (prompt.draw is None or bool(prompt.hidden or prompt.ending))
 
     @property
+    def draws_its_prompt(self) -> bool:
+        """True if its first prompt is generated as token ids, without the server."""
+        return bool(self.prompt.longest) and not self.needs_tokenizer
+
+    @property
     def saves_its_prompt(self) -> bool:
         """True if it sends one prompt that only the server can build, and that has none of the user's words."""
         return self.is_one_request and self.needs_tokenizer and not (self.prompt.file or self.asks)

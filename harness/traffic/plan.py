@@ -14,6 +14,7 @@ from harness.traffic.checks.check import Setting
 from harness.traffic.content import CONTENTS
 from harness.traffic.parts import Captured, Generated, Judge, Mix, Part, Script, Steps, Traffic
 
+PLAIN_SEED = -1  # with this seed, the default content is one token over and over
 # The fields of a chat request that change its length in tokens.
 TEMPLATE_FIELDS = ("tools", "chat_template", "chat_template_kwargs", "add_generation_prompt", "add_special_tokens")
 
@@ -108,13 +109,18 @@ class _Planner:
 
     def _filled(self, prompt: Prompt, name: str | None) -> Prompt:
         """Return a recipe with what fills its prompts: the content or the file with this name, or the default."""
-        if name is None:
-            name = "natural" if any(check.needs_prose for check in self.point.checks.turned_on()) else "synthetic"
+        name = name or self._default_content()
         if not (content := CONTENTS.get(name)):
             return replace(prompt, file=name)
         if content.draw and prompt.form == "ids":
             return replace(prompt, draw=content.draw, ids=self.ids)
         return replace(prompt, text=content.text)
+
+    def _default_content(self) -> str:
+        """Return the name of what fills a prompt where the scenario names nothing."""
+        if any(check.needs_prose for check in self.point.checks.turned_on()):
+            return "natural"
+        return "repeated" if self.seed == PLAIN_SEED else "synthetic"
 
 
 def _lengths(request: Request) -> tuple[int, int]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from harness.base.errors import UntestableError
 from harness.base.terms import Conclusion
+from harness.commands.run import plain_prompt
 from harness.commands.run.plan import plan, point_at
 from harness.commands.shared.sequences import control_reference
 from harness.journal.deaths import deaths_in
@@ -99,8 +100,15 @@ class _Search:
             self._run_control(probe.value)
         elif self._job.scenario.scan and not point.checks.control:
             self._scan_from(probe)
+        elif self._may_be_plain(probe, point):
+            plain_prompt.send(runner, point, self._to_journal(probe), fresh=probe.fresh)
         else:
             runner.send(point, self._to_journal(probe), reference, fresh=probe.fresh)
+
+    def _may_be_plain(self, probe: NextProbe, point: Point) -> bool:
+        """Return True if the plainest prompt is to be tried for a probe. Should it pass, a new server is needed."""
+        sent = self._runner.state.searched(self._variant)
+        return self.planned.problem.can_restart and plain_prompt.can_take_the_place_of(probe, point, sent)
 
     def _scan_from(self, first: NextProbe) -> None:
         """Send a probe of a scan and those that follow it, until one gives the search something to decide."""

@@ -38,7 +38,7 @@ def render_test(result: PublicResult) -> str:
         launches = {"failing": launches["failing"]}
     bodies, boots = Bodies(repeat), _boots(repeat)
     sides = {} if repeat.case.at_boot else {side: _requests(repeat, bodies, side) for side in probes}
-    imports, definitions = python.with_replayer(python.functions_in(sides))
+    imports, definitions = python.with_replayer(sides)
     about = " ".join(_about(repeat, fixtures, bodies.variables))
     arguments = {"tmp_path_factory": True, "side": len(launches) > 1, "boot": boots > 1}
     return TEMPLATES.get_template("regression.py.j2").render(

@@ -103,6 +103,8 @@ class Bodies:
         bare = dataclasses.asdict(Prompt(key="", form="", seed=-1))
         given = {name: value for name, value in vars(prompt).items() if value != bare[name]}
         given |= {name: named(value) for name, value in given.items() if callable(value)}
+        if prompt.ids:
+            given["ids"] = _ids_of(prompt)
         return given | ({"file": self._with_variables(prompt.file)} if prompt.file else {})
 
 
@@ -119,8 +121,13 @@ def one_prompt(part: Generated, probe: SavedProbe) -> Any:
         return Code(f"[{ids[0]}] * {length}")
     if length <= _MOST_IDS_WRITTEN_OUT:
         return ids
-    calls = (f"{prompt.draw.__name__}({list(prompt.ids)}, {count}, {seed!r})" for count, seed in stretches)
-    return Code(" + ".join(calls), (prompt.draw,))
+    calls = (f"{prompt.draw.__name__}(IDS, {count}, {seed!r})" for count, seed in stretches)
+    return Code(" + ".join(calls), (prompt.draw,), _ids_of(prompt).constants)
+
+
+def _ids_of(prompt: Prompt) -> Code:
+    """Return the name of the token ids that a prompt is drawn from, which are the same in all probes of a case."""
+    return Code("IDS", constants=(f"IDS = {list(prompt.ids)}",))
 
 
 def _how_to_read(api: Api) -> Data:

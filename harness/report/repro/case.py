@@ -13,7 +13,7 @@ from harness.scenario import axes
 from harness.scenario.schema import Point, Scenario
 from harness.traffic.content.synthetic import FALLBACK_TOKENS
 from harness.traffic.parts import Captured, Traffic, leaves_of
-from harness.traffic.plan import traffic_of
+from harness.traffic.plan import PLAIN_SEED, traffic_of
 from harness.traffic.prefills import prefill_load
 
 REQUESTS = "REQUESTS"  # the variable with the path of the private requests
@@ -97,10 +97,17 @@ def repeat_of(result: PublicResult, finding: Finding | None) -> Repeat | None:
     """Return how to repeat the failure of one of a run's findings, or None if it has none."""
     for each, case in zip(result.findings, result.cases, strict=False):
         if each is finding and case:
-            found = Repeat(result, each, case)
+            found = Repeat(result, each, _at_its_plainest(case))
             # The passing side of a shrunk replay is the whole of it, which is private.
             return found.without_passing() if each.shrunk else found
     return None
+
+
+def _at_its_plainest(case: Case) -> Case:
+    """Return a case with the plainest prompt on its failing side, if that was seen to fail too."""
+    if not case.plain_fails:
+        return case
+    return case.model_copy(update={"failing": case.failing.model_copy(update={"seed": PLAIN_SEED})})
 
 
 def main_repeat(result: PublicResult) -> Repeat:

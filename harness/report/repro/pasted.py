@@ -1,6 +1,5 @@
 """The command that sends one request when it is pasted into a shell."""
 
-import inspect
 import json
 import re
 from dataclasses import dataclass
@@ -85,9 +84,10 @@ def _curl(url: str, body: Data, key: str | None, hang_up_after: int | None) -> s
     if key:
         curl += f" -H {shell.quoted(f'Authorization: Bearer {key}')}"
     hang_up = "" if hang_up_after is None else f" -N | head -n {_LINES_PER_TOKEN * max(hang_up_after, 1)}"
-    if not any(isinstance(value, python.Code) for value in body.values()):
+    if not any(python.code_in(body)):
         text = json.dumps(body, ensure_ascii=False)
         return f"{curl} \\\n  -d {shell.quoted(text if text.isprintable() else json.dumps(body))}{hang_up}"
-    functions = "".join(map(inspect.getsource, dict.fromkeys(python.functions_in(body))))
-    imports = "import json, random" if functions else "import json"
-    return f"python3 - <<'EOF' | {curl} -d @-{hang_up}\n{imports}\n{functions}print(json.dumps({body!a}))\nEOF"
+    program = f"print(json.dumps({body!a}))"
+    if definitions := python.needed_by(body):
+        program = f"import random\nfrom collections.abc import Sequence\n{definitions}{program}"
+    return f"python3 - <<'EOF' | {curl} -d @-{hang_up}\nimport json\n{program}\nEOF"

@@ -23,7 +23,7 @@ def program_of(repeat: Repeat) -> Program:
     sides = {"failing": bodies.side(repeat.failing, repeat.failing_times)}
     if passing:
         sides["passing"] = bodies.side([passing], repeat.passing_times)
-    imports, definitions = python.with_replayer(python.functions_in(sides))
+    imports, definitions = python.with_replayer(sides)
     template = TEMPLATES.get_template("replay.py.j2")
     source = template.render(imports=imports, sides=python.literal(sides, 112), definitions=definitions)
     return Program(source, sorted(bodies.variables))

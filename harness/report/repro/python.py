@@ -3,7 +3,8 @@
 import inspect
 import pprint
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +13,6 @@ from harness.standalone.replayer import replay
 Function = Callable[..., Any]
 
 _IMPORT = re.compile(r"(?m)^(?:import|from) \w.*\n")
-_FUTURE = "from __future__ import annotations\n"
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,7 @@ class Code:
 
     text: str
     calls: tuple[Function, ...] = ()
+    constants: tuple[str, ...] = ()  # the statements that define the other names in it
 
     def __repr__(self) -> str:
         return self.text
@@ -36,25 +37,44 @@ def literal(data: Any, width: int = 116) -> str:
     return pprint.pformat(data, width=width, compact=True, sort_dicts=False)
 
 
-def functions_in(data: Any) -> Iterator[Function]:
-    """Yield the functions that the code inside some data calls."""
+def code_in(data: Any) -> Iterator[Code]:
+    """Yield each piece of code at any depth of some data."""
     if isinstance(data, Code):
-        yield from data.calls
+        yield data
     elif isinstance(data, dict | list | tuple):
         for inner in data.values() if isinstance(data, dict) else data:
-            yield from functions_in(inner)
+            yield from code_in(inner)
 
 
-def with_replayer(functions: Iterable[Function]) -> tuple[str, str]:
-    """Return the imports and the definitions of the replayer and of these functions.
+def needed_by(data: Any) -> str:
+    """Return the definitions of the names that the code in some data uses. None may be of the replayer."""
+    functions = (inspect.getsource(function) for code in code_in(data) for function in code.calls)
+    return "".join(dict.fromkeys(functions)) + _constants_of(data)
+
+
+def _constants_of(data: Any) -> str:
+    return "".join(dict.fromkeys(f"{line}\n" for code in code_in(data) for line in code.constants))
+
+
+def with_replayer(data: Any) -> tuple[str, str]:
+    """Return the imports and the definitions of the replayer, and of what the code in some data uses.
 
     A function of the replayer's own folder brings its whole file. Any other comes alone.
     """
     sources = [inspect.getsource(replay)]
-    for function in functions:
+    for function in (function for code in code_in(data) for function in code.calls):
         is_of_replayer = function.__module__.startswith(f"{replay.__package__}.")
         sources.append(inspect.getsource(inspect.getmodule(function) or function if is_of_replayer else function))
-    text = "\n\n".join(dict.fromkeys(sources))
-    others = {line for line in _IMPORT.findall(text) if line != _FUTURE and not line.startswith("from harness")}
-    imports = [_FUTURE, *sorted(others, key=lambda line: (line.startswith("from"), line))]
-    return "".join(imports), re.sub(r"\n{4,}", "\n\n", _IMPORT.sub("", text))
+    text = "\n\n".join(dict.fromkeys([*sources, _constants_of(data)]))
+    definitions = re.sub(r"\n{4,}", "\n\n\n", _IMPORT.sub("", text))
+    return _imports_in(text), definitions.rstrip() + "\n"
+
+
+def _imports_in(text: str) -> str:
+    """Return the imports of several files, with one statement for each module, and without those of crashladder."""
+    names = defaultdict[str, set[str]](set)
+    for module, listed in re.findall(r"(?m)^from (?!harness|__future__)(\S+) import (.*)", text):
+        names[module].update(listed.split(", "))
+    modules = sorted(set(re.findall(r"(?m)^import \S+", text)))
+    parts = [f"from {module} import {', '.join(sorted(names[module]))}" for module in sorted(names)]
+    return "\n".join(["from __future__ import annotations", *modules, *parts, ""])

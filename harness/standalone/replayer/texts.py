@@ -1,5 +1,7 @@
 """The built-in texts with which a prompt is filled."""
 
+from __future__ import annotations
+
 import random
 
 SENTENCE_PARTS = (
@@ -11,7 +13,7 @@ SENTENCE_PARTS = (
 )
 
 
-def prose(chance: "random.Random | None" = None) -> str:
+def prose(chance: random.Random | None = None) -> str:
     """Return 1,500 simple sentences, which are always the same."""
     chance, parts = chance or random.Random(0), [each.split("|") for each in SENTENCE_PARTS]
     return "".join(f" {' '.join(map(chance.choice, parts[: chance.randint(3, 5)]))}." for _ in range(1500))

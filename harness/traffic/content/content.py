@@ -8,8 +8,7 @@ from dataclasses import dataclass
 class Content:
     """What fills a generated prompt. Its functions must give the same for the same arguments, in every release.
 
-    An export carries their source, so they may use only builtins, the names in `standalone/replayer/replay.py`, and
-    what they import inside themselves.
+    An export carries their source, so they may use only builtins, `random`, and what they import inside themselves.
     """
 
     name: str  # as `request.text` gives it

@@ -10,7 +10,7 @@ def one_word() -> str:
     return " the" * 100
 
 
-def one_id(ids: "Sequence[int]", length: int, seed: str) -> list[int]:
+def one_id(ids: Sequence[int], length: int, seed: str) -> list[int]:
     """Return the first of the token ids, `length` times."""
     return [ids[0]] * length
 

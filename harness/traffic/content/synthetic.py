@@ -19,7 +19,7 @@ FALLBACK_TOKENS = tuple(range(33, 127))
 # The head is as long as the shortest block of the prefix cache, so no two prompts share a prefix. Every prompt ends the
 # same way, so what the model generates, and how many draft tokens it accepts, depends on little but the length. The
 # period of the rest is a prime, so that it never repeats in step with a block or a chunk.
-def random_ids(ids: "Sequence[int]", length: int, seed: str) -> list[int]:
+def random_ids(ids: Sequence[int], length: int, seed: str) -> list[int]:
     """Return `length` token ids: a head that differs with the seed, and then a fixed rest."""
     head = random.Random(seed).choices(ids, k=min(length, 16))
     rest = random.Random(0).choices(ids, k=4099) * (length // 4099 + 1)
