@@ -77,10 +77,7 @@ class Branches:
         if len(words) == 1 and separator == "()":
             self.opener = "function" if self.shell.paste.may_call(words[0]) else "unused function"
         elif words and not self._follow_keyword(words):
-            self.shell.run(words, line)
-            is_test = words[0] in conditions.TESTS or self.opener
-            # A command that sets something up is taken to succeed.
-            self._finish(conditions.succeeds(list(map(self._by_default, words))) if is_test else True)
+            self._run(words, line)
         if separator in _JOINS:
             self._open(separator, self.status if separator == "&&" else negated(self.status))
         elif separator == ";;" and (case := self._innermost("esac")):
@@ -92,6 +89,12 @@ class Branches:
         while self.constructs:
             self._leave(self.constructs.pop())
         self.opener = ""
+
+    def _run(self, words: list[str], line: int) -> None:
+        """Give an ordinary command to the shell, and record whether it succeeds. One that is no test is taken to."""
+        self.shell.run(words, line)
+        is_test = words[0] in conditions.TESTS or self.opener
+        self._finish(conditions.succeeds(list(map(self._by_default, words))) if is_test else True)
 
     def _by_default(self, word: str) -> str:
         return conditions.by_default(word, self.shell.paste.undecided)

@@ -88,13 +88,12 @@ class Script:
 
     def _read_line(self, text: str, at: int, end: int, line: int) -> int:
         """Read the logical line that starts at index `at`, unless it is prose. Return the index of the next line."""
-        prompt = _PROMPT.match(text, at, end)
-        start = prompt.end() if prompt else at
+        start = _after_prompt(text, at, end)
         source = text[start:end]
         launch = LAUNCH.search(source)
         if re.match(r"set (-a|-o allexport)\b", source):
             self.export_all = True
-        if not (launch or self.contained or self.branches.constructs or _WORTH_READING.match(source)):
+        if not (launch or self._is_shell_text(source)):
             return end + 1
         self.paste.spend(20)
         if launch and (inner := embedded(source)):
@@ -117,6 +116,10 @@ class Script:
             found.left_out += wrapping.nearby_flag_notes(text, at, scanner.at)
             found.cautions += _guesses_made(line, joined=scanner.joined, is_comment=is_comment)
         return end + 1 if is_comment and not source.endswith("\\") else scanner.at
+
+    def _is_shell_text(self, line: str) -> bool:
+        """Return True if a line looks like a command, or stands where no prose can: in a container or a branch."""
+        return bool(self.contained or self.branches.constructs or _WORTH_READING.match(line))
 
     def _subshell(self, doubtful: bool = False) -> "Script":
         """Return a copy of this shell, whose changes do not affect the original."""
@@ -369,6 +372,12 @@ def _set_container_command(launch: PastedLaunch, command: list[str]) -> None:
     launch.folder = None
 
 
+def _after_prompt(text: str, start: int, end: int) -> int:
+    """Return the index at which the line from `start` to `end` goes on after any prompt, such as `user@host:~$`."""
+    prompt = _PROMPT.match(text, start, end)
+    return prompt.end() if prompt else start
+
+
 def _guesses_made(line: int, joined: bool, is_comment: bool) -> Iterator[str]:
     """Yield a caution if a launch was joined from lines with no backslash, or was read from a comment."""
     if joined:
@@ -378,6 +387,7 @@ def _guesses_made(line: int, joined: bool, is_comment: bool) -> Iterator[str]:
 
 
 def _is_interactive_shell(command: list[str]) -> bool:
+    """Return True if a command starts a shell with no script, so that the user types the next commands into it."""
     return bool(command) and PurePosixPath(command[0]).name in SHELLS and set(command[1:]) <= {"-l", "-i", "--login"}
 
 

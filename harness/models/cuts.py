@@ -50,21 +50,26 @@ def layer_cuts(target: dict[str, Any], draft: dict[str, Any] | None, method: str
     draft = draft or {}
     possible = [kept for kept in layers.possible_counts(text, stages) if kept >= taps.fewest_layers(draft, method)]
     counts = _bold_and_mild(possible, layers.layer_count(text) or 0)
-    has_taps = taps.has_taps(draft, method)
-    is_whole_model = draft and not has_taps and method in (None, "draft_model")
-    own = layer_cuts(draft, None, None) if is_whole_model else []
-    if has_taps:
-        drafts = [taps.moved_taps(draft, method, kept) if draft else {} for kept in counts]
-    elif own:
-        if not counts:
-            return [Cut({}, cut.target, f"{cut.label} in the draft") for cut in own]
-        drafts = [own[0].target, own[-1].target]
+    draft_cuts = _cuts_of_whole_draft(draft, method)
+    if not counts:
+        return [Cut({}, cut.target, f"{cut.label} in the draft") for cut in draft_cuts]
+    if draft_cuts:
+        draft_changes = [draft_cuts[0].target, draft_cuts[-1].target]
+    elif draft and taps.has_taps(draft, method):
+        draft_changes = [taps.moved_taps(draft, method, kept) for kept in counts]
     else:
-        drafts = [{}, {}]
+        draft_changes = [{}, {}]
     return [
         Cut(nested(path, layers.first_layers(text, kept)), changes, f"{kept} layers")
-        for kept, changes in zip(counts, drafts, strict=False)
+        for kept, changes in zip(counts, draft_changes, strict=False)
     ]
+
+
+def _cuts_of_whole_draft(draft: dict[str, Any], method: str | None) -> list[Cut]:
+    """Return the cuts to fewer layers of a draft that is a whole model of its own. Any other draft has none."""
+    if draft and method in (None, "draft_model") and not taps.has_taps(draft, method):
+        return layer_cuts(draft, None, None)
+    return []
 
 
 def expert_cuts(target: dict[str, Any], draft: dict[str, Any] | None, ranks: int = 1) -> list[Cut]:
@@ -127,7 +132,7 @@ def _fewer_experts(config: dict[str, Any], ranks: int) -> list[tuple[int, dict[s
     groups = size(text, "n_group", "num_expert_group") or 1
     chosen = min(size(text, "topk_group") or groups, groups)
     # A group's score is the sum of its best two experts, and the chosen groups must hold a token's experts.
-    fewest = groups * max(2, -(-per_token // chosen))
+    fewest = groups * max(2, math.ceil(per_token / chosen))
     step = math.lcm(groups, ranks)
     possible = [kept for kept in range(step, count, step) if kept >= fewest]
     return [(kept, nested(path, resized(text, _EXPERT_KEYS, kept))) for kept in _bold_and_mild(possible, count)]

@@ -93,7 +93,11 @@ class Door:
         return found | {key: self._value(key, found[key], cut=False) for key in _LABELS & found.keys()}
 
     def copy(self, record: _Record, *, cut: bool | None = None) -> _Record:
-        """Return the public form of a record. `cut` says whether it may quote captured requests, as the run's may."""
+        """Return a record with the public form of each of its fields.
+
+        With `cut`, a server's words are cut short where they may quote a captured request. By default that is done if
+        the run sent any.
+        """
         cut = self.captured if cut is None else cut
         self._axis = getattr(record, "axis", self._axis)
         match record:
@@ -112,14 +116,19 @@ class Door:
                 cut = cut and not (record.symptom == Symptom.BOOT and not self._attached)
         fields = self._fields(record, cut=cut)
         if cut and isinstance(record, Failure):
-            names = log_lines.names_in_code(record.excerpt)
-            fields["message"] = self.text(captured.safe_start(record.message, names))
-            # They may come from a traceback that a customer has pasted.
-            if record.exception and not log_lines.is_public_exception(record.exception):
-                fields["exception"] = WITHHELD
-            if record.function and record.function not in log_lines.safe_excerpt(record.excerpt):
-                fields |= dict.fromkeys(("function", "file", "line"))
+            fields |= self._without_quotes(record)
         return record.model_copy(update=fields)
+
+    def _without_quotes(self, failure: Failure) -> dict[str, Any]:
+        """Return new values for those fields of a failure that may quote a captured request."""
+        names = log_lines.names_in_code(failure.excerpt)
+        fields: dict[str, Any] = {"message": self.text(captured.safe_start(failure.message, names))}
+        # The exception and its place may come from a traceback that a customer has pasted into a prompt.
+        if failure.exception and not log_lines.is_public_exception(failure.exception):
+            fields["exception"] = WITHHELD
+        if failure.function and failure.function not in log_lines.safe_excerpt(failure.excerpt):
+            fields |= dict.fromkeys(("function", "file", "line"))
+        return fields
 
     def reduced_from(self, first: Started) -> None:
         """Learn the scenario that a reduction began with. Its steps and their errors have values that it dropped."""
@@ -127,7 +136,7 @@ class Door:
         self._first = first
 
     def expect_quotes(self, failures: Iterable[Failure | None]) -> None:
-        """Note failures whose messages other sentences may quote."""
+        """Remember the messages of these failures, so that a sentence which quotes one is cut short there too."""
         for failure in filter(None, failures):
             self._messages.update(filter(None, [failure.message]))
             self._hidden.show(failure.function or "")  # though a branch or a job in the shell may be named after it
@@ -150,6 +159,7 @@ class Door:
         return listed.model_copy(update={"text": self._hidden.text(text)})
 
     def _fields(self, record: BaseModel, *, cut: bool) -> dict[str, Any]:
+        """Return the public form of each field of a record, by its name."""
         return {name: self._value(name, value, cut=cut) for name, value in record}
 
     def _value(self, name: str, value: Any, *, cut: bool) -> Any:
@@ -174,7 +184,8 @@ class Door:
 
     def _by_name(self, name: str, value: Any) -> Any:
         """Return the public form of a field that holds settings, or None for any other."""
-        settings, axis = self.settings, self._axis or ""
+        settings = self.settings
+        axis = self._axis or ""
         match value:
             case [BaseModel(), *_]:
                 return None
@@ -216,12 +227,16 @@ class Door:
         return self.sentence(text, cut=cut)
 
     def _scenario_file(self, text: str) -> str:
+        """Return the public form of a scenario's YAML, or "" if it cannot be read."""
         with suppress(YAMLError, AttributeError):
             return data_as_yaml(self.public_scenario(YAML(typ="safe").load(re.sub(r"\$\$\{", "${", text))))
         return ""
 
     def _reduction(self, reduction: Reduction) -> Reduction:
-        """Return the steps to a reduced case. If the first case is not known, any word in them may be private."""
+        """Return the public form of a reduction.
+
+        If the scenario that it began with is not known, any word in its steps may be private, so those are cut short.
+        """
         is_known = bool(self._first or reduction.hunted)
         if not is_known:
             steps = [each.model_copy(update={"name": captured.safe_start(each.name)}) for each in reduction.steps]

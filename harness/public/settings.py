@@ -41,7 +41,8 @@ class Settings:
     """Makes the public form of settings. It notes in `hidden` what it has shown and what it has hidden."""
 
     def __init__(self, hidden: Hidden, places: Places) -> None:
-        self._hidden, self._places = hidden, places
+        self._hidden = hidden
+        self._places = places
         self.variable = cache(self._variable)  # each boot of a run has the same ones
 
     def scenario(self, data: Mapping[str, Any]) -> dict[str, Any]:
@@ -81,18 +82,20 @@ class Settings:
             return [self.option(keys, each) for each in value]
         if value is None or isinstance(value, bool):
             return value
-        if isinstance(data := _json_in(value), dict | list):
-            return self._hidden.show(value if (public := self.option(keys, data)) == data else json.dumps(public))
+        data = _json_in(value)
+        if isinstance(data, dict | list):
+            public = self.option(keys, data)
+            return self._hidden.show(value if public == data else json.dumps(public))
         *above, name = (part for key in keys for part in key.split("."))
-        listed = (is_listed_option(name) or any(map(is_listed_config, above))) and not any(
-            map(_FREE_FORM.search, above)
-        )
+        is_free_form = any(map(_FREE_FORM.search, above))
+        listed = not is_free_form and (is_listed_option(name) or any(map(is_listed_config, above)))
         sensitive = any(suggests_secret(each) and not is_listed_option(each) for each in (*above, name))
         return self._text(name, value, listed=listed, sensitive=sensitive)
 
     def words(self, words: Sequence[str]) -> Iterator[str]:
         """Yield the public form of each word of a command."""
-        flag, is_program = "", True
+        flag = ""
+        is_program = True
         for word in words:
             name, equals, value = word.partition("=")
             if _LONG_FLAG.fullmatch(name) and equals:
@@ -103,7 +106,8 @@ class Settings:
                 flag = _LONG_FORMS.get(word, word)
             elif _PROGRAM.fullmatch(word) and not is_secret(flag, word):
                 yield word
-                flag, is_program = "", bool(_BEFORE_A_PROGRAM.fullmatch(word))
+                flag = ""
+                is_program = bool(_BEFORE_A_PROGRAM.fullmatch(word))
             elif is_program and not flag and NAME.fullmatch(word):
                 yield self.path(word)
                 is_program = False
@@ -115,7 +119,8 @@ class Settings:
     def shell_text(self, text: str) -> str:
         """Return the public form of one or more commands for a shell."""
         lexer = shlex.shlex(text, posix=True, punctuation_chars=True)
-        lexer.whitespace_split, lexer.commenters = True, ""
+        lexer.whitespace_split = True
+        lexer.commenters = ""
         try:
             words = list(lexer)
         except ValueError:  # a quote is not closed
@@ -150,7 +155,8 @@ class Settings:
             case _, dict():
                 return {key: self._at((*keys, key), each) for key, each in value.items()}
             case ("server", "env", name), str() | int() | float():
-                return value if (public := self.variable(name, str(value))) == str(value) else public
+                public = self.variable(name, str(value))
+                return value if public == str(value) else public
             case (*_, "command" | "entrypoint" | "script"), list() | tuple():
                 return list(self.words(value))
             case (*_, "command" | "entrypoint" | "script"), str():
@@ -195,14 +201,7 @@ class Settings:
             return value
         if sensitive or is_secret(name, text):
             return self._hidden.hide(name, text)
-        if (
-            _NUMBER.fullmatch(text)
-            or _OF_THE_SHELL.fullmatch(text)
-            or is_loopback(text)
-            or _ANY_ADDRESS.fullmatch(text)
-            or _is_keyword(text)
-            or self._hidden.is_shown(text)
-        ):
+        if _reveals_nothing(text) or self._hidden.is_shown(text):
             return value
         if not listed or self._is_private_url(text) or self._has_a_secret(text):
             return self._hidden.hide(name, text)
@@ -216,6 +215,13 @@ class Settings:
     def _has_a_secret(self, text: str) -> bool:
         """Return True if a value holds a credential that was not masked when its run was saved."""
         return any(not secret.startswith("${") for _, secret in secrets_inside(text))
+
+
+def _reveals_nothing(text: str) -> bool:
+    """Return True for a number, a variable's name, an address that every host has, or a keyword such as `auto`."""
+    if any(pattern.fullmatch(text) for pattern in (_NUMBER, _OF_THE_SHELL, _ANY_ADDRESS)):
+        return True
+    return is_loopback(text) or _is_keyword(text)
 
 
 def _is_keyword(text: str) -> bool:

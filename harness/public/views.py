@@ -75,7 +75,8 @@ def public_records(records: Iterable[PastFinding]) -> Iterator[PastFinding]:
     """Yield the public view of each finding in a history, as far as a table shows it. Each keeps its folder."""
     doors: dict[str, Door] = {}  # a year of nights has few scenarios
     for record in records:
-        started, finding = start_of(record.folder), record.finding
+        started = start_of(record.folder)
+        finding = record.finding
         launch = re.sub(r"--port \d+", "", finding.launch or "")
         key = started.model_dump_json(include={"scenario", "private", "runtime"}) if started else launch
         if key not in doors:
@@ -86,12 +87,16 @@ def public_records(records: Iterable[PastFinding]) -> Iterator[PastFinding]:
 
 
 def _view(kind: type[_View], copied: BaseModel, **own: Any) -> _View:
-    """Return a view with the fields of a record that has come through a door, and with its `own`."""
+    """Return a public view of this `kind`, with the fields of `copied`, which are public already, and `own`."""
     return kind.model_construct(**dict(copied) | own)
 
 
 def _door_of(result: Result, private: Iterable[str] = ()) -> Door:
-    """Return the door for a run, once it has learnt what the run's launches hide."""
+    """Return the `Door` that makes the public form of a run's records.
+
+    First let it see the run's launches, variants and failures, so that what it hides in those is hidden in all other
+    text too.
+    """
     door = Door(result.settings, {*result.private, *private}, attached=result.attached, in_image=result.in_image)
     for boot in result.boot_log:
         if launch := boot.deployment or (boot.environment and boot.environment.container):
@@ -111,6 +116,7 @@ def _door_at(folder: Path) -> Door:
 
 
 def _door_from(started: Started) -> Door:
+    """Return the `Door` that makes the public form of a run's records, from the first event of its journal."""
     return Door(started.scenario, started.private, attached=started.attached, in_image=started.in_image)
 
 
@@ -135,7 +141,7 @@ def _logs(result: Result) -> Iterator[tuple[int, str]]:
 
 
 def _view_of(result: Result, door: Door) -> PublicResult:
-    """Return a run as it comes through its door, without logs."""
+    """Return the public view of a run, without its logs. `door` hides what is private in each record."""
     launches = {boot.boot: boot.deployment for boot in result.boot_log}
     # A launch that is there as data is worded from that.
     findings = [
@@ -143,7 +149,8 @@ def _view_of(result: Result, door: Door) -> PublicResult:
     ]
     copied = door.copy(result.model_copy(update={"findings": findings, "settings": {}, "private": frozenset()}))
     launches = {boot.boot: boot.deployment for boot in copied.boot_log}
-    findings, cases = [], []
+    findings = []
+    cases = []
     for finding, case in zip(copied.findings, copied.cases, strict=True):
         if launch := launches.get(finding.boot or 0):
             finding = finding.model_copy(update={"launch": str(launch)})
@@ -158,7 +165,10 @@ def _view_of(result: Result, door: Door) -> PublicResult:
 
 
 def _as_generated(finding: Finding, case: Case | None) -> tuple[Finding, Case | None]:
-    """Return a replay's finding and case with the error that generated text gave, which need not be cut short."""
+    """Give a replay's finding and case the error that generated text caused, if that failed in the same way.
+
+    Unlike the original error, it cannot quote a captured request, and so can be posted in full.
+    """
     generated = finding.shrunk and finding.shrunk.generated
     if not (generated and generated.fails_alike and generated.failure and finding.failure and case):
         return finding, case
@@ -168,6 +178,7 @@ def _as_generated(finding: Finding, case: Case | None) -> tuple[Finding, Case | 
 
 
 def _hunt_view(hunt: Hunt, door: Door) -> PublicHunt:
+    """Return the public view of a hunt, with the run of each bug whose folder is still there."""
     runs = {}
     for find in hunt.bugs:
         with suppress(UsageError):  # its folder has been removed
@@ -179,12 +190,17 @@ def _hunt_view(hunt: Hunt, door: Door) -> PublicHunt:
 def public_entry(entry: Entry) -> PublicEntry:
     """Return the public view of one scenario of a suite."""
     result, hunt = entry.result, entry.hunt
-    door = _door_of(result) if result else _door_at(hunt.folder) if hunt else Door({})
-    if not (result or hunt):  # no door knows the values of a scenario that could not be read
+    if result:
+        door = _door_of(result)
+    elif hunt:
+        door = _door_at(hunt.folder)
+    else:  # no door knows the values of a scenario that could not be read
+        door = Door({})
         entry = entry.model_copy(update={"trouble": captured.without_quotations(entry.trouble)})
     trends = [_trend_view(trend, door) for trend in entry.trends]
     own = door.copy(entry.model_copy(update={"result": None, "hunt": None, "trends": []}))
-    run, hunted = result and _view_of(result, door), hunt and _hunt_view(hunt, door)
+    run = result and _view_of(result, door)
+    hunted = hunt and _hunt_view(hunt, door)
     return _view(PublicEntry, own, result=run, hunt=hunted, trends=trends)
 
 

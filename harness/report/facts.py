@@ -86,7 +86,7 @@ def about_the_run(result: PublicResult, quote: Quote) -> Iterator[str]:
     description = result.settings.get("description")
     yield f"Scenario {quote(result.scenario)}" + ("" if description is None else f": {quote(description)}")
     yield from issue_of(result, quote)
-    effort = f"{boots_used(result.boots, result.unused_spares)} and {count_of(result.probes, 'trial')}"
+    effort = f"{boots_used(result.boots, result.unused_spares)} and {count_of(result.probes, 'probe')}"
     yield f"{effort} in {show_duration(result.wall_seconds)}, from {result.started}"
     yield f"crashladder {result.version}, {result.runtime} runtime"
     yield from (f"Warning: {quote(warning)}" for warning in result.warnings)

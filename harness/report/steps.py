@@ -91,8 +91,9 @@ def request(result: PublicResult, finding: Finding, room: int) -> Iterator[str]:
 
 def _with_the_script(repeat: Repeat, room: int) -> Iterator[str]:
     """Yield a description of the traffic that failed, and `repro.sh` if it fits in `room` characters."""
-    case, script = repeat.case, render_repro(repeat.result)
-    earlier = f", after {count_of(len(case.history), 'earlier trial')} on the same server" if case.history else ""
+    case = repeat.case
+    script = render_repro(repeat.result)
+    earlier = f", after {count_of(len(case.history), 'earlier probe')} on the same server" if case.history else ""
     described = traffic.described(repeat.traffic(case.failing).part, code)
     said = [f"It fails when it is sent {described}{earlier}.", *_cautions(case)]
     said.append("`repro.sh` sends exactly that, and says whether it failed. It needs only bash and Python.")

@@ -15,11 +15,17 @@ from harness.traffic.content import CONTENTS
 def files_of(scenario: Scenario) -> list[str]:
     """Return the patches, prompt texts, replay files and scripts that a scenario names."""
     patches = [file for server in axes.servers(scenario) for file in server.patch]
-    sending = list(all_leaves(scenario))
-    read = (file for request, workload in sending for file in (request.text, workload.replay))
-    words = (word for _, workload in sending for word in workload.script or ())
-    scripts = [word for word in words if word.startswith("/") and "/bin/" not in word]  # not its interpreter
-    return patches + [file for file in read if file and file not in CONTENTS] + scripts
+    read: list[str] = []
+    scripts: list[str] = []
+    for request, workload in all_leaves(scenario):
+        read += [file for file in (request.text, workload.replay) if file and file not in CONTENTS]
+        scripts += filter(_is_script_file, workload.script or ())
+    return patches + read + scripts
+
+
+def _is_script_file(word: str) -> bool:
+    """Return True if a word of a script's command is an absolute path, and not that of its interpreter."""
+    return word.startswith("/") and "/bin/" not in word
 
 
 def sends_unknown_text(data: Any) -> bool:
