@@ -106,7 +106,9 @@ def _check_gpus(gpus: list[Gpu] | None) -> Item:
 
 
 def _describe_gpu(gpu: Gpu) -> str:
-    memory = f"{gpu.memory / 2**30:.0f} GiB{' of the host' if gpu.unified else ''}" if gpu.memory else "a MIG slice"
+    """Return a GPU's index, name, capability and memory in one line."""
+    whose = " of the host" if gpu.unified else ""
+    memory = f"{gpu.memory / 2**30:.0f} GiB{whose}" if gpu.memory else "a MIG slice"
     return f"{gpu.index}: {gpu.name}, {gpu.capability}, {memory}"
 
 
