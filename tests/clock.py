@@ -27,10 +27,10 @@ class Clock:
         return (self._frozen_at or time.monotonic()) + self._skipped + elsewhere
 
     def sleep(self, seconds):
-        if self._frozen_at:
-            self.skip(seconds)
-        else:
+        if not self._frozen_at:
             time.sleep(seconds)
+            seconds = 0
+        self.skip(seconds)
 
     def skip(self, seconds):
         """Move the time on, and do what has become due."""
@@ -41,7 +41,7 @@ class Clock:
                 heapq.heappop(self._alarms)[-1]()
 
     def later(self, seconds, action):
-        """Do something once so many seconds have been skipped."""
+        """Do something once so many seconds have passed, at the next skip or sleep."""
         with self._lock:
             heapq.heappush(self._alarms, (self.monotonic() + seconds, next(self._order), action))
 

@@ -1,6 +1,5 @@
 import gc
 import signal
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -20,8 +19,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 # The stand-in logs and dies before it replies.
-SHORT_WAITS = timing.Waits(poll=0.03, between_looks=0.5, still_alive=0.15, for_log=1, quiet=0.06)
-IN_MEMORY = {"test_run", "test_verify", "test_false_fixes", "test_varying_faults", "test_output_checks"}
+SHORT_WAITS = timing.Waits(poll=0.03, between_looks=0.06, still_alive=0.15, for_log=1, quiet=0.06)
+WITH_PROCESSES = {"clock", "gpus", "nodes", "theirs"}  # fixtures
 
 
 def is_real(request):
@@ -60,9 +59,9 @@ def _quick_charts(request, monkeypatch):
 
 @pytest.fixture
 def _simulated(request, monkeypatch):
-    """Give crashladder a clock and short waits. Unless the test is marked `processes`, serve the stand-in in memory."""
+    """Give crashladder a clock and short waits. Unless the test needs processes, serve the stand-in in memory."""
     clock = Clock()
-    if request.path.stem in IN_MEMORY and not request.node.get_closest_marker("processes"):
+    if not (request.node.get_closest_marker("processes") or WITH_PROCESSES & set(request.fixturenames)):
         monkeypatch.setitem(registry.RUNTIMES, "process", "tests.memory:MemoryRuntime")
         monkeypatch.setattr(MemoryRuntime, "clock", clock)
     with timing.given(timing.Timing(clock, SHORT_WAITS)):
@@ -83,8 +82,7 @@ def clock(_simulated, tmp_path, monkeypatch):
     clock.file = tmp_path / "clock"
     clock.file.touch()
     monkeypatch.setenv("STANDIN_CLOCK", str(clock.file))
-    with timing.given(timing.Timing(clock, replace(SHORT_WAITS, between_looks=0.03))):
-        yield clock
+    return clock
 
 
 @pytest.fixture(scope="session")

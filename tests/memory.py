@@ -63,7 +63,7 @@ class MemoryServer(Instance):
 
     def __init__(self, runtime, server, boot, arguments, env):
         self.pid = NO_SUCH_PID + secrets.randbelow(NO_SUCH_PID)
-        self.later, self.skip_time = runtime.clock.later, runtime.clock.skip
+        self._clock, self.later = runtime.clock, runtime.clock.later
         self._log, self._status, self._is_up = boot.log, None, False
         self._ended, self._lock, self._connections = threading.Event(), threading.Lock(), set()
         self._idle = []  # one item for each thread that waits for a connection
@@ -137,12 +137,17 @@ class MemoryServer(Instance):
     def sleep(self, seconds):
         """Wait in real time too, so that requests overlap. If the server ends meanwhile, so does this request."""
         if seconds < FOR_EVER:
-            self.skip_time(seconds)
+            self._clock.skip(seconds)
         if self._ended.wait(seconds):
             raise ConnectionAbortedError
 
+    def skip_time(self, seconds):
+        """Take a step of a hang. The next waits for a look, and the watcher looks only if time passes meanwhile."""
+        self._clock.thaw()
+        self._clock.skip(seconds)
+
     def take_a_requests_time(self):
-        self.skip_time(REQUEST_SECONDS)
+        self._clock.skip(REQUEST_SECONDS)
 
     def end(self, status):
         """Drop every connection, as the end of a process does."""

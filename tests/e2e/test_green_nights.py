@@ -50,7 +50,7 @@ def test_strict_check_needs_the_configs(rig):
     assert [command("check", rig.write(), *flags).returncode for flags in ([], ["--strict"])] == [0, 125]
 
 
-def test_the_kind_hang_names_a_hang(rig, clock):
+def test_the_kind_hang_names_a_hang(rig):
     finding = rig.find({"when": "True", "do": "hang"}, ladder=None, look_for={"kind": "hang"})
     assert (finding.conclusion, finding.failure.symptom) == ("always-fails", "hang")
 
@@ -137,7 +137,7 @@ def test_an_edit_that_avoids_a_failure_is_no_fix_and_expect_accepts_it(rig, edit
 def test_a_failure_on_other_hardware_is_neither_fixed_nor_held_against_this_one(rig, monkeypatch):
     rig.add("guard", "prompt >= 120 and not __import__('os').path.exists('sound')", ladder=AT_120)
     assert statuses({}) == [1]
-    monkeypatch.setattr("harness.records.environment._cpu_name", lambda: "another processor")
+    monkeypatch.setattr("harness.runtime.machine.host._cpu_name", lambda: "another processor")
     Path("sound").touch()
     (suite,) = nights({})
     assert (suite.exit_status, "is fixed" in (suite.folder / "summary.md").read_text()) == (0, False)

@@ -10,6 +10,8 @@ import harness
 from tests.forked import background, command
 from tests.support import AROUND_113, AT_120, DRAFT, boundary, journal, until
 
+pytestmark = pytest.mark.processes
+
 TWO = {"servers": 2}
 
 

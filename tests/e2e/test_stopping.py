@@ -16,6 +16,8 @@ from tests import support
 from tests.forked import background, command
 from tests.support import AT_120, CRASHLADDER, boundary, journal, until
 
+pytestmark = pytest.mark.processes
+
 
 def hang_once(rig, when):
     """A fault that holds the run still the first time that `when` is true."""

@@ -220,6 +220,7 @@ def test_two_scenarios_of_one_name_keep_their_own_histories(rig):
     ]
 
 
+@pytest.mark.processes
 def test_workers_and_scripts_end_with_a_killed_suite_and_it_resumes_at_once(rig):
     script = ["sh", "-c", "test -e go || { echo $$ >>scripts; exec sleep 100; }"]
     for name in "ab":

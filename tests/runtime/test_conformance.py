@@ -9,6 +9,8 @@ from tests.conformance import conform
 from tests.e2e.test_attached import theirs  # noqa: F401
 from tests.nodes import SERVER
 
+pytestmark = pytest.mark.processes
+
 
 @pytest.mark.parametrize("placement", [{}, SERVER], ids=["one node", "two nodes"])
 @pytest.mark.parametrize("in_launcher", [False, True], ids=["process", "launcher"])

@@ -11,6 +11,8 @@ from harness.runtime.machine.gpus import Gpu
 from harness.scenario.schema import Server
 from tests.forked import command
 
+pytestmark = pytest.mark.processes
+
 SPARK = Gpu(0, "GPU-1", "NVIDIA GB10", 2**37, unified=True, capability="sm_121", driver="580")
 
 
