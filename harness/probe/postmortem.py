@@ -51,13 +51,19 @@ class Postmortem:
         if liveness.state.member and cause.kind in _OF_A_PEER and not self.booting:
             return self._of_silent_member(cause, *seen)
         if cause.kind == Kind.NONE or (cause.kind == Kind.HOST_ERROR and not self._died_of_its_log(reading)):
-            if reading.signalled or liveness.stopped_from_outside:
-                return Outcome.death("something else stopped the server", stopped=True)
-            if self.booting and (liveness.state.exit_code in _NOT_A_PROGRAM or "exec format" in self._last_line()):
-                return Outcome.untestable(f"the command cannot be run: {self._last_line()}", lasting=True)
+            if blameless := self._of_no_crash(reading):
+                return blameless
             cause, killed = self._cause_without_log(), liveness.killed
         outcome = self.failure(Symptom.BOOT if self.booting else Symptom.CRASH, cause, *seen)
         return outcome.model_copy(update={"killed": killed})
+
+    def _of_no_crash(self, reading: Reading) -> Outcome | None:
+        """Return the outcome for a server that was told to stop, or could not be run at all, and otherwise None."""
+        if reading.signalled or self.liveness.stopped_from_outside:
+            return Outcome.death("something else stopped the server", stopped=True)
+        if self.booting and (self.liveness.state.exit_code in _NOT_A_PROGRAM or "exec format" in self._last_line()):
+            return Outcome.untestable(f"the command cannot be run: {self._last_line()}", lasting=True)
+        return None
 
     def _of_silent_member(self, cause: Cause, *seen: str) -> Outcome:
         """Return the outcome when any member but the front has ended, and the logs show only that it was missed."""

@@ -16,13 +16,16 @@ def past_other_errors(send: Callable[[Set[RequestId]], Outcome]) -> Outcome:
     while (request := _line_to_pass_over(rounds[-1])) and request not in skipped:
         skipped |= {request, *rounds[-1].replayed}
         rounds.append(send(frozenset(skipped)))
+    return _as_one(rounds, len(skipped)) if skipped else rounds[0]
+
+
+def _as_one(rounds: list[Outcome], dealt_with: int) -> Outcome:
+    """Return the outcome of a replay that was sent in several rounds. The last began after so many requests."""
     *earlier, last = rounds
-    if not earlier:
-        return last
     if last.status == Status.PASS and not any(each.generated_tokens or each.replayed for each in rounds):
         return rounds[0].model_copy(update={"unsent": ()})  # nothing was served, so this is no pass
     failures: list[Failure] = [each.failure for each in earlier if each.failure]
-    sent = len(skipped) + (last.failure.sent if last.failure else 0)
+    sent = dealt_with + (last.failure.sent if last.failure else 0)
     return last.model_copy(
         update={
             "passed_over": tuple(failures),

@@ -110,11 +110,7 @@ def _as_trouble() -> Iterator[None]:
     except openai.APIConnectionError as error:
         if isinstance(error.__cause__, TroubleError):
             raise error.__cause__ from None
-        # Running out of file descriptors or ports is this host's fault, not the server's.
-        cause: BaseException | None = error
-        while cause := cause and (cause.__cause__ or cause.__context__):
-            if isinstance(cause, OSError) and cause.errno in {errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL}:
-                raise UntestableError(f"this host cannot open more connections: {cause.strerror}") from None
+        _require_connections_left(error)
         raise TroubleError(DROPPED, "the connection was lost") from None
     except openai.APIError as error:
         code = error.body.get("code") if isinstance(error.body, dict) else None
@@ -126,3 +122,11 @@ def _as_trouble() -> Iterator[None]:
         if not type(error).__module__.startswith(("http", "json")):
             raise
         raise TroubleError(DROPPED, "the connection was lost in mid-stream") from None
+
+
+def _require_connections_left(error: BaseException | None) -> None:
+    """Raise UntestableError if an error came of this host's running out of file descriptors or ports."""
+    while error:
+        if isinstance(error, OSError) and error.errno in {errno.EMFILE, errno.ENFILE, errno.EADDRNOTAVAIL}:
+            raise UntestableError(f"this host cannot open more connections: {error.strerror}") from None
+        error = error.__cause__ or error.__context__

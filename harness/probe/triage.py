@@ -51,18 +51,21 @@ def triage(outcome: Outcome, seen: Circumstances) -> Outcome:
 
 
 def _judged(outcome: Outcome, seen: Circumstances) -> Outcome:
+    """Return an outcome as its circumstances change it: first what befell the hosts, and then the failure itself."""
     if seen.node_reset and seen.unsent:
         return Outcome.untestable(f"{Symptom.HOST_RESET}: {seen.node_reset}, while no request was running")
     if seen.node_reset:  # whatever the others made of its silence
         outcome = Outcome.failed(Failure(symptom=Symptom.HOST_RESET, kind=Kind.UNKNOWN, message=seen.node_reset))
     elif trouble := seen.memory_guard or seen.node_lost:
         return Outcome.untestable(trouble, lasting=bool(seen.memory_guard))
-    failure = outcome.failure
     if outcome.status == Status.PASS and outcome.stopped_early and seen.varies_output_length:
         detail = "the reply ended before that many tokens"
         return outcome.model_copy(update={"status": Status.REJECTED, "detail": detail})
-    if failure is None:
-        return outcome
+    return _judged_failure(outcome, outcome.failure, seen) if outcome.failure else outcome
+
+
+def _judged_failure(outcome: Outcome, failure: Failure, seen: Circumstances) -> Outcome:
+    """Return `untestable` for a failure that is not vLLM's, and otherwise say whether it is the one looked for."""
     if excused := _excuse(outcome, failure, seen):
         return excused
     if failure.kind == Kind.HOST_ERROR:

@@ -99,17 +99,10 @@ class Watch:
             health = self._health_while_booting()
             if health == 404 and not self._instance.is_ours:
                 return Outcome.untestable(f"{self._instance.url}/health is a 404, so that is not vLLM", lasting=True)
-            if health == 200:
-                metrics = self._endpoint.metrics()
-                is_new = predecessor is None or differs(predecessor.started, metrics.started)
-                if is_new and (served := self._endpoint.describe()):
-                    self.served = served
-                    self.liveness.begin(metrics)
-                    self._instance.sync_log()
-                    self._log_start = self._log.size
-                    return None
-            else:
-                predecessor = None
+            if health != 200:
+                predecessor = None  # it has gone, so whatever answers next is new
+            elif self._begin_if_new(predecessor):
+                return None
             now = timing.now()
             if now - began > self._timeouts.boot:
                 return self._boot_timeout_outcome(postmortem)
@@ -125,6 +118,19 @@ class Watch:
         if outcome.failure and "ddress already in use" in outcome.failure.message:
             raise PortTakenError(outcome.failure.message)
         return outcome
+
+    def _begin_if_new(self, predecessor: Predecessor | None) -> bool:
+        """Start to watch a healthy server, and return True, unless it is its predecessor or lists no model yet."""
+        metrics = self._endpoint.metrics()
+        if predecessor and not differs(predecessor.started, metrics.started):
+            return False
+        self.served = self._endpoint.describe()
+        if self.served is None:
+            return False
+        self.liveness.begin(metrics)
+        self._instance.sync_log()
+        self._log_start = self._log.size
+        return True
 
     def _health_while_booting(self) -> int | str | None:
         """Return what /health says, or None if the server is not there yet, whatever a gateway says for it."""
@@ -203,7 +209,7 @@ class Watch:
             if stall:
                 asked = None if stall.compiling else self._endpoint.engine_answer()
                 return replace(stall, beside_others=self.serves_others, asked=asked).outcome(postmortem), load
-        outcome = self._outcome_of_reply(load, postmortem, self._probe_start)
+        outcome = self._outcome_of_reply(load, postmortem)
         first_token = load.exchanges.first_token
         if outcome.status == Status.PASS and first_token and shows_a_prefill(point) and not silence.compiled:
             prefills.learn(prompts[0][0], first_token)
@@ -277,36 +283,41 @@ class Watch:
             return found
         return dumped_stacks(self._instance, self._log, self._probe_start) or found
 
-    def _outcome_of_reply(self, load: "Load", postmortem: Postmortem, offset: int) -> Outcome:
-        """Return the outcome of a load that ended without a hang. `offset` is the log's size when the probe began.
-
-        After an error or a lost connection, wait a few seconds to tell a crash from an error in one request.
-        """
+    def _outcome_of_reply(self, load: "Load", postmortem: Postmortem) -> Outcome:
+        """Return the outcome of a load that ended without a hang."""
         dead, trouble = self.liveness.look(), load.trouble
-        if not load.served and trouble is None:
+        if trouble is None and not load.served:
             return postmortem.of_death("the request got no answer") if dead else Outcome.untestable("no reply")
-        ending, detail = (trouble.ending, trouble.detail) if trouble else (None, "")
-        if ending == REJECTED and dead:
-            return Outcome.death(f"the server was gone after it rejected the request ({detail})")
+        if trouble and trouble.ending == REJECTED and dead:
+            return Outcome.death(f"the server was gone after it rejected the request ({trouble.detail})")
+        was_answered = trouble is None or trouble.ending in {REJECTED, SHORT, WRONG}
         # Behind a proxy that tries again, a request can kill the engine and still be answered.
-        if not dead and ending in {None, REJECTED, SHORT, WRONG} and not postmortem.shows_death():
+        if was_answered and not dead and not postmortem.shows_death():
             return _outcome_on_live_server(trouble) if trouble else Outcome(status=Status.PASS)
+        return self._outcome_of_error(load, postmortem, dead=dead or self._dies_soon())
 
+    def _dies_soon(self) -> bool:
+        """Wait the few seconds that a server may take to die of an error, and return True if it does."""
         deadline = timing.now() + timing.waits().still_alive
-        while not dead and timing.now() < deadline:
+        while timing.now() < deadline:
             self._tick()
             timing.sleep(2 * timing.waits().poll)
-            dead = self.liveness.look()
+            if self.liveness.look():
+                return True
+        return False
+
+    def _outcome_of_error(self, load: "Load", postmortem: Postmortem, *, dead: bool) -> Outcome:
+        """Return a crash if the server is `dead` or its engine is, and otherwise an error in one request."""
+        ending, detail = (load.trouble.ending, load.trouble.detail) if load.trouble else (None, "")
         # An API server can outlive its engine and go on saying that it is healthy.
         if dead or postmortem.read().fatal or "EngineCore encountered an issue" in detail:
             ended = "no error before it hung up" if load.hangs_up else "the request was answered in full"
             return postmortem.of_death(detail or ended)
-
-        postmortem.since = offset
-        cause = postmortem.read().cause()
-        dropped = cause.kind == Kind.NONE and (ending != ERROR or detail.startswith(_BAD_GATEWAY))
+        postmortem.since = self._probe_start
+        cause, dropped = postmortem.read().cause(), False
         if cause.kind == Kind.NONE:
             cause = Cause(kind=Kind.UNKNOWN, message=detail)
+            dropped = ending != ERROR or detail.startswith(_BAD_GATEWAY)
         outcome = postmortem.failure(Symptom.REQUEST_ERROR, cause, detail, "the engine stayed up")
         return outcome.model_copy(update={"dropped": dropped})
 

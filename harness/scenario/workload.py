@@ -32,7 +32,9 @@ MAX_CONCURRENCY = 16_384
 
 # These request fields decide where a reply ends. Ignoring that end would change the meaning of the request.
 _END_THE_OUTPUT = ("response_format", "structured_outputs", "tools", "stop", "guided_")
-_OWN_FIELDS = {"prompt": "prompt", "max_completion_tokens": "max_tokens"}
+# These fields of a body have a key of their own.
+_OWN_FIELDS = {name: name for name in ("prompt", "messages", "max_tokens", "stream", "ignore_eos")}
+_OWN_FIELDS["max_completion_tokens"] = "max_tokens"
 # These settings mean nothing to an API that generates nothing.
 FOR_GENERATION = ("messages", "max_tokens", "temperature", "ignore_eos", "stream", "turns", "hang_up_after")
 # A part that sets the key on the left does not inherit the keys on the right.
@@ -117,7 +119,8 @@ class Request(Section):
         return advice if "?" in advice else f"unknown key {key!r}; any other field of the request goes under extra_body"
 
     @model_validator(mode="after")
-    def _check_consistent(self) -> Self:
+    def _check_messages(self) -> Self:
+        """Refuse messages that cannot be sent, and the settings that do not go with messages."""
         require_sendable([self.messages, self.extra_body])
         if self.messages is not None and self.prompt_tokens is not None:
             raise MistakeError("a request has messages or prompt_tokens, not both", "messages")
@@ -130,11 +133,16 @@ class Request(Section):
             raise MistakeError("messages and turns need the chat API", "api")
         if self.messages and self.shared_prefix:
             raise MistakeError("literal messages can only be shared whole, with repeat_prompt", "shared_prefix")
+        return self
+
+    @model_validator(mode="after")
+    def _check_options(self) -> Self:
+        """Refuse a hang-up without a stream, and a field under extra_body that has a key of its own."""
         if self.hang_up_after is not None and not self.stream:
             raise MistakeError("only a streamed request can be hung up on", "hang_up_after")
         for key in self.extra_body:
-            if own := _OWN_FIELDS.get(key) or (key in {"messages", "max_tokens", "stream", "ignore_eos"} and key):
-                raise MistakeError(f"set this with request.{own}", "extra_body", key)
+            if key in _OWN_FIELDS:
+                raise MistakeError(f"set this with request.{_OWN_FIELDS[key]}", "extra_body", key)
         return self
 
     @model_validator(mode="after")

@@ -21,7 +21,7 @@ import harness
         ({"workload": {"script": ["x"]}, "ladder": {"extra_body.n": [1, 2]}}, "changes nothing"),
         ({"request": {"top_p": 0.5}}, "goes under extra_body"),
         ({"request": {"extra_body": {"max_tokens": 5}}}, "request.max_tokens"),
-        ({"request": {"text": "naturel"}}, "synthetic, natural or a file"),
+        ({"request": {"text": "naturel"}}, "synthetic, natural, repeated or a file"),
         ({"checks": {"control": True}}, "a server that speculates"),
         (
             {"workload": {"replay": "scenario.yaml"}, "ladder": None},

@@ -70,7 +70,7 @@ def _sizes(candidate: Candidate) -> dict[Place, float]:
     """Return each count and length that can be lowered."""
     found: dict[Place, float] = {}
     request, workload = candidate.point.request, candidate.point.workload
-    unused = {"max_tokens": request.api == "embeddings", "prompt_tokens": request.is_literal}
+    unused = {"max_tokens": not request.goes_to.generates, "prompt_tokens": request.is_literal}
     for place, value in traffic_places(candidate.data()):
         if place[-1] not in _SIZES or candidate.is_on_axis(place):
             continue

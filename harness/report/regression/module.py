@@ -33,9 +33,7 @@ def render_test(result: PublicResult) -> str:
         raise UsageError(f"the run cannot be written as a test: {obstacle}. {advice}")
     probes = _last_probes(repeat)
     fixtures = {side: _fixture(repeat, probe) for side, probe in probes.items()}
-    launches = {side: fixture.source(probes[side].launch) for side, fixture in fixtures.items()}
-    if len(set(launches.values())) == 1:
-        launches = {"failing": launches["failing"]}
+    launches = _launches(fixtures, probes)
     bodies, boots = Bodies(repeat), _boots(repeat)
     sides = {} if repeat.case.at_boot else {side: _requests(repeat, bodies, side) for side in probes}
     imports, definitions = python.with_replayer(sides)
@@ -88,6 +86,12 @@ def _last_probes(repeat: Repeat) -> dict[str, SavedProbe]:
 def _fixture(repeat: Repeat, probe: SavedProbe) -> Fixture:
     """Return the writer of the statements that start a probe's server."""
     return Fixture(repeat.point(probe).server, repeat.finding.environment, repeat.result.references)
+
+
+def _launches(fixtures: dict[str, Fixture], probes: dict[str, SavedProbe]) -> dict[str, str]:
+    """Return the statements that start the server of each side, or only the failing side's if both are the same."""
+    found = {side: fixture.source(probes[side].launch) for side, fixture in fixtures.items()}
+    return found if len(set(found.values())) > 1 else {"failing": found["failing"]}
 
 
 def _requests(repeat: Repeat, bodies: Bodies, side: str) -> Data:

@@ -40,8 +40,14 @@ def command(repeat: Repeat) -> Command | None:
     if isinstance(part, Captured) and (request := _only_request(part)):
         body = {name: value for name, value in salted(request, _SALT).items() if name != "model"}
         return Command(_curl(_url(probe) + request["route"], model | body, key, None))
-    if not (isinstance(part, Generated) and part.is_one_request):
-        return None
+    if isinstance(part, Generated) and part.is_one_request:
+        return _for_generated(repeat, part, model, key)
+    return None
+
+
+def _for_generated(repeat: Repeat, part: Generated, model: Data, key: str | None) -> Command:
+    """Return the command for a part of one request. `model` is the field that names the model, if there is one."""
+    probe = repeat.case.failing
     prompt = one_prompt(part, probe)
     if part.prompt.longest and prompt is None:  # only the server's tokenizer can build it
         start = f"VLLM_API_KEY={shell.quoted(key)} " if key else ""
