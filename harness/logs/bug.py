@@ -95,7 +95,10 @@ class Bug:
         )
 
     def _has_kind(self, kind: str | None) -> bool:
-        """Any device fault has the kind of any other, and `hang` is any failure with that symptom."""
+        """Return True if the failure is of a pattern's kind, or if that is None.
+
+        Any device fault has the kind of any other, and `hang` is any failure with that symptom.
+        """
         if kind == Kind.HANG:
             return self.failure.symptom == Symptom.HANG
         return kind in (None, self.failure.kind) or (kind in DEVICE_FAULTS and self.failure.is_device_fault)
@@ -130,10 +133,18 @@ def _are_two_branches(a: Failure, b: Failure) -> bool:
     """
     if a.category != b.category or not all(each.exception == "RuntimeError" and telling_line(each) for each in (a, b)):
         return False
-    one, other = (_FRAMES.findall(each.excerpt)[-2:] for each in (a, b))
-    if len(one) < 2 or len(other) < 2 or (one[1][1], other[1][1]) != (a.function, b.function):
+    return _is_raised_one_call_deeper(a, b) or _is_raised_one_call_deeper(b, a)
+
+
+def _is_raised_one_call_deeper(inner: Failure, outer: Failure) -> bool:
+    """Return True if `inner` was raised in a helper, in the same file, of the function in which `outer` was raised."""
+    inner_frames = _FRAMES.findall(inner.excerpt)
+    outer_frames = _FRAMES.findall(outer.excerpt)
+    if len(inner_frames) < 2 or len(outer_frames) < 2:
         return False
-    return bool(one[1][0] == other[1][0] and (one[0] == other[1] or other[0] == one[1]))
+    file, _ = outer_frames[-1]
+    caller = (file, outer.function)
+    return bool(outer_frames[-1] == caller and inner_frames[-2:] == [caller, (file, inner.function)])
 
 
 def _compare_unexplained(a: Failure, b: Failure) -> Likeness:
@@ -175,7 +186,9 @@ def _compare_device_faults(a: Failure, b: Failure) -> Likeness:
     # One bad read can give Xid 13, 31 or 43, and so can any other. Only the hardware's own codes tell faults apart.
     if a.xids and b.xids and _HARDWARE_XIDS.isdisjoint(a.xids) != _HARDWARE_XIDS.isdisjoint(b.xids):
         details.add(Likeness.DIFFERENT)
-    return next((each for each in (Likeness.DIFFERENT, Likeness.SAME) if each in details), Likeness.UNKNOWN)
+    if Likeness.DIFFERENT in details:
+        return Likeness.DIFFERENT
+    return Likeness.SAME if Likeness.SAME in details else Likeness.UNKNOWN
 
 
 def _compare_assertions(a: str | None, b: str | None) -> Likeness:

@@ -55,9 +55,12 @@ def match(passing: Sequence[Sum], failing: Sequence[Sum]) -> Sum | None:
     """Return a sum that is exceeded on the failing side of an exact boundary, and not on its passing side."""
     before = {each.rule: each for each in passing if each.exceeded}
     exceeded = [each for each in failing if each.exceeded]
-    first_time = (each for each in exceeded if each.rule not in before)
-    further_block = (_next_block(before[each.rule], each) for each in exceeded if each.rule in _BLOCKS)
-    return next(first_time, None) or next(filter(None, further_block), None)
+    for each in exceeded:
+        if each.rule not in before:
+            return each
+    # Both sides are over one KV block, but the failing side may be the first to need a further one.
+    further_blocks = (_next_block(before[each.rule], each) for each in exceeded if each.rule in _BLOCKS)
+    return next(filter(None, further_blocks), None)
 
 
 def _next_block(passing: Sum, failing: Sum) -> Sum | None:

@@ -27,11 +27,12 @@ def can_write(cache: Path, repo: str = "not/cached") -> bool:
     """Return True if this user can download any file of a model into `cache`. By default that is a new model."""
     locks = cache / ".locks" / repo_folder(repo)
     files = cache / repo_folder(repo)
-    inner = [folder for name in ("blobs", "refs", "snapshots") for folder in (files / name, *_list(files / name, "*/"))]
-    folders = {nearest_existing(folder) for folder in (locks, *inner)}
-    return all(folder.is_dir() and os.access(folder, os.W_OK | os.X_OK) for folder in folders) and all(
-        os.access(lock, os.W_OK) for lock in _list(locks, "*")
-    )
+    needed = [locks]
+    for name in ("blobs", "refs", "snapshots"):
+        needed += [files / name, *_list(files / name, "*/")]
+    folders = {nearest_existing(folder) for folder in needed}
+    can_add_files = all(folder.is_dir() and os.access(folder, os.W_OK | os.X_OK) for folder in folders)
+    return can_add_files and all(os.access(lock, os.W_OK) for lock in _list(locks, "*"))
 
 
 def writable_cache(cache: Path, repo: str) -> Path:

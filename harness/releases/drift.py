@@ -96,7 +96,7 @@ class Gone:
 
 
 def gone_in(source: Source, release: Facts) -> Iterator[Gone]:
-    """Yield each flag, variable, metric, route, method, log line and function of ours that a release has lost."""
+    """Yield each flag, variable, metric, route, log line and function that crashladder uses, and `release` lacks."""
     earlier = [each for each in facts.shipped().values() if Version(each.release) < Version(release.release)]
     if earlier:
         yield from _lost_names(release, earlier)

@@ -10,13 +10,16 @@ from pydantic import BeforeValidator, field_validator, model_validator
 from harness.scenario.section import Section
 from harness.scenario.values import Switch, Text, Texts, Words, as_list, as_text, parse_count
 
+_UNITS = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
+
 
 def parse_bytes(value: Any) -> int:
     """Read a size such as 512m or 16g as a number of bytes. The units are powers of 1024."""
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]?)i?b?", str(value).lower())
     if not match:
         raise ValueError(f"expected a size such as 512m or 16g, not {value!r}")
-    return int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+    number, unit = match.groups()
+    return int(float(number) * _UNITS[unit])
 
 
 Bytes = Annotated[int, BeforeValidator(parse_bytes)]

@@ -47,13 +47,18 @@ def read_extended(file: Path, variables: Mapping[str, str], below: tuple[str, ..
 
 
 def _merged(base: Any, own: Any, at: Location) -> Any:
-    """Return `own` over `base`. Mappings are merged key by key, and any other value replaces the base's."""
+    """Return a scenario's `own` value laid over that of the file it extends.
+
+    `at` has the keys that lead to both. Mappings are merged key by key, and any other value replaces the base's.
+    """
     if isinstance(base, dict) or isinstance(own, dict):
         with suppress(ValueError):  # JSON that is not valid is reported with its setting
             base, own = from_json(base), from_json(own)
     if not (isinstance(base, dict) and isinstance(own, dict)):
         return own
-    base = without_displaced(base, own) if at == ("server",) else base
+    if at == ("server",):
+        base = without_displaced(base, own)
+    # Elsewhere, `a-b` and `a_b` are one key.
     spelling = str if {"env", "extra_body"} & set(at) else flag_name
     inherited = {spelling(key): value for key, value in base.items()}
     replaced = {spelling(key) for key in own}

@@ -57,11 +57,10 @@ def _server_demand(server: Server) -> Demand:
     if server.is_for_cpu or visible == "" or asked == "none":
         return Demand(0)
     picks = asked.removeprefix("device=") if asked.startswith("device=") else visible
-    hidden = "config" in server.args or server.command[-2:] != DEFAULT_COMMAND
+    may_set_sizes_elsewhere = "config" in server.args or server.command[-2:] != DEFAULT_COMMAND
     count = max(ranks(server) // (server.nodes or 1), int(asked) if asked.isdecimal() else 1)
-    return Demand(
-        count, _chosen(server, picks.split(",") if picks else []), open_ended=hidden and ranks(server) == count == 1
-    )
+    chosen = _chosen(server, picks.split(",") if picks else [])
+    return Demand(count, chosen, open_ended=may_set_sizes_elsewhere and ranks(server) == 1 and count == 1)
 
 
 def _chosen(server: Server, visible: list[str]) -> tuple[str, ...]:

@@ -60,18 +60,25 @@ class Inspected:
         for text in (*self.env.values(), *words):
             yield from secrets_inside(text)
         flag = ""
-        for word in (piece for each in words for piece in (each.split() if " --" in each else [each])):
+        for word in _with_scripts_split(words):
             if word.startswith("-"):
                 flag = word
             elif flag:  # one such as --api-key takes several values
                 yield flag, word.strip("'\"")
-            flag = "" if word in {"&&", ";", "|"} or "=" in flag else flag
+            if word in {"&&", ";", "|"} or "=" in flag:
+                flag = ""
 
     @property
     def port(self) -> str:
         """The port on which its server listens."""
         flag = re.search(r"--port[= ]+(\d+)", " ".join([*self.entrypoint, *self.command]))
         return flag[1] if flag else "8000"
+
+
+def _with_scripts_split(words: list[str]) -> Iterator[str]:
+    """Yield the words of a command. One that is a whole script with flags, as after `bash -c`, is split up."""
+    for word in words:
+        yield from word.split() if " --" in word else [word]
 
 
 def _plain(given: Mapping[str, Any], table: Mapping[str, tuple[str, tuple[object, ...]]]) -> Iterator[Option]:
@@ -99,7 +106,8 @@ def _others(host: Mapping[str, Any]) -> Iterator[Option]:
     """Yield the options whose values have a form of their own. Any network but the host's is only that machine's."""
     if host.get("NetworkMode") == "host":
         yield "--network", "host"
-    if (policy := (host.get("RestartPolicy") or {}).get("Name")) not in {None, "", "no"}:
+    policy = (host.get("RestartPolicy") or {}).get("Name")
+    if policy and policy != "no":
         yield "--restart", policy
     if host.get("NanoCpus"):
         yield "--cpus", f"{host['NanoCpus'] / 1e9:g}"

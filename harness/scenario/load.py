@@ -45,7 +45,10 @@ def default_variables() -> dict[str, str]:
 
 
 def load_with(file: Path, settings: Mapping[str, Any] | None, variables: Mapping[str, str]) -> Scenario:
-    """Load a scenario, with `variables` for the `${NAME}` in it."""
+    """Read a scenario file, apply the `settings` of `--set`, check it, and make its paths absolute.
+
+    `variables` has the values for each `${NAME}` in it. Raise ScenarioError if it has a mistake.
+    """
     document = extends.read_extended(file, variables)
     document.data = {"name": file.stem} | {k: v for k, v in document.data.items() if v is not None}
     _lift_variants(document.data)
@@ -150,22 +153,19 @@ def masks_a_request(scenario: Scenario, redactor: Redactor) -> bool:
 
 def request_texts(data: Any) -> list[Any]:
     """Return the messages and request fields in a scenario's data, also those of its parts, ladder and matrix."""
-    if isinstance(data, list):
-        return [found for item in data for found in request_texts(item)]
-    items = data.items() if isinstance(data, dict) else ()
-    return [
-        each for key, value in items for each in (request_texts(value) if _SENT.isdisjoint(key.split(".")) else [value])
-    ]
+    found: list[Any] = []
+    map_request_texts(data, found.append)
+    return found
 
 
 def map_request_texts(data: Any, change: Callable[[Any], Any]) -> Any:
-    """Return a copy of a scenario's data with `change` applied to each of its `request_texts`."""
+    """Return a copy of a scenario's data with `change` applied to each prompt, list of messages and extra body."""
     if isinstance(data, list):
         return [map_request_texts(item, change) for item in data]
     if not isinstance(data, dict):
         return data
     return {
-        key: map_request_texts(value, change) if _SENT.isdisjoint(key.split(".")) else change(value)
+        key: change(value) if _SENT.intersection(key.split(".")) else map_request_texts(value, change)
         for key, value in data.items()
     }
 

@@ -76,7 +76,11 @@ class Machine(Section):
             yield f"{count_of(self.gpus, 'GPU')}, not {there.gpus}"
         if self.gpu and there.gpu and self.gpu.lower() not in there.gpu.lower():
             yield f"{self.gpu}, not {there.gpu}"
-        for name, where in (("gpu_memory", "on each GPU"), ("host_memory", "on the host")):
-            size, found_size = getattr(self, name), getattr(there, name)
-            if size and found_size and found_size < size * _MEMORY_TOLERANCE:
-                yield f"{math.ceil(size / 2**30)} GiB {where}, not {found_size / 2**30:.0f}"
+        yield from _lacking_memory(self.gpu_memory, there.gpu_memory, "on each GPU")
+        yield from _lacking_memory(self.host_memory, there.host_memory, "on the host")
+
+
+def _lacking_memory(needed: int | None, found: int | None, where: str) -> Iterator[str]:
+    """Yield words such as "80 GiB on each GPU, not 40" if both sizes are known, and too little was found."""
+    if needed and found and found < needed * _MEMORY_TOLERANCE:
+        yield f"{math.ceil(needed / 2**30)} GiB {where}, not {found / 2**30:.0f}"

@@ -15,7 +15,10 @@ _MARGIN = 60  # seconds, so that crashladder's limit comes first
 
 
 def extended(server: Server, scenario: Scenario) -> Server:
-    """Return the server with each limit beyond the scenario's `timeouts`, unless it sets that limit itself."""
+    """Return the server with variables that make vLLM's own time limits longer than the scenario's `timeouts`.
+
+    A limit that the scenario sets itself, or whose default is long enough, is left alone.
+    """
     timeouts = scenario.timeouts
     wanted = {}
     engines = server.data_parallel_size or server.args.get("data-parallel-size")
@@ -24,9 +27,9 @@ def extended(server: Server, scenario: Scenario) -> Server:
     if gpu_count.ranks(server) > 1 and Kind.RPC_TIMEOUT not in scenario.named_kinds:
         wanted[_STEP] = max(timeouts.boot, timeouts.stall)  # a step may compile for as long as a boot
     release = build_of(server).facts
-    longer = {
-        name: str(ceil(seconds) + _MARGIN)
-        for name, seconds in wanted.items()
-        if name not in server.env and (default := release.default(name)) and seconds > int(default)
-    }
+    longer = {}
+    for name, seconds in wanted.items():
+        default = release.default(name)
+        if name not in server.env and default and seconds > int(default):
+            longer[name] = str(ceil(seconds) + _MARGIN)
     return server.model_copy(update={"env": server.env | longer})

@@ -48,13 +48,15 @@ def parse_duration(value: Any) -> float:
     """Read a number of seconds, or a time with units such as 20m or 1h30m, as seconds."""
     text = str(value).strip().lower()
     if re.fullmatch(f"(?:{_DURATION_PART})+", text):
-        return sum(
-            float(number) * (0.001 if unit == "ms" else {"d": 86_400, "h": 3600, "m": 60, "s": 1}[unit[0]])
-            for number, unit in re.findall(_DURATION_PART, text)
-        )
+        return sum(float(number) * _seconds_in(unit) for number, unit in re.findall(_DURATION_PART, text))
     if re.fullmatch(r"-?(\d{1,3}(,\d{3})+|\d+)(\.\d+)?", text):
         return float(text.replace(",", ""))
     raise ValueError(f"expected seconds, or a time such as 90s, 20m or 2h, not {shown(value)}")
+
+
+def _seconds_in(unit: str) -> float:
+    """Return the seconds in a unit of time, which is `ms` or starts with d, h, m or s."""
+    return 0.001 if unit == "ms" else {"d": 86_400, "h": 3600, "m": 60, "s": 1}[unit[0]]
 
 
 def as_text(value: Any) -> Any:
