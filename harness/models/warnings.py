@@ -46,7 +46,10 @@ def config_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarnin
             code="config-override",
             message="A longer position table does not make every draft safe. It keeps reads within bounds, but a draft "
             "that was not trained that far may propose badly there, and one with learned positions cannot be extended.",
-            ways_out=("check acceptance at the long rungs", "keep server.max_model_len within the draft's own limit"),
+            ways_out=(
+                "check acceptance at the longest prompts",
+                "keep server.max_model_len within the draft's own limit",
+            ),
         )
     yield from _tensor_parallel_warnings(point, limits)
 
@@ -119,9 +122,9 @@ def _refused_length_warnings(point: Point, limits: ServerLimits) -> Iterator[Con
         yield ConfigWarning(
             code="beyond-served-limit",
             message=f"{request.length} prompt + {request.generated} generated tokens are beyond the served limit of "
-            f"{served}, so that rung will be rejected or cut short, and cannot count.",
+            f"{served}, so that length will be rejected or cut short, and cannot count.",
             ways_out=(
-                f"keep prompt_tokens to {served - request.generated} or less, or use the rung `max`",
+                f"keep prompt_tokens to {served - request.generated} or less, or use `max`",
                 "lower max_tokens",
                 "raise server.max_model_len",
             ),

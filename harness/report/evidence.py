@@ -57,8 +57,8 @@ def strays(finding: Finding, quote: Quote) -> Iterator[str]:
     if values := finding.stray_failures:
         distinct = [row.value for row in finding.tested if row.value in values]
         yield (
-            f"On the passing side, {count_of(len(values), 'stray failure')} looked the same, "
-            f"at {quoted_values(distinct, quote)}. Strays are not counted as the edge."
+            f"On the passing side, {count_of(len(values), 'isolated failure')} looked the same, "
+            f"at {quoted_values(distinct, quote)}. That does not move the edge."
         )
 
 

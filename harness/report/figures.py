@@ -31,7 +31,7 @@ class Mark:
 PASSES = Mark("passes", "o", "white", "#1a6b3c")
 FAILS = Mark("fails", "X", "#a3171b", "#a3171b")
 SOMETIMES = Mark("sometimes fails", "D", "#e0a3a4", "#a3171b")
-STRAY = Mark("a stray failure", "v", "#f0c36d", "#8a5a00")
+STRAY = Mark("an isolated failure", "v", "#f0c36d", "#8a5a00")
 DIFFERENT = Mark("a different failure", "^", "#333333", "#333333")
 UNTESTED = Mark("not tested", "s", "#dddddd", "#888888")
 

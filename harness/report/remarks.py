@@ -77,7 +77,7 @@ def _advice(finding: Finding) -> Iterator[str]:
     """Say which option or key of crashladder would tell more."""
     yield from builds.next_step(finding)
     if finding.not_tried and finding.failure and finding.conclusion != Conclusion.INCONCLUSIVE:
-        yield "--every-rung also tries the rungs that the search did not need."
+        yield "--every-rung also tries the ladder's values that the search did not need."
     if _has_values_between_ranges(finding):
         yield "--scan tries every value."
     if finding.history and finding.axis and finding.other_failures:

@@ -171,7 +171,7 @@ def _boots(row: ValueRow) -> str:
 def outcome_of(row: ValueRow, finding: Finding, quote: Quote) -> str:
     """Return the Result cell for one value."""
     if strays := finding.stray_failures.count(row.value):
-        said = count_of(strays, "stray failure")
+        said = count_of(strays, "isolated failure")
         return f"passes, with {said}" if row.passes else said
     if row.failures:
         return "sometimes fails" if row.passes else "FAILS"

@@ -95,8 +95,8 @@ def test_a_title_says_from_only_if_a_value_beyond_failed():
 
 def test_a_stray_does_not_read_as_the_edge():
     found = edge(120, {50: (4, 1), 200: (0, 1)}, stray_failures=[50])
-    assert tables.results(RUN, found, str).rows[0][1] == "passes, with 1 stray failure"
-    assert "1 stray failure looked the same, at 50" in remarks(found)[0]
+    assert tables.results(RUN, found, str).rows[0][1] == "passes, with 1 isolated failure"
+    assert "1 isolated failure looked the same, at 50" in remarks(found)[0]
 
 
 def test_a_run_that_did_not_count_boots_says_nothing_of_them():
