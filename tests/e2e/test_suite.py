@@ -117,7 +117,7 @@ def test_nothing_that_goes_wrong_stops_the_rest_or_passes_for_green(rig, monkeyp
 def test_our_own_bug_in_one_scenario_is_never_status_0_or_1(rig, monkeypatch):
     rig.add("a")
     rig.add("b", "True", ladder=None, request={"messages": [{"role": "user", "content": "Hello"}]})
-    monkeypatch.setattr("harness.probe.player.cache_salt", lambda *arguments: 1 / 0)
+    monkeypatch.setattr("harness.standalone.replayer.prompts.Composer.filler", lambda *arguments: 1 / 0)
     suite = night("1")
     assert (suite.exit_status, outcomes(suite)) == (70, {"a": "not-tested", "b": "regressed"})
 

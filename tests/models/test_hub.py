@@ -47,6 +47,7 @@ def files_of(cache, model):
     return {file.name: file.read_bytes() for file in snapshot.iterdir() if file.is_file()}
 
 
+@pytest.mark.processes
 def test_both_models_are_fetched_without_their_spare_copies(rig, hub, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "accepted-the-terms")
     done = run(rig, "org/gated")
@@ -101,6 +102,7 @@ def test_a_speculators_target_a_tokenizer_and_an_adapter_are_fetched(rig, hub):
     assert weights == {"target": True, "words": False, "adapter": True}
 
 
+@pytest.mark.processes
 def test_a_cache_that_cannot_be_written_is_read_and_only_what_it_lacks_is_fetched(rig, hub, tmp_path):
     fill_cache(cache := tmp_path / "hf" / "hub", "org/target")
     before = sorted(cache.rglob("*"))
@@ -113,6 +115,7 @@ def test_a_cache_that_cannot_be_written_is_read_and_only_what_it_lacks_is_fetche
     assert sorted(cache.rglob("*")) == before
 
 
+@pytest.mark.processes
 def test_without_a_hub_the_server_is_told_to_use_the_cache(rig, hub, tmp_path):
     fill_cache(tmp_path / "hf" / "hub", "org/target")
     hub.down = True
@@ -127,12 +130,14 @@ def test_without_a_hub_a_model_without_its_weights_is_not_tested(rig, hub, tmp_p
     assert (done.returncode, rig.seen("boot"), "hf download org/target" in done.stdout) == (125, [], True)
 
 
+@pytest.mark.processes
 def test_a_server_with_a_proxy_of_its_own_may_reach_a_hub_that_we_cannot(rig, hub):
     hub.down = True
     assert boot(rig, model="org/target", env=rig.env() | {"HTTPS_PROXY": "http://proxy.invalid"}).returncode == 0
     assert "HF_HUB_OFFLINE" not in rig.seen("boot")[0]["env"]
 
 
+@pytest.mark.processes
 def test_a_token_that_cannot_be_read_is_no_login(rig, hub):
     Path("hf").mkdir()
     Path("hf/token").touch(0o000)

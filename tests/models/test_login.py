@@ -41,18 +41,21 @@ def token_of_the_server(rig, **env):
 
 
 @pytest.mark.usefixtures("_logged_in")
+@pytest.mark.processes
 def test_a_scenarios_own_hub_gets_no_login(rig, hub):
     assert token_of_the_server(rig, HF_ENDPOINT=hub.url) == "None"
     assert hub.tokens == {None}
 
 
 @pytest.mark.usefixtures("_logged_in")
+@pytest.mark.processes
 def test_the_users_hub_gets_it(rig, hub, monkeypatch):
     monkeypatch.setenv("HF_ENDPOINT", hub.url)
     assert token_of_the_server(rig, HF_ENDPOINT=hub.url) == LOGIN
     assert f"Bearer {LOGIN}" in hub.tokens
 
 
+@pytest.mark.processes
 def test_it_can_be_passed_on_by_name(rig, hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", LOGIN)
     assert token_of_the_server(rig, HF_ENDPOINT=hub.url, HF_TOKEN="${HF_TOKEN}") == LOGIN

@@ -105,10 +105,10 @@ class Marks:
     def found_in(self, outputs):
         """Return the place of each mark that some output has, with that output's name and the text around it."""
         return {
-            (place, name): text[max(at - 120, 0) : at + 30]
-            for name, text in outputs.items()
+            (place, name): outputs[name][max(at - 120, 0) : at + 30]
+            for name, lower in zip(outputs, map(str.lower, outputs.values()), strict=True)
             for mark, place in self.places.items()
-            if (at := text.lower().find(mark)) >= 0
+            if (at := lower.find(mark)) >= 0
         }
 
     def assert_none_in(self, outputs):
