@@ -119,7 +119,7 @@ def state_and_birth(pid):
 def probed(journal):
     """Return the value of the latest probe in a run's journal."""
     events = [json.loads(line) for line in read(journal).splitlines()]
-    return [event["step"]["value"] for event in events if event["event"] == "probe"][-1]
+    return [event["probe"]["value"] for event in events if event["event"] == "probe"][-1]
 
 
 def rename_process(name):

@@ -22,29 +22,29 @@ from harness.search.chance import Clearance, clearance
 
 def case_of(state: RunState, variant: int, finding: SearchResult) -> Case | None:
     """Return the case of a finding, or None if it has no failure."""
-    failure, attempts, rate = finding.failure, state.evidence[variant], finding.failure_rate
+    failure, probes, rate = finding.failure, state.evidence[variant], finding.failure_rate
     if failure is None:
         return None
-    same = [attempt for attempt in attempts if attempt.failure and Bug(failure).may_be(attempt.failure)]
-    *history, cause = probes_to_repeat(finding, attempts, same)
-    passing = _last_pass(attempts, finding.passes_at) if finding.axis else None
+    same = [ended for ended in probes if ended.failure and Bug(failure).may_be(ended.failure)]
+    *history, cause = probes_to_repeat(finding, probes, same)
+    passing = _last_pass(probes, finding.passes_at) if finding.axis else None
     lines = _shrunk_lines(state.findings[variant].follow_ups) if variant in state.findings else ()
     needed = _clearance(finding, lines)
-    alike = [] if history else [each for each in same if each.step.position == cause.step.position]
+    alike = [] if history else [each for each in same if each.probe.position == cause.probe.position]
     return Case(
         variant=variant,
         failure=failure,
         failing=_saved(state, cause).model_copy(update={"only": lines, "seed": _usual_seed(cause, alike)}),
         plain_fails=any(each.is_plain for each in alike) and rate.failures == rate.trials,
         passing=passing and _saved(state, passing),
-        history=tuple(_saved(state, attempt) for attempt in history),
+        history=tuple(_saved(state, ended) for ended in history),
         trials=needed.passes,
         boots=needed.boots,
         conclusive=needed.sufficient,
         lag=finding.lag or Lag(),
         by_chance=rate.failures < rate.trials,
         at_boot=failure.symptom == Symptom.BOOT,
-        tolerated=tuple(sorted(state.always_rejected(variant) | _passed_over(attempts), key=str)),
+        tolerated=tuple(sorted(state.always_rejected(variant) | _passed_over(probes), key=str)),
         accumulates=_accumulates(finding, lines),
         needs_fresh=_needs_a_boot_each(finding, lines) or finding.variation == Variation.WARMTH,
         masked=state.started.masked_request,
@@ -58,13 +58,13 @@ def _usual_seed(cause: EndedProbe, alike: Sequence[EndedProbe]) -> int:
     A repeated token makes any model loop, which would mislead whatever reads the replies to a case.
     """
     others = [each for each in (cause, *alike) if not each.is_plain]
-    return (others or [cause])[0].step.seed
+    return (others or [cause])[0].probe.seed
 
 
-def _last_pass(attempts: Sequence[EndedProbe], value: Any) -> EndedProbe | None:
+def _last_pass(probes: Sequence[EndedProbe], value: Any) -> EndedProbe | None:
     """Return the last probe that passed at exactly this value. A sweep over many values does not count."""
-    passes = (each for each in reversed(attempts) if each.outcome.status == Status.PASS and not each.step.span)
-    return next((each for each in passes if each.step.value == value), None)
+    passes = (each for each in reversed(probes) if each.outcome.status == Status.PASS and not each.probe.span)
+    return next((each for each in passes if each.probe.value == value), None)
 
 
 def single_case(variant: int, failure: Failure, probe: SavedProbe, *, trials: int = 1, boots: int = 1) -> Case:
@@ -89,21 +89,21 @@ def single_case(variant: int, failure: Failure, probe: SavedProbe, *, trials: in
 
 
 def probes_to_repeat(
-    finding: SearchResult, attempts: Sequence[EndedProbe], failed: Sequence[EndedProbe]
+    finding: SearchResult, probes: Sequence[EndedProbe], failed: Sequence[EndedProbe]
 ) -> list[EndedProbe]:
     """Return the probe that caused the failure, preceded by all earlier ones of its boot if it is cumulative."""
     value = finding.fails_at if finding.always_fails_from is None else finding.always_fails_from
 
     def preference(each: EndedProbe) -> tuple[bool, bool, bool]:
         """Prefer a failure on the finding's boot, then one that was no sweep, then one at the failing value."""
-        return each.boot == finding.boot, not each.step.span, each.step.value == value
+        return each.boot == finding.boot, not each.probe.span, each.probe.value == value
 
     shown = max(failed, key=preference)
-    earlier = [attempt for attempt in attempts[: attempts.index(shown)] if attempt.boot == shown.boot]
+    earlier = [ended for ended in probes[: probes.index(shown)] if ended.boot == shown.boot]
     if finding.conclusion == Conclusion.CUMULATIVE:
         return [*earlier, shown]
     only_found_it_dead = finding.answered_first and (finding.lag or not shown.outcome.answered)
-    blamed = [attempt for attempt in earlier if attempt.step.value == value] or earlier
+    blamed = [ended for ended in earlier if ended.probe.value == value] or earlier
     return blamed[-1:] if earlier and only_found_it_dead else [shown]
 
 
@@ -146,20 +146,20 @@ def _accumulates(finding: SearchResult, lines: Sequence[int]) -> bool:
     return axes.accumulates(finding.axis) or len(lines) > 1
 
 
-def _passed_over(attempts: Sequence[EndedProbe]) -> set[RequestId]:
+def _passed_over(probes: Sequence[EndedProbe]) -> set[RequestId]:
     """Return the requests of a replay whose errors were not the one that is looked for."""
-    return {failure.in_flight[0].which for attempt in attempts for failure in attempt.outcome.passed_over}
+    return {failure.in_flight[0].which for ended in probes for failure in ended.outcome.passed_over}
 
 
-def _saved(state: RunState, attempt: EndedProbe) -> SavedProbe:
-    step, boot = attempt.step, state.boots.get(attempt.boot or 0)
+def _saved(state: RunState, ended: EndedProbe) -> SavedProbe:
+    probe, boot = ended.probe, state.boots.get(ended.boot or 0)
     return SavedProbe(
-        position=step.position,
-        value=step.value,
-        seed=step.seed,
-        max_tokens=state.plans[step.variant].generated + step.span if step.span else None,
+        position=probe.position,
+        value=probe.value,
+        seed=probe.seed,
+        max_tokens=state.plans[probe.variant].generated + probe.span if probe.span else None,
         deployment=boot.deployment if boot else None,
         max_model_len=boot.resolved.get("max_model_len") if boot else None,
-        prompt=attempt.outcome.prompt,
-        reference=state.references.get((step.variant, step.position)),
+        prompt=ended.outcome.prompt,
+        reference=state.references.get((probe.variant, probe.position)),
     )

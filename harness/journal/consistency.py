@@ -51,10 +51,10 @@ class Consistency:
             self._spares.remove(event.boot)
             self._boots.add(event.boot)
         spares = self._spares if isinstance(event, events.Booting | events.Launched | events.Stopped) else ()
-        step = getattr(event, "step", None)
+        probe = getattr(event, "probe", None)
         _require(getattr(event, "boot", None) in (None, *self._boots, *spares), "its boot never began")
-        _require(0 <= getattr(step or event, "variant", 0) < len(self._variants), "there is no such variant")
-        _require(not step or bool(step.followup) or step.variant in self._planned, "its search was never planned")
+        _require(0 <= getattr(probe or event, "variant", 0) < len(self._variants), "there is no such variant")
+        _require(not probe or bool(probe.followup) or probe.variant in self._planned, "its search was never planned")
         _require(_has_sane_numbers(event.model_dump(include=_MEASURED)), "a number in it is out of range")
 
     def _note(self, event: events.Event) -> None:
@@ -64,12 +64,12 @@ class Consistency:
             case events.Ready():
                 _check_resolved(event.resolved)
             case events.ProbeSent():
-                self._in_flight[event.probe] = event.step
+                self._in_flight[event.number] = event.probe
             case events.ProbeEnded():
-                _require(event.probe in self._in_flight, "its probe was never sent")
-                self._note_outcome(self._in_flight.pop(event.probe), event.outcome)
+                _require(event.number in self._in_flight, "its probe was never sent")
+                self._note_outcome(self._in_flight.pop(event.number), event.outcome)
             case events.NotReady():
-                self._note_outcome(event.step, event.outcome)
+                self._note_outcome(event.probe, event.outcome)
             case events.Concluded():
                 self._check_finding(event.variant, event.result)
 
@@ -80,10 +80,10 @@ class Consistency:
         said = event.scenario["name"], event.axis, event.variants
         _require(said == (self._scenario.name, self._scenario.axis, axes.variants(self._scenario)), _OTHER_SCENARIO)
 
-    def _note_outcome(self, step: events.Probe, outcome: Outcome) -> None:
-        if outcome.failure and not step.followup:
-            self._failures.add((step.variant, outcome.failure.signature))
-            self._check_point(step.variant, step.value)
+    def _note_outcome(self, probe: events.Probe, outcome: Outcome) -> None:
+        if outcome.failure and not probe.followup:
+            self._failures.add((probe.variant, outcome.failure.signature))
+            self._check_point(probe.variant, probe.value)
 
     def _check_finding(self, variant: int, finding: SearchResult) -> None:
         _require((finding.axis, finding.variant) == (self._scenario.axis, self._variants[variant]), _OTHER_SCENARIO)

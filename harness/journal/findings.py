@@ -38,36 +38,36 @@ def unfinished_result(state: RunState, variant: int, reason: str) -> SearchResul
 
 def result_of(state: RunState, variant: int, verdict: Verdict) -> SearchResult:
     """Return a variant's verdict in the axis's values, with the evidence behind it."""
-    plan, attempts, evidence = state.plans[variant], state.evidence[variant], _evidence(state, variant)
-    shown = attempts[verdict.failure.index] if verdict.failure else None
+    plan, probes, evidence = state.plans[variant], state.evidence[variant], _evidence(state, variant)
+    shown = probes[verdict.failure.index] if verdict.failure else None
     signature = verdict.failure.signature if verdict.failure else None
     deaths = deaths_in(state.searched(variant))
     verdict = _in_the_light_of(deaths, verdict)
-    rows, axis = value_rows(plan, attempts, evidence, signature, deaths), state.started.axis
-    confidence, boot = _confidence(verdict), _boot_to_show(state, attempts, shown)
+    rows, axis = value_rows(plan, probes, evidence, signature, deaths), state.started.axis
+    confidence, boot = _confidence(verdict), _boot_to_show(state, probes, shown)
     return SearchResult(
         **dict(outline(state.started.variants[variant], axis, plan, verdict)),
-        reason=_reason(verdict, attempts),
-        failure=_with_stacks(shown.failure, attempts) if shown else None,
+        reason=_reason(verdict, probes),
+        failure=_with_stacks(shown.failure, probes) if shown else None,
         failure_rate=Rate(failures=verdict.failures, trials=verdict.tries),
         boot_rate=Rate(failures=verdict.boots[0], trials=verdict.boots[1]),
         passing_boots=verdict.passing_boots,
         variation=verdict.variation,
         lag=_lag(evidence),
-        answered_first=_was_answered_first(verdict, attempts),
+        answered_first=_was_answered_first(verdict, probes),
         confidence=confidence,
         assumption=ASSUMPTION if confidence else None,
-        other_failures=_other_failures(plan, attempts, evidence, signature),
+        other_failures=_other_failures(plan, probes, evidence, signature),
         unsent=list(shown.outcome.unsent) if shown else [],
         tested=rows,
         untested=[row.value for row in rows if row.note] if axis else [],
-        not_tried=_rungs_not_tried(plan, attempts) if axis else [],
+        not_tried=_rungs_not_tried(plan, probes) if axis else [],
         too_long=_too_long(plan, evidence),
         deaths=deaths,
-        shows_restarts=all(each.shows_restarts for each in _boots_of(state, attempts)),
+        shows_restarts=all(each.shows_restarts for each in _boots_of(state, probes)),
         boot=boot.number if boot else None,
         launch=boot.shell_line if boot and boot.shell_line else None,
-        resolved=_resolved(boot, _boots_of(state, attempts)),
+        resolved=_resolved(boot, _boots_of(state, probes)),
     )
 
 
@@ -122,14 +122,14 @@ def _lag(evidence: Evidence) -> Lag | None:
     return None if reach == NEXT_PROBE else Lag(requests=reach.probes, seconds=reach.seconds)
 
 
-def _was_answered_first(verdict: Verdict, attempts: Sequence[EndedProbe]) -> bool:
+def _was_answered_first(verdict: Verdict, probes: Sequence[EndedProbe]) -> bool:
     """Return True if the request that is blamed got its whole reply before the failure showed."""
     failure = verdict.failure
-    return failure is not None and (failure.late or attempts[failure.index].outcome.answered)
+    return failure is not None and (failure.late or probes[failure.index].outcome.answered)
 
 
-def _rungs_not_tried(plan: Planned, attempts: Sequence[EndedProbe]) -> list[Any]:
-    tried = {attempt.step.position for attempt in attempts if not attempt.step.span}
+def _rungs_not_tried(plan: Planned, probes: Sequence[EndedProbe]) -> list[Any]:
+    tried = {ended.probe.position for ended in probes if not ended.probe.span}
     return [plan.value(rung) for rung in plan.problem.rungs if rung not in tried]
 
 
@@ -141,15 +141,15 @@ def _too_long(plan: Planned, evidence: Evidence) -> list[int]:
     return [rung for rung in plan.problem.rungs if rung > longest]
 
 
-def _boots_of(state: RunState, attempts: Sequence[EndedProbe]) -> list[BootRecord]:
-    return [state.boots[attempt.boot] for attempt in attempts if attempt.boot]
+def _boots_of(state: RunState, probes: Sequence[EndedProbe]) -> list[BootRecord]:
+    return [state.boots[ended.boot] for ended in probes if ended.boot]
 
 
-def _boot_to_show(state: RunState, attempts: Sequence[EndedProbe], shown: EndedProbe | None) -> BootRecord | None:
+def _boot_to_show(state: RunState, probes: Sequence[EndedProbe], shown: EndedProbe | None) -> BootRecord | None:
     """Return the boot of the probe that shows the failure, or else the last one."""
     if shown and shown.boot:
         return state.boots[shown.boot]
-    boots = _boots_of(state, attempts)
+    boots = _boots_of(state, probes)
     return boots[-1] if boots else None
 
 
@@ -159,30 +159,30 @@ def _resolved(shown: BootRecord | None, boots: Sequence[BootRecord]) -> dict[str
 
 
 def _evidence(state: RunState, variant: int) -> Evidence:
-    return read_evidence(state.plans[variant].problem, state.observations(variant), live=False)
+    return read_evidence(state.plans[variant].problem, state.scored_probes(variant), live=False)
 
 
-def _reason(verdict: Verdict, attempts: list[EndedProbe]) -> str | None:
-    """Return why the search stopped, with the last attempt's detail if that attempt is what stopped it."""
-    last = attempts[-1].outcome if attempts else None
+def _reason(verdict: Verdict, probes: list[EndedProbe]) -> str | None:
+    """Return why the search stopped, with the last probe's detail if that probe is what stopped it."""
+    last = probes[-1].outcome if probes else None
     if verdict.reason and verdict.blocked and last and last.status in {Status.REJECTED, Status.UNTESTABLE}:
         return f"{verdict.reason}: {last.detail}"
     return verdict.reason
 
 
 def _other_failures(
-    plan: Planned, attempts: list[EndedProbe], evidence: Evidence, signature: str | None
+    plan: Planned, probes: list[EndedProbe], evidence: Evidence, signature: str | None
 ) -> list[OtherFailure]:
     """Return each other bug that was seen, with the values that caused it."""
     blamed = {failure.index: failure.value for failure in evidence.all_failures}
     groups: dict[str, list[tuple[Failure, int | None]]] = defaultdict(list)
-    for index, attempt in enumerate(attempts):
-        for failure in attempt.outcome.passed_over:
+    for index, ended in enumerate(probes):
+        for failure in ended.outcome.passed_over:
             firsts = [(name, members[0][0]) for name, members in groups.items()]
-            groups[group_of(failure, firsts)].append((failure, attempt.step.position))
-        if attempt.failure and attempt.group != signature:
+            groups[group_of(failure, firsts)].append((failure, ended.probe.position))
+        if ended.failure and ended.group != signature:
             # A boot that fails says nothing about the request that was to follow, so no value is blamed.
-            groups[attempt.group].append((attempt.failure, blamed.get(index)))
+            groups[ended.group].append((ended.failure, blamed.get(index)))
     found = []
     for group in groups.values():
         positions = sorted({position for _, position in group if position is not None})
@@ -191,10 +191,10 @@ def _other_failures(
     return found
 
 
-def _with_stacks(failure: Failure | None, attempts: Sequence[EndedProbe]) -> Failure | None:
+def _with_stacks(failure: Failure | None, probes: Sequence[EndedProbe]) -> Failure | None:
     """Return a hang with the stacks of its first boot that had any. Only later boots may be known to write them."""
     if failure is None or not failure.stacks.startswith(NO_STACKS):
         return failure
-    alike = (each.failure.stacks for each in attempts if each.failure and each.failure.signature == failure.signature)
+    alike = (each.failure.stacks for each in probes if each.failure and each.failure.signature == failure.signature)
     stacks = next((each for each in alike if each and not each.startswith(NO_STACKS)), failure.stacks)
     return failure.model_copy(update={"stacks": stacks})

@@ -50,7 +50,7 @@ class _Tally:
     def add_passes(self, evidence: Evidence) -> None:
         for index in evidence.passed:
             passed = self._probes[index]
-            self._passed[passed.step.position].append(passed.outcome)
+            self._passed[passed.probe.position].append(passed.outcome)
 
     def add_failures(self, evidence: Evidence, signature: str | None) -> None:
         """Count each failure at the position that is blamed for it, which is not always the one that showed it."""
@@ -71,10 +71,10 @@ class _Tally:
         """Count the probes that were not served, and note why. A whole probe's reason outweighs one request's."""
         for ended in self._probes:
             if ended.outcome.rejected:
-                self._notes[ended.step.position] = f"the server rejected {ended.outcome.rejected[-1]}"
+                self._notes[ended.probe.position] = f"the server rejected {ended.outcome.rejected[-1]}"
         for ended in self._probes:
-            position, outcome = ended.step.position, ended.outcome
-            if ended.step.span:  # a sweep covers many values, and says nothing of its first
+            position, outcome = ended.probe.position, ended.outcome
+            if ended.probe.span:  # a sweep covers many values, and says nothing of its first
                 continue
             if outcome.detail:
                 self._notes[position] = outcome.detail

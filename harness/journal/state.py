@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 from harness.base.terms import Kind, Symptom
 from harness.logs.bug import group_of
@@ -13,6 +13,7 @@ from harness.records.deployment import Deployment
 from harness.records.environment import Environment, Host
 from harness.records.failure import Failure
 from harness.records.followups import Reduction
+from harness.records.hunt import Find
 from harness.records.measures import Counts, total
 from harness.records.outcome import Outcome, Status
 from harness.records.problem import Hint
@@ -31,7 +32,7 @@ class BootRecord:
 
     number: int
     mark: str
-    step: events.Probe  # the one that it was booted for
+    probe: events.Probe  # the one that it was booted for
     host: Host
     began: float
     ended: float | None = None  # None until its server has been removed
@@ -50,12 +51,12 @@ class BootRecord:
 
 @dataclass(frozen=True)
 class EndedProbe:
-    """A step and its outcome: a probe that has ended, or a boot that did not get as far as its probe."""
+    """A probe and its outcome. If its server did not come up, the outcome is that of the boot."""
 
-    step: events.Probe
+    probe: events.Probe
     outcome: Outcome
     boot: int | None
-    probe: int | None = None
+    number: int | None = None  # None if it was never sent
     fresh: bool = True
     boot_seconds: float = 0
     pointer: Hint | None = None
@@ -69,23 +70,23 @@ class EndedProbe:
     @property
     def is_plain(self) -> bool:
         """True if a search sent it with the plainest prompt, to see whether a report can post that."""
-        return self.step.seed == PLAIN_SEED and not self.step.followup
+        return self.probe.seed == PLAIN_SEED and not self.probe.followup
 
     @cached_property
-    def observation(self) -> ScoredProbe:
-        """The attempt as the search sees it."""
-        step, outcome, failure = self.step, self.outcome, self.failure
+    def scored(self) -> ScoredProbe:
+        """The probe as the search sees it."""
+        probe, outcome, failure = self.probe, self.outcome, self.failure
         unusable = Score.LOST if outcome.status == Status.UNTESTABLE and not outcome.lasting else Score.SKIP
         return ScoredProbe(
-            value=step.position,
-            purpose=step.purpose,
+            value=probe.position,
+            purpose=probe.purpose,
             outcome={Status.PASS: Score.PASS, Status.FAILURE: Score.FAIL}.get(outcome.status, unusable),
             boot=self.boot or 0,
             fresh=self.fresh,
-            seed=step.seed,
-            replay=step.replay,
-            span=step.span,
-            idle=step.idle,
+            seed=probe.seed,
+            replay=probe.replay,
+            span=probe.span,
+            idle=probe.idle,
             at=self.at,
             seconds=outcome.seconds,
             token_seconds=_token_seconds(outcome),
@@ -93,7 +94,7 @@ class EndedProbe:
             boot_seconds=self.boot_seconds,
             trouble=outcome.lasting and not outcome.refused,
             absent=outcome.absent,
-            at_boot=self.probe is None,
+            at_boot=self.number is None,
             signature=self.group,
             wanted=outcome.wanted,
             served=outcome.first_token_seconds is not None or bool(failure and failure.symptom == Symptom.HOST_RESET),
@@ -120,8 +121,19 @@ class FindingParts:
             self.follow_ups = self.follow_ups.model_copy(update=done)
 
 
+class Follower(Protocol):
+    """Keeps its own account of a run, as a hunt does. It hears of the saved events first, and then of each new one."""
+
+    def probe_ended(self, ended: EndedProbe) -> None: ...
+
+    def find_triaged(self, find: Find) -> None: ...
+
+
 class RunState:
-    def __init__(self, journal: Iterable[events.Event]) -> None:
+    """All that a journal's events add up to. This is the only reader of what they mean."""
+
+    def __init__(self, journal: Iterable[events.Event], follower: Follower | None = None) -> None:
+        self._follower = follower
         first, *rest = journal
         assert isinstance(first, events.Started)
         self.started, self.host, self.hardware, self.elapsed = first, first.host, first.hardware, first.at
@@ -131,11 +143,11 @@ class RunState:
         self.plans: dict[int, events.Planned] = {}  # by variant
         self.boots: dict[int, BootRecord] = {}  # in the order of their use
         self.spares: dict[int, BootRecord] = {}  # that have not been used
-        self.attempts: list[EndedProbe] = []
-        self.evidence: list[list[EndedProbe]] = [[] for _ in first.variants]  # the attempts of each variant's search
-        self.sequences: dict[str, list[EndedProbe]] = defaultdict(list)  # the attempts of follow-ups
+        self.ended_probes: list[EndedProbe] = []
+        self.evidence: list[list[EndedProbe]] = [[] for _ in first.variants]  # the probes of each variant's search
+        self.sequences: dict[str, list[EndedProbe]] = defaultdict(list)  # the probes of follow-ups
         self.references: dict[tuple[int, int], dict[str, Any]] = {}  # a control's output, by variant and position
-        self.probes = 0
+        self.probes = 0  # how many have been sent
         self.in_flight: dict[int, events.ProbeSent] = {}  # by the probe's number
         self.findings: dict[int, FindingParts] = {}  # by variant
         self.ended: events.Ended | None = None
@@ -149,22 +161,21 @@ class RunState:
         """The shortest time in which a server came up. The first boot may also have filled caches."""
         return min((boot.seconds for boot in self.boots.values() if boot.seconds), default=None)
 
-    def observations(self, variant: int) -> list[ScoredProbe]:
+    def scored_probes(self, variant: int) -> list[ScoredProbe]:
         """Return a variant's evidence for the search.
 
         A replay in which the server rejected a request that it takes at other times was not exercised, and is no pass.
         """
         always = self.always_rejected(variant)
-        return [
-            attempt.observation
-            if attempt.outcome.status != Status.PASS or always.issuperset(attempt.outcome.rejected)
-            else replace(attempt.observation, outcome=Score.SKIP)
-            for attempt in self.evidence[variant]
-        ]
+        found = []
+        for ended in self.evidence[variant]:
+            is_incomplete = ended.outcome.status == Status.PASS and not always.issuperset(ended.outcome.rejected)
+            found.append(replace(ended.scored, outcome=Score.SKIP) if is_incomplete else ended.scored)
+        return found
 
     def always_rejected(self, variant: int) -> set[RequestId]:
         """Return the requests of a replay that the server has rejected, and was never seen to accept."""
-        outcomes = [attempt.outcome for attempt in self.evidence[variant]]
+        outcomes = [ended.outcome for ended in self.evidence[variant]]
         found = {name for outcome in outcomes for name in outcome.rejected}
         for outcome in outcomes:
             if outcome.status == Status.PASS:
@@ -174,30 +185,31 @@ class RunState:
         return found
 
     def searched(self, variant: int) -> list[EndedProbe]:
-        """Return every attempt of a variant's search, also those that a resume has dropped from its evidence."""
-        return [each for each in self.attempts if each.step.variant == variant and not each.step.followup]
+        """Return every probe of a variant's search, also those that a resume has dropped from its evidence."""
+        return [each for each in self.ended_probes if each.probe.variant == variant and not each.probe.followup]
 
-    def attempts_like(self, step: events.Probe) -> list[EndedProbe]:
-        """Return the attempts of the search or the follow-up sequence that a step belongs to."""
-        return self.sequences[step.sequence] if step.followup else self.evidence[step.variant]
+    def ended_like(self, probe: events.Probe) -> list[EndedProbe]:
+        """Return the probes of the search or the follow-up sequence that a probe belongs to."""
+        return self.sequences[probe.sequence] if probe.followup else self.evidence[probe.variant]
 
-    def is_settled(self, variant: int) -> bool:
+    def is_finished(self, variant: int) -> bool:
         """Return True if the variant has a finding from a search that came to its end."""
         return variant in self.findings and self.findings[variant].result.reason is None
 
     def has_reset_host(self, variant: int) -> bool:
         """Return True if the host rebooted during any probe of the variant."""
-        failures = (attempt.failure for attempt in self.attempts if attempt.step.variant == variant)
+        failures = (ended.failure for ended in self.ended_probes if ended.probe.variant == variant)
         return any(failure and failure.symptom == Symptom.HOST_RESET for failure in failures)
 
     def add(self, event: events.Event) -> EndedProbe | None:
-        """Apply the next event. Return the attempt that it ends, if it ends one."""
+        """Apply the next event. Return the probe that it ends, if it ends one."""
         self.elapsed = event.at
         match event:
             case events.ProbeSent():
-                self.probes, self.in_flight[event.probe] = max(self.probes, event.probe), event
+                self.probes = max(self.probes, event.number)
+                self.in_flight[event.number] = event
             case events.ProbeEnded() | events.NotReady():
-                return self._add_attempt(event)
+                return self._add_ended(event)
             case events.Booting() | events.Taken():
                 self._add_boot(event)
             case events.Launched() | events.Ready() | events.EnvironmentCollected() | events.Stopped():
@@ -206,15 +218,22 @@ class RunState:
                 self._update_search(event)
             case events.Compared():
                 self.references[event.variant, event.position] = event.reference
-            case events.Noted() if event.text not in (*self.warnings, *self.notes):
-                (self.warnings if event.warning else self.notes).append(event.text)
+            case events.Noted():
+                self._add_note(event)
             case events.Reduced():
                 self.reduction, self.quotes_others = event.reduction, event.quotes_others
+            case events.Triaged() if self._follower:
+                self._follower.find_triaged(event.find)
             case events.Resumed():
                 self._resume(event)
             case events.Ended():
                 self.ended = event
         return None
+
+    def _add_note(self, event: events.Noted) -> None:
+        if event.text not in (*self.warnings, *self.notes):
+            kept = self.warnings if event.warning else self.notes
+            kept.append(event.text)
 
     def _update_search(self, event: events.Planned | events.Concluded | events.FollowedUp | events.Dropped) -> None:
         if isinstance(event, events.Planned):
@@ -227,9 +246,9 @@ class RunState:
 
     def _add_boot(self, event: events.Booting | events.Taken) -> None:
         if isinstance(event, events.Taken):
-            self.boots[event.boot] = replace(self.spares.pop(event.boot), step=event.step)
+            self.boots[event.boot] = replace(self.spares.pop(event.boot), probe=event.probe)
         else:
-            record = BootRecord(event.boot, event.mark, event.step, self.host, event.at)
+            record = BootRecord(event.boot, event.mark, event.probe, self.host, event.at)
             (self.spares if event.spare else self.boots)[event.boot] = record
 
     def _update_boot(self, boot: BootRecord, event: events.Event) -> None:
@@ -246,31 +265,33 @@ class RunState:
             case events.Stopped():
                 boot.pending, boot.ended = False, event.at
 
-    def _add_attempt(self, event: events.ProbeEnded | events.NotReady) -> EndedProbe:
+    def _add_ended(self, event: events.ProbeEnded | events.NotReady) -> EndedProbe:
         if isinstance(event, events.ProbeEnded):
-            sent = self.in_flight.pop(event.probe)
-            step, seconds = sent.step, self.boots[sent.boot].seconds
-            pointer = None if step.followup else _pointer(self.plans[step.variant], step, event.outcome)
-            attempt = EndedProbe(step, event.outcome, sent.boot, sent.probe, sent.fresh, seconds, pointer, event.at)
+            sent = self.in_flight.pop(event.number)
+            probe, seconds = sent.probe, self.boots[sent.boot].seconds
+            pointer = None if probe.followup else _pointer(self.plans[probe.variant], probe, event.outcome)
+            ended = EndedProbe(probe, event.outcome, sent.boot, sent.number, sent.fresh, seconds, pointer, event.at)
         else:
-            attempt = EndedProbe(event.step, event.outcome, event.boot)
+            ended = EndedProbe(event.probe, event.outcome, event.boot)
             if event.boot is not None:
                 self.boots[event.boot].pending = False
-        if attempt.step.traffic and event.outcome.status in {Status.PASS, Status.REJECTED}:
-            return attempt  # a hunt sends too many to keep
-        if attempt.failure and not attempt.step.followup:
-            attempt = replace(attempt, group=self._group_of(attempt.step.variant, attempt.failure))
-        self.attempts.append(attempt)
-        self.attempts_like(attempt.step).extend(self._counting_with(attempt))
-        return attempt
+        if self._follower:
+            self._follower.probe_ended(ended)
+        if ended.probe.traffic and event.outcome.status in {Status.PASS, Status.REJECTED}:
+            return ended  # a hunt sends too many to keep
+        if ended.failure and not ended.probe.followup:
+            ended = replace(ended, group=self._group_of(ended.probe.variant, ended.failure))
+        self.ended_probes.append(ended)
+        self.ended_like(ended.probe).extend(self._counting_with(ended))
+        return ended
 
     def _counting_with(self, last: EndedProbe) -> list[EndedProbe]:
         """Return the probes that become evidence with the last. A plain prompt's passes do only if it then fails."""
-        if not last.is_plain or any(each.is_plain for each in self.attempts_like(last.step)):
+        if not last.is_plain or any(each.is_plain for each in self.ended_like(last.probe)):
             return [last]
         if last.outcome.status in {Status.PASS, Status.REJECTED}:
             return []
-        return [each for each in self.searched(last.step.variant) if each.is_plain and each.boot == last.boot]
+        return [each for each in self.searched(last.probe.variant) if each.is_plain and each.boot == last.boot]
 
     def _group_of(self, variant: int, failure: Failure) -> str:
         """Return the group of a new failure in a variant's search."""
@@ -282,17 +303,17 @@ class RunState:
         self.host, self.ended = event.host, None
         self.hardware = self.hardware if self.boots else event.hardware
         self.private |= set(event.private)
-        for attempts in self.sequences.values():
-            attempts[:] = [a for a in attempts if a.outcome.status != Status.UNTESTABLE or a.outcome.refused]
-        for variant, attempts in enumerate(self.evidence):
-            if not self.is_settled(variant):
+        for probes in self.sequences.values():
+            probes[:] = [each for each in probes if each.outcome.status != Status.UNTESTABLE or each.outcome.refused]
+        for variant, probes in enumerate(self.evidence):
+            if not self.is_finished(variant):
                 self.findings.pop(variant, None)
-                attempts[:] = [a for a in attempts if a.outcome.status != Status.UNTESTABLE]
+                probes[:] = [each for each in probes if each.outcome.status != Status.UNTESTABLE]
 
 
-def counts_of(attempts: Sequence[EndedProbe]) -> Counts:
-    """Return how much each of vLLM's counters grew over the attempts."""
-    return total(attempt.outcome.counted for attempt in attempts)
+def counts_of(probes: Sequence[EndedProbe]) -> Counts:
+    """Return how much each of vLLM's counters grew over the probes."""
+    return total(ended.outcome.counted for ended in probes)
 
 
 def _token_seconds(outcome: Outcome) -> float:
@@ -303,16 +324,16 @@ def _token_seconds(outcome: Outcome) -> float:
     return max(outcome.seconds - first, 1e-6) / (generated - 1)
 
 
-def _pointer(plan: events.Planned, step: events.Probe, outcome: Outcome) -> Hint | None:
+def _pointer(plan: events.Planned, probe: events.Probe, outcome: Outcome) -> Hint | None:
     """Return where the boundary lies, as far as the request or the step that the engine died in suggests it."""
     failure = outcome.failure
     if failure and plan.counts_requests and failure.at_once:
         return Hint(failure.sent - failure.at_once, failure.sent)  # one of the requests in flight
     if failure is None or not plan.generated:
         return None
-    if step.span:
-        return hints.from_decode(step.position, outcome.generated_tokens or 0, outcome.stride, plan.generated)
+    if probe.span:
+        return hints.from_decode(probe.position, outcome.generated_tokens or 0, outcome.stride, plan.generated)
     if len(failure.scheduled) != 1:
         return None
     (died,) = failure.scheduled
-    return hints.from_prefill(step.position, died.computed_tokens, died.scheduled_tokens or 0, plan.generated, plan.k)
+    return hints.from_prefill(probe.position, died.computed_tokens, died.scheduled_tokens or 0, plan.generated, plan.k)

@@ -54,9 +54,11 @@ def upgrade_finding(finding: dict[str, Any]) -> None:
         _count_the_drafting(row)
 
 
-def _name_the_follow_up(line: Line, _first: Line) -> None:
-    """A probe's follow-up was called `aside`, and its sequence `trial`."""
-    if probe := line.get("step"):
+def _name_the_probe(line: Line, _first: Line) -> None:
+    """A probe was called `step`, and its number `probe`. Its follow-up was `aside`, and its sequence `trial`."""
+    _rename(line, "probe", "number")
+    _rename(line, "step", "probe")
+    if probe := line.get("probe"):
         _rename(probe, "aside", "followup")
         _rename(probe, "trial", "sequence")
 
@@ -77,6 +79,18 @@ def _take_the_launch_apart(line: Line, first: Line) -> None:
         old = old or old_launches.from_shell_line(line["launch"], runtime)
         command = first["scenario"]["server"].get("command") or ["serve"]
         line["deployment"] = old_launches.as_deployment(old, runtime, command[-1])
+
+
+def _say_what_it_is_doing(line: Line, _first: Line) -> None:
+    """Only the keys of `verifying` showed whether a journal was that of a verification, a reduction or a hunt."""
+    if line["event"] != "started" or not (old := line.pop("verifying", None)):
+        return
+    if "hunting" in old:
+        line["doing"] = {"kind": "hunting", "seed": old["hunting"]}
+    elif "reducing" in old:
+        line["doing"] = {"kind": "reducing", "run": old["run"], "variant": old["reducing"]}
+    else:
+        line["doing"] = {"kind": "verifying", **old}
 
 
 def _look_for_a_mask(line: Line, _first: Line) -> None:
@@ -176,9 +190,10 @@ def _rename(fields: dict[str, Any], old: str, new: str) -> None:
 # For each old format, the steps that lead to the next one, in order.
 _STEPS: dict[int, list[Step]] = {
     1: [
-        _name_the_follow_up,
+        _name_the_probe,
         _say_how_the_server_ran,
         _take_the_launch_apart,
+        _say_what_it_is_doing,
         _look_for_a_mask,
         _identify_the_requests,
         _look_for_captured_requests,

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 
 from harness.records.deployment import Deployment
+from harness.records.doing import Doing, Running
 from harness.records.environment import Environment, Hardware, Host
 from harness.records.followups import Reduction
 from harness.records.hunt import Find
@@ -41,14 +42,12 @@ class Started(_Event, frozen=True):
     files: dict[str, str] = {}  # the SHA-256 of each patch, and of whatever else the scenario reads
     masked_request: bool = False  # a secret was masked in what it sends, so that cannot be sent again
     inherited: tuple[str, ...] | None = None  # those of `server.env` that came from the shell; None if not known
-    verifying: dict[str, Any] | None = (
-        None  # the run that is verified or reduced, or a hunt's seed, where this is no search
-    )
+    doing: Doing = Running()
 
     @property
     def may_quote_others(self) -> bool:
         """True if the server gets requests that the user did not type: from a replay, a script or other clients."""
-        return sends_unknown_text([self.scenario, self.verifying]) or self.attached
+        return sends_unknown_text([self.scenario, self.doing.model_dump()]) or self.attached
 
 
 class Resumed(_Event, frozen=True):
@@ -97,7 +96,7 @@ class Planned(_Event, frozen=True):
 
 
 class Probe(BaseModel, frozen=True):
-    """What a probe is to send, and why. A boot records the step that it was started for."""
+    """What a probe is to send, and why. A boot records the one that it was started for."""
 
     variant: int
     position: int
@@ -119,7 +118,7 @@ class Booting(_Event, frozen=True):
     event: Literal["booting"] = "booting"
     boot: int
     mark: str
-    step: Probe
+    probe: Probe
     spare: bool = False  # it was started ahead of need, and is no part of the run until it is `Taken`
 
 
@@ -128,7 +127,7 @@ class Taken(_Event, frozen=True):
 
     event: Literal["taken"] = "taken"
     boot: int
-    step: Probe
+    probe: Probe
 
 
 class Launched(_Event, frozen=True):
@@ -154,7 +153,7 @@ class Ready(_Event, frozen=True):
 class NotReady(_Event, frozen=True):
     event: Literal["not-ready"] = "not-ready"
     boot: int | None  # None where it was plain beforehand that a boot could not work
-    step: Probe
+    probe: Probe
     outcome: Outcome
 
 
@@ -182,15 +181,15 @@ class ProbeSent(_Event, frozen=True):
     """Written before the request leaves, in case it takes the host down."""
 
     event: Literal["probe"] = "probe"
-    probe: int
+    number: int  # of the probe, counted from 1
     boot: int
     fresh: bool
-    step: Probe
+    probe: Probe
 
 
 class ProbeEnded(_Event, frozen=True):
     event: Literal["outcome"] = "outcome"
-    probe: int
+    number: int  # of the probe, counted from 1
     outcome: Outcome
 
 

@@ -10,6 +10,7 @@ from harness.base.terms import Kind
 from harness.base.text import unknown
 from harness.builds.catalog import Catalog, catalog_for
 from harness.models.configs import Configs
+from harness.records.doing import Doing, Running
 from harness.records.result import Finding
 from harness.runner.site import load_site
 from harness.runtime import inherited, registry
@@ -113,7 +114,7 @@ def roster_for(scenario: Scenario) -> list[Candidate]:
 class Job:
     """A scenario and its options, checked against each other and against this machine. Raises UsageError."""
 
-    def __init__(self, scenario: Scenario, options: Options, verifying: dict[str, Any] | None = None) -> None:
+    def __init__(self, scenario: Scenario, options: Options, doing: Doing | None = None) -> None:
         require_readable(scenario)
         self.runtime = options.runtime_for(scenario)
         for server in axes.servers(scenario):
@@ -123,7 +124,7 @@ class Job:
         self.inherited = [name for name in scenario.server.env if name not in own]
         self.scenario = scenario.model_copy(update={"expect": ()}) if options.git_bisect else scenario
         self.expect = scenario.expect  # even where it does not set the exit status
-        self.options, self.verifying, self.configs = options, verifying, Configs()
+        self.options, self.doing, self.configs = options, doing or Running(), Configs()
         self.catalog = options.catalog_for(self.runtime)
         if scenario.checks.control and self.runtime.ignores(("server", "speculative")):
             raise UsageError("checks.control needs a second server without speculation, which crashladder must start")

@@ -22,6 +22,7 @@ from harness.logs.resolved import resolved_settings
 from harness.probe.triage import NEEDS_INDEXES, Circumstances, triage
 from harness.probe.watch import Predecessor
 from harness.records import events
+from harness.records.doing import Running
 from harness.records.failure import one_line
 from harness.records.outcome import Outcome, Status
 from harness.releases import facts
@@ -83,7 +84,7 @@ class ServerPool:
         self.stop()
         self._last_used.clear()
         if outcome := self._cannot_start(settings):
-            return self._recorder.record_outcome(events.NotReady(boot=None, step=probe, outcome=outcome))
+            return self._recorder.record_outcome(events.NotReady(boot=None, probe=probe, outcome=outcome))
         began = time.monotonic()
         live = self._take_spare(settings, probe) or self._start(settings, probe, self._wait_for_lease(), spare=False)
         if not isinstance(live, LiveServer):
@@ -112,7 +113,7 @@ class ServerPool:
         outcome = self.triage(trouble, probe)
         outcome = self._unless_broken(settings, outcome)
         outcome = self._unless_crowded(trouble, outcome).model_copy(update={"seconds": seconds})
-        ended = self._recorder.record_outcome(events.NotReady(boot=number, step=probe, outcome=outcome))
+        ended = self._recorder.record_outcome(events.NotReady(boot=number, probe=probe, outcome=outcome))
         self.stop()
         return ended
 
@@ -172,7 +173,7 @@ class ServerPool:
             node_lost=news.lost,
             gpus_by_uuid=bool(self._slots.gpus) and not self._gpus_by_index,
             killed_before=outcome.killed and self._was_killed_before(probe),
-            dropped_before=outcome.dropped and any(each.outcome.dropped for each in self._state.attempts),
+            dropped_before=outcome.dropped and any(each.outcome.dropped for each in self._state.ended_probes),
         )
         if live is None:
             return known
@@ -187,8 +188,8 @@ class ServerPool:
 
     def _was_killed_before(self, probe: events.Probe) -> bool:
         """Return True if the same work has had a server killed at this value, or has counted a kill as a failure."""
-        kills = [each for each in self._state.attempts_like(probe) if each.outcome.killed]
-        return any(each.step.position == probe.position or each.failure for each in kills)
+        kills = [each for each in self._state.ended_like(probe) if each.outcome.killed]
+        return any(each.probe.position == probe.position or each.failure for each in kills)
 
     def _news(self, outcome: Outcome) -> NodeNews:
         """Ask the live server's other nodes about an outcome that one of them may explain."""
@@ -261,7 +262,7 @@ class ServerPool:
             with uninterrupted():
                 self.spares.remove(found)
                 self.live = found
-            self._recorder.record(events.Taken(boot=found.number, step=probe))
+            self._recorder.record(events.Taken(boot=found.number, probe=probe))
         return found
 
     def _unless_crowded(self, trouble: Outcome, judged: Outcome) -> Outcome:
@@ -312,7 +313,7 @@ class ServerPool:
         """Start a server on a lease's GPUs. If it cannot be started, return its number and the reason."""
         lease.xids()  # drops those from before this boot
         number, mark = len(self._state.boots) + len(self._state.spares) + 1, uuid.uuid4().hex
-        self._recorder.record(events.Booting(boot=number, mark=mark, step=probe, spare=spare))
+        self._recorder.record(events.Booting(boot=number, mark=mark, probe=probe, spare=spare))
         try:
             return self._launch(settings, number, mark, lease, spare=spare)
         except (PortTakenError, UntestableError) as error:
@@ -390,7 +391,7 @@ class ServerPool:
         """Raise UntestableError if a server differs from the run's first in a way that nobody has asked for."""
         first = next(boot for boot in self._state.boots.values() if boot.seconds)
         now, varied = self._state.boots[live.number], axes.varied(self._job.scenario)
-        if not self._job.verifying and set(varied).isdisjoint(axes.VERSION_AXES):
+        if isinstance(self._job.doing, Running) and set(varied).isdisjoint(axes.VERSION_AXES):
             same_server.require_same_build(first, now)
         if not live.instance.is_ours and not any(map(axes.needs_boot, varied)):
             same_server.require_same_model(first, now)

@@ -9,6 +9,7 @@ from harness.base.redact import Redactor
 from harness.base.text import show_duration, show_settings, show_value
 from harness.journal.state import EndedProbe, RunState
 from harness.records import events
+from harness.records.doing import Hunting
 from harness.records.failure import one_line
 from harness.records.hunt import Fate
 from harness.records.outcome import Outcome, Status
@@ -89,9 +90,9 @@ class Narrator:
             case events.NotReady() if ended:
                 self._update_estimate(ended)
                 self._emit((f"boot {event.boot}: " if event.boot else "") + _describe(event.outcome))
-            case events.ProbeSent() if not event.step.traffic:
-                idle = f" after {show_duration(event.step.idle)} idle" if event.step.idle else ""
-                self._emit(None, f"probing {self._point(event.step)}{idle}")
+            case events.ProbeSent() if not event.probe.traffic:
+                idle = f" after {show_duration(event.probe.idle)} idle" if event.probe.idle else ""
+                self._emit(None, f"probing {self._point(event.probe)}{idle}")
             case events.ProbeEnded() if ended:
                 self._show_probe(ended)
             case events.Triaged():
@@ -112,15 +113,15 @@ class Narrator:
         else:
             activity = "booting"
         if axes.needs_boot(self._state.started.axis):
-            activity += f" with {self._point(event.step)}"
-        if event.step.followup:
-            activity += f" ({event.step.followup})"
+            activity += f" with {self._point(event.probe)}"
+        if event.probe.followup:
+            activity += f" ({event.probe.followup})"
         self._emit(f"boot {event.boot}: {activity}", activity)
 
     def _show_probe(self, ended: EndedProbe) -> None:
         """Show how a probe ended, unless that is no news."""
-        probe, outcome = ended.step, ended.outcome
-        is_hunt = "hunting" in (self._state.started.verifying or {})
+        probe, outcome = ended.probe, ended.outcome
+        is_hunt = isinstance(self._state.started.doing, Hunting)
         if is_hunt and outcome.status in {Status.PASS, Status.REJECTED}:
             return
         if probe.purpose == Purpose.WITNESS and outcome.status == Status.PASS:
@@ -142,7 +143,7 @@ class Narrator:
 
     def _update_estimate(self, last: EndedProbe) -> None:
         """Work out the bracket, and the boots and time that are left."""
-        probe = last.step
+        probe = last.probe
         if probe.followup:
             self._now = replace(self._now, boots_left=None, seconds_left=None)
             return
@@ -153,7 +154,7 @@ class Narrator:
         if done > _LONG_SEARCH and is_recent and not last.failure:
             return
         self._estimated_at[probe.variant] = done
-        ahead = estimate(read_evidence(plan.problem, state.observations(probe.variant), last.outcome.server_survives))
+        ahead = estimate(read_evidence(plan.problem, state.scored_probes(probe.variant), last.outcome.server_survives))
         bracket = None
         if ahead.fails_at is not None:
             passes, fails = (show_value(plan.value(end)) for end in (ahead.passes_at, ahead.fails_at))
@@ -164,7 +165,7 @@ class Narrator:
     def _seconds_for(self, boots: int, probes: int) -> float | None:
         """Return how long so many boots and probes will take, going by the latest ones. None if there are none."""
         boot_times = [boot.seconds for boot in self._state.boots.values() if boot.seconds]
-        probe_times = [each.outcome.seconds for each in self._state.attempts[-20:] if each.probe]
+        probe_times = [each.outcome.seconds for each in self._state.ended_probes[-20:] if each.number]
         if not (boot_times and probe_times):
             return None
         return boots * boot_times[-1] + 2 * probes * fmean(probe_times)  # a probe may need a witness

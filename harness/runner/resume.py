@@ -10,7 +10,7 @@ from harness.base import fingerprints
 from harness.base.errors import UntestableError, UsageError
 from harness.base.terms import Kind, Symptom
 from harness.journal.journal import Journal
-from harness.journal.state import RunState
+from harness.journal.state import Follower, RunState
 from harness.probe.triage import Circumstances, triage
 from harness.records import events
 from harness.records.environment import Hardware, Host
@@ -28,7 +28,9 @@ from harness.scenario.schema import Scenario
 from harness.scenario.versions import NIGHTLY
 
 
-def begin_or_resume(job: Job, journal: Journal, slots: Slots, hardware: Hardware | None, show: Show | None) -> Recorder:
+def begin_or_resume(
+    job: Job, journal: Journal, slots: Slots, hardware: Hardware | None, show: Show | None, follower: Follower | None
+) -> Recorder:
     """Return the recorder of the run. Raises UsageError if the journal is of another scenario or other hardware."""
     scenario, mask = job.scenario, journal.redactor.data
     started = events.Started(
@@ -45,12 +47,12 @@ def begin_or_resume(job: Job, journal: Journal, slots: Slots, hardware: Hardware
         files=input_files.hashes(input_files.files_of(scenario)),
         masked_request=masks_a_request(scenario, journal.redactor),
         inherited=tuple(job.inherited),
-        verifying=mask(job.verifying),
+        doing=mask(job.doing.model_dump(mode="json")),
         private=fingerprints.of_this_host(*job.other_hosts),
     )
     if started.may_quote_others:
         journal.keep_to_its_owner()
-    recorder = Recorder(journal, RunState(journal.earlier or [journal.append(started)]), show)
+    recorder = Recorder(journal, RunState(journal.earlier or [journal.append(started)], follower), show)
     cleared = False
     if journal.earlier:
         _require_same_run(recorder.state, started)
@@ -109,7 +111,7 @@ def _changed_settings(before: events.Started, now: events.Started) -> Iterable[s
 def _settings_of(start: events.Started) -> dict[str, Any]:
     # Loading a scenario again fills in the settings that have been added since it was saved.
     scenario = as_data(Scenario.model_validate(start.scenario))
-    return {"runtime": start.runtime, "verifying": start.verifying, **scenario}
+    return {"runtime": start.runtime, start.doing.kind: start.doing.model_dump(exclude={"kind"}) or None, **scenario}
 
 
 def _changed_inputs(before: events.Started, now: events.Started) -> Iterator[str]:
@@ -133,10 +135,10 @@ def _recover(job: Job, recorder: Recorder, host: Host) -> bool:
     else:
         outcome = Outcome.untestable("the run was stopped meanwhile")
     for number in list(state.in_flight):
-        record(events.ProbeEnded(probe=number, outcome=outcome))
+        record(events.ProbeEnded(number=number, outcome=outcome))
     for boot in (*state.boots.values(), *state.spares.values()):
         if boot.pending and boot.number in state.boots:
-            record(events.NotReady(boot=boot.number, step=boot.step, outcome=outcome))
+            record(events.NotReady(boot=boot.number, probe=boot.probe, outcome=outcome))
         if boot.ended is not None or boot.host.machine != host.machine:
             continue
         try:

@@ -25,12 +25,13 @@ from harness.base.redact import Redactor
 from harness.base.signals import TimeIsUp, interruptible, time_limit
 from harness.builds import caches, collect_env
 from harness.journal.journal import Journal
-from harness.journal.state import BootRecord, EndedProbe
+from harness.journal.state import BootRecord, EndedProbe, Follower
 from harness.models import hub
 from harness.probe.endpoint import Tokenizer
 from harness.probe.replay import past_other_errors
 from harness.probe.stall import Prefills
 from harness.records import events
+from harness.records.doing import Running
 from harness.records.outcome import Outcome
 from harness.runner import resume
 from harness.runner.budget import Budget, LimitReachedError
@@ -117,7 +118,7 @@ class Runner:
         if isinstance(live, EndedProbe):
             return live
         number = self.state.probes + 1
-        self.record(events.ProbeSent(probe=number, boot=live.number, fresh=live.fresh, step=probe))
+        self.record(events.ProbeSent(number=number, boot=live.number, fresh=live.fresh, probe=probe))
         live.fresh = False
         try:
             live.leave_idle(probe.idle)
@@ -127,7 +128,7 @@ class Runner:
             outcome = past_other_errors(lambda skipped: self._pool.triage(send(skipped), probe))
         except UntestableError as error:
             outcome = Outcome.untestable(str(error))
-        ended = self._recorder.record_outcome(events.ProbeEnded(probe=number, outcome=outcome))
+        ended = self._recorder.record_outcome(events.ProbeEnded(number=number, outcome=outcome))
         if live.log.error:
             raise UntestableError(
                 f"cannot write {live.log.path}: {live.log.error.strerror}", cure="--resume goes on from here"
@@ -223,7 +224,9 @@ class Runner:
 
 
 @contextmanager
-def open_runner(folder: Path, job: Job, show: Show | None, budget: Budget | None = None) -> Iterator[Runner]:
+def open_runner(
+    folder: Path, job: Job, show: Show | None, budget: Budget | None = None, follower: Follower | None = None
+) -> Iterator[Runner]:
     """Begin a run in `folder`, or go on with the one that is there.
 
     A command that makes several runs gives each its `budget`. Without one, the run has the limits in its options,
@@ -238,8 +241,8 @@ def open_runner(folder: Path, job: Job, show: Show | None, budget: Budget | None
         slots.take(show, budget.seconds_left if budget else job.options.max_time)
         is_elsewhere = job.other_hosts and not job.runtime.starts_server
         hardware = None if slots.missing or is_elsewhere else hardware_with(slots.gpus)
-        recorder = resume.begin_or_resume(job, journal, slots, hardware, show)
-        budget = budget or Budget(job.options.max_boots, job.options.max_time, as_typed=not job.verifying)
+        recorder = resume.begin_or_resume(job, journal, slots, hardware, show, follower)
+        budget = budget or Budget(job.options.max_boots, job.options.max_time, as_typed=isinstance(job.doing, Running))
         yield Runner(job, recorder, slots, budget)
 
 

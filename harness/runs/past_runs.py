@@ -15,6 +15,7 @@ from harness.base.terms import Conclusion
 from harness.journal import journal
 from harness.journal.consistency import require_time
 from harness.journal.upgrade import upgrade_finding
+from harness.records.doing import Hunting
 from harness.records.environment import Hardware
 from harness.records.events import Started
 from harness.records.hunt import BUGS, HUNT_FILE, Hunt
@@ -168,7 +169,7 @@ def _has_no_findings(folder: Path) -> bool:
     if not (folder / journal.NAME).stat().st_size:
         return True
     first = next(journal.each_event(folder), None)
-    return isinstance(first, Started) and "hunting" in (first.verifying or {})
+    return isinstance(first, Started) and isinstance(first.doing, Hunting)
 
 
 def _run_findings(folder: Path, names: list[str]) -> Iterator[PastFinding]:

@@ -10,6 +10,7 @@ from harness.journal.cases import case_of
 from harness.journal.findings import unfinished_result
 from harness.journal.state import EndedProbe, FindingParts, RunState
 from harness.logs.bug import Bug
+from harness.records.doing import Doing, Hunting, Running
 from harness.records.events import Probe
 from harness.records.followups import Reduction
 from harness.records.measures import measures
@@ -23,10 +24,7 @@ from harness.scenario.schema import Scenario
 def summarize(state: RunState, folder: Path) -> Result:
     """Return the result of a run. A variant without a finding gets the bracket so far."""
     started, ended = state.started, state.ended
-    if "hunting" in (started.verifying or {}):
-        raise UsageError(f"{folder} holds a hunt, and no run", cure=f"each of its bugs has a run in {folder / 'bugs'}")
-    if started.verifying:
-        raise UsageError(f"{folder} holds a verification or the trials of a reduction, and no run")
+    _require_a_run(started.doing, folder)
     reason = ended.reason if ended else "the run has not finished"
     scenario = Scenario.model_validate(started.scenario)
     parts = (_parts_so_far(state, variant, reason or "") for variant in range(len(started.variants)))
@@ -51,7 +49,7 @@ def summarize(state: RunState, folder: Path) -> Result:
         warnings=state.warnings,
         folder=folder,
         settings=started.scenario,
-        probe_log=[_probe_row(state, attempt) for attempt in state.attempts if attempt.probe],
+        probe_log=[_probe_row(state, each) for each in state.ended_probes if each.number],
         boot_log=_boot_rows(state),
         cases=[case_of(state, variant, finding) for variant, finding in enumerate(findings)],
         private=frozenset(state.private),
@@ -60,6 +58,13 @@ def summarize(state: RunState, folder: Path) -> Result:
         shows_reduced_bug=_shows_reduced_bug(state.reduction, findings[0]),
         quotes_others=state.quotes_others,
     )
+
+
+def _require_a_run(doing: Doing, folder: Path) -> None:
+    if isinstance(doing, Hunting):
+        raise UsageError(f"{folder} holds a hunt, and no run", cure=f"each of its bugs has a run in {folder / 'bugs'}")
+    if not isinstance(doing, Running):
+        raise UsageError(f"{folder} holds a verification or the trials of a reduction, and no run")
 
 
 def _with_boot_time(state: RunState) -> Reduction | None:
@@ -95,16 +100,16 @@ def _finding(state: RunState, scenario: Scenario, parts: FindingParts) -> Findin
     return finding.model_copy(update={"outcome": outcome})
 
 
-def _probe_row(state: RunState, attempt: EndedProbe) -> ProbeRow:
-    outcome, failure, step = attempt.outcome, attempt.outcome.failure, attempt.step
-    variant = state.started.variants[step.variant]
+def _probe_row(state: RunState, ended: EndedProbe) -> ProbeRow:
+    outcome, failure, probe = ended.outcome, ended.outcome.failure, ended.probe
+    variant = state.started.variants[probe.variant]
     return ProbeRow(
-        probe=attempt.probe or 0,
-        boot=attempt.boot or 0,
+        probe=ended.number or 0,
+        boot=ended.boot or 0,
         variant=json.dumps(variant) if variant else "",
-        value=step.value,
-        purpose="plain prompt" if attempt.is_plain else _purpose(step),
-        fresh=attempt.fresh,
+        value=probe.value,
+        purpose="plain prompt" if ended.is_plain else _purpose(probe),
+        fresh=ended.fresh,
         outcome=outcome.status,
         seconds=outcome.seconds,
         first_token_seconds=outcome.first_token_seconds,
@@ -117,17 +122,17 @@ def _probe_row(state: RunState, attempt: EndedProbe) -> ProbeRow:
         restarts=int(outcome.ended_server),
         measures=measures(outcome.counted),
         signature=failure.signature if failure else "",
-        variant_index=step.variant,
-        aside=bool(step.followup or step.span or (attempt.is_plain and attempt not in state.evidence[step.variant])),
+        variant_index=probe.variant,
+        aside=bool(probe.followup or probe.span or (ended.is_plain and ended not in state.evidence[probe.variant])),
     )
 
 
-def _purpose(step: Probe) -> str:
-    return step.followup or ("replay" if step.replay is not None else step.purpose)
+def _purpose(probe: Probe) -> str:
+    return probe.followup or ("replay" if probe.replay is not None else probe.purpose)
 
 
 def _boot_rows(state: RunState) -> list[BootRow]:
-    last = {attempt.boot: attempt.outcome for attempt in state.attempts}
+    last = {ended.boot: ended.outcome for ended in state.ended_probes}
     found = []
     for boot in state.boots.values():
         outcome = last.get(boot.number)
@@ -136,7 +141,7 @@ def _boot_rows(state: RunState) -> list[BootRow]:
         found.append(
             BootRow(
                 boot=boot.number,
-                purpose=_purpose(boot.step),
+                purpose=_purpose(boot.probe),
                 began=boot.began,
                 ready=boot.began + boot.seconds if boot.seconds else None,
                 ended=state.elapsed if boot.ended is None else boot.ended,

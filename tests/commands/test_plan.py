@@ -45,6 +45,11 @@ def test_what_each_kind_of_axis_is_like(rig, ladder, expected):
     assert {name: getattr(problem, name) for name in expected} == expected
 
 
+def test_a_suspected_boundary_is_the_first_place_to_look(rig):
+    hint = planned(rig, {"prompt_tokens": [10, 20]}, suspected=(14, 15)).problem.last_boundary
+    assert (hint.above, hint.at_most) == (14, 15)
+
+
 def test_a_length_is_planned_again_once_the_servers_limit_is_known(rig):
     before, after = (planned(rig, {"prompt_tokens": [10, "max"]}, said) for said in (None, {"max_model_len": 1000}))
     assert (before.provisional, after.provisional, after.problem.rungs) == (True, False, (10, 936))

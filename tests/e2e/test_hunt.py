@@ -113,11 +113,11 @@ def test_a_hunt_keeps_to_its_boots_and_resumes_with_its_seed(rig):
     done = command("hunt", file, "--out", rig.out, "--max-boots", 1)
     assert (done.returncode, len(rig.seen("boot")), "--resume" in done.stdout) == (1, 1, True), done.stderr
     assert done.stdout.strip().startswith("1 failure not confirmed.")
-    seed = journal(rig.out)[0]["verifying"]["hunting"]
+    seed = journal(rig.out)[0]["doing"]["seed"]
     assert "cannot go on with another" in command("hunt", file, "--out", rig.out, "--resume", "--seed", seed + 1).stderr
     found = harness.hunt(harness.load_scenario(file), out=rig.out, resume=True)
     assert (found.seed, len(found.bugs), found.coverage[0].not_reached) == (seed, 1, 0)
-    traffic = [event["step"]["traffic"] for event in journal(rig.out) if event["event"] == "probe"]
+    traffic = [event["probe"]["traffic"] for event in journal(rig.out) if event["event"] == "probe"]
     assert traffic[0] == {"request": {**NARROW, "prompt_tokens": 100, "max_tokens": 4}, "workload": {}}
 
 

@@ -10,7 +10,7 @@ IS_PLAIN = "len(set(body['prompt'])) == 1"
 
 
 def plain_probes(rig):
-    return [event for event in journal(rig.out) if event["event"] == "probe" and event["step"]["seed"] == PLAIN_SEED]
+    return [event for event in journal(rig.out) if event["event"] == "probe" and event["probe"]["seed"] == PLAIN_SEED]
 
 
 def test_it_is_posted_if_it_fails_too_and_costs_no_boot(rig):

@@ -181,7 +181,7 @@ def test_in_a_pipeline_the_report_has_the_workers_error(hosts, cpu):
 @pytest.mark.long
 def test_a_real_rank_that_is_killed_while_idle_blames_no_request(hosts, cpu):
     running = start(hosts, plain(cpu, tensor_parallel_size=2), "--set", "timeouts.linger=20")
-    until(lambda: any(event["step"]["idle"] for event in events("probe")), 900)
+    until(lambda: any(event["probe"]["idle"] for event in events("probe")), 900)
     (rank,) = hosts[1].processes("vllm::worker")
     rank.kill()
     running.wait()

@@ -20,22 +20,22 @@ PLAN = events.Planned(variant=0, problem=Problem((100, 900)), arithmetic={500: "
 HOST = Host(machine="a", boot="b")
 
 
-def step(value):
+def probe(value):
     return events.Probe(variant=0, position=value, value=value, purpose="rung", seed=value)
 
 
 def state_after(*later):
     about = {"version": "0", "time": "", "runtime": "process", "scenario": {}, "axis": "prompt_tokens"}
-    booting = [events.Booting(boot=boot, mark="", step=step(100)) for boot in (1, 2)]
+    booting = [events.Booting(boot=boot, mark="", probe=probe(100)) for boot in (1, 2)]
     return RunState([events.Started(host=HOST, variants=[{}], **about), PLAN, *booting, *later])
 
 
 def test_an_outcome_goes_to_the_probe_with_its_number():
-    sent = [events.ProbeSent(probe=n, boot=n, fresh=True, step=step(value)) for n, value in ((1, 900), (2, 300))]
-    state = state_after(*sent, events.ProbeEnded(probe=1, outcome=CRASH))
+    sent = [events.ProbeSent(number=n, boot=n, fresh=True, probe=probe(value)) for n, value in ((1, 900), (2, 300))]
+    state = state_after(*sent, events.ProbeEnded(number=1, outcome=CRASH))
     assert list(state.in_flight) == [2]
-    state.add(events.ProbeEnded(probe=2, outcome=PASS))
-    assert [(seen.value, seen.boot, seen.outcome) for seen in state.observations(0)] == [
+    state.add(events.ProbeEnded(number=2, outcome=PASS))
+    assert [(seen.value, seen.boot, seen.outcome) for seen in state.scored_probes(0)] == [
         (900, 1, "fail"),
         (300, 2, "pass"),
     ]
@@ -43,9 +43,9 @@ def test_an_outcome_goes_to_the_probe_with_its_number():
 
 def test_resuming_forgets_only_what_was_untestable():
     outcomes = (Outcome.untestable("no room", lasting=True), CRASH)
-    ended = [events.NotReady(boot=boot, step=step(100), outcome=each) for boot, each in enumerate(outcomes, 1)]
-    assert [seen.outcome for seen in state_after(*ended).observations(0)] == ["skip", "fail"]
-    assert [seen.outcome for seen in state_after(*ended, events.Resumed(time="", host=HOST)).observations(0)] == [
+    ended = [events.NotReady(boot=boot, probe=probe(100), outcome=each) for boot, each in enumerate(outcomes, 1)]
+    assert [seen.outcome for seen in state_after(*ended).scored_probes(0)] == ["skip", "fail"]
+    assert [seen.outcome for seen in state_after(*ended, events.Resumed(time="", host=HOST)).scored_probes(0)] == [
         "fail"
     ]
 
@@ -71,10 +71,10 @@ def test_what_may_be_said_of_a_bracket(verdict, matches, gap, small_values_fail)
     [({}, [100]), ({"answered_first": True}, [900]), ({"conclusion": "cumulative"}, [200, 900, 100])],
 )
 def test_the_probes_that_a_case_repeats(fields, values):
-    probes = [(200, PASS, 1), (900, PASS, 1), (700, PASS, 2), (100, CRASH, 1)]
-    attempts = [EndedProbe(step(value), outcome, boot) for value, outcome, boot in probes]
+    sent = [(200, PASS, 1), (900, PASS, 1), (700, PASS, 2), (100, CRASH, 1)]
+    probes = [EndedProbe(probe(value), outcome, boot) for value, outcome, boot in sent]
     finding = Finding(**{"variant": {}, "axis": "prompt_tokens", "conclusion": "boundary", "boot": 1} | fields)
-    assert [attempt.step.value for attempt in probes_to_repeat(finding, attempts, attempts[-1:])] == values
+    assert [ended.probe.value for ended in probes_to_repeat(finding, probes, probes[-1:])] == values
 
 
 @pytest.mark.parametrize(

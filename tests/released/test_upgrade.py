@@ -33,6 +33,11 @@ OLD_LAUNCHES = [
 # Values for the fields that cannot hold just any value of their type, by the end of their path.
 SAMPLES = {
     "started.format": [1],
+    "started.verifying": [
+        {"run": "then", "changes": {"k": 1}, "replaced": {"k": 2}, "files": {"a.patch": "digest"}},
+        {"run": "then", "reducing": 0},
+        {"hunting": 0},
+    ],
     "launched.launch": ["A=1 vllm serve model --port 8000"],
     "launched.launch_data": OLD_LAUNCHES,
     "chat_fit": [[5, "padding"]],
@@ -62,8 +67,17 @@ def as_format_1(line, *split_off):
         front, *others = (as_one_command(Launch(**member["launch"])) for member in deployment["members"])
         line["launch_data"] = front | {"workers": others}
     line["format"] = 1
+    if doing := line.pop("doing", None):
+        kind, keys = doing.pop("kind"), {"seed": "hunting", "variant": "reducing"}
+        line["verifying"] = {keys.get(key, key): value for key, value in doing.items()} or None
+        assert kind == next(
+            (key for key in keys.values() if key in (line["verifying"] or ())), "verifying" if doing else "running"
+        )
     if outcome := line.get("outcome"):
         outcome["rejected"] = [str(RequestId(**each)) for each in outcome["rejected"]]
+    for today, then in (("probe", "step"), ("number", "probe")):
+        if today in line:
+            line[then] = line.pop(today)
     if probe := line.get("step"):
         probe["aside"], probe["trial"] = probe.pop("followup"), probe.pop("sequence")
     return line

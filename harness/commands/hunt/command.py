@@ -16,11 +16,13 @@ from harness.base import folders
 from harness.base.errors import ExitStatus, UsageError
 from harness.base.signals import uninterrupted
 from harness.commands.hunt.hunter import Hunter
+from harness.commands.hunt.state import HuntState
 from harness.commands.hunt.triage import with_boundary
 from harness.commands.run.command import run_with
 from harness.journal import journal
 from harness.public.files import save_hunt
 from harness.records import events
+from harness.records.doing import Hunting
 from harness.records.hunt import BUGS, HUNT_FILE, UNCONFIRMED, Fate, Find, Hunt
 from harness.rulings import known
 from harness.rulings.status import exit_status, of_hunt
@@ -60,9 +62,10 @@ def hunt_with(
     given = frozenset(scenario.request.model_fields_set)
     bisected = None  # the bug whose own run has just ended, which the hunt's journal does not have yet
     while True:
-        job = Job(hunted, options, {"hunting": seed})
-        with open_runner(folder, job, on_progress, budget) as runner:
-            hunter = Hunter(runner, job, folder, seed, given)
+        job = Job(hunted, options, Hunting(seed=seed))
+        so_far = HuntState(axes.variants(hunted))
+        with open_runner(folder, job, on_progress, budget, so_far) as runner:
+            hunter = Hunter(runner, job, so_far, seed, given)
             for note in [*job.notes, *notes]:
                 if note not in runner.state.notes:
                     runner.record(events.Noted(text=note))
@@ -72,9 +75,8 @@ def hunt_with(
                 runner.execute(hunter.hunt)
             finally:
                 with uninterrupted():
-                    hunter.read_journal()  # an interrupt may have come before it heard how the last probe ended
-                    found = save_hunt(_result(runner, folder, hunter, seed, scenario.known_bugs, earlier))
-        waiting = hunter.log.waiting
+                    found = save_hunt(_result(runner, folder, hunter, so_far, seed, scenario.known_bugs, earlier))
+        waiting = so_far.waiting
         if not waiting or waiting.fate != Fate.REDUCED or found.stopped_because:
             return found
         if 0 in (budget.boots_left, budget.seconds_left):
@@ -122,11 +124,11 @@ def _seed_for(folder: Path, seed: int | None) -> int:
     """Return the seed that was asked for, or else that of the hunt in the folder, or else a new one."""
     saved = next(journal.each_event(folder), None)
     if isinstance(saved, events.Started):
-        if "hunting" not in (saved.verifying or {}):
+        if not isinstance(saved.doing, Hunting):
             raise UsageError(f"{folder} holds a run, and no hunt", cure="change --out")
-        if seed not in {None, own := (saved.verifying or {})["hunting"]}:
-            raise UsageError(f"the hunt in {folder} has the seed {own}, and cannot go on with another")
-        return int(own)
+        if seed not in {None, saved.doing.seed}:
+            raise UsageError(f"the hunt in {folder} has the seed {saved.doing.seed}, and cannot go on with another")
+        return saved.doing.seed
     return random.SystemRandom().randrange(10**6) if seed is None else seed
 
 
@@ -187,22 +189,23 @@ def _result(
     runner: Runner,
     folder: Path,
     hunter: Hunter,
+    so_far: HuntState,
     seed: int,
     patterns: Sequence[FailurePattern],
     earlier: Sequence[Hunt] | None,
 ) -> Hunt:
     """Return the hunt as it stands, with its secrets masked. Its boots and time include those of its bugs' runs."""
     state, ended = runner.state, runner.state.ended or events.Ended()
-    finds = list(hunter.log.finds.values())
+    finds = list(so_far.finds.values())
     if earlier is not None:
         finds = _marked(finds, state.started.scenario, patterns, earlier)
-    coverage = [hunter.coverage(variant) for variant in range(len(hunter.log.variants))]
+    coverage = [hunter.coverage(variant) for variant in range(len(so_far.variants))]
     verdicts = of_hunt(finds, coverage, gave_up=bool(ended.reason and not ended.at_limit))
     found = Hunt(
         scenario=state.started.scenario["name"],
         seed=seed,
         started=state.started.time,
-        requests=hunter.log.requests,
+        requests=so_far.requests,
         boots=len(state.boots) + sum(find.boots for find in finds),
         wall_seconds=round(state.elapsed + sum(find.seconds for find in finds), 1),
         vllm=next((boot.resolved["vllm"] for boot in state.boots.values() if "vllm" in boot.resolved), None),

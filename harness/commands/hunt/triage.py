@@ -7,9 +7,9 @@ from typing import Any
 from harness.base import folders
 from harness.base.terms import Conclusion, Likeness, Symptom
 from harness.commands.hunt import triggers
-from harness.commands.hunt.log import parts_in
 from harness.commands.hunt.options import Settings
 from harness.commands.hunt.space import point_with
+from harness.commands.hunt.state import parts_in
 from harness.commands.reduce import traffic
 from harness.commands.reduce.candidate import Candidate
 from harness.commands.reduce.reducer import Reducer, free_tries
@@ -115,7 +115,7 @@ class Triage:
 
     def _later_boots(self) -> int:
         """Count the boots after the failure's own that have been sent a probe."""
-        probed = {each.boot or 0 for each in self._runner.state.attempts if each.probe}
+        probed = {each.boot or 0 for each in self._runner.state.ended_probes if each.number}
         return sum(boot > (self._find.boot or 0) for boot in probed)
 
     def _reduce(self) -> None:

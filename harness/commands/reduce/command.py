@@ -17,8 +17,9 @@ from harness.commands.run.command import run_with
 from harness.commands.shared import source_run
 from harness.journal import journal
 from harness.public.files import FILES
+from harness.records.doing import Reducing
 from harness.records.events import Ended
-from harness.records.exactness import MASKED, has_masked_request
+from harness.records.exactness import MASKED
 from harness.records.followups import TRIALS
 from harness.records.result import Case, Finding, Result
 from harness.report.wording import main_finding
@@ -55,7 +56,7 @@ def reduce(
     budget = Budget(MOST_BOOTS if max_boots is None else max_boots)
     state, result = load_run(source)
     finding, case = _failure_to_reduce(source, result)
-    if has_masked_request(state.started):
+    if state.started.masked_request:
         raise UntestableError(MASKED)
     to_confirm = _boots_to_confirm(finding, case)
     least = 1 if resume else to_confirm + 1
@@ -67,7 +68,7 @@ def reduce(
     runtime = source_run.same_runtime(result, launcher)
     options = Options(runtime=runtime, launcher=launcher, gpus=gpus, risk_host_reset=risk_host_reset, servers=servers)
     options = source_run.with_its_variables(options, state)
-    job = Job(scenario, options, {"run": result.started, "reducing": case.variant})
+    job = Job(scenario, options, Reducing(run=result.started, variant=case.variant))
     if confirm and (preview := source_run.preview(source, state, job)):
         confirm(preview)
     folder = _folder(scenario, out, resume)

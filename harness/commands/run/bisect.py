@@ -41,7 +41,7 @@ def bisect(runner: Runner, job: Job, planned: events.Planned, then: events.Plann
     if state.has_reset_host(variant) and not job.options.risk_host_reset:
         reason = "the host rebooted during a probe, and going on may reboot it again; --resume --yes goes on"
         return unfinished_result(state, variant, reason)
-    probed = [state.boots[each.boot] for each in state.evidence[variant] if each.boot and each.probe]
+    probed = [state.boots[each.boot] for each in state.evidence[variant] if each.boot and each.number]
     if planned.provisional and probed:  # a resumed search keeps the rungs that it had
         planned = _plan_with_served_limit(job, variant, probed[0])
     runner.record(planned)
@@ -79,7 +79,7 @@ class _Search:
         deaths = [death for death in deaths_in(probes) if not death.cleared]
         if len(deaths) != 1 or self._evidence().axis.is_always_fresh or self._job.scenario.checks.control:
             return False
-        for old in (each.step for each in probes if each.boot == deaths[0].boot):
+        for old in (each.probe for each in probes if each.boot == deaths[0].boot):
             again = old.model_copy(update={"purpose": Purpose.REPEAT, "idle": 0})
             ended = self._runner.send(self._point(again.position), again, None, fresh=False)
             if not ended.outcome.server_survives:
@@ -115,7 +115,7 @@ class _Search:
         following = scan.following(self._evidence(), first)
         last = self._send(first)
         for probe in following:
-            is_rejected = last.outcome.status == Status.REJECTED and last.step.purpose != Purpose.WITNESS
+            is_rejected = last.outcome.status == Status.REJECTED and last.probe.purpose != Purpose.WITNESS
             if last.outcome.status != Status.PASS and not is_rejected:
                 return
             if not (is_rejected and probe.purpose == Purpose.WITNESS):  # only a pass needs one
@@ -124,7 +124,7 @@ class _Search:
     def _run_control(self, needed: int) -> None:
         """Record the control's output at one position and, while its server is up, at those that may come next."""
         runner, variant = self._runner, self._variant
-        evidence = read_evidence(self.planned.problem, runner.state.observations(variant), live=False)
+        evidence = read_evidence(self.planned.problem, runner.state.scored_probes(variant), live=False)
         for position in [needed, *_next_on_same_server(evidence)]:
             if (variant, position) not in runner.state.references:
                 saved = SavedProbe(position=position, value=self.planned.value(position), seed=0)
@@ -144,7 +144,7 @@ class _Search:
 
     def _probes_so_far(self) -> tuple[list[ScoredProbe], bool]:
         """Return this search's probes, and whether the server of the last one is still up."""
-        probes = self._runner.state.observations(self._variant)
+        probes = self._runner.state.scored_probes(self._variant)
         return probes, bool(probes) and probes[-1].boot == self._runner.live_boot
 
     def _evidence(self) -> Evidence:
@@ -163,7 +163,7 @@ class _Search:
             position=probe.value,
             value=self.planned.value(probe.value),
             purpose=probe.purpose,
-            seed=len(self._runner.state.attempts) if probe.seed is None else probe.seed,
+            seed=len(self._runner.state.ended_probes) if probe.seed is None else probe.seed,
             replay=probe.replay,
             span=probe.span,
             idle=probe.idle,
@@ -204,7 +204,7 @@ def _with_match(
     if planned.listed or passes is None or fails is None or abs(fails - passes) > 1:
         return finding
     # On a server axis the two sides have different servers, whose sizes may differ.
-    boots = {each.step.position: each.boot for each in state.evidence[planned.variant] if each.boot and each.probe}
+    boots = {each.probe.position: each.boot for each in state.evidence[planned.variant] if each.boot and each.number}
     if not {passes, fails} <= boots.keys():
         return finding
 

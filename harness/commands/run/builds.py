@@ -61,6 +61,6 @@ def _sides(state: RunState, planned: events.Planned, finding: SearchResult) -> t
     if fails is None or finding.conclusion not in {Conclusion.BOUNDARY, Conclusion.FLAKY, Conclusion.ALWAYS_FAILS}:
         return None
     if passes is None and finding.conclusion == Conclusion.ALWAYS_FAILS:
-        evidence = read_evidence(planned.problem, state.observations(planned.variant), live=False)
+        evidence = read_evidence(planned.problem, state.scored_probes(planned.variant), live=False)
         passes = evidence.values.first_blocked_beyond(1)
     return None if passes is None else (fails, passes)

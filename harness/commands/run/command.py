@@ -75,7 +75,7 @@ def _run_all(runner: Runner, job: Job) -> None:
     for parts in state.findings.values():
         if parts.result.boot and not job.options.git_bisect:
             boot = state.boots[parts.result.boot]
-            point = point_at(job.scenario, state.plans[boot.step.variant], boot.step.position)
+            point = point_at(job.scenario, state.plans[boot.probe.variant], boot.probe.position)
             runner.collect_environment(boot, point.server)
 
 
@@ -100,7 +100,7 @@ def _bisect_all(runner: Runner, job: Job) -> None:
     plans = [
         plan(job, variant, builds=builds)
         for variant in range(len(state.started.variants))
-        if not state.is_settled(variant) or _asks_for_more(job.options, state.findings[variant].result)
+        if not state.is_finished(variant) or _asks_for_more(job.options, state.findings[variant].result)
     ]
     for planned in plans:
         _download_for(runner, job, planned)

@@ -61,9 +61,9 @@ def _follow_up(runner: Runner, job: Job, variant: int) -> None:
 
     def redo(follow_up: Callable[[], FollowUps], *, is_saved: bool) -> None:
         """Run a follow-up. A result that is saved already stands, unless it was cut short or new probes were sent."""
-        sent = len(runner.state.attempts)
+        sent = len(runner.state.ended_probes)
         results = follow_up()
-        if not is_saved or parts.dropped or len(runner.state.attempts) > sent:
+        if not is_saved or parts.dropped or len(runner.state.ended_probes) > sent:
             record(results)
 
     whole = retester()

@@ -28,7 +28,7 @@ def can_take_the_place_of(probe: NextProbe, point: Point, sent: Sequence[EndedPr
         return False
     if any(each.is_plain for each in sent):
         return False
-    same_value = [each for each in sent if each.step.position == probe.value]
+    same_value = [each for each in sent if each.probe.position == probe.value]
     return bool(same_value) and all(map(_failed_steadily, same_value)) and _sends_one_random_prompt(point)
 
 

@@ -41,7 +41,7 @@ def send(runner: Runner, sequence: ProbeSequence) -> list[EndedProbe]:
     while not (tries and _is_complete(tries[-1], sequence)):
         if len(tries) >= MOST_WASTED:
             last = tries[-1][-1]
-            return [EndedProbe(last.step, Outcome.untestable(last.outcome.detail or "the server was lost"), last.boot)]
+            return [EndedProbe(last.probe, Outcome.untestable(last.outcome.detail or "the server was lost"), last.boot)]
         tries.append(_send_once(runner, sequence, key, fresh=sequence.fresh or bool(tries)))
     return tries[-1]
 
@@ -59,7 +59,7 @@ def control_reference(runner: Runner, variant: int, saved: SavedProbe, point: Po
     last = ended[-1].outcome
     if last.status == Status.PASS:
         return control.reference(ended[0].outcome.outputs, last.outputs, point.checks.tie_margin)
-    if last.status == Status.UNTESTABLE or ended[-1].probe is None:
+    if last.status == Status.UNTESTABLE or ended[-1].number is None:
         why = last.failure.message if last.failure else last.detail
         raise UntestableError(f"the control without speculation cannot be run: {why}")
     if last.failure:

@@ -17,6 +17,7 @@ from harness.journal import journal
 from harness.journal.state import RunState
 from harness.public.files import save_verification
 from harness.records import events
+from harness.records.doing import Verifying
 from harness.records.exactness import MASKED
 from harness.records.followups import Proof, Ruling, Verification
 from harness.records.result import Case, Result
@@ -64,7 +65,12 @@ def verify(
     _require_provable(result, state, scenario, changes, risk_host_reset)
     if (gpus_after := gpu_count.demand(changed).gpus) > gpu_count.demand(scenario).gpus:
         scenario = scenario.model_copy(update={"needs": scenario.needs.model_copy(update={"gpus": gpus_after})})
-    asked = {"changes": changes, "replaced": {name: axes.lookup(scenario, name) for name in changes}}
+    asked = Verifying(
+        run=result.started,
+        changes=changes,
+        replaced={name: axes.lookup(scenario, name) for name in changes},
+        files=input_files.hashes(input_files.files_of(changed)),
+    )
     options = Options(
         runtime=source_run.same_runtime(result, launcher),
         launcher=launcher,
@@ -74,9 +80,7 @@ def verify(
         risk_host_reset=risk_host_reset,
     )
     options = source_run.with_its_variables(options, state)
-    job = Job(
-        scenario, options, {"run": result.started, **asked, "files": input_files.hashes(input_files.files_of(changed))}
-    )
+    job = Job(scenario, options, asked)
     if ignored := [name for name in changes if job.runtime.ignores(axes.path_of(name))]:
         raise UsageError(f"the run used the {result.runtime} runtime, which ignores {ignored[0]}")
     if confirm and (preview := source_run.preview(folder, state, job)):
@@ -163,7 +167,8 @@ def _verification(
 ) -> Verification:
     """Return the verification, with `not-tested` for each variant that was not reached."""
     state = runner.state
-    ended, asked = state.ended or events.Ended(), state.started.verifying or {}
+    ended, asked = state.ended or events.Ended(), state.started.doing  # as it was saved, with its secrets masked
+    assert isinstance(asked, Verifying)
     proofs = list(proven.values())
     for variant, finding in enumerate(result.findings):
         # One that passed is left out only where another is not fixed anyway.
@@ -174,9 +179,9 @@ def _verification(
             )
     return Verification(
         scenario=result.scenario,
-        changes=asked["changes"],
-        replaced=asked["replaced"],
-        files=asked["files"],
+        changes=asked.changes,
+        replaced=asked.replaced,
+        files=asked.files,
         proofs=[Proof.model_validate(runner.redactor.data(proof.model_dump(mode="json"))) for proof in proofs],
         warnings=warnings,
         boots=len(state.boots),

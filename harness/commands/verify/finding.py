@@ -109,7 +109,7 @@ class Verifier:
         lacks_replies = 0 < point.request.generated < drafting.GAUGE_TOKENS and not seen.flaws and not case.needs_fresh
         if not (lacks_drafting or lacks_replies):
             return []
-        length = max(min(each.step.value for each in passes) - drafting.GAUGE_TOKENS, 1)
+        length = max(min(each.probe.value for each in passes) - drafting.GAUGE_TOKENS, 1)
         gauge = partial(SavedProbe, position=length, value=length, max_tokens=drafting.GAUGE_TOKENS)
         return [gauge(seed=seed) for seed in range(_GAUGES)]
 

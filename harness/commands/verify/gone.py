@@ -130,7 +130,7 @@ class _Gone:
     def _largest_live_pass(self) -> FixProbe | None:
         """Return the probe at the largest value that the server which is still up has passed."""
         on_live = [each for each in self.runner.state.evidence[self.variant] if each.boot == self.runner.live_boot]
-        passes = [each.step for each in on_live if each.outcome.status == Status.PASS and not each.step.span]
+        passes = [each.probe for each in on_live if each.outcome.status == Status.PASS and not each.probe.span]
         if not passes:
             return None
         largest = max(passes, key=lambda each: each.position)

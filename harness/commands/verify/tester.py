@@ -88,7 +88,7 @@ class FixTester:
             may_be_rejected=may_be_rejected and self.evidence.accept_rejection,
         )
         self.evidence.rows.append(row)
-        own = [a for a in state.attempts if a.step.variant == variant and a.step.followup.startswith(self._label)]
+        own = [a for a in state.ended_probes if a.probe.variant == variant and a.probe.followup.startswith(self._label)]
         self.evidence.deaths = deaths_in(own)
         if boot := state.boots.get(after.boot or 0):
             self.maker.limit = boot.resolved.get("max_model_len", self.maker.limit)
@@ -108,7 +108,7 @@ class FixTester:
     def free_passes(self, probe: FixProbe) -> int:
         """Return how many passes of a request that has been served take little time, beside a boot."""
         state, where = self._runner.state, (self.retester.case.variant, probe.saved.value)
-        there = (each for each in state.attempts if (each.step.variant, each.step.value) == where)
+        there = (each for each in state.ended_probes if (each.probe.variant, each.probe.value) == where)
         # Only the first ones count, so that a run which is resumed makes the same choice.
         seconds = [each.outcome.seconds for each in there if each.outcome.status == Status.PASS][:2]
         if not seconds:
@@ -132,5 +132,5 @@ class FixTester:
 def flaws_in(ended: Iterable[EndedProbe]) -> list[str]:
     """Return the flaw of each reply that is long enough to tell, once for each prompt."""
     passes = (each for each in ended if each.outcome.status == Status.PASS)
-    by_prompt = {(each.step.position, each.step.seed): each.outcome.flaw for each in passes}
+    by_prompt = {(each.probe.position, each.probe.seed): each.outcome.flaw for each in passes}
     return [flaw for flaw in by_prompt.values() if flaw is not None]
