@@ -9,8 +9,9 @@ import pytest
 from matplotlib.text import Text
 
 import harness
+from tests.forked import command
 from tests.public.marks import Marks, for_posting, rendered, renderers, takes_a_view
-from tests.support import AROUND_113, ROOT, STANDIN, command
+from tests.support import AROUND_113, ROOT, STANDIN
 
 SEEDS = range(2)
 QUOTES_AT_ONCE = {"VLLM_ECHO_AT_ONCE": "1"}
