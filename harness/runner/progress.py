@@ -19,16 +19,16 @@ from harness.search.ahead.estimate import estimate
 from harness.search.evidence.tally import read_evidence
 
 _WHY = {
-    Purpose.RUNG: "rung",
+    Purpose.RUNG: "from the ladder",
     Purpose.BISECT: "bisecting",
-    Purpose.REPEAT: "repeat",
+    Purpose.REPEAT: "trying again",
     Purpose.WITNESS: "checking that the server still works",
     Purpose.BEYOND: "away from the boundary",
     Purpose.RECHECK: "checking this side again",
     Purpose.SAME_PROMPT: "the same prompt again",
     Purpose.CONFIRM: "confirming",
-    Purpose.HINT: "following a hint",
-    Purpose.SWEEP: "decoding across the bracket",
+    Purpose.HINT: "near a likely edge",
+    Purpose.SWEEP: "generating up to the length that failed",
 }
 _FATES = {
     Fate.REDUCED: "reduced; bisecting it in bugs/{}",
@@ -82,7 +82,7 @@ class Narrator:
             case events.Planned() if len(variants) > 1 and event.variant != self._variant:
                 self._variant = event.variant
                 settings = show_settings(variants[event.variant])
-                self._emit(f"variant {event.variant + 1} of {len(variants)}: {settings}")
+                self._emit(f"search {event.variant + 1} of {len(variants)}: {settings}")
             case events.Booting() | events.Taken():
                 self._show_boot(event)
             case events.Ready():
@@ -104,10 +104,10 @@ class Narrator:
 
     def _show_boot(self, event: events.Booting | events.Taken) -> None:
         if isinstance(event, events.Booting) and event.spare:
-            self._emit(f"boot {event.boot}: booting as a spare")
+            self._emit(f"boot {event.boot}: booting ahead, in case it is needed")
             return
         if isinstance(event, events.Taken):
-            activity = "taking this spare"
+            activity = "now using this server"
         elif self._state.started.attached:
             activity = "waiting for the server"
         else:
