@@ -191,7 +191,8 @@ def _diagnosis(finding: Finding, quote: Quote) -> Iterator[str]:
 
 def _traffic(finding: Finding, quote: Quote) -> Iterator[str]:
     """Say which requests were in flight at the failure, and which requests of a replay are enough for it."""
-    if (failure := finding.failure) and _is_one_of_several(failure):
+    failure = finding.failure
+    if failure and _is_one_of_several(failure):
         shown = [traffic.named(request) for request in failure.in_flight[:_MOST_IN_FLIGHT]]
         which = ", ".join(shown) + (f" and {failure.at_once - len(shown)} more" if failure.at_once > len(shown) else "")
         sent = count_of(failure.sent, "request")
@@ -227,7 +228,8 @@ def _is_one_of_several(failure: Failure) -> bool:
 
 def _model(finding: Finding, quote: Quote) -> Iterator[str]:
     """Say whether a failed output check may be a weakness of the model."""
-    if (control := finding.without_speculation) == Effect.SERVED:
+    control = finding.without_speculation
+    if control == Effect.SERVED:
         yield "Without speculation, the same request passes the check."
     if finding.may_be_the_model:
         also = "Without speculation it fails the check too. " if control == Effect.SAME_FAILURE else ""

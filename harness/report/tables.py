@@ -82,21 +82,27 @@ def results(result: Result, finding: Finding, quote: Quote, most_rows: int = _MO
 
 
 def _groups(finding: Finding, most: int) -> list[list[ValueRow]]:
-    """Return the values that share each row. Each side of the boundary has a row of its own.
+    """Return the values that share each row of the table. Each side of the boundary has a row of its own.
 
     So has each rung, and neighbours between them share one if they have the same outcome. If that makes more than
     `most` rows, rungs share too, and then so do neighbours with different outcomes.
     """
     boundary = edge_values(finding)
-    keys: list[Callable[[ValueRow], object]] = [
-        lambda row: (repr(row.value) if row.rung or row.value in boundary else None, outcome_of(row, finding, str)),
-        lambda row: (repr(row.value) if row.value in boundary else None, outcome_of(row, finding, str)),
-        lambda row: repr(row.value) if row.value in boundary else None,
-    ]
-    for key in keys:
-        groups = [list(group) for _, group in groupby(finding.tested, key)]
-        if len(groups) <= most:
-            break
+
+    def grouped(*, rungs_apart: bool, outcomes_apart: bool) -> list[list[ValueRow]]:
+        """Group neighbouring values. The boundary's, and those that are to be kept apart, do not share."""
+
+        def key(row: ValueRow) -> tuple[str, str]:
+            stands_alone = row.value in boundary or (rungs_apart and row.rung)
+            return repr(row.value) if stands_alone else "", outcome_of(row, finding, str) if outcomes_apart else ""
+
+        return [list(group) for _, group in groupby(finding.tested, key)]
+
+    groups = grouped(rungs_apart=True, outcomes_apart=True)
+    if len(groups) > most:
+        groups = grouped(rungs_apart=False, outcomes_apart=True)
+    if len(groups) > most:
+        groups = grouped(rungs_apart=False, outcomes_apart=False)
     return groups
 
 
@@ -112,11 +118,15 @@ def what_differs(full: Table) -> tuple[Table | None, dict[str, str]]:
     same = {name: cells[0] for name, cells in filled.items() if len(set(cells)) == 1}
     kept = {name: cells for name, cells in columns.items() if name not in same}
     rows = [[row[0], *(cells[n] for cells in kept.values())] for n, row in enumerate(full.rows)]
-    return Table([full.header[0], *kept], rows, full.bold) if kept else None, same
+    differing = Table([full.header[0], *kept], rows, full.bold) if kept else None
+    return differing, same
 
 
 def beyond_the_verdict(same: dict[str, str], finding: Finding, rows: int) -> dict[str, str]:
-    """Return those of the figures that all of a table's rows share, which the verdict and its remarks do not give."""
+    """Leave out of the figures that all of a table's rows share those that the verdict and its remarks give.
+
+    `same` has those figures by their column, and `rows` is the number of rows.
+    """
     if finding.conclusion == Conclusion.INCONCLUSIVE:
         said = set()
     else:
