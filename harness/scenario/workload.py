@@ -324,7 +324,12 @@ def only_waits(part: dict[str, Any]) -> bool:
 
 def effective(request: Request, workload: Workload) -> dict[str, Any]:
     """Return those settings of an innermost part that affect what it sends."""
-    used = () if workload.replay else ("prompt_tokens", "max_tokens") if workload.script else Request.model_fields
+    if workload.replay:
+        used = []
+    elif workload.script:
+        used = ["prompt_tokens", "max_tokens"]
+    else:
+        used = list(Request.model_fields)
     settings = dict(workload) | {key: getattr(request, key) for key in used}
     unused = {
         "requests": workload.duration and not workload.script,
