@@ -19,7 +19,7 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 # The stand-in logs and dies before it replies.
-SHORT_WAITS = timing.Waits(poll=0.03, between_looks=0.06, still_alive=0.15, for_log=1, quiet=0.06)
+SHORT_WAITS = timing.Waits(poll=0.03, between_looks=0.06, still_alive=0.15, for_log=1, for_gpus=0.2, quiet=0.06)
 WITH_PROCESSES = {"clock", "gpus", "nodes", "theirs"}  # fixtures
 
 

@@ -12,8 +12,10 @@ import subprocess
 import sys
 import tempfile
 from functools import cache
-from importlib import import_module
+from importlib import import_module, reload
 from pathlib import Path
+
+import huggingface_hub.constants
 
 import harness
 from harness.cli.main import main
@@ -67,15 +69,16 @@ def command(*arguments, **options):
 
 
 def main_with_a_new_hub_client():
-    """Run the command line with huggingface_hub imported afresh, because it reads its variables only once."""
-    for name in [name for name in sys.modules if name.startswith("huggingface_hub")]:
-        del sys.modules[name]
+    """Run the command line with huggingface_hub's variables read afresh, because it reads them only once."""
+    reload(huggingface_hub.constants)
+    huggingface_hub.close_session()
     main()
 
 
 @cache
 def _import_harness():
     """Import every module once, so that no fork has to."""
+    import_module("huggingface_hub.hf_api")
     for module in pkgutil.walk_packages(harness.__path__, "harness."):
         if module.name != "harness.__main__":
             import_module(module.name)

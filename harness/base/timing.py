@@ -27,6 +27,7 @@ class Waits:
     between_looks: float = 2.0  # the most between health checks during a probe
     still_alive: float = 3.5  # for a death after an error. After a worker's segfault, /health has stayed 200 for 2.7 s
     for_log: float = 6.0  # for the cause of a death. vLLM's watchdog takes up to 5 s to notice one, and logs it then
+    for_gpus: float = 5.0  # for a stopped server's GPU memory to be freed, after which a spare is left out
     quiet: float = 0.2  # without a new line, after which a log is taken to be complete
 
 

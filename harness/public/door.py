@@ -46,6 +46,7 @@ _ON_THE_AXIS = word_set("value values passes_at fails_at always_fails_from")
 _LISTS_ON_THE_AXIS = word_set("values history stray_failures untested not_tried too_long")
 _SETTINGS = word_set("variant at changes replaced")
 _BY_FILE = word_set("patches diffs files")  # a patch's text is the user's to post, and must apply as it is
+_WITHOUT_TEXT = (int, float, type(None), Enum)  # the types of most fields, so they are tried first
 # Text that was typed, or that was made before any request. It cannot quote one.
 _LABELS = word_set(
     "scenario name description issue tags purpose warnings matches assumption dropped subject packages version vllm"
@@ -164,11 +165,13 @@ class Door:
 
     def _value(self, name: str, value: Any, *, cut: bool) -> Any:
         """Return the public form of the value of a field, or of a part of it."""
+        if isinstance(value, _WITHOUT_TEXT):
+            return value
         if isinstance(value, BaseModel):
             return self.copy(value, cut=cut)
         if isinstance(value, Path):
             return Path()
-        if not value or isinstance(value, Enum | int | float) or name in _AS_THEY_ARE:
+        if not value or name in _AS_THEY_ARE:
             return value
         if (own := self._by_name(name, value)) is not None:
             return own

@@ -5,12 +5,12 @@ becomes the live server. Servers share their host's memory and ports. So after t
 boot alone until it has come alone too.
 """
 
-import time
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
+from harness.base import timing
 from harness.base.errors import UntestableError
 from harness.base.signals import uninterrupted
 from harness.base.terms import Kind
@@ -42,7 +42,6 @@ from harness.scenario.schema import Server
 from harness.scenario.versions import NIGHTLY
 from harness.search.ahead.spares import arrange
 
-_SPARE_WAIT = 5  # seconds for a stopped server's memory to be freed, after which a spare is left out
 _REPLICAS = "several replicas share this address, and each probe reaches only one; to bisect, give the URL of one"
 _REBOOT_SECONDS = 600  # for which a silent node is waited for, to see whether it has rebooted
 
@@ -85,11 +84,11 @@ class ServerPool:
         self._last_used.clear()
         if outcome := self._cannot_start(settings):
             return self._recorder.record_outcome(events.NotReady(boot=None, probe=probe, outcome=outcome))
-        began = time.monotonic()
+        began = timing.now()
         live = self._take_spare(settings, probe) or self._start(settings, probe, self._wait_for_lease(), spare=False)
         if not isinstance(live, LiveServer):
             number, why = live
-            return self._failed_boot(settings, probe, number, why, round(time.monotonic() - began, 3))
+            return self._failed_boot(settings, probe, number, why, round(timing.now() - began, 3))
         self.keep_spares(expected, probe)
         if trouble := live.until_ready():
             return self._failed_boot(settings, probe, live.number, trouble, live.boot_seconds)
@@ -145,7 +144,7 @@ class ServerPool:
         unwanted, missing = arrange([each.settings for each in self.spares], wanted, self.room)
         self._stop_spares([self.spares[index] for index in unwanted])
         for settings in missing:
-            if lease := self._free_lease(_SPARE_WAIT):
+            if lease := self._free_lease(timing.waits().for_gpus):
                 self._start(settings, probe, lease, spare=True)
         self._had_company |= bool(self.spares)
 
@@ -294,16 +293,16 @@ class ServerPool:
 
     def _free_lease(self, seconds: float) -> Lease | None:
         """Return GPUs that no server has and whose memory is free, or None if there are none within this time."""
-        deadline = time.monotonic() + seconds
-        while not (found := next(filter(Lease.is_free, self._unused_leases()), None)) and time.monotonic() < deadline:
-            time.sleep(0.1)
+        deadline = timing.now() + seconds
+        while not (found := next(filter(Lease.is_free, self._unused_leases()), None)) and timing.now() < deadline:
+            timing.sleep(0.1)
         return found
 
     def _wait_for_lease(self) -> Lease:
         """Return free GPUs for the live server. Where another program has taken its own, it gets those of a spare."""
-        if not self._free_lease(_SPARE_WAIT if self.spares else 0):
+        if not self._free_lease(timing.waits().for_gpus if self.spares else 0):
             self._stop_spares(self.spares[-1:])
-        lease = self._free_lease(_SPARE_WAIT if self.size > 1 else 0) or self._unused_leases()[0]
+        lease = self._free_lease(timing.waits().for_gpus if self.size > 1 else 0) or self._unused_leases()[0]
         lease.until_free(self._recorder.say, self._tick)
         return lease
 

@@ -1,8 +1,8 @@
 """The GPUs of a run: one lease for each server that may be up at once."""
 
-import time
 from contextlib import suppress
 
+from harness.base import timing
 from harness.base.text import count_of
 from harness.runner.options import Job
 from harness.runner.progress import Progress, Show
@@ -62,12 +62,12 @@ class Slots:
 
     def _take_first(self, show: Show | None, most_seconds: float | None) -> None:
         """Lease the GPUs of the first server. Raises TimeoutError if other runs hold them for longer than this."""
-        job, began = self._job, time.monotonic()
+        job, began = self._job, timing.now()
         fitting = allocation.fitting(job.scenario.needs, job.gpus or ())
         count = len(fitting) if self._demand.open_ended else self._demand.gpus
 
         def waiting() -> None:
-            if most_seconds is not None and time.monotonic() - began > most_seconds:
+            if most_seconds is not None and timing.now() - began > most_seconds:
                 raise TimeoutError
             if show:
                 show(Progress(activity=f"waiting for {count_of(count, 'GPU')}: other runs hold them"))

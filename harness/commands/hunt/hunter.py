@@ -1,9 +1,9 @@
 """Sends a hunt's probes to each variant's server, until one failure needs a run of its own or the hunt is over."""
 
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from harness.base import timing
 from harness.base.errors import UntestableError
 from harness.base.terms import Symptom
 from harness.base.text import count_of
@@ -54,7 +54,7 @@ class Hunter:
         for at_random in (False, True) if budget.seconds_left is not None else (False,):
             for variant in variants:
                 left = budget.seconds_left
-                ends = None if left is None else time.monotonic() + left / (len(variants) - variant)
+                ends = None if left is None else timing.now() + left / (len(variants) - variant)
                 if not self._hunt_on(variant, ends, at_random=at_random):
                     return
 
@@ -78,7 +78,7 @@ class Hunter:
                 return False
             if self._known(variant).stopped_serving:
                 return True
-            if ends and time.monotonic() > ends:
+            if ends and timing.now() > ends:
                 break
         if has_sent:  # a request can be answered, and kill the engine afterwards
             self._send_witness(variant, idle=self._job.scenario.timeouts.linger)
@@ -164,8 +164,8 @@ class Hunter:
         assert space is not None
         probe = self._for_journal(variant, generated).model_copy(update=fields)
         ended = self._runner.send(space.point(generated.parts), probe, None, fresh=False)
-        if time.monotonic() - self._counted_at > _COUNTING_SECONDS:
-            self._counted_at = time.monotonic()
+        if timing.now() - self._counted_at > _COUNTING_SECONDS:
+            self._counted_at = timing.now()
             self._show_coverage(variant)
         return ended
 
