@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 import sys
 from pathlib import Path
 
@@ -36,6 +37,13 @@ def test_in_a_pipe_progress_is_plain_lines_and_the_verdict_is_on_stdout(rig):
     assert folder.name.startswith("planted-")
     assert command("run", rig.file, "--resume").stdout.splitlines()[1] == done.stdout.splitlines()[1]
     assert list(Path("results").iterdir()) == [folder]
+
+
+def test_what_a_run_prints_needs_no_glossary(rig, crashladder):
+    file = rig.write("prompt >= 120", ladder=support.AT_120, matrix={"prefix_caching": [True, False]})
+    _, output, progress = crashladder("run", file, "--servers", 2)
+    assert "booting ahead" in progress
+    assert re.findall(r"\b(?:rung|witness|sweep|spare|stray|follow-up|hint|bracket|variant)", output + progress) == []
 
 
 @pytest.mark.parametrize(
