@@ -67,7 +67,7 @@ def choose(text: str, paste: Paste, line: int | None = None) -> Candidate:
     named = _find_candidates(text, paste)
     if not (wanted := [each for each in named if line in (None, each.launch.line)]):
         starts = ", ".join(str(each.launch.line) for each in named)
-        raise UsageError(f"no launch starts on line {line}; choose from {starts}")
+        raise UsageError(f"no launch starts on line {line}", cure=f"choose from {starts}")
     lines = text.split("\n")
     claim = {each.launch.line: captions.claim_about(lines, min(each.launch.line, len(lines))) for each in wanted}
     has_log = any(each.launch.logged for each in named)

@@ -84,7 +84,7 @@ def _redactor_for(named_values: list[tuple[str, str]]) -> Redactor:
     """Return a redactor that masks the secrets among these values. Raise UsageError if there are too many."""
     secrets = {(name, value) for name, value in named_values if is_secret(name, value) and not UNRESOLVED.search(value)}
     if len(secrets) > _MOST_SECRETS:
-        raise UsageError("this holds too many secrets; paste only the launch")
+        raise UsageError("this holds too many secrets", cure="paste only the launch")
     return Redactor(sorted(secrets))
 
 

@@ -138,7 +138,9 @@ class Builder:
         """Check a setting that cannot be left out, such as the model. An unresolved variable in it stays a variable."""
         names = UNRESOLVED.findall(text)
         if not all(name.isidentifier() for name in names):
-            raise UsageError(f"line {self.launch.line}: the {what} comes from a command or an argument; write it out")
+            raise UsageError(
+                f"line {self.launch.line}: the {what} comes from a command or an argument", cure="write it out"
+            )
         for name in names:
             self.launch.cautions.append(
                 f"the {what} refers to your variable {name}, which the paste does not set; set it, or write the value"
@@ -146,7 +148,7 @@ class Builder:
         if _PLACEHOLDER.search(text) or re.search(r"(?i)path[/_-]to|\byour[_/-]", text):
             self.launch.cautions.append(f"the {what} {text} looks like a placeholder")
         if Redactor().text(text) != text or any(is_secret(name, "") for name in names):
-            raise UsageError(f"line {self.launch.line}: the {what} holds a secret; take it out of the paste")
+            raise UsageError(f"line {self.launch.line}: the {what} holds a secret", cure="take it out of the paste")
         return text
 
     def _reason_to_omit(self, what: str, value: Any) -> str | None:

@@ -45,7 +45,7 @@ def read_text(stream: IO[bytes]) -> str:
     """Decode a paste, and remove its colour codes, HTML entities and typographic punctuation."""
     raw = stream.read(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
-        raise UsageError(f"this is over {MAX_BYTES // 1024**2} MiB; of a log, the first 200 lines are enough")
+        raise UsageError(f"this is over {MAX_BYTES // 1024**2} MiB", cure="of a log, the first 200 lines are enough")
     with text_stream(io.BytesIO(raw.replace(b"\r\r\n", b"\n")), "replace") as decoded:  # a terminal doubles the CR
         text = _COLOUR.sub("", decoded.read())
     if "\0" in text[:1024]:

@@ -36,26 +36,37 @@ class Consistency:
     def admit(self, event: events.Event) -> None:
         """Take the next event. Raise ValueError, with the cause, if it does not fit the earlier ones."""
         try:
+            self._introduce(event)
             self._check_references(event)
             self._note(event)
         except (ValueError, IndexError) as error:
             raise ValueError(first_cause(error)) from None
 
     def _check_references(self, event: events.Event) -> None:
-        if isinstance(event, events.Started):
-            self._start(event)
-        if isinstance(event, events.Booting):
-            (self._spares if event.spare else self._boots).add(event.boot)
-        if isinstance(event, events.Taken):
-            _require(event.boot in self._spares, "its boot is no spare")
-            self._spares.remove(event.boot)
-            self._boots.add(event.boot)
-        spares = self._spares if isinstance(event, events.Booting | events.Launched | events.Stopped) else ()
+        """Check that the boot, the variant and the search that an event names have all been introduced."""
+        boots = {None, *self._boots}
+        if isinstance(event, events.Booting | events.Launched | events.Stopped):  # nothing else happens to a spare
+            boots |= self._spares
+        _require(getattr(event, "boot", None) in boots, "its boot never began")
         probe = getattr(event, "probe", None)
-        _require(getattr(event, "boot", None) in (None, *self._boots, *spares), "its boot never began")
         _require(0 <= getattr(probe or event, "variant", 0) < len(self._variants), "there is no such variant")
-        _require(not probe or bool(probe.followup) or probe.variant in self._planned, "its search was never planned")
+        if probe and not probe.followup:
+            _require(probe.variant in self._planned, "its search was never planned")
         _require(_has_sane_numbers(event.model_dump(include=_MEASURED)), "a number in it is out of range")
+
+    def _introduce(self, event: events.Event) -> None:
+        """Learn of the scenario or the boot that an event brings."""
+        match event:
+            case events.Started():
+                self._start(event)
+            case events.Booting(spare=True):
+                self._spares.add(event.boot)
+            case events.Booting():
+                self._boots.add(event.boot)
+            case events.Taken():
+                _require(event.boot in self._spares, "its boot is no spare")
+                self._spares.remove(event.boot)
+                self._boots.add(event.boot)
 
     def _note(self, event: events.Event) -> None:
         match event:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from statistics import median
 
 from harness.journal.state import EndedProbe
+from harness.probe.measuring import measures, total
 from harness.records.events import Planned
-from harness.records.measures import Counts, measures, total
+from harness.records.measures import Counts
 from harness.records.outcome import Outcome, Status
 from harness.records.result import Death, ValueRow
 from harness.search.evidence.tally import Evidence

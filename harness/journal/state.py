@@ -8,13 +8,14 @@ from typing import Any, Protocol
 
 from harness.base.terms import Kind, Symptom
 from harness.logs.bug import group_of
+from harness.probe.measuring import total
 from harness.records import events
 from harness.records.deployment import Deployment
 from harness.records.environment import Environment, Host
 from harness.records.failure import Failure
 from harness.records.followups import Reduction
 from harness.records.hunt import Find
-from harness.records.measures import Counts, total
+from harness.records.measures import Counts
 from harness.records.outcome import Outcome, Status
 from harness.records.problem import Hint
 from harness.records.requests import RequestId

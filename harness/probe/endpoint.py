@@ -164,7 +164,7 @@ class Endpoint:
         try:
             reply = self._fetch(path, body, 6 * _TIMEOUT)
             if reply.status in {401, 403} and path == "/v1/models":
-                raise UntestableError("the server wants an API key that it was not given; set VLLM_API_KEY")
+                raise UntestableError("the server wants an API key that it was not given", cure="set VLLM_API_KEY")
             found = json.loads(reply.content) if 200 <= reply.status < 300 else {}
         except (NoReplyError, ValueError, RecursionError):
             return {}

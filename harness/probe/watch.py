@@ -12,10 +12,11 @@ from harness.probe.compiling import CompileWatch, compiling_in
 from harness.probe.dumps import dumped_stacks
 from harness.probe.endpoint import Endpoint, Served, Tokenizer
 from harness.probe.liveness import Liveness, differs
+from harness.probe.measuring import difference
 from harness.probe.postmortem import FatalErrorWatch, Postmortem
 from harness.probe.stall import Patience, Prefills, Silence
 from harness.records.failure import Cause, Failure
-from harness.records.measures import Counts, difference
+from harness.records.measures import Counts
 from harness.records.outcome import Outcome, Status
 from harness.records.requests import RequestId
 from harness.runtime.log import Log

@@ -14,7 +14,6 @@ from harness.probe import lookalike
 from harness.public import captured
 from harness.public.door import Door
 from harness.records.events import Started
-from harness.records.exactness import differences
 from harness.records.failure import Failure
 from harness.records.followups import TRIALS, Verification
 from harness.records.hunt import BUGS, Hunt
@@ -30,6 +29,7 @@ from harness.report.view import (
 )
 from harness.runs.past_runs import PastFinding, start_of
 from harness.runs.summarize import load_result, read_log
+from harness.scenario.differences import differences
 from harness.scenario.input_files import sends_unknown_text
 from harness.scenario.load import map_request_texts
 

@@ -8,11 +8,10 @@ import re
 from pydantic import BaseModel
 
 from harness.base.terms import DEVICE_FAULTS, Kind, Symptom
-from harness.base.text import Quote, shortened
 from harness.records.requests import RequestId
 from harness.traffic.checks import CheckKind
 
-_MESSAGE_LENGTH = 300
+_MESSAGE_LENGTH = 300  # that is compared. Some quote a whole prompt or config
 # For the other kinds, the frame and the wording depend on who noticed the fault first.
 TOLD_APART_BY_PLACE = {Kind.PYTHON_EXCEPTION, Kind.CONFIG_ERROR, Kind.HOST_ERROR, Kind.NATIVE_ABORT}
 # The parts of a message that differ between two crashes of one bug: quotes, brackets, numbers and paths.
@@ -172,19 +171,3 @@ def telling_line(cause: Cause) -> str | None:
     """Return the raising line, unless it is a `raise` statement, which often shows no more than `raise ValueError(`."""
     line = cause.raising_line
     return None if line is None or line.startswith("raise ") else line
-
-
-def one_line(cause: Cause, quote: Quote = str) -> str:
-    """Describe a cause in one line: its exception, message, function and kind."""
-    message = shortened(cause.message, _MESSAGE_LENGTH)
-    raised = ": ".join(part for part in (cause.exception, message) if part)
-    return f"{quote(raised)}{where_raised(cause, quote)} ({cause.kind})".lstrip()
-
-
-def where_raised(cause: Cause, quote: Quote = str) -> str:
-    """Return words such as " in forward of models/gpt2.py:233", or "" if no frame is known."""
-    if not cause.function:
-        return ""
-    # Many of vLLM's files are called base.py or utils.py, so the folder is named too.
-    file = "/".join((cause.file or "").split("/")[-2:]) + (f":{cause.line}" if cause.line else "")
-    return f" in {quote(cause.function)}" + (f" of {quote(file)}" if cause.file else "")

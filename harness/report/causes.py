@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from harness.base.terms import Kind
 from harness.base.text import Quote, count_of
-from harness.records.failure import Cause, ScheduledRequest, one_line
+from harness.logs.describe import one_line
+from harness.records.failure import Cause, ScheduledRequest
 from harness.records.followups import Effect, Retest
 
 ASYNCHRONOUS = "CUDA reports this error asynchronously, at a later call, so the frame in the traceback may be innocent."

@@ -5,7 +5,7 @@ from typing import Any
 
 from harness.base.terms import Likeness
 from harness.base.text import Quote, count_of, show_value
-from harness.records.failure import one_line
+from harness.logs.describe import one_line
 from harness.records.followups import Effect, Reason, Retest, Role, Why
 from harness.rulings.expectations import Mismatch
 from harness.scenario.schema import FailurePattern, Range

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from harness.base.terms import Likeness
 from harness.base.text import Quote, count_of, shortened, show_duration, show_settings, show_value
-from harness.records.failure import one_line
+from harness.logs.describe import one_line
 from harness.records.followups import Effect, Proof, ProofRow, Retest, Role, Ruling, Verification
 from harness.report import facts, reasons, tables
 from harness.report.markup import bullets, code, table

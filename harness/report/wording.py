@@ -6,8 +6,9 @@ from typing import Any
 
 from harness.base.terms import Conclusion, Kind, Symptom, Variation
 from harness.base.text import Quote, count_of, show_duration, show_settings, show_value
+from harness.logs.describe import where_raised
 from harness.probe.lookalike import is_free_of_text
-from harness.records.failure import Failure, where_raised
+from harness.records.failure import Failure
 from harness.records.followups import Effect, Setting
 from harness.records.result import Finding, Result
 from harness.report import options

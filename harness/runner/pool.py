@@ -17,13 +17,13 @@ from harness.base.terms import Kind
 from harness.builds import collect_env
 from harness.builds.prepare import Preparer
 from harness.journal.state import EndedProbe
+from harness.logs.describe import one_line
 from harness.logs.kinds import DEATH_NOTICE
 from harness.logs.resolved import resolved_settings
 from harness.probe.triage import NEEDS_INDEXES, Circumstances, triage
 from harness.probe.watch import Predecessor
 from harness.records import events
 from harness.records.doing import Running
-from harness.records.failure import one_line
 from harness.records.outcome import Outcome, Status
 from harness.releases import facts
 from harness.runner import same_server

@@ -8,9 +8,9 @@ from statistics import fmean
 from harness.base.redact import Redactor
 from harness.base.text import show_duration, show_settings, show_value
 from harness.journal.state import EndedProbe, RunState
+from harness.logs.describe import one_line
 from harness.records import events
 from harness.records.doing import Hunting
-from harness.records.failure import one_line
 from harness.records.hunt import Fate
 from harness.records.outcome import Outcome, Status
 from harness.records.problem import Purpose

@@ -14,7 +14,6 @@ from harness.journal.state import Follower, RunState
 from harness.probe.triage import Circumstances, triage
 from harness.records import events
 from harness.records.environment import Hardware, Host
-from harness.records.exactness import differences
 from harness.records.failure import Failure
 from harness.records.outcome import Outcome
 from harness.runner.options import Job
@@ -23,6 +22,7 @@ from harness.runner.recorder import Recorder
 from harness.runner.slots import Slots
 from harness.runtime.machine.host import this_host
 from harness.scenario import axes, input_files
+from harness.scenario.differences import differences
 from harness.scenario.load import as_data, masks_a_request
 from harness.scenario.schema import Scenario
 from harness.scenario.versions import NIGHTLY

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any
 
+from harness.probe.measuring import total
 from harness.records.followups import Reason, Ruling, Why
-from harness.records.measures import total
 from harness.records.result import Comparison, Finding, ValueRow
 from harness.rulings import drafting, known
 from harness.rulings.comparisons import is_telling

@@ -10,10 +10,10 @@ from harness.journal.cases import case_of
 from harness.journal.findings import unfinished_result
 from harness.journal.state import EndedProbe, FindingParts, RunState
 from harness.logs.bug import Bug
+from harness.probe.measuring import measures
 from harness.records.doing import Doing, Hunting, Running
 from harness.records.events import Probe
 from harness.records.followups import Reduction
-from harness.records.measures import measures
 from harness.records.result import BootRow, Comparison, Finding, ProbeRow, Result
 from harness.rulings import status
 from harness.rulings.comparisons import against

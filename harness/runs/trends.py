@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from harness.records.exactness import differences
 from harness.records.result import Comparison, Finding
 from harness.records.suite import Fall, Streak, Trend
 from harness.rulings.comparisons import has_same_failure, is_an_answer, since
 from harness.rulings.falls import RECENT, falls
 from harness.runs.past_runs import PastFinding
+from harness.scenario.differences import differences
 
 _LOW_RUNS = 7  # after so many, a low figure is the usual one
 

@@ -1,6 +1,6 @@
 """The measures that come from the server's counters."""
 
-from harness.records.measures import difference, measures
+from harness.probe.measuring import difference, measures
 
 
 def test_counters_that_fell_measure_nothing():

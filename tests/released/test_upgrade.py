@@ -12,13 +12,16 @@ import shutil
 import pytest
 
 import harness
+from harness.commands.hunt.state import HuntState
 from harness.journal.journal import read_events
+from harness.journal.state import RunState
 from harness.journal.upgrade import upgrade, upgrade_finding
+from harness.records.doing import Hunting
 from harness.records.events import EVENT, FORMAT
 from harness.records.launch import Launch
 from harness.records.requests import RequestId
 from tests.released.shapes import Shapes
-from tests.released.test_released import FORMAT_1, RELEASES, as_far_as_saved
+from tests.released.test_released import FORMAT_1, LATEST, RELEASES, as_far_as_saved
 from tests.support import journal
 
 OLD = {"command": ["vllm", "serve", "a b", "-O3", "--x", "1", "2", "--port", "80"], "port": "80", "env": {"A": "1"}}
@@ -195,6 +198,21 @@ def test_an_old_row_gets_the_counts_that_follow_from_its_drafts():
     finding = {"tested": [{"drafts": 10, "measures": {"acceptance_length": 2.5}}]}
     upgrade_finding(finding)
     assert finding["tested"][0]["drafting"] == {"generated": 25, "drafts": 10, "drafted": 10, "accepted": 15}
+
+
+def test_the_journal_of_a_saved_hunt_adds_up_to_what_the_hunt_reported():
+    saved, so_far = json.loads((LATEST / "hunt/hunt.json").read_text()), HuntState([{}])
+    assert RunState(read_events(LATEST / "hunt"), so_far).started.doing == Hunting(seed=saved["seed"])
+    finds = [find.model_dump(mode="json") | {"scenario": None, "reduction": None} for find in so_far.finds.values()]
+    assert (so_far.requests, as_far_as_saved(finds, saved["finds"])) == (saved["requests"], saved["finds"])
+
+
+@pytest.mark.parametrize(
+    ("name", "said"), [("hunt", "holds a hunt"), ("verify", "a verification"), ("reduced/trials", "of a reduction")]
+)
+def test_a_saved_journal_of_other_work_is_not_taken_for_a_run(name, said):
+    with pytest.raises(harness.UsageError, match=said):
+        harness.load_result(LATEST / name)
 
 
 def test_a_line_that_a_later_release_added_is_refused_even_as_the_last(tmp_path):

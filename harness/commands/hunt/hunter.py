@@ -180,7 +180,7 @@ class Hunter:
         while (find := self._state.waiting) and find.fate != Fate.REDUCED:
             if find.failure.symptom == Symptom.HOST_RESET and not self._job.options.risk_host_reset:
                 raise UntestableError(
-                    "the host rebooted during the hunt, and going on may reboot it again; --resume --yes goes on"
+                    "the host rebooted during the hunt, and going on may reboot it again", cure="--resume --yes goes on"
                 )
             earlier = [each for each in self._state.finds.values() if each.number < find.number]
             self.record(as_repeat(find, earlier) or self._reduce(find, earlier))

@@ -15,11 +15,11 @@ from harness.base.errors import UntestableError, UsageError
 from harness.commands.reduce.work import Stage, Work
 from harness.commands.run.command import run_with
 from harness.commands.shared import source_run
+from harness.commands.shared.source_run import MASKED
 from harness.journal import journal
 from harness.public.files import FILES
 from harness.records.doing import Reducing
 from harness.records.events import Ended
-from harness.records.exactness import MASKED
 from harness.records.followups import TRIALS
 from harness.records.result import Case, Finding, Result
 from harness.report.wording import main_finding
@@ -117,7 +117,7 @@ def _folder(scenario: Scenario, out: str | os.PathLike[str] | None, resume: bool
     """Return the folder for the result, with one for the trials inside it."""
     folder = folders.for_run(f"{scenario.name}-reduced", out, resume, journal.NAME, (*FILES, TRIALS))
     if (folder / journal.NAME).stat().st_size and not (folder / TRIALS).is_dir():
-        raise UsageError(f"{folder} holds a run that reduce did not make; change --out")
+        raise UsageError(f"{folder} holds a run that reduce did not make", cure="change --out")
     folders.for_run(TRIALS, folder / TRIALS, resume, journal.NAME, ())
     return folder
 

@@ -16,7 +16,8 @@ from harness.commands.reduce import sameness
 from harness.commands.reduce.candidate import Candidate
 from harness.commands.shared.retest import Retester
 from harness.logs.bug import Bug
-from harness.records.failure import Failure, one_line
+from harness.logs.describe import one_line
+from harness.records.failure import Failure
 from harness.records.followups import Effect, Retest, Setting
 from harness.runner.runner import Runner
 from harness.scenario import axes

@@ -14,12 +14,12 @@ from harness.commands.run.follow_ups import follow_up_all
 from harness.commands.run.model_baseline import against_model_baseline
 from harness.commands.run.plan import plan, point_at
 from harness.commands.shared.retest import Retester
+from harness.commands.shared.source_run import MASKED
 from harness.commands.verify.gone import try_fix
 from harness.journal import journal
 from harness.journal.cases import case_of
 from harness.public.files import FILES, save_run
 from harness.records import events
-from harness.records.exactness import MASKED
 from harness.records.followups import Reduction
 from harness.records.result import CrossChecks, Result, SearchResult
 from harness.report import reasons

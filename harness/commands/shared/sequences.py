@@ -12,9 +12,9 @@ from typing import Any
 
 from harness.base.errors import UntestableError
 from harness.journal.state import EndedProbe
+from harness.logs.describe import one_line
 from harness.probe import control
 from harness.records import events
-from harness.records.failure import one_line
 from harness.records.outcome import Outcome, Status
 from harness.records.problem import Purpose
 from harness.records.result import SavedProbe

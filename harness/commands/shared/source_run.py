@@ -10,16 +10,17 @@ from harness.base.errors import UsageError
 from harness.base.redact import Redactor
 from harness.importer.hazards import hazards
 from harness.journal.state import RunState
-from harness.records.exactness import differences
 from harness.records.result import Finding, Result
 from harness.runner.options import Job, Options
 from harness.runtime import registry
 from harness.runtime.machine.host import this_host
 from harness.runtime.protocol import Runtime
 from harness.scenario import axes, input_files
+from harness.scenario.differences import differences
 from harness.scenario.load import as_data, load_with
 from harness.scenario.schema import Scenario, Server
 
+MASKED = "a secret in the scenario's request was masked when the run was saved, so that request cannot be sent again"
 Confirm = Callable[[str], None]  # shows what is about to run, and may raise to refuse it
 
 

@@ -12,13 +12,13 @@ from harness.base.signals import uninterrupted
 from harness.commands.check import check_scenario
 from harness.commands.shared import source_run
 from harness.commands.shared.retest import Retester
+from harness.commands.shared.source_run import MASKED
 from harness.commands.verify.finding import Verifier
 from harness.journal import journal
 from harness.journal.state import RunState
 from harness.public.files import save_verification
 from harness.records import events
 from harness.records.doing import Verifying
-from harness.records.exactness import MASKED
 from harness.records.followups import Proof, Ruling, Verification
 from harness.records.result import Case, Result
 from harness.rulings.coverage import is_clean

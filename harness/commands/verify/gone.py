@@ -12,9 +12,9 @@ from harness.commands.verify.tester import Before, FixTester
 from harness.journal.cases import case_of, single_case
 from harness.journal.rows import drafting_counts
 from harness.journal.state import counts_of
+from harness.probe.measuring import total
 from harness.records.failure import Failure
 from harness.records.followups import Reason, Role, Why
-from harness.records.measures import total
 from harness.records.outcome import Status
 from harness.records.result import Finding, SavedProbe, SearchResult
 from harness.rulings import drafting, fix

@@ -12,8 +12,9 @@ from harness.commands.shared import sequences
 from harness.commands.verify.probes import FixProbe, ProbeMaker
 from harness.journal.deaths import deaths_in
 from harness.journal.state import EndedProbe
+from harness.probe.measuring import measures, total
 from harness.records.followups import Effect, ProofRow, Retest, Role
-from harness.records.measures import Counts, measures, total
+from harness.records.measures import Counts
 from harness.records.outcome import Status
 from harness.rulings import fix
 from harness.runner.runner import Runner

@@ -1,17 +1,8 @@
-"""Whether a run folder still holds what was sent. If it does not, repeating it proves nothing."""
+"""Says how two scenarios differ."""
 
 import json
 from collections.abc import Iterator
 from typing import Any
-
-from harness.records.events import Started
-
-MASKED = "a secret in the scenario's request was masked when the run was saved, so that request cannot be sent again"
-
-
-def has_masked_request(started: Started) -> bool:
-    """Return True if a saved run's request is not the one that it sent."""
-    return started.masked_request
 
 
 def differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
