@@ -13,12 +13,14 @@ from harness.records.deployment import Deployment
 from harness.runner.options import Options
 from harness.runtime.log import Log
 from harness.runtime.protocol import Boot, NodeNews
+from harness.runtime.registry import RUNTIMES
 from tests.support import until
 
 
 def conform(scenario, **options):
     """Start the stand-in with a runtime, and end it in each way that the runner may."""
     runtime, server = Options(**options).runtime_for(scenario), scenario.server
+    assert runtime.name in (*RUNTIMES, "launcher", "attached"), "`verify` finds it in the table by its name"
     runtime.prepare(server, lambda activity: None)
     assert isinstance(runtime.describe(server), Deployment) == runtime.starts_server
     assert not runtime.clear(uuid.uuid4().hex, {}), "a boot that never began has left nothing"

@@ -37,6 +37,7 @@ class ProcessRuntime(LocalRuntime):
     """The `Runtime` that starts each server as a child process."""
 
     name = "process"
+    ignored: tuple[str, ...] = ("image", "container")
 
     def shell_variables(self) -> Mapping[str, str]:
         """Return all of crashladder's own variables, which a child process inherits."""

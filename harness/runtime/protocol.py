@@ -129,13 +129,15 @@ class Runtime(ABC):
     """A way of running vLLM."""
 
     name: str  # as `--runtime` takes it, and as reports show it
-    ignored: tuple[str, ...] = ("image", "container")  # the keys of `server` that have no effect in it
+    # The keys of `server` that have no effect in it. A run says so, and refuses to vary one. A runtime that starts the
+    # vLLM in `venv` or in `image` leaves that key out, and `vllm` too, which then reaches it as one of those.
+    ignored: tuple[str, ...] = ("vllm", "venv", "image", "container")
     starts_server = True  # crashladder starts the server, and so chooses its settings and its GPUs
     can_restart = True
     how_to_vary = ""  # advice for a scenario that varies a setting which the runtime ignores
 
     def __init__(self, pins: Mapping[str, str]) -> None:
-        """`pins` has the exact image that each tag stands for in this run, where that has been settled."""
+        """`pins` has the exact image that each tag stands for in this run, where that is known already."""
         self.pins = pins
 
     @abstractmethod

@@ -37,27 +37,39 @@ class Fixture:
 
     def source(self, launch: Launch | None) -> str:
         """Return the statements that set `model`, `args` and `env`. `launch` is how the run started this server."""
-        server, args = self._server, {k: v for k, v in self._server.args.items() if k not in _LEFT_OUT}
-        (target, revision), *drafts = hub.models(server)
-        model, revision = self._model("target", target, revision, server.target_config)
-        args["revision"] = revision
-        if isinstance(name := args.get("tokenizer"), str):
-            args["tokenizer"], own = self._model("tokenizer", name, args.get("tokenizer-revision"), {})
-            args["tokenizer-revision"] = own or ("main" if revision and origin_of(name).on_hub else None)
+        server = self._server
+        model, args = self._target_and_args()
         if launch and (share := launch.flag(f"--{_MEMORY_SHARE}")):  # the run may have lowered it
             args[_MEMORY_SHARE] = share
-        draft = server.draft
-        if draft and drafts:
-            named, own = self._model("draft", *drafts[0], server.draft_config)
-            draft = {
-                key: value for key, value in (draft | {"model": named, "revision": own}).items() if value is not None
-            }
+        flags = {"speculative-config": self._draft()} | args
         words = list(self._words(server.model_copy(update={"args": {}, "speculative": None})))
-        for flag, value in ({"speculative-config": draft} | args).items():
+        for flag, value in flags.items():
             words += self._flag(flag, value)
         env = {name: self._text(value) for name, value in server.env.items() if self._is_passed_on(name, value)}
         values = self.copies | {"model": self.copies.get("model", model), "args": words, "env": env | _NO_STATS}
         return "\n".join(_assignment(name, value) for name, value in values.items())
+
+    def _target_and_args(self) -> tuple[Any, dict[str, Any]]:
+        """Return how the test names the model, and the server's `args` with a tokenizer and revisions to match."""
+        server = self._server
+        args = {flag: value for flag, value in server.args.items() if flag not in _LEFT_OUT}
+        model, revision = self._model("target", *next(hub.models(server)), server.target_config)
+        args["revision"] = revision
+        if isinstance(name := args.get("tokenizer"), str):
+            args["tokenizer"], own = self._model("tokenizer", name, args.get("tokenizer-revision"), {})
+            if not own and revision and origin_of(name).on_hub:
+                own = "main"  # or it would get the model's revision, which its repository does not have
+            args["tokenizer-revision"] = own
+        return model, args
+
+    def _draft(self) -> dict[str, Any] | None:
+        """Return the speculative config, with its draft model as the test names that."""
+        config, drafts = self._server.draft, list(hub.models(self._server))[1:]
+        if not (config and drafts):
+            return config
+        named, revision = self._model("draft", *drafts[0], self._server.draft_config)
+        config = config | {"model": named, "revision": revision}
+        return {key: value for key, value in config.items() if value is not None}
 
     def _is_passed_on(self, name: str, value: str) -> bool:
         """Return True if the test sets a variable. The others belong to the author's machine, or to the reader's."""

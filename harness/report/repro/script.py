@@ -14,7 +14,7 @@ from harness.records.result import Case, Finding, SavedProbe
 from harness.report import facts, wording
 from harness.report.markup import showable
 from harness.report.repro import copies, mounts, shell
-from harness.report.repro.case import REQUESTS, main_repeat, shrunk_file
+from harness.report.repro.case import REQUESTS, Repeat, main_repeat, shrunk_file
 from harness.report.repro.program import program_of
 from harness.report.repro.standalone import Standalone, standalone
 from harness.report.templating import TEMPLATES
@@ -37,10 +37,7 @@ class _Side:
 
 def render_repro(result: PublicResult) -> str:
     """Return `repro.sh` for a run's main finding. Raises UsageError if the run has no failure."""
-    repeat = main_repeat(result)
-    # Its reader has one vLLM, so the other side of a ladder over builds could not pass.
-    if repeat.finding.axis in {"vllm", "venv"} and not result.in_image:
-        repeat = repeat.without_passing()
+    repeat = _what_to_repeat(result)
     finding, case, client = repeat.finding, repeat.case, program_of(repeat)
     sides, started = _sides(result, finding, case)
     preparing = copies.commands(started, result.references, in_script=True)
@@ -79,6 +76,14 @@ def render_repro(result: PublicResult) -> str:
         symptom=case.failure.symptom,
         log_marker=marker and shell.quoted(marker),
     )
+
+
+def _what_to_repeat(result: PublicResult) -> Repeat:
+    """Return a run's main failure, with its passing side only if the script can start a server for that."""
+    repeat = main_repeat(result)
+    # Without images its reader has one vLLM, so the other side of a ladder over builds could not pass.
+    needs_two_installs = repeat.finding.axis in {"vllm", "venv"} and not result.in_image
+    return repeat.without_passing() if needs_two_installs else repeat
 
 
 def _sides(result: PublicResult, finding: Finding, case: Case) -> tuple[dict[str, _Side], list[Standalone]]:
