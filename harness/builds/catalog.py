@@ -28,7 +28,7 @@ _FULL = 40  # digits of a commit
 
 
 @dataclass(frozen=True)
-class Span:
+class BuildRange:
     """Every build from a ladder's first rung to its last."""
 
     names: list[str]
@@ -86,14 +86,14 @@ class Catalog:
         build = Build.named(name)
         return build.model_copy(update={"subject": self._repository.subject(name)}) if build.commit else build
 
-    def between(self, rungs: Sequence[str], server: Server, say: Say) -> Span:
+    def between(self, rungs: Sequence[str], server: Server, say: Say) -> BuildRange:
         """Return every release or commit from a ladder's first rung to its last. Raises UntestableError."""
         if not versions.is_by_commits(rungs):
             releases = self._releases(rungs, server)
-            return Span(releases, [releases.index(name) for name in rungs])
+            return BuildRange(releases, [releases.index(name) for name in rungs])
         return self._commits_between(rungs, server, say)
 
-    def _commits_between(self, rungs: Sequence[str], server: Server, say: Say) -> Span:
+    def _commits_between(self, rungs: Sequence[str], server: Server, say: Say) -> BuildRange:
         """Return every commit from the oldest rung to the newest, along first parents. Raises UntestableError."""
         names = versions.revisions(rungs)
         if all(map(versions.is_release, names)):
@@ -107,7 +107,9 @@ class Catalog:
         if outside := next((end for end in ends[1:] if end not in commits), None):
             raise UntestableError(f"{named[outside]} does not lie between {named[ends[0]]} and {named[ends[-1]]}")
         branched = f"{named[ends[0]]} is on another branch, so the ladder starts at {commits[0][:12]}, where they part"
-        return Span(commits, sorted({0, *map(commits.index, ends[1:])}), branched if commits[0] != ends[0] else None)
+        return BuildRange(
+            commits, sorted({0, *map(commits.index, ends[1:])}), branched if commits[0] != ends[0] else None
+        )
 
     def _releases(self, rungs: Sequence[str], server: Server) -> list[str]:
         if len(rungs) == 1:

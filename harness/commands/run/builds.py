@@ -5,7 +5,7 @@ from typing import Literal
 
 from harness.base.terms import Conclusion
 from harness.base.text import count_of
-from harness.builds.catalog import Span
+from harness.builds.catalog import BuildRange
 from harness.commands.run.plan import point_at
 from harness.journal.state import RunState
 from harness.records import events
@@ -16,14 +16,14 @@ from harness.scenario import axes, versions
 from harness.search.evidence.tally import read_evidence
 
 
-def builds_of_ladder(runner: Runner, job: Job) -> Span | None:
+def builds_of_ladder(runner: Runner, job: Job) -> BuildRange | None:
     """Return every release or commit of the scenario's ladder, or None if it varies something else."""
     if job.scenario.axis != versions.AXIS:
         return None
     job.catalog.compare_as_of(datetime.fromisoformat(runner.state.started.time))
     # The journal goes by positions in this list, so it must not follow a branch that has moved since.
     if saved := next(iter(runner.state.plans.values()), None):
-        return Span(saved.listed or [], saved.problem.rungs)
+        return BuildRange(saved.listed or [], saved.problem.rungs)
     span = job.catalog.between(job.scenario.ladder[versions.AXIS], axes.servers(job.scenario)[0], runner.say)
     if span.note:
         runner.record(events.Noted(text=span.note))

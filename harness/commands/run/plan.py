@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from harness.base.terms import Conclusion
-from harness.builds.catalog import Span
+from harness.builds.catalog import BuildRange
 from harness.commands.run.known_failure import known_failure
 from harness.models.matches import crossings
 from harness.records.events import Planned
@@ -27,7 +27,9 @@ from harness.scenario.speculative import K
 from harness.search.axes.builds import spare_boots_for
 
 
-def plan(job: Job, variant: int, resolved: Mapping[str, Any] | None = None, builds: Span | None = None) -> Planned:
+def plan(
+    job: Job, variant: int, resolved: Mapping[str, Any] | None = None, builds: BuildRange | None = None
+) -> Planned:
     """Plan the search of one variant.
 
     `resolved` is what a live server says of its settings. An axis of lengths or of concurrency is planned
@@ -51,7 +53,7 @@ def plan(job: Job, variant: int, resolved: Mapping[str, Any] | None = None, buil
     return _with_earlier(planned, job, last)
 
 
-def _plan_builds(job: Job, variant: int, base: Point, builds: Span) -> Planned:
+def _plan_builds(job: Job, variant: int, base: Point, builds: BuildRange) -> Planned:
     """Plan a ladder over builds. Those between the rungs are not installed unless the rungs disagree."""
     count = len(builds.names)
     problem = _problem(job, base, range(count) if job.scenario.scan else builds.rungs)
