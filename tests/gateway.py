@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 
-_TRIES = 100
+_TRIES = 1000
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -18,8 +18,9 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.rfile.read(int(self.headers.get("content-length", 0)))
         reply = httpx.Response(200) if self.path == "/health" and self.server.own_health else self.forward(body)
-        for _ in range(_TRIES if self.server.retries else 0):
-            if reply.status_code < 500 and b"EngineCore" not in reply.content:
+        for _ in range(_TRIES):
+            is_served = reply.status_code < 500 and b"EngineCore" not in reply.content
+            if is_served or not self.server.retries_while():
                 break
             time.sleep(0.05)
             reply = self.forward(body)
@@ -41,18 +42,17 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def gateway(*urls, own_health=False, retries=False):
-    """Yield the URL of a proxy. It may answer /health itself and hide errors behind a 502, or try requests again."""
+def gateway(*urls, own_health=False, retries_while=lambda: False):
+    """Yield the URL of a proxy. It may answer /health itself and hide errors behind a 502.
+
+    It tries a failed request again for as long as `retries_while` returns True.
+    """
     with (
         ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server,
         httpx.Client(trust_env=False, verify=False) as client,
     ):
-        server.urls, server.own_health, server.retries, server.client = (
-            itertools.cycle(urls),
-            own_health,
-            retries,
-            client,
-        )
+        server.urls, server.client = itertools.cycle(urls), client
+        server.own_health, server.retries_while = own_health, retries_while
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()

@@ -162,7 +162,7 @@ def attached(rig, url, log=None, **blocks):
 def test_a_death_behind_a_proxy_that_tries_again_is_seen_without_a_start_time(rig, theirs, evidence):
     flags = "tiny/model" + " --disable-log-stats" * (evidence == "the log")
     theirs.start("n == 3", lives=9, flags=flags, STANDIN_NO_START_TIME="1")
-    with gateway(theirs.url, retries=True) as url:
+    with gateway(theirs.url, retries_while=lambda: theirs.shell.poll() is None) as url:
         result = attached(rig, url, evidence == "the log" and theirs.log, timeouts={"boot": 5}, ladder=None, repeats=3)
     assert (result.exit_status, result.findings[0].failure.restarted) == (1, True)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import harness
+from harness.runtime.cluster.worker import Worker
 from tests.forked import background, command
 from tests.nodes import SERVER
 from tests.support import AT_120, STANDIN, boundary, is_alive, journal, until
@@ -31,6 +32,14 @@ def once(action, when="pass"):
     """An `on_progress` that acts once, while the server is idle after a probe."""
     todo = [action]
     return {"on_progress": lambda progress: when in (progress.line or "") and todo and todo.pop()()}
+
+
+@pytest.fixture
+def until_noticed(monkeypatch):
+    """Return a function that waits until crashladder has heard that the latest member on another node is gone."""
+    asked, state = [], Worker.state
+    monkeypatch.setattr(Worker, "state", lambda worker: asked.append(worker) or state(worker))
+    return lambda: until(lambda: not state(asked[-1]).running)
 
 
 def test_each_member_gets_its_place_and_the_report_gives_each_command(rig, nodes, monkeypatch):
@@ -67,11 +76,11 @@ def test_the_cause_is_the_workers_error_and_the_script_repeats_it(rig, nodes):
 
 
 @pytest.mark.parametrize("whom", ["pid", "engine"], ids=["the member", "only its rank"])
-def test_a_worker_that_is_killed_while_idle_blames_no_request(rig, nodes, whom):
+def test_a_worker_that_is_killed_while_idle_blames_no_request(rig, nodes, until_noticed, whom):
     def kill():
         time.sleep(1.5 * (whom == "engine"))  # a rank must have been seen twice
         os.kill(workers(rig)[0][whom], signal.SIGKILL)
-        time.sleep(1.5)
+        until_noticed()
 
     result = rig.run(server=SERVER, options=once(kill))
     assert (result.findings[0].conclusion, result.findings[0].other_failures, result.boots) == ("no-failure", [], 2)
@@ -86,19 +95,19 @@ def test_a_request_that_kills_a_worker_each_time_is_still_found(rig, nodes):
     )
 
 
-def test_a_lost_connection_is_untestable_and_the_member_is_cleared_before_the_next_boot(rig, nodes):
-    result = rig.run(server=SERVER, options=once(lambda: (nodes.disconnect(), time.sleep(0.5))))
+def test_a_lost_connection_is_untestable_and_the_member_is_cleared_before_the_next_boot(rig, nodes, until_noticed):
+    result = rig.run(server=SERVER, options=once(lambda: (nodes.disconnect(), until_noticed())))
     assert (result.findings[0].conclusion, result.exit_status, result.boots) == ("no-failure", 0, 2)
     assert any("the connection to node 1 was lost" in each.get("detail", "") for each in outcomes(rig))
 
 
 @pytest.mark.parametrize("idle", [False, True], ids=["during a request", "while idle"])
-def test_a_node_that_reboots_is_a_host_reset_and_the_run_does_not_go_on_unasked(rig, nodes, idle):
+def test_a_node_that_reboots_is_a_host_reset_and_the_run_does_not_go_on_unasked(rig, nodes, until_noticed, idle):
     def reboot():
         until(lambda: rig.seen("request"))
         nodes.reboot()
         nodes.disconnect()
-        time.sleep(0.5)
+        until_noticed()
 
     if not idle:
         threading.Thread(target=reboot).start()
