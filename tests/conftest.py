@@ -118,11 +118,8 @@ def rig(request, tmp_path):
     assert rig.leftovers() == []
 
 
-def pytest_configure(config):
+def pytest_configure():
     """Under nohup, keep the commands that the tests start from ignoring SIGHUP too. A handler is not inherited."""
-    config.addinivalue_line(
-        "markers", "processes: starts the stand-in as a process, where other tests serve it in memory"
-    )
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         signal.signal(signal.SIGHUP, lambda number, frame: None)
 

@@ -27,12 +27,16 @@ class Postmortem:
     since: int  # the offset in the log before which nothing can be the cause
     tick: Callable[[], None]
     booting: bool = False
+    _last: tuple[tuple[int, int], Reading] | None = None  # the latest reading, after the offsets that it lay between
 
     def read(self) -> Reading:
-        """Read the log from `since` to its present end."""
+        """Read the log from `since` to its present end. A flooded log takes seconds, so only if it has grown."""
         self.liveness.instance.sync_log()
-        with self.log.open_at(self.since) as file:
-            return read_log(file, booting=self.booting)
+        offsets = self.since, self.log.size
+        if self._last is None or self._last[0] != offsets:
+            with self.log.open_at(self.since) as file:
+                self._last = offsets, read_log(file, booting=self.booting)
+        return self._last[1]
 
     def shows_death(self) -> bool:
         """Return True if the log says that the engine died. It is quick where the log has no such notice."""

@@ -49,6 +49,7 @@ def test_max_time_holds_against_a_hub_that_trickles(rig, monkeypatch):
     assert (done.returncode, "--max-time of 1 s was reached" in done.stdout) == (125, True)
 
 
+@pytest.mark.processes
 def test_a_flooded_log_is_cut_and_keeps_its_failure(rig, monkeypatch):
     monkeypatch.setattr(logs, "KEPT_BYTES", 2**20)
     finding = rig.find("True", env={"STANDIN_FLOOD": "6"}, ladder=None)

@@ -11,6 +11,7 @@ from tests.support import AT_120
 BLOCKING = "env.get('CUDA_LAUNCH_BLOCKING') == '1' and 'enforce-eager' in flags"
 
 
+@pytest.mark.processes
 def test_diagnose_gives_the_true_frame_and_the_kernel_for_a_boot_each(rig):
     faults = [{"when": f"prompt >= 120 and {BLOCKING}", "log": "index"}, {"when": "prompt >= 120", "log": "illegal"}]
     plain = rig.run(*faults, ladder=AT_120)

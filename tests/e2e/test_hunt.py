@@ -108,6 +108,7 @@ def test_a_bug_that_any_request_has_is_bisected_on_k_and_found_once_in_a_matrix(
     assert [(find.fate, find.variant["prefix_caching"]) for find in found.finds] == [("bug", True), ("repeat", False)]
 
 
+@pytest.mark.processes
 def test_a_hunt_keeps_to_its_boots_and_resumes_with_its_seed(rig):
     file = rig.write(FIVE_BUGS[0], server=SMALL, request=NARROW, ladder=None)
     done = command("hunt", file, "--out", rig.out, "--max-boots", 1)

@@ -18,6 +18,7 @@ def exported(rig, monkeypatch):
         return rig.run(NEEDS_IT, ladder=AT_120)
 
 
+@pytest.mark.processes
 def test_a_variable_from_the_shell_is_saved_and_repeated(rig, exported):
     saved = harness.load_scenario(rig.out / "scenario.yaml").server.env
     assert (saved["VLLM_ATTENTION_BACKEND"], "VLLM_CACHE_ROOT" in saved) == ("FLASHINFER", False)
@@ -26,12 +27,14 @@ def test_a_variable_from_the_shell_is_saved_and_repeated(rig, exported):
     assert harness.verify(rig.out).proofs[0].ruling == "still-fails"
 
 
+@pytest.mark.processes
 def test_a_saved_run_is_repeated_without_the_variables_of_another_shell(rig, monkeypatch):
     rig.run("prompt >= 120 and 'VLLM_HIDES_IT' not in env", ladder=AT_120)
     monkeypatch.setenv("VLLM_HIDES_IT", "1")
     assert harness.verify(rig.out).proofs[0].ruling == "still-fails"
 
 
+@pytest.mark.processes
 def test_minimize_really_drops_a_variable_that_the_shell_has(rig, monkeypatch):
     monkeypatch.setenv("VLLM_ATTENTION_BACKEND", "FLASHINFER")
     found = rig.find(NEEDS_IT, ladder=AT_120, options={"minimize": True}).minimized

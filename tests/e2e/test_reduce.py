@@ -68,6 +68,7 @@ def test_a_draft_overrun_at_131k_on_two_gpus_becomes_one_at_512_without_weights(
     assert "How it was reduced" in harness.render(result, "html")
 
 
+@pytest.mark.processes
 def test_the_options_that_are_needed_cost_one_boot_and_are_named(reduce):
     result, small = reduce(TOP_K, request={"temperature": 0.8, "extra_body": OPTIONS}, ladder=None)
     assert (small.request.extra_body, small.request.prompt_tokens, small.request.max_tokens) == ({"top_k": 5}, 1, 1)

@@ -11,6 +11,7 @@ from tests.support import AT_120, DRAFT, boundary, journal
 K_LADDER = {"num_speculative_tokens": [1, 8]}
 
 
+@pytest.mark.processes
 def test_a_length_is_bisected_and_confirmed_on_a_fresh_server(rig):
     result = rig.run("prompt >= 113")
     (finding,) = result.findings
@@ -234,6 +235,7 @@ def test_the_process_runtime_says_what_it_ignores_and_refuses_to_vary_it(rig):
         rig.run(ladder={"image": ["a", "b"]}, options=options)
 
 
+@pytest.mark.processes
 def test_servers_bind_to_loopback_and_report_nothing_home(rig):
     rig.run(env={"VLLM_NO_USAGE_STATS": "0"})
     boot = rig.seen("boot")[0]

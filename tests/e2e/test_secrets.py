@@ -1,5 +1,7 @@
 """No token or key reaches a file or the terminal, even when the server prints it."""
 
+import pytest
+
 import harness
 from tests.forked import command, main_with_a_new_hub_client
 from tests.support import AT_120
@@ -7,6 +9,7 @@ from tests.support import AT_120
 SECRETS = ("login-from-file", "key-in-a-flag", "secret-from-the-shell", "p4ss'w0rd-typed")
 
 
+@pytest.mark.processes
 def test_a_whole_run_shows_no_secret(rig, monkeypatch, tmp_path):
     (tmp_path / "hf").mkdir()
     (tmp_path / "hf" / "token").write_text(SECRETS[0])
