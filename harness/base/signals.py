@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from harness.base import timing
+
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _TIME_IS_UP = signal.SIGVTALRM  # pytest-timeout has SIGALRM, and submitit has SIGUSR2
 
@@ -84,22 +86,26 @@ def time_limit(seconds: float | None) -> Iterator[None]:
     if seconds is None or threading.current_thread() is not threading.main_thread():
         yield
         return
-    inside = True
+    deadline, ended, main_thread = timing.now() + seconds, threading.Event(), threading.get_ident()
+
+    def signal_at_deadline() -> None:
+        """Wait in another thread until the clock, which need not be the real one, has reached the deadline."""
+        while (left := deadline - timing.now()) > 0:
+            if ended.wait(min(left, threading.TIMEOUT_MAX)):
+                return
+        signal.pthread_kill(main_thread, _TIME_IS_UP)
 
     def time_is_up(number: int, frame: FrameType | None) -> None:
         """Handle the timer's signal: raise TimeIsUp, unless the block has ended meanwhile."""
         if inside:
             raise TimeIsUp
 
-    timer = threading.Timer(
-        min(seconds, threading.TIMEOUT_MAX), signal.pthread_kill, (threading.get_ident(), _TIME_IS_UP)
-    )
-    timer.daemon = True
+    inside, timer = True, threading.Thread(target=signal_at_deadline, daemon=True)
     with _handled_by(time_is_up, _TIME_IS_UP):
         timer.start()
         try:
             yield
         finally:
             inside = False
-            timer.cancel()
+            ended.set()
             timer.join()
