@@ -25,24 +25,25 @@ def case_of(state: RunState, variant: int, finding: SearchResult) -> Case | None
     failure, probes, rate = finding.failure, state.evidence[variant], finding.failure_rate
     if failure is None:
         return None
-    same = [ended for ended in probes if ended.failure and Bug(failure).may_be(ended.failure)]
+    same = _failed_like(probes, failure)
     *history, cause = probes_to_repeat(finding, probes, same)
     passing = _last_pass(probes, finding.passes_at) if finding.axis else None
     lines = _shrunk_lines(state.findings[variant].follow_ups) if variant in state.findings else ()
     needed = _clearance(finding, lines)
-    alike = [] if history else [each for each in same if each.probe.position == cause.probe.position]
+    alike = [] if history else _at_position(same, cause.probe.position)
+    by_chance = rate.failures < rate.trials
     return Case(
         variant=variant,
         failure=failure,
         failing=_saved(state, cause).model_copy(update={"only": lines, "seed": _usual_seed(cause, alike)}),
-        plain_fails=any(each.is_plain for each in alike) and rate.failures == rate.trials,
+        plain_fails=any(each.is_plain for each in alike) and not by_chance,
         passing=passing and _saved(state, passing),
         history=tuple(_saved(state, ended) for ended in history),
         trials=needed.passes,
         boots=needed.boots,
         conclusive=needed.sufficient,
         lag=finding.lag or Lag(),
-        by_chance=rate.failures < rate.trials,
+        by_chance=by_chance,
         at_boot=failure.symptom == Symptom.BOOT,
         tolerated=tuple(sorted(state.always_rejected(variant) | _passed_over(probes), key=str)),
         accumulates=_accumulates(finding, lines),
@@ -50,6 +51,15 @@ def case_of(state: RunState, variant: int, finding: SearchResult) -> Case | None
         masked=state.started.masked_request,
         tokens=state.boots[cause.boot].tokens if cause.boot else (),
     )
+
+
+def _failed_like(probes: Sequence[EndedProbe], failure: Failure) -> list[EndedProbe]:
+    """Return the probes whose failure may be the same bug as this one."""
+    return [each for each in probes if each.failure and Bug(failure).may_be(each.failure)]
+
+
+def _at_position(probes: Sequence[EndedProbe], position: int) -> list[EndedProbe]:
+    return [each for each in probes if each.probe.position == position]
 
 
 def _usual_seed(cause: EndedProbe, alike: Sequence[EndedProbe]) -> int:

@@ -46,7 +46,7 @@ class Diagnosis(Retest, frozen=True):
     true_frame: bool = False  # the failure is the same fault, now with the frame that caused it
     was_eager: bool = False
     conclusive: bool = True  # it was served often enough for that not to be luck
-    kernel: str | None = None  # the one that faulted, if either attempt named it
+    kernel: str | None = None  # the one that faulted, if either try named it
     core_dump: Retest | None = None  # None where no core dump was needed
 
 
@@ -102,10 +102,10 @@ class Reduction(BaseModel, frozen=True):
     failure: Failure  # of that other run
     before: Size
     after: Size
-    steps: list[Setting]  # each trial, in order. Those with the effect `same-failure` stood
+    steps: list[Setting]  # all that were tried, in order. Those with the effect `same-failure` stood
     needs_options: list[str]  # the request is served without any one of these
     needs_settings: list[str]  # and without any one of these settings of the server
-    boots: int  # that the trials took
+    boots: int  # that those took
     complete: bool  # False if the boots ran out first
     hunted: bool = False  # a hunt met the failure, and only its traffic was reduced
 

@@ -276,7 +276,7 @@ class Case(BaseModel, frozen=True):
     lag: Lag
     by_chance: bool
     at_boot: bool
-    needs_fresh: bool  # each trial needs a boot of its own
+    needs_fresh: bool  # each probe needs a boot of its own
     tolerated: tuple[RequestId, ...]  # the requests of its replay that were always rejected
     accumulates: bool  # the amount of traffic is what matters, so nothing may be sent twice
     tokens: tuple[int, ...]  # the ids that its prompts were drawn from
