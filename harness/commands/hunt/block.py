@@ -14,6 +14,9 @@ from harness.runs.past_runs import load_hunt
 from harness.scenario.schema import Hunting, Scenario
 
 _Amount = TypeVar("_Amount", int, float)
+# A saved hunt's time leaves out the moments before its journal was opened. So one that ran out of time seems to have a
+# little left, which is too little for a boot.
+_UNCOUNTED_SECONDS = 3.0
 
 
 def hunt_as_written(
@@ -30,6 +33,8 @@ def hunt_as_written(
     The block's limits are for the whole hunt in `out`. So a suite that is resumed does not repeat a finished hunt.
     """
     block, (seconds, boots) = scenario.hunt or Hunting(), _spent(out)
+    if seconds and block.max_time is not None and block.max_time - seconds < _UNCOUNTED_SECONDS:
+        seconds = block.max_time
     limited = replace(
         options,
         max_time=_limit(options.max_time, block.max_time, seconds),
