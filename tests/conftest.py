@@ -1,7 +1,9 @@
 import gc
+import os
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import settings
 
@@ -64,8 +66,18 @@ def _simulated(request, monkeypatch):
     if not (request.node.get_closest_marker("processes") or WITH_PROCESSES & set(request.fixturenames)):
         monkeypatch.setitem(registry.RUNTIMES, "process", "tests.memory:MemoryRuntime")
         monkeypatch.setattr(MemoryRuntime, "clock", clock)
+        request.getfixturevalue("_on_one_core")
     with timing.given(timing.Timing(clock, SHORT_WAITS)):
         yield clock
+
+
+@pytest.fixture
+def _on_one_core():
+    """Keep the test's threads on its present core. Only one can run at a time, and waking another core is slow."""
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, allowed & {psutil.Process().cpu_num()} or allowed)
+    yield
+    os.sched_setaffinity(0, allowed)
 
 
 @pytest.fixture
@@ -125,6 +137,7 @@ def pytest_configure():
 
 
 def pytest_runtest_setup():
+    gc.set_threshold(50_000)  # new objects between collections, in place of Python's 700
     gc.freeze()  # or every full collection walks through all the libraries that the tests have loaded
 
 

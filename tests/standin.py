@@ -543,9 +543,11 @@ class Handler(socketserver.StreamRequestHandler):
 
     def do_POST(self):
         vllm = self.server
-        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        if not self.allowed():
+        length = int(self.headers["content-length"])
+        data = self.rfile.read(length)
+        if len(data) < length or not self.allowed():  # a client that is cancelled may go before it has sent it all
             return
+        body = json.loads(data)
         if self.path == "/tokenize":
             tokens = tokens_of(body)
             self.reply(200, {"count": len(tokens), "tokens": tokens, "max_model_len": vllm.limit})

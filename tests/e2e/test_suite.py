@@ -235,6 +235,7 @@ def test_workers_and_scripts_end_with_a_killed_suite_and_it_resumes_at_once(rig)
     assert not any(is_alive(int(pid)) for pid in scripts)
 
 
+@pytest.mark.processes
 def test_a_script_ends_with_a_killed_run(rig):
     rig.write(workload={"script": ["sh", "-c", "echo $$ >script; exec sleep 100"]}, ladder=None)
     run = background("run", rig.file, "--out", rig.out)
