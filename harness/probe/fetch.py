@@ -1,21 +1,14 @@
-"""One small HTTP request, with limits on the time and the size of its whole reply.
+"""One small HTTP request, with limits on the time and the size of its whole reply."""
 
-HTTP libraries limit only each read, so a server that trickles could hold them for ever.
-"""
-
-import base64
-import http.client
-import io
-import json
-import socket
-import ssl
-import time
 from collections.abc import Mapping
-from contextlib import closing
+from concurrent.futures import Future, InvalidStateError
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache
+from threading import Thread
 from typing import Any
-from urllib.parse import SplitResult, quote, unquote, urlsplit
+
+import httpx
 
 _LARGEST_REPLY = 64 * 2**20  # bytes. The tokens of the longest prompt take a tenth of it
 
@@ -41,78 +34,47 @@ class Fetched:
 
 
 def fetch(url: str, headers: Mapping[str, str], body: Any, seconds: float) -> Fetched:
-    """Get a URL, or post `body` to it as JSON, on a new connection. No proxy is used, and no redirect is followed.
+    """Get a URL, or post `body` to it as JSON. No proxy is used, and no redirect is followed.
 
     Raise SilenceError if the reply is not whole within so many seconds, and NoReplyError if the connection fails.
+    httpx limits only each read, so the reply is read in a thread, which is left behind if it trickles in.
     """
-    parts, deadline = urlsplit(url), time.monotonic() + seconds
-    target = quote(parts.path, safe="/%:@+,;=") + (f"?{parts.query}" if parts.query else "")
-    headers = {**headers, **_login(parts)}
+    done = Future[Fetched]()
+
+    def read() -> None:
+        try:
+            done.set_result(_whole_reply(url, headers, body, seconds, done))
+        except Exception as error:
+            with suppress(InvalidStateError):  # the caller has stopped waiting
+                done.set_exception(error)
+
+    Thread(target=read, daemon=True).start()
     try:
-        with closing(_connection(parts, seconds)) as connection:
-            if body:
-                connection.request("POST", target, json.dumps(body), {**headers, "Content-Type": "application/json"})
-            else:
-                connection.request("GET", target, headers=headers)
-            return _read_reply(_Until(connection.sock, deadline))
-    except TimeoutError:
+        return done.result(seconds)
+    except (TimeoutError, httpx.TimeoutException):
         raise SilenceError from None
-    except (OSError, ValueError, OverflowError, http.client.HTTPException) as error:
+    except httpx.HTTPError as error:
         raise NoReplyError(str(error)) from None
+    finally:
+        done.cancel()
 
 
-def _login(url: SplitResult) -> dict[str, str]:
-    """Return the header for the user and the password in a URL, if it has any."""
-    if not (url.username or url.password):
-        return {}
-    pair = f"{unquote(url.username or '')}:{unquote(url.password or '')}"
-    return {"Authorization": f"Basic {base64.b64encode(pair.encode()).decode()}"}
-
-
-def _connection(url: SplitResult, seconds: float) -> http.client.HTTPConnection:
-    address = url.netloc.rpartition("@")[2]
-    if url.scheme == "https":
-        return http.client.HTTPSConnection(address, timeout=seconds, context=_certificates())
-    return http.client.HTTPConnection(address, timeout=seconds)
+def _whole_reply(url: str, headers: Mapping[str, str], body: Any, seconds: float, awaited: Future[Fetched]) -> Fetched:
+    """Send a request and read its reply. Raise SilenceError if that is endless, or is no longer `awaited`."""
+    # A request of its own gets no cookie from an earlier reply.
+    timeout = {"timeout": httpx.Timeout(seconds).as_dict()}
+    request = httpx.Request("POST" if body else "GET", url, headers=headers, json=body, extensions=timeout)
+    with closing(_client(is_https=url.startswith("https")).send(request, stream=True)) as reply:
+        content = bytearray()
+        for chunk in reply.iter_bytes():
+            content += chunk
+            if awaited.cancelled() or len(content) > _LARGEST_REPLY:
+                raise SilenceError
+    return Fetched(reply.status_code, bytes(content))
 
 
 @cache
-def _certificates() -> ssl.SSLContext:
-    """Load the trusted certificates, which is slow."""
-    import httpx
-
-    return httpx.create_ssl_context(trust_env=False)
-
-
-def _read_reply(source: Any) -> Fetched:
-    with http.client.HTTPResponse(source) as reply:
-        reply.begin()
-        content = bytearray()
-        while chunk := reply.read(65_536):
-            content += chunk
-            if len(content) > _LARGEST_REPLY:
-                raise SilenceError
-        if reply.length:
-            raise NoReplyError("the reply is shorter than it said")
-        return Fetched(reply.status, bytes(content))
-
-
-class _Until(io.RawIOBase):
-    """The reading end of a socket, which raises TimeoutError once a deadline has passed."""
-
-    def __init__(self, connected: socket.socket, deadline: float) -> None:
-        self._socket, self._deadline = connected, deadline
-
-    def makefile(self, mode: str) -> io.BufferedReader:
-        """Stand for the socket, of which `HTTPResponse` asks only this."""
-        return io.BufferedReader(self)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        left = self._deadline - time.monotonic()
-        if left <= 0:
-            raise TimeoutError
-        self._socket.settimeout(left)
-        return self._socket.recv_into(buffer)
+def _client(*, is_https: bool) -> httpx.Client:
+    """Return a client that keeps no connection. Loading certificates is slow, and plain HTTP needs none."""
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    return httpx.Client(trust_env=False, verify=is_https, limits=limits)

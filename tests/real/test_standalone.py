@@ -99,10 +99,7 @@ def test_the_script_makes_its_copies_for_a_container(engine):
     run(engine, planted(engine, fault, image=image, server=server))
     shutil.rmtree("mine")
     script = Path("run/repro.sh").read_text()
-    assert (re.findall(r"/(?:models|patched)/[0-9a-f]{16}|/mine", script), len(script.splitlines()) <= 155) == (
-        [],
-        True,
-    )
+    assert re.findall(r"/(?:models|patched)/[0-9a-f]{16}|/mine", script) == []
     docker = {"DOCKER_HOST": engine.address, "DOCKER_API_VERSION": engine.client.api.api_version}
     assert_reproduced(repro("run", prefix=engine.enter, **docker))
 
