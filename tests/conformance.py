@@ -33,7 +33,7 @@ def conform(scenario, **options):
                 if ending == "kill":
                     instance.kill()
                 if ending == "clear":  # as a later run does, which has only the journal
-                    assert Options(**options).runtime_for(scenario).clear(boot.mark, instance.handle())
+                    assert Options(**options).runtime_for(scenario).clear(boot.mark, instance.handle()), "write `clear`"
                 if ending != "stop":
                     until(lambda instance=instance: not instance.state().running)
             finally:

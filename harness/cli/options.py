@@ -50,7 +50,7 @@ MaxTime = Annotated[str | None, LIMITS.option("--max-time", "TIME", "Stop after 
 MaxBoots = Annotated[int | None, LIMITS.option("--max-boots", "N", "Stop after this many boots.", min=1)]
 
 RuntimeName = Annotated[
-    str | None, STARTING.option("--runtime", "NAME", "docker or process. The default is docker if there is an image.")
+    str | None, STARTING.option("--runtime", "NAME", "Such as docker, the default for an image, or process.")
 ]
 Gpus = Annotated[str | None, STARTING.option("--gpus", "0,1", "Use only these GPUs, by index or UUID.")]
 Servers = Annotated[

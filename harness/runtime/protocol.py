@@ -1,7 +1,8 @@
 """A runtime is a way of running vLLM, and an instance is one boot of a server in it.
 
-To add a runtime, subclass `Runtime` and `Instance` in one module, and list it in `registry.RUNTIMES`. Only the abstract
-methods must be written. The others have defaults that suit a server on this machine. `tests/conformance.py` tries one.
+To add a runtime, subclass `Runtime` and `Instance` in one module, and list it in `registry.RUNTIMES`. Write the
+abstract methods, and also `Instance.handle` and `Runtime.clear` if a server can outlive a `kill -9` of crashladder. The
+others have defaults that suit a server on this machine. `tests/conformance.py` tries a runtime.
 """
 
 from abc import ABC, abstractmethod

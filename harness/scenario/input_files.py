@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.scenario import axes
-from harness.scenario.schema import Scenario
+from harness.scenario.schema import Point, Scenario
 from harness.scenario.workload import Request, Workload, leaves
 from harness.traffic.content import CONTENTS
 
@@ -39,13 +39,18 @@ def sends_unknown_text(data: Any) -> bool:
     )
 
 
-def all_leaves(scenario: Scenario) -> Iterator[tuple[Request, Workload]]:
-    """Yield each request and workload that the scenario sends, in every variant and at every non-integer rung."""
+def all_points(scenario: Scenario) -> Iterator[Point]:
+    """Yield the scenario's settings in every variant, and at every rung that is not a whole number."""
     rungs = [rung for rung in axes.fixed_rungs(scenario) if not any(isinstance(each, int) for each in rung.values())]
     for variant in axes.variants(scenario):
         for rung in rungs or [{}]:
-            point = axes.point_at(scenario, variant | rung)
-            yield from leaves(point.request, point.workload)
+            yield axes.point_at(scenario, variant | rung)
+
+
+def all_leaves(scenario: Scenario) -> Iterator[tuple[Request, Workload]]:
+    """Yield the request and the workload of each part that sends something, at each of `all_points`."""
+    for point in all_points(scenario):
+        yield from leaves(point.request, point.workload)
 
 
 def hashes(files: Iterable[str]) -> dict[str, str]:

@@ -9,14 +9,17 @@ from typing import Any
 
 from harness.base.decoding import file_text, require_sendable
 from harness.base.errors import ScenarioError
-from harness.scenario.input_files import all_leaves
-from harness.scenario.schema import Scenario
+from harness.scenario.input_files import all_leaves, all_points
+from harness.scenario.schema import Point, Scenario
 from harness.scenario.workload import Request
 from harness.standalone.replayer.captured import captured_request
 from harness.standalone.replayer.prompts import start_of_file
 from harness.standalone.replayer.replay import Data
 from harness.traffic.checks import CHECKS
 from harness.traffic.content import CONTENTS
+from harness.traffic.content.synthetic import FALLBACK_TOKENS
+from harness.traffic.parts import leaves_of
+from harness.traffic.plan import traffic_of
 
 _LARGEST_TEXT_MIB = 128  # about 30 million tokens
 _LARGEST_REPLAY_MIB = 256
@@ -58,6 +61,8 @@ def require_readable(scenario: Scenario) -> None:
     sending = list(all_leaves(scenario))
     if any(check.reads_text for check in scenario.checks.turned_on()):
         _require_generated_text(request for request, _ in sending)
+    for point in all_points(scenario):
+        _require_something_to_judge(point)
     texts = {request.text for request, _ in sending if request.text and request.text not in CONTENTS}
     try:
         for file in texts:
@@ -70,6 +75,18 @@ def require_readable(scenario: Scenario) -> None:
         raise ScenarioError(f"{error.filename}: {error.strerror}{advice}") from None
     except ValueError as error:
         raise ScenarioError(str(error)) from None
+
+
+def _require_something_to_judge(point: Point) -> None:
+    """Raise ScenarioError if a check is on and would judge nothing, since the run would then be green untested."""
+    checks = [check for check in point.checks.turned_on() if point.server.draft or not check.needs_draft]
+    if not checks:
+        return
+    traffic = traffic_of(point, 0, FALLBACK_TOKENS, reference={})
+    judges = [*traffic.counter_judges, *(judge for part in leaves_of(traffic.part) for judge in part.judges)]
+    for check in checks:
+        if all(judge.kind != check.kind for judge in judges):
+            raise ScenarioError(f"checks: {check.name} can judge nothing that this workload sends")
 
 
 def _require_generated_text(requests: Iterable[Request]) -> None:

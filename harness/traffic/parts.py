@@ -10,6 +10,7 @@ from typing import Any, Self
 from harness.standalone.replayer.prompts import Prompt
 from harness.standalone.replayer.replay import WRONG, Data, TroubleError
 from harness.traffic.apis.api import Api
+from harness.traffic.portable import require_portable
 
 LONGEST_WRITTEN_OUT = 4000  # characters of a generated prompt that is saved, and posted as it is
 
@@ -29,6 +30,9 @@ class Judge:
     function: Callable[[Any, Any], str | None]
     wanted: Any = None  # plain data
     kind: str | None = None  # of the failure that it finds. None if it only shows that the probe tested nothing
+
+    def __post_init__(self) -> None:
+        require_portable(self.function)
 
 
 class WrongOutputError(TroubleError):

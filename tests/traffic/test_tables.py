@@ -4,14 +4,17 @@ import inspect
 import subprocess
 import sys
 from importlib import import_module
+from pathlib import Path
 
 import pytest
 
+import harness
 from harness.report.repro.python import named, with_replayer
 from harness.standalone.replayer import captured, counters, prompts, scripts
 from harness.traffic.apis import APIS
 from harness.traffic.checks import CHECKS
 from harness.traffic.content import CONTENTS
+from harness.traffic.parts import Judge
 
 
 def judges_in(check):
@@ -52,3 +55,39 @@ def test_a_function_that_needs_its_own_module_is_noticed():
 @pytest.mark.parametrize("check", CHECKS.values(), ids=CHECKS)
 def test_a_check_is_off_unless_it_is_asked_for_and_has_a_judge(check):
     assert (getattr(check.Settings(), check.name) or None, judges_in(check) != []) == (None, True)
+
+
+LIMIT = 3
+
+
+def uses_a_constant(reply, wanted):
+    return [word for word in reply.text if len(word) > LIMIT]
+
+
+def refusal(reply, wanted):
+    return None
+
+
+def read_chat(reply, wanted):
+    return None
+
+
+@pytest.mark.parametrize(
+    ("function", "said"),
+    [
+        (uses_a_constant, "uses LIMIT, which an export lacks"),
+        (refusal, "already has something called refusal"),
+        (read_chat, "already has something called read_chat"),
+        (lambda reply, wanted: None, "must be a plain function"),
+    ],
+)
+def test_a_judge_that_no_export_could_carry_is_refused_at_once(function, said):
+    with pytest.raises(TypeError, match=said):
+        Judge(function)
+
+
+def test_a_check_that_would_judge_nothing_is_refused(rig, monkeypatch):
+    Path("captured.jsonl").write_text('{"prompt": "Once"}')
+    monkeypatch.setattr(CHECKS["degenerate"], "for_captured", lambda part: part)
+    with pytest.raises(harness.ScenarioError, match="degenerate can judge nothing"):
+        rig.run(ladder=None, workload={"replay": "captured.jsonl"}, checks={"degenerate": True})

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from harness.standalone.replayer.replay import Data, Piece
+from harness.traffic.portable import require_portable
 
 
 @dataclass(frozen=True)
@@ -23,3 +24,6 @@ class Api:
     # only builtins, the names in `standalone/replayer/replay.py`, and what it imports inside itself.
     read: Callable[[Data], list[Piece]]
     generates: bool = True
+
+    def __post_init__(self) -> None:
+        require_portable(self.read)

@@ -30,7 +30,8 @@ class OutputCheck:
     """A check. A subclass gives its names and its `Settings`, and overrides only the methods that it needs.
 
     It judges with plain functions, each in a `Judge`. An export carries their source, so they may use only builtins,
-    the names in `standalone/replayer/replay.py`, and what they import inside themselves.
+    the names in `standalone/replayer/replay.py`, and what they import inside themselves. A scenario in which it
+    would judge nothing is refused, as a replay is if it has only `for_generated`.
     """
 
     name: ClassVar[str]  # its key under `checks`, which turns it on unless it is false or null
