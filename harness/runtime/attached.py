@@ -47,6 +47,7 @@ class AttachedRuntime(Runtime):
     how_to_vary = f"only a --restart-command that uses ${ARGS_VARIABLE} can change its flags"
 
     def __init__(self, attach: Attach) -> None:
+        """Keep the user's description of a running server, and note what its restart command, if any, can do."""
         super().__init__(pins={})
         self._attach = attach
         self._used_before = False
@@ -65,7 +66,10 @@ class AttachedRuntime(Runtime):
         return super().ignores(setting) if self.takes_flags else setting[0] == "server"
 
     def named_values(self) -> list[tuple[str, str]]:
-        """Return the variables and flags of the container, if there is one and it can be found."""
+        """Return the name and value of each variable and flag of the user's container, so that secrets can be masked.
+
+        The list is empty if no container was named, or it cannot be found.
+        """
         if not self._attach.container:
             return []
         from harness.runtime.docker.runtime import AttachedContainer  # the Docker SDK is slow to import
@@ -80,9 +84,13 @@ class AttachedRuntime(Runtime):
         return f"# not started by crashladder: {self._attach.container or self._attach.url}"
 
     def start(self, server: Server, boot: Boot) -> "AttachedServer":
-        """Attach to the server. Restart it if it has been probed before, or if it needs our flags."""
+        """Attach to the user's server, and run the restart command if a restart is needed.
+
+        It is needed on each boot after the first, and on the first too if the command passes our flags to the server.
+        """
         restart = self.takes_flags or (self.can_restart and self._used_before)
-        first, self._used_before = not self._used_before, True
+        first = not self._used_before
+        self._used_before = True
         return AttachedServer(self._attach, server, boot, self.describe(server), first=first, restart=restart)
 
 
@@ -94,10 +102,15 @@ class AttachedServer(Instance):
     def __init__(
         self, attach: Attach, server: Server, boot: Boot, described: str, *, first: bool, restart: bool
     ) -> None:
+        """Attach to a running server, and with `restart` start the user's restart command, without waiting for it.
+
+        `described` is what reports show in place of a launch. `first` says that this is the run's first boot. What the
+        server has logged so far is noted, so that only later lines count for this boot.
+        """
         self._attach = attach
         self._boot = boot
-        self._up = False
-        self._restarting: subprocess.Popen[bytes] | None = None
+        self._has_been_up = False
+        self._restart_process: subprocess.Popen[bytes] | None = None
         self.untouched = restart
         self.deployment = described
         self._container = None
@@ -107,19 +120,19 @@ class AttachedServer(Instance):
             self._container = AttachedContainer(attach.container)
         self.is_watched = bool(attach.container or attach.log_command)
         self.comes_back = bool(self._container and self._container.comes_back)
-        # Later on, the log may be out of reach only because the server is being restarted.
-        self._seen = self._read_log(must_work=first and not restart)
+        # A log command that fails is an error only at first. Later, the server may just be down for a restart.
+        self._log_so_far = self._read_log(must_work=first and not restart)
         if restart and attach.restart_command:
             flags = shlex.join([server.model, *serve.flags(server)])
             self.deployment = f"{ARGS_VARIABLE}={shlex.quote(flags)}; {attach.restart_command}"
             # Not a pipe: what the command starts must be able to go on writing after crashladder has gone.
-            self._output = tempfile.TemporaryFile()  # noqa: SIM115
-            self._restarting = subprocess.Popen(
+            self._restart_output = tempfile.TemporaryFile()  # noqa: SIM115
+            self._restart_process = subprocess.Popen(
                 attach.restart_command,
                 shell=True,
                 env={**os.environ, ARGS_VARIABLE: flags},
                 stdin=subprocess.DEVNULL,
-                stdout=self._output,
+                stdout=self._restart_output,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
@@ -139,29 +152,32 @@ class AttachedServer(Instance):
     def state(self) -> ProcessState:
         """Return the container's state. Without a container, the server counts as running."""
         # Until the server has been up, it is only being waited for, so it does not count as dead.
-        return self._container.state() if self._container and self._up else ProcessState(running=True)
+        return self._container.state() if self._container and self._has_been_up else ProcessState(running=True)
 
     def is_listening(self) -> bool:
-        """Return True once the restart command has ended and the container, if there is one, is running."""
-        if self._restarting is not None:
-            if (code := self._restarting.poll()) is None:
+        """Return True once the restart command has ended and the container, if there is one, is running.
+
+        Raises UntestableError if the command failed, or if the container's restart policy will not bring it back.
+        """
+        if self._restart_process is not None:
+            if (code := self._restart_process.poll()) is None:
                 return False  # what answers may still be the old server
             if code:
-                self._output.seek(0)
-                said = self._output.read()[-500:].decode(errors="replace").strip()
+                self._restart_output.seek(0)
+                said = self._restart_output.read()[-500:].decode(errors="replace").strip()
                 raise UntestableError(f"the restart command ended with status {code}: {said}")
         if self._container is None or self._container.find_again():
             return True
-        if self._restarting is None:
+        if self._restart_process is None:
             self._container.require_return()
         return False
 
     def sync_log(self) -> None:
-        """Append the new lines of the server's log to this boot's log."""
-        self._up = True
+        """Append the server's new lines to this boot's log. From now on, a stopped container counts as dead."""
+        self._has_been_up = True
         printed = self._read_log()
-        self._boot.log.write(_new_lines(self._seen, printed))
-        self._seen = printed
+        self._boot.log.write(_new_lines(self._log_so_far, printed))
+        self._log_so_far = printed
 
     def stacks(self) -> str:
         """Return the container's stacks, or "" if there is no container."""
@@ -176,14 +192,18 @@ class AttachedServer(Instance):
 
     def stop(self) -> None:
         """Close the restart command's output, and leave the server running."""
-        if self._restarting is not None:
-            self._output.close()
+        if self._restart_process is not None:
+            self._restart_output.close()
 
     def _read_log(self, must_work: bool = False) -> bytes:
-        """Return the complete lines of the log so far, from the log command or else from the container."""
+        """Return the complete lines of the log so far, from the log command or else from the container.
+
+        Raises UntestableError if the shell cannot run the command, or with `must_work` if it fails in any way.
+        """
         if command := self._attach.log_command:
             status, printed = _last_output(command)
-            if status in {126, 127} or (status and must_work):
+            cannot_be_run = status in {126, 127}  # the shell's "not executable" and "not found"
+            if cannot_be_run or (status and must_work):
                 said = printed[-500:].decode(errors="replace").strip()
                 raise UntestableError(f"the log command ended with status {status}: {said}")
             return printed[: printed.rfind(b"\n") + 1]
@@ -205,20 +225,26 @@ def _last_output(command: str) -> tuple[int, bytes]:
             )
         except subprocess.TimeoutExpired:
             raise UntestableError("the log command did not end", cure="it must print the log, not follow it") from None
-        if output.seek(max(output.seek(0, os.SEEK_END) - KEPT_BYTES, 0)):
-            output.readline()
+        size = output.seek(0, os.SEEK_END)
+        output.seek(max(size - KEPT_BYTES, 0))
+        if size > KEPT_BYTES:
+            output.readline()  # skip the line whose start was cut off
         return done.returncode, output.read()
 
 
 def _new_lines(before: bytes, now: bytes) -> bytes:
-    """Return the lines added since `before`. The command may print only a tail, or several nodes' logs in a row."""
+    """Return the lines that were added between two outputs of the user's log command.
+
+    The command may print only a tail, or several nodes' logs in a row, so `now` need not start with `before`. A line is
+    then new if it occurs more often than it did before.
+    """
     if now.startswith(before):
         return now[len(before) :]
-    old = Counter(before.splitlines(keepends=True))
+    unmatched_old_lines = Counter(before.splitlines(keepends=True))
     lines = []
     for line in now.splitlines(keepends=True):
-        old[line] -= 1
-        if old[line] < 0:
+        unmatched_old_lines[line] -= 1
+        if unmatched_old_lines[line] < 0:
             lines.append(line)
     return b"".join(lines)
 

@@ -35,7 +35,7 @@ class Item:
 
     @classmethod
     def of_error(cls, what: str, error: Exception, state: State = "problem") -> "Item":
-        """Return the line for a check that raised an error."""
+        """Return the line of `doctor` for the check `what`, which raised `error`. Our own errors also give a fix."""
         if isinstance(error, CrashladderError):
             return cls(state, what, error.problem, error.cure)
         return cls(state, what, str(error))
@@ -51,22 +51,25 @@ class BuildToCheck:
 
 
 def check_start(build: BuildToCheck, python: RunPython) -> Iterator[Item]:
-    """Check that a build has vLLM, and that CUDA starts in it on each GPU that no run is using."""
+    """Yield the lines of `doctor` on whether a build has vLLM, and CUDA starts in it on each GPU that no run uses.
+
+    `python` runs the build's own Python. No model is loaded.
+    """
     # A command of the user's own may choose another Python than the one that is asked here.
-    is_its_python = build.server.command == DEFAULT_COMMAND or build.server.venv
-    state: State = "problem" if is_its_python else "warning"
+    is_servers_python = build.server.command == DEFAULT_COMMAND or build.server.venv
+    severity: State = "problem" if is_servers_python else "warning"
     try:
         with closing(Lease(manages=True)) as lease:
             lease.take_free(build.gpus)
-            found = try_start(python, build.server, tuple(gpu.uuid for gpu in lease.gpus))
+            trial = try_start(python, build.server, tuple(gpu.uuid for gpu in lease.gpus))
     except (UntestableError, OSError) as error:
-        yield Item(state, build.name, f"cannot be started: {error}")
+        yield Item(severity, build.name, f"cannot be started: {error}")
         return
-    if not found.has_vllm:
+    if not trial.has_vllm:
         fix = "install vLLM there, or name a build that has it"
-        yield Item(state, build.name, f"{found.python} finds no vllm", fix)
-    elif found.defect:
-        yield Item("problem", build.name, found.defect, _CUDA if found.cuda_error else "install it again")
+        yield Item(severity, build.name, f"{trial.python} finds no vllm", fix)
+    elif trial.defect:
+        yield Item("problem", build.name, trial.defect, _CUDA if trial.cuda_error else "install it again")
     elif lease.gpus:
         yield Item("ok", build.name, f"has vLLM, and CUDA starts on GPU {_indexes(lease.gpus)}")
     else:
@@ -80,10 +83,13 @@ def _indexes(gpus: Sequence[Gpu]) -> str:
 
 
 def check_room(what: str, folder: Path, fix: str) -> Item:
-    """Check that the disk that holds `folder` has room for `what`."""
-    free = shutil.disk_usage(mirror.nearest_existing(folder)).free / 1e9
-    least, roomy = _ROOM_GB[what]
-    name, found = f"disk for {what}", f"{free:.0f} GB free for {folder}"
-    if free >= roomy:
+    """Return the line of `doctor` on the free space of the disk that holds `folder`.
+
+    `what` is the kind of thing that is kept there, such as "models". `fix` is the advice if the space is short.
+    """
+    free_gb = shutil.disk_usage(mirror.nearest_existing(folder)).free / 1e9
+    required_gb, comfortable_gb = _ROOM_GB[what]
+    name, found = f"disk for {what}", f"{free_gb:.0f} GB free for {folder}"
+    if free_gb >= comfortable_gb:
         return Item("ok", name, found)
-    return Item("problem" if free < least else "warning", name, found, fix)
+    return Item("problem" if free_gb < required_gb else "warning", name, found, fix)

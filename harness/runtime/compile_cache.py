@@ -30,19 +30,20 @@ class CompileCache:
 
     @classmethod
     def of(cls, server: Server, build: Build) -> "CompileCache":
-        """Return the folders of a server."""
+        """Return the folders in which a server keeps what it compiles. Nothing is created.
+
+        Each configuration of a build has its own folder for graphs, since vLLM could otherwise reuse a graph of
+        another. Configurations with the same variables and container user share one folder for kernels.
+        """
         env = sorted((name, value) for name, value in server.env.items() if not is_secret(name, value))
-        # Over several nodes, each boot has a new port for its members.
-        steady = server.model_copy(
-            update={"args": {f: value for f, value in server.args.items() if f != "master-port"}}
-        )
-        parent, configuration = (
-            cache_root() / KIND / short_hash(build.key),
-            [server.command, server.model, flags(steady)],
-        )
+        # Over several nodes, each boot has a new master port, which must not give it a new folder.
+        args = {flag: value for flag, value in server.args.items() if flag != "master-port"}
+        configuration = [server.command, server.model, flags(server.model_copy(update={"args": args}))]
+        build_folder = cache_root() / KIND / short_hash(build.key)
         # A variable can change a compiler's options, and one user of a container cannot write another's files.
         return cls(
-            parent / short_hash([*configuration, env]), parent / f"kernels-{short_hash([env, server.container.user])}"
+            graphs=build_folder / short_hash([*configuration, env]),
+            kernels=build_folder / f"kernels-{short_hash([env, server.container.user])}",
         )
 
     def make(self, *, for_anyone: bool = False) -> None:
@@ -52,30 +53,32 @@ class CompileCache:
         build's other folders. vLLM checks them against its source, they hold nothing compiled, and making them again
         can double a boot's time.
         """
-        classes = self.graphs / _MODEL_CLASSES
+        class_notes = self.graphs / _MODEL_CLASSES
         if not self.graphs.exists():
-            for known in self.graphs.parent.glob(f"*/{_MODEL_CLASSES}/*.json"):
+            for other_note in self.graphs.parent.glob(f"*/{_MODEL_CLASSES}/*.json"):
                 with suppress(OSError):  # a container may have written it as root
-                    content = known.read_bytes()
-                    classes.mkdir(parents=True, exist_ok=True)
-                    (classes / known.name).write_bytes(content)
+                    content = other_note.read_bytes()
+                    class_notes.mkdir(parents=True, exist_ok=True)
+                    (class_notes / other_note.name).write_bytes(content)
         for folder in (self.graphs, self.kernels):
             folder.mkdir(parents=True, exist_ok=True)
             with suppress(OSError):
                 folder.touch()  # its time says when it was last used
         if for_anyone:
-            for made in (classes, classes.parent, self.graphs, self.kernels):
+            for made in (class_notes, class_notes.parent, self.graphs, self.kernels):
                 with suppress(OSError):
                     made.chmod(0o1777)
 
     def variables(self, server: Server, graphs: PurePath, kernels: PurePath) -> dict[str, str]:
-        """Return the variables that point each cache into the folders, which the server sees at these paths.
+        """Return the variables that tell vLLM, Inductor, Triton and FlashInfer where to keep what they compile.
 
-        A place for kernels that the scenario sets is kept. Its place for graphs gets a folder for each launch.
+        `graphs` and `kernels` are this cache's two folders, as the server sees them. If the scenario sets a variable
+        for kernels, it is left alone. If it sets one for graphs, a subfolder for this configuration is added to it.
         """
-        own = PurePath(self.graphs.parent.name, self.graphs.name)
-        found = {
-            name: server.env[name] / own if name in server.env else graphs / part for name, part in _GRAPHS.items()
+        subfolder = PurePath(self.graphs.parent.name, self.graphs.name)
+        paths = {
+            name: server.env[name] / subfolder if name in server.env else graphs / part
+            for name, part in _GRAPHS.items()
         }
-        found |= {name: kernels / part for name, part in _KERNELS.items() if name not in server.env}
-        return {name: str(path) for name, path in found.items()}
+        paths |= {name: kernels / part for name, part in _KERNELS.items() if name not in server.env}
+        return {name: str(path) for name, path in paths.items()}

@@ -46,34 +46,40 @@ def described(plan: Sequence[PlannedMember], here: LocalRuntime) -> Deployment:
 def start(
     plan: Sequence[PlannedMember], shown: Deployment, boot: Boot, here: Runtime, elsewhere: StartElsewhere | None = None
 ) -> "RunningDeployment":
-    """Start each member, the front one last. If one cannot be started, stop the others and raise its error.
+    """Start each member of the plan. If one cannot be started, stop the others and raise its error.
 
-    `here` starts the members on this machine, and `elsewhere` the others. `shown` is the deployment that reports show.
+    The first in the plan is the front, which takes the requests, and it is started last. `here` starts the members on
+    this machine, which is node 0, and `elsewhere` the others. `shown` is the deployment that reports show.
     """
-    front, *behind = plan
+    front, *other_members = plan
     others: list[RunningMember] = []
     with ExitStack() as undo:
-        for member in behind:
-            own = replace(boot, log=boot.log.part(log_file_of(member.name)))
-            if member.node:
+        for member in other_members:
+            member_boot = replace(boot, log=boot.log.part(log_file_of(member.name)))
+            if member.node != 0:
                 assert elsewhere is not None
-                others.append(elsewhere(member, own))
+                others.append(elsewhere(member, member_boot))
             else:
-                others.append(here.start(member.server, replace(own, mark=_mark_of(member.name, boot.mark))))
+                others.append(here.start(member.server, replace(member_boot, mark=_mark_of(member.name, boot.mark))))
             undo.callback(others[-1].stop)
-        first = here.start(front.server, replace(boot, log=boot.log.part(log_file_of(front.name))))
+        front_instance = here.start(front.server, replace(boot, log=boot.log.part(log_file_of(front.name))))
         undo.pop_all()
-    return RunningDeployment(shown, first, others)
+    return RunningDeployment(shown, front_instance, others)
 
 
 def clear(here: Runtime, mark: str, handle: Handle) -> bool:
     """Remove the members that a dead run's boot has left on this machine. Return True if there were any."""
-    found = [here.clear(_mark_of(name, mark), its) for name, its in handle.get(_OTHERS, {}).items()]
-    return here.clear(mark, handle) or any(found)
+    others_cleared = [
+        here.clear(_mark_of(name, mark), member_handle) for name, member_handle in handle.get(_OTHERS, {}).items()
+    ]
+    return here.clear(mark, handle) or any(others_cleared)
 
 
 def _mark_of(name: str, mark: str) -> str:
-    """Return a member's mark. Folders and containers are named by the start of a mark, so all of it must differ."""
+    """Return the mark of the member `name`, made from that of its boot.
+
+    It is a hash, not a suffix, because folders and containers are named by the first characters of a mark.
+    """
     return hashlib.sha256(f"{name} {mark}".encode()).hexdigest()[: len(mark)]
 
 
@@ -89,15 +95,21 @@ class RunningDeployment(Instance):
         return self._front.url
 
     def handle(self) -> Handle:
-        """Return the handles of the members on this machine. Those on other nodes are found by the boot's mark."""
-        here = {member.name: running.handle() for member, running in self._others if not member.node}
+        """Return what the journal needs to remove the members on this machine after a `kill -9`.
+
+        Members on other nodes need no entry, since the boot's mark finds them.
+        """
+        here = {member.name: running.handle() for member, running in self._others if member.node == 0}
         return self._front.handle() | ({_OTHERS: here} if here else {})
 
     def is_listening(self) -> bool:
         return self._front.is_listening()
 
     def state(self) -> ProcessState:
-        """Return the state of the member that most likely ended first, or the front's while all are running."""
+        """Return the state of the member that most likely ended first, and so caused the others to end.
+
+        The front is the member that takes the requests. While all are running, its state is returned.
+        """
         front = self._front.state()
         states = (replace(running.state(), member=member.title) for member, running in self._others)
         ended = [state for state in states if not state.running]
@@ -109,20 +121,24 @@ class RunningDeployment(Instance):
         return ended[0] if ended and front_has_no_fault else front
 
     def news(self, seconds: float, waiting: Callable[[str], None]) -> NodeNews:
-        """Ask each member's node what has happened to it. Of each kind of news, the first is kept."""
-        deadline, found = time.monotonic() + seconds, NodeNews()
+        """Ask each member's node what has happened to it, such as a reboot, and merge the answers.
+
+        All the Xids (GPU errors) are kept, and the first of each other kind of news. Nodes that do not answer are
+        waited for up to `seconds` in all, while `waiting` is called with a progress line.
+        """
+        deadline, merged = time.monotonic() + seconds, NodeNews()
         for _, running in self._others:
-            its = running.news(max(deadline - time.monotonic(), 0), waiting)
-            found = NodeNews(
-                memory_guard=found.memory_guard or its.memory_guard,
-                reset=found.reset or its.reset,
-                lost=found.lost or its.lost,
-                xids=found.xids + its.xids,
+            of_node = running.news(max(deadline - time.monotonic(), 0), waiting)
+            merged = NodeNews(
+                memory_guard=merged.memory_guard or of_node.memory_guard,
+                reset=merged.reset or of_node.reset,
+                lost=merged.lost or of_node.lost,
+                xids=merged.xids + of_node.xids,
             )
-        return found
+        return merged
 
     def stacks(self) -> str:
-        """Return the front's stacks, and then those of each other member that gives any."""
+        """Return the Python stacks of the member that takes the requests, and then those of the others, with titles."""
         texts = [self._front.stacks()]
         for member, running in self._others:
             if text := running.stacks():

@@ -21,7 +21,11 @@ def is_fixed(image: str) -> bool:
 
 
 def _registry_and_path(name: str) -> tuple[str, str]:
-    """Return the host of the registry that has an image, and the image's path there, by Docker's rules for names."""
+    """Return the host of the registry that has an image, and the image's path there, by Docker's rules for names.
+
+    The part before the first slash is a host only if it has a dot or a port, or is `localhost`. Any other name is on
+    Docker Hub, where one without a slash lies under `library/`.
+    """
     host, slash, path = name.partition("/")
     if not slash or not re.search(r"[.:]|^localhost$", host):
         host, path = "docker.io", name
@@ -31,7 +35,10 @@ def _registry_and_path(name: str) -> tuple[str, str]:
 
 
 def by_registry(image: str) -> str:
-    """Return `name@digest` by asking the registry, without an engine. There is no login: the image must be public."""
+    """Ask an image's registry which digest its tag has now, and return `name@digest`. Raises UntestableError.
+
+    No Docker engine is needed. There is no login, so the image must be public.
+    """
     name, tag = re.fullmatch(r"(.*?)(?::([^/:]+))?", image.removeprefix("docker://")).groups()  # type: ignore[union-attr]
     host, path = _registry_and_path(name)
     scheme = "http" if re.match(r"(localhost|127\.0\.0\.1)(:|$)", host) else "https"
@@ -39,10 +46,11 @@ def by_registry(image: str) -> str:
     try:
         with httpx.Client(timeout=30, follow_redirects=True, trust_env=scheme == "https") as client:
             reply = client.head(url, headers=headers)
+            # A registry may want a token even for a public image. Its refusal names the URL (`realm`) that gives one.
             challenge = dict(re.findall(r'(\w+)="([^"]*)"', reply.headers.get("WWW-Authenticate", "")))
             if reply.status_code == 401 and "realm" in challenge:
-                asked = {"service": challenge.get("service", host), "scope": f"repository:{path}:pull"}
-                granted = client.get(challenge["realm"], params=asked).raise_for_status().json()
+                token_request = {"service": challenge.get("service", host), "scope": f"repository:{path}:pull"}
+                granted = client.get(challenge["realm"], params=token_request).raise_for_status().json()
                 token = granted.get("token") or granted["access_token"]
                 reply = client.head(url, headers=headers | {"Authorization": f"Bearer {token}"})
             return f"{name}@{reply.raise_for_status().headers['Docker-Content-Digest']}"

@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from harness.base.credentials import is_secret
 from harness.scenario.serve import NO_USAGE_STATS
 
-_OF_THE_STACK = re.compile(r"(?:VLLM|CUDA|CUBLAS|CUDNN|NCCL|(?:PY)?TORCH[A-Z]*|TRITON|FLASHINFER)_\w+")
+_CHANGES_VLLM = re.compile(r"(?:VLLM|CUDA|CUBLAS|CUDNN|NCCL|(?:PY)?TORCH[A-Z]*|TRITON|FLASHINFER)_\w+")
 # These say where this host keeps things, or which of its GPUs may be used. They would be wrong on any other.
-_OF_THE_HOST = re.compile(r"\w+_(?:DIR|ROOT|HOME|PATH)|CUDA_VISIBLE_DEVICES")
+_HOST_SPECIFIC = re.compile(r"\w+_(?:DIR|ROOT|HOME|PATH)|CUDA_VISIBLE_DEVICES")
 
 
 def saved(shell: Mapping[str, str] = os.environ) -> dict[str, str]:
@@ -28,5 +28,5 @@ def passed_on(shell: Mapping[str, str] = os.environ) -> dict[str, str]:
 
 def is_saved(name: str, value: str) -> bool:
     """Return True if a variable of the shell belongs in a server's launch."""
-    is_left_out = _OF_THE_HOST.fullmatch(name) or name in NO_USAGE_STATS or is_secret(name, value)
-    return bool(_OF_THE_STACK.fullmatch(name)) and not is_left_out
+    is_left_out = _HOST_SPECIFIC.fullmatch(name) or name in NO_USAGE_STATS or is_secret(name, value)
+    return bool(_CHANGES_VLLM.fullmatch(name)) and not is_left_out

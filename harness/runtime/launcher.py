@@ -29,6 +29,7 @@ class LauncherRuntime(ProcessRuntime):
     ignored = ("venv", "container")
 
     def __init__(self, launcher: str, pins: Mapping[str, str]) -> None:
+        """`launcher` is the command that runs an image, with `{image}` in it. Raises UsageError if it is not valid."""
         super().__init__(pins)
         try:
             self._words = shlex.split(launcher)
@@ -42,9 +43,9 @@ class LauncherRuntime(ProcessRuntime):
         return {"VLLM_GPU_SYNC_CHECK": "warn"}
 
     def check_machine(self, builds: Sequence[BuildToCheck], *, has_gpus: bool) -> Iterator[Item]:
-        """Check that the launcher exists, and try each image that is a file."""
-        if found := shutil.which(self._words[0]):
-            yield Item("ok", "launcher", found)
+        """Yield the lines of `doctor` on whether the launcher exists, and on each image that is a local file."""
+        if path := shutil.which(self._words[0]):
+            yield Item("ok", "launcher", path)
         else:
             yield Item("problem", "launcher", f"{self._words[0]} is not on the PATH", "install it, or load its module")
         for build in builds:
@@ -56,13 +57,13 @@ class LauncherRuntime(ProcessRuntime):
     def prepare(self, server: Server, say: Say) -> None:
         """Fetch the models, and check that the launcher can run the image."""
         require_path(server.image or "", "the image")
-        here = self.on_host(server)
-        self.program(here)
-        self.fetch(here, say)
+        on_host = self.on_host(server)
+        self.program(on_host)
+        self.fetch(on_host, say)
         # The first use of an image fetches and converts it, and that must not count as a boot, or as a crash.
         say(f"preparing {server.image}")
         try:
-            self.run_once(here, ["true"], seconds=None)
+            self.run_once(on_host, ["true"], seconds=None)
         except UntestableError as error:
             raise UntestableError(f"the launcher cannot run {server.image}: {error}") from None
 
@@ -101,12 +102,16 @@ class LauncherRuntime(ProcessRuntime):
         return Prefix(launcher=tuple(word.replace("{image}", self._image(server)) for word in self._words))
 
     def _image(self, server: Server) -> str:
-        """Return the pinned image, with `docker://` in front if the launcher needs it."""
+        """Return the server's image as the launcher takes it: the exact one, if its tag has been pinned for this run.
+
+        Apptainer and Singularity need `docker://` before a registry's image. It is added unless the launcher's command
+        already has something attached to `{image}`.
+        """
         image = self.pins.get(server.image or "", server.image or "")
         if image.startswith("/") or "://" in image:
             return image
-        bare = "{image}" in self._words and Path(self._words[0]).name in _NEED_A_SCHEME
-        return f"docker://{image}" if bare else image
+        needs_scheme = "{image}" in self._words and Path(self._words[0]).name in _NEED_A_SCHEME
+        return f"docker://{image}" if needs_scheme else image
 
 
 def _without_secrets(variables: Mapping[str, str]) -> dict[str, str]:

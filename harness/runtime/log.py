@@ -26,12 +26,17 @@ class Log:
         self,
         path: Path,
         redactor: Redactor,
-        whole: "Log | None" = None,
+        combined_log: "Log | None" = None,
         keeps: re.Pattern[bytes] | None = None,
         *,
         owner_only: bool = False,
     ) -> None:
-        """`whole` also gets every line. `keeps` matches the sign of a failure, which no cut removes."""
+        """Create an empty log file at `path`. With `owner_only`, no other user may read it.
+
+        `combined_log` is the log of the whole server, if this is that of one member. It gets every line too. A log that
+        floods is cut in the middle, and keeps its head and its tail. `keeps` matches the sign of a failure: the lines
+        around its first match in the middle are kept as well.
+        """
         path.parent.mkdir(parents=True, exist_ok=True)
         self._owner_only = owner_only
         self._create(path)
@@ -41,27 +46,39 @@ class Log:
         self.error: OSError | None = None
         self._file = path.open("wb", buffering=0)
         self._redactor = redactor
-        self._partial = b""
+        self._unfinished_line = b""
         self._lock = threading.Lock()
         self._copier: threading.Thread | None = None
-        self._whole, self._parts, self._keeps = whole, list[Log](), keeps
-        self._start_ends = KEPT_BYTES  # in the file, where the part that is cut from begins
-        self._failure = b""  # the lines around the first failure in what was cut
-        self._end_begins = self._end_offset = KEPT_BYTES  # where the latest lines begin: in the file, and as an offset
+        self._combined_log = combined_log
+        self._parts: list[Log] = []  # the logs of the server's members
+        self._failure_pattern = keeps
+        self._head_size = KEPT_BYTES  # bytes at the start of the file that are never cut
+        self._failure_lines = b""  # the lines around the first failure in what was cut
+        self._tail_position = KEPT_BYTES  # where the tail begins in the file
+        self._tail_offset = KEPT_BYTES  # the same place, counted in all bytes ever written
 
     def part(self, name: str) -> "Log":
-        """Return a log beside this one, for one member of the server. This one gets its lines too, as they come."""
+        """Return a new log for one member of the server, in the file `name` beside this log.
+
+        Every line that is written to the new log is written to this one too.
+        """
         self._parts.append(
-            Log(self.path.with_name(name), self._redactor, self, self._keeps, owner_only=self._owner_only)
+            Log(self.path.with_name(name), self._redactor, self, self._failure_pattern, owner_only=self._owner_only)
         )
         return self._parts[-1]
 
     def open_at(self, offset: int) -> IO[bytes]:
-        """Open the log for reading from an offset. If that has been cut, read from what is left of the cut part."""
+        """Open the log for reading from `offset`, which counts all bytes ever written.
+
+        A log that floods is cut in the middle, so its tail lies earlier in the file than its offsets say. If the offset
+        is in the part that was cut, reading begins at the cut.
+        """
         with self._lock:
             file = self.path.open("rb")
-            is_in_end = offset >= self._end_offset
-            file.seek(self._end_begins + offset - self._end_offset if is_in_end else min(offset, self._start_ends))
+            if offset >= self._tail_offset:
+                file.seek(self._tail_position + offset - self._tail_offset)
+            else:
+                file.seek(min(offset, self._head_size))
             return file
 
     def follow(self, chunks: Iterable[bytes]) -> None:
@@ -70,24 +87,29 @@ class Log:
         self._copier.start()
 
     def write(self, chunk: bytes) -> None:
-        """Mask and append a chunk of output. A failed write is stored in `error`, not raised."""
+        """Mask the secrets in a chunk of output, and append it to this log and to any combined log of the server.
+
+        An unfinished last line waits for the next chunk, unless too much has piled up. A failed write is stored in
+        `error`, not raised.
+        """
         # Only whole lines are masked and written, so that no secret is split between two chunks.
-        data = self._partial + chunk
+        data = self._unfinished_line + chunk
         end = len(data) if len(data) > _LONGEST_LINE else max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        self._partial = data[end:]
+        self._unfinished_line = data[end:]
         if not end:
             return
         masked = self._redactor.output(data[:end].decode(errors="replace")).encode()
-        for log in filter(None, (self, self._whole)):
+        for log in filter(None, (self, self._combined_log)):
             log._append(masked)
 
     def _append(self, masked: bytes) -> None:
+        """Write bytes whose secrets are masked already, and cut the log's middle out if its tail has grown too long."""
         with self._lock:
             try:
                 while masked and not self._file.closed:
                     written = self._file.write(masked)
                     self.size, masked = self.size + written, masked[written:]
-                if self.size - self._end_offset > 2 * KEPT_BYTES and not self._file.closed:
+                if self.size - self._tail_offset > 2 * KEPT_BYTES and not self._file.closed:
                     self._cut()
             except OSError as error:
                 self.error = error  # the output is still read, or the server would block and seem hung
@@ -97,23 +119,33 @@ class Log:
         path.touch(OWNER_ONLY if self._owner_only else 0o666)
 
     def _cut(self) -> None:
-        """Replace the file by one without its middle. A reader that has the old file open still sees that."""
+        """Shorten a log that floods: replace its file by the head, a notice of the cut, and the tail.
+
+        The lines around the first sign of a failure in the middle are kept after the notice, through later cuts too. A
+        reader that has the old file open still sees the old content.
+        """
         with self.path.open("rb") as file:
-            start = file.read(self._start_ends)
-            file.seek(self._end_begins)
+            head = file.read(self._head_size)
+            file.seek(self._tail_position)
             rest = file.read()
-        if not self._failure and self._keeps and (found := self._keeps.search(rest, 0, len(rest) - KEPT_BYTES)):
-            self._failure = rest[max(found.start() - _AROUND_A_FAILURE, 0) : found.end() + _AROUND_A_FAILURE] + b"\n"
-        end = rest[-KEPT_BYTES:]
-        self._end_offset = self.size - len(end)
-        notice = f"\n[crashladder cut {(self._end_offset - len(start)) >> 20} MiB of this log here]\n".encode()
+        if (
+            not self._failure_lines
+            and self._failure_pattern
+            and (sign := self._failure_pattern.search(rest, 0, len(rest) - KEPT_BYTES))
+        ):
+            self._failure_lines = (
+                rest[max(sign.start() - _AROUND_A_FAILURE, 0) : sign.end() + _AROUND_A_FAILURE] + b"\n"
+            )
+        tail = rest[-KEPT_BYTES:]
+        self._tail_offset = self.size - len(tail)
+        notice = f"\n[crashladder cut {(self._tail_offset - len(head)) >> 20} MiB of this log here]\n".encode()
         shorter = self.path.with_suffix(".cut")
         self._create(shorter)
-        shorter.write_bytes(start + notice + self._failure + end)
+        shorter.write_bytes(head + notice + self._failure_lines + tail)
         shorter.replace(self.path)
         self._file.close()
         self._file = self.path.open("ab", buffering=0)
-        self._end_begins = len(start) + len(notice) + len(self._failure)
+        self._tail_position = len(head) + len(notice) + len(self._failure_lines)
 
     def drain(self, seconds: float) -> None:
         """Wait up to `seconds` for the rest of a stopped server's output to be copied."""
@@ -137,5 +169,5 @@ class Log:
                 self.write(chunk)
         except Exception:  # a broken stream ends the log, and the server's state shows why it broke
             pass
-        if self._partial:
+        if self._unfinished_line:
             self.write(b"\n")

@@ -7,7 +7,11 @@ WATCHDOG = "watchdog-config"
 
 
 def added(server: Server, boot: Boot, folder: str) -> Server:
-    """Return the server with the flags of this boot. `folder` is one in which the server can write."""
+    """Return a copy of the server with the flags that crashladder sets for this boot alone.
+
+    `--device-ids` is renumbered for the boot's GPUs. If the boot asks for it and the scenario sets none, vLLM's
+    watchdog is turned on, which writes the stacks of a stuck step to `folder`.
+    """
     args = dict(server.args)
     if "device-ids" in args and boot.gpus:  # it sees only the GPUs that it is given, and numbers them from 0
         args["device-ids"] = ",".join(map(str, range(len(boot.gpus))))

@@ -44,12 +44,13 @@ class ProcessRuntime(LocalRuntime):
         return os.environ
 
     def check_machine(self, builds: Sequence[BuildToCheck], *, has_gpus: bool) -> Iterator[Item]:
-        """Check that the program of each build exists, and then try its Python."""
+        """Yield the lines of `doctor` on each build: whether its program exists, and vLLM works in its Python."""
         for build in builds:
             state: State = "problem"
             try:
                 self.program(build.server)
-                state = "warning"  # a wrapper hides the Python, and may well work
+                # An error from here on is only a warning: a wrapper script hides its Python, but may well work.
+                state = "warning"
                 self.interpreter(build.server)
             except (UntestableError, OSError) as error:
                 yield Item.of_error(build.name, error, state)
@@ -84,13 +85,17 @@ class ProcessRuntime(LocalRuntime):
     def run_once(
         self, server: Server, words: list[str], seconds: float | None, gpus: tuple[str, ...] | None = None
     ) -> str:
-        """Run a command in the server's environment and return its output. Raises UntestableError."""
+        """Run the command `words` with the server's variables, and return its output. Raises UntestableError.
+
+        `seconds` is its time limit, if any. `gpus` are the only ones that it may see; None sets no limit.
+        """
         variables = serve.environment(server) | hub.without_login(server) | visible_variables(gpus)
         try:
             done = subprocess.run(
                 self.wrapped(server, words, variables),
                 env=inherited.passed_on() | variables | {"PATH": search_path(server)},
                 # Run in /, so that Python does not import a vLLM checkout in the working folder by mistake.
+                # A server that is started with `python -m` does import from there, so then this must too.
                 cwd=None if "-m" in server.command else "/",
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
@@ -114,9 +119,10 @@ class ProcessRuntime(LocalRuntime):
         return Path(hub.own_cache(self.on_host(server)) or hub.default_cache())
 
     def hub_variables(self, server: Server) -> dict[str, str]:
-        """Return the variables with which the server finds what was fetched."""
+        """Return the variables with which the server finds its downloaded models, and that withhold any login."""
         # vLLM would fail on a token file that it cannot read, even for a public model.
-        no_login = {"HF_TOKEN_PATH": os.devnull} if hub.login()[1] else {}
+        _, why_token_is_unreadable = hub.login()
+        no_login = {"HF_TOKEN_PATH": os.devnull} if why_token_is_unreadable else {}
         return no_login | hub.without_login(server) | self.downloads.variables(server, self.model_cache(server))
 
     # LauncherRuntime overrides the methods below.
@@ -130,7 +136,7 @@ class ProcessRuntime(LocalRuntime):
         name = server.command[0]
         if server.venv:
             require_path(server.venv, "the virtual environment")
-        # The wrong vLLM would give a wrong answer, so one that the environment lacks is not looked for elsewhere.
+        # With a virtual environment, look for `vllm` only there: one from the PATH would be another build.
         path = f"{server.venv}/bin" if server.venv and name == "vllm" else search_path(server)
         if program := shutil.which(name, path=path):
             return program
@@ -154,13 +160,19 @@ class ProcessRuntime(LocalRuntime):
         return words
 
     def launch(self, server: Server, port: int) -> Launch:
-        """Return the launch for a person to repeat, without crashladder's own variables."""
+        """Return the launch for a person to repeat, without crashladder's own variables.
+
+        A program that is in the server's virtual environment is named by its whole path.
+        """
         name, *arguments = server.command
         program = shutil.which(name, path=f"{server.venv}/bin") if server.venv else None
         return Launch.of(server, ports.LOOPBACK, port, (program or name, *arguments))
 
     def interpreter(self, server: Server) -> str:
-        """Return the Python that runs the server. Any other Python might import another vLLM."""
+        """Return the path of the Python that runs the server, since any other Python might import another vLLM.
+
+        It is the program itself, the one in its `#!` line, or the one in its environment. Raises UntestableError.
+        """
         program = Path(self.program(server))
         if program.name.startswith("python"):
             return str(program)
@@ -177,6 +189,10 @@ class ServerProcess(Instance):
     """The `Instance` for one boot as a process tree."""
 
     def __init__(self, runtime: ProcessRuntime, server: Server, boot: Boot) -> None:
+        """Start the server on a free port, with its own temporary folder and compile cache. Raises UntestableError.
+
+        Its output is copied to the boot's log. `deployment` has the launch without what crashladder adds for one boot.
+        """
         self._port = ports.free_port()
         self._boot = boot
         self._scanned_at = 0.0
@@ -248,7 +264,7 @@ class ServerProcess(Instance):
 
 
 def _temp_folder(mark: str) -> Path:
-    """Return the temporary folder of a boot."""
+    """Return the temporary folder of the boot with this mark. It is in /tmp if the usual place has a long path."""
     # Short, because a socket's whole path must fit in 107 bytes.
     folder = tempfile.gettempdir()
     return Path(folder if len(folder) < 30 else "/tmp", f"crashladder-{mark[:12]}")

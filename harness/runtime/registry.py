@@ -26,9 +26,10 @@ def choose(
     pins: Mapping[str, str],
     roster: Callable[[], list[Candidate]],
 ) -> Runtime:
-    """Return the runtime that was asked for, or else the one that suits the scenario.
+    """Return the runtime that was asked for, or else the one that suits the scenario. Raises UsageError.
 
-    `roster` gives the nodes, if a server needs several.
+    `asked` is the value of `--runtime`, or a running server to attach to. `launcher` is the value of `--launcher`.
+    `pins` has the exact image for each tag. `roster` lists the nodes, if a server needs several.
     """
     if isinstance(asked, Attach):
         return AttachedRuntime(asked)
@@ -49,7 +50,11 @@ def for_images(launcher: str | None, pins: Mapping[str, str]) -> Runtime:
 
 
 def to_repeat(used: str, launcher: str | None) -> str | None:
-    """Return the `--runtime` that starts servers as a run that `used` this runtime did. A launcher needs none."""
+    """Return the value of `--runtime` for starting servers as an earlier run did, whose runtime was `used`.
+
+    Return None if that run used an image and there is a `launcher` now, since `--launcher` then chooses the runtime.
+    Raises UsageError if that run used a launcher and there is none now.
+    """
     if used == LauncherRuntime.name and not launcher:
         raise UsageError("that run used a launcher", cure="give it with --launcher")
     return None if launcher and used in {"docker", LauncherRuntime.name} else used
@@ -70,10 +75,14 @@ def _default(scenario: Scenario, servers: list[Server], launcher: str | None, pi
 
 
 def _prefers_images(scenario: Scenario, servers: list[Server]) -> bool:
-    """Return True if a server has an image, or if each `vllm` has an official one that lasts. A commit has a wheel."""
-    names = [*scenario.ladder.get(versions.AXIS, ()), *(server.vllm for server in servers if server.vllm)]
-    needs_wheels = versions.is_by_commits(names) or any(server.is_for_cpu or server.venv for server in servers)
-    return any(server.image for server in servers) or bool(names and not needs_wheels)
+    """Return True if the scenario is best run from images, and False if as a process.
+
+    It is True if any server names an image. It is also True if the scenario names releases or `nightly` of vLLM, which
+    have official images, unless wheels are needed: for commits, for the CPU, or beside a `venv`.
+    """
+    vllm_names = [*scenario.ladder.get(versions.AXIS, ()), *(server.vllm for server in servers if server.vllm)]
+    needs_wheels = versions.is_by_commits(vllm_names) or any(server.is_for_cpu or server.venv for server in servers)
+    return any(server.image for server in servers) or bool(vllm_names and not needs_wheels)
 
 
 def as_run(server: Server, runtime: Runtime) -> Server:
@@ -82,13 +91,17 @@ def as_run(server: Server, runtime: Runtime) -> Server:
 
 
 def ignored_settings(scenario: Scenario, runtime: Runtime) -> list[str]:
-    """Return a note on the settings that the runtime ignores. Raises UsageError if the scenario varies one."""
+    """Return a list with one note that names the scenario's settings which the runtime ignores, or an empty list.
+
+    Raises UsageError if the scenario varies such a setting, since every value would give the same server.
+    """
     name = runtime.name
     for setting in axes.varied(scenario):
         if runtime.ignores(axes.path_of(setting)):
             cause = f"{setting} cannot be varied, because the {name} runtime ignores it"
             raise UsageError(cause, cure=runtime.how_to_vary)
-    given = scenario.server.model_dump(exclude_defaults=True)
-    given = axes.without_displaced(given, dict.fromkeys(axes.varied(scenario), True))
-    unused = [f"server.{key}" for key in Server.model_fields if key in given and runtime.ignores(("server", key))]
+    set_keys = scenario.server.model_dump(exclude_defaults=True)
+    # An axis that names a vLLM replaces the keys that name another, so those need no note.
+    set_keys = axes.without_displaced(set_keys, dict.fromkeys(axes.varied(scenario), True))
+    unused = [f"server.{key}" for key in Server.model_fields if key in set_keys and runtime.ignores(("server", key))]
     return [f"the {name} runtime ignores {', '.join(unused)}"] if unused else []

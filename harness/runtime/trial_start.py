@@ -52,7 +52,10 @@ class TrialStart:
 
 
 def try_start(python: RunPython, server: Server, gpus: tuple[str, ...] | None) -> TrialStart:
-    """Import vLLM, and run a kernel on each of these GPUs. Raises UntestableError if the Python cannot be run."""
+    """With the server's own Python, import vLLM and run a small CUDA kernel on each of these GPUs. Return the result.
+
+    Raises UntestableError if that Python cannot be run.
+    """
     printed = python(server, ["-c", _SCRIPT, str(len(gpus or ()))], gpus)
     try:
         return TrialStart(**json.loads(printed.splitlines()[-1]))

@@ -51,16 +51,16 @@ class Host:
 
     @classmethod
     def over_ssh(cls, address: str) -> Self:
-        """Return the way to the node that `ssh` reaches at an address."""
+        """Return the host that `ssh` reaches at an address such as `user@name`. It is named without the user."""
         options = (word for option in SSH_OPTIONS for word in ("-o", option))
-        return cls(address.rpartition("@")[2], ("ssh", "-T", *options, "--", address))
+        return cls(name=address.rpartition("@")[2], prefix=("ssh", "-T", *options, "--", address))
 
     @classmethod
     def in_allocation(cls, node: str) -> Self:
-        """Return the way to a node of this Slurm job."""
-        cpus = [f"--cpus-per-task={given}"] if (given := os.environ.get("SLURM_CPUS_PER_TASK")) else []
-        step = ("--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--cpu-bind=none", *cpus)
-        return cls(node, ("srun", "--quiet", "--unbuffered", *step))
+        """Return the host for a node of this Slurm job, on which `srun` runs commands beside the job's other steps."""
+        cpus = [f"--cpus-per-task={cpu_count}"] if (cpu_count := os.environ.get("SLURM_CPUS_PER_TASK")) else []
+        srun_options = ("--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--cpu-bind=none", *cpus)
+        return cls(name=node, prefix=("srun", "--quiet", "--unbuffered", *srun_options))
 
     @property
     def is_local(self) -> bool:
@@ -76,7 +76,8 @@ class Host:
     ) -> _Result:
         """Call a function of `standalone/supervisor/` on this host, and return its result. Raises UntestableError.
 
-        The arguments and the result must be plain JSON. Another node gets so many `seconds` to answer.
+        The arguments and the result must be plain JSON. Another node has `seconds` to answer, and prints its answer on
+        standard error, after a marker.
         """
         if self.is_local:
             try:
@@ -85,21 +86,25 @@ class Host:
                 raise UntestableError(f"on {self.name}: {error}") from None
         with self.begin(function, *arguments) as process:
             try:
-                errors = process.communicate(timeout=seconds)[1].decode(errors="replace")
+                stderr = process.communicate(timeout=seconds)[1].decode(errors="replace")
             except subprocess.TimeoutExpired:
                 raise UntestableError(f"{self.name} gave no answer in {seconds:g} s") from None
             finally:
                 process.kill()
-        _, answered, rest = errors.partition(receiver.ANSWER)
-        if not answered:
-            raise self._why_no_answer(errors, process.returncode)
-        answer = json.JSONDecoder().raw_decode(rest)[0]
+        _, marker, after_marker = stderr.partition(receiver.ANSWER)
+        if not marker:
+            raise self._why_no_answer(stderr, process.returncode)
+        answer, _ = json.JSONDecoder().raw_decode(after_marker)  # other output may follow the JSON
         if "error" in answer:
             raise UntestableError(f"on {self.name}: {answer['error']}")
         return cast(_Result, answer["result"])
 
     def begin(self, function: Callable[[*_Arguments], object], *arguments: *_Arguments) -> "subprocess.Popen[bytes]":
-        """Begin a call on another node, and return the connection. Its standard input stays open."""
+        """Start a call of a supervisor function on another node, and return the `ssh` or `srun` process for it.
+
+        The node needs only Python. It reads two lines from standard input: the source of a small receiver, which it
+        runs, and then the call with the supervisor's source. That input stays open. Raises UntestableError.
+        """
         command = [shlex.join(_PYTHON)] if self._is_over_ssh else _PYTHON  # ssh hands its words to a shell
         try:
             # In a session of its own, a Ctrl-C does not reach it, and ssh has no terminal to ask on.
@@ -115,15 +120,19 @@ class Host:
             "function": function.__name__,
             "arguments": arguments,
         }
-        first = _sources()[f"{_PACKAGE}.receiver"]
-        unsent = f"{json.dumps(first)}\n{json.dumps(call)}\n".encode()
+        receiver_source = _sources()[f"{_PACKAGE}.receiver"]
+        unsent = f"{json.dumps(receiver_source)}\n{json.dumps(call)}\n".encode()
         with suppress(BrokenPipeError):  # its status then says why
             while unsent:
                 unsent = unsent[os.write(process.stdin.fileno(), unsent) :]
         return process
 
     def _why_no_answer(self, errors: str, status: int) -> UntestableError:
-        """Return the error for a call that ended with these errors and this status, and with no answer."""
+        """Return the error to raise for a call to another node that ended without an answer.
+
+        `errors` is its standard error, and `status` its exit status. They show either that the node lacks a suitable
+        Python, or why it cannot be reached.
+        """
         lines = errors.strip().splitlines()
         about_python = [line.strip() for line in lines if _NAMES_PYTHON.search(line)]
         if about_python and status != _SSH_FAILED:

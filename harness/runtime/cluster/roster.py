@@ -56,15 +56,21 @@ class Candidate:
     env: Mapping[str, str] = field(default_factory=dict)
 
     def reach(self) -> "Node":
-        """Ask the node for its address. Raises UntestableError."""
-        said, wanted = Facts.of(self.host), _addresses_of(self.host_name)
-        for interface, address in said.addresses:
-            if interface == self.interface or (self.interface is None and address in wanted):
-                return Node(self.host, interface, address, self.env, said)
-        has = ", ".join(dict.fromkeys(interface for interface, _ in said.addresses)) or "none; is `ip` installed?"
-        lacks = f"the interface {self.interface}" if self.interface else "the network that Slurm uses"
+        """Ask the node for its facts, and return it with the network interface and address that a server will use.
+
+        That is the interface which the site file names, or else the one that has an address of the node's host name.
+        Raises UntestableError if it does not answer, or has no such interface.
+        """
+        node_facts, addresses_of_name = Facts.of(self.host), _addresses_of(self.host_name)
+        for interface, address in node_facts.addresses:
+            if interface == self.interface or (self.interface is None and address in addresses_of_name):
+                return Node(self.host, interface, address, self.env, node_facts)
+        interfaces = (
+            ", ".join(dict.fromkeys(interface for interface, _ in node_facts.addresses)) or "none; is `ip` installed?"
+        )
+        wanted_network = f"the interface {self.interface}" if self.interface else "the network that Slurm uses"
         raise UntestableError(
-            f"{self.host.name} has no IPv4 address on {lacks}", cure=f"set `interface` to one of: {has}"
+            f"{self.host.name} has no IPv4 address on {wanted_network}", cure=f"set `interface` to one of: {interfaces}"
         )
 
 
@@ -80,21 +86,27 @@ class Node:
 
 
 def candidates(listed: Sequence[SiteNode], slurm_interface: str | None, count: int) -> list[Candidate]:
-    """Return so many nodes, this machine first. Raises UsageError if there are too few, or this is none of them."""
-    in_job = _of_slurm_job(slurm_interface)
-    found = in_job or [_candidate(each) for each in listed]
-    if len(found) < count:
-        has = f"{'this Slurm job has' if in_job else 'the site file lists'} {count_of(len(found), 'node')}"
+    """Return the `count` nodes for a server, this machine first: from the Slurm job, or else from the site file.
+
+    `listed` has the site file's nodes, and `slurm_interface` is the network interface for a job's. Raises UsageError if
+    there are too few nodes, or unless exactly one of them is this machine.
+    """
+    job_nodes = _of_slurm_job(slurm_interface)
+    nodes = job_nodes or [_candidate(node) for node in listed]
+    if len(nodes) < count:
+        has = f"{'this Slurm job has' if job_nodes else 'the site file lists'} {count_of(len(nodes), 'node')}"
         raise UsageError(
             f"server.nodes is {count}, and {has}",
             cure="list them under `nodes` in the site file, use --slurm, "
             "or --set nodes=1 if this machine has all the GPUs",
         )
-    here = [each for each in found if each.host.is_local]
-    if len(here) != 1:
-        advice = "start it with `srun --nodes=1 --ntasks=1`" if in_job else "leave out `ssh` for that one, and no other"
+    local_nodes = [node for node in nodes if node.host.is_local]
+    if len(local_nodes) != 1:
+        advice = (
+            "start it with `srun --nodes=1 --ntasks=1`" if job_nodes else "leave out `ssh` for that one, and no other"
+        )
         raise UsageError("crashladder must run on exactly one of the nodes, which is then the head", cure=advice)
-    return [*here, *(each for each in found if not each.host.is_local)][:count]
+    return [*local_nodes, *(node for node in nodes if not node.host.is_local)][:count]
 
 
 def _candidate(node: SiteNode) -> Candidate:
@@ -103,23 +115,32 @@ def _candidate(node: SiteNode) -> Candidate:
 
 
 def _leads_here(address: str) -> bool:
-    """Return True if the user's SSH configuration resolves an address to this machine's own SSH port."""
-    config = dict(line.partition(" ")[::2] for line in _output("ssh", "-G", "--", address).splitlines())
+    """Return True if `ssh ADDRESS` would log in to this same machine, by the user's SSH configuration.
+
+    Another port than 22, or a proxy, may lead anywhere, and so counts as another machine.
+    """
+    lines = _output("ssh", "-G", "--", address).splitlines()  # -G prints the settings, and does not connect
+    config = {key: value for key, _, value in (line.partition(" ") for line in lines)}
     if config.get("port") != "22" or config.keys() & {"proxyjump", "proxycommand"}:
         return False
-    own = {each.address for addresses in psutil.net_if_addrs().values() for each in addresses}
+    local_addresses = {each.address for addresses in psutil.net_if_addrs().values() for each in addresses}
     host = config.get("hostname", "")
-    return host == socket.gethostname().lower() or not own.isdisjoint(_addresses_of(host))
+    return host == socket.gethostname().lower() or not local_addresses.isdisjoint(_addresses_of(host))
 
 
 def _of_slurm_job(interface: str | None) -> list[Candidate]:
+    """Return the nodes of the Slurm job that crashladder runs in, or an empty list outside a job.
+
+    `interface` is the network interface that they are to use. Without one, it is found by each node's address in Slurm.
+    """
     if not (listed := os.environ.get("SLURM_JOB_NODELIST")):
         return []
     found = []
     for name in _output("scontrol", "show", "hostnames", listed).split():
-        host = Host(name) if name == os.environ.get("SLURMD_NODENAME") else Host.in_allocation(name)
+        is_this_machine = name == os.environ.get("SLURMD_NODENAME")
+        host = Host(name) if is_this_machine else Host.in_allocation(name)
         address = re.search(r"NodeAddr=(\S+)", _output("scontrol", "show", "node", name))
-        found.append(Candidate(host, interface, address[1] if address else name))
+        found.append(Candidate(host, interface, host_name=address[1] if address else name))
     return found
 
 
@@ -130,6 +151,7 @@ def _addresses_of(host: str) -> set[str]:
 
 
 def _output(*command: str) -> str:
+    """Run a command that helps to find the nodes, and return its output. Raises UsageError if it fails."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60, check=False)
     except (OSError, subprocess.TimeoutExpired) as error:

@@ -31,7 +31,7 @@ from harness.scenario import gpu_count, serve
 from harness.scenario.schema import Server
 
 _INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
-_SHARED = re.compile(
+_SAME_ON_ALL_RANKS = re.compile(
     r"(?:VLLM|NCCL|GLOO|UCX|OMP|HF|TRITON|FLASHINFER|CUBLAS|CUDA(?!_VISIBLE)|(?:PY)?TORCH[A-Z]*)_\w+"
     r"|LD_LIBRARY_PATH|PYTHONPATH"
 )
@@ -39,7 +39,7 @@ _NO_RAY = (
     "crashladder cannot start Ray over several nodes. Set args.distributed-executor-backend to mp, which tests another "
     "configuration, or start the server yourself and give --url with --restart-command"
 )
-_NOT_FOR_WORKERS = ("api-server-count", "api-key")
+_API_SERVER_FLAGS = ("api-server-count", "api-key")
 _COMPILED_VOLUME = "crashladder-compile"  # a Docker volume on each other node
 _COMPILED = PurePosixPath("/var/cache/crashladder")  # its place in the container
 
@@ -48,17 +48,24 @@ class ClusterRuntime(Runtime):
     """The `Runtime` for a scenario in which some server has `nodes`. Any other server goes to the wrapped runtime."""
 
     def __init__(self, head: LocalRuntime, roster: Callable[[], list[Candidate]]) -> None:
-        """`roster` is called only once a node is needed, so that a launch can be shown on any machine."""
+        """`head` is the runtime that starts the member on this machine, and `roster` lists the nodes.
+
+        `roster` is called only once a node is needed, so that a launch can be shown on any machine.
+        """
         super().__init__(head.pins)
         self.head, self.roster = head, roster
         self.name, self.ignored = head.name, head.ignored
         self._nodes: dict[int, Node] = {}  # by rank
-        self._images: dict[tuple[int, str | None], tuple[str, str]] = {}  # the id and the user on each node
-        self._uncleared: set[tuple[int, str]] = set()  # the rank and the mark of each member that may still run
+        # By a node's rank and an image's name: the image's id on that node, and the user that it runs as.
+        self._node_images: dict[tuple[int, str | None], tuple[str, str]] = {}
+        self._may_still_run: set[tuple[int, str]] = set()  # the rank and the mark of each member that may still run
 
     @property
     def other_hosts(self) -> tuple[str, ...]:
-        """The names and addresses of the nodes, which a report must mask."""
+        """The names and addresses of the nodes, which a report must mask.
+
+        They are the names in the roster, and what the nodes say of themselves, up to the first that does not answer.
+        """
         names = [each.host.name for each in self.roster() if not each.host.is_local]
         with suppress(UntestableError):
             for node in map(self.node, range(len(self.roster()))):
@@ -95,7 +102,7 @@ class ClusterRuntime(Runtime):
         return _NO_RAY if needs_ray and (server.nodes or 1) > 1 else None
 
     def check_other_hosts(self, scenario_name: str, servers: Sequence[Server]) -> Iterator[Item]:
-        """Check that each node has the build and the weights of each of these servers."""
+        """Yield one line of `doctor`: whether the other nodes have the same build and weights for all these servers."""
         what = f"nodes of {scenario_name}"
         try:
             for server in servers:
@@ -111,11 +118,15 @@ class ClusterRuntime(Runtime):
         return self.head.python(server, arguments, gpus)
 
     def prepare(self, server: Server, say: Say) -> None:
-        """Prepare the head, and check that each other node answers and has the same build and weights."""
+        """Prepare this machine, and check that each other node answers and has the same build and weights.
+
+        Raises UntestableError if not, or if the server's parallel workers cannot be shared evenly among the nodes.
+        """
         nodes, ranks = server.nodes or 1, gpu_count.ranks(server)
+        # A `--config` file may set other parallel sizes than the flags show.
         if ranks % nodes and "config" not in server.args:
             raise UntestableError(f"the parallel sizes make {ranks} ranks, which {nodes} nodes cannot share evenly")
-        for rank in range(1, nodes):  # before the head downloads anything
+        for rank in range(1, nodes):  # find a node that does not answer before anything is downloaded
             self.node(rank)
         self.head.prepare(server, say)
         for rank in range(1, nodes):
@@ -123,44 +134,61 @@ class ClusterRuntime(Runtime):
             self.check(server, rank)
 
     def check(self, server: Server, rank: int) -> None:
-        """Raise UntestableError unless a node has the GPUs, the build and the weights that the head has."""
+        """Raise UntestableError unless the node with this rank has this machine's kinds of GPU, build and weights.
+
+        An image is compared only once for each node, and its id there is remembered.
+        """
         head, node = self.node(0), self.node(rank)
         if gpu_count.uses_gpus(server) and not set(head.facts.gpus) <= set(node.facts.gpus):
             has = ", ".join(node.facts.gpus) or "no GPU"
             raise UntestableError(f"{node.host.name} has {has}, and this machine has {head.facts.gpus[0]}")
         if isinstance(self.head, ProcessRuntime):
             sameness.require_same_python(head, node, server, self.head)
-        elif (rank, image := server.image or "") not in self._images:
-            self._images[rank, image] = sameness.same_image(head, node, self.pins.get(image, image))
+        elif (rank, image := server.image or "") not in self._node_images:
+            self._node_images[rank, image] = sameness.same_image(head, node, self.pins.get(image, image))
         sameness.require_weights(head, node, server, self.head.model_cache(server))
 
     def describe(self, server: Server) -> Deployment:
-        """Return the launch of each member. They have variables in place of addresses."""
+        """Return the launch of each member, for a person to repeat.
+
+        Over several nodes, shell variables stand in for the head's address, and for a node's address and interface.
+        """
         if (server.nodes or 1) == 1:
             return self.head.describe(server)
-        places = [f"${{{name}}}" for name in (HEAD_ADDRESS, NODE_ADDRESS, NODE_INTERFACE)]
-        own = {rank: node.env for rank, node in self._nodes.items()}
-        plan = [_placed(server, rank, places, own.get(rank, {})) for rank in range(server.nodes or 1)]
+        placeholders = [f"${{{name}}}" for name in (HEAD_ADDRESS, NODE_ADDRESS, NODE_INTERFACE)]
+        env_by_rank = {rank: node.env for rank, node in self._nodes.items()}
+        plan = [
+            _member_on_node(server, rank, placeholders, env_by_rank.get(rank, {})) for rank in range(server.nodes or 1)
+        ]
         members = deployment.described(plan, self.head).members
         return Deployment(members=tuple(self._with_its_image(member, server) for member in members))
 
     def _with_its_image(self, member: Member, server: Server) -> Member:
-        """Name a member's image as its node does. One that is in no registry has another id on each node."""
-        wrapper, found = member.launch.wrapper, self._images.get((member.node, server.image or ""))
-        if not found or not isinstance(wrapper, DockerRun) or "@" in wrapper.image:
+        """Return the member with its image named by the id that it has on the member's node.
+
+        An image that is in no registry may have another id on each node. One that is named by a digest (`name@...`) is
+        the same everywhere, and stays so.
+        """
+        wrapper = member.launch.wrapper
+        image_on_node = self._node_images.get((member.node, server.image or ""))
+        if not image_on_node or not isinstance(wrapper, DockerRun) or "@" in wrapper.image:
             return member
-        launch = member.launch.inside(wrapper.model_copy(update={"image": found[0]}))
+        image_id, _user = image_on_node
+        launch = member.launch.inside(wrapper.model_copy(update={"image": image_id}))
         return member.model_copy(update={"launch": launch})
 
     def start(self, server: Server, boot: Boot) -> Instance:
-        """Start a member on each node, once no member of an earlier boot is left."""
-        for rank, mark in sorted(self._uncleared):
+        """Start the server, with one member on each of its nodes. A server on one node goes to this machine's runtime.
+
+        First, remove any member of an earlier boot that could not be removed at the time.
+        """
+        for rank, mark in sorted(self._may_still_run):
             self._clear_on(rank, mark)
         if (server.nodes or 1) == 1:
             return self.head.start(server, boot)
         port, nodes = ports.free_port(), [self.node(rank) for rank in range(server.nodes or 1)]
         plan = [
-            _placed(server, rank, (nodes[0].address, node.address, node.interface), node.env, port)
+            _member_on_node(server, rank, (nodes[0].address, node.address, node.interface), node.env, port)
             for rank, node in enumerate(nodes)
         ]
         return deployment.start(plan, self.describe(server), boot, self.head, self._start_worker)
@@ -168,17 +196,24 @@ class ClusterRuntime(Runtime):
     def clear(self, mark: str, handle: Handle) -> bool:
         """Remove what an earlier run's boot has left on any node. Return True if there was anything."""
         found = deployment.clear(self.head, mark, handle)
-        self._uncleared |= {(rank, mark) for rank in range(1, len(self.roster()))}
+        self._may_still_run |= {(rank, mark) for rank in range(1, len(self.roster()))}
         return any([found, *(self._clear_on(rank, mark) for rank in range(1, len(self.roster())))])
 
     def _clear_on(self, rank: int, mark: str) -> bool:
-        self._uncleared.add((rank, mark))
+        """Remove what the boot with this mark has left on a node. Return True if there was anything.
+
+        If that raises an error, the boot stays in `_may_still_run`, and the next start tries again.
+        """
+        self._may_still_run.add((rank, mark))
         found = clear_on(self.roster()[rank].host, mark, in_docker=not isinstance(self.head, ProcessRuntime))
-        self._uncleared.remove((rank, mark))
+        self._may_still_run.remove((rank, mark))
         return found
 
     def _start_worker(self, member: PlannedMember, boot: Boot) -> Worker:
-        """Start a member on another node, and give that node the copies which crashladder has made for it."""
+        """Start a member on another node, as a process or a container, whichever the head on this machine is.
+
+        The node first gets any patched vLLM or changed model that crashladder has made for the server.
+        """
         server, rank = member.server, member.node
         variables = serve.NO_USAGE_STATS | hub.without_login(server)
         if hub.is_offline(server) or self.head.downloads.offline:
@@ -186,12 +221,14 @@ class ClusterRuntime(Runtime):
         if token := hub.token(server):
             variables["HF_TOKEN"] = token
         if isinstance(self.head, ProcessRuntime):
-            there = _as_process(server, self.head, variables)
+            on_node = _as_process(server, self.head, variables)
         else:
-            there = _as_container(server, self.head, variables, *self._images[rank, server.image])
-        node, models = self.node(rank), self.head.model_cache(server)
-        sameness.supply(node, there.paths, [models] if models and str(models) in there.paths else [])
-        order = order_for(there.launch, there.variables, boot)
+            image_id, image_user = self._node_images[rank, server.image]
+            on_node = _as_container(server, self.head, variables, image_id, image_user)
+        node, model_cache = self.node(rank), self.head.model_cache(server)
+        mounted_caches = [model_cache] if model_cache and str(model_cache) in on_node.paths else []
+        sameness.supply(node, on_node.paths, mounted_caches)
+        order = order_for(on_node.launch, on_node.variables, boot)
         return Worker(node.host, rank, order, boot.log, partial(self._clear_on, rank, boot.mark))
 
 
@@ -205,26 +242,33 @@ class _OnNode:
 
 
 def _as_process(server: Server, head: ProcessRuntime, variables: dict[str, str]) -> _OnNode:
-    """Return a member that runs the head's program, with the same caches at the same paths."""
+    """Return how another node runs a member as a process: the head's program, with the caches at the same paths.
+
+    `head` is the runtime on this machine. `variables` are crashladder's own, to which those for the caches are added.
+    """
     launch, cache = head.describe(server).front, CompileCache.of(server, head.build(server))
     _, *arguments = head.wrapped(server, launch.command, {name: value or "" for name, value in launch.env.items()})
     caches = cache.variables(server, cache.graphs, cache.kernels) | {"HF_HUB_CACHE": str(head.model_cache(server))}
     return _OnNode(
         launch=Launch(program=(head.program(server), *arguments), env=launch.env),
         variables=_inherited(server) | {"PATH": search_path(server)} | variables | caches,
-        paths=[each.source for each in server.container.volumes if sameness.is_made(Path(each.source))],
+        paths=[volume.source for volume in server.container.volumes if sameness.is_made(Path(volume.source))],
     )
 
 
 def _as_container(server: Server, head: LocalRuntime, variables: dict[str, str], image: str, user: str) -> _OnNode:
-    """Return a member in a container like the head's. `image` and its `user` are as that node has them."""
-    launch, models = head.describe(server).front, head.model_cache(server)
+    """Return how another node runs a member in a container like that of the head, which is on this machine.
+
+    `image` is the image's id on that node, and `user` is the one that it runs as. `variables` are crashladder's own. A
+    container that runs as root keeps its compiled code in a Docker volume of that node.
+    """
+    launch, model_cache = head.describe(server).front, head.model_cache(server)
     paths = [mount.partition(":")[0] for mount in launch.wrapper.mounts() if mount.startswith("/")]
-    # The node has the weights, and root is to leave no file among them.
-    mounts = [_read_only(mount, models) for mount in launch.wrapper.mounts()]
+    # The node has the weights already. Their cache is read-only, so that root leaves no file in it.
+    mounts = [_read_only(mount, model_cache) for mount in launch.wrapper.mounts()]
     if not (server.container.user or user):  # only root can write to a new volume
         cache = CompileCache.of(server, Build(digest=image))
-        folders = (_COMPILED / each.relative_to(each.parent.parent) for each in (cache.graphs, cache.kernels))
+        folders = (_COMPILED / folder.relative_to(folder.parent.parent) for folder in (cache.graphs, cache.kernels))
         variables = variables | cache.variables(server, *folders)
         mounts.append(f"{_COMPILED_VOLUME}:{_COMPILED}")
     wrapper = launch.wrapper.with_mounts(mounts).model_copy(update={"image": image})
@@ -234,7 +278,9 @@ def _as_container(server: Server, head: LocalRuntime, variables: dict[str, str],
 def _inherited(server: Server) -> dict[str, str]:
     """Return those of this process's variables that the head inherits, and in which ranks must not differ."""
     shell = inherited.passed_on()
-    return {name: value for name, value in shell.items() if _SHARED.fullmatch(name) and name not in server.env}
+    return {
+        name: value for name, value in shell.items() if _SAME_ON_ALL_RANKS.fullmatch(name) and name not in server.env
+    }
 
 
 def _read_only(mount: str, folder: Path | None) -> str:
@@ -242,19 +288,24 @@ def _read_only(mount: str, folder: Path | None) -> str:
     return ":".join([*mount.split(":")[:2], "ro"]) if mount.startswith(f"{folder}:") else mount
 
 
-def _placed(
+def _member_on_node(
     server: Server, rank: int, where: Sequence[str], env: Mapping[str, str], port: int | None = None
 ) -> PlannedMember:
-    """Return the member for one node. `where` has the head's address, and the node's address and interface."""
-    head, address, interface = where
-    args = {flag: value for flag, value in server.args.items() if not (rank and flag in _NOT_FOR_WORKERS)}
-    args |= {"nnodes": server.nodes, "node-rank": rank, "master-addr": head}
+    """Return the member that runs on the node with this rank: the server, with vLLM's flags for several nodes.
+
+    Rank 0 is the head, and the others are headless. `where` has the head's address, the node's address and the node's
+    network interface. `env` has the node's own variables. `port` is where the members meet on the head.
+    """
+    head_address, address, interface = where
+    is_head = rank == 0
+    args = {flag: value for flag, value in server.args.items() if is_head or flag not in _API_SERVER_FLAGS}
+    args |= {"nnodes": server.nodes, "node-rank": rank, "master-addr": head_address}
     if port:
         args["master-port"] = port
-    if rank:
+    if not is_head:
         args["headless"] = True
     variables = server.env | {"VLLM_HOST_IP": address} | dict.fromkeys(_INTERFACES, interface) | dict(env)
     # A restart would bring back one member without the others.
     container = server.container.model_copy(update={"network_mode": "host", "restart": None})
     settings = server.model_copy(update={"args": args, "env": variables, "container": container})
-    return PlannedMember(name_for_node(rank), settings, rank)
+    return PlannedMember(name=name_for_node(rank), server=settings, node=rank)

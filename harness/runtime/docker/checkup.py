@@ -22,12 +22,15 @@ _TOOLKIT = (
 
 
 def check_docker(builds: Sequence[BuildToCheck], python: RunPython, *, has_gpus: bool) -> Iterator[Item]:
-    """Check that the engine answers, has disk space and holds no orphans, and then check each image."""
+    """Yield the lines of `doctor` on Docker: the engine, its disk space, containers left by dead runs, and each image.
+
+    `python` runs an image's own Python. If no engine answers, that is a problem only when there are images to check.
+    """
     try:
         client = daemon.connect()
         with daemon.explained("describe itself"):
             info = client.info()
-        engine, left = Engine.of(client), containers.left_behind(client)
+        engine, leftovers = Engine.of(client), containers.left_behind(client)
     except UntestableError as error:
         item = Item.of_error("engine", error, "problem" if builds else "warning")
         yield replace(item, fix=f"{item.fix}, or --launcher" if item.fix else "--launcher")
@@ -35,7 +38,7 @@ def check_docker(builds: Sequence[BuildToCheck], python: RunPython, *, has_gpus:
     yield Item("ok", "engine", engine.name)
     yield from _check_engine(engine, builds)
     yield check_room("images", Path(info["DockerRootDir"]), "remove old images with `docker image prune`")
-    for container, is_removable in left.items():
+    for container, is_removable in leftovers.items():
         yield _left_behind(container, is_removable=is_removable)
     if has_gpus and not builds:
         yield Item("warning", "GPUs in a container", "not checked", "name an image with --image, or a scenario")
@@ -44,7 +47,11 @@ def check_docker(builds: Sequence[BuildToCheck], python: RunPython, *, has_gpus:
 
 
 def _left_behind(container: Container, *, is_removable: bool) -> Item:
-    """Name a container whose run has ended or is unknown. `is_removable` says that the next run will remove it."""
+    """Return the line of `doctor` on a container whose run has ended or is unknown.
+
+    `is_removable` says that this user's dead run left it, so the next run will remove it. Only such a container is a
+    problem, and only if it has not exited.
+    """
     remove = f"`docker rm -f {container.name}`"
     if is_removable:
         found, fix = "its run has ended", f"your next run in Docker removes it, or {remove}"
@@ -55,17 +62,20 @@ def _left_behind(container: Container, *, is_removable: bool) -> Item:
 
 
 def _check_engine(engine: Engine, builds: Sequence[BuildToCheck]) -> Iterator[Item]:
-    """Name what the engine cannot do. It is a problem if a scenario needs that, and otherwise a warning."""
-    needed = {
-        engine.cannot_run(each.server, with_gpus=bool(each.gpus) or each.server.container.gpus not in {None, "none"})
-        for each in builds
+    """Yield a line of `doctor` for each thing that the engine cannot do: pass on GPUs, or share the host's network.
+
+    It is a problem if the server of one of the builds needs that, and otherwise a warning.
+    """
+    blocking = {
+        engine.cannot_run(build.server, with_gpus=bool(build.gpus) or build.server.container.gpus not in {None, "none"})
+        for build in builds
     }
-    for limit in filter(None, [engine.no_gpus, engine.no_host_network]):
-        yield Item("problem" if limit in needed else "warning", "engine", limit.problem, limit.cure)
+    for shortcoming in filter(None, [engine.no_gpus, engine.no_host_network]):
+        yield Item("problem" if shortcoming in blocking else "warning", "engine", shortcoming.problem, shortcoming.cure)
 
 
 def _check_image(client: docker.DockerClient, build: BuildToCheck, python: RunPython) -> Iterator[Item]:
-    """Check that an image is on this machine and suits its architecture, and then try it."""
+    """Yield the lines of `doctor` on an image: whether it is here, suits this processor, and has a vLLM that works."""
     name = build.name
     try:
         image = client.images.get(name)
@@ -76,8 +86,8 @@ def _check_image(client: docker.DockerClient, build: BuildToCheck, python: RunPy
     except UntestableError as error:
         yield Item("problem", name, str(error), "pull its tag for this machine's architecture")
         return
-    built = image.attrs["Architecture"]
-    yield Item("ok", name, f"is for {architecture_name(built) or built}")
+    architecture = image.attrs["Architecture"]
+    yield Item("ok", name, f"is for {architecture_name(architecture) or architecture}")
     if ImageConfig.of(image.attrs).for_cpu:
         build = replace(build, gpus=[])
     for item in check_start(build, python):

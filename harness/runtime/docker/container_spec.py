@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from docker.types import DeviceRequest, Ulimit
 
@@ -36,6 +36,13 @@ _PLAIN_KEYS = ("runtime", "mem_limit", "user", "working_dir", "privileged", "ini
 _LIST_KEYS = ("cap_add", "security_opt", "devices", "group_add")
 
 
+class HubCache(NamedTuple):
+    """Where a container keeps the models from the Hugging Face Hub."""
+
+    in_container: str
+    on_host: Path | None  # the folder that is mounted there, or None if that is a volume of Docker's
+
+
 @dataclass(frozen=True)
 class ImageConfig:
     """What an image says about how to run it."""
@@ -52,10 +59,17 @@ class ImageConfig:
     def of(cls, attrs: dict[str, Any]) -> "ImageConfig":
         """Read the config from the attributes that the Docker SDK gives for an image."""
         config = attrs.get("Config") or {}
-        env = dict(item.partition("=")[::2] for item in config.get("Env") or ())
-        entrypoint, cmd = (tuple(config.get(key) or ()) for key in ("Entrypoint", "Cmd"))
-        digest, commit = daemon.registry_digest(attrs), _commit_in(config.get("Labels") or {}, env)
-        return cls(attrs["Id"], entrypoint, cmd, config.get("User") or "", env, digest, commit)
+        assignments = (item.partition("=") for item in config.get("Env") or ())
+        env = {name: value for name, _, value in assignments}
+        return cls(
+            id=attrs["Id"],
+            entrypoint=tuple(config.get("Entrypoint") or ()),
+            cmd=tuple(config.get("Cmd") or ()),
+            user=config.get("User") or "",
+            env=env,
+            digest=daemon.registry_digest(attrs),
+            commit=_commit_in(config.get("Labels") or {}, env),
+        )
 
     @property
     def needs_gpu(self) -> bool:
@@ -76,7 +90,7 @@ class ContainerSpec:
     image: ImageConfig
     port: int
     has_gpu: bool
-    given: tuple[str, ...] | None = None  # the GPUs that were chosen for it
+    given: tuple[str, ...] | None = None  # the GPUs that crashladder chose for it. None leaves that to its settings
     downloads: Downloads = field(default_factory=Downloads)
 
     @property
@@ -86,7 +100,11 @@ class ContainerSpec:
 
     @property
     def gpus(self) -> str | None:
-        """Return the value for `--gpus`: the scenario's, or else all if the host has GPUs and vLLM uses them."""
+        """Return the value for `docker run --gpus`, or None to leave that option out.
+
+        The scenario's own value comes first. Otherwise it is "all" if the host has GPUs and vLLM uses them, unless the
+        scenario names a container runtime.
+        """
         container = self.server.container
         if container.gpus:
             return None if container.gpus == "none" else container.gpus
@@ -104,39 +122,54 @@ class ContainerSpec:
         return docker_run.inside(launch.command)
 
     def _bare_launch(self) -> tuple[Launch, DockerRun]:
-        """Return the server's own command, and the `docker run` for it without any options."""
+        """Return the command that starts vLLM inside the container, and a `docker run` for it that has no options yet.
+
+        The command is joined to the scenario's entrypoint. Without one, the image's entrypoint is kept only if it is a
+        wrapper, which prepares the container and then runs its arguments.
+        """
         entrypoint, command = self.server.container.entrypoint, self.server.command
         if entrypoint is None:
             entrypoint = self.image.entrypoint if self._image_has_wrapper() else ()
             if command == DEFAULT_COMMAND and serve.is_api_server_module(self.image.entrypoint):
                 command = self.image.entrypoint  # an older image, which may have no `vllm serve`
         shell: tuple[str, ...] = ()
-        if entrypoint[-2:] == command or serve.is_api_server_module(entrypoint):
+        entrypoint_starts_vllm = entrypoint[-2:] == command or serve.is_api_server_module(entrypoint)
+        entrypoint_is_shell = entrypoint[-1:] in (("-c",), ("-lc",))  # such as `bash -c`
+        if entrypoint_starts_vllm:
             program = entrypoint
-        elif entrypoint[-1:] in (("-c",), ("-lc",)):
+        elif entrypoint_is_shell:
             shell, program = entrypoint, command
         else:
             program = (*entrypoint, *command)
-        # On its own network, the container's other addresses are reached only through the published port.
+        # On a network of its own, vLLM must listen on every address for the published port to reach it.
         host = LOOPBACK if self.on_host_network else "0.0.0.0"
-        # A tag may have moved by the time that someone repeats this. Before the image is looked up, it is all there is.
+        # Prefer an exact name, since a tag may move. Only the tag is known until the image has been looked up.
         image = self.image.digest or self.image.id or self.server.image or ""
         return Launch.of(self.server, host, self.port, program), DockerRun(image=image, shell=shell)
 
     def _image_has_wrapper(self) -> bool:
-        """Return True if the image's entrypoint prepares the container and then runs its arguments."""
+        """Return True if the image's entrypoint is a wrapper, which prepares the container and then runs its arguments.
+
+        It is one if it does not name vLLM itself, and either is a known wrapper or has a whole command as its default
+        arguments (the image's CMD).
+        """
         entrypoint, cmd = self.image.entrypoint, self.image.cmd
         if not entrypoint or any("vllm" in PurePosixPath(word).name for word in entrypoint):
             return False
         runs_its_cmd = bool(cmd) and PurePosixPath(cmd[0]).name in {"vllm", "bash", "sh", "python", "python3"}
         return runs_its_cmd or any(PurePosixPath(word).name in _WRAPPERS for word in entrypoint)
 
-    def hub_cache(self) -> tuple[str, Path | None]:
-        """Return the model cache's path in the container, and the host's folder that is mounted there."""
+    def hub_cache(self) -> HubCache:
+        """Return the Hugging Face model cache's path in the container, and the host's folder that is mounted there.
+
+        That folder is the user's own cache, unless a volume of the scenario covers the path.
+        """
         container = self.server.container
-        root = (container.user or self.image.user).partition(":")[0] in {"", "0", "root"}
-        inside = hub.own_cache(self.server) or f"{'/root' if root else '/home/vllm'}/.cache/huggingface/hub"
-        return inside, container.host_path(inside) if container.volume_for(inside) else hub.default_cache()
+        user, _, _group = (container.user or self.image.user).partition(":")
+        home = "/root" if user in {"", "0", "root"} else "/home/vllm"
+        inside = hub.own_cache(self.server) or f"{home}/.cache/huggingface/hub"
+        on_host = container.host_path(inside) if container.volume_for(inside) else hub.default_cache()
+        return HubCache(in_container=inside, on_host=on_host)
 
     def _hub_mounts(self) -> list[str]:
         """Return the mount of the host's model cache, unless a volume of the scenario covers that path."""
@@ -144,11 +177,15 @@ class ContainerSpec:
         return [] if self.server.container.volume_for(inside) else [f"{outside}:{inside}"]
 
     def _model_cache_mounts(self) -> list[str]:
-        """Return the mounts through which the server finds what was fetched for it."""
-        cache = self.hub_cache()[1]
+        """Return the mounts, as `SOURCE:TARGET:MODE`, through which the server finds its downloaded models.
+
+        If the user's model cache cannot be written, crashladder has a mirror of it: a folder of links to its files,
+        which also takes new downloads. The mirror is then mounted for writing, and the cache for reading.
+        """
+        cache = self.hub_cache().on_host
         if not (cache and (mirror := self.downloads.mirror(cache))):
             return [f"{mount}:rw" for mount in self._hub_mounts()]
-        # The mirror's links hold the original's path on the host.
+        # Both keep their paths on the host, since the mirror's links hold those.
         return [f"{mirror}:{mirror}:rw", *([f"{cache}:{cache}:ro"] if os.path.isdir(cache) else [])]  # noqa: PTH112
 
     def compile_cache(self) -> CompileCache:
@@ -157,66 +194,87 @@ class ContainerSpec:
 
     def own_folders(self) -> list[Path]:
         """Return the folders of crashladder's cache that the container writes to."""
-        compiled, mirror = self.compile_cache(), self.downloads.mirror(self.hub_cache()[1])
+        compiled, mirror = self.compile_cache(), self.downloads.mirror(self.hub_cache().on_host)
         return [compiled.graphs, compiled.kernels, *([mirror] if mirror else [])]
 
     def users_folders(self) -> list[Path]:
-        """Return the folders of the user's Hugging Face cache that the container writes to."""
+        """Return the host's folders of the user's Hugging Face cache that the container can write to.
+
+        One is the model cache, unless it is read-only and crashladder's mirror takes its place. Hugging Face also
+        writes to `modules` and `xet` beside it, which count if a volume of the scenario covers them.
+        """
         inside, cache = self.hub_cache()
         beside = (
             self.server.container.host_path(str(PurePosixPath(inside).parent / name)) for name in ("modules", "xet")
         )
-        return [folder for folder in (None if self.downloads.mirror(cache) else cache, *beside) if folder]
+        writable_cache = None if self.downloads.mirror(cache) else cache
+        return [folder for folder in (writable_cache, *beside) if folder]
 
     def volumes(self, added: Sequence[str] = ()) -> list[str]:
-        """Return the scenario's volumes, the `added` mounts, and mounts for local files at their host paths.
+        """Return the container's mounts, each as `SOURCE:TARGET` with an optional mode.
 
-        Docker refuses two mounts at one path, so the first is kept.
+        They are the scenario's volumes, the `added` mounts, and the local files that the launch names, at their paths
+        on the host. Docker refuses two mounts at one target, so only the first is kept.
         """
-        own = [f"{volume.source}:{volume.target}:{volume.mode}" for volume in self.server.container.volumes]
+        of_scenario = [f"{volume.source}:{volume.target}:{volume.mode}" for volume in self.server.container.volumes]
         local = [f"{path}:{path}:ro" for path in local_files.to_mount(self.server)]
         by_target: dict[PurePosixPath, str] = {}
-        for mount in (*own, *added, *local):
-            by_target.setdefault(PurePosixPath(mount.split(":")[1]), mount)
+        for mount in (*of_scenario, *added, *local):
+            _source, target, *_mode = mount.split(":")
+            by_target.setdefault(PurePosixPath(target), mount)
         return list(by_target.values())
 
     def _environment(self) -> dict[str, str]:
-        """Return the container's variables."""
-        server, (inside, cache) = self.server, self.hub_cache()
-        env = network.variables(on_host_network=self.on_host_network) | {"HF_HUB_CACHE": inside}
+        """Return the container's variables: the scenario's, and those for the network, the Hub and the caches.
+
+        If crashladder has chosen its GPUs (`self.given` is not None), the variables also limit it to those.
+        """
+        server, models = self.server, self.hub_cache()
+        env = network.variables(on_host_network=self.on_host_network) | {"HF_HUB_CACHE": models.in_container}
         env |= self._login_variables()
-        env |= serve.environment(server) | self.downloads.variables(server, cache)
+        env |= serve.environment(server) | self.downloads.variables(server, models.on_host)
         env |= self.compile_cache().variables(server, _GRAPHS, _KERNELS)
         if self.given is None:
             return env
         # The container numbers its GPUs from 0, so the scenario's own choice would be wrong.
         env = {name: value for name, value in env.items() if not (self.given and name in _CHOOSE_GPUS)}
-        env["NVIDIA_VISIBLE_DEVICES"] = ",".join(self.given) or "void"  # NVIDIA's runtime would give it every GPU
-        return env | (visible_variables(self.given) if self._sees_other_gpus() else {})
+        # "void" means no GPU. Without this variable, NVIDIA's runtime would give it every one.
+        env["NVIDIA_VISIBLE_DEVICES"] = ",".join(self.given) or "void"
+        return env | (visible_variables(self.given) if self._must_hide_other_gpus() else {})
 
-    def _unset(self) -> dict[str, None]:
+    def _unset_variables(self) -> dict[str, None]:
         """Return the image's variables that the container is not to have. Docker unsets a name without a value."""
         return {name: None for name in _ONLY_FOR_TESTS if name in self.image.env and name not in self.server.env}
 
     def _login_variables(self) -> dict[str, str]:
-        """Return the variables that give the container a token for its Hub, or keep the user's login from it."""
+        """Return the variables that give the container its Hugging Face token, if it is to have one.
+
+        If the server talks to another Hub than the user's shell does, they keep the user's own login from it.
+        """
         # An image can name a Hub of its own, which counts unless the shell or the scenario names one.
-        of_image = {} if "HF_ENDPOINT" in os.environ else self.image.env
+        image_env = {} if "HF_ENDPOINT" in os.environ else self.image.env
         server = self.server
-        if "HF_ENDPOINT" in of_image:
-            server = server.model_copy(update={"env": {"HF_ENDPOINT": of_image["HF_ENDPOINT"]} | server.env})
+        if "HF_ENDPOINT" in image_env:
+            server = server.model_copy(update={"env": {"HF_ENDPOINT": image_env["HF_ENDPOINT"]} | server.env})
         token = hub.token(server)
         return hub.without_login(server) | ({"HF_TOKEN": token} if token else {})
 
-    def _sees_other_gpus(self) -> bool:
-        """Return True if the container can open GPUs that it was not given, and CUDA can be told to leave them."""
+    def _must_hide_other_gpus(self) -> bool:
+        """Return True if CUDA_VISIBLE_DEVICES must keep the container to the GPUs that were chosen for it.
+
+        A privileged container can open every GPU, and one with GPUs among its `devices` can open those. In the second
+        case the variable is set only if the chosen GPUs (`self.given`) are named by UUID.
+        """
         container = self.server.container
         # With only some of the host's devices, a GPU's index in the container is not its index on the host.
         by_uuid = not any(name.isdecimal() for name in self.given or ())
         return container.privileged or (by_uuid and any(map(_GPU_DEVICE.match, container.devices)))
 
     def options(self, words: list[str] | None = None) -> dict[str, Any]:
-        """Return the arguments for the SDK's `containers.create`. `words` replace the command."""
+        """Return the arguments for the Docker SDK's `containers.create`, without those that are empty.
+
+        `words` is a command to run in place of the server's own.
+        """
         container, compiled = self.server.container, self.compile_cache()
         caches = [f"{compiled.graphs}:{_GRAPHS}:rw", f"{compiled.kernels}:{_KERNELS}:rw", *self._model_cache_mounts()]
         words = words or self.words()
@@ -224,7 +282,7 @@ class ContainerSpec:
             "image": self.image.id,
             "entrypoint": words[:1],
             "command": words[1:],
-            "environment": self._environment() | self._unset(),
+            "environment": self._environment() | self._unset_variables(),
             "volumes": self.volumes([*caches, *network.mounts()]),
             "network_mode": container.network_mode,
             "ports": None if self.on_host_network else {f"{self.port}/tcp": (LOOPBACK, self.port)},
@@ -242,7 +300,11 @@ class ContainerSpec:
         return {key: value for key, value in options.items() if value}
 
     def _gpu_requests(self) -> list[DeviceRequest]:
-        """Return the request for the GPUs that were chosen for the container, or else for those that it asks for."""
+        """Return the container's request for GPUs, as the Docker SDK takes it. The list is empty if it gets none.
+
+        The GPUs that crashladder chose (`self.given`) come first. Otherwise the value of `--gpus` decides: "all", a
+        count, or `device=` and a list.
+        """
         if self.given is not None:
             return [DeviceRequest(device_ids=list(self.given), capabilities=[["gpu"]])] if self.given else []
         if not (gpus := self.gpus):
@@ -252,7 +314,10 @@ class ContainerSpec:
         return [DeviceRequest(count=-1 if gpus == "all" else int(gpus), capabilities=[["gpu"]])]
 
     def python_options(self, arguments: Sequence[str]) -> dict[str, Any]:
-        """Return the options for the same container, to run its Python once in place of the server."""
+        """Return the Docker SDK's options for a container like the server's, which runs Python with these arguments.
+
+        It uses the server's own Python if the server's command starts with one. It has no port, and is not restarted.
+        """
         python = next((word for word in self.words()[:1] if PurePosixPath(word).name.startswith("python")), "python3")
         words = [*(self.image.entrypoint if self._image_has_wrapper() else ()), python, *arguments]
         return {key: value for key, value in self.options(words).items() if key not in {"ports", "restart_policy"}}
@@ -269,10 +334,14 @@ class ContainerSpec:
         return {"shm_size": container.shm_size or _host_shm_size()}
 
     def launch(self) -> Launch:
-        """Return the launch for a person to repeat, without crashladder's own caches and labels."""
+        """Return the `docker run` launch for a person to repeat, without crashladder's own caches and labels.
+
+        If a model comes from the user's own Hub, the launch passes on that person's HF_TOKEN. A variable with the value
+        None is written without a value.
+        """
         uses_hub = any(source.repo for source in sources(self.server))
         takes_login = uses_hub and hub.uses_own_hub(self.server) and "HF_TOKEN" not in self.server.env
-        env = self.server.env | ({"HF_TOKEN": None} if takes_login else {}) | self._unset()
+        env = self.server.env | ({"HF_TOKEN": None} if takes_login else {}) | self._unset_variables()
         launch, docker_run = self._bare_launch()
         options = self._run_options(self.volumes(self._hub_mounts() if uses_hub else ()))
         return launch.with_env(env).inside(docker_run.model_copy(update={"options": options}))
@@ -304,17 +373,20 @@ class ContainerSpec:
         }
         return tuple(
             (flag,) if value is True else (flag, str(value))
-            for flag, given in flags.items()
-            for value in as_list(given or ())
+            for flag, values in flags.items()
+            for value in as_list(values or ())
         )
 
 
 def _commit_in(labels: dict[str, str], env: dict[str, str]) -> str | None:
-    """Return the commit of vLLM that an image names. The standard label may be about another project."""
+    """Return the commit of vLLM from which an image was built, by its labels and variables, or None if they name none.
+
+    The standard OCI label for a revision is not used if the image's source is another project.
+    """
     source = labels.get("org.opencontainers.image.source", "vllm").removesuffix(".git")
-    standard = labels.get("org.opencontainers.image.revision") if source.endswith("vllm") else None
-    named = (labels.get("ai.vllm.build.commit"), env.get("VLLM_BUILD_COMMIT"), standard)
-    return next((each for each in named if each and versions.is_commit(each)), None)
+    oci_revision = labels.get("org.opencontainers.image.revision") if source.endswith("vllm") else None
+    candidates = (labels.get("ai.vllm.build.commit"), env.get("VLLM_BUILD_COMMIT"), oci_revision)
+    return next((commit for commit in candidates if commit and versions.is_commit(commit)), None)
 
 
 def _host_shm_size() -> int:

@@ -36,17 +36,21 @@ class Starter(BaseModel, frozen=True):
 
     @classmethod
     def this(cls) -> "Starter":
-        """Describe this process."""
+        """Return the identity of this crashladder process, by which a later run can tell whether it has ended."""
         namespace = 0
         with suppress(OSError):
             namespace = Path("/proc/self/ns/pid").stat().st_ino
         return cls(user=os.geteuid(), host=this_host(), namespace=namespace, pid=os.getpid(), born=birth(os.getpid()))
 
     def has_ended(self, asker: "Starter") -> bool:
-        """Return True only if the process `asker` can be sure that this one has ended."""
+        """Return True if this process, which started a container, has surely ended. `asker` is the running crashladder.
+
+        It has if the host has rebooted since, or if its pid is gone or now belongs to a process with another start
+        time.
+        """
         if asker.host.rebooted_since(self.host):
             return True
-        # /proc may hide the processes of other users.
+        # A pid means something only on the same host and in the same namespace, and /proc may hide other users'.
         comparable = (self.host, self.namespace, self.user) == (asker.host, asker.namespace, asker.user)
         return comparable and self.born is not None and birth(self.pid) != self.born
 
@@ -54,7 +58,11 @@ class Starter(BaseModel, frozen=True):
 def create(
     client: docker.DockerClient, options: dict[str, Any], written: Written | None = None, mark: str = ""
 ) -> Container:
-    """Create a labelled container. `mark` is that of its boot, if it is a server."""
+    """Create a container from the Docker SDK's `options`, with labels by which a later run can clear it away.
+
+    The labels name this process, the `mark` of the boot if the container is a server, and the cache folders that it can
+    write to (`written`).
+    """
     labels = {
         _BOOT: mark,
         _STARTER: Starter.this().model_dump_json(),
@@ -64,27 +72,33 @@ def create(
 
 
 def run_once(client: docker.DockerClient, options: dict[str, Any], written: Written | None = None) -> str:
-    """Run a container to its end, remove it, and return its standard output. Raises UntestableError."""
+    """Run a container to its end, remove it, and return its standard output.
+
+    `written` names the cache folders that it can write to. If it fails, raise UntestableError with its last error line.
+    """
     with daemon.explained("run a command in the image"), ExitStack() as cleanup:
         with uninterrupted():
             container = create(client, options, written)
             cleanup.callback(remove, container)
         container.start()
         if container.wait(timeout=PYTHON_SECONDS)["StatusCode"]:
-            # Python writes the rest of its ordinary output as it ends, after the error.
+            # Prefer standard error alone: Python flushes its standard output as it ends, after the error.
             said = container.logs(stdout=False).strip() or container.logs().strip()
             raise UntestableError(said.decode(errors="replace").rpartition("\n")[2])
         return container.logs(stderr=False).decode(errors="replace")
 
 
 def remove(container: Container) -> None:
-    """Remove a container, unless it is gone or is being removed already, and hand over the files that it wrote."""
+    """Remove a container, unless it is gone or is being removed already.
+
+    Then make the files that it wrote in the cache folders this user's, since it may have run as root.
+    """
     try:
         container.remove(force=True, v=True)
     except docker.errors.APIError as error:
         if not isinstance(error, docker.errors.NotFound) and "already in progress" not in str(error):
             raise
-    # The server is gone, which is what matters to the run. `crashladder cache --prune` tries again.
+    # A failure here does not stop the run, since the server is gone. `crashladder cache --prune` tries again.
     with suppress(UntestableError, ValidationError):
         written = Written.model_validate_json(container.labels.get(_WRITTEN, "{}"))
         assert container.client
@@ -92,7 +106,10 @@ def remove(container: Container) -> None:
 
 
 def hand_over(client: docker.DockerClient, written: Written, image: str, user: str) -> None:
-    """Make what `user` of an image wrote in these folders this user's to delete. Raises UntestableError."""
+    """Let this user change and delete the files that a container's `user` wrote in the folders of `written`.
+
+    A short-lived container of `image` does that, if there are any such files. Raises UntestableError.
+    """
     if written.folders and (options := written.options(image, user, rootless=Engine.of(client).is_rootless)):
         run_once(client, options)
 
@@ -103,19 +120,22 @@ def of_boot(client: docker.DockerClient, mark: str) -> list[Container]:
 
 
 def left_behind(client: docker.DockerClient) -> dict[Container, bool]:
-    """Return the containers whose run has ended or is unknown, each with whether this user's runs may remove it."""
-    found, this = {}, Starter.this()
+    """Return crashladder's containers whose run has ended, or which do not say who started them.
+
+    Each maps to True if this user started it, so that it may be removed, and otherwise to False.
+    """
+    may_remove, this_process = {}, Starter.this()
     with daemon.explained("list its containers"):
         labelled = _labelled(client, _BOOT)
     for container in labelled:
         try:
             starter = Starter.model_validate_json(container.labels.get(_STARTER, ""))
         except ValidationError:  # the first release did not say who started a container
-            found[container] = False
+            may_remove[container] = False
         else:
-            if starter.has_ended(this):
-                found[container] = starter.user == this.user
-    return found
+            if starter.has_ended(this_process):
+                may_remove[container] = starter.user == this_process.user
+    return may_remove
 
 
 def clear_orphans(client: docker.DockerClient) -> list[str]:

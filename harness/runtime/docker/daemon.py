@@ -31,7 +31,8 @@ _TIMEOUT = 180  # seconds; removing a container that holds a GPU's memory is slo
 def connect() -> docker.DockerClient:
     """Return a client for the local engine. Raises UntestableError if it is remote, forbidden or not running."""
     address = os.environ.get("DOCKER_HOST") or ContextAPI.kwargs_from_context().get("base_url") or _SOCKET
-    if not re.match(r"(http\+)?unix:|\w+://(localhost|127\.[\d.]+|\[::1\])[:/]", address) or "ssh:" in address:
+    is_socket_or_loopback = re.match(r"(http\+)?unix:|\w+://(localhost|127\.[\d.]+|\[::1\])[:/]", address)
+    if not is_socket_or_loopback or "ssh:" in address:
         raise UntestableError(
             f"the Docker engine at {address} is remote, and crashladder reaches servers only over loopback",
             cure="run crashladder on that machine, or unset DOCKER_HOST and use the default context",
@@ -70,38 +71,53 @@ def explained(doing: str) -> Iterator[None]:
 def get_image(
     client: docker.DockerClient, name: str, platform: str | None, say: Say, *, refresh: bool = False
 ) -> Image:
-    """Return an image, and pull it if it is missing. With `refresh`, pull it again if it came from a registry."""
-    here = None
+    """Return an image, and pull it if it is missing. Raises UntestableError.
+
+    With `refresh`, an image that came from a registry is pulled again. If no registry has it and it may have been built
+    on this machine, the local one is returned.
+    """
+    local_image = None
     with explained(f"look for the image {name}"), suppress(docker.errors.NotFound):
-        here = client.images.get(name)
-    if here and not (refresh and registry_digest(here.attrs)):
-        return here
-    why = "whose copy on this machine may be stale" if here else "which is not on this machine"
+        local_image = client.images.get(name)
+    if local_image and not (refresh and registry_digest(local_image.attrs)):
+        return local_image
+    why_pulled = "whose copy on this machine may be stale" if local_image else "which is not on this machine"
     try:
-        return _pull(client, name, platform, say, why)
+        return _pull(client, name, platform, say, why_pulled)
     except UntestableError as error:
-        if here and _may_be_built_here(here.attrs) and _NO_SUCH_REPOSITORY.search(str(error)):
+        if local_image and _may_be_built_here(local_image.attrs) and _NO_SUCH_REPOSITORY.search(str(error)):
             say(f"no registry has {name}, so it is taken to have been built here")
-            return here
+            return local_image
         raise
 
 
 def registry_digest(attrs: dict[str, Any]) -> str | None:
-    """Return an image's name and digest in the registry that it came from, or None if it came from none."""
+    """Return `name@digest` of an image in the registry that it came from, or None if it was built on this machine.
+
+    `attrs` is Docker's description of the image. The containerd image store lists a digest for a local build too, so
+    that one has to be left out.
+    """
     digests = attrs.get("RepoDigests") or ()
     if _may_be_built_here(attrs):
-        # A name without a namespace would be that of one of Docker's own images, and vLLM is none of those.
-        digests = () if (attrs.get("Identity") or {}).get("Build") else [each for each in digests if "/" in each]
+        engine_says_built_here = (attrs.get("Identity") or {}).get("Build")
+        if engine_says_built_here:
+            return None
+        # In a registry, only Docker's own images have no slash in their name, and vLLM is none of those.
+        digests = [digest for digest in digests if "/" in digest]
     return next(iter(digests), None)
 
 
 def _may_be_built_here(attrs: dict[str, Any]) -> bool:
-    """Return True if an image's digest may be its own id. The containerd store lists that for a local build too."""
+    """Return True if an image may have been built on this machine, although Docker lists a registry digest for it.
+
+    The containerd image store lists a local build's own id as such a digest. A record of a pull rules that out.
+    """
     is_own_id = any(each.endswith(f"@{attrs['Id']}") for each in attrs.get("RepoDigests") or ())
     return is_own_id and not (attrs.get("Identity") or {}).get("Pull")
 
 
 def _pull(client: docker.DockerClient, name: str, platform: str | None, say: Say, why: str) -> Image:
+    """Pull an image and return it, while `say` shows the progress. `why` tells, in an error, why it was needed."""
     with explained(f"pull the image {name}, {why}"):
         say(f"pulling {name}")
         repository, tag = parse_repository_tag(name)
@@ -118,9 +134,11 @@ def _pull(client: docker.DockerClient, name: str, platform: str | None, say: Say
 
 def require_architecture(image: Image, name: str, platform: str | None) -> None:
     """Raise UntestableError if the image is for another processor, unless a `platform` was asked for."""
-    built, here = (architecture_name(word) for word in (image.attrs.get("Architecture", ""), os.uname().machine))
-    if built and here and built != here and not platform:
-        raise UntestableError(f"the image {name} is for {built}, and this machine is {here}")
+    of_image, of_machine = (
+        architecture_name(word) for word in (image.attrs.get("Architecture", ""), os.uname().machine)
+    )
+    if of_image and of_machine and of_image != of_machine and not platform:
+        raise UntestableError(f"the image {name} is for {of_image}, and this machine is {of_machine}")
 
 
 def host_has_gpu() -> bool:

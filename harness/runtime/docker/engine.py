@@ -28,11 +28,12 @@ class Engine:
 
     @classmethod
     def of(cls, client: docker.DockerClient) -> "Engine":
-        """Ask an engine what it is. Raises UntestableError."""
+        """Ask an engine for its version, whether it is Podman, and whether it runs rootless. Raises UntestableError."""
         with daemon.explained("describe itself"):
-            info, parts = client.info(), client.version().get("Components") or ()
-        is_podman = any("podman" in each.get("Name", "").lower() for each in parts)
-        return cls(info["ServerVersion"], is_podman, "name=rootless" in (info.get("SecurityOptions") or ()))
+            info, components = client.info(), client.version().get("Components") or ()
+        is_podman = any("podman" in component.get("Name", "").lower() for component in components)
+        is_rootless = "name=rootless" in (info.get("SecurityOptions") or ())
+        return cls(version=info["ServerVersion"], is_podman=is_podman, is_rootless=is_rootless)
 
     @property
     def name(self) -> str:
@@ -40,7 +41,7 @@ class Engine:
 
     @property
     def no_gpus(self) -> Shortcoming | None:
-        """Why it cannot give a container GPUs, or None if it can."""
+        """Why this engine cannot give a container GPUs, or None if it can. Only Podman cannot."""
         if not self.is_podman:
             return None
         return Shortcoming(
@@ -49,14 +50,17 @@ class Engine:
 
     @property
     def no_host_network(self) -> Shortcoming | None:
-        """Why a container cannot share this host's network, or None if it can."""
+        """Why a container of this engine cannot share the host's network, or None if it can.
+
+        Only an old release of rootless Docker cannot.
+        """
         release = tuple(map(int, re.findall(r"\d+", self.version)[:2]))
         if self.is_podman or not self.is_rootless or release >= _ROOTLESS_HOST_NETWORK_FROM:
             return None
-        first = ".".join(map(str, _ROOTLESS_HOST_NETWORK_FROM))
+        first_that_can = ".".join(map(str, _ROOTLESS_HOST_NETWORK_FROM))
         return Shortcoming(
             f"{self.name} cannot share this host's network, which network_mode host and several nodes need",
-            cure=f"use Docker {first} or later, or an engine that runs as root",
+            cure=f"use Docker {first_that_can} or later, or an engine that runs as root",
         )
 
     def cannot_run(self, server: Server, *, with_gpus: bool) -> Shortcoming | None:

@@ -13,7 +13,11 @@ _MOST_HOPS = 8  # of one link; a cached file has three at most, and a loop has n
 
 
 def to_mount(server: Server) -> list[Path]:
-    """Return the paths that the launch names and no volume covers. Each is to be mounted at the same path."""
+    """Return the host's paths that a container needs mounted, each at the same path, beside the scenario's volumes.
+
+    They are the models and files that the launch names, and what their links lead to. A path inside another is left
+    out.
+    """
     needed = [path for named in _named_paths(server) for path in _with_link_targets(named)]
     uncovered = dict.fromkeys(path for path in needed if not server.container.volume_for(str(path)))
     return [path for path in uncovered if not any(parent in uncovered for parent in path.parents)]
@@ -29,9 +33,12 @@ def _named_paths(server: Server) -> Iterator[Path]:
 
 
 def _with_link_targets(path: Path) -> Iterator[Path]:
-    """Yield what must be mounted for a file or a folder to be readable."""
+    """Yield what must be mounted for a container to read `path`: itself, and what each link directly in it leads to.
+
+    A chain of links is followed step by step. A path in a Hugging Face cache is replaced by that whole cache.
+    """
     yield _whole_cache(path)
-    with suppress(OSError):  # it is a file, whose link the engine follows
+    with suppress(OSError):  # `path` is a file. If that is a link, Docker follows it by itself
         for link in sorted(path.iterdir()):
             for _ in range(_MOST_HOPS):
                 if not (link.is_symlink() and link.exists()):
@@ -42,7 +49,11 @@ def _with_link_targets(path: Path) -> Iterator[Path]:
 
 
 def _whole_cache(path: Path) -> Path:
-    """Return the Hugging Face cache that holds a path, or else the path. Models in a cache share their files."""
+    """Return the Hugging Face cache that holds a path, or else the path itself.
+
+    The whole cache is needed because a snapshot (`CACHE/models--NAME/snapshots/COMMIT`) has only links to files
+    elsewhere in it, which models may share.
+    """
     for folder in path.parents:
         if folder.name == "snapshots":
             return folder.parent.parent if folder.parent.name.startswith("models--") else folder.parent

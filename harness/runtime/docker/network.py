@@ -12,15 +12,18 @@ _LOOPBACK = re.compile(r"(\w+://)?([^/]*@)?(localhost|127\.[\d.]+|\[::1\])(:|/|$
 
 
 def variables(*, on_host_network: bool) -> dict[str, str]:
-    """Return the variables to pass on. The scenario's own take their place."""
-    found = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+    """Return the variables with which a container reaches the Hugging Face Hub as the user's shell does.
+
+    They name its address, proxies and certificates. A container on a network of its own cannot reach an address on the
+    host's loopback, so it is put offline in place of that. Its models have been downloaded for it already.
+    """
+    env = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
     if not on_host_network:
-        # The container cannot reach the host's loopback, and its models have been fetched for it.
         for name in ("HF_ENDPOINT", *_PROXIES):
-            if _LOOPBACK.match(found.get(name, "")):
-                del found[name]
-                found["HF_HUB_OFFLINE"] = "1"
-    return found | {name: f"{_INSIDE}/{name}.pem" for name in _certificates()}
+            if _LOOPBACK.match(env.get(name, "")):
+                del env[name]
+                env["HF_HUB_OFFLINE"] = "1"
+    return env | {name: f"{_INSIDE}/{name}.pem" for name in _certificates()}
 
 
 def mounts() -> list[str]:

@@ -25,17 +25,24 @@ class Written(BaseModel, frozen=True):
 
     @classmethod
     def before_start(cls, own: Sequence[Path], users: Sequence[Path]) -> "Written":
-        """Describe crashladder's `own` folders, and the `users` folders, whose older files stay as they are."""
+        """Record the folders that a container will be able to write to, so that its files can be handed over later.
+
+        `own` are crashladder's folders, and `users` are the user's. What others own in the user's folders already is
+        noted in `kept`, and stays theirs. If crashladder runs as root, nothing needs handing over.
+        """
         if os.geteuid() == 0:
             return cls()
-        return cls(folders=(*own, *users), kept=frozenset(path for folder in users for path in _foreign(folder)))
+        return cls(
+            folders=(*own, *users), kept=frozenset(path for folder in users for path in _owned_by_others(folder))
+        )
 
     def options(self, image: str, user: str, *, rootless: bool) -> dict[str, Any] | None:
-        """Return the container that hands the new files over, or None if there are none.
+        """Return the Docker SDK's options for a container that lets this user change and delete what another one wrote.
 
-        `user` is the one that wrote them. In a `rootless` engine, the user of the host is root.
+        Return None if the folders have no new file of another owner. `user` is the container user that wrote them. In a
+        `rootless` engine, this user is root inside a container, so the files are given to root there.
         """
-        paths = [path for folder in self.folders for path in _foreign(folder) if path not in self.kept]
+        paths = [path for folder in self.folders for path in _owned_by_others(folder) if path not in self.kept]
         if not paths:
             return None
         owner, group = (0, 0) if rootless else (os.geteuid(), os.getegid())
@@ -52,20 +59,24 @@ class Written(BaseModel, frozen=True):
         }
 
 
-def _foreign(path: Path) -> Iterator[Path]:
-    """Yield the outermost paths that another user owns, at `path` or below it, in folders that this user owns."""
+def _owned_by_others(path: Path) -> Iterator[Path]:
+    """Yield the files and folders of other users, at `path` or below it, that lie directly in a folder of this user's.
+
+    What is inside another user's folder is not listed.
+    """
     with suppress(OSError):
         if path.stat().st_uid == os.geteuid():
-            yield from _foreign_inside(path)
+            yield from _owned_by_others_inside(path)
         elif path.parent.stat().st_uid == os.geteuid() and not path.is_symlink():
             yield path
 
 
-def _foreign_inside(folder: Path) -> Iterator[Path]:
+def _owned_by_others_inside(folder: Path) -> Iterator[Path]:
+    """Yield what other users own in a folder. Go down into this user's subfolders only, and follow no link."""
     with suppress(OSError), os.scandir(folder) as entries:
         for entry in entries:
             with suppress(FileNotFoundError):  # a live server has renamed it
                 if entry.stat(follow_symlinks=False).st_uid != os.geteuid():
                     yield Path(entry.path)
                 elif entry.is_dir(follow_symlinks=False):
-                    yield from _foreign_inside(Path(entry.path))
+                    yield from _owned_by_others_inside(Path(entry.path))

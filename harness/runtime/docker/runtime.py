@@ -34,7 +34,10 @@ from harness.scenario.inspected import Inspected
 from harness.scenario.schema import Server
 from harness.standalone.supervisor.stacks import NO_STACKS, dump_stacks
 
-_BRING_BACK = {"always", "unless-stopped"}  # a dead engine exits with status 0, which `on-failure` does not restart
+_RESTARTING_POLICIES = {
+    "always",
+    "unless-stopped",
+}  # a dead engine exits with status 0, which `on-failure` does not restart
 _COMMENT = re.compile(r"(?m)^[ \t]*# .*\n")  # a line of a script for `bash -c`
 _DUMP_ALL = "for p in /proc/[0-9]*; do timeout 10 py-spy dump --nonblocking --pid ${p#/proc/}; done 2>/dev/null"
 
@@ -55,7 +58,11 @@ class DockerRuntime(LocalRuntime):
         return daemon.connect()
 
     def pin_image(self, image: str, platform: str | None, say: Say, *, refresh: bool, here: bool) -> str | None:
-        """Return the id of the image in this engine. Other machines cannot pull by an id, so they get a digest."""
+        """Return a name for an image that stays the same when its tag moves, or None to go on using the tag.
+
+        If only this machine will run it (`here`), that is its id in the local engine. Other machines cannot pull by an
+        id, so they get the registry's digest. `refresh` asks for what the tag means in its registry now.
+        """
         if not here:
             return super().pin_image(image, platform, say, refresh=refresh, here=here)
         return str(daemon.get_image(self._client, image, platform, say, refresh=refresh).id)
@@ -69,7 +76,10 @@ class DockerRuntime(LocalRuntime):
         return check_docker(builds, self.python, has_gpus=has_gpus)
 
     def prepare(self, server: Server, say: Say) -> None:
-        """Get the image and the models, and check the volumes, the architecture and the GPU driver."""
+        """Pull the image and download the models that a server needs. Raises UntestableError if it could not boot.
+
+        The volumes, the local models, the engine, the architecture and the GPU driver are checked on the way.
+        """
         image = _require_image_and_volumes(server)
         for model, _ in hub.models(server):  # before a pull, which takes minutes
             require_path(str(server.container.host_path(model) or ""), f"the model {model}, as")
@@ -80,23 +90,27 @@ class DockerRuntime(LocalRuntime):
         spec = self._spec(server, port=0)
         _require_driver(spec)
         for model, _ in hub.models(server):
+            # A path that is neither in a volume nor on this host can only be in the image.
             if model.startswith("/") and not server.container.volume_for(model) and not Path(model).exists():
                 self._require_in_image(spec, model)
-        self.downloads.fetch(server, spec.hub_cache()[1], say)
+        self.downloads.fetch(server, spec.hub_cache().on_host, say)
 
     def model_cache(self, server: Server) -> Path | None:
         """Return the host's folder that is mounted as the Hub's cache, or None if that is a volume of Docker's."""
-        return self._spec(server, port=0).hub_cache()[1]
+        return self._spec(server, port=0).hub_cache().on_host
 
     def _get_image(self, image: str, platform: str | None, say: Say) -> None:
-        """Look the image up or pull it, once."""
+        """Pull an image if it is missing, remember its config, and check its architecture. This is done once."""
         if image not in self._images:
-            found = daemon.get_image(self._client, self.pins.get(image, image), platform, say)
-            self._images[image] = ImageConfig.of(found.attrs)
-            daemon.require_architecture(found, image, platform)
+            local_image = daemon.get_image(self._client, self.pins.get(image, image), platform, say)
+            self._images[image] = ImageConfig.of(local_image.attrs)
+            daemon.require_architecture(local_image, image, platform)
 
     def _require_in_image(self, spec: ContainerSpec, path: str) -> None:
-        """Raise UntestableError unless the image itself holds the model at `path`."""
+        """Raise UntestableError unless the image itself holds the model at `path`.
+
+        Docker shows an image's files only through a container, so one is created, and removed without being started.
+        """
         with daemon.explained("look into the image"):
             container = containers.create(self._client, {"image": spec.image.id, "entrypoint": ["true"]})
             try:
@@ -121,7 +135,7 @@ class DockerRuntime(LocalRuntime):
         return containers.run_once(self._client, spec.python_options(arguments), _make_caches(spec))
 
     def clear(self, mark: str, handle: Handle) -> bool:
-        """Remove the containers that are labelled with this mark. Return True if there were any."""
+        """Remove the containers of the boot with this mark. Return True if there were any."""
         with daemon.explained("remove a container"):
             found = containers.of_boot(self._client, mark)
             for container in found:
@@ -141,14 +155,16 @@ class ServerContainer(Instance):
     """The `Instance` for one boot in a container."""
 
     def __init__(self, client: docker.DockerClient, spec: ContainerSpec, boot: Boot) -> None:
+        """Create and start the container, and copy its output to the boot's log. If it cannot start, remove it."""
         self._spec = spec
         self._boot = boot
         self.deployment = Deployment.of(spec.launch())
-        self.comes_back = spec.server.container.restart in _BRING_BACK
+        self.comes_back = spec.server.container.restart in _RESTARTING_POLICIES
 
-        written, words = _make_caches(spec), replace(spec, server=own_flags.added(spec.server, boot, "/tmp")).words()
+        cache_folders = _make_caches(spec)
+        command = replace(spec, server=own_flags.added(spec.server, boot, "/tmp")).words()
         with daemon.explained("start the container"):
-            self._container = containers.create(client, spec.options(words), written, boot.mark)
+            self._container = containers.create(client, spec.options(command), cache_folders, boot.mark)
             try:
                 self._container.start()
                 boot.log.follow(self._container.logs(stream=True, follow=True))
@@ -170,17 +186,20 @@ class ServerContainer(Instance):
         return _state(self._container, restarts_before=0)
 
     def is_listening(self) -> bool:
-        """Return True if the port belongs to this container. May raise PortTakenError."""
+        """Return True if whatever answers at the server's port is surely this container.
+
+        On the host's network another program may have taken the port, and PortTakenError is then raised.
+        """
         if not self._spec.on_host_network:
             return True  # the engine holds the published port for this container alone
         listening = ports.listeners(self._spec.port)
         if listening:
             # Asked inside, because only root may look into the container's processes from outside.
             with suppress(docker.errors.APIError):
-                files = self._container.exec_run(["sh", "-c", "ls -l /proc/[0-9]*/fd"]).output
-                own = set(re.findall(r"socket:\[\d+\]", str(files)))
-                if " -> " in str(files):
-                    ports.require_own(self._spec.port, listening, own)
+                listing = self._container.exec_run(["sh", "-c", "ls -l /proc/[0-9]*/fd"]).output
+                own_sockets = set(re.findall(r"socket:\[\d+\]", str(listing)))
+                if " -> " in str(listing):  # `ls` has worked, and shows each open file as a link
+                    ports.require_own(self._spec.port, listening, own_sockets)
                     return True
             # An image without a shell: a sole listener is ours once our own log says that it listens.
             return len(listening) == 1 and b"startup complete" in self._boot.log.path.read_bytes()
@@ -188,14 +207,15 @@ class ServerContainer(Instance):
 
     def stacks(self) -> str:
         """Return the server's stacks, taken from the host or else from inside the container."""
-        found = _stacks(self._container)
-        if found.startswith(NO_STACKS):
+        from_host = _stacks(self._container)
+        if from_host.startswith(NO_STACKS):
             # From outside the container, py-spy needs root. The image may have a py-spy of its own.
             with suppress(docker.errors.DockerException, OSError):
                 inside: Any = self._container.exec_run(["sh", "-c", _DUMP_ALL], privileged=True, user="root").output
                 dumps = str(inside.decode(errors="replace")).strip()
-                return dumps if dumps.startswith("Process ") else found  # the engine's refusal is output too
-        return found
+                # A dump starts with this word. Any other output is an error, such as the engine's refusal.
+                return dumps if dumps.startswith("Process ") else from_host
+        return from_host
 
     def read_file(self, path: str) -> str:
         """Return the text of a file in the container."""
@@ -220,10 +240,16 @@ class AttachedContainer:
         self.find_again()
 
     def find_again(self) -> bool:
-        """Look the container up by name, since a restart may have replaced it. Return True if it is running."""
+        """Look the container up by name, since a restart may have replaced it. Return True if it is running.
+
+        Its restart count and start time are noted, so that a later restart can be seen.
+        """
         with daemon.explained(f"find the container {self._name}"):
             self._container = found = daemon.connect().containers.get(self._name)
-        self._restarts, self._started = found.attrs["RestartCount"], found.attrs["State"]["StartedAt"]
+        self._restarts_at_lookup, self._start_time_at_lookup = (
+            found.attrs["RestartCount"],
+            found.attrs["State"]["StartedAt"],
+        )
         return bool(found.status == "running")
 
     @property
@@ -233,24 +259,27 @@ class AttachedContainer:
     @property
     def comes_back(self) -> bool:
         """True if its restart policy restarts it after its engine has died."""
-        return self._policy in _BRING_BACK
+        return self._restart_policy in _RESTARTING_POLICIES
 
     def require_return(self) -> None:
-        """Raise UntestableError if it has ended, and has a restart policy that leaves it so."""
+        """Raise UntestableError if the container has exited with status 0 under the restart policy `on-failure`.
+
+        vLLM exits so when its engine dies. Docker then does not restart it, so waiting for it would be in vain.
+        """
         state = self._container.attrs["State"]
-        if self._policy == "on-failure" and state["Status"] == "exited" and state["ExitCode"] == 0:
+        if self._restart_policy == "on-failure" and state["Status"] == "exited" and state["ExitCode"] == 0:
             raise UntestableError(
                 f"the container {self._name} exited with status 0, so its policy on-failure will not restart it",
                 cure=f"give --restart-command 'docker restart {self._name}'",
             )
 
     @property
-    def _policy(self) -> str:
+    def _restart_policy(self) -> str:
         return str((self._container.attrs["HostConfig"].get("RestartPolicy") or {}).get("Name"))
 
     def state(self) -> ProcessState:
         """Return the container's state, with the restarts since it was last looked up."""
-        return _state(self._container, self._restarts, self._started)
+        return _state(self._container, self._restarts_at_lookup, self._start_time_at_lookup)
 
     def stacks(self) -> str:
         """Return the stacks of the container's processes."""
@@ -261,22 +290,27 @@ class AttachedContainer:
         return containers.read_file(self._container, path)
 
     def environment(self, redactor: Redactor) -> Environment:
-        """Return the container's image, and the launch that would make such a container."""
+        """Return the image of the user's container, and a launch that would make such a container, for the report.
+
+        The launch leaves out the image's own variables and the comment lines of a shell script. Secrets are masked.
+        """
         image = ImageConfig(id=self._container.attrs["Image"])
         with suppress(docker.errors.DockerException, OSError):  # the image may have been removed since
             image = ImageConfig.of(daemon.connect().images.get(image.id).attrs)
-        found, exact = self.inspected, image.digest or image.id
-        port = found.port
-        published = () if ("--network", "host") in found.options else (("-p", f"{ports.LOOPBACK}:{port}:{port}"),)
+        settings = self.inspected
+        exact_image = image.digest or image.id
+        port = settings.port
+        on_host_network = ("--network", "host") in settings.options
+        port_options = () if on_host_network else (("-p", f"{ports.LOOPBACK}:{port}:{port}"),)
         seen = SeenContainer(
-            command=tuple(_COMMENT.sub("", word) for word in (*found.entrypoint, *found.command)),
+            command=tuple(_COMMENT.sub("", word) for word in (*settings.entrypoint, *settings.command)),
             port=port,
-            env={name: value for name, value in found.env.items() if image.env.get(name) != value},
-            image=exact,
-            options=(*found.options, *published),
+            env={name: value for name, value in settings.env.items() if image.env.get(name) != value},
+            image=exact_image,
+            options=(*settings.options, *port_options),
         )
         seen = seen.with_text_masked(redactor.data).with_env(redactor.data(seen.env))
-        return Environment(image=found.image, digest=exact, commit=image.commit, container=seen)
+        return Environment(image=settings.image, digest=exact_image, commit=image.commit, container=seen)
 
     def log(self) -> bytes:
         """Return what the container has printed since this boot began."""
@@ -299,11 +333,14 @@ class AttachedContainer:
 
 
 def _require_image_and_volumes(server: Server) -> str:
-    """Return the name of the server's image. Raises UntestableError if it names none, or a volume does not exist."""
+    """Return the name of the server's image. Raises UntestableError if it names none, or a volume does not exist.
+
+    A missing folder for a cache is created first.
+    """
     if server.image is None:
         raise UntestableError("the docker runtime needs server.image")
     for volume in server.container.volumes:
-        if volume.is_cache:  # as compose does, but for this user and not for root
+        if volume.is_cache:  # Docker Compose would create it too, but owned by root
             with suppress(OSError):
                 Path(volume.source).mkdir(parents=True, exist_ok=True)
         if volume.is_path:
@@ -312,16 +349,24 @@ def _require_image_and_volumes(server: Server) -> str:
 
 
 def _make_caches(spec: ContainerSpec) -> Written:
-    """Create the cache folders to mount, and return them. If the engine created them, root would own them."""
-    models = spec.hub_cache()[1]
-    if models is not None and not spec.downloads.mirror(models):
-        models.mkdir(parents=True, exist_ok=True)
+    """Create the folders for models and compiled code that a container mounts. If Docker did, root would own them.
+
+    Return a record of the folders that it can write to, by which its files are later handed to this user.
+    """
+    model_cache = spec.hub_cache().on_host
+    # A cache that cannot be written has a mirror, which is used in its place.
+    if model_cache is not None and not spec.downloads.mirror(model_cache):
+        model_cache.mkdir(parents=True, exist_ok=True)
     spec.compile_cache().make(for_anyone=bool(spec.server.container.user or spec.image.user))
     return Written.before_start(spec.own_folders(), spec.users_folders())
 
 
 def _state(container: Container, restarts_before: int, started_before: str | None = None) -> ProcessState:
-    """Return a container's state. Restarts count from the given restart count and start time."""
+    """Ask the engine whether a container is running, how it ended, and how often it has been restarted.
+
+    `restarts_before` and `started_before` are its restart count and its start time at an earlier look. Only restarts
+    since then are counted.
+    """
     with daemon.explained("inspect the container"):
         try:
             container.reload()
@@ -342,10 +387,13 @@ def _state(container: Container, restarts_before: int, started_before: str | Non
 
 
 def _require_driver(spec: ContainerSpec) -> None:
-    """Raise UntestableError if a CUDA image would get no GPU, unless the scenario says how it gets one."""
+    """Raise UntestableError if the image is for CUDA and this host has no NVIDIA driver.
+
+    It is allowed if vLLM is set to run on the CPU, or if the scenario sets the container's `gpus` or `runtime` itself.
+    """
     container = spec.server.container
-    says_how = container.gpus or container.runtime
-    if spec.image.needs_gpu and not (spec.has_gpu or spec.for_cpu or says_how):
+    scenario_decides = container.gpus or container.runtime
+    if spec.image.needs_gpu and not (spec.has_gpu or spec.for_cpu or scenario_decides):
         raise UntestableError(f"{spec.server.image} is a CUDA image. {daemon.NO_GPU_DRIVER}")
 
 

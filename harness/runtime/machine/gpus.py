@@ -48,7 +48,10 @@ def has_other_accelerator() -> bool:
 
 
 def trouble() -> str | None:
-    """Return the error of an installed driver, or None. After a crash, a GPU may have fallen off the bus."""
+    """Return the error that NVML gives when each GPU is read, such as after a crash took one off the bus.
+
+    Return None if all can be read, or if no NVIDIA driver is installed.
+    """
     try:
         with nvml():
             for index in range(pynvml.nvmlDeviceGetCount()):
@@ -67,7 +70,10 @@ def visible_variables(gpus: tuple[str, ...] | None) -> dict[str, str]:
 
 
 def _describe(index: int) -> Gpu:
-    """Read the properties of the GPU at an index. NVML must be open."""
+    """Read the properties of the GPU at an index. NVML must be open.
+
+    A GPU that reports no memory of its own is `unified`: it shares the host's, as on a DGX Spark.
+    """
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     try:
         memory = pynvml.nvmlDeviceGetMemoryInfo(handle).total

@@ -16,7 +16,7 @@ from harness.standalone.supervisor.errors import SupervisorError
 
 
 def this_host() -> Host:
-    """Return the identity of this machine."""
+    """Return two hashes: one that identifies this machine, and one that changes whenever it reboots."""
     machine = _read_or_empty("/etc/machine-id") + socket.gethostname()
     boot = _read_or_empty("/proc/sys/kernel/random/boot_id") or str(round(psutil.boot_time() / 60))
     return Host(machine=_digest(machine), boot=_digest(boot))

@@ -15,11 +15,11 @@ from harness.runtime.machine.host import as_untestable
 from harness.standalone.supervisor import gpu_locks
 
 _POLL = 0.25
-_FREED_WITHIN = 120.0
+_SECONDS_TO_FREE = 120.0
 _SETTLE = 1.0  # seconds in which a GPU that is giving memory back shows it
-_SLACK = 512 * 2**20  # bytes that a GPU may hold above its starting level and still count as free
-_UNIFIED_SLACK = 0.1  # the same, as a share of unified memory, which the rest of the host uses too
-_IDLE = 2**30  # bytes; the driver itself holds about half of this
+_TOLERATED_BYTES = 512 * 2**20  # bytes that a GPU may hold above its starting level and still count as free
+_TOLERATED_UNIFIED_SHARE = 0.1  # the same, as a share of unified memory, which the rest of the host uses too
+_IDLE_BYTES = 2**30  # bytes; the driver itself holds about half of this
 _MAX_XIDS = 16
 
 
@@ -27,28 +27,34 @@ class Lease:
     """A run's hold on its GPUs. It keeps other runs off them, waits for their memory, and collects their Xids."""
 
     def __init__(self, *, manages: bool) -> None:
-        """Start with no GPUs. If `manages` is false, the run assigns none, and a server's own settings choose."""
+        """Start with no GPUs locked.
+
+        `manages` says that crashladder chooses each server's GPUs. If it is false, a server's own settings choose.
+        """
         self.manages = manages
         self.gpus: list[Gpu] = []
-        self._held = ExitStack()
+        self._cleanup = ExitStack()
         self._used_at_start: dict[Gpu, int] = {}
-        self._events: Any = None
+        self._xid_events: Any = None
 
     def take(self, candidates: Sequence[Gpu], count: int, waiting: Callable[[], None]) -> None:
-        """Lock `count` of the candidates, and call `waiting` repeatedly until that many are free."""
+        """Lock `count` of the candidate GPUs against other runs. While too few are free, call `waiting` repeatedly.
+
+        Then note how much memory each has in use, and begin to collect their Xids, which are the driver's error codes.
+        """
 
         def used_memory() -> dict[str, int]:
             return {gpu.uuid: _used_memory(gpu) for gpu in candidates}
 
-        self._held.enter_context(nvml())
+        self._cleanup.enter_context(nvml())
         with as_untestable():
-            taken = gpu_locks.take(count, used_memory, waiting, self._held)
+            taken = gpu_locks.take(count, used_memory, waiting, self._cleanup)
         self.gpus = [gpu for gpu in candidates if gpu.uuid in taken]
         self._used_at_start = {gpu: _used_memory(gpu) for gpu in self.gpus}
         self._listen_for_xids()
 
     def take_idle(self, candidates: Sequence[Gpu], count: int) -> bool:
-        """Lock `count` of the candidates that nothing uses, without waiting. Return False if there are too few."""
+        """Lock `count` candidate GPUs on which nothing runs, without waiting. Return False if there are too few."""
 
         def give_up() -> None:
             raise BlockingIOError
@@ -60,20 +66,20 @@ class Lease:
     def take_free(self, candidates: Sequence[Gpu]) -> None:
         """Lock those of the candidates that no run holds, without waiting for the others."""
         with as_untestable():
-            self.gpus = [gpu for gpu in candidates if gpu_locks.try_lock(gpu.uuid, self._held)]
+            self.gpus = [gpu for gpu in candidates if gpu_locks.try_lock(gpu.uuid, self._cleanup)]
 
     def measure_again(self) -> None:
-        """Take a new starting level for each GPU, once its memory use has stopped falling.
+        """Note again how much memory each GPU uses without a server, once that amount has stopped falling.
 
-        Call this after removing an orphan, whose memory was counted as the GPU's idle level.
+        Call this after removing a server that a dead run left behind, since the first measurement included its memory.
         """
-        deadline = time.monotonic() + _FREED_WITHIN
+        deadline = time.monotonic() + _SECONDS_TO_FREE
         for gpu in self.gpus:
             level = _used_memory(gpu)
             while time.monotonic() < deadline:
                 time.sleep(_SETTLE)
                 earlier, level = level, _used_memory(gpu)
-                if earlier - level < _SLACK:
+                if earlier - level < _TOLERATED_BYTES:
                     break
             self._used_at_start[gpu] = level
 
@@ -82,10 +88,12 @@ class Lease:
 
         A dead server's memory is freed late, and the next server would run out through no fault of its own.
         """
-        deadline = time.monotonic() + _FREED_WITHIN
+        deadline = time.monotonic() + _SECONDS_TO_FREE
         while held := self._still_held():
             if time.monotonic() > deadline:
-                raise UntestableError(f"{held}, after {_FREED_WITHIN:.0f} s", cure="run nvidia-smi to see what uses it")
+                raise UntestableError(
+                    f"{held}, after {_SECONDS_TO_FREE:.0f} s", cure="run nvidia-smi to see what uses it"
+                )
             say(f"waiting for memory: {held}")
             tick()
             time.sleep(_POLL)
@@ -95,8 +103,12 @@ class Lease:
         return not self._still_held()
 
     def _still_held(self) -> str | None:
+        """Say which GPU uses clearly more memory than when the run began, or return None if none does."""
         for gpu, at_start in self._used_at_start.items():
-            if (extra := _used_memory(gpu) - at_start) > (gpu.memory * _UNIFIED_SLACK if gpu.unified else _SLACK):
+            extra = _used_memory(gpu) - at_start
+            # Unified memory is the host's too, so its use varies more.
+            tolerated = gpu.memory * _TOLERATED_UNIFIED_SHARE if gpu.unified else _TOLERATED_BYTES
+            if extra > tolerated:
                 return f"GPU {gpu.index} still holds {extra / 2**30:.1f} GiB more than when the run began"
         return None
 
@@ -104,31 +116,32 @@ class Lease:
         """Return the Xids, which are the driver's error codes, that were reported since the last call."""
         found: list[int] = []
         with suppress(pynvml.NVMLError):  # a timeout, once there are no more
-            while self._events and len(found) < _MAX_XIDS:
-                found.append(int(pynvml.nvmlEventSetWait(self._events, 0).eventData))
+            while self._xid_events and len(found) < _MAX_XIDS:
+                found.append(int(pynvml.nvmlEventSetWait(self._xid_events, 0).eventData))
         return tuple(dict.fromkeys(found))
 
     def close(self) -> None:
         """Release the GPUs."""
-        self._held.close()
+        self._cleanup.close()
 
     def _listen_for_xids(self) -> None:
+        """Have NVML queue the Xids, which are the driver's error codes, of the locked GPUs. Do nothing if it cannot."""
         with suppress(pynvml.NVMLError):
-            self._events = pynvml.nvmlEventSetCreate()
-            self._held.callback(pynvml.nvmlEventSetFree, self._events)
+            self._xid_events = pynvml.nvmlEventSetCreate()
+            self._cleanup.callback(pynvml.nvmlEventSetFree, self._xid_events)
             for gpu in self.gpus:
                 handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid)
-                pynvml.nvmlDeviceRegisterEvents(handle, pynvml.nvmlEventTypeXidCriticalError, self._events)
+                pynvml.nvmlDeviceRegisterEvents(handle, pynvml.nvmlEventTypeXidCriticalError, self._xid_events)
 
 
 def idle(gpus: Sequence[Gpu]) -> list[Gpu]:
     """Return the GPUs on which no program seems to run."""
     with nvml():
-        return [gpu for gpu in gpus if _used_memory(gpu) < _IDLE]
+        return [gpu for gpu in gpus if _used_memory(gpu) < _IDLE_BYTES]
 
 
 def _used_memory(gpu: Gpu) -> int:
-    """Return the bytes in use on a GPU, or 0 if NVML cannot tell."""
+    """Return the bytes in use on a GPU, or 0 if NVML cannot tell. For one that shares the host's memory, the host's."""
     if gpu.unified:
         memory = psutil.virtual_memory()
         return int(memory.total - memory.available)

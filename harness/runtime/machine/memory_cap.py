@@ -26,7 +26,11 @@ NOTE = (
 
 
 def capped(server: Server, gpus: Sequence[Gpu]) -> Server:
-    """Return the server with a cap if it needs one on these GPUs, and otherwise unchanged."""
+    """Return the server with `--gpu-memory-utilization` added if it needs a cap, and otherwise unchanged.
+
+    It needs one if a GPU shares the host's memory, since running out of that freezes the machine, and if no flag,
+    command or config file of the scenario sets a cap already.
+    """
     if not any(gpu.unified for gpu in gpus) or not uses_gpus(server):
         return server
     if any(map(SETS_A_CAP.search, (*server.args, *server.command, *_config_keys(server)))):
@@ -35,7 +39,10 @@ def capped(server: Server, gpus: Sequence[Gpu]) -> Server:
 
 
 def _config_keys(server: Server) -> list[str]:
-    """Return the keys in the server's --config file, or none if this host cannot read it."""
+    """Return the top-level keys of the YAML file that the server's `--config` names, in its flags or its command.
+
+    The list is empty if there is no such file, or this host cannot read it.
+    """
     in_command = re.search(r"--config[ =](\S+)", " ".join(server.command))
     name = str(server.args.get("config", in_command[1] if in_command else ""))
     with suppress(OSError, ValueError):

@@ -40,9 +40,10 @@ def _listening_in(table: Path) -> Iterator[tuple[str, str]]:
 
 
 def require_own(port: int, listening: set[str], own: set[str]) -> None:
-    """Raise PortTakenError if a socket in `listening` is not in `own` and still listens on the port.
+    """Raise PortTakenError if another program listens on a server's port. vLLM can share one without any error.
 
-    vLLM can share a port with another server without any error, so every listener must be ours.
+    `listening` has the sockets that were seen to listen there, and `own` those that the server has open. The port is
+    read again, so that a socket which has closed meanwhile does not count.
     """
     if (others := listening - own) and others & listeners(port):
         raise PortTakenError(f"another program listens on port {port}")
