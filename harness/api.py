@@ -82,8 +82,9 @@ def hunt(
 ) -> Hunt:
     """Send ordinary requests to a scenario's server, and give each distinct failure a reduced, bisected run.
 
-    Without a time limit it ends once every pair is covered. With one, random traffic fills the rest of the time.
-    The seed and the limits go before those in the scenario's `hunt` block.
+    Without a time limit it ends once each request option has been tried with each other option, and with each length or
+    batch size that is worth trying. With a time limit, random traffic fills the rest of the time.
+    `seed`, `max_time` and `max_boots` override those in the scenario's `hunt` block.
     """
     block = scenario.hunt or Hunting()
     options = Options(
@@ -105,8 +106,11 @@ def check(scenario: Scenario, *, runtime: str | None = None, launcher: str | Non
     """
     require_readable(scenario)
     options = Options(runtime=runtime, launcher=launcher)
-    chosen = options.runtime_for(scenario)
-    require_known_flags(scenario, chosen)
-    notes, launched = ignored_settings(scenario, chosen), options.with_variables(scenario, chosen)
-    found = check_scenario(launched, chosen, options.catalog_for(chosen), Configs(), redactor_for(scenario))
-    return found.model_copy(update={"notes": [*notes, *found.notes]})
+    chosen_runtime = options.runtime_for(scenario)
+    require_known_flags(scenario, chosen_runtime)
+    notes = ignored_settings(scenario, chosen_runtime)
+    launched = options.with_variables(scenario, chosen_runtime)
+    report = check_scenario(
+        launched, chosen_runtime, options.catalog_for(chosen_runtime), Configs(), redactor_for(scenario)
+    )
+    return report.model_copy(update={"notes": [*notes, *report.notes]})

@@ -46,37 +46,44 @@ UNKNOWN_FLAG = "unknown-flag"  # the code of a warning that a server's start set
 
 
 def require_known_flags(scenario: Scenario, runtime: Runtime) -> None:
-    """Raise ScenarioError if a stock release is sure to refuse one of the scenario's launches."""
+    """Raise ScenarioError if an unchanged release of vLLM is sure to refuse one of the scenario's launches."""
     refusals = (release.certain_refusal(as_run(server, runtime)) for server in axes.servers(scenario))
-    if lines := dict.fromkeys(line for each in refusals if each for line in each.splitlines()):
+    if lines := dict.fromkeys(line for refusal in refusals if refusal for line in refusal.splitlines()):
         raise ScenarioError("\n".join(f"{scenario.name}: {line}" for line in lines))
 
 
 def _release_warnings(server: Server) -> Iterator[ConfigWarning]:
     """Yield a warning for each flag that the server's vLLM may refuse, and for each variable that it ignores."""
     doubt = "" if release.build_of(server).is_stock else " This build may differ from that release."
-    for code, found in ((UNKNOWN_FLAG, release.refused(server)), ("unknown-variable", release.ignored(server))):
-        for each in found:
-            yield ConfigWarning(code=code, message=f"{each.message}.{doubt}", ways_out=each.ways_out)
+    for code, complaints in ((UNKNOWN_FLAG, release.refused(server)), ("unknown-variable", release.ignored(server))):
+        for complaint in complaints:
+            yield ConfigWarning(code=code, message=f"{complaint.message}.{doubt}", ways_out=complaint.ways_out)
 
 
 def check_scenario(
     scenario: Scenario, runtime: Runtime, catalog: Catalog, configs: Configs, redactor: Redactor
 ) -> Check:
-    """Return each variant's launch and limits, and the warnings from the models' configs at every rung."""
-    launches, notes, here = [], [], gpus.discover()
+    """Return what can be said of a scenario without starting it: launches, limits, warnings and notes.
+
+    Each variant is checked at every rung of the ladder, against its release of vLLM and its models' configs. Its launch
+    is shown once, for the last rung. Secrets are masked.
+    """
+    launches, notes = [], []
+    local_gpus = gpus.discover()
     warnings: dict[object, ConfigWarning] = {}
     for index, variant in enumerate(axes.variants(scenario)):
         for rung in _rungs(scenario, variant, configs):
             point = axes.point_at(scenario, variant | rung)
-            named = as_run(point.server, runtime)
-            limits = configs.limits(named)
-            for warning in (*_release_warnings(named), *config_warnings(point, limits)):
-                # An overrun is named once for each variant, and any other warning once for each wording.
+            server_as_run = as_run(point.server, runtime)
+            limits = configs.limits(server_as_run)
+            for warning in (*_release_warnings(server_as_run), *config_warnings(point, limits)):
+                # A request that overruns a limit does so at many rungs, so that is reported once for each variant.
+                # Any other warning is reported once for each wording.
                 is_overrun = warning.first_length is not None and scenario.axis is not None
-                warnings.setdefault((index, warning.code) if is_overrun else warning.message, warning)
+                key = (index, warning.code) if is_overrun else warning.message
+                warnings.setdefault(key, warning)
         # The launch that is shown is that of the last rung.
-        server = memory_cap.capped(point.server, here)
+        server = memory_cap.capped(point.server, local_gpus)
         if server != point.server:
             notes = [memory_cap.NOTE]
         launch = runtime.describe(catalog.located(time_limits.extended(server, scenario)))
@@ -117,7 +124,11 @@ def _notes_on_a_run(scenario: Scenario, runtime: Runtime, catalog: Catalog) -> I
 
 
 def _rungs(scenario: Scenario, variant: dict[str, Any], configs: Configs) -> list[dict[str, Any]]:
-    """Return the settings of each rung. On a ladder over k, each k at which a limit is first exceeded leads them."""
+    """Return the values of the ladder at which a variant is checked, each as `{axis: value}`.
+
+    Without a ladder there is one, which sets nothing. A ladder over prompt_tokens also gets its rungs such as `max-1`.
+    A ladder over k, the number of speculative tokens, starts with each k at which a model's limit is first exceeded.
+    """
     axis = scenario.axis
     if axis is None:
         return [{}]
@@ -126,14 +137,14 @@ def _rungs(scenario: Scenario, variant: dict[str, Any], configs: Configs) -> lis
     if axis == "prompt_tokens":
         return rungs + [{axis: rung} for rung in values if axes.is_relative_rung(axis, rung)]
     if axis == K and axes.has_values_between(axis, values):
-        firsts = crossings(configs, lambda k: axes.point_at(scenario, variant | {K: k}), values, None)
-        return [{K: k} for k in firsts] + rungs
+        first_over_a_limit = crossings(configs, lambda k: axes.point_at(scenario, variant | {K: k}), values, None)
+        return [{K: k} for k in first_over_a_limit] + rungs
     return rungs
 
 
 def _obstacles(scenario: Scenario, runtime: Runtime, catalog: Catalog) -> list[str]:
-    """Return what is already known to keep a run from starting its servers."""
+    """Return each reason, known without starting anything, why a run could not start the scenario's servers."""
     servers = axes.servers(scenario)
-    found = [*map(runtime.refusal, servers), *map(catalog.missing_image, servers)]
-    found += [each for server in servers for each in runtime.obstacles(server)]
-    return list(dict.fromkeys(filter(None, found)))
+    reasons = [*map(runtime.refusal, servers), *map(catalog.missing_image, servers)]
+    reasons += [obstacle for server in servers for obstacle in runtime.obstacles(server)]
+    return list(dict.fromkeys(filter(None, reasons)))

@@ -25,9 +25,10 @@ _INSTEAD = (
 
 
 def set_up(say: Callable[[str], None], version: str | None = wheels.VERSION) -> None:
-    """Write the tiny models and install a release, unless that is done. Raises UntestableError if vLLM cannot run.
+    """Write the demo's tiny models and install that `version` of vLLM's CPU build, unless they are there already.
 
-    Without a `version`, the run installs what it needs.
+    With no `version` nothing is installed, and the run installs what it needs. `say` gets the progress lines. Raises
+    UntestableError if that build cannot run on this machine.
     """
     if version and version not in community.RELEASES:
         raise UsageError(f"the demo has vLLM {', '.join(community.RELEASES)}, not {version}")
@@ -37,19 +38,23 @@ def set_up(say: Callable[[str], None], version: str | None = wheels.VERSION) -> 
         raise UntestableError(f"the demo needs {_MEMORY / 1e9:.0f} GB of free memory. {_INSTEAD}")
     if version:
         Venv(Build(version=version), CPU, load_site().vllm.packages).install(version, say)
-    rig = cpu_rig()
-    rig.mkdir(parents=True, exist_ok=True)
-    with FileLock(rig / "lock"):
-        if writers := tiny.missing(rig / "models"):
-            say(f"generating tiny models in {rig / 'models'}")
+    folder = cpu_rig()
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / "lock"):
+        if writers := tiny.missing(folder / "models"):
+            say(f"generating tiny models in {folder / 'models'}")
         for name, write in writers.items():
-            write(rig / "models" / name)
+            write(folder / "models" / name)
 
 
 def example(name: str) -> Path:
     """Return the file of a scenario that the demo can run. Its name may leave out the prefix `cpu-`."""
     shipped = examples.shipped()
-    files = {known.removeprefix(_PREFIX): file for known, file in shipped.items() if known.startswith(_PREFIX)}
+    files = {
+        shipped_name.removeprefix(_PREFIX): file
+        for shipped_name, file in shipped.items()
+        if shipped_name.startswith(_PREFIX)
+    }
     if file := files.get(name.removeprefix(_PREFIX).removesuffix(".yaml")):
         return file
-    raise UsageError(f"the demo runs one of {', '.join(_PREFIX + known for known in files)}")
+    raise UsageError(f"the demo runs one of {', '.join(_PREFIX + shipped_name for shipped_name in files)}")

@@ -24,18 +24,23 @@ from harness.scenario.schema import Scenario, Server
 
 
 def check_machine(files: Sequence[SuiteFile], image: str | None, options: Options) -> Iterator[Item]:
-    """Check the GPUs, the engine, the disks and the Hub, and the needs, builds and models of any scenarios."""
-    yield _check_gpus(gpus := allocation.allowed(options.gpus))
+    """Yield the lines of the doctor's report: GPUs, runtimes, nodes, disks, the Hugging Face login, and models.
+
+    `files` are scenario files, whose needs, builds and models are checked too. `image` is an image to check by itself.
+    """
+    gpus = allocation.allowed(options.gpus)
+    yield _check_gpus(gpus)
     scenarios = [Scenario(name=image, server=Server(image=image, model="/no-model"))] if image else []
     for file in files:
         if file.scenario is None:
             yield Item("problem", file.name, file.error, "correct the file")
-        elif lacking := options.reason_to_skip(file.scenario):
-            yield Item("warning", file.name, f"will be skipped: {lacking}", "run it on a machine that has that")
+        elif reason := options.reason_to_skip(file.scenario):
+            yield Item("warning", file.name, f"will be skipped: {reason}", "run it on a machine that has that")
         else:
             scenarios.append(file.scenario)
 
-    for runtime, builds in _builds_by_runtime(scenarios, options, with_images=bool(options.launcher) or not files):
+    with_images = bool(options.launcher) or not files
+    for runtime, builds in _builds_by_runtime(scenarios, options, with_images=with_images):
         yield from runtime.check_machine(builds, has_gpus=bool(gpus))
     yield from _check_installs(scenarios, options)
     yield from _check_site_nodes()
@@ -50,9 +55,10 @@ def check_machine(files: Sequence[SuiteFile], image: str | None, options: Option
 def _builds_by_runtime(
     scenarios: Sequence[Scenario], options: Options, *, with_images: bool
 ) -> Iterator[tuple[Runtime, list[BuildToCheck]]]:
-    """Yield each runtime that the scenarios use, with its builds: each once with GPUs and once without at most.
+    """Yield each runtime that the scenarios use, with the builds of vLLM to check on it.
 
-    With `with_images`, the runtime that would run an image is among them even if no scenario has one.
+    A build is listed at most twice: once with GPUs and once without. With `with_images`, the runtime that runs
+    container images is yielded even if no scenario has an image.
     """
     runtimes: dict[str, Runtime] = {}
     builds: dict[str, dict[tuple[str, bool], BuildToCheck]] = defaultdict(dict)
@@ -69,12 +75,15 @@ def _builds_by_runtime(
 
 
 def _builds_of(scenario: Scenario, runtime: Runtime, options: Options) -> Iterator[BuildToCheck]:
-    """Yield the image, the environment or the program of each of a scenario's servers."""
-    fitting = allocation.fitting(scenario.needs, options.gpus_for(scenario) or [])
+    """Yield what each of a scenario's servers runs from, with the GPUs that it could use.
+
+    That is its image on a container runtime, and otherwise its virtual environment or its program.
+    """
+    usable_gpus = allocation.fitting(scenario.needs, options.gpus_for(scenario) or [])
     for server in _installed_servers(scenario, runtime, options):
         name = server.image if runtime.takes_image else server.venv or server.command[0]
         if name:
-            yield BuildToCheck(name, server, fitting if gpu_count.uses_gpus(server) else [])
+            yield BuildToCheck(name, server, usable_gpus if gpu_count.uses_gpus(server) else [])
 
 
 def _installed_servers(scenario: Scenario, runtime: Runtime, options: Options) -> list[Server]:
@@ -84,20 +93,21 @@ def _installed_servers(scenario: Scenario, runtime: Runtime, options: Options) -
 
 
 def _check_installs(scenarios: Sequence[Scenario], options: Options) -> Iterator[Item]:
-    """Name each `vllm` that could not be checked, because it is a wheel that no run has installed."""
-    lacking = {
+    """Warn of each build in `server.vllm` that could not be checked, because no run has installed it yet."""
+    not_installed = {
         server.vllm
         for scenario in scenarios
         for server in axes.servers(scenario)
         if not options.catalog_for(options.runtime_for(scenario)).is_installed(server)
     }
-    for name in sorted(map(str, lacking)):
+    for name in sorted(map(str, not_installed)):
         yield Item("warning", f"vLLM {name}", "is not installed yet, so it was not checked", "a run installs it")
 
 
 def _check_gpus(gpus: list[Gpu] | None) -> Item:
-    if broken := trouble():
-        return Item("problem", "GPUs", broken, "see what nvidia-smi and dmesg say; a reboot usually fixes it")
+    """Return the report's line on the GPUs that this job may use. `gpus` is None if NVIDIA's library finds none."""
+    if fault := trouble():
+        return Item("problem", "GPUs", fault, "see what nvidia-smi and dmesg say; a reboot usually fixes it")
     if gpus is None:
         return Item("warning", "GPUs", "NVML finds none", "install the NVIDIA driver, until nvidia-smi lists them")
     if not gpus:
@@ -120,11 +130,12 @@ def _check_site_nodes() -> Iterator[Item]:
     except (UntestableError, UsageError) as error:
         yield Item.of_error("nodes", error)
         return
-    for each in nodes:
-        yield from _check_node(each)
+    for node in nodes:
+        yield from _check_node(node)
 
 
 def _check_node(candidate: Candidate) -> Iterator[Item]:
+    """Check that a node of the site file answers. Warn if its GPUs' error reports (Xids) cannot be read there."""
     what = f"node {candidate.host.name}"
     try:
         node = candidate.reach()
@@ -148,36 +159,43 @@ def _check_disks() -> Iterator[Item]:
 
 
 def _check_disk(what: str, folder: Path, fix: str) -> Item:
-    """Check that the disk that holds `folder` can be written and has room."""
-    there = mirror.nearest_existing(folder)
-    if not (there.is_dir() and os.access(there, os.W_OK)):
+    """Check that the disk that holds `folder` can be written and has room. The folder need not exist yet.
+
+    `what` says what is kept there, and `fix` is the advice to give if there is too little room.
+    """
+    existing = mirror.nearest_existing(folder)
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
         cure = "change its owner, or use another folder"
-        return Item("problem", f"disk for {what}", f"{there} cannot be written", cure)
+        return Item("problem", f"disk for {what}", f"{existing} cannot be written", cure)
     return check_room(what, folder, fix)
 
 
 def _check_login() -> Item:
-    token, unreadable = hub.login()
+    """Return the report's line on whether there is a Hugging Face token, which gated models need."""
+    token, why_unreadable = hub.login()
     if token:
         return Item("ok", "Hugging Face login", "there is one")
     fix = "for gated models, `hf auth login` or set HF_TOKEN"
-    return Item("warning", "Hugging Face login", unreadable or "there is none", fix)
+    return Item("warning", "Hugging Face login", why_unreadable or "there is none", fix)
 
 
 def _check_models(servers: Sequence[Server]) -> Iterator[Item]:
-    """Check that each model, tokenizer and adapter can be fetched."""
+    """Check that each model, tokenizer and adapter can be fetched from the Hugging Face Hub.
+
+    Local folders, and the models of servers that are set to be offline, are skipped.
+    """
     wanted = {source: server for server in servers for source in sources(server)}
     for source, server in wanted.items():
         if not source.repo or hub.is_offline(server):
             continue
         try:
-            files = downloads.sizes(server, source)
+            file_sizes = downloads.sizes(server, source)
         except (UntestableError, UsageError) as error:
             yield Item("problem", source.name, str(error))
             continue
-        if files is None:
+        if file_sizes is None:
             yield Item(
                 "warning", source.name, "the Hub cannot be reached", "check the proxy, or fill the cache elsewhere"
             )
         else:
-            yield Item("ok", source.name, f"can be fetched ({sum(files.values()) / 1e9:.1f} GB)")
+            yield Item("ok", source.name, f"can be fetched ({sum(file_sizes.values()) / 1e9:.1f} GB)")

@@ -35,13 +35,16 @@ def import_launch(source: str | os.PathLike[str] | IO[bytes], *, line: int | Non
 
 
 def _reported(reading: Reading) -> Reported:
-    """Return what a scenario can take from the failure in a paste."""
+    """Return what a scenario can take from the log in a paste: the error to look for, and the requests that met it.
+
+    If the error is a problem of the reporter's machine, return only a caution that says so.
+    """
     cause = reading.cause()
     if cause.kind == Kind.HOST_ERROR:
         return Reported(caution=f"the paste's error is a problem of the reporter's host, not of vLLM: {cause.cure}")
     lengths = tuple(filter(None, map(_prompt_length, cause.scheduled)))
-    generated = max((each.generated_tokens for each in cause.scheduled), default=0)
-    return Reported(_look_for(cause), lengths, generated, reading.sampling)
+    generated = max((request.generated_tokens for request in cause.scheduled), default=0)
+    return Reported(look_for=_look_for(cause), lengths=lengths, generated=generated, sampling=reading.sampling)
 
 
 def _look_for(cause: Cause) -> dict[str, str]:
@@ -53,7 +56,10 @@ def _look_for(cause: Cause) -> dict[str, str]:
 
 
 def _prompt_length(request: ScheduledRequest) -> int:
-    """Return the length of a request's prompt, or the least that it can be if the dump does not give it."""
+    """Return the prompt length of a request in the scheduler's dump, which vLLM logs when it crashes.
+
+    If the dump does not give the length, return the least that it can be, from the request's counts of tokens.
+    """
     if request.prompt_tokens:
         return request.prompt_tokens
     if request.generated_tokens:  # the last token generated has not been computed yet

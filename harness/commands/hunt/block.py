@@ -28,17 +28,19 @@ def hunt_as_written(
     on_progress: Show | None,
     earlier: Sequence[Hunt] | None = None,
 ) -> Hunt:
-    """Hunt as a scenario's block says. `earlier` is as for `hunt_with`.
+    """Run a hunt with the seed and the limits in the scenario's `hunt` block. The limits in `options` hold too.
 
-    The block's limits are for the whole hunt in `out`. So a suite that is resumed does not repeat a finished hunt.
+    The block's limits are for the whole hunt in `out`, so what it has already spent is taken off them. That way a
+    resumed suite does not repeat a finished hunt. `earlier` are the hunts of the nights before, oldest first.
     """
-    block, (seconds, boots) = scenario.hunt or Hunting(), _spent(out)
-    if seconds and block.max_time is not None and block.max_time - seconds < _UNCOUNTED_SECONDS:
-        seconds = block.max_time
+    block = scenario.hunt or Hunting()
+    seconds_spent, boots_spent = _spent(out)
+    if seconds_spent and block.max_time is not None and block.max_time - seconds_spent < _UNCOUNTED_SECONDS:
+        seconds_spent = block.max_time  # what is left is too little for a boot
     limited = replace(
         options,
-        max_time=_limit(options.max_time, block.max_time, seconds),
-        max_boots=_limit(options.max_boots, block.max_boots, boots),
+        max_time=_limit(options.max_time, block.max_time, seconds_spent),
+        max_boots=_limit(options.max_boots, block.max_boots, boots_spent),
     )
     return hunt_with(scenario, limited, out, seed=block.seed, resume=resume, on_progress=on_progress, earlier=earlier)
 
@@ -52,9 +54,9 @@ def _spent(folder: Path | None) -> tuple[float, int]:
     return (saved.wall_seconds, saved.boots) if saved else (0.0, 0)
 
 
-def _limit(of_command: _Amount | None, of_block: _Amount | None, spent: _Amount) -> _Amount | None:
-    """Return the command's limit or what is left of the block's, whichever is less. None is no limit."""
-    if of_block is None:
-        return of_command
-    left = max(of_block - spent, 0)
-    return left if of_command is None else min(left, of_command)
+def _limit(command_limit: _Amount | None, block_limit: _Amount | None, spent: _Amount) -> _Amount | None:
+    """Return the command line's limit, or what is left of the `hunt` block's, whichever is less. None is no limit."""
+    if block_limit is None:
+        return command_limit
+    left = max(block_limit - spent, 0)
+    return left if command_limit is None else min(left, command_limit)

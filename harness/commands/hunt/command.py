@@ -49,23 +49,25 @@ def hunt_with(
     on_progress: Show | None,
     earlier: Sequence[Hunt] | None = None,
 ) -> Hunt:
-    """Hunt in the folder `out`, or in a new one.
+    """Hunt in the folder `out`, or in a new one, and return what was found.
 
-    `earlier` are the hunts of the nights before, oldest first. Without a history, no bug counts as known.
+    Each round of the loop hunts until a failure has been reduced. That failure is then bisected in a run of its own,
+    and the next round goes on from the hunt's journal.
+    `earlier` are the hunts of the nights before, oldest first. If it is None, no bug counts as known.
     """
-    hunted, notes = _launch_alone(scenario)
+    hunted, notes = _without_own_traffic(scenario)
     options = replace(options, servers=1)  # a spare would idle for most of a hunt
     Job(hunted, options)  # a mistake is reported before a folder is made
     folder = folders.for_run(f"hunt-{scenario.name}", out, resume, journal.NAME, _FILES)
     seed = _seed_for(folder, seed)
     budget = Budget(options.max_boots, options.max_time)
-    given = frozenset(scenario.request.model_fields_set)
+    request_keys = frozenset(scenario.request.model_fields_set)
     bisected = None  # the bug whose own run has just ended, which the hunt's journal does not have yet
     while True:
         job = Job(hunted, options, Hunting(seed=seed))
-        so_far = HuntState(axes.variants(hunted))
-        with open_runner(folder, job, on_progress, budget, so_far) as runner:
-            hunter = Hunter(runner, job, so_far, seed, given)
+        hunt_state = HuntState(axes.variants(hunted))
+        with open_runner(folder, job, on_progress, budget, hunt_state) as runner:
+            hunter = Hunter(runner, job, hunt_state, seed, request_keys)
             for note in [*job.notes, *notes]:
                 if note not in runner.state.notes:
                     runner.record(events.Noted(text=note))
@@ -75,21 +77,25 @@ def hunt_with(
                 runner.execute(hunter.hunt)
             finally:
                 with uninterrupted():
-                    found = save_hunt(_result(runner, folder, hunter, so_far, seed, scenario.known_bugs, earlier))
-        waiting = so_far.waiting
-        if not waiting or waiting.fate != Fate.REDUCED or found.stopped_because:
-            return found
+                    result = save_hunt(_result(runner, folder, hunter, hunt_state, seed, scenario.known_bugs, earlier))
+        waiting = hunt_state.waiting
+        if not waiting or waiting.fate != Fate.REDUCED or result.stopped_because:
+            return result
         if 0 in (budget.boots_left, budget.seconds_left):
             limit = "--max-boots" if budget.boots_left == 0 else "--max-time"
-            return save_hunt(found.model_copy(update={"stopped_because": f"{limit} was reached"}))
+            return save_hunt(result.model_copy(update={"stopped_because": f"{limit} was reached"}))
         bisected = _run_bug(waiting, hunted, folder, options, budget, on_progress)
         if bisected is None:
             stopped = {"stopped_because": "the hunt was interrupted", "exit_status": ExitStatus.INTERRUPTED}
-            return save_hunt(found.model_copy(update=stopped))
+            return save_hunt(result.model_copy(update=stopped))
 
 
-def _launch_alone(scenario: Scenario) -> tuple[Scenario, list[str]]:
-    """Return a scenario without what a hunt chooses for itself, and a note on each thing that was left out."""
+def _without_own_traffic(scenario: Scenario) -> tuple[Scenario, list[str]]:
+    """Return the scenario without its ladder, workload and expected results, since a hunt chooses its own traffic.
+
+    Also return notes that tell the user what is ignored. If the ladder is over a setting of the server, the server
+    keeps the ladder's last value.
+    """
     _require_huntable(scenario)
     axis, server, notes = scenario.axis, scenario.server, []
     if axis and axes.needs_boot(axis):
@@ -97,12 +103,12 @@ def _launch_alone(scenario: Scenario) -> tuple[Scenario, list[str]]:
         notes.append(f"a hunt has no ladder, so {axis} has the last value that the scenario lists")
     elif axis or scenario.workload != Workload():
         notes.append("a hunt chooses its own traffic, so the scenario's ladder and workload are not used")
-    if given := sorted(scenario.request.model_fields_set):
-        notes.append(f"the scenario's request sets {', '.join(given)}, so the hunt varies only the rest")
-    left_out = {"ladder": {}, "scan": False, "workload": Workload(), "expect": (), "look_for": None, "hunt": None}
-    if scenario.known is True:  # it stood for look_for
-        left_out["known"] = scenario.known_bugs
-    return scenario.model_copy(update={"server": server, **left_out}), notes
+    if request_keys := sorted(scenario.request.model_fields_set):
+        notes.append(f"the scenario's request sets {', '.join(request_keys)}, so the hunt varies only the rest")
+    resets = {"ladder": {}, "scan": False, "workload": Workload(), "expect": (), "look_for": None, "hunt": None}
+    if scenario.known is True:  # `known: true` refers to `look_for`, which is removed here
+        resets["known"] = scenario.known_bugs
+    return scenario.model_copy(update={"server": server, **resets}), notes
 
 
 def _require_huntable(scenario: Scenario) -> None:
@@ -121,67 +127,88 @@ def _require_huntable(scenario: Scenario) -> None:
 
 
 def _seed_for(folder: Path, seed: int | None) -> int:
-    """Return the seed that was asked for, or else that of the hunt in the folder, or else a new one."""
-    saved = next(journal.each_event(folder), None)
-    if isinstance(saved, events.Started):
-        if not isinstance(saved.doing, Hunting):
+    """Return the hunt's seed: that of the hunt already in `folder`, or else `seed`, or else a random one.
+
+    Raises UsageError if the folder holds an ordinary run, or a hunt with a seed other than the one asked for.
+    """
+    first_event = next(journal.each_event(folder), None)
+    if isinstance(first_event, events.Started):
+        if not isinstance(first_event.doing, Hunting):
             raise UsageError(f"{folder} holds a run, and no hunt", cure="change --out")
-        if seed not in {None, saved.doing.seed}:
-            raise UsageError(f"the hunt in {folder} has the seed {saved.doing.seed}, and cannot go on with another")
-        return saved.doing.seed
+        if seed not in {None, first_event.doing.seed}:
+            raise UsageError(
+                f"the hunt in {folder} has the seed {first_event.doing.seed}, and cannot go on with another"
+            )
+        return first_event.doing.seed
     return random.SystemRandom().randrange(10**6) if seed is None else seed
 
 
 def _run_bug(
     find: Find, hunted: Scenario, folder: Path, options: Options, budget: Budget, show: Show | None
 ) -> Find | None:
-    """Bisect and confirm a reduced failure in its own folder, and return what became of it. None is an interrupt."""
+    """Bisect and confirm a reduced failure in a run folder of its own. Return the find with its new fate.
+
+    If the run shows the failure, it is a bug. If the run's share of the budget ends first, the fate stays as it is, and
+    the run is resumed later. Otherwise its folder moves to those that were not reproduced.
+    Return None if the run was interrupted.
+    """
     # The journal has the scenario with its secrets masked, so the server comes from the hunt's own.
     server = axes.point_at(hunted, find.variant).server
     scenario = Scenario.model_validate((find.scenario or {}) | {"server": server})
-    own = folder / BUGS / str(find.bug)
+    bug_folder = folder / BUGS / str(find.bug)
     hinted = replace(options, suspected=_suspected_boundary(scenario), earlier=(), nightly=False)
     with budget.lend(_TO_BISECT) as share:
-        result = run_with(scenario, hinted, own, resume=True, on_progress=show, reduction=find.reduction, budget=share)
+        result = run_with(
+            scenario, hinted, bug_folder, resume=True, on_progress=show, reduction=find.reduction, budget=share
+        )
     if result.exit_status == ExitStatus.INTERRUPTED:
         return None
     spent = {"boots": result.boots, "seconds": result.wall_seconds}
-    if result.stopped_because == SHARE_USED and not result.shows_reduced_bug:  # it gets another share
+    if result.stopped_because == SHARE_USED and not result.shows_reduced_bug:
+        # The find is still waiting, so the hunt's loop resumes this run with another share.
         return find.model_copy(update=spent)
-    done = {"scenario": None, "reduction": None, **spent}
+    final_fields = {"scenario": None, "reduction": None, **spent}
     if result.shows_reduced_bug:
         trigger = with_boundary(find.trigger, result.findings[0], scenario)
-        return find.model_copy(update=done | {"fate": Fate.BUG, "trigger": trigger})
+        return find.model_copy(update=final_fields | {"fate": Fate.BUG, "trigger": trigger})
     (folder / UNCONFIRMED).mkdir(exist_ok=True)
-    shutil.move(own, folder / UNCONFIRMED / f"{find.number}-{find.bug}")
+    shutil.move(bug_folder, folder / UNCONFIRMED / f"{find.number}-{find.bug}")
     if result.finished:
-        return find.model_copy(update=done | {"fate": Fate.NOT_REPRODUCED, "bug": None, "trigger": None})
-    return find.model_copy(update=done | {"fate": Fate.NOT_TRIED, "bug": None})
+        return find.model_copy(update=final_fields | {"fate": Fate.NOT_REPRODUCED, "bug": None, "trigger": None})
+    return find.model_copy(update=final_fields | {"fate": Fate.NOT_TRIED, "bug": None})
 
 
 def _suspected_boundary(scenario: Scenario) -> tuple[int, int] | None:
-    """Return the failing length with the one just below it. A hunt meets an edge from its short side."""
+    """Return a hint for bisecting the prompt's length: a length that should pass, and the next, which has failed.
+
+    A hunt tries short prompts first, so the length that failed is likely the first that does. Other axes get no hint.
+    """
     if scenario.axis != "prompt_tokens":
         return None
-    fails = scenario.ladder["prompt_tokens"][-1]
-    return fails - 1, fails
+    fails_at = scenario.ladder["prompt_tokens"][-1]
+    return fails_at - 1, fails_at
 
 
-def _marked(
-    finds: Sequence[Find], scenario: dict[str, Any], patterns: Sequence[FailurePattern], earlier: Sequence[Hunt]
+def _compared_with_history(
+    finds: Sequence[Find], scenario: dict[str, Any], known_patterns: Sequence[FailurePattern], earlier: Sequence[Hunt]
 ) -> list[Find]:
-    """Return the finds, each with whether it is known and whether an earlier night met it."""
+    """Return the finds with `known` and `met_before` filled in.
 
-    def says_the_same(hunt: Hunt) -> bool:
+    A find is known if it is the bug that one of the scenario's `known_patterns` stands for. It was met before if one of
+    the `earlier` hunts, which are oldest first, found the same bug.
+    """
+
+    def has_same_known(hunt: Hunt) -> bool:
         return (scenario_in(hunt.folder) or scenario).get("known") == scenario.get("known")
 
     # The nights since the scenario's `known` was last edited, oldest first.
-    since_written = list(takewhile(says_the_same, reversed(earlier)))[::-1]
-    numbers = known.known_finds(finds, patterns, since_written)
-    old = [find for hunt in earlier for find in hunt.finds if find.fate != Fate.REPEAT]
-    met = {find.number for find in finds if any(known.is_one_bug(each, find) for each in old)}
+    since_written = list(takewhile(has_same_known, reversed(earlier)))[::-1]
+    known_numbers = known.known_finds(finds, known_patterns, since_written)
+    earlier_finds = [find for hunt in earlier for find in hunt.finds if find.fate != Fate.REPEAT]
+    met_before_numbers = {find.number for find in finds if any(known.is_one_bug(each, find) for each in earlier_finds)}
     return [
-        each.model_copy(update={"known": each.number in numbers, "met_before": each.number in met}) for each in finds
+        each.model_copy(update={"known": each.number in known_numbers, "met_before": each.number in met_before_numbers})
+        for each in finds
     ]
 
 
@@ -189,23 +216,23 @@ def _result(
     runner: Runner,
     folder: Path,
     hunter: Hunter,
-    so_far: HuntState,
+    hunt_state: HuntState,
     seed: int,
-    patterns: Sequence[FailurePattern],
+    known_patterns: Sequence[FailurePattern],
     earlier: Sequence[Hunt] | None,
 ) -> Hunt:
     """Return the hunt as it stands, with its secrets masked. Its boots and time include those of its bugs' runs."""
     state, ended = runner.state, runner.state.ended or events.Ended()
-    finds = list(so_far.finds.values())
+    finds = list(hunt_state.finds.values())
     if earlier is not None:
-        finds = _marked(finds, state.started.scenario, patterns, earlier)
-    coverage = [hunter.coverage(variant) for variant in range(len(so_far.variants))]
+        finds = _compared_with_history(finds, state.started.scenario, known_patterns, earlier)
+    coverage = [hunter.coverage(variant) for variant in range(len(hunt_state.variants))]
     verdicts = of_hunt(finds, coverage, gave_up=bool(ended.reason and not ended.at_limit))
-    found = Hunt(
+    hunt = Hunt(
         scenario=state.started.scenario["name"],
         seed=seed,
         started=state.started.time,
-        requests=so_far.requests,
+        requests=hunt_state.requests,
         boots=len(state.boots) + sum(find.boots for find in finds),
         wall_seconds=round(state.elapsed + sum(find.seconds for find in finds), 1),
         vllm=next((boot.resolved["vllm"] for boot in state.boots.values() if "vllm" in boot.resolved), None),
@@ -217,4 +244,4 @@ def _result(
         exit_status=exit_status(verdicts, interrupted=ended.interrupted),
         folder=folder,
     )
-    return Hunt.model_validate(runner.redactor.data(found.model_dump(mode="json")) | {"folder": folder})
+    return Hunt.model_validate(runner.redactor.data(hunt.model_dump(mode="json")) | {"folder": folder})

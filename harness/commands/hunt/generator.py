@@ -52,24 +52,31 @@ class Known:
             self.covered |= goals_of(features)
 
     def note_rejected(self, features: Features, reason: str, *, is_refusal: bool = True) -> None:
-        """Note a probe that the server rejected, or, if it is no refusal, answered with too few tokens."""
-        if (alone := self._sole_goal(features)) is not None:
-            self.rejected[alone] = reason
+        """Note a probe that was not served. If it tried only one goal, that goal is rejected for this `reason`.
+
+        `is_refusal` is False if the server took the request, and answered with too few tokens.
+        """
+        if (goal := self._blame_goal(features)) is not None:
+            self.rejected[goal] = reason
             if not is_refusal:
-                self.cut_short.add(alone)
+                self.cut_short.add(goal)
 
     def note_survived(self, features: Features) -> None:
-        """Note a probe that got a known error, which the server survived."""
-        if (alone := self._sole_goal(features)) is not None:
-            self.lost.add(alone)
+        """Note a probe that got a known error, which the server survived. If it tried only one goal, give that up."""
+        if (goal := self._blame_goal(features)) is not None:
+            self.lost.add(goal)
 
-    def _sole_goal(self, features: Features) -> Goal | None:
-        """Return the goal that a probe which was not served tried alone. If there is none, doubt all of its goals."""
+    def _blame_goal(self, features: Features) -> Goal | None:
+        """Return the goal to blame for a probe that was not served, if the probe held that goal and nothing else.
+
+        Otherwise any of its goals may be to blame. Then return None, and mark those that are not yet covered as
+        doubted, so that each is tried alone. `features` names the options and the edge of each of the probe's requests.
+        """
         goals = goals_of(features) if features else set()
-        alone = next((goal for goal in goals if sorted(map(sorted, features)) == Space.alone(goal)), None)
-        if alone is None:
+        only_goal = next((goal for goal in goals if sorted(map(sorted, features)) == Space.alone(goal)), None)
+        if only_goal is None:
             self.doubted |= goals - self.covered
-        return alone
+        return only_goal
 
     def gets_an_error(self, parts: Sequence[Settings]) -> bool:
         """Return True if a probe is expected to get an error that the server survives."""
@@ -100,20 +107,24 @@ def sendable(space: Space, known: Known, features: Features, shapes: Sequence[Ed
 
 
 def covering(space: Space, seed: int, known: Known) -> Iterator[GeneratedProbe]:
-    """Yield probes until no goal is open. The caller notes what became of each before it asks for the next."""
+    """Yield probes until each goal has been served, rejected or given up. A goal is a feature or a pair of features.
+
+    A probe starts as the smallest for the next open goal, and takes on more options where that is safe. The caller must
+    note in `known` what became of each probe before it asks for the next, or the same one comes again.
+    """
     for goal in _errors_last(space, known):
         while known.is_open(goal) and sendable(space, known, features := space.alone(goal)):
             if _has_room_for_more(space, known, goal):
                 rng = random.Random(f"{seed}/{goal}")
-                features = _filled(space, known, features, rng, wants_pairs=len(goal) > 1)
+                features = _with_more_options(space, known, features, rng, wants_pairs=len(goal) > 1)
             yield GeneratedProbe(features, space.parts(features) or [])
 
 
 def _has_room_for_more(space: Space, known: Known, goal: Goal) -> bool:
-    """Return True if the probe for a goal may take on other options.
+    """Return True if the probe for a goal may take on further options, to cover other goals at the same time.
 
-    The plain request and each edge are first tried bare. So is a goal that may not be served, since a probe which is
-    not served covers nothing.
+    The plain request is first sent with no options, and so is each edge (a length or batch size worth trying). So is a
+    goal that may be rejected or get an error, since a probe which is not served covers nothing.
     """
     is_bare_edge = len(goal) == 1 and goal[0] in space.edges
     may_not_be_served = goal in known.doubted or known.gets_an_error(space.smallest(goal))
@@ -121,31 +132,43 @@ def _has_room_for_more(space: Space, known: Known, goal: Goal) -> bool:
 
 
 def _errors_last(space: Space, known: Known) -> Iterator[Goal]:
-    """Yield each goal. Those that are known to get an error come last, since each needs a probe and a wait."""
-    late = []
+    """Yield each goal of the space in order, but keep for last those that are expected to get a known error.
+
+    Each of those needs a probe of its own and a wait, so they are the slowest to try.
+    """
+    postponed = []
     for goal in space.goals:
         if known.is_open(goal) and known.gets_an_error(space.smallest(goal)):
-            late.append(goal)
+            postponed.append(goal)
         else:
             yield goal
-    yield from late
+    yield from postponed
 
 
-def _filled(space: Space, known: Known, features: Features, rng: random.Random, *, wants_pairs: bool) -> Features:
-    """Return a probe with each further option that covers an open goal. A batch gets further requests too."""
+def _with_more_options(
+    space: Space, known: Known, features: Features, rng: random.Random, *, wants_pairs: bool
+) -> Features:
+    """Add options to a probe, in random order, wherever one covers a goal that is still open and should be served.
+
+    `features` has a list for each request, with the names of its options and of its edge, if any. A probe of several
+    requests may get further requests too. No option is used twice. `wants_pairs` says that the probe was begun for a
+    pair of features, so an option is added only for the sake of another pair.
+    """
     is_batch = len(features) > 1
     most_options = _MOST_IN_A_NEIGHBOUR if is_batch else _MOST_IN_A_REQUEST
-    edge = [name for name in features[0] if name in space.edges]
+    edge_names = [name for name in features[0] if name in space.edges]
     for index in range(space.most_in_a_batch if is_batch else 1):
         for option in rng.sample(sorted(space.options), len(space.options)):
             before, after = features[:index], features[index + 1 :]
-            own = features[index] if index < len(features) else []
-            if len(own) - len(edge) >= most_options or any(option in request for request in features):
+            this_request = features[index] if index < len(features) else []
+            is_full = len(this_request) - len(edge_names) >= most_options
+            if is_full or any(option in request for request in features):
                 continue
-            new = _NewGoals.of(option, own, [*before, *after])
-            larger = [*before, [*own, option], *after]
-            if any(map(known.is_open, new.wanted(edge, wants_pairs))) and _should_serve(space, known, larger, new):
-                features = larger
+            new_goals = _NewGoals.of(option, this_request, [*before, *after])
+            with_option = [*before, [*this_request, option], *after]
+            covers_an_open_goal = any(map(known.is_open, new_goals.wanted(edge_names, wants_pairs)))
+            if covers_an_open_goal and _should_serve(space, known, with_option, new_goals):
+                features = with_option
         if len(features) <= index:  # no option was left for a further request
             break
     return features
@@ -160,38 +183,48 @@ class _NewGoals:
     beside: list[Goal]  # with each feature of the other requests
 
     @classmethod
-    def of(cls, option: str, own: Sequence[str], other_requests: Features) -> "_NewGoals":
-        together = [pair_of(option, name) for name in own]
+    def of(cls, option: str, same_request: Sequence[str], other_requests: Features) -> "_NewGoals":
+        """Return the goals gained by adding `option` to the request whose features are `same_request`."""
+        together = [pair_of(option, name) for name in same_request]
         beside = [(BESIDE, *pair_of(option, name)) for request in other_requests for name in request]
         return cls(option, together, beside)
 
-    def wanted(self, edge: Sequence[str], wants_pairs: bool) -> list[Goal]:
-        """Return those for whose sake the option is added. They are of the kind that the probe was begun for."""
+    def wanted(self, edge_names: Sequence[str], wants_pairs: bool) -> list[Goal]:
+        """Return the new goals that make the option worth adding: those of the kind that the probe was begun for.
+
+        In a batch, they pair the option with the other requests' features. In a request that has an edge, the goal
+        pairs it with that edge. Otherwise they pair it with the request's other options if `wants_pairs`, or else the
+        goal is the option alone.
+        """
         if self.beside:
             return self.beside
-        if edge:
-            return [pair_of(self.option, edge[0])]
+        if edge_names:
+            return [pair_of(self.option, edge_names[0])]
         return self.together if wants_pairs else [(self.option,)]
 
 
-def _should_serve(space: Space, known: Known, features: Features, new: _NewGoals) -> bool:
-    """Return True if a probe with some new goals can be sent, and nothing suggests a rejection or an error."""
-    if not all(map(known.is_safe, [(new.option,), *new.together, *new.beside])):
+def _should_serve(space: Space, known: Known, features: Features, new_goals: _NewGoals) -> bool:
+    """Return True if a probe that has just gained an option can be sent, and the server is expected to serve it.
+
+    That is so if none of the goals that the option adds is in doubt, and the probe sets off no known bug or error.
+    """
+    if not all(map(known.is_safe, [(new_goals.option,), *new_goals.together, *new_goals.beside])):
         return False
     parts = sendable(space, known, features)
     return parts is not None and not known.gets_an_error(parts)
 
 
 def at_random(space: Space, seed: str, known: Known, *, uniform: bool = False) -> Iterator[GeneratedProbe]:
-    """Yield random probes for as long as any can be sent.
+    """Yield random probes without end, or until many in a row could not be sent.
 
-    Most of their lengths are short or near an edge. `uniform` draws each number evenly, as a baseline to compare with.
+    A probe cannot be sent if its settings do not go together, or would set off a known bug. Most lengths are short, or
+    near one of the server's limits. `uniform` draws each number evenly instead, as a baseline for benchmarks.
     """
     misses = 0
     for number in count():
         rng = random.Random(f"{seed}/{number}")
-        size = 1 if rng.random() < _SINGLE_CHANCE else rng.randint(1, space.most_in_a_batch)
-        shapes = [_random_edge(space, rng, alone=size == 1, uniform=uniform) for _ in range(size)]
+        request_count = 1 if rng.random() < _SINGLE_CHANCE else rng.randint(1, space.most_in_a_batch)
+        shapes = [_random_edge(space, rng, alone=request_count == 1, uniform=uniform) for _ in range(request_count)]
         features = [_random_options(space, known, shape, rng) for shape in shapes]
         if parts := sendable(space, known, features, shapes):
             misses = 0
@@ -203,7 +236,11 @@ def at_random(space: Space, seed: str, known: Known, *, uniform: bool = False) -
 
 
 def _random_edge(space: Space, rng: random.Random, *, alone: bool, uniform: bool) -> Edge:
-    """Return random lengths for a request. Only one that is `alone` in its probe may be sent many times."""
+    """Return a random shape for one request: one of the server's own edges, or random prompt and output lengths.
+
+    `alone` says that it is the only request of its probe. Only then may it have further settings, such as being sent
+    many times at once. With `uniform`, the server's edges are not used and each number is drawn evenly.
+    """
     limits, edges = space.limits, list(space.edges.values())
     if not uniform and edges and rng.random() < _EDGE_CHANCE:
         edge = rng.choice(edges)
@@ -215,12 +252,15 @@ def _random_edge(space: Space, rng: random.Random, *, alone: bool, uniform: bool
 
     output = draw(min(_LONGEST_RANDOM_OUTPUT, max(limits.served // 2, 1))) if space.generates else 0
     prompt = space.random_prompt(output, draw)
-    crowd = draw(limits.most_running or _ASSUMED_MOST_RUNNING) if alone and rng.random() < _CROWD_CHANCE else 1
-    return Edge(prompt, output, (("concurrency", crowd),) if crowd > 1 else ())
+    concurrency = draw(limits.most_running or _ASSUMED_MOST_RUNNING) if alone and rng.random() < _CROWD_CHANCE else 1
+    return Edge(prompt, output, (("concurrency", concurrency),) if concurrency > 1 else ())
 
 
 def _random_options(space: Space, known: Known, shape: Edge, rng: random.Random) -> list[str]:
-    """Return some random options that go together in a request of this shape, and set off no known bug."""
+    """Return the names of some random options for a request with the lengths in `shape`.
+
+    An option is left out if it does not go with those chosen before it, may be rejected, or would set off a known bug.
+    """
     chosen: list[str] = []
     for name in rng.sample(sorted(space.options), min(rng.randint(0, _MOST_IN_A_REQUEST), len(space.options))):
         goals = [(name,), *(pair_of(name, other) for other in chosen)]

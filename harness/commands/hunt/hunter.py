@@ -37,29 +37,37 @@ _COUNTING_SECONDS = 1  # between two counts of the coverage
 class Hunter:
     """Hunts for as long as the hunt's journal is open, which is until a bug needs a run of its own."""
 
-    def __init__(self, runner: Runner, job: Job, state: HuntState, seed: int, given: frozenset[str]) -> None:
-        """`given` has the keys that the scenario's `request` sets."""
+    def __init__(self, runner: Runner, job: Job, state: HuntState, seed: int, request_keys: frozenset[str]) -> None:
+        """`request_keys` are the keys that the scenario's `request` sets. The hunt does not vary those."""
         self._runner, self._job, self._state = runner, job, state
-        self._seed, self._given, self._counted_at = seed, given, 0.0
-        self._spaces: dict[tuple[int, bool], Space] = {}
-        self._trouble: dict[int, str] = {}
+        self._seed, self._request_keys = seed, request_keys
+        self._coverage_shown_at = 0.0
+        self._spaces: dict[tuple[int, bool], Space] = {}  # by variant, and by whether the requests generate text
+        self._trouble: dict[int, str] = {}  # by variant: why its server cannot be hunted on
 
     def record(self, find: Find) -> None:
         """Journal what has become of a failure."""
         self._runner.record(events.Triaged(find=find))
 
     def hunt(self) -> None:
-        """Cover each variant and then, if there is a time limit, send random traffic to each until it is reached."""
+        """Send each variant the probes that cover its goals. If there is a time limit, then send random traffic.
+
+        Each variant gets an equal share of the time that is left. Returns early if a failure needs a run of its own.
+        """
         budget, variants = self._runner.budget, range(len(self._state.variants))
         for at_random in (False, True) if budget.seconds_left is not None else (False,):
             for variant in variants:
-                left = budget.seconds_left
-                ends = None if left is None else timing.now() + left / (len(variants) - variant)
-                if not self._hunt_on(variant, ends, at_random=at_random):
+                seconds_left = budget.seconds_left
+                deadline = None if seconds_left is None else timing.now() + seconds_left / (len(variants) - variant)
+                if not self._hunt_variant(variant, deadline, at_random=at_random):
                     return
 
-    def _hunt_on(self, variant: int, ends: float | None, *, at_random: bool) -> bool:
-        """Send probes to one variant until `ends`. Return False if a failure is waiting for a run of its own."""
+    def _hunt_variant(self, variant: int, deadline: float | None, *, at_random: bool) -> bool:
+        """Send probes to one variant, and triage each failure. Return False if a failure needs a run of its own.
+
+        Return True when the hunt can go on to the next variant: the probes have run out, the `deadline` has passed, or
+        this server cannot be used. A witness is a plain request which checks that the server still serves.
+        """
         wasted, has_sent = 0, False  # `wasted` counts the probes in a row that got no answer
         if not self._triage():
             return False
@@ -67,7 +75,8 @@ class Hunter:
             ended, has_sent = self._send(variant, probe), True
             status = _status_of(ended)
             wasted = wasted + 1 if status == Status.UNTESTABLE else 0
-            cannot_boot = ended.number is None and ended.outcome.lasting
+            was_sent = ended.number is not None
+            cannot_boot = not was_sent and ended.outcome.lasting
             if wasted >= MOST_WASTED or cannot_boot:
                 self._trouble[variant] = ended.outcome.detail
                 return True
@@ -78,23 +87,27 @@ class Hunter:
                 return False
             if self._known(variant).stopped_serving:
                 return True
-            if ends and timing.now() > ends:
+            if deadline and timing.now() > deadline:
                 break
         if has_sent:  # a request can be answered, and kill the engine afterwards
             self._send_witness(variant, idle=self._job.scenario.timeouts.linger)
         return self._triage()
 
     def _send_witness(self, variant: int, idle: float = 0) -> None:
-        """Send a plain request to the live server, to see that it still serves."""
+        """Send a plain request to the live server, after `idle` seconds, to see that it still serves."""
         space = self._space(variant)
-        if self._runner.live_boot and space and (parts := generator.sendable(space, self._known(variant), [[]])):
-            self._send(variant, GeneratedProbe([], parts), purpose=Purpose.WITNESS, idle=idle)
+        plain: list[list[str]] = [[]]  # one request, with no option and no edge
+        if self._runner.live_boot and space and (parts := generator.sendable(space, self._known(variant), plain)):
+            self._send(variant, GeneratedProbe(features=[], parts=parts), purpose=Purpose.WITNESS, idle=idle)
 
     def _probes(self, variant: int, *, at_random: bool) -> Iterator[GeneratedProbe]:
-        """Yield the probes that cover a variant's goals and then, if asked, random ones."""
+        """Yield the probes that cover a variant's goals and then, with `at_random`, random ones.
+
+        Nothing is yielded if its server does not come up, or has been given up.
+        """
         if variant in self._trouble or not self._boot_for_limits(variant):
             return
-        # A server that turns out to generate no text is then covered with embeddings.
+        # If the server rejects text in the first round, `_space` gives embedding requests in the second.
         for generates in (True, False):
             if (space := self._space(variant)) and space.generates == generates:
                 yield from generator.covering(space, self._seed, self._known(variant))
@@ -102,12 +115,16 @@ class Hunter:
             yield from generator.at_random(space, f"{self._seed}/{self._state.probes}", self._known(variant))
 
     def _boot_for_limits(self, variant: int) -> bool:
-        """Boot a variant's server if its limits are not known yet. Return False if it does not come up."""
+        """Boot a variant's server, unless one has come up before, to learn its limits. Return True if they are known.
+
+        A boot that fails is tried a few times, and the reason is kept for the report. It is not tried again while a
+        failure waits for triage, or once the variant has a known bug.
+        """
         server = axes.point_at(self._job.scenario, self._state.variants[variant]).server
         for _ in range(MOST_WASTED):
             if self._space(variant) or self._state.waiting or self._state.known[variant, True].triggers:
                 break
-            probe = self._for_journal(variant, GeneratedProbe([], [{}]))
+            probe = self._for_journal(variant, GeneratedProbe(features=[], parts=[{}]))
             if not self._runner.start_server(server, probe, fresh=False):
                 failed = self._runner.state.ended_probes[-1]
                 self._trouble[variant] = failed.failure.message if failed.failure else failed.outcome.detail
@@ -118,26 +135,35 @@ class Hunter:
         return bool(self._space(variant))
 
     def _space(self, variant: int) -> Space | None:
-        """Return what can be sent to a variant, or None if no server of it has come up."""
-        key = variant, self._generates(variant)
+        """Return the options and edges that can be sent to a variant, or None if no server of it has come up yet.
+
+        They depend on the limits that its first server reported, so they are worked out once and kept.
+        """
+        generates = self._is_asked_for_text(variant)
+        key = variant, generates
         if key not in self._spaces:
-            boots = self._runner.state.boots.values()
-            boot = next((each for each in boots if each.seconds and each.probe.variant == variant), None)
+            came_up = (record for record in self._runner.state.boots.values() if record.seconds > 0)
+            boot = next((record for record in came_up if record.probe.variant == variant), None)
             if boot is None:
                 return None
             point = axes.point_at(self._job.scenario, self._state.variants[variant])
             limits = Limits.of(point.server, self._job.configs, boot.resolved)
-            self._spaces[key] = Space(limits, point, self._given, generates=key[1])
+            self._spaces[key] = Space(limits, point, self._request_keys, generates=generates)
         return self._spaces[key]
 
-    def _generates(self, variant: int) -> bool:
-        """Return False if a variant gets embeddings: because the scenario says so, or its server rejects text."""
+    def _is_asked_for_text(self, variant: int) -> bool:
+        """Return True if a variant is sent requests for text, and False if it is sent requests for embeddings.
+
+        It gets embeddings if the scenario asks for them. It also does once its server has rejected a plain request for
+        text, unless the scenario has checks or settings that make sense only for text.
+        """
         scenario = self._job.scenario
         if scenario.request.api == "embeddings":
             return False
         has_checks = scenario.checks != type(scenario.checks)()
-        asks_for_text = has_checks or not self._given <= _KEYS_OF_EMBEDDINGS
-        return asks_for_text or PLAIN not in self._state.known[variant, True].rejected
+        asks_for_text = has_checks or not self._request_keys <= _KEYS_OF_EMBEDDINGS
+        known_of_text = self._state.known[variant, True]
+        return asks_for_text or PLAIN not in known_of_text.rejected
 
     def _known(self, variant: int) -> generator.Known:
         """Return what the probes so far have shown of a variant's server."""
@@ -159,42 +185,49 @@ class Hunter:
         )
 
     def _send(self, variant: int, generated: GeneratedProbe, **fields: Any) -> EndedProbe:
-        """Send one probe. `fields` are changed in the journal's probe."""
+        """Send one probe and return how it ended. Now and then, also show the coverage so far.
+
+        `fields` replace those of the probe as it is journalled, such as its `purpose`.
+        """
         space = self._space(variant)
         assert space is not None
         probe = self._for_journal(variant, generated).model_copy(update=fields)
         ended = self._runner.send(space.point(generated.parts), probe, None, fresh=False)
-        if timing.now() - self._counted_at > _COUNTING_SECONDS:
-            self._counted_at = timing.now()
+        if timing.now() - self._coverage_shown_at > _COUNTING_SECONDS:
+            self._coverage_shown_at = timing.now()
             self._show_coverage(variant)
         return ended
 
     def _show_coverage(self, variant: int) -> None:
+        """Print a progress line with the variant's coverage, and the hunt's requests and bugs so far."""
         so_far = self.coverage(variant)
         bugs = sum(find.fate == Fate.BUG for find in self._state.finds.values())
         covered = f"{count_of(so_far.covered, 'combination')} covered and {so_far.not_reached} to go"
         self._runner.say(f"hunting: {covered}, {count_of(self._state.requests, 'request')}, {count_of(bugs, 'bug')}")
 
     def _triage(self) -> bool:
-        """Triage the failures that are waiting. Return False if one of them now needs a run of its own."""
+        """Decide of each waiting failure whether it repeats an earlier bug, and reduce it if it does not.
+
+        Return True if none is left waiting, and False if a reduced one now needs a run of its own.
+        """
         while (find := self._state.waiting) and find.fate != Fate.REDUCED:
             if find.failure.symptom == Symptom.HOST_RESET and not self._job.options.risk_host_reset:
                 raise UntestableError(
                     "the host rebooted during the hunt, and going on may reboot it again", cure="--resume --yes goes on"
                 )
-            earlier = [each for each in self._state.finds.values() if each.number < find.number]
+            earlier = [other for other in self._state.finds.values() if other.number < find.number]
             self.record(as_repeat(find, earlier) or self._reduce(find, earlier))
         return self._state.waiting is None
 
     def _reduce(self, find: Find, earlier: Sequence[Find]) -> Find:
-        """Reduce a failure on a share of the budget, and return what became of it."""
-        recent = self._state.lead_ups[find.number]
-        space = self._space(recent[-1].variant)
+        """Reduce a failure on a share of the budget, and return the find with its fate."""
+        lead_up = self._state.lead_ups[find.number]  # the last probes of its boot, ending with the one that failed
+        space = self._space(lead_up[-1].variant)
         largest = {"prompt_tokens": space.limits.served, "concurrency": space.largest_batch} if space else {}
-        return Triage(self._runner, self._job, find, recent, largest).run(earlier, _TO_REDUCE)
+        return Triage(self._runner, self._job, find, lead_up, largest).run(earlier, _TO_REDUCE)
 
     def coverage(self, variant: int) -> Coverage:
-        """Return what has become of a variant's goals."""
+        """Return how many of a variant's goals are covered so far, or why its server never came up."""
         space, settings = self._space(variant), self._state.variants[variant]
         if space is None:
             trouble = self._trouble.get(variant) or "the hunt ended before its server was up"
@@ -207,18 +240,22 @@ class Hunter:
         if known.stopped_serving:
             return f"the server stopped serving even a short request: {known.stopped_serving}"
         if PLAIN in known.rejected:
-            why = self._state.known[variant, True].rejected.get(PLAIN) or known.rejected[PLAIN]
+            known_of_text = self._state.known[variant, True]  # text is tried before embeddings
+            why = known_of_text.rejected.get(PLAIN) or known.rejected[PLAIN]
             return f"the server rejects even a short request: {why}"
         return self._trouble.get(variant) or self._doubt_about_deaths(variant)
 
     def _doubt_about_deaths(self, variant: int) -> str | None:
-        """Say so if a variant's server died and the host was blamed, or if a death could have gone unseen."""
+        """Return a sentence on why a variant's server may have crashed without a bug being found, or else None.
+
+        Either it died and the host was blamed, or some server of the hunt could have restarted without that being seen.
+        """
         state = self._runner.state
-        own = (each.outcome for each in state.ended_probes if each.probe.variant == variant)
-        if died := doubt_from_deaths([outcome.detail for outcome in own if outcome.died and not outcome.stopped]):
-            return worded(died)
-        is_blind = not all(boot.shows_restarts for boot in state.boots.values())
-        return worded(Reason(why=Why.UNSEEN_RESTARTS)) if is_blind else None
+        outcomes = (ended.outcome for ended in state.ended_probes if ended.probe.variant == variant)
+        if doubt := doubt_from_deaths([outcome.detail for outcome in outcomes if outcome.died and not outcome.stopped]):
+            return worded(doubt)
+        may_hide_restarts = not all(boot.shows_restarts for boot in state.boots.values())
+        return worded(Reason(why=Why.UNSEEN_RESTARTS)) if may_hide_restarts else None
 
 
 def _status_of(ended: EndedProbe) -> Status:

@@ -78,14 +78,17 @@ EMBEDDINGS = (
 
 
 def merged(*all_settings: Settings) -> Settings | None:
-    """Return the settings of a request that has all of these, or None if two of them disagree."""
-    found: Settings = {}
+    """Combine several sets of request settings into one. Return None if two give one key different values.
+
+    `extra_body` is itself a mapping, so it is combined in the same way, key by key.
+    """
+    combined: Settings = {}
     for settings in all_settings:
         for key, value in settings.items():
             if key == "extra_body":
-                if (value := merged(found.get(key, {}), value)) is None:
+                if (value := merged(combined.get(key, {}), value)) is None:
                     return None
-            elif found.get(key, value) != value:
+            elif combined.get(key, value) != value:
                 return None
-            found[key] = value
-    return found
+            combined[key] = value
+    return combined

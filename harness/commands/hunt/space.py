@@ -34,36 +34,48 @@ def pair_of(one: str, other: str) -> Goal:
 
 
 def goals_of(features: Features) -> set[Goal]:
-    """Return the goals that a probe covers if it is served."""
-    found: set[Goal] = {PLAIN}
+    """Return the goals that a probe covers if it is served. `features` names the options and edge of each request.
+
+    They are the plain request, each feature alone, each pair within a request, and each pair across two requests where
+    neither request has both.
+    """
+    goals: set[Goal] = {PLAIN}
     for names in features:
-        found |= {(name,) for name in names} | set(combinations(sorted(names), 2))
+        goals |= {(name,) for name in names} | set(combinations(sorted(names), 2))
     for one, other in combinations(map(set, features), 2):
-        found |= {(BESIDE, *sorted(pair)) for pair in product(one - other, other - one)}
-    return found
+        goals |= {(BESIDE, *sorted(pair)) for pair in product(one - other, other - one)}
+    return goals
 
 
 class Space:
     """The features that fit a server and a scenario. What the scenario's `request` sets is in every request."""
 
-    def __init__(self, limits: Limits, point: Point, given: Iterable[str], *, generates: bool) -> None:
-        """`given` has the keys that the scenario's `request` sets."""
+    def __init__(self, limits: Limits, point: Point, request_keys: Iterable[str], *, generates: bool) -> None:
+        """Work out the request options and the edges (lengths and batches) that fit a server and a scenario.
+
+        `request_keys` are the keys that the scenario's `request` sets. Their values are fixed: every request has them.
+        `generates` is False for a server that makes embeddings.
+        """
         self.limits, self.generates, self._point = limits, generates, point
-        self._checked = bool(point.checks.model_dump(exclude_defaults=True))
-        self._fixed = _fixed_settings(point.request, given, generates=generates)
+        self._checks_output = bool(point.checks.model_dump(exclude_defaults=True))
+        self._fixed = _fixed_settings(point.request, request_keys, generates=generates)
         self._fixed.pop("prompt_tokens", None)  # the scenario's own may be a range
         self._fixed_output = self._fixed.pop("max_tokens", None)
-        fitted = map(self._fitted, options.GENERATION if generates else options.EMBEDDINGS)
-        self.options = {option.name: option for option in fitted if option}
-        allowed = map(self._allowed, edges(limits, generates=generates))
-        self.edges = {edge.name: edge for edge in allowed if edge and self._request([], edge) is not None}
-        self.most_in_a_batch = min(limits.most_running or _MOST_IN_A_BATCH, _MOST_IN_A_BATCH)
+        fitted_options = map(self._fitted_option, options.GENERATION if generates else options.EMBEDDINGS)
+        self.options = {option.name: option for option in fitted_options if option}
+        fitted_edges = map(self._fitted_edge, edges(limits, generates=generates))
+        self.edges = {edge.name: edge for edge in fitted_edges if edge and self._request([], edge) is not None}
+        self.most_in_a_batch = min(limits.most_running or _MOST_IN_A_BATCH, _MOST_IN_A_BATCH)  # of unlike requests
         self.largest_batch = max((each.settings.get("concurrency", 1) for each in self.edges.values()), default=1)
         self.smallest = cache(lambda goal: self.parts(self.alone(goal)) or [])  # the requests that cover one goal
 
     @cached_property
     def goals(self) -> list[Goal]:
-        """All the goals: each feature alone and then the pairs, the cheapest first."""
+        """Everything to try, in order: a plain request, each feature alone, and then the pairs, the cheapest first.
+
+        A feature is a request option or an edge. A pair is in one request, or is two options in different requests of
+        one batch, which is marked with `BESIDE`.
+        """
         singles = [(name,) for name in (*self.options, *self.edges)]
         pairs = [pair_of(*pair) for pair in (*combinations(self.options, 2), *product(self.options, self.edges))]
         beside = [(BESIDE, *sorted(pair)) for pair in combinations(self.options, 2) if self.most_in_a_batch > 1]
@@ -79,29 +91,33 @@ class Space:
         return [[name] for name in goal[1:]] if goal[:1] == (BESIDE,) else [list(goal)]
 
     def price(self, goal: Goal) -> int:
-        """Return roughly what a goal's edge costs, in prompt tokens. Options are taken to be free."""
+        """Return roughly how long a goal takes to try, counted in prompt tokens.
+
+        Only its edge counts, which sets the lengths and the number of requests. A goal of options alone costs 0.
+        """
         edge = next((self.edges[name] for name in goal if name in self.edges), None)
         if edge is None:
             return 0
-        count = max(edge.settings.get(key, 1) for key in ("requests", "concurrency"))
-        return int(count * ((edge.prompt or _SHORT_PROMPT) + _DECODE_PRICE * edge.output))
+        request_count = max(edge.settings.get(key, 1) for key in ("requests", "concurrency"))
+        return int(request_count * ((edge.prompt or _SHORT_PROMPT) + _DECODE_PRICE * edge.output))
 
     def parts(self, features: Features, shapes: Sequence[Edge] = ()) -> list[Settings] | None:
         """Return the settings of each request of a probe, or None if some features do not go together.
 
-        `shapes` gives each request an edge that is none of the space's own.
+        `features` has a list for each request, with the names of its options and of its edge, which sets its lengths. A
+        random probe gives `shapes` instead of naming edges: one for each request.
         """
-        usual = Edge(None, _BATCH_OUTPUT if len(features) > 1 else SHORT_OUTPUT)  # for a request without an edge
-        found = []
+        default_edge = Edge(prompt=None, output=_BATCH_OUTPUT if len(features) > 1 else SHORT_OUTPUT)
+        requests = []
         for index, names in enumerate(features):
-            own = next((self.edges[name] for name in names if name in self.edges), usual)
-            edge = self._allowed(shapes[index]) if shapes else own
+            named_edge = next((self.edges[name] for name in names if name in self.edges), default_edge)
+            edge = self._fitted_edge(shapes[index]) if shapes else named_edge
             chosen = [self.options[name] for name in names if name in self.options]
             part = self._request(chosen, edge) if edge else None
             if part is None:
                 return None
-            found.append(part)
-        return found
+            requests.append(part)
+        return requests
 
     def point(self, parts: Sequence[Settings]) -> Point:
         """Return the point that sends these requests at once."""
@@ -112,18 +128,25 @@ class Space:
         low, high = self._prompt_range(output)
         return None if self._point.request.is_literal or high < low else low - 1 + draw(high - low + 1)
 
-    def _fitted(self, option: Option) -> Option | None:
-        """Return an option under the scenario's own settings, or None if nothing of it is left."""
-        if self._checked and option.alters_output:
+    def _fitted_option(self, option: Option) -> Option | None:
+        """Return a request option as this scenario can use it, or None if it cannot.
+
+        It cannot if the option alters output that the scenario checks, contradicts the scenario's fixed settings, or
+        adds nothing to them. If the scenario fixes the temperature, the option is kept without its own.
+        """
+        if self._checks_output and option.alters_output:
             return None
         settings = {
             key: value for key, value in option.settings.items() if key != "temperature" or key not in self._fixed
         }
-        differs = merged(self._fixed, settings) not in (None, self._fixed)
-        return replace(option, settings=settings) if differs else None
+        adds_something = merged(self._fixed, settings) not in (None, self._fixed)
+        return replace(option, settings=settings) if adds_something else None
 
-    def _allowed(self, edge: Edge) -> Edge | None:
-        """Return an edge under the scenario's own lengths, or None if they rule it out."""
+    def _fitted_edge(self, edge: Edge) -> Edge | None:
+        """Return an edge with the scenario's max_tokens, if that is fixed. Return None if its prompt is not allowed.
+
+        A scenario with a literal prompt allows no edge that sets a length. Otherwise the length must be in its range.
+        """
         request, output = self._point.request, self._fixed_output or edge.output
         if request.is_literal:
             return None if edge.prompt else replace(edge, output=output)
@@ -132,54 +155,68 @@ class Space:
 
     def _prompt_range(self, output: int) -> tuple[int, int]:
         """Return the shortest and the longest prompt that the scenario allows, and that leave room for an output."""
-        given, longest = self._point.request.prompt_tokens, self.limits.served - output
-        if given is None:
+        asked, longest = self._point.request.prompt_tokens, self.limits.served - output
+        if asked is None:
             return 1, longest
-        low, high = (given.min, given.max) if isinstance(given, Lengths) else (given, given)
+        low, high = (asked.min, asked.max) if isinstance(asked, Lengths) else (asked, asked)
         return number(low, longest), min(number(high, longest), longest)
 
-    def _request(self, chosen: Sequence[Option], edge: Edge) -> Settings | None:
-        """Return the settings of one request, or None if its options and its edge do not go together."""
-        settings = merged(self._fixed, edge.settings, *(option.settings for option in chosen))
-        groups = [option.group for option in chosen if option.group]
+    def _request(self, chosen_options: Sequence[Option], edge: Edge) -> Settings | None:
+        """Return the settings of one request: the scenario's fixed ones, some options, and an edge's lengths.
+
+        Return None if they do not go together: two disagree on a setting, two options are of one group and so exclude
+        each other, or the prompt or the output is too short for an option.
+        """
+        settings = merged(self._fixed, edge.settings, *(option.settings for option in chosen_options))
+        groups = [option.group for option in chosen_options if option.group]
         if settings is None or len(groups) > len(set(groups)):
             return None
         output = self._output_for(edge)
-        if "hang_up_after" in settings and (self._checked or output <= settings["hang_up_after"]):
+        if "hang_up_after" in settings and (self._checks_output or output <= settings["hang_up_after"]):
             return None  # a check needs the whole reply, and a client can only leave one that has not ended
         if self.generates:
-            if any(output < option.least_output for option in chosen):
+            if any(output < option.least_output for option in chosen_options):
                 return None
             settings["max_tokens"] = output
         if self._point.request.is_literal:
             return settings
-        prompt = self._prompt_for(chosen, edge, output)
+        prompt = self._prompt_for(chosen_options, edge, output)
         return None if prompt is None else settings | {"prompt_tokens": prompt}
 
     def _output_for(self, edge: Edge) -> int:
-        """Return how many tokens a request on an edge generates."""
+        """Return max_tokens for a request: 0 for embeddings, or else the scenario's own, or else the edge's.
+
+        The edge's is raised, if need be, to leave a check of the output enough to read.
+        """
         if not self.generates:
             return 0
-        return self._fixed_output or max(edge.output, _CHECKED_OUTPUT if self._checked else 0)
+        return self._fixed_output or max(edge.output, _CHECKED_OUTPUT if self._checks_output else 0)
 
-    def _prompt_for(self, chosen: Sequence[Option], edge: Edge, output: int) -> int | None:
-        """Return the edge's length of prompt, or else a short one. Return None if it cannot hold what it must."""
+    def _prompt_for(self, chosen_options: Sequence[Option], edge: Edge, output: int) -> int | None:
+        """Return the prompt length for a request: the edge's own, or a short one if the edge gives none.
+
+        Return None if it is outside the scenario's range, leaves no room for `output` tokens, or is too short for an
+        option, a check of the output or a chat template.
+        """
         low, high = self._prompt_range(output)
-        needed = [low, 1, *(option.least_prompt for option in chosen)]
-        if self._checked:
-            needed.append(_CHECKED_PROMPT)
+        minimums = [low, 1, *(option.least_prompt for option in chosen_options)]
+        if self._checks_output:
+            minimums.append(_CHECKED_PROMPT)
         if self._fixed.get("api") == "chat" and self._point.request.prompt_tokens is None:
-            needed.append(options.TEMPLATE)
-        least = max(needed)
+            minimums.append(options.TEMPLATE)
+        least = max(minimums)
         prompt = edge.prompt or max(min(_SHORT_PROMPT, high), least)
         return prompt if least <= prompt <= high else None
 
 
-def _fixed_settings(request: Request, given: Iterable[str], *, generates: bool) -> Settings:
-    """Return what every request of a hunt has: the `given` keys of the scenario's request, and the API they imply."""
-    own = request.model_dump(mode="json", include=set(given))
+def _fixed_settings(request: Request, request_keys: Iterable[str], *, generates: bool) -> Settings:
+    """Return the settings that every request of a hunt has: those that the scenario's `request` sets, and the API.
+
+    The API is fixed only if the scenario gives messages or a prompt, or if the server makes embeddings.
+    """
+    values = request.model_dump(mode="json", include=set(request_keys))
     # A temperature of None is a choice too: it leaves that to the server.
-    fixed = {key: value for key, value in own.items() if value is not None or key == "temperature"}
+    fixed = {key: value for key, value in values.items() if value is not None or key == "temperature"}
     if request.messages:
         fixed["api"] = "chat"
     elif not generates:
@@ -190,7 +227,10 @@ def _fixed_settings(request: Request, given: Iterable[str], *, generates: bool) 
 
 
 def traffic_of(parts: Sequence[Settings]) -> dict[str, Any]:
-    """Return the `request` and `workload` blocks that send these requests at once."""
+    """Return the `request` and `workload` blocks of a scenario that sends these requests at once.
+
+    Several requests become a `mix`. The settings of a single one are split between the two blocks.
+    """
     if len(parts) > 1:
         return {"request": {}, "workload": {"mix": list(parts)}}
     workload = {key: value for key, value in parts[0].items() if key in {"requests", "concurrency"}}

@@ -19,14 +19,15 @@ class HuntState:
     """Follows the state of the hunt's run, which tells it of each probe and triage, both saved and new."""
 
     def __init__(self, variants: list[dict[str, Any]]) -> None:
-        self.variants, self.probes, self.requests, self.seconds = variants, 0, 0, 0.0
+        self.variants = variants
+        self.probes, self.requests, self.seconds = 0, 0, 0.0  # the totals so far
         # By variant, and by whether the requests generate text: a pooling server rejects all of those that do.
         self.known: dict[tuple[int, bool], Known] = defaultdict(Known)
         self.finds: dict[int, Find] = {}
-        self.lead_ups: dict[int, list[events.Probe]] = {}  # by find: the last ones of its boot, its own included
-        self._triaged: set[int] = set()
-        self._recent: deque[events.Probe] = deque(maxlen=_REMEMBERED)
-        self._boot: int | None = None
+        self.lead_ups: dict[int, list[events.Probe]] = {}  # by find: its boot's last probes, ending with its own
+        self._triaged: set[int] = set()  # the numbers of the finds whose fate is final
+        self._recent: deque[events.Probe] = deque(maxlen=_REMEMBERED)  # the last probes of the present boot
+        self._boot: int | None = None  # the number of that boot
 
     @property
     def waiting(self) -> Find | None:
@@ -34,16 +35,21 @@ class HuntState:
         return next((each for number, each in self.finds.items() if number not in self._triaged), None)
 
     def probe_ended(self, ended: EndedProbe) -> None:
-        """Note how a probe ended, if it is one that the hunt made up."""
+        """Count a probe of the hunt, and note what it showed.
+
+        A failure becomes a new find, which is kept with the probes that led up to it on that boot. A pass covers the
+        probe's goals, and a rejection counts against them. Probes that the hunt did not make up, such as those of a
+        reduction, have no `traffic` and are ignored.
+        """
         probe, outcome, boot = ended.probe, ended.outcome, ended.boot
         if not probe.traffic:
             return
-        sent = ended.number is not None  # or else its server did not come up
+        was_sent = ended.number is not None  # or else its server did not come up
         known = self._known_at(probe)
         if boot != self._boot:
             self._recent.clear()
         self._boot, self.probes = boot, self.probes + 1
-        if sent:
+        if was_sent:
             self._recent.append(probe)
             self.requests, self.seconds = self.requests + _requests_in(probe.traffic), self.seconds + outcome.seconds
         if outcome.failure:
@@ -60,14 +66,19 @@ class HuntState:
             self.lead_ups[number] = list(self._recent) or [probe]
         elif outcome.status == Status.PASS:
             known.note_served(probe.features)
-        elif sent and (outcome.status == Status.REJECTED or outcome.lasting):
+        elif was_sent and (outcome.status == Status.REJECTED or outcome.lasting):
             if probe.purpose == Purpose.WITNESS and PLAIN in known.covered:
                 known.stopped_serving = outcome.detail
             known.note_rejected(probe.features, outcome.detail, is_refusal=outcome.refusal is not None)
-            self._recent.pop()
+            self._recent.pop()  # a rejected probe is left out of the lead-up to a later failure
 
     def find_triaged(self, find: Find) -> None:
-        """Note what triage made of a failure. If no trigger holds its probe, the probe's goals are given up."""
+        """Store a find's fate. Once that is final, use it to steer the rest of the hunt.
+
+        Its trigger, which is the traffic that sets it off, is kept out from now on, unless the server survives the
+        error. If no trigger explains the failing probe, each of the probe's goals is tried alone, and is given up if it
+        is in such a probe again.
+        """
         self.finds[find.number] = find
         if find.fate == Fate.REDUCED or find.number not in self.lead_ups:
             return
@@ -75,11 +86,11 @@ class HuntState:
         probe = self.lead_ups.pop(find.number)[-1]
         known = self._known_at(probe)
         is_explained = find.trigger and triggers.matches(find.trigger, parts_in(find.traffic))
-        # An error that every request gets leaves nothing to hunt for.
+        # A trigger with no options and no sizes matches every request, so it never counts as harmless.
         is_harmless = find.trigger and not find.failure.fatal and (any(find.trigger.options) or find.trigger.sizes)
-        kept = known.harmless if is_harmless else known.triggers
-        if find.trigger and find.trigger not in kept:
-            kept.append(find.trigger)
+        trigger_list = known.harmless if is_harmless else known.triggers
+        if find.trigger and find.trigger not in trigger_list:
+            trigger_list.append(find.trigger)
         if is_explained and is_harmless:
             known.note_survived(probe.features)
         elif probe.features and not is_explained:
@@ -89,6 +100,7 @@ class HuntState:
             known.doubted |= goals
 
     def _known_at(self, probe: events.Probe) -> Known:
+        """Return what is known of a probe's variant, for the kind of request that it has: text or embeddings."""
         return self.known[probe.variant, parts_in(probe.traffic or {})[0].get("api") != "embeddings"]
 
 

@@ -32,11 +32,11 @@ from harness.scenario.load import as_data
 from harness.scenario.schema import Point, Scenario
 from harness.scenario.speculative import K
 
-_TIMES = 2  # that each case is sent, so that a failure which comes by chance is less often missed
+_SENDS_PER_CASE = 2  # that each case is sent, so that a failure which comes by chance is less often missed
 _REPEATS_BY_CHANCE = 30  # in the run of a failure that may depend on what is sampled
 _TRIES_TO_REPRODUCE = 10
 _BOOTS_IF_UNSTEADY = 3  # on which a failure that may differ from boot to boot is sought
-_PLACES = {"concurrency": "workload", "prompt_tokens": "request", "max_tokens": "request", "requests": "workload"}
+_BLOCK_OF = {"concurrency": "workload", "prompt_tokens": "request", "max_tokens": "request", "requests": "workload"}
 _MOST_PARTS_NAMED = 3
 _LONGEST_NAME = 60
 _MOST_TRIGGERS = 3  # of one bug. After that, it is not worth the boots to reduce it again
@@ -44,16 +44,18 @@ _EACH_UP_TO = 8  # the reducer has tried every number up to this
 
 
 def as_repeat(find: Find, earlier: Sequence[Find]) -> Find | None:
-    """Return a failure as the repeat of an earlier bug, whose trigger grows to hold it. Return None to reduce it.
+    """Return a new failure marked as the repeat of an earlier bug, or None if it must be reduced to find out.
 
-    A bug without a trigger comes with the amount of traffic, which cannot be kept out.
+    It is a repeat if it looks like that bug and has the options of the bug's trigger, which is the traffic that sets it
+    off. The trigger is then widened to include this failure's lengths. If the logs show the same bug, it is also a
+    repeat when the bug has no trigger, or has come so often that reducing it again is not worth the boots.
     """
     repeat = None
     for old in reversed(earlier):
         if not (old.bug and Bug(old.failure).may_be(find.failure)):
             continue
         is_same = Bug(old.failure).likeness(find.failure) == Likeness.SAME
-        if is_same and (old.trigger is None or sum(each.bug == old.bug for each in earlier) >= _MOST_TRIGGERS):
+        if is_same and (old.trigger is None or sum(other.bug == old.bug for other in earlier) >= _MOST_TRIGGERS):
             repeat = find.model_copy(update={"fate": Fate.REPEAT, "bug": old.bug})
         wider = old.trigger and triggers.widened(old.trigger, parts_in(find.traffic))
         # Where the logs cannot tell, only the very trigger of the old bug shows that this is the same one.
@@ -68,23 +70,31 @@ class Triage:
     def __init__(
         self, runner: Runner, job: Job, find: Find, recent: Sequence[events.Probe], largest: dict[str, int]
     ) -> None:
-        """`recent` are the last probes of the failure's boot. `largest` is the most of each number that is served."""
-        self._runner, self._job, self._find, self._recent, self._largest = runner, job, find, recent, largest
-        self._base = axes.point_at(job.scenario, find.variant)
-        self._first = Candidate(point_with(self._base, find.traffic))
+        """Prepare to reduce the failure in `find`.
+
+        `recent` are the last probes of its boot, ending with the one that failed. `largest` has the most prompt_tokens
+        and concurrency that the server takes.
+        """
+        self._runner, self._job, self._find, self._recent, self._largest_served = runner, job, find, recent, largest
+        self._variant_point = axes.point_at(job.scenario, find.variant)
+        self._first_case = Candidate(point_with(self._variant_point, find.traffic))
         self._boots = 1 if find.failure.steady else _BOOTS_IF_UNSTEADY
         saved = SavedProbe(position=0, value=None, seed=recent[-1].seed)
-        case = single_case(recent[-1].variant, find.failure, saved, trials=_TIMES, boots=self._boots)
-        self._tester = Tester(runner, Retester(runner, job.scenario, case), self._first, checks_between=1)
+        case = single_case(recent[-1].variant, find.failure, saved, trials=_SENDS_PER_CASE, boots=self._boots)
+        self._tester = Tester(runner, Retester(runner, job.scenario, case), self._first_case, checks_between=1)
         self._free_tries = self._count_free_tries()
-        self._reproduced = find.failure.symptom == Symptom.BOOT
+        self._reproduced = find.failure.symptom == Symptom.BOOT  # a failure at boot has no traffic to reduce
         self._needs_options: list[str] = []
         self._served_at: dict[str, int] = {}  # for each number that the failure needs, a lower value that is served
         self._lower_values_tried = False  # for every number, so one that is not in `_served_at` is not needed
         self._open_ended: set[str] = set()  # the numbers whose larger values fail too
 
     def run(self, earlier: Sequence[Find], share: Share) -> Find:
-        """Return the find with its scenario, or as a repeat of an earlier one, or as not reproduced."""
+        """Reduce the failure within a share of the budget, and return the find with its fate.
+
+        It is not reproduced, or a repeat of one of the `earlier` finds, or a new bug. A new bug gets a name, and the
+        scenario for a run of its own.
+        """
         complete = self._reproduced or self._runner.budget.finishes_within(share, self._reduce)
         if not self._reproduced:
             return self._find.model_copy(update={"fate": Fate.NOT_REPRODUCED, "retried_on": self._later_boots()})
@@ -95,7 +105,7 @@ class Triage:
             # Where the logs cannot tell whether it is the same bug, the triggers do.
             if Bug(old.failure).is_shown_in(failure, same_place=_needs_of(old.trigger) == _needs_of(trigger)):
                 return find.model_copy(update={"fate": Fate.REPEAT, "bug": old.bug})
-        name = _name(failure, {old.bug for old in earlier})
+        name = _bug_name(failure, {old.bug for old in earlier})
         new_bug = {
             "fate": Fate.REDUCED,
             "bug": name,
@@ -106,17 +116,20 @@ class Triage:
         return find.model_copy(update=new_bug)
 
     def _count_free_tries(self) -> int:
-        """Return how many cases are worth trying one by one, going by the time that the failing probe took."""
+        """Return how many smaller cases can be tried one by one, in about the time of two boots.
+
+        Each probe is taken to last as long as the one that failed.
+        """
         state = self._runner.state
         seconds = 0.0  # a hang lasts until its timeout, which says nothing of a pass
         if self._find.failure.symptom != Symptom.HANG:
             seconds = state.sequences[self._recent[-1].sequence][-1].outcome.seconds
-        return free_tries(seconds * (_TIMES + 1), state.boot_seconds)
+        return free_tries(seconds * (_SENDS_PER_CASE + 1), state.boot_seconds)
 
     def _later_boots(self) -> int:
         """Count the boots after the failure's own that have been sent a probe."""
-        probed = {each.boot or 0 for each in self._runner.state.ended_probes if each.number}
-        return sum(boot > (self._find.boot or 0) for boot in probed)
+        probed_boots = {ended.boot or 0 for ended in self._runner.state.ended_probes if ended.number}
+        return sum(boot > (self._find.boot or 0) for boot in probed_boots)
 
     def _reduce(self) -> None:
         """See the failure again, make its traffic smaller, and find out which of its numbers matter."""
@@ -132,65 +145,85 @@ class Triage:
         self._try_larger_values()
 
     def _fails_again(self) -> bool:
-        """Send the failing probe to a new server. If it passes there, send all the last probes of its boot."""
+        """Return True if the failure comes again on a new server.
+
+        The failing probe is sent first, by itself. If it passes, the failure may need earlier traffic, so the last
+        probes of its boot are all sent in order.
+        """
         times = min(_TRIES_TO_REPRODUCE, self._free_tries) or 1
-        if self._tester.fails_again(self._first, times, self._boots):
+        if self._tester.fails_again(self._first_case, times, self._boots):
             return True
         if len(self._recent) == 1:
             return False
         steps = [probe.traffic["workload"] | probe.traffic["request"] for probe in self._recent if probe.traffic]
-        all_of_them = Candidate(point_with(self._base, {"workload": {"steps": steps}}))
-        return self._tester.fails_again(all_of_them, times=1, boots=1)
+        whole_lead_up = Candidate(point_with(self._variant_point, {"workload": {"steps": steps}}))
+        return self._tester.fails_again(whole_lead_up, times=1, boots=1)
 
     def _try_lower_values(self) -> None:
-        """Find which numbers the failure needs, by trying each a little lower."""
-        for name, value in _numbers(self._tester.best.point).items():
+        """Find which numbers of the traffic, such as prompt_tokens, the failure needs, by trying each a little lower.
+
+        A number is needed if the lower value is served. That value is kept in `_served_at`.
+        """
+        for name, value in _traffic_numbers(self._tester.best.point).items():
             lower = _next_lower(value)
-            if self._tester.test(f"{name} {lower}", self._with(name, lower)).effect == Effect.SERVED:
+            if self._tester.test(f"{name} {lower}", self._best_with(name, lower)).effect == Effect.SERVED:
                 self._served_at[name] = lower
         self._lower_values_tried = True
 
     def _try_larger_values(self) -> None:
-        """Find which of the numbers that the failure needs also fail at their largest."""
+        """Find the numbers of the traffic for which larger values fail too, and add their names to `_open_ended`.
+
+        Only a number that the failure needs is tested, at the largest value that the server takes.
+        """
         point = self._tester.best.point
-        for name, value in _numbers(point).items():
-            most = self._largest.get(name, 0)
+        for name, value in _traffic_numbers(point).items():
+            largest = self._largest_served.get(name, 0)
             if name == "prompt_tokens":
-                most -= point.request.generated
-            is_worth_trying = name in self._served_at and most > value
+                largest -= point.request.generated  # leave room for the output
+            is_worth_trying = name in self._served_at and largest > value
             # A longer reply passes through the one that fails, so it needs no test.
-            if name == "max_tokens" or (is_worth_trying and self._fails_up_to(name, value, most)):
+            if name == "max_tokens" or (is_worth_trying and self._fails_up_to(name, value, largest)):
                 self._open_ended.add(name)
 
-    def _fails_up_to(self, name: str, value: int, most: int) -> bool:
-        """Return True if a number's largest value fails too. If that could be another bug, so must one halfway."""
+    def _fails_up_to(self, name: str, value: int, largest: int) -> bool:
+        """Return True if the failure still comes with the number `name` raised from `value` to `largest`.
+
+        If the log cannot tell this bug from another, the value halfway must fail too.
+        """
         is_recognisable = Bug(self._find.failure).is_recognisable
-        values = [most] if is_recognisable else [(value + most + 1) // 2, most]
-        for each in dict.fromkeys(values):
-            larger = self._with(name, each)
-            if not (larger and self._tester.also_fails(f"{name} {each}", larger)):
+        values = [largest] if is_recognisable else [(value + largest + 1) // 2, largest]
+        for tried_value in dict.fromkeys(values):
+            larger = self._best_with(name, tried_value)
+            if not (larger and self._tester.also_fails(f"{name} {tried_value}", larger)):
                 return False
         return True
 
-    def _with(self, name: str, value: int) -> Candidate | None:
+    def _best_with(self, name: str, value: int) -> Candidate | None:
         """Return the best case with another value of one number, or None if that is not valid."""
-        return self._tester.best.changed({(_PLACES[name], name): value})
+        return self._tester.best.changed({(_BLOCK_OF[name], name): value})
 
     def _trigger(self) -> Trigger | None:
-        """Return what sets the bug off, or None if that is only the amount of traffic."""
+        """Return the options and sizes of the smallest failing case, by which the hunt keeps such traffic out.
+
+        Return None if the failure takes many requests and needs no option or size, since that cannot be kept out.
+        """
         point = self._tester.best.point
         parts = triggers.parts_of(point)
         if point.workload.mix:
-            return _of_batch(parts)
+            return _trigger_of_batch(parts)
         options, sizes = [sorted(triggers.options_in(part)) for part in parts], self._failing_sizes()
         if point.workload.steps or "requests" in self._served_at:  # it takes many requests, and the last one fails
             return Trigger(options=options[-1:], sizes=sizes) if options[-1] or sizes else None
         return Trigger(options=options, sizes=sizes)
 
     def _failing_sizes(self) -> dict[str, Span]:
-        """Return the values that are taken to fail, for each number of one request that the failure needs."""
+        """Return, for each number of the traffic that the failure needs, the range of values that is taken to fail.
+
+        A range starts at the smallest case's value. It has no upper end if larger values fail too, and otherwise ends
+        at that value. The count of requests is left out, since a trigger describes one request.
+        """
         sizes = {}
-        for name, value in _numbers(self._tester.best.point).items():
+        for name, value in _traffic_numbers(self._tester.best.point).items():
             # A number is taken to be needed until it is shown not to be, or the trigger would hide other bugs.
             is_needed = name in self._served_at or not self._lower_values_tried
             if name == "requests" or not is_needed:
@@ -202,14 +235,18 @@ class Triage:
         return sizes
 
     def _scenario(self, name: str, failure: Failure) -> Scenario:
-        """Return the scenario for the bug's own run, which bisects the smallest case."""
-        old, point = self._job.scenario, self._tester.best.point
+        """Return the scenario for the bug's own run, which bisects the smallest case and looks for this failure.
+
+        A failure that may come by chance gets more repeats: one whose request samples at a temperature, or one that
+        came only after the same probe had passed.
+        """
+        hunted, point = self._job.scenario, self._tester.best.point
         is_sampled = any(part.get("temperature") for part in triggers.parts_of(point))
         failed_after_a_pass = any(step.served for step in self._tester.steps() if step.effect == Effect.SAME_FAILURE)
         return scenario_for(
             point,
-            old,
-            f"{old.name}-{name}",
+            hunted,
+            f"{hunted.name}-{name}",
             least_repeats=min(_REPEATS_BY_CHANCE, self._free_tries) if is_sampled or failed_after_a_pass else 0,
             ladder=self._ladder(point),
             look_for=Bug(failure).as_pattern(),
@@ -217,8 +254,13 @@ class Triage:
         )
 
     def _ladder(self, point: Point) -> dict[str, list[int]]:
-        """Return the ladder over the first number that the failure needs or may need, or else over k, or else none."""
-        numbers = _numbers(point)
+        """Return the ladder that the bug's own run bisects, as a value that should pass and the value that fails.
+
+        It is over the first number of the traffic that the failure is known to need. If the budget ended before that
+        was tested, it is over the first number, from 1. Otherwise it is over k, the number of speculative tokens, if
+        the server speculates and crashladder can restart it. Failing all those, it is empty.
+        """
+        numbers = _traffic_numbers(point)
         for name, value in numbers.items():
             if name in self._served_at:
                 return {name: [self._served_at[name], value]}
@@ -229,12 +271,15 @@ class Triage:
         return {K: [0, k]} if k and not self._job.options.attached else {}
 
     def _reduction(self, *, complete: bool) -> Reduction:
-        """Return the record of how the smallest case was reached."""
+        """Return the record of how the smallest case was reached. `complete` is False if the budget ended first.
+
+        Only the traffic was reduced, so the sizes before and after differ in the prompt's length alone.
+        """
         size = size_of(self._tester.best, self._job.configs)
         steps = self._tester.steps()
         return Reduction(
             failure=self._find.failure,
-            before=size.model_copy(update={"prompt_tokens": self._first.longest_prompt}),
+            before=size.model_copy(update={"prompt_tokens": self._first_case.longest_prompt}),
             after=size,
             steps=steps,
             needs_options=self._needs_options,
@@ -245,8 +290,11 @@ class Triage:
         )
 
 
-def _numbers(point: Point) -> dict[str, int]:
-    """Return each count and length above 1 of a point's traffic. Traffic with several parts has none."""
+def _traffic_numbers(point: Point) -> dict[str, int]:
+    """Return the counts and lengths of a point's traffic that are above 1, and so could be lowered, by name.
+
+    `requests` counts only if it is more than are sent at once. For `steps` or a `mix`, nothing is returned.
+    """
     request, workload = point.request, point.workload
     if workload.steps or workload.mix:
         return {}
@@ -263,8 +311,12 @@ def _next_lower(value: int) -> int:
     return 1 << ((value - 1).bit_length() - 1)
 
 
-def _of_batch(parts: Sequence[Settings]) -> Trigger:
-    """Return the trigger of unlike requests: their options, and the lengths of the one that has the most."""
+def _trigger_of_batch(parts: Sequence[Settings]) -> Trigger:
+    """Return the trigger of a failure that needs several unlike requests at once. `parts` has each one's settings.
+
+    It names the options of the few requests that have the most. It asks for at least as many requests at once, and for
+    lengths at least those of the request with the most options.
+    """
     ranked = sorted(parts, key=lambda part: (len(triggers.options_in(part)), part["prompt_tokens"]), reverse=True)
     lengths = {name: Span(low=ranked[0][name]) for name in ("prompt_tokens", "max_tokens") if ranked[0][name] > 1}
     options = [sorted(triggers.options_in(part)) for part in ranked[:_MOST_PARTS_NAMED]]
@@ -272,32 +324,40 @@ def _of_batch(parts: Sequence[Settings]) -> Trigger:
 
 
 def _needs_of(trigger: Trigger | None) -> tuple[Any, set[str]] | None:
-    """Return the options and the kinds of numbers that a trigger names, without the numbers' values."""
+    """Return a trigger's options and the names of its sizes, so that two triggers can be compared without values.
+
+    `length`, which is the prompt plus the output, counts as `prompt_tokens`, from which it was made.
+    """
     if trigger is None:
         return None
     return trigger.options, {"prompt_tokens" if name == "length" else name for name in trigger.sizes}
 
 
 def with_boundary(trigger: Trigger | None, finding: Finding, scenario: Scenario) -> Trigger | None:
-    """Return a trigger that starts where the bug's own run found that it does.
+    """Return a bug's trigger, corrected by the `finding` of the bug's own run, which bisected one of its sizes.
 
-    A prompt that fails from some length on does so with its output, as far as that can make up the length.
+    That size's range now starts at the first failing value, or at the ladder's first rung if every value failed. If all
+    longer prompts fail too, a shorter prompt could reach that length while it generates. So the ranges of the prompt
+    and the output are then replaced by one for `length`, which is their sum.
     """
     if trigger is None:
         return None
     sizes = dict(trigger.sizes)
-    has_edge = finding.conclusion in {Conclusion.BOUNDARY, Conclusion.BAND} and not finding.small_values_fail
-    if (has_edge or finding.conclusion == Conclusion.ALWAYS_FAILS) and finding.axis and finding.axis in sizes:
-        low = finding.fails_at if has_edge else scenario.ladder[finding.axis][0]
+    has_boundary = finding.conclusion in {Conclusion.BOUNDARY, Conclusion.BAND} and not finding.small_values_fail
+    if (has_boundary or finding.conclusion == Conclusion.ALWAYS_FAILS) and finding.axis and finding.axis in sizes:
+        low = finding.fails_at if has_boundary else scenario.ladder[finding.axis][0]
         sizes[finding.axis] = sizes[finding.axis].model_copy(update={"low": low})
-    if (prompt := sizes.get("prompt_tokens")) and prompt.high is None:
+    if (prompt_span := sizes.get("prompt_tokens")) and prompt_span.high is None:
         others = {name: span for name, span in sizes.items() if name not in {"prompt_tokens", "max_tokens"}}
-        sizes = others | {"length": Span(low=prompt.low + scenario.request.generated)}
+        sizes = others | {"length": Span(low=prompt_span.low + scenario.request.generated)}
     return trigger.model_copy(update={"sizes": sizes})
 
 
-def _name(failure: Failure, taken: set[str | None]) -> str:
-    """Return a name for a bug's folder, such as `indexerror-in-forward`."""
+def _bug_name(failure: Failure, taken: set[str | None]) -> str:
+    """Return a name for a bug's folder, such as `indexerror-in-forward`. If that is `taken`, a number is added.
+
+    The function is left out for an asynchronous GPU error, whose traceback need not show where it happened.
+    """
     exception = (failure.exception or "").rpartition(".")[2]
     what = failure.kind if failure.is_device_fault else exception or failure.symptom
     place = f"-in-{failure.function}" if failure.function and not failure.asynchronous else ""

@@ -19,7 +19,10 @@ _SHORTEST_PERIOD = 4
 
 
 def parts_of(point: Point) -> list[Settings]:
-    """Return the settings of each part of a point that sends something."""
+    """Return the settings of each kind of request that a point sends: one, or one for each of its `steps` or `mix`.
+
+    Each has its prompt_tokens, max_tokens and concurrency, and any other setting that is not at its default.
+    """
     sending = leaves(point.request, point.workload)
     return [
         request.model_dump(mode="json", exclude_defaults=True)
@@ -30,8 +33,8 @@ def parts_of(point: Point) -> list[Settings]:
 
 def options_in(part: Settings) -> set[str]:
     """Return the names of a request's settings that do not have their defaults."""
-    own = {key for key, value in part.items() if key not in _CONTENT and value != _DEFAULTS.get(key, value)}
-    return own | set(part.get("extra_body", ()))
+    changed = {key for key, value in part.items() if key not in _CONTENT and value != _DEFAULTS.get(key, value)}
+    return changed | set(part.get("extra_body", ()))
 
 
 def sizes_of(part: Settings, parts: Sequence[Settings]) -> dict[str, int]:
@@ -42,20 +45,28 @@ def sizes_of(part: Settings, parts: Sequence[Settings]) -> dict[str, int]:
 
 
 def matches(trigger: Trigger, parts: Sequence[Settings]) -> bool:
-    """Return True if a probe has all that a trigger names."""
+    """Return True if a probe would set off a known bug: one of its requests has the trigger's options and sizes.
+
+    `parts` has the settings of each request of the probe.
+    """
     return any(
         all(span.holds(sizes_of(part, parts)[name]) for name, span in trigger.sizes.items())
-        for part in _with_its_options(trigger, parts)
+        for part in _requests_with_options(trigger, parts)
     )
 
 
 def widened(trigger: Trigger, parts: Sequence[Settings]) -> Trigger | None:
-    """Return the trigger grown so that it holds a probe, or None if the probe lacks its options."""
+    """Return the trigger with its ranges of sizes widened, so that it matches a probe whose requests are `parts`.
 
-    def misses(sizes: dict[str, int]) -> int:
+    Of the requests that have the trigger's options, the one nearest to those ranges is used. Return None if none has.
+    """
+
+    def distance_outside(sizes: dict[str, int]) -> int:
         return sum(span.distance(sizes[name]) for name, span in trigger.sizes.items())
 
-    sizes = min((sizes_of(part, parts) for part in _with_its_options(trigger, parts)), key=misses, default=None)
+    sizes = min(
+        (sizes_of(part, parts) for part in _requests_with_options(trigger, parts)), key=distance_outside, default=None
+    )
     if sizes is None:
         return None
     return trigger.model_copy(
@@ -63,21 +74,32 @@ def widened(trigger: Trigger, parts: Sequence[Settings]) -> Trigger | None:
     )
 
 
-def _with_its_options(trigger: Trigger, parts: Sequence[Settings]) -> Iterator[Settings]:
-    """Yield each request that has the options of the trigger's first, while others have those of the rest."""
+def _requests_with_options(trigger: Trigger, parts: Sequence[Settings]) -> Iterator[Settings]:
+    """Yield each request of a probe that has the options which a trigger asks for. Sizes are not compared.
+
+    `trigger.options` has one list for each request that the bug needs. The yielded request has all of the first list,
+    and each further list is found in a different one of its neighbours in the batch.
+    """
     options = [options_in(part) for part in parts]
-    first, *others = trigger.options
+    own_options, *neighbours_options = trigger.options
     for index, part in enumerate(parts):
-        if not options[index].issuperset(first):
+        if not options[index].issuperset(own_options):
             continue
         # A request that is sent several times at once is its own neighbour.
         neighbours = options if part.get("concurrency", 1) > 1 else [*options[:index], *options[index + 1 :]]
-        if any(all(map(set.issuperset, chosen, others)) for chosen in permutations(neighbours, len(others))):
+        if any(
+            all(map(set.issuperset, chosen, neighbours_options))
+            for chosen in permutations(neighbours, len(neighbours_options))
+        ):
             yield part
 
 
 def _grown(span: Span, value: int) -> Span:
-    """Return a span that also holds a value: as a wider range if that is near, and otherwise as one of a series."""
+    """Return a range of failing values, changed so that it also holds a new `value` at which the bug came.
+
+    A range with no upper end now starts at the value. If three or more values lie at multiples of one distance, that
+    distance is saved as a period. A value far from the range is only remembered, and a near one widens the range.
+    """
     if span.holds(value):
         return span
     if span.high is None:

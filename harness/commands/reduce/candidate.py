@@ -45,7 +45,7 @@ class Candidate:
 
     def at(self, place: Place) -> Any:
         """Return the value at a place."""
-        return _reach(self.data(), place)
+        return _value_at(self.data(), place)
 
     def is_on_axis(self, place: Place) -> bool:
         """Return True if a place holds the axis, or lies inside it."""
@@ -53,26 +53,30 @@ class Candidate:
         return bool(path) and all(str(key) == other for key, other in zip(place, path, strict=False))
 
     def changed(self, values: Mapping[Place, Any], without: Iterable[Place] = ()) -> "Candidate | None":
-        """Return the case with some values set and some settings left out.
+        """Return the case with some `values` set, and the settings in `without` left out so that they get defaults.
 
-        Return None if that is no valid scenario, or if it changes the value of the axis.
+        Each setting is named by its place, the path of keys that leads to it. Return None if the result is not valid,
+        if the failing value of the axis has changed, or if the passing and the failing side have become the same.
         """
         data = self.data()
         for (*above, key), value in values.items():
-            _reach(data, above)[key] = value
+            _value_at(data, above)[key] = value
         for *above, key in sorted(without, reverse=True):  # what is inside a block, or later in a list, goes first
-            del _reach(data, above)[key]
+            del _value_at(data, above)[key]
         try:
-            found = replace(self, point=Point.model_validate(data))
-            return found if found.fails_at == self.fails_at and found.passing != found.point else None
+            changed = replace(self, point=Point.model_validate(data))
+            return changed if changed.fails_at == self.fails_at and changed.passing != changed.point else None
         except ValueError:
             return None
 
     def between(self, passes_at: int, fails_at: int) -> "Candidate | None":
-        """Return the case with other values on each side of its axis, or None if they are not valid."""
+        """Return the case with a new passing and a new failing value of its axis.
+
+        Return None if either value is not valid, or if both give the same point.
+        """
         try:
-            found = Candidate(axes.point_at(self.point, {self.axis or "": fails_at}), self.axis, passes_at)
-            return found if found.passing != found.point else None
+            moved = Candidate(axes.point_at(self.point, {self.axis or "": fails_at}), self.axis, passes_at)
+            return moved if moved.passing != moved.point else None
         except ValueError:
             return None
 
@@ -82,7 +86,10 @@ Step = Callable[[Candidate], Iterable[Try]]  # yields the ways to take one step 
 
 
 def first_candidate(retester: Retester) -> Candidate:
-    """Return the case that a run has found, with its passing side if it has one."""
+    """Return a run's failure as the case that reducing starts from.
+
+    It also has the value of the axis that passed, unless there is none or the failure needs earlier probes.
+    """
     case, axis = retester.case, retester.scenario.axis
     failing = retester.point(case.failing, {})
     if axis is None or case.passing is None or case.history:
@@ -91,21 +98,24 @@ def first_candidate(retester: Retester) -> Candidate:
 
 
 def traffic_places(data: Mapping[str, Any]) -> Iterator[tuple[Place, Any]]:
-    """Yield each setting of the request, of the workload and of its parts, with its place in a point's data."""
+    """Yield each setting of a point's `request` and `workload` as its path of keys and its value.
 
-    def inside(block: Mapping[str, Any], above: Place) -> Iterator[tuple[Place, Any]]:
+    `data` is the point as plain data. The settings inside each part of `steps` or `mix` are included.
+    """
+
+    def inside(block: Mapping[str, Any], block_place: Place) -> Iterator[tuple[Place, Any]]:
         for key, value in block.items():
             if key in {"steps", "mix"}:
                 for number, part in enumerate(value):
-                    yield from inside(part, (*above, key, number))
+                    yield from inside(part, (*block_place, key, number))
             else:
-                yield (*above, key), value
+                yield (*block_place, key), value
 
     for name in ("request", "workload"):
         yield from inside(data.get(name, {}), (name,))
 
 
-def _reach(data: Any, place: Iterable[str | int]) -> Any:
+def _value_at(data: Any, place: Iterable[str | int]) -> Any:
     """Return the value that these keys lead to in nested data."""
     for key in place:
         data = data[key]

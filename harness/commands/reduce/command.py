@@ -50,7 +50,8 @@ def reduce(
 ) -> Result:
     """Reduce the failure in a run folder, and return the run of the smallest case that fails the same way.
 
-    `max_boots` includes that run's own boots. `confirm` is as for `verify`.
+    Smaller cases are tried first, and the smallest is then confirmed in an ordinary run. `max_boots` is for both. If
+    the run folder is from another machine, `confirm` is shown what is about to start, and may raise to refuse it.
     """
     source = Path(run)
     budget = Budget(MOST_BOOTS if max_boots is None else max_boots)
@@ -58,10 +59,10 @@ def reduce(
     finding, case = _failure_to_reduce(source, result)
     if state.started.masked_request:
         raise UntestableError(MASKED)
-    to_confirm = _boots_to_confirm(finding, case)
-    least = 1 if resume else to_confirm + 1
-    if not budget.has_boots(least):
-        raise UsageError(f"--max-boots must be at least {least}, to try one smaller case and confirm it")
+    boots_to_confirm = _boots_to_confirm(finding, case)
+    least_boots = 1 if resume else boots_to_confirm + 1
+    if not budget.has_boots(least_boots):
+        raise UsageError(f"--max-boots must be at least {least_boots}, to try one smaller case and confirm it")
     source_run.require_as_it_ran(source, state)
     source_run.require_repeatable(result, state, risk_host_reset=risk_host_reset)
     scenario = load_with(source / "scenario.yaml", None, default_variables())
@@ -74,15 +75,15 @@ def reduce(
     folder = _folder(scenario, out, resume)
     with open_runner(folder / TRIALS, job, on_progress, budget) as runner:
         work = Work(runner, job, state, finding, case, source_run.pinned_build(finding, result))
-        runner.execute(partial(work.reduce, Share(boots_kept=to_confirm)))
+        runner.execute(partial(work.reduce, Share(boots_kept=boots_to_confirm)))
     _require_finished(runner.state.ended, folder)
-    # A step that stood by luck, or through earlier traffic, shows here. Then a larger case is confirmed in its place.
+    # The smallest case may have failed only by luck, or through earlier traffic. Then the next larger one is run.
     for stage in work.stages():
         smaller = work.scenario(stage)
-        _make_room(folder, smaller)
-        hint = (_as_found(finding, stage),)
+        _move_other_run_aside(folder, smaller)
+        hint = (_hint_from(finding, stage),)
         confirming = replace(options, tolerance=_gap(stage), earlier=hint, inherits=False)
-        found = run_with(
+        confirmed = run_with(
             smaller,
             confirming,
             folder,
@@ -91,9 +92,9 @@ def reduce(
             reduction=work.reduction(stage),
             budget=budget,
         )
-        if found.shows_reduced_bug or not found.finished or not budget.has_boots(to_confirm):
+        if confirmed.shows_reduced_bug or not confirmed.finished or not budget.has_boots(boots_to_confirm):
             break
-    return found
+    return confirmed
 
 
 def _failure_to_reduce(source: Path, result: Result) -> tuple[Finding, Case]:
@@ -106,7 +107,7 @@ def _failure_to_reduce(source: Path, result: Result) -> tuple[Finding, Case]:
 
 
 def _require_finished(ended: Ended | None, folder: Path) -> None:
-    """Raise an error if the passes were interrupted, or could not go on."""
+    """Raise an error if the trying of smaller cases was interrupted, or stopped early. `ended` says how it ended."""
     if ended and ended.interrupted:
         raise KeyboardInterrupt
     if ended and ended.reason:
@@ -114,7 +115,10 @@ def _require_finished(ended: Ended | None, folder: Path) -> None:
 
 
 def _folder(scenario: Scenario, out: str | os.PathLike[str] | None, resume: bool) -> Path:
-    """Return the folder for the result, with one for the trials inside it."""
+    """Make or reopen the folder for the reduced run, and return it.
+
+    Inside it is the folder `trials`, which has the journal of the smaller cases that are tried.
+    """
     folder = folders.for_run(f"{scenario.name}-reduced", out, resume, journal.NAME, (*FILES, TRIALS))
     if (folder / journal.NAME).stat().st_size and not (folder / TRIALS).is_dir():
         raise UsageError(f"{folder} holds a run that reduce did not make", cure="change --out")
@@ -123,28 +127,34 @@ def _folder(scenario: Scenario, out: str | os.PathLike[str] | None, resume: bool
 
 
 def _boots_to_confirm(finding: Finding, case: Case) -> int:
-    """Return how many boots are kept back for the last run: two failures, and more if a pass needs its own."""
+    """Return how many boots to keep back for the run that confirms the smallest case.
+
+    It takes two to see the failure twice, and more in each of the cases below.
+    """
     boots = 2
     if case.passing and (case.needs_fresh or axes.needs_boot(finding.axis)):
-        boots += 2
+        boots += 2  # the passing side cannot share a boot with the failing side
     if case.boots > 1:  # some boots may not have the fault
         boots += 2
     if finding.shrunk and not (finding.shrunk.generated and finding.shrunk.generated.fails_alike):
-        boots += 1  # it stays a replay, which that run shrinks again
+        boots += 1  # the case still replays captured requests, and the confirming run shrinks those again
     return boots
 
 
-def _make_room(folder: Path, scenario: Scenario) -> None:
-    """If the folder holds a run of another scenario, move that into the folder of the trials."""
+def _move_other_run_aside(folder: Path, scenario: Scenario) -> None:
+    """Make `folder` ready for a run of `scenario`. If it holds a run of another one, move that into `trials`.
+
+    A folder with an empty journal, or with a run of this same scenario, is left as it is.
+    """
     if not (folder / journal.NAME).stat().st_size:
         return
     saved = folder / "scenario.yaml"
     if saved.is_file() and saved.read_bytes() == to_yaml(scenario, redactor_for(scenario)).encode():
         return
-    aside = folders.new("run", folder / TRIALS)
+    new_home = folders.new("run", folder / TRIALS)
     for name in (journal.NAME, *FILES, "shrunk.jsonl"):
         if (folder / name).exists():
-            shutil.move(folder / name, aside)
+            shutil.move(folder / name, new_home)
 
 
 def _gap(stage: Stage) -> int:
@@ -153,8 +163,11 @@ def _gap(stage: Stage) -> int:
     return abs(passes - fails) if type(passes) is int and type(fails) is int else 1
 
 
-def _as_found(finding: Finding, stage: Stage) -> Finding:
-    """Return the run's finding as that of the smaller case. It tells the search where to look, and how often."""
+def _hint_from(finding: Finding, stage: Stage) -> Finding:
+    """Return the original finding with the axis and the values of a smaller case.
+
+    The confirming run takes it as an earlier finding, which tells its search where to look, and how often.
+    """
     case = stage.case
     sides = {"axis": case.axis, "passes_at": case.passes_at, "fails_at": case.fails_at, "always_fails_from": None}
     return finding.model_copy(update={"variant": {}, **sides})

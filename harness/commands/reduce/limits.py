@@ -39,84 +39,101 @@ class LimitSteps:
         return self._scaled_down(candidate, near=False)
 
     def fit_length(self, candidate: Candidate) -> Iterator[Try]:
-        """Lower max_model_len to the power of two that holds the longest request. It needs less memory."""
-        reaches = [_reach(point) for point in (candidate.point, candidate.passing) if point]
+        """Yield the case with max_model_len lowered to the power of two that holds its longest request.
+
+        Such a server needs less memory. Nothing is yielded if a request's length is not known, or if that is no lower.
+        """
+        positions = [_last_position(point) for point in (candidate.point, candidate.passing) if point]
         served = self._limits(candidate.point.server).get("served")
-        if served and all(reaches):
-            length = max(2 ** max(reaches).bit_length(), _SMALL_LIMITS[0])
+        if served and all(positions):
+            length = max(2 ** max(positions).bit_length(), _SMALL_LIMITS[0])
             if length < served:
                 yield f"max_model_len {length}", candidate.changed({("server", "max_model_len"): length})
 
     def follow_edge(self, old: Candidate, new: Candidate) -> Candidate:
-        """Move a case's two sides so that they stay at the limit that they matched.
+        """Return the case `new`, moved along its axis if its boundary should have moved with a limit.
 
-        For example, a draft that reads k tokens ahead overruns its limit at a longer prompt once k is lower.
+        This applies where `old` first failed at the length that just exceeds a limit, such as prompt + k > the draft's
+        positions. If `new` has a lower k or a lower limit, its passing and failing lengths are shifted so that they lie
+        on each side of the limit again. In any other case `new` is returned as it is.
         """
         if old.axis not in axes.LENGTH_AXES or not old.passing or abs(new.fails_at - new.passes_at) != 1:
             return new
-        before = match(self._sums(old.passing), self._sums(old.point))
-        if not before or before.total != before.limit + 1:  # the failing side was not the first past a limit
+        old_sum = match(self._sums(old.passing), self._sums(old.point))
+        if not old_sum or old_sum.total != old_sum.limit + 1:  # the failing side was not the first past a limit
             return new
-        after = next((each for each in self._sums(new.point) if each.rule == before.rule), None)
+        new_sum = next((total for total in self._sums(new.point) if total.rule == old_sum.rule), None)
         # Dropping a setting can raise a limit, and a longer request is no reduction.
-        if not after or after.limit > before.limit:
+        if not new_sum or new_sum.limit > old_sum.limit:
             return new
-        shift = after.limit + 1 - after.total
+        shift = new_sum.limit + 1 - new_sum.total
         return new.between(new.passes_at + shift, new.fails_at + shift) or new
 
     def _sums(self, point: Point) -> list[Sum]:
-        """Return a point's sums. Of the run's server, only the sizes that no step changes are used."""
-        kept = ["block_size"] if _BUDGET in point.server.args else ["block_size", "max_num_batched_tokens"]
-        return all_sums(self.configs, point, {name: self.resolved.get(name) for name in kept})
+        """Return each sum of a point's lengths that must stay within a limit, such as prompt + output <= max_model_len.
+
+        Of the sizes that the original server reported, only those that reducing does not change are used.
+        """
+        unchanged_sizes = ["block_size"] if _BUDGET in point.server.args else ["block_size", "max_num_batched_tokens"]
+        return all_sums(self.configs, point, {name: self.resolved.get(name) for name in unchanged_sizes})
 
     def _limits(self, server: Server) -> dict[str, int]:
-        """Return the limits that a request can reach, by name."""
-        known, draft = self.configs.limits(server), server.draft or {}
+        """Return the limits on length, in tokens, that a request to this server can reach.
+
+        "served" is max_model_len, "target" and "draft" are the models' positions, "speculative" is the max_model_len of
+        the speculative config, and "budget" is the tokens of one engine step. Those that are not known are left out.
+        """
+        model_limits, draft = self.configs.limits(server), server.draft or {}
         sizes = {
-            "draft": known.draft.length if known.draft and "model" in draft else None,
-            "target": known.target.length if known.target else None,
+            "draft": model_limits.draft.length if model_limits.draft and "model" in draft else None,
+            "target": model_limits.target.length if model_limits.target else None,
             "speculative": draft.get("max_model_len"),
             "budget": server.args.get(_BUDGET) or self.resolved.get("max_num_batched_tokens"),
         }
         limits = {name: size for name, size in sizes.items() if type(size) is int}
-        if served := known.served or self.resolved.get("max_model_len"):  # no request reaches a limit above this
+        if served := model_limits.served or self.resolved.get("max_model_len"):  # no request reaches a limit above this
             return {name: size for name, size in limits.items() if size < served} | {"served": served}
         return limits
 
     def _scaled_down(self, candidate: Candidate, *, near: bool) -> Iterator[Try]:
-        """Yield the case scaled so that the limit nearest to its request, the anchor, is a small one.
+        """Yield the case with the server's limits and the request's lengths scaled down together, the smallest first.
 
-        With `near` this is done only if the request just reaches the anchor, and otherwise only if it does not.
+        The anchor is the limit nearest to the request's last position, and it becomes each of `_SMALL_LIMITS` in turn.
+        With `near`, this is done only if the request ends close to the anchor, and without it only if it does not. An
+        anchor more than twice as long as the request is left alone.
         """
-        reach, limits = _reach(candidate.point), self._limits(candidate.point.server)
-        if not (reach and limits and candidate.longest_prompt):
+        position, limits = _last_position(candidate.point), self._limits(candidate.point.server)
+        if not (position and limits and candidate.longest_prompt):
             return
-        anchor = min(limits.values(), key=lambda limit: abs(log(limit / reach)))
-        is_near = abs(anchor - reach) <= _NEAR
-        if is_near != near or anchor > 2 * reach:
+        anchor = min(limits.values(), key=lambda limit: abs(log(limit / position)))
+        is_near = abs(anchor - position) <= _NEAR
+        if is_near != near or anchor > 2 * position:
             return
         for small in (each for each in _SMALL_LIMITS if each < anchor):
             scale = _Scale(anchor, small)
             settings = self._limit_settings(candidate.point.server, limits, scale)
-            scaled = _scaled(candidate, settings, scale, near=near) if settings else None
+            scaled = _scaled_case(candidate, settings, scale, near=near) if settings else None
             yield f"a limit of {small} for {anchor}", scaled
 
     def _limit_settings(self, server: Server, limits: dict[str, int], scale: "_Scale") -> dict[Place, Any] | None:
-        """Return the settings that scale the anchor and the limits above it. Return None if one cannot be set."""
-        new = {name: scale(size) for name, size in limits.items() if size >= scale.anchor}
-        changed = {
-            name: cuts.position_cut(config, new[name]) if config and name in new else {}
+        """Return the changes to a server that scale down each of its `limits` that is at least `scale.anchor`.
+
+        A model's limit is changed in its config, and the others by flags. Return None if a config cannot be cut so.
+        """
+        new_limits = {name: scale(size) for name, size in limits.items() if size >= scale.anchor}
+        config_changes = {
+            name: cuts.position_cut(config, new_limits[name]) if config and name in new_limits else {}
             for name, config in zip(("target", "draft"), self.configs.of(server), strict=True)
         }
-        if changed["target"] is None or changed["draft"] is None:
+        if config_changes["target"] is None or config_changes["draft"] is None:
             return None
         places: dict[str, Place] = {
             "served": ("server", "max_model_len"),
             "speculative": ("server", "speculative", "max_model_len"),
             "budget": ("server", "args", _BUDGET),
         }
-        flags = {place: new[name] for name, place in places.items() if name in new}
-        return overriding(server, changed["target"], changed["draft"]) | flags
+        flags = {place: new_limits[name] for name, place in places.items() if name in new_limits}
+        return overriding(server, config_changes["target"], config_changes["draft"]) | flags
 
 
 @dataclass(frozen=True)
@@ -127,6 +144,11 @@ class _Scale:
     small: int
 
     def __call__(self, length: int) -> int:
+        """Return the length that takes the place of this one, once the limit `anchor` has been lowered to `small`.
+
+        A length near the anchor keeps its exact distance from it. One further off is scaled in proportion, but a short
+        one is not made shorter than `_SHORT`.
+        """
         beyond = length - self.anchor
         if beyond > _NEAR:
             return self.small + _NEAR + ceil((beyond - _NEAR) * self.small / self.anchor)
@@ -135,12 +157,18 @@ class _Scale:
         return max(length * (self.small - _NEAR) // (self.anchor - _NEAR), min(length, _SHORT))
 
 
-def _scaled(candidate: Candidate, settings: dict[Place, Any], scale: _Scale, *, near: bool) -> Candidate | None:
-    """Return a case with these settings and with every length scaled."""
+def _scaled_case(candidate: Candidate, settings: dict[Place, Any], scale: _Scale, *, near: bool) -> Candidate | None:
+    """Return a case with these `settings` of the server, and each length of its traffic put through `scale`.
+
+    If the axis is a length, its passing and failing values are scaled too. `near` says that the request ends close to
+    the limit that is scaled. Return None if the result is not valid.
+    """
     lengths: dict[Place, Any] = {}
     for place, value in traffic_places(candidate.data()):
         if place[-1] in _LENGTHS and value:
-            lengths[place] = {end: scale(n) for end, n in value.items()} if isinstance(value, dict) else scale(value)
+            lengths[place] = (
+                {end: scale(length) for end, length in value.items()} if isinstance(value, dict) else scale(value)
+            )
     axis = candidate.axis or ""
     if axis.rpartition(".")[2] not in _LENGTHS:
         return candidate.changed(settings | lengths)
@@ -148,18 +176,22 @@ def _scaled(candidate: Candidate, settings: dict[Place, Any], scale: _Scale, *, 
         return None
     fails_at, passes_at = scale(candidate.fails_at), scale(candidate.passes_at)
     if passes_at == fails_at or (passes_at < fails_at and not near):
-        passes_at = min(fails_at, scale.small) // 2  # the edge does not scale exactly, so it gets a wide berth
+        passes_at = min(fails_at, scale.small) // 2  # the boundary may not scale exactly, so stay well below it
     return replace(scaled, axis=axis).between(passes_at, fails_at)
 
 
-def _reach(point: Point) -> int:
-    """Return a bound on the last position that any request of a point reads, or 0 if that is not known."""
-    found = 0
+def _last_position(point: Point) -> int:
+    """Return an upper bound on the last token position that any request of a point reads.
+
+    That is its prompt, its later turns, its output and the k speculative tokens. It is 0, for not known, if the point
+    replays a file or runs a script.
+    """
+    furthest = 0
     for request, workload in leaves(point.request, point.workload):
         if workload.replay or workload.script:
             return 0
         # No token is shorter than a byte.
-        literal = len(json.dumps([request.prompt, request.messages, request.extra_body])) + _TEMPLATE_TOKENS
-        turns = (request.turns - 1) * (request.turn_tokens + request.generated + _TEMPLATE_TOKENS)
-        found = max(found, (request.longest or literal) + turns + request.generated)
-    return found + ((point.server.draft or {}).get(K) or 0)
+        literal_bound = len(json.dumps([request.prompt, request.messages, request.extra_body])) + _TEMPLATE_TOKENS
+        later_turns = (request.turns - 1) * (request.turn_tokens + request.generated + _TEMPLATE_TOKENS)
+        furthest = max(furthest, (request.longest or literal_bound) + later_turns + request.generated)
+    return furthest + ((point.server.draft or {}).get(K) or 0)

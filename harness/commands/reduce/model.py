@@ -28,9 +28,11 @@ class ModelSteps:
         return [self._dummy_weights, pipeline, self._fewer_layers, self._fewer_experts, tensor, *others]
 
     def _dummy_weights(self, candidate: Candidate) -> Iterator[Try]:
-        """Load no weights. No check of the output means anything then, so the checks go too.
+        """Yield the case with dummy weights and without its checks, since the output means nothing then.
 
-        Other weights generate other tokens, which can move the edge. So the milder way looks further for it.
+        Other weights generate other tokens, which can move the boundary. So a second case fails at `farthest`, the
+        value of the axis that lies deepest on the failing side. Nothing is yielded if the failure is itself a wrong
+        output.
         """
         if self.judges_output or has_dummy_weights(candidate.point.server):
             return
@@ -40,7 +42,7 @@ class ModelSteps:
             yield f"dummy weights at {dummy.axis} {self.farthest}", dummy.between(dummy.passes_at, self.farthest or 0)
 
     def _fewer_layers(self, candidate: Candidate) -> Iterator[Try]:
-        """Cut layers from the models' configs. Real weights would not fit a cut model."""
+        """Yield the case with fewer layers, if it has dummy weights. Real ones would not fit a cut model."""
         server = candidate.point.server
         target, draft = self.configs.of(server)
         if target and has_dummy_weights(server):
@@ -49,7 +51,7 @@ class ModelSteps:
                 yield cut.label, candidate.changed(overriding(server, cut.target, cut.draft))
 
     def _fewer_experts(self, candidate: Candidate) -> Iterator[Try]:
-        """Cut experts from the models' configs. Real weights would not fit a cut model."""
+        """Yield the case with fewer experts, if it has dummy weights. Real ones would not fit a cut model."""
         server = candidate.point.server
         target, draft = self.configs.of(server)
         if target and has_dummy_weights(server):
@@ -63,39 +65,48 @@ def has_dummy_weights(server: Server) -> bool:
 
 
 def overriding(server: Server, target: dict[str, Any], draft: dict[str, Any]) -> dict[Place, Any]:
-    """Return the settings that change these keys of the target's and the draft's config.
+    """Return the changes to a server that set the keys in `target` and `draft` in those two models' configs.
 
-    The target's go in --hf-overrides, which anyone can paste. But those do not reach a draft that is part of the
-    target, cannot set every key, and do not merge with dotted flags. Then they go in a changed copy of the config.
+    The target's keys go in --hf-overrides where possible, since anyone can paste that. It is not possible if the draft
+    is part of the target (MTP), if the flag cannot set a key, or if the server has dotted flags such as
+    --hf-overrides.x. Then they go in `target_config`, a changed copy of the config.
     """
     changes: dict[Place, Any] = {("server", "draft_config"): overridden(server.draft_config, draft)}
     shares_config = str((server.draft or {}).get("method")).endswith("mtp")
     if shares_config or cuts.needs_file(target) or any(flag.startswith(f"{_OVERRIDES}.") for flag in server.args):
         changes["server", "target_config"] = overridden(server.target_config, target)
     elif target:
-        given = server.args.get(_OVERRIDES)
-        changes["server", "args", _OVERRIDES] = overridden(given if isinstance(given, dict) else {}, target)
+        old_overrides = server.args.get(_OVERRIDES)
+        changes["server", "args", _OVERRIDES] = overridden(
+            old_overrides if isinstance(old_overrides, dict) else {}, target
+        )
     return changes
 
 
 def _fewer_ranks(key: str, candidate: Candidate) -> Iterator[Try]:
-    """Lower one kind of parallelism to 1, or else to 2. What depends on its size goes with it."""
+    """Yield the case with one kind of parallelism, the server's field `key`, lowered to 1 and then to 2.
+
+    Settings that depend on its size, such as the container's count of GPUs, are left out. For 1, the field is unset.
+    """
     server = candidate.point.server
-    gone: list[Place] = []
+    dependent_settings: list[Place] = []
     if (server.container.gpus or "").isdecimal():
-        gone.append(("server", "container", "gpus"))
+        dependent_settings.append(("server", "container", "gpus"))
     if key == "tensor_parallel_size":
         if "draft_tensor_parallel_size" in (server.draft or {}):
-            gone.append(("server", "speculative", "draft_tensor_parallel_size"))
+            dependent_settings.append(("server", "speculative", "draft_tensor_parallel_size"))
         if "decode-context-parallel-size" in server.args:
-            gone.append(("server", "args", "decode-context-parallel-size"))
+            dependent_settings.append(("server", "args", "decode-context-parallel-size"))
     for size in (1, 2):
         if size < (getattr(server, key) or 1):
-            yield f"{_PARALLEL[key]} {size}", candidate.changed({("server", key): size if size > 1 else None}, gone)
+            yield (
+                f"{_PARALLEL[key]} {size}",
+                candidate.changed({("server", key): size if size > 1 else None}, dependent_settings),
+            )
 
 
 def lower_k(candidate: Candidate) -> Iterator[Try]:
-    """Lower the number of speculative tokens to 1, or else to half."""
+    """Yield the case with k, the number of speculative tokens, lowered to 1 and then to half."""
     k = (candidate.point.server.draft or {}).get(K) or 0
     for lower in dict.fromkeys((1, k // 2)):
         if 0 < lower < k:

@@ -56,44 +56,57 @@ class Reducer:
         return self._tester.test(label, candidate).effect == Effect.SAME_FAILURE
 
     def until_trusted(self, one_pass: Callable[["Reducer"], None]) -> None:
-        """Run a pass over the traffic. Run it again if its cases were served only since their server had no fault."""
+        """Run a pass that reduces the traffic, and run it again on a new server if its result cannot be trusted.
+
+        Some faults are missing on some boots. On such a boot every smaller case is served, which shows nothing.
+        """
         for _ in range(_MOST_ROUNDS):
             one_pass(self)
             if self._tester.last_server_can_fail():
                 return
 
     def together(self, steps: Sequence[Step]) -> dict[Step, Retest]:
-        """Take all the steps at once if that stands, and otherwise each half. Return what became of each step."""
-        candidate, labels = _all_of(steps, self.best)
-        group = list(labels)
-        if len(group) == 1:
-            return {group[0]: self._alone(group[0])}
-        first, second = group[: len(group) // 2], group[len(group) // 2 :]
-        self._tester.expect(_all_of(half, self.best)[0] for half in (first, second))
-        found = self._tester.test(_joined(list(labels.values())), candidate)
-        if found.effect == Effect.SAME_FAILURE:
-            return dict.fromkeys(group, found)
-        # If all of the first half stands, the second gives the case just tested, whose answer is in the journal.
+        """Apply all the steps at once, and keep that case if it still fails. Otherwise do the same with each half.
+
+        A step is one way to make a case smaller. Return the last test of each step that had something to change.
+        """
+        candidate, labels = _with_all_steps(steps, self.best)
+        useful_steps = list(labels)
+        if len(useful_steps) == 1:
+            (step,) = useful_steps
+            return {step: self._take_one_step(step)}
+        middle = len(useful_steps) // 2
+        first, second = useful_steps[:middle], useful_steps[middle:]
+        halves = (_with_all_steps(half, self.best) for half in (first, second))
+        self._tester.expect(case for case, _ in halves)  # so that their servers can boot meanwhile
+        result = self._tester.test(_joined(list(labels.values())), candidate)
+        if result.effect == Effect.SAME_FAILURE:
+            return dict.fromkeys(useful_steps, result)
+        # If all of the first half is kept, the second gives the case just tested, whose answer is in the journal.
         return self.together(first) | self.together(second)
 
-    def _alone(self, step: Step) -> Retest:
-        """Try each way to take one step, the boldest first, until one stands. Return what became of the last."""
+    def _take_one_step(self, step: Step) -> Retest:
+        """Test the cases that one step offers, the smallest first, until one still fails. Return the last test."""
         for label, candidate in _ways(step, self.best):
-            found = self._tester.test(label, candidate, alone=True)
-            if found.effect == Effect.SAME_FAILURE:
+            result = self._tester.test(label, candidate, alone=True)
+            if result.effect == Effect.SAME_FAILURE:
                 break
-        return found
+        return result
 
     def smallest(self, tries: Iterable[Try]) -> None:
-        """Keep the first of these cases that stands. They go from the smallest to the largest."""
+        """Keep the first of these labelled cases that still fails. They go from the smallest to the largest.
+
+        They are tried in order while that is cheap, since a case that is served costs no boot. After the free tries, or
+        if every case needs a new server, the rest are bisected.
+        """
         valid = [(label, candidate) for label, candidate in tries if candidate and candidate != self.best]
         for number, (label, candidate) in enumerate(valid):
             if self._tester.needs_fresh or number >= self._free_tries:  # then bisecting the rest is cheaper
-                bisect_left(valid[number:], True, key=lambda each: self.stands(*each))
+                bisect_left(valid[number:], True, key=lambda labelled_case: self.stands(*labelled_case))
                 return
-            found = self._tester.test(label, candidate)
-            # After a gap, the next cases may have that other bug too, at a boot each.
-            if found.effect == Effect.SAME_FAILURE or found.detail == GAP:
+            result = self._tester.test(label, candidate)
+            # GAP means that this case seems to fail through another bug. The next may too, at a boot each.
+            if result.effect == Effect.SAME_FAILURE or result.detail == GAP:
                 return
 
     def fewest(self, items: Sequence[_Item], keeping: Callable[[Sequence[_Item]], Try]) -> None:
@@ -106,23 +119,30 @@ class Reducer:
             fewest_that_fail(range(len(items)), stands_with)
 
     def _try_each_set(self, items: Sequence[_Item], keeping: Callable[[Sequence[_Item]], Try]) -> bool:
-        """Try each set of the items, the smallest first, until one stands. Return False if that costs too much."""
+        """Try each subset of the items, the smallest first, until one still fails. `keeping` makes a subset's case.
+
+        Return True if one fails, or if all were tried. Return False if it gave up, because the next size has more
+        subsets than there are free tries left, or because the tries have begun to cost a boot each.
+        """
         tries_left = self._free_tries or 1
         for size in range(len(items)):
             tries_left -= comb(len(items), size)
             if tries_left < 0:
                 return False
             for kept in combinations(items, size):
-                found = self._tester.test(*keeping(kept))
-                if found.effect == Effect.SAME_FAILURE:
+                result = self._tester.test(*keeping(kept))
+                if result.effect == Effect.SAME_FAILURE:
                     return True
-                if self._tester.needs_fresh or (found.failure and found.failure.fatal):  # each try costs a boot
+                if self._tester.needs_fresh or (result.failure and result.failure.fatal):  # each try costs a boot
                     return False
         return True
 
 
-def _all_of(steps: Sequence[Step], candidate: Candidate) -> tuple[Candidate, dict[Step, str]]:
-    """Return a case with the boldest way of each step, and the label of each step that changed it."""
+def _with_all_steps(steps: Sequence[Step], candidate: Candidate) -> tuple[Candidate, dict[Step, str]]:
+    """Apply the steps to a case one after another, taking the first and smallest case that each one offers.
+
+    Return the resulting case, and the label of each step that changed something.
+    """
     labels = {}
     for step in steps:
         if ways := _ways(step, candidate):

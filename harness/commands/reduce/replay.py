@@ -20,42 +20,49 @@ _MOST_WRITTEN_OUT = 8
 
 
 def shrink(runner: Runner, retester: Retester) -> Shrunk:
-    """Return the fewest lines of a run's replay that cause its failure. Its passing side keeps them all."""
+    """Find the fewest lines of a replayed file of requests that still cause the run's failure, and return them.
+
+    The value of the axis that passed is not tested again. If the boots run out, the fewest so far are returned.
+    """
     start = Candidate(retester.point(retester.case.failing, {}))
     reducer = Reducer(Tester(runner, retester, start))
-    smallest = runner.budget.finishes_within(Share(MOST_BOOTS), lambda: fewest_lines(reducer))
-    kept = _lines(reducer.best)
+    finished = runner.budget.finishes_within(Share(MOST_BOOTS), lambda: fewest_lines(reducer))
+    kept = _replayed_lines(reducer.best)
     requests = list(kept.values())
     masked = runner.redactor.data(requests) != requests
-    return Shrunk(lines=list(kept), of=len(_lines(start)), requests=requests, smallest=smallest, masked=masked)
+    return Shrunk(lines=list(kept), of=len(_replayed_lines(start)), requests=requests, smallest=finished, masked=masked)
 
 
 def fewest_lines(reducer: Reducer) -> None:
-    """Keep the fewest lines of the replay. The requests that were in flight at the failure are tried first."""
+    """Make the reducer's best case replay as few lines of its file as still cause the failure.
+
+    Two guesses come first: the requests that were in flight at the failure, and all those that had been sent by then.
+    """
     start, failure = reducer.best, reducer.failure
-    lines = list(_lines(start))
+    lines = list(_replayed_lines(start))
 
-    def fails(some: Sequence[int]) -> bool:
-        label = f"{len(some)} of {count_of(len(lines), 'request')}"
-        return reducer.stands(label, start.changed({("workload", "only"): list(some)}))
+    def fails(kept_lines: Sequence[int]) -> bool:
+        label = f"{len(kept_lines)} of {count_of(len(lines), 'request')}"
+        return reducer.stands(label, start.changed({("workload", "only"): list(kept_lines)}))
 
-    in_flight = {each.which.line for each in failure.in_flight}
+    in_flight = {request.which.line for request in failure.in_flight}
     for guess in ([line for line in lines if line in in_flight], lines[: failure.sent]):
         if 0 < len(guess) < len(lines) and fails(guess):
             break
-    fewest_that_fail(list(_lines(reducer.best)), fails)
+    fewest_that_fail(list(_replayed_lines(reducer.best)), fails)
 
 
 def write_out(reducer: Reducer, shrunk: Shrunk | None) -> None:
-    """Turn a few replayed requests into the scenario's own, whose options can then be dropped.
+    """Try the best case with its few replayed requests written into the scenario, so that their options can be dropped.
 
-    A scenario is for posting, so it gets their lookalikes. A failure that needs the real text stays a replay.
+    A scenario is for posting, so it gets the copies with generated text from `shrunk`, never the captured text. Nothing
+    is done if those copies did not fail alike, or if there are too many requests.
     """
     best = reducer.best
     if not (shrunk and shrunk.generated and shrunk.generated.fails_alike):
         return
     generated = dict(zip(shrunk.lines, shrunk.generated.requests, strict=True))
-    requests = [generated[line] for line in _lines(best)]
+    requests = [generated[line] for line in _replayed_lines(best)]
     if not 0 < len(requests) <= _MOST_WRITTEN_OUT:
         return
     if blocks := _as_blocks(requests, at_once=best.point.workload.concurrency > 1):
@@ -63,7 +70,10 @@ def write_out(reducer: Reducer, shrunk: Shrunk | None) -> None:
 
 
 def _as_blocks(requests: Sequence[Any], *, at_once: bool) -> dict[Place, Any] | None:
-    """Return the `request` and `workload` that send these captured requests, or None if they cannot say it all."""
+    """Return the `request` and `workload` blocks that send these captured requests, together or one after another.
+
+    Return None if a request has a route or a field that a scenario cannot express.
+    """
     parts = []
     for request in requests:
         api = api_of(request["route"])
@@ -73,11 +83,11 @@ def _as_blocks(requests: Sequence[Any], *, at_once: bool) -> dict[Place, Any] | 
         parts.append(part)
     if len(parts) == 1:
         return {("request",): parts[0].request, ("workload",): parts[0].workload}
-    how = "mix" if at_once else "steps"
-    return {("request",): {}, ("workload",): {how: [part.request | part.workload for part in parts]}}
+    workload_key = "mix" if at_once else "steps"
+    return {("request",): {}, ("workload",): {workload_key: [part.request | part.workload for part in parts]}}
 
 
-def _lines(candidate: Candidate) -> dict[int, Any]:
+def _replayed_lines(candidate: Candidate) -> dict[int, Any]:
     """Return the requests that a case replays, by their lines."""
     workload = candidate.point.workload
     captured = read_captured(workload.replay) if workload.replay else {}

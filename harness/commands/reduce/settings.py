@@ -68,55 +68,64 @@ class ServerSetting:
 
 
 def settings_of(server: Server) -> list[ServerSetting]:
-    """Return every setting of the server that could be left out."""
-    own = [key for key in dict.fromkeys(OWN_KEYS.values()) if key != "model" and getattr(server, key) is not None]
-    own += [key for key in ("patch", "target_config", "draft_config") if getattr(server, key)]
-    found = [ServerSetting((key,), getattr(server, key)) for key in own]
+    """Return every setting that a server could be tried without: its own keys, speculative keys, flags and variables.
+
+    The model is not among them. Nor are the draft's method, model and k, which go only with all of `speculative`.
+    """
+    own_keys = [key for key in dict.fromkeys(OWN_KEYS.values()) if key != "model" and getattr(server, key) is not None]
+    own_keys += [key for key in ("patch", "target_config", "draft_config") if getattr(server, key)]
+    settings = [ServerSetting((key,), getattr(server, key)) for key in own_keys]
     draft = {key: value for key, value in (server.draft or {}).items() if key not in {"method", "model", K}}
     for block, values in (("speculative", draft), ("args", server.args), ("env", server.env)):
-        found += [ServerSetting((block, key), value) for key, value in values.items()]
-    return found
+        settings += [ServerSetting((block, key), value) for key, value in values.items()]
+    return settings
 
 
-def worth_dropping(original: Server, server: Server) -> list[ServerSetting]:
-    """Return the settings of a reduced server that no earlier step has changed, and that do not help it to boot."""
-    now = {setting: setting.value for setting in settings_of(server)}
-    found = []
+def worth_dropping(original: Server, reduced: Server) -> list[ServerSetting]:
+    """Return the settings of the `original` server that the `reduced` one still has, and should be tried without.
+
+    Those that make a server cheaper to boot or choose its device are kept, and so are those that reducing has changed.
+    `speculative` as a whole is tried even if something inside it has changed.
+    """
+    present_values = {setting: setting.value for setting in settings_of(reduced)}
+    settings = []
     for setting in settings_of(original):
-        if setting not in now or _HELPFUL.fullmatch(setting.key):
+        if setting not in present_values or _HELPFUL.fullmatch(setting.key):
             continue
-        if setting.path == ("speculative",) or now[setting] == setting.value:
-            found.append(setting)
-    return found
+        if setting.path == ("speculative",) or present_values[setting] == setting.value:
+            settings.append(setting)
+    return settings
 
 
 def drop(reducer: Reducer, settings: Sequence[ServerSetting], *also: Step) -> dict[ServerSetting, Retest]:
-    """Drop the likely idle settings as a group, and then each of the others. Return what became of those tried.
+    """Drop from the best case each of these settings that the failure does not need. Return the test of each one tried.
 
-    The steps `also` are taken with the group, which saves them a boot of their own.
+    Those that seldom matter are dropped as one group, which is halved if the failure goes. Those that often matter are
+    tried one by one. The steps `also` are taken with the group, which saves them a boot of their own.
     """
     suspects = [setting for setting in settings if _SUSPECTS.fullmatch(setting.key)]
-    idle = [setting.leave_out for setting in settings if setting not in suspects]
-    found = reducer.together([*idle, *also])
+    group_steps = [setting.leave_out for setting in settings if setting not in suspects]
+    results = reducer.together([*group_steps, *also])
     for setting in suspects:
-        found |= reducer.together([setting.leave_out])
-    return {setting: found[setting.leave_out] for setting in settings if setting.leave_out in found}
+        results |= reducer.together([setting.leave_out])
+    return {setting: results[setting.leave_out] for setting in settings if setting.leave_out in results}
 
 
 def needed(reducer: Reducer, settings: Sequence[ServerSetting]) -> list[str]:
     """Name each of these settings without which the failure has been seen to go."""
-    cures = {found.name for _, found in reducer.cures()}
-    return [setting.name for setting in settings if setting.label_without in cures]
+    served_labels = {test.name for _, test in reducer.cures()}
+    return [setting.name for setting in settings if setting.label_without in served_labels]
 
 
 def why_kept(setting: ServerSetting, job: Job, gpus: Sequence[Gpu]) -> str | None:
-    """Return why it is not safe or not possible to try a server on these GPUs without a setting, or None if it is."""
+    """Return why a setting must not be left out of the server, or None if it may be. `gpus` are the server's own."""
     name = setting.key
     if _KEPT.fullmatch(name) or is_secret(name, str(setting.value)):
         return "kept, since it says where the server listens, or how it gets its models"
     if name in _CHOOSES_DEVICE and job.gpus is not None:
         return "kept, since the server might otherwise take a GPU that it was not given"
-    if memory_cap.SETS_A_CAP.search(name) and (not gpus or any(gpu.unified for gpu in gpus)):
+    uses_host_memory = not gpus or any(gpu.unified for gpu in gpus)
+    if memory_cap.SETS_A_CAP.search(name) and uses_host_memory:
         return "kept, since the server would otherwise take nearly all of the host's memory"
     if setting.path[0] == "env" and name in inherited.passed_on(job.runtime.shell_variables()):
         return "your own environment sets it too, so the server would inherit it"

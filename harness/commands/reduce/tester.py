@@ -57,12 +57,13 @@ class Tester:
         self._round = 0  # tells apart the probes that are repeated on another server
         self._wants_new_server = False
         self._failing_boots: set[int | None] = set()
-        self._expected: list[Server] = []  # the servers that may be wanted after the present case
+        self._next_servers: list[Server] = []  # the servers that may be wanted after the present case
 
     def test(self, label: str, candidate: Candidate | None, *, alone: bool = False) -> Retest:
-        """Test a case, and make it the best if it stands. The effect is `same-failure` only then.
+        """Test a smaller case. If it fails as the same bug and its passing side still passes, make it the best case.
 
-        `alone` says that it differs from the best case by a single step.
+        Only then does the result have the effect `same-failure`. A `candidate` of None is a case that is not valid.
+        `alone` says that it differs from the best case by a single step, which may be given more boots.
         """
         if candidate is None:
             return Retest(effect=Effect.UNTESTED, detail="the scenario is not valid without it")
@@ -74,122 +75,152 @@ class Tester:
         fresh = self.needs_fresh or self._wants_new_server
         self._wants_new_server = False
         if candidate.passing:
-            found = self._test_both_sides(label, candidate, candidate.passing, boots, fresh=fresh)
+            result = self._test_both_sides(label, candidate, candidate.passing, boots, fresh=fresh)
         else:
-            found = self._test_one_side(label, candidate, boots, fresh=fresh)
-        self.tried.append((candidate, Setting(name=label, **dict(found))))
-        if found.effect == Effect.SAME_FAILURE:
+            result = self._test_one_side(label, candidate, boots, fresh=fresh)
+        self.tried.append((candidate, Setting(name=label, **dict(result))))
+        if result.effect == Effect.SAME_FAILURE:
             self.best, self._proven = candidate, True
-        elif not self._proven:
+        elif not self._proven:  # nothing has failed here yet, so check that the original case does
             self._require_failure()
-        return found
+        return result
 
     def expect(self, candidates: Iterable[Candidate]) -> None:
         """Say which cases may be tested after the next one, so that their servers can boot meanwhile."""
-        self._expected = [each.point.server for each in islice(candidates, self._runner.room)]
+        self._next_servers = [each.point.server for each in islice(candidates, self._runner.room)]
 
     def last_server_can_fail(self) -> bool:
-        """Return True unless the last case was served by a server that does not have the fault at all.
+        """Return False if the last case may have been served only because its server does not have the fault at all.
 
-        That can be so only where the failure differs from boot to boot. If it had to be checked, the next case gets
-        a new server.
+        That can be so only where the failure differs from boot to boot. It is checked by sending the best case, which
+        is known to fail, to the same server. After such a check, the next case gets a new server.
         """
-        last_was_served = bool(self.tried) and self.tried[-1][1].effect == Effect.SERVED
-        if self._retester.case.boots == 1 or not last_was_served:
+        if self._retester.case.boots == 1 or not self.tried:
             return True
-        found = self._send("the case so far", self.best.point, fresh=False)
+        _, last_test = self.tried[-1]
+        if last_test.effect != Effect.SERVED:
+            return True
+        result = self._send("the case so far", self.best.point, fresh=False)
         self._wants_new_server = True
         self._round += 1
-        return found.effect == Effect.SAME_FAILURE
+        return result.effect == Effect.SAME_FAILURE
 
     def fails_again(self, candidate: Candidate, times: int, boots: int) -> bool:
-        """Send a case to new servers, so many times to each. If it fails as the same bug, it is the best case."""
+        """Send a case to up to `boots` new servers, `times` times to each. Return True if it fails as the same bug.
+
+        It then becomes the best case.
+        """
         retester = self._retester.with_case(trials=times)
-        found = self._send("on a new server", candidate.point, fresh=True, boots=boots, retester=retester)
-        if found.effect == Effect.SAME_FAILURE:
+        result = self._send("on a new server", candidate.point, fresh=True, boots=boots, retester=retester)
+        if result.effect == Effect.SAME_FAILURE:
             self.best = candidate
-        return found.effect == Effect.SAME_FAILURE
+        return result.effect == Effect.SAME_FAILURE
 
     def also_fails(self, label: str, candidate: Candidate) -> bool:
         """Return True if another case fails as the same bug. It does not become the best one."""
         return self._send(label, candidate.point, fresh=self.needs_fresh).effect == Effect.SAME_FAILURE
 
     def cures(self) -> list[tuple[Candidate, Setting]]:
-        """Return the cases that were served on enough boots, or on one that has shown the fault."""
-        served = [(candidate, found) for candidate, found in self.tried if found.effect == Effect.SERVED]
+        """Return each case that is known not to fail, with its test.
+
+        Being served is enough only on as many boots as rule out luck, or on a boot on which another case has failed.
+        """
+        served = [(candidate, test) for candidate, test in self.tried if test.effect == Effect.SERVED]
         enough = self._retester.case.boots
-        return [(case, found) for case, found in served if found.boots >= enough or found.boot in self._failing_boots]
+        return [(case, test) for case, test in served if test.boots >= enough or test.boot in self._failing_boots]
 
     def failure_after(self, tests: int | None = None) -> Failure:
-        """Return how the best case failed after so many tests. Its words may differ from those of the first case."""
-        for _, found in reversed(self.tried[:tests]):
-            if found.effect == Effect.SAME_FAILURE and found.failure:
-                return found.failure
+        """Return the failure of the last smaller case that was kept, among the first `tests` tests or among all.
+
+        Its words may differ from those of the original failure, which is returned if no case was kept.
+        """
+        for _, test in reversed(self.tried[:tests]):
+            if test.effect == Effect.SAME_FAILURE and test.failure:
+                return test.failure
         return self.failure
 
     def steps(self) -> list[Setting]:
-        """Return each test so far, for the record. One that stood leaves out its failure, which is known already."""
-        stood = Effect.SAME_FAILURE
-        return [each.model_copy(update={"failure": None}) if each.effect == stood else each for _, each in self.tried]
+        """Return each test so far, for the record. A kept case's failure is left out, since it is known already."""
+        kept = Effect.SAME_FAILURE
+        return [each.model_copy(update={"failure": None}) if each.effect == kept else each for _, each in self.tried]
 
     def _test_both_sides(self, label: str, candidate: Candidate, passing: Point, boots: int, *, fresh: bool) -> Retest:
-        """Test a case that has a passing side. If they can share a boot, that goes first and leaves the server up."""
+        """Test that a case fails, and that `passing`, its point on the other side of the boundary, is still served.
+
+        If both can share a boot, the passing side goes first, since it leaves the server up. Otherwise the failing side
+        goes first, and the passing side gets a boot only if that has failed as it should.
+        """
         if axes.needs_boot(candidate.axis):
-            self._expected.insert(0, passing.server)
+            self._next_servers.insert(0, passing.server)
         elif not self.needs_fresh:
-            self._runner.expect(self._expected)
-            objection = self._objection(label, candidate, passing, fresh=fresh)
+            self._runner.expect(self._next_servers)
+            objection = self._check_passing_side(label, candidate, passing, fresh=fresh)
             return objection or self._send_failing_side(label, candidate, boots, fresh=False)
-        found = self._send_failing_side(label, candidate, boots, fresh=fresh)
-        if found.effect != Effect.SAME_FAILURE:
-            return found
-        return self._objection(label, candidate, passing, fresh=True) or found
+        result = self._send_failing_side(label, candidate, boots, fresh=fresh)
+        if result.effect != Effect.SAME_FAILURE:
+            return result
+        return self._check_passing_side(label, candidate, passing, fresh=True) or result
 
     def _test_one_side(self, label: str, candidate: Candidate, boots: int, *, fresh: bool) -> Retest:
-        """Test a case that has no passing side. Where the log cannot tell two bugs apart, milder cases must."""
+        """Test a case that has no passing side to show that its failure is still the same bug.
+
+        Where the log cannot show that either, two other checks do. A changed server must still serve a milder request,
+        and after a failure the sizes between this case and the best one must fail too.
+        """
         if candidate.point.server != self.best.point.server:
             fresh = True
             if milder := self._milder_request(candidate.point.server):
-                if objection := self._objection(label, candidate, milder, fresh=True):
+                if objection := self._check_passing_side(label, candidate, milder, fresh=True):
                     return objection
                 fresh = self.needs_fresh  # the server that has just served it will do
-        found = self._send_failing_side(label, candidate, boots, fresh=fresh)
-        if found.effect == Effect.SAME_FAILURE and found.likeness != Likeness.SAME:
-            return self._doubt(label, candidate, found) or found
-        return found
+        result = self._send_failing_side(label, candidate, boots, fresh=fresh)
+        if result.effect == Effect.SAME_FAILURE and result.likeness != Likeness.SAME:
+            return self._check_same_bug(label, candidate, result) or result
+        return result
 
     def _send_failing_side(self, label: str, candidate: Candidate, boots: int, *, fresh: bool) -> Retest:
-        """Send the point of a case that should fail. Only a changed server is tried on several `boots`."""
+        """Send the point of a case that should fail, and return what happened.
+
+        A changed server is tried on up to `boots` boots, and changed traffic on one. `fresh` asks for a new server.
+        """
         point, case = candidate.point, self._retester.case
         if point.server != self.best.point.server:
             return self._send(label, point, fresh=fresh, boots=boots)
         if self.best.is_one_request:
             return self._send(label, point, fresh=fresh)
         # The failure may need many requests. So it counts only on a server that has had no earlier ones.
-        once = self._retester.with_case(trials=case.trials if case.by_chance else 1, accumulates=True)
-        found = self._send(label, point, fresh=fresh, retester=once)
-        if found.effect == Effect.SAME_FAILURE and not found.fresh:
-            found = self._send(label, point, fresh=True, retester=once)
-            self.needs_fresh = found.effect != Effect.SAME_FAILURE  # a used server only misleads
-        return found
+        retester = self._retester.with_case(trials=case.trials if case.by_chance else 1, accumulates=True)
+        result = self._send(label, point, fresh=fresh, retester=retester)
+        if result.effect == Effect.SAME_FAILURE and not result.fresh:
+            result = self._send(label, point, fresh=True, retester=retester)
+            self.needs_fresh = result.effect != Effect.SAME_FAILURE  # if so, earlier traffic caused that failure
+        return result
 
-    def _objection(self, label: str, candidate: Candidate, passing: Point, *, fresh: bool) -> Retest | None:
-        """Send a point that must be served if a case is to stand. Return what went wrong, or None if it is served."""
-        found = self._send_once(f"{label}, passing side", passing, fresh=fresh, repetition=self._round)
-        if found.effect == Effect.SAME_FAILURE:
+    def _check_passing_side(self, label: str, candidate: Candidate, passing: Point, *, fresh: bool) -> Retest | None:
+        """Send the point `passing`, which must be served if a smaller case is to be kept. Return None if it is served.
+
+        Otherwise return the result that rejects the case. If the point has the bug itself, the effect is changed to
+        `other-failure`, since `same-failure` would mean that the case is kept.
+        """
+        result = self._send_once(f"{label}, passing side", passing, fresh=fresh, repetition=self._round)
+        if result.effect == Effect.SAME_FAILURE:
             what = f"{candidate.axis} {show_value(candidate.passes_at)}" if candidate.axis else "a milder request"
             detail = f"{what}, which passed before, then fails too"
-            return found.model_copy(update={"effect": Effect.OTHER_FAILURE, "failure": None, "detail": detail})
-        return None if found.effect == Effect.SERVED else found
+            return result.model_copy(update={"effect": Effect.OTHER_FAILURE, "failure": None, "detail": detail})
+        return None if result.effect == Effect.SERVED else result
 
-    def _doubt(self, label: str, candidate: Candidate, found: Retest) -> Retest | None:
-        """Return why a failure that only looks the same cannot stand, or None if the sizes in between fail too."""
-        other = found.model_copy(update={"effect": Effect.OTHER_FAILURE})
-        if found.failure and Bug(self.failure).has_changed_in(found.failure):
-            return other
-        for each in sameness.between(self.best, candidate)[: self._checks_between]:
-            if not self.also_fails(f"{label}, a size in between", each):
-                return other.model_copy(update={"failure": None, "detail": GAP})
+    def _check_same_bug(self, label: str, candidate: Candidate, result: Retest) -> Retest | None:
+        """Check a smaller case whose failure looks like the bug, though its log does not prove that it is.
+
+        Return None if it can be kept, because the sizes between it and the best case fail too. Return its `result` as
+        another failure if one of those does not, or if the log has lost a detail by which the bug is recognised.
+        """
+        rejected = result.model_copy(update={"effect": Effect.OTHER_FAILURE})
+        if result.failure and Bug(self.failure).has_changed_in(result.failure):
+            return rejected
+        for in_between in sameness.between(self.best, candidate)[: self._checks_between]:
+            if not self.also_fails(f"{label}, a size in between", in_between):
+                return rejected.model_copy(update={"failure": None, "detail": GAP})
         return None
 
     def _milder_request(self, server: Server) -> Point | None:
@@ -200,7 +231,10 @@ class Tester:
 
     @cached_property
     def _served_at_first(self) -> Point | None:
-        """The largest of some milder requests that the best server serves. It takes a boot, so it is sought once."""
+        """The heaviest request that is milder than the best case's, and that its server serves. None if none is.
+
+        Only a few are tried. That takes a boot, so it is done only once.
+        """
         served = None
         for point in sameness.milder(self.best):
             if self._send_once("a milder request", point, fresh=served is None).effect != Effect.SERVED:
@@ -209,26 +243,32 @@ class Tester:
         return served
 
     def _require_failure(self) -> None:
-        """End the work unless the case still fails as it did, since otherwise every step would seem to be needed."""
-        found = self._send("the case as it was", self.best.point, fresh=True, boots=self._retester.case.boots)
-        if found.effect != Effect.SAME_FAILURE:
-            seen = one_line(found.failure) if found.failure else found.detail or "its request is served"
+        """Raise UntestableError unless the best case fails on a new server, as it did in the original run.
+
+        If it does not fail here, every smaller case is served too, and each setting would seem to be needed.
+        """
+        result = self._send("the case as it was", self.best.point, fresh=True, boots=self._retester.case.boots)
+        if result.effect != Effect.SAME_FAILURE:
+            seen = one_line(result.failure) if result.failure else result.detail or "its request is served"
             raise UntestableError(f"the failure of the run does not come again here: {seen}")
         self._proven = True
 
     def _send(
         self, label: str, point: Point, *, fresh: bool, boots: int = 1, retester: Retester | None = None
     ) -> Retest:
-        """Send a point until it fails, or has been served as often as the failure calls for on each of some boots."""
-        then = self._expected
-        self._expected = []
+        """Send a point until it fails, or has been served often enough on each of `boots` boots. Return what happened.
+
+        The runner is told which servers may be wanted next, so that spares can boot meanwhile.
+        """
+        next_servers = self._next_servers
+        self._next_servers = []
         if point.server == self.best.point.server:  # other traffic may kill any number of servers like this one
-            then = then + [point.server] * self._runner.room
+            next_servers = next_servers + [point.server] * self._runner.room
         retester = retester or self._retester
-        found = retester.retest(label, self._changes(point), boots, fresh=fresh, round=self._round, then=then)
-        if found.effect == Effect.SAME_FAILURE:
-            self._failing_boots.add(found.boot)
-        return found
+        result = retester.retest(label, self._changes(point), boots, fresh=fresh, round=self._round, then=next_servers)
+        if result.effect == Effect.SAME_FAILURE:
+            self._failing_boots.add(result.boot)
+        return result
 
     def _send_once(self, label: str, point: Point, *, fresh: bool, repetition: int = 0) -> Retest:
         retester, changes = self._retester, self._changes(point)
@@ -236,7 +276,7 @@ class Tester:
         return retester.judge(ended, served=0)
 
     def _changes(self, point: Point) -> dict[str, Any]:
-        """Return the settings in which a point differs from the one that failed in the run."""
+        """Return the settings in which a point differs from the one that failed in the run, by their dotted names."""
         old = self._retester.point(self._retester.case.failing, {}).model_dump(mode="json")
         changes: dict[str, Any] = {}
         for block, settings in point.model_dump(mode="json").items():

@@ -16,10 +16,13 @@ _CAPS = (*range(1, 8), *(2**power for power in range(3, 27)))  # each number up 
 
 
 def reduce_traffic(reducer: Reducer) -> list[str]:
-    """Run the passes over the traffic. Return the names of the options without which the request is served."""
+    """Reduce the best case's traffic: fewer parts, smaller numbers and fewer options.
+
+    Return the names of the options that the failure needs: those without which the best case was seen to be served.
+    """
     reducer.until_trusted(_all_passes)
-    cures = [candidate for candidate, _ in reducer.cures()]
-    needed = [place for place in _options(reducer) if reducer.best.changed({}, [place]) in cures]
+    served_cases = [candidate for candidate, _ in reducer.cures()]
+    needed = [place for place in _options(reducer) if reducer.best.changed({}, [place]) in served_cases]
     return list(dict.fromkeys(map(_name, needed)))
 
 
@@ -30,12 +33,15 @@ def _all_passes(reducer: Reducer) -> None:
 
 
 def fewer_parts(reducer: Reducer) -> None:
-    """Keep the fewest parts of `steps` or `mix`. A single part becomes the workload itself."""
+    """Keep only those parts of the workload's `steps` or `mix` that the failure needs.
+
+    If one part is left, its settings become the request and the workload themselves.
+    """
     start = reducer.best
     workload = start.point.workload
     place = ("workload", "steps" if workload.steps else "mix")
     parts = workload.steps or workload.mix
-    if not parts or start.is_on_axis(place):  # an axis names its part by number
+    if not parts or start.is_on_axis(place):  # an axis names its part by number, which must not change
         return
 
     def keeping(kept: Sequence[int]) -> Try:
@@ -59,7 +65,10 @@ def _without_nesting(candidate: Candidate) -> Candidate | None:
 
 
 def _smaller_numbers(reducer: Reducer) -> None:
-    """Lower all the counts and lengths together, which takes one boot, and then each that can go further."""
+    """Lower the counts and lengths of the best case's traffic, as far as the failure stays.
+
+    They are first lowered all together, which takes one boot, and then one kind at a time.
+    """
     reducer.smallest(_capped(reducer.best, _sizes(reducer.best)))
     for name in _SIZES:
         if sizes := {place: size for place, size in _sizes(reducer.best).items() if place[-1] == name}:
@@ -67,8 +76,12 @@ def _smaller_numbers(reducer: Reducer) -> None:
 
 
 def _sizes(candidate: Candidate) -> dict[Place, float]:
-    """Return each count and length that can be lowered."""
-    found: dict[Place, float] = {}
+    """Return each count and length of a case's traffic that can be lowered, by its path of keys.
+
+    The axis is left out, and so are settings that the request does not use. A literal prompt counts only if it is long,
+    and then by its length. A range of lengths counts by its largest.
+    """
+    sizes: dict[Place, float] = {}
     request, workload = candidate.point.request, candidate.point.workload
     unused = {"max_tokens": not request.goes_to.generates, "prompt_tokens": request.is_literal}
     for place, value in traffic_places(candidate.data()):
@@ -83,22 +96,25 @@ def _sizes(candidate: Candidate) -> dict[Place, float]:
         elif isinstance(value, dict):  # a range of lengths
             value = value["max"]
         if value:
-            found[place] = value
-    return found
+            sizes[place] = value
+    return sizes
 
 
 def _capped(candidate: Candidate, sizes: dict[Place, float]) -> Iterator[Try]:
-    """Yield the case with these sizes at most 1, at most 2, and so on."""
-    for most in _CAPS:
-        if not (over := [place for place, size in sizes.items() if size > most]):
+    """Yield labelled cases with these sizes cut down to at most 1, at most 2, and so on, while that changes any.
+
+    A literal prompt is cut to that length.
+    """
+    for cap in _CAPS:
+        if not (too_large := [place for place, size in sizes.items() if size > cap]):
             return
-        values = {place: candidate.at(place)[:most] if place[-1] == "prompt" else most for place in over}
-        names = dict.fromkeys(str(place[-1]) for place in over)
-        yield f"{' and '.join(names)} {most}", candidate.changed(values)
+        values = {place: candidate.at(place)[:cap] if place[-1] == "prompt" else cap for place in too_large}
+        names = dict.fromkeys(str(place[-1]) for place in too_large)
+        yield f"{' and '.join(names)} {cap}", candidate.changed(values)
 
 
 def fewer_options(reducer: Reducer) -> None:
-    """Keep the fewest options. One that is dropped gets its default."""
+    """Keep only those request options of the best case that the failure needs. The others get their defaults."""
     start, options = reducer.best, _options(reducer)
 
     def keeping(kept: Sequence[Place]) -> Try:
@@ -109,17 +125,22 @@ def fewer_options(reducer: Reducer) -> None:
 
 
 def _options(reducer: Reducer) -> list[Place]:
-    """Return the place of each option of the traffic that does not have its default."""
-    best, found = reducer.best, list[Place]()
-    given: dict[str, Any] = best.point.model_dump(mode="json", exclude_defaults=True)
-    for place, value in traffic_places(given):
+    """Return the path of keys to each option of the best case's traffic that could be dropped.
+
+    These are the settings that are not at their defaults, and each key of `extra_body`. The checks of the output are
+    among them, unless the failure is a wrong output. The axis never is.
+    """
+    best = reducer.best
+    places: list[Place] = []
+    non_defaults: dict[str, Any] = best.point.model_dump(mode="json", exclude_defaults=True)
+    for place, value in traffic_places(non_defaults):
         if place[-1] == "extra_body":
-            found += [(*place, key) for key in value]
+            places += [(*place, key) for key in value]
         elif _is_option(_name(place), value):
-            found.append(place)
+            places.append(place)
     if reducer.failure.symptom != Symptom.WRONG_OUTPUT:
-        found += [("checks", name) for name in given.get("checks", ())]
-    return [place for place in found if not best.is_on_axis(place)]
+        places += [("checks", name) for name in non_defaults.get("checks", ())]
+    return [place for place in places if not best.is_on_axis(place)]
 
 
 def _is_option(key: str, value: Any) -> bool:

@@ -44,12 +44,15 @@ class Work:
     def __init__(
         self, runner: Runner, job: Job, run: RunState, finding: Finding, case: Case, pins: Mapping[str, Any]
     ) -> None:
-        """`run` is the one that found the failure, and `pins` are settings that keep its build of vLLM."""
+        """Prepare to reduce the failure of a `finding`, whose `case` says how to see it again.
+
+        `run` is the run that found it, and `pins` are settings that keep that run's build of vLLM.
+        """
         self._runner, self._job = runner, job
         self._run, self._finding, self._case = run, finding, case
         retester = Retester(runner, job.scenario, case)
         first = first_candidate(retester)
-        if case.history:
+        if case.history:  # the failure needs earlier probes, so they all become one workload that can be reduced
             first = Candidate(_with_history(retester))
             retester = retester.with_case(history=(), accumulates=True, by_chance=False)
         self._first = replace(first, point=axes.point_at(first.point, pins))
@@ -80,12 +83,12 @@ class Work:
 
     def _smaller_model(self) -> None:
         judges_output = self._case.failure.symptom == Symptom.WRONG_OUTPUT
-        model = ModelSteps(self._job.configs, judges_output, self._farthest())
+        model = ModelSteps(self._job.configs, judges_output, self._deepest_failing_rung())
         self._reducer.together([*model.steps(), self._limits.at_the_edge, self._limits.fit_length])
 
     def _less_traffic(self) -> None:
-        """Send less: fewer lines of a replay, and then fewer parts, smaller numbers and fewer options."""
-        shrunk = self._finding.shrunk  # what the run itself has made of a replay
+        """Send less: fewer lines of a replayed file, and then fewer parts, smaller numbers and fewer options."""
+        shrunk = self._finding.shrunk  # the fewest lines that the original run found, if it replayed a file
         if not (shrunk and shrunk.smallest):
             replay.fewest_lines(self._reducer)
         replay.write_out(self._reducer, shrunk)
@@ -110,9 +113,13 @@ class Work:
         return self._stages[::-1]
 
     def scenario(self, stage: Stage) -> Scenario:
-        """Return the scenario that sends a case: both its sides, and as often as its failure calls for."""
+        """Return the scenario for the run that confirms a reduced case.
+
+        Its ladder has just the passing and the failing value. A failure that comes by chance gets enough repeats. The
+        original's `look_for` is kept only if the reduced case's failure still fits it.
+        """
         old, case = self._job.scenario, stage.case
-        still_fits = old.look_for and Bug(self._tester.failure_after(stage.tests)).fits(old.look_for)
+        look_for_still_fits = old.look_for and Bug(self._tester.failure_after(stage.tests)).fits(old.look_for)
         return scenario_for(
             case.point,
             old,
@@ -120,18 +127,24 @@ class Work:
             least_repeats=self._case.trials if self._case.by_chance else 0,
             needs=self._needs(case.point),
             ladder={case.axis: self._rungs(case, old.ladder[case.axis])} if case.axis else {},
-            look_for=old.look_for if still_fits else None,
+            look_for=old.look_for if look_for_still_fits else None,
         )
 
     def _rungs(self, case: Candidate, old_rungs: list[Any]) -> list[Any]:
-        """Return the two sides of a case: in the old ladder's order if it has both, and else the smaller first."""
+        """Return a case's passing and failing value as a ladder.
+
+        They are in the old ladder's order if it has both, and otherwise the smaller comes first.
+        """
         sides = [case.passes_at, case.fails_at]
         if all(side in old_rungs for side in sides):
             return sorted(sides, key=old_rungs.index)
         return sides[::-1] if self._finding.small_values_fail else sides
 
     def reduction(self, stage: Stage) -> Reduction:
-        """Return the record of how a case was reached."""
+        """Return the record of how the case at one stage of the reduction was reached.
+
+        What the failure needs was found for the smallest case, so an earlier stage names nothing, and is not complete.
+        """
         configs, is_best = self._job.configs, stage == self._stages[-1]
         return Reduction(
             failure=self._case.failure,
@@ -146,16 +159,23 @@ class Work:
         )
 
     def _needs(self, point: Point) -> Machine:
-        """Return the hardware that a case needs. What the original asked for does not hold for a smaller server."""
-        needs, first = self._job.scenario.needs, self._first.point.server
-        if point.server.args.get("load-format") != first.args.get("load-format"):
+        """Return the scenario's `needs` for a reduced point, without the hardware that it no longer needs.
+
+        With dummy weights, the kind of GPU and the amounts of memory are dropped. With fewer ranks, it needs fewer
+        GPUs.
+        """
+        needs, original = self._job.scenario.needs, self._first.point.server
+        if point.server.args.get("load-format") != original.args.get("load-format"):
             needs = needs.model_copy(update={"gpu": None, "gpu_memory": None, "host_memory": None})
-        if needs.gpus and gpu_count.ranks(point.server) < gpu_count.ranks(first):
+        if needs.gpus and gpu_count.ranks(point.server) < gpu_count.ranks(original):
             needs = needs.model_copy(update={"gpus": gpu_count.ranks(point.server)})
         return needs
 
-    def _farthest(self) -> int | None:
-        """Return the ladder's last rung on the failing side, where the axis is a number in the traffic."""
+    def _deepest_failing_rung(self) -> int | None:
+        """Return the end of the run's ladder that lies on the failing side of the boundary.
+
+        Return None unless the axis is a number in the traffic, which can change without a new boot.
+        """
         plan = self._run.plans[self._case.variant]
         if not self._first.axis or axes.needs_boot(self._first.axis) or plan.listed:
             return None
@@ -170,14 +190,18 @@ class Work:
 
 
 def _with_history(retester: Retester) -> Point:
-    """Return one point that sends all the probes of a cumulative failure in order."""
+    """Return one point that sends, in order, all the probes that a cumulative failure needs.
+
+    Each probe becomes a part of `steps`, and equal single requests in a row become one part with a count. If all the
+    probes are the same single request, the workload is just that count.
+    """
     case = retester.case
     points = [retester.point(saved, {}) for saved in (*case.history, case.failing)]
     steps: list[dict[str, Any]] = []
-    for point, same in groupby(points):
+    for point, repeats in groupby(points):
         request = point.request.model_dump(mode="json", exclude_defaults=True)
         step = request | point.workload.model_dump(mode="json", exclude_defaults=True)
-        times = len(list(same))
+        times = len(list(repeats))
         steps += [step | {"requests": times}] if point.workload.is_one_request else [step] * times
     blocks: dict[str, Any] = {"request": {}, "workload": {"steps": steps}}
     if len(steps) == 1 and points[-1].workload.is_one_request:

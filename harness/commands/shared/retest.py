@@ -33,7 +33,10 @@ class Retester:
         return Retester(self._runner, self.scenario, self.case.model_copy(update=fields))
 
     def point(self, saved: SavedProbe, changes: Changes) -> Point:
-        """Return the point of a saved probe, with some settings changed."""
+        """Return the point (the server and the traffic) of a saved probe, with `changes` to its settings.
+
+        Lengths such as `max-1` are worked out with the max_model_len that the probe's server had.
+        """
         scenario = self.scenario
         settings = axes.variants(scenario)[self.case.variant] | saved.settings(scenario.axis)
         key = repr((settings, changes))
@@ -53,11 +56,13 @@ class Retester:
         should_fail: bool = False,
         linger: float = 0,
     ) -> Retest:
-        """Send the failing probe until it fails, or has been served so often and on so many boots that it is no luck.
+        """Send the case's failing probe with `changes` to its settings, and return what happened.
 
-        With fewer `boots` than the case calls for, `served` is only a guess. A retest that the journal has is sent
-        again only in another `round`. `then` are the servers that may be wanted afterwards.
-        For one that `should_fail`, no second server boots ahead. Each server must outlive its passes by `linger`.
+        It is sent until it does not pass, or has been served so often and on so many boots that this is not luck. With
+        fewer `boots` than the case calls for, `served` is only a guess.
+        `fresh` asks for a new server at the start. A retest that is in the journal is sent again only under another
+        `round`. `then` are servers that may be wanted afterwards, so that spares can boot. With `should_fail`, no spare
+        boots for this retest's own later boots. Each server must still be alive `linger` seconds after its passes.
         """
         case = self.case
         boots, served = boots or case.boots, 0
@@ -72,16 +77,20 @@ class Retester:
                 passes = max(len(ended) - len(case.history) - 1, 0)
                 return self.judge(ended, served + passes, number + 1)
             served += case.trials
-        found = self.judge(ended, served, boots)
-        if found.effect == Effect.SERVED and not case.conclusive:
+        result = self.judge(ended, served, boots)
+        if result.effect == Effect.SERVED and not case.conclusive:
             detail = f"it was served {served} times, but the failure is too rare to tell whether that is luck"
-            return found.model_copy(update={"effect": Effect.UNTESTED, "detail": detail})
-        return found
+            return result.model_copy(update={"effect": Effect.UNTESTED, "detail": detail})
+        return result
 
     def _witnesses(self, linger: float) -> list[SavedProbe]:
-        """Return the probes which show that a server has outlived its passes by as long as the error may take."""
+        """Return the probes to send after a server's passes, to catch an error that shows up late.
+
+        Each is the failing probe after a wait. They cover as many seconds and requests as this failure has been seen to
+        lag by, and the first waits at least `linger` seconds.
+        """
         case = self.case
-        if case.accumulates:  # they would add to the traffic
+        if case.accumulates:  # the amount of traffic is what matters, and they would add to it
             return []
         waits = [max(case.lag.seconds, linger)] + [case.lag.seconds] * (case.lag.requests - 1)
         return [case.failing.model_copy(update={"idle": seconds}) for seconds in waits]
@@ -96,7 +105,12 @@ class Retester:
         )
 
     def judge(self, ended: Sequence[EndedProbe], served: int, boots: int = 1) -> Retest:
-        """Compare how the last probe ended with the case's own failure. `served` and `boots` are for the record."""
+        """Return what a sequence of probes showed, by comparing how its last probe ended with the case's failure.
+
+        It is the same failure, another failure, refused, untested or served. A server that dies at boot leaves a
+        request untested, unless the case is itself a failure at boot. `served` and `boots` are only copied into the
+        result.
+        """
         last = ended[-1]
         failure, detail = last.failure, last.outcome.detail
         likeness = failure and Bug(self.case.failure).likeness(failure)
@@ -108,8 +122,8 @@ class Retester:
             effect, detail = Effect.UNTESTED, f"the server died at boot: {failure.message}"
         elif last.outcome.status != Status.PASS:
             effect = Effect.REFUSED if last.outcome.status == Status.REJECTED else Effect.UNTESTED
-        elif rejected := set(last.outcome.rejected) - set(self.case.tolerated):
-            effect, detail = Effect.REFUSED, f"the server rejected {min(map(str, rejected))} of the replay"
+        elif newly_rejected := set(last.outcome.rejected) - set(self.case.tolerated):
+            effect, detail = Effect.REFUSED, f"the server rejected {min(map(str, newly_rejected))} of the replay"
         else:
             effect = Effect.SERVED
         return Retest(

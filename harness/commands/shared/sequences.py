@@ -35,9 +35,13 @@ class ProbeSequence:
 
 
 def send(runner: Runner, sequence: ProbeSequence) -> list[EndedProbe]:
-    """Send the probes up to the first that does not pass, and return how each ended. A lost server is tried again."""
+    """Send a sequence's probes to one server, up to the first that does not pass. Return how each ended.
+
+    If the journal already has the whole sequence, nothing is sent. If the server is lost on the way, the sequence
+    starts again on a new one. After a few such tries, one untestable probe is returned.
+    """
     key = _key(runner, sequence)
-    tries = by_boot(runner.state.sequences[key])
+    tries = by_boot(runner.state.sequences[key])  # for each boot so far, the sequence's probes that ended on it
     while not (tries and _is_complete(tries[-1], sequence)):
         if len(tries) >= MOST_WASTED:
             last = tries[-1][-1]
@@ -47,9 +51,10 @@ def send(runner: Runner, sequence: ProbeSequence) -> list[EndedProbe]:
 
 
 def control_reference(runner: Runner, variant: int, saved: SavedProbe, point: Point) -> dict[str, Any] | None:
-    """Return what a point's output must match, from a server without speculation.
+    """Send a probe to the control, which is the same server without speculation, and return what its output must match.
 
-    It is None if the scenario has no such check, and empty if the control gave nothing to compare with.
+    Return None if the scenario has no `control` check, and an empty mapping if the control failed or rejected the
+    probe. Raises UntestableError if the control cannot be run.
     """
     if not point.checks.control:
         return None
@@ -63,8 +68,8 @@ def control_reference(runner: Runner, variant: int, saved: SavedProbe, point: Po
         why = last.failure.message if last.failure else last.detail
         raise UntestableError(f"the control without speculation cannot be run: {why}")
     if last.failure:
-        said = f"the control without speculation failed: {one_line(last.failure)}"
-        runner.record(events.Noted(text=said, warning=True))
+        warning = f"the control without speculation failed: {one_line(last.failure)}"
+        runner.record(events.Noted(text=warning, warning=True))
     return {}
 
 
@@ -80,7 +85,7 @@ def _send_once(runner: Runner, sequence: ProbeSequence, key: str, *, fresh: bool
         probe = events.Probe(
             variant=sequence.variant,
             position=saved.position,
-            value=_value(runner, saved, point),
+            value=_axis_value_sent(runner, saved, point),
             seed=saved.seed,
             purpose=Purpose.REPEAT,
             idle=saved.idle,
@@ -93,8 +98,11 @@ def _send_once(runner: Runner, sequence: ProbeSequence, key: str, *, fresh: bool
     return ended
 
 
-def _value(runner: Runner, saved: SavedProbe, point: Point) -> Any:
-    """Return the value of the axis that is really sent. A step of `reduce` may have changed that of the saved probe."""
+def _axis_value_sent(runner: Runner, saved: SavedProbe, point: Point) -> Any:
+    """Return the value of the axis to journal for a probe.
+
+    For a whole number it is read from the point, since `reduce` may have changed it from that of the saved probe.
+    """
     axis = runner.state.started.axis
     sent = axes.lookup(point, axis) if axis and type(saved.value) is int else None
     return sent if type(sent) is int else saved.value

@@ -47,12 +47,17 @@ def require_as_it_ran(folder: Path, run: RunState) -> None:
 def require_repeatable(
     result: Result, run: RunState, *, risk_host_reset: bool, may_change: Collection[str] = ()
 ) -> None:
-    """Raise UsageError if a file that the run read has been edited, or if its failure reset the host."""
-    now = input_files.hashes(run.started.files)
+    """Raise UsageError if a file that the run read has been edited since, or if its failure reset the host.
+
+    The files in `may_change` may have been edited. `risk_host_reset` accepts another reset.
+    """
+    present_hashes = input_files.hashes(run.started.files)
     for file, digest in run.started.files.items():
-        if now.get(file, digest) != digest and file not in may_change:
+        if present_hashes.get(file, digest) != digest and file not in may_change:
             raise UsageError(f"{file} has been edited since the run, so its failure cannot be repeated as it was")
-    if not risk_host_reset and any(each.failure and each.failure.symptom == "host-reset" for each in result.findings):
+    if not risk_host_reset and any(
+        finding.failure and finding.failure.symptom == "host-reset" for finding in result.findings
+    ):
         raise UsageError("that failure reset the host, and this repeats it", cure="add --yes to go ahead")
 
 
@@ -64,36 +69,45 @@ def same_runtime(result: Result, launcher: str | None) -> str | None:
 
 
 def with_its_variables(options: Options, run: RunState) -> Options:
-    """Return options with which servers get the run's variables of vLLM, and those of this shell only if it has none.
+    """Return options with which servers get vLLM's variables as the saved run had them, and none from this shell.
 
-    An early run did not save what it inherited, so the shell is all that there is to go by.
+    A run from an early release did not save what it inherited. For such a run, this shell's variables are used.
     """
     return replace(options, inherits=run.started.inherited is None)
 
 
 def pinned_build(finding: Finding, result: Result) -> dict[str, Any]:
-    """Return the setting that pins the run's build by digest or commit, since `nightly` or a tag may have moved."""
-    facts = finding.environment
-    if facts is None or finding.axis in {"image", "vllm"}:
+    """Return the setting that names the run's exact build of vLLM, since `nightly` or a tag may have moved since.
+
+    That is the image by its digest, or else the commit. It is empty if neither is known, or if the build is the axis.
+    """
+    environment = finding.environment
+    if environment is None or finding.axis in {"image", "vllm"}:
         return {}
-    ran = result.deployment_of(finding)
-    if ran and (image := ran.front.wrapper.exact_image()):
+    deployment = result.deployment_of(finding)
+    if deployment and (image := deployment.front.wrapper.exact_image()):
         return {"image": image}
-    return {"vllm": facts.commit} if facts.vllm and facts.commit else {}
+    return {"vllm": environment.commit} if environment.vllm and environment.commit else {}
 
 
 def preview(folder: Path, run: RunState, job: Job) -> str | None:
-    """Say what a run folder from another machine would run here. Return None for a run of this machine."""
+    """Return a text that shows what a run folder from another machine would start and read here.
+
+    The user sees it before anything runs. Return None for a run that was made on this machine.
+    """
     if run.started.host.machine == this_host().machine:
         return None
-    scenario = load_with(folder / "scenario.yaml", None, read := Unfilled())
+    variables_read = Unfilled()  # records each ${NAME} that the scenario asks for
+    scenario = load_with(folder / "scenario.yaml", None, variables_read)
     servers, leaves = axes.servers(scenario), input_files.all_leaves(scenario)
     cautions = [text for server in servers for text in _hazards(server, job.runtime)]
-    cautions += [f"its workload runs a program here: {' '.join(each.script)}" for _, each in leaves if each.script]
+    cautions += [
+        f"its workload runs a program here: {' '.join(workload.script)}" for _, workload in leaves if workload.script
+    ]
     cautions += [f"it reads your file {file}" for file in input_files.files_of(scenario)]
-    cautions += [f"it reads your variable {name}" for name in read]
+    cautions += [f"it reads your variable {name}" for name in variables_read]
     launches = (f"  {job.runtime.describe(job.catalog.located(server))}" for server in servers)
-    lines = ["This run is from another machine. It starts:", *launches, *(f"caution: {each}" for each in cautions)]
+    lines = ["This run is from another machine. It starts:", *launches, *(f"caution: {text}" for text in cautions)]
     return "\n".join(dict.fromkeys(lines))
 
 
