@@ -18,13 +18,13 @@ from harness.scenario.schema import FailurePattern
 _UNEXPLAINED = {Kind.UNKNOWN, *kinds.PEER_FAILURES}
 # The driver's codes for broken hardware or firmware: ECC, row remapping, NVLink, a GPU off the bus, and GSP.
 _HARDWARE_XIDS = {48, 63, 64, 74, 79, 92, 94, 95, 119, 120}
-_IN_EVERY_CLASS = re.compile(r"forward|__\w+__")
+_COMMON_METHOD_NAME = re.compile(r"forward|__\w+__")
 _FRAMES = re.compile(r'File "[^"\n]*?([^/"\n]+)", line \d+, in (\S+)')  # each file's name and function
 _QUOTED = re.compile(r"""(?<!\w)(?:'[^']*'|"[^"]*")""")
 _NAME = re.compile(r"\b(?![a-f]{4,}\b)[A-Za-z_]+\b")  # a word that is no part of a number or a hash
-_HOW_IT_WAS_SENT = re.compile(r"^(?:HTTP \d+|an error event in the stream):? ?")
+_REPLY_PREFIX = re.compile(r"^(?:HTTP \d+|an error event in the stream):? ?")
 # Any error of a request can end in these words.
-_SAYS_NOTHING = re.compile(r"(?i)|internal server error\W*|the request ended with finish_reason error")
+_GENERIC_MESSAGE = re.compile(r"(?i)|internal server error\W*|the request ended with finish_reason error")
 _COMPARED_WORDS = 24  # a long message is cut, and where depends on the lengths of its numbers
 
 
@@ -35,31 +35,36 @@ class Bug:
     failure: Failure
 
     def likeness(self, other: Failure) -> Likeness:
-        """Say what the logs show of whether another failure is this bug."""
-        own = self.failure
-        if own.kind in _UNEXPLAINED or other.kind in _UNEXPLAINED:
-            return _compare_unexplained(own, other)
-        if own.category != other.category:
+        """Return whether the logs show another failure to be this bug, show it to be another, or cannot tell.
+
+        Two failures that both show a cause must be of one category, which is their symptom and kind. Which details are
+        then compared depends on the kind. For a kind without telling details, the category is enough.
+        """
+        mine = self.failure
+        if mine.kind in _UNEXPLAINED or other.kind in _UNEXPLAINED:
+            return _compare_unexplained(mine, other)
+        if mine.category != other.category:
             return Likeness.DIFFERENT
-        if own.is_device_fault:
-            return _compare_device_faults(own, other)
-        if own.kind in TOLD_APART_BY_PLACE:
-            return _compare_exceptions(own, other)
-        if own.kind == Kind.SEGFAULT:
-            return _compare_detail(own.function, other.function)
-        if own.kind == Kind.OUT_OF_MEMORY and own.function != other.function:
-            return Likeness.UNKNOWN  # memory runs out for whoever asks last
+        if mine.is_device_fault:
+            return _compare_device_faults(mine, other)
+        if mine.kind in TOLD_APART_BY_PLACE:
+            return _compare_exceptions(mine, other)
+        if mine.kind == Kind.SEGFAULT:
+            return _compare_detail(mine.function, other.function)
+        if mine.kind == Kind.OUT_OF_MEMORY and mine.function != other.function:
+            return Likeness.UNKNOWN  # memory can run out in any function, so another one proves nothing
         return Likeness.SAME
 
     def may_be(self, other: Failure) -> bool:
         """Return True if another failure looks like this bug, and no detail tells them apart."""
-        looks_alike = self.failure.signature == other.signature or _are_two_branches(self.failure, other)
+        looks_alike = self.failure.signature == other.signature or _are_raised_one_call_apart(self.failure, other)
         return looks_alike and self.likeness(other) != Likeness.DIFFERENT
 
     def is_shown_in(self, other: Failure, *, same_place: bool) -> bool:
         """Return True if there is evidence that another failure is this bug.
 
-        `same_place` says that both begin at the same value, or need the same traffic.
+        Where the logs cannot tell, it is enough that the symptom and kind agree and that `same_place` is True. That
+        says that both failures begin at the same value, or need the same traffic.
         """
         likeness = self.likeness(other)
         if likeness == Likeness.UNKNOWN:
@@ -68,8 +73,9 @@ class Bug:
 
     def is_raised_like(self, other: Failure) -> bool:
         """Return True if another failure is the same exception from the same line. Its message may quote other text."""
-        own, others = ((each.exception, each.function, each.raising_line) for each in (self.failure, other))
-        return self.failure.kind in TOLD_APART_BY_PLACE and None not in own and own == others
+        my_place = (self.failure.exception, self.failure.function, self.failure.raising_line)
+        other_place = (other.exception, other.function, other.raising_line)
+        return self.failure.kind in TOLD_APART_BY_PLACE and None not in my_place and my_place == other_place
 
     @property
     def is_recognisable(self) -> bool:
@@ -79,7 +85,7 @@ class Bug:
     def has_changed_in(self, other: Failure) -> bool:
         """Return True if another failure may be this bug, but lacks or alters a detail by which it is recognised."""
         is_doubtful = self.is_recognisable and self.likeness(other) == Likeness.UNKNOWN
-        return is_doubtful and not _are_two_branches(self.failure, other)
+        return is_doubtful and not _are_raised_one_call_apart(self.failure, other)
 
     def fits(self, pattern: FailurePattern) -> bool:
         """Return True if the failure agrees with every field that a scenario's pattern gives."""
@@ -104,40 +110,48 @@ class Bug:
         return kind in (None, self.failure.kind) or (kind in DEVICE_FAULTS and self.failure.is_device_fault)
 
     def as_pattern(self) -> FailurePattern:
-        """Describe the bug by what stays the same on another machine. Its message may hold sizes and addresses."""
+        """Return a scenario's pattern for this bug, from what stays the same on another machine.
+
+        The message is left out, since it may hold sizes and addresses.
+        """
         failure = self.failure
         if failure.kind in {Kind.UNKNOWN, Kind.NONE, Kind.HANG}:
             return FailurePattern(symptom=failure.symptom)
         if failure.kind == Kind.PYTHON_EXCEPTION:
-            # Files are renamed more often than functions, so one is named only where the function says nothing.
-            is_vague = _IN_EVERY_CLASS.fullmatch(failure.function or "")
+            # Files are renamed more often than functions, so the file is named only for a method such as `forward`.
+            is_vague = _COMMON_METHOD_NAME.fullmatch(failure.function or "")
             file = failure.file.rpartition("/")[2] if is_vague and failure.file else None
             return FailurePattern(exception=failure.exception, function=failure.function, file=file)
         return FailurePattern(kind=failure.kind)
 
 
 def group_of(failure: Failure, earlier: Sequence[tuple[str, Failure]]) -> str:
-    """Return the group of a failure in one search, given the `earlier` failures with their groups.
+    """Return the name of the group for a failure in one search. A group has the failures that may be one bug.
 
-    It joins the first group of which every member may be the same bug. A search bisects one group at a time.
+    `earlier` has each earlier failure, after the name of its group. The failure joins the first group in which every
+    member may be the same bug, or else starts a new one. A search bisects one group at a time.
     """
-    refused = {group for group, member in earlier if not Bug(member).may_be(failure)}
-    own = f"{failure.signature} {len(earlier)}"
-    return next((group for group, _ in earlier if group not in refused), own)
+    ruled_out = {group for group, member in earlier if not Bug(member).may_be(failure)}
+    new_group = f"{failure.signature} {len(earlier)}"
+    return next((group for group, _ in earlier if group not in ruled_out), new_group)
 
 
-def _are_two_branches(a: Failure, b: Failure) -> bool:
-    """Return True if PyTorch raised one failure in a function, and the other in a helper that this function calls.
+def _are_raised_one_call_apart(a: Failure, b: Failure) -> bool:
+    """Return True if both are PyTorch's RuntimeError, one raised in a function and one in a helper that it calls.
 
-    The same bad tensor then meets another check, because a request's options chose another branch.
+    They may be one bug: a request's options can choose another branch, where the same bad tensor meets another check.
+    An error counts as PyTorch's if the line that raised it is known and is no `raise` statement.
     """
-    if a.category != b.category or not all(each.exception == "RuntimeError" and telling_line(each) for each in (a, b)):
+    if a.category != b.category or not all(
+        failure.exception == "RuntimeError" and telling_line(failure) for failure in (a, b)
+    ):
         return False
     return _is_raised_one_call_deeper(a, b) or _is_raised_one_call_deeper(b, a)
 
 
 def _is_raised_one_call_deeper(inner: Failure, outer: Failure) -> bool:
     """Return True if `inner` was raised in a helper, in the same file, of the function in which `outer` was raised."""
+    # Each frame is a file's name and a function. The last one raised the exception.
     inner_frames = _FRAMES.findall(inner.excerpt)
     outer_frames = _FRAMES.findall(outer.excerpt)
     if len(inner_frames) < 2 or len(outer_frames) < 2:
@@ -148,32 +162,43 @@ def _is_raised_one_call_deeper(inner: Failure, outer: Failure) -> bool:
 
 
 def _compare_unexplained(a: Failure, b: Failure) -> Likeness:
-    """Compare two failures of which at least one does not show its cause."""
+    """Compare two failures of which at least one does not show its cause, by what was seen from outside.
+
+    `gauges` are the scheduler's counts in a hung server. Two hangs in which requests wait while none runs are the same
+    bug, and differ from one that is stuck in a step. `effect` is the symptom, such as a crash or a hang.
+    """
     if a.gauges and b.gauges and a.gauges.never_scheduled and b.gauges.never_scheduled:
         return Likeness.SAME
     if a.category == b.category and a.symptom == Symptom.REQUEST_ERROR:
         return _compare_request_errors(a, b)
     if a.effect == b.effect:
         # Gauges that read 0 and 0 are stale, and do not show where the engine stopped.
-        shown = {each.gauges.never_scheduled for each in (a, b) if each.gauges and not each.gauges.idle}
-        return Likeness.DIFFERENT if len(shown) > 1 else Likeness.UNKNOWN
+        ways_of_hanging = {
+            failure.gauges.never_scheduled for failure in (a, b) if failure.gauges and not failure.gauges.idle
+        }
+        return Likeness.DIFFERENT if len(ways_of_hanging) > 1 else Likeness.UNKNOWN
     # With several ranks, a hang ends in a crash if one of vLLM's own timeouts comes first.
-    timed_out = {a.effect, b.effect} == {Symptom.HANG, Symptom.CRASH} and {a.kind, b.kind} <= _UNEXPLAINED
-    return Likeness.UNKNOWN if timed_out else Likeness.DIFFERENT
+    may_have_timed_out = {a.effect, b.effect} == {Symptom.HANG, Symptom.CRASH} and {a.kind, b.kind} <= _UNEXPLAINED
+    return Likeness.UNKNOWN if may_have_timed_out else Likeness.DIFFERENT
 
 
 def _compare_request_errors(a: Failure, b: Failure) -> Likeness:
-    """Compare two errors that have no traceback, by the words of their ERROR line or else of their reply."""
+    """Compare two failed requests that have no traceback, by the words of their messages.
+
+    A failure with an `excerpt` has its message from an ERROR line of the log. One without has it from the client: the
+    server's reply after a prefix such as "HTTP 500", or else a lost connection.
+    """
     if bool(a.excerpt) != bool(b.excerpt):  # only one of them was logged
         return Likeness.UNKNOWN
-    messages = [_HOW_IT_WAS_SENT.sub("", each.message) for each in (a, b)]
-    if any(_SAYS_NOTHING.fullmatch(message) for message in messages):
+    messages = [_REPLY_PREFIX.sub("", failure.message) for failure in (a, b)]
+    if any(_GENERIC_MESSAGE.fullmatch(message) for message in messages):
         return Likeness.UNKNOWN
-    # A lost connection has other words in a stream, and any bug can cause one.
-    if not (a.excerpt or all(_HOW_IT_WAS_SENT.match(each.message) for each in (a, b))):
+    both_got_replies = all(_REPLY_PREFIX.match(failure.message) for failure in (a, b))
+    # A lost connection tells nothing: any bug can cause one, and its words differ when the request is a stream.
+    if not a.excerpt and not both_got_replies:
         return Likeness.UNKNOWN
-    one, other = (steady_words(message)[:_COMPARED_WORDS] for message in messages)
-    return Likeness.SAME if one == other else Likeness.DIFFERENT
+    words_a, words_b = (steady_words(message)[:_COMPARED_WORDS] for message in messages)
+    return Likeness.SAME if words_a == words_b else Likeness.DIFFERENT
 
 
 def _compare_device_faults(a: Failure, b: Failure) -> Likeness:
@@ -183,7 +208,8 @@ def _compare_device_faults(a: Failure, b: Failure) -> Likeness:
         _compare_detail(a.kernel, b.kernel),
         _compare_detail(_trusted_frame(a), _trusted_frame(b)),
     }
-    # One bad read can give Xid 13, 31 or 43, and so can any other. Only the hardware's own codes tell faults apart.
+    # An Xid is the GPU driver's error code. Any bad read can give 13, 31 or 43, so those tell nothing.
+    # Two faults differ only if one has a code for broken hardware and the other has none.
     if a.xids and b.xids and _HARDWARE_XIDS.isdisjoint(a.xids) != _HARDWARE_XIDS.isdisjoint(b.xids):
         details.add(Likeness.DIFFERENT)
     if Likeness.DIFFERENT in details:
@@ -192,7 +218,10 @@ def _compare_device_faults(a: Failure, b: Failure) -> Likeness:
 
 
 def _compare_assertions(a: str | None, b: str | None) -> Likeness:
-    """Compare two failed conditions. Another bound may be another table, or the same table with another size."""
+    """Compare the conditions of two failed device asserts, such as `index < 512`. None means that the log has none.
+
+    If only their numbers differ it cannot be told, since that may be another table, or the same with another size.
+    """
     if a and b and a != b and re.sub(r"\d+L?", "", a) == re.sub(r"\d+L?", "", b):
         return Likeness.UNKNOWN
     return _compare_detail(a, b)
@@ -204,16 +233,21 @@ def _trusted_frame(failure: Failure) -> str | None:
 
 
 def _compare_exceptions(a: Failure, b: Failure) -> Likeness:
-    """Compare two exceptions. If only one of the line and the message differs, an edit of vLLM may be the reason."""
+    """Compare two exceptions by their name, function, file, raising line and message.
+
+    If only one of the line and the message differs, the answer is mostly UNKNOWN, since one bug looks like that after
+    an edit of vLLM. `telling_line` is the raising line unless that is a `raise` statement, which says little. `wording`
+    is the first few words of the message.
+    """
     if (a.exception, a.function) != (b.exception, b.function):
-        return Likeness.UNKNOWN if _are_two_branches(a, b) else Likeness.DIFFERENT
+        return Likeness.UNKNOWN if _are_raised_one_call_apart(a, b) else Likeness.DIFFERENT
     if _compare_detail(_file_of(a), _file_of(b)) == Likeness.DIFFERENT:  # every model has a `forward`
         return Likeness.DIFFERENT
-    same_message = _gist(a.message) == _gist(b.message)
+    same_message = _comparable_words(a.message) == _comparable_words(b.message)
     if _compare_detail(a.raising_line, b.raising_line) == Likeness.DIFFERENT:
         return Likeness.UNKNOWN if same_message else Likeness.DIFFERENT
     same_line = _compare_detail(telling_line(a), telling_line(b)) == Likeness.SAME
-    # PyTorch raises RuntimeError for every check in its native code, and bad data decides which fails first.
+    # PyTorch raises RuntimeError for every check in its native code, so one bug can give several messages on one line.
     if same_message or (same_line and a.exception == "RuntimeError"):
         return Likeness.SAME
     return Likeness.UNKNOWN if same_line or a.wording == b.wording else Likeness.DIFFERENT
@@ -225,7 +259,7 @@ def _file_of(failure: Failure) -> str | None:
     return files[-1] if files else None
 
 
-def _gist(message: str) -> tuple[list[str], list[str]]:
+def _comparable_words(message: str) -> tuple[list[str], list[str]]:
     """Return a message's own words, and the names that it quotes. A KeyError has nothing but the quoted name."""
     quoted = " ".join(_QUOTED.findall(REQUEST_ID.sub(" ", message)))
     return steady_words(message)[:_COMPARED_WORDS], _NAME.findall(quoted)[:_COMPARED_WORDS]

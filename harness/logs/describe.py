@@ -7,7 +7,7 @@ _MESSAGE_LENGTH = 300  # some quote a whole prompt or config
 
 
 def one_line(cause: Cause, quote: Quote = str) -> str:
-    """Describe a cause in one line: its exception, message, function and kind."""
+    """Describe a cause in one line: its exception, message, function and kind. `quote` marks up the log's words."""
     message = shortened(cause.message, _MESSAGE_LENGTH)
     raised = ": ".join(part for part in (cause.exception, message) if part)
     return f"{quote(raised)}{where_raised(cause, quote)} ({cause.kind})".lstrip()

@@ -7,35 +7,46 @@ from harness.records.failure import ScheduledRequest
 MARKER = "Dumping scheduler output"
 
 _COUNT = r"\d{1,12}\b"  # a longer number is no count of tokens
-_NEW_REQUEST = re.compile(rf"([^,]+),\s*prompt_token_ids_len=({_COUNT})")
-_SCHEDULED = re.compile(rf"\s*'?([^\s']+)'?: ({_COUNT})")
+_NEW_REQUEST = re.compile(rf"(?P<id>[^,]+),\s*prompt_token_ids_len=(?P<tokens>{_COUNT})")
+_SCHEDULED = re.compile(rf"\s*'?(?P<id>[^\s']+)'?: (?P<tokens>{_COUNT})")
 _MAX_REQUESTS = 64
 _LONGEST_PARAMS = 20_000  # characters
-_PIECE = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[][(){},]""")
+_STRING_BRACKET_OR_COMMA = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|[][(){},]""")
 
 
 def scheduled_requests(text: str) -> tuple[ScheduledRequest, ...]:
-    """Return the requests of the failed step. If the dump was cut off, return those that are left in it.
+    """Return the requests of the engine step that failed, from the scheduler dump that vLLM logs for it.
 
+    The dump lists the new requests one by one, then the "cached" ones, which earlier steps began, as parallel lists. If
+    it was cut off, the requests that are left in it are returned.
     A dump can be megabytes long. So it is split first, and each pattern is tried once on each part.
     """
-    new, _, cached = text.partition("scheduled_cached_reqs=")
+    new_part, _, cached_part = text.partition("scheduled_cached_reqs=")
     entries = map(_SCHEDULED.match, _items(text, "num_scheduled_tokens={", "}"))
-    scheduled = {entry[1]: int(entry[2]) for entry in entries if entry}
-    found = []
-    for part in new.split("req_id=")[1:]:
+    scheduled_by_id = {entry["id"]: int(entry["tokens"]) for entry in entries if entry}
+    requests = []
+    for part in new_part.split("req_id=")[1:]:
         request = _NEW_REQUEST.match(part)
-        done = re.search(rf"num_computed_tokens=({_COUNT})", part)
-        if request and done:
-            sizes = {"prompt_tokens": int(request[2]), "scheduled_tokens": scheduled.get(request[1])}
-            found.append(ScheduledRequest(computed_tokens=int(done[1]), **sizes))
-    names = [name.strip(" '") for name in _items(cached, "req_ids=[", "]")]
-    generated = _counts(cached, "num_output_tokens") or [0] * len(names)
-    found += [
-        ScheduledRequest(computed_tokens=computed, scheduled_tokens=scheduled.get(name), generated_tokens=output)
-        for name, computed, output in zip(names, _counts(cached, "num_computed_tokens"), generated, strict=False)
+        computed_match = re.search(rf"num_computed_tokens=(?P<tokens>{_COUNT})", part)
+        if request and computed_match:
+            requests.append(
+                ScheduledRequest(
+                    computed_tokens=int(computed_match["tokens"]),
+                    prompt_tokens=int(request["tokens"]),
+                    scheduled_tokens=scheduled_by_id.get(request["id"]),
+                )
+            )
+    cached_ids = [request_id.strip(" '") for request_id in _items(cached_part, "req_ids=[", "]")]
+    generated = _counts(cached_part, "num_output_tokens") or [0] * len(cached_ids)
+    requests += [
+        ScheduledRequest(
+            computed_tokens=computed, scheduled_tokens=scheduled_by_id.get(request_id), generated_tokens=output
+        )
+        for request_id, computed, output in zip(
+            cached_ids, _counts(cached_part, "num_computed_tokens"), generated, strict=False
+        )
     ]
-    return tuple(found[:_MAX_REQUESTS])
+    return tuple(requests[:_MAX_REQUESTS])
 
 
 def sampling_params(text: str) -> tuple[dict[str, str], ...]:
@@ -45,23 +56,28 @@ def sampling_params(text: str) -> tuple[dict[str, str], ...]:
 
 
 def _keywords(text: str) -> dict[str, str]:
-    """Return the keyword arguments of a call, from the text after its bracket. One that is cut off is left out."""
-    found = {}
+    """Return the keyword arguments of a printed call, such as `{"n": "1"}` for `n=1)`. The values stay text.
+
+    `text` starts just after the call's opening bracket. An argument that is cut off is left out.
+    """
+    arguments = {}
     depth = 0
-    start = 0
-    for piece in _PIECE.finditer(text):
-        if piece[0] in "([{":
+    argument_start = 0
+    for match in _STRING_BRACKET_OR_COMMA.finditer(text):
+        token = match.group()  # a quoted string is one token, so the brackets and commas in it do not count
+        if token in "([{":
             depth += 1
-        elif piece[0] in ")]}":
+        elif token in ")]}":
             depth -= 1
-        if depth < 0 or (depth == 0 and piece[0] == ","):
-            name, _, value = text[start : piece.start()].strip().partition("=")
+        call_ends = depth < 0
+        if call_ends or (depth == 0 and token == ","):
+            name, _, value = text[argument_start : match.start()].strip().partition("=")
             if name.isidentifier():
-                found[name] = value
-            start = piece.end()
-        if depth < 0:
+                arguments[name] = value
+            argument_start = match.end()
+        if call_ends:
             break
-    return found
+    return arguments
 
 
 def _items(text: str, opening: str, closing: str) -> list[str]:
@@ -71,6 +87,6 @@ def _items(text: str, opening: str, closing: str) -> list[str]:
 
 
 def _counts(text: str, name: str) -> list[int]:
-    """Return the numbers of the list `name`. Return none if it is cut off, or holds anything else."""
+    """Return the numbers in `name=[1, 2]`. The list is empty if that is missing, cut off or holds anything else."""
     found = re.search(rf"\b{name}=\[((?:{_COUNT},? ?)*+)\]", text)
     return [int(count) for count in re.findall(r"\d+", found[1])] if found else []

@@ -23,35 +23,45 @@ class FailedRequest:
         self.line = ""  # the first that shows a failed request
         self.unexplained = False  # a request has failed, and none has been served since
         self.explained: Cause | None = None
-        self._errors: deque[str] = deque(maxlen=_REMEMBERED)
-        self._recent = 0  # how many of those came since the server last served a request
+        self._error_lines: deque[str] = deque(maxlen=_REMEMBERED)
+        self._errors_since_served = 0  # how many of those came since the server last served a request
 
     def feed(self, line: Line) -> None:
-        """Read a line that is not part of a traceback."""
+        """Read a line that is not part of a traceback. Remember it if it is an error or shows a failed request."""
         if line.level in {"ERROR", "CRITICAL"} and line.text:
-            self._errors.append(line.text)
-            self._recent += 1
+            self._error_lines.append(line.text)
+            self._errors_since_served += 1
         if self.explained is None and _FAILED.search(line.text):
             self.line = self.line or line.text
             self.unexplained = True
 
     def note_serving(self, raised: Cause | None) -> None:
-        """Note that the server is serving. `raised` is the exception that it has logged since it last served."""
+        """Note that the server has served a request, and so decide the cause of one that failed before that.
+
+        `raised` is the exception that the server logged in between, if any. A stream that was only rejected as invalid
+        is logged like a failure, but is none, so its `line` is forgotten.
+        """
         if self.unexplained and raised and _is_rejection(raised) and "stream generator" in self.line:
             self.line = ""
         elif self.unexplained:
             self.explained = raised or self.cause()
         self.unexplained = False
-        self._recent = 0
+        self._errors_since_served = 0
 
     def cause(self) -> Cause | None:
-        """Return the cause, or None. Without a traceback it is the first ERROR line about that request."""
-        if not self.unexplained or not self._recent:
+        """Return why a request failed, or None if none did or the log does not say.
+
+        If the failure is not yet `explained`, the cause is made from the ERROR lines since the last served request. If
+        the last of them has a request's id, lines about other requests are left out, and older ones about it are added.
+        """
+        if not self.unexplained or not self._errors_since_served:
             return self.explained
-        lines = list(self._errors)[-self._recent :]
-        if named := _REQUEST_ID.search(lines[-1]):
+        lines = list(self._error_lines)[-self._errors_since_served :]
+        if request_id := _REQUEST_ID.search(lines[-1]):
             lines = [
-                line for line in self._errors if named[0] in line or (line in lines and not _REQUEST_ID.search(line))
+                line
+                for line in self._error_lines
+                if request_id.group() in line or (line in lines and not _REQUEST_ID.search(line))
             ]
         return Cause(kind=Kind.UNKNOWN, message=lines[0], excerpt="\n".join(lines))
 

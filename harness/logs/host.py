@@ -129,7 +129,7 @@ _PROBLEMS = (
     ),
 )
 # Libraries meet one of these first, and raise the telling error while they handle it.
-_WRAPPED = re.compile(
+_LOW_LEVEL_ERROR = re.compile(
     r"(?:FileNotFound|OS|Timeout|ConnectionRefused)Error"
     r"|(?:socket|ssl|httpx|httpcore|requests|urllib|huggingface_hub)\d?\."
 )
@@ -142,21 +142,23 @@ ONCE_REFUSALS = re.compile(
 
 
 def problem_in(chain: Iterable[str], *, starting: bool) -> Problem | None:
-    """Return the host's problem that began a chain of exceptions, each given as `name: message`, or None.
+    """Return the problem of the host that began a chain of exceptions, or None.
 
-    A problem that only came up while some other error was being handled does not count.
+    `chain` has each exception as `name: message`, the first raised first. `starting` says that the server had not come
+    up yet. The search goes past an exception only if it is a low-level error, such as OSError, that libraries wrap in a
+    clearer one. So a problem that came up while some other error was handled does not count.
     """
     possible = [problem for problem in _PROBLEMS if starting or not problem.only_at_start]
     for text in chain:
-        if found := next((problem for problem in possible if re.search(problem.wording, text)), None):
-            return found
-        if not _WRAPPED.match(text):
+        if shown := next((problem for problem in possible if re.search(problem.wording, text)), None):
+            return shown
+        if not _LOW_LEVEL_ERROR.match(text):
             break
     return None
 
 
 def is_named_by(words: str, text: str) -> bool:
-    """Return True if `words` overlap the part of an error's text that shows the host's problem."""
+    """Return True if `words` occur in an error's `text`, and overlap the part that shows a problem of the host."""
     start = text.find(words)
-    shown = (match for problem in _PROBLEMS for match in re.finditer(problem.wording, text))
-    return start >= 0 and any(match.start() < start + len(words) and start < match.end() for match in shown)
+    problem_matches = (match for problem in _PROBLEMS for match in re.finditer(problem.wording, text))
+    return start >= 0 and any(match.start() < start + len(words) and start < match.end() for match in problem_matches)

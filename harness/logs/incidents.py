@@ -10,19 +10,21 @@ from harness.logs.lines import Line
 _FRAME = re.compile(r'(?:[^"]*File ")?(?P<file>[^"]+)", line (?P<line>\d{1,9}),? in (?P<function>[^\s`]+)')
 # A file of vLLM, installed or in a checkout. Other packages have folders named vllm too, for their integrations.
 _VLLM_FILE = re.compile(r"-packages/vllm/|^(?!.*(?:-packages|integrations?)/)(?:.*/)?vllm/.*\.py$")
-_RAISED = re.compile(r"\s*((?:[A-Za-z_]\w*\.)*[A-Z_]\w*|socket\.gaierror)(?::\s?(.*))?$")
+_EXCEPTION_LINE = re.compile(r"\s*(?P<name>(?:[A-Za-z_]\w*\.)*[A-Z_]\w*|socket\.gaierror)(?::\s?(?P<message>.*))?$")
 _EXCEPTION_NAME = re.compile(r"(?:Error|Exception|Interrupt|Exit|Timeout|Group)$")
 # Any other exception has a module or a name of several words, unlike the "OS: Ubuntu" that may follow a cut-off paste.
 _CLASS_NAME = re.compile(r"\.|[a-z][A-Z]")
 _CHAINED = re.compile(r"\s*(?:During handling of the above|The above exception was the direct cause)")
-_THROWN = re.compile(r"after throwing an instance of '([^']+)'")
+_THROWN = re.compile(r"after throwing an instance of '(?P<name>[^']+)'")
 # The lines with which a CUDA core dump and compute-sanitizer say where a kernel faulted.
 _FAULT_DETAIL = re.compile(
     r"coredump:\s+(?:- |Stack trace|#\d)|^=========\s+(?:at |by thread|Address |Access |and is |Device Frame)"
 )
 _DUMP_CLOCK = re.compile(r"^\[[\d:.]+\] (?=coredump: )")
 _EXCERPT_LINES = 200
-_DETAIL_LINES = 6
+_MOST_NATIVE_LINES = _EXCERPT_LINES // 4
+_MOST_MESSAGE_LINES = 6
+_MOST_EARLIER_EXCEPTIONS = 6  # in a chain, before its last
 _LINE_LENGTH = 1000
 
 
@@ -64,32 +66,45 @@ class Incident:
         return "\n".join(raised.text for raised in self.chain)
 
     def take(self, line: Line) -> bool:
-        """Add the next line of the same writer if it belongs to this incident. Return True if it does."""
+        """Add the next line of the same process to this incident if it belongs there. Return True if it does.
+
+        A line with another log level ends the incident. A line with no level may still be part of a traceback that has
+        not reached its exception.
+        """
         if line.level != self.level and (line.level or self.chain[-1].exception):
             return False
         taken = self._take_native(line.text) if self.native else self._take_python(line.text)
-        if taken and (line.text or not self.lines or self.lines[-1]):
+        repeats_blank_line = not line.text and self.lines and not self.lines[-1]
+        if taken and not repeats_blank_line:
             self.lines.append(line.text[:_LINE_LENGTH])
         return taken
 
     def _take_native(self, text: str) -> bool:
-        """Read a line that follows a native fault. Return True if it is part of the fault's report."""
+        """Read a line that follows a native fault, and return True if it is part of the fault's report.
+
+        The report can have Python frames, a core dump's details, and the `what():` line with a C++ exception's message.
+        The innermost frame in vLLM becomes the fault's place.
+        """
         raised = self.chain[0]
         if frame := _FRAME.match(text):
             # Fault handlers print the innermost frame first.
             if raised.function is None and _VLLM_FILE.search(frame["file"]):
                 raised.function = frame["function"]
                 raised.place = _place_of(frame)
-            return len(self.lines) < _EXCERPT_LINES // 4
+            return len(self.lines) < _MOST_NATIVE_LINES
         if _FAULT_DETAIL.search(text):
-            return len(self.lines) < _EXCERPT_LINES // 4
+            return len(self.lines) < _MOST_NATIVE_LINES
         if text.lstrip().startswith("what():") and "terminate called" in raised.message[0]:
             raised.message = [text.partition("what():")[2].strip()]
             return True
         return not text or text.startswith(("Current thread", "Stack (most"))
 
     def _take_python(self, text: str) -> bool:
-        """Read a line of a traceback: a frame, its source code, or the exception. Return False if it has ended."""
+        """Read a line of a traceback into the chain's last exception. Return False if the traceback has ended.
+
+        The line is a frame, that frame's source code, or the exception with its message. The innermost frame in vLLM is
+        kept as the place. A frame of the engine's main loop makes the incident fatal.
+        """
         raised = self.chain[-1]
         if raised.exception:
             return self._take_after_exception(raised, text)
@@ -101,25 +116,31 @@ class Incident:
                 raised.function = frame["function"]
                 raised.place = _place_of(frame)
                 self.fatal = self.fatal or raised.function in kinds.ENGINE_LOOPS
-        elif (match := _RAISED.match(text)) and _names_exception(match[1], indented=text[0].isspace()):
-            raised.exception = match[1]
-            raised.message = [] if match[2] is None else [match[2][:_LINE_LENGTH]]
+        elif (match := _EXCEPTION_LINE.match(text)) and _names_exception(match["name"], indented=text[0].isspace()):
+            raised.exception = match["name"]
+            raised.message = [] if match["message"] is None else [match["message"][:_LINE_LENGTH]]
         elif kinds.NATIVE.search(text) and not text[0].isspace():
-            return False
+            return False  # a native fault interrupts the traceback, and is an incident of its own
         elif not raised.source and text[:1].isspace():
             raised.source = text.strip()
         return True
 
     def _take_after_exception(self, raised: Raised, text: str) -> bool:
-        """Read a line that follows an exception. Return True if it continues the message or the chain."""
+        """Read a line that follows the line naming `raised`, and return True if it still belongs to this incident.
+
+        It does if it is blank, if it chains another exception ("During handling of..."), or if it continues the
+        message.
+        """
         if _CHAINED.match(text):
-            self.chain = [*self.chain[:_DETAIL_LINES], Raised()]
+            self.chain = [*self.chain[:_MOST_EARLIER_EXCEPTIONS], Raised()]
             return True
         if not text:
             return True
-        if not 0 < len(raised.message) < _DETAIL_LINES or _starts_traceback(text) or kinds.FATAL.search(text):
+        message_may_go_on = 0 < len(raised.message) < _MOST_MESSAGE_LINES  # with no colon, it has no message at all
+        if not message_may_go_on or _starts_traceback(text) or kinds.FATAL.search(text):
             return False
-        # A line without a prefix may come from any process, so it counts only if it reads like part of a message.
+        # A line without a level may come from any process. So it counts only if it is indented, if the message began
+        # empty, or if the error is CUDA's or Pydantic's, whose messages have several lines.
         continued = self.level or text[0].isspace() or not raised.message[0] or "CUDA" in raised.text
         if continued or "validation error" in raised.text:
             raised.message.append(text.strip()[:_LINE_LENGTH])
@@ -133,27 +154,38 @@ def _names_exception(name: str, *, indented: bool) -> bool:
 
 
 def _starts_traceback(text: str) -> bool:
-    """Return True if a traceback could start at this line. Pastes often lack its first line, or all but its last."""
+    """Return True if a traceback could start at this line: its heading, a frame, or an exception's line.
+
+    The last two count because a paste often lacks the heading, or has only the exception. The bare words "Error" and
+    "Timeout" are not taken for an exception.
+    """
     if "Traceback (most recent call last)" in text or _FRAME.match(text):
         return True
-    match = _RAISED.match(text)
-    return bool(match and _EXCEPTION_NAME.search(match[1]) and match[1] not in {"Error", "Timeout"})
+    match = _EXCEPTION_LINE.match(text)
+    return bool(match and _EXCEPTION_NAME.search(match["name"]) and match["name"] not in {"Error", "Timeout"})
 
 
 def open_incident(line: Line, notice: str) -> Incident | None:
-    """Return the incident that starts at this line, or None. `notice` is its writer's fatal notice, if it gave one."""
+    """Return the incident that starts at this line, which is a traceback or a native fault, or else None.
+
+    `notice` is the line with which the same process announced a fatal error, or is empty if it did not. A native fault
+    is always fatal. A refused command line is treated as one.
+    """
     text = line.text
-    incident = Incident(line.process, line.level, bool(notice), bool(kinds.STARTING.search(notice)))
+    incident = Incident(
+        process=line.process, level=line.level, fatal=bool(notice), starting=bool(kinds.STARTING.search(notice))
+    )
     if _starts_traceback(text):
         incident.take(line)
         return incident
     # Warnings quote faults that were handled. But a killed engine leaves only the API server's warning that it exited.
-    quoted = line.level in kinds.HARMLESS_LEVELS and "exited unexpectedly" not in text
-    fault = None if quoted or text.startswith("    ") else kinds.NATIVE.search(text) or kinds.USAGE.search(text)
+    only_quotes_fault = line.level in kinds.HARMLESS_LEVELS and "exited unexpectedly" not in text
+    is_source_code = text.startswith("    ")
+    fault = None if only_quotes_fault or is_source_code else kinds.NATIVE.search(text) or kinds.USAGE.search(text)
     if fault and not line.is_prose(fault.start()):
         thrown = _THROWN.search(text)
         message = _DUMP_CLOCK.sub("", text.strip()).removeprefix("what():").strip()[:_LINE_LENGTH]
-        incident.chain = [Raised(exception=thrown[1] if thrown else None, message=[message])]
+        incident.chain = [Raised(exception=thrown["name"] if thrown else None, message=[message])]
         incident.fatal = incident.native = True
         incident.lines.append(text[:_LINE_LENGTH])
         return incident

@@ -16,17 +16,19 @@ _LENGTH = re.compile(r"\d{1,4}")
 
 
 def kernel_in(text: str) -> str | None:
-    """Return the kernel that a log line names, without its namespace, template arguments and parameters."""
-    found = next(filter(None, (pattern.search(text) for pattern in _NAMED_BY)), None)
-    if found is None:
+    """Return the GPU kernel that a log line names, without namespace, template arguments or parameters, or None."""
+    match = next(filter(None, (pattern.search(text) for pattern in _NAMED_BY)), None)
+    if match is None:
         return None
-    declaration = _demangle(found[1]).replace("(anonymous namespace)::", "").replace("<unnamed>::", "")
-    name = re.split(r"[<(+]| in ", declaration, maxsplit=1)[0].rpartition(" ")[2].rpartition("::")[2]
+    declaration = _demangle(match[1]).replace("(anonymous namespace)::", "").replace("<unnamed>::", "")
+    # `void vllm::norm<float>(int)` is cut to `void vllm::norm`, and then to `norm`.
+    before_arguments = re.split(r"[<(+]| in ", declaration, maxsplit=1)[0]
+    name = before_arguments.split(" ")[-1].rpartition("::")[-1]
     return name if name and not _NAMELESS.match(name) else None
 
 
 def _demangle(symbol: str) -> str:
-    """Return the function's own name in a mangled C++ symbol. Any other text is returned unchanged."""
+    """Return the function's name in a mangled C++ symbol: `norm` for `_ZN4vllm4normEv`. Other text is unchanged."""
     prefix = _MANGLED.match(symbol)
     if prefix is None:
         return symbol

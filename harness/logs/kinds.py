@@ -135,9 +135,12 @@ def shows_start_up(functions: Iterable[str]) -> bool:
 
 
 def is_refusal(exception: str, text: str, source: str, file: str, starting: bool) -> bool:
-    """Return True if an exception is vLLM refusing to start, and not a bug that it met while starting.
+    """Return True if an exception is vLLM refusing the user's settings, and not a bug that it met while starting.
 
-    `source` is the line of code in `file` that raised the exception, and `starting` says that the server was starting.
+    Some texts are a refusal wherever they appear. Otherwise it must be of a type such as ValueError, raised on purpose
+    while the server was `starting`, by vLLM or by a package that reads settings or checkpoints.
+    `exception` is its name, and `text` has its message. `source` is the line of code in `file` that raised it, or is
+    empty if the log does not show that.
     """
     if _REFUSAL_TEXT.search(text):
         return True

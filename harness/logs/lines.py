@@ -45,25 +45,30 @@ class Untangler:
     """
 
     def __init__(self) -> None:
-        self._waiting: deque[str] = deque(maxlen=_MAX_RANKS)
+        self._unused_prefixes: deque[str] = deque(maxlen=_MAX_RANKS)
 
     def untangle(self, raw: str) -> str:
-        """Return a raw line with the prefix of the rank that wrote it. Call this on each line, in order."""
-        if not self._waiting and ") (" not in raw:
+        """Return a raw line with the prefix of the rank that wrote it. Call this on each line, in order.
+
+        Two ranks that write at once can give `(A) (B) text of A`, and then a bare `text of B`. So a line keeps only the
+        oldest unused prefix, and the others are queued for the bare lines that follow.
+        """
+        if not self._unused_prefixes and ") (" not in raw:
             return raw
         if match := _RANK_PREFIXES.search(raw):
             prefixes = re.findall(r"\(.*?\) ", match[0])
-            # A process can also carry its parent's prefix, or an older name of its own.
+            # One process can also have two prefixes: an older name of its own (the same pid), or its parent's
+            # (another role). Such a line is not tangled.
             pids = {prefix.rpartition("=")[2] for prefix in prefixes}
-            roles = {prefix[:4] for prefix in prefixes}
+            roles = {prefix[:4] for prefix in prefixes}  # enough to tell "(Worker" from "(EngineCore"
             if len(pids) < len(prefixes) or len(roles) > 1:
                 return raw
-            self._waiting.extend(prefixes)
-            return raw[: match.start()] + self._waiting.popleft() + raw[match.end() :]
-        if self._waiting and " pid=" not in raw:
+            self._unused_prefixes.extend(prefixes)
+            return raw[: match.start()] + self._unused_prefixes.popleft() + raw[match.end() :]
+        if self._unused_prefixes and " pid=" not in raw:
             level = re.search(rf"(?:{LEVELS}) \d\d-", raw)
             start = level.start() if level else 0
-            return raw[:start] + self._waiting.popleft() + raw[start:]
+            return raw[:start] + self._unused_prefixes.popleft() + raw[start:]
         return raw
 
 
@@ -74,52 +79,73 @@ class LineParser:
         self._untangler = Untangler()
         self._prefixes = Prefixes()
         # The prefixes of other loggers that several lines share. Any other, such as a line number, names no writer.
-        self._origins: set[str] = set()
+        self._shared_origins: set[str] = set()
 
     def parse(self, text: str, margin: int = 0) -> Iterator[Line]:
         """Yield the lines of the next part of the log. `margin` is the indentation that all its lines have."""
-        lines = (_logfmt_as_json(_plain(raw)).removeprefix(" " * margin) for raw in text.split("\n") if raw)
-        return self._parse([self._untangler.untangle(line) for line in lines], Line("", "", "", ""))
+        lines = (
+            _logfmt_as_json(_without_decoration(raw)).removeprefix(" " * margin) for raw in text.split("\n") if raw
+        )
+        return self._parse(
+            [self._untangler.untangle(line) for line in lines], outer=Line(text="", writer="", process="", level="")
+        )
 
     def _parse(self, raw: Sequence[str], outer: Line) -> Iterator[Line]:
-        """Yield these lines, with each JSON record replaced by the lines in it. `outer` gives the defaults."""
-        lines = (self._attributed(each, outer) for each in self._stripped(raw))
-        for record, group in groupby(map(_unpacked, lines), key=itemgetter(0)):
+        """Yield these lines without their prefixes, and with each JSON log record replaced by the lines of its message.
+
+        Those are parsed in turn, together for neighbouring records of one writer. `outer` has the writer, process and
+        level of the record that `raw` came from, and is empty at the top.
+        """
+        lines = (self._attributed(stripped, outer) for stripped in self._stripped(raw))
+        for record_header, group in groupby(map(_unpacked, lines), key=itemgetter(0)):
             inner = [line for _, its_lines in group for line in its_lines]
-            if record:
-                yield from self._parse([_plain(line.text) for line in inner], record)
+            if record_header:
+                yield from self._parse([_without_decoration(line.text) for line in inner], record_header)
             else:
                 yield from inner
 
     def _stripped(self, raw: Sequence[str]) -> list[Stripped]:
-        """Return the lines without their prefixes, and whole if a terminal broke them. Learn the shared prefixes."""
+        """Return the lines without their prefixes, and joined again where a terminal broke them.
+
+        Also remember each prefix of another logger (an origin) that several lines share, since it can name a process.
+        """
         stripped = self._prefixes.strip([line.rstrip() for line in raw])
-        whole = unwrapped(raw, stripped)
-        if whole is not raw:
-            stripped = self._prefixes.strip([line.rstrip() for line in whole])
-        if len(self._origins) < _MAX_ORIGINS:
+        rejoined = unwrapped(raw, stripped)
+        if rejoined is not raw:
+            stripped = self._prefixes.strip([line.rstrip() for line in rejoined])
+        if len(self._shared_origins) < _MAX_ORIGINS:
             counts = Counter(line.origin for line in stripped)
-            self._origins.update(origin for origin, count in counts.items() if count > 1)
+            self._shared_origins.update(origin for origin, count in counts.items() if count > 1)
         return stripped
 
     def _attributed(self, line: Stripped, outer: Line) -> Line:
-        """Return a line with its writer, process and level. What its prefixes do not say comes from `outer`."""
-        origin = line.origin if line.origin in self._origins else ""
+        """Return a line with its writer, which is an id of the process that wrote it, made from its prefixes.
+
+        `outer` stands for the JSON record that held the line. It gives the process and level if the prefixes do not.
+        """
+        origin = line.origin if line.origin in self._shared_origins else ""
         writer = outer.writer + origin + line.tags
-        return Line(line.text, writer, line.process or outer.process, line.level or outer.level)
+        return Line(
+            text=line.text, writer=writer, process=line.process or outer.process, level=line.level or outer.level
+        )
 
 
 def _unpacked(line: Line) -> tuple[Line | None, list[Line]]:
-    """Return what a JSON record says of its writer, and the lines in it. For any other line, return None and itself."""
+    """Open a line that is a JSON log record, and return its header and the lines of its message and traceback.
+
+    The header is a `Line` without text, which has the record's writer, process and level. For a line that is no such
+    record, the header is None and the list has the line itself.
+    """
     record = _json_record(line.text)
     if record is None:
         return None, [line]
     process = _field(record, *_JSON_PROCESS) or line.process
     writer = line.writer + process + _field(record, "process", "pid")
-    outer = Line("", writer, process, (_field(record, "levelname", "level") or line.level).upper())
+    level = (_field(record, "levelname", "level") or line.level).upper()
+    header = Line(text="", writer=writer, process=process, level=level)
     values = (value if isinstance(value, list) else [value] for value in map(record.get, _JSON_TEXT))
     parts = (part for value in values for inner in value for part in _as_text(inner).splitlines())
-    return outer, [outer._replace(text=part) for part in parts]
+    return header, [header._replace(text=part) for part in parts]
 
 
 def _logfmt_as_json(line: str) -> str:
@@ -132,13 +158,13 @@ def _logfmt_as_json(line: str) -> str:
         record = {name: json.loads(text, strict=False) if text[:1] == '"' else text for name, text in fields}
     except ValueError:
         return line
-    if record.get("level", "").lower() == "info":  # at this level, wrappers relay all that vLLM prints
+    if record.get("level", "").lower() == "info":  # a wrapper logs all of vLLM's output as info, even its errors
         del record["level"]
     return line[: start.start()] + json.dumps(record)
 
 
-def _plain(raw: str) -> str:
-    """Return a line without its colours, and without what was added at its end."""
+def _without_decoration(raw: str) -> str:
+    """Return a line without its colours, and without the mark that a terminal, a pager or Ray added at its end."""
     text = _COLOUR.sub("", raw)
     added = _SUFFIX.search(text)
     return text[: added.start()].rstrip() if added else text
@@ -150,7 +176,7 @@ def _field(record: dict[str, Any], *keys: str) -> str:
 
 
 def _as_text(value: Any) -> str:
-    """Return a JSON string or number as text, and anything else as none. JSON can hold half of a surrogate pair."""
+    """Return a JSON string or integer as text, and "" for anything else. Half a surrogate pair becomes `?`."""
     return str(value).encode(errors="replace").decode() if isinstance(value, str | int) else ""
 
 

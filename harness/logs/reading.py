@@ -32,21 +32,21 @@ class Reading:
     stall: Stall = field(default_factory=Stall)
     request: FailedRequest = field(default_factory=FailedRequest)
     _stopping: bool = False
-    _pasted: int = 0  # how many of the incidents are in earlier code blocks of an issue, and so in other logs
-    _notice: str = ""  # the first line with which vLLM announced a fatal error
-    _open: dict[str, Incident] = field(default_factory=dict)  # by writer: the incident that its next line may continue
+    _earlier_incident_count: int = 0  # how many are in earlier code blocks of an issue, and so in other logs
+    _fatal_notice: str = ""  # the first line with which vLLM announced a fatal error
+    _open_by_writer: dict[str, Incident] = field(default_factory=dict)  # the incident that its next line may continue
     _notice_by_writer: dict[str, str] = field(default_factory=dict)
-    _surviving: set[str] = field(default_factory=set)  # the writers whose next traceback does not end their process
+    _surviving_writers: set[str] = field(default_factory=set)  # their next traceback does not end their process
 
     @property
     def fatal(self) -> bool:
         """Return True if the log shows that the engine is dead."""
-        return bool(self._notice) or any(is_fatal(incident) for incident in self.incidents)
+        return bool(self._fatal_notice) or any(is_fatal(incident) for incident in self.incidents)
 
     @property
     def failed_to_start(self) -> bool:
         """Return True if vLLM announced that its engine or a worker failed to start."""
-        return bool(kinds.STARTING.search(self._notice))
+        return bool(kinds.STARTING.search(self._fatal_notice))
 
     @property
     def pending(self) -> bool:
@@ -54,76 +54,106 @@ class Reading:
         return bool(self.incidents) or self.signalled or self.stall.suspected or self.request.unexplained
 
     def needs(self, text: str) -> bool:
-        """Return True if this text must be read even though it contains no error."""
+        """Return True if this piece of the log must be read even though it contains no error.
+
+        After vLLM was told to shut down (`signalled`), only a restart matters. Otherwise the piece is needed if it may
+        end a suspected hang, continue an open traceback, or show that the server lived on after an error.
+        """
         if self.signalled:
             return kinds.READY in text
-        if self.stall.needs(text) or (self.incidents and self._open):
+        if self.stall.needs(text) or (self.incidents and self._open_by_writer):
             return True
         return bool(self.incidents or self.request.unexplained) and ("POST " in text or kinds.READY in text)
 
     def feed(self, line: Line) -> None:
-        """Read the next line of the log."""
+        """Read the next line of the log, unless the reading has `finished`.
+
+        The log may be the text of an issue. There, Markdown such as a code fence ends one pasted log and begins
+        another.
+        """
         if self.finished:
             return
         text = line.text.removesuffix("```")
         if not (line.level or line.process) and pastes.BREAK.match(line.text):
             self._end_paste()
             text = text.lstrip("`")  # a log may begin on the line of its fence
-        self._read(line._replace(text=text[:_LONGEST_TEXT]), text)
+        self._read(line._replace(text=text[:_LONGEST_TEXT]), whole_text=text)
         if line.text.endswith("```"):
             self._end_paste()
 
     def _end_paste(self) -> None:
-        """Note the end of a code block. What follows neither continues its incidents, nor shows them survived."""
-        self._open.clear()
-        self._pasted = len(self.incidents)
+        """Note the end of a code block in an issue. What follows may be another log.
+
+        So later lines cannot continue the incidents so far, or show that the server survived them.
+        """
+        self._open_by_writer.clear()
+        self._earlier_incident_count = len(self.incidents)
         self.signalled = self._stopping = False
 
-    def _read(self, line: Line, whole: str) -> None:
-        """Read a line that may have been shortened. `whole` is all of its text."""
+    def _read(self, line: Line, whole_text: str) -> None:
+        """Update what is known from one line: signs of a hang, the server's state, the scheduler dump and incidents.
+
+        An incident is a traceback or a native fault. The line continues the open one of its writer, which is the
+        process that wrote it, or may start a new one. While vLLM shuts down as it was told to (`signalled`), errors are
+        ignored.
+        `line` may have been shortened. `whole_text` is all of it, which the scheduler dump needs.
+        """
         if not self.signalled:
             self.stall.feed(line)
         if self._note_server_state(line.text) or self.signalled:
             return
         if dump.MARKER in line.text:
             if not self.scheduled:
-                self.scheduled = dump.scheduled_requests(whole)
-                self.sampling = dump.sampling_params(whole)
+                self.scheduled = dump.scheduled_requests(whole_text)
+                self.sampling = dump.sampling_params(whole_text)
             return
         self.kernel = self.kernel or kernel_in(line.text)
-        if kinds.SURVIVED.match(line.text) and len(self._surviving) < _MAX_WRITERS:
-            self._surviving.add(line.writer)
-            self._open.pop(line.writer, None)
-        incident = self._open.pop(line.writer, None)
+        if kinds.SURVIVED.match(line.text) and len(self._surviving_writers) < _MAX_WRITERS:
+            # Python says "Exception in thread" or "Exception ignored" before a traceback that the process outlives.
+            self._surviving_writers.add(line.writer)
+            self._open_by_writer.pop(line.writer, None)
+        incident = self._open_by_writer.pop(line.writer, None)
         if incident and incident.take(line):
-            self._open[line.writer] = incident
+            self._open_by_writer[line.writer] = incident
         elif not self._note_fatal_notice(line):
             self.request.feed(line)
             self._open_incident(line)
         self._stopping = self._stopping or bool(kinds.STOPPING.search(line.text))
 
     def _note_fatal_notice(self, line: Line) -> bool:
-        """Remember a line with which vLLM announces a fatal error. Return False for any other line."""
+        """Return True if vLLM announces a fatal error in this line, as in "EngineCore encountered a fatal error".
+
+        The log's first such notice is remembered, and the latest of each writer (process), whose traceback follows it.
+        """
         notice = kinds.FATAL.search(line.text)
         if not notice or line.is_prose(notice.start()):
             return False
-        self._notice = self._notice or line.text
+        self._fatal_notice = self._fatal_notice or line.text
         if len(self._notice_by_writer) < _MAX_WRITERS:
             self._notice_by_writer[line.writer] = line.text
         return True
 
     def _open_incident(self, line: Line) -> None:
-        """Start the incident that begins at this line, if one does."""
+        """If a traceback or a native fault begins at this line, start an incident for it.
+
+        It is marked `survived` if Python announced it as the error of a thread or finalizer, and `late` if the server
+        was already stopping. It stays open for the next lines of the same writer (process).
+        """
         if incident := open_incident(line, self._notice_by_writer.get(line.writer, "")):
-            incident.survived = line.writer in self._surviving and not incident.fatal
+            incident.survived = line.writer in self._surviving_writers and not incident.fatal
             incident.late = self._stopping
-            self._surviving.discard(line.writer)
+            self._surviving_writers.discard(line.writer)
             self._keep(incident)
-            if len(self._open) < _MAX_WRITERS:
-                self._open[line.writer] = incident
+            if len(self._open_by_writer) < _MAX_WRITERS:
+                self._open_by_writer[line.writer] = incident
 
     def _note_server_state(self, text: str) -> bool:
-        """Note a line that shows the server ready, serving or told to stop. Return False for any other line."""
+        """Return True if a line shows the server ready, serving a request or told to shut down, and note what follows.
+
+        Unless the engine has died (`fatal`), such a line shows that the server survived the errors before it. If the
+        engine has died, "ready" means a restart, which finishes the reading. A shutdown is ignored after a death, and
+        if an earlier code block of an issue had incidents.
+        """
         ready = kinds.READY in text
         if ready:
             self.signalled = self._stopping = False
@@ -131,23 +161,32 @@ class Reading:
             if self.fatal:
                 self.finished = ready
             else:
-                self._outlive_errors()
+                self._forget_survived_incidents()
             return True
         if kinds.SIGNALLED.search(text):
-            if not (self.fatal or self._pasted):
-                self._outlive_errors()
+            if not (self.fatal or self._earlier_incident_count):
+                self._forget_survived_incidents()
                 self.signalled = True
             return True
         return False
 
-    def _outlive_errors(self) -> None:
-        """Forget the incidents that the server has survived, apart from the cause of a failed request."""
-        survived, self.incidents = self.incidents[self._pasted :], self.incidents[: self._pasted]
+    def _forget_survived_incidents(self) -> None:
+        """Forget this log's incidents, now that the server has shown itself alive after them.
+
+        If a failed request still lacks a cause, it is first given theirs. The incidents from earlier code blocks of an
+        issue stay, since they belong to other logs.
+        """
+        survived = self.incidents[self._earlier_incident_count :]
+        self.incidents = self.incidents[: self._earlier_incident_count]
         self.request.note_serving(root_cause(survived, booting=False, dead=False) if self.request.unexplained else None)
-        self._open.clear()
+        self._open_by_writer.clear()
 
     def _keep(self, incident: Incident) -> None:
-        """Store an incident, unless it was handled or repeats the native fault before it."""
+        """Store an incident, unless it is a traceback logged below ERROR, or repeats the native fault before it.
+
+        When the list is full, the oldest makes room. But once the engine is dead the new one is dropped, since the
+        cause comes first.
+        """
         if incident.level in kinds.HARMLESS_LEVELS and not incident.native:
             return
         last = self.incidents[-1] if self.incidents else None
@@ -159,14 +198,18 @@ class Reading:
             self.incidents.append(incident)
 
     def cause_of_death(self) -> Cause:
-        """Return the first real failure that the server did not outlive. Its kind is `none` if there is none."""
+        """Return the first real failure that the server did not outlive. Its kind is `none` if there is none.
+
+        If vLLM announced a fatal error and no incident explains it, the kind is `unknown`. Unless the host is at fault,
+        the cause also gets the requests of the failed step, and a device fault gets its kernel's name.
+        """
         cause = None if self.signalled else root_cause(self.incidents, booting=self.booting, dead=self.fatal)
         if cause is None:
-            return Cause(kind=Kind.UNKNOWN, message=self._notice) if self._notice else Cause()
+            return Cause(kind=Kind.UNKNOWN, message=self._fatal_notice) if self._fatal_notice else Cause()
         if cause.kind == Kind.HOST_ERROR:
             return cause
         kernel = self.kernel if cause.kind in DEVICE_FAULTS else None
-        details = {"kernel": kernel, "message": cause.message or self._notice, "scheduled": self.scheduled}
+        details = {"kernel": kernel, "message": cause.message or self._fatal_notice, "scheduled": self.scheduled}
         return cause.model_copy(update=details)
 
     def cause(self) -> Cause:
@@ -175,14 +218,15 @@ class Reading:
         return (self.request.cause() or cause) if cause.kind == Kind.NONE else cause
 
     def explanation(self) -> Cause:
-        """Return the cause, or else the symptom that the log shows: a hang, or an HTTP 500.
+        """Return the best account of a log that is read by itself: its cause, or else the symptom that it shows.
 
-        A run watches the server itself, and so does not take its symptom from here.
+        A hang is returned if the log has the signs of one and the server did not die. An HTTP 500 without any cause has
+        kind `unknown`. A run does not use this, because it sees the symptom by watching the server.
         """
         cause = self.cause()
-        stopped = self.cause_of_death().kind not in {Kind.NONE, Kind.UNKNOWN} or self.fatal
+        died = self.cause_of_death().kind not in {Kind.NONE, Kind.UNKNOWN} or self.fatal
         hang = self.stall.cause()
-        if hang and not stopped:
+        if hang and not died:
             return hang
         if cause.kind == Kind.NONE and self.request.line:
             return Cause(kind=Kind.UNKNOWN, message="a request failed, and no log says why", excerpt=self.request.line)

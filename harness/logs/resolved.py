@@ -9,7 +9,7 @@ from harness.releases.facts import Behaviour
 
 _START_UP_BYTES = 4 * 1024 * 1024
 _NUMBER = r"\d{1,12}\b"  # a longer one is no size
-_ENGINE_CONFIG = re.compile(r"Initializing a V1 LLM engine (?:\(v([^)\s]{1,100})\))?.*")
+_ENGINE_CONFIG = re.compile(r"Initializing a V1 LLM engine (?:\(v(?P<version>[^)\s]{1,100})\))?.*")
 # The last match of each pattern counts. If it has a list of numbers, the largest counts.
 _IN_ENGINE_CONFIG = {
     # Not every server logs its token budget by name. The last range that it compiles for always ends there.
@@ -21,7 +21,7 @@ _ANYWHERE = {
     "max_num_batched_tokens": rf"enabled with max_num_batched_tokens=({_NUMBER})",
     "block_size": rf"Setting (?:attention|kv cache) block size to ({_NUMBER})",
 }
-_POOL = r"[A-Z]PU KV cache size: (\d[\d,]{0,15}) tokens"
+_KV_CACHE_SIZE = r"[A-Z]PU KV cache size: (\d[\d,]{0,15}) tokens"
 # What a server does otherwise than its image would by default, and the words with which it says so.
 _UNUSUAL = {
     ("flashinfer", "off"): "FlashInfer kernels are disabled",
@@ -30,34 +30,44 @@ _UNUSUAL = {
 
 
 def resolved_settings(log: Path) -> dict[str, Any]:
-    """Return the settings whose defaults differ by version, model or GPU, each only if the log shows it."""
+    """Return the settings that vLLM chose for itself, by name, as the start of its log reports them.
+
+    Their defaults differ by version, model or GPU. A setting that the log does not show is left out.
+    """
     with log.open("rb") as file:
         text = file.read(_START_UP_BYTES).decode(errors="replace")
-    found: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
     if caching := re.findall(r"\benable_prefix_caching=(True|False)", text):
-        found["prefix_caching"] = caching[-1] == "True"
-    engines = list(_ENGINE_CONFIG.finditer(text))
-    found |= _numbers(_ANYWHERE, text) | _numbers(_IN_ENGINE_CONFIG, engines[-1][0] if engines else "")
-    if "<CUDAGraphMode.NONE" in text:
-        found.pop("max_cudagraph_capture_size", None)
-    if pools := re.findall(_POOL, text):
-        found["kv_cache_tokens"] = min(int(tokens.replace(",", "")) for tokens in pools)
-    if engines and (runner := _model_runner(engines[-1][1] or "", text)):
-        found["model_runner"] = runner
-    return found | dict(setting for setting, words in _UNUSUAL.items() if words in text)
+        settings["prefix_caching"] = caching[-1] == "True"
+    engine_configs = list(_ENGINE_CONFIG.finditer(text))
+    settings |= _numbers(_ANYWHERE, text) | _numbers(
+        _IN_ENGINE_CONFIG, engine_configs[-1].group() if engine_configs else ""
+    )
+    if "<CUDAGraphMode.NONE" in text:  # CUDA graphs are off, so the capture sizes that are logged have no effect
+        settings.pop("max_cudagraph_capture_size", None)
+    if cache_sizes := re.findall(_KV_CACHE_SIZE, text):
+        settings["kv_cache_tokens"] = min(int(tokens.replace(",", "")) for tokens in cache_sizes)
+    if engine_configs and (runner := _model_runner(engine_configs[-1]["version"] or "", text)):
+        settings["model_runner"] = runner
+    return settings | dict(setting for setting, words in _UNUSUAL.items() if words in text)
 
 
 def _numbers(patterns: dict[str, str], text: str) -> dict[str, int]:
-    """Return the number of each pattern that the text has."""
-    found = {name: re.findall(pattern, text) for name, pattern in patterns.items()}
-    return {name: max(map(int, numbers[-1].split(","))) for name, numbers in found.items() if numbers}
+    """Return, for each name whose pattern matches, the largest number in its last match."""
+    matches = {name: re.findall(pattern, text) for name, pattern in patterns.items()}
+    return {name: max(map(int, numbers[-1].split(","))) for name, numbers in matches.items() if numbers}
 
 
 def _model_runner(version: str, log: str) -> str | None:
-    """Return the model runner, or None if the log does not tell. vLLM names V2 only while it also has V1."""
+    """Return "V1" or "V2", the model runner that a server uses, or None if its log and `version` do not tell.
+
+    A vLLM that has both runners logs a line when it uses V2. One with `ONE_RUNNER` has only V2, and logs nothing. So a
+    log without that line means V1 only if the release is known to have both.
+    """
     build = builds.of_version(version)
     if "Using V2 Model Runner" in log or build.surely_does(Behaviour.ONE_RUNNER):
         return "V2"
-    # A build between two releases may already be like the second.
-    following = facts.after(build.facts) if "dev" in version else build.facts
-    return "V1" if build.is_identified and following and not following.does(Behaviour.ONE_RUNNER) else None
+    # A development build lies between two releases, and may already behave like the later one.
+    latest_possible = facts.after(build.facts) if "dev" in version else build.facts
+    has_both_runners = build.is_identified and latest_possible and not latest_possible.does(Behaviour.ONE_RUNNER)
+    return "V1" if has_both_runners else None

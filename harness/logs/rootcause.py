@@ -9,90 +9,96 @@ from harness.logs import host, kinds
 from harness.logs.incidents import Incident, Raised
 from harness.records.failure import Cause
 
-# These start in the process that reports them.
-_OWN_FAULTS = {*DEVICE_FAULTS, Kind.OUT_OF_MEMORY, Kind.SEGFAULT}
+# These faults start in the process that reports them, and are never caused by the death of another.
+_LOCAL_FAULTS = {*DEVICE_FAULTS, Kind.OUT_OF_MEMORY, Kind.SEGFAULT}
 
 
 def root_cause(logged: Sequence[Incident], *, booting: bool, dead: bool) -> Cause | None:
-    """Return the first real failure among a log's incidents, or None if none of them is one.
+    """Return the first real failure among a log's incidents (tracebacks and native faults), or None if there is none.
 
-    `booting` says that the server is known never to have come up, and `dead` that the log shows its engine dead.
+    `booting` says that the server is known never to have come up, and `dead` that the log shows its engine dead. An
+    echo is an error that only reports the death of another process, so its frames do not show the place.
     """
-    echoed = any(map(_is_echo, logged))
-    incidents = [incident for incident in logged if _may_be_the_cause(incident, booting, dead, echoed)]
+    has_echo = any(map(_is_echo, logged))
+    incidents = [incident for incident in logged if _may_be_the_cause(incident, booting, dead, has_echo)]
     if not incidents:
         return None
     root = _root(incidents, booting)
     if problem := _host_problem(root, booting):
         return _host_error(root, problem)
     kind = kind_of(root, booting)
-    detailed = _with_traceback(root, kind, incidents)
-    first = detailed.chain[0]
-    raised = next((each for each in detailed.chain if kinds.kind_by_wording(each.text) == kind), first)
-    excerpt = root.lines if detailed is root else [*root.lines, *detailed.lines]
+    traced = _with_traceback(root, kind, incidents)
+    first_raised = traced.chain[0]
+    raised = next((link for link in traced.chain if kinds.kind_by_wording(link.text) == kind), first_raised)
+    excerpt = root.lines if traced is root else [*root.lines, *traced.lines]
     # An exception that words the fault differently from the kernel's own report comes from some later call.
-    shows_the_place = not _is_echo(detailed) and kind_of(detailed, booting) == kind
-    file, line = first.place if shows_the_place else (None, None)
+    shows_the_place = not _is_echo(traced) and kind_of(traced, booting) == kind
+    file, line = first_raised.place if shows_the_place else (None, None)
     return Cause(
         kind=kind,
         exception=raised.exception,
-        function=first.function if shows_the_place else None,
+        function=first_raised.function if shows_the_place else None,
         file=file,
         line=line,
         message=_message(raised),
-        asynchronous=kinds.is_asynchronous(kind, f"{root.text}\n{detailed.text}"),
+        asynchronous=kinds.is_asynchronous(kind, f"{root.text}\n{traced.text}"),
         excerpt="\n".join(excerpt).strip("\n"),
     )
 
 
 def _with_traceback(root: Incident, kind: Kind, incidents: list[Incident]) -> Incident:
-    """Return the Python exception that a native fault of this kind led to, or else `root` itself.
+    """Return the incident with the Python traceback that a native fault led to, or else `root` itself.
 
-    A kernel's own report comes first in the log, but only that exception has a traceback.
+    A kernel's own report (`root`, of this `kind`) comes first in the log, but has no traceback. The first Python
+    exception of the same kind has one. All device faults count as one kind here.
     """
-    if not (root.native and kind in _OWN_FAULTS and root.chain[0].exception is None):
+    lacks_traceback = root.native and kind in _LOCAL_FAULTS and root.chain[0].exception is None
+    if not lacks_traceback:
         return root
-    family = DEVICE_FAULTS if kind in DEVICE_FAULTS else {kind}
+    same_kinds = DEVICE_FAULTS if kind in DEVICE_FAULTS else {kind}
     for incident in incidents:
-        if not incident.native and kind_of(incident) in family and not _is_echo(incident):
+        if not incident.native and kind_of(incident) in same_kinds and not _is_echo(incident):
             return incident
     return root
 
 
-def _may_be_the_cause(incident: Incident, booting: bool, dead: bool, echoed: bool) -> bool:
-    """Return False for an interrupt, and for a problem of the host that is not what stopped the server.
+def _may_be_the_cause(incident: Incident, booting: bool, dead: bool, has_echo: bool) -> bool:
+    """Return False for an interrupt or exit, and for a problem of the host that is not what stopped the server.
 
-    `echoed` says that the log reports the death of an engine or a worker. Those announce an exception that ends them,
-    so one that they only logged was handled.
+    A problem of the host, such as a full disk, may always be the cause if it is fatal or breaks a GPU. Any other must
+    be unhandled, and must have come during start-up if the engine is `dead`.
+    `has_echo` says that some process reports the death of an engine or a worker. Those two announce an exception that
+    ends them as fatal, so one that they only logged with a level was handled.
     """
     if incident.chain[0].exception in kinds.IGNORED_EXCEPTIONS:
         return False
     problem = _host_problem(incident, booting)
     if problem is None or problem.breaks_gpu or is_fatal(incident):
         return True
-    handled = incident.survived or (echoed and bool(incident.level))
+    handled = incident.survived or (has_echo and bool(incident.level))
     return not handled and (_is_starting(incident, booting) or not dead)
 
 
 def _root(incidents: list[Incident], booting: bool) -> Incident:
-    """Choose the incident that caused the others. As a rule, that is the first fatal one.
+    """Choose the incident that caused the others: as a rule the first fatal one, or without one the last exception.
 
-    An echo, which only reports that another process has died, counts only if there is nothing else.
+    An echo, which only reports that another process has died, counts only if there is nothing else. `booting` says that
+    the server is known never to have come up.
     """
-    own = _most_informative([incident for incident in incidents if not _is_echo(incident)])
-    fatal = [incident for incident in own if is_fatal(incident)]
+    candidates = _most_informative([incident for incident in incidents if not _is_echo(incident)])
+    fatal = [incident for incident in candidates if is_fatal(incident)]
     if not fatal:
-        return _last_exception(own, booting) or (own or incidents)[0]
+        return _last_exception(candidates, booting) or (candidates or incidents)[0]
     first = fatal[0]
     kind = kind_of(first, booting)
     broken_gpu = _first_broken_gpu(fatal, booting)
     if broken_gpu and kind in {Kind.GPU_FAULT, *kinds.PEER_FAILURES}:
         return broken_gpu  # it explains the vaguer fault that another rank reported first
     if kind == Kind.PYTHON_EXCEPTION and first.process.startswith("EngineCore"):
-        # The engine trips over the missing output of a worker that has failed, and may be heard first.
+        # When a worker fails, the engine raises an error over its missing output, and may log that first.
         return _first_worker_error(fatal) or first
     if kind in kinds.PEER_FAILURES:
-        return _why_peer_stopped(own, fatal) or first
+        return _why_peer_stopped(candidates, fatal) or first
     return first
 
 
@@ -106,7 +112,7 @@ def _first_broken_gpu(incidents: list[Incident], booting: bool) -> Incident | No
 
 
 def _first_worker_error(incidents: list[Incident]) -> Incident | None:
-    """Return the first error of a worker that is its own, and that came before the shutdown, or None."""
+    """Return the first worker's error from before the shutdown that is not about another process stopping, or None."""
     for incident in incidents:
         if incident.process.startswith("Worker") and not incident.late and kind_of(incident) not in kinds.PEER_FAILURES:
             return incident
@@ -114,31 +120,36 @@ def _first_worker_error(incidents: list[Incident]) -> Incident | None:
 
 
 def _why_peer_stopped(incidents: list[Incident], fatal: list[Incident]) -> Incident | None:
-    """Return the incident that explains the first `fatal` one, which only says that another process stopped.
+    """Return the incident that explains why a process stopped, or None.
 
-    That is the last exception before it outside the API server, or else a later fault that began in its own process.
+    `fatal` are the fatal ones of `incidents`, and the first of them only says that another process has stopped. The
+    reason is the last exception before it, outside the API server. Or else it is the first fatal fault that begins in
+    the process that reports it, such as a segfault.
     """
     earlier = list(takewhile(lambda incident: incident is not fatal[0], incidents))
     for incident in reversed(earlier):
         if incident.chain[0].exception and not incident.process.startswith("API"):
             return incident
-    return next((incident for incident in fatal if kind_of(incident) in _OWN_FAULTS), None)
+    return next((incident for incident in fatal if kind_of(incident) in _LOCAL_FAULTS), None)
 
 
 def _most_informative(incidents: list[Incident]) -> list[Incident]:
-    """Leave out the incidents that say less than another does.
+    """Return the incidents without those that say less than another does.
 
-    Those are a traceback that is cut off before or in its exception, an exception that is quoted without its
-    traceback, and an exception from the clean-up that follows a failure.
+    If some complete incident can be a cause, three sorts are dropped: a traceback that is cut off, an exception that
+    only quotes another's text, and an error of the clean-up (`late`). If none can, a cut-off traceback may be the best
+    clue, so only a cut-off incident without frames is dropped.
     """
-    whole = _not_cut_off(incidents)
-    causes = [each for each in whole if not each.survived and kind_of(each) not in kinds.PEER_FAILURES]
-    if not causes:
-        return [each for each in incidents if each in whole or each.chain[0].functions]
-    if not causes[0].late:
-        whole = [each for each in whole if not each.late or kind_of(each) in _OWN_FAULTS]
-    traced = _with_frames(whole)
-    return [each for each in whole if not _is_only_quoted(each, traced)]
+    complete = _not_cut_off(incidents)
+    possible_causes = [
+        incident for incident in complete if not incident.survived and kind_of(incident) not in kinds.PEER_FAILURES
+    ]
+    if not possible_causes:
+        return [incident for incident in incidents if incident in complete or incident.chain[0].functions]
+    if not possible_causes[0].late:  # the failure began before the shutdown
+        complete = [incident for incident in complete if not incident.late or kind_of(incident) in _LOCAL_FAULTS]
+    traced = _with_frames(complete)
+    return [incident for incident in complete if not _is_only_quoted(incident, traced)]
 
 
 def _not_cut_off(incidents: list[Incident]) -> list[Incident]:
@@ -153,21 +164,32 @@ def _with_frames(incidents: Iterable[Incident]) -> list[Raised]:
 
 
 def _is_cut_off_echo(incident: Incident, earlier: list[Incident]) -> bool:
-    """Return True if an exception that follows a whole traceback is only the start of that one, or of an echo."""
+    """Return True if an incident is a repeat of an error, cut off in the middle of its text, as at the end of a paste.
+
+    It must follow a traceback among the `earlier` incidents. Its text must be only the start of such a traceback's
+    exception, or of a known echo, which is an error that reports the death of another process.
+    """
     raised = incident.chain[0]
-    traced = _with_frames(other for other in earlier if not other.survived)
-    if incident.native or len(incident.chain) > 1 or not traced:
+    earlier_raised = _with_frames(other for other in earlier if not other.survived)
+    if incident.native or len(incident.chain) > 1 or not earlier_raised:
         return False
-    start = raised.text.rstrip(": \n")
-    texts = [each.text.rstrip(": \n") for each in traced if raised.function in {None, each.function}]
+    its_text = raised.text.rstrip(": \n")
+    whole_texts = [
+        other_raised.text.rstrip(": \n")
+        for other_raised in earlier_raised
+        if raised.function in {None, other_raised.function}
+    ]
     # A bare `RuntimeError` that vLLM announced as fatal is more likely whole than the start of an echo.
-    if not (incident.fatal and start in {"RuntimeError", "Exception"}):
-        texts += kinds.ECHO_STARTS
-    return any(text.startswith(start) and text != start for text in texts)
+    if not (incident.fatal and its_text in {"RuntimeError", "Exception"}):
+        whole_texts += kinds.ECHO_STARTS
+    return any(text.startswith(its_text) and text != its_text for text in whole_texts)
 
 
 def _is_only_quoted(incident: Incident, traced: list[Raised]) -> bool:
-    """Return True if an incident is an exception with no traceback, whose first line starts one of the `traced`."""
+    """Return True if an incident only quotes an exception that the log also has with its traceback.
+
+    `traced` are the exceptions with tracebacks. A quote has no frames, and its first line starts one of them.
+    """
     raised = incident.chain[0]
     if incident.native or raised.functions:
         return False
@@ -175,33 +197,39 @@ def _is_only_quoted(incident: Incident, traced: list[Raised]) -> bool:
     return any(other.text.startswith(first_line) for other in traced)
 
 
-def _weight(incident: Incident) -> tuple[bool, ...]:
-    """Rank an exception as the one that ended a server.
+def _rank_as_cause(incident: Incident) -> tuple[bool, ...]:
+    """Return a sort key that is greater for an exception that is more likely to have ended the server.
 
-    Errors of threads count least. An issue may also show a client's traceback, which has no frame
-    in vLLM, or name an exception in its text.
+    Most of all, it should have ended more than a thread. Next it should come from vLLM, since an issue may also show a
+    client's traceback. Last it should be real output, and not a name in the text of an issue.
     """
-    logged = bool(incident.level or incident.process)
-    of_vllm = logged or any(raised.function for raised in incident.chain)
-    return not incident.survived, of_vllm, logged or bool(incident.chain[0].functions)
+    has_log_prefix = bool(incident.level or incident.process)
+    of_vllm = has_log_prefix or any(raised.function for raised in incident.chain)
+    is_real_output = has_log_prefix or bool(incident.chain[0].functions)
+    return not incident.survived, of_vllm, is_real_output
 
 
 def _last_exception(incidents: list[Incident], booting: bool) -> Incident | None:
-    """Return the exception with which a server ended, where nothing was announced as fatal.
+    """Return the exception with which a server ended, in a log where nothing was announced as fatal, or None.
 
-    Several processes may have logged that exception, and the first of those is returned.
+    That is the last of those that rank highest as a cause. If several processes logged it, the first is returned.
     """
-    complete = [i for i in incidents if i.chain[0].exception]
-    heaviest = max(map(_weight, complete), default=None)
-    complete = [i for i in complete if _weight(i) == heaviest]
-    if len(complete) > 1 and kinds.INSPECTION_FAILED in complete[-1].text and _host_problem(complete[-2], booting):
-        return complete[-2]
-    return next((i for i in complete if i.chain[0].text == complete[-1].chain[0].text), None)
+    raised = [incident for incident in incidents if incident.chain[0].exception]
+    best_rank = max(map(_rank_as_cause, raised), default=None)
+    best = [incident for incident in raised if _rank_as_cause(incident) == best_rank]
+    # vLLM inspects a model in a subprocess. It logs that traceback, and then raises only that the inspection failed.
+    if len(best) > 1 and kinds.INSPECTION_FAILED in best[-1].text and _host_problem(best[-2], booting):
+        return best[-2]
+    return next((incident for incident in best if incident.chain[0].text == best[-1].chain[0].text), None)
 
 
 def _host_problem(incident: Incident, booting: bool) -> host.Problem | None:
-    """Return the host's problem that an incident shows. A kernel's own fault in the same report goes first."""
-    if kinds.kind_by_wording(incident.text) in _OWN_FAULTS - {Kind.GPU_FAULT}:
+    """Return the problem of the host that an incident shows, such as a full disk or a broken GPU, or None.
+
+    It is None if the incident also names a specific fault, such as an illegal memory access or a segfault, since that
+    is the better cause. The vague `GPU_FAULT` does not hide a problem of the host.
+    """
+    if kinds.kind_by_wording(incident.text) in _LOCAL_FAULTS - {Kind.GPU_FAULT}:
         return None
     return host.problem_in((raised.text for raised in incident.chain), starting=_is_starting(incident, booting))
 
@@ -212,15 +240,20 @@ def _is_starting(incident: Incident, booting: bool) -> bool:
 
 
 def _host_error(incident: Incident, problem: host.Problem) -> Cause:
-    """Return the cause for a problem of the host, in the words of the exception that shows it."""
+    """Return the `host-error` cause for an incident that shows this problem, with the problem's cure.
+
+    The name and message come from the exception in the chain that has the problem's wording. The place comes from the
+    first exception that has a frame in vLLM.
+    """
     raised = next(raised for raised in incident.chain if re.search(problem.wording, raised.text))
-    in_vllm = next((each for each in incident.chain if each.function), raised)
+    in_vllm = next((link for link in incident.chain if link.function), raised)
+    file, line_number = in_vllm.place
     return Cause(
         kind=Kind.HOST_ERROR,
         exception=raised.exception,
         function=in_vllm.function,
-        file=in_vllm.place[0],
-        line=in_vllm.place[1],
+        file=file,
+        line=line_number,
         message=next((line for line in raised.message if re.search(problem.wording, line)), _message(raised)),
         excerpt="\n".join(incident.lines).strip("\n"),
         cure=problem.cure,
@@ -243,8 +276,12 @@ def is_fatal(incident: Incident) -> bool:
 
 
 def kind_of(incident: Incident, booting: bool = False) -> Kind:
-    """Classify an incident. `booting` says that the server is known never to have come up."""
-    first = incident.chain[0]
+    """Return the kind of failure that an incident shows. `booting` says that the server never came up.
+
+    A problem of the host comes first, and then a known wording. A traceback that is cut off, or only reports another
+    process's death, is `unknown`. A refused command line or setting is a `config-error`.
+    """
+    first = incident.chain[0]  # the exception that began the chain
     if _host_problem(incident, booting):
         return Kind.HOST_ERROR
     if kind := kinds.kind_by_wording(incident.text):
