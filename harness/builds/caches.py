@@ -50,7 +50,7 @@ def entries() -> list[Entry]:
 
 @contextmanager
 def in_use() -> Iterator[None]:
-    """Keep `prune` from deleting anything during the block."""
+    """Hold a shared lock on crashladder's cache during the block, which keeps `prune` from deleting anything."""
     with ExitStack() as held:
         with suppress(OSError):  # a cache that cannot be written is reported by whatever needs it
             fcntl.flock(held.enter_context(_lock_file()), fcntl.LOCK_SH)
@@ -69,14 +69,14 @@ def prune(unwanted: Sequence[Entry], image: str | None) -> None:
             raise UntestableError(f"a run is using {cache_root()}", cure="prune it when the run has ended") from None
         except OSError as error:
             raise UntestableError(f"cannot lock {cache_root()}: {error.strerror}") from None
-        if left := _delete([entry.path for entry in unwanted]):
-            _take_over(left, image)
-        if left := _delete(left):
-            raise UntestableError(f"{left[0]} has files of another user", cure="delete it as root")
+        if undeleted := _delete([entry.path for entry in unwanted]):
+            _take_over(undeleted, image)
+        if undeleted := _delete(undeleted):
+            raise UntestableError(f"{undeleted[0]} has files of another user", cure="delete it as root")
 
 
 def _delete(folders: list[Path]) -> list[Path]:
-    """Delete as much as this user may, and return the folders that are left."""
+    """Delete what this user may of these folders, and any parent that is then empty. Return the folders left."""
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)
         with suppress(OSError):
@@ -85,14 +85,19 @@ def _delete(folders: list[Path]) -> list[Path]:
 
 
 def _take_over(folders: list[Path], image: str | None) -> None:
-    """Make root's files in these folders this user's."""
+    """Give root's files in these cache folders to this user, through a short-lived container. Raises UntestableError.
+
+    Without `image`, a local image is used: one that has vLLM in its name, or whose compiled code is in these folders.
+    """
     from harness.runtime.docker import containers, daemon  # the Docker SDK is slow to import
     from harness.runtime.docker.ownership import Written
 
-    client, builds = daemon.connect(), {folder.parent.name for folder in folders}
+    client = daemon.connect()
+    # The folders of an image's compiled code lie in one that is named by a hash of its id.
+    hashes = {folder.parent.name for folder in folders}
     with daemon.explained("list its images"):
-        known = (each for each in client.images.list() if short_hash(each.id) in builds or "vllm" in str(each.tags))
-        image = image or next((each.id for each in known), None)
+        suitable = (each for each in client.images.list() if short_hash(each.id) in hashes or "vllm" in str(each.tags))
+        image = image or next((each.id for each in suitable), None)
     if image is None:
         raise UntestableError(
             f"{folders[0]} has files of another user", cure="name any image that has a shell with --image"
@@ -102,11 +107,11 @@ def _take_over(folders: list[Path], image: str | None) -> None:
 
 @contextmanager
 def _lock_file() -> Iterator[int]:
-    """Open the file that runs lock together, and that `prune` locks alone."""
+    """Open the cache's lock file, and yield its descriptor. Runs share the lock, and `prune` takes it exclusively."""
     cache_root().mkdir(parents=True, exist_ok=True)
     path = cache_root() / "in-use.lock"
     try:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)  # NFS locks a file alone only for a writer
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)  # on NFS, an exclusive lock needs write access
     except PermissionError:  # another user of the cache made it
         descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -116,6 +121,7 @@ def _lock_file() -> Iterator[int]:
 
 
 def _size(folder: Path) -> int:
+    """Return the bytes of the files below a folder. A file with several hard links counts for its share only."""
     total = 0
     for parent, _, names in os.walk(folder):
         with suppress(OSError):  # a live server has renamed a file

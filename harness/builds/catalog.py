@@ -24,7 +24,7 @@ from harness.scenario.versions import NIGHTLY
 
 _LOOK_BACK = 20  # commits, for a wheel to lay one without a wheel over. Wheels lag the main branch by 5 to 10
 _SAME_DAY = timedelta(hours=12)
-_FULL = 40  # digits of a commit
+_COMMIT_DIGITS = 40
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,13 @@ class Catalog:
     """Names and orders vLLM's builds. Its subclasses also get them; by itself it suits a runtime that takes none."""
 
     def __init__(self, mirrors: Mirrors, runtime: Runtime, pins: MutableMapping[str, str]) -> None:
-        """`pins` has what each name that moves stands for. `nightly` is added to it when it is first needed."""
+        """`mirrors` says where builds come from. `pins` has the exact image or commit for each name that can move.
+
+        Today's `nightly` is added to `pins` when it is first needed.
+        """
         self._mirrors, self._runtime, self._pins = mirrors, runtime, pins
         self._repository = Repository(mirrors)
-        self._commits: dict[str, str] = {}  # all the digits of each short one
+        self._full_commits: dict[str, str] = {}  # the full hash of each short commit
         self._compared_at: datetime | None = None
 
     def compare_as_of(self, moment: datetime) -> None:
@@ -87,37 +90,52 @@ class Catalog:
         return build.model_copy(update={"subject": self._repository.subject(name)}) if build.commit else build
 
     def between(self, rungs: Sequence[str], server: Server, say: Say) -> BuildRange:
-        """Return every release or commit from a ladder's first rung to its last. Raises UntestableError."""
+        """Return every release or commit from the first of `rungs` to the last, so that they can be bisected.
+
+        The rungs are the values of `vllm` that a scenario's ladder names. Raises UntestableError.
+        """
         if not versions.is_by_commits(rungs):
-            releases = self._releases(rungs, server)
+            releases = self._releases_between(rungs, server)
             return BuildRange(releases, [releases.index(name) for name in rungs])
         return self._commits_between(rungs, server, say)
 
     def _commits_between(self, rungs: Sequence[str], server: Server, say: Say) -> BuildRange:
-        """Return every commit from the oldest rung to the newest, along first parents. Raises UntestableError."""
+        """Return every commit from the oldest rung to the newest, along first parents. Raises UntestableError.
+
+        The rungs are the releases, commits or range that a scenario's ladder names. If the oldest is on another branch,
+        the commits start where the branches part, and the result has a note that says so.
+        """
         names = versions.revisions(rungs)
         if all(map(versions.is_release, names)):
             names.sort(key=versions.release_order)
-        exact = (self._nightly_commit(self._variant(server)) if name == NIGHTLY else name for name in names)
-        named = {self._repository.commit(each, say): name for each, name in zip(exact, names, strict=True)}
-        ends = list(named)
-        if len(self._repository.first_parents(ends[0], ends[-1])) == 1:  # the newer one came first
-            ends.reverse()
-        commits = self._repository.first_parents(ends[0], ends[-1])
-        if outside := next((end for end in ends[1:] if end not in commits), None):
-            raise UntestableError(f"{named[outside]} does not lie between {named[ends[0]]} and {named[ends[-1]]}")
-        branched = f"{named[ends[0]]} is on another branch, so the ladder starts at {commits[0][:12]}, where they part"
-        return BuildRange(
-            commits, sorted({0, *map(commits.index, ends[1:])}), branched if commits[0] != ends[0] else None
-        )
+        name_of: dict[str, str] = {}  # each rung's name, by its commit
+        for name in names:
+            revision = self._nightly_commit(self._variant(server)) if name == NIGHTLY else name
+            name_of[self._repository.commit(revision, say)] = name
+        rung_commits = list(name_of)
+        newest_came_first = len(self._repository.first_parents(rung_commits[0], rung_commits[-1])) == 1
+        if newest_came_first:
+            rung_commits.reverse()
+        oldest, newest = rung_commits[0], rung_commits[-1]
+        commits = self._repository.first_parents(oldest, newest)
+        if outside := next((commit for commit in rung_commits[1:] if commit not in commits), None):
+            raise UntestableError(f"{name_of[outside]} does not lie between {name_of[oldest]} and {name_of[newest]}")
+        note = None
+        if commits[0] != oldest:
+            note = f"{name_of[oldest]} is on another branch, so the ladder starts at {commits[0][:12]}, where they part"
+        return BuildRange(names=commits, rungs=sorted({0, *map(commits.index, rung_commits[1:])}), note=note)
 
-    def _releases(self, rungs: Sequence[str], server: Server) -> list[str]:
+    def _releases_between(self, rungs: Sequence[str], server: Server) -> list[str]:
+        """Return every release from the first of `rungs` to the last, in order. The rungs are those of a ladder.
+
+        Raises UntestableError if a rung is no known release. `nightly` and release candidates are taken as they are.
+        """
         if len(rungs) == 1:
             return list(rungs)
         known = self._known_releases(rungs, server)
-        if lacking := [name for name in rungs if name != NIGHTLY and "rc" not in name and name not in known]:
+        if unknown := [name for name in rungs if name != NIGHTLY and "rc" not in name and name not in known]:
             where = self._mirrors.checkout or self._mirrors.repository
-            raise UntestableError(f"{where} has no tag v{lacking[0]}", cure="correct the release, or fetch the tags")
+            raise UntestableError(f"{where} has no tag v{unknown[0]}", cure="correct the release, or fetch the tags")
         ordered = sorted({*known, *rungs}, key=versions.release_order)
         return ordered[ordered.index(rungs[0]) : ordered.index(rungs[-1]) + 1]
 
@@ -128,19 +146,22 @@ class Catalog:
     def _variant(self, server: Server) -> str | None:
         return CPU if server.is_for_cpu else self._mirrors.variant
 
-    def _make_exact(self, name: str, server: Server, say: Say) -> None:
-        """Find what `nightly` or a short commit stands for."""
+    def _resolve_name(self, name: str, server: Server, say: Say) -> None:
+        """If the name of a build is `nightly` or a short commit, find and remember which build it stands for."""
         if name == NIGHTLY:
             self.pin_nightly(server, say)
-        elif versions.is_commit(name) and len(name) < _FULL:
-            self._commits[name] = self._repository.commit(name, say)
+        elif versions.is_commit(name) and len(name) < _COMMIT_DIGITS:
+            self._full_commits[name] = self._repository.commit(name, say)
 
     def _nightly_key(self, server: Server) -> str:
         """Return the name under which the server's `nightly` is pinned."""
         return " ".join(filter(None, ["vllm", NIGHTLY, self._variant(server)]))
 
     def _nightly_commit(self, variant: str | None) -> str:
-        """Return the commit of the latest wheel. Raises MissingBuildError if its variant has been left behind."""
+        """Return the commit of the latest nightly wheel of a variant, such as `cpu`, or of the default one for None.
+
+        Raises MissingBuildError if there is none, or if the variant's is at another commit than the default one's.
+        """
         if not (commit := self._listed_as_nightly(variant)):
             raise MissingBuildError(f"{self._mirrors.wheels} has no nightly wheel of a commit for this machine")
         # The index keeps the last wheel of a variant that is no longer built.
@@ -152,9 +173,9 @@ class Catalog:
         return commit
 
     def _listed_as_nightly(self, variant: str | None) -> str | None:
-        """Return the commit in whose folder the index's latest wheel lies."""
+        """Return the commit of a variant's latest nightly wheel, read from its URL, or None if there is none."""
         url = find_wheel(self._mirrors.wheels, NIGHTLY, variant)
-        match = re.search(rf"/([0-9a-f]{{{_FULL}}})/[^/]+$", url or "")
+        match = re.search(rf"/([0-9a-f]{{{_COMMIT_DIGITS}}})/[^/]+$", url or "")
         return match[1] if match else None
 
 
@@ -162,22 +183,30 @@ class ImageCatalog(Catalog):
     """Gets each build as one of vLLM's published images."""
 
     def located(self, server: Server) -> Server:
+        """Return the server with the name of an image in place of `vllm`. Nothing is fetched.
+
+        An image from vLLM's CI also gets the variables with which it behaves as a release does.
+        """
         if not server.vllm:
             return server
-        image = self._mirrors.image(self._commits.get(server.vllm, server.vllm), self._variant(server))
-        is_of_ci = self._mirrors.commit_images and versions.is_commit(server.vllm)
-        env = self._runtime.variables_for_ci_image() | server.env if is_of_ci else server.env
+        image = self._mirrors.image(self._full_commits.get(server.vllm, server.vllm), self._variant(server))
+        is_ci_image = self._mirrors.commit_images and versions.is_commit(server.vllm)
+        env = self._runtime.variables_for_ci_image() | server.env if is_ci_image else server.env
         return server.model_copy(update={"vllm": None, "image": image, "env": env})
 
     def fetch(self, server: Server, say: Say) -> None:
         if server.vllm:
             self._require_published(server)
-            self._make_exact(server.vllm, server, say)
+            self._resolve_name(server.vllm, server, say)
 
     def missing_image(self, server: Server) -> str | None:
         return self._mirrors.missing_image(server.vllm, self._variant(server)) if server.vllm else None
 
     def pin_nightly(self, server: Server, say: Say, *, by_engine: bool = True) -> None:
+        """Find the exact image that the `nightly` tag means now, and keep it in the pins, unless it is there already.
+
+        `by_engine` says that only this machine will run it, so the local engine may be asked. Raises UntestableError.
+        """
         if (tag := self._nightly_key(server)) in self._pins:
             return
         self._require_published(server)
@@ -187,7 +216,7 @@ class ImageCatalog(Catalog):
     def facts(self, server: Server) -> dict[str, str | None]:
         if not server.vllm:
             return {}
-        return {"vllm": server.vllm, "commit": Build.named(self._commits.get(server.vllm, server.vllm)).commit}
+        return {"vllm": server.vllm, "commit": Build.named(self._full_commits.get(server.vllm, server.vllm)).commit}
 
     def _require_published(self, server: Server) -> None:
         if missing := self.missing_image(server):
@@ -202,8 +231,8 @@ class WheelCatalog(Catalog):
 
     def __init__(self, mirrors: Mirrors, runtime: Runtime, pins: MutableMapping[str, str]) -> None:
         super().__init__(mirrors, runtime, pins)
-        self._wheels: dict[Venv, str | None] = {}  # the URL of each that was looked up
-        self._used: list[Venv] = []
+        self._wheel_urls: dict[Venv, str | None] = {}  # the URL of each that was looked up
+        self._bases: list[Venv] = []  # commits' builds from their own wheels, from which others may be made
 
     def located(self, server: Server) -> Server:
         if not server.vllm:
@@ -214,8 +243,9 @@ class WheelCatalog(Catalog):
         return not server.vllm or self._venv(server).is_complete
 
     def fetch(self, server: Server, say: Say) -> None:
+        """Find out exactly which build the server's `vllm` means, and install it. Raises UntestableError."""
         if server.vllm:
-            self._make_exact(server.vllm, server, say)
+            self._resolve_name(server.vllm, server, say)
             hub.require_local(with_host_paths(server))  # before an install, which takes minutes
             self._install(self._venv(server), say)
 
@@ -224,12 +254,20 @@ class WheelCatalog(Catalog):
             self._pins[key] = self._nightly_commit(self._variant(server))
 
     def facts(self, server: Server) -> dict[str, str | None]:
+        """Return the fields of an `Environment` that say which build the server's `vllm` was.
+
+        `laid_over` is the other commit from whose wheel it was made, if it was not installed from its own.
+        """
         if not server.vllm:
             return {}
         venv = self._venv(server)
         return {"vllm": server.vllm, "commit": venv.build.commit, "laid_over": venv.laid_over}
 
     def other_differences(self, before: Server, after: Server) -> list[str]:
+        """Name each package beside vLLM whose version differs between two servers' builds, as "NAME OLD to NEW".
+
+        The list is empty unless both are installed.
+        """
         if not (self.is_installed(before) and self.is_installed(after)):
             return []
         old, new = (self._venv(server).packages() for server in (before, after))
@@ -243,56 +281,79 @@ class WheelCatalog(Catalog):
         return self._repository.releases()
 
     def _venv(self, server: Server) -> Venv:
+        """Return the virtual environment for the server's `vllm`, by the full commit if that has been looked up."""
         name = server.vllm or ""
         if name == NIGHTLY:
             name = self._pins.get(self._nightly_key(server), name)
-        return self._place_of(Build.named(self._commits.get(name, name)), self._variant(server))
+        return self._venv_for(Build.named(self._full_commits.get(name, name)), self._variant(server))
 
-    def _place_of(self, build: Build, variant: str | None) -> Venv:
-        venv, now = Venv(build, variant, self._mirrors.packages), self._compared_at
+    def _venv_for(self, build: Build, variant: str | None) -> Venv:
+        """Return the virtual environment for a build, whether or not it has been installed.
+
+        When builds are compared, one installed half a day before may differ in any other package. It is then replaced
+        by one for the day of the comparison, unless it is a release of the community's CPU build.
+        """
+        venv = Venv(build, variant, index=self._mirrors.packages)
+        now = self._compared_at
         is_stale = now and not venv.is_community_build and venv.was_made_before(now - _SAME_DAY)
         return replace(venv, day=f"{now:%F}") if is_stale else venv
 
     def _install(self, venv: Venv, say: Say) -> None:
-        """Make a build in the cheapest way: from one that is in use, from its own wheel, or from an earlier wheel."""
-        bases = (base for base in self._used if base.variant == venv.variant)
-        if not (venv.is_complete or any(self._lay(venv, base, say) for base in bases) or self._from_wheel(venv, say)):
-            base = self._earlier_wheel(venv)
-            if not (base and self._from_wheel(base, say) and self._lay(venv, base, say)):
+        """Install a build in the cheapest way that works, unless it is there. Raises MissingBuildError if none does.
+
+        First, try to copy a build that this run uses, and change its Python files. Then try the build's own wheel.
+        Last, install an earlier commit's wheel, and change the Python files of a copy of that.
+        """
+        bases = (base for base in self._bases if base.variant == venv.variant)
+        is_installed = venv.is_complete or any(self._derive_from(venv, base, say) for base in bases)
+        if not is_installed and not self._install_own_wheel(venv, say):
+            base = self._earlier_build_with_wheel(venv)
+            if not (base and self._install_own_wheel(base, say) and self._derive_from(venv, base, say)):
                 kind = " ".join(filter(None, [venv.variant, "wheel"]))
                 raise MissingBuildError(f"vLLM's index has no {kind} of {venv.build.name} for this machine")
-        self._use(venv)
+        self._note_use(venv)
 
-    def _use(self, venv: Venv) -> None:
+    def _note_use(self, venv: Venv) -> None:
+        """Mark a build as used now. If it is a commit's own wheel, other commits' builds may be made from it."""
         venv.note_use()
-        if venv.build.commit and venv not in self._used and not venv.laid_over:
-            self._used.append(venv)
+        if venv.build.commit and venv not in self._bases and not venv.laid_over:
+            self._bases.append(venv)
 
-    def _from_wheel(self, venv: Venv, say: Say) -> bool:
-        """Install a build from its own wheel. Return False if it has none."""
+    def _install_own_wheel(self, venv: Venv, say: Say) -> bool:
+        """Install a build from its own wheel, on PyPI or in vLLM's index. Return False if it has none."""
         is_on_pypi = venv.is_community_build or (venv.build.version and not venv.variant)
-        if requirement := f"vllm=={venv.build.key}" if is_on_pypi or venv.is_complete else self._wheel(venv):
+        needs_no_url = is_on_pypi or venv.is_complete
+        requirement = f"vllm=={venv.build.key}" if needs_no_url else self._wheel_url(venv)
+        if requirement:
             venv.install(requirement, say)
-            self._use(venv)
+            self._note_use(venv)
         return bool(requirement)
 
-    def _wheel(self, venv: Venv) -> str | None:
-        if venv not in self._wheels:
-            self._wheels[venv] = find_wheel(self._mirrors.wheels, venv.build.key, venv.variant)
-        return self._wheels[venv]
+    def _wheel_url(self, venv: Venv) -> str | None:
+        if venv not in self._wheel_urls:
+            self._wheel_urls[venv] = find_wheel(self._mirrors.wheels, venv.build.key, venv.variant)
+        return self._wheel_urls[venv]
 
-    def _earlier_wheel(self, venv: Venv) -> Venv | None:
-        """Return the nearest build before a commit that has a wheel, if only Python files have changed since."""
+    def _earlier_build_with_wheel(self, venv: Venv) -> Venv | None:
+        """Return the build of the nearest earlier commit that has a wheel, and differs from this one only in Python.
+
+        Return None if there is none among the last few commits, or if this build is no commit that git has here.
+        """
         commit = venv.build.commit
-        for earlier in self._repository.before(commit, _LOOK_BACK) if commit and self._repository.has(commit) else ():
+        if not (commit and self._repository.has(commit)):
+            return None
+        for earlier in self._repository.before(commit, _LOOK_BACK):
             if python_only.changed_python(self._repository, earlier, venv.build.key) is None:
                 break
-            if self._wheel(base := self._place_of(Build(commit=earlier), venv.variant)):
+            if self._wheel_url(base := self._venv_for(Build(commit=earlier), venv.variant)):
                 return base
         return None
 
-    def _lay(self, venv: Venv, base: Venv, say: Say) -> bool:
-        """Make a commit's build from another's. Return False if it needs a wheel."""
+    def _derive_from(self, venv: Venv, base: Venv, say: Say) -> bool:
+        """Make a commit's build by copying the installed build `base`, and changing the Python files that differ.
+
+        Return False if that cannot be done, as when compiled code differs too.
+        """
         # git may lack either commit, and Linux may refuse a link to another user's file.
         with suppress(UntestableError, OSError):
             files = python_only.files_to_lay(self._repository, base, venv.build.commit) if venv.build.commit else None
@@ -303,7 +364,10 @@ class WheelCatalog(Catalog):
 
 
 def catalog_for(runtime: Runtime, mirrors: Mirrors, pins: MutableMapping[str, str]) -> Catalog:
-    """Return the catalog that gets builds in the form which a runtime takes."""
+    """Return the catalog that gets builds in the form which a runtime takes: images, or environments from wheels.
+
+    A runtime that ignores `server.vllm` gets the plain catalog, which fetches nothing.
+    """
     if runtime.ignores(("server", "vllm")):
         return Catalog(mirrors, runtime, pins)
     return ImageCatalog(mirrors, runtime, pins) if runtime.takes_image else WheelCatalog(mirrors, runtime, pins)

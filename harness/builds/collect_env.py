@@ -38,41 +38,54 @@ _LONGEST = 20_000  # characters of collect_env; a machine with eight GPUs gives 
 
 
 def from_settings(server: Server, handle: Handle, configs: Configs, catalog: Catalog) -> Environment:
-    """Return the build, models and patches of a server, without running anything."""
+    """Return the build, models and patches of a server, for the report, without running anything.
+
+    `handle` is what the journal keeps of the server's boot, which names any image that it ran from.
+    """
     limits = configs.limits(server)
     roles = (("target", limits.target, server.target_config), ("draft", limits.draft, server.draft_config))
     models = [
         ModelFacts(
-            role=role, name=key[0], revision=configs.revisions.get(key), limit=its and its.length, changes=changes
+            role=role,
+            name=name,
+            revision=configs.revisions.get((name, revision)),
+            limit=limit and limit.length,
+            changes=changes,
         )
-        for (role, its, changes), key in zip(roles, hub.models(server), strict=False)
+        for (role, limit, changes), (name, revision) in zip(roles, hub.models(server), strict=False)
     ]
-    ran = handle.get("digest") or handle.get("image")
-    digest = ran if "sha256:" in (ran or "") else None  # a launcher knows an image by its name or file alone
-    known = Environment(
-        image=catalog.located(server).image if ran else None,
+    image_run = handle.get("digest") or handle.get("image")
+    digest = (
+        image_run if "sha256:" in (image_run or "") else None
+    )  # a launcher knows an image by its name or file alone
+    environment = Environment(
+        image=catalog.located(server).image if image_run else None,
         digest=digest,
         models=tuple(models),
         patches=input_files.hashes(server.patch),
         diffs=patches.texts(server),
     )
-    named = catalog.facts(server)
-    return known.model_copy(update=named | {"commit": named.get("commit") or handle.get("commit")})
+    build_fields = catalog.facts(server)
+    return environment.model_copy(update=build_fields | {"commit": build_fields.get("commit") or handle.get("commit")})
 
 
 def ask(
     runtime: Runtime, server: Server, gpus: tuple[str, ...] | None, so_far: Environment, redactor: Redactor, say: Say
 ) -> Environment:
-    """Return `so_far` with the source commit and the output of vLLM's collect_env, if its Python can be run."""
+    """Return the environment `so_far`, with the commit of vLLM's checkout and the output of `vllm.collect_env` added.
+
+    Both come from the server's own Python. If that cannot be run, `so_far` is returned as it is. The output is masked,
+    and kept in crashladder's cache.
+    """
     try:
         located = json.loads(runtime.python(server, ["-c", _LOCATE], gpus).splitlines()[-1])
     except (UntestableError, ValueError, IndexError):
         return so_far
     # collect_env takes ten seconds or more, and says the same until one of these changes.
     identity = redactor.data([located, so_far.digest or so_far.image, gpus, server.env, _inherited(), this_host().boot])
-    kept = cache_root() / "environments" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
+    cache_file = cache_root() / "environments" / hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:16]
     try:
-        text = kept.read_text()
+        text = cache_file.read_text()
     except OSError:
         say("asking vLLM for its environment")
         try:
@@ -82,8 +95,8 @@ def ask(
         else:
             text = printed[max(printed.find("Collecting environment"), 0) :][:_LONGEST].strip()
             with suppress(OSError):
-                kept.parent.mkdir(parents=True, exist_ok=True)
-                kept.write_text(text)
+                cache_file.parent.mkdir(parents=True, exist_ok=True)
+                cache_file.write_text(text)
     return so_far.model_copy(update={"commit": located["commit"] or so_far.commit, "collect_env": text or None})
 
 

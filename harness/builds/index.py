@@ -16,7 +16,11 @@ _CURE = "vllm.wheels in the site file can name a mirror"
 
 
 def find_wheel(index: str, name: str, variant: str | None) -> str | None:
-    """Return the URL of the wheel for this machine, or None if there is none. Raises OutOfReachError."""
+    """Return the URL of a build's wheel for this machine's processor, or None if there is none.
+
+    `index` is the URL or the folder of vLLM's index of wheels. `name` is a commit, a release or `nightly`, and
+    `variant` is such as `cpu`, or None for the default. Raises OutOfReachError if the index cannot be read.
+    """
     root = Path(index).as_uri() if index.startswith("/") else index.rstrip("/")
     listing = "/".join(filter(None, [root, name, variant, "vllm/metadata.json"]))
     try:

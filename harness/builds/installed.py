@@ -24,24 +24,28 @@ _LARGEST_READ = 2**20  # a larger file is compiled code, which goes by its size 
 
 
 def digest(server: Server, runtime: Runtime) -> str:
-    """Return a digest of vLLM's files on this host, and of the other packages' versions. An image has its own."""
+    """Return a hash of the vLLM files that a server takes from this host, which shows if they were edited in place.
+
+    For a process, the versions of the other installed packages count too. For an image, only the Python code that
+    volumes mount into it counts, since the image has a digest of its own.
+    """
     packages: list[str] = []
     if runtime.takes_image:
         roots = list(_mounted_over_the_image(server))
     else:
         roots = list(_named_by(server))
-        with suppress(UntestableError, ValueError, IndexError):  # behind a wrapper, its Python is not known
+        with suppress(UntestableError, ValueError, IndexError):  # a wrapper script hides which Python to ask
             folders, packages = json.loads(runtime.python(server, ["-c", _LOCATE]).splitlines()[-1])
             roots += map(Path, folders)
-    found = hashlib.sha256(" ".join(packages).encode())
+    hasher = hashlib.sha256(" ".join(packages).encode())
     for root in dict.fromkeys(roots):
         for file in _files_under(root):
             with suppress(OSError):
                 status = file.stat()
                 is_small = status.st_size <= _LARGEST_READ
                 content = file.read_bytes() if is_small else f"{status.st_size} {status.st_mtime_ns}".encode()
-                found.update(os.fsencode(file.relative_to(root)) + content)
-    return found.hexdigest()[:16]
+                hasher.update(os.fsencode(file.relative_to(root)) + content)
+    return hasher.hexdigest()[:16]
 
 
 def _mounted_over_the_image(server: Server) -> Iterator[Path]:
@@ -65,9 +69,9 @@ def _named_by(server: Server) -> Iterator[Path]:
 
 
 def _files_under(root: Path) -> list[Path]:
-    """Return a file, or the ordinary files in a folder, without those that Python writes by itself."""
+    """Return `root` if it is a file, or else the files below it, sorted, without hidden ones and `__pycache__`."""
     found = [root]
-    for folder, inner, names in os.walk(root):
-        inner[:] = [name for name in inner if name != "__pycache__" and not name.startswith(".")]
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = [name for name in subfolders if name != "__pycache__" and not name.startswith(".")]
         found += [Path(folder, name) for name in names if not name.startswith(".")]
     return sorted(filter(os.path.isfile, found))

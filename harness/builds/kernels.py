@@ -17,19 +17,26 @@ _COMMAND = "download-kernels"
 
 
 def command_for(venv: Path) -> list[str] | None:
-    """Return the command that fetches an environment's kernels, or None if it has them or knows no such command."""
+    """Return the command that downloads FlashInfer's compiled kernels into a virtual environment.
+
+    That is vLLM's own command if it has one, and otherwise FlashInfer's. Return None if neither has, if FlashInfer is
+    not installed, or if its kernels are there already.
+    """
     packages = wheels.site_packages(venv)
     if not (packages / "flashinfer").is_dir() or (packages / "flashinfer_cubin").is_dir():
         return None
     if (packages / "vllm/entrypoints/cli/download_kernels.py").exists():
         return [str(venv / "bin/vllm"), _COMMAND]
-    own = packages / "flashinfer/__main__.py"
-    has_it = own.exists() and _COMMAND in own.read_text()
-    return [str(venv / "bin/python"), "-m", "flashinfer", _COMMAND] if has_it else None
+    flashinfer_main = packages / "flashinfer/__main__.py"
+    has_command = flashinfer_main.exists() and _COMMAND in flashinfer_main.read_text()
+    return [str(venv / "bin/python"), "-m", "flashinfer", _COMMAND] if has_command else None
 
 
 def download(venv: Path, command: list[str], variables: Mapping[str, str]) -> None:
-    """Run that command. Raises InstallError."""
+    """Run the `command` that downloads FlashInfer's kernels into a virtual environment. Raises InstallError.
+
+    `variables` are for uv, such as the place of its cache.
+    """
     # FlashInfer installs with pip, or in later releases with a uv that is on the PATH.
     wheels.uv(variables, "pip", "install", "--python", str(venv / "bin/python"), "pip")
     path = os.pathsep.join([str(Path(find_uv_bin()).parent), os.environ.get("PATH", os.defpath)])

@@ -34,15 +34,21 @@ class Mirrors(Section):
     """Wheels, images and PyTorch for one CUDA, such as `cu132`."""
 
     def anchored(self, folder: Path) -> "Mirrors":
-        """Return the block with its local paths made absolute, starting from `folder`."""
+        """Return a copy in which each local path is absolute, starting from `folder`. URLs have a colon, and stay."""
         places = {name: getattr(self, name) for name in ("checkout", "repository", "wheels", "packages")}
         local = {name: place for name, place in places.items() if place and ":" not in place}
         return self.model_copy(update={name: str(folder / Path(path).expanduser()) for name, path in local.items()})
 
     def image(self, name: str, variant: str | None) -> str:
-        """Return the image of a release, of `nightly` or of a commit."""
-        repository, variant = (f"{self.images}-{CPU}", None) if variant == CPU else (self.images, variant)
-        if variant == builds.of_name(name).facts.default("cuda"):  # its images have no suffix
+        """Return the name of the image of a build. `name` is a release, `nightly` or a commit.
+
+        `variant` is `cpu`, which has a repository of its own, or a CUDA version such as `cu132`, which goes in the tag.
+        A commit's image is from `commit_images` if that is set, and is otherwise the nightly one of that commit.
+        """
+        repository = self.images
+        if variant == CPU:
+            repository, variant = f"{self.images}-{CPU}", None
+        if variant == builds.of_name(name).facts.default("cuda"):  # tags leave out the default CUDA version
             variant = None
         if versions.is_release(name):
             return f"{repository}:v{name}" + (f"-{variant}" if variant else "")
@@ -52,15 +58,19 @@ class Mirrors(Section):
         return f"{repository}:{variant}-{tag}" if variant else f"{repository}:{tag}"
 
     def missing_image(self, name: str, variant: str | None) -> str | None:
-        """Say so if vLLM publishes no image of a build for this CUDA. An old `nightly` tag may still be there."""
+        """Return a message if vLLM publishes no image of the build `name` for a CUDA `variant`, such as `cu132`.
+
+        Return None if it does, or if that is not known. The answer is from crashladder's facts about releases, since
+        the registry may still have an old `nightly` tag of a variant that is no longer built.
+        """
         build = builds.of_name(name)
-        is_known = build.is_stock or name == versions.NIGHTLY
-        sort = Sort.NIGHTLY_IMAGE if name == versions.NIGHTLY else Sort.IMAGE
-        default = build.facts.default("cuda")
+        is_official = build.is_stock or name == versions.NIGHTLY
+        kind_of_image = Sort.NIGHTLY_IMAGE if name == versions.NIGHTLY else Sort.IMAGE
+        default_cuda = build.facts.default("cuda")
         # The source of an early release does not list its images.
-        if not (is_known and variant and variant.startswith("cu") and facts.lists_images(build.facts)):
+        if not (is_official and variant and variant.startswith("cu") and facts.lists_images(build.facts)):
             return None
-        if variant in (published := [default, *sorted(build.facts[sort])]):
+        if variant in (published := [default_cuda, *sorted(build.facts[kind_of_image])]):
             return None
         return (
             f"vLLM publishes no {variant} image of {name}, only {', '.join(filter(None, published))}; "

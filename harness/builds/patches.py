@@ -33,30 +33,32 @@ print(json.dumps({"root": str(root), "folders": folders, "files": files, "path":
 
 
 def patched(server: Server, runtime: Runtime) -> tuple[Path, str]:
-    """Apply a server's patches. Return the patched package's folder, and a PYTHONPATH that puts it first.
+    """Make a patched vLLM for a server. Return the folder that holds it, and a PYTHONPATH that puts it first.
 
-    Raises UntestableError if a patch cannot be read or applied.
+    The original is not changed: the folder has patched copies of the files that the patches touch, and links to all the
+    others. Raises UntestableError if a patch cannot be read or applied.
     """
     diffs = [_read_diff(file) for file in server.patch]
     touched = sorted(
         {path for file, diff in zip(server.patch, diffs, strict=True) for path in _touched_paths(file, diff)}
     )
-    found = look(server, runtime, touched)
+    original = look(server, runtime, touched)
 
     def build(folder: Path) -> None:
-        for name, content in found["files"].items():
+        """Copy the touched files into `folder`, patch them, and link to everything else in the original vLLM."""
+        for name, content in original["files"].items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_bytes(content.encode("latin-1"))
         for file, diff in zip(server.patch, diffs, strict=True):
             _git_apply(file, diff, folder, f"--include={_PACKAGE}/*")
-        for inner, names in found["folders"].items():
-            (folder / inner).mkdir(parents=True, exist_ok=True)
-            for path in (PurePosixPath(inner, name) for name in names if name != "__pycache__"):
-                if str(path) not in (*touched, *found["folders"]):
-                    (folder / path).symlink_to(PurePosixPath(found["root"], path))
+        for subfolder, names in original["folders"].items():
+            (folder / subfolder).mkdir(parents=True, exist_ok=True)
+            for path in (PurePosixPath(subfolder, name) for name in names if name != "__pycache__"):
+                if str(path) not in (*touched, *original["folders"]):
+                    (folder / path).symlink_to(PurePosixPath(original["root"], path))
 
-    folder = made_once("patched", [found, [hashlib.sha256(diff).hexdigest() for diff in diffs]], build)
-    return folder, os.pathsep.join(filter(None, [str(folder), found["path"]]))
+    folder = made_once("patched", [original, [hashlib.sha256(diff).hexdigest() for diff in diffs]], build)
+    return folder, os.pathsep.join(filter(None, [str(folder), original["path"]]))
 
 
 def texts(server: Server) -> dict[str, str]:
@@ -96,20 +98,23 @@ def _touched_paths(file: str, diff: bytes) -> list[str]:
 
     Raises UntestableError if there are none, or if the patch changes compiled code.
     """
-    with tempfile.TemporaryDirectory() as nowhere:
+    with tempfile.TemporaryDirectory() as empty_folder:
         # The reversed patch lists the old name of a file that is renamed.
-        listed = "".join(_git_apply(file, diff, Path(nowhere), "--numstat", "-z", *way) for way in ([], ["--reverse"]))
+        listed = "".join(
+            _git_apply(file, diff, Path(empty_folder), "--numstat", "-z", *direction)
+            for direction in ([], ["--reverse"])
+        )
     paths = [entry.rpartition("\t")[2] for entry in listed.split("\0") if entry]
     if compiled := [path for path in paths if path.startswith(_COMPILED)]:
         raise UntestableError(
             f"the patch {file} changes {compiled[0]}, which needs a build", cure="use a built image or venv"
         )
-    ours = [path for path in paths if path.startswith(f"{_PACKAGE}/") and ".." not in path.split("/")]
-    if not ours:
+    in_package = [path for path in paths if path.startswith(f"{_PACKAGE}/") and ".." not in path.split("/")]
+    if not in_package:
         raise UntestableError(
             f"the patch {file} changes nothing under vllm/", cure="make it with `git diff` in vLLM's root"
         )
-    return ours
+    return in_package
 
 
 def _git_apply(file: str, diff: bytes, folder: Path, *options: str) -> str:

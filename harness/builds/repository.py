@@ -38,36 +38,45 @@ class Repository:
         return [name for name in names if versions.is_release(name) and "rc" not in name]
 
     def commit(self, name: str, say: Say) -> str:
-        """Return all 40 digits of a release, a short commit or a branch. Raises UntestableError."""
+        """Return the full commit hash of a release, a short commit or a branch. Raises UntestableError.
+
+        crashladder's own clone is fetched first, unless the name cannot move and is there already.
+        """
         is_release = versions.is_release(name)
         revision = f"v{name}" if is_release else name
-        if not ((is_release or versions.is_commit(name)) and self.has(revision)):
+        cannot_move = is_release or versions.is_commit(name)
+        if not (cannot_move and self.has(revision)):
             self._update(say)
         if found := self.has(revision):
             return found
         if self._checkout:
-            self._read("rev-parse", "--git-dir")  # says why, if it is no repository
+            self._read("rev-parse", "--git-dir")  # raises a better error if the folder is no repository
             raise UntestableError(
                 f"{self.folder} has no commit {revision}", cure="correct it, or `git fetch --tags` there"
             )
         raise UntestableError(f"{self._remote} has no commit {revision}")
 
     def has(self, revision: str) -> str | None:
-        """Return all 40 digits of a revision that is here already, or None."""
+        """Return the full commit hash of a revision, or None if the local repository lacks it. Nothing is fetched."""
         with suppress(UntestableError):
             return self._read("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}").strip()
         return None
 
     def first_parents(self, old: str, new: str) -> list[str]:
-        """Return the commits that lead to `new`, oldest first, from the last one that `old` has too."""
+        """Return the commits that lead to `new` along first parents, oldest first. Raises UntestableError.
+
+        The list starts with the last of them that is in the history of `old` too, which is normally `old` itself. If
+        `new` is in that history, it is the only one.
+        """
         lines = self._read("rev-list", "--first-parent", "--parents", "--reverse", f"{old}..{new}").splitlines()
         if not lines:
             return [new]
-        if len(oldest := lines[0].split()) < 2:
+        _oldest, *parents = lines[0].split()  # each line has a commit, and then its parents
+        if not parents:
             raise UntestableError(
                 f"{self.folder} has no history between them", cure="if it is shallow, `git fetch --unshallow`"
             )
-        return [oldest[1], *(line.split()[0] for line in lines)]
+        return [parents[0], *(line.split()[0] for line in lines)]
 
     def before(self, commit: str, count: int) -> list[str]:
         """Return so many commits before one, by first parent, the nearest first."""
@@ -91,7 +100,10 @@ class Repository:
         return _git(self.folder, *words).decode(errors="replace")
 
     def _update(self, say: Say) -> None:
-        """Make the clone or fetch into it, once. It gets the files of a commit only when they are read."""
+        """Clone vLLM into the cache, or fetch into that clone, at most once. The user's own checkout is never fetched.
+
+        The clone has only the history, and git downloads a file when it is first read. Raises OutOfReachError.
+        """
         if self._checkout or self._is_current:
             return
 
@@ -119,6 +131,6 @@ def _git(folder: Path | None, *words: str) -> bytes:
     except OSError:
         raise UntestableError("this needs git, which is not installed") from None
     if done.returncode:
-        first = done.stderr.decode(errors="replace").strip().partition("\n")[0]
-        raise UntestableError(f"git{f' in {folder}' if folder else ''}: {first.removeprefix('fatal: ')}")
+        first_error_line = done.stderr.decode(errors="replace").strip().partition("\n")[0]
+        raise UntestableError(f"git{f' in {folder}' if folder else ''}: {first_error_line.removeprefix('fatal: ')}")
     return done.stdout

@@ -42,9 +42,15 @@ class Venv:
 
     @property
     def torch_backend(self) -> str | None:
-        """Which of PyTorch's own indexes to use, or None for the ordinary index of packages."""
-        if self.index or self.variant:
-            return None if self.index else self.variant
+        """Which of PyTorch's own indexes to install from, such as `cu129`, or None for the ordinary index of packages.
+
+        A site's own index of packages is always used. Otherwise it is that of the variant, if one was chosen. Without
+        one, only a release for CUDA 12 on aarch64 needs such an index.
+        """
+        if self.index:
+            return None
+        if self.variant:
+            return self.variant
         release = facts.of_version(self.build.version)
         # For aarch64, the ordinary index has a PyTorch with CUDA only since CUDA 13.
         cuda = release and (release.default("cuda") or _EARLY_ARM_CUDA)
@@ -52,6 +58,7 @@ class Venv:
 
     @property
     def folder(self) -> Path:
+        """The folder of this environment in the cache. Its name has a hash of all that decides what is in it."""
         if self.is_community_build:
             return community.venv_of(self.build.key)
         # Machines of two kinds may share the cache.
@@ -69,19 +76,19 @@ class Venv:
 
     @property
     def is_complete(self) -> bool:
-        return self._mark.exists() and (self.folder / "bin" / "python").exists()
+        return self._complete_file.exists() and (self.folder / "bin" / "python").exists()
 
     @property
     def laid_over(self) -> str | None:
         """The commit whose wheel it was made from, if that is not its own."""
-        return (self._mark.read_text() or None) if self.is_complete else None
+        return (self._complete_file.read_text() or None) if self.is_complete else None
 
     @property
-    def _mark(self) -> Path:
+    def _complete_file(self) -> Path:
         return self.folder / f"{_COMPLETE}{self.build.key}"
 
     def was_made_before(self, moment: datetime) -> bool:
-        return self.is_complete and self._mark.stat().st_mtime < moment.timestamp()
+        return self.is_complete and self._complete_file.stat().st_mtime < moment.timestamp()
 
     def packages(self) -> dict[str, str]:
         """Return the version of each package beside vLLM."""
@@ -93,14 +100,18 @@ class Venv:
             os.utime(self.folder)
 
     def install(self, requirement: str, say: Say) -> None:
-        """Install it from a wheel's URL or a pinned name, unless it is there. Raises UntestableError."""
+        """Install this build unless it is there already, with FlashInfer's kernels. Raises UntestableError.
+
+        `requirement` is what uv is to install: a wheel's URL, or `vllm==VERSION`.
+        """
         downloads = cache_root() / DOWNLOADS / short_hash(os.geteuid())
         # On the same disk, uv links a package into each environment that has it, and copies nothing.
         variables = {"UV_CACHE_DIR": str(downloads)} | ({"UV_DEFAULT_INDEX": self.index} if self.index else {})
 
         def fill() -> None:
+            """Install the build into its empty folder, and then drop vLLM's wheel from uv's cache of downloads."""
             downloads.mkdir(parents=True, exist_ok=True)
-            downloads.touch()
+            downloads.touch()  # its time says when it was last used
             if self.is_community_build:
                 return community.install(self.folder, self.build.key, variables, say)
             say(f"installing vLLM {self.build.name}")
@@ -118,12 +129,16 @@ class Venv:
                 wheels.uv(variables | {"UV_LOCK_TIMEOUT": "1"}, "cache", "clean", "vllm")
             return None
 
-        self._make(fill, "")
+        self._make(fill, laid_over="")
 
     def lay_over(self, base: "Venv", files: dict[str, bytes | None]) -> None:
-        """Make it a copy of `base` with these files changed, or deleted for None. All others are hard links."""
+        """Make this environment as a copy of the installed one `base`, with some Python files changed.
+
+        `files` maps each path in site-packages to its new content, or to None to delete it. All others are hard links.
+        """
 
         def fill() -> None:
+            """Hard-link the files of `base` into this folder, and then replace or delete each changed file."""
             marks = shutil.ignore_patterns(f"{_COMPLETE}*")
             shutil.copytree(base.folder, self.folder, symlinks=True, ignore=marks, copy_function=os.link)
             root = wheels.site_packages(self.folder)
@@ -135,14 +150,20 @@ class Venv:
                     file.parent.mkdir(parents=True, exist_ok=True)
                     file.write_bytes(content)
                     continue
-                for folder in (file.parent / "__pycache__", *file.parents[: name.count("/") - 1]):
-                    with suppress(OSError):  # Python would still import an empty one
+                # Remove the folders that are now empty, since Python would still import them as packages.
+                subpackages = file.parents[: name.count("/") - 1]  # those below vllm/ itself
+                for folder in (file.parent / "__pycache__", *subpackages):
+                    with suppress(OSError):
                         folder.rmdir()
 
-        self._make(fill, base.build.key)
+        self._make(fill, laid_over=base.build.key)
 
     def _make(self, fill: Callable[[], None], laid_over: str) -> None:
-        """Fill the folder, unless it is complete. A run that needs it meanwhile waits."""
+        """Call `fill` to create the environment, unless it is complete, and then mark it as complete.
+
+        A lock makes other runs wait meanwhile, and a failure leaves no folder. `laid_over` is written in the mark: it
+        is the commit whose build was copied, or "" for an install from the build's own wheel.
+        """
         if self.is_complete:
             return
         self.folder.parent.mkdir(parents=True, exist_ok=True)
@@ -155,4 +176,4 @@ class Venv:
             except BaseException:
                 shutil.rmtree(self.folder, ignore_errors=True)
                 raise
-            self._mark.write_text(laid_over)
+            self._complete_file.write_text(laid_over)

@@ -88,7 +88,10 @@ class RunningMember(ABC):
         return {}
 
     def news(self, seconds: float, waiting: Callable[[str], None]) -> NodeNews:
-        """Ask any other nodes what has happened to them. Wait so long, calling `waiting`, for one that is silent."""
+        """Ask any other nodes what has happened to them, such as a reboot.
+
+        Wait up to `seconds` for a node that does not answer, and call `waiting` with a progress line meanwhile.
+        """
         return NodeNews()
 
     def stacks(self) -> str:
@@ -174,7 +177,8 @@ class Runtime(ABC):
     def pin_image(self, image: str, platform: str | None, say: Say, *, refresh: bool, here: bool) -> str | None:
         """Return a name for an image that stays the same when its tag moves, or None to go on using the tag.
 
-        `refresh` asks for the latest one. `here` says that only this machine will run it. Raises UntestableError.
+        `refresh` asks for what the tag means in its registry now. `here` says that only this machine will run the
+        image, so an id of the local engine would do. Raises UntestableError.
         """
         return digests.by_registry(image) if refresh else None
 

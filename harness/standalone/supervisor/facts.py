@@ -13,7 +13,7 @@ from .errors import SupervisorError, output_of
 
 
 def facts() -> dict[str, Any]:
-    """Return the node's name, its boot, its addresses, its GPUs and the kernel's lines about Xids."""
+    """Return this node's name, the id of its current boot, its addresses, its GPUs, and the kernel's GPU errors."""
     return {
         "name": os.uname().nodename,
         "boot": Path("/proc/sys/kernel/random/boot_id").read_text().strip(),
@@ -24,7 +24,7 @@ def facts() -> dict[str, Any]:
 
 
 def _addresses() -> list[tuple[str, str]]:
-    """Return each IPv4 address with its interface first. Without the program `ip`, return none."""
+    """Return (interface, address) for each IPv4 address of this node. The list is empty without the program `ip`."""
     ip = shutil.which("ip") or shutil.which("ip", path="/usr/sbin:/sbin") or "ip"
     found = []
     with suppress(SupervisorError):

@@ -38,7 +38,10 @@ def pack(folder: Path) -> str:
 
 
 def unpack(path: str, packed: str) -> None:
-    """Make a new folder from what `pack` returned. No other run sees it half made."""
+    """Create the folder `path` from `packed`, a tar archive in base64 that `pack` made on another node.
+
+    It is unpacked beside its place and then renamed, so that no other run sees it half made.
+    """
     target = Path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:

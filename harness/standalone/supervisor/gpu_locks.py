@@ -43,7 +43,7 @@ def try_lock(uuid: str, held: ExitStack) -> bool:
     name = re.sub(r"[^\w-]", "_", uuid)
     path = f"{_LOCKS}/crashladder-{name}.lock"
     try:
-        # Another user's file in /tmp can be opened, but not with O_CREAT.
+        # Create the file in a separate step: another user's file in /tmp can be opened, but not with O_CREAT.
         with suppress(FileExistsError):
             made = os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY)
             os.fchmod(made, 0o644)

@@ -14,7 +14,7 @@ from .errors import SupervisorError, output_of
 
 _SECONDS = 20  # a driver in trouble can keep nvidia-smi for ever
 _KERNEL_LOGS = (["dmesg"], ["journalctl", "--dmesg", "--quiet", "--no-pager"])
-_XID = re.compile(r"NVRM: Xid \(PCI:(\w+:\w+:\w+)[^)]*\): (\d+)")
+_XID = re.compile(r"NVRM: Xid \(PCI:(?P<bus>\w+:\w+:\w+)[^)]*\): (?P<xid>\d+)")
 
 
 class ListedGpu(NamedTuple):
@@ -34,7 +34,10 @@ def names() -> list[str]:
 
 
 def listed(visible: str | None) -> list[ListedGpu]:
-    """Return the GPUs that a value of CUDA_VISIBLE_DEVICES names, or all without one. Raises SupervisorError."""
+    """Ask nvidia-smi for the GPUs that `visible` names, as CUDA_VISIBLE_DEVICES would, or for all if it is None.
+
+    Raises SupervisorError.
+    """
     words = ["nvidia-smi", "--query-gpu=memory.used,index,uuid,pci.bus_id", "--format=csv,noheader,nounits"]
     if visible:
         words.append(f"--id={visible}")
@@ -42,12 +45,13 @@ def listed(visible: str | None) -> list[ListedGpu]:
     for row in output_of(words, _SECONDS).splitlines():
         with suppress(ValueError):  # a warning among the rows
             mib, number, uuid, bus = row.split(", ")
-            found.append(ListedGpu(int(mib) << 20 if mib.isdecimal() else 0, number, uuid, bus))
+            used = int(mib) * 2**20 if mib.isdecimal() else 0  # no number if it has no memory of its own
+            found.append(ListedGpu(used=used, number=number, uuid=uuid, bus=bus))
     return found
 
 
 def xid_lines() -> list[str] | None:
-    """Return the lines of the kernel's log that report an Xid, or None if this user may not read that log."""
+    """Return the kernel's log lines that report an Xid, a GPU's error code, or None if this user may not read them."""
     for words in _KERNEL_LOGS:
         with suppress(SupervisorError):
             if log := output_of(words, _SECONDS):
@@ -56,10 +60,10 @@ def xid_lines() -> list[str] | None:
 
 
 def xids_on(buses: Sequence[str], lines: Iterable[str]) -> tuple[int, ...]:
-    """Return the Xids in the kernel's lines that are about the GPUs on these buses."""
+    """Return the Xids, the NVIDIA driver's error codes, that these kernel log lines report for GPUs on these buses."""
     found = []
     for match in filter(None, map(_XID.search, lines)):
         # The kernel writes 0000:3b:00 where nvidia-smi writes 00000000:3B:00.0.
-        if any(match[1].lower() in bus.lower() for bus in buses):
-            found.append(int(match[2]))
+        if any(match["bus"].lower() in bus.lower() for bus in buses):
+            found.append(int(match["xid"]))
     return tuple(found)

@@ -24,7 +24,10 @@ class Footprint:
     """All that a boot has put on this host. A later run can make one from the boot's mark, and clear it away."""
 
     def __init__(self, mark: str, folder: Path, handle: Mapping[str, Any]) -> None:
-        """`folder` is the boot's temporary one. `handle` is what `handle()` gave an earlier run, or is empty."""
+        """Begin to track the processes and shared-memory segments of the boot with this mark.
+
+        `folder` is the boot's temporary folder. `handle` has those that an earlier run saw, or is empty.
+        """
         self._folder = folder
         self.processes = BootProcesses(mark, handle.get("processes", ()))
         self.segments = BootSegments(folder / "crashladder-segments.json", handle.get("segments", ()))
@@ -40,28 +43,32 @@ class Footprint:
         return live
 
     def clear(self) -> bool:
-        """End the processes, and delete the segments and the folder. Return True if a process or a segment was left.
+        """End the boot's processes, and delete its shared-memory segments and its temporary folder.
 
-        A process that is stuck in the driver may outlast this. `scan` then still shows it.
+        Return True if there was a process or a segment. The processes get SIGTERM, and soon afterwards SIGKILL. One
+        that is stuck in the GPU driver may outlast the wait, and `scan` then still shows it.
         """
-        found = self.scan()
-        send_signal(found, signal.SIGTERM)
-        send_signal(found, signal.SIGCONT)  # a stopped process acts on SIGTERM only once it goes on
+        live_at_first = self.scan()
+        send_signal(live_at_first, signal.SIGTERM)
+        send_signal(live_at_first, signal.SIGCONT)  # a stopped process acts on SIGTERM only once it goes on
         kill_at = time.monotonic() + _GRACE
-        while (left := self.scan()) and time.monotonic() < kill_at + RELEASE_SECONDS:
+        while (still_live := self.scan()) and time.monotonic() < kill_at + RELEASE_SECONDS:
             if time.monotonic() > kill_at:
-                send_signal(left, signal.SIGKILL)
+                send_signal(still_live, signal.SIGKILL)
             time.sleep(0.02)
         had_segments = self.segments.remove()
         shutil.rmtree(self._folder, ignore_errors=True)
-        return had_segments or bool(found)
+        return had_segments or bool(live_at_first)
 
 
 class Member:
     """A command that runs in a session of its own, with a boot's mark in its environment."""
 
     def __init__(self, mark: str, folder: Path, words: Sequence[str], env: Mapping[str, str]) -> None:
-        """Make the temporary `folder`, and start the command. Raises SupervisorError."""
+        """Make the temporary `folder`, and start the command `words`. Raises SupervisorError.
+
+        The boot's `mark` is put in its environment, by which its processes are found again.
+        """
         folder.mkdir(mode=0o700, exist_ok=True)
         self.footprint = Footprint(mark, folder, {})
         self.footprint.segments.save()

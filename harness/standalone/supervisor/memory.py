@@ -18,7 +18,7 @@ class MemoryGuard:
     """
 
     def __init__(self, floor: int, stop: Callable[[], None]) -> None:
-        """A floor of 0 turns the guard off."""
+        """Start a thread that calls `stop` if the host's available memory falls below `floor` bytes. 0 turns it off."""
         self._floor, self._stop = floor, stop
         self.left: int | None = None  # the bytes that were available, once the guard has acted
         self._done = threading.Event()
@@ -41,7 +41,7 @@ class MemoryGuard:
         self._thread.join()
 
     def _watch(self) -> None:
-        """Poll the available memory until the guard is closed or acts."""
+        """Poll the available memory until the guard is closed. Below the floor, note it and stop the server."""
         while self._floor and not self._done.wait(_GUARD_INTERVAL):
             available = available_memory()
             if available is not None and available < self._floor:

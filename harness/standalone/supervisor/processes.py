@@ -30,10 +30,10 @@ class BootProcesses:
     """
 
     def __init__(self, mark: str, known: Iterable[tuple[int, int]] = ()) -> None:
-        """`known` has the pid and the birth of each process that an earlier run saw to be ours."""
+        """`mark` identifies the boot. `known` has the pid and the start time of its processes seen so far."""
         self._mark = mark
         self.known = {(pid, born) for pid, born in known}
-        self._unmarked: set[tuple[int, int]] = set()
+        self._unmarked: set[tuple[int, int]] = set()  # those without the mark, so that each is read only once
 
     def adopt(self, pid: int) -> None:
         """Count a process as part of this boot."""
@@ -41,7 +41,11 @@ class BootProcesses:
             self.known = self.known | {(pid, process.born)}
 
     def scan(self) -> dict[int, Process]:
-        """Look for the boot's processes, and return the live ones by pid."""
+        """Look for the boot's processes, remember them, and return the live ones by pid.
+
+        They are those that have the boot's mark or were seen before, and all that descend from one of them or share its
+        session. The supervisor's own session does not count.
+        """
         table = {pid: process for pid in all_pids() if (process := read_process(pid))}
         ours = {pid for pid, process in table.items() if self._is_marked(pid, process.born)}
         own_session = os.getsid(0)
@@ -61,7 +65,10 @@ class BootProcesses:
         send_signal(same, signal.SIGKILL)
 
     def _is_marked(self, pid: int, born: int) -> bool:
-        """Return True if a process is known to be ours, or has the boot's mark in its environment."""
+        """Return True if a process is known to be the boot's, or has the boot's mark in its environment.
+
+        `born` is its start time, which tells it from another with the same pid. One without the mark is read only once.
+        """
         if (pid, born) in self.known:
             return True
         if (pid, born) in self._unmarked:

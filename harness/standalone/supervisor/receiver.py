@@ -34,7 +34,10 @@ class _SentModules:
 
 
 def main() -> None:
-    """Read one call, make it, and print its answer."""
+    """Read a call as one line of JSON, import the modules that came with it, and call the function that it names.
+
+    The result, or the error, is printed as JSON on standard error, after a marker.
+    """
     call = json.loads(sys.stdin.buffer.readline())
     sys.meta_path.insert(0, _SentModules(call["sources"]))
     function = getattr(importlib.import_module(call["module"]), call["function"])

@@ -69,7 +69,10 @@ class News(TypedDict, total=False):
 
 
 def supervise(order: Order) -> None:
-    """Run a member until the head is done with it or is gone, and then clear it away."""
+    """Run one member of a server on this node, as ordered by the head, which is the node that runs crashladder.
+
+    News of the member is sent to the head. When the head is done or gone, or a signal comes, it is cleared away.
+    """
     signalled = threading.Event()
     for number in _SIGNALS:
         signal.signal(number, lambda *_: signalled.set())
@@ -85,8 +88,10 @@ def supervise(order: Order) -> None:
             _tell({"started": True})
             _watch(order, member, signalled)
         finally:
-            member.footprint.scan()  # for its segments, which a process no longer shows once it is killed
-            member.kill()  # before its container, which a `docker run` may be about to create
+            # Scan first: only a live process shows which shared memory it uses.
+            member.footprint.scan()
+            # Kill before any container is removed, or a `docker run` that is still starting could create one later.
+            member.kill()
             _clear(member.footprint, order["mark"], order["in_docker"])
         _tell({"cleared": True})
         copier.join(1)
@@ -113,7 +118,10 @@ def _temp_folder(mark: str) -> Path:
 
 
 def _take_gpus(order: Order, held: ExitStack) -> str:
-    """Lock the order's GPUs until `held` is closed. Return them as a value for CUDA_VISIBLE_DEVICES."""
+    """Lock as many GPUs as the order asks for, until `held` is closed. Return them as CUDA_VISIBLE_DEVICES takes them.
+
+    Their PCI buses are sent to the head, to match the driver's errors by. Raises SupervisorError if too few are free.
+    """
     if not (count := order["gpu_count"]):
         return ""
     listed = gpus.listed(order["visible_gpus"] or os.environ.get("CUDA_VISIBLE_DEVICES"))
@@ -132,21 +140,25 @@ def _take_gpus(order: Order, held: ExitStack) -> str:
 
 
 def _start(order: Order, chosen_gpus: str) -> Member:
-    """Start the order's command on the chosen GPUs."""
+    """Start the order's command, with `chosen_gpus` in place of the placeholder in its words and its variables."""
     folder = _temp_folder(order["mark"])
     words = [word.replace(CHOSEN_GPUS, chosen_gpus) for word in order["words"]]
-    own = {name: value.replace(CHOSEN_GPUS, chosen_gpus) for name, value in order["env"].items()}
-    return Member(order["mark"], folder, [*_KEEP_MARK, *words], {**os.environ, "TMPDIR": str(folder), **own})
+    order_env = {name: value.replace(CHOSEN_GPUS, chosen_gpus) for name, value in order["env"].items()}
+    return Member(order["mark"], folder, [*_KEEP_MARK, *words], {**os.environ, "TMPDIR": str(folder), **order_env})
 
 
 def _watch(order: Order, member: Member, signalled: threading.Event) -> None:
-    """Send news of a member until the head is gone, a signal comes or the memory guard acts."""
+    """Watch a member, and tell the head, which sent the order, when it exits or one of vLLM's workers in it ends.
+
+    Return once the head is gone, `signalled` is set, or the memory guard has killed the member for lack of memory.
+    """
     head, ranks = _Head(), _Ranks(member, short_name(order["mark"]) if order["in_docker"] else None)
     guard = MemoryGuard(order["memory_floor"], member.kill)
     told_exit = False
     while head.still_there(_POLL) and not signalled.is_set():
         code = member.exit_code()
-        if guard.left is not None:  # read after the code, so that the guard's own kill is never told as an exit
+        # `guard.left` is set once the guard acts. It is read after the exit code, so its kill is never told as an exit.
+        if guard.left is not None:
             _tell({"memory_left": guard.left})
             break
         if code is not None and not told_exit:
@@ -164,7 +176,10 @@ class _Head:
         self._heard_at = time.monotonic()
 
     def still_there(self, seconds: float) -> bool:
-        """Listen for so long. Return False if the input is closed, or has been silent for too long."""
+        """Wait up to `seconds` for a line on standard input, which the head sends now and then while it is alive.
+
+        Return False if the head has closed the input, or has been silent for too long.
+        """
         readable, _, _ = select.select([0], [], [], seconds)
         if readable:
             self._heard_at = time.monotonic()
@@ -176,7 +191,7 @@ class _Ranks:
     """The ranks and engines of a member. When one of them ends, the member's own process may go on without a word."""
 
     def __init__(self, member: Member, container: str | None) -> None:
-        """`container` is the name of the member's container, if it has one."""
+        """Begin to watch vLLM's workers and engines in a member. `container` names its container, if any."""
         self._member, self._container = member, container
         # A container's processes are only watched, and never signalled: its engine's pids may be another host's.
         self._in_container = BootProcesses(container or "")
@@ -184,16 +199,22 @@ class _Ranks:
         self._scanned_at = time.monotonic()
 
     def one_has_ended(self) -> bool:
-        """Scan the member's processes if a scan is due. Return True if a rank has ended since the last one."""
+        """Return True if one of vLLM's workers or engines in the member has ended since the last scan of its processes.
+
+        If that scan was only a moment ago, return False without another.
+        """
         if time.monotonic() - self._scanned_at < _SCAN_SECONDS:
             return False
         live = self._live_processes()
         self._scanned_at = time.monotonic()
-        ended = [self._times_seen.pop(pid) for pid in list(self._times_seen) if pid not in live]
+        sightings_of_ended = [self._times_seen.pop(pid) for pid in list(self._times_seen) if pid not in live]
         self._times_seen.update(_ranks_among(live))
-        return any(times > 1 for times in ended)  # one that was seen only once may have been a passing helper
+        return any(
+            times > 1 for times in sightings_of_ended
+        )  # one that was seen only once may have been a passing helper
 
     def _live_processes(self) -> Mapping[int, Process]:
+        """Return the member's live processes by pid. For a container, those are its first process and its relatives."""
         if self._container is None:
             return self._member.footprint.scan()
         if not self._in_container.known and (pid := containers.main_pid(self._container)):
@@ -202,7 +223,10 @@ class _Ranks:
 
 
 def _ranks_among(processes: Mapping[int, Process]) -> list[int]:
-    """Return the pids of vLLM's ranks and engines. What a rank forks has the rank's name for a moment, and is none."""
+    """Return the pids of vLLM's workers and engines among these processes, which name themselves `VLLM::...`.
+
+    A process that one of them has just forked still has its parent's name, and is left out.
+    """
     found = []
     for pid, process in processes.items():
         parent = processes.get(process.parent)
@@ -212,7 +236,10 @@ def _ranks_among(processes: Mapping[int, Process]) -> list[int]:
 
 
 def _clear(footprint: Footprint, mark: str, in_docker: bool) -> bool:
-    """Remove a boot's containers and the rest of its footprint. Return True if there was anything."""
+    """Remove a boot's containers, processes, shared memory and temporary folder. Return True if it had left anything.
+
+    Raises SupervisorError if a container or a process will not go.
+    """
     try:
         had_containers = in_docker and containers.remove(mark)
     finally:
@@ -223,7 +250,10 @@ def _clear(footprint: Footprint, mark: str, in_docker: bool) -> bool:
 
 
 def _copy_to_head(output: Iterable[bytes]) -> None:
-    """Pass the member's output on. If the member held the connection, that would outlive a killed supervisor."""
+    """Copy the member's output to standard output, which is the connection to the node that runs crashladder.
+
+    The member does not write there itself, or it would keep the connection open after this supervisor was killed.
+    """
     for chunk in output:
         with suppress(OSError):  # the head is gone, and the member is about to end
             while chunk:

@@ -21,33 +21,40 @@ class BootSegments:
     """
 
     def __init__(self, notes: Path, known: Iterable[tuple[str, int]] = ()) -> None:
-        """Go on from the file `notes` if there is one. Otherwise no segment that exists now is ours, but `known`."""
-        self._notes = notes
-        self._older = set(_segments())  # inodes
+        """Begin to track a boot's files in /dev/shm. `known` has the name and the inode of those seen so far.
+
+        Any other that exists now is older than the boot, and so not its own. But if an earlier supervisor of this boot
+        has saved the file `notes`, that says which are older, and adds to the known ones.
+        """
+        self._notes_file = notes
+        self._older_inodes = set(_segments())
         self.known = {(name, inode) for name, inode in known}
         with suppress(OSError, ValueError):
             if notes.stat().st_uid == os.geteuid():  # anyone can make a folder in /tmp
                 saved = json.loads(notes.read_text())
-                self._older = set(saved["older"])
+                self._older_inodes = set(saved["older"])
                 self.known |= {(name, inode) for name, inode in saved["known"]}
 
     def note(self, pids: Collection[int]) -> None:
-        """Remember each new segment that one of these processes uses."""
-        new = {(name, inode) for inode, name in _segments().items() if inode not in self._older} - self.known
+        """Remember each file in /dev/shm that is newer than the boot, and that one of these processes uses."""
+        new = {(name, inode) for inode, name in _segments().items() if inode not in self._older_inodes} - self.known
         in_use = _in_use(pids) if new else set()
         if ours := {(name, inode) for name, inode in new if inode in in_use}:
             self.known = self.known | ours
             self.save()
 
     def save(self) -> None:
-        """Write the notes. A full disk costs only the clean-up after a `kill -9`, so it is no error."""
+        """Save which shared-memory segments are the boot's, so that they can be deleted even after a `kill -9`.
+
+        A failure, such as a full disk, costs only that clean-up, and so is ignored.
+        """
         with suppress(OSError):
-            unfinished = self._notes.with_suffix(".new")
-            unfinished.write_text(json.dumps({"older": sorted(self._older), "known": sorted(self.known)}))
-            unfinished.replace(self._notes)
+            unfinished = self._notes_file.with_suffix(".new")
+            unfinished.write_text(json.dumps({"older": sorted(self._older_inodes), "known": sorted(self.known)}))
+            unfinished.replace(self._notes_file)
 
     def remove(self) -> bool:
-        """Delete the boot's leftover segments that no process uses. Return True if there were leftovers."""
+        """Delete the boot's files in /dev/shm, except those that are still in use. Return True if any were there."""
         left = self.known & {(name, inode) for inode, name in _segments().items()}
         in_use = _in_use(processes.all_pids()) if left else set()
         for name, inode in left:
@@ -72,11 +79,11 @@ def _in_use(pids: Collection[int]) -> set[int]:
     files = processes.open_files(pids)
     inodes = {inode for inode, name in _segments().items() if str(_SHM / name) in files}
     # A container may have a /dev/shm of its own, with the same inodes on another device.
-    number = _SHM.stat().st_dev
-    device = f"{os.major(number):02x}:{os.minor(number):02x}".encode()
+    device_number = _SHM.stat().st_dev
+    device = f"{os.major(device_number):02x}:{os.minor(device_number):02x}".encode()
     for pid in pids:
         with suppress(OSError):
             rows = Path(f"/proc/{pid}/maps").read_bytes().splitlines()
             mapped = [row.split() for row in rows if b" /dev/shm/" in row]
-            inodes |= {int(fields[4]) for fields in mapped if fields[3] == device}
+            inodes |= {int(inode) for _range, _mode, _offset, on_device, inode, *_ in mapped if on_device == device}
     return inodes
