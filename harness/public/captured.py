@@ -15,8 +15,8 @@ _TOKEN = re.compile(
     rf"""(?P<safe>{REFERENCE.pattern}|(?<=[a-z])'[st]\b|0x[0-9a-f]{{1,12}}\b)|(?P<quote>['"`])(?:(?P<quoted>[\w.]+)(?P=quote))?"""
     r"|(?P<number>\d[\d.,]*\d|\d)(?:-?[A-Za-z]{1,3})?\b|(?P<word>\w+)|(?P<foreign>[^ -~]|[@\\])"
 )
-_LONGEST_ANYWHERE = 3
-_LONGEST_NUMBER = 7  # characters; enough for a size or an index, and too few for a telephone or an account
+_LONGEST_OTHER_NUMBER = 3
+_LONGEST_SIZE = 7  # characters; enough for a size or an index, and too few for a telephone or an account
 # A number of more than three digits may be someone's code, unless it stands where a size or an index does.
 _BEFORE_A_SIZE = re.compile(
     r"(?:[=<>\[(]|\d,|\b(?:size|index|length|len|dimension|shape|than|got|expected|line|for)) ?$"
@@ -32,25 +32,35 @@ _RECOGNISED_BY = 20  # characters at the start of a message
 
 
 def safe_start(message: str, names: Container[str] = ()) -> str:
-    """Return a server's message as far as it is known to be safe. `names` are those in the code that raised it."""
+    """Return a server's message up to the first word that may quote a captured request, with WITHHELD for the rest.
+
+    A kernel's failed assertion is returned whole. `names` are the names in the code that raised the error, which are
+    safe to post.
+    """
     if _ASSERTION.fullmatch(message):
         return message
-    numbers = 0
+    numbers_in_a_row = 0
     for token in _TOKEN.finditer(message):
-        numbers = numbers + 1 if token["number"] else 0
-        if numbers > _MOST_NUMBERS or not _is_safe(token, names):
+        numbers_in_a_row = numbers_in_a_row + 1 if token["number"] else 0
+        if numbers_in_a_row > _MOST_NUMBERS or not _is_safe(token, names):
             # What follows a colon is often quoted whole, and may start with common words.
-            start = message[: token.start()]
-            return (start[: start.rfind(": ") + 2] if ": " in start else start) + WITHHELD
+            before = message[: token.start()]
+            return (before[: before.rfind(": ") + 2] if ": " in before else before) + WITHHELD
     return message
 
 
 def safe_sentence(sentence: str, messages: Iterable[str]) -> str:
-    """Return a sentence of crashladder's own, which may end by quoting a server, or one of its known `messages`."""
-    starts = [sentence.find(each[:_RECOGNISED_BY]) for each in messages if each[:_RECOGNISED_BY] in sentence]
+    """Return a sentence of crashladder's own, cut short where a server's words in it may quote a captured request.
+
+    The server's words are taken to begin at the first colon or opening quote, or where one of the server's known
+    `messages` begins, whichever comes first. The text before that is kept as it is.
+    """
+    quote_starts = [
+        sentence.find(message[:_RECOGNISED_BY]) for message in messages if message[:_RECOGNISED_BY] in sentence
+    ]
     if quotation := _QUOTATION.search(sentence):
-        starts.append(quotation.start())
-    start = min(starts, default=len(sentence))
+        quote_starts.append(quotation.start())
+    start = min(quote_starts, default=len(sentence))
     return sentence[:start] + safe_start(sentence[start:])
 
 
@@ -70,7 +80,7 @@ def _is_safe(token: re.Match[str], names: Container[str]) -> bool:
         text = token.string
         start = token.start()
         is_size = _BEFORE_A_SIZE.search(text[max(start - 12, 0) : start]) or _AFTER_A_SIZE.match(text, start + digits)
-        return digits <= (_LONGEST_NUMBER if is_size else _LONGEST_ANYWHERE)
+        return digits <= (_LONGEST_SIZE if is_size else _LONGEST_OTHER_NUMBER)
     if word := token["word"] or token["quoted"]:
         return word in names or is_common(word)
     return bool(token["safe"])

@@ -74,8 +74,8 @@ def save_run(result: Result) -> Result:
         _write_private(folder / "result.json", _as_json(result))
         for number, finding in enumerate(result.findings, 1):
             if finding.minimized:
-                which = "" if len(result.findings) == 1 else f"-{number}"
-                _write_private(folder / f"minimal{which}.yaml", finding.minimized.scenario)
+                suffix = "" if len(result.findings) == 1 else f"-{number}"
+                _write_private(folder / f"minimal{suffix}.yaml", finding.minimized.scenario)
             if finding.shrunk:
                 write_file(folder / shrunk_file(result, finding), _as_batch(finding.shrunk), owner_only=True)
         view = views.public_result(result, with_logs=True)
@@ -94,10 +94,12 @@ def save_run(result: Result) -> Result:
     return result
 
 
-def save_verification(found: Verification, run: Result, private: Iterable[str]) -> None:
+def save_verification(verification: Verification, run: Result, private: Iterable[str]) -> None:
     """Write `verify.json` and `verify.md`. `private` has the fingerprints that the verification recorded."""
-    _write_private(found.folder / "verify.json", _as_json(found))
-    _write_public(found.folder / "verify.md", render_verification(views.public_verification(found, run, private)))
+    _write_private(verification.folder / "verify.json", _as_json(verification))
+    _write_public(
+        verification.folder / "verify.md", render_verification(views.public_verification(verification, run, private))
+    )
 
 
 def save_hunt(hunt: Hunt) -> Hunt:
@@ -137,7 +139,7 @@ def _as_json(record: Result | Verification | Hunt | Suite) -> str:
 
 
 def _as_batch(shrunk: Shrunk) -> str:
-    """Return the requests of a shrunk replay in OpenAI's batch format."""
+    """Return the requests of a shrunk replay in OpenAI's batch format, each named by its line in the replayed file."""
     records = (
         {"custom_id": f"line-{line}", "method": "POST", "url": request["route"], "body": request["body"]}
         for line, request in zip(shrunk.lines, shrunk.requests, strict=True)

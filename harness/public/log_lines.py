@@ -23,8 +23,8 @@ _REQUEST = re.compile(
     r"(?:Received|Added|Aborted|Finished) request|Request \S+ details|Generated response|(?:request|response)_body"
     r'|"(?:GET|POST|PUT|DELETE|HEAD|OPTIONS) \S+ HTTP/|\bprompt(?:_token_ids)?: [\'"\[]'
 )
-_SERVER_ERROR = re.compile(r'\S+ - "POST /[a-z1/_]+ HTTP/[\d.]+" 5\d\d[\w -]*')
-_CUT = re.compile(r"\[(?:\.\.\. \d+ bytes left out \.\.\.|crashladder cut \d+ MiB of this log here)\]")
+_ACCESS_LINE_OF_5XX = re.compile(r'\S+ - "POST /[a-z1/_]+ HTTP/[\d.]+" 5\d\d[\w -]*')
+_CUT_MARK = re.compile(r"\[(?:\.\.\. \d+ bytes left out \.\.\.|crashladder cut \d+ MiB of this log here)\]")
 _TRACEBACK = re.compile(
     r"[\s|+]*(?:(?:Exception Group )?Traceback \(most recent call last\):|The above exception was the direct cause of"
     r" the following exception:|During handling of the above exception, another exception occurred:|\.\.\.)"
@@ -46,11 +46,11 @@ _NATIVE_FRAME = re.compile(
     r'|\s*File "<unknown>", line 0, in |(?:\[rank\d+\]:)?\[[EWF]\d* (?:[\d:.]+ )?\w+\.\w+:\d+\] '
 )
 _SERVING = re.compile(rf"{kinds.READY}|Starting vLLM (?:API )?server")
-_ARGUMENTS = "] non-default args: "  # a server that logs these also logs that it starts to serve
+_ARGUMENTS_LINE = "] non-default args: "  # a server that logs these also logs that it starts to serve
 _EXCEPTION = re.compile(r"([A-Za-z_][\w.]*)(?:$|: (.*))")
 _ERROR = re.compile(r"[\w.]+(?:Error|Exception): ")
 _FAILURE_LEVELS = {"WARNING", "ERROR", "CRITICAL"}
-_OF_THE_ENGINE = re.compile(
+_ENGINE_NOTICE = re.compile(
     r"\[shutdown\] |Shutting down|Waiting for application|Application shutdown|Finished server process|Parent process"
     r"|No available shared memory broadcast block|Engine \d+: Avg prompt throughput|SpecDecoding metrics|Dumping "
 )
@@ -60,7 +60,7 @@ _MOST_MESSAGE_LINES = 12  # after an exception's first
 
 
 @dataclass
-class _Writer:
+class _ProcessState:
     """Where one process is in its output."""
 
     in_frame: bool = False  # the next indented lines are code, and the next other one is the exception
@@ -69,21 +69,23 @@ class _Writer:
 
 
 def public_log(log: str, *, captured: bool, from_its_start: bool) -> PublicLog:
-    """Return the listed lines of a log, with a count in place of each stretch of others.
+    """Return the lines of a log that may be posted, with a count in place of each stretch of other lines.
 
-    `captured` says that the server got captured requests, and `from_its_start` that the log begins with its boot.
+    `captured` says that the server got captured requests, and `from_its_start` that the log begins with its boot. More
+    is posted of what a server logs while it boots, since that cannot quote a request.
     """
     raw = [line for line in showable(log).split("\n") if line.strip()]
     kept = []
     left_out = 0
     # With its logging turned down, a server does not say where its start ends and the requests begin.
-    starting = from_its_start and (not captured or bool(_SERVING.search(log)) or _ARGUMENTS in log)
-    lines = _Lister(captured=captured, starting=starting).listed(raw)
+    shows_end_of_boot = bool(_SERVING.search(log)) or _ARGUMENTS_LINE in log
+    is_booting = from_its_start and (not captured or shows_end_of_boot)
+    lines = _LineFilter(captured=captured, is_booting=is_booting).public_lines(raw)
     for is_left_out, stretch in groupby(lines, lambda line: line is None):
         if is_left_out:
-            number = len(list(stretch))
-            left_out += number
-            kept.append(f"[{count_of(number, 'line')} left out]")
+            count = len(list(stretch))
+            left_out += count
+            kept.append(f"[{count_of(count, 'line')} left out]")
         else:
             kept += filter(None, stretch)
     return PublicLog(text="\n".join(kept), left_out=left_out)
@@ -91,21 +93,30 @@ def public_log(log: str, *, captured: bool, from_its_start: bool) -> PublicLog:
 
 @lru_cache(maxsize=64)  # many probes and many nights have the same one
 def safe_excerpt(excerpt: str) -> str:
-    """Return the traceback of a server that got captured requests, without what may quote them."""
-    lister = _Lister(captured=True, starting=False)
+    """Return the traceback of a server that got captured requests, without what may quote them.
+
+    Each stretch of lines that may not be posted becomes one WITHHELD. Empty lines stay, and equal lines in a row are
+    merged.
+    """
+    line_filter = _LineFilter(captured=True, is_booting=False)
     kept = []
     for line in excerpt.split("\n"):
-        kept.append(line.strip() and (lister.listed_text(Stripped(line, "", "", "", "ERROR")) or WITHHELD))
+        kept.append(line.strip() and (line_filter.public_text(_error_line(line)) or WITHHELD))
     return "\n".join(line for line, _ in groupby(kept))
 
 
 @lru_cache(maxsize=64)
 def names_in_code(excerpt: str) -> frozenset[str]:
     """Return the names in the lines of code that a traceback shows."""
-    lister = _Lister(captured=True, starting=False)
+    line_filter = _LineFilter(captured=True, is_booting=False)
     for line in excerpt.split("\n"):
-        lister.listed_text(Stripped(line, "", "", "", "ERROR"))
-    return frozenset(lister.writers[""].names)
+        line_filter.public_text(_error_line(line))  # it collects the names as it goes
+    return frozenset(line_filter.processes[""].names)  # lines without tags count as those of the process ""
+
+
+def _error_line(text: str) -> Stripped:
+    """Return a line of an excerpt as if it had been logged as an error, with no prefix."""
+    return Stripped(text=text, tags="", origin="", process="", level="ERROR")
 
 
 def is_public_exception(name: str) -> bool:
@@ -120,87 +131,107 @@ def _public_frame(frame: re.Match[str]) -> str | None:
     return start + path[folder.end() :] + end if folder else None
 
 
-class _Lister:
+class _LineFilter:
     """Goes through one log in order, and says of each line what may be posted."""
 
-    def __init__(self, *, captured: bool, starting: bool) -> None:
+    def __init__(self, *, captured: bool, is_booting: bool) -> None:
         self._captured = captured
-        self._starting = starting
-        self.writers: dict[str, _Writer] = defaultdict(_Writer)
+        self._is_booting = is_booting
+        self.processes: dict[str, _ProcessState] = defaultdict(_ProcessState)
 
-    def listed(self, raw: list[str]) -> Iterable[str | None]:
-        """Yield each line as it may be posted, or None. Another logger's prefix is dropped, as it may name a host."""
+    def public_lines(self, raw: list[str]) -> Iterable[str | None]:
+        """Yield each line of a log as it may be posted, or None for one that is left out.
+
+        A line keeps vLLM's own prefix. If another logger has added a prefix, which may name a host, then only vLLM's
+        tags and the level are kept.
+        """
         for whole, line in zip(raw, self._stripped(raw), strict=True):
             prefix = f"{line.tags} {line.level} ".lstrip() if line.origin else whole.removesuffix(line.text)
-            text = self.listed_text(line)
+            text = self.public_text(line)
             yield None if text in {None, WITHHELD} else f"{prefix}{text}"
 
     def _stripped(self, raw: list[str]) -> Iterator[Stripped]:
         """Yield each line without its prefixes. The mark where a log was cut short stays whole."""
         for whole, line in zip(raw, Prefixes().strip(raw), strict=True):
-            yield Stripped(whole, "", "", "", "") if _CUT.fullmatch(whole) else line
+            yield Stripped(text=whole, tags="", origin="", process="", level="") if _CUT_MARK.fullmatch(whole) else line
 
-    def listed_text(self, line: Stripped) -> str | None:
-        """Return the text of a line as it may be posted, or None if the line is left out."""
+    def public_text(self, line: Stripped) -> str | None:
+        """Return the text of a line as it may be posted, or None if the line is left out.
+
+        Lines must come in order. The server's boot is taken to be over at the first line which says that it serves,
+        which logs a request, or which marks where the log was cut. A logged request is left out, unless it is the
+        access line of an HTTP 5xx.
+        """
         text = line.text
-        writer = self.writers[line.tags]
-        if _CUT.fullmatch(text):
-            self._starting = False
+        process = self.processes[line.tags]
+        if _CUT_MARK.fullmatch(text):
+            self._is_booting = False
             return text
         if _SERVING.search(text):
-            said = self._safe(text, writer)
-            self._starting = False
-            return said
-        if (traced := self._of_a_traceback(text, writer)) is not None:
-            return traced
+            public = self._cut_before_quote(text, process)
+            self._is_booting = False
+            return public
+        if (traceback_line := self._public_traceback_line(text, process)) is not None:
+            return traceback_line
         if _REQUEST.search(text):
-            self._starting = False
-            return text if _SERVER_ERROR.fullmatch(text) else None
-        return self._of_another_line(line, writer)
+            self._is_booting = False
+            return text if _ACCESS_LINE_OF_5XX.fullmatch(text) else None
+        return self._public_other_line(line, process)
 
-    def _of_another_line(self, line: Stripped, writer: _Writer) -> str | None:
-        """Return the public form of a line that is of no traceback and no request, or None if it is left out."""
+    def _public_other_line(self, line: Stripped, process: _ProcessState) -> str | None:
+        """Return the public form of a line that belongs to no traceback and logs no request, or None to leave it out.
+
+        Lines of the boot and routine statistics are posted whole. Native errors and the engine's notices are posted up
+        to where they may quote a captured request. Warnings, errors and the further lines of an exception's message are
+        posted only if all of the line is safe. `process` is the state of the process that wrote the line.
+        """
         text = line.text
-        is_of_the_start = self._starting and (line.level not in {"", "DEBUG"} or kinds.USAGE.search(text))
-        if is_of_the_start or (line.level and _ROUTINE.fullmatch(text)):
+        is_boot_line = self._is_booting and (line.level not in {"", "DEBUG"} or kinds.USAGE.search(text))
+        if is_boot_line or (line.level and _ROUTINE.fullmatch(text)):
             return text
-        is_of_a_fault = kinds.NATIVE.search(text) or kinds.FATAL.search(text) or _NATIVE_FRAME.match(text)
-        if is_of_a_fault or (line.level and _OF_THE_ENGINE.match(text)):
-            return self._safe(text, writer)
-        writer.message_lines -= 1
-        is_message = writer.message_lines >= 0 and not line.level
+        reports_a_fault = kinds.NATIVE.search(text) or kinds.FATAL.search(text) or _NATIVE_FRAME.match(text)
+        if reports_a_fault or (line.level and _ENGINE_NOTICE.match(text)):
+            return self._cut_before_quote(text, process)
+        process.message_lines -= 1
+        continues_message = process.message_lines >= 0 and not line.level
+        is_wanted = continues_message or line.level in _FAILURE_LEVELS
         # Such a line may be the middle of a quoted prompt, so no part of it is posted unless all of it is safe.
-        return text if (is_message or line.level in _FAILURE_LEVELS) and self._safe(text, writer) == text else None
+        return text if is_wanted and self._cut_before_quote(text, process) == text else None
 
-    def _of_a_traceback(self, text: str, writer: _Writer) -> str | None:
-        """Return the public form of a line that belongs to a traceback, or None for any other line."""
-        was_in_frame = writer.in_frame
-        writer.in_frame = False
+    def _public_traceback_line(self, text: str, process: _ProcessState) -> str | None:
+        """Return the public form of a traceback's heading, `File` line, line of code or exception.
+
+        Return None for any other line, and for a frame or an exception that may not be posted. Update `process`, which
+        remembers how far the process that wrote the line is in its traceback.
+        """
+        was_in_frame = process.in_frame
+        process.in_frame = False
         if _TRACEBACK.fullmatch(text):
             return text
         if frame := _FRAME.fullmatch(text):
             # A prompt may hold a traceback of its own, so then only the frames of public packages are posted.
             public = _public_frame(frame) if self._may_quote else text
-            writer.in_frame = public is not None
+            process.in_frame = public is not None
             return public
         if was_in_frame and text.startswith("    "):
-            writer.in_frame = True
-            writer.names.update(re.findall(r"\w+", text))
+            process.in_frame = True
+            process.names.update(re.findall(r"\w+", text))
             return text
         # An exception that was only the cause of another has no frames.
         is_a_cause = not self._may_quote and _ERROR.match(text)
         if (was_in_frame or is_a_cause) and (raised := _EXCEPTION.fullmatch(text)):
-            if self._may_quote and not is_public_exception(raised[1]):
+            exception, message = raised.groups()
+            if self._may_quote and not is_public_exception(exception):
                 return None
-            writer.message_lines = _MOST_MESSAGE_LINES
-            return f"{raised[1]}: {self._safe(raised[2], writer)}" if raised[2] else text
+            process.message_lines = _MOST_MESSAGE_LINES
+            return f"{exception}: {self._cut_before_quote(message, process)}" if message else text
         return None
 
     @property
     def _may_quote(self) -> bool:
         """True if the server may have got a captured request by now."""
-        return self._captured and not self._starting
+        return self._captured and not self._is_booting
 
-    def _safe(self, text: str, writer: _Writer) -> str:
+    def _cut_before_quote(self, text: str, process: _ProcessState) -> str:
         """Return a text up to where it may quote a captured request. Before any was sent, return all of it."""
-        return safe_start(text, writer.names) if self._may_quote else text
+        return safe_start(text, process.names) if self._may_quote else text

@@ -24,7 +24,9 @@ _PUBLIC = re.compile(
 _BYTE = r"(?:25[0-5]|2[0-4]\d|1?\d?\d)"
 _HEX = "[0-9a-fA-F]"
 _BEFORE_A_PORT = r"(?<![\w./:-])([A-Za-z][A-Za-z0-9-]{0,62})(?=:\d{4,5}\b)"
-_OF_CODE = re.compile(r"(?:self|cls|args|config|envs|model|threading|torch|vllm|os|np)\.(?!.*\.(?:svc|local|corp)\b)")
+_NAME_IN_CODE = re.compile(
+    r"(?:self|cls|args|config|envs|model|threading|torch|vllm|os|np)\.(?!.*\.(?:svc|local|corp)\b)"
+)
 # The group of each pattern is a host.
 _HOSTS = [
     re.compile(pattern)
@@ -62,7 +64,7 @@ class Places:
 
     def __init__(self, private: Iterable[str], *, in_container: bool = False) -> None:
         # In a container /root is the image's own folder, and the launch needs it as it is.
-        self._private = set(private) - ({fingerprints.of_place("/root")} if in_container else set())
+        self._private_hashes = set(private) - ({fingerprints.of_place("/root")} if in_container else set())
 
     def text(self, text: str) -> str:
         """Hide every place in a log or a message. The path of a URL goes with its host, as it may hold a secret."""
@@ -75,51 +77,72 @@ class Places:
         return self.homes(text, lambda root, user: f"{root}/{user}")
 
     def homes(self, text: str, for_others: Callable[[str, str], str]) -> str:
-        """Replace the user's home folder with HOME. For anyone else's, call `for_others` with its root and its name."""
+        """Return a text in which the home folder at the start of each path is replaced.
+
+        The user's own becomes HOME. Anyone else's becomes what `for_others` returns for its root, such as /home, and
+        its user's name.
+        """
 
         def mask(match: re.Match[str]) -> str:
-            """Return one path with the home folder at its start replaced, or unchanged if it starts with none."""
+            """Return one matched path with the home folder at its start replaced, or unchanged if it starts with none.
+
+            The user's own home is known by its hash, and becomes HOME. `for_others` gives the text for anyone else's.
+            """
             path = match[0].replace("%2F", "/")
             parts = path.split("/")
             # Directly after a word, as in org/root, a single component is not enough to identify a home folder.
-            after_word = re.match(r"[\w.~}-]", text[match.start() - 1 : match.start()]) and "/." not in match[0]
-            for depth in range(3 if after_word else 2, min(len(parts), _DEEPEST_HOME) + 1):
+            follows_a_word = re.match(r"[\w.~}-]", text[match.start() - 1 : match.start()]) and "/." not in match[0]
+            fewest_parts = 3 if follows_a_word else 2  # with the empty part before the first slash
+            for depth in range(fewest_parts, min(len(parts), _DEEPEST_HOME) + 1):
                 folder = "/".join(parts[:depth])
-                if fingerprints.of_place(folder) in self._private:
+                if fingerprints.of_place(folder) in self._private_hashes:
                     return HOME + path[len(folder) :]
-                if other := _ANYONES_HOME.fullmatch(folder):
-                    return for_others(other[1], parts[depth - 1]) + path[len(folder) :]
+                if others_home := _ANYONES_HOME.fullmatch(folder):
+                    root, user = others_home[1], parts[depth - 1]
+                    return for_others(root, user) + path[len(folder) :]
             return match[0]
 
         return _PATH.sub(mask, text)
 
     def hosts(self, text: str, stand_in: Callable[[str], str]) -> str:
-        """Replace each address and host name, unless it is public, with what `stand_in` returns for it."""
+        """Replace each address and host name, unless it is public, with what `stand_in` returns for it.
+
+        Most are found by their form, such as a URL or an IP address. The names of the run's own hosts are also found by
+        their hashes.
+        """
 
         def by_form(match: re.Match[str]) -> str:
             """Return a match with a stand-in for its host, unless that is public or is only code or a label."""
-            is_label = match.re.pattern == _BEFORE_A_PORT and is_common(match[1])  # such as size:1024
-            if is_public(match[1]) or _OF_CODE.match(match[1]) or is_label:
+            host = match[1]
+            is_label = match.re.pattern == _BEFORE_A_PORT and is_common(host)  # such as size:1024
+            if is_public(host) or _NAME_IN_CODE.match(host) or is_label:
                 return match[0]
-            return match[0][: match.start(1) - match.start()] + stand_in(match[1])
+            before_host = match[0][: match.start(1) - match.start()]
+            return before_host + stand_in(host)
 
         for pattern in _HOSTS:
             text = pattern.sub(by_form, text)
         return NAME.sub(lambda match: stand_in(match[0]) if self._is_known_host(match) else match[0], text)
 
     def _from_the_home_on(self, match: re.Match[str]) -> str:
-        """Hide the user's name in a path that has lost its start: `ome/alice/x` becomes `~/x`."""
+        """Hide the user's name in a path that has lost its start: `ome/alice/x` becomes `~/x`.
+
+        The name is known by the hash that the run recorded for `~alice`. A path without it is returned unchanged.
+        """
         parts = match[0].split("/")
-        at = next((n for n, part in enumerate(parts) if fingerprints.of_place(f"~{part}") in self._private), None)
-        return match[0] if at is None else "/".join(["~", *parts[at + 1 :]])
+        user_index = next(
+            (n for n, part in enumerate(parts) if fingerprints.of_place(f"~{part}") in self._private_hashes), None
+        )
+        return match[0] if user_index is None else "/".join(["~", *parts[user_index + 1 :]])
 
     def _is_known_host(self, match: re.Match[str]) -> bool:
-        """Return True if the matched word is the name of one of the run's hosts."""
+        """Return True if the matched word is the name of one of the run's hosts, which are known by their hashes."""
         name = match[0].lower()
         text = match.string
-        first = name.partition(".")[0]
-        if self._private.isdisjoint((fingerprints.of_place(name), fingerprints.of_place(first))):
+        short_name = name.partition(".")[0]
+        if self._private_hashes.isdisjoint((fingerprints.of_place(name), fingerprints.of_place(short_name))):
             return False
         # A host may be called `vllm` or `spark`. Such a word is hidden only where it is used as a host name.
         before, after = text[max(match.start() - 12, 0) : match.start()], text[match.end() : match.end() + 8]
-        return bool(not first.isalpha() or _AS_HOST_BEFORE.search(before) or re.match(r"]?:\d\d", after))
+        has_a_port = re.match(r"]?:\d\d", after)
+        return bool(not short_name.isalpha() or _AS_HOST_BEFORE.search(before) or has_a_port)

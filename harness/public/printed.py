@@ -23,10 +23,10 @@ _VARIABLES_HEADING = "Environment Variables"
 
 def without_unlisted_arguments(log: str, hidden: Hidden) -> str:
     """Return a log in which vLLM's list of its arguments has only the values that a launch would show."""
-    return _ARGUMENTS.sub(lambda line: _arguments(line[0], hidden), log)
+    return _ARGUMENTS.sub(lambda line: _public_arguments_line(line[0], hidden), log)
 
 
-def _arguments(line: str, hidden: Hidden) -> str:
+def _public_arguments_line(line: str, hidden: Hidden) -> str:
     """Return a log line that prints vLLM's arguments, with the public form of each value in it."""
     name = ""
 
@@ -35,13 +35,19 @@ def _arguments(line: str, hidden: Hidden) -> str:
         nonlocal name
         name = match["key"] or match["field"] or name
         value = match["text"] or match["number"]
-        return match[0].replace(value, _argument(name, value, hidden)) if value else match[0]
+        return match[0].replace(value, _public_value(name, value, hidden)) if value else match[0]
 
     return _NAME_OR_VALUE.sub(public, line)
 
 
-def _argument(name: str, value: str, hidden: Hidden) -> str:
-    """Return the public form of one value. One that can be recognised is then hidden in all other text too."""
+def _public_value(name: str, value: str, hidden: Hidden) -> str:
+    """Return the public form of the value that a server logged for its argument `name`.
+
+    It stays if it is already masked, or if the option is listed as safe to post. A secret is hidden behind a `${NAME}`.
+    A number, a common word, a loopback address and a value that is posted elsewhere stay too. Any other value gets a
+    `${NAME}` if it is odd enough to be recognised, and is then hidden in all other text. Otherwise it is only masked
+    here.
+    """
     if value.startswith(("${", MASK)) or is_listed_option(name):
         return value
     if suggests_secret(name):
@@ -51,15 +57,20 @@ def _argument(name: str, value: str, hidden: Hidden) -> str:
     return hidden.hide(name, value) if is_odd(value) else MASK
 
 
-def without_unlisted_variables(printed: str, settings: Settings, scrubbed: Callable[[str], str]) -> str:
-    """Return the public form of what `python -m vllm.collect_env` has printed."""
+def without_unlisted_variables(printed: str, settings: Settings, scrub: Callable[[str], str]) -> str:
+    """Return the public form of what `python -m vllm.collect_env` has printed.
+
+    Each environment variable at its end is shown or hidden as in a launch, and other lines of that section are dropped,
+    apart from its rules and blank lines. `scrub` then takes private text out of the whole.
+    """
     facts, heading, variables = printed.partition(_VARIABLES_HEADING)
     # conda lists a version such as 12.4.5.8 in a column of its own, where it looks like an address.
     lines = [re.sub(r"^(\[conda\] \S+) +(?=\d)", r"\1==", line) for line in facts.split("\n")]
     lines[-1] += heading
     for line in variables.split("\n")[1:]:
         if variable := _VARIABLE.fullmatch(line):
-            lines.append(f"{variable[1]}={settings.variable(variable[1], variable[2])}")
+            name, value = variable.groups()
+            lines.append(f"{name}={settings.variable(name, value)}")
         elif not line.strip("= "):
             lines.append(line)
-    return scrubbed("\n".join(lines))
+    return scrub("\n".join(lines))

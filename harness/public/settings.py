@@ -47,21 +47,24 @@ class Settings:
 
     def scenario(self, data: Mapping[str, Any]) -> dict[str, Any]:
         """Return a scenario's data with the public form of its blocks, its ladder and its matrix."""
-        found = {key: self._at((key,), value) if key in Point.model_fields else value for key, value in data.items()}
-        for key in {"ladder", "matrix"} & found.keys():
-            found[key] = {name: [self.value(name, each) for each in its] for name, its in data[key].items()}
-        if "variants" in found:
-            found["variants"] = {name: self.named(its) for name, its in data["variants"].items()}
-        return found
+        public = {
+            key: self._scenario_value((key,), value) if key in Point.model_fields else value
+            for key, value in data.items()
+        }
+        for key in {"ladder", "matrix"} & public.keys():
+            public[key] = {name: [self.value(name, value) for value in values] for name, values in data[key].items()}
+        if "variants" in public:
+            public["variants"] = {name: self.named(settings) for name, settings in data["variants"].items()}
+        return public
 
     def named(self, settings: Mapping[str, Any]) -> dict[str, Any]:
         """Return the public form of settings that are named as for `--set`."""
         return {name: self.value(name, value) for name, value in settings.items()}
 
     def value(self, name: str, value: Any) -> Any:
-        """Return the public form of one setting's value."""
+        """Return the public form of the value of one setting, which is named as for `--set`."""
         try:
-            return self._at(axes.path_of(name), value)
+            return self._scenario_value(axes.path_of(name), value)
         except ValueError:  # a damaged run, or one of a later release
             return self.option((name,), value)
 
@@ -72,34 +75,43 @@ class Settings:
 
     def _variable(self, name: str, value: str) -> str:
         """Return the public form of a variable's value."""
-        return str(self._text(name, value, listed=is_listed_variable(name), sensitive=suggests_secret(name)))
+        return str(self._show_or_hide(name, value, listed=is_listed_variable(name), sensitive=suggests_secret(name)))
 
     def option(self, keys: Sequence[str], value: Any) -> Any:
-        """Return the public form of a flag's value, or of a part of it. `keys` lead from the flag to that part."""
+        """Return the public form of a vLLM flag's value, or of a part of it. `keys` lead from the flag to that part.
+
+        Dicts, lists and JSON text are gone through part by part. A single value is `listed`, or known to be safe to
+        post, by its own key or by a config that it is in, unless it is in a free-form config of a plugin. It is
+        `sensitive` if any key on the way to it sounds like a secret.
+        """
         if isinstance(value, dict):
-            return {self._key(key): self.option((*keys, str(key)), each) for key, each in value.items()}
+            return {self._public_key(key): self.option((*keys, str(key)), each) for key, each in value.items()}
         if isinstance(value, list | tuple):
             return [self.option(keys, each) for each in value]
         if value is None or isinstance(value, bool):
             return value
-        data = _json_in(value)
-        if isinstance(data, dict | list):
-            public = self.option(keys, data)
-            return self._hidden.show(value if public == data else json.dumps(public))
-        *above, name = (part for key in keys for part in key.split("."))
-        is_free_form = any(map(_FREE_FORM.search, above))
-        listed = not is_free_form and (is_listed_option(name) or any(map(is_listed_config, above)))
-        sensitive = any(suggests_secret(each) and not is_listed_option(each) for each in (*above, name))
-        return self._text(name, value, listed=listed, sensitive=sensitive)
+        parsed = _json_in(value)
+        if isinstance(parsed, dict | list):
+            public = self.option(keys, parsed)
+            return self._hidden.show(value if public == parsed else json.dumps(public))
+        *outer_keys, name = (part for key in keys for part in key.split("."))
+        is_free_form = any(map(_FREE_FORM.search, outer_keys))
+        listed = not is_free_form and (is_listed_option(name) or any(map(is_listed_config, outer_keys)))
+        sensitive = any(suggests_secret(each) and not is_listed_option(each) for each in (*outer_keys, name))
+        return self._show_or_hide(name, value, listed=listed, sensitive=sensitive)
 
     def words(self, words: Sequence[str]) -> Iterator[str]:
-        """Yield the public form of each word of a command."""
-        flag = ""
-        is_program = True
+        """Yield the public form of each word of a command.
+
+        Flags, shell operators and well-known programs such as `env` and `python` stay as they are. Any other program is
+        shown like a path. Every other word is shown or hidden according to the flag before it.
+        """
+        flag = ""  # the flag that the next word would be a value of
+        expects_program = True
         for word in words:
             name, equals, value = word.partition("=")
             if _LONG_FLAG.fullmatch(name) and equals:
-                yield f"{name}={self._after(name, value)}"
+                yield f"{name}={self._flag_value(name, value)}"
                 flag = ""
             elif _LONG_FLAG.fullmatch(word) or _SHORT_FLAG.fullmatch(word):
                 yield word
@@ -107,17 +119,21 @@ class Settings:
             elif _PROGRAM.fullmatch(word) and not is_secret(flag, word):
                 yield word
                 flag = ""
-                is_program = bool(_BEFORE_A_PROGRAM.fullmatch(word))
-            elif is_program and not flag and NAME.fullmatch(word):
+                expects_program = bool(_BEFORE_A_PROGRAM.fullmatch(word))
+            elif expects_program and not flag and NAME.fullmatch(word):
                 yield self.path(word)
-                is_program = False
+                expects_program = False
             else:
-                yield self._after(flag, word)
-                is_program = is_program and bool(ASSIGNMENT.match(word))
+                yield self._flag_value(flag, word)
+                expects_program = expects_program and bool(ASSIGNMENT.match(word))
                 flag = flag if flag.startswith("--") else ""  # a long flag may have several values
 
     def shell_text(self, text: str) -> str:
-        """Return the public form of one or more commands for a shell."""
+        """Return the public form of one or more commands for a shell.
+
+        If no word needs hiding, the text stays as it is. If joining its words gives the text back, the public words are
+        joined in the same way. Otherwise the hidden values are replaced within the text, which keeps its quoting.
+        """
         lexer = shlex.shlex(text, posix=True, punctuation_chars=True)
         lexer.whitespace_split = True
         lexer.commenters = ""
@@ -125,11 +141,11 @@ class Settings:
             words = list(lexer)
         except ValueError:  # a quote is not closed
             words = text.split()
-        public = list(self.words(words)) if words != [text] else [self.path(text)]
-        if public == words:
+        public_words = list(self.words(words)) if words != [text] else [self.path(text)]
+        if public_words == words:
             return text
         if shlex.join(words) == text:
-            return shlex.join(public)
+            return shlex.join(public_words)
         return self.path(self._hidden.whole(text))
 
     def path(self, value: str) -> str:
@@ -139,12 +155,12 @@ class Settings:
 
     def image(self, image: str) -> str:
         """Return an image's name, without the host of a private registry."""
-        if (found := _REGISTRY.match(image)) and not is_public(found[1]):
-            image = image.replace(found[1], self._hidden.hide("REGISTRY", found[1]), 1)
+        if (registry := _REGISTRY.match(image)) and not is_public(registry[1]):
+            image = image.replace(registry[1], self._hidden.hide("REGISTRY", registry[1]), 1)
         return self.path(image)
 
-    def _at(self, keys: tuple[str, ...], value: Any) -> Any:
-        """Return the public form of the value at a place in a scenario."""
+    def _scenario_value(self, keys: tuple[str, ...], value: Any) -> Any:
+        """Return the public form of a value in a scenario. `keys` lead to it, as in ("server", "env", "HF_HOME")."""
         match keys, value:
             case ("server", "args" | "speculative" | "target_config" | "draft_config", *_), _:
                 return self.option(keys[1:], value)
@@ -153,7 +169,7 @@ class Settings:
             case (_, "extra_body", *_), _:
                 return value
             case _, dict():
-                return {key: self._at((*keys, key), each) for key, each in value.items()}
+                return {key: self._scenario_value((*keys, key), each) for key, each in value.items()}
             case ("server", "env", name), str() | int() | float():
                 public = self.variable(name, str(value))
                 return value if public == str(value) else public
@@ -162,17 +178,21 @@ class Settings:
             case (*_, "command" | "entrypoint" | "script"), str():
                 return self.shell_text(value)
             case _, list() | tuple():
-                return [self._at(keys, each) for each in value]
+                return [self._scenario_value(keys, each) for each in value]
             case ("server", "image"), str():
                 return self.image(value)
             case _, str():
                 return self.path(value)
         return value
 
-    def _after(self, flag: str, word: str) -> str:
-        """Return the public form of a word that follows a flag, or that follows none if `flag` is empty."""
-        if known := self._hidden.reference_for(flag, word):
-            return known
+    def _flag_value(self, flag: str, word: str) -> str:
+        """Return the public form of a word of a command that follows `flag`, which is empty if it follows no flag.
+
+        The word is treated as the first of these that fits: a value that is already hidden, NAME=value, a value that is
+        already shown, an image, the value of a long flag, a command within the command, or a plain argument.
+        """
+        if reference := self._hidden.reference_for(flag, word):
+            return reference
         if _TAKES_A_VARIABLE.fullmatch(flag) and ASSIGNMENT.match(word):
             name, _, value = word.partition("=")
             return f"{name}={self.shell_text(value) if _OF_CRASHLADDER.fullmatch(name) else self.variable(name, value)}"
@@ -186,16 +206,21 @@ class Settings:
         if re.search(r"\s", word):
             return self.shell_text(word)
         is_file = "/" in word or bool(_FILE.fullmatch(word))
-        return str(self._text("ARGUMENT", word, listed=is_file, sensitive=False))
+        return str(self._show_or_hide("ARGUMENT", word, listed=is_file, sensitive=False))
 
-    def _key(self, key: Any) -> Any:
-        """Return the public form of a key. That of a table may be a value, such as an address or a path."""
+    def _public_key(self, key: Any) -> Any:
+        """Return a dict's key, or a `${NAME}` for it if it holds an address, a host name or a home folder."""
         if not isinstance(key, str) or self._places.text(key) == key:
             return key
         return self._hidden.hide("ENTRY", key)
 
-    def _text(self, name: str, value: Any, *, listed: bool, sensitive: bool) -> Any:
-        """Return a single value if it may be shown, and otherwise its reference."""
+    def _show_or_hide(self, name: str, value: Any, *, listed: bool, sensitive: bool) -> Any:
+        """Return the public form of a single value of the variable or option `name`: itself, or a `${NAME}` for it.
+
+        `listed` says that the name is one whose values are known to be safe to post, and `sensitive` that it sounds
+        like a secret. A switch such as `true`, and a place that crashladder fills in, are always shown. A listed value
+        is still hidden if it holds a private address or a credential.
+        """
         text = str(value)
         if _SWITCH.fullmatch(text) or text in {f"${{{place}}}" for place in PLACES}:
             return value

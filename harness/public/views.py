@@ -34,8 +34,8 @@ from harness.scenario.input_files import sends_unknown_text
 from harness.scenario.load import map_request_texts
 
 _View = TypeVar("_View", bound=BaseModel)
-_NOT_IN_A_TABLE = ("launch", "minimized", "shrunk", "diagnosis")
-_NOT_IN_A_BUILD: dict[str, Any] = {"collect_env": None, "models": [], "container": None}
+_UNUSED_FINDING_FIELDS = ("launch", "minimized", "shrunk", "diagnosis")
+_BLANK_ENVIRONMENT_FIELDS: dict[str, Any] = {"collect_env": None, "models": [], "container": None}
 _LOG_BYTES = 4_000_000  # that are read of a log that shows an answer, and of all the other logs together
 _LOG_BYTES_PER_BOOT = 400_000
 
@@ -48,14 +48,17 @@ def public_result(result: Result, *, with_logs: bool = False) -> PublicResult:
     return _view_of(result, door).model_copy(update={"logs": logs})
 
 
-def public_verification(found: Verification, run: Result, private: Iterable[str]) -> PublicVerification:
-    """Return the public view of a run's verification. `private` has the fingerprints that it recorded itself."""
+def public_verification(verification: Verification, run: Result, private: Iterable[str]) -> PublicVerification:
+    """Return the public view of the verification of `run`.
+
+    `private` has the hashes of the host names, home folders and shell values that the verification itself recorded.
+    """
     door = _door_of(run, private)
-    door.captured |= sends_unknown_text(found.changes)
-    door.settings.named(found.changes)
-    tried = (each for proof in found.proofs for row in proof.rows for each in (row.before, row.after))
-    door.expect_quotes(each.failure for each in tried if each)
-    return _view(PublicVerification, door.copy(found), run=_view_of(run, door))
+    door.captured |= sends_unknown_text(verification.changes)
+    door.settings.named(verification.changes)  # what is hidden in these is then hidden in all other text
+    retests = (retest for proof in verification.proofs for row in proof.rows for retest in (row.before, row.after))
+    door.expect_quotes(retest.failure for retest in retests if retest)
+    return _view(PublicVerification, door.copy(verification), run=_view_of(run, door))
 
 
 def public_hunt(hunt: Hunt) -> PublicHunt:
@@ -64,15 +67,22 @@ def public_hunt(hunt: Hunt) -> PublicHunt:
 
 
 def public_suite(suite: Suite) -> PublicSuite:
-    """Return the public view of a suite."""
+    """Return the public view of a suite.
+
+    A `Door` hides what is private in a record. Each entry gets its own, which knows its scenario.
+    """
     door = Door({})
     pins = {door.settings.image(tag): door.settings.image(pin) for tag, pin in suite.pins.items()}
-    own = door.copy(suite.model_copy(update={"entries": [], "pins": {}}))
-    return _view(PublicSuite, own, entries=list(map(public_entry, suite.entries)), pins=pins)
+    bare_suite = door.copy(suite.model_copy(update={"entries": [], "pins": {}}))
+    return _view(PublicSuite, bare_suite, entries=list(map(public_entry, suite.entries)), pins=pins)
 
 
 def public_records(records: Iterable[PastFinding]) -> Iterator[PastFinding]:
-    """Yield the public view of each finding in a history, as far as a table shows it. Each keeps its folder."""
+    """Yield each finding of a history with its private values hidden, and without the fields that no table shows.
+
+    Its folder stays as it is. Runs that began alike share one `Door`, which does the hiding. If a run's journal is
+    gone, its door is made from its launch.
+    """
     doors: dict[str, Door] = {}  # a year of nights has few scenarios
     for record in records:
         started = start_of(record.folder)
@@ -81,14 +91,14 @@ def public_records(records: Iterable[PastFinding]) -> Iterator[PastFinding]:
         key = started.model_dump_json(include={"scenario", "private", "runtime"}) if started else launch
         if key not in doors:
             doors[key] = _door_from(started) if started else _door_of_a_launch(launch)
-        facts = finding.environment and finding.environment.model_copy(update=_NOT_IN_A_BUILD)
-        brief = finding.model_copy(update=dict.fromkeys(_NOT_IN_A_TABLE) | {"environment": facts})
-        yield replace(record, scenario=doors[key].settings.path(record.scenario), finding=doors[key].copy(brief))
+        environment = finding.environment and finding.environment.model_copy(update=_BLANK_ENVIRONMENT_FIELDS)
+        trimmed = finding.model_copy(update=dict.fromkeys(_UNUSED_FINDING_FIELDS) | {"environment": environment})
+        yield replace(record, scenario=doors[key].settings.path(record.scenario), finding=doors[key].copy(trimmed))
 
 
-def _view(kind: type[_View], copied: BaseModel, **own: Any) -> _View:
-    """Return a public view of this `kind`, with the fields of `copied`, which are public already, and `own`."""
-    return kind.model_construct(**dict(copied) | own)
+def _view(kind: type[_View], copied: BaseModel, **fields: Any) -> _View:
+    """Return a public view of this `kind`, with the fields of `copied`, which are public already, and `fields`."""
+    return kind.model_construct(**dict(copied) | fields)
 
 
 def _door_of(result: Result, private: Iterable[str] = ()) -> Door:
@@ -121,7 +131,10 @@ def _door_from(started: Started) -> Door:
 
 
 def _door_of_a_launch(launch: str) -> Door:
-    """Return the door for a run whose journal is gone. It may have been a replay."""
+    """Return the `Door` that hides what is private in a run whose journal is gone, knowing only its launch command.
+
+    The run may have replayed captured requests, so the door assumes that it did.
+    """
     door = Door({})
     door.settings.shell_text(launch)
     door.captured = True
@@ -133,33 +146,37 @@ def _failures_of(finding: Finding) -> list[Failure | None]:
 
 
 def _logs(result: Result) -> Iterator[tuple[int, str]]:
-    """Yield each boot of a run with as much of its log as a report has room for."""
+    """Yield the number of each boot of a run, with as much of its log as a report has room for.
+
+    The boot that shows the first failing finding gets the most.
+    """
     room = min(_LOG_BYTES // max(result.boots, 1), _LOG_BYTES_PER_BOOT)
-    shown = next((finding.boot for finding in result.findings if finding.failure), None)
+    failing_boot = next((finding.boot for finding in result.findings if finding.failure), None)
     for boot in result.boot_log:
-        yield boot.boot, read_log(result.folder, boot.boot, _LOG_BYTES if boot.boot == shown else room)
+        yield boot.boot, read_log(result.folder, boot.boot, _LOG_BYTES if boot.boot == failing_boot else room)
 
 
 def _view_of(result: Result, door: Door) -> PublicResult:
     """Return the public view of a run, without its logs. `door` hides what is private in each record."""
-    launches = {boot.boot: boot.deployment for boot in result.boot_log}
-    # A launch that is there as data is worded from that.
+    deployments = {boot.boot: boot.deployment for boot in result.boot_log}
+    # Where a boot's deployment was saved, drop the text of its launch, and write it again from the public deployment.
     findings = [
-        each.model_copy(update={"launch": None}) if launches.get(each.boot or 0) else each for each in result.findings
+        each.model_copy(update={"launch": None}) if deployments.get(each.boot or 0) else each
+        for each in result.findings
     ]
     copied = door.copy(result.model_copy(update={"findings": findings, "settings": {}, "private": frozenset()}))
-    launches = {boot.boot: boot.deployment for boot in copied.boot_log}
+    deployments = {boot.boot: boot.deployment for boot in copied.boot_log}
     findings = []
     cases = []
     for finding, case in zip(copied.findings, copied.cases, strict=True):
-        if launch := launches.get(finding.boot or 0):
-            finding = finding.model_copy(update={"launch": str(launch)})
+        if deployment := deployments.get(finding.boot or 0):
+            finding = finding.model_copy(update={"launch": str(deployment)})
         finding, case = _as_generated(finding, case)
         findings.append(finding)
         cases.append(case)
     settings = door.scenario
-    if result.quotes_others:
-        settings = map_request_texts(settings, lambda given: lookalike.blanked(given, WITHHELD))
+    if result.quotes_others:  # captured requests were written into the scenario, so blank their texts
+        settings = map_request_texts(settings, lambda text: lookalike.blanked(text, WITHHELD))
         cases = [case and case.model_copy(update={"masked": settings != door.scenario}) for case in cases]
     return _view(PublicResult, copied, findings=findings, cases=cases, settings=settings, references=door.references)
 
@@ -172,8 +189,8 @@ def _as_generated(finding: Finding, case: Case | None) -> tuple[Finding, Case | 
     generated = finding.shrunk and finding.shrunk.generated
     if not (generated and generated.fails_alike and generated.failure and finding.failure and case):
         return finding, case
-    words = {name: getattr(generated.failure, name) for name in ("message", "excerpt", "signals", "stacks")}
-    failure = finding.failure.model_copy(update=words)
+    error_fields = {name: getattr(generated.failure, name) for name in ("message", "excerpt", "signals", "stacks")}
+    failure = finding.failure.model_copy(update=error_fields)
     return finding.model_copy(update={"failure": failure}), case.model_copy(update={"failure": failure})
 
 
@@ -188,7 +205,10 @@ def _hunt_view(hunt: Hunt, door: Door) -> PublicHunt:
 
 
 def public_entry(entry: Entry) -> PublicEntry:
-    """Return the public view of one scenario of a suite."""
+    """Return the public view of one scenario of a suite.
+
+    A `Door` hides what is private in a record. The entry, its trends, and its run or hunt all go through the same one.
+    """
     result, hunt = entry.result, entry.hunt
     if result:
         door = _door_of(result)
@@ -198,20 +218,24 @@ def public_entry(entry: Entry) -> PublicEntry:
         door = Door({})
         entry = entry.model_copy(update={"trouble": captured.without_quotations(entry.trouble)})
     trends = [_trend_view(trend, door) for trend in entry.trends]
-    own = door.copy(entry.model_copy(update={"result": None, "hunt": None, "trends": []}))
-    run = result and _view_of(result, door)
-    hunted = hunt and _hunt_view(hunt, door)
-    return _view(PublicEntry, own, result=run, hunt=hunted, trends=trends)
+    bare_entry = door.copy(entry.model_copy(update={"result": None, "hunt": None, "trends": []}))
+    public_run = result and _view_of(result, door)
+    hunt_view = hunt and _hunt_view(hunt, door)
+    return _view(PublicEntry, bare_entry, result=public_run, hunt=hunt_view, trends=trends)
 
 
 def _trend_view(trend: Trend, door: Door) -> Trend:
-    """Return a trend whose edits are those between the public forms of the two scenarios."""
+    """Return the public form of a trend, which is how a finding compares with earlier runs.
+
+    Its `edits` say how the scenario has changed, and may quote private values. So they are worked out again from the
+    public forms of the two scenarios. Edits that do not come from comparing those are kept.
+    """
     edits: list[Any] = trend.edits
     cut = door.captured
     if trend.scenarios:
         before, now = trend.scenarios
-        others = [each for each in trend.edits if each not in set(differences(before, now))]
-        edits = [*differences(door.public_scenario(before), door.public_scenario(now)), *others]
+        other_edits = [edit for edit in trend.edits if edit not in set(differences(before, now))]
+        edits = [*differences(door.public_scenario(before), door.public_scenario(now)), *other_edits]
         cut = cut or sends_unknown_text(before)
     bare = trend.model_copy(update={"edits": [], "scenarios": None})
     return door.copy(bare, cut=cut).model_copy(update={"edits": edits})

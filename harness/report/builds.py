@@ -26,22 +26,26 @@ def _noun_for(build: Build) -> str:
 
 
 def sentence(turn: Turn, quote: Quote, *, confirmed: bool) -> str:
-    """Say which build is the first bad or the first fixed one, or the last that was seen to fail."""
+    """Say which build is the first bad or the first fixed one, or the last that was seen to fail.
+
+    `turn` has the two builds between which the failure begins or ends, and those between them that were skipped. It is
+    "unanswered" if the older one fails and the newer one does not get that far.
+    """
     noun = _noun_for(turn.after)
     if turn.kind == "unanswered":
         return f"The last {noun} that was seen to have it is {named(turn.before, quote)}."
-    start = f"The first {'bad' if turn.kind == 'broken' else 'fixed'} {noun} {'is' if confirmed else 'may be'}"
+    opening = f"The first {'bad' if turn.kind == 'broken' else 'fixed'} {noun} {'is' if confirmed else 'may be'}"
     if not turn.skipped:
-        return f"{start} {named(turn.after, quote)}."
-    nearest = "; ".join(named(build, quote) for build in turn.skipped[-_MOST_NAMED:])
+        return f"{opening} {named(turn.after, quote)}."
+    skipped_names = "; ".join(named(build, quote) for build in turn.skipped[-_MOST_NAMED:])
     more = f"; and {len(turn.skipped) - _MOST_NAMED} more" if len(turn.skipped) > _MOST_NAMED else ""
-    others = "the one" if len(turn.skipped) == 1 else f"one of the {len(turn.skipped)}"
-    return f"{start} {named(turn.after, quote)}, or else {others} skipped before it: {nearest}{more}."
+    which_skipped = "the one" if len(turn.skipped) == 1 else f"one of the {len(turn.skipped)}"
+    return f"{opening} {named(turn.after, quote)}, or else {which_skipped} skipped before it: {skipped_names}{more}."
 
 
 def remarks(finding: Finding, quote: Quote) -> Iterator[str]:
-    """Name the build at which the failure begins or ends, and anything else that changes there."""
-    if finding.axis == versions.AXIS and finding.conclusion == Conclusion.NO_FAILURE and finding.tested[1:]:
+    """Yield the sentences about a search over builds: where the failure begins or ends, and what else changes there."""
+    if finding.axis == versions.AXIS and finding.conclusion == Conclusion.NO_FAILURE and len(finding.tested) > 1:
         yield f"{count_of(len(finding.tested), 'build')} were tried, and any other between them may still fail."
     if not (turn := finding.turn):
         return
@@ -54,7 +58,7 @@ def remarks(finding: Finding, quote: Quote) -> Iterator[str]:
 
 
 def other_packages(turn: Turn, quote: Quote) -> Iterator[str]:
-    """Name the packages that change along with vLLM, if any do."""
+    """Yield a sentence that names the other packages that differ between the two builds of `turn`, if any do."""
     if turn.packages and turn.kind != "unanswered":
         more = f" and {len(turn.packages) - _MOST_NAMED} more" if len(turn.packages) > _MOST_NAMED else ""
         listed = ", ".join(map(quote, turn.packages[:_MOST_NAMED]))
@@ -63,11 +67,13 @@ def other_packages(turn: Turn, quote: Quote) -> Iterator[str]:
 
 def how_to_install(finding: Finding, quote: Quote) -> Iterator[str]:
     """Tell the reader of a launch where its vLLM comes from, if crashladder installed it from a commit's wheel."""
-    ran = finding.environment
-    if ran and ran.vllm and ran.commit and not ran.image:
-        command = f"uv pip install vllm --extra-index-url {WHEELS}/{ran.laid_over or ran.commit}"
-        laid = f", with the Python files of {quote(ran.commit)} copied over it" if ran.laid_over else ""
-        yield f"Its vLLM is that of {quote(command)}{laid}."
+    environment = finding.environment
+    if environment and environment.vllm and environment.commit and not environment.image:
+        command = f"uv pip install vllm --extra-index-url {WHEELS}/{environment.laid_over or environment.commit}"
+        copied_files = (
+            f", with the Python files of {quote(environment.commit)} copied over it" if environment.laid_over else ""
+        )
+        yield f"Its vLLM is that of {quote(command)}{copied_files}."
 
 
 def next_step(finding: Finding) -> Iterator[str]:
@@ -77,18 +83,20 @@ def next_step(finding: Finding) -> Iterator[str]:
 
 
 def after_images(result: Result) -> Iterator[str]:
-    """Say how to go on from two images to the commits between them, or why that cannot be done."""
-    revisions = {}
+    """For each boundary between two images, yield the command that finds the commit, or why it cannot be found."""
+    revision_by_image = {}
     for boot in result.boot_log:
-        if ran := boot.environment:
-            revisions[ran.image] = Build(version=boot.version, commit=ran.commit, image=ran.image).revision
+        if environment := boot.environment:
+            revision_by_image[environment.image] = Build(
+                version=boot.version, commit=environment.commit, image=environment.image
+            ).revision
     for finding in result.findings:
         if finding.axis != "image" or finding.conclusion != Conclusion.BOUNDARY:
             continue
         images = [finding.passes_at, finding.fails_at]
-        if finding.small_values_fail:
+        if finding.small_values_fail:  # the failing image is the older one
             images.reverse()
-        older, newer = (revisions.get(image) or _release_in(image) for image in images)
+        older, newer = (revision_by_image.get(image) or _release_in(image) for image in images)
         if older and newer and older != newer:
             yield f"To find the commit, run it again with: --set vllm={older}..{newer}"
         elif older and newer:

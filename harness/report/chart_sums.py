@@ -40,20 +40,30 @@ class Bar:
 
 
 def failing_bar(finding: Finding) -> Bar | None:
-    """Return the sum that a finding's edge matches, or None. Runs save it only as the text of `matches`."""
-    found = _SUM.fullmatch(finding.matches or "")
-    if found is None:
+    """Return the sum that first exceeds a limit at a finding's failing value, or None if no limit matches.
+
+    A run saves that sum only as text, in `matches`, so it is parsed from there: terms joined by `+`, then `>` and the
+    limit.
+    """
+    parsed = _SUM.fullmatch(finding.matches or "")
+    if parsed is None:
         return None
-    terms = tuple((int(number), name) for number, name in _TERM.findall(found["terms"]))
-    return Bar(terms, int(found["limit"]), found["name"])
+    terms = tuple((int(number), name) for number, name in _TERM.findall(parsed["terms"]))
+    return Bar(terms=terms, limit=int(parsed["limit"]), limit_name=parsed["name"])
 
 
 def passing_bar(finding: Finding, failing: Bar) -> Bar | None:
-    """Return the same sum at the passing value, or None unless exactly one of its terms is the axis's value."""
-    own = (finding.fails_at, _TERM_OF_AXIS.get(finding.axis or ""))
-    if [term for term in failing.terms if term[0] == finding.fails_at] != [own]:
+    """Return the sum `failing` with the passing value in place of the failing one.
+
+    Each term is a number and a name. Return None unless the axis's term is the only one with the failing value, and the
+    new sum is within the limit.
+    """
+    axis_term = (finding.fails_at, _TERM_OF_AXIS.get(finding.axis or ""))
+    if [(number, name) for number, name in failing.terms if number == finding.fails_at] != [axis_term]:
         return None
-    terms = tuple((finding.passes_at, term[1]) if term == own else term for term in failing.terms)
+    terms = tuple(
+        (finding.passes_at if (number, name) == axis_term else number, name) for number, name in failing.terms
+    )
     passing = replace(failing, terms=terms)
     return passing if passing.total <= passing.limit else None
 
@@ -75,26 +85,33 @@ def _draw_terms(panel: "Axes", y: int, bar: Bar, shown: float, width: int) -> No
 
 
 def draw_sums(panel: "Axes", bars: Sequence[tuple[str, Bar]]) -> None:
-    """Draw the end of each named sum against its limit. All the limits lie on one line."""
-    shown = max(_LEAST_SHOWN, *(1.6 * (bar.limit - bar.terms[0][0]) for _, bar in bars))
-    over = max(1, *(bar.total - bar.limit for _, bar in bars))
-    shown = max(shown, over)
-    width = _WIDTH - max(len(line) for name, _ in bars for line in name.split("\n"))
-    one_limit = len({bar.limit_name for _, bar in bars}) == 1
+    """Draw each named sum as a bar against its limit, and write beside it whether it fits or by how much it does not.
+
+    Every limit is at x = 0, so an excess lies to the right. Only the end of a long bar is shown: enough to see where
+    its first term stops.
+    """
+    room_after_first_term = [bar.limit - bar.terms[0][0] for _, bar in bars]
+    shown = max(_LEAST_SHOWN, *(1.6 * room for room in room_after_first_term))  # units to the left of the limit
+    largest_excess = max(1, *(bar.total - bar.limit for _, bar in bars))
+    shown = max(shown, largest_excess)
+    characters = _WIDTH - max(len(line) for name, _ in bars for line in name.split("\n"))
+    share_one_limit = len({bar.limit_name for _, bar in bars}) == 1
     for y, (_, bar) in enumerate(bars):
-        _draw_terms(panel, y, bar, shown, width)
+        _draw_terms(panel, y, bar, shown, characters)
         excess = bar.total - bar.limit
         if excess > 0:
             panel.barh(y, excess, 0.56, 0, color=FAILS.edge)
         words = f"{excess} too many" if excess > 0 else "fits"
-        said = f"{bar.total}: {words}" if one_limit else f"{words} for {bar.limit}"
+        text = f"{bar.total}: {words}" if share_one_limit else f"{words} for {bar.limit}"
         colour = (FAILS if excess > 0 else PASSES).edge
-        panel.annotate(said, (over, y), (6, 0), textcoords="offset points", va="center", color=colour, weight="bold")
+        panel.annotate(
+            text, (largest_excess, y), (6, 0), textcoords="offset points", va="center", color=colour, weight="bold"
+        )
         if bar.limit > shown:
             panel.text(-shown, y, " …", va="center")  # the bar starts further left
     panel.axvline(0, color="#333333", linestyle="--", linewidth=1)
-    panel.set_xticks([0], [f"limit: {bars[0][1].limit}" if one_limit else "limit"])
+    panel.set_xticks([0], [f"limit: {bars[0][1].limit}" if share_one_limit else "limit"])
     panel.set_yticks(range(len(bars)), [name for name, _ in bars])
-    panel.set(xlim=(-shown, over + 0.3 * shown), ylim=(len(bars) - 0.5, -0.5))
+    panel.set(xlim=(-shown, largest_excess + 0.3 * shown), ylim=(len(bars) - 0.5, -0.5))
     panel.spines[:].set_visible(False)
     panel.tick_params(length=0)

@@ -12,13 +12,13 @@ from harness.report.view import PublicResult
 
 
 def render_csv(result: PublicResult) -> str:
-    """Return `probes.csv`."""
-    own = [name for name, field in ProbeRow.model_fields.items() if not field.exclude and name != "measures"]
+    """Return `probes.csv`: a row for each probe, with its own fields and then what was measured in it."""
+    columns = [name for name, field in ProbeRow.model_fields.items() if not field.exclude and name != "measures"]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow([*own, *Measures.model_fields])
+    writer.writerow([*columns, *Measures.model_fields])
     for probe in result.probe_log:
-        writer.writerow(map(cell, [*(getattr(probe, name) for name in own), *dict(probe.measures).values()]))
+        writer.writerow(map(cell, [*(getattr(probe, name) for name in columns), *dict(probe.measures).values()]))
     return text.getvalue()
 
 

@@ -13,37 +13,43 @@ from harness.rulings import sides
 
 
 def extent(finding: Finding, quote: Quote) -> Iterator[str]:
-    """Say so if no value beyond the edge was seen to fail."""
+    """Yield a warning if the value at a numeric boundary is the only one that was seen to fail in this way.
+
+    It says whether values beyond that one were tried.
+    """
     if not has_numeric_edge(finding) or sides.fails_beyond(finding):
         return
     beyond = f"{'below' if finding.small_values_fail else 'above'} {quoted_value(finding.fails_at, quote)}"
-    if sides.failing_side(finding)[1:]:
+    if len(sides.failing_side(finding)) > 1:
         yield f"No value {beyond} was seen to fail in this way."
     else:
         yield f"Nothing {beyond} was tried, so it is not known whether those values fail too."
 
 
 def variation(finding: Finding, quote: Quote) -> Iterator[str]:
-    """Say what makes one value pass at one time and fail at another."""
-    boots, requests = finding.boot_rate, finding.failure_rate
-    rate = f"{requests.failures} of {count_of(requests.trials, 'probe')} on the failing side failed"
+    """Yield a sentence on what makes one value pass at one time and fail at another, if the search found that.
+
+    It is the boot, whether the server has already served a request (warmth), the prompt, or chance.
+    """
+    boots, probes = finding.boot_rate, finding.failure_rate
+    rate = f"{probes.failures} of {count_of(probes.trials, 'probe')} on the failing side failed"
     on_boots = f"it showed on {boots.failures} of {count_of(boots.trials, 'boot')}"
     match finding.variation:
         case Variation.BOOT if finding.conclusion == Conclusion.BAND or finding.always_fails_from is not None:
-            passed = [row.value for row in sides.failing_side(finding) if row.passes] or [finding.passes_at]
-            fails, passes = (quoted_value(value, quote) for value in (finding.fails_at, passed[-1]))
-            said = f"The edge moves from boot to boot: {fails} failed on one, and {passes} passed on another"
+            values_that_passed = [row.value for row in sides.failing_side(finding) if row.passes] or [finding.passes_at]
+            fails, passes = (quoted_value(value, quote) for value in (finding.fails_at, values_that_passed[-1]))
+            sentence = f"The edge moves from boot to boot: {fails} failed on one, and {passes} passed on another"
         case Variation.BOOT:
-            said = f"Only some boots have the fault: {on_boots}"
+            sentence = f"Only some boots have the fault: {on_boots}"
         case Variation.WARMTH:
-            said = "Warmth moves the edge: a server that has already served a request takes more than a fresh one"
+            sentence = "Warmth moves the edge: a server that has already served a request takes more than a fresh one"
         case Variation.PROMPT:
-            said = f"It depends on the prompt: {rate}, and a prompt that passed kept passing"
+            sentence = f"It depends on the prompt: {rate}, and a prompt that passed kept passing"
         case Variation.CHANCE if finding.conclusion != Conclusion.FLAKY:  # the verdict of a flaky one says so
-            said = f"It fails by chance: {rate}"
+            sentence = f"It fails by chance: {rate}"
         case _:
             return
-    yield f"{said}." if finding.confirmed else f"{said} (not confirmed)."
+    yield f"{sentence}." if finding.confirmed else f"{sentence} (not confirmed)."
 
 
 def ends_of_band(finding: Finding, quote: Quote) -> Iterator[str]:
@@ -53,7 +59,7 @@ def ends_of_band(finding: Finding, quote: Quote) -> Iterator[str]:
 
 
 def strays(finding: Finding, quote: Quote) -> Iterator[str]:
-    """Report the failures that look like the finding's own, but came on its passing side."""
+    """Yield a sentence on the isolated failures that look like the finding's own, but came at values that pass."""
     if values := finding.stray_failures:
         distinct = [row.value for row in finding.tested if row.value in values]
         yield (
@@ -70,20 +76,20 @@ def how_it_ends(finding: Finding) -> str:
 
 
 def lag(finding: Finding, quote: Quote) -> Iterator[str]:
-    """Say how long after the failing request its error surfaces."""
-    if not (late := finding.lag):
+    """Yield a sentence on how long after the failing request its error surfaces, if it comes late."""
+    if not (delay := finding.lag):
         return
-    delays = [count_of(late.requests, "request")] if late.requests > 1 else []
-    delays += [show_duration(late.seconds)] if late.seconds else []
-    yield f"{how_it_ends(finding)}. Its error surfaces later, within {' and '.join(delays)}."
+    amounts = [count_of(delay.requests, "request")] if delay.requests > 1 else []
+    amounts += [show_duration(delay.seconds)] if delay.seconds else []
+    yield f"{how_it_ends(finding)}. Its error surfaces later, within {' and '.join(amounts)}."
 
 
 def boots_of_each_side(finding: Finding, quote: Quote) -> Iterator[str]:
-    """Say on how many boots the passing side and the failing side were seen."""
+    """Yield a sentence on how many boots saw the passing value pass, and how many saw the failure."""
     if not finding.boot_rate.failures:
         return
     failed = f"on {count_of(finding.boot_rate.failures, 'boot')}"
-    # The rate of an exact edge counts only its own value.
+    # If the outcome varies, boots are counted over all the failing values. Otherwise only at `fails_at`.
     side = "the failing side" if finding.variation else quoted_value(finding.fails_at, quote)
     if finding.passing_boots:
         passed = f"{quoted_value(finding.passes_at, quote)} passed on {count_of(finding.passing_boots, 'boot')}"
@@ -93,10 +99,13 @@ def boots_of_each_side(finding: Finding, quote: Quote) -> Iterator[str]:
 
 
 def confidence(finding: Finding, quote: Quote) -> Iterator[str]:
-    """Give the probability of the answer, and what that rests on. Scattered failures have no single edge."""
+    """Yield a sentence with the probability that the boundary is right, and the assumption that this rests on.
+
+    For a band, the claim is that the boundary moves. Scattered failures have no single boundary, so they get none.
+    """
     if finding.confidence is None or finding.conclusion == Conclusion.SCATTERED:
         return
-    percent = min(int(finding.confidence * 1000), 999) / 10
+    percent = min(int(finding.confidence * 1000), 999) / 10  # rounded down, and never 100
     between = f"is between {quoted_value(finding.passes_at, quote)} and {quoted_value(finding.fails_at, quote)}"
     claim = "moves" if finding.conclusion == Conclusion.BAND else between
     yield f"Confidence: {percent}% that the edge {claim}, assuming that {finding.assumption}."

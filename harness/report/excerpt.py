@@ -32,35 +32,51 @@ def whole_traceback(failure: Failure) -> list[str]:
 
 
 def short_traceback(failure: Failure, most_frames: int) -> list[str]:
-    """Return the root error with a few frames: where it was raised, and those that say which feature was running."""
+    """Return the lines of a failure's root error, with at most `most_frames` frames and `...` for those left out.
+
+    The frames that are kept show where it was raised, and which feature was running. Each has its `File` line and one
+    line of code. An excerpt without frames is cut down to its first and last lines.
+    """
     lines = whole_traceback(failure)
     if not (frames := _root_frames(lines, failure.exception)):
         return _both_ends(lines)
-    kept = _most_informative([lines[start] for start, _ in frames])[:most_frames]
-    before = [line for line in lines[: frames[0][0]] if line.strip() and _HEADER not in line]
-    shown = [] if _HEADER in lines[0] else before[:1]
-    last = -1
-    for index in sorted(kept):
+    kept_indexes = _most_informative([lines[start] for start, _ in frames])[:most_frames]
+    frames_start, _ = frames[0]
+    _, frames_end = frames[-1]
+    lead_in = [line for line in lines[:frames_start] if line.strip() and _HEADER not in line]
+    shown = [] if _HEADER in lines[0] else lead_in[:1]
+    previous_index = -1
+    for index in sorted(kept_indexes):
         start, end = frames[index]
-        if index > last + 1:
+        if index > previous_index + 1:
             shown.append("  ...")
         shown = shown + lines[start:end][:2]
-        last = index
-    message = "\n".join(lines[frames[-1][1] :][:_OUTSIDE_FRAMES]).partition("\n\n")[0]
+        previous_index = index
+    message = "\n".join(lines[frames_end:][:_OUTSIDE_FRAMES]).partition("\n\n")[0]
     return shown + message.splitlines()
 
 
 def _root_frames(lines: list[str], exception: str | None) -> list[tuple[int, int]]:
-    """Return where each frame starts and ends, in the first traceback that raises `exception`, or else the first."""
+    """Return the frames of the first traceback that raises `exception`, or else of the first traceback.
+
+    A frame is its `File` line with the indented lines below it. It is given as the start and the end of its slice of
+    `lines`.
+    """
     tracebacks: list[list[tuple[int, int]]] = []
     starts = [number for number, line in enumerate(lines) if _FRAME.match(line)]
-    for start, following in pairwise([*starts, len(lines)]):
-        end = next((n for n in range(start + 1, following) if not lines[n].startswith(" ")), following)
-        if not tracebacks or tracebacks[-1][-1][1] != start:
+    previous_end = None
+    for start, next_start in pairwise([*starts, len(lines)]):
+        end = next((n for n in range(start + 1, next_start) if not lines[n].startswith(" ")), next_start)
+        if start != previous_end:  # other lines came between, so another traceback begins
             tracebacks.append([])
         tracebacks[-1].append((start, end))
-    raising = (each for each in tracebacks if (exception or "") in "".join(lines[each[-1][1] :][:1]))
-    return next(raising, tracebacks[0] if tracebacks else [])
+        previous_end = end
+    for frames in tracebacks:
+        _, frames_end = frames[-1]
+        error_line = lines[frames_end] if frames_end < len(lines) else ""
+        if (exception or "") in error_line:
+            return frames
+    return tracebacks[0] if tracebacks else []
 
 
 def _most_informative(frames: list[str]) -> list[int]:
@@ -84,8 +100,11 @@ def _both_ends(lines: list[str]) -> list[str]:
 
 
 def log_before(log: str, failure: Failure) -> str:
-    """Return vLLM's settings and the last lines up to a failure, without its traceback."""
-    lines = _up_to([line for line in log.splitlines() if line.strip()], failure.excerpt)
+    """Return the last lines of a log up to a failure, without its traceback, and with very long lines cut short.
+
+    If earlier lines are left out, up to two of them that give vLLM's settings are put first.
+    """
+    lines = _lines_up_to_excerpt([line for line in log.splitlines() if line.strip()], failure.excerpt)
     shown = lines[-_LOG_LINES:]
     if earlier := lines[:-_LOG_LINES]:
         settings = [line for line in earlier if _SETTINGS.search(line)][:2]
@@ -93,15 +112,19 @@ def log_before(log: str, failure: Failure) -> str:
     return "\n".join(line if len(line) <= _LONGEST_LOG_LINE else f"{line[:_LONGEST_LOG_LINE]} ..." for line in shown)
 
 
-def _up_to(lines: list[str], excerpt: str) -> list[str]:
-    """Return a log's lines before an excerpt of it, and the excerpt's last. Return all if it is not in the log."""
-    quoted = [line.strip() for line in excerpt.splitlines() if len(line.strip()) > 1]
-    if not quoted:
+def _lines_up_to_excerpt(lines: list[str], excerpt: str) -> list[str]:
+    """Return the lines of a log before an excerpt of it, then `...` and the excerpt's last line.
+
+    Return all the lines if the excerpt is not in the log. Lines are compared by their ends, since the log's have
+    prefixes.
+    """
+    excerpt_lines = [line.strip() for line in excerpt.splitlines() if len(line.strip()) > 1]
+    if not excerpt_lines:
         return lines
-    end = next((n for n, line in enumerate(lines) if line.rstrip().endswith(quoted[-1])), None)
+    end = next((n for n, line in enumerate(lines) if line.rstrip().endswith(excerpt_lines[-1])), None)
     if end is None:
         return lines
-    start = next((n for n in range(end, -1, -1) if lines[n].rstrip().endswith(quoted[0])), end)
+    start = next((n for n in range(end, -1, -1) if lines[n].rstrip().endswith(excerpt_lines[0])), end)
     if start == end:
         return lines[: end + 1]
     return [*lines[:start], "...", lines[end]]

@@ -23,22 +23,33 @@ def standalone_launch(result: PublicResult, finding: Finding) -> Standalone | No
 
 
 def launch_of(result: PublicResult, finding: Finding, width: int = 0, *, with_copies: bool = True) -> str:
-    """Return the launch that a finding shows, in lines of `width`, or the user's own command if it was not ours.
+    """Return the commands that start a finding's server, for a reader to paste, in lines of `width`.
 
-    With `with_copies`, the commands that make its changed models and its patched vLLM come first.
+    With `with_copies`, the commands that make its changed models and its patched vLLM come first. If crashladder did
+    not start the server, return the user's own command, and the launch of its container if that was seen.
     """
-    names = result.references
-    if not (alone := standalone_launch(result, finding)):
-        theirs = finding.environment and finding.environment.container
-        return "\n".join([finding.launch or "", *([_pasted(theirs.launch, names, width)] if theirs else [])])
-    first = copies.pasted(alone, names) if with_copies else []
-    members = alone.deployment.members
+    references = result.references
+    if not (runnable := standalone_launch(result, finding)):
+        seen_container = finding.environment and finding.environment.container
+        return "\n".join(
+            [
+                finding.launch or "",
+                *([_for_terminal(seen_container.launch, references, width)] if seen_container else []),
+            ]
+        )
+    copy_commands = copies.pasted(runnable, references) if with_copies else []
+    members = runnable.deployment.members
     if len(members) == 1:
-        return "\n".join([*first, _pasted(alone.deployment.front, names, width)])
-    return "\n".join([*first, *(f"# {each.title}\n{_pasted(each.launch, names, width)}" for each in members)])
+        return "\n".join([*copy_commands, _for_terminal(runnable.deployment.front, references, width)])
+    return "\n".join(
+        [
+            *copy_commands,
+            *(f"# {member.title}\n{_for_terminal(member.launch, references, width)}" for member in members),
+        ]
+    )
 
 
-def _pasted(launch: Launch, names: shell.Names, width: int) -> str:
+def _for_terminal(launch: Launch, names: shell.Names, width: int) -> str:
     """Return a launch for a terminal. Its container goes when it ends, and no restart policy hides the crash."""
     words = launch.inside(launch.wrapper.for_terminal()).words()
     return shell.joined(shell.portable(words, names), width)
@@ -46,8 +57,8 @@ def _pasted(launch: Launch, names: shell.Names, width: int) -> str:
 
 def mounted(result: PublicResult, finding: Finding) -> list[str]:
     """Return the folders and files of the host that a finding's launch mounts, quoted for the shell."""
-    if alone := standalone_launch(result, finding):
-        launches = [member.launch for member in alone.deployment.members]
+    if runnable := standalone_launch(result, finding):
+        launches = [member.launch for member in runnable.deployment.members]
     elif finding.environment and finding.environment.container:
         launches = [finding.environment.container.launch]
     else:
@@ -56,29 +67,34 @@ def mounted(result: PublicResult, finding: Finding) -> list[str]:
 
 
 def copies_in_launch(finding: Finding, quote: Quote = str) -> Iterator[str]:
-    """Name the changed copies that a finding's launch uses."""
-    if made := finding.environment:
-        for file in made.patches:
+    """Yield a phrase for each patch to vLLM, and for each model with a changed config, that a finding's launch uses."""
+    if environment := finding.environment:
+        for file in environment.patches:
             yield f"vLLM with {quote(file.rpartition('/')[2])} applied"
-        for model in (model for model in made.models if model.changes):
+        for model in (model for model in environment.models if model.changes):
             yield f"the {model.role} with {quote(show_settings(model.changes))}"
 
 
 def each_probe(result: Result, finding: Finding) -> str:
-    """Return the request settings that all of a finding's probes share."""
-    fixed = {**result.settings["request"], **result.settings["workload"]}
-    fixed |= {f"checks.{name}": value for name, value in result.settings.get("checks", {}).items()}
-    fixed = {name: finding.variant.get(name, value) for name, value in fixed.items()}
-    left_out = {finding.axis}
-    if fixed.get("replay"):  # its requests have their own options
-        left_out.update(Request.model_fields, ["requests"])
-    if fixed.get("api") in APIS and not APIS[fixed["api"]].generates:
-        left_out.update(FOR_GENERATION)
-    # The default of one request gives way to a concurrency or a duration.
-    sends_more = finding.axis in {"concurrency", "duration"} or fixed.get("concurrency", 1) > 1 or fixed.get("duration")
-    if fixed.get("requests") == 1 and sends_more:
-        left_out.add("requests")
-    return show_settings({name: value for name, value in fixed.items() if name not in left_out})
+    """Return, as text, the settings of the request, the workload and the checks that all of a finding's probes share.
+
+    The axis is left out, and so is any setting that had no effect on what was sent.
+    """
+    shared = {**result.settings["request"], **result.settings["workload"]}
+    shared |= {f"checks.{name}": value for name, value in result.settings.get("checks", {}).items()}
+    shared = {name: finding.variant.get(name, value) for name, value in shared.items()}
+    omitted = {finding.axis}
+    if shared.get("replay"):  # its requests have their own options
+        omitted.update(Request.model_fields, ["requests"])
+    if shared.get("api") in APIS and not APIS[shared["api"]].generates:
+        omitted.update(FOR_GENERATION)
+    # `requests: 1` is the default, and does not hold if a concurrency or a duration asks for more.
+    sends_more = (
+        finding.axis in {"concurrency", "duration"} or shared.get("concurrency", 1) > 1 or shared.get("duration")
+    )
+    if shared.get("requests") == 1 and sends_more:
+        omitted.add("requests")
+    return show_settings({name: value for name, value in shared.items() if name not in omitted})
 
 
 def about_the_run(result: PublicResult, quote: Quote) -> Iterator[str]:

@@ -33,7 +33,10 @@ def as_json(frame: pd.DataFrame) -> str:
 
 
 def history_page(frame: pd.DataFrame, last: int) -> str:
-    """Return Markdown with the `last` runs of each series, and every earlier run at which something changed."""
+    """Return Markdown with the `last` runs of each series, and every earlier run at which something changed.
+
+    A series has the runs of one scenario, variant, axis and hardware, and gets a table of its own.
+    """
     paragraphs = []
     for rows in _series(frame):
         shown = [row for row in rows[:-last] if row["change"] in _CHANGES] + rows[-last:]
@@ -59,15 +62,19 @@ def history_page(frame: pd.DataFrame, last: int) -> str:
 def comparison_page(frame: pd.DataFrame) -> str:
     """Return a comparison as a Markdown table, with an arrow in each cell that changed."""
 
-    def both(row: Row, name: str, form: str) -> str:
-        """Return the cell for a column before and after: one value if they are equal, or both with an arrow."""
+    def both(row: Row, name: str, number_format: str) -> str:
+        """Return the cell for `<name>_before` and `<name>_after`: one value if equal, or both with an arrow.
+
+        `number_format` is empty for columns of text.
+        """
         before, after = (row[f"{name}_{side}"] for side in ("before", "after"))
-        texts = [number(each, form) if form else code(each or "") for each in (before, after)]
+        texts = [number(value, number_format) if number_format else code(value or "") for value in (before, after)]
         return texts[0] if texts[0] == texts[1] else " → ".join(text or "none" for text in texts)
 
     rows = _rows(frame)
-    columns = {"Result": ("result", ""), "Build": ("build", ""), "Hardware": ("hardware", "")}
-    figures = {
+    # For each heading: the name of its pair of columns in the frame, and the format of their numbers.
+    text_columns = {"Result": ("result", ""), "Build": ("build", ""), "Hardware": ("hardware", "")}
+    number_columns = {
         "Acceptance": ("acceptance", ".1%"),
         "Tokens/s": ("tokens_per_second", ".1f"),
         "First token, s": ("ttft", ".2f"),
@@ -76,20 +83,26 @@ def comparison_page(frame: pd.DataFrame) -> str:
         [
             code(f"{row['scenario']} {row['variant']}"),
             Comparison(row["change"]).words,
-            *(both(row, *column) for column in columns.values()),
+            *(both(row, *column) for column in text_columns.values()),
             "" if row["measured_at"] is None else code(show_value(row["measured_at"])),
-            *(both(row, *column) for column in figures.values()),
+            *(both(row, *column) for column in number_columns.values()),
         ]
         for row in rows
     ]
-    text = table(Table(["Scenario", "Change", *columns, "Measured at", *figures], cells).without_empty_columns())
-    if any(row["hardware_before"] not in (None, row["hardware_after"]) and row["hardware_after"] for row in rows):
+    text = table(
+        Table(["Scenario", "Change", *text_columns, "Measured at", *number_columns], cells).without_empty_columns()
+    )
+    hardware = [(row["hardware_before"], row["hardware_after"]) for row in rows]
+    if any(before is not None and after and before != after for before, after in hardware):
         text += "\n\nAcceptance and speed are compared only on like hardware."
     return text
 
 
 def history_chart(frame: pd.DataFrame) -> bytes:
-    """Return a PNG with a row of runs over time for each series, and its latest changes labelled."""
+    """Return a PNG that shows which runs passed and failed over time, with the latest changes labelled.
+
+    It has a row for each series: the runs of one scenario, variant, axis and hardware.
+    """
     series = list(_series(frame))[:_MOST_SERIES]
 
     def draw(figure: "Figure") -> None:
@@ -103,17 +116,18 @@ def history_chart(frame: pd.DataFrame) -> bytes:
                 times = [row["date"] for row in rows if row["failing"] is failing]
                 style: Any = mark.style | ({"markersize": 4} if len(rows) > 60 else {})
                 panel.plot(times, [y] * len(times), **style)
-            for n, row in enumerate([row for row in rows if row["change"] in _CHANGES][-4:]):
-                said = "\n".join(figures.shortened(str(row[part] or ""), 40) for part in ("result", "build"))
-                where: Any = {"xytext": (0, -23 if n % 2 else 7), "textcoords": "offset points", "ha": "center"}
-                panel.annotate(said, (row["date"], y), fontsize=8, **where)
+            latest_changes = [row for row in rows if row["change"] in _CHANGES][-4:]
+            for n, row in enumerate(latest_changes):  # their labels go above and below the row in turn
+                text = "\n".join(figures.shortened(str(row[part] or ""), 40) for part in ("result", "build"))
+                placement: Any = {"xytext": (0, -23 if n % 2 else 7), "textcoords": "offset points", "ha": "center"}
+                panel.annotate(text, (row["date"], y), fontsize=8, **placement)
         panel.set_yticks(range(len(series)), [figures.shortened(_name(rows[0]), 52) for rows in series])
         panel.set(ylim=(len(series) - 0.4, -0.6), xmargin=0.15)
         panel.xaxis.set_major_formatter(dates.ConciseDateFormatter(panel.xaxis.get_major_locator()))  # type: ignore[no-untyped-call]
         panel.grid(axis="y", color="#e4e4e4")
         figures.legend(figure, list(marks.values()))
 
-    return figures.png(draw, 11, 1.4 + 0.8 * len(series))
+    return figures.png(draw, width=11, height=1.4 + 0.8 * len(series))
 
 
 def _rows(frame: pd.DataFrame) -> list[Row]:
@@ -132,14 +146,18 @@ def _name(row: Row) -> str:
 
 
 def _good_and_bad_builds(rows: list[Row]) -> list[str]:
-    """Name the last good and the first bad build of a series' latest stretch of failures."""
+    """Return sentences that name the last good and the first bad build of the latest unbroken row of failures.
+
+    `rows` are the runs of one scenario and variant, oldest first. If no build was ever good, there is a sentence only
+    while the failure lasts.
+    """
     row = next((row for row in reversed(rows) if row["first_bad"] is not None), None)
     if row is None:
         return []
     good, bad = row["last_good"], row["first_bad"]
     if good is None:
         return [f"It has failed since its first run, on {code(bad) or 'an unknown build'}."] if row is rows[-1] else []
-    said = [f"Last good: {code(good)}. First bad: {code(bad)}."]
+    sentences = [f"Last good: {code(good)}. First bad: {code(bad)}."]
     if good == bad:
-        said.append("The build is the same, so look at the scenario, the models or the host.")
-    return said
+        sentences.append("The build is the same, so look at the scenario, the models or the host.")
+    return sentences

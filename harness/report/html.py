@@ -26,6 +26,7 @@ def render_page(result: PublicResult, chart: bytes) -> str:
     """Return `report.html`, with the PNG `chart` embedded."""
 
     def rich(sentence: str) -> Markup:
+        """Return a sentence as escaped HTML, with a <code> element for each part that `_quote` has marked."""
         return Markup(re.sub(f"{_OPEN}(.*?){_CLOSE}", r"<code>\1</code>", str(escape(sentence)), flags=re.S))
 
     return TEMPLATES.get_template("report.html.j2").render(
