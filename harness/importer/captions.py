@@ -8,24 +8,30 @@ from harness.importer.text import FENCE
 Claim = Literal["works", "crashes"] | None
 
 _CAPTION = re.compile(r"[\s>*]*+[A-Za-z][^=]*:[\s*]*|#{2,} .*|\*\*.*\*\*\s*")
-_KEY = re.compile(r"\s*[a-z][\w.-]*:\s*")  # of YAML
-_PYTHON = re.compile(r"\s*(?:def|class|if|elif|for|with|while|async) [^(_]*[(_].*:\s*")
+_YAML_KEY = re.compile(r"\s*[a-z][\w.-]*:\s*")  # of YAML
+_PYTHON_BLOCK_START = re.compile(r"\s*(?:def|class|if|elif|for|with|while|async) [^(_]*[(_].*:\s*")
 _NOT = r"(?:\b(?:not|no|never|nothing|without)|n't) (?:\w+ )?"
 _BAD = r"(?:crash|fail|error|hang|dies\b|broke|break)"
 _GOOD = r"(?:work(?:s|ed|ing|-?arounds?)?|fine|ok|fix(?:es|ed)?|stable)\b"
 _CLAIM = re.compile(
     rf"(?P<works>(?:{_NOT}|\b(?:avoid|fix|stop)\w* (?:\w+ )?){_BAD}|\b{_GOOD})|{_NOT}{_GOOD}|\b{_BAD}|\brepro", re.I
 )
-_FARTHEST = 60  # lines
+_MOST_LINES_ABOVE = 60
 
 
 def claim_about(lines: list[str], number: int) -> Claim:
-    """Return what the paste says of the command on a line: beside it, or in the nearest caption or comment above."""
-    own = lines[number - 1][:2000]
-    if claim := claim_in(re.sub(r"`[^`]*`", "", own) if "`" in own.rstrip("` ") else own.partition(" # ")[2]):
+    """Return whether a paste says that the command on line `number` "works" or "crashes", or None if it is silent.
+
+    First read the sentence around the command, or the comment after it. Then read upwards to the nearest caption, such
+    as a heading, or to a comment that makes a claim. Stop at another launch or another code block.
+    """
+    command_line = lines[number - 1][:2000]
+    is_in_sentence = "`" in command_line.rstrip("` ")
+    beside = re.sub(r"`[^`]*`", "", command_line) if is_in_sentence else command_line.partition(" # ")[2]
+    if claim := claim_in(beside):
         return claim
-    fences = 0
-    for line in reversed(lines[max(0, number - _FARTHEST) : number - 1]):
+    fences = 0  # the first opens the command's own code block
+    for line in reversed(lines[max(0, number - _MOST_LINES_ABOVE) : number - 1]):
         if FENCE.fullmatch(line):
             fences += 1
         if fences > 1 or re.search(r"vllm serve|vllm\.entrypoints|docker run", line):
@@ -38,18 +44,27 @@ def claim_about(lines: list[str], number: int) -> Claim:
 
 
 def passage(lines: list[str], number: int) -> range:
-    """Return the numbers of the lines around line `number`, up to the nearest code fence or caption on each side."""
+    """Return the numbers of the lines around line `number`, between the nearest code fence or caption on each side.
 
-    def edge(numbers: range) -> int:
+    A caption is a heading, a bold line, or prose that ends in a colon. Lines count from 1.
+    """
+
+    def first_divider(numbers: range) -> int:
         dividers = (at for at in numbers if FENCE.fullmatch(lines[at - 1]) or _is_caption(lines[at - 1]))
         return next(dividers, numbers.stop)
 
-    return range(edge(range(number - 1, 0, -1)) + 1, edge(range(number + 1, len(lines) + 1)))
+    above = first_divider(range(number - 1, 0, -1))
+    below = first_divider(range(number + 1, len(lines) + 1))
+    return range(above + 1, below)
 
 
 def _is_caption(line: str) -> bool:
     """Return True for a heading, a bold line, or prose that ends in a colon."""
-    return len(line) < 500 and bool(_CAPTION.fullmatch(line)) and not (_KEY.fullmatch(line) or _PYTHON.fullmatch(line))
+    return (
+        len(line) < 500
+        and bool(_CAPTION.fullmatch(line))
+        and not (_YAML_KEY.fullmatch(line) or _PYTHON_BLOCK_START.fullmatch(line))
+    )
 
 
 def claim_in(text: str) -> Claim:

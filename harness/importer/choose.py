@@ -26,8 +26,8 @@ class Candidate:
     @property
     def is_prose(self) -> bool:
         """Return True if this is only a sentence, such as "vllm serve crashes on long prompts"."""
-        bare = len(self.flags) == 1 and "/" not in str(self.flags.get("model"))
-        return bare and bool(self.loose or self.launch.doubtful)
+        has_only_a_plain_name = len(self.flags) == 1 and "/" not in str(self.flags.get("model"))
+        return has_only_a_plain_name and bool(self.loose or self.launch.doubtful)
 
     @property
     def is_incomplete(self) -> bool:
@@ -42,41 +42,48 @@ class Candidate:
         return named | ({"the image": self.launch.image} if self.launch.image else {})
 
     def sort_key(self, claim: captions.Claim, has_log: bool) -> tuple[bool, ...]:
-        """Return the reasons not to import this launch, the strongest first. The lowest key is chosen."""
+        """Return the reasons not to import this launch, the strongest first. The launch with the lowest key is chosen.
+
+        `claim` is what the text around it says: that it "works" or "crashes". `has_log` says that the paste also has a
+        launch that was read from vLLM's log. A `doubtful` launch was found in a sentence or a comment.
+        """
         return (
             self.launch.doubtful and len(self.flags) == 1 and claim != "crashes",  # a mere mention
-            self.launch.untaken,
-            "headless" in self.flags,
+            self.launch.untaken,  # in a branch that the script's defaults do not take
+            "headless" in self.flags,  # a node that serves no API
             claim == "works",
-            has_log and self.is_incomplete,
+            has_log and self.is_incomplete,  # the log has the values that this lacks
             self.launch.doubtful,
-            len(self.loose) > 2,
+            len(self.loose) > 2,  # words that belong to no flag
             bool(UNRESOLVED.search(str(self.flags["model"]))),
             self.launch.logged,  # a command has the image and the variables too, which a log lacks
             claim != "crashes",
-            not self.launch.words,
+            not self.launch.words,  # it was not written as a command
             self.is_incomplete,
         )
 
 
 def choose(text: str, paste: Paste, line: int | None = None) -> Candidate:
-    """Return the launch that starts on `line`, or else the one most likely to show the bug.
+    """Return the launch of vLLM in a paste that starts on `line`, or else the one most likely to show the bug.
 
-    Add a note to it about each other launch. Raise UsageError if the paste has none.
+    Add notes to it on the other launches and on all else that is left out, and work out its number of nodes. `paste`
+    collects what is found in `text`. Raise UsageError if there is no such launch.
     """
-    named = _find_candidates(text, paste)
-    if not (wanted := [each for each in named if line in (None, each.launch.line)]):
-        starts = ", ".join(str(each.launch.line) for each in named)
+    candidates = _find_candidates(text, paste)
+    if not (eligible := [each for each in candidates if line in (None, each.launch.line)]):
+        starts = ", ".join(str(each.launch.line) for each in candidates)
         raise UsageError(f"no launch starts on line {line}", cure=f"choose from {starts}")
     lines = text.split("\n")
-    claim = {each.launch.line: captions.claim_about(lines, min(each.launch.line, len(lines))) for each in wanted}
-    has_log = any(each.launch.logged for each in named)
-    best = min(wanted, key=lambda each: each.sort_key(claim[each.launch.line], has_log))
+    claim_by_line = {
+        each.launch.line: captions.claim_about(lines, min(each.launch.line, len(lines))) for each in eligible
+    }
+    has_log = any(each.launch.logged for each in candidates)
+    best = min(eligible, key=lambda each: each.sort_key(claim_by_line[each.launch.line], has_log))
     launch = best.launch
-    others = [each for each in named if each is not best]
+    others = [each for each in candidates if each is not best]
     if best.loose:
         launch.left_out.append(f"words that belong to no flag: {' '.join(best.loose)}")
-    if claim[launch.line] == "works":
+    if claim_by_line[launch.line] == "works":
         launch.cautions.append(f"the paste seems to say that the launch on line {launch.line} works")
     if launch.untaken:
         launch.cautions.append("the launch is in a branch that the script's defaults do not take")
@@ -89,26 +96,35 @@ def choose(text: str, paste: Paste, line: int | None = None) -> Candidate:
 
 
 def _find_candidates(text: str, paste: Paste) -> list[Candidate]:
-    """Return the launches that name a model, in the order of their lines. Raise UsageError if there is none."""
+    """Run the readers over a paste, and return the launches that name a model, in the order of their lines.
+
+    The readers know `docker inspect`, YAML, shell, Python and vLLM's log. Raise UsageError if none finds one.
+    """
     script = Script(paste)
-    earlier: list[Block] = []
-    for block in blocks(inspect.read(text, script)):
-        script.read("\n".join(manifests.read(block, script)), block.line, block.continued)
-        offline.read(block, earlier, script)
-        earlier.append(block)
+    earlier_blocks: list[Block] = []
+    text_without_inspect_output = inspect.read(text, script)
+    for block in blocks(text_without_inspect_output):
+        lines_without_yaml = manifests.read(block, script)
+        script.read("\n".join(lines_without_yaml), block.line, block.continued)
+        offline.read(block, earlier_blocks, script)
+        earlier_blocks.append(block)
     logline.read(text, paste)
-    read = [_read_candidate(launch, paste) for launch in paste.launches]
-    read += [Candidate(config, dict(config.flags), []) for config in paste.configs]
-    named = [each for each in read if each.flags.get("model") not in (None, "", True) and not each.is_prose]
-    if all(each.is_incomplete or each.launch.doubtful for each in named):  # the engine's line is the last resort
-        named += [Candidate(launch, dict(launch.flags), []) for launch in engineline.read(text, paste)]
-    if not named:
-        raise UsageError(_no_launch_message(text, paste, read))
-    return sorted(named, key=lambda each: each.launch.line)
+    candidates = [_read_candidate(launch, paste) for launch in paste.launches]
+    candidates += [Candidate(config, flags=dict(config.flags), loose=[]) for config in paste.configs]
+    with_model = [each for each in candidates if each.flags.get("model") not in (None, "", True) and not each.is_prose]
+    # The engine's `with config:` log line gives only some settings, so it is the last resort.
+    if all(each.is_incomplete or each.launch.doubtful for each in with_model):
+        with_model += [Candidate(launch, flags=dict(launch.flags), loose=[]) for launch in engineline.read(text, paste)]
+    if not with_model:
+        raise UsageError(_no_launch_message(text, paste, candidates))
+    return sorted(with_model, key=lambda each: each.launch.line)
 
 
 def _note_others(chosen: Candidate, others: list[Candidate]) -> None:
-    """Note how each other launch differs from the chosen one. A repetition of it, or its own log, needs no note."""
+    """Add a note to the chosen launch for each other launch in the paste whose settings differ from it.
+
+    Also say that --line chooses another, unless all of those are in branches that the script does not take.
+    """
     launch = chosen.launch
     compared = [(each.launch, _difference(chosen, each)) for each in others]
     differing = [(other, difference) for other, difference in compared if difference]
@@ -121,21 +137,27 @@ def _note_others(chosen: Candidate, others: list[Candidate]) -> None:
 
 
 def _difference(chosen: Candidate, other: Candidate) -> str:
-    """Describe how another launch differs from the chosen one, by the names of the settings."""
+    """Describe how another launch differs from the chosen one, as in "adds --seed; lacks --enforce-eager".
+
+    Flags, variables and the image are compared. Return an empty text if nothing differs.
+    """
     ours = chosen.settings
     theirs = other.settings
-    names = {
+    names_by_verb = {
         "adds": [name for name in theirs if name not in ours] + list(filter(UNRESOLVED.search, other.loose)),
         "changes": [name for name in theirs if str(ours.get(name, theirs[name])) != str(theirs[name])],
         "lacks": [name for name in ours if name not in theirs and not other.launch.logged],  # a log omits defaults
     }
-    return "; ".join(f"{verb} {', '.join(found)}" for verb, found in names.items() if found)
+    return "; ".join(f"{verb} {', '.join(names)}" for verb, names in names_by_verb.items() if names)
 
 
 def _read_candidate(launch: PastedLaunch, paste: Paste) -> Candidate:
-    """Parse the flags of a launch, and merge in its --config file if the paste has it."""
-    given, loose = flags.read(launch)
-    if (file := given.pop("config", None)) is not None:
+    """Parse the flags of a launch, and merge in its --config file if the paste has it. The command's flags win.
+
+    The first YAML in `paste.configs` is taken to be that file, and is removed from there.
+    """
+    command_flags, loose = flags.read(launch)
+    if (file := command_flags.pop("config", None)) is not None:
         if any(word.startswith("--config=") for word in launch.words):
             launch.left_out.append(f"--config={file}: vLLM loads the file only when a space follows --config")
         elif paste.configs:
@@ -143,28 +165,31 @@ def _read_candidate(launch: PastedLaunch, paste: Paste) -> Candidate:
             launch.flags = config.flags
             launch.cautions.append(f"the YAML on line {config.line} was read as {file}")
             launch.cautions += config.cautions
-            launch.left_out += [*config.left_out, *_overridden_notes(config.flags, given)]
-        elif "model" in given:
+            launch.left_out += [*config.left_out, *_overridden_notes(config.flags, command_flags)]
+        elif "model" in command_flags:
             launch.left_out.append(f"--config {file}: the file is not in the paste; add it below the command")
         else:
             paste.problems.append(f"line {launch.line}: the model is in {file}; add that file below the command")
-    return Candidate(launch, launch.flags | given, loose)
+    return Candidate(launch, launch.flags | command_flags, loose)
 
 
-def _overridden_notes(config: dict[str, Any], given: dict[str, Any]) -> Iterator[str]:
+def _overridden_notes(config: dict[str, Any], command_flags: dict[str, Any]) -> Iterator[str]:
     """Yield a note for each setting in the config file that the command overrides."""
     for name, value in config.items():
-        if given.get(name, value) != value:
-            whole = ", all of whose keys the command replaces" if isinstance(given[name], dict) else ""
-            yield f"the config file's {name}{whole}: the command wins, as in vLLM"
+        if command_flags.get(name, value) != value:
+            about_keys = ", all of whose keys the command replaces" if isinstance(command_flags[name], dict) else ""
+            yield f"the config file's {name}{about_keys}: the command wins, as in vLLM"
 
 
-def _no_launch_message(text: str, paste: Paste, read: list[Candidate]) -> str:
-    """Return the message that explains why no launch could be imported."""
+def _no_launch_message(text: str, paste: Paste, rejected: list[Candidate]) -> str:
+    """Return the message that explains why no launch could be imported from a paste.
+
+    `rejected` has the launches that were found in it, and that name no model or are only a sentence.
+    """
     if paste.problems:
         return paste.problems[0]
-    if unnamed := [each for each in read if not each.is_prose]:
-        return f"line {unnamed[0].launch.line}: this launch names no model; add one"
+    if without_model := [each for each in rejected if not each.is_prose]:
+        return f"line {without_model[0].launch.line}: this launch names no model; add one"
     if not text.strip():
         return "there is no launch here: the input is empty"
     if re.search(r"run-recipe\.(?:sh|py)|sparkrun run", text):

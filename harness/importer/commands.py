@@ -20,7 +20,10 @@ SHELLS = {"sh", "bash", "zsh", "dash", "ash"}
 
 
 def embedded(line: str) -> str | None:
-    """Return as shell text the launch inside a sentence's backticks or in a JSON list, or None if there is none."""
+    """Return as shell text the launch that a line holds in backticks or as a JSON list, or None if it has none.
+
+    Assignments in other backticks of the same sentence are included. Any JSON list of strings is returned.
+    """
     spans = [span for span in re.findall(r"`+([^`]+)`", line) if LAUNCH.search(span) or ASSIGNMENT.search(span)]
     if any(map(LAUNCH.search, spans)):
         return "; ".join(spans)
@@ -30,21 +33,28 @@ def embedded(line: str) -> str | None:
 
 
 def server_at(words: list[str], at: int) -> list[str] | None:
-    """Return the words that start vLLM's server, such as `vllm serve`, if they begin at index `at`, or else None."""
-    name = PurePosixPath(words[at]).name
+    """Return the words that start vLLM's server, such as `vllm serve`, if they begin at index `at`, or else None.
+
+    Return an empty list if `words` are the server's flags with no program before them. A variable that the paste does
+    not set may stand for `vllm` or for `python`.
+    """
+    program = PurePosixPath(words[at]).name
     rest = words[at + 1 : at + 6]
-    if (name == "vllm" or UNRESOLVED.fullmatch(name)) and rest[:1] == ["serve"]:
+    if (program == "vllm" or UNRESOLVED.fullmatch(program)) and rest[:1] == ["serve"]:
         return words[at : at + 2]
     if at == 0 and words[0].startswith("--") and _are_server_flags(words):
         return []
-    if re.fullmatch(r"python[\d.]*", name) or UNRESOLVED.fullmatch(name):
+    if re.fullmatch(r"python[\d.]*", program) or UNRESOLVED.fullmatch(program):
         arguments = _server_module(rest)
         return [words[at], *arguments] if arguments else None
     return None
 
 
 def _server_module(arguments: list[str]) -> list[str]:
-    """Return Python's arguments up to and with the module that runs vLLM's server, or none if it runs another."""
+    """Return the arguments of `python` up to and including the module or file of vLLM's server.
+
+    Return an empty list if it runs something else.
+    """
     for index, word in enumerate(arguments):
         if re.search(r"vllm[./]entrypoints[./](openai[./])?api_server(\.py)?$", word):
             return arguments[: index + 1]
@@ -62,11 +72,15 @@ def _are_server_flags(words: list[str]) -> bool:
 
 
 def script_at(words: list[str], at: int) -> list[str] | None:
-    """Return the script and its arguments that a shell, ssh or a similar program gets at index `at`, or else None."""
+    """If a nested script begins at index `at` of a command, return its text followed by its arguments, or else None.
+
+    That is what follows `bash -c`, or a whole launch in one quoted word, as `ssh` is given.
+    """
     if PurePosixPath(words[at]).name in SHELLS:
         for index, word in enumerate(words[at + 1 : at + 6], at + 2):
             if re.fullmatch(r"-[a-z]*c[a-z]*", word) and (rest := words[index:]):
-                return rest if re.search(r"\s", rest[0]) else [shlex.join(rest)]
+                script_is_quoted = re.search(r"\s", rest[0])
+                return rest if script_is_quoted else [shlex.join(rest)]
     # The image's own entrypoint may be the shell.
     if at == 0 and words[0] in {"-c", "-lc"} and len(words) > 1:
         return words[1:]

@@ -60,23 +60,30 @@ def matches(text: str, pattern: str) -> Truth:
 
 
 def _holds(words: list[str]) -> Truth:
-    """Decide the words between the brackets of a test."""
+    """Return whether the words between the brackets of a shell test hold, or None if that cannot be decided.
+
+    It cannot if they have parentheses, or depend on a value that the paste does not give. They are split at "or" before
+    "and", since "and" binds tighter.
+    """
     if "(" in words:
         return None
     for signs, join in ((("||", "-o"), either), (("&&", "-a"), both)):
-        if cuts := [at for at, word in enumerate(words) if word in signs]:
-            edges = zip([-1, *cuts], [*cuts, len(words)], strict=True)
-            return reduce(join, (_holds(words[start + 1 : end]) for start, end in edges))
+        if sign_indexes := [at for at, word in enumerate(words) if word in signs]:
+            operand_bounds = zip([-1, *sign_indexes], [*sign_indexes, len(words)], strict=True)
+            return reduce(join, (_holds(words[start + 1 : end]) for start, end in operand_bounds))
     if words[:1] == ["!"]:
         return negated(_holds(words[1:]))
     return None if any(map(UNRESOLVED.search, words)) else _compare(words)
 
 
 def _compare(words: list[str]) -> Truth:
-    """Decide one comparison. Return None for one that looks at the machine, such as `-f FILE`."""
+    """Return whether one comparison of a shell test holds, such as `A = B` or `-z A`.
+
+    Return None for one that is not supported, or that looks at the machine, such as `-f FILE`.
+    """
     match words:
         case ["-n", text] | [text]:
-            return bool(text) and text != "-n"
+            return bool(text) and text != "-n"  # a lone -n is `-n $EMPTY`
         case ["-z", text]:
             return not text
         case [text, "=" | "==", pattern]:

@@ -42,7 +42,10 @@ class Imported:
 
 
 def convert(raw: bytes, reported: Reported, line: int | None) -> Imported:
-    """Convert a paste into a scenario. `line` chooses one of several launches. Raise UsageError if it has none."""
+    """Convert a pasted bug report into a scenario. `reported` is the failure that its log shows, if any.
+
+    `line` chooses one of several launches. Raise UsageError, with secrets masked, if there is no usable launch.
+    """
     paste = Paste()
     try:
         return _convert(raw, reported, paste, line)
@@ -53,7 +56,11 @@ def convert(raw: bytes, reported: Reported, line: int | None) -> Imported:
 
 
 def _convert(raw: bytes, reported: Reported, paste: Paste, line: int | None) -> Imported:
-    """Choose a launch in the text, and build its scenario and notes."""
+    """Choose a launch and a request in a paste, and write them as a scenario's YAML, with notes as comments on top.
+
+    `reported` is the failure that the paste shows. `paste` starts empty, and collects all that is found, so that the
+    caller can mask its secrets in an error. `line` chooses one of several launches. Secrets are masked.
+    """
     text = paste.text = read_text(io.BytesIO(raw))
     chosen = choose(text, paste, line)
     launch, flags = chosen.launch, chosen.flags
@@ -62,22 +69,23 @@ def _convert(raw: bytes, reported: Reported, paste: Paste, line: int | None) -> 
     legacy_flags.update(flags, launch)
     server = Builder(launch, redactor).server(flags)
     with text_stream(io.BytesIO(raw), "replace") as as_pasted:
-        sent, unread = requests.choose(as_pasted.read(), text)
-    if sent:
-        requests.address_adapter(sent, flags.get("lora-modules"))
-    dumped, not_taken = dumps.request_of(reported, sent)
-    unread += not_taken
-    rest = requests.blocks(sent, dumped, reported, server.get("max_model_len"))
-    if redactor.data([block for _, block in rest]) != [block for _, block in rest]:
+        request, request_notes = requests.choose(as_pasted.read(), text)
+    if request:
+        requests.address_adapter(request, flags.get("lora-modules"))
+    request_from_dump, dump_notes = dumps.request_of(reported, request)
+    request_notes += dump_notes
+    commented_blocks = requests.blocks(request, request_from_dump, reported, server.get("max_model_len"))
+    blocks = [block for _, block in commented_blocks]
+    if redactor.data(blocks) != blocks:
         launch.cautions.append("a secret in the request was masked; put it back if it matters")
-    left_out = _printable_notes([*launch.left_out, *(sent.left_out if sent else ()), *unread], redactor)
-    own = [*(sent.cautions if sent else ()), *requests.failure_cautions(reported, text)]
-    cautions = _printable_notes([*hazards(server), *launch.cautions, *own], redactor)
+    left_out = _printable_notes([*launch.left_out, *(request.left_out if request else ()), *request_notes], redactor)
+    request_cautions = [*(request.cautions if request else ()), *requests.failure_cautions(reported, text)]
+    cautions = _printable_notes([*hazards(server), *launch.cautions, *request_cautions], redactor)
     name = re.sub(r"[^a-z\d.]+", "-", PurePosixPath(server["model"]).name.lower()).strip("-.")[:60]
     body = _dump({"name": name or "imported", "server": server})
-    body += "".join(f"# {comment}\n{_dump(redactor.data(block))}" for comment, block in rest)
+    body += "".join(f"# {comment}\n{_dump(redactor.data(block))}" for comment, block in commented_blocks)
     header = _comments("Caution", cautions) + _comments("Left out", left_out)
-    return Imported(header + body, left_out, cautions)
+    return Imported(yaml=header + body, left_out=left_out, cautions=cautions)
 
 
 def _redactor_for(named_values: list[tuple[str, str]]) -> Redactor:
@@ -89,24 +97,34 @@ def _redactor_for(named_values: list[tuple[str, str]]) -> Redactor:
 
 
 def _dump(data: dict[str, Any]) -> str:
-    """Return the data as YAML, with each unresolved variable written as `${NAME}`."""
+    """Return the data as YAML, with each variable that the paste does not set written as `${NAME}`.
 
-    def written(references: str) -> str:
-        """Return the data as YAML. `references` is what replaces each unresolved variable, with its name as group 1."""
+    Raise an error if it exceeds the size limits of a scenario file.
+    """
+
+    def written(replacement: str) -> str:
+        """Return the data as YAML, with the marker of each unset variable replaced by `replacement`.
+
+        That is a template for `re.sub`, in which group 1 is the variable's name.
+        """
         yaml = YAML()
         text = io.StringIO()
         yaml.width = 2**20
         yaml.indent(sequence=4, offset=2)
-        filled = map_text(escaped(data), lambda value: UNRESOLVED.sub(references, value))
+        filled = map_text(escaped(data), lambda value: UNRESOLVED.sub(replacement, value))
         yaml.dump(_inline_lists(quoted(filled)), text)
         return text.getvalue()
 
-    parse_document(written(r"\1"), "the imported scenario", {})  # checks the size limits of a scenario file
+    # Check the limits with the bare names, since the parser would want a value for each `${NAME}`.
+    parse_document(written(r"\1"), "the imported scenario", {})
     return written(r"${\1}")
 
 
 def _inline_lists(data: Any, key: str = "") -> Any:
-    """Mark each list, except volumes and lists of mappings, to be written on one line."""
+    """Return the data with its lists marked to be written on one line of YAML, except volumes and lists of mappings.
+
+    `key` is the key that the data is under.
+    """
     if isinstance(data, dict):
         return {name: _inline_lists(value, name) for name, value in data.items()}
     if isinstance(data, list) and key != "volumes" and not any(isinstance(item, dict) for item in data):
@@ -116,10 +134,15 @@ def _inline_lists(data: Any, key: str = "") -> Any:
 
 
 def _printable_notes(notes: Iterable[str], redactor: Redactor) -> tuple[str, ...]:
-    """Return each note once, as one printable line without secrets."""
+    """Return each note once, as one short printable line without secrets.
+
+    The marker of an unset variable is shown as `$NAME`, and that of a command's output as `$(...)`.
+    """
 
     def masked(match: re.Match[str]) -> str:
-        return match[1] + match[2] + MASK if is_secret(match[1], match[3]) else match[0]
+        """Return a match of `--flag value` or `NAME=value`, with the value masked if it is a secret."""
+        name, separator, value = match.groups()
+        return name + separator + MASK if is_secret(name, value) else match[0]
 
     shown = []
     for note in dict.fromkeys(notes):

@@ -8,12 +8,12 @@ from harness.importer.launch import UNRESOLVED, PastedLaunch, unresolved
 from harness.importer.shell import Variables, value_of
 from harness.scenario.container import Container
 
-_SHORT = {"e": "env", "v": "volume", "p": "publish", "u": "user", "w": "workdir", "m": "memory", "h": "hostname"}
+_LONG_NAMES = {"e": "env", "v": "volume", "p": "publish", "u": "user", "w": "workdir", "m": "memory", "h": "hostname"}
 _SWITCHES = re.compile(
     r"[ditPq]+|detach|interactive|tty|rm|privileged|init|read-only|publish-all|quiet|replace|no-healthcheck"
     r"|oom-kill-disable|sig-proxy|no-hosts|env-host|rmi|use-api-socket"
 )
-_KEYS = {
+_SCENARIO_KEYS = {
     "volume": "volumes",
     "device": "devices",
     "memory": "mem_limit",
@@ -21,7 +21,7 @@ _KEYS = {
     "network": "network_mode",
     "workdir": "working_dir",
 }
-_LISTS = {"volumes", "devices", "cap_add", "security_opt", "group_add"}
+_LIST_KEYS = {"volumes", "devices", "cap_add", "security_opt", "group_add"}
 _DOCKER_ARGUMENT = re.compile(r"-[evpd]$|-it|--(?:gpus|ipc|name|rm|env|shm-size|net|volume|runtime)|\S*vllm\S*:")
 _MORE_OPTIONS = re.compile(unresolved(r"\w*(?:ARGS|OPTS|OPTIONS|FLAGS|MOUNTS|VOLUMES)"), re.I)
 _IGNORED = re.compile(r"[ditPq]+|tty|rm|publish-all|replace")
@@ -36,11 +36,15 @@ def options_start(words: list[str], at: int) -> int | None:
 
 
 def read(words: list[str], launch: PastedLaunch, variables: Variables) -> tuple[list[str] | None, list[str]]:
-    """Read the options and the image into `launch`. Return the entrypoint, if one is set, and the command."""
+    """Read the `words` after `docker run` into `launch`: its image, variables, name and container settings.
+
+    Return the entrypoint, or None if none is set, and the command after the image. `variables` are the shell's, from
+    which `-e NAME` takes its value.
+    """
     options, command = _split(words, launch)
     entrypoint = None
-    chosen_by_us = []
-    modes = ""
+    name_and_port_options = []
+    modes = ""  # the letters of -d, -i and -t, as far as they are given
     for name, value in options:
         if name is None:
             launch.left_out.append(f"{value}, among the options of docker run")
@@ -50,15 +54,15 @@ def read(words: list[str], launch: PastedLaunch, variables: Variables) -> tuple[
             variable, equals, text = value.partition("=")
             launch.env[variable] = text if equals else value_of(variable, variables)
         elif name in {"name", "publish"}:
-            chosen_by_us.append(f"--{name} {value}")
+            name_and_port_options.append(f"--{name} {value}")
         elif re.fullmatch(r"[dit]+|detach|interactive", name):
             modes += {"interactive": "i", "detach": "d"}.get(name, name)
         elif not _IGNORED.fullmatch(name):
             _read_option(name, value, launch)
     launch.name = dict(options).get("name", launch.name)
     launch.interactive = "i" in modes and "d" not in modes
-    if chosen_by_us:
-        launch.left_out.append(f"{', '.join(chosen_by_us)}: crashladder chooses the container's name and port")
+    if name_and_port_options:
+        launch.left_out.append(f"{', '.join(name_and_port_options)}: crashladder chooses the container's name and port")
     return entrypoint, command
 
 
@@ -90,8 +94,11 @@ def _stands_for_options(word: str, following: str) -> bool:
 
 
 def _take_option(word: str, rest: deque[str]) -> tuple[str, str]:
-    """Return the long name and the value of an option. A value that is a word of its own is taken from `rest`."""
-    if short := re.fullmatch(r"-[dit]*([evpuwmh])=?(.*)", word, re.S):
+    """Return the long name and the value of the `docker run` option in `word`. A switch has the value "true".
+
+    If the value is a word of its own, it is removed from `rest`, the words that follow.
+    """
+    if short := re.fullmatch(r"-[dit]*([evpuwmh])=?(.*)", word, re.S):  # such as -e, -p8000:8000 or -itv
         name, value = short.groups()
         has_value = bool(value)
     else:
@@ -99,12 +106,12 @@ def _take_option(word: str, rest: deque[str]) -> tuple[str, str]:
         has_value = "=" in word
     if not has_value:
         value = "true" if _SWITCHES.fullmatch(name) or not rest else rest.popleft()
-    return _SHORT.get(name, name), value
+    return _LONG_NAMES.get(name, name), value
 
 
 def _read_option(name: str, value: str, launch: PastedLaunch) -> None:
     """Store one option of `docker run` in the launch's container settings, or note that it is left out."""
-    key = _KEYS.get(name, name.replace("-", "_"))
+    key = _SCENARIO_KEYS.get(name, name.replace("-", "_"))
     container = launch.container
     volume = _volume_of_mount(value) if name == "mount" else None
     if volume:
@@ -113,19 +120,20 @@ def _read_option(name: str, value: str, launch: PastedLaunch) -> None:
         container["gpus"] = _with_gpu(container.get("gpus"), value.partition("=")[2])
     elif name == "gpus":
         unquoted = re.sub(r"""["'\s]""", "", value)
+        # Keep only the count or the devices.
         container[key] = re.sub(r",?\b(capabilities|driver)=.*|^count=", "", unquoted)
     elif name == "env-file":
         launch.cautions.append(f"the variables in {value} were not read; add them, or import `docker inspect NAME`")
     elif name == "ulimit":
-        limit, _, both = value.partition("=")
-        soft, _, hard = both.partition(":")
+        limit, _, bounds = value.partition("=")
+        soft, _, hard = bounds.partition(":")
         container.setdefault("ulimits", {})[limit] = {"soft": soft, "hard": hard} if hard else soft
-    elif key in _LISTS:
+    elif key in _LIST_KEYS:
         container.setdefault(key, []).append(value)
     elif key in Container.model_fields:
         container[key] = value
     else:
-        shown = "" if value == "true" else f" {value}"
+        shown = "" if value == "true" else f" {value}"  # a switch has no value to show
         launch.left_out.append(f"docker run --{name}{shown}: a scenario has no such setting")
 
 

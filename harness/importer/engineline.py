@@ -8,7 +8,7 @@ from harness.importer.launch import Paste, PastedLaunch
 from harness.scenario.speculative import K
 
 _START = re.compile(r"with config: (?=model=)")
-_LONGEST = 20_000
+_MOST_CHARACTERS = 20_000
 _FIELD = re.compile(r"""(\w++)=(?:'([^']*+)'|"([^"]*+)"|([^\s,()\[\]{}'"]++)(?=[,)]))""")
 _DRAFT = re.compile(r"speculative_config=SpeculativeConfig\(([^()]*+)\)?")
 _END = re.compile(r"\n(?:[\s(\[`]|INFO|ERROR|WARNING|DEBUG|\d{4}-)|compilation_config=")
@@ -23,16 +23,20 @@ _DEFAULTS: dict[str, Any] = {
     "enable_chunked_prefill": True,
     "seed": 0,
 }
-_OTHER_NAMES = {"chunked_prefill_enabled": "enable_chunked_prefill", "reasoning_backend": "reasoning_parser"}
-_WORDS = {"None": None, "": None, "True": True, "False": False}
+_USUAL_NAMES = {"chunked_prefill_enabled": "enable_chunked_prefill", "reasoning_backend": "reasoning_parser"}
+_CONSTANTS = {"None": None, "": None, "True": True, "False": False}
 
 
 def read(text: str, paste: Paste) -> list[PastedLaunch]:
-    """Return a launch for each distinct configuration that the engine has logged."""
+    """Return a launch for each distinct `with config: model=...` line that vLLM's engine has logged in the text.
+
+    A line whose model cannot be read is recorded as a problem of the paste.
+    """
     launches: list[PastedLaunch] = []
     for match in list(_START.finditer(text))[:20]:  # every worker and every restart repeats the line
-        source = _END.split(text[match.end() : match.end() + _LONGEST], 1)[0].replace("\n", "")
-        launch = _launch_from(source + ",", text.count("\n", 0, match.start()) + 1)
+        source = _END.split(text[match.end() : match.end() + _MOST_CHARACTERS], 1)[0].replace("\n", "")
+        # A value without quotes is read only if a comma or a bracket ends it.
+        launch = _launch_from(source + ",", line=text.count("\n", 0, match.start()) + 1)
         if "model" not in launch.flags:
             paste.problems.append(f"line {launch.line}: the engine's `with config:` line is cut short or damaged")
         elif all(launch.flags != each.flags for each in launches):
@@ -41,36 +45,45 @@ def read(text: str, paste: Paste) -> list[PastedLaunch]:
 
 
 def _fields(source: str) -> dict[str, Any]:
-    """Return the first value of each `name=value` in the text of a Python repr."""
-    found: dict[str, Any] = {}
-    for name, single, double, bare in re.findall(rf"\b{_FIELD.pattern}", source):
+    """Return the first value of each `name=value` in a config that vLLM has printed, by the field's usual name.
+
+    Whole numbers, booleans and None are parsed. `torch.float16` becomes `float16`, and `LoadFormat.AUTO` becomes
+    `auto`.
+    """
+    fields: dict[str, Any] = {}
+    for name, single_quoted, double_quoted, bare in re.findall(rf"\b{_FIELD.pattern}", source):
         bare = re.sub(r"^torch\.|^LoadFormat\.(\w+)", lambda match: (match[1] or "").lower(), bare)
-        value = single or double or (int(bare) if re.fullmatch(r"[0-9]{1,18}", bare) else _WORDS.get(bare, bare))
-        found.setdefault(_OTHER_NAMES.get(name, name), value)
-    return found
+        bare_value = int(bare) if re.fullmatch(r"[0-9]{1,18}", bare) else _CONSTANTS.get(bare, bare)
+        value = single_quoted or double_quoted or bare_value
+        fields.setdefault(_USUAL_NAMES.get(name, name), value)
+    return fields
 
 
 def _launch_from(source: str, line: int) -> PastedLaunch:
-    """Build a launch from the fields that differ from vLLM's defaults."""
+    """Build a launch from `source`, the config that vLLM's engine logged after `with config:` on `line` of the paste.
+
+    Only the fields that are known to be flags, and that differ from vLLM's defaults, are kept, with the speculative
+    config. The launch gets notes on what such a line lacks.
+    """
     fields = _fields(_DRAFT.sub("", source))
     model = fields.get("model")
     defaults = _DEFAULTS | {"tokenizer": model, "served_model_name": model}
-    given = {name: value for name, value in fields.items() if value != defaults.get(name, value)}
-    given["max_model_len"] = given.pop("max_seq_len", None)
+    settings = {name: value for name, value in fields.items() if value != defaults.get(name, value)}
+    settings["max_model_len"] = settings.pop("max_seq_len", None)
     if draft := _DRAFT.search(source):
-        found = _fields(draft[1] + ",")
-        path = found.get("model") or found.get("draft_model")
-        method = found.get("method")
-        if path in ("[ngram]", "ngram", "suffix"):
-            method = method or path.strip("[]")
-            path = None
-        same = path == model and method != "draft_model"  # the target's own layers draft
-        given["speculative_config"] = {
+        draft_fields = _fields(draft[1] + ",")
+        draft_model = draft_fields.get("model") or draft_fields.get("draft_model")
+        method = draft_fields.get("method")
+        if draft_model in ("[ngram]", "ngram", "suffix"):  # these methods have no model, and are printed in its place
+            method = method or draft_model.strip("[]")
+            draft_model = None
+        drafts_itself = draft_model == model and method != "draft_model"  # the main model's own layers draft
+        settings["speculative_config"] = {
             "method": method,
-            "model": None if same else path,
-            K: found.get("num_spec_tokens"),
+            "model": None if drafts_itself else draft_model,
+            K: draft_fields.get("num_spec_tokens"),
         }
-    launch = PastedLaunch(line, flags=flags.from_mapping(given), logged=True)
+    launch = PastedLaunch(line, flags=flags.from_mapping(settings), logged=True)
     launch.cautions.append(
         f"line {line} gives only some settings, and those as vLLM worked them out; ask for the command. It lacks "
         "the limits on memory and batches, the variables, and the other speculative keys"

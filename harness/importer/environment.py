@@ -13,16 +13,20 @@ from harness.importer.launch import Paste, PastedLaunch
 _SETTING = re.compile(r"""(?<![\w${])([A-Z][A-Z\d_]*+)=("[^"]*+"|'[^']*+'|[^\s`"';]*+)""")
 # The same setting as Python, Kubernetes and other YAML write it.
 _OTHER_SPELLING = re.compile(
-    r"""(?:environ\[["'](\w++)["']\] *=|name: ["']?(\w++)["']?\n[ \t]*+value:|^[ \t]*+([A-Z]++_[A-Z\d_]++):) *"""
+    r"""(?:environ\[["'](?P<python>\w++)["']\] *="""
+    r"""|name: ["']?(?P<kubernetes>\w++)["']?\n[ \t]*+value:"""
+    r"|^[ \t]*+(?P<yaml>[A-Z]++_[A-Z\d_]++):) *"
 )
 _AFFECTS_VLLM = re.compile(
     r"(?:VLLM|CUDA|CUBLAS|CUDNN|NCCL|(?:PY)?TORCH[A-Z]*|TRITON|FLASHINFER|OMP|MKL|GLOO|RAY|HF|HIP|HSA|ROCR|NVIDIA"
     r"|UCX|NVSHMEM|LMCACHE|ASCEND|HCCL)_\w+|LD_PRELOAD"
 )
 # collect_env prints the variables under a heading or, in older releases, after the legend of the GPU topology.
-_COLLECTED = re.compile(r"(?:Environment Variables\s*\n[> ]*=+|NV# += Connection.*)\s*\n((?:[> ]*\w+=.*\n?)+)")
+_COLLECT_ENV_SECTION = re.compile(
+    r"(?:Environment Variables\s*\n[> ]*=+|NV# += Connection.*)\s*\n((?:[> ]*\w+=.*\n?)+)"
+)
 _MACHINE_SPECIFIC = re.compile(r"VLLM_\w*(?:HOST|IP|PORT|ROOT|DIR)")
-_PIN = re.compile(r"(?<![\w/-])vllm(?:\[[\w,]+\])?(?:==|@)(\d[\w.+]*\w)")
+_PINNED_VERSION = re.compile(r"(?<![\w/-])vllm(?:\[[\w,]+\])?(?:==|@)(\d[\w.+]*\w)")
 _MOST_NOTES = 300
 
 
@@ -36,23 +40,29 @@ class _Setting:
 
 
 def reconcile(text: str, launch: PastedLaunch, paste: Paste) -> None:
-    """Compare the launch's variables with those in the rest of the paste. Adjust them, and note each difference."""
+    """Compare a launch's environment variables with those that the rest of the paste, `text`, names.
+
+    Remove those that read as a workaround, and add those of a separate `env` block and of collect_env's output. Note
+    each other variable that may affect vLLM and that the launch lacks, and any version of vLLM that is pinned.
+    """
     lines = text.split("\n")
     settings = list(_find_settings(lines))
     paste.named += [(each.name, each.value) for each in settings]
     _review_earlier_blocks(settings, lines, launch)
     _add_fragments(lines, launch, paste)
-    listed = _read_collect_env(text, launch)
-    in_branches = set(re.findall(r"\w+", " ".join(paste.left_out)))  # these have a note already
-    relevant = [each for each in settings if _AFFECTS_VLLM.fullmatch(each.name) and each.name not in in_branches]
-    missing = [each for each in relevant if (each.name, each.value) not in listed and not _launch_has(launch, each)]
+    in_collect_env = _read_collect_env(text, launch)
+    already_noted = set(re.findall(r"\w+", " ".join(paste.left_out)))
+    relevant = [each for each in settings if _AFFECTS_VLLM.fullmatch(each.name) and each.name not in already_noted]
+    missing = [
+        each for each in relevant if (each.name, each.value) not in in_collect_env and not _launch_has(launch, each)
+    ]
     launch.left_out += [
         f"{_masked(each.name, each.value)} (line {each.line}): the launch does not set it; add it to env if it matters"
         for each in missing[:_MOST_NOTES]
     ]
     if missing[_MOST_NOTES:]:
         launch.left_out.append(f"{len(missing) - _MOST_NOTES} more variables")
-    if pins := dict.fromkeys(_PIN.findall(text)):
+    if pins := dict.fromkeys(_PINNED_VERSION.findall(text)):
         launch.cautions.append(f"the paste pins vLLM {', '.join(pins)}; to run that build, name it in server.vllm")
 
 
@@ -61,11 +71,15 @@ def _masked(name: str, value: str) -> str:
 
 
 def _find_settings(lines: list[str]) -> Iterator[_Setting]:
-    """Yield each distinct NAME=value once, with the first line that has it."""
+    """Yield each distinct environment variable and value in the lines once, with the first line that has it.
+
+    It may be written as NAME=value, as Python's `environ[...] =`, as a YAML key, or as Kubernetes' `name:` with
+    `value:` on the next line. The value loses its quotes, or else the punctuation of a sentence after it.
+    """
     seen = set()
     for number, (line, following) in enumerate(pairwise([*lines, ""]), 1):
         line = f"{line}\n{following}" if "name:" in line and following.lstrip().startswith("value:") else line
-        line = _OTHER_SPELLING.sub(lambda match: f" {match[1] or match[2] or match[3]}=", line)
+        line = _OTHER_SPELLING.sub(lambda match: f" {match['python'] or match['kubernetes'] or match['yaml']}=", line)
         for name, written in _SETTING.findall(line):
             value = written[1:-1] if written[:1] in "\"'" else re.sub(r"(?<=\w)[.,:)\]*\\]+$", "", written)
             if (name, value) not in seen:
@@ -80,22 +94,36 @@ def _launch_has(launch: PastedLaunch, setting: _Setting) -> bool:
 
 
 def _review_earlier_blocks(settings: list[_Setting], lines: list[str], launch: PastedLaunch) -> None:
-    """Warn of each variable that the launch got from an earlier block. Remove it if it reads as a workaround."""
-    passage = captions.passage(lines, min(launch.line, len(lines)))
-    own = set(re.findall(r"(?<![\w${])\w+", "\n".join(lines[passage.start - 1 : passage.stop - 1])))
-    for each in reversed(settings):
-        if each.line < passage.start and each.name not in own and _launch_has(launch, each):
-            if captions.claim_about(lines, each.line) == "works":
-                del launch.env[each.name]
-                launch.cautions.append(f"{each.name} (line {each.line}) reads as a workaround, and was left out")
+    """Add a caution for each variable that the launch has inherited from an earlier part of the paste.
+
+    That is one that is set before the launch's own code block or section, and is not named in that. If the text around
+    it says that it "works", it reads as a workaround, and is removed from the launch. `settings` has every NAME=value
+    in the paste.
+    """
+    launch_passage = captions.passage(lines, min(launch.line, len(lines)))
+    words_in_passage = set(
+        re.findall(r"(?<![\w${])\w+", "\n".join(lines[launch_passage.start - 1 : launch_passage.stop - 1]))
+    )
+    for setting in reversed(settings):
+        if (
+            setting.line < launch_passage.start
+            and setting.name not in words_in_passage
+            and _launch_has(launch, setting)
+        ):
+            if captions.claim_about(lines, setting.line) == "works":
+                del launch.env[setting.name]
+                launch.cautions.append(f"{setting.name} (line {setting.line}) reads as a workaround, and was left out")
             else:
                 launch.cautions.append(
-                    f"{each.name} comes from another block (line {each.line}); check that it belongs"
+                    f"{setting.name} comes from another block (line {setting.line}); check that it belongs"
                 )
 
 
 def _add_fragments(lines: list[str], launch: PastedLaunch, paste: Paste) -> None:
-    """Give the launch the variables of each `env` block that has no command, unless it is a workaround."""
+    """Give the launch the variables that it lacks from each YAML `env` block that was pasted without a command.
+
+    If the text around a block says that it "works", it reads as a workaround, and is only noted.
+    """
     for fragment in paste.fragments:
         paste.named += fragment.env.items()
         if not (added := {name: value for name, value in fragment.env.items() if name not in launch.env}):
@@ -109,17 +137,23 @@ def _add_fragments(lines: list[str], launch: PastedLaunch, paste: Paste) -> None
 
 
 def _read_collect_env(text: str, launch: PastedLaunch) -> set[tuple[str, str]]:
-    """Copy vLLM's variables from collect_env's output into the launch. Return every variable in that output."""
-    section = _COLLECTED.search(text)
-    found = {each.name: each.value for each in _find_settings(section[1].split("\n") if section else [])}
-    carried = {
+    """Copy the VLLM_ variables from the output of vLLM's collect_env script, if the paste has it, into the launch.
+
+    Those that the launch sets, and those about the reporter's machine, are not copied. What differs from the launch is
+    noted, four to a note. Return the name and the value of every variable in that output.
+    """
+    section = _COLLECT_ENV_SECTION.search(text)
+    listed = {each.name: each.value for each in _find_settings(section[1].split("\n") if section else [])}
+    copied = {
         name: value
-        for name, value in found.items()
+        for name, value in listed.items()
         if name.startswith("VLLM_") and name not in launch.env and not _MACHINE_SPECIFIC.fullmatch(name)
     }
-    launch.env |= carried
-    if carried:
-        launch.cautions.append(f"taken from collect_env's output, perhaps of another shell: {', '.join(carried)}")
-    others = [_masked(name, value) for name, value in found.items() if launch.env.get(name) != value]
-    launch.left_out += [f"of collect_env's output: {' '.join(others[at : at + 4])}" for at in range(0, len(others), 4)]
-    return set(found.items())
+    launch.env |= copied
+    if copied:
+        launch.cautions.append(f"taken from collect_env's output, perhaps of another shell: {', '.join(copied)}")
+    not_copied = [_masked(name, value) for name, value in listed.items() if launch.env.get(name) != value]
+    launch.left_out += [
+        f"of collect_env's output: {' '.join(not_copied[at : at + 4])}" for at in range(0, len(not_copied), 4)
+    ]
+    return set(listed.items())

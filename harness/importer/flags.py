@@ -8,7 +8,7 @@ from typing import Any
 from harness.importer.launch import UNRESOLVED, PastedLaunch
 from harness.scenario.flag_names import flag_name, turned_round
 
-_FLAG = re.compile(r"(--?[A-Za-z][\w.+-]*)(?:(=|\s+)(.*))?", re.S)
+_FLAG = re.compile(r"(?P<flag>--?[A-Za-z][\w.+-]*)(?:(?P<separator>=|\s+)(?P<value>.*))?", re.S)
 # vLLM accepts any unambiguous abbreviation. These are the shortest ones of the flags that matter here.
 _ABBREVIATED = {
     "tensor-parallel-size": "tensor",
@@ -24,14 +24,20 @@ _ABBREVIATED = {
 _SWITCH = re.compile(
     r"(?:enable|disable|enforce|trust|use|skip|no|async)-[^.]*(?<!-endpoints)|headless|language-model-only"
 )
-_SEVERAL = re.compile(r"served-model-name|api-key|middleware|.*(?:modules|sizes|s-processors|domains|patterns|ids)")
-_TEXT = re.compile(r".*(?:model|name|revision|tokenizer|key|token|dir|path|template)")
-_STRUCTURED = re.compile(r"[^.]*(?:config|overrides|kwargs|per-prompt|scaling)")
+_TAKES_SEVERAL_VALUES = re.compile(
+    r"served-model-name|api-key|middleware|.*(?:modules|sizes|s-processors|domains|patterns|ids)"
+)
+_TAKES_TEXT = re.compile(r".*(?:model|name|revision|tokenizer|key|token|dir|path|template)")
+_TAKES_JSON = re.compile(r"[^.]*(?:config|overrides|kwargs|per-prompt|scaling)")
 _BOOLEANS = {"true": True, "false": False, "1": True, "0": False, "yes": True, "no": False}
 
 
 def read(launch: PastedLaunch) -> tuple[dict[str, Any], list[str]]:
-    """Return the flags of a launch, with the model among them, and the loose words, which belong to no flag."""
+    """Parse the words after `vllm serve`. Return the flags' values by name, and the words that belong to no flag.
+
+    The model is the flag `model`. Dotted flags, such as `--speculative-config.method`, become one nested mapping. Notes
+    are added to `launch` for a value that another replaces, and for a last flag that seems to lack its value.
+    """
     flags: dict[str, Any] = {}
     dotted: dict[str, Any] = {}
     loose: list[str] = []
@@ -60,7 +66,8 @@ def read(launch: PastedLaunch) -> tuple[dict[str, Any], list[str]]:
 def _read_flag(name: str, words: list[str], launch: PastedLaunch, has_equals: bool) -> tuple[str, Any, list[str]]:
     """Read a flag's value from the words after it. Return its name, its value and the words that it does not take.
 
-    `has_equals` says that it is written as `--name=value`, so that it has a value even if it looks like a switch.
+    A switch such as `--no-x` is returned as `x` with the value False. `has_equals` says that the flag is written as
+    `--name=value`, so that it has a value even if its name looks like a switch. `launch` gets any caution.
     """
     if _SWITCH.fullmatch(name):
         if words and words[0].lower() in _BOOLEANS:
@@ -69,7 +76,7 @@ def _read_flag(name: str, words: list[str], launch: PastedLaunch, has_equals: bo
             return *_positive_switch(name, True), words
     if not words:
         return name, True, []
-    takes_several = _SEVERAL.fullmatch(name) and "." not in name
+    takes_several = _TAKES_SEVERAL_VALUES.fullmatch(name) and "." not in name
     if takes_several and len(words) > 1:
         return name, [_read_value(name, word, launch) for word in words], []
     return name, _read_value(name, words[0], launch), words[1:]
@@ -83,7 +90,10 @@ def _positive_switch(name: str, is_on: bool) -> tuple[str, bool]:
 
 
 def _take_model(loose: list[str], flags: dict[str, Any], launch: PastedLaunch) -> None:
-    """Move the first of the words that belong to no flag into `flags` as the model, if that is what it is."""
+    """Move the first of the `loose` words, which belong to no flag, into `flags` as the model.
+
+    If --model is given too, the word replaces it only if it comes straight after `vllm serve`.
+    """
     if not loose:
         return
     # An unknown variable may stand for more flags, so a path after it is the likelier model.
@@ -99,15 +109,18 @@ def _take_model(loose: list[str], flags: dict[str, Any], launch: PastedLaunch) -
 
 
 def from_mapping(settings: dict[str, Any]) -> dict[str, Any]:
-    """Return the flags that the keys of a config file, or the arguments of an engine, stand for."""
+    """Convert the keys of a config file, or the arguments of an engine, into flags by their standard names.
+
+    A key that turns a switch off, such as `no-x: true`, becomes `x: False`, and `no-x: false` is dropped.
+    """
     flags: dict[str, Any] = {}
     for key, value in settings.items():
         name = flag_name(key)
         if "." in name:
             _set_dotted(flags, name, value)
-        elif (real := turned_round(name)) and str(value).lower() in _BOOLEANS:
+        elif (positive_switch := turned_round(name)) and str(value).lower() in _BOOLEANS:
             if _BOOLEANS[str(value).lower()]:
-                flags[real] = False
+                flags[positive_switch] = False
         elif value is not None:
             flags[name] = value
     return flags
@@ -119,29 +132,37 @@ def named_in(text: str) -> str:
 
 
 def is_sentence(text: str) -> bool:
-    """Return True if ordinary words follow a complete flag, as in "--enforce-eager makes it go away"."""
+    """Return True if ordinary words follow a flag and its values, as in "--enforce-eager makes it go away"."""
+    # Quoted text, JSON, a comment or a further command is not prose, so put a number in its place.
     text = re.sub(r"""(?<!\w)'[^']*+'|"[^"]*+"|\{.*|\s(?:[#;&|>]|\S*vllm\S*).*""", " 0", text)
-    for name, values in _group_by_flag(text.split())[1:]:
-        usual = 0 if _SWITCH.fullmatch(name or "") else 1
-        taken = len(values) if _SEVERAL.fullmatch(name or "") else usual
-        if any(re.fullmatch(r"[A-Za-z']+[.,:!?]?", word) and word.lower() not in _BOOLEANS for word in values[taken:]):
+    for name, words in _group_by_flag(text.split())[1:]:
+        usual_count = 0 if _SWITCH.fullmatch(name or "") else 1
+        value_count = len(words) if _TAKES_SEVERAL_VALUES.fullmatch(name or "") else usual_count
+        if any(
+            re.fullmatch(r"[A-Za-z']+[.,:!?]?", word) and word.lower() not in _BOOLEANS for word in words[value_count:]
+        ):
             return True
     return False
 
 
 def _group_by_flag(words: list[str]) -> list[tuple[str | None, list[str]]]:
-    """Pair each flag with the words that follow it. The words before the first flag are paired with None."""
+    """Pair the full name of each flag with the words that follow it. Words before the first flag are paired with None.
+
+    `--a=1` and `--a 1` give the same pair, and so do `-O3` and `-O=3`.
+    """
     groups: list[tuple[str | None, list[str]]] = [(None, [])]
     for word in words:
         if level := re.fullmatch(r"-O=?(\d|\{.*)", word, re.S):
             word = f"-O={level[1]}"
         if match := _FLAG.fullmatch(word.strip()):
-            value = match[3]
-            if match[2] and match[2] != "=":  # a flag and its value in one item of a list
+            flag, separator, value = match.group("flag", "separator", "value")
+            if separator and separator != "=":  # a flag and its value in one item of a list
                 value = re.sub(r"(?s)^'(.*)'$", r"\1", value)
-            groups.append((full_name(match[1]), [value] if match[2] else []))
-        elif word.strip() or groups[-1][0]:
-            groups[-1][1].append(word)
+            groups.append((full_name(flag), [value] if separator else []))
+        else:
+            last_flag, its_words = groups[-1]
+            if word.strip() or last_flag:  # an empty word counts only as a flag's value
+                its_words.append(word)
     # In older releases of vLLM, -O takes the whole compilation config.
     return [
         ("compilation-config" if name == "O" and "".join(values).startswith("{") else name, values)
@@ -150,7 +171,10 @@ def _group_by_flag(words: list[str]) -> list[tuple[str | None, list[str]]]:
 
 
 def full_name(typed: str) -> str:
-    """Return the full name of a flag, with aliases and abbreviations expanded."""
+    """Return a flag's full name without its dashes: `max-model-len` for `--max_model`. A key after a dot is kept.
+
+    vLLM reads `-O.key` as `--compilation-config.key`.
+    """
     flag, dot, rest = flag_name(typed).partition(".")
     for whole, shortest in _ABBREVIATED.items():
         if whole.startswith(flag) and flag.startswith(shortest):
@@ -159,15 +183,20 @@ def full_name(typed: str) -> str:
 
 
 def _read_value(name: str, word: str, launch: PastedLaunch) -> Any:
-    """Read a flag's value as a number or JSON where the flag allows that, or else as text."""
-    if _STRUCTURED.fullmatch(name) and word.lstrip("' \n").startswith("{"):
+    """Convert the `word` that is given to the flag `name` into a number or JSON data, or else keep it as text.
+
+    The value of a flag such as --model is always text. A dotted flag, which sets one key of a config, takes any JSON
+    value, and Python's True and False. `launch` gets a caution if JSON had to be repaired.
+    """
+    if _TAKES_JSON.fullmatch(name) and word.lstrip("' \n").startswith("{"):
         return _read_json(name, word, launch)
-    if not _TEXT.fullmatch(name):
+    if not _TAKES_TEXT.fullmatch(name):
         with suppress(ValueError, RecursionError):
             value = json.loads(word)
-            # A list would be passed on as several words, and 131.072 may be a count.
-            ambiguous = isinstance(value, float) and not re.fullmatch(r"\d{1,2}\.\d+", word)
-            if "." in name or (isinstance(value, int | float | dict) and not isinstance(value, bool) and not ambiguous):
+            # A list stays text, or it would be passed on as several words. So does 131.072, which may be a count.
+            is_number_or_mapping = isinstance(value, int | float | dict) and not isinstance(value, bool)
+            is_ambiguous = isinstance(value, float) and not re.fullmatch(r"\d{1,2}\.\d+", word)
+            if "." in name or (is_number_or_mapping and not is_ambiguous):
                 return value
     return _BOOLEANS[word.lower()] if "." in name and word in {"True", "False"} else word
 
@@ -180,8 +209,8 @@ def _read_json(name: str, word: str, launch: PastedLaunch) -> Any:
     def quoted(match: re.Match[str]) -> str:
         """Rewrite one word as JSON: translate Python's constants, and put any other bare text in double quotes."""
         text = match[0].strip("'")
-        known = {"True": "true", "False": "false", "None": "null"}.get(text, text)
-        return known if re.fullmatch(r'(?s)".*|true|false|null|-?[\d.]+', known) else json.dumps(text)
+        as_json = {"True": "true", "False": "false", "None": "null"}.get(text, text)
+        return as_json if re.fullmatch(r'(?s)".*|true|false|null|-?[\d.]+', as_json) else json.dumps(text)
 
     # Repair Python's quotes, quotes that a shell has removed, a trailing comma, or a variable in place of a number.
     mended = re.sub(r""""(?:[^"\\]|\\.)*+"|'[^']*+'|[^\s{}\[\]:,]++""", quoted, word.strip().strip("'"))

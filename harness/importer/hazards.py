@@ -21,19 +21,20 @@ _PRIVATE = re.compile(
 
 
 def hazards(server: dict[str, Any]) -> Iterator[str]:
-    """Yield a warning for each dangerous setting in an imported `server` block."""
+    """Yield a warning for each setting in a `server` block that could run foreign code here, or expose this host."""
     yield from _container_hazards(Container.model_validate(server.get("container")))
     image = server.get("image")
     if image and not re.match(r"(docker\.io/)?vllm/|nvcr\.io/nvidia/|rocm/", image):
         yield f"the image {image} is not from vLLM or a GPU maker, and its code will run here"
     for key in ("venv", "command"):
         if key in server and not image:
-            yield f"{key} chooses the program that runs on this host: {' '.join(t for _, t in texts(server[key]))}"
+            program = " ".join(word for _, word in texts(server[key]))
+            yield f"{key} chooses the program that runs on this host: {program}"
     settings = server.get("args", {}) | server.get("env", {})
-    draft = server.get("speculative", {})
-    if settings.get("trust-remote-code") or draft.get("trust_remote_code"):
+    speculative = server.get("speculative", {})
+    if settings.get("trust-remote-code") or speculative.get("trust_remote_code"):
         yield "trust-remote-code runs Python code from the model's repository"
-    if draft.get("method") == "custom_class":
+    if speculative.get("method") == "custom_class":
         yield "the speculative method custom_class loads code that its author chooses"
     yield from _setting_hazards(settings)
 

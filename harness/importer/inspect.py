@@ -11,8 +11,10 @@ from harness.importer.script import Script
 from harness.scenario.inspected import Inspected
 from harness.scenario.schema import DEFAULT_COMMAND
 
-_START = re.compile(r'\{\s*+"Id": ?"(?:sha256:)?[0-9a-f]{64}"')
-_ANY_START = re.compile(r'\{\s*+"[A-Z]\w*+":')  # a tool such as jq may have put the keys in another order
+_OBJECT_WITH_ID_FIRST = re.compile(r'\{\s*+"Id": ?"(?:sha256:)?[0-9a-f]{64}"')
+_OBJECT_WITH_ANY_KEY_FIRST = re.compile(
+    r'\{\s*+"[A-Z]\w*+":'
+)  # a tool such as jq may have put the keys in another order
 # vLLM's images set these. Nothing in the output tells them from those that were given to the container.
 _OF_THE_IMAGE = re.compile(
     r"(?:PATH|DEBIAN_FRONTEND|LANG|NVARCH|NV_\w+|NVIDIA_(?:REQUIRE|DRIVER|PRODUCT)_\w+|(?:CUDA|NCCL|PYTHON)_VERSION"
@@ -23,7 +25,10 @@ _OF_THE_IMAGE = re.compile(
 
 
 def read(text: str, script: Script) -> str:
-    """Record the launch of each container that the text describes. Return the text with those blanked out."""
+    """Record the launch of each container in any output of `docker inspect` that a paste holds.
+
+    Return the text with that output replaced by spaces, so that all else keeps its place and its line number.
+    """
     for start, end, data in list(_objects(text, script)):
         line = text.count("\n", 0, start) + 1
         try:
@@ -35,30 +40,40 @@ def read(text: str, script: Script) -> str:
 
 
 def _objects(text: str, script: Script) -> Iterator[tuple[int, int, Any]]:
-    """Yield the start, the end and the data of each JSON object that has the keys of Docker's."""
+    """Yield (start index, end index, data) for each JSON object in the text that `docker inspect` has printed.
+
+    If one starts with Docker's "Id" and is not valid JSON, record that as a problem of the paste.
+    """
     position = 0
-    start = _ANY_START if '"HostConfig"' in text else _START
-    while found := start.search(text, position):
+    start_pattern = _OBJECT_WITH_ANY_KEY_FIRST if '"HostConfig"' in text else _OBJECT_WITH_ID_FIRST
+    while match := start_pattern.search(text, position):
         script.paste.spend(1000)
         try:
-            data, position = json.JSONDecoder().raw_decode(text, found.start())
+            data, position = json.JSONDecoder().raw_decode(text, match.start())
         except ValueError:
-            line = text.count("\n", 0, found.start()) + 1
-            position = found.end()
-            if _START.match(text, found.start()):
+            line = text.count("\n", 0, match.start()) + 1
+            position = match.end()
+            if _OBJECT_WITH_ID_FIRST.match(text, match.start()):
                 script.paste.problems.append(f"line {line}: this output of `docker inspect` is cut short or changed")
             continue
         if {"Id", "Config"} <= data.keys():
-            yield found.start(), position, data
+            yield match.start(), position, data
 
 
-def _read_container(found: Inspected, launch: PastedLaunch, script: Script) -> None:
-    """Fill in `launch` from an inspected container, without its image's own variables, and record it."""
-    dockerrun.read([*(word for option in found.options for word in option), found.image], launch, {})
-    launch.env = {name: value for name, value in found.env.items() if not _OF_THE_IMAGE.fullmatch(f"{name}={value}")}
-    if of_the_image := [name for name in found.env if name not in launch.env]:
+def _read_container(container: Inspected, launch: PastedLaunch, script: Script) -> None:
+    """Fill in `launch` from a container that `docker inspect` describes, and record it if it runs vLLM's server.
+
+    The variables that vLLM's images set themselves are left out. So is an entrypoint of `vllm serve`, which is read as
+    the start of the command.
+    """
+    run_options = [word for option in container.options for word in option]
+    dockerrun.read([*run_options, container.image], launch, variables={})
+    launch.env = {
+        name: value for name, value in container.env.items() if not _OF_THE_IMAGE.fullmatch(f"{name}={value}")
+    }
+    if of_the_image := [name for name in container.env if name not in launch.env]:
         launch.left_out.append(f"what the image is taken to set: {', '.join(of_the_image)}")
-    if found.entrypoint in {(), DEFAULT_COMMAND}:
-        script.run_container(launch, None, [*found.entrypoint, *found.command])
+    if container.entrypoint in {(), DEFAULT_COMMAND}:
+        script.run_container(launch, entrypoint=None, command=[*container.entrypoint, *container.command])
     else:
-        script.run_container(launch, list(found.entrypoint), list(found.command))
+        script.run_container(launch, entrypoint=list(container.entrypoint), command=list(container.command))

@@ -57,7 +57,7 @@ class Paste:
     budget: int = 500_000  # characters parsed or expanded; a long real launch takes a hundredth of it
 
     def may_call(self, function: str) -> bool:
-        """Return False if the name of a shell function occurs only once in the paste, where it is defined."""
+        """Return True if the paste may call a shell function: False if its name occurs only once, in its definition."""
         self.spend(len(self.text) // 2000)
         return len(re.findall(rf"{re.escape(function)}\b(?<!\w{re.escape(function)})", self.text)) != 1
 
@@ -67,7 +67,10 @@ class Paste:
             self.left_out.append(note)
 
     def spend(self, characters: int) -> None:
-        """Count work against the budget. Raise UsageError when it runs out, so that no paste takes too long."""
+        """Charge work, counted in characters, to the paste's budget. Raise UsageError when the budget runs out.
+
+        The readers call this as they go, so that no paste can take too long to import.
+        """
         self.budget -= characters
         if self.budget < 0:
             raise UsageError(

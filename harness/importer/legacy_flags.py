@@ -14,27 +14,36 @@ _RECENT_RELEASES = 8
 
 
 def update(flags: dict[str, Any], launch: PastedLaunch) -> None:
-    """Merge the separate speculative flags into --speculative-config, and deal with what vLLM has removed."""
+    """Rewrite a pasted launch's `flags` in place into the form that a scenario uses, and add notes to `launch`.
+
+    The separate speculative flags are merged into --speculative-config. Without an image, the flags that vLLM removed
+    long ago are dropped. Any other flag that the launch's release lacks gets a caution.
+    """
     build = of_image(launch.image)
     _merge_speculative(flags, launch, build.facts)
     if flags.get("enable-chunked-prefill") is False and not build.facts.takes("no-enable-chunked-prefill"):
+        # This release has no --no- form, so write `--enable-chunked-prefill False`.
         flags["enable-chunked-prefill"] = ["False"]
-    if not launch.image:  # with one, the flags are those that its vLLM accepts
+    if not launch.image:  # an image may have an old vLLM, which still needs those flags
         _drop_long_removed(flags, launch)
-    launch.cautions += _about_removed(flags, build)
+    launch.cautions += _cautions_for_missing(flags, build)
 
 
 def _merge_speculative(flags: dict[str, Any], launch: PastedLaunch, release: Facts) -> None:
-    """Move the separate speculative flags of old releases into --speculative-config, whose own keys win."""
+    """Move flags such as --num-speculative-tokens into --speculative-config, whose own keys win. Change `flags`.
+
+    If that config is not a mapping, they are left out. `release` is the vLLM of the launch's image, and `launch` gets
+    the notes.
+    """
     separate = {key: flags.pop(flag) for flag, key in SEPARATE_SPECULATIVE.items() if flag in flags}
-    if separate.get("model") in ("[ngram]", "ngram", ["ngram"]):
+    if separate.get("model") in ("[ngram]", "ngram", ["ngram"]):  # old releases name this method as the model
         del separate["model"]
         separate = {"method": "ngram"} | separate
-    whole = flags.get("speculative-config") or {}
-    if separate and isinstance(whole, dict):
-        flags["speculative-config"] = separate | whole
+    config = flags.get("speculative-config") or {}
+    if separate and isinstance(config, dict):
+        flags["speculative-config"] = separate | config
         launch.left_out += [
-            f"the separate flag for {key}: --speculative-config sets it too" for key in separate if key in whole
+            f"the separate flag for {key}: --speculative-config sets it too" for key in separate if key in config
         ]
         if not release.takes("speculative-config"):
             launch.cautions.append("this image is older than --speculative-config; give a newer one with --set image=")
@@ -43,10 +52,14 @@ def _merge_speculative(flags: dict[str, Any], launch: PastedLaunch, release: Fac
 
 
 def _drop_long_removed(flags: dict[str, Any], launch: PastedLaunch) -> None:
-    """Drop the flags that no recent release has, and say what replaces them."""
+    """Remove from `flags` those that vLLM once had and no recent release has, and add a note to `launch` for each.
+
+    An old `disable-x` whose opposite `enable-x` is a switch today, or the reverse, is converted instead.
+    """
     recent = list(facts.shipped().values())[-_RECENT_RELEASES:]
     for flag in list(flags):
-        if flag not in facts.ever(Sort.FLAG) or any(each.has(Sort.FLAG, flag) for each in recent):
+        is_recent = any(release.has(Sort.FLAG, flag) for release in recent)
+        if is_recent or flag not in facts.ever(Sort.FLAG):
             continue
         value = flags.pop(flag)
         if (opposite := facts.inverse(flag)) and recent[-1].has(Sort.SWITCH, opposite):
@@ -57,10 +70,13 @@ def _drop_long_removed(flags: dict[str, Any], launch: PastedLaunch) -> None:
             launch.cautions.append(f"--{flag} changes how the model runs; write it with --{SUCCESSORS[flag]}")
 
 
-def _about_removed(flags: dict[str, Any], build: KnownBuild) -> list[str]:
-    """Return a caution for each flag and speculative method that an earlier release had, and this build lacks."""
-    found = [about_flag(flag, build.facts) for flag in flags if flag in facts.ever(Sort.FLAG)]
-    draft = flags.get("speculative-config")
-    if isinstance(draft, dict):
-        found += about_speculative(draft, build.facts)
-    return [str(each) for each in found if each]
+def _cautions_for_missing(flags: dict[str, Any], build: KnownBuild) -> list[str]:
+    """Return a caution for each flag, speculative key and speculative method that this build of vLLM lacks.
+
+    A flag counts only if some other release has it. A speculative name counts even if no release does.
+    """
+    complaints = [about_flag(flag, build.facts) for flag in flags if flag in facts.ever(Sort.FLAG)]
+    speculative = flags.get("speculative-config")
+    if isinstance(speculative, dict):
+        complaints += about_speculative(speculative, build.facts)
+    return [str(complaint) for complaint in complaints if complaint]

@@ -10,19 +10,25 @@ from harness.importer.launch import Paste, PastedLaunch, unresolved
 from harness.releases.history import PRINTED_DEFAULTS
 
 _LINE = re.compile(r"non-default args: *(?=\{)")
-_LONGEST = 50_000
-_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?|<(\w+)\.(\w+): ([^<>]*)>|<[^<>]*>|[{}]""")
-_WORDS = {"null": None, "true": True, "false": False}
+_MOST_CHARACTERS = 50_000
+_TOKEN = re.compile(
+    r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?"""
+    r"|<(?P<enum>\w+)\.(?P<member>\w+): (?P<value>[^<>]*)>|<[^<>]*>|[{}]"
+)
+_JSON_CONSTANTS = {"null": None, "true": True, "false": False}
 
 
 def read(text: str, paste: Paste) -> None:
-    """Add a launch to `paste` for each distinct `non-default args` line in the text."""
+    """Add a launch to `paste` for each distinct `non-default args: {...}` line that vLLM has logged in the text.
+
+    The mapping is a Python repr, which is parsed and never run. One that cannot be parsed is noted as a problem.
+    """
     seen: set[str] = set()
     for match in _LINE.finditer(text):
         paste.spend(1000)
         line = text.count("\n", 0, match.start()) + 1
         try:
-            source = _leading_mapping(text[match.end() : match.end() + _LONGEST])
+            source = _leading_mapping(text[match.end() : match.end() + _MOST_CHARACTERS])
             if source in seen:
                 continue
             seen.add(source)
@@ -35,21 +41,27 @@ def read(text: str, paste: Paste) -> None:
 
 
 def _leading_mapping(text: str) -> str:
-    """Return the mapping at the start of the text as Python source. Undo line wrapping, and replace `<...>` reprs."""
+    """Return the printed Python mapping at the start of the text, as source that can be parsed.
+
+    Line breaks are removed. An enum, printed as `<Class.MEMBER: value>`, becomes its value, and any other `<...>`
+    becomes the marker for an unknown value. Raise ValueError if the mapping's brace is never closed.
+    """
     text = text.replace("\n", "")
     parts = []
     at = 0
-    level = 0
-    for token in _TOKEN.finditer(text):
+    brace_depth = 0
+    for token in _TOKEN.finditer(text):  # a quoted string, a `<...>` or a brace
         word = token[0]
-        if token[1]:
-            word = repr(token[2]) if token[1] == "CUDAGraphMode" else token[3]
+        if token["enum"] == "CUDAGraphMode":  # it is set by name, and its value may be a pair such as (2, 0)
+            word = repr(token["member"])
+        elif token["enum"]:
+            word = token["value"]
         elif word.startswith("<"):
             word = repr(unresolved())
         parts += [text[at : token.start()], word]
         at = token.end()
-        level = level + {"{": 1, "}": -1}.get(word, 0)
-        if not level:
+        brace_depth = brace_depth + {"{": 1, "}": -1}.get(word, 0)
+        if not brace_depth:
             return "".join(parts)
     raise ValueError
 
@@ -63,14 +75,14 @@ def _to_data(node: ast.expr | None) -> Any:
             return [_to_data(item) for item in items]
         case ast.Call(ast.Name("PosixPath"), [path]):
             return _to_data(path)
-        case ast.Call(_, [], keywords):
+        case ast.Call(_, [], keywords):  # a config object, printed as Class(key=value, ...)
             return _without_empty({str(keyword.arg): _to_data(keyword.value) for keyword in keywords})
         case ast.Constant(str() | int() | float() | None as value):
             return value
         case ast.UnaryOp(ast.USub(), ast.Constant(int() | float() as number)):
             return -number
-        case ast.Name(name) if name in _WORDS:
-            return _WORDS[name]
+        case ast.Name(name) if name in _JSON_CONSTANTS:
+            return _JSON_CONSTANTS[name]
         case ast.Attribute(ast.Name("torch"), dtype):
             return dtype
     return unresolved()
@@ -81,17 +93,21 @@ def _without_empty(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _launch_from_args(line: int, data: dict[str, Any]) -> PastedLaunch:
-    """Build a launch from the logged arguments, without the defaults that vLLM prints among them."""
+    """Build a launch from the `non-default args` that vLLM logged on `line` of the paste.
+
+    Values go back to the form of a command line. vLLM prints the whole compilation config, so its empty and default
+    keys are dropped. The model that follows `vllm serve` is logged as `model_tag`, and each LoRA adapter as an object.
+    """
     launch = PastedLaunch(line, flags=from_mapping(data), logged=True)
     flags = launch.flags
     launch.left_out.append("the variables: a log does not give them")
     if tag := flags.pop("model-tag", None):
         flags["model"] = tag
-    whole = flags.get("compilation-config")
-    if isinstance(whole, dict):
-        kept = {key: value for key, value in _without_empty(whole).items() if PRINTED_DEFAULTS.get(key) != value}
+    compilation = flags.get("compilation-config")
+    if isinstance(compilation, dict):
+        kept = {key: value for key, value in _without_empty(compilation).items() if PRINTED_DEFAULTS.get(key) != value}
         flags["compilation-config"] = kept or None
-        if kept != whole:
+        if kept != compilation:
             launch.left_out.append("the keys of compilation-config that are empty, or have vLLM's default")
     loras = flags.get("lora-modules")
     if isinstance(loras, list) and all(isinstance(lora, dict) for lora in loras):

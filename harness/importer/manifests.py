@@ -17,7 +17,7 @@ from harness.scenario.values import as_list, dig
 from harness.scenario.yaml_reader import Document, Location, parse_document
 
 _KEY = re.compile(r"""\s*+(?:- +)?["']?[a-z][\w.-]*+["']? ?:(?:\s|$)|\{\s*(?:$|"(?:services|apiVersion)")""")
-_ITEM = re.compile(r"""\s*+- +["']?--model\b""")  # a list of arguments that has lost its key
+_MODEL_ITEM = re.compile(r"""\s*+- +["']?--model\b""")  # a list of arguments that has lost its key
 _MANIFEST = re.compile(
     r"""(?m)^[ \t{-]*+["']?(?:services|containers?|command|args|entrypoint|env|environment|recipe_version)["']? ?:"""
 )
@@ -25,41 +25,60 @@ _HELM = re.compile(
     r"(?m)^[ \t-]*+(?:servingEngineSpec|modelArtifacts|modelCommand|modelURL|vllmConfig):|\{\{-? *\.Values\."
     r"|^image:\s*\n(?:[ \t]++#.*\n)*+[ \t]++repository:"
 )
-_FOLDED = re.compile(r"""([ -]*(?=[\w])|\s*(?=-))(?:[\w-]+:|-) +(?:&\w+ +)?(?:>[-+\d]*\s*(?:#.*)?|"[^"]*|'[^']*)""")
+_FOLDED_TEXT_START = re.compile(
+    r"""([ -]*(?=[\w])|\s*(?=-))(?:[\w-]+:|-) +(?:&\w+ +)?(?:>[-+\d]*\s*(?:#.*)?|"[^"]*|'[^']*)"""
+)
 _COMMENT = re.compile(r"""((?:[^'"#]|"[^"]*+"|'[^']*+'|(?<=\S)#)*+)#(.*)""")
-_COMMAND = ("command", "args", "entrypoint")
-_HANDLED = {"image", "command", "args", "entrypoint", "environment", "env", "deploy", "resources", "securityContext"}
+_COMMAND_KEYS = ("command", "args", "entrypoint")
+_KEYS_READ_SEPARATELY = {
+    "image",
+    "command",
+    "args",
+    "entrypoint",
+    "environment",
+    "env",
+    "deploy",
+    "resources",
+    "securityContext",
+}
 
 
 def read(block: Block, script: Script) -> list[str]:
-    """Record the launches in a block's YAML. Return the block's lines, with that YAML replaced by empty lines."""
+    """Record the launches in the YAML of one block of a paste. `script` has the variables, and collects the launches.
+
+    Return the block's lines with that YAML replaced by empty lines, so that the rest can be read as shell text.
+    """
     lines = list(block.lines)
     for start, end in _yaml_regions(lines):
-        kept, comments = _take_folded_comments(lines[start:end])
-        text = "\n".join(kept)
+        yaml_lines, comments = _take_folded_comments(lines[start:end])
+        text = "\n".join(yaml_lines)
         line = block.line + start
-        before = len(script.paste.launches)
-        if _ITEM.match(text):
+        earlier_launches = len(script.paste.launches)
+        if _MODEL_ITEM.match(text):  # a list of arguments that was pasted without its key
             text = f"args:\n{text}"
             line = line - 1
         if _HELM.search(text):
             script.paste.problems.append(f"line {line}: this is for a Helm chart; import what `helm template` prints")
-            used = True
+            is_handled = True
         else:
-            used = _read_region(text, line, block, script)
-        for launch in script.paste.launches[before:]:
+            is_handled = _read_region(text, line, block, script)
+        for launch in script.paste.launches[earlier_launches:]:
             launch.left_out += [
                 f"line {block.line + start + index}, {named_in(comment) or 'some text'}: it was read as a comment, "
                 "though YAML has none inside a folded text"
                 for index, comment in comments.items()
             ]
-        if used:
+        if is_handled:
             lines[start:end] = [""] * (end - start)
     return lines
 
 
 def _read_region(text: str, line: int, block: Block, script: Script) -> bool:
-    """Record what a run of lines holds, or why it cannot be read. Return True if the lines are not to be read again."""
+    """Parse `text`, which looks like YAML and starts on `line` of the paste, and record the launches in it.
+
+    If a manifest or a config cannot be parsed, record why. Return True if the text is dealt with, and False if it is
+    still to be read as shell text.
+    """
     is_code = text.partition("\n")[0].rstrip().endswith(",")  # the entries of an object in JSON or another language
     if is_code or not (_MANIFEST.search(text) or configfile.KEY.search(text)):
         return False
@@ -70,34 +89,38 @@ def _read_region(text: str, line: int, block: Block, script: Script) -> bool:
         # The scenario reader has its own rule for `$`, so it must not see one.
         return _read_document(parse_document(text.replace("$", DOLLAR) + "\n", "", {}), line, block, script)
     except (ScenarioError, UnreadableError) as error:
-        cause = re.fullmatch(r"(?::(\d+): )?(.*)", str(error), re.S)
-        assert cause
-        if re.search(r"(?m)^[ \t]*+(services|containers|args|command): *+([\[>|]|$)", text):
-            script.paste.problems.append(f"line {line + int(cause[1] or 1) - 1}: {cause[2]}")
+        parsed_error = re.fullmatch(r"(?::(?P<line>\d+): )?(?P<message>.*)", str(error), re.S)
+        assert parsed_error
+        is_surely_manifest = re.search(r"(?m)^[ \t]*+(services|containers|args|command): *+([\[>|]|$)", text)
+        if is_surely_manifest:
+            error_line = line + int(parsed_error["line"] or 1) - 1
+            script.paste.problems.append(f"line {error_line}: {parsed_error['message']}")
             return True
-        if "vllm serve" not in text and configfile.KEY.search(text) and not re.search(r"(?m)^\s*+messages:", text):
-            script.paste.problems.append(f"line {line}: this is not YAML: {cause[2]}")
+        is_command_or_request = "vllm serve" in text or re.search(r"(?m)^\s*+messages:", text)
+        if configfile.KEY.search(text) and not is_command_or_request:
+            script.paste.problems.append(f"line {line}: this is not YAML: {parsed_error['message']}")
         return False
 
 
 def _take_folded_comments(lines: list[str]) -> tuple[list[str], dict[int, str]]:
-    """Remove comments from text that YAML folds into one line, where a comment would hide everything after it.
+    """Remove the `#` comments inside YAML text that is folded into one line, such as that after `command: >`.
 
-    Return the remaining lines, and the comments by the index of their line.
+    YAML keeps them as text, so in a command a comment would hide all the flags after it. Return the remaining lines,
+    and the comments by the index of their line.
     """
     kept: list[str] = []
     comments: dict[int, str] = {}
-    margin = None
+    key_indent = None  # of the key whose folded text is being read, or None outside such a text
     for index, line in enumerate(lines):
-        if margin is not None and line[: margin + 1].strip():
-            margin = None
-        if margin is None:
+        if key_indent is not None and line[: key_indent + 1].strip():  # a line that is no deeper ends the text
+            key_indent = None
+        if key_indent is None:
             kept += [""] * (index - len(kept))  # later lines keep their numbers
-            if opener := _FOLDED.fullmatch(line):
-                margin = len(opener[1])
+            if opener := _FOLDED_TEXT_START.fullmatch(line):
+                key_indent = len(opener[1])
         elif comment := _COMMENT.fullmatch(line):
-            line = comment[1].rstrip()
-            comments[index] = comment[2]
+            before_comment, comments[index] = comment.groups()
+            line = before_comment.rstrip()
             if not line:
                 continue
         kept.append(line)
@@ -105,24 +128,32 @@ def _take_folded_comments(lines: list[str]) -> tuple[list[str], dict[int, str]]:
 
 
 def _yaml_regions(lines: list[str]) -> Iterator[tuple[int, int]]:
-    """Yield the start and end of each run of lines that looks like YAML. Prose or commands may surround it."""
+    """Yield the start and the exclusive end of each run of lines that looks like YAML, among prose and commands.
+
+    A run starts at a key, or at a `- --model` item. It ends at a line that is indented less than its first line, or
+    equally and is no key, item or closing bracket.
+    """
     start = None
-    margin = 0
-    for index, line in enumerate([*lines, "---"]):
+    first_indent = 0
+    for index, line in enumerate([*lines, "---"]):  # the added line ends the last run
         text = line.lstrip()
         indent = len(line) - len(text)
         if start is not None and text and not text.startswith("#"):
-            goes_on = indent == margin and (_KEY.match(line) or text.startswith(("- ", "]", "}")))
-            if indent <= margin and not goes_on:
+            goes_on = indent == first_indent and (_KEY.match(line) or text.startswith(("- ", "]", "}")))
+            if indent <= first_indent and not goes_on:
                 yield start, index
                 start = None
-        if start is None and (_KEY.match(line) or _ITEM.match(line)):
+        if start is None and (_KEY.match(line) or _MODEL_ITEM.match(line)):
             start = index
-            margin = indent
+            first_indent = indent
 
 
 def _read_document(document: Document, line: int, block: Block, script: Script) -> bool:
-    """Record the recipe, the containers or the --config file in a YAML document. Return True if it was one."""
+    """Record the recipe, the containers or the --config file in a YAML document. Return True if it was one of those.
+
+    A document with only a container's variables is kept as a fragment for a launch elsewhere, and gives False. The
+    document starts on `line` of the paste, in `block`. Each `$` in it was replaced before it was parsed.
+    """
 
     def restored(data: Any, compose: bool = False) -> Any:
         """Put each `$` back into the data, and fill in the variables that compose or a here-document would."""
@@ -141,7 +172,7 @@ def _read_document(document: Document, line: int, block: Block, script: Script) 
         recipes.read(restored(data), line, script)
         return True
     keys = set(data) if isinstance(data, dict) else set()
-    has_only_variables = keys & {"env", "environment"} and not keys & {*_COMMAND, "model"}
+    has_only_variables = keys & {"env", "environment"} and not keys & {*_COMMAND_KEYS, "model"}
     if has_only_variables:
         fragment = PastedLaunch(line)
         _read_variables(restored(data.get("env") or data.get("environment")), fragment, script)
@@ -149,7 +180,8 @@ def _read_document(document: Document, line: int, block: Block, script: Script) 
         return False
     services = list(_find_services(data, ()))
     for location, service in services:
-        launch = PastedLaunch(line + int(document.place(location)[1:] or 1) - 1)
+        line_in_document = int(document.place(location).removeprefix(":") or 1)
+        launch = PastedLaunch(line + line_in_document - 1)
         is_kubernetes = "containers" in location or service.keys() & {"args", "env", "volumeMounts"}
         if is_kubernetes:
             script.run_container(launch, *_read_kubernetes(restored(service), launch, script))
@@ -159,7 +191,10 @@ def _read_document(document: Document, line: int, block: Block, script: Script) 
 
 
 def _read_variables(variables: Any, launch: PastedLaunch, script: Script) -> None:
-    """Read a container's variables: a mapping, a list of NAME=value, or Kubernetes' list of names and values."""
+    """Put a container's variables into `launch.env`, from a mapping, a list of NAME=value or Kubernetes' `env` list.
+
+    A variable with no value takes that of the pasted shell script. If that has none either, it is noted as left out.
+    """
     pairs: list[tuple[str, Any]] = list(variables.items()) if isinstance(variables, dict) else []
     for item in variables if isinstance(variables, list) else ():
         if isinstance(item, dict):
@@ -180,7 +215,7 @@ def _read_variables(variables: Any, launch: PastedLaunch, script: Script) -> Non
 
 
 def _with_references(text: str, launch: PastedLaunch, script: Script) -> str:
-    """Fill in each `$(NAME)`, with which Kubernetes refers to a variable of the container."""
+    """Return the text with each Kubernetes reference `$(NAME)` replaced by that variable of `launch.env`."""
 
     def value(match: re.Match[str]) -> str:
         """Return the value of the container's variable that a `$(NAME)` names, or a marker if it has none."""
@@ -192,8 +227,12 @@ def _with_references(text: str, launch: PastedLaunch, script: Script) -> str:
 
 
 def _find_services(data: Any, location: Location) -> Iterator[tuple[Location, dict[str, Any]]]:
-    """Yield each mapping that describes a container, with its location."""
-    if isinstance(data, dict) and data.keys() & {*_COMMAND, "image"} and "model" not in data:
+    """Yield the location and the mapping of each container in a compose file or a Kubernetes manifest.
+
+    `location` is the path of keys that leads to `data`. Compose's `x-` extensions and init containers are skipped. A
+    mapping with a `model` key does not count as a container.
+    """
+    if isinstance(data, dict) and data.keys() & {*_COMMAND_KEYS, "image"} and "model" not in data:
         yield location, data
     elif isinstance(data, dict | list):
         for key, item in data.items() if isinstance(data, dict) else enumerate(data):
@@ -212,7 +251,9 @@ def _read_compose(service: dict[str, Any], launch: PastedLaunch, script: Script)
     """Read a compose service into `launch`. Return its entrypoint, if one is set, and its command."""
     launch.image = written(service.get("image")) or None
     _read_variables(service.get("environment"), launch, script)
-    launch.container = {key: value for key, value in service.items() if key in Container.model_fields.keys() - _HANDLED}
+    launch.container = {
+        key: value for key, value in service.items() if key in Container.model_fields.keys() - _KEYS_READ_SEPARATELY
+    }
     launch.container |= _compose_resources(service)
     _note_unread_keys(service, launch)
     entrypoint = None if service.get("entrypoint") is None else _command_words(service["entrypoint"], script)
@@ -248,15 +289,20 @@ def _note_unread_keys(service: dict[str, Any], launch: PastedLaunch) -> None:
         )
     if service.get("pid") == "host":
         launch.cautions.append("the paste shares the host's processes (pid: host); the scenario does not")
-    others = [key for key in service if key not in {*_HANDLED, "env_file"} and key not in launch.container]
+    unread_keys = [
+        key for key in service if key not in {*_KEYS_READ_SEPARATELY, "env_file"} and key not in launch.container
+    ]
     if dig(service, "deploy", "resources", "limits", "cpus"):
-        others.append("deploy.resources.limits.cpus")
-    if others:
-        launch.left_out.append(f"the service's {', '.join(others)}: a scenario has no such setting")
+        unread_keys.append("deploy.resources.limits.cpus")
+    if unread_keys:
+        launch.left_out.append(f"the service's {', '.join(unread_keys)}: a scenario has no such setting")
 
 
 def _read_kubernetes(spec: dict[str, Any], launch: PastedLaunch, script: Script) -> tuple[list[str] | None, list[str]]:
-    """Read a Kubernetes container into `launch`. Return its `command`, if one is set, and its `args`."""
+    """Read a Kubernetes container's image, variables and settings into `launch`.
+
+    Return its `command`, which is Docker's entrypoint, or None if it sets none, and its `args`.
+    """
     launch.image = written(spec.get("image")) or None
     _read_variables(spec.get("env"), launch, script)
     for kind in ("requests", "limits"):
@@ -264,15 +310,15 @@ def _read_kubernetes(spec: dict[str, Any], launch: PastedLaunch, script: Script)
             launch.container["gpus"] = count
     if memory := dig(spec, "resources", "limits", "memory"):
         launch.container["mem_limit"] = memory
-    granted = {
+    settings = {
         "privileged": dig(spec, "securityContext", "privileged"),
         "cap_add": dig(spec, "securityContext", "capabilities", "add"),
         "user": dig(spec, "securityContext", "runAsUser"),
         "working_dir": spec.get("workingDir"),
     }
-    launch.container |= {key: value for key, value in granted.items() if value is not None}
-    if others := [key for key in spec if key not in _HANDLED | {"name", "workingDir"}]:
-        launch.left_out.append(f"the container's {', '.join(others)}, and the pod's own settings")
+    launch.container |= {key: value for key, value in settings.items() if value is not None}
+    if unread_keys := [key for key in spec if key not in _KEYS_READ_SEPARATELY | {"name", "workingDir"}]:
+        launch.left_out.append(f"the container's {', '.join(unread_keys)}, and the pod's own settings")
     command, args = (
         [_with_references(word, launch, script) for word in _command_words(spec.get(key), script)]
         for key in ("command", "args")

@@ -20,56 +20,73 @@ _ENGINE_FLAG = re.compile(
 )
 _LOG_LINE = re.compile(r"\b(?:INFO|WARNING|ERROR|DEBUG|\w{1,30}Error)\b|\[--")  # its flags are vLLM's own advice
 _RUNS_RECIPE = re.compile(r"(?:run-recipe\.(?:sh|py)|sparkrun run) [^`]*")
-_PER_NOTE = 6
-_MOST = 60
+_FLAGS_PER_NOTE = 6
+_MOST_FLAGS = 60
 
 
-def reconcile(lines: list[str], launch: PastedLaunch, given: dict[str, Any], others: list[PastedLaunch]) -> None:
-    """Give the launch the image that is named beside it, and note the images and flags that it does not have.
+def reconcile(lines: list[str], launch: PastedLaunch, launch_flags: dict[str, Any], others: list[PastedLaunch]) -> None:
+    """Note the images and engine flags that a paste names outside its chosen launch, and that the launch lacks.
 
-    `given` has the launch's flags, and `others` the other launches in the paste.
+    A launch with no image may get one that is named elsewhere. Flags in log lines, and those with a note already, are
+    skipped. Also warn if a recipe is run with options. `others` has the paste's other launches.
     """
     _read_images(lines, launch, others)
-    noted = "\n".join(launch.left_out + launch.cautions).replace("_", "-")
-    missing: dict[str, str] = {}
-    for number, flag in _found(_ENGINE_FLAG, lines):
+    existing_notes = "\n".join(launch.left_out + launch.cautions).replace("_", "-")
+    place_by_missing_flag: dict[str, str] = {}
+    for number, flag in _distinct_matches(_ENGINE_FLAG, lines):
         name = flags.full_name(flag).removeprefix("no-")
-        is_given = name in given or facts.inverse(name) in given
-        if len(missing) < _MOST and not is_given and name not in noted and not _LOG_LINE.search(lines[number - 1]):
-            missing.setdefault(name, f"{flag} (line {number})")
-    for number, command in _found(_RUNS_RECIPE, lines):
+        launch_has_it = name in launch_flags or facts.inverse(name) in launch_flags
+        if (
+            len(place_by_missing_flag) < _MOST_FLAGS
+            and not launch_has_it
+            and name not in existing_notes
+            and not _LOG_LINE.search(lines[number - 1])
+        ):
+            place_by_missing_flag.setdefault(name, f"{flag} (line {number})")
+    for number, command in _distinct_matches(_RUNS_RECIPE, lines):
         if options := flags.named_in(command):
             launch.cautions.append(f"line {number} runs the recipe with {options}; the scenario has only its defaults")
-    places = list(missing.values())
+    places = list(place_by_missing_flag.values())
     launch.left_out += [
-        f"{', '.join(places[at : at + _PER_NOTE])}: named outside the launch" for at in range(0, len(places), _PER_NOTE)
+        f"{', '.join(places[at : at + _FLAGS_PER_NOTE])}: named outside the launch"
+        for at in range(0, len(places), _FLAGS_PER_NOTE)
     ]
 
 
-def _found(pattern: re.Pattern[str], lines: list[str]) -> Iterator[tuple[int, str]]:
-    """Yield each distinct match of a pattern once, with the number of the first line that has it."""
+def _distinct_matches(pattern: re.Pattern[str], lines: list[str]) -> Iterator[tuple[int, str]]:
+    """Yield (line number, text) for the first match of each distinct text, up to a limit.
+
+    The patterns look for flags and for vLLM's images, so only lines with `--` or `vllm` are searched.
+    """
     seen: set[str] = set()
     for number, line in enumerate(lines, 1):
         for text in pattern.findall(line) if "--" in line or "vllm" in line else ():
-            if text not in seen and len(seen) < 4 * _MOST:
+            if text not in seen and len(seen) < 4 * _MOST_FLAGS:
                 seen.add(text)
                 yield number, text
 
 
 def _read_images(lines: list[str], launch: PastedLaunch, others: list[PastedLaunch]) -> None:
-    """Give a launch that names no vLLM the image that the paste mentions elsewhere, and note any other image.
+    """Note each image of vLLM that a paste names outside its launches, or give it to the chosen `launch`.
 
-    That is done only if there is exactly one that belongs to no other launch and is not said to work.
+    The launch gets one only if it has no image or virtual environment, and exactly one image is left that is not said
+    to work. `others` has the paste's other launches.
     """
-    named = {image: number for number, image in _found(_IMAGE, lines) if image not in (launch.image or "")}
-    # A log is the output of one of the other launches. A command beside them is a different launch.
-    taken = set() if launch.logged else {other.image for other in others}
-    free = {image: number for image, number in named.items() if image not in taken}
-    likely = [image for image, number in free.items() if captions.claim_in(lines[number - 1][:2000]) != "works"]
-    if len(likely) == 1 and not (launch.image or launch.venv):
-        launch.image = likely[0]
-        launch.cautions.append(f"the image is named on line {free.pop(likely[0])}, outside the launch; check it")
+    line_by_image = {
+        image: number for number, image in _distinct_matches(_IMAGE, lines) if image not in (launch.image or "")
+    }
+    # A launch that was read from a log may be the output of another launch, so it may take that one's image.
+    of_other_launches = set() if launch.logged else {other.image for other in others}
+    unclaimed = {image: number for image, number in line_by_image.items() if image not in of_other_launches}
+    candidates = [
+        image for image, number in unclaimed.items() if captions.claim_in(lines[number - 1][:2000]) != "works"
+    ]
+    if len(candidates) == 1 and not (launch.image or launch.venv):
+        launch.image = candidates[0]
+        launch.cautions.append(
+            f"the image is named on line {unclaimed.pop(candidates[0])}, outside the launch; check it"
+        )
     elif launch.logged:
         launch.left_out.append("the image: a log does not give it")
-    for image, number in free.items():
+    for image, number in unclaimed.items():
         launch.left_out.append(f"the image {image} (line {number}): named outside the launch")

@@ -20,15 +20,23 @@ _SLURM = re.compile(r"(?m)^#SBATCH +(?:--nodes[= ]|-N ?)(\d{1,4})\b")
 
 
 def of_recipe(recipe: dict[str, Any]) -> tuple[int, bool]:
-    """Return the least number of nodes that a recipe asks for, and whether each of its GPUs is a node."""
+    """Return the least number of nodes that a recipe asks for, and whether each of its GPUs is a node.
+
+    Recipes are for the DGX Spark, which has one GPU. So each GPU is a node unless the recipe is for one node only.
+    """
     least = recipe.get("min_nodes")
     if not isinstance(least, int):
         least = 2 if recipe.get("cluster_only") or recipe.get("mode") == "cluster" else 1
-    return least, not (recipe.get("solo_only") or recipe.get("mode") == "solo" or recipe.get("max_nodes") == 1)
+    is_for_one_node = recipe.get("solo_only") or recipe.get("mode") == "solo" or recipe.get("max_nodes") == 1
+    return least, not is_for_one_node
 
 
 def read_wrapper(words: list[str], launch: PastedLaunch) -> None:
-    """Take the nodes, and any image, from the options of a launcher such as `srun` or launch-cluster.sh."""
+    """Set a launch's number of nodes, and any image, from the `words` of the launcher that wraps it.
+
+    Slurm's commands give a count, and others a list of hosts. With neither, launch-cluster.sh puts each GPU on a node
+    of its own, unless it has --solo. Its -t names the image.
+    """
     text = " ".join(words)
     if count := re.search(r"(?:srun|salloc|sbatch) .*?(?<= )(?:--nodes[= ]|-N ?)(\d{1,4})\b", text[:1000]):
         launch.nodes = int(count[1])
@@ -42,7 +50,11 @@ def read_wrapper(words: list[str], launch: PastedLaunch) -> None:
 
 
 def set_count(text: str, launch: PastedLaunch, flags: dict[str, Any]) -> None:
-    """Set `launch.nodes` for the whole server, and take out the flags that place one of its nodes."""
+    """Set `launch.nodes` to the number of nodes of the whole server, from --nnodes or from hints in the paste.
+
+    For several nodes, remove from `flags` those that place one node, such as --node-rank. Add a caution then, and also
+    if the server only seems to span several. `text` is the whole paste.
+    """
     gpus = math.prod(_count(flags, name) or 1 for name in _SIZES)
     launch.nodes = _count(flags, "nnodes") or _implied_count(text, launch, flags, gpus)
     if launch.nodes > 1:
@@ -57,7 +69,10 @@ def set_count(text: str, launch: PastedLaunch, flags: dict[str, Any]) -> None:
 
 
 def _implied_count(text: str, launch: PastedLaunch, flags: dict[str, Any], gpus: int) -> int:
-    """Return the most nodes that the launcher, the data-parallel sizes or an #SBATCH line in the paste imply."""
+    """Return the largest number of nodes that the launcher, the data-parallel sizes or an #SBATCH line implies.
+
+    `text` is the whole paste, and `gpus` is the number of GPUs that the launch's parallel sizes need.
+    """
     counts = [launch.nodes, 1]
     if launch.one_gpu_each:
         counts.append(gpus)
@@ -79,7 +94,11 @@ def _remove_placement(flags: dict[str, Any], launch: PastedLaunch) -> None:
 
 
 def note_pair(launch: PastedLaunch, flags: dict[str, Any], others: list[dict[str, Any]]) -> None:
-    """Warn if the launch passes its KV cache to or from another server. `others` has the other launches' flags."""
+    """Add a caution if the launch seems to be one half of a prefill and decode pair, which share a KV cache.
+
+    It has --kv-transfer-config, and either its role or connector says so, or another launch has that flag on another
+    port. `others` has the flags of the paste's other launches.
+    """
     config = flags.get("kv-transfer-config")
     has_partner = any(each.get("kv-transfer-config") and each.get("port") != flags.get("port") for each in others)
     is_half = dig(config, "kv_role") in ("kv_producer", "kv_consumer") or dig(config, "kv_connector") == "NixlConnector"

@@ -19,7 +19,10 @@ _OF_A_CLIENT = {"base_url", "api_base", "api_key", "temperature"}  # other libra
 
 
 def read(block: Block, earlier: list[Block], script: Script) -> None:
-    """Record a launch for each engine that the code in a block creates. `earlier` blocks may set its variables."""
+    """Record a launch for each `LLM(...)` or `EngineArgs(...)` in the Python code of one block of a paste.
+
+    The last few `earlier` blocks are read first, since they may set its variables, unless they create engines too.
+    """
     if not statements.mentions(block, _CALL):
         return
     setup = [each for each in statements.setup_among(earlier) if not statements.mentions(each, _CALL)]
@@ -33,25 +36,31 @@ def read(block: Block, earlier: list[Block], script: Script) -> None:
 
 
 def _record(script: Script, call: ast.Call, walker: Walker) -> None:
-    """Record the launch that the arguments of `LLM(...)` stand for. Ignore any other call."""
+    """Record the server launch that a Python call of `LLM(...)` or `EngineArgs(...)` stands for. Ignore other calls.
+
+    Its arguments become flags. `walker` has the Python variables and the environment at the call, and `script` is the
+    pasted shell script around it, whose exports the launch inherits.
+    """
     if name_of(call.func) not in _ENGINES:
         return
-    given = dict(zip(("model",), map(walker.scope.value, call.args), strict=False)) | walker.scope.keywords(call)
-    if given.keys() & _OF_A_CLIENT:
+    arguments = {"model": walker.scope.value(call.args[0])} if call.args else {}
+    arguments |= walker.scope.keywords(call)
+    if arguments.keys() & _OF_A_CLIENT:  # another library's class LLM
         return
     launch = script.new_launch(call.lineno)
     launch.env |= walker.env
     launch.untaken = walker.untaken
     script.paste.named += walker.env.items()
-    if given.pop(MORE, None) is not None or call.args[1:]:
+    has_unknown_kwargs = arguments.pop(MORE, None) is not None
+    if has_unknown_kwargs or call.args[1:]:
         launch.cautions.append(f"line {call.lineno} passes further arguments, which the paste does not give")
-        launch.doubtful = not given
-        given.setdefault("model", unresolved("model"))
-    if given.pop("disable_log_stats", False):
+        launch.doubtful = not arguments
+        arguments.setdefault("model", unresolved("model"))
+    if arguments.pop("disable_log_stats", False):
         launch.left_out.append("disable_log_stats: crashladder reads the server's statistics")
-    if isinstance(given.get("compilation_config"), int):
-        given["O"] = given.pop("compilation_config")
-    launch.flags = flags.from_mapping(given)
+    if isinstance(arguments.get("compilation_config"), int):  # a bare number is the level, as in -O3
+        arguments["O"] = arguments.pop("compilation_config")
+    launch.flags = flags.from_mapping(arguments)
     launch.cautions.append("the paste runs vLLM offline; a server's defaults for the size of a batch may differ")
     if launch not in script.paste.launches:
         script.paste.launches.append(launch)

@@ -26,7 +26,10 @@ def is_recipe(data: dict[str, Any]) -> bool:
 
 
 def read(recipe: dict[str, Any], line: int, script: Script) -> None:
-    """Record the launch of a recipe that starts on `line`, or why it has none."""
+    """Record the launch in a recipe that starts on `line` of the paste, or the reason why it has none.
+
+    A recipe is a YAML file of spark-vllm-docker or sparkrun, with an image, variables and a shell command.
+    """
     paste = script.paste
     runtime = written(recipe.get("runtime") or "vllm")
     if "vllm" not in runtime:
@@ -34,17 +37,21 @@ def read(recipe: dict[str, Any], line: int, script: Script) -> None:
         return
     launch = PastedLaunch(line, image=written(recipe.get("container")) or None)
     command = _fill_in(recipe, launch, script)
-    before = len(paste.launches)
-    script.run_container(launch, [] if launch.image else None, ["bash", "-c", command])
-    if len(paste.launches) == before:
+    earlier_launches = len(paste.launches)
+    entrypoint: list[str] | None = [] if launch.image else None  # the command replaces the image's own entrypoint
+    script.run_container(launch, entrypoint, ["bash", "-c", command])
+    if len(paste.launches) == earlier_launches:
         paste.problems.append(f"line {line}: the command of this recipe starts no vLLM server")
-    for found in paste.launches[before:]:
-        found.line = line
-        found.nodes, found.one_gpu_each = nodes.of_recipe(recipe)
+    for new_launch in paste.launches[earlier_launches:]:
+        new_launch.line = line
+        new_launch.nodes, new_launch.one_gpu_each = nodes.of_recipe(recipe)
 
 
 def _fill_in(recipe: dict[str, Any], launch: PastedLaunch, script: Script) -> str:
-    """Return a recipe's command with its placeholders filled in. Give `launch` its variables, and notes on the rest."""
+    """Return the shell command of a YAML recipe, with each `{name}` filled in from the recipe's model and defaults.
+
+    Also give `launch` the recipe's variables, and notes on the values and keys that are not used.
+    """
     defaults = _mapping_at(recipe, "defaults")
     model = {key: recipe[key] for key in ("model", "model_revision") if key in recipe}
     template = _Template(model | defaults, script)
@@ -73,23 +80,28 @@ class _Template:
         self.used: set[str] = set()
 
     def filled(self, text: str, depth: int = 0) -> str:
-        """Return a text with each `{name}` filled in. The braces of JSON may be written singly or doubled."""
+        """Return a text with each `{name}` replaced by its value. A `${name}` with no such value is left for the shell.
+
+        Other braces are JSON's. A recipe may double them, and then `{{` and its matching `}}` become single. `depth`
+        counts the values that this text is nested in.
+        """
         self.paste.spend(len(text) + 10)
         parts = []
         at = 0
-        closers = []
+        awaited_closers = []
         while match := _BRACES.search(text, at):
             parts.append(text[at : match.start()])
             at = match.end()
             if name := match["name"]:
-                is_variable = match["shell"] and name not in self.values
-                parts.append(match[0] if is_variable else match["shell"] + self._value(name, depth))
+                is_shell_variable = match["shell"] and name not in self.values
+                parts.append(match[0] if is_shell_variable else match["shell"] + self._value(name, depth))
                 continue
-            parts.append(match[0][0])
-            if match[0] != "}":
-                closers.append("}" * len(match[0]))
-            elif closers and closers.pop() == "}}" and text.startswith("}", at):
-                at += 1
+            braces = match[0]  # `{`, `{{` or `}`
+            parts.append(braces[0])
+            if braces != "}":
+                awaited_closers.append("}" * len(braces))
+            elif awaited_closers and awaited_closers.pop() == "}}" and text.startswith("}", at):
+                at += 1  # skip the second brace
         return "".join(parts) + text[at:]
 
     def _value(self, name: str, depth: int) -> str:
@@ -101,9 +113,13 @@ class _Template:
 
 
 def _command_from(defaults: dict[str, Any], values: dict[str, Any]) -> str:
-    """Return the command of a recipe that has none, with a flag for each of its defaults."""
+    """Return a `vllm serve` command for a recipe that has none, with a flag for each of its `defaults`.
+
+    The values stay as `{name}` placeholders. `values` has every value that a placeholder can name.
+    """
     words = ["vllm serve '{model}'", *(["--revision '{model_revision}'"] if "model_revision" in values else [])]
     for name in defaults:
+        # A recipe's tensor_parallel is --tensor-parallel-size, but --enable-expert-parallel is a whole name.
         flag = re.sub(r"(?<!expert)-parallel$", "-parallel-size", flag_name(name))
         words.append(f"{shlex.quote(f'--{flag}')}='{{{name}}}'")
     return " ".join(words)

@@ -31,11 +31,11 @@ _WORTH_READING = re.compile(
     |case\s+["$].*\sin\b""",
     re.VERBOSE,
 )
-_SETS_UP = re.compile(
+_SETUP_COMMAND = re.compile(
     r"(?:source|\.) \S*[./]|(?:pip3?|uv pip|conda) (?:un)?install |conda activate |uv (?:add|sync)\b"
     r"|git (?:checkout|switch|apply|cherry-pick|revert) "
 )
-_NOT_RUN = {"echo", "printf", "grep", "pgrep", "pkill", "man", "alias", "[", "[[", "test", ":", "true", "false"}
+_NEVER_LAUNCHES = {"echo", "printf", "grep", "pgrep", "pkill", "man", "alias", "[", "[[", "test", ":", "true", "false"}
 _CHANGES_NOTHING = {
     "set",
     "exit",
@@ -50,10 +50,10 @@ _CHANGES_NOTHING = {
     "mkdir",
     "nvidia-smi",
 }
-_HARMLESS = re.compile(r"sudo|-E|-u|--|exec|nohup|env|time|setsid|command|eval|stdbuf|-[oe]L|python[\d.]*|-m")
+_HARMLESS_WRAPPER = re.compile(r"sudo|-E|-u|--|exec|nohup|env|time|setsid|command|eval|stdbuf|-[oe]L|python[\d.]*|-m")
 _OTHER_ENGINE = re.compile(r"llama[.-]?cpp|ollama|sglang|tensorrt-llm|text-generation-inference")
-_WAITS = SHELLS | {"sleep", "tail"}
-_NOT_SERVING = _WAITS | {"ray", "bench", "chat", "vllm", "python", "python3", "nvidia-smi", "pip"}
+_WAITING_PROGRAMS = SHELLS | {"sleep", "tail"}
+_NON_SERVER_PROGRAMS = _WAITING_PROGRAMS | {"ray", "bench", "chat", "vllm", "python", "python3", "nvidia-smi", "pip"}
 
 
 @dataclass
@@ -64,8 +64,8 @@ class Script:
     variables: Variables = field(default_factory=dict)
     exported: list[str] = field(default_factory=list)
     context: PastedLaunch = field(default_factory=lambda: PastedLaunch(0))  # what a launch from here inherits
-    contained: bool = False  # whether this is a container's own command
-    inside: PastedLaunch | None = None  # the container whose shell the commands are typed in
+    is_container_command: bool = False  # whether this is a container's own command
+    entered_container: PastedLaunch | None = None  # the container whose shell the commands are typed in
     export_all: bool = False  # after `set -a`
     depth: int = 0
     branches: Branches = field(init=False)
@@ -74,55 +74,67 @@ class Script:
         self.branches = Branches(self)
 
     def read(self, text: str, line: int, continued: bool = False) -> None:
-        """Read shell text whose first line has the number `line`. If `continued`, its open branches stay open."""
+        """Interpret pasted shell text line by line, and record each launch of vLLM in it.
+
+        `line` is the number of its first line in the paste. `continued` says that the script goes on in the next call,
+        so an `if` or a loop that is still open is not closed.
+        """
+        # systemd, PowerShell and a Dockerfile have their own words for `export`.
         text = re.sub(r"(?m)^([ \t]*)(?:Environment=|\$env:|ENV (?=\w+=))", r"\1export ", text) + "\n"
-        text = re.sub(r"(?m)^([ \t]*+)function (\w++) ?(?:\(\))? ?\{", r"\1\2() {", text)
+        text = re.sub(r"(?m)^([ \t]*+)function (\w++) ?(?:\(\))? ?\{", r"\1\2() {", text)  # as `name() {`
         at = 0
         while at < len(text):
             end = text.index("\n", at)
-            after = self._read_line(text, at, end, line) if end > at else end + 1
-            line += text.count("\n", at, after)
-            at = after
+            next_line_at = self._read_line(text, at, end, line) if end > at else end + 1
+            line += text.count("\n", at, next_line_at)
+            at = next_line_at
         if not continued:
             self.branches.close()
 
     def _read_line(self, text: str, at: int, end: int, line: int) -> int:
-        """Read the logical line that starts at index `at`, unless it is prose. Return the index of the next line."""
+        """Interpret the line `text[at:end]` and the lines that continue it, unless it is prose.
+
+        Return the index in `text` at which the next unread line starts. `line` is the line's number in the paste. A
+        launch inside a sentence, a JSON list or a comment is marked doubtful, so that any other is preferred.
+        """
         start = _after_prompt(text, at, end)
         source = text[start:end]
-        launch = LAUNCH.search(source)
+        mentions_launch = LAUNCH.search(source)
         if re.match(r"set (-a|-o allexport)\b", source):
             self.export_all = True
-        if not (launch or self._is_shell_text(source)):
+        if not (mentions_launch or self._is_shell_text(source)):
             return end + 1
         self.paste.spend(20)
-        if launch and (inner := embedded(source)):
-            self._subshell(doubtful=True).read(inner, line)
+        if mentions_launch and (embedded_command := embedded(source)):
+            self._subshell(doubtful=True).read(embedded_command, line)
             return end + 1
         # `#` is a comment, unless there is no other launch: then it was root's prompt.
         script = self._subshell(doubtful=True) if source.startswith("#") else self
-        scanner = Scanner(text, script.variables, self.paste, start + len(source) - len(source.lstrip("#")))
-        before = len(self.paste.launches)
+        scanner = Scanner(text, script.variables, self.paste, position=start + len(source) - len(source.lstrip("#")))
+        earlier_launches = len(self.paste.launches)
         try:
             for words in scanner.commands():
                 script.branches.follow(words, scanner.separator, line)
         except UnreadableError as error:
             self.paste.spend((len(text) - start) // 20)
-            if launch or ASSIGNMENT.match(source) or LAUNCH.search(text, start, scanner.at):
+            if mentions_launch or ASSIGNMENT.match(source) or LAUNCH.search(text, start, scanner.position):
                 self.paste.problems.append(f"line {line}: {error}")
             return end + 1
         is_comment = script is not self
-        for found in self.paste.launches[before:]:
-            found.left_out += wrapping.nearby_flag_notes(text, at, scanner.at)
-            found.cautions += _guesses_made(line, joined=scanner.joined, is_comment=is_comment)
-        return end + 1 if is_comment and not source.endswith("\\") else scanner.at
+        for launch in self.paste.launches[earlier_launches:]:
+            launch.left_out += wrapping.nearby_flag_notes(text, at, scanner.position)
+            launch.cautions += _guesses_made(line, joined=scanner.joined, is_comment=is_comment)
+        return end + 1 if is_comment and not source.endswith("\\") else scanner.position
 
     def _is_shell_text(self, line: str) -> bool:
         """Return True if a line looks like a command, or stands where no prose can: in a container or a branch."""
-        return bool(self.contained or self.branches.constructs or _WORTH_READING.match(line))
+        return bool(self.is_container_command or self.branches.constructs or _WORTH_READING.match(line))
 
     def _subshell(self, doubtful: bool = False) -> "Script":
-        """Return a copy of this shell, whose changes do not affect the original."""
+        """Return a copy of this shell, whose changes do not affect the original.
+
+        `doubtful` marks each launch that it finds as one that may only be mentioned, as in a sentence or a comment.
+        """
         self.paste.spend(len(self.variables) + len(self.context.left_out) + 20)
         context = self.new_launch(self.context.line)
         context.doubtful |= doubtful
@@ -131,15 +143,18 @@ class Script:
         return replace(self, variables=variables, exported=exported, context=context, depth=self.depth + 1)
 
     def new_launch(self, line: int) -> PastedLaunch:
-        """Return a launch with this shell's exported variables and the settings in `context`."""
+        """Return a launch on `line`, with no flags yet. It inherits this shell's exports, folder and notes."""
         context = self.context
         self.paste.spend(len(self.exported) + len(context.left_out))
         env = {name: " ".join(self.variables[name]) for name in self.exported if name in self.variables}
         return replace(context, line=line, env=env, left_out=list(context.left_out), cautions=list(context.cautions))
 
     def run(self, words: list[str], line: int) -> None:
-        """Interpret one command: apply it to the shell's state, or record the launch in it."""
-        if not words or words[0] in _NOT_RUN or self.depth > _MAX_NESTING:
+        """Interpret the words of one command without executing it. `line` is its line in the paste.
+
+        Apply it to the simulated shell, or record the launch of vLLM in it, or else note that it is left out.
+        """
+        if not words or words[0] in _NEVER_LAUNCHES or self.depth > _MAX_NESTING:
             return
         if self._change_shell(words) or self._change_arguments(words):
             return
@@ -155,11 +170,11 @@ class Script:
             self.variables.update({name: [] for name in rest})
             self.exported = [name for name in self.exported if name not in rest]
         elif first in {"source", "."} and rest and re.search(r"(^|/)bin/activate$", rest[0]):
-            self.context.venv = self._from_folder(str(PurePosixPath(rest[0]).parent.parent))
-        elif first == "exit" and self.inside:
-            self._enter(None)
+            self.context.venv = self._path_from_working_folder(str(PurePosixPath(rest[0]).parent.parent))
+        elif first == "exit" and self.entered_container:
+            self._move_into(container=None)
         elif first == "cd" and len(rest) == 1:
-            self.context.folder = self._from_folder(rest[0])
+            self.context.folder = self._path_from_working_folder(rest[0])
         else:
             return False
         return True
@@ -172,113 +187,154 @@ class Script:
             self._assign(word, exports)
 
     def _change_arguments(self, words: list[str]) -> bool:
-        """Apply `set -- ...` or `shift` to the script's own arguments. Return False for any other command."""
+        """Apply `set -- ...` or `shift`, and return True. Return False for any other command.
+
+        Both change the script's arguments, which are stored as the variable `@`.
+        """
         if words[:2] == ["set", "--"]:
             self.variables["@"] = words[2:]
-        elif shift := re.fullmatch(r"shift(?: ([0-9]))?", " ".join(words)):
-            self.variables["@"] = self.variables.get("@", [])[int(shift[1] or 1) :]
+        elif shift := re.fullmatch(r"shift(?: (?P<count>[0-9]))?", " ".join(words)):
+            self.variables["@"] = self.variables.get("@", [])[int(shift["count"] or 1) :]
         else:
             return False
         return True
 
     def _note_left_out(self, words: list[str], line: int) -> None:
-        """Note a command that is not imported, if it may matter to the launch."""
+        """Add a note for the user about a command that is not imported, if it may matter to a launch.
+
+        That is so for flags that a `;` or `&` has cut off from the launch on the same line. It is also so for a command
+        that prepares a later launch, such as `pip install`, and for most commands in a container.
+        """
         if words[0].startswith("-") and self.paste.launches and self.paste.launches[-1].line == line:
             self.paste.launches[-1].left_out.append(f"{flags.named_in(' '.join(words))}: a ; or & comes before it")
-        elif (self.contained and words[0] not in _CHANGES_NOTHING) or _SETS_UP.match(" ".join(words)):
+        elif (self.is_container_command and words[0] not in _CHANGES_NOTHING) or _SETUP_COMMAND.match(" ".join(words)):
             self.context.left_out.append(f"the command `{_command_start(words)}`, which comes before the launch")
 
-    def _enter(self, container: PastedLaunch | None) -> None:
-        """Move this shell into a container, or back to the host if `container` is None."""
-        self.inside = container
+    def _move_into(self, container: PastedLaunch | None) -> None:
+        """Move this shell into a container, or back to the host if `container` is None.
+
+        The exports, the virtual environment and the working folder of the place that it leaves no longer apply.
+        """
+        self.entered_container = container
         self.exported = []
         self.context = replace(self.context, venv=None, folder=None)
-        self.variables |= {name: [value] for name, value in container.env.items()} if container else {}
+        if container:
+            self.variables |= {name: [value] for name, value in container.env.items()}
 
     def _follow_exec(self, words: list[str], line: int) -> bool:
-        """Follow `docker exec` into a container that the paste has started. Return False for any other command."""
+        """Interpret the command of a `docker exec` inside a container that the paste has started and left idle.
+
+        The container is the last one with that name, or else the last one with no name. If the command is an
+        interactive shell, the following lines run in the container too. Return False if there is no such container, or
+        if `words` is not `docker exec`.
+        """
         words = words[1:] if words[0] == "sudo" else words
         if not (words[:2] in (["docker", "exec"], ["podman", "exec"]) and self.paste.idle):
             return False
-        given = PastedLaunch(line)
-        _, command = dockerrun.read(words[2:], given, self.variables)
-        known = [each for each in self.paste.idle if each.name == given.image]
-        if not (known := known or [each for each in self.paste.idle if each.name is None]):
+        exec_options = PastedLaunch(line)
+        _, command = dockerrun.read(words[2:], exec_options, self.variables)
+        container_name = exec_options.image  # it stands where `docker run` has the image
+        matching = [idle for idle in self.paste.idle if idle.name == container_name]
+        if not (matching := matching or [idle for idle in self.paste.idle if idle.name is None]):
             return False
         script = self if _is_interactive_shell(command) else self._subshell()
-        found = known[-1]
-        self.paste.named += given.env.items()
-        env = found.env | given.env
-        container = found.container | given.container
-        script._enter(replace(found, env=env, container=container, left_out=found.left_out + given.left_out))
+        target = matching[-1]
+        self.paste.named += exec_options.env.items()
+        env = target.env | exec_options.env
+        settings = target.container | exec_options.container
+        script._move_into(
+            replace(target, env=env, container=settings, left_out=target.left_out + exec_options.left_out)
+        )
         script.run(command, line)
         return True
 
-    def _from_folder(self, path: str) -> str:
+    def _path_from_working_folder(self, path: str) -> str:
         """Return a path as seen from the folder that `cd` last changed to."""
         rooted = path.startswith("~") or UNRESOLVED.match(path)
         return path if rooted or not self.context.folder else str(PurePosixPath(self.context.folder, path))
 
     def _assign(self, word: str, export: bool) -> None:
-        """Apply `NAME=value` or `NAME+=value`, or only export a bare `NAME`."""
+        """Apply the shell word `NAME=value` or `NAME+=value`. With `export`, also export the name, which may be bare.
+
+        A PATH that starts with the `bin` of a virtual environment selects that environment for later launches.
+        """
         name = word
         if match := ASSIGNMENT.match(word):
-            name = match[1]
-            value = ("".join(self.variables.get(name, [unresolved(name)])) if match[2] else "") + word[match.end() :]
+            name = match["name"]
+            earlier = self.variables.get(name, [unresolved(name)]) if match["appends"] else []
+            value = "".join(earlier) + word[match.end() :]
             self.paste.spend(len(value))
             self.variables[name] = [value]
             self.paste.named.append((name, value))
             if name == "PATH" and (venv := re.match(r"([^:]*env[^:/]*)/bin:", value)):
-                self.context.venv = self._from_folder(venv[1])
+                self.context.venv = self._path_from_working_folder(venv[1])
         if export:
             self.exported.append(name)
 
     def _find_launch(self, words: list[str], line: int) -> bool:
-        """Record the launch in a command, even behind a wrapper such as `sudo`. Return True if one may start there."""
+        """Look for a launch of vLLM in the words of a command, even behind a wrapper such as `sudo`, and record it.
+
+        The first of these is followed: `docker run`, a nested script as in `bash -c '...'`, or the server's own
+        command. Return True if there is one, even if it turns out to start no server.
+        """
         for index in range(len(words)):
-            script = script_at(words, index)
-            command = server_at(words, index)
-            options = dockerrun.options_start(words, index)
-            if script is None and command is None and options is None:
+            nested_script = script_at(words, index)
+            server_command = server_at(words, index)
+            docker_options_at = dockerrun.options_start(words, index)
+            if nested_script is None and server_command is None and docker_options_at is None:
                 continue
-            inner = self._after_prefix(words[:index])
-            if options is not None:
-                launch = PastedLaunch(line, doubtful=inner.context.doubtful, folder=inner.context.folder)
-                launch.untaken, launch.nodes = inner.context.untaken, inner.context.nodes
-                launch.left_out, launch.cautions = inner.context.left_out, inner.context.cautions
-                inner.run_container(launch, *dockerrun.read(words[options:], launch, inner.variables))
-                if launch.interactive and self.paste.idle and self.paste.idle[-1] is launch:
-                    self._enter(launch)
-            elif script is not None:
-                inner.variables["@"] = script[2:]
-                inner.read(script[0], line)
-            elif command is not None:
-                inner._record(command, words[index + len(command) :], line)
+            subshell = self._subshell_for_prefix(words[:index])
+            if docker_options_at is not None:
+                launch = PastedLaunch(line, doubtful=subshell.context.doubtful, folder=subshell.context.folder)
+                launch.untaken = subshell.context.untaken
+                launch.nodes = subshell.context.nodes
+                launch.left_out = subshell.context.left_out
+                launch.cautions = subshell.context.cautions
+                entrypoint, command = dockerrun.read(words[docker_options_at:], launch, subshell.variables)
+                subshell.run_container(launch, entrypoint, command)
+                only_waits = self.paste.idle and self.paste.idle[-1] is launch
+                if launch.interactive and only_waits:  # the next commands are typed into it
+                    self._move_into(launch)
+            elif nested_script is not None:
+                script_text, *arguments = nested_script
+                subshell.variables["@"] = arguments[1:]  # the first one becomes $0
+                subshell.read(script_text, line)
+            elif server_command is not None:
+                subshell._record(server_command, words[index + len(server_command) :], line)
             return True
         return False
 
-    def _after_prefix(self, prefix: list[str]) -> "Script":
-        """Return a subshell with the variables that the words before a launch set. Note any unknown wrapper."""
-        inner = self._subshell()
+    def _subshell_for_prefix(self, prefix: list[str]) -> "Script":
+        """Return a subshell for a launch that the words `prefix` come before, as in `sudo A=1 srun -N2 vllm serve`.
+
+        Assignments are exported, and `-u NAME` takes an export back. An unknown program, such as `srun`, is called a
+        wrapper. It is noted as left out, and its options may give the number of nodes.
+        """
+        subshell = self._subshell()
         wrapper: list[str] = []
-        for before, word in zip(["", *prefix], prefix, strict=False):
-            match = ASSIGNMENT.match(word)
+        for previous, word in zip(["", *prefix], prefix, strict=False):
+            assignment = ASSIGNMENT.match(word)
             # Not the value of a wrapper's option, as in `--with vllm==0.10.2` or `-o ConnectTimeout=5`.
-            is_option = wrapper and before.startswith("-") and before not in {"-e", "--env"}
-            if match and not (is_option and not match[1].isupper()):
-                inner._assign(word, export=True)
-            elif before == "-u" and word in inner.exported:
-                inner.exported = [name for name in inner.exported if name != word]
-            elif wrapper or not _HARMLESS.fullmatch(PurePosixPath(word).name):
+            follows_wrapper_option = wrapper and previous.startswith("-") and previous not in {"-e", "--env"}
+            if assignment and not (follows_wrapper_option and not assignment["name"].isupper()):
+                subshell._assign(word, export=True)
+            elif previous == "-u" and word in subshell.exported:
+                subshell.exported = [name for name in subshell.exported if name != word]
+            elif wrapper or not _HARMLESS_WRAPPER.fullmatch(PurePosixPath(word).name):
                 wrapper.append(word)
         if wrapper:
-            inner.context.left_out.append(f"`{_command_start(wrapper)}`, which wraps the launch")
-            inner.context.doubtful |= wrapper[0][:1].isupper()
-            nodes.read_wrapper(wrapper, inner.context)
-        return inner
+            subshell.context.left_out.append(f"`{_command_start(wrapper)}`, which wraps the launch")
+            subshell.context.doubtful |= wrapper[0][:1].isupper()  # a capital suggests the start of a sentence
+            nodes.read_wrapper(wrapper, subshell.context)
+        return subshell
 
     def _record(self, command: list[str], words: list[str], line: int) -> None:
-        """Record a launch whose program is `command` and whose arguments are `words`."""
+        """Add a launch to the paste. `command` is its program, such as `vllm serve`, and `words` are its arguments.
+
+        If the user has entered a container, the launch gets that container's image, variables and settings. On the
+        host, a program in the `bin` of a virtual environment sets `venv`, and any other path is kept as the launch's
+        command.
+        """
         launch = self.new_launch(line)
         launch.words = words
         program = PurePosixPath(command[0] if command else "vllm")
@@ -286,69 +342,94 @@ class Script:
         if "api_server" in module and "openai" not in module:
             launch.cautions.append("the paste runs vLLM's demonstration server; the scenario runs the OpenAI one")
             command = []
-        if host := self.inside:
-            launch.image = host.image
-            launch.env = host.env | launch.env
-            launch.container = host.container | {"entrypoint": []}
-            launch.left_out += host.left_out
-            launch.cautions += [*host.cautions, f"the launch was taken to run in the container of line {host.line}"]
-            self.paste.problems[:] = [each for each in self.paste.problems if each != _no_server_message(host)]
-        if self.contained or self.inside:
+        if entered := self.entered_container:
+            launch.image = entered.image
+            launch.env = entered.env | launch.env
+            launch.container = entered.container | {"entrypoint": []}
+            launch.left_out += entered.left_out
+            launch.cautions += [
+                *entered.cautions,
+                f"the launch was taken to run in the container of line {entered.line}",
+            ]
+            # The container has turned out to start a server after all.
+            self.paste.problems[:] = [
+                problem for problem in self.paste.problems if problem != _no_server_message(entered)
+            ]
+        if self.is_container_command or self.entered_container:
             _set_container_command(launch, command)
         elif program.parent.name == "bin" and program.parent.parent.as_posix() not in {"/", "/usr", "/usr/local"}:
-            launch.venv = self._from_folder(str(program.parent.parent))
+            launch.venv = self._path_from_working_folder(str(program.parent.parent))
         elif command and "/" in command[0]:
             launch.command = command
         self.paste.launches.append(launch)
 
     def run_container(self, launch: PastedLaunch, entrypoint: list[str] | None, command: list[str]) -> None:
-        """Interpret a container's entrypoint and command. Record its launch if it runs vLLM's server."""
+        """Interpret what a container runs, and record a launch if that is vLLM's server.
+
+        `launch` has the container's image, variables and settings. `entrypoint` is None if the paste does not replace
+        the image's own. A command with no `vllm serve` may be only the arguments for the image's entrypoint, or may
+        leave the container waiting for a later `docker exec`.
+        """
         self.paste.named += launch.env.items()
-        engine = _OTHER_ENGINE.search(launch.image or "")
-        if engine and "vllm" not in str(launch.image):
-            self.paste.problems.append(f"line {launch.line}: this container runs {engine[0]}, and not vLLM")
+        other_engine = _OTHER_ENGINE.search(launch.image or "")
+        if other_engine and "vllm" not in str(launch.image):
+            self.paste.problems.append(f"line {launch.line}: this container runs {other_engine[0]}, and not vLLM")
             return
         variables = {"HOME": [unresolved()]} | {name: [value] for name, value in launch.env.items()}
-        inner = Script(self.paste, variables, list(launch.env), launch, contained=True, depth=self.depth + 1)
+        container_shell = Script(
+            self.paste,
+            variables=variables,
+            exported=list(launch.env),
+            context=launch,
+            is_container_command=True,
+            depth=self.depth + 1,
+        )
         words = [*(entrypoint or ()), *command]
-        before = len(self.paste.launches)
-        inner.run(words, launch.line)
-        if found := self.paste.launches[before:]:
+        earlier_launches = len(self.paste.launches)
+        container_shell.run(words, launch.line)
+        if new_launches := self.paste.launches[earlier_launches:]:
             if entrypoint is not None:
-                for each in found:
-                    _keep_entrypoint(each, entrypoint, words)
+                for new_launch in new_launches:
+                    _keep_entrypoint(new_launch, entrypoint, words)
             return
+        # No launch followed, so take back the notes on commands that "come before the launch".
         launch.left_out[:] = [note for note in launch.left_out if not note.startswith("the command `")]
         self._remember_if_idle(launch, words)
         if _seems_to_be_vllm(launch.image, words):
-            inner._record_arguments(launch, words, entrypoint)
+            container_shell._record_arguments(launch, words, entrypoint)
 
     def _remember_if_idle(self, launch: PastedLaunch, words: list[str]) -> None:
-        """Remember a container whose command `words` only waits, since a later command may be typed into it."""
+        """Add a container to `paste.idle` if its command, `words`, only waits, as `sleep` or a shell does.
+
+        A later command of the paste may start vLLM in it. It stays interactive only if it has a shell to type into.
+        """
         if not launch.image:
             return
         # Without a command, only vLLM's own image starts a server.
-        waits = PurePosixPath(words[0]).name in _WAITS if words else "vllm-openai" not in launch.image
+        waits = PurePosixPath(words[0]).name in _WAITING_PROGRAMS if words else "vllm-openai" not in launch.image
         if waits:
             launch.interactive &= not words or _is_interactive_shell(words)
             self.paste.idle.append(launch)
 
     def _record_arguments(self, launch: PastedLaunch, words: list[str], entrypoint: list[str] | None) -> None:
-        """Record a container whose command lacks `vllm serve`: its `words` are taken as the model and the flags."""
+        """Record a launch for a container whose entrypoint and command, together `words`, have no `vllm serve`.
+
+        They are taken as the model and the flags, perhaps after a program that accepts those: a script, a word `serve`,
+        or the entrypoint. Nothing is recorded if they run something else, such as `bash` or `pip`.
+        """
         has_engine_flag = any(map(ENGINE_FLAG.match, words))
-        if not words or (PurePosixPath(words[0]).name in _NOT_SERVING and not has_engine_flag):
+        if not words or (PurePosixPath(words[0]).name in _NON_SERVER_PROGRAMS and not has_engine_flag):
             self.paste.problems.append(_no_server_message(launch))
             return
-        # What comes before the model is a program that takes vLLM's flags.
-        scripts = [at for at, word in enumerate(words[:3]) if word.endswith((".sh", ".py")) or word == "serve"]
-        count = scripts[-1] + 1 if scripts else len(entrypoint or ())
-        program = [] if words[:count] == ["serve"] else words[:count]
+        script_indexes = [at for at, word in enumerate(words[:3]) if word.endswith((".sh", ".py")) or word == "serve"]
+        program_length = script_indexes[-1] + 1 if script_indexes else len(entrypoint or ())
+        program = [] if words[:program_length] == ["serve"] else words[:program_length]
         if program:
             launch.container["entrypoint"] = []
             launch.cautions.append(f"`{' '.join(program)}` is taken to accept the model and flags of `vllm serve`")
-        elif words[0] in _NOT_SERVING:
+        elif words[0] in _NON_SERVER_PROGRAMS:
             return
-        self._record(program, words[count:], launch.line)
+        self._record(program, words[program_length:], launch.line)
 
 
 def _seems_to_be_vllm(image: str | None, words: list[str]) -> bool:
@@ -361,7 +442,11 @@ def _seems_to_be_vllm(image: str | None, words: list[str]) -> bool:
 
 
 def _set_container_command(launch: PastedLaunch, command: list[str]) -> None:
-    """Set the command of a launch in a container. Its venv becomes part of that, and its folder the `working_dir`."""
+    """Set `command` as the program of a launch that runs in a container.
+
+    The launch's virtual environment and folder are inside the container. So the first becomes part of the program's
+    path, and the second becomes the container's `working_dir`.
+    """
     if command and launch.venv and "/" not in command[0]:
         command = [f"{launch.venv}/bin/{command[0]}", *command[1:]]
     launch.command = command or None
@@ -402,7 +487,12 @@ def _command_start(command: list[str]) -> str:
 
 
 def _keep_entrypoint(launch: PastedLaunch, entrypoint: list[str], words: list[str]) -> None:
-    """Set the container's entrypoint to the part of the pasted one that `server.command` does not cover."""
+    """Set the entrypoint of a launch's container, without what the scenario's `server.command` already has.
+
+    `entrypoint` is the pasted one, and `words` is that followed by the container's command. A shell that runs a script
+    becomes `SHELL -c`, or `-lc` for a login shell. An entrypoint that starts the server itself becomes empty. Any other
+    is kept, so the note that it was left out is removed.
+    """
     if entrypoint and script_at(words, 0) and PurePosixPath(words[0]).name in SHELLS:
         entrypoint = [words[0], "-lc" if re.fullmatch(r"-\w*l\w*|--login", words[1]) else "-c"]
     elif any(server_at(words, at) or script_at(words, at) for at in range(len(entrypoint))):

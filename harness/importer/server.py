@@ -23,12 +23,17 @@ _PLACEHOLDER = re.compile(rf"(?:^|/){PLACEHOLDER.pattern}(?:$|[/:])|^(?:\.\.\.|\
 # In a model's config, a key such as classifier_from_token names a token of the vocabulary, and no credential.
 _VOCABULARY_KEY = re.compile(r"(?!.*(?:hf|hub|api|auth|access|bearer|secret|session|refresh))[a-z\d_]{1,80}_token")
 _VOCABULARY_TOKEN = re.compile(r"<.*>|\[.*\]|\s?[^\W\d]{0,14}|\d{1,7}|\W+")
-_HOLDS_MARKUP = re.compile(r"^$|_(?:str|tokens?|tag)$")  # here <think> is meant as it is written
+_KEY_THAT_HOLDS_MARKUP = re.compile(r"^$|_(?:str|tokens?|tag)$")  # here <think> is meant as it is written
 _NETWORKS = ("host", "bridge")
 
 
 def texts(data: Any, name: str = "") -> Iterator[tuple[str, str]]:
-    """Yield each value in the data as text, with its key. Each key, and each token of a vocabulary, has no name."""
+    """Yield (name, text) for each key and each value in nested data, so that they can be searched for secrets.
+
+    A value's name is the key that it is under, which is `name` at the top. A key gets an empty name. So does a token of
+    the model's vocabulary, such as the value of `eos_token`, lest it be taken for a credential. None and booleans are
+    skipped.
+    """
     if isinstance(data, dict):
         for key, value in data.items():
             yield "", str(key)
@@ -37,8 +42,8 @@ def texts(data: Any, name: str = "") -> Iterator[tuple[str, str]]:
         for item in data:
             yield from texts(item, name)
     elif data is not None and not isinstance(data, bool):
-        is_word = _VOCABULARY_KEY.fullmatch(name[:100]) and _VOCABULARY_TOKEN.fullmatch(str(data))
-        yield "" if is_word else name, str(data)
+        is_vocabulary_token = _VOCABULARY_KEY.fullmatch(name[:100]) and _VOCABULARY_TOKEN.fullmatch(str(data))
+        yield "" if is_vocabulary_token else name, str(data)
 
 
 def _why_unusable(key: str, value: Any) -> str | None:
@@ -60,32 +65,43 @@ class Builder:
     redactor: Redactor
 
     def server(self, flags: dict[str, Any]) -> dict[str, Any]:
-        """Return the `server` block for the launch, whose parsed flags are `flags`."""
+        """Return a scenario's `server` block for the pasted launch, whose parsed flags are `flags`.
+
+        A setting that a scenario cannot hold is left out, with a note in the launch. A flag with no key of its own goes
+        under `args`. Raise UsageError if the model or the image cannot be used.
+        """
         launch = self.launch
         flags = map_text(flags, self._resolve)
-        model = self._required("model", str(flags.pop("model")))
+        model = self._require("model", str(flags.pop("model")))
         draft_texts = [text for _, text in texts(flags.get("speculative-config"))]
         server = self._how_it_starts([model, *draft_texts])
         server["model"] = model
-        if launch.folder and not re.match(r"[/~.]", model) and not UNRESOLVED.match(model):
+        may_be_relative_path = not re.match(r"[/~.]", model) and not UNRESOLVED.match(model)
+        if launch.folder and may_be_relative_path:
             launch.cautions.append(f"the launch runs in {launch.folder}; if {model} is a folder there, write its path")
         if launch.nodes > 1:
-            server["nodes"] = self._kept("the number of nodes", "nodes", launch.nodes)
+            server["nodes"] = self._kept_value("the number of nodes", "nodes", launch.nodes)
         self._remove_host_flags(flags)
         server |= self._take_own_keys(flags)
-        server["args"] = self._kept_entries("--", "args", flags)
-        server["env"] = self._kept_entries("", "env", {name: self._env_value(name) for name in launch.env})
+        server["args"] = self._kept_entries(prefix="--", key="args", entries=flags)
+        env = {name: self._env_value(name) for name in launch.env}
+        server["env"] = self._kept_entries(prefix="", key="env", entries=env)
         return {key: value for key, value in server.items() if value is not None and value != {}}
 
     def _how_it_starts(self, models: list[str]) -> dict[str, Any]:
-        """Return the keys `image`, `container`, `venv` and `command`. A volume may have to provide one of `models`."""
+        """Return the keys of a `server` block that say how vLLM starts: `image`, `container`, `venv` and `command`.
+
+        `models` has the names or paths of the model and of any draft model, since a container's volume may hold them.
+        """
         launch = self.launch
-        keys: dict[str, Any] = {"image": launch.image and self._required("image", launch.image)}
+        keys: dict[str, Any] = {"image": launch.image and self._require("image", launch.image)}
         keys["container"] = self._kept_container(models)
         if launch.venv:
-            keys["venv"] = self._kept("the virtual environment", "venv", self._with_tilde(launch.venv))
+            keys["venv"] = self._kept_value("the virtual environment", "venv", self._with_tilde(launch.venv))
         if launch.command and tuple(launch.command) != DEFAULT_COMMAND:
-            keys["command"] = self._kept("the command", "command", [self._resolve(word) for word in launch.command])
+            keys["command"] = self._kept_value(
+                "the command", "command", [self._resolve(word) for word in launch.command]
+            )
         return keys
 
     def _remove_host_flags(self, flags: dict[str, Any]) -> None:
@@ -101,14 +117,17 @@ class Builder:
             left_out.append("--device-ids: it names the reporter's GPUs, and crashladder assigns this machine's")
 
     def _take_own_keys(self, flags: dict[str, Any]) -> dict[str, Any]:
-        """Remove the flags that have a key of their own in the `server` block, and return their values by that key."""
+        """Remove the flags that have their own key in a scenario's `server` block, and return their values by key.
+
+        The value of one that cannot be kept is None.
+        """
         keys: dict[str, Any] = {}
         for flag, key in OWN_KEYS.items():
             value = flags.pop(flag, None)
             if key == "speculative" and isinstance(value, dict):
                 keys[key] = self._kept_speculative(value)
             elif value is not None:
-                keys[key] = self._kept(f"--{flag}", key, value)
+                keys[key] = self._kept_value(f"--{flag}", key, value)
         return keys
 
     def _with_tilde(self, text: str) -> str:
@@ -119,98 +138,126 @@ class Builder:
         return text.replace(unresolved("HOME"), "~", 1)
 
     def _resolve(self, text: str) -> str:
-        """Resolve a relative path from the folder of the launch, and write $HOME as ~."""
+        """Return a value with a leading `./` or `../` joined to the launch's working folder, and $HOME written as ~."""
         if self.launch.folder and text.startswith(("./", "../")):
             text = str(PurePosixPath(self.launch.folder, text))
             text = text if re.match(r"[/~]|\.\./", text) or UNRESOLVED.match(text) else f"./{text}"
         return self._with_tilde(text)
 
     def _env_value(self, name: str) -> str:
-        """Return the value of a variable. For one that extends itself, as in `A=$A:x`, keep only what it adds."""
+        """Return the value of a variable of the launch. Of one that extends itself, as in `A=$A:x`, keep what it adds.
+
+        PATH is not shortened in this way: it is returned with the marker for its unknown earlier value.
+        """
         value = self._resolve(self.launch.env[name])
-        parts = [part for part in value.split(":") if part != unresolved(name)]
-        if name != "PATH" and parts and unresolved(name) in value.split(":"):
+        added_parts = [part for part in value.split(":") if part != unresolved(name)]
+        if name != "PATH" and added_parts and unresolved(name) in value.split(":"):
             self.launch.cautions.append(f"{name} adds to your variable {name}; only what it adds is kept")
-            return ":".join(parts)
+            return ":".join(added_parts)
         return value
 
-    def _required(self, what: str, text: str) -> str:
-        """Check a setting that cannot be left out, such as the model. An unresolved variable in it stays a variable."""
-        names = UNRESOLVED.findall(text)
-        if not all(name.isidentifier() for name in names):
+    def _require(self, what: str, text: str) -> str:
+        """Check and return the `text` of a setting that cannot be left out. `what` names it, such as "model".
+
+        A placeholder, or a variable that the paste does not set, stays and gets a caution. Raise UsageError if the text
+        holds a secret, or comes from a command's output or from an argument of the script.
+        """
+        unset_variables = UNRESOLVED.findall(text)
+        if not all(name.isidentifier() for name in unset_variables):
             raise UsageError(
                 f"line {self.launch.line}: the {what} comes from a command or an argument", cure="write it out"
             )
-        for name in names:
+        for name in unset_variables:
             self.launch.cautions.append(
                 f"the {what} refers to your variable {name}, which the paste does not set; set it, or write the value"
             )
         if _PLACEHOLDER.search(text) or re.search(r"(?i)path[/_-]to|\byour[_/-]", text):
             self.launch.cautions.append(f"the {what} {text} looks like a placeholder")
-        if Redactor().text(text) != text or any(is_secret(name, "") for name in names):
+        if Redactor().text(text) != text or any(is_secret(name, "") for name in unset_variables):
             raise UsageError(f"line {self.launch.line}: the {what} holds a secret", cure="take it out of the paste")
         return text
 
     def _reason_to_omit(self, what: str, value: Any) -> str | None:
-        """Return why a value must be left out, such as that it holds a secret, or None if it can be kept."""
+        """Return why the value of the setting `what` must be left out of the scenario, or None if it can be kept.
+
+        It must if it is a secret, a placeholder or damaged, or depends on a variable or a command that the paste does
+        not give. The launch gets a caution for each such variable, unless the setting is a credential.
+        """
         named_texts = list(texts(value, what.lstrip("-")))
-        variables = [name for _, text in named_texts for name in UNRESOLVED.findall(text)]
+        unset_variables = [name for _, text in named_texts for name in UNRESOLVED.findall(text)]
         is_credential = any(is_secret(name, "") for name, _ in named_texts)
         is_empty = any(not text for _, text in named_texts)
-        if is_credential and (variables or is_empty):
+        if is_credential and (unset_variables or is_empty):
             return "it is for a secret"  # even an empty one would hide the user's own
-        if not variables:
+        if not unset_variables:
             return self._flaw_in(named_texts)
-        for name in filter(str.isidentifier, variables):
+        for name in filter(str.isidentifier, unset_variables):
             self.launch.cautions.append(f"{what} refers to your variable {name}, which was not read")
-        if "" in variables:  # the output of a command
+        if "" in unset_variables:  # the output of a command
             return "the paste does not give its value, and no command in it is run"
         return "the paste does not give its value"
 
     def _flaw_in(self, named_texts: list[tuple[str, str]]) -> str | None:
-        """Say so if one of the texts is a secret, a placeholder or damaged. Each is paired with its key."""
+        """Return the reason to leave a value out if it holds a secret, a placeholder or damaged text, or else None.
+
+        `named_texts` has a (key, text) pair for each text in the value.
+        """
         if any(text and (is_secret(name, text) or self.redactor.text(text) != text) for name, text in named_texts):
             return "it holds a secret"
-        if any(_PLACEHOLDER.search(text) for name, text in named_texts if not _HOLDS_MARKUP.search(name)):
+        if any(_PLACEHOLDER.search(text) for name, text in named_texts if not _KEY_THAT_HOLDS_MARKUP.search(name)):
             return "its value is a placeholder"
         if any("\ufffd" in text for _, text in named_texts):
             return "it is not UTF-8 text"
         return None
 
-    def _checked(self, what: str, value: Any, placed: Callable[[Any], dict[str, Any]]) -> Server | None:
-        """Return a server with only this value, where `placed` puts it. If it is refused, note why and return None."""
+    def _validated(self, what: str, value: Any, as_server_keys: Callable[[Any], dict[str, Any]]) -> Server | None:
+        """Validate one pasted setting alone, and return a `Server` that has only this setting and a dummy model.
+
+        `as_server_keys` puts the value where it belongs in a `server` block. If the value is invalid, or is unfit to
+        keep, as a secret is, add a note that names it as `what` to the launch and return None.
+        """
         if not (cause := self._reason_to_omit(what, value)):
             try:
-                return Server.model_validate({"model": "m"} | placed(value))
+                return Server.model_validate({"model": "m"} | as_server_keys(value))
             except ValidationError as error:
                 cause = f"it is not valid: {first_cause(error)}"
         self.launch.left_out.append(f"{what}, since {cause}")
         return None
 
-    def _kept(self, what: str, key: str, value: Any) -> Any:
+    def _kept_value(self, what: str, key: str, value: Any) -> Any:
         """Return the parsed value for a key of `server`, or None if it is left out."""
-        checked = self._checked(what, value, lambda value: {key: value})
+        checked = self._validated(what, value, lambda value: {key: value})
         return checked and checked.model_dump(mode="json")[key]
 
     def _kept_entries(self, prefix: str, key: str, entries: dict[str, Any]) -> dict[str, Any]:
-        """Check each entry of the block `server.<key>` separately, and return those that are kept."""
+        """Validate each entry of the mapping `server.<key>` alone, and return the parsed entries that are kept.
+
+        Each other entry gets a note in the launch, which names it with `prefix` before it, such as `--`.
+        """
         kept: dict[str, Any] = {}
         for name, value in entries.items():
-            if checked := self._checked(prefix + name, {name: value}, lambda entry: {key: entry}):
+            if checked := self._validated(prefix + name, {name: value}, lambda entry: {key: entry}):
                 kept |= getattr(checked, key) or {}
         return kept
 
     def _kept_speculative(self, config: dict[str, Any]) -> dict[str, Any]:
-        """Return the keys of a speculative config that are kept. The draft model is never left out."""
+        """Return the entries of a speculative config that a scenario can hold. The others get a note in the launch.
+
+        The draft model is never left out: it is checked as the main model is, which may raise UsageError.
+        """
         config = {key: value for key, value in config.items() if value is not None}
-        draft = config.get("model")
-        if isinstance(draft, str):
-            config = config | {"model": "draft"}
-        kept = self._kept_entries("speculative.", "speculative", config)
-        return kept | {"model": self._required("draft model", draft)} if isinstance(draft, str) else kept
+        draft_model = config.get("model")
+        if isinstance(draft_model, str):
+            config = config | {"model": "draft"}  # a stand-in that passes the checks for the other entries
+        kept = self._kept_entries(prefix="speculative.", key="speculative", entries=config)
+        return kept | {"model": self._require("draft model", draft_model)} if isinstance(draft_model, str) else kept
 
     def _kept_container(self, models: list[str]) -> dict[str, Any]:
-        """Return the container settings that are kept. `models` has the paths that a volume may have to provide."""
+        """Return the launch's container settings that a scenario can hold. The others get a note in the launch.
+
+        Values stay as they were written, except that booleans are parsed. `models` has the names or paths of the model
+        and of any draft model, since a volume may hold them.
+        """
         kept: dict[str, Any] = {}
         for key, value in self.launch.container.items():
             if key == "volumes":
@@ -218,13 +265,18 @@ class Builder:
                 kept[key] = [volume for volume in volumes if volume]
             elif note := _why_unusable(key, value):
                 self.launch.left_out.append(note)
-            elif checked := self._checked(f"container.{key}", {key: value}, lambda entry: {"container": entry}):
+            elif checked := self._validated(f"container.{key}", {key: value}, lambda entry: {"container": entry}):
                 parsed = getattr(checked.container, key)
                 kept[key] = parsed if isinstance(parsed, bool) else value
+        # An empty entrypoint has a meaning: it turns off the image's own.
         return {key: value for key, value in kept.items() if value != [] or key == "entrypoint"}
 
     def _kept_volume(self, volume: Any, models: list[str]) -> Any:
-        """Return a volume, or None if it is left out. One that holds a model may keep an unresolved variable."""
+        """Return a container's volume for the scenario, or None if it is left out, with a note in the launch.
+
+        Compose's long form becomes SOURCE:TARGET[:ro]. A volume that holds one of the paths in `models` is needed, so
+        it is kept even if its source has a variable that the paste does not set.
+        """
         if isinstance(volume, dict) and "source" in volume:
             volume = f"{volume['source']}:{volume.get('target')}" + (":ro" if volume.get("read_only") else "")
         if isinstance(volume, str):
@@ -232,6 +284,6 @@ class Builder:
             source, target = f"{volume}:".split(":")[:2]
             holds_model = target.startswith("/") and any(PurePosixPath(path).is_relative_to(target) for path in models)
             if holds_model and UNRESOLVED.search(source) and all(map(str.isidentifier, UNRESOLVED.findall(volume))):
-                return self._required("model's volume", volume)
-        valid = self._checked(f"the volume {volume}", [volume], lambda volumes: {"container": {"volumes": volumes}})
+                return self._require("model's volume", volume)
+        valid = self._validated(f"the volume {volume}", [volume], lambda volumes: {"container": {"volumes": volumes}})
         return valid and volume

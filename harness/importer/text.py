@@ -23,12 +23,12 @@ _TYPOGRAPHY = str.maketrans(
     | dict.fromkeys(f"\u200b\u2060\ufeff\u00ad\x1a{OPEN}{CLOSE}{DOLLAR}", "")
 )
 _COLOUR = re.compile(r"\x1b\[[\d;?]{0,40}[A-Za-z]")
-_LONG_DASH = re.compile(r"""(?<![^\s"'\[,])-?[\u2013\u2014]{1,2}-?(?=[A-Za-z])""")
-_QUOTING = re.compile(r"(?: {0,3}> ?)+")
+_DASH_BEFORE_FLAG = re.compile(r"""(?<![^\s"'\[,])-?[\u2013\u2014]{1,2}-?(?=[A-Za-z])""")
+_QUOTE_MARKS = re.compile(r"(?: {0,3}> ?)+")
 _REDIRECTION = re.compile(r"\s*>>? ?[^-\s]\S*( +2>&1)?( *&)? *")
 FENCE = re.compile(r"\s*+(?:[-*] |\d+\. )?(?:(?:`{3,}+|~{3,}+)[^`]*|(?:</?(?:pre|code|details)>\s*)+)")
-_HEREDOC = re.compile(r"""(?<!<)<<-? ?(['"\\]?)([A-Z_]+)\b['"]?""")
-_TAG = re.compile(r"</?(?:pre|code)>|<br ?/?>")
+_HEREDOC_START = re.compile(r"""(?<!<)<<-? ?(?P<quote>['"\\]?)(?P<end_word>[A-Z_]+)\b['"]?""")
+_HTML_TAG = re.compile(r"</?(?:pre|code)>|<br ?/?>")
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def read_text(stream: IO[bytes]) -> str:
     if "\0" in text[:1024]:
         raise UsageError(NOT_TEXT)
     text = re.sub(r"&(?:quot|amp|lt|gt|nbsp|apos|#39|#x27);", lambda match: html.unescape(match[0]), text)
-    return _LONG_DASH.sub("--", text.translate(_TYPOGRAPHY))
+    return _DASH_BEFORE_FLAG.sub("--", text.translate(_TYPOGRAPHY))
 
 
 def written(value: Any) -> str:
@@ -62,34 +62,46 @@ def written(value: Any) -> str:
 
 
 def blocks(text: str) -> Iterator[Block]:
-    """Cut the text into blocks at code fences and around here-documents."""
+    """Cut a paste into blocks at Markdown code fences and around shell here-documents (`<<EOF` ... `EOF`).
+
+    The fences and the line that ends a here-document are in no block. A block is marked `continued` if it is cut
+    because of a here-document, since the same script goes on in the next block.
+    """
     block = Block(1, [])
-    closer = None
+    heredoc_end = None
     for number, line in enumerate(unquoted(text.split("\n")), 1):
-        if line.strip() == closer or FENCE.fullmatch(line):
-            yield replace(block, continued=line.strip() == closer)
+        if line.strip() == heredoc_end or FENCE.fullmatch(line):
+            yield replace(block, continued=line.strip() == heredoc_end)
             block = Block(number + 1, [])
-            closer = None
+            heredoc_end = None
             continue
-        block.lines.append(_TAG.sub("", line).removesuffix("```") if "```" not in line[:-3] else line)
-        if closer is None and (opened := _HEREDOC.search(line)):
+        has_inner_fence = "```" in line[:-3]
+        block.lines.append(line if has_inner_fence else _HTML_TAG.sub("", line).removesuffix("```"))
+        if heredoc_end is None and (opened := _HEREDOC_START.search(line)):
             yield replace(block, continued=True)
-            block = Block(number + 1, [], expands=not opened[1])
-            closer = opened[2]
+            block = Block(number + 1, [], expands=not opened["quote"])
+            heredoc_end = opened["end_word"]
     yield block
 
 
 def unquoted(lines: list[str]) -> Iterator[str]:
-    """Yield the lines without the `>` of a Markdown quotation or of the prompt for a continued line."""
-    depth = 0  # of the line on which the command began
-    for before, line in zip(["", *lines], lines, strict=False):
-        if not line.startswith(">", len(line) - len(line.lstrip(" "))):
-            depth = 0
+    """Yield each line without the leading `>` of a Markdown quotation, or of a shell's prompt for a continued line.
+
+    A line that continues a command keeps a `>` that redirects its output, as in `> server.log`.
+    """
+    quote_depth = 0  # how many `>` the command's first line has
+    for previous, line in zip(["", *lines], lines, strict=False):
+        if not line.lstrip(" ").startswith(">"):
+            quote_depth = 0
             yield line
             continue
-        marks = _QUOTING.match(line)
-        if not before.rstrip().endswith("\\"):
-            depth = marks[0].count(">") if marks else 0
-        rest = re.sub(r" {0,3}> ?", "", line, count=depth) if depth else line
-        redirects = not _QUOTING.match(before) and _REDIRECTION.fullmatch(rest)
-        yield rest if depth or redirects or not marks else line[marks.end() :]
+        marks = _QUOTE_MARKS.match(line)
+        continues_command = previous.rstrip().endswith("\\")
+        if not continues_command:
+            quote_depth = marks[0].count(">") if marks else 0
+        rest = re.sub(r" {0,3}> ?", "", line, count=quote_depth) if quote_depth else line
+        redirects = not _QUOTE_MARKS.match(previous) and _REDIRECTION.fullmatch(rest)
+        if quote_depth or redirects or not marks:
+            yield rest
+        else:  # the `>` is the shell's prompt
+            yield line[marks.end() :]

@@ -6,28 +6,32 @@ from collections.abc import Iterator
 from harness.importer import flags
 
 _MORE_FLAGS = re.compile(r"(?:\n[ \t]*+(?:#[^\n]*+)?)++(?=--[A-Za-z]|-[a-zO]{1,3}[\s.=\d])")
-_NEEDS_VALUE = re.compile(
+_FLAG_THAT_NEEDS_VALUE = re.compile(
     r"-(?:[tpd]p|[sc]c|[qev])|--(?!enable|disable|no-|skip|use|trust)(?:[\w-]+\.[\w.]+|[\w-]*(?:config|len|size|parser"
     r"|dtype|backend|seqs|tokens|utilization|model|name|method|quantization|format|template|mode|bytes|port|host|seed"
     r"|revision|key|overrides|kwargs|prompt|dir|gb|gpus))"
 )
-_VALUE = re.compile(r"""\n[ \t]*+(?=['"]?\{|[^\s#`=-]\S*+[ \t]*+(?:-|\\|\n|\Z))""")
+_VALUE_LINE = re.compile(r"""\n[ \t]*+(?=['"]?\{|[^\s#`=-]\S*+[ \t]*+(?:-|\\|\n|\Z))""")
 _BROKEN_FLAG = re.compile(r"--[\w.-]*[-_]")
 _REST_OF_FLAG = re.compile(r"\n[ \t]*+(?=[a-z][\w.-]*+[\s=])")
 _OTHER_COMMAND = re.compile(r"[\s$]*+(?:sudo )?(?:curl|wget|docker|podman|vllm|python[\d.]*|pip3?|uv|git|export|hf)\s")
 # A line that starts with an image or a model, and has at most one more word before its flags.
-_NAME_LINE = re.compile(
+_IMAGE_OR_MODEL_LINE = re.compile(
     r"\n[ \t]*+(?=[\w/$~][\w.@${}-]*+[/:][\w./:@${}-]++(?: +[^\s-]\S*+)?[ \t]*+(?:-|\\|\n|vllm |serve ))"
 )
 _SERVE_LINE = re.compile(r"\n[ \t]*+(?=vllm serve )")
-_OWN_LINE = re.compile(r"\s*+(?:#|\w+\+?=|set --|echo |\[|.*(?:; fi|;;)\s*$)")  # its flags are accounted for
-_NEAR = 2000  # characters
+_COMMENT_OR_STATEMENT = re.compile(
+    r"\s*+(?:#|\w+\+?=|set --|echo |\[|.*(?:; fi|;;)\s*$)"
+)  # its flags are accounted for
+_NEAR_CHARACTERS = 2000
 
 
 def continuation(words: list[str], text: str, at: int) -> tuple[int, bool] | None:
-    """Return the index at which a command continues after the line break at `at`, or None if it ends there.
+    """Guess whether a command goes on after the line break at index `at`, which has no backslash before it.
 
-    The second item is True if the break is in the middle of the last of `words`, the command so far.
+    It does if the next line starts with a flag, or has what the command still lacks, such as a flag's value. `words` is
+    the command so far. Return None if it ends here. Otherwise return the index at which it goes on, and whether the
+    break cuts its last word in two.
     """
     if more_flags := _MORE_FLAGS.match(text, at):
         return None if _starts_a_sentence(text, more_flags) else (more_flags.end(), False)
@@ -37,21 +41,25 @@ def continuation(words: list[str], text: str, at: int) -> tuple[int, bool] | Non
     if _OTHER_COMMAND.match(text, at):
         return None
     missing_parts = (
-        (_lacks_model(words), _NAME_LINE),
+        (_lacks_model(words), _IMAGE_OR_MODEL_LINE),
         (_BROKEN_FLAG.fullmatch(words[-1]), _REST_OF_FLAG),
-        (_NEEDS_VALUE.fullmatch(words[-1]), _VALUE),
+        (_FLAG_THAT_NEEDS_VALUE.fullmatch(words[-1]), _VALUE_LINE),
     )
-    for is_missing, part in missing_parts:
-        match = part.match(text, at) if is_missing else None
+    for is_missing, next_line_pattern in missing_parts:
+        match = next_line_pattern.match(text, at) if is_missing else None
         if match:
-            return match.end(), part is _REST_OF_FLAG
+            return match.end(), next_line_pattern is _REST_OF_FLAG
     return None
 
 
 def _starts_a_sentence(text: str, line_break: re.Match[str]) -> bool:
-    """Return True if the flag after a line break is the start of prose, as in "--enforce-eager makes it go away"."""
+    """Return True if the flag after a line break is the start of prose, as in "--enforce-eager makes it go away".
+
+    `line_break` is a match in `text` that ends where the flag starts. After an empty line, the sentence may be wrapped,
+    so a following line of plain words is read with it.
+    """
     start = line_break.end()
-    line, next_line = f"{text[start : start + _NEAR]}\n".split("\n")[:2]
+    line, next_line = f"{text[start : start + _NEAR_CHARACTERS]}\n".split("\n")[:2]
     if line.rstrip().endswith("\\"):
         return False
     is_wrapped_paragraph = "\n\n" in line_break[0] and re.fullmatch(r"[a-z]+ [a-z ]+\.?", next_line)
@@ -77,14 +85,18 @@ def _lacks_model(words: list[str]) -> bool:
 
 
 def nearby_flag_notes(text: str, start: int, end: int) -> Iterator[str]:
-    """Yield a note for each line with flags that is next to the command between `start` and `end`."""
-    before = text[max(0, start - _NEAR) : start].split("\n")[-2:-1]
-    after = text[end : end + _NEAR]
-    after = after.lstrip() if after.lstrip().startswith("-") else after
-    for lines in (before, after.split("\n")):
+    """Yield a note for each line with flags just before or after a launch command, since it may belong to it.
+
+    The command is `text[start:end]`. One line before it is read, and the lines after it up to an empty line or another
+    command. Empty lines straight after the command are skipped if a flag follows them.
+    """
+    line_before = text[max(0, start - _NEAR_CHARACTERS) : start].split("\n")[-2:-1]
+    text_after = text[end : end + _NEAR_CHARACTERS]
+    text_after = text_after.lstrip() if text_after.lstrip().startswith("-") else text_after
+    for lines in (line_before, text_after.split("\n")):
         for line in lines:
             if not line.strip() or _OTHER_COMMAND.match(line) or "vllm serve" in line:
                 break
-            names = flags.named_in(line)
-            if names and not _OWN_LINE.match(line):
-                yield f"a line next to the launch, with {names}: it may or may not be part of it"
+            flag_names = flags.named_in(line)
+            if flag_names and not _COMMENT_OR_STATEMENT.match(line):
+                yield f"a line next to the launch, with {flag_names}: it may or may not be part of it"

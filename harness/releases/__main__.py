@@ -15,7 +15,7 @@ from harness.releases.source import Source
 
 
 def download(release: str | None, folder: Path) -> Path:
-    """Fetch the source archive of a release, or of the newest, into a folder."""
+    """Download the source archive of a release of vLLM, or of the newest, into a folder. Return its path."""
     with PyPISimple(os.environ.get("PIP_INDEX_URL", PYPI_SIMPLE_ENDPOINT)) as index:
         archives = [each for each in index.get_project_page("vllm").packages if each.package_type == "sdist"]
         wanted = [each for each in archives if release in {None, each.version} and not each.is_yanked]
@@ -27,15 +27,21 @@ def download(release: str | None, folder: Path) -> Path:
 
 
 def add(source: Source) -> int:
-    """Save a release's facts and print its drift. Return 1 if it has lost something that the release before had."""
-    found = derive.facts_in(source)
-    gone = sorted(drift.gone_in(source, found), key=lambda each: not each.is_news)
-    facts.FILE.write_text(facts.as_text({**facts.shipped(), found.release: found}.values()))
-    news = sum(each.is_news for each in gone)
-    print(f"vLLM {found.release}: {len(found.names)} facts saved. Newly gone, of what crashladder relies on: {news}.")
+    """Save the facts of a release of vLLM, and print what crashladder relies on that the release lacks.
+
+    Return the exit status: 1 if any of that is newly gone, or else 0.
+    """
+    release = derive.facts_in(source)
+    gone = sorted(drift.gone_in(source, release), key=lambda each: not each.is_news)
+    facts.FILE.write_text(facts.as_text({**facts.shipped(), release.release: release}.values()))
+    newly_gone = sum(each.is_news for each in gone)
+    print(
+        f"vLLM {release.release}: {len(release.names)} facts saved. "
+        f"Newly gone, of what crashladder relies on: {newly_gone}."
+    )
     for each in gone:
         print(f"{'GONE' if each.is_news else 'gone earlier'}: {each.sort} {each.name}")
-    return int(news > 0)
+    return int(newly_gone > 0)
 
 
 def main() -> int:

@@ -29,7 +29,10 @@ def unknown() -> KnownBuild:
 
 
 def of_name(name: str) -> KnownBuild:
-    """Return the build for a release, for `nightly` or for a commit."""
+    """Return what is known of the official build with this name: a release number, `nightly` or a commit.
+
+    A nightly or a commit is taken to be like the newest known release.
+    """
     if "." in name and (found := facts.of_version(name)):
         return KnownBuild(found, is_stock=found.release == name, is_identified=True)
     return KnownBuild(facts.newest(), is_identified=True)
@@ -42,7 +45,11 @@ def of_version(version: str | None) -> KnownBuild:
 
 
 def of_image(image: str | None) -> KnownBuild:
-    """Return the build in an image, as far as its name tells."""
+    """Return what is known of the vLLM in an image, from the image's name alone.
+
+    A release's number in the tag identifies it, but only an official image counts as unchanged. An official `latest` or
+    `nightly` is taken to be like the newest known release. Of any other, nothing is known.
+    """
     official = _OFFICIAL.fullmatch(image or "")
     release = _RELEASE_TAG.search(image or "")
     if release:

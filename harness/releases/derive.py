@@ -24,15 +24,18 @@ _SIGNS = {
 
 
 def facts_in(source: Source) -> Facts:
-    """Return the facts of the release with this source."""
+    """Return the facts of a release of vLLM: the flags, variables, metrics and other names that its source has.
+
+    The source is searched as text and parsed, and is never run.
+    """
     configs = [ast.parse(text) for text in source.matching(_CONFIGS)]
-    tables = source.found(r"(?ms)^removed_environment_variables\b.*?^\}", _ENVS)
-    refused = set(re.findall(rf"(?m)^    {_VARIABLE}:", "".join(tables)))
-    listed: dict[Sort, Iterable[str]] = {
+    removed_variable_tables = source.found(r"(?ms)^removed_environment_variables\b.*?^\}", _ENVS)
+    refused = set(re.findall(rf"(?m)^    {_VARIABLE}:", "".join(removed_variable_tables)))
+    names_by_sort: dict[Sort, Iterable[str]] = {
         Sort.VARIABLE: set(source.found(_VARIABLE)) - refused,
         Sort.REFUSED_VARIABLE: refused,
         Sort.SPECULATIVE_KEY: dict(_fields(configs, "SpeculativeConfig")),
-        Sort.SPECULATIVE_METHOD: _choices(configs, "SpeculativeMethod"),
+        Sort.SPECULATIVE_METHOD: _literal_choices(configs, "SpeculativeMethod"),
         Sort.MODEL_CLASS: source.found(r'(?m)^    "([A-Z]\w+)":\s', r"vllm/model_executor/models/registry\.py"),
         Sort.METRIC: source.found(r'"(vllm:\w+)"'),
         Sort.ROUTE: source.found(r'(?:\.get|\.post|\.api_route|Mount)\(\s*"(/[\w/]+)"', r"vllm/entrypoints/.*"),
@@ -41,7 +44,7 @@ def facts_in(source: Source) -> Facts:
         Sort.NIGHTLY_IMAGE: source.found(r"push-nightly-builds\.sh (cu\d+)", _RELEASE_SCRIPTS),
         Sort.BEHAVIOUR: _behaviours(source),
     }
-    names = {(sort, name) for sort, its in listed.items() for name in its}
+    names = {(sort, name) for sort, names_of_sort in names_by_sort.items() for name in names_of_sort}
     return Facts(source.release, frozenset({*names, *_flags(source, configs)}))
 
 
@@ -53,7 +56,7 @@ def _behaviours(source: Source) -> Iterator[Behaviour]:
 
 
 def _defaults(source: Source) -> Iterator[str]:
-    """Yield the CUDA version that the release is built for, and the time limits at which it gives up."""
+    """Yield a release's defaults as `name=value`: the CUDA version that it is built for, and two of its time limits."""
     for version in source.found(r'VLLM_MAIN_CUDA_VERSION: str = "([\d.]+)"', _ENVS):
         yield f"cuda=cu{version.replace('.', '')}"
     for name in ("VLLM_ENGINE_READY_TIMEOUT_S", "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS"):
@@ -61,15 +64,18 @@ def _defaults(source: Source) -> Iterator[str]:
 
 
 def _flags(source: Source, configs: list[ast.Module]) -> Iterator[Name]:
-    """Yield the flags of `vllm serve`, with their short forms and whether they are switches."""
-    engine = [ast.parse(text) for text in source.matching(_ENGINE_FLAGS)]
-    server = [ast.parse(text) for text in source.matching(_SERVER_FLAGS)]
-    booleans = {name for name, hint in _fields(configs, r"\w+") if _is_boolean(hint)}
-    for tree in engine + server:
+    """Yield (sort, name) for each flag of `vllm serve` in a release's source, each short form and each switch.
+
+    A switch is a flag that also has a `--no-` form. `configs` has the parsed modules of vLLM's config classes.
+    """
+    engine_modules = [ast.parse(text) for text in source.matching(_ENGINE_FLAGS)]
+    server_modules = [ast.parse(text) for text in source.matching(_SERVER_FLAGS)]
+    boolean_fields = {name for name, hint in _fields(configs, r"\w+") if _is_boolean(hint)}
+    for tree in engine_modules + server_modules:
         for call in _add_argument_calls(tree):
-            yield from _added_by(call, booleans)
+            yield from _added_by(call, boolean_fields)
     # Each field of these classes becomes a flag.
-    for field, hint in _fields(server, r"\w*FrontendArgs"):
+    for field, hint in _fields(server_modules, r"\w*FrontendArgs"):
         yield Sort.FLAG, field.replace("_", "-")
         if _is_boolean(hint):
             yield Sort.SWITCH, field.replace("_", "-")
@@ -83,45 +89,52 @@ def _add_argument_calls(tree: ast.Module) -> Iterator[ast.Call]:
                 yield node
 
 
-def _added_by(call: ast.Call, booleans: set[str]) -> Iterator[Name]:
-    """Yield the long and short flags that one `add_argument` adds. `booleans` has the configs' boolean fields."""
+def _added_by(call: ast.Call, boolean_fields: set[str]) -> Iterator[Name]:
+    """Yield (sort, name) for the flags that one `add_argument` call in vLLM's source adds.
+
+    A flag with a `--no-` form is yielded as a switch too, and a short form as `tp=tensor-parallel-size`.
+    `boolean_fields` has the names of the boolean fields of vLLM's configs, whose flags are switches.
+    """
     spellings = [each.value for each in call.args if isinstance(each, ast.Constant) and isinstance(each.value, str)]
     flags = [spelling[2:] for spelling in spellings if spelling.startswith("--")]
     for flag in flags:
         yield Sort.FLAG, flag
-        if _is_switch(call, booleans):
+        if _is_switch(call, boolean_fields):
             yield Sort.SWITCH, flag
     for spelling in spellings:
         if re.fullmatch(r"-[a-z]+", spelling):
             yield Sort.SHORT_FLAG, f"{spelling[1:]}={flags[0]}"
 
 
-def _is_switch(call: ast.Call, booleans: set[str]) -> bool:
-    """Return True if a call adds a flag with a `--no-` form. Most take their action from a config's field."""
+def _is_switch(call: ast.Call, boolean_fields: set[str]) -> bool:
+    """Return True if an `add_argument` call in vLLM's source adds a flag that also has a `--no-` form.
+
+    The call says so itself, or passes on `kwargs['name']` for one of the `boolean_fields` of vLLM's configs.
+    """
     keywords = " ".join(map(ast.unparse, call.keywords))
     field = re.search(r"kwargs\['(\w+)'\]", keywords)
-    return "BooleanOptionalAction" in keywords or bool(field and field[1] in booleans)
+    return "BooleanOptionalAction" in keywords or bool(field and field[1] in boolean_fields)
 
 
 def _is_boolean(hint: str) -> bool:
     return bool(re.fullmatch(r"(?:\w+\[)?bool(?: \| None)?\]?", hint))
 
 
-def _fields(trees: list[ast.Module], classes: str) -> Iterator[tuple[str, str]]:
+def _fields(trees: list[ast.Module], class_pattern: str) -> Iterator[tuple[str, str]]:
     """Yield the name and the type of each public field of the classes whose names match a pattern."""
     for node in (node for tree in trees for node in tree.body):
-        if isinstance(node, ast.ClassDef) and re.fullmatch(classes, node.name):
+        if isinstance(node, ast.ClassDef) and re.fullmatch(class_pattern, node.name):
             for field in (each for each in node.body if isinstance(each, ast.AnnAssign)):
                 if not (name := ast.unparse(field.target)).startswith("_"):
                     yield name, ast.unparse(field.annotation)
 
 
-def _choices(trees: list[ast.Module], name: str) -> Iterator[str]:
-    """Yield the strings of a `Literal` type, with those of the other such types that it names."""
+def _literal_choices(trees: list[ast.Module], name: str) -> Iterator[str]:
+    """Yield the strings of the type alias `name = Literal[...]` in these modules, and of the aliases that it names."""
     assignments = (node for tree in trees for node in tree.body if isinstance(node, ast.Assign))
     for node in (each for each in assignments if ast.unparse(each.targets[0]) == name):
         for part in ast.walk(node.value):
             if isinstance(part, ast.Constant):
                 yield str(part.value)
             elif isinstance(part, ast.Name):
-                yield from _choices(trees, part.id)
+                yield from _literal_choices(trees, part.id)

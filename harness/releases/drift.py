@@ -96,23 +96,29 @@ class Gone:
 
 
 def gone_in(source: Source, release: Facts) -> Iterator[Gone]:
-    """Yield each flag, variable, metric, route, log line and function that crashladder uses, and `release` lacks."""
+    """Yield each flag, variable, metric, route, log line or function that crashladder uses and a release lacks.
+
+    Also yield the behaviours and defaults that it has lost. `source` is the source of that `release` of vLLM.
+    """
     earlier = [each for each in facts.shipped().values() if Version(each.release) < Version(release.release)]
     if earlier:
         yield from _lost_names(release, earlier)
-        yield from _lost_signs(release, earlier[-1])
-    # A long message is written as several strings in a row.
+        yield from _lost_behaviours_and_defaults(release, earlier[-1])
+    # Join strings that follow each other, since a long log message is written as several.
     text = re.sub(r'"\s*\n\s*f?"', "", "\n".join(source.matching(r".*\.py")))
-    yield from (Gone("log line", each, each not in _ONLY_IN_OLDER) for each in LOG_LINES if each not in text)
+    yield from (Gone("log line", each, is_news=each not in _ONLY_IN_OLDER) for each in LOG_LINES if each not in text)
     defined = set(re.findall(r"(?:def|class) (\w+)", text))
     yield from (Gone("function", each, is_news=True) for each in FUNCTIONS if each not in defined)
 
 
 def _lost_names(release: Facts, earlier: list[Facts]) -> Iterator[Gone]:
-    """Yield each name in crashladder's own code that one of the `earlier` releases had, and that `release` lacks."""
-    ours = own_text()
-    for sort, mention in _MENTIONS.items():
-        for name in sorted(set(re.findall(mention, ours, re.MULTILINE)) - release[sort]):
+    """Yield each flag, variable or other name of vLLM that crashladder mentions, and that `release` has lost.
+
+    `earlier` has the releases before it, oldest first. The loss is news if the last of them still had the name.
+    """
+    our_code = own_text()
+    for sort, pattern in _MENTIONS.items():
+        for name in sorted(set(re.findall(pattern, our_code, re.MULTILINE)) - release[sort]):
             # A plain word such as `task` may stand in our code for something else than the flag that it once was.
             is_plain_word = sort == Sort.FLAG and name.isalpha()
             if earlier[-1].has(sort, name):
@@ -121,8 +127,11 @@ def _lost_names(release: Facts, earlier: list[Facts]) -> Iterator[Gone]:
                 yield Gone(sort, name, is_news=False)
 
 
-def _lost_signs(release: Facts, previous: Facts) -> Iterator[Gone]:
-    """Yield each behaviour and default that only the previous release shows. Its sign may just have been reworded."""
+def _lost_behaviours_and_defaults(release: Facts, previous: Facts) -> Iterator[Gone]:
+    """Yield each behaviour and default that was found in the `previous` release of vLLM, and not in `release`.
+
+    They are found by searching vLLM's source, so the code may only have been reworded. A changed value is no loss.
+    """
     for sort in (Sort.BEHAVIOUR, Sort.DEFAULT):
         before = {name.partition("=")[0] for name in previous[sort]}
         now = {name.partition("=")[0] for name in release[sort]}

@@ -72,7 +72,10 @@ class Facts:
 
     @cached_property
     def spellings(self) -> frozenset[str]:
-        """Every whole spelling of a flag that the release takes, without its dashes."""
+        """Every unabbreviated flag that the release takes, without its leading dashes.
+
+        That includes the `no-x` of each switch and, in the releases that pair them, `disable-x` for `enable-x`.
+        """
         switches = self[Sort.SWITCH]
         inverses = filter(None, map(inverse, switches)) if self.does(Behaviour.PAIRS_SWITCHES) else ()
         return frozenset({*self[Sort.FLAG], *(f"no-{each}" for each in switches), *inverses})
@@ -90,23 +93,26 @@ def inverse(flag: str) -> str | None:
 
 @cache
 def shipped() -> Mapping[str, Facts]:
-    """Return the facts of each release, oldest first."""
-    found = {}
+    """Return the facts of each release of vLLM that crashladder knows, by version, oldest first.
+
+    Each line of the file has only the names that a release added and removed.
+    """
+    by_version = {}
     names = frozenset[Name]()
     for line in map(json.loads, FILE.read_text().splitlines()):
         names = (names | _names_in(line["added"])) - _names_in(line["removed"])
-        found[line["release"]] = Facts(line["release"], names)
-    return found
+        by_version[line["release"]] = Facts(line["release"], names)
+    return by_version
 
 
 def as_text(releases: Iterable[Facts]) -> str:
-    """Return the content of `facts.jsonl` for these releases."""
+    """Return the content of `facts.jsonl`: a line for each release, oldest first, with what it added and removed."""
     lines = []
-    before = frozenset[Name]()
+    previous_names = frozenset[Name]()
     for each in sorted(releases, key=lambda each: Version(each.release)):
-        changes = {"added": _by_sort(each.names - before), "removed": _by_sort(before - each.names)}
+        changes = {"added": _by_sort(each.names - previous_names), "removed": _by_sort(previous_names - each.names)}
         lines.append(json.dumps({"release": each.release, **changes}) + "\n")
-        before = each.names
+        previous_names = each.names
     return "".join(lines)
 
 
@@ -126,7 +132,11 @@ def newest() -> Facts:
 
 @cache
 def of_version(version: str | None) -> Facts | None:
-    """Return the facts of a release, or of the last one before it. Return None if the version names no release."""
+    """Return the facts for a version of vLLM: those of the newest known release that is not later, or else the oldest.
+
+    A suffix such as `rc1` or `.dev5` is ignored. Return None if the text is no version, or is the 0.1 that a build from
+    a checkout without tags reports.
+    """
     try:
         parsed = Version(version or "")
     except InvalidVersion:
@@ -172,9 +182,12 @@ def lists_images(release: Facts) -> bool:
 
 
 def surely_has(version: str | None, flag: str) -> bool:
-    """Return True if a build that reports this version has a flag. One from just before its release may not."""
-    found = of_version(version)
-    if found is None or not found.has(Sort.FLAG, flag):
+    """Return True if a build of vLLM that reports this version certainly has a flag.
+
+    A development build or a candidate of the release that added the flag may be older than the flag, and gives False.
+    """
+    release = of_version(version)
+    if release is None or not release.has(Sort.FLAG, flag):
         return False
-    first = next(each for each in shipped().values() if each.has(Sort.FLAG, flag))
-    return Version(version or "") >= Version(first.release)
+    first_with_flag = next(each for each in shipped().values() if each.has(Sort.FLAG, flag))
+    return Version(version or "") >= Version(first_with_flag.release)

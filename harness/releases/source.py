@@ -7,7 +7,7 @@ from pathlib import Path
 
 from harness.base.errors import UsageError
 
-_READ = re.compile(r"vllm/.*\.py|tests/utils\.py|\.buildkite/(?:scripts/[^/]+|release-pipeline\.yaml)|PKG-INFO")
+_WANTED_PATHS = re.compile(r"vllm/.*\.py|tests/utils\.py|\.buildkite/(?:scripts/[^/]+|release-pipeline\.yaml)|PKG-INFO")
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,10 @@ class Source:
 
     @classmethod
     def at(cls, place: Path, release: str | None = None) -> "Source":
-        """Read a source archive, or a folder with the source. Only a checkout needs to be told its `release`."""
+        """Read vLLM's source from an archive or a folder. Raise UsageError if it is not vLLM's, or of no known release.
+
+        The version in its PKG-INFO wins over `release`, which is needed only for a checkout, since that has none.
+        """
         files = _of_folder(place) if place.is_dir() else _of_archive(place)
         if "vllm/engine/arg_utils.py" not in files:
             raise UsageError(f"{place} does not hold vLLM's source")
@@ -38,7 +41,7 @@ class Source:
 
 def _of_folder(folder: Path) -> dict[str, str]:
     paths = (file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
-    return {path: (folder / path).read_text(errors="replace") for path in paths if _READ.fullmatch(path)}
+    return {path: (folder / path).read_text(errors="replace") for path in paths if _WANTED_PATHS.fullmatch(path)}
 
 
 def _of_archive(archive: Path) -> dict[str, str]:
@@ -51,7 +54,7 @@ def _of_archive(archive: Path) -> dict[str, str]:
         with tarfile.open(archive) as opened:
             for member in opened:
                 path = member.name.partition("/")[2]
-                if member.isfile() and _READ.fullmatch(path) and (file := opened.extractfile(member)):
+                if member.isfile() and _WANTED_PATHS.fullmatch(path) and (file := opened.extractfile(member)):
                     files[path] = file.read().decode(errors="replace")
     except (OSError, EOFError, tarfile.TarError) as error:
         raise UsageError(f"cannot read {archive}: {error}") from None

@@ -37,7 +37,7 @@ _CONVERSIONS: dict[str, Callable[[Any], Any]] = {
     "len": len,
 }
 # A call of one of these is as good as the mapping of its keywords.
-_RECORDS = re.compile(r"dict|[A-Z]\w*(?:Config|Params|Prompt)")
+_SETTINGS_CLASSES = re.compile(r"dict|[A-Z]\w*(?:Config|Params|Prompt)")
 _LARGEST_NUMBER = 2**63
 MORE = "**"  # the key under which a mapping has the marker for keys that the paste does not give
 
@@ -82,18 +82,24 @@ class Scope:
     """The variables of a script, and the defaults of its command-line options, at one point of it."""
 
     paste: Paste
-    longest: int  # characters, of a value that is made by repetition
+    most_characters: int  # of a value that is made by repetition
     names: dict[str, Any] = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
 
     def value(self, node: ast.expr) -> Any:
-        """Return the value of an expression as plain data, with a marker for each part that the paste does not give."""
-        found = unresolved(name_of(node))
+        """Return the value of a Python expression as plain data, without running it.
+
+        Each part that the paste does not give or that is not supported, and any huge number, becomes a marker: a
+        special text that holds the variable's name, if there is one.
+        """
+        result = unresolved(name_of(node))
         with suppress(ArithmeticError, LookupError, TypeError, ValueError):
-            data = self._data(node)
-            found = found if isinstance(data, int | float) and not abs(data) < _LARGEST_NUMBER else data
-        self.paste.spend(len(str(found)) // 10 + 1)
-        return found
+            data = self._evaluate(node)
+            is_huge_or_nan = isinstance(data, int | float) and not abs(data) < _LARGEST_NUMBER
+            if not is_huge_or_nan:
+                result = data
+        self.paste.spend(len(str(result)) // 10 + 1)
+        return result
 
     def truth(self, node: ast.expr) -> bool | None:
         """Return whether a condition holds, or None if the paste does not decide it."""
@@ -105,27 +111,34 @@ class Scope:
         return self._mapping([(each.arg, each.value) for each in call.keywords])
 
     def _mapping(self, items: list[tuple[str | None, ast.expr]]) -> dict[str, Any]:
-        """Return the values by their keys. A key of None stands for `**`."""
-        found: dict[str, Any] = {}
+        """Evaluate the (key, expression) pairs of a dict or of a call's keywords, and return them as a dict.
+
+        A key of None stands for `**expression`, whose entries are merged in. If that is not a known mapping, its value
+        is stored under the key MORE, to show that entries are missing.
+        """
+        mapping: dict[str, Any] = {}
         for key, node in items:
             value = self.value(node)
             if key is not None:
-                found[key] = value
+                mapping[key] = value
             elif isinstance(value, dict):
-                found |= value
+                mapping |= value
             else:
-                found[MORE] = value
-        return found
+                mapping[MORE] = value
+        return mapping
 
-    def _known(self, node: ast.expr) -> Any:
+    def _required_value(self, node: ast.expr) -> Any:
         """Return the value of an expression. Raise ValueError if the paste does not give it."""
         value = self.value(node)
         if not is_known(value):
             raise ValueError
         return value
 
-    def _data(self, node: ast.expr) -> Any:
-        """Return the value of a literal or a name. Pass any other expression on."""
+    def _evaluate(self, node: ast.expr) -> Any:
+        """Return the value of a Python expression as plain data. Raise an error such as KeyError if it is not known.
+
+        Literals and names are handled here, and calls and operations are passed on. `self.names` has the variables.
+        """
         match node:
             case ast.Constant(str() | int() | float() | None as value):
                 return value
@@ -139,55 +152,65 @@ class Scope:
             case ast.Name(name):
                 return self.names[name]
             case ast.Attribute(ast.Name("torch" | "CUDAGraphMode" | "AttentionBackendEnum"), member):
-                return member
+                return member  # a flag takes a dtype or a member of these enums by its name
             case ast.Attribute(ast.Name(owner), name) if isinstance(self.names.get(owner), dict):
                 return self.names[owner][name]
-            case ast.Attribute(ast.Name(owner), name):
+            case ast.Attribute(ast.Name(owner), name):  # an assigned `self.x`, or else an option's default, as `args.x`
                 return self.names[f"{owner}.{name}"] if f"{owner}.{name}" in self.names else self.options[name]
             case ast.Call():
-                return self._result(node)
-        return self._computed(node)
+                return self._evaluate_call(node)
+        return self._evaluate_operation(node)
 
-    def _computed(self, node: ast.expr) -> Any:
-        """Return the value of an operation. Raise ValueError if it is not supported."""
+    def _evaluate_operation(self, node: ast.expr) -> Any:
+        """Return the value of a Python operation, such as an index, a condition or arithmetic, without running it.
+
+        Raise ValueError if it is not supported, or needs an operand that the paste does not give.
+        """
         match node:
-            case ast.FormattedValue(inner, -1, None):
+            case ast.FormattedValue(inner, conversion=-1, format_spec=None):  # a plain {x} in an f-string
                 return self.value(inner)
             case ast.Subscript(container, index):
-                return self._known(container)[self._known(index)]
+                return self._required_value(container)[self._required_value(index)]
             case ast.IfExp(test, then, otherwise):
-                return self.value(then if self._known(test) else otherwise)
+                return self.value(then if self._required_value(test) else otherwise)
             case ast.BoolOp(sign, [first, second]):
-                return self.value(first if bool(self._known(first)) == isinstance(sign, ast.Or) else second)
+                # `or` stops at a true operand, and `and` at a false one.
+                stops_at_first = bool(self._required_value(first)) == isinstance(sign, ast.Or)
+                return self.value(first if stops_at_first else second)
             case ast.UnaryOp(sign, operand):
-                return _UNARY[type(sign)](self._known(operand))
+                return _UNARY[type(sign)](self._required_value(operand))
             case ast.BinOp(left, ast.Add(), right):
                 return _sum(self.value(left), self.value(right))
             case ast.BinOp(left, ast.BitOr(), right):
                 return self._union(left, right)
             case ast.BinOp(left, ast.Mult(), right):
-                return self._product(self._known(left), self._known(right))
+                return self._product(self._required_value(left), self._required_value(right))
             case ast.ListComp(item, [ast.comprehension(ast.Name(name), source, [])]):
-                return self._comprehension(item, name, self._known(source))
+                return self._comprehension(item, name, self._required_value(source))
             case ast.BinOp(left, sign, right) | ast.Compare(left, [sign], [right]):
-                return _apply(sign, self._known(left), self._known(right))
+                return _apply(sign, self._required_value(left), self._required_value(right))
         raise ValueError
 
-    def _result(self, call: ast.Call) -> Any:
-        """Return the result of a conversion, a class that only holds settings, or a look-up with a default."""
+    def _evaluate_call(self, call: ast.Call) -> Any:
+        """Return the result of a Python call without running it. Raise ValueError for all but a few kinds of call.
+
+        A class that only holds settings, such as SamplingParams, gives a dict of its keywords. `json.dumps` and
+        `encode` leave their data as it is. `os.getenv` gives its default. Conversions such as `int` are applied.
+        """
         name = name_of(call.func)
         match call.args:
-            case [] if _RECORDS.fullmatch(name):
+            case [] if _SETTINGS_CLASSES.fullmatch(name):
                 return self.keywords(call)
             case [only] if name == "dumps":  # a body or a config, which is wanted as data
                 return self.value(only)
             case [] | [ast.Constant("utf-8" | "utf8")] if name == "encode" and isinstance(call.func, ast.Attribute):
-                return self._known(call.func.value)
+                return self._required_value(call.func.value)
             case [_, *_] if name == "range":
-                numbers = range(*map(self._known, call.args))
-                return list(numbers) if len(numbers) * 8 <= self.longest else unresolved()
+                numbers = range(*map(self._required_value, call.args))
+                fits = len(numbers) * 8 <= self.most_characters  # each number counts as 8 characters
+                return list(numbers) if fits else unresolved()
             case [only] if name in _CONVERSIONS:
-                return _CONVERSIONS[name](self._known(only))
+                return _CONVERSIONS[name](self._required_value(only))
             case [_, default] if re.fullmatch(r"(?:os\.)?(?:getenv|environ\.get)", ast.unparse(call.func)):
                 return self.value(default)
         raise ValueError
@@ -202,20 +225,20 @@ class Scope:
     def _product(self, left: Any, right: Any) -> Any:
         """Multiply two numbers, or repeat a text or a list. Raise ValueError if the result would be too long."""
         for repeated, times in ((left, right), (right, left)):
-            if isinstance(repeated, str | list) and len(str(repeated)) * operator.index(times) > self.longest:
+            if isinstance(repeated, str | list) and len(str(repeated)) * operator.index(times) > self.most_characters:
                 raise ValueError
         return left * right
 
-    def _comprehension(self, item: ast.expr, name: str, steps: list[Any]) -> list[Any]:
-        """Return the value of `[item for name in steps]`. Raise ValueError if it would be too long."""
+    def _comprehension(self, item: ast.expr, name: str, source: list[Any]) -> list[Any]:
+        """Return the value of `[item for name in source]`. Raise ValueError if it would be too long."""
         self.paste.spend(len(self.names))
-        inner = replace(self, names=dict(self.names))
+        loop_scope = replace(self, names=dict(self.names))
         items = []
         size = 0
-        for step in steps:
-            inner.names[name] = step
-            items.append(inner.value(item))
+        for element in source:
+            loop_scope.names[name] = element
+            items.append(loop_scope.value(item))
             size += len(str(items[-1]))
-            if size > self.longest:
+            if size > self.most_characters:
                 raise ValueError
         return items

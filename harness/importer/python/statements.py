@@ -18,7 +18,7 @@ _STATEMENT = re.compile(
     r"""|[A-Za-z_][\w.]{0,80}(?:\[.{1,80}\])? *+(?:[-+*/%&|^@]|//|\*\*|<<|>>)?=)"""
 )
 _LONGEST_STATEMENT = 200  # lines
-_NEAR = 4  # blocks, with the prose between them
+_SETUP_BLOCKS = 4  # counted with the prose between them
 
 
 @dataclass
@@ -43,14 +43,14 @@ def mentions(block: Block, cue: re.Pattern[str]) -> bool:
 
 def setup_among(earlier: list[Block]) -> list[Block]:
     """Return those of the blocks before a piece of code that may set its variables."""
-    return [each for each in earlier[-_NEAR:] if len(each.lines) < _LONGEST_STATEMENT]
+    return [each for each in earlier[-_SETUP_BLOCKS:] if len(each.lines) < _LONGEST_STATEMENT]
 
 
 def parse(blocks: list[Block], paste: Paste) -> Program:
     """Parse the blocks as one program. Its statements keep the numbers of their lines in the paste."""
     program = Program()
     for block in blocks:
-        for number, line, tree in _attempts(block, paste):
+        for number, line, tree in _parsed_statements(block, paste):
             if tree:
                 program.statements += ast.increment_lineno(tree, number - 1).body
             else:
@@ -58,8 +58,11 @@ def parse(blocks: list[Block], paste: Paste) -> Program:
     return program
 
 
-def _attempts(block: Block, paste: Paste) -> Iterator[tuple[int, str, ast.Module | None]]:
-    """Yield the number, the first line and the tree of each statement in a block. A damaged one has no tree."""
+def _parsed_statements(block: Block, paste: Paste) -> Iterator[tuple[int, str, ast.Module | None]]:
+    """Yield (line number, first line, syntax tree) for each Python statement in a block of a paste.
+
+    The tree is None if a line starts like a statement and cannot be parsed. Prose and lines of tracebacks are skipped.
+    """
     lines = [_code_in(line) for line in block.lines]
     at = 0
     while at < len(lines):
@@ -72,11 +75,15 @@ def _attempts(block: Block, paste: Paste) -> Iterator[tuple[int, str, ast.Module
 
 
 def _parse_from(lines: list[str], start: int, paste: Paste) -> tuple[int, ast.Module | None]:
-    """Parse the statement that starts at a line. Return the index of the line after it, and its tree if it has one."""
-    margin = len(lines[start]) - len(lines[start].lstrip())
+    """Parse the Python statement that starts at `lines[start]`, adding lines while a bracket or a string is open.
+
+    Return the index of the line after it, and its syntax tree. If it cannot be parsed, return `start + 1` and None.
+    """
+    indent = len(lines[start]) - len(lines[start].lstrip())
     for end in range(start + 1, min(len(lines), start + _LONGEST_STATEMENT) + 1):
-        following = lines[end] if end < len(lines) else "."
-        if not following[: margin + 1].strip() or re.match(r"\s*(?:#|(?:else|elif|except|finally)\b)", following):
+        following = lines[end] if end < len(lines) else "."  # any unindented text will do to end the last statement
+        is_empty_or_deeper = not following[: indent + 1].strip()
+        if is_empty_or_deeper or re.match(r"\s*(?:#|(?:else|elif|except|finally)\b)", following):
             continue
         source = textwrap.dedent("\n".join(lines[start:end]))
         paste.spend(len(source) // 20 + 30)

@@ -19,12 +19,15 @@ Visit = Callable[[ast.Call, "Walker"], None]
 
 
 def walk(statements: list[ast.stmt], scope: Scope, visit: Visit) -> None:
-    """Follow a program, and then each function that it does not call. Pass every call on the way to `visit`."""
+    """Follow pasted Python code as a main script, without running it. Pass every call on the way to `visit`.
+
+    Afterwards, follow each function that the code defines and never calls, with its default arguments.
+    """
     scope.names["__name__"] = "__main__"
     walker = Walker(visit, scope)
     walker.run(statements)
     while walker.uncalled:
-        walker.enter(walker.uncalled.pop(0), None)
+        walker.enter(walker.uncalled.pop(0), call=None)
 
 
 @dataclass
@@ -41,7 +44,11 @@ class Walker:
     depth: int = 0
 
     def run(self, statements: list[ast.stmt]) -> None:
-        """Interpret statements in order."""
+        """Follow Python statements in order without running them: track their variables, and visit their calls.
+
+        Both sides of an `if` are followed. A loop's body is followed once, and is marked as `repeated`. The variable of
+        a `for`, and whatever its body changes, become unknown.
+        """
         for statement in statements:
             self.scope.paste.spend(5)
             match statement:
@@ -50,12 +57,12 @@ class Walker:
                     self.uncalled.append(statement)
                 case ast.If(test, body, otherwise):
                     holds = self.scope.truth(test)
-                    self._branch(body, holds)
-                    self._branch(otherwise, None if holds is None else not holds)
+                    self._run_branch(body, holds)
+                    self._run_branch(otherwise, None if holds is None else not holds)
                 case ast.For(target, source, body) | ast.AsyncFor(target, source, body):
-                    self._calls_in(source)
+                    self._run_calls_in(source)
                     self._assign(target, None, known=False)
-                    replace(self, repeated=True)._branch(body, None)
+                    replace(self, repeated=True)._run_branch(body, holds=None)
                 case ast.While(_, body):
                     replace(self, repeated=True).run(body)
                 case ast.With(items, body) | ast.AsyncWith(items, body):
@@ -63,28 +70,37 @@ class Walker:
                 case ast.Try(body) | ast.ClassDef(body=body):
                     self.run(body)
                 case _:
-                    self._simple(statement)
+                    self._run_simple(statement)
 
     def enter(self, function: _Function, call: ast.Call | None) -> None:
-        """Interpret the body of a function, with the arguments of `call` or else its own defaults."""
-        signature = function.args
-        names = [each.arg for each in signature.posonlyargs + signature.args]
-        only_named = [each.arg for each in signature.kwonlyargs]
-        defaults = [*zip(names[::-1], signature.defaults[::-1], strict=False)]
-        defaults += [(name, node) for name, node in zip(only_named, signature.kw_defaults, strict=True) if node]
-        given: dict[str, Any] = {name: unresolved(name) for name in names + only_named}
-        given |= {name: self.scope.value(node) for name, node in defaults}
-        keywords = self.scope.keywords(call) if call else {}
-        given |= dict(zip(names, map(self.scope.value, call.args if call else ()), strict=False)) | keywords
-        if signature.kwarg:
-            given[signature.kwarg.arg] = {key: keywords[key] for key in keywords if key not in names + only_named}
-        self.scope.paste.spend(len(self.scope.names))
-        replace(self, scope=replace(self.scope, names=self.scope.names | given), depth=self.depth + 1).run(
-            function.body
-        )
+        """Follow the body of a pasted function, with the arguments of `call`, or with none if `call` is None.
 
-    def _branch(self, body: list[ast.stmt], holds: bool | None) -> None:
-        """Interpret a branch. If the paste does not decide whether it is taken, what it changes has no value."""
+        A parameter with no argument gets its default, or else is marked as unknown. The body sees a copy of the
+        caller's variables.
+        """
+        signature = function.args
+        positional = [each.arg for each in signature.posonlyargs + signature.args]
+        keyword_only = [each.arg for each in signature.kwonlyargs]
+        defaults = [*zip(positional[::-1], signature.defaults[::-1], strict=False)]  # they belong to the last ones
+        defaults += [(name, node) for name, node in zip(keyword_only, signature.kw_defaults, strict=True) if node]
+        arguments: dict[str, Any] = {name: unresolved(name) for name in positional + keyword_only}
+        arguments |= {name: self.scope.value(node) for name, node in defaults}
+        keywords = self.scope.keywords(call) if call else {}
+        arguments |= dict(zip(positional, map(self.scope.value, call.args if call else ()), strict=False)) | keywords
+        if signature.kwarg:
+            arguments[signature.kwarg.arg] = {
+                key: keywords[key] for key in keywords if key not in positional + keyword_only
+            }
+        self.scope.paste.spend(len(self.scope.names))
+        function_scope = replace(self.scope, names=self.scope.names | arguments)
+        replace(self, scope=function_scope, depth=self.depth + 1).run(function.body)
+
+    def _run_branch(self, body: list[ast.stmt], holds: bool | None) -> None:
+        """Follow one branch of pasted Python code. `holds` says whether it is taken, or is None if that is undecided.
+
+        Unless it is taken, it is followed on a copy of the variables, so that its calls are still found. If it is
+        undecided, each variable that it changes becomes unknown afterwards.
+        """
         if holds:
             self.run(body)
             return
@@ -93,16 +109,21 @@ class Walker:
         inner = replace(self, scope=scope, env=dict(self.env), untaken=self.untaken or holds is False)
         inner.run(body)
         if holds is None:
-            self.scope.names.update(_undecided(self.scope.names, scope.names))
-            self.env.update(_undecided(self.env, inner.env))
+            self.scope.names.update(_changes_marked_unknown(self.scope.names, scope.names))
+            self.env.update(_changes_marked_unknown(self.env, inner.env))
 
-    def _simple(self, statement: ast.stmt) -> None:
-        """Interpret the calls in a statement that has no body, and then its assignment."""
-        self._calls_in(statement)
+    def _run_simple(self, statement: ast.stmt) -> None:
+        """Follow a Python statement that has no body: visit its calls, and then apply its assignment or its `del`.
+
+        A variable whose new value cannot be worked out is marked as unknown, under its own name.
+        """
+        self._run_calls_in(statement)
         match statement:
             case ast.Assign(targets, value):
                 for target in targets:
-                    self._assign(target, self.scope.value(value), known=not _is_opaque(self.scope.value(value)))
+                    self._assign(
+                        target, self.scope.value(value), known=not _is_nameless_marker(self.scope.value(value))
+                    )
             case ast.AnnAssign(target, _, ast.expr() as value):
                 self._assign(target, self.scope.value(value))
             case ast.AugAssign(target, ast.BitOr(), value) if name_of(target) == "environ":
@@ -110,13 +131,16 @@ class Walker:
                 self._update(target, added if isinstance(added, dict) else {})
             case ast.AugAssign(target, sign, value):
                 result = self.scope.value(ast.BinOp(target, sign, value))
-                self._assign(target, result, known=not _is_opaque(result))
+                self._assign(target, result, known=not _is_nameless_marker(result))
             case ast.Delete(targets):
                 for item in (each for each in targets if isinstance(each, ast.Subscript)):
-                    self._change(item.value, "pop", [self.scope.value(item.slice)])
+                    self._apply_method(item.value, "pop", [self.scope.value(item.slice)])
 
-    def _calls_in(self, node: ast.AST) -> None:
-        """Interpret the calls in a statement or an expression, in the order in which Python makes them."""
+    def _run_calls_in(self, node: ast.AST) -> None:
+        """Pass each call in a Python statement or expression to `self.visit`, inner calls first, and apply its effects.
+
+        The calls inside a comprehension are marked as `repeated`, and its loop variables are unknown there.
+        """
         self.scope.paste.spend(1)
         walker = self
         if isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp):
@@ -125,18 +149,22 @@ class Walker:
             for each in node.generators:
                 walker._assign(each.target, None, known=False)
         for child in ast.iter_child_nodes(node):
-            walker._calls_in(child)
+            walker._run_calls_in(child)
         if isinstance(node, ast.Call):
             self.visit(node, self)
-            self._call(node)
+            self._apply_call(node)
 
     def _assign(self, target: ast.expr, value: Any, known: bool = True) -> None:
-        """Store a value. One that is not `known` gets a marker with the name of its variable."""
+        """Apply the Python assignment `target = value` to the tracked variables, or to the tracked `os.environ`.
+
+        If not `known`, `value` is ignored and a marker for an unknown value is stored. Assigning to one item of a list
+        makes the whole list unknown.
+        """
         match target:
             case ast.Tuple(targets):
-                fits = isinstance(value, list) and len(value) == len(targets)
+                can_unpack = isinstance(value, list) and len(value) == len(targets)
                 for at, each in enumerate(targets):
-                    self._assign(each, value[at] if fits else None, known=fits)
+                    self._assign(each, value[at] if can_unpack else None, known=can_unpack)
             case ast.Subscript(owner, key) if name_of(owner) == "environ" or self._holds_mapping(owner):
                 self._update(owner, {str(self.scope.value(key)): value if known else unresolved()})
             case ast.Subscript(owner) if isinstance(self.scope.value(owner), list):
@@ -156,61 +184,73 @@ class Walker:
         elif isinstance(earlier := self.scope.value(owner), dict):
             self._assign(owner, earlier | entries)
 
-    def _change(self, owner: ast.expr, method: str, items: list[Any]) -> None:
-        """Apply `append` to a list, or `pop` to a mapping. After any other change, the owner has no value."""
+    def _apply_method(self, owner: ast.expr, method: str, arguments: list[Any]) -> None:
+        """Apply the Python call `owner.method(*arguments)` to a tracked list, mapping or `os.environ`.
+
+        Only `append` to a list and `pop` from a mapping are worked out. Any other change makes the list or the mapping
+        unknown.
+        """
         earlier = self.scope.value(owner)
-        if name_of(owner) == "environ" and method == "pop" and items:
-            self.env.pop(str(items[0]), None)
+        if name_of(owner) == "environ" and method == "pop" and arguments:
+            self.env.pop(str(arguments[0]), None)
         elif isinstance(earlier, list) and method == "append":
-            self._assign(owner, earlier + items)
+            self._assign(owner, earlier + arguments)
         elif isinstance(earlier, dict) and method == "pop":
-            self._assign(owner, {key: value for key, value in earlier.items() if key not in items[:1]})
+            self._assign(owner, {key: value for key, value in earlier.items() if key not in arguments[:1]})
         elif isinstance(earlier, list | dict):
             self._assign(owner, None, known=False)
 
     def _declare_option(self, call: ast.Call) -> None:
         """Remember the default of the command-line option that a call of argparse's `add_argument` declares."""
-        given = self.scope.keywords(call)
+        keywords = self.scope.keywords(call)
         spellings = (str(self.scope.value(each)) for each in call.args)
-        option = given.get("dest") or max(spellings, key=len, default="")
-        if given.get("action") == "store_true" or "default" in given:
-            self.scope.options[str(option).lstrip("-").replace("-", "_")] = given.get("default", False)
+        option = keywords.get("dest") or max(spellings, key=len, default="")
+        if keywords.get("action") == "store_true" or "default" in keywords:
+            self.scope.options[str(option).lstrip("-").replace("-", "_")] = keywords.get("default", False)
 
-    def _call(self, call: ast.Call) -> None:
-        """Interpret a call that declares an option, changes a mapping or a list, or enters a function."""
+    def _apply_call(self, call: ast.Call) -> None:
+        """Apply the effect that a call in pasted Python code has on the tracked variables.
+
+        It may change a list, a mapping or `os.environ`, or declare an argparse option with a default. If it calls a
+        function that the paste defines, that function's body is followed. Any other call changes nothing.
+        """
         name = name_of(call.func)
-        value = self.scope.value
+        value_of = self.scope.value
         match call:
             case ast.Call(ast.Attribute(owner), items) if name in _CHANGES_ITS_OWNER:
-                self._change(owner, name, list(map(value, items)))
+                self._apply_method(owner, name, list(map(value_of, items)))
             case ast.Call(ast.Attribute(_, "add_argument")):
                 self._declare_option(call)
             case ast.Call(ast.Attribute(owner, "setdefault"), [key, default]):
-                earlier = self.env if name_of(owner) == "environ" else value(owner)
-                if isinstance(earlier, dict) and str(value(key)) not in earlier:
-                    self._update(owner, {str(value(key)): value(default)})
+                mapping = self.env if name_of(owner) == "environ" else value_of(owner)
+                if isinstance(mapping, dict) and str(value_of(key)) not in mapping:
+                    self._update(owner, {str(value_of(key)): value_of(default)})
             case ast.Call(ast.Attribute(owner, "update"), [] | [_] as mappings):
-                added = value(mappings[0]) if mappings else {}
-                self._update(owner, (added if isinstance(added, dict) else {MORE: added}) | self.scope.keywords(call))
+                added = value_of(mappings[0]) if mappings else {}
+                entries = added if isinstance(added, dict) else {MORE: added}  # MORE shows that entries are missing
+                self._update(owner, entries | self.scope.keywords(call))
             case ast.Call(ast.Name()) if name in self.functions and self.depth < _MAX_NESTING:
                 with suppress(ValueError):
                     self.uncalled.remove(self.functions[name])
                 self.enter(self.functions[name], call)
 
 
-def _is_opaque(value: Any) -> bool:
+def _is_nameless_marker(value: Any) -> bool:
     """Return True if a value is only the marker for the result of a call or an operation."""
     return bool(value == unresolved())
 
 
-def _undecided(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
-    """Return a marker for each value that a branch has changed. Of a mapping, mark only the keys that changed."""
+def _changes_marked_unknown(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    """Return the variables that differ between `before` and `after` a branch, each with a marker for an unknown value.
+
+    This is for a branch that may or may not be taken. In a mapping, only the entries that changed are marked.
+    """
     marked: dict[str, Any] = {}
     for name, value in after.items():
         if name in before and before[name] == value:
             continue
         if isinstance(before.get(name), dict) and isinstance(value, dict):
-            marked[name] = before[name] | _undecided(before[name], value)
+            marked[name] = before[name] | _changes_marked_unknown(before[name], value)
         else:
             marked[name] = unresolved(re.sub(r"\W", "_", name))
     return marked

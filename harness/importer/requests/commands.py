@@ -19,11 +19,11 @@ from harness.importer.requests.found import (
 )
 
 # A command starts near the start of a line, or in the backticks of a sentence.
-_CURL = re.compile(r"(?m)(?:^[^\n`#]{0,120}?(?<![\w/.-])|`(?:\$ )?)(curl)(?:\.exe)? ")
-_BENCH = re.compile(r"(?m)(?:^[^\n`#]{0,200}?|`(?:\$ )?)(vllm +bench +serve|benchmark_serving\.py)\s")
+_CURL = re.compile(r"(?m)(?:^[^\n`#]{0,120}?(?<![\w/.-])|`(?:\$ )?)(?P<program>curl)(?:\.exe)? ")
+_BENCH = re.compile(r"(?m)(?:^[^\n`#]{0,200}?|`(?:\$ )?)(?P<program>vllm +bench +serve|benchmark_serving\.py)\s")
 _LOOP = re.compile(r"(?m)(?:^|;)[ \t]*+(do|done)\b|(```)")
 _FANS_OUT = re.compile(r"\b(?:xargs|parallel|watch) ")
-_NEAR = 2000  # characters
+_NEAR_CHARACTERS = 2000
 # A command goes on inside quotes, after a backslash, and where the next line starts with a flag.
 _COMMAND = re.compile(
     r"""(?:'[^']*+'|"(?:[^"\\]|\\.)*+"|\\[ \t]*+\n|\n(?=[ \t]*+--?[A-Za-z])|\\.|[^\n'"`|;&<>]|&(?=\w))*+""", re.S
@@ -33,7 +33,8 @@ _DATA_FLAGS = {"-d", "--data", "--data-raw", "--data-binary", "--json"}
 _EXPANSION = re.compile(r"\$[({A-Za-z_]")
 _OTHER_LOAD = re.compile(
     r"(?m)^[ \t$]*+(?:\w++=\S*+ ++|uvx |uv run |python3? -m )*+"
-    r"(lm[-_]eval|guidellm|llama-benchy|aiperf|genai-perf|evalscope|sglang\.bench_serving) +(?:[a-z]+ +)?[-\\]"
+    r"(?P<program>lm[-_]eval|guidellm|llama-benchy|aiperf|genai-perf|evalscope|sglang\.bench_serving)"
+    r" +(?:[a-z]+ +)?[-\\]"
 )
 _MOST_COMMANDS = 50
 _LONGEST_COMMAND = 400_000
@@ -47,37 +48,41 @@ _BENCH_IGNORED = re.compile(
 
 
 def read(text: str, problems: list[str]) -> Iterator[FoundRequest]:
-    """Yield the request of each command. Add to `problems` each one that sends a request and cannot be read."""
+    """Yield the request that each `curl` or `vllm bench serve` command in a paste sends.
+
+    Add to `problems` each such command that cannot be read, and each run of another load generator.
+    """
     for pattern, reader in ((_CURL, _curl), (_BENCH, _bench)):
-        for start in list(pattern.finditer(text))[:_MOST_COMMANDS]:
-            line = text.count("\n", 0, start.start()) + 1
-            rest = text[start.end(1) :][:_LONGEST_COMMAND]
+        for match in list(pattern.finditer(text))[:_MOST_COMMANDS]:
+            line = text.count("\n", 0, match.start()) + 1
+            text_after_program = text[match.end("program") :][:_LONGEST_COMMAND]
             try:
-                if found := reader(line, rest):
-                    if _is_repeated(text[max(0, start.start(1) - _NEAR) : start.start(1)]):
+                if found := reader(line, text_after_program):
+                    program_at = match.start("program")
+                    if _is_repeated(text[max(0, program_at - _NEAR_CHARACTERS) : program_at]):
                         found.cautions.append(MANY_TIMES)
                     yield found
             except (ValueError, RecursionError) as error:
                 problems.append(f"the request on line {line}, since {error}")
-    for start in list(_OTHER_LOAD.finditer(text))[:_MOST_COMMANDS]:
-        line = text.count("\n", 0, start.start()) + 1
-        problems.append(f"the requests that {start[1]} sends (line {line}); describe them in workload")
+    for match in list(_OTHER_LOAD.finditer(text))[:_MOST_COMMANDS]:
+        line = text.count("\n", 0, match.start()) + 1
+        problems.append(f"the requests that {match['program']} sends (line {line}); describe them in workload")
 
 
 def _is_repeated(before: str) -> bool:
     """Return True if the text before a command leaves it inside a loop, or passes it to a program such as xargs."""
-    depth = 0
+    open_loops = 0
     for keyword, fence in _LOOP.findall(before):
-        if fence:
-            depth = 0
+        if fence:  # a loop does not go on past its code block
+            open_loops = 0
         elif keyword == "do":
-            depth += 1
+            open_loops += 1
         else:
-            depth = max(0, depth - 1)
-    return depth > 0 or bool(_FANS_OUT.search(before.rpartition("\n")[2]))
+            open_loops = max(0, open_loops - 1)
+    return open_loops > 0 or bool(_FANS_OUT.search(before.rpartition("\n")[2]))
 
 
-def _split(rest: str) -> tuple[list[str], str]:
+def _leading_command(rest: str) -> tuple[list[str], str]:
     """Return the words of the command that a text starts with, and the text of that command."""
     command = _COMMAND.match(rest)
     written = command[0] if command else ""
@@ -85,14 +90,17 @@ def _split(rest: str) -> tuple[list[str], str]:
 
 
 def _curl(line: int, rest: str) -> FoundRequest | None:
-    """Return the request of a curl command, or None if it runs no model. Raise ValueError if it cannot be read."""
-    words, written = _split(rest)
+    """Return the request of a curl command, or None if it is not for a model. Raise ValueError if it cannot be read.
+
+    `rest` is all of the paste after the word `curl`, which is on `line`.
+    """
+    words, command_text = _leading_command(rest)
     words = [part for word in words for part in _flag_and_value(word)]
     api = api_among([word for word in words if re.fullmatch(r"\S*/[\w/?=&.-]+", word)])
     data = next((word for flag, word in pairwise(words) if flag in _DATA_FLAGS), None)
     if api is None and not re.search(r'"(?:messages|prompt)"', data or ""):
         return None
-    body = _curl_body(data, written, rest)
+    body = _curl_body(data, command_text, rest)
     if api is None:
         api = "chat" if "messages" in body else "completions"
     return from_body(line, api, body)
@@ -104,9 +112,10 @@ def _flag_and_value(word: str) -> list[str]:
 
 
 def _curl_body(data: str | None, command: str, rest: str) -> dict[str, Any]:
-    """Parse the body of a curl command: `data`, the value of its -d, or a here-document in the `rest` of the paste.
+    """Parse the JSON body of a curl command. Raise ValueError if it is in a file or a variable, or is not JSON.
 
-    Raise ValueError if the body is in a file or a variable.
+    `data` is the value of its -d, if any, and `command` is its text. If it reads its input, the body is a here-document
+    in `rest`, which is the paste from that command on.
     """
     outside_single_quotes = re.sub(r"'[^']*'", "", command)
     expands = bool(_EXPANSION.search(outside_single_quotes))
@@ -114,21 +123,24 @@ def _curl_body(data: str | None, command: str, rest: str) -> dict[str, Any]:
     heredoc = _HEREDOC.search(rest[: len(command) + 100_000]) if reads_input else None
     if heredoc:
         quote, _, data = heredoc.groups()
-        expands = not quote
+        expands = not quote  # the shell fills in no variables after <<'EOF'
     if data is None or data.startswith(("@", "$")):
         raise ValueError("its body is not in the command")
     return _parse_body(data, expands=expands)
 
 
 def _parse_body(data: str, *, expands: bool) -> dict[str, Any]:
-    """Parse a JSON body. If the shell `expands` variables in it, a value that holds one is unknown."""
+    """Parse a pasted JSON object, and repair common damage. Raise ValueError if it is still not one.
 
-    def known(value: Any) -> Any:
+    `expands` says that the shell fills in variables in it. A value that holds one is then marked as unknown.
+    """
+
+    def with_unknowns_marked(value: Any) -> Any:
         """Return the value with a marker in place of each text in which the shell would fill in a variable."""
         if isinstance(value, dict):
-            return {key: known(item) for key, item in value.items()}
+            return {key: with_unknowns_marked(item) for key, item in value.items()}
         if isinstance(value, list):
-            return [known(item) for item in value]
+            return [with_unknowns_marked(item) for item in value]
         return UNKNOWN if expands and isinstance(value, str) and _EXPANSION.search(value) else value
 
     # People leave a comma before a closing bracket, or put a variable in place of a number.
@@ -136,7 +148,7 @@ def _parse_body(data: str, *, expands: bool) -> dict[str, Any]:
     with suppress(json.JSONDecodeError):
         body = json.loads(mended, strict=False)
         if isinstance(body, dict):
-            return dict(known(body))
+            return dict(with_unknowns_marked(body))
     raise ValueError("its body is not valid JSON")
 
 
@@ -146,10 +158,14 @@ def _mend(match: re.Match[str]) -> str:
 
 
 def _bench(line: int, rest: str) -> FoundRequest | None:
-    """Return the load of a benchmark command, with the benchmark's own defaults. Raise ValueError for a bad number."""
+    """Return the load that a `vllm bench serve` command sends, or None if it has no flags.
+
+    `rest` is all of the paste after the program's name, which is on `line`. Raise ValueError if it cannot be read.
+    """
     words: list[str] = []
-    for word in _split(rest)[0]:
+    for word in _leading_command(rest)[0]:
         words += word.split("=", 1) if word.startswith("--") else [word]
+    # Each flag is paired with the next word. The added word gives the last flag one too.
     flags = {flag[2:].replace("_", "-"): value for flag, value in pairwise([*words, "--"]) if flag.startswith("--")}
     return _Benchmark(flags, FoundRequest(line)).read() if flags else None
 
@@ -162,7 +178,11 @@ class _Benchmark:
     found: FoundRequest
 
     def read(self) -> FoundRequest:
-        """Return the benchmark's request and workload, with a note on the flags that a scenario has no use for."""
+        """Convert the flags of `vllm bench serve`, or their defaults, into a scenario's request and workload.
+
+        Each flag is removed from `self.flags` as it is read, and those that remain are noted as left out. If both a
+        rate and a concurrency are given, only the concurrency is kept.
+        """
         found = self.found
         dataset = self.flags.pop("dataset-name", "random")
         if dataset != "random":
@@ -170,39 +190,45 @@ class _Benchmark:
                 f"the benchmark's {dataset} prompts are replaced by generated ones; set their lengths"
             )
         found.request = self._request()
-        total = self._number(1000, "num-prompts")
-        most = self._number(None, "max-concurrency")
-        rate = self._number(None, "request-rate")
-        if rate and not most:
+        total = self._take_number("num-prompts", default=1000)
+        max_concurrency = self._take_number("max-concurrency")
+        rate = self._take_number("request-rate")
+        if rate and not max_concurrency:
             found.workload = {"requests": total, "rate": rate}
         else:
-            found.workload = {"requests": total, "concurrency": min(most or total, total)}
+            found.workload = {"requests": total, "concurrency": min(max_concurrency or total, total)}
         unused = [f"--{name}" for name in self.flags if not _BENCH_IGNORED.fullmatch(name)]
-        if rate and most:
+        if rate and max_concurrency:
             unused.append("--request-rate")
         if unused:
             found.left_out.append(f"of the benchmark on line {found.line}: {', '.join(unused)}")
         return found
 
     def _request(self) -> dict[str, Any]:
-        """Return the scenario's `request` block: the API, the lengths and the sampling that the benchmark uses."""
-        length = self._number(1024, "random-input-len", "input-len")
-        prefix = self._number(0, "random-prefix-len")
-        ratio = self._number(0, "random-range-ratio")
+        """Return a scenario's `request` block with the API, the lengths and the sampling of `vllm bench serve`.
+
+        The benchmark draws each prompt's length from within --random-range-ratio of the input length, and adds its
+        prefix. Keys whose value is zero or the default API are left out.
+        """
+        length = self._take_number("random-input-len", "input-len", default=1024)
+        prefix = self._take_number("random-prefix-len", default=0)
+        ratio = self._take_number("random-range-ratio", default=0)
         shortest = int(length * (1 - ratio)) + prefix
         longest = int(length * (1 + ratio)) + prefix
-        output = self._number(128, "random-output-len", "output-len", "sharegpt-output-len", "hf-output-len")
+        output = self._take_number(
+            "random-output-len", "output-len", "sharegpt-output-len", "hf-output-len", default=128
+        )
         api = self._api()
-        given = {
+        keys = {
             "api": None if api == "completions" else api,
             "prompt_tokens": shortest if shortest == longest else {"min": max(shortest, 1), "max": longest},
             "shared_prefix": prefix,
             "max_tokens": None if api == "embeddings" else output,
         }
-        request = {name: value for name, value in given.items() if value}
+        request = {name: value for name, value in keys.items() if value}
         extra = self._extra_body()
         if api != "embeddings":
-            request["temperature"] = self._number(None, "temperature")
+            request["temperature"] = self._take_number("temperature")
         if extra:
             request["extra_body"] = extra
         self.found.cautions += _varied_output(request.get("max_tokens"), ratio)
@@ -218,11 +244,14 @@ class _Benchmark:
     def _extra_body(self) -> dict[str, Any]:
         """Return the fields that the benchmark adds to each request: its sampling flags, and its --extra-body."""
         given = sorted(_BENCH_SAMPLING & self.flags.keys())
-        sampling = {name.replace("-", "_"): self._number(None, name) for name in given}
+        sampling = {name.replace("-", "_"): self._take_number(name) for name in given}
         return sampling | _parse_body(self.flags.pop("extra-body", "{}"), expands=False)
 
-    def _number(self, default: float | None, *names: str) -> Any:
-        """Return the number of the first of these flags that is given, or `default` if it has no finite one."""
+    def _take_number(self, *names: str, default: float | None = None) -> Any:
+        """Remove the benchmark's flags with these names, and return the number of the first that is given.
+
+        Return `default` if none is given, or if its value is `inf`. Do so too, with a note, if it is not a number.
+        """
         given = [(name, self.flags.pop(name)) for name in names if name in self.flags]
         if not given:
             return default

@@ -39,23 +39,24 @@ class FoundRequest:
 
 
 def from_body(line: int, api: str, body: dict[str, Any]) -> FoundRequest:
-    """Convert the body of a request to `api`, which is completions, chat or embeddings.
+    """Convert the JSON body of a request on `line` of a paste into a scenario's `request` and `workload` blocks.
 
-    A field that the body lacks gets the API's default, and not crashladder's, since that is what the reporter sent.
+    `api` is completions, chat or embeddings. A field that the body lacks gets the API's default, and not crashladder's,
+    since that is what the reporter sent. Fields with no key of their own go under `extra_body`.
     """
     found = FoundRequest(line, model=body.get("model"))
-    given = {name: value for name, value in body.items() if name not in _DROPPED and value is not None}
+    fields = {name: value for name, value in body.items() if name not in _DROPPED and value is not None}
     prompt_key = {"chat": "messages", "embeddings": "input"}.get(api, "prompt")
-    _take_prompt(found, api, given.pop(prompt_key, UNKNOWN))
-    _remove_unknown(given, found)
+    _take_prompt(found, api, fields.pop(prompt_key, UNKNOWN))
+    _remove_unknown(fields, found)
     if api != "embeddings":
-        asked = given.pop("max_completion_tokens", given.pop("max_tokens", None))
+        max_tokens = fields.pop("max_completion_tokens", fields.pop("max_tokens", None))
         is_null = "max_tokens" in body and body["max_tokens"] is None
-        _set_max_tokens(found, asked, unlimited_if_unset=api == "chat" or is_null)
+        _set_max_tokens(found, max_tokens, unlimited_if_unset=api == "chat" or is_null)
         defaults = {"temperature": None, "ignore_eos": False, "stream": False}
-        found.request |= {name: given.pop(name, default) for name, default in defaults.items()}
-    if given:
-        found.request["extra_body"] = given
+        found.request |= {name: fields.pop(name, default) for name, default in defaults.items()}
+    if fields:
+        found.request["extra_body"] = fields
     return found
 
 
@@ -70,7 +71,11 @@ def _remove_unknown(fields: dict[str, Any], found: FoundRequest) -> None:
 
 
 def _set_max_tokens(found: FoundRequest, asked: Any, unlimited_if_unset: bool) -> None:
-    """Set the request's max_tokens to what was asked. Replace "no limit" and 0, which a scenario cannot send."""
+    """Set the max_tokens of the scenario's request to `asked`, the pasted value, which is None if there is none.
+
+    `unlimited_if_unset` says that the server would then generate without a limit. A scenario can send neither that nor
+    0, so these are replaced, with a caution.
+    """
     if asked is None and unlimited_if_unset:
         tokens = _UNLIMITED_TOKENS
         found.cautions.append(f"the request sets no max_tokens, and gets {tokens}; raise it for a long reply")
@@ -85,15 +90,19 @@ def _set_max_tokens(found: FoundRequest, asked: Any, unlimited_if_unset: bool) -
 
 
 def _take_prompt(found: FoundRequest, api: str, prompt: Any) -> None:
-    """Set the prompt or the messages. Several prompts become requests that are sent together."""
+    """Put a pasted body's prompt, or its chat messages, into the scenario's blocks in `found`.
+
+    A batch of prompts becomes that many concurrent requests, in a `mix` if they differ. A prompt that is unknown or too
+    long is left out with a note, and the scenario generates one.
+    """
     key = "messages" if api == "chat" else "prompt"
     prompts = prompt if _is_batch(prompt, api) else [prompt]
     distinct = list({repr(each): each for each in prompts}.values())
-    why_not = _why_unusable(distinct)
-    if api == "embeddings" or (api == "chat" and why_not):
+    why_unusable = _why_unusable(distinct)
+    if api == "embeddings" or (api == "chat" and why_unusable):  # otherwise `prompt` or `messages` implies the API
         found.request["api"] = api
-    if why_not:
-        found.left_out.append(f"the prompt of the request on line {found.line}, since {why_not}; one is generated")
+    if why_unusable:
+        found.left_out.append(f"the prompt of the request on line {found.line}, since {why_unusable}; one is generated")
     elif len(distinct) == 1:
         found.request[key] = distinct[0]
     else:
@@ -122,7 +131,10 @@ def _why_unusable(prompts: list[Any]) -> str | None:
 
 
 def api_among(urls: list[str]) -> str | None:
-    """Return the first API that one of the URLs names, or None. Raise ValueError if they name only unusable routes."""
+    """Return the first API that one of the URLs names: chat, completions or embeddings. Return None if none does.
+
+    Raise ValueError instead of that if one names a route of vLLM that a scenario cannot send to, such as /rerank.
+    """
     for url in urls:
         if api := api_of(url):
             return api

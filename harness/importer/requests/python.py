@@ -32,7 +32,11 @@ _MAKES_AN_ENGINE = re.compile(
 _ONLY_READS = re.compile(r"\.(?:get_|is_|has_)|tokenizer|config\.")
 _MOST_ENGINES = 8
 _OVER_HTTP = {"post", "request", "stream", "Request"}
-_OFFLINE = {"generate": ("completions", "prompt"), "chat": ("chat", "messages"), "embed": ("embeddings", "input")}
+_API_AND_PROMPT_KEY_BY_METHOD = {
+    "generate": ("completions", "prompt"),
+    "chat": ("chat", "messages"),
+    "embed": ("embeddings", "input"),
+}
 _PROMPT_KEYS = ("prompts", "prompt", "inputs", "messages", "prompt_token_ids")
 # What SamplingParams has unless it is told otherwise. A server would take its defaults from the model.
 _OFFLINE_DEFAULTS = {"temperature": 1.0, "max_tokens": 16}
@@ -43,14 +47,18 @@ _CONCURRENT = re.compile(r"\b(?:gather|ThreadPoolExecutor|Thread|create_task|Poo
 
 
 def read(text: str, problems: list[str]) -> list[FoundRequest]:
-    """Return the request of each call. Add to `problems` each call that sends one and cannot be read."""
+    """Return the request that each call in a paste's Python code sends. The code is followed, and never run.
+
+    If no call sends one, the last `SamplingParams(...)` stands for a request. Add to `problems` each call that cannot
+    be read, and each call of an offline engine that a scenario cannot repeat.
+    """
     is_offline = "LLM" in text or "SamplingParams" in text
-    engines = list(dict.fromkeys(_MAKES_AN_ENGINE.findall(text)))[:_MOST_ENGINES]
+    engine_variables = list(dict.fromkeys(_MAKES_AN_ENGINE.findall(text)))[:_MOST_ENGINES]
     # A function that is passed the engine usually calls it `llm`.
-    names = "|".join(map(re.escape, [*engines, "llm"]))
-    of_engine = re.compile(rf"(?<![\w./])(?:{names})\.[\w.]++\(") if engines else None
-    code = _code_blocks(text, [_SENDS, *filter(None, [of_engine])])
-    calls = _Calls(problems, is_offline, of_engine)
+    names = "|".join(map(re.escape, [*engine_variables, "llm"]))
+    engine_call = re.compile(rf"(?<![\w./])(?:{names})\.[\w.]++\(") if engine_variables else None
+    code = _code_blocks(text, [_SENDS, *filter(None, [engine_call])])
+    calls = _Calls(problems=problems, is_offline=is_offline, engine_call=engine_call)
     paste = Paste(budget=_BUDGET)
     try:
         program = statements.parse(code, paste)
@@ -63,21 +71,24 @@ def read(text: str, problems: list[str]) -> list[FoundRequest]:
         for number, line in program.damaged.items()
         if _STARTS_A_CALL.match(line)
     ]
-    found = calls.sent or calls.unsent[-1:]
+    found = calls.sent or calls.from_sampling_params[-1:]
     if any(statements.mentions(block, _CONCURRENT) for block in code):
         for each in found:
             each.cautions.append(MANY_TIMES)
     return found
 
 
-def _code_blocks(text: str, cues: list[re.Pattern[str]]) -> list[Block]:
-    """Return the blocks that have one of the cues, and those that may set their variables."""
-    every = list(blocks(text))
-    wanted: dict[int, Block] = {}
-    for at, block in enumerate(every):
-        if any(statements.mentions(block, cue) for cue in cues):
-            wanted |= {each.line: each for each in (*statements.setup_among(every[:at]), block)}
-    return [wanted[line] for line in sorted(wanted)]
+def _code_blocks(text: str, patterns: list[re.Pattern[str]]) -> list[Block]:
+    """Return, in order, the blocks of a paste that match one of `patterns`, and the few blocks before each.
+
+    The earlier blocks may set variables that the code uses.
+    """
+    all_blocks = list(blocks(text))
+    wanted_by_line: dict[int, Block] = {}
+    for at, block in enumerate(all_blocks):
+        if any(statements.mentions(block, pattern) for pattern in patterns):
+            wanted_by_line |= {each.line: each for each in (*statements.setup_among(all_blocks[:at]), block)}
+    return [wanted_by_line[line] for line in sorted(wanted_by_line)]
 
 
 @dataclass
@@ -86,14 +97,20 @@ class _Calls:
 
     problems: list[str]
     is_offline: bool
-    of_engine: re.Pattern[str] | None  # matches the start of a call of an offline engine's method
+    engine_call: re.Pattern[str] | None  # matches the start of a call of an offline engine's method
     sent: list[FoundRequest] = field(default_factory=list)
-    unsent: list[FoundRequest] = field(default_factory=list)  # SamplingParams, for when no call that uses them is read
+    from_sampling_params: list[FoundRequest] = field(default_factory=list)  # for when no call that uses them is read
 
     def visit(self, call: ast.Call, walker: Walker) -> None:
-        """Record the request of a call, if it sends one. Name any other call that may change the engine."""
+        """Record the request that one call in pasted Python code sends, if any. `walker` has the variables at the call.
+
+        A `SamplingParams(...)` is kept apart, in case no call that sends it is found. A request that cannot be read is
+        added to `self.problems`, and so is any other call of an offline engine's method that may change the engine.
+        """
         if name_of(call.func) == "SamplingParams":
-            self.unsent.append(_offline_request(call.lineno, "generate", {"sampling_params": walker.scope.value(call)}))
+            self.from_sampling_params.append(
+                _offline_request(call.lineno, "generate", {"sampling_params": walker.scope.value(call)})
+            )
             return
         try:
             found = self._request_of(call, walker.scope)
@@ -105,13 +122,16 @@ class _Calls:
             if walker.repeated:
                 found.cautions.append(MANY_TIMES)
             self.sent.append(found)
-        elif self.of_engine and not walker.untaken:
+        elif self.engine_call and not walker.untaken:
             called = f"{ast.unparse(call.func)}("
-            if self.of_engine.fullmatch(called) and not _ONLY_READS.search(called):
+            if self.engine_call.fullmatch(called) and not _ONLY_READS.search(called):
                 self.problems.append(f"the call {called}) on line {call.lineno}; the scenario only sends requests")
 
     def _request_of(self, call: ast.Call, scope: Scope) -> FoundRequest | None:
-        """Return the request that a call sends, or None if it sends none. Raise ValueError if it cannot be read."""
+        """Return the request that a Python call sends, or None if it sends none. Raise ValueError if it cannot be read.
+
+        It may be a call of an HTTP library, of the OpenAI client, or of a method of vLLM's offline `LLM`.
+        """
         method = name_of(call.func)
         if method in _OVER_HTTP:
             return _http_request(call, scope)
@@ -121,16 +141,20 @@ class _Calls:
             return _client_request(call, "/" + ast.unparse(call.func.value).replace(".", "/"), scope)
         if self.is_offline and method in {"score", "classify", "beam_search"}:
             raise ValueError(f"a scenario's request cannot stand for LLM.{method}")
-        if self.is_offline and method in _OFFLINE:
-            given = dict(zip(("prompts", "sampling_params"), map(scope.value, call.args), strict=False))
-            given |= scope.keywords(call)
-            if given.keys() & _PROMPT_KEYS and "max_new_tokens" not in given:  # or else it is another library's
-                return _offline_request(call.lineno, method, given)
+        if self.is_offline and method in _API_AND_PROMPT_KEY_BY_METHOD:
+            arguments = dict(zip(("prompts", "sampling_params"), map(scope.value, call.args), strict=False))
+            arguments |= scope.keywords(call)
+            if arguments.keys() & _PROMPT_KEYS and "max_new_tokens" not in arguments:  # vLLM has no such argument
+                return _offline_request(call.lineno, method, arguments)
         return None
 
 
 def _client_request(call: ast.Call, route: str, scope: Scope) -> FoundRequest | None:
-    """Return the request of a call of the OpenAI client. `route` has the names before its method, as a path."""
+    """Return the request of a call of the OpenAI client, or None if it is not for chat, completions or embeddings.
+
+    `route` has the names before the method as a path, such as `/client/chat/completions`. Raise ValueError if it is a
+    route of vLLM that a scenario cannot send to.
+    """
     if not (api := api_of(route)):
         refuse_other_route(route)
         return None
@@ -140,11 +164,16 @@ def _client_request(call: ast.Call, route: str, scope: Scope) -> FoundRequest | 
 
 
 def _http_request(call: ast.Call, scope: Scope) -> FoundRequest | None:
-    """Return the request of a call of an HTTP library, such as `requests.post`."""
-    given = scope.keywords(call)
-    placed = list(map(scope.value, call.args))
-    urls = [each for each in (*placed, given.get("url")) if isinstance(each, str)]
-    body = given.get("json", given.get("data", next((each for each in placed if isinstance(each, dict)), None)))
+    """Return the request of a call of an HTTP library, such as `requests.post`, or None if it is not for a model.
+
+    The API comes from the URL, or else from the body's keys. Raise ValueError if the URL names an API and the body is
+    not in the paste, or if it names a route that a scenario cannot send to.
+    """
+    keywords = scope.keywords(call)
+    positional = list(map(scope.value, call.args))
+    urls = [each for each in (*positional, keywords.get("url")) if isinstance(each, str)]
+    positional_body = next((each for each in positional if isinstance(each, dict)), None)
+    body = keywords.get("json", keywords.get("data", positional_body))
     api = api_among(urls)
     if not isinstance(body, dict):
         if api:
@@ -157,19 +186,28 @@ def _http_request(call: ast.Call, scope: Scope) -> FoundRequest | None:
     return None
 
 
-def _offline_request(line: int, method: str, given: dict[str, Any]) -> FoundRequest:
-    """Return the request that a server would get in place of a call of a method of `LLM` with these arguments."""
-    api, key = _OFFLINE[method]
-    prompts = next((given[name] for name in _PROMPT_KEYS if given.get(name)), UNKNOWN)
-    body = _sampling_fields(given.get("sampling_params") or {})
-    others = {name: given[name] for name in given if name not in {*_PROMPT_KEYS, *_NOT_OF_THE_REQUEST}}
-    body |= others if api == "chat" else dict.fromkeys(others, UNKNOWN)
+def _offline_request(line: int, method: str, arguments: dict[str, Any]) -> FoundRequest:
+    """Return the server request that stands for a call of `generate`, `chat` or `embed` on vLLM's offline `LLM`.
+
+    Its SamplingParams become fields of the body. Other arguments of `chat` do too. Those of the other methods are
+    marked as unknown, so that they are noted as left out.
+    """
+    api, prompt_key = _API_AND_PROMPT_KEY_BY_METHOD[method]
+    prompts = next((arguments[name] for name in _PROMPT_KEYS if arguments.get(name)), UNKNOWN)
+    body = _sampling_fields(arguments.get("sampling_params") or {})
+    other_arguments = {name: arguments[name] for name in arguments if name not in {*_PROMPT_KEYS, *_NOT_OF_THE_REQUEST}}
+    body |= other_arguments if api == "chat" else dict.fromkeys(other_arguments, UNKNOWN)
     defaults = {} if api == "embeddings" else _OFFLINE_DEFAULTS
-    return from_body(line, api, defaults | body | {key: prompts if api == "chat" else _plain(prompts)})
+    return from_body(
+        line, api, defaults | body | {prompt_key: prompts if api == "chat" else _unwrapped_prompts(prompts)}
+    )
 
 
 def _sampling_fields(sampling: Any) -> dict[str, Any]:
-    """Return the fields of a body that stand for a call's SamplingParams, or for a list of equal ones."""
+    """Return the fields of a request's body that stand for a call's SamplingParams, or for a list of equal ones.
+
+    For anything else, return one field that is marked as unknown, so that it is noted as left out.
+    """
     if isinstance(sampling, list) and all(each == sampling[0] for each in sampling):
         sampling = sampling[0]
     if not isinstance(sampling, dict):
@@ -180,8 +218,8 @@ def _sampling_fields(sampling: Any) -> dict[str, Any]:
     return fields
 
 
-def _plain(prompts: Any) -> Any:
+def _unwrapped_prompts(prompts: Any) -> Any:
     """Return prompts as text or token ids, where they are given as vLLM's TextPrompt or TokensPrompt."""
     if isinstance(prompts, dict):
         return next(iter(prompts.values())) if prompts.keys() in ({"prompt"}, {"prompt_token_ids"}) else UNKNOWN
-    return list(map(_plain, prompts)) if isinstance(prompts, list) else prompts
+    return list(map(_unwrapped_prompts, prompts)) if isinstance(prompts, list) else prompts
