@@ -62,7 +62,7 @@ class LimitSteps:
         old_sum = match(self._sums(old.passing), self._sums(old.point))
         if not old_sum or old_sum.total != old_sum.limit + 1:  # the failing side was not the first past a limit
             return new
-        new_sum = next((total for total in self._sums(new.point) if total.rule == old_sum.rule), None)
+        new_sum = next((each for each in self._sums(new.point) if each.rule == old_sum.rule), None)
         # Dropping a setting can raise a limit, and a longer request is no reduction.
         if not new_sum or new_sum.limit > old_sum.limit:
             return new

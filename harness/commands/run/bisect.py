@@ -35,33 +35,34 @@ _CONTROL_DEPTH = 5  # halvings for each boot of the control, which then answers 
 def bisect(runner: Runner, job: Job, planned: events.Planned, then: events.Planned | None = None) -> SearchResult:
     """Search a planned variant to its end, going on from whatever the journal has, and return what it found.
 
-    `then` is the search that follows, whose first servers may boot meanwhile.
+    `then` is the plan of the next variant, whose first servers may boot meanwhile. If nothing fails, but one server
+    died and the host was blamed, that server's probes are sent again before the answer is accepted.
     """
     state, variant = runner.state, planned.variant
     if state.has_reset_host(variant) and not job.options.risk_host_reset:
         reason = "the host rebooted during a probe, and going on may reboot it again; --resume --yes goes on"
         return unfinished_result(state, variant, reason)
-    probed = [state.boots[each.boot] for each in state.evidence[variant] if each.boot and each.number]
-    if planned.provisional and probed:  # a resumed search keeps the rungs that it had
-        planned = _plan_with_served_limit(job, variant, probed[0])
+    probed_boots = [state.boots[ended.boot] for ended in state.evidence[variant] if ended.boot and ended.number]
+    if planned.provisional and probed_boots:  # resumed: use the limits that its first server reported
+        planned = _plan_with_served_limit(job, variant, probed_boots[0])
     runner.record(planned)
     search = _Search(runner, job, planned, then)
     verdict = search.run()
     if verdict.conclusion == Conclusion.NO_FAILURE and search.replay_dead_server():
         verdict = search.run()
-    return _with_match(runner, job, search.planned, verdict, result_of(state, variant, verdict))
+    return _with_matching_limit(runner, job, search.planned, verdict, result_of(state, variant, verdict))
 
 
 class _Search:
     """Joins the search, which knows only positions, to the runner. All that has been seen is in the journal."""
 
-    def __init__(self, runner: Runner, job: Job, planned: events.Planned, then: events.Planned | None) -> None:
-        self._runner, self._job, self._then = runner, job, then
+    def __init__(self, runner: Runner, job: Job, planned: events.Planned, next_plan: events.Planned | None) -> None:
+        self._runner, self._job, self._next_plan = runner, job, next_plan
         self.planned = planned  # a provisional plan is replaced once the first server is up
         self._variant = planned.variant
-        # A resumed search gets its spare boots afresh.
-        allowed = max(planned.problem.spare_boots, runner.budget.boots or 0)
-        self._spare_boots = spare_boots_used(self._evidence()) + allowed
+        # Spare boots are those beyond what the rungs need. A resumed search gets a whole allowance of them again.
+        new_spare_boots = max(planned.problem.spare_boots, runner.budget.boots or 0)
+        self._spare_boots = spare_boots_used(self._evidence()) + new_spare_boots
 
     def run(self) -> Verdict:
         """Send what the search asks for, until it has a verdict."""
@@ -74,20 +75,29 @@ class _Search:
             self._carry_out(decision)
 
     def replay_dead_server(self) -> bool:
-        """If one server died and the host was blamed, send all that it got to another. Return True if there was one."""
+        """If exactly one server died and the host was blamed, send all of its probes again, to see if vLLM caused it.
+
+        Return True if they were sent. A death is ignored if the server was told to stop, or if another has lived
+        through the same probes. Nothing is sent if each probe needs a boot of its own, or if there is a `control`
+        check.
+        """
         probes = self._runner.state.searched(self._variant)
         deaths = [death for death in deaths_in(probes) if not death.cleared]
         if len(deaths) != 1 or self._evidence().axis.is_always_fresh or self._job.scenario.checks.control:
             return False
-        for old in (each.probe for each in probes if each.boot == deaths[0].boot):
-            again = old.model_copy(update={"purpose": Purpose.REPEAT, "idle": 0})
+        for old_probe in (sent.probe for sent in probes if sent.boot == deaths[0].boot):
+            again = old_probe.model_copy(update={"purpose": Purpose.REPEAT, "idle": 0})
             ended = self._runner.send(self._point(again.position), again, None, fresh=False)
             if not ended.outcome.server_survives:
                 break
         return True
 
     def _carry_out(self, probe: NextProbe) -> None:
-        """Send a probe, or else do what must come before it. The search is then asked again."""
+        """Send the probe that the search asks for, or else do what must come first. The search is then asked again.
+
+        A provisional plan first needs a server to report its limits. A `control` check first needs the output of the
+        same server without speculation. A scan sends the probes that follow too.
+        """
         runner, point = self._runner, self._point(probe.value, probe.span)
         if runner.room and self._evidence().needs_boot(probe):
             runner.expect(self._servers_after(probe))
@@ -106,23 +116,33 @@ class _Search:
             runner.send(point, self._to_journal(probe), reference, fresh=probe.fresh)
 
     def _may_be_plain(self, probe: NextProbe, point: Point) -> bool:
-        """Return True if the plainest prompt is to be tried for a probe. Should it pass, a new server is needed."""
+        """Return True if a probe should be sent with a prompt of one repeated token, which a report can easily post.
+
+        If that prompt passes, the real probe needs a new server. So this is done only where servers can be restarted.
+        """
         sent = self._runner.state.searched(self._variant)
         return self.planned.problem.can_restart and plain_prompt.can_take_the_place_of(probe, point, sent)
 
     def _scan_from(self, first: NextProbe) -> None:
-        """Send a probe of a scan and those that follow it, until one gives the search something to decide."""
+        """Send one probe of a scan and those that follow it, without asking the search in between.
+
+        It stops at the first that neither passes nor is a rejected value. A witness, which checks that the server has
+        survived the probe before it, is skipped after a rejection.
+        """
         following = scan.following(self._evidence(), first)
         last = self._send(first)
         for probe in following:
             is_rejected = last.outcome.status == Status.REJECTED and last.probe.purpose != Purpose.WITNESS
             if last.outcome.status != Status.PASS and not is_rejected:
                 return
-            if not (is_rejected and probe.purpose == Purpose.WITNESS):  # only a pass needs one
+            if not (is_rejected and probe.purpose == Purpose.WITNESS):  # only a pass needs a witness
                 last = self._send(probe)
 
     def _run_control(self, needed: int) -> None:
-        """Record the control's output at one position and, while its server is up, at those that may come next."""
+        """Journal the output of the control, which is the same server without speculation, at the position `needed`.
+
+        While that server is up, also get its output at the positions that the search may ask for next, to save boots.
+        """
         runner, variant = self._runner, self._variant
         evidence = read_evidence(self.planned.problem, runner.state.scored_probes(variant), live=False)
         for position in [needed, *_next_on_same_server(evidence)]:
@@ -132,13 +152,19 @@ class _Search:
                 runner.record(events.Compared(variant=variant, position=position, reference=reference or {}))
 
     def _servers_after(self, probe: NextProbe) -> list[Server]:
-        """Return the servers that may be wanted after the one for a probe."""
-        state, planned, then = self._runner.state, self.planned, self._then
-        found = (planned.position(parts.result.fails_at) for parts in state.findings.values())
-        others = Neighbours(tuple(each for each in found if each is not None), then.problem if then else None)
+        """Return the servers that may be wanted after the one for this probe, so that they can boot as spares.
+
+        The guess uses where the earlier variants began to fail, and may include the first servers of the next variant.
+        """
+        state, planned, next_plan = self._runner.state, self.planned, self._next_plan
+        first_failing = (planned.position(parts.result.fails_at) for parts in state.findings.values())
+        other_searches = Neighbours(
+            edges=tuple(position for position in first_failing if position is not None),
+            then=next_plan.problem if next_plan else None,
+        )
         servers = []
-        for spare in ahead(self._evidence(), probe, self._runner.room, others):
-            its_plan = then if then and spare.is_for_next_search else planned
+        for spare in ahead(self._evidence(), probe, self._runner.room, other_searches):
+            its_plan = next_plan if next_plan and spare.is_for_next_search else planned
             servers.append(point_at(self._job.scenario, its_plan, spare.value).server)
         return servers
 
@@ -171,7 +197,11 @@ class _Search:
 
 
 def _next_on_same_server(evidence: Evidence) -> Sequence[int]:
-    """Return the positions that midpoint bisection may soon want, if one control server can answer for them all."""
+    """Return the positions that bisection may ask for soon, so that one boot of the control can answer for them all.
+
+    These are the next few midpoints of each boundary, or the rungs if there are none. If the axis is a setting of the
+    server, each position needs its own boot, so nothing is returned.
+    """
     if evidence.axis.sets_up_server:
         return []
     brackets = (sorted((edge.passes_at, edge.fails_at)) for edge in evidence.values.edges)
@@ -179,7 +209,7 @@ def _next_on_same_server(evidence: Evidence) -> Sequence[int]:
 
 
 def _midpoints(low: int, high: int, depth: int) -> list[int]:
-    """Return every value that midpoint bisection may try in its next `depth` probes."""
+    """Return every value between `low` and `high` that bisection at the midpoint may try in its next `depth` probes."""
     if high - low < 2 or not depth:
         return []
     middle = low + round((high - low) / 2)
@@ -194,22 +224,30 @@ def _plan_with_served_limit(job: Job, variant: int, boot: BootRecord) -> events.
     return plan(job, variant, boot.resolved)
 
 
-def _with_match(
+def _with_matching_limit(
     runner: Runner, job: Job, planned: events.Planned, verdict: Verdict, finding: SearchResult
 ) -> SearchResult:
-    """Name the limit that an exact boundary lies at, where that limit was not one of the hints."""
+    """Return the finding with `matches` set to the limit that its boundary lies at, if it does not name one yet.
+
+    A limit matches if a sum of the request's lengths is within it at the passing value, and over it at the failing
+    value next to that. This needs an exact boundary on an axis of numbers, and a server that was probed on each side.
+    """
     state, passes, fails = runner.state, verdict.passes_at, verdict.fails_at
     if finding.matches or finding.conclusion == Conclusion.INCONCLUSIVE or not job.options.config_hints:
         return finding
     if planned.listed or passes is None or fails is None or abs(fails - passes) > 1:
         return finding
     # On a server axis the two sides have different servers, whose sizes may differ.
-    boots = {each.probe.position: each.boot for each in state.evidence[planned.variant] if each.boot and each.number}
-    if not {passes, fails} <= boots.keys():
+    boot_by_position = {
+        ended.probe.position: ended.boot for ended in state.evidence[planned.variant] if ended.boot and ended.number
+    }
+    if not {passes, fails} <= boot_by_position.keys():
         return finding
 
     def sums_at(position: int) -> list[Sum]:
-        return all_sums(job.configs, point_at(job.scenario, planned, position), state.boots[boots[position]].resolved)
+        return all_sums(
+            job.configs, point_at(job.scenario, planned, position), state.boots[boot_by_position[position]].resolved
+        )
 
-    found = match(sums_at(passes), sums_at(fails))
-    return finding.model_copy(update={"matches": str(found)}) if found else finding
+    crossed = match(sums_at(passes), sums_at(fails))
+    return finding.model_copy(update={"matches": str(crossed)}) if crossed else finding

@@ -22,22 +22,23 @@ def builds_of_ladder(runner: Runner, job: Job) -> BuildRange | None:
         return None
     job.catalog.compare_as_of(datetime.fromisoformat(runner.state.started.time))
     # The journal goes by positions in this list, so it must not follow a branch that has moved since.
-    if saved := next(iter(runner.state.plans.values()), None):
-        return BuildRange(saved.listed or [], saved.problem.rungs)
-    span = job.catalog.between(job.scenario.ladder[versions.AXIS], axes.servers(job.scenario)[0], runner.say)
-    if span.note:
-        runner.record(events.Noted(text=span.note))
-    first, last = (job.catalog.described(name).name for name in (span.names[0], span.names[-1]))
-    runner.say(f"the ladder has {count_of(len(span.names), 'build')}, from {first} to {last}")
-    return span
+    if saved_plan := next(iter(runner.state.plans.values()), None):
+        return BuildRange(saved_plan.listed or [], saved_plan.problem.rungs)
+    builds = job.catalog.between(job.scenario.ladder[versions.AXIS], axes.servers(job.scenario)[0], runner.say)
+    if builds.note:
+        runner.record(events.Noted(text=builds.note))
+    first, last = (job.catalog.described(name).name for name in (builds.names[0], builds.names[-1]))
+    runner.say(f"the ladder has {count_of(len(builds.names), 'build')}, from {first} to {last}")
+    return builds
 
 
 def turn_of(
     state: RunState, job: Job, planned: events.Planned, finding: SearchResult, *, is_doubted: bool
 ) -> Turn | None:
-    """Return the builds on each side of the place where a ladder over `vllm` changes, if the search has found one.
+    """Return the two builds between which a ladder over `vllm` turns from passing to failing, or the other way.
 
-    `is_doubted` says that the later build is not shown to have a fix.
+    Return None on any other axis, or if the search found no such place. The turn is "unanswered" if no build passed, or
+    if `is_doubted`, which says that the later build is not shown to have a fix.
     """
     if finding.axis != versions.AXIS or not (sides := _sides(state, planned, finding)):
         return None
@@ -56,11 +57,15 @@ def turn_of(
 
 
 def _sides(state: RunState, planned: events.Planned, finding: SearchResult) -> tuple[int, int] | None:
-    """Return the positions of the failing build and of the nearest one that passes, or that no longer starts."""
+    """Return the positions in the ladder of the failing build and of the nearest one that passes, in that order.
+
+    If every build that ran fails, the second is the nearest later build that does not start. Return None if there is no
+    such pair.
+    """
     fails, passes = planned.position(finding.fails_at), planned.position(finding.passes_at)
     if fails is None or finding.conclusion not in {Conclusion.BOUNDARY, Conclusion.FLAKY, Conclusion.ALWAYS_FAILS}:
         return None
     if passes is None and finding.conclusion == Conclusion.ALWAYS_FAILS:
         evidence = read_evidence(planned.problem, state.scored_probes(planned.variant), live=False)
-        passes = evidence.values.first_blocked_beyond(1)
+        passes = evidence.values.first_blocked_beyond(direction=1)
     return None if passes is None else (fails, passes)

@@ -67,34 +67,41 @@ def run_with(
 
 
 def _run_all(runner: Runner, job: Job) -> None:
-    """Bisect each variant, follow up its failure, and ask the vLLM behind each finding about its environment."""
+    """Bisect each variant, and follow up each failure.
+
+    Then collect the environment (versions and hardware) of the server behind each finding, for the report. That is
+    skipped under --git-bisect.
+    """
     state = runner.state
     _record_warnings(runner, job)
     _bisect_all(runner, job)
     follow_up_all(runner, job)
-    for parts in state.findings.values():
-        if parts.result.boot and not job.options.git_bisect:
-            boot = state.boots[parts.result.boot]
+    for finding in state.findings.values():
+        if finding.result.boot and not job.options.git_bisect:
+            boot = state.boots[finding.result.boot]
             point = point_at(job.scenario, state.plans[boot.probe.variant], boot.probe.position)
             runner.collect_environment(boot, point.server)
 
 
 def _record_warnings(runner: Runner, job: Job) -> None:
-    """Journal what `crashladder check` would say."""
+    """Journal the notes and warnings of `crashladder check`, so that the report has them."""
     check = check_scenario(job.scenario, job.runtime, job.catalog, job.configs, runner.redactor)
     unread = [f"could not read the limits in the config of {model}: {why}" for model, why in check.unread.items()]
     masked = [MASKED] if runner.state.started.masked_request else []
     for note in job.notes + unread + masked:
         runner.record(events.Noted(text=note))
     for warning in check.warnings:
-        if warning.code == UNKNOWN_FLAG:  # a report has the server's own answer
+        if warning.code == UNKNOWN_FLAG:  # only shown now, since the server's start will prove it right or wrong
             runner.advise(str(warning))
         else:
             runner.record(events.Noted(text=str(warning), warning=True))
 
 
 def _bisect_all(runner: Runner, job: Job) -> None:
-    """Bisect each variant that has no answer yet, or less of one than is now asked for."""
+    """Bisect each variant, and journal its result. Under --git-bisect, stop at the first variant that fails.
+
+    A resumed run skips the variants that are finished, unless the options now ask for a more exact answer.
+    """
     state = runner.state
     builds = builds_of_ladder(runner, job)
     plans = [
@@ -104,20 +111,21 @@ def _bisect_all(runner: Runner, job: Job) -> None:
     ]
     for planned in plans:
         _download_for(runner, job, planned)
-    for planned, then in zip_longest(plans, plans[1:]):
-        concluded = _cross_checked(runner, job, planned, bisect(runner, job, planned, then))
+    for planned, next_plan in zip_longest(plans, plans[1:]):
+        concluded = _cross_checked(runner, job, planned, bisect(runner, job, planned, next_plan))
         runner.record(concluded)
         if concluded.result.failure and job.options.git_bisect:
             break
 
 
 def _download_for(runner: Runner, job: Job, planned: events.Planned) -> None:
-    """Get what a search's servers need now, so that nothing is found missing hours in."""
+    """Download and install what a search's servers need now, so that nothing is found missing hours later."""
     problem = planned.problem
     # Listed settings of the server may each need another download. Of a list of versions, most are never needed.
     needs_each = planned.listed and problem.needs_boot and not problem.versions
-    for rung in problem.rungs if needs_each else problem.rungs[-1:]:
-        runner.obstacle(point_at(job.scenario, planned, rung).server)
+    rungs = problem.rungs if needs_each else problem.rungs[-1:]
+    for rung in rungs:
+        runner.obstacle(point_at(job.scenario, planned, rung).server)  # this downloads and installs
 
 
 def _asks_for_more(options: Options, result: SearchResult) -> bool:
@@ -126,7 +134,11 @@ def _asks_for_more(options: Options, result: SearchResult) -> bool:
 
 
 def _cross_checked(runner: Runner, job: Job, planned: events.Planned, result: SearchResult) -> events.Concluded:
-    """Check that a failure is not the model's own, that one which has gone is fixed, and what `expect` says."""
+    """Check a search's result in three ways, and return the event that concludes the variant.
+
+    A failed check of the output must not be the model's own weakness. A failure that has gone must really be fixed, and
+    `objection` says why it is not shown to be. Last, the result is compared with the scenario's `expect`.
+    """
     state, variant = runner.state, planned.variant
     without_speculation = None
     if case := case_of(state, variant, result):
@@ -139,6 +151,6 @@ def _cross_checked(runner: Runner, job: Job, planned: events.Planned, result: Se
         objection=objection,
         fix_doubt=reasons.worded(objection) if objection else None,
         as_expected=None if unexpected is None else not unexpected,
-        unexpected=[reasons.unexpected(each) for each in unexpected or ()],
+        unexpected=[reasons.unexpected(mismatch) for mismatch in unexpected or ()],
     )
     return events.Concluded(variant=variant, result=result, checks=checks)

@@ -32,23 +32,29 @@ _RELATED = {*DEVICE_FAULTS, Kind.NATIVE_ABORT, Kind.PYTHON_EXCEPTION}
 
 
 def diagnose(retester: Retester, original: Failure) -> Diagnosis:
-    """Look for the true frame of a failure, and then for its kernel if it is a CUDA fault that no log has named."""
-    found = _with_blocking_launches(retester, original)
-    if original.kernel or found.kernel or not _is_cuda_fault(original):
-        return found
+    """Repeat a failure to learn the line of Python that caused it and, for a CUDA fault, the kernel.
+
+    The first try uses blocking launches. A second, with a core dump, is made only if no log has named the kernel yet.
+    """
+    diagnosis = _with_blocking_launches(retester, original)
+    if original.kernel or diagnosis.kernel or not _is_cuda_fault(original):
+        return diagnosis
     dump = _with_core_dump(retester)
     kernel = dump.failure.kernel if dump.failure and dump.effect == Effect.SAME_FAILURE else None
-    return found.model_copy(update={"core_dump": dump, "kernel": kernel})
+    return diagnosis.model_copy(update={"core_dump": dump, "kernel": kernel})
 
 
 def _with_blocking_launches(retester: Retester, original: Failure) -> Diagnosis:
-    """Send the failing probe to a server with blocking launches and eager mode, and compare the two failures."""
+    """Send the failing probe to a server in eager mode that waits for each kernel, and compare the two failures.
+
+    A GPU error is then raised where it happens. So if the failure is the same fault, its frame is the true one.
+    """
     case = retester.case
-    found = retester.retest("diagnosis", _SYNCHRONOUS, boots=min(case.boots, _MOST_BOOTS))
-    failure = found.failure
-    related = _is_related(found, original)
+    retest = retester.retest("diagnosis", _SYNCHRONOUS, boots=min(case.boots, _MOST_BOOTS))
+    failure = retest.failure
+    related = _is_related(retest, original)
     return Diagnosis(
-        **dict(found) | {"failure": failure and failure.model_copy(update={"asynchronous": False})},
+        **dict(retest) | {"failure": failure and failure.model_copy(update={"asynchronous": False})},
         true_frame=related and bool(failure and failure.function),
         kernel=failure.kernel if failure and related else None,
         was_eager=retester.point(case.failing, {}).server.args.get("enforce-eager") is True,
@@ -56,11 +62,11 @@ def _with_blocking_launches(retester: Retester, original: Failure) -> Diagnosis:
     )
 
 
-def _is_related(found: Retest, original: Failure) -> bool:
+def _is_related(retest: Retest, original: Failure) -> bool:
     """Return True if a request failed as it did before, or as the same fault may show in eager mode."""
-    if found.failure is None or found.effect == Effect.UNTESTED:
+    if retest.failure is None or retest.effect == Effect.UNTESTED:
         return False
-    return found.effect == Effect.SAME_FAILURE or {original.kind, found.failure.kind} <= _RELATED
+    return retest.effect == Effect.SAME_FAILURE or {original.kind, retest.failure.kind} <= _RELATED
 
 
 def _with_core_dump(retester: Retester) -> Retest:

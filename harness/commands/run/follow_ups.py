@@ -17,69 +17,80 @@ from harness.runner.runner import Runner
 
 
 def follow_up_all(runner: Runner, job: Job) -> None:
-    """Follow up each variant. If a limit ends the run first, journal what was dropped."""
+    """Do the follow-ups of each variant that failed, such as --diagnose and --minimize.
+
+    A failure that reset the host is skipped, unless the user accepts that risk. If a limit ends the run first, journal
+    for each remaining variant what was not done, and raise the error again.
+    """
     state = runner.state
-    failed = [variant for variant, parts in state.findings.items() if parts.result.failure]
-    left = [variant for variant in failed if job.options.risk_host_reset or not state.has_reset_host(variant)]
+    failed = [variant for variant, finding in state.findings.items() if finding.result.failure]
+    waiting = [variant for variant in failed if job.options.risk_host_reset or not state.has_reset_host(variant)]
     try:
-        while left:
-            _follow_up(runner, job, left[0])
-            if state.findings[left[0]].dropped:
-                runner.record(events.Dropped(variant=left[0], what=None))
-            left.pop(0)
+        while waiting:
+            _follow_up(runner, job, waiting[0])
+            if state.findings[waiting[0]].dropped:  # an earlier try had to drop some, and they are done now
+                runner.record(events.Dropped(variant=waiting[0], what=None))
+            waiting.pop(0)
     except (LimitReachedError, TimeIsUp) as error:
         limit = str(error) or "--max-time was reached"
-        for variant in left:
+        for variant in waiting:
             if undone := _not_done(job, state.findings[variant].follow_ups):
                 runner.record(events.Dropped(variant=variant, what=f"{' and '.join(undone)}, since {limit}"))
         raise
 
 
 def _not_done(job: Job, done: FollowUps) -> list[str]:
-    """Name the follow-ups that a failure is to have, and lacks."""
-    is_left = {
+    """Name the follow-ups that a failure should get in this job, and that are not among those `done`."""
+    is_missing = {
         "shrinking the replay": job.scenario.workload.replay and not done.shrunk,
         "trying generated text": done.shrunk and not done.shrunk.generated,
         "--diagnose": job.options.diagnose and not done.diagnosis,
         "--minimize": job.options.minimize and not (done.minimized and done.minimized.complete),
     }
-    return [name for name, left in is_left.items() if left]
+    return [name for name, missing in is_missing.items() if missing]
 
 
 def _follow_up(runner: Runner, job: Job, variant: int) -> None:
-    """Do the follow-ups of a variant that failed."""
-    options, parts = job.options, runner.state.findings[variant]
+    """Do the follow-ups of a variant that failed, and journal each result.
+
+    A replayed file is shrunk to the fewest requests that fail, and those are tried with generated text. Then come
+    --diagnose and --minimize, if they were asked for.
+    """
+    options, finding = job.options, runner.state.findings[variant]
 
     def record(results: FollowUps) -> None:
         runner.record(events.FollowedUp(variant=variant, results=results))
 
     def retester() -> Retester:
         """Return a retester of the case as it is now. Shrinking its replay changes it."""
-        case = case_of(runner.state, variant, parts.result)
+        case = case_of(runner.state, variant, finding.result)
         assert case is not None
         return Retester(runner, job.scenario, case)
 
     def redo(follow_up: Callable[[], FollowUps], *, is_saved: bool) -> None:
-        """Run a follow-up. A result that is saved already stands, unless it was cut short or new probes were sent."""
-        sent = len(runner.state.ended_probes)
+        """Run a follow-up, and journal its result if that may be new.
+
+        If one `is_saved` already, it is replaced only if a limit had cut it short, or if new probes were sent.
+        """
+        probes_before = len(runner.state.ended_probes)
         results = follow_up()
-        if not is_saved or parts.dropped or len(runner.state.ended_probes) > sent:
+        if not is_saved or finding.dropped or len(runner.state.ended_probes) > probes_before:
             record(results)
 
-    whole = retester()
-    is_replay = whole.point(whole.case.failing, {}).workload.replay
-    if is_replay and not (parts.follow_ups.shrunk or whole.case.at_boot or options.git_bisect):
-        record(FollowUps(shrunk=shrink(runner, whole)))
-    small = retester()
-    if (shrunk := parts.follow_ups.shrunk) and not shrunk.generated:
-        record(FollowUps(shrunk=shrunk.model_copy(update={"generated": try_generated(runner, small)})))
+    before_shrinking = retester()
+    is_replay = before_shrinking.point(before_shrinking.case.failing, {}).workload.replay
+    if is_replay and not (finding.follow_ups.shrunk or before_shrinking.case.at_boot or options.git_bisect):
+        record(FollowUps(shrunk=shrink(runner, before_shrinking)))
+    after_shrinking = retester()
+    if (shrunk := finding.follow_ups.shrunk) and not shrunk.generated:
+        record(FollowUps(shrunk=shrunk.model_copy(update={"generated": try_generated(runner, after_shrinking)})))
     if options.diagnose:
-        is_saved = parts.follow_ups.diagnosis is not None
-        redo(lambda: FollowUps(diagnosis=diagnose(small, small.case.failure)), is_saved=is_saved)
+        is_saved = finding.follow_ups.diagnosis is not None
+        redo(lambda: FollowUps(diagnosis=diagnose(after_shrinking, after_shrinking.case.failure)), is_saved=is_saved)
     if options.minimize:
-        minimizer = Minimizer(runner, job, small, parts.result)
+        minimizer = Minimizer(runner, job, after_shrinking, finding.result)
         try:
-            redo(lambda: FollowUps(minimized=minimizer.run()), is_saved=parts.follow_ups.minimized is not None)
-        except (LimitReachedError, TimeIsUp):  # its boots have been paid for
+            redo(lambda: FollowUps(minimized=minimizer.run()), is_saved=finding.follow_ups.minimized is not None)
+        except (LimitReachedError, TimeIsUp):  # keep what its boots have shown so far
             record(FollowUps(minimized=minimizer.so_far()))
             raise

@@ -19,7 +19,10 @@ _LABEL = "generated text"
 
 
 def try_generated(runner: Runner, retester: Retester) -> Generated:
-    """Send the lookalikes of the requests that a case replays to a fresh server, and return what became of them."""
+    """Send a case's replayed requests to a new server with generated text in place of the real, and return the result.
+
+    The real text may be private. If the copies fail in the same way, a report can post them.
+    """
     case = retester.case
     point = retester.point(case.failing, {})
     where = {name: getattr(case.failing, name) for name in ("position", "value", "seed")}
@@ -34,10 +37,11 @@ def try_generated(runner: Runner, retester: Retester) -> Generated:
     with tempfile.TemporaryDirectory(prefix="crashladder-") as folder:
         file = Path(folder, "generated.jsonl")
         file.write_text(_on_their_lines(requests), encoding="utf-8")
-        found = retester.retest(_LABEL, {"replay": str(file)}, should_fail=True)
-    if found.failure and Bug(case.failure).is_raised_like(found.failure):
-        found = found.model_copy(update={"effect": Effect.SAME_FAILURE})
-    return Generated(**dict(found), requests=list(requests.values()))
+        retest = retester.retest(_LABEL, {"replay": str(file)}, should_fail=True)
+    # The error's message may quote the text, so the same exception from the same line counts as the same failure.
+    if retest.failure and Bug(case.failure).is_raised_like(retest.failure):
+        retest = retest.model_copy(update={"effect": Effect.SAME_FAILURE})
+    return Generated(**dict(retest), requests=list(requests.values()))
 
 
 def _on_their_lines(requests: dict[int, Data]) -> str:

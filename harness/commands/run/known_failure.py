@@ -26,7 +26,11 @@ _SOME_REQUESTS, _BOTH_FAILED, _ONE_FAILED = (3, 7), (2, 0), (1, 0)
 
 
 def known_failure(planned: Planned, job: Job, last: Finding | None) -> KnownFailure | None:
-    """Return where a failure is known to have been and the passes that clear it, or None if `repeats` are enough."""
+    """Return where a variant is known to fail, and how many passes there would show that the failure is gone.
+
+    That is known from `last`, the previous run's finding, or else from `expect`. Under --git-bisect, and on a ladder
+    over `vllm`, a failure is assumed. Return None if none is known, or if the scenario's `repeats` are enough.
+    """
     variant = axes.variants(job.scenario)[planned.variant]
     expected = [item for item in relevant_to(variant, job.expect) if expects_failure(item)]
     needed: Clearance | None
@@ -35,7 +39,7 @@ def known_failure(planned: Planned, job: Job, last: Finding | None) -> KnownFail
     elif expected or job.options.git_bisect or job.scenario.axis == versions.AXIS:
         patterns = [job.scenario.look_for, *(item.failure for item in expected)]
         conclusions = {item.conclusion for item in expected}
-        needed, values = _assumed(patterns, conclusions, job), expected_failing_points(expected)
+        needed, values = _assumed_clearance(patterns, conclusions, job), expected_failing_points(expected)
     else:
         return None
     if needed is None:
@@ -52,15 +56,21 @@ def _first_position(planned: Planned, values: Iterable[Any]) -> int:
     return rungs[-1]
 
 
-def _assumed(patterns: list[FailurePattern | None], conclusions: set[str | None], job: Job) -> Clearance | None:
-    """Return the clearance for a failure whose rate has not been measured."""
-    said = {_may_vary(pattern) for pattern in patterns if pattern} - {None}
+def _assumed_clearance(
+    patterns: list[FailurePattern | None], conclusions: set[str | None], job: Job
+) -> Clearance | None:
+    """Return how many passes, on how many boots, show that a failure is gone when its rate has not been measured.
+
+    `patterns` and `conclusions` are what the scenario says of the failure. One that may differ from boot to boot needs
+    several boots, and a flaky one needs many passes on one. Return None for any other.
+    """
+    answers = {_may_vary(pattern) for pattern in patterns if pattern} - {None}
     # Where no pattern says, a failure on a GPU may vary, and --git-bisect cannot afford a wrong `good`.
-    may_vary = any(said) if said else bool(job.gpus or job.options.git_bisect)
+    may_vary = any(answers) if answers else bool(job.gpus or job.options.git_bisect)
     if may_vary or Conclusion.BAND in conclusions:
-        return clearance(_BOTH_FAILED, _BOTH_FAILED, steady=False)
+        return clearance(requests=_BOTH_FAILED, boots=_BOTH_FAILED, steady=False)
     if Conclusion.FLAKY in conclusions or job.options.git_bisect:
-        return clearance(_SOME_REQUESTS, _ONE_FAILED, steady=True)
+        return clearance(requests=_SOME_REQUESTS, boots=_ONE_FAILED, steady=True)
     return None
 
 

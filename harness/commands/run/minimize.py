@@ -32,43 +32,53 @@ class Minimizer:
         self._tester = Tester(runner, retester, first_candidate(retester), boots_alone=retester.case.boots)
         self._server = self._tester.best.point.server
         self._settings = settings.settings_of(self._server)
-        self._controls: dict[str, Retest] = {}
-        self._without: dict[ServerSetting, Retest] = {}  # what became of the failure without each setting
+        self._controls: dict[str, Retest] = {}  # what became of the failure under each workaround, by its name
+        self._tests_without: dict[ServerSetting, Retest] = {}  # what became of the failure without each setting
 
     def run(self) -> Minimized:
-        """Try every workaround and every setting."""
+        """Try the failure under each usual workaround, and without each setting of the server. Return what happened.
+
+        A setting is not tested if it is unsafe to leave out, or if a workaround that leaves it out has already changed
+        the outcome.
+        """
         for setting in self._settings:
             if reason := settings.why_kept(setting, self._job, self._runner.gpus):
-                self._without[setting] = Retest(effect=Effect.UNTESTED, detail=reason)
+                self._tests_without[setting] = Retest(effect=Effect.UNTESTED, detail=reason)
         for name, changes in _controls(self._server, self._finding):
             self._controls[name] = self._retester.retest(name, changes)
         for name, setting in _LEAVES_OUT.items():
             if name in self._controls and self._controls[name].effect != Effect.SAME_FAILURE:
-                self._without[setting] = self._controls[name]
-        untried = [setting for setting in self._settings if setting not in self._without]
-        self._without |= settings.drop(Reducer(self._tester), untried)
-        # Only the keys inside `speculative` can go without a test of their own.
-        gone = self._without.get(_SPECULATION, Retest(effect=Effect.UNTESTED))
-        return self._result(gone, "kept, since the ladder varies it, or another setting needs it", complete=True)
+                self._tests_without[setting] = self._controls[name]
+        untried = [setting for setting in self._settings if setting not in self._tests_without]
+        self._tests_without |= settings.drop(Reducer(self._tester), untried)
+        # A key inside `speculative` goes with the whole block, and then gets the result of that test.
+        without_speculation = self._tests_without.get(_SPECULATION, Retest(effect=Effect.UNTESTED))
+        return self._result(
+            without_speculation, "kept, since the ladder varies it, or another setting needs it", complete=True
+        )
 
     def so_far(self) -> Minimized:
-        """Return what is known when a limit has ended the run."""
-        tried = {found.name: found for _, found in self._tester.tried}
+        """Return an incomplete result from the tests that were done before a limit ended the run."""
+        tried = {test.name: test for _, test in self._tester.tried}
         for setting in self._settings:
-            if found := tried.get(setting.label_without):
-                self._without.setdefault(setting, Retest(**{key: value for key, value in found if key != "name"}))
+            if test := tried.get(setting.label_without):
+                self._tests_without.setdefault(setting, Retest(**{key: value for key, value in test if key != "name"}))
         return self._result(Retest(effect=Effect.SAME_FAILURE), "the run reached its limit first", complete=False)
 
-    def _result(self, gone: Retest, why_kept: str, *, complete: bool) -> Minimized:
-        """Return the table. A setting with no test of its own gets `gone` if it was dropped, and else `why_kept`."""
+    def _result(self, if_dropped: Retest, why_kept: str, *, complete: bool) -> Minimized:
+        """Return the result of --minimize: a row for each workaround and setting, and the smallest scenario that fails.
+
+        A setting that has no test of its own gets the result `if_dropped` if the smallest server no longer has it.
+        Otherwise it is marked as untested, for the reason `why_kept`.
+        """
         remaining = settings.settings_of(self._tester.best.point.server)
         kept = Retest(effect=Effect.UNTESTED, detail=why_kept)
         rows = []
         for setting in self._settings:
-            found = self._without.get(setting, kept if setting in remaining else gone)
-            rows.append(Setting(name=setting.name, **dict(found)))
+            test = self._tests_without.get(setting, kept if setting in remaining else if_dropped)
+            rows.append(Setting(name=setting.name, **dict(test)))
         return Minimized(
-            controls=[Setting(name=name, **dict(found)) for name, found in self._controls.items()],
+            controls=[Setting(name=name, **dict(test)) for name, test in self._controls.items()],
             settings=rows,
             scenario=self._smallest_scenario(),
             complete=complete,
@@ -99,7 +109,10 @@ def _controls(server: Server, finding: SearchResult) -> Iterator[tuple[str, dict
 
 
 def _other_model_runners(server: Server, finding: SearchResult) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Yield the name and the settings of each model runner that vLLM has, and that the server is not known to use."""
+    """Yield the name and the settings of each of vLLM's model runners, V1 and V2, that the server is not known to use.
+
+    Nothing is yielded for a release that has only one.
+    """
     if builds.of_version(finding.resolved.get("vllm")).surely_does(Behaviour.ONE_RUNNER):
         return
     for name, value in (("V1", "0"), ("V2", "1")):

@@ -15,9 +15,11 @@ _EASY_TOKENS = 200  # room for a template, a needle and the question
 
 
 def against_model_baseline(job: Job, retester: Retester, finding: SearchResult) -> tuple[SearchResult, Effect | None]:
-    """Return a search's result, and what its failing probe does without speculation if that was tried.
+    """Check that a failed check of the output is vLLM's fault, and not that of a model too weak to pass it.
 
-    If the model never passes the check, the result is one that blames nothing.
+    It is vLLM's if the check passes somewhere: at another value, without speculation, or on one short request. If it
+    never does, the finding is replaced by an inconclusive one. Any other kind of failure is left as it is.
+    Return the finding, and what the failing probe did without speculation, or None if that was not tried.
     """
     failure, failing = finding.failure, retester.case.failing
     check = failure and check_that_finds(failure.kind)
@@ -25,17 +27,21 @@ def against_model_baseline(job: Job, retester: Retester, finding: SearchResult) 
         return finding, None
     point = retester.point(failing, {})
     can_drop_draft = bool(point.server.draft) and not check.needs_draft and job.runtime.starts_server
-    plain: Changes = {"speculative": None, "draft_config": {}, "checks.control": False} if can_drop_draft else {}
+    no_speculation: Changes = (
+        {"speculative": None, "draft_config": {}, "checks.control": False} if can_drop_draft else {}
+    )
 
     def effect(label: str, changes: Changes) -> Effect:
-        return retester.judge(retester.send(label, [failing], {**plain, **changes}, fresh=False), 0).effect
+        return retester.judge(
+            retester.send(label, [failing], {**no_speculation, **changes}, fresh=False), served=0
+        ).effect
 
-    without = effect("without speculation", {}) if can_drop_draft else None
-    if finding.passes_at is not None or without == Effect.SERVED:
-        return finding, without
+    effect_without_speculation = effect("without speculation", {}) if can_drop_draft else None
+    if finding.passes_at is not None or effect_without_speculation == Effect.SERVED:
+        return finding, effect_without_speculation
     easiest = effect("one short request", _one_short_request(point))
     if easiest == Effect.SERVED:
-        return finding, without
+        return finding, effect_without_speculation
     how = "one short request without speculation" if can_drop_draft else "one short request"
     seen = "does not pass" if easiest == Effect.SAME_FAILURE else "could not be seen to pass"
     reason = f"the model {seen} this check even on {how}, so nothing is blamed: {failure.message}"
@@ -51,7 +57,9 @@ def _blaming_nothing(result: SearchResult, reason: str) -> SearchResult:
 
 def _one_short_request(point: Point) -> Changes:
     """Return the changes that make a point one request with the shortest prompt that holds its check."""
-    fixed = len(point.request.ask.encode()) + len(json.dumps(point.request.extra_body))  # no token is under a byte
-    short = {} if point.request.is_literal else {"prompt_tokens": _EASY_TOKENS + fixed}
-    alone = {"shared_prefix": 0, "repeat_prompt": False, "turns": 1, "hang_up_after": None}
-    return {**short, **alone, **{f"workload.{key}": value for key, value in Workload()}}
+    fixed_tokens = len(point.request.ask.encode()) + len(
+        json.dumps(point.request.extra_body)
+    )  # a token has at least one byte
+    short_prompt = {} if point.request.is_literal else {"prompt_tokens": _EASY_TOKENS + fixed_tokens}
+    no_extras = {"shared_prefix": 0, "repeat_prompt": False, "turns": 1, "hang_up_after": None}
+    return {**short_prompt, **no_extras, **{f"workload.{key}": value for key, value in Workload()}}

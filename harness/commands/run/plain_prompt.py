@@ -23,17 +23,22 @@ _MOST_TRIES = 8  # a failure that comes 3 times in 10 passes them all 6% of the 
 
 
 def can_take_the_place_of(probe: NextProbe, point: Point, sent: Sequence[EndedProbe]) -> bool:
-    """Return True if a probe is to confirm a steady failure of one random prompt. `sent` are the search's probes."""
-    if probe != NextProbe(probe.value, Purpose.CONFIRM, probe.fresh):
+    """Return True if a prompt of one repeated token may be sent in place of this probe. That is tried once in a search.
+
+    The probe must only be there to confirm a failure, and must send one random prompt. Every probe at that value among
+    those `sent` must have failed, in a way that does not differ from boot to boot.
+    """
+    only_confirms = probe == NextProbe(value=probe.value, purpose=Purpose.CONFIRM, fresh=probe.fresh)
+    if not only_confirms:
         return False
-    if any(each.is_plain for each in sent):
+    if any(ended.is_plain for ended in sent):
         return False
-    same_value = [each for each in sent if each.probe.position == probe.value]
+    same_value = [ended for ended in sent if ended.probe.position == probe.value]
     return bool(same_value) and all(map(_failed_steadily, same_value)) and _sends_one_random_prompt(point)
 
 
 def send(runner: Runner, point: Point, probe: Probe, *, fresh: bool) -> None:
-    """Send a probe with the plain prompt, and again for as long as it passes."""
+    """Send a probe with a prompt of one repeated token, until it does not pass or has passed `_MOST_TRIES` times."""
     plain = probe.model_copy(update={"seed": PLAIN_SEED})
     for number in range(_MOST_TRIES):
         if runner.send(point, plain, None, fresh=fresh and number == 0).outcome.status != Status.PASS:

@@ -30,31 +30,34 @@ from harness.search.axes.builds import spare_boots_for
 def plan(
     job: Job, variant: int, resolved: Mapping[str, Any] | None = None, builds: BuildRange | None = None
 ) -> Planned:
-    """Plan the search of one variant.
+    """Plan the search of one variant: its rungs, what a probe costs, and hints of where to look first.
 
-    `resolved` is what a live server says of its settings. An axis of lengths or of concurrency is planned
-    provisionally without that, and again once the first server is up. `builds` are those of a ladder over `vllm`.
+    `resolved` is what a live server says of its settings. An axis of lengths or of concurrency is planned provisionally
+    without that, and again once the first server is up. `builds` are those of a ladder over `vllm`. An axis that is not
+    of whole numbers is searched by the index into its list of values.
     """
     scenario, axis, settings = job.scenario, job.scenario.axis, axes.variants(job.scenario)[variant]
-    base, values = axes.point_at(scenario, settings), scenario.ladder[axis] if axis else [None]
-    last = next((old for old in job.options.earlier if (old.variant, old.axis) == (settings, axis)), None)
+    base = axes.point_at(scenario, settings)
+    values = scenario.ladder[axis] if axis else [None]
+    last_finding = next((old for old in job.options.earlier if (old.variant, old.axis) == (settings, axis)), None)
     if builds:
         planned = _plan_builds(job, variant, base, builds)
     elif axis and axes.has_values_between(axis, values):
-        failed = [*expected_failing_points(relevant_to(settings, scenario.expect))]
-        if last:
-            failed += [last.fails_at, last.always_fails_from]
+        known_failing = [*expected_failing_points(relevant_to(settings, scenario.expect))]
+        if last_finding:
+            known_failing += [last_finding.fails_at, last_finding.always_fails_from]
         if job.options.suspected:
-            failed.append(job.options.suspected[1])
-        planned = _plan_numbers(job, variant, base, failed, resolved)
+            _, suspected_fails_at = job.options.suspected
+            known_failing.append(suspected_fails_at)
+        planned = _plan_numbers(job, variant, base, known_failing, resolved)
     else:
         problem = replace(_problem(job, base, range(len(values))), tolerance=1)
         planned = Planned(variant=variant, problem=problem, listed=values)
-    return _with_earlier(planned, job, last)
+    return _with_last_run(planned, job, last_finding)
 
 
 def _plan_builds(job: Job, variant: int, base: Point, builds: BuildRange) -> Planned:
-    """Plan a ladder over builds. Those between the rungs are not installed unless the rungs disagree."""
+    """Plan a ladder over builds of vLLM. Those between two rungs are installed only if the two rungs disagree."""
     count = len(builds.names)
     problem = _problem(job, base, range(count) if job.scenario.scan else builds.rungs)
     problem = replace(problem, tolerance=1, spare_boots=spare_boots_for(count))
@@ -62,18 +65,22 @@ def _plan_builds(job: Job, variant: int, base: Point, builds: BuildRange) -> Pla
 
 
 def _plan_numbers(
-    job: Job, variant: int, base: Point, failed: list[Any], resolved: Mapping[str, Any] | None
+    job: Job, variant: int, base: Point, known_failing: list[Any], resolved: Mapping[str, Any] | None
 ) -> Planned:
-    """Plan a ladder of whole numbers. `failed` are the values that are known to have failed before."""
+    """Plan a ladder of whole numbers. `base` is the variant's point, and `known_failing` are values that failed before.
+
+    A ladder over a length or over concurrency depends on the server's limits. So its plan is provisional until
+    `resolved`, which is what a live server reports, is given. A scan has every number as a rung.
+    """
     scenario, axis = job.scenario, job.scenario.axis or ""
-    by_length = axis in axes.LENGTH_AXES and not base.request.is_literal and not scenario.scan
-    by_load = axis.endswith("concurrency") and not (scenario.scan or base.checks.control)
-    longest = _longest_served(base, axis, resolved) if by_length else None
-    rungs = numeric_rungs(scenario.ladder[axis], longest, failed)
+    varies_length = axis in axes.LENGTH_AXES and not base.request.is_literal and not scenario.scan
+    varies_concurrency = axis.endswith("concurrency") and not (scenario.scan or base.checks.control)
+    longest = _longest_served(base, axis, resolved) if varies_length else None
+    rungs = numeric_rungs(scenario.ladder[axis], longest, known_failing)
     planned = Planned(
         variant=variant,
         problem=_problem(job, base, range(rungs[0], rungs[-1] + 1) if scenario.scan else rungs),
-        provisional=(by_length or by_load) and resolved is None,
+        provisional=(varies_length or varies_concurrency) and resolved is None,
         longest=longest,
         counts_requests=axis == "requests" and _sends_single_requests(base),
     )
@@ -90,9 +97,9 @@ def _sends_single_requests(point: Point) -> bool:
 def numeric_rungs(values: list[Any], longest: int | None, known_failing: Iterable[Any]) -> list[int]:
     """Return the rungs of an axis of whole numbers, in order.
 
-    `longest` is the largest value that the server takes, and `max` and `max-N` count from it. It also stands for rungs
-    that are too long, or nothing above the last rung that fits would be seen. A value that is known to have failed
-    becomes a rung, so that it must be served before the bug counts as fixed.
+    `longest` is the largest value that the server takes, and `max` and `max-N` count from it. If some rungs fit and
+    others do not, it becomes a rung itself, so that the lengths above the last rung that fits are tried too. A value
+    that is known to have failed also becomes a rung, so that it must be served before the bug counts as fixed.
     """
     rungs = {lengths.number(value, longest or 0) for value in values if longest or isinstance(value, int)}
     if longest and min(rungs) < longest < max(rungs):
@@ -109,17 +116,21 @@ def point_at(scenario: Scenario, planned: Planned, position: int, span: int = 0)
 
 
 def _longest_served(base: Point, axis: str, resolved: Mapping[str, Any] | None) -> int | None:
-    """Return the largest length on this axis that fits the server's max_model_len, if it has reported one."""
+    """Return the largest value of the axis, prompt_tokens or max_tokens, that fits the server's max_model_len.
+
+    Return None if no server has reported that limit in `resolved`.
+    """
     served_length: int | None = (resolved or {}).get("max_model_len")
     if not served_length:
         return None
-    rest = base.request.generated if axis == "prompt_tokens" else base.request.longest or 0
-    return max(served_length - rest, 1)
+    other_tokens = base.request.generated if axis == "prompt_tokens" else base.request.longest or 0
+    return max(served_length - other_tokens, 1)
 
 
 def _problem(job: Job, base: Point, rungs: Iterable[int]) -> Problem:
-    """Return the problem for these rungs, without hints."""
+    """Return what the search must know of a scenario and its options, for these rungs. Hints are added later."""
     scenario, options = job.scenario, job.options
+    # A failure that a night accepts could hide a new one at another rung, so every rung is then tried.
     may_hide_another = options.nightly and scenario.axis not in axes.VERSION_AXES and _accepts_a_failure(scenario)
     return Problem(
         tuple(rungs),
@@ -145,17 +156,22 @@ def _accepts_a_failure(scenario: Scenario) -> bool:
 
 
 def _with_prompt_reach(planned: Planned, base: Point) -> Planned:
-    """Add how far past its prompt a request reads, which relates a prompt's length to a position in the model."""
+    """Return the plan of a ladder over prompt_tokens, with how far past its prompt a request reads.
+
+    By that, the search turns a position in the model into a prompt length. `can_sweep` says that it may also reach
+    later positions by generating more tokens, instead of sending a longer prompt.
+    """
     generated, k = base.request.generated, (base.server.draft or {}).get(K) or 0
-    # A request reads up to its last token but one, and a draft k beyond the last. Round numbers are also
-    # tried as plain lengths, since limits are often written as `length >= 4096`.
-    reaches = (generated + k if k else max(generated - 1, 0), 1, 0)
-    can_sweep = not base.request.ends_by_itself and _is_plain(base)
+    # A request reads up to its last token but one. A draft reads k tokens beyond the last.
+    furthest = generated + k if k else max(generated - 1, 0)
+    # With 1 and 0, round numbers are also tried as plain lengths, since limits are often written as `length >= 4096`.
+    reaches = (furthest, 1, 0)
+    can_sweep = not base.request.ends_by_itself and _is_one_ordinary_request(base)
     problem = replace(planned.problem, reaches=reaches, can_sweep=can_sweep)
     return planned.model_copy(update={"problem": problem, "generated": generated, "k": k})
 
 
-def _is_plain(point: Point) -> bool:
+def _is_one_ordinary_request(point: Point) -> bool:
     """Return True if the point sends one streamed request of token ids or literal messages, with no checks."""
     basics = {"prompt_tokens", "messages", "max_tokens", "temperature", "ignore_eos", "extra_body"}
     unusual = point.request.model_dump(exclude_defaults=True).keys() - basics
@@ -165,14 +181,22 @@ def _is_plain(point: Point) -> bool:
 
 
 def _with_limits(planned: Planned, job: Job, resolved: Mapping[str, Any] | None) -> Planned:
-    """Add the values at which a limit of the models, or of the live server, is first exceeded."""
-    found = crossings(job.configs, partial(point_at, job.scenario, planned), planned.problem.rungs, resolved)
-    problem, arithmetic = replace(planned.problem, limits=tuple(found)), {at: str(each) for at, each in found.items()}
+    """Return the plan with hints: the values at which a limit of the models, or of the live server, is first exceeded.
+
+    `arithmetic` keeps the sum behind each hint as text, for the report.
+    """
+    exceeded_at = crossings(job.configs, partial(point_at, job.scenario, planned), planned.problem.rungs, resolved)
+    problem = replace(planned.problem, limits=tuple(exceeded_at))
+    arithmetic = {value: str(exceeded) for value, exceeded in exceeded_at.items()}
     return planned.model_copy(update={"problem": problem, "arithmetic": arithmetic})
 
 
-def _with_earlier(planned: Planned, job: Job, last: Finding | None) -> Planned:
-    """Add what is known from before: the last boundary as a hint, and what would show the failure to be gone."""
+def _with_last_run(planned: Planned, job: Job, last: Finding | None) -> Planned:
+    """Return the plan with what is known from before. `last` is the previous run's finding for this variant.
+
+    The plan gets the passes that would show a known failure to be gone. It also gets a boundary to try first: the last
+    run's if that was confirmed, or else the one that the options suspect.
+    """
     problem = replace(planned.problem, known=known_failure(planned, job, last))
     planned = planned.model_copy(update={"problem": problem})
     if last and last.conclusion == Conclusion.BOUNDARY and last.confirmed:
@@ -181,7 +205,7 @@ def _with_earlier(planned: Planned, job: Job, last: Finding | None) -> Planned:
 
 
 def _with_hint(planned: Planned, passes_at: Any, fails_at: Any) -> Planned:
-    """Add a boundary as the first place to look, if it lies within these rungs and its larger value fails."""
+    """Return the plan with a boundary to try first, if that lies within the rungs and its larger value fails."""
     passes, fails, problem = planned.position(passes_at), planned.position(fails_at), planned.problem
     if passes is None or fails is None or not problem.rungs[0] <= passes < fails <= problem.rungs[-1]:
         return planned

@@ -62,15 +62,17 @@ def run_suite(
 ) -> Suite:
     """Run scenario files and folders of them. `options` are those of `run`, and apply to each scenario.
 
+    `shard` is (I, N), for the I-th of N parts of the files. `history` is a folder of earlier runs to compare with.
     Afterwards, for up to `bisect_time` seconds, it looks for the commit behind each failure that once passed.
     """
-    shared = Options(**options)
-    _require_usable(shared, shard, jobs, slurm=slurm)
+    shared_options = Options(**options)
+    _require_usable(shared_options, shard, jobs, slurm=slurm)
     files = select([Path(path) for path in paths], settings or {}, tags, skip_tags, shard)
     if history and not Path(history).is_dir():
         raise UsageError(f"the history {history} is not a folder", cure="make it, or correct its name")
     folder = folders.for_run("suite", out, resume, past_runs.SUITE_FILE, ("summary.md", "junit.xml"))
-    suite_run = _SuiteRun(files, folder, shared, on_progress or (lambda progress: None), "image" in (settings or {}))
+    show = on_progress or (lambda progress: None)
+    suite_run = _SuiteRun(files, folder, shared_options, show, pull="image" in (settings or {}))
     with interruptible(), folders.locked(folder):
         try:
             suite_run.load_history(history)
@@ -98,7 +100,7 @@ def _require_usable(options: Options, shard: tuple[int, int], jobs: int, *, slur
     if slurm:
         require_slurm()
     else:
-        allocation.allowed(options.gpus)
+        allocation.allowed(options.gpus)  # raises if --gpus cannot be used
 
 
 def _add_to_github_summary(suite: Suite) -> None:
@@ -114,15 +116,19 @@ def _add_to_github_summary(suite: Suite) -> None:
 def with_history(
     options: Options, scenario: Scenario, past: Sequence[PastFinding], *, on_cluster: bool = False
 ) -> Options:
-    """Return options with the scenario's latest findings, preferring those from the hardware that it will get here."""
-    here = Options() if on_cluster else options  # --gpus says nothing of a cluster's nodes
-    gpus = (here.gpus_for(scenario) or [])[: gpu_count.demand(scenario).gpus]
-    if options.git_bisect:  # a good commit says nothing of the failure, and a whole search says the most
-        failures = [each for each in past if each.finding.failure]
-        past = sorted(failures, key=lambda each: each.finding.confirmed)
-    last = past_runs.latest(past, scenario.name, hardware_with(gpus).label)
-    options = replace(options, earlier=tuple(each.finding for each in last), nightly=not options.git_bisect)
-    failed = next((each for each in last if each.finding.saw_failure), None)
+    """Return the options with the scenario's latest `past` findings, which guide the search and say what must be fixed.
+
+    Findings from the hardware that the scenario will get here are preferred. If one has a failure, the options also get
+    that run's scenario and hardware, to tell later what has changed.
+    """
+    local_options = Options() if on_cluster else options  # --gpus says nothing of a cluster's nodes
+    gpus = (local_options.gpus_for(scenario) or [])[: gpu_count.demand(scenario).gpus]
+    if options.git_bisect:  # only failures help here. Confirmed ones are sorted last, so that they are chosen
+        failures = [record for record in past if record.finding.failure]
+        past = sorted(failures, key=lambda record: record.finding.confirmed)
+    latest = past_runs.latest(past, scenario.name, hardware_with(gpus).label)
+    options = replace(options, earlier=tuple(record.finding for record in latest), nightly=not options.git_bisect)
+    failed = next((record for record in latest if record.finding.saw_failure), None)
     return replace(options, earlier_scenario=failed.settings, earlier_hardware=failed.hardware) if failed else options
 
 
@@ -130,33 +136,44 @@ class _SuiteRun:
     """One run of a suite: its pinned images, its history, and the entries of the scenarios that have ended."""
 
     def __init__(self, files: list[SuiteFile], folder: Path, options: Options, show: Show, pull: bool) -> None:
+        """Prepare a suite in `folder`. If one was begun there, keep its start time and the builds that it pinned."""
         self._files = {file.folder: file for file in files}
         self._folder, self._options, self._show = folder, options, show
         self._pull = pull  # the image was named for this run, so an older local copy of its tag must not be used
-        self._past: list[PastFinding] = []
-        self._hunts: list[Hunt] = []
+        self._past_findings: list[PastFinding] = []
+        self._past_hunts: list[Hunt] = []
         self._notes: list[str] = []
         self._entries: dict[str, Entry] = {}
-        self._inquiries: dict[tuple[str, int], Inquiry] = {}  # by the scenario's folder and the variant
+        self._commit_searches: dict[tuple[str, int], Inquiry] = {}  # by the scenario's folder and the variant
         self._started = datetime.now(UTC).isoformat(timespec="seconds")
-        self._pins: dict[str, str] = {}
+        self._pins: dict[str, str] = {}  # the exact build for each name that can move, such as an image's tag
         self.interrupted = self._on_cluster = False
         with suppress(OSError, ValueError, KeyError, TypeError):
-            before = json.loads((folder / past_runs.SUITE_FILE).read_text())
-            self._started, self._pins = str(before["started"]), dict(before["pins"])
+            saved = json.loads((folder / past_runs.SUITE_FILE).read_text())
+            self._started, self._pins = str(saved["started"]), dict(saved["pins"])
 
     def load_history(self, history: PathLike | None) -> None:
-        """Read earlier findings and hunts from `history`, or else from the suites in the same parent folder."""
-        beside = (file.parent for file in self._folder.absolute().parent.glob(f"*/{past_runs.SUITE_FILE}"))
-        roots = [Path(history)] if history else list(beside)
-        found = past_runs.read_records(roots, self._notes)
-        self._past = [record for record in found if not record.folder.resolve().is_relative_to(self._folder.resolve())]
+        """Read earlier findings and hunts from `history`, or else from the suites in the same parent folder.
+
+        This suite's own findings, which are there if it is resumed, are left out.
+        """
+        sibling_suites = (file.parent for file in self._folder.absolute().parent.glob(f"*/{past_runs.SUITE_FILE}"))
+        roots = [Path(history)] if history else list(sibling_suites)
+        records = past_runs.read_records(roots, self._notes)
+        self._past_findings = [
+            record for record in records if not record.folder.resolve().is_relative_to(self._folder.resolve())
+        ]
         if any(file.hunts for file in self._files.values()):
             # When an old suite is resumed, the nights after it must not make its bugs known.
-            self._hunts = [hunt for hunt in past_runs.read_hunts(roots, self._notes) if hunt.started <= self._started]
+            self._past_hunts = [
+                hunt for hunt in past_runs.read_hunts(roots, self._notes) if hunt.started <= self._started
+            ]
 
     def run(self, jobs: int, cluster: Slurm | None) -> None:
-        """Run every scenario that can run, and save the summary after each."""
+        """Run every scenario, up to `jobs` at once or on the `cluster`, and save the summary after each.
+
+        A scenario that cannot be prepared is recorded with its error, and the others still run.
+        """
         todo, self._on_cluster = [], cluster is not None
         for file in self._files.values():
             try:
@@ -173,24 +190,29 @@ class _SuiteRun:
         self._perform(todo, jobs, cluster, done)
 
     def bisect(self, seconds: float, cluster: Slurm | None) -> None:
-        """Look for the commit behind each failure, tonight's first, until the time is up."""
+        """For up to `seconds`, bisect vLLM's builds to find the commit behind each failure. New failures go first.
+
+        A search that has finished is not run again. The summary is saved after each one.
+        """
 
         def done(entry: Entry, index: int, inquiry: Inquiry, task: Task, ending: Ending) -> None:
             with uninterrupted():
                 entry.bisections[index] = inquiry.bisection(ending.trouble)
                 self.save()
 
-        def is_old(key: tuple[str, int]) -> bool:
+        def failed_before(key: tuple[str, int]) -> bool:
             name, index = key
             return self._entries[name].changes[index] == Comparison.UNCHANGED
 
         budget = Budget(seconds=seconds)
-        for name, index in sorted(self._inquiries, key=is_old):
-            entry, inquiry = self._entries[name], self._inquiries[name, index]
-            if entry.bisections[index].finished or not (left := budget.seconds_left):
+        for name, index in sorted(self._commit_searches, key=failed_before):
+            entry, inquiry = self._entries[name], self._commit_searches[name, index]
+            if entry.bisections[index].finished or not (seconds_left := budget.seconds_left):
                 continue
-            self._show(Progress(line=f"{name}: looking for the commit, for up to {show_duration(left)}"))
-            limited = replace(inquiry.task.options, max_time=round(left, 1) or left)  # a message may show it
+            self._show(Progress(line=f"{name}: looking for the commit, for up to {show_duration(seconds_left)}"))
+            limited = replace(
+                inquiry.task.options, max_time=round(seconds_left, 1) or seconds_left
+            )  # rounded for messages
             task = replace(inquiry.task, options=limited)
             self._perform([task], 1, cluster, partial(done, entry, index, inquiry))
 
@@ -225,18 +247,25 @@ class _SuiteRun:
         return suite
 
     def _task(self, file: SuiteFile, *, on_cluster: bool) -> Task:
-        """Return the task for a file, with its image pinned. Raises UsageError or UntestableError."""
+        """Return the task that runs one scenario file, with its history and with its build of vLLM pinned.
+
+        Raises UsageError if the file could not be loaded, and UntestableError if its build cannot be found.
+        """
         scenario, options = file.scenario, self._options
         if scenario is None:
             raise UsageError(file.error)
         if on_cluster or not options.reason_to_skip(scenario):
             self._pin_builds(scenario, by_engine=not on_cluster)
-        options = with_history(replace(options, pins=self._pins), scenario, self._past, on_cluster=on_cluster)
+        options = with_history(replace(options, pins=self._pins), scenario, self._past_findings, on_cluster=on_cluster)
         folder = self._folder.absolute() / file.folder
-        return Task(scenario, folder, options, past_runs.hunts_of(self._hunts, scenario.name, folder))
+        return Task(scenario, folder, options, past_runs.hunts_of(self._past_hunts, scenario.name, folder))
 
     def _pin_builds(self, scenario: Scenario, *, by_engine: bool) -> None:
-        """Resolve the image's tag or `nightly` once, so that all scenarios use the same build even if it moves."""
+        """Resolve a scenario's image tag or `nightly` to an exact build, and keep that in `_pins`.
+
+        Later scenarios then use the same build, even if the name moves during the suite. `by_engine` says that this
+        machine's container engine may be asked, which is not so when the scenarios run on a cluster.
+        """
 
         def say(activity: str) -> None:
             self._show(Progress(activity=activity))
@@ -248,32 +277,36 @@ class _SuiteRun:
                 if server.vllm == versions.NIGHTLY:
                     options.catalog_for(runtime).pin_nightly(server, say, by_engine=by_engine)
         image, platform = scenario.server.image, scenario.server.container.platform
-        varied = not {"image", "vllm"}.isdisjoint(axes.varied(scenario))
-        if not runtime.takes_image or not image or varied or image in self._pins or digests.is_fixed(image):
+        varies_build = not {"image", "vllm"}.isdisjoint(axes.varied(scenario))
+        if not runtime.takes_image or not image or varies_build or image in self._pins or digests.is_fixed(image):
             return
         if exact := runtime.pin_image(image, platform, say, refresh=self._pull, here=by_engine):
             self._pins[image] = exact
 
     def _record(self, file: SuiteFile, ending: Ending) -> None:
-        """Store the entry of a scenario that has ended, and show its verdicts."""
+        """Make the suite's entry for a scenario that has ended, from its run folder, and print its verdicts."""
         saved = None
         # After a usage error, a run in the folder belongs to another scenario.
         if file.scenario and ending.status != ExitStatus.USAGE:
             with suppress(UsageError):
                 saved = tasks.saved_by(file.scenario, self._folder / file.folder)
         if isinstance(saved, Hunt):
-            entry = hunt_entry(file, ending, saved, past_runs.hunts_of(self._hunts, saved.scenario, saved.folder))
+            entry = hunt_entry(file, ending, saved, past_runs.hunts_of(self._past_hunts, saved.scenario, saved.folder))
         else:
-            entry = run_entry(file, ending, saved, self._past, on_cluster=self._on_cluster)
+            entry = run_entry(file, ending, saved, self._past_findings, on_cluster=self._on_cluster)
         if entry.result and file.scenario:
-            entry = self._with_inquiries(entry, file.scenario, entry.result)
+            entry = self._with_commit_searches(entry, file.scenario, entry.result)
         self._entries[file.folder] = entry
         for line in lines_of(public_entry(entry)):
             name = f"{file.folder} {line.variant}".strip()
             self._show(Progress(activity="between scenarios", line=f"{name}: {line.outcome.words}. {line.verdict}"))
 
-    def _with_inquiries(self, entry: Entry, scenario: Scenario, result: Result) -> Entry:
-        """Prepare the search for the commit behind each of an entry's failures, and add its command."""
+    def _with_commit_searches(self, entry: Entry, scenario: Scenario, result: Result) -> Entry:
+        """Prepare a search for the commit behind each of an entry's failures, for `bisect` to run later.
+
+        Return the entry with the command for each search, and whatever an earlier night's search has found. A failure
+        gets one only if the history has a good and a bad build for it.
+        """
         bisections = {}
         for index, (finding, case, trend) in enumerate(zip(result.findings, result.cases, entry.trends, strict=True)):
             if not (case and trend.streak):
@@ -281,5 +314,5 @@ class _SuiteRun:
             with suppress(UntestableError):  # a full disk must not cost the summary
                 if inquiry := inquiry_for(scenario, finding, case, trend.streak, self._options, self._folder):
                     bisections[index] = inquiry.bisection()
-                    self._inquiries[result.folder.name, index] = inquiry
+                    self._commit_searches[result.folder.name, index] = inquiry
         return entry.model_copy(update={"bisections": bisections})

@@ -35,10 +35,13 @@ class Inquiry:
     suite: Path
 
     def bisection(self, trouble: str = "") -> Bisection:
-        """Return the command that runs it, and what its run has found so far."""
+        """Return the command that runs this search for a commit, and what its run has found so far.
+
+        `trouble` says why the run did not finish, if so. It is then shown in place of the verdict.
+        """
         folder, options = _from_here(self.task.folder), self.task.options
-        given = {"--runtime": options.runtime, "--checkout": options.checkout, "--gpus": options.gpus}
-        flags = [word for flag, value in given.items() if value for word in (flag, str(value))]
+        flag_values = {"--runtime": options.runtime, "--checkout": options.checkout, "--gpus": options.gpus}
+        flags = [word for flag, value in flag_values.items() if value for word in (flag, str(value))]
         command = shlex.join(["crashladder", "run", f"{folder}.yaml", "--out", str(folder), "--resume", *flags])
         if not (finding := _found_in(self.task.folder)):
             return Bisection(command=command, verdict=trouble)
@@ -56,7 +59,11 @@ class Inquiry:
 def inquiry_for(
     scenario: Scenario, finding: Finding, case: Case, streak: Streak, options: Options, suite: Path
 ) -> Inquiry | None:
-    """Return the search for a failure's commit, with its scenario saved, or None if no two builds bracket it."""
+    """Prepare the search for the commit behind a failure, between the last good and the first bad build.
+
+    `streak` is the nights in a row that have had this failure. Return None if it has no two different builds, or if the
+    finding is already over builds. A new search's scenario is saved in tonight's run folder.
+    """
     if not streak.suspects or finding.axis in axes.VERSION_AXES:
         return None
     good, bad = (build.revision for build in streak.suspects)
@@ -67,29 +74,34 @@ def inquiry_for(
     name = f"bisect-{slug(show_settings(finding.variant))}" if finding.variant else "bisect"
     *earlier, tonight = (run.absolute() / name for run in streak.folders)
     # An earlier night's search is taken up again if it has an answer, or asks the same question.
-    folder = next((each for each in earlier if _has_answer(each) or _text_of(each) == text), tonight)
+    folder = next(
+        (old_folder for old_folder in earlier if _has_answer(old_folder) or _text_of(old_folder) == text), tonight
+    )
     if folder not in earlier:
         write_file(Path(f"{folder}.yaml"), text)
-    own = replace(
+    search_options = replace(
         options, pins={}, earlier=(), nightly=False, max_boots=None, tolerance=1, diagnose=False, minimize=False
     )
-    return Inquiry(Task(ladder, folder, own), suite)
+    return Inquiry(Task(ladder, folder, search_options), suite)
 
 
 def _ladder_scenario(scenario: Scenario, finding: Finding, case: Case, good: str, bad: str) -> Scenario:
-    """Return the scenario that sends the failing probe to the builds between two."""
+    """Return a scenario that sends a finding's failing probe to the builds of vLLM from `good` to `bad`.
+
+    Its ladder is the range of commits between them, except on the CPU, where two releases stay a list of releases.
+    """
     failing = axes.point_at(scenario, finding.variant | case.failing.settings(finding.axis))
     point = axes.point_at(failing, {versions.AXIS: bad}).fitted(case.failing.max_model_len)
     # On the CPU a release has a build, and most commits have none.
     by_releases = point.server.is_for_cpu and versions.is_release(good) and versions.is_release(bad)
-    is_named = scenario.look_for and Bug(case.failure).fits(scenario.look_for)
+    look_for_fits = scenario.look_for and Bug(case.failure).fits(scenario.look_for)
     return scenario_for(
         point,
         scenario,
         f"{scenario.name}-bisected",
         least_repeats=len(case.history) + (case.trials if case.by_chance else 1),
         ladder={versions.AXIS: versions.parse_ladder([good, bad] if by_releases else [f"{good}..{bad}"])},
-        look_for=scenario.look_for if is_named else Bug(case.failure).as_pattern(),
+        look_for=scenario.look_for if look_for_fits else Bug(case.failure).as_pattern(),
     )
 
 

@@ -19,7 +19,10 @@ from harness.runs.trends import trend_of
 def run_entry(
     file: SuiteFile, ending: Ending, result: Result | None, past: Sequence[PastFinding], *, on_cluster: bool = False
 ) -> Entry:
-    """Return the entry of a scenario that ran, or that was to run."""
+    """Return a scenario's entry in the suite's summary: each finding, judged against the `past` nights, and a status.
+
+    `result` is None if the scenario did not run. The entry then has one outcome, "not tested".
+    """
     ruled: list[Finding] = []  # each with its outcome in the suite
     trends: list[Trend] = []
     if result:
@@ -47,11 +50,14 @@ def run_entry(
 
 
 def hunt_entry(file: SuiteFile, ending: Ending, hunt: Hunt, earlier: Sequence[Hunt]) -> Entry:
-    """Return the entry of a scenario that hunted. It has regressed if it met a failure that is not known."""
+    """Return the suite's entry for a scenario that hunted. It has regressed if it met a failure that is not known.
+
+    A hunt that was skipped counts as not tested if one of the `earlier` hunts did run.
+    """
     trouble = ending.trouble
-    if Comparison.REGRESSED in of_hunt(hunt.finds, (), gave_up=False):  # an interrupt hides that from its own status
+    if Comparison.REGRESSED in of_hunt(hunt.finds, (), gave_up=False):  # an interrupted hunt's status would hide it
         outcome = Comparison.REGRESSED
-    elif hunt.skipped and not any(each.requests for each in earlier):
+    elif hunt.skipped and not any(old_hunt.requests for old_hunt in earlier):
         outcome = Comparison.SKIPPED
     elif hunt.skipped:
         outcome, trouble = Comparison.NOT_TESTED, worded(Reason(why=Why.RAN_BEFORE, detail=hunt.stopped_because or ""))

@@ -35,18 +35,19 @@ class SuiteFile:
 
 def parse_shard(text: str) -> tuple[int, int]:
     """Parse `I/N` into (I, N). Raises ValueError."""
-    match = re.fullmatch(r"(\d+)/(\d+)", text.strip())
-    if not match or not 1 <= int(match[1]) <= int(match[2]):
+    match = re.fullmatch(r"(?P<number>\d+)/(?P<shards>\d+)", text.strip())
+    if not match or not 1 <= int(match["number"]) <= int(match["shards"]):
         raise ValueError(f"expected I/N with I from 1 to N, such as 1/4, not {text!r}")
-    return int(match[1]), int(match[2])
+    return int(match["number"]), int(match["shards"])
 
 
 def select(
     paths: Sequence[Path], settings: Mapping[str, Any], tags: Sequence[str], skip: Sequence[str], shard: tuple[int, int]
 ) -> list[SuiteFile]:
-    """Return this shard's files that have one of `tags` and none of `skip`.
+    """Load the scenario files under `paths`, and return those of this shard that have one of `tags` and none of `skip`.
 
-    A file that cannot be loaded has no known tags. It is always kept, so that its error is reported.
+    With no `tags`, any will do. `shard` is (I, N): every N-th file, starting with the I-th. A file that cannot be
+    loaded has no known tags. It is always kept, so that its error is reported.
     """
     files: list[SuiteFile] = []
     for path in _scenario_paths(paths):
@@ -56,8 +57,8 @@ def select(
     def is_wanted(file: SuiteFile) -> bool:
         if file.scenario is None:
             return True
-        own = set(file.scenario.tags)
-        return own.isdisjoint(skip) and not (tags and own.isdisjoint(tags))
+        its_tags = set(file.scenario.tags)
+        return its_tags.isdisjoint(skip) and not (tags and its_tags.isdisjoint(tags))
 
     if not any(map(is_wanted, files)):
         raise UsageError("those tags leave no scenario to run")
@@ -67,14 +68,17 @@ def select(
 
 
 def _scenario_paths(paths: Sequence[Path]) -> list[Path]:
-    """Return each YAML file at or under the paths, once. One that is only a base of others must be named itself."""
-    found = {os.path.realpath(file): file for path in paths for file in _yaml_files(path)}
-    if not found:
+    """Return each YAML file at or under the paths, once.
+
+    A file that other files extend, and that tests nothing by itself, is left out unless it is one of `paths`.
+    """
+    by_real_path = {os.path.realpath(file): file for path in paths for file in _yaml_files(path)}
+    if not by_real_path:
         raise UsageError(f"there is no .yaml or .yml file in {', '.join(map(str, paths))}")
     bases: set[str] = set()
-    for file in found.values():
+    for file in by_real_path.values():
         bases.update(map(os.path.realpath, extends.mere_bases(file, default_variables())))
-    return [file for real, file in found.items() if real not in bases or file in paths]
+    return [file for real_path, file in by_real_path.items() if real_path not in bases or file in paths]
 
 
 def _require_known_tags(files: Sequence[SuiteFile], tags: Sequence[str]) -> None:
@@ -90,29 +94,35 @@ def _require_known_tags(files: Sequence[SuiteFile], tags: Sequence[str]) -> None
 
 
 def _load(path: Path, settings: Mapping[str, Any], taken: set[str]) -> SuiteFile:
-    """Load a scenario file, and give it a run folder whose name is not in `taken`."""
+    """Load a scenario file, and give it a run folder whose name is not in `taken`, by adding -2, -3 and so on.
+
+    If it cannot be loaded, the result has the error in place of a scenario.
+    """
     try:
         scenario, error = load_scenario(path, settings), ""
     except Exception as refusal:  # even a bug of ours that one file meets must not stop the others
         scenario, error = None, Ending.of(refusal).trouble
     stem = slug(scenario.name if scenario else path.stem)
     suffixes = chain([""], (f"-{number}" for number in count(2)))
-    suffix = next(each for each in suffixes if stem.lower() + each not in taken)
+    suffix = next(candidate for candidate in suffixes if stem.lower() + candidate not in taken)
     if scenario and suffix:  # history is kept by name, so two scenarios must not share one
         scenario = scenario.model_copy(update={"name": scenario.name + suffix})
     return SuiteFile(scenario.name if scenario else path.stem, stem + suffix, scenario, error)
 
 
 def _yaml_files(path: Path) -> Iterator[Path]:
-    """Yield the scenario files at or under a path, without hidden files and run folders."""
+    """Yield the scenario files at or under a path, without hidden files and run folders.
+
+    A path that does not exist may be the name of a shipped example, whose file is then yielded.
+    """
     if not os.path.isdir(path):  # noqa: PTH112 (no error where it may not be looked at)
         yield path if os.path.lexists(path) else examples.shipped().get(str(path), path)
         return
-    for folder, inner, names in os.walk(path):
+    for folder, subfolders, names in os.walk(path):
         if journal.NAME in names:  # a run's scenario.yaml is a saved copy, not a scenario to run
-            inner.clear()
+            subfolders.clear()
             continue
-        inner[:] = sorted(name for name in inner if not name.startswith("."))
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         for name in sorted(names):
             is_pipe = stat.S_ISFIFO(os.lstat(Path(folder, name)).st_mode)  # opening one would wait for a writer
             if name.lower().endswith((".yaml", ".yml")) and not name.startswith(".") and not is_pipe:

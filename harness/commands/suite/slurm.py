@@ -106,18 +106,21 @@ def require_slurm() -> None:
 
 
 def on_cluster(tasks: Sequence[Task], site: Slurm, folder: Path, show: Show, done: Done) -> None:
-    """Submit the tasks and wait for them, calling `done` as each ends. Cancel what is left on an error."""
+    """Submit each task as a Slurm job and wait for them all, calling `done` as each ends.
+
+    If Slurm does not answer for `site.node_wait` seconds, or on any other error, the remaining jobs are cancelled.
+    """
     folder.mkdir(mode=0o700, exist_ok=True)  # a submitted scenario may hold secrets
     jobs: list[_Job] = []
     try:
         nodes = _nodes(site)
         for task in tasks:
             with uninterrupted():
-                found = _submit(task, site, nodes, folder)
-                if isinstance(found, _Job):
-                    jobs.append(found)
-            if isinstance(found, Ending):
-                done(task, found)
+                submitted = _submit(task, site, nodes, folder)
+                if isinstance(submitted, _Job):
+                    jobs.append(submitted)
+            if isinstance(submitted, Ending):
+                done(task, submitted)
         answered_at = time.monotonic()
         while jobs:
             time.sleep(_POLL_SECONDS)
@@ -140,37 +143,43 @@ def on_cluster(tasks: Sequence[Task], site: Slurm, folder: Path, show: Show, don
 
 
 def _submit(task: Task, site: Slurm, nodes: dict[str, SlurmNode], folder: Path) -> _Job | Ending:
-    """Submit a task to the nodes that fit it. Return an Ending if none fits, or if Slurm refuses the job."""
+    """Submit a task as a job that may run only on the nodes that fit its needs, and return the job.
+
+    Return an Ending instead if Slurm refuses the job, or if too few nodes fit. In that case the task is run here as
+    skipped, so that its run folder says why.
+    """
     import submitit
 
-    needs, count = gpu_count.needs_of(task.scenario), gpu_count.nodes(task.scenario)
-    fits = [name for name, node in nodes.items() if not list(needs.lacking(node.has))]
-    if len(fits) < count:
-        why = f"it needs {count} nodes, and {len(fits)} fit" if fits else _why_none_fits(needs, nodes)
+    needs, node_count = gpu_count.needs_of(task.scenario), gpu_count.nodes(task.scenario)
+    fitting = [name for name, node in nodes.items() if not list(needs.lacking(node.has))]
+    if len(fitting) < node_count:
+        why = f"it needs {node_count} nodes, and {len(fitting)} fit" if fitting else _why_none_fits(needs, nodes)
         return replace(task, options=replace(task.options, skip=why)).perform(None)
-    fits = _best_described(fits, count, needs, nodes)
-    chosen = [nodes[name] for name in fits]
-    if count == 1:
+    fitting = _best_matching_nodes(fitting, node_count, needs, nodes)
+    chosen = [nodes[name] for name in fitting]
+    if node_count == 1:
         needs = _with_spares(needs, task.options.servers, chosen)
 
     executor = submitit.SlurmExecutor(folder, max_num_timeout=3)
-    given = {
+    parameters = {
         "partition": site.partition,
         "gres": needs.gpus and f"gpu:{needs.gpus}",
-        "exclude": ",".join(name for name in nodes if name not in fits),
+        "exclude": ",".join(name for name in nodes if name not in fitting),
         "setup": list(site.setup),
-        "nodes": count,
-        "srun_args": ["--nodes=1", "--ntasks=1", "--overlap"] if count > 1 else None,  # it starts the others itself
+        "nodes": node_count,
+        "srun_args": ["--nodes=1", "--ntasks=1", "--overlap"]
+        if node_count > 1
+        else None,  # one task, which starts the other nodes itself
     }
     executor.update_parameters(
         job_name=f"crashladder-{task.folder.name}",
         stderr_to_stdout=True,
         additional_parameters={"requeue": True} | site.options,
-        **{name: value for name, value in given.items() if value},
+        **{name: value for name, value in parameters.items() if value},
         **resources(needs, site, chosen),
     )
     try:
-        return _Job(task, executor.submit(_Work(task)), fits)
+        return _Job(task, executor.submit(_Work(task)), fitting)
     except submitit.core.utils.FailedJobError as error:
         return Ending(ExitStatus.UNTESTABLE, f"Slurm refused the job: {' '.join(str(error).split())}")
 
@@ -182,32 +191,36 @@ def _why_none_fits(needs: Machine, nodes: dict[str, SlurmNode]) -> str:
     return f"no node fits: it needs {'; '.join(nearest)}"
 
 
-def _best_described(fits: list[str], count: int, needs: Machine, nodes: dict[str, SlurmNode]) -> list[str]:
-    """Return at least `count` of the nodes that fit. One that is known to fit goes before one that is not described."""
+def _best_matching_nodes(fits: list[str], count: int, needs: Machine, nodes: dict[str, SlurmNode]) -> list[str]:
+    """Return the best of the nodes in `fits`: at least `count` of them, and any that are as good as the last.
+
+    A node counts as fitting if nothing says otherwise. One whose description shows that it fits is better.
+    """
     scores = {name: _known_matches(needs, nodes[name].has) for name in fits}
-    least = sorted(scores.values())[-count]
-    return [name for name in fits if scores[name] >= least]
+    lowest_score = sorted(scores.values())[-count]
+    return [name for name in fits if scores[name] >= lowest_score]
 
 
 def _with_spares(needs: Machine, servers: int, nodes: Sequence[SlurmNode]) -> Machine:
-    """Return the needs with the GPUs of up to so many servers, as far as each of the nodes has room for them."""
+    """Return the needs with enough GPUs for up to `servers` servers at once, as many as fit on each of the nodes."""
     if not needs.gpus:
         return needs
-    room = min((node.has.gpus or 0) // needs.gpus for node in nodes)
-    return needs.model_copy(update={"gpus": needs.gpus * max(min(servers, room), 1)})
+    servers_that_fit = min((node.has.gpus or 0) // needs.gpus for node in nodes)
+    return needs.model_copy(update={"gpus": needs.gpus * max(min(servers, servers_that_fit), 1)})
 
 
 def resources(needs: Machine, site: Slurm, nodes: Sequence[SlurmNode]) -> dict[str, Any]:
-    """Return the time, processors and memory to ask for, such that each of these nodes can give them.
+    """Return the time, processors and memory to ask Slurm for, such that each of these nodes can give them.
 
-    Slurm's default is one processor. What the site leaves unset is the job's share of a node, up to what vLLM needs.
+    What the site file sets is used as it is. Otherwise the job gets its share of a node, up to what vLLM needs, since
+    Slurm's default of one processor is too little.
     """
-    gpus, options = needs.gpus or 1, {name.replace("_", "-") for name in site.options}
+    gpus, site_options = needs.gpus or 1, {name.replace("_", "-") for name in site.options}
     seconds = site.time if "time" in site.model_fields_set else min(site.time, *(node.longest for node in nodes))
     asked: dict[str, Any] = {"time": math.ceil(seconds / 60)}
-    if options.isdisjoint({"cpus-per-task", "cpus-per-gpu"}):
+    if site_options.isdisjoint({"cpus-per-task", "cpus-per-gpu"}):
         asked["cpus_per_task"] = site.cpus or _processors(gpus, nodes)
-    if options.isdisjoint({"mem", "mem-per-cpu", "mem-per-gpu"}) and (memory := _memory(needs, nodes)):
+    if site_options.isdisjoint({"mem", "mem-per-cpu", "mem-per-gpu"}) and (memory := _memory(needs, nodes)):
         asked["mem"] = f"{memory // 2**20}M"
     return asked
 
@@ -220,7 +233,11 @@ def _processors(gpus: int, nodes: Sequence[SlurmNode]) -> int:
 
 
 def _memory(needs: Machine, nodes: Sequence[SlurmNode]) -> int | None:
-    """Return the bytes of host memory for a job, or None if Slurm tracks the memory of none of the nodes."""
+    """Return the bytes of host memory to ask for, or None if Slurm tracks the memory of none of the nodes.
+
+    That is what the scenario needs or, if it does not say, the job's share of a node by its GPUs, up to what vLLM can
+    use. It is never more than the smallest node has.
+    """
     gpus = needs.gpus or 1
     sizes = [(node.has.host_memory, node.share_for(gpus)) for node in nodes if node.has.host_memory]
     if not sizes:
@@ -237,7 +254,11 @@ def _known_matches(needs: Machine, has: Machine) -> int:
 
 
 def _check_job(job: _Job, listed: _Listed, nodes: dict[str, SlurmNode], site: Slurm, show: Show) -> Ending | None:
-    """Show a change in a job's state. Return its Ending if it ended or waited too long, and otherwise None."""
+    """Look at a submitted job once. Return its Ending if it is over, or None to go on waiting.
+
+    `listed` is what squeue says of it now. The job is given up if, for `site.node_wait` seconds, it is blocked or all
+    the nodes that fit it are down. It is also given up if it has ended, and no result appears soon on the shared disk.
+    """
     if listed.state != job.state:
         _note_new_state(job, listed, show)
     is_active = job.state in _ACTIVE
@@ -266,25 +287,32 @@ def _note_new_state(job: _Job, listed: _Listed, show: Show) -> None:
     show(Progress(activity="waiting for Slurm", line=line))
 
 
-def _why_given_up(job: _Job, listed: _Listed, lost: str, *, all_down: bool) -> str:
-    """Say why a job has no result. `lost` names its nodes that went down, and `all_down` is of all that fit it."""
+def _why_given_up(job: _Job, listed: _Listed, lost_nodes: str, *, all_down: bool) -> str:
+    """Say why a job has no result.
+
+    `lost_nodes` names the nodes that it ran on and that are down now. `all_down` says that every node that fits it is.
+    """
     if listed.is_blocked and not all_down:
         advice = "check slurm.partition, time, cpus and options in the site file"
         return f"{job.name} cannot start, and Slurm's reason is {listed.reason}; {advice}"
-    if lost:
-        return f"its node {lost} was lost, and no other node took {job.name}"
+    if lost_nodes:
+        return f"its node {lost_nodes} was lost, and no other node took {job.name}"
     if job.state in _ACTIVE:
         return f"{', '.join(job.fits)} stayed down, and no other node took {job.name}"
     return f"{job.name} ended as {job.state or 'unknown'}; see {job.handle.paths.stdout}"
 
 
-def _read_ending(job: _Job, lost: str) -> Ending:
-    """Return the Ending that a finished job wrote. `lost` names its nodes that went down."""
+def _read_ending(job: _Job, lost_nodes: str) -> Ending:
+    """Return the Ending that a finished job wrote, with a note if it was requeued on the way.
+
+    A job that crashed, was stopped, or skipped its scenario counts as untestable. `lost_nodes` names the nodes that it
+    ran on and that are down now.
+    """
     from submitit.core.utils import pickle_load
 
     # Not job.result(): it asks sacct, which fails on a cluster without accounting.
-    how, ending = pickle_load(job.handle.paths.result_pickle)
-    if how != "success":
+    status, ending = pickle_load(job.handle.paths.result_pickle)
+    if status != "success":
         return Ending(ExitStatus.UNTESTABLE, f"{job.name} failed: {str(ending).strip().splitlines()[-1]}")
     if ending.status == ExitStatus.INTERRUPTED:
         return Ending(ExitStatus.UNTESTABLE, f"{job.name} was stopped, and ended as {job.state or 'unknown'}")
@@ -295,13 +323,14 @@ def _read_ending(job: _Job, lost: str) -> Ending:
     note = ""
     if len(job.nodes) > 1:
         again = f"{job.name} was requeued, and went on"
-        note = f"its node {lost} was lost; {again}" if lost else again
+        note = f"its node {lost_nodes} was lost; {again}" if lost_nodes else again
     return Ending(ending.status, ending.trouble, note)
 
 
 def _clean_up(job: _Job) -> None:
     """Cancel a job if it may still be active, and delete its submitted scenario, which may hold secrets."""
-    if job.state in _ACTIVE or not (job.state or job.nodes):
+    never_listed = not (job.state or job.nodes)
+    if job.state in _ACTIVE or never_listed:
         subprocess.run(["scancel", job.handle.job_id], capture_output=True, check=False)
     job.handle.paths.submitted_pickle.unlink(missing_ok=True)
 
@@ -314,22 +343,26 @@ def _queue() -> dict[str, _Listed]:
 
 def _nodes(site: Slurm) -> dict[str, SlurmNode]:
     """Return the nodes of the site's partition, or of the default partition, by name."""
-    found = {}
+    nodes = {}
     rows = _query("sinfo", "--Node", "--format=%N|%P|%G|%m|%T|%c|%l|%f")
-    wanted = site.partition or site.options.get("partition")
+    our_partitions = site.partition or site.options.get("partition")
     for name, partition, gres, megabytes, state, cpus, limit, features in rows:
-        is_ours = partition.rstrip("*") in wanted.split(",") if wanted else partition.endswith("*")
+        # sinfo marks the default partition with a star.
+        is_ours = partition.rstrip("*") in our_partitions.split(",") if our_partitions else partition.endswith("*")
         if is_ours:
             has = _hardware(gres, int(megabytes), features.split(","), site)
-            found[name] = SlurmNode(has, bool(_DOWN.search(state)), int(cpus), _seconds(limit))
-    if not found:
-        where = f"the partition {wanted}" if wanted else "its default partition"
+            nodes[name] = SlurmNode(has, bool(_DOWN.search(state)), int(cpus), _seconds(limit))
+    if not nodes:
+        where = f"the partition {our_partitions}" if our_partitions else "its default partition"
         raise UntestableError(f"Slurm lists no node in {where}")
-    return found
+    return nodes
 
 
 def _hardware(gres: str, megabytes: int, features: Sequence[str], site: Slurm) -> Machine:
-    """Return what a node has, from what sinfo lists for it and what the site file says of its features."""
+    """Return a node's hardware, from what sinfo lists for it and what the site file says of its features.
+
+    `gres` is Slurm's list of the node's resources, such as `gpu:8` or `gpu:h100:8`.
+    """
     gpu_counts = re.findall(r"\bgpu:(?:[^:,(]+:)?(\d+)", gres)
     has: dict[str, Any] = {
         "gpus": sum(map(int, gpu_counts)),

@@ -128,7 +128,10 @@ def run_in_parallel(tasks: Sequence[Task], jobs: int, show: Show, done: Done) ->
 
 
 def _work(suite: Connection) -> None:
-    """Receive one task from the suite, run it, and send back its progress and its Ending."""
+    """The main function of a worker process: receive one task, run it, and send back its progress and its Ending.
+
+    `suite` is the pipe to the suite's process. If that process goes away, the worker stops itself.
+    """
 
     def show(progress: Progress) -> None:
         with suppress(OSError):

@@ -38,27 +38,37 @@ class OldEdge:
 
 
 def try_around(tester: FixTester, edge: OldEdge) -> None:
-    """Send all that can show a false fix to the server that has answered the failing request."""
+    """Send the server that has answered the old failing request everything that could show the fix to be false.
+
+    That is the same request with other prompts, the ladder's rungs, and values past the old boundary (`edge`). Its
+    drafting and its replies are checked too. Values beyond the ladder go last, since they may kill the server for
+    another reason. Each result is added to the tester's evidence.
+    """
     failing, maker = edge.failing, tester.maker
-    is_served, free = failing in tester.served, tester.free_passes(failing)
-    past = _past_the_edge(maker, edge, many=free >= _CHEAP_PASSES)
-    if maker.point(failing).checks.control:  # it answers for all of them on one boot, and has only one prompt
-        tester.retester.run_controls([probe.saved for probe in past], maker.changes)
-    elif is_served and free:
-        _send_other_prompts(tester, failing, min(free, _MOST_PROMPTS))
+    is_served = failing in tester.served
+    cheap_passes = tester.free_passes(failing)
+    past_edge = _past_the_edge(maker, edge, many=cheap_passes >= _CHEAP_PASSES)
+    if maker.point(failing).checks.control:
+        # One boot of the control gives the expected output for all of these. It has one prompt, so no others are sent.
+        tester.retester.run_controls([probe.saved for probe in past_edge], maker.changes)
+    elif is_served and cheap_passes:
+        _send_other_prompts(tester, failing, min(cheap_passes, _MOST_PROMPTS))
     for rung in edge.rungs:
         send_rung(tester, rung, may_be_rejected=edge.is_on_failing_side(rung))
-    for probe in filter(edge.is_inside, past):
+    for probe in filter(edge.is_inside, past_edge):
         tester.send(Role.NEAR, [probe], may_be_rejected=True)
     if tester.evidence.accept_rejection:
         _send_what_fits(tester, failing)
     if tester.served:
         _look_at_what_is_served(tester, edge, failing if is_served else None)
-    _send_beyond(tester, edge, past)
+    _send_beyond_rungs(tester, edge, past_edge)
 
 
 def _past_the_edge(maker: ProbeMaker, edge: OldEdge, *, many: bool) -> list[FixProbe]:
-    """Return the probes beyond the one that failed, the nearest first, without those that are rungs anyway."""
+    """Return probes beyond the value that used to fail, the nearest first, without those that are sent as rungs anyway.
+
+    `many` asks for more of them, where a pass takes little time.
+    """
     rungs = [maker.at(rung) for rung in edge.rungs]
     past = maker.past_the_edge(edge.failing, edge.direction, many=many)
     if maker.point(edge.failing).checks.control:  # a control answers only for values of the axis
@@ -67,15 +77,19 @@ def _past_the_edge(maker: ProbeMaker, edge: OldEdge, *, many: bool) -> list[FixP
 
 
 def _send_other_prompts(tester: FixTester, failing: FixProbe, count: int) -> None:
-    """Send the failing request with so many other prompts."""
+    """Send the request that used to fail `count` more times, each with a new prompt."""
     case = tester.retester.case
-    # Where the failure comes with the amount of traffic, more of it lies past the edge.
+    # If the failure comes with the amount of traffic, then sending more counts as going past the old boundary.
     role = Role.NEAR if case.accumulates or case.history else Role.OTHER_PROMPTS
     tester.send(role, [tester.new_prompt(failing) for _ in range(count)])
 
 
 def _look_at_what_is_served(tester: FixTester, edge: OldEdge, at_the_edge: FixProbe | None) -> None:
-    """Look at the output at the edge, if that is served, and at the farthest value. Then wait for a late death."""
+    """Check the drafting and the replies at the old boundary, and at the served value that lies farthest past it.
+
+    `at_the_edge` is the request that used to fail, or None if it is not served. Afterwards, wait and send once more, to
+    see whether the server dies late.
+    """
     farthest = max(reversed(tester.served), key=lambda probe: probe.saved.position * edge.direction)
     _look_at_output(tester, edge, at_the_edge or farthest, farthest)
     if len(tester.served) > 1 or tester.retester.case.accumulates:
@@ -83,7 +97,11 @@ def _look_at_what_is_served(tester: FixTester, edge: OldEdge, at_the_edge: FixPr
 
 
 def send_rung(tester: FixTester, probe: FixProbe, *, may_be_rejected: bool, wait: bool = False) -> None:
-    """Send a rung `repeats` times. One that is too long for a lowered limit may be rejected, whatever its side."""
+    """Send one rung of the ladder to the changed server, `repeats` times with different prompts.
+
+    `may_be_rejected` says that a rejection need not count against the fix. That also holds for a rung that is too long
+    for the server's max_model_len, which the fix may have lowered. With `wait`, it must still serve after a pause.
+    """
     request, limit = tester.maker.point(probe).request, tester.maker.limit
     is_too_long = 0 < limit < (request.longest or 0) + request.generated
     prompts = [probe, *(tester.new_prompt(probe) for _ in range(tester.retester.scenario.repeats - 1))]
@@ -91,21 +109,30 @@ def send_rung(tester: FixTester, probe: FixProbe, *, may_be_rejected: bool, wait
 
 
 def _send_what_fits(tester: FixTester, failing: FixProbe) -> None:
-    """Send what must still be served where rejections are accepted: the longest under a new limit, or any request."""
-    old, new = tester.evidence.limits
-    if 0 < new < old and (longest := tester.maker.longest(failing)):
+    """Check that a fix which rejects the failing request still serves what it should.
+
+    If it has lowered max_model_len, the longest prompt that fits is sent. Otherwise, if nothing has been served so far,
+    one short plain request is.
+    """
+    old_limit, new_limit = tester.evidence.limits
+    if 0 < new_limit < old_limit and (longest := tester.maker.longest(failing)):
         tester.send(Role.FITS, [longest, tester.new_prompt(longest)])
     elif not tester.served:
         tester.send(Role.FITS, [tester.maker.plain(failing)])
 
 
-def _send_beyond(tester: FixTester, edge: OldEdge, past: Sequence[FixProbe]) -> None:
-    """Send the probes that lie past the rungs too, up to the first that ends the server. Then wait for a late death."""
-    probes = [probe for probe in past if not edge.is_inside(probe)]
+def _send_beyond_rungs(tester: FixTester, edge: OldEdge, past_edge: Sequence[FixProbe]) -> None:
+    """Send those of the probes past the old boundary that lie outside the ladder, until one kills the server.
+
+    The run never tried these values, so only the same bug counts against the fix there. The last probe is followed by a
+    wait, to see whether the server dies late.
+    """
+    probes = [probe for probe in past_edge if not edge.is_inside(probe)]
     nearest = None
-    if len(probes) == len(past):
-        # No value inside the rungs has shown that the edge has not just moved by a token, so the nearest one must.
-        nearest = next((probe for probe in past if tester.maker.has_other_length(probe, edge.failing)), None)
+    if len(probes) == len(past_edge):
+        # The boundary may only have moved by a token. No value inside the ladder can show that, so the nearest
+        # other length must be served, and its output is checked too.
+        nearest = next((probe for probe in past_edge if tester.maker.has_other_length(probe, edge.failing)), None)
     for probe in probes:
         role = Role.NEXT if probe is nearest else Role.BEYOND
         is_served = tester.send(role, [probe], may_be_rejected=True, wait=probe is probes[-1])
@@ -117,15 +144,18 @@ def _send_beyond(tester: FixTester, edge: OldEdge, past: Sequence[FixProbe]) -> 
             tester.send(Role.BEYOND, [tester.served[-1]], wait=True)
 
 
-def _has_ended_the_server(found: Retest | None) -> bool:
+def _has_ended_the_server(result: Retest | None) -> bool:
     """Return True if a request has killed its server, or has found none to answer it."""
-    if found is None:
+    if result is None:
         return False
-    return found.effect == Effect.UNTESTED or bool(found.failure and found.failure.fatal)
+    return result.effect == Effect.UNTESTED or bool(result.failure and result.failure.fatal)
 
 
 def _look_at_output(tester: FixTester, edge: OldEdge, nearest: FixProbe, farthest: FixProbe) -> None:
-    """Look at the drafting and the replies, at the edge and at the farthest value that was served."""
+    """Check the speculative drafting and the replies at the `nearest` value to the old boundary and at the `farthest`.
+
+    The replies are compared with those of the side that always passed, if that has been served.
+    """
     passing = edge.passing if edge.passing in tester.served and edge.passing != nearest else None
     look_at_drafting(tester, nearest)
     _look_at_replies(tester, nearest, passing, is_far=False)
@@ -135,24 +165,38 @@ def _look_at_output(tester: FixTester, edge: OldEdge, nearest: FixProbe, farthes
 
 
 def look_at_drafting(tester: FixTester, probe: FixProbe) -> None:
-    """See that the server still drafts at a request that it serves, with a longer reply if that is needed."""
+    """Add to the evidence how much the server drafts at a request that it serves, beside how much it drafted before.
+
+    A fix could hide a bug by no longer speculating. If the replies so far are too short to tell, a longer one is asked
+    for. Nothing is done if the old server did not speculate, or if the fix has already been refuted.
+    """
     if not (tester.before.speculated and tester.is_open):
         return
     draft, counts = tester.maker.point(probe).server.draft, tester.counts_at(probe)
     if draft and not drafting.can_tell(counts):
         counts = measure_drafting(tester, probe, _with_longer_reply(tester, probe))
-    seen = drafting.Drafting(tester.before.counts, counts, always_drafts(draft), not draft, tester.maker.at(probe))
+    seen = drafting.Drafting(
+        before=tester.before.counts,
+        after=counts,
+        always_drafts=always_drafts(draft),
+        switched_off=not draft,
+        at=tester.maker.at(probe),
+    )
     tester.evidence.drafting.append(seen)
 
 
 def measure_drafting(tester: FixTester, probe: FixProbe, longer: FixProbe, prompts: int = 1) -> Counts:
-    """Return the counters of a request with a `longer` reply, or those of a plain one if that reply does not fit."""
+    """Send `longer`, which is `probe` with a longer reply, and return how much the server's drafting counters grew.
+
+    It is sent with as many different prompts as `prompts` says. If it is not served, and its prompt is not one that can
+    be shortened to make room, a short plain request is measured instead.
+    """
 
     def send(role: Role, first: FixProbe) -> bool:
         return tester.send(role, [first, *(tester.new_prompt(first) for _ in range(prompts - 1))])
 
-    has_room = tester.maker.length(probe) is not None  # only a prompt of one generated length can give way
-    if not send(Role.LONGER_REPLY if has_room else Role.REPLY, longer) and not has_room:
+    can_shorten_prompt = tester.maker.length(probe) is not None  # true of a generated prompt of one length
+    if not send(Role.LONGER_REPLY if can_shorten_prompt else Role.REPLY, longer) and not can_shorten_prompt:
         longer = tester.maker.plain(probe)
         send(Role.LONGER_REPLY, longer)
     return tester.counts_at(longer)
@@ -164,7 +208,12 @@ def _with_longer_reply(tester: FixTester, probe: FixProbe) -> FixProbe:
 
 
 def _look_at_replies(tester: FixTester, probe: FixProbe, passing: FixProbe | None, *, is_far: bool) -> None:
-    """Set the replies to a request beside those of the passing side, and beside those from before the change."""
+    """Add to the evidence whether the replies to a request that is now served are garbage.
+
+    They are compared with the replies to `passing`, a request that never failed, and with those from before the change.
+    Without `passing`, one with half the prompt, or a plain one, is used. `is_far` says that the request lies far past
+    the old boundary. Embeddings, replays, scripts and requests with a `control` check are skipped.
+    """
     maker, point = tester.maker, tester.maker.point(probe)
     if not point.request.generated or point.workload.replay or point.workload.script or point.checks.control:
         return
@@ -172,17 +221,25 @@ def _look_at_replies(tester: FixTester, probe: FixProbe, passing: FixProbe | Non
         length = maker.length(probe)
         passing = maker.with_prompt(probe, max(length // 2, 1)) if length else maker.plain(probe)
     # A side whose replies were too short to judge is sent with longer ones.
-    own, other = (each if tester.flaws_at(each) else _with_longer_reply(tester, each) for each in (probe, passing))
+    tested, baseline = (
+        each if tester.flaws_at(each) else _with_longer_reply(tester, each) for each in (probe, passing)
+    )
 
     def compared(beside: Sequence[str]) -> replies.Replies:
-        seen = tester.flaws_at(own)[: 1 if point.request.is_literal else replies.PROMPTS]
-        return replies.Replies(seen, beside[: replies.PROMPTS], is_far, point.request.is_literal, maker.at(probe))
+        seen = tester.flaws_at(tested)[: 1 if point.request.is_literal else replies.PROMPTS]
+        return replies.Replies(
+            seen=seen,
+            beside=beside[: replies.PROMPTS],
+            is_far=is_far,
+            is_literal=point.request.is_literal,
+            at=maker.at(probe),
+        )
 
     # One more prompt at a time, for as long as the replies could still turn out to be garbage.
-    while side := replies.side_to_sample(compared(tester.flaws_at(other)), tester.before.flaws[: replies.PROMPTS]):
-        sampled = own if side == "seen" else other
-        known = len(tester.flaws_at(sampled))
+    while side := replies.side_to_sample(compared(tester.flaws_at(baseline)), tester.before.flaws[: replies.PROMPTS]):
+        sampled = tested if side == "seen" else baseline
+        replies_before = len(tester.flaws_at(sampled))
         tester.send(Role.REPLY, [tester.new_prompt(sampled)], may_be_rejected=True)
-        if len(tester.flaws_at(sampled)) == known:
+        if len(tester.flaws_at(sampled)) == replies_before:
             break
-    tester.evidence.replies += [compared(tester.flaws_at(other)), compared(tester.before.flaws)]
+    tester.evidence.replies += [compared(tester.flaws_at(baseline)), compared(tester.before.flaws)]

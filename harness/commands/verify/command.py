@@ -63,6 +63,7 @@ def verify(
     load = partial(load_with, folder / "scenario.yaml", variables=variables)
     scenario, changed, changes = _scenarios(load, settings or {})
     _require_provable(result, state, scenario, changes, risk_host_reset)
+    # Both servers run on the GPUs of one job, so it needs as many as the larger.
     if (gpus_after := gpu_count.demand(changed).gpus) > gpu_count.demand(scenario).gpus:
         scenario = scenario.model_copy(update={"needs": scenario.needs.model_copy(update={"gpus": gpus_after})})
     asked = Verifying(
@@ -85,17 +86,16 @@ def verify(
         raise UsageError(f"the run used the {result.runtime} runtime, which ignores {ignored[0]}")
     if confirm and (preview := source_run.preview(folder, state, job)):
         confirm(preview)
-    written = folders.for_run(f"verify-{scenario.name}", out, resume, journal.NAME, _FILES)
+    out_folder = folders.for_run(f"verify-{scenario.name}", out, resume, journal.NAME, _FILES)
     proofs: dict[int, Proof] = {}
-    with open_runner(written, job, on_progress) as runner:
+    with open_runner(out_folder, job, on_progress) as runner:
         runner.execute(lambda: _prove_all(runner, job, result, state, changes, proofs, accept_rejection))
         with uninterrupted():
             warnings = check_scenario(changed, job.runtime, job.catalog, job.configs, runner.redactor).warnings
-            found = _verification(
-                runner, written, result, proofs, [w.message for w in warnings if w.code == "config-override"]
-            )
-            save_verification(found, result, runner.state.private)
-    return found
+            overrides = [warning.message for warning in warnings if warning.code == "config-override"]
+            verification = _verification(runner, out_folder, result, proofs, overrides)
+            save_verification(verification, result, runner.state.private)
+    return verification
 
 
 def _prove_all(
@@ -107,7 +107,11 @@ def _prove_all(
     proofs: dict[int, Proof],
     accept_rejection: bool,
 ) -> None:
-    """Fill `proofs` for the variants that failed and, if all of those are fixed, for the ones that passed."""
+    """Test the change on each variant that failed in the saved run, and put the proofs in `proofs`, by variant.
+
+    If all of those are fixed, the variants that passed are tested too, since the change may have broken them. `proofs`
+    is filled in place, so that the caller keeps what was done if a limit or an interrupt ends this.
+    """
     if run.started.masked_request:
         raise UntestableError(MASKED)
     if not changes and result.hardware and result.hardware != runner.state.hardware:
@@ -128,18 +132,23 @@ def _prove_all(
 
 
 def _scenarios(load: Callable[..., Scenario], settings: Mapping[str, Any]) -> tuple[Scenario, Scenario, dict[str, Any]]:
-    """Return the scenario as it ran, the scenario after the change, and the change. Timeouts apply to both."""
-    both = {name: value for name, value in settings.items() if name.partition(".")[0] in _FOR_BOTH_SIDES}
+    """Return the scenario as it ran, the scenario after the change, and the change itself as settings by name.
+
+    `load(settings)` loads the run's scenario with those settings. Timeouts, `needs` and `repeats` apply to both
+    scenarios, and are no part of the change. Raises UsageError unless each other setting gives the server one new
+    value.
+    """
+    for_both_sides = {name: value for name, value in settings.items() if name.partition(".")[0] in _FOR_BOTH_SIDES}
     changed = load(settings)
     changes = {}
-    for typed in settings.keys() - both.keys():
-        is_of_the_search = typed.partition(".")[0] in Scenario.model_fields.keys() - Point.model_fields
-        if is_of_the_search or not axes.needs_boot(typed):
+    for typed in settings.keys() - for_both_sides.keys():
+        is_scenario_key = typed.partition(".")[0] in Scenario.model_fields.keys() - Point.model_fields
+        if is_scenario_key or not axes.needs_boot(typed):
             raise UsageError(f"--set {typed}: verify repeats the run's own requests, so only the server can change")
         if (name := axes.short_name(typed)) in axes.varied(changed):
             raise UsageError(f"--set {typed}: give one value to verify")
         changes[name] = axes.lookup(changed, name)
-    scenario = load(both)
+    scenario = load(for_both_sides)
     if scenario.axis in changes and scenario.axis not in axes.VERSION_AXES:
         raise UsageError(f"--set {scenario.axis} would send another request than the one that failed")
     if changes.get("patch"):  # on top of those that the run had; null removes them
@@ -163,16 +172,16 @@ def _require_provable(
 
 
 def _verification(
-    runner: Runner, folder: Path, result: Result, proven: dict[int, Proof], warnings: list[str]
+    runner: Runner, folder: Path, result: Result, proofs_by_variant: dict[int, Proof], warnings: list[str]
 ) -> Verification:
-    """Return the verification, with `not-tested` for each variant that was not reached."""
+    """Return the result of `verify`, with its secrets masked. A variant that has no proof is listed as `not-tested`."""
     state = runner.state
     ended, asked = state.ended or events.Ended(), state.started.doing  # as it was saved, with its secrets masked
     assert isinstance(asked, Verifying)
-    proofs = list(proven.values())
+    proofs = list(proofs_by_variant.values())
     for variant, finding in enumerate(result.findings):
-        # One that passed is left out only where another is not fixed anyway.
-        if variant not in proven and (ended.reason or not is_clean(finding)):
+        # A variant that passed in the run is not tested once another is not fixed. Only then is it left out.
+        if variant not in proofs_by_variant and (ended.reason or not is_clean(finding)):
             reason = ended.reason or "the run has no answer for this variant"
             proofs.append(
                 Proof(variant=finding.variant, axis=finding.axis, ruling=Ruling.NOT_TESTED, reason=reason, rows=[])

@@ -38,7 +38,11 @@ class FixTried(NamedTuple):
 
 
 def try_fix(runner: Runner, job: Job, variant: int, result: SearchResult) -> FixTried:
-    """Try the fix, if a search's result shows a failure to be gone."""
+    """Test the fix if a search's result makes a failure seem to be gone. Return the result, with any objection.
+
+    That is so if a later build passes where an earlier one fails, or if nothing fails where the last run or `expect`
+    says that something does. A nightly run that passes may also get its drafting measured, for later nights.
+    """
     if job.options.git_bisect:
         return FixTried(result)
     gone = _Gone(runner, job, variant, result)
@@ -61,7 +65,11 @@ class _Gone:
     result: SearchResult
 
     def on_later_night(self) -> Reason | None:
-        """Return the objection, if any, to calling the last run's failure fixed, or else the one in `expect`."""
+        """Return why a run with no failure does not show an earlier failure to be fixed, or None if it does.
+
+        The earlier failure is the last run's, or else one that `expect` describes. Without either, return None. If the
+        search's own passes are enough, the server is also sent requests around the old boundary.
+        """
         if last := self._last_failure():
             return self._since_last_run(last)
         expected = relevant_to(self.result.variant, self.job.scenario.expect)
@@ -71,57 +79,72 @@ class _Gone:
         if objection := fix.rule_on_fix(evidence):
             return objection
         edge = self._old_edge(evidence, small_values_fail=False)
-        maker = self._maker(_ANY_CRASH, edge.failing)
-        evidence.limits = 0, maker.limit
+        maker = self._probe_maker(_ANY_CRASH, edge.failing)
+        evidence.limits = 0, maker.limit  # max_model_len before, which is not known, and now
         before = Before(speculated=bool(maker.point(edge.failing).server.draft))
-        return _try_around(FixTester(self.runner, maker, evidence, before, _LABEL), edge)
+        return _resend_and_try_around(FixTester(self.runner, maker, evidence, before, _LABEL), edge)
 
     def _since_last_run(self, last: Finding) -> Reason | None:
-        """Return the objection, if any, to calling the failure of the last run fixed."""
+        """Return why the failure in `last`, the last run's finding, is not shown to be fixed, or None if it is.
+
+        The search must have passed often enough where it failed, on a server that has changed, with the same traffic.
+        Then the server is also sent requests around the old boundary.
+        """
         evidence = self._evidence_at(failing_values(last), differs=self._server_differs_from(last))
         if objection := fix.rule_on_fix(evidence):
             return objection
         if self._is_edited("request") or self._is_edited("workload"):
             return Reason(why=Why.OTHER_TRAFFIC)
         edge = self._old_edge(evidence, small_values_fail=last.small_values_fail)
-        maker = self._maker(last.failure or last.other_failures[0], edge.failing)
+        maker = self._probe_maker(last.failure or last.other_failures[0], edge.failing)
         evidence.limits = last.resolved.get("max_model_len", 0), maker.limit
         speculated = "--speculative-config" in (last.launch or "")
-        before = Before(total(row.drafting for row in last.tested), speculated=speculated)
-        return _try_around(FixTester(self.runner, maker, evidence, before, _LABEL), edge)
+        before = Before(counts=total(row.drafting for row in last.tested), speculated=speculated)
+        return _resend_and_try_around(FixTester(self.runner, maker, evidence, before, _LABEL), edge)
 
     def in_later_build(self) -> Reason | None:
-        """Return the objection, if any, to calling a build fixed that serves a request which the one before fails."""
+        """On a ladder over builds, return why the passing build is not shown to fix the one before it, or else None.
+
+        The passing build is sent further requests around the one that failed, and its drafting and replies are checked.
+        """
         case = case_of(self.runner.state, self.variant, self.result)
         if case is None or case.passing is None:
             return None
         # The search has confirmed both sides, on as many boots as the failure needs.
-        evidence = fix.evidence_in(self.result, [self.result.passes_at], Clearance(1, 1), differs=True)
+        evidence = fix.evidence_in(self.result, [self.result.passes_at], Clearance(boots=1, passes=1), differs=True)
         evidence.limits = case.failing.max_model_len or 0, case.passing.max_model_len or 0
         fixed, broken = FixProbe(case.passing), FixProbe(case.failing)
-        maker = self._maker(case.failure, fixed)
+        maker = self._probe_maker(case.failure, fixed)
         before = Before(speculated=bool(maker.point(broken).server.draft))
         tester = FixTester(self.runner, maker, evidence, before, _LABEL)
-        objection = _try_around(tester, around.OldEdge(fixed))
+        objection = _resend_and_try_around(tester, around.OldEdge(fixed))
         if objection or case.at_boot:
             return objection
-        # Only the broken build can show whether it is usual that no draft is accepted. That is worth its boot.
-        if any(drafting.can_tell(each.after) and not each.after.get("accepted") for each in evidence.drafting):
+        # If the fixed build accepts no draft token, boot the broken one again to see whether it accepted any.
+        if any(
+            drafting.can_tell(measured.after) and not measured.after.get("accepted") for measured in evidence.drafting
+        ):
             counts = counts_of(tester.send_only([maker.plain(broken)] * 2))
-            evidence.drafting = [replace(each, before=counts) for each in evidence.drafting]
+            evidence.drafting = [replace(measured, before=counts) for measured in evidence.drafting]
         return fix.rule_on_fix(evidence)
 
     def with_drafting(self) -> FixTried:
-        """Measure the drafting of a night whose own replies are too short to show it, for later nights to compare."""
+        """Return the result with its speculative drafting measured, if the search's replies were too short to show it.
+
+        Later nights compare their drafting with this. The largest value that the live server has passed is sent again
+        with a longer reply. If that goes wrong, an objection is returned too.
+        """
         rows = self.result.tested
         is_too_little = any(row.drafting for row in rows) and not any(drafting.can_tell(row.drafting) for row in rows)
         probe = self._largest_live_pass()
         if probe is None or not is_too_little:
             return FixTried(self.result)
-        maker = self._maker(_ANY_CRASH, probe)
+        maker = self._probe_maker(_ANY_CRASH, probe)
         if not maker.point(probe).server.draft:
             return FixTried(self.result)
-        tester = FixTester(self.runner, maker, fix.Evidence(Clearance(1, 1)), Before(), "measuring the drafting")
+        tester = FixTester(
+            self.runner, maker, fix.Evidence(Clearance(boots=1, passes=1)), Before(), "measuring the drafting"
+        )
         counts = around.measure_drafting(tester, probe, maker.longer_reply(probe, may_grow=False), prompts=2)
         measured = {"drafting": drafting_counts(counts)}
         rows = [row.model_copy(update=measured) if row.value == probe.saved.value else row for row in rows]
@@ -158,15 +181,21 @@ class _Gone:
         return bool(boot and differences(Ran(last.environment, last.resolved), Ran(boot.environment, boot.resolved)))
 
     def _evidence_at(self, old_failing_values: Sequence[Any], *, differs: bool) -> fix.Evidence:
-        """Return what the search itself has shown at the first value that used to fail."""
+        """Return what this run's search has shown at the first of the values that used to fail, as evidence on a fix.
+
+        It includes how many passes are needed there. `differs` says that the server is known to have changed.
+        """
         problem = self.runner.state.plans[self.variant].problem
-        needed = Clearance(1, 1)
+        needed = Clearance(boots=1, passes=1)
         if known := problem.known:
-            needed = Clearance(known.boots, 1 if problem.accumulates else known.passes)
+            needed = Clearance(boots=known.boots, passes=1 if problem.accumulates else known.passes)
         return fix.evidence_in(self.result, old_failing_values[:1], needed, differs=differs)
 
     def _old_edge(self, evidence: fix.Evidence, *, small_values_fail: bool) -> around.OldEdge:
-        """Return where the failure used to be: at the value in the evidence that lies deepest on its side."""
+        """Return where the failure used to be, so that requests can be sent around it.
+
+        Of the values in the evidence, that is the lowest if small values failed, and otherwise the highest.
+        """
         plan = self.runner.state.plans[self.variant]
         value = evidence.rows[0 if small_values_fail else -1].value
         failing = FixProbe(SavedProbe(position=plan.position(value) or 0, value=value, seed=0))
@@ -174,13 +203,13 @@ class _Gone:
         span = None if plan.listed or axes.needs_boot(self.result.axis) else (rungs[0], rungs[-1])
         return around.OldEdge(failing, span=span, direction=-1 if small_values_fail else 1)
 
-    def _maker(self, failure: Failure, failing: FixProbe) -> ProbeMaker:
+    def _probe_maker(self, failure: Failure, failing: FixProbe) -> ProbeMaker:
         """Return a maker of probes for this run's own server, where one probe used to have this failure."""
         retester = Retester(self.runner, self.job.scenario, single_case(self.variant, failure, failing.saved))
-        return ProbeMaker(retester, self.runner.gpus, {}, self.result.resolved.get("max_model_len", 0))
+        return ProbeMaker(retester, self.runner.gpus, changes={}, limit=self.result.resolved.get("max_model_len", 0))
 
 
-def _try_around(tester: FixTester, edge: around.OldEdge) -> Reason | None:
+def _resend_and_try_around(tester: FixTester, edge: around.OldEdge) -> Reason | None:
     """Send the request that used to fail once more, and then all around it. Return the objection, if any."""
     if tester.send(Role.OTHER_PROMPTS, [edge.failing], wait=True):
         around.try_around(tester, edge)

@@ -70,7 +70,7 @@ class ProbeMaker:
         return any(self.at(probe).get(name) != self.at(other).get(name) for name in axes.LENGTH_AXES)
 
     def with_prompt(self, probe: FixProbe, length: int) -> FixProbe:
-        """Return a probe with a prompt of another length."""
+        """Return a probe with a prompt of another length. If the axis is prompt_tokens, that is its new value."""
         if self.axis == "prompt_tokens":
             return FixProbe(SavedProbe(position=length, value=length, seed=length), probe.extra)
         return FixProbe(probe.saved, {**probe.extra, "prompt_tokens": length})
@@ -81,7 +81,11 @@ class ProbeMaker:
         return self.with_prompt(probe, length) if length > 0 and self.length(probe) else None
 
     def longer_reply(self, probe: FixProbe, *, may_grow: bool) -> FixProbe:
-        """Return a probe with enough output to see drafting and garbage. Unless it `may_grow`, its prompt gives way."""
+        """Return the probe with a reply that is long enough to judge its drafting and its text, if it is not already.
+
+        If the reply does not fit, a generated prompt is shortened to make room. With `may_grow`, the request may fill
+        the server's max_model_len. Without it, the request stays as long in total as it was.
+        """
         generated, length = self.point(probe).request.generated, self.length(probe)
         if not 0 < generated < GAUGE_TOKENS:
             return probe
@@ -94,34 +98,45 @@ class ProbeMaker:
         return self.with_prompt(longer, max(room - GAUGE_TOKENS, 1))
 
     def plain(self, probe: FixProbe) -> FixProbe:
-        """Return one short request with no options, for the same server."""
+        """Return a probe for the same server that sends one short request with no options.
+
+        Every setting of its traffic and its checks is overridden. It asks for text or for embeddings, as `probe` does.
+        """
         point = self.point(probe)
-        kind: dict[str, Any] = {"max_tokens": GAUGE_TOKENS} if point.request.generated else {"api": "embeddings"}
-        plain = Point(server=point.server, request=Request(prompt_tokens=_PLAIN_PROMPT, **kind))
+        reply_settings: dict[str, Any] = (
+            {"max_tokens": GAUGE_TOKENS} if point.request.generated else {"api": "embeddings"}
+        )
+        plain = Point(server=point.server, request=Request(prompt_tokens=_PLAIN_PROMPT, **reply_settings))
         blocks = plain.model_dump(mode="json", exclude={"server"}).items()
         return FixProbe(probe.saved, {f"{block}.{key}": value for block, keys in blocks for key, value in keys.items()})
 
     def past_the_edge(self, probe: FixProbe, direction: int, *, many: bool) -> list[FixProbe]:
-        """Return the requests beyond one that failed, the nearest first. `direction` is -1 if small values fail.
+        """Return requests past one that used to fail, the nearest first, in case the boundary has only moved.
 
-        They go along the axis or, if that takes boots, along the prompt's length. `many` says that passes are cheap.
+        They go along the axis, downward if `direction` is -1. If the axis needs a boot for each value, they get longer
+        prompts instead. The longest prompt that fits comes last. `many` says that passes are cheap, so more are made.
         """
-        point, found = self.point(probe), []
+        point = self.point(probe)
+        probes = []
         if not point.request.ignore_eos:  # the reply may have ended before it met the bug
-            found.append(FixProbe(probe.saved, {"ignore_eos": True}))
+            probes.append(FixProbe(probe.saved, {"ignore_eos": True}))
         # The longest request can take more memory than the host has, where that is the GPU's too.
         goes_far = point.workload.is_one_request and not any(gpu.unified for gpu in self.gpus)
         further, longest_so_far = self._further_values(probe, direction, goes_far=goes_far, many=many)
-        found += further
+        probes += further
         fits_longer = self.limit - point.request.generated > longest_so_far
         if goes_far and fits_longer and (longest := self.longest(probe)):
-            found.append(longest)
-        return list(filter(self._is_valid, found))
+            probes.append(longest)
+        return list(filter(self._is_valid, probes))
 
     def _further_values(
         self, probe: FixProbe, direction: int, *, goes_far: bool, many: bool
     ) -> tuple[list[FixProbe], int]:
-        """Return probes further along the axis, or else with longer prompts, and the longest prompt so far."""
+        """Return probes at values past that of `probe`, and the length of the longest prompt among them and `probe`.
+
+        The values are of the axis if that is a number in the traffic, and otherwise of the prompt's length. The length
+        is 0 if the prompts have no single one. `goes_far` allows much longer prompts, and `many` asks for more values.
+        """
         point, value, length = self.point(probe), probe.saved.value, self.length(probe) or 0
         if self.axis and not axes.needs_boot(self.axis) and type(value) is int:
             values = _values_past(value, direction, self._largest(point, self.axis, value, goes_far), many=many)
@@ -133,13 +148,17 @@ class ProbeMaker:
         return [self.with_prompt(probe, each) for each in lengths], max([length, *lengths])
 
     def _largest(self, point: Point, name: str, value: int, goes_far: bool) -> int:
-        """Return the largest value of a setting that fits, and is worth its time."""
+        """Return the largest value of the setting `name` that is worth trying. `value` is the one that failed.
+
+        A count may double. A length may grow by a few hundred tokens, within the server's max_model_len if that is
+        known. With `goes_far` and a known limit, a prompt may also become many times as long.
+        """
         if name not in axes.LENGTH_AXES:
             return 2 * value
-        rest = point.request.generated if name == "prompt_tokens" else point.request.longest or 0
+        other_tokens = point.request.generated if name == "prompt_tokens" else point.request.longest or 0
         # Generating takes far longer than reading a prompt.
         worth_it = (_FARTHEST if goes_far and name == "prompt_tokens" else 1) * value + _STEPS[-1]
-        return min(self.limit - rest, worth_it) if self.limit else value + _STEPS[-1]
+        return min(self.limit - other_tokens, worth_it) if self.limit else value + _STEPS[-1]
 
     def _is_valid(self, probe: FixProbe) -> bool:
         """Return True if a scenario could have the settings of a probe."""
@@ -151,9 +170,13 @@ class ProbeMaker:
 
 
 def _values_past(value: int, direction: int, largest: int, *, many: bool) -> list[int]:
-    """Return some values from 1 to `largest` on one side of a value, the nearest first."""
+    """Return some values from 1 to `largest` above `value`, or below it if `direction` is -1, the nearest first.
+
+    They lie a few fixed steps away. With `many` they lie each power of two away and, going up, also at the next
+    multiple of some usual sizes of blocks and chunks.
+    """
     steps = [2**power for power in range(max(largest, value).bit_length())] if many else list(_STEPS)
     values = {value + direction * step for step in steps}
     if many and direction > 0:
         values |= {(value // size + 1) * size for size in _ALIGNED}
-    return sorted((each for each in values if 0 < each <= largest), reverse=direction < 0)
+    return sorted((candidate for candidate in values if 0 < candidate <= largest), reverse=direction < 0)

@@ -39,10 +39,10 @@ class FixTester:
         """`label` names its probes in the journal, and in progress lines."""
         self.maker, self.evidence, self.before, self._label = maker, evidence, before, label
         self.retester, self._runner = maker.retester, runner
-        self.served: list[FixProbe] = []
-        self._seeds, self._sends = count(_NEW), count(_NEW)
-        self._ended: dict[str, list[EndedProbe]] = defaultdict(list)  # by point
-        self._counts: dict[str, list[Counts]] = defaultdict(list)
+        self.served: list[FixProbe] = []  # the requests that the changed server has served, in order
+        self._seeds, self._repetitions = count(_NEW), count(_NEW)
+        self._ended: dict[str, list[EndedProbe]] = defaultdict(list)  # by request, whatever its prompt's seed
+        self._counts: dict[str, list[Counts]] = defaultdict(list)  # the growth of the server's counters, likewise
 
     @property
     def is_open(self) -> bool:
@@ -56,28 +56,38 @@ class FixTester:
     def send(
         self, role: Role, probes: Sequence[FixProbe], *, may_be_rejected: bool = False, wait: bool = False
     ) -> bool:
-        """Send one request, once for each probe, and add the outcome as one row. Return True if all were served.
+        """Send the `probes`, which are one request with different prompts, and add one row to the evidence.
 
-        With `wait`, the server is then left alone for `linger`, and must still serve.
+        Return True if all were served. Nothing is sent once something speaks against the fix. `role` says why the
+        request is sent. With `wait`, the server is then left alone for `timeouts.linger`, and must still serve one more
+        request, the witness.
         """
         if not self.is_open:
             return False
         ended = self.send_only([*probes, self._witness(probes[0])] if wait else probes)
-        own = ended[: len(probes)]  # without the witness
-        self._ended[self._key(probes[0])] += own
-        after = self.retester.judge(ended, served=sum(each.outcome.status == Status.PASS for each in own))
-        counted = total(each.outcome.counted for each in own)
-        return self.add(role, probes[0], after.model_copy(update={"counted": counted}), may_be_rejected=may_be_rejected)
+        without_witness = ended[: len(probes)]
+        self._ended[self._key(probes[0])] += without_witness
+        result = self.retester.judge(ended, served=sum(each.outcome.status == Status.PASS for each in without_witness))
+        counted = total(each.outcome.counted for each in without_witness)
+        return self.add(
+            role, probes[0], result.model_copy(update={"counted": counted}), may_be_rejected=may_be_rejected
+        )
 
     def send_only(self, probes: Sequence[FixProbe]) -> list[EndedProbe]:
         """Send some probes to the live server, up to the first that does not pass. This adds no evidence."""
         label = "".join([self._label, *(f", {name} {value}" for name, value in probes[0].lengths.items())])
         points = [(probe.saved, self.maker.point(probe)) for probe in probes]
         variant = self.retester.case.variant
-        return sequences.send(self._runner, sequences.ProbeSequence(label, variant, points, False, next(self._sends)))
+        # With a new repetition it is really sent, even if the journal has the same probes.
+        sequence = sequences.ProbeSequence(label, variant, points, fresh=False, repetition=next(self._repetitions))
+        return sequences.send(self._runner, sequence)
 
     def add(self, role: Role, probe: FixProbe, after: Retest, *, may_be_rejected: bool = False) -> bool:
-        """Add what became of a request to the evidence. Return True if it was served."""
+        """Add `after`, a request's result on the changed server, to the evidence. Return True if it was served.
+
+        Also bring up to date the deaths of servers since the change, and the max_model_len that new probes must fit.
+        `may_be_rejected` holds only if the user accepts a rejection as a fix.
+        """
         state, variant = self._runner.state, self.retester.case.variant
         row = ProofRow(
             value=probe.saved.value,
@@ -89,8 +99,12 @@ class FixTester:
             may_be_rejected=may_be_rejected and self.evidence.accept_rejection,
         )
         self.evidence.rows.append(row)
-        own = [a for a in state.ended_probes if a.probe.variant == variant and a.probe.followup.startswith(self._label)]
-        self.evidence.deaths = deaths_in(own)
+        sent_for_this_fix = [
+            ended
+            for ended in state.ended_probes
+            if ended.probe.variant == variant and ended.probe.followup.startswith(self._label)
+        ]
+        self.evidence.deaths = deaths_in(sent_for_this_fix)
         if boot := state.boots.get(after.boot or 0):
             self.maker.limit = boot.resolved.get("max_model_len", self.maker.limit)
         if after.effect == Effect.SERVED:
@@ -107,11 +121,14 @@ class FixTester:
         return flaws_in(self._ended[self._key(probe)])
 
     def free_passes(self, probe: FixProbe) -> int:
-        """Return how many passes of a request that has been served take little time, beside a boot."""
+        """Return how often a request can be sent at little cost: in a part of one boot's time, or a few seconds.
+
+        It is 0 if the request has not passed yet.
+        """
         state, where = self._runner.state, (self.retester.case.variant, probe.saved.value)
-        there = (each for each in state.ended_probes if (each.probe.variant, each.probe.value) == where)
+        at_this_value = (each for each in state.ended_probes if (each.probe.variant, each.probe.value) == where)
         # Only the first ones count, so that a run which is resumed makes the same choice.
-        seconds = [each.outcome.seconds for each in there if each.outcome.status == Status.PASS][:2]
+        seconds = [each.outcome.seconds for each in at_this_value if each.outcome.status == Status.PASS][:2]
         if not seconds:
             return 0
         first_boot = next((boot.seconds for boot in state.boots.values() if boot.seconds), 0)
@@ -119,10 +136,13 @@ class FixTester:
         return int(free_seconds / max(min(seconds), 0.01))
 
     def _witness(self, probe: FixProbe) -> FixProbe:
-        """Return the shortest request that a probe's server has served, to be sent after `linger`."""
+        """Return a request to send after a pause, to see that the server of `probe` is still alive.
+
+        It is the shortest of `probe` and the requests that this server has served.
+        """
         server = self.maker.point(probe).server
-        alike = [each for each in (*self.served, probe) if self.maker.point(each).server == server]
-        shortest = min(alike, key=lambda each: self.maker.length(each) or 0)
+        same_server = [each for each in (*self.served, probe) if self.maker.point(each).server == server]
+        shortest = min(same_server, key=lambda each: self.maker.length(each) or 0)
         return shortest.with_fields(idle=self.retester.scenario.timeouts.linger)
 
     def _key(self, probe: FixProbe) -> str:
@@ -131,7 +151,10 @@ class FixTester:
 
 
 def flaws_in(ended: Iterable[EndedProbe]) -> list[str]:
-    """Return the flaw of each reply that is long enough to tell, once for each prompt."""
+    """Return what is wrong with the text of each reply that passed, once for each prompt. A sound reply gives "".
+
+    Replies that are too short to judge are left out.
+    """
     passes = (each for each in ended if each.outcome.status == Status.PASS)
     by_prompt = {(each.probe.position, each.probe.seed): each.outcome.flaw for each in passes}
     return [flaw for flaw in by_prompt.values() if flaw is not None]
