@@ -27,39 +27,54 @@ _SEEN_AFTER_ALL = {
 
 
 def against(finding: Finding, expectations: Sequence[Expectation]) -> Comparison:
-    """Compare a finding with `expect`. A scenario that expects nothing is expected not to fail."""
+    """Return how a finding compares with the scenario's `expect`: as expected, regressed, fixed and so on.
+
+    A scenario that expects nothing is expected not to fail. A finding that meets `expect` is still NOT_TESTED if its
+    search was inconclusive or left something untested, unless `inconclusive` is what was expected.
+    """
     relevant = relevant_to(finding.variant, expectations)
+    # No failure was seen, but something speaks against an earlier failure being fixed.
     is_doubtful_pass = is_clean(finding) and finding.fix_doubt
     if finding.as_expected and not is_doubtful_pass:
-        asks_for_no_answer = any(item.conclusion == Conclusion.INCONCLUSIVE for item in relevant)
-        is_whole = finding.conclusion != Conclusion.INCONCLUSIVE and not gaps(finding)
-        return Comparison.AS_EXPECTED if is_whole or asks_for_no_answer else Comparison.NOT_TESTED
+        expects_inconclusive = any(item.conclusion == Conclusion.INCONCLUSIVE for item in relevant)
+        is_fully_tested = finding.conclusion != Conclusion.INCONCLUSIVE and not gaps(finding)
+        return Comparison.AS_EXPECTED if is_fully_tested or expects_inconclusive else Comparison.NOT_TESTED
     if any(map(expects_failure, relevant)):
         return _against_expected_failure(finding, relevant)
     if finding.saw_failure:
         return Comparison.REGRESSED
-    return Comparison.AS_EXPECTED if shows_no_failure(finding) and not relevant else _not_fixed(finding)
+    return Comparison.AS_EXPECTED if shows_no_failure(finding) and not relevant else _outcome_of_unproven_pass(finding)
 
 
 def _against_expected_failure(finding: Finding, expected: list[Expectation]) -> Comparison:
-    """Say how a finding differs from the failure that is expected: it is gone, it is another, or it has moved."""
+    """Return how a finding differs from the failure in `expect`: that is fixed, is another failure, or has moved.
+
+    Call it only for a finding that does not simply meet `expect`. An inconclusive search cannot show a move.
+    """
     if not finding.saw_failure:
-        return _fixed(finding, expected_failing_points(expected), _ONE_PASS)
+        return _fixed_if_shown(finding, expected_failing_points(expected), _ONE_PASS)
     patterns = [item.failure for item in expected if item.failure]
-    if not finding.failure or unaccounted(finding, expected) or not all(map(Bug(finding.failure).fits, patterns)):
+    is_expected_bug = finding.failure and all(map(Bug(finding.failure).fits, patterns))
+    if not is_expected_bug or unaccounted(finding, expected):
         return Comparison.DIFFERENT_FAILURE
     return Comparison.NOT_TESTED if finding.conclusion == Conclusion.INCONCLUSIVE else Comparison.BOUNDARY_MOVED
 
 
 def is_an_answer(finding: Finding, last: Finding | None) -> bool:
-    """Return True if a finding replaces `last` as the one that later runs are compared with."""
+    """Return True if a finding replaces `last` as the one that later runs are compared with.
+
+    A failure always does. A run without one does if it finished, and has shown any failure of `last` to be fixed.
+    """
     if finding.saw_failure:
         return True
     return is_clean(finding) and (last is None or since(last, finding) in {Comparison.FIXED, Comparison.UNCHANGED})
 
 
 def since(before: Finding, now: Finding) -> Comparison:
-    """Compare a finding with the one of an earlier run."""
+    """Return what has changed from an earlier run's finding to this one: regressed, fixed, moved and so on.
+
+    If either run showed neither a failure nor that there is none, they cannot be compared, which is NOT_TESTED.
+    """
     if now.outcome == Comparison.SKIPPED and is_telling(before):
         return Comparison.SKIPPED
     if not is_telling(before) or not is_telling(now):
@@ -67,9 +82,9 @@ def since(before: Finding, now: Finding) -> Comparison:
     if not before.saw_failure:
         return Comparison.REGRESSED if now.saw_failure else Comparison.UNCHANGED
     if not now.saw_failure:
-        return _fixed(now, failing_values(before), passes_to_clear(before))
-    # A search that follows a hint tries fewer values, so a failure that it did not meet may still be there.
-    if not has_same_failure(before, now) or not all(_was_seen(each, before) for each in now.other_failures):
+        return _fixed_if_shown(now, failing_values(before), passes_to_clear(before))
+    # Only a new failure is a difference. An old one may just have been missed, as a hinted search tries fewer values.
+    if not has_same_failure(before, now) or not all(_was_seen_in(each, before) for each in now.other_failures):
         return Comparison.DIFFERENT_FAILURE
     if Conclusion.INCONCLUSIVE in (before.conclusion, now.conclusion):
         return Comparison.UNCHANGED if before.conclusion == now.conclusion else Comparison.NOT_TESTED
@@ -77,10 +92,13 @@ def since(before: Finding, now: Finding) -> Comparison:
 
 
 def has_same_failure(a: Finding, b: Finding) -> bool:
-    """Return True if two findings may be about one bug."""
+    """Return True if two findings may be about one bug, or if neither has a failure.
+
+    Each is taken by its main failure, or else by the first of its other failures.
+    """
     one, other = (each.failure or next(iter(each.other_failures), None) for each in (a, b))
     if one is None or other is None:
-        return one is other
+        return one is None and other is None
     return Bug(one).may_be(other) or Bug(one).is_shown_in(other, same_place=same_place(a, b))
 
 
@@ -90,7 +108,11 @@ def is_telling(finding: Finding) -> bool:
 
 
 def failing_values(finding: Finding) -> list[Any]:
-    """Return the values that must be served before a finding's failure counts as gone."""
+    """Return the values of the axis that a later run must serve before this finding's failure counts as gone.
+
+    That is the value from which it always failed, or else the first at which it failed. A finding that has only other
+    failures than the one looked for gives all the values at which those came.
+    """
     if finding.failure:
         values = [finding.fails_at if finding.always_fails_from is None else finding.always_fails_from]
     else:
@@ -108,48 +130,61 @@ def passes_to_clear(finding: Finding) -> Clearance:
     return _ONE_PASS if needed.boots == 1 and rate.failures == rate.trials else needed
 
 
-def _fixed(finding: Finding, failing: Sequence[Any], needed: Clearance) -> Comparison:
-    """Return FIXED if a search shows that a failure at the `failing` values is gone, with the `needed` passes.
+def _fixed_if_shown(finding: Finding, failing: Sequence[Any], needed: Clearance) -> Comparison:
+    """Return FIXED if a search shows that an earlier failure is gone, and otherwise the outcome that it has earned.
 
-    Whether the build or a setting has changed is not asked here, since the run has ruled on that.
+    `failing` has the values that used to fail, and `needed` says how often each must pass. Whether the build or a
+    setting has changed is not asked here, since the run has ruled on that.
     """
     is_fixed = shows_no_failure(finding) and not rule_on_fix(evidence_in(finding, failing, needed, differs=True))
-    return Comparison.FIXED if is_fixed else _not_fixed(finding)
+    return Comparison.FIXED if is_fixed else _outcome_of_unproven_pass(finding)
 
 
-def _not_fixed(finding: Finding) -> Comparison:
+def _outcome_of_unproven_pass(finding: Finding) -> Comparison:
     """Return the outcome of a search without a failure, which has not shown that there is none."""
     ruling = finding.objection.ruling if finding.objection else Ruling.NOT_TESTED
     return _SEEN_AFTER_ALL.get(ruling, Comparison.NOT_TESTED)
 
 
-def _was_seen(failure: Failure, finding: Finding) -> bool:
+def _was_seen_in(failure: Failure, finding: Finding) -> bool:
     """Return True if a failure may be one of those that a finding has met."""
     return any(Bug(each).may_be(failure) for each in (finding.failure, *finding.other_failures) if each)
 
 
 def same_place(a: Finding, b: Finding) -> bool:
-    """Return True if two findings put the edge in the same place. Bands and wide brackets need only overlap."""
+    """Return True if two findings put the boundary between passing and failing values in the same place.
+
+    For whole numbers, it is enough that the ranges in which the two boundaries may lie overlap. Other values must be
+    equal, or one finding must first fail inside the other's band (the values that fail only at times).
+    """
     ends = (a.passes_at, a.fails_at, b.passes_at, b.fails_at)
     if a.small_values_fail != b.small_values_fail:
         return False
     if all(type(end) is int for end in ends):
-        (low_a, high_a), (low_b, high_b) = _edge_range(a), _edge_range(b)
+        (low_a, high_a), (low_b, high_b) = _boundary_range(a), _boundary_range(b)
         return max(low_a, low_b) < min(high_a, high_b)
-    return ends[:2] == ends[2:] or a.fails_at in _band_values(b) or b.fails_at in _band_values(a)
+    have_equal_ends = (a.passes_at, a.fails_at) == (b.passes_at, b.fails_at)
+    return have_equal_ends or a.fails_at in _band_values(b) or b.fails_at in _band_values(a)
 
 
-def _edge_range(finding: Finding) -> list[float]:
-    """Return the two numbers between which a finding's edge lies, the lower first."""
-    far = finding.always_fails_from if finding.conclusion == Conclusion.BAND else finding.fails_at
-    if far is None:  # a band in which every value has passed at some time
-        far = -inf if finding.small_values_fail else inf
-    return sorted([finding.passes_at, far])
+def _boundary_range(finding: Finding) -> list[float]:
+    """Return the two numbers between which a finding's boundary lies, the lower first.
+
+    One is the last passing value. The other is the first failing one or, for a band of values that fail only at times,
+    the one from which all fail.
+    """
+    failing_end = finding.always_fails_from if finding.conclusion == Conclusion.BAND else finding.fails_at
+    if failing_end is None:  # a band in which every value has passed at some time
+        failing_end = -inf if finding.small_values_fail else inf
+    return sorted([finding.passes_at, failing_end])
 
 
 def _band_values(finding: Finding) -> list[Any]:
-    """Return the tested values at which a band's edge can be. Any other finding has none."""
+    """Return the tested values of a band (where probes fail only at times), and the value from which all fail.
+
+    A finding that is no band has none.
+    """
     if finding.conclusion != Conclusion.BAND:
         return []
-    far = [] if finding.always_fails_from is None else [finding.always_fails_from]
-    return [*(row.value for row in inside_band(finding)), *far]
+    failing_end = [] if finding.always_fails_from is None else [finding.always_fails_from]
+    return [*(row.value for row in inside_band(finding)), *failing_end]

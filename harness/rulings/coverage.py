@@ -9,18 +9,23 @@ from harness.records.result import Finding, SearchResult
 
 
 def gaps(finding: SearchResult) -> list[Reason]:
-    """Return what keeps a finding from being green, apart from its failures and a search that did not finish."""
-    found = []
+    """Return a reason for each thing that a search left untested or in doubt. With any, it cannot count as a pass.
+
+    They are values of the ladder that were not served, replayed requests that were rejected, deaths of the server that
+    are not cleared up, and a server whose restarts cannot be seen. Failures and an unfinished search are not listed
+    here.
+    """
+    reasons = []
     if values := unserved_values(finding):
         detail = next((row.note for row in finding.tested if row.value in values and row.note), "")
-        found.append(Reason(why=Why.UNTESTED_VALUES, values=values if finding.axis else [], detail=detail))
-    if lines := max((row.rejected for row in finding.tested), default=0):
-        found.append(Reason(why=Why.REJECTED_LINES, numbers={"lines": lines}))
-    if died := doubt_from_deaths([death.detail for death in finding.deaths if not death.cleared]):
-        found.append(died)
+        reasons.append(Reason(why=Why.UNTESTED_VALUES, values=values if finding.axis else [], detail=detail))
+    if rejected_requests := max((row.rejected for row in finding.tested), default=0):
+        reasons.append(Reason(why=Why.REJECTED_LINES, numbers={"lines": rejected_requests}))
+    if doubt := doubt_from_deaths([death.detail for death in finding.deaths if not death.cleared]):
+        reasons.append(doubt)
     if not finding.shows_restarts and finding.conclusion == Conclusion.NO_FAILURE:
-        found.append(Reason(why=Why.UNSEEN_RESTARTS))
-    return found
+        reasons.append(Reason(why=Why.UNSEEN_RESTARTS))
+    return reasons
 
 
 def doubt_from_deaths(details: Sequence[str]) -> Reason | None:
@@ -29,7 +34,10 @@ def doubt_from_deaths(details: Sequence[str]) -> Reason | None:
 
 
 def unserved_values(finding: SearchResult) -> list[Any]:
-    """Return the rungs that were refused, empty or cut short, always or at times. One that is too long is not."""
+    """Return the values of the ladder that were refused, empty or cut short, always or at times.
+
+    A value that is too long for the server is left out.
+    """
     unserved = (row for row in finding.tested if row.rung and (row.value in finding.untested or row.unserved))
     return [row.value for row in unserved if row.value not in finding.too_long]
 

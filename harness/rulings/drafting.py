@@ -29,9 +29,10 @@ def can_tell(counts: Mapping[str, float]) -> bool:
 
 
 def collapse(seen: Drafting) -> Reason | None:
-    """Return how a server drafts far less after a change than before, or why that cannot be ruled out.
+    """Return the objection to a fix if the server speculates far less after the change than before, or else None.
 
-    Return None if it drafts as it did, or if too few tokens were generated to tell.
+    `seen` has vLLM's counters of generated, drafted and accepted tokens from both times. Speculation that is switched
+    off, or counters that have vanished, are objections too. With too few tokens to tell, return None.
     """
     before, after = seen.before, seen.after
 
@@ -45,10 +46,11 @@ def collapse(seen: Drafting) -> Reason | None:
         return Reason(why=Why.NO_COUNTERS) if before.get("drafted") else None
     if not can_tell(after):
         return None
+    # The old counts are scaled to the number of tokens that were generated after the change.
     scale = after["generated"] / before["generated"] if can_tell(before) else 0
-    for name, why in (("drafts", Why.FEWER_DRAFTS), ("accepted", Why.FEWER_ACCEPTED)):
-        expected = before.get(name, 0) * scale
-        found = after.get(name, 0)
+    for counter, why in (("drafts", Why.FEWER_DRAFTS), ("accepted", Why.FEWER_ACCEPTED)):
+        expected = before.get(counter, 0) * scale
+        found = after.get(counter, 0)
         if expected >= _FEWEST_EXPECTED and found < expected * _COLLAPSED_BELOW:
             return collapsed(why, found=found, expected=expected, generated=after["generated"])
     must_draft = before.get("drafted") if can_tell(before) else seen.always_drafts

@@ -20,10 +20,15 @@ class Mismatch:
 
 
 def mismatches(finding: SearchResult, expectations: Sequence[Expectation]) -> list[Mismatch] | None:
-    """Return all that is not as expected. Return None if nothing is expected, or if the search could not run."""
+    """Return each way in which a finding differs from the scenario's `expect`. An empty list means that it is met.
+
+    Return None if there is nothing to compare: no expectation applies to the finding's variant, or the search ended
+    inconclusive without a failure, and that was not the expected conclusion.
+    """
     relevant = relevant_to(finding.variant, expectations)
     untested = finding.conclusion == Conclusion.INCONCLUSIVE and not finding.saw_failure
-    if not relevant or (untested and not any(item.conclusion == finding.conclusion for item in relevant)):
+    is_expected_conclusion = any(item.conclusion == finding.conclusion for item in relevant)
+    if not relevant or (untested and not is_expected_conclusion):
         return None
     others = [Mismatch("other_failures", other.signature) for other in unaccounted(finding, relevant)]
     return [each for item in relevant for each in _mismatches_with(item, finding)] + others
@@ -50,17 +55,22 @@ def expects_failure(item: Expectation) -> bool:
 
 def expected_failing_points(expectations: Sequence[Expectation]) -> list[Any]:
     """Return the values that are expected to fail, with a band's surest one first."""
-    points = (_far_end(point, item) for item in expectations for point in (item.always_fails_from, item.fails_at))
+    points = (
+        _surest_failing_value(point, item) for item in expectations for point in (item.always_fails_from, item.fails_at)
+    )
     return [point for point in points if point is not None]
 
 
-def _far_end(point: Any, item: Expectation) -> Any:
-    """Return a value as it is. Of a range, return the end that is farther from the passing side, and sure to fail."""
+def _surest_failing_value(point: Any, expectation: Expectation) -> Any:
+    """Return the one value that is surest to fail, of an expected failing value or min/max range (`point`).
+
+    A single value is returned as it is. Of a range, that is the end farther from the expectation's `passes_at`.
+    """
     if not isinstance(point, Range):
         return point
-    passes = getattr(item.passes_at, "min", item.passes_at)
-    small_fail = None not in (passes, point.min, point.max) and passes > point.min and passes >= point.max
-    return point.min if small_fail else point.max
+    passes = getattr(expectation.passes_at, "min", expectation.passes_at)  # it may be a range too
+    small_values_fail = None not in (passes, point.min, point.max) and passes > point.min and passes >= point.max
+    return point.min if small_values_fail else point.max
 
 
 def _mismatches_with(expected: Expectation, finding: SearchResult) -> Iterator[Mismatch]:
@@ -68,13 +78,14 @@ def _mismatches_with(expected: Expectation, finding: SearchResult) -> Iterator[M
     for name in ("conclusion", "passes_at", "fails_at", "always_fails_from", "confirmed"):
         wanted, got = getattr(expected, name), getattr(finding, name)
         if name in expected.model_fields_set and not _meets(got, wanted):
-            yield Mismatch(name, got, wanted)
+            yield Mismatch(key=name, found=got, wanted=wanted)
     if "failure" in expected.model_fields_set:
         pattern = expected.failure
         failure = finding.failure
-        fits = Bug(failure).fits(pattern) if failure and pattern else failure is None and pattern is None
+        both_are_absent = failure is None and pattern is None
+        fits = Bug(failure).fits(pattern) if failure and pattern else both_are_absent
         if not fits:
-            yield Mismatch("failure", failure.signature if failure else None, pattern)
+            yield Mismatch(key="failure", found=failure.signature if failure else None, wanted=pattern)
 
 
 def _meets(got: Any, wanted: Any) -> bool:

@@ -17,14 +17,14 @@ from harness.rulings.replies import Replies, garbage
 from harness.search.chance import Clearance
 
 _CLEAR_REFUSALS = {400, 413, 422}  # they say that the request is wrong. A 404 or a 429 says that the server is
-_RULINGS = {
+_RULING_OF_EFFECT = {
     Effect.SAME_FAILURE: Ruling.MOVED,
     Effect.OTHER_FAILURE: Ruling.DIFFERENT_FAILURE,
     Effect.REFUSED: Ruling.REFUSED,
     Effect.UNTESTED: Ruling.NOT_TESTED,
 }
-_NEVER_SENT = {Role.NEXT, Role.BEYOND, Role.REPLY}
-_THE_SAME_REQUEST = {Role.FAILING, Role.OTHER_PROMPTS}
+_ROLES_NOT_SENT_BEFORE = {Role.NEXT, Role.BEYOND, Role.REPLY}
+_ROLES_OF_THE_FAILING_REQUEST = {Role.FAILING, Role.OTHER_PROMPTS}
 
 
 @dataclass
@@ -53,32 +53,43 @@ def objection(evidence: Evidence) -> Reason | None:
 
 
 def _objections(evidence: Evidence) -> Iterator[Reason | None]:
-    """Yield the result of each check that can speak against a fix: a reason, or None if it finds nothing."""
-    before = evidence.before
-    if before and before.effect != Effect.SAME_FAILURE:
-        ruling = Ruling.NOT_TESTED if before.effect == Effect.UNTESTED else Ruling.NOT_REPRODUCED
-        yield Reason(why=Why.BEFORE, ruling=ruling, tried=before)
+    """Yield the result of each check that can speak against a fix: a reason, or None if it finds nothing.
+
+    In order: the failure did not come again without the change, a request is not served after it, max_model_len is
+    lower, speculation has collapsed, replies are garbage, or the server died.
+    """
+    without_change = evidence.before
+    if without_change and without_change.effect != Effect.SAME_FAILURE:
+        ruling = Ruling.NOT_TESTED if without_change.effect == Effect.UNTESTED else Ruling.NOT_REPRODUCED
+        yield Reason(why=Why.BEFORE, ruling=ruling, tried=without_change)
     yield from map(_against_row, evidence.rows)
-    old, new = evidence.limits
-    if 0 < new < old and not evidence.accept_rejection:
-        yield Reason(why=Why.LOWER_LIMIT, ruling=Ruling.REFUSED, numbers={"before": old, "after": new})
+    old_limit, new_limit = evidence.limits
+    if 0 < new_limit < old_limit and not evidence.accept_rejection:
+        yield Reason(why=Why.LOWER_LIMIT, ruling=Ruling.REFUSED, numbers={"before": old_limit, "after": new_limit})
     yield from map(collapse, evidence.drafting)
     yield from map(garbage, evidence.replies)
     yield doubt_from_deaths([death.detail for death in evidence.deaths if not death.cleared])
 
 
 def _against_row(row: ProofRow) -> Reason | None:
-    """Return what one request shows against a change, or None if it shows nothing."""
+    """Return the objection to a fix that one request gives, or None if it gives none.
+
+    `row.after` is what the request did after the change, and `row.role` says why it was sent. A request that was
+    served, or rejected in a way that the user accepts, is no objection.
+
+    Some requests were never sent before the change, so another bug or a refusal may have been there all along. They
+    object only with a failure that may be the known bug. The exception is NEXT, the first length past the old boundary,
+    which must not be refused either.
+    """
     after = row.after
     if after is None or after.effect == Effect.SERVED or is_accepted_rejection(row):
         return None
-    ruling = Ruling.REFUSED_AT_BOOT if after.refused_at_boot else _RULINGS[after.effect]
-    if row.role in _NEVER_SENT and (after.failure or row.role != Role.NEXT):
-        # The run never went there, so another bug or a refusal may have been there all along.
+    ruling = Ruling.REFUSED_AT_BOOT if after.refused_at_boot else _RULING_OF_EFFECT[after.effect]
+    if row.role in _ROLES_NOT_SENT_BEFORE and (after.failure or row.role != Role.NEXT):
         if not after.failure or after.likeness == Likeness.DIFFERENT:
             return None
         ruling = ruling if after.effect == Effect.SAME_FAILURE else Ruling.NOT_TESTED
-    elif row.role in _THE_SAME_REQUEST and after.effect == Effect.SAME_FAILURE:
+    elif row.role in _ROLES_OF_THE_FAILING_REQUEST and after.effect == Effect.SAME_FAILURE:
         ruling = Ruling.STILL_FAILS
     return Reason(why=Why.NOT_SERVED, ruling=ruling, at=row.at, role=row.role, tried=after)
 
@@ -90,7 +101,11 @@ def is_accepted_rejection(row: ProofRow) -> bool:
 
 
 def _missing(evidence: Evidence) -> Iterator[Reason]:
-    """Yield each piece of evidence that a fix needs, and that is not there."""
+    """Yield a reason for each piece of evidence that a fix needs, and that is not there.
+
+    Each request that used to fail must have passed often enough, on enough boots, or have got a rejection that the user
+    accepts. Some request must have been served. And something must be known to have changed.
+    """
     needed = evidence.needed
     failing = [row for row in evidence.rows if row.role == Role.FAILING]
     if not failing:
@@ -113,16 +128,17 @@ def _missing(evidence: Evidence) -> Iterator[Reason]:
 
 
 def _as_retest(row: ValueRow) -> Retest:
-    """Return a search's probes of one value as a retest: served if all of it was, and otherwise refused."""
+    """Return a search's probes of one value as a `Retest`: SERVED if all were served in full, and otherwise REFUSED."""
     if row.rejected or row.unserved or not row.passes:
         return Retest(effect=Effect.REFUSED, detail=row.note or "not all of it was served")
     return Retest(effect=Effect.SERVED, served=row.passes, boots=max(row.passing_boots, 1))
 
 
 def evidence_in(finding: SearchResult, failing: Sequence[Any], needed: Clearance, *, differs: bool) -> Evidence:
-    """Return the evidence of a fix that an ordinary search gives, without any probes of its own.
+    """Return the evidence of a fix that an ordinary search gives, without sending any further probes.
 
-    `failing` has the values that used to fail. If it is empty, every rung counts as one.
+    `failing` has the values that used to fail. If it is empty, they are all the values of the ladder that fit the
+    server. `needed` says how often each must pass, and `differs` that the build or a setting has changed.
     """
     rows = {repr(row.value): row for row in finding.tested}
     evidence = Evidence(needed, differs, deaths=finding.deaths)

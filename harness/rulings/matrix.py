@@ -12,33 +12,44 @@ _STEADY = {Conclusion.BOUNDARY, Conclusion.ALWAYS_FAILS}  # the others have ends
 
 
 def matters(findings: Sequence[Finding], setting: str) -> bool | None:
-    """Return True if changing only this setting changed an answer, False if it never did, and None if not shown."""
+    """Return True if changing only this setting changed an answer, False if it never did, and None if not shown.
+
+    Findings are compared within groups whose variants agree in every other setting of the matrix.
+    """
     groups = defaultdict(list)
     for each in findings:
         groups[repr([value for name, value in each.variant.items() if name != setting])].append(each)
-    alike = []
+    verdicts = []
     for group in groups.values():
         # The firmest answer is the one from which the others can be told apart.
-        first = max(group, key=lambda each: (shows_no_failure(each), _is_exact(each), bool(each.failure)))
-        alike += [are_alike(first, each) for each in group if each is not first]
-    if False in alike:
+        firmest = max(group, key=lambda each: (shows_no_failure(each), _is_exact(each), bool(each.failure)))
+        verdicts += [are_alike(firmest, each) for each in group if each is not firmest]
+    # A verdict is True for the same answer, False for another, and None if neither is shown.
+    if False in verdicts:
         return True
-    return False if alike and all(alike) else None
+    return False if verdicts and all(verdicts) else None
 
 
 def are_alike(one: Finding, other: Finding) -> bool | None:
-    """Return True if two variants have the same answer, False if they differ, and None if neither is shown."""
+    """Return True if two variants have the same answer, False if they differ, and None if neither is shown.
+
+    The same answer is no failure in either, or one and the same exact, confirmed boundary.
+    """
     if shows_no_failure(one) and shows_no_failure(other):
         return True
     if _are_shown_to_differ(one, other):
         return False
     both_are_exact = all(each.failure and _is_exact(each) for each in (one, other))
-    ends = [(each.conclusion, each.passes_at, each.fails_at) for each in (one, other)]
-    return True if both_are_exact and ends[0] == ends[1] else None
+    answer, other_answer = ((each.conclusion, each.passes_at, each.fails_at) for each in (one, other))
+    return True if both_are_exact and answer == other_answer else None
 
 
 def _are_shown_to_differ(one: Finding, other: Finding) -> bool:
-    """Return True if two variants fail in different ways, or if one of them passes where the other surely fails."""
+    """Return True if two variants fail in different ways, or if one of them passes where the other surely fails.
+
+    If one has no failure, the other must fail at boot or at a value that the first passed. If both fail with what may
+    be one bug, their boundaries are compared only if both are confirmed and do not vary from run to run.
+    """
     for clean, rest in ((one, other), (other, one)):
         if shows_no_failure(clean):
             fails_at_boot = rest.failure is not None and rest.failure.symptom == Symptom.BOOT
@@ -53,14 +64,14 @@ def _are_shown_to_differ(one: Finding, other: Finding) -> bool:
 
 def _passes_where_fails(one: Finding, other: Finding) -> bool:
     """Return True if `one` passed at a value at which `other` failed, or beyond the boundary of `other`."""
-    passed = [row.value for row in one.tested if row.passes and not row.failures]
-    if any(row.value in passed for row in other.tested if row.failures):
+    passed_values = [row.value for row in one.tested if row.passes and not row.failures]
+    if any(row.value in passed_values for row in other.tested if row.failures):
         return True
-    edge = other.fails_at
-    if other.conclusion not in _STEADY or not isinstance(edge, int | float):
+    first_failing = other.fails_at
+    if other.conclusion not in _STEADY or not isinstance(first_failing, int | float):
         return False
-    numbers = (value for value in passed if isinstance(value, int | float))
-    return any(value <= edge if other.small_values_fail else value >= edge for value in numbers)
+    numbers = (value for value in passed_values if isinstance(value, int | float))
+    return any(value <= first_failing if other.small_values_fail else value >= first_failing for value in numbers)
 
 
 def _is_exact(finding: Finding) -> bool:

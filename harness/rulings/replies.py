@@ -27,42 +27,50 @@ class Replies:
 
 
 def stand_out(replies: Replies) -> bool:
-    """Return True if every reply at the tested point has a flaw that the replies it is compared with hardly have.
+    """Return True if every reply at the tested point (`seen`) is flawed, unlike those it is compared with (`beside`).
 
-    Either they all have one and the same flaw, or nearly all the replies to comparable prompts are sound.
+    Each reply is given as its flaw, such as a loop, or as "" if it is sound. They stand out if they share one flaw that
+    the others hardly have. They also do if there are enough others, to prompts of a like length, and nearly all of
+    those are sound. With only one, literal prompt, both tests are stricter.
     """
     seen, beside = replies.seen, replies.beside
     if not seen or not all(seen) or len(beside) < 2:
         return False
-    allowed = len(beside) // PROMPTS
+    flaws_allowed = len(beside) // PROMPTS
     is_one_flaw = len(set(seen)) == 1 and (not replies.is_literal or seen[0] == _TOKEN_ZERO)
-    if is_one_flaw and beside.count(seen[0]) <= allowed:
+    if is_one_flaw and beside.count(seen[0]) <= flaws_allowed:
         return True
     is_comparable = len(beside) >= PROMPTS and not replies.is_far
-    return is_comparable and sum(map(bool, beside)) <= (0 if replies.is_literal else allowed)
+    return is_comparable and sum(map(bool, beside)) <= (0 if replies.is_literal else flaws_allowed)
 
 
 def side_to_sample(replies: Replies, before: Sequence[str]) -> Literal["seen", "beside"] | None:
     """Return which reply to get next, to tell whether replies are garbage, or None if no more could decide.
 
-    "seen" is one at the tested point, and "beside" one to compare with. `before` has the flaws of the old server's
-    replies.
+    "seen" asks for one at the tested point, and "beside" for one to compare with. The two sides grow in turn, for as
+    long as the tested replies could still stand out as flawed. `before` has the flaws of the old server's replies,
+    which are a second thing to compare with.
     """
     if not replies.seen:
         return "seen"
-    is_full = len(replies.seen) >= (1 if replies.is_literal else PROMPTS)
-    missing = PROMPTS - len(replies.beside)
-    sound_replies = [""] * missing
+    has_enough_seen = len(replies.seen) >= (1 if replies.is_literal else PROMPTS)
+    missing_beside = PROMPTS - len(replies.beside)
+    # Would the tested replies stand out if all the missing comparisons turned out to be sound?
+    sound_replies = [""] * missing_beside
     may_stand_out = stand_out(replace(replies, beside=[*replies.beside, *sound_replies]))
-    if may_stand_out and missing and (is_full or len(replies.beside) <= len(replies.seen)):
+    if may_stand_out and missing_beside and (has_enough_seen or len(replies.beside) <= len(replies.seen)):
         return "beside"
-    if is_full:
+    if has_enough_seen:
         return None
     return "seen" if may_stand_out or stand_out(replace(replies, beside=before)) else None
 
 
 def garbage(replies: Replies) -> Reason | None:
-    """Return the objection to some replies, or None if they are no worse than those beside them."""
+    """Return the objection to a fix if the replies after it are garbage, and otherwise None.
+
+    They must be flawed where the replies that they are compared with are not. There must also be enough of them, unless
+    the scenario has only one, literal prompt.
+    """
     if not stand_out(replies) or (len(replies.seen) < PROMPTS and not replies.is_literal):
         return None
     flaw = replies.seen[0]

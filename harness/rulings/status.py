@@ -49,17 +49,20 @@ def _status_of(judgement: Judgement) -> ExitStatus:
     """Return the exit status for one ruling or comparison. One that no table knows gives "untestable"."""
     if isinstance(judgement, ExitStatus):
         return judgement
-    found = _OF_A_RULING.get(judgement) if isinstance(judgement, Ruling) else _OF_A_COMPARISON.get(judgement)
-    return ExitStatus.UNTESTABLE if found is None else found
+    status = _OF_A_RULING.get(judgement) if isinstance(judgement, Ruling) else _OF_A_COMPARISON.get(judgement)
+    return ExitStatus.UNTESTABLE if status is None else status
 
 
 def of_findings(findings: Sequence[Finding]) -> Iterator[Judgement]:
-    """Yield the judgements of a run. A broken `expect` fails, even where the run could not show what holds instead."""
+    """Yield the judgements of a run's findings, the worst of which sets the exit status.
+
+    A finding that contradicts `expect` fails, even where the run could not show what holds instead.
+    """
     for finding in findings:
         yield finding.outcome or Comparison.NOT_TESTED
         if finding.as_expected is False:
             yield ExitStatus.FAILED
-        if finding.dropped:
+        if finding.dropped:  # a limit has cut short its follow-ups
             yield Comparison.NOT_TESTED
 
 
@@ -79,9 +82,9 @@ def of_reduction(result: Result) -> Iterator[Judgement]:
 
 
 def of_hunt(finds: Sequence[Find], coverage: Sequence[Coverage], *, gave_up: bool) -> Iterator[Comparison]:
-    """Yield what decides a hunt's exit status: any bug that is not known, and whether each server was tested.
+    """Yield what decides a hunt's exit status: any new bug among its `finds`, and whether each server was tested.
 
-    A hunt that only reached its own limit has not given up.
+    `coverage` has an entry for each server. `gave_up` says that the hunt ended early, other than at its own limit.
     """
     if any(not find.known for find in finds if find.fate != Fate.REPEAT):
         yield Comparison.REGRESSED

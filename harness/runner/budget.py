@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from harness.base import timing
 
 SHARE_USED = "its share of the hunt's time or boots was used up"
-_LEAST_PART = 2  # boots. With fewer, a failure cannot be seen twice
+_FEWEST_SHARE_BOOTS = 2  # boots. With fewer, a failure cannot be seen twice
 
 
 class LimitReachedError(Exception):
@@ -37,7 +37,7 @@ class Budget:
         self.boots, self._seconds, self._as_typed = boots, seconds, as_typed
         self._began, self._spent = timing.now(), 0
         self._lender: Budget | None = None  # whose share this is
-        self._lent: Budget | None = None  # the share that is lent now
+        self._lent_share: Budget | None = None  # the share that is lent now
 
     @property
     def boots_left(self) -> int | None:
@@ -50,7 +50,7 @@ class Budget:
     @property
     def usable_boots(self) -> int | None:
         """The boots that may be spent now, which are those of the share while one is lent."""
-        return self._lent.usable_boots if self._lent else self.boots_left
+        return self._lent_share.usable_boots if self._lent_share else self.boots_left
 
     def has_boots(self, boots: int) -> bool:
         """Return True if at least so many boots are left."""
@@ -58,21 +58,25 @@ class Budget:
 
     @contextmanager
     def lend(self, share: Share) -> Iterator["Budget"]:
-        """Lend a share for the block. Boots that are spent meanwhile count against both.
+        """Set a part of this budget aside for the `with` block, and yield it as a budget of its own.
 
-        A run on this budget raises ShareUsedError once the share is spent. The share can also be given to another run,
-        as that run's whole budget.
+        Boots that are spent meanwhile count against both budgets. A run on this budget raises ShareUsedError once the
+        share is spent. The share can also be given to another run, as that run's whole budget.
         """
         seconds = self.seconds_left
         lent = Budget(self._boots_for(share), None if seconds is None else seconds * share.part)
-        lent._lender, self._lent = self, lent
+        lent._lender = self
+        self._lent_share = lent
         try:
             yield lent
         finally:
-            self._lent = None
+            self._lent_share = None
 
     def finishes_within(self, share: Share, work: Callable[[], object]) -> bool:
-        """Do a part of a run on a share. Return False if the share was spent first, which ends only that part."""
+        """Call `work` with only a share of this budget. Return True if it finished, and False if the share ran out.
+
+        A share that runs out ends only `work`, and not the whole run.
+        """
         try:
             with self.lend(share):
                 work()
@@ -81,14 +85,18 @@ class Budget:
         return True
 
     def spend(self, boots: int) -> None:
-        """Count boots against this budget, the one that lent it, and the share that it has lent."""
-        whole = self
-        while whole._lender:
-            whole = whole._lender
-        budget: Budget | None = whole
+        """Count boots as spent in every budget of the chain that this one belongs to.
+
+        A budget can lend a share, which is a budget too and can lend in turn. So this goes up to the outermost budget,
+        and from there down through each share that is lent now.
+        """
+        outermost = self
+        while outermost._lender:
+            outermost = outermost._lender
+        budget: Budget | None = outermost
         while budget:
             budget._spent += boots
-            budget = budget._lent
+            budget = budget._lent_share
 
     def require_time(self) -> None:
         """Raise LimitReachedError if the time is up."""
@@ -96,13 +104,16 @@ class Budget:
             raise self.out_of_time()
 
     def require_probe(self) -> None:
-        """Raise an error unless there is time to begin a probe. A share lets a probe that has begun run to its end."""
+        """Raise an error unless both the run and any share that is lent have time left to begin a probe.
+
+        The share's time is checked only here, so a probe that has begun runs to its end.
+        """
         self.require_time()
-        if self._lent and self._lent.seconds_left == 0:
+        if self._lent_share and self._lent_share.seconds_left == 0:
             raise ShareUsedError
 
     def require_boot(self) -> None:
-        """Raise an error unless there is a boot left."""
+        """Raise LimitReachedError if this budget has no boot left, or ShareUsedError if the share it lent has none."""
         if self.boots_left == 0:
             raise self._limit_reached("--max-boots", str(self.boots))
         if self.usable_boots == 0:
@@ -113,14 +124,19 @@ class Budget:
         return self._limit_reached("--max-time", f"of {self._seconds or 0:g} s")
 
     def _boots_for(self, share: Share) -> int | None:
-        """Return the boots of a share: its part of those that are not kept back, up to its own most."""
+        """Return how many boots a share gets, or None for no limit.
+
+        It gets the fraction `share.part` of the boots that are left and not kept for later work. That is raised to a
+        minimum if so many are free, and is never more than `share.most_boots`.
+        """
         if self.boots_left is None:
             return share.most_boots
         free = max(self.boots_left - share.boots_kept, 0)
-        boots = min(free, max(int(free * share.part), _LEAST_PART))
+        boots = min(free, max(int(free * share.part), _FEWEST_SHARE_BOOTS))
         return boots if share.most_boots is None else min(boots, share.most_boots)
 
     def _limit_reached(self, option: str, amount: str) -> LimitReachedError:
+        """Return the error for a spent budget. It names the command-line `option`, unless this budget is a share."""
         if self._lender:
             return LimitReachedError(SHARE_USED)
         return LimitReachedError(f"{option} {amount} was reached" if self._as_typed else f"{option} was reached")

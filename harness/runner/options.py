@@ -58,6 +58,7 @@ class Options:
     skip: str | None = None  # why the scenario is not to be run
 
     def __post_init__(self) -> None:
+        """Raise UsageError if an option has an impossible value, or two options do not go together."""
         if self.strategy not in _STRATEGIES:
             raise UsageError(unknown("strategy", self.strategy, _STRATEGIES))
         if self.tolerance < 1:
@@ -79,21 +80,27 @@ class Options:
         return registry.choose(scenario, self.runtime, self.launcher, self.pins, cache(partial(roster_for, scenario)))
 
     def with_variables(self, scenario: Scenario, runtime: Runtime) -> Scenario:
-        """Return the scenario with the shell's variables of vLLM that its server is to inherit."""
-        own = scenario.server.env
-        shell = inherited.saved(runtime.shell_variables()) if self.inherits else {}
-        env = own | {name: value for name, value in shell.items() if name not in own}
+        """Return the scenario with the shell's vLLM variables added to `server.env`, if these options inherit them.
+
+        A variable that the scenario sets itself keeps its value.
+        """
+        scenario_env = scenario.server.env
+        shell_env = inherited.saved(runtime.shell_variables()) if self.inherits else {}
+        env = scenario_env | {name: value for name, value in shell_env.items() if name not in scenario_env}
         return scenario.model_copy(update={"server": scenario.server.model_copy(update={"env": env})})
 
     def catalog_for(self, runtime: Runtime) -> Catalog:
-        own = {"checkout": str(Path(self.checkout).absolute())} if self.checkout else {}
-        return catalog_for(runtime, load_site().vllm.model_copy(update=own), self.pins)
+        override = {"checkout": str(Path(self.checkout).absolute())} if self.checkout else {}
+        return catalog_for(runtime, load_site().vllm.model_copy(update=override), self.pins)
 
     def gpus_for(self, scenario: Scenario) -> list[Gpu] | None:
-        """Return the GPUs that this run may use, or None if it does not assign GPUs."""
+        """Return the GPUs that this run may use, or None if it does not assign GPUs.
+
+        They are those that --gpus allows. If the scenario names GPUs itself, only those are returned.
+        """
         gpus = None if self.attached else allocation.allowed(self.gpus)
-        picks = gpu_count.demand(scenario).picks
-        return allocation.picked(picks, gpus) if gpus and picks else gpus
+        named_gpus = gpu_count.demand(scenario).picks
+        return allocation.picked(named_gpus, gpus) if gpus and named_gpus else gpus
 
     def reason_to_skip(self, scenario: Scenario) -> str | None:
         """Return what the scenario needs and this machine lacks, or None if it can run here."""
@@ -101,8 +108,8 @@ class Options:
             return self.skip
         gpus = self.gpus_for(scenario)
         # Without NVML the GPUs may be of another make, so only a scenario that asks for some is held back.
-        asks = gpus is not None or scenario.needs.about_gpus
-        return allocation.shortfall(gpu_count.needs_of(scenario) if asks else scenario.needs, gpus or [])
+        check_gpus = gpus is not None or scenario.needs.about_gpus
+        return allocation.shortfall(gpu_count.needs_of(scenario) if check_gpus else scenario.needs, gpus or [])
 
 
 def roster_for(scenario: Scenario) -> list[Candidate]:
@@ -115,13 +122,19 @@ class Job:
     """A scenario and its options, checked against each other and against this machine. Raises UsageError."""
 
     def __init__(self, scenario: Scenario, options: Options, doing: Doing | None = None) -> None:
+        """Choose the runtime and the GPUs for a scenario, and raise UsageError if it cannot be run that way.
+
+        `doing` says which command the run is for, and is a plain `run` by default.
+        """
         require_readable(scenario)
         self.runtime = options.runtime_for(scenario)
         for server in axes.servers(scenario):
             if refusal := self.runtime.refusal(server):
                 raise UsageError(refusal)
-        own, scenario = scenario.server.env, options.with_variables(scenario, self.runtime)
-        self.inherited = [name for name in scenario.server.env if name not in own]
+        written_env = scenario.server.env
+        scenario = options.with_variables(scenario, self.runtime)
+        self.inherited = [name for name in scenario.server.env if name not in written_env]
+        # Under `git bisect run`, any failure must mark the commit as bad, even one that is expected.
         self.scenario = scenario.model_copy(update={"expect": ()}) if options.git_bisect else scenario
         self.expect = scenario.expect  # even where it does not set the exit status
         self.options, self.doing, self.configs = options, doing or Running(), Configs()

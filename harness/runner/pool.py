@@ -48,7 +48,10 @@ _REBOOT_SECONDS = 600  # for which a silent node is waited for, to see whether i
 
 class ServerPool:
     def __init__(self, job: Job, recorder: Recorder, slots: Slots, tick: Callable[[], None]) -> None:
-        """`tick` is called while the pool waits, and may raise to end the run."""
+        """Begin with no servers. `tick` is called while the pool waits, and may raise to end the run.
+
+        The live server is the one that gets the probes. Spares boot beside it, in case they are needed next.
+        """
         self._job, self._recorder, self._state, self._slots, self._tick = job, recorder, recorder.state, slots, tick
         self.preparer = Preparer(job.runtime, job.catalog, recorder.say)
         self.live: LiveServer | None = None
@@ -58,37 +61,42 @@ class ServerPool:
         self._predecessor: Predecessor | None = None
         self._last_failed = False  # so whatever answers next is a new server, even if it is not ours
         self._gpus_by_index = False
-        self._had_company = False  # another server was up or booting while the live one was
-        self._doubted: str | None = None  # how a boot has failed beside others, and not alone so far
-        self._last_used: list[Lease] = []  # of the servers that have been stopped since the last boot
-        self._seen_alone: set[str] = set()
+        self._ran_beside_others = False  # another server was up or booting while the live one was
+        self._trouble_to_retry_alone: str | None = None  # how a boot has failed beside others, and not alone so far
+        self._released_leases: list[Lease] = []  # of the servers that have been stopped since the last boot
+        self._troubles_seen_alone: set[str] = set()
 
     @property
     def room(self) -> int:
         """How many spares there may be."""
-        return 0 if self._doubted else self.size - 1
+        return 0 if self._trouble_to_retry_alone else self.size - 1
 
     def reusable(self, settings: Server, *, fresh: bool) -> LiveServer | None:
-        """Return the live server if it has these settings, and is as fresh as asked or cannot be restarted."""
+        """Return the running server if it can take a probe that needs these settings, or None if a boot is needed.
+
+        `fresh` asks for a server that has served nothing. That wish is dropped if the runtime cannot restart servers.
+        """
         live = self.live
         if live and live.settings == settings and (live.fresh or not fresh or not self._job.runtime.can_restart):
             return live
         return None
 
     def boot(self, settings: Server, probe: events.Probe, expected: Sequence[Server]) -> LiveServer | EndedProbe:
-        """Replace the live server. If the new one does not come up, return how the probe ended.
+        """Stop the live server, and bring up one with these settings for a probe. Return it once it serves.
 
-        `expected` are the servers that may be wanted after it.
+        A spare (a server that was booted ahead) is used if one fits. If no server comes up, that is journaled as the
+        probe's outcome, and the ended probe is returned. `expected` are the settings of servers that may be wanted
+        later, which boot as spares meanwhile.
         """
         self.stop()
-        self._last_used.clear()
+        self._released_leases.clear()
         if outcome := self._cannot_start(settings):
             return self._recorder.record_outcome(events.NotReady(boot=None, probe=probe, outcome=outcome))
         began = timing.now()
         live = self._take_spare(settings, probe) or self._start(settings, probe, self._wait_for_lease(), spare=False)
         if not isinstance(live, LiveServer):
-            number, why = live
-            return self._failed_boot(settings, probe, number, why, round(timing.now() - began, 3))
+            boot_number, trouble_starting = live
+            return self._failed_boot(settings, probe, boot_number, trouble_starting, round(timing.now() - began, 3))
         self.keep_spares(expected, probe)
         if trouble := live.until_ready():
             return self._failed_boot(settings, probe, live.number, trouble, live.boot_seconds)
@@ -97,39 +105,54 @@ class ServerPool:
         return live
 
     def _cannot_start(self, settings: Server) -> Outcome | None:
-        """Download and install what a server needs. Return an outcome if it is not worth a boot, and else None."""
+        """Download and install what a server needs. Return None if it can then be started.
+
+        Otherwise return an `untestable` outcome: vLLM is sure to refuse its flags, or something could not be prepared.
+        The outcome is `lasting`, since another try would end the same way.
+        """
         if refusal := self._certain_refusal(settings):
             return Outcome(status=Status.UNTESTABLE, detail=refusal, lasting=True, refused=True)
         if obstacle := self.preparer.obstacle(settings):
             outcome = Outcome.untestable(obstacle, lasting=True)
-            return outcome.model_copy(update={"absent": self.preparer.is_absent(settings)})
+            has_no_wheel = self.preparer.is_absent(settings)
+            return outcome.model_copy(update={"absent": has_no_wheel})
         return None
 
     def _failed_boot(
         self, settings: Server, probe: events.Probe, number: int, trouble: Outcome, seconds: float
     ) -> EndedProbe:
-        """Judge and journal a boot that did not come up, and stop what is left of it."""
+        """Decide whose fault a failed boot is, journal that as the probe's outcome, and stop what is left of it.
+
+        `trouble` is what was seen during the boot with this `number`, and `seconds` is how long that took.
+        """
         outcome = self.triage(trouble, probe)
-        outcome = self._unless_broken(settings, outcome)
-        outcome = self._unless_crowded(trouble, outcome).model_copy(update={"seconds": seconds})
+        outcome = self._excuse_broken_install(settings, outcome)
+        outcome = self._excuse_crowding(trouble, outcome).model_copy(update={"seconds": seconds})
         ended = self._recorder.record_outcome(events.NotReady(boot=number, probe=probe, outcome=outcome))
         self.stop()
         return ended
 
-    def _unless_broken(self, settings: Server, outcome: Outcome) -> Outcome:
-        """Return a failed boot as `untestable` if its environment is broken, and `look_for` does not ask for that."""
+    def _excuse_broken_install(self, settings: Server, outcome: Outcome) -> Outcome:
+        """Return a failed boot's outcome, changed to `untestable` if the environment that vLLM runs in is broken.
+
+        It stays as it is if crashladder did not start the server, or if it is the failure in the scenario's `look_for`.
+        """
         is_asked_for = self._job.scenario.look_for and outcome.wanted
-        if not (outcome.failure and self.live and self.live.instance.is_ours) or is_asked_for:
+        if is_asked_for or not (outcome.failure and self.live and self.live.instance.is_ours):
             return outcome
         defect = self.preparer.defect(settings, self.gpu_ids(settings, self.live.lease))
         return Outcome.untestable(defect, lasting=True) if defect else outcome
 
-    def _dump_after(self, settings: Server) -> int | None:
-        """Return after how many seconds of a stuck step vLLM is to write its stacks, if it surely has that flag."""
-        named = as_run(settings, self._job.runtime)
-        is_today = named.vllm == NIGHTLY and release.build_of(named).facts.takes(own_flags.WATCHDOG)
-        version = self.preparer.version(settings) or release.certain_version(named)
-        can_dump = is_today or facts.surely_has(version, own_flags.WATCHDOG)
+    def _stack_dump_seconds(self, settings: Server) -> int | None:
+        """Return after how many seconds of a stuck step vLLM's watchdog is to write its stacks to the log.
+
+        That is half of the stall timeout, so the stacks are there before the probe is called a hang. Return None unless
+        this build of vLLM surely has the watchdog's flag.
+        """
+        server = as_run(settings, self._job.runtime)
+        nightly_has_flag = server.vllm == NIGHTLY and release.build_of(server).facts.takes(own_flags.WATCHDOG)
+        version = self.preparer.version(settings) or release.certain_version(server)
+        can_dump = nightly_has_flag or facts.surely_has(version, own_flags.WATCHDOG)
         return max(int(self._job.scenario.timeouts.stall / 2), 1) if can_dump else None
 
     def _certain_refusal(self, settings: Server) -> str | None:
@@ -139,59 +162,78 @@ class ServerPool:
         return release.certain_refusal(as_run(settings, self._job.runtime))
 
     def keep_spares(self, expected: Sequence[Server], probe: events.Probe) -> None:
-        """Start as many of these servers as there is room for, and stop other spares to make that room."""
+        """Boot servers ahead as spares, so that they are up when they are wanted.
+
+        `expected` has their settings, the likeliest first. As many start as there are room and free GPUs for, and a
+        spare that is not expected any more is stopped only to make that room.
+        """
         wanted = [each for each in expected if self.preparer.is_ready(each) and not self._certain_refusal(each)]
-        unwanted, missing = arrange([each.settings for each in self.spares], wanted, self.room)
-        self._stop_spares([self.spares[index] for index in unwanted])
-        for settings in missing:
+        indexes_to_stop, settings_to_start = arrange([each.settings for each in self.spares], wanted, self.room)
+        self._stop_spares([self.spares[index] for index in indexes_to_stop])
+        for settings in settings_to_start:
             if lease := self._free_lease(timing.waits().for_gpus):
                 self._start(settings, probe, lease, spare=True)
-        self._had_company |= bool(self.spares)
+        self._ran_beside_others |= bool(self.spares)
 
     def triage(self, outcome: Outcome, probe: events.Probe) -> Outcome:
-        """Judge an outcome of the live server in the light of what happened on the host meanwhile."""
-        if self.live and self._had_company and (self.live.guard.complaint or outcome.killed):
+        """Decide whether a probe's outcome counts against vLLM, given what happened on the host, and return it so.
+
+        If the live server was killed, or stopped by the memory guard, while other servers ran beside it, they may have
+        used up the host's memory. That does not count, and the run goes on with one server at a time.
+        """
+        if self.live and self._ran_beside_others and (self.live.guard.complaint or outcome.killed):
             self.size = 1
-            self._go_alone("a server was killed beside others, perhaps for lack of the host's memory")
+            self._drop_spares_and_note("a server was killed beside others, perhaps for lack of the host's memory")
             complaint = self.live.guard.complaint
             return Outcome.untestable(complaint) if complaint else Outcome.death("the server was killed")
         judged = triage(outcome, self._circumstances(outcome, probe))
-        self._gpus_by_index |= judged == NEEDS_INDEXES
+        if judged == NEEDS_INDEXES:  # an old vLLM does not take GPUs by UUID
+            self._gpus_by_index = True
         return judged
 
     def _circumstances(self, outcome: Outcome, probe: events.Probe) -> Circumstances:
-        """Gather what else is known of an outcome: from the scenario, earlier probes, the nodes and the live server."""
-        job, live, news = self._job, self.live, self._news(outcome)
-        known = Circumstances(
+        """Gather the facts that triage needs to say whose fault an outcome is.
+
+        They come from the scenario, earlier probes, the server's other nodes and, if there is one, the live server.
+        """
+        job, live, node_news = self._job, self.live, self._ask_other_nodes(outcome)
+        circumstances = Circumstances(
             look_for=job.scenario.look_for,
             expected=tuple(item.failure for item in job.expect if item.failure),
             varies_output_length=(job.scenario.axis or "").endswith("max_tokens"),
             git_bisect=job.options.git_bisect,
-            memory_guard=news.memory_guard,
-            node_reset=news.reset,
-            node_lost=news.lost,
+            memory_guard=node_news.memory_guard,
+            node_reset=node_news.reset,
+            node_lost=node_news.lost,
             gpus_by_uuid=bool(self._slots.gpus) and not self._gpus_by_index,
             killed_before=outcome.killed and self._was_killed_before(probe),
             dropped_before=outcome.dropped and any(each.outcome.dropped for each in self._state.ended_probes),
         )
         if live is None:
-            return known
-        xids = (*live.lease.xids(), *news.xids) if outcome.failure else ()
+            return circumstances
+        # Xids are the codes of the GPU errors that NVIDIA's driver has reported.
+        xids = (*live.lease.xids(), *node_news.xids) if outcome.failure else ()
         return replace(
-            known,
-            memory_guard=live.guard.complaint or news.memory_guard,
+            circumstances,
+            memory_guard=live.guard.complaint or node_news.memory_guard,
             unsent=bool(live.watch.found_dead),
             log_error=live.log.error.strerror if live.log.error else None,
             xids=tuple(dict.fromkeys(xids)),
         )
 
     def _was_killed_before(self, probe: events.Probe) -> bool:
-        """Return True if the same work has had a server killed at this value, or has counted a kill as a failure."""
+        """Return True if an earlier probe of the same search or follow-up ended with the server killed.
+
+        Only a kill at this probe's value counts, or one that was judged to be a failure of vLLM.
+        """
         kills = [each for each in self._state.ended_like(probe) if each.outcome.killed]
         return any(each.probe.position == probe.position or each.failure for each in kills)
 
-    def _news(self, outcome: Outcome) -> NodeNews:
-        """Ask the live server's other nodes about an outcome that one of them may explain."""
+    def _ask_other_nodes(self, outcome: Outcome) -> NodeNews:
+        """Return what the live server's other nodes report, such as a reboot, that may explain a bad outcome.
+
+        A silent node is waited for. After a pass or a rejected request, nothing is asked and the news is empty.
+        """
 
         def waiting(activity: str) -> None:
             self._recorder.say(activity)
@@ -204,85 +246,100 @@ class ServerPool:
         return news
 
     def gpu_ids(self, settings: Server, lease: Lease) -> tuple[str, ...] | None:
-        """Return the GPUs to give a server, or None if its own settings choose them."""
+        """Return the ids of the leased GPUs to give a server, or None if crashladder does not assign its GPUs.
+
+        The ids are UUIDs, or indexes once this vLLM has shown that it needs those. A server on the CPU gets none.
+        """
         if not lease.manages:
             return None
         gpus = lease.gpus if gpu_count.uses_gpus(settings) else ()
         return tuple(str(gpu.index) if self._gpus_by_index else gpu.uuid for gpu in gpus)
 
     def stop(self, *, failed: bool = False) -> None:
-        """Stop the live server, if there is one. `failed` says that a probe has killed it or left it stuck."""
+        """Stop the live server, if there is one. `failed` says that a probe has killed it or left it stuck.
+
+        A server that crashladder did not start may go on answering. It is then remembered as the predecessor, which
+        must be gone before the next server counts as up.
+        """
         with uninterrupted():
             live, self.live = self.live, None
             if live is None:
                 return
             self._last_failed |= failed
-            self._last_used.append(live.lease)
-            awaited = live.awaited_restart(can_restart=self._job.runtime.can_restart, failed=self._last_failed)
-            self._predecessor = self._predecessor or awaited
-            self._end(live)
+            self._released_leases.append(live.lease)
+            must_go_first = live.awaited_restart(can_restart=self._job.runtime.can_restart, failed=self._last_failed)
+            self._predecessor = self._predecessor or must_go_first
+            self._stop_and_journal(live)
 
     def close(self) -> None:
-        """Stop every server."""
+        """Stop the live server and every spare, and remember their GPUs, whose memory `until_freed` waits for."""
         with uninterrupted():
-            self._last_used += [each.lease for each in self.spares]
+            self._released_leases += [each.lease for each in self.spares]
             self.stop()
             self._stop_spares(self.spares)
 
     def until_freed(self) -> None:
         """Wait until the servers that were stopped last have given their memory back. Raises UntestableError."""
-        for lease in self._last_used:
+        for lease in self._released_leases:
             lease.until_free(self._recorder.say, lambda: None)
 
     def _stop_spares(self, spares: Sequence[LiveServer]) -> None:
+        """Stop these spare servers and forget them. An interrupt waits until that is done."""
         with uninterrupted():
             self.spares = [each for each in self.spares if each not in spares]
             for each in spares:
-                self._end(each)
+                self._stop_and_journal(each)
 
-    def _end(self, server: LiveServer) -> None:
+    def _stop_and_journal(self, server: LiveServer) -> None:
         """Stop a server and journal that, or note that it could not be removed."""
         try:
             server.stop()
         except UntestableError as error:
-            said: events.Event = events.Noted(text=f"{error}; --resume will try to remove it")
+            event: events.Event = events.Noted(text=f"{error}; --resume will try to remove it")
         else:
-            said = events.Stopped(boot=server.number)
+            event = events.Stopped(boot=server.number)
         # On a full disk the other servers must still be stopped, and the next event reports it.
         with suppress(UntestableError):
-            self._recorder.record(said)
+            self._recorder.record(event)
 
     def _take_spare(self, settings: Server, probe: events.Probe) -> LiveServer | None:
-        """Make the oldest living spare with these settings the live server, and return it. None if there is none."""
-        self._stop_spares([each for each in self.spares if each.settings == settings and each.died_unused])
-        found = next((each for each in self.spares if each.settings == settings), None)
-        self._had_company = bool(self.spares)
-        if found:
-            with uninterrupted():
-                self.spares.remove(found)
-                self.live = found
-            self._recorder.record(events.Taken(boot=found.number, probe=probe))
-        return found
+        """Make the oldest spare (a server booted ahead) with these settings the live server, and return it.
 
-    def _unless_crowded(self, trouble: Outcome, judged: Outcome) -> Outcome:
-        """Return the outcome of a failed boot. If it has failed so only beside others, the next servers boot alone.
-
-        A crash still counts, since it must come again before it is confirmed. What would be believed at once does not.
+        Spares that have died meanwhile are removed first. Return None if no spare fits.
         """
-        key = trouble.failure.signature if trouble.failure else trouble.detail
-        if not self._had_company:
-            self._seen_alone.add(key)
-        if key in self._seen_alone:
-            if self._doubted == key:
-                self._doubted = None
-            return judged
-        self._doubted = key
-        is_final = judged.lasting or (judged.failure and judged.failure.kind == Kind.CONFIG_ERROR)
-        self._go_alone("a boot failed beside others, which may be the reason, unless it fails so alone too")
-        what = one_line(trouble.failure) if trouble.failure else trouble.detail
-        return Outcome.untestable(f"it is tried again alone: {what}") if is_final else judged
+        self._stop_spares([each for each in self.spares if each.settings == settings and each.died_unused])
+        spare = next((each for each in self.spares if each.settings == settings), None)
+        self._ran_beside_others = bool(self.spares)
+        if spare:
+            with uninterrupted():
+                self.spares.remove(spare)
+                self.live = spare
+            self._recorder.record(events.Taken(boot=spare.number, probe=probe))
+        return spare
 
-    def _go_alone(self, why: str) -> None:
+    def _excuse_crowding(self, trouble: Outcome, judged: Outcome) -> Outcome:
+        """Return the outcome to journal for a failed boot, allowing that servers beside it may have caused it.
+
+        `trouble` is what was seen, and `judged` is the same after triage. If a lone server has failed this way too,
+        `judged` stands. Otherwise servers boot one at a time from now on, until this trouble comes again.
+
+        Meanwhile a verdict that would never be checked again (a lasting obstacle, or a refused configuration) becomes
+        `untestable`, so that it is retried. A crash still counts, since it must come again before it is confirmed.
+        """
+        trouble_id = trouble.failure.signature if trouble.failure else trouble.detail
+        if not self._ran_beside_others:
+            self._troubles_seen_alone.add(trouble_id)
+        if trouble_id in self._troubles_seen_alone:
+            if self._trouble_to_retry_alone == trouble_id:
+                self._trouble_to_retry_alone = None
+            return judged
+        self._trouble_to_retry_alone = trouble_id
+        is_never_retried = judged.lasting or (judged.failure and judged.failure.kind == Kind.CONFIG_ERROR)
+        self._drop_spares_and_note("a boot failed beside others, which may be the reason, unless it fails so alone too")
+        description = one_line(trouble.failure) if trouble.failure else trouble.detail
+        return Outcome.untestable(f"it is tried again alone: {description}") if is_never_retried else judged
+
+    def _drop_spares_and_note(self, why: str) -> None:
         """Stop the spares, and note why."""
         self._stop_spares(self.spares)
         self._recorder.record(events.Noted(text=f"went on with one server at a time: {why}"))
@@ -292,14 +349,21 @@ class ServerPool:
         return [each for each in self._slots.leases if each not in taken]
 
     def _free_lease(self, seconds: float) -> Lease | None:
-        """Return GPUs that no server has and whose memory is free, or None if there are none within this time."""
+        """Return a lease (one server's GPUs) that no server uses and whose memory is free.
+
+        Wait up to `seconds` for one, and return None if there is none by then.
+        """
         deadline = timing.now() + seconds
-        while not (found := next(filter(Lease.is_free, self._unused_leases()), None)) and timing.now() < deadline:
+        while not (lease := next(filter(Lease.is_free, self._unused_leases()), None)) and timing.now() < deadline:
             timing.sleep(0.1)
-        return found
+        return lease
 
     def _wait_for_lease(self) -> Lease:
-        """Return free GPUs for the live server. Where another program has taken its own, it gets those of a spare."""
+        """Return a lease (one server's GPUs) for the next live server, once the memory of its GPUs is free.
+
+        If no unused lease is free, as when another program has taken its GPUs, the newest spare server is stopped to
+        give up its own. If none is free even then, the first unused one is waited for.
+        """
         if not self._free_lease(timing.waits().for_gpus if self.spares else 0):
             self._stop_spares(self.spares[-1:])
         lease = self._free_lease(timing.waits().for_gpus if self.size > 1 else 0) or self._unused_leases()[0]
@@ -309,9 +373,14 @@ class ServerPool:
     def _start(
         self, settings: Server, probe: events.Probe, lease: Lease, *, spare: bool
     ) -> LiveServer | tuple[int, Outcome]:
-        """Start a server on a lease's GPUs. If it cannot be started, return its number and the reason."""
-        lease.xids()  # drops those from before this boot
-        number, mark = len(self._state.boots) + len(self._state.spares) + 1, uuid.uuid4().hex
+        """Journal a new boot, and start its server on a lease's GPUs, as a `spare` or as the live server.
+
+        Return the server, which is not ready yet. If it cannot be started, return the boot's number and an `untestable`
+        outcome with the reason.
+        """
+        lease.xids()  # reading the driver's GPU errors discards those from before this boot
+        number = len(self._state.boots) + len(self._state.spares) + 1
+        mark = uuid.uuid4().hex  # labels all that belongs to this boot, so that its orphans can be found
         self._recorder.record(events.Booting(boot=number, mark=mark, probe=probe, spare=spare))
         try:
             return self._launch(settings, number, mark, lease, spare=spare)
@@ -319,21 +388,31 @@ class ServerPool:
             return number, Outcome.untestable(str(error), lasting=isinstance(error, UntestableError))
 
     def _launch(self, settings: Server, number: int, mark: str, lease: Lease, *, spare: bool) -> LiveServer:
-        """Start a server, keep it as the live one or as a spare, and journal its launch. It is not ready yet."""
+        """Start a server, keep it as the live one or as a spare, and journal its launch. It is not ready yet.
+
+        `number` is that of the boot, and `mark` labels its processes and containers. `lease` has its GPUs.
+        """
         job = self._job
         prepared = self.preparer.prepared(settings)
         installed = self.preparer.installed(settings) if job.runtime.starts_server else None
-        capped = memory_cap.capped(prepared, lease.gpus)
-        if capped != prepared:
+        memory_capped = memory_cap.capped(prepared, lease.gpus)
+        if memory_capped != prepared:
             self._note_once(memory_cap.NOTE)
         path = self._recorder.folder / "logs" / f"boot-{number}" / "server.log"
         log = Log(path, self._recorder.redactor, keeps=DEATH_NOTICE, owner_only=self._state.started.may_quote_others)
         floor = host.default_floor() if job.options.min_free_memory is None else job.options.min_free_memory
-        boot = Boot(number, mark, log, self.gpu_ids(settings, lease), floor, self._dump_after(settings))
+        boot = Boot(
+            number,
+            mark,
+            log,
+            gpus=self.gpu_ids(settings, lease),
+            memory_floor=floor,
+            dump_after=self._stack_dump_seconds(settings),
+        )
         # An interrupt between starting a server and keeping hold of it would leave it running.
         with uninterrupted(), ExitStack() as undo:
             undo.callback(log.close)
-            instance = job.runtime.start(time_limits.extended(capped, job.scenario), boot)
+            instance = job.runtime.start(time_limits.extended(memory_capped, job.scenario), boot)
             undo.callback(instance.stop)
             live = LiveServer(job, settings, instance, boot, lease, self._tick)
             if spare:
@@ -341,13 +420,17 @@ class ServerPool:
             else:
                 self.live = live
             undo.pop_all()
-        live.fresh |= self._last_failed
+        live.fresh |= self._last_failed  # whatever answers after a failure is new, even if it is not ours
         self._record_launch(live, installed)
         live.watch_boot(self._predecessor)
         return live
 
     def _record_launch(self, live: LiveServer, installed: str | None) -> None:
-        """Journal how a server was started, and what is known of its vLLM before it is up."""
+        """Journal how a server was started, and what is known of its vLLM before it is up.
+
+        `installed` is the digest of the files that it runs from. The deployment is journaled with its secrets masked.
+        For a server that crashladder did not start, the deployment is only a text for the reader.
+        """
         job, redactor = self._job, self._recorder.redactor
         handle, deployment = live.instance.handle(), live.instance.deployment
         environment = live.instance.environment(redactor)
@@ -365,11 +448,14 @@ class ServerPool:
             self._recorder.record(events.Noted(text=text))
 
     def _record_ready(self, live: LiveServer) -> None:
-        """Journal what a server that has come up says of itself. End the run if it is not the server it was."""
+        """Journal that a server has come up, with the version, limits and settings that it reports.
+
+        Raise UntestableError if its build or model is not that of the run's first server, and nobody asked for that.
+        """
         served, handle = live.watch.served, live.instance.handle()
         assert served is not None
-        said = {"vllm": served.version, "max_model_len": served.max_model_len, "block_size": served.block_size}
-        resolved = {key: value for key, value in said.items() if value} | resolved_settings(live.log.path)
+        reported = {"vllm": served.version, "max_model_len": served.max_model_len, "block_size": served.block_size}
+        resolved = {key: value for key, value in reported.items() if value} | resolved_settings(live.log.path)
         ready = events.Ready(
             boot=live.number,
             seconds=live.boot_seconds,
@@ -387,9 +473,15 @@ class ServerPool:
         self._require_same_server(live)
 
     def _require_same_server(self, live: LiveServer) -> None:
-        """Raise UntestableError if a server differs from the run's first in a way that nobody has asked for."""
-        first = next(boot for boot in self._state.boots.values() if boot.seconds)
-        now, varied = self._state.boots[live.number], axes.varied(self._job.scenario)
+        """Raise UntestableError if a server differs from the first one that came up, and the scenario does not say so.
+
+        In a plain run its build must be the same, unless the axis or the matrix varies the build. A server that someone
+        else restarts must have the same model and length, unless a server setting is varied.
+        """
+        came_up = (boot for boot in self._state.boots.values() if boot.seconds)
+        first = next(came_up)
+        now = self._state.boots[live.number]
+        varied = axes.varied(self._job.scenario)
         if isinstance(self._job.doing, Running) and set(varied).isdisjoint(axes.VERSION_AXES):
             same_server.require_same_build(first, now)
         if not live.instance.is_ours and not any(map(axes.needs_boot, varied)):

@@ -18,7 +18,7 @@ from harness.scenario import axes
 from harness.search.ahead.estimate import estimate
 from harness.search.evidence.tally import read_evidence
 
-_WHY = {
+_PURPOSE_WORDS = {
     Purpose.RUNG: "from the ladder",
     Purpose.BISECT: "bisecting",
     Purpose.REPEAT: "trying again",
@@ -30,7 +30,7 @@ _WHY = {
     Purpose.HINT: "near a likely edge",
     Purpose.SWEEP: "generating up to the length that failed",
 }
-_FATES = {
+_FATE_WORDS = {
     Fate.REDUCED: "reduced; bisecting it in bugs/{}",
     Fate.BUG: "found: {}",
     Fate.REPEAT: "that was {} again",
@@ -60,16 +60,17 @@ class Narrator:
     """Turns events into calls of the user's `on_progress`."""
 
     def __init__(self, state: RunState, redactor: Redactor, show: Show | None) -> None:
+        """Take up the boots and the time that `state` already has. `show` is the user's callback, if there is one."""
         self._state, self._redactor, self._show = state, redactor, show
-        self._now = Progress(boots=len(state.boots), elapsed=state.elapsed)
-        self._variant: int | None = None
+        self._progress = Progress(boots=len(state.boots), elapsed=state.elapsed)
+        self._announced_variant: int | None = None
         self._last_request: object = None
-        self._estimated_at: dict[int, int] = {}  # by variant: how many probes it had
+        self._probes_at_last_estimate: dict[int, int] = {}  # by variant
         self._began = time.monotonic() - state.elapsed
 
     def say(self, activity: str) -> None:
         """Show what is going on now, in place of the last activity."""
-        self._emit(None, self._redactor.text(activity))
+        self._emit(line=None, activity=self._redactor.text(activity))
 
     def tell(self, event: events.Event, ended: EndedProbe | None) -> None:
         """Show an event that has just been recorded. `ended` is the probe that it ended, if any."""
@@ -79,8 +80,8 @@ class Narrator:
         match event:
             case events.Noted():
                 self._emit(f"{'warning' if event.warning else 'note'}: {event.text}")
-            case events.Planned() if len(variants) > 1 and event.variant != self._variant:
-                self._variant = event.variant
+            case events.Planned() if len(variants) > 1 and event.variant != self._announced_variant:
+                self._announced_variant = event.variant
                 settings = show_settings(variants[event.variant])
                 self._emit(f"search {event.variant + 1} of {len(variants)}: {settings}")
             case events.Booting() | events.Taken():
@@ -92,17 +93,21 @@ class Narrator:
                 self._emit((f"boot {event.boot}: " if event.boot else "") + _describe(event.outcome))
             case events.ProbeSent() if not event.probe.traffic:
                 idle = f" after {show_duration(event.probe.idle)} idle" if event.probe.idle else ""
-                self._emit(None, f"probing {self._point(event.probe)}{idle}")
+                self._emit(line=None, activity=f"probing {self._name_of_point(event.probe)}{idle}")
             case events.ProbeEnded() if ended:
                 self._show_probe(ended)
             case events.Triaged():
-                self._emit(_FATES[event.find.fate].format(event.find.bug))
+                self._emit(_FATE_WORDS[event.find.fate].format(event.find.bug))
 
     def advise(self, text: str) -> None:
         """Show a note that is for the person at the terminal, and has no place in a report."""
         self._emit(f"note: {text}")
 
     def _show_boot(self, event: events.Booting | events.Taken) -> None:
+        """Print a line for a server that begins to boot, or for a spare (booted ahead) that is now taken into use.
+
+        It names the axis's value if that is a server setting, and the follow-up that the server is for.
+        """
         if isinstance(event, events.Booting) and event.spare:
             self._emit(f"boot {event.boot}: booting ahead, in case it is needed")
             return
@@ -113,13 +118,17 @@ class Narrator:
         else:
             activity = "booting"
         if axes.needs_boot(self._state.started.axis):
-            activity += f" with {self._point(event.probe)}"
+            activity += f" with {self._name_of_point(event.probe)}"
         if event.probe.followup:
             activity += f" ({event.probe.followup})"
-        self._emit(f"boot {event.boot}: {activity}", activity)
+        self._emit(f"boot {event.boot}: {activity}", activity=activity)
 
     def _show_probe(self, ended: EndedProbe) -> None:
-        """Show how a probe ended, unless that is no news."""
+        """Print a line with a probe's value, purpose, time and outcome, and update the estimate of what is left.
+
+        Routine results are left out: a hunt's passes and rejections, a passing witness (which only checks that the
+        server still works), and a follow-up's repeated passes.
+        """
         probe, outcome = ended.probe, ended.outcome
         is_hunt = isinstance(self._state.started.doing, Hunting)
         if is_hunt and outcome.status in {Status.PASS, Status.REJECTED}:
@@ -133,55 +142,77 @@ class Narrator:
         if probe.followup and outcome.status == Status.PASS and is_repeat:
             return
         self._update_estimate(ended)
-        why = probe.followup or ("replaying" if probe.replay is not None else _WHY[probe.purpose])
+        why = probe.followup or ("replaying" if probe.replay is not None else _PURPOSE_WORDS[probe.purpose])
         idle = f", {show_duration(probe.idle)} later" if probe.idle else ""
-        self._emit(f"  {self._point(probe)} ({why}{idle}, {show_duration(outcome.seconds)}): {_describe(outcome)}")
+        self._emit(
+            f"  {self._name_of_point(probe)} ({why}{idle}, {show_duration(outcome.seconds)}): {_describe(outcome)}"
+        )
 
-    def _point(self, probe: events.Probe) -> str:
+    def _name_of_point(self, probe: events.Probe) -> str:
         axis = self._state.started.axis
         return f"{axis} {show_value(probe.value)}" if axis else "the request"
 
     def _update_estimate(self, last: EndedProbe) -> None:
-        """Work out the bracket, and the boots and time that are left."""
+        """Update the progress after the probe `last`: the bracket, and a guess at the boots and time that are left.
+
+        The bracket is the passing and the failing value between which the boundary lies. A follow-up is no search, so
+        it gets no estimate.
+        """
         probe = last.probe
         if probe.followup:
-            self._now = replace(self._now, boots_left=None, seconds_left=None)
+            self._progress = replace(self._progress, boots_left=None, seconds_left=None)
             return
         state, plan = self._state, self._state.plans[probe.variant]
         # An estimate reads all the evidence, so a long search makes one for every twentieth part of it.
-        done = len(state.evidence[probe.variant])
-        is_recent = done - self._estimated_at.get(probe.variant, 0) <= done // 20
-        if done > _LONG_SEARCH and is_recent and not last.failure:
+        probes_done = len(state.evidence[probe.variant])
+        has_recent_estimate = probes_done - self._probes_at_last_estimate.get(probe.variant, 0) <= probes_done // 20
+        if probes_done > _LONG_SEARCH and has_recent_estimate and not last.failure:
             return
-        self._estimated_at[probe.variant] = done
-        ahead = estimate(read_evidence(plan.problem, state.scored_probes(probe.variant), last.outcome.server_survives))
+        self._probes_at_last_estimate[probe.variant] = probes_done
+        remaining = estimate(
+            read_evidence(plan.problem, state.scored_probes(probe.variant), last.outcome.server_survives)
+        )
         bracket = None
-        if ahead.fails_at is not None:
-            passes, fails = (show_value(plan.value(end)) for end in (ahead.passes_at, ahead.fails_at))
+        if remaining.fails_at is not None:
+            passes, fails = (show_value(plan.value(end)) for end in (remaining.passes_at, remaining.fails_at))
             bracket = f"{passes} passes, {fails} fails"
-        seconds = self._seconds_for(ahead.boots, ahead.probes)
-        self._now = replace(self._now, bracket=bracket, boots_left=ahead.boots, seconds_left=seconds)
+        seconds = self._seconds_for(remaining.boots, remaining.probes)
+        self._progress = replace(self._progress, bracket=bracket, boots_left=remaining.boots, seconds_left=seconds)
 
     def _seconds_for(self, boots: int, probes: int) -> float | None:
         """Return how long so many boots and probes will take, going by the latest ones. None if there are none."""
         boot_times = [boot.seconds for boot in self._state.boots.values() if boot.seconds]
-        probe_times = [each.outcome.seconds for each in self._state.ended_probes[-20:] if each.number]
+        sent = [each for each in self._state.ended_probes[-20:] if each.number]  # a failed boot has no number
+        probe_times = [each.outcome.seconds for each in sent]
         if not (boot_times and probe_times):
             return None
-        return boots * boot_times[-1] + 2 * probes * fmean(probe_times)  # a probe may need a witness
+        # Each probe counts twice, since a second one may follow to check that the server still works.
+        return boots * boot_times[-1] + 2 * probes * fmean(probe_times)
 
     def _emit(self, line: str | None, activity: str | None = None) -> None:
-        """Call `on_progress`, with the boots and the time brought up to date."""
-        now, boots, elapsed = self._now, len(self._state.boots), time.monotonic() - self._began
-        boots_left = now.boots_left and max(now.boots_left - (boots - now.boots), 0)
-        self._now = replace(
-            now, line=line, activity=activity or now.activity, boots=boots, boots_left=boots_left, elapsed=elapsed
+        """Send the progress to the user's callback, with the count of boots and the time brought up to date.
+
+        `line` is a line to print, if any. `activity` says what is going on now, and None keeps the last one.
+        """
+        previous = self._progress
+        boots = len(self._state.boots)
+        elapsed = time.monotonic() - self._began
+        new_boots = boots - previous.boots
+        boots_left = None if previous.boots_left is None else max(previous.boots_left - new_boots, 0)
+        self._progress = replace(
+            previous,
+            line=line,
+            activity=activity or previous.activity,
+            boots=boots,
+            boots_left=boots_left,
+            elapsed=elapsed,
         )
         if self._show:
-            self._show(self._now)
+            self._show(self._progress)
 
 
 def _describe(outcome: Outcome) -> str:
+    """Return an outcome in a few words, for a progress line."""
     if outcome.failure:
         return f"{outcome.failure.symptom.upper()}, {one_line(outcome.failure)}"
     if outcome.status == Status.PASS and outcome.stopped_early:

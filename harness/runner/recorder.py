@@ -14,7 +14,10 @@ class Recorder:
         self.say, self.advise = self._narrator.say, self._narrator.advise
 
     def record(self, event: events.Event) -> EndedProbe | None:
-        """Record an event. The state gets it as it was written, with its secrets masked."""
+        """Journal an event, add it to the run's state, and show it. Return the probe that it ended, if any.
+
+        The state gets the event as it was written, with its secrets masked.
+        """
         with uninterrupted():
             written = self._journal.append(event)
             ended = self.state.add(written)

@@ -31,7 +31,11 @@ from harness.scenario.versions import NIGHTLY
 def begin_or_resume(
     job: Job, journal: Journal, slots: Slots, hardware: Hardware | None, show: Show | None, follower: Follower | None
 ) -> Recorder:
-    """Return the recorder of the run. Raises UsageError if the journal is of another scenario or other hardware."""
+    """Begin a run in an empty journal, or resume the one that the journal has. Return the recorder for its events.
+
+    Either way, servers that dead runs have left are removed. `slots` has the run's GPUs, `show` gets the progress, and
+    `follower` hears how each probe ended. Raises UsageError if the journal is of another scenario or other hardware.
+    """
     scenario, mask = job.scenario, journal.redactor.data
     started = events.Started(
         version=version("crashladder"),
@@ -53,27 +57,28 @@ def begin_or_resume(
     if started.may_quote_others:
         journal.keep_to_its_owner()
     recorder = Recorder(journal, RunState(journal.earlier or [journal.append(started)], follower), show)
-    cleared = False
+    removed_own_orphans = False
     if journal.earlier:
         _require_same_run(recorder.state, started)
         _keep_nightly(job, recorder.state)
-        cleared = _recover(job, recorder, started.host)
+        removed_own_orphans = _recover(job, recorder, started.host)
         recorder.record(events.Resumed(**started.model_dump(include={"time", "host", "private", "hardware"})))
-    if _clear_other_runs(job, recorder) or cleared:
+    if _clear_other_runs(job, recorder) or removed_own_orphans:
+        # The memory of the removed servers was counted as the idle level of their GPUs.
         for lease in slots.leases:
             lease.measure_again()
     return recorder
 
 
 def _keep_nightly(job: Job, state: RunState) -> None:
-    """Go on with the `nightly` that the run began with."""
-    for ran in (boot.environment for boot in state.boots.values()):
-        if ran and ran.vllm == NIGHTLY:
-            job.catalog.keep_nightly(job.scenario.server, ran)
+    """Pin `vllm: nightly` to the build that this run's earlier boots had, since a newer one may be out by now."""
+    for environment in (boot.environment for boot in state.boots.values()):
+        if environment and environment.vllm == NIGHTLY:
+            job.catalog.keep_nightly(job.scenario.server, environment)
 
 
 def _clear_other_runs(job: Job, recorder: Recorder) -> bool:
-    """Remove what this user's dead runs have left running, as a host reset does. Return True if there was any."""
+    """Remove the servers that this user's dead runs have left, as after a host reset. Return True if there were any."""
     names: list[str] = []
     with suppress(UntestableError):  # the first boot reports an engine that does not answer
         names = [] if job.reason_to_skip else job.runtime.clear_orphans()
@@ -83,12 +88,14 @@ def _clear_other_runs(job: Job, recorder: Recorder) -> bool:
 
 
 def _require_same_run(state: RunState, now: events.Started) -> None:
-    """Raise UsageError if the journal's run had other hardware, another scenario or other files than this one."""
-    before, was, hardware = state.started, state.hardware, now.hardware
-    if state.boots and was and hardware and (was.machine, was.gpus) != (hardware.machine, hardware.gpus):
-        raise UsageError(
-            f"this run began on {was.label}, and cannot go on with {hardware.label}", cure="start a new run"
-        )
+    """Raise UsageError if a run is resumed with other hardware, another scenario or edited files.
+
+    `state` is the run as its journal has it, and `now` is how it would start today.
+    """
+    before = state.started
+    old, new = state.hardware, now.hardware
+    if state.boots and old and new and (old.machine, old.gpus) != (new.machine, new.gpus):
+        raise UsageError(f"this run began on {old.label}, and cannot go on with {new.label}", cure="start a new run")
     if changes := [*_changed_settings(before, now), *_changed_inputs(before, now)]:
         raise UsageError(
             "the scenario has changed since this run began, so its probes no longer count; "
@@ -101,21 +108,28 @@ def _require_same_run(state: RunState, now: events.Started) -> None:
 def _changed_settings(before: events.Started, now: events.Started) -> Iterable[str]:
     """Name each setting that differs between the start of a run and its resumption."""
     old, new = _settings_of(before), _settings_of(now)
-    if before.inherited is None:  # its servers had the shell's variables too, though it did not save them
+    if before.inherited is None:
+        # An older crashladder passed on the shell's variables without saving them, so they are not compared.
         variables = new["server"].pop("env", {})
-        if own := {name: value for name, value in variables.items() if name not in (now.inherited or ())}:
-            new["server"]["env"] = own
+        if written_in_scenario := {
+            name: value for name, value in variables.items() if name not in (now.inherited or ())
+        }:
+            new["server"]["env"] = written_in_scenario
     return differences(old, new)
 
 
 def _settings_of(start: events.Started) -> dict[str, Any]:
+    """Return all that must stay the same when a run is resumed: its runtime, its command's options and its scenario."""
     # Loading a scenario again fills in the settings that have been added since it was saved.
     scenario = as_data(Scenario.model_validate(start.scenario))
     return {"runtime": start.runtime, start.doing.kind: start.doing.model_dump(exclude={"kind"}) or None, **scenario}
 
 
 def _changed_inputs(before: events.Started, now: events.Started) -> Iterator[str]:
-    """Name each file that has been edited since a run began, and say if its request has lost a secret."""
+    """Describe each input that differs between the start of a run (`before`) and its resumption (`now`).
+
+    That is a file with another hash, or a request that had a secret and now has only the mask that was saved for it.
+    """
     for file, digest in before.files.items():
         if now.files.get(file) != digest:
             yield f"{file} has been edited"
@@ -124,11 +138,13 @@ def _changed_inputs(before: events.Started, now: events.Started) -> Iterator[str
 
 
 def _recover(job: Job, recorder: Recorder, host: Host) -> bool:
-    """Give each unfinished probe and boot an outcome, and remove what their servers left on this machine.
+    """Clean up after a run that was cut off, before it is resumed. Return True if a server had to be removed.
 
-    Return True if they had left anything.
+    Each unfinished probe and boot gets an outcome: a host reset if the machine has rebooted meanwhile, and otherwise
+    `untestable`. Then whatever the run's servers left on this machine (`host`) is removed.
     """
-    state, record, cleared = recorder.state, recorder.record, False
+    state, record = recorder.state, recorder.record
+    cleared = False
     if host.rebooted_since(state.host) and state.ended is None:
         failure = Failure(symptom=Symptom.HOST_RESET, kind=Kind.UNKNOWN, message="the host rebooted meanwhile")
         outcome = triage(Outcome.failed(failure), Circumstances(job.scenario.look_for))
@@ -137,7 +153,8 @@ def _recover(job: Job, recorder: Recorder, host: Host) -> bool:
     for number in list(state.in_flight):
         record(events.ProbeEnded(number=number, outcome=outcome))
     for boot in (*state.boots.values(), *state.spares.values()):
-        if boot.pending and boot.number in state.boots:
+        is_spare = boot.number not in state.boots  # no probe waits for a spare
+        if boot.pending and not is_spare:
             record(events.NotReady(boot=boot.number, probe=boot.probe, outcome=outcome))
         if boot.ended is not None or boot.host.machine != host.machine:
             continue

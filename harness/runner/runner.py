@@ -55,14 +55,15 @@ class Runner:
     """An open run folder that can boot servers, probe them and record what happens."""
 
     def __init__(self, job: Job, recorder: Recorder, slots: Slots, budget: Budget) -> None:
+        """Set up a runner with no server yet. `slots` has the run's GPUs, and `recorder` writes its journal."""
         self.state = recorder.state
         self.budget = budget
         self.redactor = recorder.redactor  # masks the run's secrets
         self._job, self._recorder, self._slots = job, recorder, slots
         self._pool = ServerPool(job, recorder, slots, budget.require_time)
-        self._expected: list[Server] = []
+        self._expected_servers: list[Server] = []
         self._prefills = Prefills()
-        self._boots_before = len(self.state.boots)
+        self._boots_at_opening = len(self.state.boots)
 
     def record(self, event: events.Event) -> None:
         """Journal an event, add it to the state, and show it as progress."""
@@ -97,22 +98,28 @@ class Runner:
 
     def expect(self, servers: Iterable[Server]) -> None:
         """Say which servers may be wanted after that of the next probe, the likeliest first. They boot as spares."""
-        self._expected = list(islice(servers, self.room))
+        self._expected_servers = list(islice(servers, self.room))
 
     def wait_after_failure(self) -> float | None:
-        """Return the seconds of waiting that a failure would cost now, or None if that is a whole boot."""
+        """Return how many seconds the run would wait for a new server if the live one failed now.
+
+        A spare with the same settings, which is already booting, shortens that wait. Return None if there is no such
+        spare, so that a failure costs a whole boot.
+        """
         live = self._pool.live
-        alike = [each for each in self._pool.spares if not live or each.settings == live.settings]
-        took = next((boot.seconds for boot in reversed(self.state.boots.values()) if boot.seconds), 0)
-        return prices.wait_with_spares(took, [timing.now() - each.began for each in alike], self._pool.size)
+        fitting_spares = [each for each in self._pool.spares if not live or each.settings == live.settings]
+        last_boot_seconds = next((boot.seconds for boot in reversed(self.state.boots.values()) if boot.seconds), 0)
+        spare_ages = [timing.now() - each.began for each in fitting_spares]
+        return prices.wait_with_spares(last_boot_seconds, spare_ages, servers=self._pool.size)
 
     def send(
         self, point: Point, probe: events.Probe, reference: Mapping[str, Any] | None, *, fresh: bool
     ) -> EndedProbe:
         """Get a server for the point, journal the probe, send it, and return how it ended.
 
-        If no server comes up, that is the probe's outcome. `reference` is what a control gave for this point, and
-        `fresh` asks for a server that has served nothing.
+        `point` has the server's settings and the traffic. If no server comes up, that is the probe's outcome.
+        `reference` is the output of a control (the same server without speculation) to compare replies with. `fresh`
+        asks for a server that has served nothing. A server that does not survive the probe is stopped.
         """
         live = self._server_for(point.server, probe, fresh=fresh)
         if isinstance(live, EndedProbe):
@@ -125,6 +132,7 @@ class Runner:
             if point.server.vllm:  # a workload's script finds its programs in the server's environment
                 point = point.model_copy(update={"server": self._job.catalog.located(point.server)})
             send = partial(live.watch.probe, point, probe.seed, self._prefills, reference)
+            # If a replayed request ends the probe with an error that is not looked for, the rest is sent without it.
             outcome = past_other_errors(lambda skipped: self._pool.triage(send(skipped), probe))
         except UntestableError as error:
             outcome = Outcome.untestable(str(error))
@@ -148,15 +156,21 @@ class Runner:
         return None if isinstance(live, EndedProbe) else live.watch.tokenizer()
 
     def collect_environment(self, boot: BootRecord, settings: Server) -> None:
-        """Stop the live server, and record what the vLLM of an earlier boot says of its environment."""
+        """Stop every server, run vLLM's `collect_env` for an earlier boot with these settings, and journal the result.
+
+        It is not run if crashladder did not start that server, if the boot has the result already, or if its vLLM
+        cannot be prepared.
+        """
         pool, recorder = self._pool, self._recorder
         pool.close()
         is_ours = self._job.runtime.starts_server
         if is_ours and boot.environment and not boot.has_collect_env and self.obstacle(settings) is None:
             server = pool.preparer.prepared(settings)
             gpu_ids = pool.gpu_ids(settings, self._slots.leases[0])
-            found = collect_env.ask(self._job.runtime, server, gpu_ids, boot.environment, self.redactor, recorder.say)
-            self.record(events.EnvironmentCollected(boot=boot.number, environment=found))
+            collected = collect_env.ask(
+                self._job.runtime, server, gpu_ids, boot.environment, self.redactor, recorder.say
+            )
+            self.record(events.EnvironmentCollected(boot=boot.number, environment=collected))
 
     def execute(self, work: Callable[[], None]) -> None:
         """Do a command's work. However it ends, stop the server and journal why."""
@@ -178,19 +192,23 @@ class Runner:
                 self.record(ended)
 
     def _work_or_skip(self, work: Callable[[], None]) -> events.Ended:
-        """Do the work within its time, unless this machine cannot run the scenario. Return how that ended."""
+        """Call `work` within the run's time limit, stop its servers, and return the event that says how it ended.
+
+        It is not called if the scenario is skipped, or if the run did not get its GPUs. Where GPUs seem to be missing
+        because their driver is in trouble, that raises UntestableError and is no skip.
+        """
         if reason := self._job.reason_to_skip:
-            if not self._job.options.skip and (broken := gpus.trouble()):
-                raise UntestableError(f"{reason}, and {broken}")
+            if not self._job.options.skip and (gpu_trouble := gpus.trouble()):
+                raise UntestableError(f"{reason}, and {gpu_trouble}")
             return events.Ended(reason=reason, skipped=True)
         if self._slots.missing:
             return events.Ended(reason=self._slots.missing)
-        if fewer := self._slots.why_fewer:
-            self.record(events.Noted(text=fewer))
+        if why_fewer_servers := self._slots.why_fewer:
+            self.record(events.Noted(text=why_fewer_servers))
         # Waits for a server check the time themselves. This ends any other: for the Hub, an install or a flooded log.
-        left = self.budget.seconds_left
+        seconds_left = self.budget.seconds_left
         try:
-            with time_limit(None if left is None else left + _GRACE):
+            with time_limit(None if seconds_left is None else seconds_left + _GRACE):
                 work()
         except TimeIsUp:
             raise self.budget.out_of_time() from None
@@ -202,35 +220,42 @@ class Runner:
         return events.Ended()
 
     def _server_for(self, settings: Server, probe: events.Probe, *, fresh: bool) -> LiveServer | EndedProbe:
-        """Return the live server if it will do, and otherwise boot one. If that fails, return how the probe ended."""
+        """Return the live server if it will do, and otherwise boot one. If that fails, return how the probe ended.
+
+        `fresh` asks for a server that has served nothing. The servers that `expect` named are booted ahead as spares,
+        as far as the budget has boots for them. Raises an error if the budget is spent, or if another node has rebooted
+        and the user has not accepted that risk.
+        """
         self.budget.require_probe()
         if self._pool.reset and not self._job.options.risk_host_reset:
             raise UntestableError(
                 f"{self._pool.reset}, and going on may reboot it again", cure="--resume --yes goes on"
             )
-        expected = self._expected
-        self._expected = []
+        expected = self._expected_servers
+        self._expected_servers = []
         if live := self._pool.reusable(settings, fresh=fresh):
             self._pool.keep_spares(expected[: self.budget.usable_boots], probe)
             return live
         self.budget.require_boot()
-        left, boots = self.budget.usable_boots, len(self.state.boots)
-        if boots == self._boots_before + 1 and (advice := self._slots.advice()):
+        boots_left = self.budget.usable_boots
+        boots_so_far = len(self.state.boots)
+        is_second_boot = boots_so_far == self._boots_at_opening + 1
+        if is_second_boot and (advice := self._slots.advice()):
             self.advise(advice)
         try:
-            return self._pool.boot(settings, probe, expected if left is None else expected[: left - 1])
+            return self._pool.boot(settings, probe, expected if boots_left is None else expected[: boots_left - 1])
         finally:  # a server that is refused before it starts costs no boot
-            self.budget.spend(len(self.state.boots) - boots)
+            self.budget.spend(len(self.state.boots) - boots_so_far)
 
 
 @contextmanager
 def open_runner(
     folder: Path, job: Job, show: Show | None, budget: Budget | None = None, follower: Follower | None = None
 ) -> Iterator[Runner]:
-    """Begin a run in `folder`, or go on with the one that is there.
+    """Yield the `Runner` of a new run in `folder`, or of the run that is there. It first waits for the run's GPUs.
 
-    A command that makes several runs gives each its `budget`. Without one, the run has the limits in its options,
-    and its time counts from when it has its GPUs.
+    `show` gets the progress, and `follower` hears how each probe ended. A command that makes several runs gives each
+    its `budget`. Without one, the run has the limits in its options, and its time counts from when it has its GPUs.
     """
     with (
         interruptible(),
@@ -239,8 +264,8 @@ def open_runner(
         closing(Slots(job)) as slots,
     ):
         slots.take(show, budget.seconds_left if budget else job.options.max_time)
-        is_elsewhere = job.other_hosts and not job.runtime.starts_server
-        hardware = None if slots.missing or is_elsewhere else hardware_with(slots.gpus)
+        server_is_remote = job.other_hosts and not job.runtime.starts_server
+        hardware = None if slots.missing or server_is_remote else hardware_with(slots.gpus)
         recorder = resume.begin_or_resume(job, journal, slots, hardware, show, follower)
         budget = budget or Budget(job.options.max_boots, job.options.max_time, as_typed=isinstance(job.doing, Running))
         yield Runner(job, recorder, slots, budget)

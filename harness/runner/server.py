@@ -23,7 +23,11 @@ class LiveServer:
     def __init__(
         self, job: Job, settings: Server, instance: Instance, boot: Boot, lease: Lease, tick: Callable[[], None]
     ) -> None:
-        """`settings` are the scenario's, before any patch or changed config was prepared."""
+        """Take hold of a server that has just been started, with a watcher and a guard on the host's memory.
+
+        `settings` are the scenario's, before any patch or changed config was prepared. `lease` has the server's GPUs.
+        `tick` is called during waits, and may raise to end the run.
+        """
         self.number, self.log, self.settings, self.instance = boot.number, boot.log, settings, instance
         self.lease, self._tick, self.began = lease, tick, timing.now()
         self.boot_seconds = 0.0  # until it came up, or failed to
@@ -36,15 +40,18 @@ class LiveServer:
         self.guard = MemoryGuard(boot.memory_floor if instance.is_ours else 0, instance.kill)
 
     def watch_boot(self, predecessor: Predecessor | None) -> None:
-        """Watch the server come up, in a thread of its own."""
+        """Begin to watch the server come up, in a thread of its own. `until_ready` waits for the result.
 
-        def until_stopped() -> None:
+        `predecessor` is an old server at the same address, whose answers must not be taken for this one's.
+        """
+
+        def raise_if_stopping() -> None:
             if self._stopping.is_set():
                 raise UntestableError("the server was stopped while it booted")
 
         def watch() -> Outcome | None:
             try:
-                return self.watch.until_ready(predecessor, until_stopped)
+                return self.watch.until_ready(predecessor, raise_if_stopping)
             except (PortTakenError, UntestableError) as error:
                 return Outcome.untestable(str(error), lasting=isinstance(error, UntestableError))
             finally:
@@ -64,7 +71,7 @@ class LiveServer:
         """Return True if the server came up, and has ended since."""
         came_up = bool(self._booted and self._booted.done() and self._booted.result() is None)
         try:
-            return came_up and self.watch.liveness.look()
+            return came_up and self.watch.liveness.look()  # which is True if it has died
         except UntestableError:
             return True
 
@@ -79,13 +86,21 @@ class LiveServer:
             timing.sleep(min(left, _POLL if self.instance.is_ours else _REMOTE_POLL))
 
     def awaited_restart(self, *, can_restart: bool, failed: bool) -> Predecessor | None:
-        """Return this server if the next boot must wait for it to go, as one that is not ours keeps answering."""
+        """Return this server as a `Predecessor` if it must be gone before the next one counts as up, or else None.
+
+        That concerns only a server which crashladder did not start and which still seems alive, since it keeps
+        answering. `can_restart` says that there is a command to restart it. Without one, a restart is awaited only if a
+        probe has `failed` on it.
+        """
         liveness = self.watch.liveness
-        if self.instance.is_ours or not self.watch.served or liveness.signs:
+        seems_alive = self.watch.served and not liveness.signs  # it came up, and has shown no sign of death
+        if self.instance.is_ours or not seems_alive:
             return None
         # Without a start time to compare, a restart command has to be trusted.
         awaited = liveness.started is not None if can_restart else failed
-        return Predecessor(liveness.started, self.watch.serves_others and not can_restart) if awaited else None
+        if not awaited:
+            return None
+        return Predecessor(started=liveness.started, serves_others=self.watch.serves_others and not can_restart)
 
     def stop(self) -> None:
         """End the server. Raises UntestableError if it cannot be removed."""

@@ -66,17 +66,24 @@ class Site(Section):
     advice = {"partition": "partition goes under slurm"}
 
     def apply(self) -> None:
-        """Into this process's environment, which servers and jobs inherit. What is set there already wins."""
+        """Put the site's variables into this process's environment, which servers and jobs inherit.
+
+        A variable that is set already keeps its value.
+        """
         for name, value in (self.env | {CACHE_VARIABLE: self.cache, "HF_HOME": self.hf_home}).items():
             if value is not None:
                 os.environ.setdefault(name, value)
 
 
 def load_site() -> Site:
-    """Read the site file, with its paths taken from its own folder. Without a file, return the defaults."""
-    named = os.environ.get(SITE_VARIABLE)
-    file = Path(named or platformdirs.user_config_path("crashladder") / "site.yaml")
-    if not named and not os.path.exists(file):  # noqa: PTH110 (no error on a home that may not be read)
+    """Read the site file: the one that CRASHLADDER_SITE names, or else site.yaml in the user's config folder.
+
+    Its relative paths are taken from its own folder. If no file is named and the usual one is missing, return the
+    defaults. Raises UsageError for a bad file.
+    """
+    named_file = os.environ.get(SITE_VARIABLE)
+    file = Path(named_file or platformdirs.user_config_path("crashladder") / "site.yaml")
+    if not named_file and not os.path.exists(file):  # noqa: PTH110 (no error on a home that may not be read)
         return Site()
     document = read_document(file, os.environ)
     if not isinstance(document.data, dict | None):
@@ -87,5 +94,5 @@ def load_site() -> Site:
         raise refusal(document, causes(error)) from None
     paths = {name: getattr(site, name) for name in ("cache", "hf_home", "history") if getattr(site, name)}
     folder = file.absolute().parent
-    anchored = {name: str(folder / Path(path).expanduser()) for name, path in paths.items()}
-    return site.model_copy(update={**anchored, "vllm": site.vllm.anchored(folder)})
+    absolute_paths = {name: str(folder / Path(path).expanduser()) for name, path in paths.items()}
+    return site.model_copy(update={**absolute_paths, "vllm": site.vllm.anchored(folder)})

@@ -18,6 +18,7 @@ class Slots:
     """A run waits for the GPUs of its first server. Each further server gets idle GPUs of the same kind, or none."""
 
     def __init__(self, job: Job) -> None:
+        """Begin with one empty lease, which `take` fills with the GPUs of the first server."""
         self._job, self._demand = job, gpu_count.demand(job.scenario)
         self.leases = [Lease(manages=job.gpus is not None)]
         self.missing: str | None = None  # why the run did not get its GPUs
@@ -29,8 +30,12 @@ class Slots:
         return self.leases[0].gpus
 
     def take(self, show: Show | None, most_seconds: float | None) -> None:
-        """Wait, for at most so long, until no other run holds the GPUs that the job needs, and lease them."""
-        job, asked = self._job, self._job.options.servers
+        """Lease GPUs for as many servers as --servers asks for. Each server gets a lease of its own.
+
+        The first server's GPUs are waited for, up to `most_seconds`. If they do not come, `self.missing` says so.
+        Further servers get only GPUs that are idle now. If there are too few, `self.why_fewer` says so.
+        """
+        job, servers_asked = self._job, self._job.options.servers
         if job.reason_to_skip:
             return
         if job.gpus and self._demand.gpus:
@@ -38,22 +43,24 @@ class Slots:
             with suppress(TimeoutError):
                 self._take_first(show, most_seconds)
                 self.missing = None
-        obstacle = self._obstacle()
-        while len(self.leases) < asked and not (obstacle or self.missing):
-            self.leases.append(more := Lease(manages=job.gpus is not None))
-            if self.gpus and not more.take_idle(self._others(), len(self.gpus)):
+        obstacle = self._why_only_one_server()
+        while len(self.leases) < servers_asked and not (obstacle or self.missing):
+            self.leases.append(extra_lease := Lease(manages=job.gpus is not None))
+            if self.gpus and not extra_lease.take_idle(self._other_like_gpus(), len(self.gpus)):
                 self.leases.pop().close()
                 obstacle = f"each needs {count_of(len(self.gpus), 'GPU')}, and no more are idle"
-        if obstacle and len(self.leases) < asked:
-            self.why_fewer = f"using {count_of(len(self.leases), 'server')} at a time, and not {asked}: {obstacle}"
+        if obstacle and len(self.leases) < servers_asked:
+            self.why_fewer = (
+                f"using {count_of(len(self.leases), 'server')} at a time, and not {servers_asked}: {obstacle}"
+            )
 
     def advice(self) -> str | None:
-        """Return a mention of --servers if the run has one server, and leaves the GPUs for another idle."""
-        if self._job.options.servers > 1 or not self.gpus or self._obstacle():
+        """Return a tip to use --servers if the run has one server and GPUs for more are idle, and else None."""
+        if self._job.options.servers > 1 or not self.gpus or self._why_only_one_server():
             return None
-        idle = len(lease.idle(self._others()))
-        fit = min(1 + idle // len(self.gpus), _MOST_ADVISED)
-        return f"idle GPUs could boot the next servers meanwhile: try --servers {fit}" if fit > 1 else None
+        idle_gpus = len(lease.idle(self._other_like_gpus()))
+        servers = min(1 + idle_gpus // len(self.gpus), _MOST_ADVISED)
+        return f"idle GPUs could boot the next servers meanwhile: try --servers {servers}" if servers > 1 else None
 
     def close(self) -> None:
         """Release the GPUs."""
@@ -61,9 +68,10 @@ class Slots:
             each.close()
 
     def _take_first(self, show: Show | None, most_seconds: float | None) -> None:
-        """Lease the GPUs of the first server. Raises TimeoutError if other runs hold them for longer than this."""
+        """Lease the GPUs of the first server. Raises TimeoutError if other runs hold them for over `most_seconds`."""
         job, began = self._job, timing.now()
         fitting = allocation.fitting(job.scenario.needs, job.gpus or ())
+        # A launch that may use more GPUs than its settings show gets all that fit.
         count = len(fitting) if self._demand.open_ended else self._demand.gpus
 
         def waiting() -> None:
@@ -74,14 +82,13 @@ class Slots:
 
         self.leases[0].take(fitting, count, waiting)
 
-    def _others(self) -> list[Gpu]:
+    def _other_like_gpus(self) -> list[Gpu]:
         """Return the GPUs that are like the first server's, and that this run does not hold."""
         held = [gpu for each in self.leases for gpu in each.gpus]
-        return [
-            gpu for gpu in self._job.gpus or () if gpu not in held and {gpu.name} == {own.name for own in self.gpus}
-        ]
+        first_server_models = {gpu.name for gpu in self.gpus}
+        return [gpu for gpu in self._job.gpus or () if gpu not in held and {gpu.name} == first_server_models]
 
-    def _obstacle(self) -> str | None:
+    def _why_only_one_server(self) -> str | None:
         """Return why this scenario can have only one server at a time, or None if it can have more."""
         job, demand = self._job, self._demand
         reasons = {
