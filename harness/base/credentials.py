@@ -21,17 +21,17 @@ _HARMLESS_NAME = re.compile(
     r"|_(?:path|file|dir|sock)$"
 )
 _WORKING_FOLDERS = {"PWD", "OLDPWD"}
-_SECRET_VARIABLE = re.compile(r"(?:^|_)(?:TOKENS?|KEYS?|SECRETS|PASS|PASSPHRASE|AUTH|HEADERS|COOKIES?)(?:_|$)")
-_SENSITIVE = re.compile(
+_LOOSE_SECRET_NAME = re.compile(r"(?:^|_)(?:TOKENS?|KEYS?|SECRETS|PASS|PASSPHRASE|AUTH|HEADERS|COOKIES?)(?:_|$)")
+_SENSITIVE_WORD = re.compile(
     r"\w*(?:token|key|pass|pwd?)|keys|secrets|auth\w*|cred\w*|cookies?|pin|otp|totp|salt|session|sig|signature|cert"
     r"|licen[cs]e|private|account|code|bearer|jwt"
 )
 # Beside one of these, a word such as `token` names what is counted or switched.
-_MEASURE = re.compile(
+_MEASURE_WORD = re.compile(
     r"max|min|num|size|len|length|count|total|per|threshold|budget|limit|timeout|ttl|heads|dim|index|prob|factor"
     r"|(?:en|dis)able|use|memory|revision"
 )
-_OF_A_MODEL = re.compile(r"token_id|pass_config")
+_MODEL_SETTING = re.compile(r"token_id|pass_config")
 # A shell sets these by itself, or repro.sh does.
 _RESERVED = re.compile(
     r"HOME|PWD|OLDPWD|PATH|USER|LOGNAME|E?UID|GROUPS|HOSTNAME|SHELL|TERM|LANG|IFS|RANDOM|SECONDS|TMPDIR|BASH\w*|\d\w*"
@@ -40,22 +40,30 @@ _RESERVED = re.compile(
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Return True if the variable or flag `name`, with this value, holds a credential."""
+    """Return True if the variable or flag `name`, with this value, holds a credential.
+
+    A clear name, such as HF_TOKEN, is enough. A looser one, which only has a word such as KEY or AUTH somewhere, counts
+    if the value is long and no number. Names such as `eos_token` and PWD never count.
+    """
     words = "_".join(parts_of(name))
     if name in _WORKING_FOLDERS or _HARMLESS_NAME.search(words):
         return False
     # The looser names also fit settings such as MAX_TOKENS, whose values are numbers or short words.
-    could_be = len(value) >= SHORTEST_SECRET and not re.fullmatch(r"[\d.,]+[kKmM]?", value)
-    return bool(_SECRET_NAME.search(words) or (could_be and _SECRET_VARIABLE.search(name)))
+    value_may_be_secret = len(value) >= SHORTEST_SECRET and not re.fullmatch(r"[\d.,]+[kKmM]?", value)
+    return bool(_SECRET_NAME.search(words) or (value_may_be_secret and _LOOSE_SECRET_NAME.search(name)))
 
 
 def suggests_secret(name: str) -> bool:
-    """Return True if a name might belong to a credential. It says so of more names than `is_secret` does."""
+    """Return True if a name alone might belong to a credential. This holds for more names than `is_secret` does.
+
+    Any sensitive word in the name is enough, such as `session`. But a name that looks like an ordinary setting, such as
+    `max_token`, counts only if `is_secret` is sure of it.
+    """
     parts = parts_of(name)
     words = "_".join(parts)
-    if _HARMLESS_NAME.search(words) or _OF_A_MODEL.search(words) or any(map(_MEASURE.fullmatch, parts)):
-        return is_secret(name, "")
-    return is_secret(name, "") or any(map(_SENSITIVE.fullmatch, parts))
+    if _HARMLESS_NAME.search(words) or _MODEL_SETTING.search(words) or any(map(_MEASURE_WORD.fullmatch, parts)):
+        return is_secret(name, value="")
+    return is_secret(name, value="") or any(map(_SENSITIVE_WORD.fullmatch, parts))
 
 
 def variable_for(name: str) -> str:
@@ -65,7 +73,10 @@ def variable_for(name: str) -> str:
 
 
 def unused_reference(variable: str, taken: Container[str]) -> str:
-    """Return `${NAME}`, or `${NAME_2}` if that stands for another value. It is never a variable of the shell's own."""
+    """Return `${VARIABLE}` to stand for a masked value, or `${VARIABLE_2}` and so on if that is `taken`.
+
+    A name that is empty, starts with a digit, or is set by the shell or by repro.sh, such as PATH, gets VALUE added.
+    """
     if not variable or _RESERVED.fullmatch(variable):
         variable = f"{variable}_VALUE" if variable[:1].isalpha() else f"VALUE_{variable}"
     references = (f"${{{variable}}}" if number == 1 else f"${{{variable}_{number}}}" for number in count(1))

@@ -1,4 +1,4 @@
-"""The one place where a user's file becomes text. `repro.sh` carries this module, so it imports nothing of ours."""
+"""The one place where a user's file becomes text."""
 
 import contextlib
 import io
@@ -15,14 +15,17 @@ NOT_TEXT = "this is not UTF-8 or UTF-16 text; unpack it, or save the file as UTF
 def text_stream(stream: Any, errors: str = "strict", *, needs_mark: bool = False) -> Iterator[IO[str]]:
     """Read a binary stream as UTF-8, or as the UTF-16 that PowerShell writes, with any line ending.
 
-    With `needs_mark`, only a byte-order mark says UTF-16, and not a NUL: a rotated log may begin with those.
+    `errors` says what to do with bad bytes, as for `open`. UTF-16 is recognised by a byte-order mark, or by NULs among
+    the first bytes. With `needs_mark` only the mark counts, since a rotated log may begin with NULs.
     """
     buffered = io.BufferedReader(stream)
-    text = io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek(4)[: 3 if needs_mark else 4]), errors)
+    # Given only three bytes, `detect_encoding` looks for a mark, and does not guess from NULs.
+    first_bytes = buffered.peek(4)[: 3 if needs_mark else 4]
+    text = io.TextIOWrapper(buffered, json.detect_encoding(first_bytes), errors)
     try:
         yield text
     finally:
-        if not stream.closed:  # it is the caller's to close
+        if not stream.closed:  # detach both wrappers, which would otherwise close the caller's stream
             text.detach().detach()
 
 
@@ -41,7 +44,11 @@ def decoded(raw: bytes) -> str:
 
 
 def file_text(name: str, what: str, most_mib: int) -> str:
-    """Return the text of a file that is read more than once. Raise OSError, or ValueError with the cause."""
+    """Return the text of the file at the path `name`. Raise OSError, or ValueError with the cause.
+
+    It must be an ordinary file, and not a pipe, since it is read more than once. It may have at most `most_mib` MiB.
+    `what` says in a message what the file is for.
+    """
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (no error for an unknown user)
     if path.stat().st_size > most_mib * 2**20:
         raise ValueError(f"{name}: {what} may be at most {most_mib} MiB")

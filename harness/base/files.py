@@ -50,9 +50,10 @@ def require_path(path: str, what: str) -> None:
 
 
 def made_once(kind: str, identity: object, build: Callable[[Path], None]) -> Path:
-    """Return the cache folder for `identity`. If it does not exist, fill it with `build` first.
+    """Return the cache folder `KIND/HASH` for `identity`, which is JSON-like data that describes its contents.
 
-    `build` works in a temporary folder that is then renamed, so no run sees a folder that is half built.
+    If the folder does not exist, `build` first fills a temporary one, which is then renamed. So no run sees a folder
+    that is half built.
     """
     folder = cache_root() / kind / short_hash(identity)
     if not folder.exists():

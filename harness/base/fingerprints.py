@@ -23,14 +23,18 @@ _MOST_OF_THE_SHELL = 500
 
 
 def of_this_host(*other_hosts: str) -> tuple[str, ...]:
-    """Return the fingerprints of this machine's name, this user's home folder, the shell's values and `other_hosts`."""
+    """Return hashes of what is private about this machine, by which a report can hide it wherever it is rendered.
+
+    They cover the names of this host and of `other_hosts`, also without their domain, the user's home folder, also as
+    `~name`, and the unusual pieces of the shell's variables.
+    """
     hosts = {host.lower() for host in (socket.gethostname(), *other_hosts) if not is_loopback(host)}
-    hosts |= {host.partition(".")[0] for host in hosts if not host[:1].isdigit()}
+    hosts |= {host.partition(".")[0] for host in hosts if not host[:1].isdigit()}  # an IP address has no domain
     homes = {str(Path.home()), str(Path.home().resolve())} - {"/"}
     homes |= {f"~{Path(home).name}" for home in homes}
-    values = sorted(set(_pieces_of_the_shell()))[:_MOST_OF_THE_SHELL]
+    shell_pieces = sorted(set(_pieces_of_the_shell()))[:_MOST_OF_THE_SHELL]
     places = (hosts | homes) - {""}
-    return tuple(sorted([*map(of_place, places), *map(of_value, values)]))
+    return tuple(sorted([*map(of_place, places), *map(of_value, shell_pieces)]))
 
 
 @lru_cache(maxsize=8192)
@@ -59,9 +63,10 @@ def is_loopback(host: str) -> bool:
 
 
 def _pieces_of_the_shell() -> Iterator[str]:
-    """Yield the odd pieces of the variables that a server inherits, and that no report may show.
+    """Yield the pieces of the shell's variables that no report may show, and that are unusual enough to recognise.
 
-    Secrets are left out: they are masked before anything is saved, and a hash would help to guess a weak one.
+    A server inherits these variables, and may print them. Paths, and variables that are listed as safe to post, are
+    left out. So are secrets: they are masked before anything is saved, and a hash would help to guess a weak one.
     """
     for name, value in os.environ.items():
         if not (is_listed_variable(name) or is_secret(name, value) or value.startswith("/")):

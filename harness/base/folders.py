@@ -20,10 +20,11 @@ def slug(name: str) -> str:
 
 
 def for_run(name: str, out: str | os.PathLike[str] | None, resume: bool, marker: str, written: Sequence[str]) -> Path:
-    """Return the folder for a run: `out` if given, else the latest one when resuming, else a new one.
+    """Return the folder for a run called `name`: `out` if given, else its latest one when resuming, else a new one.
 
-    `marker` names the file that shows that a folder holds a run, and `written` names the run's other files. Raise
-    UsageError if the run would overwrite any of them.
+    `marker` is the name of the file that shows that a folder holds a run, and is created here. `written` has the names
+    of the run's other files. Raise UsageError if the folder holds a run that is not to be resumed, or if it holds no
+    run and has one of those files.
     """
     try:
         if out is None and resume:
@@ -33,8 +34,8 @@ def for_run(name: str, out: str | os.PathLike[str] | None, resume: bool, marker:
         if (folder / marker).exists():
             if not resume:
                 raise UsageError(f"{folder} holds a run already", cure="add --resume to continue it, or change --out")
-        elif clash := [name for name in written if (folder / name).exists()]:
-            raise UsageError(f"a run in {folder} would overwrite its {clash[0]}", cure="change --out")
+        elif clashing := [file for file in written if (folder / file).exists()]:
+            raise UsageError(f"a run in {folder} would overwrite its {clashing[0]}", cure="change --out")
         (folder / marker).touch()
     except OSError as error:
         raise UsageError(f"cannot use {error.filename} for the run: {error.strerror}") from None
@@ -42,7 +43,7 @@ def for_run(name: str, out: str | os.PathLike[str] | None, resume: bool, marker:
 
 
 def new(name: str, parent: Path = RESULTS) -> Path:
-    """Create and return a new folder under `parent`, named after `name` and the current time."""
+    """Create and return a folder under `parent`, named after `name` and the time, with a number if that is taken."""
     parent.mkdir(parents=True, exist_ok=True)
     stem = f"{slug(name)}-{datetime.now():%Y%m%d-%H%M%S}"
     for number in count(1):
@@ -69,9 +70,13 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def _latest(stem: str, marker: str) -> Path:
-    """Return the folder of the most recent run whose name is `stem` and a time."""
-    marked = RESULTS.glob(f"{stem}-*/{marker}")
-    runs = [file for file in marked if re.fullmatch(r"-\d{8}-\d{6}(-\d+)?", file.parent.name[len(stem) :])]
-    if not runs:
+    """Return the folder of the latest run called `stem`, such as `results/STEM-20260131-120000`.
+
+    A folder holds a run if it has the file `marker`, and the latest is the one whose marker changed last. Raise
+    UsageError if there is none.
+    """
+    markers = RESULTS.glob(f"{stem}-*/{marker}")
+    markers_of_stem = [file for file in markers if re.fullmatch(r"-\d{8}-\d{6}(-\d+)?", file.parent.name[len(stem) :])]
+    if not markers_of_stem:
         raise UsageError(f"there is no run of {stem} under {RESULTS}/ to resume", cure="name its folder with --out")
-    return max(runs, key=lambda file: file.stat().st_mtime).parent
+    return max(markers_of_stem, key=lambda file: file.stat().st_mtime).parent

@@ -69,7 +69,10 @@ def is_common_word(word: str) -> bool:
 
 
 def is_common(name: str) -> bool:
-    """Return True if a name is made of the list's words and of short numbers, as `NoneType` and `bfloat16` are."""
+    """Return True if a name is made only of the listed words of errors and settings, and at most one short number.
+
+    `NoneType` and `bfloat16` are such names. They say nothing of any person or site.
+    """
     parts = parts_of(name)
     words = [part for part in parts if not (part.isdecimal() and len(part) <= _LONGEST_NUMBER)]
     return bool(words) and len(parts) - len(words) <= 1 and _WORDS.issuperset(words)

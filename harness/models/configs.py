@@ -47,58 +47,81 @@ class Configs:
 
     unread: dict[str, str] = field(default_factory=dict)  # the reason, for each model that could not be read
     revisions: dict[tuple[str, str | None], str] = field(default_factory=dict)  # the commits that were read
-    _read: dict[tuple[str, str | None], dict[str, Any] | None] = field(default_factory=dict)
+    _by_model: dict[tuple[str, str | None], dict[str, Any] | None] = field(default_factory=dict)
 
     def of(self, server: Server) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
-        """Return the configs of the server's model and of the draft that it names, with all changes applied."""
-        own, *drafts = (self._config(server, model, revision) for model, revision in hub.models(server))
-        target = own and overridden(overridden(own, server.target_config), _hf_overrides(server))
+        """Return the configs of the server's model and of the draft that it names, with the scenario's changes.
+
+        The first also has --hf-overrides applied. Either is None if it cannot be read, or if there is no such draft.
+        """
+        model_config, *drafts = (self._config(server, model, revision) for model, revision in hub.models(server))
+        target = model_config and overridden(overridden(model_config, server.target_config), _hf_overrides(server))
         return target, overridden(drafts[0], server.draft_config) if drafts and drafts[0] else None
 
     def limits(self, server: Server, version: str | None = None) -> ServerLimits:
-        """Return the limits of a server, with its changes and --hf-overrides. `version` is what it reports once up."""
+        """Return the limits of a server's target and draft, after the scenario's changes and --hf-overrides.
+
+        They depend on the release of vLLM. That is taken from `version`, which a server reports once it is up, and
+        otherwise from what the scenario says of its build.
+        """
         reported = builds.of_version(version)
         build = reported if reported.is_identified else build_of(server)
-        target_config, draft_config, speculative = self._as_vllm_pairs_them(server)
+        target_config, draft_config, speculative = self._target_and_draft(server)
         target = draft = None
         if target_config:
             no_window = bool(server.args.get("disable-sliding-window"))
             changed = overridden(target_config, _hf_overrides(server))
             target = model_limits(changed, build.facts, without_sliding_window=no_window)
         if draft_config:
-            if build.facts.does(Behaviour.ROPE_REACHES_DRAFT):  # no other override ever does
+            # Some releases also apply the RoPE keys of --hf-overrides to the draft, but never any other key.
+            if build.facts.does(Behaviour.ROPE_REACHES_DRAFT):
                 draft_config = overridden(draft_config, _rope_keys(_hf_overrides(server)))
             draft = model_limits(draft_config, build.facts)
         served = _served_length(server, target)
-        return ServerLimits(target, draft, served, speculative.get(K) or 0, speculative.get("method"), build)
+        return ServerLimits(
+            target=target,
+            draft=draft,
+            served=served,
+            k=speculative.get(K) or 0,
+            method=speculative.get("method"),
+            build=build,
+        )
 
-    def _as_vllm_pairs_them(self, server: Server) -> tuple[Config | None, Config | None, dict[str, Any]]:
-        """Return the target's config, the draft's config and the speculative settings, before --hf-overrides."""
-        own, *named = (self._config(server, model, revision) for model, revision in hub.models(server))
-        own = own and overridden(own, server.target_config)
+    def _target_and_draft(self, server: Server) -> tuple[Config | None, Config | None, dict[str, Any]]:
+        """Return the target's config, the draft's config and the speculative settings, before --hf-overrides.
+
+        vLLM finds a draft in one of three places: the server's model is itself a draft that names its target, or the
+        speculative settings name one, or it is the target's own MTP layers. A config is None if there is no such model,
+        or if it cannot be read.
+        """
+        model_config, *named_drafts = (self._config(server, model, revision) for model, revision in hub.models(server))
+        model_config = model_config and overridden(model_config, server.target_config)
         speculative = server.draft or {}
-        if own and own.get("speculators_config"):
+        if model_config and model_config.get("speculators_config"):
             # A checkpoint in the speculators format is the draft, and names its own target.
-            name = _verifier_in(own)
-            target = self._config(server, name, None) if name else None
-            return target, own, _implied_speculative(own) | speculative
-        if named:
-            return own, named[0] and overridden(named[0], server.draft_config), speculative
+            target_name = _verifier_in(model_config)
+            target = self._config(server, target_name, None) if target_name else None
+            return target, model_config, _implied_speculative(model_config) | speculative
+        if named_drafts:
+            return model_config, named_drafts[0] and overridden(named_drafts[0], server.draft_config), speculative
         is_part_of_target = str(speculative.get("method")).endswith("mtp")
-        return own, own if is_part_of_target else None, speculative
+        return model_config, model_config if is_part_of_target else None, speculative
 
     def _config(self, server: Server, model: str, revision: str | None) -> dict[str, Any] | None:
-        """Return a model's config, reading it at most once. If that fails, record why and return None."""
-        if (model, revision) not in self._read:
-            self._read[model, revision] = None
+        """Return a model's config.json, reading it at most once. If that fails, put why in `unread` and return None.
+
+        For a file in the Hub's cache, the commit that was read is put in `revisions`.
+        """
+        if (model, revision) not in self._by_model:
+            self._by_model[model, revision] = None
             try:
                 file = config_path(server, model, revision)
-                self._read[model, revision] = _read_config(file)
-                if file.parent.parent.name == "snapshots":
+                self._by_model[model, revision] = _read_config(file)
+                if file.parent.parent.name == "snapshots":  # the cache has it in snapshots/COMMIT/
                     self.revisions[model, revision] = file.parent.name
             except UntestableError as error:
                 self.unread[model] = str(error)
-        return self._read[model, revision]
+        return self._by_model[model, revision]
 
 
 def _served_length(server: Server, target: ModelLimits | None) -> int | None:
@@ -134,7 +157,11 @@ def _implied_speculative(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _hf_overrides(server: Server) -> Any:
-    """Return --hf-overrides. Dotted flags such as --hf-overrides.x.y replace its whole JSON, as they do in vLLM."""
+    """Return the value of a server's --hf-overrides, or None.
+
+    Dotted flags are nested, so `--hf-overrides.x.y 1` gives `{"x": {"y": 1}}`. As in vLLM, they replace the plain
+    flag's whole JSON.
+    """
     dotted: dict[str, Any] = {}
     for flag, value in server.args.items():
         name, *path = flag.split(".")
@@ -148,13 +175,13 @@ def _hf_overrides(server: Server) -> Any:
 
 def _rope_keys(overrides: Any) -> dict[str, Any]:
     """Return the part of --hf-overrides that is about RoPE, also inside nested configs."""
-    found = {}
+    about_rope = {}
     for key, value in overrides.items() if isinstance(overrides, dict) else ():
         if key in ROPE_KEYS:
-            found[key] = value
+            about_rope[key] = value
         elif key.endswith("_config") and (inner := _rope_keys(value)):
-            found[key] = inner
-    return found
+            about_rope[key] = inner
+    return about_rope
 
 
 def config_path(server: Server, model: str, revision: str | None) -> Path:

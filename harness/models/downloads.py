@@ -15,22 +15,28 @@ class Downloads:
     """The models of one run. It remembers which caches needed a mirror, and whether the Hub was out of reach."""
 
     def __init__(self) -> None:
-        self._mirrored: set[Path] = set()
+        self._mirrored_caches: set[Path] = set()
         self.offline = False
 
     def fetch(self, server: Server, cache: Path | None, say: Say) -> None:
-        """Download what a server loads into `cache`, or into its mirror. If `cache` is None, only check access."""
-        if server.env.get("VLLM_USE_MODELSCOPE"):
+        """Download the models that a server loads from the Hub into `cache`. If `cache` is None, only check access.
+
+        If this user cannot write to `cache`, they go into its mirror, a writable cache that links to its files. If the
+        Hub cannot be reached, `offline` is set and the models must be cached already. That does not apply to a server
+        with a proxy of its own, which may still reach the Hub. Raise UntestableError if a model cannot be had.
+        """
+        if server.env.get("VLLM_USE_MODELSCOPE"):  # its models come from ModelScope, and not from the Hub
             return
         # Check access to every model first, so that a gated draft is found before 60 GB of the target are downloaded.
-        wanted = {source: _checked(server, source, say) for source in hub_sources(server)}
+        files_by_source = {source: _files_to_fetch(server, source, say) for source in hub_sources(server)}
         may_go_offline = not hub.is_offline(server) and not _has_own_proxy(server)
-        self.offline |= may_go_offline and None in wanted.values()
+        hub_gave_no_listing = None in files_by_source.values()
+        self.offline |= may_go_offline and hub_gave_no_listing
         if cache is None:
             return
         # --download-dir names the folder to vLLM itself, so no other folder can stand in for it.
         may_mirror = "download-dir" not in server.args
-        for source, files in wanted.items():
+        for source, files in files_by_source.items():
             assert source.repo
             folder = mirror.writable_cache(cache, source.repo) if may_mirror else cache
             if files is not None:
@@ -38,23 +44,23 @@ class Downloads:
             elif may_go_offline:
                 _require_cached(server, source, folder)
                 say(f"the Hub cannot be reached, so vLLM will load {source.name} from the cache")
-        if cache in self._mirrored or (may_mirror and not _is_writable(cache, wanted)):
-            self._mirrored.add(cache)
+        if cache in self._mirrored_caches or (may_mirror and not _is_writable(cache, files_by_source)):
+            self._mirrored_caches.add(cache)
             mirror.update(cache)
 
     def mirror(self, cache: Path | None) -> Path | None:
         """Return the mirror that a server must use in place of `cache`, or None."""
-        return mirror.mirror_of(cache) if cache and cache in self._mirrored else None
+        return mirror.mirror_of(cache) if cache and cache in self._mirrored_caches else None
 
     def variables(self, server: Server, cache: Path | None) -> dict[str, str]:
-        """Return the variables with which a server finds what was fetched. They override the scenario's own."""
-        found = {}
+        """Return the environment variables with which a server finds what was fetched. They override its own."""
+        variables = {}
         if folder := self.mirror(cache):
-            found["HF_HUB_CACHE"] = str(folder)
+            variables["HF_HUB_CACHE"] = str(folder)
         # Unless it is told that it is offline, vLLM asks the Hub for optional files, and fails if it gets no answer.
         if self.offline and not _has_own_proxy(server):
-            found["HF_HUB_OFFLINE"] = "1"
-        return found
+            variables["HF_HUB_OFFLINE"] = "1"
+        return variables
 
 
 def hub_sources(server: Server) -> Iterator[Source]:
@@ -71,8 +77,8 @@ def sizes(server: Server, source: Source) -> dict[str, int] | None:
     return None if listed is None else {name: listed[name] for name in needed_files(server, source, listed)}
 
 
-def _checked(server: Server, source: Source, say: Say) -> dict[str, int] | None:
-    """Return the files to fetch, or None if the Hub is not to be asked or cannot be reached."""
+def _files_to_fetch(server: Server, source: Source, say: Say) -> dict[str, int] | None:
+    """Check access to a source, and return the size of each file to fetch. Return None if offline or unreachable."""
     if hub.is_offline(server):
         return None
     say(f"checking access to {source.name}")
@@ -102,16 +108,21 @@ def _require_cached(server: Server, source: Source, cache: Path) -> None:
 
 
 def _download(server: Server, source: Source, files: dict[str, int], cache: Path, say: Say) -> None:
-    """Download a source's `files` in a background thread, and report the progress meanwhile."""
+    """Download a source's `files` into `cache`, and show the progress meanwhile. Raise UntestableError if that fails.
+
+    `files` has each file's size in bytes. The download runs in a thread, while this one measures what is on disk.
+    """
     repo = source.repo
     assert repo
 
-    done = hub.in_background(lambda: hub.download(server, repo, source.revision, list(files), cache))
+    download = hub.in_background(lambda: hub.download(server, repo, source.revision, list(files), cache))
     blobs = cache / mirror.repo_folder(repo) / "blobs"
-    total = sum(files.values())
-    while not wait([done], timeout=0.5).done:
-        say(f"fetching {source.name}: {min(_bytes_on_disk(blobs), total) / 1e9:.1f} of {total / 1e9:.1f} GB")
-    if error := done.exception():
+    total_bytes = sum(files.values())
+    while not wait([download], timeout=0.5).done:
+        say(
+            f"fetching {source.name}: {min(_bytes_on_disk(blobs), total_bytes) / 1e9:.1f} of {total_bytes / 1e9:.1f} GB"
+        )
+    if error := download.exception():
         raise UntestableError(f"could not fetch {source.name} into {cache}: {error}")
 
 

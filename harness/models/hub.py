@@ -25,7 +25,10 @@ _Answer = TypeVar("_Answer")
 
 
 def models(server: Server) -> Iterator[tuple[str, str | None]]:
-    """Yield each model that a server loads, with its revision: the target first, then any draft."""
+    """Yield the name and the revision of each model that a server loads: the target first, then any draft.
+
+    Speculation by n-grams or by a custom class may have a `model` too, but that names no checkpoint.
+    """
     revision = server.args.get("revision")
     yield server.model, revision and str(revision)
     draft = server.draft or {}
@@ -40,18 +43,27 @@ def require_local(server: Server) -> None:
 
 
 def token(server: Server) -> str | None:
-    """Return the token for a server's Hub: the one in its settings, or else the user's login if it is their Hub."""
-    given = server.args.get("hf-token")
-    named = given if isinstance(given, str) else next(filter(None, map(server.env.get, _TOKEN_VARIABLES)), None)
-    return named or (login()[0] if uses_own_hub(server) else None)
+    """Return the token to send to a server's Hub, or None.
+
+    A token in the server's flags or variables comes first. The user's own login goes only to the user's own Hub.
+    """
+    flag = server.args.get("hf-token")
+    server_token = flag if isinstance(flag, str) else next(filter(None, map(server.env.get, _TOKEN_VARIABLES)), None)
+    if server_token or not uses_own_hub(server):
+        return server_token or None
+    user_token, _ = login()
+    return user_token
 
 
 def uses_own_hub(server: Server) -> bool:
-    """Return True unless the scenario points its server at another Hub than the user's shell does."""
+    """Return True if a server uses the same Hugging Face Hub as the user's shell, going by HF_ENDPOINT.
+
+    A command or an entrypoint that mentions HF_ENDPOINT may set it to anything, and so counts as another Hub.
+    """
     if any(_ENDPOINT in word for word in (*server.command, *(server.container.entrypoint or ()))):
         return False
-    own = os.environ.get(_ENDPOINT) or _DEFAULT_ENDPOINT
-    return server.env.get(_ENDPOINT, own).rstrip("/") == own.rstrip("/")
+    user_endpoint = os.environ.get(_ENDPOINT) or _DEFAULT_ENDPOINT
+    return server.env.get(_ENDPOINT, user_endpoint).rstrip("/") == user_endpoint.rstrip("/")
 
 
 def without_login(server: Server) -> dict[str, str]:
@@ -99,7 +111,11 @@ def is_offline(server: Server) -> bool:
 
 
 def config_file(server: Server, model: str, revision: str | None) -> Path:
-    """Fetch only the config.json of a Hub model, and return its path. Raise UntestableError if that fails."""
+    """Fetch only the config.json of a Hub model, and return its path. Raise UntestableError if that fails.
+
+    If the cache cannot be written, a writable mirror of it is used, unless --download-dir names the folder. If the Hub
+    gives an unexpected error or is too slow, a copy that is cached already will do.
+    """
     from huggingface_hub import errors
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
@@ -131,11 +147,15 @@ def config_file(server: Server, model: str, revision: str | None) -> Path:
 
 
 def _cache_on_host(server: Server) -> Path:
-    """Return the scenario's own model cache if this host has it, and otherwise the user's."""
-    own = own_cache(server)
-    if own and (mounted := server.container.host_path(own)):
+    """Return the folder on this host in which to keep a server's models.
+
+    That is the cache that the scenario names, if it is mounted from this host or exists here. Otherwise it is the
+    user's.
+    """
+    scenario_cache = own_cache(server)
+    if scenario_cache and (mounted := server.container.host_path(scenario_cache)):
         return mounted
-    return Path(own) if own and os.path.isdir(own) else default_cache()  # noqa: PTH112
+    return Path(scenario_cache) if scenario_cache and os.path.isdir(scenario_cache) else default_cache()  # noqa: PTH112
 
 
 def listing(server: Server, model: str, revision: str | None) -> dict[str, int] | None:
@@ -178,12 +198,12 @@ def download(server: Server, model: str, revision: str | None, files: list[str],
 def cached_snapshot(server: Server, model: str, revision: str | None, cache: Path) -> Path | None:
     """Return the folder in which a cache has some files of a model's revision, or None."""
     try:
-        found = _api(server).snapshot_download(
+        snapshot = _api(server).snapshot_download(
             model, revision=revision, cache_dir=cache, local_files_only=True, ignore_patterns="*"
         )
     except OSError:
         return None
-    return Path(found)
+    return Path(snapshot)
 
 
 def _how_to_log_in(server: Server) -> str:

@@ -45,60 +45,79 @@ _MOST_LAYERS = 1024  # more is taken for a damaged config
 _MOST_KINDS = 4  # a per-layer list with more distinct values holds measures, not kinds of layer
 
 
-def layer_count(text: dict[str, Any]) -> int | None:
-    """Return the number of layers, or None if the config does not say."""
-    patterns = (len(text[key]) for key in _PATTERN_KEYS if isinstance(text.get(key), list | str))
-    count = size(text, *_COUNT_KEYS) or next(patterns, 0)
+def layer_count(text_config: dict[str, Any]) -> int | None:
+    """Return the number of layers, from its key or else the length of a per-layer list. Return None if unknown."""
+    list_lengths = (len(text_config[key]) for key in _PATTERN_KEYS if isinstance(text_config.get(key), list | str))
+    count = size(text_config, *_COUNT_KEYS) or next(list_lengths, 0)
     return count if 0 < count <= _MOST_LAYERS else None
 
 
-def possible_counts(text: dict[str, Any], stages: int) -> list[int]:
-    """Return, in rising order, the smaller layer counts that keep whole periods and every kind of layer."""
-    count = layer_count(text)
+def possible_counts(text_config: dict[str, Any], stages: int) -> list[int]:
+    """Return, in rising order, the numbers of layers to which a model can be cut by keeping its first layers.
+
+    Each of the pipeline's `stages` must get whole periods, a period being the run of layers after which the model's
+    pattern repeats. Every kind of layer, such as sliding or full attention, must stay. And a whole period must come
+    before the last layers that reuse an earlier layer's KV cache.
+    """
+    count = layer_count(text_config)
     if not count or not 0 < stages <= count:
         return []
-    columns = list(_kinds(text, count))
-    period = _period(text, count)
+    kind_lists = list(_layer_kinds(text_config, count))
+    period = _period(text_config, count)
     step = period * stages
-    shared = _shared_layers(text, count)
+    sharing_cache = _shared_layers(text_config, count)
     return [
         kept
         for kept in range(step, count, step)
-        if kept >= max(2, shared + period) and all(_keeps_kinds(column, kept, stages, shared) for column in columns)
+        if kept >= max(2, sharing_cache + period)
+        and all(_keeps_kinds(kinds, kept, stages, sharing_cache) for kinds in kind_lists)
     ]
 
 
-def first_layers(text: dict[str, Any], kept: int) -> dict[str, Any]:
-    """Return the overrides that leave only the first `kept` layers."""
-    count = layer_count(text) or kept
-    changes = resized(text, _COUNT_KEYS, kept)
-    changes |= {key: values[:kept] for key, values in _per_layer(text, count).items()}
-    changes |= _shortened_indexes(text, kept)
-    changes |= {key: min(text[key], kept) for key in ("max_window_layers", *_DENSE_KEYS) if size(text, key)}
-    changes |= resized(text, (_SHARED_KV,), _shared_layers(text, count))
-    if size(text, "moe_layer_end_index"):
-        changes["moe_layer_end_index"] = min(text["moe_layer_end_index"], kept - 1)
+def first_layers(text_config: dict[str, Any], kept: int) -> dict[str, Any]:
+    """Return the overrides of a model's config that leave only its first `kept` layers.
 
-    return {key: value for key, value in changes.items() if value != text[key]}
+    They set the count, shorten each per-layer list, and lower each setting that names or counts layers. A value that
+    stays the same is left out.
+    """
+    count = layer_count(text_config) or kept
+    changes = resized(text_config, _COUNT_KEYS, kept)
+    changes |= {key: values[:kept] for key, values in _per_layer_settings(text_config, count).items()}
+    changes |= _shortened_indexes(text_config, kept)
+    changes |= {
+        key: min(text_config[key], kept) for key in ("max_window_layers", *_DENSE_KEYS) if size(text_config, key)
+    }
+    changes |= resized(text_config, (_SHARED_KV,), _shared_layers(text_config, count))
+    if size(text_config, "moe_layer_end_index"):
+        changes["moe_layer_end_index"] = min(text_config["moe_layer_end_index"], kept - 1)
+
+    return {key: value for key, value in changes.items() if value != text_config[key]}
 
 
-def _shortened_indexes(text: dict[str, Any], kept: int) -> dict[str, Any]:
+def _shortened_indexes(text_config: dict[str, Any], kept: int) -> dict[str, Any]:
     """Return the settings that list layers by their index, without the layers after the first `kept`."""
     changes: dict[str, Any] = {}
     for key in _INDEX_KEYS:
-        if listed := indexes(text.get(key)):
+        if listed := indexes(text_config.get(key)):
             changes[key] = [index for index in listed if index < kept]
-    if linear := section(text, "linear_attn_config"):  # its layers count from 1
-        lists = {key: [n for n in indexes(linear[key]) if n <= kept] for key in _LINEAR_INDEX_KEYS if key in linear}
+    if linear := section(text_config, "linear_attn_config"):  # its layers count from 1
+        lists = {
+            key: [number for number in indexes(linear[key]) if number <= kept]
+            for key in _LINEAR_INDEX_KEYS
+            if key in linear
+        }
         changes["linear_attn_config"] = linear | lists
     return changes
 
 
-def _per_layer(text: dict[str, Any], count: int) -> dict[str, list[Any] | str]:
-    """Return the lists and pattern strings that have one entry for each layer."""
+def _per_layer_settings(text_config: dict[str, Any], count: int) -> dict[str, list[Any] | str]:
+    """Return the config's lists and pattern strings that have one entry for each of the `count` layers.
+
+    Lists of architectures, token ids or layer indexes are left out, since they have that length only by chance.
+    """
     return {
         key: value
-        for key, value in text.items()
+        for key, value in text_config.items()
         if (isinstance(value, list) or (isinstance(value, str) and key.endswith("pattern")))
         and len(value) == count
         and key not in ("architectures", *_INDEX_KEYS)
@@ -106,55 +125,70 @@ def _per_layer(text: dict[str, Any], count: int) -> dict[str, list[Any] | str]:
     }
 
 
-def _listed_kinds(text: dict[str, Any], count: int) -> Iterator[list[str]]:
-    """Yield the kind of every layer, once for each list in the config that tells layers apart."""
-    columns: list[Any] = list(_per_layer(text, count).values())
-    columns.append(indexes(text.get("compress_ratios"))[:count])  # it also has entries for the MTP layers
+def _listed_layer_kinds(text_config: dict[str, Any], count: int) -> Iterator[list[str]]:
+    """Yield a list with the kind of each of the `count` layers, for each setting that tells layers apart.
+
+    A per-layer setting gives its values as the kinds. A list of layer indexes gives two kinds: in it, or not. A list
+    with only one kind is skipped, and so is one with many, which holds sizes and not kinds.
+    """
+    candidates: list[Any] = list(_per_layer_settings(text_config, count).values())
+    candidates.append(indexes(text_config.get("compress_ratios"))[:count])  # it also has entries for the MTP layers
     for key in _INDEX_KEYS:
-        listed = set(indexes(text.get(key)))
-        columns.append([layer in listed for layer in range(count)])
-    full = set(indexes(section(text, "linear_attn_config").get("full_attn_layers")))
-    columns.append([layer + 1 in full for layer in range(count)])
-    for column in columns:
-        kinds = [str(value) for value in column]
+        listed = set(indexes(text_config.get(key)))
+        candidates.append([layer in listed for layer in range(count)])
+    full_attention = set(indexes(section(text_config, "linear_attn_config").get("full_attn_layers")))
+    candidates.append([layer + 1 in full_attention for layer in range(count)])  # these count from 1
+    for values in candidates:
+        kinds = [str(value) for value in values]
         if len(kinds) == count and 1 < len(set(kinds)) <= _MOST_KINDS:
             yield kinds
 
 
-def _kinds(text: dict[str, Any], count: int) -> Iterator[list[str]]:
-    """Yield the listed kinds of every layer, and those that follow from a number of leading dense layers."""
-    yield from _listed_kinds(text, count)
-    if dense := size(text, *_DENSE_KEYS):
-        step = size(text, "moe_layer_freq") or 1
-        yield ["moe" if layer >= dense and layer % step == 0 else "dense" for layer in range(count)]
+def _layer_kinds(text_config: dict[str, Any], count: int) -> Iterator[list[str]]:
+    """Yield a list with the kind of each of the `count` layers, for each way in which the layers differ.
+
+    Most are listed in the config. One more, dense or MoE, follows from its number of leading dense layers.
+    """
+    yield from _listed_layer_kinds(text_config, count)
+    if leading_dense := size(text_config, *_DENSE_KEYS):
+        moe_interval = size(text_config, "moe_layer_freq") or 1
+        yield ["moe" if layer >= leading_dense and layer % moe_interval == 0 else "dense" for layer in range(count)]
 
 
-def _period(text: dict[str, Any], count: int) -> int:
-    """Return the number of layers after which all of the model's regular patterns repeat."""
-    periods = [size(text, key) or 1 for key in _PERIOD_KEYS]
-    if not text.get("layer_types"):
-        family = str(text.get("model_type"))
+def _period(text_config: dict[str, Any], count: int) -> int:
+    """Return the number of layers after which all the regular patterns in a model of `count` layers repeat.
+
+    That is the least common multiple of the intervals in the config, of the one that the model's family assumes if the
+    config lists no layer types, and of the shortest repeat in each per-layer list.
+    """
+    periods = [size(text_config, key) or 1 for key in _PERIOD_KEYS]
+    if not text_config.get("layer_types"):
+        family = str(text_config.get("model_type"))
         periods.append(next((period for name, period in _DEFAULT_PERIODS.items() if family.startswith(name)), 1))
-    for kinds in _listed_kinds(text, count):
+    for kinds in _listed_layer_kinds(text_config, count):
         # The last layer often breaks the pattern, so it is not compared.
         repeats = (step for step in range(2, count // 2 + 1) if kinds[step:-1] == kinds[: -step - 1])
         periods.append(next(repeats, 1))
     return math.lcm(*periods)
 
 
-def _shared_layers(text: dict[str, Any], count: int) -> int:
+def _shared_layers(text_config: dict[str, Any], count: int) -> int:
     """Return how many of the last layers of a cut model reuse an earlier layer's KV cache."""
-    return min(size(text, _SHARED_KV) or 0, _period(text, count))
+    return min(size(text_config, _SHARED_KV) or 0, _period(text_config, count))
 
 
 def _keeps_kinds(kinds: list[str], kept: int, stages: int, shared: int) -> bool:
-    """Return True if every kind keeps a layer with its own cache, and every stage keeps the kinds that all had."""
-    everywhere = set.intersection(*_by_stage(kinds, stages))
-    complete = set(kinds[: kept - shared]) == set(kinds)
-    return complete and all(everywhere <= stage for stage in _by_stage(kinds[:kept], stages))
+    """Return True if cutting a model to its first `kept` layers loses no kind of layer. `kinds` has each layer's.
+
+    The last `shared` of the kept layers reuse an earlier layer's KV cache, so each kind must occur before them. And a
+    kind that all of the pipeline's `stages` had must still be in all of them.
+    """
+    in_every_stage = set.intersection(*_kinds_by_stage(kinds, stages))
+    keeps_every_kind = set(kinds[: kept - shared]) == set(kinds)
+    return keeps_every_kind and all(in_every_stage <= stage for stage in _kinds_by_stage(kinds[:kept], stages))
 
 
-def _by_stage(kinds: list[str], stages: int) -> list[set[str]]:
+def _kinds_by_stage(kinds: list[str], stages: int) -> list[set[str]]:
     """Return the kinds of layer in each stage of a pipeline, given the kind of every layer."""
     count = len(kinds)
     return [set(kinds[count * stage // stages : count * (stage + 1) // stages]) for stage in range(stages)]

@@ -16,7 +16,7 @@ _LENGTH_KEYS = (
     "max_seq_length",
     "seq_len",
 )
-_ORIGINAL = "original_max_position_embeddings"
+_ORIGINAL_LENGTH_KEY = "original_max_position_embeddings"
 _UNSCALED_ROPE = {"su", "longrope", "llama3"}
 _YARN = {"yarn", "deepseek_yarn", "deepseek_llama_scaling"}
 
@@ -35,63 +35,75 @@ class ModelLimits:
 
 
 def model_limits(config: dict[str, Any], release: Facts, *, without_sliding_window: bool = False) -> ModelLimits:
-    """Return the limits that a release of vLLM derives from a config."""
+    """Return the limits that a release of vLLM derives from a model's config.json: its length, heads and so on.
+
+    `without_sliding_window` stands for --disable-sliding-window, with which the window also limits the length.
+    """
     # A checkpoint in the speculators format keeps its dimensions under the second key.
-    text = section(config, "text_config") or section(config, "transformer_layer_config") or config
-    source = _length_key(text, without_sliding_window)
-    length = _positive_int(text, source)
-    default = None
-    ignores_rope = "gemma3" in str(text.get("model_type", config.get("model_type")))
+    text_config = section(config, "text_config") or section(config, "transformer_layer_config") or config
+    source = _length_key(text_config, without_sliding_window)
+    length = _positive_int(text_config, source)
+    default_length = None
+    # vLLM does not apply RoPE scaling to the length of a Gemma 3 model.
+    ignores_rope = "gemma3" in str(text_config.get("model_type", config.get("model_type")))
     if length and not ignores_rope:
-        length, source = _scaled_by_rope(length, source, text, release)
-        default = _longrope_default(text)
-    heads = _positive_int(text, "num_attention_heads") or _positive_int(text, "n_head")
+        length, source = _scaled_by_rope(length, source, text_config, release)
+        default_length = _longrope_default(text_config)
+    heads = _positive_int(text_config, "num_attention_heads") or _positive_int(text_config, "n_head")
     block_size = _positive_int(config, "block_size") or _positive_int(section(config, "dflash_config"), "block_size")
     return ModelLimits(
         length=length,
-        default_length=default or length,
+        default_length=default_length or length,
         source=source,
         heads=heads,
-        kv_heads=_positive_int(text, "num_key_value_heads") or heads,
-        n_predict=_positive_int(config, "n_predict") or _positive_int(text, "n_predict"),
+        kv_heads=_positive_int(text_config, "num_key_value_heads") or heads,
+        n_predict=_positive_int(config, "n_predict") or _positive_int(text_config, "n_predict"),
         block_size=block_size,
     )
 
 
-def _length_key(text: dict[str, Any], without_sliding_window: bool) -> str:
-    """Return the key of a config from which vLLM takes the model's length, or an empty text if it has none."""
-    if _positive_int(text, "model_max_length"):
+def _length_key(text_config: dict[str, Any], without_sliding_window: bool) -> str:
+    """Return the key from which vLLM takes the model's length, or "" if the config has none.
+
+    That is `model_max_length`, or else the usual key with the smallest value. With --disable-sliding-window, it is
+    `sliding_window` if that is smaller still.
+    """
+    if _positive_int(text_config, "model_max_length"):
         keys = ["model_max_length"]
     else:
-        keys = [key for key in _LENGTH_KEYS if _positive_int(text, key)]
-    if without_sliding_window and _positive_int(text, "sliding_window"):
+        keys = [key for key in _LENGTH_KEYS if _positive_int(text_config, key)]
+    if without_sliding_window and _positive_int(text_config, "sliding_window"):
         keys.append("sliding_window")
-    return min(keys, key=lambda key: int(text[key]), default="")
+    return min(keys, key=lambda key: int(text_config[key]), default="")
 
 
-def _scaled_by_rope(length: int, source: str, text: dict[str, Any], release: Facts) -> tuple[int, str]:
-    """Return a model's length after the RoPE scaling in its config, and words for how that follows from `source`."""
+def _scaled_by_rope(length: int, source: str, text_config: dict[str, Any], release: Facts) -> tuple[int, str]:
+    """Return a model's length after the RoPE scaling in its config, and words that say where it comes from.
+
+    `length` is the value of the config's key `source`. It is multiplied by RoPE's factor, except for the types that
+    this release of vLLM does not scale. For YaRN, the original length is multiplied in its place.
+    """
     factor = 1.0
-    for rope in _rope_settings(text):
+    for rope in _rope_settings(text_config):
         kind = _rope_type(rope)
         if kind in _UNSCALED_ROPE or (kind in _YARN and release.does(Behaviour.YARN_IS_UNSCALED)):
             continue
         if isinstance(rope.get("factor"), int | float):
             factor = rope["factor"]
-        original = _positive_int(rope, _ORIGINAL)
+        original = _positive_int(rope, _ORIGINAL_LENGTH_KEY)
         if kind == "yarn" and original:
             length = original
-            source = _ORIGINAL
+            source = _ORIGINAL_LENGTH_KEY
     if factor == 1:
         return length, source
     return int(length * factor), f"{source} {length} times the RoPE factor {factor:g}"
 
 
-def _longrope_default(text: dict[str, Any]) -> int | None:
+def _longrope_default(text_config: dict[str, Any]) -> int | None:
     """Return the original length of a model with LongRoPE, which vLLM serves by default. For any other, return None."""
-    for rope in reversed(_rope_settings(text)):
+    for rope in reversed(_rope_settings(text_config)):
         if _rope_type(rope) == "longrope":
-            return _positive_int(text, _ORIGINAL) or _positive_int(rope, _ORIGINAL)
+            return _positive_int(text_config, _ORIGINAL_LENGTH_KEY) or _positive_int(rope, _ORIGINAL_LENGTH_KEY)
     return None
 
 
@@ -101,17 +113,21 @@ def _rope_type(rope: dict[str, Any]) -> Any:
 
 
 def overridden(config: dict[str, Any], overrides: Any) -> dict[str, Any]:
-    """Return a config with `overrides` applied as --hf-overrides are: merge nested configs, replace the rest."""
+    """Return a config with `overrides` applied, as vLLM applies --hf-overrides.
+
+    A nested config, such as `text_config`, is merged. Any other value is replaced whole. Overrides that are no mapping
+    change nothing.
+    """
     merged = dict(config)
     for key, value in overrides.items() if isinstance(overrides, dict) else ():
-        nested = key.endswith("_config") and isinstance(value, dict) and section(config, key)
-        merged[key] = overridden(config[key], value) if nested else value
+        is_nested_config = key.endswith("_config") and isinstance(value, dict) and section(config, key)
+        merged[key] = overridden(config[key], value) if is_nested_config else value
     return merged
 
 
-def _rope_settings(text: dict[str, Any]) -> list[dict[str, Any]]:
+def _rope_settings(text_config: dict[str, Any]) -> list[dict[str, Any]]:
     """Return the RoPE settings of a config. Some models have one set for each type of layer."""
-    rope = section(text, "rope_scaling") or section(text, "rope_parameters")
+    rope = section(text_config, "rope_scaling") or section(text_config, "rope_parameters")
     return [inner for inner in rope.values() if isinstance(inner, dict)] or [rope]
 
 

@@ -17,7 +17,7 @@ from harness.models.rules import Rule, Sum, sums
 from harness.scenario.schema import Point
 
 _NEVER_HINTS = {Rule.PROMPT_BLOCK, Rule.BATCH_SIZE, Rule.FULL_LENGTH}
-_BLOCKS = {Rule.SEQUENCE_BLOCK, Rule.PROMPT_BLOCK}
+_KV_BLOCK_RULES = {Rule.SEQUENCE_BLOCK, Rule.PROMPT_BLOCK}
 
 
 def all_sums(configs: Configs, point: Point, resolved: Mapping[str, Any]) -> list[Sum]:
@@ -29,48 +29,65 @@ def all_sums(configs: Configs, point: Point, resolved: Mapping[str, Any]) -> lis
 def crossings(
     configs: Configs, point_at: Callable[[int], Point], rungs: Sequence[int], resolved: Mapping[str, Any] | None
 ) -> dict[int, Sum]:
-    """Return the values that are worth trying first, in order, each with the sum that is first exceeded there.
+    """Return the values of an axis at which a limit is first exceeded, in rising order, each with that limit's sum.
 
-    Only rules that hold at the first rung and are broken at the last are considered. `resolved` is what the one server
-    of the search says of itself. If it is None, only the models' limits are used.
+    Bugs often start there, so a search tries them first. `rungs` are the axis's planned values, in rising order, and
+    `point_at` gives the settings for a value. Only limits that hold at the first rung and are exceeded at the last
+    count.
+    `resolved` has the settings that the search's one server reported. If it is None, only the models' limits are used,
+    and not the server's sizes.
     """
 
     @cache
     def exceeded(value: int) -> dict[Rule, Sum]:
         """Return, by rule, the sums that are over their limit at one value of the axis."""
         point = point_at(value)
-        found = sums(point, configs.limits(point.server)) if resolved is None else all_sums(configs, point, resolved)
-        return {each.rule: each for each in found if each.exceeded and each.rule not in _NEVER_HINTS}
+        point_sums = (
+            sums(point, configs.limits(point.server)) if resolved is None else all_sums(configs, point, resolved)
+        )
+        return {each.rule: each for each in point_sums if each.exceeded and each.rule not in _NEVER_HINTS}
 
-    firsts: dict[int, Sum] = {}
+    sum_by_value: dict[int, Sum] = {}
     values = range(rungs[0], rungs[-1] + 1)
     for rule in exceeded(rungs[-1]):
         if rule not in exceeded(rungs[0]):
             first = values[bisect_left(values, True, key=lambda value: rule in exceeded(value))]
-            firsts.setdefault(first, exceeded(first)[rule])
-    return dict(sorted(firsts.items()))
+            sum_by_value.setdefault(first, exceeded(first)[rule])
+    return dict(sorted(sum_by_value.items()))
 
 
 def match(passing: Sequence[Sum], failing: Sequence[Sum]) -> Sum | None:
-    """Return a sum that is exceeded on the failing side of an exact boundary, and not on its passing side."""
-    before = {each.rule: each for each in passing if each.exceeded}
-    exceeded = [each for each in failing if each.exceeded]
-    for each in exceeded:
-        if each.rule not in before:
-            return each
+    """Return the sum whose limit lies exactly at a boundary that a search found, or None if no limit does.
+
+    A `Sum` compares some numbers with a limit of the server. `passing` has the sums at the last value that passed, and
+    `failing` those at the first that failed. A match is exceeded only in `failing`.
+    """
+    exceeded_when_passing = {candidate.rule: candidate for candidate in passing if candidate.exceeded}
+    exceeded_when_failing = [candidate for candidate in failing if candidate.exceeded]
+    for candidate in exceeded_when_failing:
+        if candidate.rule not in exceeded_when_passing:
+            return candidate
     # Both sides are over one KV block, but the failing side may be the first to need a further one.
-    further_blocks = (_next_block(before[each.rule], each) for each in exceeded if each.rule in _BLOCKS)
+    further_blocks = (
+        _next_block(exceeded_when_passing[candidate.rule], candidate)
+        for candidate in exceeded_when_failing
+        if candidate.rule in _KV_BLOCK_RULES
+    )
     return next(filter(None, further_blocks), None)
 
 
 def _next_block(passing: Sum, failing: Sum) -> Sum | None:
-    """Return the failing sum against a whole number of blocks, if it has just begun one more block than the passing.
+    """If `failing` needs more KV blocks than `passing`, return it with the tokens of those fewer blocks as its limit.
 
-    A block size that is a power of two never matches here, since it divides most round numbers. vLLM chooses other
-    sizes for hybrid models, and those have hundreds of tokens.
+    Both sums count a request's tokens, on the two sides of a boundary, and have the size of one block as their limit.
+    A block size that is a power of two gives None, since it divides most round numbers and would match by chance. vLLM
+    chooses other sizes for hybrid models, and those have hundreds of tokens.
     """
-    size = failing.limit
-    full = ceil(passing.total / size)
-    if size.bit_count() == 1 or size != passing.limit or failing.total <= full * size:
+    block_size = failing.limit
+    blocks = ceil(passing.total / block_size)
+    is_power_of_two = block_size.bit_count() == 1
+    if is_power_of_two or block_size != passing.limit or failing.total <= blocks * block_size:
         return None
-    return replace(failing, limit=full * size, limit_name=f"the {{}} tokens of {full} KV blocks of {size}")
+    return replace(
+        failing, limit=blocks * block_size, limit_name=f"the {{}} tokens of {blocks} KV blocks of {block_size}"
+    )

@@ -24,13 +24,17 @@ def mirror_of(cache: Path) -> Path:
 
 
 def can_write(cache: Path, repo: str = "not/cached") -> bool:
-    """Return True if this user can download any file of a model into `cache`. By default that is a new model."""
+    """Return True if this user can download any file of the model `repo` into a Hugging Face `cache`.
+
+    That needs write access to the model's folders and lock files. For a folder that does not exist yet, the nearest one
+    above it counts. The default `repo` stands for any model that is not cached yet.
+    """
     locks = cache / ".locks" / repo_folder(repo)
-    files = cache / repo_folder(repo)
-    needed = [locks]
+    model_folder = cache / repo_folder(repo)
+    needed_folders = [locks]
     for name in ("blobs", "refs", "snapshots"):
-        needed += [files / name, *_list(files / name, "*/")]
-    folders = {nearest_existing(folder) for folder in needed}
+        needed_folders += [model_folder / name, *_list(model_folder / name, "*/")]
+    folders = {nearest_existing(folder) for folder in needed_folders}
     can_add_files = all(folder.is_dir() and os.access(folder, os.W_OK | os.X_OK) for folder in folders)
     return can_add_files and all(os.access(lock, os.W_OK) for lock in _list(locks, "*"))
 
@@ -41,7 +45,11 @@ def writable_cache(cache: Path, repo: str) -> Path:
 
 
 def update(cache: Path, repos: str = "models--*") -> Path:
-    """Link the models whose folders match `repos` into the cache's mirror, and return the mirror."""
+    """Bring the mirror of a Hugging Face cache up to date, and return its path.
+
+    The mirror is a writable cache of crashladder's own, with a link to each readable file of the real one. Only the
+    models whose folders match the glob `repos` are updated.
+    """
     mirror = mirror_of(cache)
     mirror.mkdir(parents=True, exist_ok=True)
     mirror.touch()  # its time says when it was last used

@@ -26,7 +26,7 @@ def changed_copy(server: Server, model: str, revision: str | None, changes: dict
         raise UntestableError(f"cannot read the config of {model} to change it: {error}") from None
     if not links and hub.is_hub_name(model) and has_weights(server, Source(model)):
         raise UntestableError(f"cannot change the config of {model}: its weights are not on this host")
-    name = model.rstrip("/").rpartition("/")[2]  # vLLM guesses a draft's method from its name
+    name = model.rstrip("/").rpartition("/")[2]  # the copy keeps it, since vLLM guesses a draft's method from its name
 
     def build(folder: Path) -> None:
         """Write the changed config.json, and the links to the other files, into a new folder inside `folder`."""
@@ -35,5 +35,6 @@ def changed_copy(server: Server, model: str, revision: str | None, changes: dict
         for link, original in links.items():
             (folder / name / link).symlink_to(original)
 
-    folder = made_once("models", [name, config, {link: str(original) for link, original in links.items()}], build)
+    identity = [name, config, {link: str(original) for link, original in links.items()}]
+    folder = made_once("models", identity, build)
     return folder / name, sorted({original.parent for original in links.values()})

@@ -65,18 +65,26 @@ def sums(point: Point, limits: ServerLimits) -> Iterator[Sum]:
 
 
 def _draft_sums(point: Point, limits: ServerLimits) -> Iterator[Sum]:
-    """Yield the sums by which a request would read past the positions of a draft that is shorter than the target."""
+    """Yield the sums that show whether a request reads past the positions of a draft that is shorter than the target.
+
+    A `Sum` is some named numbers and the limit for their total. One is for the whole request, and one for its prompt.
+    """
     prompt = point.request.length
     positions = limits.short_draft
     if prompt and positions:
+        prompt_term = (prompt, "prompt")
         # Drafting follows every step, the last one too, and reads k positions ahead.
-        ahead = ((prompt, "prompt"), (point.request.generated, "generated"), (limits.k, "speculative"))
-        yield Sum(Rule.DRAFT_OVERRUN, ahead, positions, "the draft's {} positions")
-        yield Sum(Rule.DRAFT_PROMPT_OVERRUN, ahead[:1], positions, "the draft's {} positions")
+        whole_request = (prompt_term, (point.request.generated, "generated"), (limits.k, "speculative"))
+        yield Sum(Rule.DRAFT_OVERRUN, whole_request, positions, "the draft's {} positions")
+        yield Sum(Rule.DRAFT_PROMPT_OVERRUN, (prompt_term,), positions, "the draft's {} positions")
 
 
 def _target_sums(point: Point, limits: ServerLimits) -> Iterator[Sum]:
-    """Yield vLLM's check of max_model_len against the target or, if that is off, the sum for an overrun."""
+    """Yield the sum that compares a point with the number of positions that the target model has.
+
+    vLLM normally refuses a larger max_model_len, so that is what is compared. With VLLM_ALLOW_LONG_MAX_MODEL_LEN it
+    accepts one, and then it is the request's tokens that may run past the positions.
+    """
     positions = limits.target.length if limits.target else None
     if not (positions and limits.served):
         return
@@ -84,13 +92,16 @@ def _target_sums(point: Point, limits: ServerLimits) -> Iterator[Sum]:
     if not allows_long(point.server):
         yield Sum(Rule.TARGET_LENGTH, ((limits.served, "max_model_len"),), positions, "the target's limit of {}")
     elif prompt and positions < limits.served:
-        # The last token is never fed back in.
-        read = ((prompt, "prompt"), (max(point.request.generated - 1, 0), "generated before the last"))
-        yield Sum(Rule.TARGET_OVERRUN, read, positions, "the target's {} positions")
+        # The last generated token never goes back into the model.
+        tokens_read = ((prompt, "prompt"), (max(point.request.generated - 1, 0), "generated before the last"))
+        yield Sum(Rule.TARGET_OVERRUN, tokens_read, positions, "the target's {} positions")
 
 
 def _speculative_length_sums(point: Point, limits: ServerLimits) -> Iterator[Sum]:
-    """Yield vLLM's check of the speculative max_model_len, if one is set, against the shorter of the two models."""
+    """Yield the sum for vLLM's check of the max_model_len in the speculative settings, if they have one.
+
+    Its limit is the draft's positions or the server's own max_model_len, whichever is less.
+    """
     asked = (point.server.draft or {}).get("max_model_len")
     lengths = {"the draft's": limits.draft.length if limits.draft else None, "the target's": limits.served}
     known = [(length, whose) for whose, length in lengths.items() if length]

@@ -7,7 +7,10 @@ _DEEPEST = 2  # thinker_config.text_config
 
 
 def text_section(config: dict[str, Any]) -> tuple[tuple[str, ...], dict[str, Any]]:
-    """Return the keys that lead to the language model's settings, and those settings."""
+    """Return the part of a config.json that describes the language model, as a path of keys and its settings.
+
+    A multimodal model nests that part, so its path may be `("text_config",)`. For most models the path is empty.
+    """
     path: tuple[str, ...] = ()
     while len(path) < _DEEPEST:
         key = next((key for key in _TEXT_KEYS if section(config, key)), None)

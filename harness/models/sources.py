@@ -40,14 +40,15 @@ class Source:
 
 
 def sources(server: Server) -> list[Source]:
-    """Return the models, the tokenizer and the LoRA adapters that a server's launch names."""
-    found = [Source(model, revision) for model, revision in hub.models(server)]
+    """Return what a server's launch names for loading: its models, tokenizer, config and LoRA adapters."""
+    named = [Source(model, revision) for model, revision in hub.models(server)]
+    model_revision = named[0].revision
     for flag, revision_flag in (("tokenizer", "tokenizer-revision"), ("hf-config-path", "revision")):
         name = server.args.get(flag)
         if isinstance(name, str):
-            revision = server.args.get(revision_flag) or (found[0].revision if name == server.model else None)
-            found.append(Source(name, revision and str(revision), "settings"))
-    return found + [Source(name, role="adapter") for name in _adapters(server)]
+            revision = server.args.get(revision_flag) or (model_revision if name == server.model else None)
+            named.append(Source(name, revision and str(revision), role="settings"))
+    return named + [Source(name, role="adapter") for name in _adapters(server)]
 
 
 def needed_files(server: Server, source: Source, names: Collection[str]) -> list[str]:
@@ -70,7 +71,12 @@ def is_weights(name: str) -> bool:
 
 
 def _chosen_weights(server: Server, source: Source, names: list[str]) -> list[str]:
-    """Return the one copy of the weights that vLLM's loader prefers."""
+    """Return the files of weights that vLLM loads, out of the `names` of a repository's files.
+
+    A repository often has its weights in several formats. A GGUF name, such as `org/repo:Q4_K_M`, chooses its own files
+    and the multimodal projector. Otherwise, unless --load-format chooses, vLLM prefers Mistral's consolidated files,
+    then other safetensors, and then PyTorch's pickles.
+    """
 
     def matching(*patterns: str) -> list[str]:
         return [name for name in names if _matches(name, *patterns)]
@@ -91,7 +97,7 @@ def _adapters(server: Server) -> Iterator[str]:
     """Yield the path or name of each of --lora-modules, which is written as NAME=PATH or as JSON."""
     for module in as_list(server.args.get("lora-modules") or ()):
         if isinstance(module, str) and "=" in module and "," not in module:
-            yield module.partition("=")[2]
+            yield module.partition("=")[2]  # the PATH of NAME=PATH
             continue
         with suppress(ValueError, KeyError, TypeError):  # vLLM will say what is wrong with it
             yield str((json.loads(module) if isinstance(module, str) else module)["path"])

@@ -28,22 +28,30 @@ def fewest_layers(draft: dict[str, Any], method: str | None) -> int:
 
 
 def moved_taps(draft: dict[str, Any], method: str | None, layers: int) -> dict[str, Any]:
-    """Return the draft's overrides that spread its taps over a target of `layers` layers."""
-    before = _tap_count(draft) or _EAGLE3_TAPS
-    count = min(before, layers)
-    taps = [layers - 1] if count == 1 else [tap * (layers - 1) // (count - 1) for tap in range(count)]
+    """Return the overrides of a draft's config that make it fit a target that is cut to `layers` layers.
+
+    The draft's taps are the target's layers whose hidden states it reads. They are spread evenly from the first layer
+    to the last, and there are fewer of them if the target has too few layers.
+    """
+    old_count = _tap_count(draft) or _EAGLE3_TAPS
+    new_count = min(old_count, layers)
+    taps = [layers - 1] if new_count == 1 else [tap * (layers - 1) // (new_count - 1) for tap in range(new_count)]
     eagle3 = _is_eagle3(draft, method)
 
     def moved(settings: dict[str, Any]) -> dict[str, Any]:
-        """Return new values for the keys of one part of the draft's config that list or count its taps."""
-        # EAGLE-3's taps are not shifted, because many models cannot give the state after their last layer.
+        """Return new values for the keys that list or count taps in `settings`, which is one part of the config.
+
+        Some keys name the layer that a state goes into, and not the one that it comes from, so their offset is 1.
+        """
+        # An EAGLE-3 draft gets no offset, because many models cannot give the state after their last layer.
         changes: dict[str, Any] = {
             key: [tap + (0 if eagle3 else offset) for tap in taps]
             for key, offset in _OFFSETS.items()
             if indexes(settings.get(key))
         }
-        if named := size(settings, "num_target_layers"):
-            changes["num_target_layers"] = count if named == before else layers  # some drafts count their taps here
+        if old_value := size(settings, "num_target_layers"):
+            counts_taps = old_value == old_count  # in some drafts this key counts the taps, and not the layers
+            changes["num_target_layers"] = new_count if counts_taps else layers
         return changes
 
     changes = moved(draft)
@@ -51,7 +59,8 @@ def moved_taps(draft: dict[str, Any], method: str | None, layers: int) -> dict[s
         if inner := moved(section(draft, key)):
             changes[key] = draft[key] | inner
     if eagle3:
-        changes[_EAGLE] = taps  # vLLM's default taps are distinct only from 7 layers on
+        # Always name the taps, since vLLM's default ones are distinct only in a target of 7 layers or more.
+        changes[_EAGLE] = taps
     return changes
 
 

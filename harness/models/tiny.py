@@ -48,8 +48,8 @@ def write_dflash(folder: Path, positions: int) -> None:
         "dflash_config": {"mask_token_id": _VOCABULARY - 1, "target_layer_ids": _TAPPED_LAYERS},
     }
     # A DFlash draft uses the target's embedding and head.
-    own: Shapes = {"norm": (_HIDDEN,), "hidden_norm": (_HIDDEN,), "fc": (_HIDDEN, _HIDDEN * len(_TAPPED_LAYERS))}
-    _write_checkpoint(folder, config, _layer_shapes(1) | own)
+    own_shapes: Shapes = {"norm": (_HIDDEN,), "hidden_norm": (_HIDDEN,), "fc": (_HIDDEN, _HIDDEN * len(_TAPPED_LAYERS))}
+    _write_checkpoint(folder, config, _layer_shapes(1) | own_shapes)
 
 
 def _write_medusa(folder: Path) -> None:
@@ -61,8 +61,8 @@ def _write_medusa(folder: Path) -> None:
 
 def _write_prefix_lm(folder: Path) -> None:
     """Write an HRM-Text model, whose prompt vLLM cannot split into chunks. It needs `--load-format dummy`."""
-    own = {"model_type": "hrm_text", "H_cycles": 1, "L_cycles": 1}
-    _write_description(folder, _config("HrmTextForCausalLM", layers=1, positions=4096) | own)
+    hrm_settings = {"model_type": "hrm_text", "H_cycles": 1, "L_cycles": 1}
+    _write_description(folder, _config("HrmTextForCausalLM", layers=1, positions=4096) | hrm_settings)
 
 
 def _config(architecture: str, layers: int, positions: int) -> dict[str, Any]:
@@ -105,7 +105,8 @@ def _write_checkpoint(folder: Path, config: dict[str, Any], shapes: Shapes) -> N
     random = np.random.default_rng(0)
     weights = {}
     for name, shape in shapes.items():
-        values = np.ones(shape) if len(shape) == 1 else random.uniform(-0.05, 0.05, shape)
+        is_norm = len(shape) == 1
+        values = np.ones(shape) if is_norm else random.uniform(-0.05, 0.05, shape)
         # NumPy has no bfloat16, which is the upper half of a float32.
         weights[f"{name}.weight"] = (values.astype("<f4").view("<u4") >> 16).astype("<u2")
     specs = {
@@ -126,14 +127,19 @@ def _write_description(folder: Path, config: dict[str, Any]) -> None:
 
 
 def _tokenizer() -> dict[str, Any]:
-    """Return a tokenizer with one token for each byte. Its format writes unprintable bytes as letters from U+0100."""
+    """Return the tokenizer.json of a tokenizer with one token for each byte, followed by the special tokens.
+
+    That format spells a printable byte as itself, and the unprintable ones as the letters from U+0100 on.
+    """
     unprintable = [byte for byte in range(256) if byte <= 32 or 127 <= byte <= 160 or byte == 173]
     spelling = {byte: chr(256 + number) for number, byte in enumerate(unprintable)}
     byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    options = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return {
         "version": "1.0",
-        "added_tokens": [{"id": 256 + n, "content": text, "special": True, **plain} for n, text in enumerate(_SPECIAL)],
+        "added_tokens": [
+            {"id": 256 + n, "content": text, "special": True, **options} for n, text in enumerate(_SPECIAL)
+        ],
         "pre_tokenizer": byte_level,
         "decoder": byte_level,
         "model": {"type": "BPE", "vocab": {spelling.get(b, chr(b)): b for b in range(256)}, "merges": []},

@@ -29,19 +29,23 @@ class ConfigWarning(BaseModel, frozen=True):
 
 
 def config_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
-    """Yield every warning for one point."""
+    """Yield a warning, with its possible fixes, for each problem that the models' configs predict for one point.
+
+    A point is one server's settings together with what is sent to it.
+    """
     yield from _overrun_warnings(point, limits)
     yield from _refused_length_warnings(point, limits)
     yield from _below_one_warnings(point, limits.served)
     yield from _k_warnings(point, limits)
-    is_random = point.request.prompt_tokens and not point.request.text and point.checks == Checks()
-    if is_random and not point.request.ignore_eos:
+    sends_unchecked_random_tokens = point.request.prompt_tokens and not point.request.text and point.checks == Checks()
+    if sends_unchecked_random_tokens and not point.request.ignore_eos:
         yield ConfigWarning(
             code="ends-early",
             message="With ignore_eos off, a reply to random tokens may end before max_tokens, and so pass by luck.",
             ways_out=("remove request.ignore_eos",),
         )
-    if point.server.draft and re.search(r"position|seq_len|max_length", str(point.server.draft_config)):
+    changes_draft_length = re.search(r"position|seq_len|max_length", str(point.server.draft_config))
+    if point.server.draft and changes_draft_length:
         yield ConfigWarning(
             code="config-override",
             message="A longer position table does not make every draft safe. It keeps reads within bounds, but a draft "
@@ -68,56 +72,68 @@ def _tensor_parallel_warnings(point: Point, limits: ServerLimits) -> Iterator[Co
 
 
 def _overrun_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
-    """Yield a warning for the draft, and for the target, if the server accepts more tokens than it has positions."""
+    """Yield a warning for the draft, and for the target, if the server accepts more tokens than it has positions.
+
+    Each names the shortest prompt with which the model would overrun, which is to read past its last position.
+    """
     request = point.request
     served = limits.served
-    target = limits.target.length if limits.target else None
-    draft = limits.short_draft
-    if served and draft:
-        guarded = facts.first_that(Behaviour.FITS_SHORT_DRAFT).release
-        first = max(draft - request.generated - limits.k + 1, 1)
+    target_positions = limits.target.length if limits.target else None
+    draft_positions = limits.short_draft
+    if served and draft_positions:
+        fixed_release = facts.first_that(Behaviour.FITS_SHORT_DRAFT).release
+        # The draft reads the prompt, every generated token, and k positions ahead.
+        first_length = max(draft_positions - request.generated - limits.k + 1, 1)
         yield ConfigWarning(
             code=Rule.DRAFT_OVERRUN,
-            message=f"The draft has {draft} positions, and the target serves {served}. With {request.generated} "
-            f"generated and k {limits.k}, the draft would first overrun at {first} prompt tokens. "
-            f"Before vLLM {guarded}, the V2 model runner has no guard against that (vLLM #57941); "
+            message=f"The draft has {draft_positions} positions, and the target serves {served}. "
+            f"With {request.generated} generated and k {limits.k}, "
+            f"the draft would first overrun at {first_length} prompt tokens. "
+            f"Before vLLM {fixed_release}, the V2 model runner has no guard against that (vLLM #57941); "
             "a GPU may only fault further on.",
             ways_out=(
-                f"set server.max_model_len to {draft} or less",
+                f"set server.max_model_len to {draft_positions} or less",
                 "send long requests to a server without speculation",
-                f"use vLLM {guarded} or later",
+                f"use vLLM {fixed_release} or later",
                 "raise max_position_embeddings in server.draft_config, which is not safe for every draft",
             ),
-            first_length=first,
+            first_length=first_length,
         )
-    if target and served and target < served and allows_long(point.server):
-        first = max(target - max(request.generated, 1) + 2, 1)
+    if target_positions and served and target_positions < served and allows_long(point.server):
+        fed_back = max(request.generated - 1, 0)  # the last generated token never goes back into the model
+        first_length = max(target_positions - fed_back + 1, 1)
         yield ConfigWarning(
             code=Rule.TARGET_OVERRUN,
-            message=f"The target has {target} positions, and is told to serve {served}. VLLM_ALLOW_LONG_MAX_MODEL_LEN "
-            f"does not enlarge its tables, so it would first overrun at {first} prompt tokens.",
-            ways_out=(f"set server.max_model_len to {target} or less", "raise the limit with hf-overrides"),
-            first_length=first,
+            message=f"The target has {target_positions} positions, and is told to serve {served}. "
+            "VLLM_ALLOW_LONG_MAX_MODEL_LEN does not enlarge its tables, "
+            f"so it would first overrun at {first_length} prompt tokens.",
+            ways_out=(f"set server.max_model_len to {target_positions} or less", "raise the limit with hf-overrides"),
+            first_length=first_length,
         )
 
 
 def _refused_length_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
-    """Yield warnings about lengths that vLLM will refuse: a server's when it starts, and a request's later."""
+    """Yield warnings about lengths that vLLM will refuse: a server's when it starts, and a request's later.
+
+    A `Sum` compares a length with its limit. Only two of their rules make vLLM refuse to start.
+    """
     request = point.request
     served = limits.served
-    for each in sums(point, limits):
+    for length_sum in sums(point, limits):
         ways_out = {
             Rule.TARGET_LENGTH: (
-                f"set server.max_model_len to {each.limit} or less",
+                f"set server.max_model_len to {length_sum.limit} or less",
                 "raise max_position_embeddings, or scale the RoPE, with hf-overrides",
             ),
             Rule.SPECULATIVE_LENGTH: (
-                f"set server.speculative.max_model_len to {each.limit} or less",
+                f"set server.speculative.max_model_len to {length_sum.limit} or less",
                 "leave it out, for the smaller of the two models' limits",
             ),
-        }.get(each.rule)
-        if ways_out and each.exceeded:
-            yield ConfigWarning(code=each.rule, message=f"vLLM will refuse to start: {each}.", ways_out=ways_out)
+        }.get(length_sum.rule)
+        if ways_out and length_sum.exceeded:
+            yield ConfigWarning(
+                code=length_sum.rule, message=f"vLLM will refuse to start: {length_sum}.", ways_out=ways_out
+            )
     if served and request.length and request.length + request.generated > served:
         yield ConfigWarning(
             code="beyond-served-limit",
@@ -132,14 +148,19 @@ def _refused_length_warnings(point: Point, limits: ServerLimits) -> Iterator[Con
 
 
 def _below_one_warnings(point: Point, served: int | None) -> Iterator[ConfigWarning]:
-    """Yield a warning for each length `max-N` whose N leaves no prompt."""
+    """Yield a warning for each prompt length that is written as `max-N`, where N is so large that no prompt is left.
+
+    `max` is the longest prompt that fits: the server's max_model_len (`served`) less the generated tokens. A range of
+    lengths is checked at both ends.
+    """
     if not served:
         return
     for request, _ in leaves(point.request, point.workload):
-        given = request.prompt_tokens
+        prompt_tokens = request.prompt_tokens
         longest = served - request.generated
-        for length in (given.min, given.max) if isinstance(given, lengths.Lengths) else (given,):
-            if (below := lengths.below_longest(length)) and below >= longest:
+        ends = (prompt_tokens.min, prompt_tokens.max) if isinstance(prompt_tokens, lengths.Lengths) else [prompt_tokens]
+        for length in ends:
+            if (subtracted := lengths.below_longest(length)) and subtracted >= longest:
                 yield ConfigWarning(
                     code="below-one-token",
                     message=f"{length} leaves no prompt: with the served limit of {served} and {request.generated} "
@@ -149,12 +170,17 @@ def _below_one_warnings(point: Point, served: int | None) -> Iterator[ConfigWarn
 
 
 def _k_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
-    """Yield warnings about a number of speculative tokens that does not fit the draft or the batch size."""
+    """Yield warnings if k, the number of speculative tokens, does not fit the draft or the token budget."""
     k, draft = limits.k, limits.draft
-    each = draft.n_predict if draft else None
-    if each and k > each and k % each:
-        message = f"vLLM will refuse k {k}: the draft's n_predict is {each}, and a larger k must be a multiple of it."
-        yield ConfigWarning(code="k", message=message, ways_out=(f"use k {k - k % each} or {k - k % each + each}",))
+    n_predict = draft.n_predict if draft else None
+    if n_predict and k > n_predict and k % n_predict:
+        message = (
+            f"vLLM will refuse k {k}: the draft's n_predict is {n_predict}, and a larger k must be a multiple of it."
+        )
+        multiple_below = k - k % n_predict
+        yield ConfigWarning(
+            code="k", message=message, ways_out=(f"use k {multiple_below} or {multiple_below + n_predict}",)
+        )
     if limits.method != "dflash":
         return
     if draft and draft.block_size and k >= draft.block_size:
@@ -167,14 +193,23 @@ def _k_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarning]:
 
 
 def _head_warnings(whose: str, model: ModelLimits | None, size: int, setting: str) -> Iterator[ConfigWarning]:
-    """Yield a warning if a model's attention heads cannot be split among `size` GPUs."""
+    """Yield a warning if a model's attention heads cannot be split among `size` GPUs.
+
+    The size must divide the attention heads. It must also divide the KV heads, or be a multiple of them. `whose` is
+    "target" or "draft", and `setting` is the name of the setting that gave the size.
+    """
     if not (model and model.heads and model.kv_heads):
         return
     heads, kv_heads = model.heads, model.kv_heads
-    fitting = [n for n in range(1, min(heads, 1024) + 1) if heads % n == 0 and not (kv_heads % n and n % kv_heads)]
-    if size not in fitting:
+    valid_sizes = [
+        n for n in range(1, min(heads, 1024) + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)
+    ]
+    if size not in valid_sizes:
         yield ConfigWarning(
             code="tensor-parallel",
             message=f"The {whose}'s {heads} attention heads and {kv_heads} KV heads cannot be split {size} ways.",
-            ways_out=(f"set {setting} to one of {', '.join(map(str, fitting))}", "use pipeline parallelism instead"),
+            ways_out=(
+                f"set {setting} to one of {', '.join(map(str, valid_sizes))}",
+                "use pipeline parallelism instead",
+            ),
         )
