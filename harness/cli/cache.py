@@ -28,10 +28,10 @@ def cache(
     if image and not prune:
         raise UsageError("--image is only for --prune")
     seconds = parse_option("--unused-for", parse_duration, unused_for)
-    found = [entry for entry in caches.entries() if seconds is None or time.time() - entry.used >= seconds]
-    for entry in found:
+    entries = [entry for entry in caches.entries() if seconds is None or time.time() - entry.used >= seconds]
+    for entry in entries:
         out(f"{datetime.fromtimestamp(entry.used):%Y-%m-%d} {entry.size / 1e9:7.2f} GB  {entry.kind:13}  {entry.path}")
-    if prune and found:
-        caches.prune(found, image)
-    total = f"{count_of(len(found), 'folder')}, {sum(entry.size for entry in found) / 1e9:.2f} GB"
+    if prune and entries:
+        caches.prune(entries, image)
+    total = f"{count_of(len(entries), 'folder')}, {sum(entry.size for entry in entries) / 1e9:.2f} GB"
     out(f"deleted {total}" if prune else f"{total}, in {cache_root()}")

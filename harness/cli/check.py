@@ -69,7 +69,10 @@ def render_check(check: "harness.Check") -> str:
 
 
 def _render_launch(launch: "CheckedLaunch") -> str:
-    """Return a launch's command, and each limit that is known with where it comes from."""
+    """Return the text that `check` prints for one launch: its command, and its limits on a request's length.
+
+    The limits are those of the server, the target model and the draft, each with its source, where that is known.
+    """
     heading = f"Launch with {show_settings(launch.variant)}:" if launch.variant else "Launch:"
     lines = [heading, launch.command]
     limits = {"served": launch.served_limit, "target": launch.target_limit, "draft": launch.draft_limit}
@@ -87,11 +90,14 @@ def _as_json_list(checks: list["harness.Check"]) -> str:
 def _check_each(
     paths: list[Path], settings: list[str] | None, examine: Callable[["harness.Scenario"], "harness.Check"]
 ) -> tuple[list["harness.Check"], list[str]]:
-    """Return the check of each valid scenario of a suite, and the mistakes of the others."""
+    """Check each scenario in some files and folders. Return the results of the valid ones, and the others' errors.
+
+    `settings` are the values of `--set`, and `examine` checks one loaded scenario.
+    """
     from harness.commands.suite.selection import select
 
     checks, mistakes = [], []
-    for file in select(paths, parse_settings(settings), (), (), (1, 1)):
+    for file in select(paths, parse_settings(settings), tags=(), skip=(), shard=(1, 1)):
         if file.scenario is None:
             mistakes.append(file.error)
             continue

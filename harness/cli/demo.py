@@ -36,8 +36,9 @@ def demo(
 
     source = context.get_parameter_source("version")
     is_default = source is not None and source.name == "DEFAULT"
-    chosen = [] if is_default else [f"vllm={version}"]
-    scenario = load(demo.example(name), [*chosen, *(settings or ())])
+    # Only a --vllm that was typed goes over the vLLM that the example names.
+    version_setting = [] if is_default else [f"vllm={version}"]
+    scenario = load(demo.example(name), [*version_setting, *(settings or ())])
     demo.set_up(err, scenario.server.vllm if setup_only else None)
     if setup_only:
         return
@@ -47,14 +48,20 @@ def demo(
 
 
 def _status_of_hunt(hunt: "harness.Hunt") -> int:
-    """Return the demo's exit status, which is 0 only if the hunt found a bug and was not interrupted."""
+    """Return the demo's exit status, which is 0 only if the hunt found a bug and was not interrupted.
+
+    The demo is meant to find a bug, so a hunt that ends with status 0 and no bug has failed.
+    """
     if hunt.bugs and hunt.exit_status != ExitStatus.INTERRUPTED:
         return ExitStatus.OK
     return hunt.exit_status or ExitStatus.FAILED
 
 
 def _status_of_run(result: "harness.Result") -> int:
-    """Return the demo's exit status, which is 0 only if every finding is confirmed. Otherwise point to the logs."""
+    """Return the demo's exit status, which is 0 only if every finding is confirmed. Otherwise point to the logs.
+
+    The demo is meant to confirm a failure, so a run that ends with status 0 and has not done so has failed.
+    """
     if all(finding.confirmed for finding in result.findings):
         return ExitStatus.OK
     if result.exit_status != ExitStatus.INTERRUPTED:

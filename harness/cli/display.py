@@ -34,10 +34,14 @@ _QUIET_SECONDS = 20  # between plain lines about one download
 
 
 def run_and_print(
-    scenario: Scenario, folder: Path | None, *, resume: bool = False, history: Path | None = None, **given: Any
+    scenario: Scenario, folder: Path | None, *, resume: bool = False, history: Path | None = None, **option_values: Any
 ) -> Result:
-    """Run one scenario with its progress shown, and print what it found. `given` are fields of Options."""
-    options = Options(**given)
+    """Run one scenario with its progress shown, print what it found, and return the result.
+
+    `folder` is where it is saved. `history` is a folder of earlier runs to compare it with, of which this run's own
+    folder is left out. The other keywords are fields of `Options`.
+    """
+    options = Options(**option_values)
     if history:
         past = [each for each in read_records([history], []) if each.folder.resolve() != (folder and folder.resolve())]
         options = with_history(options, scenario, past)
@@ -48,12 +52,18 @@ def run_and_print(
 
 
 def hunt_and_print(
-    scenario: Scenario, folder: Path | None, *, resume: bool = False, history: Path | None = None, **given: Any
+    scenario: Scenario, folder: Path | None, *, resume: bool = False, history: Path | None = None, **option_values: Any
 ) -> Hunt:
-    """Hunt on one scenario with its progress shown, and print what it found. `given` are fields of Options."""
+    """Hunt on one scenario with its progress shown, print what it found, and return the result.
+
+    `folder` is where it is saved. `history` is a folder of earlier hunts, which show what the scenario's `known` bugs
+    are. The other keywords are fields of `Options`.
+    """
     earlier = hunts_of(read_hunts([history], []), scenario.name, folder) if history else None
     with progress_display() as show:
-        hunt = hunt_as_written(scenario, Options(**given), folder, resume=resume, on_progress=show, earlier=earlier)
+        hunt = hunt_as_written(
+            scenario, Options(**option_values), folder, resume=resume, on_progress=show, earlier=earlier
+        )
     print_hunt(hunt)
     return hunt
 
@@ -71,19 +81,22 @@ def print_suite(suite: Suite) -> None:
         for line in lines_of(entry):
             name = f"{line.outcome.words:17}  {line.scenario} {line.variant}".rstrip()
             terminal.out(with_short_home(f"{name}: {line.verdict}"))
-    if lead := morning.lead(view, str):
-        terminal.out(with_short_home(f"\nTonight: {lead}."))
+    if news := morning.lead(view, str):
+        terminal.out(with_short_home(f"\nTonight: {news}."))
     terminal.out(f"\n{totals(view).capitalize()}. Summary: {suite.folder / 'summary.md'}")
 
 
 @contextmanager
 def progress_display() -> Iterator[Show]:
-    """Yield a function that shows progress on standard error."""
+    """Yield a function that shows progress on standard error.
+
+    On a terminal it keeps a status line with a spinner. Anywhere else it prints plain lines.
+    """
     console = Console(stderr=True, highlight=False)
     if not (sys.stderr.isatty() and console.is_interactive):
-        yield _Plain().show
+        yield _PlainProgress().show
         return
-    display = _Live(console)
+    display = _LiveProgress(console)
     live = Live(get_renderable=display.status, console=console, transient=True, refresh_per_second=8)
 
     def show(progress: Progress) -> None:
@@ -98,7 +111,10 @@ def progress_display() -> Iterator[Show]:
 
 
 def _summary(progress: Progress, since_update: float = 0) -> str:
-    """Return the bracket, the effort so far and the estimate of what is left, `since_update` seconds later."""
+    """Return a run's status in one line: the values between which its boundary lies, and what is spent and left.
+
+    `since_update` is the age of `progress` in seconds, by which the times are corrected.
+    """
     spent = f"{count_of(progress.boots, 'boot')} and {show_duration(progress.elapsed + since_update)} so far"
     parts = [progress.bracket, spent]
     if progress.boots_left and progress.seconds_left:
@@ -107,17 +123,21 @@ def _summary(progress: Progress, since_update: float = 0) -> str:
     return "; ".join(filter(None, parts))
 
 
-class _Plain:
+class _PlainProgress:
     """Progress as plain lines, for a log file or a pipe."""
 
     def __init__(self) -> None:
         self._topic, self._printed_at = "", 0.0
 
     def show(self, progress: Progress) -> None:
-        """Print a finished step. Print an activity only if it is new, or was last printed some time ago."""
+        """Print the line of something that has just happened. Without one, print the activity, but only now and then.
+
+        The line that starts each boot after the first also gets the run's status. An activity is printed if its topic
+        (the words before a colon) is new, or has not been printed for some time. "Probing" never is.
+        """
         if progress.line:
-            before_boot = progress.line.endswith(progress.activity) and progress.boots > 1
-            terminal.err(progress.line + (f" [{_summary(progress)}]" if before_boot else ""))
+            starts_later_boot = progress.line.endswith(progress.activity) and progress.boots > 1
+            terminal.err(progress.line + (f" [{_summary(progress)}]" if starts_later_boot else ""))
         elif not progress.activity.startswith("probing"):
             topic = progress.activity.partition(": ")[0]
             if topic != self._topic or time.monotonic() - self._printed_at > _QUIET_SECONDS:
@@ -125,17 +145,20 @@ class _Plain:
                 terminal.err(progress.activity)
 
 
-class _Live:
+class _LiveProgress:
     """Progress on a terminal: coloured lines, above a status line with a spinner."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
         self._spinner = Spinner("dots")
-        self._progress, self._at = Progress(), time.monotonic()
+        self._progress, self._updated_at = Progress(), time.monotonic()
 
     def show(self, progress: Progress) -> None:
-        """Update the status line, and print a finished step above it."""
-        self._progress, self._at = progress, time.monotonic()
+        """Update the status line, and print above it what has just happened, with its outcome in colour.
+
+        A pass is green, a failure red, and a note or a probe without an answer yellow.
+        """
+        self._progress, self._updated_at = progress, time.monotonic()
         if progress.line:
             line = Text(terminal.printable(progress.line))
             line.highlight_regex(r"(?<=: )pass$", "green")
@@ -143,11 +166,11 @@ class _Live:
             line.highlight_regex(r"(?:^|(?<=: ))(?:note|warning|rejected|untestable)(?=:)", "yellow")
             try:
                 self._console.print(line)
-            except OSError:
+            except OSError:  # the terminal has closed, and the run goes on without it
                 terminal.discard(sys.stderr)
 
     def status(self) -> RenderableType:
         """Return the status line. Rich calls this for each refresh."""
-        summary = _summary(self._progress, time.monotonic() - self._at)
+        summary = _summary(self._progress, time.monotonic() - self._updated_at)
         self._spinner.update(text=Text.assemble(terminal.printable(self._progress.activity), (f"  {summary}", "dim")))
         return self._spinner

@@ -47,7 +47,7 @@ def hunt(
     shared.require_honoured(settings, attach or runtime)
     shared.confirm_probing(attach, yes=yes)
     with progress_display() as show:
-        found = harness.hunt(
+        result = harness.hunt(
             scenario,
             out=folder,
             seed=seed,
@@ -60,5 +60,5 @@ def hunt(
             risk_host_reset=yes,
             on_progress=show,
         )
-    print_hunt(found)
-    raise typer.Exit(found.exit_status)
+    print_hunt(result)
+    raise typer.Exit(result.exit_status)

@@ -42,6 +42,7 @@ app = typer.Typer(
 
 
 def _print_version(asked: bool) -> None:
+    """Print crashladder's version and exit, if --version was given."""
     if asked:
         from importlib.metadata import version
 
@@ -69,10 +70,14 @@ for panel, commands in _PANELS.items():
 
 
 def main() -> NoReturn:
-    """Run the command line and exit. With --git-bisect, an error of our own aborts git's bisection."""
+    """Run the command line, and exit with its status.
+
+    With --git-bisect, bad usage or a bug in crashladder gets a status that aborts git's bisection, since git would
+    otherwise take it for a bad commit.
+    """
     status = _run_command()
-    ours = status in {ExitStatus.USAGE, ExitStatus.INTERNAL_ERROR}
-    sys.exit(ExitStatus.ABORT_BISECTION if ours and "--git-bisect" in sys.argv else status)
+    is_our_error = status in {ExitStatus.USAGE, ExitStatus.INTERNAL_ERROR}
+    sys.exit(ExitStatus.ABORT_BISECTION if is_our_error and "--git-bisect" in sys.argv else status)
 
 
 def _run_command() -> Any:
@@ -80,10 +85,10 @@ def _run_command() -> Any:
     try:
         with interruptible():
             app(prog_name="crashladder")
-    except SystemExit as leaving:
+    except SystemExit as exit_request:
         # Status 1 means that vLLM failed. Typer also uses it when a prompt is aborted.
-        aborted = isinstance(leaving.__context__, typer.Abort)
-        return ExitStatus.INTERRUPTED if aborted else leaving.code
+        aborted = isinstance(exit_request.__context__, typer.Abort)
+        return ExitStatus.INTERRUPTED if aborted else exit_request.code
     except KeyboardInterrupt:
         return ExitStatus.INTERRUPTED
     except Exception as error:

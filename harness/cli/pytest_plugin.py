@@ -33,6 +33,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
     if file_path.name.startswith(".") or file_path.with_name("journal.jsonl").exists():
         return None
     patterns = parent.config.getini("crashladder_files")
+    # A file that is named on pytest's command line need not fit the patterns.
     wanted = not patterns or parent.session.isinitpath(file_path) or any(map(file_path.match, patterns))
     return ScenarioFile.from_parent(parent, path=file_path) if wanted else None
 
@@ -67,23 +68,23 @@ class ScenarioItem(pytest.Item):
         if scenario.hunt:
             options = Options(gpus=site.gpus, launcher=site.launcher)
             result = hunt_as_written(scenario, options, folder, resume=False, on_progress=None)
-            said = hunt.closing(views.public_hunt(result), str(folder))
+            summary = hunt.closing(views.public_hunt(result), str(folder))
         else:
             result = harness.run(scenario, out=folder, gpus=site.gpus, launcher=site.launcher, servers=site.servers)
             outcomes = ", ".join(dict.fromkeys(f.outcome.words for f in result.findings if f.outcome))
-            said = f"{outcomes}\n{remarks.closing(views.public_result(result), str(folder))}"
+            summary = f"{outcomes}\n{remarks.closing(views.public_result(result), str(folder))}"
         self.user_properties.append(("run", str(folder)))
         if result.skipped:
             pytest.skip(result.stopped_because or "")
         if result.exit_status == ExitStatus.INTERRUPTED:
             raise KeyboardInterrupt
         if result.exit_status:
-            pytest.fail(said, pytrace=False)
+            pytest.fail(summary, pytrace=False)
 
     def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
         """Show crashladder's own errors as a message, without a traceback."""
-        ours = isinstance(excinfo.value, harness.CrashladderError)
-        return str(excinfo.value) if ours else super().repr_failure(excinfo, style)
+        is_our_error = isinstance(excinfo.value, harness.CrashladderError)
+        return str(excinfo.value) if is_our_error else super().repr_failure(excinfo, style)
 
     def reportinfo(self) -> tuple[Path, int, str]:
         """Return the location and the name that pytest shows."""

@@ -137,7 +137,11 @@ def run(
 def _run_one(
     scenario: "harness.Scenario", folder: Path | None, history: Path | None, options: dict[str, Any], *, resume: bool
 ) -> int:
-    """Run one scenario, or hunt on it if it has a `hunt` block. Return the exit status."""
+    """Run one scenario, or hunt on it if it has a `hunt` block. Return the exit status.
+
+    `folder` is where it is saved, `history` has earlier runs, and `options` are fields of `Options`. Before a server
+    that the user started is probed, the user is asked, unless --yes (`risk_host_reset`) was given.
+    """
     from harness.cli import display
 
     shared.confirm_probing(options["runtime"], yes=options["risk_host_reset"])
@@ -148,7 +152,10 @@ def _run_one(
 def _judge_commit(
     scenario: "harness.Scenario", parent: Path | None, history: Path | None, options: dict[str, Any]
 ) -> int:
-    """Run a scenario for `git bisect run`, in a new folder under `parent`. Return the status that git wants."""
+    """Run a scenario on one commit for `git bisect run`. Return the status that git wants: good, bad or skip.
+
+    The run is saved in a new folder under `parent`. `history` has earlier runs, and `options` are fields of `Options`.
+    """
     from harness.base import folders
     from harness.cli import display
     from harness.rulings.status import exit_status, of_git_bisect

@@ -22,12 +22,15 @@ if TYPE_CHECKING:
 
 
 def apply_site() -> "Site":
-    """Load the site file and set its variables. Call this first: the Hub's library reads them when imported."""
+    """Load the site file (this machine's settings), put its variables into the environment, and return it.
+
+    Call this first, since the Hugging Face library reads those variables when it is imported.
+    """
     from harness.runner.site import load_site
 
-    found = load_site()
-    found.apply()
-    return found
+    site = load_site()
+    site.apply()
+    return site
 
 
 def parse_settings(assignments: list[str] | None) -> dict[str, Any]:
@@ -62,11 +65,16 @@ def attach_for(runtime: str | None, *given: str | None) -> "harness.Attach | Non
 
 
 def require_honoured(assignments: list[str] | None, runtime: "str | harness.Attach | None") -> None:
-    """Raise UsageError if `--set` chooses a vLLM that the chosen runtime would not run."""
-    chosen = {name.removeprefix("server.") for name, value in parse_settings(assignments).items() if value is not None}
-    if runtime == "process" and "image" in chosen:
+    """Raise UsageError if `--set` chooses a vLLM that the runtime would ignore.
+
+    The runtime `process` runs no image. For a server that the user started (`Attach`), no build can be chosen.
+    """
+    names_set = {
+        name.removeprefix("server.") for name, value in parse_settings(assignments).items() if value is not None
+    }
+    if runtime == "process" and "image" in names_set:
         raise UsageError("--set image chooses a container, and --runtime process runs none", cure="give only one")
-    if isinstance(runtime, harness.Attach) and (unusable := sorted(chosen & {"vllm", "image", "venv", "patch"})):
+    if isinstance(runtime, harness.Attach) and (unusable := sorted(names_set & {"vllm", "image", "venv", "patch"})):
         raise UsageError(f"--set {unusable[0]} cannot change a server that crashladder did not start")
 
 
@@ -105,7 +113,10 @@ def warnings_shown() -> Iterator[None]:
 
 
 def print_frame(frame: "DataFrame", format: str, markdown: Callable[["DataFrame"], str]) -> None:
-    """Print a history or a comparison as Markdown, CSV or JSON."""
+    """Print a table of runs as "md", "csv" or "json", with its folders in a form that is safe to post.
+
+    `markdown` turns the table into Markdown. Raises UsageError for any other format.
+    """
     from harness.public.history import with_public_folders
     from harness.report.history_views import as_csv, as_json
 

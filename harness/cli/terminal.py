@@ -19,12 +19,17 @@ def printable(text: str) -> str:
 
 
 def out(text: str, end: str = "\n") -> None:
-    """Write to standard output. Raise UntestableError if that fails for any reason but a reader that has left."""
+    """Write to standard output. If its reader has left, drop this and all later output, and go on.
+
+    Raise UntestableError if the write fails for any other reason, such as a full disk.
+    """
     try:
         _write(sys.stdout, text + end)
     except OSError as error:
         discard(sys.stdout)
-        if error.errno != errno.EPIPE and not (error.errno == errno.EIO and _WAS_TERMINAL):
+        pipe_closed = error.errno == errno.EPIPE
+        terminal_closed = error.errno == errno.EIO and _WAS_TERMINAL
+        if not (pipe_closed or terminal_closed):
             raise UntestableError(f"cannot write to standard output: {error.strerror}") from None
 
 

@@ -38,7 +38,7 @@ def verify(
     from harness.scenario.values import parse_duration
 
     with progress_display() as show:
-        found = harness.verify(
+        verification = harness.verify(
             run,
             parse_settings(settings),
             out=folder,
@@ -53,9 +53,9 @@ def verify(
             confirm=partial(confirm_other_machine, yes=yes),
         )
     out("")
-    for proof in found.proofs:
+    for proof in verification.proofs:
         out(ruling(proof))
-    for remark in (*found.warnings, *notes_of(found)):
+    for remark in (*verification.warnings, *notes_of(verification)):
         out(f"- {remark}")
-    out(f"\nFor the pull request: {found.folder / 'verify.md'}")
-    raise typer.Exit(found.exit_status)
+    out(f"\nFor the pull request: {verification.folder / 'verify.md'}")
+    raise typer.Exit(verification.exit_status)

@@ -28,7 +28,17 @@ SHORT_NAMES: dict[str, Path] = {
     K: ("server", "speculative", K),
 }
 _SHORT_BY_PATH = {path: name for name, path in SHORT_NAMES.items()}
-_OPEN_KEYS = {"speculative", "args", "env", "container", "target_config", "draft_config", "extra_body", "steps", "mix"}
+_KEYS_WITH_SUBKEYS = {
+    "speculative",
+    "args",
+    "env",
+    "container",
+    "target_config",
+    "draft_config",
+    "extra_body",
+    "steps",
+    "mix",
+}
 _COMMON_MISTAKES = {"k": K, "tp": "tensor_parallel_size", "enable_prefix_caching": "prefix_caching"}
 
 # vLLM refuses most values between two that it accepts, and each refusal would cost a boot.
@@ -42,23 +52,29 @@ _LISTED_ONLY = {
 
 
 def path_of(name: str) -> Path:
-    """Return the path of keys that a setting's name means. Raise ValueError, with the nearest valid name."""
+    """Return the path of keys in a scenario that a setting's name means: `max_tokens` is (request, max_tokens).
+
+    A name may leave out its section, and may go on with dots into a nested block, as `args.block-size` does. Raise
+    ValueError for an unknown name, with the nearest valid one.
+    """
     parts = name.strip().split(".")
     if parts == [VARIANT]:
         return (VARIANT,)
     section = parts.pop(0) if len(parts) > 1 and parts[0] in Point.model_fields else None
     key = parts[0].replace("-", "_")
-    rest = parts[1:]
+    subkeys = parts[1:]
     if section == "checks":
-        if key not in Checks.model_fields or rest:
+        if key not in Checks.model_fields or subkeys:
             raise ValueError(unknown("check", ".".join(parts), Checks.model_fields))
         return (section, key)
     if key not in SHORT_NAMES:
         raise ValueError(_unknown_setting(name, key))
     path = SHORT_NAMES[key]
-    if section not in (None, path[0]) or not all(rest) or (rest and key not in _OPEN_KEYS):
+    has_wrong_section = section not in (None, path[0])
+    has_wrong_subkeys = not all(subkeys) or (subkeys and key not in _KEYS_WITH_SUBKEYS)
+    if has_wrong_section or has_wrong_subkeys:
         raise ValueError(f"unknown setting {name!r}; did you mean {'.'.join(path)!r}?")
-    return _path_inside(path, rest) if rest else path
+    return _path_inside(path, subkeys) if subkeys else path
 
 
 def _unknown_setting(name: str, key: str) -> str:
@@ -69,11 +85,16 @@ def _unknown_setting(name: str, key: str) -> str:
     if meant:
         return f"unknown setting {name!r}; did you mean {meant!r}?"
     advice = unknown("setting", key, SHORT_NAMES)
-    return advice if "?" in advice else f"{advice}, server.args.FLAG and server.env.NAME"
+    suggests_a_name = "?" in advice  # otherwise it lists all the settings
+    return advice if suggests_a_name else f"{advice}, server.args.FLAG and server.env.NAME"
 
 
 def _path_inside(path: Path, rest: list[str]) -> Path:
-    """Extend the path of a nested block, such as `server.args`, by the keys in `rest`."""
+    """Return the path of a nested block, such as `server.args`, extended by the keys in `rest` in standard spelling.
+
+    Under `steps` and `mix`, the keys are a part's number and then a setting of that part. A flag that has a key of its
+    own under `server`, such as max-model-len, gives the path of that key. Raise ValueError for a wrong key.
+    """
     key = path[-1]
     if key in {"steps", "mix"}:
         if not rest[0].isdecimal() or len(rest) < 2:
@@ -81,9 +102,9 @@ def _path_inside(path: Path, rest: list[str]) -> Path:
         inner = path_of(".".join(rest[1:]))
         if inner[0] not in {"request", "workload"}:
             raise ValueError(f"a part has only the keys of a request and a workload, and {rest[1]} is not one")
-        return (*path, rest[0], *inner[1:])
+        return (*path, rest[0], *inner[1:])  # a part holds its keys directly, without their section
     if key == "env":
-        return (*path, ".".join(rest))
+        return (*path, ".".join(rest))  # the name of a variable may have dots
     first = flag_name(rest[0]) if key == "args" else rest[0].replace("-", "_")
     if key == "container" and first not in Container.model_fields:
         raise ValueError(Container.advice.get(first) or Container.unknown_key(first))
@@ -115,8 +136,15 @@ def is_relative_rung(name: str, rung: Any) -> bool:
 
 
 def fixed_rungs(scenario: Scenario) -> list[dict[str, Any]]:
-    """Return each rung that needs no server to have a value, as settings. Without any, return one that sets nothing."""
-    ladder = {name: versions.examples(its) if name == versions.AXIS else its for name, its in scenario.ladder.items()}
+    """Return each value of the ladder as a mapping {axis: value}, if it is known without a server.
+
+    That leaves out `max` and `max-N`. A range of vLLM builds gives its two ends. If no value is left, or there is no
+    ladder, return one empty mapping, so that a loop over the result still runs once.
+    """
+    ladder = {
+        name: versions.examples(values_of_axis) if name == versions.AXIS else values_of_axis
+        for name, values_of_axis in scenario.ladder.items()
+    }
     rungs = ((name, rung) for name, values in ladder.items() for rung in values)
     return [{name: rung} for name, rung in rungs if not is_relative_rung(name, rung)] or [{}]
 
@@ -127,21 +155,29 @@ def has_values_between(name: str, rungs: list[Any]) -> bool:
 
 
 def assign(data: dict[str, Any], path: Path, value: Any) -> dict[str, Any]:
-    """Return a copy of `data` with `value` at `path`. An existing key with another spelling is reused."""
-    positive = _turned_round(path)
-    if positive and value is not None:
-        return assign(data, positive, not parse_switch(value))
-    if path == ("server", "prefix_caching") and (spelt := _caching_in_args(data)):
-        data = assign(data, ("server", "args", spelt), None)
+    """Return a copy of a scenario's `data`, or of a block of it, with `value` at the `path` of keys.
+
+    A key that is there with another spelling (`a-b` for `a_b`) is reused. A negated flag such as `no-x` sets `x` to the
+    opposite value. Setting `prefix_caching` clears --disable-prefix-caching, which would contradict it.
+    """
+    switch_path = _path_of_opposite_switch(path)
+    if switch_path and value is not None:
+        return assign(data, switch_path, not parse_switch(value))
+    if path == ("server", "prefix_caching") and (flag_key := _disable_caching_key(data)):
+        data = assign(data, ("server", "args", flag_key), None)
     key = path[0]
-    typed = next((old for old in data if old == key or flag_name(old) == flag_name(key)), key)
+    written_key = next((old for old in data if old == key or flag_name(old) == flag_name(key)), key)
     if len(path) > 1:
-        value = _assign_inside(key, from_json(data.get(typed)), path[1:], value)
-    return {**data, typed: value}
+        value = _assign_inside(key, from_json(data.get(written_key)), path[1:], value)
+    return {**data, written_key: value}
 
 
 def _assign_inside(key: str, block: Any, path: Path, value: Any) -> Any:
-    """Return a copy of the block under `key`, with `value` at `path` in it. It is a mapping, or a workload's parts."""
+    """Return a copy of `block`, the value of the scenario's `key`, with `value` at the `path` of keys in it.
+
+    Under `steps` and `mix` the block is a list of parts, and the path starts with a part's number. Any other block is a
+    mapping, and is made if it is missing. In `server`, setting one of `vllm`, `image` and `venv` removes the others.
+    """
     if key in {"steps", "mix"} and path[0].isdecimal():
         parts = list(block) if isinstance(block, list) else []
         index = int(path[0])
@@ -156,13 +192,13 @@ def _assign_inside(key: str, block: Any, path: Path, value: Any) -> Any:
     return assign(block, path, value)
 
 
-def _turned_round(path: Path) -> Path | None:
+def _path_of_opposite_switch(path: Path) -> Path | None:
     """Return the path of the switch that a flag such as `no-x` turns off, or None for any other setting."""
-    real = turned_round(path[-1]) if path[:-1] == ("server", "args") else None
-    return path_of(f"server.args.{real}") if real else None
+    switch = turned_round(path[-1]) if path[:-1] == ("server", "args") else None
+    return path_of(f"server.args.{switch}") if switch else None
 
 
-def _caching_in_args(data: dict[str, Any]) -> str | None:
+def _disable_caching_key(data: dict[str, Any]) -> str | None:
     """Return the key with which a scenario's `args` say --disable-prefix-caching, or None if they do not."""
     args = dig(data, "server", "args")
     keys = args if isinstance(args, dict) else ()
@@ -171,29 +207,40 @@ def _caching_in_args(data: dict[str, Any]) -> str | None:
 
 def require_one_word_on_caching(data: dict[str, Any]) -> None:
     """Raise MistakeError if a file has both `prefix_caching` and --disable-prefix-caching."""
-    if (spelt := _caching_in_args(data)) and data["server"].get("prefix_caching") is not None:
-        raise MistakeError("server.prefix_caching sets this too; keep that one", "server", "args", spelt)
+    if (flag_key := _disable_caching_key(data)) and data["server"].get("prefix_caching") is not None:
+        raise MistakeError("server.prefix_caching sets this too; keep that one", "server", "args", flag_key)
 
 
 def without_displaced(server: dict[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a `server` block without the keys that name another vLLM than its `new` keys do."""
+    """Return a `server` block without the keys that the `new` settings take the place of.
+
+    `vllm`, `image` and `venv` each say which vLLM to run, so setting one of them drops the other two.
+    """
     displaced = {other for key, value in new.items() if value is not None for other in DISPLACES.get(key, ())}
     return {key: value for key, value in server.items() if key not in displaced}
 
 
 def lookup(point: Point, name: str) -> Any:
-    """Return the value of the setting `name` at a point, as JSON-like data."""
-    if real := _turned_round(path_of(name)):
-        switch = lookup(point, ".".join(real))
+    """Return the value of the setting `name` at a point, as JSON-like data, or None if it is not set.
+
+    A negated flag such as `args.no-x` gives the opposite of `args.x`.
+    """
+    if switch_path := _path_of_opposite_switch(path_of(name)):
+        switch = lookup(point, ".".join(switch_path))
         return None if switch is None else not switch
     value: Any = point.model_dump(mode="json")
     for key in path_of(name):
+        # In a list, which holds the parts of a workload, the key is the number of a part.
         value = dict(enumerate(value)).get(int(key)) if isinstance(value, list) else (value or {}).get(key)
     return value
 
 
 def point_at(scenario: Point, settings: Mapping[str, Any]) -> Point:
-    """Return the scenario's point with `settings` changed. Raise ValueError if the result is not valid."""
+    """Return the scenario's server, request, workload and checks (a `Point`) with the named `settings` changed.
+
+    The setting `variant` stands for all the settings of that named variant, and the others go over those. Raise
+    ValueError if the result is not valid.
+    """
     data = scenario.model_dump(mode="json", include=set(Point.model_fields))
     if VARIANT in settings and isinstance(scenario, Scenario):
         settings = {**scenario.variants[settings[VARIANT]], **{k: v for k, v in settings.items() if k != VARIANT}}

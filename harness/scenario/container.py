@@ -129,7 +129,10 @@ class Container(Section):
     @field_validator("gpus", mode="before")
     @classmethod
     def _read_gpus(cls, value: Any) -> Any:
-        """Return the GPUs as Docker spells them: all, none, a count or device=0,1. A list names devices."""
+        """Return the `gpus` key as Docker spells it: all, none, a count or device=0,1. Raise ValueError otherwise.
+
+        A list names devices, and `false` or 0 means none.
+        """
         if isinstance(value, list):
             value = "device=" + ",".join(map(str, value))
         text = "none" if value is False or value == 0 else as_text(value)
@@ -140,7 +143,7 @@ class Container(Section):
     @field_validator("restart", mode="before")
     @classmethod
     def _read_restart(cls, value: Any) -> Any:
-        """Check a restart policy of Docker's. Return None for "no"."""
+        """Return a restart policy of Docker's as it is, or None for "no". Raise ValueError for an unknown one."""
         if value is None or value is False or value == "no":
             return None
         if not re.fullmatch(r"always|unless-stopped|on-failure(:\d+)?", str(value)):

@@ -6,7 +6,10 @@ from typing import Any
 
 
 def differences(old: Any, new: Any, name: str = "") -> Iterator[str]:
-    """Describe each setting that differs between two scenarios, given as data."""
+    """Describe each setting that differs between two scenarios, given as data.
+
+    It calls itself for nested mappings, where `name` is the dotted path of the keys that lead to `old` and `new`.
+    """
     if isinstance(old, dict) and isinstance(new, dict):
         for key in old | new:
             yield from differences(old.get(key), new.get(key), f"{name}.{key}".lstrip("."))

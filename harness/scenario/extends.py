@@ -18,7 +18,11 @@ _REPLACED_WHOLE = {"ladder", "matrix", "variants", "expect", "look_for", "hunt"}
 
 
 def read_extended(file: Path, variables: Mapping[str, str], below: tuple[str, ...] = ()) -> Document:
-    """Read a scenario file together with those that it extends. `below` are the files that extend this one."""
+    """Read a scenario file, and return it merged over the file that its `extends` key names, if it has one.
+
+    That base may extend another in turn. Its name is not inherited, and blocks such as `ladder` are replaced whole.
+    `variables` fill in each `${NAME}`. `below` are the files that extend this one, to detect a loop.
+    """
     document = read_document(file, variables)
     if not isinstance(document.data, dict):
         raise ScenarioError(f"{file}:1: a scenario is a mapping, with at least server.model")
@@ -36,7 +40,7 @@ def read_extended(file: Path, variables: Mapping[str, str], below: tuple[str, ..
     base = read_extended(path, variables, chain)
     base.data.pop("name", None)
     if "ladder" in document.data or "matrix" in document.data:
-        base.data.pop("expect", None)  # it is about another search
+        base.data.pop("expect", None)  # what the base expects is about its own ladder and matrix
     for key in _REPLACED_WHOLE & document.data.keys():
         base.data.pop(key, None)
         base.remark((key,), document.place((key,)))
@@ -47,9 +51,10 @@ def read_extended(file: Path, variables: Mapping[str, str], below: tuple[str, ..
 
 
 def _merged(base: Any, own: Any, at: Location) -> Any:
-    """Return a scenario's `own` value laid over that of the file it extends.
+    """Return a scenario's `own` value laid over the `base` value of the file that it extends.
 
-    `at` has the keys that lead to both. Mappings are merged key by key, and any other value replaces the base's.
+    `at` has the keys that lead to both. Mappings, also those written as JSON text, are merged key by key. Any other
+    value replaces the base's.
     """
     if isinstance(base, dict) or isinstance(own, dict):
         with suppress(ValueError):  # JSON that is not valid is reported with its setting
@@ -57,8 +62,8 @@ def _merged(base: Any, own: Any, at: Location) -> Any:
     if not (isinstance(base, dict) and isinstance(own, dict)):
         return own
     if at == ("server",):
-        base = without_displaced(base, own)
-    # Elsewhere, `a-b` and `a_b` are one key.
+        base = without_displaced(base, own)  # an `image` of its own drops the base's `vllm`, for example
+    # `a-b` and `a_b` are one key, except in the names of variables and of a request's fields.
     spelling = str if {"env", "extra_body"} & set(at) else flag_name
     inherited = {spelling(key): value for key, value in base.items()}
     replaced = {spelling(key) for key in own}
@@ -73,7 +78,10 @@ def folder_of(document: Document, location: Location) -> Path:
 
 
 def mere_bases(file: Path, variables: Mapping[str, str]) -> list[Path]:
-    """Return the files that this one extends, and that test nothing by themselves."""
+    """Return the files that this scenario extends and that are only bases, with no test of their own.
+
+    Such a file has no ladder, matrix, variants, expect, look_for or hunt. If a file cannot be read, return none.
+    """
     with suppress(ScenarioError):
         bases = read_extended(file, variables).bases
         return [base for base in bases if _REPLACED_WHOLE.isdisjoint(read_extended(base, variables).data)]

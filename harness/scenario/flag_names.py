@@ -11,7 +11,11 @@ def flag_name(typed: str) -> str:
 
 
 def turned_round(flag: str) -> str | None:
-    """Return the switch that this spelling turns off, such as `enable-x` for `disable-x`, or None if there is none."""
+    """Return the switch of vLLM that this flag is the opposite of: `x` for `no-x`, or `enable-x` for `disable-x`.
+
+    Return None if there is none, if some release of vLLM has the flag under this very name, or if it has a dot and so
+    sets a key of a config.
+    """
     if flag in facts.ever(Sort.FLAG) or "." in flag:
         return None
     if flag.startswith("no-"):

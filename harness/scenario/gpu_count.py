@@ -21,12 +21,17 @@ class Demand:
 
 
 def demand(scenario: Scenario) -> Demand:
-    """Return the GPUs that a scenario needs, from its largest server and its `needs` block."""
+    """Return the GPUs that a scenario needs, from its largest server and its `needs` block.
+
+    `needs.gpus` can raise the count, and 0 there means no GPU. If it is not set and `needs` describes a GPU, at least
+    one is needed.
+    """
     largest = max(map(_server_demand, servers(scenario)), key=lambda found: found.gpus)
     stated = scenario.needs.gpus
     if stated is None:
-        return Demand(max(largest.gpus, 1 if scenario.needs.about_gpus else 0), largest.picks, largest.open_ended)
-    return Demand(max(stated, largest.gpus) if stated else 0, largest.picks)
+        fewest = 1 if scenario.needs.about_gpus else 0
+        return Demand(gpus=max(largest.gpus, fewest), picks=largest.picks, open_ended=largest.open_ended)
+    return Demand(gpus=max(stated, largest.gpus) if stated else 0, picks=largest.picks)
 
 
 def needs_of(scenario: Scenario) -> Machine:
@@ -51,20 +56,27 @@ def ranks(server: Server) -> int:
 
 
 def _server_demand(server: Server) -> Demand:
-    """Return the GPUs that one server needs, from its parallel sizes and its choice of devices."""
+    """Return how many GPUs one server needs on each node, and which ones it names, if any.
+
+    The count is its parallel ranks per node, or its container's `gpus` if that is more. It is `open_ended` if the
+    settings show a single GPU, while a --config file or a custom command could ask for more.
+    """
     visible = server.env.get("CUDA_VISIBLE_DEVICES")
-    asked = server.container.gpus or ""
-    if server.is_for_cpu or visible == "" or asked == "none":
-        return Demand(0)
-    picks = asked.removeprefix("device=") if asked.startswith("device=") else visible
+    container_gpus = server.container.gpus or ""
+    if server.is_for_cpu or visible == "" or container_gpus == "none":
+        return Demand(gpus=0)
+    devices = container_gpus.removeprefix("device=") if container_gpus.startswith("device=") else visible
     may_set_sizes_elsewhere = "config" in server.args or server.command[-2:] != DEFAULT_COMMAND
-    count = max(ranks(server) // (server.nodes or 1), int(asked) if asked.isdecimal() else 1)
-    chosen = _chosen(server, picks.split(",") if picks else [])
-    return Demand(count, chosen, open_ended=may_set_sizes_elsewhere and ranks(server) == 1 and count == 1)
+    count = max(ranks(server) // (server.nodes or 1), int(container_gpus) if container_gpus.isdecimal() else 1)
+    chosen = _chosen(server, devices.split(",") if devices else [])
+    return Demand(gpus=count, picks=chosen, open_ended=may_set_sizes_elsewhere and ranks(server) == 1 and count == 1)
 
 
 def _chosen(server: Server, visible: list[str]) -> tuple[str, ...]:
-    """Return the GPUs that a server chooses. The numbers in --device-ids count within those that are visible."""
+    """Return the GPUs that a server names: those in its --device-ids flag, or else all the `visible` ones.
+
+    `visible` is from CUDA_VISIBLE_DEVICES or the container's `gpus`. A number in --device-ids is an index into it.
+    """
     ids = re.findall(r"[\w/-]+", str(server.args.get("device-ids", "")))
     if not ids:
         return tuple(visible)

@@ -15,12 +15,13 @@ from harness.traffic.content import CONTENTS
 def files_of(scenario: Scenario) -> list[str]:
     """Return the patches, prompt texts, replay files and scripts that a scenario names."""
     patches = [file for server in axes.servers(scenario) for file in server.patch]
-    read: list[str] = []
+    texts_and_replays: list[str] = []
     scripts: list[str] = []
     for request, workload in all_leaves(scenario):
-        read += [file for file in (request.text, workload.replay) if file and file not in CONTENTS]
+        # `text` may also name a built-in kind of content, which is no file.
+        texts_and_replays += [file for file in (request.text, workload.replay) if file and file not in CONTENTS]
         scripts += filter(_is_script_file, workload.script or ())
-    return patches + read + scripts
+    return patches + texts_and_replays + scripts
 
 
 def _is_script_file(word: str) -> bool:
@@ -29,7 +30,10 @@ def _is_script_file(word: str) -> bool:
 
 
 def sends_unknown_text(data: Any) -> bool:
-    """Return True if a scenario's data, or some of its settings, have a replay or a script anywhere."""
+    """Return True if a scenario's data, or a part of it, sets `replay` or `script` at any depth.
+
+    Those send text that the scenario does not hold. A dotted key, such as `workload.replay`, counts too.
+    """
     if isinstance(data, list):
         return any(map(sends_unknown_text, data))
     items = data.items() if isinstance(data, dict) else ()
@@ -48,17 +52,20 @@ def all_points(scenario: Scenario) -> Iterator[Point]:
 
 
 def all_leaves(scenario: Scenario) -> Iterator[tuple[Request, Workload]]:
-    """Yield the request and the workload of each part that sends something, at each of `all_points`."""
+    """Yield the request and workload of each innermost part that the scenario sends, in every variant.
+
+    The ladder's values are tried too, unless they are whole numbers, which cannot name a file.
+    """
     for point in all_points(scenario):
         yield from leaves(point.request, point.workload)
 
 
 def hashes(files: Iterable[str]) -> dict[str, str]:
     """Return the SHA-256 of each ordinary file that can be read."""
-    found = {}
+    digests = {}
     for file in dict.fromkeys(files):
         with suppress(OSError, ValueError):
             if Path(file).is_file():  # a device or a pipe may never end
                 with Path(file).open("rb") as opened:
-                    found[file] = hashlib.file_digest(opened, "sha256").hexdigest()
-    return found
+                    digests[file] = hashlib.file_digest(opened, "sha256").hexdigest()
+    return digests

@@ -10,7 +10,7 @@ from harness.base.redact import secrets_inside
 Option = tuple[str, ...]  # a flag of `docker run`, with its value if it takes one
 
 # The option for each key, and the values that Docker fills in by itself.
-_OF_THE_HOST: dict[str, tuple[str, tuple[object, ...]]] = {
+_HOST_CONFIG_OPTIONS: dict[str, tuple[str, tuple[object, ...]]] = {
     "IpcMode": ("--ipc", ("private", "shareable")),
     "PidMode": ("--pid", ()),
     "ShmSize": ("--shm-size", (64 * 2**20,)),
@@ -24,7 +24,7 @@ _OF_THE_HOST: dict[str, tuple[str, tuple[object, ...]]] = {
     "SecurityOpt": ("--security-opt", ("label=disable",)),  # which comes with --privileged and --ipc host
     "GroupAdd": ("--group-add", ()),
 }
-_OF_THE_PROCESS: dict[str, tuple[str, tuple[object, ...]]] = {"User": ("--user", ()), "WorkingDir": ("--workdir", ())}
+_CONFIG_OPTIONS: dict[str, tuple[str, tuple[object, ...]]] = {"User": ("--user", ()), "WorkingDir": ("--workdir", ())}
 
 
 @dataclass(frozen=True)
@@ -44,17 +44,21 @@ class Inspected:
         host = container.get("HostConfig") or {}
         options = (
             *_gpus(host),
-            *_plain(host, _OF_THE_HOST),
-            *_plain(config, _OF_THE_PROCESS),
-            *_others(host),
+            *_simple_options(host, _HOST_CONFIG_OPTIONS),
+            *_simple_options(config, _CONFIG_OPTIONS),
+            *_structured_options(host),
             *_mounts(container),
         )
-        env = dict(each.partition("=")[::2] for each in config.get("Env") or () if "=" in each)
+        env = dict(each.split("=", 1) for each in config.get("Env") or () if "=" in each)
         entrypoint, command = (tuple(map(str, config.get(key) or ())) for key in ("Entrypoint", "Cmd"))
-        return cls(str(config["Image"]), options, env, entrypoint, command)
+        return cls(image=str(config["Image"]), options=options, env=env, entrypoint=entrypoint, command=command)
 
     def named_values(self) -> Iterator[tuple[str, str]]:
-        """Yield each value of a variable or a flag with its name, also those inside a script or a URL."""
+        """Yield a (name, value) pair for each variable and flag of the container, so that secrets can be masked.
+
+        That includes the values inside a shell script or a URL. A flag's values are the words after it, up to the next
+        flag or the end of that shell command.
+        """
         words = [*self.entrypoint, *self.command]
         yield from self.env.items()
         for text in (*self.env.values(), *words):
@@ -65,7 +69,7 @@ class Inspected:
                 flag = word
             elif flag:  # one such as --api-key takes several values
                 yield flag, word.strip("'\"")
-            if word in {"&&", ";", "|"} or "=" in flag:
+            if word in {"&&", ";", "|"} or "=" in flag:  # the command ends, or --flag=value has had its value
                 flag = ""
 
     @property
@@ -81,10 +85,16 @@ def _with_scripts_split(words: list[str]) -> Iterator[str]:
         yield from word.split() if " --" in word else [word]
 
 
-def _plain(given: Mapping[str, Any], table: Mapping[str, tuple[str, tuple[object, ...]]]) -> Iterator[Option]:
-    """Yield an option for each inspected value that is not a default. `table` has each key's flag and defaults."""
+def _simple_options(
+    section: Mapping[str, Any], table: Mapping[str, tuple[str, tuple[object, ...]]]
+) -> Iterator[Option]:
+    """Yield the `docker run` options for one section of `docker inspect`, leaving out empty and default values.
+
+    `table` maps each key of the section to its flag and its default values. A list gives one option for each item, and
+    True gives a flag without a value.
+    """
     for key, (flag, defaults) in table.items():
-        values = given[key] if isinstance(given.get(key), list) else [given.get(key)]
+        values = section[key] if isinstance(section.get(key), list) else [section.get(key)]
         for value in (each for each in values if each and each not in defaults):
             yield (flag,) if value is True else (flag, str(value))
 
@@ -94,16 +104,20 @@ def _gpus(host: Mapping[str, Any]) -> Iterator[Option]:
     for request in host.get("DeviceRequests") or ():
         ids = request.get("DeviceIDs") or ()
         count = request.get("Count")
-        if request.get("Driver") == "cdi":
+        if request.get("Driver") == "cdi":  # devices that are given by name, such as nvidia.com/gpu=0
             yield from (("--device", each) for each in ids)
         elif ids:
-            yield "--gpus", f'"device={",".join(ids)}"' if ids[1:] else f"device={ids[0]}"
+            # Docker reads this value as CSV, so several ids need quotes around them.
+            yield "--gpus", f'"device={",".join(ids)}"' if len(ids) > 1 else f"device={ids[0]}"
         else:
             yield "--gpus", str(count) if count and count > 0 else "all"
 
 
-def _others(host: Mapping[str, Any]) -> Iterator[Option]:
-    """Yield the options whose values have a form of their own. Any network but the host's is only that machine's."""
+def _structured_options(host: Mapping[str, Any]) -> Iterator[Option]:
+    """Yield the `docker run` options for a HostConfig's network, restart policy, CPUs, ulimits, devices and tmpfs.
+
+    Only the network `host` is kept, since any other exists only on the machine that was inspected.
+    """
     if host.get("NetworkMode") == "host":
         yield "--network", "host"
     policy = (host.get("RestartPolicy") or {}).get("Name")
@@ -120,5 +134,5 @@ def _mounts(container: Mapping[str, Any]) -> Iterator[Option]:
     """Yield a `-v` option for each mount of an inspected container, except the volumes of its image."""
     for mount in sorted(container.get("Mounts") or (), key=lambda each: str(each["Destination"])):
         source = mount.get("Name") or mount.get("Source")
-        if source and not re.fullmatch(r"[0-9a-f]{64}", source):  # Docker names an image's own volumes so
+        if source and not re.fullmatch(r"[0-9a-f]{64}", source):  # a volume that the image declares has 64 hex digits
             yield "-v", f"{source}:{mount['Destination']}" + ("" if mount.get("RW") else ":ro")

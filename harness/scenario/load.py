@@ -51,7 +51,7 @@ def load_with(file: Path, settings: Mapping[str, Any] | None, variables: Mapping
     """
     document = extends.read_extended(file, variables)
     document.data = {"name": file.stem} | {k: v for k, v in document.data.items() if v is not None}
-    _lift_variants(document.data)
+    _move_variants_out_of_matrix(document.data)
     for name, value in (settings or {}).items():
         overrides.apply(document, name, local_paths.as_typed(name, value, file.absolute().parent))
     try:
@@ -68,8 +68,12 @@ def load_with(file: Path, settings: Mapping[str, Any] | None, variables: Mapping
     return scenario.model_copy(update={"request": request})
 
 
-def _lift_variants(data: dict[str, Any]) -> None:
-    """Move named variants from the matrix to `variants`. Their names stay in the matrix, as an ordinary axis."""
+def _move_variants_out_of_matrix(data: dict[str, Any]) -> None:
+    """Move the settings of named variants from a scenario's `matrix` to its `variants` key, in place.
+
+    So `matrix: {variant: {a: {...}, b: {...}}}` becomes `matrix: {variant: [a, b]}`, an ordinary axis of names. The key
+    may also be spelt `variants`. If the matrix already lists some names, only those are kept there.
+    """
     matrix = data.get("matrix", {})
     if not isinstance(matrix, dict):
         return
@@ -83,9 +87,13 @@ def _lift_variants(data: dict[str, Any]) -> None:
 
 
 def refusal(document: Document, problems: Iterable[tuple[Location, str]]) -> ScenarioError:
-    """Return the error that lists each problem with its file and line, with secrets masked."""
+    """Return the error that lists each problem in a YAML file with its line and its key, with secrets masked.
+
+    Each problem is the path of keys at which it lies, and a message.
+    """
     lines = []
     for location, cause in problems:
+        # A single expectation is checked as a list of one, but the file has no list there.
         if location[:2] == ("expect", 0) and not isinstance(document.data["expect"], list):
             location = ("expect", *location[2:])
         name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)[1:]
@@ -95,20 +103,24 @@ def refusal(document: Document, problems: Iterable[tuple[Location, str]]) -> Sce
 
 
 def as_data(scenario: Scenario) -> dict[str, Any]:
-    """Return the scenario as JSON-like data, with its main defaults written out and without empty settings."""
+    """Return the scenario as JSON-like data, in the form in which it is saved and shown.
+
+    Empty settings are left out. So are the defaults of `request`, `workload`, `checks`, `container` and `needs`, apart
+    from a few main ones. Each expectation has only the keys that were written. The name comes first.
+    """
     data = scenario.model_dump(mode="json", exclude_none=True)
-    for block, always in _ALWAYS_WRITTEN.items():
+    for block, always_written in _ALWAYS_WRITTEN.items():
         section = getattr(scenario, block)
         changed = section.model_dump(mode="json", exclude_defaults=True)
-        data[block] = section.model_dump(mode="json", include=always) | changed
+        data[block] = section.model_dump(mode="json", include=always_written) | changed
     data["server"]["container"] = scenario.server.container.model_dump(mode="json", exclude_defaults=True)
     data["server"] = {key: value for key, value in data["server"].items() if value not in ({}, [])}
     data["needs"] = scenario.needs.model_dump(mode="json", exclude_defaults=True)
     data["expect"] = [item.model_dump(mode="json", exclude_unset=True) for item in scenario.expect]
     if scenario.hunt:
         data["hunt"] = data["hunt"] or True  # an empty block would be left out
-    first = {key: data[key] for key in ("name", "issue", "description") if key in data}
-    return first | {key: value for key, value in data.items() if value not in ({}, [], False)}
+    heading = {key: data[key] for key in ("name", "issue", "description") if key in data}
+    return heading | {key: value for key, value in data.items() if value not in ({}, [], False)}
 
 
 def named_values(scenario: Scenario) -> Iterator[tuple[str, str]]:
@@ -117,7 +129,11 @@ def named_values(scenario: Scenario) -> Iterator[tuple[str, str]]:
 
 
 def _named_values(data: Any, name: str = "") -> Iterator[tuple[str, str]]:
-    """Yield each value in the settings as text, with the key or flag that holds it. Skip free text, such as prompts."""
+    """Yield a (name, value) pair for each value in a scenario's data, as text, so that secrets can be masked.
+
+    The name is the key or the flag that holds the value, and `name` is that of `data` itself. Secrets inside a value,
+    as in a URL, are yielded too. Free text, such as a prompt, is skipped.
+    """
     if isinstance(data, dict):
         for key, value in data.items():
             if _FREE_TEXT.isdisjoint(str(key).split(".")):
@@ -176,7 +192,10 @@ def escaped(data: Any) -> Any:
 
 
 def quoted(data: Any) -> Any:
-    """Mark for quoting each string that would otherwise be loaded as something else."""
+    """Return a copy of JSON-like data in which each string that YAML could misread is marked for double quotes.
+
+    Only a simple word or path stays bare, unless it is `null`, `true` or `false`.
+    """
 
     if isinstance(data, dict):
         return {quoted(key): quoted(value) for key, value in data.items()}

@@ -13,9 +13,14 @@ from harness.traffic.content import CONTENTS
 
 
 def anchor(scenario: Scenario, folder_of: Callable[[Location], Path]) -> Scenario:
-    """Return the scenario with every local path made absolute. `folder_of` gives the folder that each starts from."""
+    """Return the scenario with every local path made absolute, also in its ladder, matrix, variants and `expect`.
+
+    `folder_of` takes the keys of a setting, and gives the folder of the file that set it, from which its path starts.
+    With `extends`, that differs from setting to setting.
+    """
 
     def anchored(settings: dict[str, Any], block: str) -> dict[str, Any]:
+        """Return settings, given by name, with their paths taken from the folder of the file that has `block`."""
         folder = folder_of((block,))
         return {name: _absolute(value, axes.path_of(name), lambda _: folder) for name, value in settings.items()}
 
@@ -37,7 +42,7 @@ def anchor(scenario: Scenario, folder_of: Callable[[Location], Path]) -> Scenari
 
 
 def with_host_paths(server: Server) -> Server:
-    """Return the server without its container, and with each path inside a volume as this host has it."""
+    """Return the server without its container and venv, and with each path inside a volume as this host has it."""
 
     def host_path(text: str) -> str:
         return str(server.container.host_path(text) or text) if text.startswith("/") else text
@@ -47,21 +52,28 @@ def with_host_paths(server: Server) -> Server:
 
 
 def as_typed(name: str, value: Any, folder: Path) -> Any:
-    """Resolve the paths in a `--set` value from the working folder, unless they exist in the scenario's `folder`."""
+    """Return the value of `--set NAME=VALUE`, with its paths made absolute from the working folder.
+
+    A path that exists in the scenario's `folder` is left alone, and is later taken from there. If `name` is no known
+    setting, the value is returned unchanged.
+    """
     try:
         path = axes.path_of(re.sub(r"^(ladder|matrix)\.", "", name))
     except ValueError:
         return value
 
-    def placed(text: str) -> str:
-        beside = os.path.exists(folder / text)  # noqa: PTH110 (no error on long text)
-        return text if beside else _absolute(text, path, lambda _: Path.cwd())
+    def from_working_folder(text: str) -> str:
+        is_beside_scenario = os.path.exists(folder / text)  # noqa: PTH110 (no error on long text)
+        return text if is_beside_scenario else _absolute(text, path, lambda _: Path.cwd())
 
-    return axes.map_text(value, placed)
+    return axes.map_text(value, from_working_folder)
 
 
 def _absolute(value: Any, path: axes.Path, folder_of: Callable[[Location], Path]) -> Any:
-    """Return the value of the setting at `path` with its local paths made absolute."""
+    """Return a setting's value with each local path in it made absolute, also inside mappings and lists.
+
+    `path` has the keys of that setting, and `folder_of` gives the folder from which a setting's paths start.
+    """
     if isinstance(value, dict):
         return {key: _absolute(item, (*path, key), folder_of) for key, item in value.items()}
     if isinstance(value, list):
@@ -76,21 +88,29 @@ def _absolute(value: Any, path: axes.Path, folder_of: Callable[[Location], Path]
 
 
 def _is_local_path(text: str, path: axes.Path, folder: Path) -> bool:
-    """Return True if `text`, as the value of the setting at `path`, names a file or folder on this host."""
+    """Return True if `text`, as the value of the setting at `path`, names a file or folder on this host.
+
+    `path` has the keys of that setting, and `folder` is where a relative path starts. In a request or a workload, only
+    `script`, `replay` and a `text` that is no built-in kind of content can name a file.
+    """
     if path[0] == "server":
         return _is_local_in_server(text, path, folder)
     is_sent_as_written = {"messages", "extra_body"} & set(path)
     if path[0] not in {"request", "workload"} or is_sent_as_written:
         return False
     if path[-1] == "script":
-        return _is_relative(text) or _exists_if_path_like(text, folder)
+        return _starts_like_a_path(text) or _exists_if_path_like(text, folder)
     if path[-1] == "text":
         return text not in CONTENTS
     return path[-1] == "replay"
 
 
 def _is_local_in_server(text: str, path: axes.Path, folder: Path) -> bool:
-    """Return True if `text`, as the value at `path` in the `server` block, names a file or folder on this host."""
+    """Return True if `text`, as the value at `path` in the `server` block, names a file or folder on this host.
+
+    Some keys always or never hold a path. For the others it goes by how the text looks, and by whether such a file
+    exists in `folder`. A variable's value is a path only if it starts like one, as with `./`.
+    """
     match path[1]:
         case "target_config" | "draft_config":
             return False
@@ -99,16 +119,16 @@ def _is_local_in_server(text: str, path: axes.Path, folder: Path) -> bool:
         case "image":
             is_image_file = text.endswith((".sif", ".sqsh")) and "://" not in text
             return is_image_file or text.startswith(("./", "../", "~/"))
-        case "container":
+        case "container":  # the source of a volume, unless that is the name of a volume
             return path[-1] == "source" and ("/" in text or text in {".", "..", "~"})
-    if _is_relative(text):
+    if _starts_like_a_path(text):
         return True
     if path[-1] in {"model", "tokenizer"}:  # these may be any folder
         return bool(text) and os.path.exists(folder / text)  # noqa: PTH110 (no error on long text)
     return path[1] != "env" and _exists_if_path_like(text, folder)
 
 
-def _is_relative(text: str) -> bool:
+def _starts_like_a_path(text: str) -> bool:
     """Return True if a text is plainly a path from the working folder or from the home folder."""
     return text == "." or text.startswith(("./", "../", "~/"))
 

@@ -61,15 +61,20 @@ class Machine(Section):
         """Return True if any field describes a GPU."""
         return bool(self.gpus or self.gpu or self.gpu_memory or any(n.startswith("sm_") for n in self.architecture))
 
-    def _by_sort(self) -> tuple[list[str], list[str]]:
+    def _processors_and_capabilities(self) -> tuple[list[str], list[str]]:
         """Return the architectures in two lists: those of processors, and those of GPUs."""
         processors = [name for name in self.architecture if not name.startswith("sm_")]
         capabilities = [name for name in self.architecture if name.startswith("sm_")]
         return processors, capabilities
 
     def lacking(self, there: "Machine") -> Iterator[str]:
-        """Yield a description of each need that the machine `there` does not meet. Skip what is unknown about it."""
-        for wanted, found in zip(self._by_sort(), there._by_sort(), strict=True):
+        """Yield words such as "2 GPUs, not 1" for each of these needs that the machine `there` does not meet.
+
+        What is unknown about that machine is skipped. Of several processors, or GPU capabilities, one is enough.
+        """
+        for wanted, found in zip(
+            self._processors_and_capabilities(), there._processors_and_capabilities(), strict=True
+        ):
             if wanted and found and not set(wanted) & set(found):
                 yield f"{' or '.join(wanted)}, not {found[0]}"
         if self.gpus and there.gpus is not None and there.gpus < self.gpus:

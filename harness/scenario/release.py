@@ -13,14 +13,18 @@ from harness.scenario.schema import DEFAULT_COMMAND, Server
 
 
 def build_of(server: Server) -> KnownBuild:
-    """Return what is known of a server's vLLM before it has started."""
+    """Return what is known of a server's vLLM before it has started.
+
+    It goes by `vllm`, or else the image's name, or else the version in the venv. A build whose code the launch may
+    change, as with a patch, is marked as not stock.
+    """
     if server.vllm:
-        named = builds.of_name(server.vllm)
+        build = builds.of_name(server.vllm)
     elif server.image:
-        named = builds.of_image(server.image)
+        build = builds.of_image(server.image)
     else:
-        named = builds.of_version(server.venv and _version_in(Path(server.venv)))
-    return replace(named, is_stock=False) if _is_altered(server) else named
+        build = builds.of_version(server.venv and _version_in(Path(server.venv)))
+    return replace(build, is_stock=False) if _is_altered(server) else build
 
 
 def certain_version(server: Server) -> str | None:
@@ -31,13 +35,16 @@ def certain_version(server: Server) -> str | None:
 
 
 def refused(server: Server) -> list[Complaint]:
-    """Return each flag, speculative setting and variable that the server's vLLM refuses, if it is as its facts say."""
+    """Return a complaint for each flag, speculative setting and variable that the server's vLLM would refuse.
+
+    It goes by the recorded facts of that release. Variables are checked only if it is known which build this is.
+    """
     build = build_of(server)
     release = build.facts
-    found = [complaints.about_flag(flag, release) for flag in serve.flag_names(server)]
-    config = server.draft or server.args.get("speculative-config") or {}
-    found += complaints.about_refused_variables(server.env, release) if build.is_identified else ()
-    return [*filter(None, found), *complaints.about_speculative(config, release)]
+    candidates = [complaints.about_flag(flag, release) for flag in serve.flag_names(server)]
+    speculative_config = server.draft or server.args.get("speculative-config") or {}
+    candidates += complaints.about_refused_variables(server.env, release) if build.is_identified else ()
+    return [*filter(None, candidates), *complaints.about_speculative(speculative_config, release)]
 
 
 def certain_refusal(server: Server) -> str | None:
@@ -47,12 +54,15 @@ def certain_refusal(server: Server) -> str | None:
 
 
 def ignored(server: Server) -> Iterator[Complaint]:
-    """Yield each of the server's variables that has no effect."""
+    """Yield a complaint for each of the server's environment variables that has no effect in its vLLM.
+
+    If the build is not identified, there is no complaint about a variable that any release has had.
+    """
     build = build_of(server)
     for name in server.env:
         may_have_it = not build.is_identified and name in facts.ever(Sort.VARIABLE)
-        if not may_have_it and (found := complaints.about_variable(name, build.facts)):
-            yield found
+        if not may_have_it and (complaint := complaints.about_variable(name, build.facts)):
+            yield complaint
 
 
 def _is_altered(server: Server) -> bool:
@@ -65,6 +75,7 @@ def _is_altered(server: Server) -> bool:
 def _version_in(venv: Path) -> str | None:
     """Return the version of the vLLM that is installed in a virtual environment, or None if that is not known."""
     try:
-        return next((each.stem.partition("-")[2] for each in venv.glob("lib/*/site-packages/vllm-*.dist-info")), None)
+        folders = venv.glob("lib/*/site-packages/vllm-*.dist-info")
+        return next((folder.stem.removeprefix("vllm-") for folder in folders), None)
     except (OSError, ValueError):
         return None

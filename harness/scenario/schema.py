@@ -118,21 +118,30 @@ class Server(Section):
         """Return the message for an unknown key, which says where the key may belong."""
         if key in Container.model_fields:
             return f"{key} goes under server.container"
-        if close := OWN_KEYS.get(turned_round(flag_name(key)) or flag_name(key)) or nearest(key, cls.model_fields, 0.7):
+        flag = turned_round(flag_name(key)) or flag_name(key)  # the key as a flag of vLLM, with `no-x` read as `x`
+        if close := OWN_KEYS.get(flag) or nearest(key, cls.model_fields, 0.7):
             return f"unknown key {key!r}; did you mean {close!r}?"
         return f"unknown key {key!r}; any other flag of vLLM goes under server.args"
 
     @model_validator(mode="before")
     @classmethod
     def _read_disabled_caching(cls, data: Any) -> Any:
-        """Read --disable-prefix-caching as `prefix_caching: false`, which a matrix or `--set` then replaces."""
+        """Take --disable-prefix-caching out of `args`, and set `prefix_caching: false` unless that key is set.
+
+        With one key for it, a matrix or `--set` can replace the choice.
+        """
         args = data.get("args") if isinstance(data, dict) else None
         if not isinstance(args, dict):
             return data
-        others = {k: v for k, v in args.items() if not (flag_name(str(k)) == "disable-prefix-caching" and v is True)}
-        if len(others) < len(args) and data.get("prefix_caching") is None:
-            return data | {"args": others, "prefix_caching": False}
-        return data | {"args": others}
+        other_args = {
+            flag: value
+            for flag, value in args.items()
+            if not (flag_name(str(flag)) == "disable-prefix-caching" and value is True)
+        }
+        had_the_flag = len(other_args) < len(args)
+        if had_the_flag and data.get("prefix_caching") is None:
+            return data | {"args": other_args, "prefix_caching": False}
+        return data | {"args": other_args}
 
     @field_validator("max_model_len", mode="before")
     @classmethod
@@ -161,11 +170,11 @@ class Server(Section):
                     raise ValueError(_LENGTH_ADVICE)
                 if not re.fullmatch(r"\w[\w.+-]*", flag):
                     raise ValueError(f"{typed!r} is not the name of a flag; write `name: value`")
-                speculative = flag == "speculative-config"
-                value = tidy_speculative(value) if speculative else tidy_option(flag, value)
-                # A switch has one name here, so that setting it replaces each other spelling of it.
-                if (real := turned_round(flag)) and isinstance(value, bool):
-                    flag = real
+                is_speculative = flag == "speculative-config"
+                value = tidy_speculative(value) if is_speculative else tidy_option(flag, value)
+                # `no-x: true` is kept as `x: false`, so that a switch has one name however it was spelt.
+                if (opposite_switch := turned_round(flag)) and isinstance(value, bool):
+                    flag = opposite_switch
                     value = not value
                 flags[flag] = value
         return {flag: value for flag, value in flags.items() if value is not None}
@@ -186,7 +195,10 @@ class Server(Section):
 
     @model_validator(mode="after")
     def _check_conflicts(self) -> Self:
-        """Refuse two keys that set the same thing, and a draft_config for a draft that has no config."""
+        """Refuse two keys that both choose the vLLM, and a flag in `args` whose own key is set too.
+
+        Also refuse a `draft_config` where the draft has no model of its own, and so no config to change.
+        """
         if self.vllm and (self.image or self.venv):
             raise MistakeError(f"server.{'image' if self.image else 'venv'} also says which vLLM; keep one", "vllm")
         for flag in self.args:
@@ -230,7 +242,7 @@ class Hunting(Section):
 
 
 def _block_or_switch(value: Any) -> Any:
-    """Read `true` as an empty block, and `false` as none."""
+    """Read a key that is a block of settings or a switch: `true` gives an empty block, and `false` gives None."""
     value = from_json(value)
     if isinstance(value, dict | Section | None):
         return value
@@ -258,7 +270,7 @@ class FailurePattern(Section):
 
 
 def _patterns_or_switch(value: Any) -> Any:
-    """Read `known`: a pattern, a list of patterns, or a switch."""
+    """Parse the `known` key, which is one pattern of a failure, a list of such patterns, or true or false."""
     value = from_json(value)
     if isinstance(value, list):
         return [_named_pattern(each) for each in value]
@@ -321,11 +333,11 @@ class Point(Section):
     def _check_workload(self) -> Self:
         """Refuse a workload that sends nothing, or a check that cannot be applied to it."""
         try:
-            sending = list(leaves(self.request, self.workload))
+            sending_parts = list(leaves(self.request, self.workload))
         except ValidationError as error:
             where = "steps" if self.workload.steps else "mix"
             raise MistakeError(f"with a part's inherited settings: {first_cause(error)}", "workload", where) from None
-        if not sending:
+        if not sending_parts:
             raise MistakeError("every part only waits; add one that sends a request, such as {}", "workload")
         for check in self.checks.turned_on():
             if mistake := check.mistake(self.setting):
@@ -334,7 +346,7 @@ class Point(Section):
 
     @property
     def setting(self) -> Setting:
-        """Return what a check may depend on."""
+        """Return what a check of the output may depend on: the checks, what is sent, and how the server speculates."""
         sending = list(leaves(self.request, self.workload))
         draft = self.server.draft
         return Setting(self.checks, sending, has_draft=bool(draft), always_drafts=always_drafts(draft))
@@ -342,21 +354,25 @@ class Point(Section):
     @property
     def needs_limit(self) -> bool:
         """Return True if a prompt's length is `max` or `max-N`, and so has no number yet."""
-        given = (request.prompt_tokens for request, _ in leaves(self.request, self.workload))
-        return any(
-            isinstance(end, str)
-            for each in given
-            for end in (dict(each).values() if isinstance(each, Lengths) else [each])
-        )
+        for request, _ in leaves(self.request, self.workload):
+            length = request.prompt_tokens
+            ends = (length.min, length.max) if isinstance(length, Lengths) else (length,)
+            if any(isinstance(end, str) for end in ends):  # only `max` and `max-N` are kept as text
+                return True
+        return False
 
     def fitted(self, limit: int | None) -> "Point":
-        """Return the point with a number for each `max` and `max-N`, given the server's max_model_len."""
+        """Return the point with a number for each prompt length of `max` or `max-N`, also in its workload's parts.
+
+        `limit` is the server's max_model_len. If it is unknown, the point is returned as it is.
+        """
         if not (limit and self.needs_limit):
             return self
-        found = fitted_parts(self.request, self.workload, limit)
-        own = {"prompt_tokens": found.pop("prompt_tokens", None)}
-        request = Request.model_validate(self.request.model_dump(mode="json") | own)
-        return self.model_copy(update={"request": request, "workload": self.workload.model_copy(update=found)})
+        changes = fitted_parts(self.request, self.workload, limit)
+        request_changes = {"prompt_tokens": changes.pop("prompt_tokens", None)}
+        # What is left in `changes` is the workload's `steps` or `mix`.
+        request = Request.model_validate(self.request.model_dump(mode="json") | request_changes)
+        return self.model_copy(update={"request": request, "workload": self.workload.model_copy(update=changes)})
 
 
 Values = Annotated[list[Any], BeforeValidator(as_list)]

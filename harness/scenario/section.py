@@ -62,11 +62,11 @@ class Section(BaseModel):
 
 def causes(error: ValidationError) -> list[tuple[Location, str]]:
     """Return the location and a plain message for each mistake that pydantic found."""
-    found = []
+    mistakes = []
     for problem in error.errors():
         location = tuple(problem["loc"])
         context = problem.get("ctx", {})
-        if "error" in context:
+        if "error" in context:  # one of our validators raised it, perhaps for a key further inside
             location = location + getattr(context["error"], "location", ())
             cause = str(context["error"])
         elif problem["type"] == "missing":
@@ -75,8 +75,8 @@ def causes(error: ValidationError) -> list[tuple[Location, str]]:
             cause = f"expected {_EXPECTED[problem['type']]}, not {shown(problem['input'])}"
         else:
             cause = problem["msg"].replace("Input should", "must")
-        found.append((location, cause))
-    return found
+        mistakes.append((location, cause))
+    return mistakes
 
 
 def first_cause(error: Exception) -> str:

@@ -27,20 +27,23 @@ def flag_names(server: Server) -> list[str]:
 
 
 def _settings(server: Server) -> dict[str, Any]:
-    """Return the value of each flag."""
+    """Return each flag with its value: first those that have their own key under `server`, and then `args`."""
     settings = {flag: getattr(server, key) for flag, key in OWN_KEYS.items() if flag != "model"}
     settings["speculative-config"] = server.draft
     return {flag: value for flag, value in settings.items() if value is not None} | server.args
 
 
 def _flag_words(flag: str, value: Any) -> list[str]:
-    """Return the command-line words for one flag and its value."""
-    if flag == "O":
+    """Return the command-line words for one flag of `vllm serve` and its value.
+
+    A boolean gives `--flag` or `--no-flag`, a flat list gives several values, and anything but text becomes JSON.
+    """
+    if flag == "O":  # the optimization level is written as -O3
         return [f"-O{value}"]
-    if isinstance(value, bool) and "." not in flag:
+    if isinstance(value, bool) and "." not in flag:  # a dotted flag sets a key of a config, and takes a value
         return [f"--{flag}" if value else f"--no-{flag}"]
-    several = isinstance(value, list) and not any(isinstance(item, dict | list) for item in value)
-    values = value if several else [value]
+    is_flat_list = isinstance(value, list) and not any(isinstance(item, dict | list) for item in value)
+    values = value if is_flat_list else [value]
     return [f"--{flag}", *(item if isinstance(item, str) else json.dumps(item) for item in values)]
 
 
@@ -55,7 +58,7 @@ def environment(server: Server) -> dict[str, str]:
 
 
 def api_key(server: Server) -> str | None:
-    """Return the key that requests to this server must send, or None."""
+    """Return the key that requests to this server must send, or None. Of several keys, return the first."""
     key = server.args.get("api-key") or server.env.get("VLLM_API_KEY")
     if not key:
         return None

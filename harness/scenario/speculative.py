@@ -46,7 +46,10 @@ def always_drafts(config: dict[str, Any] | None) -> bool:
 
 
 def _read_entry(key: str, value: Any) -> Any:
-    """Check and normalise the value of one key. Raise ValueError for a misspelt key or a wrong value."""
+    """Return the parsed value of one key of a speculative config. Raise ValueError for a typo or a wrong value.
+
+    An unknown key is accepted unless it is very like a known one, since new releases of vLLM add keys.
+    """
     if key in _ADVICE:
         raise ValueError(_ADVICE[key])
     keys = facts.ever(Sort.SPECULATIVE_KEY)
@@ -56,7 +59,7 @@ def _read_entry(key: str, value: Any) -> Any:
         return None
     if key in {K, "max_model_len", "draft_tensor_parallel_size"}:
         count = parse_count(value)
-        least = 0 if key == K else 1
+        least = 0 if key == K else 1  # no speculative tokens at all turns speculation off
         if count < least:
             raise ValueError(f"must be at least {least}")
         return count
@@ -70,7 +73,10 @@ def _read_entry(key: str, value: Any) -> Any:
 
 
 def _check_method(name: str) -> None:
-    """Raise ValueError if a speculative method is no name, or is so like a known one that it must be a typo."""
+    """Raise ValueError if a speculative method is no name, or is so like a known one that it must be a typo.
+
+    A known method with a number after it, as in `eagle3`, and any `*_mtp` are always accepted.
+    """
     if not re.fullmatch(r"[\w.-]+", name, re.ASCII):
         raise ValueError(f"{name!r} is not the name of a method")
     methods = facts.ever(Sort.SPECULATIVE_METHOD)

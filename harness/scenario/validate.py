@@ -35,10 +35,11 @@ def normalised(scenario: Scenario) -> Scenario:
     _check_size(scenario)
     scenario = scenario.model_copy(update={"variants": _read_variants(scenario)})
     scenario = scenario.model_copy(update=_read_axes(scenario))
-    for chosen, settings in scenario.variants.items():
+    for variant_name, settings in scenario.variants.items():
+        # A variant that sets `image` also changes `vllm` and `venv`, which it replaces.
         touched = {each for name in settings for each in (name, *DISPLACES.get(name, ()))}
-        if twice := touched & {*scenario.ladder, *scenario.matrix}:
-            raise MistakeError(f"{min(twice)} is varied twice; keep one", "matrix", axes.VARIANT, chosen)
+        if varied_twice := touched & {*scenario.ladder, *scenario.matrix}:
+            raise MistakeError(f"{min(varied_twice)} is varied twice; keep one", "matrix", axes.VARIANT, variant_name)
     _check_combinations(scenario)
     _check_scan(scenario)
     _check_effect(scenario)
@@ -48,33 +49,40 @@ def normalised(scenario: Scenario) -> Scenario:
 
 
 def _read_axes(scenario: Scenario) -> dict[str, dict[str, list[Any]]]:
-    """Return the blocks `ladder` and `matrix` with standard names and parsed values. Refuse to vary a thing twice."""
+    """Return the blocks `ladder` and `matrix`, by those names, with standard setting names and parsed values.
+
+    Raise MistakeError if a setting is varied twice, or if two are varied that both choose the vLLM.
+    """
     blocks: dict[str, dict[str, list[Any]]] = {"ladder": {}, "matrix": {}}
     varied: list[str] = []
-    for block, found in blocks.items():
-        for typed, values in getattr(scenario, block).items():
-            name = _read_name(typed, block, typed)
+    for block, parsed in blocks.items():
+        for written_name, values in getattr(scenario, block).items():
+            name = _read_name(written_name, block, written_name)
             if name in varied:
-                raise MistakeError(f"{name} is varied twice; keep one", block, typed)
+                raise MistakeError(f"{name} is varied twice; keep one", block, written_name)
             if rivals := [other for other in varied if other in DISPLACES.get(name, ())]:
-                raise MistakeError(f"{name} and {rivals[0]} both say which vLLM; vary one", block, typed)
-            found[name] = _read_values(scenario, block, typed, values)
+                raise MistakeError(f"{name} and {rivals[0]} both say which vLLM; vary one", block, written_name)
+            parsed[name] = _read_values(scenario, block, written_name, values)
             varied.append(name)
     return blocks
 
 
 def _check_size(scenario: Scenario) -> None:
-    """Refuse a scenario that would take long to expand, before any of it is."""
+    """Raise MistakeError if the matrix and the ladder have too many combinations, or those need too much memory.
+
+    A point is one combination of the matrix at one value (rung) of the ladder. Each point holds a copy of all the
+    settings, so their size is estimated before any point is built.
+    """
     variants, rungs = (math.prod(map(len, block.values())) for block in (scenario.matrix, scenario.ladder))
     if variants > MAX_VARIANTS:
         raise MistakeError(f"the matrix has {variants:,} combinations; the limit is {MAX_VARIANTS}", "matrix")
     if rungs > MAX_RUNGS:
-        return  # refused with its axis
+        return  # _read_values refuses this, and names the axis
     if (points := variants * rungs) > MAX_POINTS:
         raise MistakeError(f"{variants} combinations by {rungs:,} rungs is over the limit of {MAX_POINTS:,}", "matrix")
-    shared = _size(scenario.model_dump(exclude={"ladder", "matrix"}, exclude_defaults=True))
-    varied = sum(max(map(_size, values), default=0) for values in (scenario.ladder | scenario.matrix).values())
-    if (points + len(scenario.expect)) * (shared + varied) > MAX_EXPANDED:
+    shared_bytes = _size(scenario.model_dump(exclude={"ladder", "matrix"}, exclude_defaults=True))
+    varied_bytes = sum(max(map(_size, values), default=0) for values in (scenario.ladder | scenario.matrix).values())
+    if (points + len(scenario.expect)) * (shared_bytes + varied_bytes) > MAX_EXPANDED:
         cause = (
             f"its {points:,} points would hold over {MAX_EXPANDED >> 20} MiB of settings; vary less, or use a replay"
         )
@@ -89,20 +97,23 @@ def _size(data: Any) -> int:
 
 
 def _read_variants(scenario: Scenario) -> dict[str, dict[str, Any]]:
-    """Return the settings of each named variant, with standard names and parsed values."""
+    """Return the settings of each named variant, with standard names and parsed values.
+
+    A value is parsed by setting it on the scenario and reading it back. Raise MistakeError if that fails.
+    """
     if axes.VARIANT in scenario.ladder:
         raise MistakeError("named variants go under matrix", "ladder", axes.VARIANT)
-    found = {}
-    for chosen, given in scenario.variants.items():
-        at = ("matrix", axes.VARIANT, chosen)
-        settings = {_read_name(typed, *at, typed): value for typed, value in given.items()}
+    parsed = {}
+    for variant_name, written_settings in scenario.variants.items():
+        location = ("matrix", axes.VARIANT, variant_name)
+        settings = {_read_name(typed, *location, typed): value for typed, value in written_settings.items()}
         try:
             point = axes.point_at(scenario, settings)
         except (ValueError, KeyError, TypeError) as error:
-            said = first_cause(error) if isinstance(error, ValidationError) else f"cannot set this: {error}"
-            raise MistakeError(said, *at) from None
-        found[chosen] = {name: axes.lookup(point, name) for name in settings}
-    return found
+            cause = first_cause(error) if isinstance(error, ValidationError) else f"cannot set this: {error}"
+            raise MistakeError(cause, *location) from None
+        parsed[variant_name] = {name: axes.lookup(point, name) for name in settings}
+    return parsed
 
 
 def _read_name(typed: str, *location: str | int) -> str:
@@ -112,7 +123,10 @@ def _read_name(typed: str, *location: str | int) -> str:
 
 
 def _read_value(scenario: Scenario, name: str, value: Any, *location: str | int) -> Any:
-    """Parse a value as its setting does, so that 8k means the same in a ladder as anywhere else."""
+    """Return a value of the setting `name`, parsed as that setting does, so that 8k means the same everywhere.
+
+    For the axis `variant`, the value must be a variant's name. Raise MistakeError at `location` for a wrong value.
+    """
     if name == axes.VARIANT:
         if str(value) not in scenario.variants:
             raise MistakeError(unknown("variant", str(value), scenario.variants), *location)
@@ -122,32 +136,40 @@ def _read_value(scenario: Scenario, name: str, value: Any, *location: str | int)
 
 
 def _read_values(scenario: Scenario, block: str, typed: str, values: list[Any]) -> list[Any]:
-    """Return the parsed values of one axis, without duplicates. Sort a ladder of numbers, and put `max` last."""
+    """Return the parsed values of one axis, without duplicates. Raise MistakeError if one is wrong.
+
+    `block` is "ladder" or "matrix", and `typed` is the setting's name as it was written. A ladder of numbers is sorted,
+    with any `max-N` and `max` after them in rising order.
+    """
     name = axes.short_name(typed)
     if not 0 < len(values) <= MAX_RUNGS:
         raise MistakeError(f"needs between 1 and {MAX_RUNGS:,} values", block, typed)
     if (block, name) == ("ladder", versions.AXIS):
         with mistake_at(block, typed):
             return list(versions.parse_ladder(values))
-    tidy: list[Any] = []
-    below: set[int] = set()  # the N of each max-N
-    for index, given in enumerate(values):
+    parsed: list[Any] = []
+    offsets_from_max: set[int] = set()  # the N of each max-N
+    for index, written in enumerate(values):
         with mistake_at(block, typed, index):
-            if block == "ladder" and axes.is_relative_rung(name, given):
-                below.add(lengths.below_longest(given) or 0)
+            if block == "ladder" and axes.is_relative_rung(name, written):
+                offsets_from_max.add(lengths.below_longest(written) or 0)
                 continue
-        if (value := _read_value(scenario, name, given, block, typed, index)) not in tidy:
-            tidy.append(value)
-    is_numbers = all(type(value) in (int, float) for value in tidy)
-    if below and (scenario.request.is_literal or not is_numbers):
+        if (value := _read_value(scenario, name, written, block, typed, index)) not in parsed:
+            parsed.append(value)
+    is_numbers = all(type(value) in (int, float) for value in parsed)
+    if offsets_from_max and (scenario.request.is_literal or not is_numbers):
         raise MistakeError("the rung `max` needs a generated prompt, and numbers beside it", block, typed)
     if block == "ladder" and is_numbers:
-        tidy.sort()
-    return [*tidy, *map(lengths.relative, sorted(below, reverse=True))]
+        parsed.sort()
+    return [*parsed, *map(lengths.relative, sorted(offsets_from_max, reverse=True))]
 
 
 def _check_combinations(scenario: Scenario) -> None:
-    """Check that each variant is valid at the first rung, and that varied speculative keys have an effect."""
+    """Raise MistakeError if a combination of the matrix is not valid at the ladder's first value.
+
+    Also refuse to vary a key inside `speculative` where that has no effect: there is no speculative config apart from
+    that key, or num_speculative_tokens (K) is fixed at 0.
+    """
     first_rung = axes.fixed_rungs(scenario)[0]
     for variant in axes.variants(scenario):
         settings = variant | first_rung
@@ -157,7 +179,8 @@ def _check_combinations(scenario: Scenario) -> None:
             raise MistakeError(f"with {settings}: {first_cause(error)}", "matrix") from None
         for block in ("ladder", "matrix"):
             for name in getattr(scenario, block):
-                if axes.path_of(name)[:2] != ("server", "speculative") or name == "speculative":
+                is_inside_speculative = axes.path_of(name)[:2] == ("server", "speculative") and name != "speculative"
+                if not is_inside_speculative:
                     continue
                 others = {key: value for key, value in settings.items() if key != name}
                 draft = axes.point_at(scenario, others).server.speculative
@@ -168,15 +191,18 @@ def _check_combinations(scenario: Scenario) -> None:
 
 
 def _check_effect(scenario: Scenario) -> None:
-    """Refuse an axis that changes nothing that is sent, since it would pass without testing anything."""
+    """Refuse to vary a request or workload setting that changes nothing that is sent, as it would test nothing.
+
+    It compares what is sent at the setting's first and last value. `idle`, `steps` and `mix` are never refused.
+    """
     for name, rungs in (scenario.ladder | scenario.matrix).items():
         path = axes.path_of(name)
         values = [rung for rung in rungs if not axes.is_relative_rung(name, rung)]
         if path[0] not in {"request", "workload"} or len(values) < 2:
             continue
         ends = (axes.point_at(scenario, {name: value}) for value in (values[0], values[-1]))
-        sent = [[effective(*leaf) for leaf in leaves(end.request, end.workload)] for end in ends]
-        if sent[0] == sent[1] and path[-1] not in {"idle", "steps", "mix"}:
+        first_sent, last_sent = ([effective(*leaf) for leaf in leaves(end.request, end.workload)] for end in ends)
+        if first_sent == last_sent and path[-1] not in {"idle", "steps", "mix"}:
             block = "ladder" if name in scenario.ladder else "matrix"
             raise MistakeError(f"{name} changes nothing in what this workload sends", block, name)
 
@@ -189,7 +215,7 @@ def _check_draft(scenario: Scenario) -> None:
 
 
 def _check_scan(scenario: Scenario) -> None:
-    """Check that a scan has a ladder with known ends, and not too many values."""
+    """If `scan` is on, which tries every value, require a ladder that ends in a number and is not too wide."""
     if not scenario.scan:
         return
     if scenario.axis is None:
@@ -205,31 +231,35 @@ def _check_scan(scenario: Scenario) -> None:
 
 
 def _read_expectation(scenario: Scenario, item: Expectation, index: int) -> Expectation:
-    """Return one expectation with parsed values, after checking it against the ladder and the matrix."""
+    """Return the item of `expect` at this index, with its variant and its values parsed as their settings do.
+
+    Raise MistakeError if it expects nothing, names a variant that the matrix lacks, or names values without a ladder.
+    """
     at: tuple[str | int, ...] = ("expect", index)
     if not item.model_fields_set - {"variant"}:
         raise MistakeError("expects nothing; give at least a conclusion", *at)
     variant = {}
-    for typed, given in item.variant.items():
+    for typed, written in item.variant.items():
         name = _read_name(typed, *at, "variant", typed)
-        variant[name] = _read_value(scenario, name, given, *at, "variant", typed)
+        variant[name] = _read_value(scenario, name, written, *at, "variant", typed)
         if variant[name] not in scenario.matrix.get(name, ()):
-            raise MistakeError(f"the matrix has no {name} of {given}", *at, "variant", typed)
+            raise MistakeError(f"the matrix has no {name} of {written}", *at, "variant", typed)
 
     update: dict[str, Any] = {"variant": variant} if variant else {}
     for field in ("passes_at", "fails_at", "always_fails_from"):
-        given = getattr(item, field)
-        if given is None:
+        written = getattr(item, field)
+        if written is None:
             continue
         if scenario.axis is None:
             raise MistakeError(f"{field} needs a ladder", *at, field)
-        read = _read_range if isinstance(given, Range) else _read_value
-        update[field] = read(scenario, scenario.axis, given, *at, field)
+        read = _read_range if isinstance(written, Range) else _read_value
+        update[field] = read(scenario, scenario.axis, written, *at, field)
     return item.model_copy(update=update)
 
 
 def _read_range(scenario: Scenario, name: str, given: Range, *location: str | int) -> Range:
     """Parse both ends of an expected range as values of the setting `name`. Raise MistakeError if it is no range."""
+    # An end that is None or 0 needs no parsing, and is kept as it is.
     ends = {end: _read_value(scenario, name, value, *location) for end, value in given if value}
     if not all(type(end) in (int, float) for end in ends.values()):
         raise MistakeError("a range needs an axis of numbers", *location)

@@ -84,7 +84,10 @@ def dig(data: Any, *keys: str) -> Any:
 
 
 def from_json(value: Any) -> Any:
-    """Parse a string that holds a JSON object or array. Return any other value unchanged."""
+    """Parse a string that starts like a JSON object, or like an array of strings or objects.
+
+    Return any other value unchanged. Raise ValueError if a string starts so and is not valid JSON.
+    """
     if not (isinstance(value, str) and re.match(r'\s*(\{\s*["\'}]|\[\s*["{])', value)):
         return value
     try:
@@ -98,18 +101,22 @@ def from_json(value: Any) -> Any:
 
 
 def tidy_option(name: str, value: Any) -> Any:
-    """Read the value of a flag or config key as JSON, or as a switch or a count if its name suggests that."""
+    """Return the value of a vLLM flag or config key, parsed by a guess from its `name`.
+
+    JSON text is parsed, and a mapping is handled key by key. Text such as `on` becomes a boolean if the name starts
+    like a switch's. Text such as `8k` becomes a number if the name ends like a count's. All else stays as it is.
+    """
     value = from_json(value)
     if isinstance(value, dict):
         return {key: tidy_option(str(key), item) for key, item in value.items()}
     if not isinstance(value, str):
         return value
     words = re.split(r"[-_.]", name.lower())
-    switch = words[0] in {"enable", "disable", "enforce", "trust", "use", "skip", "no", "async"}
-    if switch and value.lower() in _SWITCHES:
+    is_named_like_switch = words[0] in {"enable", "disable", "enforce", "trust", "use", "skip", "no", "async"}
+    if is_named_like_switch and value.lower() in _SWITCHES:
         return parse_switch(value)
-    counted = words[-1] in {"len", "length", "tokens", "size", "bytes", "seqs", "embeddings", "max", "min"}
-    return parse_count(value) if counted and _COUNT.fullmatch(value) else value
+    is_named_like_count = words[-1] in {"len", "length", "tokens", "size", "bytes", "seqs", "embeddings", "max", "min"}
+    return parse_count(value) if is_named_like_count and _COUNT.fullmatch(value) else value
 
 
 def shown(value: Any) -> str:

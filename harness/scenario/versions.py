@@ -14,17 +14,22 @@ NIGHTLY = "nightly"
 _RELEASE = re.compile(r"\d{1,3}(?:\.\d{1,3}){2,3}(?:rc\d{1,2})?(?:\.post\d)?")
 _COMMIT = re.compile(r"[0-9a-f]{7,40}")
 # A nightly image's tag names its commit, and so does the version that such a build reports.
-_NAMES_COMMIT = re.compile(rf"nightly-({_COMMIT.pattern})|\d[\w.]*\+g({_COMMIT.pattern})(?:\.(?:cu\d+|cpu))?")
+_NAMES_COMMIT = re.compile(
+    rf"nightly-(?P<in_tag>{_COMMIT.pattern})|\d[\w.]*\+g(?P<in_version>{_COMMIT.pattern})(?:\.(?:cu\d+|cpu))?"
+)
 _RANGE = re.compile(r"(\w[\w./+~^-]*?)\s*\.{2,3}\s*(\w[\w./+~^-]*)")
 
 
 def parse(value: Any) -> str | None:
-    """Return the standard spelling of a release, of `nightly` or of a commit. Raise ValueError for anything else."""
+    """Return the standard spelling of a release, of `nightly` or of a commit. Raise ValueError for anything else.
+
+    A nightly image's tag, or a version such as 0.1.dev1+g1234abc, gives the commit that it names.
+    """
     if value is None:
         return None
     text = re.sub(r"^v(?=\d)", "", str(as_text(value)).strip().lower())
     if match := _NAMES_COMMIT.fullmatch(text):
-        return match[1] or match[2]
+        return match["in_tag"] or match["in_version"]
     if text == NIGHTLY or is_release(text) or is_commit(text):
         return text
     if re.fullmatch(r"\d+\.\d+", text):
@@ -47,7 +52,10 @@ def is_range(value: Any) -> bool:
 
 
 def parse_ladder(values: Sequence[Any]) -> list[str]:
-    """Return the rungs of a ladder over `vllm`, with releases in order. Raise ValueError if one is not valid."""
+    """Return the values of a ladder over `vllm` in standard spelling, without duplicates. Raises ValueError.
+
+    Releases are sorted. A ladder with a commit keeps its order, and a range `GOOD..BAD` stays one value.
+    """
     if any(map(is_range, values)):
         if len(values) > 1:
             raise ValueError("GOOD..BAD stands alone, with no other value beside it")

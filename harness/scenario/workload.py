@@ -31,7 +31,7 @@ DEFAULT_PROMPT_TOKENS = 100
 MAX_CONCURRENCY = 16_384
 
 # These request fields decide where a reply ends. Ignoring that end would change the meaning of the request.
-_END_THE_OUTPUT = ("response_format", "structured_outputs", "tools", "stop", "guided_")
+_FIELDS_THAT_END_A_REPLY = ("response_format", "structured_outputs", "tools", "stop", "guided_")
 # These fields of a body have a key of their own.
 _OWN_FIELDS = {name: name for name in ("prompt", "messages", "max_tokens", "stream", "ignore_eos")}
 _OWN_FIELDS["max_completion_tokens"] = "max_tokens"
@@ -57,8 +57,12 @@ def _int_if_whole(number: float) -> float:
 
 
 def _read_prompt(value: Any) -> Any:
+    """Return a literal prompt as text or as token ids, or None for no prompt. Refuse an empty one, or another type."""
+    if value is None:
+        return None
+    value = as_text(value)
     is_ids = isinstance(value, list) and all(type(item) is int for item in value)
-    if value is not None and not ((is_ids and value) or (isinstance(value := as_text(value), str) and value)):
+    if not value or not (is_ids or isinstance(value, str)):
         raise ValueError("expected some text, or a list of token ids")
     return value
 
@@ -116,7 +120,9 @@ class Request(Section):
         if key in Workload.model_fields or key in Checks.model_fields:
             return f"{key} goes under {'workload' if key in Workload.model_fields else 'checks'}"
         advice = super().unknown_key(key)
-        return advice if "?" in advice else f"unknown key {key!r}; any other field of the request goes under extra_body"
+        if "?" in advice:  # it suggests a similar key
+            return advice
+        return f"unknown key {key!r}; any other field of the request goes under extra_body"
 
     @model_validator(mode="after")
     def _check_messages(self) -> Self:
@@ -129,7 +135,8 @@ class Request(Section):
         for index, message in enumerate(self.messages or ()):
             if "role" not in message:
                 raise MistakeError("a message needs a role", "messages", index)
-        if self.goes_to.generates and self.goes_to.takes != "messages" and (self.messages or self.turns > 1):
+        api = self.goes_to
+        if api.generates and api.takes != "messages" and (self.messages or self.turns > 1):
             raise MistakeError("messages and turns need the chat API", "api")
         if self.messages and self.shared_prefix:
             raise MistakeError("literal messages can only be shared whole, with repeat_prompt", "shared_prefix")
@@ -148,10 +155,12 @@ class Request(Section):
     @model_validator(mode="after")
     def _check_prompt(self) -> Self:
         """Refuse the settings that a literal prompt or a range of lengths would ignore."""
-        others = [key for key in ("messages", "prompt_tokens", "text", "ask", "shared_prefix") if getattr(self, key)]
-        if self.prompt and others:
-            cause = f"a literal prompt is sent as it is, so it takes no {others[0]}"
-            raise MistakeError(f"{cause}; to generate one, remove it or add --set prompt=null", others[0])
+        clashing_keys = [
+            key for key in ("messages", "prompt_tokens", "text", "ask", "shared_prefix") if getattr(self, key)
+        ]
+        if self.prompt and clashing_keys:
+            cause = f"a literal prompt is sent as it is, so it takes no {clashing_keys[0]}"
+            raise MistakeError(f"{cause}; to generate one, remove it or add --set prompt=null", clashing_keys[0])
         if self.prompt and self.goes_to.takes == "messages":
             raise MistakeError(f"the {self.goes_to.name} API takes messages, and no prompt", "prompt")
         if self.repeat_prompt and isinstance(self.prompt_tokens, Lengths):
@@ -160,7 +169,7 @@ class Request(Section):
 
     @model_validator(mode="after")
     def _check_api(self) -> Self:
-        """Refuse the settings that the request's API would ignore."""
+        """Refuse settings for generation on an API that generates nothing, and a prompt inside `extra_body`."""
         api = self.goes_to
         for key in () if api.generates else FOR_GENERATION:
             if getattr(self, key) != Request.model_fields[key].default:
@@ -203,7 +212,7 @@ class Request(Section):
     @property
     def ends_by_itself(self) -> bool:
         """Return True if the reply may end before max_tokens."""
-        return not self.ignore_eos or any(key.startswith(_END_THE_OUTPUT) for key in self.extra_body)
+        return not self.ignore_eos or any(key.startswith(_FIELDS_THAT_END_A_REPLY) for key in self.extra_body)
 
 
 class Workload(Section):
@@ -233,6 +242,10 @@ class Workload(Section):
     @field_validator("steps", "mix")
     @classmethod
     def _read_parts(cls, parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Check each part under `steps` or `mix`, and return the parts as flat mappings of parsed settings.
+
+        A mistake is raised with the number of its part in its location.
+        """
         tidy = []
         for index, part in enumerate(parts):
             try:
@@ -246,6 +259,7 @@ class Workload(Section):
 
     @model_validator(mode="after")
     def _check_conflicts(self) -> Self:
+        """Refuse settings that exclude each other, such as a rate with a concurrency, or `steps` with `replay`."""
         kinds = [key for key in ("steps", "mix", "replay", "script") if getattr(self, key)]
         if len(kinds) > 1:
             raise MistakeError(f"{kinds[0]} and {kinds[1]} do not go together; make one a part of the other", kinds[1])
@@ -269,11 +283,14 @@ class Workload(Section):
 
 
 def _tidy_part(part: dict[str, Any]) -> dict[str, Any]:
-    """Check one part, and return it as a flat mapping. Its keys may be nested under `request` and `workload`."""
+    """Check one part of a workload, and return the settings that it gives, parsed and in one flat mapping.
+
+    Its keys may be written directly, or nested under `request` and `workload`. Raise MistakeError for an unknown one.
+    """
     flat: dict[str, Any] = {}
-    for typed, value in part.items():
-        nested = typed in {"request", "workload"} and isinstance(value, dict)
-        flat |= {key.replace("-", "_"): item for key, item in (value if nested else {typed: value}).items()}
+    for written_key, value in part.items():
+        is_nested = written_key in {"request", "workload"} and isinstance(value, dict)
+        flat |= {key.replace("-", "_"): item for key, item in (value if is_nested else {written_key: value}).items()}
     for key in flat.keys() - Request.model_fields.keys() - Workload.model_fields.keys():
         raise MistakeError(unknown("key", key, [*Request.model_fields, *Workload.model_fields]), key)
     request, workload = (block.model_dump(mode="json", exclude_unset=True) for block in _split_blocks(flat))
@@ -282,39 +299,55 @@ def _tidy_part(part: dict[str, Any]) -> dict[str, Any]:
 
 def _split_blocks(settings: dict[str, Any]) -> tuple[Request, Workload]:
     """Split a flat mapping of settings into a request and a workload."""
-    own = {key: value for key, value in settings.items() if key in Request.model_fields}
-    return Request.model_validate(own), Workload.model_validate({k: v for k, v in settings.items() if k not in own})
+    for_request = {key: value for key, value in settings.items() if key in Request.model_fields}
+    return Request.model_validate(for_request), Workload.model_validate(
+        {k: v for k, v in settings.items() if k not in for_request}
+    )
 
 
 def parts_of(request: Request, workload: Workload) -> Iterator[tuple[Request, Workload]]:
-    """Yield the request and workload of each part under `steps` or `mix`. A part inherits what it does not set."""
-    above = request.model_dump(mode="json") | workload.model_dump(mode="json", exclude=set(_NOT_INHERITED))
+    """Yield the request and workload of each part under `steps` or `mix`. A part inherits what it does not set.
+
+    It does not inherit a setting that one of its own rules out, as `prompt` rules out `prompt_tokens`. Its `extra_body`
+    is merged with the inherited one.
+    """
+    inherited = request.model_dump(mode="json") | workload.model_dump(mode="json", exclude=set(_NOT_INHERITED))
     for part in workload.steps or workload.mix:
-        displaced = {key for given in part for key in _DISPLACES.get(given, ())}
+        displaced = {key for own_key in part for key in _DISPLACES.get(own_key, ())}
         body = {"extra_body": request.extra_body | part.get("extra_body", {})}
-        yield _split_blocks({key: value for key, value in above.items() if key not in displaced} | part | body)
+        yield _split_blocks({key: value for key, value in inherited.items() if key not in displaced} | part | body)
 
 
 def leaves(request: Request, workload: Workload) -> Iterator[tuple[Request, Workload]]:
-    """Yield the innermost parts that send something. A workload without parts yields itself."""
-    given = workload.steps or workload.mix
-    if not given:
+    """Yield the request and workload of each innermost part that sends something, with its inherited settings.
+
+    Parts are listed under `steps` or `mix`, and may have parts themselves. A workload without any yields itself.
+    """
+    parts = workload.steps or workload.mix
+    if not parts:
         yield request, workload
-    for part, blocks in zip(given, parts_of(request, workload), strict=True):
+    for part, request_and_workload in zip(parts, parts_of(request, workload), strict=True):
         if not only_waits(part):
-            yield from leaves(*blocks)
+            yield from leaves(*request_and_workload)
 
 
 def fitted_parts(request: Request, workload: Workload, limit: int) -> dict[str, Any]:
-    """Return the settings that give each `max` and `max-N` a number, on a server that takes `limit` tokens."""
-    found: dict[str, Any] = {}
+    """Return the changed settings that give each prompt length of `max` or `max-N` a number.
+
+    `limit` is the server's max_model_len, so `max` is that less the tokens to generate. The result may have
+    `prompt_tokens`, and `steps` or `mix` with the same done to each part.
+    """
+    changes: dict[str, Any] = {}
     if request.prompt_tokens is not None:
-        found["prompt_tokens"] = fitted(request.prompt_tokens, limit - request.generated)
-    if given := workload.steps or workload.mix:
-        parts = zip(given, parts_of(request, workload), strict=True)
-        inner = [part if only_waits(part) else part | fitted_parts(*blocks, limit) for part, blocks in parts]
-        found["steps" if workload.steps else "mix"] = inner
-    return found
+        changes["prompt_tokens"] = fitted(request.prompt_tokens, limit - request.generated)
+    if written_parts := workload.steps or workload.mix:
+        parts = zip(written_parts, parts_of(request, workload), strict=True)
+        inner = [
+            part if only_waits(part) else part | fitted_parts(*request_and_workload, limit)
+            for part, request_and_workload in parts
+        ]
+        changes["steps" if workload.steps else "mix"] = inner
+    return changes
 
 
 def only_waits(part: dict[str, Any]) -> bool:
@@ -323,19 +356,23 @@ def only_waits(part: dict[str, Any]) -> bool:
 
 
 def effective(request: Request, workload: Workload) -> dict[str, Any]:
-    """Return those settings of an innermost part that affect what it sends."""
+    """Return those settings of a request and a workload without parts that affect what is sent.
+
+    A replay uses none of the request's settings, and a script only the two lengths. Others have no effect in some
+    cases, as `turn_tokens` has none with a single turn.
+    """
     if workload.replay:
-        used = []
+        request_keys = []
     elif workload.script:
-        used = ["prompt_tokens", "max_tokens"]
+        request_keys = ["prompt_tokens", "max_tokens"]
     else:
-        used = list(Request.model_fields)
-    settings = dict(workload) | {key: getattr(request, key) for key in used}
-    unused = {
+        request_keys = list(Request.model_fields)
+    settings = dict(workload) | {key: getattr(request, key) for key in request_keys}
+    has_no_effect = {
         "requests": workload.duration and not workload.script,
         "rate": workload.requests == 1 and not (workload.duration or workload.replay or workload.script),
         "turn_tokens": request.turns == 1,
         "prefixes": not (request.shared_prefix or request.repeat_prompt),
         **dict.fromkeys(FOR_GENERATION, not request.goes_to.generates),
     }
-    return {key: value for key, value in settings.items() if not unused.get(key)}
+    return {key: value for key, value in settings.items() if not has_no_effect.get(key)}

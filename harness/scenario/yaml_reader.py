@@ -27,7 +27,7 @@ Location = tuple[str | int, ...]
 _VARIABLE = re.compile(r"\$\$(?=\{)|\$\{([A-Za-z_]\w*)(?:(:?-)([^{}]*))?\}|\$\{[^}]*\}?")
 _FLOAT = re.compile(r"[+-]?(?:(?:0|[1-9]\d{0,30})?\.\d+|\d\.?\d*[eE][+-]?\d{1,2})")
 # Under these keys a number with a dot is text: the revision 1.10 is not 1.1.
-_TEXT_KEY = re.compile(
+_KEY_THAT_HOLDS_TEXT = re.compile(
     r"(?:^|[-_.])(?:revision|version|name|tags|variant|model|tokenizer|image|venv|vllm|patch|key|token|issue|description"
     r"|command|entrypoint|script|replay|text|prompt|ask|content|stop)$"
 )
@@ -48,11 +48,14 @@ class Document:
     bases: list[Path] = field(default_factory=list)  # the files that it extends
 
     def place(self, location: Location) -> str:
-        """Return the place of a location, or else of the nearest location that encloses it."""
-        folded = _normalised(location)
-        while folded and folded not in self.places:
-            folded = folded[:-1]
-        return self.places.get(folded, self.name)
+        """Return where a setting was written, as `file:line` or `--set NAME`. `location` is its path of keys.
+
+        If that is not recorded, return the place of the nearest block around it, or else the document's name.
+        """
+        keys = _normalised(location)
+        while keys and keys not in self.places:
+            keys = keys[:-1]
+        return self.places.get(keys, self.name)
 
     def mark(self, location: Location, place: str) -> None:
         """Record the place that a location came from."""
@@ -60,9 +63,9 @@ class Document:
 
     def remark(self, location: Location, place: str) -> None:
         """Record a new place for a location and for everything under it."""
-        folded = _normalised(location)
-        self.places = {at: old for at, old in self.places.items() if at[: len(folded)] != folded}
-        self.places[folded] = place
+        keys = _normalised(location)
+        self.places = {at: old for at, old in self.places.items() if at[: len(keys)] != keys}
+        self.places[keys] = place
 
 
 def _normalised(location: Location) -> Location:
@@ -104,7 +107,11 @@ def parse_document(text: str, name: str, variables: Mapping[str, str], at: Locat
 
 
 def _clean_paste(text: str) -> str:
-    """Remove what copying from an issue adds: code fences, and no-break spaces in the layout."""
+    """Remove what copying YAML from an issue adds: code fences, and no-break spaces in the layout.
+
+    No-break spaces become ordinary ones in indentation, and after a colon or a comma. Inside quoted text or a block of
+    text, the original characters are put back.
+    """
     text = re.sub(r"(?m)^```[\w-]*$", "", text)
     if "\xa0" not in text:
         return text
@@ -122,11 +129,11 @@ def _syntax_message(error: YAMLError, text: str, name: str) -> str:
     if not isinstance(error, MarkedYAMLError) or error.problem_mark is None:
         line = text.count("\n", 0, getattr(error, "position", 0)) + 1
         return f"{name}:{line}: {str(error).splitlines()[0]}"
-    number = error.problem_mark.line
-    source = [*text.split("\n"), ""][number]
-    if "\t" in source:
+    number = error.problem_mark.line  # counted from 0
+    source_line = [*text.split("\n"), ""][number]  # the error may lie just past the last line
+    if "\t" in source_line:
         cause = "YAML does not allow a tab here; use spaces"
-    elif "${" in source and "flow" in str(error.context):
+    elif "${" in source_line and "flow" in str(error.context):
         cause = 'inside [...] or {...}, a variable needs quotes: "${NAME}"'
     elif "single document" in str(error.context):
         cause = "a second document starts here; a file holds one scenario"
@@ -162,7 +169,10 @@ class _Reader:
             self.refuse(at, f"a scenario may hold at most {MAX_VALUES:,} values, with aliases expanded")
 
     def check_size(self, text: str) -> None:
-        """Check the limits on the parser's events, before a huge structure can be built in memory."""
+        """Refuse YAML text that is nested too deeply or has too many values, before it is built in memory.
+
+        It counts the parser's events, which come one at a time.
+        """
         depth = 0
         for count, event in enumerate(YAML(typ="safe", pure=True).parse(text)):
             if isinstance(event, CollectionStartEvent):
@@ -172,7 +182,10 @@ class _Reader:
             self.check_limits(event, depth, count)
 
     def convert(self, node: Node, location: Location, depth: int = 0) -> Any:
-        """Convert any node into plain data."""
+        """Return a YAML node as plain data: a dict, a list or a scalar. Refuse an unusual tag, or too much data.
+
+        `location` is the path of keys that leads to the node, and `depth` is how deeply it is nested.
+        """
         self.values += 1
         self.check_limits(node, depth, self.values)
         if not re.search(r":(str|int|float|bool|null|map|seq|timestamp|value|merge)$", str(node.tag)):
@@ -184,7 +197,10 @@ class _Reader:
         return self.scalar(node, location)
 
     def sequence(self, node: SequenceNode, location: Location, depth: int) -> list[Any]:
-        """Convert a list. Inside brackets, join numbers that have thousands separators."""
+        """Return a YAML list as a Python list, and record the line of each item under `location`, its path of keys.
+
+        In a list in brackets, a number such as 8,000 is joined again, which YAML has split at its comma.
+        """
         try:
             items = _join_thousands(node.value) if node.flow_style else node.value
         except ValueError as error:
@@ -194,7 +210,11 @@ class _Reader:
         return [self.convert(item, (*location, index), depth) for index, item in enumerate(items)]
 
     def mapping(self, node: MappingNode, location: Location, depth: int) -> dict[str, Any]:
-        """Convert a mapping. Apply `<<` merges, and refuse duplicate keys."""
+        """Return a YAML mapping as a dict, and record the line of each key under `location`, its path of keys.
+
+        Keys that `<<` merges in give way to the mapping's own. A duplicate key is refused, and so is a flag under
+        `args` without a value. In a mapping in braces, a number such as 8,000 is joined again after YAML has split it.
+        """
         pairs = _join_thousands_in_pairs(node.value) if node.flow_style else node.value
 
         merged: dict[str, Any] = {}
@@ -206,13 +226,14 @@ class _Reader:
             if key.value == "<<" and not key.style:
                 merged = self.merge(key, value, location, depth) | merged
                 continue
+            # `a-b` and `a_b` are one key, except in the names of variables and in what is sent as it is written.
             is_exact = location[-1:] == ("env",) or not _SENT_AS_WRITTEN.isdisjoint(location)
-            same = (key.value,) if is_exact else _normalised((key.value,))
-            if same in first_lines:
-                self.refuse(key, f"duplicate key {key.value!r}, first on line {first_lines[same]}; keep one")
+            key_identity = (key.value,) if is_exact else _normalised((key.value,))
+            if key_identity in first_lines:
+                self.refuse(key, f"duplicate key {key.value!r}, first on line {first_lines[key_identity]}; keep one")
             if location[-1:] == ("args",) and value.value == "" and not getattr(value, "style", None):
                 self.refuse(key, f"{key.value!r} has no value; a bare flag is written `{key.value}: true`")
-            first_lines[same] = key.start_mark.line + 1
+            first_lines[key_identity] = key.start_mark.line + 1
             self.document.mark((*location, key.value), self.place(key))
             own[self.text(key.value, key)] = self.convert(value, (*location, key.value), depth)
         return merged | own
@@ -227,10 +248,13 @@ class _Reader:
         return merged
 
     def scalar(self, node: Any, location: Location) -> Any:
-        """Convert a scalar, with its variables filled in. Quoted text always stays text."""
+        """Return a YAML scalar as text, a number, a boolean or None, with each `${NAME}` filled in.
+
+        `location` is its path of keys. Quoted text stays text, and so does the value of an environment variable.
+        """
         text = self.text(_VARIABLE.sub(lambda match: self.substitute(match, node), node.value), node)
         key = next((part for part in reversed(location) if isinstance(part, str)), "")
-        if node.style:
+        if node.style:  # it is quoted, or a block of text
             return text
         if re.fullmatch(r"[“”\u2018\u2019].*[“”\u2018\u2019]", node.value):
             self.refuse(node, "these are typographic quotes, which YAML keeps as text; use straight ones")
@@ -241,7 +265,10 @@ class _Reader:
         return _typed(text, key)
 
     def text(self, text: str, node: Node) -> str:
-        """Count a key or a value against the limit, and join the two escapes with which JSON writes an emoji."""
+        """Return the text of a key or a value, after counting it against the size limit. Refuse invalid text.
+
+        JSON writes an emoji as two escapes, a surrogate pair. They are joined into one character here.
+        """
         self.characters += len(text)
         if self.characters > MAX_CHARACTERS:
             self.refuse(node, f"a scenario may hold at most {MAX_CHARACTERS:,} characters, with aliases expanded")
@@ -253,7 +280,11 @@ class _Reader:
         return text
 
     def substitute(self, match: re.Match[str], node: Node) -> str:
-        """Return the replacement for one `${NAME}`, `${NAME:-default}` or `$$`."""
+        """Return the text that replaces one `${NAME}`, `${NAME:-default}`, `${NAME-default}` or the `$$` of `$${`.
+
+        As in a shell, `-` gives the default if the variable is not set, and `:-` also if it is empty. Refuse any other
+        form, and a variable that is not set and has no default.
+        """
         name, operator, default = match.groups()
         if match[0] == "$$":
             return "$"
@@ -268,20 +299,27 @@ class _Reader:
 
 
 def _typed(text: str, key: str) -> Any:
-    """Read unquoted text as None, a boolean or a number, or else leave it. `key` is the key that it stands under."""
+    """Return unquoted YAML text as None, a boolean or a number if it reads as one, and otherwise as it is.
+
+    `key` is the key that it stands under. Under one that holds text, such as `revision`, a decimal stays text if
+    reading it as a number would change its spelling.
+    """
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     if re.fullmatch(r"[+-]?(0|[1-9]\d{0,30})", text):
         return int(text)
-    # 131.072 may be a count with a European separator, so the field that gets it decides.
+    # 8.000 stays text: it may be a count with a European separator, and would otherwise be read as 8.
     if _FLOAT.fullmatch(text) and not re.fullmatch(r"[1-9]\d{0,2}\.000", text):
         would_change = repr(float(text)) != text  # as the revision 1.10 would become 1.1
-        return text if would_change and _TEXT_KEY.search(key) else float(text)
+        return text if would_change and _KEY_THAT_HOLDS_TEXT.search(key) else float(text)
     return text
 
 
 def _continues_number(before: Node, after: Node) -> bool:
-    """Return True if `after` could be the next three digits of the number in `before`."""
+    """Return True if two YAML nodes may be one number that was split at a thousands separator, as in 8,000.
+
+    Both must be unquoted digits, `after` must have exactly three, and only one character may lie between them.
+    """
     return (
         all(isinstance(node, ScalarNode) and not node.style for node in (before, after))
         and bool(re.fullmatch(r"\d{1,3}(,\d{3})*", before.value) and re.fullmatch(r"\d{3}", after.value))
@@ -289,30 +327,35 @@ def _continues_number(before: Node, after: Node) -> bool:
     )
 
 
-def _joined(run: Sequence[Node]) -> ScalarNode:
+def _joined_digits(run: Sequence[Node]) -> ScalarNode:
     """Join several groups of digits into one node."""
     return ScalarNode(run[0].tag, ",".join(node.value for node in run), run[0].start_mark, run[-1].end_mark)
 
 
 def _join_thousands_in_pairs(pairs: Sequence[tuple[Node, Node]]) -> list[tuple[Node, Node]]:
-    """Mend the numbers in a mapping such as `{a: 8,000}`, where YAML reads `000` as a key without a value."""
+    """Return the (key, value) nodes of a mapping in braces, with numbers that YAML has split joined again.
+
+    YAML reads `{a: 8,000}` as `a: 8`, followed by a key `000` without a value.
+    """
     mended: list[tuple[Node, Node]] = []
     for key, value in pairs:
-        if mended and value.value == "" and _continues_number(mended[-1][1], key):
-            earlier_key, digits = mended[-1]
-            mended[-1] = (earlier_key, _joined([digits, key]))
-        else:
-            mended.append((key, value))
+        if mended and value.value == "":
+            earlier_key, earlier_value = mended[-1]
+            if _continues_number(earlier_value, key):
+                mended[-1] = (earlier_key, _joined_digits([earlier_value, key]))
+                continue
+        mended.append((key, value))
     return mended
 
 
 def _join_thousands(items: Sequence[Node]) -> Sequence[Node]:
     """Join the list items that are one number with thousands separators. Raise ValueError if that is ambiguous.
 
-    YAML reads `[8,000, 131,072]` as four numbers, but the nodes still show which commas had no space after them.
-    Only a group with a leading zero proves that they are separators.
+    YAML reads `[8,000, 131,072]` as four numbers, but the nodes still show which commas had no space after them. Only a
+    group with a leading zero proves that they are separators, and only if no number becomes too large to be a length.
+    Without such a group the list stays as it is, unless it looks as if it had separators.
     """
-    runs: list[list[Node]] = []
+    runs: list[list[Node]] = []  # each has the items that may be one number
     for item in items:
         if runs and _continues_number(runs[-1][-1], item):
             runs[-1].append(item)
@@ -321,13 +364,14 @@ def _join_thousands(items: Sequence[Node]) -> Sequence[Node]:
     if len(runs) == len(items):
         return items
 
-    together = [_joined(run) if len(run) > 1 else run[0] for run in runs]
-    if any(node.value.startswith("0") for run in runs for node in run[1:]):
+    together = [_joined_digits(run) if len(run) > 1 else run[0] for run in runs]
+    has_leading_zero = any(node.value.startswith("0") for run in runs for node in run[1:])
+    if has_leading_zero:
         if max(_numbers(together)) < _LARGEST_JOINED:
             return together
     elif not _may_have_thousands(items):
         return items
-    example = next(_joined(run).value for run in runs if len(run) > 1)
+    example = next(_joined_digits(run).value for run in runs if len(run) > 1)
     raise ValueError(
         f"{example} could be one number or several; drop the thousands separators, "
         "and put a space after each comma between values"
@@ -341,8 +385,14 @@ def _numbers(nodes: Sequence[Node]) -> list[int]:
 
 
 def _may_have_thousands(items: Sequence[Node]) -> bool:
-    """Return True if a list has spaces after only some commas, or two items that read as a length, such as 32,768."""
-    if any(b.start_mark.index > a.end_mark.index + 1 for a, b in pairwise(items)):
+    """Return True if a list in brackets, some of whose commas have no space after them, may hold split numbers.
+
+    It may if other commas do have a space. It also may if the list is short, and two neighbours together make a
+    multiple of 1024, as 32,768 does.
+    """
+    if any(right.start_mark.index > left.end_mark.index + 1 for left, right in pairwise(items)):
         return True
-    pairs = (int(a.value + b.value) for a, b in pairwise(items) if _continues_number(a, b))
-    return len(items) <= _LONGEST_TYPED_LIST and any(number % 1024 == 0 for number in pairs)
+    joined_numbers = (
+        int(left.value + right.value) for left, right in pairwise(items) if _continues_number(left, right)
+    )
+    return len(items) <= _LONGEST_TYPED_LIST and any(number % 1024 == 0 for number in joined_numbers)
