@@ -26,18 +26,29 @@ class Clearance:
 
 
 def clearance(requests: tuple[int, int], boots: tuple[int, int], *, steady: bool) -> Clearance:
-    """Return what clears a failure. Both pairs are (failures, passes). `steady` says that its kind rarely varies."""
-    passes = streak_needed(*requests)
-    if boots[1]:
-        needed = max(streak_needed(*boots, luck=_LUCKY_BOOTS), _UNSTEADY_BOOTS)
-        return Clearance(min(needed, MOST_BOOTS), passes, needed <= MOST_BOOTS and passes < MOST_PASSES)
+    """Return how many boots, and passes on each, would show that a failure is gone.
+
+    `requests` and `boots` say how it was seen, each as (failures, passes). `steady` says that its kind rarely differs
+    from boot to boot, so one boot is enough unless some boot was seen to pass.
+    """
+    passes_needed = streak_needed(*requests)
+    is_within_limit = passes_needed < MOST_PASSES
+    _, passing_boots = boots
+    if passing_boots:
+        boots_needed = max(streak_needed(*boots, luck=_LUCKY_BOOTS), _UNSTEADY_BOOTS)
+        sufficient = boots_needed <= MOST_BOOTS and is_within_limit
+        return Clearance(boots=min(boots_needed, MOST_BOOTS), passes=passes_needed, sufficient=sufficient)
     if steady:
-        return Clearance(1, passes, passes < MOST_PASSES)
-    return Clearance(_UNSTEADY_BOOTS, ceil(max(passes, _UNSTEADY_PASSES) / _UNSTEADY_BOOTS), passes < MOST_PASSES)
+        return Clearance(boots=1, passes=passes_needed, sufficient=is_within_limit)
+    passes_per_boot = ceil(max(passes_needed, _UNSTEADY_PASSES) / _UNSTEADY_BOOTS)
+    return Clearance(boots=_UNSTEADY_BOOTS, passes=passes_per_boot, sufficient=is_within_limit)
 
 
 def streak_needed(failures: int, passes: int, luck: float = _LUCKY_REQUESTS) -> int:
-    """Return how many passes in a row a failing value would give with a chance of at most `luck`."""
+    """Return the fewest passes in a row that a value which still fails would give with a chance of at most `luck`.
+
+    `failures` and `passes` are what was seen of that value. The result is at most MOST_PASSES.
+    """
     before = _log_likelihood(failures, passes)
     streaks = (n for n in range(1, MOST_PASSES) if exp(_log_likelihood(failures, passes + n) - before) <= luck)
     return next(streaks, MOST_PASSES)
@@ -49,7 +60,11 @@ def rate_missed(passes: int) -> float:
 
 
 def _log_likelihood(failures: int, passes: int) -> float:
-    """Return the log of the chance of one sequence of probes on the failing side, over all rates."""
+    """Return the log of the chance that a failing value gives one sequence with so many failures and passes.
+
+    The failure rate is unknown. It is 1 with the chance _ALWAYS_FAILS, and otherwise even between 0 and 1, over which
+    the likelihood averages to a beta function.
+    """
     if not passes:
         return log(_ALWAYS_FAILS + (1 - _ALWAYS_FAILS) / (failures + 1))
     return log(1 - _ALWAYS_FAILS) + lgamma(failures + 1) + lgamma(passes + 1) - lgamma(failures + passes + 2)

@@ -20,6 +20,7 @@ class Goal:
 def goal_of(problem: Problem) -> Goal:
     """Return the goal that a saved problem describes."""
     last_boundary = [problem.last_boundary] if problem.last_boundary else []
+    # A limit is the first value that exceeds something in a config, so the value before it should pass.
     limits = [Hint(limit - 1, limit) for limit in sorted(problem.limits)]
     return Goal(
         repeats=problem.repeats,

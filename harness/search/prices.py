@@ -12,20 +12,26 @@ _LATER_WAIT = 0.5  # of one server's share of a boot. Tuned with `benchmarks.spa
 
 
 def risk(evidence: Evidence, value: int) -> float:
-    """Return the chance of failing that the next probe, near `value`, should take."""
+    """Return how far from the passing side to the failing side the next probe, near `value`, should go, as a share.
+
+    That is also its chance of failing. It is a half, as in plain bisection, unless a failure costs a boot and a pass
+    does not. Then it is lower, the cheaper a pass is.
+    """
     if not (evidence.axis.prefers_passes() and evidence.fatal):
         return 0.5
     if not evidence.boot_seconds or not evidence.served:
         return _UNPRICED_RISK
-    passing = pass_seconds(evidence, value) + min(probe.seconds for probe in evidence.served)  # and its witness
+    witness_seconds = min(probe.seconds for probe in evidence.served)  # a quick probe checks on the server after a pass
+    seconds_to_pass = pass_seconds(evidence, value) + witness_seconds
     wait = evidence.axis.restart_seconds(evidence.boot_seconds)
-    return best_risk(passing, wait + evidence.probes[evidence.failures[-1].index].seconds)
+    return best_risk(seconds_to_pass, wait + evidence.probes[evidence.failures[-1].index].seconds)
 
 
 def wait_with_spares(boot_seconds: float, ages: Sequence[float], servers: int) -> float | None:
-    """Return what a failure costs in waiting, given how long each spare has been booting. None is a whole boot.
+    """Return the seconds of waiting that a failure costs, or None if there is no spare and it costs a whole boot.
 
-    Beside the wait for the next spare, it uses up a server that a later failure will have to wait for.
+    `ages` are how long each spare has been booting, and `servers` is how many may run at once. Beside the wait for the
+    oldest spare, a failure uses up a server that a later failure will have to wait for.
     """
     if not ages:
         return None
@@ -33,14 +39,21 @@ def wait_with_spares(boot_seconds: float, ages: Sequence[float], servers: int) -
 
 
 def pass_in_boots(evidence: Evidence, value: int, discount: float = 1, floor: float = _LEAST_RISK) -> float:
-    """Return the price of a pass near a value, as a share of a boot."""
+    """Return the time of a pass near a value as a share of a boot's time, times `discount`, and at least `floor`.
+
+    Until a boot and a pass have both been timed, return a fixed guess.
+    """
     if not evidence.boot_seconds or not evidence.served:
         return _UNPRICED_RISK
     return max(discount * pass_seconds(evidence, value) / evidence.boot_seconds, floor)
 
 
 def pass_seconds(evidence: Evidence, value: int) -> float:
-    """Estimate the time of a pass from the nearest one, scaled up if larger values seem to take longer."""
+    """Estimate the seconds of a pass at a value from the nearest value that passed. It is infinite if none has.
+
+    For a larger value, the time is extended along the line from the quickest pass to the nearest, if the nearest has
+    more than twice the quickest's value.
+    """
     passes = evidence.served
     if not passes:
         return inf
@@ -53,9 +66,10 @@ def pass_seconds(evidence: Evidence, value: int) -> float:
 
 
 def best_risk(pass_cost: float, fail_cost: float) -> float:
-    """Return the split that finds an edge in the least expected time.
+    """Return how far from the passing side to split a gap, as a share r, to find an edge in the least expected time.
 
-    It is the one at which both outcomes buy information at the same price: r^pass_cost = (1-r)^fail_cost.
+    At that split both outcomes buy information at the same price: r^pass_cost = (1-r)^fail_cost. It is solved by
+    bisection, and is at most a half.
     """
     low, high = _LEAST_RISK, 0.5
     for _ in range(20):

@@ -12,7 +12,8 @@ def fewest_that_fail(items: Sequence[int], fails: Callable[[Sequence[int]], bool
     needed: list[int] = []
     rest = list(items)  # rest + needed fails
     while rest and not (needed and fails(needed)):
-        low, high = 0, len(rest)
+        low, high = 0, len(rest)  # with `needed`, the first `high` items fail and the first `low` do not
+        # If the last item is needed too, as in a count of requests, one test finds it.
         if needed and len(rest) > 1 and not fails(rest[:-1] + needed):
             low = high - 1
         while high - low > 1:

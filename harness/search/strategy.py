@@ -26,7 +26,10 @@ PHASES: tuple[Phase, ...] = (
 
 
 def decide(problem: Problem, probes: Sequence[ScoredProbe], live: bool) -> NextProbe | Verdict:
-    """Return the next probe, or the verdict. `live` says that the server of the last probe is still up."""
+    """Return the next probe, or the verdict. `live` says that the server of the last probe is still up.
+
+    A witness may come first: a probe of a known good value, which checks that the last pass left the server working.
+    """
     evidence = read_evidence(problem, probes, live)
     # While a pass may still turn out to have killed the server, no phase can build on it.
     if owed := witness.owed(evidence):

@@ -37,7 +37,10 @@ class Verdict:
 
 
 def conclude(evidence: Evidence) -> Verdict:
-    """Return the verdict on the evidence so far."""
+    """Return the verdict on the evidence so far.
+
+    It is SCATTERED if passing and failing values alternate more than once, and no value has done both.
+    """
     if not evidence.failures:
         return _seen_only_once(evidence) or _nothing_failed(evidence)
     answer = best_answer(evidence)
@@ -66,7 +69,11 @@ def cut_short(evidence: Evidence, reason: str) -> Verdict:
 
 
 def _verdict_on(evidence: Evidence, answer: Answer, failures: list[Failed]) -> Verdict:
-    """Return the verdict for an answer. `failures` are those that it accounts for, and any others are strays."""
+    """Return the verdict for an answer, with its confidence and its rates of failure.
+
+    `failures` are those that the answer accounts for, and any others are listed as strays. The failure to show is one
+    at the value that fails most reliably, on a fresh server if possible.
+    """
     always_from = _always_fails_from(evidence, answer) if answer.is_band else None
     value_to_show = always_from or answer.fails_at
     test = prompt_test(evidence, answer)
@@ -88,7 +95,11 @@ def _verdict_on(evidence: Evidence, answer: Answer, failures: list[Failed]) -> V
 
 
 def _conclusion(evidence: Evidence, answer: Answer) -> Conclusion:
-    """An edge that fails every time on the boots that have it is a boundary, whatever strays come beside it."""
+    """Return the name for an answer: a band, flaky, always failing, or a boundary.
+
+    It is flaky if failures come by chance, or if no value is clean but some passed at times. An edge that only some
+    boots have is still a boundary.
+    """
     if answer.is_band:
         return Conclusion.BAND
     if answer.passes_at is None:
@@ -97,7 +108,11 @@ def _conclusion(evidence: Evidence, answer: Answer) -> Conclusion:
 
 
 def _always_fails_from(evidence: Evidence, answer: Answer) -> int | None:
-    """Return the first failing value beyond every pass that is likely to fail again, or else the farthest, if any."""
+    """Return the value from which a band, a range in which the edge moves, fails reliably.
+
+    Of the failing values beyond every pass, it is the first that is likely to fail again, or else the farthest. Return
+    None if no failure lies beyond every pass.
+    """
     direction, posterior = answer.direction, answer.posterior
     last_pass = max(value * direction for value in evidence.values.passing)
     beyond = sorted(
@@ -110,18 +125,21 @@ def _always_fails_from(evidence: Evidence, answer: Answer) -> int | None:
 
 
 def _with_rates(evidence: Evidence, verdict: Verdict, answer: Answer, failures: list[Failed]) -> Verdict:
-    """Add how often the failing side failed, in probes and in boots. Of an exact edge, only its own value counts."""
+    """Return the verdict with how often its failing side failed: out of how many tries, and out of how many boots.
+
+    For an edge that does not vary, only the first failing value counts. Otherwise all of the failing side does.
+    """
     if answer.variation is None and answer.passes_at is not None:
         failures = [failure for failure in failures if failure.value == answer.fails_at]
-        passing = []
+        passed_on_failing_side = []
     else:
-        passing = list(filter(answer.is_on_failing_side, evidence.values.passing))
+        passed_on_failing_side = list(filter(answer.is_on_failing_side, evidence.values.passing))
     failed_boots = evidence.boots_of(failures)
     boots = set(failed_boots)
     # Under chance, a boot that was left before it failed was not spared, and does not count.
     if answer.variation == Variation.BOOT or evidence.per_boot:
-        boots.update(probe.boot for value in passing for probe in evidence.passes_by_value[value])
-    tries = len(failures) + sum(evidence.passes[value] for value in passing)
+        boots.update(probe.boot for value in passed_on_failing_side for probe in evidence.passes_by_value[value])
+    tries = len(failures) + sum(evidence.passes[value] for value in passed_on_failing_side)
     return replace(verdict, failures=len(failures), tries=tries, boots=(len(failed_boots), len(boots)))
 
 
@@ -137,7 +155,11 @@ def _seen_only_once(evidence: Evidence) -> Verdict | None:
 
 
 def _nothing_failed(evidence: Evidence) -> Verdict:
-    """Return `no-failure` if the passes have earned it."""
+    """Return the verdict of a search without failures: `no-failure`, or inconclusive if the passes do not show that.
+
+    They do not if there are none, if the host or the harness kept a value from being tried (`troubled`), or if an
+    earlier run's failure is too rare to rule out.
+    """
     passing, known = evidence.values.passing, evidence.goal.known
     if not passing:
         return Verdict(Conclusion.INCONCLUSIVE, reason="no value of the ladder could be tested", blocked=True)

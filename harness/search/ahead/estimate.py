@@ -20,14 +20,17 @@ class Estimate:
 
 
 def estimate(evidence: Evidence) -> Estimate:
-    """Estimate the boots and probes that are left. Before there is an edge, count only the rest of the ladder."""
+    """Estimate the boots and probes that a search has left, and give the likeliest boundary so far.
+
+    Before a passing and a failing value are both known, and in a scan, only the untried rungs are counted.
+    """
     if not evidence.values.edges or evidence.goal.every_value:
         return _rest_of_ladder(evidence)
     edge = evidence.values.edges[0]
     boots, probes = _to_narrow(evidence, edge)
     boots += _boots_to_confirm(evidence, edge)
     probes += evidence.goal.repeats
-    # Once a value has both passed and failed, the lowest failure may be a stray.
+    # Once a value has both passed and failed, the lowest failure may be an accident, so the model is asked.
     likeliest = best_answer(evidence) if evidence.values.mixed else edge
     if likeliest.passes_at is None:
         return Estimate(boots, probes)
@@ -35,15 +38,23 @@ def estimate(evidence: Evidence) -> Estimate:
 
 
 def _rest_of_ladder(evidence: Evidence) -> Estimate:
-    rungs = sum(map(evidence.values.is_untried, evidence.axis.rungs))
-    probes = rungs * evidence.goal.repeats
+    """Estimate the work of the untried rungs.
+
+    Each is counted as a boot if it needs its own server, or if something has failed. Otherwise one server does for all.
+    """
+    untried_rungs = sum(map(evidence.values.is_untried, evidence.axis.rungs))
+    probes = untried_rungs * evidence.goal.repeats
     if evidence.axis.sets_up_server or evidence.failures:
-        return Estimate(rungs, probes)
+        return Estimate(untried_rungs, probes)
     return Estimate(0 if evidence.live else 1, probes)
 
 
 def _to_narrow(evidence: Evidence, edge: Edge) -> tuple[int, int]:
-    """Return the boots and the probes that it should take to close an edge."""
+    """Return the boots and the probes that it should take to close the gap between a passing and a failing value.
+
+    The probes are the information that is missing, the log of the gap's width, over what one probe gives: the entropy
+    of its chance of failing. Where values share a server, only the probes that fail cost a boot.
+    """
     risk = prices.risk(evidence, edge.passes_at)
     learnt_per_probe = -risk * log(risk) - (1 - risk) * log(1 - risk)
     probes = log(max(edge.width / evidence.axis.tolerance, 1)) / learnt_per_probe

@@ -40,12 +40,18 @@ class Spare(NamedTuple):
 
 
 def ahead(evidence: Evidence, probe: NextProbe, count: int, others: Neighbours) -> list[Spare]:
-    """Return up to `count` servers to have after the one for `probe`, the most wanted first."""
-    weights: defaultdict[tuple[Spare, int], float] = defaultdict(float)  # of each spare's first server, its second...
+    """Return up to `count` spare servers to boot after the one for `probe`, the most wanted first.
+
+    A course is one list of the values that the search may boot next. A server's weight is the sum of the chances of the
+    courses that need it, less the later it comes. A course that ends early is filled up with the first servers of the
+    next search in `others`.
+    """
+    # A value may need several servers, so the key also says how many of the same came before.
+    weights: defaultdict[tuple[Spare, int], float] = defaultdict(float)
     for chance, course in _courses(evidence, probe, count, others.edges):
-        spares = [Spare(value, False) for value in course[:count]]
+        spares = [Spare(value, is_for_next_search=False) for value in course[:count]]
         if others.then and len(spares) < count:
-            spares += _start_of(others.then, count - len(spares), others.edges)
+            spares += _first_servers_of(others.then, count - len(spares), others.edges)
         for place, spare in enumerate(spares):
             weights[spare, spares[:place].count(spare)] += chance * _LATER**place
     ranked = sorted(weights.items(), key=lambda item: item[1], reverse=True)
@@ -53,7 +59,10 @@ def ahead(evidence: Evidence, probe: NextProbe, count: int, others: Neighbours) 
 
 
 def arrange(have: Sequence[_Server], wanted: Sequence[_Server], room: int) -> tuple[list[int], list[_Server]]:
-    """Return which of the spares to stop, by index, and the servers to start. One stays until its room is needed."""
+    """Return the indexes of the spare servers in `have` to stop, and the servers of `wanted` to start.
+
+    At most `room` may exist at once. A spare that is no longer wanted is stopped only if its room is needed.
+    """
     unwanted, missing = list(range(len(have))), []
     for server in wanted[:room]:
         if (kept := next((index for index in unwanted if have[index] == server), None)) is None:
@@ -63,19 +72,27 @@ def arrange(have: Sequence[_Server], wanted: Sequence[_Server], room: int) -> tu
     return unwanted[: max(len(have) + len(missing) - room, 0)], missing
 
 
-def _start_of(problem: Problem, count: int, likely: tuple[int, ...]) -> list[Spare]:
-    """Return the first servers of a search that has not begun."""
+def _first_servers_of(problem: Problem, count: int, earlier_edges: tuple[int, ...]) -> list[Spare]:
+    """Return up to `count` first servers of a search that has not begun, given where earlier searches failed."""
     first = decide(problem, (), live=False)
     assert isinstance(first, NextProbe)
-    later = ahead(read_evidence(problem, (), live=False), first, count - 1, Neighbours(likely))
-    return [Spare(first.value, True), *(Spare(spare.value, True) for spare in later)]
+    later = ahead(read_evidence(problem, (), live=False), first, count - 1, Neighbours(earlier_edges))
+    values = [first.value, *(spare.value for spare in later)]
+    return [Spare(value, is_for_next_search=True) for value in values]
 
 
-def _courses(evidence: Evidence, probe: NextProbe, count: int, likely: Sequence[int]) -> list[tuple[float, list[int]]]:
-    """Return the courses that the search may take after this probe: the chance of each, and the value of each boot."""
+def _courses(
+    evidence: Evidence, probe: NextProbe, count: int, earlier_edges: Sequence[int]
+) -> list[tuple[float, list[int]]]:
+    """Return the courses that the search may take after this probe: the chance of each, and the value of each boot.
+
+    `count` is how many spare servers there is room for. `earlier_edges` are the first failing values of the earlier
+    searches of a matrix. Only bisection over a setting of the server has several courses, one for each place where the
+    edge may lie.
+    """
     axis, values = evidence.axis, evidence.values
     if not axis.sets_up_server:
-        return [(1, [probe.value] * _servers_alike(evidence, probe, count))]
+        return [(1, [probe.value] * _more_servers_needed(evidence, probe, count))]
     if values.mixed:  # the search goes back and forth between the two sides
         answer = best_answer(evidence)
         sides = [side for side in (answer.passes_at, answer.fails_at) if side is not None]
@@ -87,12 +104,16 @@ def _courses(evidence: Evidence, probe: NextProbe, count: int, likely: Sequence[
         if values.edges:
             rungs_left += _to_confirm(evidence, values.edges[0].passes_at, values.edges[0].fails_at, planned=[])
         return [(1, rungs_left)]
-    edges = _supposed_edges(evidence, likely)
-    return [(weight / sum(edges.values()), _boots_for(evidence, probe, edge)) for edge, weight in edges.items()]
+    weights = _supposed_edges(evidence, earlier_edges)
+    return [(weight / sum(weights.values()), _boots_for(evidence, probe, edge)) for edge, weight in weights.items()]
 
 
-def _supposed_edges(evidence: Evidence, likely: Sequence[int]) -> dict[int, float]:
-    """Return first failing values that are spread over the bracket, and those hinted at, each with a weight."""
+def _supposed_edges(evidence: Evidence, earlier_edges: Sequence[int]) -> dict[int, float]:
+    """Return guesses at the first failing value, each with a weight.
+
+    Some are spread evenly between the passing and the failing value, and share a weight of 1. Those that an earlier
+    search or a prediction points to weigh more.
+    """
     values = evidence.values
     if values.edges:
         passes_at, fails_at = values.edges[0].passes_at, values.edges[0].fails_at
@@ -101,15 +122,15 @@ def _supposed_edges(evidence: Evidence, likely: Sequence[int]) -> dict[int, floa
         fails_at = max(min(values.failing, default=evidence.axis.highest), passes_at + 1)
     width, direction = abs(fails_at - passes_at), _direction(evidence)
     spread = {passes_at + direction * ceil(width * part / _EDGES) for part in range(1, _EDGES + 1)}
-    hinted = [*likely, *(hint.at_most for hint in evidence.goal.predictions)]
+    hinted = [*earlier_edges, *(hint.at_most for hint in evidence.goal.predictions)]
     inside = [edge for edge in hinted if passes_at < edge <= fails_at]
     return dict.fromkeys(spread, 1 / len(spread)) | dict.fromkeys(inside, _HINTED)
 
 
 def _boots_for(evidence: Evidence, probe: NextProbe, edge: int) -> list[int]:
-    """Return the value of each boot after this probe's, if `edge` is the first failing value.
+    """Return the value of each boot after this probe's, by simulating a search whose first failing value is `edge`.
 
-    They are the hints and the rungs until one passes and one fails, then the midpoints, and then the two sides again.
+    It tries the hints and the rungs until one passes and one fails, then the midpoints, and then the two sides again.
     """
     axis, values, direction = evidence.axis, evidence.values, _direction(evidence)
     hinted = [end for hint in hints.in_play(evidence) for end in (hint.above, hint.at_most)]
@@ -129,7 +150,10 @@ def _boots_for(evidence: Evidence, probe: NextProbe, edge: int) -> list[int]:
 
 
 def _sides(tried: set[int], edge: int, direction: int) -> tuple[int | None, int | None]:
-    """Return the tried values that are nearest to a supposed edge: the one that would pass, and the one that fails."""
+    """Return the tried values nearest to `edge`, a supposed first failing value: the passing one, and the failing one.
+
+    Either is None if no tried value is on its side. `direction` is 1 if large values fail, and -1 if small ones do.
+    """
     failing = {value for value in tried if (value - edge) * direction >= 0}
     passes_at = min(tried - failing, key=lambda value: abs(value - edge), default=None)
     fails_at = min(failing, key=lambda value: abs(value - edge), default=None)
@@ -137,11 +161,14 @@ def _sides(tried: set[int], edge: int, direction: int) -> tuple[int | None, int 
 
 
 def _to_confirm(evidence: Evidence, passes_at: int, fails_at: int, planned: list[int]) -> list[int]:
-    """Return the value of each boot that the two sides need, beyond those that they have had or that are planned."""
+    """Return the value of each further boot that it takes to confirm a boundary between these two values.
+
+    Boots that a value has had, or that are in the `planned` list of values, are subtracted.
+    """
     to_pass = evidence.boots_to_pass if evidence.failures else _BOOTS_TO_PASS
-    passes = to_pass - evidence.boots_passed(passes_at) - planned.count(passes_at)
-    failures = _BOOTS_TO_FAIL - evidence.fails[fails_at] - planned.count(fails_at)
-    return [passes_at] * passes + [fails_at] * failures
+    passing_boots_left = to_pass - evidence.boots_passed(passes_at) - planned.count(passes_at)
+    failing_boots_left = _BOOTS_TO_FAIL - evidence.fails[fails_at] - planned.count(fails_at)
+    return [passes_at] * passing_boots_left + [fails_at] * failing_boots_left
 
 
 def _direction(evidence: Evidence) -> int:
@@ -149,8 +176,11 @@ def _direction(evidence: Evidence) -> int:
     return evidence.values.edges[0].direction if evidence.values.edges else 1
 
 
-def _servers_alike(evidence: Evidence, probe: NextProbe, most: int) -> int:
-    """Return how many more servers a search is likely to use, where any server will do for any value."""
+def _more_servers_needed(evidence: Evidence, probe: NextProbe, most: int) -> int:
+    """Return how many more servers a search is earlier_edges to use, where any server will do for any value.
+
+    Return `most`, the number that there is room for, where the end of the search cannot be foreseen.
+    """
     if not evidence.values.edges or evidence.values.mixed or evidence.axis.is_always_fresh:
         return most
     edge = evidence.values.edges[0]

@@ -48,7 +48,11 @@ class Axis:
     # Freshness
 
     def boots_to_pass(self, failure: ScoredProbe) -> int:
-        """Return on how many boots a value must pass to be free of this failure, where no boot holds both sides."""
+        """Return on how many boots a value must pass to count as free of this failure.
+
+        This is for axes on which the passing and the failing value cannot be tried on one server. A `certain` failure
+        is a refusal, and a `steady` one rarely differs from boot to boot, as a Python exception does.
+        """
         if failure.certain:
             return 1
         # A device fault may spare whole boots. If it spares 3 in 10, three in a row come under 3 times in 100.
@@ -65,7 +69,11 @@ class Axis:
     # Candidate values
 
     def rungs_to_try(self, values: Values, failure: ScoredProbe | None) -> Sequence[int]:
-        """Return the rungs that still matter, in the order to try them. `failure` is the one that is searched for."""
+        """Return the rungs that still matter, in the order to try them. `failure` is the one that is searched for.
+
+        All matter until some value has only failed, and with the failure that the scenario looks for. Then those above
+        a single rising edge are dropped. Where values both pass and fail, one rung that always fails is enough.
+        """
         always_failing = values.failing - values.passing
         if not (failure and failure.wanted and always_failing):
             return self.rungs
@@ -79,18 +87,20 @@ class Axis:
         return [rung for rung in below_failure if rung > edge.passes_at or self.shares_server]
 
     def around_blocked_end(self, values: Values) -> NextProbe | None:
-        """Return a probe between an end rung that cannot answer and the values that have, or None if none is needed.
+        """Return a probe halfway from the lowest value that passed or failed to the next untestable one below it.
 
-        If the lowest value that answered has failed, a passing one may lie just below it.
+        That is needed only if the lowest value has failed, since a passing one may lie just below. Otherwise return
+        None.
         """
         if not values.failing or min(values.answered) not in values.failing:
             return None
         return halfway(min(values.answered), values.first_blocked_beyond(-1))
 
     def value_between(self, values: Values, passes_at: int, fails_at: int, risk: float = 0.5) -> int | None:
-        """Return the value to try between two, or None if the bracket is closed.
+        """Return the value to try between a passing and a failing one, or None if the gap is closed or has none left.
 
-        It lies the share `risk` of the way from the passing side, or halves the widest gap between blocked values.
+        It lies the share `risk` of the way from the passing side. If blocked values, which cannot be tested, lie
+        between the two, it halves the widest gap that they leave.
         """
         if abs(fails_at - passes_at) <= self.tolerance:
             return None
@@ -115,12 +125,17 @@ class Axis:
         return []
 
     def may_pass_beyond(self, edge: Edge) -> list[int]:
-        """Return the values on the failing side of the only edge that are the likeliest to pass after all."""
+        """Return the values on the failing side of the only edge that are the likeliest to pass after all.
+
+        The highest rung would show that only a window of values fails. The value after the first failing one is added
+        if that failure is exactly on a rung, or if all failures lie whole blocks apart.
+        """
         first = edge.fails_at
         if edge.direction < 0 or first >= self.highest:
             return []
-        # Bisection that only ever passed suggests a window that a rung hit by luck. Failures on a grid, a period.
+        # If every value below a rung passed, the rung may have hit a narrow window by luck.
         on_a_rung = first in self.rungs and first - 1 not in self.rungs
+        # If the failures are all a multiple of some block size apart, they may be periodic.
         grid = gcd(*(value - first for value in edge.failing))
         on_a_grid = grid > 0 and grid % _SMALLEST_BLOCK == 0
         if self.tolerance == 1 and (on_a_rung or on_a_grid):
@@ -144,7 +159,10 @@ def halfway(answered: int, blocked: int | None) -> NextProbe | None:
 
 
 def gaps_between(start: int, blocked: list[int], end: int) -> list[tuple[int, int]]:
-    """Return the gaps into which blocked values cut a bracket. Of a long blocked stretch, only those at its ends."""
+    """Return the gaps, as pairs of their ends, into which untestable (`blocked`) values cut `start` to `end`.
+
+    If many blocked values cover a long stretch, those between them are not worth trying: return only the outer gaps.
+    """
     gaps = list(pairwise([start, *blocked, end]))
     if len(blocked) >= _FEW_BLOCKED and abs(blocked[-1] - blocked[0]) > _SHORT_STRETCH:
         return [gaps[0], gaps[-1]]

@@ -21,7 +21,10 @@ class BuildAxis(Axis):
     sets_up_server = True
 
     def boots_to_pass(self, failure: ScoredProbe) -> int:
-        """After a long bisection, a failure that may vary from boot to boot needs more boots."""
+        """Return on how many boots a build must pass to count as free of this failure.
+
+        Among many builds, a failure that may vary from boot to boot needs more than on other axes.
+        """
         may_vary = not (failure.certain or failure.steady)
         if may_vary and self.highest - self.lowest >= _MANY_BUILDS:
             return _BOOTS_AMONG_MANY
@@ -36,7 +39,11 @@ class BuildAxis(Axis):
         return True
 
     def rungs_to_try(self, values: Values, failure: ScoredProbe | None) -> Sequence[int]:
-        """Return the two ends that start. If they differ, bisection takes over. If not, every rung is tried."""
+        """Return the builds to try, in order: the first and the last that start, and then every testable rung.
+
+        Once the failure that is looked for has a passing build beside it, return only the two ends: bisection takes
+        over.
+        """
         usable = [rung for rung in self.rungs if rung not in values.blocked]
         # One that dies at boot is stepped over, until it is known that nothing else fails.
         dies_at_boot = values.failing if failure and failure.at_boot else set()
@@ -47,23 +54,27 @@ class BuildAxis(Axis):
         return [*ends, *usable]
 
     def around_blocked_end(self, values: Values) -> NextProbe | None:
-        """Find the outermost builds that answer, unless two builds already disagree.
+        """Return a probe that looks for the first or the last testable build, or None if none is needed.
 
-        An end that has no wheel gives way to the build next to it, since looking for a wheel costs nothing. An end
-        that does not start is likely to be one of many, so the last build that does is found by bisection.
+        None is needed once one build has passed and another has failed. An end that has no wheel (is `absent`) gives
+        way to the build next to it, since looking for a wheel costs nothing. An end that does not start is likely to be
+        one of many, so the last build that does is found by bisection.
         """
         if values.edges:
             return None
         builds = range(self.lowest, self.highest + 1)
-        for side in (builds[:_MOST_ABSENT], builds[::-1][:_MOST_ABSENT]):
-            end = next((build for build in side if build not in values.absent), None)
+        for from_one_end in (builds[:_MOST_ABSENT], builds[::-1][:_MOST_ABSENT]):
+            end = next((build for build in from_one_end if build not in values.absent), None)
             if end is not None and values.is_untried(end):
                 return NextProbe(end, Purpose.RUNG)
         build = _middle_build(values, _gaps_to_broken_builds(values))
         return None if build is None else NextProbe(build, Purpose.BISECT)
 
     def value_between(self, values: Values, passes_at: int, fails_at: int, risk: float = 0.5) -> int | None:
-        """Halve the builds that may exist. One that has no wheel says nothing of those beside it."""
+        """Return the middle build between a passing and a failing one, or None if none is left.
+
+        Builds without a wheel (`absent`) are left out. Unlike broken ones, they say nothing of the builds beside them.
+        """
         if not values.absent:
             return super().value_between(values, passes_at, fails_at, risk)
         broken = [build for build in values.blocked_between(passes_at, fails_at) if build not in values.absent]
@@ -83,7 +94,10 @@ class BuildAxis(Axis):
 
 
 def _gaps_to_broken_builds(values: Values) -> list[tuple[int, int]]:
-    """Return the gaps between the builds that answered and the nearest on each side that did not start."""
+    """Return the pairs of builds between which the last build that starts, on either side, is still to be found.
+
+    Each pair is the outermost build that passed or failed, and the nearest beyond it that exists but did not start.
+    """
     if not values.answered:
         broken = values.blocked - values.absent
         # Neither end starts. One in the middle shows whether any does.

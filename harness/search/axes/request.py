@@ -33,7 +33,10 @@ class RequestAxis(Axis):
         return [Hint(length - 1, length) for length in sorted(lengths) if length > self.lowest]
 
     def may_fail_before(self, edge: Edge) -> list[int]:
-        """Return values a whole period into the passing side. They fail only if the failure is periodic."""
+        """Return values that lie a likely period away from the first failing value, on the passing side.
+
+        They fail only if the failure is periodic. The periods are the largest power of two that fits, and a common one.
+        """
         room = abs(edge.fails_at - (self.lowest if edge.direction > 0 else self.highest))
         if room < _SHORTEST_PERIOD:
             return []

@@ -12,10 +12,14 @@ class ServerAxis(Axis):
     sets_up_server = True
 
     def around_blocked_end(self, values: Values) -> NextProbe | None:
-        """While nothing has failed, also try a few values below a top rung that vLLM refuses."""
+        """Return a probe between an end rung that cannot be tested and the values that could, or None.
+
+        While nothing has failed, a few values are tried between the highest pass and a rung above it that vLLM refuses.
+        That is not done if the host or the harness has blocked some value (`troubled`).
+        """
         if values.failing:
             return super().around_blocked_end(values)
-        tries = values.probed.difference(self.rungs)
-        if not values.passing or values.troubled or len(tries) >= _TRIES_BELOW_REFUSAL:
+        tried_between_rungs = values.probed.difference(self.rungs)
+        if not values.passing or values.troubled or len(tried_between_rungs) >= _TRIES_BELOW_REFUSAL:
             return None
         return halfway(max(values.passing), values.first_blocked_beyond(1))

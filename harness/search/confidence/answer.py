@@ -36,15 +36,19 @@ class Answer:
 
 
 def best_answer(evidence: Evidence, imagined: Sequence[Try] = ()) -> Answer:
-    """Return the likeliest answer about the search's failure. `imagined` are failures to suppose as well."""
+    """Return the likeliest answer: an edge between two values, a band (an edge that moves), or no clean value.
+
+    `imagined` are failures that have not happened, to see what the answer would be if they did.
+    """
     tries = [*_tries(evidence), *imagined]
     prior = Prior(evidence.axis.rungs, hints.predictions(evidence), evidence.steady)
     failing = {each.value for each in tries if each.failed}
-    if not evidence.values.mixed:
+    if not evidence.values.mixed:  # no value has both passed and failed
         return _first_edge(evidence, tries, prior, failing)
     posterior = _best_fitting(tries, prior, evidence.live_boot, max(failing))
-    edges = [_edge(posterior, *ends) for ends in _brackets(evidence, failing, posterior.direction)]
+    edges = [_edge_between(posterior, *ends) for ends in _possible_edges(evidence, failing, posterior.direction)]
     first, best = edges[0], max(edges, key=lambda edge: edge.confidence)
+    # A band must be likelier than not, and either beat the best exact edge or be nearly sure.
     is_band = posterior.of_band > min(max(best.confidence, 0.5), _SURELY_A_BAND)
     if is_band and first.passes_at is not None:
         return _as_band(evidence, first)
@@ -54,9 +58,13 @@ def best_answer(evidence: Evidence, imagined: Sequence[Try] = ()) -> Answer:
 
 
 def _as_band(evidence: Evidence, edge: Answer) -> Answer:
-    """Return the band that starts at an edge. It is as sure as that the edge moves, or that it starts exactly there."""
-    before = (value for value in evidence.values.passing if not edge.is_on_failing_side(value))
-    nearest = max(before, key=lambda value: value * edge.direction)
+    """Turn the answer for the first failing value into a band, an edge that moves, which starts there.
+
+    Its passing side is the nearest value before it that passed. Its confidence is the probability that the edge moves
+    or, if the two sides are neighbours and this is higher, that the failures start exactly there.
+    """
+    passing_before = (value for value in evidence.values.passing if not edge.is_on_failing_side(value))
+    nearest = max(passing_before, key=lambda value: value * edge.direction)
     is_exact = edge.passes_at == edge.fails_at - edge.direction
     confidence = max(edge.posterior.of_band, edge.confidence if is_exact else 0)
     return replace(edge, passes_at=nearest, confidence=confidence, is_band=True)
@@ -75,7 +83,11 @@ def _tries(evidence: Evidence) -> list[Try]:
 
 
 def _first_edge(evidence: Evidence, tries: list[Try], prior: Prior, failing: set[int]) -> Answer:
-    """Return the lowest edge of values that have each only passed or only failed, weighed by its own two sides."""
+    """Return the answer where no value has both passed and failed: the lowest place at which the outcome changes.
+
+    Its confidence uses only the tries in the passing and the failing stretch that meet there. If every value has
+    failed, the answer has no passing side. `failing` are the values that failed.
+    """
     values = replace(evidence.values, failing=failing)
     if not values.edges:
         direction = evidence.axis.direction_without_edge(values)
@@ -87,21 +99,26 @@ def _first_edge(evidence: Evidence, tries: list[Try], prior: Prior, failing: set
     return Answer(edge.passes_at, edge.fails_at, posterior.of_edge(edge.passes_at, edge.fails_at), posterior)
 
 
-def _best_fitting(tries: list[Try], prior: Prior, live: int | None, highest_failure: int) -> Posterior:
-    """Return the posterior for large values failing or, if the largest only pass, for the shape that fits best."""
-    rising = Posterior(tries, prior, live)
-    within = [each for each in tries if each.value <= highest_failure]
-    if len(within) == len(tries):
+def _best_fitting(tries: list[Try], prior: Prior, live_boot: int | None, highest_failure: int) -> Posterior:
+    """Return the posterior of the shape that best fits the tries: large values fail, small ones do, or a window does.
+
+    The last two are considered only if a value above `highest_failure` has passed. A window is weighed as large values
+    failing, without the passes above it.
+    """
+    rising = Posterior(tries, prior, live_boot)
+    up_to_last_failure = [each for each in tries if each.value <= highest_failure]
+    if len(up_to_last_failure) == len(tries):
         return rising
-    falling, window = Posterior(tries, prior, live, -1), Posterior(within, prior, live)
-    fits = [(rising, 0.0), (falling, _LOG_PRIOR["small values fail"]), (window, _LOG_PRIOR["a window"])]
-    return max(fits, key=lambda pair: pair[0].log_fit + pair[1])[0]
+    falling, window = Posterior(tries, prior, live_boot, -1), Posterior(up_to_last_failure, prior, live_boot)
+    log_priors = {rising: 0.0, falling: _LOG_PRIOR["small values fail"], window: _LOG_PRIOR["a window"]}
+    return max(log_priors, key=lambda posterior: posterior.log_fit + log_priors[posterior])
 
 
-def _brackets(evidence: Evidence, failing: set[int], direction: int) -> Iterator[tuple[int | None, int]]:
-    """Yield each failing value that follows a passing one, and the first failing value in any case.
+def _possible_edges(evidence: Evidence, failing: set[int], direction: int) -> Iterator[tuple[int | None, int]]:
+    """Yield (passes_at, fails_at) for each place where the edge may lie, going toward the failing side.
 
-    Its passing side is as far off as the tolerance allows.
+    `fails_at` is a failing value that follows a passing one, or the first value of all. `passes_at` is the farthest
+    earlier pass within the tolerance, or else the nearest, or None if there is none.
     """
     passed: list[int] = []
     follows_a_pass = True  # or is the first of all
@@ -114,7 +131,7 @@ def _brackets(evidence: Evidence, failing: set[int], direction: int) -> Iterator
             passed.append(value)
 
 
-def _edge(posterior: Posterior, passes_at: int | None, fails_at: int) -> Answer:
+def _edge_between(posterior: Posterior, passes_at: int | None, fails_at: int) -> Answer:
     """Return the answer that the edge lies between these two values."""
     confidence = 0 if passes_at is None else posterior.of_edge(passes_at, fails_at)
     return Answer(passes_at, fails_at, confidence, posterior, variation=posterior.variation)

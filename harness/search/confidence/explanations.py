@@ -1,4 +1,4 @@
-"""The ways in which a fault can behave, and how well each explains what was probe.
+"""The ways in which a fault can behave, and how well each explains the probes.
 
 Every explanation has an edge above which values fail. A *step* has the same edge on every boot, but its failing side
 may fail only by chance, some boots may be immune, and any request may crash as a stray. A *band* has an edge that
@@ -72,7 +72,11 @@ class Counts:
     """The tries as tables: passes and failures by boot and value. The last row is the live boot, or else empty."""
 
     def __init__(self, tries: Sequence[Try], prior: Prior, live_boot: int | None) -> None:
-        """Count the tries over a grid of their values, the ends of the ladder and the predicted edges."""
+        """Count the passes and the failures in two tables, with a row for each boot and a column for each value.
+
+        The columns are `grid`: the values that were tried, the ends of the ladder and the predicted edges. The last row
+        is that of `live_boot`, whose server is still up. `bracket` is the highest pass and the lowest failure.
+        """
         predicted = [end for hint in prior.predictions for end in (hint.above, hint.at_most)]
         ends = [prior.rungs[0], prior.rungs[-1], *predicted]
         self.value, boot, fresh, failed = (np.array(column, dtype=float) for column in zip(*tries, strict=True))
@@ -83,7 +87,7 @@ class Counts:
         shape = (2, len(boots) + 1, len(self.grid))
         cells = np.ravel_multi_index((self.failed, rows, np.searchsorted(self.grid, self.value)), shape)
         self.passes, self.failures = np.bincount(cells, minlength=prod(shape)).reshape(shape).astype(float)
-        self.bracket = self.bracket_of(True)
+        self.bracket = self.bracket_of(chosen=True)
 
     def bracket_of(self, chosen: NDArray[np.bool_] | bool) -> tuple[float, float]:
         """Return the highest pass and the lowest failure among some tries, or the ends of the grid."""
@@ -95,55 +99,80 @@ class Steps:
     """Every step, for each cell that its edge may lie in. Cell c is above `lows[c]` and at most `highs[c]`."""
 
     def __init__(self, counts: Counts, prior: Prior) -> None:
+        """Compute `log_mass`: the log of prior times likelihood, for each kind of step and each place of its edge.
+
+        A step is a fault with a fixed edge. Each kind has a rate of failure from the edge on, a share of boots that are
+        immune, and a rate of stray crashes at any value. A place, or cell, is a gap between two values of the grid. The
+        likelihood is that of all failures being strays, times how much better the fault explains the tries.
+        `_live_has_fault` is the chance that the server which is up is not immune.
+        """
         grid = counts.grid
         self.lows, self.highs = np.append(grid[0] - 1, grid), np.append(grid, grid[-1] + 1)
-        weight, self.rate, self.immune, stray = _STEPS.T
-        self._below = np.maximum(stray, _TINY)
-        self._above = np.minimum(self.rate + stray * (1 - self.rate), 1 - _TINY)
+        weight, self.rate, self.immune, stray_rate = _STEPS.T
+        # The chance that one request fails below the edge, and from the edge on.
+        self._below = np.maximum(stray_rate, _TINY)
+        self._above = np.minimum(self.rate + stray_rate * (1 - self.rate), 1 - _TINY)
         # The log of how much better each boot's tries fit if the boot has the fault than if it is immune.
-        passes, failures = (_from_each_cell(table) for table in (counts.passes, counts.failures))
+        passes, failures = (_counts_from_each_column(table) for table in (counts.passes, counts.failures))
         per_failure, per_pass = np.log(self._above / self._below), np.log((1 - self._above) / (1 - self._below))
         fit = np.outer(per_failure, failures.sum(axis=0)) + np.outer(per_pass, passes.sum(axis=0))
-        some = self.immune > 0  # the steps in which some boots are immune
-        gain = per_failure[some, None, None] * failures + per_pass[some, None, None] * passes
-        immune = self.immune[some, None, None]
+        has_immune = self.immune > 0  # the steps in which some boots are immune
+        gain = per_failure[has_immune, None, None] * failures + per_pass[has_immune, None, None] * passes
+        immune = self.immune[has_immune, None, None]
         by_boot = np.logaddexp(np.log(1 - immune) + gain, np.log(immune))
-        fit[some] = by_boot.sum(axis=1)
+        fit[has_immune] = by_boot.sum(axis=1)
         self._live_has_fault = np.ones_like(fit)
-        self._live_has_fault[some] = 1 - np.exp(np.log(immune[:, 0]) - by_boot[:, -1])
-        strays = counts.failures.sum() * np.log(self._below) + counts.passes.sum() * np.log(1 - self._below)
+        self._live_has_fault[has_immune] = 1 - np.exp(np.log(immune[:, 0]) - by_boot[:, -1])
+        fit_if_no_fault = counts.failures.sum() * np.log(self._below) + counts.passes.sum() * np.log(1 - self._below)
         weight = np.append(weight[0], weight[1:] * (_IF_STEADY if prior.steady else 1))
-        self.log_mass: Array = fit + (strays + np.log(weight))[:, None] + np.log(self._cell_prior(prior) + _TINY)
+        self.log_mass: Array = (
+            fit + (fit_if_no_fault + np.log(weight))[:, None] + np.log(self._cell_prior(prior) + _TINY)
+        )
 
     def chances(self, *, live: bool, repeats: int) -> tuple[Array, Array]:
-        """Return, by step and cell, the chance of a failure in so many repeats, below the edge and from it on."""
+        """Return the chance of at least one failure in `repeats` probes: for a value below the edge, and one beyond.
+
+        Each has a row for each kind of step. `live` means on the server that is up, and otherwise on a fresh one.
+        """
         below, above = (1 - (1 - chance[:, None]) ** repeats for chance in (self._below, self._above))
         has_fault = self._live_has_fault if live else 1 - self.immune[:, None]
         return below, below + has_fault * (above - below)
 
     def _cell_prior(self, prior: Prior) -> Array:
-        """Return the chance, before any probe, that the edge lies in each cell."""
-        found = prior.between_rungs(self.highs) - prior.between_rungs(self.lows)
+        """Return the chance, before any probe, that the edge lies in each cell, or gap between two values of the grid.
+
+        It is spread evenly over the gaps between rungs. If there are predictions, a fixed share goes to the cells
+        inside them. The first cell means that all values fail, and the last that none does.
+        """
+        chances = prior.between_rungs(self.highs) - prior.between_rungs(self.lows)
         if prior.predictions:
             inside = [(self.lows >= hint.above) & (self.highs <= hint.at_most) for hint in prior.predictions]
             widths = np.array(inside) * (self.highs - self.lows)
-            found = (1 - _PREDICTED) * found + _PREDICTED * (widths / widths.sum(axis=1, keepdims=True)).mean(axis=0)
-        found[0], found[-1] = _EVERYWHERE, _NOWHERE
-        return found
+            chances = (1 - _PREDICTED) * chances + _PREDICTED * (widths / widths.sum(axis=1, keepdims=True)).mean(
+                axis=0
+            )
+        chances[0], chances[-1] = _EVERYWHERE, _NOWHERE
+        return chances
 
 
 class Band:
     """Bands of one kind. In each, nothing fails up to its `foot`, and everything fails `width` values above that."""
 
     def __init__(self, variation: Variation, counts: Counts, prior: Prior) -> None:
+        """Lay out the possible bands of one kind, and compute `log_mass`: the log of each one's prior times likelihood.
+
+        A band is the range in which an edge moves, from `foot` to `width` above it. `variation` says what moves it: the
+        boot, each request's chance, or the server's warmth. `share` is how much of the prior a band stands for.
+        """
         self.variation = variation
         span = max(counts.grid[-1] - counts.grid[0], 2)
         place = _warm_places if variation == Variation.WARMTH else _places
         self.foot, self.width, share = place(counts, span)
+        # The highest pass and the lowest failure of the server that is up, which has the last row.
         self._live_pass = counts.grid[counts.passes[-1] > 0].max(initial=-np.inf)
         self._live_failure = counts.grid[counts.failures[-1] > 0].min(initial=np.inf)
         weight = _BAND_PRIORS[variation] * (_IF_STEADY if prior.steady else 1) * share * self._density(counts, prior)
-        if variation != Variation.CHANCE:
+        if variation != Variation.CHANCE:  # such an edge rarely moves by less than a page
             weight *= np.minimum(self.width / _PAGE + 0.01, 1)
         self.log_mass: Array = np.log(weight + _TINY**3) + self._log_fit(counts)
 
@@ -152,7 +181,12 @@ class Band:
         self.foot, self.width, self.log_mass = self.foot[chosen], self.width[chosen], self.log_mass[chosen]
 
     def chances(self, values: Array, *, live: bool, repeats: int = 1) -> Array:
-        """Return, for each band and value, the chance of a failure in so many repeats on one server."""
+        """Return, for each band and value, the chance of a failure in so many repeats on one server.
+
+        `live` means the server that is up, and otherwise a fresh one. Under warmth, a fresh server's edge is the band's
+        foot and a used one's is its top. Otherwise the chance rises evenly across the band, and repeats add to it only
+        if each request is drawn anew (CHANCE).
+        """
         if self.variation == Variation.WARMTH:
             edge = self.foot + (self.width if live else 0)
             return (values > edge[:, None]).astype(float)
@@ -167,8 +201,12 @@ class Band:
         return clipped((values - self.foot[:, None]) / self.width[:, None])
 
     def _log_fit(self, counts: Counts) -> Array:
-        """Return, for each band, the log of the chance that it would give these passes and failures."""
-        if self.variation == Variation.WARMTH:  # its places are only those that fit
+        """Return, for each band, the log of the chance that it would give these passes and failures.
+
+        Where each boot draws its own edge from the band, that edge must lie between the boot's highest pass and its
+        lowest failure. Where each request is drawn anew, it fails with a chance that rises evenly across the band.
+        """
+        if self.variation == Variation.WARMTH:  # only bands that fit the tries were laid out
             return np.zeros_like(self.foot)
         if self.variation == Variation.BOOT:
             highest_pass = np.where(counts.passes > 0, counts.grid, -np.inf).max(axis=1)
@@ -180,9 +218,14 @@ class Band:
         return np.asarray(fit)
 
     def _density(self, counts: Counts, prior: Prior) -> Array:
-        """Return the prior chance of each band's exact foot. A prediction may lie anywhere in its band."""
-        near = min(max(counts.bracket[1], prior.rungs[0] + 1), prior.rungs[-1])
-        before, after = prior.between_rungs(np.array([near - 1, near]))
+        """Return, for each band, the prior chance that a band starts at exactly its `foot`.
+
+        Without predictions it is the same for all: that of one value near the lowest failure. With them, a fixed share
+        of the prior goes to the bands that overlap a prediction.
+        """
+        _, lowest_failure = counts.bracket
+        near_failure = min(max(lowest_failure, prior.rungs[0] + 1), prior.rungs[-1])
+        before, after = prior.between_rungs(np.array([near_failure - 1, near_failure]))
         density = np.full_like(self.foot, after - before)
         for hint in prior.predictions:
             covers = (self.foot < hint.at_most) & (hint.above <= self.foot + self.width)
@@ -195,17 +238,21 @@ def clipped(chances: Array, margin: float = 0) -> Array:
     return np.minimum(np.maximum(chances, margin), 1 - margin)
 
 
-def _from_each_cell(table: Array) -> Array:
-    """Return, for each boot and cell, how many of the counted tries lie at or above that cell's edge."""
-    found = np.zeros((len(table), table.shape[1] + 1))
-    found[:, :-1] = table[:, ::-1].cumsum(axis=1)[:, ::-1]
-    return found
+def _counts_from_each_column(table: Array) -> Array:
+    """Return, for each row of a table, the sum from each column to the last, with a column of zeros added.
+
+    With boots as rows and values as columns, that counts the tries on the failing side of each possible edge.
+    """
+    sums = np.zeros((len(table), table.shape[1] + 1))
+    sums[:, :-1] = table[:, ::-1].cumsum(axis=1)[:, ::-1]
+    return sums
 
 
 def _places(counts: Counts, span: float) -> tuple[Array, Array, Array]:
-    """Return the feet and widths of bands that start below every failure and end above every pass.
+    """Return a sample of the bands that start below every failure and end above every pass, as three arrays.
 
-    The third array says how many exact feet each stands for, times its width's prior, which is even in the logarithm.
+    They are each band's foot (where it starts), its width, and its share of the prior. The share is how many exact feet
+    it stands for, times its width's prior, which is even in the logarithm. `span` is the range of the values.
     """
     highest_pass, lowest_failure = counts.bracket
     all_widths = _WIDTHS[: np.searchsorted(_WIDTHS, span) + 2]
@@ -216,14 +263,18 @@ def _places(counts: Counts, span: float) -> tuple[Array, Array, Array]:
 
 
 def _warm_places(counts: Counts, span: float) -> tuple[Array, Array, Array]:
-    """Return the same for a fresh server whose edge is lower than a warm one's. The width is the difference."""
+    """Return a sample of the faults whose edge is lower on a fresh server than on a warm one, as three arrays.
+
+    They are the last value that passes when fresh, how much higher that is when warm, and each one's share of the
+    prior. They are empty if the fresh tries, or the warm ones, have no clean edge. `span` is the range of the values.
+    """
     fresh_pass, fresh_failure = counts.bracket_of(counts.fresh)
     warm_pass, warm_failure = counts.bracket_of(~counts.fresh)
     warm_room = warm_failure - warm_pass
     if warm_room <= 0 or fresh_failure <= fresh_pass:
         return np.zeros(0), np.zeros(0), np.zeros(0)
     warm_foot = (warm_pass + np.floor(warm_room * _PLACES))[:, None]
-    least, most = np.maximum(warm_foot - fresh_failure + 1, 1), np.maximum(warm_foot - fresh_pass + 1, 1)
-    widths = np.floor(least * (most / least) ** _PLACES)
-    share = warm_room * np.maximum(np.log(most / least), 0) / np.log(2 * span) / len(_PLACES) ** 2
+    narrowest, widest = np.maximum(warm_foot - fresh_failure + 1, 1), np.maximum(warm_foot - fresh_pass + 1, 1)
+    widths = np.floor(narrowest * (widest / narrowest) ** _PLACES)
+    share = warm_room * np.maximum(np.log(widest / narrowest), 0) / np.log(2 * span) / len(_PLACES) ** 2
     return (warm_foot - widths).ravel(), widths.ravel(), np.repeat(share, len(_PLACES))

@@ -24,7 +24,12 @@ _THROUGH_A_BAND = np.array([0, 0.1, 0.25, 0.5, 0.75, 1])
 
 class Posterior:
     def __init__(self, tries: Sequence[Try], prior: Prior, live_boot: int | None, direction: int = 1) -> None:
-        """`direction` is -1 for a fault in which the small values fail. All values in and out are the axis's own."""
+        """Weigh every explanation of the tries, so that the probabilities (masses) of all add up to 1.
+
+        An explanation is a step, whose edge is fixed, or a band, whose edge moves. `direction` is -1 if small values
+        fail: they are then negated inside, but callers always use the axis's own values. `log_fit` is the log of how
+        likely the tries are under the whole model.
+        """
         self.direction = direction
         if direction < 0:
             tries = [each._replace(value=-each.value) for each in tries]
@@ -37,21 +42,29 @@ class Posterior:
         peak = max(each.log_mass.max(initial=-np.inf) for each in parts)
         for band in bands:
             band.keep(band.log_mass > peak - _NEGLIGIBLE)
-        steps, *rest = (np.exp(each.log_mass - peak) for each in parts)
-        total = steps.sum() + sum(mass.sum() for mass in rest)
+        step_mass, *band_masses = (np.exp(each.log_mass - peak) for each in parts)
+        total = step_mass.sum() + sum(mass.sum() for mass in band_masses)
         self.log_fit = float(peak + np.log(total))
-        self._step_mass: Array = steps / total
+        self._step_mass: Array = step_mass / total  # by kind of step, and by the gap (cell) that holds its edge
         self._cells: Array = self._step_mass.sum(axis=0)
-        self._bands = [(band, mass / total) for band, mass in zip(bands, rest, strict=True) if len(mass)]
+        self._bands = [(band, mass / total) for band, mass in zip(bands, band_masses, strict=True) if len(mass)]
 
     def of_edge(self, passes_at: int, fails_at: int) -> float:
-        """Return the probability that the first failing value is beyond `passes_at`, and no further than `fails_at`."""
+        """Return the probability that the first failing value is beyond `passes_at`, and no further than `fails_at`.
+
+        That is the mass of the fixed edges (steps) in that range, plus that of the moving ones (bands) that start in
+        it.
+        """
         low, high = passes_at * self.direction, fails_at * self.direction
-        found = self._cells[(self._steps.lows >= low) & (self._steps.highs <= high)].sum()
-        return float(found + sum(mass[(band.foot >= low) & (band.foot < high)].sum() for band, mass in self._bands))
+        of_steps = self._cells[(self._steps.lows >= low) & (self._steps.highs <= high)].sum()
+        return float(of_steps + sum(mass[(band.foot >= low) & (band.foot < high)].sum() for band, mass in self._bands))
 
     def of_luck(self, passes_at: int) -> float:
-        """Return the probability that a value has only passed by luck, which more probes on one boot would expose."""
+        """Return the probability that a value has only passed by luck, which more probes on one boot would expose.
+
+        That is the mass of the explanations under which it fails some of the time: steps with a rate below 1 whose edge
+        it has reached, and ramps of rising chance that start below it.
+        """
         value = passes_at * self.direction
         steps = self._step_mass[self._steps.rate < 1][:, self._steps.highs <= value].sum()
         ramps = (mass[band.foot < value].sum() for band, mass in self._bands if band.variation == Variation.CHANCE)
@@ -70,7 +83,11 @@ class Posterior:
 
     @cached_property
     def variation(self) -> Variation | None:
-        """What most likely makes one value pass at one time and fail at another, or None if only strays do."""
+        """What most likely makes one value pass at one time and fail at another, or None if only stray crashes do.
+
+        If the edge probably moves, it is the likeliest kind of band. Otherwise it is CHANCE if most fixed edges fail
+        only some requests, or no value has the fault, and BOOT if most spare some boots.
+        """
         if self.of_band > 0.5:
             return max(self._bands, key=lambda pair: pair[1].sum())[0].variation
         steps, mass = self._steps, self._step_mass.sum(axis=1)
@@ -84,46 +101,56 @@ class Posterior:
         return float(sum(mass[band.chances(at, live=False)[:, 0] > risk].sum() for band, mass in self._bands))
 
     def stairs(self, top: int) -> list[int]:
-        """Return a few values that lead up to one in a band, each about equally likely to be the first to fail."""
+        """Return four values that lead up to `top`, each about equally likely to be the first to fail.
+
+        `top` lies in a band, the range in which an edge moves. The values lie between the lowest start of any likely
+        band and `top`, where the risk on a fresh server reaches set shares of the risk at `top`.
+        """
         feet = np.concatenate([band.foot[mass > mass.max() / 100] for band, mass in self._bands if mass.sum() > 0.05])
         values = np.linspace(min(feet.min(), top * self.direction), top * self.direction, 200)
         risks = sum(mass @ band.chances(values, live=False) for band, mass in self._bands)
-        found = np.interp(np.max(risks) * np.array([0.1, 0.3, 0.5, 0.75]), risks, values)
-        return [int(value) * self.direction for value in found]
+        stairs = np.interp(np.max(risks) * np.array([0.1, 0.3, 0.5, 0.75]), risks, values)
+        return [int(value) * self.direction for value in stairs]
 
     def candidates(self) -> set[int]:
-        """Return values that are spread over where the edge, or a band, probably lies."""
+        """Return values worth probing: quantiles of where a fixed edge lies, and points across the likeliest bands.
+
+        A band is the range in which an edge moves. One is taken of each kind that is not yet ruled out.
+        """
         steps, cumulative = self._steps, np.append(0, self._cells.cumsum())
         edges = np.interp(_QUANTILES * cumulative[-1], cumulative, np.append(steps.lows, steps.highs[-1]))
-        found = [np.floor(edges), np.ceil(edges)]
+        values = [np.floor(edges), np.ceil(edges)]
         for band, mass in self._bands:
             if mass.sum() > 1e-4:
                 likeliest = mass.argmax()
-                found.append(np.ceil(band.foot[likeliest] + band.width[likeliest] * _THROUGH_A_BAND))
-        return {int(value) * self.direction for value in np.concatenate(found)}
+                values.append(np.ceil(band.foot[likeliest] + band.width[likeliest] * _THROUGH_A_BAND))
+        return {int(value) * self.direction for value in np.concatenate(values)}
 
     def forecast(self, values: Sequence[int], *, live: bool, repeats: int = 1) -> tuple[Array, Array]:
-        """Return, for each value, the chance that it fails, and what that would tell about the answer, in nats.
+        """Return, for each value, the chance that it fails, and what its outcome would tell about the answer, in nats.
 
-        The value gets `repeats` probes on the live server if `live`, and otherwise on a fresh one.
+        The value gets `repeats` probes on the live server if `live`, and otherwise on a fresh one. What it tells is the
+        entropy of its outcome, less the `noise`: the entropy that would be left if the answer were known. The answers
+        are each cell, a gap between two values in which a fixed edge may lie, and each kind of band, or moving edge.
         """
-        likely, at = self._likely_cells, np.array(values, dtype=float) * self.direction
+        likely, mirrored = self._likely_cells, np.array(values, dtype=float) * self.direction
         cells, lows, highs = self._cells[likely], self._steps.lows[likely], self._steps.highs[likely]
         # For each cell: the mass that fails at a value below the cell's edge, and at one that is not.
         below, above = (
             (self._step_mass * each).sum(axis=0)[likely] for each in self._steps.chances(live=live, repeats=repeats)
         )
-        chance, noise = np.zeros_like(at), np.zeros_like(at)
+        chance, noise = np.zeros_like(mirrored), np.zeros_like(mirrored)
         for band, mass in self._bands:
-            chances = band.chances(at, live=live, repeats=repeats)
+            chances = band.chances(mirrored, live=live, repeats=repeats)
             narrow = mass * _is_narrow_ramp(band)
-            if narrow.any():
+            if narrow.any():  # a narrow ramp gives the same answer as a fixed edge at its foot, so it joins that cell
                 feet = np.maximum(band.foot, self._steps.lows[0])[:, None]
                 in_cell = narrow[:, None] * ((lows <= feet) & (feet < highs))
                 cells, above = cells + in_cell.sum(axis=0), above + chances.T @ in_cell
             failing, total = (mass - narrow) @ chances, (mass - narrow).sum() + _NOTHING
             chance, noise = chance + failing, noise + total * _entropy(failing / total)
-        past_edge = clipped((at[:, None] - lows) / (highs - lows))
+        # The chance that each value is past the edge, which is equally likely to be anywhere in its cell.
+        past_edge = clipped((mirrored[:, None] - lows) / (highs - lows))
         for share, failing in ((past_edge, above), (1 - past_edge, below)):
             chance += (share * failing).sum(axis=1)
             noise += (share * _entropy(failing / (cells + _NOTHING))) @ cells
@@ -131,7 +158,7 @@ class Posterior:
 
     @cached_property
     def _likely_cells(self) -> NDArray[np.bool_]:
-        """The cells that may hold the edge of a step, or the foot of a narrow ramp."""
+        """A mask of the cells (gaps between values) that may hold a fixed edge, or the start of a narrow ramp."""
         likely: NDArray[np.bool_] = self._cells > np.exp(-_NEGLIGIBLE)
         for band, _ in self._bands:
             likely[np.searchsorted(self._steps.highs[:-1], band.foot[_is_narrow_ramp(band)], side="right")] = True

@@ -21,7 +21,12 @@ class PromptTest:
 
 
 def prompt_test(evidence: Evidence, answer: Answer) -> PromptTest | None:
-    """Return the test of whether the prompt decides, or None if it cannot or that would take too long to show."""
+    """Return the test of whether the prompt decides a failure that seems to come by chance, or None if there is none.
+
+    The test sends a prompt that passed at a failing value again. It is passed once the prompt has been repeated so
+    often that chance would have failed it. There is none if the probes' prompts are all alike, if a try is a whole
+    boot, or if it would take too many repeats.
+    """
     if answer.variation != Variation.CHANCE or evidence.per_boot or not evidence.axis.varies_prompts:
         return None
     probe = _prompt_to_repeat(evidence, answer)
@@ -36,13 +41,17 @@ def prompt_test(evidence: Evidence, answer: Answer) -> PromptTest | None:
 
 
 def _prompt_to_repeat(evidence: Evidence, answer: Answer) -> ScoredProbe | None:
-    """Return a pass on the failing side, or None if there is none or some prompt has both passed and failed there."""
+    """Return a probe that passed on the failing side, whose prompt is to be sent again.
+
+    One that is already being repeated is preferred. Return None if there is no such pass, or if some prompt has both
+    passed and failed at one value, which shows that the prompt does not decide.
+    """
     counted = (evidence.probes[index] for index in evidence.passed)
     passes = [probe for probe in counted if answer.is_on_failing_side(probe.value)]
     failed = {(failure.value, failure.seed) for failure in evidence.failures}
     if not passes or any((probe.value, probe.seed) in failed for probe in passes):
         return None
     under_test = [probe for probe in passes if probe.purpose == Purpose.SAME_PROMPT]
-    if answer.is_band:  # chance is the least likely to give the farthest pass again
+    if answer.is_band:  # the rate rises across a band, so luck is least likely to repeat the farthest pass
         return max(under_test or passes, key=lambda probe: probe.value * answer.direction)
     return min(under_test or passes, key=lambda probe: abs(probe.value - answer.fails_at))

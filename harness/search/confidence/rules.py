@@ -31,7 +31,11 @@ def is_closed(evidence: Evidence, answer: Answer) -> bool:
 
 
 def is_probable(evidence: Evidence, answer: Answer) -> bool:
-    """Return True if the answer has reached the stated level, or claims nothing that chance could undo."""
+    """Return True if the answer's confidence is high enough, or if it needs none.
+
+    It needs none if it names no passing value or the failure is a refusal (`certain`), as long as no value has both
+    passed and failed. Once one has, only a ladder of one rung, with no passing side, needs none.
+    """
     if answer.confidence >= CONFIDENCE:
         return True
     if evidence.values.mixed:
@@ -40,7 +44,11 @@ def is_probable(evidence: Evidence, answer: Answer) -> bool:
 
 
 def passing_side_lacks(evidence: Evidence, answer: Answer) -> Iterator[NextProbe]:
-    """Yield the probes that the passing side still needs, the first to send first."""
+    """Yield the probes that the answer's passing value still needs, in the order to send them.
+
+    It must pass on a fresh server, pass `repeats` times, and pass on enough boots. Where the edge moves as the server
+    warms, passes on a warm server prove little, so the value is one that bisects for a fresh server's edge.
+    """
     value = answer.passes_at
     if value is None:
         return
@@ -62,34 +70,46 @@ def _boots_to_pass(evidence: Evidence, answer: Answer) -> int:
 
 
 def _next_to_try_fresh(evidence: Evidence, passes_at: int, direction: int) -> int:
-    """Return the middle one of the values that have only passed on a warm server, which bisects for the fresh edge."""
-    side = [value for value in evidence.values.passing if (passes_at - value) * direction >= 0]
-    side.sort(key=lambda value: abs(passes_at - value))
-    only_warm = next((count for count, value in enumerate(side) if evidence.passed_fresh(value)), len(side))
-    return side[only_warm // 2]
+    """Return the next value to try on a fresh server, where the edge differs between fresh and warm servers.
+
+    From `passes_at` away from the edge, some values have passed only on a warm server. The middle one of those bisects
+    for the fresh edge. If `passes_at` has itself passed fresh, it is returned.
+    """
+    passing_side = [value for value in evidence.values.passing if (passes_at - value) * direction >= 0]
+    passing_side.sort(key=lambda value: abs(passes_at - value))
+    only_warm_count = next(
+        (count for count, value in enumerate(passing_side) if evidence.passed_fresh(value)), len(passing_side)
+    )
+    return passing_side[only_warm_count // 2]
 
 
 def failing_side_lacks(evidence: Evidence, answer: Answer) -> Iterator[NextProbe]:
     """Yield the probes that the failing side still needs: a failure on a fresh server, and one on a second boot.
 
-    An exact edge must fail at its own value, and with a new prompt, which is the stronger test. Where failures vary,
-    a prompt that has failed is the cheaper, and a fresh server may fail at any value: that is enough to show that no
-    earlier traffic is needed.
+    An exact edge must fail at its own value, and with a new prompt, which is the stronger test. Where failures vary, a
+    prompt that has failed is sent again, since that takes fewer tries. The fresh failure may then be at any value on
+    the failing side: that is enough to show that no earlier traffic is needed.
     """
     beyond = [failure for failure in evidence.failures if answer.is_on_failing_side(failure.value)]
     has_no_exact_edge = answer.is_band or (evidence.values.mixed and answer.passes_at is None)
-    own = [failure for failure in beyond if has_no_exact_edge or failure.value == answer.fails_at]
-    if probe := _on_a_fresh_server(answer, beyond if answer.variation else own):
+    at_edge = [failure for failure in beyond if has_no_exact_edge or failure.value == answer.fails_at]
+    if probe := _on_a_fresh_server(answer, beyond if answer.variation else at_edge):
         yield probe
-    boots, latest = evidence.boots_of(own), own[-1]
+    boots, latest = evidence.boots_of(at_edge), at_edge[-1]
     if len(boots) < 2:
         # A failure that comes by chance needs many tries, and any server but the one that had it will do for them.
-        stays = answer.variation == Variation.CHANCE and evidence.probes[-1].boot not in boots
-        yield NextProbe(latest.value, Purpose.CONFIRM, fresh=not stays, seed=latest.seed if answer.variation else None)
+        can_use_this_server = answer.variation == Variation.CHANCE and evidence.probes[-1].boot not in boots
+        yield NextProbe(
+            latest.value, Purpose.CONFIRM, fresh=not can_use_this_server, seed=latest.seed if answer.variation else None
+        )
 
 
 def _on_a_fresh_server(answer: Answer, failures: list[Failed]) -> NextProbe | None:
-    """Return the probe that should fail on a fresh server, or None if one of these failures was on such a server."""
+    """Return a probe that should fail on a fresh server, or None if one of these failures was already on one.
+
+    If the failure varies, it is the very request that failed farthest into the failing side, the likeliest to fail
+    again.
+    """
     if any(failure.fresh for failure in failures):
         return None
     if answer.variation is None:

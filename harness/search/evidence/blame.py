@@ -58,6 +58,10 @@ class Timeline:
     """The probes in the order of each boot. Boots may overlap, so neighbours in the list may be unrelated."""
 
     def __init__(self, axis: Axis, probes: Sequence[ScoredProbe], reach: Reach = NEXT_PROBE) -> None:
+        """Group the probes by boot, and work out which passes can be trusted.
+
+        `reach` is how long after a probe its failure may still show. Probes are named by their index in `probes`.
+        """
         self.axis, self.probes, self.reach = axis, probes, reach
         self.pass_before: dict[int, int] = {}  # the index of the one before on the same boot, if that passed
         self.standing: set[int] = set()  # the passes that their server outlived by the whole reach
@@ -69,15 +73,23 @@ class Timeline:
             self._add_boot(indexes)
 
     def _add_boot(self, indexes: list[int]) -> None:
-        """Note which passes of one boot stand, and which still wait for the server to outlive them."""
+        """Sort the passes of one boot, given the indexes of its probes, into `standing` and `waiting`.
+
+        A pass stands once the server has shown signs of life for the whole reach after it: the time in which its
+        failure could still show. The more recent passes wait, if the search's last probe is a pass on this boot. A
+        witness, which only checks on the server, does not wait.
+        """
         passes = {index for index in indexes if self.probes[index].outcome == Score.PASS}
         self.pass_before.update((later, index) for index, later in pairwise(indexes) if index in passes)
         if self.axis.is_always_fresh:  # a witness would be more traffic, so every pass stands without one
             self.standing |= passes
             return
-        tokens_are_enough = self.reach == NEXT_PROBE  # to show that the server lived, even if it then died
-        alive = [index for index in indexes if index in passes or (tokens_are_enough and self.probes[index].served)]
-        recent = passes.intersection(self._within_reach(alive))
+        # Where a failure shows by the next probe, one token of that probe is a sign of life, even if it then failed.
+        tokens_are_enough = self.reach == NEXT_PROBE
+        signs_of_life = [
+            index for index in indexes if index in passes or (tokens_are_enough and self.probes[index].served)
+        ]
+        recent = passes.intersection(self._within_reach(signs_of_life))
         self.standing |= passes - recent
         if len(self.probes) - 1 in passes:
             self.waiting = {index for index in recent if self.probes[index].purpose != Purpose.WITNESS}
@@ -94,7 +106,10 @@ class Timeline:
         return self._within_reach([i for i in self.boots[self.probes[index].boot] if i < index])
 
     def _within_reach(self, indexes: list[int]) -> list[int]:
-        """Return those of one boot's probes that the last of them has not left out of reach."""
+        """Return the last few of one boot's probe indexes: those whose failure could still show after the last of them.
+
+        `reach` says how far back that goes, in seconds if it has any, and otherwise in probes.
+        """
         if not (self.reach.seconds and indexes):
             return indexes[-self.reach.probes :]
         since = self.probes[indexes[-1]].at - self.reach.seconds
@@ -102,26 +117,42 @@ class Timeline:
 
 
 def blame(timeline: Timeline) -> list[Failed]:
-    """Return each failure with the probe that caused it. Sweeps, and boots that no value chose, are left out."""
+    """Return each failure with the probe that caused it, which may be an earlier one than the probe that showed it.
+
+    A failure that a sweep caused is left out, since a sweep (a probe with a `span`) covers many values. So is a failed
+    boot, unless the value is part of the launch.
+    """
     probes = timeline.probes
     failed = [index for index, probe in enumerate(probes) if probe.outcome == Score.FAIL]
     if not timeline.axis.sets_up_server:
         failed = [index for index in failed if not probes[index].at_boot]
     causes = _next_probe_causes(timeline, failed) if timeline.reach == NEXT_PROBE else _late_causes(timeline, failed)
     return [
-        Failed(probes[cause].value, index, probes[index].signature, probes[cause].fresh, probes[cause].seed, cause)
+        Failed(
+            value=probes[cause].value,
+            index=index,
+            signature=probes[index].signature,
+            fresh=probes[cause].fresh,
+            seed=probes[cause].seed,
+            cause=cause,
+        )
         for index, cause in causes.items()
         if not probes[cause].span
     ]
 
 
 def late_reading(timeline: Timeline, failures: Sequence[Failed]) -> Timeline | None:
-    """Return the timeline with the shortest longer reach under which these failures make one clean edge, if any."""
+    """Return the probes read again as if failures showed late, if that turns these failures into one clean edge.
+
+    The reach, how late a failure may show, is tried at 2 probes and more, and then at the axis's `linger` seconds. The
+    first that fits is taken. Return None if none does, or if some failure cannot be late: it was its server's first
+    probe, or left the server alive.
+    """
     axis, shown = timeline.axis, [timeline.probes[failure.index] for failure in failures]
     if any(probe.fresh or not probe.fatal for probe in shown):
         return None
     reaches = []
-    # On a server axis a witness is the value itself, so only a delay that is always the same tells this from chance.
+    # Where a server only ever gets one value, a late failure differs from chance only by always having the same delay.
     lifetimes = {len(timeline.boots[probe.boot]) for probe in shown}
     if len(lifetimes) == 1 or not axis.sets_up_server:
         reaches += [Reach(probes=lag) for lag in range(2, MOST_LAG + 1)]
@@ -132,11 +163,16 @@ def late_reading(timeline: Timeline, failures: Sequence[Failed]) -> Timeline | N
 
 
 def is_one_edge(reading: Timeline, failures: Sequence[Failed]) -> bool:
-    """Return True if, with a longer reach, every failure has a cause above every pass that stands."""
+    """Return True if failures that show late would explain all outcomes by one edge, above which values fail.
+
+    `reading` says how late they may show. Each failure's cause is the largest value sent within that reach before it,
+    and must lie above every pass that the server outlived.
+    """
     probes = reading.probes
     causes = [max((probes[i].value for i in reading.suspects(failure.index)), default=None) for failure in failures]
     highest_pass = max((probes[index].value for index in reading.standing if not probes[index].span), default=None)
-    if highest_pass is None:  # then a count of requests may as well be a failure that needs earlier traffic
+    if highest_pass is None:
+        # Without a pass, a delay of some requests looks like a failure that needs earlier traffic. Only seconds count.
         return bool(reading.reach.seconds) and None not in causes
     return all(cause is not None and cause > highest_pass for cause in causes)
 
@@ -148,13 +184,23 @@ def _late_causes(timeline: Timeline, failed: list[int]) -> dict[int, int]:
 
 
 def _next_probe_causes(timeline: Timeline, failed: list[int]) -> dict[int, int]:
-    """Return, for the index of each failure, that of the probe to blame by the two rules at the top of this file."""
+    """Map the index of each failed probe to that of the probe to blame: itself, or the pass just before it.
+
+    The pass is blamed if the failed probe got no token, and so may only have found the server dead, and either (1) it
+    was a witness, a known good value, that never failed by itself, or (2) it repeated that pass's value, and nothing
+    shows that the value leaves a server working or that this failure kills before any token.
+    """
     probes = timeline.probes
     fails_by_itself = {probes[i].value for i in failed if not _is_silent_witness(timeline, i) and not probes[i].span}
     leaves_it_working = {probes[i].value for i in timeline.standing}
     kills_unanswered = {probes[i].signature for i in failed if _killed_unanswered(timeline, i)}
 
     def is_late(index: int) -> bool:
+        """Return True if the pass before this failed probe killed the server, and this probe only found it dead.
+
+        A witness's own value must never have failed by itself. A repeat's value must never have left a server working,
+        and its failure must not be one that is known to kill before any token.
+        """
         if _is_silent_witness(timeline, index):
             return probes[index].value not in fails_by_itself
         repeated = _got_nothing(probes[index]) and timeline.repeats_a_pass(index)
@@ -173,14 +219,21 @@ def _got_nothing(probe: ScoredProbe) -> bool:
 
 
 def _is_silent_witness(timeline: Timeline, index: int) -> bool:
-    """Return True for a witness that got nothing, straight after a pass of another value."""
+    """Return True for a witness that got no token from a dead server, straight after a pass of another value.
+
+    A witness is a probe of a value that is known to pass, sent only to check on the server.
+    """
     probe = timeline.probes[index]
     after_another = index in timeline.pass_before and not timeline.repeats_a_pass(index)
     return probe.purpose == Purpose.WITNESS and _got_nothing(probe) and after_another
 
 
 def _killed_unanswered(timeline: Timeline, index: int) -> bool:
-    """Return True for a probe that got nothing from a server which was known to work: new, or just witnessed."""
+    """Return True if this probe itself must have killed the server, before it got any token.
+
+    That needs a server which was known to work: no pass came just before this probe, or that pass was a witness, a
+    probe that only checks on the server.
+    """
     probes, before = timeline.probes, timeline.pass_before.get(index)
     if not _got_nothing(probes[index]):
         return False

@@ -30,6 +30,11 @@ class Evidence:
     """The passes and failures of a search, with each failure blamed as one timeline says."""
 
     def __init__(self, goal: Goal, timeline: Timeline, live: bool) -> None:
+        """Blame each failure, count the passes, and choose the one failure (`signature`) that the search is about.
+
+        `live` says that the server of the last probe is still up. `fails` counts that failure by value, and `example`
+        is the first probe that showed it.
+        """
         self.goal, self.timeline = goal, timeline
         self.axis, self.probes = timeline.axis, timeline.probes
         self.last = self.probes[-1] if self.probes else None
@@ -48,14 +53,17 @@ class Evidence:
         self.example = self.probes[self.failures[0].index] if self.failures else None
 
     def _passes_that_count(self) -> list[int]:
-        """Return the indexes of the passes that left their server working, or whose server is still up."""
+        """Return the indexes of the passes that left their server working, or whose server is still up.
+
+        A sweep, a probe with a `span`, covers many values and so is evidence for none.
+        """
         timeline = self.timeline
         counted = set(timeline.standing)
         if self.live:
             counted |= timeline.waiting
         # A pass also counts if the failure after it is blamed on the probe that failed.
-        own = (failure.index for failure in self.all_failures if not failure.late)
-        counted.update(timeline.pass_before[index] for index in own if index in timeline.pass_before)
+        failed_by_themselves = (failure.index for failure in self.all_failures if not failure.late)
+        counted.update(timeline.pass_before[index] for index in failed_by_themselves if index in timeline.pass_before)
         return sorted(index for index in counted if not self.probes[index].span)
 
     # The failure that the search is about
@@ -120,7 +128,11 @@ class Evidence:
         )
 
     def _blocked(self) -> set[int]:
-        """Return the values that were skipped or hidden and have never answered, or that have wasted too many tries."""
+        """Return the values that the search must step around, since they cannot be tested.
+
+        A value is blocked if it was skipped, or hidden by another failure, and has never passed or failed. It is also
+        blocked once too many of its tries were wasted in those ways, or by a pass that could not be checked.
+        """
         skipped, unwitnessed = self._skips()
         hidden = self._hidden()
         never_answered = {value for value in skipped + hidden if not self.passes[value] and not self.fails[value]}
@@ -128,7 +140,11 @@ class Evidence:
         return never_answered | {value for value, count in wasted.items() if count >= MOST_WASTED}
 
     def _skips(self) -> tuple[Counter[int], Counter[int]]:
-        """Return how often each value was skipped, and how often its pass was lost because the next probe was."""
+        """Return two counts by value: of its probes that were skipped, and of its passes that could not be checked.
+
+        A pass counts only once the server has served something after it, so it is lost if the next probe is skipped.
+        Sweeps are left out, and so are failed boots, unless the value is part of the launch.
+        """
         skipped: Counter[int] = Counter()
         unwitnessed: Counter[int] = Counter()
         for index, probe in enumerate(self.probes):
@@ -142,7 +158,11 @@ class Evidence:
         return skipped, unwitnessed
 
     def _hidden(self) -> Counter[int]:
-        """Return the values that another failure hides, with how often it came there. As a rule it takes two."""
+        """Return the values at which a different failure hides the one that is searched for, with how often it came.
+
+        It must have come at least twice, and more often than the value passed. Once is enough if it shows a broken
+        build.
+        """
         others = [failure for failure in self.all_failures if failure.signature != self.signature]
         counts = Counter(failure.value for failure in others)
         often = {value for value, count in counts.items() if count >= 2 and count > self.passes[value]}
@@ -151,10 +171,14 @@ class Evidence:
 
     @cached_property
     def anchor(self) -> int | None:
-        """A value that is known to pass, to witness others with: the lowest rung that has, if there is one."""
+        """A value that is known to pass, to send when checking that a server still works. None if there is none yet.
+
+        The server must have outlived a pass of it, and it must have passed far more often than it failed. The lowest
+        such rung is preferred, and then the first such value.
+        """
         failures = Counter(failure.value for failure in self.all_failures)
-        stood = dict.fromkeys(self.probes[index].value for index in sorted(self.timeline.standing))
-        usable = (value for value in stood if value not in self.values.blocked)
+        outlived = dict.fromkeys(self.probes[index].value for index in sorted(self.timeline.standing))
+        usable = (value for value in outlived if value not in self.values.blocked)
         safe = [value for value in usable if self.passes[value] > _PASSES_PER_STRAY * failures[value]]
         safe_rungs = [rung for rung in self.axis.rungs if rung in safe]
         return next(iter(safe_rungs or safe), None)

@@ -67,7 +67,10 @@ class Values:
 
     @cached_property
     def edges(self) -> list[Edge]:
-        """The edge between each two neighbouring stretches, from the lowest."""
+        """Each place where a stretch of passing values meets one of failing values, from the lowest.
+
+        Both sides of an `Edge` start with the value nearest to the other side, so the lower stretch is reversed.
+        """
         return [
             Edge(low.values[::-1], high.values) if high.failing else Edge(high.values, low.values[::-1])
             for low, high in pairwise(self.stretches)
@@ -93,7 +96,10 @@ class Values:
         return sorted((value for value in self.blocked if low < value < high), reverse=end < start)
 
     def first_blocked_beyond(self, direction: int) -> int | None:
-        """Return the nearest value that exists and is blocked, above (1) or below (-1) all those that answered."""
+        """Return the nearest untestable value above (`direction` 1) or below (-1) all that passed or failed, or None.
+
+        A build that does not exist (`absent`) does not count.
+        """
         outermost = max(value * direction for value in self.answered)
         beyond = (value for value in self.blocked - self.absent if value * direction > outermost)
         return min(beyond, key=lambda value: value * direction, default=None)

@@ -19,7 +19,10 @@ _MOST_TRIES = 10
 
 
 def next_probe(evidence: Evidence) -> NextProbe | None:
-    """Return the next probe that confirms the answer, or None once it is confirmed or never can be."""
+    """Return the next probe that confirms the answer, or None once it is confirmed or never can be.
+
+    A failure that is not the one in `look_for` (not `wanted`) is not confirmed.
+    """
     if evidence.values.mixed:
         return None if noisy.is_only_another_bug(evidence) else _confirm_varying(evidence, best_answer(evidence))
     if not evidence.wanted:
@@ -32,7 +35,10 @@ def next_probe(evidence: Evidence) -> NextProbe | None:
 
 
 def _confirm_varying(evidence: Evidence, answer: Answer) -> NextProbe | None:
-    """Confirm an answer where some value has both passed and failed."""
+    """Return the next probe that confirms an answer where some value has both passed and failed, or None.
+
+    The passing side comes first, then the test of whether the prompt decides, and then the failing side.
+    """
     return (
         _sendable(evidence, answer, rules.passing_side_lacks(evidence, answer))
         or noisy.same_prompt(evidence, answer)
@@ -41,7 +47,12 @@ def _confirm_varying(evidence: Evidence, answer: Answer) -> NextProbe | None:
 
 
 def _confirm_clean(evidence: Evidence, answer: Answer) -> NextProbe | None:
-    """Confirm an answer where each value has only passed or only failed. What may kill the server comes last."""
+    """Return the next probe that confirms an answer where each value has only passed or only failed, or None.
+
+    In order: check that passes above a failure were not on immune boots; complete the passing side; rule out a lucky
+    pass, a window and a period; raise the confidence if reproducing the failure would not be enough; and last, since it
+    kills the server, reproduce the failure.
+    """
     if probe := extent.fail_where_it_passed(evidence):
         return probe
     if probe := _sendable(evidence, answer, rules.passing_side_lacks(evidence, answer)):
@@ -55,7 +66,11 @@ def _confirm_clean(evidence: Evidence, answer: Answer) -> NextProbe | None:
 
 
 def _free_failure(evidence: Evidence, answer: Answer) -> NextProbe | None:
-    """Return a probe that may fail, for a server that is about to be stopped anyway."""
+    """Return a probe that may kill the live server, which costs nothing since that is about to be replaced anyway.
+
+    It is a test for a window or a period if one is due, or else a repeat of a fatal failure. Return None if neither is,
+    or if no server is up that takes any value.
+    """
     if not (evidence.live and evidence.axis.shares_server):
         return None
     if probe := extent.try_exception(evidence):
@@ -64,17 +79,18 @@ def _free_failure(evidence: Evidence, answer: Answer) -> NextProbe | None:
 
 
 def _once_reproduced(evidence: Evidence, answer: Answer) -> Answer:
-    """Return the answer as it would be if its failing side did what it still must."""
+    """Return the answer as it would be after one more failure on a fresh server, if it still needs such a failure."""
     if not any(rules.failing_side_lacks(evidence, answer)):
         return answer
     return best_answer(evidence, imagined=[Try(answer.fails_at, ANOTHER_BOOT, fresh=True, failed=True)])
 
 
 def _other_side_on_this_server(evidence: Evidence, answer: Answer) -> NextProbe | None:
-    """Return the side of a device fault's edge that the live server has not been sent.
+    """Return a probe so that the live server sees both sides of a device fault's edge: the passing side first.
 
-    Such an edge may be drawn anew on each boot. Passes on one boot and failures on another then look like an exact
-    edge by chance. Both sides on one boot, and again on the next, do not.
+    Such an edge may be drawn anew on each boot. Passes on one boot and failures on another then look like an exact edge
+    by chance. Both sides on one boot, and again on the next, do not. Return None for a failure that is steady or leaves
+    the server alive, or if this server cannot take both values.
     """
     if answer.passes_at is None or evidence.steady or not evidence.fatal:
         return None
@@ -85,9 +101,10 @@ def _other_side_on_this_server(evidence: Evidence, answer: Answer) -> NextProbe 
 
 
 def _sendable(evidence: Evidence, answer: Answer, probes: Iterable[NextProbe]) -> NextProbe | None:
-    """Return the first of the probes that has not been tried too often.
+    """Return the first of the probes whose value can be tested and has not been tried too often, or None.
 
-    A server that cannot be restarted is fresh only after it has died, so the failing value goes to it first.
+    A server that cannot be restarted is fresh only after it has died. So a probe that needs a fresh one is changed to
+    the failing value, to kill it.
     """
     for probe in probes:
         if probe.fresh and not evidence.can_get_fresh_server:

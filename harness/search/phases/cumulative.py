@@ -27,7 +27,11 @@ History = Sequence[ScoredProbe]  # all that one server ran, in order
 
 
 def check(evidence: Evidence, answer: Answer) -> NextProbe | Verdict | None:
-    """Return the next probe or the verdict, or None if the failure does not need earlier traffic."""
+    """Test whether the failure needs earlier traffic on its server. Return the next probe, or the verdict that it does.
+
+    Return None if it does not, or if that cannot be tested or is not worth a boot now. The failed request is first sent
+    alone to a fresh server. Only if it passes there is the history of a failure sent again.
+    """
     if not evidence.axis.can_restart or any(failure.fresh for failure in evidence.failures):
         return None
     # The largest failing value is the likeliest to fail with no earlier traffic, which would end the question.
@@ -40,22 +44,27 @@ def check(evidence: Evidence, answer: Answer) -> NextProbe | Verdict | None:
 
 
 def _test_history(evidence: Evidence, failure: Failed) -> NextProbe | Verdict | None:
-    """Show that a failed probe passes alone, and fails each time after its history. Return None if it does not."""
+    """Take the next step in showing that a failed probe passes alone, and fails each time after its history.
+
+    The history is all that its server had run. A replay sends that again on a fresh server, and is marked with the
+    failed probe's seed. Return the next probe, the verdict once both are shown, or None if a replay ended otherwise or
+    the test cannot go on.
+    """
     history = _history(evidence, failure)
     replays = by_boot(probe for probe in evidence.probes if probe.replay == history[-1].seed)
     if any(_differs(replay, history) for replay in replays):
         return None
     if not replays and _is_weak_test(evidence, failure, history):
         return NextProbe(failure.value, Purpose.REPEAT)
-    fresh_passes, alone = _fresh_passes(evidence, failure), _alone_on_fresh_server(evidence, failure)
-    if alone and not fresh_passes:  # one boot, before the replays take three
-        return alone
+    fresh_passes, alone_probe = _fresh_passes(evidence, failure), _alone_on_fresh_server(evidence, failure)
+    if alone_probe and not fresh_passes:  # one boot, before the replays take three
+        return alone_probe
     reproduced = sum(len(replay) == len(history) and replay[-1].outcome == Score.FAIL for replay in replays)
     if reproduced < _REPLAYS:
         return _next_in_replay(evidence, history, replays, unfinished=len(replays) - reproduced)
     if fresh_passes < _FRESH_PASSES:
-        return alone
-    times = reproduced + 1
+        return alone_probe
+    times = reproduced + 1  # with the original failure
     return Verdict(
         Conclusion.CUMULATIVE,
         fails_at=history[-1].value,
@@ -71,13 +80,24 @@ def _test_history(evidence: Evidence, failure: Failed) -> NextProbe | Verdict | 
 def _next_in_replay(
     evidence: Evidence, history: History, replays: Sequence[History], unfinished: int
 ) -> NextProbe | None:
-    """Go on with the replay that is under way, or start another unless too many were left unfinished."""
+    """Return the next probe in sending a server's `history` again, or None after too many `unfinished` replays.
+
+    `replays` are the probes of each replay so far. The latest goes on if its server is up and has run nothing since.
+    Otherwise another starts, on a fresh server.
+    """
     latest = replays[-1] if replays else ()
     is_under_way = evidence.live and 0 < len(latest) < len(history) and latest[-1] is evidence.last
     if not is_under_way and unfinished >= MOST_WASTED:
         return None
-    old = history[len(latest)] if is_under_way else history[0]
-    return NextProbe(old.value, old.purpose, not is_under_way, seed=old.seed, replay=history[-1].seed, span=old.span)
+    original = history[len(latest)] if is_under_way else history[0]
+    return NextProbe(
+        original.value,
+        original.purpose,
+        fresh=not is_under_way,
+        seed=original.seed,
+        replay=history[-1].seed,
+        span=original.span,
+    )
 
 
 def _alone_on_fresh_server(evidence: Evidence, failure: Failed) -> NextProbe | None:
@@ -88,14 +108,22 @@ def _alone_on_fresh_server(evidence: Evidence, failure: Failed) -> NextProbe | N
 
 
 def _is_weak_test(evidence: Evidence, failure: Failed, history: History) -> bool:
-    """Return True if the failing value never passed in its history, and should first be repeated by itself."""
+    """Return True if the failing value should be repeated by itself before its server's `history` is sent again.
+
+    A history in which the value never passed says little. Repeats either give a better one, or show that the value does
+    not fail by chance.
+    """
     if _passed_in(history, failure) or failure.value in evidence.values.blocked:
         return False
     return evidence.passes[failure.value] < min(_PASSES_ALONE, len(history))
 
 
 def _is_suspected(evidence: Evidence, answer: Answer) -> bool:
-    """Return True if the failures keep to no edge, or have all come after the same number of probes."""
+    """Return True if there is reason to think that the failure needs earlier traffic.
+
+    There is if no value is clean, if the edge still varies after many failures, or if three or more failures have all
+    come after the same number of probes on their servers.
+    """
     lengths = {len(_history(evidence, failure)) for failure in evidence.failures}
     wanders = answer.variation is not None and len(evidence.failures) >= _MANY_FAILURES
     return answer.passes_at is None or wanders or (len(lengths) == 1 and len(evidence.failures) > 2)
@@ -107,7 +135,10 @@ def _fresh_passes(evidence: Evidence, failure: Failed) -> int:
 
 
 def _failure_to_replay(evidence: Evidence) -> Failed | None:
-    """Return the failure whose history is to be replayed: one at a value that has also passed."""
+    """Return the failure whose history, all that its server had run, is to be sent again. None if none will do.
+
+    Its value must also have passed, and its history must start on a fresh server. Failures in replays are left out.
+    """
     originals = [failure for failure in evidence.failures if evidence.probes[failure.index].replay is None]
     replayed_seeds = {probe.replay for probe in evidence.probes}
     for failure in originals:
@@ -136,7 +167,10 @@ def _history(evidence: Evidence, failure: Failed) -> History:
 
 
 def _differs(replay: History, history: History) -> bool:
-    """Return True if some probe of a replay ended otherwise than in the history."""
+    """Return True if some probe of a replay ended otherwise than the same probe of the `history` that it repeats.
+
+    A probe that was lost, or whose server never came up, shows no difference.
+    """
     return any(
         again.outcome != Score.LOST and (again.outcome, again.signature) != (first.outcome, first.signature)
         for again, first in zip(replay, history, strict=False)

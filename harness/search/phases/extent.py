@@ -11,9 +11,10 @@ _STRETCH_PASSES = 4  # a failure that has come twice in two tries gives this man
 
 
 def try_exception(evidence: Evidence) -> NextProbe | None:
-    """Try a value that would show the only edge to be part of a period or a window.
+    """Return a probe that may disprove the single edge: a failure on its passing side, or a pass on its failing side.
 
-    That can cost a boot, so an edge that lies where it was predicted gets no such probe.
+    Those would show a periodic failure, or a window of failing values. Return None if all such values were tried. It
+    can cost a boot, so an edge that lies where it was predicted gets no such probe.
     """
     axis, values = evidence.axis, evidence.values
     if len(values.edges) != 1 or hints.explains(evidence, values.edges[0].fails_at):
@@ -24,7 +25,11 @@ def try_exception(evidence: Evidence) -> NextProbe | None:
 
 
 def repeat_surprising_passes(evidence: Evidence) -> NextProbe | None:
-    """Repeat the passes above a failure, until they are too many to be luck."""
+    """Return a repeat of a value that passed above a failing one, or None once such passes are too many to be luck.
+
+    Where each value has its own server, the stretch of passing values must also pass on several boots, since one boot
+    may be immune to the fault.
+    """
     axis, passes_needed = evidence.axis, evidence.goal.repeats
     if not (evidence.per_boot or evidence.certain):
         passes_needed = max(passes_needed, _STRETCH_PASSES)
@@ -42,7 +47,11 @@ def repeat_surprising_passes(evidence: Evidence) -> NextProbe | None:
 
 
 def fail_where_it_passed(evidence: Evidence) -> NextProbe | None:
-    """Check that the passes above a failure were not all on immune boots, by failing on a boot that gave one."""
+    """Return a probe that checks that passes above a failure were not all on boots which are immune to it, or None.
+
+    One boot must show both. If the live server gave such a pass, it is sent the failing value below. Otherwise it is
+    first sent the passing value. This needs an axis on which one server takes any value.
+    """
     if evidence.per_boot or not evidence.axis.shares_server:
         return None
     failing_boots = evidence.boots_of(evidence.failures)

@@ -26,18 +26,25 @@ def next_probe(evidence: Evidence) -> NextProbe | None:
 
 
 def _repeat_while_up(evidence: Evidence) -> NextProbe | None:
-    """Where each value has its own server, collect its passes now instead of booting it again later."""
+    """Return a repeat of the last value while its server is still up, or None if it has enough passes or has failed.
+
+    This is only for axes on which each value has its own server, where a later repeat would cost another boot.
+    """
     if evidence.axis.shares_server or evidence.per_boot or not evidence.live or evidence.last is None:
         return None
     value = evidence.last.value
     if evidence.fails[value] or not evidence.can_probe(value):
         return None
-    wanted = max(_passes_worth_having(evidence, value), evidence.goal.repeats)
-    return NextProbe(value, Purpose.REPEAT) if 0 < evidence.passes_on_live_boot(value) < wanted else None
+    passes_wanted = max(_passes_worth_having(evidence, value), evidence.goal.repeats)
+    return NextProbe(value, Purpose.REPEAT) if 0 < evidence.passes_on_live_boot(value) < passes_wanted else None
 
 
 def _passes_worth_having(evidence: Evidence, value: int) -> int:
-    """Return how many passes to take from a value's own server. The more the failure may vary, the more they tell."""
+    """Return how many passes to take from a value's own server. The more the failure may vary, the more they tell.
+
+    A refusal (`certain`) needs none, and a failure that rarely varies (`steady`) only a few. Otherwise it is as many as
+    fit in a small share of a boot's time, within limits.
+    """
     if evidence.certain:
         return 0
     if evidence.steady:
@@ -47,7 +54,11 @@ def _passes_worth_having(evidence: Evidence, value: int) -> int:
 
 
 def _try_prediction(evidence: Evidence) -> NextProbe | None:
-    """Try a predicted edge on the first server: the value below it while fresh, the lower rungs, then the edge."""
+    """Return the next probe that tests a predicted edge, or None if there is none or something has already failed.
+
+    A hint says that `above` passes and `at_most` fails. The passing value goes first, while the server is fresh. Then
+    come the lower rungs, if they cost no boot, and last the value that should kill the server.
+    """
     if evidence.all_failures:
         return None
     values = evidence.values
@@ -65,7 +76,10 @@ def _try_prediction(evidence: Evidence) -> NextProbe | None:
 
 
 def _climb(evidence: Evidence) -> NextProbe | None:
-    """Try the next of the rungs that still matter. In a scan they all do."""
+    """Return a probe of the next untried rung that still matters, or None. In a scan they all do.
+
+    Before the first failure, the pass just below that rung may be repeated first, while its server is still up.
+    """
     axis, values, is_scan = evidence.axis, evidence.values, evidence.goal.every_value
     rungs = axis.rungs if is_scan else axis.rungs_to_try(values, evidence.example)
     rung = next(filter(values.is_untried, rungs), None)
@@ -78,7 +92,10 @@ def _climb(evidence: Evidence) -> NextProbe | None:
 
 
 def _repeat_rungs(evidence: Evidence) -> NextProbe | None:
-    """Give every passing rung its repeats, in rounds, until the failure shows. A scan goes on after that."""
+    """Return a repeat of the never-failing rung with the fewest passes, or None once each has its `repeats`.
+
+    The repeats end when the failure that is looked for shows, except in a scan.
+    """
     if evidence.wanted and not evidence.goal.every_value:
         return None
     rung = min(clean_rungs(evidence), key=lambda rung: evidence.passes[rung], default=None)
@@ -94,7 +111,11 @@ def clean_rungs(evidence: Evidence) -> list[int]:
 
 
 def _clear_known_failure(evidence: Evidence) -> NextProbe | None:
-    """Where an earlier run failed and nothing has now, pass there as often and on as many boots as its rate needs."""
+    """Return another probe of the value at which an earlier run failed, or None once that failure is shown to be gone.
+
+    `known` says how many passes, on each of how many boots, that takes. Also return None if the failure has come again,
+    or the value cannot be tested.
+    """
     axis, known = evidence.axis, evidence.goal.known
     if known is None or evidence.wanted or known.value in evidence.values.blocked:
         return None
@@ -107,7 +128,10 @@ def _clear_known_failure(evidence: Evidence) -> NextProbe | None:
 
 
 def rest_of_rungs(evidence: Evidence) -> NextProbe | None:
-    """Where every rung is asked for, try those that the boundary did not need. Another bug may show only there."""
+    """With `--every-rung`, return a probe of the highest rung that is still untried. Otherwise return None.
+
+    The boundary did not need these rungs, but another bug may show only there.
+    """
     if not evidence.goal.every_rung:
         return None
     failed = {failure.value for failure in evidence.all_failures}

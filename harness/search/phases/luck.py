@@ -12,7 +12,11 @@ _MOST_LIVE_PASSES = 16  # a value that fails 3 times in 10 passes this often abo
 
 
 def repeat_passing_side(evidence: Evidence, answer: Answer) -> NextProbe | None:
-    """Return a repeat of the answer's passing value on the live server, or None if it has passed often enough."""
+    """Return a repeat of the answer's passing value on the live server, or None if it has passed often enough.
+
+    That is `repeats` times, and more while its passes may be luck. There is no repeat if it would cost a boot, if a try
+    is a whole boot (`per_boot`), or if the failure is a refusal (`certain`), which never comes by chance.
+    """
     value = answer.passes_at
     if value is None or evidence.per_boot or evidence.certain:
         return None
@@ -24,7 +28,11 @@ def repeat_passing_side(evidence: Evidence, answer: Answer) -> NextProbe | None:
 
 
 def repeat_before(evidence: Evidence, value: int) -> NextProbe | None:
-    """Return a repeat to send before a value whose failure would close the bracket and take this server with it."""
+    """Return a repeat of the passing value just below `value`, to send before `value` kills the server. Or None.
+
+    If `value` fails, the boundary is found, and the passing side will need repeats. They cost no boot now. So this
+    imagines that failure, here and on another boot, and asks whether the passing side would then need more.
+    """
     passes_at = max((each for each in evidence.values.passing if each < value), default=None)
     if passes_at is None or value - passes_at > evidence.axis.tolerance or not evidence.passed_fresh(passes_at):
         return None

@@ -20,20 +20,27 @@ _UNLIKELY_RUN = 50  # passes alone narrow a true bracket by this factor once in 
 
 
 def next_probe(evidence: Evidence) -> NextProbe | Verdict | None:
-    """Return the next probe that narrows the answer, or None once it is as narrow as it can be."""
+    """Return the next probe that narrows the answer, or None once it is as narrow as it can be.
+
+    Where a value has both passed and failed, it may return a verdict: that the failure needs earlier traffic.
+    """
     if not evidence.failures:
         return None
     if evidence.values.mixed:
         return _weigh(evidence)
     # Passes above a failure come first: if they were luck, their edges are not worth a bisection.
     probe = extent.repeat_surprising_passes(evidence) or _bisect_first_open_edge(evidence)
-    if probe and hints.explains(evidence, probe.value):  # so it is likely to fail
+    if probe and hints.explains(evidence, probe.value):  # a prediction says that this probe will fail
         return luck.repeat_before(evidence, probe.value) or probe
     return probe
 
 
 def _weigh(evidence: Evidence) -> NextProbe | Verdict | None:
-    """Tell the ways in which a fault can vary apart, until one answer is closed and probable."""
+    """Narrow the answer where some value has both passed and failed. Return the next probe, a verdict, or None.
+
+    In order: see the failure a second time; test whether it needs earlier traffic, which is the only verdict; send the
+    most telling probe until the answer is narrow and probable; and check the passing side of an edge that moves.
+    """
     if noisy.is_only_another_bug(evidence):
         return None
     if probe := noisy.second_failure(evidence):
@@ -49,7 +56,11 @@ def _weigh(evidence: Evidence) -> NextProbe | Verdict | None:
 
 
 def _bisect_first_open_edge(evidence: Evidence) -> NextProbe | None:
-    """Return a probe for the lowest edge that has a value left inside: by a hint if there is one, or else by price."""
+    """Return a probe for the lowest edge that has an untried value between its two sides, or None if none has.
+
+    A hint is followed first, then a doubtful side is tried again. Otherwise it bisects, nearer to the passing side
+    where a failure costs more than a pass.
+    """
     for edge in evidence.values.edges:
         risk = prices.risk(evidence, edge.passes_at)
         value = evidence.axis.value_between(evidence.values, edge.passes_at, edge.fails_at, risk)
@@ -59,7 +70,11 @@ def _bisect_first_open_edge(evidence: Evidence) -> NextProbe | None:
 
 
 def _by_hint(evidence: Evidence, edge: Edge) -> NextProbe | None:
-    """Follow the best hint inside an edge or, without one, sweep the edge to get one."""
+    """Return a probe that tests the best guess at where between its two sides an edge lies, or None.
+
+    Without a guess it may be a sweep: one request that generates across the gap, to see where it dies. Guesses are not
+    used where small values fail, or where untestable values lie in the gap.
+    """
     if edge.direction < 0 or evidence.values.blocked_between(edge.passes_at, edge.fails_at):
         return None
     if inside := hints.in_play(evidence, edge.passes_at, edge.fails_at):
@@ -68,7 +83,11 @@ def _by_hint(evidence: Evidence, edge: Edge) -> NextProbe | None:
 
 
 def _follow(evidence: Evidence, edge: Edge, hint: Hint) -> NextProbe | None:
-    """Try a hint's passing end first, since that costs nothing if it is right, and then the stretch that it names."""
+    """Return a probe that tests a hint, a range in which the edge should lie, or None if no value is left in it.
+
+    A wide range is swept by one long generation, if that is affordable. Otherwise its passing end goes first, since
+    that costs no boot if the hint is right, and then the range is bisected.
+    """
     start, end = max(hint.above, edge.passes_at), min(hint.at_most, edge.fails_at)
     if sweep := hints.sweep(evidence, start, end):
         return sweep
@@ -80,10 +99,11 @@ def _follow(evidence: Evidence, edge: Edge, hint: Hint) -> NextProbe | None:
 
 
 def _recheck(evidence: Evidence, edge: Edge) -> NextProbe | None:
-    """Try a side of an open edge again, where there is reason to doubt it.
+    """Return a repeat of one side of an edge that is still being bisected, if there is reason to doubt it.
 
-    An edge that moves, a lucky pass, a stray failure or an error that surfaces late then shows before more boots are
-    spent on a wrong bracket.
+    Before a boot's first bisection, that is the passing side. Later it is the failing side, if it failed only once and
+    passes alone have since narrowed the gap more than is likely. A moving edge, a lucky pass, a stray crash or a late
+    error then shows before more boots are spent on a wrong gap.
     """
     if not evidence.axis.prefers_passes():
         return None

@@ -31,21 +31,28 @@ def is_only_another_bug(evidence: Evidence) -> bool:
 
 
 def second_failure(evidence: Evidence) -> NextProbe | None:
-    """Repeat the value of a failure that has been seen only once, over several boots if its kind calls for that."""
+    """Return a repeat of the value of a failure that has been seen only once, or None if it has come again.
+
+    Unless the failure rarely differs between boots (`steady`), the tries are shared among several boots.
+    """
     value = evidence.failures[0].value
     if len(evidence.failures) > 1 or not evidence.can_probe(value):
         return None
-    share = max(ONE_OFF_PASSES, evidence.goal.repeats) / ONE_OFF_BOOTS
-    has_had_its_share = not evidence.steady and evidence.passes_on_live_boot(value) >= share
+    passes_per_boot = max(ONE_OFF_PASSES, evidence.goal.repeats) / ONE_OFF_BOOTS
+    has_had_its_share = not evidence.steady and evidence.passes_on_live_boot(value) >= passes_per_boot
     return NextProbe(value, Purpose.REPEAT, fresh=evidence.per_boot or has_had_its_share)
 
 
 def most_telling(evidence: Evidence, answer: Answer) -> NextProbe | None:
-    """Return the probe that is expected to tell the most about the answer for each boot that it costs."""
+    """Return the probe that is expected to tell the most about the answer for each boot that it costs.
+
+    Each candidate value is weighed on the live server and on a fresh one. Return None if none would tell enough.
+    """
     values = _candidates(evidence, answer)
     offers = []
     if not evidence.per_boot:
         offers += _offers(evidence, answer, list(filter(evidence.is_live_at, values)), fresh=False)
+    # A fresh server costs about a boot, so it cannot be worth more than all that one probe can tell.
     beats_any_boot = any(offer.worth > _ONE_PROBE for offer in offers)
     if evidence.can_get_fresh_server and not beats_any_boot:
         offers += _offers(evidence, answer, values, fresh=True)
@@ -63,7 +70,11 @@ def _candidates(evidence: Evidence, answer: Answer) -> list[int]:
 
 
 def _offers(evidence: Evidence, answer: Answer, values: list[int], *, fresh: bool) -> list[_Offer]:
-    """Return what a probe of each value is worth, on a fresh server or on the live one."""
+    """Return a probe of each value with its worth: what it should tell about the answer, over its cost in boots.
+
+    The cost is the time of a pass, plus a boot for a `fresh` server, plus the risk of failing where that kills a server
+    which could have gone on. A value that gets a server of its own is expected to be tried many times there.
+    """
     if not values:
         return []
     shares_server = evidence.axis.shares_server
@@ -83,7 +94,11 @@ def _offers(evidence: Evidence, answer: Answer, values: list[int], *, fresh: boo
 
 
 def foot_of_band(evidence: Evidence, answer: Answer) -> NextProbe | None:
-    """Climb to a band's passing side from below, boot after boot, until it is unlikely to lie far inside the band."""
+    """Return a probe that tests the passing side of a band, a range in which the edge moves, or None if none is needed.
+
+    That value may have passed by luck, far inside the band. While that is likely, it is approached from below by a few
+    values (`stairs`), boot after boot, so that a lower failure can show.
+    """
     top = answer.passes_at
     if top is None or not answer.is_band or answer.variation == Variation.WARMTH or not evidence.can_probe(top):
         return None
@@ -96,7 +111,10 @@ def foot_of_band(evidence: Evidence, answer: Answer) -> NextProbe | None:
 
 
 def _stairs(evidence: Evidence, answer: Answer, top: int) -> list[int]:
-    """Return a few values that lead up to `top` and end with it. Each would cost a boot on a server axis."""
+    """Return a few values that lead from the passing side up to `top`, and end with it.
+
+    Where each value would cost a boot, return only `top`.
+    """
     if evidence.axis.sets_up_server:
         return [top]
     below = (value for value in answer.posterior.stairs(top) if (top - value) * answer.direction > 0)
@@ -104,7 +122,10 @@ def _stairs(evidence: Evidence, answer: Answer, top: int) -> list[int]:
 
 
 def _next_stair(evidence: Evidence, stairs: list[int], direction: int) -> NextProbe:
-    """Return the first stair beyond all that the live server has passed, or else start again on a fresh one."""
+    """Return a probe of the first of `stairs` beyond all that the live server has passed.
+
+    `stairs` lead toward the failing side. If the server has passed them all, start again on a fresh one.
+    """
     passed_here = filter(evidence.passes_on_live_boot, evidence.values.passing)
     reached = max((value * direction for value in passed_here), default=-inf)
     for value in stairs:

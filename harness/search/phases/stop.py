@@ -22,7 +22,11 @@ def early(evidence: Evidence) -> Verdict | None:
 
 
 def _never_starts(evidence: Evidence) -> Verdict | None:
-    """Return a verdict if all values need the same server, and it was refused or has twice died at boot."""
+    """Return a verdict if all values need the same server, and it has never come up. Otherwise return None.
+
+    If it could not be started (SKIP), the search is inconclusive. If it has twice died in the same way, every value
+    fails, unless that is not the failure in `look_for`.
+    """
     probes, last = evidence.probes, evidence.last
     if last is None or evidence.axis.sets_up_server or not all(probe.at_boot for probe in probes):
         return None
@@ -38,7 +42,11 @@ def _never_starts(evidence: Evidence) -> Verdict | None:
 
 
 def _keeps_getting_lost(evidence: Evidence) -> Verdict | None:
-    """Return a verdict where more boots would only repeat trouble that has nothing to do with the axis."""
+    """Return an inconclusive verdict if trouble that has nothing to do with the axis keeps wasting probes, or None.
+
+    A probe is lost if something else got in its way, or if a server that all values share did not come up. The search
+    ends after several in a row or many lately, or after one if a server that it cannot restart stays away.
+    """
 
     def is_lost(probe: ScoredProbe) -> bool:
         return probe.outcome == Score.LOST or (probe.at_boot and not evidence.axis.sets_up_server)
@@ -55,22 +63,29 @@ def _keeps_getting_lost(evidence: Evidence) -> Verdict | None:
 
 
 def out_of_boots(evidence: Evidence, probe: NextProbe) -> Verdict | None:
-    """Return a verdict if this probe would go over the search's limit. Finding a first failure has no limit."""
+    """Return a verdict if this probe would go over the search's limit, or None if it may be sent.
+
+    A probe that needs a boot is held to the limit of boots, and any other to a limit of probes. There is no limit
+    before the first failure, or on rungs.
+    """
     goal = evidence.goal
     if not evidence.failures or probe.purpose == Purpose.RUNG:
         return None
     if evidence.needs_boot(probe):
-        spent = spare_boots_used(evidence) >= goal.spare_boots
+        is_over_limit = spare_boots_used(evidence) >= goal.spare_boots
     else:
-        for_rungs = 2 * len(evidence.axis.rungs) * goal.repeats  # each with its witness
-        spent = len(evidence.probes) >= for_rungs + _PROBES_A_BOOT * goal.spare_boots
+        probes_for_rungs = 2 * len(evidence.axis.rungs) * goal.repeats  # each with its witness
+        is_over_limit = len(evidence.probes) >= probes_for_rungs + _PROBES_A_BOOT * goal.spare_boots
     reason = "the search reached its limit of boots and probes; --resume gives it as many again"
-    return cut_short(evidence, reason) if spent else None
+    return cut_short(evidence, reason) if is_over_limit else None
 
 
 def spare_boots_used(evidence: Evidence) -> int:
-    """Return how many boots a search has used beyond those that its rungs needed."""
-    rungs = [probe for probe in evidence.probes if probe.purpose == Purpose.RUNG]
+    """Return how many boots a search has used beyond those that its rungs needed.
+
+    Where all values share a server, a rung needed a boot only if it failed.
+    """
+    rung_probes = [probe for probe in evidence.probes if probe.purpose == Purpose.RUNG]
     if evidence.axis.shares_server:
-        rungs = [probe for probe in rungs if probe.outcome == Score.FAIL]
-    return len({probe.boot for probe in evidence.probes} - {probe.boot for probe in rungs})
+        rung_probes = [probe for probe in rung_probes if probe.outcome == Score.FAIL]
+    return len({probe.boot for probe in evidence.probes} - {probe.boot for probe in rung_probes})

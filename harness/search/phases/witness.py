@@ -8,7 +8,12 @@ from harness.search.verdicts import Verdict
 
 
 def owed(evidence: Evidence) -> NextProbe | None:
-    """Return the next witness of a pass whose failure is known, or suspected, to show later than the next probe."""
+    """Return a witness if the last pass may yet turn out to have killed the server, or None.
+
+    A witness is a probe of a known good value, which only checks on the server. These are needed where failures are
+    known, or suspected, to show later than the next probe. `reach` says how late, and `waiting` has the passes that are
+    still within it.
+    """
     if not _has_just_passed(evidence):
         return None
     timeline = evidence.timeline
@@ -18,10 +23,11 @@ def owed(evidence: Evidence) -> NextProbe | None:
 
 
 def before(evidence: Evidence, decision: NextProbe | Verdict) -> NextProbe | None:
-    """Return the witness that must follow the last pass before this decision is carried out, if one must.
+    """Return the witness that must follow the last pass before this decision is carried out, or None if none must.
 
-    Until something has failed, a server is also left idle for a while before it is given up, since an engine can die
-    some seconds after its last reply.
+    A witness is a probe of a known good value, which shows that the pass left the server working. Until something has
+    failed, a server is also left idle for `linger` seconds before it is given up, since an engine can die some seconds
+    after its last reply.
     """
     if not _has_just_passed(evidence):
         return None
@@ -40,15 +46,19 @@ def _has_just_passed(evidence: Evidence) -> bool:
 
 
 def _does_for_a_witness(evidence: Evidence, probe: NextProbe) -> bool:
-    """Return True if a probe may follow the last pass directly, on the same server."""
+    """Return True if this probe may follow the last pass on its server with no check on that server in between."""
     last = evidence.probes[-1]
     is_repeat = (probe.value, probe.span) == (last.value, last.span)
-    # A replayed history must stay as it was. Where a failure shows in its own probe, the blame is never in doubt.
+    # A repeat has the same value, whichever of the two is to blame. A replayed history must stay as it was.
+    # Where a failure shows in its own probe, the blame is never in doubt.
     return is_repeat or probe.replay is not None or evidence.kills_at_once
 
 
 def _may_show_late(evidence: Evidence) -> bool:
-    """Return True while a rechecked value could be the late cause of every failure so far."""
+    """Return True if a value was just tried again on the live server, and all failures so far may have shown late.
+
+    They may if blaming each on the largest of the few values before it makes one clean edge.
+    """
     recent = [probe for probe in evidence.probes[-MOST_LAG:] if probe.boot == evidence.live_boot]
     if not any(probe.purpose == Purpose.RECHECK for probe in recent):
         return False
