@@ -21,33 +21,39 @@ from harness.search.chance import Clearance, clearance
 
 
 def case_of(state: RunState, variant: int, finding: SearchResult) -> Case | None:
-    """Return the case of a finding, or None if it has no failure."""
+    """Return the case of a finding: what to send, and how often, to see its failure again. None if it has no failure.
+
+    The case has the probe that caused the failure, any `history` that its server must run first, the last probe that
+    passed at the boundary, and how many passes on how many boots would show the failure to be gone.
+    """
     failure, probes, rate = finding.failure, state.evidence[variant], finding.failure_rate
     if failure is None:
         return None
-    same = _failed_like(probes, failure)
-    *history, cause = probes_to_repeat(finding, probes, same)
+    same_bug = _failed_like(probes, failure)
+    *history, cause = probes_to_repeat(finding, probes, same_bug)
     passing = _last_pass(probes, finding.passes_at) if finding.axis else None
-    lines = _shrunk_lines(state.findings[variant].follow_ups) if variant in state.findings else ()
-    needed = _clearance(finding, lines)
-    alike = [] if history else _at_position(same, cause.probe.position)
+    shrunk_lines = _shrunk_lines(state.findings[variant].follow_ups) if variant in state.findings else ()
+    to_clear = _clearance(finding, shrunk_lines)
+    failed_at_same_value = [] if history else _at_position(same_bug, cause.probe.position)
     by_chance = rate.failures < rate.trials
     return Case(
         variant=variant,
         failure=failure,
-        failing=_saved(state, cause).model_copy(update={"only": lines, "seed": _usual_seed(cause, alike)}),
-        plain_fails=any(each.is_plain for each in alike) and not by_chance,
-        passing=passing and _saved(state, passing),
-        history=tuple(_saved(state, ended) for ended in history),
-        trials=needed.passes,
-        boots=needed.boots,
-        conclusive=needed.sufficient,
+        failing=_saved_probe(state, cause).model_copy(
+            update={"only": shrunk_lines, "seed": _usual_seed(cause, failed_at_same_value)}
+        ),
+        plain_fails=any(each.is_plain for each in failed_at_same_value) and not by_chance,
+        passing=passing and _saved_probe(state, passing),
+        history=tuple(_saved_probe(state, ended) for ended in history),
+        trials=to_clear.passes,
+        boots=to_clear.boots,
+        conclusive=to_clear.sufficient,
         lag=finding.lag or Lag(),
         by_chance=by_chance,
         at_boot=failure.symptom == Symptom.BOOT,
         tolerated=tuple(sorted(state.always_rejected(variant) | _passed_over(probes), key=str)),
-        accumulates=_accumulates(finding, lines),
-        needs_fresh=_needs_a_boot_each(finding, lines) or finding.variation == Variation.WARMTH,
+        accumulates=_accumulates(finding, shrunk_lines),
+        needs_fresh=_needs_a_boot_each(finding, shrunk_lines) or finding.variation == Variation.WARMTH,
         masked=state.started.masked_request,
         tokens=state.boots[cause.boot].tokens if cause.boot else (),
     )
@@ -62,13 +68,14 @@ def _at_position(probes: Sequence[EndedProbe], position: int) -> list[EndedProbe
     return [each for each in probes if each.probe.position == position]
 
 
-def _usual_seed(cause: EndedProbe, alike: Sequence[EndedProbe]) -> int:
-    """Return the seed of a probe that failed. For one with the plainest prompt, prefer that of another, `alike` it.
+def _usual_seed(cause: EndedProbe, failed_at_same_value: Sequence[EndedProbe]) -> int:
+    """Return the seed of the probe that caused a failure or, if its prompt was plain, of another that failed there.
 
-    A repeated token makes any model loop, which would mislead whatever reads the replies to a case.
+    A plain prompt is one token over and over. It makes any model loop, which would mislead whatever reads the replies
+    to a case. Its seed is returned only if there is no other.
     """
-    others = [each for each in (cause, *alike) if not each.is_plain]
-    return (others or [cause])[0].probe.seed
+    not_plain = [each for each in (cause, *failed_at_same_value) if not each.is_plain]
+    return (not_plain or [cause])[0].probe.seed
 
 
 def _last_pass(probes: Sequence[EndedProbe], value: Any) -> EndedProbe | None:
@@ -101,7 +108,12 @@ def single_case(variant: int, failure: Failure, probe: SavedProbe, *, trials: in
 def probes_to_repeat(
     finding: SearchResult, probes: Sequence[EndedProbe], failed: Sequence[EndedProbe]
 ) -> list[EndedProbe]:
-    """Return the probe that caused the failure, preceded by all earlier ones of its boot if it is cumulative."""
+    """Return the probe that caused a finding's failure, after all earlier ones of its boot if it needs those too.
+
+    `probes` are all those of the search, and `failed` those that showed this failure. If the failure showed only after
+    the guilty request was answered, the cause is an earlier probe of that boot: the last at the failing value, or else
+    the last of all.
+    """
     value = finding.fails_at if finding.always_fails_from is None else finding.always_fails_from
 
     def preference(each: EndedProbe) -> tuple[bool, bool, bool]:
@@ -127,21 +139,26 @@ def _shrunk_lines(follow_ups: FollowUps) -> tuple[int, ...]:
     return tuple(follow_ups.shrunk.lines) if follow_ups.shrunk else ()
 
 
-def _clearance(finding: SearchResult, lines: Sequence[int]) -> Clearance:
-    """Return what would clear a search's failure. `lines` are those that its replay was shrunk to."""
+def _clearance(finding: SearchResult, shrunk_lines: Sequence[int]) -> Clearance:
+    """Return how many boots, and passes on each, would show that a search's failure is gone.
+
+    The rarer it was, the more it takes. `shrunk_lines` are the lines that its replay was shrunk to, if any. A `steady`
+    failure rarely differs from boot to boot.
+    """
     failure, requests, boots = finding.failure, finding.failure_rate, finding.boot_rate
     if failure is None or failure.kind == Kind.CONFIG_ERROR:  # a refusal does not come by chance
-        return Clearance(1, 1)
+        return Clearance(boots=1, passes=1)
     # Each is a count of failures and of passes.
     by_request = (max(requests.failures, 1), requests.trials - requests.failures)
     by_boot = (max(boots.failures, 1), boots.trials - boots.failures)
     steady = failure.steady and finding.variation not in {Variation.BOOT, Variation.WARMTH}
-    if _needs_a_boot_each(finding, lines):
+    if _needs_a_boot_each(finding, shrunk_lines):
         if steady and requests.trials == requests.failures:
             return Clearance(boots=2, passes=1)
-        return replace(clearance((2, 0), by_request, steady=False), passes=1)
-    if finding.variation == Variation.BOOT:  # one that has the fault shows it at once, whatever the others passed
-        by_request = (by_request[0], 0)
+        # Each try was a whole boot, so the rate of the requests is that of the boots, and each boot needs one pass.
+        return replace(clearance(requests=(2, 0), boots=by_request, steady=False), passes=1)
+    if finding.variation == Variation.BOOT:  # a boot with the fault shows it at once, so passes are left out
+        by_request = (max(requests.failures, 1), 0)
     return clearance(by_request, by_boot, steady=steady)
 
 
@@ -161,7 +178,11 @@ def _passed_over(probes: Sequence[EndedProbe]) -> set[RequestId]:
     return {failure.in_flight[0].which for ended in probes for failure in ended.outcome.passed_over}
 
 
-def _saved(state: RunState, ended: EndedProbe) -> SavedProbe:
+def _saved_probe(state: RunState, ended: EndedProbe) -> SavedProbe:
+    """Return what it takes to send an ended probe again.
+
+    A sweep generated `span` more tokens than the scenario's `max_tokens`, so it keeps its own number.
+    """
     probe, boot = ended.probe, state.boots.get(ended.boot or 0)
     return SavedProbe(
         position=probe.position,

@@ -38,12 +38,15 @@ class Consistency:
         try:
             self._introduce(event)
             self._check_references(event)
-            self._note(event)
+            self._check_and_remember(event)
         except (ValueError, IndexError) as error:
             raise ValueError(first_cause(error)) from None
 
     def _check_references(self, event: events.Event) -> None:
-        """Check that the boot, the variant and the search that an event names have all been introduced."""
+        """Raise ValueError unless earlier events have introduced the boot, the variant and the search that this names.
+
+        The numbers that it has measured must also be in range.
+        """
         boots = {None, *self._boots}
         if isinstance(event, events.Booting | events.Launched | events.Stopped):  # nothing else happens to a spare
             boots |= self._spares
@@ -55,7 +58,7 @@ class Consistency:
         _require(_has_sane_numbers(event.model_dump(include=_MEASURED)), "a number in it is out of range")
 
     def _introduce(self, event: events.Event) -> None:
-        """Learn of the scenario or the boot that an event brings."""
+        """Remember the scenario that an event starts, the boot that it begins, or the spare that it puts to use."""
         match event:
             case events.Started():
                 self._start(event)
@@ -68,7 +71,11 @@ class Consistency:
                 self._spares.remove(event.boot)
                 self._boots.add(event.boot)
 
-    def _note(self, event: events.Event) -> None:
+    def _check_and_remember(self, event: events.Event) -> None:
+        """Check what is particular to this kind of event, and remember what later events may refer to.
+
+        That is each planned search, each probe in flight and each failure. Raise ValueError if the event does not fit.
+        """
         match event:
             case events.Planned():
                 self._planned.add(event.variant)
@@ -85,26 +92,29 @@ class Consistency:
                 self._check_finding(event.variant, event.result)
 
     def _start(self, event: events.Started) -> None:
+        """Take the scenario from a journal's first event. Raise ValueError if its other fields disagree with that."""
         self._scenario, self._variants = Scenario.model_validate(event.scenario), event.variants
         require_time(event.time)
         _require({"server", "request"} <= event.scenario.keys(), _OTHER_SCENARIO)
-        said = event.scenario["name"], event.axis, event.variants
-        _require(said == (self._scenario.name, self._scenario.axis, axes.variants(self._scenario)), _OTHER_SCENARIO)
+        recorded = event.scenario["name"], event.axis, event.variants
+        _require(recorded == (self._scenario.name, self._scenario.axis, axes.variants(self._scenario)), _OTHER_SCENARIO)
 
     def _note_outcome(self, probe: events.Probe, outcome: Outcome) -> None:
         if outcome.failure and not probe.followup:
             self._failures.add((probe.variant, outcome.failure.signature))
-            self._check_point(probe.variant, probe.value)
+            self._check_settings(probe.variant, probe.value)
 
     def _check_finding(self, variant: int, finding: SearchResult) -> None:
+        """Raise ValueError unless a finding fits its scenario and its probes, and its numbers and values are valid."""
         _require((finding.axis, finding.variant) == (self._scenario.axis, self._variants[variant]), _OTHER_SCENARIO)
         _require(not finding.failure or (variant, finding.failure.signature) in self._failures, "no probe failed so")
         _require(_has_sane_numbers(finding.model_dump(include=_MEASURED)), "a number in it is out of range")
         _check_resolved(finding.resolved)
         for value in (finding.passes_at, finding.fails_at):
-            self._check_point(variant, value)
+            self._check_settings(variant, value)
 
-    def _check_point(self, variant: int, value: Any) -> None:
+    def _check_settings(self, variant: int, value: Any) -> None:
+        """Raise ValueError if the scenario cannot take this variant with this value on its axis."""
         axis = self._scenario.axis
         axes.point_at(self._scenario, self._variants[variant] | ({axis: value} if axis and value is not None else {}))
 

@@ -10,22 +10,22 @@ from harness.search.probes import by_boot
 
 
 def deaths_in(probes: Sequence[EndedProbe]) -> list[Death]:
-    """Return the excused deaths among some probes.
+    """Return the deaths of servers, among these probes, that were not blamed on vLLM.
 
-    A full disk or a kill looks like the host's doing, but so does a leak in vLLM. Another try on a new server does not
-    tell them apart, unless that server lives through all that the dead one was sent.
+    A full disk or a kill looks like the host's doing, but so does a leak in vLLM. So a death is `cleared` only if the
+    server was told to stop, or some server passed all that the dead one was sent, at least as often.
     """
     if not any(ended.outcome.died for ended in probes):
         return []
     boots = by_boot(probes)
-    passed = [_traffic([each for each in boot if each.outcome.status == Status.PASS]) for boot in boots]
-    found = []
+    passed_by_boot = [_traffic([each for each in boot if each.outcome.status == Status.PASS]) for boot in boots]
+    deaths = []
     for boot in boots:
         if (last := boot[-1]).outcome.died:
             sent = _traffic([each for each in boot if each.outcome.status != Status.REJECTED])
-            cleared = last.outcome.stopped or any(sent <= other for other in passed)
-            found.append(Death(boot=last.boot, value=last.probe.value, detail=last.outcome.detail, cleared=cleared))
-    return found
+            cleared = last.outcome.stopped or any(sent <= other for other in passed_by_boot)
+            deaths.append(Death(boot=last.boot, value=last.probe.value, detail=last.outcome.detail, cleared=cleared))
+    return deaths
 
 
 def _traffic(probes: Sequence[EndedProbe]) -> Counter[tuple[int, int]]:

@@ -37,20 +37,25 @@ def unfinished_result(state: RunState, variant: int, reason: str) -> SearchResul
 
 
 def result_of(state: RunState, variant: int, verdict: Verdict) -> SearchResult:
-    """Return a variant's verdict in the axis's values, with the evidence behind it."""
+    """Return a variant's verdict in the axis's values, with the evidence behind it.
+
+    The verdict speaks of positions on the axis. `shown` is the probe whose failure the report shows.
+    """
     plan, probes, evidence = state.plans[variant], state.evidence[variant], _evidence(state, variant)
     shown = probes[verdict.failure.index] if verdict.failure else None
     signature = verdict.failure.signature if verdict.failure else None
     deaths = deaths_in(state.searched(variant))
-    verdict = _in_the_light_of(deaths, verdict)
-    rows, axis = value_rows(plan, probes, evidence, signature, deaths), state.started.axis
+    verdict = _allowing_for_deaths(deaths, verdict)
+    axis = state.started.axis
+    rows = value_rows(plan, probes, evidence, signature, deaths)
+    failing_boots, counted_boots = verdict.boots
     confidence, boot = _confidence(verdict), _boot_to_show(state, probes, shown)
     return SearchResult(
         **dict(outline(state.started.variants[variant], axis, plan, verdict)),
         reason=_reason(verdict, probes),
         failure=_with_stacks(shown.failure, probes) if shown else None,
         failure_rate=Rate(failures=verdict.failures, trials=verdict.tries),
-        boot_rate=Rate(failures=verdict.boots[0], trials=verdict.boots[1]),
+        boot_rate=Rate(failures=failing_boots, trials=counted_boots),
         passing_boots=verdict.passing_boots,
         variation=verdict.variation,
         lag=_lag(evidence),
@@ -72,7 +77,10 @@ def result_of(state: RunState, variant: int, verdict: Verdict) -> SearchResult:
 
 
 def outline(settings: dict[str, Any], axis: str | None, plan: Planned, verdict: Verdict) -> Outline:
-    """Say in the axis's values where the variant with these settings fails."""
+    """Return where the variant with these settings fails, with the verdict's positions turned into the axis's values.
+
+    `gap` says that untested values remain between the two sides. An axis of `listed` values has no period.
+    """
     passes, fails, tolerance = verdict.passes_at, verdict.fails_at, plan.problem.tolerance
     distance = 0 if passes is None or fails is None else fails - passes
     return Outline(
@@ -95,14 +103,17 @@ def outline(settings: dict[str, Any], axis: str | None, plan: Planned, verdict: 
 
 
 def _limit_in_bracket(plan: Planned, verdict: Verdict) -> str | None:
-    """Return the sum of a limit that the failing side is the first to exceed. Only a finished bracket can match one."""
+    """Return the arithmetic, as text, of a config's limit that is first exceeded between the two sides of a boundary.
+
+    Return None if there is no such limit, or if the search did not finish.
+    """
     passes, fails = verdict.passes_at, verdict.fails_at
     if passes is None or fails is None or verdict.conclusion == Conclusion.INCONCLUSIVE:
         return None
     return next((arithmetic for limit, arithmetic in plan.arithmetic.items() if passes < limit <= fails), None)
 
 
-def _in_the_light_of(deaths: Sequence[Death], verdict: Verdict) -> Verdict:
+def _allowing_for_deaths(deaths: Sequence[Death], verdict: Verdict) -> Verdict:
     """Take back a verdict of no failure if a server died, and it was not shown that the host was to blame."""
     if verdict.conclusion == Conclusion.NO_FAILURE and not all(death.cleared for death in deaths):
         return replace(verdict, conclusion=Conclusion.INCONCLUSIVE, reason=_DIED)
@@ -134,7 +145,10 @@ def _rungs_not_tried(plan: Planned, probes: Sequence[EndedProbe]) -> list[Any]:
 
 
 def _too_long(plan: Planned, evidence: Evidence) -> list[int]:
-    """Return the rungs that are longer than the server takes, if the longest that it does take has answered."""
+    """Return the rungs that are longer than the server takes.
+
+    They are listed only if the longest value that it does take has passed or failed, and so stands in for them.
+    """
     longest = plan.longest
     if longest is None or not (evidence.passes[longest] or evidence.fails[longest]):
         return []
@@ -173,28 +187,38 @@ def _reason(verdict: Verdict, probes: list[EndedProbe]) -> str | None:
 def _other_failures(
     plan: Planned, probes: list[EndedProbe], evidence: Evidence, signature: str | None
 ) -> list[OtherFailure]:
-    """Return each other bug that was seen, with the values that caused it."""
+    """Return each bug that was seen beside the finding's own, with the values that caused it and how often it came.
+
+    `signature` is the group of the finding's own failure. A group holds the failures that may be one bug. They include
+    errors of single requests in a replay that went on (`passed_over`).
+    """
     blamed = {failure.index: failure.value for failure in evidence.all_failures}
     groups: dict[str, list[tuple[Failure, int | None]]] = defaultdict(list)
     for index, ended in enumerate(probes):
         for failure in ended.outcome.passed_over:
-            firsts = [(name, members[0][0]) for name, members in groups.items()]
+            firsts = [(name, members[0][0]) for name, members in groups.items()]  # each group's first failure
             groups[group_of(failure, firsts)].append((failure, ended.probe.position))
         if ended.failure and ended.group != signature:
             # A boot that fails says nothing about the request that was to follow, so no value is blamed.
             groups[ended.group].append((ended.failure, blamed.get(index)))
-    found = []
+    others = []
     for group in groups.values():
         positions = sorted({position for _, position in group if position is not None})
-        fields: dict[str, Any] = dict(group[0][0])
-        found.append(OtherFailure(**fields, values=[plan.value(p) for p in positions], count=len(group)))
-    return found
+        first_failure, _ = group[0]
+        fields: dict[str, Any] = dict(first_failure)
+        others.append(OtherFailure(**fields, values=[plan.value(p) for p in positions], count=len(group)))
+    return others
 
 
 def _with_stacks(failure: Failure | None, probes: Sequence[EndedProbe]) -> Failure | None:
-    """Return a hang with the stacks of its first boot that had any. Only later boots may be known to write them."""
+    """Return the failure. A hang whose stacks could not be had gets those of the first hang like it that has any.
+
+    A later boot may have stacks where the first did not, since only then may the server be known to write them.
+    """
     if failure is None or not failure.stacks.startswith(NO_STACKS):
         return failure
-    alike = (each.failure.stacks for each in probes if each.failure and each.failure.signature == failure.signature)
-    stacks = next((each for each in alike if each and not each.startswith(NO_STACKS)), failure.stacks)
+    stacks_of_same_failure = (
+        each.failure.stacks for each in probes if each.failure and each.failure.signature == failure.signature
+    )
+    stacks = next((each for each in stacks_of_same_failure if each and not each.startswith(NO_STACKS)), failure.stacks)
     return failure.model_copy(update={"stacks": stacks})

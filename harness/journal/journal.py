@@ -37,10 +37,14 @@ def each_event(folder: Path) -> Iterator[Event]:
 
 
 def _parse(path: Path) -> Iterator[tuple[list[Event], bytes]]:
-    """Yield each line with its events. A last line that was torn is left out. Raises OSError or UsageError."""
+    """Yield the events of each line of a journal, brought up to today's format, together with the line's bytes.
+
+    An old line may give several events. A damaged last line is left out, since a write may have been cut short. Any
+    other damage raises UsageError, and a file that cannot be read raises OSError.
+    """
     if path.stat().st_size > _LARGEST_MIB * 2**20 or not path.is_file():
         raise UsageError(f"{path} is not a journal: one is an ordinary file of at most {_LARGEST_MIB} MiB")
-    so_far = Consistency()
+    consistency = Consistency()
     first: Line = {}
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
@@ -48,17 +52,17 @@ def _parse(path: Path) -> Iterator[tuple[list[Event], bytes]]:
                 require_text(record := json.loads(line))
                 first = first or record
                 events = [EVENT.validate_python(each) for each in upgrade(record, first)]
-                if isinstance(events[0], Started) != (number == 1):
+                if isinstance(events[0], Started) != (number == 1):  # the first line starts the run, and no other may
                     raise ValueError
             except NewerFormatError as error:
                 raise UsageError(f"{path} {error}") from None
             except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-                if not file.read(1):
+                if not file.read(1):  # nothing follows this line
                     return
                 raise UsageError(f"{path}:{number}: this line is damaged, and it is not the last one") from None
             try:
                 for event in events:
-                    so_far.admit(event)
+                    consistency.admit(event)
             except ValueError as error:
                 raise UsageError(f"{path}:{number}: this journal is damaged: {error}") from None
             yield events, line
@@ -86,6 +90,10 @@ class Journal:
     """A journal that is open for appending, and locked against any other run."""
 
     def __init__(self, folder: Path, redactor: Redactor) -> None:
+        """Open and lock the journal in a folder, creating it if need be, and read its events into `earlier`.
+
+        The run's clock goes on from the last of those. Raise UsageError if another run has it, or if it is damaged.
+        """
         self.path = folder / NAME
         self.redactor = redactor
         self._file = self.path.open("ab+", buffering=0)
@@ -97,10 +105,12 @@ class Journal:
             except OSError:
                 pass  # some network file systems have no locks
             self.earlier: list[Event] = []
-            self._size, self._unterminated = 0, False
+            self._size = 0  # the bytes of the intact lines, after which the next is written
+            self._unterminated = False  # the last of those lacks its newline
             for events, line in _parse(self.path):
                 self.earlier += events
-                self._size, self._unterminated = self._size + len(line), not line.endswith(b"\n")
+                self._size += len(line)
+                self._unterminated = not line.endswith(b"\n")
         except BaseException:
             self._file.close()
             raise
@@ -118,7 +128,9 @@ class Journal:
         if "outcome" in record:
             record["outcome"] = self.redactor.outcome(record["outcome"])
         masked = EVENT.validate_python(record)
-        line = b"\n" * self._unterminated + json.dumps(record).encode() + b"\n"
+        line = json.dumps(record).encode() + b"\n"
+        if self._unterminated:  # the file's last line lacks its newline
+            line = b"\n" + line
         try:
             self._file.truncate(self._size)  # drops what a failed write left behind
             written = 0

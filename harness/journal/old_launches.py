@@ -13,16 +13,19 @@ _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 
 
 def from_shell_line(text: str, runtime: str) -> Json:
-    """Return an old launch from the shell line that is all which the first release saved."""
+    """Parse the shell line that started a server, which is all that the first release saved of a launch.
+
+    Return its `command` and its `env`, and for Docker also its `image` and its other `options`, each with its value.
+    """
     words = shlex.split(text)
     if runtime != "docker":
         variables = list(takewhile(_ASSIGNMENT.match, words))
         return {"command": words[len(variables) :], "env": _variables(variables)}
     # docker run OPTIONS --entrypoint PROGRAM IMAGE ARGUMENTS
-    end = words.index("--entrypoint")
-    starts = [place for place in range(2, end + 1) if words[place].startswith("-")]
-    options = [words[start:after] for start, after in pairwise(starts)]
-    program, image, *arguments = words[end + 1 :]
+    entrypoint_at = words.index("--entrypoint")
+    option_starts = [place for place in range(2, entrypoint_at + 1) if words[place].startswith("-")]
+    options = [words[start:after] for start, after in pairwise(option_starts)]
+    program, image, *arguments = words[entrypoint_at + 1 :]
     return {
         "command": [program, *arguments],
         "env": _variables([option[1] for option in options if option[0] == "-e"]),
@@ -32,7 +35,10 @@ def from_shell_line(text: str, runtime: str) -> Json:
 
 
 def as_deployment(old: Json, runtime: str, last_word: str) -> Json:
-    """Return today's deployment for an old launch. `last_word` ends the command in the run's scenario."""
+    """Return today's deployment for an old launch: one member named `server`, or one for each node if it has workers.
+
+    `last_word` is the last word of `server.command` in the run's scenario, which helps to find the model.
+    """
     launches = [_taken_apart(each, runtime, last_word) for each in (old, *old.get("workers", ()))]
     if len(launches) == 1:
         return {"members": [{"name": "server", "launch": launches[0]}]}
@@ -41,11 +47,16 @@ def as_deployment(old: Json, runtime: str, last_word: str) -> Json:
 
 
 def _taken_apart(old: Json, runtime: str, last_word: str) -> Json:
+    """Split the whole command of an old launch into today's parts: program, model, flags, variables and wrapper.
+
+    The wrapper is what ran the command: nothing, Docker, or a launcher such as Apptainer. `last_word` is the last word
+    of `server.command`, which the model follows.
+    """
     words, env = list(old["command"]), old.get("env", {})
     wrapper: Json = {"kind": "direct"}
     if old.get("image") is not None:
         wrapper = {"kind": "docker", "image": old["image"], "options": old.get("options", [])}
-        if words[-1].startswith("exec "):
+        if words[-1].startswith("exec "):  # as in: bash -c "exec COMMAND"
             wrapper["shell"], words = words[:-1], shlex.split(words[-1])[1:]
     program, model, flags = _around_the_model(words, last_word)
     if runtime == "launcher" and "env" in program[1:]:  # LAUNCHER env VARIABLES PROGRAM
@@ -57,7 +68,11 @@ def _taken_apart(old: Json, runtime: str, last_word: str) -> Json:
 
 
 def _around_the_model(words: list[str], last_word: str) -> tuple[list[str], str | None, list[str]]:
-    """Return the program, the model and the flags. If the model is not found, only the port counts as a flag."""
+    """Split a command into the words before its model, the model, and the flags after it.
+
+    The model follows `--model`, or else `last_word`, which ends `server.command`, or else `serve`. Folders are ignored
+    in that comparison. If none is found, the model is None, and the flags are the last two words: the port.
+    """
     names = [word.rpartition("/")[2] for word in words[:-1]]
     for before_model in ("--model", last_word.rpartition("/")[2], "serve"):
         if before_model in names:
@@ -67,7 +82,7 @@ def _around_the_model(words: list[str], last_word: str) -> tuple[list[str], str 
 
 
 def _grouped(words: list[str]) -> list[list[str]]:
-    """Return each flag with its values."""
+    """Split a command's words into lists, each a flag and its values. `-O` is vLLM's short flag, as in `-O3`."""
     flags: list[list[str]] = []
     for word in words:
         if word.startswith(("--", "-O")) or not flags:

@@ -36,12 +36,13 @@ class _Tally:
     """What happened at each position of the axis."""
 
     def __init__(self, plan: Planned, probes: Sequence[EndedProbe]) -> None:
+        """Start with empty counts, each by position on the axis."""
         self._plan, self._probes = plan, probes
         self._passed: dict[int, list[Outcome]] = defaultdict(list)
         self._failed: dict[int, list[Outcome]] = defaultdict(list)  # in any way
-        self._own_failures: Counter[int] = Counter()
-        self._restarts: Counter[int] = Counter()
-        self._unserved: Counter[int] = Counter()
+        self._own_failures: Counter[int] = Counter()  # those that the finding is about
+        self._restarts: Counter[int] = Counter()  # how often the server died or hung
+        self._unserved: Counter[int] = Counter()  # probes that were rejected, empty or cut short
         self._notes: dict[int, str] = {}  # why a position could not be tested
 
     @property
@@ -54,7 +55,10 @@ class _Tally:
             self._passed[passed.probe.position].append(passed.outcome)
 
     def add_failures(self, evidence: Evidence, signature: str | None) -> None:
-        """Count each failure at the position that is blamed for it, which is not always the one that showed it."""
+        """Count each failure at the position that is blamed for it, which is not always the one that showed it.
+
+        `signature` is that of the finding's own failure, which is also counted apart.
+        """
         for failure in evidence.all_failures:
             outcome = self._probes[failure.index].outcome
             self._failed[failure.value].append(outcome)
@@ -69,7 +73,10 @@ class _Tally:
                 self._restarts[position] += 1
 
     def add_refusals(self) -> None:
-        """Count the probes that were not served, and note why. A whole probe's reason outweighs one request's."""
+        """Count the probes that the server did not serve, and note for each position why it could not be tested.
+
+        The rejection of one request of a replay is noted first, so that the reason of a whole probe replaces it.
+        """
         for ended in self._probes:
             if ended.outcome.rejected:
                 self._notes[ended.probe.position] = f"the server rejected {ended.outcome.rejected[-1]}"
@@ -84,7 +91,11 @@ class _Tally:
                 self._unserved[position] += 1
 
     def row(self, position: int, evidence: Evidence) -> ValueRow:
-        """Return the row of one position."""
+        """Return the summary of all the probes at one position of the axis.
+
+        `failures` are those that the finding is about. The note on why it could not be tested is kept only if it never
+        passed or failed.
+        """
         problem, passes = self._plan.problem, evidence.passes[position]
         passed, failed = self._passed[position], self._failed[position]
         counts = total(outcome.counted for outcome in passed)

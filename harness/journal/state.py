@@ -75,13 +75,17 @@ class EndedProbe:
 
     @cached_property
     def scored(self) -> ScoredProbe:
-        """The probe as the search sees it."""
+        """The probe as the search sees it.
+
+        One that neither passed nor failed is LOST if another try may work, and otherwise SKIP. A reset of the host
+        counts as `served`, so that it is blamed on this probe and not on the one before.
+        """
         probe, outcome, failure = self.probe, self.outcome, self.failure
-        unusable = Score.LOST if outcome.status == Status.UNTESTABLE and not outcome.lasting else Score.SKIP
+        score_if_no_answer = Score.LOST if outcome.status == Status.UNTESTABLE and not outcome.lasting else Score.SKIP
         return ScoredProbe(
             value=probe.position,
             purpose=probe.purpose,
-            outcome={Status.PASS: Score.PASS, Status.FAILURE: Score.FAIL}.get(outcome.status, unusable),
+            outcome={Status.PASS: Score.PASS, Status.FAILURE: Score.FAIL}.get(outcome.status, score_if_no_answer),
             boot=self.boot or 0,
             fresh=self.fresh,
             seed=probe.seed,
@@ -115,6 +119,7 @@ class FindingParts:
     dropped: str | None = None
 
     def add(self, event: events.FollowedUp | events.Dropped) -> None:
+        """Record which follow-ups a limit has cut short, or add the results of some to those that are already there."""
         if isinstance(event, events.Dropped):
             self.dropped = event.what
         else:
@@ -163,27 +168,33 @@ class RunState:
         return min((boot.seconds for boot in self.boots.values() if boot.seconds), default=None)
 
     def scored_probes(self, variant: int) -> list[ScoredProbe]:
-        """Return a variant's evidence for the search.
+        """Return the probes of a variant's search, as the search sees them.
 
-        A replay in which the server rejected a request that it takes at other times was not exercised, and is no pass.
+        A replay that passed is scored as SKIP if the server rejected a request of it that it takes at other times,
+        since that request was not exercised.
         """
-        always = self.always_rejected(variant)
-        found = []
+        always_rejected = self.always_rejected(variant)
+        scored = []
         for ended in self.evidence[variant]:
-            is_incomplete = ended.outcome.status == Status.PASS and not always.issuperset(ended.outcome.rejected)
-            found.append(replace(ended.scored, outcome=Score.SKIP) if is_incomplete else ended.scored)
-        return found
+            is_incomplete = ended.outcome.status == Status.PASS and not always_rejected.issuperset(
+                ended.outcome.rejected
+            )
+            scored.append(replace(ended.scored, outcome=Score.SKIP) if is_incomplete else ended.scored)
+        return scored
 
     def always_rejected(self, variant: int) -> set[RequestId]:
-        """Return the requests of a replay that the server has rejected, and was never seen to accept."""
+        """Return the requests of a replay that the server has rejected, and was never seen to accept.
+
+        A request was accepted if a passing probe did not have it rejected, or if it was in flight at a failure.
+        """
         outcomes = [ended.outcome for ended in self.evidence[variant]]
-        found = {name for outcome in outcomes for name in outcome.rejected}
+        rejected = {name for outcome in outcomes for name in outcome.rejected}
         for outcome in outcomes:
             if outcome.status == Status.PASS:
-                found &= set(outcome.rejected)
+                rejected &= set(outcome.rejected)
             elif outcome.failure:
-                found -= {each.which for each in outcome.failure.in_flight}
-        return found
+                rejected -= {each.which for each in outcome.failure.in_flight}
+        return rejected
 
     def searched(self, variant: int) -> list[EndedProbe]:
         """Return every probe of a variant's search, also those that a resume has dropped from its evidence."""
@@ -237,6 +248,7 @@ class RunState:
             kept.append(event.text)
 
     def _update_search(self, event: events.Planned | events.Concluded | events.FollowedUp | events.Dropped) -> None:
+        """Save a variant's plan, its finding, or a follow-up of that finding. A new plan drops an earlier finding."""
         if isinstance(event, events.Planned):
             self.plans[event.variant] = event
             self.findings.pop(event.variant, None)
@@ -246,6 +258,7 @@ class RunState:
             self.findings[event.variant].add(event)
 
     def _add_boot(self, event: events.Booting | events.Taken) -> None:
+        """Record a boot that begins, among the spares if it is one, or move a spare that is put to use to `boots`."""
         if isinstance(event, events.Taken):
             self.boots[event.boot] = replace(self.spares.pop(event.boot), probe=event.probe)
         else:
@@ -253,6 +266,7 @@ class RunState:
             (self.spares if event.spare else self.boots)[event.boot] = record
 
     def _update_boot(self, boot: BootRecord, event: events.Event) -> None:
+        """Copy into a boot's record what an event says of it. It is `pending` until it comes up, fails to, or stops."""
         match event:
             case events.Launched():
                 boot.shell_line, boot.handle, boot.environment = event.launch, event.handle, event.environment
@@ -267,11 +281,25 @@ class RunState:
                 boot.pending, boot.ended = False, event.at
 
     def _add_ended(self, event: events.ProbeEnded | events.NotReady) -> EndedProbe:
+        """Record and return a probe that has ended, or whose server never came up (`NotReady`).
+
+        The follower, if any, is told of it. In a search, a failure is put in a group with those that may be the same
+        bug. The probe then joins the evidence of its search, or its follow-up's sequence.
+        """
         if isinstance(event, events.ProbeEnded):
             sent = self.in_flight.pop(event.number)
-            probe, seconds = sent.probe, self.boots[sent.boot].seconds
-            pointer = None if probe.followup else _pointer(self.plans[probe.variant], probe, event.outcome)
-            ended = EndedProbe(probe, event.outcome, sent.boot, sent.number, sent.fresh, seconds, pointer, event.at)
+            probe = sent.probe
+            pointer = None if probe.followup else _crash_hint(self.plans[probe.variant], probe, event.outcome)
+            ended = EndedProbe(
+                probe,
+                event.outcome,
+                boot=sent.boot,
+                number=sent.number,
+                fresh=sent.fresh,
+                boot_seconds=self.boots[sent.boot].seconds,
+                pointer=pointer,
+                at=event.at,
+            )
         else:
             ended = EndedProbe(event.probe, event.outcome, event.boot)
             if event.boot is not None:
@@ -279,15 +307,19 @@ class RunState:
         if self._follower:
             self._follower.probe_ended(ended)
         if ended.probe.traffic and event.outcome.status in {Status.PASS, Status.REJECTED}:
-            return ended  # a hunt sends too many to keep
+            return ended  # only a hunt's probes have `traffic`, and it sends too many to keep
         if ended.failure and not ended.probe.followup:
             ended = replace(ended, group=self._group_of(ended.probe.variant, ended.failure))
         self.ended_probes.append(ended)
-        self.ended_like(ended.probe).extend(self._counting_with(ended))
+        self.ended_like(ended.probe).extend(self._new_evidence(ended))
         return ended
 
-    def _counting_with(self, last: EndedProbe) -> list[EndedProbe]:
-        """Return the probes that become evidence with the last. A plain prompt's passes do only if it then fails."""
+    def _new_evidence(self, last: EndedProbe) -> list[EndedProbe]:
+        """Return the probes that become evidence now that `last` has ended. Usually that is `last` alone.
+
+        Probes with the plain prompt, one token over and over, are held back while they pass or are rejected. Once one
+        ends otherwise, all such probes of its boot count, and so do later ones.
+        """
         if not last.is_plain or any(each.is_plain for each in self.ended_like(last.probe)):
             return [last]
         if last.outcome.status in {Status.PASS, Status.REJECTED}:
@@ -300,7 +332,10 @@ class RunState:
         return group_of(failure, earlier[:_MOST_COMPARED])
 
     def _resume(self, event: events.Resumed) -> None:
-        """Forget what was untestable in unfinished work, since its cause may be gone now."""
+        """Go on with a resumed run, and forget the untestable probes of unfinished work, since their cause may be gone.
+
+        A follow-up keeps those that vLLM itself refused. An unfinished search also loses its provisional finding.
+        """
         self.host, self.ended = event.host, None
         self.hardware = self.hardware if self.boots else event.hardware
         self.private |= set(event.private)
@@ -325,8 +360,13 @@ def _token_seconds(outcome: Outcome) -> float:
     return max(outcome.seconds - first, 1e-6) / (generated - 1)
 
 
-def _pointer(plan: events.Planned, probe: events.Probe, outcome: Outcome) -> Hint | None:
-    """Return where the boundary lies, as far as the request or the step that the engine died in suggests it."""
+def _crash_hint(plan: events.Planned, probe: events.Probe, outcome: Outcome) -> Hint | None:
+    """Return a guess at where the boundary lies, from where in a probe the engine died, or None if there is none.
+
+    On an axis of request counts, it is among the requests that were in flight. On an axis of prompt lengths, where
+    `plan.generated` is set, it follows from how far a sweep (`span`) had generated, or from the prefill chunk of the
+    only request that was scheduled.
+    """
     failure = outcome.failure
     if failure and plan.counts_requests and failure.at_once:
         return Hint(failure.sent - failure.at_once, failure.sent)  # one of the requests in flight
@@ -336,5 +376,7 @@ def _pointer(plan: events.Planned, probe: events.Probe, outcome: Outcome) -> Hin
         return hints.from_decode(probe.position, outcome.generated_tokens or 0, outcome.stride, plan.generated)
     if len(failure.scheduled) != 1:
         return None
-    (died,) = failure.scheduled
-    return hints.from_prefill(probe.position, died.computed_tokens, died.scheduled_tokens or 0, plan.generated, plan.k)
+    (request,) = failure.scheduled
+    return hints.from_prefill(
+        probe.position, request.computed_tokens, request.scheduled_tokens or 0, plan.generated, plan.k
+    )

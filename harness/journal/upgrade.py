@@ -30,9 +30,10 @@ class NewerFormatError(Exception):
 
 
 def upgrade(line: Line, first: Line) -> list[Line]:
-    """Bring a line to today's format, in place. Return it, and any that were split off. `first` began its journal.
+    """Bring a journal's line to today's format, in place. Return it, followed by any lines that were split off it.
 
-    Raises NewerFormatError. A damaged line may raise ValueError, LookupError, TypeError or AttributeError.
+    `first` is the journal's first line. Raises NewerFormatError. A damaged line may raise ValueError, LookupError,
+    TypeError or AttributeError.
     """
     saved = line.get("format", 1)
     if saved > FORMAT:
@@ -55,7 +56,7 @@ def upgrade_finding(finding: dict[str, Any]) -> None:
 
 
 def _name_the_probe(line: Line, _first: Line) -> None:
-    """A probe was called `step`, and its number `probe`. Its follow-up was `aside`, and its sequence `trial`."""
+    """Rename the keys of an old line, which called a probe `step` and its number `probe`."""
     _rename(line, "probe", "number")
     _rename(line, "step", "probe")
     if probe := line.get("probe"):
@@ -64,14 +65,17 @@ def _name_the_probe(line: Line, _first: Line) -> None:
 
 
 def _say_how_the_server_ran(line: Line, _first: Line) -> None:
-    """Only the name of the runtime was saved."""
+    """Add `attached` and `in_image` to an old first line, which has only the name of the runtime."""
     if line["event"] == "started":
         line["attached"] = line["runtime"] == "attached"
         line["in_image"] = line["runtime"] in ("docker", "launcher")
 
 
 def _take_the_launch_apart(line: Line, first: Line) -> None:
-    """A launch was saved as one command, and by the first release only as a shell line."""
+    """Give an old `launched` line a `deployment`, made from its whole command, or else from its shell line.
+
+    An attached server, which crashladder did not start, has none. `first` is the journal's first line.
+    """
     if line["event"] != "launched":
         return
     old, runtime = line.pop("launch_data", None), first["runtime"]
@@ -82,7 +86,10 @@ def _take_the_launch_apart(line: Line, first: Line) -> None:
 
 
 def _say_what_it_is_doing(line: Line, _first: Line) -> None:
-    """Only the keys of `verifying` showed whether a journal was that of a verification, a reduction or a hunt."""
+    """Replace `verifying` in an old first line with `doing`.
+
+    That one field served a verification, a reduction and a hunt, and only its keys showed which.
+    """
     if line["event"] != "started" or not (old := line.pop("verifying", None)):
         return
     if "hunting" in old:
@@ -100,13 +107,14 @@ def _look_for_a_mask(line: Line, _first: Line) -> None:
 
 
 def _look_for_captured_requests(line: Line, _first: Line) -> None:
-    """`reduce` once had a step that wrote the requests of a replay into the scenario."""
+    """Set `quotes_others` in an old `reduced` line: True if `reduce` wrote a replay's requests into the scenario."""
     if line["event"] == "reduced":
-        stood = [step["name"] for step in line["reduction"]["steps"] if step["effect"] == "same-failure"]
-        line["quotes_others"] = "the requests written out" in stood
+        kept_steps = [step["name"] for step in line["reduction"]["steps"] if step["effect"] == "same-failure"]
+        line["quotes_others"] = "the requests written out" in kept_steps
 
 
 def _upgrade_failures_and_findings(line: Line, _first: Line) -> None:
+    """Bring the finding in an old line up to date or, in any other line, each failure. This is done in place."""
     if line["event"] == "finding":
         upgrade_finding(line["finding"])
     else:
@@ -115,7 +123,11 @@ def _upgrade_failures_and_findings(line: Line, _first: Line) -> None:
 
 
 def _split_the_finding(line: Line, _first: Line) -> list[Line]:
-    """A whole finding was written again after each follow-up."""
+    """Split an old `finding` line, which held everything, into today's three events.
+
+    The line keeps the search's `result` and the `checks`. Return two new lines: the results of the follow-ups, and
+    which of those a limit dropped.
+    """
     if line["event"] != "finding":
         return []
     finding, variant = line.pop("finding"), line["variant"]
@@ -139,10 +151,14 @@ def _identify_the_requests(line: Line, _first: Line) -> None:
 
 
 def _request_named(name: str) -> dict[str, Any]:
-    """Read a name such as `1:0:7`, `7, turn 2` or `1:line 12`."""
-    *part, own = name.split(":")
-    found = re.fullmatch(r"line (?P<line>\d+)|(?P<number>\d+)(?:, turn (?P<turn>\d+))?", own)
-    numbers = {key: int(digits) for key, digits in found.groupdict().items() if digits} if found else {}
+    """Return the fields of a `RequestId` for an old request's name, such as `1:0:7`, `7, turn 2` or `1:line 12`.
+
+    The numbers before the last colon say which part of the workload it is in. The rest is its line in a replay, or its
+    number and its turn.
+    """
+    *part, name_in_part = name.split(":")
+    match = re.fullmatch(r"line (?P<line>\d+)|(?P<number>\d+)(?:, turn (?P<turn>\d+))?", name_in_part)
+    numbers = {key: int(digits) for key, digits in match.groupdict().items() if digits} if match else {}
     return {"part": list(map(int, part)), **numbers}
 
 
@@ -163,19 +179,26 @@ def _failures_in(data: Any) -> Iterator[dict[str, Any]]:
 
 
 def _recognise_a_device_fault(failure: dict[str, Any]) -> None:
-    """Before the kind `gpu-fault` existed, some device faults were saved as exceptions or aborts."""
+    """Mark an old failure as a device fault, in place, if its message shows one.
+
+    Before the kind `gpu-fault` existed, some were saved as exceptions or aborts. `asynchronous` says that CUDA reported
+    the fault at some later call.
+    """
     if failure.get("kind") not in {Kind.PYTHON_EXCEPTION, Kind.NATIVE_ABORT}:
         return
     message = failure.get("message", "")
     kind = kinds.kind_by_wording(message)
     if kind and kinds.is_asynchronous(kind, message):
-        failure["asynchronous"] = True  # which is enough, so it keeps the kind that its report gave
+        failure["asynchronous"] = True  # this marks a device fault, so the saved kind can stay
     elif kind in DEVICE_FAULTS:
         failure["kind"] = kind
 
 
 def _count_the_drafting(row: dict[str, Any]) -> None:
-    """A tested value once had only its drafts and their accepted length, from which the other counts follow."""
+    """Add the `drafting` counters to an old row of a tested value, in place.
+
+    It has only the number of drafts and their mean accepted length, which includes one token of the target's own.
+    """
     drafts, length = row.get("drafts"), row.get("measures", {}).get("acceptance_length")
     if drafts and length and not row.get("drafting"):
         tokens = drafts * length

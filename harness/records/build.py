@@ -35,6 +35,10 @@ class Build(BaseModel, frozen=True):
 
     @property
     def _stock_name(self) -> str:
+        """The build's name without its patches: `IMAGE (DIGEST)`, or else `VERSION at COMMIT`.
+
+        The digest or the commit is left out if the image's name or the version already has it.
+        """
         if self.image:
             digest = (self.digest or "").rpartition("sha256:")[2][:_SHORT]
             return f"{self.image} ({digest})" if digest and "@" not in self.image else self.image
@@ -48,11 +52,15 @@ class Build(BaseModel, frozen=True):
 
     @property
     def revision(self) -> str | None:
-        """The value of `server.vllm` that has the same source, or None if it does not say which commit it is."""
+        """The value of `server.vllm` that gives the same source, or None if the build does not say which that is.
+
+        It is the commit, or else the version without a suffix such as `+cpu` or `+cu128`. For an image, a commit in the
+        version (`+gabc1234`) wins over a different one in its label.
+        """
         # An image that is built on another keeps that one's label, whichever vLLM is installed over it.
-        in_version = re.search(r"\+g([0-9a-f]{7,40})", self.version or "")
-        if self.image and in_version and not (self.commit or "").startswith(in_version[1]):
-            return in_version[1]
+        commit_in_version = re.search(r"\+g(?P<commit>[0-9a-f]{7,40})", self.version or "")
+        if self.image and commit_in_version and not (self.commit or "").startswith(commit_in_version["commit"]):
+            return commit_in_version["commit"]
         with suppress(ValueError):
             return versions.parse(self.commit or re.sub(r"\+(?:cpu|cu\d+)$", "", self.version or ""))
         return None

@@ -123,7 +123,11 @@ class Failure(Cause, frozen=True):
 
     @property
     def signature(self) -> str:
-        """Return a text that is equal for failures that look like one bug, whatever their pids and lengths."""
+        """Return a text that is equal for failures that look like one bug, whatever their pids and lengths.
+
+        For a device fault, and other kinds whose frame depends on who noticed first, it is only the category. Otherwise
+        it adds the exception, the function, and the raising line or the message's first words.
+        """
         if self.is_device_fault or self.kind not in TOLD_APART_BY_PLACE:
             return self.category
         # PyTorch raises RuntimeError for every check in its native code, and bad data decides which check fails first.
@@ -159,7 +163,7 @@ class Failure(Cause, frozen=True):
             return True
         if self.kind == Kind.PYTHON_EXCEPTION:
             return not self.is_device_fault
-        return self.gauges is not None and self.gauges.never_scheduled
+        return self.gauges is not None and self.gauges.never_scheduled  # a hang in which requests wait, and none runs
 
 
 def steady_words(message: str) -> list[str]:

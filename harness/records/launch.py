@@ -82,7 +82,11 @@ class Launch(BaseModel, frozen=True):
         return self.with_flag("--port", port).inside(self.wrapper.on_port(self.port, port))
 
     def with_text_masked(self, words: ChangeWords, image: ChangeText = str, path: ChangeText = str) -> Self:
-        """Return the launch with each command, image and path in it passed through these. Its variables stay."""
+        """Return the launch with its text rewritten, so that private parts can be masked. Its variables stay.
+
+        `words` rewrites a list of command words, one for one. `image` and `path` each rewrite one text, and by default
+        change nothing.
+        """
         wrapper = self.wrapper.masked(words, image, path)
         if self.model is None:
             program, model = list(words(self.program)), None
@@ -113,7 +117,10 @@ class SeenContainer(BaseModel, frozen=True):
         return Launch(program=self.command or ("",), env=self.env, wrapper=wrapper)
 
     def with_text_masked(self, words: ChangeWords, image: ChangeText = str, path: ChangeText = str) -> Self:
-        """Return the container with its command, image and paths passed through these. Its variables stay."""
+        """Return the container with its text rewritten, so that private parts can be masked. Its variables stay.
+
+        `words` rewrites its command, `image` its image, and `path` each word of its options.
+        """
         parts = {
             "image": image(self.image),
             "command": tuple(words(self.command)),

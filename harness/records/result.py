@@ -180,7 +180,7 @@ class Finding(FollowUps, CrossChecks, SearchResult, frozen=True):
 
     @property
     def build(self) -> Build:
-        """The vLLM of the boot that shows the answer."""
+        """The build of vLLM that ran in the boot which this finding shows, with each patch's name and short digest."""
         ran = self.environment or Environment()
         # Python files that are laid over a wheel still report that wheel's version.
         version = None if ran.laid_over else self.resolved.get("vllm")
@@ -189,7 +189,10 @@ class Finding(FollowUps, CrossChecks, SearchResult, frozen=True):
 
     @property
     def may_be_the_model(self) -> bool:
-        """True if a weak model could give this wrong output, and speculation has not been shown to cause it."""
+        """True if this failure is wrong output that a weak model could give by itself, with no bug in vLLM.
+
+        It is False if the check that found it is about the draft, or if the request was served without speculation.
+        """
         check = self.failure and check_that_finds(self.failure.kind)
         return (
             bool(check and check.a_weak_model_fails and not check.needs_draft)

@@ -159,6 +159,7 @@ class DockerRun(_Wrapper, frozen=True):
         return self.model_copy(update={"options": (("--rm",), *kept), "shell": ()})
 
     def masked(self, words: ChangeWords, image: ChangeText, path: ChangeText) -> Self:
+        """Return the wrapper with its image, its options and its shell's words rewritten, to mask private parts."""
         parts = {
             "image": image(self.image),
             "options": tuple(tuple(map(path, option)) for option in self.options),

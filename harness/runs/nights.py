@@ -20,30 +20,38 @@ from harness.scenario.values import dig
 
 # Other traffic has another boundary, and other text another acceptance.
 _TRAFFIC = (("request",), ("workload",))
-_OF_A_BUG = (("known",), ("look_for",), ("expect",), *_TRAFFIC)
-_OF_DRAFTING = (("server", "model"), ("server", "speculative"), ("variants",), *_TRAFFIC)
+_BUG_KEYS = (("known",), ("look_for",), ("expect",), *_TRAFFIC)
+_DRAFTING_KEYS = (("server", "model"), ("server", "speculative"), ("variants",), *_TRAFFIC)
 _GREEN = {Comparison.AS_EXPECTED, Comparison.KNOWN}
 
 
 def rule_on(record: PastFinding, past: Sequence[PastFinding], *, on_cluster: bool = False) -> known.Ruled:
-    """Return a finding's outcome in a suite, and the reason if only the earlier nights show it."""
+    """Return a finding's outcome in a nightly suite, and the reason if only the earlier nights in `past` show it.
+
+    An accepted failure must still be the same bug. A night that would be green must also still draft speculative tokens
+    as it used to. Each check looks back over the nights on the same hardware, as far as the last edit of the scenario's
+    keys that it rests on.
+    """
     now, earlier = record.finding, runs_before(record, past)
     if now.outcome == Comparison.SKIPPED:
-        return _of_a_skip(record, earlier, on_cluster=on_cluster)
+        return _rule_on_skip(record, earlier, on_cluster=on_cluster)
     if _is_fixed_by_not_drafting(now):
         return Comparison.DRAFTING_STOPPED, None
-    alike = [each for each in earlier if each.hardware == record.hardware]
-    outcome, reason = _of_its_bug(record, _since_last_edit(alike, record, _OF_A_BUG))
-    if outcome in _GREEN and (stopped := _lost_drafting(record, _since_last_edit(alike, record, _OF_DRAFTING))):
+    same_hardware = [each for each in earlier if each.hardware == record.hardware]
+    outcome, reason = _rule_on_bug(record, _since_last_edit(same_hardware, record, _BUG_KEYS))
+    if outcome in _GREEN and (
+        stopped := _lost_drafting(record, _since_last_edit(same_hardware, record, _DRAFTING_KEYS))
+    ):
         outcome = Comparison.NOT_TESTED if stopped.ruling == Ruling.NOT_TESTED else Comparison.DRAFTING_STOPPED
         return outcome, stopped
     return outcome, reason
 
 
-def _of_a_skip(record: PastFinding, earlier: Sequence[PastFinding], *, on_cluster: bool) -> known.Ruled:
-    """Count a skipped scenario as not tested if it used to run here.
+def _rule_on_skip(record: PastFinding, earlier: Sequence[PastFinding], *, on_cluster: bool) -> known.Ruled:
+    """Return NOT_TESTED, with the reason, for a skipped scenario that used to run here. Otherwise return SKIPPED.
 
-    Another kind of machine may share the history, and never have had what the scenario needs.
+    Except on a cluster, "here" means on the same CPU: another kind of machine may share the history, and never have had
+    what the scenario needs.
     """
     if any(is_telling(each.finding) and (on_cluster or each.cpu == record.cpu) for each in earlier):
         return Comparison.NOT_TESTED, Reason(why=Why.RAN_BEFORE, detail=record.finding.reason or "")
@@ -51,15 +59,22 @@ def _of_a_skip(record: PastFinding, earlier: Sequence[PastFinding], *, on_cluste
 
 
 def _is_fixed_by_not_drafting(finding: Finding) -> bool:
-    """Return True if a known failure has gone along with the drafting, though speculation is still on."""
+    """Return True if a known failure only seems fixed because drafting has collapsed, though speculation is still on.
+
+    The `objection` says why a run does not show a fix. This does not apply where `expect` has judged the finding.
+    """
     objection = finding.objection
     if objection is None or finding.as_expected is not None:
         return False
     return objection.ruling == Ruling.DRAFTING_COLLAPSED and objection.why != Why.SPECULATION_OFF
 
 
-def _of_its_bug(record: PastFinding, earlier: Sequence[Finding]) -> known.Ruled:
-    """Hold a failure that `known` or `expect` accepts to the one bug that they first met."""
+def _rule_on_bug(record: PastFinding, earlier: Sequence[Finding]) -> known.Ruled:
+    """Return a night's outcome and its reason, checking that an accepted failure is still the same bug.
+
+    A scenario accepts a failure by `known` or by `expect`. Under `expect`, it is compared with the first of the
+    `earlier` findings that failed as expected, and another bug gives DIFFERENT_FAILURE.
+    """
     now, outcome = record.finding, record.finding.outcome or Comparison.NOT_TESTED
     if now.as_expected is None and dig(record.settings, "known"):
         return known.rule_on_night(earlier, now)
@@ -69,29 +84,37 @@ def _of_its_bug(record: PastFinding, earlier: Sequence[Finding]) -> known.Ruled:
 
 
 def _lost_drafting(record: PastFinding, earlier: Sequence[Finding]) -> Reason | None:
-    """Return how drafting has collapsed since the last night on which it was sound, or None if it has not."""
-    draft = dig(record.settings, "server", "speculative")
+    """Return how speculative drafting has collapsed in this night's finding, or None if it has not.
+
+    Each night, oldest first, is compared with the last one that had no collapse. So a collapse that lasts for several
+    nights does not become the norm.
+    """
+    speculative = dig(record.settings, "server", "speculative")
     drafted = [each for each in earlier if any(row.drafting for row in each.tested)]
-    sound: Finding | None = None
+    last_sound: Finding | None = None
     for finding in (*drafted, record.finding):
-        collapses = map(drafting.collapse, _draftings(sound, finding, draft))
+        collapses = map(drafting.collapse, _drafting_comparisons(last_sound, finding, speculative))
         reason = next(filter(None, collapses), None)
         if reason is None:
-            sound = finding
+            last_sound = finding
     return reason
 
 
-def _draftings(before: Finding | None, now: Finding, draft: Any) -> Iterator[drafting.Drafting]:
-    """Yield the drafting of two nights at each value that both served, and then at all values together."""
-    old = {repr(row.value): row.drafting for row in _served(before)}
+def _drafting_comparisons(before: Finding | None, now: Finding, speculative: Any) -> Iterator[drafting.Drafting]:
+    """Yield the drafting counters of two nights, to compare: at each value that passed in both, then over all values.
+
+    A value is left out if the earlier night has too little there to tell. `speculative` is the scenario's block of that
+    name, which says whether its method drafts on every step.
+    """
+    before_by_value = {repr(row.value): row.drafting for row in _served(before)}
     rows = _served(now)
     for row in rows:
-        was = old.get(repr(row.value), {})
-        if "drafts" in was and drafting.can_tell(was):
-            yield drafting.Drafting(was, row.drafting, at={now.axis: row.value} if now.axis else {})
-    all_before, all_now = total(old.values()), total(row.drafting for row in rows)
+        counts_before = before_by_value.get(repr(row.value), {})
+        if "drafts" in counts_before and drafting.can_tell(counts_before):
+            yield drafting.Drafting(counts_before, row.drafting, at={now.axis: row.value} if now.axis else {})
+    all_before, all_now = total(before_by_value.values()), total(row.drafting for row in rows)
     if rows and ("drafts" in all_now or "drafts" in all_before):
-        yield drafting.Drafting(all_before, all_now, bool(draft) and always_drafts(draft))
+        yield drafting.Drafting(all_before, all_now, bool(speculative) and always_drafts(speculative))
 
 
 def _served(finding: Finding | None) -> list[ValueRow]:
@@ -101,7 +124,10 @@ def _served(finding: Finding | None) -> list[ValueRow]:
 def _since_last_edit(
     earlier: Sequence[PastFinding], record: PastFinding, keys: Sequence[tuple[str, ...]]
 ) -> list[Finding]:
-    """Return the findings since any of these keys was last changed, oldest first."""
+    """Return the `earlier` findings since any of these scenario keys last differed from `record`'s, oldest first.
+
+    A run whose scenario was not kept counts as unchanged.
+    """
 
     def values(settings: Mapping[str, Any] | None) -> list[Any]:
         return [dig(settings, *key) for key in keys]

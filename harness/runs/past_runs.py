@@ -61,7 +61,10 @@ class PastFinding:
         return scenario_in(self.folder)
 
     def is_left_behind_by(self, later: "PastFinding") -> bool:
-        """Return True if this is a failure that a later, clean run did not have to show fixed, and so has not."""
+        """Return True if this is a failure, and the `later` run is clean but should not be compared with it.
+
+        That is so if it ran on other hardware, or `expect` was edited to or from no failure. It then shows no fix.
+        """
         if not (self.finding.saw_failure and is_clean(later.finding)):
             return False
         return not must_be_fixed(Setting(self.hardware, self.settings), Setting(later.hardware, later.settings))
@@ -78,15 +81,15 @@ def read_records(folders: Iterable[Path], unread: list[str]) -> list[PastFinding
     Add a message to `unread` for each run that cannot be read. The runs of a hunt's bugs count only if the hunt's own
     folder is given: each hunt reduces a bug in its own way, so two runs of one name are not the same search.
     """
-    found: dict[object, PastFinding] = {}
+    by_identity: dict[object, PastFinding] = {}
+    # The walk does not enter a hunt, so a root that is one is replaced by the folder of its bugs' runs.
     roots = [root / BUGS if any(root.glob(HUNT_FILE)) and (root / BUGS).is_dir() else root for root in folders]
     for folder, names in _walk(roots):
         with _noting_damage(folder, unread):
             for record in _run_findings(folder, names) if _is_run(names) else _never_ran(folder, names):
-                found.setdefault(
-                    (record.started, record.subject, record.hardware, record.seconds, record.finding.launch), record
-                )
-    return sorted(found.values(), key=lambda record: (record.started, record.folder.stat().st_mtime))
+                identity = (record.started, record.subject, record.hardware, record.seconds, record.finding.launch)
+                by_identity.setdefault(identity, record)
+    return sorted(by_identity.values(), key=lambda record: (record.started, record.folder.stat().st_mtime))
 
 
 def read_hunts(folders: Iterable[Path], unread: list[str]) -> list[Hunt]:
@@ -130,10 +133,17 @@ def hunts_of(hunts: Iterable[Hunt], scenario: str, folder: Path | None) -> tuple
 
 
 def latest(records: Iterable[PastFinding], scenario: str, hardware: str) -> list[PastFinding]:
-    """Return the last conclusive finding of each variant of a scenario, preferring those from this hardware."""
-    own = sorted((record for record in records if record.scenario == scenario), key=lambda r: r.hardware == hardware)
+    """Return the last conclusive finding of each variant of a scenario, preferring those from this hardware.
+
+    `records` come oldest first. Whether a finding is conclusive may depend on the one before it: a clean run may have
+    to show that an earlier failure is fixed.
+    """
+    # Those from this hardware sort last, and so replace the others.
+    of_scenario = sorted(
+        (record for record in records if record.scenario == scenario), key=lambda r: r.hardware == hardware
+    )
     last: dict[object, PastFinding] = {}
-    for record in own:
+    for record in of_scenario:
         before = last.get(record.subject)
         if is_an_answer(record.finding, before.finding if before and not before.is_left_behind_by(record) else None):
             last[record.subject] = record
@@ -190,7 +200,10 @@ def _run_findings(folder: Path, names: list[str]) -> Iterator[PastFinding]:
 
 
 def _never_ran(folder: Path, names: list[str]) -> Iterator[PastFinding]:
-    """Yield an untested finding for each scenario that never ran, if the folder is a suite's."""
+    """Yield an untested finding for each scenario of a suite that never ran. `names` are the files in the folder.
+
+    A folder that is no suite's has none. Hunts are left out.
+    """
     if SUITE_FILE not in names:
         return
     text = file_text(str(folder / SUITE_FILE), "a suite", _LARGEST_MIB)
@@ -198,4 +211,6 @@ def _never_ran(folder: Path, names: list[str]) -> Iterator[PastFinding]:
     for entry in data["entries"]:
         if entry["folder"] is None and not entry.get("hunts"):
             finding = _UNTESTED.model_copy(update={"reason": str(entry["trouble"])})
-            yield PastFinding(data["started"], entry["scenario"], "", finding, 0, 0, folder)
+            yield PastFinding(
+                data["started"], entry["scenario"], hardware="", finding=finding, boots=0, seconds=0, folder=folder
+            )

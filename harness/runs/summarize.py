@@ -22,7 +22,7 @@ from harness.scenario.schema import Scenario
 
 
 def summarize(state: RunState, folder: Path) -> Result:
-    """Return the result of a run. A variant without a finding gets the bracket so far."""
+    """Return the result of a run from its state. A variant whose search has not ended gets what is known so far."""
     started, ended = state.started, state.ended
     _require_a_run(started.doing, folder)
     reason = ended.reason if ended else "the run has not finished"
@@ -31,6 +31,7 @@ def summarize(state: RunState, folder: Path) -> Result:
     findings = [_finding(state, scenario, each) for each in parts]
     return Result(
         scenario=started.scenario["name"],
+        # A server that crashladder did not start counts only if it came up.
         boots=sum(not started.attached or bool(boot.seconds) for boot in state.boots.values()),
         unused_spares=len(state.spares),
         probes=state.probes,
@@ -84,7 +85,11 @@ def _parts_so_far(state: RunState, variant: int, reason: str) -> FindingParts:
 
 
 def _finding(state: RunState, scenario: Scenario, parts: FindingParts) -> Finding:
-    """Put a finding together, and compare it with what the scenario expects."""
+    """Put a finding together from its parts, and set its `outcome` by comparing it with what the scenario expects.
+
+    It is `known` if the scenario's known bugs name its failures, and `expect` has not judged it. It is skipped if the
+    run was skipped, and it has no boot to show.
+    """
     result, boot = parts.result, state.boots.get(parts.result.boot or 0)
     failures = [result.failure, *result.other_failures] if result.failure else []
     finding = Finding(
@@ -101,6 +106,11 @@ def _finding(state: RunState, scenario: Scenario, parts: FindingParts) -> Findin
 
 
 def _probe_row(state: RunState, ended: EndedProbe) -> ProbeRow:
+    """Return a probe's row for `probes.csv`.
+
+    `aside` marks a probe that is no evidence for the search: a follow-up, a sweep over many values (`span`), or one
+    with the plain prompt that was not counted.
+    """
     outcome, failure, probe = ended.outcome, ended.outcome.failure, ended.probe
     variant = state.started.variants[probe.variant]
     return ProbeRow(
@@ -132,27 +142,28 @@ def _purpose(probe: Probe) -> str:
 
 
 def _boot_rows(state: RunState) -> list[BootRow]:
-    last = {ended.boot: ended.outcome for ended in state.ended_probes}
-    found = []
+    """Return a row of the run's timeline for each boot. How it ended is taken from its last probe."""
+    last_outcomes = {ended.boot: ended.outcome for ended in state.ended_probes}
+    rows = []
     for boot in state.boots.values():
-        outcome = last.get(boot.number)
+        outcome = last_outcomes.get(boot.number)
         failure = outcome and outcome.failure
-        lost = outcome.detail if outcome and not outcome.server_survives else ""
-        found.append(
+        why_lost = outcome.detail if outcome and not outcome.server_survives else ""
+        rows.append(
             BootRow(
                 boot=boot.number,
                 purpose=_purpose(boot.probe),
                 began=boot.began,
                 ready=boot.began + boot.seconds if boot.seconds else None,
                 ended=state.elapsed if boot.ended is None else boot.ended,
-                outcome=f"{failure.symptom}: {failure.kind}" if failure else lost or "served to the end",
+                outcome=f"{failure.symptom}: {failure.kind}" if failure else why_lost or "served to the end",
                 failed=bool(failure),
                 deployment=boot.deployment,
                 environment=boot.environment,
                 version=boot.resolved.get("vllm"),
             )
         )
-    return found
+    return rows
 
 
 def load_result(folder: str | os.PathLike[str]) -> Result:

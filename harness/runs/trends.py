@@ -14,28 +14,33 @@ _LOW_RUNS = 7  # after so many, a low figure is the usual one
 
 
 def follow(series: Sequence[PastFinding]) -> Iterator[Trend]:
-    """Yield the trend at each finding of one search. They come oldest first."""
-    last: PastFinding | None = None  # that gave an answer
+    """Yield the trend at each finding of one search over many runs, which come oldest first.
+
+    Each is compared with the last run that gave an answer, and its speed and acceptance with the usual figures on its
+    hardware. A streak is the runs in a row with one failure. A figure that fell is reported as the change only if
+    nothing else changed.
+    """
+    last_answered: PastFinding | None = None
     last_good: PastFinding | None = None
     streak: Streak | None = None
     levels: dict[str, _Level] = defaultdict(_Level)  # by hardware
     had_answer = False
     for record in series:
         now = record.finding
-        before = last.finding if last and not last.is_left_behind_by(record) else None
+        before = last_answered.finding if last_answered and not last_answered.is_left_behind_by(record) else None
         change = since(before, now) if before else None
         is_answer = is_an_answer(now, before)
-        fallen, low = levels[record.hardware].add(now) if is_answer and record.hardware else ([], [])
+        fallen, still_low = levels[record.hardware].add(now) if is_answer and record.hardware else ([], [])
         if is_answer and now.saw_failure:
-            streak, last = _continued(streak, record, last, last_good), record
+            streak, last_answered = _extend_streak(streak, record, last_answered, last_good), record
         elif is_answer:
-            streak, last, last_good = None, record, record
+            streak, last_answered, last_good = None, record, record
         yield Trend(
             change=fallen[0].change if fallen and change == Comparison.UNCHANGED else change,
             is_answer=is_answer,
             lost_answer=had_answer and not is_answer and change != Comparison.SKIPPED,
             falls=fallen,
-            still_low=low,
+            still_low=still_low,
             streak=streak,
             before=before,
         )
@@ -50,28 +55,37 @@ class _Level:
         self._low: list[Finding] = []  # the runs since
 
     def add(self, now: Finding) -> tuple[list[Fall], list[Fall]]:
-        """Add a run. Return the figures that have fallen in it, and those that were low before and still are."""
+        """Add a run. Return the figures, such as speed, that have fallen in it, and those that were low and still are.
+
+        `_usual` holds the recent runs with normal figures, and `_low` the runs since. A figure that falls further
+        counts as fallen again. After enough low runs in a row, those become the usual ones.
+        """
         low = falls(self._usual, now)
-        known = {fall.figure for last in self._low[-1:] for fall in falls(self._usual, last)}
-        known -= {fall.figure for fall in falls(self._low, now)}
+        already_low = {fall.figure for last in self._low[-1:] for fall in falls(self._usual, last)}
+        already_low -= {fall.figure for fall in falls(self._low, now)}
         self._low.append(now)
         if not low:
             self._usual, self._low = [*self._usual[-RECENT:], now], []
         elif len(self._low) >= _LOW_RUNS:
             self._usual, self._low = self._low, []
-        return [fall for fall in low if fall.figure not in known], [fall for fall in low if fall.figure in known]
+        return [fall for fall in low if fall.figure not in already_low], [
+            fall for fall in low if fall.figure in already_low
+        ]
 
 
 def trend_of(record: PastFinding, past: Sequence[PastFinding]) -> Trend:
-    """Return the trend at a new finding. Runs on other hardware count only if none on its own gave an answer."""
-    own = runs_before(record, past)
-    alike = [each for each in own if each.hardware == record.hardware and is_an_answer(each.finding, None)]
-    *_, trend = follow([*(alike or own), record])
-    last = next((each for each in own if each.finding is trend.before), None)
-    if last is None:
+    """Return the trend at a new finding, with what was edited in the scenario since the run that it is compared with.
+
+    Earlier runs on other hardware count only if none on its own gave an answer.
+    """
+    earlier = runs_before(record, past)
+    same_hardware = [each for each in earlier if each.hardware == record.hardware and is_an_answer(each.finding, None)]
+    *_, trend = follow([*(same_hardware or earlier), record])
+    compared_with = next((each for each in earlier if each.finding is trend.before), None)
+    if compared_with is None:
         return trend
-    scenarios = (last.settings, record.settings) if last.settings and record.settings else None
-    return trend.model_copy(update={"edits": _edits(last, record), "scenarios": scenarios})
+    scenarios = (compared_with.settings, record.settings) if compared_with.settings and record.settings else None
+    return trend.model_copy(update={"edits": _edits(compared_with, record), "scenarios": scenarios})
 
 
 def runs_before(record: PastFinding, past: Sequence[PastFinding]) -> list[PastFinding]:
@@ -80,7 +94,10 @@ def runs_before(record: PastFinding, past: Sequence[PastFinding]) -> list[PastFi
 
 
 def _edits(before: PastFinding, now: PastFinding) -> list[str]:
-    """Describe what differs between the scenarios of two runs, and say if vLLM's installed files do."""
+    """Describe what differs between the scenarios of two runs.
+
+    If both name the same build of vLLM, also say if the digests of its installed files differ.
+    """
     edits = list(differences(before.settings, now.settings)) if before.settings and now.settings else []
     old, new = (each.finding.environment for each in (before, now))
     is_one_build = before.finding.build == now.finding.build
@@ -89,10 +106,15 @@ def _edits(before: PastFinding, now: PastFinding) -> list[str]:
     return edits
 
 
-def _continued(
+def _extend_streak(
     streak: Streak | None, record: PastFinding, last: PastFinding | None, good: PastFinding | None
 ) -> Streak:
-    """Return the streak that a failing run begins or adds to. `good` is the last run without a failure."""
+    """Return the streak, the runs in a row with one failure, that the failing run `record` begins or adds to.
+
+    `last` is the last run that gave an answer, and `good` the last without a failure. `suspects` are the two builds
+    between which the value that fails now stopped passing. They are renewed if the boundary moves to a value that
+    passed in the last run.
+    """
     now = record.finding
     if not (streak and last and has_same_failure(last.finding, now)):
         return Streak(
@@ -108,7 +130,10 @@ def _continued(
 
 
 def _passed_there(earlier: PastFinding, record: PastFinding) -> bool:
-    """Return True if an earlier run on like hardware passed the value that fails now, or one on either side of it."""
+    """Return True if an earlier run on the same hardware passed the value at which `record` fails.
+
+    For a whole number, a pass below it and a pass above it are enough.
+    """
     value = record.finding.fails_at
     passed = [row.value for row in earlier.finding.tested if row.passes and not row.failures]
     is_around = type(value) is int and passed and min(passed) <= value <= max(passed)
