@@ -180,7 +180,7 @@ class Door:
         """Return the public form of the value of the field `name`, or of a part of that value.
 
         The field's name decides how it is treated, and a path object is emptied. With `cut`, text is cut short where it
-        may quote a captured request. A label field is never cut: its text was typed, or made before any request.
+        may quote a captured request. A label's text is never cut: it was typed, or made before any request.
         """
         if isinstance(value, _TYPES_WITHOUT_TEXT):
             return value

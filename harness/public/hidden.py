@@ -107,11 +107,9 @@ class Hidden:
         is_reference = bool(match[1])
         if len(name) < SHORTEST_ODD or is_reference:
             return name
-        return (
-            MASK
-            if self._comes_from_the_shell(name)
-            else _ALPHANUMERIC_RUN.sub(lambda run: self._public_run(run[0]), name)
-        )
+        if self._comes_from_the_shell(name):
+            return MASK
+        return _ALPHANUMERIC_RUN.sub(lambda run: self._public_run(run[0]), name)
 
     def _public_run(self, run: str) -> str:
         """Return what is posted in place of one unbroken run of letters and digits.

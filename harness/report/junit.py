@@ -11,7 +11,8 @@ from harness.report.markup import showable
 from harness.report.remarks import remarks
 from harness.report.view import PublicResult
 
-_TAGS = {
+# The element that marks a test case. None is for one that passes, and any outcome that is not listed is a "failure".
+_TAG_BY_OUTCOME = {
     Comparison.AS_EXPECTED: None,
     Comparison.KNOWN: None,
     Comparison.NOT_TESTED: "error",
@@ -32,30 +33,34 @@ class Line:
 
 
 def lines_of(result: PublicResult) -> list[Line]:
-    """Return a line for each variant of a run."""
-    share = result.wall_seconds / len(result.findings)
+    """Return the outcome of each variant of a run, as a test case for JUnit. They share the run's time equally."""
+    seconds_each = result.wall_seconds / len(result.findings)
     lines = []
     for finding in result.findings:
         failure = [wording.failure_sentence(finding.failure)] if finding.failure else []
         details = "\n".join([*failure, *remarks(finding)])
         verdict = (finding.reason or "") if result.skipped else wording.verdict(finding)
         outcome = finding.outcome or Comparison.NOT_TESTED
-        lines.append(Line(result.scenario, show_settings(finding.variant), outcome, verdict, details, share))
+        variant = show_settings(finding.variant)
+        lines.append(Line(result.scenario, variant, outcome, verdict, details, seconds_each))
     return lines
 
 
 def render_junit(scenarios: Sequence[Sequence[Line]]) -> str:
-    """Return the JUnit XML for the lines of each scenario."""
+    """Return JUnit XML with a test suite for each scenario, and a test case for each of that scenario's lines.
+
+    A case that did not pass gets a `failure`, `error` or `skipped` element. One that passed has its text as its output.
+    """
     all_lines = [line for lines in scenarios for line in lines]
     root = ElementTree.Element("testsuites", name="crashladder", attrib=_totals(all_lines))
     for lines in scenarios:
         name = showable(lines[0].scenario)
         suite = ElementTree.SubElement(root, "testsuite", name=name, attrib=_totals(lines))
         for line in lines:
-            named = {"classname": name, "name": showable(line.variant) or name, "time": f"{line.seconds:.1f}"}
-            case = ElementTree.SubElement(suite, "testcase", named)
+            attributes = {"classname": name, "name": showable(line.variant) or name, "time": f"{line.seconds:.1f}"}
+            case = ElementTree.SubElement(suite, "testcase", attributes)
             text = showable(f"{line.verdict}\n{line.details}")
-            if tag := _TAGS.get(line.outcome, "failure"):
+            if tag := _TAG_BY_OUTCOME.get(line.outcome, "failure"):
                 message = showable(f"{line.outcome.words}: {line.verdict}")
                 ElementTree.SubElement(case, tag, type=line.outcome, message=message).text = text
             else:
@@ -66,7 +71,7 @@ def render_junit(scenarios: Sequence[Sequence[Line]]) -> str:
 
 def _totals(lines: Sequence[Line]) -> dict[str, str]:
     """Return the counts and the time that JUnit wants as attributes of a group of test cases."""
-    tags = [_TAGS.get(line.outcome, "failure") for line in lines]
+    tags = [_TAG_BY_OUTCOME.get(line.outcome, "failure") for line in lines]
     counts = {"failures": tags.count("failure"), "errors": tags.count("error"), "skipped": tags.count("skipped")}
     seconds = f"{sum(line.seconds for line in lines):.1f}"
     return {"tests": str(len(lines)), **{name: str(count) for name, count in counts.items()}, "time": seconds}

@@ -35,8 +35,8 @@ class _Budget:
 
 
 # The cuts that are made in turn until a report fits in a GitHub issue, and those until it has few enough lines in view.
-_SMALLER = [{"block": 8000, "variants": 8}, {"variants": 2}, {"block": 3000, "variants": 0}]
-_SHORTER = [
+_CUTS_FOR_LENGTH = [{"block": 8000, "variants": 8}, {"variants": 2}, {"block": 3000, "variants": 0}]
+_CUTS_FOR_LINES = [
     {"rows": 7, "width": 160},
     {"rows": 5, "frames": 3},
     {"width": 100_000},
@@ -45,15 +45,20 @@ _SHORTER = [
 
 
 def render_markdown(result: PublicResult) -> str:
-    """Return `report.md`, with as much detail as leaves it short and fits in a GitHub issue."""
+    """Return `report.md`, with as much detail as leaves it short and fits in a GitHub issue.
+
+    While it has too many characters, or too many lines outside its folded sections, it is rendered again with less
+    detail. If no cut is left and it is still too long, its longest paragraphs are replaced by a pointer to
+    `report.html`.
+    """
     budget = _Budget()
-    smaller = iter(_SMALLER)
-    shorter = iter(_SHORTER)
+    length_cuts = iter(_CUTS_FOR_LENGTH)
+    line_cuts = iter(_CUTS_FOR_LINES)
     while True:
-        paragraphs = [without_html(each) for each in _paragraphs(result, budget) if each]
-        cuts = next(smaller, {}) if _length(paragraphs) > LONGEST else {}
+        paragraphs = [without_html(paragraph) for paragraph in _paragraphs(result, budget) if paragraph]
+        cuts = next(length_cuts, {}) if _length(paragraphs) > LONGEST else {}
         if lines_in_view(paragraphs) > MOST_LINES:
-            cuts = cuts | next(shorter, {})
+            cuts = cuts | next(line_cuts, {})
         if not cuts:
             break
         budget = replace(budget, **cuts)
@@ -69,15 +74,23 @@ def _length(paragraphs: list[str]) -> int:
 
 
 def _paragraphs(result: PublicResult, budget: _Budget) -> Iterator[str]:
-    """Yield the paragraphs of the report. Empty ones are dropped by the caller."""
-    ranked = sorted(result.findings, key=lambda finding: not finding.saw_failure)
-    main = wording.main_finding(result) or ranked[0]
-    others = [finding for finding in ranked if finding is not main]
+    """Yield the paragraphs of `report.md`, with as much detail as `budget` allows. The caller drops the empty ones.
+
+    The report is about one main finding, which is a failing one if any is. A run with a matrix also gets one table of
+    all its variants.
+    """
+    failing_first = sorted(result.findings, key=lambda finding: not finding.saw_failure)
+    main = wording.main_finding(result) or failing_first[0]
+    others = [finding for finding in failing_first if finding is not main]
     yield f"# {wording.title(result, code)}"
-    grid = matrix.table(result, code)
-    if grid:
+    matrix_table = matrix.table(result, code)
+    if matrix_table:
         yield from _verdict(main, matrix.conditions(result, main), result, budget, list(matrix.remarks(result, code)))
-        yield table(grid) if len(grid.rows) <= budget.matrix else folded("Every variant at every value", table(grid))
+        yield (
+            table(matrix_table)
+            if len(matrix_table.rows) <= budget.matrix
+            else folded("Every variant at every value", table(matrix_table))
+        )
         yield " ".join(islice(matrix.named_variants(result, code), budget.matrix))
     else:
         yield from _answer(main, result, budget)
@@ -87,18 +100,18 @@ def _paragraphs(result: PublicResult, budget: _Budget) -> Iterator[str]:
     yield from steps.launch(result, main, budget.width, budget.block)
     yield from steps.request(result, main, budget.block)
     if main.failure:
-        yield from _error(main.failure, budget)
+        yield from _error_section(main.failure, budget)
     yield "## Environment"
-    yield _build(result, main)
-    yield from _details(main, others[: budget.variants], result, budget)
+    yield _build_line(result, main)
+    yield from _folded_sections(main, others[: budget.variants], result, budget)
 
 
 def _other_answers(main: Finding, others: list[Finding], most: int) -> str:
     """List the variants whose answer differs from the main one, in at most `most` lines. Return "" if none does."""
-    differing = [each for each in others if not _adds_nothing(each, main)]
+    differing = [finding for finding in others if not _adds_nothing(finding, main)]
     if not differing:
         return ""
-    lines = [_summary(each) for each in differing[:most]]
+    lines = [_summary(finding) for finding in differing[:most]]
     if len(differing) > most:
         lines[-1] = f"{len(differing) - most + 1} more, which `report.html` has"
     return f"With other settings:\n{bullets(lines)}"
@@ -122,36 +135,45 @@ def _answer(finding: Finding, result: PublicResult, budget: _Budget) -> Iterator
 
 
 def _verdict(
-    finding: Finding, settings: dict[str, Any], result: PublicResult, budget: _Budget, more: list[str]
+    finding: Finding, settings: dict[str, Any], result: PublicResult, budget: _Budget, extra_sentences: list[str]
 ) -> Iterator[str]:
-    """Yield a finding's verdict and error, with the settings that it holds for, and what must be known beside them."""
+    """Yield a paragraph with a finding's verdict and error, and then a list of the remarks on it.
+
+    `settings` are those that the verdict holds for, and are named before it. `extra_sentences` go after the error.
+    """
     variant = f"With {code(show_settings(settings))}: " if settings else ""
     error = f" {wording.failure_sentence(finding.failure, code)}" if finding.failure else ""
-    yield " ".join([f"{variant}**{wording.verdict(finding, code)}**{error}", *more])
-    about = reduced.remarks(result, code) if result.reduction else steps.options_sent(result, finding)
-    said = [*about, *remarks_for_anyone(finding, code)]
+    yield " ".join([f"{variant}**{wording.verdict(finding, code)}**{error}", *extra_sentences])
+    request_remarks = reduced.remarks(result, code) if result.reduction else steps.options_sent(result, finding)
+    remarks = [*request_remarks, *remarks_for_anyone(finding, code)]
     # A remark is never left out. If there are many, they share lines.
-    per_line = max(math.ceil(len(said) / budget.rows), 1)
-    yield bullets(" ".join(said[start : start + per_line]) for start in range(0, len(said), per_line))
+    per_line = max(math.ceil(len(remarks) / budget.rows), 1)
+    yield bullets(" ".join(remarks[start : start + per_line]) for start in range(0, len(remarks), per_line))
 
 
 def _results(finding: Finding, result: PublicResult, budget: _Budget) -> Iterator[str]:
-    """Yield the table of what differs between the values, or else their names, and then what they share."""
+    """Yield a table of the values that were tested, with only the columns that differ between its rows.
+
+    A sentence then gives the figures that all rows share. If no column differs, a list of the values replaces the
+    table.
+    """
     if not finding.tested:
         return
-    full = tables.results(result, finding, code, budget.rows)
-    differing, same = tables.what_differs(full)
-    news = tables.beyond_the_verdict(same, finding, len(full.rows))
-    figures = "; ".join(_figure(name, value) for name, value in news.items())
+    full_table = tables.results(result, finding, code, budget.rows)
+    differing, shared = tables.what_differs(full_table)
+    worth_saying = tables.beyond_the_verdict(shared, finding, len(full_table.rows))
+    figures = "; ".join(_figure(name, value) for name, value in worth_saying.items())
     if differing:
         yield table(differing)
         yield figures and f"The same in each row that has it. {figures}."
         return
     sentences = []
     if finding.axis:
-        sentences.append(f"Values of {full.header[0]} tried: {wording.listed([row[0] for row in full.rows])}.")
+        sentences.append(
+            f"Values of {full_table.header[0]} tried: {wording.listed([row[0] for row in full_table.rows])}."
+        )
     if figures:
-        sentences.append(f"The same for each. {figures}." if len(full.rows) > 1 else f"{figures}.")
+        sentences.append(f"The same for each. {figures}." if len(full_table.rows) > 1 else f"{figures}.")
     yield " ".join(sentences)
 
 
@@ -161,8 +183,8 @@ def _figure(column: str, value: str) -> str:
     return f"{name}: {value} {unit}".rstrip()
 
 
-def _error(failure: Failure, budget: _Budget) -> Iterator[str]:
-    """Yield the telling frames of a failure, and what was seen from outside the server."""
+def _error_section(failure: Failure, budget: _Budget) -> Iterator[str]:
+    """Yield the section "Error": a shortened traceback, and what the client saw. A part with no content is ""."""
     lines = excerpt.short_traceback(failure, budget.frames)
     seen = _circumstances(failure)
     yield "## Error" if lines or seen else ""
@@ -176,28 +198,28 @@ def _circumstances(failure: Failure) -> str:
     return " ".join([*seen, *causes.describe_scheduled(failure.scheduled)])
 
 
-def _build(result: PublicResult, finding: Finding) -> str:
+def _build_line(result: PublicResult, finding: Finding) -> str:
     """Return one line with vLLM's version, its image and the hardware, as far as those are known."""
-    rows = {row[0]: row[1] for row in tables.environment(result, finding, code).rows}
+    value_by_name = {row[0]: row[1] for row in tables.environment(result, finding, code).rows}
     return "; ".join(
-        f"{name}: {rows[name]}"
+        f"{name}: {value_by_name[name]}"
         for name in ("vLLM", "Image", "Source commit", "Model runner", "Hardware")
-        if name in rows
+        if name in value_by_name
     )
 
 
-def _details(main: Finding, others: list[Finding], result: PublicResult, budget: _Budget) -> Iterator[str]:
+def _folded_sections(main: Finding, others: list[Finding], result: PublicResult, budget: _Budget) -> Iterator[str]:
     """Yield the folded sections at the end of the report: the traceback, what else was tried, and the environment."""
     room = budget.block
     if main.failure:
-        paragraphs = list(_in_full(main.failure, room))
-        whole = result.logs.get(main.boot or 0, PublicLog())
-        if log := excerpt.log_before(whole.text, main.failure):
-            paragraphs += [f"The server's log up to the error. {facts.left_out(whole)}", block(clipped(log, room))]
+        paragraphs = list(_traceback_and_stacks(main.failure, room))
+        whole_log = result.logs.get(main.boot or 0, PublicLog())
+        if log := excerpt.log_before(whole_log.text, main.failure):
+            paragraphs += [f"The server's log up to the error. {facts.left_out(whole_log)}", block(clipped(log, room))]
         yield folded("The whole traceback, and the log", *paragraphs)
     yield folded("What else was tried", *_also_tried(main, others, result, budget))
-    about = bullets([*facts.about_the_run(result, code), *against_expect(main, code)])
-    yield folded("The whole environment", *_environments([main, *others], result, room), about)
+    about_the_run = bullets([*facts.about_the_run(result, code), *against_expect(main, code)])
+    yield folded("The whole environment", *_environments([main, *others], result, room), about_the_run)
 
 
 def _also_tried(main: Finding, others: list[Finding], result: PublicResult, budget: _Budget) -> Iterator[str]:
@@ -212,29 +234,32 @@ def _also_tried(main: Finding, others: list[Finding], result: PublicResult, budg
     yield from _variants(others, result, budget)
 
 
-def _in_full(failure: Failure, room: int) -> Iterator[str]:
+def _traceback_and_stacks(failure: Failure, room: int) -> Iterator[str]:
     """Yield a failure's whole traceback, and the stacks of a hung server."""
     for text in ("\n".join(excerpt.whole_traceback(failure)), failure.stacks):
         yield block(clipped(text, room)) if text else ""
 
 
 def _follow_ups(finding: Finding, room: int) -> Iterator[str]:
-    """Yield what --minimize and --diagnose found, and the failures that are not the finding's own."""
+    """Yield what --minimize and --diagnose found, and the failures that are not the finding's own.
+
+    `room` is the most characters for a traceback.
+    """
     if finding.minimized:
         yield "### Which settings matter"
         yield table(tables.settings_that_matter(finding.minimized, code))
         yield "Needed means needed for the failing request, once the irrelevant settings are gone."
     if finding.diagnosis and finding.diagnosis.failure:
         yield "### With blocking launches and eager mode"
-        yield from _in_full(finding.diagnosis.failure, room)
+        yield from _traceback_and_stacks(finding.diagnosis.failure, room)
     for other in finding.other_failures:
         yield "### A different failure"
         yield f"{wording.failure_sentence(other, code)} {_circumstances(other)}"
-        yield from _in_full(other, room // 2)
+        yield from _traceback_and_stacks(other, room // 2)
 
 
 def _variants(findings: list[Finding], result: PublicResult, budget: _Budget) -> Iterator[str]:
-    """Yield the answer for each of these variants, with the telling frames of its failure."""
+    """Yield a heading, the verdict and the table for each of these variants, and a shortened traceback if it failed."""
     for finding in findings:
         yield f"### {code(show_settings(finding.variant))}"
         yield from _answer(finding, result, budget)
@@ -245,12 +270,12 @@ def _variants(findings: list[Finding], result: PublicResult, budget: _Budget) ->
 def _environments(findings: list[Finding], result: PublicResult, room: int) -> Iterator[str]:
     """Yield each distinct environment of these findings, and each distinct output of `collect_env`."""
     distinct = tables.distinct_environments(findings)
-    shown: set[str | None] = {None}
+    outputs_shown: set[str | None] = {None}  # so that a missing output is skipped like a repeated one
     for finding in distinct:
         yield f"With {code(show_settings(finding.variant))}:" if len(distinct) > 1 else ""
         yield table(tables.environment(result, finding, code))
-        printed = finding.environment.collect_env if finding.environment else None
-        if printed not in shown:
-            shown.add(printed)
+        output = finding.environment.collect_env if finding.environment else None
+        if output not in outputs_shown:
+            outputs_shown.add(output)
             yield "The output of `python -m vllm.collect_env`:"
-            yield block(clipped(printed or "", room))
+            yield block(clipped(output or "", room))

@@ -19,7 +19,10 @@ def showable(text: str) -> str:
 
 
 def code(text: str) -> str:
-    """Return text as inline code on one line, shortened if it is very long."""
+    """Return text as inline code on one line, shortened if it is very long.
+
+    Its fence has more backticks than any run of them in the text. Empty text gives "".
+    """
     text = " ".join(showable(text).split())
     text = shortened(text, _LONGEST_CODE)
     fence = "`" * (_longest_fence(text) + 1)

@@ -31,43 +31,66 @@ _MOST_COLUMNS = 6  # a table with more variants than that has a row for each
 
 
 def table(result: Result, quote: Quote) -> Table | None:
-    """Return the table of every variant at every rung and at each one's boundary, or None without a matrix."""
+    """Return the table of every variant at every rung and at each one's boundary, or None without a matrix.
+
+    It has a row for each value and a column for each variant, or the other way round if that would be too wide.
+    """
     findings = result.findings
     if len(findings) < 2:
         return None
     if not (axis := findings[0].axis):
         return _without_ladder(findings, quote).table()
-    values = _values(findings, result.settings["ladder"][axis])
-    names = [quote(show_settings(each.variant)) for each in findings]
-    cells = [[_cell(each, value, quote) for each in findings] for value in values]
-    grid = _Grid(quote(axis), [wording.quoted_value(value, quote) for value in values], names, cells)
+    values = _values_to_show(findings, result.settings["ladder"][axis])
+    value_names = [wording.quoted_value(value, quote) for value in values]
+    variant_names = [quote(show_settings(finding.variant)) for finding in findings]
+    cells = [[_cell(finding, value, quote) for finding in findings] for value in values]
+    grid = _Grid(corner=quote(axis), rows=value_names, columns=variant_names, cells=cells)
     is_too_wide = len(findings) > max(_MOST_COLUMNS, len(values))
     return (grid.turned(quote(axis)) if is_too_wide else grid).table()
 
 
 def _without_ladder(findings: Sequence[Finding], quote: Quote) -> _Grid:
-    """Return a row for each value of the matrix's first setting, and a column for each combination of the others."""
-    first, *others = findings[0].variant
+    """Return the grid of outcomes for a matrix that has no axis.
+
+    It has a row for each value of the matrix's first setting, and a column for each combination of the others.
+    """
+    first_setting, *other_settings = findings[0].variant
     cells: dict[str, dict[str, str]] = {}
-    for each in findings:
-        column = quote(show_settings({name: each.variant[name] for name in others})) if others else "Result"
-        cells.setdefault(wording.quoted_value(each.variant[first], quote), {})[column] = _cell(each, None, quote)
+    for finding in findings:
+        column = (
+            quote(show_settings({name: finding.variant[name] for name in other_settings}))
+            if other_settings
+            else "Result"
+        )
+        row_name = wording.quoted_value(finding.variant[first_setting], quote)
+        cells.setdefault(row_name, {})[column] = _cell(finding, None, quote)
     columns = list(next(iter(cells.values())))
-    return _Grid(quote(first), list(cells), columns, [list(row.values()) for row in cells.values()])
+    return _Grid(
+        corner=quote(first_setting),
+        rows=list(cells),
+        columns=columns,
+        cells=[list(row.values()) for row in cells.values()],
+    )
 
 
-def _values(findings: Sequence[Finding], ladder: Sequence[Any]) -> list[Any]:
-    """Return each rung, tried or not, each side of a boundary, and the ends of each range that fails."""
-    named = [rung for rung in ladder if isinstance(rung, int)]  # a scan does not mark them among its values
-    for each in findings:
-        named += [*(row.value for row in each.tested if row.rung), *each.not_tried, *edge_values(each)]
-        named += [end for ends in each.failing_ranges for end in ends]
-    values = list({show_value(value): value for value in named if value is not None}.values())
+def _values_to_show(findings: Sequence[Finding], ladder: Sequence[Any]) -> list[Any]:
+    """Return the values of the axis that the table shows, each once, and sorted if they are numbers.
+
+    Those are each rung, tried or not, each side of a boundary, and the ends of each range that fails.
+    """
+    wanted = [rung for rung in ladder if isinstance(rung, int)]  # a scan's rows do not mark the ladder's values
+    for finding in findings:
+        wanted += [*(row.value for row in finding.tested if row.rung), *finding.not_tried, *edge_values(finding)]
+        wanted += [end for ends in finding.failing_ranges for end in ends]
+    values = list({show_value(value): value for value in wanted if value is not None}.values())
     return sorted(values) if all(isinstance(value, int | float) for value in values) else values
 
 
 def _cell(finding: Finding, value: Any, quote: Quote) -> str:
-    """Return what happened to one variant at one value, with the number of its probes."""
+    """Return what happened to one variant at one value, as in "FAILS (2 of 3)".
+
+    The first number counts the probes that failed, or if none did, those that passed.
+    """
     row = next((row for row in finding.tested if row.value == value), None)
     if row is None:
         return "not tried"
@@ -80,8 +103,8 @@ def _cell(finding: Finding, value: Any, quote: Quote) -> str:
 def remarks(result: Result, quote: Quote) -> Iterator[str]:
     """Name each setting of the matrix that made no difference."""
     for setting in result.findings[0].variant:
-        if matters(result.findings, setting) is False:
-            values = {show_value(each.variant[setting]): None for each in result.findings}
+        if matters(result.findings, setting) is False:  # None means that it is not known
+            values = {show_value(finding.variant[setting]): None for finding in result.findings}
             listed = wording.listed(list(map(quote, values)))
             subject = "The variant" if setting == VARIANT else quote(setting)
             yield f"{subject} makes no difference: the answer is the same for each of {listed}."

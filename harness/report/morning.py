@@ -16,7 +16,7 @@ from harness.report.view import PublicResult, PublicSuite
 
 _IN_HEADLINE = 3
 _LONGEST_EDIT = 160
-_WHAT_MOVED = {  # the worst first
+_PHRASE_BY_CHANGE = {  # the worst first
     Comparison.REGRESSED: "{} regressed",
     Comparison.DIFFERENT_FAILURE: "{} fails in another way",
     Comparison.BOUNDARY_MOVED: "the boundary of {} moved",
@@ -46,7 +46,7 @@ class _Item:
     def move(self) -> Comparison | None:
         """How it differs from the last run or, without one, from what the scenario expects."""
         moved = self.outcome if self.trend.before is None else self.trend.change
-        return moved if moved in _WHAT_MOVED else None
+        return moved if moved in _PHRASE_BY_CHANGE else None
 
     @property
     def is_news(self) -> bool:
@@ -59,7 +59,10 @@ class _Item:
 
 
 def lead(suite: PublicSuite, quote: Quote) -> str:
-    """Say in one line what is new, or that nothing is. Return "" for a first run that was as expected."""
+    """Return the headline of a nightly suite: what has changed since the last run, or that nothing has.
+
+    Without any change, it goes on to the problems that are still there. Return "" for a first run that was as expected.
+    """
     items = _items(suite)
     news = [phrase for item in items for phrase in _news(item, quote)]
     news += _news_of_hunts(suite, quote)
@@ -73,7 +76,7 @@ def lead(suite: PublicSuite, quote: Quote) -> str:
 
 
 def _news_of_hunts(suite: PublicSuite, quote: Quote) -> Iterator[str]:
-    """Yield a phrase for each hunt that fails the night, which says whether any of its failures is new."""
+    """Yield a phrase for each hunt that makes the nightly suite fail, which says whether any of its failures is new."""
     for entry in suite.entries:
         if entry.hunt and Comparison.REGRESSED in entry.outcomes:
             finds = (*entry.hunt.bugs, *entry.hunt.strays)
@@ -82,7 +85,10 @@ def _news_of_hunts(suite: PublicSuite, quote: Quote) -> Iterator[str]:
 
 
 def _nothing_new(suite: PublicSuite, items: list[_Item]) -> str:
-    """Say that nothing is new, and how many variants were not tested. Return "" if something may be new after all."""
+    """Return the phrase "nothing new", with the number of variants that were not tested if there are any.
+
+    Otherwise return "" if a variant has stopped drafting and no earlier run had shown a fall, since that may be new.
+    """
     untested = sum(entry.outcomes.count(Comparison.NOT_TESTED) for entry in suite.entries)
     if untested:
         return f"{untested} not tested, and nothing new in the rest"
@@ -93,10 +99,14 @@ def _nothing_new(suite: PublicSuite, items: list[_Item]) -> str:
 
 
 def _old_problems(items: list[_Item], quote: Quote) -> Iterator[str]:
-    """Yield a phrase for each variant that still fails, and then for each that is still slow or does not draft."""
+    """Yield a phrase for each variant that still fails, and then for each that is still slow or does not draft.
+
+    A streak is the runs in a row that have had one failure. `still_low` has the figures that fell in an earlier run.
+    """
     for item in items:
-        if item.trend.streak and item.outcome in _WHAT_MOVED:
-            yield f"{item.name(quote)} still fails, since {item.trend.streak.since[:10]}"
+        if item.trend.streak and item.outcome in _PHRASE_BY_CHANGE:
+            date = item.trend.streak.since[:10]
+            yield f"{item.name(quote)} still fails, since {date}"
     for item in items:
         if item.trend.still_low:
             yield f"{item.name(quote)} is still below its usual figures"
@@ -105,30 +115,35 @@ def _old_problems(items: list[_Item], quote: Quote) -> Iterator[str]:
 
 
 def sections(suite: PublicSuite, links: bool) -> Iterator[str]:
-    """Yield the paragraphs on each change, and then those on each failure or fall that is not new."""
+    """Yield the sections "What changed" and "Not new" of a suite's summary, with paragraphs on each variant in them.
+
+    "Not new" has the variants that fail, are still slow, or make the suite fail, without any change tonight. Those that
+    differ from what their scenario expects come first. With `links`, a bisection links to its report.
+    """
     items = _items(suite)
-    old = [
+    old_problems = [
         item for item in items if (item.finding.saw_failure or item.trend.still_low or item.is_red) and not item.is_news
     ]
-    old.sort(key=lambda item: item.outcome not in _WHAT_MOVED)
+    old_problems.sort(key=lambda item: item.outcome not in _PHRASE_BY_CHANGE)
     for heading, group in (
         ("What changed", [item for item in items if item.is_news]),
-        ("Not new", old),
+        ("Not new", old_problems),
     ):
         yield f"## {heading}" if group else ""
         for item in group:
-            yield from _about(item, links)
+            yield from _variant_section(item, links)
 
 
 def _items(suite: PublicSuite) -> list[_Item]:
     """Return each variant that has a run, with the worst change first."""
-    found = [
+    items = [
         _Item(entry.result, finding, entry.outcomes[index], entry.trends[index], entry.bisections.get(index))
         for entry in suite.entries
         if entry.result
         for index, finding in enumerate(entry.result.findings)
     ]
-    return sorted(found, key=lambda item: [*_WHAT_MOVED, None].index(item.move))
+    worst_first = [*_PHRASE_BY_CHANGE, None]
+    return sorted(items, key=lambda item: worst_first.index(item.move))
 
 
 def _joined(phrases: list[str], noun: str) -> str:
@@ -140,20 +155,30 @@ def _joined(phrases: list[str], noun: str) -> str:
 
 
 def _news(item: _Item, quote: Quote) -> Iterator[str]:
-    """Yield a phrase for each thing that has changed in a variant."""
+    """Yield a phrase for each thing that has changed in a variant tonight.
+
+    `item.move` says how its finding differs from the last run's, or from what is expected if this is the first run. A
+    fall is a figure, such as the speed, that is far worse than before.
+    """
     name = item.name(quote)
     streak = item.trend.streak
     if item.move == Comparison.REGRESSED and item.trend.before is None:
         yield f"{name} fails in its first run"
     elif item.move:
-        yield _WHAT_MOVED[item.move].format(name) + (_where(streak, item.bisection, quote) if streak else "")
+        yield _PHRASE_BY_CHANGE[item.move].format(name) + (
+            _where_it_began(streak, item.bisection, quote) if streak else ""
+        )
     elif item.trend.lost_answer:
         yield f"{name} no longer gives an answer"
     yield from (_fall(fall, name) for fall in item.trend.falls)
 
 
-def _where(streak: Streak, bisection: Bisection | None, quote: Quote) -> str:
-    """Name the commit of a change that is new tonight, or else the two builds that it lies between."""
+def _where_it_began(streak: Streak, bisection: Bisection | None, quote: Quote) -> str:
+    """Return the end of a phrase that names the commit which broke a variant, or the two builds that it lies between.
+
+    `streak` is the runs in a row that have had the failure, and its suspects are the last build that passed and the
+    first that failed. Return "" if those are not known, or if the failure is not new tonight.
+    """
     if not streak.suspects or len(streak.folders) > 1:
         return ""
     if bisection and bisection.conclusion == Conclusion.ALWAYS_FAILS:
@@ -174,22 +199,26 @@ def _between(good: Build, bad: Build, quote: Quote) -> str:
 
 def _fall(fall: Fall, name: str) -> str:
     """Say how one figure got worse, as in "acceptance of NAME fell from 80% to 20%"."""
-    words, form, unit = _FIGURES[fall.figure]
-    now = "no drafts" if fall.now is None else f"{fall.now:{form}}"
-    return f"{words.format(name)} from {fall.before:{form}} to {now}{unit}"
+    phrase, number_format, unit = _FIGURES[fall.figure]
+    now = "no drafts" if fall.now is None else f"{fall.now:{number_format}}"
+    return f"{phrase.format(name)} from {fall.before:{number_format}} to {now}{unit}"
 
 
 def _brief(finding: Finding) -> str:
     """Return a finding's answer in a few words, which say what the numbers are."""
     if finding.conclusion == Conclusion.BOUNDARY and finding.failure:
-        passes, fails = (wording.quoted_value(each, code) for each in (finding.passes_at, finding.fails_at))
-        what = finding.failure.exception or finding.failure.symptom
-        return f"{code(finding.axis or '')} {passes} passes and {fails} fails, with {code(what)}"
+        passes, fails = (wording.quoted_value(value, code) for value in (finding.passes_at, finding.fails_at))
+        error = finding.failure.exception or finding.failure.symptom
+        return f"{code(finding.axis or '')} {passes} passes and {fails} fails, with {code(error)}"
     return code(wording.brief(finding))
 
 
-def _about(item: _Item, links: bool) -> Iterator[str]:
-    """Yield a variant's heading, what is known of its history, and the command that bisects it."""
+def _variant_section(item: _Item, links: bool) -> Iterator[str]:
+    """Yield a variant's heading, what is known of its history, and the command that bisects it.
+
+    Its history is tonight's answer, the figures that fell, since when it has failed, and what a search for the commit
+    found or why there was none. With `links`, that search links to its report.
+    """
     trend = item.trend
     bisection = item.bisection
     yield f"### {item.name(code)}: {_state(item)}"
@@ -197,27 +226,35 @@ def _about(item: _Item, links: bool) -> Iterator[str]:
     if trend.before and (trend.falls or trend.lost_answer):
         lines += _change_of_build(trend.before.build, item.finding.build)
     if item.finding.saw_failure and trend.streak:
-        lines += _since(trend.streak)
+        lines += _failing_since(trend.streak)
         if bisection is None:
             lines += _why_not_bisected(trend.streak, is_edited=bool(trend.edits))
     if bisection:
-        lines += _bisected(bisection, links)
+        lines += _bisection_result(bisection, links)
     yield bullets([*lines, *facts.issue_of(item.result, code)])
     if bisection:
         yield block(bisection.command, "sh")
 
 
 def _state(item: _Item) -> str:
-    """Return the words for a variant's heading: what has changed, or else how it stands."""
+    """Return the words for a variant's heading.
+
+    They are the change in its finding, or else which figure fell, or else how it compares with what is expected. A
+    difference from what is expected that is not new reads "still failing".
+    """
     if item.move:
         return item.move.words
     change = item.trend.change if item.trend.falls else None
     state = change or item.outcome
-    return "still failing" if state in _WHAT_MOVED else state.words
+    return "still failing" if state in _PHRASE_BY_CHANGE else state.words
 
 
 def _tonight(item: _Item) -> Iterator[str]:
-    """Yield tonight's answer for a variant, the last run's if that differs, and what may explain the difference."""
+    """Yield tonight's answer for a variant, the last run's if that differs, and what may explain the difference.
+
+    The further sentences say why the variant fails the suite, why a fix is in doubt, what was edited in the scenario,
+    and why there is no answer.
+    """
     finding = item.finding
     trend = item.trend
     if trend.before and (item.move or trend.lost_answer):
@@ -259,7 +296,7 @@ def _edits(edits: list[str]) -> Iterator[str]:
         yield f"Changed since the last run: {wording.listed(shown)}."
 
 
-def _since(streak: Streak) -> Iterator[str]:
+def _failing_since(streak: Streak) -> Iterator[str]:
     """Say since when a failure has been there, and which builds were the last to pass and the first to fail."""
     when = "tonight" if streak.runs == 1 else f"{streak.since[:10]}, in {count_of(streak.runs, 'run')}"
     if streak.last_good:
@@ -270,7 +307,11 @@ def _since(streak: Streak) -> Iterator[str]:
 
 
 def _why_not_bisected(streak: Streak, *, is_edited: bool) -> Iterator[str]:
-    """Say why no commit can be blamed for a failure. `is_edited` says that the scenario changed since the last run."""
+    """Yield the reason, if one is known, why no commit can be blamed for a failure.
+
+    `streak` is the runs in a row that have had it, and its suspects are the builds between which the failing value
+    stopped passing. `is_edited` says that the scenario changed since the last run.
+    """
     if not streak.suspects:
         if streak.last_good:
             yield "The last good run did not try this value on this hardware, so the bug may be older."
@@ -287,13 +328,13 @@ def _why_not_bisected(streak: Streak, *, is_edited: bool) -> Iterator[str]:
         yield "Both builds name the same commit of vLLM, so there is nothing to bisect. Look at what else they hold."
 
 
-def _bisected(bisection: Bisection, links: bool) -> Iterator[str]:
+def _bisection_result(bisection: Bisection, links: bool) -> Iterator[str]:
     """Say what the search for the commit has found."""
-    report = f" [Its report]({in_url(f'{bisection.folder}/report.md')})." if links and bisection.folder else ""
-    if bisection.turn:
-        yield builds.sentence(bisection.turn, code, confirmed=bisection.confirmed) + report
+    link = f" [Its report]({in_url(f'{bisection.folder}/report.md')})." if links and bisection.folder else ""
+    if bisection.turn:  # it found the two builds between which the failure begins or ends
+        yield builds.sentence(bisection.turn, code, confirmed=bisection.confirmed) + link
         yield from builds.other_packages(bisection.turn, code)
     elif bisection.conclusion == Conclusion.ALWAYS_FAILS:
-        yield f"The last good build now fails too. Look at other packages, the scenario or the host.{report}"
+        yield f"The last good build now fails too. Look at other packages, the scenario or the host.{link}"
     elif bisection.verdict:
-        yield f"Bisecting it named no commit{'' if bisection.finished else ' yet'}: {code(bisection.verdict)}{report}"
+        yield f"Bisecting it named no commit{'' if bisection.finished else ' yet'}: {code(bisection.verdict)}{link}"

@@ -33,17 +33,21 @@ def unusual(body: Data) -> list[str]:
 
 
 def of_failing_request(finding: Finding, point: Point) -> Data:
-    """Return the options that every request at a finding's failing point has, as far as they are known."""
+    """Return the options, such as the temperature, that all the requests of a failing probe have in common.
+
+    `point` is the scenario's settings for that probe. Of a shrunk replay, the copies with generated text are looked at.
+    The options of any other replay, and of a script, are not known, so nothing is in common with them.
+    """
     if finding.shrunk:
         requests = finding.shrunk.generated.requests if finding.shrunk.generated else []
-        bodies = [each["body"] for each in requests if isinstance(each.get("body"), dict)]
+        bodies = [sent["body"] for sent in requests if isinstance(sent.get("body"), dict)]
     else:
         bodies = [
             {} if workload.replay or workload.script else _options_of(request)
             for request, workload in leaves(point.request, point.workload)
         ]
     first, *others = bodies or [{}]
-    return {name: value for name, value in first.items() if all(each.get(name) == value for each in others)}
+    return {name: value for name, value in first.items() if all(other.get(name) == value for other in others)}
 
 
 def _options_of(request: Request) -> Data:

@@ -15,7 +15,7 @@ _MOST_LISTED = 12
 _SERVED_BUT = "every request is served, but "
 _TO_ACCEPT = "To accept it, change `known` or add `expect`"
 # Each is filled with `at`, `detail` and the reason's own numbers.
-_WORDS = {
+_TEMPLATE_BY_REASON = {
     Why.OBSTACLE: "{detail}",
     Why.NOT_SENT: "{at}the request that failed was not sent",
     Why.OTHER_TRAFFIC: "the traffic has been edited, so the request that failed was not sent",
@@ -60,7 +60,11 @@ def _at(settings: dict[str, Any]) -> str:
 
 
 def worded(reason: Reason, quote: Quote = str) -> str:
-    """Return a reason as a clause."""
+    """Return the reason why a claim, such as a fix, is not shown, as a clause for a sentence.
+
+    Most reasons only fill in a template. `reason.tried` is what became of a request that was sent again, and
+    `reason.at` has that request's settings.
+    """
     at = _at(reason.at)
     detail = quote(reason.detail)
     tried = reason.tried
@@ -70,7 +74,8 @@ def worded(reason: Reason, quote: Quote = str) -> str:
         case Why.NOT_SERVED if tried and reason.role == Role.FAILING:
             return f"after the change, {happened(tried)}"
         case Why.NOT_SERVED if tried:
-            return f"{at}{_WHEN.get(reason.role or Role.LADDER, '')}{happened(tried)}"
+            when = _WHEN.get(reason.role or Role.LADDER, "")
+            return f"{at}{when}{happened(tried)}"
         case Why.ANOTHER_BUG if tried and tried.failure:
             return f"it is not shown to be the bug that is known: {one_line(tried.failure, quote)}. {_TO_ACCEPT}"
         case Why.DEATH:
@@ -78,7 +83,7 @@ def worded(reason: Reason, quote: Quote = str) -> str:
         case Why.UNTESTED_VALUES:
             which = quote(", ".join(map(show_value, reason.values[:_MOST_LISTED]))) or "the request"
             return f"{which} could not be tested" + (f" ({detail})" if detail else " every time")
-    return _WORDS[reason.why].format(at=at, detail=detail, **reason.numbers)
+    return _TEMPLATE_BY_REASON[reason.why].format(at=at, detail=detail, **reason.numbers)
 
 
 def but(reason: Reason, quote: Quote = str) -> str:
@@ -117,7 +122,10 @@ def times_served(tried: Retest) -> str:
 
 
 def happened(tried: Retest) -> str:
-    """Say what happened when a request was sent again."""
+    """Return a clause on what became of a request that was sent again: it failed, was served, or was refused.
+
+    For a failure, it says whether that is the same one as before, or that the logs cannot tell.
+    """
     if tried.failure and tried.effect != Effect.UNTESTED:
         doubt = f", though {CANNOT_TELL}" if tried.likeness == Likeness.UNKNOWN else ""
         how = "it fails" if doubt and tried.effect == Effect.OTHER_FAILURE else how_it_fails(tried.effect)

@@ -21,34 +21,40 @@ _RESULTS = {Effect.SAME_FAILURE: "still fails", Effect.SERVED: "is served", Effe
 
 
 def remarks(result: Result, quote: Quote) -> Iterator[str]:
-    """Say what a reduced case needs, and how far it is known to be the bug that was reduced."""
-    if not (found := result.reduction):
+    """Yield what a reduced case needs in order to fail, and how far it is known to be the bug that was reduced.
+
+    A step of the reduction is kept, or "stands", if the smaller case still fails in the same way.
+    """
+    if not (reduction := result.reduction):
         return
     failure = result.findings[0].failure
     if not (failure and result.shows_reduced_bug):
-        yield f"This case was reduced from a failure that it did not show: {root_error(found.failure, quote)}."
+        yield f"This case was reduced from a failure that it did not show: {root_error(reduction.failure, quote)}."
         return
     if needs_private_report(result):
         yield SECURITY
-    yield from _needs(found, result, quote)
-    stood = [step.likeness for step in found.steps if step.effect == Effect.SAME_FAILURE]
-    if stood and Likeness.UNKNOWN in (*stood, Bug(found.failure).likeness(failure)):
+    yield from _needs(reduction, result, quote)
+    likeness_of_kept_steps = [step.likeness for step in reduction.steps if step.effect == Effect.SAME_FAILURE]
+    if likeness_of_kept_steps and Likeness.UNKNOWN in (
+        *likeness_of_kept_steps,
+        Bug(reduction.failure).likeness(failure),
+    ):
         what = "device faults" if failure.is_device_fault else "failures"
         yield f"The logs cannot tell two such {what} apart, so a step stood only if it kept where the failure begins."
-    if not found.complete:
+    if not reduction.complete:
         yield "Not every step was tried, so a smaller case may fail too."
 
 
-def _needs(found: Reduction, result: Result, quote: Quote) -> Iterator[str]:
+def _needs(reduction: Reduction, result: Result, quote: Quote) -> Iterator[str]:
     """Name the request's options and the server's settings without which a reduced case did not fail."""
     # A hunt does not know the failure's rate while it reduces, so its few passes may have been luck.
-    may_be_luck = found.hunted and any(case and case.by_chance for case in result.cases)
-    if found.needs_options and not may_be_luck:
+    may_be_luck = reduction.hunted and any(case and case.by_chance for case in result.cases)
+    if reduction.needs_options and not may_be_luck:
         temperature = result.settings["request"].get("temperature")
-        names = sorted(found.needs_options, key=lambda name: name == "temperature")
+        names = sorted(reduction.needs_options, key=lambda name: name == "temperature")  # temperature goes last
         yield f"The request needs {_all_of([_option(name, temperature, quote) for name in names])}."
-    if found.needs_settings:
-        yield f"The server needs {_all_of(list(map(quote, found.needs_settings)))}."
+    if reduction.needs_settings:
+        yield f"The server needs {_all_of(list(map(quote, reduction.needs_settings)))}."
 
 
 def needs_private_report(result: Result) -> bool:
@@ -57,7 +63,7 @@ def needs_private_report(result: Result) -> bool:
 
 
 def _is_denial(result: Result) -> bool:
-    """Return True if a run's failure takes one request, and leaves the server unable to serve."""
+    """Return True if a run's failure is a denial of service: one request leaves the server unable to serve."""
     case = result.cases[0]
     axis = result.findings[0].axis
     if case is None or case.at_boot or case.history or not case.failure.fatal:
@@ -83,8 +89,10 @@ def _bytes(size: Size) -> str:
     """Return how much a case downloads, in GB, MB or kB, or "" if that is not known."""
     if size.download_bytes is None:
         return ""
-    unit, name = next((each for each in ((1e9, "GB"), (1e6, "MB")) if size.download_bytes >= each[0]), (1e3, "kB"))
-    return f"{size.download_bytes / unit:.1f} {name}"
+    for unit, name in ((1e9, "GB"), (1e6, "MB")):
+        if size.download_bytes >= unit:
+            return f"{size.download_bytes / unit:.1f} {name}"
+    return f"{size.download_bytes / 1e3:.1f} kB"
 
 
 _FIGURES: dict[str, Callable[[Size], str]] = {
@@ -97,27 +105,32 @@ _FIGURES: dict[str, Callable[[Size], str]] = {
 }
 
 
-def before_and_after(found: Reduction) -> Table:
+def before_and_after(reduction: Reduction) -> Table:
     """Return the table of what the original case took, and what the reduced one takes."""
-    sizes = {"Before": found.before, "After": found.after}
+    sizes = {"Before": reduction.before, "After": reduction.after}
     rows = [[name, *(show(size) for show in _FIGURES.values())] for name, size in sizes.items()]
     return Table(["Reduced", *_FIGURES], rows).without_empty_columns()
 
 
-def lines(found: Reduction) -> Iterator[str]:
-    """Yield the same figures for a terminal."""
-    table = before_and_after(found)
-    if not any(step.effect == Effect.SAME_FAILURE for step in found.steps):
-        yield f"Not reduced: no smaller case failed in {count_of(found.boots, 'boot')}."
+def lines(reduction: Reduction) -> Iterator[str]:
+    """Yield the terminal's lines on a reduction: its boots, and each figure, such as the GPUs, before and after it."""
+    table = before_and_after(reduction)
+    if not any(step.effect == Effect.SAME_FAILURE for step in reduction.steps):
+        yield f"Not reduced: no smaller case failed in {count_of(reduction.boots, 'boot')}."
         return
-    yield f"Reduced in {count_of(found.boots, 'boot')}, before the run that confirms it:"
-    for name, before, after in list(zip(table.header, *table.rows, strict=True))[1:]:
+    yield f"Reduced in {count_of(reduction.boots, 'boot')}, before the run that confirms it:"
+    _, *figure_columns = zip(table.header, *table.rows, strict=True)  # the first column only names the rows
+    for name, before, after in figure_columns:
         yield f"  {name}: {before or 'unknown'} -> {after or 'unknown'}"
 
 
-def steps_tried(found: Reduction, quote: Quote) -> Table:
-    """Return the table of the steps that were tried. If there are many, most of those that were served are left out."""
-    steps = found.steps
+def steps_tried(reduction: Reduction, quote: Quote) -> Table:
+    """Return the table of a reduction's steps and their results. Those after which it still failed alike are bold.
+
+    If there are too many, the steps that were served are left out, except those that took something away, whose names
+    start with "without". The table is then cut to its limit.
+    """
+    steps = reduction.steps
     if len(steps) > _MOST_STEPS:
         steps = [step for step in steps if step.effect != Effect.SERVED or step.name.startswith("without")]
 
@@ -125,5 +138,7 @@ def steps_tried(found: Reduction, quote: Quote) -> Table:
         why = root_error(step.failure, quote) if step.failure else quote(step.detail)
         return ": ".join(filter(None, (_RESULTS.get(step.effect, "could not be tested"), why)))
 
-    stood = frozenset(n for n, step in enumerate(steps[:_MOST_STEPS]) if step.effect == Effect.SAME_FAILURE)
-    return Table(["Step", "The case then"], [[quote(step.name), result(step)] for step in steps[:_MOST_STEPS]], stood)
+    bold_rows = frozenset(n for n, step in enumerate(steps[:_MOST_STEPS]) if step.effect == Effect.SAME_FAILURE)
+    return Table(
+        ["Step", "The case then"], [[quote(step.name), result(step)] for step in steps[:_MOST_STEPS]], bold_rows
+    )

@@ -39,14 +39,15 @@ def closing(result: Result, folder: str) -> str:
     paragraphs += [*matrix.remarks(result, str), *builds.after_images(result)]
     if result.reduction:
         paragraphs.append(
-            "\n".join([*(f"- {each}" for each in reduced.remarks(result, str)), *reduced.lines(result.reduction)])
+            "\n".join([*(f"- {remark}" for remark in reduced.remarks(result, str)), *reduced.lines(result.reduction)])
         )
-    saved = f"Error: {result.write_error}." if result.write_error else f"Report: {folder}/report.md"
-    last = [f"{effort(result)}. {saved}"]
+    where_saved = f"Error: {result.write_error}." if result.write_error else f"Report: {folder}/report.md"
+    last_lines = [f"{effort(result)}. {where_saved}"]
     # A search that stopped at its own limit has a finding, whose reason says that it can be resumed.
-    if not result.finished or any(each.dropped or "--resume" in (each.reason or "") for each in result.findings):
-        last.append(f"To continue, repeat the command with: --resume --out {folder}")
-    return "\n\n".join([*paragraphs, "\n".join(last)])
+    has_work_left = any(finding.dropped or "--resume" in (finding.reason or "") for finding in result.findings)
+    if not result.finished or has_work_left:
+        last_lines.append(f"To continue, repeat the command with: --resume --out {folder}")
+    return "\n\n".join([*paragraphs, "\n".join(last_lines)])
 
 
 def remarks(finding: Finding, quote: Quote = str) -> list[str]:
@@ -55,7 +56,10 @@ def remarks(finding: Finding, quote: Quote = str) -> list[str]:
 
 
 def remarks_for_anyone(finding: Finding, quote: Quote = str) -> list[str]:
-    """Return the remarks on what was seen. They need no knowledge of crashladder or of the scenario."""
+    """Return the remarks on what was seen, which need no knowledge of crashladder or of the scenario.
+
+    Each rule is a generator that yields its sentences about the finding, or none. Most apply only to a failure.
+    """
     rules = [evidence.fix_doubt]
     if finding.failure:
         rules += [
@@ -67,21 +71,23 @@ def remarks_for_anyone(finding: Finding, quote: Quote = str) -> list[str]:
             evidence.ends_of_band,
             evidence.strays,
         ]
-        rules += [_sequence, evidence.lag, _asynchronous, _diagnosis, _traffic, _model, _aftermath]
+        rules += [_earlier_probes, evidence.lag, _asynchronous, _diagnosis, _traffic, _weak_model, _aftermath]
         rules += [evidence.boots_of_each_side, evidence.confidence]
     rules += [_other_failures, _deaths, _coverage, _short_replies, evidence.boots_without_failure]
     return [remark for rule in rules for remark in rule(finding, quote)]
 
 
 def _advice(finding: Finding) -> Iterator[str]:
-    """Say which option or key of crashladder would tell more."""
+    """Yield a sentence for each option or key of crashladder that would tell more about this finding."""
     yield from builds.next_step(finding)
     if finding.not_tried and finding.failure and finding.conclusion != Conclusion.INCONCLUSIVE:
         yield "--every-rung also tries the ladder's values that the search did not need."
     if _has_values_between_ranges(finding):
         yield "--scan tries every value."
-    if finding.history and finding.axis and finding.other_failures:
+    needs_earlier_probes = bool(finding.history)
+    if needs_earlier_probes and finding.axis and finding.other_failures:
         yield "To bisect the other failure, name it in look_for."
+    # CUDA reports an asynchronous error at some later call, so the traceback's frame may not be the cause.
     if finding.failure and finding.failure.asynchronous and not finding.diagnosis:
         yield "If the frame is innocent, --diagnose looks for the true one."
     if finding.conclusion == Conclusion.NO_FAILURE:
@@ -94,7 +100,10 @@ def _has_values_between_ranges(finding: Finding) -> bool:
 
 
 def against_expect(finding: Finding, quote: Quote) -> Iterator[str]:
-    """Say how a finding compares with the scenario's `expect`."""
+    """Say how a finding compares with the scenario's `expect`.
+
+    Nothing is said of a run that saw no failure but counts as not tested.
+    """
     if finding.outcome == Comparison.FIXED:
         yield "The failure that the scenario expects is gone, and its request is served. Update expect."
     elif not (finding.outcome == Comparison.NOT_TESTED and finding.conclusion == Conclusion.NO_FAILURE):
@@ -121,12 +130,13 @@ def _boundary(finding: Finding, quote: Quote) -> Iterator[str]:
         yield f"This matches a limit: {finding.matches}. That is a match, not a proof of the cause."
     if finding.tolerance > 1 and finding.conclusion != Conclusion.INCONCLUSIVE:
         yield f"The search was asked to stop once the two values were at most {finding.tolerance} apart."
-    if finding.turn:
+    if finding.turn:  # a search over builds, which `builds.remarks` words
         return
     is_exact = finding.conclusion == Conclusion.BOUNDARY and not (finding.gap or finding.fix_doubt)
     if finding.axis in axes.VERSION_AXES and is_exact:
-        change, first = ("fixed", finding.passes_at) if finding.small_values_fail else ("broken", finding.fails_at)
-        yield f"It is first {change} in {quoted_value(first, quote)}."
+        change = "fixed" if finding.small_values_fail else "broken"
+        first_version = finding.passes_at if finding.small_values_fail else finding.fails_at
+        yield f"It is first {change} in {quoted_value(first_version, quote)}."
     elif finding.small_values_fail:
         yield "The smaller values are the ones that fail."
     yield from _inexactness(finding)
@@ -142,12 +152,17 @@ def _inexactness(finding: Finding) -> Iterator[str]:
         yield f"The ends of these ranges may not be exact: {finding.reason}."
 
 
-def _sequence(finding: Finding, quote: Quote) -> Iterator[str]:
-    """Say which earlier probes the failure needs, and whether it shows only after the reply."""
+def _earlier_probes(finding: Finding, quote: Quote) -> Iterator[str]:
+    """Say which earlier probes on the same server the failure needs, and whether it shows only after the reply.
+
+    `finding.history` has the value of each of those probes, and last the failing one.
+    """
     if finding.history and finding.axis:
-        runs = [(item, len(list(same))) for item, same in groupby(finding.history)]
-        steps = [quoted_value(item, quote) + (f" ({times} times)" if times > 1 else "") for item, times in runs]
-        yield f"It needs these values in this order on one server, where the last fails: {', '.join(steps)}."
+        value_counts = [(value, len(list(repeats))) for value, repeats in groupby(finding.history)]
+        phrases = [
+            quoted_value(value, quote) + (f" ({times} times)" if times > 1 else "") for value, times in value_counts
+        ]
+        yield f"It needs these values in this order on one server, where the last fails: {', '.join(phrases)}."
         yield "The number of requests may be what matters, and not these values."
     if finding.answered_first and not finding.lag:
         yield f"{evidence.how_it_ends(finding)}; the server then serves nothing more."
@@ -162,44 +177,45 @@ def _asynchronous(finding: Finding, quote: Quote) -> Iterator[str]:
 def _minimized(finding: Finding, quote: Quote) -> Iterator[str]:
     """Say which settings --minimize found that the failure needs."""
     if finding.minimized:
-        needed = listed([quote(each.name) for each in needed_settings(finding)]) or "none that was tried"
-        spare = sum(each.effect == Effect.SAME_FAILURE for each in finding.minimized.settings)
-        yield f"Of the server's settings, it needs {needed}, and still fails without {count_of(spare, 'other')}."
+        needed = listed([quote(setting.name) for setting in needed_settings(finding)]) or "none that was tried"
+        unneeded = sum(setting.effect == Effect.SAME_FAILURE for setting in finding.minimized.settings)
+        yield f"Of the server's settings, it needs {needed}, and still fails without {count_of(unneeded, 'other')}."
 
 
 def _diagnosis(finding: Finding, quote: Quote) -> Iterator[str]:
     """Say what happened when --diagnose repeated the failure with blocking CUDA calls, and with a core dump."""
-    if not (found := finding.diagnosis):
+    if not (diagnosis := finding.diagnosis):
         return
-    start = f"With {quote('CUDA_LAUNCH_BLOCKING=1')}" + ("" if found.was_eager else " and eager mode")
-    served = f"the request was served {count_of(found.served, 'time')}"
-    if found.effect == Effect.SERVED and found.conclusive:
-        compiled = "" if found.was_eager else "CUDA graphs, compiled code, or "
-        yield f"{start}, the failure went away: {served}. That points to {compiled}a race that blocking hides."
-    elif found.effect == Effect.SERVED:
-        yield f"{start}, {served}. That may be luck, since it does not fail every time."
-    elif found.failure and found.effect in {Effect.SAME_FAILURE, Effect.OTHER_FAILURE}:
-        trusted = ", and this frame can be trusted" if found.true_frame else ""
-        yield f"{start}, {how_it_fails(found.effect)}{trusted}: {root_error(found.failure, quote)}."
+    opening = f"With {quote('CUDA_LAUNCH_BLOCKING=1')}" + ("" if diagnosis.was_eager else " and eager mode")
+    served = f"the request was served {count_of(diagnosis.served, 'time')}"
+    if diagnosis.effect == Effect.SERVED and diagnosis.conclusive:
+        compiled = "" if diagnosis.was_eager else "CUDA graphs, compiled code, or "
+        yield f"{opening}, the failure went away: {served}. That points to {compiled}a race that blocking hides."
+    elif diagnosis.effect == Effect.SERVED:
+        yield f"{opening}, {served}. That may be luck, since it does not fail every time."
+    elif diagnosis.failure and diagnosis.effect in {Effect.SAME_FAILURE, Effect.OTHER_FAILURE}:
+        trusted = ", and this frame can be trusted" if diagnosis.true_frame else ""
+        yield f"{opening}, {how_it_fails(diagnosis.effect)}{trusted}: {root_error(diagnosis.failure, quote)}."
     else:
-        yield f"{start}, it could not be tested: {quote(found.detail)}."
-    if found.core_dump:
-        yield describe_core_dump(found.core_dump, found.kernel, quote)
-    elif found.kernel:
-        yield f"The kernel that faulted is {quote(found.kernel)}."
+        yield f"{opening}, it could not be tested: {quote(diagnosis.detail)}."
+    if diagnosis.core_dump:
+        yield describe_core_dump(diagnosis.core_dump, diagnosis.kernel, quote)
+    elif diagnosis.kernel:
+        yield f"The kernel that faulted is {quote(diagnosis.kernel)}."
 
 
 def _traffic(finding: Finding, quote: Quote) -> Iterator[str]:
     """Say which requests were in flight at the failure, and which requests of a replay are enough for it."""
     failure = finding.failure
     if failure and _is_one_of_several(failure):
-        shown = [traffic.named(request) for request in failure.in_flight[:_MOST_IN_FLIGHT]]
-        which = ", ".join(shown) + (f" and {failure.at_once - len(shown)} more" if failure.at_once > len(shown) else "")
+        request_names = [traffic.named(request) for request in failure.in_flight[:_MOST_IN_FLIGHT]]
+        unnamed = failure.at_once - len(request_names)
+        in_flight = ", ".join(request_names) + (f" and {unnamed} more" if unnamed > 0 else "")
         sent = count_of(failure.sent, "request")
         if failure.symptom == Symptom.REQUEST_ERROR:
-            yield f"The error was the answer to {shown[0]}, with {sent} sent and {failure.at_once} in flight."
+            yield f"The error was the answer to {request_names[0]}, with {sent} sent and {failure.at_once} in flight."
         else:
-            yield f"It failed once {sent} had been sent, with {failure.at_once} in flight: {which}."
+            yield f"It failed once {sent} had been sent, with {failure.at_once} in flight: {in_flight}."
     if shrunk := finding.shrunk:
         lines = f"{'that on line' if len(shrunk.lines) == 1 else 'those on lines'} {quoted_values(shrunk.lines, quote)}"
         yield f"Of {count_of(shrunk.of, 'recorded request')}, it takes only {lines}."
@@ -211,14 +227,18 @@ def _traffic(finding: Finding, quote: Quote) -> Iterator[str]:
 
 
 def _with_generated_text(generated: Generated | None) -> str:
-    """Say whether a replay's failure needs the recorded text, and where that is kept."""
+    """Say whether a replay's failure needs the recorded text, and where that is kept.
+
+    `generated` is what became of the failing requests when they were sent with generated text, or None if they were
+    not.
+    """
     if generated and generated.fails_alike:
         return "It fails alike with generated text and no identifying fields, so the recorded text is not posted."
     if generated is None or generated.effect == Effect.UNTESTED:
-        found = "It was not tried with generated text"
+        outcome = "It was not tried with generated text"
     else:
-        found = "It needs the recorded text or fields, since it does not fail alike with generated ones"
-    return f"{found}. Those are private: they are in shrunk.jsonl, beside the report, and are not for posting."
+        outcome = "It needs the recorded text or fields, since it does not fail alike with generated ones"
+    return f"{outcome}. Those are private: they are in shrunk.jsonl, beside the report, and are not for posting."
 
 
 def _is_one_of_several(failure: Failure) -> bool:
@@ -226,13 +246,13 @@ def _is_one_of_several(failure: Failure) -> bool:
     return bool(failure.in_flight) and (failure.sent > 1 or failure.in_flight[0].which.line is not None)
 
 
-def _model(finding: Finding, quote: Quote) -> Iterator[str]:
-    """Say whether a failed output check may be a weakness of the model."""
-    control = finding.without_speculation
-    if control == Effect.SERVED:
+def _weak_model(finding: Finding, quote: Quote) -> Iterator[str]:
+    """Say whether a failed output check may be a weakness of the model, and what happened without speculation."""
+    without_speculation = finding.without_speculation
+    if without_speculation == Effect.SERVED:
         yield "Without speculation, the same request passes the check."
     if finding.may_be_the_model:
-        also = "Without speculation it fails the check too. " if control == Effect.SAME_FAILURE else ""
+        also = "Without speculation it fails the check too. " if without_speculation == Effect.SAME_FAILURE else ""
         yield f"{also}This may be the model's own limit, and not a bug in vLLM."
 
 
@@ -257,8 +277,8 @@ def _other_failures(finding: Finding, quote: Quote) -> Iterator[str]:
 
 def _deaths(finding: Finding, quote: Quote) -> Iterator[str]:
     """Name each way in which the server died without vLLM being blamed."""
-    for detail, same in groupby(sorted(finding.deaths, key=lambda death: death.detail), lambda death: death.detail):
-        times = count_of(len(list(same)), "time")
+    for detail, deaths in groupby(sorted(finding.deaths, key=lambda death: death.detail), lambda death: death.detail):
+        times = count_of(len(list(deaths)), "time")
         yield f"The server died {times} in a way that is not blamed on vLLM: {quote(detail)}."
 
 
@@ -270,27 +290,34 @@ def _short_replies(finding: Finding, quote: Quote) -> Iterator[str]:
 
 
 def _left_untested(finding: Finding, quote: Quote) -> Iterator[str]:
-    """Name the values and the recorded requests that were refused, too long or never sent."""
-    between = [row for row in finding.tested if row.value in finding.untested and not row.rung]
-    if between:
-        yield f"Could not be tested: {quoted_values([row.value for row in between], quote)} ({quote(between[0].note)})."
+    """Yield a sentence each for the values that were refused, too long or not tried, and for requests never sent."""
+    untested_between_rungs = [row for row in finding.tested if row.value in finding.untested and not row.rung]
+    if untested_between_rungs:
+        values = quoted_values([row.value for row in untested_between_rungs], quote)
+        yield f"Could not be tested: {values} ({quote(untested_between_rungs[0].note)})."
     if finding.too_long:
         yield f"Longer than the server takes: {quoted_values(finding.too_long, quote)}. The longest that fits was sent."
     if finding.unsent:
         ranges = listed([str(first) if first == last else f"{first} to {last}" for first, last in finding.unsent])
         yield f"These lines of the recorded requests come after the failure, and were never sent: {ranges}."
-    if finding.not_tried and any(not row.note for row in finding.tested):
+    some_value_was_tested = any(not row.note for row in finding.tested)  # a note says why one could not be
+    if finding.not_tried and some_value_was_tested:
         yield f"Not tried: {quoted_values(finding.not_tried, quote)}."
 
 
 def _coverage(finding: Finding, quote: Quote) -> Iterator[str]:
-    """Say what was not tested, and how rare a failure could have been missed."""
+    """Say what was not tested, and how rare a failure could have been missed.
+
+    Without a failure, the verdict itself names the gaps in what was tested. Deaths of the server have a remark of their
+    own.
+    """
     if finding.conclusion != Conclusion.NO_FAILURE and any(row.passes or row.failures for row in finding.tested):
         yield from (f"Not all was tested: {worded(gap, quote)}." for gap in gaps(finding) if gap.why != Why.DEATH)
     yield from _left_untested(finding, quote)
     if finding.conclusion == Conclusion.NO_FAILURE:
-        least = min(row.passes for row in finding.tested if row.passes)
+        fewest_passes = min(row.passes for row in finding.tested if row.passes)
+        missed_rate = rate_missed(fewest_passes)
         yield (
-            f"With {count_of(least, 'probe')} of a value, a failure that comes up to {rate_missed(least):.0%} "
+            f"With {count_of(fewest_passes, 'probe')} of a value, a failure that comes up to {missed_rate:.0%} "
             "of the time could have been missed (at 95% confidence)."
         )

@@ -20,7 +20,10 @@ class PlacedProbe(NamedTuple):
 
 
 def search_order(result: Result) -> list[list[PlacedProbe]]:
-    """Return the probes that count as evidence, in the order they were sent, in one list for each finding."""
+    """Return the probes that count as evidence, in the order they were sent, in one list for each finding.
+
+    Each comes with its position along the axis and its mark. The probes of follow-ups and of sweeps are left out.
+    """
     scale = scale_of(result)
 
     def placed(probe: ProbeRow, finding: Finding) -> PlacedProbe:
@@ -35,7 +38,11 @@ def search_order(result: Result) -> list[list[PlacedProbe]]:
 
 
 def _mark(probe: ProbeRow, finding: Finding) -> Mark:
-    """Return the mark for one probe."""
+    """Return how one probe is drawn.
+
+    It passed, gave no answer, or failed. A failure is another bug than the finding's, an isolated one at a value that
+    passes, or the finding's own.
+    """
     if probe.outcome != "failure":
         return PASSES if probe.outcome == "pass" else UNTESTED
     if not finding.failure or probe.signature != finding.failure.signature:

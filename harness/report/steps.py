@@ -32,18 +32,23 @@ def options_sent(result: PublicResult, finding: Finding) -> Iterator[str]:
 
 
 def launch(result: PublicResult, finding: Finding, width: int, room: int) -> Iterator[str]:
-    """Yield the section with the command that starts the server, and what its reader must supply."""
+    """Yield the section with the command that starts the server, and what its reader must supply.
+
+    `width` is that of the command's lines, and `room` the most characters for it. Commands that first make changed
+    copies of a model or of vLLM are included only if they are short.
+    """
     if not finding.launch:
         return
     command = facts.launch_of(result, finding, width)
-    bare = facts.launch_of(result, finding, width, with_copies=False)
+    without_copies = facts.launch_of(result, finding, width, with_copies=False)
     notes = list(builds.how_to_install(finding, code))
-    if made := wording.listed(list(facts.copies_in_launch(finding, code))):
-        if command.count("\n") - bare.count("\n") <= _MOST_PREPARING_LINES and len(command) <= room:
-            notes.append(f"Its first lines make a copy of {made}.")
+    if copied := wording.listed(list(facts.copies_in_launch(finding, code))):
+        copying_lines = command.count("\n") - without_copies.count("\n")
+        if copying_lines <= _MOST_PREPARING_LINES and len(command) <= room:
+            notes.append(f"Its first lines make a copy of {copied}.")
         else:
-            command = bare
-            notes.append(f"It needs a copy of {made}, under `$WORK`. {_who_makes_copies(result, finding)}")
+            command = without_copies
+            notes.append(f"It needs a copy of {copied}, under `$WORK`. {_who_makes_copies(result, finding)}")
     if paths := facts.mounted(result, finding):
         notes.append(f"It mounts {wording.listed(list(map(code, paths)))}, which must exist first.")
     if NODE_ADDRESS in command:
@@ -65,7 +70,11 @@ def _who_makes_copies(result: PublicResult, finding: Finding) -> str:
 
 
 def request(result: PublicResult, finding: Finding, room: int) -> Iterator[str]:
-    """Yield the section on what was sent: a command for one request, and otherwise a description and `repro.sh`."""
+    """Yield the section on what was sent: a command for one request, and otherwise a description and `repro.sh`.
+
+    `room` is the most characters for a quoted command. If the finding has no failure that can be repeated, only the
+    settings of its requests are named.
+    """
     if not (repeat := repeat_of(result, finding)):
         if finding.tested:
             yield f"The requests had {code(facts.each_probe(result, finding))}."
@@ -76,37 +85,43 @@ def request(result: PublicResult, finding: Finding, room: int) -> Iterator[str]:
     yield "## Request"
     command = pasted.command(repeat)
     if command is None or not command.is_short:
-        room *= 2  # the replayer has about as much as a log
+        room *= 2  # such a command or script carries the replayer's code, which alone is about as long as a log
     if command is None or len(command.text) > room:
         yield from _with_the_script(repeat, room)
         return
-    yield " ".join([*_about_one(repeat), *_cautions(repeat.case), *_repeats(repeat)])
-    quoted = block(command.text, "sh")
+    yield " ".join([*_about_one_request(repeat), *_cautions(repeat.case), *_advice_to_repeat(repeat)])
+    code_block = block(command.text, "sh")
     yield (
-        quoted
+        code_block
         if command.is_short
-        else folded("The command, which builds the prompt with the server's tokenizer", quoted)
+        else folded("The command, which builds the prompt with the server's tokenizer", code_block)
     )
 
 
 def _with_the_script(repeat: Repeat, room: int) -> Iterator[str]:
-    """Yield a description of the traffic that failed, and `repro.sh` if it fits in `room` characters."""
+    """Yield a description of the traffic that failed, and `repro.sh` if it fits in `room` characters.
+
+    `repeat` has what it takes to see one finding's failure again.
+    """
     case = repeat.case
     script = render_repro(repeat.result)
     earlier = f", after {count_of(len(case.history), 'earlier probe')} on the same server" if case.history else ""
     described = traffic.described(repeat.traffic(case.failing).part, code)
-    said = [f"It fails when it is sent {described}{earlier}.", *_cautions(case)]
-    said.append("`repro.sh` sends exactly that, and says whether it failed. It needs only bash and Python.")
+    sentences = [f"It fails when it is sent {described}{earlier}.", *_cautions(case)]
+    sentences.append("`repro.sh` sends exactly that, and says whether it failed. It needs only bash and Python.")
     if repeat.reads_captured_requests:
-        said.append("It also needs that file, which is private and is no part of this report.")
+        sentences.append("It also needs that file, which is private and is no part of this report.")
     if len(script) > room:
-        said.append("It is too long to quote, so it comes as a separate file.")
-    yield " ".join(said)
+        sentences.append("It is too long to quote, so it comes as a separate file.")
+    yield " ".join(sentences)
     yield folded("repro.sh", block(script, "sh")) if len(script) <= room else ""
 
 
-def _about_one(repeat: Repeat) -> Iterator[str]:
-    """Say how to use the command for one request, and what prompt it sends."""
+def _about_one_request(repeat: Repeat) -> Iterator[str]:
+    """Yield the sentences that say how to use the command for one request, and what prompt it sends.
+
+    `repeat` has what it takes to see one finding's failure again.
+    """
     if not repeat.result.attached:
         yield "Once the server is up, paste this into another shell."
     else:
@@ -130,7 +145,7 @@ def _cautions(case: Case) -> Iterator[str]:
         yield wording.RESETS_THE_HOST
 
 
-def _repeats(repeat: Repeat) -> Iterator[str]:
+def _advice_to_repeat(repeat: Repeat) -> Iterator[str]:
     """Say if sending the request once may not show the failure."""
     if repeat.finding.answered_first:
         yield "If it is answered, send it again: the failure shows after the reply."

@@ -35,7 +35,7 @@ class Scale:
 
     @property
     def ends(self) -> tuple[float, float]:
-        """Return the coordinates at which the axis starts and ends."""
+        """Return the coordinates at which the axis starts and ends, with a small margin beyond its outermost values."""
         low, high = (self.place(self.values[0]), self.place(self.values[-1])) if self.values else (0, 0)
         low = low - self.half_step
         high = high + self.half_step
@@ -52,7 +52,11 @@ class Scale:
 
 
 def scale_of(result: Result) -> Scale:
-    """Return one scale for all that a run's variants tried or left out."""
+    """Return one axis that holds every value that a run's variants tried or left out.
+
+    An axis of numbers is logarithmic if they span a wide range, unless a failure recurs with a period. Any other values
+    go in the ladder's order.
+    """
     seen = [probe.value for probe in result.probe_log if not probe.aside]
     for finding in result.findings:
         seen += [*(row.value for row in finding.tested), *finding.not_tried]
@@ -86,22 +90,27 @@ def value_mark(row: ValueRow, finding: Finding) -> Mark:
 
 
 def edge_ends(finding: Finding) -> list[Any]:
-    """Return the passing and the failing end of a boundary or a band, or nothing if there is no single edge.
+    """Return the passing and the failing value of a finding, or [] if it has no single place where the failure begins.
 
-    In a boundary, either end may be a null value. A band that never always fails reaches to the last value tried.
+    A band is a range in which probes both pass and fail. Its failing end is the value from which all failed, or without
+    one the last value tried. In a boundary, either value may be None, as a setting can be.
     """
     if finding.conclusion == Conclusion.BAND:
-        far = finding.always_fails_from
-        return [finding.passes_at, sides.failing_side(finding)[-1].value if far is None else far]
-    both = finding.passes_at is not None and finding.fails_at is not None
-    single = finding.conclusion == Conclusion.BOUNDARY or (both and not finding.failing_ranges)
-    return [finding.passes_at, finding.fails_at] if finding.axis and single else []
+        always_fails_from = finding.always_fails_from
+        return [
+            finding.passes_at,
+            sides.failing_side(finding)[-1].value if always_fails_from is None else always_fails_from,
+        ]
+    has_both_ends = finding.passes_at is not None and finding.fails_at is not None
+    has_one_edge = finding.conclusion == Conclusion.BOUNDARY or (has_both_ends and not finding.failing_ranges)
+    return [finding.passes_at, finding.fails_at] if finding.axis and has_one_edge else []
 
 
 def stretches(finding: Finding, scale: Scale) -> list[tuple[float, float, Mark]]:
-    """Return the start, the end and the outcome of each run of neighbouring values that did the same.
+    """Return the start, the end and the mark of each range of neighbouring values that had the same outcome.
 
-    What lies between two different outcomes was not tried, and is in no stretch. Nor is the inside of a band.
+    Start and end are coordinates on `scale`. Values that are no numbers get a range each. What lies between two
+    different outcomes was not tried, and is in no range. Nor is the inside of a band, where probes both pass and fail.
     """
     band = sides.inside_band(finding) if finding.conclusion == Conclusion.BAND else []
 
@@ -112,35 +121,50 @@ def stretches(finding: Finding, scale: Scale) -> list[tuple[float, float, Mark]]
             return None
         return PASSES if mark == STRAY else mark
 
-    found = []
-    for mark, alike in groupby(sorted(finding.tested, key=lambda row: scale.place(row.value)), outcome):
-        places = [scale.place(row.value) for row in alike]
+    ranges = []
+    for mark, rows in groupby(sorted(finding.tested, key=lambda row: scale.place(row.value)), outcome):
+        places = [scale.place(row.value) for row in rows]
         spans = [(places[0], places[-1])] if scale.numeric else [(place, place) for place in places]
-        found += [(low - scale.half_step, high + scale.half_step, mark) for low, high in spans if mark]
-    return found
+        ranges += [(low - scale.half_step, high + scale.half_step, mark) for low, high in spans if mark]
+    return ranges
 
 
 def presumed(finding: Finding, scale: Scale) -> list[tuple[float, float, Mark]]:
-    """Return the stretches beyond the outermost values tried. A boundary presumes that they do as those did."""
-    known = stretches(finding, scale)
-    if finding.conclusion != Conclusion.BOUNDARY or not known:
+    """Return the untried ranges at both ends of the axis, each as its start, its end and its mark.
+
+    A boundary presumes that they have the outcome of the nearest tried range. Any other finding presumes nothing. A
+    range with a tested value inside is left out.
+    """
+    tried_ranges = stretches(finding, scale)
+    if finding.conclusion != Conclusion.BOUNDARY or not tried_ranges:
         return []
     low = scale.place(scale.values[0]) - scale.half_step
     high = scale.place(scale.values[-1]) + scale.half_step
-    first_start, _, first_mark = known[0]
-    _, last_end, last_mark = known[-1]
-    outer = ((low, first_start, first_mark), (last_end, high, last_mark))
-    places = [scale.place(row.value) for row in finding.tested]
+    first_start, _, first_mark = tried_ranges[0]
+    _, last_end, last_mark = tried_ranges[-1]
+    outer_ranges = ((low, first_start, first_mark), (last_end, high, last_mark))
+    tested_places = [scale.place(row.value) for row in finding.tested]
     return [
-        (start, end, mark) for start, end, mark in outer if start < end and not any(start < at < end for at in places)
+        (start, end, mark)
+        for start, end, mark in outer_ranges
+        if start < end and not any(start < place < end for place in tested_places)
     ]
 
 
 def length_limits(finding: Finding) -> dict[int, str]:
-    """Return the names of the models' limits and the served limit by length, if the axis is a length."""
+    """Return each model's length limit and the server's `max_model_len`, as a name for each number of tokens.
+
+    Equal limits share a name, such as "draft and served limit". Return {} unless the axis is a length.
+    """
     if finding.axis not in LENGTH_AXES and not (finding.axis or "").endswith("max_model_len"):
         return {}
     models = finding.environment.models if finding.environment else ()
-    named = [*((model.limit, model.role) for model in models), (finding.resolved.get("max_model_len"), "served")]
-    lengths = sorted({limit for limit, _ in named if isinstance(limit, int)})
-    return {length: " and ".join(name for limit, name in named if limit == length) + " limit" for length in lengths}
+    limits_and_owners = [
+        *((model.limit, model.role) for model in models),
+        (finding.resolved.get("max_model_len"), "served"),
+    ]
+    lengths = sorted({limit for limit, _ in limits_and_owners if isinstance(limit, int)})
+    return {
+        length: " and ".join(owner for limit, owner in limits_and_owners if limit == length) + " limit"
+        for length in lengths
+    }

@@ -39,12 +39,16 @@ def totals(suite: PublicSuite) -> str:
 
 
 def lines_of(entry: PublicEntry) -> list[junit.Line]:
-    """Return a line for each variant of a scenario or each find of its hunt, and one for an error that stopped it."""
-    of_run = junit.lines_of(entry.result) if entry.result else []
+    """Return the JUnit test cases of one scenario of a suite.
+
+    There is one for each variant, with its outcome in the suite, or else those of its hunt. An error that stopped the
+    scenario adds one that is not tested, and so does having no other.
+    """
+    run_lines = junit.lines_of(entry.result) if entry.result else []
     lines = []
-    for line, outcome, trend in zip(of_run, entry.outcomes, entry.trends, strict=False):
-        why = f" {but(trend.reason)}" if trend.reason else ""
-        lines.append(replace(line, outcome=outcome, verdict=line.verdict + why))
+    for line, outcome, trend in zip(run_lines, entry.outcomes, entry.trends, strict=False):
+        reason = f" {but(trend.reason)}" if trend.reason else ""
+        lines.append(replace(line, outcome=outcome, verdict=line.verdict + reason))
     lines += hunt_report.lines_of(entry.hunt) if entry.hunt else []
     if entry.trouble or not lines:
         lines.append(junit.Line(entry.scenario, "(the run)" if lines else "", Comparison.NOT_TESTED, entry.trouble))
@@ -63,13 +67,13 @@ def render_summary(suite: PublicSuite, *, links: bool = True) -> str:
 
 def _paragraphs(suite: PublicSuite, links: bool) -> Iterator[str]:
     """Yield the paragraphs of the summary: what changed, a table for each outcome, and facts about the run."""
-    lead = morning.lead(suite, code)
-    yield f"# crashladder: {lead or totals(suite)}"
-    yield lead and f"In all: {totals(suite)}."
+    headline = morning.lead(suite, code)
+    yield f"# crashladder: {headline or totals(suite)}"
+    yield headline and f"In all: {totals(suite)}."
     yield from morning.sections(suite, links)
     rows = [row for entry in suite.entries for row in _rows(entry, links)]
     for outcome, heading in _HEADINGS.items():
-        if group := [cells for each, cells in rows if each == outcome]:
+        if group := [cells for row_outcome, cells in rows if row_outcome == outcome]:
             yield f"## {heading}"
             yield table(Table(["Scenario", "Result", "Since the last run", "Boots"], group).without_empty_columns())
     for entry in suite.entries:
@@ -86,17 +90,20 @@ def _linked(name: str, folder: str | None, file: str) -> str:
 
 
 def _about_the_hunt(hunt: PublicHunt, folder: str | None) -> Iterator[str]:
-    """Yield a line for each failure that a hunt met, the new ones first, and then what it covered."""
+    """Yield a line for each failure that a hunt met, the new ones first, and then what it covered.
+
+    With `folder`, which is the hunt's, each bug links to its report.
+    """
     for find in sorted((*hunt.bugs, *hunt.strays), key=lambda find: find.known):
-        new = ""
+        label = ""
         if not find.known:
-            new = "**Not dealt with.** " if find.met_before else "**New.** "
+            label = "**Not dealt with.** " if find.met_before else "**New.** "
         if find in hunt.bugs:
             report = _linked(find.bug or "", folder, f"{BUGS}/{find.bug}/report.md")
-            yield f"{report}: {new}{' '.join(hunt_report.about_bug(hunt, find, code))}"
+            yield f"{report}: {label}{' '.join(hunt_report.about_bug(hunt, find, code))}"
         else:
-            yield f"{new}{hunt_report.about_unconfirmed(find, code)}"
-    yield from (hunt_report.about_coverage(each, code) for each in hunt.coverage)
+            yield f"{label}{hunt_report.about_unconfirmed(find, code)}"
+    yield from (hunt_report.about_coverage(coverage, code) for coverage in hunt.coverage)
     yield f"{count_of(hunt.requests, 'request')}, with seed {hunt.seed}"
 
 
@@ -105,8 +112,8 @@ def _about_the_suite(suite: PublicSuite) -> Iterator[str]:
     results = [entry.result for entry in suite.entries if entry.result and not entry.result.skipped]
     hunts = [entry.hunt for entry in suite.entries if entry.hunt]
     work: list[PublicResult | PublicHunt] = [*results, *hunts]
-    boots, spent = sum(each.boots for each in work), sum(each.wall_seconds for each in work)
-    yield f"{count_of(boots, 'boot')} in {show_duration(spent)}, from {suite.started}"
+    boots, seconds = sum(each.boots for each in work), sum(each.wall_seconds for each in work)
+    yield f"{count_of(boots, 'boot')} in {show_duration(seconds)}, from {suite.started}"
     yield from (f"{code(tag)} was pinned to {code(pin)}" for tag, pin in suite.pins.items())
     yield from _what_ran(results, hunts)
     yield from (f"{code(entry.scenario)}: {code(entry.note)}" for entry in suite.entries if entry.note)
@@ -124,13 +131,17 @@ def _what_ran(results: list[PublicResult], hunts: list[PublicHunt]) -> Iterator[
 
 
 def _rows(entry: PublicEntry, links: bool) -> Iterator[tuple[Comparison, list[str]]]:
-    """Yield the outcome and the table cells of each variant of a scenario. A hunt has one row."""
+    """Yield the outcome and the table cells of each variant of a scenario. A hunt has one row.
+
+    The cells are the name, the result, the change since the last run, and the boots. With `links`, the name links to
+    its report.
+    """
     folder = entry.folder if links else None
     trouble = [code(entry.trouble)] if entry.trouble else []
     if hunt := entry.hunt:
-        found = code(hunt.stopped_because or "") if hunt.skipped else f"Hunt: {hunt_report.headline(hunt)}."
+        answer_of_hunt = code(hunt.stopped_because or "") if hunt.skipped else f"Hunt: {hunt_report.headline(hunt)}."
         name = _linked(entry.scenario, folder, "summary.md")
-        yield entry.outcomes[0], [name, " ".join([found, *trouble]), "", str(hunt.boots or "")]
+        yield entry.outcomes[0], [name, " ".join([answer_of_hunt, *trouble]), "", str(hunt.boots or "")]
         return
     name = _linked(entry.scenario, folder, "report.md")
     result = entry.result
@@ -149,11 +160,14 @@ def _rows(entry: PublicEntry, links: bool) -> Iterator[tuple[Comparison, list[st
 
 
 def _details(finding: Finding, outcome: Comparison, trend: Trend) -> Iterator[str]:
-    """Yield the sentences after a variant's verdict: its failures, what was not tested, and why it fails the night."""
+    """Yield the sentences after a variant's verdict: its failures, what was not tested, and why it fails the suite.
+
+    `outcome` is how it compares with what the scenario expects, and `trend` how it compares with earlier runs.
+    """
     for failure in (finding.failure, *finding.other_failures):
         if failure:
             yield wording.failure_sentence(failure, code)
-    if finding.saw_failure:  # otherwise the verdict names them
+    if finding.saw_failure:  # without a failure, the verdict itself names what was not tested
         yield from (f"Not all was tested: {worded(gap, code)}." for gap in gaps(finding))
     if trend.reason:
         yield but(trend.reason, code)

@@ -16,7 +16,7 @@ from harness.report.wording import root_error
 from harness.traffic.checks.needle import Needle
 
 _MOST_ROWS = 600
-_FINER = {"Seconds", "Mean length", "By position"}  # columns that only the HTML page has room for
+_HTML_ONLY_COLUMNS = {"Seconds", "Mean length", "By position"}  # columns that only the HTML page has room for
 _MOST_POSITIONS = 16
 
 
@@ -67,108 +67,138 @@ def edge_values(finding: Finding) -> list[Any]:
 
 
 def results(result: Result, finding: Finding, quote: Quote, most_rows: int = _MOST_ROWS) -> Table:
-    """Return the table of tested values, in at most `most_rows` rows if that leaves room for the boundary's own."""
+    """Return the table of a finding's tested values, with their outcomes and what was measured.
+
+    Neighbouring values share rows to stay within `most_rows`, but those at the boundary always have their own, in bold.
+    A run with the needle check, which hides a fact in the prompt and asks for it, gets a column for that.
+    """
     boundary = edge_values(finding)
     groups = _groups(finding, most_rows)
     name = quote(finding.axis or "") or "Request"
     header = [name, "Result", "Passed", "Failed", "Boots", "Restarts", "Seconds", *_MEASURES]
-    rows = [_row(alike, finding, quote) for alike in groups]
+    rows = [_row(group, finding, quote) for group in groups]
     if result.settings.get("checks", {}).get("needle"):
         header.append("Needle")
-        for row, alike in zip(rows, groups, strict=True):
-            row.append(_needle_cell(alike, finding))
-    bold = frozenset(n for n, alike in enumerate(groups) if alike[0].value in boundary)
+        for row, group in zip(rows, groups, strict=True):
+            row.append(_needle_cell(group, finding))
+    bold = frozenset(n for n, group in enumerate(groups) if group[0].value in boundary)
     return Table(header, rows, bold).without_empty_columns()
 
 
-def _groups(finding: Finding, most: int) -> list[list[ValueRow]]:
-    """Return the values that share each row of the table. Each side of the boundary has a row of its own.
+def _groups(finding: Finding, most_rows: int) -> list[list[ValueRow]]:
+    """Group a finding's tested values into the rows of its table, in at most `most_rows` rows if possible.
 
-    So has each rung, and neighbours between them share one if they have the same outcome. If that makes more than
-    `most` rows, rungs share too, and then so do neighbours with different outcomes.
+    Each side of the boundary always has its own row. At first so has each rung, and only neighbours with the same
+    outcome share one. If that makes too many rows, rungs share too, and then so do neighbours with different outcomes.
     """
     boundary = edge_values(finding)
 
     def grouped(*, rungs_apart: bool, outcomes_apart: bool) -> list[list[ValueRow]]:
-        """Group neighbouring values. The boundary's, and those that are to be kept apart, do not share."""
+        """Group neighbouring tested values. Those at the boundary never share a group.
+
+        With `rungs_apart`, nor does any rung. With `outcomes_apart`, only values with the same outcome share one.
+        """
 
         def key(row: ValueRow) -> tuple[str, str]:
             stands_alone = row.value in boundary or (rungs_apart and row.rung)
-            return repr(row.value) if stands_alone else "", outcome_of(row, finding, str) if outcomes_apart else ""
+            identity = repr(row.value) if stands_alone else ""
+            outcome = outcome_of(row, finding, str) if outcomes_apart else ""
+            return identity, outcome
 
         return [list(group) for _, group in groupby(finding.tested, key)]
 
     groups = grouped(rungs_apart=True, outcomes_apart=True)
-    if len(groups) > most:
+    if len(groups) > most_rows:
         groups = grouped(rungs_apart=False, outcomes_apart=True)
-    if len(groups) > most:
+    if len(groups) > most_rows:
         groups = grouped(rungs_apart=False, outcomes_apart=False)
     return groups
 
 
 def what_differs(full: Table) -> tuple[Table | None, dict[str, str]]:
-    """Split a table of results into the columns that differ between its rows, and the one value of each other column.
+    """Return a table of results with only the columns that differ, and the one value of each other column by its name.
 
-    The finer measures are left out. The table is None if nothing differs.
+    The first column names the rows, and always stays. Empty cells do not count as a difference. Columns that only the
+    HTML page has room for are dropped, and so are cache hits that are all zero. The table is None if nothing differs.
     """
-    columns = {name: [row[n] for row in full.rows] for n, name in enumerate(full.header) if n and name not in _FINER}
+    columns = {
+        name: [row[n] for row in full.rows]
+        for n, name in enumerate(full.header)
+        if n and name not in _HTML_ONLY_COLUMNS
+    }
     if set(columns.get("Cache hits", ())) <= {"", "0"}:
         columns.pop("Cache hits", None)
-    filled = {name: list(filter(None, cells)) for name, cells in columns.items()}
-    same = {name: cells[0] for name, cells in filled.items() if len(set(cells)) == 1}
-    kept = {name: cells for name, cells in columns.items() if name not in same}
-    rows = [[row[0], *(cells[n] for cells in kept.values())] for n, row in enumerate(full.rows)]
-    differing = Table([full.header[0], *kept], rows, full.bold) if kept else None
+    filled_cells = {name: list(filter(None, cells)) for name, cells in columns.items()}
+    same = {name: cells[0] for name, cells in filled_cells.items() if len(set(cells)) == 1}
+    differing_columns = {name: cells for name, cells in columns.items() if name not in same}
+    rows = [[row[0], *(cells[n] for cells in differing_columns.values())] for n, row in enumerate(full.rows)]
+    differing = Table([full.header[0], *differing_columns], rows, full.bold) if differing_columns else None
     return differing, same
 
 
-def beyond_the_verdict(same: dict[str, str], finding: Finding, rows: int) -> dict[str, str]:
-    """Leave out of the figures that all of a table's rows share those that the verdict and its remarks give.
+def beyond_the_verdict(shared: dict[str, str], finding: Finding, row_count: int) -> dict[str, str]:
+    """Return those of the figures that all of a table's rows share which are still worth saying.
 
-    `same` has those figures by their column, and `rows` is the number of rows.
+    `shared` has the figures by their column, and `row_count` is the number of rows. Left out are those that the verdict
+    and its remarks already give, and counts of zero.
     """
     if finding.conclusion == Conclusion.INCONCLUSIVE:
-        said = set()
+        already_said = set()
     else:
-        said = {"Result", "Passed", "Failed", "Boots"} if rows == 1 else {"Result"}
+        already_said = {"Result", "Passed", "Failed", "Boots"} if row_count == 1 else {"Result"}
     # That the engine never restarted is the point of a run without a failure, so only there a zero is news.
-    counts = {"Passed", "Failed"} | (set() if finding.conclusion == Conclusion.NO_FAILURE else {"Restarts"})
-    return {name: cell for name, cell in same.items() if name not in said and not (name in counts and cell == "0")}
+    dull_if_zero = {"Passed", "Failed"} | (set() if finding.conclusion == Conclusion.NO_FAILURE else {"Restarts"})
+    return {
+        name: cell
+        for name, cell in shared.items()
+        if name not in already_said and not (name in dull_if_zero and cell == "0")
+    }
 
 
-def _needle_cell(alike: Sequence[ValueRow], finding: Finding) -> str:
-    """Say whether the replies at these values found the needle. Return "" if they failed in another way."""
+def _needle_cell(rows: Sequence[ValueRow], finding: Finding) -> str:
+    """Say whether the replies at these values found the needle, a fact that was hidden in the prompt.
+
+    Return "" if none of them passed, and they did not fail by missing it.
+    """
     fails_by_missing = finding.failure and finding.failure.kind == Needle.kind
-    if fails_by_missing and any(row.failures for row in alike):
+    if fails_by_missing and any(row.failures for row in rows):
         return "missed"
-    return "found" if any(row.passes for row in alike) else ""
+    return "found" if any(row.passes for row in rows) else ""
 
 
-def _values_cell(alike: Sequence[ValueRow], finding: Finding, quote: Quote) -> str:
-    """Name one value, or the first and the last of several neighbouring ones. Only numbers go unquoted."""
-    values = show_value(alike[0].value)
-    if len(alike) > 1:
-        values = f"{len(alike)} values from {values} to {show_value(alike[-1].value)}"
-    if isinstance(alike[0].value, int | float):
-        return values
-    return quote(values) if finding.axis else "as given"
+def _values_cell(rows: Sequence[ValueRow], finding: Finding, quote: Quote) -> str:
+    """Return the first cell of a table's row: its one value, or the first and the last of its several values.
+
+    Only numbers go unquoted. A run without an axis has no value, and gets "as given".
+    """
+    text = show_value(rows[0].value)
+    if len(rows) > 1:
+        text = f"{len(rows)} values from {text} to {show_value(rows[-1].value)}"
+    if isinstance(rows[0].value, int | float):
+        return text
+    return quote(text) if finding.axis else "as given"
 
 
-def _row(alike: Sequence[ValueRow], finding: Finding, quote: Quote) -> list[str]:
-    """Return the cells for one value, or for neighbouring values with the same outcome."""
-    values = _values_cell(alike, finding, quote)
-    times = [row.seconds for row in alike if row.seconds is not None]
-    outcomes = {outcome_of(row, finding, quote) for row in alike}
-    restarts = sum(row.restarts for row in alike)
+def _row(group: Sequence[ValueRow], finding: Finding, quote: Quote) -> list[str]:
+    """Return the cells of one row of the results table, which sums up one tested value or several neighbouring ones.
+
+    They are the value, the result, the passes, the failures, the boots, the restarts, the median seconds, and the
+    measures. Boots and measures are given only for a single value. The restarts are blank if there were none and this
+    server gives no sign of one.
+    """
+    values_cell = _values_cell(group, finding, quote)
+    times = [row.seconds for row in group if row.seconds is not None]
+    outcomes = {outcome_of(row, finding, quote) for row in group}
+    restarts = sum(row.restarts for row in group)
     return [
-        values,
+        values_cell,
         outcomes.pop() if len(outcomes) == 1 else "mixed",
-        str(sum(row.passes for row in alike)),
-        str(sum(row.failures + row.other_failures for row in alike)),
-        _boots(alike[0]) if len(alike) == 1 else "",
+        str(sum(row.passes for row in group)),
+        str(sum(row.failures + row.other_failures for row in group)),
+        _boots(group[0]) if len(group) == 1 else "",
         str(restarts) if restarts or finding.shows_restarts else "",
         f"{median(times):.2f}" if times else "",
-        *(show(alike[0].measures) if len(alike) == 1 else "" for show in _MEASURES.values()),
+        *(format_measure(group[0].measures) if len(group) == 1 else "" for format_measure in _MEASURES.values()),
     ]
 
 
@@ -179,10 +209,13 @@ def _boots(row: ValueRow) -> str:
 
 
 def outcome_of(row: ValueRow, finding: Finding, quote: Quote) -> str:
-    """Return the Result cell for one value."""
-    if strays := finding.stray_failures.count(row.value):
-        said = count_of(strays, "isolated failure")
-        return f"passes, with {said}" if row.passes else said
+    """Return the words for what happened at one value, such as "passes" or "sometimes fails".
+
+    An isolated failure looks like the finding's own, but came on the passing side of its boundary.
+    """
+    if isolated := finding.stray_failures.count(row.value):
+        counted = count_of(isolated, "isolated failure")
+        return f"passes, with {counted}" if row.passes else counted
     if row.failures:
         return "sometimes fails" if row.passes else "FAILS"
     if row.other_failures:
@@ -193,14 +226,14 @@ def outcome_of(row: ValueRow, finding: Finding, quote: Quote) -> str:
 def environment(result: Result, finding: Finding, quote: Quote) -> Table:
     """Return the table of the build, the models, the settings in effect and the hardware."""
     resolved = dict(finding.resolved)
-    facts = finding.environment
+    ran_on = finding.environment
     hardware = result.hardware
     rows: list[tuple[str, object]] = [("vLLM", resolved.pop("vllm", None))]
-    if facts:
-        rows += [("Image", facts.image), ("Digest", facts.digest), ("Source commit", facts.commit)]
-        rows += [("Its Python files were laid over the wheel of", facts.laid_over)]
-        rows += [("Patch", f"{file.rpartition('/')[2]}, SHA-256 {digest}") for file, digest in facts.patches.items()]
-        for model in facts.models:
+    if ran_on:
+        rows += [("Image", ran_on.image), ("Digest", ran_on.digest), ("Source commit", ran_on.commit)]
+        rows += [("Its Python files were laid over the wheel of", ran_on.laid_over)]
+        rows += [("Patch", f"{file.rpartition('/')[2]}, SHA-256 {digest}") for file, digest in ran_on.patches.items()]
+        for model in ran_on.models:
             revision = f" at {model.revision}" if model.revision else ""
             limit = f", limit {model.limit}" if model.limit else ""
             changes = f", with {show_settings(model.changes)}" if model.changes else ""
@@ -215,37 +248,44 @@ def distinct_environments(findings: Iterable[Finding]) -> list[Finding]:
     """Return one finding for each distinct environment, the failing ones first."""
     distinct: dict[object, Finding] = {}
     for finding in sorted(findings, key=lambda finding: finding.failure is None):
-        facts = finding.environment and finding.environment.model_dump_json(exclude={"collect_env"})
-        if facts or finding.resolved:
-            distinct.setdefault((facts, show_settings(finding.resolved)), finding)
+        environment_json = finding.environment and finding.environment.model_dump_json(exclude={"collect_env"})
+        if environment_json or finding.resolved:
+            distinct.setdefault((environment_json, show_settings(finding.resolved)), finding)
     return list(distinct.values())
 
 
-_WITHOUT_SETTING = {
+_WORDS_WITHOUT_SETTING = {
     Effect.SERVED: "needed",
     Effect.OTHER_FAILURE: "changes the failure",
     Effect.REFUSED: "could not be tested",
     Effect.UNTESTED: "could not be tested",
     Effect.SAME_FAILURE: "irrelevant",
 }
-_UNDER_CONTROL = _WITHOUT_SETTING | {Effect.SERVED: "cures it", Effect.SAME_FAILURE: "still fails"}
+_WORDS_UNDER_CONTROL = _WORDS_WITHOUT_SETTING | {Effect.SERVED: "cures it", Effect.SAME_FAILURE: "still fails"}
 
 
-def settings_that_matter(found: Minimized, quote: Quote) -> Table:
-    """Return the table of --minimize: what happened without each setting, and under each control."""
+def settings_that_matter(minimized: Minimized, quote: Quote) -> Table:
+    """Return the table of --minimize: what happened without each setting, and under each control.
 
-    def evidence(each: Setting) -> str:
+    A control is a usual workaround, such as eager mode, that is tried to see if it cures the failure. The settings that
+    the failure needs come first, in bold.
+    """
+
+    def evidence(setting: Setting) -> str:
         """Return the cell that says what was seen without a setting, or under a control."""
-        if each.effect == Effect.SERVED:
-            return times_served(each)
-        if each.failure and each.likeness == Likeness.UNKNOWN and each.effect != Effect.UNTESTED:
-            return f"{root_error(each.failure, quote)}; {CANNOT_TELL}"
-        if each.failure and each.effect == Effect.OTHER_FAILURE:
-            return root_error(each.failure, quote)
-        return quote(each.detail)
+        if setting.effect == Effect.SERVED:
+            return times_served(setting)
+        if setting.failure and setting.likeness == Likeness.UNKNOWN and setting.effect != Effect.UNTESTED:
+            return f"{root_error(setting.failure, quote)}; {CANNOT_TELL}"
+        if setting.failure and setting.effect == Effect.OTHER_FAILURE:
+            return root_error(setting.failure, quote)
+        return quote(setting.detail)
 
-    settings = sorted(found.settings, key=lambda each: list(_WITHOUT_SETTING).index(each.effect))
-    rows = [[quote(each.name), _WITHOUT_SETTING[each.effect], evidence(each)] for each in settings]
-    rows += [[f"Control: {each.name}", _UNDER_CONTROL[each.effect], evidence(each)] for each in found.controls]
-    needed = frozenset(n for n, each in enumerate(settings) if each.effect == Effect.SERVED)
-    return Table(["Setting", "Is", "Without it, or under the control"], rows, needed)
+    settings = sorted(minimized.settings, key=lambda setting: list(_WORDS_WITHOUT_SETTING).index(setting.effect))
+    rows = [[quote(setting.name), _WORDS_WITHOUT_SETTING[setting.effect], evidence(setting)] for setting in settings]
+    rows += [
+        [f"Control: {setting.name}", _WORDS_UNDER_CONTROL[setting.effect], evidence(setting)]
+        for setting in minimized.controls
+    ]
+    bold_rows = frozenset(n for n, setting in enumerate(settings) if setting.effect == Effect.SERVED)
+    return Table(["Setting", "Is", "Without it, or under the control"], rows, bold_rows)

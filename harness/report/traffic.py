@@ -13,21 +13,25 @@ _MOST_PARTS = 6
 
 
 def described(part: Part, quote: Quote) -> str:
-    """Describe a workload in a phrase that can follow "It sends"."""
+    """Describe a workload in a phrase that can follow "It sends".
+
+    A workload is a tree of parts: steps in turn, a mix at the same time, a script, recorded requests or generated ones.
+    Any part may begin with an idle time.
+    """
     match part:
         case Steps():
-            said = "; then ".join(_first_few(part.parts, quote))
+            phrase = "; then ".join(_first_few(part.parts, quote))
         case Mix():
-            said = "; and at the same time ".join(_first_few(part.parts, quote))
+            phrase = "; and at the same time ".join(_first_few(part.parts, quote))
         case Script():
-            said = f"what the script {quote(' '.join(part.words))} sends"
+            phrase = f"what the script {quote(' '.join(part.words))} sends"
         case Captured():
-            said = _recorded(part) + _pace(part)
+            phrase = _recorded(part) + _pace(part)
         case Generated():
             count = "requests" if part.duration else count_of(part.requests, "request")
-            said = f"{count} to {quote(part.api.route)}{_pace(part)}, with {', '.join(_features(part, quote))}"
+            phrase = f"{count} to {quote(part.api.route)}{_pace(part)}, with {', '.join(_features(part, quote))}"
     wait = f"nothing for {show_duration(part.idle)}" if part.idle else ""
-    return ", then ".join(filter(None, (wait, said)))
+    return ", then ".join(filter(None, (wait, phrase)))
 
 
 def _first_few(parts: tuple[Part, ...], quote: Quote) -> Iterator[str]:
@@ -49,7 +53,11 @@ def _pace(part: Leaf) -> str:
 
 
 def _recorded(part: Captured) -> str:
-    """Say which requests a replay sends."""
+    """Say which requests a replay sends.
+
+    They are generated copies of recorded ones, the few that the replay was shrunk to, a whole file, or some of its
+    lines.
+    """
     if part.captured:
         return f"{count_of(len(part.captured), 'request')} like the recorded ones, with generated text"
     if part.file == PRIVATE_FILE:
@@ -61,9 +69,9 @@ def _recorded(part: Captured) -> str:
 
 
 def _features(part: Generated, quote: Quote) -> Iterator[str]:
-    """Yield what each generated request of a part has."""
+    """Yield phrases that describe a part's generated requests: the prompt, the turns, a hang-up and the options."""
     prompt = part.prompt
-    if not prompt.longest:
+    if not prompt.longest:  # the prompt was typed, and not generated to a length
         yield f"the same {quote(prompt.key)}"
     else:
         lengths = dict.fromkeys((prompt.shortest, prompt.longest))
@@ -78,15 +86,18 @@ def _features(part: Generated, quote: Quote) -> Iterator[str]:
 
 
 def named(request: InFlight) -> str:
-    """Name a request in flight, and say how far it had got."""
-    which = request.which
-    if which.line is not None:
-        name = f"the recorded request on line {which.line}"
-    elif which.number is None:
+    """Name a request in flight, and say how far it had got.
+
+    An example is "request 3 of part 1.2 (512 prompt tokens, no output yet)".
+    """
+    request_id = request.which
+    if request_id.line is not None:
+        name = f"the recorded request on line {request_id.line}"
+    elif request_id.number is None:
         name = "a small request after the script"
     else:
-        name = f"request {which.number}" + (f", turn {which.turn}" if which.turn > 1 else "")
-    part = f" of part {'.'.join(map(str, which.part))}" if which.part else ""
+        name = f"request {request_id.number}" + (f", turn {request_id.turn}" if request_id.turn > 1 else "")
+    part = f" of part {'.'.join(map(str, request_id.part))}" if request_id.part else ""
     prompt = f"{request.prompt_tokens} prompt tokens, " if request.prompt_tokens else ""
     output = f"{count_of(request.generated_tokens, 'token')} generated" if request.generated_tokens else "no output yet"
     return f"{name}{part} ({prompt}{output})"

@@ -44,29 +44,29 @@ def verdict(finding: Finding, quote: Quote = str) -> str:
 
 def _answer(finding: Finding, quote: Quote) -> str:
     """Return the sentence that starts with a finding's conclusion, such as "Boundary:", and says where it fails."""
-    name = _axis_name(finding, quote)
+    axis_name = _axis_name(finding, quote)
     fails = quoted_value(finding.fails_at, quote)
-    edge = f"{name}{quoted_value(finding.passes_at, quote)} passes and {fails} fails"
-    sure = "confirmed" if finding.confirmed else "not confirmed"
+    both_sides = f"{axis_name}{quoted_value(finding.passes_at, quote)} passes and {fails} fails"
+    certainty = "confirmed" if finding.confirmed else "not confirmed"
     match finding.conclusion:
         case Conclusion.BOUNDARY:
-            return f"Boundary: {edge} ({sure})."
+            return f"Boundary: {both_sides} ({certainty})."
         case Conclusion.BAND if finding.variation == Variation.WARMTH:
-            return f"Band: on a fresh server, {edge}{_when_warm(finding, quote)} ({sure})."
+            return f"Band: on a fresh server, {both_sides}{_when_warm(finding, quote)} ({certainty})."
         case Conclusion.BAND:
-            return f"Band ({sure}): {_band(finding, quote)}."
+            return f"Band ({certainty}): {_band(finding, quote)}."
         case Conclusion.SCATTERED:
-            return f"Scattered: {name}fails at {_scattered(finding, quote)}, and passes at the other values tried."
+            return f"Scattered: {axis_name}fails at {_scattered(finding, quote)}, and passes at the other values tried."
         case Conclusion.ALWAYS_FAILS:
-            return f"Always fails: {_all_that_failed(finding, name, fails)} ({sure})."
+            return f"Always fails: {_all_that_failed(finding, axis_name, fails)} ({certainty})."
         case Conclusion.CUMULATIVE:
             earlier = count_of(len(finding.history) - 1, "earlier probe")
-            what = f"{name}{fails}" if finding.axis else "the request"
-            return f"Cumulative: {what} fails after {earlier}, and not on a fresh server ({sure})."
+            what = f"{axis_name}{fails}" if finding.axis else "the request"
+            return f"Cumulative: {what} fails after {earlier}, and not on a fresh server ({certainty})."
         case Conclusion.FLAKY:
             rate = finding.failure_rate
-            where = "it fails" if None in (finding.passes_at, finding.fails_at) else edge
-            return f"Flaky: {where} by chance, in {rate.failures} of {count_of(rate.trials, 'probe')} ({sure})."
+            where = "it fails" if None in (finding.passes_at, finding.fails_at) else both_sides
+            return f"Flaky: {where} by chance, in {rate.failures} of {count_of(rate.trials, 'probe')} ({certainty})."
         case Conclusion.NO_FAILURE:
             return _no_failure(finding, quote)
     return f"Inconclusive: {quote((finding.reason or '').rstrip('.'))}.{_so_far(finding, quote)}"
@@ -86,7 +86,7 @@ def _when_warm(finding: Finding, quote: Quote) -> str:
 
 def _scattered(finding: Finding, quote: Quote) -> str:
     """List the ranges of values at which a scattered failure comes, and its period if it has one."""
-    ranges = listed([_range(finding, first, last, quote) for first, last in finding.failing_ranges])
+    ranges = listed([_failing_range(finding, first, last, quote) for first, last in finding.failing_ranges])
     return f"{ranges}, with a period of {finding.period}" if finding.period else ranges
 
 
@@ -96,8 +96,8 @@ def _no_failure(finding: Finding, quote: Quote) -> str:
     if finding.axis:
         passed = [row.value for row in finding.tested if row.passes]
         probes += f" of {quote(finding.axis)} {_span(passed[0], passed[-1], quote)}"
-    if missing := "; ".join(worded(gap, quote) for gap in gaps(finding)):
-        return f"Not shown: {probes} passed, but {missing}."
+    if not_covered := "; ".join(worded(gap, quote) for gap in gaps(finding)):
+        return f"Not shown: {probes} passed, but {not_covered}."
     if finding.fix_doubt:
         return f"Not shown: {probes} passed, but that is no fix."
     return f"No failure in {probes}."
@@ -111,7 +111,10 @@ def _all_that_failed(finding: Finding, name: str, fails: str) -> str:
 
 
 def _band(finding: Finding, quote: Quote) -> str:
-    """Say up to where nothing failed, how often the values inside a band failed, and from where everything did."""
+    """Describe a band, which is a range of values in which probes both pass and fail.
+
+    Say up to where nothing failed, how often the values inside it failed, and from where everything did.
+    """
     up_to, onward = ("down to", "at and below") if finding.small_values_fail else ("up to", "from")
     parts = [f"nothing was seen to fail {up_to} {quote(finding.axis or '')} {quoted_value(finding.passes_at, quote)}"]
     if rows := [row for row in sides.inside_band(finding) if row.failures or row.passes]:
@@ -128,24 +131,28 @@ def _band(finding: Finding, quote: Quote) -> str:
 
 def _so_far(finding: Finding, quote: Quote) -> str:
     """Return the sentence on what an unfinished search knows, with a space before it, or "" if it knows nothing."""
-    if finding.always_fails_from is not None and finding.variation != Variation.WARMTH:
+    looks_like_a_band = finding.always_fails_from is not None and finding.variation != Variation.WARMTH
+    if looks_like_a_band:
         return f" So far, {_band(finding, quote)}."
     ends = ((finding.passes_at, "passes"), (finding.fails_at, "fails"))
-    known = " and ".join(f"{quoted_value(value, quote)} {verb}" for value, verb in ends if value is not None)
-    return f" So far, {_axis_name(finding, quote)}{known}." if known else ""
+    known_ends = " and ".join(f"{quoted_value(value, quote)} {verb}" for value, verb in ends if value is not None)
+    return f" So far, {_axis_name(finding, quote)}{known_ends}." if known_ends else ""
 
 
 def brief(finding: Finding) -> str:
-    """Return a finding's answer in a few words, for a table or a chart."""
+    """Return a finding's answer in a few words, for a table or a chart, as in "512 / 513 IndexError".
+
+    That is where it fails, or else its conclusion, and then the exception, the kind of failure or the symptom.
+    """
     failure = finding.failure or next(iter(finding.other_failures), None)
     if failure is None:
         return "no failure" if shows_no_failure(finding) else "no answer"
-    what = failure.exception if failure.kind == Kind.PYTHON_EXCEPTION else failure.kind
+    error = failure.exception if failure.kind == Kind.PYTHON_EXCEPTION else failure.kind
     edge = f"{show_value(finding.passes_at)} / {show_value(finding.fails_at)}"
-    far = "..." if finding.always_fails_from is None else show_value(finding.always_fails_from)
-    shapes = {Conclusion.BOUNDARY: edge, Conclusion.BAND: f"band {show_value(finding.passes_at)} to {far}"}
+    band_end = "..." if finding.always_fails_from is None else show_value(finding.always_fails_from)
+    shapes = {Conclusion.BOUNDARY: edge, Conclusion.BAND: f"band {show_value(finding.passes_at)} to {band_end}"}
     shape = shapes.get(finding.conclusion, finding.conclusion)
-    return f"{shape} {failure.symptom if failure.kind == Kind.UNKNOWN else what}"
+    return f"{shape} {failure.symptom if failure.kind == Kind.UNKNOWN else error}"
 
 
 def main_finding(result: Result) -> Finding | None:
@@ -168,14 +175,16 @@ def title(result: Result, quote: Quote = str) -> str:
         return f"{quote(result.scenario)}: {answer}"
     kernel = finding.failure.kernel or (finding.diagnosis.kernel if finding.diagnosis else None)
     message = _without_request_texts(finding.failure.message, result)
-    words = _what_happens(finding.failure.model_copy(update={"kernel": kernel, "message": message}), quote)
-    at = {}
+    headline = _what_happens(finding.failure.model_copy(update={"kernel": kernel, "message": message}), quote)
+    failing_setting = {}
     if finding.axis and any(row.failures for row in finding.tested):
-        at[finding.axis] = finding.fails_at
-        words += " " + _where_it_fails(finding, finding.axis, quote)
-    context = ", ".join(quote(part[:_LONGEST_NAME]) for part in _circumstances(result, finding, at) if part)
+        failing_setting[finding.axis] = finding.fails_at
+        headline += " " + _where_it_fails(finding, finding.axis, quote)
+    context = ", ".join(
+        quote(part[:_LONGEST_NAME]) for part in _circumstances(result, finding, failing_setting) if part
+    )
     tag = "[Perhaps the model]" if finding.may_be_the_model else "[Bug]"
-    return f"{tag}: {words} ({context})"
+    return f"{tag}: {headline} ({context})"
 
 
 def _where_it_fails(finding: Finding, axis: str, quote: Quote) -> str:
@@ -188,28 +197,36 @@ def _where_it_fails(finding: Finding, axis: str, quote: Quote) -> str:
     return f"{preposition} {quote(axis)} {quoted_value(finding.fails_at, quote)}"
 
 
-def _circumstances(result: Result, finding: Finding, at: dict[str, Any]) -> list[str]:
+def _circumstances(result: Result, finding: Finding, failing_setting: dict[str, Any]) -> list[str]:
     """Return what a title lists in brackets: the model, the settings that matter, and the request's unusual options.
 
-    `at` has the axis's failing value, if there is one.
+    `failing_setting` has the axis with its failing value, if there is one. A setting whose value is a request's text is
+    named without it.
     """
-    point = axes.point_at(Scenario.model_validate(result.settings), finding.variant | at)
-    varied = [
-        name if _has_request_text(name, item) else show_settings({name: item})
-        for name, item in finding.variant.items()
+    point = axes.point_at(Scenario.model_validate(result.settings), finding.variant | failing_setting)
+    matrix_settings = [
+        name if _has_request_text(name, value) else show_settings({name: value})
+        for name, value in finding.variant.items()
         if name != "model" and matters(result.findings, name)
     ]
-    needed = [each.name for each in needed_settings(finding) if each.name != "speculative"]
-    sent = options.unusual(options.of_failing_request(finding, point))
-    named = [_method(result, finding, at), *varied, *needed, *sent]
+    # The speculative method is named below, in place of the setting.
+    needed = [setting.name for setting in needed_settings(finding) if setting.name != "speculative"]
+    request_options = options.unusual(options.of_failing_request(finding, point))
+    named = [_speculative_method(result, finding, failing_setting), *matrix_settings, *needed, *request_options]
     return [short_model_name(point.server.model), *dict.fromkeys(filter(None, named))][:_MOST_IN_TITLE]
 
 
-def _method(result: Result, finding: Finding, at: dict[str, Any]) -> str | None:
-    """Return the speculative method of a finding, unless a variant with another method has the same answer."""
+def _speculative_method(result: Result, finding: Finding, failing_setting: dict[str, Any]) -> str | None:
+    """Return the speculative method that a finding ran with, for its title.
+
+    Return None without one, or if a variant with another method has the same answer. `failing_setting` has the axis
+    with its failing value.
+    """
     scenario = Scenario.model_validate(result.settings)
-    alike = [each for each in result.findings if each is finding or are_alike(each, finding)]
-    methods = {(axes.point_at(scenario, each.variant | at).server.draft or {}).get("method") for each in alike}
+    alike = [other for other in result.findings if other is finding or are_alike(other, finding)]
+    methods = {
+        (axes.point_at(scenario, other.variant | failing_setting).server.draft or {}).get("method") for other in alike
+    }
     return methods.pop() if len(methods) == 1 else None
 
 
@@ -219,24 +236,32 @@ def _has_request_text(name: str, value: Any) -> bool:
 
 
 def _without_request_texts(message: str, result: Result) -> str:
-    """Return an error's message up to where it quotes free text of one of the scenario's requests."""
+    """Return an error's message up to where it quotes free text of one of the scenario's requests.
+
+    A quotation is recognised by the first few characters of such a text.
+    """
     texts: list[str] = []
-    axes.map_text(request_texts(result.settings), texts.append)
+    axes.map_text(request_texts(result.settings), texts.append)  # collects each string, however deep
     openings = (text.strip()[:_QUOTED_BY] for text in texts if not is_free_of_text(text))
-    starts = [message.find(each) for each in openings if len(each) >= _SHORTEST_QUOTED and each in message]
-    return message[: min(starts)].rstrip(" '\"[") + "..." if starts else message
+    quote_starts = [
+        message.find(opening) for opening in openings if len(opening) >= _SHORTEST_QUOTED and opening in message
+    ]
+    return message[: min(quote_starts)].rstrip(" '\"[") + "..." if quote_starts else message
 
 
 def _what_happens(failure: Failure, quote: Quote) -> str:
-    """Return the start of a title: the symptom, with the error if there is one."""
+    """Return the start of a title: the symptom, with the error if there is one, as in "Engine dies with IndexError".
+
+    The error's place is its kernel if that is known, and otherwise its function and file, without the line.
+    """
     symptom = _SYMPTOMS[failure.symptom].removeprefix("The ").partition(",")[0].capitalize()
     if failure.kind == Kind.UNKNOWN and failure.symptom != Symptom.REQUEST_ERROR:
         return symptom
     # The frame of an asynchronous error may be innocent, and the kernel says more than any frame.
     place = failure.kernel or (None if failure.asynchronous else failure.function)
     file = None if failure.kernel else failure.file
-    shown = failure.model_copy(update={"function": place and place[:_LONGEST_NAME], "file": file, "line": None})
-    return f"{symptom} with {root_error(shown, quote, _LONGEST_NAME)}"
+    for_title = failure.model_copy(update={"function": place and place[:_LONGEST_NAME], "file": file, "line": None})
+    return f"{symptom} with {root_error(for_title, quote, _LONGEST_NAME)}"
 
 
 def needed_settings(finding: Finding) -> list[Setting]:
@@ -285,12 +310,13 @@ def _span(first: Any, last: Any, quote: Quote) -> str:
     return quoted_value(first, quote) + ("" if first == last else f" to {quoted_value(last, quote)}")
 
 
-def _range(finding: Finding, first: Any, last: Any, quote: Quote) -> str:
+def _failing_range(finding: Finding, first: Any, last: Any, quote: Quote) -> str:
     """Describe a range of failing values. If some values in it were not tried, say how many were."""
     if isinstance(first, int) and isinstance(last, int):
-        tried = sum(first <= row.value <= last and row.failures > 0 for row in finding.tested)
-        if tried <= last - first:
-            return f"the {tried} values tried from {first} to {last}"
+        seen_to_fail = sum(first <= row.value <= last and row.failures > 0 for row in finding.tested)
+        values_in_range = last - first + 1
+        if seen_to_fail < values_in_range:
+            return f"the {seen_to_fail} values tried from {first} to {last}"
     return _span(first, last, quote)
 
 

@@ -26,7 +26,11 @@ _SLOWER = 3  # times as long as the run's slowest boot, for a slower machine
 
 
 def render_test(result: PublicResult) -> str:
-    """Return a test of a run's main finding. Raises UsageError if a test cannot show its failure."""
+    """Return a pytest file for vLLM's repository that shows a run's main failure.
+
+    It has a case for the failing side, and one for the passing side if a test can run that. Raises UsageError if a test
+    cannot show the failure.
+    """
     repeat = main_repeat(result)
     if obstacle := _obstacle(repeat):
         advice = "`crashladder reduce` may find a simpler case, and repro.sh repeats this one as it is"
@@ -35,23 +39,23 @@ def render_test(result: PublicResult) -> str:
     fixtures = {side: _fixture(repeat, probe) for side, probe in probes.items()}
     launches = _launches(fixtures, probes)
     bodies, boots = Bodies(repeat), _boots(repeat)
-    sides = {} if repeat.case.at_boot else {side: _requests(repeat, bodies, side) for side in probes}
-    imports, definitions = python.with_replayer(sides)
-    about = " ".join(_about(repeat, fixtures, bodies.variables))
-    arguments = {"tmp_path_factory": True, "side": len(launches) > 1, "boot": boots > 1}
+    requests_by_side = {} if repeat.case.at_boot else {side: _requests(repeat, bodies, side) for side in probes}
+    imports, definitions = python.with_replayer(requests_by_side)
+    header = " ".join(_header_sentences(repeat, fixtures, bodies.variables))
+    uses_argument = {"tmp_path_factory": True, "side": len(launches) > 1, "boot": boots > 1}
     return TEMPLATES.get_template("regression.py.j2").render(
-        about=textwrap.wrap(" ".join(showable(about).split()), _WIDTH - 2),
+        about=textwrap.wrap(" ".join(showable(header).split()), _WIDTH - 2),
         imports=imports,
         downloads=any(fixture.downloads for fixture in fixtures.values()),
         copies=any(fixture.copies for fixture in fixtures.values()),
         per_test=len(launches) > 1 or repeat.case.needs_fresh or boots > 1,
-        fixture_arguments=[name for name, is_used in arguments.items() if is_used],
+        fixture_arguments=[name for name, is_used in uses_argument.items() if is_used],
         launches=launches,
         options="".join(f", {name}={value!r}" for name, value in _server_options(repeat).items()),
         boots=boots,
         side_names=list(probes),
-        test_name="test_requests_are_served" if sides else "test_server_starts",
-        sides=python.literal(sides, _WIDTH - 11) if sides else "",
+        test_name="test_requests_are_served" if requests_by_side else "test_server_starts",
+        sides=python.literal(requests_by_side, _WIDTH - 11) if requests_by_side else "",
         idle_seconds=ceil(repeat.case.lag.seconds),
         definitions=definitions,
     )
@@ -64,7 +68,7 @@ def _obstacle(repeat: Repeat) -> str | None:
         return "it used a server that was already running, whose launch is not known"
     if (repeat.point(failing).server.nodes or 1) > 1:
         return "its server spans several nodes"
-    if repeat.case.at_boot:
+    if repeat.case.at_boot:  # it sends nothing, so the obstacles below do not apply
         return None
     if repeat.reads_captured_requests:
         return "its requests are private, and it was not seen to fail with generated text"
@@ -76,7 +80,10 @@ def _obstacle(repeat: Repeat) -> str | None:
 
 
 def _last_probes(repeat: Repeat) -> dict[str, SavedProbe]:
-    """Return the last probe of each side that a test can have. A test runs on one build of vLLM, and on one node."""
+    """Return the probe that ends the "failing" side of a case, and that of the "passing" side if a test can run it.
+
+    It cannot if that needs another build of vLLM or several nodes.
+    """
     passing, failing = repeat.case.passing, repeat.case.failing
     if not passing or repeat.finding.axis in VERSION_AXES or (repeat.point(passing).server.nodes or 1) > 1:
         return {"failing": failing}
@@ -90,12 +97,15 @@ def _fixture(repeat: Repeat, probe: SavedProbe) -> Fixture:
 
 def _launches(fixtures: dict[str, Fixture], probes: dict[str, SavedProbe]) -> dict[str, str]:
     """Return the statements that start the server of each side, or only the failing side's if both are the same."""
-    found = {side: fixture.source(probes[side].launch) for side, fixture in fixtures.items()}
-    return found if len(set(found.values())) > 1 else {"failing": found["failing"]}
+    source_by_side = {side: fixture.source(probes[side].launch) for side, fixture in fixtures.items()}
+    return source_by_side if len(set(source_by_side.values())) > 1 else {"failing": source_by_side["failing"]}
 
 
 def _requests(repeat: Repeat, bodies: Bodies, side: str) -> Data:
-    """Return what the test sends for the `passing` or the `failing` side."""
+    """Return the replayer's arguments for the "passing" or the "failing" side: its probes, and how often to send them.
+
+    If each probe needs a fresh server, they are sent only once.
+    """
     case = repeat.case
     if side == "passing" and case.passing:
         return bodies.side([case.passing], 1 if case.needs_fresh else repeat.passing_times)
@@ -103,25 +113,34 @@ def _requests(repeat: Repeat, bodies: Bodies, side: str) -> Data:
 
 
 def _boots(repeat: Repeat) -> int:
-    """Return how many servers each side gets."""
+    """Return on how many servers the test tries each side: one, or several if a single boot may miss the failure.
+
+    It may if the fault differs from boot to boot. Where each probe needs a fresh server, it may if it fails by chance.
+    """
     case = repeat.case
     varies_by_boot = case.by_chance if case.needs_fresh else repeat.finding.variation == Variation.BOOT
     return case.boots if varies_by_boot else 1
 
 
 def _server_options(repeat: Repeat) -> Data:
-    """Return the arguments of RemoteOpenAIServer for which its defaults will not do."""
-    found = {}
+    """Return the arguments for vLLM's test helper RemoteOpenAIServer, where its defaults will not do.
+
+    Those are the scenario's seed, and a longer wait if the run's boots were slow.
+    """
+    options = {}
     if (seed := repeat.point(repeat.case.failing).server.args.get("seed")) is not None:
-        found["seed"] = seed
-    slowest = max((boot.ready - boot.began for boot in repeat.result.boot_log if boot.ready), default=0)
-    if _SLOWER * slowest > _DEFAULT_BOOT_SECONDS:
-        found["max_wait_seconds"] = ceil(_SLOWER * slowest)
-    return found
+        options["seed"] = seed
+    slowest_boot_seconds = max((boot.ready - boot.began for boot in repeat.result.boot_log if boot.ready), default=0)
+    if _SLOWER * slowest_boot_seconds > _DEFAULT_BOOT_SECONDS:
+        options["max_wait_seconds"] = ceil(_SLOWER * slowest_boot_seconds)
+    return options
 
 
-def _about(repeat: Repeat, fixtures: dict[str, Fixture], variables: set[str]) -> Iterator[str]:
-    """Yield the sentences of the comment at the top: the failure, and what the reader must know to run the test."""
+def _header_sentences(repeat: Repeat, fixtures: dict[str, Fixture], variables: set[str]) -> Iterator[str]:
+    """Yield the sentences of the comment at the top: the failure, and what the reader must know to run the test.
+
+    `fixtures` has the server of each side that the test runs, and `variables` are those that its requests read.
+    """
     finding, failing = repeat.finding, repeat.case.failing
     version = f" in vLLM {finding.resolved['vllm']}" if "vllm" in finding.resolved else ""
     yield f"Seen{version}: {textwrap.shorten(wording.title(repeat.result).removeprefix('[Bug]: '), _LONGEST_TITLE)}."
@@ -136,9 +155,17 @@ def _about(repeat: Repeat, fixtures: dict[str, Fixture], variables: set[str]) ->
 
 
 def _what_to_set(fixtures: list[Fixture], variables: set[str]) -> Iterator[str]:
-    """Yield the sentences that name the variables which the test reads."""
-    local = {variable: name for fixture in fixtures for variable, name in fixture.local.items()}
-    if local:
-        yield "Set " + " and ".join(f"{variable} to the folder {name!r}" for variable, name in local.items()) + "."
+    """Yield the sentences that name the environment variables which the reader must set for the test.
+
+    They hold the folders of local models, and the hidden values of the servers' `fixtures` and of the requests
+    (`variables`).
+    """
+    folder_by_variable = {variable: name for fixture in fixtures for variable, name in fixture.local.items()}
+    if folder_by_variable:
+        yield (
+            "Set "
+            + " and ".join(f"{variable} to the folder {name!r}" for variable, name in folder_by_variable.items())
+            + "."
+        )
     if hidden := variables.union(*(fixture.to_set for fixture in fixtures)):
         yield f"Set {', '.join(sorted(hidden))}, whose values are not in this file."

@@ -32,7 +32,7 @@ class Bodies:
         return {"probes": list(map(self.probe, probes)), "times": times, "patience": self._repeat.longest_silence}
 
     def probe(self, probe: SavedProbe) -> Data:
-        """Return the traffic of one probe."""
+        """Return one probe's traffic as data for the replayer, with any checks of the server's counters."""
         traffic = self._repeat.traffic(probe)
         data = self._part(traffic.part, probe)
         if judges := self._judges(traffic.counter_judges):
@@ -40,7 +40,11 @@ class Bodies:
         return data
 
     def _part(self, part: Part, probe: SavedProbe) -> Data:
-        """Return one part of a probe, with those inside it."""
+        """Return one part of a probe's traffic as the data that the exported replayer takes, with the parts inside it.
+
+        A part is steps in turn, a mix at the same time, generated requests, captured requests or a script. `named`
+        writes a function's name into the data.
+        """
         idle = {"idle": part.idle} if part.idle else {}
         match part:
             case Steps():
@@ -53,17 +57,20 @@ class Bodies:
                 return idle | self._captured(part) | self._pace_and_judges(part, probe)
             case Script():
                 words = list(map(self._with_variables, part.words))
-                own = {"play": named(play_script), "script": words, "settings": part.settings}
-                return idle | own | self._pace_and_judges(part, probe)
+                script = {"play": named(play_script), "script": words, "settings": part.settings}
+                return idle | script | self._pace_and_judges(part, probe)
 
     def _pace_and_judges(self, part: Leaf, probe: SavedProbe) -> Data:
-        """Return how much a part sends and how it is judged, as far as that is not the default."""
-        found: Data = {"name": part_name(part.place), "judges": self._judges(part.judges)}
-        found |= {"rate": part.rate, "duration": part.duration}
-        found |= {name: count for name in ("requests", "concurrency") if (count := getattr(part, name)) > 1}
+        """Return a part's name, how many requests it sends and how fast, and the functions that judge its replies.
+
+        Whatever is empty, or is the replayer's default of one, is left out.
+        """
+        data: Data = {"name": part_name(part.place), "judges": self._judges(part.judges)}
+        data |= {"rate": part.rate, "duration": part.duration}
+        data |= {name: count for name in ("requests", "concurrency") if (count := getattr(part, name)) > 1}
         if part.rate:
-            found["pace_seed"] = self._repeat.traffic(probe).pace_seed(part)
-        return {name: value for name, value in found.items() if value}
+            data["pace_seed"] = self._repeat.traffic(probe).pace_seed(part)
+        return {name: value for name, value in data.items() if value}
 
     def _judges(self, judges: Iterable[Judge]) -> list[tuple[Code, Any]]:
         """Return the judges that an export needs: that of the case's failure, and those that find no failure."""
@@ -71,15 +78,22 @@ class Bodies:
         return [(named(judge.function), judge.wanted) for judge in needed]
 
     def _captured(self, part: Captured) -> Data:
-        """Return a replay: its requests if they may be posted, and otherwise the name of their file."""
-        routes = {each.get("route") for each in part.captured.values()} or {api.route for api in APIS.values()}
-        found: Data = {"play": named(play_captured)}
-        found |= {"captured": dict(part.captured)} if part.captured else {"file": self._with_variables(part.file)}
-        found |= {"only": list(part.only), "tolerated": self._repeat.tolerated_lines(part)}
-        return found | {"apis": {api.route: _how_to_read(api) for api in APIS.values() if api.route in routes}}
+        """Return a replay of captured requests as data for the replayer.
+
+        It has the requests if they may be posted, and otherwise the name of their file. It also says which lines to
+        send, which may be rejected, and how to read the replies of each API that may be needed.
+        """
+        routes = {request.get("route") for request in part.captured.values()} or {api.route for api in APIS.values()}
+        data: Data = {"play": named(play_captured)}
+        data |= {"captured": dict(part.captured)} if part.captured else {"file": self._with_variables(part.file)}
+        data |= {"only": list(part.only), "tolerated": self._repeat.tolerated_lines(part)}
+        return data | {"apis": {api.route: _how_to_read(api) for api in APIS.values() if api.route in routes}}
 
     def _with_variables(self, text: str) -> str | Code:
-        """Return a path or a word of a script, or the code that fills in the hidden values that it has."""
+        """Return a path or a word of a script as it is, or if it has hidden values, the Python code that fills them in.
+
+        Each `${NAME}` is then read from the reader's environment, and NAME is added to `self.variables`.
+        """
         code = repr(text)
         hidden = {*self._repeat.result.references, REQUESTS}.intersection(REFERENCE.findall(text))
         for name in sorted(hidden):
@@ -88,40 +102,53 @@ class Bodies:
         return Code(code) if hidden else text
 
     def _generated(self, part: Generated, probe: SavedProbe) -> Data:
-        """Return generated requests: with their prompt in the body if they have only one, or else with its recipe."""
-        found: Data = {"route": part.api.route, "body": part.body, **_how_to_read(part.api)}
+        """Return a part with generated requests as data for the replayer.
+
+        If it sends one prompt that is known, that goes into the body. Otherwise a prompt that has to be built, to a
+        length or over several turns, is given as the recipe from which the replayer builds it.
+        """
+        data: Data = {"route": part.api.route, "body": part.body, **_how_to_read(part.api)}
         if (prompt := one_prompt(part, probe)) is not None:
-            found["body"] = {part.prompt.key: prompt, **part.body}
-            found |= {"prompt_tokens": part.first_length, "code": part.prompt.code(part.first_name, 0)}
+            data["body"] = {part.prompt.key: prompt, **part.body}
+            data |= {"prompt_tokens": part.first_length, "code": part.prompt.code(part.first_name, 0)}
         elif part.prompt.longest or part.prompt.turns > 1:
-            found |= {"play": named(play_generated), "prompt": self._recipe(part.prompt)}
-        found |= {"prefixes": part.shared_salts or None, "hang_up_after": part.hang_up_after}
-        return {key: value for key, value in found.items() if value is not None}
+            data |= {"play": named(play_generated), "prompt": self._recipe(part.prompt)}
+        data |= {"prefixes": part.shared_salts or None, "hang_up_after": part.hang_up_after}
+        return {key: value for key, value in data.items() if value is not None}
 
     def _recipe(self, prompt: Prompt) -> Data:
-        """Return the arguments that make a recipe again."""
-        bare = dataclasses.asdict(Prompt(key="", form="", seed=-1))
-        given = {name: value for name, value in vars(prompt).items() if value != bare[name]}
-        given |= {name: named(value) for name, value in given.items() if callable(value)}
+        """Return the fields of a prompt's recipe that differ from their defaults, for the replayer to build it again.
+
+        A function is written by its name, and the token ids as the name of a constant.
+        """
+        # The required fields get values that no real recipe has, so that they always differ.
+        defaults = dataclasses.asdict(Prompt(key="", form="", seed=-1))
+        fields = {name: value for name, value in vars(prompt).items() if value != defaults[name]}
+        fields |= {name: named(value) for name, value in fields.items() if callable(value)}
         if prompt.ids:
-            given["ids"] = _ids_of(prompt)
-        return given | ({"file": self._with_variables(prompt.file)} if prompt.file else {})
+            fields["ids"] = _ids_of(prompt)
+        return fields | ({"file": self._with_variables(prompt.file)} if prompt.file else {})
 
 
 def one_prompt(part: Generated, probe: SavedProbe) -> Any:
-    """Return the generated prompt of a part that sends one, as a value or as code. Return None if it is not known."""
-    if part.saves_its_prompt and not part.place:
+    """Return the prompt of a part that sends just one, as a value or as Python code. Return None if it is not known.
+
+    If the probe saved its prompt, that is used. Otherwise its token ids are drawn again from their seeds, unless that
+    needs the server's tokenizer. They are written in a short form: one id repeated, a short list, or the calls that
+    draw them.
+    """
+    if part.saves_its_prompt and not part.place:  # a part has a place only inside steps or a mix
         return probe.prompt
     prompt, length = part.prompt, part.first_length
     if not (part.is_one_request and length and prompt.draw) or part.needs_tokenizer:
         return None
-    stretches = [(count, seed) for count, seed, _ in prompt.stretches(length, part.first_name, 0) if count]
-    ids = [token for count, seed in stretches for token in prompt.draw(prompt.ids, count, seed)]
+    counts_and_seeds = [(count, seed) for count, seed, _ in prompt.stretches(length, part.first_name, 0) if count]
+    ids = [token for count, seed in counts_and_seeds for token in prompt.draw(prompt.ids, count, seed)]
     if len(set(ids)) == 1:
         return Code(f"[{ids[0]}] * {length}")
     if length <= _MOST_IDS_WRITTEN_OUT:
         return ids
-    calls = (f"{prompt.draw.__name__}(IDS, {count}, {seed!r})" for count, seed in stretches)
+    calls = (f"{prompt.draw.__name__}(IDS, {count}, {seed!r})" for count, seed in counts_and_seeds)
     return Code(" + ".join(calls), (prompt.draw,), _ids_of(prompt).constants)
 
 

@@ -45,14 +45,18 @@ class Repeat:
 
     def traffic(self, probe: SavedProbe) -> Traffic:
         """Return what one of the case's probes sent, with a shrunk replay in the form that may be posted."""
-        found = traffic_of(self.point(probe), probe.seed, self.case.tokens or FALLBACK_TOKENS, probe.reference)
-        if isinstance(found.part, Captured) and self.finding.shrunk and probe.only:
-            return replace(found, part=_as_shrunk(found.part, self.finding.shrunk))
-        return found
+        traffic = traffic_of(self.point(probe), probe.seed, self.case.tokens or FALLBACK_TOKENS, probe.reference)
+        if isinstance(traffic.part, Captured) and self.finding.shrunk and probe.only:
+            return replace(traffic, part=_as_shrunk(traffic.part, self.finding.shrunk))
+        return traffic
 
     def tolerated_lines(self, part: Captured) -> list[int]:
-        """Return the lines of a replay whose requests the server never served."""
-        lines = [each.line for each in self.case.tolerated if each.part == part.place and each.line]
+        """Return the numbers of those lines of a replay whose requests the server never served, and so may reject.
+
+        If the part reads the private file of a shrunk replay, they are numbered as in that file, and not as in the
+        original.
+        """
+        lines = [request.line for request in self.case.tolerated if request.part == part.place and request.line]
         if part.file != PRIVATE_FILE or not (shrunk := self.finding.shrunk):
             return lines
         return [number for number, line in enumerate(shrunk.lines, 1) if line in lines]
@@ -80,12 +84,18 @@ class Repeat:
 
     @property
     def longest_silence(self) -> int:
-        """The seconds without an answer after which the server has hung: `timeouts.stall`, and time for a prefill."""
-        limit = self.finding.resolved.get("max_model_len")
-        counted = any(row.measures.ttft_seconds for row in self.finding.tested)
-        loads = (prefill_load(self.point(each), limit) for each in (*self.failing, self.case.passing) if each)
+        """The seconds without an answer after which the server has hung: `timeouts.stall`, and time for a prefill.
+
+        That time is for the longest prefill among the case's probes.
+        """
+        max_model_len = self.finding.resolved.get("max_model_len")
+        has_first_token_times = any(row.measures.ttft_seconds for row in self.finding.tested)
+        loads = (
+            prefill_load(self.point(probe), max_model_len) for probe in (*self.failing, self.case.passing) if probe
+        )
         return int(
-            self.scenario.timeouts.stall + max(Prefills().allowance_for(each, counted=counted) for each in loads)
+            self.scenario.timeouts.stall
+            + max(Prefills().allowance_for(load, counted=has_first_token_times) for load in loads)
         )
 
     def without_passing(self) -> "Repeat":
@@ -95,11 +105,11 @@ class Repeat:
 
 def repeat_of(result: PublicResult, finding: Finding | None) -> Repeat | None:
     """Return how to repeat the failure of one of a run's findings, or None if it has none."""
-    for each, case in zip(result.findings, result.cases, strict=False):
-        if each is finding and case:
-            found = Repeat(result, each, _at_its_plainest(case))
+    for candidate, case in zip(result.findings, result.cases, strict=False):
+        if candidate is finding and case:
+            repeat = Repeat(result, candidate, _at_its_plainest(case))
             # The passing side of a shrunk replay is the whole of it, which is private.
-            return found.without_passing() if each.shrunk else found
+            return repeat.without_passing() if candidate.shrunk else repeat
     return None
 
 
@@ -112,8 +122,8 @@ def _at_its_plainest(case: Case) -> Case:
 
 def main_repeat(result: PublicResult) -> Repeat:
     """Return how to repeat the failure of a run's main finding. Raises UsageError if the run has no failure."""
-    if found := repeat_of(result, wording.main_finding(result)):
-        return found
+    if repeat := repeat_of(result, wording.main_finding(result)):
+        return repeat
     raise UsageError("the run has no failure to repeat")
 
 
@@ -123,7 +133,11 @@ def shrunk_file(result: Result, finding: Finding) -> str:
 
 
 def _as_shrunk(part: Captured, shrunk: Shrunk) -> Captured:
-    """Return the part that sends a shrunk replay: its generated requests, or else those in the private file."""
+    """Return a replay part that sends only the requests that the replay was shrunk to.
+
+    It carries their copies with generated text if there are any. Otherwise it reads all the lines of the private file
+    that the shrunk requests were saved in, or the original file if a secret was masked in that one.
+    """
     if shrunk.requests:
         return replace(part, captured=dict(zip(shrunk.lines, shrunk.requests, strict=True)))
     if shrunk.masked:  # only the original file has them as they were sent

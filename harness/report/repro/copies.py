@@ -41,29 +41,30 @@ if file.is_file()):
 
 def pasted(launch: Standalone, names: shell.Names) -> list[str]:
     """Return the commands that a person pastes before a launch."""
-    found = commands([launch], names, in_script=False)
-    return [f"WORK=$(mktemp -d); {found[0]}", *found[1:]] if found else []
+    lines = commands([launch], names, in_script=False)
+    return [f"WORK=$(mktemp -d); {lines[0]}", *lines[1:]] if lines else []
 
 
 def commands(launches: Sequence[Standalone], names: shell.Names, *, in_script: bool) -> list[str]:
-    """Return the commands that make the copies of these launches in `$WORK`, each copy once.
+    """Return the shell commands that make these launches' changed models and patched vLLM in `$WORK`, each once.
 
-    With `in_script` they are for `repro.sh`, which has chosen the `$VLLM` to run and has the function `unprepared`.
+    `names` are the variables that stand for hidden values. With `in_script` the commands are for `repro.sh`, which has
+    chosen the `$VLLM` to run, and whose function `unprepared` is called if one fails.
     """
-    models: dict[str, str] = {}
-    patched: dict[str, list[str]] = {}
-    ending = " || unprepared" if in_script else ""
-    for each in launches:
-        if each.python:
-            python = _for_script(each.python, each.deployment.front) if in_script else each.python.words()
-            for copy in each.models:
-                models[copy.folder] = _run(python, "COPY_MODEL", _arguments(copy), names) + ending
-            if each.diffs:
-                patched[each.patched] = list(_patching(each, python, names, ending))
-    found = [f"COPY_MODEL='{_COPY_MODEL}'", *models.values()] if models else []
-    if patched:
-        found += [f"COPY_VLLM='{_COPY_VLLM}'", *(command for each in patched.values() for command in each)]
-    return [f"mkdir -m 777 {shell.quoted(COPIES)}", *found] if found else []
+    model_commands: dict[str, str] = {}
+    patch_commands: dict[str, list[str]] = {}
+    on_failure = " || unprepared" if in_script else ""
+    for launch in launches:
+        if launch.python:
+            python = _for_script(launch.python, launch.deployment.front) if in_script else launch.python.words()
+            for copy in launch.models:
+                model_commands[copy.folder] = _run(python, "COPY_MODEL", _arguments(copy), names) + on_failure
+            if launch.diffs:
+                patch_commands[launch.patched] = list(_patch_commands(launch, python, names, on_failure))
+    lines = [f"COPY_MODEL='{_COPY_MODEL}'", *model_commands.values()] if model_commands else []
+    if patch_commands:
+        lines += [f"COPY_VLLM='{_COPY_VLLM}'", *(command for group in patch_commands.values() for command in group)]
+    return [f"mkdir -m 777 {shell.quoted(COPIES)}", *lines] if lines else []
 
 
 def without_patches(script: str) -> str:
@@ -94,19 +95,24 @@ def _arguments(copy: ModelCopy) -> list[str]:
     return [copy.folder, copy.origin.name, json.dumps(copy.changes), *hub]
 
 
-def _patching(launch: Standalone, python: Sequence[str], names: shell.Names, ending: str) -> Iterator[str]:
-    """Yield the commands that write a launch's patches, copy vLLM, and apply them to the copy."""
+def _patch_commands(launch: Standalone, python: Sequence[str], names: shell.Names, on_failure: str) -> Iterator[str]:
+    """Yield the shell commands that write a launch's patches to files, copy vLLM, and apply them to the copy.
+
+    `python` is the command for the server's Python, and `names` are the variables that stand for hidden values.
+    `on_failure` is appended to each command that may fail. A patch whose text the run did not save is copied from its
+    original file.
+    """
     files = [f"{launch.patched}.{number}.diff" for number in range(1, len(launch.diffs) + 1)]
     for file, (original, text) in zip(files, launch.diffs, strict=True):
         if text is None:
-            yield shell.joined(shell.portable(["cp", original, file], names), _ONE_LINE) + ending
+            yield shell.joined(shell.portable(["cp", original, file], names), _ONE_LINE) + on_failure
             continue
-        end = _END
-        while end in text:
-            end += "_"
+        delimiter = _END
+        while delimiter in text:
+            delimiter += "_"
         # A shell drops NULs, and could then see the end of the text where there is none.
         lines = text.replace("\0", "\ufffd").removesuffix("\n")
-        yield f"cat >{shell.quoted(file)} <<'{end}'\n{lines}\n{end}"
+        yield f"cat >{shell.quoted(file)} <<'{delimiter}'\n{lines}\n{delimiter}"
     # Inside some other repository, git would skip every path and report no error.
     git = [f"GIT_CEILING_DIRECTORIES={COPIES}", "git", "-C", launch.patched, "apply", "--include=vllm/*", *files]
-    yield f"{_run(python, 'COPY_VLLM', [launch.patched, *files], names)} && {shell.joined(git, _ONE_LINE)}{ending}"
+    yield f"{_run(python, 'COPY_VLLM', [launch.patched, *files], names)} && {shell.joined(git, _ONE_LINE)}{on_failure}"

@@ -23,40 +23,53 @@ class Sources:
 
 
 def sources(launches: Iterable[Launch], names: shell.Names) -> Sources:
-    """Return what these launches mount, apart from the copies that are made for them."""
-    given = [mount for launch in launches for mount in launch.wrapper.mounts()]
-    found = Sources([], [])
-    for mount in dict.fromkeys(shell.portable(given, names)):
-        source, target, *mode = [*mount.split(":"), "rw"]
+    """Return the host paths that these launches mount, split into those the reader must supply and caches.
+
+    Named volumes are left out, and so are the copies that are made in `$WORK`. `names` are the variables that stand for
+    hidden values.
+    """
+    all_mounts = [mount for launch in launches for mount in launch.wrapper.mounts()]
+    host_paths = Sources(needed=[], caches=[])
+    for mount in dict.fromkeys(shell.portable(all_mounts, names)):
+        source, target, *mode = [*mount.split(":"), "rw"]  # SOURCE:TARGET[:MODE]
         volume = Volume.model_construct(source=source, target=target, mode=mode[0] if mode else "rw")
         if volume.is_path and not source.startswith(shell.variable("WORK")):
-            (found.caches if volume.is_cache else found.needed).append(shell.quoted(source))
-    return found
+            group = host_paths.caches if volume.is_cache else host_paths.needed
+            group.append(shell.quoted(source))
+    return host_paths
 
 
-def without_unused(mounts: Sequence[str], replaced: Sequence[str], named: Sequence[str]) -> list[str]:
-    """Drop the mounts that hold the `replaced` paths and Hub models, unless a `named` word needs them."""
+def without_unused(mounts: Sequence[str], replaced: Sequence[str], words_in_use: Sequence[str]) -> list[str]:
+    """Return the mounts without those that only served something which the launch no longer uses.
+
+    `replaced` has the author's paths that are gone, and the Hub models that are now downloaded. A mount that held one
+    of those still stays if its target is in one of `words_in_use`, which are the launch's remaining words and values.
+    """
 
     def is_unused(target: str) -> bool:
-        repo = re.search(r"/models--([^/]+)/", target)
+        """Return True if the mount at this path in the container held something replaced, and no word names it."""
+        repo = re.search(r"/models--([^/]+)/", target)  # a Hub cache keeps org/name in models--org--name
         held_a_model = repo is not None and repo[1].replace("--", "/") in replaced
         held_a_path = any(_holds(target, path) for path in replaced)
-        return (held_a_model or held_a_path) and not any(target in word for word in named)
+        return (held_a_model or held_a_path) and not any(target in word for word in words_in_use)
 
     return [mount for mount in mounts if not is_unused(_target(mount))]
 
 
 def with_folders(mounts: Sequence[str], folders: Sequence[str], mode: str = "") -> list[str]:
-    """Mount each folder at its own path, unless a mount holds it already."""
-    found = list(mounts)
+    """Return the mounts, with each folder added at its own path unless one holds it already. `mode` may be ":ro"."""
+    extended = list(mounts)
     for folder in folders:
-        if not any(_holds(_target(mount), folder) for mount in found):
-            found.append(f"{folder}:{folder}{mode}")
-    return found
+        if not any(_holds(_target(mount), folder) for mount in extended):
+            extended.append(f"{folder}:{folder}{mode}")
+    return extended
 
 
 def with_writable_cache(mounts: Sequence[str]) -> list[str]:
-    """Let the container download models into a Hub cache of the host."""
+    """Return the mounts with a Hub cache that the container can download models into.
+
+    Read-only mounts of the cache are dropped. Unless a writable one is left, the reader's own cache is mounted.
+    """
     kept = [mount for mount in mounts if not (_CACHE.fullmatch(_target(mount)) and mount.endswith(":ro"))]
     if any(_CACHE.fullmatch(target) or _holds(target, _ROOTS_CACHE) for target in map(_target, kept)):
         return kept

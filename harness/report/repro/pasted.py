@@ -29,32 +29,41 @@ class Command:
 
 
 def command(repeat: Repeat) -> Command | None:
-    """Return the command that sends a case's failing request to its launch. Return None if it has more than one."""
-    probe, names = repeat.case.failing, repeat.result.references
+    """Return a shell command that sends a case's failing request to its server, or None if one request is not enough.
+
+    That is so if earlier probes or an idle time must come first, or if the traffic is not a single request that may be
+    posted.
+    """
+    probe, references = repeat.case.failing, repeat.result.references
     part = repeat.traffic(probe).part
     if repeat.case.history or part.idle:
         return None
-    key = serve.api_key(repeat.point(probe).server)
-    key = key and shell.portable([key], names)[0]
-    model = {"model": name} if (name := _served_name(repeat)) else {}
+    api_key = serve.api_key(repeat.point(probe).server)
+    api_key = api_key and shell.portable([api_key], references)[0]
+    model_field = {"model": name} if (name := _served_name(repeat)) else {}
     if isinstance(part, Captured) and (request := _only_request(part)):
         body = {name: value for name, value in salted(request, _SALT).items() if name != "model"}
-        return Command(_curl(_url(probe) + request["route"], model | body, key, None))
+        return Command(_curl(_url(probe) + request["route"], model_field | body, api_key, hang_up_after=None))
     if isinstance(part, Generated) and part.is_one_request:
-        return _for_generated(repeat, part, model, key)
+        return _for_generated(repeat, part, model_field, api_key)
     return None
 
 
-def _for_generated(repeat: Repeat, part: Generated, model: Data, key: str | None) -> Command:
-    """Return the command for a part of one request. `model` is the field that names the model, if there is one."""
+def _for_generated(repeat: Repeat, part: Generated, model_field: Data, api_key: str | None) -> Command:
+    """Return the shell command that sends one generated request: a curl if possible, or else the whole replayer.
+
+    `model_field` is the part of the body that names the model, and may be empty.
+    """
     probe = repeat.case.failing
     prompt = one_prompt(part, probe)
     if part.prompt.longest and prompt is None:  # only the server's tokenizer can build it
-        start = f"VLLM_API_KEY={shell.quoted(key)} " if key else ""
+        key_assignment = f"VLLM_API_KEY={shell.quoted(api_key)} " if api_key else ""
         source = program_of(repeat.without_passing()).source
-        return Command(f"{start}python3 - {_url(probe)} <<'END_OF_CLIENT'\n{source}END_OF_CLIENT", is_short=False)
-    body = model | ({part.prompt.key: prompt} if prompt else {}) | {"cache_salt": _SALT} | part.body
-    return Command(_curl(_url(probe) + part.api.route, body, key, part.hang_up_after))
+        return Command(
+            f"{key_assignment}python3 - {_url(probe)} <<'END_OF_CLIENT'\n{source}END_OF_CLIENT", is_short=False
+        )
+    body = model_field | ({part.prompt.key: prompt} if prompt else {}) | {"cache_salt": _SALT} | part.body
+    return Command(_curl(_url(probe) + part.api.route, body, api_key, part.hang_up_after))
 
 
 def _only_request(part: Captured) -> Data | None:
@@ -72,11 +81,13 @@ def _url(probe: SavedProbe) -> str:
 
 
 def _served_name(repeat: Repeat) -> str | None:
-    """Return the name under which a case's launch serves its model, or None if that is not sure on another machine.
+    """Return the model name that a pasted request should give, or None if it may be wrong on another machine.
 
-    vLLM gives a request that names no model to the one that it serves.
+    That is so if the name is not in the launch's command, has a hidden value or a home folder in it, or is a path into
+    a Hub cache. None is safe: vLLM gives a request that names no model to the one that it serves.
     """
     server, launch = repeat.point(repeat.case.failing).server, repeat.case.failing.launch
+    # A config file may set the name, so with one the model is not sure to be it.
     served = server.args.get("served-model-name") or (None if "config" in server.args else server.model)
     name = served[0] if isinstance(served, list) else served
     if launch is None or name not in launch.command or shell.portable([name], repeat.result.references) != [name]:
@@ -84,11 +95,15 @@ def _served_name(repeat: Repeat) -> str | None:
     return None if origin_of(str(name)).name != name else str(name)
 
 
-def _curl(url: str, body: Data, key: str | None, hang_up_after: int | None) -> str:
-    """Return a curl that posts a body. If the body has code in it, Python prints it for curl."""
+def _curl(url: str, body: Data, api_key: str | None, hang_up_after: int | None) -> str:
+    """Return a curl command that posts a body as JSON.
+
+    If the body has code in it, such as a call that draws a long prompt, Python prints the body for curl. With
+    `hang_up_after`, `head` closes the stream after about that many tokens.
+    """
     curl = f"curl {url} -H 'Content-Type: application/json'"
-    if key:
-        curl += f" -H {shell.quoted(f'Authorization: Bearer {key}')}"
+    if api_key:
+        curl += f" -H {shell.quoted(f'Authorization: Bearer {api_key}')}"
     hang_up = "" if hang_up_after is None else f" -N | head -n {_LINES_PER_TOKEN * max(hang_up_after, 1)}"
     if not any(python.code_in(body)):
         text = json.dumps(body, ensure_ascii=False)

@@ -18,7 +18,11 @@ class Program:
 
 
 def program_of(repeat: Repeat) -> Program:
-    """Return the program that sends either side of a case."""
+    """Return the source of a program that sends a case's failing probes, or its passing one if it has one.
+
+    `repeat` says how to repeat the failure. The probes are written as data, and the code of the replayer that sends
+    them is copied in.
+    """
     bodies, passing = Bodies(repeat), repeat.case.passing
     sides = {"failing": bodies.side(repeat.failing, repeat.failing_times)}
     if passing:

@@ -57,24 +57,31 @@ def _constants_of(data: Any) -> str:
 
 
 def with_replayer(data: Any) -> tuple[str, str]:
-    """Return the imports and the definitions of the replayer, and of what the code in some data uses.
+    """Return the source that an export needs in order to send `data`: its imports, and its definitions.
 
-    A function of the replayer's own folder brings its whole file. Any other comes alone.
+    Those are the replayer's main file, and the functions and constants that the `Code` values in the data use. A
+    function from the replayer's own folder brings its whole file. Any other comes alone.
     """
     sources = [inspect.getsource(replay)]
     for function in (function for code in code_in(data) for function in code.calls):
         is_of_replayer = function.__module__.startswith(f"{replay.__package__}.")
-        sources.append(inspect.getsource(inspect.getmodule(function) or function if is_of_replayer else function))
+        module = inspect.getmodule(function) if is_of_replayer else None
+        sources.append(inspect.getsource(module or function))
     text = "\n\n".join(dict.fromkeys([*sources, _constants_of(data)]))
     definitions = re.sub(r"\n{4,}", "\n\n\n", _IMPORT.sub("", text))
     return _imports_in(text), definitions.rstrip() + "\n"
 
 
 def _imports_in(text: str) -> str:
-    """Return the imports of several files, with one statement for each module, and without those of crashladder."""
-    names = defaultdict[str, set[str]](set)
+    """Return the import lines in the joined source of several files, merged into one statement for each module.
+
+    Lines that import names from crashladder itself are dropped.
+    """
+    names_by_module = defaultdict[str, set[str]](set)
     for module, listed in re.findall(r"(?m)^from (?!harness|__future__)(\S+) import (.*)", text):
-        names[module].update(listed.split(", "))
-    modules = sorted(set(re.findall(r"(?m)^import \S+", text)))
-    parts = [f"from {module} import {', '.join(sorted(names[module]))}" for module in sorted(names)]
-    return "\n".join(["from __future__ import annotations", *modules, *parts, ""])
+        names_by_module[module].update(listed.split(", "))
+    plain_imports = sorted(set(re.findall(r"(?m)^import \S+", text)))
+    from_imports = [
+        f"from {module} import {', '.join(sorted(names_by_module[module]))}" for module in sorted(names_by_module)
+    ]
+    return "\n".join(["from __future__ import annotations", *plain_imports, *from_imports, ""])

@@ -24,6 +24,8 @@ from harness.scenario import axes
 from harness.scenario.serve import NO_USAGE_STATS
 
 _NO_LAUNCH = Launch(program=("vllm",))  # for a script that starts no server
+# A word of a message with a number, a path, a quote or something hidden in it, or else the end of a line.
+_UNSTEADY_WORD = re.compile(r"\S*(?:[\d/'\"~]|\$\{|\*\*\*|\[private]|HOST)\S*|\n")
 
 
 @dataclass(frozen=True)
@@ -36,30 +38,34 @@ class _Side:
 
 
 def render_repro(result: PublicResult) -> str:
-    """Return `repro.sh` for a run's main finding. Raises UsageError if the run has no failure."""
+    """Return `repro.sh` for a run's main finding. Raises UsageError if the run has no failure.
+
+    The script makes any changed copies of models and of vLLM, starts the server, and sends the passing and then the
+    failing side of the case. It says whether the failure came.
+    """
     repeat = _what_to_repeat(result)
     finding, case, client = repeat.finding, repeat.case, program_of(repeat)
-    sides, started = _sides(result, finding, case)
-    preparing = copies.commands(started, result.references, in_script=True)
-    front = case.failing.launch or _NO_LAUNCH
-    [program] = shell.portable([front.host_program or ""], result.references)
-    secrets = _hidden_values(sides.values(), preparing, program) | set(client.variables)
-    marker = "" if result.attached else _log_marker(case.failure)
+    sides, deployments = _sides(result, finding, case)
+    copy_commands = copies.commands(deployments, result.references, in_script=True)
+    front_launch = case.failing.launch or _NO_LAUNCH
+    [program] = shell.portable([front_launch.host_program or ""], result.references)
+    secrets = _hidden_values(sides.values(), copy_commands, program) | set(client.variables)
+    log_marker = "" if result.attached else _log_marker(case.failure)
     return TEMPLATES.get_template("repro.sh.j2").render(
         about=[_one_line(line) for line in _header(result, finding)],
         # What its reader must supply.
-        needs=front.wrapper.needs(),
-        needs_git=any(each.diffs for each in started),
+        needs=front_launch.wrapper.needs(),
+        needs_git=any(each.diffs for each in deployments),
         masked=case.masked,
         secrets=sorted(secrets - {REQUESTS}),
         private_file=shrunk_file(result, finding) if REQUESTS in client.variables else "",
-        mounted=mounts.sources((each.deployment.front for each in started), result.references),
+        mounted=mounts.sources((each.deployment.front for each in deployments), result.references),
         # How a server is started and stopped.
         attached=result.attached,
         program=program and shell.quoted(program),
         program_name=shlex.quote(program.rpartition("/")[2]),
-        removal=" ".join(map(shell.quoted, front.wrapper.removal(shell.variable("NAME")))),
-        copies=preparing,
+        removal=" ".join(map(shell.quoted, front_launch.wrapper.removal(shell.variable("NAME")))),
+        copies=copy_commands,
         ssh_options=" ".join(f"-o {each}" for each in SSH_OPTIONS),
         nodes=max(1 + len(each.others) for each in sides.values()),
         boot_seconds=int(repeat.scenario.timeouts.boot),
@@ -74,7 +80,7 @@ def render_repro(result: PublicResult) -> str:
         accumulates=case.accumulates,
         at_boot=case.at_boot,
         symptom=case.failure.symptom,
-        log_marker=marker and shell.quoted(marker),
+        log_marker=log_marker and shell.quoted(log_marker),
     )
 
 
@@ -87,21 +93,30 @@ def _what_to_repeat(result: PublicResult) -> Repeat:
 
 
 def _sides(result: PublicResult, finding: Finding, case: Case) -> tuple[dict[str, _Side], list[Standalone]]:
-    """Return the failing side and any passing one, by those names, and the deployments that they start."""
+    """Return what the script does for the "failing" side and any "passing" one, and the deployments that it starts.
+
+    The passing side runs first. The failing side uses the same server, unless it needs a fresh one or the axis is a
+    setting of the server.
+    """
     separate_boots = case.needs_fresh or axes.needs_boot(finding.axis)
     started: list[Standalone] = []
 
     def side(saved: SavedProbe, *, starts_server: bool) -> _Side:
+        """Return one side of the script, with the commands that start its server if `starts_server` is set.
+
+        Its deployment is then rewritten for the reader's machine, and added to `started`. The first member is the front
+        one, which takes the requests.
+        """
         label = f"{finding.axis} {show_value(saved.value)}" if finding.axis else "the request"
         label = shlex.quote(_one_line(label))
         if not (starts_server and saved.deployment):
             return _Side(label)
         started.append(standalone(saved.deployment, result, finding, beside=started))
-        (_, front), *others = (
+        (_, front_command), *other_commands = (
             (member.node, _start_command(member.launch, result.references, own_cache=separate_boots))
             for member in started[-1].deployment.members
         )
-        return _Side(label, front, tuple(others))
+        return _Side(label, launch=front_command, others=tuple(other_commands))
 
     failing = side(case.failing, starts_server=separate_boots or not case.passing)
     if case.passing is None:
@@ -109,9 +124,12 @@ def _sides(result: PublicResult, finding: Finding, case: Case) -> tuple[dict[str
     return {"passing": side(case.passing, starts_server=True), "failing": failing}, started
 
 
-def _hidden_values(sides: Iterable[_Side], preparing: Sequence[str], program: str) -> set[str]:
-    """Return the variables that stand for hidden values in the commands which start the servers."""
-    commands = [copies.without_patches("\n".join(preparing)), shell.quoted(program)]
+def _hidden_values(sides: Iterable[_Side], copy_commands: Sequence[str], program: str) -> set[str]:
+    """Return the variables that stand for hidden values in the commands which start the servers.
+
+    Those are each side's launches, the commands that make the copies, and the path of the `program` that is run.
+    """
+    commands = [copies.without_patches("\n".join(copy_commands)), shell.quoted(program)]
     for side in sides:
         commands += [side.launch or "", *(launch for _, launch in side.others)]
     return set(shell.secrets_in("\n".join(commands)))
@@ -135,26 +153,40 @@ def _one_line(text: str) -> str:
 
 
 def _start_command(launch: Launch, names: shell.Names, *, own_cache: bool) -> str:
-    """Return the launch on the script's own port, without usage statistics, in a form that the script can stop."""
+    """Return the command with which `repro.sh` starts a server: on its own port, and without usage statistics.
+
+    A container gets the script's name for it, so that the script can stop it. With `own_cache`, each start has a
+    compile cache of its own. `names` are the variables that stand for hidden values.
+    """
     launch = launch.on_port(shell.variable("PORT"))
     launch = launch.inside(launch.wrapper.for_script(shell.variable("NAME")))
     env = launch.env | NO_USAGE_STATS
-    # vLLM leaves k out of its cache key, so two launches must not share compiled code. A container starts with none.
+    # vLLM leaves the number of speculative tokens out of its cache key, so two launches must not share compiled code.
+    # A container starts with none.
     if own_cache and not launch.wrapper.can_mount:
         env["VLLM_CACHE_ROOT"] = f"{shell.variable('WORK')}/cache-{shell.variable('STARTS')}"
     words = shell.portable(launch.with_env(env).words(host_program=shell.variable("VLLM")), names)
-    # `start` runs its arguments, and so would not take a variable in front of them.
+    # The script's `start` function runs its arguments as a command, so a leading NAME=value needs `env`.
     return shell.joined(["env", *words] if ASSIGNMENT.match(words[0]) else words)
 
 
 def _log_marker(failure: Failure) -> str:
-    """Return lines of which the log has at least one whenever this failure happens, or "" if there are none."""
+    """Return the texts, one to a line, that `repro.sh` looks for in the log to recognise this failure, or "".
+
+    The first is the longest part of the message that is the same in each crash, or else the exception's name. For a
+    RuntimeError, the line of code that raised it is a second.
+    """
     if failure.kind == Kind.UNKNOWN or failure.symptom == Symptom.WRONG_OUTPUT or not failure.excerpt:
         return ""
-    steady = max(
-        re.split(r"\S*(?:[\d/'\"~]|\$\{|\*\*\*|\[private]|HOST)\S*|\n", showable(failure.message)), key=len
-    ).strip()[:80]
-    words = steady if steady and steady in failure.excerpt else (failure.exception or "").rpartition(".")[2]
+    steady_parts = _UNSTEADY_WORD.split(showable(failure.message))
+    longest_steady_part = max(steady_parts, key=len).strip()[:80]
+    marker = (
+        longest_steady_part
+        if longest_steady_part and longest_steady_part in failure.excerpt
+        else (failure.exception or "").rpartition(".")[2]
+    )
     # Bad data decides which of PyTorch's checks fails first, so the same line may raise in other words.
-    line = telling_line(failure) if failure.exception == "RuntimeError" and not failure.is_device_fault else None
-    return "\n".join(filter(None, [words, showable(line or "")]))
+    raising_line = (
+        telling_line(failure) if failure.exception == "RuntimeError" and not failure.is_device_fault else None
+    )
+    return "\n".join(filter(None, [marker, showable(raising_line or "")]))

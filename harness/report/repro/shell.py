@@ -27,7 +27,11 @@ def json_with_variables(value: object) -> str:
 
 
 def portable(words: Sequence[str], names: Names) -> list[str]:
-    """Return the words with variables in place of the home folder, of hidden values and of a node's addresses."""
+    """Return the words with shell variables in place of the home folder, of hidden values and of a node's addresses.
+
+    A `${NAME}` counts as a hidden value only if NAME is in `names`. The variables are placeholders, which `quoted`
+    later writes out.
+    """
 
     def expanded(match: re.Match[str]) -> str:
         return variable(match[1]) if match[1] in names or match[1] in PLACES else match[0]
@@ -36,11 +40,15 @@ def portable(words: Sequence[str], names: Names) -> list[str]:
 
 
 def joined(words: Sequence[str], width: int = 0) -> str:
-    """Return words as a shell command. A line has one flag or variable, or as many as fit in `width` characters."""
+    """Return words as a quoted shell command, broken into lines.
+
+    The words are first grouped into pieces, such as a flag with its values or one NAME=value. Each piece gets a line,
+    or with `width` a line takes as many pieces as fit.
+    """
     pieces = [quoted(words[0])]
     for before, word in pairwise(words):
-        own_line = re.match(r"--[a-z]|-[a-zA-Z]$", word) or ASSIGNMENT.match(word) or ASSIGNMENT.match(before)
-        if own_line and before not in _TAKES_A_PAIR and not _is_value(before, word):
+        starts_a_piece = re.match(r"--[a-z]|-[a-zA-Z]$", word) or ASSIGNMENT.match(word) or ASSIGNMENT.match(before)
+        if starts_a_piece and before not in _TAKES_A_PAIR and not _is_value(before, word):
             pieces.append(quoted(word))
         else:
             pieces[-1] += f" {quoted(word)}"
@@ -59,19 +67,27 @@ def secrets_in(command: str) -> list[str]:
 
 
 def quoted(word: str) -> str:
-    """Quote a word for the shell, so that only its placeholders for variables expand."""
-    name = match[0] if (match := ASSIGNMENT.match(word)) else ""
-    parts = word[len(name) :].split("\0")
+    """Quote a word for the shell, so that only its placeholders for variables expand.
+
+    A placeholder is a name between two NULs. A leading `NAME=` stays unquoted, so that it is still an assignment.
+    """
+    assignment = match[0] if (match := ASSIGNMENT.match(word)) else ""
+    parts = word[len(assignment) :].split("\0")
+    # Splitting at the NULs leaves the variables' names at the odd indexes.
     pieces = [f'"${{{part}}}"' if index % 2 else _literal(part) for index, part in enumerate(parts) if part]
-    return name + ("".join(pieces) or "''")
+    return assignment + ("".join(pieces) or "''")
 
 
 def _literal(text: str) -> str:
     """Quote text for bash. Control characters are written as escapes, which survive a terminal and a paste."""
     if not re.search(r"[\x00-\x1f\x7f-\x9f]", text):
         return shlex.quote(text)
-    plain = range(ord(" "), ord("~") + 1)
-    return "$'" + "".join(chr(b) if b in plain and b not in b"\\'" else f"\\x{b:02x}" for b in text.encode()) + "'"
+    printable = range(ord(" "), ord("~") + 1)
+    return (
+        "$'"
+        + "".join(chr(byte) if byte in printable and byte not in b"\\'" else f"\\x{byte:02x}" for byte in text.encode())
+        + "'"
+    )
 
 
 def _is_value(before: str, word: str) -> bool:

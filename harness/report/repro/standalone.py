@@ -47,27 +47,43 @@ class Standalone:
 
 
 def standalone(saved: Deployment, result: Result, finding: Finding, beside: Sequence[Standalone] = ()) -> Standalone:
-    """Rewrite one of a finding's deployments. Its copies get other folders than any different ones `beside` it."""
+    """Rewrite one of a finding's deployments to run on a machine that has none of the author's caches.
+
+    The result also lists the changed models and the patched vLLM that must be made there first. `beside` has the
+    deployments that were already rewritten for the same script: an equal copy is shared with them, and a different one
+    gets another folder.
+    """
     if saved.front.model is None:
         return Standalone(saved)
-    made = _environment_of(saved, result, finding)
-    diffs = tuple((file, made.diffs.get(file)) for file in made.patches)
-    changed = {model.role: model for model in made.models if model.changes}
-    if not saved.front.wrapper.can_mount:  # so the server saw the host's paths, and not those of the scenario's volumes
+    environment = _environment_of(saved, result, finding)
+    diffs = tuple((file, environment.diffs.get(file)) for file in environment.patches)
+    changed_models = {model.role: model for model in environment.models if model.changes}
+    # Without a container the server saw the host's paths, and not the targets of the scenario's volumes.
+    if not saved.front.wrapper.can_mount:
         container = axes.point_at(Scenario.model_validate(result.settings), finding.variant).server.container
-        for role, model in changed.items():
-            changed[role] = model.model_copy(update={"name": str(container.host_path(model.name) or model.name)})
-    rewriters = [_Rewriter(changed, diffs, beside) for _ in saved.members]
+        for role, model in changed_models.items():
+            changed_models[role] = model.model_copy(update={"name": str(container.host_path(model.name) or model.name)})
+    rewriters = [_Rewriter(changed_models, diffs, beside) for _ in saved.members]
     members = [
         member.model_copy(update={"launch": rewriter.rewritten(member.launch)})
         for member, rewriter in zip(saved.members, rewriters, strict=True)
     ]
-    deployment, front = Deployment(members=tuple(members)), rewriters[0]
-    return Standalone(deployment, front.python, tuple(front.copies), front.patched, diffs)
+    deployment, front_rewriter = Deployment(members=tuple(members)), rewriters[0]
+    return Standalone(
+        deployment,
+        python=front_rewriter.python,
+        models=tuple(front_rewriter.copies),
+        patched=front_rewriter.patched,
+        diffs=diffs,
+    )
 
 
 def _environment_of(saved: Deployment, result: Result, finding: Finding) -> Environment:
-    """Return the models and patches of a deployment. On an axis of the server, each boot may have others."""
+    """Return the environment, with its models and patches, that a saved deployment ran in.
+
+    That is the finding's own, unless the axis is a setting of the server and the deployment belongs to other boots than
+    the finding's. Those may have had other models or patches.
+    """
     boots = [boot for boot in result.boot_log if boot.deployment == saved]
     if axes.needs_boot(finding.axis) and all(boot.boot != finding.boot for boot in boots):
         for boot in boots:
@@ -90,7 +106,11 @@ class _Rewriter:
     _uses_hub: bool = False
 
     def rewritten(self, launch: Launch) -> Launch:
-        """Return the launch with the Hub's models and its own copies, in place of those in the author's caches."""
+        """Return the launch with the Hub's models and its own copies, in place of those in the author's caches.
+
+        Afterwards `self.copies`, `self.patched` and `self.python` say what must be made before it can run, and with
+        which Python.
+        """
         launch = self._with_draft(self._with_target(launch))
         if self._uses_hub:
             launch = self._without_model_cache(launch)
@@ -107,7 +127,7 @@ class _Rewriter:
         return f"-{len(self.beside) + 1}" if self.beside else ""
 
     def _with_target(self, launch: Launch) -> Launch:
-        """Point the model and its tokenizer at the Hub, or at a copy."""
+        """Return the launch with its model and tokenizer named as a reader can get them: on the Hub, or as a copy."""
         target = self._origin(launch.model or "", "target", launch)
         if name := launch.flag("--tokenizer"):
             tokenizer = self._origin(name, "tokenizer", launch)
@@ -120,13 +140,13 @@ class _Rewriter:
         return launch.model_copy(update={"model": target.name})
 
     def _with_draft(self, launch: Launch) -> Launch:
-        """Point the draft model at the Hub, or at a copy."""
+        """Return the launch with its draft model named as a reader can get it: on the Hub, or as a copy."""
         try:
             config = json.loads(launch.flag(_SPECULATIVE) or "")
             name = str(config["model"])
         except (ValueError, KeyError, TypeError):  # no draft model is named
             return launch
-        if name in ("ngram", "[ngram]"):
+        if name in ("ngram", "[ngram]"):  # a method, and no model
             return launch
         draft = self._origin(name, "draft", launch)
         config["model"] = draft.name
@@ -135,7 +155,12 @@ class _Rewriter:
         return launch.with_flag(_SPECULATIVE, shell.json_with_variables(config))
 
     def _origin(self, name: str, role: str, launch: Launch) -> Origin:
-        """Return what a launch is to name in place of `name`. That is a copy if the model in this role was changed."""
+        """Return where a reader gets the model that the launch calls `name`. `role` is target, draft or tokenizer.
+
+        A path into a Hub cache becomes the Hub's name. A model whose config was changed becomes a copy, which is added
+        to `self.copies`, and shared with another launch of the script if that has an equal one. The author's paths and
+        the Hub's names are noted in `self._replaced`, so that their mounts can be dropped.
+        """
         changed = self.changed.get(role)
         source = changed.name if changed else name
         origin = origin_of(source, changed.revision if changed else None)
@@ -147,8 +172,10 @@ class _Rewriter:
             return origin
         folder = f"{COPIES}/{role}{self._suffix}/{folder_name(origin)}"
         copy = ModelCopy(folder, origin, changed.changes, has_weights=launch.flag("--load-format") != "dummy")
-        earlier = (each for other in self.beside for each in other.models)
-        copy = next((each for each in earlier if replace(each, folder=folder) == copy), copy)
+        earlier_copies = (earlier_copy for other in self.beside for earlier_copy in other.models)
+        copy = next(
+            (earlier_copy for earlier_copy in earlier_copies if replace(earlier_copy, folder=folder) == copy), copy
+        )
         self.copies.append(copy)
         return Origin(copy.folder)
 
@@ -159,7 +186,7 @@ class _Rewriter:
         return launch.with_flag("--download-dir", None).with_env(env)
 
     def _without_authors_vllm(self, launch: Launch) -> Launch:
-        """Take the author's patched copy of vLLM off the front of PYTHONPATH."""
+        """Take the author's patched copy of vLLM off the front of PYTHONPATH, so that its mount can go too."""
         env = dict(launch.env)
         authors_copy, _, rest = (env.pop("PYTHONPATH", None) or "").partition(":")
         self._replaced.append(authors_copy)
@@ -168,28 +195,41 @@ class _Rewriter:
         return launch.with_env(env)
 
     def _with_patched_vllm(self, launch: Launch) -> Launch:
-        """Put the reader's patched copy of vLLM first on PYTHONPATH. A launch beside it may have made the same."""
-        same = (each.patched for each in self.beside if (each.diffs, each.python) == (self.diffs, self.python))
-        self.patched = next(same, f"{COPIES}/patched{self._suffix}")
+        """Put the folder of the reader's patched copy of vLLM first on PYTHONPATH, and keep it in `self.patched`.
+
+        If another launch of the script has the same patches and the same Python, its folder is used again.
+        """
+        equal_copies = (
+            other.patched for other in self.beside if (other.diffs, other.python) == (self.diffs, self.python)
+        )
+        self.patched = next(equal_copies, f"{COPIES}/patched{self._suffix}")
         path = ":".join(filter(None, [self.patched, launch.env.get("PYTHONPATH")]))
         return launch.with_env(launch.env | {"PYTHONPATH": path})
 
     def _remounted(self, launch: Launch) -> Launch:
-        """Give a container the reader's folders in place of the author's."""
-        local = [copy.origin.name for copy in self.copies if not copy.origin.on_hub]
-        named = [*launch.command, *filter(None, launch.env.values()), *local]
-        found = mounts.without_unused(launch.wrapper.mounts(), self._replaced, named)
-        found = mounts.with_folders(found, local, mode=":ro")
+        """Return a container's launch with the reader's folders mounted in place of the author's.
+
+        Mounts that are no longer needed go. Added are the local models that copies are made from, the folder of the
+        copies, and, if a model comes from the Hub, a writable cache and HF_TOKEN.
+        """
+        local_models = [copy.origin.name for copy in self.copies if not copy.origin.on_hub]
+        words_in_use = [*launch.command, *filter(None, launch.env.values()), *local_models]
+        new_mounts = mounts.without_unused(launch.wrapper.mounts(), self._replaced, words_in_use)
+        new_mounts = mounts.with_folders(new_mounts, local_models, mode=":ro")
         if self.diffs or self.copies:
-            found = mounts.with_folders(found, [COPIES])
+            new_mounts = mounts.with_folders(new_mounts, [COPIES])
         if self._uses_hub:
-            found = mounts.with_writable_cache(found)
+            new_mounts = mounts.with_writable_cache(new_mounts)
             launch = launch.with_env(launch.env | {"HF_TOKEN": launch.env.get("HF_TOKEN")})
-        return launch.inside(launch.wrapper.with_mounts(found))
+        return launch.inside(launch.wrapper.with_mounts(new_mounts))
 
 
 def _python_of(launch: Launch) -> Launch:
-    """Return the command that runs a launch's own Python, which has its vLLM and `huggingface_hub`."""
+    """Return the command that runs a launch's own Python, which has its vLLM and `huggingface_hub`.
+
+    It is the launch's program if that is a Python, the `python3` beside a `vllm` program, or else plain `python3`. It
+    keeps only the variables that matter to Python and to downloads.
+    """
     folder, slash, name = launch.program[0].rpartition("/")
     if name.startswith("python"):
         python = launch.program[0]
