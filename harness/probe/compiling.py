@@ -61,16 +61,19 @@ class CompileWatch:
         return next(filter(None, signs), None)
 
     def _look_at_log(self) -> str | None:
-        """Return a sign of compiling from the new part of the log, or None."""
+        """Return a sign of compiling, in words, from what the log has gained since the last call, or None.
+
+        Some builds log only their start and their end, so one that has begun and not ended is a sign too.
+        """
         end = self._log.size
         start, self._offset = max(self._offset, end - _LOG_TAIL), end
         with self._log.open_at(start) as file:
-            found = list(_LOGGED.finditer(file.read(end - start).decode(errors="replace")))
-        for match in found:
-            if match.lastgroup:
+            matches = list(_LOGGED.finditer(file.read(end - start).decode(errors="replace")))
+        for match in matches:
+            if match.lastgroup:  # only a build's start and end have named groups
                 self._building = match.lastgroup == "begins"
-        if found:
-            return f"its log says {found[-1][0]!r}"
+        if matches:
+            return f"its log says {matches[-1].group()!r}"
         return "its log shows a build that has not ended" if self._building else None
 
     def _look_at_caches(self, processes: list[psutil.Process]) -> str | None:
@@ -79,7 +82,10 @@ class CompileWatch:
         return "its compile cache is growing" if before not in (None, self._cache_size) else None
 
     def _look_at_reading(self, processes: list[psutil.Process]) -> str | None:
-        """Return a sign of compiling if an engine or a worker has read many files, or None."""
+        """Return a sign of compiling if an engine or a worker has read many bytes since the last call, or None.
+
+        Before its first compile, a worker imports the compiler, which is megabytes of files. A stuck one reads little.
+        """
         before, self._bytes_read = self._bytes_read, {}
         for process in processes:
             with suppress(psutil.Error, ValueError, RuntimeError):  # some sandboxes have no such counters
@@ -96,18 +102,21 @@ def compiling_in(stacks: str) -> str | None:
 
 
 def _processes_of(instance: Instance) -> list[psutil.Process]:
-    """Return the processes on this host of a server that crashladder started."""
+    """Return the processes on this host of a server that crashladder started, with all their children.
+
+    Those of a container are found by its id in their control groups.
+    """
     handle = instance.handle()
     pids = [pid for pid, _ in handle.get("processes", ())]
     if container := handle.get("container"):
         pids = [pid for pid in psutil.pids() if container in _control_groups(pid)]
-    found: dict[int, psutil.Process] = {}
+    by_pid: dict[int, psutil.Process] = {}
     for pid in pids:
-        if pid not in found:
+        if pid not in by_pid:
             with suppress(psutil.Error):
                 process = psutil.Process(pid)
-                found |= {each.pid: each for each in (process, *process.children(recursive=True))}
-    return list(found.values())
+                by_pid |= {each.pid: each for each in (process, *process.children(recursive=True))}
+    return list(by_pid.values())
 
 
 def _control_groups(pid: int) -> str:
@@ -127,7 +136,10 @@ def _running_compiler(processes: list[psutil.Process]) -> str | None:
 
 
 def _cache_folders(processes: list[psutil.Process]) -> list[Path]:
-    """Return the compile caches of the first process that names any. Only root may read those of a container."""
+    """Return the compile caches that the environment of a process names, from the first process that has any.
+
+    The paths go through /proc, so that they also reach into a container, which only root may read.
+    """
     for process in processes:
         with suppress(psutil.Error):
             variables = process.environ()

@@ -18,12 +18,15 @@ def is_compared(number: int, requests: int) -> bool:
 
 
 def output_of(token_ids: Sequence[int], events: Iterable[Data]) -> Output:
-    """Return the tokens of a reply's first choice, with the alternatives to each that its events give."""
+    """Return the tokens that a reply generated, with how far each alternative to each token scored below the best.
+
+    The alternatives come from the `logprobs` in the reply's events. Only the first choice is read.
+    """
     with well_formed():
         choices = (choice for event in events for choice in event.get("choices") or () if not choice.get("index"))
-        listed = [options for choice in choices for options in _alternatives(choice.get("logprobs") or {})]
-        near = [_gaps({as_text(token): float(score) for token, score in options.items()}) for options in listed]
-    return Output(ids=tuple(token_ids), near=tuple(near))
+        alternatives = [options for choice in choices for options in _alternatives(choice.get("logprobs") or {})]
+        gaps = [_gaps({as_text(token): float(score) for token, score in options.items()}) for options in alternatives]
+    return Output(ids=tuple(token_ids), near=tuple(gaps))
 
 
 def _alternatives(logprobs: Data) -> Iterator[Data]:
@@ -51,13 +54,16 @@ def reference(first: Mapping[str, Output], second: Mapping[str, Output], margin:
     return {name: each for name, each in agreements.items() if each["tokens"]}
 
 
-def _agreement(a: Output, b: Output, margin: float) -> dict[str, Sequence[Any]]:
-    """Return the tokens up to the first at which two runs differ, and the near ties at each of them.
+def _agreement(first: Output, second: Output, margin: float) -> dict[str, Sequence[Any]]:
+    """Return the `tokens` on which two runs of one request agree from the start, and the `ties` allowed for each.
 
-    A token is a near tie if it is within `margin` of the best, plus twice the noise between the two runs.
+    `near` holds, for each position, how far each likely token scored below the best. A tie is a token within `margin`
+    of the best, plus twice the noise: the largest difference between the two runs in any such figure.
     """
-    agreed = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(a.ids, b.ids, strict=False))]
-    pairs = zip(a.near[: len(agreed)], b.near, strict=False)
+    agreed = [
+        token for token, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first.ids, second.ids, strict=False))
+    ]
+    pairs = zip(first.near[: len(agreed)], second.near, strict=False)
     noise = max((abs(x[token] - y[token]) for x, y in pairs for token in x.keys() & y.keys()), default=0)
-    ties = [[token for token, gap in near.items() if gap <= margin + 2 * noise] for near in a.near[: len(agreed)]]
+    ties = [[token for token, gap in near.items() if gap <= margin + 2 * noise] for near in first.near[: len(agreed)]]
     return {"tokens": agreed, "ties": ties}

@@ -12,14 +12,18 @@ _LINES = 40  # of each process, from its innermost frame
 
 
 def dumped_stacks(instance: Instance, log: Log, since: int) -> str:
-    """Return the main thread of each process whose dump the log announces after an offset, or "" if there is none."""
+    """Return the main thread's stack of each process that vLLM's watchdog has dumped, or "" if there is none.
+
+    The log announces each dump with its file. Only announcements after the offset `since` count, and only the last dump
+    in each file.
+    """
     with log.open_at(max(since, log.size - _LOG_TAIL)) as file:
         announced = dict.fromkeys(_ANNOUNCED.findall(file.read().decode(errors="replace")))
-    found = []
+    stacks = []
     for path, name, pid in announced:
         if frames := _main_thread(instance.read_file(path).rpartition(">>> Call stack dump")[2]):
-            found.append("\n".join([f"{name} (pid {pid}), as vLLM's watchdog wrote it", *frames]))
-    return "\n\n".join(found)
+            stacks.append("\n".join([f"{name} (pid {pid}), as vLLM's watchdog wrote it", *frames]))
+    return "\n\n".join(stacks)
 
 
 def _main_thread(dump: str) -> list[str]:

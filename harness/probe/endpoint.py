@@ -99,9 +99,9 @@ class Endpoint:
         return "/health_generate answered 503" + (", since the engine's loop does not answer" if is_stuck else "")
 
     def gateway_error(self) -> int | None:
-        """Return the status with which a gateway says that the server behind it is gone, or None if it is not.
+        """Return the status with which a gateway says that the server behind it is gone, or None if it does not say so.
 
-        vLLM lists its models for as long as it is up, and never answers that route with one of these.
+        vLLM never answers /v1/models with 502 or 503, so one of those, twice in a row, comes from a gateway.
         """
         with suppress(NoReplyError):
             status = self._fetch("/v1/models").status
@@ -110,7 +110,11 @@ class Endpoint:
         return None
 
     def metrics(self) -> Metrics:
-        """Read /metrics. Return an empty reading if that fails."""
+        """Read /metrics: when the process started, the values that show progress, the counters and the gauges.
+
+        Each counter is summed over the server's engines under our own name for it, with the draft's position added if
+        it has one. Return an empty reading if the request or the parsing fails.
+        """
         try:
             lines = self._fetch("/metrics").text.splitlines()
             wanted = "\n".join(line for line in lines if line.startswith(_WANTED_METRICS))
@@ -127,9 +131,10 @@ class Endpoint:
         return Metrics(started, progress, dict(counts), _gauges(samples))
 
     def describe(self) -> Served | None:
-        """Ask the server for its model, length limit and version. Return None if it lists no model yet.
+        """Ask the server for its model, length limit, version and block size, and for token ids to build prompts from.
 
-        Raise UntestableError if its list of models is not one.
+        The ids are those of a sample text, or fixed ones if its tokenizer gives too few. Return None if it lists no
+        model yet, and raise UntestableError if its list of models has the wrong form.
         """
         match self.request_json("/v1/models").get("data"):
             case [{"id": str(name)} as listed, *_]:
@@ -143,11 +148,11 @@ class Endpoint:
         version = self.request_json("/version").get("version")
         usable = isinstance(tokens, list) and all(map(_is_count, tokens)) and len(set(tokens)) >= _MIN_DISTINCT_TOKENS
         return Served(
-            model,
-            limit if _is_count(limit) else None,
-            as_text(version) if isinstance(version, str) else None,
-            tuple(tokens or ()) if usable else FALLBACK_TOKENS,
-            self._block_size(),
+            model=model,
+            max_model_len=limit if _is_count(limit) else None,
+            version=as_text(version) if isinstance(version, str) else None,
+            tokens=tuple(tokens or ()) if usable else FALLBACK_TOKENS,
+            block_size=self._block_size(),
         )
 
     def _block_size(self) -> int | None:
@@ -160,15 +165,18 @@ class Endpoint:
         return int(found[1]) if found else None
 
     def request_json(self, path: str, body: Any = None) -> dict[str, Any]:
-        """Send a request and return its JSON object, or an empty one if it fails."""
+        """Get a route, or post `body` to it, and return the reply's JSON object, or an empty one if that fails.
+
+        Raise UntestableError if the list of models is refused for want of an API key.
+        """
         try:
             reply = self._fetch(path, body, 6 * _TIMEOUT)
             if reply.status in {401, 403} and path == "/v1/models":
                 raise UntestableError("the server wants an API key that it was not given", cure="set VLLM_API_KEY")
-            found = json.loads(reply.content) if 200 <= reply.status < 300 else {}
+            data = json.loads(reply.content) if 200 <= reply.status < 300 else {}
         except (NoReplyError, ValueError, RecursionError):
             return {}
-        return found if isinstance(found, dict) else {}
+        return data if isinstance(data, dict) else {}
 
     def _fetch(self, path: str, body: Any = None, seconds: float | None = None) -> Fetched:
         """Get a route, or post `body` to it. Raise NoReplyError unless the whole reply comes in time."""

@@ -31,7 +31,11 @@ class Exchanges:
         self.first_token: float | None = None  # seconds after its request was sent
 
     async def send(self, route: str, body: Data, request: Request, hang_up_after: int | None = None) -> bool:
-        """Send one request and gather its reply. Return False if the client hung up, after `hang_up_after` tokens."""
+        """Send one request and gather its reply. Return False if the client hung up, after `hang_up_after` tokens.
+
+        Raise TroubleError if it is not served. `heard_at` is when the server last showed progress: it starts again here
+        if nothing else was awaited.
+        """
         self.sent += 1
         if not self.in_flight:
             self.heard_at = timing.now()
@@ -49,7 +53,11 @@ class Exchanges:
         self.at_failure = self.at_failure or [request, *self.in_flight - {request}]
 
     async def _gather(self, route: str, body: Data, request: Request, hang_up_after: int | None) -> bool:
-        """Post a request and read its events. Return False if the client hung up."""
+        """Post a request, and add the events of its reply to `request` as they come.
+
+        Return False if the client hung up, which it does after `hang_up_after` tokens. Raise TroubleError if the stream
+        goes on far too long, or a generated reply has no proper end.
+        """
         api, reply, began = api_at(route), request.reply, timing.now()
         request.wanted, sequences = _most_tokens(body)
         self.wanted += request.wanted * sequences
@@ -70,17 +78,24 @@ class Exchanges:
         return True
 
     def _add(self, event: Data, route: str, request: Request) -> None:
-        """Add one event to a request's reply, and count the progress that it shows."""
-        api, before = api_at(route), request.reply.generated
+        """Add one event to a request's reply, and count the progress that it shows.
+
+        `heard_at` is when the server last showed progress, and `stride` the most tokens that one event has brought.
+        """
+        api, tokens_before = api_at(route), request.reply.generated
         is_new = request.add(event, api.read if api else read_vectors)
         # Nothing is known of the events of another API, so each is taken for progress.
         if is_new or not (api and api.generates):
             self.heard_at = timing.now()
-        self.generated += request.reply.generated - before
-        self.stride = max(self.stride, request.reply.generated - before)
+        self.generated += request.reply.generated - tokens_before
+        self.stride = max(self.stride, request.reply.generated - tokens_before)
 
     async def canary(self) -> None:
-        """Send one tiny request, to see whether the engine is alive. Try each kind until the server takes one."""
+        """Send one tiny request, to see whether the engine is alive.
+
+        A server may serve only some routes, so each is tried until one is not rejected. A rejected one is not counted
+        as sent or as failed. Raise the first rejection if all are rejected, and any other trouble at once.
+        """
         self.canaries += 1
         rejections = []
         for route, fields in CANARIES.items():
@@ -107,12 +122,15 @@ class Exchanges:
 
 
 def _most_tokens(body: Data) -> tuple[int, int]:
-    """Return the most tokens of each sequence that a request generates, and the number of its sequences."""
+    """Return the most tokens of each sequence that a request generates, and the number of its sequences.
 
-    def given(*names: str) -> int:
+    That number is `n` for each prompt. A list of prompts is a batch, unless it is a list of token ids.
+    """
+
+    def largest_of(*names: str) -> int:
         return max((body[name] for name in names if type(body.get(name)) is int), default=0)
 
     prompts = body.get("prompt")
     batch = len(prompts) if isinstance(prompts, list) and prompts and type(prompts[0]) is not int else 1
-    tokens = given("max_tokens", "max_completion_tokens", "max_output_tokens") or _LONGEST_OUTPUT
-    return tokens, batch * (given("n") or 1)
+    tokens = largest_of("max_tokens", "max_completion_tokens", "max_output_tokens") or _LONGEST_OUTPUT
+    return tokens, batch * (largest_of("n") or 1)

@@ -41,9 +41,12 @@ class Liveness:
     _most_work: float | None = None  # the highest that its counters have been. A new process counts from 0
 
     def begin(self, first: Metrics) -> None:
-        """Note which processes answer, now that the server is up. `first` is a reading of its metrics."""
-        more = () if self.instance.is_ours or first == Metrics() else range(_READINGS_EACH)
-        for metrics in (first, *(self.endpoint.metrics() for _ in more)):
+        """Note which processes answer at the server's address, now that it is up. `first` is a reading of its metrics.
+
+        A server that is not ours may be several replicas. So if it has metrics, they are read many times to meet each.
+        """
+        further_readings = () if self.instance.is_ours or first == Metrics() else range(_READINGS_EACH)
+        for metrics in (first, *(self.endpoint.metrics() for _ in further_readings)):
             self.has_replicas |= self._is_another_process(metrics)
             self._note_process(metrics)
 
@@ -64,9 +67,13 @@ class Liveness:
         self.signs.setdefault("restart", sign)
 
     def look_at_process(self) -> bool:
-        """Check the server's process or container. Return True if any sign so far says that the server died."""
+        """Check the server's process or container. Return True if any sign so far says that the server died.
+
+        Each sign is kept in `signs`, in words. `member` names a member of the deployment, such as another node, that
+        has ended.
+        """
         state = self.instance.state()
-        if not state.running or self.state.running:
+        if not state.running or self.state.running:  # the state of a death is kept, even if it runs again
             self.state = state
         if state.oom_killed and not state.running:
             self.signs["memory"] = OUT_OF_MEMORY
@@ -97,7 +104,11 @@ class Liveness:
         return self.look_at_process()
 
     def _read_metrics(self) -> None:
-        """Read /metrics, and note a restart if they are those of a new process."""
+        """Read /metrics, and keep their progress, counters and gauges.
+
+        If they come from a process that was not seen before, that is a restart, unless all earlier processes still
+        answer: then the server has replicas. `starts` are the start times of the processes that were seen.
+        """
         metrics = self.endpoint.metrics()
         if not self.restarted and self._is_another_process(metrics):
             if self._earlier_processes_answer():
@@ -112,7 +123,11 @@ class Liveness:
         self.progress, self.counts, self.gauges = metrics.progress, metrics.counts, metrics.gauges
 
     def _is_another_process(self, metrics: Metrics) -> bool:
-        """Return True if a reading cannot be from any process that has been seen."""
+        """Return True if a reading of /metrics cannot be from any process that has been seen.
+
+        Processes are told apart by their start times. Without those, a server that is not ours counts as another if its
+        counters (`work`) are lower than they have been.
+        """
         if self.starts:
             return all(differs(each, metrics.started) for each in self.starts)
         if self.instance.is_ours or metrics.work is None:
@@ -120,7 +135,11 @@ class Liveness:
         return metrics.work < (self._most_work or 0)
 
     def _earlier_processes_answer(self) -> bool:
-        """Return True if every process that has been seen at this address still answers there."""
+        """Return True if every process that has been seen at this address still answers there, as replicas would.
+
+        It reads /metrics many times, until it has met each known start time. Without start times, one reading whose
+        counters have not fallen is enough. A server that crashladder started has no replicas.
+        """
         if self.instance.is_ours:
             return False
         missing = self.starts
@@ -135,7 +154,7 @@ class Liveness:
         return False
 
     def _note_process(self, metrics: Metrics) -> None:
-        """Remember the process that gave a reading."""
+        """Remember the start time of the process that gave a reading, if it is new, and the highest count of work."""
         is_new = all(differs(each, metrics.started) for each in self.starts)
         if metrics.started is not None and is_new and len(self.starts) < _MOST_REPLICAS:
             self.starts.append(metrics.started)

@@ -63,7 +63,11 @@ def is_free_of_text(value: Any) -> bool:
 
 
 def blanked(value: Any, stand_in: str) -> Any:
-    """Return JSON-like data with `stand_in` for each text that is no term, and without the keys that are none."""
+    """Return JSON-like data without any text of a user's own.
+
+    The terms that the APIs define are kept. Any other string becomes `stand_in`, and any other key is dropped, unless
+    it is a number.
+    """
     if isinstance(value, dict):
         kept = {key: each for key, each in value.items() if key in _TERMS | _STRUCTURES or str(key).isdecimal()}
         return {key: blanked(each, stand_in) for key, each in kept.items()}
@@ -76,17 +80,23 @@ class Lookalikes:
     """Builds the lookalikes of some requests. What those share, such as a system prompt, these share too."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
+        """Start with nothing rewritten. The tokenizer is that of the server which the requests are for."""
         self._tokenizer, self._token_ids = tokenizer, tokenizer.served.tokens
-        self._aliases: dict[str, str] = {}
-        self._texts: dict[str, str] = {}
+        self._aliases: dict[str, str] = {}  # the made-up name for each captured one
+        self._texts: dict[str, str] = {}  # the made-up text for each captured one
+        # By their first few tokens: the latest captured token lists, each with the list that stands in for it.
         self._earlier: dict[tuple[int, ...], deque[tuple[list[int], list[int]]]] = defaultdict(
             lambda: deque(maxlen=_COMPARED)
         )
-        self._prose: list[int] = []
+        self._prose: list[int] = []  # the tokens that made-up texts are cut from
         self._random = random.Random(0)
 
     def of(self, request: Data) -> Data:
-        """Return the lookalike of a request, which has a `route` and a `body`."""
+        """Return a request of the same shape and token counts as a captured one, but with none of its text.
+
+        Both have a `route` and a `body`. Options are kept if they hold no text, texts and structures are rewritten, and
+        all other fields are left out.
+        """
         captured = request["body"]
         body = {name: value for name, value in captured.items() if name in _OPTIONS and is_free_of_text(value)}
         if body.get("seed"):  # a client may derive it from its user
@@ -97,49 +107,64 @@ class Lookalikes:
         return {"route": request["route"], "body": body}
 
     def _rewritten(self, value: Any, key: str) -> Any:
-        """Return the lookalike of the value under a key."""
+        """Return the value under `key` in a captured request, with its private content replaced.
+
+        Texts and lists of token ids become others of the same length, and names become made-up ones. A number becomes
+        1, unless it is a bound such as `maxItems`.
+        """
         if isinstance(value, dict):
-            return {self._name(inner): self._rewritten(each, inner) for inner, each in value.items()}
+            return {self._alias(inner): self._rewritten(each, inner) for inner, each in value.items()}
         if isinstance(value, list) and value and key in _TEXTS and all(type(each) is int for each in value):
-            return self._like(value, lambda length: random_ids(self._token_ids, length, str(self._random.random())))
+            return self._stand_in_tokens(
+                value, lambda length: random_ids(self._token_ids, length, str(self._random.random()))
+            )
         if isinstance(value, list):
             return [self._rewritten(each, key) for each in value]
         if isinstance(value, str):
-            return self._string(value, key)
+            return self._rewritten_string(value, key)
         return value if value is None or isinstance(value, bool) or key in _BOUNDS else 1
 
-    def _string(self, text: str, key: str) -> str:
+    def _rewritten_string(self, text: str, key: str) -> str:
+        """Return the stand-in for a string of a captured request, by the key that it stands under.
+
+        A text becomes prose of the same length. A schema's `$ref` and a tool call's JSON `arguments` keep their
+        structure. Anything else is taken for a name, and gets a made-up one.
+        """
         if key in _TEXTS:
-            return self._text(text)
+            return self._stand_in_text(text)
         if key == "$ref":
-            return "/".join(map(self._name, text.split("/")))
+            return "/".join(map(self._alias, text.split("/")))
         if key == "arguments":
             try:
                 return json.dumps(self._rewritten(json.loads(text), ""))
             except (ValueError, RecursionError):
-                return self._text(text)
-        return self._name(text)
+                return self._stand_in_text(text)
+        return self._alias(text)
 
-    def _name(self, name: str) -> str:
+    def _alias(self, name: str) -> str:
         """Return a term as it is, and for any other name a made-up one that is the same each time."""
         return name if name in _TERMS or not name else self._aliases.setdefault(name, f"name{len(self._aliases) + 1}")
 
-    def _text(self, text: str) -> str:
+    def _stand_in_text(self, text: str) -> str:
         """Return prose with as many tokens as a text has."""
         if text not in self._texts:
-            ids = self._like(self._tokens(text), self._next_prose)
+            ids = self._stand_in_tokens(self._tokens(text), self._next_prose)
             self._texts[text] = self._resized(self._tokenizer.detokenize(ids), len(ids)) if ids else ""
         return self._texts[text]
 
-    def _like(self, ids: list[int], draw: Callable[[int], list[int]]) -> list[int]:
-        """Return as many other tokens. They start like those for an earlier text for as long as the texts do."""
-        alike, start = self._earlier[tuple(ids[:_SHARED_FROM])], list[int]()
-        for captured, generated in alike:
+    def _stand_in_tokens(self, ids: list[int], draw: Callable[[int], list[int]]) -> list[int]:
+        """Return as many made-up tokens as `ids` has. `draw` gives a number of new ones.
+
+        If `ids` starts as an earlier captured text did, the result starts with as much of that text's stand-in, so that
+        the prefix cache gets the same hits.
+        """
+        same_start, start = self._earlier[tuple(ids[:_SHARED_FROM])], list[int]()
+        for captured, generated in same_start:
             shared = sum(takewhile(bool, map(operator.eq, captured, ids)))
             start = max(start, generated[:shared], key=len)
-        found = start + (draw(len(ids) - len(start)) if len(ids) > len(start) else [])
-        alike.append((ids, found))
-        return found
+        stand_in = start + (draw(len(ids) - len(start)) if len(ids) > len(start) else [])
+        same_start.append((ids, stand_in))
+        return stand_in
 
     def _next_prose(self, length: int) -> list[int]:
         self._prose = self._prose or self._tokens(prose())
@@ -159,7 +184,10 @@ class Lookalikes:
         return text
 
     def _fit_chat(self, body: Data, captured: Data) -> None:
-        """Resize a chat's last text until the whole, with its template and tools, is as long as the captured one."""
+        """Resize the last text in `body`, in place, until that chat has as many tokens as the `captured` one.
+
+        Both are counted with their template and their tools. It gives up after a few attempts.
+        """
         if not (places := _places_of_text(body.get("messages"))):
             return
         holder, key = places[-1]
@@ -174,14 +202,14 @@ class Lookalikes:
 
 
 def _places_of_text(messages: Any) -> list[tuple[Data, str]]:
-    """Return each message or part of one that has a text, with the key under which it has it."""
-    found = []
+    """Return where the texts of a chat's messages are: for each, the dictionary that holds it and its key there."""
+    places = []
     for message in messages if isinstance(messages, list) else ():
         content = message.get("content") if isinstance(message, dict) else None
         if isinstance(content, str):
-            found.append((message, "content"))
+            places.append((message, "content"))
         elif isinstance(content, list):
-            found += [
+            places += [
                 (part, "text") for part in content if isinstance(part, dict) and isinstance(part.get("text"), str)
             ]
-    return found
+    return places

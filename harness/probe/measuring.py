@@ -22,7 +22,11 @@ def total(counts: Iterable[Mapping[str, float]]) -> Counts:
 
 
 def measures(counts: Mapping[str, float]) -> Measures:
-    """Compute the speed, acceptance and cache figures from the growth of the counters."""
+    """Compute the speed, acceptance and cache figures from the growth of the counters. One without data is None.
+
+    The tokens a second leave out each request's first. The acceptance length adds the target's own token to those
+    accepted of each draft. Older releases of vLLM have other counters for the prefix cache (`old_cache`).
+    """
 
     def ratio(amount: float | None, whole: str) -> float | None:
         return round(amount / counts[whole], 4) if amount is not None and counts.get(whole) else None

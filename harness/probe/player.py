@@ -44,7 +44,10 @@ class Player:
     """The sender of one probe. It stops at the first request that is not served."""
 
     def __init__(self, exchanges: Exchanges, endpoint: Endpoint, traffic: Traffic, skipped: Set[RequestId]) -> None:
-        """`skipped` are the requests of a replay that have been dealt with."""
+        """Prepare to send the traffic of one probe. `skipped` are the requests of a replay that are not sent again.
+
+        The public fields record what happened, for the probe's outcome.
+        """
         self._exchanges, self._endpoint, self._traffic, self._skipped = exchanges, endpoint, traffic, skipped
         self._composer = Composer(exchanges.ask_tokenizer, exchanges.model)
         self._salt = uuid.uuid4().hex  # so that no probe finds another's prompts in the prefix cache
@@ -103,35 +106,43 @@ class Player:
     async def _paced(
         self, part: Leaf, numbers: Iterable[int], send: Callable[[int], Coroutine[Any, Any, None]]
     ) -> None:
-        """Call `send` with each number, at the part's concurrency or at its rate, until its duration is over."""
-        gaps, due = random.Random(self._traffic.pace_seed(part)), time.monotonic()
+        """Call `send` with each number, until the part's duration is over, and wait for those calls to end.
+
+        With a `rate`, the calls start at random times, so many a second on average. Without one, `concurrency` of them
+        run at once. No more start once the whole probe is over.
+        """
+        random_gaps, due = random.Random(self._traffic.pace_seed(part)), time.monotonic()
         deadline = due + (part.duration or float("inf"))
-        slots = asyncio.Semaphore(MOST_IN_FLIGHT if part.rate else part.concurrency)
+        free_slots = asyncio.Semaphore(MOST_IN_FLIGHT if part.rate else part.concurrency)
         running: set[asyncio.Task[None]] = set()
         for number in numbers:
             if part.rate:
                 await asyncio.sleep(min(due, deadline) - time.monotonic())
-                due += gaps.expovariate(part.rate)
-            await slots.acquire()
+                due += random_gaps.expovariate(part.rate)
+            await free_slots.acquire()
             if time.monotonic() >= deadline or self._over.done():
                 break
             task = self.spawn(send(number))
             running.add(task)
             task.add_done_callback(running.discard)
-            task.add_done_callback(lambda _: slots.release())
+            task.add_done_callback(lambda _: free_slots.release())
         await asyncio.gather(*running)
 
     async def _play_generated(self, part: Generated) -> None:
-        """Build and send the requests of a part that the scenario describes."""
+        """Build and send the requests of a part that the scenario describes: a number of them, or for a duration.
 
-        async def opening(number: int) -> Data:
+        The opening of a request is its prompt or its first messages. If the probe has one short prompt that only the
+        server's tokenizer can build, that is saved.
+        """
+
+        async def build_opening(number: int) -> Data:
             return await self._composer.opening(part.prompt, f"{part_name(part.place)}{number}", number)
 
         async def send(number: int) -> None:
-            await self._converse(part, number, ready.pop(number) if number in ready else await opening(number))
+            await self._converse(part, number, ready.pop(number) if number in ready else await build_opening(number))
 
         # The first requests are built beforehand, so that they reach the server together.
-        ready = {number: await opening(number) for number in range(part.concurrency)}
+        ready = {number: await build_opening(number) for number in range(part.concurrency)}
         if part is self._traffic.part and part.saves_its_prompt:
             prompt = ready[0][part.prompt.key]
             self.saved_prompt = prompt if len(json.dumps(prompt)) <= LONGEST_WRITTEN_OUT else None
@@ -140,14 +151,18 @@ class Player:
             await asyncio.sleep(_AFTER_HANGING_UP)
 
     async def _converse(self, part: Generated, number: int, opening: Data) -> None:
-        """Send a generated request, and then any further turns of its conversation."""
+        """Send the generated request with this number, and then any further turns of its conversation.
+
+        `opening` has its prompt or its first messages. Its output is kept only if a check, a later turn or the control
+        needs it. The control is a run without speculation, whose output others are compared with.
+        """
         which, prompt = RequestId(part=part.place, number=number), part.prompt
         name, keeps_output = str(which), bool(part.judges or prompt.turns > 1)
         salt = cache_salt(self._salt, name, number, part.shared_salts)
         body = {"model": self._exchanges.model, "cache_salt": salt, **part.body, **opening}
         is_kept_by_control = self._traffic.is_control and is_compared(number, part.requests)
         request = Request(which, prompt.length(name), keeps_output=keeps_output or is_kept_by_control)
-        request.reply.code = prompt.code(name, number)
+        request.reply.code = prompt.code(name, number)  # the digits hidden in the prompt for a check, if any
         request.events = [] if is_kept_by_control else None
         await self._send_generated(part, body, request)
         for turn in range(1, prompt.turns):
@@ -156,7 +171,11 @@ class Player:
             await self._send_generated(part, body, request)
 
     async def _send_generated(self, part: Generated, body: Data, request: Request) -> None:
-        """Send one request of a part. Unless its client hangs up, see that it is served in full, and judge it."""
+        """Send one request of a part. Unless its client hangs up, see that it is served in full, and judge it.
+
+        Also note whether it stopped before `max_tokens`, whether the probe's first reply is garbage (`flaw`), and its
+        output if the control is to keep that. Raise TroubleError if it was not served as asked.
+        """
         reply = request.reply
         if not await self._exchanges.send(part.api.route, body, request, part.hang_up_after):
             return
@@ -180,13 +199,17 @@ class Player:
             raise
 
     async def _play_captured(self, part: Captured) -> None:
-        """Replay captured requests. Some may always have been rejected, so that is an error only if all are."""
+        """Replay the captured requests in a file, each named by its line: once, or round and round for a duration.
+
+        `part.only` chooses some lines, and those that an earlier round dealt with are skipped. Some requests may always
+        have been rejected, so a rejection is raised only if all are.
+        """
         captured = read_captured(part.file)
         lines = part.only or list(captured)
         if len(lines) < part.concurrency and not (part.duration or part.only):
             raise TroubleError(SHORT, f"{len(lines)} requests cannot be sent {part.concurrency} at once")
         skipped = {each.line for each in self._skipped if each.part == part.place}
-        left = [line for line in lines if line not in skipped]
+        lines_to_send = [line for line in lines if line not in skipped]
         rejections: dict[int, TroubleError] = {}
 
         async def send(line: int) -> None:
@@ -198,13 +221,16 @@ class Player:
             if not part.duration:
                 self.replayed.add(which)
 
-        self.unsent.update(left)
-        await self._paced(part, itertools.cycle(left) if part.duration else left, send)
+        self.unsent.update(lines_to_send)
+        await self._paced(part, itertools.cycle(lines_to_send) if part.duration else lines_to_send, send)
         if set(lines) <= set(rejections):
             raise rejections[lines[0]]
 
     async def _send_captured(self, part: Captured, captured: Data, which: RequestId) -> TroubleError | None:
-        """Send one captured request and judge its reply. Return the server's rejection of it, if there is one."""
+        """Send one captured request and judge its reply. Return the server's rejection of it, or None if it was taken.
+
+        It gets this server's model, and a salt that keeps it from finding another probe's prompts in the prefix cache.
+        """
         request = Request(which, keeps_output=bool(part.judges))
         body = salted(captured, self._salt) | {"model": self._exchanges.model}
         try:
@@ -212,7 +238,7 @@ class Player:
         except TroubleError as trouble:
             if trouble.ending != REJECTED:
                 raise
-            self._exchanges.at_failure = []
+            self._exchanges.at_failure = []  # the replay goes on, so this is not the request that failed
             return trouble
         try:
             if request.reply.finish:

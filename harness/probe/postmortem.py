@@ -27,16 +27,19 @@ class Postmortem:
     since: int  # the offset in the log before which nothing can be the cause
     tick: Callable[[], None]
     booting: bool = False
-    _last: tuple[tuple[int, int], Reading] | None = None  # the latest reading, after the offsets that it lay between
+    _cached: tuple[tuple[int, int], Reading] | None = None  # the start and end offsets of the latest reading, and it
 
     def read(self) -> Reading:
-        """Read the log from `since` to its present end. A flooded log takes seconds, so only if it has grown."""
+        """Return what the log shows from the offset `since` to its present end.
+
+        A flooded log takes seconds to read, so the reading is cached with those two offsets.
+        """
         self.liveness.instance.sync_log()
         offsets = self.since, self.log.size
-        if self._last is None or self._last[0] != offsets:
+        if self._cached is None or self._cached[0] != offsets:
             with self.log.open_at(self.since) as file:
-                self._last = offsets, read_log(file, booting=self.booting)
-        return self._last[1]
+                self._cached = offsets, read_log(file, booting=self.booting)
+        return self._cached[1]
 
     def shows_death(self) -> bool:
         """Return True if the log says that the engine died. It is quick where the log has no such notice."""
@@ -45,10 +48,15 @@ class Postmortem:
             return bool(DEATH_NOTICE.search(file.read())) and self.read().fatal
 
     def of_death(self, *seen: str) -> Outcome:
-        """Return the outcome for a server that has died. `seen` is what the client noticed."""
+        """Return the outcome for a server that has died. `seen` is what the client noticed.
+
+        The cause comes from the log. If that names none, or only an error of the host that the server may have
+        outlived, it comes from the exit status, and a server that was told to stop is no failure. `killed` marks an
+        unexplained SIGKILL, which counts only the second time.
+        """
         reading = self._wait_for_log()
         liveness, cause, killed = self.liveness, reading.cause_of_death(), False
-        if reading.finished:
+        if reading.finished:  # the log goes on with another server's start
             liveness.note_restart("the log shows that the server started again")
         if liveness.state.oom_killed and cause.kind in _VAGUE:  # the log knows only that a process is gone
             cause = Cause(kind=Kind.OUT_OF_MEMORY, message=OUT_OF_MEMORY, excerpt=cause.excerpt)
@@ -70,14 +78,19 @@ class Postmortem:
         return None
 
     def _of_silent_member(self, cause: Cause, *seen: str) -> Outcome:
-        """Return the outcome when any member but the front has ended, and the logs show only that it was missed."""
+        """Return the outcome when another member of the deployment, such as a node, has ended, and no log says why.
+
+        `cause` is what the logs have, which is only that the others missed it. So its exit status decides.
+        """
         if self.liveness.stopped_from_outside:
             return Outcome.death(f"something else stopped the member {self.liveness.state.member}", stopped=True)
-        own = self._cause_without_log()
-        if own.kind == Kind.UNKNOWN:  # it may have been killed, which counts only the second time
+        own_cause = self._cause_without_log()
+        if own_cause.kind == Kind.UNKNOWN:  # it may have been killed, which counts only the second time
             message = f"{self.liveness.signs['node']}, and no log says why"
-            own = Cause(kind=Kind.WORKER_DIED, message=message, excerpt=cause.excerpt)
-        return self.failure(Symptom.CRASH, own, *seen).model_copy(update={"killed": own.kind == Kind.WORKER_DIED})
+            own_cause = Cause(kind=Kind.WORKER_DIED, message=message, excerpt=cause.excerpt)
+        return self.failure(Symptom.CRASH, own_cause, *seen).model_copy(
+            update={"killed": own_cause.kind == Kind.WORKER_DIED}
+        )
 
     def of_hang(self, seen: str, stacks: str, asked: str | None = None) -> Outcome:
         """Return the outcome for a server that is up and makes no progress. `asked` is what its engine answered."""
@@ -93,7 +106,10 @@ class Postmortem:
     def failure(
         self, symptom: Symptom, cause: Cause, *seen: str, stacks: str = "", gauges: Gauges | None = None
     ) -> Outcome:
-        """Return a failure with this cause. Its signals are `seen` and the signs of death."""
+        """Return the outcome of a failure with this symptom and cause.
+
+        Its `signals` are what the client has `seen`, and then the signs of the server's death.
+        """
         if symptom == Symptom.REQUEST_ERROR and cause.kind == Kind.UNKNOWN and cause.excerpt and seen:
             # Scenarios name an error without a traceback by the words of the reply, so those stay in the message.
             cause = cause.model_copy(update={"message": f"{cause.message} ({seen[0]})"})
@@ -104,7 +120,11 @@ class Postmortem:
         )
 
     def _wait_for_log(self) -> Reading:
-        """Wait until the log names a cause or the server is gone, and until a restart policy has acted."""
+        """Return the reading of a dying server's log once it is complete, or once the wait has run out.
+
+        It is complete when the server is gone, or when it names a cause and has been quiet for a moment. If a restart
+        policy will bring the server back, that is waited for too.
+        """
         liveness, began, waits = self.liveness, timing.now(), timing.waits()
         while True:
             liveness.look_at_process()
@@ -112,10 +132,12 @@ class Postmortem:
             if gone:
                 self.log.drain(waits.quiet)
             reading, now = self.read(), timing.now()
-            told = reading.signalled or reading.cause_of_death().kind not in _VAGUE
-            settled = gone or (told and now - self.log.grew_at >= waits.quiet)
-            awaited = liveness.instance.comes_back and not liveness.restarted and not liveness.state.removed
-            if (settled and not awaited) or now - began > (_RESTART_WAIT if awaited else waits.for_log):
+            is_explained = reading.signalled or reading.cause_of_death().kind not in _VAGUE
+            log_is_complete = gone or (is_explained and now - self.log.grew_at >= waits.quiet)
+            restart_is_awaited = liveness.instance.comes_back and not liveness.restarted and not liveness.state.removed
+            if (log_is_complete and not restart_is_awaited) or now - began > (
+                _RESTART_WAIT if restart_is_awaited else waits.for_log
+            ):
                 return reading
             self.tick()
             timing.sleep(waits.quiet / 2)
@@ -125,7 +147,10 @@ class Postmortem:
         return reading.fatal or (self.booting and (self.liveness.state.exit_code or 0) >= 0)
 
     def _cause_without_log(self) -> Cause:
-        """Return what the exit status says of a death that the log does not explain."""
+        """Return what the exit status says of a death that the log does not explain.
+
+        A segfault and an abort have their own kinds. A failed boot gets the log's last line as its excerpt.
+        """
         liveness = self.liveness
         if liveness.killed:
             which = f"the member {liveness.state.member}" if liveness.state.member else "the server"
@@ -159,7 +184,10 @@ class FatalErrorWatch:
         self._size_read, self._seen_at = self._postmortem.since, None
 
     def is_stuck(self, now: float) -> bool:
-        """Return True if the log has a fatal error, and vLLM has had the time to shut down by itself."""
+        """Return True if the log has a fatal error, and vLLM has had the time since then to shut down by itself.
+
+        The log is read again only if it has grown. `_seen_at` is when such an error was first seen.
+        """
         size = self._postmortem.log.size
         if self._seen_at is None and size > self._size_read:
             self._size_read = size

@@ -8,19 +8,24 @@ from harness.records.requests import RequestId
 
 
 def past_other_errors(send: Callable[[Set[RequestId]], Outcome]) -> Outcome:
-    """Send a probe, and then the rest of it for as long as a line of its replay ends it with another error.
+    """Send a probe. If a replayed request ends it with an error that is not looked for, go on with the rest.
 
-    `send` takes the requests to leave out, and returns an outcome that has been triaged.
+    That is repeated for as long as the server survives such errors, and the rounds are returned as one outcome. `send`
+    takes the requests to leave out, and returns an outcome that has been triaged.
     """
     rounds, skipped = [send(frozenset())], set[RequestId]()
     while (request := _line_to_pass_over(rounds[-1])) and request not in skipped:
         skipped |= {request, *rounds[-1].replayed}
         rounds.append(send(frozenset(skipped)))
-    return _as_one(rounds, len(skipped)) if skipped else rounds[0]
+    return _merge_rounds(rounds, len(skipped)) if skipped else rounds[0]
 
 
-def _as_one(rounds: list[Outcome], dealt_with: int) -> Outcome:
-    """Return the outcome of a replay that was sent in several rounds. The last began after so many requests."""
+def _merge_rounds(rounds: list[Outcome], dealt_with: int) -> Outcome:
+    """Return one outcome for a replay that was sent in rounds, each going on after an error in the one before.
+
+    It is that of the last round, with the earlier errors as `passed_over`, and with the rejections and seconds of all.
+    `dealt_with` is how many requests came before the last round.
+    """
     *earlier, last = rounds
     if last.status == Status.PASS and not any(each.generated_tokens or each.replayed for each in rounds):
         return rounds[0].model_copy(update={"unsent": ()})  # nothing was served, so this is no pass

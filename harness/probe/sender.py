@@ -26,12 +26,17 @@ class Load:
     """One workload that is being sent in a thread of its own. It stops at the first request that is not served."""
 
     def __init__(self, endpoint: Endpoint, model: str, traffic: Traffic, skipped: Set[RequestId]) -> None:
+        """Start sending the traffic in a background thread, apart from the `skipped` requests of a replay.
+
+        `done` is set when it ends. Then `served` says that all of it was served, or `trouble` says what went wrong.
+        """
         _allow_many_connections()
         self._client = client_of(endpoint)
         self.exchanges = Exchanges(self._client, model)
         self.player = Player(self.exchanges, endpoint, traffic, skipped)
         self.hangs_up = any(isinstance(part, Generated) and part.hang_up_after for part in leaves_of(traffic.part))
-        self._seconds, self._flying = 0.0, list[Request]()
+        self._seconds = 0.0  # that the probe took
+        self._in_flight_at_end: list[Request] = []
         self.done = threading.Event()
         self.served = False
         self.trouble: TroubleError | None = None
@@ -63,12 +68,16 @@ class Load:
     def note_end(self) -> None:
         """Note how long the probe has taken, and what is in flight, before anything is cancelled."""
         self._seconds = timing.now() - self.exchanges.started
-        self._flying = self.exchanges.at_failure or sorted(
+        self._in_flight_at_end = self.exchanges.at_failure or sorted(
             self.exchanges.in_flight.copy(), key=lambda each: each.reply.name
         )
 
     def recorded_in(self, outcome: Outcome) -> Outcome:
-        """Return an outcome with what was sent and received."""
+        """Return the outcome, filled in with what this load sent and received.
+
+        `answered` means that all was served in full, even if the server died afterwards. It is False for wrong output
+        or another failure that the server survives.
+        """
         exchanges, player = self.exchanges, self.player
         failed_on_a_live_server = outcome.failure and outcome.server_survives
         seen = {
@@ -90,7 +99,10 @@ class Load:
         return outcome.model_copy(update=seen)
 
     def _with_requests(self, failure: Failure) -> Failure:
-        """Return a failure with how many requests had been sent, and those in flight. The one that failed is first."""
+        """Return a failure with how many requests had been sent, and those in flight. The one that failed is first.
+
+        Our own tiny checks on the engine (`canaries`) are not counted as sent.
+        """
         listed = tuple(
             InFlight(
                 request=str(each.which),
@@ -98,9 +110,9 @@ class Load:
                 prompt_tokens=each.prompt_tokens,
                 generated_tokens=each.reply.generated,
             )
-            for each in self._flying[:_MAX_LISTED]
+            for each in self._in_flight_at_end[:_MAX_LISTED]
         )
-        counts = {"sent": self.exchanges.sent - self.exchanges.canaries, "at_once": len(self._flying)}
+        counts = {"sent": self.exchanges.sent - self.exchanges.canaries, "at_once": len(self._in_flight_at_end)}
         return failure.model_copy(update=counts | {"in_flight": listed, "hangs_up": self.hangs_up})
 
     def challenge(self) -> bool:

@@ -25,12 +25,16 @@ class Prefills:
         self.seconds[length] = min(seconds, self.seconds.get(length, seconds))
 
     def allowance(self, length: int) -> float:
-        """Return the most seconds that a healthy server should need for the first token of a prompt this long."""
+        """Return the most seconds that a healthy server should need for the first token of a prompt this long.
+
+        It is the time of the shortest known prompt that is at least as long, with a margin. If all were shorter, the
+        longest one's time is scaled up. Before any was timed, a very slow server is assumed.
+        """
         if not self.seconds:
             return length / _SLOWEST_TOKENS_PER_SECOND
         # A short prompt's time is mostly overhead, so the longest one is the best guide.
-        known = min((n for n in self.seconds if n >= length), default=max(self.seconds))
-        return float(_MARGIN * self.seconds[known] * max(1, length / known) ** _GROWTH)
+        known_length = min((n for n in self.seconds if n >= length), default=max(self.seconds))
+        return float(_MARGIN * self.seconds[known_length] * max(1, length / known_length) ** _GROWTH)
 
     def allowance_for(self, prompts: Iterable[tuple[int, int]], *, counted: bool) -> float:
         """Return the seconds of silence to allow for several prompts, given as pairs of length and count.
@@ -57,7 +61,10 @@ class Patience:
     _others_served_at: float = -math.inf
 
     def note_generated(self, count: float, wanted: int, at: float) -> None:
-        """Record the server's count of generated tokens. What the probe has not `wanted` went to other clients."""
+        """Record the server's count of generated tokens at the time `at`, to learn whether it serves other clients.
+
+        It does if the count has grown again, and by more than the probe's own requests can generate (`wanted`).
+        """
         generated = 0 if self.generated_before is None else count - self.generated_before
         if generated > max(wanted, self._generated):
             self._generated, self._others_served_at = generated, at
@@ -67,9 +74,13 @@ class Patience:
         return self._others_served_at > at
 
     def seconds(self, output_tokens: int, *, prefilling: bool) -> float:
-        """Return how long requests may show nothing themselves, with so many tokens still to generate."""
-        reading = max(self.prefill, self.prompt_tokens / _SLOWEST_TOKENS_PER_SECOND) if prefilling else 0
-        seconds = reading + output_tokens / _SLOWEST_DECODE
+        """Return how long the probe's requests may stay silent while only the server's counters move.
+
+        That is the time of a very slow server for their prompts, if they are `prefilling`, and for `output_tokens`
+        more. If no other client has been served, the counters can only be moving for this probe, and it is far longer.
+        """
+        prefill_seconds = max(self.prefill, self.prompt_tokens / _SLOWEST_TOKENS_PER_SECOND) if prefilling else 0
+        seconds = prefill_seconds + output_tokens / _SLOWEST_DECODE
         return seconds if self.others_served_since(-math.inf) else seconds * _WHEN_ALONE
 
 
@@ -90,7 +101,10 @@ class Silence:
         self.since = max(self.since, at)
 
     def note_counters(self, counters: tuple[float, ...], at: float) -> None:
-        """Record the server's counters. A change since the last reading is a sign of work."""
+        """Record the server's progress counters at the time `at`. A change since the last reading is a sign of work.
+
+        The changes are counted and the longest wait for one is kept, as a measure of the engine's pace.
+        """
         if counters and self._counters is not None and counters != self._counters:
             self._moves += 1
             self._longest_step = max(self._longest_step, at - self.since)

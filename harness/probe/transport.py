@@ -79,20 +79,25 @@ def client_of(endpoint: Endpoint) -> Client:
 
 
 async def _bound_size(response: Any) -> None:
-    """Make a response raise TroubleError once it is larger than any reply, so that an endless one fills no memory."""
+    """Make a response raise TroubleError once it is larger than any reply, so that an endless one fills no memory.
+
+    It wraps the response's `aiter_bytes`. One limit is on a whole stream, and a smaller one on what is parsed at once:
+    a body, or one event of a stream.
+    """
     unbounded = response.aiter_bytes
     is_stream = response.is_success and "event-stream" in response.headers.get("content-type", "")
 
     async def bounded(*arguments: Any) -> AsyncGenerator[bytes, None]:
+        """Yield the response's chunks, and raise TroubleError once the stream, or one event or body, is too large."""
         async with aclosing(unbounded(*arguments)) as chunks:
-            whole = part = 0  # the bytes so far, and those of them that will be parsed together
+            total_bytes = unparsed_bytes = 0  # the second counts from the end of an event
             async for chunk in chunks:
-                whole, part = whole + len(chunk), part + len(chunk)
-                if part > _LARGEST_BODY or whole > _LARGEST_STREAM:
-                    most = _LARGEST_BODY if part > _LARGEST_BODY else _LARGEST_STREAM
+                total_bytes, unparsed_bytes = total_bytes + len(chunk), unparsed_bytes + len(chunk)
+                if unparsed_bytes > _LARGEST_BODY or total_bytes > _LARGEST_STREAM:
+                    most = _LARGEST_BODY if unparsed_bytes > _LARGEST_BODY else _LARGEST_STREAM
                     raise TroubleError(SHORT, f"the reply is over {most >> 20} MiB")
                 if is_stream and (ends := _EVENT_ENDS.search(chunk)):
-                    part = len(chunk) - ends.end()
+                    unparsed_bytes = len(chunk) - ends.end()
                 yield chunk
 
     response.aiter_bytes = bounded
@@ -100,7 +105,11 @@ async def _bound_size(response: Any) -> None:
 
 @contextmanager
 def _as_trouble() -> Iterator[None]:
-    """Turn the errors of the `openai` client into TroubleError, or UntestableError if this host is at fault."""
+    """Turn the errors of the `openai` client into TroubleError, or UntestableError if this host is at fault.
+
+    A TroubleError says how the request ended: DROPPED for a lost connection, SHORT for a reply that cannot be used, and
+    for an error that the server sent, whatever `refusal` makes of its status.
+    """
     try:
         yield
     except (UnicodeDecodeError, RecursionError):

@@ -41,20 +41,27 @@ class Circumstances:
 
 
 def triage(outcome: Outcome, seen: Circumstances) -> Outcome:
-    """Return the outcome to record for a probe or a boot. A death that is excused is still a death."""
+    """Return the outcome to record for a probe or a boot: `untestable` if its failure is not vLLM's fault.
+
+    If such an excused failure killed a running server, the outcome is marked `died`, so that it is still reported.
+    """
     judged, failure = _judged(outcome, seen), outcome.failure
     is_excused_death = failure and failure.fatal and failure.symptom != Symptom.BOOT and not judged.failure
-    # The memory guard is crashladder's own doing, and a vLLM that needs indexes has only met a spelling it lacks.
+    # Not so for a stop by crashladder's own memory guard, or an old vLLM that could not read a GPU's UUID.
     if is_excused_death and not seen.memory_guard and judged != NEEDS_INDEXES:
         return judged.model_copy(update={"died": True})
     return judged
 
 
 def _judged(outcome: Outcome, seen: Circumstances) -> Outcome:
-    """Return an outcome as its circumstances change it: first what befell the hosts, and then the failure itself."""
+    """Return an outcome as its circumstances change it.
+
+    A node's reboot during a request is a failure. A stop by the memory guard, or a lost node, is untestable. On an axis
+    of `max_tokens`, a reply that ended early did not test its value. Last, a failure may be excused.
+    """
     if seen.node_reset and seen.unsent:
         return Outcome.untestable(f"{Symptom.HOST_RESET}: {seen.node_reset}, while no request was running")
-    if seen.node_reset:  # whatever the others made of its silence
+    if seen.node_reset:  # this replaces whatever the other nodes logged when it went silent
         outcome = Outcome.failed(Failure(symptom=Symptom.HOST_RESET, kind=Kind.UNKNOWN, message=seen.node_reset))
     elif trouble := seen.memory_guard or seen.node_lost:
         return Outcome.untestable(trouble, lasting=bool(seen.memory_guard))
@@ -65,11 +72,15 @@ def _judged(outcome: Outcome, seen: Circumstances) -> Outcome:
 
 
 def _judged_failure(outcome: Outcome, failure: Failure, seen: Circumstances) -> Outcome:
-    """Return `untestable` for a failure that is not vLLM's, and otherwise say whether it is the one looked for."""
+    """Return `untestable` for a failure that is not vLLM's, and otherwise mark whether it is the one looked for.
+
+    It is not vLLM's if the circumstances excuse it, if it is an error of the host that the scenario does not name, or
+    if it is a failed boot that is to be skipped, such as a refused configuration.
+    """
     if excused := _excuse(outcome, failure, seen):
         return excused
     if failure.kind == Kind.HOST_ERROR:
-        named = (_as_named(failure, pattern) for pattern in (seen.look_for, *seen.expected) if pattern)
+        named = (_as_named_by(failure, pattern) for pattern in (seen.look_for, *seen.expected) if pattern)
         asked_for = next((each for each in named if each and not _is_skipped_boot(each, seen)), None)
         if asked_for is None:
             return _host_error(failure)
@@ -82,12 +93,16 @@ def _judged_failure(outcome: Outcome, failure: Failure, seen: Circumstances) -> 
 
 
 def _excuse(outcome: Outcome, failure: Failure, seen: Circumstances) -> Outcome | None:
-    """Return the outcome for a failure that its circumstances explain, or None if they do not."""
+    """Return an `untestable` outcome for a failure that its circumstances explain, or None if they do not.
+
+    They do if the log was lost, if vLLM could not read a GPU's UUID, at the first SIGKILL or lost connection, and if
+    the GPU's driver reported an error (Xid) of its memory.
+    """
     if seen.log_error:
         return Outcome.untestable(f"the server failed, but its log was lost: {seen.log_error}")
     if seen.gpus_by_uuid and re.search(host.UUID_ERROR, failure.message):
         return NEEDS_INDEXES
-    if outcome.killed and not seen.killed_before:  # one SIGKILL may be anybody's, but two are the point's doing
+    if outcome.killed and not seen.killed_before:  # one SIGKILL may be anybody's, but two come from the settings
         return Outcome(status=Status.UNTESTABLE, detail=failure.message, killed=True)
     if outcome.dropped and not seen.dropped_before:  # and one lost connection may be the network's doing
         return Outcome(status=Status.UNTESTABLE, detail=f"{failure.message}, though the server stayed up", dropped=True)
@@ -102,24 +117,30 @@ def _host_error(failure: Failure) -> Outcome:
     return Outcome.untestable(detail, lasting=failure.symptom == Symptom.BOOT)
 
 
-def _as_named(failure: Failure, pattern: FailurePattern) -> Failure | None:
-    """Return a host error under the kind that a pattern gives it, or None if the pattern does not ask for it.
+def _as_named_by(failure: Failure, pattern: FailurePattern) -> Failure | None:
+    """Return an error of the host as the failure that a scenario's pattern asks for, or None if it does not ask.
 
-    Scenarios from before the kind `host-error` name such an error as another kind, and their saved runs have it so.
+    The pattern asks for it by its kind or by its words. Scenarios from before the kind `host-error` name such an error
+    as a refusal or an exception, and their saved runs have it so. So it takes the pattern's kind, or else its former
+    one.
     """
-    if check_that_finds(pattern.kind or ""):
+    if check_that_finds(pattern.kind or ""):  # the pattern is about wrong output
         return None
     text = f"{failure.exception}: {failure.message}"
     by_words = any(words and host.is_named_by(words, text) for words in (pattern.exception, pattern.message))
     was_refusal = bool(host.ONCE_REFUSALS.search(f"{text}\n{failure.excerpt}"))
     by_kind = pattern.kind == Kind.HOST_ERROR or (pattern.kind == Kind.CONFIG_ERROR and was_refusal)
-    former = Kind.CONFIG_ERROR if was_refusal else Kind.PYTHON_EXCEPTION
-    renamed = failure.model_copy(update={"kind": Kind(pattern.kind or former)})
+    former_kind = Kind.CONFIG_ERROR if was_refusal else Kind.PYTHON_EXCEPTION
+    renamed = failure.model_copy(update={"kind": Kind(pattern.kind or former_kind)})
     return renamed if (by_kind or by_words) and Bug(renamed).fits(pattern) else None
 
 
 def _is_skipped_boot(failure: Failure, seen: Circumstances) -> bool:
-    """A refused configuration is skipped, and under git bisect so is any failed boot, unless `look_for` names it."""
+    """Return True if this is a failed boot that is to be skipped, and not counted as a failure.
+
+    A refused configuration is skipped, unless `look_for` fits it and has that kind. Under git bisect so is any other
+    failed boot that `look_for` does not fit.
+    """
     named = seen.look_for if seen.look_for and Bug(failure).fits(seen.look_for) else None
     if failure.symptom != Symptom.BOOT:
         return False

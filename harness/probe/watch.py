@@ -88,11 +88,13 @@ class Watch:
     def until_ready(self, predecessor: Predecessor | None, tick: Callable[[], None]) -> Outcome | None:
         """Wait until the server serves and return None, or return the outcome of a boot that failed.
 
-        It calls this `tick`, since it may wait in another thread. Raise PortTakenError if another program has the port.
+        `predecessor` is an earlier server at this address, which must not be taken for the new one. `tick` is called
+        while waiting, in place of the watcher's own, since this may run in another thread. Raise PortTakenError if
+        another program has the port.
         """
         import_module("harness.probe.sender")  # load its slow HTTP client while the server boots
         postmortem = Postmortem(self.liveness, self._log, 0, tick, booting=True)
-        began = log_read = timing.now()
+        began = log_read_at = timing.now()
         start_failed = False
         if predecessor and predecessor.serves_others:
             return Outcome.untestable(f"the server still serves others, and is not restarted; {_ADVICE}", lasting=True)
@@ -108,20 +110,24 @@ class Watch:
             if now - began > self._timeouts.boot:
                 return self._boot_timeout_outcome(postmortem)
             # A failed start can hang in its own shutdown. It gets one more round to exit by itself.
-            if now - log_read > _LOG_POLL and self._instance.is_ours:
+            if now - log_read_at > _LOG_POLL and self._instance.is_ours:
                 if start_failed:
                     break
-                start_failed, log_read = postmortem.read().failed_to_start, now
+                start_failed, log_read_at = postmortem.read().failed_to_start, now
             tick()
             timing.sleep(timing.waits().poll)
 
         outcome = postmortem.of_death()
-        if outcome.failure and "ddress already in use" in outcome.failure.message:
+        if outcome.failure and "ddress already in use" in outcome.failure.message:  # with a capital A or without
             raise PortTakenError(outcome.failure.message)
         return outcome
 
     def _begin_if_new(self, predecessor: Predecessor | None) -> bool:
-        """Start to watch a healthy server, and return True, unless it is its predecessor or lists no model yet."""
+        """Start to watch a server that answers /health, and return True.
+
+        Return False if it lists no model yet, or if its start time does not show it to be another than `predecessor`,
+        the earlier server at this address.
+        """
         metrics = self._endpoint.metrics()
         if predecessor and not differs(predecessor.started, metrics.started):
             return False
@@ -169,18 +175,19 @@ class Watch:
             return Outcome.untestable("a length of `max` needs the server to report its max_model_len", lasting=True)
         # The probe before may be the one that killed it, so the log is read from there.
         postmortem = Postmortem(self.liveness, self._log, self._log_start, self._tick)
-        # With a member gone, the head stays healthy until a request meets the gap, and would then blame that request.
+        # If another node has died, the server stays healthy until a request needs it. That request is not to blame.
         self.found_dead = self.liveness.look_at_process() and bool(self.liveness.state.member)
         if self.found_dead:
             return postmortem.of_death("the request was not sent")
-        self._probe_start, before = self._log.size, self._endpoint.metrics().counts
+        self._probe_start, counts_before = self._log.size, self._endpoint.metrics().counts
         traffic = traffic_of(point, seed, self.served.tokens, reference)
-        outcome, load = self._send(point, traffic, skipped, prefills, postmortem, before)
-        counted = difference(before, self.liveness.counts) if outcome.server_survives else {}
-        if outcome.status == Status.PASS:
+        outcome, load = self._send(point, traffic, skipped, prefills, postmortem, counts_before)
+        counted = difference(counts_before, self.liveness.counts) if outcome.server_survives else {}
+        if outcome.status == Status.PASS:  # some checks judge the counters, and must allow for our own tiny requests
             outcome = _outcome_of_counters(traffic, counted | {"canaries": load.exchanges.canaries})
         if outcome.status == Status.PASS and reference == {}:
             outcome = Outcome.untestable("the control failed, or gave nothing steady to compare with", lasting=True)
+        # A pass may yet have killed the server, so its part of the log is read again if the next probe fails.
         self._log_start = self._probe_start if outcome.status == Status.PASS else self._log.size
         return load.recorded_in(outcome).model_copy(update={"counted": counted})
 
@@ -193,17 +200,22 @@ class Watch:
         postmortem: Postmortem,
         counters: Counts,
     ) -> tuple[Outcome, "Load"]:
-        """Send a point's traffic until it ends or stalls. `counters` are the server's from just before."""
+        """Send a point's traffic until it ends or stalls. Return the outcome, and the load, which knows what was sent.
+
+        `counters` are the server's from just before. `prefills` knows how long prompts take, which sets how long a
+        silence is allowed, and learns from a pass. `Silence` times that silence, and `Patience` says for how long
+        moving counters may stand in for a reply.
+        """
         from harness.probe.sender import Load
 
         assert self.served is not None
         prompts = prefill_load(point, self.served.max_model_len)
-        prefill = prefills.allowance_for(prompts, counted=bool(counters))
-        generated = None if self._instance.is_ours else counters.get("generated")
-        patience = Patience(prefill, sum(length * count for length, count in prompts), generated)
+        prefill_seconds = prefills.allowance_for(prompts, counted=bool(counters))
+        generated_before = None if self._instance.is_ours else counters.get("generated")
+        patience = Patience(prefill_seconds, sum(length * count for length, count in prompts), generated_before)
         compiles = CompileWatch(self._instance, self._log)  # before the request, which may log a build at once
         with closing(Load(self._endpoint, self.served.model, traffic, skipped)) as load:
-            silence = Silence(self._timeouts.stall, prefill, load.exchanges.started)
+            silence = Silence(self._timeouts.stall, prefill_seconds, load.exchanges.started)
             stall = self._wait_for_load(load, silence, patience, postmortem, compiles)
             self.serves_others = bool(stall) and patience.others_served_since(silence.since)
             load.note_end()
@@ -213,11 +225,16 @@ class Watch:
         outcome = self._outcome_of_reply(load, postmortem)
         first_token = load.exchanges.first_token
         if outcome.status == Status.PASS and first_token and shows_a_prefill(point) and not silence.compiled:
-            prefills.learn(prompts[0][0], first_token)
+            prompt_length, _ = prompts[0]
+            prefills.learn(prompt_length, first_token)
         return outcome, load
 
-    def _counters_are_telling(self, load: "Load", patience: Patience, now: float) -> bool:
-        """Return True while a change in the server's counters may still be work on this probe's requests."""
+    def _counters_show_our_work(self, load: "Load", patience: Patience, now: float) -> bool:
+        """Return True while a change in the server's counters may still be work on this probe's requests.
+
+        Counters also move for other clients. So they count only until the requests have been silent for longer than
+        even a slow server would need for them.
+        """
         assert self.served is not None
         exchanges = load.exchanges
         if not exchanges.in_flight:  # a script's requests show only in the counters
@@ -229,53 +246,62 @@ class Watch:
     def _wait_for_load(
         self, load: "Load", silence: Silence, patience: Patience, postmortem: Postmortem, compiles: CompileWatch
     ) -> _Stall | None:
-        """Wait until the load ends or the server dies, and return None. If it stalls instead, return how."""
-        looked = load.exchanges.started
+        """Wait until the load ends or the server dies, and return None. If it stalls instead, return how.
+
+        At each look, a reply or a moving counter is a sign of work, and `silence.since` is the time of the last. If
+        there is none, the silence is looked into. Where only a script runs, a tiny request (`challenge`) must go
+        unanswered too before it is a stall.
+        """
+        looked_at = load.exchanges.started
         errors = FatalErrorWatch(postmortem)
-        silence.note_counters(self.liveness.progress, looked)
+        silence.note_counters(self.liveness.progress, looked_at)
         while not load.done.wait(timing.waits().poll):
             self._tick()
-            if timing.now() - looked < min(self._timeouts.stall / 4, timing.waits().between_looks):
+            if timing.now() - looked_at < min(self._timeouts.stall / 4, timing.waits().between_looks):
                 continue
             if self.liveness.look():
                 load.done.wait(1)  # the server is dead, but its error reply may still be on the way
                 break
-            looked, worked = timing.now(), silence.since
-            silence.note_activity(load.waiting_since(looked))
-            if self._counters_are_telling(load, patience, looked):
-                silence.note_counters(self.liveness.progress, looked)
-            if silence.since > worked:
+            looked_at, worked_at = timing.now(), silence.since
+            silence.note_activity(load.waiting_since(looked_at))
+            if self._counters_show_our_work(load, patience, looked_at):
+                silence.note_counters(self.liveness.progress, looked_at)
+            if silence.since > worked_at:
                 if not load.is_resting:
                     errors.note_progress()
                 continue
-            stall = self._look_into_silence(looked, silence, load.is_prefilling, errors, compiles)
+            stall = self._look_into_silence(looked_at, silence, load.is_prefilling, errors, compiles)
             if stall and not load.done.is_set():
                 if load.challenge():
-                    silence.note_activity(looked)
+                    silence.note_activity(looked_at)
                 # Reading the stacks takes seconds, in which a reply may have come or a silent script may have ended.
-                elif load.waiting_since(looked) <= silence.since:
+                elif load.waiting_since(looked_at) <= silence.since:
                     return stall
         return None
 
     def _look_into_silence(
         self, now: float, silence: Silence, prefilling: bool, errors: FatalErrorWatch, compiles: CompileWatch
     ) -> _Stall | None:
-        """Check a server that has done no work since the last look. Return None if it is still worth waiting for."""
+        """Check a server that has done no work since the last look. Return None if it is still worth waiting for.
+
+        It has stalled if it is stuck after a fatal error in its log, or has been silent for too long with no sign of
+        compiling. One that is compiling gets longer, and then the stall says that it was compiling.
+        """
         self._instance.sync_log()
         seconds = now - silence.since
         if errors.is_stuck(now):
             return _Stall(seconds, self._stacks())
-        sign = compiles.look()
-        if sign is None and silence.is_hang(now, prefilling):
+        compile_sign = compiles.look()
+        if compile_sign is None and silence.is_hang(now, prefilling):
             stacks = self._stacks()  # too slow to read at each look
-            sign = compiling_in(stacks)
-            if sign is None:
+            compile_sign = compiling_in(stacks)
+            if compile_sign is None:
                 return _Stall(seconds, stacks)
-        if sign:
+        if compile_sign:
             silence.note_compiling(now)
         # Compiling is what a boot spends its time on, so it gets the same limit.
         too_long = seconds > max(self._timeouts.boot, silence.allowance(prefilling))
-        return _Stall(seconds, compiling=sign) if sign and too_long else None
+        return _Stall(seconds, compiling=compile_sign) if compile_sign and too_long else None
 
     def _stacks(self) -> str:
         """Return the server's stacks from py-spy or, if that gets none, those that vLLM wrote during this probe."""
@@ -285,7 +311,11 @@ class Watch:
         return dumped_stacks(self._instance, self._log, self._probe_start) or found
 
     def _outcome_of_reply(self, load: "Load", postmortem: Postmortem) -> Outcome:
-        """Return the outcome of a load that ended without a hang."""
+        """Return the outcome of a load that ended without a hang.
+
+        If every request got an answer and the server lives, it is a pass, a rejection or wrong output. Otherwise it is
+        a crash or an error in one request, depending on whether the server dies within a few seconds.
+        """
         dead, trouble = self.liveness.look(), load.trouble
         if trouble is None and not load.served:
             return postmortem.of_death("the request got no answer") if dead else Outcome.untestable("no reply")
@@ -308,7 +338,11 @@ class Watch:
         return False
 
     def _outcome_of_error(self, load: "Load", postmortem: Postmortem, *, dead: bool) -> Outcome:
-        """Return a crash if the server is `dead` or its engine is, and otherwise an error in one request."""
+        """Return a crash if the server is `dead` or its engine is, and otherwise an error in one request.
+
+        The cause of such an error is looked for in this probe's part of the log. If that has none, and vLLM itself sent
+        no error, the outcome is marked `dropped`: the connection was lost, which may be the network's doing.
+        """
         ending, detail = (load.trouble.ending, load.trouble.detail) if load.trouble else (None, "")
         # An API server can outlive its engine and go on saying that it is healthy.
         if dead or postmortem.read().fatal or "EngineCore encountered an issue" in detail:
