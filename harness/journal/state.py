@@ -317,13 +317,16 @@ class RunState:
     def _new_evidence(self, last: EndedProbe) -> list[EndedProbe]:
         """Return the probes that become evidence now that `last` has ended. Usually that is `last` alone.
 
-        Probes with the plain prompt, one token over and over, are held back while they pass or are rejected. Once one
-        ends otherwise, all such probes of its boot count, and so do later ones.
+        Probes with the plain prompt, one token over and over, are held back while they pass or are rejected. If one
+        then meets a bug that the search has met before, that bug comes by chance, and so they all count.
         """
-        if not last.is_plain or any(each.is_plain for each in self.ended_like(last.probe)):
+        evidence = self.ended_like(last.probe)
+        if not last.is_plain or any(each.is_plain for each in evidence):
             return [last]
         if last.outcome.status in {Status.PASS, Status.REJECTED}:
             return []
+        if not (last.failure and any(each.group == last.group for each in evidence)):
+            return [last]
         return [each for each in self.searched(last.probe.variant) if each.is_plain and each.boot == last.boot]
 
     def _group_of(self, variant: int, failure: Failure) -> str:

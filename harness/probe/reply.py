@@ -28,18 +28,12 @@ class Request:
         """Add an event, as its API's function `read` sees it. Return True if the engine has sent something new."""
         with well_formed():
             pieces = list(map(_checked, read(event)))
-        reply, output = self.reply, [piece for piece in pieces if piece.is_output]
-        before = (reply.finish, reply.usage)
-        reply.add(
-            pieces if self.keeps_output else [each._replace(text="", content="", token_ids=()) for each in pieces]
-        )
         if self.events is not None:
             self.events.append(event)
-        if not output:
-            return False
-        self.heard = True
+        output = [piece for piece in pieces if piece.is_output]
+        self.heard = self.heard or bool(output)
         self.tail = (self.tail + "".join(piece.content for piece in output if piece.choice == 0))[-_TAIL:]
-        return any(piece.text or piece.token_ids for piece in output) or before != (reply.finish, reply.usage)
+        return self.reply.add(pieces, keep=self.keeps_output)
 
 
 def _checked(piece: Piece) -> Piece:

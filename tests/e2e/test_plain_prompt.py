@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 import harness
 from harness.traffic.plan import PLAIN_SEED
 from tests.support import AT_120, boundary, commands_in, journal, paste, pasted_launch
@@ -52,3 +54,16 @@ def test_the_exports_of_the_longest_prompt_are_small(rig):
     rig.run(fault, ladder=None, request={"prompt_tokens": 393216}, server={"args": {"max-model-len": 400_000}})
     sizes = [(rig.out / name).stat().st_size for name in ("journal.jsonl", "report.md", "repro.sh", "replay.py")]
     assert (max(sizes) < 60_000, rig.repro().returncode, rig.seen("request")[-1]["prompt"]) == (True, 1, 393216)
+
+
+@pytest.mark.parametrize("ending", [{"log": "type"}, {"do": "SIGKILL"}])
+def test_its_passes_do_not_count_if_something_else_ends_them(rig, ending):
+    other = {"when": f"{IS_PLAIN} and n == 4", **ending}
+    finding = rig.find(f"prompt >= 120 and not {IS_PLAIN}", other, ladder=AT_120)
+    assert (boundary(finding), finding.variation) == (("boundary", 119, 120, True), None)
+    assert [row.passes for row in finding.tested if row.value == 120] == [0]
+
+
+def test_it_is_not_tried_where_the_seed_also_draws_the_length(rig):
+    assert rig.find("True", ladder=None, request={"prompt_tokens": {"min": 100, "max": 200}}).confirmed
+    assert plain_probes(rig) == []

@@ -88,3 +88,15 @@ def test_a_failure_that_logs_nothing_is_known_by_its_symptom(rig, first, then):
 def test_the_script_knows_a_runtime_error_by_its_line_too(rig, log, status):
     rig.run({"when": "prompt >= 120", "log": "bad k"}, ladder={"prompt_tokens": [119, 120]})
     assert rig.repro(STANDIN_FAULTS=json.dumps([{"when": "prompt >= 120", "log": log}])).returncode == status
+
+
+@pytest.mark.processes
+def test_a_server_that_dies_between_two_sends_has_failed(rig):
+    fault = {"when": "prompt >= 120", "do": "answer, then die", "after": 0.05}
+    rig.run(fault, ladder=None, request={"prompt_tokens": 120}, workload={"steps": [{}, {"idle": 0.7}]})
+    assert rig.repro().returncode == 1
+
+
+def test_a_stream_of_empty_chunks_is_a_hang(rig):
+    rig.run({"when": "True", "do": "send empty chunks"}, ladder=None, timeouts={"stall": 1})
+    assert rig.repro().returncode == 1

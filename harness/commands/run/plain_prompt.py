@@ -2,7 +2,7 @@
 
 A boot of its own would cost too much. So the plain prompt takes the place of the probe that confirms the failure. If
 it fails, it is evidence like any other. If it passes, either the failure needs other words, or it comes by chance and
-must not look steadier than it is. So it is sent some more times: if one fails, all count, and if all pass, none does.
+must not look steadier than it is. So it is sent some more times. All count if one fails alike, else none does.
 """
 
 from collections.abc import Sequence
@@ -54,6 +54,8 @@ def _failed_steadily(probe: EndedProbe) -> bool:
 def _sends_one_random_prompt(point: Point) -> bool:
     """Return True if a point sends one request of random token ids, and nothing depends on what they are."""
     if point.request.text or point.request.shared_tokens or any(point.checks.turned_on()):
+        return False
+    if point.request.length is None:  # a length that is drawn would change with the seed too
         return False
     part = traffic_of(point, 0, FALLBACK_TOKENS).part
     return isinstance(part, Generated) and part.is_one_request and part.draws_its_prompt

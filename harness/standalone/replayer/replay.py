@@ -86,18 +86,20 @@ class Reply:
     generated: int = 0  # tokens
     exit_status: int = 0  # where it is what a script printed
 
-    def add(self, pieces: Sequence[Piece]) -> None:
-        """Add the pieces of one event."""
+    def add(self, pieces: Sequence[Piece], *, keep: bool = True) -> bool:
+        """Add the pieces of one event, and `keep` their output. Return False if the engine has sent nothing new."""
+        before, output = (self.finish, self.usage), [piece for piece in pieces if piece.is_output]
         for piece in pieces:
             self.finish, self.usage = piece.finish or self.finish, piece.usage or self.usage
-            if piece.choice == 0:
+            if keep and piece.choice == 0:
                 self.text += piece.text
                 self.content += piece.content
                 self.token_ids += piece.token_ids
         if (counted := (self.usage or {}).get("completion_tokens")) is not None:
             self.generated = max(self.generated, counted)
-        elif any(piece.is_output for piece in pieces):
+        elif output:
             self.generated += 1
+        return any(piece.text or piece.token_ids or before != (self.finish, self.usage) for piece in output)
 
     def require_ended(self) -> None:
         """Raise TroubleError unless generation ended normally."""
@@ -129,14 +131,14 @@ def cache_salt(start: str, name: str, number: int, prefixes: int) -> str:
 class Replayer:
     """Sends one probe: a tree of parts, in which `steps` run in order and the parts of a `mix` at the same time."""
 
-    def __init__(self, url: str, patience: float) -> None:
-        """`patience` is the seconds without progress after which the server has hung."""
+    def __init__(self, url: str, patience: float, model: str | None = None) -> None:
+        """`patience` is the seconds without progress after which the server has hung. It is asked for its `model`."""
         self.url, self.patience, self.key = url, patience, os.environ.get("VLLM_API_KEY", "none")
         self.salt = uuid.uuid4().hex  # so that no prompt is found in the prefix cache from before
         self.heard_at, self.waiting, self.canaries = time.monotonic(), set[object](), 0
         self.ended: Future[None] = Future()
         try:
-            self.model = self.ask("/v1/models")["data"][0]["id"]
+            self.model = model or self.ask("/v1/models")["data"][0]["id"]
         except TroubleError as trouble:
             raise TroubleError(REJECTED, f"no server answers: {trouble}") from None
 
@@ -232,7 +234,9 @@ class Replayer:
     def send(self, part: Data, body: Data, reply: Reply) -> bool:
         """Post a body to a part's route, and gather the reply. Return False if the part's client has hung up."""
         for event in self.events(part["route"], {**body, "model": self.model}):
-            reply.add(part["read"](event))
+            # A hung server may go on sending empty events. Of an API that generates nothing, each is progress.
+            if reply.add(part["read"](event)) or not part.get("generates", True):
+                self.heard_at = time.monotonic()
             if reply.generated >= part.get("hang_up_after", float("inf")) and not reply.finish:
                 return False
         if part.get("generates", True):
@@ -258,7 +262,9 @@ class Replayer:
 
     def ask(self, route: str, body: Data | None = None) -> Data:
         """Return the reply to a request that is not streamed."""
-        return next(self.events(route, body))
+        (reply,) = self.events(route, body)
+        self.heard_at = time.monotonic()
+        return reply
 
     def events(self, route: str, body: Data | None) -> Iterator[Data]:
         """Yield the events of a request's stream, or its one body."""
@@ -269,7 +275,6 @@ class Replayer:
             with self.open(route, body, None if body else self.patience) as reply:
                 lines = (line[5:] for line in reply if line.startswith(b"data: {"))
                 for event in map(json.loads, lines if body and body.get("stream") else [reply.read()]):
-                    self.heard_at = time.monotonic()
                     if error := event.get("error"):
                         raise refusal(error.get("code") if isinstance(error, dict) else None, error, "an error event")
                     yield event
@@ -298,8 +303,10 @@ class Replayer:
 
 def replay(url: str, probes: list[Data], times: int, patience: float) -> None:
     """Send the probes in order, and the last of them `times` in all. Raise TroubleError unless all are served."""
+    url = url.rstrip("/")
+    model = Replayer(url, patience).model  # asked once, since a server that is gone later has failed
     for probe in [*probes, *probes[-1:] * (times - 1)]:
-        Replayer(url.rstrip("/"), patience).run(probe)
+        Replayer(url, patience, model).run(probe)
 
 
 def main(sides: dict[str, Data], url: str, side: str = "failing") -> None:
