@@ -139,6 +139,7 @@ class RunState:
     """All that a journal's events add up to. This is the only reader of what they mean."""
 
     def __init__(self, journal: Iterable[events.Event], follower: Follower | None = None) -> None:
+        """Build the state by applying a journal's events in order. A `follower` is told of each probe that ends."""
         self._follower = follower
         first, *rest = journal
         assert isinstance(first, events.Started)

@@ -42,6 +42,7 @@ def fetch(url: str, headers: Mapping[str, str], body: Any, seconds: float) -> Fe
     done = Future[Fetched]()
 
     def read() -> None:
+        """Fetch the reply in this thread, and hand it or its error to the caller through the future `done`."""
         try:
             done.set_result(_whole_reply(url, headers, body, seconds, done))
         except Exception as error:

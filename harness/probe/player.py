@@ -77,6 +77,7 @@ class Player:
         """Start `work` in the background. If it raises an error, `run` ends with that error."""
 
         def ended(task: asyncio.Task[None]) -> None:
+            """Forget a task that has ended. If it raised the probe's first error, end the probe (`_over`) with that."""
             self._tasks.discard(task)
             error = None if task.cancelled() else task.exception()
             if error and not self._over.done():
@@ -213,6 +214,7 @@ class Player:
         rejections: dict[int, TroubleError] = {}
 
         async def send(line: int) -> None:
+            """Send the request on one line of the file, and record that it was sent, and any rejection."""
             self.unsent.discard(line)
             which = RequestId(part=part.place, line=line)
             if rejection := await self._send_captured(part, captured[line], which):

@@ -14,6 +14,7 @@ class RequestId(BaseModel, frozen=True):
     line: int | None = None  # in the file of a replay
 
     def __str__(self) -> str:
+        """Name the request by its part, and then by its line in a replay, or by its number and any later turn."""
         if self.line is not None:
             return f"{part_name(self.part)}line {self.line}"
         if self.number is None:

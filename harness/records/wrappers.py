@@ -140,6 +140,8 @@ class DockerRun(_Wrapper, frozen=True):
         return self._with_options([*self._options_without("-v"), *(("-v", mount) for mount in mounts)])
 
     def on_port(self, old: str, new: str) -> Self:
+        """Return the wrapper with the new port in place of the old one in each `-p` option."""
+
         def moved(option: tuple[str, ...]) -> tuple[str, ...]:
             return ("-p", option[-1].replace(f":{old}", f":{new}")) if option[:1] == ("-p",) else option
 

@@ -62,6 +62,7 @@ def summarize(state: RunState, folder: Path) -> Result:
 
 
 def _require_a_run(doing: Doing, folder: Path) -> None:
+    """Raise UsageError if a folder's journal is that of a hunt, a verification or a reduction's trials."""
     if isinstance(doing, Hunting):
         raise UsageError(f"{folder} holds a hunt, and no run", cure=f"each of its bugs has a run in {folder / 'bugs'}")
     if not isinstance(doing, Running):
