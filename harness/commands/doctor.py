@@ -30,6 +30,7 @@ def check_machine(files: Sequence[SuiteFile], image: str | None, options: Option
     """
     gpus = allocation.allowed(options.gpus)
     yield _check_gpus(gpus)
+    # An image by itself is wrapped in a scenario, with a placeholder for the model that every server must have.
     scenarios = [Scenario(name=image, server=Server(image=image, model="/no-model"))] if image else []
     for file in files:
         if file.scenario is None:
@@ -39,6 +40,7 @@ def check_machine(files: Sequence[SuiteFile], image: str | None, options: Option
         else:
             scenarios.append(file.scenario)
 
+    # Containers are checked even without an image if a launcher is given, or if no file says what is needed.
     with_images = bool(options.launcher) or not files
     for runtime, builds in _builds_by_runtime(scenarios, options, with_images=with_images):
         yield from runtime.check_machine(builds, has_gpus=bool(gpus))

@@ -143,13 +143,16 @@ class Liveness:
         if self.instance.is_ours:
             return False
         missing = self.starts
+        # Enough readings for a balancer to reach each known process and the new one, and at least four replicas.
         for _ in range(_READINGS_EACH * max(len(self.starts) + 1, 4)):
             metrics = self.endpoint.metrics()
             if metrics == Metrics():  # it is going down again, and each reading may take seconds
                 return False
             if self.starts:
                 missing = [each for each in missing if metrics.started is None or differs(each, metrics.started)]
-            if not missing and (self.starts or not self._is_another_process(metrics)):
+                if not missing:
+                    return True
+            elif not self._is_another_process(metrics):
                 return True
         return False
 

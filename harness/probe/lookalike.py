@@ -158,9 +158,10 @@ class Lookalikes:
         If `ids` starts as an earlier captured text did, the result starts with as much of that text's stand-in, so that
         the prefix cache gets the same hits.
         """
+        # Of the earlier texts with the same first tokens, `start` follows the one that shares the most with `ids`.
         same_start, start = self._earlier[tuple(ids[:_SHARED_FROM])], list[int]()
         for captured, generated in same_start:
-            shared = sum(takewhile(bool, map(operator.eq, captured, ids)))
+            shared = sum(takewhile(bool, map(operator.eq, captured, ids)))  # the length of their common start
             start = max(start, generated[:shared], key=len)
         stand_in = start + (draw(len(ids) - len(start)) if len(ids) > len(start) else [])
         same_start.append((ids, stand_in))

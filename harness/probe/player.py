@@ -149,7 +149,7 @@ class Player:
             self.saved_prompt = prompt if len(json.dumps(prompt)) <= LONGEST_WRITTEN_OUT else None
         await self._paced(part, itertools.count() if part.duration else range(part.requests), send)
         if part.hang_up_after is not None:
-            await asyncio.sleep(_AFTER_HANGING_UP)
+            await asyncio.sleep(_AFTER_HANGING_UP)  # for the server to notice that its clients are gone
 
     async def _converse(self, part: Generated, number: int, opening: Data) -> None:
         """Send the generated request with this number, and then any further turns of its conversation.
@@ -161,11 +161,14 @@ class Player:
         name, keeps_output = str(which), bool(part.judges or prompt.turns > 1)
         salt = cache_salt(self._salt, name, number, part.shared_salts)
         body = {"model": self._exchanges.model, "cache_salt": salt, **part.body, **opening}
+        # Only the first and the last few requests of a part are compared.
         is_kept_by_control = self._traffic.is_control and is_compared(number, part.requests)
         request = Request(which, prompt.length(name), keeps_output=keeps_output or is_kept_by_control)
         request.reply.code = prompt.code(name, number)  # the digits hidden in the prompt for a check, if any
+        # A list makes the request store its events, from which the control's scores are read.
         request.events = [] if is_kept_by_control else None
         await self._send_generated(part, body, request)
+        # `turn` counts from 0. A RequestId counts turns from 1, and a seed counts only the further ones, from 0.
         for turn in range(1, prompt.turns):
             body = body | await self._composer.next_turn(prompt, body[prompt.key], request.reply, f"{name}/{turn - 1}")
             request = Request(RequestId(part=part.place, number=number, turn=turn + 1), keeps_output=True)
@@ -220,7 +223,7 @@ class Player:
             if rejection := await self._send_captured(part, captured[line], which):
                 rejections[line] = rejection
                 self.rejected.add(which)
-            if not part.duration:
+            if not part.duration:  # with one, each line comes round again, so it is never dealt with
                 self.replayed.add(which)
 
         self.unsent.update(lines_to_send)

@@ -73,6 +73,7 @@ class Postmortem:
         """Return the outcome for a server that was told to stop, or could not be run at all, and otherwise None."""
         if reading.signalled or self.liveness.stopped_from_outside:
             return Outcome.death("something else stopped the server", stopped=True)
+        # A shell exits with 126 or 127 if it cannot run a command. `exec format` is a program for another machine.
         if self.booting and (self.liveness.state.exit_code in _NOT_A_PROGRAM or "exec format" in self._last_line()):
             return Outcome.untestable(f"the command cannot be run: {self._last_line()}", lasting=True)
         return None
@@ -135,9 +136,8 @@ class Postmortem:
             is_explained = reading.signalled or reading.cause_of_death().kind not in _VAGUE
             log_is_complete = gone or (is_explained and now - self.log.grew_at >= waits.quiet)
             restart_is_awaited = liveness.instance.comes_back and not liveness.restarted and not liveness.state.removed
-            if (log_is_complete and not restart_is_awaited) or now - began > (
-                _RESTART_WAIT if restart_is_awaited else waits.for_log
-            ):
+            longest_wait = _RESTART_WAIT if restart_is_awaited else waits.for_log
+            if (log_is_complete and not restart_is_awaited) or now - began > longest_wait:
                 return reading
             self.tick()
             timing.sleep(waits.quiet / 2)

@@ -148,7 +148,7 @@ class Load:
             self._bug = error
         finally:
             self.done.set()
-            if self.hangs_up or not self.served:
+            if self.hangs_up or not self.served:  # a request that was cut off may have left its connection open
                 self._loop.run_until_complete(self._client.drop_connections())
             self._loop.run_until_complete(self._loop.shutdown_asyncgens())
             self._loop.close()

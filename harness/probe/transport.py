@@ -40,6 +40,7 @@ class Client:
                 follow_redirects=False,
                 verify=endpoint.url.startswith("https"),  # loading certificates is slow, and plain HTTP needs none
                 event_hooks={"response": [_bound_size]},
+                # This is the `Limits` class of whichever HTTP library `openai` uses.
                 limits=type(openai.DEFAULT_CONNECTION_LIMITS)(max_connections=None, max_keepalive_connections=0),
             ),
         )

@@ -80,6 +80,7 @@ def _judged_failure(outcome: Outcome, failure: Failure, seen: Circumstances) -> 
     if excused := _excuse(outcome, failure, seen):
         return excused
     if failure.kind == Kind.HOST_ERROR:
+        # The error as each of the scenario's patterns names it, or None where one does not.
         named = (_as_named_by(failure, pattern) for pattern in (seen.look_for, *seen.expected) if pattern)
         asked_for = next((each for each in named if each and not _is_skipped_boot(each, seen)), None)
         if asked_for is None:

@@ -211,6 +211,7 @@ class Watch:
         assert self.served is not None
         prompts = prefill_load(point, self.served.max_model_len)
         prefill_seconds = prefills.allowance_for(prompts, counted=bool(counters))
+        # Only a server that is not ours may have other clients, whom this count would show.
         generated_before = None if self._instance.is_ours else counters.get("generated")
         patience = Patience(prefill_seconds, sum(length * count for length, count in prompts), generated_before)
         compiles = CompileWatch(self._instance, self._log)  # before the request, which may log a build at once
@@ -267,7 +268,7 @@ class Watch:
             if self._counters_show_our_work(load, patience, looked_at):
                 silence.note_counters(self.liveness.progress, looked_at)
             if silence.since > worked_at:
-                if not load.is_resting:
+                if not load.is_resting:  # a pause in the traffic does not show that the server works
                     errors.note_progress()
                 continue
             stall = self._look_into_silence(looked_at, silence, load.is_prefilling, errors, compiles)

@@ -34,6 +34,7 @@ class Budget:
     """
 
     def __init__(self, boots: int | None = None, seconds: float | None = None, *, as_typed: bool = False) -> None:
+        """Allow so many boots and seconds, or any with None. With `as_typed`, errors quote these as the user's own."""
         self.boots, self._seconds, self._as_typed = boots, seconds, as_typed
         self._began, self._spent = timing.now(), 0
         self._lender: Budget | None = None  # whose share this is

@@ -364,6 +364,7 @@ class ServerPool:
         If no unused lease is free, as when another program has taken its GPUs, the newest spare server is stopped to
         give up its own. If none is free even then, the first unused one is waited for.
         """
+        # GPUs take a moment to free their memory. That is waited for only where it may save a spare or offer a choice.
         if not self._free_lease(timing.waits().for_gpus if self.spares else 0):
             self._stop_spares(self.spares[-1:])
         lease = self._free_lease(timing.waits().for_gpus if self.size > 1 else 0) or self._unused_leases()[0]
@@ -433,6 +434,7 @@ class ServerPool:
         """
         job, redactor = self._job, self._recorder.redactor
         handle, deployment = live.instance.handle(), live.instance.deployment
+        # Only a server that is not ours has to be inspected. Our own is described by its settings.
         environment = live.instance.environment(redactor)
         if job.runtime.starts_server:
             environment = collect_env.from_settings(live.settings, handle, job.configs, job.catalog)

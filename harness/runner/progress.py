@@ -64,7 +64,7 @@ class Narrator:
         self._state, self._redactor, self._show = state, redactor, show
         self._progress = Progress(boots=len(state.boots), elapsed=state.elapsed)
         self._announced_variant: int | None = None
-        self._last_request: object = None
+        self._last_request: object = None  # what the latest probe sent, so that a repeat need not be shown
         self._probes_at_last_estimate: dict[int, int] = {}  # by variant
         self._began = time.monotonic() - state.elapsed
 

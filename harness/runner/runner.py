@@ -239,10 +239,12 @@ class Runner:
         self.budget.require_boot()
         boots_left = self.budget.usable_boots
         boots_so_far = len(self.state.boots)
+        # The tip to use --servers is given once, when this runner turns out to need more than one boot.
         is_second_boot = boots_so_far == self._boots_at_opening + 1
         if is_second_boot and (advice := self._slots.advice()):
             self.advise(advice)
         try:
+            # This server takes one of the boots that are left, and spares may have the rest.
             return self._pool.boot(settings, probe, expected if boots_left is None else expected[: boots_left - 1])
         finally:  # a server that is refused before it starts costs no boot
             self.budget.spend(len(self.state.boots) - boots_so_far)

@@ -39,6 +39,7 @@ class Slots:
         if job.reason_to_skip:
             return
         if job.gpus and self._demand.gpus:
+            # This reason stands only if the wait below times out.
             self.missing = "other runs held the GPUs until --max-time was reached"
             with suppress(TimeoutError):
                 self._take_first(show, most_seconds)

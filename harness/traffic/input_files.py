@@ -37,7 +37,10 @@ def read_captured(file: str) -> dict[int, Data]:
 
 @functools.lru_cache(maxsize=4)
 def _read(file: str, version: Any) -> dict[int, Data]:
-    """Read one `version` of a file once, since every probe sends from it."""
+    """Read the requests of a file, by line number. The result is cached, since every probe sends from it.
+
+    `version` is only a part of the cache's key, so that a file which has changed is read again.
+    """
     found: dict[int, Data] = {}
     # Not splitlines(), which would also split at a separator inside a JSON string.
     for number, line in enumerate(file_text(file, "a replay", _LARGEST_REPLAY_MIB).split("\n"), 1):
@@ -82,6 +85,7 @@ def _require_something_to_judge(point: Point) -> None:
     checks = [check for check in point.checks.turned_on() if point.server.draft or not check.needs_draft]
     if not checks:
         return
+    # Without a reference this would be the control's own probe, whose replies are not judged.
     traffic = traffic_of(point, 0, FALLBACK_TOKENS, reference={})
     judges = [*traffic.counter_judges, *(judge for part in leaves_of(traffic.part) for judge in part.judges)]
     for check in checks:
@@ -100,6 +104,7 @@ def _require_generated_text(requests: Iterable[Request]) -> None:
 
 def require_text_file(file: str) -> None:
     """Raise OSError or ValueError unless all of a file is text, and its start is not blank."""
+    # Reading all of it is the check, so the text is not kept.
     file_text(file, "a text file", _LARGEST_TEXT_MIB)
     if not start_of_file(file, 0).strip():
         raise ValueError(f"{file} has no text")

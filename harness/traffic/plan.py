@@ -34,6 +34,7 @@ def traffic_of(point: Point, seed: int, ids: Sequence[int], reference: Mapping[s
 
 def _counter_judges(point: Point, setting: Setting) -> Iterator[Judge]:
     """Yield the judges of the server's counters: first those that show whether the probe tested what it should."""
+    # The longest shared prefix of any part. Each is cut to its part's shortest prompt, or to 1 if that is literal.
     shared = max(min(request.shared_tokens, _lengths(request)[0] or 1) for request, _ in setting.sending)
     if shared and point.server.prefix_caching is not False:
         yield Judge(require_cache_hits, shared)
@@ -56,9 +57,13 @@ class _Planner:
     def part(self, request: Request, workload: Workload, place: tuple[int, ...]) -> Part:
         """Return the part for a workload, with those inside it. `place` is where it is in the whole."""
         if given := workload.steps or workload.mix:
+            # Each inner part as it was typed, beside its request and its workload with all that they inherit.
+            pairs = zip(given, parts_of(request, workload), strict=True)
             inner = tuple(
-                Steps(idle=blocks[1].idle) if only_waits(typed) else self.part(*blocks, (*place, index))
-                for index, (typed, blocks) in enumerate(zip(given, parts_of(request, workload), strict=True))
+                Steps(idle=its_workload.idle)
+                if only_waits(typed)
+                else self.part(its_request, its_workload, (*place, index))
+                for index, (typed, (its_request, its_workload)) in enumerate(pairs)
             )
             return Steps(idle=workload.idle, parts=inner) if workload.steps else Mix(idle=workload.idle, parts=inner)
         pace = {"requests": workload.total} | workload.model_dump(include={"concurrency", "rate", "duration"})
@@ -112,6 +117,7 @@ class _Planner:
         name = name or self._default_content()
         if not (content := CONTENTS.get(name)):
             return replace(prompt, file=name)
+        # Where the API takes token ids, they can be drawn with no text to tokenize.
         if content.draw and prompt.form == "ids":
             return replace(prompt, draw=content.draw, ids=self.ids)
         return replace(prompt, text=content.text)

@@ -21,15 +21,18 @@ _by_name: dict[str, Callable[..., Any]] = {}
 @cache
 def require_portable(function: Callable[..., Any]) -> None:
     """Raise TypeError if a function's name is taken in an export, or if it uses a name that an export lacks."""
+    # The replayer's own functions are exported with their files.
     if function.__module__.startswith(f"{replay.__package__}."):
         return
     name = function.__name__
     if function.__qualname__ != name or not name.isidentifier():
         raise TypeError(f"{function.__qualname__} must be a plain function at the top of its file")
     files = [replay, *(import_module(f"{replay.__package__}.{file}") for file in _OTHER_FILES)]
+    # `_by_name` remembers each function that is handed over, so a second with the same name is caught.
     if _by_name.setdefault(name, function) is not function or any(hasattr(file, name) for file in files):
         raise TypeError(f"an export already has something called {name}; rename it in {function.__module__}")
     for used in _global_names(function.__code__):
+        # The name must mean the same in the function's own file as in replay.py, which every export has.
         value = function.__globals__.get(used, vars(builtins).get(used))
         if value is not vars(replay).get(used, vars(builtins).get(used)):
             raise TypeError(f"{name} uses {used}, which an export lacks; define or import it inside the function")

@@ -24,6 +24,7 @@ def prefill_load(point: Point, limit: int | None) -> list[tuple[int, int]]:
     found = []
     for request, workload in leaves(point.request, point.workload):
         length = _longest_turn(request)
+        # A replay's prompts are not counted. The file's size bounds them or, failing that, the server's limit.
         if workload.replay:
             length = limit or length
             with suppress(OSError):

@@ -42,6 +42,7 @@ def bisect(runner: Runner, job: Job, planned: events.Planned, then: events.Plann
     if state.has_reset_host(variant) and not job.options.risk_host_reset:
         reason = "the host rebooted during a probe, and going on may reboot it again; --resume --yes goes on"
         return unfinished_result(state, variant, reason)
+    # A probe without a `number` was never sent, since its server did not come up.
     probed_boots = [state.boots[ended.boot] for ended in state.evidence[variant] if ended.boot and ended.number]
     if planned.provisional and probed_boots:  # resumed: use the limits that its first server reported
         planned = _plan_with_served_limit(job, variant, probed_boots[0])
@@ -238,6 +239,7 @@ def _with_matching_limit(
     if planned.listed or passes is None or fails is None or abs(fails - passes) > 1:
         return finding
     # On a server axis the two sides have different servers, whose sizes may differ.
+    # Only a probe that was sent has a `number`.
     boot_by_position = {
         ended.probe.position: ended.boot for ended in state.evidence[planned.variant] if ended.boot and ended.number
     }

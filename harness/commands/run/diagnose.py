@@ -54,6 +54,7 @@ def _with_blocking_launches(retester: Retester, original: Failure) -> Diagnosis:
     failure = retest.failure
     related = _is_related(retest, original)
     return Diagnosis(
+        # With blocking launches, the error was not reported late.
         **dict(retest) | {"failure": failure and failure.model_copy(update={"asynchronous": False})},
         true_frame=related and bool(failure and failure.function),
         kernel=failure.kernel if failure and related else None,
@@ -72,6 +73,7 @@ def _is_related(retest: Retest, original: Failure) -> bool:
 def _with_core_dump(retester: Retester) -> Retest:
     """Send the failing probe to a server that differs only in making a core dump when a kernel faults."""
     server = retester.point(retester.case.failing, {}).server
+    # Only the dump's progress lines are read. So the dump is thrown away, unless the scenario has its own settings.
     variables = _CORE_DUMP | {name: value for name, value in _DISCARDED_DUMP.items() if name not in server.env}
     changes: dict[str, object] = {f"server.env.{name}": value for name, value in variables.items()}
     if (server.image or server.vllm) and "core" not in server.container.ulimits:

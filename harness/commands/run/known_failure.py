@@ -67,6 +67,7 @@ def _assumed_clearance(
     answers = {_may_vary(pattern) for pattern in patterns if pattern} - {None}
     # Where no pattern says, a failure on a GPU may vary, and --git-bisect cannot afford a wrong `good`.
     may_vary = any(answers) if answers else bool(job.gpus or job.options.git_bisect)
+    # `clearance` needs counts of failures and passes. None were measured, so these are assumed ones.
     if may_vary or Conclusion.BAND in conclusions:
         return clearance(requests=_BOTH_FAILED, boots=_BOTH_FAILED, steady=False)
     if Conclusion.FLAKY in conclusions or job.options.git_bisect:

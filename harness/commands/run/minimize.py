@@ -29,6 +29,7 @@ class Minimizer:
 
     def __init__(self, runner: Runner, job: Job, retester: Retester, finding: SearchResult) -> None:
         self._runner, self._job, self._retester, self._finding = runner, job, retester, finding
+        # A setting that is left out by itself counts as needed only after as many boots as clear the failure.
         self._tester = Tester(runner, retester, first_candidate(retester), boots_alone=retester.case.boots)
         self._server = self._tester.best.point.server
         self._settings = settings.settings_of(self._server)
@@ -59,6 +60,7 @@ class Minimizer:
 
     def so_far(self) -> Minimized:
         """Return an incomplete result from the tests that were done before a limit ended the run."""
+        # `run` did not get to save its tests of single settings, so they are taken from the tester, less their names.
         tried = {test.name: test for _, test in self._tester.tried}
         for setting in self._settings:
             if test := tried.get(setting.label_without):
@@ -87,6 +89,7 @@ class Minimizer:
     def _smallest_scenario(self) -> str:
         """Return, as YAML, the scenario that sends the failing request to the server with the fewest settings."""
         old, case = self._job.scenario, self._retester.case
+        # It must be sent often enough to stand in for the case's history and its probe, or to meet a failure by chance.
         repeats = max(len(case.history) + 1, case.trials if case.by_chance else 0)
         smallest = scenario_for(self._tester.best.point, old, f"{old.name}-minimal", least_repeats=repeats)
         return to_yaml(smallest, self._runner.redactor)
@@ -97,6 +100,7 @@ def _controls(server: Server, finding: SearchResult) -> Iterator[tuple[str, dict
     if server.draft:
         yield "no speculation", {"speculative": None}
     if server.prefix_caching is not False and finding.resolved.get("prefix_caching") is not False:
+        # A flag in `args` could turn it on again, so any such flag goes too.
         args = {flag: value for flag, value in server.args.items() if OWN_KEYS.get(flag) != "prefix_caching"}
         yield "no prefix caching", {"prefix_caching": False, "args": args}
     if (server.tensor_parallel_size or 1) > 1:

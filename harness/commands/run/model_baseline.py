@@ -57,9 +57,9 @@ def _blaming_nothing(result: SearchResult, reason: str) -> SearchResult:
 
 def _one_short_request(point: Point) -> Changes:
     """Return the changes that make a point one request with the shortest prompt that holds its check."""
-    fixed_tokens = len(point.request.ask.encode()) + len(
-        json.dumps(point.request.extra_body)
-    )  # a token has at least one byte
+    # Leave room for the question, and for what the body may add to the prompt. A token has at least one byte.
+    fixed_tokens = len(point.request.ask.encode()) + len(json.dumps(point.request.extra_body))
     short_prompt = {} if point.request.is_literal else {"prompt_tokens": _EASY_TOKENS + fixed_tokens}
     no_extras = {"shared_prefix": 0, "repeat_prompt": False, "turns": 1, "hang_up_after": None}
-    return {**short_prompt, **no_extras, **{f"workload.{key}": value for key, value in Workload()}}
+    default_workload = {f"workload.{key}": value for key, value in Workload()}  # which is one request
+    return {**short_prompt, **no_extras, **default_workload}

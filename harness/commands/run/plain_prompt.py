@@ -28,6 +28,7 @@ def can_take_the_place_of(probe: NextProbe, point: Point, sent: Sequence[EndedPr
     The probe must only be there to confirm a failure, and must send one random prompt. Every probe at that value among
     those `sent` must have failed, in a way that does not differ from boot to boot.
     """
+    # All its other fields must be at their defaults: no seed to repeat, no history, no sweep and no wait.
     only_confirms = probe == NextProbe(value=probe.value, purpose=Purpose.CONFIRM, fresh=probe.fresh)
     if not only_confirms:
         return False

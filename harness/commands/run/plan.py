@@ -145,6 +145,7 @@ def _problem(job: Job, base: Point, rungs: Iterable[int]) -> Problem:
         versions=scenario.axis in axes.VERSION_AXES and not scenario.scan,
         first_failure=options.git_bisect,
         every_rung=options.every_rung or may_hide_another,
+        # Whether another seed gives another prompt. With a control, all probes have the same seed.
         seeded=not (base.request.is_literal or base.workload.replay or base.checks.control),
         linger=scenario.timeouts.linger,
     )

@@ -72,9 +72,10 @@ class Retester:
             boots_to_come = 0 if should_fail else boots - number - 1
             self._runner.expect([*[server] * boots_to_come, *then])
             needs_fresh = fresh or case.needs_fresh or number > 0
+            # Each boot of each round has its own `repetition`, or the journal would answer for it.
             ended = self.send(label, probes, changes, fresh=needs_fresh, repetition=round * MOST_BOOTS + number)
             if ended[-1].outcome.status != Status.PASS:
-                passes = max(len(ended) - len(case.history) - 1, 0)
+                passes = max(len(ended) - len(case.history) - 1, 0)  # after the history, and before the last probe
                 return self.judge(ended, served + passes, number + 1)
             served += case.trials
         result = self.judge(ended, served, boots)

@@ -90,8 +90,10 @@ def _look_at_what_is_served(tester: FixTester, edge: OldEdge, at_the_edge: FixPr
     `at_the_edge` is the request that used to fail, or None if it is not served. Afterwards, wait and send once more, to
     see whether the server dies late.
     """
+    # Of several at the same value, `reversed` picks the one that was served last.
     farthest = max(reversed(tester.served), key=lambda probe: probe.saved.position * edge.direction)
     _look_at_output(tester, edge, at_the_edge or farthest, farthest)
+    # The failing request has had its own wait, unless its failure accumulates. Anything served since has not.
     if len(tester.served) > 1 or tester.retester.case.accumulates:
         tester.send(Role.AFTER_A_WAIT, [farthest], wait=True)
 
@@ -140,6 +142,7 @@ def _send_beyond_rungs(tester: FixTester, edge: OldEdge, past_edge: Sequence[Fix
             return
         if probe is nearest and is_served:
             _look_at_output(tester, edge, probe, probe)
+        # The wait came to nothing if the last probe was not served, so it is done after one that is.
         if probe is probes[-1] and not is_served and tester.served:
             tester.send(Role.BEYOND, [tester.served[-1]], wait=True)
 
@@ -226,6 +229,7 @@ def _look_at_replies(tester: FixTester, probe: FixProbe, passing: FixProbe | Non
     )
 
     def compared(beside: Sequence[str]) -> replies.Replies:
+        # A literal prompt is the same each time, so only one reply to it counts.
         seen = tester.flaws_at(tested)[: 1 if point.request.is_literal else replies.PROMPTS]
         return replies.Replies(
             seen=seen,
@@ -240,6 +244,6 @@ def _look_at_replies(tester: FixTester, probe: FixProbe, passing: FixProbe | Non
         sampled = tested if side == "seen" else baseline
         replies_before = len(tester.flaws_at(sampled))
         tester.send(Role.REPLY, [tester.new_prompt(sampled)], may_be_rejected=True)
-        if len(tester.flaws_at(sampled)) == replies_before:
+        if len(tester.flaws_at(sampled)) == replies_before:  # no new reply could be judged
             break
     tester.evidence.replies += [compared(tester.flaws_at(baseline)), compared(tester.before.flaws)]

@@ -61,16 +61,16 @@ def verify(
     # A masked request is never sent, so its secret need not be set.
     variables = source_run.Unfilled() if state.started.masked_request else default_variables()
     load = partial(load_with, folder / "scenario.yaml", variables=variables)
-    scenario, changed, changes = _scenarios(load, settings or {})
+    scenario, scenario_after, changes = _scenarios(load, settings or {})
     _require_provable(result, state, scenario, changes, risk_host_reset)
     # Both servers run on the GPUs of one job, so it needs as many as the larger.
-    if (gpus_after := gpu_count.demand(changed).gpus) > gpu_count.demand(scenario).gpus:
+    if (gpus_after := gpu_count.demand(scenario_after).gpus) > gpu_count.demand(scenario).gpus:
         scenario = scenario.model_copy(update={"needs": scenario.needs.model_copy(update={"gpus": gpus_after})})
     asked = Verifying(
         run=result.started,
         changes=changes,
         replaced={name: axes.lookup(scenario, name) for name in changes},
-        files=input_files.hashes(input_files.files_of(changed)),
+        files=input_files.hashes(input_files.files_of(scenario_after)),
     )
     options = Options(
         runtime=source_run.same_runtime(result, launcher),
@@ -91,7 +91,7 @@ def verify(
     with open_runner(out_folder, job, on_progress) as runner:
         runner.execute(lambda: _prove_all(runner, job, result, state, changes, proofs, accept_rejection))
         with uninterrupted():
-            warnings = check_scenario(changed, job.runtime, job.catalog, job.configs, runner.redactor).warnings
+            warnings = check_scenario(scenario_after, job.runtime, job.catalog, job.configs, runner.redactor).warnings
             overrides = [warning.message for warning in warnings if warning.code == "config-override"]
             verification = _verification(runner, out_folder, result, proofs, overrides)
             save_verification(verification, result, runner.state.private)
@@ -128,6 +128,7 @@ def _prove_all(
     if all(proof.ruling == Ruling.FIXED for proof in proofs.values()):
         for variant, finding in enumerate(result.findings):
             if is_clean(finding):
+                # A variant that passed has no case, so it borrows the first one.
                 proofs[variant] = verifier(cases[0].model_copy(update={"variant": variant})).prove_unharmed()
 
 
@@ -139,22 +140,22 @@ def _scenarios(load: Callable[..., Scenario], settings: Mapping[str, Any]) -> tu
     value.
     """
     for_both_sides = {name: value for name, value in settings.items() if name.partition(".")[0] in _FOR_BOTH_SIDES}
-    changed = load(settings)
+    after = load(settings)
     changes = {}
     for typed in settings.keys() - for_both_sides.keys():
         is_scenario_key = typed.partition(".")[0] in Scenario.model_fields.keys() - Point.model_fields
         if is_scenario_key or not axes.needs_boot(typed):
             raise UsageError(f"--set {typed}: verify repeats the run's own requests, so only the server can change")
-        if (name := axes.short_name(typed)) in axes.varied(changed):
+        if (name := axes.short_name(typed)) in axes.varied(after):
             raise UsageError(f"--set {typed}: give one value to verify")
-        changes[name] = axes.lookup(changed, name)
-    scenario = load(for_both_sides)
-    if scenario.axis in changes and scenario.axis not in axes.VERSION_AXES:
-        raise UsageError(f"--set {scenario.axis} would send another request than the one that failed")
+        changes[name] = axes.lookup(after, name)
+    before = load(for_both_sides)
+    if before.axis in changes and before.axis not in axes.VERSION_AXES:
+        raise UsageError(f"--set {before.axis} would send another request than the one that failed")
     if changes.get("patch"):  # on top of those that the run had; null removes them
-        changes["patch"] = list(dict.fromkeys([*scenario.server.patch, *changes["patch"]]))
-        changed = load({**settings, "patch": changes["patch"]})
-    return scenario, changed, dict(sorted(changes.items()))
+        changes["patch"] = list(dict.fromkeys([*before.server.patch, *changes["patch"]]))
+        after = load({**settings, "patch": changes["patch"]})
+    return before, after, dict(sorted(changes.items()))
 
 
 def _require_provable(

@@ -42,10 +42,9 @@ class Verifier:
         case = self.retester.case
         needed = Clearance(boots=case.boots, passes=case.trials, sufficient=case.conclusive)
         self._evidence = fix.Evidence(needed, accept_rejection=self.accept_rejection)
+        # `original` pins the run's build. A vLLM that was changed in place must not be pinned to its old self.
         self._settings_after = {**self.original, **self.changes} if self.changes else {}
-        self._old_limit = int(
-            self.finding.resolved.get("max_model_len", 0)
-        )  # of the run's server; 0 if it is not known
+        self._old_limit = int(self.finding.resolved.get("max_model_len", 0))  # of the run's server, or 0 if unknown
         self._maker = ProbeMaker(self.retester, self.runner.gpus, self._settings_after, self._old_limit)
         self._axis_needs_boot = axes.needs_boot(self.finding.axis)
         self._direction = -1 if self.finding.small_values_fail else 1  # along the axis, toward the failing side
@@ -66,6 +65,7 @@ class Verifier:
         if tester.is_open:
             self._send_failing(tester, failing)
         else:
+            # It did not fail again without the change. The proof still needs its row, to show that.
             row = ProofRow(value=failing.saved.value, before=None, after=None, role=Role.FAILING)
             self._evidence.rows.append(row.model_copy(update={"at": self._maker.at(failing)}))
         if tester.is_open:
@@ -95,6 +95,7 @@ class Verifier:
             recorded = Retest(effect=Effect.SAME_FAILURE, failure=self.finding.failure, detail=_RECORDED)
             return recorded, self._as_it_served(passes)
         servers_after = [retester.point(case.failing, self._settings_after).server] * case.boots
+        # The servers that are wanted after the old one, so that they can boot as spares.
         then = [*servers_after, *self._servers_for(self._rungs())]
         reproduce = partial(retester.retest, "before", self.original, then=then, should_fail=True)
         if longer_replies := self._longer_reply_probes(passes):
@@ -108,6 +109,7 @@ class Verifier:
     def _as_it_served(self, passes: Sequence[EndedProbe]) -> Before:
         """Return how the server drafted and replied before the change, going by some probes that it passed."""
         speculated = bool(self.retester.point(self.retester.case.failing, {}).server.draft)
+        # Only probes that have the counters of drafting are added up. The latest replies come first.
         counts = counts_of([ended for ended in passes if "drafts" in ended.outcome.counted])
         return Before(counts=counts, flaws=flaws_in(reversed(passes)), speculated=speculated)
 
@@ -122,6 +124,7 @@ class Verifier:
         if self.finding.axis != "prompt_tokens" or not passes or point.checks.control:
             return []
         lacks_drafting = seen.speculated and not drafting.can_tell(seen.counts)
+        # Replies that are too short to judge leave no `flaws`. If each probe needs a boot, more would cost too much.
         lacks_replies = 0 < point.request.generated < drafting.GAUGE_TOKENS and not seen.flaws and not case.needs_fresh
         if not (lacks_drafting or lacks_replies):
             return []

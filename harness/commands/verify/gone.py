@@ -97,6 +97,7 @@ class _Gone:
             return Reason(why=Why.OTHER_TRAFFIC)
         edge = self._old_edge(evidence, small_values_fail=last.small_values_fail)
         maker = self._probe_maker(last.failure or last.other_failures[0], edge.failing)
+        # The max_model_len then and now.
         evidence.limits = last.resolved.get("max_model_len", 0), maker.limit
         speculated = "--speculative-config" in (last.launch or "")
         before = Before(counts=total(row.drafting for row in last.tested), speculated=speculated)
@@ -112,11 +113,13 @@ class _Gone:
             return None
         # The search has confirmed both sides, on as many boots as the failure needs.
         evidence = fix.evidence_in(self.result, [self.result.passes_at], Clearance(boots=1, passes=1), differs=True)
+        # The max_model_len before and after the fix, or 0 if it is not known.
         evidence.limits = case.failing.max_model_len or 0, case.passing.max_model_len or 0
         fixed, broken = FixProbe(case.passing), FixProbe(case.failing)
         maker = self._probe_maker(case.failure, fixed)
         before = Before(speculated=bool(maker.point(broken).server.draft))
         tester = FixTester(self.runner, maker, evidence, before, _LABEL)
+        # The request that used to fail is now the one that goes to the fixed build.
         objection = _resend_and_try_around(tester, around.OldEdge(fixed))
         if objection or case.at_boot:
             return objection
@@ -153,6 +156,7 @@ class _Gone:
     def _largest_live_pass(self) -> FixProbe | None:
         """Return the probe at the largest value that the server which is still up has passed."""
         on_live = [each for each in self.runner.state.evidence[self.variant] if each.boot == self.runner.live_boot]
+        # A probe with a `span` is a sweep, which generates more than its value's own request does.
         passes = [each.probe for each in on_live if each.outcome.status == Status.PASS and not each.probe.span]
         if not passes:
             return None
@@ -164,6 +168,7 @@ class _Gone:
         options, state = self.job.options, self.runner.state
         same = [old for old in options.earlier if (old.variant, old.axis) == (self.result.variant, self.result.axis)]
         last = next((old for old in same if old.saw_failure), None)
+        # The hardware and the scenario of each run. Other hardware, or an edited `expect`, can excuse the failure.
         then = Setting(options.earlier_hardware, options.earlier_scenario)
         tonight = Setting(state.hardware.label if state.hardware else "", state.started.scenario)
         return last if last and must_be_fixed(then, tonight) else None
@@ -188,6 +193,7 @@ class _Gone:
         problem = self.runner.state.plans[self.variant].problem
         needed = Clearance(boots=1, passes=1)
         if known := problem.known:
+            # Where the amount of traffic is what matters, each pass takes a boot, so a boot has only one.
             needed = Clearance(boots=known.boots, passes=1 if problem.accumulates else known.passes)
         return fix.evidence_in(self.result, old_failing_values[:1], needed, differs=differs)
 

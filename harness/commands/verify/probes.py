@@ -89,6 +89,7 @@ class ProbeMaker:
         generated, length = self.point(probe).request.generated, self.length(probe)
         if not 0 < generated < GAUGE_TOKENS:
             return probe
+        # A `control` check would need the other server's output for this new request, so it is turned off.
         longer = FixProbe(probe.saved, {**probe.extra, "max_tokens": GAUGE_TOKENS, "checks.control": False})
         if length is None:
             return longer
@@ -157,6 +158,7 @@ class ProbeMaker:
             return 2 * value
         other_tokens = point.request.generated if name == "prompt_tokens" else point.request.longest or 0
         # Generating takes far longer than reading a prompt.
+        # The largest of `_STEPS` is the few hundred tokens.
         worth_it = (_FARTHEST if goes_far and name == "prompt_tokens" else 1) * value + _STEPS[-1]
         return min(self.limit - other_tokens, worth_it) if self.limit else value + _STEPS[-1]
 

@@ -40,6 +40,7 @@ class FixTester:
         self.maker, self.evidence, self.before, self._label = maker, evidence, before, label
         self.retester, self._runner = maker.retester, runner
         self.served: list[FixProbe] = []  # the requests that the changed server has served, in order
+        # Both count up from a number that no search or retest has reached, so each value is new to the journal.
         self._seeds, self._repetitions = count(_NEW), count(_NEW)
         self._ended: dict[str, list[EndedProbe]] = defaultdict(list)  # by request, whatever its prompt's seed
         self._counts: dict[str, list[Counts]] = defaultdict(list)  # the growth of the server's counters, likewise

@@ -54,8 +54,8 @@ class Prompt:
 
         Each stretch is its length, its seed, and whether a file is read from its top for it.
         """
-        start = min(self.shared, length) or length
-        has_first_prefix = not self.shared or number % self.prefixes == 0
+        start = min(self.shared, length) or length  # with no prefix, the first stretch is all of it
+        has_first_prefix = not self.shared or number % self.prefixes == 0  # other prefixes must start elsewhere
         return [
             (start, self.start_seed(name, number), has_first_prefix),
             (length - start, f"{self.seed}/{name}", False),
@@ -105,7 +105,7 @@ class Composer:
             if attempt < 2:
                 room += missing
             elif missing < 0:
-                room, pad = room + missing - 1, ""
+                room, pad = room + missing - 1, ""  # aim one token short, which padding can make up
             else:
                 pad += PADS[attempt % len(PADS)] * missing
         raise TroubleError(SHORT, f"no chat prompt of exactly {length} tokens was found")
@@ -128,14 +128,14 @@ class Composer:
             return []
         if prompt.draw:
             return prompt.draw(prompt.ids, length, seed)
-        source = prompt.text or (prompt.file, prompt.longest)
+        source = prompt.text or (prompt.file, prompt.longest)  # the key under which its tokens are kept
         if source not in self.known:
             text = prompt.text() if prompt.text else start_of_file(prompt.file, prompt.longest)
             self.known[source] = await self.tokenize(text)
         if not (ids := self.known[source]):
             raise TroubleError(REJECTED, f"{prompt.file or 'the built-in text'} has no text")
         start = 0 if prompt.file and from_top else random.Random(seed).randrange(len(ids))
-        return (ids * ((start + length) // len(ids) + 1))[start : start + length]
+        return (ids * ((start + length) // len(ids) + 1))[start : start + length]  # a short text wraps around
 
     async def tokenize(self, text: str) -> list[int]:
         """Return the token ids of a text, without special tokens."""

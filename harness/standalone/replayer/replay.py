@@ -98,7 +98,7 @@ class Reply:
         if (counted := (self.usage or {}).get("completion_tokens")) is not None:
             self.generated = max(self.generated, counted)
         elif output:
-            self.generated += 1
+            self.generated += 1  # without the server's count, an event is taken for one token
         return any(piece.text or piece.token_ids or before != (self.finish, self.usage) for piece in output)
 
     def require_ended(self) -> None:
@@ -270,8 +270,9 @@ class Replayer:
         """Yield the events of a request's stream, or its one body."""
         if not self.waiting:
             self.heard_at = time.monotonic()
-        self.waiting.add(ticket := object())
+        self.waiting.add(ticket := object())  # one for each request in flight
         try:
+            # A POST has no time limit here, since `run` decides when it has hung.
             with self.open(route, body, None if body else self.patience) as reply:
                 lines = (line[5:] for line in reply if line.startswith(b"data: {"))
                 for event in map(json.loads, lines if body and body.get("stream") else [reply.read()]):

@@ -32,6 +32,7 @@ async def run_script(words: Sequence[str], settings: Mapping[str, Any], key: str
     env.update((f"CRASHLADDER_{name.upper()}", value) for name, value in given.items())
     env["PATH"] = os.pathsep.join([*path, env.get("PATH", os.defpath)])
     quiet: Data = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    # The script writes its pid to the guard as it starts. If this process dies, the guard kills the script.
     with subprocess.Popen(GUARD, stdin=subprocess.PIPE, start_new_session=True, **quiet) as guard:
         to_guard = guard.stdin.fileno() if guard.stdin else -1
         try:

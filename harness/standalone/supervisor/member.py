@@ -71,7 +71,7 @@ class Member:
         """
         folder.mkdir(mode=0o700, exist_ok=True)
         self.footprint = Footprint(mark, folder, {})
-        self.footprint.segments.save()
+        self.footprint.segments.save()  # which are older than the boot, before it can make any
         try:
             # In a session of its own, a Ctrl-C reaches only the supervisor, which then stops it in order.
             self._process = subprocess.Popen(

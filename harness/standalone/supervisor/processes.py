@@ -91,7 +91,7 @@ def read_process(pid: int) -> Process | None:
     try:
         # The name is in brackets, and may have brackets of its own.
         start, _, rest = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")
-        fields = rest.split()
+        fields = rest.split()  # from the third of proc(5) on: the state, where Z and X mean that it has ended
         return Process(
             name=start.partition(b"(")[2].decode(errors="replace"),
             parent=int(fields[1]),

@@ -144,6 +144,7 @@ def _start(order: Order, chosen_gpus: str) -> Member:
     folder = _temp_folder(order["mark"])
     words = [word.replace(CHOSEN_GPUS, chosen_gpus) for word in order["words"]]
     order_env = {name: value.replace(CHOSEN_GPUS, chosen_gpus) for name, value in order["env"].items()}
+    # `_KEEP_MARK` runs it beside a sleeping process that keeps the mark, which vLLM's workers overwrite.
     return Member(order["mark"], folder, [*_KEEP_MARK, *words], {**os.environ, "TMPDIR": str(folder), **order_env})
 
 
@@ -209,9 +210,8 @@ class _Ranks:
         self._scanned_at = time.monotonic()
         sightings_of_ended = [self._times_seen.pop(pid) for pid in list(self._times_seen) if pid not in live]
         self._times_seen.update(_ranks_among(live))
-        return any(
-            times > 1 for times in sightings_of_ended
-        )  # one that was seen only once may have been a passing helper
+        # One that was seen only once may have been a passing helper.
+        return any(times > 1 for times in sightings_of_ended)
 
     def _live_processes(self) -> Mapping[int, Process]:
         """Return the member's live processes by pid. For a container, those are its first process and its relatives."""

@@ -9,7 +9,8 @@ def read_completion(event: Data) -> list[Piece]:
     pieces = [Piece(is_output=False, usage=event.get("usage"))]
     for choice in event.get("choices") or ():
         text, finish, ids = choice.get("text") or "", choice.get("finish_reason"), choice.get("token_ids") or ()
-        pieces.append(Piece(finish not in ("abort", "error"), choice.get("index") or 0, text, text, ids, finish))
+        is_output, index = finish not in ("abort", "error"), choice.get("index") or 0
+        pieces.append(Piece(is_output, index, text=text, content=text, token_ids=ids, finish=finish))
     return pieces
 
 

@@ -46,8 +46,9 @@ class Control(OutputCheck):
     def mistake(self, setting: Setting) -> str | None:
         if any(workload.duration for _, workload in setting.sending):
             return "a control must get the same requests, so give their number and no duration"
-        temperatures = {each.extra_body.get("temperature", each.temperature) == 0 for each in setting.fully_read}
-        return None if temperatures == {True} else "a control needs crashladder's own requests, at temperature 0"
+        are_greedy = {each.extra_body.get("temperature", each.temperature) == 0 for each in setting.fully_read}
+        # There must be at least one such request, and all of them must be at 0.
+        return None if are_greedy == {True} else "a control needs crashladder's own requests, at temperature 0"
 
     def for_generated(self, part: Generated, setting: Setting) -> Generated:
         """Ask for token ids, and compare them. Without a reference the probe is the control, which gives scores too."""

@@ -17,6 +17,7 @@ _FEWEST_TOKENS = 24  # a chat model first repeats the question, and may use a to
 
 def judge_needle(reply: Reply, _: None) -> str | None:
     """Say if the output lacks the code that was hidden in the prompt."""
+    # A comma or a space between digits is ignored, as in 4,217.
     if reply.code and reply.code not in re.sub(r"(?<=\d)[, ](?=\d)", "", reply.text):
         return f"the output lacks the code {reply.code} that the prompt gives"
     return None

@@ -22,6 +22,7 @@ FALLBACK_TOKENS = tuple(range(33, 127))
 def random_ids(ids: Sequence[int], length: int, seed: str) -> list[int]:
     """Return `length` token ids: a head that differs with the seed, and then a fixed rest."""
     head = random.Random(seed).choices(ids, k=min(length, 16))
+    # The period is a prime, so it never repeats in step with a block. Its end is used, so all prompts end alike.
     rest = random.Random(0).choices(ids, k=4099) * (length // 4099 + 1)
     return head + rest[len(rest) - length + len(head) :]
 
