@@ -70,7 +70,7 @@ class Branches:
         `separator` is what ends it. After `&&` or `||` the next command is a branch, `;;` ends a branch of `case`, and
         `()` makes the word the name of a function. `line` is its line in the paste.
         """
-        self.shell.paste.spend(len(self.constructs))
+        self.shell.paste.count_toward_work_limit(len(self.constructs))
         if words[:1] == ["case"] and "in" in words[1:3]:
             in_index = words.index("in")
             self.constructs.append(
@@ -116,7 +116,7 @@ class Branches:
         The separator `)` ends the patterns. The branch is then entered, and holds if any of them matches.
         """
         case.patterns = [*(case.patterns or ()), *words]
-        self.shell.paste.spend(len(case.patterns))
+        self.shell.paste.count_toward_work_limit(len(case.patterns))
         if separator == ")":
             matches = [conditions.matches(case.subject, self._by_default(pattern)) for pattern in case.patterns]
             case.patterns = None
@@ -204,7 +204,9 @@ class Branches:
         is_taken = both(negated(construct.taken), holds)
         construct.taken = either(construct.taken, holds)
         if not is_taken:
-            shell.paste.spend(len(shell.variables) + len(shell.exported) + len(shell.context.left_out))
+            shell.paste.count_toward_work_limit(
+                len(shell.variables) + len(shell.exported) + len(shell.context.left_out)
+            )
             construct.before = _SavedState(
                 is_taken=is_taken, variables=dict(shell.variables), exported=list(shell.exported), context=shell.context
             )
@@ -239,7 +241,7 @@ class Branches:
         shell = self.shell
         old_words = " ".join(old or ()).split()
         new_words = " ".join(shell.variables.pop(name)).split()
-        shell.paste.spend(len(old_words) + len(new_words))
+        shell.paste.count_toward_work_limit(len(old_words) + len(new_words))
         only_adds = old is not None and new_words[: len(old_words)] == old_words
         added_flags = flags.named_in(" ".join(new_words[len(old_words) :] if only_adds else new_words))
         what = f"what a branch puts in {name}" + (f" ({added_flags})" if added_flags else "")
@@ -252,4 +254,4 @@ class Branches:
         if old is not None:
             shell.variables[name] = old
         if name in shell.exported:
-            shell.paste.use(name)
+            shell.paste.use(name)  # passes the note in `undone` on to the user

@@ -48,7 +48,7 @@ class Candidate:
         launch that was read from vLLM's log. A `doubtful` launch was found in a sentence or a comment.
         """
         return (
-            self.launch.doubtful and len(self.flags) == 1 and claim != "crashes",  # a mere mention
+            self.launch.doubtful and len(self.flags) == 1 and claim != "crashes",  # a mention of only a model
             self.launch.untaken,  # in a branch that the script's defaults do not take
             "headless" in self.flags,  # a node that serves no API
             claim == "works",
@@ -74,6 +74,7 @@ def choose(text: str, paste: Paste, line: int | None = None) -> Candidate:
         starts = ", ".join(str(each.launch.line) for each in candidates)
         raise UsageError(f"no launch starts on line {line}", cure=f"choose from {starts}")
     lines = text.split("\n")
+    # A launch in a nested script may be numbered past the end of the paste, hence the `min`.
     claim_by_line = {
         each.launch.line: captions.claim_about(lines, min(each.launch.line, len(lines))) for each in eligible
     }
@@ -129,7 +130,7 @@ def _note_others(chosen: Candidate, others: list[Candidate]) -> None:
     compared = [(each.launch, _difference(chosen, each)) for each in others]
     differing = [(other, difference) for other, difference in compared if difference]
     if any(not other.untaken for other, _ in differing):
-        count = len(differing) + 1
+        count = len(differing) + 1  # with the chosen one
         launch.cautions.append(f"of {count} launches, line {launch.line} was imported; --line N chooses another")
     for other, difference in differing:
         where = ", in a branch that the defaults do not take," if other.untaken else ""

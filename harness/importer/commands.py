@@ -39,7 +39,7 @@ def server_at(words: list[str], at: int) -> list[str] | None:
     not set may stand for `vllm` or for `python`.
     """
     program = PurePosixPath(words[at]).name
-    rest = words[at + 1 : at + 6]
+    rest = words[at + 1 : at + 6]  # enough for a few options of python, its module and `serve`
     if (program == "vllm" or UNRESOLVED.fullmatch(program)) and rest[:1] == ["serve"]:
         return words[at : at + 2]
     if at == 0 and words[0].startswith("--") and _are_server_flags(words):
@@ -60,7 +60,7 @@ def _server_module(arguments: list[str]) -> list[str]:
             return arguments[: index + 1]
         if arguments[index : index + 2] == ["vllm.entrypoints.cli.main", "serve"]:
             return arguments[: index + 2]
-        if not word.startswith("-"):
+        if not word.startswith("-"):  # past python's own options, so this is another program
             break
     return []
 
@@ -77,8 +77,9 @@ def script_at(words: list[str], at: int) -> list[str] | None:
     That is what follows `bash -c`, or a whole launch in one quoted word, as `ssh` is given.
     """
     if PurePosixPath(words[at]).name in SHELLS:
-        for index, word in enumerate(words[at + 1 : at + 6], at + 2):
-            if re.fullmatch(r"-[a-z]*c[a-z]*", word) and (rest := words[index:]):
+        # Look for -c, also as in -lc, among the shell's first five arguments.
+        for index, word in enumerate(words[at + 1 : at + 6], start=at + 1):
+            if re.fullmatch(r"-[a-z]*c[a-z]*", word) and (rest := words[index + 1 :]):
                 script_is_quoted = re.search(r"\s", rest[0])
                 return rest if script_is_quoted else [shlex.join(rest)]
     # The image's own entrypoint may be the shell.

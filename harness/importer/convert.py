@@ -68,6 +68,7 @@ def _convert(raw: bytes, reported: Reported, paste: Paste, line: int | None) -> 
     redactor = _redactor_for([*paste.named, *texts(flags)])
     legacy_flags.update(flags, launch)
     server = Builder(launch, redactor).server(flags)
+    # Decode the paste again, since `text` has had its punctuation tidied, which would change a prompt.
     with text_stream(io.BytesIO(raw), "replace") as as_pasted:
         request, request_notes = requests.choose(as_pasted.read(), text)
     if request:
@@ -81,6 +82,7 @@ def _convert(raw: bytes, reported: Reported, paste: Paste, line: int | None) -> 
     left_out = _printable_notes([*launch.left_out, *(request.left_out if request else ()), *request_notes], redactor)
     request_cautions = [*(request.cautions if request else ()), *requests.failure_cautions(reported, text)]
     cautions = _printable_notes([*hazards(server), *launch.cautions, *request_cautions], redactor)
+    # The scenario is named after the last part of the model.
     name = re.sub(r"[^a-z\d.]+", "-", PurePosixPath(server["model"]).name.lower()).strip("-.")[:60]
     body = _dump({"name": name or "imported", "server": server})
     body += "".join(f"# {comment}\n{_dump(redactor.data(block))}" for comment, block in commented_blocks)
@@ -147,6 +149,7 @@ def _printable_notes(notes: Iterable[str], redactor: Redactor) -> tuple[str, ...
     shown = []
     for note in dict.fromkeys(notes):
         text = UNRESOLVED.sub(lambda match: f"${match[1] or '(...)'}", note)
+        # This first, generous cut only bounds the work below. OPEN and CLOSE are what is left of a broken marker.
         text = redactor.text(text)[: 4 * _LONGEST_NOTE].replace(OPEN, "").replace(CLOSE, "")
         text = re.sub(r"(--[\w-]+(?= )|\b[\w-]+(?==))([ =])([^\s`-][^\s`]*)", masked, text)
         text = "".join(char if char.isprintable() else " " for char in text)

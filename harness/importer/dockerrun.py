@@ -146,7 +146,7 @@ def _with_gpu(gpus: str | None, added: str) -> str:
 
 def _volume_of_mount(mount: str) -> str | None:
     """Rewrite the value of `--mount` as SOURCE:TARGET[:ro]. Return None if it lacks the source or the target."""
-    parts = dict(part.partition("=")[::2] for part in mount.split(","))
+    parts = dict(part.partition("=")[::2] for part in mount.split(","))  # (key, value); a bare key gets ""
     source = parts.get("source") or parts.get("src")
     target = parts.get("target") or parts.get("dst") or parts.get("destination")
     if not (source and target):

@@ -71,7 +71,7 @@ def _launch_from(source: str, line: int) -> PastedLaunch:
     settings = {name: value for name, value in fields.items() if value != defaults.get(name, value)}
     settings["max_model_len"] = settings.pop("max_seq_len", None)
     if draft := _DRAFT.search(source):
-        draft_fields = _fields(draft[1] + ",")
+        draft_fields = _fields(draft[1] + ",")  # a last value without quotes is read only before a comma
         draft_model = draft_fields.get("model") or draft_fields.get("draft_model")
         method = draft_fields.get("method")
         if draft_model in ("[ngram]", "ngram", "suffix"):  # these methods have no model, and are printed in its place
@@ -81,7 +81,7 @@ def _launch_from(source: str, line: int) -> PastedLaunch:
         settings["speculative_config"] = {
             "method": method,
             "model": None if drafts_itself else draft_model,
-            K: draft_fields.get("num_spec_tokens"),
+            K: draft_fields.get("num_spec_tokens"),  # K is "num_speculative_tokens"
         }
     launch = PastedLaunch(line, flags=flags.from_mapping(settings), logged=True)
     launch.cautions.append(

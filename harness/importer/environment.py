@@ -101,6 +101,7 @@ def _review_earlier_blocks(settings: list[_Setting], lines: list[str], launch: P
     in the paste.
     """
     launch_passage = captions.passage(lines, min(launch.line, len(lines)))
+    # A use such as `$NAME` or `${NAME}` does not count. The passage numbers its lines from 1.
     words_in_passage = set(
         re.findall(r"(?<![\w${])\w+", "\n".join(lines[launch_passage.start - 1 : launch_passage.stop - 1]))
     )

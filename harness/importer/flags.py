@@ -54,6 +54,7 @@ def read(launch: PastedLaunch) -> tuple[dict[str, Any], list[str]]:
         if flags.get(name, value) != value:
             launch.left_out.append(f"an earlier --{name}: the last one counts, as in vLLM")
         flags[name] = value
+    # `name` and `words` are still those of the last flag.
     last_lacks_value = name and not words and not _SWITCH.fullmatch(name)
     if last_lacks_value:
         launch.cautions.append(f"--{name} ends the launch with no value and was read as a switch; it may be cut short")
@@ -176,6 +177,7 @@ def full_name(typed: str) -> str:
     vLLM reads `-O.key` as `--compilation-config.key`.
     """
     flag, dot, rest = flag_name(typed).partition(".")
+    # A few flags are recognised when cut short, down to the `shortest` start that is listed for each.
     for whole, shortest in _ABBREVIATED.items():
         if whole.startswith(flag) and flag.startswith(shortest):
             flag = whole
@@ -193,8 +195,9 @@ def _read_value(name: str, word: str, launch: PastedLaunch) -> Any:
     if not _TAKES_TEXT.fullmatch(name):
         with suppress(ValueError, RecursionError):
             value = json.loads(word)
-            # A list stays text, or it would be passed on as several words. So does 131.072, which may be a count.
+            # A list stays text, or it would be passed on as several words.
             is_number_or_mapping = isinstance(value, int | float | dict) and not isinstance(value, bool)
+            # So does any float but a small plain one such as 0.9, since 131.072 may be the count 131072.
             is_ambiguous = isinstance(value, float) and not re.fullmatch(r"\d{1,2}\.\d+", word)
             if "." in name or (is_number_or_mapping and not is_ambiguous):
                 return value
@@ -224,7 +227,7 @@ def _read_json(name: str, word: str, launch: PastedLaunch) -> Any:
 
 def _set_dotted(into: dict[str, Any], name: str, value: Any) -> None:
     """Store the value of a dotted flag in nested mappings. A name that ends in `+` adds to a list, as in vLLM."""
-    *path, last = name.split(".", 16)
+    *path, last = name.split(".", 16)  # the limit bounds the depth of the nesting
     for key in path:
         if not isinstance(into.get(key), dict):
             into[key] = {}

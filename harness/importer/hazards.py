@@ -65,6 +65,7 @@ def _container_hazards(container: Container) -> Iterator[str]:
 
 def _volume_hazard(volume: Volume) -> str | None:
     """Return a warning if a volume shows private files of this host or can be written to, or else None."""
+    # `normpath` keeps two leading slashes, which would hide a path from the checks below.
     source = re.sub("^//", "/", posixpath.normpath(volume.source))
     if re.search(r"(docker|podman|containerd)\.sock$", source):
         return f"the volume {source} is the Docker socket, which gives the container full control of this host"

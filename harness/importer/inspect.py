@@ -45,9 +45,10 @@ def _objects(text: str, script: Script) -> Iterator[tuple[int, int, Any]]:
     If one starts with Docker's "Id" and is not valid JSON, record that as a problem of the paste.
     """
     position = 0
+    # A tool such as jq may have reordered the keys. Allow for that only if the text has a key typical of Docker.
     start_pattern = _OBJECT_WITH_ANY_KEY_FIRST if '"HostConfig"' in text else _OBJECT_WITH_ID_FIRST
     while match := start_pattern.search(text, position):
-        script.paste.spend(1000)
+        script.paste.count_toward_work_limit(1000)
         try:
             data, position = json.JSONDecoder().raw_decode(text, match.start())
         except ValueError:

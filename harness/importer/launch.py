@@ -58,7 +58,7 @@ class Paste:
 
     def may_call(self, function: str) -> bool:
         """Return True if the paste may call a shell function: False if its name occurs only once, in its definition."""
-        self.spend(len(self.text) // 2000)
+        self.count_toward_work_limit(len(self.text) // 2000)
         return len(re.findall(rf"{re.escape(function)}\b(?<!\w{re.escape(function)})", self.text)) != 1
 
     def use(self, name: str) -> None:
@@ -66,10 +66,11 @@ class Paste:
         if note := self.undone.pop(name, None):
             self.left_out.append(note)
 
-    def spend(self, characters: int) -> None:
+    def count_toward_work_limit(self, characters: int) -> None:
         """Charge work, counted in characters, to the paste's budget. Raise UsageError when the budget runs out.
 
-        The readers call this as they go, so that no paste can take too long to import.
+        The readers call this as they go, so that no paste can take too long to import. A constant or a divisor in a
+        call is a rough weight for work that is slower or faster than reading a character.
         """
         self.budget -= characters
         if self.budget < 0:

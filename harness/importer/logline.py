@@ -25,14 +25,14 @@ def read(text: str, paste: Paste) -> None:
     """
     seen: set[str] = set()
     for match in _LINE.finditer(text):
-        paste.spend(1000)
+        paste.count_toward_work_limit(1000)
         line = text.count("\n", 0, match.start()) + 1
         try:
             source = _leading_mapping(text[match.end() : match.end() + _MOST_CHARACTERS])
             if source in seen:
                 continue
             seen.add(source)
-            paste.spend(len(source))
+            paste.count_toward_work_limit(len(source))
             with warnings.catch_warnings(action="ignore"):
                 data = _to_data(ast.parse(source, mode="eval").body)
             paste.launches.append(_launch_from_args(line, dict(data)))

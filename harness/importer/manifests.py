@@ -56,7 +56,7 @@ def read(block: Block, script: Script) -> list[str]:
         earlier_launches = len(script.paste.launches)
         if _MODEL_ITEM.match(text):  # a list of arguments that was pasted without its key
             text = f"args:\n{text}"
-            line = line - 1
+            line = line - 1  # so that the lines below the added one keep their numbers
         if _HELM.search(text):
             script.paste.problems.append(f"line {line}: this is for a Helm chart; import what `helm template` prints")
             is_handled = True
@@ -82,13 +82,15 @@ def _read_region(text: str, line: int, block: Block, script: Script) -> bool:
     is_code = text.partition("\n")[0].rstrip().endswith(",")  # the entries of an object in JSON or another language
     if is_code or not (_MANIFEST.search(text) or configfile.KEY.search(text)):
         return False
-    script.paste.spend(2 * len(text) + 1000)
+    script.paste.count_toward_work_limit(2 * len(text) + 1000)
+    # YAML allows no tabs as indentation, so turn them into spaces.
     if not re.search(r"(?m)^ ", text):  # among spaces, the width of a tab would be a guess
         text = re.sub(r"(?m)^\t+", lambda tabs: "  " * len(tabs[0]), text)
     try:
         # The scenario reader has its own rule for `$`, so it must not see one.
         return _read_document(parse_document(text.replace("$", DOLLAR) + "\n", "", {}), line, block, script)
     except (ScenarioError, UnreadableError) as error:
+        # The document has an empty name, so an error reads `:LINE: message`, or is only the message.
         parsed_error = re.fullmatch(r"(?::(?P<line>\d+): )?(?P<message>.*)", str(error), re.S)
         assert parsed_error
         is_surely_manifest = re.search(r"(?m)^[ \t]*+(services|containers|args|command): *+([\[>|]|$)", text)
@@ -160,7 +162,7 @@ def _read_document(document: Document, line: int, block: Block, script: Script) 
 
         def restore(text: str) -> str:
             """Put each `$` back into one text, and fill in its variables if compose or a here-document would."""
-            script.paste.spend(len(text))
+            script.paste.count_toward_work_limit(len(text))
             text = text.replace(DOLLAR, "$")
             fill = compose or block.expands
             return Scanner(text, script.variables, script.paste).interpolated(compose) if fill else text
@@ -180,7 +182,7 @@ def _read_document(document: Document, line: int, block: Block, script: Script) 
         return False
     services = list(_find_services(data, ()))
     for location, service in services:
-        line_in_document = int(document.place(location).removeprefix(":") or 1)
+        line_in_document = int(document.place(location).removeprefix(":") or 1)  # the place is `:LINE`, or empty
         launch = PastedLaunch(line + line_in_document - 1)
         is_kubernetes = "containers" in location or service.keys() & {"args", "env", "volumeMounts"}
         if is_kubernetes:
@@ -220,7 +222,7 @@ def _with_references(text: str, launch: PastedLaunch, script: Script) -> str:
     def value(match: re.Match[str]) -> str:
         """Return the value of the container's variable that a `$(NAME)` names, or a marker if it has none."""
         found = launch.env.get(match[1], unresolved(match[1]))
-        script.paste.spend(len(found))
+        script.paste.count_toward_work_limit(len(found))
         return found
 
     return re.sub(r"(?<!\$)\$\(([A-Z_][A-Z\d_]*)\)", value, text)

@@ -61,6 +61,7 @@ def _distinct_matches(pattern: re.Pattern[str], lines: list[str]) -> Iterator[tu
     seen: set[str] = set()
     for number, line in enumerate(lines, 1):
         for text in pattern.findall(line) if "--" in line or "vllm" in line else ():
+            # The limit is above the number of flags that get a note, since the caller skips many matches.
             if text not in seen and len(seen) < 4 * _MOST_FLAGS:
                 seen.add(text)
                 yield number, text

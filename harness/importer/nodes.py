@@ -46,7 +46,7 @@ def read_wrapper(words: list[str], launch: PastedLaunch) -> None:
         launch.one_gpu_each = "--solo" not in words
     if "launch-cluster.sh" in text and "-t" in words[:-1]:
         launch.image = words[words.index("-t") + 1]
-        launch.container = {"entrypoint": []}
+        launch.container = {"entrypoint": []}  # turns off the image's own entrypoint
 
 
 def set_count(text: str, launch: PastedLaunch, flags: dict[str, Any]) -> None:
@@ -65,6 +65,7 @@ def set_count(text: str, launch: PastedLaunch, flags: dict[str, Any]) -> None:
             launch.cautions.append(_WITHOUT_RAY)
         _remove_placement(flags, launch)
     elif "headless" in flags or flags.get("nnodes", 1) != 1 or (gpus > 1 and _CLUSTER.search(text)):
+        # Here an --nnodes other than 1 is one that gave no count, such as a variable that is not set.
         launch.cautions.append("this server seems to span several nodes, but not how many; set server.nodes")
 
 
@@ -79,7 +80,7 @@ def _implied_count(text: str, launch: PastedLaunch, flags: dict[str, Any], gpus:
     if ranks_per_node := _count(flags, "data-parallel-size-local"):
         counts.append(_count(flags, "data-parallel-size") // ranks_per_node)
     slurm = _SLURM.search(text)
-    if slurm and gpus > 1:
+    if slurm and gpus > 1:  # a server on one GPU is on one node, however many the job has
         counts.append(int(slurm[1]))
     return max(counts)
 

@@ -54,7 +54,7 @@ def _record(script: Script, call: ast.Call, walker: Walker) -> None:
     has_unknown_kwargs = arguments.pop(MORE, None) is not None
     if has_unknown_kwargs or call.args[1:]:
         launch.cautions.append(f"line {call.lineno} passes further arguments, which the paste does not give")
-        launch.doubtful = not arguments
+        launch.doubtful = not arguments  # if no argument at all is known, prefer any other launch
         arguments.setdefault("model", unresolved("model"))
     if arguments.pop("disable_log_stats", False):
         launch.left_out.append("disable_log_stats: crashladder reads the server's statistics")
@@ -62,6 +62,6 @@ def _record(script: Script, call: ast.Call, walker: Walker) -> None:
         arguments["O"] = arguments.pop("compilation_config")
     launch.flags = flags.from_mapping(arguments)
     launch.cautions.append("the paste runs vLLM offline; a server's defaults for the size of a batch may differ")
-    if launch not in script.paste.launches:
+    if launch not in script.paste.launches:  # a function that is called twice gives the same launch twice
         script.paste.launches.append(launch)
-    script.paste.spend(1000)
+    script.paste.count_toward_work_limit(1000)

@@ -85,7 +85,7 @@ class _Template:
         Other braces are JSON's. A recipe may double them, and then `{{` and its matching `}}` become single. `depth`
         counts the values that this text is nested in.
         """
-        self.paste.spend(len(text) + 10)
+        self.paste.count_toward_work_limit(len(text) + 10)
         parts = []
         at = 0
         awaited_closers = []

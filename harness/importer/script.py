@@ -104,19 +104,21 @@ class Script:
             self.export_all = True
         if not (mentions_launch or self._is_shell_text(source)):
             return end + 1
-        self.paste.spend(20)
+        self.paste.count_toward_work_limit(20)
         if mentions_launch and (embedded_command := embedded(source)):
             self._subshell(doubtful=True).read(embedded_command, line)
             return end + 1
         # `#` is a comment, unless there is no other launch: then it was root's prompt.
         script = self._subshell(doubtful=True) if source.startswith("#") else self
-        scanner = Scanner(text, script.variables, self.paste, position=start + len(source) - len(source.lstrip("#")))
+        leading_hashes = len(source) - len(source.lstrip("#"))
+        scanner = Scanner(text, script.variables, self.paste, position=start + leading_hashes)
         earlier_launches = len(self.paste.launches)
         try:
             for words in scanner.commands():
                 script.branches.follow(words, scanner.separator, line)
         except UnreadableError as error:
-            self.paste.spend((len(text) - start) // 20)
+            # The scanner may have searched all the rest of the text for a closing quote or bracket.
+            self.paste.count_toward_work_limit((len(text) - start) // 20)
             if mentions_launch or ASSIGNMENT.match(source) or LAUNCH.search(text, start, scanner.position):
                 self.paste.problems.append(f"line {line}: {error}")
             return end + 1
@@ -124,6 +126,7 @@ class Script:
         for launch in self.paste.launches[earlier_launches:]:
             launch.left_out += wrapping.nearby_flag_notes(text, at, scanner.position)
             launch.cautions += _guesses_made(line, joined=scanner.joined, is_comment=is_comment)
+        # The lines after a comment are read again by themselves, unless it ends in a backslash.
         return end + 1 if is_comment and not source.endswith("\\") else scanner.position
 
     def _is_shell_text(self, line: str) -> bool:
@@ -135,7 +138,7 @@ class Script:
 
         `doubtful` marks each launch that it finds as one that may only be mentioned, as in a sentence or a comment.
         """
-        self.paste.spend(len(self.variables) + len(self.context.left_out) + 20)
+        self.paste.count_toward_work_limit(len(self.variables) + len(self.context.left_out) + 20)
         context = self.new_launch(self.context.line)
         context.doubtful |= doubtful
         variables = dict(self.variables)
@@ -145,7 +148,7 @@ class Script:
     def new_launch(self, line: int) -> PastedLaunch:
         """Return a launch on `line`, with no flags yet. It inherits this shell's exports, folder and notes."""
         context = self.context
-        self.paste.spend(len(self.exported) + len(context.left_out))
+        self.paste.count_toward_work_limit(len(self.exported) + len(context.left_out))
         env = {name: " ".join(self.variables[name]) for name in self.exported if name in self.variables}
         return replace(context, line=line, env=env, left_out=list(context.left_out), cautions=list(context.cautions))
 
@@ -167,7 +170,7 @@ class Script:
         if first in DECLARATIONS or all(map(ASSIGNMENT.match, words)):
             self._assign_all(words)
         elif first == "unset":
-            self.variables.update({name: [] for name in rest})
+            self.variables.update({name: [] for name in rest})  # known to be empty; a missing name is unknown
             self.exported = [name for name in self.exported if name not in rest]
         elif first in {"source", "."} and rest and re.search(r"(^|/)bin/activate$", rest[0]):
             self.context.venv = self._path_from_working_folder(str(PurePosixPath(rest[0]).parent.parent))
@@ -263,7 +266,7 @@ class Script:
             name = match["name"]
             earlier = self.variables.get(name, [unresolved(name)]) if match["appends"] else []
             value = "".join(earlier) + word[match.end() :]
-            self.paste.spend(len(value))
+            self.paste.count_toward_work_limit(len(value))
             self.variables[name] = [value]
             self.paste.named.append((name, value))
             if name == "PATH" and (venv := re.match(r"([^:]*env[^:/]*)/bin:", value)):
@@ -314,9 +317,9 @@ class Script:
         wrapper: list[str] = []
         for previous, word in zip(["", *prefix], prefix, strict=False):
             assignment = ASSIGNMENT.match(word)
-            # Not the value of a wrapper's option, as in `--with vllm==0.10.2` or `-o ConnectTimeout=5`.
             follows_wrapper_option = wrapper and previous.startswith("-") and previous not in {"-e", "--env"}
-            if assignment and not (follows_wrapper_option and not assignment["name"].isupper()):
+            # After such an option only capitals are a variable, unlike `--with vllm==0.10.2` or `-o ConnectTimeout=5`.
+            if assignment and (not follows_wrapper_option or assignment["name"].isupper()):
                 subshell._assign(word, export=True)
             elif previous == "-u" and word in subshell.exported:
                 subshell.exported = [name for name in subshell.exported if name != word]
@@ -375,6 +378,7 @@ class Script:
         if other_engine and "vllm" not in str(launch.image):
             self.paste.problems.append(f"line {launch.line}: this container runs {other_engine[0]}, and not vLLM")
             return
+        # The container's HOME gets a marker with no name, so that it is not written as the user's ~.
         variables = {"HOME": [unresolved()]} | {name: [value] for name, value in launch.env.items()}
         container_shell = Script(
             self.paste,
@@ -421,11 +425,12 @@ class Script:
         if not words or (PurePosixPath(words[0]).name in _NON_SERVER_PROGRAMS and not has_engine_flag):
             self.paste.problems.append(_no_server_message(launch))
             return
+        # The program ends at the last script or `serve` among the first three words, as in `python3 -u run.py`.
         script_indexes = [at for at, word in enumerate(words[:3]) if word.endswith((".sh", ".py")) or word == "serve"]
         program_length = script_indexes[-1] + 1 if script_indexes else len(entrypoint or ())
-        program = [] if words[:program_length] == ["serve"] else words[:program_length]
+        program = [] if words[:program_length] == ["serve"] else words[:program_length]  # a bare `serve` is dropped
         if program:
-            launch.container["entrypoint"] = []
+            launch.container["entrypoint"] = []  # turns off the image's own, since `program` replaces it
             launch.cautions.append(f"`{' '.join(program)}` is taken to accept the model and flags of `vllm serve`")
         elif words[0] in _NON_SERVER_PROGRAMS:
             return

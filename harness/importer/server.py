@@ -141,6 +141,7 @@ class Builder:
         """Return a value with a leading `./` or `../` joined to the launch's working folder, and $HOME written as ~."""
         if self.launch.folder and text.startswith(("./", "../")):
             text = str(PurePosixPath(self.launch.folder, text))
+            # Joining drops a leading `./`. Put it back, so that a relative path still reads as a path.
             text = text if re.match(r"[/~]|\.\./", text) or UNRESOLVED.match(text) else f"./{text}"
         return self._with_tilde(text)
 
@@ -163,6 +164,7 @@ class Builder:
         holds a secret, or comes from a command's output or from an argument of the script.
         """
         unset_variables = UNRESOLVED.findall(text)
+        # The marker of a command's output has an empty name, and that of an argument has its number.
         if not all(name.isidentifier() for name in unset_variables):
             raise UsageError(
                 f"line {self.launch.line}: the {what} comes from a command or an argument", cure="write it out"
@@ -173,6 +175,7 @@ class Builder:
             )
         if _PLACEHOLDER.search(text) or re.search(r"(?i)path[/_-]to|\byour[_/-]", text):
             self.launch.cautions.append(f"the {what} {text} looks like a placeholder")
+        # A new Redactor knows none of the paste's values, so it finds only what has the form of a secret.
         if Redactor().text(text) != text or any(is_secret(name, "") for name in unset_variables):
             raise UsageError(f"line {self.launch.line}: the {what} holds a secret", cure="take it out of the paste")
         return text
@@ -281,9 +284,11 @@ class Builder:
             volume = f"{volume['source']}:{volume.get('target')}" + (":ro" if volume.get("read_only") else "")
         if isinstance(volume, str):
             volume = self._resolve(volume)
-            source, target = f"{volume}:".split(":")[:2]
+            source, target = f"{volume}:".split(":")[:2]  # the added colon gives an empty target if there is none
             holds_model = target.startswith("/") and any(PurePosixPath(path).is_relative_to(target) for path in models)
-            if holds_model and UNRESOLVED.search(source) and all(map(str.isidentifier, UNRESOLVED.findall(volume))):
+            # A command's output or a script's argument, unlike a named variable, is nothing that the user can set.
+            can_be_set = all(map(str.isidentifier, UNRESOLVED.findall(volume)))
+            if holds_model and UNRESOLVED.search(source) and can_be_set:
                 return self._require("model's volume", volume)
         valid = self._validated(f"the volume {volume}", [volume], lambda volumes: {"container": {"volumes": volumes}})
-        return valid and volume
+        return volume if valid else None

@@ -104,7 +104,7 @@ class Scanner:
                 if self.separator or (len(words) == 1 and words[0] in _KEYWORDS):
                     yield words
                     words = []
-        self.position += 1
+        self.position += 1  # past the line break that ended the last command
         self.separator = ""
         yield words
 
@@ -116,7 +116,7 @@ class Scanner:
         """
         if not (words and (continuation := wrapping.continuation(words, self.text, self.position))):
             return False
-        self.paste.spend(20)
+        self.paste.count_toward_work_limit(20)
         self.joined = True
         self.position, breaks_a_word = continuation
         if breaks_a_word:
@@ -195,9 +195,10 @@ class Scanner:
         if assignment and self.text.startswith("(", assignment.end()):
             self.position = assignment.end() + 1
             earlier = self.variables.get(assignment["name"], []) if assignment["appends"] else []
-            self.paste.spend(len(earlier))
+            self.paste.count_toward_work_limit(len(earlier))
             self.variables[assignment["name"]] = earlier + self.words(until=")")
             return [":"]
+        # Only the last three words are checked, so that a long command stays quick to read.
         precedes_program = all(word in DECLARATIONS or ASSIGNMENT.match(word) for word in before[-3:])
         # As in a shell, `A=$B` before the program stays one word, even if B has spaces.
         return self._word(split=not (assignment and precedes_program))
@@ -213,7 +214,7 @@ class Scanner:
             if pieces and pieces[0] is not None:
                 fields[-1] = (fields[-1] or "") + pieces[0]
             fields.extend(pieces[1:])  # only the first piece continues the current field
-        self.paste.spend(self.position - start)
+        self.paste.count_toward_work_limit(self.position - start)
         return [field for field in fields if field is not None]
 
     def _word_part(self, start: int, split: bool) -> Sequence[str | None] | None:
@@ -229,9 +230,10 @@ class Scanner:
         if char.isspace() or is_operator:
             return None
         if self._is_at(_LINE_CONTINUATION):
+            # A backslash and a line break in the middle of a word add nothing to it. Any other such break ends it.
             return [] if self._consume(_BREAK_IN_WORD) else None
         if char == "\\":
-            self.position += 2
+            self.position += 2  # past the backslash and the character that it escapes
             return [self.text[self.position - 1 : self.position]]
         if char == "'":
             return [self._quoted_until("'")]
@@ -316,12 +318,12 @@ class Scanner:
             self.position += 1
             name = self._consume(_NAME)
             values = self._parameter(name) if name else ["$"]
-        self.paste.spend(sum(len(value) + 1 for value in values))
+        self.paste.count_toward_work_limit(sum(len(value) + 1 for value in values))
         return values
 
     def _expanded(self, text: str) -> str:
         """Return a nested text, such as the default in `${A:-$B}`, with its variables filled in."""
-        self.paste.spend(len(text))
+        self.paste.count_toward_work_limit(len(text))
         if self.depth > _MAX_NESTING:
             raise UnreadableError("its variables are nested too deeply")
         return Scanner(text, self.variables, self.paste, depth=self.depth + 1).interpolated()
@@ -366,7 +368,7 @@ class Scanner:
         Each variable is stored as a list, and the script's arguments under the name `@`. As a name or an index, `@`
         gives all the items, and `*` gives them joined. Otherwise one item is returned, by default the first.
         """
-        self.paste.use(name)
+        self.paste.use(name)  # notes for the user any change to it by a branch that was undone
         if re.fullmatch(r"[1-9]", name):  # $1 to $9
             return self.variables.get("@", [])[int(name) - 1 :][:1] or None
         values = self.variables.get("@", []) if name in {"@", "*"} else self.variables.get(name)

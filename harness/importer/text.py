@@ -75,6 +75,7 @@ def blocks(text: str) -> Iterator[Block]:
             block = Block(number + 1, [])
             heredoc_end = None
             continue
+        # Drop HTML tags, and a fence that is stuck to the line's end, unless the line has a fence earlier on too.
         has_inner_fence = "```" in line[:-3]
         block.lines.append(line if has_inner_fence else _HTML_TAG.sub("", line).removesuffix("```"))
         if heredoc_end is None and (opened := _HEREDOC_START.search(line)):
@@ -99,6 +100,7 @@ def unquoted(lines: list[str]) -> Iterator[str]:
         continues_command = previous.rstrip().endswith("\\")
         if not continues_command:
             quote_depth = marks[0].count(">") if marks else 0
+        # Remove only as many `>` as the command's first line has. One that is left may be a redirection.
         rest = re.sub(r" {0,3}> ?", "", line, count=quote_depth) if quote_depth else line
         redirects = not _QUOTE_MARKS.match(previous) and _REDIRECTION.fullmatch(rest)
         if quote_depth or redirects or not marks:

@@ -81,6 +81,7 @@ def _lacks_model(words: list[str]) -> bool:
     """Return True if a command ends with `serve`, or is a `docker run` with no --model so far."""
     if words[-1] == "serve":
         return True
+    # Only the last 200 words are checked, so that a huge command stays quick to read.
     return _is_docker_run(words) and not any(word.startswith("--model") for word in words[-200:])
 
 
@@ -90,6 +91,7 @@ def nearby_flag_notes(text: str, start: int, end: int) -> Iterator[str]:
     The command is `text[start:end]`. One line before it is read, and the lines after it up to an empty line or another
     command. Empty lines straight after the command are skipped if a flag follows them.
     """
+    # A list of one line, or of none. The last piece of the split is the start of the line that the command is on.
     line_before = text[max(0, start - _NEAR_CHARACTERS) : start].split("\n")[-2:-1]
     text_after = text[end : end + _NEAR_CHARACTERS]
     text_after = text_after.lstrip() if text_after.lstrip().startswith("-") else text_after

@@ -29,17 +29,19 @@ def facts_in(source: Source) -> Facts:
     The source is searched as text and parsed, and is never run.
     """
     configs = [ast.parse(text) for text in source.matching(_CONFIGS)]
+    # A release may have a table of removed variables, with which it refuses to start. Their names are its keys.
     removed_variable_tables = source.found(r"(?ms)^removed_environment_variables\b.*?^\}", _ENVS)
     refused = set(re.findall(rf"(?m)^    {_VARIABLE}:", "".join(removed_variable_tables)))
     names_by_sort: dict[Sort, Iterable[str]] = {
         Sort.VARIABLE: set(source.found(_VARIABLE)) - refused,
         Sort.REFUSED_VARIABLE: refused,
-        Sort.SPECULATIVE_KEY: dict(_fields(configs, "SpeculativeConfig")),
+        Sort.SPECULATIVE_KEY: dict(_fields(configs, "SpeculativeConfig")),  # only the keys are used
         Sort.SPECULATIVE_METHOD: _literal_choices(configs, "SpeculativeMethod"),
         Sort.MODEL_CLASS: source.found(r'(?m)^    "([A-Z]\w+)":\s', r"vllm/model_executor/models/registry\.py"),
         Sort.METRIC: source.found(r'"(vllm:\w+)"'),
         Sort.ROUTE: source.found(r'(?:\.get|\.post|\.api_route|Mount)\(\s*"(/[\w/]+)"', r"vllm/entrypoints/.*"),
         Sort.DEFAULT: _defaults(source),
+        # The CUDA variants, such as cu129, for which the release scripts push an image.
         Sort.IMAGE: source.found(r'(?:RELEASE_VERSION\}|_family ")-(cu\d+)', _RELEASE_SCRIPTS),
         Sort.NIGHTLY_IMAGE: source.found(r"push-nightly-builds\.sh (cu\d+)", _RELEASE_SCRIPTS),
         Sort.BEHAVIOUR: _behaviours(source),

@@ -53,7 +53,7 @@ def _of_archive(archive: Path) -> dict[str, str]:
     try:
         with tarfile.open(archive) as opened:
             for member in opened:
-                path = member.name.partition("/")[2]
+                path = member.name.partition("/")[2]  # without the archive's top folder
                 if member.isfile() and _WANTED_PATHS.fullmatch(path) and (file := opened.extractfile(member)):
                     files[path] = file.read().decode(errors="replace")
     except (OSError, EOFError, tarfile.TarError) as error:

@@ -98,7 +98,7 @@ class Scope:
             is_huge_or_nan = isinstance(data, int | float) and not abs(data) < _LARGEST_NUMBER
             if not is_huge_or_nan:
                 result = data
-        self.paste.spend(len(str(result)) // 10 + 1)
+        self.paste.count_toward_work_limit(len(str(result)) // 10 + 1)
         return result
 
     def truth(self, node: ast.expr) -> bool | None:
@@ -231,7 +231,7 @@ class Scope:
 
     def _comprehension(self, item: ast.expr, name: str, source: list[Any]) -> list[Any]:
         """Return the value of `[item for name in source]`. Raise ValueError if it would be too long."""
-        self.paste.spend(len(self.names))
+        self.paste.count_toward_work_limit(len(self.names))
         loop_scope = replace(self, names=dict(self.names))
         items = []
         size = 0

@@ -31,8 +31,8 @@ class Program:
 
 def _code_in(line: str) -> str:
     """Return the Python in a line: what `python -c` is given, or else the line without an interpreter's prompt."""
-    if one_liner := _ONE_LINER.fullmatch(line[:2000]):
-        return one_liner[2]
+    if one_liner := _ONE_LINER.fullmatch(line[:2000]):  # the cut keeps a huge line quick to match
+        return one_liner[2]  # what is between the quotes
     return _PROMPT.sub("", line)
 
 
@@ -83,10 +83,11 @@ def _parse_from(lines: list[str], start: int, paste: Paste) -> tuple[int, ast.Mo
     for end in range(start + 1, min(len(lines), start + _LONGEST_STATEMENT) + 1):
         following = lines[end] if end < len(lines) else "."  # any unindented text will do to end the last statement
         is_empty_or_deeper = not following[: indent + 1].strip()
+        # The statement cannot end before such a line, so do not try to parse it yet.
         if is_empty_or_deeper or re.match(r"\s*(?:#|(?:else|elif|except|finally)\b)", following):
             continue
         source = textwrap.dedent("\n".join(lines[start:end]))
-        paste.spend(len(source) // 20 + 30)
+        paste.count_toward_work_limit(len(source) // 20 + 30)
         try:
             with warnings.catch_warnings(action="ignore"):
                 return end, ast.parse(source)

@@ -50,7 +50,7 @@ class Walker:
         a `for`, and whatever its body changes, become unknown.
         """
         for statement in statements:
-            self.scope.paste.spend(5)
+            self.scope.paste.count_toward_work_limit(5)
             match statement:
                 case ast.FunctionDef() | ast.AsyncFunctionDef():
                     self.functions[statement.name] = statement
@@ -91,7 +91,7 @@ class Walker:
             arguments[signature.kwarg.arg] = {
                 key: keywords[key] for key in keywords if key not in positional + keyword_only
             }
-        self.scope.paste.spend(len(self.scope.names))
+        self.scope.paste.count_toward_work_limit(len(self.scope.names))
         function_scope = replace(self.scope, names=self.scope.names | arguments)
         replace(self, scope=function_scope, depth=self.depth + 1).run(function.body)
 
@@ -104,7 +104,7 @@ class Walker:
         if holds:
             self.run(body)
             return
-        self.scope.paste.spend(len(self.scope.names) + len(self.env))
+        self.scope.paste.count_toward_work_limit(len(self.scope.names) + len(self.env))
         scope = replace(self.scope, names=dict(self.scope.names))
         inner = replace(self, scope=scope, env=dict(self.env), untaken=self.untaken or holds is False)
         inner.run(body)
@@ -141,10 +141,10 @@ class Walker:
 
         The calls inside a comprehension are marked as `repeated`, and its loop variables are unknown there.
         """
-        self.scope.paste.spend(1)
+        self.scope.paste.count_toward_work_limit(1)
         walker = self
         if isinstance(node, ast.ListComp | ast.SetComp | ast.DictComp | ast.GeneratorExp):
-            self.scope.paste.spend(len(self.scope.names))
+            self.scope.paste.count_toward_work_limit(len(self.scope.names))
             walker = replace(self, scope=replace(self.scope, names=dict(self.scope.names)), repeated=True)
             for each in node.generators:
                 walker._assign(each.target, None, known=False)
@@ -204,7 +204,7 @@ class Walker:
         """Remember the default of the command-line option that a call of argparse's `add_argument` declares."""
         keywords = self.scope.keywords(call)
         spellings = (str(self.scope.value(each)) for each in call.args)
-        option = keywords.get("dest") or max(spellings, key=len, default="")
+        option = keywords.get("dest") or max(spellings, key=len, default="")  # the long form, as --model beside -m
         if keywords.get("action") == "store_true" or "default" in keywords:
             self.scope.options[str(option).lstrip("-").replace("-", "_")] = keywords.get("default", False)
 

@@ -139,9 +139,11 @@ def _ladder(pasted: FoundRequest | None, reported: Reported, max_model_len: int)
     if is_range:
         return "", {}
     if lengths := sorted({prompt_tokens} if prompt_tokens else set(reported.lengths))[-_MOST_RUNGS:]:
+        # Add a rung well below them: a quarter of the shortest, and no higher than the lowest default rung.
         shorter_rung = [min(lengths[0] // 4, _DEFAULT_RUNGS[0])] if lengths[0] >= 4 else []
         return "The lengths that the paste shows, and one below them.", {
             "ladder": {"prompt_tokens": shorter_rung + lengths}
         }
+    # Keep the default rungs that are well below `max`. If none is, use a quarter of the limit.
     rungs = [rung for rung in _DEFAULT_RUNGS if rung <= max_model_len // 2] or [max(1, max_model_len // 4)]
     return _GUESS, {"ladder": {"prompt_tokens": [*rungs, "max"]}}

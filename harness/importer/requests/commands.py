@@ -96,7 +96,8 @@ def _curl(line: int, rest: str) -> FoundRequest | None:
     """
     words, command_text = _leading_command(rest)
     words = [part for word in words for part in _flag_and_value(word)]
-    api = api_among([word for word in words if re.fullmatch(r"\S*/[\w/?=&.-]+", word)])
+    urls = [word for word in words if re.fullmatch(r"\S*/[\w/?=&.-]+", word)]
+    api = api_among(urls)
     data = next((word for flag, word in pairwise(words) if flag in _DATA_FLAGS), None)
     if api is None and not re.search(r'"(?:messages|prompt)"', data or ""):
         return None
@@ -120,7 +121,7 @@ def _curl_body(data: str | None, command: str, rest: str) -> dict[str, Any]:
     outside_single_quotes = re.sub(r"'[^']*'", "", command)
     expands = bool(_EXPANSION.search(outside_single_quotes))
     reads_input = data is None or data == "@-" or data.startswith("$(cat")
-    heredoc = _HEREDOC.search(rest[: len(command) + 100_000]) if reads_input else None
+    heredoc = _HEREDOC.search(rest[: len(command) + 100_000]) if reads_input else None  # the cut limits the search
     if heredoc:
         quote, _, data = heredoc.groups()
         expands = not quote  # the shell fills in no variables after <<'EOF'
@@ -144,6 +145,7 @@ def _parse_body(data: str, *, expands: bool) -> dict[str, Any]:
         return UNKNOWN if expands and isinstance(value, str) and _EXPANSION.search(value) else value
 
     # People leave a comma before a closing bracket, or put a variable in place of a number.
+    # Whole strings are matched too, so that `_mend` can leave what is inside them alone.
     mended = re.sub(r""""(?:[^"\\]|\\.)*+"|,\s*+(?=[}\]])|\$\{?\w+\}?""", _mend, data, flags=re.S)
     with suppress(json.JSONDecodeError):
         body = json.loads(mended, strict=False)
@@ -228,7 +230,7 @@ class _Benchmark:
         request = {name: value for name, value in keys.items() if value}
         extra = self._extra_body()
         if api != "embeddings":
-            request["temperature"] = self._take_number("temperature")
+            request["temperature"] = self._take_number("temperature")  # None stays, and means the server's default
         if extra:
             request["extra_body"] = extra
         self.found.cautions += _varied_output(request.get("max_tokens"), ratio)

@@ -160,6 +160,7 @@ def _client_request(call: ast.Call, route: str, scope: Scope) -> FoundRequest | 
         return None
     body = scope.keywords(call)
     extra = body.pop("extra_body", None)
+    # An `extra_body` that is no mapping stays a field: None is then dropped, and an unknown one is noted as left out.
     return from_body(call.lineno, api, body | (extra if isinstance(extra, dict) else {"extra_body": extra}))
 
 
