@@ -59,7 +59,7 @@ def remarks(finding: Finding, quote: Quote) -> Iterator[str]:
 
 def other_packages(turn: Turn, quote: Quote) -> Iterator[str]:
     """Yield a sentence that names the other packages that differ between the two builds of `turn`, if any do."""
-    if turn.packages and turn.kind != "unanswered":
+    if turn.packages and turn.kind != "unanswered":  # "unanswered" shows no change to explain
         more = f" and {len(turn.packages) - _MOST_NAMED} more" if len(turn.packages) > _MOST_NAMED else ""
         listed = ", ".join(map(quote, turn.packages[:_MOST_NAMED]))
         yield f"Other packages change there too, and may be the cause: {listed}{more}."

@@ -44,6 +44,7 @@ def explanation(cause: Cause) -> str:
     lines = [one_line(cause), *describe_scheduled(cause.scheduled)]
     if cause.kernel:
         lines.append(f"The kernel is {cause.kernel}.")
+    # The warning is about the frame, so it is dropped where a kernel is named and no frame is.
     if cause.asynchronous and (cause.function or not cause.kernel):
         lines.append(ASYNCHRONOUS)
     if cause.cure:

@@ -94,12 +94,12 @@ def _heading(result: PublicResult, label: Label) -> str:
 
 
 def _row_name(finding: Finding, findings: Sequence[Finding], label: Label) -> str:
-    """Return the settings in which a variant differs from the others, on at most three lines."""
+    """Return the settings in which a variant differs from the others, on at most four lines."""
     differing = [
         name for name, value in finding.variant.items() if any(other.variant[name] != value for other in findings)
     ]
     parts = [f"{label(name.rpartition('.')[2], 24)}={label(finding.variant[name], 24)}" for name in differing]
-    per_line = len(parts) // 4 + 1
+    per_line = len(parts) // 4 + 1  # over a quarter of them
     return "\n".join(", ".join(parts[start : start + per_line]) for start in range(0, len(parts), per_line))
 
 
@@ -115,14 +115,17 @@ def _draw_rows(panel: "Axes", named_findings: Sequence[tuple[str, Finding]], sca
         points = [(scale.place(row.value), value_mark(row, finding)) for row in finding.tested]
         for mark in dict.fromkeys(mark for _, mark in points):
             places = [place for place, point_mark in points if point_mark == mark]
+            # Where marks overlap, a pass lies underneath.
             panel.plot(places, [y] * len(places), **mark.style, zorder=3 if mark == PASSES else 4)
             marks.append(mark)
         _label_edge(panel, y, finding, scale, label)
         if len(findings) > 1:
+            # The name of its failure goes just to the right of the panel.
             panel.text(1.01, y, label(_failure_name(finding), 28), transform=panel.get_yaxis_transform(), va="center")
     _set_axis(panel, findings, scale, label)
     _draw_limits(panel, findings, scale)
     panel.set_yticks(range(len(named_findings)), [name for name, _ in named_findings])
+    # The limits are reversed, so that the first row is at the top. They leave over half a row at each end.
     panel.set_ylim(max(len(named_findings), 1) - 0.45, -0.6)
     panel.spines["left"].set_visible(False)
     panel.tick_params(axis="y", length=0)
@@ -214,8 +217,9 @@ def _label_ranges(panel: "Axes", y: int, finding: Finding, scale: Scale) -> None
     for first, last in finding.failing_ranges if scale.numeric else ():
         text = str(first) if first == last else f"{first} to {last}"
         middle = (first + last) / 2
-        half_width = _HALF_CHARACTER * (len(text) + 1)
-        if scale.share(middle) - half_width > last_text_end or not last_text_end:
+        half_width = _HALF_CHARACTER * (len(text) + 1)  # one more character, as a gap
+        is_first = not last_text_end
+        if is_first or scale.share(middle) - half_width > last_text_end:
             _write(panel, text, (middle, y - _HALF_HEIGHT), 0, color=FAILS.edge, weight="bold")
             last_text_end = scale.share(middle) + half_width
 
@@ -234,9 +238,8 @@ def _set_axis(panel: "Axes", findings: Sequence[Finding], scale: Scale, label: L
         panel.minorticks_off()
     ticks = _ticks(findings, scale) if axis else []
     tick_labels = [label(value, 28) for value in ticks]
-    slanted: Any = (
-        {"rotation": 20, "ha": "right"} if max(map(len, tick_labels), default=0) * len(tick_labels) > 80 else {}
-    )
+    characters_side_by_side = max(map(len, tick_labels), default=0) * len(tick_labels)
+    slanted: Any = {"rotation": 20, "ha": "right"} if characters_side_by_side > 80 else {}
     panel.set_xticks([scale.place(value) for value in ticks], tick_labels, **slanted)
     panel.set_xlim(scale.ends)
     panel.set_xlabel(label(axis or "", 60) + (" (log scale)" if scale.logarithmic else ""))
@@ -278,6 +281,7 @@ def _draw_limits(panel: "Axes", findings: Sequence[Finding], scale: Scale) -> No
         if not (scale.numeric and low <= limit <= high):
             outside.append(f"{name} {limit}")
             continue
+        # In each row the line reaches further down than the coloured range, to where its name is written.
         panel.vlines(
             [limit] * len(ys), [y - _HALF_HEIGHT for y in ys], [y + 0.42 for y in ys], _GREY, "--", linewidth=1
         )

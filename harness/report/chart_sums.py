@@ -75,7 +75,7 @@ def _draw_terms(panel: "Axes", y: int, bar: Bar, shown: float, width: int) -> No
     """
     start = -bar.limit
     for index, (number, name) in enumerate(bar.terms):
-        panel.barh(y, number, 0.56, start, color=_COLOURS[index % len(_COLOURS)], edgecolor="white")
+        panel.barh(y, number, height=0.56, left=start, color=_COLOURS[index % len(_COLOURS)], edgecolor="white")
         left = max(start, -shown)
         right = min(start + number, 0)
         room = (right - left) / shown * width
@@ -91,16 +91,19 @@ def draw_sums(panel: "Axes", bars: Sequence[tuple[str, Bar]]) -> None:
     its first term stops.
     """
     room_after_first_term = [bar.limit - bar.terms[0][0] for _, bar in bars]
-    shown = max(_LEAST_SHOWN, *(1.6 * room for room in room_after_first_term))  # units to the left of the limit
+    # `shown` is how many units the panel has to the left of the limit. With the factor, a good part of it is the
+    # first term.
+    shown = max(_LEAST_SHOWN, *(1.6 * room for room in room_after_first_term))
     largest_excess = max(1, *(bar.total - bar.limit for _, bar in bars))
     shown = max(shown, largest_excess)
+    # The characters that fit across the bars, once the longest name has taken its share.
     characters = _WIDTH - max(len(line) for name, _ in bars for line in name.split("\n"))
     share_one_limit = len({bar.limit_name for _, bar in bars}) == 1
     for y, (_, bar) in enumerate(bars):
         _draw_terms(panel, y, bar, shown, characters)
         excess = bar.total - bar.limit
         if excess > 0:
-            panel.barh(y, excess, 0.56, 0, color=FAILS.edge)
+            panel.barh(y, excess, height=0.56, left=0, color=FAILS.edge)
         words = f"{excess} too many" if excess > 0 else "fits"
         text = f"{bar.total}: {words}" if share_one_limit else f"{words} for {bar.limit}"
         colour = (FAILS if excess > 0 else PASSES).edge
@@ -112,6 +115,7 @@ def draw_sums(panel: "Axes", bars: Sequence[tuple[str, Bar]]) -> None:
     panel.axvline(0, color="#333333", linestyle="--", linewidth=1)
     panel.set_xticks([0], [f"limit: {bars[0][1].limit}" if share_one_limit else "limit"])
     panel.set_yticks(range(len(bars)), [name for name, _ in bars])
+    # The room on the right is for the words, and the reversed y puts the first bar at the top.
     panel.set(xlim=(-shown, largest_excess + 0.3 * shown), ylim=(len(bars) - 0.5, -0.5))
     panel.spines[:].set_visible(False)
     panel.tick_params(length=0)

@@ -36,6 +36,7 @@ def variation(finding: Finding, quote: Quote) -> Iterator[str]:
     on_boots = f"it showed on {boots.failures} of {count_of(boots.trials, 'boot')}"
     match finding.variation:
         case Variation.BOOT if finding.conclusion == Conclusion.BAND or finding.always_fails_from is not None:
+            # The furthest value that passed on the failing side, or else the passing value itself, is the one to name.
             values_that_passed = [row.value for row in sides.failing_side(finding) if row.passes] or [finding.passes_at]
             fails, passes = (quoted_value(value, quote) for value in (finding.fails_at, values_that_passed[-1]))
             sentence = f"The edge moves from boot to boot: {fails} failed on one, and {passes} passed on another"
@@ -79,6 +80,7 @@ def lag(finding: Finding, quote: Quote) -> Iterator[str]:
     """Yield a sentence on how long after the failing request its error surfaces, if it comes late."""
     if not (delay := finding.lag):
         return
+    # One request is the default, which is no delay: the error shows by the very next one.
     amounts = [count_of(delay.requests, "request")] if delay.requests > 1 else []
     amounts += [show_duration(delay.seconds)] if delay.seconds else []
     yield f"{how_it_ends(finding)}. Its error surfaces later, within {' and '.join(amounts)}."

@@ -44,6 +44,7 @@ def short_traceback(failure: Failure, most_frames: int) -> list[str]:
     frames_start, _ = frames[0]
     _, frames_end = frames[-1]
     lead_in = [line for line in lines[:frames_start] if line.strip() and _HEADER not in line]
+    # If the excerpt opens with other words than the "Traceback" header, its first line of text is kept.
     shown = [] if _HEADER in lines[0] else lead_in[:1]
     previous_index = -1
     for index in sorted(kept_indexes):
@@ -52,6 +53,7 @@ def short_traceback(failure: Failure, most_frames: int) -> list[str]:
             shown.append("  ...")
         shown = shown + lines[start:end][:2]
         previous_index = index
+    # The error's message follows the frames: take its first few lines, up to any blank one.
     message = "\n".join(lines[frames_end:][:_OUTSIDE_FRAMES]).partition("\n\n")[0]
     return shown + message.splitlines()
 
@@ -94,7 +96,7 @@ def _most_informative(frames: list[str]) -> list[int]:
 
 def _both_ends(lines: list[str]) -> list[str]:
     """Return the first and the last lines of a text that has no Python traceback."""
-    if len(lines) <= 2 * _OUTSIDE_FRAMES + 1:
+    if len(lines) <= 2 * _OUTSIDE_FRAMES + 1:  # "..." in place of one line would save nothing
         return lines
     return [*lines[:_OUTSIDE_FRAMES], "...", *lines[-_OUTSIDE_FRAMES:]]
 
@@ -118,6 +120,7 @@ def _lines_up_to_excerpt(lines: list[str], excerpt: str) -> list[str]:
     Return all the lines if the excerpt is not in the log. Lines are compared by their ends, since the log's have
     prefixes.
     """
+    # A line of one character, such as ")", would match the end of too many others.
     excerpt_lines = [line.strip() for line in excerpt.splitlines() if len(line.strip()) > 1]
     if not excerpt_lines:
         return lines

@@ -114,6 +114,7 @@ def history_chart(frame: pd.DataFrame) -> bytes:
         for y, rows in enumerate(series):
             for failing, mark in marks.items():
                 times = [row["date"] for row in rows if row["failing"] is failing]
+                # A crowded row gets smaller marks.
                 style: Any = mark.style | ({"markersize": 4} if len(rows) > 60 else {})
                 panel.plot(times, [y] * len(times), **style)
             latest_changes = [row for row in rows if row["change"] in _CHANGES][-4:]
@@ -122,6 +123,7 @@ def history_chart(frame: pd.DataFrame) -> bytes:
                 placement: Any = {"xytext": (0, -23 if n % 2 else 7), "textcoords": "offset points", "ha": "center"}
                 panel.annotate(text, (row["date"], y), fontsize=8, **placement)
         panel.set_yticks(range(len(series)), [figures.shortened(_name(rows[0]), 52) for rows in series])
+        # The reversed y puts the first series at the top, and the margins leave room for the labels.
         panel.set(ylim=(len(series) - 0.4, -0.6), xmargin=0.15)
         panel.xaxis.set_major_formatter(dates.ConciseDateFormatter(panel.xaxis.get_major_locator()))  # type: ignore[no-untyped-call]
         panel.grid(axis="y", color="#e4e4e4")

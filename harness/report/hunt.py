@@ -129,6 +129,7 @@ def _describe_trigger(find: Find, quote: Quote) -> str:
     named. For a few, such as `stream`, the value is taken from the traffic that failed.
     """
     assert find.trigger is not None
+    # The traffic is a mix of several requests at once, or else one request.
     sent_requests = find.traffic["workload"].get("mix") or [find.traffic["request"]]
     option_values = {name: request[name] for request in sent_requests for name in _NAMED_WITH_VALUE if name in request}
 
@@ -136,6 +137,7 @@ def _describe_trigger(find: Find, quote: Quote) -> str:
         return quote(f"{name}: {show_value(option_values[name])}" if name in option_values else name)
 
     request_phrases = [" and ".join(map(option, options)) for options in find.trigger.options]
+    # Requests that must run together are joined by "beside". One that needs no option has an empty phrase.
     conditions = (
         [" beside ".join(phrase or "another request" for phrase in request_phrases)] if any(request_phrases) else []
     )
@@ -147,17 +149,16 @@ def _describe_trigger(find: Find, quote: Quote) -> str:
 
 def _describe_sizes(span: Span) -> str:
     """Word the sizes that set a failure off, as in "16 to 32 or 40 and every 64 from there"."""
-    range_text = (
-        f"from {span.low}" if span.high is None else " to ".join(map(str, dict.fromkeys((span.low, span.high))))
-    )
-    outside_range = [str(value) for value in span.seen if span.distance(value)]
+    distinct_ends = dict.fromkeys((span.low, span.high))  # just one if they are equal
+    range_text = f"from {span.low}" if span.high is None else " to ".join(map(str, distinct_ends))
+    outside_range = [str(value) for value in span.seen if span.distance(value) > 0]
     return " or ".join([range_text, *outside_range]) + (f" and every {span.period} from there" if span.period else "")
 
 
 def about_unconfirmed(find: Find, quote: Quote) -> str:
     """Describe a failure that was not shown to be a bug, and say how far it was tried."""
     failed_at_boot = find.failure.symptom == Symptom.BOOT
-    reduced_case_ran = find.boots > 0
+    reduced_case_ran = find.boots > 0  # these are the boots of its own run folder, and not the hunt's
     if find.came_once:
         how_far = f"It did not come again on {count_of(find.retried_on or find.boots, 'new server')}"
     elif find.fate == Fate.REDUCED and not failed_at_boot:

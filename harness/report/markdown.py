@@ -184,7 +184,10 @@ def _figure(column: str, value: str) -> str:
 
 
 def _error_section(failure: Failure, budget: _Budget) -> Iterator[str]:
-    """Yield the section "Error": a shortened traceback, and what the client saw. A part with no content is ""."""
+    """Yield the section "Error": a shortened traceback, and what the client saw. A part with no content is "".
+
+    `budget.block` is the most characters for a whole traceback, and a shortened one gets a quarter of that.
+    """
     lines = excerpt.short_traceback(failure, budget.frames)
     seen = _circumstances(failure)
     yield "## Error" if lines or seen else ""
@@ -259,7 +262,10 @@ def _follow_ups(finding: Finding, room: int) -> Iterator[str]:
 
 
 def _variants(findings: list[Finding], result: PublicResult, budget: _Budget) -> Iterator[str]:
-    """Yield a heading, the verdict and the table for each of these variants, and a shortened traceback if it failed."""
+    """Yield a heading, the verdict and the table for each of these variants, and a shortened traceback if it failed.
+
+    `budget.block` is the most characters for a whole traceback, and a shortened one gets a quarter of that.
+    """
     for finding in findings:
         yield f"### {code(show_settings(finding.variant))}"
         yield from _answer(finding, result, budget)

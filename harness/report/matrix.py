@@ -63,7 +63,7 @@ def _without_ladder(findings: Sequence[Finding], quote: Quote) -> _Grid:
             else "Result"
         )
         row_name = wording.quoted_value(finding.variant[first_setting], quote)
-        cells.setdefault(row_name, {})[column] = _cell(finding, None, quote)
+        cells.setdefault(row_name, {})[column] = _cell(finding, None, quote)  # without an axis, the value is None
     columns = list(next(iter(cells.values())))
     return _Grid(
         corner=quote(first_setting),

@@ -68,6 +68,8 @@ def lead(suite: PublicSuite, quote: Quote) -> str:
     news += _news_of_hunts(suite, quote)
     if news:
         return _joined(news, "change")
+    # "Nothing new" needs a comparison with earlier runs: a variant with an answer both then and tonight, or one that
+    # fails the suite in a way that only those runs show (`is_red`).
     has_history = any((item.trend.before and item.trend.is_answer) or item.is_red for item in items)
     if not has_history:
         return ""
@@ -104,8 +106,9 @@ def _old_problems(items: list[_Item], quote: Quote) -> Iterator[str]:
     A streak is the runs in a row that have had one failure. `still_low` has the figures that fell in an earlier run.
     """
     for item in items:
+        # The keys of `_PHRASE_BY_CHANGE` are the outcomes that differ from what the scenario expects.
         if item.trend.streak and item.outcome in _PHRASE_BY_CHANGE:
-            date = item.trend.streak.since[:10]
+            date = item.trend.streak.since[:10]  # YYYY-MM-DD, without the time
             yield f"{item.name(quote)} still fails, since {date}"
     for item in items:
         if item.trend.still_low:
@@ -124,6 +127,7 @@ def sections(suite: PublicSuite, links: bool) -> Iterator[str]:
     old_problems = [
         item for item in items if (item.finding.saw_failure or item.trend.still_low or item.is_red) and not item.is_news
     ]
+    # The keys of `_PHRASE_BY_CHANGE` are the outcomes that differ from what is expected, and False sorts first.
     old_problems.sort(key=lambda item: item.outcome not in _PHRASE_BY_CHANGE)
     for heading, group in (
         ("What changed", [item for item in items if item.is_news]),
@@ -142,6 +146,7 @@ def _items(suite: PublicSuite) -> list[_Item]:
         if entry.result
         for index, finding in enumerate(entry.result.findings)
     ]
+    # `item.move` is one of these keys, which are in that order, or None if the finding has not changed.
     worst_first = [*_PHRASE_BY_CHANGE, None]
     return sorted(items, key=lambda item: worst_first.index(item.move))
 
@@ -179,7 +184,8 @@ def _where_it_began(streak: Streak, bisection: Bisection | None, quote: Quote) -
     `streak` is the runs in a row that have had the failure, and its suspects are the last build that passed and the
     first that failed. Return "" if those are not known, or if the failure is not new tonight.
     """
-    if not streak.suspects or len(streak.folders) > 1:
+    is_old = len(streak.folders) > 1  # it has a folder for each run since the value stopped passing
+    if not streak.suspects or is_old:
         return ""
     if bisection and bisection.conclusion == Conclusion.ALWAYS_FAILS:
         return ", and the last good build now fails too"
@@ -246,7 +252,8 @@ def _state(item: _Item) -> str:
         return item.move.words
     change = item.trend.change if item.trend.falls else None
     state = change or item.outcome
-    return "still failing" if state in _PHRASE_BY_CHANGE else state.words
+    differs_from_expected = state in _PHRASE_BY_CHANGE
+    return "still failing" if differs_from_expected else state.words
 
 
 def _tonight(item: _Item) -> Iterator[str]:
@@ -298,7 +305,8 @@ def _edits(edits: list[str]) -> Iterator[str]:
 
 def _failing_since(streak: Streak) -> Iterator[str]:
     """Say since when a failure has been there, and which builds were the last to pass and the first to fail."""
-    when = "tonight" if streak.runs == 1 else f"{streak.since[:10]}, in {count_of(streak.runs, 'run')}"
+    first_day = streak.since[:10]  # YYYY-MM-DD, without the time
+    when = "tonight" if streak.runs == 1 else f"{first_day}, in {count_of(streak.runs, 'run')}"
     if streak.last_good:
         good, bad = (code(build.name) or "an unknown build" for build in (streak.last_good, streak.first_bad))
         yield f"Failing since {when}. Last good: {good}. First bad: {bad}."

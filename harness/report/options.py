@@ -27,6 +27,7 @@ def _option(name: str, value: object) -> str:
 
 def unusual(body: Data) -> list[str]:
     """Return the options that set a request apart from a greedy one of some length."""
+    # Any `max_tokens` is usual. A hang-up is left out here only because it gets words of its own.
     usual = {name for name, value in _USUAL.items() if body.get(name) == value} | {"max_tokens", _HANG_UP}
     hang_up = [f"client hang-up after {count_of(body[_HANG_UP], 'token')}"] if body.get(_HANG_UP) else []
     return hang_up + named({name: value for name, value in body.items() if name not in usual})

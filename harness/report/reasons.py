@@ -128,6 +128,7 @@ def happened(tried: Retest) -> str:
     """
     if tried.failure and tried.effect != Effect.UNTESTED:
         doubt = f", though {CANNOT_TELL}" if tried.likeness == Likeness.UNKNOWN else ""
+        # If the logs cannot tell, do not claim that it is another failure.
         how = "it fails" if doubt and tried.effect == Effect.OTHER_FAILURE else how_it_fails(tried.effect)
         return f"{how}{doubt}: {one_line(tried.failure)}"
     if tried.effect == Effect.SERVED:

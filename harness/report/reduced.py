@@ -50,6 +50,7 @@ def _needs(reduction: Reduction, result: Result, quote: Quote) -> Iterator[str]:
     # A hunt does not know the failure's rate while it reduces, so its few passes may have been luck.
     may_be_luck = reduction.hunted and any(case and case.by_chance for case in result.cases)
     if reduction.needs_options and not may_be_luck:
+        # `_option` words a temperature that is not 0 as "a temperature above 0", and only quotes any other name.
         temperature = result.settings["request"].get("temperature")
         names = sorted(reduction.needs_options, key=lambda name: name == "temperature")  # temperature goes last
         yield f"The request needs {_all_of([_option(name, temperature, quote) for name in names])}."

@@ -164,7 +164,7 @@ def _earlier_probes(finding: Finding, quote: Quote) -> Iterator[str]:
         ]
         yield f"It needs these values in this order on one server, where the last fails: {', '.join(phrases)}."
         yield "The number of requests may be what matters, and not these values."
-    if finding.answered_first and not finding.lag:
+    if finding.answered_first and not finding.lag:  # with a lag, `evidence.lag` says how it ends
         yield f"{evidence.how_it_ends(finding)}; the server then serves nothing more."
 
 
@@ -291,6 +291,7 @@ def _short_replies(finding: Finding, quote: Quote) -> Iterator[str]:
 
 def _left_untested(finding: Finding, quote: Quote) -> Iterator[str]:
     """Yield a sentence each for the values that were refused, too long or not tried, and for requests never sent."""
+    # `tested` has a row for every value that was tried, and `untested` names those that were refused or rejected.
     untested_between_rungs = [row for row in finding.tested if row.value in finding.untested and not row.rung]
     if untested_between_rungs:
         values = quoted_values([row.value for row in untested_between_rungs], quote)

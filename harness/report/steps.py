@@ -54,7 +54,9 @@ def launch(result: PublicResult, finding: Finding, width: int, room: int) -> Ite
     if NODE_ADDRESS in command:
         notes.append(_ON_NODES)
     if memory_cap.NOTE in result.notes:
-        notes.append(f"Note: {memory_cap.NOTE.partition(';')[0]}.")
+        what_was_capped, _, _advice_on_the_scenario = memory_cap.NOTE.partition(";")
+        notes.append(f"Note: {what_was_capped}.")
+    # The text of a patch may have a `${NAME}` too, which is no variable to set.
     if secrets := shell.secrets_in(copies.without_patches(command)):
         notes.append(f"Set {', '.join(map(code, secrets))} first, in each shell that you use.")
     yield "## Launch"

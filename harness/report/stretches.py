@@ -42,7 +42,7 @@ class Scale:
         if self.logarithmic:
             factor = (high / low) ** (_MARGIN / 2)
             return low / factor, high * factor
-        margin = (high - low) * _MARGIN / 2 or 1
+        margin = (high - low) * _MARGIN / 2 or 1  # an axis without any width still gets some
         return low - margin, high + margin
 
     def share(self, place: float) -> float:

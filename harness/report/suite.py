@@ -174,6 +174,7 @@ def _details(finding: Finding, outcome: Comparison, trend: Trend) -> Iterator[st
     if outcome != Comparison.AS_EXPECTED:
         yield from against_expect(finding, code)
     yield from evidence.fix_doubt(finding, code)
+    # It failed in the last run, and passes now without proof of a fix: say how to accept that.
     if finding.fix_doubt and trend.before and trend.before.saw_failure:
         yield _IF_INTENDED
 

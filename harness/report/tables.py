@@ -124,7 +124,7 @@ def what_differs(full: Table) -> tuple[Table | None, dict[str, str]]:
     columns = {
         name: [row[n] for row in full.rows]
         for n, name in enumerate(full.header)
-        if n and name not in _HTML_ONLY_COLUMNS
+        if n > 0 and name not in _HTML_ONLY_COLUMNS
     }
     if set(columns.get("Cache hits", ())) <= {"", "0"}:
         columns.pop("Cache hits", None)

@@ -48,6 +48,7 @@ def _fixed(proof: Proof, quote: Quote) -> str:
     The first row of `proof` is that request. Each row has what became of one request before and after the change.
     """
     failing_row, *other_rows = proof.rows
+    # A fixed variant always has an `after`. The fallback only rules out None.
     after = failing_row.after or Retest(effect=Effect.SERVED)
     if is_accepted_rejection(failing_row):
         last_served = [row for row in other_rows if row.after and row.after.effect == Effect.SERVED][-1]
@@ -92,6 +93,7 @@ def render_verification(verification: PublicVerification) -> str:
     """Return `verify.md`, in which each patch is named without its folder."""
     text = "\n\n".join(_paragraphs(verification, verification.run))
     # A folder on this machine means nothing to the reader of a pull request.
+    # The longest path goes first, since a shorter one may be a part of it.
     for file in sorted({*verification.files, *(verification.replaced.get("patch") or ())}, key=len, reverse=True):
         escaped_for_json = json.dumps(file)[1:-1]
         for written in (file, escaped_for_json):
@@ -150,6 +152,7 @@ def _table_row(proof: Proof, group: Sequence[ProofRow]) -> list[str]:
     after = _retest_cell(first.after)
     if first.at != last.at:
         request += f" to {code(show_settings(last.at))} ({count_of(len(group), 'value')})"
+        # The line stands for several values, so it drops the first one's count of how often it was served.
         after = "served" if first.after and first.after.effect == Effect.SERVED else after
     request += ", other prompts" if first.role == Role.OTHER_PROMPTS else ""
     acceptance = tables.number(last.measures.acceptance_rate, ".1%")
@@ -203,6 +206,7 @@ def _retest_cell(tried: Retest | None) -> str:
         detail = shortened(tried.detail, _LONGEST_CELL)
         return f"{'refused' if tried.effect == Effect.REFUSED else 'not tested'}: {code(detail)}"
     words_by_effect = {Effect.SERVED: reasons.times_served(tried), Effect.SAME_FAILURE: "**FAILS**"}
+    # One that was taken from the run's record has no boot, and its detail says so: "in the run itself".
     detail = f" ({tried.detail})" if tried.boot is None and tried.detail else ""
     doubt = f" ({reasons.CANNOT_TELL})" if tried.likeness == Likeness.UNKNOWN else ""
     return words_by_effect.get(tried.effect, "a different failure") + detail + doubt

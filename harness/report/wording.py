@@ -104,8 +104,11 @@ def _no_failure(finding: Finding, quote: Quote) -> str:
 
 
 def _all_that_failed(finding: Finding, name: str, fails: str) -> str:
-    """Say where a failure that never passed was seen."""
-    if finding.turn:
+    """Say where a failure that never passed was seen.
+
+    `name` is the axis's name with a space after it, and `fails` is the failing value as text.
+    """
+    if finding.turn:  # a search over builds, in which the newer ones gave no answer
         return f"every {name}that answered, up to {fails}"
     return f"every {name}tried, from {fails}" if finding.fails_at is not None else "every try"
 
@@ -131,6 +134,7 @@ def _band(finding: Finding, quote: Quote) -> str:
 
 def _so_far(finding: Finding, quote: Quote) -> str:
     """Return the sentence on what an unfinished search knows, with a space before it, or "" if it knows nothing."""
+    # `always_fails_from` is also set where only a warm server moves the edge, and that is worded by its two ends.
     looks_like_a_band = finding.always_fails_from is not None and finding.variation != Variation.WARMTH
     if looks_like_a_band:
         return f" So far, {_band(finding, quote)}."
@@ -254,6 +258,7 @@ def _what_happens(failure: Failure, quote: Quote) -> str:
 
     The error's place is its kernel if that is known, and otherwise its function and file, without the line.
     """
+    # "The request fails, though the engine lives" becomes "Request fails".
     symptom = _SYMPTOMS[failure.symptom].removeprefix("The ").partition(",")[0].capitalize()
     if failure.kind == Kind.UNKNOWN and failure.symptom != Symptom.REQUEST_ERROR:
         return symptom

@@ -42,9 +42,10 @@ def render_test(result: PublicResult) -> str:
     requests_by_side = {} if repeat.case.at_boot else {side: _requests(repeat, bodies, side) for side in probes}
     imports, definitions = python.with_replayer(requests_by_side)
     header = " ".join(_header_sentences(repeat, fixtures, bodies.variables))
+    # The arguments that the test's fixture for its server may take, and whether it needs each.
     uses_argument = {"tmp_path_factory": True, "side": len(launches) > 1, "boot": boots > 1}
     return TEMPLATES.get_template("regression.py.j2").render(
-        about=textwrap.wrap(" ".join(showable(header).split()), _WIDTH - 2),
+        about=textwrap.wrap(" ".join(showable(header).split()), _WIDTH - len("# ")),
         imports=imports,
         downloads=any(fixture.downloads for fixture in fixtures.values()),
         copies=any(fixture.copies for fixture in fixtures.values()),
@@ -55,7 +56,7 @@ def render_test(result: PublicResult) -> str:
         boots=boots,
         side_names=list(probes),
         test_name="test_requests_are_served" if requests_by_side else "test_server_starts",
-        sides=python.literal(requests_by_side, _WIDTH - 11) if requests_by_side else "",
+        sides=python.literal(requests_by_side, _WIDTH - len("    return ")) if requests_by_side else "",
         idle_seconds=ceil(repeat.case.lag.seconds),
         definitions=definitions,
     )

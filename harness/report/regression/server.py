@@ -51,6 +51,7 @@ class Fixture:
         for flag, value in flags.items():
             words += self._flag(flag, value)
         env = {name: self._text_or_code(value) for name, value in server.env.items() if self._is_passed_on(name, value)}
+        # A changed target is already among the copies, as `model`, and then that assignment stays.
         assignments = self.copies | {"model": self.copies.get("model", model), "args": words, "env": env | _NO_STATS}
         return "\n".join(_assignment(name, value) for name, value in assignments.items())
 
@@ -58,7 +59,7 @@ class Fixture:
         """Return how the test names the model, and the server's `args` with a tokenizer and revisions to match."""
         server = self._server
         args = {flag: value for flag, value in server.args.items() if flag not in _LEFT_OUT}
-        target_name, target_revision = next(hub.models(server))
+        target_name, target_revision = next(hub.models(server))  # the target comes first
         model, revision = self._model("target", target_name, target_revision, server.target_config)
         args["revision"] = revision
         if isinstance(name := args.get("tokenizer"), str):
@@ -101,6 +102,7 @@ class Fixture:
             return [f"--{flag}", value]
         if isinstance(value, dict):
             return [f"--{flag}", Code(f"json.dumps({self._with_code_in_strings(value)!r})")]
+        # The words come from a dummy server that has only this flag. `model_copy` skips the validation of `args`.
         only_this_flag = Server(model="none").model_copy(update={"args": {flag: value}})
         return list(self._words(only_this_flag))
 

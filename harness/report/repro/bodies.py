@@ -83,6 +83,7 @@ class Bodies:
         It has the requests if they may be posted, and otherwise the name of their file. It also says which lines to
         send, which may be rejected, and how to read the replies of each API that may be needed.
         """
+        # Requests that are read from a file may have any route.
         routes = {request.get("route") for request in part.captured.values()} or {api.route for api in APIS.values()}
         data: Data = {"play": named(play_captured)}
         data |= {"captured": dict(part.captured)} if part.captured else {"file": self._with_variables(part.file)}
@@ -110,9 +111,11 @@ class Bodies:
         data: Data = {"route": part.api.route, "body": part.body, **_how_to_read(part.api)}
         if (prompt := one_prompt(part, probe)) is not None:
             data["body"] = {part.prompt.key: prompt, **part.body}
+            # "code" is the four digits that the needle check hides in the prompt of request 0, if any.
             data |= {"prompt_tokens": part.first_length, "code": part.prompt.code(part.first_name, 0)}
         elif part.prompt.longest or part.prompt.turns > 1:
             data |= {"play": named(play_generated), "prompt": self._recipe(part.prompt)}
+        # "prefixes" is how many cache salts the requests share, and is left out if each has its own.
         data |= {"prefixes": part.shared_salts or None, "hang_up_after": part.hang_up_after}
         return {key: value for key, value in data.items() if value is not None}
 
@@ -142,6 +145,7 @@ def one_prompt(part: Generated, probe: SavedProbe) -> Any:
     prompt, length = part.prompt, part.first_length
     if not (part.is_one_request and length and prompt.draw) or part.needs_tokenizer:
         return None
+    # The prompt of request 0, the only one, is drawn in stretches: any shared prefix, and then its own tokens.
     counts_and_seeds = [(count, seed) for count, seed, _ in prompt.stretches(length, part.first_name, 0) if count]
     ids = [token for count, seed in counts_and_seeds for token in prompt.draw(prompt.ids, count, seed)]
     if len(set(ids)) == 1:

@@ -46,7 +46,7 @@ class Repeat:
     def traffic(self, probe: SavedProbe) -> Traffic:
         """Return what one of the case's probes sent, with a shrunk replay in the form that may be posted."""
         traffic = traffic_of(self.point(probe), probe.seed, self.case.tokens or FALLBACK_TOKENS, probe.reference)
-        if isinstance(traffic.part, Captured) and self.finding.shrunk and probe.only:
+        if isinstance(traffic.part, Captured) and self.finding.shrunk and probe.only:  # the lines it was shrunk to
             return replace(traffic, part=_as_shrunk(traffic.part, self.finding.shrunk))
         return traffic
 
@@ -93,6 +93,8 @@ class Repeat:
         loads = (
             prefill_load(self.point(probe), max_model_len) for probe in (*self.failing, self.case.passing) if probe
         )
+        # With `counted`, the server is taken to show progress after each prompt, so only the slowest one is waited
+        # for. Otherwise the times of all of a probe's prompts add up.
         return int(
             self.scenario.timeouts.stall
             + max(Prefills().allowance_for(load, counted=has_first_token_times) for load in loads)

@@ -64,6 +64,7 @@ def commands(launches: Sequence[Standalone], names: shell.Names, *, in_script: b
     lines = [f"COPY_MODEL='{_COPY_MODEL}'", *model_commands.values()] if model_commands else []
     if patch_commands:
         lines += [f"COPY_VLLM='{_COPY_VLLM}'", *(command for group in patch_commands.values() for command in group)]
+    # Anyone may write there, since the Python that makes the copies may run in a container as another user.
     return [f"mkdir -m 777 {shell.quoted(COPIES)}", *lines] if lines else []
 
 
@@ -91,6 +92,7 @@ def _run(python: Sequence[str], program: str, arguments: Sequence[str], names: s
 def _arguments(copy: ModelCopy) -> list[str]:
     """Return the arguments of the program that copies a model."""
     files = " ".join(SETTINGS_FILES + (WEIGHTS_FILES if copy.has_weights else ()))
+    # Only a model on the Hub has these two: the revision and the patterns of the files to download.
     hub = [copy.origin.revision or "main", files] if copy.origin.on_hub else []
     return [copy.folder, copy.origin.name, json.dumps(copy.changes), *hub]
 

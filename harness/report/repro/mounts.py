@@ -31,7 +31,8 @@ def sources(launches: Iterable[Launch], names: shell.Names) -> Sources:
     all_mounts = [mount for launch in launches for mount in launch.wrapper.mounts()]
     host_paths = Sources(needed=[], caches=[])
     for mount in dict.fromkeys(shell.portable(all_mounts, names)):
-        source, target, *mode = [*mount.split(":"), "rw"]  # SOURCE:TARGET[:MODE]
+        # A mount is SOURCE:TARGET[:MODE]. With the added word, one that has no colon still unpacks, and leaves no mode.
+        source, target, *mode = [*mount.split(":"), "rw"]
         volume = Volume.model_construct(source=source, target=target, mode=mode[0] if mode else "rw")
         if volume.is_path and not source.startswith(shell.variable("WORK")):
             group = host_paths.caches if volume.is_cache else host_paths.needed

@@ -42,6 +42,7 @@ def command(repeat: Repeat) -> Command | None:
     api_key = api_key and shell.portable([api_key], references)[0]
     model_field = {"model": name} if (name := _served_name(repeat)) else {}
     if isinstance(part, Captured) and (request := _only_request(part)):
+        # `salted` returns the request's body with a cache_salt. The model is named by `model_field` instead.
         body = {name: value for name, value in salted(request, _SALT).items() if name != "model"}
         return Command(_curl(_url(probe) + request["route"], model_field | body, api_key, hang_up_after=None))
     if isinstance(part, Generated) and part.is_one_request:
@@ -62,6 +63,7 @@ def _for_generated(repeat: Repeat, part: Generated, model_field: Data, api_key: 
         return Command(
             f"{key_assignment}python3 - {_url(probe)} <<'END_OF_CLIENT'\n{source}END_OF_CLIENT", is_short=False
         )
+    # A fixed salt for the prefix cache stands in for the random one that the request had.
     body = model_field | ({part.prompt.key: prompt} if prompt else {}) | {"cache_salt": _SALT} | part.body
     return Command(_curl(_url(probe) + part.api.route, body, api_key, part.hang_up_after))
 
@@ -90,9 +92,12 @@ def _served_name(repeat: Repeat) -> str | None:
     # A config file may set the name, so with one the model is not sure to be it.
     served = server.args.get("served-model-name") or (None if "config" in server.args else server.model)
     name = served[0] if isinstance(served, list) else served
-    if launch is None or name not in launch.command or shell.portable([name], repeat.result.references) != [name]:
+    if launch is None or name not in launch.command:
         return None
-    return None if origin_of(str(name)).name != name else str(name)
+    if shell.portable([name], repeat.result.references) != [name]:  # it has a hidden value or the home folder
+        return None
+    is_in_hub_cache = origin_of(str(name)).name != name  # only such a path is turned into another name
+    return None if is_in_hub_cache else str(name)
 
 
 def _curl(url: str, body: Data, api_key: str | None, hang_up_after: int | None) -> str:
@@ -107,7 +112,9 @@ def _curl(url: str, body: Data, api_key: str | None, hang_up_after: int | None) 
     hang_up = "" if hang_up_after is None else f" -N | head -n {_LINES_PER_TOKEN * max(hang_up_after, 1)}"
     if not any(python.code_in(body)):
         text = json.dumps(body, ensure_ascii=False)
+        # Other alphabets stay readable, unless a character is not printable: then all but ASCII is escaped.
         return f"{curl} \\\n  -d {shell.quoted(text if text.isprintable() else json.dumps(body))}{hang_up}"
+    # `!a` writes the body as Python in ASCII, with its code in place. `needed_by` gives what that code calls.
     program = f"print(json.dumps({body!a}))"
     if definitions := python.needed_by(body):
         program = f"import random\nfrom collections.abc import Sequence\n{definitions}{program}"

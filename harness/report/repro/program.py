@@ -29,7 +29,8 @@ def program_of(repeat: Repeat) -> Program:
         sides["passing"] = bodies.side([passing], repeat.passing_times)
     imports, definitions = python.with_replayer(sides)
     template = TEMPLATES.get_template("replay.py.j2")
-    source = template.render(imports=imports, sides=python.literal(sides, 112), definitions=definitions)
+    # The template puts the data after an indented `return`, so it gets less than the usual width.
+    source = template.render(imports=imports, sides=python.literal(sides, width=112), definitions=definitions)
     return Program(source, sorted(bodies.variables))
 
 

@@ -163,7 +163,8 @@ def _start_command(launch: Launch, names: shell.Names, *, own_cache: bool) -> st
     env = launch.env | NO_USAGE_STATS
     # vLLM leaves the number of speculative tokens out of its cache key, so two launches must not share compiled code.
     # A container starts with none.
-    if own_cache and not launch.wrapper.can_mount:
+    in_container = launch.wrapper.can_mount
+    if own_cache and not in_container:
         env["VLLM_CACHE_ROOT"] = f"{shell.variable('WORK')}/cache-{shell.variable('STARTS')}"
     words = shell.portable(launch.with_env(env).words(host_program=shell.variable("VLLM")), names)
     # The script's `start` function runs its arguments as a command, so a leading NAME=value needs `env`.

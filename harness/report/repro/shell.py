@@ -47,6 +47,8 @@ def joined(words: Sequence[str], width: int = 0) -> str:
     """
     pieces = [quoted(words[0])]
     for before, word in pairwise(words):
+        # A piece starts at a flag, at a NAME=value, and at the word after one. But a NAME=value that belongs to the
+        # flag before it, such as Docker's `-e`, stays with that flag.
         starts_a_piece = re.match(r"--[a-z]|-[a-zA-Z]$", word) or ASSIGNMENT.match(word) or ASSIGNMENT.match(before)
         if starts_a_piece and before not in _TAKES_A_PAIR and not _is_value(before, word):
             pieces.append(quoted(word))

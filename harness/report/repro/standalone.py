@@ -53,7 +53,7 @@ def standalone(saved: Deployment, result: Result, finding: Finding, beside: Sequ
     deployments that were already rewritten for the same script: an equal copy is shared with them, and a different one
     gets another folder.
     """
-    if saved.front.model is None:
+    if saved.front.model is None:  # the command is not known to serve a model, so it stays as it is
         return Standalone(saved)
     environment = _environment_of(saved, result, finding)
     diffs = tuple((file, environment.diffs.get(file)) for file in environment.patches)
@@ -173,6 +173,7 @@ class _Rewriter:
         folder = f"{COPIES}/{role}{self._suffix}/{folder_name(origin)}"
         copy = ModelCopy(folder, origin, changed.changes, has_weights=launch.flag("--load-format") != "dummy")
         earlier_copies = (earlier_copy for other in self.beside for earlier_copy in other.models)
+        # Use an earlier copy that differs only in its folder, if there is one.
         copy = next(
             (earlier_copy for earlier_copy in earlier_copies if replace(earlier_copy, folder=folder) == copy), copy
         )
@@ -220,6 +221,7 @@ class _Rewriter:
             new_mounts = mounts.with_folders(new_mounts, [COPIES])
         if self._uses_hub:
             new_mounts = mounts.with_writable_cache(new_mounts)
+            # If the launch has no token, the value is None, which passes on the reader's own.
             launch = launch.with_env(launch.env | {"HF_TOKEN": launch.env.get("HF_TOKEN")})
         return launch.inside(launch.wrapper.with_mounts(new_mounts))
 
