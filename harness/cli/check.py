@@ -97,6 +97,7 @@ def _check_each(
     from harness.commands.suite.selection import select
 
     checks, mistakes = [], []
+    # Load the scenarios as a suite would. Shard 1 of 1 is all of them.
     for file in select(paths, parse_settings(settings), tags=(), skip=(), shard=(1, 1)):
         if file.scenario is None:
             mistakes.append(file.error)

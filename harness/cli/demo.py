@@ -39,6 +39,7 @@ def demo(
     # Only a --vllm that was typed goes over the vLLM that the example names.
     version_setting = [] if is_default else [f"vllm={version}"]
     scenario = load(demo.example(name), [*version_setting, *(settings or ())])
+    # This writes the tiny models. A run installs its own vLLM, so one is installed here only if no run follows.
     demo.set_up(err, scenario.server.vllm if setup_only else None)
     if setup_only:
         return

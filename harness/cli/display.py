@@ -43,7 +43,9 @@ def run_and_print(
     """
     options = Options(**option_values)
     if history:
-        past = [each for each in read_records([history], []) if each.folder.resolve() != (folder and folder.resolve())]
+        own_folder = folder and folder.resolve()
+        records = read_records([history], unread=[])  # runs that cannot be read are passed over in silence
+        past = [each for each in records if each.folder.resolve() != own_folder]
         options = with_history(options, scenario, past)
     with progress_display() as show:
         result = run_with(scenario, options, folder, resume=resume, on_progress=show)
@@ -59,7 +61,8 @@ def hunt_and_print(
     `folder` is where it is saved. `history` is a folder of earlier hunts, which show what the scenario's `known` bugs
     are. The other keywords are fields of `Options`.
     """
-    earlier = hunts_of(read_hunts([history], []), scenario.name, folder) if history else None
+    # Hunts that cannot be read are passed over in silence.
+    earlier = hunts_of(read_hunts([history], unread=[]), scenario.name, folder) if history else None
     with progress_display() as show:
         hunt = hunt_as_written(
             scenario, Options(**option_values), folder, resume=resume, on_progress=show, earlier=earlier
@@ -81,7 +84,7 @@ def print_suite(suite: Suite) -> None:
         for line in lines_of(entry):
             name = f"{line.outcome.words:17}  {line.scenario} {line.variant}".rstrip()
             terminal.out(with_short_home(f"{name}: {line.verdict}"))
-    if news := morning.lead(view, str):
+    if news := morning.lead(view, quote=str):  # what has changed since the last run, in plain text
         terminal.out(with_short_home(f"\nTonight: {news}."))
     terminal.out(f"\n{totals(view).capitalize()}. Summary: {suite.folder / 'summary.md'}")
 

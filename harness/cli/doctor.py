@@ -28,6 +28,7 @@ def doctor(
     from harness.commands.suite.selection import select
     from harness.runner.options import Options
 
+    # Load the scenarios as a suite would. Shard 1 of 1 is all of them.
     files = select(paths, parse_settings(settings), tags or (), skip=(), shard=(1, 1)) if paths else []
     status = ExitStatus.OK
     for check in check_machine(files, image, Options(gpus=gpus or site.gpus, launcher=launcher or site.launcher)):

@@ -162,7 +162,7 @@ def _judge_commit(
 
     if scenario.hunt:
         raise UsageError("--git-bisect cannot hunt", cure="give it the scenario.yaml of one of the hunt's bugs")
-    shared.confirm_probing(options["runtime"], yes=options["risk_host_reset"])
+    shared.confirm_probing(options["runtime"], yes=options["risk_host_reset"])  # that option holds --yes
     parent = parent or folders.RESULTS
     history = history or parent  # the commits that were tried before show how often the failure comes
     result = display.run_and_print(

@@ -45,7 +45,7 @@ def safe_start(message: str, names: Container[str] = ()) -> str:
         if numbers_in_a_row > _MOST_NUMBERS or not _is_safe(token, names):
             # What follows a colon is often quoted whole, and may start with common words.
             before = message[: token.start()]
-            return (before[: before.rfind(": ") + 2] if ": " in before else before) + WITHHELD
+            return (before[: before.rfind(": ") + len(": ")] if ": " in before else before) + WITHHELD
     return message
 
 
@@ -79,7 +79,8 @@ def _is_safe(token: re.Match[str], names: Container[str]) -> bool:
         digits = len(token["number"])
         text = token.string
         start = token.start()
-        is_size = _BEFORE_A_SIZE.search(text[max(start - 12, 0) : start]) or _AFTER_A_SIZE.match(text, start + digits)
+        just_before = text[max(start - 12, 0) : start]  # enough for a word such as `dimension`
+        is_size = _BEFORE_A_SIZE.search(just_before) or _AFTER_A_SIZE.match(text, start + digits)
         return digits <= (_LONGEST_SIZE if is_size else _LONGEST_OTHER_NUMBER)
     if word := token["word"] or token["quoted"]:
         return word in names or is_common(word)

@@ -105,6 +105,7 @@ class Door:
         the run sent any.
         """
         cut = self.captured if cut is None else cut
+        # A record such as a finding names the setting that its values, and those of the records in it, belong to.
         self._axis = getattr(record, "axis", self._axis)
         match record:
             case Deployment():
@@ -167,8 +168,10 @@ class Door:
         return self.text(captured.safe_sentence(text, self._failure_messages) if cut else text)
 
     def log(self, log: str) -> PublicLog:
-        """Return the lines of a server's log that may be posted."""
+        """Return the lines of a server's log that may be posted, with what is private in them hidden."""
         listed = log_lines.public_log(log, captured=self.captured, from_its_start=not self._attached)
+        # Known values get their `${NAME}` first. vLLM's list of its arguments may then bring new values to hide, which
+        # the last pass hides in the other lines too.
         text = without_unlisted_arguments(self._hidden.whole(listed.text), self._hidden)
         return listed.model_copy(update={"text": self._hidden.text(text)})
 
@@ -246,7 +249,7 @@ class Door:
             case "scenario" if "\n" in text:  # a whole YAML file
                 return self._scenario_file(text)
             case "scenario":  # only its name
-                self._hidden.show(text)
+                self._hidden.show(text)  # it counts as posted from now on, and is returned as a sentence below
             case "excerpt":
                 return self.text(log_lines.safe_excerpt(text) if cut else text)
         if cut and name in _MESSAGE_FIELDS:
@@ -255,8 +258,9 @@ class Door:
 
     def _scenario_file(self, text: str) -> str:
         """Return the public form of a scenario's YAML, or "" if it cannot be read."""
-        with suppress(YAMLError, AttributeError):
-            return data_as_yaml(self.public_scenario(YAML(typ="safe").load(re.sub(r"\$\$\{", "${", text))))
+        unescaped = re.sub(r"\$\$\{", "${", text)  # a scenario's file has `$${` for each literal `${`
+        with suppress(YAMLError, AttributeError):  # AttributeError: it is YAML, but no mapping
+            return data_as_yaml(self.public_scenario(YAML(typ="safe").load(unescaped)))
         return ""
 
     def _reduction(self, reduction: Reduction) -> Reduction:
@@ -264,6 +268,7 @@ class Door:
 
         If the scenario that it began with is not known, any word in its steps may be private, so those are cut short.
         """
+        # A hunt reduces only the traffic, so its reduction has dropped no setting of the server.
         is_origin_known = bool(self._reduction_start or reduction.hunted)
         if not is_origin_known:
             steps = [step.model_copy(update={"name": captured.safe_start(step.name)}) for step in reduction.steps]
@@ -281,7 +286,8 @@ class Door:
         generated = shrunk.generated
         if generated is None:
             return shrunk.model_copy(update={"requests": []})
-        # Our own server was new, and was sent nothing but the generated requests.
+        # Only a server that we did not start may quote captured text: ours was new, and got only generated requests.
+        # Those are public as they are, so they are taken out for the copy and then put back.
         public_generated = self.copy(generated.model_copy(update={"requests": []}), cut=self._attached)
         public_generated = public_generated.model_copy(update={"requests": generated.requests})
         requests = generated.requests if generated.fails_alike else []

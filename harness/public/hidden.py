@@ -96,7 +96,7 @@ class Hidden:
             for piece in _ALPHANUMERIC_RUN.findall(REFERENCE.sub(" ", value)):
                 if is_odd(piece) and piece not in self._shown_text:
                     self._reference_by_fragment |= dict.fromkeys(_fragments(piece), reference)
-        return sorted(patterns, key=lambda pattern: -len(pattern[0]))
+        return sorted(patterns, key=lambda pattern: -len(pattern[0]))  # its first item is the text that it finds
 
     def _without_pieces(self, match: re.Match[str]) -> str:
         """Return a matched name without any piece of a hidden value, as a server prints when it shortens or splits one.

@@ -77,14 +77,17 @@ def _read(folders: Sequence[str | os.PathLike[str]]) -> list[PastFinding]:
     unread: list[str] = []
     findings = read_records(map(Path, folders), unread)
     for complaint in unread:
-        warnings.warn(complaint, stacklevel=3)
+        warnings.warn(complaint, stacklevel=3)  # points at the caller of `history` or `compare`
     if not findings:
         raise UsageError(f"there is no run under {', '.join(map(str, folders)) or 'no folder'}")
     return findings
 
 
 def _frame(rows: list[dict[str, Any]], columns: list[str]) -> pd.DataFrame:
-    """Return rows as a frame with nullable types, so that a column of integers with blanks stays integer."""
+    """Return rows as a frame with nullable types, so that a column of integers with blanks stays integer.
+
+    The home folder is written as `~`. A column of measurements is always of floats, even if all are whole or blank.
+    """
     rows = [
         {name: with_short_home(cell) if isinstance(cell, str) else cell for name, cell in row.items()} for row in rows
     ]
@@ -117,7 +120,10 @@ def _group_into_series(records: Sequence[PastFinding]) -> dict[object, list[Past
 
 
 def _last_answer(series: Sequence[PastFinding]) -> PastFinding | None:
-    """Return the latest conclusive finding of a series."""
+    """Return the latest conclusive finding of a series.
+
+    It goes from the oldest on, since a pass after a failure is conclusive only if it shows that failure to be fixed.
+    """
     last: PastFinding | None = None
     for record in series:
         if is_an_answer(record.finding, last.finding if last else None):
@@ -132,6 +138,7 @@ def _history_rows(series: Sequence[PastFinding]) -> Iterator[dict[str, Any]]:
     unless the run saw a failure, or gave an answer and left nothing untested.
     """
     public_series = list(public_records(series))
+    # A trend's streak names the builds of other runs by their private names, so those are looked up here.
     public_build_names = {
         private.finding.build.name: public.finding.build.name
         for private, public in zip(series, public_series, strict=True)

@@ -101,7 +101,10 @@ def safe_excerpt(excerpt: str) -> str:
     line_filter = _LineFilter(captured=True, is_booting=False)
     kept = []
     for line in excerpt.split("\n"):
-        kept.append(line.strip() and (line_filter.public_text(_error_line(line)) or WITHHELD))
+        if line.strip():
+            kept.append(line_filter.public_text(_error_line(line)) or WITHHELD)
+        else:
+            kept.append("")
     return "\n".join(line for line, _ in groupby(kept))
 
 
@@ -146,9 +149,10 @@ class _LineFilter:
         tags and the level are kept.
         """
         for whole, line in zip(raw, self._stripped(raw), strict=True):
-            prefix = f"{line.tags} {line.level} ".lstrip() if line.origin else whole.removesuffix(line.text)
+            has_other_prefix = bool(line.origin)
+            prefix = f"{line.tags} {line.level} ".lstrip() if has_other_prefix else whole.removesuffix(line.text)
             text = self.public_text(line)
-            yield None if text in {None, WITHHELD} else f"{prefix}{text}"
+            yield None if text in {None, WITHHELD} else f"{prefix}{text}"  # WITHHELD alone: all of it was cut
 
     def _stripped(self, raw: list[str]) -> Iterator[Stripped]:
         """Yield each line without its prefixes. The mark where a log was cut short stays whole."""
@@ -186,13 +190,14 @@ class _LineFilter:
         posted only if all of the line is safe. `process` is the state of the process that wrote the line.
         """
         text = line.text
+        # A complaint about the command line (USAGE) is not logged, and so has no level.
         is_boot_line = self._is_booting and (line.level not in {"", "DEBUG"} or kinds.USAGE.search(text))
         if is_boot_line or (line.level and _ROUTINE.fullmatch(text)):
             return text
         reports_a_fault = kinds.NATIVE.search(text) or kinds.FATAL.search(text) or _NATIVE_FRAME.match(text)
         if reports_a_fault or (line.level and _ENGINE_NOTICE.match(text)):
             return self._cut_before_quote(text, process)
-        process.message_lines -= 1
+        process.message_lines -= 1  # an exception sets this to the most lines that its message may go on for
         continues_message = process.message_lines >= 0 and not line.level
         is_wanted = continues_message or line.level in _FAILURE_LEVELS
         # Such a line may be the middle of a quoted prompt, so no part of it is posted unless all of it is safe.
@@ -215,7 +220,7 @@ class _LineFilter:
             return public
         if was_in_frame and text.startswith("    "):
             process.in_frame = True
-            process.names.update(re.findall(r"\w+", text))
+            process.names.update(re.findall(r"\w+", text))  # names from the code are safe to post in the message
             return text
         # An exception that was only the cause of another has no frames.
         is_a_cause = not self._may_quote and _ERROR.match(text)
@@ -223,7 +228,7 @@ class _LineFilter:
             exception, message = raised.groups()
             if self._may_quote and not is_public_exception(exception):
                 return None
-            process.message_lines = _MOST_MESSAGE_LINES
+            process.message_lines = _MOST_MESSAGE_LINES  # the message may go on in the next lines
             return f"{exception}: {self._cut_before_quote(message, process)}" if message else text
         return None
 

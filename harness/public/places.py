@@ -67,10 +67,16 @@ class Places:
         self._private_hashes = set(private) - ({fingerprints.of_place("/root")} if in_container else set())
 
     def text(self, text: str) -> str:
-        """Hide every place in a log or a message. The path of a URL goes with its host, as it may hold a secret."""
+        """Hide the home folders, user names, addresses and host names in a log or a message.
+
+        The path of a URL is hidden with its host, as it may hold a secret.
+        """
         text = _END_OF_A_PATH.sub(self._from_the_home_on, text)
-        text = _MAILBOX.sub("USER@", _USERS_CACHE.sub("USER", self.homes(text, lambda root, user: "~")))
-        return _URL_PATH.sub(r"\1/...", self.hosts(text, lambda host: HOST))
+        text = self.homes(text, for_others=lambda root, user: "~")
+        text = _USERS_CACHE.sub("USER", text)  # as in torchinductor_alice
+        text = _MAILBOX.sub("USER@", text)
+        text = self.hosts(text, stand_in=lambda host: HOST)
+        return _URL_PATH.sub(r"\1/...", text)  # only of a URL whose host has just been hidden
 
     def own_home(self, text: str) -> str:
         """Replace the user's home folder with HOME."""
@@ -91,6 +97,7 @@ class Places:
             path = match[0].replace("%2F", "/")
             parts = path.split("/")
             # Directly after a word, as in org/root, a single component is not enough to identify a home folder.
+            # The exception is a path with a dot file or folder in it, as in x/root/.cache.
             follows_a_word = re.match(r"[\w.~}-]", text[match.start() - 1 : match.start()]) and "/." not in match[0]
             fewest_parts = 3 if follows_a_word else 2  # with the empty part before the first slash
             for depth in range(fewest_parts, min(len(parts), _DEEPEST_HOME) + 1):
@@ -143,6 +150,7 @@ class Places:
         if self._private_hashes.isdisjoint((fingerprints.of_place(name), fingerprints.of_place(short_name))):
             return False
         # A host may be called `vllm` or `spark`. Such a word is hidden only where it is used as a host name.
-        before, after = text[max(match.start() - 12, 0) : match.start()], text[match.end() : match.end() + 8]
+        before = text[max(match.start() - 12, 0) : match.start()]  # enough for a lead-in such as `hostname: `
+        after = text[match.end() : match.end() + 8]  # enough for a port
         has_a_port = re.match(r"]?:\d\d", after)
         return bool(not short_name.isalpha() or _AS_HOST_BEFORE.search(before) or has_a_port)

@@ -66,8 +66,8 @@ def without_unlisted_variables(printed: str, settings: Settings, scrub: Callable
     facts, heading, variables = printed.partition(_VARIABLES_HEADING)
     # conda lists a version such as 12.4.5.8 in a column of its own, where it looks like an address.
     lines = [re.sub(r"^(\[conda\] \S+) +(?=\d)", r"\1==", line) for line in facts.split("\n")]
-    lines[-1] += heading
-    for line in variables.split("\n")[1:]:
+    lines[-1] += heading  # `partition` took it out
+    for line in variables.split("\n")[1:]:  # the first piece is the end of the heading's own line
         if variable := _VARIABLE.fullmatch(line):
             name, value = variable.groups()
             lines.append(f"{name}={settings.variable(name, value)}")

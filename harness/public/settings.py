@@ -136,12 +136,13 @@ class Settings:
         """
         lexer = shlex.shlex(text, posix=True, punctuation_chars=True)
         lexer.whitespace_split = True
-        lexer.commenters = ""
+        lexer.commenters = ""  # a `#` starts no comment, so the words after it are looked at too
         try:
             words = list(lexer)
         except ValueError:  # a quote is not closed
             words = text.split()
-        public_words = list(self.words(words)) if words != [text] else [self.path(text)]
+        is_one_bare_word = words == [text]  # a program without arguments
+        public_words = [self.path(text)] if is_one_bare_word else list(self.words(words))
         if public_words == words:
             return text
         if shlex.join(words) == text:
@@ -166,7 +167,7 @@ class Settings:
                 return self.option(keys[1:], value)
             case (*_, "prompt" | "messages" | "extra_body" | "ask"), _ if keys[0] != "server":
                 return value  # the user typed it, and it must be sent as it is
-            case (_, "extra_body", *_), _:
+            case (_, "extra_body", *_), _:  # one field inside it, which is sent as it is too
                 return value
             case _, dict():
                 return {key: self._scenario_value((*keys, key), each) for key, each in value.items()}

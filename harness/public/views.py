@@ -72,6 +72,7 @@ def public_suite(suite: Suite) -> PublicSuite:
     A `Door` hides what is private in a record. Each entry gets its own, which knows its scenario.
     """
     door = Door({})
+    # The pins are done apart, since both their keys and their values name images, and `copy` leaves keys alone.
     pins = {door.settings.image(tag): door.settings.image(pin) for tag, pin in suite.pins.items()}
     bare_suite = door.copy(suite.model_copy(update={"entries": [], "pins": {}}))
     return _view(PublicSuite, bare_suite, entries=list(map(public_entry, suite.entries)), pins=pins)
@@ -87,7 +88,7 @@ def public_records(records: Iterable[PastFinding]) -> Iterator[PastFinding]:
     for record in records:
         started = start_of(record.folder)
         finding = record.finding
-        launch = re.sub(r"--port \d+", "", finding.launch or "")
+        launch = re.sub(r"--port \d+", "", finding.launch or "")  # so that runs on different ports share a door
         key = started.model_dump_json(include={"scenario", "private", "runtime"}) if started else launch
         if key not in doors:
             doors[key] = _door_from(started) if started else _door_of_a_launch(launch)
@@ -108,6 +109,7 @@ def _door_of(result: Result, private: Iterable[str] = ()) -> Door:
     text too.
     """
     door = Door(result.settings, {*result.private, *private}, attached=result.attached, in_image=result.in_image)
+    # The public forms are dropped in both loops. Making them is what teaches the door which values to hide.
     for boot in result.boot_log:
         if launch := boot.deployment or (boot.environment and boot.environment.container):
             door.copy(launch)
@@ -136,7 +138,7 @@ def _door_of_a_launch(launch: str) -> Door:
     The run may have replayed captured requests, so the door assumes that it did.
     """
     door = Door({})
-    door.settings.shell_text(launch)
+    door.settings.shell_text(launch)  # the result is dropped; this teaches the door which values to hide
     door.captured = True
     return door
 
@@ -160,6 +162,7 @@ def _view_of(result: Result, door: Door) -> PublicResult:
     """Return the public view of a run, without its logs. `door` hides what is private in each record."""
     deployments = {boot.boot: boot.deployment for boot in result.boot_log}
     # Where a boot's deployment was saved, drop the text of its launch, and write it again from the public deployment.
+    # A finding without a boot looks up 0, which is the number of no boot.
     findings = [
         each.model_copy(update={"launch": None}) if deployments.get(each.boot or 0) else each
         for each in result.findings
@@ -177,7 +180,8 @@ def _view_of(result: Result, door: Door) -> PublicResult:
     settings = door.scenario
     if result.quotes_others:  # captured requests were written into the scenario, so blank their texts
         settings = map_request_texts(settings, lambda text: lookalike.blanked(text, WITHHELD))
-        cases = [case and case.model_copy(update={"masked": settings != door.scenario}) for case in cases]
+        was_blanked = settings != door.scenario  # then a case is no longer the request that failed
+        cases = [case and case.model_copy(update={"masked": was_blanked}) for case in cases]
     return _view(PublicResult, copied, findings=findings, cases=cases, settings=settings, references=door.references)
 
 

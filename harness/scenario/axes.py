@@ -205,7 +205,7 @@ def _disable_caching_key(data: dict[str, Any]) -> str | None:
     return next((key for key in keys if flag_name(str(key)) == "disable-prefix-caching" and args[key]), None)
 
 
-def require_one_word_on_caching(data: dict[str, Any]) -> None:
+def refuse_caching_set_twice(data: dict[str, Any]) -> None:
     """Raise MistakeError if a file has both `prefix_caching` and --disable-prefix-caching."""
     if (flag_key := _disable_caching_key(data)) and data["server"].get("prefix_caching") is not None:
         raise MistakeError("server.prefix_caching sets this too; keep that one", "server", "args", flag_key)

@@ -43,7 +43,7 @@ def read_extended(file: Path, variables: Mapping[str, str], below: tuple[str, ..
         base.data.pop("expect", None)  # what the base expects is about its own ladder and matrix
     for key in _REPLACED_WHOLE & document.data.keys():
         base.data.pop(key, None)
-        base.remark((key,), document.place((key,)))
+        base.mark_all_under((key,), document.place((key,)))
     document.data = _merged(base.data, document.data, ())
     document.places = base.places | document.places
     document.bases = [path, *base.bases]

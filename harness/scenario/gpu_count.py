@@ -66,7 +66,8 @@ def _server_demand(server: Server) -> Demand:
     if server.is_for_cpu or visible == "" or container_gpus == "none":
         return Demand(gpus=0)
     devices = container_gpus.removeprefix("device=") if container_gpus.startswith("device=") else visible
-    may_set_sizes_elsewhere = "config" in server.args or server.command[-2:] != DEFAULT_COMMAND
+    ends_in_vllm_serve = server.command[-2:] == DEFAULT_COMMAND
+    may_set_sizes_elsewhere = "config" in server.args or not ends_in_vllm_serve
     count = max(ranks(server) // (server.nodes or 1), int(container_gpus) if container_gpus.isdecimal() else 1)
     chosen = _chosen(server, devices.split(",") if devices else [])
     return Demand(gpus=count, picks=chosen, open_ended=may_set_sizes_elsewhere and ranks(server) == 1 and count == 1)

@@ -44,10 +44,13 @@ def sends_unknown_text(data: Any) -> bool:
 
 
 def all_points(scenario: Scenario) -> Iterator[Point]:
-    """Yield the scenario's settings in every variant, and at every rung that is not a whole number."""
+    """Yield the scenario's settings in every variant, and at every rung that is not a whole number.
+
+    The callers look for files and kinds of request, and a whole number names neither.
+    """
     rungs = [rung for rung in axes.fixed_rungs(scenario) if not any(isinstance(each, int) for each in rung.values())]
     for variant in axes.variants(scenario):
-        for rung in rungs or [{}]:
+        for rung in rungs or [{}]:  # with none left, each variant is still yielded once
             yield axes.point_at(scenario, variant | rung)
 
 

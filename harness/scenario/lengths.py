@@ -55,7 +55,8 @@ class Lengths(Section):
     @model_validator(mode="after")
     def _check_order(self) -> Self:
         """Refuse a range whose ends are the wrong way round. `max` and `max-N` count as larger than any number."""
-        if number(self.min, 2 * MAX_PROMPT_TOKENS) > number(self.max, 2 * MAX_PROMPT_TOKENS):
+        longest = 2 * MAX_PROMPT_TOKENS  # a stand-in for `max`, so high that `max-N` too is above any allowed number
+        if number(self.min, longest) > number(self.max, longest):
             raise ValueError("min is larger than max")
         return self
 
@@ -72,8 +73,8 @@ Length = Annotated[int | str | Lengths | None, BeforeValidator(_read)]
 
 
 def fitted(length: int | str | Lengths | None, longest: int) -> int | dict[str, int] | None:
-    """Return a length, as data, with a number for each `max` and `max-N`."""
+    """Return a length, as data, with a number for each `max` and `max-N`. `longest` is what `max` stands for."""
     if isinstance(length, Lengths):
         low, high = number(length.min, longest), number(length.max, longest)
-        return {"min": min(low, high), "max": high}
+        return {"min": min(low, high), "max": high}  # `max` may turn out to be below a fixed lower end
     return None if length is None else number(length, longest)

@@ -55,7 +55,7 @@ def load_with(file: Path, settings: Mapping[str, Any] | None, variables: Mapping
     for name, value in (settings or {}).items():
         overrides.apply(document, name, local_paths.as_typed(name, value, file.absolute().parent))
     try:
-        axes.require_one_word_on_caching(document.data)
+        axes.refuse_caching_set_twice(document.data)
         written = Scenario.model_validate(document.data)
         scenario = validate.normalised(written)
     except ValidationError as error:
@@ -155,7 +155,7 @@ def to_yaml(scenario: Scenario, redactor: Redactor) -> str:
 def data_as_yaml(data: Mapping[str, Any]) -> str:
     """Return a scenario's data as YAML."""
     yaml = YAML()
-    yaml.width = 2**30  # the library does not fold every string so that it reads back the same
+    yaml.width = 2**30  # never fold a line: some strings that the library folds read back differently
     text = io.StringIO()
     yaml.dump(quoted(data), text)
     return text.getvalue()

@@ -30,7 +30,8 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         is_variable_text = "env" in name.split(".")[:2] and not text.startswith(("[", "{")) and text != "null"
         is_only_punctuation = not text.strip("-.")  # YAML would take `-`, `---` or `...` for its own syntax
         if (is_bracketed_or_quoted or not has_yaml_syntax) and not is_variable_text and not is_only_punctuation:
-            text = parse_document(text.replace("${", "$${"), f"--set {name}", {}, (name.strip(),)).data
+            escaped = text.replace("${", "$${")  # so that a `${NAME}` stays text, and is not filled in
+            text = parse_document(escaped, f"--set {name}", variables={}, at=(name.strip(),)).data
         settings[name.strip()] = text
     return settings
 
@@ -58,7 +59,7 @@ def apply(document: Document, name: str, value: Any) -> None:
 def _set(document: Document, path: axes.Path, value: Any, place: str) -> None:
     """Set the value at `path`, and record `place` as its source for error messages."""
     document.data = axes.assign(document.data, path, value)
-    document.remark(path, place)
+    document.mark_all_under(path, place)
 
 
 def _set_or_vary(document: Document, name: str, value: Any, place: str) -> None:
@@ -114,7 +115,7 @@ def _stop_varying_others(data: dict[str, Any], name: str) -> None:
     for block in ("ladder", "matrix"):
         for other in DISPLACES.get(name, ()):
             if _key_for(data.get(block), other):
-                _stop_varying(data, block, other, None)
+                _stop_varying(data, block, other, value=None)
 
 
 def _keep_failing_point(document: Document, place: str) -> None:
@@ -171,13 +172,13 @@ def _vary(document: Document, block: str, name: str, values: Any, place: str) ->
     data = document.data
     for other in ("ladder", "matrix"):
         if _key_for(data.get(other), name) and other != block:
-            _stop_varying(data, other, name, None)
+            _stop_varying(data, other, name, value=None)
     written_key = _key_for(data.get(block), name)
     if block == "ladder" and not written_key:
         data.pop("expect", None)  # the expectations are about another axis
     kept = data.get(block) if written_key or block == "matrix" else None
     data[block] = {**(kept if isinstance(kept, dict) else {}), written_key or name: values}
-    document.remark((block, written_key or name), place)
+    document.mark_all_under((block, written_key or name), place)
 
 
 def _stop_varying(data: dict[str, Any], block: str, name: str, value: Any) -> None:

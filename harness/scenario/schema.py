@@ -119,7 +119,7 @@ class Server(Section):
         if key in Container.model_fields:
             return f"{key} goes under server.container"
         flag = turned_round(flag_name(key)) or flag_name(key)  # the key as a flag of vLLM, with `no-x` read as `x`
-        if close := OWN_KEYS.get(flag) or nearest(key, cls.model_fields, 0.7):
+        if close := OWN_KEYS.get(flag) or nearest(key, cls.model_fields, cutoff=0.7):
             return f"unknown key {key!r}; did you mean {close!r}?"
         return f"unknown key {key!r}; any other flag of vLLM goes under server.args"
 

@@ -28,6 +28,7 @@ def flag_names(server: Server) -> list[str]:
 
 def _settings(server: Server) -> dict[str, Any]:
     """Return each flag with its value: first those that have their own key under `server`, and then `args`."""
+    # The model is left out, since the launch adds it apart from the flags.
     settings = {flag: getattr(server, key) for flag, key in OWN_KEYS.items() if flag != "model"}
     settings["speculative-config"] = server.draft
     return {flag: value for flag, value in settings.items() if value is not None} | server.args

@@ -27,9 +27,8 @@ def extended(server: Server, scenario: Scenario) -> Server:
     if any(isinstance(count, int) and count > 1 for count in (engines, server.args.get("api-server-count"))):
         seconds_needed[_BOOT_LIMIT_VARIABLE] = timeouts.boot
     if gpu_count.ranks(server) > 1 and Kind.RPC_TIMEOUT not in scenario.named_kinds:
-        seconds_needed[_STEP_LIMIT_VARIABLE] = max(
-            timeouts.boot, timeouts.stall
-        )  # a step may compile for as long as a boot
+        # A step may compile for as long as a boot.
+        seconds_needed[_STEP_LIMIT_VARIABLE] = max(timeouts.boot, timeouts.stall)
     release = build_of(server).facts
     new_variables = {}
     for name, seconds in seconds_needed.items():

@@ -82,6 +82,7 @@ def _check_size(scenario: Scenario) -> None:
         raise MistakeError(f"{variants} combinations by {rungs:,} rungs is over the limit of {MAX_POINTS:,}", "matrix")
     shared_bytes = _size(scenario.model_dump(exclude={"ladder", "matrix"}, exclude_defaults=True))
     varied_bytes = sum(max(map(_size, values), default=0) for values in (scenario.ladder | scenario.matrix).values())
+    # Each expectation is counted as a point too, since one is built to parse its values.
     if (points + len(scenario.expect)) * (shared_bytes + varied_bytes) > MAX_EXPANDED:
         cause = (
             f"its {points:,} points would hold over {MAX_EXPANDED >> 20} MiB of settings; vary less, or use a replay"

@@ -263,6 +263,7 @@ class Workload(Section):
         kinds = [key for key in ("steps", "mix", "replay", "script") if getattr(self, key)]
         if len(kinds) > 1:
             raise MistakeError(f"{kinds[0]} and {kinds[1]} do not go together; make one a part of the other", kinds[1])
+        # A script is only handed these numbers, and uses them as it likes, so for it they never conflict.
         if self.requests > 1 and (self.duration or self.replay) and not self.script:
             raise MistakeError(f"{'duration' if self.duration else 'replay'} sets the number of requests", "requests")
         if self.rate and self.concurrency > 1 and not self.script:

@@ -61,7 +61,7 @@ class Document:
         """Record the place that a location came from."""
         self.places[_normalised(location)] = place
 
-    def remark(self, location: Location, place: str) -> None:
+    def mark_all_under(self, location: Location, place: str) -> None:
         """Record a new place for a location and for everything under it."""
         keys = _normalised(location)
         self.places = {at: old for at, old in self.places.items() if at[: len(keys)] != keys}
@@ -186,7 +186,7 @@ class _Reader:
 
         `location` is the path of keys that leads to the node, and `depth` is how deeply it is nested.
         """
-        self.values += 1
+        self.values += 1  # counts all that has been converted, an alias each time that it is used
         self.check_limits(node, depth, self.values)
         if not re.search(r":(str|int|float|bool|null|map|seq|timestamp|value|merge)$", str(node.tag)):
             self.refuse(node, f"the YAML tag {node.tag} is not supported")
@@ -223,7 +223,7 @@ class _Reader:
         for key, value in pairs:
             if not isinstance(key, ScalarNode):
                 self.refuse(key, "a key must be a plain word")
-            if key.value == "<<" and not key.style:
+            if key.value == "<<" and not key.style:  # a `style` means that it is quoted, and so an ordinary key
                 merged = self.merge(key, value, location, depth) | merged
                 continue
             # `a-b` and `a_b` are one key, except in the names of variables and in what is sent as it is written.
@@ -258,7 +258,7 @@ class _Reader:
             return text
         if re.fullmatch(r"[“”\u2018\u2019].*[“”\u2018\u2019]", node.value):
             self.refuse(node, "these are typographic quotes, which YAML keeps as text; use straight ones")
-        # A variable's value is its exact text: 1.10 is not 1.1.
+        # A variable's value is its exact text: 1.10 is not 1.1. It stands under `env`, or has a key such as `env.NAME`.
         is_variable = location[-2:-1] == ("env",) or "env" in key.split(".")[:-1]
         if is_variable and text not in {"null", "~"}:
             return text
@@ -390,6 +390,7 @@ def _may_have_thousands(items: Sequence[Node]) -> bool:
     It may if other commas do have a space. It also may if the list is short, and two neighbours together make a
     multiple of 1024, as 32,768 does.
     """
+    # More than one character between two items is a comma with a space.
     if any(right.start_mark.index > left.end_mark.index + 1 for left, right in pairwise(items)):
         return True
     joined_numbers = (
