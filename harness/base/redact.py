@@ -199,7 +199,7 @@ def echoes_of(value: str, reference: str) -> list[Pattern]:
     if len(value) >= _SHORTEST_ANYWHERE:
         forms_and_patterns = _printed_forms(value)
     elif len(value) >= (SHORTEST_SECRET if value.isdigit() else _SHORTEST_ALONE):
-        # Only as a whole word.
+        # Only as a whole word: with no letter or digit on either side, and not as the name in a `${NAME}`.
         forms_and_patterns = [(value, rf"()(?<![^\W_])(?<!\$\{{){re.escape(value)}(?![^\W_])")]
     else:
         # Only in quotes.
@@ -268,6 +268,7 @@ def _pattern_after_name(variable: str, value: str) -> str:
     A PASSWORD is also found in a URL, after `://user:`. The one group is the text before the value.
     """
     name = variable.replace("_", "[-_]?")
+    # `--name `, `name=` or `"name": `, and then perhaps the bracket of a list and an opening quote.
     before = rf"""(?i:--{name} |(?<![\w]){name}(?:['"]?=|['"]: ?))\[?['"]?"""
     in_url = r"|://[^/\s:@]{0,256}:" if variable == "PASSWORD" else ""
     return rf"({before}{in_url}){re.escape(value)}(?!\w)"
@@ -279,9 +280,11 @@ def _printed_forms(value: str) -> list[tuple[str, str]]:
     The forms are the value itself, its escapes for JSON, Python, a URL and a shell, and each of its lines that is not
     an ordinary word. Each expression starts with an empty group, since `replaced` keeps the first group's text.
     """
-    if value.isdigit():
+    if value.isdigit():  # a number has no escapes, and must not match inside a longer one
         return [(value, rf"()(?<!\d){value}(?!\d)")]
     encoded = (json.dumps(value)[1:-1], repr(value)[1:-1], quote(value, safe="", errors="replace"))
     lines = (line for line in value.splitlines() if not _is_ordinary(line.strip()))
-    forms = dict.fromkeys((value, *encoded, value.replace("'", "'\"'\"'"), *lines))
+    in_shell_quotes = value.replace("'", "'\"'\"'")
+    forms = dict.fromkeys((value, *encoded, in_shell_quotes, *lines))
+    # Text just after `${` is the name in a reference, and is not masked again.
     return [(form, rf"()(?<!\$\{{){re.escape(form)}") for form in forms]

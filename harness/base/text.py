@@ -23,7 +23,7 @@ def show_settings(variant: dict[str, Any]) -> str:
 
 def show_duration(seconds: float) -> str:
     """Format a duration, such as `2.5 s`, `14 min` or `3 h 5 min`."""
-    if seconds < 9.95:
+    if seconds < 9.95:  # any more would be rounded to "10.0 s"
         return f"{seconds:.1f} s"
     if seconds < 120:
         return f"{seconds:.0f} s"

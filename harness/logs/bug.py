@@ -91,6 +91,8 @@ class Bug:
         """Return True if the failure agrees with every field that a scenario's pattern gives."""
         failure = self.failure
         raised = self.failure.exception or ""
+        # A pattern may leave out the first folders of the file, and the module of the exception.
+        # If the failure has no `file`, the file's name is read from its traceback.
         return (
             pattern.symptom in (None, failure.symptom)
             and pattern.function in (None, failure.function)
@@ -132,7 +134,7 @@ def group_of(failure: Failure, earlier: Sequence[tuple[str, Failure]]) -> str:
     member may be the same bug, or else starts a new one. A search bisects one group at a time.
     """
     ruled_out = {group for group, member in earlier if not Bug(member).may_be(failure)}
-    new_group = f"{failure.signature} {len(earlier)}"
+    new_group = f"{failure.signature} {len(earlier)}"  # the number tells apart groups with one signature
     return next((group for group, _ in earlier if group not in ruled_out), new_group)
 
 
@@ -206,7 +208,7 @@ def _compare_device_faults(a: Failure, b: Failure) -> Likeness:
     details = {
         _compare_assertions(a.assertion, b.assertion),
         _compare_detail(a.kernel, b.kernel),
-        _compare_detail(_trusted_frame(a), _trusted_frame(b)),
+        _compare_detail(_launching_function(a), _launching_function(b)),
     }
     # An Xid is the GPU driver's error code. Any bad read can give 13, 31 or 43, so those tell nothing.
     # Two faults differ only if one has a code for broken hardware and the other has none.
@@ -227,7 +229,7 @@ def _compare_assertions(a: str | None, b: str | None) -> Likeness:
     return _compare_detail(a, b)
 
 
-def _trusted_frame(failure: Failure) -> str | None:
+def _launching_function(failure: Failure) -> str | None:
     """Return the function that launched the faulting kernel, or None if the traceback may show a later call."""
     return failure.function if failure.kind in DEVICE_FAULTS and not failure.asynchronous else None
 

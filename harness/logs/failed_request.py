@@ -20,9 +20,9 @@ class FailedRequest:
     """The first failed request that the log explains, and the ERROR lines that may explain one."""
 
     def __init__(self) -> None:
-        self.line = ""  # the first that shows a failed request
+        self.line = ""  # the first log line that shows a failed request
         self.unexplained = False  # a request has failed, and none has been served since
-        self.explained: Cause | None = None
+        self.explained: Cause | None = None  # the failure's cause, settled when the next request is served
         self._error_lines: deque[str] = deque(maxlen=_REMEMBERED)
         self._errors_since_served = 0  # how many of those came since the server last served a request
 

@@ -97,6 +97,7 @@ class Incident:
         if text.lstrip().startswith("what():") and "terminate called" in raised.message[0]:
             raised.message = [text.partition("what():")[2].strip()]
             return True
+        # Blank lines, and the headings above the Python frames, are part of the report too.
         return not text or text.startswith(("Current thread", "Stack (most"))
 
     def _take_python(self, text: str) -> bool:
@@ -132,6 +133,7 @@ class Incident:
         message.
         """
         if _CHAINED.match(text):
+            # An empty exception is begun for the next traceback. In a very long chain it replaces the last one.
             self.chain = [*self.chain[:_MOST_EARLIER_EXCEPTIONS], Raised()]
             return True
         if not text:
@@ -176,14 +178,15 @@ def open_incident(line: Line, notice: str) -> Incident | None:
         process=line.process, level=line.level, fatal=bool(notice), starting=bool(kinds.STARTING.search(notice))
     )
     if _starts_traceback(text):
-        incident.take(line)
+        incident.take(line)  # adds this line as the traceback's first
         return incident
     # Warnings quote faults that were handled. But a killed engine leaves only the API server's warning that it exited.
     only_quotes_fault = line.level in kinds.HARMLESS_LEVELS and "exited unexpectedly" not in text
     is_source_code = text.startswith("    ")
     fault = None if only_quotes_fault or is_source_code else kinds.NATIVE.search(text) or kinds.USAGE.search(text)
     if fault and not line.is_prose(fault.start()):
-        thrown = _THROWN.search(text)
+        thrown = _THROWN.search(text)  # C++ names an exception that nothing caught
+        # The message is the line, without the time that a CUDA core dump puts first, or C++'s `what():`.
         message = _DUMP_CLOCK.sub("", text.strip()).removeprefix("what():").strip()[:_LINE_LENGTH]
         incident.chain = [Raised(exception=thrown["name"] if thrown else None, message=[message])]
         incident.fatal = incident.native = True

@@ -66,6 +66,7 @@ class Untangler:
             self._unused_prefixes.extend(prefixes)
             return raw[: match.start()] + self._unused_prefixes.popleft() + raw[match.end() :]
         if self._unused_prefixes and " pid=" not in raw:
+            # A bare line gets the oldest queued prefix. That goes before its `ERROR 01-31`, or else at its start.
             level = re.search(rf"(?:{LEVELS}) \d\d-", raw)
             start = level.start() if level else 0
             return raw[:start] + self._unused_prefixes.popleft() + raw[start:]
@@ -143,9 +144,10 @@ def _unpacked(line: Line) -> tuple[Line | None, list[Line]]:
     writer = line.writer + process + _field(record, "process", "pid")
     level = (_field(record, "levelname", "level") or line.level).upper()
     header = Line(text="", writer=writer, process=process, level=level)
-    values = (value if isinstance(value, list) else [value] for value in map(record.get, _JSON_TEXT))
-    parts = (part for value in values for inner in value for part in _as_text(inner).splitlines())
-    return header, [header._replace(text=part) for part in parts]
+    # Each key for text, such as `message` or `exc_info`, may hold one text or a list of them.
+    text_lists = (value if isinstance(value, list) else [value] for value in map(record.get, _JSON_TEXT))
+    text_lines = (text_line for texts in text_lists for text in texts for text_line in _as_text(text).splitlines())
+    return header, [header._replace(text=text_line) for text_line in text_lines]
 
 
 def _logfmt_as_json(line: str) -> str:

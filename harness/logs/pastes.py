@@ -24,6 +24,7 @@ def is_prose(text: str, start: int) -> bool:
 
     `start` is the index at which the fault's own words begin. Markdown at the start of the line always means prose.
     Otherwise, code-like text before the fault, such as brackets or `file.py:12`, means that a program wrote it.
+    Failing that, prose shows in a backtick or a word such as "the" before the fault, or in "I" or "seems" anywhere.
     """
     before_fault = text[:start]
     if _PROGRAM_SPEAKS.search(before_fault) and not _MARKUP.match(text):
@@ -51,6 +52,7 @@ def unwrapped(raw: Sequence[str], stripped: Sequence[Stripped]) -> Sequence[str]
         # A space in the last column may have been trimmed.
         if may_continue[number] and len(above) in (width, width - 1):
             trimmed_space = " " * (width - len(above))
+            # Another logger may have put its prefix on the second half too. That is left out.
             prefix_length = len(line.rstrip()) - len(stripped[number].text)
             joined[-1] += [trimmed_space, line[prefix_length:]]
         else:
@@ -82,6 +84,7 @@ def _terminal_width(raw: Sequence[str], stripped: Sequence[Stripped], may_contin
     tagged_lines = [n for n, line in enumerate(stripped) if line.tags or line.level]
     frame_lines = [n for n, line in enumerate(stripped) if line.text.startswith('  File "')]
     width, full_lines = _longest_lines(frame_lines, raw, may_continue)
+    # A space in the last column may have been trimmed: `ljust` puts it back, and `width - 1` allows for it.
     if any(
         _WHOLE_FRAME.search(raw[n].ljust(width) + stripped[n + 1].text) or len(raw[n + 1]) >= width - 1
         for n in full_lines
@@ -98,4 +101,5 @@ def _longest_lines(indexes: Sequence[int], raw: Sequence[str], may_continue: Seq
     `_NARROWEST`. A line may have been broken if it fills that width and `may_continue` is True for the next line.
     """
     width = max((_NARROWEST, *(len(raw[n]) for n in indexes)))
+    # One character less also fills the width, since a space in the last column may have been trimmed.
     return width, [n for n in indexes if len(raw[n]) >= width - 1 and n + 1 < len(raw) and may_continue[n + 1]]

@@ -120,12 +120,13 @@ def _shapes_in(lines: Sequence[Stripped]) -> Iterator[_Shape]:
         anchor = None if line.level else _ANCHOR.search(line.text, 0, 2 * _LONGEST_PREFIX)
         before = line.text[: anchor.start()] if anchor else ""
         if anchor and 0 < len(before.strip()) <= _LONGEST_PREFIX and not _is_message(before):
-            prefix = re.sub(r"\d", "0", before.strip())
+            prefix = re.sub(r"\d", "0", before.strip())  # so prefixes that differ only in digits count as one
             own_indent = 2 if anchor["frame"] else 0  # Python itself indents a `File "..."` line
             gap = len(before) - len(before.rstrip()) - own_indent
             gaps[prefix] = min(gap, gaps.get(prefix, gap))
             if not anchor["weak"]:
                 before_strong_anchor.add(prefix)
+    # Only the shortest are tried, which bounds the work: `_is_shared` searches all the lines for each.
     for prefix in sorted(gaps, key=len)[: 4 * _MOST_LAYERS]:
         shape = _shape(prefix, gaps[prefix])
         if _looks_like_prefix(prefix) or (prefix in before_strong_anchor and _is_shared(shape.exact, lines)):

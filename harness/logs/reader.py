@@ -83,8 +83,8 @@ def explain(log: str | os.PathLike[str] | IO[bytes]) -> Cause:
         except OSError as error:
             raise UsageError(f"{log}: {error.strerror}") from None
     blocks = _blocks(log)
-    first_block = next(filter(None, blocks))
-    # Bytes that are not text were decoded as U+FFFD, or are NULs. NULs at the very start do not count.
+    first_block = next(filter(None, blocks))  # there always is one: even an empty log gives a newline
+    # Bytes that are not text were decoded as U+FFFD, or are NULs. A rotated log may begin with NULs, so those pass.
     unreadable = first_block.count("\ufffd") + first_block.lstrip("\0").count("\0")
     if unreadable > len(first_block) * _UNREADABLE_SHARE:
         raise UsageError(f"{NOT_TEXT}. A compressed log can be piped in: zcat LOG | crashladder explain -")
@@ -120,7 +120,7 @@ def _blocks(stream: IO[bytes]) -> Iterator[str]:
                 end = len(text)
             yield text + "\n" if is_last_block else text[:end]
             unfinished_line = text[end:]
-    yield unfinished_line + "\n"
+    yield unfinished_line + "\n"  # it has text only if the log ended exactly at the end of a full block
 
 
 def _relevant_part(block: str, reading: Reading) -> tuple[str, list[str]]:
@@ -130,12 +130,14 @@ def _relevant_part(block: str, reading: Reading) -> tuple[str, list[str]]:
     did. So the text before the block's last POST is dropped if that was served. But all is kept if the block has a
     grave cue, as of a crash, hang, failed request or code fence, or if `reading` has already met trouble.
     """
+    # Only the first failed request is explained, so after that the cues of failed requests no longer count.
     grave_cues = (*GRAVE_CUES, *stalls.CUES, "\n```", *(() if reading.request.explained else failed_request.CUES))
     grave_found = [cue for cue in grave_cues if cue in block]
     last_served = SERVED.match(block, max(block.rfind('"POST '), 0))
     if last_served and not (
         grave_found or reading.fatal or reading.signalled or reading.stall.suspected or reading.request.unexplained
     ):
+        # The served request's own line is kept, so that `reading` sees that the server lived on.
         block = block[block.rfind("\n", 0, last_served.start()) + 1 :]
     return block, grave_found + [cue for cue in MILD_CUES if cue in block]
 
@@ -144,6 +146,7 @@ def _pieces(block: str) -> Iterator[str]:
     """Split a block at line ends into pieces of about `_PIECE` characters."""
     start = 0
     while start < len(block):
-        end = block.find("\n", start + _PIECE) + 1 or len(block)
+        newline = block.find("\n", start + _PIECE)
+        end = newline + 1 if newline >= 0 else len(block)
         yield block[start:end]
         start = end

@@ -77,6 +77,7 @@ class Reading:
         if not (line.level or line.process) and pastes.BREAK.match(line.text):
             self._end_paste()
             text = text.lstrip("`")  # a log may begin on the line of its fence
+        # A long line is shortened, since many patterns can take quadratic time.
         self._read(line._replace(text=text[:_LONGEST_TEXT]), whole_text=text)
         if line.text.endswith("```"):
             self._end_paste()
@@ -103,7 +104,7 @@ class Reading:
         if self._note_server_state(line.text) or self.signalled:
             return
         if dump.MARKER in line.text:
-            if not self.scheduled:
+            if not self.scheduled:  # only the first dump with requests counts
                 self.scheduled = dump.scheduled_requests(whole_text)
                 self.sampling = dump.sampling_params(whole_text)
             return
@@ -111,11 +112,12 @@ class Reading:
         if kinds.SURVIVED.match(line.text) and len(self._surviving_writers) < _MAX_WRITERS:
             # Python says "Exception in thread" or "Exception ignored" before a traceback that the process outlives.
             self._surviving_writers.add(line.writer)
-            self._open_by_writer.pop(line.writer, None)
+            self._open_by_writer.pop(line.writer, None)  # that traceback is a new incident, so close the old one
+        # The writer's incident stays open only if it takes this line.
         incident = self._open_by_writer.pop(line.writer, None)
         if incident and incident.take(line):
             self._open_by_writer[line.writer] = incident
-        elif not self._note_fatal_notice(line):
+        elif not self._note_fatal_notice(line):  # a notice is only remembered, for the traceback that follows it
             self.request.feed(line)
             self._open_incident(line)
         self._stopping = self._stopping or bool(kinds.STOPPING.search(line.text))

@@ -40,15 +40,17 @@ def resolved_settings(log: Path) -> dict[str, Any]:
     if caching := re.findall(r"\benable_prefix_caching=(True|False)", text):
         settings["prefix_caching"] = caching[-1] == "True"
     engine_configs = list(_ENGINE_CONFIG.finditer(text))
+    # Some numbers are looked for in all the text, and others only in the last line that prints the engine's config.
     settings |= _numbers(_ANYWHERE, text) | _numbers(
         _IN_ENGINE_CONFIG, engine_configs[-1].group() if engine_configs else ""
     )
     if "<CUDAGraphMode.NONE" in text:  # CUDA graphs are off, so the capture sizes that are logged have no effect
         settings.pop("max_cudagraph_capture_size", None)
-    if cache_sizes := re.findall(_KV_CACHE_SIZE, text):
+    if cache_sizes := re.findall(_KV_CACHE_SIZE, text):  # if several are logged, the smallest counts
         settings["kv_cache_tokens"] = min(int(tokens.replace(",", "")) for tokens in cache_sizes)
     if engine_configs and (runner := _model_runner(engine_configs[-1]["version"] or "", text)):
         settings["model_runner"] = runner
+    # `_UNUSUAL` maps a name and value, such as ("frontend", "Rust"), to the words with which the log shows them.
     return settings | dict(setting for setting, words in _UNUSUAL.items() if words in text)
 
 

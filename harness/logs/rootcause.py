@@ -27,8 +27,10 @@ def root_cause(logged: Sequence[Incident], *, booting: bool, dead: bool) -> Caus
     if problem := _host_problem(root, booting):
         return _host_error(root, problem)
     kind = kind_of(root, booting)
+    # A kernel's own report has no traceback, so that may come from a later incident. Otherwise `traced` is `root`.
     traced = _with_traceback(root, kind, incidents)
     first_raised = traced.chain[0]
+    # The name and message come from the exception whose words show the kind, and the place from the chain's first.
     raised = next((link for link in traced.chain if kinds.kind_by_wording(link.text) == kind), first_raised)
     excerpt = root.lines if traced is root else [*root.lines, *traced.lines]
     # An exception that words the fault differently from the kernel's own report comes from some later call.
@@ -147,6 +149,7 @@ def _most_informative(incidents: list[Incident]) -> list[Incident]:
     if not possible_causes:
         return [incident for incident in incidents if incident in complete or incident.chain[0].functions]
     if not possible_causes[0].late:  # the failure began before the shutdown
+        # A device fault, a lack of memory or a segfault stays even if late, since no other process's death causes one.
         complete = [incident for incident in complete if not incident.late or kind_of(incident) in _LOCAL_FAULTS]
     traced = _with_frames(complete)
     return [incident for incident in complete if not _is_only_quoted(incident, traced)]
@@ -174,6 +177,7 @@ def _is_cut_off_echo(incident: Incident, earlier: list[Incident]) -> bool:
     if incident.native or len(incident.chain) > 1 or not earlier_raised:
         return False
     its_text = raised.text.rstrip(": \n")
+    # These are what it may be the start of. If it shows a function in vLLM, they must have been raised there too.
     whole_texts = [
         other_raised.text.rstrip(": \n")
         for other_raised in earlier_raised
@@ -218,6 +222,7 @@ def _last_exception(incidents: list[Incident], booting: bool) -> Incident | None
     best_rank = max(map(_rank_as_cause, raised), default=None)
     best = [incident for incident in raised if _rank_as_cause(incident) == best_rank]
     # vLLM inspects a model in a subprocess. It logs that traceback, and then raises only that the inspection failed.
+    # If that traceback shows a problem of the host, it is the better cause.
     if len(best) > 1 and kinds.INSPECTION_FAILED in best[-1].text and _host_problem(best[-2], booting):
         return best[-2]
     return next((incident for incident in best if incident.chain[0].text == best[-1].chain[0].text), None)
@@ -272,6 +277,7 @@ def is_fatal(incident: Incident) -> bool:
     text = incident.text
     if "EngineDeadError" in text:
         return True
+    # A device fault that CUDA reports at a later call has left the process unable to use its GPU.
     return kinds.is_asynchronous(kinds.kind_by_wording(text) or Kind.UNKNOWN, text)
 
 
@@ -287,6 +293,7 @@ def kind_of(incident: Incident, booting: bool = False) -> Kind:
     if kind := kinds.kind_by_wording(incident.text):
         return kind
     if incident.native:
+        # A refused command line has no traceback, so it is recorded as native too.
         return Kind.CONFIG_ERROR if kinds.USAGE.search(first.message[0]) else Kind.NATIVE_ABORT
     if first.exception is None or _is_echo(incident):
         return Kind.UNKNOWN
@@ -304,6 +311,7 @@ def _message(raised: Raised) -> str:
     lines = [line for line in raised.message if line]
     if len(lines) > 1 and "validation error" in lines[0]:
         # Pydantic wraps vLLM's own words: a heading, perhaps the field, then the reason and its input.
+        # The line with `[type=` has the first reason. The lines up to it are joined, without Pydantic's additions.
         end = next((n for n, line in enumerate(lines) if "[type=" in line), 1)
         return re.sub(r"(?:Value error|Assertion failed), | \[type=.*", "", ": ".join(lines[1 : end + 1]))
     return lines[0] if lines else raised.source

@@ -129,6 +129,7 @@ def _cache_sums(request: Request, running: int, limits: ServerLimits, capacity: 
         yield Sum(Rule.SEQUENCE_BLOCK, held_terms, block_size, _BLOCK)
         yield Sum(Rule.PROMPT_BLOCK, (prompt_term,), block_size, _BLOCK)
     if max_model_len:
+        # With a limit of one less, this sum is first exceeded by a request that fills max_model_len exactly.
         full_length = (prompt_term, (request.generated, "generated"))
         yield Sum(Rule.FULL_LENGTH, full_length, max_model_len - 1, "{} tokens, which is one less than max_model_len")
 

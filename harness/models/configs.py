@@ -35,7 +35,7 @@ class ServerLimits:
 
     @property
     def short_draft(self) -> int | None:
-        """The draft's positions, if the server may feed it more than that."""
+        """The draft's positions, if the server may feed it more than that. None if this vLLM guards against it."""
         length = self.draft.length if self.draft else None
         is_shorter = length and (self.served is None or length < self.served)
         return length if is_shorter and not self.build.surely_does(Behaviour.FITS_SHORT_DRAFT) else None

@@ -61,6 +61,7 @@ def layer_cuts(target: dict[str, Any], draft: dict[str, Any] | None, method: str
     # Each of `draft_cuts` treats the draft as a model by itself, so it has the draft's overrides in `target`.
     if not layer_counts:
         return [Cut(target={}, draft=cut.target, label=f"{cut.label} in the draft") for cut in draft_cuts]
+    # The target's smallest cut goes with the draft's smallest, and its milder cut, if any, with the draft's mildest.
     if draft_cuts:
         draft_changes = [draft_cuts[0].target, draft_cuts[-1].target]
     elif draft and taps.has_taps(draft, method):

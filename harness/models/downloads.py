@@ -44,6 +44,7 @@ class Downloads:
             elif may_go_offline:
                 _require_cached(server, source, folder)
                 say(f"the Hub cannot be reached, so vLLM will load {source.name} from the cache")
+        # A cache that cannot be written gives way to its mirror for the rest of the run. Link all its models there.
         if cache in self._mirrored_caches or (may_mirror and not _is_writable(cache, files_by_source)):
             self._mirrored_caches.add(cache)
             mirror.update(cache)

@@ -198,6 +198,7 @@ def download(server: Server, model: str, revision: str | None, files: list[str],
 def cached_snapshot(server: Server, model: str, revision: str | None, cache: Path) -> Path | None:
     """Return the folder in which a cache has some files of a model's revision, or None."""
     try:
+        # This downloads nothing, and asks for no file. It only finds the revision's folder.
         snapshot = _api(server).snapshot_download(
             model, revision=revision, cache_dir=cache, local_files_only=True, ignore_patterns="*"
         )

@@ -57,7 +57,7 @@ def possible_counts(text_config: dict[str, Any], stages: int) -> list[int]:
 
     Each of the pipeline's `stages` must get whole periods, a period being the run of layers after which the model's
     pattern repeats. Every kind of layer, such as sliding or full attention, must stay. And a whole period must come
-    before the last layers that reuse an earlier layer's KV cache.
+    before the last layers that reuse an earlier layer's KV cache. No cut has fewer than two layers.
     """
     count = layer_count(text_config)
     if not count or not 0 < stages <= count:
@@ -87,8 +87,9 @@ def first_layers(text_config: dict[str, Any], kept: int) -> dict[str, Any]:
     changes |= {
         key: min(text_config[key], kept) for key in ("max_window_layers", *_DENSE_KEYS) if size(text_config, key)
     }
+    # Of the last layers that reuse an earlier layer's KV cache, at most one period of the model's pattern stays.
     changes |= resized(text_config, (_SHARED_KV,), _shared_layers(text_config, count))
-    if size(text_config, "moe_layer_end_index"):
+    if size(text_config, "moe_layer_end_index"):  # an index, and not a count, so at most `kept - 1`
         changes["moe_layer_end_index"] = min(text_config["moe_layer_end_index"], kept - 1)
 
     return {key: value for key, value in changes.items() if value != text_config[key]}
@@ -167,6 +168,7 @@ def _period(text_config: dict[str, Any], count: int) -> int:
         periods.append(next((period for name, period in _DEFAULT_PERIODS.items() if family.startswith(name)), 1))
     for kinds in _listed_layer_kinds(text_config, count):
         # The last layer often breaks the pattern, so it is not compared.
+        # A list repeats after `step` layers if it equals itself shifted by that many.
         repeats = (step for step in range(2, count // 2 + 1) if kinds[step:-1] == kinds[: -step - 1])
         periods.append(next(repeats, 1))
     return math.lcm(*periods)

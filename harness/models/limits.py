@@ -41,7 +41,7 @@ def model_limits(config: dict[str, Any], release: Facts, *, without_sliding_wind
     """
     # A checkpoint in the speculators format keeps its dimensions under the second key.
     text_config = section(config, "text_config") or section(config, "transformer_layer_config") or config
-    source = _length_key(text_config, without_sliding_window)
+    source = _length_key(text_config, without_sliding_window)  # the key, which also says where the length is from
     length = _positive_int(text_config, source)
     default_length = None
     # vLLM does not apply RoPE scaling to the length of a Gemma 3 model.
@@ -50,6 +50,7 @@ def model_limits(config: dict[str, Any], release: Facts, *, without_sliding_wind
         length, source = _scaled_by_rope(length, source, text_config, release)
         default_length = _longrope_default(text_config)
     heads = _positive_int(text_config, "num_attention_heads") or _positive_int(text_config, "n_head")
+    # This is the size of the block of tokens that a DFlash draft works on, and not that of a KV block.
     block_size = _positive_int(config, "block_size") or _positive_int(section(config, "dflash_config"), "block_size")
     return ModelLimits(
         length=length,
@@ -84,7 +85,7 @@ def _scaled_by_rope(length: int, source: str, text_config: dict[str, Any], relea
     this release of vLLM does not scale. For YaRN, the original length is multiplied in its place.
     """
     factor = 1.0
-    for rope in _rope_settings(text_config):
+    for rope in _rope_settings(text_config):  # there may be one for each type of layer, and the last factor counts
         kind = _rope_type(rope)
         if kind in _UNSCALED_ROPE or (kind in _YARN and release.does(Behaviour.YARN_IS_UNSCALED)):
             continue
@@ -101,6 +102,7 @@ def _scaled_by_rope(length: int, source: str, text_config: dict[str, Any], relea
 
 def _longrope_default(text_config: dict[str, Any]) -> int | None:
     """Return the original length of a model with LongRoPE, which vLLM serves by default. For any other, return None."""
+    # A model may have RoPE settings for each type of layer. The last with LongRoPE counts.
     for rope in reversed(_rope_settings(text_config)):
         if _rope_type(rope) == "longrope":
             return _positive_int(text_config, _ORIGINAL_LENGTH_KEY) or _positive_int(rope, _ORIGINAL_LENGTH_KEY)

@@ -23,7 +23,9 @@ def text_section(config: dict[str, Any]) -> tuple[tuple[str, ...], dict[str, Any
 
 def nested(path: tuple[str, ...], changes: dict[str, Any]) -> dict[str, Any]:
     """Return changes to the section at `path` as overrides for the whole config."""
-    for key in reversed(path) if changes else ():
+    if not changes:  # wrapped in their path, they would look like a change
+        return changes
+    for key in reversed(path):
         changes = {key: changes}
     return changes
 
@@ -37,7 +39,7 @@ def section(config: dict[str, Any], key: str) -> dict[str, Any]:
 def size(config: dict[str, Any], *keys: str) -> int | None:
     """Return the first positive integer under any of the keys, or None if there is none."""
     for value in map(config.get, keys):
-        if type(value) is int and 0 < value < 2**53:
+        if type(value) is int and 0 < value < 2**53:  # no bool, and nothing too large for a float to hold exactly
             return value
     return None
 

@@ -46,6 +46,7 @@ def sources(server: Server) -> list[Source]:
     for flag, revision_flag in (("tokenizer", "tokenizer-revision"), ("hf-config-path", "revision")):
         name = server.args.get(flag)
         if isinstance(name, str):
+            # Without a revision of its own, it has the model's, but only if it is the model's own repository.
             revision = server.args.get(revision_flag) or (model_revision if name == server.model else None)
             named.append(Source(name, revision and str(revision), role="settings"))
     return named + [Source(name, role="adapter") for name in _adapters(server)]
@@ -96,6 +97,7 @@ def _chosen_weights(server: Server, source: Source, names: list[str]) -> list[st
 def _adapters(server: Server) -> Iterator[str]:
     """Yield the path or name of each of --lora-modules, which is written as NAME=PATH or as JSON."""
     for module in as_list(server.args.get("lora-modules") or ()):
+        # JSON may have an `=` too, so text with a comma is read as JSON.
         if isinstance(module, str) and "=" in module and "," not in module:
             yield module.partition("=")[2]  # the PATH of NAME=PATH
             continue

@@ -81,8 +81,8 @@ def _config(architecture: str, layers: int, positions: int) -> dict[str, Any]:
         "max_position_embeddings": positions,
         "tie_word_embeddings": False,
         "dtype": "bfloat16",
-        "bos_token_id": 256,
-        "eos_token_id": 258,
+        "bos_token_id": 256,  # <|endoftext|>, the first special token after the 256 bytes
+        "eos_token_id": 258,  # <|im_end|>
     }
 
 
@@ -114,14 +114,15 @@ def _write_checkpoint(folder: Path, config: dict[str, Any], shapes: Shapes) -> N
         for name, array in weights.items()
     }
     serialize_file(specs, str(folder / "model.safetensors"), metadata={"format": "pt"})
-    (folder / "model.safetensors").chmod(0o644)
+    (folder / "model.safetensors").chmod(0o644)  # so that a server that runs as another user can read it
     _write_description(folder, config)
 
 
 def _write_description(folder: Path, config: dict[str, Any]) -> None:
     """Write the tokenizer and the config. The config comes last, so a model that has one is complete."""
     folder.mkdir(parents=True, exist_ok=True)
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _SPECIAL[2], "chat_template": _CHAT_TEMPLATE}
+    end_of_turn = _SPECIAL[2]
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end_of_turn, "chat_template": _CHAT_TEMPLATE}
     for name, content in (("tokenizer", _tokenizer()), ("tokenizer_config", settings), ("config", config)):
         (folder / f"{name}.json").write_text(json.dumps(content, indent=1))
 

@@ -37,7 +37,8 @@ def config_warnings(point: Point, limits: ServerLimits) -> Iterator[ConfigWarnin
     yield from _refused_length_warnings(point, limits)
     yield from _below_one_warnings(point, limits.served)
     yield from _k_warnings(point, limits)
-    sends_unchecked_random_tokens = point.request.prompt_tokens and not point.request.text and point.checks == Checks()
+    has_default_checks = point.checks == Checks()
+    sends_unchecked_random_tokens = point.request.prompt_tokens and not point.request.text and has_default_checks
     if sends_unchecked_random_tokens and not point.request.ignore_eos:
         yield ConfigWarning(
             code="ends-early",
@@ -201,6 +202,7 @@ def _head_warnings(whose: str, model: ModelLimits | None, size: int, setting: st
     if not (model and model.heads and model.kv_heads):
         return
     heads, kv_heads = model.heads, model.kv_heads
+    # Stopping at 1024 keeps this quick even for a config with an absurd number of heads.
     valid_sizes = [
         n for n in range(1, min(heads, 1024) + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)
     ]
