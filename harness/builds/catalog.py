@@ -113,6 +113,7 @@ class Catalog:
             revision = self._nightly_commit(self._variant(server)) if name == NIGHTLY else name
             name_of[self._repository.commit(revision, say)] = name
         rung_commits = list(name_of)
+        # `first_parents` gives a single commit if the last rung is in the history of the first.
         newest_came_first = len(self._repository.first_parents(rung_commits[0], rung_commits[-1])) == 1
         if newest_came_first:
             rung_commits.reverse()
@@ -123,7 +124,9 @@ class Catalog:
         note = None
         if commits[0] != oldest:
             note = f"{name_of[oldest]} is on another branch, so the ladder starts at {commits[0][:12]}, where they part"
-        return BuildRange(names=commits, rungs=sorted({0, *map(commits.index, rung_commits[1:])}), note=note)
+        # The oldest rung counts as position 0, even if it is on another branch and so not among the commits.
+        rung_positions = sorted({0, *map(commits.index, rung_commits[1:])})
+        return BuildRange(names=commits, rungs=rung_positions, note=note)
 
     def _releases_between(self, rungs: Sequence[str], server: Server) -> list[str]:
         """Return every release from the first of `rungs` to the last, in order. The rungs are those of a ladder.
@@ -294,9 +297,9 @@ class WheelCatalog(Catalog):
         by one for the day of the comparison, unless it is a release of the community's CPU build.
         """
         venv = Venv(build, variant, index=self._mirrors.packages)
-        now = self._compared_at
-        is_stale = now and not venv.is_community_build and venv.was_made_before(now - _SAME_DAY)
-        return replace(venv, day=f"{now:%F}") if is_stale else venv
+        compared_at = self._compared_at  # None unless builds are being compared
+        is_stale = compared_at and not venv.is_community_build and venv.was_made_before(compared_at - _SAME_DAY)
+        return replace(venv, day=f"{compared_at:%F}") if is_stale else venv
 
     def _install(self, venv: Venv, say: Say) -> None:
         """Install a build in the cheapest way that works, unless it is there. Raises MissingBuildError if none does.
@@ -322,7 +325,7 @@ class WheelCatalog(Catalog):
     def _install_own_wheel(self, venv: Venv, say: Say) -> bool:
         """Install a build from its own wheel, on PyPI or in vLLM's index. Return False if it has none."""
         is_on_pypi = venv.is_community_build or (venv.build.version and not venv.variant)
-        needs_no_url = is_on_pypi or venv.is_complete
+        needs_no_url = is_on_pypi or venv.is_complete  # for a complete one, `install` below does nothing
         requirement = f"vllm=={venv.build.key}" if needs_no_url else self._wheel_url(venv)
         if requirement:
             venv.install(requirement, say)
@@ -344,7 +347,7 @@ class WheelCatalog(Catalog):
             return None
         for earlier in self._repository.before(commit, _LOOK_BACK):
             if python_only.changed_python(self._repository, earlier, venv.build.key) is None:
-                break
+                break  # more than Python differs, or too many files do, so look no further back
             if self._wheel_url(base := self._venv_for(Build(commit=earlier), venv.variant)):
                 return base
         return None

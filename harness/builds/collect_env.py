@@ -52,6 +52,7 @@ def from_settings(server: Server, handle: Handle, configs: Configs, catalog: Cat
             limit=limit and limit.length,
             changes=changes,
         )
+        # A server without a draft has only one model, so the second role is then dropped.
         for (role, limit, changes), (name, revision) in zip(roles, hub.models(server), strict=False)
     ]
     image_run = handle.get("digest") or handle.get("image")
@@ -93,7 +94,8 @@ def ask(
         except UntestableError as error:
             text = f"collect_env failed: {error}"
         else:
-            text = printed[max(printed.find("Collecting environment"), 0) :][:_LONGEST].strip()
+            report_start = max(printed.find("Collecting environment"), 0)  # skips any log lines before the report
+            text = printed[report_start:][:_LONGEST].strip()
             with suppress(OSError):
                 cache_file.parent.mkdir(parents=True, exist_ok=True)
                 cache_file.write_text(text)

@@ -42,6 +42,7 @@ def digest(server: Server, runtime: Runtime) -> str:
         for file in _files_under(root):
             with suppress(OSError):
                 status = file.stat()
+                # A large file is not read. Its size and its time stand in for its content.
                 is_small = status.st_size <= _LARGEST_READ
                 content = file.read_bytes() if is_small else f"{status.st_size} {status.st_mtime_ns}".encode()
                 hasher.update(os.fsencode(file.relative_to(root)) + content)
@@ -61,7 +62,7 @@ def _mounted_over_the_image(server: Server) -> Iterator[Path]:
 def _named_by(server: Server) -> Iterator[Path]:
     """Yield the files that a server's command names, and any vLLM on its PYTHONPATH."""
     for word in server.command:
-        if found := shutil.which(word, mode=os.F_OK, path=search_path(server)):
+        if found := shutil.which(word, mode=os.F_OK, path=search_path(server)):  # F_OK: executable or not
             yield Path(found)
     for folder in (os.environ | server.env).get("PYTHONPATH", "").split(os.pathsep):
         if folder:

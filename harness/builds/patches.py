@@ -48,7 +48,7 @@ def patched(server: Server, runtime: Runtime) -> tuple[Path, str]:
         """Copy the touched files into `folder`, patch them, and link to everything else in the original vLLM."""
         for name, content in original["files"].items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_bytes(content.encode("latin-1"))
+            (folder / name).write_bytes(content.encode("latin-1"))  # `look` gives each byte as one character
         for file, diff in zip(server.patch, diffs, strict=True):
             _git_apply(file, diff, folder, f"--include={_PACKAGE}/*")
         for subfolder, names in original["folders"].items():
@@ -58,7 +58,8 @@ def patched(server: Server, runtime: Runtime) -> tuple[Path, str]:
                     (folder / path).symlink_to(PurePosixPath(original["root"], path))
 
     folder = made_once("patched", [original, [hashlib.sha256(diff).hexdigest() for diff in diffs]], build)
-    return folder, os.pathsep.join(filter(None, [str(folder), original["path"]]))
+    original_pythonpath = original["path"]
+    return folder, os.pathsep.join(filter(None, [str(folder), original_pythonpath]))
 
 
 def texts(server: Server) -> dict[str, str]:

@@ -42,7 +42,7 @@ class Preparer:
             try:
                 self._catalog.fetch(server, self._say)
                 self._runtime.prepare(self._catalog.located(server), self._say)
-                self.prepared(server)
+                self.prepared(server)  # makes any patched vLLM and changed models now, and raises if it cannot
                 self._obstacles[needs_key] = None
                 self._fetched.add(_download_key(server))
             except OutOfReachError:
@@ -97,7 +97,7 @@ class Preparer:
         a changed copy, which is a local folder and so has no revision. Any patched vLLM is put on its PYTHONPATH.
         """
         server = self._catalog.located(server)
-        if self._runtime.ignores(("server", "patch")):
+        if self._runtime.ignores(("server", "patch")):  # an attached server, whose files crashladder cannot change
             return server
         (target, revision), *drafts = hub.models(server)
         if server.target_config:

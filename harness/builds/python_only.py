@@ -20,6 +20,7 @@ def changed_python(repository: Repository, base: str, commit: str) -> dict[str, 
     changes = {
         path: how for path, how in repository.changes(base, commit).items() if not _NOT_IN_A_WHEEL.fullmatch(path)
     }
+    # A path with ".." could lead out of the package when its file is written.
     only_python = all(_PYTHON.fullmatch(path) and how in "ADM" and "/../" not in path for path, how in changes.items())
     return changes if only_python and len(changes) <= _MOST_FILES else None
 

@@ -47,8 +47,8 @@ class Repository:
         cannot_move = is_release or versions.is_commit(name)
         if not (cannot_move and self.has(revision)):
             self._update(say)
-        if found := self.has(revision):
-            return found
+        if full_hash := self.has(revision):
+            return full_hash
         if self._checkout:
             self._read("rev-parse", "--git-dir")  # raises a better error if the folder is no repository
             raise UntestableError(
@@ -112,7 +112,8 @@ class Repository:
 
         say(f"fetching the history of {self._remote}")
         try:
-            with FileLock(made_once(KIND, self._identity, clone) / "crashladder.lock"):
+            clone_folder = made_once(KIND, self._identity, clone)  # clones only if the cache has no clone yet
+            with FileLock(clone_folder / "crashladder.lock"):
                 self._read("fetch", "--quiet", "--force", "--tags", "origin", "refs/heads/*:refs/heads/*")
         except UntestableError as error:
             raise OutOfReachError(f"cannot fetch {self._remote}: {error}", cure=_CURE) from None

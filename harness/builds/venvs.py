@@ -53,7 +53,7 @@ class Venv:
             return self.variant
         release = facts.of_version(self.build.version)
         # For aarch64, the ordinary index has a PyTorch with CUDA only since CUDA 13.
-        cuda = release and (release.default("cuda") or _EARLY_ARM_CUDA)
+        cuda = release and (release.default("cuda") or _EARLY_ARM_CUDA)  # an early release does not state its CUDA
         return cuda if cuda and cuda.startswith("cu12") and platform.machine() == "aarch64" else None
 
     @property
@@ -66,8 +66,8 @@ class Venv:
             self.build.key,
             self.variant,
             self.index,
-            self.day,
-            _RECIPE,
+            self.day,  # set only for a second install, when the first is too old to compare with
+            _RECIPE,  # the version of the steps of an install
             platform.machine(),
             sys.base_prefix,
             sys.version_info[:2],
@@ -104,6 +104,7 @@ class Venv:
 
         `requirement` is what uv is to install: a wheel's URL, or `vllm==VERSION`.
         """
+        # uv's cache of downloads. Each user has their own.
         downloads = cache_root() / DOWNLOADS / short_hash(os.geteuid())
         # On the same disk, uv links a package into each environment that has it, and copies nothing.
         variables = {"UV_CACHE_DIR": str(downloads)} | ({"UV_DEFAULT_INDEX": self.index} if self.index else {})
@@ -125,6 +126,7 @@ class Venv:
                 why = str(error)[:_LONGEST_REASON]
                 raise UntestableError(f"vLLM {self.build.name} could not be installed: {why}") from None
             # No other build needs this wheel, and a night's run would leave one behind each time.
+            # If another install has locked uv's cache, give up after a second.
             with suppress(wheels.InstallError):
                 wheels.uv(variables | {"UV_LOCK_TIMEOUT": "1"}, "cache", "clean", "vllm")
             return None

@@ -35,7 +35,7 @@ class Attach:
         if not (self.url or self.container):
             raise UsageError("a restart or log command needs --url or --container")
         if self.url:
-            _base_url(self.url)
+            _base_url(self.url)  # raises if it is not a valid URL
 
 
 class AttachedRuntime(Runtime):
@@ -111,7 +111,7 @@ class AttachedServer(Instance):
         self._boot = boot
         self._has_been_up = False
         self._restart_process: subprocess.Popen[bytes] | None = None
-        self.untouched = restart
+        self.untouched = restart  # only a restarted server has surely had no requests
         self.deployment = described
         self._container = None
         if attach.container:
@@ -254,6 +254,7 @@ def _base_url(url: str) -> str:
     whole = url if "://" in url else f"http://{url}"
     try:
         parts = urlsplit(whole)
+        # Reading `port` raises ValueError unless it is absent, or a number up to 65535.
         valid = parts.scheme in {"http", "https"} and parts.hostname and parts.port != 0 and " " not in whole
     except ValueError:
         valid = False

@@ -158,6 +158,6 @@ class RunningDeployment(Instance):
         """End and remove every member, even if one of them cannot be reached."""
         with ExitStack() as stops:
             for _, running in self._others:
-                running.kill()
-                stops.callback(running.stop)
+                running.kill()  # so that all begin to end before any is waited for
+                stops.callback(running.stop)  # runs after the front's stop, even if that or another one raises
             self._front.stop()

@@ -58,7 +58,7 @@ class LauncherRuntime(ProcessRuntime):
         """Fetch the models, and check that the launcher can run the image."""
         require_path(server.image or "", "the image")
         on_host = self.on_host(server)
-        self.program(on_host)
+        self.program(on_host)  # raises if the launcher is not found
         self.fetch(on_host, say)
         # The first use of an image fetches and converts it, and that must not count as a boot, or as a crash.
         say(f"preparing {server.image}")

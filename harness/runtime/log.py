@@ -39,7 +39,7 @@ class Log:
         """
         path.parent.mkdir(parents=True, exist_ok=True)
         self._owner_only = owner_only
-        self._create(path)
+        self._create(path)  # sets who may read it, which the `open` below keeps
         self.path = path
         self.size = 0
         self.grew_at = timing.now()
@@ -128,6 +128,7 @@ class Log:
             head = file.read(self._head_size)
             file.seek(self._tail_position)
             rest = file.read()
+        # Search only the part that is about to be cut. The last KEPT_BYTES stay anyway.
         if (
             not self._failure_lines
             and self._failure_pattern
@@ -140,7 +141,7 @@ class Log:
         self._tail_offset = self.size - len(tail)
         notice = f"\n[crashladder cut {(self._tail_offset - len(head)) >> 20} MiB of this log here]\n".encode()
         shorter = self.path.with_suffix(".cut")
-        self._create(shorter)
+        self._create(shorter)  # empty, with the same permissions as a new log
         shorter.write_bytes(head + notice + self._failure_lines + tail)
         shorter.replace(self.path)
         self._file.close()

@@ -48,10 +48,10 @@ class ProcessRuntime(LocalRuntime):
         for build in builds:
             state: State = "problem"
             try:
-                self.program(build.server)
+                self.program(build.server)  # raises if it is not found
                 # An error from here on is only a warning: a wrapper script hides its Python, but may well work.
                 state = "warning"
-                self.interpreter(build.server)
+                self.interpreter(build.server)  # raises if it cannot tell which Python that is
             except (UntestableError, OSError) as error:
                 yield Item.of_error(build.name, error, state)
             else:
@@ -61,7 +61,7 @@ class ProcessRuntime(LocalRuntime):
         """Check that the program and any local models exist, and fetch the other models."""
         if sys.platform != "linux":
             raise UntestableError("the process runtime needs Linux")
-        self.program(server)
+        self.program(server)  # raises if it is not found
         hub.require_local(server)
         self.fetch(server, say)
 
@@ -212,10 +212,10 @@ class ServerProcess(Instance):
             | {MARK: boot.mark}
         )
         words = Launch.of(own_flags.added(server, boot, str(temp)), ports.LOOPBACK, self._port).command
-        words = runtime.wrapped(server, words, variables)
+        _program_name, *arguments = runtime.wrapped(server, words, variables)  # `program` is that name's whole path
         env = inherited.passed_on() | variables | {"PATH": search_path(server)}
         with as_untestable():
-            self._member = Member(boot.mark, temp, [program, *words[1:]], env)
+            self._member = Member(boot.mark, temp, [program, *arguments], env)
         boot.log.follow(self._member.output())
 
     @property
@@ -265,7 +265,7 @@ class ServerProcess(Instance):
 
 def _temp_folder(mark: str) -> Path:
     """Return the temporary folder of the boot with this mark. It is in /tmp if the usual place has a long path."""
-    # Short, because a socket's whole path must fit in 107 bytes.
+    # Short, because vLLM makes its sockets in it, and a socket's whole path must fit in 107 bytes.
     folder = tempfile.gettempdir()
     return Path(folder if len(folder) < 30 else "/tmp", f"crashladder-{mark[:12]}")
 

@@ -102,6 +102,7 @@ def ignored_settings(scenario: Scenario, runtime: Runtime) -> list[str]:
             raise UsageError(cause, cure=runtime.how_to_vary)
     set_keys = scenario.server.model_dump(exclude_defaults=True)
     # An axis that names a vLLM replaces the keys that name another, so those need no note.
-    set_keys = axes.without_displaced(set_keys, dict.fromkeys(axes.varied(scenario), True))
+    varied_settings = dict.fromkeys(axes.varied(scenario), True)  # any value but None counts as set
+    set_keys = axes.without_displaced(set_keys, varied_settings)
     unused = [f"server.{key}" for key in Server.model_fields if key in set_keys and runtime.ignores(("server", key))]
     return [f"the {name} runtime ignores {', '.join(unused)}"] if unused else []

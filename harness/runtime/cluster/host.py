@@ -58,6 +58,7 @@ class Host:
     @classmethod
     def in_allocation(cls, node: str) -> Self:
         """Return the host for a node of this Slurm job, on which `srun` runs commands beside the job's other steps."""
+        # Some releases of Slurm do not pass the job's CPUs per task on to `srun`.
         cpus = [f"--cpus-per-task={cpu_count}"] if (cpu_count := os.environ.get("SLURM_CPUS_PER_TASK")) else []
         srun_options = ("--overlap", "--nodes=1", "--ntasks=1", f"--nodelist={node}", "--cpu-bind=none", *cpus)
         return cls(name=node, prefix=("srun", "--quiet", "--unbuffered", *srun_options))

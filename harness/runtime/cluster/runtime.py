@@ -196,6 +196,7 @@ class ClusterRuntime(Runtime):
     def clear(self, mark: str, handle: Handle) -> bool:
         """Remove what an earlier run's boot has left on any node. Return True if there was anything."""
         found = deployment.clear(self.head, mark, handle)
+        # Note every node first, so that if one raises an error, the next start still clears those after it.
         self._may_still_run |= {(rank, mark) for rank in range(1, len(self.roster()))}
         return any([found, *(self._clear_on(rank, mark) for rank in range(1, len(self.roster())))])
 
@@ -247,11 +248,13 @@ def _as_process(server: Server, head: ProcessRuntime, variables: dict[str, str])
     `head` is the runtime on this machine. `variables` are crashladder's own, to which those for the caches are added.
     """
     launch, cache = head.describe(server).front, CompileCache.of(server, head.build(server))
+    # The first word is the program's name, which its whole path replaces below.
     _, *arguments = head.wrapped(server, launch.command, {name: value or "" for name, value in launch.env.items()})
     caches = cache.variables(server, cache.graphs, cache.kernels) | {"HF_HUB_CACHE": str(head.model_cache(server))}
     return _OnNode(
         launch=Launch(program=(head.program(server), *arguments), env=launch.env),
         variables=_inherited(server) | {"PATH": search_path(server)} | variables | caches,
+        # Any patched vLLM or changed model that crashladder made is listed as a volume, and the node needs a copy.
         paths=[volume.source for volume in server.container.volumes if sameness.is_made(Path(volume.source))],
     )
 
@@ -268,6 +271,7 @@ def _as_container(server: Server, head: LocalRuntime, variables: dict[str, str],
     mounts = [_read_only(mount, model_cache) for mount in launch.wrapper.mounts()]
     if not (server.container.user or user):  # only root can write to a new volume
         cache = CompileCache.of(server, Build(digest=image))
+        # In the volume, each folder keeps the last two parts of its path: the build's folder, and its own name.
         folders = (_COMPILED / folder.relative_to(folder.parent.parent) for folder in (cache.graphs, cache.kernels))
         variables = variables | cache.variables(server, *folders)
         mounts.append(f"{_COMPILED_VOLUME}:{_COMPILED}")

@@ -54,6 +54,7 @@ def require_same_python(head: Node, node: Node, server: Server, runtime: Process
     except UntestableError:  # the program is a wrapper whose Python is not known, so compare its own file
         ours, theirs = (each.host.call(files.fingerprints, "/", [program])[0] for each in (head, node))
     else:
+        # Both run in / with the same PYTHONPATH, so that neither a working folder nor a shell decides which vLLM loads.
         command = ["env", "--chdir=/", f"PYTHONPATH={(os.environ | server.env).get('PYTHONPATH', '')}", *words]
         ours, theirs = (_last_line_of(command, each) for each in (head, node))
     if ours != theirs:

@@ -42,7 +42,7 @@ def order_for(launch: Launch, variables: Mapping[str, str], boot: Boot) -> remot
     """
     mark = _mark_on_nodes(boot.mark)
     env = {name: value for name, value in launch.env.items() if value is not None} | dict(variables)
-    visible_gpus = env.get("CUDA_VISIBLE_DEVICES")
+    visible_gpus = env.get("CUDA_VISIBLE_DEVICES")  # those that the node may pick from. Read before `env` changes
     # The node picks as many GPUs as the head has, and puts them in place of CHOSEN_GPUS.
     # An empty tuple means no GPU, and None leaves the choice to the server's own settings.
     gpus = (remote.CHOSEN_GPUS,) if boot.gpus else boot.gpus
@@ -130,8 +130,8 @@ class Worker(RunningMember):
         threading.Thread(target=self._keep_alive, daemon=True).start()
         self._answered.wait(_ANSWER_SECONDS)
         if "started" not in self._news:
-            self.kill()
-            self._process.kill()
+            self.kill()  # tells the node to end the member
+            self._process.kill()  # ends the connection, which is `ssh` or `srun`
             raise UntestableError(f"cannot start on {host.name}: {self._news.get('refused') or self._last_stderr_line}")
 
     def state(self) -> ProcessState:
@@ -180,10 +180,10 @@ class Worker(RunningMember):
 
         If the node does not confirm that it has cleared the member away, that is done over a new connection.
         """
-        self.kill()
+        self.kill()  # tells the node to end the member
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_ANSWER_SECONDS)
-        self._process.kill()
+        self._process.kill()  # ends the connection, if the node has not closed it by now
         self._process.wait()
         self._listener.join(1)
         self._log.drain(1)

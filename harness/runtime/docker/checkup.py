@@ -89,6 +89,7 @@ def _check_image(client: docker.DockerClient, build: BuildToCheck, python: RunPy
     architecture = image.attrs["Architecture"]
     yield Item("ok", name, f"is for {architecture_name(architecture) or architecture}")
     if ImageConfig.of(image.attrs).for_cpu:
-        build = replace(build, gpus=[])
+        build = replace(build, gpus=[])  # so that CUDA is not tried
     for item in check_start(build, python):
+        # If Docker cannot pass on a GPU, advise installing the NVIDIA Container Toolkit.
         yield replace(item, state="problem", fix=_TOOLKIT) if daemon.NO_GPU_DRIVER in item.found else item

@@ -186,6 +186,7 @@ class ContainerSpec:
         if not (cache and (mirror := self.downloads.mirror(cache))):
             return [f"{mount}:rw" for mount in self._hub_mounts()]
         # Both keep their paths on the host, since the mirror's links hold those.
+        # Unlike `Path.is_dir`, `os.path.isdir` raises no error for a folder that this user may not look into.
         return [f"{mirror}:{mirror}:rw", *([f"{cache}:{cache}:ro"] if os.path.isdir(cache) else [])]  # noqa: PTH112
 
     def compile_cache(self) -> CompileCache:
@@ -351,6 +352,7 @@ class ContainerSpec:
         container, gpus = self.server.container, self.gpus
         limits = [f"{name}={limit.soft}:{limit.hard}" for name, limit in container.ulimits.items()]
         flags: dict[str, Any] = {
+            # Docker reads this value as CSV, so a list of devices needs quotes of its own.
             "--gpus": f'"{gpus}"' if gpus and "," in gpus else gpus,
             "--ipc": container.ipc,
             "--shm-size": self._shared_memory().get("shm_size"),

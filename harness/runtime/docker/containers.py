@@ -77,7 +77,7 @@ def run_once(client: docker.DockerClient, options: dict[str, Any], written: Writ
     `written` names the cache folders that it can write to. If it fails, raise UntestableError with its last error line.
     """
     with daemon.explained("run a command in the image"), ExitStack() as cleanup:
-        with uninterrupted():
+        with uninterrupted():  # a Ctrl-C between these two lines would leave the container behind
             container = create(client, options, written)
             cleanup.callback(remove, container)
         container.start()

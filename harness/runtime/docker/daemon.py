@@ -123,7 +123,7 @@ def _pull(client: docker.DockerClient, name: str, platform: str | None, say: Say
         repository, tag = parse_repository_tag(name)
         layers: dict[str, dict[str, Any]] = {}
         for event in client.api.pull(repository, tag or "latest", stream=True, decode=True, platform=platform):
-            if "error" in event:
+            if "error" in event:  # the stream reports a failure as an event. Raise it, for `explained` to word
                 raise docker.errors.APIError(event["error"], explanation=event["error"])
             if event.get("status") == "Downloading":
                 layers[event["id"]] = event.get("progressDetail", {})

@@ -56,6 +56,7 @@ def _whole_cache(path: Path) -> Path:
     """
     for folder in path.parents:
         if folder.name == "snapshots":
+            # A model's folder with another name is in no cache, so only that folder is needed.
             return folder.parent.parent if folder.parent.name.startswith("models--") else folder.parent
     return path
 

@@ -23,6 +23,7 @@ def variables(*, on_host_network: bool) -> dict[str, str]:
             if _LOOPBACK.match(env.get(name, "")):
                 del env[name]
                 env["HF_HUB_OFFLINE"] = "1"
+    # Each variable for certificates names the place at which `mounts` puts its file in the container.
     return env | {name: f"{_INSIDE}/{name}.pem" for name in _certificates()}
 
 

@@ -47,6 +47,8 @@ class Written(BaseModel, frozen=True):
             return None
         owner, group = (0, 0) if rootless else (os.geteuid(), os.getegid())
         mounted = [folder for folder in self.folders if any(path.is_relative_to(folder) for path in paths)]
+        # The folders are mounted under /handed. The script gets the new owner and the paths there. As root it gives the
+        # files to that owner, and as any other user it opens their folders to the owner's group, which it must be in.
         return {
             "image": image,
             "user": user or "0",

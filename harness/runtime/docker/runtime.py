@@ -82,12 +82,13 @@ class DockerRuntime(LocalRuntime):
         """
         image = _require_image_and_volumes(server)
         for model, _ in hub.models(server):  # before a pull, which takes minutes
+            # A model in a volume must exist on the host. Any other gives "", which passes.
             require_path(str(server.container.host_path(model) or ""), f"the model {model}, as")
-        with_gpus = self._spec(server, port=0).gpus is not None
+        with_gpus = self._spec(server, port=0).gpus is not None  # nothing is started, so any port will do
         if refusal := Engine.of(self._client).cannot_run(server, with_gpus=with_gpus):
             raise UntestableError(refusal.problem, cure=refusal.cure)
         self._get_image(image, server.container.platform, say)
-        spec = self._spec(server, port=0)
+        spec = self._spec(server, port=0)  # made again, now that the image's config is known
         _require_driver(spec)
         for model, _ in hub.models(server):
             # A path that is neither in a volume nor on this host can only be in the image.
@@ -114,8 +115,9 @@ class DockerRuntime(LocalRuntime):
         with daemon.explained("look into the image"):
             container = containers.create(self._client, {"image": spec.image.id, "entrypoint": ["true"]})
             try:
-                container.get_archive(path, chunk_size=1)
+                container.get_archive(path, chunk_size=1)  # only to see whether it raises NotFound
             except docker.errors.NotFound:
+                # This host lacks the path too, so this raises, and ends the sentence with "PATH does not exist".
                 require_path(path, "neither the image nor a volume has the model, and")
             finally:
                 containers.remove(container)
@@ -162,7 +164,8 @@ class ServerContainer(Instance):
         self.comes_back = spec.server.container.restart in _RESTARTING_POLICIES
 
         cache_folders = _make_caches(spec)
-        command = replace(spec, server=own_flags.added(spec.server, boot, "/tmp")).words()
+        with_boot_flags = own_flags.added(spec.server, boot, folder="/tmp")  # for stack dumps, inside the container
+        command = replace(spec, server=with_boot_flags).words()
         with daemon.explained("start the container"):
             self._container = containers.create(client, spec.options(command), cache_folders, boot.mark)
             try:
@@ -309,6 +312,7 @@ class AttachedContainer:
             image=exact_image,
             options=(*settings.options, *port_options),
         )
+        # `with_text_masked` leaves the variables alone, so they are masked separately.
         seen = seen.with_text_masked(redactor.data).with_env(redactor.data(seen.env))
         return Environment(image=settings.image, digest=exact_image, commit=image.commit, container=seen)
 
@@ -323,6 +327,7 @@ class AttachedContainer:
         port = self.inspected.port
         if attrs["HostConfig"]["NetworkMode"] == "host":
             return f"http://{ports.LOOPBACK}:{port}"
+        # The ports that are bound now, or for a stopped container those that it was created with.
         published = attrs["NetworkSettings"]["Ports"] or attrs["HostConfig"]["PortBindings"] or {}
         if not (bindings := published.get(f"{port}/tcp")):
             raise UntestableError(

@@ -57,6 +57,7 @@ def shortfall(needs: Machine, gpus: Sequence[Gpu]) -> str | None:
     The number of GPUs, the host's memory and its processor are checked first. If those suffice but too few GPUs are of
     the right kind, the text says what the first unsuitable one lacks.
     """
+    # A `Machine` lists architectures. This one's list has one name, or none if the processor is unknown.
     processor = tuple(filter(None, [architecture_name(platform.machine())]))
     this_machine = Machine(gpus=len(gpus), host_memory=psutil.virtual_memory().total, architecture=processor)
     lacking = list(needs.lacking(this_machine))
@@ -82,9 +83,9 @@ def _find_gpu(word: str, present: Sequence[Gpu]) -> Gpu | None:
     """Return the GPU that an index, a UUID or a MIG name refers to, or None."""
     word = word.strip()
     if word.startswith("MIG-"):  # a slice of a GPU, which NVML does not list
-        first = present[0]
+        first = present[0]  # its parent GPU is not known, so the first one describes it
         return Gpu(
-            index=-1,
+            index=-1,  # it has none
             uuid=word,
             name=f"MIG of {first.name}",
             memory=0,

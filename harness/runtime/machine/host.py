@@ -18,6 +18,7 @@ from harness.standalone.supervisor.errors import SupervisorError
 def this_host() -> Host:
     """Return two hashes: one that identifies this machine, and one that changes whenever it reboots."""
     machine = _read_or_empty("/etc/machine-id") + socket.gethostname()
+    # Without the kernel's id of this boot, the minute at which the machine booted stands in for it.
     boot = _read_or_empty("/proc/sys/kernel/random/boot_id") or str(round(psutil.boot_time() / 60))
     return Host(machine=_digest(machine), boot=_digest(boot))
 

@@ -56,6 +56,7 @@ class Lease:
     def take_idle(self, candidates: Sequence[Gpu], count: int) -> bool:
         """Lock `count` candidate GPUs on which nothing runs, without waiting. Return False if there are too few."""
 
+        # `take` calls this when it would have to wait, and the error breaks out of it.
         def give_up() -> None:
             raise BlockingIOError
 
@@ -86,7 +87,8 @@ class Lease:
     def until_free(self, say: Say, tick: Callable[[], None]) -> None:
         """Wait until each GPU's memory use is back at its starting level. Raise UntestableError after a timeout.
 
-        A dead server's memory is freed late, and the next server would run out through no fault of its own.
+        A dead server's memory is freed late, and the next server would run out through no fault of its own. `tick` is
+        called at each look, so that the caller can do its periodic work during the wait.
         """
         deadline = time.monotonic() + _SECONDS_TO_FREE
         while held := self._still_held():
