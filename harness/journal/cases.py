@@ -124,6 +124,7 @@ def probes_to_repeat(
     earlier = [ended for ended in probes[: probes.index(shown)] if ended.boot == shown.boot]
     if finding.conclusion == Conclusion.CUMULATIVE:
         return [*earlier, shown]
+    # `shown` is not itself the cause if the guilty request was answered, and failures lag or `shown` got no reply.
     only_found_it_dead = finding.answered_first and (finding.lag or not shown.outcome.answered)
     blamed = [ended for ended in earlier if ended.probe.value == value] or earlier
     return blamed[-1:] if earlier and only_found_it_dead else [shown]
@@ -156,6 +157,7 @@ def _clearance(finding: SearchResult, shrunk_lines: Sequence[int]) -> Clearance:
         if steady and requests.trials == requests.failures:
             return Clearance(boots=2, passes=1)
         # Each try was a whole boot, so the rate of the requests is that of the boots, and each boot needs one pass.
+        # Only the boots of the result are used. (2, 0) stands in for requests that always failed.
         return replace(clearance(requests=(2, 0), boots=by_request, steady=False), passes=1)
     if finding.variation == Variation.BOOT:  # a boot with the fault shows it at once, so passes are left out
         by_request = (max(requests.failures, 1), 0)

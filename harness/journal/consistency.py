@@ -19,6 +19,7 @@ _LARGEST = 2**64
 def require_time(text: Any) -> None:
     """Raise ValueError unless this is a time as runs save it."""
     is_time = isinstance(text, str) and re.fullmatch(r"2[01]\d\d-\d\d-\d\dT[\d:.]+(Z|[+-]\d\d:\d\d)", text)
+    # The pattern checks only the shape. `fromisoformat` raises ValueError for an impossible date.
     if not (is_time and datetime.fromisoformat(text)):
         raise ValueError("the time of its start is not a time")
 

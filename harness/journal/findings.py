@@ -65,6 +65,7 @@ def result_of(state: RunState, variant: int, verdict: Verdict) -> SearchResult:
         other_failures=_other_failures(plan, probes, evidence, signature),
         unsent=list(shown.outcome.unsent) if shown else [],
         tested=rows,
+        # A row has a note only if its value never passed or failed.
         untested=[row.value for row in rows if row.note] if axis else [],
         not_tried=_rungs_not_tried(plan, probes) if axis else [],
         too_long=_too_long(plan, evidence),

@@ -49,7 +49,8 @@ def _parse(path: Path) -> Iterator[tuple[list[Event], bytes]]:
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
-                require_text(record := json.loads(line))
+                record = json.loads(line)
+                require_text(record)  # raises ValueError if a string in it has half of a character
                 first = first or record
                 events = [EVENT.validate_python(each) for each in upgrade(record, first)]
                 if isinstance(events[0], Started) != (number == 1):  # the first line starts the run, and no other may
@@ -124,8 +125,8 @@ class Journal:
     def append(self, event: Event) -> Event:
         """Write an event to disk, and return it as it was written: with its time, and without secrets."""
         record = event.model_dump(mode="json") | {"at": round(self.elapsed, 3)}
-        record = {"event": event.event} | self.redactor.data(record)
-        if "outcome" in record:
+        record = {"event": event.event} | self.redactor.data(record)  # puts the key "event" first in the line
+        if "outcome" in record:  # where it quotes the server, secrets that could be ordinary words are masked too
             record["outcome"] = self.redactor.outcome(record["outcome"])
         masked = EVENT.validate_python(record)
         line = json.dumps(record).encode() + b"\n"

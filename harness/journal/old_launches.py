@@ -73,7 +73,7 @@ def _around_the_model(words: list[str], last_word: str) -> tuple[list[str], str 
     The model follows `--model`, or else `last_word`, which ends `server.command`, or else `serve`. Folders are ignored
     in that comparison. If none is found, the model is None, and the flags are the last two words: the port.
     """
-    names = [word.rpartition("/")[2] for word in words[:-1]]
+    names = [word.rpartition("/")[2] for word in words[:-1]]  # no model can follow the last word
     for before_model in ("--model", last_word.rpartition("/")[2], "serve"):
         if before_model in names:
             place = names.index(before_model) + 1

@@ -312,7 +312,8 @@ class RunState:
         if ended.failure and not ended.probe.followup:
             ended = replace(ended, group=self._group_of(ended.probe.variant, ended.failure))
         self.ended_probes.append(ended)
-        self.ended_like(ended.probe).extend(self._new_evidence(ended))
+        search_or_sequence = self.ended_like(ended.probe)  # the state's own list, and not a copy
+        search_or_sequence.extend(self._new_evidence(ended))
         return ended
 
     def _new_evidence(self, last: EndedProbe) -> list[EndedProbe]:
@@ -341,6 +342,7 @@ class RunState:
         A follow-up keeps those that vLLM itself refused. An unfinished search also loses its provisional finding.
         """
         self.host, self.ended = event.host, None
+        # Once a server has been booted, the run keeps the hardware that it had then.
         self.hardware = self.hardware if self.boots else event.hardware
         self.private |= set(event.private)
         for probes in self.sequences.values():
@@ -361,6 +363,7 @@ def _token_seconds(outcome: Outcome) -> float:
     generated, first = outcome.generated_tokens or 0, outcome.first_token_seconds
     if outcome.status != Status.PASS or generated < 2 or first is None:
         return 0
+    # It is kept above 0, which would mean that it is unknown.
     return max(outcome.seconds - first, 1e-6) / (generated - 1)
 
 

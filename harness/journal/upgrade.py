@@ -202,6 +202,7 @@ def _count_the_drafting(row: dict[str, Any]) -> None:
     drafts, length = row.get("drafts"), row.get("measures", {}).get("acceptance_length")
     if drafts and length and not row.get("drafting"):
         tokens = drafts * length
+        # The number of drafted tokens was not saved. Each draft has at least one, so that stands in for it.
         row["drafting"] = {"generated": tokens, "drafts": drafts, "drafted": drafts, "accepted": tokens - drafts}
 
 

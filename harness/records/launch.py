@@ -91,6 +91,7 @@ class Launch(BaseModel, frozen=True):
         if self.model is None:
             program, model = list(words(self.program)), None
         else:
+            # The model is rewritten with the program, since how a word is masked depends on the words before it.
             *program, model = words([*self.program, self.model])
         flags = tuple(tuple(words(each)) for each in self.flags)
         return self.model_copy(update={"wrapper": wrapper, "program": tuple(program), "model": model, "flags": flags})

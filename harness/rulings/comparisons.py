@@ -43,6 +43,7 @@ def against(finding: Finding, expectations: Sequence[Expectation]) -> Comparison
         return _against_expected_failure(finding, relevant)
     if finding.saw_failure:
         return Comparison.REGRESSED
+    # Nothing failed. If `expect` applies, the finding has not met it beyond doubt, so the pass is unproven.
     return Comparison.AS_EXPECTED if shows_no_failure(finding) and not relevant else _outcome_of_unproven_pass(finding)
 
 
@@ -136,8 +137,10 @@ def _fixed_if_shown(finding: Finding, failing: Sequence[Any], needed: Clearance)
     `failing` has the values that used to fail, and `needed` says how often each must pass. Whether the build or a
     setting has changed is not asked here, since the run has ruled on that.
     """
-    is_fixed = shows_no_failure(finding) and not rule_on_fix(evidence_in(finding, failing, needed, differs=True))
-    return Comparison.FIXED if is_fixed else _outcome_of_unproven_pass(finding)
+    if not shows_no_failure(finding):
+        return _outcome_of_unproven_pass(finding)
+    why_no_fix = rule_on_fix(evidence_in(finding, failing, needed, differs=True))
+    return _outcome_of_unproven_pass(finding) if why_no_fix else Comparison.FIXED
 
 
 def _outcome_of_unproven_pass(finding: Finding) -> Comparison:

@@ -69,6 +69,7 @@ def _surest_failing_value(point: Any, expectation: Expectation) -> Any:
     if not isinstance(point, Range):
         return point
     passes = getattr(expectation.passes_at, "min", expectation.passes_at)  # it may be a range too
+    # Small values fail if the passing value lies at or above the top of the range, and not at its bottom.
     small_values_fail = None not in (passes, point.min, point.max) and passes > point.min and passes >= point.max
     return point.min if small_values_fail else point.max
 

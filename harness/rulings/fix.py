@@ -63,7 +63,7 @@ def _objections(evidence: Evidence) -> Iterator[Reason | None]:
         ruling = Ruling.NOT_TESTED if without_change.effect == Effect.UNTESTED else Ruling.NOT_REPRODUCED
         yield Reason(why=Why.BEFORE, ruling=ruling, tried=without_change)
     yield from map(_against_row, evidence.rows)
-    old_limit, new_limit = evidence.limits
+    old_limit, new_limit = evidence.limits  # max_model_len, or 0 if it is not known
     if 0 < new_limit < old_limit and not evidence.accept_rejection:
         yield Reason(why=Why.LOWER_LIMIT, ruling=Ruling.REFUSED, numbers={"before": old_limit, "after": new_limit})
     yield from map(collapse, evidence.drafting)
@@ -88,6 +88,7 @@ def _against_row(row: ProofRow) -> Reason | None:
     if row.role in _ROLES_NOT_SENT_BEFORE and (after.failure or row.role != Role.NEXT):
         if not after.failure or after.likeness == Likeness.DIFFERENT:
             return None
+        # A failure that only may be the known bug leaves the fix untested.
         ruling = ruling if after.effect == Effect.SAME_FAILURE else Ruling.NOT_TESTED
     elif row.role in _ROLES_OF_THE_FAILING_REQUEST and after.effect == Effect.SAME_FAILURE:
         ruling = Ruling.STILL_FAILS

@@ -153,6 +153,7 @@ def _shows_it_gone(hunt: Hunt, find: Find) -> bool:
     unknown, or needs more than two of them together.
     """
     trigger = find.trigger
+    # The sum is how many things must come together: the options of each of its requests, and its sizes.
     if trigger is None or sum(map(len, trigger.options)) + len(trigger.sizes) > 2:
         return False
     variant_coverage = [each for each in hunt.coverage if each.variant == find.variant]

@@ -36,7 +36,8 @@ def stand_out(replies: Replies) -> bool:
     seen, beside = replies.seen, replies.beside
     if not seen or not all(seen) or len(beside) < 2:
         return False
-    flaws_allowed = len(beside) // PROMPTS
+    flaws_allowed = len(beside) // PROMPTS  # one for each full set of prompts
+    # With a literal prompt, the only flaw that counts by itself is repeating token 0, as NaN in the logits does.
     is_one_flaw = len(set(seen)) == 1 and (not replies.is_literal or seen[0] == _TOKEN_ZERO)
     if is_one_flaw and beside.count(seen[0]) <= flaws_allowed:
         return True

@@ -97,7 +97,7 @@ def _lost_drafting(record: PastFinding, earlier: Sequence[Finding]) -> Reason | 
         reason = next(filter(None, collapses), None)
         if reason is None:
             last_sound = finding
-    return reason
+    return reason  # that of the last night, which is `record`'s
 
 
 def _drafting_comparisons(before: Finding | None, now: Finding, speculative: Any) -> Iterator[drafting.Drafting]:
@@ -114,7 +114,7 @@ def _drafting_comparisons(before: Finding | None, now: Finding, speculative: Any
             yield drafting.Drafting(counts_before, row.drafting, at={now.axis: row.value} if now.axis else {})
     all_before, all_now = total(before_by_value.values()), total(row.drafting for row in rows)
     if rows and ("drafts" in all_now or "drafts" in all_before):
-        yield drafting.Drafting(all_before, all_now, bool(speculative) and always_drafts(speculative))
+        yield drafting.Drafting(all_before, all_now, always_drafts=bool(speculative) and always_drafts(speculative))
 
 
 def _served(finding: Finding | None) -> list[ValueRow]:

@@ -105,7 +105,8 @@ def read_hunts(folders: Iterable[Path], unread: list[str]) -> list[Hunt]:
 def load_hunt(folder: Path) -> Hunt:
     """Return the hunt that is saved in a folder. Raise UsageError if there is none, or if it is damaged."""
     try:
-        require_text(data := json.loads(file_text(str(folder / HUNT_FILE), "a hunt", _LARGEST_MIB)))
+        data = json.loads(file_text(str(folder / HUNT_FILE), "a hunt", _LARGEST_MIB))
+        require_text(data)  # raises ValueError if a string in it has half of a character
         return Hunt.model_validate(data | {"folder": folder})
     except _DAMAGED as error:
         raise UsageError(f"{HUNT_FILE}: {error}") from None
@@ -187,7 +188,8 @@ def _run_findings(folder: Path, names: list[str]) -> Iterator[PastFinding]:
     if "verify.json" in names or HUNT_FILE in names or ("result.json" not in names and _has_no_findings(folder)):
         return
     try:
-        require_text(data := json.loads(file_text(str(folder / "result.json"), "a result", _LARGEST_MIB)))
+        data = json.loads(file_text(str(folder / "result.json"), "a result", _LARGEST_MIB))
+        require_text(data)  # raises ValueError if a string in it has half of a character
     except (FileNotFoundError, ValueError):  # it was killed before it could write one
         data = load_result(folder).model_dump(mode="json")
     if data["format"] > RESULT_FORMAT:
@@ -207,7 +209,8 @@ def _never_ran(folder: Path, names: list[str]) -> Iterator[PastFinding]:
     if SUITE_FILE not in names:
         return
     text = file_text(str(folder / SUITE_FILE), "a suite", _LARGEST_MIB)
-    require_text(data := json.loads(text or '{"entries": []}'))  # it is empty as a suite begins
+    data = json.loads(text or '{"entries": []}')  # it is empty as a suite begins
+    require_text(data)  # raises ValueError if a string in it has half of a character
     for entry in data["entries"]:
         if entry["folder"] is None and not entry.get("hunts"):
             finding = _UNTESTED.model_copy(update={"reason": str(entry["trouble"])})

@@ -61,6 +61,7 @@ class _Level:
         counts as fallen again. After enough low runs in a row, those become the usual ones.
         """
         low = falls(self._usual, now)
+        # The figures that were low in the previous run, without those that have now fallen below the low runs too.
         already_low = {fall.figure for last in self._low[-1:] for fall in falls(self._usual, last)}
         already_low -= {fall.figure for fall in falls(self._low, now)}
         self._low.append(now)
@@ -68,9 +69,9 @@ class _Level:
             self._usual, self._low = [*self._usual[-RECENT:], now], []
         elif len(self._low) >= _LOW_RUNS:
             self._usual, self._low = self._low, []
-        return [fall for fall in low if fall.figure not in already_low], [
-            fall for fall in low if fall.figure in already_low
-        ]
+        fallen = [fall for fall in low if fall.figure not in already_low]
+        still_low = [fall for fall in low if fall.figure in already_low]
+        return fallen, still_low
 
 
 def trend_of(record: PastFinding, past: Sequence[PastFinding]) -> Trend:
@@ -125,6 +126,7 @@ def _extend_streak(
             folders=(record.folder,),
         )
     if since(last.finding, now) == Comparison.BOUNDARY_MOVED and _passed_there(last, record):
+        # `folders` starts again too, so that it lists only the runs since the new suspects.
         streak = streak.model_copy(update={"suspects": (last.finding.build, now.build), "folders": ()})
     return streak.model_copy(update={"runs": streak.runs + 1, "folders": (*streak.folders, record.folder)})
 

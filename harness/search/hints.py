@@ -55,7 +55,8 @@ def sweep(evidence: Evidence, start: int, end: int) -> NextProbe | None:
     if has_swept or not token_seconds:
         return None
     affordable = (_SWEEP_IF_SHOWN if _crash_hints(evidence) else _SWEEP_OTHERWISE) * evidence.boot_seconds
-    seconds = prices.pass_seconds(evidence, start) + (end - start) * min(token_seconds[-3:])  # one may be noise
+    seconds_per_token = min(token_seconds[-3:])  # the quickest of the last few, since one slow probe may be noise
+    seconds = prices.pass_seconds(evidence, start) + (end - start) * seconds_per_token
     return NextProbe(start, Purpose.SWEEP, span=end - start) if seconds <= affordable else None
 
 
@@ -102,6 +103,7 @@ def from_prefill(prompt: int, computed: int, scheduled: int, max_tokens: int, k:
     # A fault that has nothing to do with position also dies in the first chunk or the last.
     if not computed or computed + scheduled >= prompt:
         return None
+    # The first length should pass and the second fail, so each lies one beyond what the chunk allows.
     return Hint(computed - max_tokens - k - 1, computed + scheduled + 1)
 
 

@@ -57,7 +57,7 @@ def pass_seconds(evidence: Evidence, value: int) -> float:
     passes = evidence.served
     if not passes:
         return inf
-    nearest = min(reversed(passes), key=lambda probe: abs(probe.value - value))
+    nearest = min(reversed(passes), key=lambda probe: abs(probe.value - value))  # of equals, the latest
     cheapest = min(passes, key=lambda probe: probe.seconds)
     if value <= nearest.value or nearest.value <= 2 * cheapest.value:
         return nearest.seconds

@@ -63,6 +63,7 @@ def cut_short(evidence: Evidence, reason: str) -> Verdict:
     """Return what is known so far, unconfirmed. It is inconclusive, unless it is already known to be scattered."""
     verdict = conclude(evidence)
     conclusion = verdict.conclusion if verdict.conclusion == Conclusion.SCATTERED else Conclusion.INCONCLUSIVE
+    # A verdict of no failure names no value, but an unfinished search says how far it got.
     if verdict.conclusion == Conclusion.NO_FAILURE:
         verdict = replace(verdict, passes_at=max(evidence.values.passing))
     return replace(verdict, conclusion=conclusion, confirmed=False, confidence=None, reason=reason)
@@ -119,7 +120,8 @@ def _always_fails_from(evidence: Evidence, answer: Answer) -> int | None:
         (value for value in evidence.values.failing if value * direction > last_pass), reverse=direction < 0
     )
     for value in beyond:
-        if posterior.of_risk_above(value, _RELIABLE) > _RELIABLE * posterior.of_band:
+        # _RELIABLE is both the rate of failure that is asked, and how sure that must be, given that there is a band.
+        if posterior.of_risk_above(value, risk=_RELIABLE) > _RELIABLE * posterior.of_band:
             return value
     return beyond[-1] if beyond else None
 
@@ -147,6 +149,7 @@ def _seen_only_once(evidence: Evidence) -> Verdict | None:
     """Return the verdict on a failure that never came again, if there was one."""
     for failure in evidence.all_failures:
         if evidence.probes[failure.index].wanted:
+            # The one failure, and its boot, are added to those that passed.
             tries, boots = 1 + evidence.passes[failure.value], 1 + evidence.boots_passed(failure.value)
             return Verdict(
                 Conclusion.FLAKY, fails_at=failure.value, failure=failure, failures=1, tries=tries, boots=(1, boots)

@@ -62,8 +62,9 @@ def _to_narrow(evidence: Evidence, edge: Edge) -> tuple[int, int]:
         boots = ceil(probes)
     else:
         boots = ceil(probes * risk)
-        if probes and not evidence.live:
+        if probes and not evidence.live:  # the first probe needs a server too
             boots += 1
+    # Where a prediction covers the failing value, the search follows that, which is quicker than bisection.
     if not evidence.values.mixed and hints.explains(evidence, edge.fails_at):
         return min(boots, _HINTED_BOOTS), min(ceil(probes), _HINTED_PROBES)
     return boots, ceil(probes)

@@ -177,7 +177,7 @@ def _direction(evidence: Evidence) -> int:
 
 
 def _more_servers_needed(evidence: Evidence, probe: NextProbe, most: int) -> int:
-    """Return how many more servers a search is earlier_edges to use, where any server will do for any value.
+    """Return how many more servers a search is likely to use, where any server will do for any value.
 
     Return `most`, the number that there is room for, where the end of the search cannot be foreseen.
     """
@@ -188,5 +188,6 @@ def _more_servers_needed(evidence: Evidence, probe: NextProbe, most: int) -> int
         # The estimate leaves out the server that is up, and counts this probe's boot only if none is.
         return estimate(evidence).boots + (1 if evidence.live else 0)
     # The edge is closed. Each side needs a fresh server, and one serves for both if the passing side goes first.
+    # The failing side needs two failures, one on a fresh server. None is left to boot if this probe completes that.
     is_last_failure = probe.value == edge.fails_at and (probe.fresh or evidence.fails[edge.fails_at] > 1)
     return 0 if is_last_failure and evidence.passed_fresh(edge.passes_at) else 1

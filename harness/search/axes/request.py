@@ -13,7 +13,7 @@ class RequestAxis(Axis):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self._is_baseline = problem.midpoint
+        self._is_baseline = problem.midpoint  # plain bisection, with no prices and no hints
         self._wait_with_spares = problem.wait
         self._reaches = problem.reaches  # how far past its length a request may read
         self.can_sweep = problem.can_sweep and not self._is_baseline
@@ -29,6 +29,7 @@ class RequestAxis(Axis):
     def round_numbers(self) -> list[Hint]:
         """Return the lengths at which a request first reads past a power of two."""
         sizes = [2**power for power in range(_SMALLEST_POWER, self.highest.bit_length() + 1)]
+        # A request reads up to `reach` positions past its length, so these are the first to exceed `size`.
         lengths = {size + 1 - reach for size in sizes for reach in self._reaches}
         return [Hint(length - 1, length) for length in sorted(lengths) if length > self.lowest]
 

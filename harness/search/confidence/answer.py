@@ -109,7 +109,8 @@ def _best_fitting(tries: list[Try], prior: Prior, live_boot: int | None, highest
     up_to_last_failure = [each for each in tries if each.value <= highest_failure]
     if len(up_to_last_failure) == len(tries):
         return rising
-    falling, window = Posterior(tries, prior, live_boot, -1), Posterior(up_to_last_failure, prior, live_boot)
+    falling = Posterior(tries, prior, live_boot, direction=-1)
+    window = Posterior(up_to_last_failure, prior, live_boot)
     log_priors = {rising: 0.0, falling: _LOG_PRIOR["small values fail"], window: _LOG_PRIOR["a window"]}
     return max(log_priors, key=lambda posterior: posterior.log_fit + log_priors[posterior])
 

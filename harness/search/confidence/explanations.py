@@ -82,12 +82,14 @@ class Counts:
         self.value, boot, fresh, failed = (np.array(column, dtype=float) for column in zip(*tries, strict=True))
         self.fresh, self.failed = fresh > 0, failed > 0
         self.grid = np.unique(np.concatenate([self.value, ends]))
+        # Each boot gets a row, and the tries of the live one are moved to an extra row at the end.
         boots, rows = np.unique(boot, return_inverse=True)
         rows[boot == live_boot] = len(boots)
+        # Both tables are counted at once, as one array by (failed, row, column) in which each try has a flat index.
         shape = (2, len(boots) + 1, len(self.grid))
         cells = np.ravel_multi_index((self.failed, rows, np.searchsorted(self.grid, self.value)), shape)
         self.passes, self.failures = np.bincount(cells, minlength=prod(shape)).reshape(shape).astype(float)
-        self.bracket = self.bracket_of(chosen=True)
+        self.bracket = self.bracket_of(chosen=True)  # among all the tries
 
     def bracket_of(self, chosen: NDArray[np.bool_] | bool) -> tuple[float, float]:
         """Return the highest pass and the lowest failure among some tries, or the ends of the grid."""
@@ -107,16 +109,19 @@ class Steps:
         `_live_has_fault` is the chance that the server which is up is not immune.
         """
         grid = counts.grid
+        # One more cell lies at each end, for an edge below or above the whole grid.
         self.lows, self.highs = np.append(grid[0] - 1, grid), np.append(grid, grid[-1] + 1)
         weight, self.rate, self.immune, stray_rate = _STEPS.T
         # The chance that one request fails below the edge, and from the edge on.
         self._below = np.maximum(stray_rate, _TINY)
         self._above = np.minimum(self.rate + stray_rate * (1 - self.rate), 1 - _TINY)
-        # The log of how much better each boot's tries fit if the boot has the fault than if it is immune.
+        # `fit` is the log of how much better the tries from each edge on fit the fault than strays alone.
         passes, failures = (_counts_from_each_column(table) for table in (counts.passes, counts.failures))
         per_failure, per_pass = np.log(self._above / self._below), np.log((1 - self._above) / (1 - self._below))
         fit = np.outer(per_failure, failures.sum(axis=0)) + np.outer(per_pass, passes.sum(axis=0))
-        has_immune = self.immune > 0  # the steps in which some boots are immune
+        # For steps that spare some boots, it is worked out boot by boot, each of which has the fault or is immune.
+        # `gain` and `by_boot` are by step, boot and cell. The last boot is the live one.
+        has_immune = self.immune > 0
         gain = per_failure[has_immune, None, None] * failures + per_pass[has_immune, None, None] * passes
         immune = self.immune[has_immune, None, None]
         by_boot = np.logaddexp(np.log(1 - immune) + gain, np.log(immune))
@@ -124,6 +129,7 @@ class Steps:
         self._live_has_fault = np.ones_like(fit)
         self._live_has_fault[has_immune] = 1 - np.exp(np.log(immune[:, 0]) - by_boot[:, -1])
         fit_if_no_fault = counts.failures.sum() * np.log(self._below) + counts.passes.sum() * np.log(1 - self._below)
+        # A steady failure lowers the prior of every step but the first, in which nothing is random.
         weight = np.append(weight[0], weight[1:] * (_IF_STEADY if prior.steady else 1))
         self.log_mass: Array = (
             fit + (fit_if_no_fault + np.log(weight))[:, None] + np.log(self._cell_prior(prior) + _TINY)
@@ -148,9 +154,8 @@ class Steps:
         if prior.predictions:
             inside = [(self.lows >= hint.above) & (self.highs <= hint.at_most) for hint in prior.predictions]
             widths = np.array(inside) * (self.highs - self.lows)
-            chances = (1 - _PREDICTED) * chances + _PREDICTED * (widths / widths.sum(axis=1, keepdims=True)).mean(
-                axis=0
-            )
+            by_prediction = widths / widths.sum(axis=1, keepdims=True)  # each is spread over its cells, by their width
+            chances = (1 - _PREDICTED) * chances + _PREDICTED * by_prediction.mean(axis=0)
         chances[0], chances[-1] = _EVERYWHERE, _NOWHERE
         return chances
 
@@ -166,14 +171,16 @@ class Band:
         """
         self.variation = variation
         span = max(counts.grid[-1] - counts.grid[0], 2)
-        place = _warm_places if variation == Variation.WARMTH else _places
-        self.foot, self.width, share = place(counts, span)
+        sample_bands = _warm_places if variation == Variation.WARMTH else _places
+        self.foot, self.width, share = sample_bands(counts, span)
         # The highest pass and the lowest failure of the server that is up, which has the last row.
         self._live_pass = counts.grid[counts.passes[-1] > 0].max(initial=-np.inf)
         self._live_failure = counts.grid[counts.failures[-1] > 0].min(initial=np.inf)
+        # The prior: that of this kind, less if the failure is steady, times that of the width and of the start.
         weight = _BAND_PRIORS[variation] * (_IF_STEADY if prior.steady else 1) * share * self._density(counts, prior)
         if variation != Variation.CHANCE:  # such an edge rarely moves by less than a page
             weight *= np.minimum(self.width / _PAGE + 0.01, 1)
+        # A weight of 0 needs a finite logarithm, which is kept far below that of any real weight.
         self.log_mass: Array = np.log(weight + _TINY**3) + self._log_fit(counts)
 
     def keep(self, chosen: NDArray[np.bool_]) -> None:
@@ -224,11 +231,13 @@ class Band:
         of the prior goes to the bands that overlap a prediction.
         """
         _, lowest_failure = counts.bracket
+        # It is kept inside the ladder, since the prior is 0 outside it.
         near_failure = min(max(lowest_failure, prior.rungs[0] + 1), prior.rungs[-1])
         before, after = prior.between_rungs(np.array([near_failure - 1, near_failure]))
         density = np.full_like(self.foot, after - before)
         for hint in prior.predictions:
             covers = (self.foot < hint.at_most) & (hint.above <= self.foot + self.width)
+            # Each prediction's part is divided among the feet from which a band of this width would overlap it.
             density += _PREDICTED * covers / (self.width + hint.at_most - hint.above) / len(prior.predictions)
         return density * (1 - _PREDICTED) if prior.predictions else density
 
@@ -255,8 +264,10 @@ def _places(counts: Counts, span: float) -> tuple[Array, Array, Array]:
     it stands for, times its width's prior, which is even in the logarithm. `span` is the range of the values.
     """
     highest_pass, lowest_failure = counts.bracket
+    # The widths go a little beyond the span. Each that is wide enough is tried at every one of `_PLACES`.
     all_widths = _WIDTHS[: np.searchsorted(_WIDTHS, span) + 2]
     widths = np.repeat(all_widths[all_widths > highest_pass + 1 - lowest_failure], len(_PLACES))
+    # How many feet would do, counting down from the highest, which is just below the lowest failure.
     room = widths + lowest_failure - highest_pass - 1
     feet = lowest_failure - 1 - np.floor(room * np.tile(_PLACES, len(widths) // len(_PLACES)))
     return feet, widths, room / len(_PLACES) / len(all_widths)
@@ -273,8 +284,11 @@ def _warm_places(counts: Counts, span: float) -> tuple[Array, Array, Array]:
     warm_room = warm_failure - warm_pass
     if warm_room <= 0 or fresh_failure <= fresh_pass:
         return np.zeros(0), np.zeros(0), np.zeros(0)
-    warm_foot = (warm_pass + np.floor(warm_room * _PLACES))[:, None]
-    narrowest, widest = np.maximum(warm_foot - fresh_failure + 1, 1), np.maximum(warm_foot - fresh_pass + 1, 1)
+    # A row for each sample of the last value that passes when warm, and a column for each sample of the width.
+    warm_last = (warm_pass + np.floor(warm_room * _PLACES))[:, None]
+    # The widths, even in the logarithm, are those that put the fresh edge between the fresh pass and failure.
+    narrowest, widest = np.maximum(warm_last - fresh_failure + 1, 1), np.maximum(warm_last - fresh_pass + 1, 1)
     widths = np.floor(narrowest * (widest / narrowest) ** _PLACES)
+    # The number of warm edges, times these widths' part of all widths on a log scale, over the number of samples.
     share = warm_room * np.maximum(np.log(widest / narrowest), 0) / np.log(2 * span) / len(_PLACES) ** 2
-    return (warm_foot - widths).ravel(), widths.ravel(), np.repeat(share, len(_PLACES))
+    return (warm_last - widths).ravel(), widths.ravel(), np.repeat(share, len(_PLACES))

@@ -33,12 +33,14 @@ class Posterior:
         self.direction = direction
         if direction < 0:
             tries = [each._replace(value=-each.value) for each in tries]
+            # Only a prediction whose failing end is the lower one says that small values fail.
             mirrored = [Hint(-hint.above, -hint.at_most) for hint in prior.predictions if hint.at_most < hint.above]
             prior = Prior([-rung for rung in reversed(prior.rungs)], mirrored, prior.steady)
         counts = Counts(tries, prior, live_boot)
         self._steps = Steps(counts, prior)
         bands = [Band(kind, counts, prior) for kind in (Variation.BOOT, Variation.CHANCE, Variation.WARMTH)]
         parts: list[Steps | Band] = [self._steps, *bands]
+        # Masses are taken relative to the largest, so that they do not all underflow.
         peak = max(each.log_mass.max(initial=-np.inf) for each in parts)
         for band in bands:
             band.keep(band.log_mass > peak - _NEGLIGIBLE)
@@ -90,8 +92,9 @@ class Posterior:
         """
         if self.of_band > 0.5:
             return max(self._bands, key=lambda pair: pair[1].sum())[0].variation
-        steps, mass = self._steps, self._step_mass.sum(axis=1)
-        if mass[steps.rate < 1].sum() + self._cells[-1] > mass.sum() / 2:
+        steps, mass = self._steps, self._step_mass.sum(axis=1)  # by kind of step
+        of_no_fault = self._cells[-1]  # the edge lies beyond every value
+        if mass[steps.rate < 1].sum() + of_no_fault > mass.sum() / 2:
             return Variation.CHANCE
         return Variation.BOOT if mass[steps.immune > 0].sum() > mass.sum() / 2 else None
 
@@ -106,7 +109,9 @@ class Posterior:
         `top` lies in a band, the range in which an edge moves. The values lie between the lowest start of any likely
         band and `top`, where the risk on a fresh server reaches set shares of the risk at `top`.
         """
+        # A band is likely if its kind has over 5% of all mass, and it has over 1% of that of the best of its kind.
         feet = np.concatenate([band.foot[mass > mass.max() / 100] for band, mass in self._bands if mass.sum() > 0.05])
+        # The risk is sampled from the lowest of their starts (feet) to `top`, and the curve is then read backwards.
         values = np.linspace(min(feet.min(), top * self.direction), top * self.direction, 200)
         risks = sum(mass @ band.chances(values, live=False) for band, mass in self._bands)
         stairs = np.interp(np.max(risks) * np.array([0.1, 0.3, 0.5, 0.75]), risks, values)
@@ -118,10 +123,11 @@ class Posterior:
         A band is the range in which an edge moves. One is taken of each kind that is not yet ruled out.
         """
         steps, cumulative = self._steps, np.append(0, self._cells.cumsum())
+        # `cumulative` is the mass of the fixed edges below each border between two cells, or gaps between values.
         edges = np.interp(_QUANTILES * cumulative[-1], cumulative, np.append(steps.lows, steps.highs[-1]))
         values = [np.floor(edges), np.ceil(edges)]
         for band, mass in self._bands:
-            if mass.sum() > 1e-4:
+            if mass.sum() > 1e-4:  # this kind is not ruled out
                 likeliest = mass.argmax()
                 values.append(np.ceil(band.foot[likeliest] + band.width[likeliest] * _THROUGH_A_BAND))
         return {int(value) * self.direction for value in np.concatenate(values)}
@@ -147,10 +153,12 @@ class Posterior:
                 feet = np.maximum(band.foot, self._steps.lows[0])[:, None]
                 in_cell = narrow[:, None] * ((lows <= feet) & (feet < highs))
                 cells, above = cells + in_cell.sum(axis=0), above + chances.T @ in_cell
+            # The other bands of this kind are one answer, which adds its share to the chance and to the noise.
             failing, total = (mass - narrow) @ chances, (mass - narrow).sum() + _NOTHING
             chance, noise = chance + failing, noise + total * _entropy(failing / total)
         # The chance that each value is past the edge, which is equally likely to be anywhere in its cell.
         past_edge = clipped((mirrored[:, None] - lows) / (highs - lows))
+        # Each cell adds its share too: as failing side where the value is past the edge, and else as passing side.
         for share, failing in ((past_edge, above), (1 - past_edge, below)):
             chance += (share * failing).sum(axis=1)
             noise += (share * _entropy(failing / (cells + _NOTHING))) @ cells
@@ -161,7 +169,9 @@ class Posterior:
         """A mask of the cells (gaps between values) that may hold a fixed edge, or the start of a narrow ramp."""
         likely: NDArray[np.bool_] = self._cells > np.exp(-_NEGLIGIBLE)
         for band, _ in self._bands:
-            likely[np.searchsorted(self._steps.highs[:-1], band.foot[_is_narrow_ramp(band)], side="right")] = True
+            starts = band.foot[_is_narrow_ramp(band)]
+            # The last cell's upper end is left out, so that any start beyond it falls into that cell.
+            likely[np.searchsorted(self._steps.highs[:-1], starts, side="right")] = True
         return likely
 
 

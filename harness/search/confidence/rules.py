@@ -63,7 +63,10 @@ def passing_side_lacks(evidence: Evidence, answer: Answer) -> Iterator[NextProbe
 
 
 def _boots_to_pass(evidence: Evidence, answer: Answer) -> int:
-    """Return on how many boots the passing side must pass."""
+    """Return on how many boots the passing side must pass.
+
+    Where one server takes any value, one is enough. A band needs two, since its edge may move from boot to boot.
+    """
     if not evidence.axis.shares_server:
         return evidence.boots_to_pass
     return 2 if answer.is_band else 1

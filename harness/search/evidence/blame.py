@@ -239,5 +239,6 @@ def _killed_unanswered(timeline: Timeline, index: int) -> bool:
         return False
     if before is None:
         return True
+    # A witness of the same value may itself be to blame. And a witness that fails may only have found the server dead.
     witnessed = probes[before].purpose == Purpose.WITNESS and not timeline.repeats_a_pass(index)
     return witnessed and probes[index].purpose != Purpose.WITNESS

@@ -71,7 +71,8 @@ def _merit(timeline: Timeline, group: Sequence[Failed], passes: Passes) -> _Meri
     firm_failures = sum(
         count for value, count in never_passed.items() if count > 1 or not lowest_pass < value < highest_pass
     )
-    repeated = max(never_passed.values(), default=0) > 1
+    repeated = max(never_passed.values(), default=0) > 1  # at a value that has never passed
+    # The first failing value from the lowest pass up or, if all lie below that pass, the highest of them.
     nearest = min((value for value in counts if value >= lowest_pass), default=max(counts))
     return _Merit(
         is_wanted=shown.wanted,

@@ -40,9 +40,9 @@ def _confirm_varying(evidence: Evidence, answer: Answer) -> NextProbe | None:
     The passing side comes first, then the test of whether the prompt decides, and then the failing side.
     """
     return (
-        _sendable(evidence, answer, rules.passing_side_lacks(evidence, answer))
+        _first_sendable(evidence, answer, rules.passing_side_lacks(evidence, answer))
         or noisy.same_prompt(evidence, answer)
-        or _sendable(evidence, answer, rules.failing_side_lacks(evidence, answer))
+        or _first_sendable(evidence, answer, rules.failing_side_lacks(evidence, answer))
     )
 
 
@@ -55,17 +55,19 @@ def _confirm_clean(evidence: Evidence, answer: Answer) -> NextProbe | None:
     """
     if probe := extent.fail_where_it_passed(evidence):
         return probe
-    if probe := _sendable(evidence, answer, rules.passing_side_lacks(evidence, answer)):
-        return (_free_failure(evidence, answer) or probe) if probe.fresh else probe
+    if probe := _first_sendable(evidence, answer, rules.passing_side_lacks(evidence, answer)):
+        # A fresh server replaces the live one, which may as well be used for a failure first.
+        return (_failure_at_no_cost(evidence, answer) or probe) if probe.fresh else probe
+    # What else is needed is judged as if the failure had already been reproduced, since that is still to come.
     expected = _once_reproduced(evidence, answer)
     if probe := luck.repeat_passing_side(evidence, expected) or extent.try_exception(evidence):
         return probe
     if not rules.is_probable(evidence, expected) and (probe := noisy.most_telling(evidence, answer)):
         return probe
-    return _sendable(evidence, answer, rules.failing_side_lacks(evidence, answer))
+    return _first_sendable(evidence, answer, rules.failing_side_lacks(evidence, answer))
 
 
-def _free_failure(evidence: Evidence, answer: Answer) -> NextProbe | None:
+def _failure_at_no_cost(evidence: Evidence, answer: Answer) -> NextProbe | None:
     """Return a probe that may kill the live server, which costs nothing since that is about to be replaced anyway.
 
     It is a test for a window or a period if one is due, or else a repeat of a fatal failure. Return None if neither is,
@@ -100,7 +102,7 @@ def _other_side_on_this_server(evidence: Evidence, answer: Answer) -> NextProbe 
     return NextProbe(value, Purpose.RECHECK) if evidence.can_probe(value) else None
 
 
-def _sendable(evidence: Evidence, answer: Answer, probes: Iterable[NextProbe]) -> NextProbe | None:
+def _first_sendable(evidence: Evidence, answer: Answer, probes: Iterable[NextProbe]) -> NextProbe | None:
     """Return the first of the probes whose value can be tested and has not been tried too often, or None.
 
     A server that cannot be restarted is fresh only after it has died. So a probe that needs a fresh one is changed to

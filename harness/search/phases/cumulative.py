@@ -95,7 +95,7 @@ def _next_in_replay(
         original.purpose,
         fresh=not is_under_way,
         seed=original.seed,
-        replay=history[-1].seed,
+        replay=history[-1].seed,  # a replay is marked with the seed of the probe that failed
         span=original.span,
     )
 

@@ -102,11 +102,13 @@ def foot_of_band(evidence: Evidence, answer: Answer) -> NextProbe | None:
     top = answer.passes_at
     if top is None or not answer.is_band or answer.variation == Variation.WARMTH or not evidence.can_probe(top):
         return None
+    # It is left alone if there is little chance (_FOOT_DOUBT) that it fails often (_FOOT_RISK).
     if answer.posterior.of_risk_above(top, _FOOT_RISK) <= _FOOT_DOUBT:
         return None
     stairs = _stairs(evidence, answer, top)
     if answer.variation == Variation.BOOT:
         return _next_stair(evidence, stairs, answer.direction)
+    # Each request is drawn anew, so `top` itself is repeated. A new server gets the lowest stair first.
     return NextProbe(top if evidence.live else stairs[0], Purpose.REPEAT)
 
 

@@ -33,8 +33,9 @@ def before(evidence: Evidence, decision: NextProbe | Verdict) -> NextProbe | Non
         return None
     last, linger = evidence.probes[-1], evidence.axis.linger
     if isinstance(decision, NextProbe) and not evidence.needs_boot(decision):
-        if _does_for_a_witness(evidence, decision):
+        if _can_follow_unchecked(evidence, decision):
             return None
+    # Otherwise this server is about to be given up. `last.idle` says that it has already been left to wait.
     elif linger and not evidence.all_failures and not last.idle:
         return _witness(evidence, idle=linger)
     return None if last.purpose == Purpose.WITNESS else _witness(evidence)
@@ -45,7 +46,7 @@ def _has_just_passed(evidence: Evidence) -> bool:
     return evidence.live and evidence.probes[-1].outcome == Score.PASS
 
 
-def _does_for_a_witness(evidence: Evidence, probe: NextProbe) -> bool:
+def _can_follow_unchecked(evidence: Evidence, probe: NextProbe) -> bool:
     """Return True if this probe may follow the last pass on its server with no check on that server in between."""
     last = evidence.probes[-1]
     is_repeat = (probe.value, probe.span) == (last.value, last.span)
