@@ -236,6 +236,7 @@ def _result(
         boots=len(state.boots) + sum(find.boots for find in finds),
         wall_seconds=round(state.elapsed + sum(find.seconds for find in finds), 1),
         vllm=next((boot.resolved["vllm"] for boot in state.boots.values() if "vllm" in boot.resolved), None),
+        # A find's scenario and reduction serve only to start the bug's own run.
         finds=[find.model_copy(update={"scenario": None, "reduction": None}) for find in finds],
         coverage=coverage,
         notes=state.notes,

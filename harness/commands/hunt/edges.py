@@ -44,6 +44,7 @@ class Limits:
             target=model_limits.target.length if model_limits.target else None,
             budget=sizes.token_budget,
             largest_graph=sizes.largest_graph,
+            # vLLM reserves one block, the null block, which no request can use.
             pool=(sizes.blocks - 1) * sizes.block_size if sizes.blocks and sizes.block_size else None,
             most_running=sizes.max_requests,
         )
@@ -112,6 +113,7 @@ def _prompts(limits: Limits) -> list[int]:
     lengths = {1, 2} | {length + offset for length in _length_limits(limits) for offset in (-1, 0, 1)}
     if limits.k:
         for end in filter(None, (limits.served, limits.draft)):
+            # The draft reaches the end as a short output finishes, after one token, or at once.
             lengths |= {end - limits.k - offset for offset in (SHORT_OUTPUT, 1, 0)}
         if limits.budget:
             lengths |= {limits.budget + limits.k + 1, limits.budget - limits.k}
@@ -125,6 +127,7 @@ def _outputs(limits: Limits) -> Iterator[Edge]:
     """
     yield from (Edge(prompt=None, output=output) for output in (1, _LONG_OUTPUT))
     for length in _length_limits(limits):
+        # The prompt is k shorter still, since a draft reads k tokens ahead. The output makes up for that.
         if (prompt := length - _TOKENS_EACH_SIDE - limits.k) > 0:
             yield Edge(prompt=prompt, output=min(2 * _TOKENS_EACH_SIDE + limits.k, limits.served - prompt))
 
@@ -140,6 +143,7 @@ def _batch_sizes(limits: Limits) -> list[int]:
         sizes |= {most_running, most_running + 1}
         upper_limit = min(most_running + 1, _LARGEST_BATCH)
     if limits.largest_graph:
+        # A graph's size is in tokens, and each request adds k + 1 to a decoding step.
         sizes.add(limits.largest_graph // (limits.k + 1) + 1)
     return sorted(size for size in sizes if 1 < size <= upper_limit)
 
@@ -153,13 +157,15 @@ def _cache_hits(limits: Limits, output: int) -> Iterator[Edge]:
     for offset in (-1, 0, 1):
         shared = 2 * limits.block + offset
         yield Edge(shared, output, (("requests", 2), ("repeat_prompt", True)))
-        yield Edge(shared + limits.block // 2, output, (("requests", 4), ("concurrency", 2), ("shared_prefix", shared)))
+        prompt = shared + limits.block // 2  # each ends with half a block of its own
+        yield Edge(prompt, output, (("requests", 4), ("concurrency", 2), ("shared_prefix", shared)))
     if limits.budget:
         yield Edge(limits.budget + limits.block, output, (("requests", 2), ("repeat_prompt", True)))
 
 
 def _hang_ups(limits: Limits) -> Iterator[Edge]:
     """Yield clients that leave before their first token and while decoding, alone and in a batch."""
+    # Long, so that the server is still generating when the client leaves, but with room for a prompt.
     output = min(4 * _LONG_OUTPUT, limits.served // 2)
     for tokens_before_leaving, concurrency in ((0, 1), (2, 1), (2, 3)):
         settings = (("hang_up_after", tokens_before_leaving), ("stream", True), ("concurrency", concurrency))
@@ -174,6 +180,7 @@ def _preemption(limits: Limits) -> Iterator[Edge]:
     """
     if not limits.pool or limits.served <= limits.block:
         return
+    # The fewest requests whose shares each end over a block short of max_model_len, and so leave room to grow.
     count = max(limits.pool // (limits.served - limits.block) + 1, 2)
     tokens_each = limits.pool // count // limits.block * limits.block  # in whole blocks
     can_all_run = count <= min(limits.most_running or _LARGEST_BATCH, _LARGEST_BATCH)

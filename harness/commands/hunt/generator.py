@@ -56,23 +56,24 @@ class Known:
 
         `is_refusal` is False if the server took the request, and answered with too few tokens.
         """
-        if (goal := self._blame_goal(features)) is not None:
+        if (goal := self._blame_one_or_doubt_all(features)) is not None:
             self.rejected[goal] = reason
             if not is_refusal:
                 self.cut_short.add(goal)
 
     def note_survived(self, features: Features) -> None:
         """Note a probe that got a known error, which the server survived. If it tried only one goal, give that up."""
-        if (goal := self._blame_goal(features)) is not None:
+        if (goal := self._blame_one_or_doubt_all(features)) is not None:
             self.lost.add(goal)
 
-    def _blame_goal(self, features: Features) -> Goal | None:
+    def _blame_one_or_doubt_all(self, features: Features) -> Goal | None:
         """Return the goal to blame for a probe that was not served, if the probe held that goal and nothing else.
 
         Otherwise any of its goals may be to blame. Then return None, and mark those that are not yet covered as
         doubted, so that each is tried alone. `features` names the options and the edge of each of the probe's requests.
         """
         goals = goals_of(features) if features else set()
+        # `Space.alone` gives the features, sorted, of the probe that holds just one goal.
         only_goal = next((goal for goal in goals if sorted(map(sorted, features)) == Space.alone(goal)), None)
         if only_goal is None:
             self.doubted |= goals - self.covered
@@ -100,7 +101,9 @@ class Known:
         return goal in self.covered or not (goal in self.doubted or goal in self.lost or self.is_rejected(goal))
 
 
-def sendable(space: Space, known: Known, features: Features, shapes: Sequence[Edge] = ()) -> list[Settings] | None:
+def parts_if_sendable(
+    space: Space, known: Known, features: Features, shapes: Sequence[Edge] = ()
+) -> list[Settings] | None:
     """Return the requests of a probe, or None if they do not go together or would set off a known bug."""
     parts = space.parts(features, shapes)
     return None if parts is None or known.keeps_out(parts) else parts
@@ -112,15 +115,16 @@ def covering(space: Space, seed: int, known: Known) -> Iterator[GeneratedProbe]:
     A probe starts as the smallest for the next open goal, and takes on more options where that is safe. The caller must
     note in `known` what became of each probe before it asks for the next, or the same one comes again.
     """
-    for goal in _errors_last(space, known):
-        while known.is_open(goal) and sendable(space, known, features := space.alone(goal)):
-            if _has_room_for_more(space, known, goal):
+    for goal in _goals_with_errors_last(space, known):
+        while known.is_open(goal) and parts_if_sendable(space, known, features := space.alone(goal)):
+            if _may_take_more_options(space, known, goal):
                 rng = random.Random(f"{seed}/{goal}")
                 features = _with_more_options(space, known, features, rng, wants_pairs=len(goal) > 1)
-            yield GeneratedProbe(features, space.parts(features) or [])
+            parts = space.parts(features) or []  # never None, since these features were found to be sendable
+            yield GeneratedProbe(features, parts)
 
 
-def _has_room_for_more(space: Space, known: Known, goal: Goal) -> bool:
+def _may_take_more_options(space: Space, known: Known, goal: Goal) -> bool:
     """Return True if the probe for a goal may take on further options, to cover other goals at the same time.
 
     The plain request is first sent with no options, and so is each edge (a length or batch size worth trying). So is a
@@ -131,7 +135,7 @@ def _has_room_for_more(space: Space, known: Known, goal: Goal) -> bool:
     return not (goal == PLAIN or is_bare_edge or may_not_be_served)
 
 
-def _errors_last(space: Space, known: Known) -> Iterator[Goal]:
+def _goals_with_errors_last(space: Space, known: Known) -> Iterator[Goal]:
     """Yield each goal of the space in order, but keep for last those that are expected to get a known error.
 
     Each of those needs a probe of its own and a wait, so they are the slowest to try.
@@ -161,7 +165,7 @@ def _with_more_options(
         for option in rng.sample(sorted(space.options), len(space.options)):
             before, after = features[:index], features[index + 1 :]
             this_request = features[index] if index < len(features) else []
-            is_full = len(this_request) - len(edge_names) >= most_options
+            is_full = len(this_request) - len(edge_names) >= most_options  # an edge is no option
             if is_full or any(option in request for request in features):
                 continue
             new_goals = _NewGoals.of(option, this_request, [*before, *after])
@@ -210,7 +214,7 @@ def _should_serve(space: Space, known: Known, features: Features, new_goals: _Ne
     """
     if not all(map(known.is_safe, [(new_goals.option,), *new_goals.together, *new_goals.beside])):
         return False
-    parts = sendable(space, known, features)
+    parts = parts_if_sendable(space, known, features)
     return parts is not None and not known.gets_an_error(parts)
 
 
@@ -226,7 +230,7 @@ def at_random(space: Space, seed: str, known: Known, *, uniform: bool = False) -
         request_count = 1 if rng.random() < _SINGLE_CHANCE else rng.randint(1, space.most_in_a_batch)
         shapes = [_random_edge(space, rng, alone=request_count == 1, uniform=uniform) for _ in range(request_count)]
         features = [_random_options(space, known, shape, rng) for shape in shapes]
-        if parts := sendable(space, known, features, shapes):
+        if parts := parts_if_sendable(space, known, features, shapes):
             misses = 0
             yield GeneratedProbe([], parts)
         else:
@@ -264,6 +268,6 @@ def _random_options(space: Space, known: Known, shape: Edge, rng: random.Random)
     chosen: list[str] = []
     for name in rng.sample(sorted(space.options), min(rng.randint(0, _MOST_IN_A_REQUEST), len(space.options))):
         goals = [(name,), *(pair_of(name, other) for other in chosen)]
-        if all(map(known.is_safe, goals)) and sendable(space, known, [[*chosen, name]], [shape]):
+        if all(map(known.is_safe, goals)) and parts_if_sendable(space, known, [[*chosen, name]], [shape]):
             chosen.append(name)
     return chosen

@@ -69,7 +69,7 @@ class Hunter:
         this server cannot be used. A witness is a plain request which checks that the server still serves.
         """
         wasted, has_sent = 0, False  # `wasted` counts the probes in a row that got no answer
-        if not self._triage():
+        if not self._triage():  # first deal with any failure that is still waiting
             return False
         for probe in self._probes(variant, at_random=at_random):
             ended, has_sent = self._send(variant, probe), True
@@ -97,7 +97,11 @@ class Hunter:
         """Send a plain request to the live server, after `idle` seconds, to see that it still serves."""
         space = self._space(variant)
         plain: list[list[str]] = [[]]  # one request, with no option and no edge
-        if self._runner.live_boot and space and (parts := generator.sendable(space, self._known(variant), plain)):
+        if (
+            self._runner.live_boot
+            and space
+            and (parts := generator.parts_if_sendable(space, self._known(variant), plain))
+        ):
             self._send(variant, GeneratedProbe(features=[], parts=parts), purpose=Purpose.WITNESS, idle=idle)
 
     def _probes(self, variant: int, *, at_random: bool) -> Iterator[GeneratedProbe]:
@@ -124,6 +128,7 @@ class Hunter:
         for _ in range(MOST_WASTED):
             if self._space(variant) or self._state.waiting or self._state.known[variant, True].triggers:
                 break
+            # This empty probe is not sent. The journal keeps with each boot the probe that it was started for.
             probe = self._for_journal(variant, GeneratedProbe(features=[], parts=[{}]))
             if not self._runner.start_server(server, probe, fresh=False):
                 failed = self._runner.state.ended_probes[-1]
@@ -142,6 +147,7 @@ class Hunter:
         generates = self._is_asked_for_text(variant)
         key = variant, generates
         if key not in self._spaces:
+            # `seconds` is how long a boot took to come up, and 0 if it never did.
             came_up = (record for record in self._runner.state.boots.values() if record.seconds > 0)
             boot = next((record for record in came_up if record.probe.variant == variant), None)
             if boot is None:
@@ -174,7 +180,7 @@ class Hunter:
         """Return a generated probe as the journal has it, with a seed that no other probe of this hunt has."""
         return events.Probe(
             variant=variant,
-            position=0,
+            position=0,  # a hunt has no ladder, and so no position or value
             value=None,
             seed=self._seed * _SEEDS_APART + self._state.probes,
             traffic=traffic_of(probe.parts),
@@ -192,7 +198,7 @@ class Hunter:
         space = self._space(variant)
         assert space is not None
         probe = self._for_journal(variant, generated).model_copy(update=fields)
-        ended = self._runner.send(space.point(generated.parts), probe, None, fresh=False)
+        ended = self._runner.send(space.point(generated.parts), probe, reference=None, fresh=False)
         if timing.now() - self._coverage_shown_at > _COUNTING_SECONDS:
             self._coverage_shown_at = timing.now()
             self._show_coverage(variant)

@@ -159,6 +159,7 @@ class Space:
         if asked is None:
             return 1, longest
         low, high = (asked.min, asked.max) if isinstance(asked, Lengths) else (asked, asked)
+        # `number` turns a length that is written as `max` or `max-N` into tokens.
         return number(low, longest), min(number(high, longest), longest)
 
     def _request(self, chosen_options: Sequence[Option], edge: Edge) -> Settings | None:

@@ -67,6 +67,7 @@ class HuntState:
         elif outcome.status == Status.PASS:
             known.note_served(probe.features)
         elif was_sent and (outcome.status == Status.REJECTED or outcome.lasting):
+            # A witness is a plain request. If one was served before, the server has changed, and no option is at fault.
             if probe.purpose == Purpose.WITNESS and PLAIN in known.covered:
                 known.stopped_serving = outcome.detail
             known.note_rejected(probe.features, outcome.detail, is_refusal=outcome.refusal is not None)
@@ -80,6 +81,7 @@ class HuntState:
         is in such a probe again.
         """
         self.finds[find.number] = find
+        # A reduced find still waits for its own run. One whose lead-up is gone has been dealt with below.
         if find.fate == Fate.REDUCED or find.number not in self.lead_ups:
             return
         self._triaged.add(find.number)

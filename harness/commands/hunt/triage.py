@@ -79,7 +79,7 @@ class Triage:
         self._variant_point = axes.point_at(job.scenario, find.variant)
         self._first_case = Candidate(point_with(self._variant_point, find.traffic))
         self._boots = 1 if find.failure.steady else _BOOTS_IF_UNSTEADY
-        saved = SavedProbe(position=0, value=None, seed=recent[-1].seed)
+        saved = SavedProbe(position=0, value=None, seed=recent[-1].seed)  # a hunt has no ladder
         case = single_case(recent[-1].variant, find.failure, saved, trials=_SENDS_PER_CASE, boots=self._boots)
         self._tester = Tester(runner, Retester(runner, job.scenario, case), self._first_case, checks_between=1)
         self._free_tries = self._count_free_tries()
@@ -95,6 +95,7 @@ class Triage:
         It is not reproduced, or a repeat of one of the `earlier` finds, or a new bug. A new bug gets a name, and the
         scenario for a run of its own.
         """
+        # Only a failure at boot counts as reproduced already, and it has no traffic to reduce. `_reduce` sets the flag.
         complete = self._reproduced or self._runner.budget.finishes_within(share, self._reduce)
         if not self._reproduced:
             return self._find.model_copy(update={"fate": Fate.NOT_REPRODUCED, "retried_on": self._later_boots()})
@@ -124,7 +125,8 @@ class Triage:
         seconds = 0.0  # a hang lasts until its timeout, which says nothing of a pass
         if self._find.failure.symptom != Symptom.HANG:
             seconds = state.sequences[self._recent[-1].sequence][-1].outcome.seconds
-        return free_tries(seconds * (_SENDS_PER_CASE + 1), state.boot_seconds)
+        probes_in_a_test = _SENDS_PER_CASE + 1  # with one to see that the server lives
+        return free_tries(seconds * probes_in_a_test, state.boot_seconds)
 
     def _later_boots(self) -> int:
         """Count the boots after the failure's own that have been sent a probe."""
@@ -150,6 +152,7 @@ class Triage:
         The failing probe is sent first, by itself. If it passes, the failure may need earlier traffic, so the last
         probes of its boot are all sent in order.
         """
+        # A slow probe is sent less often: only as many times as take about two boots, but at least once.
         times = min(_TRIES_TO_REPRODUCE, self._free_tries) or 1
         if self._tester.fails_again(self._first_case, times, self._boots):
             return True
@@ -343,6 +346,7 @@ def with_boundary(trigger: Trigger | None, finding: Finding, scenario: Scenario)
     if trigger is None:
         return None
     sizes = dict(trigger.sizes)
+    # Where the small values fail, `fails_at` is where the failing range ends, so it is no start.
     has_boundary = finding.conclusion in {Conclusion.BOUNDARY, Conclusion.BAND} and not finding.small_values_fail
     if (has_boundary or finding.conclusion == Conclusion.ALWAYS_FAILS) and finding.axis and finding.axis in sizes:
         low = finding.fails_at if has_boundary else scenario.ladder[finding.axis][0]

@@ -82,6 +82,7 @@ def reduce(
         smaller = work.scenario(stage)
         _move_other_run_aside(folder, smaller)
         hint = (_hint_from(finding, stage),)
+        # With this tolerance nothing between the two sides is bisected. No variable of this shell joins the launch.
         confirming = replace(options, tolerance=_gap(stage), earlier=hint, inherits=False)
         confirmed = run_with(
             smaller,
@@ -122,7 +123,7 @@ def _folder(scenario: Scenario, out: str | os.PathLike[str] | None, resume: bool
     folder = folders.for_run(f"{scenario.name}-reduced", out, resume, journal.NAME, (*FILES, TRIALS))
     if (folder / journal.NAME).stat().st_size and not (folder / TRIALS).is_dir():
         raise UsageError(f"{folder} holds a run that reduce did not make", cure="change --out")
-    folders.for_run(TRIALS, folder / TRIALS, resume, journal.NAME, ())
+    folders.for_run(TRIALS, folder / TRIALS, resume, journal.NAME, ())  # makes or reopens `trials`
     return folder
 
 

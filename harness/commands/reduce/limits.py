@@ -74,6 +74,7 @@ class LimitSteps:
 
         Of the sizes that the original server reported, only those that reducing does not change are used.
         """
+        # If a flag sets the tokens of one step, reducing may have lowered it, so the flag is read instead.
         unchanged_sizes = ["block_size"] if _BUDGET in point.server.args else ["block_size", "max_num_batched_tokens"]
         return all_sums(self.configs, point, {name: self.resolved.get(name) for name in unchanged_sizes})
 
@@ -105,7 +106,7 @@ class LimitSteps:
         position, limits = _last_position(candidate.point), self._limits(candidate.point.server)
         if not (position and limits and candidate.longest_prompt):
             return
-        anchor = min(limits.values(), key=lambda limit: abs(log(limit / position)))
+        anchor = min(limits.values(), key=lambda limit: abs(log(limit / position)))  # nearest by ratio
         is_near = abs(anchor - position) <= _NEAR
         if is_near != near or anchor > 2 * position:
             return
@@ -172,6 +173,7 @@ def _scaled_case(candidate: Candidate, settings: dict[Place, Any], scale: _Scale
     axis = candidate.axis or ""
     if axis.rpartition(".")[2] not in _LENGTHS:
         return candidate.changed(settings | lengths)
+    # `changed` refuses to move the failing value, so the axis is taken off here and put back below.
     if not (scaled := Candidate(candidate.point).changed(settings | lengths)):
         return None
     fails_at, passes_at = scale(candidate.fails_at), scale(candidate.passes_at)

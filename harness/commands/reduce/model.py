@@ -39,6 +39,7 @@ class ModelSteps:
         dummy = candidate.changed({("server", "args", "load-format"): "dummy"}, [("checks",)])
         yield "dummy weights", dummy
         if dummy and self.farthest not in {None, dummy.fails_at}:
+            # `farthest` is not None here, and `or 0` only tells the type checker so.
             yield f"dummy weights at {dummy.axis} {self.farthest}", dummy.between(dummy.passes_at, self.farthest or 0)
 
     def _fewer_layers(self, candidate: Candidate) -> Iterator[Try]:

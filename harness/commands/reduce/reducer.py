@@ -51,8 +51,8 @@ class Reducer:
         """Return each case so far that is known not to fail, with its test."""
         return self._tester.cures()
 
-    def stands(self, label: str, candidate: Candidate | None) -> bool:
-        """Test one case, and return True if it stands."""
+    def keep_if_it_fails(self, label: str, candidate: Candidate | None) -> bool:
+        """Test one case. If it stands, by failing as the same bug, make it the best case and return True."""
         return self._tester.test(label, candidate).effect == Effect.SAME_FAILURE
 
     def until_trusted(self, one_pass: Callable[["Reducer"], None]) -> None:
@@ -102,7 +102,8 @@ class Reducer:
         valid = [(label, candidate) for label, candidate in tries if candidate and candidate != self.best]
         for number, (label, candidate) in enumerate(valid):
             if self._tester.needs_fresh or number >= self._free_tries:  # then bisecting the rest is cheaper
-                bisect_left(valid[number:], True, key=lambda labelled_case: self.stands(*labelled_case))
+                # The index is not needed: each case that fails becomes the best, and the last is the smallest.
+                bisect_left(valid[number:], True, key=lambda labelled_case: self.keep_if_it_fails(*labelled_case))
                 return
             result = self._tester.test(label, candidate)
             # GAP means that this case seems to fail through another bug. The next may too, at a boot each.
@@ -112,11 +113,12 @@ class Reducer:
     def fewest(self, items: Sequence[_Item], keeping: Callable[[Sequence[_Item]], Try]) -> None:
         """Keep the fewest items that the failure needs. `keeping` makes the case that has only some of them."""
 
-        def stands_with(indexes: Sequence[int]) -> bool:
-            return self.stands(*keeping([items[index] for index in indexes]))
+        def fails_with(indexes: Sequence[int]) -> bool:
+            return self.keep_if_it_fails(*keeping([items[index] for index in indexes]))
 
         if not self._try_each_set(items, keeping):
-            fewest_that_fail(range(len(items)), stands_with)
+            # Bisect instead. Its answer is not needed, since each set that fails becomes the best case.
+            fewest_that_fail(range(len(items)), fails_with)
 
     def _try_each_set(self, items: Sequence[_Item], keeping: Callable[[Sequence[_Item]], Try]) -> bool:
         """Try each subset of the items, the smallest first, until one still fails. `keeping` makes a subset's case.
@@ -124,7 +126,7 @@ class Reducer:
         Return True if one fails, or if all were tried. Return False if it gave up, because the next size has more
         subsets than there are free tries left, or because the tries have begun to cost a boot each.
         """
-        tries_left = self._free_tries or 1
+        tries_left = self._free_tries or 1  # the empty set is always tried
         for size in range(len(items)):
             tries_left -= comb(len(items), size)
             if tries_left < 0:

@@ -43,12 +43,13 @@ def fewest_lines(reducer: Reducer) -> None:
 
     def fails(kept_lines: Sequence[int]) -> bool:
         label = f"{len(kept_lines)} of {count_of(len(lines), 'request')}"
-        return reducer.stands(label, start.changed({("workload", "only"): list(kept_lines)}))
+        return reducer.keep_if_it_fails(label, start.changed({("workload", "only"): list(kept_lines)}))
 
     in_flight = {request.which.line for request in failure.in_flight}
     for guess in ([line for line in lines if line in in_flight], lines[: failure.sent]):
         if 0 < len(guess) < len(lines) and fails(guess):
             break
+    # Its answer is not needed, since `fails` makes each set of lines that fails the best case.
     fewest_that_fail(list(_replayed_lines(reducer.best)), fails)
 
 
@@ -66,7 +67,7 @@ def write_out(reducer: Reducer, shrunk: Shrunk | None) -> None:
     if not 0 < len(requests) <= _MOST_WRITTEN_OUT:
         return
     if blocks := _as_blocks(requests, at_once=best.point.workload.concurrency > 1):
-        reducer.stands("generated requests written out", best.changed(blocks))
+        reducer.keep_if_it_fails("generated requests written out", best.changed(blocks))
 
 
 def _as_blocks(requests: Sequence[Any], *, at_once: bool) -> dict[Place, Any] | None:
@@ -77,7 +78,7 @@ def _as_blocks(requests: Sequence[Any], *, at_once: bool) -> dict[Place, Any] | 
     parts = []
     for request in requests:
         api = api_of(request["route"])
-        part = from_body(0, api, request["body"]) if api else None
+        part = from_body(line=0, api=api, body=request["body"]) if api else None
         if part is None or part.left_out:
             return None
         parts.append(part)

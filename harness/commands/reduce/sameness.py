@@ -27,7 +27,7 @@ def between(larger: Candidate, smaller: Candidate) -> list[Candidate]:
     lowered = {
         place: (smaller_sizes[place], size)
         for place, size in larger_sizes.items()
-        if smaller_sizes.get(place, size) < size - 1
+        if smaller_sizes.get(place, size) < size - 1  # lowered far enough for a value to lie between
     }
     wanted = [{place: max(round(sqrt(low * high)), low + 1) for place, (low, high) in lowered.items()}]
     # A second case costs a boot, and only a prompt's length has room for two bugs to lie far apart.

@@ -78,6 +78,7 @@ class Tester:
             result = self._test_both_sides(label, candidate, candidate.passing, boots, fresh=fresh)
         else:
             result = self._test_one_side(label, candidate, boots, fresh=fresh)
+        # A `Setting` is the saved record of one test: its label and its result.
         self.tried.append((candidate, Setting(name=label, **dict(result))))
         if result.effect == Effect.SAME_FAILURE:
             self.best, self._proven = candidate, True
@@ -102,7 +103,7 @@ class Tester:
             return True
         result = self._send("the case so far", self.best.point, fresh=False)
         self._wants_new_server = True
-        self._round += 1
+        self._round += 1  # so that a case is really sent again, and not answered from the journal
         return result.effect == Effect.SAME_FAILURE
 
     def fails_again(self, candidate: Candidate, times: int, boots: int) -> bool:
@@ -151,9 +152,9 @@ class Tester:
         goes first, and the passing side gets a boot only if that has failed as it should.
         """
         if axes.needs_boot(candidate.axis):
-            self._next_servers.insert(0, passing.server)
+            self._next_servers.insert(0, passing.server)  # it can boot as a spare while the failing side is sent
         elif not self.needs_fresh:
-            self._runner.expect(self._next_servers)
+            self._runner.expect(self._next_servers)  # spares for later cases can boot meanwhile
             objection = self._check_passing_side(label, candidate, passing, fresh=fresh)
             return objection or self._send_failing_side(label, candidate, boots, fresh=False)
         result = self._send_failing_side(label, candidate, boots, fresh=fresh)
@@ -189,6 +190,7 @@ class Tester:
         if self.best.is_one_request:
             return self._send(label, point, fresh=fresh)
         # The failure may need many requests. So it counts only on a server that has had no earlier ones.
+        # Repeats would add up too, so the case is sent just once, unless it fails by chance.
         retester = self._retester.with_case(trials=case.trials if case.by_chance else 1, accumulates=True)
         result = self._send(label, point, fresh=fresh, retester=retester)
         if result.effect == Effect.SAME_FAILURE and not result.fresh:
@@ -263,7 +265,8 @@ class Tester:
         next_servers = self._next_servers
         self._next_servers = []
         if point.server == self.best.point.server:  # other traffic may kill any number of servers like this one
-            next_servers = next_servers + [point.server] * self._runner.room
+            most_spares = self._runner.room
+            next_servers = next_servers + [point.server] * most_spares
         retester = retester or self._retester
         result = retester.retest(label, self._changes(point), boots, fresh=fresh, round=self._round, then=next_servers)
         if result.effect == Effect.SAME_FAILURE:

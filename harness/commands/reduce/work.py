@@ -74,10 +74,10 @@ class Work:
     def _all_passes(self) -> None:
         """Make the model smaller, then the traffic, and then the rest of the server."""
         self._smaller_model()  # first, since it makes every later boot cheaper
-        self._end_stage()
+        self._end_stage()  # a case to fall back on, if the smallest is not confirmed
         if not self._case.at_boot:
             self._less_traffic()
-        self._reducer.together([self._limits.further_off])
+        self._reducer.together([self._limits.further_off])  # lower a limit that the request does not end close to
         self._fewer_settings()
         self._reducer.together([lower_k])
 
@@ -89,7 +89,7 @@ class Work:
     def _less_traffic(self) -> None:
         """Send less: fewer lines of a replayed file, and then fewer parts, smaller numbers and fewer options."""
         shrunk = self._finding.shrunk  # the fewest lines that the original run found, if it replayed a file
-        if not (shrunk and shrunk.smallest):
+        if not (shrunk and shrunk.smallest):  # `smallest` is False if that search ran out of boots
             replay.fewest_lines(self._reducer)
         replay.write_out(self._reducer, shrunk)
         self._needs_options = traffic.reduce_traffic(self._reducer)
@@ -165,6 +165,7 @@ class Work:
         GPUs.
         """
         needs, original = self._job.scenario.needs, self._first.point.server
+        # Reducing changes this flag by going to dummy weights.
         if point.server.args.get("load-format") != original.args.get("load-format"):
             needs = needs.model_copy(update={"gpu": None, "gpu_memory": None, "host_memory": None})
         if needs.gpus and gpu_count.ranks(point.server) < gpu_count.ranks(original):
@@ -177,6 +178,7 @@ class Work:
         Return None unless the axis is a number in the traffic, which can change without a new boot.
         """
         plan = self._run.plans[self._case.variant]
+        # With `plan.listed`, the rungs are only positions in a list of values.
         if not self._first.axis or axes.needs_boot(self._first.axis) or plan.listed:
             return None
         rungs = plan.problem.rungs

@@ -127,6 +127,7 @@ def with_history(
         failures = [record for record in past if record.finding.failure]
         past = sorted(failures, key=lambda record: record.finding.confirmed)
     latest = past_runs.latest(past, scenario.name, hardware_with(gpus).label)
+    # With `nightly`, as in any suite, a failure that is known or expected passes. git bisect must see it.
     options = replace(options, earlier=tuple(record.finding for record in latest), nightly=not options.git_bisect)
     failed = next((record for record in latest if record.finding.saw_failure), None)
     return replace(options, earlier_scenario=failed.settings, earlier_hardware=failed.hardware) if failed else options
@@ -210,9 +211,8 @@ class _SuiteRun:
             if entry.bisections[index].finished or not (seconds_left := budget.seconds_left):
                 continue
             self._show(Progress(line=f"{name}: looking for the commit, for up to {show_duration(seconds_left)}"))
-            limited = replace(
-                inquiry.task.options, max_time=round(seconds_left, 1) or seconds_left
-            )  # rounded for messages
+            max_time = round(seconds_left, 1) or seconds_left  # rounded for messages, unless that gives 0
+            limited = replace(inquiry.task.options, max_time=max_time)
             task = replace(inquiry.task, options=limited)
             self._perform([task], 1, cluster, partial(done, entry, index, inquiry))
 
@@ -254,7 +254,7 @@ class _SuiteRun:
         scenario, options = file.scenario, self._options
         if scenario is None:
             raise UsageError(file.error)
-        if on_cluster or not options.reason_to_skip(scenario):
+        if on_cluster or not options.reason_to_skip(scenario):  # one that this machine will skip needs no build
             self._pin_builds(scenario, by_engine=not on_cluster)
         options = with_history(replace(options, pins=self._pins), scenario, self._past_findings, on_cluster=on_cluster)
         folder = self._folder.absolute() / file.folder
@@ -270,7 +270,7 @@ class _SuiteRun:
         def say(activity: str) -> None:
             self._show(Progress(activity=activity))
 
-        options = replace(self._options, pins=self._pins)
+        options = replace(self._options, pins=self._pins)  # the same dict, so `pin_nightly` below adds to `_pins`
         runtime = options.runtime_for(scenario)
         if not versions.is_by_commits(scenario.ladder.get(versions.AXIS, ())):
             for server in axes.servers(scenario):

@@ -79,6 +79,7 @@ def inquiry_for(
     )
     if folder not in earlier:
         write_file(Path(f"{folder}.yaml"), text)
+    # Only the exact commit is sought: without tonight's builds, findings and limit on boots, and with no extras.
     search_options = replace(
         options, pins={}, earlier=(), nightly=False, max_boots=None, tolerance=1, diagnose=False, minimize=False
     )
@@ -99,6 +100,7 @@ def _ladder_scenario(scenario: Scenario, finding: Finding, case: Case, good: str
         point,
         scenario,
         f"{scenario.name}-bisected",
+        # One for each earlier probe that the failure needs, and one for the failing probe, or more if by chance.
         least_repeats=len(case.history) + (case.trials if case.by_chance else 1),
         ladder={versions.AXIS: versions.parse_ladder([good, bad] if by_releases else [f"{good}..{bad}"])},
         look_for=scenario.look_for if look_for_fits else Bug(case.failure).as_pattern(),

@@ -160,6 +160,7 @@ def _submit(task: Task, site: Slurm, nodes: dict[str, SlurmNode], folder: Path) 
     if node_count == 1:
         needs = _with_spares(needs, task.options.servers, chosen)
 
+    # A job that runs out of time is requeued, and `max_num_timeout` limits how often.
     executor = submitit.SlurmExecutor(folder, max_num_timeout=3)
     parameters = {
         "partition": site.partition,
@@ -270,6 +271,7 @@ def _check_job(job: _Job, listed: _Listed, nodes: dict[str, SlurmNode], site: Sl
         return _read_ending(job, job.lost_nodes(nodes))
     job.waiting_since = job.waiting_since or time.monotonic()
     patience = site.node_wait if is_active else _SHARED_DISK_LAG
+    # A running job is never given up: a draining node counts as down, but still finishes its jobs.
     if job.state == "RUNNING" or time.monotonic() - job.waiting_since < patience:
         return None
     return Ending(ExitStatus.UNTESTABLE, _why_given_up(job, listed, job.lost_nodes(nodes), all_down=all_down))
@@ -371,7 +373,7 @@ def _hardware(gres: str, megabytes: int, features: Sequence[str], site: Slurm) -
     }
     for feature in features:
         has |= site.features.get(feature, Machine()).model_dump(exclude_defaults=True)
-    if has["host_memory"] <= 2**30:  # where Slurm does not track memory, it lists 1 MB
+    if has["host_memory"] <= 2**30:  # too little to be real: where Slurm does not track memory, it lists 1 MB
         has["host_memory"] = None
     return Machine.model_validate(has)
 

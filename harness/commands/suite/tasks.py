@@ -97,9 +97,10 @@ def run_in_parallel(tasks: Sequence[Task], jobs: int, show: Show, done: Done) ->
     def supervise(task: Task) -> None:
         """Start a worker for one task, pass on its progress, and report how it ended."""
         ours, theirs = Pipe()
-        with lock, theirs:
+        with lock, theirs:  # closes our copy of the worker's end, so that `recv` ends if the worker dies
             if stopping.is_set():
                 return
+            # The worker runs `_work` in this module. -P keeps the current folder off its import path.
             command = [sys.executable, "-P", "-m", __name__, str(theirs.fileno())]
             worker = Popen(command, stdin=DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True)
             workers.append(worker)
