@@ -101,6 +101,14 @@ def test_a_step_that_makes_the_passing_side_fail_is_rejected(reduce, fault, ladd
     assert "which passed before, then fails too" in harness.render(result)
 
 
+@pytest.mark.parametrize("fails", [["zzz", "yyy"], {"7": 1}], ids=["list", "mapping"])
+def test_an_axis_whose_values_are_lists_or_mappings_is_reduced(reduce, fails):
+    key, passes = ("stop", ["zzz"]) if isinstance(fails, list) else ("logit_bias", {"8": 1})
+    ladder = {f"request.extra_body.{key}": [passes, fails]}
+    result, small = reduce(f"body.get('{key}') == {fails}", ladder=ladder)
+    assert (result.findings[0].fails_at, small.server.args["load-format"]) == (fails, "dummy")
+
+
 def test_a_mix_becomes_the_one_part_at_the_lowest_concurrency(reduce):
     mix = [{"prompt_tokens": 300}, {"concurrency": 8, "extra_body": {"top_k": 5, "seed": 1}}, {"api": "chat"}]
     gather = {"STANDIN_GATHER": "1"}

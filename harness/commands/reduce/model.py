@@ -38,9 +38,8 @@ class ModelSteps:
             return
         dummy = candidate.changed({("server", "args", "load-format"): "dummy"}, [("checks",)])
         yield "dummy weights", dummy
-        if dummy and self.farthest not in {None, dummy.fails_at}:
-            # `farthest` is not None here, and `or 0` only tells the type checker so.
-            yield f"dummy weights at {dummy.axis} {self.farthest}", dummy.between(dummy.passes_at, self.farthest or 0)
+        if dummy and self.farthest is not None and self.farthest != dummy.fails_at:
+            yield f"dummy weights at {dummy.axis} {self.farthest}", dummy.between(dummy.passes_at, self.farthest)
 
     def _fewer_layers(self, candidate: Candidate) -> Iterator[Try]:
         """Yield the case with fewer layers, if it has dummy weights. Real ones would not fit a cut model."""
