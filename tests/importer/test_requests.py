@@ -23,6 +23,8 @@ WAYS = {
     "no backslashes": f"curl -X POST\n--url \"{URL}\"\n--data-raw='{JSON}'",
     "trailing comma": f"curl $URL -d '{JSON[:-1]},}}'",
     "here-document": f"curl {URL} -d @- <<'EOF'\n{JSON}\nEOF",
+    "here-document in $()": f'curl {URL} -d "$(cat <<EOF\n{JSON}\nEOF\n)"',
+    "here-document after a redirection": f"curl {URL} -d @- 2>&1 \\\n  <<EOF\n{JSON}\nEOF",
     "client": f"n = 3\nc.chat.completions.create(messages={HELLO}, max_tokens=n * n, extra_body=dict(top_k=5))",
     "spread": f"async def f():\n    body = {BODY}\n    await client.chat.completions.create(**body)",
     "requests": f"body = {BODY}\nrequests.post(f'{{base}}/v1/chat/completions', data=json.dumps(body))",
@@ -250,3 +252,22 @@ def test_the_sampling_params_of_a_dump_are_carried_over_or_named():
     _, notes = fenced(dumped("top_k=20, max_tokens=40000", "top_k=3, max_tokens=40000"))
     assert ("max_tokens 40000; the request gets 16" in notes, "others differ in: top_k" in notes) == (True, True)
     assert "does not set: min_p" in fenced(f"{WAYS['curl']}\n```\n```\n{dumped('top_k=5, min_p=0.1')}")[1]
+
+
+@pytest.mark.parametrize("then", ["\n", "; ", " && "])
+@pytest.mark.parametrize("data", ['"$(cat body.json)"', "@- < body.json"])
+def test_the_here_document_of_a_later_command_is_not_the_body(data, then):
+    _, notes = fenced(f"curl {URL} -d {data}{then}cat > other.json <<EOF\n{JSON}\nEOF")
+    assert "its body is not in the command" in notes
+
+
+@pytest.mark.parametrize(
+    ("data", "prompt"),
+    [
+        (r'''"{\"prompt\": \"Translate '$TEXT' please\"}"''', None),
+        (r"""'{"prompt": "It'\''s $TEXT"}'""", "It's $TEXT"),
+    ],
+)
+def test_a_variable_is_text_only_inside_the_shells_single_quotes(data, prompt):
+    scenario, _ = fenced(f"curl http://localhost:8000/v1/completions -d {data}")
+    assert scenario.request.prompt == prompt

@@ -29,6 +29,9 @@ _COMMAND = re.compile(
     r"""(?:'[^']*+'|"(?:[^"\\]|\\.)*+"|\\[ \t]*+\n|\n(?=[ \t]*+--?[A-Za-z])|\\.|[^\n'"`|;&<>]|&(?=\w))*+""", re.S
 )
 _HEREDOC = re.compile(r"""<<-? ?(['"]?)(\w+)\1[^\n]*\n(.*?)\n\s*\2\b""", re.S)
+_END_OF_COMMAND = re.compile(r"[\n;|]|&&")
+# An apostrophe starts no quote after a backslash, or inside double quotes.
+_QUOTED = re.compile(r"""(?P<not_single>\\.|"(?:[^"\\]|\\.)*+")|'[^']*+'""", re.S)
 _DATA_FLAGS = {"-d", "--data", "--data-raw", "--data-binary", "--json"}
 _EXPANSION = re.compile(r"\$[({A-Za-z_]")
 _OTHER_LOAD = re.compile(
@@ -118,16 +121,24 @@ def _curl_body(data: str | None, command: str, rest: str) -> dict[str, Any]:
     `data` is the value of its -d, if any, and `command` is its text. If it reads its input, the body is a here-document
     in `rest`, which is the paste from that command on.
     """
-    outside_single_quotes = re.sub(r"'[^']*'", "", command)
+    outside_single_quotes = _QUOTED.sub(r"\g<not_single>", command)
     expands = bool(_EXPANSION.search(outside_single_quotes))
     reads_input = data is None or data == "@-" or data.startswith("$(cat")
-    heredoc = _HEREDOC.search(rest[: len(command) + 100_000]) if reads_input else None  # the cut limits the search
-    if heredoc:
+    if reads_input and (heredoc := _own_heredoc(command, rest)):
         quote, _, data = heredoc.groups()
         expands = not quote  # the shell fills in no variables after <<'EOF'
     if data is None or data.startswith(("@", "$")):
         raise ValueError("its body is not in the command")
     return _parse_body(data, expands=expands)
+
+
+def _own_heredoc(command: str, rest: str) -> re.Match[str] | None:
+    """Find the here-document of a `command` in `rest`, the paste from that command on. A later command's is not it."""
+    heredoc = _HEREDOC.search(rest[: len(command) + 100_000])  # the cut limits the search
+    if heredoc is None:
+        return None
+    between = rest[len(command) : heredoc.start()].replace("\\\n", " ")
+    return None if _END_OF_COMMAND.search(between) else heredoc
 
 
 def _parse_body(data: str, *, expands: bool) -> dict[str, Any]:
