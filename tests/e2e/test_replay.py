@@ -91,3 +91,11 @@ def test_a_replay_with_only_other_errors_is_sent_whole_on_one_boot(rig):
     (finding,) = result.findings
     assert (finding.conclusion, finding.other_failures[0].symptom, result.boots) == ("no-failure", "request-error", 1)
     assert (len(rig.seen("request")), result.exit_status) == (result.probes * 50, 1)
+
+
+def test_shrinking_is_not_promised_for_a_failure_at_boot(rig):
+    server, options = {"args": {"seed": 1, "max-logprobs": 5}}, {"minimize": True, "max_boots": 2}
+    result = rig.run(
+        {"when": "True", "do": "die at boot", "log": "illegal"}, server=server, options=options, **capture()
+    )
+    assert "Not finished: --minimize, since" in harness.render(result).replace("`", "")

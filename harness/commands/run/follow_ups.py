@@ -34,15 +34,29 @@ def follow_up_all(runner: Runner, job: Job) -> None:
     except (LimitReachedError, TimeIsUp) as error:
         limit = str(error) or "--max-time was reached"
         for variant in waiting:
-            if undone := _not_done(job, state.findings[variant].follow_ups):
+            if undone := _not_done(runner, job, variant):
                 runner.record(events.Dropped(variant=variant, what=f"{' and '.join(undone)}, since {limit}"))
         raise
 
 
-def _not_done(job: Job, done: FollowUps) -> list[str]:
-    """Name the follow-ups that a failure should get in this job, and that are not among those `done`."""
+def _retester(runner: Runner, job: Job, variant: int) -> Retester:
+    """Return a retester of a failed variant's case as it is now. Shrinking its replay changes the case."""
+    case = case_of(runner.state, variant, runner.state.findings[variant].result)
+    assert case is not None
+    return Retester(runner, job.scenario, case)
+
+
+def _is_worth_shrinking(job: Job, retester: Retester) -> bool:
+    """Return True if a failure needs a replayed file. One at boot does not, and --git-bisect wants only a status."""
+    is_replay = bool(retester.point(retester.case.failing, {}).workload.replay)
+    return is_replay and not (retester.case.at_boot or job.options.git_bisect)
+
+
+def _not_done(runner: Runner, job: Job, variant: int) -> list[str]:
+    """Name the follow-ups that a failed variant should get in this job, and has not had."""
+    done = runner.state.findings[variant].follow_ups
     is_missing = {
-        "shrinking the replay": job.scenario.workload.replay and not done.shrunk,
+        "shrinking the replay": not done.shrunk and _is_worth_shrinking(job, _retester(runner, job, variant)),
         "trying generated text": done.shrunk and not done.shrunk.generated,
         "--diagnose": job.options.diagnose and not done.diagnosis,
         "--minimize": job.options.minimize and not (done.minimized and done.minimized.complete),
@@ -61,12 +75,6 @@ def _follow_up(runner: Runner, job: Job, variant: int) -> None:
     def record(results: FollowUps) -> None:
         runner.record(events.FollowedUp(variant=variant, results=results))
 
-    def retester() -> Retester:
-        """Return a retester of the case as it is now. Shrinking its replay changes it."""
-        case = case_of(runner.state, variant, finding.result)
-        assert case is not None
-        return Retester(runner, job.scenario, case)
-
     def redo(follow_up: Callable[[], FollowUps], *, is_saved: bool) -> None:
         """Run a follow-up, and journal its result if that may be new.
 
@@ -77,11 +85,10 @@ def _follow_up(runner: Runner, job: Job, variant: int) -> None:
         if not is_saved or finding.dropped or len(runner.state.ended_probes) > probes_before:
             record(results)
 
-    before_shrinking = retester()
-    is_replay = before_shrinking.point(before_shrinking.case.failing, {}).workload.replay
-    if is_replay and not (finding.follow_ups.shrunk or before_shrinking.case.at_boot or options.git_bisect):
+    before_shrinking = _retester(runner, job, variant)
+    if not finding.follow_ups.shrunk and _is_worth_shrinking(job, before_shrinking):
         record(FollowUps(shrunk=shrink(runner, before_shrinking)))
-    after_shrinking = retester()
+    after_shrinking = _retester(runner, job, variant)
     if (shrunk := finding.follow_ups.shrunk) and not shrunk.generated:
         record(FollowUps(shrunk=shrunk.model_copy(update={"generated": try_generated(runner, after_shrinking)})))
     if options.diagnose:
