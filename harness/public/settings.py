@@ -220,7 +220,7 @@ class Settings:
 
         `listed` says that the name is one whose values are known to be safe to post, and `sensitive` that it sounds
         like a secret. A switch such as `true`, and a place that crashladder fills in, are always shown. A listed value
-        is still hidden if it holds a private address or a credential.
+        is still hidden if it holds a private address or a credential, and otherwise has its private places masked.
         """
         text = str(value)
         if _SWITCH.fullmatch(text) or text in {f"${{{place}}}" for place in PLACES}:

@@ -225,12 +225,12 @@ def _look_at_replies(tester: FixTester, probe: FixProbe, passing: FixProbe | Non
         passing = maker.with_prompt(probe, max(length // 2, 1)) if length else maker.plain(probe)
     # A side whose replies were too short to judge is sent with longer ones.
     tested, baseline = (
-        each if tester.flaws_at(each) else _with_longer_reply(tester, each) for each in (probe, passing)
+        each if tester.judged_replies(each) else _with_longer_reply(tester, each) for each in (probe, passing)
     )
 
     def compared(beside: Sequence[str]) -> replies.Replies:
         # A literal prompt is the same each time, so only one reply to it counts.
-        seen = tester.flaws_at(tested)[: 1 if point.request.is_literal else replies.PROMPTS]
+        seen = tester.judged_replies(tested)[: 1 if point.request.is_literal else replies.PROMPTS]
         return replies.Replies(
             seen=seen,
             beside=beside[: replies.PROMPTS],
@@ -240,10 +240,12 @@ def _look_at_replies(tester: FixTester, probe: FixProbe, passing: FixProbe | Non
         )
 
     # One more prompt at a time, for as long as the replies could still turn out to be garbage.
-    while side := replies.side_to_sample(compared(tester.flaws_at(baseline)), tester.before.flaws[: replies.PROMPTS]):
+    while side := replies.side_to_sample(
+        compared(tester.judged_replies(baseline)), tester.before.flaws[: replies.PROMPTS]
+    ):
         sampled = tested if side == "seen" else baseline
-        replies_before = len(tester.flaws_at(sampled))
+        replies_before = len(tester.judged_replies(sampled))
         tester.send(Role.REPLY, [tester.new_prompt(sampled)], may_be_rejected=True)
-        if len(tester.flaws_at(sampled)) == replies_before:  # no new reply could be judged
+        if len(tester.judged_replies(sampled)) == replies_before:  # no new reply could be judged
             break
-    tester.evidence.replies += [compared(tester.flaws_at(baseline)), compared(tester.before.flaws)]
+    tester.evidence.replies += [compared(tester.judged_replies(baseline)), compared(tester.before.flaws)]

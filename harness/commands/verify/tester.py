@@ -117,8 +117,8 @@ class FixTester:
         """Return how much the server's counters grew while it served a request."""
         return total(self._counts[self._key(probe)])
 
-    def flaws_at(self, probe: FixProbe) -> list[str]:
-        """Return the flaws of the replies to a request."""
+    def judged_replies(self, probe: FixProbe) -> list[str]:
+        """Return the flaw of each reply to a request that could be judged. A sound reply gives an empty text."""
         return flaws_in(self._ended[self._key(probe)])
 
     def free_passes(self, probe: FixProbe) -> int:

@@ -41,6 +41,7 @@ def order_for(launch: Launch, variables: Mapping[str, str], boot: Boot) -> remot
     `variables` are crashladder's own, beside those of the launch.
     """
     mark = _mark_on_nodes(boot.mark)
+    # None stands for this host's own value of a variable, which is not sent to another node.
     env = {name: value for name, value in launch.env.items() if value is not None} | dict(variables)
     visible_gpus = env.get("CUDA_VISIBLE_DEVICES")  # those that the node may pick from. Read before `env` changes
     # The node picks as many GPUs as the head has, and puts them in place of CHOSEN_GPUS.
