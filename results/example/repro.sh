@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# [Bug]: Engine dies with IndexError: index out of range in self in forward_static at prompt_tokens 497 (target, dflash)
+# [Bug]: Engine dies with IndexError: index out of range in self in forward_static of rotary_embedding/base.py at prompt_tokens 497 (target, dflash)
 # Boundary: prompt_tokens 496 passes and 497 fails (confirmed).
+# It failed on vLLM 0.29.0.
 #
 # Needs vLLM (set VLLM to choose the program) and python3.
 # Exit status: 1 it reproduced, 0 it did not, 125 it could not be tested.
@@ -44,54 +45,383 @@ healthy() {
 
 send() {
   printf '%s: ' "$2"
-  python3 - "$1" <<'END_OF_CLIENT'
-import concurrent.futures, json, os, random, re, socket, sys, time, urllib.error, urllib.request, uuid
-FAILED, SILENT, REFUSED = 10, 11, 12  # exit statuses
-SIDES = {  # for each side: its requests in order, and how often to send the last
-    "failing": ([{'route': '/v1/completions', 'body': {'cache_salt': 'repro', 'max_tokens': 1, 'ignore_eos': True, 'stream': True, 'stream_options': {'include_usage': True, 'continuous_usage_stats': True}, 'temperature': 0.0}, 'length': 497, 'builder': 0, 'given': {'length': 497, 'seed': '10/0'}, 'key': 'prompt'}], 2),
-    "passing": ([{'route': '/v1/completions', 'body': {'cache_salt': 'repro', 'max_tokens': 1, 'ignore_eos': True, 'stream': True, 'stream_options': {'include_usage': True, 'continuous_usage_stats': True}, 'temperature': 0.0}, 'length': 496, 'builder': 0, 'given': {'length': 496, 'seed': '7/0'}, 'key': 'prompt'}], 2),
+  python3 - "$URL" "$1" <<'END_OF_CLIENT'
+# Usage: python3 replay.py URL [failing | passing]
+from __future__ import annotations
+import http.client
+import itertools
+import json
+import os
+import random
+import re
+import sys
+import threading
+import time
+import urllib.error
+import urllib.request
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, InvalidStateError, wait
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+
+def sides():
+    """Return what is sent to show the failure, and to show that the server otherwise works."""
+    return {'failing': {'probes': [{'route': '/v1/completions',
+                                    'body': {'prompt': [84] * 497,
+                                             'max_tokens': 1,
+                                             'ignore_eos': True,
+                                             'stream': True,
+                                             'stream_options': {'include_usage': True, 'continuous_usage_stats': True},
+                                             'temperature': 0.0},
+                                    'read': read_completion,
+                                    'prompt_tokens': 497}],
+                        'times': 2,
+                        'patience': 122},
+            'passing': {'probes': [{'route': '/v1/completions',
+                                    'body': {'prompt': random_ids(IDS, 496, '7/0'),
+                                             'max_tokens': 1,
+                                             'ignore_eos': True,
+                                             'stream': True,
+                                             'stream_options': {'include_usage': True, 'continuous_usage_stats': True},
+                                             'temperature': 0.0},
+                                    'read': read_completion,
+                                    'prompt_tokens': 496}],
+                        'times': 2,
+                        'patience': 122}}
+
+
+"""Sends saved requests to a vLLM server, and says how they ended. It needs only Python 3.9."""
+
+
+Data = dict[str, Any]  # a JSON object
+
+# The ways in which a request is not served in full.
+REJECTED = "rejected"  # a 4xx, or a full queue
+SHORT = "short"  # not what was asked for, such as too few tokens
+ERROR = "error"  # a 5xx, as a status or as an event in a stream that began with 200
+DROPPED = "dropped"  # the connection ended early
+ABORTED = "aborted"  # the server ended the request, as it does when told to shut down
+SILENT = "silent"  # no answer came
+WRONG = "wrong"  # the output failed a check
+
+MOST_IN_FLIGHT = 4096  # when requests are sent at a rate that the server cannot keep up with
+# Tiny requests that show whether the engine is alive. A server has only the routes of its model's task.
+CANARIES: dict[str, Data] = {
+    "/v1/completions": {"prompt": "Hello", "max_tokens": 1, "temperature": 0},
+    "/v1/embeddings": {"input": "Hello"},
+    "/pooling": {"input": "Hello"},
 }
-def prompt_0(length, seed):
-    ids = [84, 104, 101, 32, 107, 101, 101, 112, 101, 114, 32, 111, 102, 32, 97, 32, 115, 109, 97, 108, 108, 32, 108, 105, 103, 104, 116, 104, 111, 117, 115, 101, 32, 119, 114, 111, 116, 101, 32, 100, 111, 119, 110, 32, 116, 104, 101, 32, 119, 101, 97, 116, 104, 101, 114, 32, 101, 118, 101, 114, 121, 32, 104, 111, 117, 114, 58, 32, 119, 105, 110, 100, 32, 102, 114, 111, 109, 32, 116, 104, 101, 32, 119, 101, 115, 116, 44, 32, 108, 105, 103, 104, 116, 32, 114, 97, 105, 110, 32, 98, 101, 102, 111, 114, 101, 32, 110, 111, 111, 110, 44, 32, 97, 110, 100, 32, 97, 32, 99, 97, 108, 109, 32, 115, 101, 97, 32, 98, 121, 32, 101, 118, 101, 110, 105, 110, 103, 46, 32, 83, 104, 105, 112, 115, 32, 112, 97, 115, 115, 101, 100, 32, 119, 105, 116, 104, 32, 99, 111, 97, 108, 44, 32, 103, 114, 97, 105, 110, 32, 111, 114, 32, 116, 105, 109, 98, 101, 114, 44, 32, 97, 110, 100, 32, 115, 104, 101, 32, 99, 111, 117, 110, 116, 101, 100, 32, 101, 97, 99, 104, 32, 111, 102, 32, 116, 104, 101, 109, 46, 32, 73, 110, 32, 119, 105, 110, 116, 101, 114, 32, 116, 104, 101, 32, 110, 105, 103, 104, 116, 115, 32, 119, 101, 114, 101, 32, 108, 111, 110, 103, 44, 32, 115, 111, 32, 115, 104, 101, 32, 109, 101, 110, 100, 101, 100, 32, 110, 101, 116, 115, 44, 32, 98, 97, 107, 101, 100, 32, 98, 114, 101, 97, 100, 32, 97, 110, 100, 32, 114, 101, 97, 100, 32, 97, 98, 111, 117, 116, 32, 100, 105, 115, 116, 97, 110, 116, 32, 114, 105, 118, 101, 114, 115, 46]
-    prompt = (random.Random(0).choices(ids, k=4099) * (length // 4099 + 1))[-length:][:length]
-    prompt[:16] = random.Random(seed).choices(ids, k=min(length, 16))
-    return prompt
-def end(status, reason):
-    print("refused:" if status == REFUSED else "FAILED:", reason, flush=True)
-    os._exit(status)
-def post(route, body=None, timeout=122, read=lambda reply: reply.read().decode()):
-    headers = {"Content-Type": "application/json", "Authorization": "Bearer " + os.environ.get("VLLM_API_KEY", "none")}
-    request = urllib.request.Request(os.environ["URL"] + route, body and json.dumps({"model": MODEL, **body}).encode(), headers)
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=timeout) as reply: return read(reply)
-def send(route, body, length, **how):
-    body = dict(body, cache_salt=uuid.uuid4().hex + str(body["cache_salt"])) if "cache_salt" in body else body
-    reply, seen = concurrent.futures.ThreadPoolExecutor().submit(post, route, body, 122 if body.get("stream") else None), []
-    while not body.get("stream") and not concurrent.futures.wait([reply], 122).done:  # only the counters show progress
-        seen, before = re.findall(r"(?m)^vllm:(?:\w+_tokens_total|kv_cache_usage_perc)\b.*", post("/metrics")), seen
-        if seen == before: raise socket.timeout
-    events = list(map(json.loads, re.findall(r"(?m)^data: (\{.*)", reply.result()) if body.get("stream") else [reply.result()]))
-    for error in filter(None, (event.get("error") for event in events)):
-        end(REFUSED if isinstance(error, dict) and error.get("code") in range(500) else FAILED, "the reply has the error %s" % error)
-    endings = {choice.get("finish_reason") for event in events for choice in event.get("choices") or ()} - {None}
-    if not events or endings & {"abort", "error"} or (route.endswith("completions") and not endings):
-        end(FAILED, "the reply ended with %s" % json.dumps(events[-1:]))
-    usage, wanted = events[-1].get("usage") or {}, (body.get("ignore_eos") or "length" in endings) and body.get("max_tokens") or 0
-    if length not in (None, usage.get("prompt_tokens")) or (usage.get("completion_tokens") or wanted) < wanted:
-        end(REFUSED, "the prompt or the output was cut short: %s" % usage)
-requests, times = SIDES[sys.argv[1]]
-try:
-    MODEL = json.loads(post("/v1/models"))["data"][0]["id"]
-    for each in (each for each in requests if "builder" in each):
-        each["body"][each["key"]] = globals()["prompt_%d" % each["builder"]](**each["given"])
-except Exception as error:
-    end(REFUSED, "no server answers, or the prompt cannot be built: %r" % error)
-try:
-    for each in requests[:-1] + requests[-1:] * times: send(**each)
-except urllib.error.HTTPError as error:
-    end(REFUSED if error.code < 500 else FAILED, "HTTP %d: %s" % (error.code, error.read().decode()))
-except Exception as error:
-    end(SILENT if isinstance(error, socket.timeout) else FAILED, "no answer: %r" % error)
-print("served")
+
+
+class TroubleError(Exception):
+    """A request was not served in full, or its output was wrong. `ending` says how."""
+
+    def __init__(self, ending: str, detail: str, status: int | None = None) -> None:
+        super().__init__(detail)
+        self.ending, self.detail, self.status = ending, detail, status
+
+
+def refusal(status: Any, body: Any, label: str) -> TroubleError:
+    """Make the error for an HTTP error status, or for an error event in a stream. `label` starts its message."""
+    message = body.get("message", body) if isinstance(body, dict) else body
+    text = " ".join(str(message or "").split())[:300]
+    status = status if type(status) is int else None
+    # A full queue gives 503, as does an engine that has faulted.
+    is_full = status == 503 and re.search("engine is currently busy|prefill token backlog limit", text)
+    ending = REJECTED if is_full or (status is not None and status < 500) else ERROR
+    return TroubleError(ending, f"{label}: {text}" if text else label, status)
+
+
+class Piece(NamedTuple):
+    """A part of a reply, in the same form for every API."""
+
+    is_output: bool = True  # the engine made it
+    choice: int = 0  # its index
+    text: str = ""  # with any reasoning and tool calls
+    content: str = ""  # without them
+    token_ids: Sequence[int] = ()
+    finish: str | None = None
+    usage: Data | None = None  # with `prompt_tokens` and `completion_tokens`
+
+
+@dataclass(eq=False)
+class Reply:
+    """The reply to one request. Its output is that of the first choice."""
+
+    name: str = ""
+    code: str | None = None  # the one that is hidden in the prompt
+    text: str = ""
+    content: str = ""
+    token_ids: list[int] = field(default_factory=list)
+    finish: str | None = None
+    usage: Data | None = None
+    generated: int = 0  # tokens
+    exit_status: int = 0  # where it is what a script printed
+
+    def add(self, pieces: Sequence[Piece], *, keep: bool = True) -> bool:
+        """Add the pieces of one event, and `keep` their output. Return False if the engine has sent nothing new."""
+        before, output = (self.finish, self.usage), [piece for piece in pieces if piece.is_output]
+        for piece in pieces:
+            self.finish, self.usage = piece.finish or self.finish, piece.usage or self.usage
+            if keep and piece.choice == 0:
+                self.text += piece.text
+                self.content += piece.content
+                self.token_ids += piece.token_ids
+        if (counted := (self.usage or {}).get("completion_tokens")) is not None:
+            self.generated = max(self.generated, counted)
+        elif output:
+            self.generated += 1  # without the server's count, an event is taken for one token
+        return any(piece.text or piece.token_ids or before != (self.finish, self.usage) for piece in output)
+
+    def require_ended(self) -> None:
+        """Raise TroubleError unless generation ended normally."""
+        if self.finish == "abort":
+            raise TroubleError(ABORTED, "the server aborted the request")
+        if self.finish == "error":
+            raise TroubleError(ERROR, "the request ended with finish_reason error")
+        if self.finish is None:
+            raise TroubleError(DROPPED, "the stream ended before the request did")
+
+    def require_whole(self, body: Data, prompt_tokens: int | None) -> None:
+        """Raise TroubleError unless the server read so many tokens, and generated as many as `body` asks for."""
+        if self.usage is None or self.usage.get("prompt_tokens") is None:
+            raise TroubleError(SHORT, "the reply has no usage, so its length cannot be checked")
+        if prompt_tokens not in (None, self.usage["prompt_tokens"]):
+            raise TroubleError(SHORT, f"{self.usage['prompt_tokens']} of {prompt_tokens} prompt tokens were read")
+        generated, wanted = self.usage.get("completion_tokens") or 0, body.get("max_tokens", 0)
+        # An end of text is a token too, so no reply that the model ended has none.
+        ended_by_model = generated and self.finish != "length" and not body.get("ignore_eos")
+        if generated < wanted and not ended_by_model:
+            raise TroubleError(SHORT, f"{generated} of {wanted} tokens were generated")
+
+
+def cache_salt(start: str, name: str, number: int, prefixes: int) -> str:
+    """Return a request's cache_salt. With `prefixes`, the requests take turns to share that many salts."""
+    return f"{start}-{number % prefixes if prefixes else name}"
+
+
+class Replayer:
+    """Sends one probe: a tree of parts, in which `steps` run in order and the parts of a `mix` at the same time."""
+
+    def __init__(self, url: str, patience: float, model: str | None = None) -> None:
+        """`patience` is the seconds without progress after which the server has hung. It is asked for its `model`."""
+        self.url, self.patience, self.key = url, patience, os.environ.get("VLLM_API_KEY", "none")
+        self.salt = uuid.uuid4().hex  # so that no prompt is found in the prefix cache from before
+        self.heard_at, self.waiting, self.canaries = time.monotonic(), set[object](), 0
+        self.ended: Future[None] = Future()
+        try:
+            self.model = model or self.ask("/v1/models")["data"][0]["id"]
+        except TroubleError as trouble:
+            raise TroubleError(REJECTED, f"no server answers: {trouble}") from None
+
+    def run(self, probe: Data) -> None:
+        """Send a probe. Raise TroubleError at the first request that is not served."""
+
+        def play_all() -> None:
+            self.play(probe)
+            self.ended.set_result(None)
+
+        before = seen = self.metrics()
+        self.start(play_all)
+        while not wait([self.ended], 0.2).done:
+            if self.waiting and time.monotonic() - self.heard_at > self.patience:
+                # While a reply is not streamed, only the counters show progress.
+                seen, earlier = self.metrics(), seen
+                if seen == earlier:
+                    self.end(TroubleError(SILENT, f"no answer in {self.patience} s"))
+                self.heard_at = time.monotonic()
+        self.ended.result()
+        if "judge_counters" in probe:
+            probe["judge_counters"](self, probe, before, self.metrics())
+
+    def start(self, work: Callable[[], object]) -> threading.Thread:
+        """Do some work in a thread. Its error ends the probe."""
+
+        def guarded() -> None:
+            try:
+                work()
+            except Exception as error:
+                self.end(error)
+
+        thread = threading.Thread(target=guarded, daemon=True)
+        thread.start()
+        return thread
+
+    def end(self, error: Exception) -> None:
+        """End the probe with an error, unless it has ended."""
+        with suppress(InvalidStateError):
+            self.ended.set_exception(error)
+
+    def play(self, part: Data) -> None:
+        """Wait for a part's idle time, and then send the part."""
+        time.sleep(part.get("idle", 0))
+        for step in part.get("steps", ()):
+            self.play(step)
+        for thread in [self.start(partial(self.play, each)) for each in part.get("mix", ())]:
+            thread.join()
+        if "play" in part:
+            part["play"](self, part)
+        elif "route" in part:
+            self.paced(part, lambda number: self.request(part, number, {}, part.get("prompt_tokens")))
+
+    def paced(self, part: Data, send: Callable[[Any], object], items: Iterable[Any] | None = None) -> None:
+        """Call `send` with each item or number, at the part's concurrency or rate, until its duration is over."""
+
+        def send_and_free(item: Any) -> None:
+            send(item)
+            slots.release()
+
+        if items is None:
+            items = itertools.count() if "duration" in part else range(part.get("requests", 1))
+        gaps, due = random.Random(part.get("pace_seed")), time.monotonic()
+        deadline = due + part.get("duration", float("inf"))
+        room = MOST_IN_FLIGHT if "rate" in part else part.get("concurrency", 1)
+        slots = threading.Semaphore(room)
+        for item in items:
+            if "rate" in part:
+                time.sleep(max(min(due, deadline) - time.monotonic(), 0))
+                due += gaps.expovariate(part["rate"])
+            slots.acquire()
+            if time.monotonic() >= deadline or self.ended.done():
+                slots.release()
+                break
+            self.start(partial(send_and_free, item))
+        for _ in range(room):  # a slot is free again once its request has been served
+            slots.acquire()
+
+    def request(self, part: Data, number: int, prompt: Data, length: int | None, reply: Reply | None = None) -> None:
+        """Send one of a part's requests with this `prompt` of `length` tokens, and check its reply."""
+        name = part.get("name", "") + str(number)
+        body = {"cache_salt": cache_salt(self.salt, name, number, part.get("prefixes", 0)), **part["body"], **prompt}
+        reply = reply or Reply(name, part.get("code"))
+        if not self.send(part, body, reply):
+            time.sleep(1)  # for the server to notice
+            self.canary()
+            return
+        if "hang_up_after" in part:
+            raise TroubleError(SHORT, "the reply ended before the client could hang up")
+        reply.require_whole(body, length)
+        self.judge(part, reply)
+
+    def send(self, part: Data, body: Data, reply: Reply) -> bool:
+        """Post a body to a part's route, and gather the reply. Return False if the part's client has hung up."""
+        for event in self.events(part["route"], {**body, "model": self.model}):
+            # A hung server may go on sending empty events. Of an API that generates nothing, each is progress.
+            if reply.add(part["read"](event)) or not part.get("generates", True):
+                self.heard_at = time.monotonic()
+            if reply.generated >= part.get("hang_up_after", float("inf")) and not reply.finish:
+                return False
+        if part.get("generates", True):
+            reply.require_ended()
+        return True
+
+    def judge(self, part: Data, reply: Reply) -> None:
+        """Raise TroubleError if a reply fails the part's check."""
+        for judge, wanted in part.get("judges", ()):
+            if flaw := judge(reply, wanted):
+                raise TroubleError(WRONG, f"{flaw}\n{reply.text[:600]}")
+
+    def canary(self) -> None:
+        """Send one tiny request that the server takes. Raise TroubleError if its engine does not answer it."""
+        self.canaries += 1
+        for route, body in CANARIES.items():
+            try:
+                self.ask(route, {"model": self.model, **body})
+                return
+            except TroubleError as trouble:
+                if trouble.ending != REJECTED:
+                    raise
+
+    def ask(self, route: str, body: Data | None = None) -> Data:
+        """Return the reply to a request that is not streamed."""
+        (reply,) = self.events(route, body)
+        self.heard_at = time.monotonic()
+        return reply
+
+    def events(self, route: str, body: Data | None) -> Iterator[Data]:
+        """Yield the events of a request's stream, or its one body."""
+        if not self.waiting:
+            self.heard_at = time.monotonic()
+        self.waiting.add(ticket := object())  # one for each request in flight
+        try:
+            # A POST has no time limit here, since `run` decides when it has hung.
+            with self.open(route, body, None if body else self.patience) as reply:
+                lines = (line[5:] for line in reply if line.startswith(b"data: {"))
+                for event in map(json.loads, lines if body and body.get("stream") else [reply.read()]):
+                    if error := event.get("error"):
+                        raise refusal(error.get("code") if isinstance(error, dict) else None, error, "an error event")
+                    yield event
+        except urllib.error.HTTPError as error:
+            raise refusal(error.code, error.read().decode(), f"HTTP {error.code}") from None
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise TroubleError(DROPPED, f"no answer: {error!r}") from None
+        finally:
+            self.waiting.discard(ticket)
+
+    def metrics(self) -> list[tuple[str, str]]:
+        """Return the name and value of each counter of vLLM's work, or nothing if there are none."""
+        try:
+            with self.open("/metrics", None, 5) as reply:
+                text = reply.read().decode()
+        except (OSError, http.client.HTTPException):
+            return []
+        return re.findall(r"(?m)^(vllm:\w+(?:_total|_count|_usage_perc))(?:\{.*\})? (\S+)$", text)
+
+    def open(self, route: str, body: Data | None, timeout: float | None) -> Any:
+        """Get a route, or post a body to it, through no proxy."""
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {self.key}"}
+        request = urllib.request.Request(self.url + route, json.dumps(body).encode() if body else None, headers)
+        return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=timeout)
+
+
+def replay(url: str, probes: list[Data], times: int, patience: float) -> None:
+    """Send the probes in order, and the last of them `times` in all. Raise TroubleError unless all are served."""
+    url = url.rstrip("/")
+    model = Replayer(url, patience).model  # asked once, since a server that is gone later has failed
+    for probe in [*probes, *probes[-1:] * (times - 1)]:
+        Replayer(url, patience, model).run(probe)
+
+
+def main(sides: dict[str, Data], url: str, side: str = "failing") -> None:
+    """Replay one side. Exit with 0 if it is served, or 10 (an error), 11 (a hang), 12 (refused), 13 (wrong output)."""
+    status, said = 0, "served"
+    try:
+        replay(url, **sides[side])
+    except TroubleError as trouble:
+        status = {SILENT: 11, REJECTED: 12, SHORT: 12, WRONG: 13}.get(trouble.ending, 10)
+        said = f"{'refused' if status == 12 else 'FAILED'}: {trouble}"
+    except OSError as error:  # a file that the requests need
+        status, said = 12, f"refused: {error}"
+    print(said.strip())
+    sys.exit(status)
+
+
+def read_completion(event: Data) -> list[Piece]:
+    """Return the usage and the choices in one event of a completion."""
+    pieces = [Piece(is_output=False, usage=event.get("usage"))]
+    for choice in event.get("choices") or ():
+        text, finish, ids = choice.get("text") or "", choice.get("finish_reason"), choice.get("token_ids") or ()
+        is_output, index = finish not in ("abort", "error"), choice.get("index") or 0
+        pieces.append(Piece(is_output, index, text=text, content=text, token_ids=ids, finish=finish))
+    return pieces
+
+
+def random_ids(ids: Sequence[int], length: int, seed: str) -> list[int]:
+    """Return `length` token ids: a head that differs with the seed, and then a fixed rest."""
+    head = random.Random(seed).choices(ids, k=min(length, 16))
+    # The period is a prime, so it never repeats in step with a block. Its end is used, so all prompts end alike.
+    rest = random.Random(0).choices(ids, k=4099) * (length // 4099 + 1)
+    return head + rest[len(rest) - length + len(head) :]
+
+
+IDS = [84, 104, 101, 32, 107, 101, 101, 112, 101, 114, 32, 111, 102, 32, 97, 32, 115, 109, 97, 108, 108, 32, 108, 105, 103, 104, 116, 104, 111, 117, 115, 101, 32, 119, 114, 111, 116, 101, 32, 100, 111, 119, 110, 32, 116, 104, 101, 32, 119, 101, 97, 116, 104, 101, 114, 32, 101, 118, 101, 114, 121, 32, 104, 111, 117, 114, 58, 32, 119, 105, 110, 100, 32, 102, 114, 111, 109, 32, 116, 104, 101, 32, 119, 101, 115, 116, 44, 32, 108, 105, 103, 104, 116, 32, 114, 97, 105, 110, 32, 98, 101, 102, 111, 114, 101, 32, 110, 111, 111, 110, 44, 32, 97, 110, 100, 32, 97, 32, 99, 97, 108, 109, 32, 115, 101, 97, 32, 98, 121, 32, 101, 118, 101, 110, 105, 110, 103, 46, 32, 83, 104, 105, 112, 115, 32, 112, 97, 115, 115, 101, 100, 32, 119, 105, 116, 104, 32, 99, 111, 97, 108, 44, 32, 103, 114, 97, 105, 110, 32, 111, 114, 32, 116, 105, 109, 98, 101, 114, 44, 32, 97, 110, 100, 32, 115, 104, 101, 32, 99, 111, 117, 110, 116, 101, 100, 32, 101, 97, 99, 104, 32, 111, 102, 32, 116, 104, 101, 109, 46, 32, 73, 110, 32, 119, 105, 110, 116, 101, 114, 32, 116, 104, 101, 32, 110, 105, 103, 104, 116, 115, 32, 119, 101, 114, 101, 32, 108, 111, 110, 103, 44, 32, 115, 111, 32, 115, 104, 101, 32, 109, 101, 110, 100, 101, 100, 32, 110, 101, 116, 115, 44, 32, 98, 97, 107, 101, 100, 32, 98, 114, 101, 97, 100, 32, 97, 110, 100, 32, 114, 101, 97, 100, 32, 97, 98, 111, 117, 116, 32, 100, 105, 115, 116, 97, 110, 116, 32, 114, 105, 118, 101, 114, 115, 46]
+
+
+main(sides(), *sys.argv[1:])
 END_OF_CLIENT
 }
 
@@ -99,7 +429,7 @@ untested() { tail -n 20 "$LOG"; say "Could not be tested: $1"; exit 125; }
 failed() {
   local marker='index out of range in self'
   for _ in 1 2 3 4 5 6 7 8; do grep -qaF -- "$marker" "$LOG" || sleep 1; done
-  grep -aF -m 1 -B 4 -- "$marker" "$LOG" || untested "it failed, but its log lacks \"$marker\"."
+  grep -aF -m 1 -B 4 -A 2 -- "$marker" "$LOG" || untested "it failed, but its log lacks \"$marker\"."
   say "Reproduced."
   exit 1
 }

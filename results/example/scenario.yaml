@@ -2,7 +2,7 @@ name: cpu-short-draft
 issue: https://github.com/vllm-project/vllm/issues/57941
 description: "The draft's context is shorter than the target's, on the CPU, by prompt length"
 server:
-  venv: /var/cache/crashladder/cpu/venv
+  vllm: "0.29.0"
   command:
   - vllm
   - serve
@@ -48,6 +48,9 @@ ladder:
   - 256
   - 1024
 repeats: 2
+known:
+  exception: IndexError
+  function: forward_static
 timeouts:
   boot: 1200.0
   stall: 120.0
