@@ -120,3 +120,17 @@ def test_the_pairs_of_a_request_that_gets_an_error_come_last(monkeypatch):
     monkeypatch.setattr(known, "gets_an_error", lambda parts: any("logprobs" in fields(part) for part in parts or ()))
     has_it = [any("logprobs" in fields(part) for part in probe) for probe in cover(space(), known=known)]
     assert has_it == sorted(has_it) != [False] * len(has_it)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "more", "ends"),
+    [
+        ({"min": 100, "max": 120}, {}, (100, 120)),
+        ({"min": 10, "max": 1900}, {}, (10, 1900)),
+        ({"min": 700, "max": "max-100"}, {"max_tokens": 48}, (700, 1900)),
+        ({"min": 100, "max": 120}, {"generates": False}, (100, 120)),
+    ],
+)
+def test_both_ends_of_a_range_of_lengths_are_covered(lengths, more, ends):
+    sent = {part["prompt_tokens"] for parts in cover(space(prompt_tokens=lengths, **more)) for part in parts}
+    assert (min(sent), max(sent)) == ends

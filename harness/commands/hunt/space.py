@@ -63,7 +63,7 @@ class Space:
         self._fixed_output = self._fixed.pop("max_tokens", None)
         fitted_options = map(self._fitted_option, options.GENERATION if generates else options.EMBEDDINGS)
         self.options = {option.name: option for option in fitted_options if option}
-        fitted_edges = map(self._fitted_edge, edges(limits, generates=generates))
+        fitted_edges = map(self._fitted_edge, [*edges(limits, generates=generates), *self._ends_of_range()])
         self.edges = {edge.name: edge for edge in fitted_edges if edge and self._request([], edge) is not None}
         self.most_in_a_batch = min(limits.most_running or _MOST_IN_A_BATCH, _MOST_IN_A_BATCH)  # of unlike requests
         self.largest_batch = max((each.settings.get("concurrency", 1) for each in self.edges.values()), default=1)
@@ -127,6 +127,16 @@ class Space:
         """Return a length that the scenario allows, or None if its prompt is literal. `draw(n)` gives 1 to n."""
         low, high = self._prompt_range(output)
         return None if self._point.request.is_literal or high < low else low - 1 + draw(high - low + 1)
+
+    def _ends_of_range(self) -> list[Edge]:
+        """Return edges at the shortest and the longest prompt of the scenario's range, if it gives one.
+
+        A range hides the server's own edges beyond it, so nothing else would make sure that its ends are sent.
+        """
+        if not isinstance(self._point.request.prompt_tokens, Lengths):
+            return []
+        output = self._output_for(Edge(prompt=None, output=SHORT_OUTPUT))
+        return [Edge(prompt=end, output=output) for end in self._prompt_range(output)]
 
     def _fitted_option(self, option: Option) -> Option | None:
         """Return a request option as this scenario can use it, or None if it cannot.
