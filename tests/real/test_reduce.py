@@ -22,7 +22,9 @@ def reduced(scenario):
     return result, harness.load_scenario("small/scenario.yaml")
 
 
-def test_57941_ends_on_one_rank_without_weights_in_12_boots():
+def test_57941_ends_on_one_rank_without_weights_in_12_boots(monkeypatch):
+    # With AVX-512, vLLM 0.29 frees the weights that a DFlash draft with dummy ones reads later, and dies at boot.
+    monkeypatch.setenv("ONEDNN_MAX_CPU_ISA", "AVX2")
     idle = {"args.max-logprobs": 5, "args.disable-cascade-attn": True, "env.VLLM_LOG_STATS_INTERVAL": 20}
     large = {
         "tensor_parallel_size": 2,
