@@ -25,6 +25,7 @@ WAYS = {
     "here-document": f"curl {URL} -d @- <<'EOF'\n{JSON}\nEOF",
     "here-document in $()": f'curl {URL} -d "$(cat <<EOF\n{JSON}\nEOF\n)"',
     "here-document after a redirection": f"curl {URL} -d @- 2>&1 \\\n  <<EOF\n{JSON}\nEOF",
+    "here-document after a stray space": f"curl {URL} -d @- 2>&1 \\ \n  <<EOF\n{JSON}\nEOF",
     "client": f"n = 3\nc.chat.completions.create(messages={HELLO}, max_tokens=n * n, extra_body=dict(top_k=5))",
     "spread": f"async def f():\n    body = {BODY}\n    await client.chat.completions.create(**body)",
     "requests": f"body = {BODY}\nrequests.post(f'{{base}}/v1/chat/completions', data=json.dumps(body))",

@@ -24,14 +24,18 @@ _BENCH = re.compile(r"(?m)(?:^[^\n`#]{0,200}?|`(?:\$ )?)(?P<program>vllm +bench 
 _LOOP = re.compile(r"(?m)(?:^|;)[ \t]*+(do|done)\b|(```)")
 _FANS_OUT = re.compile(r"\b(?:xargs|parallel|watch) ")
 _NEAR_CHARACTERS = 2000
+_SINGLE_QUOTED = r"'[^']*+'"
+_DOUBLE_QUOTED = r'"(?:[^"\\]|\\.)*+"'
+_CONTINUATION = r"\\[ \t]*+\n"  # pastes often have spaces after the backslash
 # A command goes on inside quotes, after a backslash, and where the next line starts with a flag.
 _COMMAND = re.compile(
-    r"""(?:'[^']*+'|"(?:[^"\\]|\\.)*+"|\\[ \t]*+\n|\n(?=[ \t]*+--?[A-Za-z])|\\.|[^\n'"`|;&<>]|&(?=\w))*+""", re.S
+    rf"""(?:{_SINGLE_QUOTED}|{_DOUBLE_QUOTED}|{_CONTINUATION}|\n(?=[ \t]*+--?[A-Za-z])|\\.|[^\n'"`|;&<>]|&(?=\w))*+""",
+    re.S,
 )
 _HEREDOC = re.compile(r"""<<-? ?(['"]?)(\w+)\1[^\n]*\n(.*?)\n\s*\2\b""", re.S)
 _END_OF_COMMAND = re.compile(r"[\n;|]|&&")
 # An apostrophe starts no quote after a backslash, or inside double quotes.
-_QUOTED = re.compile(r"""(?P<not_single>\\.|"(?:[^"\\]|\\.)*+")|'[^']*+'""", re.S)
+_QUOTED = re.compile(rf"(?P<not_single>\\.|{_DOUBLE_QUOTED})|{_SINGLE_QUOTED}", re.S)
 _DATA_FLAGS = {"-d", "--data", "--data-raw", "--data-binary", "--json"}
 _EXPANSION = re.compile(r"\$[({A-Za-z_]")
 _OTHER_LOAD = re.compile(
@@ -89,7 +93,7 @@ def _leading_command(rest: str) -> tuple[list[str], str]:
     """Return the words of the command that a text starts with, and the text of that command."""
     command = _COMMAND.match(rest)
     written = command[0] if command else ""
-    return shlex.split(re.sub(r"\\[ \t]*\n", " ", written)), written
+    return shlex.split(re.sub(_CONTINUATION, " ", written)), written
 
 
 def _curl(line: int, rest: str) -> FoundRequest | None:
@@ -137,7 +141,7 @@ def _own_heredoc(command: str, rest: str) -> re.Match[str] | None:
     heredoc = _HEREDOC.search(rest[: len(command) + 100_000])  # the cut limits the search
     if heredoc is None:
         return None
-    between = rest[len(command) : heredoc.start()].replace("\\\n", " ")
+    between = re.sub(_CONTINUATION, " ", rest[len(command) : heredoc.start()])
     return None if _END_OF_COMMAND.search(between) else heredoc
 
 
