@@ -5,12 +5,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import FrameType
+from types import CodeType, FrameType
 
 from harness.base import timing
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _TIME_IS_UP = signal.SIGVTALRM  # pytest-timeout has SIGALRM, and submitit has SIGUSR2
+_RESEND_SECONDS, _MOST_RESENDS = 0.02, 50  # so a library that computes without a pause is stopped after a second
 
 
 class TimeIsUp(BaseException):
@@ -34,45 +35,78 @@ def _handled_by(handler: Callable[[int, FrameType | None], None], *signal_number
             signal.signal(number, previous_handler)
 
 
+class _Stop:
+    """Raises one exception in the main thread for a signal, at a place where that is safe.
+
+    In a library, it may not be: an exception just after a lock is taken leaves the lock held, and the clean-up then
+    waits for it for ever. So there the signal is sent again, until the thread is in crashladder's own code, or is found
+    at the same instruction twice and so is waiting.
+    """
+
+    def __init__(self, exception: type[BaseException], number: int) -> None:
+        """`number` is the signal to send again. It must have `handle` as its handler."""
+        self._exception, self._number = exception, number
+        self._is_over = False  # the exception has been raised, or is wanted no more
+        self._place: tuple[CodeType, int] | None = None  # where the last signal found the thread
+        self._timers: list[threading.Timer] = []
+
+    def handle(self, number: int, frame: FrameType | None) -> None:
+        """Handle a signal: raise the exception now or shortly, unless an earlier signal has done so."""
+        if self._is_over:
+            return
+        place = (frame.f_code, frame.f_lasti) if frame else None
+        is_in_library = frame is not None and not frame.f_globals.get("__name__", "").startswith("harness.")
+        if is_in_library and place != self._place and len(self._timers) < _MOST_RESENDS:
+            self._place = place
+            self._resend()
+            return
+        self._is_over = True
+        raise self._exception
+
+    def take_back(self, dropped: type[BaseException]) -> bool:
+        """Raise the exception again shortly if it is the one that Python has `dropped`, and then return True."""
+        if not (self._is_over and dropped is self._exception):
+            return False
+        self._is_over = False
+        self._resend()
+        return True
+
+    def end(self) -> bool:
+        """Ignore all further signals. Return True if one has come, and its exception has not been raised."""
+        is_owed = bool(self._timers) and not self._is_over
+        self._is_over = True
+        for timer in self._timers:
+            timer.cancel()
+            timer.join()
+        return is_owed
+
+    def _resend(self) -> None:
+        timer = threading.Timer(_RESEND_SECONDS, signal.pthread_kill, (threading.get_ident(), self._number))
+        timer.start()
+        self._timers.append(timer)
+
+
 @contextmanager
 def interruptible() -> Iterator[None]:
     """Raise KeyboardInterrupt at the first stop signal in the block, such as SIGTERM, and ignore the later ones.
 
     So a second Ctrl-C cannot break the clean-up. Python drops an exception that is raised inside a finalizer, and in
-    that case the signal is sent again.
+    that case it is raised again.
     """
-    stopping = False
-
-    def interrupt(number: int, frame: FrameType | None) -> None:
-        """Handle a stop signal: raise KeyboardInterrupt, unless an earlier signal has done so."""
-        nonlocal stopping
-        if not stopping:
-            stopping = True
-            raise KeyboardInterrupt
+    stop, previous_hook = _Stop(KeyboardInterrupt, signal.SIGINT), sys.unraisablehook
 
     def unraisable(dropped: "sys.UnraisableHookArgs") -> None:
-        """Handle an exception that Python had to drop, as it does inside a finalizer.
-
-        If it is the stop signal's KeyboardInterrupt, send SIGINT again shortly. Pass any other to the previous hook.
-        """
-        nonlocal stopping
-        if not (stopping and dropped.exc_type is KeyboardInterrupt):
+        if not stop.take_back(dropped.exc_type):
             previous_hook(dropped)
-            return
-        stopping = False
-        resend_timers.append(threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)))
-        resend_timers[-1].start()
 
-    previous_hook = sys.unraisablehook
-    resend_timers = list[threading.Timer]()
-    with _handled_by(interrupt, *_STOP_SIGNALS):
+    with _handled_by(stop.handle, *_STOP_SIGNALS):
         sys.unraisablehook = unraisable
         try:
             yield
         finally:
             sys.unraisablehook = previous_hook
-            for timer in resend_timers:
-                timer.cancel()
+            if stop.end():
+                raise KeyboardInterrupt
 
 
 @contextmanager
@@ -112,18 +146,13 @@ def time_limit(seconds: float | None) -> Iterator[None]:
                 return
         signal.pthread_kill(main_thread, _TIME_IS_UP)
 
-    def time_is_up(number: int, frame: FrameType | None) -> None:
-        """Handle the timer's signal: raise TimeIsUp, unless the block has ended meanwhile."""
-        if block_is_running:
-            raise TimeIsUp
-
-    block_is_running = True
+    stop = _Stop(TimeIsUp, _TIME_IS_UP)
     timer = threading.Thread(target=signal_at_deadline, daemon=True)
-    with _handled_by(time_is_up, _TIME_IS_UP):
+    with _handled_by(stop.handle, _TIME_IS_UP):
         timer.start()
         try:
             yield
         finally:
-            block_is_running = False
+            stop.end()
             block_ended.set()
             timer.join()

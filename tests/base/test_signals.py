@@ -1,6 +1,8 @@
 """Signals become a KeyboardInterrupt."""
 
+import queue
 import signal
+import sys
 import time
 
 import pytest
@@ -38,3 +40,48 @@ def test_a_time_limit_ends_any_wait_and_is_measured_on_the_given_clock():
     with pytest.raises(TimeIsUp):
         run()
     assert reached
+
+
+def put_with_a_signal_once_the_lock_is_taken(items, number):
+    """Put an item in a queue, as urllib3 does with the Docker client's connections."""
+
+    def send(frame, event, function):
+        if event == "c_return" and function.__name__ == "__enter__":
+            sys.setprofile(None)
+            signal.getsignal(number)(number, frame)
+
+    sys.setprofile(send)
+    items.put("connection")
+
+
+@pytest.mark.parametrize(
+    ("block", "number", "raised"),
+    [(interruptible, signal.SIGHUP, KeyboardInterrupt), (lambda: time_limit(600), signal.SIGVTALRM, TimeIsUp)],
+)
+def test_a_signal_leaves_no_lock_of_a_library_held(block, number, raised):
+    items = queue.LifoQueue()
+
+    def run():
+        with block():
+            put_with_a_signal_once_the_lock_is_taken(items, number)
+            time.sleep(60)
+
+    with pytest.raises(raised):
+        run()
+    assert not items.mutex.locked()
+
+
+def test_a_signal_just_before_the_end_is_not_lost():
+    with pytest.raises(KeyboardInterrupt), interruptible():
+        put_with_a_signal_once_the_lock_is_taken(queue.LifoQueue(), signal.SIGTERM)
+
+
+def test_a_library_that_never_waits_is_stopped_too():
+    def run():
+        with interruptible():
+            signal.raise_signal(signal.SIGTERM)
+            while True:
+                sorted(map(str, range(100)), key=lambda text: text[::-1])
+
+    with pytest.raises(KeyboardInterrupt):
+        run()
