@@ -14,6 +14,7 @@ class Symptom(StrEnum):
     BOOT = "boot"
     REQUEST_ERROR = "request-error"
     WRONG_OUTPUT = "wrong-output"
+    SANITIZER = "sanitizer"  # it saw a fault inside the server, which went on
     HOST_RESET = "host-reset"
 
 
@@ -23,6 +24,8 @@ class Kind(StrEnum):
     ILLEGAL_MEMORY_ACCESS = "illegal-memory-access"
     DEVICE_SIDE_ASSERT = "device-side-assert"
     GPU_FAULT = "gpu-fault"
+    OUT_OF_BOUNDS = "out-of-bounds"  # this and the next are seen by the sanitizer
+    NON_FINITE = "non-finite"
     PYTHON_EXCEPTION = "python-exception"
     OUT_OF_MEMORY = "out-of-memory"
     NCCL_ERROR = "nccl-error"

@@ -27,6 +27,11 @@ _RECIPE = 2  # raise this when an install gains a step, so that those without it
 _EARLY_ARM_CUDA = "cu129"  # of the wheels for aarch64 from before a release stated its CUDA
 
 
+def downloads() -> Path:
+    """Return uv's cache of downloads. Each user has their own."""
+    return cache_root() / DOWNLOADS / short_hash(os.geteuid())
+
+
 @dataclass(frozen=True)
 class Venv:
     """The place of one build, whether or not it has been installed."""
@@ -104,15 +109,13 @@ class Venv:
 
         `requirement` is what uv is to install: a wheel's URL, or `vllm==VERSION`.
         """
-        # uv's cache of downloads. Each user has their own.
-        downloads = cache_root() / DOWNLOADS / short_hash(os.geteuid())
         # On the same disk, uv links a package into each environment that has it, and copies nothing.
-        variables = {"UV_CACHE_DIR": str(downloads)} | ({"UV_DEFAULT_INDEX": self.index} if self.index else {})
+        variables = {"UV_CACHE_DIR": str(downloads())} | ({"UV_DEFAULT_INDEX": self.index} if self.index else {})
 
         def fill() -> None:
             """Install the build into its empty folder, and then drop vLLM's wheel from uv's cache of downloads."""
-            downloads.mkdir(parents=True, exist_ok=True)
-            downloads.touch()  # its time says when it was last used
+            downloads().mkdir(parents=True, exist_ok=True)
+            downloads().touch()  # its time says when it was last used
             if self.is_community_build:
                 return community.install(self.folder, self.build.key, variables, say)
             say(f"installing vLLM {self.build.name}")

@@ -18,6 +18,7 @@ def hunt(
     file: common.ScenarioFile,
     folder: common.Out = None,
     settings: common.Settings = None,
+    sanitize: common.Sanitize = False,
     seed: Seed = None,
     resume: common.Resume = False,
     yes: common.Yes = False,
@@ -41,6 +42,8 @@ def hunt(
     from harness.cli.display import print_hunt, progress_display
     from harness.scenario.values import parse_duration
 
+    if sanitize:
+        settings = [*(settings or ()), "sanitize=true"]
     scenario = shared.load(file, settings)
     seconds = shared.parse_option("--max-time", parse_duration, max_time)
     attach = shared.attach_for(runtime, url, container, restart_command, log_command)

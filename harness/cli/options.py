@@ -41,6 +41,7 @@ Settings = Annotated[list[str] | None, MAIN.option("--set", "KEY=VALUE", "Change
 Resume = Annotated[bool, MAIN.switch("--resume", "Continue the one in --out, or else the latest.")]
 AsJson = Annotated[bool, MAIN.switch("--json", "Print JSON.")]
 FrameFormat = Annotated[str, MAIN.option("--format", "md|csv|json", "What to print.")]
+Sanitize = Annotated[bool, MAIN.switch("--sanitize", "Check each index inside the server, to see silent faults.")]
 Yes = Annotated[
     bool,
     MAIN.switch("--yes", "Agree to kill a running server, reset this host again, or run another machine's run.", "-y"),

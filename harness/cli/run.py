@@ -40,6 +40,7 @@ def run(
     paths: common.Scenarios,
     folder: common.Out = None,
     settings: common.Settings = None,
+    sanitize: common.Sanitize = False,
     resume: common.Resume = False,
     yes: common.Yes = False,
     max_time: common.MaxTime = None,
@@ -85,6 +86,8 @@ def run(
     from harness.scenario.values import parse_count, parse_duration
 
     attach = shared.attach_for(runtime, url, container, restart_command, log_command)
+    if sanitize:
+        settings = [*(settings or ()), "sanitize=true"]
     shared.require_honoured(settings, attach or runtime)
     if scan:
         settings = [*(settings or ()), "scan=true"]

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import harness
-from harness.cli.options import MAIN, FailedRun, Gpus, Launcher, MaxTime, Out, Resume, Servers, Yes
+from harness.cli.options import MAIN, FailedRun, Gpus, Launcher, MaxTime, Out, Resume, Sanitize, Servers, Yes
 from harness.cli.shared import apply_site, confirm_other_machine, parse_option, parse_settings
 from harness.cli.terminal import out
 
@@ -20,6 +20,7 @@ def verify(
     folder: Out = None,
     resume: Resume = False,
     accept_rejection: AcceptRejection = False,
+    sanitize: Sanitize = False,
     yes: Yes = False,
     max_time: MaxTime = None,
     gpus: Gpus = None,
@@ -49,6 +50,7 @@ def verify(
             max_time=parse_option("--max-time", parse_duration, max_time),
             risk_host_reset=yes,
             accept_rejection=accept_rejection,
+            sanitize=sanitize,
             on_progress=show,
             confirm=partial(confirm_other_machine, yes=yes),
         )

@@ -15,6 +15,7 @@ from harness.journal.state import BootRecord, EndedProbe, RunState
 from harness.logs.bug import group_of
 from harness.records.events import Planned
 from harness.records.failure import Failure
+from harness.records.looked import in_all
 from harness.records.outcome import Status
 from harness.records.result import Death, Lag, OtherFailure, Outline, Rate, SearchResult
 from harness.search import verdicts
@@ -70,6 +71,7 @@ def result_of(state: RunState, variant: int, verdict: Verdict) -> SearchResult:
         not_tried=_rungs_not_tried(plan, probes) if axis else [],
         too_long=_too_long(plan, evidence),
         deaths=deaths,
+        looked=in_all(ended.outcome.looked for ended in probes),
         shows_restarts=all(each.shows_restarts for each in _boots_of(state, probes)),
         boot=boot.number if boot else None,
         launch=boot.shell_line if boot and boot.shell_line else None,

@@ -49,6 +49,10 @@ class Bug:
             return _compare_device_faults(mine, other)
         if mine.kind in TOLD_APART_BY_PLACE:
             return _compare_exceptions(mine, other)
+        if mine.kind == Kind.OUT_OF_BOUNDS:  # the line is left out, since a kernel may read one table in several
+            return Likeness.SAME if mine.signature == other.signature else Likeness.DIFFERENT
+        if mine.kind == Kind.NON_FINITE:  # any fault upstream can end in NaN
+            return Likeness.UNKNOWN
         if mine.kind == Kind.SEGFAULT:
             return _compare_detail(mine.function, other.function)
         if mine.kind == Kind.OUT_OF_MEMORY and mine.function != other.function:
@@ -97,6 +101,7 @@ class Bug:
             pattern.symptom in (None, failure.symptom)
             and pattern.function in (None, failure.function)
             and (pattern.file is None or f"/{failure.file or _file_of(failure)}".endswith(f"/{pattern.file}"))
+            and pattern.kernel in (None, failure.kernel)
             and pattern.exception in (None, raised, raised.rpartition(".")[2])
             and (pattern.message or "") in failure.message
             and self._has_kind(pattern.kind)
@@ -124,7 +129,7 @@ class Bug:
             is_vague = _COMMON_METHOD_NAME.fullmatch(failure.function or "")
             file = failure.file.rpartition("/")[2] if is_vague and failure.file else None
             return FailurePattern(exception=failure.exception, function=failure.function, file=file)
-        return FailurePattern(kind=failure.kind)
+        return FailurePattern(kind=failure.kind, kernel=failure.kernel if failure.kind == Kind.OUT_OF_BOUNDS else None)
 
 
 def group_of(failure: Failure, earlier: Sequence[tuple[str, Failure]]) -> str:

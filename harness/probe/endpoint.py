@@ -164,13 +164,13 @@ class Endpoint:
         found = re.search(r'^vllm:cache_config_info\{.*\bblock_size="(\d{1,9})"', text, re.MULTILINE)
         return int(found[1]) if found else None
 
-    def request_json(self, path: str, body: Any = None) -> dict[str, Any]:
+    def request_json(self, path: str, body: Any = None, seconds: float = 6 * _TIMEOUT) -> dict[str, Any]:
         """Get a route, or post `body` to it, and return the reply's JSON object, or an empty one if that fails.
 
         Raise UntestableError if the list of models is refused for want of an API key.
         """
         try:
-            reply = self._fetch(path, body, 6 * _TIMEOUT)
+            reply = self._fetch(path, body, seconds)
             if reply.status in {401, 403} and path == "/v1/models":
                 raise UntestableError("the server wants an API key that it was not given", cure="set VLLM_API_KEY")
             data = json.loads(reply.content) if 200 <= reply.status < 300 else {}

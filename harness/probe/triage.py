@@ -86,6 +86,10 @@ def _judged_failure(outcome: Outcome, failure: Failure, seen: Circumstances) -> 
         if asked_for is None:
             return _host_error(failure)
         failure = asked_for
+    if _is_interpreters_own(failure, seen):
+        error = f"{failure.exception}: {failure.message[:_MESSAGE_LENGTH]}"
+        detail = f"Triton's interpreter cannot run {failure.function} ({error}); --sanitize fills its known gaps"
+        return Outcome.untestable(detail, lasting=True)
     if _is_skipped_boot(failure, seen):
         detail = f"vLLM would not start: {failure.message}"
         return Outcome(status=Status.UNTESTABLE, detail=detail, lasting=True, refused=True)
@@ -110,6 +114,18 @@ def _excuse(outcome: Outcome, failure: Failure, seen: Circumstances) -> Outcome 
     if failure.kind != Kind.HOST_ERROR and (codes := _ECC_XIDS.intersection(seen.xids)):
         return _host_error(failure.model_copy(update={"message": f"Xid {min(codes)}", "cure": host.ECC_CURE}))
     return None
+
+
+def _is_interpreters_own(failure: Failure, seen: Circumstances) -> bool:
+    """Return True for an exception inside an interpreted kernel, unless it is an assert or the scenario names it.
+
+    The interpreter cannot run all that Triton compiles, so such an error says nothing of the kernel on a GPU.
+    """
+    patterns = (each for each in (seen.look_for, *seen.expected) if each and (each.exception or each.function))
+    is_named = any(map(Bug(failure).fits, patterns))
+    is_assert = "AssertionError" in f"{failure.exception} {failure.message}"
+    is_inside = failure.kind == Kind.PYTHON_EXCEPTION and "/triton/runtime/interpreter.py" in failure.excerpt
+    return is_inside and not (is_assert or is_named)
 
 
 def _host_error(failure: Failure) -> Outcome:

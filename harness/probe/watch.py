@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from harness.base import timing
 from harness.base.terms import Kind, Symptom
+from harness.probe import sanitized
 from harness.probe.compiling import CompileWatch, compiling_in
 from harness.probe.dumps import dumped_stacks
 from harness.probe.endpoint import Endpoint, Served, Tokenizer
@@ -185,11 +186,20 @@ class Watch:
         counted = difference(counts_before, self.liveness.counts) if outcome.server_survives else {}
         if outcome.status == Status.PASS:  # some checks judge the counters, and must allow for our own tiny requests
             outcome = _outcome_of_counters(traffic, counted | {"canaries": load.exchanges.canaries})
+        if point.server.sanitize and outcome.server_survives:
+            outcome = self._sanitized(outcome, postmortem)
         if outcome.status == Status.PASS and reference == {}:
             outcome = Outcome.untestable("the control failed, or gave nothing steady to compare with", lasting=True)
         # A pass may yet have killed the server, so its part of the log is read again if the next probe fails.
         self._log_start = self._probe_start if outcome.status == Status.PASS else self._log.size
         return load.recorded_in(outcome).model_copy(update={"counted": counted})
+
+    def _sanitized(self, outcome: Outcome, postmortem: Postmortem) -> Outcome:
+        """Return a probe's outcome once the sanitizer has been asked. If that fails, the server may be dying."""
+        answer = sanitized.ask(self._endpoint)
+        if (answer is None or answer.troubles) and self._dies_soon():
+            return postmortem.of_death("the server died after its reply")
+        return sanitized.judged(outcome, answer)
 
     def _send(
         self,

@@ -40,7 +40,7 @@ _Record = TypeVar("_Record", bound=BaseModel)
 # crashladder's own terms and numbers, names from vLLM's code, and what it generated itself.
 _SAFE_FIELDS = word_set(
     "axis runtime started since role figure exception function kernel request prompt reference traffic"
-    " trigger commit laid_over installed kind symptom conclusion"
+    " trigger commit laid_over installed kind symptom conclusion check tensor kernels"
 )
 _AXIS_VALUE_FIELDS = word_set("value values passes_at fails_at always_fails_from")
 _AXIS_LIST_FIELDS = word_set("values history stray_failures untested not_tried too_long")
@@ -134,6 +134,8 @@ class Door:
     def _without_quotes(self, failure: Failure) -> dict[str, Any]:
         """Return new values for those fields of a failure that may quote a captured request."""
         names = log_lines.names_in_code(failure.excerpt)
+        if failure.symptom == Symptom.SANITIZER:  # its words are the sanitizer's own, with names from the code
+            return {"message": self.text(failure.message)}
         fields: dict[str, Any] = {"message": self.text(captured.safe_start(failure.message, names))}
         # The exception and its place may come from a traceback that a customer has pasted into a prompt.
         if failure.exception and not log_lines.is_public_exception(failure.exception):

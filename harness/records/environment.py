@@ -55,6 +55,7 @@ class Environment(BaseModel, frozen=True):
     models: tuple[ModelFacts, ...] = ()
     patches: dict[str, str] = {}  # each with its SHA-256
     diffs: dict[str, str] = {}  # the text of each patch, for repro.sh, if it is known
+    sanitized: bool = False
     installed: str | None = None  # a digest of the files that it runs from, if it is known
     container: SeenContainer | None = None  # of a server that crashladder did not start, as `docker inspect` has it
     collect_env: str | None = None  # the output of `python -m vllm.collect_env`

@@ -77,7 +77,11 @@ class Cause(BaseModel, frozen=True):
     function: str | None = None  # the innermost frame in vLLM
     file: str | None = None  # of that frame, such as vllm/v1/engine/core.py
     line: int | None = None
-    kernel: str | None = None  # the one that faulted, where the log names it
+    kernel: str | None = None  # the one that faulted, where the log or the sanitizer names it
+    check: str | None = None  # the sanitizer's check that saw it
+    tensor: str | None = None  # of a bad access, with its index and the size that it had to stay below
+    index: int | None = None
+    size: int | None = None
     message: str = ""
     asynchronous: bool = False  # CUDA reported it at some later call, so `function` may not be the cause
     scheduled: tuple[ScheduledRequest, ...] = ()
@@ -127,7 +131,10 @@ class Failure(Cause, frozen=True):
 
         For a device fault, and other kinds whose frame depends on who noticed first, it is only the category. Otherwise
         it adds the exception, the function, and the raising line or the message's first words.
+        A bad access adds its kernel and its tensor.
         """
+        if self.kind == Kind.OUT_OF_BOUNDS:
+            return f"{self.category} {self.kernel} {self.tensor}"
         if self.is_device_fault or self.kind not in TOLD_APART_BY_PLACE:
             return self.category
         # PyTorch raises RuntimeError for every check in its native code, and bad data decides which check fails first.
@@ -150,16 +157,17 @@ class Failure(Cause, frozen=True):
     @property
     def fatal(self) -> bool:
         """Return True if the failure leaves the server unable to serve."""
-        return self.symptom not in {Symptom.REQUEST_ERROR, Symptom.WRONG_OUTPUT}
+        return self.symptom not in {Symptom.REQUEST_ERROR, Symptom.WRONG_OUTPUT, Symptom.SANITIZER}
 
     @property
     def steady(self) -> bool:
         """Return True if this sort of failure rarely differs from boot to boot.
 
-        Python code and vLLM's scheduler do the same on each boot. Device faults, aborts, memory use and the timing
-        between ranks depend on where things were allocated and on what else the host does.
+        Python code and vLLM's scheduler do the same on each boot, and so compute the same indexes. Device faults,
+        aborts, memory use and the timing between ranks depend on where things were allocated and on what else the host
+        does.
         """
-        if self.symptom == Symptom.WRONG_OUTPUT or self.kind == Kind.CONFIG_ERROR:
+        if self.symptom == Symptom.WRONG_OUTPUT or self.kind in {Kind.CONFIG_ERROR, Kind.OUT_OF_BOUNDS}:
             return True
         if self.kind == Kind.PYTHON_EXCEPTION:
             return not self.is_device_fault

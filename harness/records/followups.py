@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field
 from harness.base.errors import ExitStatus
 from harness.base.terms import Likeness
 from harness.records.failure import Failure
+from harness.records.looked import Looked
 from harness.records.measures import Measures
 
 TRIALS = "trials"  # the folder, in that of a reduced run, with the journal of the steps
@@ -204,6 +205,7 @@ class Proof(BaseModel, frozen=True):
     rows: list[ProofRow]
     note: str = ""
     objection: Reason | None = None  # `reason`, as data
+    looked: Looked | None = None  # what the sanitizer checked after the change
     differences: list[str] = []  # what is known to have changed
 
 

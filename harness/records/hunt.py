@@ -10,6 +10,7 @@ from harness.base.errors import ExitStatus
 from harness.base.terms import Symptom
 from harness.records.failure import Failure
 from harness.records.followups import Reduction
+from harness.records.looked import Looked
 
 HUNT_FILE = "hunt.json"
 BUGS = "bugs"  # the folder that has a run folder for each bug
@@ -91,6 +92,7 @@ class Coverage(BaseModel, frozen=True):
     rejected_features: dict[str, str] = {}  # each with the server's reason
     unreached_features: list[str] = []  # those with a goal that was not reached
     unserved: dict[str, str] = {}  # the features that fit the server, and were refused or cut short, each with how
+    looked: Looked | None = None  # what the sanitizer checked
     trouble: str | None = None  # why the server could not be hunted on
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from harness.records.failure import Failure
+from harness.records.looked import Looked
 from harness.records.requests import RequestId
 
 
@@ -44,6 +45,7 @@ class Outcome(BaseModel, frozen=True):
     generated_tokens: int | None = None  # up to the failure, if there was one
     stride: int = 1  # the most tokens that arrived at once
     counted: dict[str, float] = {}  # how much each of vLLM's counters grew
+    looked: Looked | None = None  # what the sanitizer checked meanwhile
     rejected: tuple[RequestId, ...] = ()  # requests of a replay that the server would not take
     passed_over: tuple[Failure, ...] = ()  # errors of a replay's requests, which are not the one that is looked for
     unsent: tuple[tuple[int, int], ...] = ()  # the ranges of a replay's lines that were not reached

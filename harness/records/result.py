@@ -12,8 +12,9 @@ from harness.records.build import Build
 from harness.records.deployment import Deployment
 from harness.records.environment import Environment, Hardware
 from harness.records.failure import Failure
-from harness.records.followups import Diagnosis, Effect, Minimized, Reason, Reduction, Shrunk
+from harness.records.followups import Diagnosis, Effect, Minimized, Reason, Reduction, Retest, Shrunk
 from harness.records.launch import Launch
+from harness.records.looked import Looked
 from harness.records.measures import Measures
 from harness.records.requests import RequestId
 from harness.traffic.checks import check_that_finds
@@ -141,6 +142,7 @@ class SearchResult(Outline, frozen=True):
     not_tried: list[Any] = []  # rungs that could not change the answer, or were not reached
     too_long: list[Any] = []  # rungs that the server cannot take, for which the longest that fits has answered
     deaths: list[Death] = []
+    looked: Looked | None = None  # what the sanitizer checked in its probes
     shows_restarts: bool = True  # False for a server that is not ours, and gives no sign of a restart
     boot: int | None = None  # whose launch and log show the failure, or else the last that served
     launch: str | None = None
@@ -165,6 +167,7 @@ class CrossChecks(BaseModel, frozen=True):
 class FollowUps(BaseModel, frozen=True):
     """What became of a failure when it was tried again in other ways. Each is None until it has been done."""
 
+    stock: Retest | None = None  # of a failure under the sanitizer: the same request without it
     diagnosis: Diagnosis | None = None
     shrunk: Shrunk | None = None
     minimized: Minimized | None = None

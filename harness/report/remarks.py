@@ -11,7 +11,7 @@ from harness.base.text import Quote, count_of, show_settings
 from harness.records.failure import Failure
 from harness.records.followups import Effect, Generated, Why
 from harness.records.result import Comparison, Finding, Result
-from harness.report import builds, evidence, facts, matrix, reduced, traffic
+from harness.report import builds, evidence, facts, matrix, reduced, sanitizer, traffic
 from harness.report.causes import ASYNCHRONOUS, describe_core_dump
 from harness.report.reasons import how_it_fails, worded
 from harness.report.wording import (
@@ -63,6 +63,7 @@ def remarks_for_anyone(finding: Finding, quote: Quote = str) -> list[str]:
     rules = [evidence.fix_doubt]
     if finding.failure:
         rules += [
+            sanitizer.without_it,
             builds.remarks,
             _minimized,
             _boundary,
@@ -73,7 +74,7 @@ def remarks_for_anyone(finding: Finding, quote: Quote = str) -> list[str]:
         ]
         rules += [_earlier_probes, evidence.lag, _asynchronous, _diagnosis, _traffic, _weak_model, _aftermath]
         rules += [evidence.boots_of_each_side, evidence.confidence]
-    rules += [_other_failures, _deaths, _coverage, _short_replies, evidence.boots_without_failure]
+    rules += [_other_failures, _deaths, _coverage, _short_replies, evidence.boots_without_failure, sanitizer.checks]
     return [remark for rule in rules for remark in rule(finding, quote)]
 
 

@@ -49,6 +49,9 @@ def launch(result: PublicResult, finding: Finding, width: int, room: int) -> Ite
         else:
             command = without_copies
             notes.append(f"It needs a copy of {copied}, under `$WORK`. {_who_makes_copies(result, finding)}")
+    if finding.environment and finding.environment.sanitized:
+        adds_it = " `repro.sh` adds that, so run it to see what this report shows." if finding.failure else ""
+        notes.append(f"The server also had the sanitizer, which is too long to paste.{adds_it}")
     if paths := facts.mounted(result, finding):
         notes.append(f"It mounts {wording.listed(list(map(code, paths)))}, which must exist first.")
     if NODE_ADDRESS in command:
@@ -143,6 +146,8 @@ def _cautions(case: Case) -> Iterator[str]:
     """Say what must be known before the failing traffic is sent."""
     if case.masked:
         yield "A secret in the request was masked: put one back, or it is not the same request."
+    if case.failure.symptom == Symptom.SANITIZER:
+        yield "The reply does not show the fault: only the sanitizer does."
     if case.failure.symptom == Symptom.HOST_RESET:
         yield wording.RESETS_THE_HOST
 

@@ -8,7 +8,7 @@ from harness.base.terms import Likeness
 from harness.base.text import Quote, count_of, shortened, show_duration, show_settings, show_value
 from harness.logs.describe import one_line
 from harness.records.followups import Effect, Proof, ProofRow, Retest, Role, Ruling, Verification
-from harness.report import facts, reasons, tables
+from harness.report import facts, reasons, sanitizer, tables
 from harness.report.markup import bullets, code, table
 from harness.report.view import PublicResult, PublicVerification
 from harness.report.wording import boots_used
@@ -77,6 +77,8 @@ def _notes(proof: Proof) -> Iterator[str]:
     yield proof.note
     if proof.ruling != Ruling.FIXED:
         return
+    if proof.looked:
+        yield sanitizer.about_checks(proof.looked)
     at_failing_value = [row.after for row in proof.rows if row.after and row.role in {Role.FAILING, Role.OTHER_PROMPTS}]
     if passes := sum(retest.served for retest in at_failing_value):
         yield (

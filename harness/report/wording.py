@@ -32,6 +32,7 @@ _SYMPTOMS = {
     Symptom.BOOT: "The server fails at boot",
     Symptom.REQUEST_ERROR: "The request fails, though the engine lives",
     Symptom.WRONG_OUTPUT: "The output is wrong",
+    Symptom.SANITIZER: "The sanitizer sees a fault",
     Symptom.HOST_RESET: "The host resets",
 }
 
@@ -262,6 +263,10 @@ def _what_happens(failure: Failure, quote: Quote) -> str:
     symptom = _SYMPTOMS[failure.symptom].removeprefix("The ").partition(",")[0].capitalize()
     if failure.kind == Kind.UNKNOWN and failure.symptom != Symptom.REQUEST_ERROR:
         return symptom
+    if failure.kind == Kind.OUT_OF_BOUNDS:
+        return f"Out-of-bounds access to {quote(failure.tensor or '')} in {quote(failure.kernel or '')}"
+    if failure.kind == Kind.NON_FINITE:
+        return "NaN in the logits"
     # The frame of an asynchronous error may be innocent, and the kernel says more than any frame.
     place = failure.kernel or (None if failure.asynchronous else failure.function)
     file = None if failure.kernel else failure.file
@@ -294,7 +299,7 @@ def boots_used(boots: int, unused_spares: int) -> str:
 
 def failure_sentence(failure: Failure, quote: Quote = str) -> str:
     """Return a failure's symptom and root error, and its kernel if the log names one."""
-    kernel = f" The kernel is {quote(failure.kernel)}." if failure.kernel else ""
+    kernel = f" The kernel is {quote(failure.kernel)}." if failure.kernel and not failure.check else ""
     return f"{_SYMPTOMS[failure.symptom]}: {root_error(failure, quote)}.{kernel}"
 
 

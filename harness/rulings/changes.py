@@ -49,15 +49,16 @@ def differences(before: Ran, after: Ran) -> list[str]:
 def _changed_settings(before: Ran, after: Ran) -> list[str]:
     """Return the names of the server settings that differ, or none if those of either server are unknown.
 
-    `patch` is left out, since patches are compared by their content elsewhere. `vllm` and `image` are left out if both
-    servers had the same digest or commit, since two names can mean one build.
+    `patch` is left out, since patches are compared by their content elsewhere, and `sanitize`, which mends nothing.
+    `vllm` and `image` are left out if both servers had the same digest or commit, since two names can mean one
+    build.
     """
     if before.settings is None or after.settings is None:
         return []
     old = before.environment or Environment()
     new = after.environment or Environment()
     is_one_build = (old.digest and old.digest == new.digest) or (old.commit and old.commit == new.commit)
-    ignored = {"patch", *(_SETTINGS_THAT_NAME_A_BUILD if is_one_build else ())}
+    ignored = {"patch", "sanitize", *(_SETTINGS_THAT_NAME_A_BUILD if is_one_build else ())}
     return [name for name, value in before.settings if name not in ignored and value != getattr(after.settings, name)]
 
 

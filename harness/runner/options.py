@@ -141,6 +141,8 @@ class Job:
         self.catalog = options.catalog_for(self.runtime)
         if scenario.checks.control and self.runtime.ignores(("server", "speculative")):
             raise UsageError("checks.control needs a second server without speculation, which crashladder must start")
+        if not self.runtime.starts_server and any(server.sanitize for server in axes.servers(scenario)):
+            raise UsageError("the sanitizer is put into the server as it starts, so crashladder must start it")
         self.notes = registry.ignored_settings(scenario, self.runtime)
         if self.inherited:
             self.notes.append(f"the launch has these variables from the shell: {', '.join(self.inherited)}")

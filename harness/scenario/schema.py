@@ -102,6 +102,8 @@ class Server(Section):
     """The same for the draft."""
     patch: Annotated[Texts, BeforeValidator(lambda files: files or ())] = ()
     """One or more diffs to apply to a copy of vLLM."""
+    sanitize: Switch = False
+    """Check each index before it is used, inside the server. It turns on eager mode."""
     args: dict[str, Any] = {}
     """Any other flag. `false` gives `--no-flag`, `null` nothing, a list several values, and a mapping JSON."""
     env: dict[str, Text] = {}
@@ -265,6 +267,8 @@ class FailurePattern(Section):
     """The innermost function in vLLM."""
     file: Text | None = None
     """The end of that function's path."""
+    kernel: Text | None = None
+    """The kernel or the operator that faulted."""
     message: Text | None = None
     """A part of the message."""
 

@@ -238,7 +238,8 @@ class Hunter:
         if space is None:
             trouble = self._trouble.get(variant) or "the hunt ended before its server was up"
             return Coverage(variant=settings, trouble=trouble)
-        return coverage_of(space, self._known(variant), settings, self._why_incomplete(variant))
+        coverage = coverage_of(space, self._known(variant), settings, self._why_incomplete(variant))
+        return coverage.model_copy(update={"looked": self._state.looked.get(variant)})
 
     def _why_incomplete(self, variant: int) -> str | None:
         """Return why a variant's server could not be hunted on properly, or None if it could."""

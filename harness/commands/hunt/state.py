@@ -9,6 +9,7 @@ from harness.commands.hunt.space import PLAIN, goals_of
 from harness.journal.state import EndedProbe
 from harness.records import events
 from harness.records.hunt import Fate, Find
+from harness.records.looked import Looked, in_all
 from harness.records.outcome import Status
 from harness.records.problem import Purpose
 
@@ -23,6 +24,7 @@ class HuntState:
         self.probes, self.requests, self.seconds = 0, 0, 0.0  # the totals so far
         # By variant, and by whether the requests generate text: a pooling server rejects all of those that do.
         self.known: dict[tuple[int, bool], Known] = defaultdict(Known)
+        self.looked: dict[int, Looked | None] = {}  # by variant: what the sanitizer has checked
         self.finds: dict[int, Find] = {}
         self.lead_ups: dict[int, list[events.Probe]] = {}  # by find: its boot's last probes, ending with its own
         self._triaged: set[int] = set()  # the numbers of the finds whose fate is final
@@ -51,6 +53,7 @@ class HuntState:
         self._boot, self.probes = boot, self.probes + 1
         if was_sent:
             self._recent.append(probe)
+            self.looked[probe.variant] = in_all([self.looked.get(probe.variant), outcome.looked])
             self.requests, self.seconds = self.requests + _requests_in(probe.traffic), self.seconds + outcome.seconds
         if outcome.failure:
             number = len(self.finds) + 1

@@ -1,4 +1,4 @@
-"""Follows up each failure of a run: shrinks its replay, tries that with generated text, diagnoses and minimizes."""
+"""Follows up each failure of a run: shrinks its replay, tries it on stock vLLM, diagnoses and minimizes."""
 
 from collections.abc import Callable
 
@@ -10,6 +10,7 @@ from harness.commands.run.minimize import Minimizer
 from harness.commands.shared.retest import Retester
 from harness.journal.cases import case_of
 from harness.records import events
+from harness.records.followups import Retest
 from harness.records.result import FollowUps
 from harness.runner.budget import LimitReachedError
 from harness.runner.options import Job
@@ -52,12 +53,24 @@ def _is_worth_shrinking(job: Job, retester: Retester) -> bool:
     return is_replay and not (retester.case.at_boot or job.options.git_bisect)
 
 
+def _was_sanitized(job: Job, retester: Retester) -> bool:
+    """Return True if a failure came under the sanitizer, and more than a status is wanted."""
+    return retester.point(retester.case.failing, {}).server.sanitize and not job.options.git_bisect
+
+
+def _on_stock_vllm(retester: Retester) -> Retest:
+    """Send the failing probe to one server without the sanitizer, where a reply in full counts as served."""
+    by_its_reply = retester.with_case(failure=retester.case.failure.model_copy(update={"check": None}))
+    return by_its_reply.retest("stock vLLM", {"sanitize": False}, boots=1)
+
+
 def _not_done(runner: Runner, job: Job, variant: int) -> list[str]:
     """Name the follow-ups that a failed variant should get in this job, and has not had."""
     done = runner.state.findings[variant].follow_ups
     is_missing = {
         "shrinking the replay": not done.shrunk and _is_worth_shrinking(job, _retester(runner, job, variant)),
         "trying generated text": done.shrunk and not done.shrunk.generated,
+        "trying stock vLLM": not done.stock and _was_sanitized(job, _retester(runner, job, variant)),
         "--diagnose": job.options.diagnose and not done.diagnosis,
         "--minimize": job.options.minimize and not (done.minimized and done.minimized.complete),
     }
@@ -67,8 +80,8 @@ def _not_done(runner: Runner, job: Job, variant: int) -> list[str]:
 def _follow_up(runner: Runner, job: Job, variant: int) -> None:
     """Do the follow-ups of a variant that failed, and journal each result.
 
-    A replayed file is shrunk to the fewest requests that fail, and those are tried with generated text. Then come
-    --diagnose and --minimize, if they were asked for.
+    A replayed file is shrunk to the fewest requests that fail, and those are tried with generated text. A failure under
+    the sanitizer is tried without it. Then come --diagnose and --minimize, if they were asked for.
     """
     options, finding = job.options, runner.state.findings[variant]
 
@@ -91,6 +104,8 @@ def _follow_up(runner: Runner, job: Job, variant: int) -> None:
     after_shrinking = _retester(runner, job, variant)
     if (shrunk := finding.follow_ups.shrunk) and not shrunk.generated:
         record(FollowUps(shrunk=shrunk.model_copy(update={"generated": try_generated(runner, after_shrinking)})))
+    if not finding.follow_ups.stock and _was_sanitized(job, after_shrinking):
+        record(FollowUps(stock=_on_stock_vllm(after_shrinking)))
     if options.diagnose:
         is_saved = finding.follow_ups.diagnosis is not None
         redo(lambda: FollowUps(diagnosis=diagnose(after_shrinking, after_shrinking.case.failure)), is_saved=is_saved)

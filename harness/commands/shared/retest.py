@@ -109,8 +109,8 @@ class Retester:
         """Return what a sequence of probes showed, by comparing how its last probe ended with the case's failure.
 
         It is the same failure, another failure, refused, untested or served. A server that dies at boot leaves a
-        request untested, unless the case is itself a failure at boot. `served` and `boots` are only copied into the
-        result.
+        request untested, unless the case is itself a failure at boot. So does a sanitizer whose check, which found the
+        failure, now sees nothing. `served` and `boots` are only copied into the result.
         """
         last = ended[-1]
         failure, detail = last.failure, last.outcome.detail
@@ -125,6 +125,8 @@ class Retester:
             effect = Effect.REFUSED if last.outcome.status == Status.REJECTED else Effect.UNTESTED
         elif newly_rejected := set(last.outcome.rejected) - set(self.case.tolerated):
             effect, detail = Effect.REFUSED, f"the server rejected {min(map(str, newly_rejected))} of the replay"
+        elif (check := self.case.failure.check) and not (last.outcome.looked and last.outcome.looked.counts.get(check)):
+            effect, detail = Effect.UNTESTED, f"only the sanitizer shows this fault, and it checked no {check}"
         else:
             effect = Effect.SERVED
         return Retest(

@@ -46,6 +46,7 @@ def verify(
     max_time: float | None = None,
     risk_host_reset: bool = False,
     accept_rejection: bool = False,
+    sanitize: bool = False,
     servers: int = 1,
     on_progress: Callable[[Progress], None] | None = None,
     confirm: Callable[[str], None] | None = None,
@@ -53,6 +54,7 @@ def verify(
     """Check whether `settings` fix the failures in a run folder. Without any, vLLM must have changed in place.
 
     With `accept_rejection`, a clear 4xx in place of the failure counts as a fix, if what fits is still served.
+    With `sanitize`, the changed server must also pass under the sanitizer, so a change that hides a fault is no fix.
     If the run is from another machine, `confirm` first gets a text that says what will run, and may raise to stop it.
     """
     folder = Path(run)
@@ -62,6 +64,9 @@ def verify(
     variables = source_run.Unfilled() if state.started.masked_request else default_variables()
     load = partial(load_with, folder / "scenario.yaml", variables=variables)
     scenario, scenario_after, changes = _scenarios(load, settings or {})
+    if changes.get("sanitize") is False:
+        raise UsageError("--set sanitize=false would only hide a fault", cure="leave it out")
+    sanitize = changes.pop("sanitize", sanitize)  # it is no part of the change
     _require_provable(result, state, scenario, changes, risk_host_reset)
     # Both servers run on the GPUs of one job, so it needs as many as the larger.
     if (gpus_after := gpu_count.demand(scenario_after).gpus) > gpu_count.demand(scenario).gpus:
@@ -89,7 +94,7 @@ def verify(
     out_folder = folders.for_run(f"verify-{scenario.name}", out, resume, journal.NAME, _FILES)
     proofs: dict[int, Proof] = {}
     with open_runner(out_folder, job, on_progress) as runner:
-        runner.execute(lambda: _prove_all(runner, job, result, state, changes, proofs, accept_rejection))
+        runner.execute(lambda: _prove_all(runner, job, result, state, changes, proofs, accept_rejection, sanitize))
         with uninterrupted():
             warnings = check_scenario(scenario_after, job.runtime, job.catalog, job.configs, runner.redactor).warnings
             overrides = [warning.message for warning in warnings if warning.code == "config-override"]
@@ -106,6 +111,7 @@ def _prove_all(
     changes: dict[str, Any],
     proofs: dict[int, Proof],
     accept_rejection: bool,
+    sanitize: bool,
 ) -> None:
     """Test the change on each variant that failed in the saved run, and put the proofs in `proofs`, by variant.
 
@@ -117,19 +123,27 @@ def _prove_all(
     if not changes and result.hardware and result.hardware != runner.state.hardware:
         raise UntestableError("this machine or its driver is not the run's, so name the change with --set")
 
-    def verifier(case: Case) -> Verifier:
-        finding = result.findings[case.variant]
+    def proven(case: Case, prove: Callable[[Verifier], Proof]) -> Proof:
+        """Return a variant's proof. If it needs one without the sanitizer and one with it, return the first to fail."""
+        finding, retester = result.findings[case.variant], Retester(runner, job.scenario, case)
         original = source_run.pinned_build(finding, result)
-        return Verifier(runner, Retester(runner, job.scenario, case), run, finding, original, changes, accept_rejection)
+        verifier = partial(Verifier, runner, retester, run, finding, original, changes, accept_rejection)
+        server = retester.point(case.failing, changes).server
+        # The sanitizer's eager mode would by itself cure a failure that needs CUDA graphs or compiled code.
+        if sanitize and not (server.sanitize or server.args.get("enforce-eager") is True):
+            proof = prove(verifier(sanitize=False))
+            if proof.objection:
+                return proof
+        return prove(verifier(sanitize=sanitize))
 
     cases = [case for case in result.cases if case]
     for case in cases:
-        proofs[case.variant] = verifier(case).prove_fixed()
+        proofs[case.variant] = proven(case, Verifier.prove_fixed)
     if all(proof.ruling == Ruling.FIXED for proof in proofs.values()):
         for variant, finding in enumerate(result.findings):
             if is_clean(finding):
                 # A variant that passed has no case, so it borrows the first one.
-                proofs[variant] = verifier(cases[0].model_copy(update={"variant": variant})).prove_unharmed()
+                proofs[variant] = proven(cases[0].model_copy(update={"variant": variant}), Verifier.prove_unharmed)
 
 
 def _scenarios(load: Callable[..., Scenario], settings: Mapping[str, Any]) -> tuple[Scenario, Scenario, dict[str, Any]]:

@@ -11,6 +11,7 @@ from harness.commands.verify.probes import FixProbe, ProbeMaker
 from harness.commands.verify.tester import Before, FixTester, flaws_in
 from harness.journal.state import EndedProbe, RunState, counts_of
 from harness.records.followups import Effect, Proof, ProofRow, Reason, Retest, Role, Ruling, Why
+from harness.records.looked import in_all
 from harness.records.outcome import Status
 from harness.records.result import Finding, SavedProbe
 from harness.report import reasons
@@ -36,6 +37,7 @@ class Verifier:
     original: Mapping[str, Any]  # what makes the scenario the very server of that run
     changes: Mapping[str, Any]  # none, if vLLM was changed in place
     accept_rejection: bool = False
+    sanitize: bool = False  # the changed server gets the sanitizer, even if the run had none
 
     def __post_init__(self) -> None:
         """Set up the empty evidence, and the maker of probes for the changed server."""
@@ -44,6 +46,8 @@ class Verifier:
         self._evidence = fix.Evidence(needed, accept_rejection=self.accept_rejection)
         # `original` pins the run's build. A vLLM that was changed in place must not be pinned to its old self.
         self._settings_after = {**self.original, **self.changes} if self.changes else {}
+        if self.sanitize:
+            self._settings_after["sanitize"] = True
         self._old_limit = int(self.finding.resolved.get("max_model_len", 0))  # of the run's server, or 0 if unknown
         self._maker = ProbeMaker(self.retester, self.runner.gpus, self._settings_after, self._old_limit)
         self._axis_needs_boot = axes.needs_boot(self.finding.axis)
@@ -254,8 +258,16 @@ class Verifier:
             objection=objection,
             rows=rows,
             note=reasons.worded(Reason(why=Why.NO_COUNTERS)) if lacks_draft_counters and not objection else "",
+            looked=in_all(ended.outcome.looked for ended in self._sent_after()),
             differences=self._differences,
         )
+
+    def _sent_after(self) -> list[EndedProbe]:
+        """Return the probes that this variant's changed server has been sent."""
+        of_variant = (
+            each for each in self.runner.state.ended_probes if each.probe.variant == self.retester.case.variant
+        )
+        return [each for each in of_variant if each.probe.followup.startswith("after")]
 
     def _result_before(self, row: ProofRow) -> Retest | None:
         """Return what the request in one row of the proof did before the change, or None if it was not tried.

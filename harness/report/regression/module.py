@@ -16,6 +16,7 @@ from harness.report.repro.case import Repeat, main_repeat
 from harness.report.templating import TEMPLATES
 from harness.report.view import PublicResult
 from harness.scenario.axes import VERSION_AXES
+from harness.standalone import sanitizer
 from harness.standalone.replayer.replay import Data
 from harness.traffic.parts import Generated, Script, leaves_of
 
@@ -59,6 +60,7 @@ def render_test(result: PublicResult) -> str:
         sides=python.literal(requests_by_side, _WIDTH - len("    return ")) if requests_by_side else "",
         idle_seconds=ceil(repeat.case.lag.seconds),
         definitions=definitions,
+        sanitizer=sanitizer.files() if any(repeat.point(each).server.sanitize for each in probes.values()) else {},
     )
 
 

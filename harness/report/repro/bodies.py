@@ -12,6 +12,7 @@ from harness.standalone.replayer.captured import play_captured
 from harness.standalone.replayer.counters import judge_counters
 from harness.standalone.replayer.prompts import Prompt, play_generated
 from harness.standalone.replayer.replay import Data
+from harness.standalone.replayer.sanitized import ask_sanitizer
 from harness.standalone.replayer.scripts import play_script
 from harness.traffic.apis import APIS
 from harness.traffic.apis.api import Api
@@ -32,11 +33,16 @@ class Bodies:
         return {"probes": list(map(self.probe, probes)), "times": times, "patience": self._repeat.longest_silence}
 
     def probe(self, probe: SavedProbe) -> Data:
-        """Return one probe's traffic as data for the replayer, with any checks of the server's counters."""
+        """Return one probe's traffic as data for the replayer, with any checks of the server's counters.
+
+        The sanitizer is asked only if it is what saw the failure.
+        """
         traffic = self._repeat.traffic(probe)
         data = self._part(traffic.part, probe)
         if judges := self._judges(traffic.counter_judges):
             data |= {"judge_counters": named(judge_counters), "counter_judges": judges}
+        if self._repeat.case.failure.check:
+            data["ask_sanitizer"] = named(ask_sanitizer)
         return data
 
     def _part(self, part: Part, probe: SavedProbe) -> Data:

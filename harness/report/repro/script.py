@@ -111,7 +111,7 @@ def _sides(result: PublicResult, finding: Finding, case: Case) -> tuple[dict[str
         label = shlex.quote(_one_line(label))
         if not (starts_server and saved.deployment):
             return _Side(label)
-        started.append(standalone(saved.deployment, result, finding, beside=started))
+        started.append(standalone(saved.deployment, result, finding, beside=started, in_script=True))
         (_, front_command), *other_commands = (
             (member.node, _start_command(member.launch, result.references, own_cache=separate_boots))
             for member in started[-1].deployment.members
@@ -177,6 +177,8 @@ def _log_marker(failure: Failure) -> str:
     The first is the longest part of the message that is the same in each crash, or else the exception's name. For a
     RuntimeError, the line of code that raised it is a second.
     """
+    if failure.kind == Kind.OUT_OF_BOUNDS:
+        return f"{failure.kind}: {failure.kernel} "
     if failure.kind == Kind.UNKNOWN or failure.symptom == Symptom.WRONG_OUTPUT or not failure.excerpt:
         return ""
     steady_parts = _UNSTEADY_WORD.split(showable(failure.message))

@@ -19,6 +19,7 @@ from harness.scenario import axes
 from harness.scenario.schema import Scenario
 
 COPIES = f"{shell.variable('WORK')}/copies"
+SANITIZER = f"{COPIES}/sanitizer"
 _SPECULATIVE = "--speculative-config"
 _FOR_PYTHON = ("HF_", "PYTHON", "HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY", "NO_PROXY", "SSL_", "REQUESTS_")
 
@@ -44,14 +45,17 @@ class Standalone:
     models: tuple[ModelCopy, ...] = ()
     patched: str = ""  # the folder of the patched vLLM
     diffs: Diffs = ()
+    sanitized: bool = False  # its PYTHONPATH begins with the folder SANITIZER
 
 
-def standalone(saved: Deployment, result: Result, finding: Finding, beside: Sequence[Standalone] = ()) -> Standalone:
+def standalone(
+    saved: Deployment, result: Result, finding: Finding, beside: Sequence[Standalone] = (), *, in_script: bool = False
+) -> Standalone:
     """Rewrite one of a finding's deployments to run on a machine that has none of the author's caches.
 
     The result also lists the changed models and the patched vLLM that must be made there first. `beside` has the
     deployments that were already rewritten for the same script: an equal copy is shared with them, and a different one
-    gets another folder.
+    gets another folder. The sanitizer is too long to paste, so only a launch `in_script` keeps it.
     """
     if saved.front.model is None:  # the command is not known to serve a model, so it stays as it is
         return Standalone(saved)
@@ -63,7 +67,8 @@ def standalone(saved: Deployment, result: Result, finding: Finding, beside: Sequ
         container = axes.point_at(Scenario.model_validate(result.settings), finding.variant).server.container
         for role, model in changed_models.items():
             changed_models[role] = model.model_copy(update={"name": str(container.host_path(model.name) or model.name)})
-    rewriters = [_Rewriter(changed_models, diffs, beside) for _ in saved.members]
+    sanitized = environment.sanitized and in_script
+    rewriters = [_Rewriter(changed_models, diffs, beside, environment.sanitized, sanitized) for _ in saved.members]
     members = [
         member.model_copy(update={"launch": rewriter.rewritten(member.launch)})
         for member, rewriter in zip(saved.members, rewriters, strict=True)
@@ -75,6 +80,7 @@ def standalone(saved: Deployment, result: Result, finding: Finding, beside: Sequ
         models=tuple(front_rewriter.copies),
         patched=front_rewriter.patched,
         diffs=diffs,
+        sanitized=sanitized,
     )
 
 
@@ -99,6 +105,8 @@ class _Rewriter:
     changed: dict[str, ModelFacts]  # the models whose configs were changed, by their roles
     diffs: Diffs
     beside: Sequence[Standalone]
+    had_sanitizer: bool
+    gets_sanitizer: bool
     copies: list[ModelCopy] = field(default_factory=list)
     python: Launch | None = None
     patched: str = ""
@@ -114,12 +122,16 @@ class _Rewriter:
         launch = self._with_draft(self._with_target(launch))
         if self._uses_hub:
             launch = self._without_model_cache(launch)
+        if self.had_sanitizer:
+            launch = self._without_first_on_path(launch)
         if self.diffs:
-            launch = self._without_authors_vllm(launch)
+            launch = self._without_first_on_path(launch)
         if launch.wrapper.can_mount:
             launch = self._remounted(launch)
         self.python = _python_of(launch)
-        return self._with_patched_vllm(launch) if self.diffs else launch
+        if self.diffs:
+            launch = self._with_patched_vllm(launch)
+        return _first_on_path(SANITIZER, launch) if self.gets_sanitizer else launch
 
     @property
     def _suffix(self) -> str:
@@ -186,8 +198,8 @@ class _Rewriter:
         env = {name: value for name, value in launch.env.items() if name not in CACHE_VARIABLES}
         return launch.with_flag("--download-dir", None).with_env(env)
 
-    def _without_authors_vllm(self, launch: Launch) -> Launch:
-        """Take the author's patched copy of vLLM off the front of PYTHONPATH, so that its mount can go too."""
+    def _without_first_on_path(self, launch: Launch) -> Launch:
+        """Take the author's sanitizer or patched vLLM off the front of PYTHONPATH, so that its mount can go too."""
         env = dict(launch.env)
         authors_copy, _, rest = (env.pop("PYTHONPATH", None) or "").partition(":")
         self._replaced.append(authors_copy)
@@ -204,8 +216,7 @@ class _Rewriter:
             other.patched for other in self.beside if (other.diffs, other.python) == (self.diffs, self.python)
         )
         self.patched = next(equal_copies, f"{COPIES}/patched{self._suffix}")
-        path = ":".join(filter(None, [self.patched, launch.env.get("PYTHONPATH")]))
-        return launch.with_env(launch.env | {"PYTHONPATH": path})
+        return _first_on_path(self.patched, launch)
 
     def _remounted(self, launch: Launch) -> Launch:
         """Return a container's launch with the reader's folders mounted in place of the author's.
@@ -217,13 +228,18 @@ class _Rewriter:
         words_in_use = [*launch.command, *filter(None, launch.env.values()), *local_models]
         new_mounts = mounts.without_unused(launch.wrapper.mounts(), self._replaced, words_in_use)
         new_mounts = mounts.with_folders(new_mounts, local_models, mode=":ro")
-        if self.diffs or self.copies:
+        if self.diffs or self.copies or self.gets_sanitizer:
             new_mounts = mounts.with_folders(new_mounts, [COPIES])
         if self._uses_hub:
             new_mounts = mounts.with_writable_cache(new_mounts)
             # If the launch has no token, the value is None, which passes on the reader's own.
             launch = launch.with_env(launch.env | {"HF_TOKEN": launch.env.get("HF_TOKEN")})
         return launch.inside(launch.wrapper.with_mounts(new_mounts))
+
+
+def _first_on_path(folder: str, launch: Launch) -> Launch:
+    path = ":".join(filter(None, [folder, launch.env.get("PYTHONPATH")]))
+    return launch.with_env(launch.env | {"PYTHONPATH": path})
 
 
 def _python_of(launch: Launch) -> Launch:

@@ -1,0 +1,20 @@
+"""The sanitizer, which runs inside vLLM's processes. It compares each index with its table before the access.
+
+A bad access is noted and left out, so the server goes on. `POST /sanitizer` answers with what was seen since it was
+last asked. To use it, write its `files` into a folder on PYTHONPATH, and start vLLM with `--enforce-eager`.
+"""
+
+from pathlib import Path
+
+PACKAGE = "crashladder_sanitizer"
+ROUTE = "/sanitizer"
+TRITON = "3.9.0"  # the one whose interpreter it was tested with
+ACCESSES, UNTRACED = "Triton accesses", "untraced Triton accesses"  # what the check on kernels counts
+
+
+def files() -> dict[str, str]:
+    """Return the text of each of the sanitizer's files, by its path in a folder on PYTHONPATH."""
+    return {
+        file.name if file.stem == "sitecustomize" else f"{PACKAGE}/{file.name}": file.read_text()
+        for file in sorted(Path(__file__).parent.glob("*.py"))
+    }
