@@ -10,6 +10,9 @@ STANDIN_FAULTS   JSON list of {"when": EXPRESSION, "do": ACTION, "log": ERROR}. 
                  The action "compile" also takes a "sign" of compiling to give, the number of "steps" on STANDIN_CLOCK
                  that it lasts, and an action to do "then".
                  The action "answer, then die" takes the seconds "after" which it does.
+                 The action "read out of bounds" is served, and only a sanitizer on PYTHONPATH sees it. It takes the
+                 "kernel" that does it.
+STANDIN_SANITIZER  JSON that replaces some of the sanitizer's answer
 STANDIN_ENGINE   a module whose Engine(standin).step(prompt, body) works on each request. Its exception kills the server
 STANDIN_NO_START_TIME  /metrics has none, as with several API servers
 STANDIN_FLOOD    MiB of warnings that it logs before it answers a request
@@ -241,6 +244,8 @@ class StandIn:
         self.dead = self.stuck = self.hanging = False
         self.in_flight, self.prompts, self.barriers, self.workers = set(), {}, {}, []
         self.real = None
+        self.sanitized = os.path.exists(env.get("PYTHONPATH", "").partition(":")[0] + "/crashladder_sanitizer")
+        self.bad_access, self.positions = None, 0
         self.looked, self.lock = threading.Event(), threading.Lock()
 
     def begin(self, **boot):
@@ -285,6 +290,22 @@ class StandIn:
             if (fault.get("do") in AT_BOOT) == at_boot and eval(fault["when"], self.settings | request):
                 return {"do": "crash", "log": "index"} | fault
         return {"do": None}
+
+    def look_for_bad_access(self, fault, prompt):
+        self.positions += prompt
+        if fault["do"] == "read out of bounds" and self.sanitized and not self.bad_access:
+            kernel, file = fault.get("kernel", "rotary_embedding"), "vllm/model_executor/models/qwen3_dflash.py"
+            message = f"{kernel} reads row {prompt} of cos_sin_cache, which has 100 rows"
+            self.host.write(2, f"out-of-bounds: {message}\n".encode())
+            excerpt = f'  File "{SITE}/{file}", line 264, in forward\n    rotate(positions)\nout-of-bounds: {message}'
+            self.bad_access = {"kind": "out-of-bounds", "message": message, "excerpt": excerpt, "check": "positions"}
+            self.bad_access |= {"kernel": kernel, "tensor": "cos_sin_cache", "index": prompt, "size": 100}
+            self.bad_access |= {"function": "forward", "file": file, "line": 264}
+
+    def take_what_was_seen(self):
+        seen = {"fault": self.bad_access, "looked": {"positions": self.positions, "slots": 0}}
+        self.bad_access, self.positions = None, 0
+        return seen | {"kernels": [], "troubles": []} | json.loads(self.env.get("STANDIN_SANITIZER", "{}"))
 
     def barrier_for(self, request):
         size = self.evaluate("STANDIN_GATHER", "1", request)
@@ -555,6 +576,9 @@ class Handler(socketserver.StreamRequestHandler):
         if self.path == "/detokenize":
             self.reply(200, {"prompt": bytes(body["tokens"]).decode(errors="replace")})
             return
+        if self.path == "/sanitizer":
+            self.reply(*((200, vllm.take_what_was_seen()) if vllm.sanitized and not vllm.dead else (404,)))
+            return
         if vllm.pooling and self.path != "/v1/embeddings":
             self.reply(404, {"detail": "Not Found"})
             return
@@ -605,6 +629,7 @@ class Handler(socketserver.StreamRequestHandler):
             self.send_events(self.error(400, "A token id is out of vocabulary."), "[DONE]")
             return
         vllm.prefill(prompt)
+        vllm.look_for_bad_access(fault, prompt)
         vllm.flood_the_log()
         if fault["do"] == "drop":
             return

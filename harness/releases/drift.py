@@ -1,5 +1,7 @@
 """Finds what crashladder relies on, and a release of vLLM no longer has."""
 
+import ast
+import inspect
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +12,7 @@ from packaging.version import Version
 from harness.releases import facts
 from harness.releases.facts import Facts, Sort
 from harness.releases.source import Source
+from harness.standalone.sanitizer import operators, route
 
 _PACKAGE = Path(__file__).parent.parent
 # How a name of each sort stands in our own code and scenarios.
@@ -84,6 +87,7 @@ FUNCTIONS = (
 )
 # What a release may lack, since crashladder reads something else in its place.
 _ONLY_IN_OLDER = {"Using V2 Model Runner"}
+_SANITIZER_SINCE = "0.27.1"  # the first release that it knows
 
 
 @dataclass(frozen=True)
@@ -109,6 +113,34 @@ def gone_in(source: Source, release: Facts) -> Iterator[Gone]:
     yield from (Gone("log line", each, is_news=each not in _ONLY_IN_OLDER) for each in LOG_LINES if each not in text)
     defined = set(re.findall(r"(?:def|class) (\w+)", text))
     yield from (Gone("function", each, is_news=True) for each in FUNCTIONS if each not in defined)
+    is_news = Version(release.release) >= Version(_SANITIZER_SINCE)
+    yield from (Gone("hook of the sanitizer", each, is_news) for each in lost_hooks(source))
+
+
+def lost_hooks(source: Source) -> Iterator[str]:
+    """Name each function, argument and attribute that the sanitizer uses, and that this source of vLLM lacks."""
+    wanted: dict[tuple[str, str], set[str]] = {place: set() for place in route.RELIED_ON}
+    for hook in operators.HOOKS:
+        wanted[hook.module, hook.function] = set(inspect.signature(hook.check).parameters) - {"result"}
+    for (module, function), arguments in wanted.items():
+        found = _arguments_of(function, source.files.get(f"{module.replace('.', '/')}.py", ""))
+        if found is None:
+            yield f"{module}.{function}"
+        else:
+            yield from (f"{module}.{function}({name})" for name in sorted(arguments - found))
+    for module, attribute in (*operators.ATTRIBUTES, *route.ATTRIBUTES):
+        if not source.found(rf"(?m)(?:self\.|^ +){attribute}(?::| =)", rf"{module.replace('.', '/')}\.py"):
+            yield f"{module}: {attribute}"
+
+
+def _arguments_of(function: str, text: str) -> set[str] | None:
+    """Return the arguments of a `function` or a `Class.method` in a module's text, or None if it is not there."""
+    node: ast.AST | None = ast.parse(text)
+    for name in function.split("."):
+        node = next((inner for inner in getattr(node, "body", ()) if getattr(inner, "name", None) == name), None)
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        return None
+    return {argument.arg for argument in (*node.args.args, *node.args.kwonlyargs)}
 
 
 def _lost_names(release: Facts, earlier: list[Facts]) -> Iterator[Gone]:

@@ -13,8 +13,9 @@ from harness.scenario import axes
 from harness.scenario.schema import Scenario
 
 SECURITY = (
-    "One ordinary request from any client stops this server, which may be a denial of service. Before you post this, "
-    "read vLLM's security policy, which asks for a private report: https://github.com/vllm-project/vllm/security/policy"
+    "One ordinary request from any client stops this server, or makes it use memory out of bounds. That may be a "
+    "denial of service, or a leak. Before you post this, read vLLM's security policy, which asks for a private report: "
+    "https://github.com/vllm-project/vllm/security/policy"
 )
 _MOST_STEPS = 60
 _RESULTS = {Effect.SAME_FAILURE: "still fails", Effect.SERVED: "is served", Effect.OTHER_FAILURE: "fails another way"}
@@ -59,15 +60,15 @@ def _needs(reduction: Reduction, result: Result, quote: Quote) -> Iterator[str]:
 
 
 def needs_private_report(result: Result) -> bool:
-    """Return True if a run's case comes from a hunt, and so may be unpublished, and lets one request stop a server."""
-    return bool(result.reduction and result.reduction.hunted and result.shows_reduced_bug) and _is_denial(result)
+    """Return True if a run's case comes from a hunt, and so may be unpublished, and lets one request harm a server."""
+    return bool(result.reduction and result.reduction.hunted and result.shows_reduced_bug) and _is_harmful(result)
 
 
-def _is_denial(result: Result) -> bool:
-    """Return True if a run's failure is a denial of service: one request leaves the server unable to serve."""
+def _is_harmful(result: Result) -> bool:
+    """Return True if one request leaves the server unable to serve, or makes it use memory out of bounds."""
     case = result.cases[0]
     axis = result.findings[0].axis
-    if case is None or case.at_boot or case.history or not case.failure.fatal:
+    if case is None or case.at_boot or case.history or not (case.failure.fatal or case.failure.tensor):
         return False
     workload = axes.point_at(Scenario.model_validate(result.settings), case.failing.settings(axis)).workload
     return workload.is_one_request

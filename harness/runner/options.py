@@ -141,13 +141,20 @@ class Job:
         self.catalog = options.catalog_for(self.runtime)
         if scenario.checks.control and self.runtime.ignores(("server", "speculative")):
             raise UsageError("checks.control needs a second server without speculation, which crashladder must start")
-        if not self.runtime.starts_server and any(server.sanitize for server in axes.servers(scenario)):
-            raise UsageError("the sanitizer is put into the server as it starts, so crashladder must start it")
+        self._check_sanitizer()
         self.notes = registry.ignored_settings(scenario, self.runtime)
         if self.inherited:
             self.notes.append(f"the launch has these variables from the shell: {', '.join(self.inherited)}")
         self.gpus, self.reason_to_skip = options.gpus_for(scenario), options.reason_to_skip(scenario)
         self.other_hosts = () if self.reason_to_skip else self.runtime.other_hosts
+
+    def _check_sanitizer(self) -> None:
+        """Raise UsageError if the sanitizer is wanted and cannot be had, or is needed and not asked for."""
+        is_wanted = any(server.sanitize for server in axes.servers(self.scenario))
+        if is_wanted and not self.runtime.starts_server:
+            raise UsageError("the sanitizer is put into the server as it starts, so crashladder must start it")
+        if not is_wanted and self.asks_for(Kind.OUT_OF_BOUNDS):
+            raise UsageError("the scenario names out-of-bounds, which only the sanitizer sees", cure="give --sanitize")
 
     def asks_for(self, kind: Kind) -> bool:
         """Return True if the scenario looks for a failure of this kind, or expects one."""

@@ -58,6 +58,11 @@ CASES = {
         {"ladder": {"prompt_tokens": [300, 301]}, "checks": {"needle": True}},
         BOTH,
     ),
+    "a bad access": (
+        {"when": "prompt >= 120", "do": "read out of bounds"},
+        {"ladder": AT_120, "server": {"command": STANDIN, "sanitize": True}},
+        BOTH,
+    ),
     "a mix": ("prompt == 70", {"ladder": None, "workload": MIX}, ONE),
     "a shrunk replay": ("prompt == 4", {"ladder": None, "workload": {"replay": "captured.jsonl"}}, ONE),
 }

@@ -31,6 +31,7 @@ from harness.search.probes import MOST_WASTED
 _TO_REDUCE = Share(most_boots=7, part=1 / 3)  # for one failure. Bisecting it needs the larger part
 _SEEDS_APART = 1_000_003  # so that two hunts share no prompt in their first million probes
 _KEYS_OF_EMBEDDINGS = {"prompt_tokens", "prompt", "text", "extra_body"}  # of `request`; the rest ask for text
+_MOST_PUT_OFF = 10  # errors of single requests. Until they are reduced, the hunt cannot steer round them
 _COUNTING_SECONDS = 1  # between two counts of the coverage
 
 
@@ -71,6 +72,7 @@ class Hunter:
         wasted, has_sent = 0, False  # `wasted` counts the probes in a row that got no answer
         if not self._triage():  # first deal with any failure that is still waiting
             return False
+        halfway = deadline and (timing.now() + deadline) / 2
         for probe in self._probes(variant, at_random=at_random):
             ended, has_sent = self._send(variant, probe), True
             status = _status_of(ended)
@@ -79,19 +81,31 @@ class Hunter:
             cannot_boot = not was_sent and ended.outcome.lasting
             if wasted >= MOST_WASTED or cannot_boot:
                 self._trouble[variant] = ended.outcome.detail
-                return True
+                return self._triage()
             # A rejection says something of a request only if the server still takes others.
             if status == Status.REJECTED and PLAIN in self._known(variant).covered:
                 self._send_witness(variant)
-            if not self._triage():
+            if self._can_put_off_triage(until=halfway):
+                if ended.failure:
+                    self._known(variant).note_survived(probe.features)
+            elif not self._triage():
                 return False
             if self._known(variant).stopped_serving:
-                return True
+                return self._triage()
             if deadline and timing.now() > deadline:
                 break
         if has_sent:  # a request can be answered, and kill the engine afterwards
             self._send_witness(variant, idle=self._job.scenario.timeouts.linger)
         return self._triage()
+
+    def _can_put_off_triage(self, until: float | None) -> bool:
+        """Return True if only a few errors of single requests wait, and the time `until`, if any, has not come.
+
+        Triage takes new servers. The one that is up has survived those errors, and may yet show something worse.
+        """
+        waiting = self._state.all_waiting
+        are_harmless = all(find.failure.symptom == Symptom.REQUEST_ERROR for find in waiting)
+        return are_harmless and len(waiting) < _MOST_PUT_OFF and (until is None or timing.now() < until)
 
     def _send_witness(self, variant: int, idle: float = 0) -> None:
         """Send a plain request to the live server, after `idle` seconds, to see that it still serves."""

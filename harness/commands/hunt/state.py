@@ -32,9 +32,14 @@ class HuntState:
         self._boot: int | None = None  # the number of that boot
 
     @property
+    def all_waiting(self) -> list[Find]:
+        """The failures that have not been triaged to their end. They are triaged in order."""
+        return [self.finds[number] for number in range(len(self._triaged) + 1, len(self.finds) + 1)]
+
+    @property
     def waiting(self) -> Find | None:
         """The first failure that has not been triaged to its end."""
-        return next((each for number, each in self.finds.items() if number not in self._triaged), None)
+        return next(iter(self.all_waiting), None)
 
     def probe_ended(self, ended: EndedProbe) -> None:
         """Count a probe of the hunt, and note what it showed.

@@ -363,8 +363,9 @@ def _bug_name(failure: Failure, taken: set[str | None]) -> str:
     The function is left out for an asynchronous GPU error, whose traceback need not show where it happened.
     """
     exception = (failure.exception or "").rpartition(".")[2]
-    what = failure.kind if failure.is_device_fault else exception or failure.symptom
-    place = f"-in-{failure.function}" if failure.function and not failure.asynchronous else ""
+    what = failure.kind if failure.is_device_fault or failure.check else exception or failure.symptom
+    where = failure.kernel if failure.tensor else failure.function
+    place = f"-in-{where}" if where and not failure.asynchronous else ""
     stem = folders.slug(f"{what}{place}".lower())[:_LONGEST_NAME]
     names = chain([stem], (f"{stem}-{number}" for number in count(2)))
     return next(name for name in names if name not in taken)

@@ -13,8 +13,9 @@ ACCESSES, UNTRACED = "Triton accesses", "untraced Triton accesses"  # what the c
 
 
 def files() -> dict[str, str]:
-    """Return the text of each of the sanitizer's files, by its path in a folder on PYTHONPATH."""
-    return {
-        file.name if file.stem == "sitecustomize" else f"{PACKAGE}/{file.name}": file.read_text()
-        for file in sorted(Path(__file__).parent.glob("*.py"))
-    }
+    """Return the text of each of the sanitizer's files, by its path in a folder on PYTHONPATH.
+
+    Python imports `sitecustomize` as it starts, so each of the server's processes gets the sanitizer.
+    """
+    modules = {f"{PACKAGE}/{file.name}": file.read_text() for file in sorted(Path(__file__).parent.glob("*.py"))}
+    return {"sitecustomize.py": f"from {PACKAGE} import attach\n\nattach.install()\n", **modules}

@@ -9,7 +9,7 @@ import inspect
 import sys
 from collections import defaultdict
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -30,6 +30,14 @@ def install() -> None:
     patches[route.WORKERS] += [route.add_to_workers, _require_modules]
     patches["triton.runtime.interpreter"].append(_attach_to_interpreter)
     sys.meta_path.insert(0, _AfterImport(dict(patches)))
+    _run_hidden_sitecustomize()
+
+
+def _run_hidden_sitecustomize() -> None:
+    """Run the `sitecustomize` that Python would have run if the sanitizer's were not first on its path."""
+    elsewhere = [folder for folder in sys.path if Path(folder) != Path(__file__).parent.parent]
+    if (hidden := PathFinder.find_spec("sitecustomize", elsewhere)) and hidden.loader:
+        hidden.loader.exec_module(importlib.util.module_from_spec(hidden))
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):

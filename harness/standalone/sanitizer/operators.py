@@ -170,3 +170,10 @@ HOOKS = (
     Hook(f"{_BACKENDS}.triton_attn", "TritonAttentionImpl.forward", BLOCKS, _blocks),
     Hook(f"{_LAYERS}.logits_processor", "LogitsProcessor.forward", LOGITS, _logits),
 )
+# What the checks read of their arguments, with the module that defines each.
+ATTRIBUTES = (
+    (f"{_ROPE}.base", "cos_sin_cache"),
+    (f"{_LAYERS}.vocab_parallel_embedding", "num_embeddings"),
+    ("vllm.v1.attention.backend", "total_cp_world_size"),
+    *((hook.module, name) for hook in HOOKS if hook.name == BLOCKS for name in ("block_table", "seq_lens")),
+)

@@ -10,7 +10,7 @@ from . import ROUTE
 from .seen import SEEN
 
 WORKERS = "vllm.v1.worker.worker_base"
-# The functions of vLLM that this file relies on, with the module of each.
+# The functions and the attributes of vLLM that the sanitizer relies on beside its checks, with the module of each.
 RELIED_ON = (
     (WORKERS, "WorkerWrapperBase.execute_model"),
     ("vllm.v1.engine.core", "EngineCore.collective_rpc"),
@@ -18,6 +18,11 @@ RELIED_ON = (
     ("vllm.v1.engine.output_processor", "OutputProcessor.has_unfinished_requests"),
     ("vllm.forward_context", "get_forward_context"),
     ("vllm.forward_context", "is_forward_context_available"),
+)
+ATTRIBUTES = (
+    ("vllm.v1.engine.async_llm", "engine_core"),
+    ("vllm.v1.engine.async_llm", "output_processor"),
+    ("vllm.v1.engine.core_client", "core_engines"),
 )
 _METHOD = "take_what_the_sanitizer_saw"
 _POLL, _MOST_POLLS = 0.01, 500  # for requests whose clients have hung up
