@@ -33,7 +33,7 @@ test-real: $(READY)
 	$(BIN)/pytest --quiet -m 'real and not long' --timeout 900 --numprocesses 2 --dist loadgroup -rs
 
 test-docker-29: $(READY)
-	CRASHLADDER_DOCKER_29=1 $(BIN)/pytest --quiet -m 'real and not long' --timeout 900 -rs tests/real/test_docker.py -k 'not (k_is_bisected or pasted_compose or tp_2)'
+	CRASHLADDER_DOCKER_29=1 $(BIN)/pytest --quiet -m 'real and not long' --timeout 900 -rs tests/real/test_docker.py -k 'not (k_is_bisected or pasted_compose or tp_2 or sanitizer)'
 
 test-long: $(READY)
 	$(BIN)/pytest --quiet -m long --timeout 3600 --numprocesses 2 -rs
@@ -57,6 +57,9 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.hunt --healthy
 	$(BIN)/python -m benchmarks.real_speed
 	$(BIN)/python -m benchmarks.hunt --real
+	$(BIN)/python -m benchmarks.sanitizer
+	$(BIN)/python -m benchmarks.sanitizer --first-hit
+	$(BIN)/python -m benchmarks.sanitizer --alarms
 
 docs: $(READY)
 	$(BIN)/python -m docs.generate

@@ -1,8 +1,8 @@
 """What the sanitizer costs on real vLLM on the CPU, and whether it raises false alarms.
 
-Without arguments it times the same requests with and without the sanitizer. With `--alarms` and any names of launches of
-`cpu-sanitize-hunt`, it sends a hunt's traffic to each, and lists every alarm. With `--first-hit` it hunts on the silent
-launch of vLLM #57941, until the first failure.
+Without arguments it times the same requests with and without the sanitizer. With `--alarms` and any names of launches
+of `cpu-sanitize-hunt`, it sends a hunt's traffic to each, and lists every alarm. With `--first-hit` it hunts on the
+silent launch of vLLM #57941, until the first alarm.
 """
 
 import json
@@ -89,14 +89,15 @@ def alarms(names):
 
 
 def first_hit():
-    print("| Seed | Requests | Boot | First failure |\n|---|---|---|---|")
+    print("| Seed | Requests | Boot | First alarm |\n|---|---|---|---|")
     server = harness.load_scenario(examples.find("cpu-short-draft"), SILENT | {"sanitize": True}).server
     for seed in (1, 2, 3):
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "launch.yaml").write_text(json.dumps({"server": server.model_dump(mode="json")}))
             scenario = harness.load_scenario(Path(folder, "launch.yaml"))
-            first = harness.hunt(scenario, out=Path(folder, "hunt"), seed=seed, max_boots=1).finds[0]
-        print(f"| {seed} | {first.requests} | {first.boot} | {one_line(first.failure)} |", flush=True)
+            finds = harness.hunt(scenario, out=Path(folder, "hunt"), seed=seed, max_boots=1).finds
+        hits = [f"{find.requests} | {find.boot} | {one_line(find.failure)}" for find in finds if find.failure.check]
+        print(f"| {seed} | {hits[0] if hits else '| | none'} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -79,6 +79,8 @@ def _notes(proof: Proof) -> Iterator[str]:
         return
     if proof.looked:
         yield sanitizer.about_checks(proof.looked)
+    elif _was_a_bad_index(proof):
+        yield "a change can hide a crash and leave its bad access, which verify --sanitize looks for"
     at_failing_value = [row.after for row in proof.rows if row.after and row.role in {Role.FAILING, Role.OTHER_PROMPTS}]
     if passes := sum(retest.served for retest in at_failing_value):
         yield (
@@ -89,6 +91,12 @@ def _notes(proof: Proof) -> Iterator[str]:
         if row.after and row.after.failure:
             where = f"at {show_settings(row.at)}, " if row.at else ""
             yield f"{where}past what the run tried, there is another failure: {one_line(row.after.failure)}"
+
+
+def _was_a_bad_index(proof: Proof) -> bool:
+    """Return True if the failure before the change is of a kind that an index out of bounds causes."""
+    failure = proof.rows[0].before and proof.rows[0].before.failure
+    return bool(failure and (failure.is_device_fault or failure.exception == "IndexError"))
 
 
 def render_verification(verification: PublicVerification) -> str:

@@ -1,4 +1,4 @@
-"""`--sanitize`, against a stand-in whose bad access is silent without it. tests/real/ has the sanitizer's own checks."""
+"""`--sanitize`, against a stand-in whose bad access is silent without it. tests/real/ has the real checks."""
 
 import json
 from pathlib import Path
@@ -100,7 +100,8 @@ def test_two_kernels_are_two_bugs(rig):
 
 def test_only_verify_with_the_sanitizer_sees_that_a_crash_is_merely_hidden(rig):
     rig.run(LOUD, SILENT, server=SERVER | {"args": {"enforce-eager": True}}, ladder=AT_120)
-    assert ruling(rig, {"env.QUIET": 1}) == ("fixed", 0)
+    done = command("verify", rig.out, "--set", "env.QUIET=1")
+    assert (done.returncode, "which verify --sanitize looks for" in done.stdout) == (0, True)
     assert ruling(rig, {"env.QUIET": 1}, sanitize=True) == ("different-failure", 1)
     assert ruling(rig, {"env.QUIET": 1, "sanitize": True}) == ("different-failure", 1)
     done = command("verify", rig.out, "--sanitize", "--set", "env.EDGE=9000", "--out", "verified")

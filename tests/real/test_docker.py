@@ -108,6 +108,16 @@ def test_a_pasted_compose_file_is_bisected_and_its_repro_script_crashes_vllm(eng
 
 
 @AS_USER
+def test_the_sanitizer_sees_a_silent_fault_in_a_container(engine, real_vllm):
+    silent = ("--sanitize", "--set", "args.compilation-config=null", "--set", "timeouts.linger=0")
+    (finding,) = run(engine, "cpu-short-draft", *real_vllm, *silent).findings
+    assert (*boundary(finding), finding.failure.kind) == ("boundary", 496, 497, True, "out-of-bounds")
+    docker = {"DOCKER_HOST": engine.address, "DOCKER_API_VERSION": engine.client.api.api_version}
+    done = repro("run", prefix=engine.enter, **docker)
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "Reproduced."), done.stdout + done.stderr
+
+
+@AS_USER
 def test_tp_2_serves(engine, real_vllm):
     settings = ("tensor_parallel_size=2", "speculative=null", "prompt_tokens=100", "container.ipc=host", NO_COMPILER)
     result = run(engine, "cpu-short-draft", *real_vllm, *(word for item in settings for word in ("--set", item)))
