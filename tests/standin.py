@@ -11,7 +11,7 @@ STANDIN_FAULTS   JSON list of {"when": EXPRESSION, "do": ACTION, "log": ERROR}. 
                  that it lasts, and an action to do "then".
                  The action "answer, then die" takes the seconds "after" which it does.
                  The action "read out of bounds" is served, and only a sanitizer on PYTHONPATH sees it. It takes the
-                 "kernel" that does it.
+                 "kernel" that does it, and an action to do "then".
 STANDIN_SANITIZER  JSON that replaces some of the sanitizer's answer
 STANDIN_ENGINE   a module whose Engine(standin).step(prompt, body) works on each request. Its exception kills the server
 STANDIN_NO_START_TIME  /metrics has none, as with several API servers
@@ -296,11 +296,13 @@ class StandIn:
         if fault["do"] == "read out of bounds" and self.sanitized and not self.bad_access:
             kernel, file = fault.get("kernel", "rotary_embedding"), "vllm/model_executor/models/qwen3_dflash.py"
             message = f"{kernel} reads row {prompt} of cos_sin_cache, which has 100 rows"
-            self.host.write(2, f"out-of-bounds: {message}\n".encode())
             excerpt = f'  File "{SITE}/{file}", line 264, in forward\n    rotate(positions)\nout-of-bounds: {message}'
             self.bad_access = {"kind": "out-of-bounds", "message": message, "excerpt": excerpt, "check": "positions"}
             self.bad_access |= {"kernel": kernel, "tensor": "cos_sin_cache", "index": prompt, "size": 100}
             self.bad_access |= {"function": "forward", "file": file, "line": 264}
+            self.host.write(2, f"out-of-bounds: {message}\nThe sanitizer saw: {json.dumps(self.bad_access)}\n".encode())
+        if fault["do"] == "read out of bounds":
+            fault["do"] = fault.get("then")
 
     def take_what_was_seen(self):
         seen = {"fault": self.bad_access, "looked": {"positions": self.positions, "slots": 0}}

@@ -11,6 +11,8 @@ from harness.base import timing
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _TIME_IS_UP = signal.SIGVTALRM  # pytest-timeout has SIGALRM, and submitit has SIGUSR2
+# The last two wait for a child. Ctrl-C ends that too, and its death must not be taken for an error meanwhile.
+_SAFE = {"harness", "subprocess", "selectors"}
 _RESEND_SECONDS, _MOST_RESENDS = 0.02, 50  # so a library that computes without a pause is stopped after a second
 
 
@@ -55,7 +57,7 @@ class _Stop:
         if self._is_over:
             return
         place = (frame.f_code, frame.f_lasti) if frame else None
-        is_in_library = frame is not None and not frame.f_globals.get("__name__", "").startswith("harness.")
+        is_in_library = frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] not in _SAFE
         if is_in_library and place != self._place and len(self._timers) < _MOST_RESENDS:
             self._place = place
             self._resend()
@@ -82,6 +84,7 @@ class _Stop:
 
     def _resend(self) -> None:
         timer = threading.Timer(_RESEND_SECONDS, signal.pthread_kill, (threading.get_ident(), self._number))
+        timer.daemon = True  # any other takes a lock as it starts, which the main thread may hold
         timer.start()
         self._timers.append(timer)
 

@@ -24,7 +24,7 @@ class Kind(StrEnum):
     ILLEGAL_MEMORY_ACCESS = "illegal-memory-access"
     DEVICE_SIDE_ASSERT = "device-side-assert"
     GPU_FAULT = "gpu-fault"
-    OUT_OF_BOUNDS = "out-of-bounds"  # this and the next are seen by the sanitizer
+    OUT_OF_BOUNDS = "out-of-bounds"
     NON_FINITE = "non-finite"
     PYTHON_EXCEPTION = "python-exception"
     OUT_OF_MEMORY = "out-of-memory"
@@ -42,6 +42,7 @@ class Kind(StrEnum):
 
 # After a kernel faults, the next library call reports that in its own words. So one bug can show as any of these.
 DEVICE_FAULTS = frozenset({Kind.ILLEGAL_MEMORY_ACCESS, Kind.DEVICE_SIDE_ASSERT, Kind.GPU_FAULT})
+SANITIZER_KINDS = (Kind.OUT_OF_BOUNDS, Kind.NON_FINITE)
 
 
 class Conclusion(StrEnum):

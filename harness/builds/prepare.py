@@ -117,12 +117,11 @@ class Preparer:
         return self._with_sanitizer(server) if server.sanitize else server
 
     def _with_sanitizer(self, server: Server) -> Server:
-        """Return the server in eager mode, with the sanitizer mounted and first on its PYTHONPATH."""
+        """Return the server with the sanitizer mounted and first on its PYTHONPATH."""
         if (key := _environment_key(server)) not in self._sanitizers:
             self._sanitizers[key] = sanitizer.made_for(server, self._runtime, self._say)
         folder, search_path = self._sanitizers[key]
-        changes = {"env": server.env | {"PYTHONPATH": search_path}, "args": server.args | {"enforce-eager": True}}
-        return _with_mounts(server, folder).model_copy(update=changes)
+        return _with_mounts(server, folder).model_copy(update={"env": server.env | {"PYTHONPATH": search_path}})
 
     def _with_patch(self, server: Server) -> Server:
         """Return the server with a patched copy of its vLLM mounted, and first on its PYTHONPATH.

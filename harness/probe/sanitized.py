@@ -1,13 +1,17 @@
 """Asks a server's sanitizer what it saw during a probe. A probe passes only if it looked, and saw no fault."""
 
+import re
+from contextlib import suppress
+
 from pydantic import BaseModel, ValidationError
 
 from harness.base.terms import Symptom
+from harness.logs.describe import one_line
 from harness.probe.endpoint import Endpoint
 from harness.records.failure import Cause, Failure
 from harness.records.looked import Looked
 from harness.records.outcome import Outcome, Status
-from harness.standalone.sanitizer import ROUTE
+from harness.standalone.sanitizer import LOGGED, ROUTE, UNTRACED
 
 _SECONDS = 120  # it answers after the engine's present step, which may be that of a request which was cut off
 
@@ -39,10 +43,23 @@ def judged(outcome: Outcome, answer: Answer | None) -> Outcome:
     return outcome.model_copy(update={"looked": answer and Looked(counts=answer.looked, kernels=answer.kernels)})
 
 
+def with_logged_fault(outcome: Outcome, log: bytes) -> Outcome:
+    """Return the outcome of a probe that ended the server, with any fault in its part of the `log` as the cause."""
+    logged = re.search(rf"{LOGGED}(.*)".encode(), log)
+    if not (logged and (failure := outcome.failure)):
+        return outcome
+    with suppress(ValidationError):  # another process may have written into the line
+        fault = dict(Cause.model_validate_json(logged[1])) | {
+            "signals": (*failure.signals, f"then {one_line(failure)}")
+        }
+        return outcome.model_copy(update={"failure": failure.model_copy(update=fault)})
+    return outcome
+
+
 def _doubt(answer: Answer | None) -> str | None:
     """Return why an answer without a fault proves nothing, or None if it does."""
     if answer is None:
         return "does not answer; it needs vLLM's Python server, started by a command that keeps PYTHONPATH"
     if answer.troubles:
         return f"does not know this vLLM: {answer.troubles[0]}"
-    return None if any(answer.looked.values()) else "looked at nothing"
+    return None if any(count for check, count in answer.looked.items() if check != UNTRACED) else "looked at nothing"

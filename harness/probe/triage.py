@@ -88,7 +88,7 @@ def _judged_failure(outcome: Outcome, failure: Failure, seen: Circumstances) -> 
         failure = asked_for
     if _is_interpreters_own(failure, seen):
         error = f"{failure.exception}: {failure.message[:_MESSAGE_LENGTH]}"
-        detail = f"Triton's interpreter cannot run {failure.function} ({error}); --sanitize fills its known gaps"
+        detail = f"Triton's interpreter cannot run {failure.function} ({error}); only --sanitize fills some of its gaps"
         return Outcome.untestable(detail, lasting=True)
     if _is_skipped_boot(failure, seen):
         detail = f"vLLM would not start: {failure.message}"

@@ -186,7 +186,7 @@ class Watch:
         counted = difference(counts_before, self.liveness.counts) if outcome.server_survives else {}
         if outcome.status == Status.PASS:  # some checks judge the counters, and must allow for our own tiny requests
             outcome = _outcome_of_counters(traffic, counted | {"canaries": load.exchanges.canaries})
-        if point.server.sanitize and outcome.server_survives:
+        if point.server.sanitize:
             outcome = self._sanitized(outcome, postmortem)
         if outcome.status == Status.PASS and reference == {}:
             outcome = Outcome.untestable("the control failed, or gave nothing steady to compare with", lasting=True)
@@ -195,11 +195,14 @@ class Watch:
         return load.recorded_in(outcome).model_copy(update={"counted": counted})
 
     def _sanitized(self, outcome: Outcome, postmortem: Postmortem) -> Outcome:
-        """Return a probe's outcome once the sanitizer has been asked. If that fails, the server may be dying."""
-        answer = sanitized.ask(self._endpoint)
-        if (answer is None or answer.troubles) and self._dies_soon():
-            return postmortem.of_death("the server died after its reply")
-        return sanitized.judged(outcome, answer)
+        """Return a probe's outcome with what the sanitizer saw. If the server has ended, only its log has that."""
+        if outcome.server_survives:
+            answer = sanitized.ask(self._endpoint)
+            if (answer and not answer.troubles) or not self._dies_soon():
+                return sanitized.judged(outcome, answer)
+            outcome = postmortem.of_death("the server died after its reply")
+        with self._log.open_at(self._probe_start) as log:
+            return sanitized.with_logged_fault(outcome, log.read())
 
     def _send(
         self,

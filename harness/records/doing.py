@@ -19,6 +19,7 @@ class Verifying(BaseModel, frozen=True):
     changes: dict[str, Any]
     replaced: dict[str, Any]  # what each of those was in the run
     files: dict[str, str]  # the SHA-256 of each file that the changed scenario reads
+    sanitize: bool = False  # the changed server must also pass under the sanitizer
 
 
 class Reducing(BaseModel, frozen=True):

@@ -134,6 +134,7 @@ class Why(StrEnum):
     NOT_SERVED = "not-served"  # at, role, tried
     NOT_SENT = "not-sent"  # at
     OTHER_TRAFFIC = "other-traffic"
+    EAGER_MODE = "eager-mode"
     NOTHING_SERVED = "nothing-served"
     TOO_FEW_PASSES = "too-few-passes"  # numbers: passes, boots, and as many `needed_`
     TOO_RARE = "too-rare"

@@ -289,6 +289,10 @@ class Case(BaseModel, frozen=True):
     plain_fails: bool = False  # the failing probe also fails with a prompt of one token over and over
     masked: bool = False  # a secret in the request was masked, so the saved one is not the one that failed
 
+    def for_replies_alone(self) -> "Case":
+        """Return the case for a server that may lack the sanitizer's check which saw its failure."""
+        return self.model_copy(update={"failure": self.failure.model_copy(update={"check": None})})
+
 
 class Result(BaseModel, frozen=True):
     """A whole run: its findings, what it cost and how it ended."""

@@ -19,6 +19,7 @@ _TEMPLATE_BY_REASON = {
     Why.OBSTACLE: "{detail}",
     Why.NOT_SENT: "{at}the request that failed was not sent",
     Why.OTHER_TRAFFIC: "the traffic has been edited, so the request that failed was not sent",
+    Why.EAGER_MODE: "the sanitizer turned on eager mode, which alone can end a failure; run once without it",
     Why.NOTHING_SERVED: "no request was served",
     Why.TOO_FEW_PASSES: (
         "the request passed {passes:g} of {needed_passes:g} times needed, on {boots:g} of {needed_boots:g} boots"

@@ -40,15 +40,16 @@ def without_it(finding: Finding, quote: Quote) -> Iterator[str]:
     if not (finding.failure and (stock := finding.stock)):
         return
     opening = "Without the sanitizer,"
+    vllm = "the patched vLLM" if finding.build.patches else "stock vLLM"
     if stock.effect == Effect.SERVED:
-        served = f"{opening} stock vLLM served the same request in full, {count_of(stock.served, 'time')} on one boot"
+        served = f"{opening} {vllm} served the same request in full, {count_of(stock.served, 'time')} on one boot"
         if finding.failure.symptom == Symptom.SANITIZER:
             yield f"{served}: the fault is silent."
         else:
             yield f"{served}. So the sanitizer or its eager mode may be the cause, and not vLLM alone."
     elif stock.effect == Effect.SAME_FAILURE:
-        yield f"{opening} stock vLLM fails alike."
+        yield f"{opening} {vllm} fails alike."
     elif stock.effect == Effect.OTHER_FAILURE and stock.failure:
-        yield f"{opening} the same request fails on stock vLLM. {failure_sentence(stock.failure, quote)}"
+        yield f"{opening} the same request fails on {vllm}. {failure_sentence(stock.failure, quote)}"
     else:
-        yield f"{opening} the same request could not be tested on stock vLLM: {quote(stock.detail)}."
+        yield f"{opening} the same request could not be tested on {vllm}: {quote(stock.detail)}."

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.base.errors import UsageError
-from harness.base.terms import Kind
+from harness.base.terms import SANITIZER_KINDS, Kind
 from harness.base.text import unknown
 from harness.builds.catalog import Catalog, catalog_for
 from harness.models.configs import Configs
@@ -153,8 +153,8 @@ class Job:
         is_wanted = any(server.sanitize for server in axes.servers(self.scenario))
         if is_wanted and not self.runtime.starts_server:
             raise UsageError("the sanitizer is put into the server as it starts, so crashladder must start it")
-        if not is_wanted and self.asks_for(Kind.OUT_OF_BOUNDS):
-            raise UsageError("the scenario names out-of-bounds, which only the sanitizer sees", cure="give --sanitize")
+        if not is_wanted and (kind := next(filter(self.asks_for, SANITIZER_KINDS), None)):
+            raise UsageError(f"the scenario names {kind}, which only the sanitizer sees", cure="give --sanitize")
 
     def asks_for(self, kind: Kind) -> bool:
         """Return True if the scenario looks for a failure of this kind, or expects one."""

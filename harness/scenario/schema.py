@@ -212,6 +212,11 @@ class Server(Section):
         return self
 
     @property
+    def is_eager(self) -> bool:
+        """True if it runs with no CUDA graph and no compiled code, as it must for the sanitizer."""
+        return self.sanitize or self.args.get("enforce-eager") is True
+
+    @property
     def is_for_cpu(self) -> bool:
         return self.env.get("VLLM_TARGET_DEVICE") == "cpu"
 

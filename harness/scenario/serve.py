@@ -31,7 +31,8 @@ def _settings(server: Server) -> dict[str, Any]:
     # The model is left out, since the launch adds it apart from the flags.
     settings = {flag: getattr(server, key) for flag, key in OWN_KEYS.items() if flag != "model"}
     settings["speculative-config"] = server.draft
-    return {flag: value for flag, value in settings.items() if value is not None} | server.args
+    for_sanitizer = {"enforce-eager": True} if server.sanitize else {}
+    return {flag: value for flag, value in settings.items() if value is not None} | server.args | for_sanitizer
 
 
 def _flag_words(flag: str, value: Any) -> list[str]:

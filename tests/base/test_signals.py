@@ -2,6 +2,7 @@
 
 import queue
 import signal
+import subprocess
 import sys
 import time
 
@@ -85,3 +86,15 @@ def test_a_library_that_never_waits_is_stopped_too():
 
     with pytest.raises(KeyboardInterrupt):
         run()
+
+
+def test_a_child_that_dies_of_the_same_signal_is_not_taken_for_an_error():
+    reached = []
+
+    def run():
+        with interruptible():
+            reached.append(subprocess.run(["sh", "-c", "sleep 0.2; kill -TERM $PPID $$"], capture_output=True))
+
+    with pytest.raises(KeyboardInterrupt):
+        run()
+    assert not reached

@@ -35,7 +35,7 @@ def test_a_silent_fault_is_bisected_and_then_tried_on_stock_vllm(rig):
     assert (failure.file, failure.line, failure.size) == ("vllm/model_executor/models/qwen3_dflash.py", 264, 100)
     assert (failure.index, finding.stock.effect) == (120, "served")
     report = Path("sanitized/report.md").read_text()
-    assert report.startswith("# [Bug]: Out-of-bounds access to `cos_sin_cache` in `rotary_embedding` from")
+    assert report.startswith("# [Bug]: Out-of-bounds access to `cos_sin_cache` in `rotary_embedding` at")
     assert "the fault is silent" in report
     assert "It saw no slots, so those are not tested." in report
     assert "/sanitizer/" not in report, "the author's cache is no part of the launch"
@@ -67,6 +67,7 @@ def test_a_pass_says_how_much_was_checked(rig):
     [
         ({"troubles": ["no such function"]}, "does not know this vLLM: no such function"),
         ({"looked": {"positions": 0}}, "looked at nothing"),
+        ({"looked": {"untraced Triton accesses": 5}}, "looked at nothing"),
         ({"looked": "much"}, "does not answer"),
     ],
 )
@@ -86,10 +87,10 @@ def test_a_server_that_is_not_ours_cannot_be_sanitized(rig):
     assert (done.returncode, "crashladder must start it" in done.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("block", ["look_for", "known"])
-def test_a_bad_access_cannot_be_looked_for_without_the_sanitizer(rig, block):
+@pytest.mark.parametrize(("block", "kind"), [("look_for", "non-finite"), ("known", "out-of-bounds")])
+def test_its_faults_cannot_be_looked_for_without_the_sanitizer(rig, block, kind):
     with pytest.raises(harness.UsageError, match="only the sanitizer sees"):
-        rig.run(SILENT, **{block: {"kind": "out-of-bounds"}})
+        rig.run(SILENT, **{block: {"kind": kind}})
 
 
 def test_two_kernels_are_two_bugs(rig):
@@ -128,9 +129,8 @@ def test_a_change_that_blinds_the_sanitizer_is_no_fix(rig):
 
 def test_a_night_without_the_sanitizer_does_not_call_its_fault_fixed(rig):
     rig.add("silent", SILENT, server=SANITIZED, ladder=AT_120)
-    settings = ({}, {"sanitize": False}, CURED)
+    settings = ({}, {"sanitize": False, "env.OTHER": 1}, CURED)
     suites = [harness.run_suite(["suite"], out=f"results/{n}", settings=each) for n, each in enumerate(settings)]
-    assert "it checked no positions" in suites[1].entries[0].result.findings[0].fix_doubt
     assert [suite.entries[0].result.findings[0].outcome for suite in suites] == [
         "regressed",
         "not-tested",
@@ -145,6 +145,7 @@ def test_the_script_shows_the_fault_until_it_is_gone(rig):
     assert "rotary_embedding reads row 120 of cos_sin_cache" in done.stdout
     assert rig.repro(EDGE="9000").returncode == 0
     assert rig.repro(EDGE="9000", STANDIN_SANITIZER='{"troubles": ["another vLLM"]}').returncode == 125
+    assert rig.repro(EDGE="9000", STANDIN_SANITIZER='{"looked": {"logits": 5}}').returncode == 125
 
 
 def test_a_silent_fault_is_reduced(rig):
@@ -181,3 +182,36 @@ def test_triton_is_brought_only_where_it_is_interpreted(rig, monkeypatch):
 def test_without_the_right_triton_nothing_boots(rig):
     result = rig.run(server=SANITIZED, env={"TRITON_INTERPRET": "1"})
     assert (result.exit_status, result.boots, "needs Triton 3.9.0" in harness.render(result)) == (125, 0, True)
+
+
+def test_a_fault_is_not_lost_if_the_server_then_dies(rig):
+    failure = rig.find(SILENT | {"then": "crash"}, server=SANITIZED, ladder=AT_120).failure
+    assert (failure.symptom, failure.kind, failure.index) == ("crash", "out-of-bounds", 120)
+    assert "IndexError" in failure.signals[-1]
+    assert rig.repro().returncode == 1
+
+
+def test_a_verification_cannot_be_resumed_without_its_sanitizer(rig):
+    rig.run(LOUD, SILENT, server=SERVER, ladder=AT_120)
+    assert ruling(rig, {"env.QUIET": 1}, sanitize=True, out="verified") == ("different-failure", 1)
+    with pytest.raises(harness.UsageError, match="sanitize"):
+        harness.verify(rig.out, {"env.QUIET": 1}, out="verified", resume=True)
+
+
+@pytest.mark.parametrize("blocks", [{}, {"expect": {"fails_at": 120}}])
+def test_a_night_does_not_take_eager_mode_for_a_fix(rig, blocks):
+    rig.add("graphs", f"{PAST_THE_EDGE} and 'enforce-eager' not in flags", server=SERVER, ladder=AT_120, **blocks)
+    if not blocks:
+        harness.run_suite(["suite"], out="results/0")
+    suite = harness.run_suite(["suite"], out="results/1", settings={"sanitize": True, "env.OTHER": 1})
+    assert (suite.exit_status != 0, "eager mode" in suite.entries[0].result.findings[0].fix_doubt) == (True, True)
+
+
+def test_a_matrix_over_the_sanitizer_can_be_verified(rig):
+    rig.run(SILENT, server=SERVER, ladder=AT_120, matrix={"sanitize": [False, True]})
+    assert [proof.ruling for proof in harness.verify(rig.out, CURED).proofs] == ["fixed", "unharmed"]
+
+
+def test_check_shows_the_eager_launch(rig):
+    done = command("check", rig.write(server=SANITIZED | {"args": {"enforce-eager": False}}))
+    assert (" --enforce-eager" in done.stdout, "--no-enforce-eager" in done.stdout) == (True, False)

@@ -48,9 +48,9 @@ def read_flat(table, count):
 
 
 @triton.jit
-def read_by_address(addresses, strides, row, columns):
+def read_by_address(addresses, strides, rows, columns):
     table = tl.load(addresses).to(tl.pointer_type(tl.int32))
-    tl.load(table + row * tl.load(strides) + tl.load(columns))
+    tl.load(table + tl.load(rows) * tl.load(strides) + tl.load(columns))
 
 
 @triton.autotune([triton.Config({"WIDTH": 4}), triton.Config({"WIDTH": 8})], key=[])
@@ -74,7 +74,7 @@ def out(size=16):
 def by_address(row, column):
     held = table()
     address = eval("held.data_ptr()", {"__name__": "vllm.somewhere", "held": held})
-    read_by_address[(1,)](torch.tensor([address], dtype=torch.uint64), torch.tensor([10]), row, torch.tensor([column]))
+    read_by_address[(1,)](torch.tensor([address], dtype=torch.uint64), *torch.tensor([[10], [row], [column]]))
 
 
 def bad_write_is_left_out():
@@ -147,6 +147,7 @@ CASES = {
     "row after row": lambda: walk_down[(1,)](table(), 10, 1, 3),
     "one row too many": lambda: walk_down[(1,)](table(), 10, 1, 4),
     "a table as one row": lambda: read_flat[(3,)](table(), 40),
+    "more programs than columns": lambda: read_flat[(12,)](torch.zeros(64, 3), 192),
     "past a table as one row": lambda: read_flat[(3,)](table(), 41),
     "by its address": lambda: by_address(3, 9),
     "the next row by its address": lambda: by_address(1, 10),

@@ -34,7 +34,7 @@ SAID = {
     ),
     "a far position": "rotary_embedding reads row 1099511627776 of cos_sin_cache, which has 8 rows",
     "many positions": "rotary_embedding reads row 8 of cos_sin_cache, which has 8 rows",
-    "a placeholder": "embedding reads row -1 of the vocabulary, which has 8 rows",
+    "a placeholder": "embedding looks up token -1 of the vocabulary, which has 8 tokens",
     "a far slot": "reshape_and_cache writes slot 1099511627776 of kv_cache, which has 96 slots",
     "a long sequence": "attention reads column 2 of block_table, which has 2 columns",
     "a block": "attention reads block 3 of kv_cache, which has 3 blocks",
@@ -56,7 +56,7 @@ def test_each_planted_fault_is_named_and_stopped_and_nothing_else_is(cpu):
     assert done.returncode == 0, done.stderr[-3000:]
     said = json.loads(done.stdout.splitlines()[-1])
     assert {name: message for name, message in said.items() if message} == SAID
-    assert len(said) - len(SAID) == 10
+    assert len(said) - len(SAID) == 11
 
 
 def test_the_silent_short_draft_is_found_repeated_and_fixed(cpu):

@@ -263,7 +263,7 @@ class Hunter:
         if PLAIN in known.rejected:
             known_of_text = self._state.known[variant, True]  # text is tried before embeddings
             why = known_of_text.rejected.get(PLAIN) or known.rejected[PLAIN]
-            return f"the server rejects even a short request: {why}"
+            return f"not even a short request passes: {why}"
         return self._trouble.get(variant) or self._doubt_about_deaths(variant)
 
     def _doubt_about_deaths(self, variant: int) -> str | None:

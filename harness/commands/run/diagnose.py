@@ -58,7 +58,7 @@ def _with_blocking_launches(retester: Retester, original: Failure) -> Diagnosis:
         **dict(retest) | {"failure": failure and failure.model_copy(update={"asynchronous": False})},
         true_frame=related and bool(failure and failure.function),
         kernel=failure.kernel if failure and related else None,
-        was_eager=retester.point(case.failing, {}).server.args.get("enforce-eager") is True,
+        was_eager=retester.point(case.failing, {}).server.is_eager,
         conclusive=case.boots <= _MOST_BOOTS,
     )
 

@@ -60,8 +60,9 @@ def _was_sanitized(job: Job, retester: Retester) -> bool:
 
 def _on_stock_vllm(retester: Retester) -> Retest:
     """Send the failing probe to one server without the sanitizer, where a reply in full counts as served."""
-    by_its_reply = retester.with_case(failure=retester.case.failure.model_copy(update={"check": None}))
-    return by_its_reply.retest("stock vLLM", {"sanitize": False}, boots=1)
+    return retester.with_case(**dict(retester.case.for_replies_alone())).retest(
+        "stock vLLM", {"sanitize": False}, boots=1
+    )
 
 
 def _not_done(runner: Runner, job: Job, variant: int) -> list[str]:

@@ -66,7 +66,7 @@ def verify(
     scenario, scenario_after, changes = _scenarios(load, settings or {})
     if changes.get("sanitize") is False:
         raise UsageError("--set sanitize=false would only hide a fault", cure="leave it out")
-    sanitize = changes.pop("sanitize", sanitize)  # it is no part of the change
+    sanitize = changes.pop("sanitize", sanitize)  # `--set sanitize=true` means the same, and is no part of the change
     _require_provable(result, state, scenario, changes, risk_host_reset)
     # Both servers run on the GPUs of one job, so it needs as many as the larger.
     if (gpus_after := gpu_count.demand(scenario_after).gpus) > gpu_count.demand(scenario).gpus:
@@ -76,6 +76,7 @@ def verify(
         changes=changes,
         replaced={name: axes.lookup(scenario, name) for name in changes},
         files=input_files.hashes(input_files.files_of(scenario_after)),
+        sanitize=sanitize,
     )
     options = Options(
         runtime=source_run.same_runtime(result, launcher),
@@ -130,7 +131,7 @@ def _prove_all(
         verifier = partial(Verifier, runner, retester, run, finding, original, changes, accept_rejection)
         server = retester.point(case.failing, changes).server
         # The sanitizer's eager mode would by itself cure a failure that needs CUDA graphs or compiled code.
-        if sanitize and not (server.sanitize or server.args.get("enforce-eager") is True):
+        if sanitize and not server.is_eager:
             proof = prove(verifier(sanitize=False))
             if proof.objection:
                 return proof
@@ -143,7 +144,9 @@ def _prove_all(
         for variant, finding in enumerate(result.findings):
             if is_clean(finding):
                 # A variant that passed has no case, so it borrows the first one.
-                proofs[variant] = proven(cases[0].model_copy(update={"variant": variant}), Verifier.prove_unharmed)
+                proofs[variant] = proven(
+                    cases[0].for_replies_alone().model_copy(update={"variant": variant}), Verifier.prove_unharmed
+                )
 
 
 def _scenarios(load: Callable[..., Scenario], settings: Mapping[str, Any]) -> tuple[Scenario, Scenario, dict[str, Any]]:

@@ -263,7 +263,7 @@ class Verifier:
         )
 
     def _sent_after(self) -> list[EndedProbe]:
-        """Return the probes that this variant's changed server has been sent."""
+        """Return the probes that this variant's changed server has been sent, with or without the sanitizer."""
         of_variant = (
             each for each in self.runner.state.ended_probes if each.probe.variant == self.retester.case.variant
         )

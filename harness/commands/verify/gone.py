@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from harness.base.terms import Conclusion, Kind, Symptom
+from harness.base.terms import SANITIZER_KINDS, Conclusion, Kind, Symptom
 from harness.commands.shared.retest import Retester
 from harness.commands.verify import around
 from harness.commands.verify.probes import FixProbe, ProbeMaker
@@ -78,6 +78,9 @@ class _Gone:
         evidence = self._evidence_at(expected_failing_points(expected), differs=True)
         if objection := fix.rule_on_fix(evidence):
             return objection
+        needs_sanitizer = any(each.failure and each.failure.kind in SANITIZER_KINDS for each in expected)
+        if self._is_made_eager() and not needs_sanitizer:
+            return Reason(why=Why.EAGER_MODE)
         edge = self._old_edge(evidence, small_values_fail=False)
         maker = self._probe_maker(_ANY_CRASH, edge.failing)
         evidence.limits = 0, maker.limit  # max_model_len before, which is not known, and now
@@ -95,6 +98,8 @@ class _Gone:
             return objection
         if self._is_edited("request") or self._is_edited("workload"):
             return Reason(why=Why.OTHER_TRAFFIC)
+        if self._is_made_eager() and not (last.environment and last.environment.sanitized):
+            return Reason(why=Why.EAGER_MODE)
         edge = self._old_edge(evidence, small_values_fail=last.small_values_fail)
         maker = self._probe_maker(last.failure or last.other_failures[0], edge.failing)
         # The max_model_len then and now.
@@ -173,14 +178,23 @@ class _Gone:
         tonight = Setting(state.hardware.label if state.hardware else "", state.started.scenario)
         return last if last and must_be_fixed(then, tonight) else None
 
-    def _is_edited(self, block: str) -> bool:
-        """Return True if a block of the scenario is known to have changed since the last run."""
-        earlier = self.job.options.earlier_scenario
-        return earlier is not None and earlier.get(block) != self.runner.state.started.scenario.get(block)
+    def _is_made_eager(self) -> bool:
+        """Return True if this variant's server is in eager mode only because of the sanitizer."""
+        server = axes.point_at(self.job.scenario, self.result.variant).server
+        return server.sanitize and not server.model_copy(update={"sanitize": False}).is_eager
+
+    def _is_edited(self, block: str, apart_from: str = "") -> bool:
+        """Return True if a block of the scenario is known to have changed since the last run, apart from one key."""
+        if (earlier := self.job.options.earlier_scenario) is None:
+            return False
+        then, now = (
+            (each.get(block) or {}) | {apart_from: None} for each in (earlier, self.runner.state.started.scenario)
+        )
+        return bool(then != now)
 
     def _server_differs_from(self, last: Finding) -> bool:
         """Return True if the server's settings or its build are known to have changed since the last run."""
-        if self._is_edited("server"):
+        if self._is_edited("server", apart_from="sanitize"):  # which mends nothing
             return True
         boot = self.runner.state.boots.get(self.result.boot or 0)
         return bool(boot and differences(Ran(last.environment, last.resolved), Ran(boot.environment, boot.resolved)))

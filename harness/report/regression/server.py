@@ -49,7 +49,7 @@ class Fixture:
             args["enforce-eager"] = True
         flags = {"speculative-config": self._draft()} | args
         # First the flags that come from the scenario's other keys.
-        words = list(self._words(server.model_copy(update={"args": {}, "speculative": None})))
+        words = list(self._words(server.model_copy(update={"args": {}, "speculative": None, "sanitize": False})))
         for flag, value in flags.items():
             words += self._flag(flag, value)
         env = {name: self._text_or_code(value) for name, value in server.env.items() if self._is_passed_on(name, value)}

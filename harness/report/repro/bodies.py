@@ -41,8 +41,8 @@ class Bodies:
         data = self._part(traffic.part, probe)
         if judges := self._judges(traffic.counter_judges):
             data |= {"judge_counters": named(judge_counters), "counter_judges": judges}
-        if self._repeat.case.failure.check:
-            data["ask_sanitizer"] = named(ask_sanitizer)
+        if check := self._repeat.case.failure.check:
+            data |= {"ask_sanitizer": named(ask_sanitizer), "check": check}
         return data
 
     def _part(self, part: Part, probe: SavedProbe) -> Data:

@@ -79,7 +79,7 @@ def render_repro(result: PublicResult) -> str:
         idle_seconds=ceil(case.lag.seconds),
         accumulates=case.accumulates,
         at_boot=case.at_boot,
-        symptom=case.failure.symptom,
+        symptom=Symptom.SANITIZER if case.failure.check else case.failure.symptom,
         log_marker=log_marker and shell.quoted(log_marker),
     )
 

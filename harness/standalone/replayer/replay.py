@@ -159,7 +159,7 @@ class Replayer:
                     self.end(TroubleError(SILENT, f"no answer in {self.patience} s"))
                 self.heard_at = time.monotonic()
         if "ask_sanitizer" in probe:
-            probe["ask_sanitizer"](self, self.ended.exception())
+            probe["ask_sanitizer"](self, probe["check"], self.ended.exception())
         self.ended.result()
         if "judge_counters" in probe:
             probe["judge_counters"](self, probe, before, self.metrics())

@@ -8,6 +8,7 @@ from pathlib import Path
 
 PACKAGE = "crashladder_sanitizer"
 ROUTE = "/sanitizer"
+LOGGED = "The sanitizer saw: "  # in the log, before a fault as JSON
 TRITON = "3.9.0"  # the one whose interpreter it was tested with
 ACCESSES, UNTRACED = "Triton accesses", "untraced Triton accesses"  # what the check on kernels counts
 

@@ -51,20 +51,23 @@ def _outside(indexes: Tensor, size: int, *, may_be_negative: bool = False) -> in
     return next(int(index) for index in flat.tolist() if index >= size or (index < 0 and not may_be_negative))
 
 
-def _rows(check: str, kernel: str, argument: str, indexes: Tensor, table: str, size: int) -> Replacements:
-    """Check the indexes of the rows that an operator reads. A bad one is replaced by the nearest row."""
+def _first_bad(check: str, indexes: Tensor, size: int, *, may_be_negative: bool = False) -> int | None:
+    """Return the first index that is outside a table of this size, or None. They are counted for this `check`."""
     if _PASSED.has(indexes, size):
         return None
     SEEN.looked[check] += indexes.numel()
-    if (index := _outside(indexes, size)) is None:
+    if (index := _outside(indexes, size, may_be_negative=may_be_negative)) is None:
         _PASSED.add(indexes, size)
-        return None
-    SEEN.out_of_bounds(check, kernel, "reads row", table, index, size)
-    return {argument: indexes.clamp(0, size - 1)}
+    return index
 
 
 def _rotary(positions: Tensor, cos_sin_cache: Tensor) -> Replacements:
-    return _rows(POSITIONS, "rotary_embedding", "positions", positions, "cos_sin_cache", cos_sin_cache.shape[0])
+    """Check the positions against the rotary table. A bad one is replaced by the nearest row."""
+    size = cos_sin_cache.shape[0]
+    if (position := _first_bad(POSITIONS, positions, size)) is None:
+        return None
+    SEEN.out_of_bounds(POSITIONS, "rotary_embedding", "reads row", "cos_sin_cache", position, size)
+    return {"positions": positions.clamp(0, size - 1)}
 
 
 def _rotary_layer(self: Any, positions: Tensor) -> Replacements:
@@ -72,7 +75,12 @@ def _rotary_layer(self: Any, positions: Tensor) -> Replacements:
 
 
 def _token_ids(self: Any, input_: Tensor) -> Replacements:
-    return _rows(TOKEN_IDS, "embedding", "input_", input_, "the vocabulary", self.num_embeddings)
+    """Check the token ids against the vocabulary. With several ranks vLLM would take a bad one for zeros."""
+    size = self.num_embeddings
+    if (token := _first_bad(TOKEN_IDS, input_, size)) is None:
+        return None
+    SEEN.out_of_bounds(TOKEN_IDS, "embedding", "looks up token", "the vocabulary", token, size)
+    return {"input_": input_.clamp(0, size - 1)}
 
 
 def _blocks_and_block_size(kv_cache: Tensor) -> tuple[int, int]:
@@ -87,11 +95,7 @@ def _slots(kv_cache: Tensor, slot_mapping: Tensor) -> Replacements:
     if not kv_cache.numel():  # an encoder has no cache
         return None
     size = math.prod(_blocks_and_block_size(kv_cache))
-    if _PASSED.has(slot_mapping, size):
-        return None
-    SEEN.looked[SLOTS] += slot_mapping.numel()
-    if (slot := _outside(slot_mapping, size, may_be_negative=True)) is None:
-        _PASSED.add(slot_mapping, size)
+    if (slot := _first_bad(SLOTS, slot_mapping, size, may_be_negative=True)) is None:
         return None
     SEEN.out_of_bounds(SLOTS, "reshape_and_cache", "writes slot", "kv_cache", slot, size)
     return {"slot_mapping": slot_mapping.masked_fill(slot_mapping >= size, -1)}
@@ -152,7 +156,6 @@ _LAYERS, _BACKENDS = "vllm.model_executor.layers", "vllm.v1.attention.backends"
 _ROPE = f"{_LAYERS}.rotary_embedding"
 HOOKS = (
     Hook("vllm._custom_ops", "rotary_embedding", POSITIONS, _rotary),
-    Hook("vllm._custom_ops", "concat_and_cache_mla_rope_fused", POSITIONS, _rotary),
     Hook(f"{_LAYERS}.fused_qk_norm_rope", "fused_qk_rmsnorm_rope_gate", POSITIONS, _rotary),
     Hook(f"{_ROPE}.base", "RotaryEmbedding.forward_static", POSITIONS, _rotary),
     Hook(f"{_ROPE}.mrope", "MRotaryEmbedding.forward_native", POSITIONS, _rotary_layer),

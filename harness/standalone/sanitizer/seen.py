@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import sys
 import traceback
 from collections import Counter
-from pathlib import Path
 from typing import Any
+
+from . import LOGGED
 
 # These only pass an operator's arguments on, so the place of a fault is their caller.
 _GO_BETWEENS = ("/_custom_ops.py", "/custom_op.py", "/layers/rotary_embedding/", "/layers/attention/")
@@ -33,8 +35,8 @@ class Seen:
         stack = [frame for frame in traceback.extract_stack() if _is_worth_showing(frame.filename)][-_MOST_FRAMES:]
         excerpt = "".join(traceback.format_list(stack)) + f"{kind}: {message}"
         self._fault = {"kind": kind, "message": message, "excerpt": excerpt, **_place_in_vllm(stack), **details}
-        print(f"The sanitizer saw this at {self._fault.get('file')}:{self._fault.get('line')}:", file=sys.stderr)
-        print(f"{kind}: {message}", file=sys.stderr, flush=True)
+        # The log has it too, in case the server dies before it is asked.
+        print(f"{kind}: {message}\n{LOGGED}{json.dumps(self._fault)}\n", end="", file=sys.stderr, flush=True)
 
     def take(self) -> dict[str, Any]:
         """Return all that was seen, and begin anew. The troubles last."""
@@ -49,7 +51,8 @@ SEEN = Seen()
 
 def _is_worth_showing(file: str) -> bool:
     """Return False for a frame of the sanitizer, and for one in which PyTorch or Triton only calls on."""
-    return Path(file).parent != Path(__file__).parent and "/torch/" not in file and "/triton/" not in file
+    packages = (sys.modules.get(name) for name in (__package__, "torch", "triton"))
+    return not any(file.startswith(f"{package.__path__[0]}/") for package in packages if package)
 
 
 def _place_in_vllm(stack: list[traceback.FrameSummary]) -> dict[str, Any]:

@@ -119,8 +119,12 @@ def _expanded(_: Handle, value: Handle, axis: int) -> Trace:
 
 
 def _product(_: Handle, left: Handle, right: Handle) -> Trace:
-    """Return the trace of a product. Either side may be the stride."""
-    pairs = ((_number(left), right), (_number(right), left))
+    """Return the trace of a product. If only one side is given, that is the factor, and otherwise either may be.
+
+    So in `program_id * BLOCK`, an id that happens to equal a stride does not make `BLOCK` a row.
+    """
+    sides = ((left, right), (right, left))
+    pairs = ((_number(one), other) for one, other in sides if one.trace.is_given or not other.trace.is_given)
     terms = {factor: index.data.astype(np.int64) for factor, index in pairs if factor and factor > 1}
     return Trace(terms=terms, is_given=left.trace.is_given and right.trace.is_given)
 
