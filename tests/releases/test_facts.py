@@ -98,6 +98,5 @@ def test_each_listed_log_line_and_function_is_one_that_the_code_names():
 
 def test_a_hook_of_the_sanitizer_that_has_changed_is_named():
     operators = "def rotary_embedding(position_ids, cos_sin_cache): ...\n"
-    operators += "def concat_and_cache_mla(kv_cache, *, slot_mapping): ..."
     lost = [each for each in drift.lost_hooks(Source("0.99.0", {"vllm/_custom_ops.py": operators})) if "_ops." in each]
-    assert lost == ["vllm._custom_ops.rotary_embedding(positions)", "vllm._custom_ops.concat_and_cache_mla_rope_fused"]
+    assert lost == ["vllm._custom_ops.rotary_embedding(positions)", "vllm._custom_ops.concat_and_cache_mla"]
