@@ -8,6 +8,7 @@ import pytest
 
 import harness
 from harness.commands.hunt import options
+from harness.commands.hunt.hunter import Hunter
 from harness.releases import complaints, facts
 from harness.runner.budget import Share
 from tests.forked import command
@@ -208,3 +209,18 @@ def test_each_launch_of_a_hunt_and_of_minimize_fits_the_release(rig, version):
         assert [flag for flag in flags if not release.takes(flag)] == []
         assert list(complaints.about_speculative(json.loads(flags.get("speculative-config", "{}")), release)) == []
         assert list(complaints.about_refused_variables(boot["env"], release)) == []
+
+
+def test_a_bug_gives_no_earlier_variant_a_second_share_of_the_time(rig, monkeypatch):
+    shares, hunt_variant = [], Hunter._hunt_variant
+
+    def until_the_third(hunter, variant, *rest, **options):
+        shares.append(variant)
+        if variant == 2:
+            raise KeyboardInterrupt
+        return hunt_variant(hunter, variant, *rest, **options)
+
+    monkeypatch.setattr(Hunter, "_hunt_variant", until_the_third)
+    blocks = {"matrix": {"env.WHICH": ["a", "b", "c"]}, "request": NARROW, "options": {"max_time": 3600}}
+    hunt(rig, "env['WHICH'] == 'b' and 'stop' in body", **blocks)
+    assert shares == [0, 1, 1, 2]

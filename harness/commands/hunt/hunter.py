@@ -54,12 +54,14 @@ class Hunter:
         """Send each variant the probes that cover its goals. If there is a time limit, then send random traffic.
 
         Each variant gets an equal share of the time that is left. Returns early if a failure needs a run of its own.
+        The next call then begins with that variant, or each bug would give the earlier ones another share.
         """
-        budget, variants = self._runner.budget, range(len(self._state.variants))
-        for at_random in (False, True) if budget.seconds_left is not None else (False,):
-            for variant in variants:
+        budget, count = self._runner.budget, len(self._state.variants)
+        rounds = [(0, False)] if budget.seconds_left is None else [(self._state.last_variant, False), (0, True)]
+        for first, at_random in rounds:
+            for variant in range(first, count):
                 seconds_left = budget.seconds_left
-                deadline = None if seconds_left is None else timing.now() + seconds_left / (len(variants) - variant)
+                deadline = None if seconds_left is None else timing.now() + seconds_left / (count - variant)
                 if not self._hunt_variant(variant, deadline, at_random=at_random):
                     return
 

@@ -22,6 +22,7 @@ class HuntState:
     def __init__(self, variants: list[dict[str, Any]]) -> None:
         self.variants = variants
         self.probes, self.requests, self.seconds = 0, 0, 0.0  # the totals so far
+        self.last_variant = 0  # that was hunted on
         # By variant, and by whether the requests generate text: a pooling server rejects all of those that do.
         self.known: dict[tuple[int, bool], Known] = defaultdict(Known)
         self.looked: dict[int, Looked | None] = {}  # by variant: what the sanitizer has checked
@@ -55,7 +56,7 @@ class HuntState:
         known = self._known_at(probe)
         if boot != self._boot:
             self._recent.clear()
-        self._boot, self.probes = boot, self.probes + 1
+        self._boot, self.probes, self.last_variant = boot, self.probes + 1, probe.variant
         if was_sent:
             self._recent.append(probe)
             self.looked[probe.variant] = in_all([self.looked.get(probe.variant), outcome.looked])
