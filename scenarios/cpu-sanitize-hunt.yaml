@@ -68,6 +68,21 @@ matrix:
       speculative: {method: eagle, model: "${CRASHLADDER_CACHE}/cpu/models/draft-512", num_speculative_tokens: 3}
       draft_config: {architectures: [LlamaForCausalLM], model_type: llama, max_position_embeddings: 8192}
     eagle-short-draft: {<<: *eagle, draft_config: {architectures: [LlamaForCausalLM], model_type: llama}}
+    eagle-sampled:
+      <<: *eagle
+      speculative:
+        method: eagle
+        model: ${CRASHLADDER_CACHE}/cpu/models/draft-512
+        num_speculative_tokens: 3
+        draft_sample_method: probabilistic
+        rejection_sample_method: block
+    eagle-dynamic-k:
+      <<: *eagle
+      speculative:
+        method: eagle
+        model: ${CRASHLADDER_CACHE}/cpu/models/draft-512
+        num_speculative_tokens: 3
+        num_speculative_tokens_per_batch_size: [[1, 1, 3], [2, 4, 1]]
     eagle-v1-runner: {<<: *eagle, env.VLLM_USE_V2_MODEL_RUNNER: "0"}
     eagle3:
       <<: *eagle
