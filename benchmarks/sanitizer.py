@@ -23,13 +23,12 @@ from harness.report.sanitizer import about_checks
 from harness.scenario import examples
 
 SILENT = {"args.compilation-config": None}  # the stock rotary operator
-NO_TRITON = {"speculative": None, "env.VLLM_USE_V2_MODEL_RUNNER": "0", "env.TRITON_INTERPRET": None}
+NO_TRITON = {f"env.{name}": None for name in ("VLLM_USE_V2_MODEL_RUNNER", "TRITON_INTERPRET", "CUDA_VISIBLE_DEVICES")}
 TIMED = {
     "V2 runner with DFlash, interpreted": SILENT,
-    "V2 runner, interpreted": SILENT | {"speculative": None},
-    "V1 runner, operators alone": SILENT | NO_TRITON,
+    "V1 runner, operators alone": SILENT | NO_TRITON | {"speculative": None},
 }
-BOOTS, PROBES = 3, 20
+BOOTS, PROBES = 3, 12
 REQUESTS = 300  # for each launch
 # Each kills stock vLLM on some launch. That is no alarm, and would cost a boot each time.
 LEFT_OUT = {"seed"}
@@ -41,7 +40,7 @@ def seconds(settings):
     probes = {"ladder.prompt_tokens": [256], "max_tokens": 32, "repeats": PROBES, "timeouts.linger": 0}
     with tempfile.TemporaryDirectory() as folder:
         result = harness.run(harness.load_scenario(examples.find("cpu-short-draft"), settings | probes), out=folder)
-    assert result.exit_status == 0
+    assert result.exit_status == 0, result.findings
     return median(row.seconds for row in result.probe_log[2:] if row.generated_tokens == 32)
 
 
@@ -49,6 +48,7 @@ def cost():
     print("| Server | Stock, ms | Sanitized, ms | Cost |\n|---|---|---|---|")
     for name, settings in TIMED.items():
         boots = [[seconds(settings | {"sanitize": is_on}) for is_on in (False, True)] for _ in range(BOOTS)]
+        print(f"    each pair of boots, in seconds: {boots}", file=sys.stderr)
         stock, sanitized = map(min, zip(*boots, strict=True))
         print(f"| {name} | {stock * 1000:.1f} | {sanitized * 1000:.1f} | {sanitized / stock - 1:+.1%} |", flush=True)
 
