@@ -87,11 +87,11 @@ def test_the_refusal_is_a_failure_at_boot_in_vllms_own_words(out):
     assert finding.failure.message == "speculative_max_model_len=257 cannot be larger than target_max_model_len=256"
 
 
-def test_the_sampling_bug_has_a_signature_of_its_own(out):
+def test_a_gap_of_the_interpreter_is_told_from_the_bug_and_is_no_failure(out):
     both = scenario(prompt_tokens=600, **{"matrix.temperature": [0, 1]})
-    greedy, sampled = (finding.failure for finding in harness.run(both, out=out, max_boots=3).findings)
-    assert (greedy.exception, sampled.exception) == ("IndexError", "TypeError")
-    assert greedy.signature != sampled.signature
+    greedy, sampled = harness.run(both, out=out, max_boots=3).findings
+    assert (greedy.failure.exception, sampled.failure, sampled.outcome) == ("IndexError", None, "not-tested")
+    assert "Triton's interpreter cannot run gumbel_noised_argmax (TypeError" in sampled.deaths[0].detail
 
 
 def test_a_stopped_engine_core_is_a_hang(out):

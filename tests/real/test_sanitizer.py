@@ -73,7 +73,7 @@ def test_the_silent_short_draft_is_found_repeated_and_fixed(cpu):
     )
     assert failure.file == "vllm/model_executor/models/qwen3_dflash.py"
     assert all(finding.looked.counts.values())
-    done = repro("run")
+    done = repro("run", TMPDIR="/tmp")  # vLLM's sockets need a short path
     assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "Reproduced."), done.stdout + done.stderr
 
 

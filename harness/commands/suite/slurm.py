@@ -1,6 +1,7 @@
 """Runs each task as a Slurm job. Slurm does the scheduling; this module submits, watches and reports."""
 
 import math
+import os
 import re
 import shutil
 import subprocess
@@ -86,7 +87,10 @@ class _Work:
     task: Task
 
     def __call__(self) -> Ending:
-        return self.task.perform(lambda progress: print(progress.line, flush=True) if progress.line else None)
+        """Do the task, and note in its Ending if it was requeued. The suite's looks at the queue can miss that."""
+        ending = self.task.perform(lambda progress: print(progress.line, flush=True) if progress.line else None)
+        was_requeued = int(os.environ.get("SLURM_RESTART_COUNT", 0)) > 0
+        return Ending(ending.status, ending.trouble, "was requeued, and went on") if was_requeued else ending
 
     def checkpoint(self) -> Any:
         """Tell submitit to requeue this same work when the job runs out of time."""
@@ -323,8 +327,8 @@ def _read_ending(job: _Job, lost_nodes: str) -> Ending:
             ExitStatus.UNTESTABLE, f"{job.name} got a node that does not fit it; describe that in slurm.features"
         )
     note = ""
-    if len(job.nodes) > 1:
-        again = f"{job.name} was requeued, and went on"
+    if ending.note:
+        again = f"{job.name} {ending.note}"
         note = f"its node {lost_nodes} was lost; {again}" if lost_nodes else again
     return Ending(ending.status, ending.trouble, note)
 
